@@ -1,0 +1,297 @@
+"""The commands."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+import linbayes as lb
+from linbayes.cli import options
+from linbayes.cli.console import located, plain_messages, print_json, progress_bar, tell
+from linbayes.cli.options import given
+from linbayes.errors import InputError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        with plain_messages():
+            return super().invoke(ctx)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(lb.__version__, prog_name="linbayes", message="%(prog)s %(version)s")
+def main() -> None:
+    """From a table to a posterior, to honest predictions, to the decision that costs least.
+
+    DATA is a CSV, TSV, Parquet or Excel file, a quoted pattern such as "2026-*.csv", or "-" for
+    standard input. Start with: linbayes demo
+    """
+
+
+def _protect(output: str | None, data: str, *others: str | None) -> None:
+    """Refuse a bad output before any work is done."""
+    from linbayes.sources.files import find_files
+    from linbayes.sources.output import check_output
+
+    if output is not None:
+        check_output(output, [*find_files(data), *filter(None, others)])
+
+
+def _show(model: Any, level: float, as_json: bool, output: str | None = None) -> None:
+    if as_json:
+        from linbayes.display.results import plain
+
+        rows = [
+            {name: plain(value) for name, value in row.items()}
+            for row in model.coefficients(level).to_dicts()
+        ]
+        result: Any = {
+            "model": model.kind,
+            "formula": model.formula,
+            "stats": model.stats,
+            "coefficients": rows,
+        }
+    else:
+        result = model.summary(level)
+    if output is not None:
+        model.save(output)
+    (print_json if as_json else click.echo)(result)
+    if output is not None:
+        tell(f"Saved the model to {output}")
+
+
+@main.command()
+@click.argument("data")
+@click.argument("formula")
+@click.option("-o", "--output", metavar="MODEL.json", help="Save the model.")
+@options.as_json
+@options.level
+@options.model
+@click.option(
+    "--loo", is_flag=True, help="ols, ridge, bayes-linear: add the exact leave-one-out error."
+)
+@click.option(
+    "--check", is_flag=True, help="bayes-logistic: test the posterior by importance sampling."
+)
+@options.reading
+@options.cluster
+def fit(
+    data: str,
+    formula: str,
+    output: str | None,
+    as_json: bool,
+    level: float,
+    workers: int | None,
+    scheduler: str | None,
+    **rest: Any,
+) -> None:
+    """Fit a model, such as "y ~ age + poly(dose, 2) + site"."""
+    if "~" in data and "~" not in formula and " " in data:
+        raise InputError("The data comes first, and then the formula: linbayes fit DATA FORMULA")
+    _protect(output, data)
+    with located(data, workers, scheduler) as rows:
+        model = lb.fit(formula, rows, **given(rest))
+    _show(model, level, as_json, output)
+
+
+@main.command()
+@click.argument("model_file", metavar="MODEL")
+@click.argument("data")
+@click.option(
+    "-o", "--output", metavar="FILE", help="Write .csv, .csv.gz or .parquet, not standard output."
+)
+@click.option(
+    "--level",
+    type=float,
+    help="The probability of each interval: 0.95 in regression, none for classes.",
+)
+@options.decision
+@click.option(
+    "--keep",
+    multiple=True,
+    metavar="COLUMNS",
+    help="Columns to copy to the output, separated by commas.",
+)
+@options.reading
+def predict(
+    model_file: str, data: str, output: str | None, keep: Sequence[str], **rest: Any
+) -> None:
+    """Predict each row as CSV and, with a loss, choose its action."""
+    from linbayes.model.prediction import Request, predicted_frames
+    from linbayes.sources.opening import open_table
+    from linbayes.sources.output import write_csv, write_table
+    from linbayes.sources.reading import Reading
+
+    output, typed = None if output == "-" else output, given(rest)
+    state, reading = lb.load(model_file)._state, Reading.take_from(typed)
+    _protect(output, data, model_file, typed.get("loss"))
+    request = Request.checked(
+        state,
+        reading=reading,
+        **{name: typed.get(name) for name in ("level", "loss", "priors", "threshold")},
+    )
+    table = open_table(data, reading)
+    names = [
+        name.strip()
+        for text in keep
+        for name in ([text] if text in table.schema.kinds else text.split(","))
+    ]
+    frames = predicted_frames(request, table, names)
+    with progress_bar():
+        if output is None:
+            write_csv(frames, sys.stdout.buffer)
+        else:
+            write_table(frames, output)
+
+
+@main.command()
+@click.argument("model_file", metavar="MODEL")
+@click.argument("data")
+@click.option(
+    "-o", "--output", metavar="MODEL.json", help="Save the new model. It may be MODEL itself."
+)
+@options.as_json
+@options.level
+@options.reading
+@options.cluster
+def update(
+    model_file: str,
+    data: str,
+    output: str | None,
+    as_json: bool,
+    level: float,
+    workers: int | None,
+    scheduler: str | None,
+    **rest: Any,
+) -> None:
+    """Add new rows to a saved model."""
+    model = lb.load(model_file)
+    _protect(output, data)
+    with located(data, workers, scheduler) as rows:
+        model = model.update(rows, **given(rest))
+    _show(model, level, as_json, output)
+    if output is None:
+        tell("The new model was not saved. Add -o to keep it.")
+
+
+@main.command()
+@click.argument("model_file", metavar="MODEL")
+@click.argument("data")
+@options.as_json
+@options.level
+@options.decision
+@click.option(
+    "--precision", type=float, help="Use the lowest threshold that reaches this precision on DATA."
+)
+@click.option(
+    "--recall", type=float, help="Use the highest threshold that reaches this recall on DATA."
+)
+@options.reading
+@options.cluster
+def evaluate(
+    model_file: str,
+    data: str,
+    as_json: bool,
+    precision: float | None,
+    recall: float | None,
+    workers: int | None,
+    scheduler: str | None,
+    **rest: Any,
+) -> None:
+    """Score a model on rows whose response is known."""
+    from linbayes.display.evaluation import describe_evaluation
+    from linbayes.sources.opening import open_table
+    from linbayes.sources.reading import Reading
+
+    model, typed = lb.load(model_file), given(rest)
+    with located(data, workers, scheduler) as rows:
+        table = open_table(rows, Reading.take_from(dict(typed)))
+        if precision is not None or recall is not None:
+            if "threshold" in typed:
+                raise InputError("Give --threshold, or a wanted --precision or --recall, not both.")
+            typed["threshold"] = model.threshold(
+                table, precision=precision, recall=recall, priors=typed.get("priors")
+            )
+        scores = model.evaluate(table, **typed)
+    if as_json:
+        print_json(scores)
+    else:
+        click.echo(describe_evaluation(scores, model._state.design.layout.outcomes))
+
+
+@main.command()
+@click.argument("data")
+@click.argument("formulas", nargs=-1, required=True)
+@options.as_json
+@options.model
+@options.reading
+@options.cluster
+def compare(
+    data: str,
+    formulas: Sequence[str],
+    as_json: bool,
+    workers: int | None,
+    scheduler: str | None,
+    **rest: Any,
+) -> None:
+    """Compare formulas on the same rows, by evidence and leave-one-out."""
+    from linbayes.display.summary import Summary, Table
+
+    with located(data, workers, scheduler) as rows:
+        table = lb.compare(formulas, rows, **given(rest))
+    if as_json:
+        print_json(table.to_dicts())
+        return
+    notes = [note for note in dict.fromkeys(table["note"]) if note]
+    shown = {
+        c.name: c.to_list()
+        for c in table.drop("note")
+        if c.null_count() < len(c) or c.name == "log_evidence"
+    }
+    click.echo(
+        Summary("Comparison", notes, [Table("Higher evidence and lower errors are better", shown)])
+    )
+
+
+@main.command()
+@click.argument("model_file", metavar="MODEL")
+@options.as_json
+@options.level
+def summary(model_file: str, as_json: bool, level: float) -> None:
+    """Describe a saved model."""
+    _show(lb.load(model_file), level, as_json)
+
+
+@main.command()
+@click.argument("model_file", metavar="MODEL")
+@click.argument("data")
+@click.option("-o", "--output", required=True, metavar="REPORT.html", help="The page to write.")
+@options.loss
+@options.level
+@options.reading
+def report(model_file: str, data: str, output: str, **rest: Any) -> None:
+    """Write one self-contained page: summary, tables and plots."""
+    from linbayes.report.page import write_report
+
+    model = lb.load(model_file)
+    _protect(output, data, model_file, rest["loss"])
+    with progress_bar():
+        write_report(model, data, output, **given(rest))
+    tell(f"Wrote the report to {output}")
+
+
+@main.command()
+def demo() -> None:
+    """Run the main job on two small examples that ship with linbayes."""
+    from linbayes.cli.demo import run_demo
+
+    run_demo()

@@ -1,0 +1,135 @@
+"""What surrounds every command: plain errors, notices, a progress bar and a cluster."""
+
+from __future__ import annotations
+
+import io
+import json
+import signal
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import click
+
+from linbayes.display.text import visible
+from linbayes.errors import ConvergenceWarning, DataWarning, InputError
+
+
+def tell(message: str) -> None:
+    click.echo("\n".join(map(visible, message.split("\n"))), file=sys.stderr)
+
+
+def print_json(content: Any) -> None:
+    click.echo(json.dumps(content, indent=2, allow_nan=False))
+
+
+@contextmanager
+def plain_messages() -> Iterator[None]:
+    """Each warning once, on standard error; bad input as one message and exit status 2."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(
+                encoding=stream.encoding if stream.isatty() else "utf-8", errors="backslashreplace"
+            )
+    said: set[str] = set()
+
+    def show(message: Any, *_: Any, **__: Any) -> None:
+        if str(message) not in said:
+            said.add(str(message))
+            tell(f"Warning: {visible(str(message))}")
+
+    # Leaving by an exception lets a half-written file be removed.
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            warnings.simplefilter("always", DataWarning)
+            warnings.simplefilter("always", ConvergenceWarning)
+            warnings.showwarning = show
+            yield
+    except InputError as error:
+        tell(f"Error: {error}")
+        sys.exit(2)
+    except MemoryError:
+        tell("Error: There is not enough memory for this model. Use fewer columns or levels.")
+        sys.exit(2)
+    except KeyboardInterrupt:
+        tell("Interrupted.")
+        sys.exit(130)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+@contextmanager
+def progress_bar() -> Iterator[None]:
+    """On a terminal, and only once a file proves too long to read in one go."""
+    from linbayes.sources.progress import watcher
+
+    bar: Any = None
+
+    def watch(name: str, share: float) -> None:
+        nonlocal bar
+        if bar is None and share < 1:
+            from rich.console import Console
+            from rich.progress import (
+                BarColumn,
+                Progress,
+                TaskProgressColumn,
+                TextColumn,
+                TimeElapsedColumn,
+            )
+
+            columns = (
+                TextColumn("{task.description}", markup=False),
+                BarColumn(),
+                TaskProgressColumn(),
+                TimeElapsedColumn(),
+            )
+            bar = stack.enter_context(
+                Progress(
+                    *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
+                )
+            )
+            bar.add_task("")
+        if bar is not None:
+            doing = f"Reading {visible(name)}" if share < 1 else "Working"
+            bar.update(bar.task_ids[0], description=doing, completed=min(100 * share, 99))
+
+    with ExitStack() as stack:
+        if sys.stderr.isatty():
+            stack.callback(watcher.reset, watcher.set(watch))
+        yield
+
+
+@contextmanager
+def located(data: str, workers: int | None, scheduler: str | None) -> Iterator[Any]:
+    """The data as `fit` should be given it: for a cluster to read, if one was asked for."""
+    if workers is None and scheduler is None:
+        with progress_bar():
+            yield data
+        return
+    if workers is not None and scheduler is not None:
+        raise InputError("Give --workers or --scheduler, not both.")
+    from linbayes.engine.cluster import import_dask
+    from linbayes.sources.opening import OnCluster
+
+    distributed = import_dask("distributed")
+    with ExitStack() as stack:
+        quiet = {"distributed.admin.tick.limit": "1h", "logging": {"distributed": "critical"}}
+        stack.enter_context(import_dask().config.set(quiet))
+        address = scheduler or stack.enter_context(
+            distributed.LocalCluster(
+                n_workers=workers,
+                threads_per_worker=1,
+                host="127.0.0.1",
+                dashboard_address=None,
+                silence_logs=50,
+            )
+        )
+        try:
+            stack.enter_context(distributed.Client(address, timeout=10))
+        except (OSError, ValueError) as error:
+            raise InputError(f"No Dask scheduler answers at {scheduler}.") from error
+        yield OnCluster(data)

@@ -1,0 +1,1 @@
+"""The mathematics: NumPy and SciPy only, with no tables, files or scikit-learn."""

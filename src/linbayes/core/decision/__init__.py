@@ -1,0 +1,1 @@
+"""From class probabilities to actions, and the scores that judge both."""

@@ -1,0 +1,119 @@
+"""How good a classifier's probabilities and decisions were, as a summary that merges."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.arrays import Indices, Matrix, Vector, row_squares
+from linbayes.core.decision.loss import Loss, least_risk, predicted_class
+from linbayes.core.decision.ranking import Ranking
+
+_N_BINS = 10
+
+
+@dataclass(frozen=True)
+class ClassScores:
+    confusion: Matrix  # true class by predicted class
+    log_loss: float
+    brier: float
+    calibration: Matrix  # weight, predicted and observed, by bin
+    rankings: tuple[Ranking, ...]
+    realised: float
+    most_probable: float  # the cost of acting as if the most probable class were certain
+    constant: Vector  # the cost of always taking each action
+    actions: Matrix  # true class by action taken
+
+    @staticmethod
+    def of(
+        log_proba: Matrix,
+        y: Indices,
+        weight: Vector | None,
+        table: Any,
+        threshold: float | None = None,
+    ) -> ClassScores:
+        n_rows, n_classes = log_proba.shape
+        weight = np.ones(n_rows) if weight is None else weight
+        proba, rows, guess = np.exp(log_proba), np.arange(n_rows), log_proba.argmax(axis=1)
+        truth = np.eye(n_classes)[y]
+        said = np.eye(n_classes)[predicted_class(log_proba, threshold)]
+        binary = n_classes == 2
+        # Two classes are judged on the event; more, on the class that was thought most probable.
+        claimed = np.ones_like(guess) if binary else guess
+        stated = proba[rows, claimed]
+        bins = np.minimum((stated * _N_BINS).astype(np.intp), _N_BINS - 1)
+        sums = (weight, weight * stated, weight * (y == claimed))
+        ranked = {1: log_proba[:, 1] - log_proba[:, 0]} if binary else dict(enumerate(log_proba.T))
+        action = least_risk(proba, table)[0]
+        costs = table[y] if table.ndim == 2 else table[rows, y]
+        return ClassScores(
+            (truth.T * weight) @ said,
+            float(-weight @ log_proba[rows, y]),
+            float(weight @ row_squares(proba - truth)) / (2 if binary else 1),
+            np.stack([np.bincount(bins, values, _N_BINS) for values in sums]).astype(np.float64),
+            tuple(Ranking.of(scores, y == at, weight) for at, scores in ranked.items()),
+            float(weight @ costs[rows, action]),
+            float(weight @ costs[rows, least_risk(np.eye(n_classes)[guess], table)[0]]),
+            weight @ costs,
+            (truth.T * weight) @ np.eye(costs.shape[1])[action],
+        )
+
+    def merge(self, other: ClassScores) -> ClassScores:
+        return ClassScores(
+            self.confusion + other.confusion,
+            self.log_loss + other.log_loss,
+            self.brier + other.brier,
+            self.calibration + other.calibration,
+            tuple(a + b for a, b in zip(self.rankings, other.rankings, strict=True)),
+            self.realised + other.realised,
+            self.most_probable + other.most_probable,
+            self.constant + other.constant,
+            self.actions + other.actions,
+        )
+
+    def report(self, classes: Sequence[Any], loss: Loss | None) -> dict[str, Any]:
+        total = float(self.confusion.sum())
+        weights, stated, observed = self.calibration
+        aucs = [auc for ranking in self.rankings if not math.isnan(auc := ranking.auc())]
+        report: dict[str, Any] = {
+            "accuracy": float(self.confusion.trace()) / total,
+            "log_loss": self.log_loss / total,
+            "brier": self.brier / total,
+            "auc": sum(aucs) / len(aucs) if aucs else None,
+            "calibration_error": float(np.abs(stated - observed).sum()) / total,
+            "confusion": _labelled(self.confusion, classes, classes),
+            "calibration": [
+                {
+                    "lower": at / _N_BINS,
+                    "upper": (at + 1) / _N_BINS,
+                    "count": _count(weights[at]),
+                    "predicted": float(stated[at] / weights[at]),
+                    "observed": float(observed[at] / weights[at]),
+                }
+                for at in np.flatnonzero(weights).tolist()
+            ],
+        }
+        if loss is None:
+            return report
+        return report | {
+            "loss": self.realised / total,
+            "loss_most_probable": self.most_probable / total,
+            "loss_best_constant": float(self.constant.min()) / total,
+            "best_constant_action": loss.actions[int(self.constant.argmin())],
+            "actions": _labelled(self.actions, classes, loss.actions),
+        }
+
+
+def _count(weight: float) -> float:
+    return int(weight) if float(weight).is_integer() else float(weight)
+
+
+def _labelled(counts: Matrix, rows: Sequence[Any], columns: Sequence[Any]) -> dict[Any, Any]:
+    return {
+        label: dict(zip(columns, map(_count, row), strict=True))
+        for label, row in zip(rows, counts, strict=True)
+    }

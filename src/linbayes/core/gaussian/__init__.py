@@ -1,0 +1,1 @@
+"""Classifiers with a Gaussian density for each class, and their geometry."""

@@ -1,0 +1,1 @@
+"""Regression: least squares, penalties and posteriors, all from one summary."""

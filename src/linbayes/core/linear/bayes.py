@@ -1,0 +1,230 @@
+"""Bayesian regression with the default prior, or a prior by term. One variance is integrated."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import gammaln
+
+from linbayes.core import checks
+from linbayes.core.arrays import Array, Matrix, Vector
+from linbayes.core.blocks import Source
+from linbayes.core.default_prior import SLOPE_SD, as_matrix, unit_root, with_stated
+from linbayes.core.linear.conjugate import fit_conjugate
+from linbayes.core.linear.fit import LinearFit, ResponseFit
+from linbayes.core.linear.least_squares import fit_least_squares, summarised
+from linbayes.core.linear.problem import Problem, check_weight_type
+from linbayes.core.linear.spectrum import Spectrum, diagonalise, integrate
+from linbayes.core.linear.spread import Spread
+from linbayes.core.notices import Notice
+from linbayes.core.priors import NormalInverseGamma, Prior, prior_positions
+from linbayes.errors import InputError
+
+
+@dataclass(frozen=True)
+class BayesLinear:
+    prior: Prior | NormalInverseGamma | None = None
+    sigma: float | None = None
+    weight_type: str = "count"
+
+    def __post_init__(self) -> None:
+        check_weight_type(self.weight_type)
+        if self.sigma is not None:
+            checks.number("sigma", self.sigma, strict=True)
+        if not isinstance(self.prior, Prior | NormalInverseGamma | None):
+            raise InputError("prior must be a Prior, a NormalInverseGamma or None.")
+
+    def fit(self, source: Source, previous: LinearFit | None = None) -> LinearFit:
+        layout = source.layout
+        flat = layout.intercept
+        if isinstance(self.prior, Prior):
+            flat &= 0 not in prior_positions(self.prior, layout)
+        problem = summarised(source, previous, self.weight_type)
+        if isinstance(self.prior, NormalInverseGamma):
+            return fit_conjugate(problem, self.prior, self.sigma)
+        root = unit_root(problem.moments, layout)
+        notices: list[Notice] = []
+        if self.prior is None:
+            responses = _fit_default(problem, root, self.sigma, notices)
+        else:
+            responses = [
+                _fit_stated(problem, response, self.prior, root, self.sigma, notices)
+                for response in range(len(layout.outcomes))
+            ]
+        why = notices[0].text if notices else None
+        if not notices and problem.n < min(problem.moments.n_rows, 3):
+            notices.append(problem.too_few_rows(1))
+        improper = [*["a flat intercept"] * flat, *["a 1/σ² prior on the noise"] * (not self.sigma)]
+        return problem.result(
+            responses, notices, no_intervals=why, no_evidence=why, improper=" and ".join(improper)
+        )
+
+
+def _fit_default(
+    problem: Problem, root: Array, sigma: float | None, notices: list[Notice]
+) -> list[ResponseFit]:
+    """Standardised slopes ~ N(0, τ²σ²), with τ half-Cauchy."""
+    # Precisions have units of their own, so σ here is that of a row of average weight.
+    root = root * math.sqrt(problem.n / problem.moments.weight)
+    spectrum = diagonalise(problem.root, problem.targets, root)
+    return [
+        _limit(problem, response, spectrum, sigma, notices)
+        or _integrate_tau(problem, response, spectrum, sigma)
+        for response in range(problem.targets.shape[1])
+    ]
+
+
+def _integrate_tau(
+    problem: Problem, response: int, spectrum: Spectrum, sigma: float | None
+) -> ResponseFit:
+    dof = problem.dimensions
+
+    def log_density(log_tau: Vector) -> Vector:
+        _, _, misfit, log_determinant = spectrum.shrink(response, np.exp(2 * log_tau))
+        if sigma is None:
+            likelihood = gammaln(dof / 2) - dof / 2 * np.log(math.pi * misfit)
+        else:
+            likelihood = _gaussian(misfit, sigma**2, dof)
+        prior = log_tau - np.logaddexp(0, 2 * log_tau) + math.log(2 / math.pi)
+        density: Vector = likelihood - log_determinant / 2 + prior
+        return density
+
+    log_tau, weights, evidence = integrate(log_density, -60.0, 80.0)
+    ratios = np.exp(2 * log_tau)
+    misfit = spectrum.shrink(response, ratios)[2]
+    noise = misfit / dof if sigma is None else np.full_like(misfit, sigma**2)
+    z, spread = mixture_spread(
+        problem, spectrum, response, ratios, weights, noise, dof if sigma is None else math.inf
+    )
+    slopes = spectrum.basis @ z
+    stats = _statistics(problem, response, slopes, spread, evidence + _constant(problem, True))
+    return problem.response(problem.centred(response, slopes), stats, spread=spread)
+
+
+def _gaussian(misfit: Vector, variance: Vector | float, dimensions: float) -> Vector:
+    return -0.5 * (dimensions * np.log(2 * math.pi * variance) + misfit / variance)
+
+
+def _constant(problem: Problem, flat: bool) -> float:
+    intercept = flat and problem.layout.intercept
+    return problem.log_jacobian - intercept * math.log(problem.moments.weight) / 2
+
+
+def _statistics(
+    problem: Problem, response: int, slopes: Vector, spread: Spread, evidence: float
+) -> dict[str, float]:
+    r_squared = problem.r_squared(response, problem.rss(response, slopes))
+    return {"sigma": spread.sigma, "r_squared": r_squared, "log_evidence": evidence}
+
+
+def mixture_spread(
+    problem: Problem,
+    spectrum: Spectrum,
+    response: int,
+    ratios: Vector,
+    weights: Vector,
+    noise: Vector,
+    dof: float,
+) -> tuple[Vector, Spread]:
+    """The mean of z and the spread about it. A basis over the slopes alone gains an intercept."""
+    means, variances, _, _ = spectrum.shrink(response, ratios)
+    mean = weights @ means
+    offsets, basis = means - mean, spectrum.basis
+    if len(basis) == problem.layout.n_slopes:
+        basis = problem.with_intercept(basis)
+        lead = ((0, 0), (int(problem.layout.intercept), 0))
+        offsets, variances = np.pad(offsets, lead), np.pad(variances, lead, constant_values=1.0)
+    unseen = spectrum.unseen(ratios * noise)
+    return mean, Spread(basis, weights, offsets, variances * noise[:, None], noise, dof, unseen)
+
+
+def _limit(
+    problem: Problem, response: int, spectrum: Spectrum, sigma: float | None, notices: list[Notice]
+) -> ResponseFit | None:
+    """Where the posterior is improper, its limit: least squares. Otherwise None."""
+    if sigma is not None:
+        return None
+    seen = spectrum.values > 0
+    slopes = spectrum.basis[:, seen] @ (
+        spectrum.projections[seen, response] / spectrum.values[seen]
+    )
+    exact = problem.fits_exactly(response, slopes, spectrum.rss[response], 100.0)
+    constant = not problem.targets[:, response].any()
+    if problem.dimensions and not constant and not (exact and seen.sum() < problem.dimensions):
+        return None
+    return _improper(problem, response, notices)
+
+
+def _improper(problem: Problem, response: int, notices: list[Notice]) -> ResponseFit:
+    fit = fit_least_squares(problem, response, None)
+    stats = {"sigma": 0.0, "r_squared": fit.stats["r_squared"], "log_evidence": math.nan}
+    if not problem.dimensions:
+        notices.append(problem.too_few_rows(1))
+        return replace(fit, stats=stats | {"sigma": math.nan})
+    name = problem.layout.outcomes[response]
+    cause = "is fitted exactly" if problem.targets[:, response].any() else "is constant"
+    text = (
+        f"{name} {cause}, so the noise can't be estimated: sigma is 0 and the evidence is "
+        "undefined. If the noise is known, give it as sigma."
+    )
+    notices.append(Notice("data", text))
+    spread = Spread.single(np.zeros((len(fit.centred), 0)), 0.0, math.inf)
+    return replace(fit, stats=stats, spread=spread)
+
+
+def _fit_stated(
+    problem: Problem,
+    response: int,
+    prior: Prior,
+    unit: Array,
+    sigma: float | None,
+    notices: list[Notice],
+) -> ResponseFit:
+    """A prior that doesn't scale with σ, so σ is the variable that is integrated."""
+    layout, weight = problem.layout, problem.moments.weight
+    y_sd = problem.moments.sd[layout.n_slopes + response] or sigma or 0.0
+    default = np.pad(SLOPE_SD * y_sd * as_matrix(unit), ((1, 0), (0, 0)))
+    mean, root, named = with_stated(prior, layout, default)
+    flat = 0 not in named
+    design: Matrix = problem.root
+    target = problem.targets[:, response]
+    if flat:
+        mean, root = mean[1:], root[1:]
+    else:
+        # The first coefficient becomes the value at the centre, less the mean response.
+        mean[0] += problem.centre @ mean[1:] - problem.response_mean(response)
+        root[0] += problem.centre @ root[1:]
+        design, target = np.pad(design, ((1, 0), (1, 0))), np.append(0.0, target)
+        design[0, 0] = math.sqrt(weight)
+    spectrum = diagonalise(design, (target - design @ mean)[:, None], root)
+    dimensions = problem.dimensions if flat else problem.n
+
+    def log_density(log_sigma: Vector) -> Vector:
+        variance = np.exp(2 * log_sigma)
+        _, _, misfit, log_determinant = spectrum.shrink(0, 1 / variance)
+        return _gaussian(misfit, variance, dimensions) - log_determinant / 2
+
+    if sigma is not None:
+        nodes, weights = np.array([math.log(sigma)]), np.ones(1)
+        evidence = float(log_density(nodes)[0])
+    else:
+        if problem.dimensions <= problem.span.rank:
+            raise InputError(
+                f"With a Prior, the noise needs more rows than coefficients, and there are "
+                f"{problem.n:g} for {problem.span.rank + layout.intercept}. Give sigma, or use "
+                "the default prior or a NormalInverseGamma."
+            )
+        if not (least := fit_least_squares(problem, response, None).stats["rss"]):
+            return _improper(problem, response, notices)
+        most = spectrum.rss[0] + np.sum(spectrum.projections**2)
+        low, high = np.log([least / dimensions, most]) / 2
+        nodes, weights, evidence = integrate(log_density, low - 5, high + 40)
+        evidence += math.log(2)  # dσ²/σ² = 2 d log σ
+    noise = np.exp(2 * nodes)
+    z, spread = mixture_spread(problem, spectrum, 0, 1 / noise, weights, noise, math.inf)
+    found = mean + spectrum.basis @ z
+    slopes, extra = (found, 0.0) if flat else (found[1:], found[0])
+    stats = _statistics(problem, response, slopes, spread, evidence + _constant(problem, flat))
+    return problem.response(problem.centred(response, slopes, extra), stats, spread=spread)

@@ -1,0 +1,134 @@
+"""Regression on sparse designs too wide to factorise: only products with the rows."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from linbayes.core.arrays import Indices, Matrix, Vector, or_one, shifted
+from linbayes.core.blocks import Block, Source, weighted_sum
+from linbayes.core.linear.fit import LinearFit, ResponseFit
+from linbayes.core.moments import Moments, block_moments, column_moments, without_response
+from linbayes.core.notices import Notice
+
+_WIDEST_SPARSE_FACTOR = 2000
+_TOLERANCE = 1e-11
+
+
+def is_too_wide(source: Source) -> bool:
+    return source.sparse and source.layout.n_slopes > _WIDEST_SPARSE_FACTOR
+
+
+@dataclass(frozen=True)
+class WideProblem:
+    source: Source  # with large offsets already taken out of its columns
+    centre: Vector  # of the original columns
+    offset: Vector  # what is left of it
+    norms: Vector
+    responses: Moments
+
+    @staticmethod
+    def of(source: Source) -> WideProblem:
+        source = source.kept()
+        mean, sd = column_moments(source)
+        responses = source.fold(_response_moments, Moments.merge)
+        centre = mean * source.layout.intercept
+        norms = math.sqrt(responses.weight) * np.hypot(sd, mean - centre)
+        shift = np.where(np.abs(centre) > 2 * sd, centre, 0.0)
+        if shift.any():
+            source = source.map(lambda block: replace(block, x=shifted(block.x, shift))).kept()
+        return WideProblem(source, centre, centre - shift, norms, responses)
+
+    def response_mean(self, response: int) -> float:
+        return float(self.responses.mean[response]) * self.source.layout.intercept
+
+    def total_squares(self, response: int) -> float:
+        root = self.responses.root(centred=self.source.layout.intercept)
+        return float(np.sum(root[:, response] ** 2))
+
+    def residual_sums(self, slopes: Vector, response: int | None) -> tuple[float, Vector]:
+        """With r = centred x @ slopes - centred y (no y if `response` is None): r·r and x.T @ r."""
+        level = self.offset @ slopes - (0 if response is None else self.response_mean(response))
+        squares, total, products = self.source.total(partial(_products, slopes, level, response))
+        return squares, products - total * self.offset
+
+    def gram(self, columns: Indices) -> Matrix:
+        def of_block(block: Block) -> Moments:
+            return block_moments((), without_response(replace(block, x=block.x[:, columns])))
+
+        root = self.source.fold(of_block, Moments.merge).root(centred=self.source.layout.intercept)
+        return root.T @ root
+
+    def result(
+        self, slopes: list[Vector], stats: list[dict[str, float]], notices: list[Notice], why: str
+    ) -> LinearFit:
+        responses = []
+        for at, found in enumerate(slopes):
+            centred = np.append(self.response_mean(at), found)
+            unexplained = self.residual_sums(found, at)[0] / (self.total_squares(at) or math.nan)
+            raw = self.source.layout.raw(centred, self.centre)
+            responses.append(ResponseFit(centred, raw, stats[at] | {"r_squared": 1 - unexplained}))
+        tally = self.responses
+        return LinearFit(
+            self.centre,
+            tuple(responses),
+            tally.n_rows,
+            tally.weight,
+            None,
+            tuple(notices),
+            why,
+            why,
+        )
+
+
+def _response_moments(block: Block) -> Moments:
+    return block_moments((), Block(np.empty((len(block), 0)), block.y, block.weight))
+
+
+def _products(
+    slopes: Vector, level: float, response: int | None, block: Block
+) -> tuple[float, float, Vector]:
+    x = block.read()
+    residual = x @ slopes - level
+    if response is not None:
+        residual -= block.y[:, response]
+    pull = residual if block.weight is None else block.weight * residual
+    return weighted_sum(residual**2, block.weight), pull.sum(), x.T @ pull
+
+
+def ridge_by_passes(source: Source, alpha: float) -> LinearFit:
+    problem = WideProblem.of(source)
+    solved = [_conjugate_gradients(problem, alpha, at) for at in range(len(source.layout.outcomes))]
+    notices = []
+    if not all(converged for _, converged in solved):
+        text = "The iterative solver did not converge. A larger alpha makes the problem easier."
+        notices.append(Notice("convergence", text))
+    why = (
+        f"With {source.layout.n_slopes:,} sparse columns the fit was found without a covariance "
+        "matrix, which would be too large. It has point estimates, but no intervals."
+    )
+    stats = [{"alpha": alpha}] * len(solved)
+    return problem.result([slopes for slopes, _ in solved], stats, notices, why)
+
+
+def _conjugate_gradients(problem: WideProblem, alpha: float, response: int) -> tuple[Vector, bool]:
+    n_slopes = len(problem.centre)
+    diagonal = or_one(problem.norms**2 + alpha)
+    slopes = np.zeros(n_slopes)
+    residual = -problem.residual_sums(slopes, response)[1]
+    direction = residual / diagonal
+    size = first = residual @ direction
+    for _ in range(10_000):
+        if size <= _TOLERANCE**2 * first:
+            return slopes, True
+        product = problem.residual_sums(direction, None)[1] + alpha * direction
+        length = size / (direction @ product)
+        slopes += length * direction
+        residual -= length * product
+        scaled = residual / diagonal
+        size, last = residual @ scaled, size
+        direction = scaled + (size / last) * direction
+    return slopes, False

@@ -1,0 +1,92 @@
+"""A Gaussian prior and a likelihood, made diagonal together so that a variance costs O(p)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from linbayes.core.arrays import EPS, Array, Matrix, Vector, column_norms, log_sum_exp, or_one
+from linbayes.core.factor import singular_decomposition
+from linbayes.core.linear.spread import Unseen
+
+_NEGLIGIBLE = 28.0  # log density below the peak at which the grid ends
+_WIDEST_STEP = 0.45
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """Coefficients = basis @ z with z ~ N(0, v I), and projections ~ N(values * z, σ² I)."""
+
+    basis: Matrix
+    values: Vector
+    projections: Matrix  # one column for each response
+    rss: Vector  # what no z can explain
+    scale: Vector | None  # a diagonal prior root, where the basis leaves directions out
+
+    def shrink(self, response: int, ratios: Vector) -> tuple[Matrix, Matrix, Vector, Vector]:
+        """For each ratio v / σ²: the mean of z, its variance over σ², the misfit, log |I + ...|."""
+        signal = ratios[:, None] * self.values**2
+        kept = 1 / (1 + signal)
+        projection = self.projections[:, response]
+        variances = ratios[:, None] * kept
+        misfit = self.rss[response] + kept @ projection**2
+        return variances * (self.values * projection), variances, misfit, np.log1p(signal).sum(1)
+
+    def unseen(self, variances: Vector) -> Unseen | None:
+        if self.scale is None:
+            return None
+        return Unseen(self.scale, self.basis / or_one(self.scale)[:, None], variances)
+
+
+def diagonalise(root: Matrix, targets: Matrix, prior_root: Array) -> Spectrum:
+    """`prior_root` is a matrix, or a vector for a diagonal one. Wide data stays in dual form."""
+    diagonal = prior_root.ndim == 1
+    design = root * prior_root if diagonal else root @ prior_root
+    n_rows, n_columns = design.shape
+    dual = diagonal and n_rows < n_columns
+    if n_rows < n_columns and not dual:
+        design = np.vstack([design, np.zeros((n_columns - n_rows, n_columns))])
+        targets = np.vstack([targets, np.zeros((n_columns - n_rows, targets.shape[1]))])
+    left, values, right = singular_decomposition(design)
+    rounding = 100 * EPS * column_norms(right * column_norms(design)[:, None])
+    seen = values > rounding
+    projections = (left * seen).T @ targets
+    residual = targets - left @ projections
+    rss = (residual**2).sum(axis=0) * (seen.sum() < n_rows)
+    basis = right * prior_root[:, None] if diagonal else prior_root @ right
+    return Spectrum(basis, values * seen, projections, rss, prior_root if dual else None)
+
+
+def integrate(
+    log_density: Callable[[Vector], Vector], low: float, high: float
+) -> tuple[Vector, Vector, float]:
+    """Nodes, weights and the log integral, by the trapezium rule on a grid that follows the mass.
+
+    For a smooth density that vanishes at both ends, this rule converges geometrically.
+    """
+    nodes = np.linspace(low, high, max(int(2 * (high - low)), 32))
+    for _ in range(60):
+        values = log_density(nodes)
+        mass = np.flatnonzero(values > values.max() - _NEGLIGIBLE)
+        low, high = nodes[max(mass[0] - 1, 0)], nodes[min(mass[-1] + 1, len(nodes) - 1)]
+        if mass[-1] - mass[0] >= 24:
+            break
+        nodes = np.linspace(low, high, 64)
+
+    def rule(count: int) -> tuple[Vector, Vector, float]:
+        grid = np.linspace(low, high, count)
+        values = log_density(grid)
+        total = float(log_sum_exp(values))
+        weights = np.exp(values - total)
+        return grid, weights / weights.sum(), total + float(np.log(grid[1] - grid[0]))
+
+    coarse = rule(max(int((high - low) / _WIDEST_STEP), 20))
+    for _ in range(12):
+        fine = rule(int(1.4 * len(coarse[0])))
+        if abs(fine[2] - coarse[2]) < 1e-10 + 100 * EPS * abs(fine[2]):
+            break
+        coarse = fine
+    grid, weights, total = coarse
+    return grid[weights > 0], weights[weights > 0], total

@@ -1,0 +1,213 @@
+"""Bayesian logistic regression: a Gaussian posterior, found from the mode."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from linbayes.core import checks
+from linbayes.core.arrays import Matrix, Vector, column_norms, or_one
+from linbayes.core.blocks import Source
+from linbayes.core.default_prior import SLOPE_SD, as_matrix, unit_root, with_stated
+from linbayes.core.factor import invert, log_determinant, triangularise
+from linbayes.core.layout import Layout
+from linbayes.core.logistic.correction import corrected_mean
+from linbayes.core.logistic.ep import propagate
+from linbayes.core.logistic.fit import Gaussian, LogisticFit, convergence_notices, too_wide
+from linbayes.core.logistic.frequentist import require_two_classes
+from linbayes.core.logistic.likelihood import Likelihood, needed_shift
+from linbayes.core.logistic.objective import Objective
+from linbayes.core.logistic.scores import class_coding
+from linbayes.core.logistic.solvers import History, newton, scaled_descent
+from linbayes.core.logistic.start import Tally, draw_sample, sampled_start
+from linbayes.core.moments import Moments, column_moments, summarise, without_response
+from linbayes.core.notices import Notice
+from linbayes.core.priors import Prior
+from linbayes.errors import InputError, counted
+
+INTERCEPT_SD = 10.0
+_MOST_EP_WEIGHT = 10_000
+_MOST_EP_COEFFICIENTS = 500
+_WIDEST_POSTERIOR = 6000
+_TOLERANCE = 1e-9
+
+
+@dataclass(frozen=True)
+class BayesLogistic:
+    prior: Prior | None = None
+    method: str = "auto"
+    predictive: str = "quadrature"
+
+    def __post_init__(self) -> None:
+        checks.choice("method", self.method, ("auto", "laplace", "corrected", "ep"))
+        checks.choice("predictive", self.predictive, ("quadrature", "probit", "plugin"))
+        if not isinstance(self.prior, Prior | None):
+            raise InputError("The prior of a logistic model must be a Prior, or None.")
+
+    def fit(
+        self, source: Source, previous: LogisticFit | None = None, *, partial: bool = False
+    ) -> LogisticFit:
+        """With `partial`, more rows will follow, so these needn't hold every class."""
+        layout, source = source.layout, source.kept()
+        n_scores, tally = len(layout.outcomes) - 1, Tally.of(source)
+        if previous is None and not (partial and n_scores):
+            require_two_classes(source, tally)
+        self._check_classes(n_scores + 1)
+        if previous is None and n_scores * (layout.n_slopes + 1) > _WIDEST_POSTERIOR:
+            return self._mode_only(source, tally)
+        moments = summarise(source.map(without_response))
+        if previous is None:
+            centre = moments.mean * layout.intercept
+            first = prior = self._first_prior(moments, layout, centre)
+        else:
+            centre = previous.centre
+            first, prior = _carry_forward(previous, moments, layout)
+        spread = np.hypot(moments.sd, moments.mean - centre)
+        shift = needed_shift(centre, spread, everything=not source.sparse)
+        likelihood = Likelihood(source, class_coding(n_scores + 1), centre, shift)
+        objective = Objective(likelihood, prior.root, np.ones(prior.root.shape[1]), prior.mean)
+
+        point, history = np.zeros(prior.root.shape[1]), History()
+        if (sample := draw_sample(source, tally)) is not None:
+            none = np.zeros_like(point)  # the prior already steadies the sample
+            point = sampled_start(objective, point, sample, none, tally, history, _TOLERANCE, 200)
+        method = self._choose_method(tally, len(point))
+        mode = newton(objective, point, history, 1e-3 if method == "ep" else _TOLERANCE, 200)
+        assert mode.factor is not None
+        point, factor = mode.point, mode.factor
+        evidence = -mode.found.value - log_determinant(factor) / 2
+        notices = convergence_notices(history, mode.converged)
+        if method == "ep":
+            settled = propagate(source, centre, prior, point, factor)
+            if settled is None:
+                text = 'Expectation propagation did not settle, so method="corrected" was used.'
+                method, notices = "corrected", [*notices, Notice("convergence", text)]
+            else:
+                point, factor, evidence = settled
+        inverse = invert(factor)
+        if method == "corrected":
+            point = corrected_mean(objective, point, inverse)
+
+        weights, n_rows = tally.weights, int(tally.rows.sum())
+        if previous is not None:
+            weights, n_rows = weights + previous.class_weights, n_rows + previous.n_rows
+            evidence += previous.stats["log_evidence"]
+        if weights.sum() < min(n_rows, 3):
+            text = (
+                f"Weights are counts, and these total {counted(weights.sum(), 'row')}, so the "
+                "posterior is little more than the prior."
+            )
+            notices.append(Notice("data", text))
+        return LogisticFit(
+            centre,
+            likelihood.coding,
+            objective.coefficients(point),
+            objective.push(inverse),
+            np.zeros(0, np.intp),
+            self.predictive,
+            n_rows,
+            weights,
+            {"log_evidence": float(evidence), "n_iter": len(history.objective) - 1},
+            history,
+            mode.converged,
+            method,
+            tuple(notices),
+            prior=first,
+        )
+
+    def _check_classes(self, n_classes: int) -> None:
+        if n_classes == 2:
+            return
+        for name, value in (("method", "ep"), ("predictive", "probit")):
+            if getattr(self, name) == value:
+                raise InputError(f'{name}="{value}" is for two classes, and there are {n_classes}.')
+        if self.prior is not None and self.prior.mean.any():
+            raise InputError(
+                "With more than two classes, a prior is on the difference between any two of "
+                "them, so its mean must be 0."
+            )
+
+    def _choose_method(self, tally: Tally, size: int) -> str:
+        if self.method != "auto":
+            return self.method
+        small = tally.weights.sum() <= _MOST_EP_WEIGHT and size <= _MOST_EP_COEFFICIENTS
+        return "ep" if len(tally.weights) == 2 and small else "corrected"
+
+    def _first_prior(self, moments: Moments, layout: Layout, centre: Vector) -> Gaussian:
+        slopes, lead = SLOPE_SD * as_matrix(unit_root(moments, layout)), int(layout.intercept)
+        root = np.zeros((len(slopes) + 1, slopes.shape[1] + lead))
+        root[0, :lead], root[1:, lead:] = INTERCEPT_SD, slopes
+        mean = np.zeros(len(root))
+        if self.prior is not None:
+            mean, root, named = with_stated(self.prior, layout, root)
+            if 0 in named:  # a named intercept is the uncentred one
+                mean[0] += centre @ mean[1:]
+                root[0] += centre @ root[1:]
+        if root.shape[1] > len(root):
+            root = triangularise(root.T).T
+            root = root[:, root.any(axis=0)]
+        n_scores = len(layout.outcomes) - 1
+        return Gaussian(np.tile(mean, n_scores), _for_each_score(root, n_scores))
+
+    def _mode_only(self, source: Source, tally: Tally) -> LogisticFit:
+        layout, n_scores = source.layout, len(tally.rows) - 1
+        why = too_wide(n_scores * (layout.n_slopes + 1))
+        if self.prior is not None or layout.groups is not None:
+            raise InputError(
+                f"With a Prior, categories or powers, this model takes at most "
+                f"{_WIDEST_POSTERIOR:,} coefficients. Use penalised logistic regression."
+            )
+        mean, sd = column_moments(source)
+        centre = mean * layout.intercept
+        shift = needed_shift(centre, sd, everything=not source.sparse)
+        likelihood = Likelihood(source, class_coding(n_scores + 1), centre, shift)
+        precision = np.append(layout.intercept / INTERCEPT_SD**2, (sd / SLOPE_SD) ** 2)
+        free = np.flatnonzero(np.tile(precision, n_scores))
+        objective = Objective(likelihood, free, np.tile(precision, n_scores)[free])
+        squares = np.tile(np.append(1.0, sd**2), n_scores)[free] * tally.weights.sum()
+        history, start = History(), np.zeros(len(free))
+        mode = scaled_descent(
+            objective, start, history, _TOLERANCE, 10_000, squares=squares, memory=15
+        )
+        notice = Notice("data", why + " Probabilities are those at the posterior mode.")
+        return LogisticFit(
+            centre,
+            likelihood.coding,
+            objective.coefficients(mode.point),
+            None,
+            np.zeros(0, np.intp),
+            "plugin",
+            int(tally.rows.sum()),
+            tally.weights,
+            {"log_evidence": math.nan, "n_iter": len(history.objective) - 1},
+            history,
+            mode.converged,
+            "mode",
+            (notice, *convergence_notices(history, mode.converged)),
+            why,
+        )
+
+
+def _for_each_score(root: Matrix, n_scores: int) -> Matrix:
+    return root if n_scores == 1 else np.kron(np.eye(n_scores), root)
+
+
+def _carry_forward(
+    previous: LogisticFit, moments: Moments, layout: Layout
+) -> tuple[Gaussian, Gaussian]:
+    """The first prior, and the posterior as the next one.
+
+    A column that was constant until now has had no prior, so it gets its default here.
+    """
+    root, first = previous.require_root(), previous.prior
+    assert first is not None
+    spread = np.hypot(moments.sd, moments.mean - previous.centre)
+    asleep = column_norms(root[1 : layout.n_slopes + 1].T) == 0
+    waking = np.append(0.0, asleep * (spread > 1e-14 * np.abs(previous.centre)) / or_one(spread))
+    added = _for_each_score(SLOPE_SD * as_matrix(waking), len(previous.centred))
+    return (
+        Gaussian(first.mean, np.hstack([first.root, added])),
+        Gaussian(previous.centred.ravel(), np.hstack([root, added])),
+    )

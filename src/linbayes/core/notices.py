@@ -1,0 +1,43 @@
+"""What a fit wants its user to know. Fits keep these, so a saved model still says them."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from linbayes.errors import ConvergenceWarning, DataWarning, RankWarning, listing
+
+CATEGORIES: Mapping[str, type[Warning]] = {
+    "data": DataWarning,
+    "rank": RankWarning,
+    "convergence": ConvergenceWarning,
+}
+
+
+@dataclass(frozen=True)
+class Notice:
+    kind: Literal["data", "rank", "convergence"]
+    text: str
+
+
+def announce(
+    notices: Iterable[Notice], categories: Mapping[str, type[Warning]] = CATEGORIES
+) -> None:
+    """Warn, pointing at the user's own line."""
+    for notice in notices:
+        level, frame = 1, sys._getframe()
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith("linbayes."):
+            level, frame = level + 1, frame.f_back
+        warnings.warn(notice.text, categories[notice.kind], stacklevel=level)
+
+
+def dependent_columns(names: Iterable[str]) -> Notice:
+    return Notice(
+        "rank",
+        f"These columns are constant or linearly dependent: {listing(names)}. Their effects "
+        "can't be told apart, so this is the minimum-norm fit, with no tests or intervals for "
+        "them. Drop one, or use a Bayesian model.",
+    )

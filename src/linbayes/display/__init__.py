@@ -1,0 +1,1 @@
+"""Results as people read them. Both the estimators and the formula models use this."""

@@ -1,0 +1,44 @@
+"""An evaluation, in words and tables."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from linbayes.display.describe import fact_table
+from linbayes.display.summary import Summary, Table
+from linbayes.errors import counted, quoted
+
+
+def describe_evaluation(scores: Mapping[str, Any], responses: Sequence[str]) -> Summary:
+    sentence = f"Scored on {counted(scores['n_rows'], 'row')}."
+    if scores.get("n_dropped"):
+        sentence += f" Left out as incomplete: {counted(scores['n_dropped'], 'row')}."
+    if scores.get("coverage") is not None:
+        sentence += f" Coverage is of {100 * scores['level']:.6g}% prediction intervals."
+    if "threshold" in scores:
+        sentence += (
+            f" The event is predicted at a probability of {scores['threshold']:.6g} or more."
+        )
+    tables = [fact_table("Scores", scores, responses)]
+    if "confusion" in scores:
+        tables.append(
+            _cross_table("Confusion (columns are the predicted class)", scores["confusion"])
+        )
+    if "loss" in scores:
+        losses = {
+            "Least-risk action": scores["loss"],
+            "Acting on the most probable class": scores["loss_most_probable"],
+            f"Always {quoted(scores['best_constant_action'])}": scores["loss_best_constant"],
+        }
+        tables.append(Table.of_facts("Realised loss for each row, on average", losses))
+        tables.append(_cross_table("Actions taken", scores["actions"]))
+    if bins := scores.get("calibration"):
+        tables.append(Table("Calibration", {key: [row[key] for row in bins] for key in bins[0]}))
+    return Summary("Evaluation", [sentence], tables)
+
+
+def _cross_table(title: str, counts: Mapping[Any, Mapping[Any, float]]) -> Table:
+    headers = next(iter(counts.values()))
+    columns = {f" {header}": [row[header] for row in counts.values()] for header in headers}
+    return Table(title, {"true class": list(map(str, counts)), **columns})

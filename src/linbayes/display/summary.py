@@ -1,0 +1,107 @@
+"""A summary: text when printed, HTML in a notebook or a report."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from html import escape
+from typing import Any
+
+from linbayes.display.text import show, visible, width
+
+_MOST_ROWS = 200
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: Mapping[str, Sequence[Any]]
+    header: bool = True
+
+    @staticmethod
+    def of_facts(title: str, facts: Mapping[str, Any]) -> Table:
+        return Table(title, {"name": list(facts), "value": list(facts.values())}, header=False)
+
+    def _cells(self) -> tuple[list[list[str]], list[bool], str]:
+        """The rows as text, which columns hold words, and a note if rows were left out."""
+        columns = [list(values[:_MOST_ROWS]) for values in self.columns.values()]
+        rows = [[show(value) for value in row] for row in zip(*columns, strict=True)]
+        hidden = max(map(len, self.columns.values())) - len(rows)
+        words = [all(isinstance(value, str) for value in column) for column in columns]
+        note = f"... and {hidden:,} more rows" if hidden else ""
+        return [list(map(visible, self.columns))] * self.header + rows, words, note
+
+    def text(self) -> str:
+        rows, words, note = self._cells()
+        widths = [max(map(width, column)) for column in zip(*rows, strict=True)]
+        lines = [visible(self.title)]
+        for row in rows:
+            gaps = (" " * (size - width(cell)) for cell, size in zip(row, widths, strict=True))
+            cells = (c + g if left else g + c for c, g, left in zip(row, gaps, words, strict=True))
+            lines.append(("  " + "  ".join(cells)).rstrip())
+        return "\n".join([*lines, f"  {note}"] if note else lines)
+
+    def html(self) -> str:
+        rows, words, note = self._cells()
+        lines = []
+        for at, row in enumerate(rows):
+            tag = "th" if self.header and not at else "td"
+            cells = (
+                f'<{tag} style="text-align:{"left" if left else "right"}">{escape(cell)}</{tag}>'
+                for cell, left in zip(row, words, strict=True)
+            )
+            lines.append(f"<tr>{''.join(cells)}</tr>")
+        return (
+            f'<h3>{escape(visible(self.title))}</h3><div class="table" style="overflow-x:auto">'
+            f"<table>{''.join(lines)}</table></div>{f'<p>{note}</p>' if note else ''}"
+        )
+
+
+class Summary(str):
+    """A description of a result. It is a string, and it shows as tables in a notebook."""
+
+    heading: str
+    sentences: Sequence[str]
+    tables: Sequence[Table]
+    warnings: Sequence[str]
+
+    def __new__(
+        cls,
+        title: str,
+        sentences: Sequence[str] = (),
+        tables: Sequence[Table] = (),
+        warnings: Sequence[str] = (),
+    ) -> Summary:
+        sections = [
+            "\n".join([visible(title), *map(_wrap, sentences)]),
+            *(table.text() for table in tables),
+            *(_wrap(f"Warning: {warning}") for warning in warnings),
+        ]
+        summary = super().__new__(cls, "\n\n".join(sections))
+        summary.heading, summary.sentences = title, sentences
+        summary.tables, summary.warnings = tables, warnings
+        return summary
+
+    def __getnewargs__(self) -> Any:
+        return self.heading, self.sentences, self.tables, self.warnings
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        def element(tag: str, text: str) -> str:
+            return f"<{tag}>{escape(visible(text))}</{tag}>"
+
+        parts = [
+            element("h2", self.heading),
+            *(element("p", sentence) for sentence in self.sentences),
+            *(table.html() for table in self.tables),
+            *(element("p", f"Warning: {warning}") for warning in self.warnings),
+        ]
+        # The classes stop notebooks from reading a label with two dollar signs as mathematics.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def _wrap(sentence: str) -> str:
+    return textwrap.fill(visible(sentence), 100, break_long_words=False, break_on_hyphens=False)

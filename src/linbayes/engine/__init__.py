@@ -1,0 +1,1 @@
+"""Where parts of the data live and how work is spread over them. It knows no statistics."""

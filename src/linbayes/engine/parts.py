@@ -1,0 +1,97 @@
+"""Data in parts, and the one operation that models ask of it: the fold."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, Protocol, TypeVar
+
+from linbayes.engine.spill import Spill
+from linbayes.engine.threads import ordered_map
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+U = TypeVar("U")
+
+
+class Parts(Protocol[T_co]):
+    """An ordered collection that may be too large, or too far away, to look at.
+
+    A function that returns None for a part drops that part.
+    """
+
+    def fold(self, summarise: Callable[[T_co], U | None], merge: Callable[[U, U], U]) -> U | None:
+        """Summarise each part and merge the summaries, in order. None if there are none."""
+
+    def map(self, change: Callable[[T_co], U | None]) -> Parts[U]:
+        """Change each part, lazily."""
+
+    def numbered(self, size: Callable[[T_co], int], place: Callable[[T_co, int], U]) -> Parts[U]:
+        """Tell each part the total size of those before it."""
+
+    def kept(self) -> Parts[T_co]:
+        """The same parts, made once however many passes follow."""
+
+    def split(self, pieces: Callable[[T_co], Iterable[T_co]]) -> Parts[T_co]:
+        """Smaller parts, where their size is ours to choose."""
+
+
+def then(first: Callable[[Any], T | None], second: Callable[[T], U], part: Any) -> U | None:
+    changed = first(part)
+    return None if changed is None else second(changed)
+
+
+def merge_all(merge: Callable[[U, U], U], summaries: Iterable[U | None]) -> U | None:
+    merged = None
+    for summary in summaries:
+        if summary is not None:
+            merged = summary if merged is None else merge(merged, summary)
+    return merged
+
+
+def unchanged(part: T) -> T:
+    return part
+
+
+@dataclass(frozen=True)
+class LocalParts(Generic[T]):
+    """Parts that this process reads in order and works on in threads."""
+
+    read: Callable[[], Iterable[Any]]
+    change: Callable[[Any], T | None] = unchanged
+    in_memory: bool = False
+
+    @staticmethod
+    def of(parts: Sequence[U]) -> LocalParts[U]:
+        return LocalParts(lambda: parts, in_memory=True)
+
+    def __iter__(self) -> Iterator[T]:
+        if self.change is unchanged:
+            return iter(self.read())
+        return (part for part in ordered_map(self.change, self.read()) if part is not None)
+
+    def fold(self, summarise: Callable[[T], U | None], merge: Callable[[U, U], U]) -> U | None:
+        return merge_all(merge, ordered_map(partial(then, self.change, summarise), self.read()))
+
+    def map(self, change: Callable[[T], U | None]) -> LocalParts[U]:
+        return LocalParts(self.read, partial(then, self.change, change), self.in_memory)
+
+    def numbered(self, size: Callable[[T], int], place: Callable[[T, int], U]) -> LocalParts[U]:
+        def read() -> Iterator[U]:
+            before = 0
+            for part in self:
+                yield place(part, before)
+                before += size(part)
+
+        return LocalParts(read, in_memory=self.in_memory)
+
+    def split(self, pieces: Callable[[T], Iterable[T]]) -> LocalParts[T]:
+        return LocalParts(
+            lambda: (piece for part in self for piece in pieces(part)), in_memory=self.in_memory
+        )
+
+    def kept(self) -> LocalParts[T]:
+        if self.in_memory:
+            return LocalParts.of(list(self))
+        return LocalParts(Spill(self).__iter__)

@@ -1,0 +1,119 @@
+"""What all estimators share, and what all classifiers share."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn import exceptions
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils.validation import check_is_fitted
+
+from linbayes import errors
+from linbayes.core import methods
+from linbayes.core.arrays import Matrix, Rows
+from linbayes.core.blocks import Source
+from linbayes.core.labels import label_of
+from linbayes.core.layout import Layout
+from linbayes.core.notices import CATEGORIES, announce
+from linbayes.display.describe import describe
+from linbayes.display.results import as_frame, coefficient_columns, statistics
+from linbayes.estimators import inputs
+
+
+class ConvergenceWarning(errors.ConvergenceWarning, exceptions.ConvergenceWarning):
+    """Ours and scikit-learn's at once, so that a filter for either catches it."""
+
+
+class Estimator(BaseEstimator):
+    _fit: Any
+    _layout: Layout
+    _fitted_by: methods.Method
+
+    def _method(self) -> methods.Method:
+        raise NotImplementedError
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "_fit" in self.__dict__
+
+    def _run(self, source: Source, *, resume: bool, **how: Any) -> Self:
+        method = self._method()
+        self._fit = methods.run(method, source, self._fit if resume else None, **how)
+        self._layout, self._fitted_by = source.layout, method
+        announce(self._fit.notices, {**CATEGORIES, "convergence": ConvergenceWarning})
+        return self
+
+    def _start_over(self) -> None:
+        """So that a fit that fails leaves no earlier model under the new column names."""
+        self.__dict__.pop("_fit", None)
+
+    @property
+    def _fitted(self) -> Any:
+        if not self.__sklearn_is_fitted__():
+            check_is_fitted(self)
+        return self._fit
+
+    @property
+    def stats_(self) -> dict[str, Any]:
+        """The fit's statistics by name. One that is undefined is None."""
+        return statistics(self._fitted, self._layout)
+
+    def coefficients(self, level: float = 0.95) -> Any:
+        """A polars frame: term, estimate, std_error, lower, upper, and what suits the model."""
+        fit = self._fitted
+        return as_frame(coefficient_columns(self._fitted_by, fit, self._layout, level))
+
+    def summary(self, level: float = 0.95) -> str:
+        """The fit in words and tables."""
+        fit = self._fitted
+        return describe(self._fitted_by, fit, self._layout, level)
+
+
+class Classifier(ClassifierMixin, Estimator):
+    classes_: inputs.Labels
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit to the rows. Weights are counts."""
+        self._start_over()
+        return self._run(self._source(X, y, sample_weight, None, reset=True), resume=False)
+
+    def _continue(self, X: Any, y: Any, classes: Any, sample_weight: Any) -> Self:
+        resume = self.__sklearn_is_fitted__()
+        if resume and classes is not None and not np.array_equal(np.unique(classes), self.classes_):
+            raise errors.InputError("classes must stay as they were in the first call.")
+        known = self.classes_ if resume else None if classes is None else np.unique(classes)
+        source = self._source(X, y, sample_weight, known, reset=not resume)
+        return self._run(source, resume=resume, partial=True)
+
+    def _source(self, X: Any, y: Any, weight: Any, classes: Any, *, reset: bool) -> Source:
+        y, x = inputs.checked_labels(y), inputs.checked_x(self, X, reset=reset)
+        self.classes_ = inputs.present_classes(y, weight) if classes is None else classes
+        labels = tuple(map(label_of, self.classes_))
+        layout = Layout(inputs.column_names(self), getattr(self, "fit_intercept", True), labels)
+        return inputs.make_source(x, y, weight, layout, self.classes_)
+
+    def _log_proba(self, x: Rows) -> Matrix:
+        log_proba: Matrix = self._fit.log_proba(x)
+        return log_proba
+
+    def predict_log_proba(self, X: Any) -> Any:
+        """Log probabilities by class, exact far into both tails."""
+        return inputs.predict_rows(self, X, self._log_proba)
+
+    def predict_proba(self, X: Any) -> Any:
+        """Probabilities, one column for each of `classes_`."""
+        return inputs.predict_rows(self, X, self._log_proba, np.exp)
+
+    def predict(self, X: Any) -> Any:
+        """The most probable class. In a tie, the first."""
+        return inputs.predict_rows(
+            self, X, self._log_proba, lambda p: self.classes_[p.argmax(axis=1)]
+        )
+
+    def decision_function(self, X: Any) -> Any:
+        """The log odds of `predict_proba`; with more than two classes, its logarithm."""
+        return inputs.predict_rows(self, X, self._log_proba, log_odds)
+
+
+def log_odds(log_proba: Matrix) -> Matrix:
+    return log_proba[:, 1] - log_proba[:, 0] if log_proba.shape[1] == 2 else log_proba

@@ -1,0 +1,131 @@
+"""Basis functions as transformers. Each column is expanded by itself."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from linbayes.core import checks, doubled
+from linbayes.core.arrays import Matrix, Vector
+from linbayes.core.bases import MAX_DEGREE, Shape, bumps, place_bumps
+from linbayes.estimators import inputs
+
+
+class Basis(TransformerMixin, BaseEstimator):
+    def _checked(self, X: Any, *, reset: bool) -> Matrix:
+        with inputs.as_input_errors():
+            x: Matrix = validate_data(self, X, reset=reset, dtype=np.float64)
+        return x
+
+    def _expand(self, column: Vector, at: int) -> Matrix:
+        raise NotImplementedError
+
+    def _names(self, name: str) -> list[str]:
+        raise NotImplementedError
+
+    def transform(self, X: Any) -> Matrix:
+        """Every basis function of the first column, then of the second, and so on."""
+        check_is_fitted(self)
+        x = self._checked(X, reset=False)
+        return np.hstack([self._expand(column, at) for at, column in enumerate(x.T)])
+
+    def get_feature_names_out(self, input_features: Any = None) -> inputs.Labels:
+        """The names of the columns that `transform` gives."""
+        given = OneToOneFeatureMixin.get_feature_names_out(self, input_features)
+        return np.array([name for column in given for name in self._names(column)], dtype=object)
+
+
+class PolynomialBasis(Basis):
+    """The raw powers x, x², ... up to `degree`, with no constant and no cross terms.
+
+    Parameters
+    ----------
+    degree : int
+
+    Examples
+    --------
+    >>> PolynomialBasis(degree=3).fit_transform([[2]])
+    array([[2., 4., 8.]])
+    """
+
+    def __init__(self, degree: int = 2) -> None:
+        self.degree = degree
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Note the columns."""
+        checks.whole_number("degree", self.degree, high=MAX_DEGREE)
+        self._checked(X, reset=True)
+        return self
+
+    def _expand(self, column: Vector, at: int) -> Matrix:
+        return doubled.powers(column, np.zeros_like(column), self.degree)[0]
+
+    def _names(self, name: str) -> list[str]:
+        return [name, *(f"{name}^{power}" for power in range(2, self.degree + 1))]
+
+
+class BumpBasis(Basis):
+    _shape: ClassVar[Shape]
+
+    def __init__(
+        self, n_basis: int = 10, *, centres: Any = None, width: float | None = None
+    ) -> None:
+        self.n_basis = n_basis
+        self.centres = centres
+        self.width = width
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Fix `centres_`, of shape (columns, functions), and `width_`, one for each column."""
+        placed = [
+            place_bumps(column.min(), column.max(), self.n_basis, self.centres, self.width)
+            for column in self._checked(X, reset=True).T
+        ]
+        self.centres_, self.width_ = (np.array(part) for part in zip(*placed, strict=True))
+        return self
+
+    def _expand(self, column: Vector, at: int) -> Matrix:
+        return bumps(self._shape, column, self.centres_[at], self.width_[at])
+
+    def _names(self, name: str) -> list[str]:
+        return [f"{self._shape}({name})[{at + 1}]" for at in range(self.centres_.shape[1])]
+
+
+class GaussianBasis(BumpBasis):
+    """The bumps ``exp(-(x - centre)² / (2 width²))``.
+
+    Parameters
+    ----------
+    n_basis : int
+        How many centres to spread evenly over the training range.
+    centres : sequence of float or None
+        Your own centres, in place of those.
+    width : float or None
+        By default, the mean spacing of the centres.
+
+    Examples
+    --------
+    >>> GaussianBasis(n_basis=3).fit([[0], [2]]).transform([[1]]).round(3)
+    array([[0.607, 1.   , 0.607]])
+    """
+
+    _shape = "gauss"
+
+
+class SigmoidBasis(BumpBasis):
+    """The steps ``1 / (1 + exp(-(x - centre) / width))``.
+
+    Parameters
+    ----------
+    n_basis, centres, width
+        As in `GaussianBasis`.
+
+    Examples
+    --------
+    >>> SigmoidBasis(centres=[0, 1], width=0.5).fit_transform([[1]]).round(3)
+    array([[0.881, 0.5  ]])
+    """
+
+    _shape = "sigmoid"

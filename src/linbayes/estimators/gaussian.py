@@ -1,0 +1,160 @@
+"""The Gaussian classifier."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import (
+    ClassNamePrefixFeaturesOutMixin,
+    TransformerMixin,
+)
+
+from linbayes.core import checks
+from linbayes.core.arrays import Array, Matrix, Vector
+from linbayes.core.decision.loss import Loss, as_loss, class_priors, cost_table
+from linbayes.core.gaussian.boundary import Boundary, find_boundary
+from linbayes.core.gaussian.estimate import GaussianClasses, from_parameters
+from linbayes.core.gaussian.risk import bayes_risk
+from linbayes.core.labels import label_of
+from linbayes.core.layout import Layout
+from linbayes.estimators import inputs
+from linbayes.estimators.base import Classifier
+
+
+class GaussianClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Classifier):
+    """A Gaussian density for each class: LDA, QDA and their simpler relatives.
+
+    Parameters
+    ----------
+    covariance : {"auto", "full", "shared", "diagonal", "spherical"}
+        "auto" chooses among full, shared and diagonal by BIC.
+    priors : sequence, mapping by class, or None
+        By default, the class frequencies.
+    shrinkage : "if-singular", "auto" or float
+        "if-singular" shrinks only a singular covariance, free of units, and warns. A number and
+        "auto" (Ledoit-Wolf) are as in scikit-learn. With 0, a singular covariance is an error.
+    ddof : float
+        0 gives maximum-likelihood covariances, and 1 unbiased ones.
+    predictive : {"plugin", "student"}
+        "student" allows for the error in the estimates, which matters in small classes.
+
+    Examples
+    --------
+    >>> model = GaussianClassifier.from_params([0, 1], [0.5, 0.5])
+    >>> model.boundary(0, 1).roots, round(model.bayes_error(), 6)
+    (array([0.5]), 0.23975)
+    """
+
+    def __init__(
+        self,
+        *,
+        covariance: str = "auto",
+        priors: Any = None,
+        shrinkage: float | str | None = "if-singular",
+        ddof: float = 0,
+        predictive: str = "plugin",
+    ) -> None:
+        self.covariance = covariance
+        self.priors = priors
+        self.shrinkage = shrinkage
+        self.ddof = ddof
+        self.predictive = predictive
+
+    def _method(self) -> GaussianClasses:
+        return GaussianClasses(
+            self.covariance, self.priors, self.shrinkage, self.ddof, self.predictive
+        )
+
+    @classmethod
+    def from_params(
+        cls, means: Any, covariances: Any, priors: Any = None, classes: Any = None
+    ) -> Self:
+        """A classifier with known means and covariances (one for each class, or one for all).
+
+        Priors are equal by default, and classes are 0, 1, ...
+        """
+        fit = from_parameters(means, covariances, priors, classes)
+        model = cls(covariance=fit.covariance, priors=fit.class_priors)
+        model.classes_ = np.arange(len(fit.means)) if classes is None else np.array(list(classes))
+        model.n_features_in_ = fit.means.shape[1]
+        model._layout = Layout(
+            inputs.column_names(model), True, tuple(map(label_of, model.classes_))
+        )
+        model._fit, model._fitted_by = fit, model._method()
+        return model
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """Add rows. The result is the fit to all the rows so far."""
+        return self._continue(X, y, classes, sample_weight)
+
+    @property
+    def means_(self) -> Matrix:
+        return np.array(self._fitted.means)
+
+    @property
+    def covariances_(self) -> Array:
+        """Shape (classes, p, p), whatever the structure."""
+        factors = np.stack([self._fitted.factor(at) for at in range(len(self._fitted.means))])
+        return np.asarray(factors.transpose(0, 2, 1) @ factors)
+
+    @property
+    def covariance_type_(self) -> str:
+        return str(self._fitted.covariance)
+
+    @property
+    def priors_(self) -> Vector:
+        return np.array(self._fitted.class_priors)
+
+    @property
+    def _n_features_out(self) -> int:
+        return int(min(len(self._fitted.means) - 1, self.n_features_in_))
+
+    def _under(self, priors: Any) -> Any:
+        fit = self._fitted
+        return (
+            fit
+            if priors is None
+            else replace(fit, class_priors=class_priors(priors, self.classes_))
+        )
+
+    def predict_log_proba(self, X: Any, *, priors: Any = None) -> Any:
+        """Log probabilities by class, under the fitted class priors or these."""
+        return inputs.predict_rows(self, X, self._under(priors).log_proba)
+
+    def predict_proba(self, X: Any, *, priors: Any = None) -> Any:
+        """Probabilities by class, under the fitted class priors or these."""
+        return inputs.predict_rows(self, X, self._under(priors).log_proba, np.exp)
+
+    def predict(self, X: Any, *, priors: Any = None) -> Any:
+        """The most probable class, under the fitted class priors or these."""
+        work = self._under(priors).log_proba
+        return inputs.predict_rows(self, X, work, lambda p: self.classes_[p.argmax(axis=1)])
+
+    def mahalanobis(self, X: Any) -> Any:
+        """The distance (not its square) from each row to each class mean: shape (n, classes)."""
+        return inputs.predict_rows(self, X, self._fitted.squared_distances, np.sqrt)
+
+    def transform(self, X: Any) -> Any:
+        """Fisher's discriminant projection, with unit pooled variance within classes."""
+        centre, scalings, _ = self._fitted.projection
+        return inputs.predict_rows(self, X, lambda x: (x - centre) @ scalings)
+
+    def sample(self, n: int, seed: int | None = None) -> tuple[Matrix, inputs.Labels]:
+        """New rows from the model, and their classes."""
+        x, numbers = self._fitted.sample(checks.whole_number("n", n), np.random.default_rng(seed))
+        return x, self.classes_[numbers]
+
+    def boundary(self, a: Any, b: Any, loss: Loss | None = None) -> Boundary:
+        """Where classes `a` and `b` are equally probable, or where a loss changes the action."""
+        fit = self._fitted
+        return find_boundary(fit, self.classes_.tolist(), self._layout.names, (a, b), loss)
+
+    def bayes_error(self, *, tol: float = 1e-4) -> float:
+        """The least possible error rate. For two classes it is exact to 1e-6, whatever `tol` is."""
+        return bayes_risk(self._fitted, 1 - np.eye(len(self.classes_)), tol)
+
+    def bayes_risk(self, loss: Loss, *, tol: float = 1e-4) -> float:
+        """The least possible mean loss. `tol` is a share of the range of the costs."""
+        return bayes_risk(self._fitted, cost_table(as_loss(loss), self.classes_), tol)

@@ -1,0 +1,214 @@
+"""From what scikit-learn users pass to a source of blocks, without copying X."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+from sklearn.utils import assert_all_finite, check_array, get_tags
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
+
+from linbayes.core.arrays import Array, Indices, Rows, Vector, is_sparse
+from linbayes.core.blocks import Block, Source, array_source, weighted_block
+from linbayes.core.layout import Layout
+from linbayes.engine.cluster import DaskParts, import_dask, is_dask, task
+from linbayes.errors import InputError, listing, quoted
+
+Labels = NDArray[Any]
+
+
+@contextmanager
+def as_input_errors() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise InputError(str(error)) from error
+
+
+def _rows(x: Any) -> Rows:
+    return sparse.csr_array(x) if sparse.issparse(x) else np.asarray(x)
+
+
+def checked_x(estimator: Any, X: Any, *, reset: bool) -> Rows:
+    """X as an array of its own number type. Whether it is finite shows later, for free."""
+    if is_dask(X):
+        X = X if hasattr(X, "rechunk") else X.to_dask_array(lengths=True)
+        checked_x(estimator, np.zeros((1, *X.shape[1:]), X.dtype), reset=reset)
+        return X.rechunk({1: -1}) if X.numblocks[1] > 1 else X
+    ordinary = type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind in "fiub"
+    if ordinary and not hasattr(estimator, "feature_names_in_"):
+        if reset:
+            estimator.n_features_in_ = X.shape[1]
+        if X.shape[1] == estimator.n_features_in_:
+            return X
+    accepted = "csr" if get_tags(estimator).input_tags.sparse else False
+    with as_input_errors():
+        x = validate_data(
+            estimator, X, reset=reset, accept_sparse=accepted, ensure_all_finite=False
+        )
+        return _rows(x)
+
+
+def column_names(estimator: Any) -> tuple[str, ...]:
+    names = getattr(estimator, "feature_names_in_", None)
+    return _numbered_names(estimator.n_features_in_) if names is None else tuple(names)
+
+
+@lru_cache(maxsize=4)
+def _numbered_names(n_columns: int) -> tuple[str, ...]:
+    return tuple(f"x{at}" for at in range(n_columns))
+
+
+def _require_y(y: Any) -> None:
+    if y is None:
+        raise InputError("This estimator requires y to be passed, but the target y is None.")
+
+
+def checked_responses(y: Any) -> Any:
+    _require_y(y)
+    if is_dask(y):
+        return y
+    if type(y) is np.ndarray and y.dtype == np.float64 and y.ndim in (1, 2) and y.size:
+        return y
+    with as_input_errors():
+        return check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+
+
+def checked_labels(y: Any) -> Any:
+    _require_y(y)
+    if is_dask(y) or (type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "iub"):
+        return y
+    with as_input_errors():
+        y = column_or_1d(y, warn=True)
+        if y.dtype.kind == "O" and any(label is None or label != label for label in y):
+            raise ValueError("y has a missing label. Drop such rows.")
+        assert_all_finite(y, input_name="y")
+        check_classification_targets(y)
+    return y
+
+
+def checked_weights(weight: Any, n_rows: int) -> Vector | None:
+    if weight is None:
+        return None
+    with as_input_errors():
+        found = np.asarray(weight, dtype=np.float64)
+    found = np.full(n_rows, found) if found.ndim == 0 else found
+    if found.shape != (n_rows,):
+        raise InputError(f"sample_weight has shape {found.shape}, and there are {n_rows} rows.")
+    if (bad := np.flatnonzero(~np.isfinite(found) | (found < 0))).size:
+        raise InputError(
+            f"Weights must be finite and not negative, but row index {bad[0]} has {found[bad[0]]}."
+        )
+    return found
+
+
+def present_classes(y: Any, weight: Any) -> Labels:
+    """The labels of the rows that have any weight."""
+    if is_dask(y) or is_dask(weight):
+        da = import_dask("dask.array")
+        y = da.asarray(y)
+        found = da.unique(y if weight is None else y[da.asarray(weight) > 0]).compute()
+        return np.asarray(checked_labels(found))
+    weight = checked_weights(weight, len(y))
+    classes: Labels = np.unique(y if weight is None else y[weight > 0])
+    if not len(classes):
+        raise InputError("No rows are left: every weight is zero.")
+    return classes
+
+
+def class_numbers(classes: Labels, y: Labels, weight: Vector | None) -> Indices:
+    order = np.argsort(classes)
+    try:
+        numbers: Indices = order[
+            np.minimum(classes.searchsorted(y, sorter=order), len(classes) - 1)
+        ]
+        unseen = classes[numbers] != y
+    except TypeError:
+        numbers, unseen = np.zeros(len(y), np.intp), np.ones(len(y), dtype=bool)
+    if (unseen := unseen if weight is None else unseen & (weight > 0)).any():
+        raise InputError(
+            f"y has a class {quoted(y[unseen][0])} that the model doesn't know. "
+            f"It knows {listing(classes)}."
+        )
+    return numbers
+
+
+def _aligned(classes: Labels | None, x: Rows, y: Any, weight: Any) -> tuple[Any, Vector | None]:
+    y = np.asarray(y)
+    if len(y) != x.shape[0]:
+        raise InputError(
+            f"X and y have inconsistent numbers of samples: {x.shape[0]} and {len(y)}."
+        )
+    weight = checked_weights(weight, len(y))
+    if classes is None:
+        return (y[:, None] if y.ndim == 1 else y).astype(np.float64, copy=False), weight
+    return class_numbers(classes, y, weight), weight
+
+
+def _dask_block(classes: Labels | None, x: Any, y: Any, weight: Any = None) -> Block | None:
+    x = _rows(x)
+    return weighted_block(Block(x, *_aligned(classes, x, y, weight)))
+
+
+def make_source(
+    x: Rows, y: Any, weight: Any, layout: Layout, classes: Labels | None = None
+) -> Source:
+    if not is_dask(x):
+        return array_source(x, *_aligned(classes, x, y, weight), layout)
+    da = import_dask("dask.array")
+    arrays = [x, da.asarray(y), *([] if weight is None else [da.asarray(weight)])]
+    if any(np.isnan(array.shape[0]) for array in arrays):
+        arrays = [array.copy().compute_chunk_sizes() for array in arrays]
+    if len(lengths := {array.shape[0] for array in arrays}) > 1:
+        raise InputError(
+            f"X, y and the weights have inconsistent numbers of samples: {listing(lengths)}."
+        )
+    pieces = [
+        array.rechunk((arrays[0].chunks[0], *array.shape[1:])).to_delayed().ravel()
+        for array in arrays
+    ]
+    blocks = [task(partial(_dask_block, classes), *piece) for piece in zip(*pieces, strict=True)]
+    return Source(DaskParts(blocks), layout, sparse.issparse(x._meta))
+
+
+def _on_finite_rows(work: Callable[[Rows], Any], x: Any) -> Any:
+    x = _rows(x)
+    with np.errstate(invalid="ignore"):
+        result = work(x)
+    if not np.isfinite(result).all():
+        with as_input_errors():
+            assert_all_finite(x.data if is_sparse(x) else x, input_name="X")
+    return result
+
+
+def predict_rows(
+    estimator: Any,
+    X: Any,
+    work: Callable[[Rows], Array],
+    finish: Callable[[Array], Any] = np.asarray,
+) -> Any:
+    """`finish(work(X))`: at once, or lazily for a Dask array."""
+    if not estimator.__sklearn_is_fitted__():
+        check_is_fitted(estimator)
+    x = checked_x(estimator, X, reset=False)
+    if not is_dask(x):
+        return finish(_on_finite_rows(work, x))
+    example = finish(work(np.zeros((1, x.shape[1]))))
+    da = import_dask("dask.array")
+
+    def of_block(block: Any) -> Any:
+        return finish(_on_finite_rows(work, block)) if block.shape[0] else example[:0]
+
+    return da.concatenate(
+        [
+            da.from_delayed(task(of_block, block), (size, *example.shape[1:]), example.dtype)
+            for block, size in zip(x.to_delayed().ravel(), x.chunks[0], strict=True)
+        ],
+        allow_unknown_chunksizes=True,
+    )

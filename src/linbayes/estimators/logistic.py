@@ -1,0 +1,173 @@
+"""The logistic estimators."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import numpy as np
+
+from linbayes.core import checks
+from linbayes.core.arrays import Array, Matrix, Vector
+from linbayes.core.logistic.bayes import BayesLogistic
+from linbayes.core.logistic.check import PosteriorCheck, check_posterior
+from linbayes.core.logistic.frequentist import Logistic
+from linbayes.core.priors import Prior
+from linbayes.display.results import plain
+from linbayes.estimators import inputs
+from linbayes.estimators.base import Classifier
+
+
+class LogisticClassifier(Classifier):
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _raw(self) -> Matrix:
+        raw: Matrix = self._fitted.coefficients(self._layout, baseline=False)
+        return raw
+
+    @property
+    def coef_(self) -> Matrix:
+        """One row for two classes (the second is the event); otherwise one for each class."""
+        return self._raw()[:, 1:]
+
+    @property
+    def intercept_(self) -> Vector:
+        return self._raw()[:, 0]
+
+    @property
+    def covariance_(self) -> Matrix:
+        """Of the coefficients: each row of `coef_` in turn, intercept first."""
+        fit = self._fitted
+        if fit.no_intervals:
+            raise AttributeError(fit.no_intervals)
+        root = np.concatenate(fit.raw_root(self._layout, baseline=False)[:, self._layout.reported])
+        covariance: Matrix = root @ root.T
+        return covariance
+
+    @property
+    def converged_(self) -> bool:
+        return bool(self._fitted.converged)
+
+    @property
+    def n_iter_(self) -> Any:
+        return np.array([max(self._fitted.stats["n_iter"], 1)], dtype=int)
+
+    @property
+    def history_(self) -> dict[str, Vector]:
+        """By iteration: the objective, and the unit-free Newton decrement that is held to `tol`."""
+        history = self._fitted.history
+        return {"objective": np.array(history.objective), "decrement": np.array(history.decrement)}
+
+    def predict_proba_interval(self, X: Any, level: float = 0.95) -> Any:
+        """An interval for each class probability: shape (n, classes, 2)."""
+        fit = self._fitted
+        return inputs.predict_rows(self, X, lambda x: fit.proba_interval(x, level))
+
+
+class LogisticRegression(LogisticClassifier):
+    """Binary or multinomial logistic regression, with standard errors.
+
+    Parameters
+    ----------
+    C : float
+        The inverse of the penalty, as in scikit-learn. ``math.inf`` is maximum likelihood, and
+        then separated classes raise `SeparationError`.
+    l1_ratio : float
+        0 is an L2 penalty, 1 is L1, and between them is the elastic net.
+    solver : {"auto", "newton", "gd"}
+        All reach the same optimum.
+    tol : float
+        For the Newton decrement relative to the objective, which has no units.
+    max_iter : int or None
+        By default 200 for Newton steps, and 10,000 for gradient steps.
+    fit_intercept : bool
+
+    Examples
+    --------
+    >>> model = LogisticRegression().fit([[0], [1], [2], [3]], ["no", "no", "yes", "yes"])
+    >>> model.predict_proba([[3]]).round(2)
+    array([[0.19, 0.81]])
+    """
+
+    def __init__(
+        self,
+        *,
+        C: float = 1.0,
+        l1_ratio: float = 0.0,
+        solver: str = "auto",
+        tol: float = 1e-9,
+        max_iter: int | None = None,
+        fit_intercept: bool = True,
+    ) -> None:
+        self.C = C
+        self.l1_ratio = l1_ratio
+        self.solver = solver
+        self.tol = tol
+        self.max_iter = max_iter
+        self.fit_intercept = fit_intercept
+
+    def _method(self) -> Logistic:
+        return Logistic(self.C, self.l1_ratio, self.solver, self.tol, self.max_iter)
+
+
+class BayesianLogisticRegression(LogisticClassifier):
+    """Binary or multinomial logistic regression with a Gaussian posterior.
+
+    Parameters
+    ----------
+    prior : Prior or None
+        By default, sd 2.5 on the slopes of standardised columns and 10 on the centred intercept.
+    method : {"auto", "ep", "corrected", "laplace"}
+        "auto" is expectation propagation for two classes and up to 10,000 rows, and otherwise
+        the Laplace approximation with a corrected mean.
+    predictive : {"quadrature", "probit", "plugin"}
+        How probabilities are averaged over the posterior.
+    fit_intercept : bool
+
+    Examples
+    --------
+    >>> model = BayesianLogisticRegression().fit([[0], [1], [2], [3]], [0, 0, 1, 1])
+    >>> model.predict_proba([[3]]).round(2)
+    array([[0.1, 0.9]])
+    """
+
+    def __init__(
+        self,
+        *,
+        prior: Prior | None = None,
+        method: str = "auto",
+        predictive: str = "quadrature",
+        fit_intercept: bool = True,
+    ) -> None:
+        self.prior = prior
+        self.method = method
+        self.predictive = predictive
+        self.fit_intercept = fit_intercept
+
+    def _method(self) -> BayesLogistic:
+        return BayesLogistic(self.prior, self.method, self.predictive)
+
+    @property
+    def log_evidence_(self) -> float | None:
+        evidence: float | None = plain(self._fitted.stats["log_evidence"])
+        return evidence
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """Take the posterior as the prior for these rows. That is close to a batch fit, not equal."""
+        return self._continue(X, y, classes, sample_weight)
+
+    def sample(self, n: int, seed: int | None = None) -> Array:
+        """Draws of the coefficients, intercept first: shape (n, terms), or (n, classes, terms)."""
+        n, rng = checks.whole_number("n", n), np.random.default_rng(seed)
+        draws: Array = self._fitted.sample(self._layout, n, rng, baseline=False)
+        return draws[:, 0] if len(self.classes_) == 2 else draws
+
+    def check(
+        self, X: Any, y: Any, sample_weight: Any = None, *, draws: int = 8000, seed: int | None = 0
+    ) -> PosteriorCheck:
+        """Test the approximation by importance sampling, given the rows it was fitted on."""
+        fit = self._fitted
+        source = self._source(X, y, sample_weight, self.classes_, reset=False)
+        return check_posterior(fit, source, draws, seed)

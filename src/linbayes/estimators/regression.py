@@ -1,0 +1,320 @@
+"""The regression estimators."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import MultiOutputMixin, RegressorMixin
+from sklearn.model_selection import check_cv
+from sklearn.utils.metaestimators import available_if
+
+from linbayes.core import checks
+from linbayes.core.arrays import Array
+from linbayes.core.layout import Layout
+from linbayes.core.linear.bayes import BayesLinear
+from linbayes.core.linear.lasso import LassoPenalty, whole_path
+from linbayes.core.linear.least_squares import LeastSquares
+from linbayes.core.linear.ridge import RidgePenalty
+from linbayes.core.priors import NormalInverseGamma, Prior
+from linbayes.errors import InputError
+from linbayes.estimators import inputs
+from linbayes.estimators.base import Estimator
+
+
+def _alpha_is_fixed(estimator: Any) -> bool:
+    return not isinstance(getattr(estimator, "alpha", None), str)
+
+
+class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
+    fit_intercept: bool
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit to the rows. `y` may have several columns."""
+        self._start_over()
+        return self._add(X, y, sample_weight)
+
+    @available_if(_alpha_is_fixed)
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Add rows. The result is the fit to all the rows so far."""
+        return self._add(X, y, sample_weight)
+
+    def _add(self, X: Any, y: Any, weight: Any) -> Self:
+        resume = self.__sklearn_is_fitted__()
+        names = getattr(y, "columns", None)
+        y, x = inputs.checked_responses(y), inputs.checked_x(self, X, reset=not resume)
+        count = 1 if y.ndim == 1 else y.shape[1]
+        if resume and count != len(self._layout.outcomes):
+            raise InputError(
+                f"y has {count} columns, but it had {len(self._layout.outcomes)} before."
+            )
+        if not resume:
+            numbered = ["y"] if y.ndim == 1 else [f"y{at}" for at in range(count)]
+            outcomes = tuple(map(str, numbered if names is None else names))
+            self._layout = Layout(inputs.column_names(self), bool(self.fit_intercept), outcomes)
+            self._one_response = y.ndim == 1
+        source = inputs.make_source(x, y, weight, self._layout)
+        return self._run(source, resume=resume, **({} if resume else self._how(x, y, weight)))
+
+    def _how(self, x: Any, y: Any, weight: Any) -> dict[str, Any]:
+        return {"loo": getattr(self, "loo", False)}
+
+    def _first(self, values: Any) -> Any:
+        """Drop the leading response axis if y was one-dimensional."""
+        return values[0] if self._one_response else values
+
+    def _by_row(self, values: Any) -> Any:
+        return values[:, 0] if self._one_response else values
+
+    def _statistic(self, name: str) -> Any:
+        return self._first(np.array([r.stats.get(name, math.nan) for r in self._fitted.responses]))
+
+    @property
+    def coef_(self) -> Any:
+        return self._first(np.array([r.coefficients[1:] for r in self._fitted.responses]))
+
+    @property
+    def intercept_(self) -> Any:
+        return self._first(np.array([r.coefficients[0] for r in self._fitted.responses]))
+
+    def predict(self, X: Any) -> Any:
+        """The mean response."""
+        return inputs.predict_rows(self, X, self._fitted.predict, self._by_row)
+
+
+class UncertainRegressor(Regressor):
+    @property
+    def sigma_(self) -> Any:
+        """The noise sd."""
+        return self._statistic("sigma")
+
+    @property
+    def covariance_(self) -> Any:
+        """Of the coefficients, intercept first."""
+        fit = self._fitted
+        if fit.no_intervals:
+            raise AttributeError(fit.no_intervals)
+        classical = isinstance(self._fitted_by, LeastSquares)
+        return self._first(fit.covariance(self._layout, classical=classical))
+
+    def _predictive(self, X: Any, wanted: str, level: float = 0.95) -> Any:
+        fit = self._fitted
+        fit.require_spreads()
+        return inputs.predict_rows(
+            self, X, lambda x: fit.predictive(x, (wanted,), level), self._by_row
+        )
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """The mean response and, if asked, the sd of a new observation (NaN where infinite)."""
+        if not return_std:
+            return super().predict(X)
+        both = self._predictive(X, "std")
+        return both[..., 0], both[..., 1]
+
+    def predict_interval(self, X: Any, level: float = 0.95, *, noise: bool = True) -> Any:
+        """Intervals of shape (n, 2), or (n, k, 2) for k responses.
+
+        They are for a new observation or, with ``noise=False``, for its mean.
+        """
+        return self._predictive(X, "interval" if noise else "mean_interval", level)[..., 1:]
+
+    def sample(self, n: int, seed: int | None = None) -> Array:
+        """Draws of the coefficients, intercept first: shape (n, terms), or (n, k, terms)."""
+        n, rng = checks.whole_number("n", n), np.random.default_rng(seed)
+        draws: Array = self._by_row(self._fitted.sample(self._layout, n, rng)[0])
+        return draws
+
+
+class LinearRegression(UncertainRegressor):
+    """Least squares, with standard errors, tests and intervals.
+
+    Parameters
+    ----------
+    fit_intercept : bool
+    weight_type : {"count", "precision"}
+        Whether weight 2 is the row twice, or a row with half the noise variance.
+    loo : bool
+        Also compute the exact leave-one-out error, in `stats_`.
+
+    Examples
+    --------
+    >>> model = LinearRegression().fit([[0], [1], [2], [3]], [1.0, 3.1, 4.9, 7.0])
+    >>> model.coef_.round(2), model.predict_interval([[4]]).round(2)
+    (array([1.98]), array([[8.3, 9.6]]))
+    """
+
+    def __init__(
+        self, *, fit_intercept: bool = True, weight_type: str = "count", loo: bool = False
+    ) -> None:
+        self.fit_intercept = fit_intercept
+        self.weight_type = weight_type
+        self.loo = loo
+
+    def _method(self) -> LeastSquares:
+        return LeastSquares(self.weight_type)
+
+
+class Ridge(UncertainRegressor):
+    """Least squares plus ``alpha * |slopes|²``. Intervals are those of the matching posterior.
+
+    Parameters
+    ----------
+    alpha : float or "loo"
+        The penalty. "loo" chooses it by exact leave-one-out; read the choice in `alpha_`.
+    fit_intercept, weight_type, loo
+        As in `LinearRegression`.
+
+    Examples
+    --------
+    >>> Ridge(alpha=5.0).fit([[0], [1], [2], [3]], [1, 3, 5, 7]).coef_
+    array([1.])
+    """
+
+    def __init__(
+        self,
+        *,
+        alpha: float | str = 1.0,
+        fit_intercept: bool = True,
+        weight_type: str = "count",
+        loo: bool = False,
+    ) -> None:
+        self.alpha = alpha
+        self.fit_intercept = fit_intercept
+        self.weight_type = weight_type
+        self.loo = loo
+
+    def _method(self) -> RidgePenalty:
+        return RidgePenalty(self.alpha, self.weight_type)
+
+    @property
+    def alpha_(self) -> float:
+        return float(self._fitted.responses[0].stats["alpha"])
+
+
+class Lasso(Regressor):
+    """RSS / (2N) plus ``alpha * (l1_ratio * |slopes|₁ + (1 - l1_ratio) * |slopes|² / 2)``.
+
+    Parameters
+    ----------
+    alpha : float or "cv"
+        The penalty. "cv" chooses it along the path; read the choice in `alpha_`.
+    l1_ratio : float
+        Below 1, this is the elastic net.
+    cv : int or splitter
+        The number of folds, row i being in fold ``i % cv``; or a splitter such as `KFold`.
+    fit_intercept, weight_type
+        As in `LinearRegression`.
+
+    Examples
+    --------
+    >>> Lasso(alpha=0.5).fit([[0, 1], [1, 0], [2, 0], [3, 1]], [1, 3, 5, 7]).coef_
+    array([1.6, 0. ])
+    """
+
+    def __init__(
+        self,
+        *,
+        alpha: float | str = 1.0,
+        l1_ratio: float = 1.0,
+        cv: Any = 5,
+        fit_intercept: bool = True,
+        weight_type: str = "count",
+    ) -> None:
+        self.alpha = alpha
+        self.l1_ratio = l1_ratio
+        self.cv = cv
+        self.fit_intercept = fit_intercept
+        self.weight_type = weight_type
+
+    def _method(self) -> LassoPenalty:
+        count = 2 if self._has_splits() else self.cv
+        return LassoPenalty(self.alpha, self.l1_ratio, count, self.weight_type)
+
+    def _has_splits(self) -> bool:
+        return isinstance(self.cv, list) or hasattr(self.cv, "get_n_splits")
+
+    def _how(self, x: Any, y: Any, weight: Any) -> dict[str, Any]:
+        if self.alpha != "cv" or not self._has_splits():
+            return {}
+        splits, fold_of = list(check_cv(self.cv).split(x, y)), np.full(len(y), -1)
+        for fold, (_, test) in enumerate(splits):
+            fold_of[test] = fold
+        whole = all(len(train) + len(test) == len(y) for train, test in splits)
+        if not whole or fold_of.min() < 0 or sum(len(test) for _, test in splits) > len(y):
+            raise InputError(
+                "cv must hold each row out once and train on all the rest, as KFold does."
+            )
+        weight = inputs.checked_weights(weight, len(y))
+        return {"fold_of": fold_of if weight is None else fold_of[weight > 0]}
+
+    @property
+    def alpha_(self) -> Any:
+        return self._statistic("alpha")
+
+    def path(self, alphas: Any = None) -> tuple[Array, Array]:
+        """The alphas, falling, and the slopes at each: shape (alphas, p), or (k, alphas, p).
+
+        It comes from the fit's summary, so it needs no rows.
+        """
+        paths = whole_path(self._fitted, self._layout, self.l1_ratio, alphas)
+        found = [np.array([getattr(path, part) for path in paths]) for part in ("alphas", "slopes")]
+        return self._first(found[0]), self._first(found[1])
+
+
+class BayesianLinearRegression(UncertainRegressor):
+    """Linear regression with a posterior. It also works with more columns than rows.
+
+    Parameters
+    ----------
+    prior : Prior, NormalInverseGamma or None
+        By default, standardised slopes share a scale that is integrated out.
+    sigma : float or None
+        The noise sd, if it is known.
+    fit_intercept, weight_type, loo
+        As in `LinearRegression`.
+
+    Examples
+    --------
+    >>> X, y = [[0], [1], [2], [3], [4], [5]], [1.2, 2.8, 5.1, 7.0, 8.8, 11.1]
+    >>> model = BayesianLinearRegression().fit(X, y)
+    >>> model.predict_interval([[6]]).round(1)
+    array([[12.1, 13.7]])
+    """
+
+    def __init__(
+        self,
+        *,
+        prior: Prior | NormalInverseGamma | None = None,
+        sigma: float | None = None,
+        fit_intercept: bool = True,
+        weight_type: str = "count",
+        loo: bool = False,
+    ) -> None:
+        self.prior = prior
+        self.sigma = sigma
+        self.fit_intercept = fit_intercept
+        self.weight_type = weight_type
+        self.loo = loo
+
+    def _method(self) -> BayesLinear:
+        return BayesLinear(self.prior, self.sigma, self.weight_type)
+
+    @property
+    def log_evidence_(self) -> float | None:
+        """Summed over the responses. None where it is undefined; the summary says why."""
+        total = float(np.sum(self._statistic("log_evidence")))
+        return None if math.isnan(total) else total
+
+    @property
+    def posterior_(self) -> Any:
+        """Under a `NormalInverseGamma` prior, the posterior as another."""
+        posteriors = [response.conjugate for response in self._fitted.responses]
+        if posteriors[0] is None:
+            raise AttributeError("posterior_ needs a NormalInverseGamma prior.")
+        return self._first(posteriors)

@@ -1,0 +1,224 @@
+"""Least-risk decisions from any classifier's probabilities."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clone
+from sklearn.frozen import FrozenEstimator
+from sklearn.utils import get_tags
+from sklearn.utils.validation import check_is_fitted
+
+from linbayes.core import checks
+from linbayes.core.arrays import Indices, Matrix, Vector
+from linbayes.core.decision import loss as losses
+from linbayes.core.decision.loss import Loss
+from linbayes.core.decision.ranking import Ranking
+from linbayes.core.decision.scores import ClassScores
+from linbayes.core.labels import find_label, label_of
+from linbayes.errors import InputError, listing, quoted
+from linbayes.estimators import inputs
+
+
+class Decision(NamedTuple):
+    """For each row, the action of least risk, and that risk (the expected cost)."""
+
+    action: inputs.Labels
+    risk: Vector
+
+
+class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
+    """The action of least expected cost, from any estimator with `predict_proba`.
+
+    Parameters
+    ----------
+    estimator : classifier
+        `fit` clones it. To keep one that is already fitted, wrap it in `FrozenEstimator`.
+    loss : Loss or None
+        By default the 0-1 loss. Of actions that tie, the one listed first is taken.
+    priors : sequence, mapping by class, or None
+        The class frequencies where the model is used. Changing them needs no refit.
+    training_priors : sequence, mapping by class, or None
+        Those that the estimator's probabilities assume: by default its own stated `priors`, or
+        else the frequencies that `fit` saw.
+
+    Examples
+    --------
+    >>> from linbayes import LogisticRegression
+    >>> loss = Loss({0: {"pass": 0, "refer": 1, "stop": 4}, 1: {"pass": 4, "refer": 1, "stop": 0}})
+    >>> model = MinimumRiskClassifier(LogisticRegression(), loss)
+    >>> model.fit([[0], [1], [2], [3]], [0, 0, 1, 1]).decide([[0], [1.5], [3]]).action.tolist()
+    ['pass', 'refer', 'stop']
+    """
+
+    def __init__(
+        self,
+        estimator: Any,
+        loss: Loss | None = None,
+        priors: Any = None,
+        training_priors: Any = None,
+    ) -> None:
+        self.estimator = estimator
+        self.loss = loss
+        self.priors = priors
+        self.training_priors = training_priors
+
+    def __sklearn_tags__(self) -> Any:
+        tags, inner = super().__sklearn_tags__(), get_tags(self.estimator).input_tags
+        tags.input_tags.sparse, tags.input_tags.allow_nan = inner.sparse, inner.allow_nan
+        return tags
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, **fit_params: Any) -> Self:
+        """Fit a clone of the estimator, and note the class frequencies."""
+        if not hasattr(self.estimator, "predict_proba"):
+            raise InputError("The estimator has no predict_proba, and risk needs probabilities.")
+        y = inputs.checked_labels(y)
+        if sample_weight is not None and not isinstance(self.estimator, FrozenEstimator):
+            fit_params["sample_weight"] = sample_weight
+        self.estimator_ = clone(self.estimator).fit(X, y, **fit_params)
+        self.classes_ = np.asarray(self.estimator_.classes_)
+        numbers, weight = self._numbered(y, sample_weight)
+        counts = np.bincount(numbers, weight, len(self.classes_))
+        self.training_priors_ = counts / counts.sum()
+        own = (
+            self.estimator_.estimator
+            if isinstance(self.estimator, FrozenEstimator)
+            else self.estimator_
+        )
+        if self.training_priors is not None:
+            self.training_priors_ = losses.class_priors(
+                self.training_priors, self.classes_, "training_priors"
+            )
+        elif hasattr(own, "priors_") and (own.priors is not None or hasattr(own, "densities")):
+            self.training_priors_ = np.asarray(own.priors_)
+        if self.priors is not None:
+            losses.class_priors(self.priors, self.classes_)
+        losses.match_classes("The loss table", self._loss().classes, self.classes_)
+        return self
+
+    @property
+    def n_features_in_(self) -> int:
+        return int(self.estimator_.n_features_in_)
+
+    @property
+    def feature_names_in_(self) -> Any:
+        return self.estimator_.feature_names_in_
+
+    def _numbered(self, y: Any, sample_weight: Any) -> tuple[Indices, Vector]:
+        y = np.asarray(inputs.checked_labels(y))
+        weight = inputs.checked_weights(sample_weight, len(y))
+        return inputs.class_numbers(self.classes_, y, weight), np.ones(
+            len(y)
+        ) if weight is None else weight
+
+    def _loss(self) -> Loss:
+        check_is_fitted(self)
+        return (
+            losses.zero_one(self.classes_.tolist())
+            if self.loss is None
+            else losses.as_loss(self.loss)
+        )
+
+    def _log_proba(self, X: Any) -> Matrix:
+        check_is_fitted(self)
+        inner = self.estimator_
+        with np.errstate(divide="ignore"):
+            exact = hasattr(inner, "predict_log_proba")
+            found = inner.predict_log_proba(X) if exact else np.log(inner.predict_proba(X))
+        found = np.asarray(found, dtype=np.float64)
+        if self.priors is None:
+            return found
+        return losses.reweight(
+            found, losses.class_priors(self.priors, self.classes_), self.training_priors_
+        )
+
+    def predict_proba(self, X: Any) -> Matrix:
+        """The estimator's probabilities, under `priors` if they are given."""
+        check_is_fitted(self)
+        if self.priors is None:
+            return np.asarray(self.estimator_.predict_proba(X), dtype=np.float64)
+        return np.exp(self._log_proba(X))
+
+    def _table(self, X: Any, costs: Any, n_rows: int) -> Any:
+        loss, given = self._loss(), X if costs is None else costs
+        if costs is not None and not losses.cost_columns(loss):
+            table = checks.finite_array("costs (as the loss names no columns)", costs)
+            shape = (n_rows, len(self.classes_), len(loss.actions))
+            if table.shape not in (shape, shape[1:]):
+                raise InputError(f"costs must have shape {shape}: rows, classes and actions.")
+            return table
+
+        def column(name: str) -> Vector:
+            if name not in getattr(given, "columns", given if isinstance(given, dict) else ()):
+                raise InputError(f"The loss takes a cost from {quoted(name)}. Pass it in costs.")
+            values = checks.finite_array(f"The cost {quoted(name)}", given[name])
+            if values.shape not in ((), (n_rows,)):
+                raise InputError(
+                    f"The cost {quoted(name)} needs one value for each of {n_rows} rows."
+                )
+            return np.broadcast_to(values, n_rows)
+
+        return losses.cost_table(loss, self.classes_, column)
+
+    def _choose(self, X: Any, costs: Any) -> tuple[Indices, Vector]:
+        proba = self.predict_proba(X)
+        return losses.least_risk(proba, self._table(X, costs, len(proba)))
+
+    def decide(self, X: Any, costs: Any = None) -> Decision:
+        """The action and its risk, for each row.
+
+        `costs` is a frame or dict with the columns that the loss names (by default X itself),
+        or an array of shape (rows, classes, actions) in place of the loss's numbers.
+        """
+        chosen, risk = self._choose(X, costs)
+        actions = self._loss().actions
+        mixed = len({type(action) for action in actions}) > 1
+        return Decision(np.array(actions, dtype=object if mixed else None)[chosen], risk)
+
+    def predict(self, X: Any) -> inputs.Labels:
+        """The class of least risk. It needs a loss whose actions are classes."""
+        actions, labels = self._loss().actions, list(map(label_of, self.classes_))
+        places = [find_label(action, labels) for action in actions]
+        if None in places:
+            others = (quoted(a) for a, at in zip(actions, places, strict=True) if at is None)
+            raise InputError(
+                f"The loss has actions that aren't classes ({listing(others)}). Use decide."
+            )
+        return np.asarray(self.classes_[np.array(places)[self._choose(X, None)[0]]])
+
+    def threshold(
+        self,
+        X: Any = None,
+        y: Any = None,
+        *,
+        precision: float | None = None,
+        recall: float | None = None,
+    ) -> float:
+        """A threshold on the second class's probability.
+
+        With no arguments, the one that the loss implies. With rows, the lowest that reaches the
+        wanted precision on them, or the highest that reaches the wanted recall.
+        """
+        loss = self._loss()
+        if len(self.classes_) != 2:
+            raise InputError(f"A threshold is for two classes, and there are {len(self.classes_)}.")
+        if X is None and precision is None and recall is None:
+            return loss.threshold(self.classes_[1])
+        numbers, weight = self._numbered(y, None)
+        return Ranking.of(self.predict_proba(X)[:, 1], numbers == 1, weight).threshold(
+            precision, recall
+        )
+
+    def evaluate(
+        self, X: Any, y: Any, sample_weight: Any = None, *, costs: Any = None
+    ) -> dict[str, Any]:
+        """Scores on labelled rows, as `Model.evaluate` gives them."""
+        log_proba = self._log_proba(X)
+        numbers, weight = self._numbered(y, sample_weight)
+        if len(numbers) != len(log_proba):
+            raise InputError(f"X has {len(log_proba)} rows, and y has {len(numbers)}.")
+        table, used = self._table(X, costs, len(numbers)), weight > 0
+        table = table[used] if table.ndim == 3 else table
+        scores = ClassScores.of(log_proba[used], numbers[used], weight[used], table)
+        return {"n_rows": int(used.sum()), **scores.report(self.classes_.tolist(), self._loss())}

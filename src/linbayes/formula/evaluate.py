@@ -1,0 +1,150 @@
+"""The values of an expression on complete rows, in float64."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.arrays import Indices, Vector
+from linbayes.core.columns import Categories, Chunk, Column, Kind
+from linbayes.core.labels import as_number, label_of
+from linbayes.errors import InputError, listing, quoted
+from linbayes.formula.expressions import COMPARISONS, STANDARDISERS, Node
+
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    "+": np.add,
+    "-": np.subtract,
+    "*": np.multiply,
+    "/": np.divide,
+    "**": np.power,
+    "neg": np.negative,
+    "<": np.less,
+    "<=": np.less_equal,
+    ">": np.greater,
+    ">=": np.greater_equal,
+    "==": np.equal,
+    "!=": np.not_equal,
+    "log": np.log,
+    "exp": np.exp,
+    "sqrt": np.sqrt,
+    "abs": np.abs,
+}
+
+
+@dataclass(frozen=True)
+class Extent:
+    """What a transform learned about its argument, frozen at the first fit."""
+
+    mean: float
+    sd: float
+    low: float
+    high: float
+
+
+def is_boolean(node: Node, kinds: Mapping[str, Kind]) -> bool:
+    bare = (node.children[0] if node.op == "C" else node).bare
+    return bare.op in COMPARISONS or (bare.op == "column" and kinds[bare.value] == "boolean")
+
+
+def is_categorical(node: Node, kinds: Mapping[str, Kind]) -> bool:
+    return (
+        node.op == "C"
+        or is_boolean(node, kinds)
+        or (node.op == "column" and kinds[node.value] == "text")
+    )
+
+
+def compared_with_text(node: Node) -> tuple[Node, str] | None:
+    if node.op in ("==", "!="):
+        for side, other in (node.children, node.children[::-1]):
+            if other.op == "text":
+                return side.bare, other.value
+    return None
+
+
+def numbers(node: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Vector:
+    with np.errstate(all="ignore"):
+        values = _values(node, chunk, extents)
+    assert not isinstance(values, Categories)
+    return values if np.ndim(values) else np.full(len(chunk), values)
+
+
+def categories(
+    node: Node, chunk: Chunk, extents: Mapping[str, Extent], kinds: Mapping[str, Kind]
+) -> Categories:
+    inner = (node.children[0] if node.op == "C" else node).bare
+    found = chunk.columns[inner.value] if inner.op == "column" else None
+    values = found if isinstance(found, Categories) else numbers(inner, chunk, extents)
+    return Categories.of(values, boolean=is_boolean(node, kinds))
+
+
+def _values(node: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Column:
+    node = node.bare
+    if node.op == "number":
+        return np.float64(node.value)  # type: ignore[return-value]
+    if (pair := compared_with_text(node)) is not None:
+        return _equals_text(*pair, chunk) if node.op == "==" else 1 - _equals_text(*pair, chunk)
+    if node.op == "column":
+        values = chunk.columns[node.value]
+        if isinstance(values, Categories):
+            raise InputError(f"{node.name} holds text, so it can't be used as a number.")
+    elif node.op in STANDARDISERS:
+        extent = extents[node.children[0].text]
+        values = numbers(node.children[0], chunk, extents) - extent.mean
+        values = values / (extent.sd or 1.0) if node.op == "scale" else values
+    else:
+        inner = [_values(child, chunk, extents) for child in node.children]
+        values = _OPERATIONS[node.op](*inner).astype(np.float64, copy=False)
+    require_finite(node, values, chunk)
+    return values
+
+
+def require_finite(node: Node, values: Any, chunk: Chunk) -> None:
+    finite = np.isfinite(values)
+    if finite.all() or not len(chunk):
+        return
+    at = int(np.argmin(finite.all(axis=1) if finite.ndim == 2 else finite))
+    if node.op == "column":
+        raise InputError(
+            f"{node.name} is infinite in {chunk.row(at)}. Correct the value, or leave it empty."
+        )
+    given = {name: chunk.columns[name] for name in node.columns()}
+    where = listing(
+        f"{name} is {v[at]:g}" for name, v in given.items() if isinstance(v, np.ndarray)
+    )
+    raise InputError(
+        f"{node.name} is infinite or undefined in {chunk.row(at)}{', where ' * bool(where)}{where}. "
+        "Drop such rows, or change the formula."
+    )
+
+
+def _equals_text(side: Node, text: str, chunk: Chunk) -> Vector:
+    values = chunk.columns[side.value] if side.op == "column" else None
+    if not isinstance(values, Categories):
+        raise InputError(f"{side.name} is not a column of text, so it can't equal {quoted(text)}.")
+    return np.array([label == label_of(text) for label in values.labels], dtype=np.float64)[
+        values.codes
+    ]
+
+
+def level_numbers(
+    name: str, values: Categories, levels: tuple[str, ...], chunk: Chunk, noun: str = "level"
+) -> Indices:
+    """Each row's place among the known levels."""
+    places: dict[Any, int] = {level: at for at, level in enumerate(levels)}
+    if any(label not in places for label in values.labels):
+        by_value = {as_number(level): at for at, level in enumerate(levels)}
+        # 7 finds "007", so long as no two levels are the same number.
+        places |= by_value if None not in by_value and len(by_value) == len(levels) else {}
+    lookup = [places.get(label, places.get(as_number(label), -1)) for label in values.labels]
+    found: Indices = np.array(lookup, dtype=np.intp)[values.codes]
+    if len(found) and found.min() < 0:
+        at = int(found.argmin())
+        raise InputError(
+            f"{name} has a {noun} {quoted(values.labels[values.codes[at]])} ({chunk.row(at)}) that "
+            f"the model never saw. It knows {listing(levels)}."
+        )
+    return found

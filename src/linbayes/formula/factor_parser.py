@@ -1,0 +1,203 @@
+"""Parsing one factor: a column, or a function of arithmetic on columns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+from linbayes.core.bases import MAX_BUMPS, MAX_DEGREE
+from linbayes.core.columns import resolve_name
+from linbayes.errors import quoted, suggestion
+from linbayes.formula.expressions import BASES, COMPARISONS, FUNCTIONS, Node, branch, column_node
+from linbayes.formula.tokens import Token, fail_at, tokenise
+
+MAX_NESTING = 40
+_MAX_HEIGHT = 200
+
+_OPTIONS = {
+    "poly": ("degree",),
+    "gauss": ("n", "centres", "width"),
+    "sigmoid": ("n", "centres", "width"),
+    "C": ("baseline",),
+}
+_SPELLINGS = {"centers": "centres", "centre": "center", "ref": "baseline", "factor": "C"}
+
+
+class FactorParser:
+    def __init__(self, text: str, columns: Sequence[str]) -> None:
+        self.text, self.tokens, self.position = text, tokenise(text), 0
+        self.columns = dict.fromkeys(columns)
+        self.named: dict[str, None] = {}
+        self.depth = 0
+
+    @property
+    def next(self) -> Token:
+        return self.tokens[self.position]
+
+    def take(self, *kinds: str) -> Token | None:
+        if self.next.kind not in kinds:
+            return None
+        self.position += 1
+        return self.tokens[self.position - 1]
+
+    def fail(self, problem: str, token: Token | None = None) -> NoReturn:
+        fail_at(self.text, (token or self.next).at, problem)
+
+    def expect(self, kind: str, wanted: str) -> Token:
+        return self.take(kind) or self.unexpected(wanted)
+
+    def unexpected(self, wanted: str) -> NoReturn:
+        token = self.next
+        found = "the end" if token.kind == "end" else quoted(token.value)
+        hint = ""
+        if token.kind == "name" and self.position and self.tokens[self.position - 1].kind == "name":
+            hint = " A name with spaces goes in `backticks`."
+        elif token.kind in ("/", *COMPARISONS):
+            hint = " Arithmetic and comparisons go inside I(...)."
+        self.fail(f"expected {wanted}, but found {found}.{hint}")
+
+    @contextmanager
+    def nested(self) -> Iterator[None]:
+        self.depth += 1
+        if self.depth > MAX_NESTING:
+            self.fail(f"nesting is limited to {MAX_NESTING} levels.")
+        yield
+        self.depth -= 1
+
+    def factor(self) -> Node:
+        start = self.next
+        if start.kind == "number":
+            self.fail("a number is no term. A column with this name goes in `backticks`.")
+        node = self.name_or_call()
+        if not node.columns():
+            self.fail("this term uses no column.", start)
+        return node
+
+    def name_or_call(self) -> Node:
+        token = self.take("name", "quoted") or self.unexpected("a column or a function")
+        if token.kind == "name" and self.take("("):
+            with self.nested():
+                return self.call(token)
+        name = resolve_name(token.value, self.columns)
+        self.named[name] = None
+        return column_node(name)
+
+    def call(self, token: Token) -> Node:
+        function = _SPELLINGS.get(token.value, token.value)
+        if function not in FUNCTIONS:
+            self.fail(
+                f"there is no function {quoted(function)}. {suggestion(function, FUNCTIONS)}", token
+            )
+        argument = self.expression()
+        names, options, texts = _OPTIONS.get(function, ()), {}, [argument.text]
+        while self.take(","):
+            start, label = self.next, ""
+            name = names[len(options)] if len(options) < len(names) else None
+            if start.kind == "name" and self.tokens[self.position + 1].kind == "=":
+                name, label = _SPELLINGS.get(start.value, start.value), f"{start.value}="
+                self.position += 2
+            if name not in names or name in options:
+                self.fail(f"{function}() takes {', '.join(['a column', *names])}.", start)
+            options[name] = self.literal()
+            texts.append(f"{label}{options[name]!r}")
+        self.expect(")", '")"')
+        self.check_options(function, options, token)
+        return self.join(f"{function}({', '.join(texts)})", function, argument, **options)
+
+    def check_options(self, function: str, options: dict[str, Any], token: Token) -> None:
+        if function == "poly":
+            self.whole(options.get("degree"), "the degree", MAX_DEGREE, token)
+        elif function in BASES:
+            if isinstance(options.get("n"), list) and "centres" not in options:
+                options["centres"] = options.pop("n")
+            centres = options.get("centres")
+            if centres is not None and not isinstance(centres, list):
+                self.fail("centres must be a list, such as [0, 5, 10].", token)
+            count = options.setdefault("n", None if centres is None else len(centres))
+            self.whole(count, "the number of basis functions", MAX_BUMPS, token)
+            if centres is not None and count != len(centres):
+                self.fail(f"there are {len(centres)} centres for {count} basis functions.", token)
+
+    def whole(self, value: Any, what: str, most: int, token: Token | None = None) -> int:
+        if not isinstance(value, int) or not 1 <= value <= most:
+            self.fail(
+                f"{what} must be a whole number from 1 to {most:,}.",
+                token or self.tokens[self.position - 1],
+            )
+        return value
+
+    def literal(self) -> Any:
+        if text := self.take("text"):
+            return text.value
+        if not self.take("["):
+            return self.signed_number()
+        values = [self.signed_number()]
+        while self.take(","):
+            values.append(self.signed_number())
+        self.expect("]", '"]"')
+        return values
+
+    def signed_number(self) -> float:
+        sign = -1 if self.take("-") else 1
+        token = self.expect("number", "a number")
+        if not math.isfinite(float(token.value)):
+            self.fail("this number is too large.", token)
+        return sign * (
+            int(token.value)
+            if token.value.isdigit() and len(token.value) < 19
+            else float(token.value)
+        )
+
+    def join(self, text: str, op: str, *children: Node, **options: Any) -> Node:
+        node = branch(text, op, *children, **options)
+        if node.height > _MAX_HEIGHT:
+            self.fail(f"an expression is limited to {_MAX_HEIGHT} operations in a row.")
+        for child in children:
+            if child.op in (*BASES, "C"):
+                self.fail(
+                    f"{child.op}() makes several columns, so it can't be used inside an expression."
+                )
+            if child.op == "text" and op not in ("==", "!="):
+                self.fail("text can only be compared, with == or !=. Names go in `backticks`.")
+        return node
+
+    def expression(self, level: int = 0) -> Node:
+        levels = (COMPARISONS, ("+", "-"), ("*", "/"))
+        if level == len(levels):
+            return self.signed()
+        node = self.expression(level + 1)
+        while operator := self.take(*levels[level]):
+            if not level and node.op in COMPARISONS:
+                self.fail("comparisons don't chain. Write (a < x) * (x < b).", operator)
+            right = self.expression(level + 1)
+            node = self.join(
+                f"{node.text} {operator.kind} {right.text}", operator.kind, node, right
+            )
+        return node
+
+    def signed(self) -> Node:
+        if sign := self.take("-", "+"):
+            with self.nested():
+                inner = self.signed()
+            return self.join(f"-{inner.text}", "neg", inner) if sign.kind == "-" else inner
+        base = self.atom()
+        if not self.take("**"):
+            return base
+        with self.nested():
+            exponent = self.signed()
+        return self.join(f"{base.text} ** {exponent.text}", "**", base, exponent)
+
+    def atom(self) -> Node:
+        if self.next.kind == "number":
+            value = self.signed_number()
+            return Node(repr(value), "number", value=float(value))
+        if text := self.take("text"):
+            return Node(repr(text.value), "text", value=text.value)
+        if not self.take("("):
+            return self.name_or_call()
+        with self.nested():
+            inner = self.expression()
+        self.expect(")", '")"')
+        return self.join(f"({inner.text})", "()", inner)

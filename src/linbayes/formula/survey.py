@@ -1,0 +1,146 @@
+"""The pass before a fit that learns levels, ranges and moments. It runs only if needed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from linbayes.core.arrays import Vector
+from linbayes.core.columns import Chunk, Kind
+from linbayes.engine.parts import Parts
+from linbayes.errors import InputError
+from linbayes.formula import evaluate
+from linbayes.formula.evaluate import Extent
+from linbayes.formula.expressions import BASES, STANDARDISERS, Node
+
+MAX_LEVELS = 20_000
+
+
+@dataclass(frozen=True)
+class _Tally:
+    weight: float
+    mean: float
+    scatter: float
+    low: float
+    high: float
+
+    @staticmethod
+    def of(values: Vector, weight: Vector | None) -> _Tally:
+        weight = np.ones(len(values)) if weight is None else weight
+        total = float(weight.sum())
+        mean = float(values[0] + weight @ (values - values[0]) / total)
+        with np.errstate(over="ignore"):
+            scatter = float(weight @ (values - mean) ** 2)
+        return _Tally(total, mean, scatter, float(values.min()), float(values.max()))
+
+    def merge(self, other: _Tally) -> _Tally:
+        total, gap = self.weight + other.weight, other.mean - self.mean
+        scatter = self.scatter + other.scatter + gap * gap * (self.weight * other.weight / total)
+        mean = self.mean + gap * (other.weight / total)
+        return _Tally(total, mean, scatter, min(self.low, other.low), max(self.high, other.high))
+
+    def extent(self) -> Extent:
+        divisor = self.weight - 1 if self.weight > 1.5 else self.weight
+        return Extent(self.mean, math.sqrt(self.scatter / divisor), self.low, self.high)
+
+
+@dataclass(frozen=True)
+class Survey:
+    n_rows: int
+    tallies: dict[str, _Tally]
+    levels: dict[Node, set[str]]
+    few_values: set[float]  # of the response, until there are three
+
+    def merge(self, other: Survey) -> Survey:
+        return Survey(
+            self.n_rows + other.n_rows,
+            {text: tally.merge(other.tallies[text]) for text, tally in self.tallies.items()},
+            {
+                node: _within_limit(node, found | other.levels[node])
+                for node, found in self.levels.items()
+            },
+            set(sorted(self.few_values | other.few_values)[:3]),
+        )
+
+
+def _within_limit(node: Node, levels: set[str]) -> set[str]:
+    if len(levels) > MAX_LEVELS:
+        raise InputError(
+            f"{node.name} has more than {MAX_LEVELS:,} levels, which is the limit. If it is an "
+            f'identifier, leave it out: "- {node.text}".'
+        )
+    return levels
+
+
+def transform_arguments(nodes: Sequence[Node]) -> list[Node]:
+    inner = (part for node in nodes for part in node.walk())
+    return list(
+        dict.fromkeys(part.children[0] for part in inner if part.op in (*STANDARDISERS, *BASES))
+    )
+
+
+def survey(
+    rows: Parts[Chunk],
+    kinds: Mapping[str, Kind],
+    counts: str | None,
+    arguments: list[Node],
+    categorical: list[Node],
+    undecided: Node | None,
+) -> tuple[Survey | None, dict[str, Extent]]:
+    """A transform inside another is learned first, in a pass of its own."""
+    extents: dict[str, Extent] = {}
+
+    def ready(node: Node) -> bool:
+        return all(argument.text in extents for argument in transform_arguments([node]))
+
+    while True:
+        waiting = [node for node in arguments if node.text not in extents]
+        last = all(map(ready, [*waiting, *categorical, *([undecided] if undecided else [])]))
+        work = partial(
+            _survey_chunk,
+            kinds,
+            counts,
+            dict(extents),
+            [node for node in waiting if ready(node)],
+            categorical if last else [],
+            undecided if last else None,
+        )
+        found = rows.fold(work, Survey.merge)
+        if found is None:
+            return None, extents
+        extents |= {text: tally.extent() for text, tally in found.tallies.items()}
+        if last:
+            return found, extents
+
+
+def _survey_chunk(
+    kinds: Mapping[str, Kind],
+    counts: str | None,
+    extents: Mapping[str, Extent],
+    arguments: list[Node],
+    categorical: list[Node],
+    undecided: Node | None,
+    chunk: Chunk,
+) -> Survey:
+    weight = None if counts is None else np.asarray(chunk.columns[counts])
+    few = (
+        []
+        if undecided is None
+        else np.unique(evaluate.numbers(undecided, chunk, extents))[:3].tolist()
+    )
+    return Survey(
+        len(chunk),
+        {
+            node.text: _Tally.of(evaluate.numbers(node, chunk, extents), weight)
+            for node in arguments
+        },
+        {
+            node: _within_limit(node, evaluate.categories(node, chunk, extents, kinds).present())
+            for node in categorical
+        },
+        set(few),
+    )

@@ -1,0 +1,84 @@
+"""Splitting a formula into tokens, and pointing at a place in it."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from dataclasses import dataclass
+from typing import NoReturn
+
+from linbayes.errors import InputError, quoted
+
+MAX_LENGTH = 100_000
+
+_SYMBOL = re.compile(r"\*\*|[<>=!]=|[-+*/:~^(),=<>\[\]]")
+_NUMBER = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+# As a Chinese keyboard or a word processor types them.
+_PUNCTUATION = str.maketrans("～＋－−–＊／：（），＝＜＞［］“”‘’", "~+---*/:(),=<>[]\"\"''")
+
+
+@dataclass(frozen=True)
+class Token:
+    kind: str  # "name", "quoted", "number", "text", "end", or the symbol itself
+    value: str
+    at: int
+
+
+def fail_at(formula: str, at: int, problem: str) -> NoReturn:
+    start = max(at - 50, 0)
+    before, after = ("".join(c if c.isprintable() else " " for c in part)
+                     for part in (formula[start:at], formula[at : at + 30]))  # fmt: skip
+    before = "..." * bool(start) + before
+    cells = sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in before)
+    raise InputError(
+        f"The formula is wrong at character {at + 1}: {problem}\n  {before}{after}\n  {' ' * cells}^"
+    )
+
+
+def in_name(character: str) -> bool:
+    return character in "._" or unicodedata.category(character)[0] in "LMN"
+
+
+def tokenise(formula: str) -> list[Token]:
+    if not isinstance(formula, str):
+        raise InputError(
+            f'The formula must be text, such as "y ~ x", not {type(formula).__name__}.'
+        )
+    if len(formula) > MAX_LENGTH:
+        raise InputError(
+            f'A formula is limited to {MAX_LENGTH:,} characters. "." means every column.'
+        )
+    text, tokens, at = formula.translate(_PUNCTUATION), [], 0
+    while at < len(text):
+        character, end = text[at], at + 1
+        if character in "`\"'":
+            end = text.find(character, end) + 1
+            if not end:
+                fail_at(formula, at, f"this {character} is never closed.")
+            tokens.append(
+                Token("quoted" if character == "`" else "text", formula[at + 1 : end - 1], at)
+            )
+        elif symbol := _SYMBOL.match(text, at):
+            end = symbol.end()
+            tokens.append(Token("**" if symbol[0] == "^" else symbol[0], symbol[0], at))
+        elif in_name(character):
+            number = _NUMBER.match(text, at)
+            end = number.end() if number else at
+            while end < len(text) and in_name(text[end]):
+                end += 1
+            kind = (
+                "number"
+                if number and number.end() == end
+                else "."
+                if text[at:end] == "."
+                else "name"
+            )
+            tokens.append(Token(kind, text[at:end], at))
+        elif not character.isspace():
+            fail_at(
+                formula,
+                at,
+                f"{quoted(character)} has no meaning here. Put unusual names in `backticks`.",
+            )
+        at = end
+    return [*tokens, Token("end", "", len(text))]

@@ -1,0 +1,320 @@
+"""The fitted model that `fit` and `load` return."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from linbayes.core import checks, methods
+from linbayes.core.decision.loss import cost_table
+from linbayes.core.gaussian.boundary import Boundary, find_boundary
+from linbayes.core.gaussian.fit import GaussianFit
+from linbayes.core.gaussian.risk import bayes_risk
+from linbayes.core.linear.fit import LinearFit
+from linbayes.core.logistic.check import PosteriorCheck, check_posterior
+from linbayes.core.logistic.fit import LogisticFit
+from linbayes.core.notices import announce
+from linbayes.core.priors import NormalInverseGamma
+from linbayes.display.describe import describe
+from linbayes.display.results import as_frame, coefficient_columns, plain, statistics
+from linbayes.display.summary import Summary
+from linbayes.engine.cluster import is_dask
+from linbayes.errors import InputError, counted, listing
+from linbayes.model import prediction, scoring, storage
+from linbayes.model.prediction import Request
+from linbayes.model.records import contiguous
+from linbayes.model.rows import Rows
+from linbayes.model.state import State
+from linbayes.sources.files import is_path
+from linbayes.sources.frames import is_pandas, to_pandas
+from linbayes.sources.opening import open_table
+from linbayes.sources.output import check_output, write_table
+from linbayes.sources.reading import Reading
+
+Path = str | os.PathLike[str]
+
+
+class Model:
+    """A fitted formula. It holds no rows, and never changes. Get one from `fit` or `load`.
+
+    Methods that take `data` also take the reading options of `fit`. Tables come back as polars
+    frames, or as pandas frames if the data was one.
+
+    Examples
+    --------
+    >>> from linbayes import Loss, fit
+    >>> model = fit("ill ~ dose", {"dose": [1, 2, 3, 4, 5, 6], "ill": [0, 0, 1, 0, 1, 1]})
+    >>> loss = Loss({0: {"home": 0, "monitor": 1}, 1: {"home": 3, "monitor": 1}})
+    >>> model.predict({"dose": [1, 4]}, loss=loss)["action"].to_list()
+    ['home', 'monitor']
+    """
+
+    def __init__(self, state: State, *, pandas: bool = False, inputs: Sequence[str] = ()) -> None:
+        self._state = contiguous(state)
+        self._pandas = pandas
+        self._inputs = tuple(map(os.path.abspath, inputs))
+
+    def __repr__(self) -> str:
+        return f"Model({self.kind}: {self.formula!r})"
+
+    def _repr_html_(self) -> str:
+        return self._summary(0.95)._repr_html_()
+
+    @property
+    def kind(self) -> str:
+        """The model's name, such as "bayes-linear"."""
+        return self._state.name
+
+    @property
+    def formula(self) -> str:
+        return self._state.design.text
+
+    @property
+    def classes(self) -> list[Any] | None:
+        """The class labels; of two, the second is the event. None for a regression."""
+        return list(self._state.classes) if self._state.design.classes else None
+
+    @property
+    def stats(self) -> dict[str, Any]:
+        """The fit's statistics by name. One that is undefined is None."""
+        state = self._state
+        found = statistics(state.fit, state.design.layout)
+        found |= {"event": state.classes[1]} if "event" in found else {}
+        if state.check is not None:
+            found["check"] = {name: plain(value) for name, value in asdict(state.check).items()}
+        return {"n_rows": found["n_rows"], "n_dropped": state.n_dropped, **found}
+
+    @property
+    def posterior(self) -> NormalInverseGamma:
+        """Under a `NormalInverseGamma` prior and with one response, the posterior as another."""
+        responses = getattr(self._state.fit, "responses", ())
+        if len(responses) != 1 or responses[0].conjugate is None:
+            raise AttributeError("posterior needs a NormalInverseGamma prior and one response.")
+        posterior: NormalInverseGamma = responses[0].conjugate
+        return posterior
+
+    def _table(self, columns: dict[str, Any]) -> Any:
+        frame = as_frame(columns)
+        return to_pandas(frame) if self._pandas else frame
+
+    def coefficients(self, level: float = 0.95) -> Any:
+        """term, estimate, std_error, lower, upper, and then what suits the model."""
+        state = self._state
+        columns = coefficient_columns(state.method, state.fit, state.design.layout, level)
+        if "class" in columns:
+            typed = dict(zip(state.design.classes, state.classes, strict=True))
+            columns["class"] = [typed[label] for label in columns["class"]]
+        return self._table(columns)
+
+    def summary(self, level: float = 0.95) -> str:
+        """The model in words and tables. In a notebook it shows as HTML."""
+        return self._summary(level)
+
+    def _summary(self, level: float) -> Summary:
+        state, design = self._state, self._state.design
+        notes = [f"Left out as incomplete: {counted(state.n_dropped, 'row')}."] * bool(
+            state.n_dropped
+        )
+        if dates := [name for name, kind in design.kinds.items() if kind == "date"]:
+            notes.append(f"Dates ({listing(dates)}) count in days since 1970-01-01.")
+        found = describe(state.method, state.fit, design.layout, level, design.text, notes)
+        sentences = [*found.sentences, *([str(state.check)] if state.check else [])]
+        warnings = [*(notice.text for notice in state.notices), *found.warnings]
+        return Summary(found.heading, sentences, found.tables, warnings)
+
+    def predict(
+        self,
+        data: Any,
+        level: float | None = None,
+        *,
+        loss: Any = None,
+        priors: Any = None,
+        threshold: float | None = None,
+        keep: Sequence[str] = (),
+        output: Path | None = None,
+        **reading: Any,
+    ) -> Any:
+        """One row for each row of `data`, in order, null where it is incomplete.
+
+        Regression gives ``mean, std, lower, upper`` for a new observation, and ``mean_lower,
+        mean_upper``. Classifiers give ``predicted`` and ``p_<label>``. A Dask frame stays lazy.
+
+        Parameters
+        ----------
+        level : float
+            Of the intervals: 0.95 by default in regression. Giving it to a logistic model adds
+            ``lower_<label>`` and ``upper_<label>``.
+        loss : Loss, or the path of a loss file
+            Adds ``action`` and ``risk``.
+        priors : mapping by class
+            The class frequencies where the model is used.
+        threshold : float
+            Predict the event when its probability is at least this.
+        keep : sequence of str
+            Columns to copy to the result.
+        output : path
+            Stream the result to this CSV or Parquet file, and return None.
+        """
+        options, keep = Reading.of(reading), [keep] if isinstance(keep, str) else keep
+        request = Request.checked(self._state, level, loss, priors, threshold, options)
+        table = open_table(data, options)
+        if is_dask(data):
+            if output is not None:
+                raise InputError(
+                    "Predictions for a Dask frame are lazy. Write them with to_parquet or to_csv."
+                )
+            return prediction.predicted_lazily(request, table, keep, data)
+        frames = prediction.predicted_frames(request, table, keep)
+        if output is not None:
+            check_output(output, [*table.paths, *self._inputs, *([loss] if is_path(loss) else [])])
+            return write_table(frames, output)
+        frame = pl.concat(frames, how="vertical_relaxed")
+        return prediction.aligned_pandas(frame, data) if is_pandas(data) else frame
+
+    def evaluate(
+        self,
+        data: Any,
+        loss: Any = None,
+        *,
+        level: float = 0.95,
+        priors: Any = None,
+        threshold: float | None = None,
+        **reading: Any,
+    ) -> dict[str, Any]:
+        """Scores on labelled rows, each an average over the rows.
+
+        Regression gives rmse, mae, log_score and coverage. Classifiers give accuracy, log_loss,
+        brier, auc, calibration_error, confusion and calibration; with a loss, also loss,
+        loss_most_probable, loss_best_constant, best_constant_action and actions.
+        """
+        options = Reading.of(reading)
+        request = Request.checked(self._state, level, loss, priors, threshold, options)
+        return scoring.evaluate(request, open_table(data, options))
+
+    def threshold(
+        self,
+        data: Any = None,
+        *,
+        loss: Any = None,
+        precision: float | None = None,
+        recall: float | None = None,
+        priors: Any = None,
+        **reading: Any,
+    ) -> float:
+        """A threshold on the event's probability.
+
+        Either the one that `loss` implies, or the lowest that reaches the wanted `precision` on
+        `data`, or the highest that reaches the wanted `recall`.
+        """
+        options = Reading.of(reading)
+        request = Request.checked(self._state, None, loss, priors, None, options)
+        if (data is None) == (request.loss is None):
+            raise InputError("Give either a loss, or data with a wanted precision or recall.")
+        if request.loss is not None:
+            return request.loss.threshold(self._state.design.classes[1])
+        return scoring.event_ranking(request, open_table(data, options)).threshold(
+            precision, recall
+        )
+
+    def _rows(self, data: Any, reading: dict[str, Any]) -> Rows:
+        state = self._state
+        return Rows(
+            open_table(data, Reading.of(reading)),
+            state.labelled_kinds(state.weights),
+            state.weights,
+        )
+
+    def update(self, data: Any, **reading: Any) -> Model:
+        """A new model that has also seen these rows, with the same levels and bases."""
+        state, rows = self._state, self._rows(data, reading)
+        fit = methods.run(state.method, rows.source(state.design), state.fit)
+        announce(fit.notices)
+        updated = replace(state, fit=fit, n_dropped=state.n_dropped + rows.n_dropped, check=None)
+        return Model(updated, pandas=self._pandas, inputs=[*self._inputs, *rows.table.paths])
+
+    def check(
+        self, data: Any, *, draws: int = 8000, seed: int | None = 0, **reading: Any
+    ) -> PosteriorCheck:
+        """Test a logistic posterior by importance sampling, given the rows it was fitted on."""
+        state = self._state
+        if not isinstance(state.fit, LogisticFit):
+            raise InputError("check tests an approximate posterior, which only bayes-logistic has.")
+        return check_posterior(
+            state.fit, self._rows(data, reading).source(state.design), draws, seed
+        )
+
+    def sample(self, n: int, seed: int | None = None) -> Any:
+        """Draws of the coefficients (and sigma), by column. A Gaussian classifier draws rows."""
+        state, layout = self._state, self._state.design.layout
+        n, rng = (
+            checks.whole_number("n", n, high=2e8 / (layout.n_slopes + 1)),
+            np.random.default_rng(seed),
+        )
+        if isinstance(state.fit, GaussianFit):
+            x, numbers = state.fit.sample(n, rng)
+            response = {
+                state.design.formula.responses[0].name: pl.Series(state.classes).gather(numbers)
+            }
+            return self._table(dict(zip(layout.names, x.T, strict=True)) | response)
+        if isinstance(state.fit, LinearFit):
+            draws, sigma = state.fit.sample(layout, n, rng)
+            extra: dict[str, Any] = {"sigma": sigma.ravel()}
+            key, labels = "response", list(layout.outcomes)
+        else:
+            draws, extra = state.fit.sample(layout, n, rng, baseline=True), {}
+            key, labels = "class", state.classes[1:]
+        extra |= {key: labels * n} if len(labels) > 1 else {}
+        columns = dict(zip(layout.terms, draws.reshape(-1, len(layout.terms)).T, strict=True))
+        return self._table(
+            columns | {f"{name}_" if name in columns else name: v for name, v in extra.items()}
+        )
+
+    def _gaussian(self) -> GaussianFit:
+        if not isinstance(self._state.fit, GaussianFit):
+            raise InputError("This needs a Gaussian classifier: gaussian, lda or qda.")
+        return self._state.fit
+
+    def boundary(self, a: Any, b: Any, loss: Any = None) -> Boundary:
+        """For a Gaussian classifier: where two classes tie, or where a loss changes the action."""
+        state, fit = self._state, self._gaussian()
+        loss = Request.checked(state, None, loss, None, None, Reading()).loss
+        return find_boundary(fit, state.classes, state.design.layout.names, (a, b), loss)
+
+    def bayes_error(self, *, tol: float = 1e-4) -> float:
+        """For a Gaussian classifier: the least possible error rate, if the model is true."""
+        return self.bayes_risk(None, tol=tol)
+
+    def bayes_risk(self, loss: Any, *, tol: float = 1e-4) -> float:
+        """For a Gaussian classifier: the least possible mean loss, if the model is true."""
+        fit, classes = self._gaussian(), self._state.design.classes
+        loss = Request.checked(self._state, None, loss, None, None, Reading()).loss
+        return bayes_risk(fit, cost_table(loss, classes) if loss else 1 - np.eye(len(classes)), tol)
+
+    def save(self, path: Path) -> None:
+        """Write the model as JSON. An existing file is replaced only once the new one is whole."""
+        check_output(path, self._inputs)
+        storage.write(self._state, path)
+
+
+def load(path: Path) -> Model:
+    """Open a saved model. Nothing in the file is executed.
+
+    Examples
+    --------
+    >>> from linbayes import fit
+    >>> from tempfile import TemporaryDirectory
+    >>> with TemporaryDirectory() as folder:
+    ...     fit("y ~ x", {"x": [1, 2, 3, 4], "y": [2.0, 3.9, 6.1, 8.0]}).save(f"{folder}/m.json")
+    ...     load(f"{folder}/m.json")
+    Model(bayes-linear: 'y ~ x')
+    """
+    model = Model(storage.read(path))
+    with storage.damage_reported(path):
+        model.summary()
+        storage.try_out(model._state)
+    return model

@@ -1,0 +1,223 @@
+"""Predictions for a chunk of rows: one row out for each row in, null where it is incomplete."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from linbayes.core import checks
+from linbayes.core.arrays import Array, Indices, Matrix, Rows, Vector
+from linbayes.core.columns import Chunk, Kind, resolve_name
+from linbayes.core.decision import loss as losses
+from linbayes.core.decision.loss import Loss
+from linbayes.core.gaussian.fit import GaussianFit
+from linbayes.core.labels import label_of
+from linbayes.core.linear.fit import LinearFit
+from linbayes.core.logistic.fit import LogisticFit
+from linbayes.engine.parts import LocalParts
+from linbayes.errors import InputError
+from linbayes.formula.evaluate import require_finite
+from linbayes.formula.expressions import column_node
+from linbayes.model.state import State
+from linbayes.sources.frames import to_pandas, to_polars
+from linbayes.sources.loss_file import read_loss
+from linbayes.sources.reading import Reading
+from linbayes.sources.tables import Table
+
+_REGRESSION_COLUMNS = ("mean", "std", "lower", "upper", "mean_lower", "mean_upper")
+
+
+@dataclass(frozen=True)
+class Request:
+    """A model, and what was asked of it."""
+
+    state: State
+    level: float | None = None
+    loss: Loss | None = None
+    priors: Vector | None = None
+    threshold: float | None = None
+
+    @staticmethod
+    def checked(
+        state: State,
+        level: float | None,
+        loss: Any,
+        priors: Any,
+        threshold: float | None,
+        reading: Reading,
+    ) -> Request:
+        classes = state.design.classes
+        level = None if level is None else checks.interval_level(level)
+        if not classes:
+            if not (loss is None and priors is None and threshold is None):
+                raise InputError(
+                    "A loss, class priors and a threshold are for classifiers, and this is a regression."
+                )
+            return Request(state, level or 0.95)
+        if loss is not None and threshold is not None:
+            raise InputError("A loss implies its own threshold. Give one or the other.")
+        losses.predicted_class(np.zeros((0, len(classes))), threshold)
+        if loss is not None:
+            loss = (
+                read_loss(loss, reading)
+                if isinstance(loss, str | os.PathLike)
+                else losses.as_loss(loss)
+            )
+            losses.match_classes("The loss table", loss.classes, classes)
+        return Request(
+            state,
+            level,
+            loss,
+            None if priors is None else losses.class_priors(priors, classes),
+            threshold,
+        )
+
+    def cost_kinds(self, table: Table) -> dict[str, Kind]:
+        names = losses.cost_columns(self.loss) if self.loss else []
+        for name in names:
+            resolve_name(name, table.schema.kinds, ", which the loss names as a cost")
+            if self.state.design.kinds.get(name) in ("text", "code"):
+                raise InputError(
+                    f"The loss takes a cost from {name}, which the model uses as a category."
+                )
+        return dict.fromkeys(names, "number")
+
+    def log_proba(self, x: Rows) -> Matrix:
+        fit = self.state.fit
+        if isinstance(fit, GaussianFit):
+            return fit.log_proba(x, self.priors)
+        return (
+            self._logistic.log_proba(x)
+            if self.priors is None
+            else losses.reweight(
+                self._logistic.log_proba(x), self.priors, self._logistic.class_priors
+            )
+        )
+
+    @property
+    def _logistic(self) -> LogisticFit:
+        if not isinstance(self.state.fit, LogisticFit):
+            raise InputError("Intervals for a probability need a logistic model.")
+        return self.state.fit
+
+    def cost_table(self, chunk: Chunk) -> Any:
+        classes = self.state.design.classes
+
+        def column(name: str) -> Vector:
+            require_finite(column_node(name), chunk.columns[name], chunk)
+            return np.asarray(chunk.columns[name])
+
+        return losses.cost_table(self.loss or losses.zero_one(classes), classes, column)
+
+    def frame(self, chunk: Chunk) -> pl.DataFrame:
+        design, fit = self.state.design, self.state.fit
+        complete = chunk.complete(design.predictors)
+        rows = chunk.filter(complete)
+        x, repeats = design.encode(rows)[0], 1
+        if isinstance(fit, LinearFit):
+            repeats = len(fit.responses)
+            values = np.full((len(chunk), repeats, len(_REGRESSION_COLUMNS)), np.nan)
+            values[complete] = fit.predictive(
+                x, ("std", "interval", "mean_interval"), self.level or 0.95
+            )
+            flat = values.reshape(-1, len(_REGRESSION_COLUMNS)).T
+            columns: dict[str, Any] = dict(zip(_REGRESSION_COLUMNS, flat, strict=True))
+            if repeats > 1:
+                columns["response"] = pl.Series(design.layout.outcomes).gather(
+                    np.tile(np.arange(repeats), len(chunk))
+                )
+        else:
+            columns = self._classify(x, rows, np.flatnonzero(complete), len(chunk))
+        frame = pl.DataFrame(columns, nan_to_null=True)
+        if chunk.kept is None:
+            return frame
+        if clash := set(chunk.kept.columns) & set(frame.columns):
+            raise InputError(
+                f"The column {min(clash)} can't be kept, because the output has one of that name."
+            )
+        kept: pl.DataFrame = (
+            chunk.kept if repeats == 1 else chunk.kept[np.repeat(np.arange(len(chunk)), repeats)]
+        )
+        return kept.hstack(frame)
+
+    def _classify(self, x: Rows, rows: Chunk, places: Indices, n_rows: int) -> dict[str, Any]:
+        def spread(values: Array, at: Indices = places) -> Vector:
+            full = np.full(n_rows, np.nan)
+            full[at] = values
+            return full
+
+        def labelled(labels: Sequence[Any], chosen: Any, at: Indices = places) -> pl.Series:
+            numbers = pl.Series(spread(chosen, at), nan_to_null=True).cast(pl.UInt32)
+            return pl.Series(labels).gather(numbers)
+
+        labels, log_proba = self.state.design.classes, self.log_proba(x)
+        proba = np.exp(log_proba)
+        columns: dict[str, Any] = {
+            "predicted": labelled(
+                self.state.classes, losses.predicted_class(log_proba, self.threshold)
+            )
+        }
+        columns |= {
+            f"p_{label}": spread(values) for label, values in zip(labels, proba.T, strict=True)
+        }
+        if self.level is not None:
+            if self.priors is not None:
+                raise InputError(
+                    "Intervals for a probability are under the training priors. Ask for one or the other."
+                )
+            ends = self._logistic.proba_interval(x, self.level)
+            for at, label in enumerate(labels):
+                columns |= {
+                    f"lower_{label}": spread(ends[:, at, 0]),
+                    f"upper_{label}": spread(ends[:, at, 1]),
+                }
+        if self.loss is not None:
+            costed = rows.complete()
+            action, risk = losses.least_risk(proba[costed], self.cost_table(rows.filter(costed)))
+            columns["action"] = labelled(self._actions(self.loss), action, places[costed])
+            columns["risk"] = spread(risk, places[costed])
+        return columns
+
+    def _actions(self, loss: Loss) -> list[Any]:
+        """In one type, as a column must be: the classes' own, if the actions are the classes."""
+        labels = [label_of(action) for action in loss.actions]
+        if set(labels) <= set(self.state.design.classes):
+            return [self.state.classes[self.state.design.classes.index(label)] for label in labels]
+        same = len({type(action) for action in loss.actions}) == 1 and isinstance(
+            loss.actions[0], int | float
+        )
+        return list(loss.actions) if same else labels
+
+    def kinds(self, table: Table) -> dict[str, Kind]:
+        return self.cost_kinds(table) | self.state.design.predictors
+
+
+def predicted_frames(request: Request, table: Table, keep: Sequence[str]) -> Iterator[pl.DataFrame]:
+    chunks = table.chunks(request.kinds(table), keep)
+    most_rows = min(request.state.design.block_rows, 2**16)
+    frames = chunks.split(partial(Chunk.pieces, most_rows=most_rows)).map(request.frame)
+    assert isinstance(frames, LocalParts)
+    return iter(frames)
+
+
+def aligned_pandas(frame: pl.DataFrame, data: Any, *, nullable: bool = False) -> Any:
+    repeats = frame.height // len(data) if len(data) else 1
+    return to_pandas(
+        frame, data.index if repeats == 1 else data.index.repeat(repeats), nullable=nullable
+    )
+
+
+def predicted_lazily(request: Request, table: Table, keep: Sequence[str], data: Any) -> Any:
+    converter = replace(table.converter(request.kinds(table), keep), where=" of a partition")
+
+    def of_partition(partition: Any) -> Any:
+        frame = request.frame(converter.chunk(to_polars(partition), 0))
+        return aligned_pandas(frame, partition, nullable=True)
+
+    return data.map_partitions(of_partition, meta=of_partition(data._meta))

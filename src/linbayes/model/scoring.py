@@ -1,0 +1,84 @@
+"""Scoring a model on labelled rows, in one pass."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from linbayes.core.blocks import Block, add_each
+from linbayes.core.columns import Chunk, match_name
+from linbayes.core.decision.ranking import Ranking
+from linbayes.core.decision.scores import ClassScores
+from linbayes.core.linear.fit import LinearFit
+from linbayes.core.linear.scores import score_report, score_sums
+from linbayes.display.results import by_response
+from linbayes.errors import InputError
+from linbayes.model.prediction import Request
+from linbayes.model.rows import Rows, encode_block
+from linbayes.sources.tables import Table
+
+S = TypeVar("S")
+
+
+def labelled_rows(request: Request, table: Table) -> Rows:
+    """Weighted as in the fit, if the table has that column."""
+    state = request.state
+    weights = (
+        state.weights if state.weights and match_name(state.weights, table.schema.kinds) else None
+    )
+    return Rows(table, request.cost_kinds(table) | state.labelled_kinds(weights), weights)
+
+
+def fold_labelled(
+    request: Request, rows: Rows, summarise: Callable[[Chunk, Block], S], merge: Callable[[S, S], S]
+) -> tuple[int, S]:
+    design, weights = request.state.design, rows.weights
+
+    def of_chunk(chunk: Chunk) -> tuple[int, S]:
+        return len(chunk), summarise(chunk, encode_block(design, weights, chunk))
+
+    found = rows.pieces(design).fold(of_chunk, lambda a, b: (a[0] + b[0], merge(a[1], b[1])))
+    if found is None:
+        raise rows.none_left()
+    return found
+
+
+def evaluate(request: Request, table: Table) -> dict[str, Any]:
+    state, rows = request.state, labelled_rows(request, table)
+    if isinstance(state.fit, LinearFit):
+        precisions = getattr(state.method, "weight_type", "") == "precision"
+        sums = partial(score_sums, state.fit, request.level or 0.95, precisions)
+        n_rows, totals = fold_labelled(request, rows, lambda _, block: sums(block), add_each)
+        scores = by_response(score_report(*totals), state.design.layout.outcomes) | {
+            "level": request.level
+        }
+    else:
+        n_rows, found = fold_labelled(
+            request, rows, partial(_class_scores, request), ClassScores.merge
+        )
+        scores = found.report(state.classes, request.loss)
+        scores |= {} if request.threshold is None else {"threshold": request.threshold}
+    return {"n_rows": n_rows, "n_dropped": rows.n_dropped, **scores}
+
+
+def _class_scores(request: Request, chunk: Chunk, block: Block) -> ClassScores:
+    table = request.cost_table(chunk)
+    return ClassScores.of(
+        request.log_proba(block.x), block.y, block.weight, table, request.threshold
+    )
+
+
+def event_ranking(request: Request, table: Table) -> Ranking:
+    """The rows ranked by the probability of the event."""
+    if len(request.state.design.classes) != 2:
+        raise InputError("A threshold needs a classifier with two classes.")
+
+    def rank(_: Chunk, block: Block) -> Ranking:
+        weight = np.ones(len(block)) if block.weight is None else block.weight
+        return Ranking.of(np.exp(request.log_proba(block.x)[:, 1]), block.y == 1, weight)
+
+    return fold_labelled(request, labelled_rows(request, table), rank, operator.add)[1]

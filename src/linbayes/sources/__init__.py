@@ -1,0 +1,1 @@
+"""Frames, files and Dask, each read as typed columns in chunks."""

@@ -1,0 +1,105 @@
+"""Other libraries' frames to polars and back, with no need for Arrow."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from linbayes.core.labels import label_of
+from linbayes.errors import InputError
+from linbayes.sources.grid import require_distinct
+
+
+def is_pandas(data: object) -> bool:
+    return "pandas" in sys.modules and isinstance(data, sys.modules["pandas"].DataFrame)
+
+
+def to_polars(data: Any) -> pl.DataFrame:
+    if is_pandas(data):
+        names = [label_of(name) for name in data.columns]
+        require_distinct(names)
+        return pl.DataFrame(
+            [
+                _from_pandas(name, values)
+                for name, (_, values) in zip(names, data.items(), strict=True)
+            ]
+        )
+    records = isinstance(data, list) and all(isinstance(row, Mapping) for row in data)
+    if not (
+        isinstance(data, pl.DataFrame | Mapping) or records or hasattr(data, "__arrow_c_stream__")
+    ):
+        raise InputError(
+            f"Data must be a path, a frame (polars, pandas, Arrow or Dask) or a dict of columns, not {type(data).__name__}."
+        )
+    try:
+        frame = (
+            data
+            if isinstance(data, pl.DataFrame)
+            else pl.DataFrame(data, strict=False, infer_schema_length=None)
+        )
+    except (pl.exceptions.PolarsError, TypeError, ValueError) as error:
+        raise InputError(f"The data is not a regular table: {error}") from error
+    return with_tidy_names(frame)
+
+
+def with_tidy_names(frame: pl.DataFrame) -> pl.DataFrame:
+    names = [label_of(name) for name in frame.columns]
+    require_distinct(names)
+    if names != frame.columns:
+        frame = frame.clone()
+        frame.columns = names
+    return frame
+
+
+def _from_pandas(name: str, values: Any) -> pl.Series:
+    dtype = values.dtype
+    if dtype.name == "category":
+        labels = [label_of(label) for label in dtype.categories]
+        codes = values.cat.codes.to_numpy().astype(np.int64)
+        return pl.Series(name, [*labels, None], dtype=pl.Enum(dict.fromkeys(labels))).gather(
+            codes % (len(labels) + 1)
+        )
+    if dtype.kind in "mM":
+        values = values.dt.tz_convert(None) if getattr(dtype, "tz", None) else values
+        return pl.Series(name, values.to_numpy(dtype=f"{dtype.kind}8[us]"))
+    if isinstance(dtype, np.dtype) and dtype.kind in "fiub":
+        array = values.to_numpy()
+        return pl.Series(
+            name,
+            array if dtype.itemsize in (4, 8) or dtype.kind != "f" else array.astype(np.float64),
+        )
+    cells = values.to_numpy(dtype=object, na_value=None).tolist()
+    try:
+        series = pl.Series(name, cells)
+        if series.dtype != pl.Object:
+            return series
+    except (TypeError, ValueError, OverflowError, pl.exceptions.PolarsError):
+        pass
+    # Mixed types, as a stray word leaves: the rules for text then apply.
+    return pl.Series(
+        name, [None if cell is None else label_of(cell) for cell in cells], dtype=pl.String
+    )
+
+
+def to_pandas(frame: pl.DataFrame, index: Any = None, *, nullable: bool = False) -> Any:
+    """With `nullable`, integers and booleans get the types that allow nulls even if none has one."""
+    import pandas as pd
+
+    def column(values: pl.Series) -> Any:
+        if (nullable or values.null_count()) and (
+            values.dtype.is_integer() or values.dtype == pl.Boolean
+        ):
+            return pd.array(
+                values.to_list(), dtype="boolean" if values.dtype == pl.Boolean else "Int64"
+            )
+        if nullable and values.dtype == pl.String:
+            return pd.array(values.to_list(), dtype="string")
+        return values.to_numpy(writable=True)
+
+    return pd.DataFrame(
+        {values.name: column(values) for values in frame.get_columns()}, index=index
+    )

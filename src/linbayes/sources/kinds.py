@@ -1,0 +1,116 @@
+"""What kind of values each column holds, judged from the first rows."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from datetime import datetime
+
+import polars as pl
+
+from linbayes.core.columns import Kind
+from linbayes.core.labels import FALSE_WORDS, NO_WORDS, TRUE_WORDS, YES_WORDS
+from linbayes.sources.dates import DATE_PATTERN, day_formats
+from linbayes.sources.numbers import Spelling, is_missing
+from linbayes.sources.reading import Reading
+
+_WITH_UNIT = r"^[<>≤≥~≈]?\s*[-+−]?[0-9][0-9.,]*\s*[^0-9\s]{0,8}[23]?$"
+_MOST_CODES = 12  # "10mg", "20mg" are levels; many such values are numbers with a unit
+
+
+@dataclass
+class Schema:
+    kinds: dict[str, Kind] = field(default_factory=dict)
+    empty: set[str] = field(default_factory=set)
+    orders: dict[str, list[str]] = field(default_factory=dict)  # as a frame declares them
+    marks: dict[str, str] = field(default_factory=dict)
+    date_formats: dict[str, list[str]] = field(default_factory=dict)
+    row_numbers: set[str] = field(default_factory=set)  # columns that count the rows
+    digits_as_text: set[str] = field(default_factory=set)
+    separator: str | None = None  # of a delimited file
+
+
+def infer_schema(
+    sample: pl.DataFrame, reading: Reading, *, typed: bool, separator: str | None = None
+) -> Schema:
+    """`typed` is for a source that has number types, and so could have used one."""
+    schema = Schema(separator=separator)
+    for values in sample.get_columns():
+        name, dtype = values.name, values.dtype
+        if dtype == pl.String:
+            schema.kinds[name] = _kind_of_text(values, schema, reading, typed)
+        elif dtype.is_numeric() or dtype == pl.Null:
+            schema.kinds[name] = "number"
+            _note_counting(values, schema)
+        else:
+            schema.kinds[name] = (
+                "boolean" if dtype == pl.Boolean else "date" if dtype.is_temporal() else "text"
+            )
+        if isinstance(dtype, pl.Enum):
+            schema.orders[name] = dtype.categories.to_list()
+        if len(values) and values.null_count() == len(values):
+            schema.empty.add(name)
+    return schema
+
+
+def _note_counting(numbers: pl.Series, schema: Schema) -> None:
+    if len(numbers) < 5 or numbers[0] is None or numbers[0] != numbers[0]:
+        return
+    words = numbers.name.casefold().replace("_", " ").replace(".", " ").split() or [""]
+    named = words[-1] in ("id", "index", "row", "编号", "序号") or words[0] in (
+        "unnamed",
+        "unnamed:",
+    )
+    if named and numbers.n_unique() == len(numbers) and (numbers.cast(pl.Float64) % 1 == 0).all():
+        schema.row_numbers.add(numbers.name)
+
+
+def _kind_of_text(text: pl.Series, schema: Schema, reading: Reading, typed: bool) -> Kind:
+    name = text.name
+    plain = text.cast(pl.Float64, strict=False)
+    clean = plain.null_count() == text.null_count() < len(text)
+    if clean and typed and not text.str.contains(r"[^-0-9]").any():
+        schema.digits_as_text.add(name)
+        return "text"
+    if clean and not text.str.contains(r"^[-+]?[1-9][0-9]{0,2}\.[0-9]{3}$").any():
+        schema.marks |= {name: "."} if text.str.contains(".", literal=True).any() else {}
+        _note_counting(plain, schema)
+        return "number"
+    filled = text.filter(~is_missing(text)).str.strip_chars()
+    if filled.is_empty():
+        if text.fill_null("").str.strip_chars().n_unique() == 1:
+            schema.empty.add(name)
+        return "number"
+    spelling = Spelling.of(filled)
+    if 2 * filled.str.contains(DATE_PATTERN).sum() > len(filled) or _has_format(filled, reading):
+        schema.date_formats[name] = (
+            [reading.date_format] if reading.date_format else day_formats(filled)
+        )
+        return "date"
+    if 2 * spelling.readable.sum() >= len(filled):
+        schema.marks |= {name: mark} if (mark := spelling.evidence()) else {}
+        return "number"
+    if 2 * filled.str.contains(_WITH_UNIT).sum() > len(filled) and filled.n_unique() > _MOST_CODES:
+        return "number"
+    return "boolean" if _is_boolean(filled) else "text"
+
+
+def _has_format(text: pl.Series, reading: Reading) -> bool:
+    if not reading.date_format:
+        return False
+    try:
+        datetime.strptime(text[0], reading.date_format)
+    except (ValueError, re.error):
+        return False
+    return True
+
+
+def _is_boolean(filled: pl.Series) -> bool:
+    spellings = set(filled.unique().head(40))
+    words = {word.casefold() for word in spellings}
+    if words <= {*TRUE_WORDS, *FALSE_WORDS}:
+        return words not in ({"f"}, {"t"})
+    # One spelling each of yes and no keeps its own labels; a mixture can only mean true and false.
+    positive = sum(word.casefold() in (*TRUE_WORDS, *YES_WORDS) for word in spellings)
+    mixed = max(positive, len(spellings) - positive) > 1 and not words & {"t", "f"}
+    return mixed and words <= {*TRUE_WORDS, *FALSE_WORDS, *YES_WORDS, *NO_WORDS}

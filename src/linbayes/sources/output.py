@@ -1,0 +1,110 @@
+"""Writing results: whole or not at all, and never over an input."""
+
+from __future__ import annotations
+
+import gzip
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import polars as pl
+
+from linbayes.display.text import visible
+from linbayes.errors import InputError
+
+# A spreadsheet runs a cell that starts like a formula. A signed number is left as it is.
+_FORMULA = r"^\s*[=+\-@]"
+_NUMBER = r"^\s*[-+]?([0-9]+[.,]?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?\s*$|^-$"
+_CONTROL = r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]"
+
+
+def check_output(output: str | os.PathLike[str], inputs: Iterable[str]) -> None:
+    path = Path(output).expanduser()
+    if path.is_dir():
+        raise InputError(f'"{output}" is a folder. Name a file to write.')
+    if not path.parent.is_dir():
+        raise InputError(f'"{output}" can\'t be written: there is no folder "{path.parent}".')
+    if path.is_file() and any(os.path.isfile(name) and path.samefile(name) for name in inputs):
+        raise InputError(
+            f'"{output}" is also an input, and would be overwritten. Choose another name.'
+        )
+
+
+@contextmanager
+def replacing(output: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `output` only once it is complete."""
+    path = Path(output).expanduser()
+    draft = None
+    try:
+        if path.exists() and not path.is_file():  # a device or a pipe
+            with path.open("wb") as file:
+                yield file
+            return
+        path = path.resolve()
+        draft = path.with_name(f".linbayes-{secrets.token_hex(6)}.tmp")
+        with draft.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, draft)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    except OSError as error:
+        raise InputError(f'"{output}" can\'t be written: {error.strerror}.') from error
+    finally:
+        if draft is not None:
+            draft.unlink(missing_ok=True)
+
+
+def _as_text(values: pl.Series) -> pl.Series:
+    text = values.cast(pl.String)
+    if (odd := text.str.contains(_CONTROL)).any():
+        distinct = text.filter(odd).unique().to_list()
+        text = text.replace(distinct, [visible(cell) for cell in distinct])
+    risky = (text.str.contains(_FORMULA) & ~text.str.contains(_NUMBER)).fill_null(False)
+    return ("'" + text).zip_with(risky, text).alias(values.name)
+
+
+def write_csv(frames: Iterable[pl.DataFrame], file: Any) -> None:
+    for at, frame in enumerate(frames):
+        if unfit := [
+            name
+            for name, dtype in frame.schema.items()
+            if dtype.is_nested() or dtype in (pl.Binary, pl.Duration)
+        ]:
+            raise InputError(f"CSV can't hold the column {unfit[0]}. Write a .parquet file.")
+        words = (pl.String, pl.Categorical, pl.Enum)
+        safe = pl.DataFrame(
+            [_as_text(values) if values.dtype in words else values for values in frame]
+        )
+        if not at:
+            header = _as_text(pl.Series(frame.columns)).to_list()
+            file.write(
+                pl.DataFrame([header], orient="row").write_csv(include_header=False).encode()
+            )
+        file.write(safe.write_csv(include_header=False).encode())
+
+
+def write_table(frames: Iterable[pl.DataFrame], output: str | os.PathLike[str]) -> None:
+    """Parquet, CSV or gzipped CSV by the file's extension, a frame at a time."""
+    suffix = Path(output).suffix.lower()
+    if suffix in (".xlsx", ".xls", ".json", ".tsv"):
+        raise InputError(f"Tables are written as .csv, .csv.gz or .parquet, not {suffix}.")
+    with replacing(output) as file:
+        if suffix in (".parquet", ".pq"):
+            with tempfile.TemporaryDirectory(prefix="linbayes-") as folder:
+                parts = []
+                for at, frame in enumerate(frames):
+                    frame.write_ipc(part := Path(folder, f"{at}.arrow"))
+                    parts.append(pl.scan_ipc(part))
+                pl.concat(parts, how="vertical_relaxed", parallel=False).sink_parquet(file)
+        elif suffix == ".gz":
+            with gzip.GzipFile("", "wb", 6, file) as packed:
+                write_csv(frames, packed)
+        else:
+            write_csv(frames, file)

@@ -1,0 +1,148 @@
+"""Tables whose rows are read and typed on Dask workers."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import polars as pl
+
+from linbayes.core.columns import Chunk, Kind
+from linbayes.engine.cluster import DaskParts, task
+from linbayes.engine.parts import Parts
+from linbayes.errors import InputError
+from linbayes.sources.convert import Converter
+from linbayes.sources.delimited import DelimitedFile, Dialect, reading_errors
+from linbayes.sources.files import (
+    SAMPLE_ROWS,
+    ParquetFile,
+    open_file,
+)
+from linbayes.sources.frames import to_polars
+from linbayes.sources.kinds import Schema, infer_schema
+from linbayes.sources.reading import Reading
+from linbayes.sources.tables import FileTable, FrameTable, Table
+
+
+class ClusterFiles(FileTable):
+    """Workers read plain CSV by byte range and Parquet by row range; other files whole."""
+
+    remote = True
+
+    def chunks(self, kinds: Mapping[str, Kind], keep: Sequence[str] = ()) -> Parts[Chunk]:
+        tasks = []
+        for path, reader, converter in self.readers(kinds, keep):
+            path = _shared_path(path)
+            if isinstance(reader, ParquetFile):
+                tasks += [
+                    task(partial(_parquet_chunk, path, converter, *span))
+                    for span in reader.spans(converter.columns)
+                ]
+            elif isinstance(reader, DelimitedFile) and reader.dialect.as_is:
+                before = 0
+                for offset, run, last in reader.runs():
+                    tasks.append(
+                        task(
+                            partial(
+                                _range_chunk,
+                                path,
+                                reader.dialect,
+                                converter,
+                                offset,
+                                len(run),
+                                before,
+                                last,
+                            )
+                        )
+                    )
+                    before += run.count(b"\n")
+            else:
+                tasks.append(task(partial(_file_chunk, path, converter)))
+        return DaskParts(tasks)
+
+
+def _shared_path(path: str) -> str:
+    if path == "-" or not os.path.isfile(path):
+        raise InputError(
+            "Workers can't read standard input or a pipe. Give a file that they can all reach."
+        )
+    return os.path.abspath(path)
+
+
+def _parquet_chunk(path: str, converter: Converter, start: int, count: int) -> Chunk:
+    return converter.chunk(ParquetFile(path, path).rows(converter.columns, start, count), start)
+
+
+def _range_chunk(
+    path: str,
+    dialect: Dialect,
+    converter: Converter,
+    offset: int,
+    size: int,
+    before: int,
+    last: bool,
+) -> Chunk:
+    with open(path, "rb") as file, reading_errors(dialect.name, dialect.encoding):
+        file.seek(offset)
+        return converter.chunk(
+            dialect.parse(file.read(size), converter.plain_numbers, before, last=last), before
+        )
+
+
+def _file_chunk(path: str, converter: Converter) -> Chunk | None:
+    frames = list(open_file(path, converter.reading).frames(converter.columns, set()))
+    return converter.chunk(pl.concat(frames), 0) if frames else None
+
+
+class DaskTable(Table):
+    remote = True
+
+    def __init__(self, frame: Any, reading: Reading) -> None:
+        if not hasattr(frame, "columns"):
+            raise InputError(
+                "A formula needs named columns. Pass a Dask array to an estimator instead."
+            )
+        self.frame, self.reading = frame, reading
+        declared = infer_schema(to_polars(frame._meta), reading, typed=True)
+        self.schema = declared
+        for partition in frame.to_delayed():
+            if (
+                found := task(partial(_partition_schema, reading), partition).compute()
+            ) is not None:
+                # Only categories that are known ahead are the same in every partition.
+                orders = {
+                    name: order
+                    for name, order in declared.orders.items()
+                    if order == found.orders.get(name)
+                }
+                self.schema = replace(found, orders=orders, empty=set())
+                break
+
+    def chunks(self, kinds: Mapping[str, Kind], keep: Sequence[str] = ()) -> Parts[Chunk]:
+        converter = self.converter(kinds, keep)
+        labels = dict(zip(self.schema.kinds, self.frame.columns, strict=True))
+        partitions = self.frame[[labels[name] for name in converter.columns]].to_delayed()
+        return DaskParts(
+            [
+                task(
+                    partial(_partition_chunk, replace(converter, where=f" of partition {at}")),
+                    partition,
+                )
+                for at, partition in enumerate(partitions)
+            ]
+        )
+
+
+def _partition_schema(reading: Reading, partition: Any) -> Schema | None:
+    return (
+        FrameTable(to_polars(partition.head(SAMPLE_ROWS)), reading).schema
+        if len(partition)
+        else None
+    )
+
+
+def _partition_chunk(converter: Converter, partition: Any) -> Chunk | None:
+    return converter.chunk(to_polars(partition), 0) if len(partition) else None
