@@ -42,7 +42,7 @@ def minimise_l1(
 ) -> SparseOptimum:
     """Minimise loss + Σ penalty |point|. `gradient_scale` is the natural size of each slope."""
     scale = or_one(gradient_scale)
-    point = start
+    point, same_support = start, False
     value, gradient = loss.value_and_gradient(point)
     objective = value + penalty @ np.abs(point)
     objectives: list[float] = []
@@ -52,7 +52,7 @@ def minimise_l1(
         worst = float(violation.max(initial=0.0))
         objectives.append(float(objective))
         violations.append(worst)
-        at_rounding = len(violations) > 2 and violations[-2] / 2 < worst < max(1e-8, tol)
+        at_rounding = same_support and violations[-2] / 2 < worst < 1e-8
         if worst <= tol or at_rounding or len(objectives) > max_iter:
             return SparseOptimum(point, worst <= tol or at_rounding, objectives, violations)
         working = _working_set(point, penalty, violation)
@@ -70,6 +70,7 @@ def minimise_l1(
             reached = value + penalty @ np.abs(trial)
             if reached <= objective + 1e-4 * length * promised + 100 * EPS * abs(objectives[0]):
                 break
+        same_support = np.array_equal(trial != 0, point != 0)
         point, gradient, objective = trial, trial_gradient, reached
 
 

@@ -284,7 +284,7 @@ class BayesianLinearRegression(UncertainRegressor):
     >>> X, y = [[0], [1], [2], [3], [4], [5]], [1.2, 2.8, 5.1, 7.0, 8.8, 11.1]
     >>> model = BayesianLinearRegression().fit(X, y)
     >>> model.predict_interval([[6]]).round(1)
-    array([[12.1, 13.7]])
+    array([[12. , 13.8]])
     """
 
     def __init__(

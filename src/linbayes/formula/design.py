@@ -58,12 +58,13 @@ class Design:
 
     @cached_property
     def _polynomials(self) -> dict[Piece, Powers]:
-        """The poly() terms that stand alone. Inside an interaction, powers are raw."""
+        """The poly() main effects. One that is also in an interaction keeps raw powers, as there."""
         found = {}
+        crossed = {factor for term in self.formula.terms if len(term) > 1 for factor in term}
         for piece in self._pieces:
             if len(piece.factors) == 1 and (factor := piece.factors[0]).op == "poly":
                 found[piece] = Powers(piece.start, piece.size)
-                if self.centre_powers:
+                if self.centre_powers and factor not in crossed:
                     extent = self.extents[factor.children[0].text]
                     found[piece] = Powers.centred(piece.start, piece.size, extent)
         return found

@@ -16,7 +16,7 @@ from linbayes.core.labels import FALSE_WORDS, NO_WORDS, TRUE_WORDS, YES_WORDS, l
 from linbayes.errors import InputError, quoted
 from linbayes.sources.dates import day_formats, days, parse_dates
 from linbayes.sources.kinds import Schema
-from linbayes.sources.numbers import Spelling, is_missing
+from linbayes.sources.numbers import Spelling, is_missing, unnamed
 from linbayes.sources.reading import Reading
 
 _TRUTH = dict.fromkeys([*TRUE_WORDS, *YES_WORDS, "1", "1.0"], 1.0)
@@ -45,44 +45,43 @@ class Converter:
         rows = Chunk({}, np.arange(before + 1, before + raw.height + 1), self.where)
         cells = {values.name: values for values in raw.get_columns()}
         columns = {
-            name: self._column(cells[here], kind, rows)
+            name: self._column(here, unnamed(cells[here]), kind, rows)
             for name, (here, kind) in self.wanted.items()
         }
         return Chunk(
             columns,
             rows.numbers,
             self.where,
-            raw.select(pl.nth(*map(raw.columns.index, self.keep))) if self.keep else None,
+            pl.DataFrame([cells[name] for name in self.keep]) if self.keep else None,
         )
 
-    def _column(self, values: pl.Series, kind: Kind, rows: Chunk) -> Column:
+    def _column(self, name: str, values: pl.Series, kind: Kind, rows: Chunk) -> Column:
         dtype = values.dtype
         if dtype.is_float() and kind == "number":
             return values.cast(pl.Float64).to_numpy()
         if dtype.is_nested() or dtype in (pl.Binary, pl.Object):
-            raise InputError(f"{values.name} holds {dtype}, which is neither numbers nor text.")
+            raise InputError(f"{name} holds {dtype}, which is neither numbers nor text.")
         if dtype in (pl.Categorical, pl.Enum, pl.Null):
             values, dtype = values.cast(pl.String), pl.String()
         if kind in ("text", "code"):
-            return self._categories(values, kind)
+            return self._categories(name, values, kind)
         if dtype == pl.String:
-            return self._parse(values, kind, rows)
+            return self._parse(name, values, kind, rows)
         if (kind == "date") != dtype.is_temporal():
-            self._reject(values, values.is_not_null(), kind, rows)
+            self._reject(name, values, values.is_not_null(), kind, rows)
         numbers = (days(values) if dtype.is_temporal() else values).cast(pl.Float64).fill_nan(None)
         if kind == "boolean":
-            self._reject(values, (numbers != 0) & (numbers != 1), kind, rows)
+            self._reject(name, values, (numbers != 0) & (numbers != 1), kind, rows)
         return numbers.to_numpy()
 
-    def _parse(self, text: pl.Series, kind: Kind, rows: Chunk) -> Vector:
-        name = text.name
+    def _parse(self, name: str, text: pl.Series, kind: Kind, rows: Chunk) -> Vector:
         if kind == "number" and self._mark(name, ".") == ".":
             plain = text.cast(pl.Float64, strict=False)
             if plain.null_count() == text.null_count():
                 return plain.to_numpy()
         text = text.set(is_missing(text), None)
         if kind == "number":
-            found = self._numbers(text, rows)
+            found = self._numbers(name, text, rows)
         elif kind == "boolean":
             found = (
                 text.str.strip_chars()
@@ -93,7 +92,7 @@ class Converter:
             stated = [self.reading.date_format] if self.reading.date_format else None
             formats = stated or self.schema.date_formats.get(name, [])
             found = parse_dates(name, text, formats if len(formats) == 1 else day_formats(text))
-        self._reject(text, found.is_null() & text.is_not_null(), kind, rows)
+        self._reject(name, text, found.is_null() & text.is_not_null(), kind, rows)
         return found.to_numpy()
 
     def _mark(self, name: str, likely: str | None) -> str | None:
@@ -112,21 +111,21 @@ class Converter:
     def _marks_elsewhere(self) -> set[str]:
         return set(self.schema.marks.values())
 
-    def _numbers(self, text: pl.Series, rows: Chunk | None) -> pl.Series:
+    def _numbers(self, name: str, text: pl.Series, rows: Chunk | None) -> pl.Series:
         spelling = Spelling.of(text)
         doubtful = text.filter(spelling.ambiguous)
         likely = "," if doubtful.str.contains(",").any() else "."
-        mark = self.reading.decimal or self.schema.marks.get(text.name) or spelling.evidence()
-        mark = mark or self._mark(text.name, likely)
+        mark = self.reading.decimal or self.schema.marks.get(name) or spelling.evidence()
+        mark = mark or self._mark(name, likely)
         if mark is None and rows is not None and len(doubtful):
             raise InputError(
-                f"{text.name} has {quoted(doubtful[0])} ({rows.row(spelling.ambiguous.arg_max())}), "
+                f"{name} has {quoted(doubtful[0])} ({rows.row(spelling.ambiguous.arg_max())}), "
                 "which could be thousands or a decimal. Say which mark is the decimal one, with "
                 '--decimal "." or --decimal "," (decimal in Python).'
             )
         return spelling.values(mark or likely)
 
-    def _categories(self, values: pl.Series, kind: Kind) -> Categories:
+    def _categories(self, name: str, values: pl.Series, kind: Kind) -> Categories:
         values = values.fill_nan(None) if values.dtype.is_float() else values
         values = values.cast(pl.Float64) if values.dtype.is_decimal() else values
         if values.dtype == pl.Float32:
@@ -135,7 +134,9 @@ class Converter:
         labels = [label_of(value) for value in distinct]
         if kind == "code" and values.dtype == pl.String and labels:
             # Digits alone stay as they are, so that "007" and long identifiers are kept whole.
-            cells = zip(labels, self._numbers(distinct, None), is_missing(distinct), strict=True)
+            cells = zip(
+                labels, self._numbers(name, distinct, None), is_missing(distinct), strict=True
+            )
             labels = [
                 "" if missing else label if number is None or label.isdigit() else label_of(number)
                 for label, number, missing in cells
@@ -147,10 +148,12 @@ class Converter:
         codes = values.replace_strict(distinct, numbers, default=-1, return_dtype=pl.Int64)
         return Categories(codes.to_numpy().astype(np.intp), tuple(places))
 
-    def _reject(self, values: pl.Series, unfit: pl.Series, kind: Kind, rows: Chunk) -> None:
+    def _reject(
+        self, name: str, values: pl.Series, unfit: pl.Series, kind: Kind, rows: Chunk
+    ) -> None:
         if unfit.any():
             at = int(unfit.arg_true()[0])
-            _stray(values.name, values[at], rows.row(at), kind)
+            _stray(name, values[at], rows.row(at), kind)
 
 
 def _stray(name: str, value: object, row: str, kind: Kind) -> NoReturn:

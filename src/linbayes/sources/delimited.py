@@ -29,7 +29,6 @@ from linbayes.sources.progress import report_progress
 from linbayes.sources.reading import Reading
 
 SAMPLE_BYTES = 2**20
-RUN_BYTES = 2**23
 _ENCODINGS = ["utf_8", "utf_16", "gb18030", "cp1252"]
 _SEPARATORS = "\t;,|"
 
@@ -152,7 +151,7 @@ class DelimitedFile:
             offset = sum(len(stream.readline()) for _ in range(dialect.n_lines_above))
 
             def read() -> bytes:
-                run = stream.read(max(RUN_BYTES, 4000 * len(dialect.columns))) + stream.readline()
+                run = stream.read(_run_size(len(dialect.columns))) + stream.readline()
                 run = run if dialect.as_is else run.encode()
                 # An odd number of quotes means that a value with a line break has been cut.
                 open_quote = b'"' in run and run.count(b'"') % 2
@@ -176,6 +175,11 @@ class DelimitedFile:
                 raw = self.dialect.parse(run, floats, before, last=last)
             before += raw.height
             yield raw
+
+
+def _run_size(n_columns: int) -> int:
+    """In bytes. A wide file needs longer runs to hold a useful number of rows."""
+    return max(2**23, 4000 * n_columns)
 
 
 def _whole_characters(head: bytes) -> bytes:

@@ -60,7 +60,7 @@ def _from_pandas(name: str, values: Any) -> pl.Series:
     if dtype.name == "category":
         labels = [label_of(label) for label in dtype.categories]
         codes = values.cat.codes.to_numpy().astype(np.int64)
-        return pl.Series(name, [*labels, None], dtype=pl.Enum(dict.fromkeys(labels))).gather(
+        return pl.Series(name, [*labels, None], dtype=pl.Enum(list(dict.fromkeys(labels)))).gather(
             codes % (len(labels) + 1)
         )
     if dtype.kind in "mM":

@@ -11,7 +11,7 @@ import polars as pl
 from linbayes.core.labels import label_of
 from linbayes.core.notices import Notice, announce
 from linbayes.errors import InputError, quoted
-from linbayes.sources.numbers import MISSING_WORDS
+from linbayes.sources.numbers import MISSING_WORDS, unnamed
 
 Cells = Sequence[Sequence[str]]
 
@@ -83,7 +83,7 @@ def without_empty_rows(raw: pl.DataFrame, *, last: bool) -> pl.DataFrame:
     """In a table of one column, an empty row is a missing value, unless it comes at the end."""
     empty = pl.repeat(True, raw.height, eager=True)
     for values in raw.get_columns():
-        empty &= _blank(values)
+        empty &= _blank(unnamed(values))
         if not empty.any():
             return raw
     if raw.width > 1:
@@ -101,7 +101,7 @@ def without_footer(raw: pl.DataFrame, where: str, *, quietly: bool = False) -> p
         return raw.head(-1)
     if (
         not _TOTAL.fullmatch(first.rstrip(":："))
-        or (raw.to_series(at).head(-1) == raw[-1, at]).any()
+        or (unnamed(raw.to_series(at)).head(-1) == raw[-1, at]).any()
     ):
         return raw
     if not quietly:

@@ -11,7 +11,7 @@ import polars as pl
 from linbayes.core.columns import Kind
 from linbayes.core.labels import FALSE_WORDS, NO_WORDS, TRUE_WORDS, YES_WORDS
 from linbayes.sources.dates import DATE_PATTERN, day_formats
-from linbayes.sources.numbers import Spelling, is_missing
+from linbayes.sources.numbers import Spelling, is_missing, unnamed
 from linbayes.sources.reading import Reading
 
 _WITH_UNIT = r"^[<>≤≥~≈]?\s*[-+−]?[0-9][0-9.,]*\s*[^0-9\s]{0,8}[23]?$"
@@ -36,12 +36,12 @@ def infer_schema(
     """`typed` is for a source that has number types, and so could have used one."""
     schema = Schema(separator=separator)
     for values in sample.get_columns():
-        name, dtype = values.name, values.dtype
+        name, dtype, values = values.name, values.dtype, unnamed(values)
         if dtype == pl.String:
-            schema.kinds[name] = _kind_of_text(values, schema, reading, typed)
+            schema.kinds[name] = _kind_of_text(name, values, schema, reading, typed)
         elif dtype.is_numeric() or dtype == pl.Null:
             schema.kinds[name] = "number"
-            _note_counting(values, schema)
+            _note_counting(name, values, schema)
         else:
             schema.kinds[name] = (
                 "boolean" if dtype == pl.Boolean else "date" if dtype.is_temporal() else "text"
@@ -53,20 +53,21 @@ def infer_schema(
     return schema
 
 
-def _note_counting(numbers: pl.Series, schema: Schema) -> None:
+def _note_counting(name: str, numbers: pl.Series, schema: Schema) -> None:
     if len(numbers) < 5 or numbers[0] is None or numbers[0] != numbers[0]:
         return
-    words = numbers.name.casefold().replace("_", " ").replace(".", " ").split() or [""]
+    words = name.casefold().replace("_", " ").replace(".", " ").split() or [""]
     named = words[-1] in ("id", "index", "row", "编号", "序号") or words[0] in (
         "unnamed",
         "unnamed:",
     )
     if named and numbers.n_unique() == len(numbers) and (numbers.cast(pl.Float64) % 1 == 0).all():
-        schema.row_numbers.add(numbers.name)
+        schema.row_numbers.add(name)
 
 
-def _kind_of_text(text: pl.Series, schema: Schema, reading: Reading, typed: bool) -> Kind:
-    name = text.name
+def _kind_of_text(
+    name: str, text: pl.Series, schema: Schema, reading: Reading, typed: bool
+) -> Kind:
     plain = text.cast(pl.Float64, strict=False)
     clean = plain.null_count() == text.null_count() < len(text)
     if clean and typed and not text.str.contains(r"[^-0-9]").any():
@@ -74,7 +75,7 @@ def _kind_of_text(text: pl.Series, schema: Schema, reading: Reading, typed: bool
         return "text"
     if clean and not text.str.contains(r"^[-+]?[1-9][0-9]{0,2}\.[0-9]{3}$").any():
         schema.marks |= {name: "."} if text.str.contains(".", literal=True).any() else {}
-        _note_counting(plain, schema)
+        _note_counting(name, plain, schema)
         return "number"
     filled = text.filter(~is_missing(text)).str.strip_chars()
     if filled.is_empty():

@@ -39,6 +39,11 @@ def _written_with(mark: str, group: str) -> str:
 _PATTERNS = {".": _written_with(".", ","), ",": _written_with(",", ".")}
 
 
+def unnamed(values: pl.Series) -> pl.Series:
+    """Polars reads a name such as "*" or "^x$" as a pattern, even in a method of the series."""
+    return values.alias("")
+
+
 def is_missing(text: pl.Series) -> pl.Series:
     return text.str.strip_chars().str.to_lowercase().is_in(MISSING_WORDS).fill_null(True)
 

@@ -16,6 +16,7 @@ import polars as pl
 
 from linbayes.display.text import visible
 from linbayes.errors import InputError
+from linbayes.sources.numbers import unnamed
 
 # A spreadsheet runs a cell that starts like a formula. A signed number is left as it is.
 _FORMULA = r"^\s*[=+\-@]"
@@ -62,7 +63,7 @@ def replacing(output: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
 
 
 def _as_text(values: pl.Series) -> pl.Series:
-    text = values.cast(pl.String)
+    text = unnamed(values).cast(pl.String)
     if (odd := text.str.contains(_CONTROL)).any():
         distinct = text.filter(odd).unique().to_list()
         text = text.replace(distinct, [visible(cell) for cell in distinct])

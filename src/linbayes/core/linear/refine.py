@@ -23,7 +23,7 @@ def needs_refining(
     reach = np.sqrt(row_squares(problem.layout.raw(basis, problem.centre)))
     signal = column_norms(problem.root) @ np.abs(slopes)
     error = EPS * reach * (signal + condition * np.sqrt(rss))
-    if problem.moments.n_rows * len(raw) <= _CHEAP_CELLS:
+    if problem.moments.n_rows * len(raw) <= _CHEAP_CELLS or problem.layout.recoding is not None:
         error[0] += EPS * np.abs(problem.centre) @ np.abs(slopes)
         return bool((error > 3e-14 * np.abs(raw)).any())
     standard_error = reach * np.sqrt(rss / problem.n)

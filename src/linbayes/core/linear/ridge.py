@@ -115,7 +115,7 @@ def _choose(source: Source, problem: Problem) -> tuple[float, PenaltyPath | None
         press: Vector = source.total(partial(sums, problem.weight_type, np.exp(log_alphas)))[0]
         return np.where(np.isfinite(press), press, np.inf) / problem.moments.weight
 
-    grid = np.linspace(math.log(squares.min()) - 16, math.log(squares.max()) + 9, 8 * _GRID)
+    grid = np.linspace(math.log(squares.min()) - 14, math.log(squares.max()) + 9, 8 * _GRID)
     small = problem.moments.n_rows * len(squares) <= _ZOOM_CELLS
     if not small:
         # Generalised cross-validation needs no rows, and tells where to look closely.
@@ -130,17 +130,20 @@ def _choose(source: Source, problem: Problem) -> tuple[float, PenaltyPath | None
             break
         grid = np.linspace(low, high, _GRID)
         errors = errors_at(grid)
-    return math.exp(_vertex(grid, errors)), path
+    return _vertex(np.exp(grid), errors), path
 
 
-def _vertex(grid: Vector, errors: Vector) -> float:
+def _vertex(alphas: Vector, errors: Vector) -> float:
+    """The foot of the parabola through the best point and its neighbours."""
     best = int(np.argmin(errors))
-    if 0 < best < len(grid) - 1 and np.isfinite(errors[best - 1 : best + 2]).all():
+    if 0 < best < len(alphas) - 1 and np.isfinite(errors[best - 1 : best + 2]).all():
         around = slice(best - 1, best + 2)
-        bend, slope, _ = np.polyfit(grid[around] - grid[best], errors[around] - errors[best], 2)
+        bend, slope, _ = np.polyfit(
+            alphas[around] / alphas[best] - 1, errors[around] - errors[best], 2
+        )
         if bend > 0:
-            return float(grid[best] - slope / (2 * bend))
-    return float(grid[best])
+            return float(alphas[best] * (1 - slope / (2 * bend)))
+    return float(alphas[best])
 
 
 def _means(problem: Problem) -> Vector:

@@ -107,7 +107,7 @@ class Spread:
             if self.unseen.variances is None:
                 squares[outside > OUTSIDE * whole] = np.nan
             else:
-                squares += np.outer(np.maximum(outside, 0.0), self.unseen.variances)
+                squares += np.outer(outside * (outside > 1e-13 * whole), self.unseen.variances)
         return Mixture(self.weights, offsets, squares, self.dof)
 
     def draw(self, n: int, rng: np.random.Generator) -> tuple[Array, Vector]:

@@ -75,12 +75,16 @@ def _merge_worst(
 
 
 def _sparsest_direction(
-    source: Source, rows: _Rows, goal: Matrix, cost: Matrix
+    source: Source, rows: _Rows, goal: Matrix, allowed: Mask
 ) -> tuple[Matrix, float] | None:
-    """The direction of least weighted L1 norm with goal·direction = 1, and its largest margin."""
+    """The least L1 norm on the allowed columns with goal·direction = 1, and its largest margin."""
     from scipy import sparse
     from scipy.optimize import linprog
 
+    cost = np.ones_like(goal)
+    cost[:, 0] = 1e-6
+    bounds = np.outer(np.tile(allowed, 2 * len(goal)), [0.0, 1.0])
+    bounds[bounds > 0] = np.inf
     constraints, last = sparse.csr_array((0, goal.size)), None
     for _ in range(500):
         result = linprog(
@@ -90,6 +94,7 @@ def _sparsest_direction(
             b_ub=np.zeros(constraints.shape[0]),
             A_eq=np.append(goal, -goal)[None],
             b_eq=[1.0],
+            bounds=bounds,
             options={"primal_feasibility_tolerance": 1e-9},
         )
         if result.x is None or (last is not None and np.array_equal(result.x, last)):
@@ -103,6 +108,21 @@ def _sparsest_direction(
     return None
 
 
+def _fewest_columns(
+    source: Source, rows: _Rows, goal: Matrix, named: Mask
+) -> tuple[Matrix, float] | None:
+    """A direction that names no more columns than it needs, beyond those already named."""
+    search = partial(_sparsest_direction, source, rows, goal)
+    named = np.append(True, named[1:])
+    if named[1:].any() and (answer := search(named)):
+        return answer
+    if (answer := search(np.ones_like(named))) is None:
+        return None
+    sizes = np.append(0.0, np.abs(answer[0][:, 1:]).max(axis=0))
+    leading = named | (sizes > 0.1 * sizes.max())
+    return answer if leading[sizes > 0].all() else search(leading) or answer
+
+
 def reject_separation(source: Source, shift: Vector, sd: Vector) -> None:
     """Raise `SeparationError` if, and only if, a separating direction exists."""
     layout = source.layout
@@ -113,10 +133,7 @@ def reject_separation(source: Source, shift: Vector, sd: Vector) -> None:
         goal, still_open = source.total(partial(rows.open_margins, found, floor))
         if not still_open.any():
             break
-        # Columns that are already named cost next to nothing, so no more are named than needed.
-        cost = np.where(used.any(axis=0), 1e-4, 1.0) * np.ones_like(found)
-        cost[:, 0] = 1e-6
-        answer = _sparsest_direction(source, rows, goal / still_open.sum(), cost)
+        answer = _fewest_columns(source, rows, goal / still_open.sum(), used.any(axis=0))
         if answer is None:
             break
         direction = answer[0] / answer[1]

@@ -107,10 +107,10 @@ def descend(
             return Optimum(here.point, here, None, False)
         move, change = there.point - here.point, there.gradient - here.gradient
         curvature = float(move @ change)
-        if curvature > 0:
+        if curvature > 1e-150:
             pairs.append((move, change, curvature))
             if rescale:
-                scale = curvature / float(change @ precondition(change))
+                scale = curvature / max(float(change @ precondition(change)), 1e-300)
         here, max_steps = there, max_steps - 1
 
 

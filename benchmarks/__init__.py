@@ -1,0 +1,1 @@
+"""Speed, memory and accuracy beside the peers. Run: python -m benchmarks [GROUP ...]"""

@@ -1,0 +1,27 @@
+import argparse
+import os
+import platform
+import warnings
+from importlib import import_module
+from importlib.metadata import version
+
+GROUPS = ["linear", "logistic", "gaussian", "small", "wide", "files", "accuracy"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Print ratios beside the peers, from one run.")
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}")
+    groups = parser.parse_args().groups or GROUPS
+    if unknown := set(groups) - set(GROUPS):
+        parser.error(f"there is no group {min(unknown)}")
+    versions = ", ".join(f"{name} {version(name)}" for name in ("numpy", "scikit-learn", "polars"))
+    print(
+        f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, {versions}"
+    )
+    warnings.simplefilter("ignore")
+    for group in groups:
+        print(f"\n## {group}\n")
+        import_module(f"benchmarks.{group}").run()
+
+
+main()

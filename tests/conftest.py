@@ -1,0 +1,17 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+os.environ.setdefault("MPLBACKEND", "Agg")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """In CI nothing may be skipped: a missing data set or browser is a failure there."""
+    report = yield
+    if report.skipped and os.environ.get("LINBAYES_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"Skipping is not allowed: {report.longrepr}"
+    return report

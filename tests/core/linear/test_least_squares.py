@@ -1,0 +1,159 @@
+import numpy as np
+import polars as pl
+import pytest
+import statsmodels.api as sm
+
+import linbayes as lb
+from tests.support import BAMBOO, cases, close, r_cases, regression, shared
+
+
+def digits(found, certified):
+    errors = [
+        abs(a - float(b)) / (abs(float(b)) or 1) for a, b in zip(found, certified, strict=True)
+    ]
+    return -np.log10(max(*errors, 1e-15))
+
+
+def nist_formula(case):
+    terms = f"poly(x, {case['degree']})" if case["degree"] else "."
+    return f"y ~ {terms}{'' if case['intercept'] else ' - 1'}"
+
+
+@pytest.mark.parametrize("case", cases("nist/certified.json", lambda sets: list(sets.values())))
+def test_nist_certified_values(case):
+    model = lb.fit(nist_formula(case), shared("nist") / case["file"], "ols")
+    found = model.coefficients()
+    assert digits(found["estimate"], case["coef"]) >= 13
+    assert digits(found["std_error"], case["stderr"]) >= 12.5
+    assert digits([model.stats["sigma"]], [case["residual_sd"]]) >= 13
+    assert digits([model.stats["r_squared"]], [case["r_squared"]]) >= 12
+
+
+@pytest.mark.parametrize(
+    "case", cases("nist/certified.json", lambda sets: [sets["filip"], sets["wampler5"]])
+)
+def test_hard_problems_keep_their_digits_on_many_rows(case):
+    data = pl.concat(
+        [pl.read_csv(shared("nist") / case["file"], schema={"y": pl.Float64, "x": pl.Float64})]
+        * 3000
+    )
+    assert (
+        digits(lb.fit(nist_formula(case), data, "ols").coefficients()["estimate"], case["coef"])
+        >= 13
+    )
+
+
+@pytest.mark.parametrize("case", r_cases("lm"))
+def test_r_lm(case):
+    path, expected = shared("real") / case["file"], case["result"]
+    model = lb.fit(case["formula"], path, "ols", loo=True)
+    close(model.coefficients()["estimate"], list(expected["coef"].values()), 1e-10)
+    close(model.coefficients()["std_error"], list(expected["stderr"].values()), 1e-10)
+    for ours, theirs in [
+        ("sigma",) * 2,
+        ("df_residual",) * 2,
+        ("r_squared",) * 2,
+        ("log_likelihood", "loglik"),
+        ("press",) * 2,
+    ]:
+        close(model.stats[ours], expected[theirs], 1e-11)
+    predicted = model.predict(path).head(5)
+    for ours, theirs in [("mean", "fit"), ("lower",) * 2, ("upper",) * 2]:
+        close(predicted[ours], expected["prediction"][theirs], 1e-10)
+
+
+def test_bamboo_by_season():
+    data = pl.read_csv(BAMBOO)
+    expected = {
+        False: [
+            10.1611827957,
+            -0.3122311828,
+            0.1607526882,
+            -0.0954301075,
+            0.3521428571,
+            0.6967850447,
+        ],
+        True: [
+            8.4975652842,
+            -0.6939516129,
+            0.2586021505,
+            -0.1180107527,
+            0.3192857143,
+            0.4014642685,
+        ],
+    }
+    joint = lb.fit("intake ~ (sex + age + weight + month) * I(month > 6)", data, "ols")
+    for late, values in expected.items():
+        half = data.filter((pl.col("month") > 6) == late)
+        model = lb.fit("intake ~ sex + age + weight + month", half, "ols")
+        close([*model.coefficients()["estimate"], model.stats["sigma"]], values, 0, 1e-10)
+        close(joint.predict(half)["mean"], model.predict(half)["mean"], 1e-12)
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+def test_precision_weights_match_statsmodels(intercept):
+    x, y = regression(40, 3)
+    weight = np.random.default_rng(1).uniform(0.01, 0.2, 40)
+    ours = lb.LinearRegression(weight_type="precision", fit_intercept=intercept).fit(x, y, weight)
+    design = sm.add_constant(x) if intercept else x
+    theirs = sm.WLS(y, design, weight).fit()
+    found, stats = ours.coefficients(0.9), ours.stats_
+    close(found["p_value"], theirs.pvalues, 1e-8)
+    close(found["lower", "upper"], theirs.conf_int(0.1))
+    close(ours.covariance_, theirs.cov_params())
+    close(ours.predict_interval(x, noise=False), theirs.get_prediction().conf_int())
+    names = [
+        "r_squared",
+        "adj_r_squared",
+        "f_statistic",
+        "f_p_value",
+        "log_likelihood",
+        "aic",
+        "bic",
+    ]
+    extra = [2, np.log(40)]  # statsmodels doesn't count the noise as a parameter
+    expected = [
+        theirs.rsquared,
+        theirs.rsquared_adj,
+        theirs.fvalue,
+        theirs.f_pvalue,
+        theirs.llf,
+        theirs.aic + extra[0],
+        theirs.bic + extra[1],
+    ]
+    close([stats[name] for name in names], expected, 1e-8)
+
+
+def test_dependent_columns_keep_inference_for_the_others():
+    x, y = regression(30, 3)
+    with pytest.warns(lb.RankWarning, match="x0 and x3"):
+        model = lb.LinearRegression().fit(np.column_stack([x, x[:, 0]]), y)
+    plain = lb.LinearRegression().fit(x, y)
+    close(model.coef_[[0, 3]], [plain.coef_[0] / 2] * 2)
+    close(
+        model.coefficients()["std_error"],
+        plain.coefficients()["std_error"].to_numpy()[[0, 1, 2, 3, 1]] * [1, np.nan, 1, 1, np.nan],
+    )
+    close(model.predict_interval([[1, 0, 0, 1]]), plain.predict_interval([[1, 0, 0]]))
+    assert np.isnan(model.predict_interval([[1, 0, 0, 2]])).all()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lb.LinearRegression,
+        lb.Ridge,
+        lambda: lb.Lasso(alpha=0.1),
+        lambda: lb.Lasso(alpha="cv"),
+        lb.BayesianLinearRegression,
+    ],
+)
+def test_several_responses_equal_separate_fits(make):
+    x, y = regression(40, 3)
+    both = np.column_stack([y, 100 * regression(40, 3, 1)[1] + y])
+    joint = make().fit(x, both)
+    for at in range(2):
+        alone = make().fit(x, both[:, at])
+        close(joint.predict(x)[:, at], alone.predict(x))
+        if hasattr(alone, "predict_interval"):
+            close(joint.predict_interval(x)[:, at], alone.predict_interval(x), 1e-8)

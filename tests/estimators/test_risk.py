@@ -1,0 +1,114 @@
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+from sklearn import metrics
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.frozen import FrozenEstimator
+
+import linbayes as lb
+from tests.support import classification, close
+
+SCREEN = lb.Loss({0: {"pass": 0, "refer": 1, "stop": 4}, 1: {"pass": 6, "refer": 1, "stop": 0}})
+X, Y = classification(400, 3)
+
+
+def test_zero_one_loss_is_the_most_probable_class_of_any_estimator():
+    x, y = classification(200, 3, 3)
+    forest = RandomForestClassifier(4, random_state=0)  # few trees, so ties are common
+    model = lb.MinimumRiskClassifier(forest).fit(x, y)
+    assert not hasattr(forest, "classes_")
+    assert (model.predict(x + 1) == forest.fit(x, y).predict(x + 1)).all()
+    close(model.decide(x).risk, 1 - forest.predict_proba(x).max(axis=1), 0, 1e-15)
+
+
+def test_actions_that_are_not_classes():
+    model = lb.MinimumRiskClassifier(lb.LogisticRegression(), SCREEN).fit(X, Y)
+    risks = model.predict_proba(X) @ SCREEN.costs
+    action, risk = model.decide(X)
+    assert action.tolist() == [SCREEN.actions[at] for at in risks.argmin(axis=1)]
+    close(risk, risks.min(axis=1))
+    with pytest.raises(lb.InputError, match="Use decide"):
+        model.predict(X)
+
+
+def test_costs_by_row():
+    loss = lb.Loss({1: {"lend": "amount", "refuse": 0}, 0: {"lend": -1, "refuse": 0}})
+    model = lb.MinimumRiskClassifier(lb.LogisticRegression(), loss).fit(X, Y)
+    amount, p = np.linspace(0, 5, 400), model.predict_proba(X)[:, 1]
+    close(
+        model.decide(X, pd.DataFrame({"amount": amount})).risk,
+        np.minimum(p * amount - (1 - p), 0),
+        0,
+        1e-14,
+    )
+    with pytest.raises(lb.InputError, match='"amount"'):
+        model.decide(X)
+
+
+@pytest.mark.parametrize("stated", [None, [0.7, 0.3]])
+def test_deployment_priors_equal_a_refit(stated):
+    inner = lb.GaussianClassifier(priors=stated).fit(X, Y)
+    model = lb.MinimumRiskClassifier(FrozenEstimator(inner), priors={1: 0.01, 0: 0.99}).fit(X, Y)
+    close(
+        model.predict_proba(X),
+        lb.GaussianClassifier(priors=[0.99, 0.01]).fit(X, Y).predict_proba(X),
+    )
+
+
+def test_ties_go_to_the_first_action():
+    same = FrozenEstimator(lb.GaussianClassifier.from_params([0, 0], 1))
+    for first, second in ("ab", "ba"):
+        loss = lb.Loss({0: {first: 0.1, second: 0.3}, 1: {first: 0.5, second: 0.3}})
+        assert lb.MinimumRiskClassifier(same, loss).fit([[0], [1]], [0, 1]).decide(
+            [[2]]
+        ).action == [first]
+
+
+def test_thresholds_and_scores_against_scikit_learn():
+    loss = lb.Loss({1: {0: 4, 1: 0}, 0: {0: 0, 1: 1}})
+    model = lb.MinimumRiskClassifier(lb.LogisticRegression(), loss).fit(X, Y)
+    p, weight = model.predict_proba(X)[:, 1], np.arange(400) % 3
+    assert model.threshold() == 0.2
+    assert (model.predict(X) == (p > 0.2)).all()
+    precision, recall, cuts = metrics.precision_recall_curve(Y, p)
+    close(model.threshold(X, Y, precision=0.8), cuts[precision[:-1] >= 0.8].min())
+    close(model.threshold(X, Y, recall=0.9), cuts[recall[:-1] >= 0.9].max())
+    found = model.evaluate(X, Y, weight)
+    peers = {
+        "log_loss": metrics.log_loss,
+        "brier": metrics.brier_score_loss,
+        "auc": metrics.roc_auc_score,
+    }
+    for name, peer in peers.items():
+        close(found[name], peer(Y, p, sample_weight=weight))
+    for name, said in [
+        ("loss", p > 0.2),
+        ("loss_most_probable", p > 0.5),
+        ("loss_best_constant", p > 0),
+    ]:
+        close(found[name], np.average(np.where(Y == 1, 4.0 * ~said, said), weights=weight))
+
+
+@pytest.mark.parametrize(
+    ("costs", "message"),
+    [
+        ({0: {"a": 0, "b": 1}}, 'lacks "1"'),
+        ({0: {"a": 0}, 1: {"a": 1}, 2: {"a": 1}}, 'names "2"'),
+        ({0: {"a": 0, "b": 1}, 1: {"a": 1}}, 'no cost for action "b" when the true class is "1"'),
+        ({0: {"a": np.nan}, 1: {"a": 1}}, "finite"),
+        ([[0, 1], [1, 0]], "labelled"),
+    ],
+)
+def test_bad_losses_are_refused(costs, message):
+    with pytest.raises(lb.InputError, match=message):
+        lb.MinimumRiskClassifier(lb.LogisticRegression(), lb.Loss(costs)).fit(X, Y)
+
+
+def test_density_classifier_equals_the_gaussian_one_far_into_the_tails():
+    x = np.linspace(-60, 60, 9)[:, None]
+    densities = lb.DensityClassifier({"z": stats.norm(0, 1), "a": stats.norm(1, 2)}, [0.8, 0.2])
+    gaussian = lb.GaussianClassifier.from_params([1, 0], [4, 1], [0.2, 0.8], ["a", "z"])
+    close(densities.predict_log_proba(x), gaussian.predict_log_proba(x))
+    with pytest.raises(lb.InputError, match="zero density"):
+        lb.DensityClassifier([stats.uniform(), stats.expon()]).predict([[-1]])

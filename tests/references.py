@@ -1,0 +1,43 @@
+"""A slow, plain posterior for logistic regression, which shares no code with the package."""
+
+from types import SimpleNamespace
+
+import numpy as np
+from scipy import optimize, stats
+from scipy.special import log_softmax, logsumexp, softmax
+
+
+def sampled_posterior(x, y, draws, seed=0):
+    """Adaptive importance sampling under the default prior. Coefficients are against class 0."""
+    z = np.column_stack([np.ones(len(x)), (x - x.mean(axis=0)) / x.std(axis=0)])
+    others, size = y.max(), z.shape[1]
+    variances = np.diag(np.append(10.0, np.full(size - 1, 2.5)) ** 2)
+    prior = stats.multivariate_normal(cov=np.kron((np.eye(others) + 1) / 2, variances))
+
+    def log_proba(points, rows):
+        scores = points.reshape(-1, others, size) @ rows.T
+        return log_softmax(np.pad(scores, ((0, 0), (1, 0), (0, 0))), axis=1)
+
+    def log_joint(points):
+        parts = np.array_split(points, len(points) // 2000 + 1)
+        fits = [log_proba(part, z)[:, y, np.arange(len(y))].sum(axis=1) for part in parts]
+        return np.concatenate(fits) + prior.logpdf(points)
+
+    start = optimize.minimize(lambda point: -log_joint(point[None])[0], np.zeros(others * size))
+    centre, shape, rng = start.x, start.hess_inv, np.random.default_rng(seed)
+    for count in (draws // 6, draws // 6, draws // 6, draws):
+        proposal = stats.multivariate_t(centre, shape, df=12)
+        points = proposal.rvs(count, random_state=rng).reshape(count, -1)
+        logs = log_joint(points) - proposal.logpdf(points)
+        weights = softmax(logs)
+        centre, shape = weights @ points, np.cov(points.T, aweights=weights)
+    raw = points.reshape(draws, others, size) / np.append(1.0, x.std(axis=0))
+    raw[:, :, 0] -= raw[:, :, 1:] @ x.mean(axis=0)
+    raw = raw.reshape(draws, -1)
+    return SimpleNamespace(
+        mean=weights @ raw,
+        sd=np.sqrt(weights @ (raw - weights @ raw) ** 2),
+        proba=np.tensordot(weights, np.exp(log_proba(points, z[:20])), 1).T,
+        log_evidence=logsumexp(logs) - np.log(draws),
+        effective_draws=1 / (weights @ weights),
+    )

@@ -1,0 +1,115 @@
+"""Reference data, generated data and comparisons that several test files use."""
+
+import json
+import warnings
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+from click.testing import CliRunner
+
+from linbayes.cli import main
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED = ROOT.parent / "shared" / "data"
+BAMBOO = ROOT / "src" / "linbayes" / "data" / "bamboo.csv"
+_ABSENT = "the reference data is not in ../shared/data"
+
+REGRESSIONS = ["ols", "ridge", "lasso", "bayes-linear"]
+CLASSIFIERS = ["logistic", "bayes-logistic", "gaussian", "lda", "qda"]
+MODELS = REGRESSIONS + CLASSIFIERS
+
+
+def shared(name):
+    if not SHARED.is_dir():
+        pytest.skip(_ABSENT)
+    return SHARED / name
+
+
+def cases(file, choose):
+    """Parameters from a reference file, or one skipped parameter where it is absent."""
+    if not SHARED.is_dir():
+        return [pytest.param(None, marks=pytest.mark.skip(reason=_ABSENT))]
+    found = choose(json.loads((SHARED / file).read_text()))
+    assert found
+    return [pytest.param(case, id=case.get("id", case["file"])) for case in found]
+
+
+def r_cases(*models, status="ok"):
+    def choose(reference):
+        return [c for c in reference["cases"] if c["model"] in models and c["status"] == status]
+
+    return cases("real/reference.json", choose)
+
+
+def close(actual, expected, rtol=1e-9, atol=0.0):
+    actual, expected = np.asarray(actual, dtype=float), np.asarray(expected, dtype=float)
+    np.testing.assert_allclose(actual, expected, rtol=rtol, atol=atol)
+
+
+def numbers(frame):
+    return frame.select(pl.selectors.float()).to_numpy()
+
+
+def same_tables(actual, expected, rtol=1e-8):
+    """Each column agrees, relative to its own largest value."""
+    assert actual.columns == expected.columns
+    assert actual.drop(pl.selectors.float()).equals(expected.drop(pl.selectors.float()))
+    scale = np.abs(np.nan_to_num(numbers(expected))).max(axis=0) + 1e-300
+    close(numbers(actual) / scale, numbers(expected) / scale, rtol=0, atol=rtol)
+
+
+def same_models(actual, expected, data, rtol=1e-8):
+    same_tables(actual.coefficients(), expected.coefficients(), rtol)
+    same_tables(actual.predict(data), expected.predict(data), rtol)
+
+
+def table(n=150, seed=0):
+    """Predictors a, b and g; a response y, two classes c, three classes k; counts w."""
+    rng = np.random.default_rng(seed)
+    a, g = rng.normal(size=n), rng.choice(["east", "north", "south"], n)
+    b = 0.5 * a + rng.normal(size=n)
+    signal = a - 0.7 * b + 0.5 * (g == "north")
+    return pl.DataFrame(
+        {
+            "a": a,
+            "b": b,
+            "g": g,
+            "y": 3 * signal + rng.normal(size=n),
+            "c": np.where(signal + rng.logistic(size=n) > 0, "yes", "no"),
+            "k": np.array(["p", "q", "r"])[np.digitize(signal + rng.logistic(size=n), [-0.6, 0.8])],
+            "w": rng.integers(0, 4, n),
+        }
+    )
+
+
+def formula_for(model, terms="a + b + g", classes="c"):
+    return f"{'y' if model in REGRESSIONS else classes} ~ {terms}"
+
+
+def regression(n, p, seed=0, noise=1.0):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(n, p)) + 0.5 * rng.normal(size=(n, 1))
+    return x, 1 + x @ rng.normal(size=p) + noise * rng.normal(size=n)
+
+
+def classification(n, p, classes=2, seed=0):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(n, p)) + 0.5 * rng.normal(size=(n, 1))
+    scores = x @ rng.normal(size=(p, classes)) / np.sqrt(p)
+    return x, (scores + rng.gumbel(size=scores.shape)).argmax(axis=1)
+
+
+@contextmanager
+def no_warnings():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        yield
+
+
+def run(*arguments, status=0):
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
