@@ -290,8 +290,14 @@ def report(model_file: str, data: str, output: str, **rest: Any) -> None:
 
 
 @main.command()
-def demo() -> None:
+@click.option(
+    "--save", metavar="FOLDER", help="Write the examples' data here, to try the other commands on."
+)
+def demo(save: str | None) -> None:
     """Run the main job on two small examples that ship with linbayes."""
-    from linbayes.cli.demo import run_demo
+    from linbayes.cli.demo import run_demo, save_data
 
-    run_demo()
+    if save is None:
+        run_demo()
+    else:
+        click.echo(f"Wrote {', '.join(save_data(save))}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from importlib.resources import as_file, files
+from pathlib import Path
 
 import click
 import numpy as np
@@ -11,42 +12,68 @@ import polars as pl
 import linbayes as lb
 from linbayes.display.evaluation import describe_evaluation
 from linbayes.display.summary import Table
+from linbayes.sources.output import check_output, replacing
+
+_BAMBOO = files("linbayes") / "data" / "bamboo.csv"
+_LOSS = {
+    "healthy": {"discharge": 0, "retest": 1, "treat": 4},
+    "ill": {"discharge": 20, "retest": 5, "treat": 1},
+}
+_NEW = {"patient": ["A", "B", "C"], "age": [35, 55, 70], "marker": [3.2, 5.1, 6.8]}
 
 
-def _patients(n: int, rng: np.random.Generator) -> pl.DataFrame:
+def _patients(n: int, seed: int) -> pl.DataFrame:
+    rng = np.random.default_rng(seed)
     age, marker = rng.integers(30, 80, n), rng.normal(5, 1.5, n).round(1)
     ill = rng.logistic(size=n) < -1.8 + 0.05 * (age - 55) + 1.1 * (marker - 5)
     return pl.DataFrame({"age": age, "marker": marker, "status": np.where(ill, "ill", "healthy")})
+
+
+def _loss_table() -> pl.DataFrame:
+    return pl.DataFrame([{"true class": label, **row} for label, row in _LOSS.items()])
 
 
 def _show(title: str, frame: pl.DataFrame) -> None:
     click.echo(f"\n{Table(title, frame.to_dict(as_series=False)).text()}")
 
 
+def save_data(folder: str) -> list[str]:
+    tables = {
+        "patients.csv": _patients(300, 2),
+        "new.csv": pl.DataFrame(_NEW),
+        "loss.csv": _loss_table(),
+    }
+    contents = {"bamboo.csv": _BAMBOO.read_bytes()} | {
+        name: t.write_csv().encode() for name, t in tables.items()
+    }
+    for name, content in contents.items():
+        check_output(path := Path(folder, name), ())
+        if path.exists() and path.read_bytes() != content:
+            raise lb.InputError(f'"{path}" already exists. Choose another folder.')
+    for name, content in contents.items():
+        with replacing(Path(folder, name)) as file:
+            file.write(content)
+    return list(contents)
+
+
 def run_demo() -> None:
     click.echo("1. How much bamboo (kg) does a giant panda eat in a night?\n")
-    with as_file(files("linbayes") / "data" / "bamboo.csv") as path:
+    with as_file(_BAMBOO) as path:
         model = lb.fit("intake ~ sex + age + month + I(month > 6)", path)
     click.echo(model.summary())
-    pandas = {"sex": ["female", "male"], "age": [10.5, 13.5], "month": [2, 11]}
-    predicted = model.predict(pandas, keep=list(pandas))
+    animals = {"sex": ["female", "male"], "age": [10.5, 13.5], "month": [2, 11]}
+    predicted = model.predict(animals, keep=list(animals))
     _show("Predictions, with 95% intervals", predicted.drop("mean_lower", "mean_upper"))
 
     click.echo("\n\n2. Who should be treated? (Simulated patients.)\n")
-    rng = np.random.default_rng(2)
-    model = lb.fit("status ~ age + marker", _patients(300, rng))
+    model = lb.fit("status ~ age + marker", _patients(300, 2))
     click.echo(model.summary())
-    costs = {
-        "healthy": {"discharge": 0, "retest": 1, "treat": 4},
-        "ill": {"discharge": 20, "retest": 5, "treat": 1},
-    }
-    _show("The loss", pl.DataFrame([{"true class": label, **row} for label, row in costs.items()]))
-    new = {"age": [35, 55, 70], "marker": [3.2, 5.1, 6.8]}
-    decided = model.predict(new, 0.95, loss=lb.Loss(costs), keep=list(new))
+    _show("The loss", _loss_table())
+    decided = model.predict(_NEW, 0.95, loss=_LOSS, keep=list(_NEW))
     _show(
         "The action of least risk",
-        decided.select(*new, "p_ill", "lower_ill", "upper_ill", "action", "risk"),
+        decided.select(*_NEW, "p_ill", "lower_ill", "upper_ill", "action", "risk"),
     )
-    scores = describe_evaluation(model.evaluate(_patients(2000, rng), lb.Loss(costs)), ())
+    scores = describe_evaluation(model.evaluate(_patients(2000, 3), _LOSS), ())
     click.echo(f"\n{next(table for table in scores.tables if 'loss' in table.title).text()}")
-    click.echo('\nNext, on your own data:  linbayes fit data.csv "y ~ x1 + x2" -o model.json')
+    click.echo("\nTo try the other commands on this data: linbayes demo --save .")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from linbayes.core import doubled
-from linbayes.core.arrays import Indices, Matrix, Rows
+from linbayes.core.arrays import Indices, Matrix, Rows, Vector
 from linbayes.core.bases import bumps, place_bumps
 from linbayes.core.columns import Chunk, Kind
 from linbayes.core.layout import INTERCEPT, Layout
@@ -18,7 +18,7 @@ from linbayes.errors import InputError, quoted
 from linbayes.formula import evaluate
 from linbayes.formula.coding import Piece, code_terms, numeric_width
 from linbayes.formula.evaluate import Extent
-from linbayes.formula.expressions import Node
+from linbayes.formula.expressions import BASES, Node
 from linbayes.formula.parser import Formula, parse
 from linbayes.formula.powers import Powers, recoding
 from linbayes.formula.symmetry import has_group, term_groups
@@ -100,21 +100,22 @@ class Design:
         width = max(self._filled if self.sparse else self.layout.n_slopes, 8)
         return max(_BLOCK_CELLS // width, min(4 * width, 10**8 // width))
 
-    def numeric_columns(self, factor: Node, chunk: Chunk) -> Matrix:
+    def basis_columns(self, factor: Node, x: Vector) -> Matrix:
         if factor.op == "poly":
-            x = evaluate.numbers(factor.children[0], chunk, self.extents)
             with np.errstate(over="ignore", invalid="ignore"):
-                values = doubled.powers(x, np.zeros_like(x), factor.options["degree"])[0]
-            evaluate.require_finite(factor, values, chunk)
-            return values
-        if factor.op not in ("gauss", "sigmoid"):
-            return evaluate.numbers(factor, chunk, self.extents)[:, None]
-        x, extent = (
-            evaluate.numbers(factor.children[0], chunk, self.extents),
-            self.extents[factor.children[0].text],
-        )
+                return doubled.powers(x, np.zeros_like(x), factor.options["degree"])[0]
+        extent = self.extents[factor.children[0].text]
         placed = place_bumps(extent.low, extent.high, **factor.options)
         return bumps("gauss" if factor.op == "gauss" else "sigmoid", x, *placed)
+
+    def _numeric_columns(self, factor: Node, chunk: Chunk) -> Matrix:
+        if factor.op not in BASES:
+            return evaluate.numbers(factor, chunk, self.extents)[:, None]
+        values = self.basis_columns(
+            factor, evaluate.numbers(factor.children[0], chunk, self.extents)
+        )
+        evaluate.require_finite(factor, values, chunk)
+        return values
 
     def encode(self, chunk: Chunk) -> tuple[Rows, Matrix | None]:
         """The design matrix of complete rows, and the rounding errors of its polynomials."""
@@ -165,7 +166,7 @@ class Design:
                 level = (codes[factor] - (factor in piece.reduced))[:, None]
                 own, own_places = (level >= 0).astype(np.float64), np.maximum(level, 0)
             else:
-                own, own_places = self.numeric_columns(factor, chunk), np.arange(width)[None]
+                own, own_places = self._numeric_columns(factor, chunk), np.arange(width)[None]
             if values is None:
                 values, places = own, own_places
             else:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -108,14 +108,19 @@ class GaussianFit:
     def squared_distances(self, x: Rows) -> Matrix:
         return map_rows(self._distances, x, width=x.shape[1])
 
-    def _log_densities(self, tile: Rows) -> Matrix:
-        """Up to a term that all classes share."""
+    def _scores(self, tile: Rows) -> Matrix:
+        """The log densities, up to a term that all classes share."""
+        if self.student is not None or not self.shared:
+            return self.class_log_densities(tile)
+        centre, slopes, levels = self.linear_scores
+        return (dense(tile) - centre) @ slopes + levels
+
+    def class_log_densities(self, tile: Rows) -> Matrix:
         n_columns = self.means.shape[1]
-        if self.student is None and self.shared:
-            centre, slopes, levels = self.linear_scores
-            return (dense(tile) - centre) @ slopes + levels
         if self.student is None:
-            return -self._distances(tile) / 2 - self._log_volumes
+            return (
+                -(self._distances(tile) + n_columns * math.log(2 * math.pi)) / 2 - self._log_volumes
+            )
         x, columns = dense(tile), []
         for at, (dof, stretch) in enumerate(
             zip(self.student.dof, self.student.stretch, strict=True)
@@ -143,7 +148,7 @@ class GaussianFit:
 
         def of_tile(tile: Rows) -> Matrix:
             with np.errstate(invalid="ignore", over="ignore"):
-                by_class = np.ascontiguousarray((self._log_densities(tile) + log_priors).T)
+                by_class = np.ascontiguousarray((self._scores(tile) + log_priors).T)
                 return log_softmax(by_class, axis=0).T
 
         return map_rows(of_tile, x, width=x.shape[1])
@@ -163,6 +168,10 @@ class GaussianFit:
         # Signs are fixed by the classes, so that they don't depend on units.
         signs = np.where(left[-1, kept] < 0, -1.0, 1.0)
         return centre, whiten @ right[:, kept] * signs, values[kept] ** 2 / (values @ values or 1.0)
+
+    def reordered(self, order: list[int]) -> GaussianFit:
+        factors = np.stack([triangularise(factor[:, order]) for factor in self.factors])
+        return replace(self, means=self.means[:, order], factors=factors)
 
     def sds(self) -> Matrix:
         return np.stack([column_norms(self.factor(at)) for at in range(len(self.means))])

@@ -12,6 +12,7 @@ from linbayes.core import checks
 from linbayes.core.arrays import Matrix, Vector, row_squares
 from linbayes.core.blocks import Block, Source
 from linbayes.core.factor import invert, solve, triangularise
+from linbayes.core.layout import Layout
 from linbayes.core.linear.bayes import mixture_spread
 from linbayes.core.linear.fit import LinearFit, PenaltyPath, ResponseFit
 from linbayes.core.linear.least_squares import LeastSquares, summarised
@@ -101,6 +102,18 @@ def _dual(problem: Problem, alpha: float) -> list[ResponseFit]:
         z, spread = mixture_spread(problem, spectrum, response, ratio, np.ones(1), noise, dof)
         responses.append(_response(problem, response, alpha, spectrum.basis @ z, spread, used))
     return responses
+
+
+def ridge_path(fit: LinearFit, layout: Layout) -> PenaltyPath:
+    """The first response's slopes, from where the penalty starts to matter to where it is all."""
+    if fit.moments is None:
+        raise InputError("This fit was too wide to keep a summary, so it has no path.")
+    spectrum = _spectrum(Problem(fit.moments, layout))
+    squares = spectrum.values[spectrum.values > 0] ** 2
+    if not len(squares):
+        raise InputError("This fit has no slopes, so it has no path.")
+    alphas = np.geomspace(100 * squares.max(), squares.min() / 100, 100)
+    return PenaltyPath(alphas, spectrum.shrink(0, 1 / alphas)[0] @ spectrum.basis.T, None)
 
 
 def _choose(source: Source, problem: Problem) -> tuple[float, PenaltyPath | None]:

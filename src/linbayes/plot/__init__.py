@@ -1,0 +1,23 @@
+"""Plots in matplotlib's manner: each takes an optional `ax`, and returns the axes it drew on.
+
+A `model` is one from `linbayes.fit`, and `data` is anything that `fit` reads. Where it says so,
+a fitted estimator serves too, with ``(X, y)`` as its data. Large data is thinned.
+"""
+
+from linbayes.plot.classes import densities, regions
+from linbayes.plot.curves import basis, curve, residuals
+from linbayes.plot.estimates import coefficients, comparison, path
+from linbayes.plot.scores import calibration, thresholds
+
+__all__ = [
+    "basis",
+    "calibration",
+    "coefficients",
+    "comparison",
+    "curve",
+    "densities",
+    "path",
+    "regions",
+    "residuals",
+    "thresholds",
+]

@@ -1,0 +1,271 @@
+"""Where a classifier takes each action: regions in a plane, and thresholds on a line."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.patches import Patch
+
+from linbayes.core import checks
+from linbayes.core.arrays import Indices, Matrix, Vector, log_sum_exp
+from linbayes.core.decision.loss import Loss, as_loss, cost_table, log_of, zero_one
+from linbayes.core.gaussian.fit import GaussianFit
+from linbayes.core.labels import label_of
+from linbayes.errors import InputError
+from linbayes.model.model import Model
+from linbayes.model.prediction import Request
+from linbayes.plot import rows
+from linbayes.plot.style import GREY, axes, colour, finish, label, line_style, marker
+from linbayes.sources.reading import Reading
+
+_GRID = 250
+_ELLIPSE_RADIUS = float(np.sqrt(-2 * np.log(0.05)))  # holds 95% of a Gaussian in the plane
+
+
+@dataclass(frozen=True)
+class _View:
+    """A classifier seen along one or two columns."""
+
+    names: list[str]
+    classes: list[str]
+    loss: Loss | None
+    log_proba: Callable[[Matrix], Matrix]
+    points: Matrix
+    labels: Indices
+    gaussian: GaussianFit | None  # only if these are all of its columns
+    note: str = ""
+
+    def limits(self, margin: float) -> Matrix:
+        corners = [self.points]
+        if self.gaussian is not None:
+            corners += [
+                self.gaussian.means + sign * margin * self.gaussian.sds() for sign in (-1, 1)
+            ]
+        known = np.vstack(corners)
+        if not len(known):
+            raise InputError("This plot needs data, to know what range to draw.")
+        return np.array([known.min(axis=0), known.max(axis=0)])
+
+    def log_regrets(self, at: Matrix, loss: Loss | None) -> Matrix:
+        """By action, the log of the risk beyond the unavoidable, which stays exact in the tails."""
+        table = cost_table(loss or zero_one(self.classes), self.classes)
+        log_costs = log_of(table - table.min(axis=1, keepdims=True))
+        return np.maximum(log_sum_exp(self.log_proba(at)[:, :, None] + log_costs, axis=1), -1e300)
+
+
+def _view(model: Any, data: Any, named: list[str | None], loss: Any) -> _View:
+    size = len(named)
+    points, labels = np.zeros((0, size)), np.zeros(0, np.intp)
+    if isinstance(model, Model):
+        return _view_of_model(model, data, named, loss)
+    if not hasattr(model, "predict_log_proba") or getattr(model, "n_features_in_", size) != size:
+        raise InputError(
+            f"This plot needs a model from linbayes.fit, or a classifier of {size} columns."
+        )
+    classes = list(map(label_of, model.classes_))
+    if data is not None:
+        points = checks.finite_array("X", data[0]).reshape(-1, size)
+        kept = np.random.default_rng(0).permutation(len(points))[: rows.MOST_POINTS]
+        points = points[kept]
+        labels = np.array([classes.index(label_of(value)) for value in np.asarray(data[1])[kept]])
+    known = getattr(
+        model, "feature_names_in_", [f"x{at}" for at in range(size)] if size > 1 else ["x"]
+    )
+    fit = getattr(model, "_fit", None)
+    return _View(
+        [name or own for name, own in zip(named, known, strict=True)],
+        classes,
+        None if loss is None else as_loss(loss),
+        fit.log_proba if hasattr(fit, "log_proba") else model.predict_log_proba,  # type: ignore[union-attr]
+        points,
+        labels,
+        fit if isinstance(fit, GaussianFit) else None,
+    )
+
+
+def _view_of_model(model: Model, data: Any, named: list[str | None], loss: Any) -> _View:
+    state, design = model._state, model._state.design
+    if not design.classes:
+        raise InputError("This plot is for classifiers.")
+    request = Request.checked(state, None, loss, None, None, Reading())
+    plain = set(design.layout.names) == set(design.predictors) and len(design.predictors) == len(
+        named
+    )
+    gaussian = state.fit if isinstance(state.fit, GaussianFit) and plain else None
+    if data is None:
+        if gaussian is None:
+            raise InputError("This plot needs data, to know what range to draw.")
+        sample = {name: np.array([0.0, 1.0]) for name in design.layout.names}
+    else:
+        sample = rows.thinned(state, data)
+    names = rows.choose_axes(design, sample, named)
+    if gaussian is not None:
+        gaussian = gaussian.reordered([design.layout.names.index(name) for name in names])
+
+    def log_proba(at: Matrix) -> Matrix:
+        runs = np.array_split(at, 1 + len(at) // min(design.block_rows, 10_000))
+        varied = (dict(zip(names, run.T, strict=True)) for run in runs)
+        return np.vstack([request.log_proba(rows.design_at(design, sample, run)) for run in varied])
+
+    points = np.column_stack([sample[name] for name in names])[: 0 if data is None else None]
+    labels = np.zeros(0, np.intp) if data is None else design.response(rows.as_chunk(sample))
+    return _View(
+        names,
+        list(design.classes),
+        request.loss,
+        log_proba,
+        points,
+        labels,
+        gaussian,
+        rows.held_note(design, len(names)),
+    )
+
+
+def regions(
+    model: Any,
+    data: Any = None,
+    x: str | None = None,
+    y: str | None = None,
+    *,
+    loss: Any = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """The action taken at each point of a plane, its boundaries, and the data.
+
+    It takes a model, or a classifier of two columns. A Gaussian classifier of two columns needs
+    no data, and shows the ellipse that holds 95% of each class.
+
+    Examples
+    --------
+    >>> import linbayes as lb
+    >>> model = lb.GaussianClassifier.from_params([[0, 0], [2, 1]], [[1, 0], [0, 1]])
+    >>> regions(model).get_xlabel()
+    'x0'
+    """
+    view, ax = _view(model, data, [x, y], loss), axes(ax, 4.8)
+    steps = (
+        _GRID
+        if len(view.classes) == 2 or not getattr(model, "kind", "").startswith("bayes")
+        else _GRID // 4
+    )
+    across, up = np.meshgrid(*np.linspace(*view.limits(3.5), steps).T)
+    regrets = view.log_regrets(np.column_stack([across.ravel(), up.ravel()]), view.loss)
+    actions = view.classes if view.loss is None else list(map(label_of, view.loss.actions))
+    shaded = []
+    for at in np.unique(regrets.argmin(axis=1)):
+        # The lead over the best other action is smooth, so its zero contour is the boundary itself.
+        lead = np.delete(regrets, at, axis=1).min(axis=1, initial=1e300) - regrets[:, at]
+        lead = lead.reshape(across.shape).clip(-1e6, 1e6)
+        shade = colour(
+            view.classes.index(actions[at]) if actions[at] in view.classes else _shade(view, at)
+        )
+        ax.contourf(across, up, lead, [0, 2e6], colors=[shade], alpha=0.16)
+        if lead.min() < 0 < lead.max():
+            ax.contour(across, up, lead, [0], colors="#222222", linewidths=1.2)
+        if view.loss is not None:
+            shaded.append(
+                Patch(
+                    color=shade, alpha=0.3, linewidth=0, label=f"Action: {label(actions[at], 16)}"
+                )
+            )
+    handles: list[Any] = []
+    for at, name in enumerate(view.classes):
+        size = 2.5 if len(view.points) > 500 else 4
+        handles += ax.plot(
+            *view.points[view.labels == at].T,
+            marker(at),
+            color=colour(at),
+            markersize=size,
+            markeredgewidth=0,
+            alpha=0.85,
+            label=label(name, 22),
+        )
+        if view.gaussian is not None:
+            angles = np.linspace(0, 2 * np.pi, 200)
+            circle = _ELLIPSE_RADIUS * np.column_stack([np.cos(angles), np.sin(angles)])
+            ax.plot(
+                *(view.gaussian.means[at] + circle @ view.gaussian.factor(at)).T,
+                color=colour(at),
+                linewidth=1.5,
+            )
+    for points in handles:
+        points.set_clip_on(False)
+    return finish(
+        ax, label(view.names[0], 50), label(view.names[1]), view.note, [*handles, *shaded]
+    )
+
+
+def _shade(view: _View, action: int) -> int:
+    """An action takes the colour of the one class that it suits best, or else a colour of its own."""
+    assert view.loss is not None
+    suited = np.flatnonzero(cost_table(view.loss, view.classes).argmin(axis=1) == action)
+    return int(suited[0]) if len(suited) else len(view.classes) + int(action) - 1 * (action > 0)
+
+
+def densities(
+    model: Any,
+    *,
+    loss: Any = None,
+    limits: tuple[float, float] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Each class's density times its prior, with the least-error and least-risk thresholds.
+
+    It takes a Gaussian classifier or model of one column, or a `DensityClassifier`.
+
+    Examples
+    --------
+    >>> import linbayes as lb
+    >>> ax = densities(lb.GaussianClassifier.from_params([0, 1], 0.5))
+    >>> ax.get_legend().get_texts()[-1].get_text()
+    'Least error: 0.5'
+    """
+    view, ax = _view(model, None, [None], loss), axes(ax)
+    if view.gaussian is not None:
+        fit = view.gaussian
+        grid = np.linspace(*(view.limits(4)[:, 0] if limits is None else limits), 600)
+        weighted = np.exp(fit.class_log_densities(grid[:, None])) * fit.class_priors
+    elif hasattr(model, "log_density"):
+        grid = np.linspace(*(limits or _central_range(model._by_class().values())), 600)
+        weighted = np.exp(model.log_density(grid)) * model.priors_
+    else:
+        raise InputError("This plot needs class densities: a Gaussian or density classifier.")
+    for at, name in enumerate(view.classes):
+        ax.plot(grid, weighted[:, at], label=label(name, 22), **line_style(at))
+        ax.fill_between(grid, weighted[:, at], color=colour(at), alpha=0.12, linewidth=0)
+    rules = [("Least error", None, GREY, ":")] + [("Least risk", view.loss, "#222222", "--")] * (
+        loss is not None
+    )
+    for name, costs, shade, dashes in rules:
+        cuts = _cuts(view, grid[weighted.any(axis=1)], costs)
+        for number, cut in enumerate(cuts):
+            text = f"{name}: {', '.join(f'{value:.4g}' for value in cuts[:3])}"
+            ax.axvline(cut, color=shade, linestyle=dashes, label=None if number else text)
+    ax.set_ylim(bottom=0)
+    return finish(ax, label(view.names[0], 50), "Density × prior")
+
+
+def _central_range(distributions: Any) -> tuple[float, float]:
+    if not all(hasattr(distribution, "ppf") for distribution in distributions):
+        raise InputError("These densities have no quantiles, so give the range to draw as limits.")
+    ends = [distribution.ppf([0.001, 0.999]) for distribution in distributions]
+    return float(np.min(ends)), float(np.max(ends))
+
+
+def _cuts(view: _View, grid: Vector, loss: Loss | None) -> Vector:
+    """Where the action changes, by bisection between neighbouring points of the grid."""
+
+    def action(at: Vector) -> Indices:
+        return view.log_regrets(at[:, None], loss).argmin(axis=1)
+
+    changes = np.flatnonzero(np.diff(action(grid)))
+    low, high = grid[changes], grid[changes + 1]
+    for _ in range(40 * bool(len(changes))):
+        middle = (low + high) / 2
+        same = action(middle) == action(low)
+        low, high = np.where(same, middle, low), np.where(same, high, middle)
+    return low

@@ -1,0 +1,232 @@
+"""Fitted curves, their residuals and their basis functions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+from scipy.special import expit
+
+from linbayes.core.arrays import Rows, dense
+from linbayes.core.columns import resolve_name
+from linbayes.core.linear.fit import LinearFit
+from linbayes.core.logistic.fit import LogisticFit
+from linbayes.core.logistic.scores import affine
+from linbayes.errors import InputError
+from linbayes.formula.expressions import BASES
+from linbayes.model.model import Model
+from linbayes.model.state import State
+from linbayes.plot import rows
+from linbayes.plot.style import BLUE, GREY, ORANGE, axes, colour, finish, label, line_style
+
+_STEPS = 300
+
+
+def _dots(ax: Axes, x: Any, y: Any, name: str | None = None, **style: Any) -> None:
+    crowded = len(x) > 300
+    style = {"color": "#222222", "alpha": 0.3 if crowded else 0.75, "zorder": 3} | style
+    ax.scatter(x, y, s=6 if crowded else 14, linewidths=0, label=name, **style)
+
+
+def _response(state: State, response: str | None) -> int:
+    outcomes = state.design.layout.outcomes
+    return (
+        0 if response is None else outcomes.index(resolve_name(response, dict.fromkeys(outcomes)))
+    )
+
+
+def curve(
+    model: Model,
+    data: Any,
+    x: str | None = None,
+    *,
+    level: float = 0.95,
+    draws: int = 12,
+    response: str | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """The fit along one numeric column, with its bands, posterior draws and the data.
+
+    Other predictors are held at their median or commonest value, and the data is adjusted to
+    match. For a classifier, the curves are the class probabilities.
+
+    Examples
+    --------
+    >>> import linbayes as lb
+    >>> data = {"x": [1, 2, 3, 4, 5, 6], "y": [1.2, 3.9, 9.3, 15.8, 25.1, 36.2]}
+    >>> curve(lb.fit("y ~ poly(x, 2)", data), data).get_xlabel()
+    'x'
+    """
+    state = rows.state_of(model)
+    design, sample = state.design, rows.thinned(state, data)
+    (name,) = rows.choose_axes(design, sample, [x])
+    grid = np.linspace(sample[name].min(), sample[name].max(), _STEPS)
+    along, ax = rows.design_at(design, sample, {name: grid}), axes(ax)
+    at, seen = rows.on_axis(design, name, grid), rows.on_axis(design, name, sample[name])
+    chunk, note, fit = rows.as_chunk(sample), rows.held_note(design, 1), state.fit
+    if design.kinds[name] == "date":
+        ax.xaxis.set_major_locator(locator := AutoDateLocator(maxticks=7))  # type: ignore[no-untyped-call]
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
+    if not isinstance(fit, LinearFit):
+        y_label = _probabilities(ax, state, at, along, level, draws)
+        if len(design.classes) == 2:
+            _dots(ax, seen, design.response(chunk), "Data")
+        return finish(ax, label(name, 50), y_label, note)
+    which = _response(state, response)
+    adjustment = fit.predict(rows.design_at(design, sample, {name: sample[name]})) - fit.predict(
+        design.encode(chunk)[0]
+    )
+    _dots(
+        ax,
+        seen,
+        (design.response(chunk) + adjustment)[:, which],
+        "Data, adjusted" if note else "Data",
+    )
+    mean, lower, upper, mean_lower, mean_upper = fit.predictive(
+        along, ("interval", "mean_interval"), level
+    )[:, which].T
+    ax.plot(at, mean, color=BLUE, linewidth=2, label="Fit", zorder=4)
+    if (spread := fit.responses[which].spread) is not None:
+        ax.fill_between(
+            at,
+            mean_lower,
+            mean_upper,
+            color=BLUE,
+            alpha=0.3,
+            linewidth=0,
+            label=f"{100 * level:g}% for the mean",
+        )
+        ax.fill_between(
+            at,
+            lower,
+            upper,
+            color=BLUE,
+            alpha=0.12,
+            linewidth=0,
+            label=f"{100 * level:g}% for a new row",
+        )
+        if state.name != "ols":
+            offsets = spread.draw(draws, np.random.default_rng(0))[0]
+            _draws(ax, at, mean[:, None] + affine(along, fit.centre, offsets))
+    return finish(ax, label(name, 50), label(design.layout.outcomes[which]), note)
+
+
+def _draws(ax: Axes, at: Any, curves: Any) -> None:
+    for number, values in enumerate(curves.T):
+        ax.plot(
+            at,
+            values,
+            color=ORANGE,
+            linewidth=0.6,
+            alpha=0.8,
+            label=None if number else "Posterior draws",
+        )
+
+
+def _probabilities(ax: Axes, state: State, at: Any, along: Rows, level: float, draws: int) -> str:
+    fit, classes = state.fit, state.design.classes
+    assert not isinstance(fit, LinearFit)
+    proba, binary = np.exp(fit.log_proba(along)), len(classes) == 2
+    bands = (
+        fit.proba_interval(along, level)
+        if isinstance(fit, LogisticFit) and fit.root is not None
+        else None
+    )
+    for number, which in enumerate([1] if binary else range(len(classes))):
+        ax.plot(
+            at,
+            proba[:, which],
+            linewidth=2,
+            label="Fit" if binary else label(classes[which], 24),
+            zorder=4,
+            **line_style(number),
+        )
+        if bands is not None:
+            name = f"{100 * level:g}% interval" if binary else None
+            ax.fill_between(
+                at, *bands[:, which].T, color=colour(number), alpha=0.2, linewidth=0, label=name
+            )
+    if binary and isinstance(fit, LogisticFit) and fit.prior is not None and fit.root is not None:
+        z = np.random.default_rng(0).standard_normal((fit.root.shape[1], draws))
+        _draws(ax, at, expit(affine(along, fit.centre, fit.centred.T + fit.root @ z)))
+    ax.set_ylim(-0.04, 1.04)
+    return f"Probability of {label(classes[1], 20)}" if binary else "Probability"
+
+
+def residuals(
+    model: Model, data: Any, *, response: str | None = None, ax: Axes | None = None
+) -> Axes:
+    """A regression's residuals against its fitted values, with their local average.
+
+    Examples
+    --------
+    >>> import linbayes as lb
+    >>> data = {"x": [1, 2, 3, 4, 5, 6], "y": [1.2, 3.9, 9.3, 15.8, 25.1, 36.2]}
+    >>> residuals(lb.fit("y ~ x", data), data).get_xlabel()
+    'Fitted y'
+    """
+    state = rows.state_of(model)
+    if not isinstance(state.fit, LinearFit):
+        raise InputError("Residuals are for regression. For a classifier, plot its calibration.")
+    chunk, which, ax = (
+        rows.as_chunk(rows.thinned(state, data)),
+        _response(state, response),
+        axes(ax),
+    )
+    fitted = state.fit.predict(state.design.encode(chunk)[0])[:, which]
+    errors = state.design.response(chunk)[:, which] - fitted
+    ax.axhline(0, color=GREY, linewidth=0.8)
+    _dots(ax, fitted, errors, color=BLUE)
+    if len(fitted) >= 30 and np.ptp(fitted) > 0:
+        groups = np.array_split(np.argsort(fitted), min(len(fitted) // 10, 12))
+        means = np.array([[fitted[group].mean(), errors[group].mean()] for group in groups])
+        ax.plot(*means.T, color=ORANGE, linewidth=2, label="Local average", zorder=4)
+    return finish(ax, f"Fitted {label(state.design.layout.outcomes[which])}", "Residual")
+
+
+def basis(model: Any, x: Any = None, *, ax: Axes | None = None) -> Axes:
+    """The functions of a model's first basis term, or of a fitted transformer's first column.
+
+    `x` gives the range to draw. By default it is that of the training data, or of the centres.
+
+    Examples
+    --------
+    >>> import linbayes as lb
+    >>> len(basis(lb.GaussianBasis(5).fit([[0], [10]])).lines)
+    5
+    """
+    if isinstance(model, Model):
+        design = model._state.design
+        factor = next((f for f in design.formula.factors() if f.op in BASES), None)
+        if factor is None:
+            raise InputError("The formula has no poly(), gauss() or sigmoid() term.")
+        extent, name = design.extents[factor.children[0].text], factor.children[0].name
+        grid = _span([extent.low, extent.high] if x is None else x)
+        values = design.basis_columns(factor, grid)
+    elif hasattr(model, "_expand") and hasattr(model, "n_features_in_"):
+        default = [-1.0, 1.0]
+        if hasattr(model, "centres_"):
+            default = [
+                model.centres_[0].min() - model.width_[0],
+                model.centres_[0].max() + model.width_[0],
+            ]
+        grid, name = (
+            _span(default if x is None else x),
+            getattr(model, "feature_names_in_", ["x"])[0],
+        )
+        values = model._expand(grid, 0)
+    else:
+        raise InputError(
+            "This plot needs a model with a basis term, or a fitted basis transformer."
+        )
+    ax = axes(ax)
+    for at, column in enumerate(dense(values).T):
+        ax.plot(grid, column, **line_style(at))
+    return finish(ax, label(name, 50), "Basis function")
+
+
+def _span(values: Any) -> Any:
+    found = np.asarray(values, dtype=np.float64)
+    return np.linspace(found.min(), found.max(), _STEPS)

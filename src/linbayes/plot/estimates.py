@@ -1,0 +1,156 @@
+"""Coefficients, how a penalty moves them, and how models compare."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from linbayes.core.layout import INTERCEPT
+from linbayes.core.linear.lasso import LassoPenalty, whole_path
+from linbayes.core.linear.ridge import RidgePenalty, ridge_path
+from linbayes.display.results import coefficient_columns
+from linbayes.errors import InputError
+from linbayes.model.model import Model
+from linbayes.plot.style import BLUE, GREY, ORANGE, axes, colour, finish, label, line_style, marker
+from linbayes.sources.frames import to_polars
+
+MOST_TERMS = 25
+_MOST_NAMED_PATHS = 8
+
+
+def parts_of(model: Any) -> tuple[Any, Any, Any]:
+    """The method, fit and layout of a model or of one of our estimators."""
+    if isinstance(model, Model):
+        return model._state.method, model._state.fit, model._state.design.layout
+    if not hasattr(model, "_fit"):
+        raise InputError("This plot needs a fitted linbayes model or estimator.")
+    return model._fitted_by, model._fit, model._layout
+
+
+def coefficients(model: Any, *, level: float = 0.95, ax: Axes | None = None) -> Axes:
+    """Each slope with its interval, for a model or an estimator. Of many, the 25 clearest.
+
+    Examples
+    --------
+    >>> import linbayes as lb
+    >>> model = lb.fit("y ~ x", {"x": [1, 2, 3, 4], "y": [1.2, 3.9, 5.3, 8.1]})
+    >>> [text.get_text() for text in coefficients(model).get_yticklabels()]
+    ['x']
+    """
+    table = coefficient_columns(*parts_of(model), level)
+    terms = list(dict.fromkeys(table["term"]))
+    groups = list(dict.fromkeys(table.get("class", table.get("response", [None]))))
+    estimate, lower, upper, error = (
+        table[name].reshape(len(groups), -1) for name in ("estimate", "lower", "upper", "std_error")
+    )
+    known = np.isfinite(lower).any()
+    with np.errstate(divide="ignore", invalid="ignore"):
+        clarity = np.nan_to_num(np.abs(estimate / error if known else estimate)).max(axis=0)
+    slopes = [at for at, term in enumerate(terms) if term != INTERCEPT] or [0]
+    shown = sorted(sorted(slopes, key=lambda at: -clarity[at])[:MOST_TERMS])
+    ax, places = axes(ax, max(2.6, 1.4 + 0.3 * len(shown))), np.arange(len(shown))
+    for at, group in enumerate(groups):
+        height = places + 0.7 * ((at + 0.5) / len(groups) - 0.5)
+        ax.hlines(height, lower[at, shown], upper[at, shown], color=colour(at), linewidth=2)
+        ax.plot(
+            estimate[at, shown],
+            height,
+            marker(at),
+            color=colour(at),
+            markersize=5,
+            label=None if group is None else label(group, 24),
+        )
+    means = "sd" in table
+    if not means:
+        ax.axvline(0, color=GREY, linewidth=0.8, zorder=0)
+    ax.set_yticks(places, [label(terms[at], 26) for at in shown])
+    ax.set_ylim(len(shown) - 0.5, -0.5)
+    ax.xaxis.set_major_locator(MaxNLocator(5))
+    title = f"{len(shown)} of {len(slopes):,} terms" * (len(shown) < len(slopes))
+    return finish(
+        ax,
+        ("Class mean" if means else "Estimate") + f", {100 * level:g}% interval" * bool(known),
+        "",
+        title,
+    )
+
+
+def path(model: Any, *, ax: Axes | None = None) -> Axes:
+    """The standardised slopes against the penalty, for a lasso or ridge model or estimator.
+
+    Examples
+    --------
+    >>> import linbayes as lb
+    >>> path(lb.Lasso(alpha=0.1).fit([[0, 1], [1, 0], [2, 0], [3, 1]], [1, 3, 5, 8])).get_xscale()
+    'log'
+    """
+    method, fit, layout = parts_of(model)
+    if isinstance(method, LassoPenalty):
+        found = whole_path(fit, layout, method.l1_ratio)[0]
+    elif isinstance(method, RidgePenalty):
+        found = ridge_path(fit, layout)
+    else:
+        raise InputError("Only ridge and lasso have a regularisation path.")
+    slopes, ax = found.slopes * fit.moments.sd[: layout.n_slopes], axes(ax)
+    order = np.argsort(-np.abs(slopes).max(axis=0))
+    for rank, at in enumerate(order[:_MOST_NAMED_PATHS]):
+        ax.plot(found.alphas, slopes[:, at], label=label(layout.names[at], 20), **line_style(rank))
+    ax.plot(
+        found.alphas,
+        slopes[:, order[_MOST_NAMED_PATHS:200]],
+        color="#bbbbbb",
+        linewidth=0.6,
+        zorder=0,
+    )
+    if alpha := fit.responses[0].stats["alpha"]:
+        ax.axvline(alpha, color=GREY, linestyle=":", label="This fit")
+    ax.set_xscale("log")
+    return finish(ax, "Penalty (alpha)", "Slope × the column's sd")
+
+
+def comparison(table: Any, *, ax: Axes | None = None) -> Axes:
+    """The table from `linbayes.compare`: log evidence below, leave-one-out error above.
+
+    The error's axis is reversed, so that for both, further right is better.
+
+    Examples
+    --------
+    >>> import linbayes as lb
+    >>> data = {"x": [0, 1, 2, 3, 4, 5, 6], "y": [9.1, 3.9, 1.2, 0.1, 0.9, 4.1, 8.8]}
+    >>> comparison(lb.compare(["y ~ x", "y ~ poly(x, 2)"], data)).get_xlabel()
+    'Log evidence (right is better)'
+    """
+    frame = to_polars(table)
+    if not {"formula", "log_evidence", "loo_rmse", "aic"} <= set(frame.columns):
+        raise InputError("This plot needs the table that linbayes.compare returns.")
+    measures = [
+        ("log_evidence", "Log evidence"),
+        ("loo_rmse", "Leave-one-out RMSE"),
+        ("aic", "AIC"),
+    ]
+    known = [
+        (frame[key].to_numpy(), key, name)
+        for key, name in measures
+        if frame[key].is_not_nan().any()
+    ]
+    if not known:
+        raise InputError("These models have no evidence, leave-one-out error or AIC to compare.")
+    ax, places, handles = axes(ax, max(3.2, 2 + 0.3 * frame.height)), np.arange(frame.height), []
+    for at, (values, key, name) in enumerate(known[:2]):
+        target, shade = (ax.twiny(), ORANGE) if at else (ax, BLUE)
+        handles += target.plot(
+            values, places + 0.2 * at - 0.1 * (len(known) > 1), marker(at), color=shade, label=name
+        )
+        target.xaxis.set_major_locator(MaxNLocator(5))
+        if key != "log_evidence":
+            target.invert_xaxis()
+        if at:
+            target.set_xlabel(name)
+            target.spines["right"].set_visible(False)
+    ax.set_yticks(places, [label(formula) for formula in frame["formula"]])
+    ax.set_ylim(frame.height - 0.5, -0.5)
+    ax.grid(axis="y", color="#e5e5e5")
+    return finish(ax, f"{known[0][2]} (right is better)", "", legend=handles)

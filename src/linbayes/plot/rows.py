@@ -1,0 +1,150 @@
+"""A thinned copy of the data to draw, and made-up rows to evaluate a model on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.arrays import Rows
+from linbayes.core.columns import Categories, Chunk, resolve_name
+from linbayes.errors import InputError
+from linbayes.formula.design import Design
+from linbayes.formula.evaluate import is_categorical
+from linbayes.model.model import Model
+from linbayes.model.prediction import Request
+from linbayes.model.scoring import labelled_rows
+from linbayes.model.state import State
+from linbayes.sources.opening import open_table
+from linbayes.sources.reading import Reading
+
+MOST_POINTS = 2000
+
+Columns = dict[str, Any]
+
+
+def state_of(model: object) -> State:
+    if not isinstance(model, Model):
+        raise InputError("This plot needs a model from linbayes.fit or linbayes.load.")
+    return model._state
+
+
+@dataclass(frozen=True)
+class _Drawn:
+    """The rows that drew the lowest tickets, which is a uniform sample however they are split."""
+
+    tickets: Any
+    columns: Columns
+
+    @staticmethod
+    def of(chunk: Chunk) -> _Drawn:
+        seed = [int(chunk.numbers[0]), *chunk.where.encode(errors="replace")]
+        tickets = np.random.default_rng(seed).random(len(chunk))
+        kept = np.sort(np.argsort(tickets)[:MOST_POINTS])
+        columns = {
+            name: np.array(values.labels, dtype=object)[values.codes]
+            if isinstance(values, Categories)
+            else values
+            for name, values in chunk.take(kept).columns.items()
+        }
+        return _Drawn(tickets[kept], columns)
+
+    def merge(self, other: _Drawn) -> _Drawn:
+        tickets = np.append(self.tickets, other.tickets)
+        kept = np.sort(np.argsort(tickets)[:MOST_POINTS])
+        return _Drawn(
+            tickets[kept],
+            {
+                name: np.append(values, other.columns[name])[kept]
+                for name, values in self.columns.items()
+            },
+        )
+
+
+@dataclass(frozen=True)
+class Thinned:
+    """Rows that are already thinned, so that several plots can share one pass over the data."""
+
+    columns: Columns
+
+
+def thinned(state: State, data: Any) -> Columns:
+    if isinstance(data, Thinned):
+        return data.columns
+    rows = labelled_rows(Request(state), open_table(data, Reading()))
+    drawn = rows.parts.fold(_Drawn.of, _Drawn.merge)
+    if drawn is None:
+        raise rows.none_left()
+    return drawn.columns
+
+
+def as_chunk(columns: Columns) -> Chunk:
+    def typed(values: Any) -> Any:
+        if values.dtype != object:
+            return values
+        labels, codes = np.unique(values, return_inverse=True)
+        return Categories(codes, tuple(labels))
+
+    n_rows = len(next(iter(columns.values())))
+    return Chunk(
+        {name: typed(values) for name, values in columns.items()}, np.arange(1, n_rows + 1)
+    )
+
+
+def continuous_columns(design: Design, sample: Columns) -> list[str]:
+    """The predictors that can be an axis: those with a basis first, then those with many values."""
+    factors = design.formula.factors()
+    coded = {
+        name
+        for f in factors
+        if f.op == "C" and is_categorical(f, design.kinds)
+        for name in f.columns()
+    }
+    curved = {name for f in factors if f.op in ("poly", "gauss", "sigmoid") for name in f.columns()}
+    distinct = {
+        name: len(np.unique(sample[name]))
+        for name, kind in design.predictors.items()
+        if kind in ("number", "date") and name not in coded
+    }
+    return sorted(
+        (n for n in distinct if distinct[n] > 1), key=lambda n: (n not in curved, distinct[n] < 8)
+    )
+
+
+def choose_axes(design: Design, sample: Columns, named: list[str | None]) -> list[str]:
+    usable = continuous_columns(design, sample)
+    if len(usable) < len(named):
+        raise InputError(
+            f"This plot needs {len(named)} numeric predictors that vary, and there are {len(usable)}."
+        )
+    chosen = [
+        name and resolve_name(name, dict.fromkeys(usable), " among the numeric predictors")
+        for name in named
+    ]
+    spare = iter(name for name in usable if name not in chosen)
+    return [name or next(spare) for name in chosen]
+
+
+def design_at(design: Design, sample: Columns, varied: Mapping[str, Any]) -> Rows:
+    """Design rows with some columns varied, and the rest at their median or commonest value."""
+    n_rows = len(next(iter(varied.values())))
+
+    def typical(values: Any) -> Any:
+        if values.dtype != object:
+            return np.full(n_rows, np.sort(values)[len(values) // 2])
+        labels, counts = np.unique(values, return_counts=True)
+        return np.full(n_rows, labels[counts.argmax()], dtype=object)
+
+    held = {name: typical(sample[name]) for name in design.predictors if name not in varied}
+    return design.encode(as_chunk({**held, **varied}))[0]
+
+
+def held_note(design: Design, n_varied: int) -> str:
+    return "Other predictors at typical values" if len(design.predictors) > n_varied else ""
+
+
+def on_axis(design: Design, name: str, values: Any) -> Any:
+    """Days since 1970 go back to being dates."""
+    return (values * 86_400e3).astype("datetime64[ms]") if design.kinds[name] == "date" else values

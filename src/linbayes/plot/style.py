@@ -1,0 +1,90 @@
+"""Colours, fonts and labels that all plots share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from matplotlib import font_manager, rcParams
+from matplotlib.axes import Axes
+
+from linbayes.display.text import visible
+
+# Okabe and Ito's palette, which stays distinct under the common colour blindnesses.
+COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#F0E442")
+BLUE, ORANGE, GREY = COLOURS[0], COLOURS[1], "#666666"
+_MARKERS = "o^sDvP*X<"
+_DASHES = ("-", "--", "-.", ":")
+_CHINESE_FONTS = (
+    "Noto Sans CJK SC",
+    "Noto Sans CJK JP",
+    "Noto Sans SC",
+    "Source Han Sans SC",
+    "PingFang SC",
+    "Hiragino Sans GB",
+    "Heiti TC",
+    "Microsoft YaHei",
+    "SimHei",
+    "WenQuanYi Micro Hei",
+    "WenQuanYi Zen Hei",
+    "Arial Unicode MS",
+)
+
+
+def colour(at: int) -> str:
+    return COLOURS[at % len(COLOURS)]
+
+
+def marker(at: int) -> str:
+    return _MARKERS[at % len(_MARKERS)]
+
+
+def line_style(at: int) -> dict[str, Any]:
+    return {"color": colour(at), "linestyle": _DASHES[at // len(COLOURS) % len(_DASHES)]}
+
+
+def label(text: object, most: int = 36) -> str:
+    """A user's text, shortened, and kept from being read as mathematics or hidden from a legend."""
+    shown = visible(str(text))
+    if len(shown) > most:
+        shown = f"{shown[: most // 2]}…{shown[1 - most // 2 :]}"
+    return " " * shown.startswith("_") + shown.replace("$", r"\$")
+
+
+@cache
+def _chinese_font() -> list[str]:
+    installed = {font.name for font in font_manager.fontManager.ttflist}
+    return [name for name in _CHINESE_FONTS if name in installed][:1]
+
+
+def axes(ax: Axes | None, height: float = 4.2) -> Axes:
+    if ax is not None:
+        return ax
+    from matplotlib import pyplot
+
+    return pyplot.figure(figsize=(6.4, height), layout="constrained").add_subplot()
+
+
+def finish(ax: Axes, x: str, y: str, title: str = "", legend: Sequence[Any] | None = None) -> Axes:
+    """The legend goes under the axes, where it can't hide any data."""
+    family = [*rcParams["font.family"], *_chinese_font()]
+    ax.set_xlabel(x, family=family)
+    ax.set_ylabel(y, family=family)
+    ax.set_title(title, family=family, loc="left", fontsize="medium")
+    ax.tick_params(labelfontfamily=family)
+    ax.spines[["top", "right"]].set_visible(False)
+    handles = list(ax.get_legend_handles_labels()[0] if legend is None else legend)[:15]
+    if handles:
+        longest = max(len(str(handle.get_label())) for handle in handles)
+        ax.legend(
+            handles=handles,
+            prop={"family": family, "size": "small"},
+            frameon=False,
+            loc="upper center",
+            bbox_to_anchor=(0.5, 0),
+            borderaxespad=4,
+            columnspacing=1.2,
+            ncols=max(1, min(48 // (longest + 6), 4)) if longest > 22 or len(handles) > 2 else 2,
+        )
+    return ax

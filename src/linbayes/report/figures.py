@@ -1,0 +1,168 @@
+"""The plots that suit a model, each with a caption that says how to read it."""
+
+from __future__ import annotations
+
+import base64
+import io
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from linbayes import plot
+from linbayes.core.decision.loss import Loss, cost_columns
+from linbayes.core.linear.fit import LinearFit
+from linbayes.errors import InputError
+from linbayes.model.model import Model
+from linbayes.plot import rows
+from linbayes.plot.estimates import MOST_TERMS
+from linbayes.plot.style import BLUE, GREY, colour, finish, label
+from linbayes.sources.tables import Table
+
+Drawing = tuple[str, str, Callable[..., Axes]]
+
+
+@dataclass(frozen=True)
+class Picture:
+    title: str
+    caption: str
+    source: str
+
+
+def pictures(model: Model, table: Table, loss: Loss | None, level: float) -> Iterator[Picture]:
+    state = model._state
+    sample = rows.thinned(state, table)
+    few = rows.Thinned(sample)
+    axes = rows.continuous_columns(state.design, sample)
+    fixed_loss = None if loss is None or cost_columns(loss) else loss
+    drawings: list[Drawing] = [
+        (
+            "Class means" if state.name in ("gaussian", "lda", "qda") else "Coefficients",
+            "Each mark is an estimate in its own column's units, and each line is its interval.",
+            partial(plot.coefficients, model, level=level),
+        ),
+        *(
+            (
+                f"The fit along {name}",
+                "Bands show what the model is unsure of.",
+                partial(plot.curve, model, few, name, level=level),
+            )
+            for name in axes[:2]
+        ),
+        *(
+            _for_classes(model, table, few, fixed_loss)
+            if model.classes
+            else _for_regression(model, few)
+        ),
+    ]
+    n_terms = min(state.design.layout.n_slopes, MOST_TERMS)
+    for at, (title, caption, draw) in enumerate(drawings):
+        try:
+            yield Picture(
+                title, caption, _render(draw, 4.0 if at else max(4.0, 1.2 + 0.28 * n_terms))
+            )
+        except InputError:  # the plot doesn't suit this model, and says so itself
+            continue
+
+
+def _for_regression(model: Model, few: rows.Thinned) -> list[Drawing]:
+    return [
+        (
+            "Observed against fitted",
+            "A perfect fit would lie on the dashed line.",
+            partial(_observed, model, few),
+        ),
+        (
+            "Residuals",
+            "A curve or a funnel here means that the model misses something.",
+            partial(plot.residuals, model, few),
+        ),
+        (
+            "Regularisation path",
+            "How each slope shrinks as the penalty grows.",
+            partial(plot.path, model),
+        ),
+    ]
+
+
+def _for_classes(model: Model, table: Table, few: rows.Thinned, loss: Loss | None) -> list[Drawing]:
+    return [
+        (
+            "Decision regions",
+            "Shading is the choice that the model makes at each point.",
+            partial(plot.regions, model, few, loss=loss),
+        ),
+        (
+            "Class densities",
+            "Vertical lines are where the choice changes.",
+            partial(plot.densities, model, loss=loss),
+        ),
+        (
+            "Calibration",
+            "Probabilities can be believed where the intervals reach the dashed line.",
+            partial(plot.calibration, model, table),
+        ),
+        (
+            "Probabilities by true class",
+            "The less the classes overlap, the better they can be told apart.",
+            partial(_probabilities, model, few),
+        ),
+        (
+            "Loss against threshold",
+            "What each threshold would have cost on these rows.",
+            partial(plot.thresholds, model, table, loss),
+        ),
+    ]
+
+
+def _observed(model: Model, few: rows.Thinned, ax: Axes) -> Axes:
+    design, fit, chunk = model._state.design, model._state.fit, rows.as_chunk(few.columns)
+    assert isinstance(fit, LinearFit)
+    fitted, name = fit.predict(design.encode(chunk)[0])[:, 0], label(design.layout.outcomes[0], 24)
+    ax.scatter(fitted, design.response(chunk)[:, 0], s=12, color=BLUE, alpha=0.6, linewidths=0)
+    ax.axline((fitted[0], fitted[0]), slope=1, color=GREY, linestyle="--", linewidth=1)
+    return finish(ax, f"Fitted {name}", f"Observed {name}")
+
+
+def _probabilities(model: Model, few: rows.Thinned, ax: Axes) -> Axes:
+    design, fit, chunk = model._state.design, model._state.fit, rows.as_chunk(few.columns)
+    assert not isinstance(fit, LinearFit)
+    proba, truth = np.exp(fit.log_proba(design.encode(chunk)[0])), design.response(chunk)
+    binary = len(design.classes) == 2
+    for at, name in enumerate(design.classes[:8]):
+        values = proba[truth == at, 1 if binary else at]
+        ax.hist(
+            values,
+            np.linspace(0, 1, 21).tolist(),
+            histtype="step",
+            linewidth=2,
+            color=colour(at),
+            label=label(name, 22),
+        )
+    return finish(
+        ax,
+        f"Stated probability of {label(design.classes[1], 16) if binary else 'the true class'}",
+        "Rows",
+    )
+
+
+def _render(draw: Callable[..., Any], height: float) -> str:
+    # Text stays text, so the reader's browser supplies the glyphs that this system may lack.
+    settings: Any = {
+        "svg.fonttype": "none",
+        "svg.hashsalt": "linbayes",
+        "font.size": 11,
+        "text.usetex": False,
+    }
+    with rc_context(settings), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure, image = Figure(figsize=(5.0, height), layout="constrained"), io.BytesIO()
+        draw(ax=figure.add_subplot())
+        figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
