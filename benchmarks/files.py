@@ -29,7 +29,7 @@ d = pd.read_parquet({path!r}); {model}.fit(d.drop(columns=["y", "c"]), d[{respon
 """
 DASK_ML = """
 import dask.dataframe as dd; from dask_ml.linear_model import *
-d = dd.read_parquet({path!r}, split_row_groups=10)
+d = dd.read_parquet({path!r}, split_row_groups=10).persist()
 x, y = d.drop(columns=["y", "c"]).to_dask_array(True).persist(), d[{response!r}].to_dask_array(True).persist()
 {model}(solver="newton", C=1e9).fit(x, y)
 """

@@ -63,11 +63,11 @@ def run() -> None:
         seconds(lambda: sk.RidgeCV().fit(x, y)),
         10,
     )
-    grid = np.geomspace(1e-3, 1e6, 19)
+    grid = np.geomspace(1e-3, 1e6, 13)
     row(
         'Ridge, `alpha="loo"`',
         ours,
-        "RidgeCV, 19 alphas as ours tries",
+        "RidgeCV, 13 alphas as ours tries",
         seconds(lambda: sk.RidgeCV(grid).fit(x, y)),
         10,
     )

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import tempfile
+from itertools import pairwise
 
 import dask
 import dask.array as da
@@ -45,7 +46,7 @@ def client():
 
 
 def pieces(data=DATA):
-    return [data[start:stop] for start, stop in zip(EDGES, EDGES[1:], strict=False)]
+    return [data[start:stop] for start, stop in pairwise(EDGES)]
 
 
 def dask_frame(read=lambda piece: piece):
@@ -151,7 +152,7 @@ def test_without_the_extra_the_message_says_how_to_install_it(monkeypatch):
 @pytest.mark.parametrize("model", ["logistic", "ols", "bayes-linear"])
 def test_a_csv_is_parsed_once_and_the_spill_has_no_name(model, tmp_path, monkeypatch):
     DATA.write_csv(tmp_path / "a.csv")
-    parse, parsed = delimited.Dialect.parse, []
+    parse, parsed = delimited.Dialect.by_polars, []
 
     def counting(self, run, *arguments, **options):
         parsed.append(len(run))
@@ -160,7 +161,7 @@ def test_a_csv_is_parsed_once_and_the_spill_has_no_name(model, tmp_path, monkeyp
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setattr(delimited, "_run_size", lambda _: 3000)
-    monkeypatch.setattr(delimited.Dialect, "parse", counting)
+    monkeypatch.setattr(delimited.Dialect, "by_polars", counting)
     lb.fit(formula_for(model, "poly(scale(a), 3) + g"), tmp_path / "a.csv", model)
     assert len(parsed) > 5
     assert sum(parsed) < (tmp_path / "a.csv").stat().st_size

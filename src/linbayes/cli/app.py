@@ -29,7 +29,7 @@ class _Commands(click.Group):
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(lb.__version__, prog_name="linbayes", message="%(prog)s %(version)s")
-def main() -> None:
+def commands() -> None:
     """From a table to a posterior, to honest predictions, to the decision that costs least.
 
     DATA is a CSV, TSV, Parquet or Excel file, a quoted pattern such as "2026-*.csv", or "-" for
@@ -69,7 +69,7 @@ def _show(model: Any, level: float, as_json: bool, output: str | None = None) ->
         tell(f"Saved the model to {output}")
 
 
-@main.command()
+@commands.command()
 @click.argument("data")
 @click.argument("formula")
 @click.option("-o", "--output", metavar="MODEL.json", help="Save the model.")
@@ -103,7 +103,7 @@ def fit(
     _show(model, level, as_json, output)
 
 
-@main.command()
+@commands.command()
 @click.argument("model_file", metavar="MODEL")
 @click.argument("data")
 @click.option(
@@ -153,7 +153,7 @@ def predict(
             write_table(frames, output)
 
 
-@main.command()
+@commands.command()
 @click.argument("model_file", metavar="MODEL")
 @click.argument("data")
 @click.option(
@@ -183,7 +183,7 @@ def update(
         tell("The new model was not saved. Add -o to keep it.")
 
 
-@main.command()
+@commands.command()
 @click.argument("model_file", metavar="MODEL")
 @click.argument("data")
 @options.as_json
@@ -228,7 +228,7 @@ def evaluate(
         click.echo(describe_evaluation(scores, model._state.design.layout.outcomes))
 
 
-@main.command()
+@commands.command()
 @click.argument("data")
 @click.argument("formulas", nargs=-1, required=True)
 @options.as_json
@@ -262,7 +262,7 @@ def compare(
     )
 
 
-@main.command()
+@commands.command()
 @click.argument("model_file", metavar="MODEL")
 @options.as_json
 @options.level
@@ -271,7 +271,7 @@ def summary(model_file: str, as_json: bool, level: float) -> None:
     _show(lb.load(model_file), level, as_json)
 
 
-@main.command()
+@commands.command()
 @click.argument("model_file", metavar="MODEL")
 @click.argument("data")
 @click.option("-o", "--output", required=True, metavar="REPORT.html", help="The page to write.")
@@ -289,7 +289,7 @@ def report(model_file: str, data: str, output: str, **rest: Any) -> None:
     tell(f"Wrote the report to {output}")
 
 
-@main.command()
+@commands.command()
 @click.option(
     "--save", metavar="FOLDER", help="Write the examples' data here, to try the other commands on."
 )

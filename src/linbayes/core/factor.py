@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
-from scipy.linalg import lapack, svd
+from scipy.linalg import bandwidth, lapack, svd
 
 from linbayes.core.arrays import Array, Matrix, Vector, column_norms
 
@@ -18,8 +18,12 @@ def triangularise(*pieces: Array) -> Matrix:
         return np.zeros((0, n_columns))
     packed, *_ = lapack.dgeqrt(min(32, n_rows, n_columns), stacked, overwrite_a=True)
     factor = np.triu(packed[:n_columns])
-    factor *= np.where(factor.diagonal() < 0, -1.0, 1.0)[:, None]
+    factor *= np.copysign(1.0, factor.diagonal())[:, None]
     return factor
+
+
+def is_triangular(matrix: Matrix) -> bool:
+    return bool(bandwidth(matrix)[0] == 0) if matrix.size else True
 
 
 def cholesky(matrix: Matrix) -> Matrix | None:

@@ -13,7 +13,7 @@ from linbayes.core import doubled
 from linbayes.core.arrays import Indices, Matrix, Vector, column_norms, shifted
 from linbayes.core.block_factor import augmented_tiles, block_factor, choose_shift
 from linbayes.core.blocks import Block, Source
-from linbayes.core.factor import triangularise
+from linbayes.core.factor import is_triangular, triangularise
 from linbayes.errors import InputError
 
 MAX_COLUMNS = 10_000
@@ -63,7 +63,7 @@ class Moments:
 
     def triangular(self) -> Moments:
         """The same summary, with nothing left that resembles the rows."""
-        if not np.tril(self.factor[:, : len(self.factor)], -1).any():
+        if is_triangular(self.factor):
             return self
         return replace(self, factor=triangularise(self.factor))
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from linbayes.core.arrays import EPS, Mask, Matrix, Vector, column_norms, or_one, row_squares
-from linbayes.core.factor import invert, singular_decomposition, solve
+from linbayes.core.factor import invert, is_triangular, singular_decomposition, solve
 
 OUTSIDE = 1e-10
 """The share of a vector's square that must lie outside a span to count as outside."""
@@ -47,19 +47,19 @@ class Span:
 
     def least_squares(self, root: Matrix, target: Matrix) -> Matrix:
         """The solution that is shortest in scaled columns."""
-        if self.directions is None and _is_triangular(root):
+        if self.directions is None and _is_square_factor(root):
             return solve(root[: self.rank], target[: self.rank])
         return self.basis @ ((root @ self.basis).T @ target)
 
 
-def _is_triangular(root: Matrix) -> bool:
-    return len(root) >= root.shape[1] and not np.tril(root, -1).any()
+def _is_square_factor(root: Matrix) -> bool:
+    return len(root) >= root.shape[1] and is_triangular(root)
 
 
 def find_span(root: Matrix, offset: Vector) -> Span:
     n_columns = root.shape[1]
     norms, rounding = column_norms(root), rounding_norms(root, offset)
-    if _is_triangular(root) and (np.abs(root.diagonal()) > rounding).all():
+    if _is_square_factor(root) and (np.abs(root.diagonal()) > rounding).all():
         inverse = invert(root[:n_columns])
         with np.errstate(over="ignore", invalid="ignore"):
             lengths = np.sqrt(row_squares(inverse))

@@ -18,7 +18,9 @@ from threadpoolctl import ThreadpoolController
 T = TypeVar("T")
 U = TypeVar("U")
 
-_lock = threading.Lock()
+_WORKER_NAME = "linbayes-worker"
+# Re-entrant, because an abandoned pass lets go of BLAS whenever it is collected.
+_lock = threading.RLock()
 _holders = 0
 _found: list[int] = []
 
@@ -55,8 +57,22 @@ def serial_blas() -> Iterator[None]:
                     library.set_num_threads(threads)
 
 
+@cache
+def _pool(threads: int, process: int) -> ThreadPoolExecutor:
+    """Kept, since new threads take milliseconds to spread over the cores. A fork gets its own."""
+    return ThreadPoolExecutor(threads, _WORKER_NAME)
+
+
 def ordered_map(work: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
     """Apply `work` in threads and yield in order, reading only a little ahead."""
+    single = isinstance(items, list) and len(items) < 2
+    # A worker that waited for other workers could wait for ever.
+    if single or threading.current_thread().name.startswith(_WORKER_NAME):
+        return map(work, items)
+    return _threaded(work, items)
+
+
+def _threaded(work: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
     remaining = iter(items)
     head = deque(islice(remaining, 2))
     threads = thread_count() if len(head) == 2 else 1
@@ -66,10 +82,14 @@ def ordered_map(work: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
         yield from map(work, everything)
         return
     pending: deque[Future[U]] = deque()
-    with serial_blas(), ThreadPoolExecutor(threads) as pool:
-        for item in everything:
-            pending.append(pool.submit(work, item))
-            while pending and (len(pending) > threads or pending[0].done()):
+    with serial_blas():
+        try:
+            for item in everything:
+                pending.append(_pool(threads, os.getpid()).submit(work, item))
+                while pending and (len(pending) > threads or pending[0].done()):
+                    yield pending.popleft().result()
+            while pending:
                 yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+        finally:
+            for future in pending:
+                future.cancel()

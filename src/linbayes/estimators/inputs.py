@@ -116,7 +116,9 @@ def present_classes(y: Any, weight: Any) -> Labels:
         found = da.unique(y if weight is None else y[da.asarray(weight) > 0]).compute()
         return np.asarray(checked_labels(found))
     weight = checked_weights(weight, len(y))
-    classes: Labels = np.unique(y if weight is None else y[weight > 0])
+    y = y if weight is None else y[weight > 0]
+    small = y.dtype.kind == "i" and len(y) and 0 <= y.min() <= y.max() < 1000
+    classes: Labels = np.flatnonzero(np.bincount(y)).astype(y.dtype) if small else np.unique(y)
     if not len(classes):
         raise InputError("No rows are left: every weight is zero.")
     return classes

@@ -9,7 +9,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import IO, Any
@@ -17,6 +17,7 @@ from typing import IO, Any
 import polars as pl
 from charset_normalizer import from_bytes
 
+from linbayes.engine.threads import ordered_map
 from linbayes.errors import InputError
 from linbayes.sources.grid import (
     column_names,
@@ -49,23 +50,21 @@ class Dialect:
         lines = io.StringIO(text, newline=None)
         return csv.reader(lines, delimiter=self.separator, skipinitialspace=True)
 
-    def parse(self, run: bytes, floats: set[str], before: int, *, last: bool) -> pl.DataFrame:
-        """Typed by polars if it can be; else as text; else by the slower, more forgiving reader."""
-        header = self.separator.join(map(str, range(len(self.columns)))).encode() + b"\n"
-        attempts = () if self.spaced_quotes else (floats, set()) if floats else (floats,)
-        for typed in attempts:
-            schema = {
-                str(at): pl.Float64 if name in typed else pl.String
-                for at, name in enumerate(self.columns)
-            }
-            try:
-                raw = pl.read_csv(header + run, separator=self.separator, schema=schema)
-            except pl.exceptions.PolarsError:
-                continue
-            raw.columns = list(self.columns)
-            break
-        else:
-            raw = self.frame(self._strictly(run.decode(), before), before)
+    def by_polars(self, run: bytes, floats: set[str]) -> pl.DataFrame | None:
+        """With numbers typed if they are all plain, else as text. None if the rows are irregular."""
+        for typed in () if self.spaced_quotes else (floats, set()) if floats else (floats,):
+            schema = {name: pl.Float64 if name in typed else pl.String for name in self.columns}
+            with suppress(pl.exceptions.PolarsError):
+                return pl.read_csv(run, has_header=False, separator=self.separator, schema=schema)
+        return None
+
+    def finish(
+        self, run: bytes, raw: pl.DataFrame | None, before: int, *, last: bool
+    ) -> pl.DataFrame:
+        """What polars refused goes to a slower reader, which is more forgiving and names the row."""
+        if raw is None:
+            with reading_errors(self.name, self.encoding):
+                raw = self.frame(self._strictly(run.decode(), before), before)
         raw = without_empty_rows(raw, last=last)
         return without_footer(raw, self.name) if last else raw
 
@@ -151,8 +150,15 @@ class DelimitedFile:
             offset = sum(len(stream.readline()) for _ in range(dialect.n_lines_above))
 
             def read() -> bytes:
-                run = stream.read(_run_size(len(dialect.columns))) + stream.readline()
-                run = run if dialect.as_is else run.encode()
+                wanted = _run_size(len(dialect.columns))
+                if dialect.as_is:  # finding the line's end first saves copying the run
+                    start = file.tell()
+                    file.seek(start + wanted)
+                    wanted += len(file.readline())
+                    file.seek(start)
+                    run = file.read(wanted)
+                else:
+                    run = (stream.read(wanted) + stream.readline()).encode()
                 # An odd number of quotes means that a value with a line break has been cut.
                 open_quote = b'"' in run and run.count(b'"') % 2
                 extra = []
@@ -169,10 +175,12 @@ class DelimitedFile:
                 offset, run = offset + len(run), following
 
     def frames(self, columns: list[str], floats: set[str]) -> Iterator[pl.DataFrame]:
+        def parse(item: tuple[int, bytes, bool]) -> tuple[bytes, pl.DataFrame | None, bool]:
+            return item[1], self.dialect.by_polars(item[1], floats), item[2]
+
         before = 0
-        for _, run, last in self.runs():
-            with reading_errors(self.dialect.name, self.dialect.encoding):
-                raw = self.dialect.parse(run, floats, before, last=last)
+        for run, parsed, last in ordered_map(parse, self.runs()):
+            raw = self.dialect.finish(run, parsed, before, last=last)
             before += raw.height
             yield raw
 

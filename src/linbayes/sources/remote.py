@@ -15,7 +15,7 @@ from linbayes.engine.cluster import DaskParts, task
 from linbayes.engine.parts import Parts
 from linbayes.errors import InputError
 from linbayes.sources.convert import Converter
-from linbayes.sources.delimited import DelimitedFile, Dialect, reading_errors
+from linbayes.sources.delimited import DelimitedFile, Dialect
 from linbayes.sources.files import (
     SAMPLE_ROWS,
     ParquetFile,
@@ -85,11 +85,11 @@ def _range_chunk(
     before: int,
     last: bool,
 ) -> Chunk:
-    with open(path, "rb") as file, reading_errors(dialect.name, dialect.encoding):
+    with open(path, "rb") as file:
         file.seek(offset)
-        return converter.chunk(
-            dialect.parse(file.read(size), converter.plain_numbers, before, last=last), before
-        )
+        run = file.read(size)
+    parsed = dialect.by_polars(run, converter.plain_numbers)
+    return converter.chunk(dialect.finish(run, parsed, before, last=last), before)
 
 
 def _file_chunk(path: str, converter: Converter) -> Chunk | None:

@@ -71,7 +71,7 @@ def test_each_structure_against_scipy(width):
         close(model.predict_proba(x), softmax(logs + np.log([0.2, 0.3, 0.5]), axis=1), 1e-8)
         close(
             model.predict_proba(x, priors={2: 0.5, 1: 0.5, 0: 0}),
-            softmax(logs + [-np.inf, 0, 0], axis=1),
+            softmax(logs + np.array([-np.inf, 0, 0]), axis=1),
             1e-8,
         )
         close(model.mahalanobis(x) ** 2, 2 * ([d.logpdf(d.mean) for d in densities] - logs), 1e-8)

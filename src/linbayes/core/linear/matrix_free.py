@@ -13,9 +13,10 @@ from linbayes.core.blocks import Block, Source, weighted_sum
 from linbayes.core.linear.fit import LinearFit, ResponseFit
 from linbayes.core.moments import Moments, block_moments, column_moments, without_response
 from linbayes.core.notices import Notice
+from linbayes.engine.threads import serial_blas
 
 _WIDEST_SPARSE_FACTOR = 2000
-_TOLERANCE = 1e-11
+_TOLERANCE = 1e-10
 
 
 def is_too_wide(source: Source) -> bool:
@@ -99,6 +100,7 @@ def _products(
     return weighted_sum(residual**2, block.weight), pull.sum(), x.T @ pull
 
 
+@serial_blas()  # idle BLAS threads spin, and would take a core from the sparse products
 def ridge_by_passes(source: Source, alpha: float) -> LinearFit:
     problem = WideProblem.of(source)
     solved = [_conjugate_gradients(problem, alpha, at) for at in range(len(source.layout.outcomes))]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 
 import numpy as np
@@ -22,12 +23,14 @@ def needs_refining(
     condition = problem.span.condition
     reach = np.sqrt(row_squares(problem.layout.raw(basis, problem.centre)))
     signal = column_norms(problem.root) @ np.abs(slopes)
-    error = EPS * reach * (signal + condition * np.sqrt(rss))
-    if problem.moments.n_rows * len(raw) <= _CHEAP_CELLS or problem.layout.recoding is not None:
-        error[0] += EPS * np.abs(problem.centre) @ np.abs(slopes)
-        return bool((error > 3e-14 * np.abs(raw)).any())
-    standard_error = reach * np.sqrt(rss / problem.n)
-    return condition > 1e3 or bool((error > 1e-10 * np.maximum(abs(raw), standard_error)).any())
+    error = EPS * reach * (signal + condition * math.sqrt(rss))
+    error[0] += EPS * np.abs(problem.centre) @ np.abs(slopes)
+    cheap = problem.moments.n_rows * len(raw) <= _CHEAP_CELLS
+    if problem.layout.recoding is not None or condition > (100 if cheap else 1000):
+        return True
+    # A coefficient that is lost in its own standard error has no digits worth keeping.
+    size = np.maximum(np.abs(raw), reach * math.sqrt(rss / problem.n))
+    return bool((error > (2e-13 if cheap else 1e-10) * size).any())
 
 
 def refine(
@@ -58,9 +61,12 @@ def refine(
 
 
 def _uncentre(high: Vector, low: Vector, centre: Vector) -> _Doubled:
-    factors = np.append(1.0, -centre)
-    total, error = doubled.dot(factors[:, None], high)
-    return np.append(total, high[1:]), np.append(error + factors @ low, low[1:])
+    products, errors = doubled.multiply(-centre, high[1:])
+    parts = [high[0], low[0] + errors.sum() - centre @ low[1:], *products.tolist()]
+    high, low = high.copy(), low.copy()
+    high[0] = math.fsum(parts)
+    low[0] = math.fsum([*parts, -high[0]])
+    return high, low
 
 
 def _centre_gradient(gradient: _Doubled, centre: Vector) -> Vector:

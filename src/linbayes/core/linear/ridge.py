@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from linbayes.core import checks
-from linbayes.core.arrays import Matrix, Vector, row_squares
+from linbayes.core.arrays import Vector, row_squares
 from linbayes.core.blocks import Block, Source
 from linbayes.core.factor import invert, solve, triangularise
 from linbayes.core.layout import Layout
@@ -133,7 +133,7 @@ def _choose(source: Source, problem: Problem) -> tuple[float, PenaltyPath | None
     if not small:
         # Generalised cross-validation needs no rows, and tells where to look closely.
         near = grid[np.argmin(_generalised_error(problem, spectrum, np.exp(grid)))]
-        grid = np.unique(np.append(grid[:: 2 * _GRID // 3], near + np.linspace(-1.5, 1.5, 7)))
+        grid = np.unique(np.append(grid[::_GRID], near + np.linspace(-1.0, 1.0, 5)))
     errors = errors_at(grid)
     path = PenaltyPath(np.exp(grid), None, errors)
     for _ in range(3 if small else 2):
@@ -184,17 +184,20 @@ def _press(
     alphas: Vector,
     block: Block,
 ) -> tuple[Vector]:
-    inverse = (spectrum.values > 0)[:, None] / (spectrum.values[:, None] ** 2 + alphas)
-    paths: list[Matrix] = [inverse * (spectrum.values * p)[:, None] for p in spectrum.projections.T]
+    inverse = (spectrum.values > 0) / (spectrum.values**2 + alphas[:, None])
+    paths = [inverse * (spectrum.values * projection) for projection in spectrum.projections.T]
     press = np.zeros(len(alphas))
     for span, x in block.dense_tiles():
         weight = block.weight_of(span)
-        z = (x - centre) @ spectrum.basis
-        residuals = [
-            (block.y[span, at] - means[at])[:, None] - z @ path for at, path in enumerate(paths)
-        ]
-        slack = 1 - removed_weight(weight, weight_type) * (np.square(z, out=z) @ inverse + lead)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            squares = sum((residual / slack) ** 2 for residual in residuals)
-        press += (np.ones(len(x)) if weight is None else weight) @ squares
+        z = ((x - centre) @ spectrum.basis).T
+        fits = [path @ z for path in paths]
+        slack = inverse @ np.square(z, out=z)
+        slack += lead
+        slack *= -np.transpose(removed_weight(weight, weight_type))
+        slack += 1.0
+        for at, errors in enumerate(fits):
+            errors -= block.y[span, at] - means[at]
+            with np.errstate(divide="ignore", invalid="ignore"):
+                errors /= slack
+                press += row_squares(errors) if weight is None else errors**2 @ weight
     return (press,)

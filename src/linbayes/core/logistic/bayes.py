@@ -20,7 +20,7 @@ from linbayes.core.logistic.frequentist import require_two_classes
 from linbayes.core.logistic.likelihood import Likelihood, needed_shift
 from linbayes.core.logistic.objective import Objective
 from linbayes.core.logistic.scores import class_coding
-from linbayes.core.logistic.solvers import History, newton, scaled_descent
+from linbayes.core.logistic.solvers import History, Optimum, newton, scaled_descent
 from linbayes.core.logistic.start import Tally, draw_sample, sampled_start
 from linbayes.core.moments import Moments, column_moments, summarise, without_response
 from linbayes.core.notices import Notice
@@ -74,14 +74,17 @@ class BayesLogistic:
             none = np.zeros_like(point)  # the prior already steadies the sample
             point = sampled_start(objective, point, sample, none, tally, history, _TOLERANCE, 200)
         method = self._choose_method(tally, len(point))
-        mode = newton(objective, point, history, 1e-3 if method == "ep" else _TOLERANCE, 200)
-        assert mode.factor is not None
-        point, factor = mode.point, mode.factor
-        evidence = -mode.found.value - log_determinant(factor) / 2
+        # Expectation propagation only needs to start within about an sd of the mode.
+        tol = 1 / math.sqrt(1 + tally.weights.sum()) if method == "ep" else _TOLERANCE
+        mode = newton(objective, point, history, tol, 200)
+        point, factor, evidence = _laplace(mode)
         notices = convergence_notices(history, mode.converged)
         if method == "ep":
             settled = propagate(source, centre, prior, point, factor)
             if settled is None:
+                point, factor, evidence = _laplace(
+                    newton(objective, point, history, _TOLERANCE, 200)
+                )
                 text = 'Expectation propagation did not settle, so method="corrected" was used.'
                 method, notices = "corrected", [*notices, Notice("convergence", text)]
             else:
@@ -188,6 +191,11 @@ class BayesLogistic:
             (notice, *convergence_notices(history, mode.converged)),
             why,
         )
+
+
+def _laplace(mode: Optimum) -> tuple[Vector, Matrix, float]:
+    assert mode.factor is not None
+    return mode.point, mode.factor, -mode.found.value - log_determinant(mode.factor) / 2
 
 
 def _for_each_score(root: Matrix, n_scores: int) -> Matrix:

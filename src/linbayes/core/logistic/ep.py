@@ -18,7 +18,7 @@ from linbayes.core.factor import damped_cholesky, invert, log_determinant
 from linbayes.core.logistic.fit import Gaussian
 from linbayes.core.logistic.quadrature import log_mean_power, log_mean_sigmoid
 
-_TOLERANCE = 1e-4  # in posterior sds
+_TOLERANCE = 1e-3  # for the last change, in posterior sds; what it leaves is smaller still
 _MOST_PASSES = 300
 
 Sites = dict[int, Matrix]
@@ -30,7 +30,6 @@ class _Sweep:
     precision: Matrix
     pull: Vector
     log_scale: float
-    mismatch: float
     sites: Sites
 
     def merge(self, other: _Sweep) -> _Sweep:
@@ -38,7 +37,6 @@ class _Sweep:
             self.precision + other.precision,
             self.pull + other.pull,
             self.log_scale + other.log_scale,
-            max(self.mismatch, other.mismatch),
             self.sites | other.sites,
         )
 
@@ -58,14 +56,17 @@ def propagate(
         sweep = signed.fold(partial(_sweep, mean, inverse, sites, damping), _Sweep.merge)
         sites = sweep.sites
         sweep.precision.flat[:: len(mean) + 1] += 1.0
+        stretch = inverse.T @ sweep.precision @ inverse - np.eye(len(mean))
         factor = damped_cholesky(sweep.precision)
         inverse = invert(factor)
-        mean = inverse @ (sweep.pull @ inverse)
-        if sweep.mismatch < _TOLERANCE:
+        before, mean = mean, inverse @ (sweep.pull @ inverse)
+        move = factor @ (mean - before)
+        change = math.sqrt(move @ move + np.vdot(stretch, stretch)) / damping
+        if change < _TOLERANCE:
             return mean, factor, sweep.log_scale + (sweep.pull @ mean - log_determinant(factor)) / 2
         # Rows that share a rare column overshoot together, and shorter steps cure that.
-        damping = max(damping / 2, 0.02) if sweep.mismatch > last else min(damping * 1.1, 1.0)
-        last = sweep.mismatch
+        damping = max(damping / 2, 0.02) if change > last else min(damping * 1.1, 1.0)
+        last = change
     return None
 
 
@@ -90,15 +91,13 @@ def _sweep(point: Vector, inverse: Matrix, sites: Sites, damping: float, block: 
         pull = wrong + precision * mean
     remaining = np.maximum(1 - precision * variance, 1e-12)
     cavity_mean, cavity_variance = (mean - pull * variance) / remaining, variance / remaining
-    tilted = log_mean_sigmoid(cavity_mean, cavity_variance)
+    tilted = log_mean_sigmoid(cavity_mean, cavity_variance, rough=True)
     if isinstance(power, np.ndarray) and (part := power < 1).any():
         tilted[:, part] = log_mean_power(cavity_mean[part], cavity_variance[part], power[part])
     log_mass, slope, bend = tilted
     narrowing = np.maximum(1 - bend * cavity_variance, 1e-12)
     precision_step = np.maximum(bend, 0.0) / narrowing - precision
     pull_step = (slope + cavity_mean * bend) / narrowing - pull
-    off_centre = np.abs(pull_step - precision_step * mean) * np.sqrt(variance)
-    mismatch = ((off_centre + np.abs(precision_step) * variance) * copies).max()
     precision, pull = precision + damping * precision_step, pull + damping * pull_step
 
     widening = 1 + precision * cavity_variance
@@ -111,6 +110,5 @@ def _sweep(point: Vector, inverse: Matrix, sites: Sites, damping: float, block: 
         (z.T * (copies * precision)) @ z,
         (copies * (pull - precision * offset)) @ z,
         float(log_scale),
-        float(mismatch),
         {block.first: np.array([precision, pull])},
     )

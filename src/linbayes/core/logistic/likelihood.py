@@ -100,7 +100,7 @@ class _Pass:
         n_pairs = len(self.coding) * (len(self.coding) - 1) // 2
         grams = np.zeros((n_pairs * hessian, size, size))
         slopes = np.ascontiguousarray(coefficients[:, 1:].T)
-        cells = max(2 * TILE_CELLS, 2 * size**2 * hessian) if hessian else 4 * TILE_CELLS
+        cells = max(2 * TILE_CELLS, 2 * size**2 * hessian)
         width = 0 if self.root is None else self.root.shape[1] * len(coefficients)
         with np.errstate(invalid="ignore", over="ignore"):
             for span, tile in block.tiles(cells, width=width):

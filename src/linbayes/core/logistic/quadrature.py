@@ -18,20 +18,23 @@ def _hermite(n: int) -> tuple[Vector, Vector]:
 # A narrow Gaussian is integrated against the logistic function. For a wide one the roles swap:
 # E σ(a) = P(t < a) for logistic t, so the Gaussian's distribution function is integrated over t.
 _TIGHT, _NARROW = 0.25, 1.5
-_FEW, _MANY = _hermite(7), _hermite(32)
+_FEW, _SOME, _MANY = _hermite(7), _hermite(16), _hermite(32)
 _T = np.arange(-46.0, 30.0, 0.7)
 _LOG_T_WEIGHTS = log_softmax(log_expit(_T) + log_expit(-_T))
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 
 
-def log_mean_sigmoid(mean: Vector, variance: Vector) -> Matrix:
-    """Three rows: log E σ(a), its derivative in the mean, and minus its second derivative."""
+def log_mean_sigmoid(mean: Vector, variance: Vector, *, rough: bool = False) -> Matrix:
+    """Three rows: log E σ(a), its derivative in the mean, and minus its second derivative.
+
+    The error is about 1e-9, or 1e-6 if `rough`.
+    """
     # σ(a) = exp(a) σ(-a) turns the far left tail into a value that is not small.
     far = mean < -variance / 2
     centre = np.where(far, -mean - variance, mean)
     sd = np.sqrt(variance)
     widest = sd.max(initial=0.0)
-    rule = _FEW if widest <= _TIGHT else _MANY
+    rule = _SOME if rough else _FEW if widest <= _TIGHT else _MANY
     result = _over_gaussian(centre, sd, *rule)
     if widest > _NARROW:
         wide = sd > _NARROW

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from linbayes.core.arrays import Matrix, Vector
 from linbayes.core.factor import damped_cholesky, solve_gram
 from linbayes.core.logistic.objective import Evaluation, Objective
+from linbayes.engine.threads import serial_blas
 
 _ROUNDING = 1e-13  # of an objective, summed over many rows
 
@@ -126,13 +128,15 @@ def scaled_descent(
 ) -> Optimum:
     """`descend` in standardised columns, whose sums of squares are given. It needs no matrix."""
     diagonal = np.maximum(squares / 4 + objective.precision, np.finfo(float).tiny)
-    return descend(
-        objective,
-        start,
-        history,
-        tol,
-        max_steps,
-        precondition=lambda gradient: gradient / diagonal,
-        memory=memory,
-        rescale=True,
-    )
+    # Idle BLAS threads spin, and would take a core from the sparse products.
+    with serial_blas() if objective.likelihood.source.sparse else nullcontext():
+        return descend(
+            objective,
+            start,
+            history,
+            tol,
+            max_steps,
+            precondition=lambda gradient: gradient / diagonal,
+            memory=memory,
+            rescale=True,
+        )

@@ -13,7 +13,7 @@ from linbayes.core.factor import solve_gram
 from linbayes.core.logistic.objective import Objective
 from linbayes.core.logistic.solvers import History, descend, newton
 
-_ROWS_PER_COLUMN = 200
+_ROWS_PER_COLUMN = 300
 _MOST_PASSES = 20
 
 
@@ -79,7 +79,7 @@ def sampled_start(
         objective,
         rough.point,
         history,
-        tol,
+        5 * tol,  # its last step, which is free, gains a digit
         min(max_steps, _MOST_PASSES),
         precondition=partial(solve_gram, rough.factor),
         memory=_MOST_PASSES,
