@@ -5,19 +5,19 @@ import numpy as np
 
 import linbayes as lb
 
-rng = np.random.default_rng(3)
+rng = np.random.default_rng(7)
 
 
 def noisy_sine(n):
     x = np.linspace(0, 1, n)
-    return {"x": x, "y": np.sin(2 * np.pi * x) + rng.normal(0, 0.25, n)}
+    return {"x": x, "y": np.sin(2 * np.pi * x) + rng.normal(0, 0.2, n)}
 
 
-train, test = noisy_sine(14), noisy_sine(1000)
+train, test = noisy_sine(15), noisy_sine(1000)
 degrees = lb.compare([f"y ~ poly(x, {degree})" for degree in range(1, 10)], train)
 models = {
-    "Degree 11, least squares": lb.fit("y ~ poly(x, 11)", train, "ols"),
-    "Degree 11, ridge by leave-one-out": lb.fit("y ~ poly(x, 11)", train, "ridge", alpha="loo"),
+    "Degree 12, least squares": lb.fit("y ~ poly(x, 12)", train, "ols"),
+    "Degree 12, ridge by leave-one-out": lb.fit("y ~ poly(x, 12)", train, "ridge", alpha="loo"),
     "The degree with most evidence": lb.fit(
         degrees["formula"][degrees["log_evidence"].arg_max()], train
     ),

@@ -1,4 +1,4 @@
-"""A slow, plain posterior for logistic regression, which shares no code with the package."""
+"""Yardsticks that the tests and the accuracy benchmark share."""
 
 from types import SimpleNamespace
 
@@ -6,9 +6,40 @@ import numpy as np
 from scipy import optimize, stats
 from scipy.special import log_softmax, logsumexp, softmax
 
+import linbayes as lb
+
+
+def digits(found, certified):
+    errors = [
+        abs(a - float(b)) / (abs(float(b)) or 1) for a, b in zip(found, certified, strict=True)
+    ]
+    return -np.log10(max(*errors, 1e-15))
+
+
+def nist_formula(case):
+    terms = f"poly(x, {case['degree']})" if case["degree"] else "."
+    return f"y ~ {terms}{'' if case['intercept'] else ' - 1'}"
+
+
+def simulated_coverage(n, p, repeats, rng):
+    covered = []
+    for _ in range(repeats):
+        x = rng.normal(size=(n + 20, p))
+        y = 2 + x @ rng.normal(size=p) + rng.normal(size=n + 20)
+        lower, upper = lb.BayesianLinearRegression().fit(x[:n], y[:n]).predict_interval(x[n:]).T
+        covered.append((lower <= y[n:]) & (y[n:] <= upper))
+    return np.mean(covered)
+
+
+def spread_rows(x):
+    return np.linspace(0, len(x) - 1, 20).astype(int)
+
 
 def sampled_posterior(x, y, draws, seed=0):
-    """Adaptive importance sampling under the default prior. Coefficients are against class 0."""
+    """Adaptive importance sampling under the default logistic prior, with none of our code.
+
+    Coefficients are against class 0.
+    """
     z = np.column_stack([np.ones(len(x)), (x - x.mean(axis=0)) / x.std(axis=0)])
     others, size = y.max(), z.shape[1]
     variances = np.diag(np.append(10.0, np.full(size - 1, 2.5)) ** 2)
@@ -37,7 +68,6 @@ def sampled_posterior(x, y, draws, seed=0):
     return SimpleNamespace(
         mean=weights @ raw,
         sd=np.sqrt(weights @ (raw - weights @ raw) ** 2),
-        proba=np.tensordot(weights, np.exp(log_proba(points, z[:20])), 1).T,
+        proba=np.tensordot(weights, np.exp(log_proba(points, z[spread_rows(x)])), 1).T,
         log_evidence=logsumexp(logs) - np.log(draws),
-        effective_draws=1 / (weights @ weights),
     )

@@ -5,18 +5,13 @@ from scipy import stats
 from scipy.special import gammaln, logsumexp
 
 import linbayes as lb
+from tests.references import simulated_coverage
 from tests.support import close, regression
 
 
 @pytest.mark.parametrize(("n", "p"), [(6, 2), (10, 2), (30, 5), (30, 60)])
 def test_default_intervals_cover(n, p):
-    rng, covered = np.random.default_rng(n + p), []
-    for _ in range(700):
-        x = rng.normal(size=(n + 20, p))
-        y = 2 + x @ rng.normal(size=p) + rng.normal(size=n + 20)
-        lower, upper = lb.BayesianLinearRegression().fit(x[:n], y[:n]).predict_interval(x[n:]).T
-        covered.append((lower <= y[n:]) & (y[n:] <= upper))
-    assert 0.93 <= np.mean(covered) <= 0.97
+    assert 0.93 <= simulated_coverage(n, p, 700, np.random.default_rng(n + p)) <= 0.97
 
 
 def by_brute_force(x, y, new, scale=None):

@@ -4,19 +4,8 @@ import pytest
 import statsmodels.api as sm
 
 import linbayes as lb
+from tests.references import digits, nist_formula
 from tests.support import BAMBOO, cases, close, r_cases, regression, shared
-
-
-def digits(found, certified):
-    errors = [
-        abs(a - float(b)) / (abs(float(b)) or 1) for a, b in zip(found, certified, strict=True)
-    ]
-    return -np.log10(max(*errors, 1e-15))
-
-
-def nist_formula(case):
-    terms = f"poly(x, {case['degree']})" if case["degree"] else "."
-    return f"y ~ {terms}{'' if case['intercept'] else ' - 1'}"
 
 
 @pytest.mark.parametrize("case", cases("nist/certified.json", lambda sets: list(sets.values())))

@@ -8,7 +8,7 @@ from scipy.special import expit, log_expit, logsumexp, softmax
 import linbayes as lb
 from linbayes.core.logistic.check import smooth_weights
 from linbayes.core.logistic.quadrature import log_mean_power, log_mean_sigmoid, mean_log_loss
-from tests.references import sampled_posterior
+from tests.references import sampled_posterior, spread_rows
 from tests.support import cases, classification, close, shared, table
 
 BAYES = cases("real/reference.json", lambda reference: reference["bayes_logistic"])
@@ -99,7 +99,7 @@ def test_multinomial_against_importance_sampling():
     model = lb.BayesianLogisticRegression().fit(x, y)
     truth = sampled_posterior(x, y, 60_000)
     close((model.coefficients()["estimate"] - truth.mean) / truth.sd, 0, 0, 0.03)
-    close(model.predict_proba(x[:20]), truth.proba, 0, 0.003)
+    close(model.predict_proba(x[spread_rows(x)]), truth.proba, 0, 0.003)
     close(model.log_evidence_, truth.log_evidence, 0, 0.1)
 
 

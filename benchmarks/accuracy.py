@@ -1,0 +1,95 @@
+"""Errors against certified values, long importance sampling and simulation."""
+
+import json
+
+import numpy as np
+import polars as pl
+
+import linbayes as lb
+from benchmarks.harness import columns, labels
+from tests.references import (
+    digits,
+    nist_formula,
+    sampled_posterior,
+    simulated_coverage,
+    spread_rows,
+)
+from tests.support import SHARED
+
+PIMA = ["npreg", "glu", "bp", "skin", "bmi", "ped", "age"]
+PROBLEMS = [
+    ("pima_tr", "type", PIMA),
+    ("mtcars", "am", ["hp", "wt"]),
+    ("iris", "Species", ["Sepal.Width"]),
+    ("birthwt", "race", ["age", "lwt", "smoke", "bwt"]),
+    ("fgl", "type", ["RI", "Na", "Mg", "Al"]),
+    ("iris", "Species", ["Sepal.Length", "Sepal.Width", "Petal.Length", "Petal.Width"]),
+]
+
+
+def nist() -> None:
+    print("| NIST set | Digits in the coefficients | In their standard errors |\n|---|---|---|")
+    for name, case in json.loads((SHARED / "nist" / "certified.json").read_text()).items():
+        found = lb.fit(nist_formula(case), SHARED / "nist" / case["file"], "ols").coefficients()
+        print(
+            f"| {name} | {digits(found['estimate'], case['coef']):.1f} | {digits(found['std_error'], case['stderr']):.1f} |"
+        )
+
+
+def posteriors() -> None:
+    print(
+        "\n| Data, classes, slopes | Method | Mean, in sds | Probability | Log evidence | The check says |"
+    )
+    print("|---|---|---|---|---|---|")
+    for file, response, predictors in PROBLEMS:
+        data = pl.read_csv(SHARED / "real" / f"{file}.csv", infer_schema_length=None)
+        x, y = data[predictors].to_numpy(), np.unique(data[response], return_inverse=True)[1]
+        truth = sampled_posterior(x, y, 1_000_000)
+        for method in ["auto", "corrected", "laplace"] if y.max() == 1 else ["auto"]:
+            model = lb.BayesianLogisticRegression(method=method).fit(x, y)
+            mean = np.abs(
+                (model.coefficients()["estimate"].to_numpy() - truth.mean) / truth.sd
+            ).max()
+            proba = np.abs(model.predict_proba(x[spread_rows(x)]) - truth.proba).max()
+            print(
+                f"| {file}, {y.max() + 1}, {len(predictors)} | {model.stats_['method']} | {mean:.3f} | {proba:.4f} | "
+                f"{abs(model.log_evidence_ - truth.log_evidence):.3f} | {'trust' if model.check(x, y).reliable else 'do not trust'} |"
+            )
+
+
+def coverage() -> None:
+    print("\n| Rows, columns | Coverage of default 95% intervals |\n|---|---|")
+    rng = np.random.default_rng(0)
+    for n, p in [(6, 2), (10, 2), (30, 5), (30, 60)]:
+        print(f"| {n}, {p} | {simulated_coverage(n, p, 3000, rng):.1%} |")
+
+
+def drift() -> None:
+    print("\n| Ten updates | Drift of the means, in sds | Of the sds |\n|---|---|---|")
+    for n, classes, by_class in [
+        (200, 2, False),
+        (2000, 2, False),
+        (2000, 3, False),
+        (2000, 2, True),
+    ]:
+        x, z = columns(n, 8)
+        y, model = labels(z, classes), lb.BayesianLogisticRegression()
+        for rows in np.array_split(np.argsort(y) if by_class else np.arange(n), 10):
+            model.partial_fit(x[rows], y[rows], classes=range(classes))
+        found, batch = (
+            model.coefficients(),
+            lb.BayesianLogisticRegression().fit(x, y).coefficients(),
+        )
+        mean = ((found["estimate"] - batch["estimate"]) / batch["std_error"]).abs().max()
+        sd = (found["std_error"] / batch["std_error"] - 1).abs().max()
+        print(
+            f"| {n:,} x 8, {classes} classes{', sorted by class' * by_class} | {mean:.2f} | {sd:.1%} |"
+        )
+
+
+def run() -> None:
+    if SHARED.is_dir():
+        nist()
+        posteriors()
+    coverage()
+    drift()
