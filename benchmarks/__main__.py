@@ -16,7 +16,8 @@ def main() -> None:
         parser.error(f"there is no group {min(unknown)}")
     versions = ", ".join(f"{name} {version(name)}" for name in ("numpy", "scikit-learn", "polars"))
     print(
-        f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, {versions}"
+        f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, "
+        f"{versions}"
     )
     warnings.simplefilter("ignore")
     for group in groups:

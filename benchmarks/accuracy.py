@@ -32,13 +32,15 @@ def nist() -> None:
     for name, case in json.loads((SHARED / "nist" / "certified.json").read_text()).items():
         found = lb.fit(nist_formula(case), SHARED / "nist" / case["file"], "ols").coefficients()
         print(
-            f"| {name} | {digits(found['estimate'], case['coef']):.1f} | {digits(found['std_error'], case['stderr']):.1f} |"
+            f"| {name} | {digits(found['estimate'], case['coef']):.1f} | "
+            f"{digits(found['std_error'], case['stderr']):.1f} |"
         )
 
 
 def posteriors() -> None:
     print(
-        "\n| Data, classes, slopes | Method | Mean, in sds | Probability | Log evidence | The check says |"
+        "\n| Data, classes, slopes | Method | Mean, in sds | Probability | Log evidence | "
+        "The check says |"
     )
     print("|---|---|---|---|---|---|")
     for file, response, predictors in PROBLEMS:
@@ -52,8 +54,10 @@ def posteriors() -> None:
             ).max()
             proba = np.abs(model.predict_proba(x[spread_rows(x)]) - truth.proba).max()
             print(
-                f"| {file}, {y.max() + 1}, {len(predictors)} | {model.stats_['method']} | {mean:.3f} | {proba:.4f} | "
-                f"{abs(model.log_evidence_ - truth.log_evidence):.3f} | {'trust' if model.check(x, y).reliable else 'do not trust'} |"
+                f"| {file}, {y.max() + 1}, {len(predictors)} | {model.stats_['method']} | "
+                f"{mean:.3f} | {proba:.4f} | "
+                f"{abs(model.log_evidence_ - truth.log_evidence):.3f} | "
+                f"{'trust' if model.check(x, y).reliable else 'do not trust'} |"
             )
 
 
@@ -83,7 +87,8 @@ def drift() -> None:
         mean = ((found["estimate"] - batch["estimate"]) / batch["std_error"]).abs().max()
         sd = (found["std_error"] / batch["std_error"] - 1).abs().max()
         print(
-            f"| {n:,} x 8, {classes} classes{', sorted by class' * by_class} | {mean:.2f} | {sd:.1%} |"
+            f"| {n:,} x 8, {classes} classes{', sorted by class' * by_class} | {mean:.2f} | "
+            f"{sd:.1%} |"
         )
 
 

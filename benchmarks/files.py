@@ -30,7 +30,8 @@ d = pd.read_parquet({path!r}); {model}.fit(d.drop(columns=["y", "c"]), d[{respon
 DASK_ML = """
 import dask.dataframe as dd; from dask_ml.linear_model import *
 d = dd.read_parquet({path!r}, split_row_groups=10).persist()
-x, y = d.drop(columns=["y", "c"]).to_dask_array(True).persist(), d[{response!r}].to_dask_array(True).persist()
+x = d.drop(columns=["y", "c"]).to_dask_array(True).persist()
+y = d[{response!r}].to_dask_array(True).persist()
 {model}(solver="newton", C=1e9).fit(x, y)
 """
 
@@ -63,7 +64,8 @@ def run() -> None:
             str(folder / f) for f in ("tenth.csv", "whole.csv", "whole.parquet")
         )
         print(
-            f"{BLOCK_ROWS * BLOCKS:,} x {WIDTH}, {Path(whole).stat().st_size / 1e9:.2f} GB as CSV.\n"
+            f"{BLOCK_ROWS * BLOCKS:,} x {WIDTH}, {Path(whole).stat().st_size / 1e9:.2f} GB as "
+            f"CSV.\n"
         )
         print("| Command | Time | Peak memory |\n|---|---|---|")
         stream, _ = measure("polars streams the CSV", "-c", STREAM.format(path=whole))

@@ -82,7 +82,8 @@ def test_names_and_order_match_formulaic(terms):
 def test_arithmetic_follows_the_usual_precedence():
     a, b = DATA["a"].to_numpy(), DATA["b"].to_numpy()
     found = design(
-        'y ~ 0 + I(-a**2 + 2^-b / 3 * (a - b - 1)) + I((a > 2) * b) + I(b * (f == "v")) + I(center(log(a))**2)'
+        'y ~ 0 + I(-a**2 + 2^-b / 3 * (a - b - 1)) + I((a > 2) * b) + I(b * (f == "v")) + '
+        "I(center(log(a))**2)"
     )
     expected = [
         -(a**2) + 2**-b / 3 * (a - b - 1),

@@ -55,6 +55,13 @@ def test_other_frames(form):
     )
 
 
+def test_pandas_categories_keep_their_type_and_a_loss_may_go_by_position():
+    data = DATA.to_pandas().assign(c=lambda d: pd.Categorical((d["y"] > 0) * 5, [5, 0]))
+    found = lb.fit("c ~ a", data).predict(data, {0: {0: 0, 5: 1}, 5: {0: 1, 5: 0}})
+    assert list(found) == ["predicted", "p_5", "p_0", "action", "risk"]
+    assert set(found["predicted"]) == set(found["action"]) == {0, 5}
+
+
 def test_decisions_with_costs_by_row_priors_and_thresholds():
     model = lb.fit("c ~ a + b", DATA, "logistic")
     data = DATA.with_columns(pl.col("w").replace(0, None))

@@ -169,8 +169,8 @@ def test_suspicious_columns_get_a_message(tmp_path):
     with pytest.warns(lb.DataWarning, match="left out"):
         path = write(tmp_path / "a.csv", "name,x,y\na,1,2\nb,2,5\nc,3,5\nTotal,6,12\n")
         assert lb.fit("y ~ x", path, "ols").stats["n_rows"] == 3
-    with pytest.warns(lb.DataWarning, match='letter case: "Male" and "male"'):
-        lb.fit("y ~ g", {"y": [1, 2, 3, 5], "g": ["Male", "male", "Male", "male"]})
+    with pytest.warns(lb.DataWarning, match='letter case.*"Male" and "male" and "male."'):
+        lb.fit("y ~ g", {"y": [1, 2, 3, 5], "g": ["Male", "male", "Male", "male."]})
     with pytest.warns(lb.DataWarning, match="kept as a level"):
         path = write(tmp_path / "a.csv", "y,g\n1,NA\n2,EU\n3,NA\n5,EU\n")
         assert lb.fit("y ~ g", path).coefficients()["term"][1] == "g[T.NA]"

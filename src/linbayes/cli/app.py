@@ -90,15 +90,13 @@ def fit(
     output: str | None,
     as_json: bool,
     level: float,
-    workers: int | None,
-    scheduler: str | None,
     **rest: Any,
 ) -> None:
     """Fit a model, such as "y ~ age + poly(dose, 2) + site"."""
     if "~" in data and "~" not in formula and " " in data:
         raise InputError("The data comes first, and then the formula: linbayes fit DATA FORMULA")
     _protect(output, data)
-    with located(data, workers, scheduler) as rows:
+    with located(data, rest) as rows:
         model = lb.fit(formula, rows, **given(rest))
     _show(model, level, as_json, output)
 
@@ -169,14 +167,12 @@ def update(
     output: str | None,
     as_json: bool,
     level: float,
-    workers: int | None,
-    scheduler: str | None,
     **rest: Any,
 ) -> None:
     """Add new rows to a saved model."""
     model = lb.load(model_file)
     _protect(output, data)
-    with located(data, workers, scheduler) as rows:
+    with located(data, rest) as rows:
         model = model.update(rows, **given(rest))
     _show(model, level, as_json, output)
     if output is None:
@@ -203,8 +199,6 @@ def evaluate(
     as_json: bool,
     precision: float | None,
     recall: float | None,
-    workers: int | None,
-    scheduler: str | None,
     **rest: Any,
 ) -> None:
     """Score a model on rows whose response is known."""
@@ -212,8 +206,9 @@ def evaluate(
     from linbayes.sources.opening import open_table
     from linbayes.sources.reading import Reading
 
-    model, typed = lb.load(model_file), given(rest)
-    with located(data, workers, scheduler) as rows:
+    model = lb.load(model_file)
+    with located(data, rest) as rows:
+        typed = given(rest)
         table = open_table(rows, Reading.take_from(dict(typed)))
         if precision is not None or recall is not None:
             if "threshold" in typed:
@@ -239,14 +234,12 @@ def compare(
     data: str,
     formulas: Sequence[str],
     as_json: bool,
-    workers: int | None,
-    scheduler: str | None,
     **rest: Any,
 ) -> None:
     """Compare formulas on the same rows, by evidence and leave-one-out."""
     from linbayes.display.summary import Summary, Table
 
-    with located(data, workers, scheduler) as rows:
+    with located(data, rest) as rows:
         table = lb.compare(formulas, rows, **given(rest))
     if as_json:
         print_json(table.to_dicts())

@@ -69,7 +69,7 @@ def run_demo() -> None:
     model = lb.fit("status ~ age + marker", _patients(300, 2))
     click.echo(model.summary())
     _show("The loss", _loss_table())
-    decided = model.predict(_NEW, 0.95, loss=_LOSS, keep=list(_NEW))
+    decided = model.predict(_NEW, level=0.95, loss=_LOSS, keep=list(_NEW))
     _show(
         "The action of least risk",
         decided.select(*_NEW, "p_ill", "lower_ill", "upper_ill", "action", "risk"),

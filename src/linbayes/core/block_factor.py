@@ -113,7 +113,7 @@ def _finish_by_qr(block: Block, shift: Vector, upper: Matrix, order: Indices) ->
         for tile in _thin_tiles(block, shift, len(live)):
             residual = tile @ to_residual
             leftover += tile.T @ residual
-            tail = np.linalg.qr(np.vstack([tail, residual]), mode="r")
+            tail = triangularise(tail, residual)
         correction = solve(lead, leftover[order[:rank]], transposed=True)
         coupling[:, live] += correction
         if (column_norms(correction) <= 1e-7 * column_norms(tail)).all():

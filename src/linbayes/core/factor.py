@@ -8,6 +8,7 @@ from scipy.linalg import bandwidth, lapack, svd
 from linbayes.core.arrays import Array, Matrix, Vector, column_norms
 
 _GRADED = 1e3
+_WIDEST_JACOBI = 600
 
 
 def triangularise(*pieces: Array) -> Matrix:
@@ -80,9 +81,11 @@ def singular_decomposition(matrix: Matrix) -> tuple[Matrix, Vector, Matrix]:
         right, values, left = svd(matrix.T, full_matrices=False, check_finite=False)
         return left.T, values, right
     norms = column_norms(matrix)
-    if norms.any() and norms.max() > _GRADED * norms[norms > 0].min():
+    graded = norms.any() and norms.max() > _GRADED * norms[norms > 0].min()
+    if graded and n_columns <= _WIDEST_JACOBI:
         values, left, right, work, _, failed = lapack.dgejsv(matrix, joba=0, jobr=0, jobp=0)
         if not failed:
             return left, values * (work[0] / work[1]), right
-    left, values, right = svd(matrix, full_matrices=False, check_finite=False)
-    return left, values, right.T
+    order = np.argsort(-norms)  # largest first, which keeps most of that accuracy
+    left, values, right = svd(matrix[:, order], full_matrices=False, check_finite=False)
+    return left, values, right.T[np.argsort(order)]

@@ -160,7 +160,7 @@ def _regression(method: Method, fit: LinearFit, stats: Mapping[str, Any]) -> lis
         sentences.append("Weights are precisions. Prediction intervals are for a row of weight 1.")
     reasons = [fit.no_intervals, fit.no_evidence if "log_evidence" in stats else None]
     warned = [notice.text for notice in fit.notices]
-    return sentences + [why for why in reasons if why and why not in warned]
+    return sentences + [why for why in reasons if why and not any(why in text for text in warned)]
 
 
 def _logistic(method: Method, fit: LogisticFit, layout: Layout) -> list[str]:

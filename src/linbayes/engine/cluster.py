@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from itertools import accumulate
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
-from linbayes.engine.parts import merge_all, then, unchanged
+from linbayes.engine.parts import Parts, merge_all, then, unchanged
 from linbayes.errors import InputError
 
 T = TypeVar("T")
@@ -58,15 +58,16 @@ def _merge_group(merge: Callable[[U, U], U], *summaries: U | None) -> U | None:
 
 
 @dataclass(frozen=True)
-class DaskParts(Generic[T]):
+class DaskParts(Parts[T]):
     """Delayed parts. Tasks are pure, so a lost worker's share is simply made again."""
 
     delayed: Sequence[Any]
     change: Callable[[Any], T | None] = unchanged
 
     def tasks(self, work: Callable[[T], Any] = unchanged) -> list[Any]:
-        return [task(partial(then, unchanged, partial(then, self.change, work)), part)
-                for part in self.delayed]  # fmt: skip
+        # An earlier task may have dropped its part, which `then` passes on as None.
+        step = partial(then, unchanged, partial(then, self.change, work))
+        return [task(step, part) for part in self.delayed]
 
     def fold(self, summarise: Callable[[T], U | None], merge: Callable[[U, U], U]) -> U | None:
         level = self.tasks(summarise)

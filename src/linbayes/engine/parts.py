@@ -2,38 +2,43 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from linbayes.engine.spill import Spill
 from linbayes.engine.threads import ordered_map
 
 T = TypeVar("T")
-T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
 
 
-class Parts(Protocol[T_co]):
+class Parts(ABC, Generic[T]):
     """An ordered collection that may be too large, or too far away, to look at.
 
     A function that returns None for a part drops that part.
     """
 
-    def fold(self, summarise: Callable[[T_co], U | None], merge: Callable[[U, U], U]) -> U | None:
+    @abstractmethod
+    def fold(self, summarise: Callable[[T], U | None], merge: Callable[[U, U], U]) -> U | None:
         """Summarise each part and merge the summaries, in order. None if there are none."""
 
-    def map(self, change: Callable[[T_co], U | None]) -> Parts[U]:
+    @abstractmethod
+    def map(self, change: Callable[[T], U | None]) -> Parts[U]:
         """Change each part, lazily."""
 
-    def numbered(self, size: Callable[[T_co], int], place: Callable[[T_co, int], U]) -> Parts[U]:
+    @abstractmethod
+    def numbered(self, size: Callable[[T], int], place: Callable[[T, int], U]) -> Parts[U]:
         """Tell each part the total size of those before it."""
 
-    def kept(self) -> Parts[T_co]:
+    @abstractmethod
+    def kept(self) -> Parts[T]:
         """The same parts, made once however many passes follow."""
 
-    def split(self, pieces: Callable[[T_co], Iterable[T_co]]) -> Parts[T_co]:
+    @abstractmethod
+    def split(self, pieces: Callable[[T], Iterable[T]]) -> Parts[T]:
         """Smaller parts, where their size is ours to choose."""
 
 
@@ -55,7 +60,7 @@ def unchanged(part: T) -> T:
 
 
 @dataclass(frozen=True)
-class LocalParts(Generic[T]):
+class LocalParts(Parts[T]):
     """Parts that this process reads in order and works on in threads."""
 
     read: Callable[[], Iterable[Any]]

@@ -155,7 +155,7 @@ class BayesianLogisticRegression(LogisticClassifier):
         return evidence
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
-        """Take the posterior as the prior for these rows. That is close to a batch fit, not equal."""
+        """Take the posterior as the prior for these rows. That only approximates one fit."""
         return self._continue(X, y, classes, sample_weight)
 
     def sample(self, n: int, seed: int | None = None) -> Array:

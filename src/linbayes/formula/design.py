@@ -1,4 +1,4 @@
-"""A formula with everything it learned from the data, frozen: it turns rows into a design matrix."""
+"""A formula and what it learned from the data, frozen. It turns rows into a design matrix."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class Design:
 
     @cached_property
     def _polynomials(self) -> dict[Piece, Powers]:
-        """The poly() main effects. One that is also in an interaction keeps raw powers, as there."""
+        """The poly() main effects. One that is also in an interaction keeps raw powers."""
         found = {}
         crossed = {factor for term in self.formula.terms if len(term) > 1 for factor in term}
         for piece in self._pieces:

@@ -53,7 +53,7 @@ def is_categorical(node: Node, kinds: Mapping[str, Kind]) -> bool:
     return (
         node.op == "C"
         or is_boolean(node, kinds)
-        or (node.op == "column" and kinds[node.value] == "text")
+        or (node.op == "column" and kinds[node.value] in ("text", "code"))
     )
 
 
@@ -116,7 +116,8 @@ def require_finite(node: Node, values: Any, chunk: Chunk) -> None:
         f"{name} is {v[at]:g}" for name, v in given.items() if isinstance(v, np.ndarray)
     )
     raise InputError(
-        f"{node.name} is infinite or undefined in {chunk.row(at)}{', where ' * bool(where)}{where}. "
+        f"{node.name} is infinite or undefined in "
+        f"{chunk.row(at)}{', where ' * bool(where)}{where}. "
         "Drop such rows, or change the formula."
     )
 

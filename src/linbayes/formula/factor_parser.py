@@ -91,7 +91,8 @@ class FactorParser:
                 f"there is no function {quoted(function)}. {suggestion(function, FUNCTIONS)}", token
             )
         argument = self.expression()
-        names, options, texts = _OPTIONS.get(function, ()), {}, [argument.text]
+        names, texts = _OPTIONS.get(function, ()), [argument.text]
+        options: dict[str, Any] = {}
         while self.take(","):
             start, label = self.next, ""
             name = names[len(options)] if len(options) < len(names) else None

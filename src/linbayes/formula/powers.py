@@ -55,7 +55,8 @@ def recoding(polynomials: Sequence[Powers]) -> Recoding | None:
                 )
                 if abs(exact) > 1e300:
                     raise InputError(
-                        "The raw coefficients of this poly() would overflow. Use scale(x) inside it."
+                        "The raw coefficients of this poly() would overflow. "
+                        "Use scale(x) inside it."
                     )
                 cell = before + raw if raw else 0, before + power
                 high[cell] = float(exact)

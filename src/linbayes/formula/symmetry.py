@@ -1,4 +1,4 @@
-"""Each term's effects in a form with no baseline, so that a default prior can treat levels alike."""
+"""Each term's effects with no baseline, so that a default prior can treat levels alike."""
 
 from __future__ import annotations
 

@@ -26,12 +26,12 @@ class Token:
 
 def fail_at(formula: str, at: int, problem: str) -> NoReturn:
     start = max(at - 50, 0)
-    before, after = ("".join(c if c.isprintable() else " " for c in part)
-                     for part in (formula[start:at], formula[at : at + 30]))  # fmt: skip
-    before = "..." * bool(start) + before
+    shown = "".join(c if c.isprintable() else " " for c in formula[start : at + 30])
+    before, after = "..." * bool(start) + shown[: at - start], shown[at - start :]
     cells = sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in before)
     raise InputError(
-        f"The formula is wrong at character {at + 1}: {problem}\n  {before}{after}\n  {' ' * cells}^"
+        f"The formula is wrong at character {at + 1}: "
+        f"{problem}\n  {before}{after}\n  {' ' * cells}^"
     )
 
 

@@ -92,7 +92,7 @@ class Model:
     @property
     def posterior(self) -> NormalInverseGamma:
         """Under a `NormalInverseGamma` prior and with one response, the posterior as another."""
-        responses = getattr(self._state.fit, "responses", ())
+        responses = self._state.fit.responses if isinstance(self._state.fit, LinearFit) else ()
         if len(responses) != 1 or responses[0].conjugate is None:
             raise AttributeError("posterior needs a NormalInverseGamma prior and one response.")
         posterior: NormalInverseGamma = responses[0].conjugate
@@ -130,8 +130,8 @@ class Model:
     def predict(
         self,
         data: Any,
+        *in_order: Any,
         level: float | None = None,
-        *,
         loss: Any = None,
         priors: Any = None,
         threshold: float | None = None,
@@ -143,6 +143,7 @@ class Model:
 
         Regression gives ``mean, std, lower, upper`` for a new observation, and ``mean_lower,
         mean_upper``. Classifiers give ``predicted`` and ``p_<label>``. A Dask frame stays lazy.
+        After `data`, a regression takes `level` by position, and a classifier `loss` and `priors`.
 
         Parameters
         ----------
@@ -160,6 +161,12 @@ class Model:
         output : path
             Stream the result to this CSV or Parquet file, and return None.
         """
+        if len(in_order) > (2 if self.classes else 1):
+            raise TypeError("predict got too many positional arguments")
+        if self.classes:
+            loss, priors = (*in_order, *(loss, priors)[len(in_order) :])
+        elif in_order:
+            (level,) = in_order
         options, keep = Reading.of(reading), [keep] if isinstance(keep, str) else keep
         request = Request.checked(self._state, level, loss, priors, threshold, options)
         table = open_table(data, options)

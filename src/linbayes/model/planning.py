@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -61,7 +62,8 @@ class Plan:
             counting = [name for name in self.formula.swept if name in schema.row_numbers]
             self._note(
                 counting,
-                '"." takes in {}, which looks like an identifier. Subtract it from the formula if it is.',
+                '"." takes in {}, which looks like an identifier. '
+                "Subtract it from the formula if it is.",
             )
         as_text = [
             f.value
@@ -70,7 +72,8 @@ class Plan:
         ]
         self._note(
             as_text,
-            "The digits in {} are stored as text, so they are taken as levels. Use I() for a number, or C() to say so.",
+            "The digits in {} are stored as text, so they are taken as levels. "
+            "Use I() for a number, or C() to say so.",
         )
 
     def _note(self, names: Sequence[str], sentence: str) -> None:
@@ -107,14 +110,16 @@ class Plan:
             words := [r for r in labelled if not evaluate.is_boolean(r, kinds)]
         ):
             raise InputError(
-                f"{words[0].name} holds categories, and regression needs numbers. Use a classifier, such as bayes-logistic."
+                f"{words[0].name} holds categories, and regression needs numbers. "
+                f"Use a classifier, such as bayes-logistic."
             )
         factors = [factor for factor in formula.factors() if evaluate.is_categorical(factor, kinds)]
         unknown = [factor for factor in factors if not evaluate.is_boolean(factor, kinds)] + [
             response
         ] * bool(classify)
         arguments = transform_arguments([*formula.factors(), *formula.responses])
-        found, extents = Survey(0, {}, {}, set()), {}
+        found = Survey(0, {}, {}, set())
+        extents: dict[str, evaluate.Extent] = {}
         if unknown or arguments or classify is None:
             rows.keep()
             undecided = response if classify is None else None
@@ -184,7 +189,8 @@ class Plan:
         )
         if len(classes) > MAX_CLASSES or (fractions and len(classes) > max(10, found.n_rows / 4)):
             raise InputError(
-                f"{response.name} has {len(classes):,} different values, too many for classes (the limit "
+                f"{response.name} has {len(classes):,} different values, too many for classes (the "
+                f"limit "
                 f"is {MAX_CLASSES}). If it is a measurement, use a regression model."
             )
         if len(classes) < 2:
@@ -195,7 +201,8 @@ class Plan:
         if event is not None:
             if len(classes) > 2:
                 raise InputError(
-                    f"event is for two classes, and {response.name} has {len(classes)}. Use baseline."
+                    f"event is for two classes, and {response.name} has {len(classes)}. "
+                    f"Use baseline."
                 )
             classes.append(classes.pop(_place(event, classes, response, "event")))
         return tuple(classes)
@@ -203,12 +210,20 @@ class Plan:
     def _check_spellings(self, node: Node, levels: Iterable[str]) -> None:
         alike = defaultdict(list)
         for level in levels:
-            alike[level.casefold()].append(quoted(level))
+            alike[unicodedata.normalize("NFKC", level).casefold().rstrip(".,; 。")].append(
+                quoted(level)
+            )
         if clashes := [" and ".join(group) for group in alike.values() if len(group) > 1]:
-            text = f"{node.name} has levels that differ only by letter case: {'; '.join(clashes[:5])}. They are kept apart."
+            text = (
+                f"{node.name} has levels that differ only by letter case, width or a final stop: "
+                f"{'; '.join(clashes[:5])}. They are kept apart."
+            )
             self.notices.append(Notice("data", text))
         for word in alike.keys() & {"na", "n/a", "nan", "null", "#n/a"}:
-            text = f"{node.name} has a level {alike[word][0]}, which is kept as a level. If it means missing, empty those cells."
+            text = (
+                f"{node.name} has a level {alike[word][0]}, which is kept as a level. "
+                f"If it means missing, empty those cells."
+            )
             self.notices.append(Notice("data", text))
 
 
@@ -241,9 +256,9 @@ def _column_kinds(formula: Formula, schema: Schema) -> dict[str, Kind]:
     kinds: dict[str, Kind] = {}
     for name, used in uses.items():
         kind = schema.kinds[name]
-        if kind == "text" and "number" in used:
+        if kind in ("text", "code") and "number" in used:
             kind = "number"
-        elif used == {"category"} and kind != "text":
-            kind = "code" if kind == "number" else "boolean" if kind == "boolean" else "text"
+        elif used == {"category"} and kind in ("number", "date"):
+            kind = "code" if kind == "number" else "text"
         kinds[name] = kind
     return kinds

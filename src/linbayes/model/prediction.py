@@ -57,7 +57,8 @@ class Request:
         if not classes:
             if not (loss is None and priors is None and threshold is None):
                 raise InputError(
-                    "A loss, class priors and a threshold are for classifiers, and this is a regression."
+                    "A loss, class priors and a threshold are for classifiers, and this is a "
+                    "regression."
                 )
             return Request(state, level or 0.95)
         if loss is not None and threshold is not None:
@@ -169,7 +170,8 @@ class Request:
         if self.level is not None:
             if self.priors is not None:
                 raise InputError(
-                    "Intervals for a probability are under the training priors. Ask for one or the other."
+                    "Intervals for a probability are under the training priors. "
+                    "Ask for one or the other."
                 )
             ends = self._logistic.proba_interval(x, self.level)
             for at, label in enumerate(labels):

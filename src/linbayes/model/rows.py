@@ -49,7 +49,8 @@ def usable(weights: str | None, chunk: Chunk) -> Chunk | None:
         if (bad := (weight < 0) | np.isinf(weight)).any():
             at = int(bad.argmax())
             raise InputError(
-                f"Weights must be finite and not negative, but {weights} is {weight[at]:g} in {chunk.row(at)}."
+                f"Weights must be finite and not negative, but {weights} is {weight[at]:g} in "
+                f"{chunk.row(at)}."
             )
         wanted &= weight > 0
     return chunk.filter(wanted) if wanted.any() else None

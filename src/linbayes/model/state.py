@@ -42,7 +42,7 @@ class State:
         return numbers
 
     def labelled_kinds(self, weights: str | None) -> dict[str, Kind]:
-        """The columns that fitting or scoring needs: the predictors, responses and these weights."""
+        """What fitting or scoring reads: the predictors, the responses and these weights."""
         responses = {name for node in self.design.formula.responses for name in node.columns()}
         needed = {*responses, *self.design.predictors, weights}
         return {name: kind for name, kind in self.design.kinds.items() if name in needed}

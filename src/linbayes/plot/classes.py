@@ -80,7 +80,7 @@ def _view(model: Any, data: Any, named: list[str | None], loss: Any) -> _View:
         [name or own for name, own in zip(named, known, strict=True)],
         classes,
         None if loss is None else as_loss(loss),
-        fit.log_proba if hasattr(fit, "log_proba") else model.predict_log_proba,  # type: ignore[union-attr]
+        getattr(fit, "log_proba", model.predict_log_proba),
         points,
         labels,
         fit if isinstance(fit, GaussianFit) else None,
@@ -99,10 +99,16 @@ def _view_of_model(model: Model, data: Any, named: list[str | None], loss: Any) 
     if data is None:
         if gaussian is None:
             raise InputError("This plot needs data, to know what range to draw.")
-        sample = {name: np.array([0.0, 1.0]) for name in design.layout.names}
+        sample = dict(
+            zip(
+                design.layout.names,
+                np.vstack([gaussian.means, gaussian.means + gaussian.sds()]).T,
+                strict=True,
+            )
+        )
     else:
         sample = rows.thinned(state, data)
-    names = rows.choose_axes(design, sample, named)
+    names = rows.choose_axes(state, sample, named)
     if gaussian is not None:
         gaussian = gaussian.reordered([design.layout.names.index(name) for name in names])
 
@@ -152,7 +158,8 @@ def regions(
         if len(view.classes) == 2 or not getattr(model, "kind", "").startswith("bayes")
         else _GRID // 4
     )
-    across, up = np.meshgrid(*np.linspace(*view.limits(3.5), steps).T)
+    low, high = view.limits(3.5)
+    across, up = np.meshgrid(*np.linspace(low, high, steps).T)
     regrets = view.log_regrets(np.column_stack([across.ravel(), up.ravel()]), view.loss)
     actions = view.classes if view.loss is None else list(map(label_of, view.loss.actions))
     shaded = []
@@ -200,10 +207,10 @@ def regions(
 
 
 def _shade(view: _View, action: int) -> int:
-    """An action takes the colour of the one class that it suits best, or else a colour of its own."""
+    """An action takes the colour of the class that it suits, or else one of its own."""
     assert view.loss is not None
     suited = np.flatnonzero(cost_table(view.loss, view.classes).argmin(axis=1) == action)
-    return int(suited[0]) if len(suited) else len(view.classes) + int(action) - 1 * (action > 0)
+    return int(suited[0]) if len(suited) else len(view.classes) + max(int(action) - 1, 0)
 
 
 def densities(
@@ -227,7 +234,8 @@ def densities(
     view, ax = _view(model, None, [None], loss), axes(ax)
     if view.gaussian is not None:
         fit = view.gaussian
-        grid = np.linspace(*(view.limits(4)[:, 0] if limits is None else limits), 600)
+        low, high = limits or view.limits(4)[:, 0]
+        grid = np.linspace(low, high, 600)
         weighted = np.exp(fit.class_log_densities(grid[:, None])) * fit.class_priors
     elif hasattr(model, "log_density"):
         grid = np.linspace(*(limits or _central_range(model._by_class().values())), 600)

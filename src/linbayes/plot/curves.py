@@ -24,10 +24,9 @@ from linbayes.plot.style import BLUE, GREY, ORANGE, axes, colour, finish, label,
 _STEPS = 300
 
 
-def _dots(ax: Axes, x: Any, y: Any, name: str | None = None, **style: Any) -> None:
-    crowded = len(x) > 300
-    style = {"color": "#222222", "alpha": 0.3 if crowded else 0.75, "zorder": 3} | style
-    ax.scatter(x, y, s=6 if crowded else 14, linewidths=0, label=name, **style)
+def _dots(ax: Axes, x: Any, y: Any, name: str | None = None, color: str = "#222222") -> None:
+    size, alpha = (8, 0.35) if len(x) > 500 else (14, 0.7)
+    ax.scatter(x, y, s=size, color=color, alpha=alpha, linewidths=0, label=name, zorder=3)
 
 
 def _response(state: State, response: str | None) -> int:
@@ -61,7 +60,7 @@ def curve(
     """
     state = rows.state_of(model)
     design, sample = state.design, rows.thinned(state, data)
-    (name,) = rows.choose_axes(design, sample, [x])
+    (name,) = rows.choose_axes(state, sample, [x])
     grid = np.linspace(sample[name].min(), sample[name].max(), _STEPS)
     along, ax = rows.design_at(design, sample, {name: grid}), axes(ax)
     at, seen = rows.on_axis(design, name, grid), rows.on_axis(design, name, sample[name])

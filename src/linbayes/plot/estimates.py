@@ -8,12 +8,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from linbayes.core.arrays import dense
 from linbayes.core.layout import INTERCEPT
 from linbayes.core.linear.lasso import LassoPenalty, whole_path
 from linbayes.core.linear.ridge import RidgePenalty, ridge_path
 from linbayes.display.results import coefficient_columns
 from linbayes.errors import InputError
 from linbayes.model.model import Model
+from linbayes.plot import rows
 from linbayes.plot.style import BLUE, GREY, ORANGE, axes, colour, finish, label, line_style, marker
 from linbayes.sources.frames import to_polars
 
@@ -30,8 +32,12 @@ def parts_of(model: Any) -> tuple[Any, Any, Any]:
     return model._fitted_by, model._fit, model._layout
 
 
-def coefficients(model: Any, *, level: float = 0.95, ax: Axes | None = None) -> Axes:
+def coefficients(
+    model: Any, data: Any = None, *, level: float = 0.95, ax: Axes | None = None
+) -> Axes:
     """Each slope with its interval, for a model or an estimator. Of many, the 25 clearest.
+
+    With a model's `data`, each is for one sd of its column, so that they can be compared.
 
     Examples
     --------
@@ -42,11 +48,14 @@ def coefficients(model: Any, *, level: float = 0.95, ax: Axes | None = None) -> 
     """
     table = coefficient_columns(*parts_of(model), level)
     terms = list(dict.fromkeys(table["term"]))
-    groups = list(dict.fromkeys(table.get("class", table.get("response", [None]))))
+    groups = list(dict.fromkeys(table.get("class") or table.get("response") or [None]))
     estimate, lower, upper, error = (
         table[name].reshape(len(groups), -1) for name in ("estimate", "lower", "upper", "std_error")
     )
-    known = np.isfinite(lower).any()
+    known, means = np.isfinite(lower).any(), "sd" in table
+    sds = None if data is None or means else _column_sds(model, data)
+    if sds is not None:
+        estimate, lower, upper, error = (values * sds for values in (estimate, lower, upper, error))
     with np.errstate(divide="ignore", invalid="ignore"):
         clarity = np.nan_to_num(np.abs(estimate / error if known else estimate)).max(axis=0)
     slopes = [at for at, term in enumerate(terms) if term != INTERCEPT] or [0]
@@ -63,7 +72,6 @@ def coefficients(model: Any, *, level: float = 0.95, ax: Axes | None = None) -> 
             markersize=5,
             label=None if group is None else label(group, 24),
         )
-    means = "sd" in table
     if not means:
         ax.axvline(0, color=GREY, linewidth=0.8, zorder=0)
     ax.set_yticks(places, [label(terms[at], 26) for at in shown])
@@ -72,10 +80,20 @@ def coefficients(model: Any, *, level: float = 0.95, ax: Axes | None = None) -> 
     title = f"{len(shown)} of {len(slopes):,} terms" * (len(shown) < len(slopes))
     return finish(
         ax,
-        ("Class mean" if means else "Estimate") + f", {100 * level:g}% interval" * bool(known),
+        ("Class mean" if means else "Estimate" if sds is None else "Effect of one sd")
+        + f", {100 * level:g}% interval" * bool(known),
         "",
         title,
     )
+
+
+def _column_sds(model: Model, data: Any) -> Any:
+    """None with a polynomial, whose raw powers mean nothing one at a time."""
+    state = rows.state_of(model)
+    if (layout := state.design.layout).recoding is not None or not layout.n_slopes:
+        return None
+    x = state.design.encode(rows.as_chunk(rows.thinned(state, data)))[0]
+    return np.append(1.0, dense(x).std(axis=0))[layout.reported]
 
 
 def path(model: Any, *, ax: Axes | None = None) -> Axes:

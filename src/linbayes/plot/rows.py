@@ -10,9 +10,9 @@ import numpy as np
 
 from linbayes.core.arrays import Rows
 from linbayes.core.columns import Categories, Chunk, resolve_name
+from linbayes.core.linear.fit import LinearFit
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
-from linbayes.formula.evaluate import is_categorical
 from linbayes.model.model import Model
 from linbayes.model.prediction import Request
 from linbayes.model.scoring import labelled_rows
@@ -93,31 +93,28 @@ def as_chunk(columns: Columns) -> Chunk:
     )
 
 
-def continuous_columns(design: Design, sample: Columns) -> list[str]:
-    """The predictors that can be an axis: those with a basis first, then those with many values."""
-    factors = design.formula.factors()
-    coded = {
-        name
-        for f in factors
-        if f.op == "C" and is_categorical(f, design.kinds)
-        for name in f.columns()
-    }
-    curved = {name for f in factors if f.op in ("poly", "gauss", "sigmoid") for name in f.columns()}
-    distinct = {
-        name: len(np.unique(sample[name]))
-        for name, kind in design.predictors.items()
-        if kind in ("number", "date") and name not in coded
-    }
-    return sorted(
-        (n for n in distinct if distinct[n] > 1), key=lambda n: (n not in curved, distinct[n] < 8)
-    )
+def continuous_columns(state: State, sample: Columns) -> list[str]:
+    """The predictors that can be an axis, those that move the prediction most coming first."""
+    design, fit = state.design, state.fit
+    coded = {name for f in design.formula.factors() if f.op == "C" for name in f.columns()}
+    numeric = (name for name, kind in design.predictors.items() if kind in ("number", "date"))
+    names = [name for name in numeric if name not in coded and np.ptp(sample[name]) > 0]
+
+    def sway(name: str) -> float:
+        values = np.quantile(sample[name], np.linspace(0.05, 0.95, 9), method="nearest")
+        x = design_at(design, sample, {name: values})
+        moved = fit.predict(x) if isinstance(fit, LinearFit) else fit.log_proba(x)
+        return float(np.ptp(moved, axis=0).max()) * (1.0 if len(set(values)) > 2 else 0.1)
+
+    return sorted(names, key=sway, reverse=True) if 2 < len(names) <= 50 else names
 
 
-def choose_axes(design: Design, sample: Columns, named: list[str | None]) -> list[str]:
-    usable = continuous_columns(design, sample)
+def choose_axes(state: State, sample: Columns, named: list[str | None]) -> list[str]:
+    usable = continuous_columns(state, sample)
     if len(usable) < len(named):
         raise InputError(
-            f"This plot needs {len(named)} numeric predictors that vary, and there are {len(usable)}."
+            f"This plot needs {len(named)} numeric predictors that vary, and there are "
+            f"{len(usable)}."
         )
     chosen = [
         name and resolve_name(name, dict.fromkeys(usable), " among the numeric predictors")

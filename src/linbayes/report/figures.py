@@ -39,13 +39,13 @@ def pictures(model: Model, table: Table, loss: Loss | None, level: float) -> Ite
     state = model._state
     sample = rows.thinned(state, table)
     few = rows.Thinned(sample)
-    axes = rows.continuous_columns(state.design, sample)
+    axes = rows.continuous_columns(state, sample)
     fixed_loss = None if loss is None or cost_columns(loss) else loss
     drawings: list[Drawing] = [
         (
             "Class means" if state.name in ("gaussian", "lda", "qda") else "Coefficients",
-            "Each mark is an estimate in its own column's units, and each line is its interval.",
-            partial(plot.coefficients, model, level=level),
+            "Each mark is an estimate, and each line is its interval.",
+            partial(plot.coefficients, model, few, level=level),
         ),
         *(
             (

@@ -11,6 +11,7 @@ import numpy as np
 from linbayes.core.layout import INTERCEPT
 from linbayes.display.results import coefficient_columns
 from linbayes.errors import counted, listing, quoted
+from linbayes.formula.expressions import BASES
 from linbayes.model.model import Model
 
 
@@ -23,7 +24,8 @@ def findings(model: Model, scores: Mapping[str, Any], level: float) -> list[str]
         total = sum(sum(row.values()) for row in scores["confusion"].values())
         sentences.append(
             f"On these {rows}, the most probable class is right {scores['accuracy']:.1%} of the "
-            f"time. Always guessing the commonest class would be right {commonest / total:.1%} of the time."
+            f"time. Always guessing the commonest class would be right {commonest / total:.1%} of "
+            f"the time."
         )
     for name in () if model.classes else outcomes:
         rmse, coverage = (
@@ -45,7 +47,8 @@ def findings(model: Model, scores: Mapping[str, Any], level: float) -> list[str]
         )
     if scores["n_rows"] == model.stats["n_rows"]:
         sentences.append(
-            "If these are the rows that the model was fitted on, new rows will score somewhat worse."
+            "If these are the rows that the model was fitted on, new rows will score somewhat "
+            "worse."
         )
     return sentences
 
@@ -53,7 +56,12 @@ def findings(model: Model, scores: Mapping[str, Any], level: float) -> list[str]
 def _clear_terms(model: Model, level: float) -> list[str]:
     state = model._state
     table = coefficient_columns(state.method, state.fit, state.design.layout, level)
-    slopes = [at for at, term in enumerate(table["term"]) if term != INTERCEPT]
+    # One basis function can't move while the others stay fixed, so its sign says nothing.
+    bases = [factor.name for factor in state.design.formula.factors() if factor.op in BASES]
+    alone = (
+        term != INTERCEPT and not any(name in term for name in bases) for term in table["term"]
+    )
+    slopes = np.flatnonzero(list(alone))
     if (
         "class" in table
         or "response" in table
@@ -66,6 +74,9 @@ def _clear_terms(model: Model, level: float) -> list[str]:
     for verb, clear in (("rises", table["lower"] > 0), ("falls", table["upper"] < 0)):
         if clear[slopes].any():
             sentences.append(
-                f"With the other terms fixed, {subject} {verb} with {listing(terms[clear[slopes]], most=6)}."
+                f"With the other terms fixed, {subject} {verb} with "
+                f"{listing(terms[clear[slopes]], most=6)}."
             )
-    return sentences or [f"No single term has a {100 * level:g}% interval that leaves out zero."]
+    return sentences or [
+        f"The {100 * level:g}% intervals leave the sign of {listing(terms, most=6)} open."
+    ]

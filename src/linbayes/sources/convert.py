@@ -96,7 +96,7 @@ class Converter:
         return found.to_numpy()
 
     def _mark(self, name: str, likely: str | None) -> str | None:
-        """The column's decimal mark, if the first rows settle it. `likely` is a cell's only mark."""
+        """The decimal mark, if the first rows settle it. `likely` is a cell's only mark."""
         schema = self.schema
         if stated := self.reading.decimal or schema.marks.get(name):
             return stated
@@ -167,6 +167,7 @@ def _stray(name: str, value: object, row: str, kind: Kind) -> NoReturn:
         ),
     }[kind]
     raise InputError(
-        f"{name} has {quoted(value)} ({row}), which is not {expected}. Correct it, or leave the cell "
+        f"{name} has {quoted(value)} ({row}), which is not {expected}. "
+        f"Correct it, or leave the cell "
         f"empty. {remedy}"
     )

@@ -44,7 +44,7 @@ def _tidy(text: pl.Series) -> pl.Series:
 
 
 def day_formats(text: pl.Series) -> list[str]:
-    """The formats that read the most of these cells. Two that disagree mean that it is ambiguous."""
+    """The formats that read the most of these cells: two, if day and month could swap."""
     text = _tidy(text).drop_nulls()
     text = text.filter(text.str.contains(DATE_PATTERN))
     if text.is_empty():
@@ -76,7 +76,9 @@ def parse_dates(name: str, text: pl.Series, formats: list[str]) -> pl.Series:
     for other in others:
         if (differ := first != other).any():
             raise InputError(
-                f"{name} has the date {quoted(text.filter(differ)[0])}, which could have the day or the month "
-                f"first. Give --date-format (date_format in Python) as {formats[0]} or {formats[1]}."
+                f"{name} has the date {quoted(text.filter(differ)[0])}, which could have the day "
+                f"or the month "
+                f"first. "
+                f"Give --date-format (date_format in Python) as {formats[0]} or {formats[1]}."
             )
     return first

@@ -51,7 +51,7 @@ class Dialect:
         return csv.reader(lines, delimiter=self.separator, skipinitialspace=True)
 
     def by_polars(self, run: bytes, floats: set[str]) -> pl.DataFrame | None:
-        """With numbers typed if they are all plain, else as text. None if the rows are irregular."""
+        """Numbers are typed if they are all plain. None if the rows are irregular."""
         for typed in () if self.spaced_quotes else (floats, set()) if floats else (floats,):
             schema = {name: pl.Float64 if name in typed else pl.String for name in self.columns}
             with suppress(pl.exceptions.PolarsError):
@@ -61,7 +61,7 @@ class Dialect:
     def finish(
         self, run: bytes, raw: pl.DataFrame | None, before: int, *, last: bool
     ) -> pl.DataFrame:
-        """What polars refused goes to a slower reader, which is more forgiving and names the row."""
+        """What polars refused goes to a slower reader, which forgives more and names the row."""
         if raw is None:
             with reading_errors(self.name, self.encoding):
                 raw = self.frame(self._strictly(run.decode(), before), before)
@@ -78,7 +78,8 @@ class Dialect:
                 raise csv.Error
         except csv.Error as error:
             raise InputError(
-                f'In {self.name}, row {before + len(rows) + 1} opens a quote (") that is never closed.'
+                f'In {self.name}, row {before + len(rows) + 1} opens a quote (") that is never '
+                f"closed."
             ) from error
         return rows
 
@@ -87,8 +88,10 @@ class Dialect:
         for at, row in enumerate(rows):
             if len(row) > width and any(cell.strip() for cell in row[width:]):
                 raise InputError(
-                    f"In {self.name}, row {before + at + 1} has {len(row)} fields, and the header has "
-                    f'{width}. A value that holds "{self.separator}" must be in quotes. If that is not the '
+                    f"In {self.name}, row {before + at + 1} has {len(row)} fields, and the header "
+                    f"has "
+                    f'{width}. A value that holds "{self.separator}" must be in quotes. '
+                    f"If that is not the "
                     "separator, give --separator (separator in Python)."
                 )
             row += [""] * (width - len(row))
@@ -140,7 +143,7 @@ class DelimitedFile:
             yield file, gzip.GzipFile(fileobj=file) if self._gzipped else file
 
     def runs(self) -> Iterator[tuple[int, bytes, bool]]:
-        """Whole rows as UTF-8: their offset (true only if read as is), and whether they are the last."""
+        """Whole rows as UTF-8, their offset (if read as is), and whether they are the last."""
         dialect = self.dialect
         with reading_errors(dialect.name, dialect.encoding), self._open() as (file, stream):
             size = file.seek(0, io.SEEK_END)
@@ -161,7 +164,7 @@ class DelimitedFile:
                     run = (stream.read(wanted) + stream.readline()).encode()
                 # An odd number of quotes means that a value with a line break has been cut.
                 open_quote = b'"' in run and run.count(b'"') % 2
-                extra = []
+                extra: list[bytes] = []
                 while open_quote and len(extra) < 1000 and (line := stream.readline()):
                     extra.append(line if dialect.as_is else line.encode())
                     open_quote ^= extra[-1].count(b'"') % 2

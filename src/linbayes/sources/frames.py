@@ -33,7 +33,8 @@ def to_polars(data: Any) -> pl.DataFrame:
         isinstance(data, pl.DataFrame | Mapping) or records or hasattr(data, "__arrow_c_stream__")
     ):
         raise InputError(
-            f"Data must be a path, a frame (polars, pandas, Arrow or Dask) or a dict of columns, not {type(data).__name__}."
+            f"Data must be a path, a frame (polars, pandas, Arrow or Dask) or a dict of columns, "
+            f"not {type(data).__name__}."
         )
     try:
         frame = (
@@ -86,7 +87,7 @@ def _from_pandas(name: str, values: Any) -> pl.Series:
 
 
 def to_pandas(frame: pl.DataFrame, index: Any = None, *, nullable: bool = False) -> Any:
-    """With `nullable`, integers and booleans get the types that allow nulls even if none has one."""
+    """With `nullable`, columns get the types that allow nulls even if they have none."""
     import pandas as pd
 
     def column(values: pl.Series) -> Any:

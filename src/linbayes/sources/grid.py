@@ -68,7 +68,8 @@ def require_distinct(names: Sequence[str]) -> None:
     for name, count in Counter(names).items():
         if count > 1:
             raise InputError(
-                f"{count} columns are called {quoted(name)}. Rename them or, if that row is not the "
+                f"{count} columns are called {quoted(name)}. "
+                f"Rename them or, if that row is not the "
                 "header, give --skip-rows (skip_rows in Python)."
             )
 
@@ -88,7 +89,8 @@ def without_empty_rows(raw: pl.DataFrame, *, last: bool) -> pl.DataFrame:
             return raw
     if raw.width > 1:
         return raw.filter(~empty)
-    return raw.head(int((~empty).arg_true().max() or 0) + (not empty.all())) if last else raw  # type: ignore[arg-type]
+    filled = (~empty).arg_true()
+    return raw.head(filled[-1] + 1 if len(filled) else 0) if last else raw
 
 
 def without_footer(raw: pl.DataFrame, where: str, *, quietly: bool = False) -> pl.DataFrame:

@@ -9,7 +9,7 @@ from datetime import datetime
 import polars as pl
 
 from linbayes.core.columns import Kind
-from linbayes.core.labels import FALSE_WORDS, NO_WORDS, TRUE_WORDS, YES_WORDS
+from linbayes.core.labels import FALSE_WORDS, NO_WORDS, TRUE_WORDS, YES_WORDS, as_number, label_of
 from linbayes.sources.dates import DATE_PATTERN, day_formats
 from linbayes.sources.numbers import Spelling, is_missing, unnamed
 from linbayes.sources.reading import Reading
@@ -47,7 +47,11 @@ def infer_schema(
                 "boolean" if dtype == pl.Boolean else "date" if dtype.is_temporal() else "text"
             )
         if isinstance(dtype, pl.Enum):
-            schema.orders[name] = dtype.categories.to_list()
+            order = schema.orders[name] = dtype.categories.to_list()
+            if order and all(label_of(as_number(label)) == label != "None" for label in order):
+                schema.kinds[name] = "code"
+            elif order == ["False", "True"]:
+                schema.kinds[name] = "boolean"
         if len(values) and values.null_count() == len(values):
             schema.empty.add(name)
     return schema

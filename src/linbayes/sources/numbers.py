@@ -31,9 +31,10 @@ _EITHER = rf"^(?:[0-9]+|[0-9]*\.?[0-9]+{_EXPONENT}|(?i:inf|infinity))$"
 
 
 def _written_with(mark: str, group: str) -> str:
-    grouped = rf"[1-9][0-9]{{0,2}}(?:[{group}][0-9]{{3}})+|[1-9][0-9]?(?:[{group}][0-9]{{2}})+[{group}][0-9]{{3}}"
+    thousands = rf"[1-9][0-9]{{0,2}}(?:[{group}][0-9]{{3}})+"
+    lakhs = rf"[1-9][0-9]?(?:[{group}][0-9]{{2}})+[{group}][0-9]{{3}}"
     plain = rf"(?:[0-9]+[{mark}][0-9]*|[{mark}][0-9]+){_EXPONENT}?"
-    return rf"^(?:(?:{grouped})(?:[{mark}][0-9]*)?|{plain})$"
+    return rf"^(?:(?:{thousands}|{lakhs})(?:[{mark}][0-9]*)?|{plain})$"
 
 
 _PATTERNS = {".": _written_with(".", ","), ",": _written_with(",", ".")}
@@ -50,7 +51,7 @@ def is_missing(text: pl.Series) -> pl.Series:
 
 @dataclass(frozen=True)
 class Spelling:
-    """Each cell with its sign, symbols and spacing taken off, and the marks under which it reads."""
+    """Each cell less its sign, symbols and spacing, and the marks under which it reads."""
 
     digits: pl.Series
     factor: pl.Series  # -1, or 1
@@ -85,7 +86,7 @@ class Spelling:
     def evidence(self) -> str | None:
         """The decimal mark that most of the unambiguous cells use."""
         points, commas = (self.point & ~self.comma).sum(), (self.comma & ~self.point).sum()
-        return None if not points + commas else "." if points >= commas else ","
+        return None if not (points or commas) else "." if points >= commas else ","
 
     def values(self, mark: str) -> pl.Series:
         """Null where a cell doesn't read under this mark."""

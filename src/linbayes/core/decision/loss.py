@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -103,7 +103,7 @@ def predicted_class(log_proba: Matrix, threshold: float | None = None) -> Indice
     return reached.astype(np.intp)
 
 
-def match_classes(what: str, given: Sequence[object], classes: Sequence[object]) -> list[int]:
+def match_classes(what: str, given: Sequence[object], classes: Collection[object]) -> list[int]:
     """For each class, the position of its entry in `given`."""
     labels = [label_of(label) for label in classes]
     places = [find_label(label, labels) for label in given]
@@ -124,7 +124,7 @@ def cost_columns(loss: Loss) -> list[str]:
 
 
 def cost_table(
-    loss: Loss, classes: Sequence[object], column: Callable[[str], Vector] | None = None
+    loss: Loss, classes: Collection[object], column: Callable[[str], Vector] | None = None
 ) -> Any:
     """Shape (classes, actions), or (rows, classes, actions) where costs differ by row."""
     rows = [loss.costs[at] for at in match_classes("The loss table", loss.classes, classes)]
@@ -140,7 +140,7 @@ def cost_table(
     return np.stack(cells, axis=-1).reshape(-1, len(rows), len(loss.actions))
 
 
-def switching_costs(loss: Loss, classes: Sequence[object]) -> Vector:
+def switching_costs(loss: Loss, classes: Collection[object]) -> Vector:
     """For each of two classes, what it costs to take the other class's best action."""
     if len(classes) != 2 or len(loss.actions) != 2 or len(loss.classes) != 2:
         raise InputError("This needs a loss with exactly two classes and two actions.")
@@ -164,10 +164,11 @@ def least_risk(proba: Matrix, table: Any) -> tuple[Indices, Vector]:
     return best, regrets[np.arange(len(best)), best] + (proba * floor[..., 0]).sum(axis=1)
 
 
-def class_priors(priors: object, classes: Sequence[object], name: str = "priors") -> Vector:
+def class_priors(priors: object, classes: Collection[object], name: str = "priors") -> Vector:
     """Priors by label, or in the order of the classes, as checked probabilities."""
     if hasattr(priors, "items"):
-        labels, values = zip(*priors.items(), strict=True) if len(priors) else ((), ())  # type: ignore[arg-type]
+        by_label = dict(priors.items())
+        labels, values = list(by_label), list(by_label.values())
         priors = [values[at] for at in match_classes(f"The list of {name}", labels, classes)]
     found = checks.finite_array(name, priors)
     if found.shape != (len(classes),):

@@ -44,7 +44,7 @@ class Ranking:
         return float(events @ (np.cumsum(others) - others / 2) / pairs) if pairs else math.nan
 
     def at_or_above(self) -> Matrix:
-        return np.cumsum(self.weights[:, ::-1], axis=1)[:, ::-1]
+        return np.cumsum(self.weights[:, ::-1], axis=1, dtype=np.float64)[:, ::-1]
 
     def threshold(self, precision: float | None, recall: float | None) -> float:
         """The lowest threshold with the wanted precision, or the highest with the wanted recall."""

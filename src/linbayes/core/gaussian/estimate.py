@@ -92,7 +92,10 @@ class GaussianClasses:
         slots = [present.index(at) if at in present else 0 for at in range(n_classes)]
         weights = np.array([group.weight if group else 0.0 for group in groups])
         if weights.sum() <= len(seen) < sum(group.n_rows for group in seen):
-            text = f"Weights are counts, and these total {counted(weights.sum(), 'row')}: too few for inference."
+            text = (
+                f"Weights are counts, and these total {counted(weights.sum(), 'row')}: "
+                f"too few for inference."
+            )
             notices.append(Notice("data", text))
         return GaussianFit(
             covariance,
@@ -161,7 +164,8 @@ class GaussianClasses:
                 else f"The covariance of class {quoted(name)}"
             )
             fault = (
-                f"{whose} ({counted(part.weight, 'row')}) is singular: {listing(columns[singular])} "
+                f"{whose} ({counted(part.weight, 'row')}) is singular: "
+                f"{listing(columns[singular])} "
                 f"{'is' if singular.sum() == 1 else 'are'} constant or dependent within "
                 f"{'each class' if name is None else 'it'}."
             )
@@ -174,7 +178,10 @@ class GaussianClasses:
                 notices.append(Notice("rank", f"{fault} It was shrunk by {amount:.2g}."))
             factors[at] = triangularise(factor, np.diag(target * idle))
         if idle.any():
-            text = f"Constant in every row, and so of no use to the classifier: {listing(columns[idle])}."
+            text = (
+                f"Constant in every row, and so of no use to the classifier: "
+                f"{listing(columns[idle])}."
+            )
             notices.append(Notice("rank", text))
         return factors, notices
 
@@ -235,8 +242,8 @@ def _tails(
         return Block(gap, gap**2, block.weight)
 
     found = summarise_groups(source, len(groups), _class_of, with_squares)
-    merged = merge_groups(tuple(tail and tail.moments for tail in earlier), found)
-    return tuple(m and Tails(origin, m) for origin, m in zip(origins, merged, strict=True))
+    merged = merge_groups(tuple(tail.moments if tail else None for tail in earlier), found)
+    return tuple(Tails(origin, m) if m else None for origin, m in zip(origins, merged, strict=True))
 
 
 def from_parameters(means: Any, covariances: Any, priors: Any, classes: Any) -> GaussianFit:

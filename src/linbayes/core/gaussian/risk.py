@@ -109,7 +109,7 @@ def _invert_characteristic(squares: Vector, linear: Vector, constant: float) -> 
 
 
 def _by_sampling(fit: GaussianFit, table: Matrix, tol: float) -> float:
-    """The mean least risk over randomised quasi-Monte Carlo points, until 3 errors are below tol."""
+    """The mean least risk over randomised Halton points, until three errors are below tol."""
     size, n, scale = fit.means.shape[1], 2**11, float(np.ptp(table))
     canonical(fit, 0, 1, 0.0)  # refuses a Student-t predictive
     while True:

@@ -213,7 +213,7 @@ def _fit_stated(
         if problem.dimensions <= problem.span.rank:
             raise InputError(
                 f"With a Prior, the noise needs more rows than coefficients, and there are "
-                f"{problem.n:g} for {problem.span.rank + layout.intercept}. Give sigma, or use "
+                f"{problem.n:g} for {len(layout.terms)}. Give sigma, or use "
                 "the default prior or a NormalInverseGamma."
             )
         if not (least := fit_least_squares(problem, response, None).stats["rss"]):

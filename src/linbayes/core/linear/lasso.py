@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
@@ -42,7 +42,7 @@ class _Squares:
     def value_and_gradient(self, point: Vector) -> tuple[float, Vector]:
         rss, products = self.residual_sums(point)
         value = (rss / self.weight + self.ridge * (point @ point)) / 2
-        return value, products / self.weight + self.ridge * point
+        return float(value), products / self.weight + self.ridge * point
 
     def hessian_on(self, point: Vector, coordinates: Indices) -> Matrix:
         hessian = self.gram(coordinates) / self.weight
@@ -137,7 +137,7 @@ class LassoPenalty:
     def fit(
         self, source: Source, previous: LinearFit | None = None, *, fold_of: Indices | None = None
     ) -> LinearFit:
-        """`fold_of` gives the fold of each row of positive weight, in place of its number mod cv."""
+        """`fold_of` gives each row's fold, in place of its number mod cv."""
         responses = range(len(source.layout.outcomes))
         if isinstance(self.alpha, str):
             if previous is not None:
@@ -170,7 +170,7 @@ class LassoPenalty:
         }
 
     def _finish(
-        self, problem: Problem, chosen: list[tuple[float, PenaltyPath | None]]
+        self, problem: Problem, chosen: Sequence[tuple[float, PenaltyPath | None]]
     ) -> LinearFit:
         responses, notices = [], []
         for response, (alpha, path) in enumerate(chosen):

@@ -52,7 +52,9 @@ class WideProblem:
 
     def residual_sums(self, slopes: Vector, response: int | None) -> tuple[float, Vector]:
         """With r = centred x @ slopes - centred y (no y if `response` is None): r·r and x.T @ r."""
-        level = self.offset @ slopes - (0 if response is None else self.response_mean(response))
+        level = float(self.offset @ slopes) - (
+            0 if response is None else self.response_mean(response)
+        )
         squares, total, products = self.source.total(partial(_products, slopes, level, response))
         return squares, products - total * self.offset
 
@@ -112,6 +114,8 @@ def ridge_by_passes(source: Source, alpha: float) -> LinearFit:
         f"With {source.layout.n_slopes:,} sparse columns the fit was found without a covariance "
         "matrix, which would be too large. It has point estimates, but no intervals."
     )
+    if not alpha:
+        notices.append(Notice("data", f"{why} Dependent columns were not looked for."))
     stats = [{"alpha": alpha}] * len(solved)
     return problem.result([slopes for slopes, _ in solved], stats, notices, why)
 

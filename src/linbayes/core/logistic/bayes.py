@@ -19,7 +19,7 @@ from linbayes.core.logistic.fit import Gaussian, LogisticFit, convergence_notice
 from linbayes.core.logistic.frequentist import require_two_classes
 from linbayes.core.logistic.likelihood import Likelihood, needed_shift
 from linbayes.core.logistic.objective import Objective
-from linbayes.core.logistic.scores import class_coding
+from linbayes.core.logistic.scores import class_coding, for_each_score
 from linbayes.core.logistic.solvers import History, Optimum, newton, scaled_descent
 from linbayes.core.logistic.start import Tally, draw_sample, sampled_start
 from linbayes.core.moments import Moments, column_moments, summarise, without_response
@@ -152,7 +152,7 @@ class BayesLogistic:
             root = triangularise(root.T).T
             root = root[:, root.any(axis=0)]
         n_scores = len(layout.outcomes) - 1
-        return Gaussian(np.tile(mean, n_scores), _for_each_score(root, n_scores))
+        return Gaussian(np.tile(mean, n_scores), for_each_score(root, n_scores))
 
     def _mode_only(self, source: Source, tally: Tally) -> LogisticFit:
         layout, n_scores = source.layout, len(tally.rows) - 1
@@ -198,10 +198,6 @@ def _laplace(mode: Optimum) -> tuple[Vector, Matrix, float]:
     return mode.point, mode.factor, -mode.found.value - log_determinant(mode.factor) / 2
 
 
-def _for_each_score(root: Matrix, n_scores: int) -> Matrix:
-    return root if n_scores == 1 else np.kron(np.eye(n_scores), root)
-
-
 def _carry_forward(
     previous: LogisticFit, moments: Moments, layout: Layout
 ) -> tuple[Gaussian, Gaussian]:
@@ -214,7 +210,7 @@ def _carry_forward(
     spread = np.hypot(moments.sd, moments.mean - previous.centre)
     asleep = column_norms(root[1 : layout.n_slopes + 1].T) == 0
     waking = np.append(0.0, asleep * (spread > 1e-14 * np.abs(previous.centre)) / or_one(spread))
-    added = _for_each_score(SLOPE_SD * as_matrix(waking), len(previous.centred))
+    added = for_each_score(SLOPE_SD * as_matrix(waking), len(previous.centred))
     return (
         Gaussian(first.mean, np.hstack([first.root, added])),
         Gaussian(previous.centred.ravel(), np.hstack([root, added])),

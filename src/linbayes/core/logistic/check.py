@@ -66,7 +66,7 @@ class PosteriorCheck:
             "The approximation can be trusted" if self.reliable else "Don't trust the approximation"
         )
         return (
-            f"{verdict}: means are within {self.mean_shift:.2f} sd and sds within "
+            f"{verdict}: means are within {self.mean_shift:.3f} sd and sds within "
             f"{self.sd_error:.0%} of importance sampling (Pareto k {self.pareto_k:.2f}, "
             f"{self.effective_draws:,.0f} effective draws)."
         )

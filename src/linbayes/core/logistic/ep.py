@@ -63,7 +63,11 @@ def propagate(
         move = factor @ (mean - before)
         change = math.sqrt(move @ move + np.vdot(stretch, stretch)) / damping
         if change < _TOLERANCE:
-            return mean, factor, sweep.log_scale + (sweep.pull @ mean - log_determinant(factor)) / 2
+            return (
+                mean,
+                factor,
+                sweep.log_scale + (float(sweep.pull @ mean) - log_determinant(factor)) / 2,
+            )
         # Rows that share a rare column overshoot together, and shorter steps cure that.
         damping = max(damping / 2, 0.02) if change > last else min(damping * 1.1, 1.0)
         last = change

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import chdtrc, xlogy
 
 from linbayes.core import checks
-from linbayes.core.arrays import Matrix, Vector, column_norms, row_squares
+from linbayes.core.arrays import Indices, Matrix, Vector, column_norms, row_squares
 from linbayes.core.blocks import Source
 from linbayes.core.factor import invert, singular_decomposition
 from linbayes.core.l1 import minimise_l1
@@ -17,7 +17,7 @@ from linbayes.core.linear.problem import Problem
 from linbayes.core.logistic.fit import LogisticFit, convergence_notices, too_wide
 from linbayes.core.logistic.likelihood import Likelihood, needed_shift
 from linbayes.core.logistic.objective import Objective
-from linbayes.core.logistic.scores import class_coding
+from linbayes.core.logistic.scores import class_coding, for_each_score
 from linbayes.core.logistic.separation import reject_separation
 from linbayes.core.logistic.solvers import History, Optimum, newton, scaled_descent
 from linbayes.core.logistic.start import Tally, draw_sample, sampled_start
@@ -139,7 +139,7 @@ class Logistic:
         objective, n_scores = setup.objective, len(tally.rows) - 1
         if source.sparse:  # rotating the rows would fill them in
             plain = self._plain_setup(source, tally, mean, sd).objective.likelihood
-            chart = np.kron(np.eye(n_scores), _with_intercept(rotation))
+            chart = for_each_score(_with_intercept(rotation), n_scores)
             objective = Objective(plain, objective.pull(chart.T).T, objective.precision)
         squares = np.tile(np.append(size, column_norms(root @ rotation)) ** 2, n_scores)
         return _Setup(objective, setup.objective.pull(squares), sd, design)
@@ -197,7 +197,7 @@ class Logistic:
         is_slope = objective.chart % objective.likelihood.shape[1] > 0
         found = minimise_l1(
             objective,
-            is_slope * (self.l1_ratio / self.C),
+            np.where(is_slope, self.l1_ratio / self.C, 0.0),
             self._start(objective, tally),
             np.sqrt(setup.squares * tally.weights.min()),
             tol=self.tol / 10,
@@ -224,7 +224,7 @@ class Logistic:
         if likelihood.rotation is not None:
             back = _with_intercept(likelihood.rotation)
             centred = centred @ back.T
-            root = None if root is None else np.kron(np.eye(len(centred)), back) @ root
+            root = None if root is None else for_each_score(back, len(centred)) @ root
         notices = convergence_notices(history, optimum.converged)
         layout, unknown = likelihood.source.layout, np.zeros(0, np.intp)
         if not self.penalised and setup.design and setup.design.span.directions is not None:
@@ -295,7 +295,7 @@ def _clearly_finite(optimum: Optimum, setup: _Setup, tally: Tally, history: Hist
     return total_variance < 1e8 and total_variance * gain * len(setup.squares) < row_weight / 100
 
 
-def _undetermined(design: Problem) -> np.ndarray:
+def _undetermined(design: Problem) -> Indices:
     """The places of the raw coefficients that change along a direction the rows don't span."""
     span = design.span
     assert span.directions is not None

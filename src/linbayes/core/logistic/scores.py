@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
+from scipy.linalg import block_diag
 
 from linbayes.core.arrays import Array, Indices, Matrix, Rows, Vector, is_sparse
 from linbayes.core.points import normal_points
@@ -22,6 +23,10 @@ def class_coding(n_classes: int) -> Matrix:
     helmert[steps, steps - 1] = steps
     coding: Matrix = helmert / np.sqrt(2 * steps * (steps + 1))
     return coding
+
+
+def for_each_score(root: Matrix, n_scores: int) -> Matrix:
+    return root if n_scores == 1 else block_diag(*[root] * n_scores)
 
 
 def affine(x: Rows, centre: Vector, coefficients: Matrix) -> Matrix:

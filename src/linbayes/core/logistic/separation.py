@@ -50,9 +50,8 @@ class _Rows:
         """The largest margin; the most negative ones, and their constraints."""
         from scipy import sparse
 
-        spans = [(span, self.margins(direction, shifted(tile, self.shift), block.y[span]))
-                 for span, tile in block.tiles()]  # fmt: skip
-        margins = np.concatenate([part for _, part in spans])
+        tiles = ((shifted(tile, self.shift), block.y[span]) for span, tile in block.tiles())
+        margins = np.concatenate([self.margins(direction, x, y) for x, y in tiles])
         lowest, rival = margins.min(axis=1), margins.argmin(axis=1)
         rows = np.argsort(lowest)[:_NEW_ROWS]
         rows = rows[lowest[rows] < 0]
@@ -133,7 +132,7 @@ def reject_separation(source: Source, shift: Vector, sd: Vector) -> None:
         goal, still_open = source.total(partial(rows.open_margins, found, floor))
         if not still_open.any():
             break
-        answer = _fewest_columns(source, rows, goal / still_open.sum(), used.any(axis=0))
+        answer = _fewest_columns(source, rows, goal / still_open.sum(), used.sum(axis=0) > 0)
         if answer is None:
             break
         direction = answer[0] / answer[1]

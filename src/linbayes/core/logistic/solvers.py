@@ -1,4 +1,4 @@
-"""Newton, quasi-Newton and gradient descent. All stop on the Newton decrement, which has no units."""
+"""Newton, quasi-Newton and gradient descent. All stop on the unit-free Newton decrement."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def _search(
         there = objective.at(here.point + length * step, hessian=hessian and not attempt)
         rise = there.value - here.value
         if abs(rise) <= _ROUNDING * here.value:
-            helps = there.gradient @ step <= -0.9 * slope
+            helps = float(there.gradient @ step) <= -0.9 * slope
         else:
             helps = rise <= 1e-4 * length * slope
         if helps:
