@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class InputError(ValueError):
@@ -26,9 +29,14 @@ class ConvergenceWarning(UserWarning):
     """A solver stopped before it reached the optimum."""
 
 
+def visible(text: str) -> str:
+    """Control characters are spelled out, so that no label can move the cursor or recolour."""
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
 def listing(items: Iterable[object], *, most: int = 12, last: str = "and") -> str:
     """Join items as a sentence would: "a, b and c"."""
-    words = [str(item) for item in items]
+    words = [visible(str(item)) for item in items]
     if len(words) > most:
         words = [*words[:most], f"{len(words) - most:,} more"]
     if len(words) < 2:
@@ -44,7 +52,7 @@ def counted(number: float, noun: str) -> str:
 
 def quoted(value: object) -> str:
     """A user's value in quotes, cut short if it would swamp the message."""
-    text = str(value)
+    text = visible(str(value))
     return f'"{text[:57]}..."' if len(text) > 60 else f'"{text}"'
 
 

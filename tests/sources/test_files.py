@@ -95,6 +95,11 @@ def test_gbk_with_chinese_names_and_aligned_tables(tmp_path):
     assert len({len(line.encode("gbk")) for line in lines}) == 1
 
 
+def test_a_tiny_utf8_file_is_not_taken_for_another_encoding(tmp_path):
+    path = write(tmp_path / "l.csv", "truth,wait,treat\nyes,1250.5,300\nno,−20.25,400\n")
+    close(lb.fit("c ~ a", table()).threshold(loss=path), 420.25 / (420.25 + 950.5))
+
+
 @pytest.mark.parametrize("word", ["", "NA", "n/a", "NaN", "NULL", " - ", "#N/A", "."])
 def test_spellings_of_missing(word, tmp_path):
     path = write(tmp_path / "a.csv", text() + f"1,{word},1,true,None,2024-01-01\n")

@@ -13,8 +13,7 @@ from typing import Any
 
 import click
 
-from linbayes.display.text import visible
-from linbayes.errors import ConvergenceWarning, DataWarning, InputError
+from linbayes.errors import ConvergenceWarning, DataWarning, InputError, visible
 
 
 def tell(message: str) -> None:

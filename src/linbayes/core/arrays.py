@@ -73,3 +73,13 @@ def shifted(rows: Rows, shift: Vector) -> Rows:
         return np.subtract(rows, shift, dtype=np.float64)
     sparse = type(rows)
     return rows - sparse(np.ones((rows.shape[0], 1))) @ sparse(shift[None, :])
+
+
+def affine(x: Rows, centre: Vector, coefficients: Array) -> Array:
+    """[1, x - centre] @ coefficients."""
+    slopes = coefficients[1:]
+    if is_sparse(x):
+        return np.asarray(x @ slopes + (coefficients[0] - centre @ slopes))
+    product: Array = shifted(x, centre) @ slopes
+    product += coefficients[0]
+    return product

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from html import escape
 from typing import Any
 
-from linbayes.display.text import show, visible, width
+from linbayes.display.text import show, width
+from linbayes.errors import visible
 
 _MOST_ROWS = 200
 

@@ -3,16 +3,10 @@
 from __future__ import annotations
 
 import math
-import re
 import unicodedata
 from numbers import Integral, Real
 
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def visible(text: str) -> str:
-    """Control characters are spelled out, so that no label can move the cursor or recolour."""
-    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+from linbayes.errors import visible
 
 
 def width(text: str) -> int:

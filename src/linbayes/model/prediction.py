@@ -13,7 +13,7 @@ import polars as pl
 
 from linbayes.core import checks
 from linbayes.core.arrays import Array, Indices, Matrix, Rows, Vector
-from linbayes.core.columns import Chunk, Kind, resolve_name
+from linbayes.core.columns import Chunk, Kind, match_name
 from linbayes.core.decision import loss as losses
 from linbayes.core.decision.loss import Loss
 from linbayes.core.gaussian.fit import GaussianFit
@@ -21,7 +21,7 @@ from linbayes.core.labels import label_of
 from linbayes.core.linear.fit import LinearFit
 from linbayes.core.logistic.fit import LogisticFit
 from linbayes.engine.parts import LocalParts
-from linbayes.errors import InputError
+from linbayes.errors import InputError, quoted
 from linbayes.formula.evaluate import require_finite
 from linbayes.formula.expressions import column_node
 from linbayes.model.state import State
@@ -65,12 +65,13 @@ class Request:
             raise InputError("A loss implies its own threshold. Give one or the other.")
         losses.predicted_class(np.zeros((0, len(classes))), threshold)
         if loss is not None:
-            loss = (
-                read_loss(loss, reading)
-                if isinstance(loss, str | os.PathLike)
-                else losses.as_loss(loss)
+            from_file = isinstance(loss, str | os.PathLike)
+            loss = read_loss(loss, reading) if from_file else losses.as_loss(loss)
+            losses.match_classes(
+                "The first column of the loss table" if from_file else "The loss",
+                loss.classes,
+                classes,
             )
-            losses.match_classes("The loss table", loss.classes, classes)
         return Request(
             state,
             level,
@@ -82,7 +83,11 @@ class Request:
     def cost_kinds(self, table: Table) -> dict[str, Kind]:
         names = losses.cost_columns(self.loss) if self.loss else []
         for name in names:
-            resolve_name(name, table.schema.kinds, ", which the loss names as a cost")
+            if not match_name(name, table.schema.kinds):
+                raise InputError(
+                    f"The loss has the cost {quoted(name)}, which is neither a number nor a column "
+                    f"of the data."
+                )
             if self.state.design.kinds.get(name) in ("text", "code"):
                 raise InputError(
                     f"The loss takes a cost from {name}, which the model uses as a category."

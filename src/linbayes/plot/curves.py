@@ -9,11 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from scipy.special import expit
 
-from linbayes.core.arrays import Rows, dense
+from linbayes.core.arrays import Rows, affine, dense
 from linbayes.core.columns import resolve_name
 from linbayes.core.linear.fit import LinearFit
 from linbayes.core.logistic.fit import LogisticFit
-from linbayes.core.logistic.scores import affine
 from linbayes.errors import InputError
 from linbayes.formula.expressions import BASES
 from linbayes.model.model import Model

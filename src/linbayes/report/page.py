@@ -11,8 +11,7 @@ from jinja2 import Environment
 from linbayes import __version__
 from linbayes.display.evaluation import describe_evaluation
 from linbayes.display.summary import Table
-from linbayes.display.text import visible
-from linbayes.errors import DataWarning
+from linbayes.errors import DataWarning, visible
 from linbayes.model.model import Model
 from linbayes.model.prediction import Request
 from linbayes.report.figures import pictures

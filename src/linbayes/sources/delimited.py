@@ -199,10 +199,11 @@ def _whole_characters(head: bytes) -> bytes:
 
 
 def _encoding(head: bytes) -> str:
-    best = from_bytes(head, cp_isolation=_ENCODINGS).best()
-    if best is None:
+    # Tables look like noise beside prose, so the library's bar is lowered, and UTF-8 ranks first.
+    fits = from_bytes(head, steps=1, chunk_size=2**14, threshold=0.9, cp_isolation=_ENCODINGS)
+    if not fits:
         raise UnicodeError
-    return best.encoding
+    return min((fit.encoding for fit in fits), key=lambda encoding: encoding != "utf_8")
 
 
 def _lay_out(

@@ -14,8 +14,7 @@ from typing import IO, Any
 
 import polars as pl
 
-from linbayes.display.text import visible
-from linbayes.errors import InputError
+from linbayes.errors import InputError, visible
 from linbayes.sources.numbers import unnamed
 
 # A spreadsheet runs a cell that starts like a formula. A signed number is left as it is.

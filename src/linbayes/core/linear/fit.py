@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from linbayes.core import checks
-from linbayes.core.arrays import Array, Matrix, Rows, Vector, dense, is_sparse
+from linbayes.core.arrays import Array, Matrix, Rows, Vector, affine, is_sparse
 from linbayes.core.blocks import map_rows
 from linbayes.core.layout import Layout
 from linbayes.core.linear.mixture import Mixture, t_cdf, t_variance
@@ -53,9 +53,7 @@ class LinearFit:
     def predict(self, x: Rows) -> Matrix:
         """The mean of each response, by column."""
         centred = np.column_stack([response.centred for response in self.responses])
-        if is_sparse(x):
-            return np.asarray(x @ centred[1:] + (centred[0] - self.centre @ centred[1:]))
-        return map_rows(lambda tile: (tile - self.centre) @ centred[1:] + centred[0], x)
+        return map_rows(lambda tile: affine(tile, self.centre, centred), x)
 
     def require_spreads(self) -> list[Spread]:
         spreads = [response.spread for response in self.responses if response.spread]
@@ -79,11 +77,14 @@ class LinearFit:
     def _predictive_tile(
         self, spreads: list[Spread | None], wanted: tuple[str, ...], level: float, tile: Rows
     ) -> Array:
-        centred = dense(tile) - self.centre
+        # Dense rows are centred once, for both the mean and the spread.
+        x, centre = (
+            (tile, self.centre) if is_sparse(tile) else (tile - self.centre, 0 * self.centre)
+        )
         results = []
         for response, spread in zip(self.responses, spreads, strict=True):
-            mean = centred @ response.centred[1:] + response.centred[0]
-            of_mean = spread.of_rows(centred) if spread else _unknown(len(mean))
+            mean = affine(x, centre, response.centred)
+            of_mean = spread.of_rows(x, centre) if spread else _unknown(len(mean))
             of_new = of_mean.plus_noise(spread.noise) if spread else of_mean
             columns = [mean]
             for name in wanted:

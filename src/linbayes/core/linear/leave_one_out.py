@@ -8,10 +8,10 @@ from functools import partial
 
 import numpy as np
 
-from linbayes.core.arrays import Matrix, Vector, log_softmax, log_sum_exp
+from linbayes.core.arrays import Matrix, Vector, affine, log_softmax, log_sum_exp
 from linbayes.core.blocks import Block, Source, weighted_sum
 from linbayes.core.linear.fit import LinearFit, ResponseFit
-from linbayes.core.linear.mixture import t_log_density
+from linbayes.core.linear.mixture import Mixture, t_log_density
 from linbayes.core.linear.spread import Spread
 
 
@@ -44,12 +44,12 @@ def _sums(
     centre: Vector, fit: ResponseFit, spread: Spread, at: int, weight_type: str, block: Block
 ) -> tuple[float, float]:
     press = log_score = 0.0
-    for span, x in block.dense_tiles():
+    for span, x in block.tiles(width=len(centre) + 1):
         weight = block.weight_of(span)
+        residuals = block.y[span, at] - affine(x, centre, fit.centred)
         errors, log_densities = _left_out(
-            x - centre,
-            block.y[span, at],
-            fit,
+            residuals,
+            spread.of_rows(x, centre),
             spread,
             removed_weight(weight, weight_type),
             weight_type,
@@ -60,16 +60,14 @@ def _sums(
 
 
 def _left_out(
-    centred: Matrix,
-    y: Vector,
-    fit: ResponseFit,
+    residuals: Vector,
+    mixture: Mixture,
     spread: Spread,
     removed: Matrix | float,
     weight_type: str,
 ) -> tuple[Vector, Vector]:
     """Each row's error and log density under the posterior from the other rows."""
-    mixture = spread.of_rows(centred)
-    residual = ((y - fit.centred[0]) - centred @ fit.centred[1:])[:, None] - mixture.offsets
+    residual = residuals[:, None] - mixture.offsets
     leverage = mixture.squares / spread.noise
     slack = 1 - removed * leverage
     # In a mixture, components that interpolate the rows have next to no weight.

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from linbayes.core.arrays import Matrix
+from linbayes.core.arrays import Matrix, affine
 from linbayes.core.blocks import Block, weighted_sum
 from linbayes.core.linear.fit import LinearFit
 
@@ -16,16 +16,16 @@ def score_sums(
 ) -> tuple[float, Matrix]:
     """The count, and for each response: squared and absolute error, log density, rows covered."""
     count, sums = 0.0, np.zeros((len(fit.responses), 4))
-    for span, x in block.dense_tiles():
-        weight, centred = block.weight_of(span), x - fit.centre
+    for span, x in block.tiles(width=len(fit.centre) + 1):
+        weight, n_rows = block.weight_of(span), x.shape[0]
         precision = weight[:, None] if precisions and weight is not None else 1.0
         weight = None if precisions else weight
-        count += weighted_sum(np.ones(len(x)), weight)
+        count += weighted_sum(np.ones(n_rows), weight)
         for at, response in enumerate(fit.responses):
-            error = block.y[span, at] - response.centred[0] - centred @ response.centred[1:]
-            density = covered = np.full(len(x), np.nan)
+            error = block.y[span, at] - affine(x, fit.centre, response.centred)
+            density = covered = np.full(n_rows, np.nan)
             if response.spread is not None:
-                mixture = response.spread.of_rows(centred).plus_noise(
+                mixture = response.spread.of_rows(x, fit.centre).plus_noise(
                     response.spread.noise / precision
                 )
                 lower, upper = mixture.interval(level)

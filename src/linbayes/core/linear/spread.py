@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from linbayes.core.arrays import Array, Matrix, Vector, row_squares
+from linbayes.core.arrays import Array, Matrix, Rows, Vector, affine, dense, row_squares
 from linbayes.core.layout import Layout
 from linbayes.core.linear.mixture import Mixture, t_variance
 from linbayes.core.span import OUTSIDE
@@ -72,16 +72,21 @@ class Spread:
             pieces.append(np.pad(sd[:, None] * outside, ((1, 0), (0, 0))))
         return np.hstack(pieces)
 
-    def of_rows(self, centred: Matrix, lead: Vector | None = None) -> Mixture:
-        """The spread of lead * (value at the centre) + centred @ slopes; `lead` defaults to 1."""
-        z = centred @ self.basis[1:]
-        z += self.basis[0] if lead is None else np.outer(lead, self.basis[0])
+    def of_rows(self, x: Rows, centre: Vector) -> Mixture:
+        """The spread of the mean response at each row."""
+        if self.unseen is None:
+            return self._mixture(affine(x, centre, self.basis))
+        return self._of_sums(np.ones(x.shape[0]), dense(x) - centre)
+
+    def _of_sums(self, lead: Vector, centred: Matrix) -> Mixture:
+        """The spread of lead * (value at the centre) + centred @ slopes."""
+        z = centred @ self.basis[1:] + np.outer(lead, self.basis[0])
         if self.unseen is None:
             return self._mixture(z)
         standardised = centred * self.unseen.scale
         whole = row_squares(standardised)
         outside = whole - row_squares(standardised @ self.unseen.seen)
-        return self._mixture(z, outside, whole + (1.0 if lead is None else lead**2))
+        return self._mixture(z, outside, whole + lead**2)
 
     def of_coefficients(self, layout: Layout, centre: Vector) -> Mixture:
         if self.unseen is None:
@@ -91,7 +96,7 @@ class Spread:
             outside = whole * np.append(0.0, 1 - row_squares(self.unseen.seen))
             mixture = self._mixture(self.basis, outside, whole)
         positions, rows = layout.mixed_rows(centre)
-        mixed = self.of_rows(rows[:, 1:], rows[:, 0])
+        mixed = self._of_sums(rows[:, 0], rows[:, 1:])
         mixture.offsets[positions], mixture.squares[positions] = mixed.offsets, mixed.squares
         return mixture
 

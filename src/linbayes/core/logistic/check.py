@@ -12,6 +12,7 @@ from linbayes.core import checks
 from linbayes.core.arrays import (
     Matrix,
     Vector,
+    affine,
     column_norms,
     log_softmax,
     log_sum_exp,
@@ -21,7 +22,6 @@ from linbayes.core.arrays import (
 from linbayes.core.blocks import Block, Source, weighted_sum
 from linbayes.core.linear.mixture import t_log_density
 from linbayes.core.logistic.fit import LogisticFit
-from linbayes.core.logistic.scores import affine
 from linbayes.core.logistic.start import Tally
 from linbayes.errors import InputError
 

@@ -7,10 +7,10 @@ from functools import partial
 
 import numpy as np
 
-from linbayes.core.arrays import Matrix, Vector, is_sparse, log_softmax
+from linbayes.core.arrays import Matrix, Vector, affine, is_sparse, log_softmax
 from linbayes.core.blocks import Block
 from linbayes.core.logistic.objective import Objective
-from linbayes.core.logistic.scores import affine, score_covariances
+from linbayes.core.logistic.scores import score_covariances
 from linbayes.core.logistic.solvers import History, newton
 
 

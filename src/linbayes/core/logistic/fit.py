@@ -15,6 +15,7 @@ from linbayes.core.arrays import (
     Matrix,
     Rows,
     Vector,
+    affine,
     log_softmax,
     log_sum_exp,
     row_squares,
@@ -22,7 +23,7 @@ from linbayes.core.arrays import (
 from linbayes.core.blocks import map_rows
 from linbayes.core.layout import Layout
 from linbayes.core.logistic.quadrature import log_mean_sigmoid
-from linbayes.core.logistic.scores import affine, score_covariances, score_draws
+from linbayes.core.logistic.scores import score_covariances, score_draws
 from linbayes.core.logistic.solvers import History
 from linbayes.core.notices import Notice
 from linbayes.errors import InputError

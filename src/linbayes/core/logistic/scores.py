@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.linalg import block_diag
 
-from linbayes.core.arrays import Array, Indices, Matrix, Rows, Vector, is_sparse
+from linbayes.core.arrays import Array, Indices, Matrix, Rows, Vector, affine
 from linbayes.core.points import normal_points
 
 _SETTLED = 0.02  # below this score variance, a few points integrate to 1e-5
@@ -27,16 +27,6 @@ def class_coding(n_classes: int) -> Matrix:
 
 def for_each_score(root: Matrix, n_scores: int) -> Matrix:
     return root if n_scores == 1 else block_diag(*[root] * n_scores)
-
-
-def affine(x: Rows, centre: Vector, coefficients: Matrix) -> Matrix:
-    """[1, x - centre] @ coefficients."""
-    slopes = coefficients[1:]
-    if is_sparse(x):
-        return np.asarray(x @ slopes + (coefficients[0] - centre @ slopes))
-    product: Matrix = (x - centre) @ slopes
-    product += coefficients[0]
-    return product
 
 
 def score_covariances(x: Rows, centre: Vector, root: Matrix) -> Array:
