@@ -202,7 +202,7 @@ def test_fuzzed_formulas_fit_or_raise_input_error():
         'I(y > 2) ~ I(a / (b - 1)) : I(f == "u")',
     ]
     rng, fitted = random.Random(0), 0
-    for _ in range(1500):
+    for _ in range(2000):
         text = rng.choice(seeds)
         for _ in range(rng.randint(1, 2)):
             at = rng.randrange(len(text) + 1)
