@@ -55,9 +55,8 @@ def posteriors() -> None:
             proba = np.abs(model.predict_proba(x[spread_rows(x)]) - truth.proba).max()
             print(
                 f"| {file}, {y.max() + 1}, {len(predictors)} | {model.stats_['method']} | "
-                f"{mean:.3f} | {proba:.4f} | "
-                f"{abs(model.log_evidence_ - truth.log_evidence):.3f} | "
-                f"{'trust' if model.check(x, y).reliable else 'do not trust'} |"
+                f"{mean:.3f} | {proba:.4f} | {abs(model.log_evidence_ - truth.log_evidence):.3f} "
+                f"| {'trust' if model.check(x, y).reliable else 'do not trust'} |"
             )
 
 

@@ -65,7 +65,7 @@ def run() -> None:
         )
         print(
             f"{BLOCK_ROWS * BLOCKS:,} x {WIDTH}, {Path(whole).stat().st_size / 1e9:.2f} GB as "
-            f"CSV.\n"
+            "CSV.\n"
         )
         print("| Command | Time | Peak memory |\n|---|---|---|")
         stream, _ = measure("polars streams the CSV", "-c", STREAM.format(path=whole))

@@ -23,7 +23,9 @@ def objective(model: object, x: np.ndarray, y: np.ndarray) -> float:
 def race(
     work: str, x: np.ndarray, y: np.ndarray, peers: dict[str, Callable], target: float | None
 ) -> None:
-    ours = seconds(lambda: lb.LogisticRegression().fit(x, y).covariance_)
+    def time_ours() -> float:
+        return seconds(lambda: lb.LogisticRegression().fit(x, y).covariance_)
+
     best = objective(lb.LogisticRegression().fit(x, y), x, y)
 
     def as_good(peer: object) -> bool:
@@ -33,7 +35,8 @@ def race(
 
     for name, make in peers.items():
         attempts = (partial(make(tol).fit, x, y) for tol in (1e-4, 1e-6, 1e-8, 1e-10))
-        row(work, ours, *fastest({name: attempts}, as_good), target)
+        before, found = time_ours(), fastest({name: attempts}, as_good)
+        row(work, min(before, time_ours()), *found, target)
 
 
 def scikit_learn(solver: str) -> dict[str, Callable]:

@@ -34,6 +34,7 @@ def test_the_main_job_on_pima(tmp_path):
     scores = json.loads(
         run("evaluate", "m.json", shared("real/pima_te.csv"), "--loss", "loss.csv", "--json").stdout
     )
+    assert scores["loss_threshold"] == 0.2
     assert scores["loss"] < min(scores["loss_most_probable"], scores["loss_best_constant"])
 
 

@@ -145,7 +145,7 @@ def _prior(texts: Sequence[str]) -> Any:
             term = ""
         if not term.strip() or term.strip() in terms:
             raise InputError(
-                f'--prior takes each term once, with a mean and sd, as in "speed=3,0.5". '
+                '--prior takes each term once, with a mean and sd, as in "speed=3,0.5". '
                 f"It got {quoted(text)}."
             )
         terms[term.strip()] = (mean, sd)

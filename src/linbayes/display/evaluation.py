@@ -20,6 +20,8 @@ def describe_evaluation(scores: Mapping[str, Any], responses: Sequence[str]) -> 
         sentence += (
             f" The event is predicted at a probability of {scores['threshold']:.6g} or more."
         )
+    if "loss_threshold" in scores:
+        sentence += f" The loss implies a threshold of {scores['loss_threshold']:.6g}."
     tables = [fact_table("Scores", scores, responses)]
     if "confusion" in scores:
         tables.append(

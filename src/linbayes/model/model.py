@@ -117,9 +117,9 @@ class Model:
 
     def _summary(self, level: float) -> Summary:
         state, design = self._state, self._state.design
-        notes = [f"Left out as incomplete: {counted(state.n_dropped, 'row')}."] * bool(
-            state.n_dropped
-        )
+        notes = []
+        if state.n_dropped:
+            notes.append(f"Left out as incomplete: {counted(state.n_dropped, 'row')}.")
         if dates := [name for name, kind in design.kinds.items() if kind == "date"]:
             notes.append(f"Dates ({listing(dates)}) count in days since 1970-01-01.")
         found = describe(state.method, state.fit, design.layout, level, design.text, notes)

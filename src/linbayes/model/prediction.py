@@ -86,7 +86,7 @@ class Request:
             if not match_name(name, table.schema.kinds):
                 raise InputError(
                     f"The loss has the cost {quoted(name)}, which is neither a number nor a column "
-                    f"of the data."
+                    "of the data."
                 )
             if self.state.design.kinds.get(name) in ("text", "code"):
                 raise InputError(
@@ -98,13 +98,10 @@ class Request:
         fit = self.state.fit
         if isinstance(fit, GaussianFit):
             return fit.log_proba(x, self.priors)
-        return (
-            self._logistic.log_proba(x)
-            if self.priors is None
-            else losses.reweight(
-                self._logistic.log_proba(x), self.priors, self._logistic.class_priors
-            )
-        )
+        log_proba = self._logistic.log_proba(x)
+        if self.priors is None:
+            return log_proba
+        return losses.reweight(log_proba, self.priors, self._logistic.class_priors)
 
     @property
     def _logistic(self) -> LogisticFit:

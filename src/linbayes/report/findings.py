@@ -25,7 +25,7 @@ def findings(model: Model, scores: Mapping[str, Any], level: float) -> list[str]
         sentences.append(
             f"On these {rows}, the most probable class is right {scores['accuracy']:.1%} of the "
             f"time. Always guessing the commonest class would be right {commonest / total:.1%} of "
-            f"the time."
+            "the time."
         )
     for name in () if model.classes else outcomes:
         rmse, coverage = (

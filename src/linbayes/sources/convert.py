@@ -160,7 +160,7 @@ def _stray(name: str, value: object, row: str, kind: Kind) -> NoReturn:
     written = name if name.replace(".", "_").isidentifier() else f"`{name}`"
     expected, remedy = {
         "number": ("a number", f"If {name} is a category, write C({written})."),
-        "boolean": ("true or false", f"If {name} is a category, write C({written})."),
+        "boolean": ("true or false", ""),
         "date": (
             "a date",
             "If dates have another form, give --date-format (date_format in Python).",
@@ -168,6 +168,6 @@ def _stray(name: str, value: object, row: str, kind: Kind) -> NoReturn:
     }[kind]
     raise InputError(
         f"{name} has {quoted(value)} ({row}), which is not {expected}. "
-        f"Correct it, or leave the cell "
-        f"empty. {remedy}"
+        "Correct it, or leave the cell "
+        f"empty. {remedy}".rstrip()
     )

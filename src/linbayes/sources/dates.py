@@ -77,8 +77,7 @@ def parse_dates(name: str, text: pl.Series, formats: list[str]) -> pl.Series:
         if (differ := first != other).any():
             raise InputError(
                 f"{name} has the date {quoted(text.filter(differ)[0])}, which could have the day "
-                f"or the month "
-                f"first. "
-                f"Give --date-format (date_format in Python) as {formats[0]} or {formats[1]}."
+                f"or the month first. Give --date-format (date_format in Python) as {formats[0]} "
+                f"or {formats[1]}."
             )
     return first

@@ -79,7 +79,7 @@ class Dialect:
         except csv.Error as error:
             raise InputError(
                 f'In {self.name}, row {before + len(rows) + 1} opens a quote (") that is never '
-                f"closed."
+                "closed."
             ) from error
         return rows
 
@@ -89,10 +89,9 @@ class Dialect:
             if len(row) > width and any(cell.strip() for cell in row[width:]):
                 raise InputError(
                     f"In {self.name}, row {before + at + 1} has {len(row)} fields, and the header "
-                    f"has "
+                    "has "
                     f'{width}. A value that holds "{self.separator}" must be in quotes. '
-                    f"If that is not the "
-                    "separator, give --separator (separator in Python)."
+                    "If that is not the separator, give --separator (separator in Python)."
                 )
             row += [""] * (width - len(row))
         cells = zip(*rows, strict=False) if rows else [()] * width

@@ -33,7 +33,7 @@ def to_polars(data: Any) -> pl.DataFrame:
         isinstance(data, pl.DataFrame | Mapping) or records or hasattr(data, "__arrow_c_stream__")
     ):
         raise InputError(
-            f"Data must be a path, a frame (polars, pandas, Arrow or Dask) or a dict of columns, "
+            "Data must be a path, a frame (polars, pandas, Arrow or Dask) or a dict of columns, "
             f"not {type(data).__name__}."
         )
     try:

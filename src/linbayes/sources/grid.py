@@ -69,7 +69,7 @@ def require_distinct(names: Sequence[str]) -> None:
         if count > 1:
             raise InputError(
                 f"{count} columns are called {quoted(name)}. "
-                f"Rename them or, if that row is not the "
+                "Rename them or, if that row is not the "
                 "header, give --skip-rows (skip_rows in Python)."
             )
 

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, field
 from datetime import datetime
 
+import numpy as np
 import polars as pl
 
 from linbayes.core.columns import Kind
@@ -15,6 +16,7 @@ from linbayes.sources.numbers import Spelling, is_missing, unnamed
 from linbayes.sources.reading import Reading
 
 _WITH_UNIT = r"^[<>≤≥~≈]?\s*[-+−]?[0-9][0-9.,]*\s*[^0-9\s]{0,8}[23]?$"
+_IDENTIFIER = re.compile(r"(?i:(^|[_. ])(id|index|row|no|nr)\.?$|^unnamed)|[a-z]I[Dd]$|编号|序号")
 _MOST_CODES = 12  # "10mg", "20mg" are levels; many such values are numbers with a unit
 
 
@@ -57,15 +59,20 @@ def infer_schema(
     return schema
 
 
-def _note_counting(name: str, numbers: pl.Series, schema: Schema) -> None:
-    if len(numbers) < 5 or numbers[0] is None or numbers[0] != numbers[0]:
+def _note_counting(name: str, values: pl.Series, schema: Schema) -> None:
+    """Distinct whole numbers under a name like "id", or the row numbers under any name."""
+    if len(values) < 5:
         return
-    words = name.casefold().replace("_", " ").replace(".", " ").split() or [""]
-    named = words[-1] in ("id", "index", "row", "编号", "序号") or words[0] in (
-        "unnamed",
-        "unnamed:",
-    )
-    if named and numbers.n_unique() == len(numbers) and (numbers.cast(pl.Float64) % 1 == 0).all():
+    numbers = values.cast(pl.Float64).to_numpy()
+    if _IDENTIFIER.search(name):
+        counts = (
+            np.isfinite(numbers).all()
+            and not (numbers % 1).any()
+            and values.n_unique() == len(values)
+        )
+    else:
+        counts = len(numbers) >= 30 and numbers[0] in (0, 1) and (np.diff(numbers) == 1).all()
+    if counts:
         schema.row_numbers.add(name)
 
 

@@ -126,11 +126,8 @@ class FileTable(Table):
     ) -> Iterator[tuple[str, Reader, Converter]]:
         for path in self.paths:
             reader, schema = self._open(path)
-            yield (
-                path,
-                reader,
-                self.converter(kinds, keep, schema, f" of {path}" * (len(self.paths) > 1)),
-            )
+            where = f" of {path}" if len(self.paths) > 1 else ""
+            yield path, reader, self.converter(kinds, keep, schema, where)
 
     def chunks(self, kinds: Mapping[str, Kind], keep: Sequence[str] = ()) -> Parts[Chunk]:
         def read() -> Iterator[Chunk]:

@@ -123,7 +123,10 @@ def test_well_predicted_classes_are_not_called_separated(overlap):
 def test_ordinary_data_never_runs_the_linear_programme(monkeypatch):
     monkeypatch.setattr(frequentist, "reject_separation", None)
     for n, classes in [(100, 2), (500, 4), (60_000, 2)]:
-        assert unpenalised().fit(*classification(n, 5, classes)).converged_
+        x, y = classification(n, 5, classes)
+        assert unpenalised().fit(x, y).converged_
+        x[:, 0] = x[:, 1] + 1e-3 * x[:, 0]
+        assert unpenalised().fit(x, y).converged_
 
 
 @pytest.mark.parametrize("solver", ["newton", "gd"])

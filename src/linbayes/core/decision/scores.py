@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from linbayes.core.arrays import Indices, Matrix, Vector, row_squares
 from linbayes.core.decision.loss import Loss, least_risk, predicted_class
 from linbayes.core.decision.ranking import Ranking
+from linbayes.errors import InputError
 
 _N_BINS = 10
 
@@ -99,6 +101,9 @@ class ClassScores:
         }
         if loss is None:
             return report
+        if len(classes) == 2:
+            with suppress(InputError):  # more actions, or costs by row, imply no one threshold
+                report["loss_threshold"] = loss.threshold(classes[1])
         return report | {
             "loss": self.realised / total,
             "loss_most_probable": self.most_probable / total,

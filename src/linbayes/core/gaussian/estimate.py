@@ -94,7 +94,7 @@ class GaussianClasses:
         if weights.sum() <= len(seen) < sum(group.n_rows for group in seen):
             text = (
                 f"Weights are counts, and these total {counted(weights.sum(), 'row')}: "
-                f"too few for inference."
+                "too few for inference."
             )
             notices.append(Notice("data", text))
         return GaussianFit(
@@ -165,9 +165,8 @@ class GaussianClasses:
             )
             fault = (
                 f"{whose} ({counted(part.weight, 'row')}) is singular: "
-                f"{listing(columns[singular])} "
-                f"{'is' if singular.sum() == 1 else 'are'} constant or dependent within "
-                f"{'each class' if name is None else 'it'}."
+                f"{listing(columns[singular])} {'is' if singular.sum() == 1 else 'are'} constant "
+                f"or dependent within {'each class' if name is None else 'it'}."
             )
             if singular.any() and not self.shrinkage:
                 raise InputError(f'{fault} Drop a column, or use shrinkage="if-singular".')
@@ -179,7 +178,7 @@ class GaussianClasses:
             factors[at] = triangularise(factor, np.diag(target * idle))
         if idle.any():
             text = (
-                f"Constant in every row, and so of no use to the classifier: "
+                "Constant in every row, and so of no use to the classifier: "
                 f"{listing(columns[idle])}."
             )
             notices.append(Notice("rank", text))

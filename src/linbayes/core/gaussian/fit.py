@@ -27,6 +27,8 @@ from linbayes.core.linear.mixture import t_log_density
 from linbayes.core.moments import Moments
 from linbayes.core.notices import Notice
 
+_PANEL = 8
+
 
 @dataclass(frozen=True)
 class Student:
@@ -90,20 +92,26 @@ class GaussianFit:
     def _distances(self, tile: Rows) -> Matrix:
         x, n_columns = dense(tile), self.means.shape[1]
         classes = range(len(self.means))
-        if self.covariance != "full" or n_columns < 48:
+        if self.covariance != "full" or n_columns < 4 * _PANEL or not len(x):
             return np.column_stack([row_squares(self._whitened(x, at)) for at in classes])
-        # The inverse factor is triangular, so working in panels skips most of its zeros.
-        edges = [*range(0, n_columns - 11, 24), n_columns]
-        centred, z = np.empty(x.shape), np.empty(x.shape)
-        distances = np.empty((len(x), len(self.means)))
-        for at in classes:
-            np.subtract(x, self.means[at], out=centred)
-            for start, stop in pairwise(edges):
-                np.matmul(
-                    centred[:, :stop], self.inverses[at, :stop, start:stop], out=z[:, start:stop]
-                )
-            distances[:, at] = row_squares(z)
-        return distances
+        centred = np.ones((len(x), n_columns + 1))
+        np.subtract(x, self.means[0], out=centred[:, 1:])
+        distances = np.zeros((len(self.means), len(x)))
+        for panel in self._panels:
+            z = (panel @ centred[:, : panel.shape[1]].T).reshape(len(self.means), -1, len(x))
+            distances += np.einsum("kjn,kjn->kn", z, z)
+        return distances.T
+
+    @cached_property
+    def _panels(self) -> list[Matrix]:
+        """Maps from [1, x - first mean] to a few whitened coordinates of every class at once.
+
+        Inverse factors are triangular, so each panel leaves out the columns that it doesn't need.
+        """
+        offsets = (self.means[0] - self.means)[:, None, :] @ self.inverses
+        maps = np.concatenate([offsets, self.inverses], axis=1).transpose(0, 2, 1)
+        edges = [*range(0, maps.shape[1] - _PANEL // 2, _PANEL), maps.shape[1]]
+        return [np.concatenate(maps[:, start:stop, : stop + 1]) for start, stop in pairwise(edges)]
 
     def squared_distances(self, x: Rows) -> Matrix:
         return map_rows(self._distances, x, width=x.shape[1])

@@ -56,7 +56,8 @@ class BayesLinear:
         why = notices[0].text if notices else None
         if not notices and problem.n < min(problem.moments.n_rows, 3):
             notices.append(problem.too_few_rows(1))
-        improper = [*["a flat intercept"] * flat, *["a 1/σ² prior on the noise"] * (not self.sigma)]
+        parts = {"a flat intercept": flat, "a 1/σ² prior on the noise": self.sigma is None}
+        improper = [part for part, present in parts.items() if present]
         return problem.result(
             responses, notices, no_intervals=why, no_evidence=why, improper=" and ".join(improper)
         )
@@ -212,7 +213,7 @@ def _fit_stated(
     else:
         if problem.dimensions <= problem.span.rank:
             raise InputError(
-                f"With a Prior, the noise needs more rows than coefficients, and there are "
+                "With a Prior, the noise needs more rows than coefficients, and there are "
                 f"{problem.n:g} for {len(layout.terms)}. Give sigma, or use "
                 "the default prior or a NormalInverseGamma."
             )

@@ -26,7 +26,7 @@ def needs_refining(
     error = EPS * reach * (signal + condition * math.sqrt(rss))
     error[0] += EPS * np.abs(problem.centre) @ np.abs(slopes)
     cheap = problem.moments.n_rows * len(raw) <= _CHEAP_CELLS
-    if problem.layout.recoding is not None or condition > (20 if cheap else 1000):
+    if problem.layout.recoding is not None or condition > (20 if cheap else 1e4):
         return True
     # A coefficient that is lost in its own standard error has no digits worth keeping.
     size = np.maximum(np.abs(raw), reach * math.sqrt(rss / problem.n))

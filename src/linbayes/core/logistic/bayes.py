@@ -69,13 +69,13 @@ class BayesLogistic:
         likelihood = Likelihood(source, class_coding(n_scores + 1), centre, shift)
         objective = Objective(likelihood, prior.root, np.ones(prior.root.shape[1]), prior.mean)
 
-        point, history = np.zeros(prior.root.shape[1]), History()
+        point, history, tol = np.zeros(prior.root.shape[1]), History(), _TOLERANCE
         if (sample := draw_sample(source, tally)) is not None:
             none = np.zeros_like(point)  # the prior already steadies the sample
-            point = sampled_start(objective, point, sample, none, tally, history, _TOLERANCE, 200)
+            point, tol = sampled_start(objective, point, sample, none, tally, history, tol, 200)
         method = self._choose_method(tally, len(point))
         # Expectation propagation only needs to start within about an sd of the mode.
-        tol = 1 / math.sqrt(1 + tally.weights.sum()) if method == "ep" else _TOLERANCE
+        tol = 1 / math.sqrt(1 + tally.weights.sum()) if method == "ep" else tol
         mode = newton(objective, point, history, tol, 200)
         point, factor, evidence = _laplace(mode)
         notices = convergence_notices(history, mode.converged)
@@ -159,7 +159,7 @@ class BayesLogistic:
         why = too_wide(n_scores * (layout.n_slopes + 1))
         if self.prior is not None or layout.groups is not None:
             raise InputError(
-                f"With a Prior, categories or powers, this model takes at most "
+                "With a Prior, categories or powers, this model takes at most "
                 f"{_WIDEST_POSTERIOR:,} coefficients. Use penalised logistic regression."
             )
         mean, sd = column_moments(source)

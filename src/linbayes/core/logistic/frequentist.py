@@ -121,11 +121,14 @@ class Logistic:
     def _factored_setup(self, source: Source, sample: Source | None, tally: Tally) -> _Setup:
         """Coordinates in which the Hessian is accurate. A sample can show that any will do."""
 
+        # Rotating rows keeps the Hessian's last digits, but doubles the time on large data.
+        tolerated = _ILL_CONDITIONED * (1 if sample is None else 10)
+
         def design_of(rows: Source) -> Problem:
             return Problem(summarise(rows.map(without_response)), source.layout)
 
         def is_plain(design: Problem) -> bool:
-            return design.span.directions is None and design.span.condition < _ILL_CONDITIONED
+            return design.span.directions is None and design.span.condition < tolerated
 
         design = design_of(sample or source)
         if sample is not None and not is_plain(design):
@@ -178,7 +181,7 @@ class Logistic:
             history.objective.pop(), history.decrement.pop()
             tol = max(tol, min(1e3 * tol, 1e-4))
         elif sample is not None:
-            point = sampled_start(
+            point, tol = sampled_start(
                 objective, point, sample, setup.squares, tally, history, tol, steps
             )
             steps -= len(history.objective)
@@ -287,12 +290,19 @@ def _with_intercept(rotation: Matrix) -> Matrix:
 
 def _clearly_finite(optimum: Optimum, setup: _Setup, tally: Tally, history: History) -> bool:
     """Under separation, some row's score has a variance of at least 1 / (g·H⁻¹g)."""
-    if not optimum.converged or optimum.factor is None:
+    if not optimum.converged or optimum.factor is None or setup.design is None:
         return False
-    total_variance = float(row_squares(invert(optimum.factor)) @ setup.squares)
+    likelihood, weight = setup.objective.likelihood, tally.weights.sum()
+    rows = (
+        setup.design.root
+        if likelihood.rotation is None
+        else setup.design.root @ likelihood.rotation
+    )
+    root = setup.objective.push(invert(optimum.factor)).reshape(*likelihood.shape, -1)
+    # Summed over the rows. Separation leaves at least 1e13, even where rounding hides the rest.
+    variance = float(weight * np.sum(root[:, 0] ** 2) + np.sum((rows @ root[:, 1:]) ** 2))
     gain = history.decrement[-1] ** 2 * optimum.found.value
-    row_weight = tally.weights.sum() / tally.rows.sum()
-    return total_variance < 1e8 and total_variance * gain * len(setup.squares) < row_weight / 100
+    return variance < 1e8 and variance * gain < 1e-3 * weight / tally.rows.sum()
 
 
 def _undetermined(design: Problem) -> Indices:

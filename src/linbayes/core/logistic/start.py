@@ -68,20 +68,24 @@ def sampled_start(
     history: History,
     tol: float,
     max_steps: int,
-) -> Vector:
-    """A point that is the optimum if all goes well. Newton's method then checks it on all rows."""
+) -> tuple[Vector, float]:
+    """A point near the optimum, and the decrement at which Newton's method may then stop."""
     # About one row's worth of ridge keeps a sample that is separated, or lacks a level, finite.
     steadied = objective.precision + squares / tally.rows.sum()
     on_sample = replace(objective.on(sample), precision=steadied)
     rough = newton(on_sample, start, History(), 3e-2, 20)
     assert rough.factor is not None
-    return descend(
+    point = descend(
         objective,
         rough.point,
         history,
-        5 * tol,  # its last step, which is free, gains a digit
+        1000 * tol,  # its last step, which is free, gains another digit
         min(max_steps, _MOST_PASSES),
         precondition=partial(solve_gram, rough.factor),
         memory=_MOST_PASSES,
         rescale=False,
     ).point
+    # Fast progress shows that the objective is all but quadratic in every direction. One exact
+    # Newton step then squares the decrement, and the Hessian before it is as good as after.
+    gains = np.diff(np.log(np.maximum(history.decrement, 1e-300)))
+    return point, 100 * tol if (gains < -2).all() else tol
