@@ -81,6 +81,12 @@ def test_flags_are_the_python_options(formula, flags, options):
     assert run("summary", "m.json").stdout == model.summary() + "\n"
 
 
+def test_boolean_classes_are_spelled_as_in_the_header():
+    run("fit", "data.csv", "I(y > 0) ~ a", "-o", "m.json")
+    header, *rows = run("predict", "m.json", "data.csv").stdout.splitlines()
+    assert {f"p_{row.split(',')[0]}" for row in rows} == set(header.split(",")[1:])
+
+
 def test_update_compare_evaluate_and_demo():
     assert "Fitted on 300 rows" in run("update", "m.json", "data.csv", "-o", "m.json").stdout
     assert lb.load("m.json").stats["n_rows"] == 300

@@ -63,6 +63,8 @@ def replacing(output: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
 
 def _as_text(values: pl.Series) -> pl.Series:
     text = unnamed(values).cast(pl.String)
+    if values.dtype == pl.Boolean:  # spelled as in the column names: p_True
+        text = text.str.to_titlecase()
     if (odd := text.str.contains(_CONTROL)).any():
         distinct = text.filter(odd).unique().to_list()
         text = text.replace(distinct, [visible(cell) for cell in distinct])
@@ -78,7 +80,7 @@ def write_csv(frames: Iterable[pl.DataFrame], file: Any) -> None:
             if dtype.is_nested() or dtype in (pl.Binary, pl.Duration)
         ]:
             raise InputError(f"CSV can't hold the column {unfit[0]}. Write a .parquet file.")
-        words = (pl.String, pl.Categorical, pl.Enum)
+        words = (pl.String, pl.Categorical, pl.Enum, pl.Boolean)
         safe = pl.DataFrame(
             [_as_text(values) if values.dtype in words else values for values in frame]
         )
