@@ -52,6 +52,7 @@ SAME = {
     "typographic minus": text(number=lambda v: str(v).replace("-", "−")),
     "title": "Survey of 2024\n\n" + text(),
     "padded title": "Survey,,,,,\nExported,2024-05-01,,,,\n,,,,,\n" + text(),
+    "comment": "# a, b, c, d, e, f\n# by the lab\n" + text(),
     "separator line": "sep=;\n" + text(";"),
     "empty rows": text().replace("\n", "\n,,,,,\n\n  \n", 3) + ",,,,,\n\n",
     "empty columns": re.sub(r"(?m)^(.+)$", r",\1,,", text()),
@@ -133,6 +134,7 @@ def test_ambiguous_files_name_the_flag(content, message, settled, tmp_path):
     [
         ("y,x\n1,2\n2,about 3\n4,5\n", r'x has "about 3" \(row 2\).*C\(x\)'),
         ("y,x\n" + "".join(f"{at},{at} kg\n" for at in range(20)), r'"0 kg" \(row 1\)'),
+        ("y,x\n" + "1,ND\n" * 9 + "1,2\n2,3\n3,5\n4,8\n", r'"ND" \(row 1\)'),
         ("y,x\n1,2\n2,3,5\n4,5\n", "row 2 has 3 fields"),
         ('y,x\n1,a\n2,"b\n4,a\n5,b\n', "row 2 opens a quote"),
         ("y,x\n1,2\n2,inf\n4,5\n", "x is infinite in row 2"),
@@ -144,7 +146,7 @@ def test_ambiguous_files_name_the_flag(content, message, settled, tmp_path):
         (b"PAR1 and no more", "damaged"),
         (bytes(range(256)), "--encoding"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_bad_files_name_the_cause(content, message, tmp_path):
     with pytest.raises(lb.InputError, match=message):

@@ -50,7 +50,10 @@ def find_header(rows: Cells) -> int | None:
     for at in later[:10]:
         # Export details can be as wide as a narrow table, and group names nearly as wide.
         fuller = at == later[0] and len(filled[at]) > len(filled[first])
-        if heads_numbers(at) and (fuller or not filled[at - 1]):
+        comment = (
+            rows[first][0].startswith("# ") and not rows[at][0].startswith("#") and at == later[0]
+        )
+        if heads_numbers(at) and (fuller or comment or not filled[at - 1]):
             return at
     return first
 

@@ -99,7 +99,11 @@ def _kind_of_text(
             [reading.date_format] if reading.date_format else day_formats(filled)
         )
         return "date"
-    if 2 * spelling.readable.sum() >= len(filled):
+    # One word, such as "ND", may fill most of a column whose other values are all numbers.
+    distinct_numbers = filled.filter(spelling.readable).n_unique()
+    if 2 * spelling.readable.sum() >= len(filled) or 2 * distinct_numbers > max(
+        filled.n_unique(), 6
+    ):
         schema.marks |= {name: mark} if (mark := spelling.evidence()) else {}
         return "number"
     if 2 * filled.str.contains(_WITH_UNIT).sum() > len(filled) and filled.n_unique() > _MOST_CODES:
