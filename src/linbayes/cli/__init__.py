@@ -7,7 +7,7 @@ from linbayes.cli.app import commands
 
 def main() -> None:
     # A short run is mostly imports, whose objects are never garbage. Sparing the collector from
-    # going over them, while they load and again at exit, saves a fifth of its time.
+    # going over them, while they load and again at exit, shortens the run.
     gc.set_threshold(200_000)
     try:
         commands(prog_name="linbayes")
