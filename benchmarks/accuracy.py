@@ -8,11 +8,13 @@ import polars as pl
 import linbayes as lb
 from benchmarks.harness import columns, labels
 from tests.references import (
+    default_coverage,
     digits,
     nist_formula,
     sampled_posterior,
     simulated_coverage,
     spread_rows,
+    treatment_coverage,
 )
 from tests.support import SHARED
 
@@ -61,10 +63,15 @@ def posteriors() -> None:
 
 
 def coverage() -> None:
-    print("\n| Rows, columns | Coverage of default 95% intervals |\n|---|---|")
+    print("\n| Rows, columns | Through `fit` | Under `shrink` |\n|---|---|---|")
     rng = np.random.default_rng(0)
     for n, p in [(6, 2), (10, 2), (30, 5), (30, 60)]:
-        print(f"| {n}, {p} | {simulated_coverage(n, p, 3000, rng):.1%} |")
+        found = default_coverage(n, p, 3000, rng), simulated_coverage(n, p, 3000, rng)
+        print(f"| {n}, {p} | {found[0]:.1%} | {found[1]:.1%} |")
+    print("\n| Unrelated columns | Mean estimate of 0.6 | Coverage |\n|---|---|---|")
+    for p in (0, 5, 15):
+        estimate, covered = treatment_coverage(p, 3000, rng)
+        print(f"| {p} | {estimate:.3f} | {covered:.1%} |")
 
 
 def drift() -> None:

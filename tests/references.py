@@ -31,6 +31,31 @@ def simulated_coverage(n, p, repeats, rng):
     return np.mean(covered)
 
 
+def as_table(x, y):
+    return {"y": y, **{f"x{at}": column for at, column in enumerate(x.T)}}
+
+
+def default_coverage(n, p, repeats, rng):
+    """Of the prediction intervals of `lb.fit`."""
+    covered = []
+    for _ in range(repeats):
+        x = rng.normal(size=(n + 20, p))
+        y = 2 + x @ rng.normal(size=p) + rng.normal(size=n + 20)
+        model = lb.fit("y ~ .", as_table(x[:n], y[:n]))
+        covered.append(model.evaluate(as_table(x[n:], y[n:]))["coverage"])
+    return np.mean(covered)
+
+
+def treatment_coverage(n_unrelated, repeats, rng):
+    """The mean estimate of an effect of 0.6 in 100 rows, and how often its interval holds it."""
+    found = []
+    for _ in range(repeats):
+        x = np.column_stack([rng.integers(0, 2, 100), rng.normal(size=(100, n_unrelated))])
+        row = lb.fit("y ~ .", as_table(x, 0.6 * x[:, 0] + rng.normal(size=100))).coefficients()[1]
+        found.append([row["estimate"][0], row["lower"][0] < 0.6 < row["upper"][0]])
+    return np.mean(found, axis=0)
+
+
 def spread_rows(x):
     return np.linspace(0, len(x) - 1, 20).astype(int)
 

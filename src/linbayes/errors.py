@@ -13,6 +13,10 @@ class InputError(ValueError):
     """The data, formula, options or file can't be used. The message names the cause."""
 
 
+class ArgumentError(InputError, TypeError):
+    """A call's arguments don't fit together. It is also what Python raises for that."""
+
+
 class SeparationError(InputError):
     """The classes are separated, so no finite maximum-likelihood estimate exists."""
 

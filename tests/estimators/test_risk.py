@@ -5,6 +5,11 @@ from scipy import stats
 from sklearn import metrics
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GridSearchCV
+from sklearn.naive_bayes import GaussianNB
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import linbayes as lb
 from tests.support import classification, close
@@ -112,3 +117,40 @@ def test_density_classifier_equals_the_gaussian_one_far_into_the_tails():
     close(densities.predict_log_proba(x), gaussian.predict_log_proba(x))
     with pytest.raises(lb.InputError, match="zero density"):
         lb.DensityClassifier([stats.uniform(), stats.expon()]).predict([[-1]])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: GaussianNB(priors=[0.9, 0.1]),
+        lambda: make_pipeline(StandardScaler(), GaussianNB(priors=[0.9, 0.1])),
+        lambda: FrozenEstimator(GaussianNB().fit(X, Y, np.where(Y, 5, 1))),
+        lambda: GridSearchCV(GaussianNB(), {"priors": [[0.9, 0.1]]}, cv=2),
+        lambda: make_pipeline(lb.GaussianClassifier(covariance="diagonal", priors=[0.9, 0.1])),
+        lambda: lb.MinimumRiskClassifier(GaussianNB(), priors=[0.9, 0.1]),
+    ],
+)
+def test_an_estimators_own_priors_are_taken_out_once(make):
+    model = lb.MinimumRiskClassifier(make(), priors=[0.2, 0.8]).fit(X, Y)
+    close(model.predict_proba(X), GaussianNB(priors=[0.2, 0.8]).fit(X, Y).predict_proba(X), 1e-6)
+
+
+@pytest.mark.parametrize("class_weight", ["balanced", {0: 1, 1: 6}])
+def test_the_class_weights_of_a_logistic_regression_are_undone(class_weight):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(40_000, 1))
+    y = rng.logistic(size=40_000) < x[:, 0] - 2
+    inner = make_pipeline(StandardScaler(), LogisticRegression(class_weight=class_weight))
+    model = lb.MinimumRiskClassifier(inner, priors=np.bincount(y) / len(y))
+    found = model.fit(x, y.astype(int), np.ones(len(y))).predict_proba(x[:50])[:, 1]
+    close(found, stats.logistic.cdf(x[:50, 0] - 2), 0.08)
+
+
+def test_other_class_weights_need_training_priors():
+    forest = make_pipeline(RandomForestClassifier(3, class_weight="balanced"))
+    model = lb.MinimumRiskClassifier(forest).fit(X, Y)
+    assert len(model.predict(X)) == 400
+    for call in (model.set_params(priors=[0.2, 0.8]).predict, lambda x: model.fit(x, Y)):
+        with pytest.raises(lb.InputError, match="training_priors"):
+            call(X)
+    close(model.set_params(training_priors=[0.5, 0.5]).fit(X, Y).training_priors_, 0.5)

@@ -17,6 +17,7 @@ from tests.support import (
     REGRESSIONS,
     close,
     formula_for,
+    no_warnings,
     numbers,
     same_models,
     same_tables,
@@ -181,3 +182,65 @@ def test_cv_folds_go_by_row_number_not_by_block(monkeypatch):
     expected = fit("lasso", "", DATA, alpha="cv", weights="w").stats
     monkeypatch.setattr(design.Design, "block_rows", 13)
     close(fit("lasso", "", DATA, alpha="cv", weights="w").stats["cv_rmse"], expected["cv_rmse"])
+
+
+@every_model
+@pytest.mark.parametrize("names", [("polyps", "intercept", "gauss"), ("z", "sd", "C")])
+def test_a_columns_name_changes_nothing(model, classes, names):
+    data = DATA.with_columns(pl.col("a") * 8 + 2000)
+    renamed = data.rename(dict(zip(("b", "a", "g"), names, strict=True)))
+
+    def predicted(rows, b, a, g):
+        options = {"prior": lb.Prior({b: (0, 1)})} if model.startswith("bayes") else {}
+        degree = 4 if model.startswith("bayes") or model in ("ols", "logistic") else 1
+        return fit(model, classes, rows, f"poly({a}, {degree}) + {b} + {g}", **options).predict(
+            rows
+        )
+
+    same_tables(predicted(renamed, *names), predicted(data, "b", "a", "g"))
+
+
+@every_model
+def test_huge_weights_are_still_counts(model, classes):
+    heavy, huge = (DATA.with_columns(pl.col("w") * size) for size in (1e12, 1e16))
+    found, expected = (fit(model, classes, rows, weights="w") for rows in (huge, heavy))
+    close(found.coefficients()["estimate"], expected.coefficients()["estimate"], 1e-6)
+
+
+@pytest.mark.parametrize("model", [name for name in MODELS if name != "lasso"])
+def test_intervals_for_coefficients_cover(model):
+    """The truth is the fit to very many rows. A Gaussian classifier's coefficients are means."""
+    truth = fit(model, "c", table(200_000)).coefficients()["estimate"]
+    found = (fit(model, "c", table(300, seed)).coefficients() for seed in range(1, 201))
+    covered = [(each["lower"] < truth) & (truth < each["upper"]) for each in found]
+    assert 0.93 <= np.mean(covered) <= 0.97
+
+
+@every_model
+def test_a_prediction_far_outside_the_rows_gets_one_warning(model, classes, tmp_path):
+    fit(model, classes, DATA).save(tmp_path / "m.json")
+    loaded, new = lb.load(tmp_path / "m.json"), table(seed=1)
+    with no_warnings():
+        loaded.predict(new)
+    far = new.with_columns(pl.col("b") + 100 * (pl.int_range(150) < 2))
+    with pytest.warns(lb.DataWarning) as caught:
+        loaded.predict(far)
+    (warning,) = caught
+    span = f"{DATA['b'].min():.6g} to {DATA['b'].max():.6g}"
+    assert f"where b ran from {span}: 2 rows of 150" in str(warning.message)
+
+
+@every_model
+def test_what_is_left_out_is_counted_with_its_cause(model, classes):
+    row = pl.int_range(150)
+    data = DATA.with_columns(pl.when(row >= 3).then("a"), pl.when((row - 3).abs() > 1).then("g"))
+    found = fit(model, classes, data)
+    assert "5 rows (no value for a in 3 and g in 3)" in found.summary()
+    assert found.evaluate(data)["n_dropped"] == 5
+    with pytest.raises(lb.InputError, match="no option"):
+        fit(
+            model,
+            classes,
+            data,
+            **{"sigma" if model == "ridge" else "cv" if model != "lasso" else "ddof": 2},
+        )

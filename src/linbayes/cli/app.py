@@ -15,7 +15,18 @@ from linbayes.cli.options import given
 from linbayes.errors import InputError
 
 
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        typed = self.make_parser(ctx).parse_args(list(args))[2]
+        for flag in dict.fromkeys(typed):
+            if typed.count(flag) > 1 and not flag.multiple:
+                tell(f"Warning: {flag.opts[-1]} was given twice. The last one is used.")
+        return super().parse_args(ctx, args)
+
+
 class _Commands(click.Group):
+    command_class = _Command
+
     def invoke(self, ctx: click.Context) -> Any:
         with plain_messages():
             return super().invoke(ctx)

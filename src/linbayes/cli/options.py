@@ -68,7 +68,10 @@ model = _together(
     ),
     click.option("--event", metavar="CLASS", help="Which of two classes is the event."),
     click.option(
-        "--prior", multiple=True, metavar="TERM=MEAN,SD", help="A prior on one term. Repeatable."
+        "--prior",
+        multiple=True,
+        metavar="TERM=MEAN,SD",
+        help="A prior on one term. Repeatable. bayes-linear also takes weak or shrink.",
     ),
     click.option("--sigma", type=float, help="bayes-linear: the noise sd, if it is known."),
     click.option(
@@ -136,6 +139,8 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 def _prior(texts: Sequence[str]) -> Any:
     from linbayes.core.priors import Prior
 
+    if len(texts) == 1 and texts[0] in ("weak", "shrink"):
+        return texts[0]
     terms = {}
     for text in texts:
         term, _, numbers = text.rpartition("=")
@@ -168,4 +173,9 @@ def _baselines(texts: Sequence[str]) -> dict[str, str]:
             raise InputError(
                 f"--baseline takes a column and a level, as in race=white. It got {quoted(text)}."
             )
-    return {column.strip(): level for column, _, level in (text.partition("=") for text in texts)}
+    pairs = {
+        (column.strip(), level) for column, _, level in (text.partition("=") for text in texts)
+    }
+    if len(dict(pairs)) < len(pairs):
+        raise InputError("--baseline gives one column two levels.")
+    return dict(sorted(pairs))

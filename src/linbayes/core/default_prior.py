@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from linbayes.core.arrays import Array, Indices, Matrix, Vector, column_norms, or_one
+from linbayes.core.arrays import Array, Matrix, Vector, column_norms, or_one
 from linbayes.core.factor import triangularise
 from linbayes.core.layout import Layout, TermGroup
 from linbayes.core.moments import Moments, check_square_fits
@@ -64,9 +64,12 @@ def as_matrix(root: Array) -> Matrix:
 
 
 def with_stated(
-    prior: Prior, layout: Layout, default_root: Matrix
-) -> tuple[Vector, Matrix, Indices]:
-    """The mean and root over [intercept, slopes] once named terms replace their default."""
+    prior: Prior, layout: Layout, centre: Vector, default_root: Matrix
+) -> tuple[Vector, Matrix, bool]:
+    """The mean and root over [value at the centre, slopes] once named terms replace their default.
+
+    Also whether the intercept keeps its default.
+    """
     named = prior_positions(prior, layout)
     mean = np.zeros(layout.n_slopes + 1)
     mean[named] = prior.mean
@@ -75,4 +78,11 @@ def with_stated(
     rest = triangularise(rest.T).T if rest.shape[1] > len(rest) else rest
     stated = np.zeros((len(mean), len(named)))
     stated[named] = np.linalg.cholesky(prior.covariance)
-    return mean, np.hstack([stated, rest[:, rest.any(axis=0)]]), named
+    root = np.hstack([stated, rest[:, rest.any(axis=0)]])
+    if 0 in named:  # a named intercept is the raw one
+        raw = layout.mixed_rows(centre)[1][0, 1:]
+        mean[0] -= raw @ mean[1:]
+        root[0] -= raw @ root[1:]
+        # That row may be huge. With all of it in one column, the others keep their digits.
+        root = triangularise(root.T).T
+    return mean, root, 0 not in named

@@ -13,13 +13,15 @@ from linbayes.core.factor import invert, is_triangular, singular_decomposition, 
 OUTSIDE = 1e-10
 """The share of a vector's square that must lie outside a span to count as outside."""
 
+_UNDERFLOW = 1e-150  # below this, squares lose their digits
+
 
 def rounding_norms(root: Matrix, offset: Vector) -> Vector:
     """How much of each column's norm may be rounding: from our arithmetic, and from its offset.
 
     `offset` is the mean times the root of the total weight.
     """
-    return EPS * (1000 * column_norms(root) + 2 * np.abs(offset))
+    return EPS * (1000 * column_norms(root) + 2 * np.abs(offset)) + _UNDERFLOW
 
 
 def varies(root: Matrix, offset: Vector) -> Mask:

@@ -93,7 +93,7 @@ def describe(
     sentences = [" ".join([f"{rows}." if fit.n_rows else "Made from known parameters.", *notes])]
     tables = [_coefficients(method, fit, layout, level), fact_table("Fit", stats, layout.outcomes)]
     if isinstance(fit, LinearFit):
-        sentences += _regression(method, fit, stats)
+        sentences += _regression(method, fit, layout, stats)
     elif isinstance(fit, LogisticFit):
         sentences += _logistic(method, fit, layout)
     else:
@@ -139,7 +139,9 @@ def _stated(prior: Prior) -> str:
     return f"Prior: as stated for {listing(prior.terms)}, and the default for any other term."
 
 
-def _regression(method: Method, fit: LinearFit, stats: Mapping[str, Any]) -> list[str]:
+def _regression(
+    method: Method, fit: LinearFit, layout: Layout, stats: Mapping[str, Any]
+) -> list[str]:
     sentences = []
     if isinstance(method, RidgePenalty | LassoPenalty):
         alphas = listing(
@@ -149,15 +151,27 @@ def _regression(method: Method, fit: LinearFit, stats: Mapping[str, Any]) -> lis
         mix = f", l1_ratio = {method.l1_ratio:g}" if isinstance(method, LassoPenalty) else ""
         sentences.append(f"Penalty: alpha = {alphas}{how.get(str(method.alpha), '')}{mix}.")
     elif isinstance(method, BayesLinear):
-        if method.prior is None:
-            sentences.append("Prior: the default, which learns from the data how much to shrink.")
+        n = fit.weight if method.weight_type == "count" else fit.n_rows
+        if method.shrinks(n, layout):
+            why = " It was chosen as the columns outnumber half the rows." * (
+                method.prior == "weak"
+            )
+            sentences.append(f"Prior: shrink, which learns one scale for all the slopes.{why}")
+        elif method.prior == "weak":
+            sentences.append(
+                "Prior: weak, sd 2.5 on the slopes of standardised columns and response."
+            )
         elif isinstance(method.prior, Prior):
             sentences.append(_stated(method.prior))
         else:
             sentences.append("Prior: normal-inverse-gamma.")
         sentences += ["The noise is taken as known."] if method.sigma else []
     if getattr(method, "weight_type", "") == "precision":
-        sentences.append("Weights are precisions. Prediction intervals are for a row of weight 1.")
+        sentences.append("Weights are precisions, so sigma is that of a row of weight 1.")
+    if not (layout.intercept or fit.spans_constant):
+        sentences.append(
+            "With no intercept, R-squared is uncentred: it compares the fit with zero."
+        )
     reasons = [fit.no_intervals, fit.no_evidence if "log_evidence" in stats else None]
     warned = [notice.text for notice in fit.notices]
     return sentences + [why for why in reasons if why and not any(why in text for text in warned)]

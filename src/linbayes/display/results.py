@@ -79,6 +79,7 @@ def by_response(each: Sequence[Mapping[str, Any]], names: Sequence[str]) -> dict
 def statistics(fit: Fit, layout: Layout) -> dict[str, Any]:
     if isinstance(fit, LinearFit):
         found = by_response([response.stats for response in fit.responses], layout.outcomes)
+        found |= {} if layout.intercept else {"r_squared_centred": fit.spans_constant}
         return {"n_rows": fit.n_rows, "total_weight": float(fit.weight), **found}
     found = {"n_rows": fit.n_rows, "total_weight": float(fit.class_weights.sum())}
     found |= {key: plain(value) for key, value in fit.stats.items()}

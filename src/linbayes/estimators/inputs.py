@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
@@ -38,8 +39,12 @@ def _rows(x: Any) -> Rows:
 def checked_x(estimator: Any, X: Any, *, reset: bool) -> Rows:
     """X as an array of its own number type. Whether it is finite shows later, for free."""
     if is_dask(X):
+        names = getattr(X, "columns", None)
         X = X if hasattr(X, "rechunk") else X.to_dask_array(lengths=True)
-        checked_x(estimator, np.zeros((1, *X.shape[1:]), X.dtype), reset=reset)
+        example = np.zeros((1, *X.shape[1:]), X.dtype)
+        if names is not None:
+            example = sys.modules["pandas"].DataFrame(example, columns=names)
+        checked_x(estimator, example, reset=reset)
         return X.rechunk({1: -1}) if X.numblocks[1] > 1 else X
     ordinary = type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind in "fiub"
     if ordinary and not hasattr(estimator, "feature_names_in_"):

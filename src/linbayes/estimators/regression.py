@@ -272,8 +272,9 @@ class BayesianLinearRegression(UncertainRegressor):
 
     Parameters
     ----------
-    prior : Prior, NormalInverseGamma or None
-        By default, standardised slopes share a scale that is integrated out.
+    prior : "shrink", "weak", Prior, NormalInverseGamma or None
+        None is "shrink": standardised slopes share a scale that is integrated out, which suits
+        prediction. "weak", the default of `linbayes.fit`, suits reading the slopes as effects.
     sigma : float or None
         The noise sd, if it is known.
     fit_intercept, weight_type, loo
@@ -290,7 +291,7 @@ class BayesianLinearRegression(UncertainRegressor):
     def __init__(
         self,
         *,
-        prior: Prior | NormalInverseGamma | None = None,
+        prior: Prior | NormalInverseGamma | str | None = None,
         sigma: float | None = None,
         fit_intercept: bool = True,
         weight_type: str = "count",

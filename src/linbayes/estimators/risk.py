@@ -5,8 +5,10 @@ from __future__ import annotations
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from sklearn import get_config
 from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clone
 from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
@@ -19,6 +21,7 @@ from linbayes.core.decision.scores import ClassScores
 from linbayes.core.labels import find_label, label_of
 from linbayes.errors import InputError, listing, quoted
 from linbayes.estimators import inputs
+from linbayes.estimators.training_priors import assumed_priors
 
 
 class Decision(NamedTuple):
@@ -40,8 +43,9 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
     priors : sequence, mapping by class, or None
         The class frequencies where the model is used. Changing them needs no refit.
     training_priors : sequence, mapping by class, or None
-        Those that the estimator's probabilities assume: by default its own stated `priors`, or
-        else the frequencies that `fit` saw.
+        Those that the estimator's probabilities assume: by default its own class priors, or else
+        the frequencies that `fit` saw, times a logistic regression's `class_weight`. Pipelines and
+        searches are looked into. Any other weighting of classes needs them to be given.
 
     Examples
     --------
@@ -74,26 +78,22 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         if not hasattr(self.estimator, "predict_proba"):
             raise InputError("The estimator has no predict_proba, and risk needs probabilities.")
         y = inputs.checked_labels(y)
-        if sample_weight is not None and not isinstance(self.estimator, FrozenEstimator):
-            fit_params["sample_weight"] = sample_weight
+        inner, route = self.estimator, ""
+        while isinstance(inner, Pipeline) and not get_config()["enable_metadata_routing"]:
+            inner, route = inner.steps[-1][1], f"{route}{inner.steps[-1][0]}__"
+        if sample_weight is not None and not isinstance(inner, FrozenEstimator):
+            fit_params[f"{route}sample_weight"] = sample_weight
         self.estimator_ = clone(self.estimator).fit(X, y, **fit_params)
         self.classes_ = np.asarray(self.estimator_.classes_)
-        numbers, weight = self._numbered(y, sample_weight)
+        numbers, weight = self._numbered(y, fit_params.get(f"{route}sample_weight", sample_weight))
         counts = np.bincount(numbers, weight, len(self.classes_))
-        self.training_priors_ = counts / counts.sum()
-        own = (
-            self.estimator_.estimator
-            if isinstance(self.estimator, FrozenEstimator)
-            else self.estimator_
-        )
-        if self.training_priors is not None:
-            self.training_priors_ = losses.class_priors(
-                self.training_priors, self.classes_, "training_priors"
-            )
-        elif hasattr(own, "priors_") and (own.priors is not None or hasattr(own, "densities")):
-            self.training_priors_ = np.asarray(own.priors_)
+        if self.training_priors is None:
+            assumed = assumed_priors(self.estimator_, self.classes_, counts / counts.sum())
+        else:
+            assumed = losses.class_priors(self.training_priors, self.classes_, "training_priors")
+        self.training_priors_ = np.full(len(counts), np.nan) if assumed is None else assumed
         if self.priors is not None:
-            losses.class_priors(self.priors, self.classes_)
+            self._new_priors()
         losses.match_classes("The loss table", self._loss().classes, self.classes_)
         return self
 
@@ -129,9 +129,22 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         found = np.asarray(found, dtype=np.float64)
         if self.priors is None:
             return found
-        return losses.reweight(
-            found, losses.class_priors(self.priors, self.classes_), self.training_priors_
-        )
+        return losses.reweight(found, self._new_priors(), self.training_priors_)
+
+    def _new_priors(self) -> Vector:
+        if np.isnan(self.training_priors_).any():
+            raise InputError(
+                "The estimator weights or resamples its classes, so the priors behind its "
+                "probabilities are unknown. Give them as training_priors, or calibrate it with "
+                "CalibratedClassifierCV."
+            )
+        return losses.class_priors(self.priors, self.classes_)
+
+    @property
+    def priors_(self) -> Vector:
+        """The class priors that `predict_proba` assumes."""
+        check_is_fitted(self)
+        return self.training_priors_ if self.priors is None else self._new_priors()
 
     def predict_proba(self, X: Any) -> Matrix:
         """The estimator's probabilities, under `priors` if they are given."""

@@ -48,6 +48,13 @@ class Design:
         return {name: self.kinds[name] for name in names}
 
     @cached_property
+    def measured(self) -> list[str]:
+        """The predictors that are used as numbers, and so can lie outside the training rows."""
+        factors = (f for f in self.formula.factors() if f not in self._levels)
+        names = dict.fromkeys(name for factor in factors for name in factor.columns())
+        return [name for name in names if self.kinds[name] in ("number", "date")]
+
+    @cached_property
     def _levels(self) -> dict[Node, tuple[str, ...]]:
         factors = self.formula.factors()
         return {f: self.levels[f.text] for f in factors if evaluate.is_categorical(f, self.kinds)}
@@ -83,6 +90,12 @@ class Design:
             partial(term_groups, formula.terms, self._pieces, levels) if grouped else None,
             recoding(list(self._polynomials.values())),
         )
+
+    @property
+    def plain_columns(self) -> list[int]:
+        """The design columns that belong to no basis."""
+        plain = (p for p in self._pieces if not any(f.op in BASES for f in p.factors))
+        return [at for piece in plain for at in range(piece.start, piece.start + piece.size)]
 
     @cached_property
     def _filled(self) -> int:

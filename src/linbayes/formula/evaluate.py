@@ -12,6 +12,7 @@ from linbayes.core.arrays import Indices, Vector
 from linbayes.core.columns import Categories, Chunk, Column, Kind
 from linbayes.core.labels import as_number, label_of
 from linbayes.errors import InputError, listing, quoted
+from linbayes.formula.dates import as_days
 from linbayes.formula.expressions import COMPARISONS, STANDARDISERS, Node
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -85,7 +86,9 @@ def _values(node: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Column:
     node = node.bare
     if node.op == "number":
         return np.float64(node.value)  # type: ignore[return-value]
-    if (pair := compared_with_text(node)) is not None:
+    if node.op == "text":
+        return np.float64(as_days(node.value))  # type: ignore[return-value]
+    if (pair := compared_with_text(node)) is not None and not _is_date(*pair, chunk):
         return _equals_text(*pair, chunk) if node.op == "==" else 1 - _equals_text(*pair, chunk)
     if node.op == "column":
         values = chunk.columns[node.value]
@@ -120,6 +123,12 @@ def require_finite(node: Node, values: Any, chunk: Chunk) -> None:
         f"{chunk.row(at)}{', where ' * bool(where)}{where}. "
         "Drop such rows, or change the formula."
     )
+
+
+def _is_date(side: Node, text: str, chunk: Chunk) -> bool:
+    columns = [chunk.columns[name] for name in side.columns()]
+    numeric = bool(columns) and not any(isinstance(values, Categories) for values in columns)
+    return numeric and as_days(text) is not None
 
 
 def _equals_text(side: Node, text: str, chunk: Chunk) -> Vector:

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from linbayes.core.bases import MAX_BUMPS, MAX_DEGREE
 from linbayes.core.columns import resolve_name
 from linbayes.errors import quoted, suggestion
+from linbayes.formula.dates import as_days
 from linbayes.formula.expressions import BASES, COMPARISONS, FUNCTIONS, Node, branch, column_node
 from linbayes.formula.tokens import Token, fail_at, tokenise
 
@@ -160,8 +161,13 @@ class FactorParser:
                 self.fail(
                     f"{child.op}() makes several columns, so it can't be used inside an expression."
                 )
-            if child.op == "text" and op not in ("==", "!="):
-                self.fail("text can only be compared, with == or !=. Names go in `backticks`.")
+            if child.op != "text" or op in ("==", "!="):
+                continue
+            if op not in (*COMPARISONS, "-") or as_days(child.value) is None:
+                self.fail(
+                    "text can only be compared, with == or !=. Names go in `backticks`, and a "
+                    'date is written as "2024-03-01".'
+                )
         return node
 
     def expression(self, level: int = 0) -> Node:

@@ -9,8 +9,8 @@ from functools import partial
 
 import numpy as np
 
-from linbayes.core.arrays import Vector
 from linbayes.core.columns import Chunk, Kind
+from linbayes.core.scatter import Tally
 from linbayes.engine.parts import Parts
 from linbayes.errors import InputError
 from linbayes.formula import evaluate
@@ -20,38 +20,15 @@ from linbayes.formula.expressions import BASES, STANDARDISERS, Node
 MAX_LEVELS = 20_000
 
 
-@dataclass(frozen=True)
-class _Tally:
-    weight: float
-    mean: float
-    scatter: float
-    low: float
-    high: float
-
-    @staticmethod
-    def of(values: Vector, weight: Vector | None) -> _Tally:
-        weight = np.ones(len(values)) if weight is None else weight
-        total = float(weight.sum())
-        mean = float(values[0] + weight @ (values - values[0]) / total)
-        with np.errstate(over="ignore"):
-            scatter = float(weight @ (values - mean) ** 2)
-        return _Tally(total, mean, scatter, float(values.min()), float(values.max()))
-
-    def merge(self, other: _Tally) -> _Tally:
-        total, gap = self.weight + other.weight, other.mean - self.mean
-        scatter = self.scatter + other.scatter + gap * gap * (self.weight * other.weight / total)
-        mean = self.mean + gap * (other.weight / total)
-        return _Tally(total, mean, scatter, min(self.low, other.low), max(self.high, other.high))
-
-    def extent(self) -> Extent:
-        divisor = self.weight - 1 if self.weight > 1.5 else self.weight
-        return Extent(self.mean, math.sqrt(self.scatter / divisor), self.low, self.high)
+def _extent(tally: Tally) -> Extent:
+    divisor = tally.weight - 1 if tally.weight > 1.5 else tally.weight
+    return Extent(tally.mean, math.sqrt(tally.scatter / divisor), tally.low, tally.high)
 
 
 @dataclass(frozen=True)
 class Survey:
     n_rows: int
-    tallies: dict[str, _Tally]
+    tallies: dict[str, Tally]
     levels: dict[Node, set[str]]
     few_values: set[float]  # of the response, until there are three
 
@@ -112,7 +89,7 @@ def survey(
         found = rows.fold(work, Survey.merge)
         if found is None:
             return None, extents
-        extents |= {text: tally.extent() for text, tally in found.tallies.items()}
+        extents |= {text: _extent(tally) for text, tally in found.tallies.items()}
         if last:
             return found, extents
 
@@ -134,10 +111,7 @@ def _survey_chunk(
     )
     return Survey(
         len(chunk),
-        {
-            node.text: _Tally.of(evaluate.numbers(node, chunk, extents), weight)
-            for node in arguments
-        },
+        {node.text: Tally.of(evaluate.numbers(node, chunk, extents), weight) for node in arguments},
         {
             node: _within_limit(node, evaluate.categories(node, chunk, extents, kinds).present())
             for node in categorical

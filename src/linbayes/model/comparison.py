@@ -10,14 +10,18 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from linbayes.core.arrays import log_softmax
-from linbayes.core.columns import Kind
+from linbayes.core.arrays import Vector, log_softmax
+from linbayes.core.blocks import add_each, weighted_sum
+from linbayes.core.columns import Chunk, Kind
 from linbayes.core.linear.fit import LinearFit
 from linbayes.core.notices import announce
+from linbayes.display.results import statistics
 from linbayes.errors import InputError
+from linbayes.formula.jacobian import slope
 from linbayes.model.fitting import fit_plan
 from linbayes.model.kinds import check_name
 from linbayes.model.planning import Plan
+from linbayes.model.rows import Rows
 from linbayes.model.state import State
 from linbayes.sources.frames import is_pandas, to_pandas
 from linbayes.sources.opening import open_table
@@ -36,7 +40,8 @@ def compare(
 
     The table has one row for each formula, in order: ``formula, n_terms, n_rows, log_evidence,
     probability`` (the posterior's, from equal priors), ``loo_rmse, loo_log_score, aic, bic`` and
-    ``note``. Where evidence can't be compared it is null, and the note gives the reason.
+    ``note``. What can't be compared is null, and the note gives the reason. Responses such as ``y``
+    and ``log(y)`` are compared on the scale of y, by adding the Jacobian.
 
     Examples
     --------
@@ -58,13 +63,20 @@ def compare(
             for notice in state.fit.notices
         )
 
-    mismatch = _mismatch(states)
-    evidence = np.array(
-        [math.nan if mismatch else _total(state, "log_evidence") for state in states]
-    )
+    jacobians, unlike = _jacobians(states, Rows(table, needed, plans[0].weights))
+    mismatch = unlike or _mismatch(states)
+    evidence = np.array([math.nan if mismatch else _total(s, "log_evidence") for s in states])
+    evidence += jacobians
+    counts = np.array([s.fit.n_rows if s.precisions else _weight(s) for s in states])
+    # A flat prior has the units of its response. This gives back the one row's worth that it took.
+    flat = np.array(["flat" in getattr(state.fit, "improper", "") for state in states])
+    odds = evidence - flat * jacobians / counts
     known, probability = np.isfinite(evidence), np.full(len(states), np.nan)
     if known.any():
-        probability[known] = np.exp(log_softmax(evidence[known]))
+        probability[known] = np.exp(log_softmax(odds[known]))
+    # An error in log(y) and one in y are in different units, and no Jacobian mends that.
+    alike = len({frozenset(state.design.formula.responses) for state in states}) == 1
+    rescaled = None if alike else "Scores include the Jacobian of each response's transform."
     frame = pl.DataFrame(
         {
             "formula": [state.design.text for state in states],
@@ -72,14 +84,16 @@ def compare(
             "n_rows": [state.fit.n_rows for state in states],
             "log_evidence": evidence,
             "probability": probability,
-            "loo_rmse": np.sqrt([_total(state, "loo_rmse", power=2) for state in states]),
+            "loo_rmse": np.sqrt(
+                [_total(s, "loo_rmse", power=2) if alike else math.nan for s in states]
+            ),
             **{
-                name: np.array([_total(state, name) for state in states])
-                for name in ("loo_log_score", "aic", "bic")
+                name: np.array([_total(state, name) for state in states]) + factor * jacobians
+                for name, factor in (("loo_log_score", 1 / counts), ("aic", -2), ("bic", -2))
             },
             "note": pl.Series(
                 [
-                    None if ok else mismatch or _why_none(s)
+                    rescaled if ok else mismatch or _why_none(s)
                     for s, ok in zip(states, known, strict=True)
                 ],
                 dtype=pl.String,
@@ -103,9 +117,41 @@ def _why_none(state: State) -> str:
     )
 
 
+def _weight(state: State) -> float:
+    return float(statistics(state.fit, state.design.layout)["total_weight"])
+
+
+def _jacobians(states: list[State], rows: Rows) -> tuple[Vector, str | None]:
+    """What puts each model's log density on the scale of the column that the responses share."""
+    responses = [state.design.formula.responses for state in states]
+    if len({(s.name, frozenset(r)) for s, r in zip(states, responses, strict=True)}) == 1:
+        return np.zeros(len(states)), None
+    unlike = np.full(len(states), np.nan), "Scores can't be compared, because the responses differ."
+    shared = set.intersection(*(set(each[0].columns()) for each in responses))
+    shared -= {name for state in states for name in state.design.predictors}
+    if len(shared) != 1 or any(
+        s.design.classes or len(s.design.layout.outcomes) > 1 for s in states
+    ):
+        return unlike
+    counts, column = None if states[0].precisions else rows.weights, min(shared)
+    transforms = [(state.design.formula.responses[0], state.design.extents) for state in states]
+
+    def of_chunk(chunk: Chunk) -> tuple[Vector, Vector, Vector]:
+        slopes = np.column_stack(
+            [slope(node, column, chunk, extents) for node, extents in transforms]
+        )
+        weight = None if counts is None else np.asarray(chunk.columns[counts])
+        with np.errstate(divide="ignore", invalid="ignore"):
+            logs = weighted_sum(np.log(np.abs(slopes)), weight)
+        return logs, (slopes > 0).sum(axis=0), (slopes < 0).sum(axis=0)
+
+    logs, rising, falling = rows.parts.fold(of_chunk, add_each) or ()
+    if not np.isfinite(logs).all() or np.minimum(rising, falling).any():
+        return unlike[0], f"{unlike[1]} A transform of {column} is not smooth and one-to-one here."
+    return logs, None
+
+
 def _mismatch(states: list[State]) -> str | None:
-    if len({(state.name, frozenset(state.design.formula.responses)) for state in states}) > 1:
-        return "Evidence can't be compared, because the responses differ."
     if len({getattr(state.fit, "improper", "") for state in states}) > 1:
         return (
             "Evidence can't be compared, because the priors' improper parts differ: some of these "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from linbayes.core.columns import Kind
 from linbayes.core.decision.loss import class_priors
 from linbayes.core.gaussian.estimate import GaussianClasses
 from linbayes.core.logistic.check import check_posterior
-from linbayes.core.notices import announce
+from linbayes.core.notices import Notice, announce
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
 from linbayes.model.kinds import (
@@ -20,6 +20,7 @@ from linbayes.model.kinds import (
     can_centre_powers,
     check_name,
     make_method,
+    options_classify,
     reads_rows_again,
 )
 from linbayes.model.model import Model
@@ -44,8 +45,8 @@ def fit(
         CSV, Parquet or Excel files; a polars, pandas, Arrow or Dask frame.
     model : str
         "ols", "ridge", "lasso", "bayes-linear", "logistic", "bayes-logistic", "gaussian", "lda"
-        or "qda". "auto" is "bayes-logistic" for a text, boolean or two-valued response, and
-        otherwise "bayes-linear".
+        or "qda". "auto" is "bayes-logistic" for a response of text, booleans or two whole numbers,
+        and otherwise "bayes-linear". An option that only one of them takes settles it.
     weights : str or None
         The column of weights, which are counts.
     **options
@@ -70,6 +71,7 @@ def fit_plan(
     plan: Plan, name: str, options: Mapping[str, Any], also: Mapping[str, Kind] | None = None
 ) -> State:
     """For a comparison, `also` holds the other formulas' columns, which a row needs as well."""
+    classify = options_classify(options) if name == "auto" else name in CLASSIFIERS
     options = dict(options)
     baseline, event = options.pop("baseline", None) or {}, options.pop("event", None)
     loo, check = options.pop("loo", False), options.pop("check", False)
@@ -79,10 +81,10 @@ def fit_plan(
         make_method(name, options)  # a bad option is refused before any rows are read
     if METHODS.get(name) is GaussianClasses and not plan.formula.intercept:
         raise InputError("A Gaussian classifier has no intercept to remove.")
-    rows = Rows(plan.table, {**(also or {}), **plan.kinds}, plan.weights)
+    rows = Rows(plan.table, {**(also or {}), **plan.kinds}, plan.weights, measure=True)
     design = plan.settle(
         rows,
-        None if name == "auto" else name in CLASSIFIERS,
+        classify,
         counts=options.get("weight_type", "count") == "count",
         baseline=baseline,
         event=event,
@@ -92,15 +94,34 @@ def fit_plan(
     if check and name != "bayes-logistic":
         raise InputError("check tests an approximate posterior, which only bayes-logistic has.")
     method = _with_plain_priors(make_method(name, options), design)
-    design = replace(design, centre_powers=plan.formula.intercept and can_centre_powers(method))
+    centred = plan.formula.intercept and can_centre_powers(method, design.layout)
+    design = replace(design, centre_powers=centred)
     loo = loo or (also is not None and name in ("ols", "ridge", "bayes-linear"))
     source = rows.source(design)
     source = source.kept() if loo or check or reads_rows_again(method) else source
     found = methods.run(method, source, loo=loo)
     verdict = check_posterior(found, source) if check else None
+    seen = rows.census()
+    notices = (*plan.notices, *_idle_options(options, plan.weights))
     return State(
-        name, design, plan.weights, method, found, rows.n_dropped, tuple(plan.notices), verdict
+        name,
+        design,
+        plan.weights,
+        method,
+        found,
+        seen.n_dropped,
+        notices,
+        verdict,
+        dict(seen.missing),
+        {name: seen.extents[name].reach() for name in design.measured},
     )
+
+
+def _idle_options(options: Mapping[str, Any], weights: str | None) -> Iterator[Notice]:
+    if "cv" in options and options.get("alpha") != "cv":
+        yield Notice("data", 'cv has no effect, because alpha is not "cv".')
+    if options.get("weight_type") == "precision" and weights is None:
+        yield Notice("data", "weight_type has no effect, because no weights were given.")
 
 
 def _with_plain_priors(method: methods.Method, design: Design) -> methods.Method:

@@ -7,6 +7,7 @@ from dataclasses import fields
 from typing import Any
 
 from linbayes.core.gaussian.estimate import GaussianClasses
+from linbayes.core.layout import Layout
 from linbayes.core.linear.bayes import BayesLinear
 from linbayes.core.linear.lasso import LassoPenalty
 from linbayes.core.linear.least_squares import LeastSquares
@@ -14,7 +15,7 @@ from linbayes.core.linear.ridge import RidgePenalty
 from linbayes.core.logistic.bayes import BayesLogistic
 from linbayes.core.logistic.frequentist import Logistic
 from linbayes.core.methods import Method
-from linbayes.core.priors import Prior
+from linbayes.core.priors import NormalInverseGamma, Prior, prior_positions
 from linbayes.errors import InputError, listing, quoted, suggestion
 
 METHODS: dict[str, Any] = {
@@ -58,22 +59,36 @@ def make_method(name: str, options: Mapping[str, Any]) -> Method:
             f'{name} has a {_COVARIANCES[name]} covariance. For another, use the model "gaussian".'
         )
     fixed = {"covariance": _COVARIANCES[name]} if name in _COVARIANCES else {}
+    if name == "bayes-linear" and options.get("prior") is None:
+        fixed = {"prior": "weak"}
     method: Method = METHODS[name](**{**options, **fixed})
     return method
 
 
-def can_centre_powers(method: Method) -> bool:
+def can_centre_powers(method: Method, layout: Layout) -> bool:
     """Whether the fit is the same in centred powers as in raw ones."""
     if isinstance(method, Logistic):
         return not method.penalised
     if not isinstance(method, BayesLinear | BayesLogistic):
         return isinstance(method, LeastSquares)
     if isinstance(method.prior, Prior):
-        names = (term.strip().casefold() for term in method.prior.terms)
-        return not any(name == "intercept" or name.startswith("poly") for name in names)
-    return method.prior is None
+        powers = () if layout.recoding is None else layout.recoding.positions[1:]
+        return set(prior_positions(method.prior, layout)).isdisjoint(powers)
+    return not isinstance(method.prior, NormalInverseGamma)
 
 
 def reads_rows_again(method: Method) -> bool:
     """Logistic models keep their own blocks, so they aren't listed here."""
     return isinstance(method, LeastSquares) or getattr(method, "alpha", None) in ("loo", 0)
+
+
+def options_classify(options: Mapping[str, Any]) -> bool | None:
+    """For "auto": whether these options belong only to a classifier, or only to a regression."""
+    prior = options.get("prior")
+    if options.get("event") is not None or options.get("check"):
+        return True
+    if options.get("sigma") is not None or options.get("loo"):
+        return False
+    if options.get("weight_type") == "precision" or isinstance(prior, NormalInverseGamma | str):
+        return False
+    return True if options.keys() & {"method", "predictive"} else None

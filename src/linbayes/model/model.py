@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -18,13 +19,13 @@ from linbayes.core.gaussian.risk import bayes_risk
 from linbayes.core.linear.fit import LinearFit
 from linbayes.core.logistic.check import PosteriorCheck, check_posterior
 from linbayes.core.logistic.fit import LogisticFit
-from linbayes.core.notices import announce
+from linbayes.core.notices import Notice, announce
 from linbayes.core.priors import NormalInverseGamma
 from linbayes.display.describe import describe
 from linbayes.display.results import as_frame, coefficient_columns, plain, statistics
 from linbayes.display.summary import Summary
 from linbayes.engine.cluster import is_dask
-from linbayes.errors import InputError, counted, listing
+from linbayes.errors import ArgumentError, InputError, counted, listing
 from linbayes.model import prediction, scoring, storage
 from linbayes.model.prediction import Request
 from linbayes.model.records import contiguous
@@ -119,7 +120,9 @@ class Model:
         state, design = self._state, self._state.design
         notes = []
         if state.n_dropped:
-            notes.append(f"Left out as incomplete: {counted(state.n_dropped, 'row')}.")
+            causes = listing(f"{name} in {count:,}" for name, count in state.missing.items())
+            why = f" (no value for {causes})" if causes else ""
+            notes.append(f"Left out as incomplete: {counted(state.n_dropped, 'row')}{why}.")
         if dates := [name for name, kind in design.kinds.items() if kind == "date"]:
             notes.append(f"Dates ({listing(dates)}) count in days since 1970-01-01.")
         found = describe(state.method, state.fit, design.layout, level, design.text, notes)
@@ -161,12 +164,10 @@ class Model:
         output : path
             Stream the result to this CSV or Parquet file, and return None.
         """
-        if len(in_order) > (2 if self.classes else 1):
-            raise TypeError("predict got too many positional arguments")
         if self.classes:
-            loss, priors = (*in_order, *(loss, priors)[len(in_order) :])
-        elif in_order:
-            (level,) = in_order
+            loss, priors = _given_once(in_order, loss=loss, priors=priors)
+        else:
+            (level,) = _given_once(in_order, level=level)
         options, keep = Reading.of(reading), [keep] if isinstance(keep, str) else keep
         request = Request.checked(self._state, level, loss, priors, threshold, options)
         table = open_table(data, options)
@@ -201,6 +202,8 @@ class Model:
         """
         options = Reading.of(reading)
         request = Request.checked(self._state, level, loss, priors, threshold, options)
+        if self.classes and level != 0.95:
+            announce([Notice("data", "level has no effect on a classifier's scores.")])
         return scoring.evaluate(request, open_table(data, options))
 
     def threshold(
@@ -223,6 +226,8 @@ class Model:
         if (data is None) == (request.loss is None):
             raise InputError("Give either a loss, or data with a wanted precision or recall.")
         if request.loss is not None:
+            if precision is not None or recall is not None:
+                announce([Notice("data", "With a loss, precision and recall have no effect.")])
             return request.loss.threshold(self._state.design.classes[1])
         return scoring.event_ranking(request, open_table(data, options)).threshold(
             precision, recall
@@ -234,6 +239,7 @@ class Model:
             open_table(data, Reading.of(reading)),
             state.labelled_kinds(state.weights),
             state.weights,
+            measure=True,
         )
 
     def update(self, data: Any, **reading: Any) -> Model:
@@ -241,7 +247,17 @@ class Model:
         state, rows = self._state, self._rows(data, reading)
         fit = methods.run(state.method, rows.source(state.design), state.fit)
         announce(fit.notices)
-        updated = replace(state, fit=fit, n_dropped=state.n_dropped + rows.n_dropped, check=None)
+        seen = rows.census()
+        updated = replace(
+            state,
+            fit=fit,
+            n_dropped=state.n_dropped + seen.n_dropped,
+            check=None,
+            missing=dict(Counter(state.missing) + seen.missing),
+            reach={
+                name: old.merge(seen.extents[name].reach()) for name, old in state.reach.items()
+            },
+        )
         return Model(updated, pandas=self._pandas, inputs=[*self._inputs, *rows.table.paths])
 
     def check(
@@ -306,6 +322,20 @@ class Model:
         """Write the model as JSON. An existing file is replaced only once the new one is whole."""
         check_output(path, self._inputs)
         storage.write(self._state, path)
+
+
+def _given_once(in_order: Sequence[Any], **by_name: Any) -> list[Any]:
+    """Each argument's value, whether it came by position or by name."""
+    if len(in_order) > len(by_name):
+        raise ArgumentError("predict got too many positional arguments.")
+    for (name, named), placed in zip(list(by_name.items()), in_order, strict=False):
+        if named is not None and placed is not None:
+            twice = f"predict got {name} twice, by position and by name."
+            if not np.array_equal(named, placed):
+                raise ArgumentError(twice)
+            announce([Notice("data", twice)])
+        by_name[name] = named if placed is None else placed
+    return list(by_name.values())
 
 
 def load(path: Path) -> Model:

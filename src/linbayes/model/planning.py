@@ -14,6 +14,7 @@ from linbayes.core.labels import label_of
 from linbayes.core.notices import Notice
 from linbayes.errors import InputError, listing
 from linbayes.formula import evaluate
+from linbayes.formula.dates import as_days, check_dates
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import BASES, Node
 from linbayes.formula.parser import Formula, parse
@@ -50,7 +51,11 @@ class Plan:
                 raise InputError(
                     f"{response.name} makes several columns, so it can't be a response."
                 )
-        self.notices += (Notice("data", text) for text in _doubtful_columns(self.formula, schema))
+        doubts = [
+            *_doubtful_columns(self.formula, schema),
+            *check_dates([*self.formula.responses, *self.formula.factors()], self.kinds),
+        ]
+        self.notices += (Notice("data", text) for text in doubts)
 
     def _classifies(self, asked: bool | None) -> bool | None:
         """Whether the response is a class. None if only all of the rows can tell."""
@@ -106,7 +111,8 @@ class Plan:
         found, extents = self._survey(
             rows, [*unknown, response] if classify else unknown, undecided, counts
         )
-        if undecided and (len(found.few_values) == 2 or found.few_values <= {0.0, 1.0}):
+        two_whole = len(found.few_values) == 2 and all(v.is_integer() for v in found.few_values)
+        if undecided and (two_whole or found.few_values <= {0.0, 1.0}):
             classify, found.levels[response] = True, set(map(label_of, found.few_values))
         if event is not None and not classify:
             raise InputError("event names a class, and this model is a regression.")
@@ -150,7 +156,8 @@ def _column_kinds(formula: Formula, schema: Schema) -> dict[str, Kind]:
         if node.op == "column":
             uses[node.value].add(use)
         elif (pair := evaluate.compared_with_text(node)) is not None:
-            visit(pair[0], "category")
+            dated = "date" in map(schema.kinds.get, pair[0].columns())
+            visit(pair[0], "number" if dated and as_days(pair[1]) is not None else "category")
         elif node.op == "C":
             visit(node.children[0].bare, "category")
         else:

@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 
 from linbayes.core import checks
-from linbayes.core.arrays import Array, Indices, Matrix, Rows, Vector
+from linbayes.core.arrays import Array, Indices, Mask, Matrix, Rows, Vector
 from linbayes.core.columns import Chunk, Kind, match_name
 from linbayes.core.decision import loss as losses
 from linbayes.core.decision.loss import Loss
@@ -20,10 +20,13 @@ from linbayes.core.gaussian.fit import GaussianFit
 from linbayes.core.labels import label_of
 from linbayes.core.linear.fit import LinearFit
 from linbayes.core.logistic.fit import LogisticFit
+from linbayes.core.notices import Notice, announce
 from linbayes.engine.parts import LocalParts
 from linbayes.errors import InputError, quoted
 from linbayes.formula.evaluate import require_finite
 from linbayes.formula.expressions import column_node
+from linbayes.model.outside import Outside
+from linbayes.model.rows import checked_weights
 from linbayes.model.state import State
 from linbayes.sources.frames import to_pandas, to_polars
 from linbayes.sources.loss_file import read_loss
@@ -118,16 +121,40 @@ class Request:
 
         return losses.cost_table(self.loss or losses.zero_one(classes), classes, column)
 
-    def frame(self, chunk: Chunk) -> pl.DataFrame:
-        design, fit = self.state.design, self.state.fit
-        complete = chunk.complete(design.predictors)
+    def weights_in(self, table: Table) -> str | None:
+        name = self.state.weights
+        return name if name and match_name(name, table.schema.kinds) else None
+
+    def assumed_weight(self) -> list[Notice]:
+        """For rows that lack the column of precisions."""
+        if not self.state.precisions or getattr(self.state.fit, "no_intervals", None):
+            return []
+        text = (
+            f"The weights are precisions, and these rows have no column {self.state.weights}, so "
+            "intervals are for a row of weight 1."
+        )
+        return [Notice("data", text)]
+
+    def _precisions(self, rows: Chunk) -> Vector | None:
+        """A row with no precision, or none above zero, has a mean but no interval of its own."""
+        if not self.state.precisions or self.state.weights not in rows.columns:
+            return None
+        weight = checked_weights(str(self.state.weights), rows)
+        return np.where(weight > 0, weight, np.nan)
+
+    def predicted(self, chunk: Chunk) -> tuple[pl.DataFrame, Outside]:
+        complete = chunk.complete(self.state.design.predictors)
         rows = chunk.filter(complete)
+        return self._frame(chunk, complete, rows), Outside.of(self.state, rows)
+
+    def _frame(self, chunk: Chunk, complete: Mask, rows: Chunk) -> pl.DataFrame:
+        design, fit = self.state.design, self.state.fit
         x, repeats = design.encode(rows)[0], 1
         if isinstance(fit, LinearFit):
             repeats = len(fit.responses)
             values = np.full((len(chunk), repeats, len(_REGRESSION_COLUMNS)), np.nan)
             values[complete] = fit.predictive(
-                x, ("std", "interval", "mean_interval"), self.level or 0.95
+                x, ("std", "interval", "mean_interval"), self.level or 0.95, self._precisions(rows)
             )
             flat = values.reshape(-1, len(_REGRESSION_COLUMNS)).T
             columns: dict[str, Any] = dict(zip(_REGRESSION_COLUMNS, flat, strict=True))
@@ -199,15 +226,25 @@ class Request:
         return list(loss.actions) if same else labels
 
     def kinds(self, table: Table) -> dict[str, Kind]:
-        return self.cost_kinds(table) | self.state.design.predictors
+        """What prediction reads."""
+        kinds = self.cost_kinds(table) | self.state.design.predictors
+        if (weights := self.weights_in(table)) is None:
+            announce(self.assumed_weight())
+        elif self.state.precisions:
+            kinds[weights] = "number"
+        return kinds
 
 
 def predicted_frames(request: Request, table: Table, keep: Sequence[str]) -> Iterator[pl.DataFrame]:
     chunks = table.chunks(request.kinds(table), keep)
     most_rows = min(request.state.design.block_rows, 2**16)
-    frames = chunks.split(partial(Chunk.pieces, most_rows=most_rows)).map(request.frame)
-    assert isinstance(frames, LocalParts)
-    return iter(frames)
+    pieces = chunks.split(partial(Chunk.pieces, most_rows=most_rows)).map(request.predicted)
+    assert isinstance(pieces, LocalParts)
+    outside = Outside()
+    for frame, more in pieces:
+        outside = outside.merge(more)
+        yield frame
+    announce(outside.notices(request.state))
 
 
 def aligned_pandas(frame: pl.DataFrame, data: Any, *, nullable: bool = False) -> Any:
@@ -221,7 +258,8 @@ def predicted_lazily(request: Request, table: Table, keep: Sequence[str], data: 
     converter = replace(table.converter(request.kinds(table), keep), where=" of a partition")
 
     def of_partition(partition: Any) -> Any:
-        frame = request.frame(converter.chunk(to_polars(partition), 0))
+        frame, outside = request.predicted(converter.chunk(to_polars(partition), 0))
+        announce(outside.notices(request.state))
         return aligned_pandas(frame, partition, nullable=True)
 
     return data.map_partitions(of_partition, meta=of_partition(data._meta))

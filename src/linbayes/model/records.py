@@ -14,10 +14,12 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import numpy as np
 
+from linbayes.core.arrays import Array, Indices
 from linbayes.core.moments import Moments
 from linbayes.core.priors import NormalInverseGamma, Prior
 
 _MOST_LISTED = 10_000
+_ADDED = ("missing", "reach", "spans_constant")
 _NOT_FINITE = ("nan", "inf", "-inf")
 
 
@@ -65,6 +67,8 @@ def field_types(record: type) -> dict[str, Any]:
 
 def decode(value: Any, wanted: Any) -> Any:
     """Raises ValueError, TypeError or KeyError if the value isn't of the wanted type."""
+    if wanted in (Array, Indices):  # how NumPy spells these types varies by version
+        return _array(value, np.float64 if wanted == Array else np.intp)
     origin, arguments = get_origin(wanted), get_args(wanted)
     if origin in (Union, types.UnionType):
         return decode(
@@ -72,8 +76,6 @@ def decode(value: Any, wanted: Any) -> Any:
         )
     if not _could_be(value, wanted):
         raise TypeError("a value has the wrong type")
-    if origin is np.ndarray:
-        return _array(value, np.float64 if get_args(arguments[1])[0] is np.float64 else np.intp)
     if origin in (tuple, list):
         return origin(decode(item, arguments[0]) for item in value)
     if origin is dict:
@@ -113,7 +115,9 @@ def _array(value: dict[str, Any], dtype: type) -> np.ndarray:
 
 def _record(value: dict[str, Any], record: type) -> Any:
     parts = {
-        name: decode(value[name.lstrip("_")], kind) for name, kind in field_types(record).items()
+        name: decode(value[name.lstrip("_")], kind)
+        for name, kind in field_types(record).items()
+        if name not in _ADDED or name in value
     }
     if record is Prior:
         return Prior.from_covariance(**parts)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 
+from linbayes.core.arrays import Vector
 from linbayes.core.blocks import Block, Source
 from linbayes.core.columns import Chunk, Kind
+from linbayes.core.scatter import Tally
 from linbayes.engine.parts import Parts, merge_all
 from linbayes.errors import InputError, listing
 from linbayes.formula.design import Design
@@ -17,27 +20,25 @@ from linbayes.sources.tables import Table
 
 
 @dataclass(frozen=True)
-class Dropped:
-    """The rows that were read and those that were incomplete, and the columns that were empty."""
+class Census:
+    """The rows that were read, those that were incomplete and why, and the extent of the rest."""
 
-    n_read: int
-    n_dropped: int
-    empty: frozenset[str]
+    n_read: int = 0
+    n_dropped: int = 0
+    missing: Counter[str] = field(default_factory=Counter)  # dropped rows, by the empty column
+    extents: dict[str, Tally] = field(default_factory=dict)
 
-    @staticmethod
-    def of(chunk: Chunk, weights: str | None) -> Dropped:
-        incomplete = ~chunk.complete()
-        if weights is not None:
-            incomplete &= np.asarray(chunk.columns[weights]) != 0
-        n_dropped = int(incomplete.sum())
-        suspects = chunk.columns if n_dropped == len(chunk) else ()
-        return Dropped(
-            len(chunk), n_dropped, frozenset(n for n in suspects if not chunk.complete([n]).any())
-        )
-
-    def merge(self, other: Dropped) -> Dropped:
-        return Dropped(
-            self.n_read + other.n_read, self.n_dropped + other.n_dropped, self.empty & other.empty
+    def merge(self, other: Census) -> Census:
+        both = {
+            name: tally.merge(other.extents[name])
+            for name, tally in self.extents.items()
+            if other.extents
+        }
+        return Census(
+            self.n_read + other.n_read,
+            self.n_dropped + other.n_dropped,
+            self.missing + other.missing,
+            self.extents | other.extents | both,
         )
 
 
@@ -45,15 +46,34 @@ def usable(weights: str | None, chunk: Chunk) -> Chunk | None:
     """The complete rows of positive weight."""
     wanted = chunk.complete()
     if weights is not None:
-        weight = np.asarray(chunk.columns[weights])
-        if (bad := (weight < 0) | np.isinf(weight)).any():
-            at = int(bad.argmax())
-            raise InputError(
-                f"Weights must be finite and not negative, but {weights} is {weight[at]:g} in "
-                f"{chunk.row(at)}."
-            )
-        wanted &= weight > 0
+        wanted &= checked_weights(weights, chunk) > 0
     return chunk.filter(wanted) if wanted.any() else None
+
+
+def checked_weights(name: str, chunk: Chunk) -> Vector:
+    weight = np.asarray(chunk.columns[name])
+    if (bad := (weight < 0) | np.isinf(weight)).any():
+        at = int(bad.argmax())
+        raise InputError(
+            f"Weights must be finite and not negative, but {name} is {weight[at]:g} in "
+            f"{chunk.row(at)}."
+        )
+    return weight
+
+
+def _sift(weights: str | None, measure: bool, chunk: Chunk) -> tuple[Chunk | None, Census]:
+    rows, census = usable(weights, chunk), Census(len(chunk))
+    if rows is not chunk:
+        incomplete = ~chunk.complete()
+        if weights is not None:
+            incomplete &= np.asarray(chunk.columns[weights]) != 0
+        lost = chunk.filter(incomplete)
+        missing = Counter({name: int((~lost.complete([name])).sum()) for name in lost.columns})
+        census = Census(len(chunk), len(lost), +missing)
+    if rows is not None and measure:
+        numeric = ((name, v) for name, v in rows.columns.items() if isinstance(v, np.ndarray))
+        census.extents.update({name: Tally.of(values) for name, values in numeric})
+    return rows, census
 
 
 @dataclass
@@ -63,7 +83,8 @@ class Rows:
     table: Table
     kinds: Mapping[str, Kind]
     weights: str | None
-    _dropped: dict[tuple[str, int], Dropped] = field(default_factory=dict)
+    measure: bool = False  # also find the extent of each numeric column
+    _counts: dict[tuple[str, int], Census] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._chunks = self.table.chunks(self.kinds)
@@ -74,32 +95,29 @@ class Rows:
         self.parts: Parts[Chunk] = self._chunks.map(prepare)
 
     def _counted(self, chunk: Chunk) -> Chunk | None:
-        if len(chunk):
-            self._dropped[chunk.where, int(chunk.numbers[0])] = Dropped.of(chunk, self.weights)
-        return usable(self.weights, chunk)
+        if not len(chunk):
+            return None
+        key = chunk.where, int(chunk.numbers[0])
+        rows, self._counts[key] = _sift(self.weights, self.measure, chunk)
+        return rows
 
     def keep(self) -> None:
         if not self.table.remote:
             self.parts = self.parts.kept()
 
-    def dropped(self) -> Dropped | None:
+    def census(self) -> Census:
         """For a local table, this is known once a pass has been made."""
         if self.table.remote:
-            return self._chunks.fold(partial(Dropped.of, weights=self.weights), Dropped.merge)
-        return merge_all(Dropped.merge, self._dropped.values())
-
-    @property
-    def n_dropped(self) -> int:
-        return dropped.n_dropped if (dropped := self.dropped()) else 0
+            sift = partial(_sift, self.weights, self.measure)
+            return self._chunks.fold(lambda chunk: sift(chunk)[1], Census.merge) or Census()
+        return merge_all(Census.merge, map(self._counts.get, sorted(self._counts))) or Census()
 
     def none_left(self) -> InputError:
-        dropped = self.dropped()
-        if dropped is None or not dropped.n_read:
+        census = self.census()
+        if not census.n_read:
             return InputError("The data has no rows.")
-        if dropped.empty:
-            return InputError(
-                f"No row is complete: there are no values in {listing(sorted(dropped.empty))}."
-            )
+        if empty := sorted(name for name, n in census.missing.items() if n == census.n_read):
+            return InputError(f"No row is complete: there are no values in {listing(empty)}.")
         return InputError("No rows are left: each one is incomplete or has zero weight.")
 
     def pieces(self, design: Design) -> Parts[Chunk]:

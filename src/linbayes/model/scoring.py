@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from linbayes.core.blocks import Block, add_each
-from linbayes.core.columns import Chunk, match_name
+from linbayes.core.columns import Chunk
 from linbayes.core.decision.ranking import Ranking
 from linbayes.core.decision.scores import ClassScores
 from linbayes.core.linear.fit import LinearFit
 from linbayes.core.linear.scores import score_report, score_sums
+from linbayes.core.notices import announce
 from linbayes.display.results import by_response
 from linbayes.errors import InputError
 from linbayes.model.prediction import Request
@@ -27,9 +28,7 @@ S = TypeVar("S")
 def labelled_rows(request: Request, table: Table) -> Rows:
     """Weighted as in the fit, if the table has that column."""
     state = request.state
-    weights = (
-        state.weights if state.weights and match_name(state.weights, table.schema.kinds) else None
-    )
+    weights = request.weights_in(table)
     return Rows(table, request.cost_kinds(table) | state.labelled_kinds(weights), weights)
 
 
@@ -50,8 +49,9 @@ def fold_labelled(
 def evaluate(request: Request, table: Table) -> dict[str, Any]:
     state, rows = request.state, labelled_rows(request, table)
     if isinstance(state.fit, LinearFit):
-        precisions = getattr(state.method, "weight_type", "") == "precision"
-        sums = partial(score_sums, state.fit, request.level or 0.95, precisions)
+        if rows.weights is None:
+            announce(request.assumed_weight())
+        sums = partial(score_sums, state.fit, request.level or 0.95, state.precisions)
         n_rows, totals = fold_labelled(request, rows, lambda _, block: sums(block), add_each)
         scores = by_response(score_report(*totals), state.design.layout.outcomes) | {
             "level": request.level
@@ -62,7 +62,7 @@ def evaluate(request: Request, table: Table) -> dict[str, Any]:
         )
         scores = found.report(state.classes, request.loss)
         scores |= {} if request.threshold is None else {"threshold": request.threshold}
-    return {"n_rows": n_rows, "n_dropped": rows.n_dropped, **scores}
+    return {"n_rows": n_rows, "n_dropped": rows.census().n_dropped, **scores}
 
 
 def _class_scores(request: Request, chunk: Chunk, block: Block) -> ClassScores:

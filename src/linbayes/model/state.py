@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,7 @@ from linbayes.core.labels import as_number
 from linbayes.core.logistic.check import PosteriorCheck
 from linbayes.core.methods import Fit, Method
 from linbayes.core.notices import Notice
+from linbayes.core.scatter import Reach
 from linbayes.formula.design import Design
 from linbayes.formula.evaluate import is_boolean
 
@@ -25,6 +26,12 @@ class State:
     n_dropped: int
     notices: tuple[Notice, ...]
     check: PosteriorCheck | None
+    missing: dict[str, int] = field(default_factory=dict)  # dropped rows, by the empty column
+    reach: dict[str, Reach] = field(default_factory=dict)  # of the numeric predictors, if known
+
+    @property
+    def precisions(self) -> bool:
+        return self.weights is not None and getattr(self.method, "weight_type", "") == "precision"
 
     @cached_property
     def classes(self) -> list[Any]:

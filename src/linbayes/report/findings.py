@@ -8,10 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.layout import INTERCEPT
 from linbayes.display.results import coefficient_columns
 from linbayes.errors import counted, listing, quoted
-from linbayes.formula.expressions import BASES
 from linbayes.model.model import Model
 
 
@@ -57,11 +55,7 @@ def _clear_terms(model: Model, level: float) -> list[str]:
     state = model._state
     table = coefficient_columns(state.method, state.fit, state.design.layout, level)
     # One basis function can't move while the others stay fixed, so its sign says nothing.
-    bases = [factor.name for factor in state.design.formula.factors() if factor.op in BASES]
-    alone = (
-        term != INTERCEPT and not any(name in term for name in bases) for term in table["term"]
-    )
-    slopes = np.flatnonzero(list(alone))
+    slopes = np.array(state.design.plain_columns, np.intp) + state.design.layout.intercept
     if (
         "class" in table
         or "response" in table

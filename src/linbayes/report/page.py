@@ -31,7 +31,7 @@ def write_report(
     )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", DataWarning)
-        scores = model.evaluate(table, loss, level=level)
+        scores = model.evaluate(table, loss, level=0.95 if model.classes else level)
     summary = model._summary(level)
     evaluation = describe_evaluation(scores, model._state.design.layout.outcomes)
     tables = list(evaluation.tables)

@@ -40,11 +40,26 @@ def to_polars(data: Any) -> pl.DataFrame:
         frame = (
             data
             if isinstance(data, pl.DataFrame)
-            else pl.DataFrame(data, strict=False, infer_schema_length=None)
+            else pl.DataFrame(_plain_cells(data), strict=False, infer_schema_length=None)
         )
     except (pl.exceptions.PolarsError, TypeError, ValueError) as error:
         raise InputError(f"The data is not a regular table: {error}") from error
     return with_tidy_names(frame)
+
+
+def _plain_cells(data: Any) -> Any:
+    """Polars gives a column the type of its first NumPy scalar, which would truncate the rest."""
+    if isinstance(data, Mapping):
+        return {name: _plain_cells(values) for name, values in data.items()}
+    if isinstance(data, list | tuple) or (isinstance(data, np.ndarray) and data.dtype == object):
+        if set(map(type, data)) <= {int, float, str, bool, type(None)}:
+            return list(data)
+        return [_plain_cells(cell) for cell in data]
+    return (
+        data.item()
+        if isinstance(data, np.number | np.bool_ | np.str_) and data.dtype.kind != "m"
+        else data
+    )
 
 
 def with_tidy_names(frame: pl.DataFrame) -> pl.DataFrame:
@@ -73,7 +88,7 @@ def _from_pandas(name: str, values: Any) -> pl.Series:
             name,
             array if dtype.itemsize in (4, 8) or dtype.kind != "f" else array.astype(np.float64),
         )
-    cells = values.to_numpy(dtype=object, na_value=None).tolist()
+    cells = _plain_cells(values.to_numpy(dtype=object, na_value=None))
     try:
         series = pl.Series(name, cells)
         if series.dtype != pl.Object:

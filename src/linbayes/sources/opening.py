@@ -7,8 +7,12 @@ from typing import Any
 
 import polars as pl
 
+from linbayes.core.notices import Notice, announce
 from linbayes.engine.cluster import is_dask
+from linbayes.errors import listing
+from linbayes.sources.delimited import DelimitedFile
 from linbayes.sources.files import (
+    Sheet,
     find_files,
     is_path,
 )
@@ -28,6 +32,24 @@ class OnCluster:
 def open_table(data: Any, reading: Reading) -> Table:
     if isinstance(data, Table):
         return data
+    table = _open(data, reading)
+    first = getattr(table, "first", None)
+    applying = {
+        "sheet": isinstance(first, Sheet),
+        "skip_rows": isinstance(first, Sheet | DelimitedFile),
+        **dict.fromkeys(("encoding", "separator"), isinstance(first, DelimitedFile)),
+    }
+    idle = [
+        name
+        for name, applies in applying.items()
+        if not applies and getattr(reading, name) is not None
+    ]
+    if idle and len(table.paths) < 2:
+        announce([Notice("data", f"For data of this kind, {listing(idle)} can have no effect.")])
+    return table
+
+
+def _open(data: Any, reading: Reading) -> Table:
     if isinstance(data, OnCluster):
         return ClusterFiles(find_files(data.files), reading)
     if is_path(data):

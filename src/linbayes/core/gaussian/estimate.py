@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from linbayes.core import checks
-from linbayes.core.arrays import Matrix, Vector, column_norms, dense, or_one
+from linbayes.core.arrays import Matrix, Vector, column_norms, dense
 from linbayes.core.blocks import Block, Source
 from linbayes.core.decision.loss import class_priors
 from linbayes.core.factor import triangularise
@@ -222,7 +222,7 @@ def _shrinkage_target(seen: list[Moments]) -> tuple[Vector, Any]:
     idle = ~varies(whole.factor, pooled.offset)
     within = column_norms(pooled.root) / math.sqrt(whole.weight)
     target = np.where(varies(pooled.root, pooled.offset), within, whole.sd)
-    return np.where(idle, or_one(np.abs(whole.mean)), target), idle
+    return np.where(idle, np.maximum(np.abs(whole.mean), 1.0), target), idle
 
 
 def _tails(

@@ -1,4 +1,4 @@
-"""Bayesian regression with the default prior, or a prior by term. One variance is integrated."""
+"""Bayesian regression under a weak, a shrinking or a stated prior. One variance is integrated."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from linbayes.core import checks
 from linbayes.core.arrays import Array, Matrix, Vector
 from linbayes.core.blocks import Source
 from linbayes.core.default_prior import SLOPE_SD, as_matrix, unit_root, with_stated
+from linbayes.core.layout import Layout
 from linbayes.core.linear.conjugate import fit_conjugate
 from linbayes.core.linear.fit import LinearFit, ResponseFit
 from linbayes.core.linear.least_squares import fit_least_squares, summarised
@@ -22,10 +23,12 @@ from linbayes.core.notices import Notice
 from linbayes.core.priors import NormalInverseGamma, Prior, prior_positions
 from linbayes.errors import InputError
 
+PRIOR_NAMES = ("weak", "shrink")
+
 
 @dataclass(frozen=True)
 class BayesLinear:
-    prior: Prior | NormalInverseGamma | None = None
+    prior: Prior | NormalInverseGamma | str | None = None
     sigma: float | None = None
     weight_type: str = "count"
 
@@ -34,7 +37,12 @@ class BayesLinear:
         if self.sigma is not None:
             checks.number("sigma", self.sigma, strict=True)
         if not isinstance(self.prior, Prior | NormalInverseGamma | None):
-            raise InputError("prior must be a Prior, a NormalInverseGamma or None.")
+            checks.choice("prior, unless a Prior or NormalInverseGamma,", self.prior, PRIOR_NAMES)
+
+    def shrinks(self, n: float, layout: Layout) -> bool:
+        """Whether the slopes share one learned scale: as asked, or because the rows are few."""
+        crowded = 2 * layout.n_slopes > n or n <= len(layout.terms)
+        return self.prior in ("shrink", None) or (self.prior == "weak" and crowded)
 
     def fit(self, source: Source, previous: LinearFit | None = None) -> LinearFit:
         layout = source.layout
@@ -46,11 +54,12 @@ class BayesLinear:
             return fit_conjugate(problem, self.prior, self.sigma)
         root = unit_root(problem.moments, layout)
         notices: list[Notice] = []
-        if self.prior is None:
-            responses = _fit_default(problem, root, self.sigma, notices)
+        stated = self.prior if isinstance(self.prior, Prior) else None
+        if self.shrinks(problem.n, layout):
+            responses = _fit_shrinking(problem, root, self.sigma, notices)
         else:
             responses = [
-                _fit_stated(problem, response, self.prior, root, self.sigma, notices)
+                _fit_fixed(problem, response, stated, root, self.sigma, notices)
                 for response in range(len(layout.outcomes))
             ]
         why = notices[0].text if notices else None
@@ -63,7 +72,7 @@ class BayesLinear:
         )
 
 
-def _fit_default(
+def _fit_shrinking(
     problem: Problem, root: Array, sigma: float | None, notices: list[Notice]
 ) -> list[ResponseFit]:
     """Standardised slopes ~ N(0, τ²σ²), with τ half-Cauchy."""
@@ -71,7 +80,7 @@ def _fit_default(
     root = root * math.sqrt(problem.n / problem.moments.weight)
     spectrum = diagonalise(problem.root, problem.targets, root)
     return [
-        _limit(problem, response, spectrum, sigma, notices)
+        (None if sigma else _limit(problem, response, spectrum, response, notices))
         or _integrate_tau(problem, response, spectrum, sigma)
         for response in range(problem.targets.shape[1])
     ]
@@ -80,32 +89,38 @@ def _fit_default(
 def _integrate_tau(
     problem: Problem, response: int, spectrum: Spectrum, sigma: float | None
 ) -> ResponseFit:
-    dof = problem.dimensions
+    dof, rss = problem.dimensions, spectrum.rss[response]
+    # What doesn't depend on τ stays out of the integrand, where heavy weights would swamp the rest.
+    if sigma is None:
+        constant = gammaln(dof / 2) - dof / 2 * math.log(math.pi * (rss or 1.0))
+    else:
+        constant = _gaussian(rss, sigma**2, dof)
 
     def log_density(log_tau: Vector) -> Vector:
-        _, _, misfit, log_determinant = spectrum.shrink(response, np.exp(2 * log_tau))
+        _, _, excess, log_determinant = spectrum.shrink(response, np.exp(2 * log_tau))
         if sigma is None:
-            likelihood = gammaln(dof / 2) - dof / 2 * np.log(math.pi * misfit)
+            likelihood = -dof / 2 * (np.log1p(excess / rss) if rss else np.log(excess))
         else:
-            likelihood = _gaussian(misfit, sigma**2, dof)
+            likelihood = -excess / (2 * sigma**2)
         prior = log_tau - np.logaddexp(0, 2 * log_tau) + math.log(2 / math.pi)
         density: Vector = likelihood - log_determinant / 2 + prior
         return density
 
     log_tau, weights, evidence = integrate(log_density, -60.0, 80.0)
     ratios = np.exp(2 * log_tau)
-    misfit = spectrum.shrink(response, ratios)[2]
+    misfit = rss + spectrum.shrink(response, ratios)[2]
     noise = misfit / dof if sigma is None else np.full_like(misfit, sigma**2)
     z, spread = mixture_spread(
         problem, spectrum, response, ratios, weights, noise, dof if sigma is None else math.inf
     )
     slopes = spectrum.basis @ z
-    stats = _statistics(problem, response, slopes, spread, evidence + _constant(problem, True))
+    evidence += constant + _constant(problem, True)
+    stats = _statistics(problem, response, slopes, spread, evidence)
     return problem.response(problem.centred(response, slopes), stats, spread=spread)
 
 
-def _gaussian(misfit: Vector, variance: Vector | float, dimensions: float) -> Vector:
-    return -0.5 * (dimensions * np.log(2 * math.pi * variance) + misfit / variance)
+def _gaussian(misfit: float, variance: float, dimensions: float) -> float:
+    return -0.5 * (dimensions * math.log(2 * math.pi * variance) + misfit / variance)
 
 
 def _constant(problem: Problem, flat: bool) -> float:
@@ -142,16 +157,12 @@ def mixture_spread(
 
 
 def _limit(
-    problem: Problem, response: int, spectrum: Spectrum, sigma: float | None, notices: list[Notice]
+    problem: Problem, response: int, spectrum: Spectrum, at: int, notices: list[Notice]
 ) -> ResponseFit | None:
-    """Where the posterior is improper, its limit: least squares. Otherwise None."""
-    if sigma is not None:
-        return None
+    """Where the posterior is improper, its limit: least squares. `at` is the spectrum's column."""
     seen = spectrum.values > 0
-    slopes = spectrum.basis[:, seen] @ (
-        spectrum.projections[seen, response] / spectrum.values[seen]
-    )
-    exact = problem.fits_exactly(response, slopes, spectrum.rss[response], 100.0)
+    slopes = spectrum.basis[:, seen] @ (spectrum.projections[seen, at] / spectrum.values[seen])
+    exact = problem.fits_exactly(response, slopes, spectrum.rss[at], 100.0)
     constant = not problem.targets[:, response].any()
     if problem.dimensions and not constant and not (exact and seen.sum() < problem.dimensions):
         return None
@@ -175,57 +186,76 @@ def _improper(problem: Problem, response: int, notices: list[Notice]) -> Respons
     return replace(fit, stats=stats, spread=spread)
 
 
-def _fit_stated(
+def _fit_fixed(
     problem: Problem,
     response: int,
-    prior: Prior,
+    prior: Prior | None,
     unit: Array,
     sigma: float | None,
     notices: list[Notice],
 ) -> ResponseFit:
     """A prior that doesn't scale with σ, so σ is the variable that is integrated."""
     layout, weight = problem.layout, problem.moments.weight
-    y_sd = problem.moments.sd[layout.n_slopes + response] or sigma or 0.0
-    default = np.pad(SLOPE_SD * y_sd * as_matrix(unit), ((1, 0), (0, 0)))
-    mean, root, named = with_stated(prior, layout, default)
-    flat = 0 not in named
     design: Matrix = problem.root
-    target = problem.targets[:, response]
-    if flat:
-        mean, root = mean[1:], root[1:]
+    target, flat = problem.targets[:, response], True
+    if prior is None:
+        # With no intercept the slopes must carry the response's level, so its size sets the scale.
+        size = float(np.linalg.norm(target)) / math.sqrt(weight) or sigma or 0.0
+        mean, root = np.zeros(layout.n_slopes), SLOPE_SD * size * unit
     else:
-        # The first coefficient becomes the value at the centre, less the mean response.
-        mean[0] += problem.centre @ mean[1:] - problem.response_mean(response)
-        root[0] += problem.centre @ root[1:]
-        design, target = np.pad(design, ((1, 0), (1, 0))), np.append(0.0, target)
-        design[0, 0] = math.sqrt(weight)
+        size = problem.moments.sd[layout.n_slopes + response] or sigma or 0.0
+        default = np.pad(SLOPE_SD * size * as_matrix(unit), ((1, 0), (0, 0)))
+        mean, root, flat = with_stated(prior, layout, problem.centre, default)
+        if flat:
+            mean, root = mean[1:], root[1:]
+        else:  # the first coefficient is the value at the centre, less the mean response
+            mean[0] -= problem.response_mean(response)
+            design, target = np.pad(design, ((1, 0), (1, 0))), np.append(0.0, target)
+            design[0, 0] = math.sqrt(weight)
     spectrum = diagonalise(design, (target - design @ mean)[:, None], root)
     dimensions = problem.dimensions if flat else problem.n
-
-    def log_density(log_sigma: Vector) -> Vector:
-        variance = np.exp(2 * log_sigma)
-        _, _, misfit, log_determinant = spectrum.shrink(0, 1 / variance)
-        return _gaussian(misfit, variance, dimensions) - log_determinant / 2
-
     if sigma is not None:
-        nodes, weights = np.array([math.log(sigma)]), np.ones(1)
-        evidence = float(log_density(nodes)[0])
+        _, _, excess, log_determinant = spectrum.shrink(0, np.array([sigma**-2]))
+        noise, weights = np.array([sigma**2]), np.ones(1)
+        evidence = _gaussian(spectrum.rss[0] + excess[0], sigma**2, dimensions)
+        evidence -= log_determinant[0] / 2
     else:
-        if problem.dimensions <= problem.span.rank:
+        if prior is None:
+            limit, least = _limit(problem, response, spectrum, 0, notices), spectrum.rss[0]
+        elif problem.dimensions <= problem.span.rank:
             raise InputError(
                 "With a Prior, the noise needs more rows than coefficients, and there are "
                 f"{problem.n:g} for {len(layout.terms)}. Give sigma, or use "
                 "the default prior or a NormalInverseGamma."
             )
-        if not (least := fit_least_squares(problem, response, None).stats["rss"]):
-            return _improper(problem, response, notices)
-        most = spectrum.rss[0] + np.sum(spectrum.projections**2)
-        low, high = np.log([least / dimensions, most]) / 2
-        nodes, weights, evidence = integrate(log_density, low - 5, high + 40)
-        evidence += math.log(2)  # dσ²/σ² = 2 d log σ
-    noise = np.exp(2 * nodes)
+        else:
+            limit, least = None, fit_least_squares(problem, response, None).stats["rss"]
+        if limit or not least:
+            return limit or _improper(problem, response, notices)
+        noise, weights, evidence = _integrate_sigma(spectrum, dimensions, least)
     z, spread = mixture_spread(problem, spectrum, 0, 1 / noise, weights, noise, math.inf)
     found = mean + spectrum.basis @ z
     slopes, extra = (found, 0.0) if flat else (found[1:], found[0])
     stats = _statistics(problem, response, slopes, spread, evidence + _constant(problem, flat))
     return problem.response(problem.centred(response, slopes, extra), stats, spread=spread)
+
+
+def _integrate_sigma(
+    spectrum: Spectrum, dimensions: float, least: float
+) -> tuple[Vector, Vector, float]:
+    """Nodes for σ², their weights and the log evidence. `least` is the least RSS of any fit."""
+    rss = max(float(spectrum.rss[0]), least)
+    typical = rss / dimensions
+
+    def log_density(step: Vector) -> Vector:
+        """In log(σ² / typical), so that heavy weights leave no large terms to cancel."""
+        variance = typical * np.exp(step)
+        _, _, excess, log_determinant = spectrum.shrink(0, 1 / variance)
+        return -(dimensions * (step + np.expm1(-step)) + excess / variance + log_determinant) / 2
+
+    most = math.log((rss + np.sum(spectrum.projections**2)) / typical)
+    nodes, weights, evidence = integrate(
+        lambda log_sigma: log_density(2 * log_sigma), -5, most / 2 + 40
+    )
+    evidence += _gaussian(rss, typical, dimensions) + math.log(2)  # dσ²/σ² = 2 d log σ
+    return typical * np.exp(2 * nodes), weights, evidence

@@ -49,6 +49,7 @@ class LinearFit:
     no_intervals: str | None = None  # why, where there are none
     no_evidence: str | None = None
     improper: str = ""  # the improper parts of the prior, which models must share to be compared
+    spans_constant: bool = False  # with no intercept: whether R² is centred all the same
 
     def predict(self, x: Rows) -> Matrix:
         """The mean of each response, by column."""
@@ -61,7 +62,9 @@ class LinearFit:
             raise InputError(self.no_intervals or "This fit has no intervals.")
         return spreads
 
-    def predictive(self, x: Rows, wanted: tuple[str, ...], level: float = 0.95) -> Array:
+    def predictive(
+        self, x: Rows, wanted: tuple[str, ...], level: float = 0.95, precision: Vector | None = None
+    ) -> Array:
         """Shape (rows, responses, values): the mean, then one or two values for each of `wanted`.
 
         "std" and "interval" are for a new observation, "mean_interval" for its mean.
@@ -71,11 +74,18 @@ class LinearFit:
         if wanted == ("std",):
             spreads = [spread and spread.pooled for spread in spreads]
         work = partial(self._predictive_tile, spreads, wanted, level)
+        if precision is not None:
+            return work(x, precision[:, None])
         nodes = max(len(spread.weights) if spread else 1 for spread in spreads)
         return map_rows(work, x, width=max(x.shape[1], nodes))
 
     def _predictive_tile(
-        self, spreads: list[Spread | None], wanted: tuple[str, ...], level: float, tile: Rows
+        self,
+        spreads: list[Spread | None],
+        wanted: tuple[str, ...],
+        level: float,
+        tile: Rows,
+        precision: Matrix | float = 1.0,
     ) -> Array:
         # Dense rows are centred once, for both the mean and the spread.
         x, centre = (
@@ -85,7 +95,7 @@ class LinearFit:
         for response, spread in zip(self.responses, spreads, strict=True):
             mean = affine(x, centre, response.centred)
             of_mean = spread.of_rows(x, centre) if spread else _unknown(len(mean))
-            of_new = of_mean.plus_noise(spread.noise) if spread else of_mean
+            of_new = of_mean.plus_noise(spread.noise / precision) if spread else of_mean
             columns = [mean]
             for name in wanted:
                 if name == "std":

@@ -79,23 +79,24 @@ def fit_least_squares(problem: Problem, response: int, source: Source | None) ->
 
 
 def _statistics(problem: Problem, response: int, rss: float, dof: float) -> dict[str, float]:
-    n, n_slopes = problem.n, problem.span.rank
+    n, rank = problem.n, problem.span.rank + problem.layout.intercept
+    n_slopes = rank - problem.spans_constant
     r_squared = problem.r_squared(response, rss)
     log_likelihood = f_statistic = math.nan
     if rss > 0 and dof > 0:
         log_likelihood = problem.log_jacobian - n / 2 * (math.log(2 * math.pi * rss / n) + 1)
         if n_slopes:
-            explained = max(float(np.sum(problem.targets[:, response] ** 2)) - rss, 0.0)
+            explained = max(problem.total_squares(response) - rss, 0.0)
             f_statistic = (explained / n_slopes) / (rss / dof)
-    n_parameters = n_slopes + problem.layout.intercept + 1  # the noise counts, as in R
+    n_parameters = rank + 1  # the noise counts, as in R
     return {
         "sigma": math.sqrt(rss / dof),
         "ml_variance": rss / n,
         "rss": rss,
-        "rank": n_slopes + problem.layout.intercept,
+        "rank": rank,
         "df_residual": dof,
         "r_squared": r_squared,
-        "adj_r_squared": 1 - (1 - r_squared) * problem.dimensions / dof,
+        "adj_r_squared": 1 - (1 - r_squared) * (n - problem.spans_constant) / dof,
         "f_statistic": f_statistic,
         "f_p_value": float(fdtrc(n_slopes, dof, f_statistic)),
         "log_likelihood": log_likelihood,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -107,8 +107,25 @@ class Problem:
         )
         return bool(math.sqrt(rss) <= EPS * (slack * spread + offset))
 
+    @cached_property
+    def spans_constant(self) -> bool:
+        """Whether there is an intercept, or columns that add up to one, as every level's do."""
+        if self.layout.intercept:
+            return True
+        return (
+            Problem(self.moments, replace(self.layout, intercept=True)).span.rank < self.span.rank
+        )
+
+    def total_squares(self, response: int) -> float:
+        """Of the response: about its mean if the model can fit a constant, and else about zero."""
+        if self.spans_constant and not self.layout.intercept:
+            return Problem(self.moments, replace(self.layout, intercept=True)).total_squares(
+                response
+            )
+        return float(self.targets[:, response] @ self.targets[:, response])
+
     def r_squared(self, response: int, rss: float) -> float:
-        total = float(self.targets[:, response] @ self.targets[:, response])
+        total = self.total_squares(response)
         return 1 - rss / total if total > 0 else math.nan
 
     def response(self, centred: Vector, stats: dict[str, float], **more: Any) -> ResponseFit:
@@ -123,6 +140,7 @@ class Problem:
             moments.weight,
             moments,
             tuple(dict.fromkeys(notices)),
+            spans_constant=self.spans_constant,
             **more,
         )
 

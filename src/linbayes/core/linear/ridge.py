@@ -98,7 +98,7 @@ def _dual(problem: Problem, alpha: float) -> list[ResponseFit]:
     used = float(np.sum(spectrum.values**2 / (spectrum.values**2 + alpha)))
     responses = []
     for response in range(problem.targets.shape[1]):
-        noise = spectrum.shrink(response, ratio)[2] / dof
+        noise = (spectrum.rss[response] + spectrum.shrink(response, ratio)[2]) / dof
         z, spread = mixture_spread(problem, spectrum, response, ratio, np.ones(1), noise, dof)
         responses.append(_response(problem, response, alpha, spectrum.basis @ z, spread, used))
     return responses

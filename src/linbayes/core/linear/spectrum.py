@@ -26,12 +26,14 @@ class Spectrum:
     scale: Vector | None  # a diagonal prior root, where the basis leaves directions out
 
     def shrink(self, response: int, ratios: Vector) -> tuple[Matrix, Matrix, Vector, Vector]:
-        """For each ratio v / σ²: the mean of z, its variance over σ², the misfit, log |I + ...|."""
+        """For each ratio v / σ²: the mean of z, its variance over σ², the misfit beyond `rss`, and
+        log |I + signal|.
+        """
         signal = ratios[:, None] * self.values**2
         kept = 1 / (1 + signal)
         projection = self.projections[:, response]
         variances = ratios[:, None] * kept
-        misfit = self.rss[response] + kept @ projection**2
+        misfit = kept @ projection**2
         return variances * (self.values * projection), variances, misfit, np.log1p(signal).sum(1)
 
     def unseen(self, variances: Vector) -> Unseen | None:
@@ -67,11 +69,11 @@ def integrate(
     For a smooth density that vanishes at both ends, this rule converges geometrically.
     """
     nodes = np.linspace(low, high, max(int(2 * (high - low)), 32))
-    for _ in range(60):
+    while True:
         values = log_density(nodes)
-        mass = np.flatnonzero(values > values.max() - _NEGLIGIBLE)
+        mass = np.flatnonzero(values >= values.max() - _NEGLIGIBLE)
         low, high = nodes[max(mass[0] - 1, 0)], nodes[min(mass[-1] + 1, len(nodes) - 1)]
-        if mass[-1] - mass[0] >= 24:
+        if mass[-1] - mass[0] >= 24 or high - low < 1e-11:
             break
         nodes = np.linspace(low, high, 64)
 

@@ -145,10 +145,7 @@ class BayesLogistic:
         root[0, :lead], root[1:, lead:] = INTERCEPT_SD, slopes
         mean = np.zeros(len(root))
         if self.prior is not None:
-            mean, root, named = with_stated(self.prior, layout, root)
-            if 0 in named:  # a named intercept is the uncentred one
-                mean[0] += centre @ mean[1:]
-                root[0] += centre @ root[1:]
+            mean, root, _ = with_stated(self.prior, layout, centre, root)
         if root.shape[1] > len(root):
             root = triangularise(root.T).T
             root = root[:, root.any(axis=0)]

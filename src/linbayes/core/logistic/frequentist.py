@@ -18,7 +18,7 @@ from linbayes.core.logistic.fit import LogisticFit, convergence_notices, too_wid
 from linbayes.core.logistic.likelihood import Likelihood, needed_shift
 from linbayes.core.logistic.objective import Objective
 from linbayes.core.logistic.scores import class_coding, for_each_score
-from linbayes.core.logistic.separation import reject_separation
+from linbayes.core.logistic.separation import reject_separation, typical_sizes
 from linbayes.core.logistic.solvers import History, Optimum, newton, scaled_descent
 from linbayes.core.logistic.start import Tally, draw_sample, sampled_start
 from linbayes.core.moments import MAX_COLUMNS, column_moments, summarise, without_response
@@ -44,7 +44,6 @@ def require_two_classes(source: Source, tally: Tally) -> None:
 class _Setup:
     objective: Objective
     squares: Vector  # of the column behind each coordinate
-    sd: Vector
     design: Problem | None = None
 
 
@@ -93,19 +92,28 @@ class Logistic:
             setup = self._plain_setup(source, tally, *column_moments(source))
             optimum = self._descend(setup, tally, history, memory=15)
             if not self.penalised:
-                reject_separation(source, setup.objective.likelihood.shift, setup.sd)
+                reject_separation(source, setup.objective.likelihood.shift)
             return self._result(setup, tally, optimum, history, too_wide(size))
         sample = draw_sample(source, tally) if self.solver == "auto" else None
         setup = self._factored_setup(source, sample, tally)
         return self._result(setup, tally, self._solve(setup, sample, tally, history), history)
 
     def _plain_setup(
-        self, source: Source, tally: Tally, mean: Vector, sd: Vector, rotation: Matrix | None = None
+        self,
+        source: Source,
+        tally: Tally,
+        mean: Vector,
+        sd: Vector,
+        rotation: Matrix | None = None,
+        *,
+        exact: bool = False,
     ) -> _Setup:
         layout, n_classes = source.layout, len(tally.rows)
         # An L1 penalty on class scores changes under rotation, so each class keeps its own.
         coding = np.eye(n_classes) if self.l1_ratio and n_classes > 2 else class_coding(n_classes)
         centre = mean * layout.intercept
+        if exact:  # one wild value drags the mean far from the rows that the curvature rests on
+            centre = np.where(np.abs(centre) > sd, centre, 0.0)
         shift = centre
         if rotation is None:
             shift = needed_shift(centre, sd, everything=not source.sparse)
@@ -116,7 +124,7 @@ class Logistic:
         spread = np.hypot(sd, mean - centre) if rotation is None else np.ones(size - 1)
         squares = np.tile(np.append(1.0, spread**2), n_scores) * tally.weights.sum()
         free = np.flatnonzero(np.tile(np.append(layout.intercept, spread > 0), n_scores))
-        return _Setup(Objective(likelihood, free, precision[free]), squares[free], sd)
+        return _Setup(Objective(likelihood, free, precision[free]), squares[free])
 
     def _factored_setup(self, source: Source, sample: Source | None, tally: Tally) -> _Setup:
         """Coordinates in which the Hessian is accurate. A sample can show that any will do."""
@@ -135,7 +143,9 @@ class Logistic:
             design = design_of(source)
         mean, sd, root = design.moments.mean, design.moments.sd, design.root
         if is_plain(design) or (self.penalised and (source.sparse or len(root) < len(sd))):
-            return replace(self._plain_setup(source, tally, mean, sd), design=design)
+            return replace(
+                self._plain_setup(source, tally, mean, sd, exact=self.solver != "gd"), design=design
+            )
         size = math.sqrt(design.moments.weight)
         rotation = singular_decomposition(root)[2] if self.penalised else design.span.basis * size
         setup = self._plain_setup(source, tally, mean, sd, rotation)
@@ -145,7 +155,7 @@ class Logistic:
             chart = for_each_score(_with_intercept(rotation), n_scores)
             objective = Objective(plain, objective.pull(chart.T).T, objective.precision)
         squares = np.tile(np.append(size, column_norms(root @ rotation)) ** 2, n_scores)
-        return _Setup(objective, setup.objective.pull(squares), sd, design)
+        return _Setup(objective, setup.objective.pull(squares), design)
 
     def _start(self, objective: Objective, tally: Tally) -> Vector:
         """The best fit with no slopes."""
@@ -189,20 +199,22 @@ class Logistic:
         optimum = newton(objective, point, history, tol, first)
         if self.penalised or _clearly_finite(optimum, setup, tally, history):
             return optimum
-        reject_separation(objective.likelihood.source, objective.likelihood.shift, setup.sd)
+        reject_separation(objective.likelihood.source, objective.likelihood.shift)
         if optimum.converged or steps <= first:
             return optimum
         return newton(objective, optimum.point, history, tol, steps - first)
 
     def _fit_l1(self, source: Source, tally: Tally) -> LogisticFit:
-        setup = self._plain_setup(source, tally, *column_moments(source))
-        objective = setup.objective
+        setup = self._plain_setup(source, tally, *column_moments(source), exact=True)
+        objective, likelihood = setup.objective, setup.objective.likelihood
+        typical = np.append(1.0, typical_sizes(source, likelihood.shift))
+        squares = objective.pull(np.tile(typical**2, likelihood.shape[0])) * tally.weights.sum()
         is_slope = objective.chart % objective.likelihood.shape[1] > 0
         found = minimise_l1(
             objective,
             np.where(is_slope, self.l1_ratio / self.C, 0.0),
             self._start(objective, tally),
-            np.sqrt(setup.squares * tally.weights.min()),
+            np.sqrt(np.minimum(setup.squares, 100 * squares) * tally.weights.min()),
             tol=self.tol / 10,
             max_iter=self.max_iter or 200,
         )
@@ -233,6 +245,7 @@ class Logistic:
         if not self.penalised and setup.design and setup.design.span.directions is not None:
             unknown = _undetermined(setup.design)
             notices.append(dependent_columns(np.array(layout.names)[setup.design.span.dependent]))
+        constant = setup.design.spans_constant if setup.design else layout.intercept
         weight, n_rows = float(tally.weights.sum()), int(tally.rows.sum())
         if not self.penalised and weight <= len(optimum.point) and weight < n_rows:
             no_intervals, root = (
@@ -252,8 +265,7 @@ class Logistic:
             "plugin",
             n_rows,
             tally.weights,
-            self._statistics(optimum, tally, layout.intercept)
-            | {"n_iter": len(history.objective) - 1},
+            self._statistics(optimum, tally, constant) | {"n_iter": len(history.objective) - 1},
             history,
             optimum.converged,
             "penalised likelihood" if self.penalised else "maximum likelihood",

@@ -22,7 +22,10 @@ _NEW_ROWS = 300
 
 @dataclass(frozen=True)
 class _Rows:
-    """Standardised rows. A direction has one row of [intercept, slopes] for each class."""
+    """Rows of unit length, in columns of typical size 1, so that no wild value sets the scale.
+
+    A direction has one row of [intercept, slopes] for each class.
+    """
 
     shift: Vector
     scale: Vector
@@ -31,7 +34,10 @@ class _Rows:
     def margins(self, direction: Matrix, x: Rows, y: Any) -> Matrix:
         scores = x @ (direction[:, 1:] / self.scale).T + self.intercept * direction[:, 0]
         margins: Matrix = scores[np.arange(len(y)), y][:, None] - scores
-        return margins
+        return margins / self.lengths(x)[:, None]
+
+    def lengths(self, x: Rows) -> Vector:
+        return or_one(abs(x) @ (1 / self.scale) + self.intercept)
 
     def open_margins(self, found: Matrix, floor: float, block: Block) -> tuple[Matrix, Vector]:
         """The sum of the margins that `found` leaves at zero, as a linear form, and their count."""
@@ -42,6 +48,7 @@ class _Rows:
             signs[np.arange(len(y)), y] = 0.0
             counts -= np.bincount(y, signs.sum(axis=1), len(found))
             signs[np.arange(len(y)), y] = -signs.sum(axis=1)
+            signs /= self.lengths(x)[:, None]
             total[:, 0] += self.intercept * signs.sum(axis=0)
             total[:, 1:] += (x.T @ signs).T / self.scale
         return total, counts
@@ -56,9 +63,12 @@ class _Rows:
         rows = np.argsort(lowest)[:_NEW_ROWS]
         rows = rows[lowest[rows] < 0]
         x = shifted(block.take(rows).read(), self.shift)
+        lengths = self.lengths(x)[:, None]
         x = x.multiply(1 / self.scale) if is_sparse(x) else x / self.scale
         z = sparse.hstack([np.full((len(rows), 1), self.intercept), sparse.csr_array(x)])
-        signs = np.eye(len(direction))[block.y[rows]] - np.eye(len(direction))[rival[rows]]
+        signs = (
+            np.eye(len(direction))[block.y[rows]] - np.eye(len(direction))[rival[rows]]
+        ) / lengths
         by_class = [sparse.diags_array(column, shape=(len(rows),) * 2) @ z for column in signs.T]
         return float(margins.max()), lowest[rows], sparse.hstack(by_class, format="csr")
 
@@ -122,10 +132,28 @@ def _fewest_columns(
     return answer if leading[sizes > 0].all() else search(leading) or answer
 
 
-def reject_separation(source: Source, shift: Vector, sd: Vector) -> None:
+def _log_sizes(shift: Vector, block: Block) -> tuple[Vector, Vector]:
+    """For each column: the sum of log |x| over the values that aren't zero, and their count."""
+    logs, counts = np.zeros((2, len(shift)))
+    for _, tile in block.tiles():
+        x = abs(shifted(tile, shift))
+        cells = x.data if is_sparse(x) else x
+        counts += (x > 0).sum(axis=0)
+        np.log(cells, out=cells, where=cells > 0)
+        logs += x.sum(axis=0)
+    return logs, counts
+
+
+def typical_sizes(source: Source, shift: Vector) -> Vector:
+    """Each column's geometric mean distance from `shift`, which one wild value barely moves."""
+    logs, counts = source.total(partial(_log_sizes, shift))
+    return np.exp(logs / or_one(counts))
+
+
+def reject_separation(source: Source, shift: Vector) -> None:
     """Raise `SeparationError` if, and only if, a separating direction exists."""
     layout = source.layout
-    rows = _Rows(shift, or_one(sd), float(layout.intercept))
+    rows = _Rows(shift, typical_sizes(source, shift), float(layout.intercept))
     found, floor = np.zeros((len(layout.outcomes), layout.n_slopes + 1)), 0.0
     used: Mask = np.zeros(found.shape, dtype=bool)
     for _ in range(8):

@@ -1,0 +1,49 @@
+"""Dates in formulas: in quotes they are days since 1970, and bare they would be arithmetic."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+
+from linbayes.core.columns import Kind
+from linbayes.errors import InputError
+from linbayes.formula.expressions import COMPARISONS, Node
+from linbayes.formula.tokens import tokenise
+
+_YEAR, _PART = r"(?:19|2[01])\d\d", r"\d\d?"
+_BARE = re.compile(rf"\b(?:{_YEAR}[-/]{_PART}|{_PART}[-/]{_PART}[-/](?:{_YEAR}|\d\d))\b(?!\.)")
+_DIGITS_ALONE = re.compile(rf"{_YEAR}(?:[01]\d[0-3]\d)?")
+_EXAMPLE = 'Put a date in quotes, year first: "2024-03-01".'
+
+
+def as_days(text: str) -> float | None:
+    """An ISO date, with or without a time, as a date column holds it. None for other text."""
+    try:
+        moment = datetime.fromisoformat(text.strip())
+    except ValueError:
+        return None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() / 86_400
+
+
+def check_dates(nodes: Sequence[Node], kinds: Mapping[str, Kind]) -> Iterator[str]:
+    """Refuse a date that would be misread, and yield a warning for a number that may be one."""
+    for node in nodes:
+        dated = "date" in map(kinds.get, node.columns())
+        arithmetic = (
+            t.value if t.kind in ("number", "-", "/") else " " for t in tokenise(node.text)
+        )
+        if dated and _BARE.search("".join(arithmetic)):
+            raise InputError(f"In {node.name}, a date would be read as arithmetic. {_EXAMPLE}")
+        for part in node.walk():
+            sides = [child.bare for child in part.children]
+            if not any(kinds.get(name) == "date" for side in sides for name in side.columns()):
+                if part.op not in ("==", "!=") and any(side.op == "text" for side in sides):
+                    raise InputError(
+                        f'In {node.name}, a date such as "2024-03-01" needs a date column beside '
+                        "it. If that is one, give --date-format (date_format in Python)."
+                    )
+            elif part.op in COMPARISONS and {side.op for side in sides} == {"column", "number"}:
+                number = next(side.text for side in sides if side.op == "number")
+                if _DIGITS_ALONE.fullmatch(number):
+                    yield f"In {node.name}, {number} counts days since 1970-01-01. {_EXAMPLE}"

@@ -1,0 +1,71 @@
+"""The weak prior of `lb.fit`, and the shrinking one beside it."""
+
+import numpy as np
+import polars as pl
+import pytest
+from scipy import stats
+from scipy.special import logsumexp, softmax
+
+import linbayes as lb
+from tests.references import as_table, default_coverage, treatment_coverage
+from tests.support import ROOT, close, regression, same_models, table
+
+DATA = table()
+
+
+@pytest.mark.parametrize("n_unrelated", [0, 5, 15])
+def test_a_real_effect_is_not_pulled_towards_the_null_ones(n_unrelated):
+    estimate, covered = treatment_coverage(n_unrelated, 800, np.random.default_rng(n_unrelated))
+    assert abs(estimate - 0.6) < 0.025 and 0.93 <= covered <= 0.97
+
+
+@pytest.mark.parametrize(("n", "p", "repeats"), [(6, 2, 600), (30, 5, 200), (30, 60, 200)])
+def test_prediction_intervals_cover(n, p, repeats):
+    assert 0.93 <= default_coverage(n, p, repeats, np.random.default_rng(n + p)) <= 0.97
+
+
+def test_the_weak_posterior_against_dense_algebra():
+    x, y = regression(14, 3, noise=3.0)
+    centred, prior = x - x.mean(axis=0), np.diag((2.5 * y.std() / x.std(axis=0)) ** 2)
+    contrasts = np.linalg.svd(np.ones((14, 1)))[0][:, 1:].T
+    signal, log_sigmas = contrasts @ centred @ prior, np.linspace(-2, 5, 400)
+    covariances = [
+        signal @ (contrasts @ centred).T + np.exp(2 * s) * np.eye(13) for s in log_sigmas
+    ]
+    logs = np.array([stats.multivariate_normal.logpdf(contrasts @ y, cov=c) for c in covariances])
+    means = [signal.T @ np.linalg.solve(c, contrasts @ y) for c in covariances]
+    model = lb.fit("y ~ .", as_table(x, y))
+    close(model.coefficients()["estimate"][1:], softmax(logs) @ means, 1e-8)
+    close(model.stats["log_evidence"], logsumexp(logs) + np.log(2 * 7 / 399 / np.sqrt(14)), 1e-8)
+    assert "Prior: weak" in model.summary()
+
+
+@pytest.mark.parametrize(("n", "options"), [(40, {"prior": "shrink"}), (9, {})])
+def test_shrink_is_the_estimators_default_and_serves_where_columns_are_many(n, options):
+    x, y = regression(n, 5)
+    model, expected = lb.fit("y ~ .", as_table(x, y), **options), lb.BayesianLinearRegression()
+    close(model.predict(as_table(x, y))["lower"], expected.fit(x, y).predict_interval(x)[:, 0])
+    assert "Prior: shrink" in model.summary()
+    assert ("half the rows" in model.summary()) == (not options)
+
+
+def test_with_no_intercept_a_large_mean_is_not_shrunk():
+    data = DATA.with_columns(pl.col("y") + 1e4)
+    expected = lb.fit("y ~ 0 + g", data, "ols").coefficients()["estimate"]
+    close(lb.fit("y ~ 0 + g", data).coefficients()["estimate"], expected, 0, 1e-3)
+
+
+def test_a_file_of_format_1_goes_on_under_the_prior_that_it_had():
+    old = lb.load(ROOT / "tests" / "model" / "golden" / "1" / "bayes-linear.json")
+    same = lb.fit(old.formula, DATA, prior="shrink")
+    same_models(old, same, DATA)
+    same_models(old.update(table(seed=1)), same.update(table(seed=1)), DATA)
+
+
+@pytest.mark.parametrize("prior", ["weak", "shrink"])
+@pytest.mark.parametrize("weight", [1e16, 1e20])
+def test_huge_weights_give_least_squares(prior, weight):
+    data = DATA.with_columns(w=weight)
+    found = lb.fit("y ~ a + b", data, weights="w", prior=prior).coefficients()
+    expected = lb.fit("y ~ a + b", data, "ols", weights="w").coefficients()
+    close(found["estimate", "std_error"], expected["estimate", "std_error"], 1e-7)
