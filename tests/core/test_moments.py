@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from scipy import sparse
 from threadpoolctl import threadpool_limits
 
-from linbayes.core import doubled
-from linbayes.core.blocks import Block, array_source
-from linbayes.core.layout import Layout
-from linbayes.core.moments import Moments, block_moments, summarise
+from linbayes.core.linalg import doubled
+from linbayes.core.summaries.blocks import Block, array_source
+from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.moments import Moments, block_moments, summarise
 from tests.support import close, regression
 
 

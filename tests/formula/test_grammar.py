@@ -39,7 +39,7 @@ def design(formula, data=DATA):
         warnings.simplefilter("ignore")
         model = lb.fit(formula, data, "ridge")
     found = model._state.design
-    x = found.encode(open_table(data, Reading()).head(found.kinds))[0]
+    x = found.encode(open_table(data, Reading()).head(found.kinds)).x
     x = x if isinstance(x, np.ndarray) else x.toarray()
     x = np.column_stack([np.ones(len(x))] * found.layout.intercept + [x])
     return dict(zip(found.layout.terms, x.T, strict=True))

@@ -1,5 +1,6 @@
 """The rules that every model keeps."""
 
+import re
 import warnings
 
 import numpy as np
@@ -34,6 +35,10 @@ units = st.tuples(st.integers(-12, 12), st.sampled_from([1, -1.7]), st.sampled_f
 
 def fit(model, classes, data, terms="a + b + g", **options):
     return lb.fit(formula_for(model, terms, classes), data, model, **options)
+
+
+def _columns_named(warning):
+    return frozenset(re.findall(r"\b[abz]\b", str(warning).split(":")[1].split(".")[0]))
 
 
 def rescaled(name, change):
@@ -77,8 +82,10 @@ def test_weights_are_counts(model, classes):
         fit(model, classes, repeated, terms),
     )
     same_models(weighted, plain, repeated)
-    for name in ("log_evidence", "log_likelihood", "bic", "sigma"):
-        close(weighted.stats.get(name) or 0, plain.stats.get(name) or 0)
+    figures = [name for name, value in plain.stats.items() if isinstance(value, float)]
+    assert len(figures) > 1 and weighted.stats.keys() == plain.stats.keys()
+    for name in set(figures) - {"optimality_gap"}:
+        close(weighted.stats[name], plain.stats[name], 1e-8 if name.endswith("p_value") else 1e-9)
 
 
 @every_model
@@ -88,11 +95,10 @@ def test_degenerate_columns_leave_predictions_finite_and_are_named(model, classe
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         found = fit(model, classes, data, "a + b + z").predict(data)
-    assert np.isfinite(numbers(found)[:, 0]).all()
+    assert np.isfinite(numbers(found)[:, : 1 if model == "lasso" else None]).all()
     if model in ("ols", "logistic", "lda", "qda"):
-        assert any(
-            w.category is lb.RankWarning and "z" in str(w.message).split(":")[1] for w in caught
-        )
+        (named,) = {_columns_named(w.message) for w in caught if w.category is lb.RankWarning}
+        assert named == ({"z"} if data["z"].n_unique() == 1 else {"a", "z"})
     if data["z"].n_unique() == 1 or model in ("ols", "logistic"):
         same_tables(found, fit(model, classes, data, "a + b").predict(data))
 
@@ -104,8 +110,10 @@ def test_degenerate_columns_leave_predictions_finite_and_are_named(model, classe
 def test_too_few_rows_give_a_result_or_a_message(model, classes, n_rows, terms, tmp_path):
     try:
         found = fit(model, classes, DATA.head(n_rows), terms)
-    except lb.InputError:
-        assert model in CLASSIFIERS or not n_rows
+    except lb.InputError as error:
+        cause = "no rows" if not n_rows else "only one class|separated|one predictor|no intercept"
+        assert re.search(cause, str(error)) and (model in CLASSIFIERS or not n_rows)
+        assert model != "bayes-logistic" or DATA.head(n_rows)[classes].n_unique() < 2
         return
     assert np.isfinite(numbers(found.predict(DATA.head(1)))[0, 0])
     assert found.evaluate(DATA.head(n_rows))["n_rows"] == n_rows

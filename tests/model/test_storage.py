@@ -1,17 +1,23 @@
+import base64
 import json
 import os
 import random
 import re
+import warnings
+from contextlib import suppress
 from pathlib import Path
 
+import jsonschema
+import numpy as np
 import polars as pl
 import pytest
 
 import linbayes as lb
-from linbayes.model import storage
-from tests.support import MODELS, ROOT, formula_for, same_tables, table
+from linbayes.model.file import schema, storage
+from tests.support import MODELS, ROOT, formula_for, same_models, same_tables, table
 
 GOLDEN = Path(__file__).parent / "golden"
+SCHEMA = json.loads((ROOT / "docs" / "model-file.schema.json").read_text())
 DATA = table()
 TERMS = "poly(a, 2) + gauss(b, 3) + g"
 SAVED = {name: (formula_for(name, TERMS), name, {}) for name in MODELS} | {
@@ -59,20 +65,65 @@ def test_files_of_format_1_still_open_whole(name):
         assert model.update(rows).stats["total_weight"] > model.stats["total_weight"]
 
 
-def test_the_manual_lists_every_record_and_field():
+@pytest.mark.parametrize("name", SAVED)
+def test_a_migrated_file_is_whole_and_updates_as_a_fresh_fit_does(name, tmp_path):
+    formula, model, options = SAVED[name]
+    shrink = {"prior": "shrink"} if name == "bayes-linear" else {}
+    old, fresh = (
+        lb.load(GOLDEN / "1" / f"{name}.json"),
+        lb.fit(formula, DATA, model, **options | shrink),
+    )
+    old.save(tmp_path / "m.json")
+    again = lb.load(tmp_path / "m.json")
+    assert (again.summary(), again.stats) == (old.summary(), old.stats)
+    assert old.stats.keys() == fresh.stats.keys()
+    assert old.summary().split("\n\n")[0] == fresh.summary().split("\n\n")[0]
+    # That golden file stopped EP at another sweep: the release's own fresh fit is 2e-6 from it.
+    rtol = 1e-5 if name == "bayes-logistic" else 1e-7
+    same_models(again, fresh, DATA, rtol)
+    if name not in ("logistic", "lasso-cv", "ridge-loo"):
+        same_models(again.update(table(seed=1)), fresh.update(table(seed=1)), DATA, rtol)
+
+
+def test_columns_named_as_the_keys_of_format_1_migrate(tmp_path):
+    text = (GOLDEN / "1" / "stated.json").read_text()
+    for old, new in (('"b"', '"type"'), ("scale(b)", "scale(type)"), ('"w"', '"weight"')):
+        text = text.replace(old, new)
+    document = json.loads(text)
+    document["checksum"] = storage.checksum(document["model"])
+    (tmp_path / "m.json").write_text(json.dumps(document))
+    found = lb.load(tmp_path / "m.json").update(DATA.rename({"b": "type", "w": "weight"}))
+    assert found.predict(DATA.rename({"b": "type"})).equals(
+        lb.load(GOLDEN / "1" / "stated.json").update(DATA).predict(DATA)
+    )
+
+
+def test_the_schema_is_the_one_that_is_written_down():
+    assert schema.json_schema() == SCHEMA
     manual = (ROOT / "docs" / "model-file.md").read_text(encoding="utf-8")
     documented = {
-        name: re.findall(r"`(\w+)`", fields)
-        for name, fields in re.findall(r"^\| `(\w+)` \| ([^|]*)\|", manual, re.M)
+        name: set(re.findall(r"`(\w+)`", keys))
+        for name, keys in re.findall(r"^\| `(\w+)` \| ([^|]*)\|", manual, re.M)
     }
+    for name, shape in SCHEMA["$defs"].items():
+        if name not in ("number", "array", "indices"):
+            shared = documented["fit"] if "classical" in shape["properties"] else set()
+            assert documented[name] | shared == set(shape["properties"]), name
 
-    def check(record):
-        if "type" in record:
-            assert documented[record["type"]] == list(record)[1:]
-        return record
 
-    for name in SAVED:
-        json.loads(json.dumps(storage.encode(fitted(name)._state)), object_hook=check)
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_follows_the_schema_and_reads_without_our_code(name, tmp_path):
+    model = fitted(name)
+    model.save(tmp_path / "m.json")
+    document = json.loads((tmp_path / "m.json").read_text())
+    jsonschema.validate(document, SCHEMA)
+    assert document["written_by"] == f"linbayes {lb.__version__}"
+    assert document["model"]["design"]["formula"] == model.formula
+    found = [(row["term"], row["estimate"]) for row in document["model"]["estimates"]]
+    assert found == model.coefficients()["term", "estimate"].rows()
+    del document["model"]["fit"]["n_rows"]
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(document, SCHEMA)
 
 
 @pytest.mark.parametrize(("n_rows", "width"), [(20, 600), (200, 120)])
@@ -82,7 +133,22 @@ def test_large_models_hold_no_rows(n_rows, width, tmp_path):
     model.save(tmp_path / "m.json")
     loaded = lb.load(tmp_path / "m.json")
     assert loaded.predict(data).equals(model.predict(data))
-    assert not loaded._state.fit.moments.factor[1:, 0].any()
+    arrays = []
+
+    def collect(record):
+        if "base64" in record or "values" in record:
+            cells = record.get("values") or np.frombuffer(
+                base64.b64decode(record.get("base64", ""))
+            )
+            arrays.append(np.reshape(cells, record["shape"]))
+        return record
+
+    json.loads((tmp_path / "m.json").read_text(), object_hook=collect)
+    # The gap between two rows survives any centring, and so shows a copy of them in any disguise.
+    gap = np.diff(data.drop("x0").to_numpy()[-2:], axis=0)[0]
+    tables = [a for each in arrays if each.ndim == 2 for a in (each, each.T) if a.shape[1] == width]
+    gaps = [np.diff(a, axis=0)[:, side] for a in tables for side in (slice(1, None), slice(-1))]
+    assert gaps and not any(np.isclose(found, gap).all(axis=1).any() for found in gaps)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +158,7 @@ def test_large_models_hold_no_rows(n_rows, width, tmp_path):
         (lambda text: "", "empty"),
         (lambda text: "a,b\n1,2\n", "not a linbayes model"),
         (lambda text: text.replace('"n_rows": 150', '"n_rows": 151'), "edited"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "newer linbayes"),
+        (lambda text: text.replace('"version": 1', '"version": 3'), "newer linbayes"),
         (lambda text: '{"a":' + "[" * 100_000, "not JSON"),
     ],
 )
@@ -127,7 +193,7 @@ def test_fuzzed_files_load_or_raise_input_error(tmp_path):
         {},
         {"shape": [2], "values": [1]},
     ]
-    texts = [path.read_text() for path in sorted((GOLDEN / "1").glob("*.json"))]
+    texts = [path.read_text() for path in sorted(GOLDEN.glob("*/*.json"))]
     for _ in range(1200):
         document = json.loads(rng.choice(texts))
         parent, key = document, "model"
@@ -143,9 +209,14 @@ def test_fuzzed_files_load_or_raise_input_error(tmp_path):
         document["checksum"] = storage.checksum(document.get("model"))
         (tmp_path / "m.json").write_text(json.dumps(document))
         try:
-            lb.load(tmp_path / "m.json")
+            model = lb.load(tmp_path / "m.json")
         except lb.InputError:
             refused += 1
+            continue
+        # What loads must work, or say why not.
+        with suppress(lb.InputError), warnings.catch_warnings(action="ignore"):
+            assert model.predict(DATA.head(3)).height >= 3
+            assert model.stats and model.coefficients().height
     assert refused > 800
 
 

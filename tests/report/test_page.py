@@ -1,3 +1,5 @@
+import base64
+import re
 import shutil
 
 import polars as pl
@@ -26,8 +28,11 @@ def report(folder, data, formula, *flags, model="auto"):
 def test_every_model_gets_three_plots_or_more(model, formula, tmp_path):
     data = table().with_columns(day=pl.date(2026, 1, 1) + pl.duration(days=pl.int_range(150)))
     page = report(tmp_path, data, formula, model=model).read_text(encoding="utf-8")
-    assert page.count('src="data:image/svg+xml') >= 3
-    assert "http" not in page.replace("http-equiv", "").split("base64")[0]
+    images = re.findall(r'src="data:image/svg\+xml;base64,([^"]+)"', page)
+    drawings = {base64.b64decode(image).decode() for image in images}
+    assert len(drawings) >= 3
+    for text in (re.sub(r'base64,[^"]+', "", page), *drawings):
+        assert not re.search(r"""(?:(?:href|src)\s*=|url\(|@import)\s*["']?(?:https?:)?//""", text)
 
 
 def test_notebooks_get_escaped_html():

@@ -76,7 +76,7 @@ def write(path, content):
 @pytest.mark.parametrize("name", SAME)
 def test_files_as_people_save_them(name, small_runs, tmp_path, monkeypatch):
     if small_runs:
-        monkeypatch.setattr(delimited, "SAMPLE_BYTES", 1200)
+        monkeypatch.setattr("linbayes.sources.text.SAMPLE_BYTES", 1200)
         monkeypatch.setattr(delimited, "_run_size", lambda _: 100)
     path = write(tmp_path / "data.csv", SAME[name])
     with no_warnings():

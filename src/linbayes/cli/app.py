@@ -87,12 +87,6 @@ def _show(model: Any, level: float, as_json: bool, output: str | None = None) ->
 @options.as_json
 @options.level
 @options.model
-@click.option(
-    "--loo", is_flag=True, help="ols, ridge, bayes-linear: add the exact leave-one-out error."
-)
-@click.option(
-    "--check", is_flag=True, help="bayes-logistic: test the posterior by importance sampling."
-)
 @options.reading
 @options.cluster
 def fit(
@@ -135,19 +129,16 @@ def predict(
     model_file: str, data: str, output: str | None, keep: Sequence[str], **rest: Any
 ) -> None:
     """Predict each row as CSV and, with a loss, choose its action."""
+    from linbayes.model.model import state_of
     from linbayes.model.prediction import Request, predicted_frames
     from linbayes.sources.opening import open_table
     from linbayes.sources.output import write_csv, write_table
     from linbayes.sources.reading import Reading
 
     output, typed = None if output == "-" else output, given(rest)
-    state, reading = lb.load(model_file)._state, Reading.take_from(typed)
+    state, reading = state_of(lb.load(model_file)), Reading.take_from(typed)
     _protect(output, data, model_file, typed.get("loss"))
-    request = Request.checked(
-        state,
-        reading=reading,
-        **{name: typed.get(name) for name in ("level", "loss", "priors", "threshold")},
-    )
+    request = Request.checked(state, reading=reading, **typed)
     table = open_table(data, reading)
     names = [
         name.strip()
@@ -214,6 +205,7 @@ def evaluate(
 ) -> None:
     """Score a model on rows whose response is known."""
     from linbayes.display.evaluation import describe_evaluation
+    from linbayes.model.model import state_of
     from linbayes.sources.opening import open_table
     from linbayes.sources.reading import Reading
 
@@ -231,7 +223,7 @@ def evaluate(
     if as_json:
         print_json(scores)
     else:
-        click.echo(describe_evaluation(scores, model._state.design.layout.outcomes))
+        click.echo(describe_evaluation(scores, state_of(model).layout.outcomes))
 
 
 @commands.command()

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import click
 
+from linbayes.core.methods import registry
+from linbayes.core.methods.options import SHARED, Option
 from linbayes.errors import InputError, quoted
+from linbayes.sources.reading import READING
 
 Decorator = Callable[[Any], Any]
-
-MODELS = "ols, ridge, lasso, bayes-linear, logistic, bayes-logistic, gaussian, lda, qda"
 
 
 def _together(*decorators: Decorator) -> Decorator:
@@ -31,20 +33,39 @@ def _number_or_word(_: Any, __: Any, text: str | None) -> float | str | None:
         return text
 
 
-reading = _together(
-    click.option("--sheet", help="The sheet of a workbook, by name or by number from 1."),
-    click.option("--encoding", help="The text encoding, such as cp1252 or gb18030."),
-    click.option(
-        "--separator", metavar="CHAR", help='The field separator: one character, or "tab".'
-    ),
-    click.option("--decimal", metavar="MARK", help='The decimal mark: "." or ",".'),
-    click.option(
-        "--date-format", metavar="FORMAT", help="How dates are written, such as %d/%m/%Y."
-    ),
-    click.option(
-        "--skip-rows", type=int, metavar="N", help="The number of lines above the header."
-    ),
-)
+def _flag(same: Sequence[Option]) -> Decorator:
+    """One flag for the options of one name, with the models that each form belongs to."""
+    name, typed = same[0].name, same[0].typed
+    helps: dict[str, list[str]] = {option.help: [] for option in same if option.help}
+    for model, entry in registry.MODELS.items():
+        for option in entry.options:
+            helps.get(option.help if option.name == name else "", []).append(model)
+    how = _READERS.get(typed, {"type": typed})
+    flags, more = _SPELLINGS.get(name, ([f"--{name.replace('_', '-')}"], {}))
+    text = " ".join(f"{', '.join(models)}: {h}" if models else h for h, models in helps.items())
+    return click.option(*flags, name, help=text, **how, **more)
+
+
+def _flags(options: Iterable[Option]) -> list[Decorator]:
+    by_name = defaultdict(list)
+    for option in options:
+        by_name[option.name].append(option)
+    return list(map(_flag, by_name.values()))
+
+
+_READERS: dict[type, dict[str, Any]] = {
+    bool: {"is_flag": True},
+    object: {"callback": _number_or_word},
+}
+# Where a flag isn't simply its option's name, or its text needs reading.
+_SPELLINGS: dict[str, tuple[list[str], dict[str, Any]]] = {
+    "C": (["--C", "--c", "-C"], {}),
+    "priors": (["--class-priors"], {"metavar": "A=P,B=P"}),
+    "prior": (["--prior"], {"multiple": True, "metavar": "TERM=MEAN,SD"}),
+    "baseline": (["--baseline"], {"multiple": True, "metavar": "COLUMN=LEVEL"}),
+}
+
+reading = _together(*_flags(READING))
 cluster = _together(
     click.option(
         "--workers", type=click.IntRange(1, 256), metavar="N", help="Start a local Dask cluster."
@@ -56,48 +77,10 @@ model = _together(
         "--model",
         default="auto",
         metavar="NAME",
-        help=f"One of {MODELS}. The default is Bayesian, to suit the response.",
+        help=f"One of {', '.join(registry.MODELS)}. The default is Bayesian, to suit the response.",
     ),
     click.option("--weights", metavar="COLUMN", help="The column of weights."),
-    click.option("--weight-type", metavar="TYPE", help="count (the default) or precision."),
-    click.option(
-        "--baseline",
-        multiple=True,
-        metavar="COLUMN=LEVEL",
-        help="A column's baseline level. Repeatable.",
-    ),
-    click.option("--event", metavar="CLASS", help="Which of two classes is the event."),
-    click.option(
-        "--prior",
-        multiple=True,
-        metavar="TERM=MEAN,SD",
-        help="A prior on one term. Repeatable. bayes-linear also takes weak or shrink.",
-    ),
-    click.option("--sigma", type=float, help="bayes-linear: the noise sd, if it is known."),
-    click.option(
-        "--alpha",
-        callback=_number_or_word,
-        help="ridge, lasso: the penalty, or loo (ridge), or cv (lasso).",
-    ),
-    click.option("--cv", type=int, help="lasso: the number of folds."),
-    click.option("--l1-ratio", type=float, help="lasso, logistic: the L1 share of the penalty."),
-    click.option("--C", "--c", "-C", "C", type=float, help="logistic: the inverse of the penalty."),
-    click.option("--solver", help="logistic: auto, newton or gd."),
-    click.option("--tol", type=float, help="logistic: the relative Newton decrement to reach."),
-    click.option("--max-iter", type=int, help="logistic: the most iterations."),
-    click.option("--method", help="bayes-logistic: auto, ep, corrected or laplace."),
-    click.option(
-        "--predictive",
-        help="bayes-logistic: quadrature, probit or plugin. Gaussian: plugin or student.",
-    ),
-    click.option("--covariance", help="gaussian: auto, full, shared, diagonal or spherical."),
-    click.option(
-        "--shrinkage",
-        callback=_number_or_word,
-        help="Gaussian: if-singular, auto, or an amount from 0 to 1.",
-    ),
-    click.option("--ddof", type=float, help="Gaussian: 1 for unbiased covariances."),
-    click.option("--class-priors", "priors", metavar="A=P,B=P", help="Gaussian: the class priors."),
+    *_flags([*SHARED, *(option for entry in registry.MODELS.values() for option in entry.options)]),
 )
 loss = click.option(
     "--loss",
@@ -137,7 +120,7 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _prior(texts: Sequence[str]) -> Any:
-    from linbayes.core.priors import Prior
+    from linbayes.core.priors.stated import Prior
 
     if len(texts) == 1 and texts[0] in ("weak", "shrink"):
         return texts[0]

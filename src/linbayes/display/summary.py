@@ -60,7 +60,14 @@ class Table:
 
 
 class Summary(str):
-    """A description of a result. It is a string, and it shows as tables in a notebook."""
+    """A description of a result. It is a string, and it shows as tables in a notebook.
+
+    Examples
+    --------
+    >>> print(Summary("Title", ["A sentence."]))
+    Title
+    A sentence.
+    """
 
     heading: str
     sentences: Sequence[str]

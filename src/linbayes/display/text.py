@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import unicodedata
 from numbers import Integral, Real
 
 from linbayes.errors import visible
@@ -13,12 +12,9 @@ def width(text: str) -> int:
     """In terminal cells: Chinese characters take two, and accents none."""
     if text.isascii():
         return len(text)
-    return sum(
-        0
-        if unicodedata.category(c) in ("Mn", "Me", "Cf")
-        else 1 + (unicodedata.east_asian_width(c) in "WF")
-        for c in text
-    )
+    from rich.cells import cell_len
+
+    return cell_len(text)
 
 
 def show(value: object) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from sklearn import exceptions
@@ -10,15 +10,21 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
 from linbayes import errors
-from linbayes.core import methods
-from linbayes.core.arrays import Matrix, Rows
-from linbayes.core.blocks import Source
-from linbayes.core.labels import label_of
-from linbayes.core.layout import Layout
-from linbayes.core.notices import CATEGORIES, announce
+from linbayes.core.common.labels import label_of
+from linbayes.core.common.notices import CATEGORIES, announce
+from linbayes.core.linalg.arrays import Array, Matrix
+from linbayes.core.methods import registry
+from linbayes.core.methods.method import Method
+from linbayes.core.summaries.blocks import Block, Source
+from linbayes.core.summaries.layout import Layout
 from linbayes.display.describe import describe
-from linbayes.display.results import as_frame, coefficient_columns, statistics
+from linbayes.display.results import as_frame, statistics
+from linbayes.display.summary import Summary
 from linbayes.estimators import inputs
+from linbayes.estimators.inputs import Input
+
+if TYPE_CHECKING:
+    import polars as pl
 
 
 class ConvergenceWarning(errors.ConvergenceWarning, exceptions.ConvergenceWarning):
@@ -28,17 +34,20 @@ class ConvergenceWarning(errors.ConvergenceWarning, exceptions.ConvergenceWarnin
 class Estimator(BaseEstimator):
     _fit: Any
     _layout: Layout
-    _fitted_by: methods.Method
+    _fitted_by: Any
+    _model: ClassVar[str]  # its name in the registry
 
-    def _method(self) -> methods.Method:
-        raise NotImplementedError
+    def _method(self, **changed: Any) -> Method[Any]:
+        options = registry.MODELS[self._model].options
+        given = {option.name: getattr(self, option.name) for option in options}
+        return registry.make_method(self._model, given | changed)
 
     def __sklearn_is_fitted__(self) -> bool:
         return "_fit" in self.__dict__
 
     def _run(self, source: Source, *, resume: bool, **how: Any) -> Self:
         method = self._method()
-        self._fit = methods.run(method, source, self._fit if resume else None, **how)
+        self._fit = method.run(source, self._fit if resume else None, **how)
         self._layout, self._fitted_by = source.layout, method
         announce(self._fit.notices, {**CATEGORIES, "convergence": ConvergenceWarning})
         return self
@@ -58,12 +67,11 @@ class Estimator(BaseEstimator):
         """The fit's statistics by name. One that is undefined is None."""
         return statistics(self._fitted, self._layout)
 
-    def coefficients(self, level: float = 0.95) -> Any:
+    def coefficients(self, level: float = 0.95) -> pl.DataFrame:
         """A polars frame: term, estimate, std_error, lower, upper, and what suits the model."""
-        fit = self._fitted
-        return as_frame(coefficient_columns(self._fitted_by, fit, self._layout, level))
+        return as_frame(self._fitted.coefficients(self._layout, level))
 
-    def summary(self, level: float = 0.95) -> str:
+    def summary(self, level: float = 0.95) -> Summary:
         """The fit in words and tables."""
         fit = self._fitted
         return describe(self._fitted_by, fit, self._layout, level)
@@ -72,12 +80,12 @@ class Estimator(BaseEstimator):
 class Classifier(ClassifierMixin, Estimator):
     classes_: inputs.Labels
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Input, y: Input, sample_weight: Input = None) -> Self:
         """Fit to the rows. Weights are counts."""
         self._start_over()
         return self._run(self._source(X, y, sample_weight, None, reset=True), resume=False)
 
-    def _continue(self, X: Any, y: Any, classes: Any, sample_weight: Any) -> Self:
+    def _continue(self, X: Input, y: Input, classes: Any, sample_weight: Input) -> Self:
         resume = self.__sklearn_is_fitted__()
         if resume and classes is not None and not np.array_equal(np.unique(classes), self.classes_):
             raise errors.InputError("classes must stay as they were in the first call.")
@@ -85,32 +93,31 @@ class Classifier(ClassifierMixin, Estimator):
         source = self._source(X, y, sample_weight, known, reset=not resume)
         return self._run(source, resume=resume, partial=True)
 
-    def _source(self, X: Any, y: Any, weight: Any, classes: Any, *, reset: bool) -> Source:
+    def _source(self, X: Input, y: Input, weight: Any, classes: Any, *, reset: bool) -> Source:
         y, x = inputs.checked_labels(y), inputs.checked_x(self, X, reset=reset)
         self.classes_ = inputs.present_classes(y, weight) if classes is None else classes
         labels = tuple(map(label_of, self.classes_))
         layout = Layout(inputs.column_names(self), getattr(self, "fit_intercept", True), labels)
         return inputs.make_source(x, y, weight, layout, self.classes_)
 
-    def _log_proba(self, x: Rows) -> Matrix:
-        log_proba: Matrix = self._fit.log_proba(x)
-        return log_proba
+    def _log_proba(self, rows: Block) -> Matrix:
+        return self._fit.predict(rows)
 
-    def predict_log_proba(self, X: Any) -> Any:
+    def predict_log_proba(self, X: Input) -> Array:
         """Log probabilities by class, exact far into both tails."""
         return inputs.predict_rows(self, X, self._log_proba)
 
-    def predict_proba(self, X: Any) -> Any:
+    def predict_proba(self, X: Input) -> Array:
         """Probabilities, one column for each of `classes_`."""
         return inputs.predict_rows(self, X, self._log_proba, np.exp)
 
-    def predict(self, X: Any) -> Any:
+    def predict(self, X: Input) -> inputs.Labels:
         """The most probable class. In a tie, the first."""
         return inputs.predict_rows(
             self, X, self._log_proba, lambda p: self.classes_[p.argmax(axis=1)]
         )
 
-    def decision_function(self, X: Any) -> Any:
+    def decision_function(self, X: Input) -> Array:
         """The log odds of `predict_proba`; with more than two classes, its logarithm."""
         return inputs.predict_rows(self, X, self._log_proba, log_odds)
 

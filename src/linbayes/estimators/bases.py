@@ -8,14 +8,16 @@ import numpy as np
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from linbayes.core import checks, doubled
-from linbayes.core.arrays import Matrix, Vector
-from linbayes.core.bases import MAX_DEGREE, Shape, bumps, place_bumps
+from linbayes.core.common import checks
+from linbayes.core.common.bases import MAX_DEGREE, Shape, bumps, place_bumps
+from linbayes.core.linalg import doubled
+from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.estimators import inputs
+from linbayes.estimators.inputs import Input
 
 
 class Basis(TransformerMixin, BaseEstimator):
-    def _checked(self, X: Any, *, reset: bool) -> Matrix:
+    def _checked(self, X: Input, *, reset: bool) -> Matrix:
         with inputs.as_input_errors():
             x: Matrix = validate_data(self, X, reset=reset, dtype=np.float64)
         return x
@@ -26,7 +28,7 @@ class Basis(TransformerMixin, BaseEstimator):
     def _names(self, name: str) -> list[str]:
         raise NotImplementedError
 
-    def transform(self, X: Any) -> Matrix:
+    def transform(self, X: Input) -> Matrix:
         """Every basis function of the first column, then of the second, and so on."""
         check_is_fitted(self)
         x = self._checked(X, reset=False)
@@ -54,7 +56,7 @@ class PolynomialBasis(Basis):
     def __init__(self, degree: int = 2) -> None:
         self.degree = degree
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: Input, y: Input = None) -> Self:
         """Note the columns."""
         checks.whole_number("degree", self.degree, high=MAX_DEGREE)
         self._checked(X, reset=True)
@@ -77,7 +79,7 @@ class BumpBasis(Basis):
         self.centres = centres
         self.width = width
 
-    def fit(self, X: Any, y: Any = None) -> Self:
+    def fit(self, X: Input, y: Input = None) -> Self:
         """Fix `centres_`, of shape (columns, functions), and `width_`, one for each column."""
         placed = [
             place_bumps(column.min(), column.max(), self.n_basis, self.centres, self.width)

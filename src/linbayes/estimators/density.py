@@ -11,12 +11,12 @@ from sklearn.base import (
     ClassifierMixin,
 )
 
-from linbayes.core import checks
-from linbayes.core.arrays import Array, Matrix, Vector, log_softmax
-from linbayes.core.decision.loss import class_priors, log_of
+from linbayes.core.decision.loss import ClassPriors, class_priors, log_of
+from linbayes.core.linalg.arrays import Array, Matrix, Vector, finite_array, log_softmax
 from linbayes.errors import InputError, quoted
 from linbayes.estimators import inputs
 from linbayes.estimators.base import log_odds
+from linbayes.estimators.inputs import Input
 
 
 class DensityClassifier(ClassifierMixin, BaseEstimator):
@@ -38,7 +38,7 @@ class DensityClassifier(ClassifierMixin, BaseEstimator):
     ['salmon', 'bass']
     """
 
-    def __init__(self, densities: Any, priors: Any = None) -> None:
+    def __init__(self, densities: Any, priors: ClassPriors | None = None) -> None:
         self.densities = densities
         self.priors = priors
 
@@ -68,14 +68,14 @@ class DensityClassifier(ClassifierMixin, BaseEstimator):
             priors = dict(zip(given, class_priors(priors, given), strict=True))
         return class_priors(priors, classes)
 
-    def fit(self, X: Any = None, y: Any = None) -> Self:
+    def fit(self, X: Input = None, y: Input = None) -> Self:
         """Check the densities and priors. Nothing is learned."""
         self.priors_  # noqa: B018
         return self
 
-    def log_density(self, X: Any) -> Matrix:
+    def log_density(self, X: Input) -> Matrix:
         """Each class's log density at each row: shape (n, classes)."""
-        x = checks.finite_array("X", X)
+        x = finite_array("X", X)
         x = x[:, 0] if x.ndim == 2 and x.shape[1] == 1 else np.atleast_1d(x)
         columns = []
         for label, density in self._by_class().items():
@@ -89,7 +89,7 @@ class DensityClassifier(ClassifierMixin, BaseEstimator):
             columns.append(values)
         return np.column_stack(columns)
 
-    def predict_log_proba(self, X: Any) -> Matrix:
+    def predict_log_proba(self, X: Input) -> Matrix:
         """Log probabilities, one column for each of `classes_`."""
         joint = self.log_density(X) + log_of(self.priors_)
         if (lost := np.flatnonzero(~np.isfinite(joint.max(axis=1)))).size:
@@ -98,14 +98,14 @@ class DensityClassifier(ClassifierMixin, BaseEstimator):
             )
         return log_softmax(joint)
 
-    def predict_proba(self, X: Any) -> Matrix:
+    def predict_proba(self, X: Input) -> Matrix:
         """Probabilities, one column for each of `classes_`."""
         return np.exp(self.predict_log_proba(X))
 
-    def decision_function(self, X: Any) -> Array:
+    def decision_function(self, X: Input) -> Array:
         """The log odds of `predict_proba`; with more than two classes, its logarithm."""
         return log_odds(self.predict_log_proba(X))
 
-    def predict(self, X: Any) -> inputs.Labels:
+    def predict(self, X: Input) -> inputs.Labels:
         """The most probable class."""
         return np.asarray(self.classes_[self.predict_log_proba(X).argmax(axis=1)])

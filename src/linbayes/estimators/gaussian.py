@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import (
     ClassNamePrefixFeaturesOutMixin,
     TransformerMixin,
 )
 
-from linbayes.core import checks
-from linbayes.core.arrays import Array, Matrix, Vector
-from linbayes.core.decision.loss import Loss, as_loss, class_priors, cost_table
-from linbayes.core.gaussian.boundary import Boundary, find_boundary
-from linbayes.core.gaussian.estimate import GaussianClasses, from_parameters
-from linbayes.core.gaussian.risk import bayes_risk
-from linbayes.core.labels import label_of
-from linbayes.core.layout import Layout
+from linbayes.core.common import checks
+from linbayes.core.common.labels import label_of
+from linbayes.core.decision.loss import ClassPriors, Loss, as_loss, class_priors, cost_table
+from linbayes.core.fits.densities import GaussianFit
+from linbayes.core.inference.boundary import Boundary, find_boundary
+from linbayes.core.inference.risk import bayes_risk
+from linbayes.core.linalg.arrays import Array, Matrix, Vector
+from linbayes.core.methods.gaussian import from_parameters
+from linbayes.core.summaries.layout import Layout
 from linbayes.estimators import inputs
 from linbayes.estimators.base import Classifier
+from linbayes.estimators.inputs import Input
 
 
 class GaussianClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Classifier):
@@ -47,11 +51,13 @@ class GaussianClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clas
     (array([0.5]), 0.23975)
     """
 
+    _model = "gaussian"
+
     def __init__(
         self,
         *,
         covariance: str = "auto",
-        priors: Any = None,
+        priors: ClassPriors | None = None,
         shrinkage: float | str | None = "if-singular",
         ddof: float = 0,
         predictive: str = "plugin",
@@ -62,14 +68,13 @@ class GaussianClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clas
         self.ddof = ddof
         self.predictive = predictive
 
-    def _method(self) -> GaussianClasses:
-        return GaussianClasses(
-            self.covariance, self.priors, self.shrinkage, self.ddof, self.predictive
-        )
-
     @classmethod
     def from_params(
-        cls, means: Any, covariances: Any, priors: Any = None, classes: Any = None
+        cls,
+        means: ArrayLike,
+        covariances: ArrayLike,
+        priors: ClassPriors | None = None,
+        classes: Any = None,
     ) -> Self:
         """A classifier with known means and covariances (one for each class, or one for all).
 
@@ -85,7 +90,9 @@ class GaussianClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clas
         model._fit, model._fitted_by = fit, model._method()
         return model
 
-    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+    def partial_fit(
+        self, X: Input, y: Input, classes: Any = None, sample_weight: Input = None
+    ) -> Self:
         """Add rows. The result is the fit to all the rows so far."""
         return self._continue(X, y, classes, sample_weight)
 
@@ -111,7 +118,7 @@ class GaussianClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clas
     def _n_features_out(self) -> int:
         return int(min(len(self._fitted.means) - 1, self.n_features_in_))
 
-    def _under(self, priors: Any) -> Any:
+    def _under(self, priors: ClassPriors | None) -> GaussianFit:
         fit = self._fitted
         return (
             fit
@@ -119,34 +126,34 @@ class GaussianClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clas
             else replace(fit, class_priors=class_priors(priors, self.classes_))
         )
 
-    def predict_log_proba(self, X: Any, *, priors: Any = None) -> Any:
+    def predict_log_proba(self, X: Input, *, priors: ClassPriors | None = None) -> Array:
         """Log probabilities by class, under the fitted class priors or these."""
         return inputs.predict_rows(self, X, self._under(priors).log_proba)
 
-    def predict_proba(self, X: Any, *, priors: Any = None) -> Any:
+    def predict_proba(self, X: Input, *, priors: ClassPriors | None = None) -> Array:
         """Probabilities by class, under the fitted class priors or these."""
         return inputs.predict_rows(self, X, self._under(priors).log_proba, np.exp)
 
-    def predict(self, X: Any, *, priors: Any = None) -> Any:
+    def predict(self, X: Input, *, priors: ClassPriors | None = None) -> inputs.Labels:
         """The most probable class, under the fitted class priors or these."""
         work = self._under(priors).log_proba
         return inputs.predict_rows(self, X, work, lambda p: self.classes_[p.argmax(axis=1)])
 
-    def mahalanobis(self, X: Any) -> Any:
+    def mahalanobis(self, X: Input) -> Array:
         """The distance (not its square) from each row to each class mean: shape (n, classes)."""
         return inputs.predict_rows(self, X, self._fitted.squared_distances, np.sqrt)
 
-    def transform(self, X: Any) -> Any:
+    def transform(self, X: Input) -> Array:
         """Fisher's discriminant projection, with unit pooled variance within classes."""
         centre, scalings, _ = self._fitted.projection
-        return inputs.predict_rows(self, X, lambda x: (x - centre) @ scalings)
+        return inputs.predict_rows(self, X, lambda rows: (rows.x - centre) @ scalings)
 
     def sample(self, n: int, seed: int | None = None) -> tuple[Matrix, inputs.Labels]:
         """New rows from the model, and their classes."""
-        x, numbers = self._fitted.sample(checks.whole_number("n", n), np.random.default_rng(seed))
+        x, numbers = self._fitted.draws(checks.whole_number("n", n), np.random.default_rng(seed))
         return x, self.classes_[numbers]
 
-    def boundary(self, a: Any, b: Any, loss: Loss | None = None) -> Boundary:
+    def boundary(self, a: Hashable, b: Hashable, loss: Loss | None = None) -> Boundary:
         """Where classes `a` and `b` are equally probable, or where a loss changes the action."""
         fit = self._fitted
         return find_boundary(fit, self.classes_.tolist(), self._layout.names, (a, b), loss)

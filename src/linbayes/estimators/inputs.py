@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,13 +15,15 @@ from sklearn.utils import assert_all_finite, check_array, get_tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
-from linbayes.core.arrays import Array, Indices, Rows, Vector, is_sparse
-from linbayes.core.blocks import Block, Source, array_source, weighted_block
-from linbayes.core.layout import Layout
+from linbayes.core.linalg.arrays import Array, Indices, Rows, Vector, is_sparse
+from linbayes.core.summaries.blocks import Block, Source, array_source, weighted_block
+from linbayes.core.summaries.layout import Layout
 from linbayes.engine.cluster import DaskParts, import_dask, is_dask, task
 from linbayes.errors import InputError, listing, quoted
 
 Labels = NDArray[Any]
+Input: TypeAlias = Any
+"""Whatever scikit-learn takes, or a Dask collection, for which results are lazy Dask arrays."""
 
 
 @contextmanager
@@ -184,10 +186,10 @@ def make_source(
     return Source(DaskParts(blocks), layout, sparse.issparse(x._meta))
 
 
-def _on_finite_rows(work: Callable[[Rows], Any], x: Any) -> Any:
+def _on_finite_rows(work: Callable[[Block], Any], x: Any) -> Any:
     x = _rows(x)
     with np.errstate(invalid="ignore"):
-        result = work(x)
+        result = work(Block.of(x))
     if not np.isfinite(result).all():
         with as_input_errors():
             assert_all_finite(x.data if is_sparse(x) else x, input_name="X")
@@ -197,7 +199,7 @@ def _on_finite_rows(work: Callable[[Rows], Any], x: Any) -> Any:
 def predict_rows(
     estimator: Any,
     X: Any,
-    work: Callable[[Rows], Array],
+    work: Callable[[Block], Array],
     finish: Callable[[Array], Any] = np.asarray,
 ) -> Any:
     """`finish(work(X))`: at once, or lazily for a Dask array."""
@@ -206,7 +208,7 @@ def predict_rows(
     x = checked_x(estimator, X, reset=False)
     if not is_dask(x):
         return finish(_on_finite_rows(work, x))
-    example = finish(work(np.zeros((1, x.shape[1]))))
+    example = finish(work(Block.of(np.zeros((1, x.shape[1])))))
     da = import_dask("dask.array")
 
     def of_block(block: Any) -> Any:

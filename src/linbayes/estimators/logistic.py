@@ -6,15 +6,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from linbayes.core import checks
-from linbayes.core.arrays import Array, Matrix, Vector
-from linbayes.core.logistic.bayes import BayesLogistic
-from linbayes.core.logistic.check import PosteriorCheck, check_posterior
-from linbayes.core.logistic.frequentist import Logistic
-from linbayes.core.priors import Prior
+from linbayes.core.common import checks
+from linbayes.core.inference.importance import CHECK_DRAWS, PosteriorCheck
+from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
+from linbayes.core.priors.stated import Prior
 from linbayes.display.results import plain
 from linbayes.estimators import inputs
 from linbayes.estimators.base import Classifier
+from linbayes.estimators.inputs import Input
 
 
 class LogisticClassifier(Classifier):
@@ -24,7 +23,7 @@ class LogisticClassifier(Classifier):
         return tags
 
     def _raw(self) -> Matrix:
-        raw: Matrix = self._fitted.coefficients(self._layout, baseline=False)
+        raw: Matrix = self._fitted.raw(self._layout, baseline=False)
         return raw
 
     @property
@@ -51,7 +50,7 @@ class LogisticClassifier(Classifier):
         return bool(self._fitted.converged)
 
     @property
-    def n_iter_(self) -> Any:
+    def n_iter_(self) -> Indices:
         return np.array([max(self._fitted.stats["n_iter"], 1)], dtype=int)
 
     @property
@@ -60,7 +59,7 @@ class LogisticClassifier(Classifier):
         history = self._fitted.history
         return {"objective": np.array(history.objective), "decrement": np.array(history.decrement)}
 
-    def predict_proba_interval(self, X: Any, level: float = 0.95) -> Any:
+    def predict_proba_interval(self, X: Input, level: float = 0.95) -> Array:
         """An interval for each class probability: shape (n, classes, 2)."""
         fit = self._fitted
         return inputs.predict_rows(self, X, lambda x: fit.proba_interval(x, level))
@@ -91,6 +90,8 @@ class LogisticRegression(LogisticClassifier):
     array([[0.19, 0.81]])
     """
 
+    _model = "logistic"
+
     def __init__(
         self,
         *,
@@ -107,9 +108,6 @@ class LogisticRegression(LogisticClassifier):
         self.tol = tol
         self.max_iter = max_iter
         self.fit_intercept = fit_intercept
-
-    def _method(self) -> Logistic:
-        return Logistic(self.C, self.l1_ratio, self.solver, self.tol, self.max_iter)
 
 
 class BayesianLogisticRegression(LogisticClassifier):
@@ -133,6 +131,8 @@ class BayesianLogisticRegression(LogisticClassifier):
     array([[0.1, 0.9]])
     """
 
+    _model = "bayes-logistic"
+
     def __init__(
         self,
         *,
@@ -146,28 +146,33 @@ class BayesianLogisticRegression(LogisticClassifier):
         self.predictive = predictive
         self.fit_intercept = fit_intercept
 
-    def _method(self) -> BayesLogistic:
-        return BayesLogistic(self.prior, self.method, self.predictive)
-
     @property
     def log_evidence_(self) -> float | None:
         evidence: float | None = plain(self._fitted.stats["log_evidence"])
         return evidence
 
-    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+    def partial_fit(
+        self, X: Input, y: Input, classes: Any = None, sample_weight: Input = None
+    ) -> Self:
         """Take the posterior as the prior for these rows. That only approximates one fit."""
         return self._continue(X, y, classes, sample_weight)
 
     def sample(self, n: int, seed: int | None = None) -> Array:
         """Draws of the coefficients, intercept first: shape (n, terms), or (n, classes, terms)."""
         n, rng = checks.whole_number("n", n), np.random.default_rng(seed)
-        draws: Array = self._fitted.sample(self._layout, n, rng, baseline=False)
+        draws: Array = self._fitted.draws(self._layout, n, rng, baseline=False)
         return draws[:, 0] if len(self.classes_) == 2 else draws
 
     def check(
-        self, X: Any, y: Any, sample_weight: Any = None, *, draws: int = 8000, seed: int | None = 0
+        self,
+        X: Input,
+        y: Input,
+        sample_weight: Input = None,
+        *,
+        draws: int = CHECK_DRAWS,
+        seed: int | None = 0,
     ) -> PosteriorCheck:
         """Test the approximation by importance sampling, given the rows it was fitted on."""
         fit = self._fitted
         source = self._source(X, y, sample_weight, self.classes_, reset=False)
-        return check_posterior(fit, source, draws, seed)
+        return self._fitted_by.check(fit, source, draws, seed)

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Self
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, Self, overload
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.model_selection import check_cv
 from sklearn.utils.metaestimators import available_if
 
-from linbayes.core import checks
-from linbayes.core.arrays import Array
-from linbayes.core.layout import Layout
-from linbayes.core.linear.bayes import BayesLinear
-from linbayes.core.linear.lasso import LassoPenalty, whole_path
-from linbayes.core.linear.least_squares import LeastSquares
-from linbayes.core.linear.ridge import RidgePenalty
-from linbayes.core.priors import NormalInverseGamma, Prior
+from linbayes.core.common import checks
+from linbayes.core.families.family import Law
+from linbayes.core.linalg.arrays import Array, Vector
+from linbayes.core.methods.method import Method
+from linbayes.core.priors.stated import NormalInverseGamma, Prior
+from linbayes.core.summaries.blocks import Block, map_rows
+from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError
 from linbayes.estimators import inputs
 from linbayes.estimators.base import Estimator
+from linbayes.estimators.inputs import Input
 
 
 def _alpha_is_fixed(estimator: Any) -> bool:
@@ -35,17 +38,17 @@ class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
         tags.input_tags.sparse = True
         return tags
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Input, y: Input, sample_weight: Input = None) -> Self:
         """Fit to the rows. `y` may have several columns."""
         self._start_over()
         return self._add(X, y, sample_weight)
 
     @available_if(_alpha_is_fixed)
-    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def partial_fit(self, X: Input, y: Input, sample_weight: Input = None) -> Self:
         """Add rows. The result is the fit to all the rows so far."""
         return self._add(X, y, sample_weight)
 
-    def _add(self, X: Any, y: Any, weight: Any) -> Self:
+    def _add(self, X: Input, y: Input, weight: Any) -> Self:
         resume = self.__sklearn_is_fitted__()
         names = getattr(y, "columns", None)
         y, x = inputs.checked_responses(y), inputs.checked_x(self, X, reset=not resume)
@@ -62,7 +65,7 @@ class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
         source = inputs.make_source(x, y, weight, self._layout)
         return self._run(source, resume=resume, **({} if resume else self._how(x, y, weight)))
 
-    def _how(self, x: Any, y: Any, weight: Any) -> dict[str, Any]:
+    def _how(self, x: Any, y: Input, weight: Any) -> dict[str, Any]:
         return {"loo": getattr(self, "loo", False)}
 
     def _first(self, values: Any) -> Any:
@@ -76,58 +79,68 @@ class Regressor(MultiOutputMixin, RegressorMixin, Estimator):
         return self._first(np.array([r.stats.get(name, math.nan) for r in self._fitted.responses]))
 
     @property
-    def coef_(self) -> Any:
+    def coef_(self) -> Array:
         return self._first(np.array([r.coefficients[1:] for r in self._fitted.responses]))
 
     @property
-    def intercept_(self) -> Any:
+    def intercept_(self) -> float | Array:
         return self._first(np.array([r.coefficients[0] for r in self._fitted.responses]))
 
-    def predict(self, X: Any) -> Any:
+    def predict(self, X: Input) -> Array:
         """The mean response."""
         return inputs.predict_rows(self, X, self._fitted.predict, self._by_row)
 
 
 class UncertainRegressor(Regressor):
     @property
-    def sigma_(self) -> Any:
+    def sigma_(self) -> float | Array:
         """The noise sd."""
         return self._statistic("sigma")
 
     @property
-    def covariance_(self) -> Any:
+    def covariance_(self) -> Array:
         """Of the coefficients, intercept first."""
         fit = self._fitted
         if fit.no_intervals:
             raise AttributeError(fit.no_intervals)
-        classical = isinstance(self._fitted_by, LeastSquares)
-        return self._first(fit.covariance(self._layout, classical=classical))
+        return self._first(fit.covariance(self._layout))
 
-    def _predictive(self, X: Any, wanted: str, level: float = 0.95) -> Any:
+    def _of_laws(
+        self, X: Input, ask: Callable[[Law], tuple[Vector, Vector]], pooled: bool = False
+    ) -> Array:
         fit = self._fitted
-        fit.require_spreads()
-        return inputs.predict_rows(
-            self, X, lambda x: fit.predictive(x, (wanted,), level), self._by_row
-        )
+        width = max(self._layout.n_slopes, *(len(p.dispersions) for p in fit.require_posteriors()))
 
-    def predict(self, X: Any, return_std: bool = False) -> Any:
+        def work(rows: Block) -> Array:
+            return np.array([ask(law) for law in fit.laws(rows, pooled=pooled)]).transpose(2, 0, 1)
+
+        return inputs.predict_rows(self, X, partial(map_rows, work, width=width), self._by_row)
+
+    @overload
+    def predict(self, X: Input, return_std: Literal[False] = False) -> Array: ...
+
+    @overload
+    def predict(self, X: Input, return_std: Literal[True]) -> tuple[Array, Array]: ...
+
+    def predict(self, X: Input, return_std: bool = False) -> Array | tuple[Array, Array]:
         """The mean response and, if asked, the sd of a new observation (NaN where infinite)."""
         if not return_std:
             return super().predict(X)
-        both = self._predictive(X, "std")
+        both = self._of_laws(X, lambda law: (law.mean, law.std()), pooled=True)
         return both[..., 0], both[..., 1]
 
-    def predict_interval(self, X: Any, level: float = 0.95, *, noise: bool = True) -> Any:
+    def predict_interval(self, X: Input, level: float = 0.95, *, noise: bool = True) -> Array:
         """Intervals of shape (n, 2), or (n, k, 2) for k responses.
 
         They are for a new observation or, with ``noise=False``, for its mean.
         """
-        return self._predictive(X, "interval" if noise else "mean_interval", level)[..., 1:]
+        level = checks.interval_level(level)
+        return self._of_laws(X, lambda law: (law.interval if noise else law.mean_interval)(level))
 
     def sample(self, n: int, seed: int | None = None) -> Array:
         """Draws of the coefficients, intercept first: shape (n, terms), or (n, k, terms)."""
         n, rng = checks.whole_number("n", n), np.random.default_rng(seed)
-        draws: Array = self._by_row(self._fitted.sample(self._layout, n, rng)[0])
+        draws: Array = self._by_row(self._fitted.draws(self._layout, n, rng)[0])
         return draws
 
 
@@ -149,15 +162,14 @@ class LinearRegression(UncertainRegressor):
     (array([1.98]), array([[8.3, 9.6]]))
     """
 
+    _model = "ols"
+
     def __init__(
         self, *, fit_intercept: bool = True, weight_type: str = "count", loo: bool = False
     ) -> None:
         self.fit_intercept = fit_intercept
         self.weight_type = weight_type
         self.loo = loo
-
-    def _method(self) -> LeastSquares:
-        return LeastSquares(self.weight_type)
 
 
 class Ridge(UncertainRegressor):
@@ -176,6 +188,8 @@ class Ridge(UncertainRegressor):
     array([1.])
     """
 
+    _model = "ridge"
+
     def __init__(
         self,
         *,
@@ -188,9 +202,6 @@ class Ridge(UncertainRegressor):
         self.fit_intercept = fit_intercept
         self.weight_type = weight_type
         self.loo = loo
-
-    def _method(self) -> RidgePenalty:
-        return RidgePenalty(self.alpha, self.weight_type)
 
     @property
     def alpha_(self) -> float:
@@ -217,6 +228,8 @@ class Lasso(Regressor):
     array([1.6, 0. ])
     """
 
+    _model = "lasso"
+
     def __init__(
         self,
         *,
@@ -232,14 +245,13 @@ class Lasso(Regressor):
         self.fit_intercept = fit_intercept
         self.weight_type = weight_type
 
-    def _method(self) -> LassoPenalty:
-        count = 2 if self._has_splits() else self.cv
-        return LassoPenalty(self.alpha, self.l1_ratio, count, self.weight_type)
+    def _method(self, **changed: Any) -> Method[Any]:
+        return super()._method(cv=2 if self._has_splits() else self.cv)
 
     def _has_splits(self) -> bool:
         return isinstance(self.cv, list) or hasattr(self.cv, "get_n_splits")
 
-    def _how(self, x: Any, y: Any, weight: Any) -> dict[str, Any]:
+    def _how(self, x: Any, y: Input, weight: Any) -> dict[str, Any]:
         if self.alpha != "cv" or not self._has_splits():
             return {}
         splits, fold_of = list(check_cv(self.cv).split(x, y)), np.full(len(y), -1)
@@ -254,15 +266,16 @@ class Lasso(Regressor):
         return {"fold_of": fold_of if weight is None else fold_of[weight > 0]}
 
     @property
-    def alpha_(self) -> Any:
+    def alpha_(self) -> float | Array:
         return self._statistic("alpha")
 
-    def path(self, alphas: Any = None) -> tuple[Array, Array]:
+    def path(self, alphas: ArrayLike | None = None) -> tuple[Array, Array]:
         """The alphas, falling, and the slopes at each: shape (alphas, p), or (k, alphas, p).
 
         It comes from the fit's summary, so it needs no rows.
         """
-        paths = whole_path(self._fitted, self._layout, self.l1_ratio, alphas)
+        fit = self._fitted
+        paths = self._fitted_by.paths(fit, self._layout, alphas)
         found = [np.array([getattr(path, part) for path in paths]) for part in ("alphas", "slopes")]
         return self._first(found[0]), self._first(found[1])
 
@@ -288,6 +301,8 @@ class BayesianLinearRegression(UncertainRegressor):
     array([[12. , 13.8]])
     """
 
+    _model = "bayes-linear"
+
     def __init__(
         self,
         *,
@@ -303,8 +318,8 @@ class BayesianLinearRegression(UncertainRegressor):
         self.weight_type = weight_type
         self.loo = loo
 
-    def _method(self) -> BayesLinear:
-        return BayesLinear(self.prior, self.sigma, self.weight_type)
+    def _method(self, **changed: Any) -> Method[Any]:
+        return super()._method(prior="shrink" if self.prior is None else self.prior)
 
     @property
     def log_evidence_(self) -> float | None:
@@ -313,9 +328,8 @@ class BayesianLinearRegression(UncertainRegressor):
         return None if math.isnan(total) else total
 
     @property
-    def posterior_(self) -> Any:
+    def posterior_(self) -> NormalInverseGamma | list[NormalInverseGamma]:
         """Under a `NormalInverseGamma` prior, the posterior as another."""
-        posteriors = [response.conjugate for response in self._fitted.responses]
-        if posteriors[0] is None:
+        if not (posteriors := self._fitted.conjugates()):
             raise AttributeError("posterior_ needs a NormalInverseGamma prior.")
         return self._first(posteriors)

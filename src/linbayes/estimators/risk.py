@@ -12,15 +12,15 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
-from linbayes.core import checks
-from linbayes.core.arrays import Indices, Matrix, Vector
+from linbayes.core.common.labels import find_label, label_of
 from linbayes.core.decision import loss as losses
-from linbayes.core.decision.loss import Loss
+from linbayes.core.decision.loss import ClassPriors, Loss
 from linbayes.core.decision.ranking import Ranking
 from linbayes.core.decision.scores import ClassScores
-from linbayes.core.labels import find_label, label_of
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector, finite_array
 from linbayes.errors import InputError, listing, quoted
 from linbayes.estimators import inputs
+from linbayes.estimators.inputs import Input
 from linbayes.estimators.training_priors import assumed_priors
 
 
@@ -60,8 +60,8 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         self,
         estimator: Any,
         loss: Loss | None = None,
-        priors: Any = None,
-        training_priors: Any = None,
+        priors: ClassPriors | None = None,
+        training_priors: ClassPriors | None = None,
     ) -> None:
         self.estimator = estimator
         self.loss = loss
@@ -73,7 +73,7 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         tags.input_tags.sparse, tags.input_tags.allow_nan = inner.sparse, inner.allow_nan
         return tags
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, **fit_params: Any) -> Self:
+    def fit(self, X: Input, y: Input, sample_weight: Input = None, **fit_params: Any) -> Self:
         """Fit a clone of the estimator, and note the class frequencies."""
         if not hasattr(self.estimator, "predict_proba"):
             raise InputError("The estimator has no predict_proba, and risk needs probabilities.")
@@ -102,10 +102,10 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         return int(self.estimator_.n_features_in_)
 
     @property
-    def feature_names_in_(self) -> Any:
+    def feature_names_in_(self) -> inputs.Labels:
         return self.estimator_.feature_names_in_
 
-    def _numbered(self, y: Any, sample_weight: Any) -> tuple[Indices, Vector]:
+    def _numbered(self, y: Input, sample_weight: Input) -> tuple[Indices, Vector]:
         y = np.asarray(inputs.checked_labels(y))
         weight = inputs.checked_weights(sample_weight, len(y))
         return inputs.class_numbers(self.classes_, y, weight), np.ones(
@@ -120,7 +120,7 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
             else losses.as_loss(self.loss)
         )
 
-    def _log_proba(self, X: Any) -> Matrix:
+    def _log_proba(self, X: Input) -> Matrix:
         check_is_fitted(self)
         inner = self.estimator_
         with np.errstate(divide="ignore"):
@@ -146,17 +146,17 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         check_is_fitted(self)
         return self.training_priors_ if self.priors is None else self._new_priors()
 
-    def predict_proba(self, X: Any) -> Matrix:
+    def predict_proba(self, X: Input) -> Matrix:
         """The estimator's probabilities, under `priors` if they are given."""
         check_is_fitted(self)
         if self.priors is None:
             return np.asarray(self.estimator_.predict_proba(X), dtype=np.float64)
         return np.exp(self._log_proba(X))
 
-    def _table(self, X: Any, costs: Any, n_rows: int) -> Any:
+    def _table(self, X: Input, costs: Any, n_rows: int) -> Any:
         loss, given = self._loss(), X if costs is None else costs
         if costs is not None and not losses.cost_columns(loss):
-            table = checks.finite_array("costs (as the loss names no columns)", costs)
+            table = finite_array("costs (as the loss names no columns)", costs)
             shape = (n_rows, len(self.classes_), len(loss.actions))
             if table.shape not in (shape, shape[1:]):
                 raise InputError(f"costs must have shape {shape}: rows, classes and actions.")
@@ -165,7 +165,7 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         def column(name: str) -> Vector:
             if name not in getattr(given, "columns", given if isinstance(given, dict) else ()):
                 raise InputError(f"The loss takes a cost from {quoted(name)}. Pass it in costs.")
-            values = checks.finite_array(f"The cost {quoted(name)}", given[name])
+            values = finite_array(f"The cost {quoted(name)}", given[name])
             if values.shape not in ((), (n_rows,)):
                 raise InputError(
                     f"The cost {quoted(name)} needs one value for each of {n_rows} rows."
@@ -174,11 +174,11 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
 
         return losses.cost_table(loss, self.classes_, column)
 
-    def _choose(self, X: Any, costs: Any) -> tuple[Indices, Vector]:
+    def _choose(self, X: Input, costs: Any) -> tuple[Indices, Vector]:
         proba = self.predict_proba(X)
         return losses.least_risk(proba, self._table(X, costs, len(proba)))
 
-    def decide(self, X: Any, costs: Any = None) -> Decision:
+    def decide(self, X: Input, costs: Any = None) -> Decision:
         """The action and its risk, for each row.
 
         `costs` is a frame or dict with the columns that the loss names (by default X itself),
@@ -189,7 +189,7 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         mixed = len({type(action) for action in actions}) > 1
         return Decision(np.array(actions, dtype=object if mixed else None)[chosen], risk)
 
-    def predict(self, X: Any) -> inputs.Labels:
+    def predict(self, X: Input) -> inputs.Labels:
         """The class of least risk. It needs a loss whose actions are classes."""
         actions, labels = self._loss().actions, list(map(label_of, self.classes_))
         places = [find_label(action, labels) for action in actions]
@@ -202,8 +202,8 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
 
     def threshold(
         self,
-        X: Any = None,
-        y: Any = None,
+        X: Input = None,
+        y: Input = None,
         *,
         precision: float | None = None,
         recall: float | None = None,
@@ -224,7 +224,7 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         )
 
     def evaluate(
-        self, X: Any, y: Any, sample_weight: Any = None, *, costs: Any = None
+        self, X: Input, y: Input, sample_weight: Input = None, *, costs: Any = None
     ) -> dict[str, Any]:
         """Scores on labelled rows, as `Model.evaluate` gives them."""
         log_proba = self._log_proba(X)

@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
 from sklearn.pipeline import Pipeline
 from sklearn.utils.class_weight import compute_class_weight
 
-from linbayes.core.arrays import Vector
+from linbayes.core.linalg.arrays import Vector
 
 # The parameters by which estimators tilt their probabilities away from the class frequencies.
 _TILTS = ("class_weight", "class_weights", "auto_class_weights", "priors", "class_prior")

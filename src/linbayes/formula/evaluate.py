@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.arrays import Indices, Vector
-from linbayes.core.columns import Categories, Chunk, Column, Kind
-from linbayes.core.labels import as_number, label_of
+from linbayes.core.common.columns import Categories, Chunk, Column, Kind
+from linbayes.core.common.labels import as_number, label_of
+from linbayes.core.linalg.arrays import Indices, Vector
 from linbayes.errors import InputError, listing, quoted
 from linbayes.formula.dates import as_days
 from linbayes.formula.expressions import COMPARISONS, STANDARDISERS, Node

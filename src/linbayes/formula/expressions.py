@@ -9,8 +9,6 @@ from typing import Any
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 ELEMENTWISE = ("I", "log", "exp", "sqrt", "abs")
 STANDARDISERS = ("center", "scale")
-BASES = ("poly", "gauss", "sigmoid")
-FUNCTIONS = (*ELEMENTWISE, *STANDARDISERS, *BASES, "C")
 
 
 @dataclass(frozen=True)

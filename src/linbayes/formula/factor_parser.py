@@ -7,22 +7,25 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from linbayes.core.bases import MAX_BUMPS, MAX_DEGREE
-from linbayes.core.columns import resolve_name
-from linbayes.errors import quoted, suggestion
+from linbayes.core.common.columns import resolve_name
+from linbayes.errors import InputError, quoted, suggestion
 from linbayes.formula.dates import as_days
-from linbayes.formula.expressions import BASES, COMPARISONS, FUNCTIONS, Node, branch, column_node
+from linbayes.formula.expressions import (
+    COMPARISONS,
+    ELEMENTWISE,
+    STANDARDISERS,
+    Node,
+    branch,
+    column_node,
+)
+from linbayes.formula.terms.kinds import TERMS
+from linbayes.formula.terms.term import Term
 from linbayes.formula.tokens import Token, fail_at, tokenise
 
 MAX_NESTING = 40
 _MAX_HEIGHT = 200
 
-_OPTIONS = {
-    "poly": ("degree",),
-    "gauss": ("n", "centres", "width"),
-    "sigmoid": ("n", "centres", "width"),
-    "C": ("baseline",),
-}
+_FUNCTIONS = (*ELEMENTWISE, *STANDARDISERS, *TERMS)
 _SPELLINGS = {"centers": "centres", "centre": "center", "ref": "baseline", "factor": "C"}
 
 
@@ -67,6 +70,13 @@ class FactorParser:
         yield
         self.depth -= 1
 
+    @contextmanager
+    def blaming(self, token: Token) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self.fail(str(error), token)
+
     def factor(self) -> Node:
         start = self.next
         if start.kind == "number":
@@ -87,12 +97,14 @@ class FactorParser:
 
     def call(self, token: Token) -> Node:
         function = _SPELLINGS.get(token.value, token.value)
-        if function not in FUNCTIONS:
+        if function not in _FUNCTIONS:
             self.fail(
-                f"there is no function {quoted(function)}. {suggestion(function, FUNCTIONS)}", token
+                f"there is no function {quoted(function)}. {suggestion(function, _FUNCTIONS)}",
+                token,
             )
         argument = self.expression()
-        names, texts = _OPTIONS.get(function, ()), [argument.text]
+        kind, texts = TERMS.get(function, Term), [argument.text]
+        names = kind.arguments
         options: dict[str, Any] = {}
         while self.take(","):
             start, label = self.next, ""
@@ -105,30 +117,9 @@ class FactorParser:
             options[name] = self.literal()
             texts.append(f"{label}{options[name]!r}")
         self.expect(")", '")"')
-        self.check_options(function, options, token)
+        with self.blaming(token):
+            kind.check(options)
         return self.join(f"{function}({', '.join(texts)})", function, argument, **options)
-
-    def check_options(self, function: str, options: dict[str, Any], token: Token) -> None:
-        if function == "poly":
-            self.whole(options.get("degree"), "the degree", MAX_DEGREE, token)
-        elif function in BASES:
-            if isinstance(options.get("n"), list) and "centres" not in options:
-                options["centres"] = options.pop("n")
-            centres = options.get("centres")
-            if centres is not None and not isinstance(centres, list):
-                self.fail("centres must be a list, such as [0, 5, 10].", token)
-            count = options.setdefault("n", None if centres is None else len(centres))
-            self.whole(count, "the number of basis functions", MAX_BUMPS, token)
-            if centres is not None and count != len(centres):
-                self.fail(f"there are {len(centres)} centres for {count} basis functions.", token)
-
-    def whole(self, value: Any, what: str, most: int, token: Token | None = None) -> int:
-        if not isinstance(value, int) or not 1 <= value <= most:
-            self.fail(
-                f"{what} must be a whole number from 1 to {most:,}.",
-                token or self.tokens[self.position - 1],
-            )
-        return value
 
     def literal(self) -> Any:
         if text := self.take("text"):
@@ -157,7 +148,7 @@ class FactorParser:
         if node.height > _MAX_HEIGHT:
             self.fail(f"an expression is limited to {_MAX_HEIGHT} operations in a row.")
         for child in children:
-            if child.op in (*BASES, "C"):
+            if child.op in TERMS:
                 self.fail(
                     f"{child.op}() makes several columns, so it can't be used inside an expression."
                 )

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.arrays import Vector
-from linbayes.core.columns import Chunk
+from linbayes.core.common.columns import Chunk
+from linbayes.core.linalg.arrays import Vector
 from linbayes.formula.evaluate import Extent, numbers
 from linbayes.formula.expressions import Node
 

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from linbayes.errors import InputError
 from linbayes.formula.expressions import Node, column_node
 from linbayes.formula.factor_parser import FactorParser
+from linbayes.formula.terms.term import whole
 
 MAX_TERMS = 50_000
 MAX_ORDER = 12
 
-Term = tuple[Node, ...]
-Terms = dict[frozenset[Node], Term]
+Product = tuple[Node, ...]
+Terms = dict[frozenset[Node], Product]
 
 _INTERCEPT: Terms = {frozenset(): ()}
 
@@ -21,7 +22,7 @@ _INTERCEPT: Terms = {frozenset(): ()}
 @dataclass(frozen=True)
 class Formula:
     responses: tuple[Node, ...]
-    terms: tuple[Term, ...]  # main effects first
+    terms: tuple[Product, ...]  # main effects first
     intercept: bool
     named: tuple[str, ...]  # the columns that the text names
     swept: tuple[str, ...]  # those that only "." brought in
@@ -124,7 +125,9 @@ class _Parser(FactorParser):
             self.fail(
                 "here ** means interactions. For a power, write I(x ** 2) or poly(x, 2).", operator
             )
-        order = self.whole(self.literal(), "the order of the interactions", 1000)
+        order = self.literal()
+        with self.blaming(self.tokens[self.position - 1]):
+            whole(order, "the order of the interactions", 1000)
         for _ in range(min(order, len(base)) - 1):
             terms = _union(terms, self.cross(terms, base))
         return terms

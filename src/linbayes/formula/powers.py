@@ -9,9 +9,9 @@ from fractions import Fraction
 
 import numpy as np
 
-from linbayes.core import doubled
-from linbayes.core.arrays import Matrix, Vector
-from linbayes.core.layout import Recoding
+from linbayes.core.linalg import doubled
+from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.core.summaries.layout import Recoding
 from linbayes.errors import InputError
 from linbayes.formula.evaluate import Extent
 

@@ -3,32 +3,33 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from linbayes.core.columns import Chunk, Kind
-from linbayes.core.scatter import Tally
+from linbayes.core.common.columns import Chunk, Kind
+from linbayes.core.summaries.scatter import ColumnScatter
 from linbayes.engine.parts import Parts
 from linbayes.errors import InputError
 from linbayes.formula import evaluate
 from linbayes.formula.evaluate import Extent
-from linbayes.formula.expressions import BASES, STANDARDISERS, Node
+from linbayes.formula.expressions import Node
+from linbayes.formula.terms.term import standardised
 
 MAX_LEVELS = 20_000
 
 
-def _extent(tally: Tally) -> Extent:
+def _extent(tally: ColumnScatter) -> Extent:
     divisor = tally.weight - 1 if tally.weight > 1.5 else tally.weight
-    return Extent(tally.mean, math.sqrt(tally.scatter / divisor), tally.low, tally.high)
+    return Extent(tally.mean, math.sqrt(tally.squares / divisor), tally.low, tally.high)
 
 
 @dataclass(frozen=True)
 class Survey:
     n_rows: int
-    tallies: dict[str, Tally]
+    tallies: dict[str, ColumnScatter]
     levels: dict[Node, set[str]]
     few_values: set[float]  # of the response, until there are three
 
@@ -53,13 +54,6 @@ def _within_limit(node: Node, levels: set[str]) -> set[str]:
     return levels
 
 
-def transform_arguments(nodes: Sequence[Node]) -> list[Node]:
-    inner = (part for node in nodes for part in node.walk())
-    return list(
-        dict.fromkeys(part.children[0] for part in inner if part.op in (*STANDARDISERS, *BASES))
-    )
-
-
 def survey(
     rows: Parts[Chunk],
     kinds: Mapping[str, Kind],
@@ -72,7 +66,7 @@ def survey(
     extents: dict[str, Extent] = {}
 
     def ready(node: Node) -> bool:
-        return all(argument.text in extents for argument in transform_arguments([node]))
+        return all(argument.text in extents for argument in standardised(node))
 
     while True:
         waiting = [node for node in arguments if node.text not in extents]
@@ -111,7 +105,10 @@ def _survey_chunk(
     )
     return Survey(
         len(chunk),
-        {node.text: Tally.of(evaluate.numbers(node, chunk, extents), weight) for node in arguments},
+        {
+            node.text: ColumnScatter.of(evaluate.numbers(node, chunk, extents), weight)
+            for node in arguments
+        },
         {
             node: _within_limit(node, evaluate.categories(node, chunk, extents, kinds).present())
             for node in categorical

@@ -7,6 +7,7 @@ import unicodedata
 from dataclasses import dataclass
 from typing import NoReturn
 
+from linbayes.display.text import width
 from linbayes.errors import InputError, quoted
 
 MAX_LENGTH = 100_000
@@ -28,10 +29,9 @@ def fail_at(formula: str, at: int, problem: str) -> NoReturn:
     start = max(at - 50, 0)
     shown = "".join(c if c.isprintable() else " " for c in formula[start : at + 30])
     before, after = "..." * bool(start) + shown[: at - start], shown[at - start :]
-    cells = sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in before)
     raise InputError(
         f"The formula is wrong at character {at + 1}: "
-        f"{problem}\n  {before}{after}\n  {' ' * cells}^"
+        f"{problem}\n  {before}{after}\n  {' ' * width(before)}^"
     )
 
 

@@ -10,32 +10,30 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from linbayes.core.arrays import Vector, log_softmax
-from linbayes.core.blocks import add_each, weighted_sum
-from linbayes.core.columns import Chunk, Kind
-from linbayes.core.linear.fit import LinearFit
-from linbayes.core.notices import announce
-from linbayes.display.results import statistics
+from linbayes.core.common.columns import Chunk, Kind
+from linbayes.core.common.notices import announce
+from linbayes.core.linalg.arrays import Vector, log_softmax
+from linbayes.core.methods.registry import check_name
+from linbayes.core.summaries.blocks import add_each, weighted_sum
 from linbayes.errors import InputError
 from linbayes.formula.jacobian import slope
 from linbayes.model.fitting import fit_plan
-from linbayes.model.kinds import check_name
 from linbayes.model.planning import Plan
-from linbayes.model.rows import Rows
+from linbayes.model.rows import UsableRows
 from linbayes.model.state import State
-from linbayes.sources.frames import is_pandas, to_pandas
+from linbayes.sources.frames import Data, Frame, is_pandas, to_pandas
 from linbayes.sources.opening import open_table
 from linbayes.sources.reading import Reading
 
 
 def compare(
     formulas: Sequence[str],
-    data: Any,
+    data: Data,
     model: str = "auto",
     *,
     weights: str | None = None,
     **options: Any,
-) -> Any:
+) -> Frame:
     """Fit each formula to the rows that are complete for all of them. Options are as in `fit`.
 
     The table has one row for each formula, in order: ``formula, n_terms, n_rows, log_evidence,
@@ -63,13 +61,13 @@ def compare(
             for notice in state.fit.notices
         )
 
-    jacobians, unlike = _jacobians(states, Rows(table, needed, plans[0].weights))
+    jacobians, unlike = _jacobians(states, UsableRows(table, needed, plans[0].weights))
     mismatch = unlike or _mismatch(states)
     evidence = np.array([math.nan if mismatch else _total(s, "log_evidence") for s in states])
     evidence += jacobians
-    counts = np.array([s.fit.n_rows if s.precisions else _weight(s) for s in states])
+    counts = np.array([state.fit.n for state in states])
     # A flat prior has the units of its response. This gives back the one row's worth that it took.
-    flat = np.array(["flat" in getattr(state.fit, "improper", "") for state in states])
+    flat = np.array(["flat" in state.fit.improper for state in states])
     odds = evidence - flat * jacobians / counts
     known, probability = np.isfinite(evidence), np.full(len(states), np.nan)
     if known.any():
@@ -106,25 +104,21 @@ def compare(
 
 def _total(state: State, name: str, power: int = 1) -> float:
     """Summed over the responses."""
-    parts = state.fit.responses if isinstance(state.fit, LinearFit) else [state.fit]
-    return float(sum(part.stats.get(name, math.nan) ** power for part in parts))
+    each = state.fit.statistics(state.layout)
+    return float(sum(stats.get(name, math.nan) ** power for stats in each))
 
 
 def _why_none(state: State) -> str:
     return (
-        getattr(state.fit, "no_evidence", None)
-        or f"This {state.name} fit has no evidence. Use a Bayesian model."
+        state.fit.no_evidence
+        or f"This {state.method.name} fit has no evidence. Use a Bayesian model."
     )
 
 
-def _weight(state: State) -> float:
-    return float(statistics(state.fit, state.design.layout)["total_weight"])
-
-
-def _jacobians(states: list[State], rows: Rows) -> tuple[Vector, str | None]:
+def _jacobians(states: list[State], rows: UsableRows) -> tuple[Vector, str | None]:
     """What puts each model's log density on the scale of the column that the responses share."""
     responses = [state.design.formula.responses for state in states]
-    if len({(s.name, frozenset(r)) for s, r in zip(states, responses, strict=True)}) == 1:
+    if len({(s.method.name, frozenset(r)) for s, r in zip(states, responses, strict=True)}) == 1:
         return np.zeros(len(states)), None
     unlike = np.full(len(states), np.nan), "Scores can't be compared, because the responses differ."
     shared = set.intersection(*(set(each[0].columns()) for each in responses))
@@ -152,7 +146,7 @@ def _jacobians(states: list[State], rows: Rows) -> tuple[Vector, str | None]:
 
 
 def _mismatch(states: list[State]) -> str | None:
-    if len({getattr(state.fit, "improper", "") for state in states}) > 1:
+    if len({state.fit.improper for state in states}) > 1:
         return (
             "Evidence can't be compared, because the priors' improper parts differ: some of these "
             "models have a flat intercept and others don't."

@@ -6,34 +6,23 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from linbayes.core import methods
-from linbayes.core.columns import Kind
-from linbayes.core.decision.loss import class_priors
-from linbayes.core.gaussian.estimate import GaussianClasses
-from linbayes.core.logistic.check import check_posterior
-from linbayes.core.notices import Notice, announce
-from linbayes.errors import InputError
-from linbayes.formula.design import Design
-from linbayes.model.kinds import (
-    CLASSIFIERS,
-    METHODS,
-    can_centre_powers,
-    check_name,
-    make_method,
-    options_classify,
-    reads_rows_again,
-)
+from linbayes.core.common.columns import Kind
+from linbayes.core.common.notices import Notice, announce
+from linbayes.core.inference.importance import CHECK_DRAWS
+from linbayes.core.methods import registry
+from linbayes.core.methods.options import SHARED
+from linbayes.core.methods.registry import check_name
 from linbayes.model.model import Model
 from linbayes.model.planning import Plan
-from linbayes.model.rows import Rows
+from linbayes.model.rows import UsableRows
 from linbayes.model.state import State
-from linbayes.sources.frames import is_pandas
+from linbayes.sources.frames import Data, is_pandas
 from linbayes.sources.opening import open_table
 from linbayes.sources.reading import Reading
 
 
 def fit(
-    formula: str, data: Any, model: str = "auto", *, weights: str | None = None, **options: Any
+    formula: str, data: Data, model: str = "auto", *, weights: str | None = None, **options: Any
 ) -> Model:
     """Fit a model to a table.
 
@@ -71,49 +60,33 @@ def fit_plan(
     plan: Plan, name: str, options: Mapping[str, Any], also: Mapping[str, Kind] | None = None
 ) -> State:
     """For a comparison, `also` holds the other formulas' columns, which a row needs as well."""
-    classify = options_classify(options) if name == "auto" else name in CLASSIFIERS
-    options = dict(options)
-    baseline, event = options.pop("baseline", None) or {}, options.pop("event", None)
-    loo, check = options.pop("loo", False), options.pop("check", False)
+    classify, options = registry.classifies(name, options), dict(options)
+    baseline, event, loo, check = (options.pop(option.name, option.default) for option in SHARED)
     if not options.pop("fit_intercept", True) and plan.formula.intercept:
         plan = Plan(f"{plan.text} - 1", plan.table, plan.weights)
     if name != "auto":
-        make_method(name, options)  # a bad option is refused before any rows are read
-    if METHODS.get(name) is GaussianClasses and not plan.formula.intercept:
-        raise InputError("A Gaussian classifier has no intercept to remove.")
-    rows = Rows(plan.table, {**(also or {}), **plan.kinds}, plan.weights, measure=True)
-    design = plan.settle(
-        rows,
-        classify,
-        counts=options.get("weight_type", "count") == "count",
-        baseline=baseline,
-        event=event,
-    )
-    if name == "auto":
-        name = "bayes-logistic" if design.classes else "bayes-linear"
-    if check and name != "bayes-logistic":
-        raise InputError("check tests an approximate posterior, which only bayes-logistic has.")
-    method = _with_plain_priors(make_method(name, options), design)
-    centred = plan.formula.intercept and can_centre_powers(method, design.layout)
-    design = replace(design, centre_powers=centred)
-    loo = loo or (also is not None and name in ("ols", "ridge", "bayes-linear"))
+        registry.make_method(name, options)  # a bad option is refused before any rows are read
+    rows = UsableRows(plan.table, {**(also or {}), **plan.kinds}, plan.weights, measure=True)
+    counts = options.get("weight_type", "count") == "count"
+    design = plan.settle(rows, classify, counts=counts, baseline=baseline or {}, event=event)
+    name = registry.AUTO[bool(design.classes)] if name == "auto" else name
+    method = registry.make_method(name, options).for_classes(design.classes)
+    if design.layout.recoding is not None and plan.formula.intercept:
+        design = replace(design, centre_powers=method.centres_powers(design.layout))
+    loo = loo or (also is not None and registry.MODELS[name].loo)
     source = rows.source(design)
-    source = source.kept() if loo or check or reads_rows_again(method) else source
-    found = methods.run(method, source, loo=loo)
-    verdict = check_posterior(found, source) if check else None
-    seen = rows.census()
-    notices = (*plan.notices, *_idle_options(options, plan.weights))
+    source = source.kept() if loo or check or method.rereads() else source
+    found, seen = method.run(source, loo=loo), rows.census()
     return State(
-        name,
         design,
         plan.weights,
         method,
         found,
         seen.n_dropped,
-        notices,
-        verdict,
+        (*plan.notices, *_idle_options(options, plan.weights)),
+        method.check(found, source, CHECK_DRAWS, 0) if check else None,
         dict(seen.missing),
-        {name: seen.extents[name].reach() for name in design.measured},
+        {column: seen.extents[column].reach() for column in design.measured},
     )
 
 
@@ -122,10 +95,3 @@ def _idle_options(options: Mapping[str, Any], weights: str | None) -> Iterator[N
         yield Notice("data", 'cv has no effect, because alpha is not "cv".')
     if options.get("weight_type") == "precision" and weights is None:
         yield Notice("data", "weight_type has no effect, because no weights were given.")
-
-
-def _with_plain_priors(method: methods.Method, design: Design) -> methods.Method:
-    """Class priors in any form become a list, which a model file can hold."""
-    if not isinstance(method, GaussianClasses) or method.priors is None:
-        return method
-    return replace(method, priors=class_priors(method.priors, design.classes).tolist())

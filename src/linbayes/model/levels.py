@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from linbayes.core.columns import resolve_name
-from linbayes.core.labels import find_label, label_of, sorted_labels
+from linbayes.core.common.columns import resolve_name
+from linbayes.core.common.labels import find_label, label_of, sorted_labels
 from linbayes.errors import InputError, counted, listing, quoted
 from linbayes.formula.expressions import Node
 from linbayes.formula.survey import Survey

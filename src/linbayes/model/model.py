@@ -4,35 +4,33 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 import polars as pl
 
-from linbayes.core import checks, methods
-from linbayes.core.decision.loss import cost_table
-from linbayes.core.gaussian.boundary import Boundary, find_boundary
-from linbayes.core.gaussian.fit import GaussianFit
-from linbayes.core.gaussian.risk import bayes_risk
-from linbayes.core.linear.fit import LinearFit
-from linbayes.core.logistic.check import PosteriorCheck, check_posterior
-from linbayes.core.logistic.fit import LogisticFit
-from linbayes.core.notices import Notice, announce
-from linbayes.core.priors import NormalInverseGamma
+from linbayes.core.common import checks
+from linbayes.core.common.notices import Notice, announce
+from linbayes.core.decision.loss import ClassPriors, cost_table, zero_one
+from linbayes.core.fits.fit import ClassLabels, Columns
+from linbayes.core.inference.boundary import Boundary, find_boundary
+from linbayes.core.inference.importance import CHECK_DRAWS, PosteriorCheck
+from linbayes.core.inference.risk import bayes_risk
+from linbayes.core.priors.stated import NormalInverseGamma
 from linbayes.display.describe import describe
-from linbayes.display.results import as_frame, coefficient_columns, plain, statistics
+from linbayes.display.results import as_frame, plain, statistics
 from linbayes.display.summary import Summary
 from linbayes.engine.cluster import is_dask
 from linbayes.errors import ArgumentError, InputError, counted, listing
-from linbayes.model import prediction, scoring, storage
-from linbayes.model.prediction import Request
-from linbayes.model.records import contiguous
-from linbayes.model.rows import Rows
-from linbayes.model.state import State
-from linbayes.sources.files import is_path
-from linbayes.sources.frames import is_pandas, to_pandas
+from linbayes.model import prediction, scoring
+from linbayes.model.file import storage
+from linbayes.model.prediction import LossLike, Request
+from linbayes.model.rows import UsableRows
+from linbayes.model.state import State, contiguous
+from linbayes.sources.files import find_files, is_path
+from linbayes.sources.frames import Data, Frame, is_pandas, to_pandas
 from linbayes.sources.opening import open_table
 from linbayes.sources.output import check_output, write_table
 from linbayes.sources.reading import Reading
@@ -64,12 +62,12 @@ class Model:
         return f"Model({self.kind}: {self.formula!r})"
 
     def _repr_html_(self) -> str:
-        return self._summary(0.95)._repr_html_()
+        return self.summary()._repr_html_()
 
     @property
     def kind(self) -> str:
         """The model's name, such as "bayes-linear"."""
-        return self._state.name
+        return self._state.method.name
 
     @property
     def formula(self) -> str:
@@ -93,30 +91,23 @@ class Model:
     @property
     def posterior(self) -> NormalInverseGamma:
         """Under a `NormalInverseGamma` prior and with one response, the posterior as another."""
-        responses = self._state.fit.responses if isinstance(self._state.fit, LinearFit) else ()
-        if len(responses) != 1 or responses[0].conjugate is None:
+        if len(posteriors := self._state.fit.conjugates()) != 1:
             raise AttributeError("posterior needs a NormalInverseGamma prior and one response.")
-        posterior: NormalInverseGamma = responses[0].conjugate
-        return posterior
+        return posteriors[0]
 
-    def _table(self, columns: dict[str, Any]) -> Any:
-        frame = as_frame(columns)
+    def _table(self, columns: Columns) -> Frame:
+        typed = {
+            name: self._state.typed(v) for name, v in columns.items() if type(v) is ClassLabels
+        }
+        frame = as_frame(columns | typed)
         return to_pandas(frame) if self._pandas else frame
 
-    def coefficients(self, level: float = 0.95) -> Any:
+    def coefficients(self, level: float = 0.95) -> Frame:
         """term, estimate, std_error, lower, upper, and then what suits the model."""
-        state = self._state
-        columns = coefficient_columns(state.method, state.fit, state.design.layout, level)
-        if "class" in columns:
-            typed = dict(zip(state.design.classes, state.classes, strict=True))
-            columns["class"] = [typed[label] for label in columns["class"]]
-        return self._table(columns)
+        return self._table(self._state.fit.coefficients(self._state.layout, level))
 
-    def summary(self, level: float = 0.95) -> str:
+    def summary(self, level: float = 0.95) -> Summary:
         """The model in words and tables. In a notebook it shows as HTML."""
-        return self._summary(level)
-
-    def _summary(self, level: float) -> Summary:
         state, design = self._state, self._state.design
         notes = []
         if state.n_dropped:
@@ -130,18 +121,24 @@ class Model:
         warnings = [*(notice.text for notice in state.notices), *found.warnings]
         return Summary(found.heading, sentences, found.tables, warnings)
 
+    @overload
+    def predict(self, data: Data, *in_order: Any, output: Path, **options: Any) -> None: ...
+
+    @overload
+    def predict(self, data: Data, *in_order: Any, **options: Any) -> Frame: ...
+
     def predict(
         self,
-        data: Any,
+        data: Data,
         *in_order: Any,
         level: float | None = None,
-        loss: Any = None,
-        priors: Any = None,
+        loss: LossLike | None = None,
+        priors: ClassPriors | None = None,
         threshold: float | None = None,
         keep: Sequence[str] = (),
         output: Path | None = None,
         **reading: Any,
-    ) -> Any:
+    ) -> Frame | None:
         """One row for each row of `data`, in order, null where it is incomplete.
 
         Regression gives ``mean, std, lower, upper`` for a new observation, and ``mean_lower,
@@ -179,18 +176,21 @@ class Model:
             return prediction.predicted_lazily(request, table, keep, data)
         frames = prediction.predicted_frames(request, table, keep)
         if output is not None:
-            check_output(output, [*table.paths, *self._inputs, *([loss] if is_path(loss) else [])])
-            return write_table(frames, output)
+            check_output(
+                output, [*table.paths, *self._inputs, *(find_files(loss) if is_path(loss) else [])]
+            )
+            write_table(frames, output)
+            return None
         frame = pl.concat(frames, how="vertical_relaxed")
         return prediction.aligned_pandas(frame, data) if is_pandas(data) else frame
 
     def evaluate(
         self,
-        data: Any,
-        loss: Any = None,
+        data: Data,
+        loss: LossLike | None = None,
         *,
         level: float = 0.95,
-        priors: Any = None,
+        priors: ClassPriors | None = None,
         threshold: float | None = None,
         **reading: Any,
     ) -> dict[str, Any]:
@@ -208,12 +208,12 @@ class Model:
 
     def threshold(
         self,
-        data: Any = None,
+        data: Data = None,
         *,
-        loss: Any = None,
+        loss: LossLike | None = None,
         precision: float | None = None,
         recall: float | None = None,
-        priors: Any = None,
+        priors: ClassPriors | None = None,
         **reading: Any,
     ) -> float:
         """A threshold on the event's probability.
@@ -233,19 +233,19 @@ class Model:
             precision, recall
         )
 
-    def _rows(self, data: Any, reading: dict[str, Any]) -> Rows:
+    def _rows(self, data: Data, reading: dict[str, Any]) -> UsableRows:
         state = self._state
-        return Rows(
+        return UsableRows(
             open_table(data, Reading.of(reading)),
             state.labelled_kinds(state.weights),
             state.weights,
             measure=True,
         )
 
-    def update(self, data: Any, **reading: Any) -> Model:
+    def update(self, data: Data, **reading: Any) -> Model:
         """A new model that has also seen these rows, with the same levels and bases."""
         state, rows = self._state, self._rows(data, reading)
-        fit = methods.run(state.method, rows.source(state.design), state.fit)
+        fit = state.method.run(rows.source(state.design), state.fit)
         announce(fit.notices)
         seen = rows.census()
         updated = replace(
@@ -261,67 +261,46 @@ class Model:
         return Model(updated, pandas=self._pandas, inputs=[*self._inputs, *rows.table.paths])
 
     def check(
-        self, data: Any, *, draws: int = 8000, seed: int | None = 0, **reading: Any
+        self, data: Data, *, draws: int = CHECK_DRAWS, seed: int | None = 0, **reading: Any
     ) -> PosteriorCheck:
         """Test a logistic posterior by importance sampling, given the rows it was fitted on."""
         state = self._state
-        if not isinstance(state.fit, LogisticFit):
-            raise InputError("check tests an approximate posterior, which only bayes-logistic has.")
-        return check_posterior(
-            state.fit, self._rows(data, reading).source(state.design), draws, seed
-        )
+        source = self._rows(data, reading).source(state.design)
+        return state.method.check(state.fit, source, draws, seed)
 
-    def sample(self, n: int, seed: int | None = None) -> Any:
+    def sample(self, n: int, seed: int | None = None) -> Frame:
         """Draws of the coefficients (and sigma), by column. A Gaussian classifier draws rows."""
-        state, layout = self._state, self._state.design.layout
-        n, rng = (
-            checks.whole_number("n", n, high=2e8 / (layout.n_slopes + 1)),
-            np.random.default_rng(seed),
-        )
-        if isinstance(state.fit, GaussianFit):
-            x, numbers = state.fit.sample(n, rng)
-            response = {
-                state.design.formula.responses[0].name: pl.Series(state.classes).gather(numbers)
-            }
-            return self._table(dict(zip(layout.names, x.T, strict=True)) | response)
-        if isinstance(state.fit, LinearFit):
-            draws, sigma = state.fit.sample(layout, n, rng)
-            extra: dict[str, Any] = {"sigma": sigma.ravel()}
-            key, labels = "response", list(layout.outcomes)
-        else:
-            draws, extra = state.fit.sample(layout, n, rng, baseline=True), {}
-            key, labels = "class", state.classes[1:]
-        extra |= {key: labels * n} if len(labels) > 1 else {}
-        columns = dict(zip(layout.terms, draws.reshape(-1, len(layout.terms)).T, strict=True))
-        return self._table(
-            columns | {f"{name}_" if name in columns else name: v for name, v in extra.items()}
-        )
+        layout = self._state.layout
+        n = checks.whole_number("n", n, high=2e8 / (layout.n_slopes + 1))
+        return self._table(self._state.fit.sample(layout, n, np.random.default_rng(seed)))
 
-    def _gaussian(self) -> GaussianFit:
-        if not isinstance(self._state.fit, GaussianFit):
-            raise InputError("This needs a Gaussian classifier: gaussian, lda or qda.")
-        return self._state.fit
-
-    def boundary(self, a: Any, b: Any, loss: Any = None) -> Boundary:
+    def boundary(self, a: Hashable, b: Hashable, loss: LossLike | None = None) -> Boundary:
         """For a Gaussian classifier: where two classes tie, or where a loss changes the action."""
-        state, fit = self._state, self._gaussian()
-        loss = Request.checked(state, None, loss, None, None, Reading()).loss
-        return find_boundary(fit, state.classes, state.design.layout.names, (a, b), loss)
+        state, fit = self._state, self._state.fit.densities()
+        costs = Request.checked(state, loss=loss).loss
+        return find_boundary(fit, state.classes, state.layout.names, (a, b), costs)
 
     def bayes_error(self, *, tol: float = 1e-4) -> float:
         """For a Gaussian classifier: the least possible error rate, if the model is true."""
         return self.bayes_risk(None, tol=tol)
 
-    def bayes_risk(self, loss: Any, *, tol: float = 1e-4) -> float:
+    def bayes_risk(self, loss: LossLike | None, *, tol: float = 1e-4) -> float:
         """For a Gaussian classifier: the least possible mean loss, if the model is true."""
-        fit, classes = self._gaussian(), self._state.design.classes
-        loss = Request.checked(self._state, None, loss, None, None, Reading()).loss
-        return bayes_risk(fit, cost_table(loss, classes) if loss else 1 - np.eye(len(classes)), tol)
+        fit, classes = self._state.fit.densities(), self._state.design.classes
+        costs = Request.checked(self._state, loss=loss).loss or zero_one(classes)
+        return bayes_risk(fit, cost_table(costs, classes), tol)
 
     def save(self, path: Path) -> None:
         """Write the model as JSON. An existing file is replaced only once the new one is whole."""
         check_output(path, self._inputs)
         storage.write(self._state, path)
+
+
+def state_of(model: object) -> State:
+    """For the plots, the report and the command line."""
+    if not isinstance(model, Model):
+        raise InputError("This needs a model from linbayes.fit or linbayes.load.")
+    return model._state
 
 
 def _given_once(in_order: Sequence[Any], **by_name: Any) -> list[Any]:
@@ -353,5 +332,4 @@ def load(path: Path) -> Model:
     model = Model(storage.read(path))
     with storage.damage_reported(path):
         model.summary()
-        storage.try_out(model._state)
     return model

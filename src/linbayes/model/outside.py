@@ -8,8 +8,8 @@ from datetime import datetime, timedelta
 
 import numpy as np
 
-from linbayes.core.columns import Chunk
-from linbayes.core.notices import Notice
+from linbayes.core.common.columns import Chunk
+from linbayes.core.common.notices import Notice
 from linbayes.errors import counted, listing
 from linbayes.model.state import State
 

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from linbayes.core.columns import Kind, resolve_name
-from linbayes.core.labels import label_of
-from linbayes.core.notices import Notice
+from linbayes.core.common.columns import Kind, resolve_name
+from linbayes.core.common.labels import label_of
+from linbayes.core.common.notices import Notice
 from linbayes.errors import InputError, listing
 from linbayes.formula import evaluate
 from linbayes.formula.dates import as_days, check_dates
 from linbayes.formula.design import Design
-from linbayes.formula.expressions import BASES, Node
+from linbayes.formula.expressions import Node
 from linbayes.formula.parser import Formula, parse
-from linbayes.formula.survey import Survey, survey, transform_arguments
+from linbayes.formula.survey import Survey, survey
+from linbayes.formula.terms.kinds import TERMS
+from linbayes.formula.terms.term import Term, standardised
 from linbayes.model.levels import Ordering, baselines
-from linbayes.model.rows import Rows, usable
-from linbayes.sources.grid import UNNAMED
+from linbayes.model.rows import UsableRows, usable
+from linbayes.sources.header import UNNAMED
 from linbayes.sources.kinds import Schema
 from linbayes.sources.tables import Table
 
@@ -47,7 +49,7 @@ class Plan:
         if self.weights is not None:
             self.kinds[self.weights] = "number"
         for response in self.formula.responses:
-            if response.op in BASES:
+            if TERMS.get(response.op, Term).basis:
                 raise InputError(
                     f"{response.name} makes several columns, so it can't be a response."
                 )
@@ -76,26 +78,30 @@ class Plan:
     def _has_third_value(self) -> bool:
         """In the first rows, which spares most regressions a pass."""
         response = self.formula.responses[0]
-        head = None if transform_arguments([response]) else self.table.head(self.kinds)
+        head = None if standardised(response) else self.table.head(self.kinds)
         rows = None if head is None else usable(self.weights, head)
         return rows is not None and len(np.unique(evaluate.numbers(response, rows, {}))) > 2
 
     def _survey(
-        self, rows: Rows, categorical: list[Node], undecided: Node | None, counts: bool
+        self,
+        rows: UsableRows,
+        measured: list[Node],
+        labelled: list[Node],
+        undecided: Node | None,
+        counts: bool,
     ) -> tuple[Survey, dict[str, evaluate.Extent]]:
-        arguments = transform_arguments([*self.formula.factors(), *self.formula.responses])
-        if not (categorical or arguments or undecided):
+        if not (labelled or measured or undecided):
             return Survey(0, {}, {}, set()), {}
         rows.keep()
         weights = self.weights if counts else None
-        found, extents = survey(rows.parts, self.kinds, weights, arguments, categorical, undecided)
+        found, extents = survey(rows.parts, self.kinds, weights, measured, labelled, undecided)
         if found is None:
             raise rows.none_left()
         return found, extents
 
     def settle(
         self,
-        rows: Rows,
+        rows: UsableRows,
         classify: bool | None,
         *,
         counts: bool,
@@ -105,12 +111,17 @@ class Plan:
         """Survey the rows if need be. With `classify` None, the response decides."""
         formula, kinds, schema = self.formula, self.kinds, self.table.schema
         response, classify = formula.responses[0], self._classifies(classify)
-        factors = [factor for factor in formula.factors() if evaluate.is_categorical(factor, kinds)]
+        visible = {*formula.named, *formula.swept}
+        columns = tuple(name for name in schema.kinds if name in visible)
+        hidden = tuple(name for name in self.not_in_dot if name in visible)
+        blank = Design(self.text, columns, hidden, kinds, {}, {}, (), False)
+        factors = list(
+            dict.fromkeys(node for term in blank.factors.values() for node in term.labelled())
+        )
         unknown = [factor for factor in factors if not evaluate.is_boolean(factor, kinds)]
         undecided = response if classify is None else None
-        found, extents = self._survey(
-            rows, [*unknown, response] if classify else unknown, undecided, counts
-        )
+        labelled = [*unknown, response] if classify else unknown
+        found, extents = self._survey(rows, blank.arguments(), labelled, undecided, counts)
         two_whole = len(found.few_values) == 2 and all(v.is_integer() for v in found.few_values)
         if undecided and (two_whole or found.few_values <= {0.0, 1.0}):
             classify, found.levels[response] = True, set(map(label_of, found.few_values))
@@ -123,10 +134,7 @@ class Plan:
         levels = {f.text: ordering.levels(f, swept=f.name in formula.swept) for f in factors}
         classes = ordering.classes(response, event) if classify else ()
         self.notices += (Notice("data", text) for text in ordering.warnings)
-        visible = {*formula.named, *formula.swept}
-        columns = tuple(name for name in schema.kinds if name in visible)
-        hidden = tuple(name for name in self.not_in_dot if name in visible)
-        return Design(self.text, columns, hidden, kinds, levels, extents, classes, False)
+        return replace(blank, levels=levels, extents=extents, classes=classes)
 
 
 def _doubtful_columns(formula: Formula, schema: Schema) -> Iterator[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,16 +11,14 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from linbayes.core import checks
-from linbayes.core.arrays import Array, Indices, Mask, Matrix, Rows, Vector
-from linbayes.core.columns import Chunk, Kind, match_name
+from linbayes.core.common import checks
+from linbayes.core.common.columns import Chunk, Kind, match_name
+from linbayes.core.common.labels import label_of
+from linbayes.core.common.notices import Notice, announce
 from linbayes.core.decision import loss as losses
-from linbayes.core.decision.loss import Loss
-from linbayes.core.gaussian.fit import GaussianFit
-from linbayes.core.labels import label_of
-from linbayes.core.linear.fit import LinearFit
-from linbayes.core.logistic.fit import LogisticFit
-from linbayes.core.notices import Notice, announce
+from linbayes.core.decision.loss import ClassPriors, Loss
+from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector
+from linbayes.core.summaries.blocks import Block, map_rows
 from linbayes.engine.parts import LocalParts
 from linbayes.errors import InputError, quoted
 from linbayes.formula.evaluate import require_finite
@@ -32,6 +30,8 @@ from linbayes.sources.frames import to_pandas, to_polars
 from linbayes.sources.loss_file import read_loss
 from linbayes.sources.reading import Reading
 from linbayes.sources.tables import Table
+
+LossLike = Loss | Mapping[Any, Mapping[Any, losses.Cost]] | str | os.PathLike[str]
 
 _REGRESSION_COLUMNS = ("mean", "std", "lower", "upper", "mean_lower", "mean_upper")
 
@@ -49,11 +49,11 @@ class Request:
     @staticmethod
     def checked(
         state: State,
-        level: float | None,
-        loss: Any,
-        priors: Any,
-        threshold: float | None,
-        reading: Reading,
+        level: float | None = None,
+        loss: LossLike | None = None,
+        priors: ClassPriors | None = None,
+        threshold: float | None = None,
+        reading: Reading | None = None,
     ) -> Request:
         classes = state.design.classes
         level = None if level is None else checks.interval_level(level)
@@ -68,20 +68,16 @@ class Request:
             raise InputError("A loss implies its own threshold. Give one or the other.")
         losses.predicted_class(np.zeros((0, len(classes))), threshold)
         if loss is not None:
-            from_file = isinstance(loss, str | os.PathLike)
-            loss = read_loss(loss, reading) if from_file else losses.as_loss(loss)
-            losses.match_classes(
-                "The first column of the loss table" if from_file else "The loss",
-                loss.classes,
-                classes,
-            )
-        return Request(
-            state,
-            level,
-            loss,
-            None if priors is None else losses.class_priors(priors, classes),
-            threshold,
-        )
+            what = "The loss"
+            if isinstance(loss, str | os.PathLike):
+                loss, what = (
+                    read_loss(loss, reading or Reading()),
+                    "The first column of the loss table",
+                )
+            loss = losses.as_loss(loss)
+            losses.match_classes(what, loss.classes, classes)
+        shares = None if priors is None else losses.class_priors(priors, classes)
+        return Request(state, level, loss, shares, threshold)
 
     def cost_kinds(self, table: Table) -> dict[str, Kind]:
         names = losses.cost_columns(self.loss) if self.loss else []
@@ -97,20 +93,8 @@ class Request:
                 )
         return dict.fromkeys(names, "number")
 
-    def log_proba(self, x: Rows) -> Matrix:
-        fit = self.state.fit
-        if isinstance(fit, GaussianFit):
-            return fit.log_proba(x, self.priors)
-        log_proba = self._logistic.log_proba(x)
-        if self.priors is None:
-            return log_proba
-        return losses.reweight(log_proba, self.priors, self._logistic.class_priors)
-
-    @property
-    def _logistic(self) -> LogisticFit:
-        if not isinstance(self.state.fit, LogisticFit):
-            raise InputError("Intervals for a probability need a logistic model.")
-        return self.state.fit
+    def log_proba(self, rows: Block) -> Matrix:
+        return self.state.fit.log_proba(rows, self.priors)
 
     def cost_table(self, chunk: Chunk) -> Any:
         classes = self.state.design.classes
@@ -127,7 +111,7 @@ class Request:
 
     def assumed_weight(self) -> list[Notice]:
         """For rows that lack the column of precisions."""
-        if not self.state.precisions or getattr(self.state.fit, "no_intervals", None):
+        if not self.state.precisions or self.state.fit.no_intervals:
             return []
         text = (
             f"The weights are precisions, and these rows have no column {self.state.weights}, so "
@@ -148,14 +132,12 @@ class Request:
         return self._frame(chunk, complete, rows), Outside.of(self.state, rows)
 
     def _frame(self, chunk: Chunk, complete: Mask, rows: Chunk) -> pl.DataFrame:
-        design, fit = self.state.design, self.state.fit
-        x, repeats = design.encode(rows)[0], 1
-        if isinstance(fit, LinearFit):
-            repeats = len(fit.responses)
+        design = self.state.design
+        block, repeats = replace(design.encode(rows), weight=self._precisions(rows)), 1
+        if not design.classes:
+            repeats = len(design.layout.outcomes)
             values = np.full((len(chunk), repeats, len(_REGRESSION_COLUMNS)), np.nan)
-            values[complete] = fit.predictive(
-                x, ("std", "interval", "mean_interval"), self.level or 0.95, self._precisions(rows)
-            )
+            values[complete] = map_rows(self._intervals, block, width=max(block.x.shape[1], 32))
             flat = values.reshape(-1, len(_REGRESSION_COLUMNS)).T
             columns: dict[str, Any] = dict(zip(_REGRESSION_COLUMNS, flat, strict=True))
             if repeats > 1:
@@ -163,7 +145,7 @@ class Request:
                     np.tile(np.arange(repeats), len(chunk))
                 )
         else:
-            columns = self._classify(x, rows, np.flatnonzero(complete), len(chunk))
+            columns = self._classify(block, rows, np.flatnonzero(complete), len(chunk))
         frame = pl.DataFrame(columns, nan_to_null=True)
         if chunk.kept is None:
             return frame
@@ -176,7 +158,15 @@ class Request:
         )
         return kept.hstack(frame)
 
-    def _classify(self, x: Rows, rows: Chunk, places: Indices, n_rows: int) -> dict[str, Any]:
+    def _intervals(self, rows: Block) -> Array:
+        level = self.level or 0.95
+        each = [
+            [law.mean, law.std(), *law.interval(level), *law.mean_interval(level)]
+            for law in self.state.fit.laws(rows)
+        ]
+        return np.array(each).transpose(2, 0, 1)
+
+    def _classify(self, block: Block, rows: Chunk, places: Indices, n_rows: int) -> dict[str, Any]:
         def spread(values: Array, at: Indices = places) -> Vector:
             full = np.full(n_rows, np.nan)
             full[at] = values
@@ -186,7 +176,7 @@ class Request:
             numbers = pl.Series(spread(chosen, at), nan_to_null=True).cast(pl.UInt32)
             return pl.Series(labels).gather(numbers)
 
-        labels, log_proba = self.state.design.classes, self.log_proba(x)
+        labels, log_proba = self.state.design.classes, self.log_proba(block)
         proba = np.exp(log_proba)
         columns: dict[str, Any] = {
             "predicted": labelled(
@@ -202,7 +192,7 @@ class Request:
                     "Intervals for a probability are under the training priors. "
                     "Ask for one or the other."
                 )
-            ends = self._logistic.proba_interval(x, self.level)
+            ends = self.state.fit.proba_interval(block, self.level)
             for at, label in enumerate(labels):
                 columns |= {
                     f"lower_{label}": spread(ends[:, at, 0]),
@@ -219,7 +209,7 @@ class Request:
         """In one type, as a column must be: the classes' own, if the actions are the classes."""
         labels = [label_of(action) for action in loss.actions]
         if set(labels) <= set(self.state.design.classes):
-            return [self.state.classes[self.state.design.classes.index(label)] for label in labels]
+            return self.state.typed(labels)
         same = len({type(action) for action in loss.actions}) == 1 and isinstance(
             loss.actions[0], int | float
         )

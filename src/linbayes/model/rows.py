@@ -9,10 +9,10 @@ from functools import partial
 
 import numpy as np
 
-from linbayes.core.arrays import Vector
-from linbayes.core.blocks import Block, Source
-from linbayes.core.columns import Chunk, Kind
-from linbayes.core.scatter import Tally
+from linbayes.core.common.columns import Chunk, Kind
+from linbayes.core.linalg.arrays import Vector
+from linbayes.core.summaries.blocks import Source
+from linbayes.core.summaries.scatter import ColumnScatter
 from linbayes.engine.parts import Parts, merge_all
 from linbayes.errors import InputError, listing
 from linbayes.formula.design import Design
@@ -26,7 +26,7 @@ class Census:
     n_read: int = 0
     n_dropped: int = 0
     missing: Counter[str] = field(default_factory=Counter)  # dropped rows, by the empty column
-    extents: dict[str, Tally] = field(default_factory=dict)
+    extents: dict[str, ColumnScatter] = field(default_factory=dict)
 
     def merge(self, other: Census) -> Census:
         both = {
@@ -72,12 +72,12 @@ def _sift(weights: str | None, measure: bool, chunk: Chunk) -> tuple[Chunk | Non
         census = Census(len(chunk), len(lost), +missing)
     if rows is not None and measure:
         numeric = ((name, v) for name, v in rows.columns.items() if isinstance(v, np.ndarray))
-        census.extents.update({name: Tally.of(values) for name, values in numeric})
+        census.extents.update({name: ColumnScatter.of(values) for name, values in numeric})
     return rows, census
 
 
 @dataclass
-class Rows:
+class UsableRows:
     """The usable rows of a table, and a count of the others."""
 
     table: Table
@@ -124,11 +124,7 @@ class Rows:
         return self.parts.split(partial(Chunk.pieces, most_rows=design.block_rows))
 
     def source(self, design: Design) -> Source:
-        blocks = self.pieces(design).map(partial(encode_block, design, self.weights))
+        blocks = self.pieces(design).map(
+            partial(design.encode, weights=self.weights, labelled=True)
+        )
         return Source(blocks, design.layout, design.sparse, self.none_left)
-
-
-def encode_block(design: Design, weights: str | None, chunk: Chunk) -> Block:
-    x, x_low = design.encode(chunk)
-    weight = None if weights is None else np.asarray(chunk.columns[weights])
-    return Block(x, design.response(chunk), weight, x_low=x_low)

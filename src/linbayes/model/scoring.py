@@ -4,41 +4,43 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any, TypeVar
 
 import numpy as np
 
-from linbayes.core.blocks import Block, add_each
-from linbayes.core.columns import Chunk
+from linbayes.core.common.columns import Chunk
+from linbayes.core.common.notices import announce
 from linbayes.core.decision.ranking import Ranking
+from linbayes.core.decision.regression_scores import score_report, score_sums
 from linbayes.core.decision.scores import ClassScores
-from linbayes.core.linear.fit import LinearFit
-from linbayes.core.linear.scores import score_report, score_sums
-from linbayes.core.notices import announce
+from linbayes.core.summaries.blocks import Block, add_each
 from linbayes.display.results import by_response
 from linbayes.errors import InputError
 from linbayes.model.prediction import Request
-from linbayes.model.rows import Rows, encode_block
+from linbayes.model.rows import UsableRows
 from linbayes.sources.tables import Table
 
 S = TypeVar("S")
 
 
-def labelled_rows(request: Request, table: Table) -> Rows:
+def labelled_rows(request: Request, table: Table) -> UsableRows:
     """Weighted as in the fit, if the table has that column."""
     state = request.state
     weights = request.weights_in(table)
-    return Rows(table, request.cost_kinds(table) | state.labelled_kinds(weights), weights)
+    return UsableRows(table, request.cost_kinds(table) | state.labelled_kinds(weights), weights)
 
 
 def fold_labelled(
-    request: Request, rows: Rows, summarise: Callable[[Chunk, Block], S], merge: Callable[[S, S], S]
+    request: Request,
+    rows: UsableRows,
+    summarise: Callable[[Chunk, Block], S],
+    merge: Callable[[S, S], S],
 ) -> tuple[int, S]:
     design, weights = request.state.design, rows.weights
 
     def of_chunk(chunk: Chunk) -> tuple[int, S]:
-        return len(chunk), summarise(chunk, encode_block(design, weights, chunk))
+        return len(chunk), summarise(chunk, design.encode(chunk, weights, labelled=True))
 
     found = rows.pieces(design).fold(of_chunk, lambda a, b: (a[0] + b[0], merge(a[1], b[1])))
     if found is None:
@@ -48,11 +50,12 @@ def fold_labelled(
 
 def evaluate(request: Request, table: Table) -> dict[str, Any]:
     state, rows = request.state, labelled_rows(request, table)
-    if isinstance(state.fit, LinearFit):
+    if not state.design.classes:
         if rows.weights is None:
             announce(request.assumed_weight())
-        sums = partial(score_sums, state.fit, request.level or 0.95, state.precisions)
-        n_rows, totals = fold_labelled(request, rows, lambda _, block: sums(block), add_each)
+        n_rows, totals = fold_labelled(
+            request, rows, partial(_regression_scores, request), add_each
+        )
         scores = by_response(score_report(*totals), state.design.layout.outcomes) | {
             "level": request.level
         }
@@ -65,11 +68,18 @@ def evaluate(request: Request, table: Table) -> dict[str, Any]:
     return {"n_rows": n_rows, "n_dropped": rows.census().n_dropped, **scores}
 
 
+def _regression_scores(request: Request, _: Chunk, block: Block) -> tuple[Any, ...]:
+    fit, level = request.state.fit, request.level or 0.95
+    pieces = block.pieces(width=block.x.shape[1] + 1)
+    sums = (
+        score_sums(fit.laws(p), p.y, None if fit.precisions else p.weight, level) for p in pieces
+    )
+    return reduce(add_each, sums)
+
+
 def _class_scores(request: Request, chunk: Chunk, block: Block) -> ClassScores:
     table = request.cost_table(chunk)
-    return ClassScores.of(
-        request.log_proba(block.x), block.y, block.weight, table, request.threshold
-    )
+    return ClassScores.of(request.log_proba(block), block.y, block.weight, table, request.threshold)
 
 
 def event_ranking(request: Request, table: Table) -> Ranking:
@@ -79,6 +89,6 @@ def event_ranking(request: Request, table: Table) -> Ranking:
 
     def rank(_: Chunk, block: Block) -> Ranking:
         weight = np.ones(len(block)) if block.weight is None else block.weight
-        return Ranking.of(np.exp(request.log_proba(block.x)[:, 1]), block.y == 1, weight)
+        return Ranking.of(np.exp(request.log_proba(block)[:, 1]), block.y == 1, weight)
 
     return fold_labelled(request, labelled_rows(request, table), rank, operator.add)[1]

@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from linbayes.core.columns import Kind
-from linbayes.core.labels import as_number
-from linbayes.core.logistic.check import PosteriorCheck
-from linbayes.core.methods import Fit, Method
-from linbayes.core.notices import Notice
-from linbayes.core.scatter import Reach
+import numpy as np
+
+from linbayes.core.common.columns import Kind
+from linbayes.core.common.labels import as_number
+from linbayes.core.common.notices import Notice
+from linbayes.core.fits.fit import Fit
+from linbayes.core.inference.importance import PosteriorCheck
+from linbayes.core.methods import registry
+from linbayes.core.methods.method import Method
+from linbayes.core.priors.stated import NormalInverseGamma, Prior
+from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.moments import Moments
+from linbayes.core.summaries.scatter import Reach
 from linbayes.formula.design import Design
 from linbayes.formula.evaluate import is_boolean
 
 
 @dataclass(frozen=True)
 class State:
-    name: str
     design: Design
     weights: str | None
-    method: Method
+    method: Method[Any]
     fit: Fit
     n_dropped: int
     notices: tuple[Notice, ...]
@@ -31,7 +38,33 @@ class State:
 
     @property
     def precisions(self) -> bool:
-        return self.weights is not None and getattr(self.method, "weight_type", "") == "precision"
+        return self.weights is not None and self.fit.precisions
+
+    @property
+    def layout(self) -> Layout:
+        return self.design.layout
+
+    @property
+    def name(self) -> str:
+        return self.method.name
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return registry.options_of(self.method)
+
+    @property
+    def estimates(self) -> list[dict[str, Any]]:
+        """The coefficient table by row, for those who read a model file without linbayes."""
+        table = self.fit.coefficients(self.layout, 0.95)
+        shown = [
+            name for name in ("response", "class", "term", "estimate", "std_error") if name in table
+        ]
+        return [{name: table[name][at] for name in shown} for at in range(len(table["term"]))]
+
+    def typed(self, labels: Sequence[str]) -> list[Any]:
+        """Class labels in the type that the response had."""
+        by_label = dict(zip(self.design.classes, self.classes, strict=True))
+        return [by_label[label] for label in labels]
 
     @cached_property
     def classes(self) -> list[Any]:
@@ -53,3 +86,17 @@ class State:
         responses = {name for node in self.design.formula.responses for name in node.columns()}
         needed = {*responses, *self.design.predictors, weights}
         return {name: kind for name, kind in self.design.kinds.items() if name in needed}
+
+
+def contiguous(value: Any) -> Any:
+    """Every array in C order, as after loading, so that BLAS rounds alike before and after."""
+    if isinstance(value, np.ndarray):
+        return np.ascontiguousarray(value)
+    if isinstance(value, tuple):
+        items = tuple(map(contiguous, value))
+        return value if all(a is b for a, b in zip(items, value, strict=True)) else items
+    if not is_dataclass(value) or isinstance(value, type | Prior | NormalInverseGamma | Moments):
+        return value
+    parts = {field.name: contiguous(getattr(value, field.name)) for field in fields(value)}
+    changed = {name: part for name, part in parts.items() if part is not getattr(value, name)}
+    return replace(value, **changed) if changed else value

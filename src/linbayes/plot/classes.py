@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,17 +11,17 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
-from linbayes.core import checks
-from linbayes.core.arrays import Indices, Matrix, Vector, log_sum_exp
+from linbayes.core.common.labels import label_of
 from linbayes.core.decision.loss import Loss, as_loss, cost_table, log_of, zero_one
-from linbayes.core.gaussian.fit import GaussianFit
-from linbayes.core.labels import label_of
+from linbayes.core.fits.densities import GaussianFit
+from linbayes.core.fits.fit import Fit
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector, finite_array, log_sum_exp
+from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
-from linbayes.model.model import Model
-from linbayes.model.prediction import Request
+from linbayes.model.model import Model, state_of
+from linbayes.model.prediction import LossLike, Request
 from linbayes.plot import rows
 from linbayes.plot.style import GREY, axes, colour, finish, label, line_style, marker
-from linbayes.sources.reading import Reading
 
 _GRID = 250
 _ELLIPSE_RADIUS = float(np.sqrt(-2 * np.log(0.05)))  # holds 95% of a Gaussian in the plane
@@ -57,6 +58,12 @@ class _View:
         return np.maximum(log_sum_exp(self.log_proba(at)[:, :, None] + log_costs, axis=1), -1e300)
 
 
+def _densities_of(fit: Fit) -> GaussianFit | None:
+    with suppress(InputError):
+        return fit.densities()
+    return None
+
+
 def _view(model: Any, data: Any, named: list[str | None], loss: Any) -> _View:
     size = len(named)
     points, labels = np.zeros((0, size)), np.zeros(0, np.intp)
@@ -68,7 +75,7 @@ def _view(model: Any, data: Any, named: list[str | None], loss: Any) -> _View:
         )
     classes = list(map(label_of, model.classes_))
     if data is not None:
-        points = checks.finite_array("X", data[0]).reshape(-1, size)
+        points = finite_array("X", data[0]).reshape(-1, size)
         kept = np.random.default_rng(0).permutation(len(points))[: rows.MOST_POINTS]
         points = points[kept]
         labels = np.array([classes.index(label_of(value)) for value in np.asarray(data[1])[kept]])
@@ -80,32 +87,27 @@ def _view(model: Any, data: Any, named: list[str | None], loss: Any) -> _View:
         [name or own for name, own in zip(named, known, strict=True)],
         classes,
         None if loss is None else as_loss(loss),
-        getattr(fit, "log_proba", model.predict_log_proba),
+        (lambda at: fit.predict(Block.of(at))) if fit else model.predict_log_proba,
         points,
         labels,
-        fit if isinstance(fit, GaussianFit) else None,
+        fit and _densities_of(fit),
     )
 
 
 def _view_of_model(model: Model, data: Any, named: list[str | None], loss: Any) -> _View:
-    state, design = model._state, model._state.design
+    state, design = state_of(model), state_of(model).design
     if not design.classes:
         raise InputError("This plot is for classifiers.")
-    request = Request.checked(state, None, loss, None, None, Reading())
+    request = Request.checked(state, loss=loss)
     plain = set(design.layout.names) == set(design.predictors) and len(design.predictors) == len(
         named
     )
-    gaussian = state.fit if isinstance(state.fit, GaussianFit) and plain else None
+    gaussian = _densities_of(state.fit) if plain else None
     if data is None:
         if gaussian is None:
             raise InputError("This plot needs data, to know what range to draw.")
-        sample = dict(
-            zip(
-                design.layout.names,
-                np.vstack([gaussian.means, gaussian.means + gaussian.sds()]).T,
-                strict=True,
-            )
-        )
+        corners = np.vstack([gaussian.means, gaussian.means + gaussian.sds()])
+        sample = dict(zip(design.layout.names, corners.T, strict=True))
     else:
         sample = rows.thinned(state, data)
     names = rows.choose_axes(state, sample, named)
@@ -137,7 +139,7 @@ def regions(
     x: str | None = None,
     y: str | None = None,
     *,
-    loss: Any = None,
+    loss: LossLike | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """The action taken at each point of a plane, its boundaries, and the data.
@@ -216,7 +218,7 @@ def _shade(view: _View, action: int) -> int:
 def densities(
     model: Any,
     *,
-    loss: Any = None,
+    loss: LossLike | None = None,
     limits: tuple[float, float] | None = None,
     ax: Axes | None = None,
 ) -> Axes:

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
-from scipy.special import expit
 
-from linbayes.core.arrays import Rows, affine, dense
-from linbayes.core.columns import resolve_name
-from linbayes.core.linear.fit import LinearFit
-from linbayes.core.logistic.fit import LogisticFit
+from linbayes.core.common.columns import resolve_name
+from linbayes.core.linalg.arrays import dense
+from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
-from linbayes.formula.expressions import BASES
-from linbayes.model.model import Model
+from linbayes.formula.terms.basis import Basis
+from linbayes.model.model import Model, state_of
 from linbayes.model.state import State
 from linbayes.plot import rows
 from linbayes.plot.style import BLUE, GREY, ORANGE, axes, colour, finish, label, line_style
+from linbayes.sources.frames import Data
 
 _STEPS = 300
 
@@ -37,7 +37,7 @@ def _response(state: State, response: str | None) -> int:
 
 def curve(
     model: Model,
-    data: Any,
+    data: Data,
     x: str | None = None,
     *,
     level: float = 0.95,
@@ -57,7 +57,7 @@ def curve(
     >>> curve(lb.fit("y ~ poly(x, 2)", data), data).get_xlabel()
     'x'
     """
-    state = rows.state_of(model)
+    state = state_of(model)
     design, sample = state.design, rows.thinned(state, data)
     (name,) = rows.choose_axes(state, sample, [x])
     grid = np.linspace(sample[name].min(), sample[name].max(), _STEPS)
@@ -67,14 +67,14 @@ def curve(
     if design.kinds[name] == "date":
         ax.xaxis.set_major_locator(locator := AutoDateLocator(maxticks=7))  # type: ignore[no-untyped-call]
         ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
-    if not isinstance(fit, LinearFit):
+    if design.classes:
         y_label = _probabilities(ax, state, at, along, level, draws)
         if len(design.classes) == 2:
             _dots(ax, seen, design.response(chunk), "Data")
         return finish(ax, label(name, 50), y_label, note)
     which = _response(state, response)
     adjustment = fit.predict(rows.design_at(design, sample, {name: sample[name]})) - fit.predict(
-        design.encode(chunk)[0]
+        design.encode(chunk)
     )
     _dots(
         ax,
@@ -82,79 +82,43 @@ def curve(
         (design.response(chunk) + adjustment)[:, which],
         "Data, adjusted" if note else "Data",
     )
-    mean, lower, upper, mean_lower, mean_upper = fit.predictive(
-        along, ("interval", "mean_interval"), level
-    )[:, which].T
-    ax.plot(at, mean, color=BLUE, linewidth=2, label="Fit", zorder=4)
-    if (spread := fit.responses[which].spread) is not None:
-        ax.fill_between(
-            at,
-            mean_lower,
-            mean_upper,
-            color=BLUE,
-            alpha=0.3,
-            linewidth=0,
-            label=f"{100 * level:g}% for the mean",
-        )
-        ax.fill_between(
-            at,
-            lower,
-            upper,
-            color=BLUE,
-            alpha=0.12,
-            linewidth=0,
-            label=f"{100 * level:g}% for a new row",
-        )
-        if state.name != "ols":
-            offsets = spread.draw(draws, np.random.default_rng(0))[0]
-            _draws(ax, at, mean[:, None] + affine(along, fit.centre, offsets))
+    law = fit.laws(along)[which]
+    ax.plot(at, law.mean, color=BLUE, linewidth=2, label="Fit", zorder=4)
+    bands = [(law.mean_interval, 0.3, "the mean"), (law.interval, 0.12, "a new row")]
+    for interval, alpha, what in () if fit.no_intervals else bands:
+        text = f"{100 * level:g}% for {what}"
+        ax.fill_between(at, *interval(level), color=BLUE, alpha=alpha, linewidth=0, label=text)
+    _draws(ax, at, fit.curves(along, which, draws, np.random.default_rng(0)))
     return finish(ax, label(name, 50), label(design.layout.outcomes[which]), note)
 
 
 def _draws(ax: Axes, at: Any, curves: Any) -> None:
     for number, values in enumerate(curves.T):
-        ax.plot(
-            at,
-            values,
-            color=ORANGE,
-            linewidth=0.6,
-            alpha=0.8,
-            label=None if number else "Posterior draws",
-        )
+        text = None if number else "Posterior draws"
+        ax.plot(at, values, color=ORANGE, linewidth=0.6, alpha=0.8, label=text)
 
 
-def _probabilities(ax: Axes, state: State, at: Any, along: Rows, level: float, draws: int) -> str:
+def _probabilities(ax: Axes, state: State, at: Any, along: Block, level: float, draws: int) -> str:
     fit, classes = state.fit, state.design.classes
-    assert not isinstance(fit, LinearFit)
     proba, binary = np.exp(fit.log_proba(along)), len(classes) == 2
-    bands = (
-        fit.proba_interval(along, level)
-        if isinstance(fit, LogisticFit) and fit.root is not None
-        else None
-    )
+    bands = None
+    with suppress(InputError):
+        bands = fit.proba_interval(along, level)
     for number, which in enumerate([1] if binary else range(len(classes))):
-        ax.plot(
-            at,
-            proba[:, which],
-            linewidth=2,
-            label="Fit" if binary else label(classes[which], 24),
-            zorder=4,
-            **line_style(number),
-        )
+        text = "Fit" if binary else label(classes[which], 24)
+        ax.plot(at, proba[:, which], linewidth=2, label=text, zorder=4, **line_style(number))
         if bands is not None:
             name = f"{100 * level:g}% interval" if binary else None
             ax.fill_between(
                 at, *bands[:, which].T, color=colour(number), alpha=0.2, linewidth=0, label=name
             )
-    if binary and isinstance(fit, LogisticFit) and fit.prior is not None and fit.root is not None:
-        z = np.random.default_rng(0).standard_normal((fit.root.shape[1], draws))
-        _draws(ax, at, expit(affine(along, fit.centre, fit.centred.T + fit.root @ z)))
+    _draws(ax, at, fit.curves(along, 0, draws, np.random.default_rng(0)))
     ax.set_ylim(-0.04, 1.04)
     return f"Probability of {label(classes[1], 20)}" if binary else "Probability"
 
 
 def residuals(
-    model: Model, data: Any, *, response: str | None = None, ax: Axes | None = None
+    model: Model, data: Data, *, response: str | None = None, ax: Axes | None = None
 ) -> Axes:
     """A regression's residuals against its fitted values, with their local average.
 
@@ -165,15 +129,15 @@ def residuals(
     >>> residuals(lb.fit("y ~ x", data), data).get_xlabel()
     'Fitted y'
     """
-    state = rows.state_of(model)
-    if not isinstance(state.fit, LinearFit):
+    state = state_of(model)
+    if state.design.classes:
         raise InputError("Residuals are for regression. For a classifier, plot its calibration.")
     chunk, which, ax = (
         rows.as_chunk(rows.thinned(state, data)),
         _response(state, response),
         axes(ax),
     )
-    fitted = state.fit.predict(state.design.encode(chunk)[0])[:, which]
+    fitted = state.fit.predict(state.design.encode(chunk))[:, which]
     errors = state.design.response(chunk)[:, which] - fitted
     ax.axhline(0, color=GREY, linewidth=0.8)
     _dots(ax, fitted, errors, color=BLUE)
@@ -196,13 +160,12 @@ def basis(model: Any, x: Any = None, *, ax: Axes | None = None) -> Axes:
     5
     """
     if isinstance(model, Model):
-        design = model._state.design
-        factor = next((f for f in design.formula.factors() if f.op in BASES), None)
-        if factor is None:
+        terms = state_of(model).design.factors.values()
+        term = next((term for term in terms if isinstance(term, Basis)), None)
+        if term is None:
             raise InputError("The formula has no poly(), gauss() or sigmoid() term.")
-        extent, name = design.extents[factor.children[0].text], factor.children[0].name
-        grid = _span([extent.low, extent.high] if x is None else x)
-        values = design.basis_columns(factor, grid)
+        grid = _span([term.extent.low, term.extent.high] if x is None else x)
+        values, name = term.functions(grid), term.node.children[0].name
     elif hasattr(model, "_expand") and hasattr(model, "n_features_in_"):
         default = [-1.0, 1.0]
         if hasattr(model, "centres_"):

@@ -8,32 +8,32 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from linbayes.core.arrays import dense
-from linbayes.core.layout import INTERCEPT
-from linbayes.core.linear.lasso import LassoPenalty, whole_path
-from linbayes.core.linear.ridge import RidgePenalty, ridge_path
-from linbayes.display.results import coefficient_columns
+from linbayes.core.fits.fit import Fit
+from linbayes.core.linalg.arrays import dense
+from linbayes.core.methods.method import Method
+from linbayes.core.summaries.layout import INTERCEPT, Layout
 from linbayes.errors import InputError
-from linbayes.model.model import Model
+from linbayes.model.model import Model, state_of
 from linbayes.plot import rows
 from linbayes.plot.style import BLUE, GREY, ORANGE, axes, colour, finish, label, line_style, marker
-from linbayes.sources.frames import to_polars
+from linbayes.sources.frames import Data, to_polars
 
 MOST_TERMS = 25
 _MOST_NAMED_PATHS = 8
 
 
-def parts_of(model: Any) -> tuple[Any, Any, Any]:
+def parts_of(model: Any) -> tuple[Method[Any], Fit, Layout]:
     """The method, fit and layout of a model or of one of our estimators."""
     if isinstance(model, Model):
-        return model._state.method, model._state.fit, model._state.design.layout
+        state = state_of(model)
+        return state.method, state.fit, state.layout
     if not hasattr(model, "_fit"):
         raise InputError("This plot needs a fitted linbayes model or estimator.")
     return model._fitted_by, model._fit, model._layout
 
 
 def coefficients(
-    model: Any, data: Any = None, *, level: float = 0.95, ax: Axes | None = None
+    model: Any, data: Data = None, *, level: float = 0.95, ax: Axes | None = None
 ) -> Axes:
     """Each slope with its interval, for a model or an estimator. Of many, the 25 clearest.
 
@@ -46,7 +46,8 @@ def coefficients(
     >>> [text.get_text() for text in coefficients(model).get_yticklabels()]
     ['x']
     """
-    table = coefficient_columns(*parts_of(model), level)
+    _, fit, layout = parts_of(model)
+    table = fit.coefficients(layout, level)
     terms = list(dict.fromkeys(table["term"]))
     groups = list(dict.fromkeys(table.get("class") or table.get("response") or [None]))
     estimate, lower, upper, error = (
@@ -87,12 +88,12 @@ def coefficients(
     )
 
 
-def _column_sds(model: Model, data: Any) -> Any:
+def _column_sds(model: Model, data: Data) -> Any:
     """None with a polynomial, whose raw powers mean nothing one at a time."""
-    state = rows.state_of(model)
+    state = state_of(model)
     if (layout := state.design.layout).recoding is not None or not layout.n_slopes:
         return None
-    x = state.design.encode(rows.as_chunk(rows.thinned(state, data)))[0]
+    x = state.design.encode(rows.as_chunk(rows.thinned(state, data))).x
     return np.append(1.0, dense(x).std(axis=0))[layout.reported]
 
 
@@ -106,13 +107,8 @@ def path(model: Any, *, ax: Axes | None = None) -> Axes:
     'log'
     """
     method, fit, layout = parts_of(model)
-    if isinstance(method, LassoPenalty):
-        found = whole_path(fit, layout, method.l1_ratio)[0]
-    elif isinstance(method, RidgePenalty):
-        found = ridge_path(fit, layout)
-    else:
-        raise InputError("Only ridge and lasso have a regularisation path.")
-    slopes, ax = found.slopes * fit.moments.sd[: layout.n_slopes], axes(ax)
+    found, sds = method.path(fit, layout)
+    slopes, ax = np.asarray(found.slopes) * sds, axes(ax)
     order = np.argsort(-np.abs(slopes).max(axis=0))
     for rank, at in enumerate(order[:_MOST_NAMED_PATHS]):
         ax.plot(found.alphas, slopes[:, at], label=label(layout.names[at], 20), **line_style(rank))
@@ -123,7 +119,7 @@ def path(model: Any, *, ax: Axes | None = None) -> Axes:
         linewidth=0.6,
         zorder=0,
     )
-    if alpha := fit.responses[0].stats["alpha"]:
+    if alpha := fit.statistics(layout)[0]["alpha"]:
         ax.axvline(alpha, color=GREY, linestyle=":", label="This fit")
     ax.set_xscale("log")
     return finish(ax, "Penalty (alpha)", "Slope × the column's sd")

@@ -8,27 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.arrays import Rows
-from linbayes.core.columns import Categories, Chunk, resolve_name
-from linbayes.core.linear.fit import LinearFit
+from linbayes.core.common.columns import Categories, Chunk, resolve_name
+from linbayes.core.fits.fit import Columns
+from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
-from linbayes.model.model import Model
 from linbayes.model.prediction import Request
 from linbayes.model.scoring import labelled_rows
 from linbayes.model.state import State
+from linbayes.sources.frames import Data
 from linbayes.sources.opening import open_table
 from linbayes.sources.reading import Reading
 
 MOST_POINTS = 2000
-
-Columns = dict[str, Any]
-
-
-def state_of(model: object) -> State:
-    if not isinstance(model, Model):
-        raise InputError("This plot needs a model from linbayes.fit or linbayes.load.")
-    return model._state
 
 
 @dataclass(frozen=True)
@@ -70,7 +62,7 @@ class Thinned:
     columns: Columns
 
 
-def thinned(state: State, data: Any) -> Columns:
+def thinned(state: State, data: Data) -> Columns:
     if isinstance(data, Thinned):
         return data.columns
     rows = labelled_rows(Request(state), open_table(data, Reading()))
@@ -95,15 +87,14 @@ def as_chunk(columns: Columns) -> Chunk:
 
 def continuous_columns(state: State, sample: Columns) -> list[str]:
     """The predictors that can be an axis, those that move the prediction most coming first."""
-    design, fit = state.design, state.fit
-    coded = {name for f in design.formula.factors() if f.op == "C" for name in f.columns()}
+    design = state.design
+    coded = {name for f in design.factors if f.op == "C" for name in f.columns()}
     numeric = (name for name, kind in design.predictors.items() if kind in ("number", "date"))
     names = [name for name in numeric if name not in coded and np.ptp(sample[name]) > 0]
 
     def sway(name: str) -> float:
         values = np.quantile(sample[name], np.linspace(0.05, 0.95, 9), method="nearest")
-        x = design_at(design, sample, {name: values})
-        moved = fit.predict(x) if isinstance(fit, LinearFit) else fit.log_proba(x)
+        moved = state.fit.predict(design_at(design, sample, {name: values}))
         return float(np.ptp(moved, axis=0).max()) * (1.0 if len(set(values)) > 2 else 0.1)
 
     return sorted(names, key=sway, reverse=True) if 2 < len(names) <= 50 else names
@@ -124,7 +115,7 @@ def choose_axes(state: State, sample: Columns, named: list[str | None]) -> list[
     return [name or next(spare) for name in chosen]
 
 
-def design_at(design: Design, sample: Columns, varied: Mapping[str, Any]) -> Rows:
+def design_at(design: Design, sample: Columns, varied: Mapping[str, Any]) -> Block:
     """Design rows with some columns varied, and the rest at their median or commonest value."""
     n_rows = len(next(iter(varied.values())))
 
@@ -135,7 +126,7 @@ def design_at(design: Design, sample: Columns, varied: Mapping[str, Any]) -> Row
         return np.full(n_rows, labels[counts.argmax()], dtype=object)
 
     held = {name: typical(sample[name]) for name in design.predictors if name not in varied}
-    return design.encode(as_chunk({**held, **varied}))[0]
+    return design.encode(as_chunk({**held, **varied}))
 
 
 def held_note(design: Design, n_varied: int) -> str:

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from matplotlib.axes import Axes
 
 from linbayes.core.decision.loss import cost_table, zero_one
 from linbayes.errors import InputError
-from linbayes.model.model import Model
-from linbayes.model.prediction import Request
+from linbayes.model.model import Model, state_of
+from linbayes.model.prediction import LossLike, Request
 from linbayes.model.scoring import event_ranking
-from linbayes.plot.rows import state_of
 from linbayes.plot.style import BLUE, GREY, ORANGE, axes, finish, label
+from linbayes.sources.frames import Data
 from linbayes.sources.opening import open_table
 from linbayes.sources.reading import Reading
 
 
-def calibration(model: Model, data: Any, *, ax: Axes | None = None) -> Axes:
+def calibration(model: Model, data: Data, *, ax: Axes | None = None) -> Axes:
     """How often the event happened against its stated probability, with 95% Wilson intervals.
 
     With more than two classes, the event is that the predicted class is right.
@@ -46,7 +44,9 @@ def calibration(model: Model, data: Any, *, ax: Axes | None = None) -> Axes:
     return finish(ax, f"Stated probability of {event}", "Observed frequency")
 
 
-def thresholds(model: Model, data: Any, loss: Any = None, *, ax: Axes | None = None) -> Axes:
+def thresholds(
+    model: Model, data: Data, loss: LossLike | None = None, *, ax: Axes | None = None
+) -> Axes:
     """The realised loss at each threshold, and the threshold that the loss implies.
 
     It needs two classes and two actions. With no loss, it shows the error rate.
@@ -58,7 +58,7 @@ def thresholds(model: Model, data: Any, loss: Any = None, *, ax: Axes | None = N
     >>> thresholds(lb.fit("y ~ x", data), data).get_ylabel()
     'Error rate'
     """
-    request = Request.checked(state_of(model), None, loss, None, None, Reading())
+    request = Request.checked(state_of(model), loss=loss)
     classes, ranking = (
         request.state.design.classes,
         event_ranking(request, open_table(data, Reading())),

@@ -17,9 +17,8 @@ from matplotlib.figure import Figure
 
 from linbayes import plot
 from linbayes.core.decision.loss import Loss, cost_columns
-from linbayes.core.linear.fit import LinearFit
 from linbayes.errors import InputError
-from linbayes.model.model import Model
+from linbayes.model.model import Model, state_of
 from linbayes.plot import rows
 from linbayes.plot.estimates import MOST_TERMS
 from linbayes.plot.style import BLUE, GREY, colour, finish, label
@@ -36,14 +35,14 @@ class Picture:
 
 
 def pictures(model: Model, table: Table, loss: Loss | None, level: float) -> Iterator[Picture]:
-    state = model._state
+    state = state_of(model)
     sample = rows.thinned(state, table)
     few = rows.Thinned(sample)
     axes = rows.continuous_columns(state, sample)
     fixed_loss = None if loss is None or cost_columns(loss) else loss
     drawings: list[Drawing] = [
         (
-            "Class means" if state.name in ("gaussian", "lda", "qda") else "Coefficients",
+            state.fit.estimates,
             "Each mark is an estimate, and each line is its interval.",
             partial(plot.coefficients, model, few, level=level),
         ),
@@ -122,18 +121,16 @@ def _for_classes(model: Model, table: Table, few: rows.Thinned, loss: Loss | Non
 
 
 def _observed(model: Model, few: rows.Thinned, ax: Axes) -> Axes:
-    design, fit, chunk = model._state.design, model._state.fit, rows.as_chunk(few.columns)
-    assert isinstance(fit, LinearFit)
-    fitted, name = fit.predict(design.encode(chunk)[0])[:, 0], label(design.layout.outcomes[0], 24)
+    design, fit, chunk = state_of(model).design, state_of(model).fit, rows.as_chunk(few.columns)
+    fitted, name = fit.predict(design.encode(chunk))[:, 0], label(design.layout.outcomes[0], 24)
     ax.scatter(fitted, design.response(chunk)[:, 0], s=12, color=BLUE, alpha=0.6, linewidths=0)
     ax.axline((fitted[0], fitted[0]), slope=1, color=GREY, linestyle="--", linewidth=1)
     return finish(ax, f"Fitted {name}", f"Observed {name}")
 
 
 def _probabilities(model: Model, few: rows.Thinned, ax: Axes) -> Axes:
-    design, fit, chunk = model._state.design, model._state.fit, rows.as_chunk(few.columns)
-    assert not isinstance(fit, LinearFit)
-    proba, truth = np.exp(fit.log_proba(design.encode(chunk)[0])), design.response(chunk)
+    design, fit, chunk = state_of(model).design, state_of(model).fit, rows.as_chunk(few.columns)
+    proba, truth = np.exp(fit.log_proba(design.encode(chunk))), design.response(chunk)
     binary = len(design.classes) == 2
     for at, name in enumerate(design.classes[:8]):
         values = proba[truth == at, 1 if binary else at]

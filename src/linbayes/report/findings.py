@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.display.results import coefficient_columns
 from linbayes.errors import counted, listing, quoted
-from linbayes.model.model import Model
+from linbayes.model.model import Model, state_of
 
 
 def findings(model: Model, scores: Mapping[str, Any], level: float) -> list[str]:
     rows, percent = counted(scores["n_rows"], "row"), f"{100 * level:g}%"
-    outcomes = model._state.design.layout.outcomes
+    outcomes = state_of(model).design.layout.outcomes
     sentences = _clear_terms(model, level)
     if model.classes:
         commonest = max(sum(row.values()) for row in scores["confusion"].values())
@@ -52,10 +51,11 @@ def findings(model: Model, scores: Mapping[str, Any], level: float) -> list[str]
 
 
 def _clear_terms(model: Model, level: float) -> list[str]:
-    state = model._state
-    table = coefficient_columns(state.method, state.fit, state.design.layout, level)
+    state = state_of(model)
+    table = state.fit.coefficients(state.layout, level)
     # One basis function can't move while the others stay fixed, so its sign says nothing.
-    slopes = np.array(state.design.plain_columns, np.intp) + state.design.layout.intercept
+    alone = [at for owner in state.layout.owners if not owner.basis for at in owner.columns]
+    slopes = np.array(alone, np.intp) + state.layout.intercept
     if (
         "class" in table
         or "response" in table

@@ -12,7 +12,7 @@ from linbayes import __version__
 from linbayes.display.evaluation import describe_evaluation
 from linbayes.display.summary import Table
 from linbayes.errors import DataWarning, visible
-from linbayes.model.model import Model
+from linbayes.model.model import Model, state_of
 from linbayes.model.prediction import Request
 from linbayes.report.figures import pictures
 from linbayes.report.findings import findings
@@ -26,14 +26,14 @@ def write_report(
 ) -> None:
     options = Reading.of(reading)
     loss, table = (
-        Request.checked(model._state, level, loss, None, None, options).loss,
+        Request.checked(state_of(model), level, loss, None, None, options).loss,
         open_table(data, options),
     )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", DataWarning)
         scores = model.evaluate(table, loss, level=0.95 if model.classes else level)
-    summary = model._summary(level)
-    evaluation = describe_evaluation(scores, model._state.design.layout.outcomes)
+    summary = model.summary(level)
+    evaluation = describe_evaluation(scores, state_of(model).design.layout.outcomes)
     tables = list(evaluation.tables)
     if loss is not None:
         costs = {

@@ -1,1 +1,5 @@
-"""Frames, files and Dask, each read as typed columns in chunks."""
+"""Frames, files and Dask, each read as typed columns in chunks.
+
+A file goes from bytes (`text`) to a grid (`delimited`, `workbook`), to the table under its
+`header`, to the `kinds` of its columns, to the columns themselves (`convert`).
+"""

@@ -10,9 +10,9 @@ from typing import NoReturn
 import numpy as np
 import polars as pl
 
-from linbayes.core.arrays import Vector
-from linbayes.core.columns import Categories, Chunk, Column, Kind
-from linbayes.core.labels import FALSE_WORDS, NO_WORDS, TRUE_WORDS, YES_WORDS, label_of
+from linbayes.core.common.columns import Categories, Chunk, Column, Kind
+from linbayes.core.common.labels import FALSE_WORDS, NO_WORDS, TRUE_WORDS, YES_WORDS, label_of
+from linbayes.core.linalg.arrays import Vector
 from linbayes.errors import InputError, quoted
 from linbayes.sources.dates import day_formats, days, parse_dates
 from linbayes.sources.kinds import Schema

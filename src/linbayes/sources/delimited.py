@@ -1,50 +1,41 @@
-"""CSV and its relatives, read a run of lines at a time."""
+"""From text to a grid of cells: CSV and its relatives, a run of lines at a time."""
 
 from __future__ import annotations
 
 import csv
-import gzip
 import io
 import re
-import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import IO, Any
+from typing import Any
 
 import polars as pl
-from charset_normalizer import from_bytes
 
 from linbayes.engine.threads import ordered_map
 from linbayes.errors import InputError
-from linbayes.sources.grid import (
-    column_names,
-    find_header,
+from linbayes.sources.header import (
+    TOP_ROWS,
     is_value,
+    read_header,
     without_empty_rows,
     without_footer,
 )
-from linbayes.sources.progress import report_progress
 from linbayes.sources.reading import Reading
+from linbayes.sources.text import TextFile, reading_errors
 
-SAMPLE_BYTES = 2**20
-_ENCODINGS = ["utf_8", "utf_16", "gb18030", "cp1252"]
 _SEPARATORS = "\t;,|"
-
-Opener = Callable[[], IO[bytes]]
 
 
 @dataclass(frozen=True)
 class Dialect:
     name: str
-    encoding: str
     separator: str
     n_lines_above: int  # the header included
     columns: tuple[str, ...]
     spaced_quotes: bool  # a space before an opening quote, which polars would keep
-    as_is: bool  # the bytes can go to the parser untouched
 
     def records(self, text: str) -> Any:
         lines = io.StringIO(text, newline=None)
@@ -61,12 +52,17 @@ class Dialect:
     def finish(
         self, run: bytes, raw: pl.DataFrame | None, before: int, *, last: bool
     ) -> pl.DataFrame:
+        raw = self.cells(run, raw, before, last=last)
+        return without_footer(raw, self.name) if last else raw
+
+    def cells(
+        self, run: bytes, raw: pl.DataFrame | None, before: int, *, last: bool
+    ) -> pl.DataFrame:
         """What polars refused goes to a slower reader, which forgives more and names the row."""
         if raw is None:
-            with reading_errors(self.name, self.encoding):
+            with reading_errors(self.name, "UTF-8"):
                 raw = self.frame(self._strictly(run.decode(), before), before)
-        raw = without_empty_rows(raw, last=last)
-        return without_footer(raw, self.name) if last else raw
+        return without_empty_rows(raw, last=last)
 
     def _strictly(self, text: str, before: int) -> list[list[str]]:
         rows: list[list[str]] = []
@@ -103,85 +99,28 @@ class Dialect:
         )
 
 
-@contextmanager
-def reading_errors(name: str, encoding: str = "text") -> Iterator[None]:
-    try:
-        yield
-    except UnicodeError as error:
-        raise InputError(
-            f"{name} is not valid {encoding} throughout. Give its encoding with --encoding "
-            "(encoding in Python), for example cp1252 or gb18030."
-        ) from error
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{name} is a damaged or incomplete gzip file.") from error
-
-
 class DelimitedFile:
-    def __init__(self, name: str, opener: Opener, reading: Reading, *, gzipped: bool) -> None:
-        self._opener, self._gzipped = opener, gzipped
-        with reading_errors(name, reading.encoding or "text"), self._open() as (_, stream):
-            head = stream.read(SAMPLE_BYTES)
-            while (
-                head.count(b"\n") + head.count(b"\r") < 20
-                and len(head) < 64 * SAMPLE_BYTES
-                and (more := stream.read(SAMPLE_BYTES))
-            ):
-                head += more
-            whole = not stream.read(1)
-            head = head if whole else _whole_characters(head)
-            encoding = reading.encoding or _encoding(head)
-            text = head.decode(encoding).removeprefix("\ufeff")
-        as_is = not gzipped and encoding in ("utf_8", "utf-8") and not re.search("\r[^\n]", text)
-        self.dialect, self.sample = _lay_out(
-            Dialect(name, encoding, ",", 0, (), False, as_is), text, reading, whole
+    """Its first run of rows is the sample that settles the types, and is not parsed again."""
+
+    def __init__(self, text: TextFile, reading: Reading) -> None:
+        self.text, self.dialect = text, _lay_out(text, reading)
+        _, run, self._whole = next(self.runs(), (0, b"", True))
+        parsed = self.dialect.by_polars(run, set()) if run else None
+        self._first = self.dialect.cells(run, parsed, 0, last=self._whole)
+        self.sample = (
+            without_footer(self._first, text.name, quietly=True) if self._whole else self._first
         )
 
-    @contextmanager
-    def _open(self) -> Iterator[tuple[IO[bytes], Any]]:
-        with self._opener() as file:
-            yield file, gzip.GzipFile(fileobj=file) if self._gzipped else file
-
     def runs(self) -> Iterator[tuple[int, bytes, bool]]:
-        """Whole rows as UTF-8, their offset (if read as is), and whether they are the last."""
-        dialect = self.dialect
-        with reading_errors(dialect.name, dialect.encoding), self._open() as (file, stream):
-            size = file.seek(0, io.SEEK_END)
-            file.seek(0)
-            if not dialect.as_is:
-                stream = io.TextIOWrapper(stream, dialect.encoding)
-            offset = sum(len(stream.readline()) for _ in range(dialect.n_lines_above))
-
-            def read() -> bytes:
-                wanted = _run_size(len(dialect.columns))
-                if dialect.as_is:  # finding the line's end first saves copying the run
-                    start = file.tell()
-                    file.seek(start + wanted)
-                    wanted += len(file.readline())
-                    file.seek(start)
-                    run = file.read(wanted)
-                else:
-                    run = (stream.read(wanted) + stream.readline()).encode()
-                # An odd number of quotes means that a value with a line break has been cut.
-                open_quote = b'"' in run and run.count(b'"') % 2
-                extra: list[bytes] = []
-                while open_quote and len(extra) < 1000 and (line := stream.readline()):
-                    extra.append(line if dialect.as_is else line.encode())
-                    open_quote ^= extra[-1].count(b'"') % 2
-                return b"".join([run, *extra]) if extra else run
-
-            run = read()
-            while run:
-                following = read()
-                report_progress(dialect.name, file.tell() / size)
-                yield offset, run, not following
-                offset, run = offset + len(run), following
+        return self.text.runs(self.dialect.n_lines_above, _run_size(len(self.dialect.columns)))
 
     def frames(self, columns: list[str], floats: set[str]) -> Iterator[pl.DataFrame]:
         def parse(item: tuple[int, bytes, bool]) -> tuple[bytes, pl.DataFrame | None, bool]:
             return item[1], self.dialect.by_polars(item[1], floats), item[2]
 
-        before = 0
-        for run, parsed, last in ordered_map(parse, self.runs()):
+        yield without_footer(self._first, self.text.name) if self._whole else self._first
+        before, later = self._first.height, () if self._whole else islice(self.runs(), 1, None)
+        for run, parsed, last in ordered_map(parse, later):
             raw = self.dialect.finish(run, parsed, before, last=last)
             before += raw.height
             yield raw
@@ -192,51 +131,25 @@ def _run_size(n_columns: int) -> int:
     return max(2**23, 4000 * n_columns)
 
 
-def _whole_characters(head: bytes) -> bytes:
-    """Cut at a byte that can't be in the middle of a character."""
-    return head[: next((at for at in range(len(head) - 2 & ~1, 0, -2) if head[at] < 0x30), None)]
-
-
-def _encoding(head: bytes) -> str:
-    # Tables look like noise beside prose, so the library's bar is lowered, and UTF-8 ranks first.
-    fits = from_bytes(head, steps=1, chunk_size=2**14, threshold=0.9, cp_isolation=_ENCODINGS)
-    if not fits:
-        raise UnicodeError
-    return min((fit.encoding for fit in fits), key=lambda encoding: encoding != "utf_8")
-
-
-def _lay_out(
-    dialect: Dialect, text: str, reading: Reading, whole: bool
-) -> tuple[Dialect, pl.DataFrame]:
-    lines = io.StringIO(text, newline=None).readlines()
-    stated = re.fullmatch(r'"?sep=([ -~\t])"?\s*', lines[0]) if lines else None
+def _lay_out(file: TextFile, reading: Reading) -> Dialect:
+    """From the first lines: the separator, and then the header."""
+    dialect = Dialect(file.name, ",", 0, (), False)
+    stated = re.fullmatch(r'"?sep=([ -~\t])"?\s*', file.lines[0]) if file.lines else None
     skipped = reading.skip_rows
     if skipped is None:
-        skipped = int(bool(stated) or text.startswith("```"))
-    text = "".join(lines[skipped : None if whole else -1])
+        skipped = int(bool(stated) or "".join(file.lines[:1]).startswith("```"))
+    text = "".join(file.lines[skipped:])
     try:
         separator = reading.separator or (stated and stated[1]) or _separator(dialect, text)
-        dialect = replace(dialect, separator=separator)
-        reader = dialect.records(text)
-        rows, ends = [], []
-        for row in reader:
-            rows.append(row)
-            ends.append(reader.line_num)
+        reader = replace(dialect, separator=separator).records(text)
+        top = [(row, reader.line_num) for row in islice(reader, TOP_ROWS)]
     except csv.Error as error:
         raise InputError(
-            f"{dialect.name} is not a table, or it opens a quote that is never closed."
+            f"{file.name} is not a table, or it opens a quote that is never closed."
         ) from error
-    header = find_header(rows) if reading.skip_rows is None or not rows else 0
-    if header is None:
-        raise InputError(f"{dialect.name} is empty.")
-    dialect = replace(
-        dialect,
-        n_lines_above=skipped + ends[header],
-        columns=tuple(column_names(rows[header], 1)),
-        spaced_quotes=bool(re.search(re.escape(separator) + ' +"', text)),
-    )
-    sample = without_empty_rows(dialect.frame(rows[header + 1 :], 0), last=True)
-    return dialect, without_footer(sample, dialect.name, quietly=True) if whole else sample
+    at, names = read_header([row for row, _ in top], reading, file.name)
+    spaced = bool(re.search(re.escape(separator) + ' +"', text))
+    return Dialect(file.name, separator, skipped + top[at][1], tuple(names), spaced)
 
 
 def _separator(dialect: Dialect, text: str) -> str:

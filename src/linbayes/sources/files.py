@@ -19,6 +19,7 @@ from linbayes.sources.delimited import DelimitedFile
 from linbayes.sources.frames import with_tidy_names
 from linbayes.sources.progress import report_progress
 from linbayes.sources.reading import Reading
+from linbayes.sources.text import TextFile
 
 SAMPLE_ROWS = 20_000
 _PARQUET_CELLS = 2**22
@@ -133,6 +134,8 @@ def open_file(path: str, reading: Reading) -> Reader:
                 return ParquetFile(
                     name, file.read() if isinstance(opener, Pipe) else os.path.abspath(path)
                 )
-        return DelimitedFile(name, opener, reading, gzipped=magic[:2] == b"\x1f\x8b")
+        return DelimitedFile(
+            TextFile(name, opener, reading.encoding, gzipped=magic[:2] == b"\x1f\x8b"), reading
+        )
     except OSError as error:
         raise InputError(f"{name} can't be read: {error.strerror}.") from error

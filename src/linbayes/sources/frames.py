@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import polars as pl
 
-from linbayes.core.labels import label_of
+from linbayes.core.common.labels import label_of
 from linbayes.errors import InputError
-from linbayes.sources.grid import require_distinct
+from linbayes.sources.header import require_distinct
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Frame: TypeAlias = "pl.DataFrame | pd.DataFrame"
+"""A result: a pandas frame if the data was one, and otherwise a polars frame."""
+Data: TypeAlias = object
+"""A path, a pattern or a list of them; a dict of columns; a polars, pandas, Arrow or Dask frame."""
 
 
 def is_pandas(data: object) -> bool:

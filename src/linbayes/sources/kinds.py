@@ -9,8 +9,15 @@ from datetime import datetime
 import numpy as np
 import polars as pl
 
-from linbayes.core.columns import Kind
-from linbayes.core.labels import FALSE_WORDS, NO_WORDS, TRUE_WORDS, YES_WORDS, as_number, label_of
+from linbayes.core.common.columns import Kind
+from linbayes.core.common.labels import (
+    FALSE_WORDS,
+    NO_WORDS,
+    TRUE_WORDS,
+    YES_WORDS,
+    as_number,
+    label_of,
+)
 from linbayes.sources.dates import DATE_PATTERN, day_formats
 from linbayes.sources.numbers import Spelling, is_missing, unnamed
 from linbayes.sources.reading import Reading

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import polars as pl
 
-from linbayes.core.columns import Categories
+from linbayes.core.common.columns import Categories
 from linbayes.core.decision.loss import Cost, Loss
 from linbayes.errors import InputError, quoted
 from linbayes.sources.files import find_files
-from linbayes.sources.grid import UNNAMED
+from linbayes.sources.header import UNNAMED
 from linbayes.sources.numbers import Spelling, is_missing
 from linbayes.sources.reading import Reading
 from linbayes.sources.tables import FileTable

@@ -7,7 +7,7 @@ from typing import Any
 
 import polars as pl
 
-from linbayes.core.notices import Notice, announce
+from linbayes.core.common.notices import Notice, announce
 from linbayes.engine.cluster import is_dask
 from linbayes.errors import listing
 from linbayes.sources.delimited import DelimitedFile

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import codecs
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
-from linbayes.core import checks
+from linbayes.core.common import checks
+from linbayes.core.methods.options import Option
 from linbayes.errors import InputError, quoted, suggestion
 
 
@@ -51,4 +52,12 @@ class Reading:
         return Reading(**options)
 
 
-READING_OPTIONS = tuple(field.name for field in fields(Reading))
+READING = (
+    Option("sheet", None, "The sheet of a workbook, by name or by number from 1."),
+    Option("encoding", None, "The text encoding, such as cp1252 or gb18030."),
+    Option("separator", None, 'The field separator: one character, or "tab".'),
+    Option("decimal", None, 'The decimal mark: "." or ",".'),
+    Option("date_format", None, "How dates are written, such as %d/%m/%Y."),
+    Option("skip_rows", None, "The number of lines above the header.", typed=int),
+)
+READING_OPTIONS = tuple(option.name for option in READING)

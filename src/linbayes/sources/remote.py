@@ -10,7 +10,7 @@ from typing import Any
 
 import polars as pl
 
-from linbayes.core.columns import Chunk, Kind
+from linbayes.core.common.columns import Chunk, Kind
 from linbayes.engine.cluster import DaskParts, task
 from linbayes.engine.parts import Parts
 from linbayes.errors import InputError
@@ -41,22 +41,12 @@ class ClusterFiles(FileTable):
                     task(partial(_parquet_chunk, path, converter, *span))
                     for span in reader.spans(converter.columns)
                 ]
-            elif isinstance(reader, DelimitedFile) and reader.dialect.as_is:
+            elif isinstance(reader, DelimitedFile) and reader.text.as_is:
                 before = 0
                 for offset, run, last in reader.runs():
+                    span = offset, len(run), before, last
                     tasks.append(
-                        task(
-                            partial(
-                                _range_chunk,
-                                path,
-                                reader.dialect,
-                                converter,
-                                offset,
-                                len(run),
-                                before,
-                                last,
-                            )
-                        )
+                        task(partial(_range_chunk, path, reader.dialect, converter, *span))
                     )
                     before += run.count(b"\n")
             else:

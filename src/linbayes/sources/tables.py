@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import polars as pl
 
-from linbayes.core.columns import Chunk, Kind, resolve_name
+from linbayes.core.common.columns import Chunk, Kind, resolve_name
 from linbayes.engine.parts import LocalParts, Parts
 from linbayes.errors import InputError
 from linbayes.sources.convert import Converter

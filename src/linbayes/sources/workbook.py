@@ -8,7 +8,7 @@ import fastexcel
 import polars as pl
 
 from linbayes.errors import InputError, listing, quoted, suggestion
-from linbayes.sources.grid import column_names, find_header, without_empty_rows, without_footer
+from linbayes.sources.header import TOP_ROWS, read_header, without_empty_rows, without_footer
 from linbayes.sources.reading import Reading
 
 
@@ -25,16 +25,10 @@ def read_sheet(name: str, content: bytes, reading: Reading) -> pl.DataFrame:
         raise InputError(
             f"{name} can't be read as an Excel workbook. It may be damaged or locked."
         ) from error
-    top = [[cell or "" for cell in row] for row in text.head(200).rows()]
-    header = find_header(top) if reading.skip_rows is None or not top else 0
-    if header is None:
-        raise InputError(f"The sheet {quoted(sheet)} of {name} is empty.")
-    columns = [
-        _column(*(part.to_series(at).slice(header + 1) for part in (text, numbers, native))).alias(
-            label
-        )
-        for at, label in enumerate(column_names(top[header], text.width))
-    ]
+    top = [[cell or "" for cell in row] for row in text.head(TOP_ROWS).rows()]
+    header, names = read_header(top, reading, f"The sheet {quoted(sheet)} of {name}")
+    below = zip(*(part.slice(header + 1) for part in (text, numbers, native)), strict=True)
+    columns = [_column(*parts).alias(label) for label, parts in zip(names, below, strict=True)]
     return without_footer(without_empty_rows(pl.DataFrame(columns), last=True), name)
 
 

@@ -6,8 +6,8 @@ from scipy import stats
 from scipy.special import expit, log_expit, logsumexp, softmax
 
 import linbayes as lb
-from linbayes.core.logistic.check import smooth_weights
-from linbayes.core.logistic.quadrature import log_mean_power, log_mean_sigmoid, mean_log_loss
+from linbayes.core.inference.importance import smooth_weights
+from linbayes.core.integration.sigmoid import log_mean_power, log_mean_sigmoid, mean_log_loss
 from tests.references import sampled_posterior, spread_rows
 from tests.support import cases, classification, close, shared, table
 

@@ -1,1 +1,1 @@
-"""From class probabilities to actions, and the scores that judge both."""
+"""From predictions to actions, and the scores that judge both."""

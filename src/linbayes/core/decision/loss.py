@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core import checks
-from linbayes.core.arrays import EPS, Indices, Matrix, Vector, log_softmax
-from linbayes.core.labels import find_label, label_of
+from linbayes.core.common import checks
+from linbayes.core.common.labels import find_label, label_of
+from linbayes.core.linalg.arrays import EPS, Indices, Matrix, Vector, finite_array, log_softmax
 from linbayes.errors import InputError, listing, quoted
 
 Cost = float | str
+ClassPriors = Mapping[Any, float] | Sequence[float] | Vector
 
 
 @dataclass(frozen=True, init=False)
@@ -170,7 +171,7 @@ def class_priors(priors: object, classes: Collection[object], name: str = "prior
         by_label = dict(priors.items())
         labels, values = list(by_label), list(by_label.values())
         priors = [values[at] for at in match_classes(f"The list of {name}", labels, classes)]
-    found = checks.finite_array(name, priors)
+    found = finite_array(name, priors)
     if found.shape != (len(classes),):
         raise InputError(f"{name} needs one probability for each of the {len(classes)} classes.")
     if (found < 0).any():

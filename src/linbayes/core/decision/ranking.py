@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from linbayes.core import checks
-from linbayes.core.arrays import Mask, Matrix, Vector
+from linbayes.core.common import checks
+from linbayes.core.linalg.arrays import Mask, Matrix, Vector
 from linbayes.errors import InputError
 
 _MOST_DISTINCT = 200_000

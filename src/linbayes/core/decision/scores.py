@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.arrays import Indices, Matrix, Vector, row_squares
 from linbayes.core.decision.loss import Loss, least_risk, predicted_class
 from linbayes.core.decision.ranking import Ranking
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector, row_squares
 from linbayes.errors import InputError
 
 _N_BINS = 10

@@ -1,0 +1,31 @@
+from . import plot as plot
+from .core.decision.loss import Loss as Loss
+from .core.inference.boundary import Boundary as Boundary
+from .core.inference.importance import PosteriorCheck as PosteriorCheck
+from .core.priors.stated import NormalInverseGamma as NormalInverseGamma
+from .core.priors.stated import Prior as Prior
+from .display.summary import Summary as Summary
+from .errors import ConvergenceWarning as ConvergenceWarning
+from .errors import DataWarning as DataWarning
+from .errors import InputError as InputError
+from .errors import RankWarning as RankWarning
+from .errors import SeparationError as SeparationError
+from .estimators.bases import GaussianBasis as GaussianBasis
+from .estimators.bases import PolynomialBasis as PolynomialBasis
+from .estimators.bases import SigmoidBasis as SigmoidBasis
+from .estimators.density import DensityClassifier as DensityClassifier
+from .estimators.gaussian import GaussianClassifier as GaussianClassifier
+from .estimators.logistic import BayesianLogisticRegression as BayesianLogisticRegression
+from .estimators.logistic import LogisticRegression as LogisticRegression
+from .estimators.regression import BayesianLinearRegression as BayesianLinearRegression
+from .estimators.regression import Lasso as Lasso
+from .estimators.regression import LinearRegression as LinearRegression
+from .estimators.regression import Ridge as Ridge
+from .estimators.risk import Decision as Decision
+from .estimators.risk import MinimumRiskClassifier as MinimumRiskClassifier
+from .model.comparison import compare as compare
+from .model.fitting import fit as fit
+from .model.model import Model as Model
+from .model.model import load as load
+
+__version__: str

@@ -1,0 +1,1 @@
+"""Checks on options, notices, labels, typed columns and basis functions."""

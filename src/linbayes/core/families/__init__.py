@@ -1,0 +1,1 @@
+"""How a response scatters about its linear predictor. One file a family."""

@@ -1,0 +1,51 @@
+"""Two classes: the score is the log odds of the second."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import expit, log_expit
+
+from linbayes.core.families.family import Family, RowTerms
+from linbayes.core.integration.sigmoid import log_mean_power, log_mean_sigmoid, mean_log_loss
+from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
+
+
+@dataclass(frozen=True)
+class Binomial(Family):
+    @property
+    def coding(self) -> Matrix:
+        """Class scores = coding @ free scores."""
+        return np.array([[0.0], [1.0]])
+
+    def terms(self, y: Indices, scores: Matrix, hessian: bool) -> RowTerms:
+        sign = 1.0 - 2.0 * y
+        against = scores[0] * sign
+        small = np.exp(-np.abs(against))
+        large = 1 / (1 + small)
+        wrong = np.where(against > 0, large, small * large)
+        loss = np.log1p(small) + np.maximum(against, 0.0)
+        return loss, (wrong * sign)[None], (small * large * large)[None] if hessian else None
+
+    def mean_terms(self, y: Indices, scores: Matrix, covariances: Array, hessian: bool) -> RowTerms:
+        sign, variance = 1.0 - 2.0 * y, covariances[:, 0, 0]
+        log_wrong, rate, _ = log_mean_sigmoid(scores[0] * sign, variance)
+        wrong = np.exp(log_wrong)
+        curvature = (wrong * np.maximum(rate, 0.0))[None] if hessian else None
+        return mean_log_loss(-scores[0] * sign, variance), (wrong * sign)[None], curvature
+
+    def skew(self, y: Indices, scores: Matrix, covariances: Array) -> Matrix:
+        p, q = expit(scores), expit(-scores)
+        return p * q * (q - p) * covariances[:, 0, 0]
+
+    def tilted(self, y: Indices, mean: Vector, variance: Vector, power: Vector | float) -> Matrix:
+        sign = 2.0 * y - 1.0
+        found = log_mean_sigmoid(sign * mean, variance, rough=True)
+        if isinstance(power, np.ndarray) and (part := power < 1).any():
+            found[:, part] = log_mean_power((sign * mean)[part], variance[part], power[part])
+        found[1] *= sign
+        return found
+
+    def log_likelihood(self, y: Indices, scores: Array) -> Matrix:
+        return log_expit((2.0 * y - 1.0)[:, None] * scores[0])

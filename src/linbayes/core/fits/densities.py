@@ -1,0 +1,247 @@
+"""Gaussian classes: each a mean and a triangular factor of its covariance."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.decision.loss import log_of
+from linbayes.core.fits.fit import ClassLabels, Columns, Fit, stacked
+from linbayes.core.integration.mixture import Mixture, t_log_density
+from linbayes.core.linalg.arrays import (
+    Array,
+    Indices,
+    Matrix,
+    Rows,
+    Vector,
+    column_norms,
+    dense,
+    log_softmax,
+    row_squares,
+)
+from linbayes.core.linalg.factor import (
+    invert,
+    log_determinant,
+    singular_decomposition,
+    triangularise,
+)
+from linbayes.core.posterior.posterior import estimate_table
+from linbayes.core.summaries.blocks import Block, map_rows
+from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.moments import Moments
+
+_PANEL = 8
+STRUCTURES = {
+    "full": "Each class has its own covariance (QDA).",
+    "shared": "The classes share one covariance (LDA).",
+    "diagonal": "Each class has its own variances, and no correlations.",
+    "spherical": "All classes and columns share one variance.",
+}
+
+
+@dataclass(frozen=True)
+class Student:
+    """The predictive distribution that allows for estimated means and covariances."""
+
+    dof: Vector
+    stretch: Vector  # of each class's covariance
+
+
+@dataclass(frozen=True)
+class Tails:
+    """What Ledoit-Wolf needs: the moments of [d, d²], with d = x - origin."""
+
+    origin: Vector
+    moments: Moments
+
+
+@dataclass(frozen=True)
+class GaussianFit(Fit):
+    covariance: str
+    means: Matrix
+    factors: Array  # R with R.T @ R the covariance: one for each class, or one for all
+    class_priors: Vector
+    student: Student | None = None
+    groups: tuple[Moments | None, ...] = ()
+    tails: tuple[Tails | None, ...] = ()
+    stats: dict[str, float] = field(default_factory=dict)
+
+    estimates = "Class means"
+
+    def densities(self) -> GaussianFit:
+        return self
+
+    def statistics(self, layout: Layout) -> list[dict[str, Any]]:
+        return [{**self.stats, "covariance": self.covariance}]
+
+    def coefficients(self, layout: Layout, level: float) -> Columns:
+        tables = []
+        for at, (mean, sd) in enumerate(zip(self.means, self.sds(), strict=True)):
+            spread = Mixture.single(np.full(len(mean), np.nan))
+            if self.groups and (group := self.groups[at]) is not None and group.weight > 1:
+                spread = Mixture.single(group.sd**2 / (group.weight - 1), group.weight - 1)
+            table = estimate_table(mean, spread, level)
+            tables.append(table | {"std_error": np.sqrt(spread.squares[:, 0]), "sd": sd})
+        return stacked(layout.names, tables, "class", layout.outcomes)
+
+    def tables(self, layout: Layout) -> dict[str, Columns]:
+        counts = {"count": self.class_weights} if self.groups else {}
+        bics = {
+            name: self.stats[f"bic_{name}"] for name in STRUCTURES if f"bic_{name}" in self.stats
+        }
+        verdicts = [
+            "used" if name == self.covariance else "singular" * math.isnan(bics[name])
+            for name in bics
+        ]
+        compared = {"covariance": list(bics), "BIC": list(bics.values()), "": verdicts}
+        return {
+            "Classes": {"class": layout.outcomes, **counts, "prior": self.class_priors},
+            "Covariances compared (lower BIC is better)": compared,
+        }
+
+    def sample(self, layout: Layout, n: int, rng: np.random.Generator) -> Columns:
+        """New rows, and their classes."""
+        x, numbers = self.draws(n, rng)
+        classes = ClassLabels(layout.outcomes[number] for number in numbers.tolist())
+        return {**dict(zip(layout.names, x.T, strict=True)), layout.response: classes}
+
+    def predict(self, rows: Block) -> Matrix:
+        return self.log_proba(rows)
+
+    @property
+    def class_weights(self) -> Vector:
+        return np.array([group.weight if group else 0.0 for group in self.groups])
+
+    @property
+    def shared(self) -> bool:
+        return len(self.factors) == 1
+
+    def factor(self, at: int) -> Matrix:
+        factor: Matrix = self.factors[0 if self.shared else at]
+        return factor
+
+    @cached_property
+    def inverses(self) -> Array:
+        return np.stack([invert(factor) for factor in self.factors])
+
+    @cached_property
+    def _log_volumes(self) -> Vector:
+        return np.array([log_determinant(self.factor(at)) / 2 for at in range(len(self.means))])
+
+    def _whitened(self, x: Matrix, at: int) -> Matrix:
+        inverse = self.inverses[0 if self.shared else at]
+        if self.covariance in ("diagonal", "spherical"):
+            return (x - self.means[at]) * inverse.diagonal()
+        whitened: Matrix = (x - self.means[at]) @ inverse
+        return whitened
+
+    def _distances(self, tile: Rows) -> Matrix:
+        x, n_columns = dense(tile), self.means.shape[1]
+        classes = range(len(self.means))
+        if self.covariance != "full" or n_columns < 4 * _PANEL or not len(x):
+            return np.column_stack([row_squares(self._whitened(x, at)) for at in classes])
+        centred = np.ones((len(x), n_columns + 1))
+        np.subtract(x, self.means[0], out=centred[:, 1:])
+        distances = np.zeros((len(self.means), len(x)))
+        for panel in self._panels:
+            z = (panel @ centred[:, : panel.shape[1]].T).reshape(len(self.means), -1, len(x))
+            distances += np.einsum("kjn,kjn->kn", z, z)
+        return distances.T
+
+    @cached_property
+    def _panels(self) -> list[Matrix]:
+        """Maps from [1, x - first mean] to a few whitened coordinates of every class at once.
+
+        Inverse factors are triangular, so each panel leaves out the columns that it doesn't need.
+        """
+        offsets = (self.means[0] - self.means)[:, None, :] @ self.inverses
+        maps = np.concatenate([offsets, self.inverses], axis=1).transpose(0, 2, 1)
+        edges = [*range(0, maps.shape[1] - _PANEL // 2, _PANEL), maps.shape[1]]
+        return [np.concatenate(maps[:, start:stop, : stop + 1]) for start, stop in pairwise(edges)]
+
+    def squared_distances(self, rows: Block) -> Matrix:
+        return map_rows(lambda piece: self._distances(piece.x), rows, width=rows.x.shape[1])
+
+    def _scores(self, tile: Rows) -> Matrix:
+        """The log densities, up to a term that all classes share."""
+        if self.student is not None or not self.shared:
+            return self.class_log_densities(tile)
+        centre, slopes, levels = self.linear_scores
+        return (dense(tile) - centre) @ slopes + levels
+
+    def class_log_densities(self, tile: Rows) -> Matrix:
+        n_columns = self.means.shape[1]
+        if self.student is None:
+            return (
+                -(self._distances(tile) + n_columns * math.log(2 * math.pi)) / 2 - self._log_volumes
+            )
+        x, columns = dense(tile), []
+        for at, (dof, stretch) in enumerate(
+            zip(self.student.dof, self.student.stretch, strict=True)
+        ):
+            squares = self._whitened(x, at) ** 2 / stretch
+            if self.covariance == "diagonal":
+                columns.append(t_log_density(squares, dof).sum(axis=1))
+            else:
+                columns.append(t_log_density(squares.sum(axis=1), dof, n_columns))
+        volumes = self._log_volumes + n_columns * np.log(self.student.stretch) / 2
+        densities: Matrix = np.column_stack(columns) - volumes
+        return densities
+
+    @cached_property
+    def linear_scores(self) -> tuple[Vector, Matrix, Vector]:
+        """With one covariance, log densities are (x - centre) @ slopes + levels."""
+        centre = self.class_priors @ self.means
+        whitened = (self.means - centre) @ self.inverses[0]
+        return centre, self.inverses[0] @ whitened.T, -row_squares(whitened) / 2
+
+    def log_proba(self, rows: Block, priors: Vector | None = None) -> Matrix:
+        log_priors = log_of(self.class_priors if priors is None else priors)
+        if self.groups:
+            log_priors[self.class_weights == 0] = -math.inf
+
+        def of_piece(piece: Block) -> Matrix:
+            with np.errstate(invalid="ignore", over="ignore"):
+                by_class = np.ascontiguousarray((self._scores(piece.x) + log_priors).T)
+                return log_softmax(by_class, axis=0).T
+
+        return map_rows(of_piece, rows, width=rows.x.shape[1])
+
+    @cached_property
+    def projection(self) -> tuple[Vector, Matrix, Vector]:
+        """Fisher's directions: the centre, the scalings, and each one's share of the separation."""
+        counts = self.class_weights if self.groups else self.class_priors
+        shares = np.sqrt(counts / counts.sum())
+        pooled = self.factors[0]
+        if not self.shared:
+            pooled = triangularise(*(shares[:, None, None] * self.factors))
+        whiten, centre = invert(pooled), self.class_priors @ self.means
+        between = np.sqrt(self.class_priors)[:, None] * (self.means - centre) @ whiten
+        left, values, right = singular_decomposition(between)
+        kept = slice(min(len(self.means) - 1, len(centre)))
+        # Signs are fixed by the classes, so that they don't depend on units.
+        signs = np.where(left[-1, kept] < 0, -1.0, 1.0)
+        return centre, whiten @ right[:, kept] * signs, values[kept] ** 2 / (values @ values or 1.0)
+
+    def reordered(self, order: list[int]) -> GaussianFit:
+        factors = np.stack([triangularise(factor[:, order]) for factor in self.factors])
+        return replace(self, means=self.means[:, order], factors=factors)
+
+    def sds(self) -> Matrix:
+        return np.stack([column_norms(self.factor(at)) for at in range(len(self.means))])
+
+    def draws(self, n: int, rng: np.random.Generator) -> tuple[Matrix, Indices]:
+        labels = rng.choice(len(self.means), size=n, p=self.class_priors)
+        x = rng.standard_normal((n, self.means.shape[1]))
+        if self.student is not None:
+            dof = self.student.dof[labels, None]
+            shape = x.shape if self.covariance == "diagonal" else (n, 1)
+            x *= np.sqrt(self.student.stretch[labels, None] * dof / rng.chisquare(dof, shape))
+        for at, mean in enumerate(self.means):
+            x[labels == at] = mean + x[labels == at] @ self.factor(at)
+        return x, labels

@@ -1,0 +1,116 @@
+"""The `Fit` protocol: all that predictions, scores, summaries and plots ask of a fitted model."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from linbayes.core.common.notices import Notice
+from linbayes.core.families.family import Law
+from linbayes.core.linalg.arrays import Array, Matrix, Vector
+from linbayes.core.priors.stated import NormalInverseGamma
+from linbayes.core.summaries.blocks import Block
+from linbayes.core.summaries.layout import Layout
+from linbayes.errors import InputError
+
+if TYPE_CHECKING:
+    from linbayes.core.fits.densities import GaussianFit
+
+Columns = dict[str, Any]
+"""A table, by column. What is undefined is NaN."""
+
+
+class ClassLabels(list[str]):
+    """A column of classes, which the caller may give back the type that the response had."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fit(ABC):
+    """What a fit can't do it leaves to the methods here, which say why."""
+
+    n_rows: int
+    weight: float
+    notices: tuple[Notice, ...] = ()
+    no_intervals: str | None = None  # why, where there are none
+    no_evidence: str | None = None
+    improper: str = ""  # the improper parts of the prior, which models must share to be compared
+    classical: bool = False  # its intervals are confidence intervals, and it has no prior
+    precisions: bool = False  # its weights are, where by default they are counts
+
+    estimates: ClassVar[str] = "Coefficients"
+
+    @property
+    def n(self) -> float:
+        """The number of observations."""
+        return self.n_rows if self.precisions else self.weight
+
+    @abstractmethod
+    def statistics(self, layout: Layout) -> list[dict[str, Any]]:
+        """For each response."""
+
+    @abstractmethod
+    def coefficients(self, layout: Layout, level: float) -> Columns:
+        """One row for each term, repeated for each response or class where there are several."""
+
+    @abstractmethod
+    def sample(self, layout: Layout, n: int, rng: np.random.Generator) -> Columns:
+        """Draws, by column."""
+
+    @abstractmethod
+    def predict(self, rows: Block) -> Matrix:
+        """The mean of each response, or the log probability of each class."""
+
+    def tables(self, layout: Layout) -> dict[str, Columns]:
+        """By title, what a summary shows before the coefficients."""
+        return {}
+
+    def curves(self, rows: Block, at: int, n: int, rng: np.random.Generator) -> Matrix:
+        """Posterior draws, by column, of one response's mean or the event's probability."""
+        return np.zeros((len(rows), 0))
+
+    def laws(self, rows: Block) -> list[Law]:
+        """For each response. The rows' weights count only if they are precisions."""
+        raise InputError("This is for regression, and the model is a classifier.")
+
+    def log_proba(self, rows: Block, priors: Vector | None = None) -> Matrix:
+        """Under the class priors of the fit, or these."""
+        raise InputError("This is for classifiers, and the model is a regression.")
+
+    def proba_interval(self, rows: Block, level: float) -> Array:
+        """Equal-tailed intervals for each class probability: shape (rows, classes, 2)."""
+        raise InputError("Intervals for a probability need a logistic model.")
+
+    def densities(self) -> GaussianFit:
+        raise InputError("This needs a Gaussian classifier: gaussian, lda or qda.")
+
+    def conjugates(self) -> list[NormalInverseGamma]:
+        """For each response, the posterior as the next prior. Empty if it isn't one."""
+        return []
+
+
+def _labelled(key: str, labels: Iterable[str]) -> Columns:
+    return {key: ClassLabels(labels) if key == "class" else list(labels)}
+
+
+def stacked(
+    terms: Sequence[str], tables: Sequence[Columns], key: str, labels: Sequence[Any]
+) -> Columns:
+    """One table under another, with a column that tells them apart if there are several."""
+    columns: Columns = {"term": list(terms) * len(tables)}
+    columns |= {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
+    return columns | (
+        _labelled(key, (label for label in labels for _ in terms)) if len(tables) > 1 else {}
+    )
+
+
+def drawn(
+    terms: Sequence[str], draws: Array, key: str, labels: Sequence[Any], **more: Any
+) -> Columns:
+    """From shape (n, labels, terms). A further column makes way for a term of its name."""
+    columns = dict(zip(terms, draws.reshape(-1, len(terms)).T, strict=True))
+    more |= _labelled(key, list(labels) * len(draws)) if len(labels) > 1 else {}
+    return columns | {f"{name}_" if name in columns else name: v for name, v in more.items()}

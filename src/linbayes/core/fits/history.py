@@ -1,0 +1,35 @@
+"""How a solver got to its answer."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from linbayes.core.common.notices import Notice
+from linbayes.core.linalg.arrays import Vector
+
+
+@dataclass(frozen=True)
+class History:
+    """By iteration: the objective, and the decrement relative to it, sqrt(g·H⁻¹g / objective)."""
+
+    objective: list[float] = field(default_factory=list)
+    decrement: list[float] = field(default_factory=list)
+
+    def record(self, value: float, gradient: Vector, step: Vector) -> float:
+        decrement = math.sqrt(abs(gradient @ step) / (value or 1.0))
+        self.objective.append(value)
+        self.decrement.append(decrement)
+        return decrement
+
+    @property
+    def n_iter(self) -> int:
+        return len(self.objective) - 1
+
+    def notices(self, converged: bool) -> list[Notice]:
+        text = (
+            f"The solver did not converge in {self.n_iter} iterations (its relative decrement is "
+            f"{self.decrement[-1]:.1e}), so these are not the best coefficients. "
+            'Raise max_iter, or use solver="auto".'
+        )
+        return [] if converged else [Notice("convergence", text)]

@@ -1,0 +1,183 @@
+"""A fitted logistic model, and what it says about new rows."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from scipy.special import expit, log_expit, ndtri
+
+from linbayes.core.common import checks
+from linbayes.core.decision.loss import reweight
+from linbayes.core.families.softmax import score_draws
+from linbayes.core.fits.fit import Columns, Fit, drawn, stacked
+from linbayes.core.fits.history import History
+from linbayes.core.integration.mixture import Mixture
+from linbayes.core.integration.sigmoid import log_mean_sigmoid
+from linbayes.core.linalg.arrays import (
+    Array,
+    Indices,
+    Matrix,
+    Vector,
+    affine,
+    log_softmax,
+    log_sum_exp,
+    row_squares,
+)
+from linbayes.core.posterior.posterior import estimate_table
+from linbayes.core.posterior.scores import score_covariances
+from linbayes.core.summaries.blocks import Block, map_rows
+from linbayes.core.summaries.layout import Layout
+from linbayes.errors import InputError
+
+_POINTS = 4096
+
+
+@dataclass(frozen=True)
+class Normal:
+    """Flattened coefficients = mean + root @ z, with z standard normal."""
+
+    mean: Vector
+    root: Matrix
+
+
+@dataclass(frozen=True)
+class LogisticFit(Fit):
+    centre: Vector
+    coding: Matrix
+    centred: Matrix  # for each free score: its value at the centre, then its slopes
+    root: Matrix | None  # of the covariance of `centred`, flattened
+    class_weights: Vector
+    stats: dict[str, float]
+    history: History
+    converged: bool
+    method: str
+    predictive: str = "plugin"
+    unknown: Indices = field(
+        default_factory=lambda: np.zeros(0, np.intp)
+    )  # undetermined by the data
+    prior: Normal | None = None  # the first one, in a Bayesian fit
+
+    def statistics(self, layout: Layout) -> list[dict[str, Any]]:
+        event = {"event": layout.outcomes[1]} if len(layout.outcomes) == 2 else {}
+        return [{**self.stats, "converged": self.converged, "method": self.method, **event}]
+
+    def require_root(self) -> Matrix:
+        if self.root is None:
+            raise InputError(self.no_intervals or "This fit has no intervals.")
+        return self.root
+
+    def _scores(self, rows: Block) -> Matrix:
+        return affine(rows.x, self.centre, self.centred.T)
+
+    def predict(self, rows: Block) -> Matrix:
+        if self.predictive != "plugin" and self.root is not None:
+            return map_rows(
+                self._averaged, rows, width=self.root.size // self.centred.shape[1] + 32
+            )
+        scores = map_rows(self._scores, rows)
+        return (
+            _two_sided(scores[:, 0])
+            if len(self.coding) == 2
+            else log_softmax(scores @ self.coding.T)
+        )
+
+    def log_proba(self, rows: Block, priors: Vector | None = None) -> Matrix:
+        found = self.predict(rows)
+        return (
+            found if priors is None else reweight(found, priors, self.class_weights / self.weight)
+        )
+
+    def curves(self, rows: Block, at: int, n: int, rng: np.random.Generator) -> Matrix:
+        if self.prior is None or self.root is None or len(self.coding) > 2:
+            return super().curves(rows, at, n, rng)
+        offsets = self.root @ rng.standard_normal((self.root.shape[1], n))
+        return expit(self._scores(rows) + affine(rows.x, self.centre, offsets))
+
+    def _score_moments(self, rows: Block) -> tuple[Matrix, Array]:
+        return self._scores(rows), score_covariances(rows.x, self.centre, self.require_root())
+
+    def _averaged(self, piece: Block) -> Matrix:
+        means, covariances = self._score_moments(piece)
+        if len(self.coding) > 2:
+            log_p = np.empty((len(means), len(self.coding)))
+            for rows, draws in score_draws(means, covariances, self.coding, _POINTS):
+                log_p[rows] = log_softmax(log_sum_exp(log_softmax(draws, axis=1)))
+            return log_p
+        mean, variance = means[:, 0], covariances[:, 0, 0]
+        if self.predictive == "probit":
+            return _two_sided(mean / np.sqrt(1 + math.pi * variance / 8))
+        rare = log_mean_sigmoid(-np.abs(mean), variance)[0]
+        return _two_sided(np.sign(mean) * (np.log1p(-np.exp(rare)) - rare))
+
+    def proba_interval(self, rows: Block, level: float) -> Array:
+        tail = (1 - checks.interval_level(level)) / 2
+
+        def of_piece(piece: Block) -> Array:
+            means, covariances = self._score_moments(piece)
+            if len(self.coding) == 2:
+                ends = means + np.sqrt(covariances[:, 0]) * ndtri([tail, 1 - tail])
+                return np.stack([expit(-ends[:, ::-1]), expit(ends)], axis=1)
+            found = np.empty((len(means), len(self.coding), 2))
+            for run, draws in score_draws(means, covariances, self.coding, _POINTS, few=False):
+                quantiles = np.quantile(log_softmax(draws, axis=1), [tail, 1 - tail], axis=2)
+                found[run] = np.exp(quantiles).transpose(1, 2, 0)
+            return found
+
+        return map_rows(of_piece, rows, width=self.require_root().size // self.centred.shape[1] + 1)
+
+    def contrasts(self, *, baseline: bool) -> Matrix:
+        """Reported scores from free ones: against the first class, or summing to zero."""
+        n_classes, n_scores = self.coding.shape
+        if n_classes == 2 or (baseline and n_scores < n_classes):
+            return self.coding[1:] - self.coding[0]
+        return self.coding
+
+    def raw(self, layout: Layout, *, baseline: bool) -> Matrix:
+        """Raw coefficients, one row for each reported score, intercept first."""
+        return layout.raw((self.contrasts(baseline=baseline) @ self.centred).T, self.centre).T
+
+    def raw_root(self, layout: Layout, *, baseline: bool) -> Array:
+        """Shape (reported scores, coefficients, z)."""
+        root = self.require_root()
+        by_score = root.reshape(*self.centred.shape, root.shape[1])
+        reported = np.tensordot(self.contrasts(baseline=baseline), by_score, axes=1)
+        raw = np.stack([layout.raw(part, self.centre) for part in reported])
+        raw[:, self.unknown] = np.nan
+        return raw
+
+    def coefficients(self, layout: Layout, level: float) -> Columns:
+        estimates = self.raw(layout, baseline=True)[:, layout.reported]
+        squares = np.full_like(estimates, np.nan)
+        if self.root is not None:
+            squares = row_squares(self.raw_root(layout, baseline=True)[:, layout.reported])
+            squares[squares == 0] = np.nan
+        test = "z" * (self.method == "maximum likelihood")
+        tables = [
+            estimate_table(estimate, Mixture.single(square), level, test=test, ratio="odds_ratio")
+            for estimate, square in zip(estimates, squares, strict=True)
+        ]
+        return stacked(layout.terms, tables, "class", layout.outcomes[-len(tables) :])
+
+    def sample(self, layout: Layout, n: int, rng: np.random.Generator) -> Columns:
+        draws = self.draws(layout, n, rng, baseline=True)
+        return drawn(layout.terms, draws, "class", layout.outcomes[1:])
+
+    def draws(self, layout: Layout, n: int, rng: np.random.Generator, *, baseline: bool) -> Array:
+        """Raw coefficients of shape (n, reported scores, terms)."""
+        root = self.raw_root(layout, baseline=baseline)
+        offsets = np.tensordot(rng.standard_normal((n, root.shape[2])), root, axes=(1, 2))
+        return (self.raw(layout, baseline=baseline) + offsets)[:, :, layout.reported]
+
+
+def _two_sided(log_odds: Vector) -> Matrix:
+    return np.column_stack([log_expit(-log_odds), log_expit(log_odds)])
+
+
+def too_wide(n_coefficients: int) -> str:
+    return (
+        f"With {n_coefficients:,} coefficients the fit was found without a covariance matrix, "
+        "which would be too large. It has point estimates, but no intervals."
+    )

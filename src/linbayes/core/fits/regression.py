@@ -1,0 +1,145 @@
+"""A fitted regression, whichever method made it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.families.family import Family, Law
+from linbayes.core.families.gaussian import Gaussian
+from linbayes.core.fits.fit import Columns, Fit, drawn, stacked
+from linbayes.core.integration.mixture import Mixture
+from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine, is_sparse
+from linbayes.core.posterior.posterior import Posterior, estimate_table
+from linbayes.core.priors.stated import NormalInverseGamma
+from linbayes.core.summaries.blocks import Block, map_rows
+from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.moments import Moments, check_square_fits
+from linbayes.errors import InputError
+
+
+@dataclass(frozen=True)
+class PenaltyPath:
+    alphas: Vector
+    slopes: Matrix | None  # one row for each alpha
+    errors: Vector | None  # the cross-validated or leave-one-out mean squared error
+
+
+@dataclass(frozen=True)
+class ResponseFit:
+    """The result for one response. NaN stands for a statistic that is undefined."""
+
+    centred: Vector  # the value at the centre, then the slopes
+    coefficients: Vector  # raw, intercept first
+    stats: dict[str, float]
+    posterior: Posterior | None = None
+    path: PenaltyPath | None = None
+    conjugate: NormalInverseGamma | None = None
+
+
+@dataclass(frozen=True)
+class RegressionFit(Fit):
+    centre: Vector
+    responses: tuple[ResponseFit, ...]
+    moments: Moments | None  # what an update starts from
+    family: Family = field(default_factory=Gaussian)
+    spans_constant: bool = False  # with no intercept: whether R² is centred all the same
+
+    def statistics(self, layout: Layout) -> list[dict[str, Any]]:
+        label = {} if layout.intercept else {"r_squared_centred": self.spans_constant}
+        return [response.stats | label for response in self.responses]
+
+    def conjugates(self) -> list[NormalInverseGamma]:
+        return [response.conjugate for response in self.responses if response.conjugate]
+
+    @cached_property
+    def _centred(self) -> Matrix:
+        return np.column_stack([response.centred for response in self.responses])
+
+    def score(self, rows: Block, at: int) -> Vector:
+        """The mean of one response's linear predictor."""
+        return affine(rows.x, self.centre, self.responses[at].centred)
+
+    def predict(self, rows: Block) -> Matrix:
+        return map_rows(lambda piece: affine(piece.x, self.centre, self._centred), rows)
+
+    def require_posteriors(self) -> list[Posterior]:
+        found = [response.posterior for response in self.responses if response.posterior]
+        if len(found) < len(self.responses):
+            raise InputError(self.no_intervals or "This fit has no intervals.")
+        return found
+
+    def require_moments(self, purpose: str) -> Moments:
+        if self.moments is None:
+            raise InputError(f"This fit was too wide to keep a summary, so it {purpose}.")
+        return self.moments
+
+    def laws(self, rows: Block, *, pooled: bool = False) -> list[Law]:
+        """`pooled` laws are cheaper, and right in their mean and sd alone."""
+        centre, laws = self.centre, []
+        if not is_sparse(rows.x):  # dense rows are centred once, for the mean and the spread
+            rows, centre = replace(rows, x=rows.x - centre), 0 * centre
+        for response in self.responses:
+            spread, dispersion = Mixture.single(np.full(len(rows), np.nan)), np.ones(1)
+            if (posterior := response.posterior) is not None:
+                posterior = posterior.pooled if pooled else posterior
+                spread, dispersion = posterior.of_rows(rows, centre), posterior.dispersions
+            if self.precisions and rows.weight is not None:
+                dispersion = dispersion / rows.weight[:, None]
+            laws.append(
+                self.family.law(affine(rows.x, centre, response.centred), spread, dispersion)
+            )
+        return laws
+
+    def curves(self, rows: Block, at: int, n: int, rng: np.random.Generator) -> Matrix:
+        if self.classical or (posterior := self.responses[at].posterior) is None:
+            return super().curves(rows, at, n, rng)
+        return self.score(rows, at)[:, None] + affine(
+            rows.x, self.centre, posterior.draw(n, rng)[0]
+        )
+
+    def coefficients(self, layout: Layout, level: float) -> Columns:
+        tables = []
+        for response in self.responses:
+            spread = Mixture.single(np.full(len(response.coefficients), np.nan))
+            if (posterior := response.posterior) is not None:
+                spread = posterior.of_coefficients(layout, self.centre)
+                if not self.classical and posterior.dispersions.any():
+                    spread.squares[~spread.squares.any(axis=1)] = np.nan  # a constant column
+            table = estimate_table(response.coefficients, spread, level, test="t" * self.classical)
+            tables.append({name: values[layout.reported] for name, values in table.items()})
+        return stacked(layout.terms, tables, "response", layout.outcomes)
+
+    def _raw(self, layout: Layout, posterior: Posterior, centred: Matrix) -> Matrix:
+        """The reported rows of raw coefficients, NaN where the data leaves them undetermined."""
+        raw = layout.raw(centred, self.centre)
+        raw[np.isnan(posterior.of_coefficients(layout, self.centre).squares[:, 0])] = np.nan
+        return raw[layout.reported]
+
+    def covariance(self, layout: Layout) -> Array:
+        """Of the raw coefficients: shape (responses, terms, terms)."""
+        check_square_fits(layout.n_slopes, "A covariance matrix")
+        roots = (
+            self._raw(layout, p, p.root(classical=self.classical))
+            for p in self.require_posteriors()
+        )
+        return np.stack([root @ root.T for root in roots])
+
+    def draws(self, layout: Layout, n: int, rng: np.random.Generator) -> tuple[Array, Matrix]:
+        """Raw coefficients of shape (n, responses, terms), and the dispersion of each."""
+        coefficients, dispersions = [], []
+        for response, posterior in zip(self.responses, self.require_posteriors(), strict=True):
+            offsets, dispersion = posterior.draw(n, rng)
+            coefficients.append(
+                response.coefficients[layout.reported] + self._raw(layout, posterior, offsets).T
+            )
+            dispersions.append(dispersion)
+        return np.stack(coefficients, axis=1), np.column_stack(dispersions)
+
+    def sample(self, layout: Layout, n: int, rng: np.random.Generator) -> Columns:
+        draws, variances = self.draws(layout, n, rng)
+        sigma = np.sqrt(variances).ravel()
+        return drawn(layout.terms, draws, "response", layout.outcomes, sigma=sigma)

@@ -1,1 +1,0 @@
-"""Classifiers with a Gaussian density for each class, and their geometry."""

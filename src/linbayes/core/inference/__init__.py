@@ -1,0 +1,1 @@
+"""Questions to a fit that take more than its posterior."""

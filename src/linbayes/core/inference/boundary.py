@@ -1,0 +1,177 @@
+"""The surface on which two Gaussian classes tie."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.common.labels import find_label, label_of
+from linbayes.core.decision.loss import Loss, as_loss, switching_costs
+from linbayes.core.fits.densities import GaussianFit
+from linbayes.core.linalg.arrays import EPS, Matrix, Vector, column_norms, finite_array
+from linbayes.core.linalg.factor import log_determinant, singular_decomposition, solve
+from linbayes.errors import InputError, listing, quoted
+
+_NIL = 1e-10  # in whitened coordinates, so free of units
+
+
+@dataclass(frozen=True)
+class Canonical:
+    """g_a - g_b = Σ squares z² + Σ linear z + constant, where z is standard normal in class a."""
+
+    squares: Vector
+    linear: Vector
+    constant: float
+    to_z: Matrix  # z = (x - mean of a) @ to_z
+    rounding: float
+
+
+def canonical(fit: GaussianFit, a: int, b: int, log_odds: float) -> Canonical:
+    if fit.student is not None:
+        raise InputError('Boundaries and Bayes errors are for Gaussians: use predictive="plugin".')
+    own, other = fit.factor(a), fit.factor(b)
+    gap = solve(other, fit.means[a] - fit.means[b], transposed=True)
+    left, values, right = singular_decomposition(solve(other, own.T, transposed=True))
+    squares, linear = (values**2 - 1) / 2, values * (gap @ left)
+    constant = (gap @ gap + log_determinant(other) - log_determinant(own)) / 2 + log_odds
+    rounding = _NIL + 100 * EPS * float((np.abs(fit.means[a]) / column_norms(own)).max())
+    squares[np.abs(squares) < rounding] = 0.0
+    linear[np.abs(linear) < rounding * (1 + np.abs(linear).max())] = 0.0
+    return Canonical(squares, linear, float(constant), solve(own, right), rounding)
+
+
+@dataclass(frozen=True, eq=False)
+class Boundary:
+    """The quadric ``x @ quadratic @ x + linear @ x + constant = 0`` between two classes.
+
+    The left side is positive where the first class wins. Calling a boundary on rows evaluates it.
+
+    Attributes
+    ----------
+    kind : str
+        In one dimension: "point", "two points". In two: "line", "ellipse", "hyperbola",
+        "parabola", "parallel lines", "intersecting lines", "point". In more: "hyperplane",
+        "ellipsoid", "hyperboloid", "paraboloid", "cone", "cylinder", "parallel hyperplanes".
+        In any: "empty" (one class always wins) and "everywhere" (the classes always tie).
+    equation : str
+        The equation, in the column names.
+    w, x0 : array or None
+        For a hyperplane, ``w @ (x - x0) = 0``.
+    roots : array or None
+        In one dimension, the thresholds in rising order.
+    """
+
+    classes: tuple[Any, Any]
+    kind: str
+    equation: str
+    quadratic: Matrix
+    linear: Vector
+    constant: float
+    w: Vector | None
+    x0: Vector | None
+    roots: Vector | None
+    _origin: Vector
+    _form: Canonical
+
+    def __call__(self, x: Any) -> Vector:
+        rows = finite_array("x", x).reshape(-1, len(self._origin))
+        z = (rows - self._origin) @ self._form.to_z
+        return z**2 @ self._form.squares + z @ self._form.linear + self._form.constant
+
+    def __repr__(self) -> str:
+        return f"Boundary({self.kind}: {self.equation})"
+
+
+def find_boundary(
+    fit: GaussianFit,
+    classes: Sequence[Any],
+    names: Sequence[str],
+    pair: tuple[Any, Any],
+    loss: Loss | None,
+) -> Boundary:
+    labels = [label_of(label) for label in classes]
+    a, b = (find_label(label, labels) for label in pair)
+    if a is None or b is None or a == b:
+        raise InputError(
+            f"A boundary lies between two of the classes {listing(map(quoted, labels))}."
+        )
+    stakes = fit.class_priors * (1.0 if loss is None else switching_costs(as_loss(loss), classes))
+    if not (stakes[a] and stakes[b]):
+        raise InputError("A class with a prior of 0 never wins, so it has no boundary.")
+    form, origin = canonical(fit, a, b, math.log(stakes[a] / stakes[b])), fit.means[a]
+    quadratic = (form.to_z * form.squares) @ form.to_z.T
+    scale = column_norms(form.to_z.T)
+    quadratic[
+        np.abs(quadratic) < 10 * EPS * np.outer(scale, scale) * np.abs(form.squares).max()
+    ] = 0
+    slope = form.to_z @ form.linear
+    linear = slope - 2 * quadratic @ origin
+    linear[np.abs(linear) < 10 * EPS * (np.abs(slope) + scale * np.abs(form.linear).max())] = 0
+    constant = float(form.constant - slope @ origin + origin @ quadratic @ origin)
+    w = x0 = roots = None
+    if form.linear.any() and not form.squares.any():
+        gap = origin - fit.means[b]
+        w, x0 = linear, origin - form.constant * gap / (gap @ slope)
+    if len(origin) == 1:
+        z = quadratic_roots(form.squares[0], form.linear[0], form.constant)
+        roots = np.unique(origin[0] + z / form.to_z[0, 0])
+    kind = (
+        _kind(form) if roots is None or not len(roots) else ("point", "two points")[len(roots) - 1]
+    )
+    equation = _equation(names, quadratic, linear, constant)
+    pair = (classes[a], classes[b])
+    return Boundary(pair, kind, equation, quadratic, linear, constant, w, x0, roots, origin, form)
+
+
+def quadratic_roots(a: float, b: float, c: float) -> Vector:
+    """The real roots, in rising order and without cancellation."""
+    if a == 0:
+        return np.array([-c / b] if b else [])
+    discriminant = b * b - 4 * a * c
+    if discriminant < 0:
+        return np.zeros(0)
+    half = -(b + math.copysign(math.sqrt(discriminant), b)) / 2
+    return np.sort([half / a, c / half] if half else [0.0, 0.0])
+
+
+def _kind(form: Canonical) -> str:
+    curved, plane = form.squares != 0, len(form.squares) == 2
+    flat = "line" if plane else "hyperplane"
+    if not curved.any():
+        nil = abs(form.constant) < form.rounding
+        return flat if form.linear.any() else "everywhere" if nil else "empty"
+    if form.linear[~curved].any():
+        return "parabola" if plane else "paraboloid"
+    # Completing the squares leaves Σ squares z² = level.
+    parts = form.linear[curved] ** 2 / (4 * form.squares[curved])
+    level = parts.sum() - form.constant
+    nil = abs(level) < form.rounding * (1 + np.abs(parts).sum())
+    signs = np.sign(form.squares[curved])
+    if signs.min() < signs.max():
+        if plane:
+            return "intersecting lines" if nil else "hyperbola"
+        return "cylinder" if not curved.all() else "cone" if nil else "hyperboloid"
+    if nil:
+        return "point" if curved.all() else flat if curved.sum() == 1 else "cylinder"
+    if level * signs[0] < 0:
+        return "empty"
+    if curved.all():
+        return "ellipse" if plane else "ellipsoid"
+    return f"parallel {flat}s" if curved.sum() == 1 else "cylinder"
+
+
+def _equation(names: Sequence[str], quadratic: Matrix, linear: Vector, constant: float) -> str:
+    terms = [(quadratic[i, i], f"*{name}^2") for i, name in enumerate(names)]
+    pairs = zip(*np.nonzero(np.triu(quadratic, 1)), strict=True)
+    terms += [(2 * quadratic[i, j], f"*{names[i]}*{names[j]}") for i, j in pairs]
+    terms += [(value, f"*{name}") for value, name in zip(linear, names, strict=True)]
+    text = "".join(
+        f" {'-' if value < 0 else '+'} {abs(value):.6g}{name}"
+        for value, name in [*terms, (constant, "")]
+        if value
+    )
+    return f"{'-' * text.startswith(' -')}{text[3:] or '0'} = 0"

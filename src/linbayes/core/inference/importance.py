@@ -1,0 +1,152 @@
+"""Pareto-smoothed importance sampling: how far the Gaussian is from the true posterior."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from linbayes.core.common import checks
+from linbayes.core.families.family import Family
+from linbayes.core.fits.logistic import LogisticFit
+from linbayes.core.integration.mixture import t_log_density
+from linbayes.core.linalg.arrays import (
+    Array,
+    Vector,
+    affine,
+    column_norms,
+    log_softmax,
+    log_sum_exp,
+    or_one,
+    row_squares,
+)
+from linbayes.core.solvers.start import Tally
+from linbayes.core.summaries.blocks import Block, Source, weighted_sum
+from linbayes.errors import InputError
+
+CHECK_DRAWS = 8000
+_PROPOSAL_DOF = 7.0
+_MOST_SHIFT, _MOST_STRETCH = 0.2, 0.2
+
+
+@dataclass(frozen=True)
+class PosteriorCheck:
+    """What importance sampling says about an approximate posterior.
+
+    Attributes
+    ----------
+    pareto_k : float
+        The tail shape of the importance weights. Above 0.7, the approximation is too far from
+        the posterior for the other figures to mean anything.
+    effective_draws : float
+    log_evidence : float
+        The sampled estimate, to set beside the model's.
+    mean_shift : float
+        The largest error in a coefficient's mean, in posterior sds.
+    sd_error : float
+        The largest relative error in a coefficient's sd.
+    reliable : bool
+        Whether `pareto_k` is at most 0.7 and both errors are at most 0.2.
+    """
+
+    pareto_k: float
+    effective_draws: float
+    log_evidence: float
+    mean_shift: float
+    sd_error: float
+    reliable: bool
+
+    def __str__(self) -> str:
+        if self.pareto_k > 0.7:
+            return (
+                f"Don't trust the approximation: Pareto k is {self.pareto_k:.2f}, above 0.7. "
+                "The posterior is far from Gaussian. Use a tighter prior, fewer terms or MCMC."
+            )
+        verdict = (
+            "The approximation can be trusted" if self.reliable else "Don't trust the approximation"
+        )
+        return (
+            f"{verdict}: means are within {self.mean_shift:.3f} sd and sds within "
+            f"{self.sd_error:.0%} of importance sampling (Pareto k {self.pareto_k:.2f}, "
+            f"{self.effective_draws:,.0f} effective draws)."
+        )
+
+
+def check_posterior(
+    family: Family, fit: LogisticFit, source: Source, draws: int, seed: int | None
+) -> PosteriorCheck:
+    """`source` must hold the rows that the model was fitted on."""
+    draws = checks.whole_number("draws", draws, low=100, high=1e7)
+    root, prior = fit.require_root(), fit.prior
+    assert prior is not None
+    source = source.kept()
+    if not np.allclose(Tally.of(source).weights, fit.class_weights, rtol=1e-9, atol=0):
+        raise InputError("The check needs the same rows and weights that the model was fitted on.")
+    rng, size = np.random.default_rng(seed), root.shape[1]
+    z = rng.standard_normal((draws // 2, size))
+    z *= np.sqrt(_PROPOSAL_DOF / rng.chisquare(_PROPOSAL_DOF, (draws // 2, 1)))
+    z = np.vstack([z, -z])
+    offsets = z @ root.T
+    # In the prior's own coordinates, where it is standard normal.
+    scale = or_one(column_norms(prior.root.T))[:, None]
+    moves = np.column_stack([fit.centred.ravel() - prior.mean, root]) / scale
+    whitened = np.linalg.lstsq(prior.root / scale, moves, rcond=None)[0]
+    unmoved = np.eye(size) - np.linalg.pinv(prior.root / scale) @ (prior.root / scale)
+    spread = whitened[:, 1:] + unmoved
+    log_prior = t_log_density(row_squares(whitened[:, 0] + z @ spread.T), math.inf, size)
+    log_proposal = t_log_density(row_squares(z), _PROPOSAL_DOF, size) - np.linalg.slogdet(spread)[1]
+    coefficients = (fit.centred.ravel() + offsets).reshape(len(z), *fit.centred.shape)
+    log_likelihood = source.total(partial(_log_likelihoods, family, fit.centre, coefficients.T))[0]
+
+    log_weights, pareto_k = smooth_weights(log_likelihood + log_prior - log_proposal)
+    weights = np.exp(log_softmax(log_weights))
+    shift = weights @ offsets
+    sd, claimed = np.sqrt(weights @ (offsets - shift) ** 2), column_norms(root.T)
+    live = claimed > 0
+    mean_shift = float(np.abs(shift[live] / or_one(sd[live])).max())
+    sd_error = float(np.abs(claimed[live] / or_one(sd[live]) - 1).max())
+    return PosteriorCheck(
+        pareto_k,
+        float(1 / (weights @ weights)),
+        float(log_sum_exp(log_weights)) - math.log(len(z)),
+        mean_shift,
+        sd_error,
+        pareto_k <= 0.7 and mean_shift <= _MOST_SHIFT and sd_error <= _MOST_STRETCH,
+    )
+
+
+def _log_likelihoods(family: Family, centre: Vector, draws: Array, block: Block) -> tuple[Vector]:
+    size, n_scores, n_draws = draws.shape
+    flat, total = draws.reshape(size, -1), np.zeros(n_draws)
+    for rows in block.pieces(width=flat.shape[1]):
+        scores = affine(rows.x, centre, flat).reshape(-1, n_scores, n_draws).transpose(1, 0, 2)
+        total += weighted_sum(family.log_likelihood(rows.y, scores), rows.weight)
+    return (total,)
+
+
+def smooth_weights(log_weights: Vector) -> tuple[Vector, float]:
+    """Replace the largest weights by quantiles of a generalised Pareto fit, and give its shape.
+
+    The fit is Zhang and Stephens's, with the weak prior on the shape that Vehtari et al. add.
+    """
+    top, n = log_weights.max(), len(log_weights)
+    n_tail = math.ceil(min(n / 5, 3 * math.sqrt(n)))
+    order = np.argsort(log_weights)
+    cutoff = math.exp(log_weights[order[-n_tail - 1]] - top)
+    excess = np.exp(log_weights[order[-n_tail:]] - top) - cutoff
+    quartile = excess[int(n_tail / 4 + 0.5) - 1]
+    if quartile <= 1e-300:
+        return log_weights, math.inf
+    n_grid = 30 + int(math.sqrt(n_tail))
+    rates = 1 / excess[-1] + (1 - np.sqrt(n_grid / (np.arange(n_grid) + 0.5))) / (3 * quartile)
+    shapes = np.log1p(-rates[:, None] * excess).mean(axis=1)
+    rate = float(np.exp(log_softmax(n_tail * (np.log(-rates / shapes) - shapes - 1))) @ rates)
+    shape = float(np.log1p(-rate * excess).mean())
+    scale, shape = -shape / rate, (n_tail * shape + 5) / (n_tail + 10)
+    survival = 1 - (np.arange(n_tail) + 0.5) / n_tail
+    smoothed = log_weights.copy()
+    tail = cutoff + scale * np.expm1(-shape * np.log(survival)) / shape
+    smoothed[order[-n_tail:]] = np.log(np.minimum(tail, 1.0)) + top
+    return smoothed, shape

@@ -1,0 +1,1 @@
+"""Quadrature rules, fixed points and mixtures of Student t laws."""

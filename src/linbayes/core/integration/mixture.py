@@ -1,0 +1,118 @@
+"""Mixtures of Student t distributions, one for each row, which share their weights."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from linbayes.core.linalg.arrays import Array, Matrix, Vector, log_sum_exp, or_one
+
+_ALIKE = 1e-7  # components this close (in third and fourth cumulant) act as one
+
+
+def t_quantile(probability: float, dof: float) -> float:
+    if math.isinf(dof):
+        return float(special.ndtri(probability))
+    return float(special.stdtrit(dof, probability))
+
+
+def t_variance(dof: float) -> float:
+    """NaN where it is infinite."""
+    return 1 / (1 - 2 / dof) if dof > 2 else math.nan
+
+
+def t_cdf(z: Array, dof: float) -> Array:
+    cdf: Array = special.ndtr(z) if math.isinf(dof) else special.stdtr(dof, z)
+    return cdf
+
+
+def t_log_density(square: Array, dof: float, dimensions: int = 1) -> Array:
+    """The standard density at a squared distance. An infinite `dof` is the Gaussian."""
+    if math.isinf(dof):
+        return -0.5 * (square + dimensions * math.log(2 * math.pi))
+    half = dimensions / 2
+    constant = special.gammaln(half) - special.betaln(dof / 2, half)
+    density: Array = (
+        constant - half * math.log(dof * math.pi) - (dof / 2 + half) * np.log1p(square / dof)
+    )
+    return density
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Each row's distribution about its own mean."""
+
+    weights: Vector
+    offsets: Matrix  # (rows, components), with weighted mean zero
+    squares: Matrix  # squared scales
+    dof: float
+
+    @staticmethod
+    def single(squares: Vector, dof: float = math.inf) -> Mixture:
+        return Mixture(np.ones(1), np.zeros((len(squares), 1)), squares[:, None], dof)
+
+    def plus_noise(self, noise: Array) -> Mixture:
+        return Mixture(self.weights, self.offsets, self.squares + noise, self.dof)
+
+    def std(self) -> Vector:
+        within = self.squares @ self.weights
+        within = np.where(within == 0, 0.0, within * t_variance(self.dof))
+        return np.sqrt(within + self.offsets**2 @ self.weights)
+
+    def log_density(self, offset: Vector) -> Vector:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            square = (offset[:, None] - self.offsets) ** 2 / self.squares
+            each = t_log_density(square, self.dof) - 0.5 * np.log(self.squares)
+        return log_sum_exp(each + np.log(self.weights))
+
+    def interval(self, level: float, mean: Vector) -> tuple[Vector, Vector]:
+        """Equal-tailed."""
+        tail = (1 - level) / 2
+        standard = -t_quantile(tail, self.dof)
+        if len(self.weights) == 1:
+            half = standard * np.sqrt(self.squares[:, 0])
+            return mean - half, mean + half
+        total = self.squares + self.offsets**2
+        square = total @ self.weights
+        upper = standard * np.sqrt(square)
+        lower = -upper
+        divisor = or_one(square)
+        total /= divisor[:, None]
+        total -= 1.0
+        skew = np.abs((total * self.offsets) @ self.weights) / np.sqrt(divisor)
+        between = (self.offsets**2 @ self.weights) / divisor
+        unlike = skew + total**2 @ self.weights + between * (between + 1 / self.dof)
+        rows = np.flatnonzero((unlike > _ALIKE) & (square > 0))
+        if len(rows):
+            offsets, scales = self.offsets[rows], np.sqrt(self.squares[rows])
+            lower[rows] = self._lower_quantile(offsets, scales, tail, lower[rows])
+            upper[rows] = -self._lower_quantile(-offsets, scales, tail, -upper[rows])
+        return mean + lower, mean + upper
+
+    def _lower_quantile(self, offsets: Matrix, scales: Matrix, tail: float, at: Vector) -> Vector:
+        """Halley's method, inside the bracket that the components' own quantiles give."""
+        each = offsets + t_quantile(tail, self.dof) * scales
+        low, high = each.min(axis=1), each.max(axis=1)
+        at = np.clip(at, low, high)
+        rows = np.arange(len(at))
+        for _ in range(200):
+            here, scale = at[rows], scales[rows]
+            z = (here[:, None] - offsets[rows]) / scale
+            miss = t_cdf(z, self.dof) @ self.weights - tail
+            density = np.exp(t_log_density(z**2, self.dof)) / scale
+            slope = density @ self.weights
+            bend = (density * z * (1 + 1 / self.dof) / (1 + z**2 / self.dof) / scale) @ self.weights
+            low[rows] = np.where(miss < 0, here, low[rows])
+            high[rows] = np.where(miss > 0, here, high[rows])
+            with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+                proposed = here - miss / (slope + miss * bend / (2 * slope))
+            inside = (proposed >= low[rows]) & (proposed <= high[rows])
+            at[rows] = np.where(inside, proposed, (low[rows] + high[rows]) / 2)
+            # The method is cubic, so a miss this small leaves rounding after the step.
+            rows = rows[np.abs(miss) > np.where(inside, 1e-4, 1e-12) * tail]
+            if not len(rows):
+                break
+        return at

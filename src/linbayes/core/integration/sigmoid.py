@@ -1,0 +1,93 @@
+"""Averages of the logistic function over a Gaussian, accurate in both tails at any width."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from scipy.special import expit, log_expit, log_ndtr, ndtr
+
+from linbayes.core.linalg.arrays import Matrix, Vector, log_softmax, log_sum_exp
+
+
+def _hermite(n: int) -> tuple[Vector, Vector]:
+    nodes, weights = np.polynomial.hermite_e.hermegauss(n)
+    return nodes, weights / weights.sum()
+
+
+# A narrow Gaussian is integrated against the logistic function. For a wide one the roles swap:
+# E σ(a) = P(t < a) for logistic t, so the Gaussian's distribution function is integrated over t.
+_TIGHT, _NARROW = 0.25, 1.5
+_FEW, _SOME, _MANY = _hermite(7), _hermite(16), _hermite(32)
+_T = np.arange(-46.0, 30.0, 0.7)
+_LOG_T_WEIGHTS = log_softmax(log_expit(_T) + log_expit(-_T))
+_LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
+
+
+def log_mean_sigmoid(mean: Vector, variance: Vector, *, rough: bool = False) -> Matrix:
+    """Three rows: log E σ(a), its derivative in the mean, and minus its second derivative.
+
+    The error is about 1e-9, or 1e-6 if `rough`.
+    """
+    # σ(a) = exp(a) σ(-a) turns the far left tail into a value that is not small.
+    far = mean < -variance / 2
+    centre = np.where(far, -mean - variance, mean)
+    sd = np.sqrt(variance)
+    widest = sd.max(initial=0.0)
+    rule = _SOME if rough else _FEW if widest <= _TIGHT else _MANY
+    result = _over_gaussian(centre, sd, *rule)
+    if widest > _NARROW:
+        wide = sd > _NARROW
+        result[:, wide] = _over_logistic(centre[wide], sd[wide])
+    result[0] += far * (mean + variance / 2)
+    result[1] = np.where(far, 1 - result[1], result[1])
+    return result
+
+
+def _over_gaussian(mean: Vector, sd: Vector, nodes: Vector, weights: Vector) -> Matrix:
+    odds_against = np.exp(np.minimum(np.multiply.outer(-nodes, sd) - mean, 300.0))
+    p = 1 / (1 + odds_against)
+    slope = p * p * odds_against
+    total, first = weights @ p, weights @ slope
+    second = first - 2 * (weights @ (slope * p))
+    first /= total
+    return np.array([np.log(total), first, first * first - second / total])
+
+
+def _over_logistic(mean: Vector, sd: Vector) -> Matrix:
+    u = (mean[:, None] - _T) / sd[:, None]
+    terms = _LOG_T_WEIGHTS + log_ndtr(u)
+    top = terms.max(axis=1, keepdims=True)
+    log_total = top + np.log(np.exp(terms - top).sum(axis=1, keepdims=True))
+    density = np.exp((_LOG_T_WEIGHTS - _LOG_ROOT_TWO_PI) - u * u / 2 - log_total)
+    first = density.sum(axis=1) / sd
+    return np.array([log_total[:, 0], first, first * first + (density * u).sum(axis=1) / sd**2])
+
+
+def log_mean_power(mean: Vector, variance: Vector, power: Vector) -> Matrix:
+    """The same three rows for σ(a) ** power, which a row of fractional weight contributes."""
+    sd = np.sqrt(np.maximum(variance, 1e-12))
+    pull = power * variance * expit(-mean)
+    ends = np.arcsinh([mean - 8 * sd, np.minimum(mean + pull, np.maximum(mean, 30)) + 8 * sd])
+    # Nodes crowd near zero, where the function bends.
+    grid = np.linspace(ends[0], ends[1], 200, axis=1)
+    a = np.sinh(grid)
+    log_weights = np.log(np.cosh(grid) * ((grid[:, 1] - grid[:, 0]) / sd)[:, None])
+    log_weights -= ((a - mean[:, None]) / sd[:, None]) ** 2 / 2 + _LOG_ROOT_TWO_PI
+    terms = log_weights + power[:, None] * log_expit(a)
+    tilted, slope = np.exp(log_softmax(terms)), power[:, None] * expit(-a)
+    first = (tilted * slope).sum(axis=1)
+    second = (tilted * slope * (slope - expit(a))).sum(axis=1)
+    return np.array([log_sum_exp(terms), first, first * first - second])
+
+
+def mean_log_loss(mean: Vector, variance: Vector) -> Vector:
+    """E -log σ(a)."""
+    sd = np.sqrt(variance)
+    nodes, weights = _FEW if sd.max(initial=0.0) <= _TIGHT else _MANY
+    loss: Vector = -log_expit(mean[:, None] + sd[:, None] * nodes) @ weights
+    wide = sd > _NARROW
+    u = (_T - mean[wide, None]) / sd[wide, None]
+    excess = u * ndtr(u) + np.exp(-u * u / 2 - _LOG_ROOT_TWO_PI)
+    loss[wide] = sd[wide] * (excess @ np.exp(_LOG_T_WEIGHTS))
+    return loss

@@ -1,1 +1,0 @@
-"""Regression: least squares, penalties and posteriors, all from one summary."""

@@ -1,1 +1,0 @@
-"""Logistic regression for two classes or more, by likelihood or by posterior."""

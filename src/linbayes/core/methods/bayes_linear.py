@@ -1,0 +1,275 @@
+"""Bayesian regression under a weak, a shrinking or a stated prior. One variance is integrated."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import gammaln
+
+from linbayes.core.common.notices import Notice
+from linbayes.core.fits.regression import RegressionFit, ResponseFit
+from linbayes.core.integration.grid import integrate
+from linbayes.core.linalg.arrays import Array, Matrix, Vector
+from linbayes.core.methods.conjugate import fit_conjugate
+from linbayes.core.methods.method import LinearMethod
+from linbayes.core.methods.ols import fit_least_squares
+from linbayes.core.posterior.spread import Spread
+from linbayes.core.priors.default import SLOPE_SD, as_matrix, unit_root, with_stated
+from linbayes.core.priors.stated import (
+    NormalInverseGamma,
+    Prior,
+    names_a_power,
+    prior_positions,
+    stated_sentence,
+)
+from linbayes.core.solvers.problem import Problem
+from linbayes.core.solvers.spectrum import Spectrum, diagonalise
+from linbayes.core.summaries.blocks import Source
+from linbayes.core.summaries.layout import Layout
+from linbayes.errors import InputError
+
+
+@dataclass(frozen=True)
+class BayesLinear(LinearMethod):
+    prior: Prior | NormalInverseGamma | str
+    sigma: float | None
+
+    def centres_powers(self, layout: Layout) -> bool:
+        if isinstance(self.prior, Prior):
+            return not names_a_power(self.prior, layout)
+        return isinstance(self.prior, str)
+
+    def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
+        if self.shrinks(fit.n, layout):
+            why = " It was chosen as the columns outnumber half the rows." * (self.prior == "weak")
+            prior = f"Prior: shrink, which learns one scale for all the slopes.{why}"
+        elif self.prior == "weak":
+            prior = "Prior: weak, sd 2.5 on the slopes of standardised columns and response."
+        else:
+            stated = self.prior if isinstance(self.prior, Prior) else None
+            prior = stated_sentence(stated) if stated else "Prior: normal-inverse-gamma."
+        known = ["The noise is taken as known."] if self.sigma else []
+        return [prior, *known, *super().describe(fit, layout)]
+
+    def shrinks(self, n: float, layout: Layout) -> bool:
+        """Whether the slopes share one learned scale: as asked, or because the rows are few."""
+        crowded = 2 * layout.n_slopes > n or n <= len(layout.terms)
+        return self.prior == "shrink" or (self.prior == "weak" and crowded)
+
+    def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
+        layout = source.layout
+        flat = layout.intercept
+        if isinstance(self.prior, Prior):
+            flat &= 0 not in prior_positions(self.prior, layout)
+        problem = self.summarised(source, previous)
+        if isinstance(self.prior, NormalInverseGamma):
+            return fit_conjugate(problem, self.prior, self.sigma)
+        root = unit_root(problem.moments, layout)
+        notices: list[Notice] = []
+        stated = self.prior if isinstance(self.prior, Prior) else None
+        if self.shrinks(problem.n, layout):
+            responses = _fit_shrinking(problem, root, self.sigma, notices)
+        else:
+            responses = [
+                _fit_fixed(problem, response, stated, root, self.sigma, notices)
+                for response in range(len(layout.outcomes))
+            ]
+        why = notices[0].text if notices else None
+        if not notices and problem.n < min(problem.moments.n_rows, 3):
+            notices.append(problem.too_few_rows(1))
+        parts = {"a flat intercept": flat, "a 1/σ² prior on the noise": self.sigma is None}
+        improper = [part for part, present in parts.items() if present]
+        return problem.result(
+            responses, notices, no_intervals=why, no_evidence=why, improper=" and ".join(improper)
+        )
+
+
+def _fit_shrinking(
+    problem: Problem, root: Array, sigma: float | None, notices: list[Notice]
+) -> list[ResponseFit]:
+    """Standardised slopes ~ N(0, τ²σ²), with τ half-Cauchy."""
+    # Precisions have units of their own, so σ here is that of a row of average weight.
+    root = root * math.sqrt(problem.n / problem.moments.weight)
+    spectrum = diagonalise(problem.root, problem.targets, root)
+    return [
+        (None if sigma else _limit(problem, response, spectrum, response, notices))
+        or _integrate_tau(problem, response, spectrum, sigma)
+        for response in range(problem.targets.shape[1])
+    ]
+
+
+def _integrate_tau(
+    problem: Problem, response: int, spectrum: Spectrum, sigma: float | None
+) -> ResponseFit:
+    dof, rss = problem.dimensions, spectrum.rss[response]
+    # What doesn't depend on τ stays out of the integrand, where heavy weights would swamp the rest.
+    if sigma is None:
+        constant = gammaln(dof / 2) - dof / 2 * math.log(math.pi * (rss or 1.0))
+    else:
+        constant = _gaussian(rss, sigma**2, dof)
+
+    def log_density(log_tau: Vector) -> Vector:
+        _, _, excess, log_determinant = spectrum.shrink(response, np.exp(2 * log_tau))
+        if sigma is None:
+            likelihood = -dof / 2 * (np.log1p(excess / rss) if rss else np.log(excess))
+        else:
+            likelihood = -excess / (2 * sigma**2)
+        prior = log_tau - np.logaddexp(0, 2 * log_tau) + math.log(2 / math.pi)
+        density: Vector = likelihood - log_determinant / 2 + prior
+        return density
+
+    log_tau, weights, evidence = integrate(log_density, -60.0, 80.0)
+    ratios = np.exp(2 * log_tau)
+    misfit = rss + spectrum.shrink(response, ratios)[2]
+    noise = misfit / dof if sigma is None else np.full_like(misfit, sigma**2)
+    z, spread = mixture_spread(
+        problem, spectrum, response, ratios, weights, noise, dof if sigma is None else math.inf
+    )
+    slopes = spectrum.basis @ z
+    evidence += constant + _constant(problem, True)
+    stats = _statistics(problem, response, slopes, spread, evidence)
+    return problem.response(problem.centred(response, slopes), stats, posterior=spread)
+
+
+def _gaussian(misfit: float, variance: float, dimensions: float) -> float:
+    return -0.5 * (dimensions * math.log(2 * math.pi * variance) + misfit / variance)
+
+
+def _constant(problem: Problem, flat: bool) -> float:
+    intercept = flat and problem.layout.intercept
+    return problem.log_jacobian - intercept * math.log(problem.moments.weight) / 2
+
+
+def _statistics(
+    problem: Problem, response: int, slopes: Vector, spread: Spread, evidence: float
+) -> dict[str, float]:
+    r_squared = problem.r_squared(response, problem.rss(response, slopes))
+    return {"sigma": spread.sigma, "r_squared": r_squared, "log_evidence": evidence}
+
+
+def mixture_spread(
+    problem: Problem,
+    spectrum: Spectrum,
+    response: int,
+    ratios: Vector,
+    weights: Vector,
+    noise: Vector,
+    dof: float,
+) -> tuple[Vector, Spread]:
+    """The mean of z and the spread about it. A basis over the slopes alone gains an intercept."""
+    means, variances, _, _ = spectrum.shrink(response, ratios)
+    mean = weights @ means
+    offsets, basis = means - mean, spectrum.basis
+    if len(basis) == problem.layout.n_slopes:
+        basis = problem.with_intercept(basis)
+        lead = ((0, 0), (int(problem.layout.intercept), 0))
+        offsets, variances = np.pad(offsets, lead), np.pad(variances, lead, constant_values=1.0)
+    unseen = spectrum.unseen(ratios * noise)
+    return mean, Spread(basis, weights, offsets, variances * noise[:, None], noise, dof, unseen)
+
+
+def _limit(
+    problem: Problem, response: int, spectrum: Spectrum, at: int, notices: list[Notice]
+) -> ResponseFit | None:
+    """Where the posterior is improper, its limit: least squares. `at` is the spectrum's column."""
+    seen = spectrum.values > 0
+    slopes = spectrum.basis[:, seen] @ (spectrum.projections[seen, at] / spectrum.values[seen])
+    exact = problem.fits_exactly(response, slopes, spectrum.rss[at], 100.0)
+    constant = not problem.targets[:, response].any()
+    if problem.dimensions and not constant and not (exact and seen.sum() < problem.dimensions):
+        return None
+    return _improper(problem, response, notices)
+
+
+def _improper(problem: Problem, response: int, notices: list[Notice]) -> ResponseFit:
+    fit = fit_least_squares(problem, response, None)
+    stats = {"sigma": 0.0, "r_squared": fit.stats["r_squared"], "log_evidence": math.nan}
+    if not problem.dimensions:
+        notices.append(problem.too_few_rows(1))
+        return replace(fit, stats=stats | {"sigma": math.nan})
+    name = problem.layout.outcomes[response]
+    cause = "is fitted exactly" if problem.targets[:, response].any() else "is constant"
+    text = (
+        f"{name} {cause}, so the noise can't be estimated: sigma is 0 and the evidence is "
+        "undefined. If the noise is known, give it as sigma."
+    )
+    notices.append(Notice("data", text))
+    spread = Spread.single(np.zeros((len(fit.centred), 0)), 0.0, math.inf)
+    return replace(fit, stats=stats, posterior=spread)
+
+
+def _fit_fixed(
+    problem: Problem,
+    response: int,
+    prior: Prior | None,
+    unit: Array,
+    sigma: float | None,
+    notices: list[Notice],
+) -> ResponseFit:
+    """A prior that doesn't scale with σ, so σ is the variable that is integrated."""
+    layout, weight = problem.layout, problem.moments.weight
+    design: Matrix = problem.root
+    target, flat = problem.targets[:, response], True
+    if prior is None:
+        # With no intercept the slopes must carry the response's level, so its size sets the scale.
+        size = float(np.linalg.norm(target)) / math.sqrt(weight) or sigma or 0.0
+        mean, root = np.zeros(layout.n_slopes), SLOPE_SD * size * unit
+    else:
+        size = problem.moments.sd[layout.n_slopes + response] or sigma or 0.0
+        default = np.pad(SLOPE_SD * size * as_matrix(unit), ((1, 0), (0, 0)))
+        mean, root, flat = with_stated(prior, layout, problem.centre, default)
+        if flat:
+            mean, root = mean[1:], root[1:]
+        else:  # the first coefficient is the value at the centre, less the mean response
+            mean[0] -= problem.response_mean(response)
+            design, target = np.pad(design, ((1, 0), (1, 0))), np.append(0.0, target)
+            design[0, 0] = math.sqrt(weight)
+    spectrum = diagonalise(design, (target - design @ mean)[:, None], root)
+    dimensions = problem.dimensions if flat else problem.n
+    if sigma is not None:
+        _, _, excess, log_determinant = spectrum.shrink(0, np.array([sigma**-2]))
+        noise, weights = np.array([sigma**2]), np.ones(1)
+        evidence = _gaussian(spectrum.rss[0] + excess[0], sigma**2, dimensions)
+        evidence -= log_determinant[0] / 2
+    else:
+        if prior is None:
+            limit, least = _limit(problem, response, spectrum, 0, notices), spectrum.rss[0]
+        elif problem.dimensions <= problem.span.rank:
+            raise InputError(
+                "With a Prior, the noise needs more rows than coefficients, and there are "
+                f"{problem.n:g} for {len(layout.terms)}. Give sigma, or use "
+                "the default prior or a NormalInverseGamma."
+            )
+        else:
+            limit, least = None, fit_least_squares(problem, response, None).stats["rss"]
+        if limit or not least:
+            return limit or _improper(problem, response, notices)
+        noise, weights, evidence = _integrate_sigma(spectrum, dimensions, least)
+    z, spread = mixture_spread(problem, spectrum, 0, 1 / noise, weights, noise, math.inf)
+    found = mean + spectrum.basis @ z
+    slopes, extra = (found, 0.0) if flat else (found[1:], found[0])
+    stats = _statistics(problem, response, slopes, spread, evidence + _constant(problem, flat))
+    return problem.response(problem.centred(response, slopes, extra), stats, posterior=spread)
+
+
+def _integrate_sigma(
+    spectrum: Spectrum, dimensions: float, least: float
+) -> tuple[Vector, Vector, float]:
+    """Nodes for σ², their weights and the log evidence. `least` is the least RSS of any fit."""
+    rss = max(float(spectrum.rss[0]), least)
+    typical = rss / dimensions
+
+    def log_density(step: Vector) -> Vector:
+        """In log(σ² / typical), so that heavy weights leave no large terms to cancel."""
+        variance = typical * np.exp(step)
+        _, _, excess, log_determinant = spectrum.shrink(0, 1 / variance)
+        return -(dimensions * (step + np.expm1(-step)) + excess / variance + log_determinant) / 2
+
+    most = math.log((rss + np.sum(spectrum.projections**2)) / typical)
+    nodes, weights, evidence = integrate(
+        lambda log_sigma: log_density(2 * log_sigma), -5, most / 2 + 40
+    )
+    evidence += _gaussian(rss, typical, dimensions) + math.log(2)  # dσ²/σ² = 2 d log σ
+    return typical * np.exp(2 * nodes), weights, evidence

@@ -1,0 +1,251 @@
+"""Bayesian logistic regression: a Gaussian posterior, found from the mode."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from linbayes.core.common.notices import Notice
+from linbayes.core.families.softmax import class_family
+from linbayes.core.fits.history import History
+from linbayes.core.fits.logistic import LogisticFit, Normal, too_wide
+from linbayes.core.inference.importance import PosteriorCheck, check_posterior
+from linbayes.core.linalg.arrays import Matrix, Vector, column_norms, or_one
+from linbayes.core.linalg.factor import invert, log_determinant, triangularise
+from linbayes.core.methods.logistic import odds_sentence, require_two_classes
+from linbayes.core.methods.method import Method
+from linbayes.core.posterior.scores import for_each_score
+from linbayes.core.priors.default import SLOPE_SD, as_matrix, unit_root, with_stated
+from linbayes.core.priors.stated import Prior, names_a_power, stated_sentence
+from linbayes.core.solvers.correction import corrected_mean
+from linbayes.core.solvers.ep import propagate
+from linbayes.core.solvers.likelihood import Likelihood, needed_shift
+from linbayes.core.solvers.newton import Optimum, newton, scaled_descent
+from linbayes.core.solvers.objective import Objective
+from linbayes.core.solvers.start import Tally, draw_sample, sampled_start
+from linbayes.core.summaries.blocks import Source
+from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.moments import Moments, column_moments, summarise, without_response
+from linbayes.errors import InputError, counted
+
+INTERCEPT_SD = 10.0
+_MOST_EP_WEIGHT = 10_000
+_MOST_EP_COEFFICIENTS = 500
+_WIDEST_POSTERIOR = 6000
+_TOLERANCE = 1e-9
+_WAYS = {
+    "ep": "expectation propagation",
+    "corrected": "the Laplace approximation with a corrected mean",
+    "laplace": "the Laplace approximation",
+    "mode": "its mode alone",
+}
+
+
+@dataclass(frozen=True)
+class BayesLogistic(Method[LogisticFit]):
+    prior: Prior | None
+    method: str
+    predictive: str
+
+    def centres_powers(self, layout: Layout) -> bool:
+        return self.prior is None or not names_a_power(self.prior, layout)
+
+    def describe(self, fit: LogisticFit, layout: Layout) -> list[str]:
+        default = "Prior: the default, sd 2.5 on the slopes of standardised columns."
+        prior = stated_sentence(self.prior) if self.prior else default
+        return [
+            odds_sentence(fit, layout),
+            prior,
+            f"The posterior is given by {_WAYS[fit.method]}.",
+        ]
+
+    def check(
+        self, fit: LogisticFit, source: Source, draws: int, seed: int | None
+    ) -> PosteriorCheck:
+        return check_posterior(class_family(len(fit.coding)), fit, source, draws, seed)
+
+    def fit(
+        self, source: Source, previous: LogisticFit | None = None, *, partial: bool = False
+    ) -> LogisticFit:
+        """With `partial`, more rows will follow, so these needn't hold every class."""
+        layout, source = source.layout, source.kept()
+        n_scores, tally = len(layout.outcomes) - 1, Tally.of(source)
+        if previous is None and not (partial and n_scores):
+            require_two_classes(source, tally)
+        self._check_classes(n_scores + 1)
+        if previous is None and n_scores * (layout.n_slopes + 1) > _WIDEST_POSTERIOR:
+            return self._mode_only(source, tally)
+        moments = summarise(source.map(without_response))
+        if previous is None:
+            centre = moments.mean * layout.intercept
+            first = prior = self._first_prior(moments, layout, centre)
+        else:
+            centre = previous.centre
+            first, prior = _carry_forward(previous, moments, layout)
+        spread = np.hypot(moments.sd, moments.mean - centre)
+        shift = needed_shift(centre, spread, everything=not source.sparse)
+        family = class_family(n_scores + 1)
+        likelihood = Likelihood(family, layout.names, centre, shift)
+        objective = Objective(
+            source, likelihood, prior.root, np.ones(prior.root.shape[1]), prior.mean
+        )
+
+        point, history, tol = np.zeros(prior.root.shape[1]), History(), _TOLERANCE
+        if (sample := draw_sample(source, tally)) is not None:
+            none = np.zeros_like(point)  # the prior already steadies the sample
+            point, tol = sampled_start(objective, point, sample, none, tally, history, tol, 200)
+        method = self._choose_method(tally, len(point))
+        # Expectation propagation only needs to start within about an sd of the mode.
+        tol = 1 / math.sqrt(1 + tally.weights.sum()) if method == "ep" else tol
+        mode = newton(objective, point, history, tol, 200)
+        point, factor, evidence = _laplace(mode)
+        notices = history.notices(mode.converged)
+        if method == "ep":
+            settled = propagate(family, source, centre, prior, point, factor)
+            if settled is None:
+                point, factor, evidence = _laplace(
+                    newton(objective, point, history, _TOLERANCE, 200)
+                )
+                text = 'Expectation propagation did not settle, so method="corrected" was used.'
+                method, notices = "corrected", [*notices, Notice("convergence", text)]
+            else:
+                point, factor, evidence = settled
+        inverse = invert(factor)
+        if method == "corrected":
+            point = corrected_mean(objective, point, inverse)
+
+        weights, n_rows = tally.weights, int(tally.rows.sum())
+        if previous is not None:
+            notices += _order_notices(previous.class_weights, weights)
+            weights, n_rows = weights + previous.class_weights, n_rows + previous.n_rows
+            evidence += previous.stats["log_evidence"]
+        if weights.sum() < min(n_rows, 3):
+            text = (
+                f"Weights are counts, and these total {counted(weights.sum(), 'row')}, so the "
+                "posterior is little more than the prior."
+            )
+            notices.append(Notice("data", text))
+        return LogisticFit(
+            centre,
+            family.coding,
+            objective.coefficients(point),
+            objective.push(inverse),
+            weights,
+            {"log_evidence": float(evidence), "n_iter": history.n_iter},
+            history,
+            mode.converged,
+            method,
+            self.predictive,
+            prior=first,
+            n_rows=n_rows,
+            weight=float(weights.sum()),
+            notices=tuple(notices),
+        )
+
+    def _check_classes(self, n_classes: int) -> None:
+        if n_classes == 2:
+            return
+        for name, value in (("method", "ep"), ("predictive", "probit")):
+            if getattr(self, name) == value:
+                raise InputError(f'{name}="{value}" is for two classes, and there are {n_classes}.')
+        if self.prior is not None and self.prior.mean.any():
+            raise InputError(
+                "With more than two classes, a prior is on the difference between any two of "
+                "them, so its mean must be 0."
+            )
+
+    def _choose_method(self, tally: Tally, size: int) -> str:
+        if self.method != "auto":
+            return self.method
+        small = tally.weights.sum() <= _MOST_EP_WEIGHT and size <= _MOST_EP_COEFFICIENTS
+        return "ep" if len(tally.weights) == 2 and small else "corrected"
+
+    def _first_prior(self, moments: Moments, layout: Layout, centre: Vector) -> Normal:
+        slopes, lead = SLOPE_SD * as_matrix(unit_root(moments, layout)), int(layout.intercept)
+        root = np.zeros((len(slopes) + 1, slopes.shape[1] + lead))
+        root[0, :lead], root[1:, lead:] = INTERCEPT_SD, slopes
+        mean = np.zeros(len(root))
+        if self.prior is not None:
+            mean, root, _ = with_stated(self.prior, layout, centre, root)
+        if root.shape[1] > len(root):
+            root = triangularise(root.T).T
+            root = root[:, root.any(axis=0)]
+        n_scores = len(layout.outcomes) - 1
+        return Normal(np.tile(mean, n_scores), for_each_score(root, n_scores))
+
+    def _mode_only(self, source: Source, tally: Tally) -> LogisticFit:
+        layout, n_scores = source.layout, len(tally.rows) - 1
+        why = too_wide(n_scores * (layout.n_slopes + 1))
+        if self.prior is not None or layout.priors is not None:
+            raise InputError(
+                "With a Prior, categories or powers, this model takes at most "
+                f"{_WIDEST_POSTERIOR:,} coefficients. Use penalised logistic regression."
+            )
+        mean, sd = column_moments(source)
+        centre = mean * layout.intercept
+        shift = needed_shift(centre, sd, everything=not source.sparse)
+        family = class_family(n_scores + 1)
+        likelihood = Likelihood(family, layout.names, centre, shift)
+        precision = np.append(layout.intercept / INTERCEPT_SD**2, (sd / SLOPE_SD) ** 2)
+        free = np.flatnonzero(np.tile(precision, n_scores))
+        objective = Objective(source, likelihood, free, np.tile(precision, n_scores)[free])
+        squares = np.tile(np.append(1.0, sd**2), n_scores)[free] * tally.weights.sum()
+        history, start = History(), np.zeros(len(free))
+        mode = scaled_descent(
+            objective, start, history, _TOLERANCE, 10_000, squares=squares, memory=15
+        )
+        notice = Notice("data", why + " Probabilities are those at the posterior mode.")
+        return LogisticFit(
+            centre,
+            family.coding,
+            objective.coefficients(mode.point),
+            None,
+            tally.weights,
+            {"log_evidence": math.nan, "n_iter": history.n_iter},
+            history,
+            mode.converged,
+            "mode",
+            n_rows=int(tally.rows.sum()),
+            weight=float(tally.weights.sum()),
+            notices=(notice, *history.notices(mode.converged)),
+            no_intervals=why,
+        )
+
+
+def _order_notices(before: Vector, now: Vector) -> list[Notice]:
+    """A batch that lacks a class leaves a skewed posterior, which a Gaussian can't carry on."""
+    batches = np.array([before, now])
+    expected = np.outer(batches.sum(axis=1), batches.sum(axis=0)) / batches.sum()
+    if not (expected[batches == 0] >= 10).any():
+        return []
+    text = (
+        "The rows seem to come sorted by class, so this update may be far from a fit to all of "
+        "them. Refit, or shuffle the rows."
+    )
+    return [Notice("data", text)]
+
+
+def _laplace(mode: Optimum) -> tuple[Vector, Matrix, float]:
+    assert mode.factor is not None
+    return mode.point, mode.factor, -mode.found.value - log_determinant(mode.factor) / 2
+
+
+def _carry_forward(
+    previous: LogisticFit, moments: Moments, layout: Layout
+) -> tuple[Normal, Normal]:
+    """The first prior, and the posterior as the next one.
+
+    A column that was constant until now has had no prior, so it gets its default here.
+    """
+    root, first = previous.require_root(), previous.prior
+    assert first is not None
+    spread = np.hypot(moments.sd, moments.mean - previous.centre)
+    asleep = column_norms(root[1 : layout.n_slopes + 1].T) == 0
+    waking = np.append(0.0, asleep * (spread > 1e-14 * np.abs(previous.centre)) / or_one(spread))
+    added = for_each_score(SLOPE_SD * as_matrix(waking), len(previous.centred))
+    return (
+        Normal(first.mean, np.hstack([first.root, added])),
+        Normal(previous.centred.ravel(), np.hstack([root, added])),
+    )

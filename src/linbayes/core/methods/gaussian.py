@@ -1,0 +1,286 @@
+"""From one summary for each class to a Gaussian classifier."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any, Self
+
+import numpy as np
+
+from linbayes.core.common.notices import Notice
+from linbayes.core.decision.loss import class_priors
+from linbayes.core.fits.densities import STRUCTURES, GaussianFit, Student, Tails
+from linbayes.core.linalg.arrays import Matrix, Vector, column_norms, dense, finite_array
+from linbayes.core.linalg.factor import triangularise
+from linbayes.core.linalg.span import varies
+from linbayes.core.methods.method import Method
+from linbayes.core.priors.stated import covariance_factor
+from linbayes.core.solvers.covariance import (
+    COMPARED,
+    Scatter,
+    compare_structures,
+    ledoit_wolf,
+    scatters,
+    shrink,
+)
+from linbayes.core.summaries.blocks import Block, Source
+from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.moments import (
+    Groups,
+    Moments,
+    merge_groups,
+    summarise_groups,
+    without_response,
+)
+from linbayes.errors import InputError, counted, listing, quoted
+
+_MOST_CELLS = 2e8
+
+
+@dataclass(frozen=True)
+class GaussianClasses(Method[GaussianFit]):
+    covariance: str
+    priors: object  # anything that `class_priors` reads
+    shrinkage: float | str | None
+    ddof: float
+    predictive: str
+
+    def for_classes(self, classes: Sequence[str]) -> Self:
+        listed = None if self.priors is None else class_priors(self.priors, classes).tolist()
+        return replace(self, priors=listed)
+
+    def describe(self, fit: GaussianFit, layout: Layout) -> list[str]:
+        chosen = self.covariance == "auto" and bool(fit.groups)
+        return [STRUCTURES[fit.covariance] + " BIC chose this." * chosen]
+
+    def fit(
+        self, source: Source, previous: GaussianFit | None = None, *, partial: bool = False
+    ) -> GaussianFit:
+        """With `partial`, more rows will follow, so these needn't hold every class."""
+        layout, n_classes = source.layout, len(source.layout.outcomes)
+        _check_size(layout)
+        stated = None if self.priors is None else class_priors(self.priors, layout.outcomes)
+        if previous is not None and not previous.groups:
+            raise InputError("A classifier made from known parameters can't be updated.")
+        source = source.kept() if self.shrinkage == "auto" else source
+        groups = summarise_groups(source, n_classes, _class_of, _features)
+        if previous is not None:
+            groups = merge_groups(previous.groups, groups)
+        tails = _tails(source, groups, previous) if self.shrinkage == "auto" else ()
+        present = [at for at, group in enumerate(groups) if group]
+        if len(present) < 2 and not (partial and n_classes > 1):
+            raise InputError(
+                f"The response has only one class, {quoted(layout.outcomes[present[0]])}, among "
+                "the rows used. A classifier needs at least two."
+            )
+        seen = [group for group in groups if group]
+        found = {
+            name: scatters(seen, name)
+            for name in dict.fromkeys([*COMPARED, self.covariance])
+            if name != "auto"
+        }
+        stats = compare_structures(seen, found)
+        covariance = self.covariance
+        if covariance == "auto":
+            covariance = min(
+                COMPARED, key=lambda name: np.nan_to_num(stats[f"bic_{name}"], nan=np.inf)
+            )
+        parts = found[covariance]
+        names = (
+            [layout.outcomes[at] for at in present]
+            if covariance in ("full", "diagonal")
+            else [None]
+        )
+        estimated = self._factors(parts, seen, [tail for tail in tails if tail], covariance)
+        factors, notices = self._mend(estimated, seen, names, layout)
+        # A class with no rows yet borrows the first class's shape; its probability is zero.
+        slots = [present.index(at) if at in present else 0 for at in range(n_classes)]
+        weights = np.array([group.weight if group else 0.0 for group in groups])
+        if weights.sum() <= len(seen) < sum(group.n_rows for group in seen):
+            text = (
+                f"Weights are counts, and these total {counted(weights.sum(), 'row')}: "
+                "too few for inference."
+            )
+            notices.append(Notice("data", text))
+        return GaussianFit(
+            covariance,
+            np.stack([seen[slot].mean for slot in slots]),
+            np.stack([factors[slot] for slot in slots] if names[0] is not None else factors),
+            weights / weights.sum() if stated is None else stated,
+            self._student(covariance, parts, seen, slots) if self.predictive == "student" else None,
+            groups,
+            tails,
+            {
+                "log_likelihood": stats[f"log_likelihood_{covariance}"],
+                "bic": stats[f"bic_{covariance}"],
+                **{name: value for name, value in stats.items() if name.startswith(("bic", "box"))},
+            },
+            n_rows=sum(group.n_rows for group in seen),
+            weight=float(weights.sum()),
+            notices=tuple(notices),
+            classical=True,
+        )
+
+    def _divisor(self, part: Scatter) -> float:
+        divisor = part.weight - self.ddof * part.n_means
+        if divisor <= 0:
+            raise InputError(
+                f"ddof={self.ddof:g} leaves no degrees of freedom in a class of "
+                f"{counted(part.weight / part.n_means, 'row')}. Weights are counts."
+            )
+        return divisor
+
+    def _factors(
+        self, parts: list[Scatter], seen: list[Moments], tails: list[Tails], covariance: str
+    ) -> list[Scatter]:
+        """The scatters after the shrinkage that was asked for."""
+        if self.shrinkage == "auto" and covariance in ("full", "shared"):
+            roots = [
+                shrink(group.factor, ledoit_wolf(group, tail), column_norms(group.factor))
+                for group, tail in zip(seen, tails, strict=True)
+            ]
+            roots = roots if covariance == "full" else [triangularise(*roots)]
+        elif self.shrinkage and not isinstance(self.shrinkage, str):
+            averages = [
+                np.full(len(p.offset), np.sqrt(np.mean(column_norms(p.root) ** 2))) for p in parts
+            ]
+            roots = [
+                shrink(p.root, self.shrinkage, sd) for p, sd in zip(parts, averages, strict=True)
+            ]
+        else:
+            return parts
+        return [replace(part, root=root) for part, root in zip(parts, roots, strict=True)]
+
+    def _mend(
+        self,
+        estimated: list[Scatter],
+        seen: list[Moments],
+        names: list[Any],
+        layout: Layout,
+    ) -> tuple[list[Matrix], list[Notice]]:
+        """Covariance factors, with singular ones shrunk towards the pooled variances."""
+        factors = [part.root / math.sqrt(self._divisor(part)) for part in estimated]
+        if not any(part.singular_columns.any() for part in estimated):
+            return factors, []
+        target, idle = _shrinkage_target(seen)
+        notices, columns = [], np.array(layout.names)
+        for at, (part, name) in enumerate(zip(estimated, names, strict=True)):
+            singular = part.singular_columns
+            whose = (
+                "The shared covariance"
+                if name is None
+                else f"The covariance of class {quoted(name)}"
+            )
+            fault = (
+                f"{whose} ({counted(part.weight, 'row')}) is singular: "
+                f"{listing(columns[singular])} {'is' if singular.sum() == 1 else 'are'} constant "
+                f"or dependent within {'each class' if name is None else 'it'}."
+            )
+            if singular.any() and not self.shrinkage:
+                raise InputError(f'{fault} Drop a column, or use shrinkage="if-singular".')
+            factor = factors[at] * ~idle
+            if (singular & ~idle).any():
+                amount = len(columns) / (len(columns) + part.weight)
+                factor = shrink(factor, amount, target * ~idle)
+                notices.append(Notice("rank", f"{fault} It was shrunk by {amount:.2g}."))
+            factors[at] = triangularise(factor, np.diag(target * idle))
+        if idle.any():
+            text = (
+                "Constant in every row, and so of no use to the classifier: "
+                f"{listing(columns[idle])}."
+            )
+            notices.append(Notice("rank", text))
+        return factors, notices
+
+    def _student(
+        self, covariance: str, parts: list[Scatter], seen: list[Moments], slots: list[int]
+    ) -> Student:
+        """Under flat priors on the means and Jeffreys's on the covariances."""
+        size, dofs, stretches = len(seen[0].mean), [], []
+        for slot in slots:
+            part = parts[slot if len(parts) > 1 else 0]
+            free = part.weight - part.n_means
+            dof = max(free if covariance in ("diagonal", "spherical") else free - size + 1, 1.0)
+            stretches.append((1 + 1 / seen[slot].weight) * self._divisor(part) / dof)
+            dofs.append(dof * size if covariance == "spherical" else dof)
+        return Student(np.array(dofs), np.array(stretches))
+
+
+def _check_size(layout: Layout) -> None:
+    if not layout.intercept:
+        raise InputError("A Gaussian classifier has no intercept to remove.")
+    if not layout.n_slopes:
+        raise InputError("A Gaussian classifier needs at least one predictor.")
+    if len(layout.outcomes) * layout.n_slopes**2 > _MOST_CELLS:
+        raise InputError(
+            f"A Gaussian classifier takes at most {_MOST_CELLS:,.0f} for classes x columns², and "
+            f"there are {layout.n_slopes:,} columns. Use penalised logistic regression."
+        )
+
+
+def _class_of(block: Block) -> Any:
+    return block.y
+
+
+def _features(block: Block, group: int) -> Block:
+    return without_response(block)
+
+
+def _shrinkage_target(seen: list[Moments]) -> tuple[Vector, Any]:
+    """The sd within classes, else between them; and the columns that have neither."""
+    pooled, whole = scatters(seen, "shared")[0], reduce(Moments.merge, seen)
+    idle = ~varies(whole.factor, pooled.offset)
+    within = column_norms(pooled.root) / math.sqrt(whole.weight)
+    target = np.where(varies(pooled.root, pooled.offset), within, whole.sd)
+    return np.where(idle, np.maximum(np.abs(whole.mean), 1.0), target), idle
+
+
+def _tails(
+    source: Source, groups: Groups, previous: GaussianFit | None
+) -> tuple[Tails | None, ...]:
+    earlier = previous.tails if previous else (None,) * len(groups)
+    if len(earlier) != len(groups):
+        raise InputError('shrinkage="auto" must be set from the first rows on.')
+    origins = [
+        tail.origin if tail else group.mean if group else np.zeros(0)
+        for tail, group in zip(earlier, groups, strict=True)
+    ]
+
+    def with_squares(block: Block, group: int) -> Block:
+        gap = dense(block.read()) - origins[group]
+        return Block(gap, gap**2, block.weight)
+
+    found = summarise_groups(source, len(groups), _class_of, with_squares)
+    merged = merge_groups(tuple(tail.moments if tail else None for tail in earlier), found)
+    return tuple(Tails(origin, m) if m else None for origin, m in zip(origins, merged, strict=True))
+
+
+def from_parameters(means: Any, covariances: Any, priors: Any, classes: Any) -> GaussianFit:
+    """Means of shape (classes, p), or (classes,); one covariance for each class, or one for all."""
+    centres = finite_array("means", means)
+    spreads = finite_array("covariances", covariances)
+    centres = centres[:, None] if centres.ndim == 1 else centres
+    if centres.ndim != 2 or len(centres) < 2 or not centres.size:
+        raise InputError("means must hold one row for each of at least two classes.")
+    n_classes, size = centres.shape
+    labels = list(range(n_classes) if classes is None else classes)
+    if len(labels) != n_classes or len(set(labels)) != n_classes:
+        raise InputError(f"classes must be {n_classes} distinct labels, one for each mean.")
+    if size == 1 and spreads.size in (1, n_classes):
+        spreads = spreads.reshape(-1, 1, 1)
+    elif spreads.ndim < 3:
+        spreads = (spreads * np.eye(size) if spreads.ndim == 0 else spreads)[None]
+    if len(spreads) not in (1, n_classes):
+        raise InputError(f"covariances must be one matrix, or {n_classes}: one for each class.")
+    names = [f"The covariance of class {quoted(label)}" for label in labels]
+    names = names if len(spreads) > 1 else ["The covariance"]
+    factors = np.stack(
+        [covariance_factor(*pair, size) for pair in zip(names, spreads, strict=True)]
+    )
+    shared = bool((factors == factors[0]).all())
+    shares = np.full(n_classes, 1 / n_classes) if priors is None else class_priors(priors, labels)
+    covariance, factors = ("shared", factors[:1]) if shared else ("full", factors)
+    return GaussianFit(covariance, centres, factors, shares, n_rows=0, weight=0.0, classical=True)

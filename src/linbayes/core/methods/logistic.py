@@ -1,0 +1,352 @@
+"""Logistic regression by maximum likelihood, plain or with an L2, L1 or elastic-net penalty."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import chdtrc, xlogy
+
+from linbayes.core.common.notices import Notice, dependent_columns
+from linbayes.core.families.binomial import Binomial
+from linbayes.core.families.softmax import Softmax, class_family
+from linbayes.core.fits.history import History
+from linbayes.core.fits.logistic import LogisticFit, too_wide
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector, column_norms, row_squares
+from linbayes.core.linalg.factor import invert, singular_decomposition
+from linbayes.core.linalg.span import OUTSIDE
+from linbayes.core.methods.method import Method
+from linbayes.core.posterior.scores import for_each_score
+from linbayes.core.solvers.l1 import minimise_l1
+from linbayes.core.solvers.likelihood import Likelihood, needed_shift
+from linbayes.core.solvers.newton import Optimum, newton, scaled_descent
+from linbayes.core.solvers.objective import Objective
+from linbayes.core.solvers.problem import Problem
+from linbayes.core.solvers.separation import reject_separation, typical_sizes
+from linbayes.core.solvers.start import Tally, draw_sample, sampled_start
+from linbayes.core.summaries.blocks import Source
+from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.moments import MAX_COLUMNS, column_moments, summarise, without_response
+from linbayes.errors import InputError, counted, quoted
+
+_WIDEST_PENALISED_HESSIAN = 2000
+_ILL_CONDITIONED = 300.0
+_USUAL_STEPS = 14  # Newton steps; a fit that needs more is checked for separation
+
+
+def odds_sentence(fit: LogisticFit, layout: Layout) -> str:
+    first, second, *_ = map(quoted, layout.outcomes)
+    if len(layout.outcomes) == 2:
+        return f"The event is {second}: coefficients are log odds of {second} against {first}."
+    if len(fit.centred) == len(layout.outcomes):
+        return "Coefficients are each class's own score."
+    return f"Coefficients are log odds of each class against {first}."
+
+
+def require_two_classes(source: Source, tally: Tally) -> None:
+    present = np.flatnonzero(tally.weights)
+    if len(present) < 2:
+        raise InputError(
+            f"The response has only one class, {quoted(source.layout.outcomes[present[0]])}, "
+            "among the rows used. A classifier needs at least two."
+        )
+
+
+@dataclass(frozen=True)
+class _Setup:
+    objective: Objective
+    squares: Vector  # of the column behind each coordinate
+    design: Problem | None = None
+
+
+@dataclass(frozen=True)
+class Logistic(Method[LogisticFit]):
+    C: float
+    l1_ratio: float
+    solver: str
+    tol: float
+    max_iter: int | None
+
+    def __post_init__(self) -> None:
+        if self.l1_ratio and not self.penalised:
+            raise InputError(
+                "l1_ratio divides a penalty between L1 and L2, so it needs a finite C."
+            )
+        if self.l1_ratio and self.solver == "gd":
+            raise InputError('An L1 penalty has no gradient at zero. Use solver="auto".')
+
+    @property
+    def penalised(self) -> bool:
+        return math.isfinite(self.C)
+
+    def centres_powers(self, layout: Layout) -> bool:
+        return not self.penalised
+
+    def describe(self, fit: LogisticFit, layout: Layout) -> list[str]:
+        name = {0.0: "L2", 1.0: "L1"}.get(
+            self.l1_ratio, f"elastic net, l1_ratio = {self.l1_ratio:g}"
+        )
+        penalty = f"{name}, C = {self.C:g}" if self.penalised else "none (maximum likelihood)"
+        ending = "Converged" if fit.converged else "Did not converge"
+        steps = counted(fit.stats["n_iter"], "iteration")
+        return [odds_sentence(fit, layout), f"Penalty: {penalty}. {ending} in {steps}."]
+
+    def fit(self, source: Source, previous: LogisticFit | None = None) -> LogisticFit:
+        if previous is not None:
+            raise InputError(
+                "A logistic fit keeps no summary of its rows, so it can't be updated. Refit on "
+                'all the rows, or use model="bayes-logistic".'
+            )
+        source = source.kept()
+        tally, history = Tally.of(source), History()
+        require_two_classes(source, tally)
+        size = (len(tally.rows) - 1) * (source.layout.n_slopes + 1)
+        widest = MAX_COLUMNS
+        if self.penalised and self.solver != "newton":
+            widest = _WIDEST_PENALISED_HESSIAN
+        if self.l1_ratio:
+            return self._fit_l1(source, tally)
+        if size > widest:
+            setup = self._plain_setup(source, tally, *column_moments(source))
+            optimum = self._descend(setup, tally, history, memory=15)
+            if not self.penalised:
+                reject_separation(source, setup.objective.likelihood.shift)
+            return self._result(setup, tally, optimum, history, too_wide(size))
+        sample = draw_sample(source, tally) if self.solver == "auto" else None
+        setup = self._factored_setup(source, sample, tally)
+        return self._result(setup, tally, self._solve(setup, sample, tally, history), history)
+
+    def _family(self, tally: Tally) -> Binomial | Softmax:
+        # An L1 penalty on class scores changes under rotation, so each class keeps its own.
+        own = self.l1_ratio and len(tally.rows) > 2
+        return Softmax(np.eye(len(tally.rows))) if own else class_family(len(tally.rows))
+
+    def _plain_setup(
+        self,
+        source: Source,
+        tally: Tally,
+        mean: Vector,
+        sd: Vector,
+        rotation: Matrix | None = None,
+        *,
+        exact: bool = False,
+    ) -> _Setup:
+        layout, family = source.layout, self._family(tally)
+        centre = mean * layout.intercept
+        if exact:  # one wild value drags the mean far from the rows that the curvature rests on
+            centre = np.where(np.abs(centre) > sd, centre, 0.0)
+        shift = centre
+        if rotation is None:
+            shift = needed_shift(centre, sd, everything=not source.sparse)
+        likelihood = Likelihood(family, layout.names, centre, shift, rotation)
+        n_scores, size = likelihood.shape
+        ridge = (1 - self.l1_ratio) / self.C * float(np.sum(family.coding[:, 0] ** 2))
+        precision = np.tile(np.append(0.0, np.full(size - 1, ridge)), n_scores)
+        spread = np.hypot(sd, mean - centre) if rotation is None else np.ones(size - 1)
+        squares = np.tile(np.append(1.0, spread**2), n_scores) * tally.weights.sum()
+        free = np.flatnonzero(np.tile(np.append(layout.intercept, spread > 0), n_scores))
+        return _Setup(Objective(source, likelihood, free, precision[free]), squares[free])
+
+    def _factored_setup(self, source: Source, sample: Source | None, tally: Tally) -> _Setup:
+        """Coordinates in which the Hessian is accurate. A sample can show that any will do."""
+
+        # Rotating rows keeps the Hessian's last digits, but doubles the time on large data.
+        tolerated = _ILL_CONDITIONED * (1 if sample is None else 10)
+
+        def design_of(rows: Source) -> Problem:
+            return Problem(summarise(rows.map(without_response)), source.layout)
+
+        def is_plain(design: Problem) -> bool:
+            return design.span.directions is None and design.span.condition < tolerated
+
+        design = design_of(sample or source)
+        if sample is not None and not is_plain(design):
+            design = design_of(source)
+        mean, sd, root = design.moments.mean, design.moments.sd, design.root
+        if is_plain(design) or (self.penalised and (source.sparse or len(root) < len(sd))):
+            return replace(
+                self._plain_setup(source, tally, mean, sd, exact=self.solver != "gd"), design=design
+            )
+        size = math.sqrt(design.moments.weight)
+        rotation = singular_decomposition(root)[2] if self.penalised else design.span.basis * size
+        setup = self._plain_setup(source, tally, mean, sd, rotation)
+        objective, n_scores = setup.objective, len(tally.rows) - 1
+        if source.sparse:  # rotating the rows would fill them in
+            plain = self._plain_setup(source, tally, mean, sd).objective.likelihood
+            chart = for_each_score(_with_intercept(rotation), n_scores)
+            objective = Objective(source, plain, objective.pull(chart.T).T, objective.precision)
+        squares = np.tile(np.append(size, column_norms(root @ rotation)) ** 2, n_scores)
+        return _Setup(objective, setup.objective.pull(squares), design)
+
+    def _start(self, objective: Objective, tally: Tally) -> Vector:
+        """The best fit with no slopes."""
+        coefficients, coding = np.zeros(objective.likelihood.shape), self._family(tally).coding
+        log_weights = np.log(tally.weights)
+        if len(coding) == 2:
+            coefficients[0, 0] = log_weights[1] - log_weights[0]
+        else:
+            coefficients[:, 0] = (
+                (log_weights - log_weights.mean()) @ coding / column_norms(coding) ** 2
+            )
+        return objective.pull(coefficients.ravel())
+
+    def _descend(self, setup: _Setup, tally: Tally, history: History, memory: int) -> Optimum:
+        return scaled_descent(
+            setup.objective,
+            self._start(setup.objective, tally),
+            history,
+            self.tol,
+            self.max_iter or 10_000,
+            squares=setup.squares,
+            memory=0 if self.solver == "gd" else memory,
+        )
+
+    def _solve(
+        self, setup: _Setup, sample: Source | None, tally: Tally, history: History
+    ) -> Optimum:
+        objective, steps = setup.objective, self.max_iter or 200
+        point, tol = self._start(objective, tally), self.tol
+        if self.solver == "gd":
+            # Its own measure of progress is rough, so the true decrement has the last word.
+            point, steps = self._descend(setup, tally, history, memory=0).point, 0
+            history.objective.pop(), history.decrement.pop()
+            tol = max(tol, min(1e3 * tol, 1e-4))
+        elif sample is not None:
+            point, tol = sampled_start(
+                objective, point, sample, setup.squares, tally, history, tol, steps
+            )
+            steps -= len(history.objective)
+        first = steps if self.penalised else min(steps, _USUAL_STEPS)
+        optimum = newton(objective, point, history, tol, first)
+        if self.penalised or _clearly_finite(optimum, setup, tally, history):
+            return optimum
+        reject_separation(objective.source, objective.likelihood.shift)
+        if optimum.converged or steps <= first:
+            return optimum
+        return newton(objective, optimum.point, history, tol, steps - first)
+
+    def _fit_l1(self, source: Source, tally: Tally) -> LogisticFit:
+        setup = self._plain_setup(source, tally, *column_moments(source), exact=True)
+        objective, likelihood = setup.objective, setup.objective.likelihood
+        typical = np.append(1.0, typical_sizes(source, likelihood.shift))
+        squares = objective.pull(np.tile(typical**2, likelihood.shape[0])) * tally.weights.sum()
+        is_slope = objective.chart % objective.likelihood.shape[1] > 0
+        found = minimise_l1(
+            objective,
+            np.where(is_slope, self.l1_ratio / self.C, 0.0),
+            self._start(objective, tally),
+            np.sqrt(np.minimum(setup.squares, 100 * squares) * tally.weights.min()),
+            tol=self.tol / 10,
+            max_iter=self.max_iter or 200,
+        )
+        optimum = Optimum(found.point, objective.at(found.point), None, found.converged)
+        why = 'An L1 penalty gives point estimates only. For intervals, use model="bayes-logistic".'
+        fit = self._result(setup, tally, optimum, History(found.objectives, found.violations), why)
+        if len(fit.centred) > 1:
+            fit.centred[:, 0] -= (fit.centred[:, 0] - fit.centred[:, 1:] @ fit.centre).mean()
+        return fit
+
+    def _result(
+        self,
+        setup: _Setup,
+        tally: Tally,
+        optimum: Optimum,
+        history: History,
+        no_intervals: str | None = None,
+    ) -> LogisticFit:
+        objective, likelihood = setup.objective, setup.objective.likelihood
+        centred = objective.coefficients(optimum.point)
+        root = None if optimum.factor is None else objective.push(invert(optimum.factor))
+        if likelihood.rotation is not None:
+            back = _with_intercept(likelihood.rotation)
+            centred = centred @ back.T
+            root = None if root is None else for_each_score(back, len(centred)) @ root
+        notices = history.notices(optimum.converged)
+        layout, unknown = objective.source.layout, np.zeros(0, np.intp)
+        if not self.penalised and setup.design and setup.design.span.directions is not None:
+            unknown = _undetermined(setup.design)
+            notices.append(dependent_columns(np.array(layout.names)[setup.design.span.dependent]))
+        constant = setup.design.spans_constant if setup.design else layout.intercept
+        weight, n_rows = float(tally.weights.sum()), int(tally.rows.sum())
+        if not self.penalised and weight <= len(optimum.point) and weight < n_rows:
+            root = None
+            no_intervals = (
+                f"Weights are counts, and these total {counted(weight, 'row')}: too few for "
+                "inference. Scale them to add up to the number of observations."
+            )
+            notices.append(Notice("data", no_intervals))
+        return LogisticFit(
+            likelihood.centre,
+            self._family(tally).coding,
+            centred,
+            root,
+            tally.weights,
+            self._statistics(optimum, tally, constant) | {"n_iter": history.n_iter},
+            history,
+            optimum.converged,
+            "penalised likelihood" if self.penalised else "maximum likelihood",
+            unknown=unknown,
+            n_rows=n_rows,
+            weight=weight,
+            notices=tuple(notices),
+            no_intervals=no_intervals,
+            classical=True,
+        )
+
+    def _statistics(self, optimum: Optimum, tally: Tally, intercept: bool) -> dict[str, float]:
+        weight, n_classes = float(tally.weights.sum()), len(tally.weights)
+        log_likelihood = -optimum.found.loss
+        shares = tally.weights / weight if intercept else np.full(n_classes, 1 / n_classes)
+        null = float(xlogy(tally.weights, shares).sum())
+        # Counting parameters means nothing once a penalty holds them back.
+        size = math.nan if self.penalised else len(optimum.point)
+        dof = size - intercept * (n_classes - 1)
+        statistic = max(2 * (log_likelihood - null), 0.0) if dof > 0 else math.nan
+        return {
+            "log_likelihood": log_likelihood,
+            "null_log_likelihood": null,
+            "pseudo_r_squared": 1 - log_likelihood / null,
+            "lr_statistic": statistic,
+            "lr_df": dof,
+            "lr_p_value": float(chdtrc(dof, statistic)),
+            "aic": 2 * size - 2 * log_likelihood,
+            "bic": math.log(weight) * size - 2 * log_likelihood,
+        }
+
+
+def _with_intercept(rotation: Matrix) -> Matrix:
+    padded = np.pad(rotation, ((1, 0), (1, 0)))
+    padded[0, 0] = 1.0
+    return padded
+
+
+def _clearly_finite(optimum: Optimum, setup: _Setup, tally: Tally, history: History) -> bool:
+    """Under separation, some row's score has a variance of at least 1 / (g·H⁻¹g)."""
+    if not optimum.converged or optimum.factor is None or setup.design is None:
+        return False
+    likelihood, weight = setup.objective.likelihood, tally.weights.sum()
+    rows = (
+        setup.design.root
+        if likelihood.rotation is None
+        else setup.design.root @ likelihood.rotation
+    )
+    root = setup.objective.push(invert(optimum.factor)).reshape(*likelihood.shape, -1)
+    # Summed over the rows. Separation leaves at least 1e13, even where rounding hides the rest.
+    variance = float(weight * np.sum(root[:, 0] ** 2) + np.sum((rows @ root[:, 1:]) ** 2))
+    gain = history.decrement[-1] ** 2 * optimum.found.value
+    return variance < 1e8 and variance * gain < 1e-3 * weight / tally.rows.sum()
+
+
+def _undetermined(design: Problem) -> Indices:
+    """The places of the raw coefficients that change along a direction the rows don't span."""
+    span = design.span
+    assert span.directions is not None
+    positions, rows = design.layout.mixed_rows(design.centre)
+    scaled = rows[:, 1:] * (math.sqrt(design.moments.weight) / span.scale)
+    whole = row_squares(scaled)
+    loose = np.append(False, span.dependent)
+    loose[positions] = whole - row_squares(scaled @ span.directions) > OUTSIDE * (
+        whole + rows[:, 0] ** 2
+    )
+    return np.flatnonzero(loose)

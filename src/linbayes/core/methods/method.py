@@ -1,0 +1,96 @@
+"""The `Method` protocol: a way of fitting, with its options. The registry checks and sets them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Self, TypeVar
+
+from linbayes.core.fits.fit import Fit
+from linbayes.core.fits.regression import PenaltyPath, RegressionFit
+from linbayes.core.inference.importance import PosteriorCheck
+from linbayes.core.inference.leave_one_out import with_leave_one_out
+from linbayes.core.linalg.arrays import Vector
+from linbayes.core.solvers.problem import Problem
+from linbayes.core.summaries.blocks import Source
+from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.moments import summarise
+from linbayes.errors import InputError, listing
+
+F = TypeVar("F", bound=Fit)
+
+
+@dataclass(frozen=True)
+class Method(ABC, Generic[F]):
+    """What a method can't do it leaves to the methods here, which say why."""
+
+    name: str
+
+    @abstractmethod
+    def fit(self, source: Source, previous: F | None = None) -> F:
+        """With `previous`, the fit that has also seen these rows."""
+
+    def run(self, source: Source, previous: F | None = None, *, loo: bool = False, **how: Any) -> F:
+        with source.blas_threads():
+            fit = self.fit(source, previous, **how)
+            return self.leave_one_out(fit, source) if loo else fit
+
+    def describe(self, fit: F, layout: Layout) -> list[str]:
+        """The penalty, the prior and whatever else a summary should say in words."""
+        return []
+
+    def for_classes(self, classes: Sequence[str]) -> Self:
+        """With its options in a form that needs no labels, which a model file can hold."""
+        return self
+
+    def rereads(self) -> bool:
+        """Whether the caller should keep blocks that are costly to make, for a further pass."""
+        return False
+
+    def centres_powers(self, layout: Layout) -> bool:
+        """Whether the fit is the same in centred powers as in raw ones."""
+        return False
+
+    def leave_one_out(self, fit: F, source: Source) -> F:
+        raise InputError("Exact leave-one-out exists for ols, ridge and bayes-linear only.")
+
+    def check(self, fit: F, source: Source, draws: int, seed: int | None) -> PosteriorCheck:
+        raise InputError(f"check tests an approximate posterior, and {self.name} has none.")
+
+    def path(self, fit: F, layout: Layout) -> tuple[PenaltyPath, Vector]:
+        """The first response's slopes against the penalty, and the sd of each column."""
+        raise InputError("Only ridge and lasso have a regularisation path.")
+
+
+@dataclass(frozen=True)
+class LinearMethod(Method[RegressionFit]):
+    """A Gaussian response, fitted from the moments of the rows."""
+
+    weight_type: str
+
+    @property
+    def precisions(self) -> bool:
+        return self.weight_type == "precision"
+
+    def summarised(self, source: Source, previous: RegressionFit | None) -> Problem:
+        earlier = previous.require_moments("can't be updated") if previous else None
+        return Problem(summarise(source, earlier), source.layout, self.precisions)
+
+    def leave_one_out(self, fit: RegressionFit, source: Source) -> RegressionFit:
+        return with_leave_one_out(fit, source)
+
+    def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
+        sentences = [
+            "Weights are precisions, so sigma is that of a row of weight 1."
+        ] * fit.precisions
+        if not (layout.intercept or fit.spans_constant):
+            sentences.append(
+                "With no intercept, R-squared is uncentred: it compares the fit with zero."
+            )
+        return sentences
+
+
+def penalty_sentence(fit: RegressionFit, how: str) -> str:
+    alphas = dict.fromkeys(f"{response.stats['alpha']:.5g}" for response in fit.responses)
+    return f"Penalty: alpha = {listing(alphas)}{how}."

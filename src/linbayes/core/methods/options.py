@@ -1,0 +1,102 @@
+"""Every option of a model, once: its default, its check and its help.
+
+The command line builds its help from this, so nothing numerical is imported until it is used.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from linbayes.core.common.checks import choice, number, whole_number
+from linbayes.errors import InputError
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    default: Any
+    help: str
+    check: Callable[[str, Any], object] = lambda name, value: None  # given anything but the default
+    typed: type = str  # on the command line; `object` is a number or a word
+
+
+def _choice(name: str, default: str, *others: str, help: str) -> Option:
+    words = f"{help}: {default} (the default), {', '.join(others)}."
+    return Option(name, default, words, partial(choice, choices=(default, *others)))
+
+
+def _number_or(*words: str | None, high: float = math.inf) -> Callable[[str, Any], object]:
+    unless = " or ".join(f'"{word}"' for word in words if word)
+    return lambda name, value: (
+        value in words or number(f"{name} (unless {unless})", value, high=high)
+    )
+
+
+def _stated_prior(name: str, value: object) -> None:
+    from linbayes.core.priors.stated import Prior
+
+    if not isinstance(value, Prior):
+        raise InputError("The prior of this model must be a Prior, or None.")
+
+
+def _linear_prior(name: str, value: object) -> None:
+    from linbayes.core.priors.stated import NormalInverseGamma, Prior
+
+    if not isinstance(value, Prior | NormalInverseGamma):
+        choice("prior, unless a Prior or a NormalInverseGamma,", value, ("weak", "shrink"))
+
+
+_SHARE = partial(number, high=1.0)
+
+# These are about the table or the run, so every model takes them.
+SHARED = (
+    Option("baseline", None, "A column's baseline level. Repeatable."),
+    Option("event", None, "Which of two classes is the event."),
+    Option("loo", False, "Add the exact leave-one-out error.", typed=bool),
+    Option("check", False, "Test an approximate posterior by importance sampling.", typed=bool),
+)
+
+WEIGHT_TYPE = _choice("weight_type", "count", "precision", help="what a weight is")
+RIDGE_ALPHA = Option("alpha", 1.0, "the penalty, or loo.", _number_or("loo"), object)
+LASSO_ALPHA = Option("alpha", 1.0, "the penalty, or cv.", _number_or("cv"), object)
+LASSO_RATIO = Option("l1_ratio", 1.0, "the L1 share of the penalty.", _SHARE, float)
+FOLDS = Option("cv", 5, "the number of folds.", partial(whole_number, low=2, high=100), int)
+LINEAR_PRIOR = Option(
+    "prior", "weak", "weak (the default), shrink or one for each term.", _linear_prior
+)
+SIGMA = Option("sigma", None, "the noise sd, if it is known.", partial(number, strict=True), float)
+PRIOR = Option("prior", None, "one for each term.", _stated_prior)
+
+_POSITIVE = partial(number, strict=True, infinite=True)
+LOGISTIC = (
+    Option("C", math.inf, "the inverse of the penalty.", _POSITIVE, float),
+    Option("l1_ratio", 0.0, LASSO_RATIO.help, _SHARE, float),
+    _choice("solver", "auto", "newton", "gd", help="the way to the optimum"),
+    Option("tol", 1e-9, "the relative Newton decrement to reach.", _SHARE, float),
+    Option("max_iter", None, "the most iterations.", whole_number, int),
+)
+METHOD = _choice("method", "auto", "laplace", "corrected", "ep", help="the approximation")
+AVERAGING = _choice("predictive", "quadrature", "probit", "plugin", help="the averaging")
+
+_SHRINKAGE = _number_or("if-singular", "auto", None, high=1.0)
+COVARIANCE = _choice(
+    "covariance", "auto", "shared", "diagonal", "full", "spherical", help="its form"
+)
+DENSITIES = (
+    Option("priors", None, "the class priors."),
+    Option("shrinkage", "if-singular", "if-singular, auto, or from 0 to 1.", _SHRINKAGE, object),
+    Option("ddof", 0, "1 for unbiased covariances.", number, float),
+    _choice("predictive", "plugin", "student", help="the class densities"),
+)
+
+
+def fixed_covariance(form: str) -> Option:
+    def refuse(name: str, value: object) -> None:
+        if value != form:
+            raise InputError(f'This model has a {form} covariance. For another, use "gaussian".')
+
+    return Option("covariance", form, "", refuse)

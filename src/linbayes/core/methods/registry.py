@@ -1,0 +1,112 @@
+"""The models by name. `fit`, the estimators, the command line and the model file all read this."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from linbayes.core.methods import options as o
+from linbayes.errors import InputError, listing, quoted, suggestion
+
+if TYPE_CHECKING:
+    from linbayes.core.methods.method import Method
+
+
+@dataclass(frozen=True)
+class Entry:
+    title: str
+    method: str  # "module.Class" in this package, which is imported on first use
+    options: tuple[o.Option, ...]
+    classifies: bool = False
+    loo: bool = False  # it has an exact leave-one-out error
+
+    def takes(self, name: str, value: object) -> bool:
+        try:
+            {option.name: option for option in self.options}[name].check(name, value)
+        except (KeyError, InputError):
+            return False
+        return True
+
+
+def _linear(title: str, method: str, *options: o.Option, loo: bool = True) -> Entry:
+    return Entry(title, method, (*options, o.WEIGHT_TYPE), loo=loo)
+
+
+def _densities(covariance: o.Option) -> Entry:
+    return Entry(
+        "Gaussian classifier", "gaussian.GaussianClasses", (covariance, *o.DENSITIES), True
+    )
+
+
+MODELS = {
+    "ols": _linear("Least squares", "ols.LeastSquares"),
+    "ridge": _linear("Ridge regression", "ridge.RidgePenalty", o.RIDGE_ALPHA),
+    "lasso": _linear(
+        "Lasso", "lasso.LassoPenalty", o.LASSO_ALPHA, o.LASSO_RATIO, o.FOLDS, loo=False
+    ),
+    "bayes-linear": _linear(
+        "Bayesian linear regression", "bayes_linear.BayesLinear", o.LINEAR_PRIOR, o.SIGMA
+    ),
+    "logistic": Entry("Logistic regression", "logistic.Logistic", o.LOGISTIC, True),
+    "bayes-logistic": Entry(
+        "Bayesian logistic regression",
+        "bayes_logistic.BayesLogistic",
+        (o.PRIOR, o.METHOD, o.AVERAGING),
+        True,
+    ),
+    "gaussian": _densities(o.COVARIANCE),
+    "lda": _densities(o.fixed_covariance("shared")),
+    "qda": _densities(o.fixed_covariance("full")),
+}
+AUTO = {False: "bayes-linear", True: "bayes-logistic"}
+"""What "auto" means, by whether the response is a class."""
+
+
+def check_name(name: object) -> None:
+    if not isinstance(name, str) or name not in (*MODELS, "auto"):
+        known = [*MODELS, "auto"]
+        raise InputError(f"There is no model {quoted(name)}. {suggestion(str(name), known)}")
+
+
+def owners(option: str) -> list[str]:
+    return [name for name, entry in MODELS.items() if any(x.name == option for x in entry.options)]
+
+
+@cache
+def _imported(path: str) -> Any:
+    module, _, name = path.rpartition(".")
+    return getattr(import_module(f"linbayes.core.methods.{module}"), name)
+
+
+def make_method(name: str, given: Mapping[str, Any]) -> Method[Any]:
+    options = {option.name: option for option in MODELS[name].options}
+    values = {key: option.default for key, option in options.items()}
+    for key, value in given.items():
+        if key not in options:
+            others = owners(key)
+            hint = f"It belongs to {listing(others)}." if others else suggestion(key, options)
+            raise InputError(f"The {name} model has no option {quoted(key)}. {hint}")
+        if value is not values[key] and not (key == "prior" and value is None):
+            options[key].check(key, value)
+            values[key] = value
+    return _imported(MODELS[name].method)(name, **values)
+
+
+def options_of(method: Method[Any]) -> dict[str, Any]:
+    return {option.name: getattr(method, option.name) for option in MODELS[method.name].options}
+
+
+def classifies(name: str, given: Mapping[str, Any]) -> bool | None:
+    """For "auto", an option that only one of its two models takes settles it. Else None."""
+    if name != "auto":
+        return MODELS[name].classifies
+    if given.get("event") is not None or given.get("check") or given.get("loo"):
+        return not given.get("loo")
+    for key, value in given.items():
+        takers = [kind for kind, model in AUTO.items() if MODELS[model].takes(key, value)]
+        if len(takers) == 1 and value != o.WEIGHT_TYPE.default:
+            return takers[0]
+    return None

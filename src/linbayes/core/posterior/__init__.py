@@ -1,0 +1,1 @@
+"""The law of the coefficients, behind the `Posterior` protocol."""

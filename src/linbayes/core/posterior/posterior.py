@@ -1,0 +1,60 @@
+"""The `Posterior` protocol, and the table of estimates that any posterior gives."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+import numpy as np
+
+from linbayes.core.common import checks
+from linbayes.core.integration.mixture import Mixture, t_cdf
+from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.core.summaries.blocks import Block
+from linbayes.core.summaries.layout import Layout
+
+
+class Posterior(Protocol):
+    """The law of [value at the centre, slopes] about its mean: a mixture of Gaussian or t laws.
+
+    Its components are values of the scales. A classical fit is a mixture of one.
+    """
+
+    @property
+    def dispersions(self) -> Vector:
+        """The family's, in each component."""
+
+    @property
+    def pooled(self) -> Posterior:
+        """One with the same covariance that may be cheaper, which is all that an sd needs."""
+
+    def of_rows(self, rows: Block, centre: Vector) -> Mixture:
+        """Each row's linear predictor."""
+
+    def of_coefficients(self, layout: Layout, centre: Vector) -> Mixture:
+        """Each raw coefficient."""
+
+    def root(self, *, classical: bool) -> Matrix:
+        """Of the covariance. A classical one is of the estimates, so a t law doesn't widen it."""
+
+    def draw(self, n: int, rng: np.random.Generator) -> tuple[Matrix, Vector]:
+        """Offsets from the mean, by column, and the dispersion of each draw."""
+
+
+def estimate_table(
+    estimate: Vector, spread: Mixture, level: float, *, test: str = "", ratio: str = ""
+) -> dict[str, Vector]:
+    """With a `test`, "t" or "z", the error is the classical one; without, the posterior sd.
+
+    `ratio` names the exponential of an estimate, where that means something.
+    """
+    lower, upper = spread.interval(checks.interval_level(level), estimate)
+    error = np.sqrt(spread.squares[:, 0]) if test else spread.std()
+    table = {"estimate": estimate, "std_error": error, "lower": lower, "upper": upper}
+    if test:
+        table[f"{test}_value"] = value = estimate / np.where(error > 0, error, np.nan)
+        table["p_value"] = 2 * t_cdf(-np.abs(value), spread.dof)
+    if ratio:
+        with np.errstate(over="ignore"):
+            table[ratio] = np.exp(estimate)
+            table[f"{ratio}_lower"], table[f"{ratio}_upper"] = np.exp(lower), np.exp(upper)
+    return table

@@ -1,0 +1,130 @@
+"""A posterior whose components share one basis, as those of all the closed forms do."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from linbayes.core.integration.mixture import Mixture, t_variance
+from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine, dense, row_squares
+from linbayes.core.linalg.span import OUTSIDE
+from linbayes.core.summaries.blocks import Block
+from linbayes.core.summaries.layout import Layout
+
+
+@dataclass(frozen=True)
+class Unseen:
+    """The directions among the slopes that the data says nothing about."""
+
+    scale: Vector  # slopes = scale * standardised slopes
+    seen: Matrix  # orthonormal, in standardised slopes
+    variances: Vector | None  # the prior's, in each component; None where there is no prior
+
+
+@dataclass(frozen=True)
+class Spread:
+    """[value at the centre, slopes] = mean + basis @ z, where z is a mixture of Student t's.
+
+    A component has independent coordinates, given the noise. Components are the nodes of the
+    one variance that is integrated numerically; least squares and conjugate models have one.
+    """
+
+    basis: Matrix
+    weights: Vector
+    offsets: Matrix  # (components, coordinates)
+    variances: Matrix
+    dispersions: Vector
+    dof: float
+    unseen: Unseen | None = None
+
+    @staticmethod
+    def single(basis: Matrix, noise: float, dof: float, unseen: Unseen | None = None) -> Spread:
+        size = (1, basis.shape[1])
+        return Spread(
+            basis, np.ones(1), np.zeros(size), np.full(size, noise), np.array([noise]), dof, unseen
+        )
+
+    @property
+    def sigma(self) -> float:
+        return math.sqrt(self.weights @ self.dispersions)
+
+    @cached_property
+    def pooled(self) -> Spread:
+        """One component with the same covariance, which is all that an sd needs."""
+        if len(self.weights) == 1 or self.basis.shape[1] > 1000 or self.dof <= 2:
+            return self
+        between = (self.offsets.T * self.weights) @ self.offsets / t_variance(self.dof)
+        root = np.linalg.cholesky(np.diag(self.weights @ self.variances) + between)
+        unseen = self.unseen
+        if unseen is not None and unseen.variances is not None:
+            unseen = Unseen(unseen.scale, unseen.seen, np.array([self.weights @ unseen.variances]))
+        return Spread.single(self.basis @ root / self.sigma, self.sigma**2, self.dof, unseen)
+
+    def root(self, *, classical: bool) -> Matrix:
+        inflation = 1.0 if classical else t_variance(self.dof)
+        within = self.basis * np.sqrt(inflation * (self.weights @ self.variances))
+        pieces = [within, self.basis @ (self.offsets.T * np.sqrt(self.weights))]
+        if (unseen := self.unseen) is not None and unseen.variances is not None:
+            outside = np.eye(len(unseen.scale)) - unseen.seen @ unseen.seen.T
+            sd = unseen.scale * np.sqrt(inflation * (self.weights @ unseen.variances))
+            pieces.append(np.pad(sd[:, None] * outside, ((1, 0), (0, 0))))
+        return np.hstack(pieces)
+
+    def of_rows(self, rows: Block, centre: Vector) -> Mixture:
+        if self.unseen is None:
+            return self._mixture(affine(rows.x, centre, self.basis))
+        return self._of_sums(np.ones(len(rows)), dense(rows.x) - centre)
+
+    def _of_sums(self, lead: Vector, centred: Matrix) -> Mixture:
+        """The spread of lead * (value at the centre) + centred @ slopes."""
+        z = centred @ self.basis[1:] + np.outer(lead, self.basis[0])
+        if self.unseen is None:
+            return self._mixture(z)
+        standardised = centred * self.unseen.scale
+        whole = row_squares(standardised)
+        outside = whole - row_squares(standardised @ self.unseen.seen)
+        return self._mixture(z, outside, whole + lead**2)
+
+    def of_coefficients(self, layout: Layout, centre: Vector) -> Mixture:
+        if self.unseen is None:
+            mixture = self._mixture(self.basis)
+        else:
+            whole = np.append(0.0, self.unseen.scale**2)
+            outside = whole * np.append(0.0, 1 - row_squares(self.unseen.seen))
+            mixture = self._mixture(self.basis, outside, whole)
+        positions, rows = layout.mixed_rows(centre)
+        mixed = self._of_sums(rows[:, 0], rows[:, 1:])
+        mixture.offsets[positions], mixture.squares[positions] = mixed.offsets, mixed.squares
+        return mixture
+
+    def _mixture(
+        self, z: Matrix, outside: Vector | None = None, whole: Vector | None = None
+    ) -> Mixture:
+        if len(self.weights) == 1:
+            squares = (np.square(z) @ self.variances[0])[:, None]
+            offsets = np.zeros_like(squares)
+        else:
+            offsets, squares = z @ self.offsets.T, np.square(z) @ self.variances.T
+        if self.unseen is not None and outside is not None and whole is not None:
+            if self.unseen.variances is None:
+                squares[outside > OUTSIDE * whole] = np.nan
+            else:
+                squares += np.outer(outside * (outside > 1e-13 * whole), self.unseen.variances)
+        return Mixture(self.weights, offsets, squares, self.dof)
+
+    def draw(self, n: int, rng: np.random.Generator) -> tuple[Array, Vector]:
+        nodes = rng.choice(len(self.weights), size=n, p=self.weights)
+        stretch = np.ones(n)
+        if math.isfinite(self.dof):
+            stretch = np.sqrt(self.dof / rng.chisquare(self.dof, n))
+        z = rng.standard_normal((n, self.basis.shape[1])) * np.sqrt(self.variances[nodes])
+        draws = self.basis @ (self.offsets[nodes] + z * stretch[:, None]).T
+        if self.unseen is not None and self.unseen.variances is not None:
+            extra = rng.standard_normal((len(self.unseen.scale), n))
+            extra -= self.unseen.seen @ (self.unseen.seen.T @ extra)
+            sd = stretch * np.sqrt(self.unseen.variances[nodes])
+            draws[1:] += self.unseen.scale[:, None] * extra * sd
+        return draws, stretch**2 * self.dispersions[nodes]

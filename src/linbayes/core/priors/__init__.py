@@ -1,0 +1,1 @@
+"""Gaussian priors on coefficients: the default ones, and those that users state."""

@@ -1,0 +1,1 @@
+"""Finding optima and posteriors: closed forms, Newton steps, active sets and EP."""

@@ -1,0 +1,80 @@
+"""The function that solvers minimise: a likelihood in some coordinates, plus a quadratic."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
+from linbayes.core.solvers.likelihood import Likelihood
+from linbayes.core.summaries.blocks import Source
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    point: Vector
+    value: float
+    loss: float  # the value without the penalty
+    gradient: Vector
+    hessian: Matrix | None
+
+
+@dataclass(frozen=True)
+class Objective:
+    """loss(origin + chart(point)) + Σ precision point² / 2.
+
+    The chart is a matrix, or the positions of the coefficients that are free to move.
+    """
+
+    source: Source
+    likelihood: Likelihood
+    chart: Matrix | Indices
+    precision: Vector
+    origin: Vector | float = 0.0
+
+    def push(self, points: Array) -> Array:
+        """From the solver's coordinates (on the first axis) to flattened coefficients."""
+        if self.chart.ndim == 2:
+            return self.chart @ points
+        n_scores, size = self.likelihood.shape
+        pushed = np.zeros((n_scores * size, *points.shape[1:]))
+        pushed[self.chart.astype(np.intp, copy=False)] = points
+        return pushed
+
+    def pull(self, gradient: Array) -> Array:
+        """The transpose of `push`."""
+        if self.chart.ndim == 2:
+            return self.chart.T @ gradient
+        if len(self.chart) == len(gradient):
+            return gradient
+        return gradient[self.chart.astype(np.intp, copy=False)]
+
+    def coefficients(self, point: Vector) -> Matrix:
+        return (self.origin + self.push(point)).reshape(self.likelihood.shape)
+
+    def at(self, point: Vector, *, hessian: bool = False) -> Evaluation:
+        loss, gradient, curvature = self.likelihood.evaluate(
+            self.source, self.coefficients(point), hessian=hessian
+        )
+        if curvature is not None:
+            curvature = self.pull(self.pull(curvature).T)
+            curvature.flat[:: len(point) + 1] += self.precision
+        pull = self.precision * point
+        value = loss + float(pull @ point) / 2
+        return Evaluation(point, value, loss, self.pull(gradient.ravel()) + pull, curvature)
+
+    def value_and_gradient(self, point: Vector) -> tuple[float, Vector]:
+        found = self.at(point)
+        return found.value, found.gradient
+
+    def hessian_on(self, point: Vector, coordinates: Indices) -> Matrix:
+        """A part of the Hessian, from only the columns that it involves."""
+        score, place = np.divmod(self.chart[coordinates].astype(np.intp), self.likelihood.shape[1])
+        places = np.union1d([0], place)
+        _, _, curvature = self.likelihood.evaluate(
+            self.source, self.coefficients(point), hessian=True, columns=places[1:] - 1
+        )
+        assert curvature is not None
+        wanted = score * len(places) + np.searchsorted(places, place)
+        return curvature[np.ix_(wanted, wanted)] + np.diag(self.precision[coordinates])

@@ -1,0 +1,1 @@
+"""Blocks of rows, and the mergeable summaries that a fold over them gives."""

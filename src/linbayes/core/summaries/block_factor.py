@@ -1,0 +1,132 @@
+"""The triangular factor of one block: the Gram route where it is safe, QR where it is not.
+
+The matrix in question is A = sqrt(w) [1, x - shift, y - shift].
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy.linalg import lapack
+
+from linbayes.core.linalg.arrays import (
+    Indices,
+    Matrix,
+    Rows,
+    Vector,
+    column_norms,
+    dense,
+    is_sparse,
+    or_one,
+    scale_rows,
+    shifted,
+)
+from linbayes.core.linalg.factor import cholesky, solve, triangularise
+from linbayes.core.summaries.blocks import TILE_CELLS, Block
+
+# A column is safe if the safe columns before it leave this share of its sum of squares.
+_SAFE_PIVOT = 1e-5
+_QR_IS_CHEAP = 2e6  # rows x columns²
+
+
+def choose_shift(block: Block) -> Vector:
+    """A point near the mean that turns a constant column into exact zeros."""
+    spread_out = slice(0, len(block), max(len(block) // 32, 1))
+    samples = (dense(block.read(spread_out)), block.y[spread_out])
+    shift = np.concatenate([rows[0] + (rows - rows[0]).mean(axis=0) for rows in samples])
+    if is_sparse(block.x):
+        # A column that is mostly zeros is already near its mean.
+        filled = np.bincount(block.read().indices, minlength=block.x.shape[1])
+        shift[np.flatnonzero(2 * filled <= len(block))] = 0.0
+    return shift
+
+
+def augmented_tiles(block: Block, shift: Vector, *, whole: bool = False) -> Iterator[Rows]:
+    """Tiles of A. Dense ones share a buffer, so each is valid until the next."""
+    n_slopes = block.x.shape[1]
+    roots = None if block.weight is None else np.sqrt(block.weight)
+    if is_sparse(block.x) and not whole:
+        from scipy.sparse import hstack
+
+        x = shifted(block.read(), shift[:n_slopes])
+        pieces = [np.ones((len(block), 1)), x, block.y - shift[n_slopes:]]
+        yield scale_rows(hstack([type(x)(piece) for piece in pieces], format="csr"), roots)
+        return
+    width = 1 + len(shift)
+    cells = len(block) * width if whole else max(TILE_CELLS, 2 * width**2)
+    buffer = None
+    for span in block.spans(cells, width=width):
+        x = block.read(span)
+        x = dense(x) if is_sparse(x) else x
+        if buffer is None:
+            by_column = x.strides[0] < x.strides[1]
+            buffer = np.ones((len(x), width), order="F" if by_column else "C")
+        tile = buffer[: len(x)]
+        np.subtract(x, shift[:n_slopes], out=tile[:, 1 : 1 + n_slopes], dtype=np.float64)
+        np.subtract(block.y[span], shift[n_slopes:], out=tile[:, 1 + n_slopes :])
+        if roots is not None:
+            tile[:, 0] = 1.0
+            tile *= roots[span, None]
+        yield tile
+
+
+def block_factor(block: Block, shift: Vector) -> Matrix | None:
+    """R with R.T @ R = A.T @ A, or None if A is not finite."""
+    width = 1 + len(shift)
+    small = len(block) * width**2 < _QR_IS_CHEAP
+    if small or (len(block) < 2 * width and not is_sparse(block.x)):
+        factor = triangularise(next(augmented_tiles(block, shift, whole=True)))
+        return factor if np.isfinite(column_norms(factor)).all() else None
+    gram = np.zeros((width, width))
+    for tile in augmented_tiles(block, shift):
+        gram += dense(tile.T @ tile)
+    if not np.isfinite(gram).all():
+        return None
+    norms = np.sqrt(gram.diagonal())
+    scale = or_one(norms)
+    gram /= scale
+    gram /= scale[:, None]
+    pivoted, order, rank, _ = lapack.dpstrf(gram, tol=_SAFE_PIVOT)
+    if rank == np.count_nonzero(norms):
+        empty = np.flatnonzero(norms == 0)
+        gram[empty, empty] = 1.0
+        unpivoted = cholesky(gram)
+        if unpivoted is not None:
+            return unpivoted * norms
+    order = order - 1
+    upper = np.triu(pivoted[:rank]) * norms[order]
+    return _finish_by_qr(block, shift, upper, order)
+
+
+def _finish_by_qr(block: Block, shift: Vector, upper: Matrix, order: Indices) -> Matrix:
+    """Regress the unsafe columns on the safe ones, and factorise their residuals by QR."""
+    rank, width = upper.shape
+    lead, coupling = upper[:, :rank], upper[:, rank:]
+    # Columns of zeros, such as levels that this block lacks, have nothing left to find.
+    live = np.flatnonzero(coupling.any(axis=0))
+    to_residual = np.zeros((width, len(live)))
+    to_residual[order[rank + live], np.arange(len(live))] = 1.0
+    for _ in range(2):
+        to_residual[order[:rank]] = -solve(lead, coupling[:, live])
+        leftover = np.zeros_like(to_residual)
+        tail = np.zeros((0, len(live)))
+        for tile in _thin_tiles(block, shift, len(live)):
+            residual = tile @ to_residual
+            leftover += tile.T @ residual
+            tail = triangularise(tail, residual)
+        correction = solve(lead, leftover[order[:rank]], transposed=True)
+        coupling[:, live] += correction
+        if (column_norms(correction) <= 1e-7 * column_norms(tail)).all():
+            break
+    factor = np.zeros((rank + len(tail), width))
+    factor[:rank, order] = upper
+    factor[rank:, order[rank + live]] = tail
+    return triangularise(factor)
+
+
+def _thin_tiles(block: Block, shift: Vector, width: int) -> Iterator[Rows]:
+    """Tiles of A whose product with `width` columns is small, also where A is sparse."""
+    step = max(TILE_CELLS // max(width, 1), 4 * width)
+    for tile in augmented_tiles(block, shift):
+        yield from (tile[at : at + step] for at in range(0, tile.shape[0], step))

@@ -1,0 +1,193 @@
+"""Blocks of rows, and the source that folds over them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from linbayes.core.linalg.arrays import Array, Indices, Matrix, Rows, Vector, dense, is_sparse
+from linbayes.core.summaries.layout import Layout
+from linbayes.engine.parts import LocalParts, Parts
+from linbayes.engine.threads import ordered_map, serial_blas, thread_count
+from linbayes.errors import InputError
+
+S = TypeVar("S")
+
+TILE_CELLS = 2**17  # 1 MB, so that a tile stays in cache between two products
+_BLOCK_CELLS = 2**23
+_THREADED_CELLS = 2**19
+_SERIAL_COLUMNS = 400  # below this, waking BLAS threads costs more than they save
+
+
+@dataclass(frozen=True)
+class Block:
+    """Rows to fit, all of positive weight, or to predict. `x` is read a tile at a time."""
+
+    x: Rows
+    y: NDArray[Any]  # responses by column, or one class number a row
+    weight: Vector | None = None
+    rows: Indices | None = None  # the rows of x that y and weight describe, if not all
+    x_low: Matrix | None = None  # what rounding took from the layout's recoded columns
+    first: int = 0  # the number of rows before this block, where the source is numbered
+    origin: int | None = None  # where x starts in the caller's array, for messages
+
+    @staticmethod
+    def of(x: Rows) -> Block:
+        """Rows whose response is unknown."""
+        return Block(x, np.empty((x.shape[0], 0)))
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    @property
+    def total_weight(self) -> float:
+        return len(self) if self.weight is None else float(self.weight.sum())
+
+    def weight_of(self, span: slice) -> Vector | None:
+        return None if self.weight is None else self.weight[span]
+
+    def take(self, chosen: Indices) -> Block:
+        return replace(
+            self,
+            y=self.y[chosen],
+            weight=None if self.weight is None else self.weight[chosen],
+            rows=chosen if self.rows is None else self.rows[chosen],
+            x_low=None if self.x_low is None else self.x_low[chosen],
+        )
+
+    def read(self, span: slice = slice(None)) -> Rows:
+        if self.rows is not None:
+            return self.x[self.rows[span]]
+        return self.x if span.indices(len(self)) == (0, len(self), 1) else self.x[span]
+
+    def piece(self, span: slice) -> Block:
+        """A run of rows, whose `x` holds those rows and no others."""
+        return Block(self.read(span), self.y[span], self.weight_of(span))
+
+    def spans(self, cells: int = TILE_CELLS, *, width: int = 0) -> list[slice]:
+        """Runs of rows. Sparse ones come whole unless the caller makes them `width` wide."""
+        if not is_sparse(self.x):
+            width = max(width, self.x.shape[1], 1)
+        step = max(cells // width, 64) if width else len(self)
+        return [slice(start, min(start + step, len(self))) for start in range(0, len(self), step)]
+
+    def pieces(self, cells: int = TILE_CELLS, *, width: int = 0) -> Iterator[Block]:
+        spans = self.spans(cells, width=width)
+        return iter([self]) if len(spans) == 1 and self.rows is None else map(self.piece, spans)
+
+    def dense_tiles(self, cells: int = TILE_CELLS) -> Iterator[tuple[slice, Matrix]]:
+        for span in self.spans(cells, width=self.x.shape[1]):
+            yield span, dense(self.read(span))
+
+    def reject_non_finite(self, names: tuple[str, ...]) -> None:
+        """Say where the fault is, once a summary has shown that there is one."""
+        for span, tile in self.dense_tiles():
+            for row, column in np.argwhere(~np.isfinite(tile))[:1]:
+                at = span.start + row if self.rows is None else self.rows[span][row]
+                place = "" if self.origin is None else f" (row index {self.origin + at})"
+                value = "a missing value, NaN" if np.isnan(tile[row, column]) else "an infinity"
+                raise InputError(f"{names[column]} has {value}{place}. Drop or fill such rows.")
+        if not np.isfinite(self.y).all():
+            raise InputError("y has a missing (NaN) or infinite value. Drop such rows.")
+        raise InputError("The values are too large: keep them below 1e150 by changing units.")
+
+
+def _no_weight() -> InputError:
+    return InputError("No rows are left: every weight is zero.")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A design matrix and its response, wherever the rows are."""
+
+    parts: Parts[Block]
+    layout: Layout
+    sparse: bool = False
+    none_left: Callable[[], InputError] = _no_weight
+
+    def fold(self, summarise: Callable[[Block], S], merge: Callable[[S, S], S]) -> S:
+        summary = self.parts.fold(summarise, merge)
+        if summary is None:
+            raise self.none_left()
+        return summary
+
+    def total(self, summarise: Callable[[Block], tuple[Any, ...]]) -> tuple[Any, ...]:
+        """A fold whose summaries add."""
+        return self.fold(summarise, add_each)
+
+    def map(self, change: Callable[[Block], Block | None]) -> Source:
+        return replace(self, parts=self.parts.map(change))
+
+    def numbered(self) -> Source:
+        return replace(self, parts=self.parts.numbered(len, _starting_at))
+
+    def kept(self) -> Source:
+        return replace(self, parts=self.parts.kept())
+
+    def blas_threads(self) -> AbstractContextManager[None]:
+        return serial_blas() if self.layout.n_slopes < _SERIAL_COLUMNS else nullcontext()
+
+
+def add_each(left: tuple[Any, ...], right: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(a + b for a, b in zip(left, right, strict=True))
+
+
+def _starting_at(block: Block, first: int) -> Block:
+    return replace(block, first=first)
+
+
+def weighted_sum(values: Array, weight: Vector | None) -> Any:
+    return values.sum(axis=0) if weight is None else weight @ values
+
+
+def weighted_block(block: Block) -> Block | None:
+    """The block without its rows of zero weight, or None if that leaves nothing."""
+    if block.weight is not None and not block.weight.all():
+        block = block.take(np.flatnonzero(block.weight))
+    return block if len(block) else None
+
+
+def block_spans(x: Rows) -> list[slice]:
+    """Equal runs of rows, the same number for each thread. Small inputs get one."""
+    n_rows, n_columns = x.shape
+    cells = 4 * x.nnz if is_sparse(x) else n_rows * n_columns
+    if cells < _THREADED_CELLS or (n_rows < 4 * n_columns and not is_sparse(x)):
+        return [slice(0, n_rows)]
+    threads = thread_count()
+    count = threads * math.ceil(cells / (threads * max(_BLOCK_CELLS, 4 * n_columns**2)))
+    edges = np.linspace(0, n_rows, min(count, n_rows) + 1).astype(int)
+    return [slice(start, stop) for start, stop in pairwise(edges)]
+
+
+def array_source(x: Rows, y: NDArray[Any], weight: Vector | None, layout: Layout) -> Source:
+    spans = block_spans(x)
+    blocks = (
+        Block(
+            x[span] if len(spans) > 1 else x,
+            y[span],
+            None if weight is None else weight[span],
+            origin=span.start,
+        )
+        for span in spans
+    )
+    kept = [block for block in map(weighted_block, blocks) if block is not None]
+    return Source(LocalParts.of(kept), layout, is_sparse(x))
+
+
+def map_rows(work: Callable[[Block], Array], rows: Block, *, width: int = 0) -> Array:
+    """Apply `work` to pieces of the rows, in threads, and stack what it returns."""
+    if len(rows) <= 64:
+        return work(rows)
+
+    def over(span: slice) -> list[Array]:
+        return [work(piece) for piece in rows.piece(span).pieces(width=width)]
+
+    runs = ordered_map(over, block_spans(rows.x))
+    return np.concatenate([piece for run in runs for piece in run])

@@ -1,0 +1,89 @@
+"""`poly`, `gauss` and `sigmoid`: several functions of one number."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.common.bases import MAX_BUMPS, MAX_DEGREE, bumps, place_bumps
+from linbayes.core.common.columns import Chunk
+from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.errors import InputError
+from linbayes.formula import evaluate
+from linbayes.formula.evaluate import Extent
+from linbayes.formula.expressions import Node
+from linbayes.formula.powers import Powers
+from linbayes.formula.terms.term import Entries, Term, whole
+
+
+class Basis(Term):
+    basis = True
+
+    def measured(self) -> list[Node]:
+        return [self.node.children[0], *super().measured()]
+
+    @property
+    def extent(self) -> Extent:
+        return self.learned.extents[self.node.children[0].text]
+
+    def functions(self, x: Vector) -> Matrix:
+        raise NotImplementedError
+
+    def _fitted(self, x: Vector) -> tuple[Matrix, Matrix | None]:
+        return self.functions(x), None
+
+    def entries(self, chunk: Chunk) -> Entries:
+        values, low = self._fitted(
+            evaluate.numbers(self.node.children[0], chunk, self.learned.extents)
+        )
+        evaluate.require_finite(self.node, values, chunk)
+        return Entries(values, np.arange(self.width)[None], low)
+
+
+class Polynomial(Basis):
+    arguments = ("degree",)
+    whitened = True
+
+    @staticmethod
+    def check(options: dict[str, Any]) -> None:
+        whole(options.get("degree"), "the degree", MAX_DEGREE)
+
+    @property
+    def width(self) -> int:
+        return int(self.node.options["degree"])
+
+    def recoding(self, start: int) -> Powers:
+        if self.node in self.learned.centred:
+            return Powers.centred(start, self.width, self.extent)
+        return Powers(start, self.width)
+
+    def functions(self, x: Vector) -> Matrix:
+        return Powers(0, self.width).columns(x)[0]
+
+    def _fitted(self, x: Vector) -> tuple[Matrix, Matrix]:
+        return self.recoding(0).columns(x)
+
+
+class Bumps(Basis):
+    arguments = ("n", "centres", "width")
+
+    @staticmethod
+    def check(options: dict[str, Any]) -> None:
+        if isinstance(options.get("n"), list) and "centres" not in options:
+            options["centres"] = options.pop("n")
+        centres = options.get("centres")
+        if centres is not None and not isinstance(centres, list):
+            raise InputError("centres must be a list, such as [0, 5, 10].")
+        count = options.setdefault("n", None if centres is None else len(centres))
+        whole(count, "the number of basis functions", MAX_BUMPS)
+        if centres is not None and count != len(centres):
+            raise InputError(f"there are {len(centres)} centres for {count} basis functions.")
+
+    @property
+    def width(self) -> int:
+        return int(self.node.options["n"])
+
+    def functions(self, x: Vector) -> Matrix:
+        placed = place_bumps(self.extent.low, self.extent.high, **self.node.options)
+        return bumps("gauss" if self.node.op == "gauss" else "sigmoid", x, *placed)

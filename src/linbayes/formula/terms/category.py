@@ -1,0 +1,33 @@
+"""A column of labels, a comparison or `C(x)`: one column for each level."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from linbayes.core.common.columns import Chunk
+from linbayes.formula import evaluate
+from linbayes.formula.expressions import Node
+from linbayes.formula.terms.term import Entries, Term
+
+
+class Category(Term):
+    arguments = ("baseline",)
+
+    def labelled(self) -> list[Node]:
+        return [self.node]
+
+    @property
+    def levels(self) -> tuple[str, ...]:
+        return self.learned.levels[self.node.text]
+
+    @property
+    def width(self) -> int:
+        return len(self.levels)
+
+    def names(self) -> list[str]:
+        return [f"{self.node.name}[{level}]" for level in self.levels]
+
+    def entries(self, chunk: Chunk) -> Entries:
+        values = evaluate.categories(self.node, chunk, self.learned.extents, self.learned.kinds)
+        codes = evaluate.level_numbers(self.node.name, values, self.levels, chunk)
+        return Entries(np.ones((len(chunk), 1)), codes[:, None])

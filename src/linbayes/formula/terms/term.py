@@ -1,0 +1,91 @@
+"""The `Term` protocol, and its simplest member: a number."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from linbayes.core.common.columns import Chunk, Kind
+from linbayes.core.linalg.arrays import Indices, Matrix
+from linbayes.errors import InputError
+from linbayes.formula import evaluate
+from linbayes.formula.evaluate import Extent
+from linbayes.formula.expressions import STANDARDISERS, Node
+from linbayes.formula.powers import Powers
+
+
+@dataclass(frozen=True)
+class Learned:
+    """What the terms took from the data at the first fit."""
+
+    kinds: Mapping[str, Kind]
+    levels: Mapping[str, tuple[str, ...]]  # by expression, baseline first
+    extents: Mapping[str, Extent]
+    centred: Collection[Node] = ()  # the terms that may recode their columns about the mean
+
+
+class Entries(NamedTuple):
+    """Each row's values, and which of the term's columns they belong in."""
+
+    values: Matrix
+    places: Indices
+    low: Matrix | None = None  # what rounding took from the values
+
+
+@dataclass(frozen=True)
+class Term:
+    """One factor of a formula. As it stands, it is a number: one column, with the usual prior."""
+
+    node: Node
+    learned: Learned = field(compare=False)
+
+    arguments: ClassVar[tuple[str, ...]] = ()  # those of its function, after the first
+    basis: ClassVar[bool] = False  # its columns mean nothing one at a time
+    whitened: ClassVar[bool] = False  # its default prior takes its columns together
+
+    @staticmethod
+    def check(options: dict[str, Any]) -> None:
+        """Refuse bad arguments, and fill in the defaults."""
+
+    def measured(self) -> list[Node]:
+        """The expressions whose mean, sd and range it needs."""
+        return standardised(self.node)
+
+    def labelled(self) -> list[Node]:
+        """The expressions whose levels it needs."""
+        return []
+
+    @property
+    def levels(self) -> tuple[str, ...]:
+        """Those of a category, which an interaction may code with or without the baseline."""
+        return ()
+
+    @property
+    def width(self) -> int:
+        return 1
+
+    def names(self) -> list[str]:
+        name = self.node.name
+        return [f"{name}[{at + 1}]" for at in range(self.width)] if self.basis else [name]
+
+    def entries(self, chunk: Chunk) -> Entries:
+        values = evaluate.numbers(self.node, chunk, self.learned.extents)
+        return Entries(values[:, None], np.zeros((1, 1), np.intp))
+
+    def recoding(self, start: int) -> Powers | None:
+        """How its fitted columns, from design column `start` on, stand for the reported ones."""
+        return None
+
+
+def standardised(node: Node) -> list[Node]:
+    """The arguments of center() and scale() within an expression."""
+    return [part.children[0] for part in node.walk() if part.op in STANDARDISERS]
+
+
+def whole(value: Any, what: str, most: int, least: int = 1) -> int:
+    if not isinstance(value, int) or not least <= value <= most:
+        raise InputError(f"{what} must be a whole number from {least} to {most:,}.")
+    return value

@@ -1,0 +1,218 @@
+"""Format 2. The keys here are the format, and never change; the attributes behind them may.
+
+docs/model-file.md gives their meaning, and docs/model-file.schema.json is `json_schema()`.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import is_dataclass
+from typing import Any
+
+from linbayes.core.common.notices import CATEGORIES, Notice
+from linbayes.core.fits.densities import STRUCTURES, GaussianFit, Student, Tails
+from linbayes.core.fits.history import History
+from linbayes.core.fits.logistic import LogisticFit, Normal
+from linbayes.core.fits.regression import PenaltyPath, RegressionFit, ResponseFit
+from linbayes.core.inference.importance import PosteriorCheck
+from linbayes.core.linalg.arrays import Matrix
+from linbayes.core.methods import registry
+from linbayes.core.posterior.spread import Spread, Unseen
+from linbayes.core.priors.stated import NormalInverseGamma, Prior
+from linbayes.core.summaries.moments import Moments
+from linbayes.core.summaries.scatter import Reach
+from linbayes.display.results import plain
+from linbayes.formula.design import Design
+from linbayes.formula.evaluate import Extent
+from linbayes.model.file.shapes import (
+    ARRAY,
+    COUNT,
+    DEFINITIONS,
+    FLAG,
+    INDICES,
+    NUMBER,
+    TEXT,
+    Key,
+    Shape,
+    by_name,
+    listed,
+    one_of,
+    optional,
+    record,
+    word,
+)
+from linbayes.model.state import State
+
+FORMAT, VERSION = "linbayes-model", 2
+
+_NAMES, _NUMBERS, _REASON = listed(TEXT), by_name(NUMBER), optional(TEXT)
+_NOTICES = Key("notices", listed(record("warning", Notice, kind=word(*CATEGORIES), text=TEXT)))
+
+
+def _conjugate(_root: Matrix | None, **stated: Any) -> NormalInverseGamma:
+    prior = NormalInverseGamma(**stated)
+    object.__setattr__(prior, "_root", _root)
+    return prior
+
+
+_CONJUGATE = record(
+    "normal_inverse_gamma",
+    _conjugate,
+    mean=ARRAY,
+    precision=ARRAY,
+    shape=NUMBER,
+    scale=NUMBER,
+    precision_factor=Key("_root", optional(ARRAY)),
+)
+_STATED = record("prior", Prior.from_covariance, terms=_NAMES, mean=ARRAY, covariance=ARRAY)
+_PRIOR = one_of({Prior: _STATED, NormalInverseGamma: _CONJUGATE})
+_OPTION = Shape(
+    lambda value: (_PRIOR if is_dataclass(value) else NUMBER).write(value),
+    lambda value: (
+        _PRIOR.read(value) if type(value) is dict else math.inf if value == "inf" else value
+    ),
+    {"anyOf": [{"type": ["string", "number", "boolean", "array", "null"]}, _PRIOR.schema]},
+)
+
+_DESIGN = record(
+    "design",
+    Design,
+    formula=Key("text", TEXT),
+    columns=_NAMES,
+    not_in_dot=_NAMES,
+    column_kinds=Key("kinds", by_name(word("number", "boolean", "date", "text", "code"))),
+    levels=by_name(_NAMES),
+    extents=by_name(record("extent", Extent, mean=NUMBER, sd=NUMBER, low=NUMBER, high=NUMBER)),
+    classes=_NAMES,
+    centred_powers=Key("centre_powers", FLAG),
+)
+
+_moments = record(
+    "moments",
+    Moments,
+    n_rows=COUNT,
+    total_weight=Key("weight", NUMBER),
+    log_weights=NUMBER,
+    mean=ARRAY,
+    mean_low=ARRAY,
+    factor=ARRAY,
+)
+# A wide summary is as good as the rows themselves until it is made triangular.
+_MOMENTS = _moments._replace(write=lambda moments: _moments.write(moments.triangular()))
+
+_SHARED_BASIS = record(
+    "shared_basis",
+    Spread,
+    basis=ARRAY,
+    weights=ARRAY,
+    offsets=ARRAY,
+    variances=ARRAY,
+    dispersions=ARRAY,
+    degrees_of_freedom=Key("dof", NUMBER),
+    unseen=optional(record("unseen", Unseen, scale=ARRAY, seen=ARRAY, variances=optional(ARRAY))),
+)
+_RESPONSE = record(
+    "response",
+    ResponseFit,
+    centred=ARRAY,
+    coefficients=ARRAY,
+    statistics=Key("stats", _NUMBERS),
+    posterior=optional(one_of({Spread: _SHARED_BASIS})),
+    path=optional(
+        record("path", PenaltyPath, alphas=ARRAY, slopes=optional(ARRAY), errors=optional(ARRAY))
+    ),
+    conjugate=optional(_CONJUGATE),
+)
+
+_ANY_FIT: dict[str, Shape | Key] = {
+    "n_rows": COUNT,
+    "total_weight": Key("weight", NUMBER),
+    "warnings": _NOTICES,
+    "no_intervals": Key("no_intervals", _REASON, False),
+    "no_evidence": Key("no_evidence", _REASON, False),
+    "improper": Key("improper", TEXT, False),
+    "classical": FLAG,
+    "weights_are_precisions": Key("precisions", FLAG),
+}
+_REGRESSION = record(
+    "regression",
+    RegressionFit,
+    **_ANY_FIT,
+    centre=ARRAY,
+    responses=listed(_RESPONSE),
+    moments=optional(_MOMENTS),
+    spans_constant=Key("spans_constant", FLAG, False),
+)
+_LOGISTIC = record(
+    "logistic",
+    LogisticFit,
+    **_ANY_FIT,
+    centre=ARRAY,
+    coding=ARRAY,
+    centred=ARRAY,
+    root=optional(ARRAY),
+    undetermined=Key("unknown", INDICES),
+    predictive=word("quadrature", "probit", "plugin"),
+    class_weights=ARRAY,
+    statistics=Key("stats", _NUMBERS),
+    history=record(
+        "history", History, objective=listed(NUMBER, list), decrement=listed(NUMBER, list)
+    ),
+    converged=FLAG,
+    method=TEXT,
+    prior=optional(record("normal", Normal, mean=ARRAY, root=ARRAY)),
+)
+_DENSITIES = record(
+    "class_densities",
+    GaussianFit,
+    **_ANY_FIT,
+    covariance=word(*STRUCTURES),
+    means=ARRAY,
+    factors=ARRAY,
+    class_priors=ARRAY,
+    student=optional(
+        record("student", Student, degrees_of_freedom=Key("dof", ARRAY), stretch=ARRAY)
+    ),
+    class_moments=Key("groups", listed(optional(_MOMENTS))),
+    tails=listed(optional(record("tails", Tails, origin=ARRAY, moments=_MOMENTS))),
+    statistics=Key("stats", _NUMBERS),
+)
+
+_FIGURES = dict.fromkeys(
+    ["pareto_k", "effective_draws", "log_evidence", "mean_shift", "sd_error"], NUMBER
+)
+_REACH = record("reach", Reach, low=NUMBER, high=NUMBER, far_below=NUMBER, far_above=NUMBER)
+_CELL = Shape(plain, plain, {"type": ["string", "number", "null"]})
+
+
+def _state(name: str, options: dict[str, Any], estimates: object = (), **parts: Any) -> State:
+    return State(method=registry.make_method(name, options), **parts)
+
+
+MODEL = record(
+    "model",
+    _state,
+    name=TEXT,
+    options=by_name(_OPTION),
+    estimates=Key("estimates", listed(by_name(_CELL)), False),
+    design=_DESIGN,
+    weights=optional(TEXT),
+    n_dropped=COUNT,
+    missing=Key("missing", by_name(COUNT), False),
+    reach=Key("reach", by_name(_REACH), False),
+    warnings=_NOTICES,
+    check=optional(record("check", PosteriorCheck, **_FIGURES, reliable=FLAG)),
+    fit=one_of({RegressionFit: _REGRESSION, LogisticFit: _LOGISTIC, GaussianFit: _DENSITIES}),
+)
+
+
+def json_schema() -> dict[str, Any]:
+    envelope = {
+        "format": {"const": FORMAT},
+        "version": {"const": VERSION},
+        "written_by": TEXT.schema,
+        "checksum": TEXT.schema,
+        "model": MODEL.schema,
+    }
+    head = {"$schema": "https://json-schema.org/draft/2020-12/schema", "type": "object"}
+    return {**head, "properties": envelope, "required": list(envelope), "$defs": DEFINITIONS}

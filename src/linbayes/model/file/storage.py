@@ -1,0 +1,114 @@
+"""The model file: versioned JSON with a checksum."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from linbayes import __version__
+from linbayes.core.methods import registry
+from linbayes.core.summaries.blocks import Block
+from linbayes.errors import InputError
+from linbayes.model.file.migrations import MIGRATIONS
+from linbayes.model.file.schema import FORMAT, MODEL, VERSION
+from linbayes.model.state import State
+from linbayes.sources.output import replacing
+
+Path = str | os.PathLike[str]
+
+
+def checksum(content: Any) -> str:
+    """Of the content, so that re-indenting the file or changing its line ends does no harm."""
+    return hashlib.sha256(
+        json.dumps(content, sort_keys=True, separators=(",", ":")).encode()
+    ).hexdigest()
+
+
+def write(state: State, path: Path) -> None:
+    content = MODEL.write(state)
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "written_by": f"linbayes {__version__}",
+        "checksum": checksum(content),
+        "model": content,
+    }
+    with replacing(path) as file:
+        file.write(json.dumps(document, allow_nan=False).encode() + b"\n")
+
+
+@contextmanager
+def damage_reported(path: Path) -> Iterator[None]:
+    """Whatever goes wrong while a file's content is first used, the file is at fault."""
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    except Exception as error:
+        raise InputError(
+            f"{path} is damaged: its parts don't fit together. Fit the model again."
+        ) from error
+
+
+def read(path: Path) -> State:
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            # A data file given by mistake may be huge, so look before reading it all.
+            content = file.read(4096)
+            document = json.loads(content + file.read() if b"{" in content[:64] else b"null")
+    except FileNotFoundError as error:
+        raise InputError(f'There is no model file "{path}".') from error
+    except OSError as error:
+        raise InputError(f"{path} can't be read: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{path} is not a whole model file: it is truncated, or not JSON."
+        ) from error
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise InputError(
+            f"{path} is not a linbayes model file{'' if content else ': it is empty'}."
+        )
+    version = document.get("version")
+    if type(version) is int and version > VERSION:
+        raise InputError(
+            f"{path} was saved by a newer linbayes (format version {version}; this one reads up to "
+            f"{VERSION}). Upgrade linbayes."
+        )
+    with damage_reported(path):
+        model: Any = document.get("model")
+        intact = (
+            type(version) is int and version > 0 and document.get("checksum") == checksum(model)
+        )
+    if not intact:
+        raise InputError(
+            f"{path} was edited or damaged after it was saved: its checksum doesn't match."
+        )
+    with damage_reported(path):
+        for earlier in range(document["version"], VERSION):
+            model = MIGRATIONS[earlier](model)
+        state: State = MODEL.read(model)
+        _try_out(state)
+    return state
+
+
+def _try_out(state: State) -> None:
+    """Use every part once, so that parts which don't fit together fail now."""
+    design, rows = state.design, Block.of(np.zeros((1, state.layout.n_slopes)))
+    if design.classes:
+        n_outcomes = state.fit.log_proba(rows).shape[1]
+    else:
+        n_outcomes = len([(law.std(), law.interval(0.9)) for law in state.fit.laws(rows)])
+    consistent = (
+        registry.MODELS[state.name].classifies == bool(state.classes)
+        and n_outcomes == len(state.layout.outcomes)
+        and state.labelled_kinds(state.weights).keys() == design.kinds.keys()
+        and all(node.text in design.extents for node in design.arguments())
+        and state.reach.keys() <= set(design.measured)
+    )
+    if not consistent:
+        raise ValueError("inconsistent parts")
