@@ -5,7 +5,17 @@ import warnings
 from importlib import import_module
 from importlib.metadata import version
 
-GROUPS = ["linear", "logistic", "gaussian", "small", "wide", "files", "accuracy"]
+GROUPS = [
+    "linear",
+    "logistic",
+    "counts",
+    "multilevel",
+    "gaussian",
+    "small",
+    "wide",
+    "files",
+    "accuracy",
+]
 
 
 def main() -> None:

@@ -17,9 +17,13 @@ SHARED = ROOT.parent / "shared" / "data"
 BAMBOO = ROOT / "src" / "linbayes" / "data" / "bamboo.csv"
 _ABSENT = "the reference data is not in ../shared/data"
 
-REGRESSIONS = ["ols", "ridge", "lasso", "bayes-linear"]
+LINEAR = ["ols", "ridge", "lasso", "bayes-linear"]
+COUNTS = ["poisson", "negbin", "bayes-poisson", "bayes-negbin"]
+AMOUNTS = []
+REGRESSIONS = [*LINEAR, "reml", "bayes-student", *COUNTS, *AMOUNTS]
 CLASSIFIERS = ["logistic", "bayes-logistic", "gaussian", "lda", "qda"]
 MODELS = REGRESSIONS + CLASSIFIERS
+WITH_SCALES = [name for name in MODELS if name.startswith("bayes-") or name == "reml"]
 
 
 def shared(name):
@@ -67,7 +71,10 @@ def same_models(actual, expected, data, rtol=1e-8):
 
 
 def table(n=150, seed=0):
-    """Predictors a, b and g; a response y, two classes c, three classes k; counts w."""
+    """Predictors a, b and g; a response y, two classes c, three classes k; counts w.
+
+    With more: Poisson counts m, overdispersed counts o, amounts v, and groups h.
+    """
     rng = np.random.default_rng(seed)
     a, g = rng.normal(size=n), rng.choice(["east", "north", "south"], n)
     b = 0.5 * a + rng.normal(size=n)
@@ -81,12 +88,23 @@ def table(n=150, seed=0):
             "c": np.where(signal + rng.logistic(size=n) > 0, "yes", "no"),
             "k": np.array(["p", "q", "r"])[np.digitize(signal + rng.logistic(size=n), [-0.6, 0.8])],
             "w": rng.integers(0, 4, n),
+            "m": rng.poisson(mean := np.exp(1 + signal / 2)),
+            "o": rng.poisson(mean * rng.gamma(2, 1 / 2, n)),
+            "v": mean * rng.gamma(5, 1 / 5, n),
+            "h": np.char.add(
+                "h", (np.argsort(np.argsort(signal + rng.normal(size=n))) * 10 // n).astype(str)
+            ),
         }
     )
 
 
+def response_for(model, classes="c"):
+    by_family = {"poisson": "m", "negbin": "o", "gamma": "v"}
+    return by_family.get(model.removeprefix("bayes-"), "y") if model in REGRESSIONS else classes
+
+
 def formula_for(model, terms="a + b + g", classes="c"):
-    return f"{'y' if model in REGRESSIONS else classes} ~ {terms}"
+    return f"{response_for(model, classes)} ~ {terms}"
 
 
 def regression(n, p, seed=0, noise=1.0):

@@ -19,6 +19,11 @@ PREDICTORS = [
     lb.Lasso(),
     lb.Lasso(alpha="cv"),
     lb.BayesianLinearRegression(),
+    lb.BayesianStudentRegression(),
+    lb.PoissonRegression(),
+    lb.NegativeBinomialRegression(),
+    lb.BayesianPoissonRegression(),
+    lb.BayesianNegativeBinomialRegression(),
     lb.LogisticRegression(),
     lb.LogisticRegression(l1_ratio=0.5),
     lb.BayesianLogisticRegression(),
@@ -34,10 +39,11 @@ def test_scikit_learns_checks(estimator):
     assert sum(result["status"] == "passed" for result in results) > 40
 
 
+@pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 @pytest.mark.parametrize("estimator", PREDICTORS, ids=repr)
 def test_pipelines_searches_and_pickles(estimator):
     data = table().to_pandas()
-    x, y = data[["a", "b"]], data["c" if is_classifier(estimator) else "y"]
+    x, y = data[["a", "b"]], data["c" if is_classifier(estimator) else "v"]
     pipeline = make_pipeline(lb.PolynomialBasis(), clone(estimator)).set_output(transform="pandas")
     best = (
         GridSearchCV(pipeline, {"polynomialbasis__degree": [2, 3]}, cv=2).fit(x, y).best_estimator_

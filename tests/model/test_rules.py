@@ -13,7 +13,10 @@ from threadpoolctl import threadpool_limits
 import linbayes as lb
 from linbayes.formula import design
 from tests.support import (
+    AMOUNTS,
     CLASSIFIERS,
+    COUNTS,
+    LINEAR,
     MODELS,
     REGRESSIONS,
     close,
@@ -26,6 +29,7 @@ from tests.support import (
 )
 
 DATA = table()
+UNPENALISED = ("ols", "reml", "logistic", "poisson", "negbin", "gamma")
 every_model = pytest.mark.parametrize(
     ("model", "classes"), [(m, "c") for m in MODELS] + [(m, "k") for m in CLASSIFIERS]
 )
@@ -53,10 +57,13 @@ def test_units_and_offsets_do_not_matter(model, classes, for_a, for_b, for_y):
     if model in ("ridge", "lasso"):  # a penalty has units, but no origin
         for_a, for_b, for_y = ((0, 1, change[2]) for change in (for_a, for_b, for_y))
     new_y, unit = rescaled("y", (for_y[0], abs(for_y[1]), for_y[2]))
-    changed = DATA.with_columns(rescaled("a", for_a)[0], rescaled("b", for_b)[0], new_y)
+    changed = DATA.with_columns(
+        rescaled("a", for_a)[0], rescaled("b", for_b)[0], new_y, pl.col("v") * unit
+    )
     found = fit(model, classes, changed).predict(changed)
-    if model in REGRESSIONS:
-        found = found.with_columns(pl.exclude("std") / unit - for_y[2], pl.col("std") / unit)
+    if model in REGRESSIONS and model not in COUNTS:
+        origin = for_y[2] * (model not in AMOUNTS)
+        found = found.with_columns(pl.exclude("std") / unit - origin, pl.col("std") / unit)
     same_tables(found, fit(model, classes, DATA).predict(DATA), 2e-8)
 
 
@@ -96,10 +103,10 @@ def test_degenerate_columns_leave_predictions_finite_and_are_named(model, classe
         warnings.simplefilter("always")
         found = fit(model, classes, data, "a + b + z").predict(data)
     assert np.isfinite(numbers(found)[:, : 1 if model == "lasso" else None]).all()
-    if model in ("ols", "logistic", "lda", "qda"):
+    if model in (*UNPENALISED, "lda", "qda"):
         (named,) = {_columns_named(w.message) for w in caught if w.category is lb.RankWarning}
         assert named == ({"z"} if data["z"].n_unique() == 1 else {"a", "z"})
-    if data["z"].n_unique() == 1 or model in ("ols", "logistic"):
+    if data["z"].n_unique() == 1 or model in UNPENALISED:
         same_tables(found, fit(model, classes, data, "a + b").predict(data))
 
 
@@ -111,8 +118,12 @@ def test_too_few_rows_give_a_result_or_a_message(model, classes, n_rows, terms, 
     try:
         found = fit(model, classes, DATA.head(n_rows), terms)
     except lb.InputError as error:
-        cause = "no rows" if not n_rows else "only one class|separated|one predictor|no intercept"
-        assert re.search(cause, str(error)) and (model in CLASSIFIERS or not n_rows)
+        causes = "only one class|separated|one predictor|no intercept"
+        causes = (
+            causes if model in CLASSIFIERS else "too few|is constant|all zero|zero in every row"
+        )
+        assert re.search(causes if n_rows else "no rows", str(error))
+        assert model not in LINEAR or not n_rows
         assert model != "bayes-logistic" or DATA.head(n_rows)[classes].n_unique() < 2
         return
     assert np.isfinite(numbers(found.predict(DATA.head(1)))[0, 0])
@@ -166,7 +177,7 @@ def test_any_split_order_or_thread_count_gives_the_whole(model, classes, seed, r
         same_models(fit(model, classes, shuffled, terms, weights="w"), expected, DATA)
 
 
-@pytest.mark.parametrize("model", [*REGRESSIONS, "gaussian", "lda", "qda"])
+@pytest.mark.parametrize("model", [*LINEAR, "reml", "gaussian", "lda", "qda"])
 def test_an_update_equals_one_fit(model, tmp_path):
     terms = "poly(a, 3) + gauss(b, centres=[-1, 1]) + g"
     first = fit(model, "k", DATA.head(90), terms)
@@ -179,7 +190,14 @@ def test_an_update_equals_one_fit(model, tmp_path):
 
 @pytest.mark.parametrize(
     ("model", "options"),
-    [("logistic", {}), ("ridge", {"alpha": "loo"}), ("lasso", {"alpha": "cv"})],
+    [
+        *(
+            (name, {})
+            for name in ["logistic", "poisson", "negbin", "bayes-negbin", "bayes-student", *AMOUNTS]
+        ),
+        ("ridge", {"alpha": "loo"}),
+        ("lasso", {"alpha": "cv"}),
+    ],
 )
 def test_models_that_need_their_rows_refuse_an_update(model, options):
     with pytest.raises(lb.InputError, match="Refit"):
@@ -200,7 +218,7 @@ def test_a_columns_name_changes_nothing(model, classes, names):
 
     def predicted(rows, b, a, g):
         options = {"prior": lb.Prior({b: (0, 1)})} if model.startswith("bayes") else {}
-        degree = 4 if model.startswith("bayes") or model in ("ols", "logistic") else 1
+        degree = 4 if model.startswith("bayes") or model in UNPENALISED else 1
         return fit(model, classes, rows, f"poly({a}, {degree}) + {b} + {g}", **options).predict(
             rows
         )

@@ -14,13 +14,22 @@ import pytest
 
 import linbayes as lb
 from linbayes.model.file import schema, storage
-from tests.support import MODELS, ROOT, formula_for, same_models, same_tables, table
+from tests.support import (
+    CLASSIFIERS,
+    LINEAR,
+    MODELS,
+    ROOT,
+    formula_for,
+    same_models,
+    same_tables,
+    table,
+)
 
 GOLDEN = Path(__file__).parent / "golden"
 SCHEMA = json.loads((ROOT / "docs" / "model-file.schema.json").read_text())
 DATA = table()
 TERMS = "poly(a, 2) + gauss(b, 3) + g"
-SAVED = {name: (formula_for(name, TERMS), name, {}) for name in MODELS} | {
+FORMAT_1 = {name: (formula_for(name, TERMS), name, {}) for name in LINEAR + CLASSIFIERS} | {
     "lasso-cv": ("y ~ a + b", "lasso", {"alpha": "cv"}),
     "ridge-loo": ("y + a ~ b + I(w > 1)", "ridge", {"alpha": "loo"}),
     "conjugate": ("y ~ a", "bayes-linear", {"prior": lb.NormalInverseGamma(0, 1, 2, 3)}),
@@ -37,7 +46,23 @@ SAVED = {name: (formula_for(name, TERMS), name, {}) for name in MODELS} | {
         {"predictive": "student", "shrinkage": "auto", "priors": [0.2, 0.3, 0.5]},
     ),
 }
-pytestmark = pytest.mark.filterwarnings("ignore::linbayes.RankWarning")
+SAVED = (
+    {name: (formula_for(name, TERMS), name, {}) for name in MODELS}
+    | FORMAT_1
+    | {
+        "slopes": ("y ~ b + s(a, k=5) + (1 + b | h)", "reml", {}),
+        "crossed": ("y ~ a + (1 | h) + (1 | g)", "bayes-linear", {"sigma": 2.0}),
+        "sparse": ("y ~ a + (1 | h:g:k) + (1 | h:w:c:g)", "reml", {}),
+        "noise": ("y ~ a + b", "bayes-linear", {"noise": "~ s(a, k=4) + g"}),
+        "trials": (
+            "cbind(m, o + 1) ~ a + offset(b / 4) + (1 | h)",
+            "bayes-logistic",
+            {"check": True},
+        ),
+        "heavy": ("y ~ a + b", "bayes-student", {"df": 3}),
+    }
+)
+pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 
 
 def fitted(name):
@@ -55,7 +80,7 @@ def test_loading_gives_identical_results(name, tmp_path):
     assert (loaded.stats, loaded.summary()) == (model.stats, model.summary())
 
 
-@pytest.mark.parametrize("name", SAVED)
+@pytest.mark.parametrize("name", FORMAT_1)
 def test_files_of_format_1_still_open_whole(name):
     """The golden files are never rewritten. A new format adds its own."""
     model, rows = lb.load(GOLDEN / "1" / f"{name}.json"), pl.read_csv(GOLDEN / "rows.csv")
@@ -65,7 +90,7 @@ def test_files_of_format_1_still_open_whole(name):
         assert model.update(rows).stats["total_weight"] > model.stats["total_weight"]
 
 
-@pytest.mark.parametrize("name", SAVED)
+@pytest.mark.parametrize("name", FORMAT_1)
 def test_a_migrated_file_is_whole_and_updates_as_a_fresh_fit_does(name, tmp_path):
     formula, model, options = SAVED[name]
     shrink = {"prior": "shrink"} if name == "bayes-linear" else {}
@@ -78,8 +103,8 @@ def test_a_migrated_file_is_whole_and_updates_as_a_fresh_fit_does(name, tmp_path
     assert (again.summary(), again.stats) == (old.summary(), old.stats)
     assert old.stats.keys() == fresh.stats.keys()
     assert old.summary().split("\n\n")[0] == fresh.summary().split("\n\n")[0]
-    # That golden file stopped EP at another sweep: the release's own fresh fit is 2e-6 from it.
-    rtol = 1e-5 if name == "bayes-logistic" else 1e-7
+    # That golden file stopped EP at another sweep: the release's own fresh fit is 2e-5 from it.
+    rtol = 5e-5 if name == "bayes-logistic" else 1e-7
     same_models(again, fresh, DATA, rtol)
     if name not in ("logistic", "lasso-cv", "ridge-loo"):
         same_models(again.update(table(seed=1)), fresh.update(table(seed=1)), DATA, rtol)
@@ -108,6 +133,7 @@ def test_the_schema_is_the_one_that_is_written_down():
     for name, shape in SCHEMA["$defs"].items():
         if name not in ("number", "array", "indices"):
             shared = documented["fit"] if "classical" in shape["properties"] else set()
+            shared |= documented["regression"] if "responses" in shape["properties"] else set()
             assert documented[name] | shared == set(shape["properties"]), name
 
 

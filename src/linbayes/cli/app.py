@@ -57,20 +57,31 @@ def _protect(output: str | None, data: str, *others: str | None) -> None:
         check_output(output, [*find_files(data), *filter(None, others)])
 
 
+def _plain_rows(table: Any) -> list[dict[str, Any]]:
+    from linbayes.display.results import plain
+
+    return [{name: plain(value) for name, value in row.items()} for row in table.to_dicts()]
+
+
+def _show_table(table: Any, as_json: bool) -> None:
+    from linbayes.sources.output import write_csv
+
+    if as_json:
+        print_json(_plain_rows(table))
+    else:
+        write_csv(iter([table]), sys.stdout.buffer)
+
+
 def _show(model: Any, level: float, as_json: bool, output: str | None = None) -> None:
     if as_json:
-        from linbayes.display.results import plain
-
-        rows = [
-            {name: plain(value) for name, value in row.items()}
-            for row in model.coefficients(level).to_dicts()
-        ]
         result: Any = {
             "model": model.kind,
             "formula": model.formula,
             "stats": model.stats,
-            "coefficients": rows,
+            "coefficients": _plain_rows(model.coefficients(level)),
         }
+        if "n_groups" in model.stats:
+            result["scales"] = _plain_rows(model.scales(level))
     else:
         result = model.summary(level)
     if output is not None:
@@ -239,10 +250,15 @@ def compare(
     as_json: bool,
     **rest: Any,
 ) -> None:
-    """Compare formulas on the same rows, by evidence and leave-one-out."""
+    """Compare formulas on the same rows, by evidence and leave-one-out.
+
+    --model takes several with commas, such as poisson,negbin: for one formula, or one for each.
+    """
     from linbayes.display.summary import Summary, Table
 
     with located(data, rest) as rows:
+        names = [name.strip() for name in rest["model"].replace("，", ",").split(",")]
+        rest["model"] = names if len(names) > 1 else names[0]
         table = lb.compare(formulas, rows, **given(rest))
     if as_json:
         print_json(table.to_dicts())
@@ -265,6 +281,24 @@ def compare(
 def summary(model_file: str, as_json: bool, level: float) -> None:
     """Describe a saved model."""
     _show(lb.load(model_file), level, as_json)
+
+
+@commands.command()
+@click.argument("model_file", metavar="MODEL")
+@options.as_json
+@options.level
+def scales(model_file: str, as_json: bool, level: float) -> None:
+    """List the sds and correlations of a model's groups, as CSV."""
+    _show_table(lb.load(model_file).scales(level), as_json)
+
+
+@commands.command()
+@click.argument("model_file", metavar="MODEL")
+@options.as_json
+@options.level
+def groups(model_file: str, as_json: bool, level: float) -> None:
+    """List the effects of each level of a model's groups, as CSV."""
+    _show_table(lb.load(model_file).groups(level), as_json)
 
 
 @commands.command()

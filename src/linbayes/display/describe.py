@@ -15,6 +15,8 @@ from linbayes.errors import counted
 
 LABELS = {
     "sigma": "Noise sd (sigma)",
+    "theta": "Theta (variance is mean + mean² / theta)",
+    "shape": "Shape (variance is mean² / shape)",
     "ml_variance": "Maximum-likelihood variance",
     "df_residual": "Residual degrees of freedom",
     "effective_df": "Effective degrees of freedom",
@@ -28,6 +30,7 @@ LABELS = {
     "lr_df": "Likelihood-ratio degrees of freedom",
     "lr_p_value": "Likelihood-ratio p-value",
     "log_likelihood": "Log-likelihood",
+    "reml_log_likelihood": "Restricted log-likelihood",
     "log_evidence": "Log evidence",
     "aic": "AIC",
     "bic": "BIC",
@@ -67,7 +70,7 @@ def describe(
         *(why for why in reasons if why and not any(why in text for text in warned)),
     ]
     tables = [
-        *(Table(title, columns) for title, columns in fit.tables(layout).items()),
+        *(Table(title, columns) for title, columns in fit.tables(layout, level).items()),
         _coefficients(fit, layout, level),
         fact_table("Fit", stats, layout.outcomes),
     ]
@@ -90,7 +93,15 @@ def _coefficients(fit: Fit, layout: Layout, level: float) -> Table:
     title = f"{fit.estimates}, with {100 * level:.6g}% {kind} intervals"
     if fit.no_intervals or not fit.n_rows:
         title = fit.estimates
-        left_out = set(columns) - {"response", "class", "term", "estimate", "odds_ratio", "sd"}
+        left_out = set(columns) - {
+            "response",
+            "class",
+            "term",
+            "estimate",
+            "odds_ratio",
+            "ratio",
+            "sd",
+        }
     order = sorted(columns, key=lambda name: name not in ("response", "class"))
     short = {"odds_ratio_lower": "or_lower", "odds_ratio_upper": "or_upper"}
     return Table(

@@ -39,7 +39,11 @@ class Estimator(BaseEstimator):
 
     def _method(self, **changed: Any) -> Method[Any]:
         options = registry.MODELS[self._model].options
-        given = {option.name: getattr(self, option.name) for option in options}
+        given = {
+            option.name: getattr(self, option.name)
+            for option in options
+            if hasattr(self, option.name)
+        }
         return registry.make_method(self._model, given | changed)
 
     def __sklearn_is_fitted__(self) -> bool:

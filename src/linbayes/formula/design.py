@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
-from functools import cached_property, partial
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import numpy as np
 
 from linbayes.core.common.columns import Chunk, Kind
-from linbayes.core.linalg.arrays import Indices, Matrix, Rows
+from linbayes.core.common.labels import sorted_labels
+from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import INTERCEPT, Layout, TermColumns
 from linbayes.errors import InputError, quoted
-from linbayes.formula import evaluate
+from linbayes.formula import evaluate, trials
 from linbayes.formula.evaluate import Extent
 from linbayes.formula.expressions import Node
-from linbayes.formula.parser import Formula, parse
+from linbayes.formula.parser import Formula, Product, Varying, parse
 from linbayes.formula.powers import recoding
-from linbayes.formula.terms.interaction import Factors, Piece, code_terms, name_of
+from linbayes.formula.terms.coding import Coding
+from linbayes.formula.terms.group import GroupTerm, Levels
+from linbayes.formula.terms.interaction import name_of
 from linbayes.formula.terms.kinds import term_for
+from linbayes.formula.terms.smooth import Smooth
 from linbayes.formula.terms.symmetry import has_own_prior, term_priors
-from linbayes.formula.terms.term import Learned, Term, standardised
+from linbayes.formula.terms.term import Entries, Learned, Term, standardised
 
 _BLOCK_CELLS = 2**21
-_SPARSE_FROM = 150
 
 
 @dataclass(frozen=True)
@@ -38,111 +41,163 @@ class Design:
     extents: dict[str, Extent]  # by the argument of a transform
     classes: tuple[str, ...]  # empty in regression
     centre_powers: bool
+    noise: str | None = None  # the formula of log σ, from its "~" on
+    proportion: bool = False  # the response is a share of trials, which the weights count
 
     @cached_property
     def formula(self) -> Formula:
         return parse(self.text, self.columns, self.not_in_dot)
 
     @cached_property
+    def of_noise(self) -> Design | None:
+        text = f"{self.formula.responses[0].text} {self.noise}"
+        return None if self.noise is None else replace(self, text=text, noise=None)
+
+    @property
+    def has_trials(self) -> bool:
+        return self.proportion or self.formula.responses[0].op == "cbind"
+
+    @cached_property
     def predictors(self) -> dict[str, Kind]:
-        names = (name for factor in self.formula.factors() for name in factor.columns())
-        return {name: self.kinds[name] for name in names}
+        return {name: self.kinds[name] for node in self.factors for name in node.columns()}
+
+    @cached_property
+    def dispensable(self) -> set[str]:
+        """The columns that only name a group, without which a row is in a new one."""
+        needed = {name for node in self.factors if node.op != "|" for name in node.columns()}
+        return self.predictors.keys() - needed
+
+    @cached_property
+    def moving(self) -> set[str]:
+        """The predictors that are more than an exposure or the name of a group."""
+        return {
+            name
+            for node in self.factors
+            if node.op not in ("|", "offset")
+            for name in node.columns()
+        }
+
+    @cached_property
+    def _own_factors(self) -> dict[Node, Term]:
+        # A factor that is also in an interaction or a group term keeps its raw columns.
+        raw = {factor for term in self.formula.terms if len(term) > 1 for factor in term}
+        raw |= {factor for each in self.formula.varying for term in each.terms for factor in term}
+        centred = set(self.formula.factors()) - raw if self.centre_powers else ()
+        learned = Learned(self.kinds, self.levels, self.extents, centred)
+        return {node: term_for(node, learned) for node in self.formula.factors()}
 
     @cached_property
     def factors(self) -> dict[Node, Term]:
-        # A factor that is also in an interaction keeps its raw columns.
-        crossed = {factor for term in self.formula.terms if len(term) > 1 for factor in term}
-        centred = set(self.formula.factors()) - crossed if self.centre_powers else ()
-        learned = Learned(self.kinds, self.levels, self.extents, centred)
-        return {node: term_for(node, learned) for node in self.formula.factors()}
+        """Those of the noise too."""
+        more = self.of_noise.factors if self.of_noise else {}
+        return self._own_factors | {k: v for k, v in more.items() if k not in self._own_factors}
 
     def arguments(self) -> list[Node]:
         """The expressions whose extents the terms and the responses need."""
         found = [node for term in self.factors.values() for node in term.measured()]
         found += [node for response in self.formula.responses for node in standardised(response)]
-        return list(dict.fromkeys(found))
+        slopes = (term[0] for each in self.formula.varying for term in each.terms)
+        return list(dict.fromkeys([*found, *(n for n in slopes if type(self.factors[n]) is Term)]))
 
     @cached_property
     def measured(self) -> list[str]:
         """The predictors that are used as numbers, and so can lie outside the training rows."""
-        factors = (node for node, term in self.factors.items() if not term.levels)
-        names = dict.fromkeys(name for factor in factors for name in factor.columns())
+        names = dict.fromkeys(name for term in self.factors.values() for name in term.ranged())
         return [name for name in names if self.kinds[name] in ("number", "date")]
 
     @cached_property
-    def _terms(self) -> list[Factors]:
-        return [tuple(self.factors[node] for node in term) for term in self.formula.terms]
+    def smoothed(self) -> set[str]:
+        """Those of them that a smooth is of."""
+        return {
+            name for node, term in self.factors.items() if node.op == "s" for name in term.ranged()
+        }
+
+    def _coded(self, terms: Sequence[Product], intercept: bool) -> Coding:
+        return Coding(tuple(tuple(map(self.factors.__getitem__, t)) for t in terms), intercept)
 
     @cached_property
-    def _pieces(self) -> list[Piece]:
-        return code_terms(self._terms, self.formula.intercept)
+    def _coding(self) -> Coding:
+        return self._coded(self.formula.terms, self.formula.intercept)
+
+    @cached_property
+    def groups(self) -> list[GroupTerm]:
+        alike: dict[frozenset[Node], list[Varying]] = {}
+        for each in self.formula.varying:
+            alike.setdefault(frozenset(each.grouping.children), []).append(each)
+        return [
+            GroupTerm(
+                Levels(parts[0].grouping, self.factors[parts[0].grouping].learned),
+                tuple((self._coded(part.terms, part.intercept), part.correlated) for part in parts),
+            )
+            for parts in alike.values()
+        ]
 
     @cached_property
     def layout(self) -> Layout:
-        formula, pieces = self.formula, self._pieces
-        names = tuple(name for piece in pieces for name in piece.names())
-        if formula.intercept and INTERCEPT in names:
+        formula, coding = self.formula, self._coding
+        pieces = coding.pieces
+        if formula.intercept and INTERCEPT in coding.names:
             raise InputError(f'A column is called {quoted(INTERCEPT)}. Rename it, or add "- 1".')
-        alone = (
-            piece.factors[0].recoding(piece.start) for piece in pieces if len(piece.factors) == 1
-        )
+        alone = [(piece.factors[0], piece.start) for piece in pieces if len(piece.factors) == 1]
         starts = {piece.owner: piece.start for piece in reversed(pieces)}
         stops = {piece.owner: piece.start + piece.size for piece in pieces}
+        own_priors = any(map(has_own_prior, stops))
         return Layout(
-            names,
+            coding.names,
             formula.intercept,
             self.classes or tuple(response.name for response in formula.responses),
-            partial(term_priors, self._terms, pieces) if any(map(has_own_prior, stops)) else None,
-            recoding([powers for powers in alone if powers]),
+            partial(term_priors, coding.terms, pieces) if own_priors else None,
+            recoding([powers for term, start in alone if (powers := term.recoding(start))]),
             formula.responses[0].name,
             tuple(
                 TermColumns(name_of(term), range(starts[term], stop), any(f.basis for f in term))
                 for term, stop in stops.items()
             ),
-        )
-
-    @cached_property
-    def _filled(self) -> int:
-        """The most entries that a row can have."""
-        return sum(
-            math.prod(f.width for f in piece.numeric) for piece in self._pieces if piece.size
+            bool(formula.offsets),
+            tuple(wiggle for term, start in alone for wiggle in term.wiggles(start)),
+            tuple(group.grouping for group in self.groups),
+            self.of_noise.layout if self.of_noise else None,
         )
 
     @property
     def sparse(self) -> bool:
-        return self.layout.n_slopes > max(_SPARSE_FROM, 5 * self._filled)
+        return self._coding.sparse
 
     @property
     def block_rows(self) -> int:
-        width = max(self._filled if self.sparse else self.layout.n_slopes, 8)
-        return max(_BLOCK_CELLS // width, min(4 * width, 10**8 // width))
+        width = max(self._coding.filled if self.sparse else self.layout.n_slopes, 8)
+        # Each block gives sums for every level, so it needs several rows for each to pay its way.
+        least = max([4 * width, *(8 * len(group.levels) for group in self.layout.groups)])
+        return max(_BLOCK_CELLS // width, min(least, 10**8 // width))
 
     def encode(self, chunk: Chunk, weights: str | None = None, *, labelled: bool = False) -> Block:
-        """Complete rows as a block. `labelled` ones have their response too."""
-        found = {term: term.entries(chunk) for term in self.factors.values()}
-        x = None if self.sparse else np.empty((len(chunk), self.layout.n_slopes), order="F")
-        lows, entries = [], []
-        for piece in (piece for piece in self._pieces if piece.size):
-            values, places, low = piece.entries(chunk, found)
-            lows += [] if low is None else [low]
-            if x is None:
-                entries.append((values, np.broadcast_to(piece.start + places, values.shape)))
-            elif piece.numeric == piece.factors:
-                x[:, piece.start : piece.start + piece.size] = values
-            else:
-                target = x[:, piece.start : piece.start + piece.size]
-                target[:] = 0.0
-                np.put_along_axis(target, places, values, axis=1)
+        """Complete rows as a block. `labelled` ones have their response too, and no trials."""
+        own = self._own_factors
+        found = {term: term.entries(chunk) for node, term in own.items() if node.op != "|"}
+        x, low = self._coding.matrix(chunk, found)
+        offsets = [found[own[node]].values[:, 0] for node in self.formula.offsets]
+        weights = trials.COUNT if trials.COUNT in chunk.columns else weights
         return Block(
-            _sparse_rows(entries, self.layout.n_slopes) if x is None else x,
+            x,
             self.response(chunk) if labelled else np.empty((len(chunk), 0)),
             None if weights is None else np.asarray(chunk.columns[weights]),
-            x_low=np.hstack(lows) if lows else None,
+            x_low=low,
+            offset=reduce(np.add, offsets) if offsets else None,
+            groups=tuple(group.rows(chunk, found) for group in self.groups),
+            noise=self.of_noise.encode(chunk) if self.of_noise else None,
         )
+
+    def by_outcome(self, chunk: Chunk, weights: str | None) -> Chunk:
+        """Trials as one weighted row for each class. Other rows stay as they are."""
+        if not self.has_trials:
+            return chunk
+        return trials.split(self.formula.responses[0], chunk, self.extents, weights)
 
     def response(self, chunk: Chunk) -> Any:
         """The responses by column, or each row's class number."""
         responses = self.formula.responses
+        if self.has_trials:
+            return np.asarray(chunk.columns[trials.CLASS]).astype(np.intp)
         if not self.classes:
             return np.column_stack(
                 [evaluate.numbers(node, chunk, self.extents) for node in responses]
@@ -150,12 +205,35 @@ class Design:
         values = evaluate.categories(responses[0], chunk, self.extents, self.kinds)
         return evaluate.level_numbers(responses[0].name, values, self.classes, chunk, "class")
 
+    def smooth_columns(self, smooth: Smooth, x: Vector, level: int) -> Matrix:
+        """Design rows that hold only one smooth and its straight part, in one level of its `by`."""
+        found: dict[Term, Entries] = {smooth: smooth.at(x, level)}
+        line, *by = (self.factors.get(node) for node in smooth.node.children)
+        if line and not smooth.period:
+            found[line] = Entries(x[:, None], np.zeros((1, 1), np.intp))
+            found |= {
+                g: Entries(np.ones((len(x), 1)), np.full((len(x), 1), level)) for g in by if g
+            }
+        columns, chunk = np.zeros((len(x), self.layout.n_slopes)), Chunk({}, np.arange(len(x)))
+        for piece in self._coding.pieces:
+            if piece.size and set(piece.factors) <= found.keys():
+                values, places, _ = piece.entries(chunk, found)
+                np.put_along_axis(columns, piece.start + places, values, axis=1)
+        return columns
 
-def _sparse_rows(entries: list[tuple[Matrix, Indices]], n_columns: int) -> Rows:
-    from scipy.sparse import csr_array
+    def observed_share(self, chunk: Chunk) -> Vector:
+        """Of the event in each row, for two classes."""
+        response = self.formula.responses[0]
+        return (
+            trials.share(response, chunk, self.extents) if self.has_trials else self.response(chunk)
+        )
 
-    values, places = (np.hstack(part) for part in zip(*entries, strict=True))
-    starts = np.arange(len(values) + 1) * values.shape[1]
-    rows = csr_array((values.ravel(), places.ravel(), starts), shape=(len(values), n_columns))
-    rows.eliminate_zeros()
-    return rows
+    def new_levels(self, chunk: Chunk) -> dict[str, frozenset[str]]:
+        found = {group.grouping.name: group.levels.codes(chunk)[1] for group in self.groups}
+        return {name: frozenset(new) for name, new in found.items() if new}
+
+    def with_levels(self, new: Mapping[str, Iterable[str]]) -> Design:
+        """With more levels, by the name of their grouping, after those that it has."""
+        nodes = (group.levels.node for group in self.groups)
+        more = {n.text: (*self.levels[n.text], *sorted_labels(new.get(n.name, ()))) for n in nodes}
+        return replace(self, levels=self.levels | more)

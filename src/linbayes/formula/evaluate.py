@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -32,6 +34,8 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "exp": np.exp,
     "sqrt": np.sqrt,
     "abs": np.abs,
+    "sin": np.sin,
+    "cos": np.cos,
 }
 
 
@@ -43,6 +47,7 @@ class Extent:
     sd: float
     low: float
     high: float
+    distinct: int = 0  # its values, counted up to the most that a smooth can use
 
 
 def is_boolean(node: Node, kinds: Mapping[str, Kind]) -> bool:
@@ -52,7 +57,7 @@ def is_boolean(node: Node, kinds: Mapping[str, Kind]) -> bool:
 
 def is_categorical(node: Node, kinds: Mapping[str, Kind]) -> bool:
     return (
-        node.op == "C"
+        node.op in ("C", "cbind")
         or is_boolean(node, kinds)
         or (node.op == "column" and kinds[node.value] in ("text", "code"))
     )
@@ -76,10 +81,20 @@ def numbers(node: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Vector:
 def categories(
     node: Node, chunk: Chunk, extents: Mapping[str, Extent], kinds: Mapping[str, Kind]
 ) -> Categories:
+    if node.op == "|":
+        return reduce(_combined, (categories(c, chunk, extents, kinds) for c in node.children))
     inner = (node.children[0] if node.op == "C" else node).bare
     found = chunk.columns[inner.value] if inner.op == "column" else None
     values = found if isinstance(found, Categories) else numbers(inner, chunk, extents)
     return Categories.of(values, boolean=is_boolean(node, kinds))
+
+
+def _combined(left: Categories, right: Categories) -> Categories:
+    pairs, codes = np.unique(left.codes * len(right.labels) + right.codes, return_inverse=True)
+    # A colon of the right label's own is marked, so that no two pairs read alike.
+    marked = [label.replace(":", "\\:") for label in right.labels]
+    places = zip(*np.divmod(pairs, max(len(marked), 1)), strict=True)
+    return Categories(codes, tuple(f"{left.labels[a]}:{marked[b]}" for a, b in places))
 
 
 def _values(node: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Column:
@@ -114,15 +129,19 @@ def require_finite(node: Node, values: Any, chunk: Chunk) -> None:
         raise InputError(
             f"{node.name} is infinite in {chunk.row(at)}. Correct the value, or leave it empty."
         )
-    given = {name: chunk.columns[name] for name in node.columns()}
+    raise InputError(
+        f"{node.name} is infinite or undefined in {row_of(node, chunk, at)}. "
+        "Drop such rows, or change the formula."
+    )
+
+
+def row_of(node: Node, chunk: Chunk, at: int) -> str:
+    """A row's number and, for an expression, the values of its columns there."""
+    given = {} if node.op == "column" else {name: chunk.columns[name] for name in node.columns()}
     where = listing(
         f"{name} is {v[at]:g}" for name, v in given.items() if isinstance(v, np.ndarray)
     )
-    raise InputError(
-        f"{node.name} is infinite or undefined in "
-        f"{chunk.row(at)}{', where ' * bool(where)}{where}. "
-        "Drop such rows, or change the formula."
-    )
+    return f"{chunk.row(at)}{', where ' * bool(where)}{where}"
 
 
 def _is_date(side: Node, text: str, chunk: Chunk) -> bool:
@@ -140,17 +159,25 @@ def _equals_text(side: Node, text: str, chunk: Chunk) -> Vector:
     ]
 
 
+def label_places(labels: Sequence[str], places: Mapping[str, int]) -> Indices:
+    """Where each label stands among the known levels, or -1."""
+    found = np.fromiter(map(places.get, labels, repeat(-1)), np.intp, len(labels))
+    if (unknown := np.flatnonzero(found < 0)).size and all(
+        as_number(x) is not None for x in places
+    ):
+        by_value = {as_number(level): at for level, at in places.items()}
+        # 7 finds "007", so long as no two levels are the same number.
+        if len(by_value) == len(places):
+            found[unknown] = [by_value.get(as_number(labels[at]), -1) for at in unknown.tolist()]
+    return found
+
+
 def level_numbers(
     name: str, values: Categories, levels: tuple[str, ...], chunk: Chunk, noun: str = "level"
 ) -> Indices:
     """Each row's place among the known levels."""
-    places: dict[Any, int] = {level: at for at, level in enumerate(levels)}
-    if any(label not in places for label in values.labels):
-        by_value = {as_number(level): at for at, level in enumerate(levels)}
-        # 7 finds "007", so long as no two levels are the same number.
-        places |= by_value if None not in by_value and len(by_value) == len(levels) else {}
-    lookup = [places.get(label, places.get(as_number(label), -1)) for label in values.labels]
-    found: Indices = np.array(lookup, dtype=np.intp)[values.codes]
+    places = {level: at for at, level in enumerate(levels)}
+    found: Indices = label_places(values.labels, places)[values.codes]
     if len(found) and found.min() < 0:
         at = int(found.argmin())
         raise InputError(

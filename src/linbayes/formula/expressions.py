@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
-ELEMENTWISE = ("I", "log", "exp", "sqrt", "abs")
+ELEMENTWISE = ("I", "log", "exp", "sqrt", "abs", "sin", "cos")
 STANDARDISERS = ("center", "scale")
 
 
@@ -27,7 +27,7 @@ class Node:
     @property
     def name(self) -> str:
         """As a term is called: a bare column needs no backticks."""
-        return str(self.value) if self.op == "column" else self.text
+        return str(self.value) if self.op in ("column", "|") else self.text
 
     @property
     def bare(self) -> Node:
@@ -50,3 +50,11 @@ def column_node(name: str) -> Node:
 
 def branch(text: str, op: str, *children: Node, **options: Any) -> Node:
     return Node(text, op, children, None, options, 1 + max(child.height for child in children))
+
+
+def grouping_node(columns: tuple[Node, ...]) -> Node:
+    """Its text sets it apart from a category of the same column, whose levels are frozen."""
+    text, name = (
+        ":".join(parts) for parts in zip(*((c.text, c.name) for c in columns), strict=True)
+    )
+    return Node(f"| {text}", "|", columns, name)

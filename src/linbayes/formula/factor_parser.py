@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from linbayes.core.common.columns import resolve_name
+from linbayes.core.common.columns import match_name, resolve_name
 from linbayes.errors import InputError, quoted, suggestion
 from linbayes.formula.dates import as_days
 from linbayes.formula.expressions import (
@@ -58,6 +58,8 @@ class FactorParser:
         hint = ""
         if token.kind == "name" and self.position and self.tokens[self.position - 1].kind == "name":
             hint = " A name with spaces goes in `backticks`."
+        elif token.kind in ("|", "||"):
+            hint = " A group term goes in brackets, as in (1 | site)."
         elif token.kind in ("/", *COMPARISONS):
             hint = " Arithmetic and comparisons go inside I(...)."
         self.fail(f"expected {wanted}, but found {found}.{hint}")
@@ -91,12 +93,20 @@ class FactorParser:
         if token.kind == "name" and self.take("("):
             with self.nested():
                 return self.call(token)
+        if (token.kind, token.value) == ("name", "pi") and not match_name("pi", self.columns):
+            return Node("pi", "number", value=math.pi)
+        return self.column(token)
+
+    def column(self, token: Token | None = None) -> Node:
+        token = token or self.take("name", "quoted") or self.unexpected("a column")
         name = resolve_name(token.value, self.columns)
         self.named[name] = None
         return column_node(name)
 
     def call(self, token: Token) -> Node:
         function = _SPELLINGS.get(token.value, token.value)
+        if function == "cbind":
+            self.fail("cbind() can only be the whole response.", token)
         if function not in _FUNCTIONS:
             self.fail(
                 f"there is no function {quoted(function)}. {suggestion(function, _FUNCTIONS)}",
@@ -106,6 +116,7 @@ class FactorParser:
         kind, texts = TERMS.get(function, Term), [argument.text]
         names = kind.arguments
         options: dict[str, Any] = {}
+        by: list[Node] = []
         while self.take(","):
             start, label = self.next, ""
             name = names[len(options)] if len(options) < len(names) else None
@@ -114,12 +125,15 @@ class FactorParser:
                 self.position += 2
             if name not in names or name in options:
                 self.fail(f"{function}() takes {', '.join(['a column', *names])}.", start)
-            options[name] = self.literal()
-            texts.append(f"{label}{options[name]!r}")
+            if name == "by":
+                quoted_name = self.take("text")
+                by = [self.column(quoted_name)]
+            options[name] = by[0] if name == "by" else self.literal()
+            texts.append(label + (by[0].text if name == "by" else repr(options[name])))
         self.expect(")", '")"')
         with self.blaming(token):
             kind.check(options)
-        return self.join(f"{function}({', '.join(texts)})", function, argument, **options)
+        return self.join(f"{function}({', '.join(texts)})", function, argument, *by, **options)
 
     def literal(self) -> Any:
         if text := self.take("text"):
@@ -149,9 +163,8 @@ class FactorParser:
             self.fail(f"an expression is limited to {_MAX_HEIGHT} operations in a row.")
         for child in children:
             if child.op in TERMS:
-                self.fail(
-                    f"{child.op}() makes several columns, so it can't be used inside an expression."
-                )
+                what = "is a term of its own" if child.op == "offset" else "makes several columns"
+                self.fail(f"{child.op}() {what}, so it can't be used inside an expression.")
             if child.op != "text" or op in ("==", "!="):
                 continue
             if op not in (*COMPARISONS, "-") or as_days(child.value) is None:

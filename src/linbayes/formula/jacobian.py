@@ -32,6 +32,8 @@ def slope(node: Node, column: str, chunk: Chunk, extents: Mapping[str, Extent]) 
             "exp": lambda: (np.exp(a),),
             "sqrt": lambda: (0.5 / np.sqrt(a),),
             "abs": lambda: (np.sign(a),),
+            "sin": lambda: (np.cos(a),),
+            "cos": lambda: (-np.sin(a),),
             "center": lambda: (1,),
             "scale": lambda: (1 / extents[node.children[0].text].sd,),
         }

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from linbayes.errors import InputError
-from linbayes.formula.expressions import Node, column_node
+from linbayes.formula.expressions import Node, column_node, grouping_node
 from linbayes.formula.factor_parser import FactorParser
-from linbayes.formula.terms.term import whole
+from linbayes.formula.terms.kinds import TERMS
+from linbayes.formula.terms.term import Term, whole
 
 MAX_TERMS = 50_000
 MAX_ORDER = 12
@@ -17,18 +19,33 @@ Product = tuple[Node, ...]
 Terms = dict[frozenset[Node], Product]
 
 _INTERCEPT: Terms = {frozenset(): ()}
+_APART = {"s": " For a curve in each level, write s(x, by=g).", "offset": "", "group": ""}
+
+
+@dataclass(frozen=True)
+class Varying:
+    """One (terms | grouping) of a formula."""
+
+    grouping: Node
+    terms: tuple[Product, ...]
+    intercept: bool
+    correlated: bool
 
 
 @dataclass(frozen=True)
 class Formula:
     responses: tuple[Node, ...]
-    terms: tuple[Product, ...]  # main effects first
+    terms: tuple[Product, ...]  # main effects first, and smooths last
     intercept: bool
     named: tuple[str, ...]  # the columns that the text names
     swept: tuple[str, ...]  # those that only "." brought in
+    offsets: tuple[Node, ...]
+    varying: tuple[Varying, ...]
 
     def factors(self) -> list[Node]:
-        return list(dict.fromkeys(factor for term in self.terms for factor in term))
+        products = [*self.terms, *(term for each in self.varying for term in each.terms)]
+        found = (factor for term in products for factor in term)
+        return list(dict.fromkeys([*found, *self.offsets, *(v.grouping for v in self.varying)]))
 
 
 def parse(formula: str, columns: Sequence[str], not_in_dot: Sequence[str] = ()) -> Formula:
@@ -43,19 +60,22 @@ class _Parser(FactorParser):
         self.not_in_dot = set(not_in_dot)
         self.dot: Terms = {}
         self.products, self.intercept = 0, True
+        self.top = 0  # the depth at which 0 and 1 speak of the intercept
+        self.typed: set[Node] = set()  # the factors that were written out, and not left to "."
 
     def formula(self) -> Formula:
         if not any(token.kind == "~" for token in self.tokens):
             self.fail('there is no "~". Write response ~ predictors.', self.tokens[-1])
-        responses = [self.factor()]
-        while self.take("+"):
+        responses = [self.trials() or self.factor()]
+        while responses[0].op != "cbind" and self.take("+"):
             responses.append(self.factor())
         self.expect("~", '"~"')
         self.not_in_dot |= set(self.named)
         terms = self.sum()
         self.expect("end", 'an operator such as "+"')
-        ordered = sorted((term for term in terms.values() if term), key=len)
-        if not ordered and not self.intercept:
+        plain, apart = self.sorted_out(terms)
+        ordered = [*plain, *((node,) for node in apart["s"])]
+        if not ordered and not apart["group"] and not self.intercept:
             raise InputError(
                 "The formula has no terms and no intercept, so there is nothing to fit."
             )
@@ -70,7 +90,69 @@ class _Parser(FactorParser):
             self.intercept,
             tuple(self.named),
             swept,
+            tuple(apart["offset"]),
+            tuple(node.value for node in apart["group"]),
         )
+
+    def trials(self) -> Node | None:
+        if [token.value for token in self.tokens[:2]] != ["cbind", "("]:
+            return None
+        self.position = 2
+        successes = self.expression()
+        self.expect(",", "a comma and then the failures")
+        failures = self.expression()
+        self.expect(")", '")", as cbind() takes the successes and the failures')
+        if successes == failures or not (successes.columns() or failures.columns()):
+            self.fail("cbind() takes two different columns.", self.tokens[0])
+        return self.join(f"cbind({successes.text}, {failures.text})", "cbind", successes, failures)
+
+    def sorted_out(self, terms: Terms) -> tuple[list[Product], dict[str, list[Node]]]:
+        """The plain terms, with those that smooths imply, and the terms that stand apart."""
+        plain: Terms = {}
+        apart: dict[str, list[Node]] = {op: [] for op in _APART}
+        for term in filter(None, terms.values()):
+            node = next((factor for factor in term if factor.op in _APART), None)
+            if node is not None and len(term) > 1:
+                raise InputError(f"{node.text} can't be in an interaction.{_APART[node.op]}")
+            if node is not None:
+                apart[node.op].append(node)
+            for each in [term] if node is None else TERMS.get(node.op, Term).implied(node):
+                plain.setdefault(frozenset(each), each)
+        # A column that is a grouping or an exposure is not one more predictor for "." to take in.
+        spent = [*apart["offset"], *(node.value.grouping for node in apart["group"])]
+        unwanted = {column_node(name) for node in spent for name in node.columns()} - self.typed
+        unwanted -= {factor for node in apart["s"] for factor in node.children}
+        return sorted((term for key, term in plain.items() if not key & unwanted), key=len), apart
+
+    def bar_follows(self) -> bool:
+        """Whether the bracket that was just opened holds a group term."""
+        depth = 0
+        for token in islice(self.tokens, self.position, None):
+            depth += (token.kind == "(") - (token.kind == ")")
+            if depth < 0 or (not depth and token.kind in ("|", "||")):
+                return depth == 0
+        return False
+
+    def varying(self) -> Terms:
+        start, outer = self.next, (self.intercept, self.top, set(self.typed))
+        self.intercept, self.top = True, self.depth
+        terms = tuple(sorted(filter(None, self.sum().values()), key=len))
+        intercept, (self.intercept, self.top, self.typed) = self.intercept, outer
+        bar = self.take("|", "||") or self.unexpected('"|"')
+        if any(factor.op in _APART for term in terms for factor in term):
+            self.fail("a smooth, an offset or another group can't vary by group.", start)
+        if not terms and not intercept:
+            self.fail("nothing is left to vary by group.", start)
+        nest: list[Product] = [(self.column(),)]
+        while join := self.take("/", ":"):
+            nest[-1:] = [*nest[-1:] * (join.kind == "/"), (*nest[-1], self.column())]
+        names = ["1" if intercept else "0", *(":".join(f.text for f in term) for term in terms)]
+        found: Terms = {}
+        for grouping in map(grouping_node, nest):
+            text = f"({' + '.join(names)} {bar.kind} {grouping.name})"
+            node = Node(text, "group", value=Varying(grouping, terms, intercept, bar.kind == "|"))
+            found[frozenset([node])] = (node,)
+        return found
 
     def sum(self) -> Terms:
         terms: Terms = {}
@@ -81,11 +163,11 @@ class _Parser(FactorParser):
                 removing = True
             if (
                 self.next.kind == "number"
-                and self.tokens[self.position + 1].kind in ("+", "-", ")", "end")
+                and self.tokens[self.position + 1].kind in ("+", "-", ")", "|", "||", "end")
                 and self.next.value in ("0", "1")
             ):
                 present = (self.expect("number", "").value == "1") != removing
-                if not self.depth:
+                if self.depth == self.top:
                     self.intercept = present
                 elif present:
                     terms |= _INTERCEPT
@@ -152,7 +234,7 @@ class _Parser(FactorParser):
     def group(self) -> Terms:
         if self.take("("):
             with self.nested():
-                terms = self.sum()
+                terms = self.varying() if self.bar_follows() else self.sum()
             self.expect(")", '")"')
             return terms
         if self.take("."):
@@ -161,7 +243,7 @@ class _Parser(FactorParser):
             nodes = (column_node(name) for name in self.columns if name not in self.not_in_dot)
             self.dot = self.dot or {frozenset([node]): (node,) for node in nodes}
             return self.dot
-        factor = self.factor()
+        self.typed.add(factor := self.factor())
         return {frozenset([factor]): (factor,)}
 
 

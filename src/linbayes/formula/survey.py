@@ -4,26 +4,29 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 
 from linbayes.core.common.columns import Chunk, Kind
+from linbayes.core.linalg.arrays import Vector
 from linbayes.core.summaries.scatter import ColumnScatter
 from linbayes.engine.parts import Parts
 from linbayes.errors import InputError
 from linbayes.formula import evaluate
 from linbayes.formula.evaluate import Extent
 from linbayes.formula.expressions import Node
+from linbayes.formula.terms.smooth import MOST_KNOTS
 from linbayes.formula.terms.term import standardised
 
 MAX_LEVELS = 20_000
+MAX_GROUPS = 2_000_000
 
 
-def _extent(tally: ColumnScatter) -> Extent:
+def _extent(tally: ColumnScatter, distinct: int) -> Extent:
     divisor = tally.weight - 1 if tally.weight > 1.5 else tally.weight
-    return Extent(tally.mean, math.sqrt(tally.squares / divisor), tally.low, tally.high)
+    return Extent(tally.mean, math.sqrt(tally.squares / divisor), tally.low, tally.high, distinct)
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Survey:
     tallies: dict[str, ColumnScatter]
     levels: dict[Node, set[str]]
     few_values: set[float]  # of the response, until there are three
+    distinct: dict[str, Vector] = field(default_factory=dict)  # until a smooth has enough
 
     def merge(self, other: Survey) -> Survey:
         return Survey(
@@ -42,11 +46,22 @@ class Survey:
                 for node, found in self.levels.items()
             },
             set(sorted(self.few_values | other.few_values)[:3]),
+            {
+                text: _some_distinct(np.append(v, other.distinct[text]))
+                for text, v in self.distinct.items()
+            },
         )
 
 
+def _some_distinct(values: Vector) -> Vector:
+    first = np.unique(values[: 4 * MOST_KNOTS])
+    return (first if len(first) >= MOST_KNOTS else np.unique(values))[:MOST_KNOTS]
+
+
 def _within_limit(node: Node, levels: set[str]) -> set[str]:
-    if len(levels) > MAX_LEVELS:
+    if node.op == "|" and len(levels) > MAX_GROUPS:
+        raise InputError(f"{node.name} has more than {MAX_GROUPS:,} groups, which is the limit.")
+    if node.op != "|" and len(levels) > MAX_LEVELS:
         raise InputError(
             f"{node.name} has more than {MAX_LEVELS:,} levels, which is the limit. If it is an "
             f'identifier, leave it out: "- {node.text}".'
@@ -83,7 +98,9 @@ def survey(
         found = rows.fold(work, Survey.merge)
         if found is None:
             return None, extents
-        extents |= {text: _extent(tally) for text, tally in found.tallies.items()}
+        extents |= {
+            text: _extent(tally, len(found.distinct[text])) for text, tally in found.tallies.items()
+        }
         if last:
             return found, extents
 
@@ -103,15 +120,14 @@ def _survey_chunk(
         if undecided is None
         else np.unique(evaluate.numbers(undecided, chunk, extents))[:3].tolist()
     )
+    values = {node.text: evaluate.numbers(node, chunk, extents) for node in arguments}
     return Survey(
         len(chunk),
-        {
-            node.text: ColumnScatter.of(evaluate.numbers(node, chunk, extents), weight)
-            for node in arguments
-        },
+        {text: ColumnScatter.of(each, weight) for text, each in values.items()},
         {
             node: _within_limit(node, evaluate.categories(node, chunk, extents, kinds).present())
             for node in categorical
         },
         set(few),
+        {text: _some_distinct(each) for text, each in values.items()},
     )

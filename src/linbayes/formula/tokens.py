@@ -12,10 +12,10 @@ from linbayes.errors import InputError, quoted
 
 MAX_LENGTH = 100_000
 
-_SYMBOL = re.compile(r"\*\*|[<>=!]=|[-+*/:~^(),=<>\[\]]")
+_SYMBOL = re.compile(r"\*\*|\|\||[<>=!]=|[-+*/:~^(),=<>|\[\]]")
 _NUMBER = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 # As a Chinese keyboard or a word processor types them.
-_PUNCTUATION = str.maketrans("～＋－−–＊／：（），＝＜＞［］“”‘’", "~+---*/:(),=<>[]\"\"''")
+_PUNCTUATION = str.maketrans("｜～＋－−–＊／：（），＝＜＞［］“”‘’", "|~+---*/:(),=<>[]\"\"''")
 
 
 @dataclass(frozen=True)

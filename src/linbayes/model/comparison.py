@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,12 +13,12 @@ import polars as pl
 from linbayes.core.common.columns import Chunk, Kind
 from linbayes.core.common.notices import announce
 from linbayes.core.linalg.arrays import Vector, log_softmax
+from linbayes.core.methods import registry
 from linbayes.core.methods.registry import check_name
 from linbayes.core.summaries.blocks import add_each, weighted_sum
 from linbayes.errors import InputError
 from linbayes.formula.jacobian import slope
-from linbayes.model.fitting import fit_plan
-from linbayes.model.planning import Plan
+from linbayes.model.fitting import fit_plan, plan_for
 from linbayes.model.rows import UsableRows
 from linbayes.model.state import State
 from linbayes.sources.frames import Data, Frame, is_pandas, to_pandas
@@ -29,7 +29,7 @@ from linbayes.sources.reading import Reading
 def compare(
     formulas: Sequence[str],
     data: Data,
-    model: str = "auto",
+    model: str | Sequence[str] = "auto",
     *,
     weights: str | None = None,
     **options: Any,
@@ -41,19 +41,24 @@ def compare(
     ``note``. What can't be compared is null, and the note gives the reason. Responses such as ``y``
     and ``log(y)`` are compared on the scale of y, by adding the Jacobian.
 
+    `model` may be a list, such as ``["poisson", "negbin"]``: one for each formula, or any number for
+    one formula. The table then has a ``model`` column, and an option goes to those that take it.
+
     Examples
     --------
     >>> data = {"x": [0, 1, 2, 3, 4, 5, 6], "y": [9.1, 3.9, 1.2, 0.1, 0.9, 4.1, 8.8]}
     >>> compare(["y ~ x", "y ~ poly(x, 2)"], data)["probability"].round(3).to_list()
     [0.0, 1.0]
     """
-    check_name(model)
-    if isinstance(formulas, str) or not len(formulas):
-        raise InputError("compare takes a list of formulas.")
+    pairs = _paired(formulas, model)
     table = open_table(data, Reading.take_from(options))
-    plans = [Plan(formula, table, weights) for formula in formulas]
+    names = [name for _, name in pairs]
+    given = [_options_for(name, names, options) for name in names]
+    plans = [
+        plan_for(text, table, weights, own) for (text, _), own in zip(pairs, given, strict=True)
+    ]
     needed: dict[str, Kind] = {name: kind for plan in plans for name, kind in plan.kinds.items()}
-    states = [fit_plan(plan, model, options, needed) for plan in plans]
+    states = [fit_plan(*each, needed) for each in zip(plans, names, given, strict=True)]
     announce(dict.fromkeys(notice for state in states for notice in state.notices))
     for state in states:
         announce(
@@ -78,6 +83,7 @@ def compare(
     frame = pl.DataFrame(
         {
             "formula": [state.design.text for state in states],
+            **({} if isinstance(model, str) else {"model": [state.name for state in states]}),
             "n_terms": [len(state.design.layout.terms) for state in states],
             "n_rows": [state.fit.n_rows for state in states],
             "log_evidence": evidence,
@@ -102,6 +108,28 @@ def compare(
     return to_pandas(frame) if is_pandas(data) else frame
 
 
+def _paired(formulas: Sequence[str], model: str | Sequence[str]) -> list[tuple[str, str]]:
+    names: list[Any] = list(model) if isinstance(model, list | tuple) and model else [model]
+    for name in names:
+        check_name(name)
+    formulas = [formulas] if isinstance(formulas, str) and len(names) > 1 else formulas
+    if isinstance(formulas, str) or not len(formulas):
+        raise InputError("compare takes a list of formulas.")
+    count = max(len(formulas), len(names))
+    if {len(formulas), len(names)} - {1, count}:
+        raise InputError(
+            f"There are {len(names)} models for {len(formulas)} formulas. Give one model, one "
+            "formula, or a model for each formula."
+        )
+    return [(formulas[at % len(formulas)], names[at % len(names)]) for at in range(count)]
+
+
+def _options_for(name: str, names: list[str], options: Mapping[str, Any]) -> dict[str, Any]:
+    """One that none of the models takes stays, to be refused."""
+    theirs = {key: set(registry.owners(key)) & set(names) for key in options}
+    return {key: value for key, value in options.items() if name in theirs[key] or not theirs[key]}
+
+
 def _total(state: State, name: str, power: int = 1) -> float:
     """Summed over the responses."""
     each = state.fit.statistics(state.layout)
@@ -118,13 +146,27 @@ def _why_none(state: State) -> str:
 def _jacobians(states: list[State], rows: UsableRows) -> tuple[Vector, str | None]:
     """What puts each model's log density on the scale of the column that the responses share."""
     responses = [state.design.formula.responses for state in states]
-    if len({(s.method.name, frozenset(r)) for s, r in zip(states, responses, strict=True)}) == 1:
+    if len({bool(s.design.classes) or s.method.response_family.counts for s in states}) > 1:
+        return np.full(len(states), np.nan), (
+            "Scores can't be compared, because some of these models give probabilities and others "
+            "give densities."
+        )
+    if (
+        len(
+            {
+                (frozenset(s.design.classes), frozenset(r))
+                for s, r in zip(states, responses, strict=True)
+            }
+        )
+        == 1
+    ):
         return np.zeros(len(states)), None
     unlike = np.full(len(states), np.nan), "Scores can't be compared, because the responses differ."
     shared = set.intersection(*(set(each[0].columns()) for each in responses))
     shared -= {name for state in states for name in state.design.predictors}
     if len(shared) != 1 or any(
-        s.design.classes or len(s.design.layout.outcomes) > 1 for s in states
+        s.design.classes or s.method.response_family.counts or len(s.layout.outcomes) > 1
+        for s in states
     ):
         return unlike
     counts, column = None if states[0].precisions else rows.weights, min(shared)
@@ -146,9 +188,7 @@ def _jacobians(states: list[State], rows: UsableRows) -> tuple[Vector, str | Non
 
 
 def _mismatch(states: list[State]) -> str | None:
-    if len({state.fit.improper for state in states}) > 1:
-        return (
-            "Evidence can't be compared, because the priors' improper parts differ: some of these "
-            "models have a flat intercept and others don't."
-        )
+    parts = dict.fromkeys(s.fit.improper or "none" for s in states if not s.fit.classical)
+    if len(parts) > 1:
+        return f"Evidence can't be compared, because the priors' improper parts differ: {'; '.join(parts)}."
     return None

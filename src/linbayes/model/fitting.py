@@ -8,17 +8,22 @@ from typing import Any
 
 from linbayes.core.common.columns import Kind
 from linbayes.core.common.notices import Notice, announce
+from linbayes.core.families.gaussian import Gaussian
+from linbayes.core.fits.fit import Fit
 from linbayes.core.inference.importance import CHECK_DRAWS
 from linbayes.core.methods import registry
-from linbayes.core.methods.options import SHARED
+from linbayes.core.methods.method import Method
+from linbayes.core.methods.options import NOISE, SHARED
 from linbayes.core.methods.registry import check_name
+from linbayes.formula.design import Design
 from linbayes.model.model import Model
 from linbayes.model.planning import Plan
-from linbayes.model.rows import UsableRows
+from linbayes.model.rows import Census, UsableRows, no_trials
 from linbayes.model.state import State
 from linbayes.sources.frames import Data, is_pandas
 from linbayes.sources.opening import open_table
 from linbayes.sources.reading import Reading
+from linbayes.sources.tables import Table
 
 
 def fit(
@@ -29,19 +34,23 @@ def fit(
     Parameters
     ----------
     formula : str
-        Such as ``"low ~ age + poly(weight, 2) + race * smoke"``.
+        Such as ``"low ~ age + poly(weight, 2) + race * smoke"``, or with a smooth and a group,
+        ``"y ~ s(age) + (1 | site)"``.
     data : path, glob, frame or dict of columns
         CSV, Parquet or Excel files; a polars, pandas, Arrow or Dask frame.
     model : str
-        "ols", "ridge", "lasso", "bayes-linear", "logistic", "bayes-logistic", "gaussian", "lda"
-        or "qda". "auto" is "bayes-logistic" for a response of text, booleans or two whole numbers,
-        and otherwise "bayes-linear". An option that only one of them takes settles it.
+        For numbers: "bayes-linear", "ols", "ridge", "lasso", "reml" or "bayes-student". For counts
+        and positive amounts: "poisson", "negbin" or "gamma", each also with "bayes-" before it. For
+        classes: "bayes-logistic", "logistic", "gaussian", "lda" or "qda". "auto" is
+        "bayes-logistic" for a response of text, booleans, trials or two whole numbers, and
+        otherwise "bayes-linear". An option that only one of them takes settles it.
     weights : str or None
         The column of weights, which are counts.
     **options
         The matching estimator's options (but `C` is infinite by default); ``baseline={column:
-        level}``; ``event=label``; ``check=True`` to test a logistic posterior; and the reading
-        options `sheet`, `encoding`, `separator`, `decimal`, `date_format` and `skip_rows`.
+        level}``; ``event=label``; ``noise="~ x"`` for noise that varies; ``check=True`` to test an
+        approximate posterior; and the reading options `sheet`, `encoding`,
+        `separator`, `decimal`, `date_format` and `skip_rows`.
 
     Examples
     --------
@@ -51,9 +60,14 @@ def fit(
     """
     check_name(model)
     table = open_table(data, Reading.take_from(options))
-    state = fit_plan(Plan(formula, table, weights), model, options)
+    state = fit_plan(plan_for(formula, table, weights, options), model, options)
     announce([*state.notices, *state.fit.notices])
     return Model(state, pandas=is_pandas(data), inputs=table.paths)
+
+
+def plan_for(formula: str, table: Table, weights: str | None, options: Mapping[str, Any]) -> Plan:
+    noise = options.get(NOISE.name)
+    return Plan(formula, table, weights, noise if isinstance(noise, str) else None)
 
 
 def fit_plan(
@@ -63,31 +77,64 @@ def fit_plan(
     classify, options = registry.classifies(name, options), dict(options)
     baseline, event, loo, check = (options.pop(option.name, option.default) for option in SHARED)
     if not options.pop("fit_intercept", True) and plan.formula.intercept:
-        plan = Plan(f"{plan.text} - 1", plan.table, plan.weights)
+        plan = Plan(f"{plan.text} - 1", plan.table, plan.weights, plan.noise)
     if name != "auto":
         registry.make_method(name, options)  # a bad option is refused before any rows are read
-    rows = UsableRows(plan.table, {**(also or {}), **plan.kinds}, plan.weights, measure=True)
+    response, *others = plan.formula.responses
+    may_count = not (classify or others) and plan.kinds.get(response.name) == "number"
+    kinds, watched = {**(also or {}), **plan.kinds}, response.name if may_count else None
+    rows = UsableRows(plan.table, kinds, plan.weights, measure=True, watched=watched)
     counts = options.get("weight_type", "count") == "count"
-    design = plan.settle(rows, classify, counts=counts, baseline=baseline or {}, event=event)
+    design = plan.settle(
+        rows,
+        classify,
+        counts=counts,
+        baseline=baseline or {},
+        event=event,
+        proportions=name.endswith("logistic"),
+    )
     name = registry.AUTO[bool(design.classes)] if name == "auto" else name
     method = registry.make_method(name, options).for_classes(design.classes)
     if design.layout.recoding is not None and plan.formula.intercept:
         design = replace(design, centre_powers=method.centres_powers(design.layout))
-    loo = loo or (also is not None and registry.MODELS[name].loo)
-    source = rows.source(design)
+    loo = loo or (also is not None and method.has_leave_one_out())
+    source = rows.source(design, method.response_family)
     source = source.kept() if loo or check or method.rereads() else source
     found, seen = method.run(source, loo=loo), rows.census()
+    doubled, empty, log_ways = rows.trials(design)
+    found = found.with_trials(doubled, log_ways) if design.has_trials else found
+    checked = method.check(found, source, CHECK_DRAWS, 0) if check else None
     return State(
         design,
         plan.weights,
         method,
         found,
         seen.n_dropped,
-        (*plan.notices, *_idle_options(options, plan.weights)),
-        method.check(found, source, CHECK_DRAWS, 0) if check else None,
+        (
+            *plan.notices,
+            *_idle_options(options, plan.weights),
+            *no_trials(empty),
+            *_counts_below_zero(design, method, found, seen),
+        ),
+        checked and replace(checked, log_evidence=checked.log_evidence + log_ways),
         dict(seen.missing),
         {column: seen.extents[column].reach() for column in design.measured},
     )
+
+
+def _counts_below_zero(design: Design, method: Method[Any], fit: Fit, seen: Census) -> list[Notice]:
+    if design.classes or method.response_family != Gaussian() or not (seen.whole and seen.lowest):
+        return []
+    name, rows = design.layout.outcomes[0], seen.lowest[0][1]
+    if seen.extents[name].high < 2 or fit.no_intervals or fit.precisions:
+        return []
+    if not (fit.laws(design.encode(rows))[0].interval(0.95)[0] < 0).any():
+        return []
+    text = (
+        f"{name} holds whole numbers from 0 up, and this model's 95% intervals for it go below "
+        "zero. If it is a count, use poisson, negbin, bayes-poisson or bayes-negbin."
+    )
+    return [Notice("data", text)]
 
 
 def _idle_options(options: Mapping[str, Any], weights: str | None) -> Iterator[Notice]:

@@ -16,12 +16,14 @@ from linbayes.formula.survey import Survey
 from linbayes.sources.kinds import Schema
 
 MAX_CLASSES = 200
+_MISSING = {"na", "n/a", "nan", "null", "#n/a"}
 
 
 def baselines(stated: Mapping[str, Any], factors: list[Node]) -> dict[Node, Any]:
     """The first level of each factor that has one chosen, in the formula or by column name."""
     if not isinstance(stated, Mapping):
         raise InputError('baseline gives a level by column: {"race": "white"}.')
+    factors = [factor for factor in factors if factor.op != "|"]
     if stated and not factors:
         raise InputError("baseline needs a categorical term, and the formula has none.")
     firsts = {f: f.options["baseline"] for f in factors if "baseline" in f.options}
@@ -51,7 +53,7 @@ class Ordering:
                     "to keep it."
                 )
             self.warnings.append(finding)
-        if len(levels) == 1:
+        if len(levels) == 1 and factor.op != "|":
             self.warnings.append(f"{factor.name} has only one level, so it can have no effect.")
         return tuple(levels)
 
@@ -91,19 +93,21 @@ class Ordering:
         return levels
 
 
-def _doubtful_spellings(name: str, levels: Iterable[str]) -> Iterable[str]:
+def _doubtful_spellings(name: str, levels: list[str]) -> Iterable[str]:
+    folds = [unicodedata.normalize("NFKC", level).casefold().rstrip(".,; 。") for level in levels]
+    if len(set(folds) - _MISSING) == len(levels):
+        return
     alike = defaultdict(list)
-    for level in levels:
-        folded = unicodedata.normalize("NFKC", level).casefold().rstrip(".,; 。")
-        alike[folded].append(quoted(level))
-    if clashes := [" and ".join(group) for group in alike.values() if len(group) > 1]:
+    for level, folded in zip(levels, folds, strict=True):
+        alike[folded].append(level)
+    if clashes := [" and ".join(map(quoted, group)) for group in alike.values() if len(group) > 1]:
         yield (
             f"{name} has levels that differ only by letter case, width or a final stop: "
             f"{'; '.join(clashes[:5])}. They are kept apart."
         )
-    for word in sorted(alike.keys() & {"na", "n/a", "nan", "null", "#n/a"}):
+    for word in sorted(alike.keys() & _MISSING):
         yield (
-            f"{name} has a level {alike[word][0]}, which is kept as a level. "
+            f"{name} has a level {quoted(alike[word][0])}, which is kept as a level. "
             "If it means missing, empty those cells."
         )
 

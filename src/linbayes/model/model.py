@@ -27,7 +27,7 @@ from linbayes.errors import ArgumentError, InputError, counted, listing
 from linbayes.model import prediction, scoring
 from linbayes.model.file import storage
 from linbayes.model.prediction import LossLike, Request
-from linbayes.model.rows import UsableRows
+from linbayes.model.rows import UsableRows, no_trials
 from linbayes.model.state import State, contiguous
 from linbayes.sources.files import find_files, is_path
 from linbayes.sources.frames import Data, Frame, is_pandas, to_pandas
@@ -105,6 +105,18 @@ class Model:
     def coefficients(self, level: float = 0.95) -> Frame:
         """term, estimate, std_error, lower, upper, and then what suits the model."""
         return self._table(self._state.fit.coefficients(self._state.layout, level))
+
+    def scales(self, level: float = 0.95) -> Frame:
+        """group, term, with, estimate, lower, upper: each group sd, and each correlation.
+
+        `with` is a correlation's other term. Bayesian estimates are posterior medians.
+        """
+        table = self._state.fit.group_scales(self._state.layout, level)
+        return self._table(table | {"with": pl.Series(table["with"], dtype=pl.String)})
+
+    def groups(self, level: float = 0.95) -> Frame:
+        """group, level, term, estimate, std_error, lower, upper: how each level differs."""
+        return self._table(self._state.fit.group_effects(self._state.layout, level))
 
     def summary(self, level: float = 0.95) -> Summary:
         """The model in words and tables. In a notebook it shows as HTML."""
@@ -243,13 +255,20 @@ class Model:
         )
 
     def update(self, data: Data, **reading: Any) -> Model:
-        """A new model that has also seen these rows, with the same levels and bases."""
+        """A new model that has also seen these rows, with the same levels and bases.
+
+        Only groups may have new levels.
+        """
         state, rows = self._state, self._rows(data, reading)
-        fit = state.method.run(rows.source(state.design), state.fit)
-        announce(fit.notices)
+        design = state.design.with_levels(rows.new_levels(state.design))
+        fit = state.method.run(rows.source(design, state.method.response_family), state.fit)
+        doubled, empty, log_ways = rows.trials(design)
+        fit = fit.with_trials(doubled, log_ways) if design.has_trials else fit
+        announce([*no_trials(empty), *fit.notices])
         seen = rows.census()
         updated = replace(
             state,
+            design=design,
             fit=fit,
             n_dropped=state.n_dropped + seen.n_dropped,
             check=None,
@@ -263,15 +282,27 @@ class Model:
     def check(
         self, data: Data, *, draws: int = CHECK_DRAWS, seed: int | None = 0, **reading: Any
     ) -> PosteriorCheck:
-        """Test a logistic posterior by importance sampling, given the rows it was fitted on."""
-        state = self._state
-        source = self._rows(data, reading).source(state.design)
-        return state.method.check(state.fit, source, draws, seed)
+        """Test an approximate posterior by importance sampling, given the rows it was fitted on."""
+        state, rows = self._state, self._rows(data, reading)
+        source = rows.source(state.design, state.method.response_family)
+        found = state.method.check(state.fit, source, draws, seed)
+        return replace(found, log_evidence=found.log_evidence + rows.trials(state.design)[2])
 
-    def sample(self, n: int, seed: int | None = None) -> Frame:
-        """Draws of the coefficients (and sigma), by column. A Gaussian classifier draws rows."""
-        layout = self._state.layout
-        n = checks.whole_number("n", n, high=2e8 / (layout.n_slopes + 1))
+    def sample(
+        self, n: int, seed: int | None = None, *, data: Data = None, **reading: Any
+    ) -> Frame:
+        """Draws of the coefficients and scales, by column. A Gaussian classifier draws rows.
+
+        With `data`, the columns are ``draw, row, mean``: draws of each row's mean response, or its
+        event's probability. Rows of one new group share its effect.
+        """
+        layout, options = self._state.layout, Reading.of(reading)
+        effects = sum(len(group.levels) * len(group.terms) for group in layout.groups)
+        n = checks.whole_number("n", n, high=2e8 / (layout.n_slopes + effects + 1))
+        if data is not None:
+            return self._table(
+                prediction.drawn_means(self._state, open_table(data, options), n, seed)
+            )
         return self._table(self._state.fit.sample(layout, n, np.random.default_rng(seed)))
 
     def boundary(self, a: Hashable, b: Hashable, loss: LossLike | None = None) -> Boundary:

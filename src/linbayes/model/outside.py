@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 import numpy as np
 
 from linbayes.core.common.columns import Chunk
+from linbayes.core.common.labels import sorted_labels
 from linbayes.core.common.notices import Notice
-from linbayes.errors import counted, listing
+from linbayes.errors import counted, listing, quoted
+from linbayes.formula.terms.group import ABSENT
+from linbayes.model.rows import merge_levels
 from linbayes.model.state import State
 
 _CHANCE = 3.0  # far rows that a long tail may bring, for each training set's worth of new rows
@@ -23,15 +27,23 @@ class Outside:
     n_far: int = 0
     worst: float = 0.0
     columns: frozenset[str] = frozenset()
+    new: dict[str, frozenset[str]] = field(default_factory=dict)  # levels, by grouping
 
     @staticmethod
     def of(state: State, rows: Chunk) -> Outside:
         excess, columns = np.zeros(len(rows)), frozenset[str]()
+        far, smoothed = np.zeros(len(rows), dtype=bool), state.design.smoothed
         for name, reach in state.reach.items() if len(rows) else ():
             values = np.asarray(rows.columns[name])
-            if values.min() < reach.far_below or values.max() > reach.far_above:
+            # A smooth knows nothing at all beyond its range.
+            low, high = (
+                (reach.low, reach.high) if name in smoothed else (reach.far_below, reach.far_above)
+            )
+            if values.min() < low or values.max() > high:
                 excess, columns = np.maximum(excess, reach.excess(values)), columns | {name}
-        return Outside(len(rows), int((excess > 1).sum()), excess.max(initial=0.0), columns)
+                far |= (values < low) | (values > high)
+        new = state.design.new_levels(rows)
+        return Outside(len(rows), int(far.sum()), excess.max(initial=0.0), columns, new)
 
     def merge(self, other: Outside) -> Outside:
         return Outside(
@@ -39,12 +51,17 @@ class Outside:
             self.n_far + other.n_far,
             max(self.worst, other.worst),
             self.columns | other.columns,
+            merge_levels(self.new, other.new),
         )
 
     def notices(self, state: State) -> list[Notice]:
+        return [*self._far(state), *new_groups(self.new)]
+
+    def _far(self, state: State) -> list[Notice]:
         """Many new rows reach further into a tail than the training rows did, which is no fault."""
         ratio = self.n_rows / (state.fit.n_rows + 1)
-        chance = self.n_far <= _CHANCE * ratio * math.sqrt(len(state.reach))
+        smoothed = state.design.smoothed
+        chance = self.n_far <= _CHANCE * ratio * (math.sqrt(len(state.reach)) + 2 * len(smoothed))
         if chance and self.worst <= _VERY_FAR * math.sqrt(max(ratio, 1.0)):
             return []
 
@@ -63,4 +80,16 @@ class Outside:
             f"{counted(self.n_far, 'row')} of {self.n_rows:,}. Predictions there rest on the "
             "formula's shape alone, and their intervals don't allow for its being wrong."
         )
+        text += " Beyond its range, a smooth goes on as a line." * bool(smoothed & self.columns)
         return [Notice("data", text)]
+
+
+def new_groups(new: Mapping[str, frozenset[str]]) -> list[Notice]:
+    def finding(name: str, levels: frozenset[str]) -> str:
+        if ABSENT in levels:
+            return f"These rows have no column for {name}, so they are taken as one new group"
+        named = listing(map(quoted, sorted_labels(levels)), most=6)
+        return f"{name} has {counted(len(levels), 'new level')}: {named}"
+
+    ending = "For a new group, the spread between groups enters the prediction."
+    return [Notice("data", f"{finding(name, levels)}. {ending}") for name, levels in new.items()]

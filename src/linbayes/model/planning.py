@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from linbayes.core.common.columns import Kind, resolve_name
-from linbayes.core.common.labels import label_of
+from linbayes.core.common.labels import find_label, label_of
 from linbayes.core.common.notices import Notice
-from linbayes.errors import InputError, listing
-from linbayes.formula import evaluate
+from linbayes.core.summaries.blocks import add_each
+from linbayes.errors import InputError, counted, listing
+from linbayes.formula import evaluate, trials
 from linbayes.formula.dates import as_days, check_dates
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import Node
@@ -35,6 +37,7 @@ class Plan:
     text: str
     table: Table
     weights: str | None
+    noise: str | None = None
     notices: list[Notice] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -45,7 +48,8 @@ class Plan:
             self.weights = resolve_name(self.weights, schema.kinds, " for the weights")
         self.not_in_dot = (*sorted(schema.empty), *filter(None, [self.weights]))
         self.formula = parse(self.text, list(schema.kinds), self.not_in_dot)
-        self.kinds = _column_kinds(self.formula, schema)
+        self.formulas = [self.formula, *self._of_noise()]
+        self.kinds = _column_kinds(self.formulas, schema)
         if self.weights is not None:
             self.kinds[self.weights] = "number"
         for response in self.formula.responses:
@@ -53,11 +57,53 @@ class Plan:
                 raise InputError(
                     f"{response.name} makes several columns, so it can't be a response."
                 )
-        doubts = [
-            *_doubtful_columns(self.formula, schema),
-            *check_dates([*self.formula.responses, *self.formula.factors()], self.kinds),
-        ]
-        self.notices += (Notice("data", text) for text in doubts)
+        for formula in self.formulas:
+            doubts = [
+                *_doubtful_columns(formula, schema),
+                *check_dates([*formula.responses, *formula.factors()], self.kinds),
+            ]
+            self.notices += (Notice("data", text) for text in doubts)
+
+    def _of_noise(self) -> list[Formula]:
+        if self.noise is None:
+            return []
+        left, tilde, right = self.noise.replace("～", "~").partition("~")
+        if tilde and left.strip():
+            raise InputError(
+                'The formula of the noise has nothing before its "~", as in "~ x + g".'
+            )
+        self.noise = f"~ {(right if tilde else left).strip()}"
+        text = f"{self.formula.responses[0].text} {self.noise}"
+        found = parse(text, list(self.table.schema.kinds), self.not_in_dot)
+        if found.varying or found.offsets or not found.intercept:
+            raise InputError(
+                "The formula of the noise keeps its intercept, and takes no offset or group term. "
+                "For a noise of each level's own, name the column as a category."
+            )
+        return [found]
+
+    def _is_proportion(self, rows: UsableRows) -> bool:
+        """Whether a classifier's response is a share of trials, and not a class that is a number."""
+        response = self.formula.responses[0]
+        if evaluate.is_categorical(response, self.kinds) or standardised(response):
+            return False
+        rows.keep()
+        signs = rows.parts.fold(partial(trials.proportion_signs, response, self.weights), add_each)
+        n_rows, within, outside, broken = signs or (0, 0, 0, 0)
+        if not within or (outside and (broken or 3 * outside > n_rows or self.weights is None)):
+            return False
+        if self.weights is None:
+            text = (
+                f"{response.name} looks like a proportion, and each of its values is taken as a "
+                "class. For a proportion, give its number of trials as weights."
+            )
+        else:
+            text = (
+                f"{response.name} is taken as a proportion of {self.weights} trials, but that is no "
+                f"whole number of successes in {counted(broken, 'row')}."
+            )
+        self.notices += [Notice("data", text)] * bool(broken or self.weights is None)
+        return self.weights is not None
 
     def _classifies(self, asked: bool | None) -> bool | None:
         """Whether the response is a class. None if only all of the rows can tell."""
@@ -67,6 +113,11 @@ class Plan:
             asked = bool(labelled)
         if asked and len(responses) > 1:
             raise InputError("A classifier takes one response. Several need to be numbers.")
+        if responses[0].op == "cbind" and not asked:
+            raise InputError(
+                "cbind(successes, failures) is for logistic and bayes-logistic. For two responses "
+                "of a regression, write y1 + y2 ~ ..."
+            )
         words = [node for node in labelled if not evaluate.is_boolean(node, self.kinds)]
         if words and not asked:
             raise InputError(
@@ -107,20 +158,22 @@ class Plan:
         counts: bool,
         baseline: Mapping[str, Any],
         event: Any,
+        proportions: bool,
     ) -> Design:
         """Survey the rows if need be. With `classify` None, the response decides."""
         formula, kinds, schema = self.formula, self.kinds, self.table.schema
         response, classify = formula.responses[0], self._classifies(classify)
-        visible = {*formula.named, *formula.swept}
+        visible = {name for each in self.formulas for name in (*each.named, *each.swept)}
         columns = tuple(name for name in schema.kinds if name in visible)
         hidden = tuple(name for name in self.not_in_dot if name in visible)
-        blank = Design(self.text, columns, hidden, kinds, {}, {}, (), False)
+        blank = Design(self.text, columns, hidden, kinds, {}, {}, (), False, self.noise)
+        blank = replace(blank, proportion=proportions and self._is_proportion(rows))
         factors = list(
             dict.fromkeys(node for term in blank.factors.values() for node in term.labelled())
         )
         unknown = [factor for factor in factors if not evaluate.is_boolean(factor, kinds)]
         undecided = response if classify is None else None
-        labelled = [*unknown, response] if classify else unknown
+        labelled = [*unknown, response] if classify and not blank.has_trials else unknown
         found, extents = self._survey(rows, blank.arguments(), labelled, undecided, counts)
         two_whole = len(found.few_values) == 2 and all(v.is_integer() for v in found.few_values)
         if undecided and (two_whole or found.few_values <= {0.0, 1.0}):
@@ -132,9 +185,27 @@ class Plan:
             schema, found, baselines(baseline, [*factors, response] if classify else factors)
         )
         levels = {f.text: ordering.levels(f, swept=f.name in formula.swept) for f in factors}
-        classes = ordering.classes(response, event) if classify else ()
+        if blank.has_trials:
+            classes = _outcomes(response, event, response in ordering.firsts)
+        else:
+            classes = ordering.classes(response, event) if classify else ()
         self.notices += (Notice("data", text) for text in ordering.warnings)
         return replace(blank, levels=levels, extents=extents, classes=classes)
+
+
+def _outcomes(response: Node, event: Any, has_baseline: bool) -> tuple[str, ...]:
+    """The classes of trials: failure, then success."""
+    classes = (
+        tuple(node.name for node in response.children[::-1])
+        if response.op == "cbind"
+        else ("0", "1")
+    )
+    if has_baseline or (event is not None and find_label(event, classes) != 1):
+        raise InputError(
+            "With trials, the event is the proportion itself or the first column of cbind(). For "
+            "the other outcome, change the response."
+        )
+    return classes
 
 
 def _doubtful_columns(formula: Formula, schema: Schema) -> Iterator[str]:
@@ -156,7 +227,7 @@ def _doubtful_columns(formula: Formula, schema: Schema) -> Iterator[str]:
         )
 
 
-def _column_kinds(formula: Formula, schema: Schema) -> dict[str, Kind]:
+def _column_kinds(formulas: list[Formula], schema: Schema) -> dict[str, Kind]:
     """How to read each column, given what the formula does with it."""
     uses: dict[str, set[str]] = defaultdict(set)
 
@@ -166,20 +237,22 @@ def _column_kinds(formula: Formula, schema: Schema) -> dict[str, Kind]:
         elif (pair := evaluate.compared_with_text(node)) is not None:
             dated = "date" in map(schema.kinds.get, pair[0].columns())
             visit(pair[0], "number" if dated and as_days(pair[1]) is not None else "category")
-        elif node.op == "C":
-            visit(node.children[0].bare, "category")
+        elif node.op in ("C", "|"):
+            for child in node.children:
+                visit(child.bare, "category")
         else:
             for child in node.children:
-                visit(child, "number")
+                visit(child, "levels" if child is node.options.get("by") else "number")
 
-    for node in [*formula.responses, *formula.factors()]:
-        visit(node, "as it is")
+    for formula in formulas:
+        for node in [*formula.responses, *formula.factors()]:
+            visit(node, "as it is")
     kinds: dict[str, Kind] = {}
     for name, used in uses.items():
         kind = schema.kinds[name]
         if kind in ("text", "code") and "number" in used:
             kind = "number"
-        elif used == {"category"} and kind in ("number", "date"):
+        elif (used == {"category"} or "levels" in used) and kind in ("number", "date"):
             kind = "code" if kind == "number" else "text"
         kinds[name] = kind
     return kinds

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from linbayes.core.common.labels import label_of
 from linbayes.core.common.notices import Notice, announce
 from linbayes.core.decision import loss as losses
 from linbayes.core.decision.loss import ClassPriors, Loss
+from linbayes.core.fits.fit import Columns
 from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector
 from linbayes.core.summaries.blocks import Block, map_rows
 from linbayes.engine.parts import LocalParts
@@ -127,7 +129,7 @@ class Request:
         return np.where(weight > 0, weight, np.nan)
 
     def predicted(self, chunk: Chunk) -> tuple[pl.DataFrame, Outside]:
-        complete = chunk.complete(self.state.design.predictors)
+        complete = chunk.complete(self.state.design.predictors.keys() & chunk.columns.keys())
         rows = chunk.filter(complete)
         return self._frame(chunk, complete, rows), Outside.of(self.state, rows)
 
@@ -137,7 +139,7 @@ class Request:
         if not design.classes:
             repeats = len(design.layout.outcomes)
             values = np.full((len(chunk), repeats, len(_REGRESSION_COLUMNS)), np.nan)
-            values[complete] = map_rows(self._intervals, block, width=max(block.x.shape[1], 32))
+            values[complete] = map_rows(self._intervals, block, width=self.state.fit.width)
             flat = values.reshape(-1, len(_REGRESSION_COLUMNS)).T
             columns: dict[str, Any] = dict(zip(_REGRESSION_COLUMNS, flat, strict=True))
             if repeats > 1:
@@ -215,9 +217,16 @@ class Request:
         )
         return list(loss.actions) if same else labels
 
+    def present(self, kinds: Mapping[str, Kind], table: Table) -> dict[str, Kind]:
+        """Without the columns of groups that the table lacks."""
+        optional = self.state.design.dispensable
+        return {
+            k: v for k, v in kinds.items() if k not in optional or match_name(k, table.schema.kinds)
+        }
+
     def kinds(self, table: Table) -> dict[str, Kind]:
         """What prediction reads."""
-        kinds = self.cost_kinds(table) | self.state.design.predictors
+        kinds = self.cost_kinds(table) | self.present(self.state.design.predictors, table)
         if (weights := self.weights_in(table)) is None:
             announce(self.assumed_weight())
         elif self.state.precisions:
@@ -235,6 +244,29 @@ def predicted_frames(request: Request, table: Table, keep: Sequence[str]) -> Ite
         outside = outside.merge(more)
         yield frame
     announce(outside.notices(request.state))
+
+
+def drawn_means(state: State, table: Table, n: int, seed: int | None) -> Columns:
+    """One row for each draw of each row. Every block gets the same draws of the coefficients."""
+    design, entropy = state.design, np.random.SeedSequence(seed).entropy
+    chunks = table.chunks(Request(state).present(design.predictors, table))
+
+    def of_chunk(chunk: Chunk) -> list[tuple[Matrix, Outside]]:
+        if n * len(chunk) > 1e8:
+            raise InputError("sample takes at most 100,000,000 draws times rows. Ask for fewer.")
+        complete, means = chunk.complete(), np.full((len(chunk), n), np.nan)
+        rows = chunk.filter(complete)
+        found = state.fit.curves(design.encode(rows), 0, n, np.random.default_rng(entropy))
+        if not found.shape[1] or len(design.formula.responses) > 1:
+            raise InputError("Draws for rows need a Bayesian model of one response or two classes.")
+        means[complete] = found
+        return [(means, Outside.of(state, rows))]
+
+    means, outside = zip(*(chunks.fold(of_chunk, operator.add) or ()), strict=True)
+    announce(reduce(Outside.merge, outside).notices(state))
+    draws = np.vstack(means).T
+    draw, row = np.indices(draws.shape).reshape(2, -1)
+    return {"draw": draw, "row": row, "mean": draws.ravel()}
 
 
 def aligned_pandas(frame: pl.DataFrame, data: Any, *, nullable: bool = False) -> Any:

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
 from linbayes.core.common.columns import Chunk, Kind
+from linbayes.core.common.notices import Notice
+from linbayes.core.families.family import Family
 from linbayes.core.linalg.arrays import Vector
-from linbayes.core.summaries.blocks import Source
+from linbayes.core.summaries.blocks import Source, add_each
 from linbayes.core.summaries.scatter import ColumnScatter
 from linbayes.engine.parts import Parts, merge_all
-from linbayes.errors import InputError, listing
+from linbayes.errors import InputError, counted, listing
+from linbayes.formula import evaluate, trials
 from linbayes.formula.design import Design
 from linbayes.sources.tables import Table
+
+_WATCHED_ROWS = 100
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,8 @@ class Census:
     n_dropped: int = 0
     missing: Counter[str] = field(default_factory=Counter)  # dropped rows, by the empty column
     extents: dict[str, ColumnScatter] = field(default_factory=dict)
+    whole: bool = True  # the watched column holds counts
+    lowest: tuple[tuple[float, Chunk], ...] = ()  # some rows where it is least, and its mean there
 
     def merge(self, other: Census) -> Census:
         both = {
@@ -39,6 +46,8 @@ class Census:
             self.n_dropped + other.n_dropped,
             self.missing + other.missing,
             self.extents | other.extents | both,
+            self.whole and other.whole,
+            tuple(sorted(self.lowest + other.lowest, key=lambda pair: pair[0])[:1]),
         )
 
 
@@ -61,7 +70,9 @@ def checked_weights(name: str, chunk: Chunk) -> Vector:
     return weight
 
 
-def _sift(weights: str | None, measure: bool, chunk: Chunk) -> tuple[Chunk | None, Census]:
+def _sift(
+    weights: str | None, measure: bool, watched: str | None, chunk: Chunk
+) -> tuple[Chunk | None, Census]:
     rows, census = usable(weights, chunk), Census(len(chunk))
     if rows is not chunk:
         incomplete = ~chunk.complete()
@@ -73,6 +84,12 @@ def _sift(weights: str | None, measure: bool, chunk: Chunk) -> tuple[Chunk | Non
     if rows is not None and measure:
         numeric = ((name, v) for name, v in rows.columns.items() if isinstance(v, np.ndarray))
         census.extents.update({name: ColumnScatter.of(values) for name, values in numeric})
+    if rows is not None and watched is not None:
+        y = np.asarray(rows.columns[watched])
+        if any((part != np.abs(np.rint(part))).any() for part in (y[:20], y)):
+            return rows, replace(census, whole=False)
+        least = np.argsort(y, kind="stable")[:_WATCHED_ROWS]
+        census = replace(census, lowest=((float(y[least].mean()), rows.take(least)),))
     return rows, census
 
 
@@ -84,6 +101,7 @@ class UsableRows:
     kinds: Mapping[str, Kind]
     weights: str | None
     measure: bool = False  # also find the extent of each numeric column
+    watched: str | None = None  # a response that may be a count
     _counts: dict[tuple[str, int], Census] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -98,7 +116,7 @@ class UsableRows:
         if not len(chunk):
             return None
         key = chunk.where, int(chunk.numbers[0])
-        rows, self._counts[key] = _sift(self.weights, self.measure, chunk)
+        rows, self._counts[key] = _sift(self.weights, self.measure, self.watched, chunk)
         return rows
 
     def keep(self) -> None:
@@ -108,7 +126,7 @@ class UsableRows:
     def census(self) -> Census:
         """For a local table, this is known once a pass has been made."""
         if self.table.remote:
-            sift = partial(_sift, self.weights, self.measure)
+            sift = partial(_sift, self.weights, self.measure, self.watched)
             return self._chunks.fold(lambda chunk: sift(chunk)[1], Census.merge) or Census()
         return merge_all(Census.merge, map(self._counts.get, sorted(self._counts))) or Census()
 
@@ -120,11 +138,51 @@ class UsableRows:
             return InputError(f"No row is complete: there are no values in {listing(empty)}.")
         return InputError("No rows are left: each one is incomplete or has zero weight.")
 
-    def pieces(self, design: Design) -> Parts[Chunk]:
-        return self.parts.split(partial(Chunk.pieces, most_rows=design.block_rows))
+    def pieces(self, design: Design, family: Family) -> Parts[Chunk]:
+        """Of a size to encode, with responses that the family allows, and trials split."""
+        pieces = self.parts.split(partial(Chunk.pieces, most_rows=design.block_rows))
+        if design.has_trials or family.log_link:
+            return pieces.map(partial(_labelled, design, family, self.weights))
+        return pieces
 
-    def source(self, design: Design) -> Source:
-        blocks = self.pieces(design).map(
-            partial(design.encode, weights=self.weights, labelled=True)
+    def source(self, design: Design, family: Family) -> Source:
+        encode = partial(design.encode, weights=self.weights, labelled=True)
+        return Source(
+            self.pieces(design, family).map(encode), design.layout, design.sparse, self.none_left
         )
-        return Source(blocks, design.layout, design.sparse, self.none_left)
+
+    def trials(self, design: Design) -> tuple[int, int, float]:
+        """The rows that splitting doubles, those with no trials, and the log count of orderings."""
+        if not design.has_trials:
+            return 0, 0, 0.0
+        work = partial(trials.tally, design.formula.responses[0], design.extents, self.weights)
+        return self.parts.fold(work, add_each) or (0, 0, 0.0)
+
+    def new_levels(self, design: Design) -> dict[str, frozenset[str]]:
+        if not design.groups:
+            return {}
+        self.keep()
+        return self.parts.fold(design.new_levels, merge_levels) or {}
+
+
+def merge_levels(
+    left: dict[str, frozenset[str]], right: dict[str, frozenset[str]]
+) -> dict[str, frozenset[str]]:
+    return left | {name: new | left.get(name, frozenset()) for name, new in right.items()}
+
+
+def _labelled(design: Design, family: Family, weights: str | None, chunk: Chunk) -> Chunk | None:
+    if design.has_trials:
+        return rows if len(rows := design.by_outcome(chunk, weights)) else None
+    node, y = design.formula.responses[0], design.response(chunk)[:, 0]
+    if family.counts:
+        remedy = " For a rate, model the count, with offset(log(exposure))." * bool((y >= 0).all())
+        trials.require_counts(node, y, chunk, remedy)
+    family.require_valid(y, node.name, partial(evaluate.row_of, node, chunk))
+    return chunk
+
+
+def no_trials(count: int) -> list[Notice]:
+    return [Notice("data", f"Left out for having no trials: {counted(count, 'row')}.")] * bool(
+        count
+    )

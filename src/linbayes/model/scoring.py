@@ -17,8 +17,9 @@ from linbayes.core.decision.scores import ClassScores
 from linbayes.core.summaries.blocks import Block, add_each
 from linbayes.display.results import by_response
 from linbayes.errors import InputError
+from linbayes.model.outside import new_groups
 from linbayes.model.prediction import Request
-from linbayes.model.rows import UsableRows
+from linbayes.model.rows import UsableRows, no_trials
 from linbayes.sources.tables import Table
 
 S = TypeVar("S")
@@ -28,7 +29,10 @@ def labelled_rows(request: Request, table: Table) -> UsableRows:
     """Weighted as in the fit, if the table has that column."""
     state = request.state
     weights = request.weights_in(table)
-    return UsableRows(table, request.cost_kinds(table) | state.labelled_kinds(weights), weights)
+    if state.design.proportion and weights is None:
+        raise InputError(f"These rows need the column of trials, {state.weights}.")
+    kinds = request.present(state.labelled_kinds(weights), table)
+    return UsableRows(table, request.cost_kinds(table) | kinds, weights)
 
 
 def fold_labelled(
@@ -42,7 +46,9 @@ def fold_labelled(
     def of_chunk(chunk: Chunk) -> tuple[int, S]:
         return len(chunk), summarise(chunk, design.encode(chunk, weights, labelled=True))
 
-    found = rows.pieces(design).fold(of_chunk, lambda a, b: (a[0] + b[0], merge(a[1], b[1])))
+    found = rows.pieces(design, request.state.method.response_family).fold(
+        of_chunk, lambda a, b: (a[0] + b[0], merge(a[1], b[1]))
+    )
     if found is None:
         raise rows.none_left()
     return found
@@ -50,6 +56,7 @@ def fold_labelled(
 
 def evaluate(request: Request, table: Table) -> dict[str, Any]:
     state, rows = request.state, labelled_rows(request, table)
+    announce(new_groups(rows.new_levels(state.design)))
     if not state.design.classes:
         if rows.weights is None:
             announce(request.assumed_weight())
@@ -65,12 +72,14 @@ def evaluate(request: Request, table: Table) -> dict[str, Any]:
         )
         scores = found.report(state.classes, request.loss)
         scores |= {} if request.threshold is None else {"threshold": request.threshold}
-    return {"n_rows": n_rows, "n_dropped": rows.census().n_dropped, **scores}
+    doubled, empty, _ = rows.trials(state.design)
+    announce(no_trials(empty))
+    return {"n_rows": n_rows - doubled, "n_dropped": rows.census().n_dropped, **scores}
 
 
 def _regression_scores(request: Request, _: Chunk, block: Block) -> tuple[Any, ...]:
     fit, level = request.state.fit, request.level or 0.95
-    pieces = block.pieces(width=block.x.shape[1] + 1)
+    pieces = block.pieces(width=fit.width)
     sums = (
         score_sums(fit.laws(p), p.y, None if fit.precisions else p.weight, level) for p in pieces
     )

@@ -74,7 +74,11 @@ class State:
         if is_boolean(response, design.kinds):
             return [label == "True" for label in labels]
         numbers = [as_number(label) for label in labels]
-        if "text" in map(design.kinds.get, response.columns()) or None in numbers:
+        if (
+            response.op == "cbind"
+            or "text" in map(design.kinds.get, response.columns())
+            or None in numbers
+        ):
             return labels
         if all(label.removeprefix("-").isdecimal() and len(label) < 19 for label in labels):
             whole = [int(label) for label in labels]

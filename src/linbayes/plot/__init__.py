@@ -8,6 +8,7 @@ from linbayes.plot.classes import densities, regions
 from linbayes.plot.curves import basis, curve, residuals
 from linbayes.plot.estimates import coefficients, comparison, path
 from linbayes.plot.scores import calibration, thresholds
+from linbayes.plot.terms import groups, smooth
 
 __all__ = [
     "basis",
@@ -16,8 +17,10 @@ __all__ = [
     "comparison",
     "curve",
     "densities",
+    "groups",
     "path",
     "regions",
     "residuals",
+    "smooth",
     "thresholds",
 ]

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 
 from linbayes.core.common.columns import resolve_name
 from linbayes.core.linalg.arrays import dense
@@ -17,7 +16,17 @@ from linbayes.formula.terms.basis import Basis
 from linbayes.model.model import Model, state_of
 from linbayes.model.state import State
 from linbayes.plot import rows
-from linbayes.plot.style import BLUE, GREY, ORANGE, axes, colour, finish, label, line_style
+from linbayes.plot.style import (
+    BLUE,
+    GREY,
+    ORANGE,
+    axes,
+    colour,
+    date_axis,
+    finish,
+    label,
+    line_style,
+)
 from linbayes.sources.frames import Data
 
 _STEPS = 300
@@ -65,23 +74,17 @@ def curve(
     at, seen = rows.on_axis(design, name, grid), rows.on_axis(design, name, sample[name])
     chunk, note, fit = rows.as_chunk(sample), rows.held_note(design, 1), state.fit
     if design.kinds[name] == "date":
-        ax.xaxis.set_major_locator(locator := AutoDateLocator(maxticks=7))  # type: ignore[no-untyped-call]
-        ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
+        date_axis(ax)
     if design.classes:
         y_label = _probabilities(ax, state, at, along, level, draws)
         if len(design.classes) == 2:
-            _dots(ax, seen, design.response(chunk), "Data")
+            _dots(ax, seen, design.observed_share(chunk), "Data")
         return finish(ax, label(name, 50), y_label, note)
     which = _response(state, response)
-    adjustment = fit.predict(rows.design_at(design, sample, {name: sample[name]})) - fit.predict(
-        design.encode(chunk)
-    )
-    _dots(
-        ax,
-        seen,
-        (design.response(chunk) + adjustment)[:, which],
-        "Data, adjusted" if note else "Data",
-    )
+    held = fit.predict(rows.design_at(design, sample, {name: sample[name]}))
+    y, fitted = design.response(chunk), fit.predict(design.encode(chunk))
+    adjusted = y * held / fitted if state.method.response_family.log_link else y + held - fitted
+    _dots(ax, seen, adjusted[:, which], "Data, adjusted" if note else "Data")
     law = fit.laws(along)[which]
     ax.plot(at, law.mean, color=BLUE, linewidth=2, label="Fit", zorder=4)
     bands = [(law.mean_interval, 0.3, "the mean"), (law.interval, 0.12, "a new row")]
@@ -137,15 +140,24 @@ def residuals(
         _response(state, response),
         axes(ax),
     )
-    fitted = state.fit.predict(state.design.encode(chunk))[:, which]
+    block = state.design.encode(chunk)
+    fitted = state.fit.predict(block)[:, which]
     errors = state.design.response(chunk)[:, which] - fitted
+    # Where the model itself expects a funnel, only what is left of one is news.
+    uneven = state.method.response_family.log_link or state.design.noise
+    if scaled := bool(uneven and not state.fit.no_intervals):
+        errors /= state.fit.laws(block)[which].std()
     ax.axhline(0, color=GREY, linewidth=0.8)
     _dots(ax, fitted, errors, color=BLUE)
     if len(fitted) >= 30 and np.ptp(fitted) > 0:
         groups = np.array_split(np.argsort(fitted), min(len(fitted) // 10, 12))
         means = np.array([[fitted[group].mean(), errors[group].mean()] for group in groups])
         ax.plot(*means.T, color=ORANGE, linewidth=2, label="Local average", zorder=4)
-    return finish(ax, f"Fitted {label(state.design.layout.outcomes[which])}", "Residual")
+    return finish(
+        ax,
+        f"Fitted {label(state.design.layout.outcomes[which])}",
+        "Residual" + " / its sd" * scaled,
+    )
 
 
 def basis(model: Any, x: Any = None, *, ax: Axes | None = None) -> Axes:

@@ -59,7 +59,7 @@ def coefficients(
         estimate, lower, upper, error = (values * sds for values in (estimate, lower, upper, error))
     with np.errstate(divide="ignore", invalid="ignore"):
         clarity = np.nan_to_num(np.abs(estimate / error if known else estimate)).max(axis=0)
-    slopes = [at for at, term in enumerate(terms) if term != INTERCEPT] or [0]
+    slopes = [at for at, term in enumerate(terms) if term not in (INTERCEPT, *layout.lines)] or [0]
     shown = sorted(sorted(slopes, key=lambda at: -clarity[at])[:MOST_TERMS])
     ax, places = axes(ax, max(2.6, 1.4 + 0.3 * len(shown))), np.arange(len(shown))
     for at, group in enumerate(groups):
@@ -93,7 +93,7 @@ def _column_sds(model: Model, data: Data) -> Any:
     state = state_of(model)
     if (layout := state.design.layout).recoding is not None or not layout.n_slopes:
         return None
-    x = state.design.encode(rows.as_chunk(rows.thinned(state, data))).x
+    x = state.design.encode(rows.as_chunk(rows.thinned(state, data))).x[:, : layout.n_plain]
     return np.append(1.0, dense(x).std(axis=0))[layout.reported]
 
 
@@ -164,7 +164,12 @@ def comparison(table: Any, *, ax: Axes | None = None) -> Axes:
         if at:
             target.set_xlabel(name)
             target.spines["right"].set_visible(False)
-    ax.set_yticks(places, [label(formula) for formula in frame["formula"]])
+    names = [label(formula) for formula in frame["formula"]]
+    if "model" in frame:
+        names = [
+            f"{label(model)}\n{name}" for model, name in zip(frame["model"], names, strict=True)
+        ]
+    ax.set_yticks(places, names)
     ax.set_ylim(frame.height - 0.5, -0.5)
     ax.grid(axis="y", color="#e5e5e5")
     return finish(ax, f"{known[0][2]} (right is better)", "", legend=handles)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -66,7 +66,8 @@ def thinned(state: State, data: Data) -> Columns:
     if isinstance(data, Thinned):
         return data.columns
     rows = labelled_rows(Request(state), open_table(data, Reading()))
-    drawn = rows.parts.fold(_Drawn.of, _Drawn.merge)
+    parts = rows.pieces(state.design, state.method.response_family)
+    drawn = (parts if state.design.has_trials else rows.parts).fold(_Drawn.of, _Drawn.merge)
     if drawn is None:
         raise rows.none_left()
     return drawn.columns
@@ -89,6 +90,7 @@ def continuous_columns(state: State, sample: Columns) -> list[str]:
     """The predictors that can be an axis, those that move the prediction most coming first."""
     design = state.design
     coded = {name for f in design.factors if f.op == "C" for name in f.columns()}
+    coded |= design.predictors.keys() - design.moving
     numeric = (name for name, kind in design.predictors.items() if kind in ("number", "date"))
     names = [name for name in numeric if name not in coded and np.ptp(sample[name]) > 0]
 
@@ -116,7 +118,10 @@ def choose_axes(state: State, sample: Columns, named: list[str | None]) -> list[
 
 
 def design_at(design: Design, sample: Columns, varied: Mapping[str, Any]) -> Block:
-    """Design rows with some columns varied, and the rest at their median or commonest value."""
+    """Design rows with some columns varied, and the rest at their median or commonest value.
+
+    They are in an average group, which has no effects.
+    """
     n_rows = len(next(iter(varied.values())))
 
     def typical(values: Any) -> Any:
@@ -126,11 +131,15 @@ def design_at(design: Design, sample: Columns, varied: Mapping[str, Any]) -> Blo
         return np.full(n_rows, labels[counts.argmax()], dtype=object)
 
     held = {name: typical(sample[name]) for name in design.predictors if name not in varied}
-    return design.encode(as_chunk({**held, **varied}))
+    rows = design.encode(as_chunk({**held, **varied}))
+    return replace(rows, groups=tuple(replace(group, z=0 * group.z) for group in rows.groups))
 
 
 def held_note(design: Design, n_varied: int) -> str:
-    return "Other predictors at typical values" if len(design.predictors) > n_varied else ""
+    others = len(design.predictors.keys() - design.dispensable) > n_varied
+    if design.groups:
+        return "An average group" + ", other predictors typical" * others
+    return "Other predictors at typical values" * others
 
 
 def on_axis(design: Design, name: str, values: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 from matplotlib import font_manager, rcParams
 from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 
 from linbayes.errors import visible
 
@@ -88,3 +89,8 @@ def finish(ax: Axes, x: str, y: str, title: str = "", legend: Sequence[Any] | No
             ncols=max(1, min(48 // (longest + 6), 4)) if longest > 22 or len(handles) > 2 else 2,
         )
     return ax
+
+
+def date_axis(ax: Axes) -> None:
+    ax.xaxis.set_major_locator(locator := AutoDateLocator(maxticks=7))  # type: ignore[no-untyped-call]
+    ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]

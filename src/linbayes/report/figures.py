@@ -55,12 +55,29 @@ def pictures(model: Model, table: Table, loss: Loss | None, level: float) -> Ite
             for name in axes[:2]
         ),
         *(
+            (
+                f"The smooth {node.name}",
+                "Its part of the linear predictor, with a band for what the model is unsure of.",
+                partial(plot.smooth, model, node.name, level=level),
+            )
+            for node in [node for node in state.design.formula.factors() if node.op == "s"][:6]
+        ),
+        *(
+            (
+                f"The levels of {group.name}: {term}",
+                "How each level differs from an average one. Lines are intervals.",
+                partial(plot.groups, model, group.name, term, level=level),
+            )
+            for group in state.layout.groups
+            for term in group.terms[:3]
+        ),
+        *(
             _for_classes(model, table, few, fixed_loss)
             if model.classes
             else _for_regression(model, few)
         ),
     ]
-    n_terms = min(state.design.layout.n_slopes, MOST_TERMS)
+    n_terms = min(state.design.layout.n_plain, MOST_TERMS)
     for at, (title, caption, draw) in enumerate(drawings):
         try:
             yield Picture(
@@ -131,12 +148,13 @@ def _observed(model: Model, few: rows.Thinned, ax: Axes) -> Axes:
 def _probabilities(model: Model, few: rows.Thinned, ax: Axes) -> Axes:
     design, fit, chunk = state_of(model).design, state_of(model).fit, rows.as_chunk(few.columns)
     proba, truth = np.exp(fit.log_proba(design.encode(chunk))), design.response(chunk)
-    binary = len(design.classes) == 2
+    binary, counts = len(design.classes) == 2, design.encode(chunk).weight
     for at, name in enumerate(design.classes[:8]):
         values = proba[truth == at, 1 if binary else at]
         ax.hist(
             values,
             np.linspace(0, 1, 21).tolist(),
+            weights=None if counts is None else counts[truth == at],
             histtype="step",
             linewidth=2,
             color=colour(at),

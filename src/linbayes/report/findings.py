@@ -16,6 +16,11 @@ def findings(model: Model, scores: Mapping[str, Any], level: float) -> list[str]
     rows, percent = counted(scores["n_rows"], "row"), f"{100 * level:g}%"
     outcomes = state_of(model).design.layout.outcomes
     sentences = _clear_terms(model, level)
+    for name, share in model.stats.get("variance_share", {}).items():
+        sentences.append(
+            f"Differences between the levels of {name} make up about {share:.0%} of the variation "
+            "that the other terms leave."
+        )
     if model.classes:
         commonest = max(sum(row.values()) for row in scores["confusion"].values())
         total = sum(sum(row.values()) for row in scores["confusion"].values())
@@ -55,6 +60,7 @@ def _clear_terms(model: Model, level: float) -> list[str]:
     table = state.fit.coefficients(state.layout, level)
     # One basis function can't move while the others stay fixed, so its sign says nothing.
     alone = [at for owner in state.layout.owners if not owner.basis for at in owner.columns]
+    alone = [at for at in alone if state.layout.names[at] not in state.layout.lines]
     slopes = np.array(alone, np.intp) + state.layout.intercept
     if (
         "class" in table

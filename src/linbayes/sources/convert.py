@@ -130,7 +130,7 @@ class Converter:
         values = values.cast(pl.Float64) if values.dtype.is_decimal() else values
         if values.dtype == pl.Float32:
             values = values.cast(pl.String).cast(pl.Float64)
-        distinct = values.drop_nulls().unique().sort()
+        distinct = values.unique(maintain_order=True).drop_nulls().sort()
         labels = [label_of(value) for value in distinct]
         if kind == "code" and values.dtype == pl.String and labels:
             # Digits alone stay as they are, so that "007" and long identifiers are kept whole.

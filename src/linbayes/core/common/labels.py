@@ -17,6 +17,8 @@ NO_WORDS = ("no", "n", "nein", "nee", "non", "否")
 
 def label_of(value: object) -> str:
     """The text for a value: 1, 1.0 and np.int8(1) are all "1"."""
+    if type(value) is str:  # the common case, ahead of the slow checks
+        return unicodedata.normalize("NFC", value.strip())
     if isinstance(value, bool | np.bool_):
         return str(bool(value))
     if isinstance(value, Integral):
@@ -38,8 +40,7 @@ def as_number(label: str) -> float | None:
 def sorted_labels(labels: Iterable[str]) -> list[str]:
     """By value if all are numbers, else by code point."""
     ordered = sorted(labels)
-    numbers = [as_number(label) for label in ordered]
-    return ordered if None in numbers else sorted(ordered, key=float)
+    return ordered if None in map(as_number, ordered) else sorted(ordered, key=float)
 
 
 def _meaning(label: str) -> object:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,15 @@ from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
 
 @dataclass(frozen=True)
 class Binomial(Family):
+    counts = True
+    ratio = "odds_ratio"
+
+    def inverse_link(self, scores: Array) -> Array:
+        return expit(scores)
+
+    def link_variance(self, scores: Array) -> float:
+        return math.pi**2 / 3
+
     @property
     def coding(self) -> Matrix:
         """Class scores = coding @ free scores."""
@@ -37,9 +47,12 @@ class Binomial(Family):
 
     def skew(self, y: Indices, scores: Matrix, covariances: Array) -> Matrix:
         p, q = expit(scores), expit(-scores)
-        return p * q * (q - p) * covariances[:, 0, 0]
+        return p * q * (q - p) * covariances[..., 0, 0]
 
     def tilted(self, y: Indices, mean: Vector, variance: Vector, power: Vector | float) -> Matrix:
+        if mean.ndim > 1:
+            y, power = (np.broadcast_to(each, mean.shape).ravel() for each in (y, power))
+            return self.tilted(y, mean.ravel(), variance.ravel(), power).reshape(3, *mean.shape)
         sign = 2.0 * y - 1.0
         found = log_mean_sigmoid(sign * mean, variance, rough=True)
         if isinstance(power, np.ndarray) and (part := power < 1).any():

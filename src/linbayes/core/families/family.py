@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 
 from linbayes.core.integration.mixture import Mixture
-from linbayes.core.linalg.arrays import Array, Matrix, Vector
+from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp
 
 RowTerms = tuple[Vector, Matrix, Matrix | None]
 """By row: the loss, its derivative in each score and, if asked, its curvatures."""
@@ -34,6 +35,39 @@ class Family:
     Scores have shape (scores, rows). A family overrides what its ways of fitting use.
     """
 
+    log_link: ClassVar[bool] = False
+    log_concave: ClassVar[bool] = True
+    counts: ClassVar[bool] = False  # its responses are whole, so its density is a probability
+    ratio: ClassVar[str] = ""  # what the exponential of a coefficient is called
+    dispersion_name: ClassVar[str] = ""  # of the parameter that users know, if there is one
+
+    def at(self, dispersion: Any, curvature: str = "observed") -> Self:
+        """With a dispersion, which broadcasts against the rows and grows as a variance does."""
+        return self
+
+    def reported(self, dispersion: Array) -> Array:
+        """The parameter that `dispersion_name` names."""
+        with np.errstate(divide="ignore"):
+            return 1 / dispersion if self.log_link else np.sqrt(dispersion)
+
+    def require_valid(self, y: Vector, name: str, row: Callable[[int], str]) -> None:
+        """Refuse a response that has no density."""
+
+    def guess(self, y: Any) -> Vector:
+        """A finite score that suits each response."""
+        return np.zeros(len(y))
+
+    def inverse_link(self, scores: Array) -> Array:
+        return capped_exp(scores) if self.log_link else scores
+
+    def link_variance(self, scores: Array) -> Any:
+        """The scatter of a row about its score, on the score's scale."""
+        raise NotImplementedError
+
+    def log_peak(self, y: Any) -> Any:
+        """The log density plus the loss, which is free of the scores."""
+        return np.zeros(len(y))
+
     @property
     def couplings(self) -> Array:
         """A row's Hessian in its scores is the sum of these matrices, times its curvatures."""
@@ -59,8 +93,11 @@ class Family:
         """By row and draw, for scores of shape (scores, rows, draws)."""
         raise NotImplementedError
 
-    def law(self, score: Vector, spread: Mixture, dispersion: Array) -> Law:
-        """Of a new row, given its score's mean and spread and each component's dispersion."""
+    def law(self, score: Vector, spread: Mixture, dispersion: Array, *, plug_in: bool) -> Law:
+        """Of a new row, given its score's mean and spread and each component's dispersion.
+
+        With `plug_in`, its mean is that at the score's mean, as in any classical fit.
+        """
         raise NotImplementedError
 
     def left_out(

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
 from linbayes.core.families.family import Family, Law
 from linbayes.core.integration.mixture import Mixture, t_log_density
-from linbayes.core.linalg.arrays import Array, Vector, log_softmax, log_sum_exp
+from linbayes.core.integration.rules import hermite
+from linbayes.core.linalg.arrays import Array, Vector, capped_exp, log_softmax, log_sum_exp
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,29 @@ class GaussianLaw:
         return self.of_new.log_density(y - self.mean)
 
 
+def uneven_law(score: Vector, spread: Mixture, dispersion: Array, log_sd_variance: Vector) -> Law:
+    """Where each row's noise sd is itself uncertain, by a log-normal factor."""
+    nodes, weights = hermite(5)
+    dispersion = np.broadcast_to(dispersion, spread.squares.shape)
+    few, dispersion = spread.pooled(dispersion, dispersion)
+    factors = capped_exp(2 * np.sqrt(log_sd_variance)[:, None, None] * nodes)
+    noise = (dispersion[:, :, None] * factors).reshape(len(score), dispersion.shape[1] * len(nodes))
+    return GaussianLaw(score, spread, few.repeated(weights).plus_noise(noise))
+
+
 @dataclass(frozen=True)
 class Gaussian(Family):
-    def law(self, score: Vector, spread: Mixture, dispersion: Array) -> Law:
+    dispersion: Any = 1.0
+
+    dispersion_name = "sigma"
+
+    def at(self, dispersion: Any, curvature: str = "observed") -> Self:
+        return replace(self, dispersion=dispersion)
+
+    def link_variance(self, scores: Array) -> Any:
+        return self.dispersion
+
+    def law(self, score: Vector, spread: Mixture, dispersion: Array, *, plug_in: bool) -> Law:
         return GaussianLaw(score, spread, spread.plus_noise(dispersion))
 
     def left_out(

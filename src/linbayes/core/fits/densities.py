@@ -89,7 +89,7 @@ class GaussianFit(Fit):
             tables.append(table | {"std_error": np.sqrt(spread.squares[:, 0]), "sd": sd})
         return stacked(layout.names, tables, "class", layout.outcomes)
 
-    def tables(self, layout: Layout) -> dict[str, Columns]:
+    def tables(self, layout: Layout, level: float) -> dict[str, Columns]:
         counts = {"count": self.class_weights} if self.groups else {}
         bics = {
             name: self.stats[f"bic_{name}"] for name in STRUCTURES if f"bic_{name}" in self.stats

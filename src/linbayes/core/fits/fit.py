@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
 from linbayes.core.common.notices import Notice
 from linbayes.core.families.family import Law
+from linbayes.core.integration.mixture import Mixture
 from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.priors.stated import NormalInverseGamma
 from linbayes.core.summaries.blocks import Block
@@ -22,6 +23,15 @@ if TYPE_CHECKING:
 
 Columns = dict[str, Any]
 """A table, by column. What is undefined is NaN."""
+
+
+_NO_GROUPS = "This model has no groups. A group term is written as in y ~ x + (1 | site)."
+
+
+def with_constant(stats: dict[str, float], constant: float) -> dict[str, float]:
+    """The statistics, once a constant is added to the log likelihood."""
+    times = {"log_likelihood": 1, "null_log_likelihood": 1, "log_evidence": 1, "aic": -2, "bic": -2}
+    return stats | {key: stats[key] + times[key] * constant for key in times if key in stats}
 
 
 class ClassLabels(list[str]):
@@ -48,6 +58,11 @@ class Fit(ABC):
         """The number of observations."""
         return self.n_rows if self.precisions else self.weight
 
+    @property
+    def width(self) -> int:
+        """About how many numbers a prediction works with, for each row."""
+        return 32
+
     @abstractmethod
     def statistics(self, layout: Layout) -> list[dict[str, Any]]:
         """For each response."""
@@ -64,9 +79,23 @@ class Fit(ABC):
     def predict(self, rows: Block) -> Matrix:
         """The mean of each response, or the log probability of each class."""
 
-    def tables(self, layout: Layout) -> dict[str, Columns]:
+    def tables(self, layout: Layout, level: float) -> dict[str, Columns]:
         """By title, what a summary shows before the coefficients."""
         return {}
+
+    def group_scales(self, layout: Layout, level: float) -> Columns:
+        raise InputError(_NO_GROUPS)
+
+    def group_effects(self, layout: Layout, level: float) -> Columns:
+        raise InputError(_NO_GROUPS)
+
+    def of_slopes(self, layout: Layout, weights: Matrix) -> tuple[Vector, Mixture]:
+        """The means of some weighted sums of the slopes, by row, and their spread."""
+        raise InputError("This needs a model with groups or smooths.")
+
+    def with_trials(self, doubled: int, log_ways: float) -> Self:
+        """Given that some rows were split by outcome, and the log count of their orderings."""
+        return replace(self, n_rows=self.n_rows - doubled)
 
     def curves(self, rows: Block, at: int, n: int, rng: np.random.Generator) -> Matrix:
         """Posterior draws, by column, of one response's mean or the event's probability."""

@@ -26,10 +26,11 @@ class History:
     def n_iter(self) -> int:
         return len(self.objective) - 1
 
-    def notices(self, converged: bool) -> list[Notice]:
+    def notices(
+        self, converged: bool, remedy: str = 'Raise max_iter, or use solver="auto".'
+    ) -> list[Notice]:
         text = (
             f"The solver did not converge in {self.n_iter} iterations (its relative decrement is "
-            f"{self.decrement[-1]:.1e}), so these are not the best coefficients. "
-            'Raise max_iter, or use solver="auto".'
+            f"{self.decrement[-1]:.1e}), so these are not the best coefficients. {remedy}"
         )
         return [] if converged else [Notice("convergence", text)]

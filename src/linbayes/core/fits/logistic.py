@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 from scipy.special import expit, log_expit, ndtri
@@ -12,7 +12,7 @@ from scipy.special import expit, log_expit, ndtri
 from linbayes.core.common import checks
 from linbayes.core.decision.loss import reweight
 from linbayes.core.families.softmax import score_draws
-from linbayes.core.fits.fit import Columns, Fit, drawn, stacked
+from linbayes.core.fits.fit import Columns, Fit, drawn, stacked, with_constant
 from linbayes.core.fits.history import History
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.sigmoid import log_mean_sigmoid
@@ -64,13 +64,18 @@ class LogisticFit(Fit):
         event = {"event": layout.outcomes[1]} if len(layout.outcomes) == 2 else {}
         return [{**self.stats, "converged": self.converged, "method": self.method, **event}]
 
+    def with_trials(self, doubled: int, log_ways: float) -> Self:
+        return replace(
+            self, n_rows=self.n_rows - doubled, stats=with_constant(self.stats, log_ways)
+        )
+
     def require_root(self) -> Matrix:
         if self.root is None:
             raise InputError(self.no_intervals or "This fit has no intervals.")
         return self.root
 
     def _scores(self, rows: Block) -> Matrix:
-        return affine(rows.x, self.centre, self.centred.T)
+        return rows.plus_offset(affine(rows.x, self.centre, self.centred.T))
 
     def predict(self, rows: Block) -> Matrix:
         if self.predictive != "plugin" and self.root is not None:
@@ -106,11 +111,7 @@ class LogisticFit(Fit):
             for rows, draws in score_draws(means, covariances, self.coding, _POINTS):
                 log_p[rows] = log_softmax(log_sum_exp(log_softmax(draws, axis=1)))
             return log_p
-        mean, variance = means[:, 0], covariances[:, 0, 0]
-        if self.predictive == "probit":
-            return _two_sided(mean / np.sqrt(1 + math.pi * variance / 8))
-        rare = log_mean_sigmoid(-np.abs(mean), variance)[0]
-        return _two_sided(np.sign(mean) * (np.log1p(-np.exp(rare)) - rare))
+        return averaged_log_proba(means[:, 0], covariances[:, 0, 0], self.predictive)
 
     def proba_interval(self, rows: Block, level: float) -> Array:
         tail = (1 - checks.interval_level(level)) / 2
@@ -174,6 +175,14 @@ class LogisticFit(Fit):
 
 def _two_sided(log_odds: Vector) -> Matrix:
     return np.column_stack([log_expit(-log_odds), log_expit(log_odds)])
+
+
+def averaged_log_proba(mean: Vector, variance: Vector, predictive: str) -> Matrix:
+    """Of two classes, over Gaussian log odds."""
+    if predictive != "quadrature":
+        return _two_sided(mean / np.sqrt(1 + (predictive == "probit") * math.pi * variance / 8))
+    rare = log_mean_sigmoid(-np.abs(mean), variance)[0]
+    return _two_sided(np.sign(mean) * (np.log1p(-np.exp(rare)) - rare))
 
 
 def too_wide(n_coefficients: int) -> str:

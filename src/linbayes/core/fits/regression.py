@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -47,10 +47,16 @@ class RegressionFit(Fit):
     moments: Moments | None  # what an update starts from
     family: Family = field(default_factory=Gaussian)
     spans_constant: bool = False  # with no intercept: whether R² is centred all the same
+    method: str = ""  # of an iterative fit
 
     def statistics(self, layout: Layout) -> list[dict[str, Any]]:
-        label = {} if layout.intercept else {"r_squared_centred": self.spans_constant}
-        return [response.stats | label for response in self.responses]
+        more: dict[str, Any] = {}
+        if not layout.intercept and "r_squared" in self.responses[0].stats:
+            more["r_squared_centred"] = self.spans_constant
+        if self.method:
+            converged = all(notice.kind != "convergence" for notice in self.notices)
+            more |= {"converged": converged, "method": self.method}
+        return [response.stats | more for response in self.responses]
 
     def conjugates(self) -> list[NormalInverseGamma]:
         return [response.conjugate for response in self.responses if response.conjugate]
@@ -61,10 +67,23 @@ class RegressionFit(Fit):
 
     def score(self, rows: Block, at: int) -> Vector:
         """The mean of one response's linear predictor."""
-        return affine(rows.x, self.centre, self.responses[at].centred)
+        return self._scores(rows, self.centre)[:, at]
+
+    def _scores(self, rows: Block, centre: Vector) -> Matrix:
+        scores = rows.plus_offset(affine(rows.x, centre, self._centred))
+        if rows.groups:
+            scores[:, 0] += self.require_posteriors()[0].group_scores(rows)
+        return scores
 
     def predict(self, rows: Block) -> Matrix:
-        return map_rows(lambda piece: affine(piece.x, self.centre, self._centred), rows)
+        if self.family.log_link and not self.classical:
+            return map_rows(lambda piece: self.laws(piece)[0].mean[:, None], rows, width=self.width)
+        return self.family.inverse_link(map_rows(partial(self._scores, centre=self.centre), rows))
+
+    @property
+    def width(self) -> int:
+        counts = (len(each.posterior.dispersions) for each in self.responses if each.posterior)
+        return max(len(self.centre), 32, *counts)
 
     def require_posteriors(self) -> list[Posterior]:
         found = [response.posterior for response in self.responses if response.posterior]
@@ -82,34 +101,36 @@ class RegressionFit(Fit):
         centre, laws = self.centre, []
         if not is_sparse(rows.x):  # dense rows are centred once, for the mean and the spread
             rows, centre = replace(rows, x=rows.x - centre), 0 * centre
-        for response in self.responses:
+        for response, score in zip(self.responses, self._scores(rows, centre).T, strict=True):
             spread, dispersion = Mixture.single(np.full(len(rows), np.nan)), np.ones(1)
             if (posterior := response.posterior) is not None:
                 posterior = posterior.pooled if pooled else posterior
                 spread, dispersion = posterior.of_rows(rows, centre), posterior.dispersions
             if self.precisions and rows.weight is not None:
                 dispersion = dispersion / rows.weight[:, None]
-            laws.append(
-                self.family.law(affine(rows.x, centre, response.centred), spread, dispersion)
-            )
+            laws.append(self._law(rows, score, spread, dispersion))
         return laws
+
+    def _law(self, rows: Block, score: Vector, spread: Mixture, dispersion: Array) -> Law:
+        return self.family.law(score, spread, dispersion, plug_in=self.classical)
 
     def curves(self, rows: Block, at: int, n: int, rng: np.random.Generator) -> Matrix:
         if self.classical or (posterior := self.responses[at].posterior) is None:
             return super().curves(rows, at, n, rng)
-        return self.score(rows, at)[:, None] + affine(
-            rows.x, self.centre, posterior.draw(n, rng)[0]
-        )
+        offsets = affine(rows.x, self.centre, posterior.draw(n, rng)[0])
+        return self.family.inverse_link(self.score(rows, at)[:, None] + offsets)
 
     def coefficients(self, layout: Layout, level: float) -> Columns:
-        tables = []
+        tables, test = [], ("t" if self.family.dispersion_name else "z") * self.classical
         for response in self.responses:
             spread = Mixture.single(np.full(len(response.coefficients), np.nan))
             if (posterior := response.posterior) is not None:
                 spread = posterior.of_coefficients(layout, self.centre)
                 if not self.classical and posterior.dispersions.any():
                     spread.squares[~spread.squares.any(axis=1)] = np.nan  # a constant column
-            table = estimate_table(response.coefficients, spread, level, test="t" * self.classical)
+            table = estimate_table(
+                response.coefficients, spread, level, test=test, ratio=self.family.ratio
+            )
             tables.append({name: values[layout.reported] for name, values in table.items()})
         return stacked(layout.terms, tables, "response", layout.outcomes)
 
@@ -140,6 +161,9 @@ class RegressionFit(Fit):
         return np.stack(coefficients, axis=1), np.column_stack(dispersions)
 
     def sample(self, layout: Layout, n: int, rng: np.random.Generator) -> Columns:
-        draws, variances = self.draws(layout, n, rng)
-        sigma = np.sqrt(variances).ravel()
-        return drawn(layout.terms, draws, "response", layout.outcomes, sigma=sigma)
+        draws, dispersions = self.draws(layout, n, rng)
+        return drawn(layout.terms, draws, "response", layout.outcomes, **self._named(dispersions))
+
+    def _named(self, dispersions: Array) -> Columns:
+        name = self.family.dispersion_name
+        return {name: self.family.reported(dispersions.ravel())} if name else {}

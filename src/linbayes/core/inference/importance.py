@@ -11,9 +11,11 @@ import numpy as np
 from linbayes.core.common import checks
 from linbayes.core.families.family import Family
 from linbayes.core.fits.logistic import LogisticFit
+from linbayes.core.integration.lattice import Nodes
 from linbayes.core.integration.mixture import t_log_density
 from linbayes.core.linalg.arrays import (
     Array,
+    Matrix,
     Vector,
     affine,
     column_norms,
@@ -21,12 +23,17 @@ from linbayes.core.linalg.arrays import (
     log_sum_exp,
     or_one,
     row_squares,
+    runs,
 )
+from linbayes.core.solvers.elimination import squared_length
+from linbayes.core.solvers.family_scales import FamilyScales
 from linbayes.core.solvers.start import Tally
 from linbayes.core.summaries.blocks import Block, Source, weighted_sum
+from linbayes.core.summaries.cross import Effects
 from linbayes.errors import InputError
 
 CHECK_DRAWS = 8000
+OTHER_ROWS = "The check needs the same rows and weights that the model was fitted on."
 _PROPOSAL_DOF = 7.0
 _MOST_SHIFT, _MOST_STRETCH = 0.2, 0.2
 
@@ -83,7 +90,7 @@ def check_posterior(
     assert prior is not None
     source = source.kept()
     if not np.allclose(Tally.of(source).weights, fit.class_weights, rtol=1e-9, atol=0):
-        raise InputError("The check needs the same rows and weights that the model was fitted on.")
+        raise InputError(OTHER_ROWS)
     rng, size = np.random.default_rng(seed), root.shape[1]
     z = rng.standard_normal((draws // 2, size))
     z *= np.sqrt(_PROPOSAL_DOF / rng.chisquare(_PROPOSAL_DOF, (draws // 2, 1)))
@@ -100,17 +107,22 @@ def check_posterior(
     coefficients = (fit.centred.ravel() + offsets).reshape(len(z), *fit.centred.shape)
     log_likelihood = source.total(partial(_log_likelihoods, family, fit.centre, coefficients.T))[0]
 
-    log_weights, pareto_k = smooth_weights(log_likelihood + log_prior - log_proposal)
+    return judged(log_likelihood + log_prior - log_proposal, offsets, column_norms(root.T))
+
+
+def judged(log_weights: Vector, offsets: Matrix, claimed: Vector) -> PosteriorCheck:
+    """From weighted draws about the claimed mean, and the claimed sds."""
+    log_weights, pareto_k = smooth_weights(log_weights)
     weights = np.exp(log_softmax(log_weights))
     shift = weights @ offsets
-    sd, claimed = np.sqrt(weights @ (offsets - shift) ** 2), column_norms(root.T)
+    sd = np.sqrt(weights @ (offsets - shift) ** 2)
     live = claimed > 0
     mean_shift = float(np.abs(shift[live] / or_one(sd[live])).max())
     sd_error = float(np.abs(claimed[live] / or_one(sd[live]) - 1).max())
     return PosteriorCheck(
         pareto_k,
         float(1 / (weights @ weights)),
-        float(log_sum_exp(log_weights)) - math.log(len(z)),
+        float(log_sum_exp(log_weights)) - math.log(len(offsets)),
         mean_shift,
         sd_error,
         pareto_k <= 0.7 and mean_shift <= _MOST_SHIFT and sd_error <= _MOST_STRETCH,
@@ -121,7 +133,8 @@ def _log_likelihoods(family: Family, centre: Vector, draws: Array, block: Block)
     size, n_scores, n_draws = draws.shape
     flat, total = draws.reshape(size, -1), np.zeros(n_draws)
     for rows in block.pieces(width=flat.shape[1]):
-        scores = affine(rows.x, centre, flat).reshape(-1, n_scores, n_draws).transpose(1, 0, 2)
+        scores = rows.plus_offset(affine(rows.x, centre, flat))
+        scores = scores.reshape(-1, n_scores, n_draws).transpose(1, 0, 2)
         total += weighted_sum(family.log_likelihood(rows.y, scores), rows.weight)
     return (total,)
 
@@ -150,3 +163,36 @@ def smooth_weights(log_weights: Vector) -> tuple[Vector, float]:
     tail = cutoff + scale * np.expm1(-shape * np.log(survival)) / shape
     smoothed[order[-n_tail:]] = np.log(np.minimum(tail, 1.0)) + top
     return smoothed, shape
+
+
+def check_integrated(
+    problem: FamilyScales, nodes: Nodes, mean: Vector, sd: Vector, draws: int, seed: int | None
+) -> PosteriorCheck:
+    """Sample the latest nodes' Gaussians, and judge this mean and sd of the dense coefficients."""
+    rng, size = np.random.default_rng(seed), problem.arrangement.n_dense
+    counts = rng.multinomial(checks.whole_number("draws", draws, low=100, high=1e7), nodes.weights)
+    logs, values, first = [], [], 0
+    for run in problem.last:
+        own = np.repeat(np.arange(len(run.noise)), counts[first : first + len(run.noise)])
+        for at in runs(own, 2**21 // problem.arrangement.cells):
+            factor, centre = run.factor.take(at), run.point.take(at)
+            dimensions = centre.border[0].size + centre.lead[0].size
+            dof = max(_PROPOSAL_DOF, 2.0 * dimensions)
+            z = Effects(
+                rng.standard_normal(centre.border.shape), rng.standard_normal(centre.lead.shape)
+            )
+            z = z.scaled(np.sqrt(dof / rng.chisquare(dof, len(at))))
+            point = centre + factor.point(z)
+            coefficients = factor.coefficients(point)
+            family = problem.family.at(problem.dispersions(nodes.points[first + at])[:, None])
+            proposal = (
+                t_log_density(squared_length(z), dof, dimensions) + factor.log_determinant / 2
+            )
+            volume = (dimensions - problem.prior.n_flat) * math.log(math.tau) / 2
+            joint = (
+                problem.rows.log_likelihoods(family, coefficients) - factor.penalty(point) - volume
+            )
+            logs.append(joint - proposal - run.log_likelihood[at] + nodes.log_integral)
+            values.append(coefficients.border[:, :size] + problem.prior.dense.mean - mean)
+        first += len(run.noise)
+    return judged(np.concatenate(logs), np.concatenate(values), sd)

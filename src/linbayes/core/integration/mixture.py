@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy import special
 
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, log_sum_exp, or_one
+from linbayes.core.linalg.arrays import Array, Matrix, Vector, log_sum_exp, or_one, row_squares
 
 _ALIKE = 1e-7  # components this close (in third and fourth cumulant) act as one
+_POOLS = np.array([0, 0.01, 0.06, 0.2, 0.4, 0.6, 0.8, 0.92, 0.97, 0.992, 0.999, 1])
 
 
 def t_quantile(probability: float, dof: float) -> float:
@@ -24,8 +26,8 @@ def t_variance(dof: float) -> float:
     return 1 / (1 - 2 / dof) if dof > 2 else math.nan
 
 
-def t_cdf(z: Array, dof: float) -> Array:
-    cdf: Array = special.ndtr(z) if math.isinf(dof) else special.stdtr(dof, z)
+def t_cdf(z: Array, dof: Any) -> Array:
+    cdf: Array = special.ndtr(z) if np.isinf(dof).all() else special.stdtr(dof, z)
     return cdf
 
 
@@ -48,7 +50,7 @@ class Mixture:
     weights: Vector
     offsets: Matrix  # (rows, components), with weighted mean zero
     squares: Matrix  # squared scales
-    dof: float
+    dof: Any
 
     @staticmethod
     def single(squares: Vector, dof: float = math.inf) -> Mixture:
@@ -56,6 +58,32 @@ class Mixture:
 
     def plus_noise(self, noise: Array) -> Mixture:
         return Mixture(self.weights, self.offsets, self.squares + noise, self.dof)
+
+    def pooled(self, dispersions: Matrix, noise: Any) -> tuple[Mixture, Matrix]:
+        """Few components, with their dispersions: for each row, those of like width are joined."""
+        if len(self.weights) < len(_POOLS):
+            return self, dispersions
+        order = np.argsort(self.squares + noise, axis=1)
+        weights, shares = self.weights[order], np.diff(_POOLS)
+        ends = np.cumsum(weights, axis=1)
+        last = np.minimum((ends[:, None, :] < _POOLS[:, None]).sum(axis=2), len(self.weights) - 1)
+        spare = (
+            np.take_along_axis(ends, last, 1) - _POOLS
+        )  # of the component that straddles an edge
+
+        def mean(values: Matrix) -> Matrix:
+            values = np.take_along_axis(values, order, 1)
+            totals = np.take_along_axis(np.cumsum(weights * values, axis=1), last, 1)
+            return np.diff(totals - spare * np.take_along_axis(values, last, 1)) / shares
+
+        offsets = mean(self.offsets)
+        squares = np.maximum(mean(self.squares + self.offsets**2) - offsets**2, 0.0)
+        return Mixture(shares, offsets, squares, self.dof), mean(dispersions)
+
+    def repeated(self, weights: Vector) -> Mixture:
+        """Each component once for each value of some independent variable."""
+        offsets, squares = (np.repeat(a, len(weights), 1) for a in (self.offsets, self.squares))
+        return Mixture(np.outer(self.weights, weights).ravel(), offsets, squares, self.dof)
 
     def std(self) -> Vector:
         within = self.squares @ self.weights
@@ -116,3 +144,34 @@ class Mixture:
             if not len(rows):
                 break
         return at
+
+
+@dataclass(frozen=True)
+class Satterthwaite(Mixture):
+    """One t law for each row, whose degrees of freedom say how well its variance is known."""
+
+    changes: Matrix  # in each row's variance, as each independent scale moves by its standard error
+    noise_changes: Vector  # the same for the log of the noise variance
+
+    @staticmethod
+    def of(squares: Vector, changes: Matrix, noise_changes: Vector) -> Satterthwaite:
+        variance = row_squares(changes / or_one(squares)[:, None])
+        dof = np.maximum(2 / np.maximum(variance, 1e-12), 1.0)
+        offsets = np.zeros((len(squares), 1))
+        return Satterthwaite(np.ones(1), offsets, squares[:, None], dof, changes, noise_changes)
+
+    def plus_noise(self, noise: Array) -> Mixture:
+        changes = self.changes + noise * self.noise_changes
+        return self.of((self.squares + noise)[:, 0], changes, self.noise_changes)
+
+    def std(self) -> Vector:
+        return np.sqrt(self.squares[:, 0] / np.where(self.dof > 2, 1 - 2 / self.dof, np.nan))
+
+    def log_density(self, offset: Vector) -> Vector:
+        scale = self.dof * self.squares[:, 0]
+        tail = (self.dof + 1) / 2 * np.log1p(offset**2 / scale)
+        return -special.betaln(self.dof / 2, 0.5) - np.log(scale) / 2 - tail
+
+    def interval(self, level: float, mean: Vector) -> tuple[Vector, Vector]:
+        half = special.stdtrit(self.dof, (1 + level) / 2) * np.sqrt(self.squares[:, 0])
+        return mean - half, mean + half

@@ -7,18 +7,13 @@ import math
 import numpy as np
 from scipy.special import expit, log_expit, log_ndtr, ndtr
 
+from linbayes.core.integration.rules import hermite
 from linbayes.core.linalg.arrays import Matrix, Vector, log_softmax, log_sum_exp
-
-
-def _hermite(n: int) -> tuple[Vector, Vector]:
-    nodes, weights = np.polynomial.hermite_e.hermegauss(n)
-    return nodes, weights / weights.sum()
-
 
 # A narrow Gaussian is integrated against the logistic function. For a wide one the roles swap:
 # E σ(a) = P(t < a) for logistic t, so the Gaussian's distribution function is integrated over t.
 _TIGHT, _NARROW = 0.25, 1.5
-_FEW, _SOME, _MANY = _hermite(7), _hermite(16), _hermite(32)
+_FEW, _SOME, _MANY = hermite(7), hermite(16), hermite(32)
 _T = np.arange(-46.0, 30.0, 0.7)
 _LOG_T_WEIGHTS = log_softmax(log_expit(_T) + log_expit(-_T))
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2

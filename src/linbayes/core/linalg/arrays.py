@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -95,3 +96,13 @@ def finite_array(name: str, values: object) -> Array:
     if not np.isfinite(array).all():
         raise InputError(f"{name} holds a missing or infinite value.")
     return array
+
+
+def capped_exp(values: Array) -> Array:
+    """One whose square is still finite, so that a wild trial step can be judged and shortened."""
+    return np.exp(np.minimum(values, 300.0))
+
+
+def runs(values: Any, size: int) -> Iterator[Any]:
+    """Consecutive slices, none longer than `size` or shorter than one."""
+    return (values[at : at + max(size, 1)] for at in range(0, len(values), max(size, 1)))

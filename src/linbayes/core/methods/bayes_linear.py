@@ -13,7 +13,10 @@ from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.integration.grid import integrate
 from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.methods.conjugate import fit_conjugate
+from linbayes.core.methods.latent import refuse_update, scale_sentences
 from linbayes.core.methods.method import LinearMethod
+from linbayes.core.methods.multilevel import GaussianModel, fit_bases, fit_multilevel, sums_for
+from linbayes.core.methods.noise import fit_uneven
 from linbayes.core.methods.ols import fit_least_squares
 from linbayes.core.posterior.spread import Spread
 from linbayes.core.priors.default import SLOPE_SD, as_matrix, unit_root, with_stated
@@ -30,11 +33,47 @@ from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError
 
+_WIDEST_WITH_BASES = 500  # columns; each node of a learned scale has a factor of its own
+
 
 @dataclass(frozen=True)
 class BayesLinear(LinearMethod):
     prior: Prior | NormalInverseGamma | str
     sigma: float | None
+    noise: str | None
+
+    def __post_init__(self) -> None:
+        if self.noise is not None and self.sigma is not None:
+            raise InputError(
+                "sigma fixes the noise, and noise asks to model it. Give one or the other."
+            )
+
+    def takes_scales(self) -> bool:
+        return True
+
+    def require_terms(self, layout: Layout) -> None:
+        super().require_terms(layout)
+        if (layout.has_scales or layout.noise) and not (self.prior == "weak" or self._stated):
+            raise InputError(
+                "With groups, smooths or a model of the noise, the prior is the default or a Prior."
+            )
+
+    @property
+    def _stated(self) -> Prior | None:
+        return self.prior if isinstance(self.prior, Prior) else None
+
+    def leave_one_out(self, fit: RegressionFit, source: Source) -> RegressionFit:
+        if source.layout.noise:
+            raise InputError("With a model of the noise, leave-one-out has no exact form.")
+        return super().leave_one_out(fit, source)
+
+    def has_leave_one_out(self) -> bool:
+        return self.noise is None
+
+    def _learns_bases(self, layout: Layout) -> bool:
+        narrow = layout.n_slopes <= _WIDEST_WITH_BASES or layout.has_scales
+        bases = any(owner.basis for owner in layout.owners if owner.columns.start < layout.n_plain)
+        return self.prior == "weak" and bases and narrow
 
     def centres_powers(self, layout: Layout) -> bool:
         if isinstance(self.prior, Prior):
@@ -47,19 +86,33 @@ class BayesLinear(LinearMethod):
             prior = f"Prior: shrink, which learns one scale for all the slopes.{why}"
         elif self.prior == "weak":
             prior = "Prior: weak, sd 2.5 on the slopes of standardised columns and response."
+            prior += " Each basis term learns its own scale." * self._learns_bases(layout)
         else:
-            stated = self.prior if isinstance(self.prior, Prior) else None
-            prior = stated_sentence(stated) if stated else "Prior: normal-inverse-gamma."
+            prior = (
+                stated_sentence(self._stated) if self._stated else "Prior: normal-inverse-gamma."
+            )
         known = ["The noise is taken as known."] if self.sigma else []
-        return [prior, *known, *super().describe(fit, layout)]
+        uneven = [f"The log of the noise sd follows {self.noise}."] if self.noise else []
+        return [prior, *scale_sentences(layout), *known, *uneven, *super().describe(fit, layout)]
 
     def shrinks(self, n: float, layout: Layout) -> bool:
         """Whether the slopes share one learned scale: as asked, or because the rows are few."""
-        crowded = 2 * layout.n_slopes > n or n <= len(layout.terms)
+        if layout.has_scales or layout.noise:
+            return False
+        in_bases = sum(len(owner.columns) for owner in layout.owners if owner.basis)
+        crowded = 2 * (layout.n_slopes - in_bases) > n or n <= len(layout.terms)
         return self.prior == "shrink" or (self.prior == "weak" and crowded)
 
     def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
-        layout = source.layout
+        layout, stated = source.layout, self._stated
+        if layout.noise:
+            if previous is not None:
+                raise refuse_update(self.name, "the model of the noise is")
+            return fit_uneven(source, stated, self.precisions)
+        if layout.has_scales:
+            sums = sums_for(source, previous, self.precisions)
+            model = GaussianModel(layout, sums.outline, self.precisions, stated, self.sigma)
+            return fit_multilevel(model, sums)
         flat = layout.intercept
         if isinstance(self.prior, Prior):
             flat &= 0 not in prior_positions(self.prior, layout)
@@ -68,12 +121,14 @@ class BayesLinear(LinearMethod):
             return fit_conjugate(problem, self.prior, self.sigma)
         root = unit_root(problem.moments, layout)
         notices: list[Notice] = []
-        stated = self.prior if isinstance(self.prior, Prior) else None
+        doubts: list[Notice] = []
         if self.shrinks(problem.n, layout):
             responses = _fit_shrinking(problem, root, self.sigma, notices)
         else:
             responses = [
-                _fit_fixed(problem, response, stated, root, self.sigma, notices)
+                fit_bases(problem, response, self.sigma, doubts)
+                if self._learns_bases(layout) and _has_noise(problem, response, self.sigma)
+                else _fit_fixed(problem, response, stated, root, self.sigma, notices)
                 for response in range(len(layout.outcomes))
             ]
         why = notices[0].text if notices else None
@@ -82,8 +137,18 @@ class BayesLinear(LinearMethod):
         parts = {"a flat intercept": flat, "a 1/σ² prior on the noise": self.sigma is None}
         improper = [part for part, present in parts.items() if present]
         return problem.result(
-            responses, notices, no_intervals=why, no_evidence=why, improper=" and ".join(improper)
+            responses,
+            notices + doubts,
+            no_intervals=why,
+            no_evidence=why,
+            improper=" and ".join(improper),
         )
+
+
+def _has_noise(problem: Problem, response: int, sigma: float | None) -> bool:
+    """Enough that log σ can be searched for. An exact fit has a limit of its own."""
+    rss = fit_least_squares(problem, response, None).stats["rss"]
+    return sigma is not None or rss > 1e-14 * problem.total_squares(response)
 
 
 def _fit_shrinking(

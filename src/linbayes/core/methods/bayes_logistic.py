@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
 import numpy as np
 
 from linbayes.core.common.notices import Notice
+from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.softmax import class_family
 from linbayes.core.fits.history import History
 from linbayes.core.fits.logistic import LogisticFit, Normal, too_wide
+from linbayes.core.fits.scaled import EventFit
 from linbayes.core.inference.importance import PosteriorCheck, check_posterior
 from linbayes.core.linalg.arrays import Matrix, Vector, column_norms, or_one
 from linbayes.core.linalg.factor import invert, log_determinant, triangularise
+from linbayes.core.methods.latent import WAYS, Posed, prior_sentence, refuse_update, scale_sentences
 from linbayes.core.methods.logistic import odds_sentence, require_two_classes
-from linbayes.core.methods.method import Method
+from linbayes.core.methods.method import Method, require_two_for_terms
 from linbayes.core.posterior.scores import for_each_score
 from linbayes.core.priors.default import SLOPE_SD, as_matrix, unit_root, with_stated
-from linbayes.core.priors.stated import Prior, names_a_power, stated_sentence
+from linbayes.core.priors.stated import Prior, names_a_power
 from linbayes.core.solvers.correction import corrected_mean
 from linbayes.core.solvers.ep import propagate
+from linbayes.core.solvers.family_scales import MOST_EP_COEFFICIENTS, MOST_EP_WEIGHT
 from linbayes.core.solvers.likelihood import Likelihood, needed_shift
 from linbayes.core.solvers.newton import Optimum, newton, scaled_descent
 from linbayes.core.solvers.objective import Objective
@@ -31,20 +36,12 @@ from linbayes.core.summaries.moments import Moments, column_moments, summarise, 
 from linbayes.errors import InputError, counted
 
 INTERCEPT_SD = 10.0
-_MOST_EP_WEIGHT = 10_000
-_MOST_EP_COEFFICIENTS = 500
 _WIDEST_POSTERIOR = 6000
 _TOLERANCE = 1e-9
-_WAYS = {
-    "ep": "expectation propagation",
-    "corrected": "the Laplace approximation with a corrected mean",
-    "laplace": "the Laplace approximation",
-    "mode": "its mode alone",
-}
 
 
 @dataclass(frozen=True)
-class BayesLogistic(Method[LogisticFit]):
+class BayesLogistic(Method[LogisticFit | EventFit]):
     prior: Prior | None
     method: str
     predictive: str
@@ -52,24 +49,44 @@ class BayesLogistic(Method[LogisticFit]):
     def centres_powers(self, layout: Layout) -> bool:
         return self.prior is None or not names_a_power(self.prior, layout)
 
-    def describe(self, fit: LogisticFit, layout: Layout) -> list[str]:
-        default = "Prior: the default, sd 2.5 on the slopes of standardised columns."
-        prior = stated_sentence(self.prior) if self.prior else default
+    def takes_scales(self) -> bool:
+        return True
+
+    def require_terms(self, layout: Layout) -> None:
+        require_two_for_terms(layout)
+        super().require_terms(layout)
+
+    def describe(self, fit: LogisticFit | EventFit, layout: Layout) -> list[str]:
         return [
-            odds_sentence(fit, layout),
-            prior,
-            f"The posterior is given by {_WAYS[fit.method]}.",
+            odds_sentence(layout),
+            prior_sentence(self.prior),
+            *scale_sentences(layout),
+            f"The posterior is given by {WAYS[fit.method]}.",
         ]
 
-    def check(
-        self, fit: LogisticFit, source: Source, draws: int, seed: int | None
-    ) -> PosteriorCheck:
+    def check(self, fit: Any, source: Source, draws: int, seed: int | None) -> PosteriorCheck:
+        if source.layout.has_scales:
+            return self._posed(source.kept()).check(fit, draws, seed)
         return check_posterior(class_family(len(fit.coding)), fit, source, draws, seed)
 
-    def fit(
-        self, source: Source, previous: LogisticFit | None = None, *, partial: bool = False
-    ) -> LogisticFit:
+    def _posed(self, source: Source) -> Posed:
+        return Posed.of(Binomial(), source, self.prior, self.method, intercept_sd=INTERCEPT_SD)
+
+    def fit(self, source: Source, previous: Any = None, *, partial: bool = False) -> Any:
         """With `partial`, more rows will follow, so these needn't hold every class."""
+        if not source.layout.has_scales:
+            return self._fit_plain(source, previous, partial)
+        if previous is not None:
+            raise refuse_update(self.name, "each scale is")
+        tally = Tally.of(source := source.kept())
+        require_two_classes(source, tally)
+        fit = self._posed(source).fit()
+        parts = {part.name: getattr(fit, part.name) for part in fields(fit)}
+        return EventFit(**parts, predictive=self.predictive, class_weights=tally.weights)
+
+    def _fit_plain(
+        self, source: Source, previous: LogisticFit | None, partial: bool
+    ) -> LogisticFit:
         layout, source = source.layout, source.kept()
         n_scores, tally = len(layout.outcomes) - 1, Tally.of(source)
         if previous is None and not (partial and n_scores):
@@ -159,7 +176,7 @@ class BayesLogistic(Method[LogisticFit]):
     def _choose_method(self, tally: Tally, size: int) -> str:
         if self.method != "auto":
             return self.method
-        small = tally.weights.sum() <= _MOST_EP_WEIGHT and size <= _MOST_EP_COEFFICIENTS
+        small = tally.weights.sum() <= MOST_EP_WEIGHT and size <= MOST_EP_COEFFICIENTS
         return "ep" if len(tally.weights) == 2 and small else "corrected"
 
     def _first_prior(self, moments: Moments, layout: Layout, centre: Vector) -> Normal:

@@ -48,6 +48,13 @@ class GaussianClasses(Method[GaussianFit]):
     ddof: float
     predictive: str
 
+    def require_terms(self, layout: Layout) -> None:
+        if layout.offset or layout.has_scales:
+            raise InputError(
+                "A Gaussian classifier has no linear predictor, so it takes no offset, groups or "
+                "smooths. Use bayes-logistic."
+            )
+
     def for_classes(self, classes: Sequence[str]) -> Self:
         listed = None if self.priors is None else class_priors(self.priors, classes).tolist()
         return replace(self, priors=listed)

@@ -130,6 +130,9 @@ class LassoPenalty(LinearMethod):
             for at, response in enumerate(fit.responses)
         ]
 
+    def has_leave_one_out(self) -> bool:
+        return False
+
     def fit(
         self,
         source: Source,

@@ -13,19 +13,18 @@ from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.softmax import Softmax, class_family
 from linbayes.core.fits.history import History
 from linbayes.core.fits.logistic import LogisticFit, too_wide
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector, column_norms, row_squares
+from linbayes.core.linalg.arrays import Matrix, Vector, column_norms
 from linbayes.core.linalg.factor import invert, singular_decomposition
-from linbayes.core.linalg.span import OUTSIDE
-from linbayes.core.methods.method import Method
+from linbayes.core.methods.method import Method, require_two_for_terms
 from linbayes.core.posterior.scores import for_each_score
 from linbayes.core.solvers.l1 import minimise_l1
 from linbayes.core.solvers.likelihood import Likelihood, needed_shift
 from linbayes.core.solvers.newton import Optimum, newton, scaled_descent
 from linbayes.core.solvers.objective import Objective
-from linbayes.core.solvers.problem import Problem
+from linbayes.core.solvers.problem import Problem, undetermined
 from linbayes.core.solvers.separation import reject_separation, typical_sizes
-from linbayes.core.solvers.start import Tally, draw_sample, sampled_start
-from linbayes.core.summaries.blocks import Source
+from linbayes.core.solvers.start import Tally, draw_sample, mean_offset, sampled_start
+from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.moments import MAX_COLUMNS, column_moments, summarise, without_response
 from linbayes.errors import InputError, counted, quoted
@@ -35,11 +34,11 @@ _ILL_CONDITIONED = 300.0
 _USUAL_STEPS = 14  # Newton steps; a fit that needs more is checked for separation
 
 
-def odds_sentence(fit: LogisticFit, layout: Layout) -> str:
+def odds_sentence(layout: Layout, *, own_scores: bool = False) -> str:
     first, second, *_ = map(quoted, layout.outcomes)
     if len(layout.outcomes) == 2:
         return f"The event is {second}: coefficients are log odds of {second} against {first}."
-    if len(fit.centred) == len(layout.outcomes):
+    if own_scores:
         return "Coefficients are each class's own score."
     return f"Coefficients are log odds of each class against {first}."
 
@@ -68,6 +67,12 @@ class Logistic(Method[LogisticFit]):
     tol: float
     max_iter: int | None
 
+    with_scales = "bayes-logistic"
+
+    def require_terms(self, layout: Layout) -> None:
+        require_two_for_terms(layout)
+        super().require_terms(layout)
+
     def __post_init__(self) -> None:
         if self.l1_ratio and not self.penalised:
             raise InputError(
@@ -90,7 +95,10 @@ class Logistic(Method[LogisticFit]):
         penalty = f"{name}, C = {self.C:g}" if self.penalised else "none (maximum likelihood)"
         ending = "Converged" if fit.converged else "Did not converge"
         steps = counted(fit.stats["n_iter"], "iteration")
-        return [odds_sentence(fit, layout), f"Penalty: {penalty}. {ending} in {steps}."]
+        return [
+            odds_sentence(layout, own_scores=len(fit.centred) == len(layout.outcomes)),
+            f"Penalty: {penalty}. {ending} in {steps}.",
+        ]
 
     def fit(self, source: Source, previous: LogisticFit | None = None) -> LogisticFit:
         if previous is not None:
@@ -184,7 +192,7 @@ class Logistic(Method[LogisticFit]):
         coefficients, coding = np.zeros(objective.likelihood.shape), self._family(tally).coding
         log_weights = np.log(tally.weights)
         if len(coding) == 2:
-            coefficients[0, 0] = log_weights[1] - log_weights[0]
+            coefficients[0, 0] = log_weights[1] - log_weights[0] - mean_offset(objective.source)
         else:
             coefficients[:, 0] = (
                 (log_weights - log_weights.mean()) @ coding / column_norms(coding) ** 2
@@ -265,7 +273,7 @@ class Logistic(Method[LogisticFit]):
         notices = history.notices(optimum.converged)
         layout, unknown = objective.source.layout, np.zeros(0, np.intp)
         if not self.penalised and setup.design and setup.design.span.directions is not None:
-            unknown = _undetermined(setup.design)
+            unknown = undetermined(setup.design)
             notices.append(dependent_columns(np.array(layout.names)[setup.design.span.dependent]))
         constant = setup.design.spans_constant if setup.design else layout.intercept
         weight, n_rows = float(tally.weights.sum()), int(tally.rows.sum())
@@ -282,7 +290,8 @@ class Logistic(Method[LogisticFit]):
             centred,
             root,
             tally.weights,
-            self._statistics(optimum, tally, constant) | {"n_iter": history.n_iter},
+            self._statistics(objective.source, optimum, tally, constant)
+            | {"n_iter": history.n_iter},
             history,
             optimum.converged,
             "penalised likelihood" if self.penalised else "maximum likelihood",
@@ -294,11 +303,23 @@ class Logistic(Method[LogisticFit]):
             classical=True,
         )
 
-    def _statistics(self, optimum: Optimum, tally: Tally, intercept: bool) -> dict[str, float]:
+    def _statistics(
+        self, source: Source, optimum: Optimum, tally: Tally, intercept: bool
+    ) -> dict[str, float]:
         weight, n_classes = float(tally.weights.sum()), len(tally.weights)
         log_likelihood = -optimum.found.loss
         shares = tally.weights / weight if intercept else np.full(n_classes, 1 / n_classes)
         null = float(xlogy(tally.weights, shares).sum())
+        if source.layout.offset:
+            nothing = Likelihood(Binomial(), (), np.zeros(0), np.zeros(0))
+            bare = Objective(
+                source.map(_without_columns),
+                nothing,
+                np.arange(intercept),
+                np.zeros(int(intercept)),
+            )
+            start = self._start(replace(bare, source=source), tally)
+            null = -newton(bare, start, History(), 1e-9, 200).found.loss
         # Counting parameters means nothing once a penalty holds them back.
         size = math.nan if self.penalised else len(optimum.point)
         dof = size - intercept * (n_classes - 1)
@@ -313,6 +334,10 @@ class Logistic(Method[LogisticFit]):
             "aic": 2 * size - 2 * log_likelihood,
             "bic": math.log(weight) * size - 2 * log_likelihood,
         }
+
+
+def _without_columns(block: Block) -> Block:
+    return replace(block, x=np.zeros((len(block), 0)), rows=None)
 
 
 def _with_intercept(rotation: Matrix) -> Matrix:
@@ -336,17 +361,3 @@ def _clearly_finite(optimum: Optimum, setup: _Setup, tally: Tally, history: Hist
     variance = float(weight * np.sum(root[:, 0] ** 2) + np.sum((rows @ root[:, 1:]) ** 2))
     gain = history.decrement[-1] ** 2 * optimum.found.value
     return variance < 1e8 and variance * gain < 1e-3 * weight / tally.rows.sum()
-
-
-def _undetermined(design: Problem) -> Indices:
-    """The places of the raw coefficients that change along a direction the rows don't span."""
-    span = design.span
-    assert span.directions is not None
-    positions, rows = design.layout.mixed_rows(design.centre)
-    scaled = rows[:, 1:] * (math.sqrt(design.moments.weight) / span.scale)
-    whole = row_squares(scaled)
-    loose = np.append(False, span.dependent)
-    loose[positions] = whole - row_squares(scaled @ span.directions) > OUTSIDE * (
-        whole + rows[:, 0] ** 2
-    )
-    return np.flatnonzero(loose)

@@ -5,18 +5,20 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
+from linbayes.core.families.family import Family
+from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.fits.fit import Fit
 from linbayes.core.fits.regression import PenaltyPath, RegressionFit
 from linbayes.core.inference.importance import PosteriorCheck
 from linbayes.core.inference.leave_one_out import with_leave_one_out
 from linbayes.core.linalg.arrays import Vector
 from linbayes.core.solvers.problem import Problem
-from linbayes.core.summaries.blocks import Source
+from linbayes.core.summaries.blocks import Source, less_offset
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.moments import summarise
-from linbayes.errors import InputError, listing
+from linbayes.errors import InputError, listing, quoted
 
 F = TypeVar("F", bound=Fit)
 
@@ -27,11 +29,33 @@ class Method(ABC, Generic[F]):
 
     name: str
 
+    with_scales: ClassVar[str] = "reml or bayes-linear"  # what to use for groups and smooths
+
+    @property
+    def response_family(self) -> Family:
+        return Gaussian()
+
+    def takes_scales(self) -> bool:
+        return False
+
+    def require_terms(self, layout: Layout) -> None:
+        """Refuse the terms that it can't fit."""
+        if layout.has_scales and not self.takes_scales():
+            instead = self.with_scales.format(self.name)
+            raise InputError(f"The {self.name} model takes no groups or smooths. Use {instead}.")
+        for group in layout.groups:
+            if len(group.levels) < 2:
+                raise InputError(
+                    f"{group.name} has only one level, {quoted(group.levels[0])}, so nothing can be "
+                    "learned of how groups differ. Drop that group term."
+                )
+
     @abstractmethod
     def fit(self, source: Source, previous: F | None = None) -> F:
         """With `previous`, the fit that has also seen these rows."""
 
     def run(self, source: Source, previous: F | None = None, *, loo: bool = False, **how: Any) -> F:
+        self.require_terms(source.layout)
         with source.blas_threads():
             fit = self.fit(source, previous, **how)
             return self.leave_one_out(fit, source) if loo else fit
@@ -50,6 +74,9 @@ class Method(ABC, Generic[F]):
 
     def centres_powers(self, layout: Layout) -> bool:
         """Whether the fit is the same in centred powers as in raw ones."""
+        return False
+
+    def has_leave_one_out(self) -> bool:
         return False
 
     def leave_one_out(self, fit: F, source: Source) -> F:
@@ -73,9 +100,16 @@ class LinearMethod(Method[RegressionFit]):
     def precisions(self) -> bool:
         return self.weight_type == "precision"
 
+    def run(self, source: Source, previous: Any = None, *, loo: bool = False, **how: Any) -> Any:
+        source = source.map(less_offset) if source.layout.offset else source
+        return super().run(source, previous, loo=loo, **how)
+
     def summarised(self, source: Source, previous: RegressionFit | None) -> Problem:
         earlier = previous.require_moments("can't be updated") if previous else None
         return Problem(summarise(source, earlier), source.layout, self.precisions)
+
+    def has_leave_one_out(self) -> bool:
+        return True
 
     def leave_one_out(self, fit: RegressionFit, source: Source) -> RegressionFit:
         return with_leave_one_out(fit, source)
@@ -84,7 +118,7 @@ class LinearMethod(Method[RegressionFit]):
         sentences = [
             "Weights are precisions, so sigma is that of a row of weight 1."
         ] * fit.precisions
-        if not (layout.intercept or fit.spans_constant):
+        if "r_squared" in fit.responses[0].stats and not (layout.intercept or fit.spans_constant):
             sentences.append(
                 "With no intercept, R-squared is uncentred: it compares the fit with zero."
             )
@@ -94,3 +128,18 @@ class LinearMethod(Method[RegressionFit]):
 def penalty_sentence(fit: RegressionFit, how: str) -> str:
     alphas = dict.fromkeys(f"{response.stats['alpha']:.5g}" for response in fit.responses)
     return f"Penalty: alpha = {listing(alphas)}{how}."
+
+
+def require_one_response(layout: Layout, what: str) -> None:
+    if len(layout.outcomes) > 1:
+        raise InputError(
+            f"{what} takes one response. Fit {listing(layout.outcomes)} one at a time."
+        )
+
+
+def require_two_for_terms(layout: Layout) -> None:
+    if len(layout.outcomes) > 2 and (layout.offset or layout.has_scales):
+        raise InputError(
+            f"Offsets, groups and smooths are for two classes, and {layout.response} has "
+            f'{len(layout.outcomes)}. Model one against the rest: I({layout.response} == "...") ~ ...'
+        )

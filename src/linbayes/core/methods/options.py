@@ -50,6 +50,11 @@ def _linear_prior(name: str, value: object) -> None:
         choice("prior, unless a Prior or a NormalInverseGamma,", value, ("weak", "shrink"))
 
 
+def _formula(name: str, value: object) -> None:
+    if not isinstance(value, str):
+        raise InputError(f'{name} must be a formula, such as "~ x + g".')
+
+
 _SHARE = partial(number, high=1.0)
 
 # These are about the table or the run, so every model takes them.
@@ -69,6 +74,10 @@ LINEAR_PRIOR = Option(
     "prior", "weak", "weak (the default), shrink or one for each term.", _linear_prior
 )
 SIGMA = Option("sigma", None, "the noise sd, if it is known.", partial(number, strict=True), float)
+NOISE = Option("noise", None, 'what the log of the noise sd follows, as in "~ x + g".', _formula)
+DF = Option(
+    "df", 4.0, "the degrees of freedom of the noise; 4 by default.", partial(number, low=1), float
+)
 PRIOR = Option("prior", None, "one for each term.", _stated_prior)
 
 _POSITIVE = partial(number, strict=True, infinite=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -21,7 +21,7 @@ class Entry:
     method: str  # "module.Class" in this package, which is imported on first use
     options: tuple[o.Option, ...]
     classifies: bool = False
-    loo: bool = False  # it has an exact leave-one-out error
+    family: str = ""  # "module.Class" among the families, where the method serves any
 
     def takes(self, name: str, value: object) -> bool:
         try:
@@ -31,8 +31,20 @@ class Entry:
         return True
 
 
-def _linear(title: str, method: str, *options: o.Option, loo: bool = True) -> Entry:
-    return Entry(title, method, (*options, o.WEIGHT_TYPE), loo=loo)
+def _linear(title: str, method: str, *options: o.Option) -> Entry:
+    return Entry(title, method, (*options, o.WEIGHT_TYPE))
+
+
+def _bayesian(title: str, family: str, *options: o.Option) -> Entry:
+    every = (o.PRIOR, o.METHOD, *options)
+    return Entry(f"Bayesian {title} regression", "bayes_glm.BayesFamily", every, family=family)
+
+
+def _both(name: str, title: str, family: str) -> dict[str, Entry]:
+    """A family under the log link, by maximum likelihood and with a prior."""
+    heading = f"{title[0].upper()}{title[1:]} regression"
+    classical = Entry(heading, "glm.MaximumLikelihood", (), family=family)
+    return {name: classical, f"bayes-{name}": _bayesian(title, family)}
 
 
 def _densities(covariance: o.Option) -> Entry:
@@ -44,12 +56,14 @@ def _densities(covariance: o.Option) -> Entry:
 MODELS = {
     "ols": _linear("Least squares", "ols.LeastSquares"),
     "ridge": _linear("Ridge regression", "ridge.RidgePenalty", o.RIDGE_ALPHA),
-    "lasso": _linear(
-        "Lasso", "lasso.LassoPenalty", o.LASSO_ALPHA, o.LASSO_RATIO, o.FOLDS, loo=False
-    ),
+    "lasso": _linear("Lasso", "lasso.LassoPenalty", o.LASSO_ALPHA, o.LASSO_RATIO, o.FOLDS),
     "bayes-linear": _linear(
-        "Bayesian linear regression", "bayes_linear.BayesLinear", o.LINEAR_PRIOR, o.SIGMA
+        "Bayesian linear regression", "bayes_linear.BayesLinear", o.LINEAR_PRIOR, o.SIGMA, o.NOISE
     ),
+    "reml": _linear("Restricted maximum likelihood", "reml.Reml"),
+    **_both("poisson", "Poisson", "poisson.Poisson"),
+    **_both("negbin", "negative binomial", "negbin.NegativeBinomial"),
+    "bayes-student": _bayesian("Student t", "student.StudentT", o.DF),
     "logistic": Entry("Logistic regression", "logistic.Logistic", o.LOGISTIC, True),
     "bayes-logistic": Entry(
         "Bayesian logistic regression",
@@ -78,7 +92,7 @@ def owners(option: str) -> list[str]:
 @cache
 def _imported(path: str) -> Any:
     module, _, name = path.rpartition(".")
-    return getattr(import_module(f"linbayes.core.methods.{module}"), name)
+    return getattr(import_module(f"linbayes.core.{module}"), name)
 
 
 def make_method(name: str, given: Mapping[str, Any]) -> Method[Any]:
@@ -92,11 +106,16 @@ def make_method(name: str, given: Mapping[str, Any]) -> Method[Any]:
         if value is not values[key] and not (key == "prior" and value is None):
             options[key].check(key, value)
             values[key] = value
-    return _imported(MODELS[name].method)(name, **values)
+    if MODELS[name].family:
+        family = _imported(f"families.{MODELS[name].family}")
+        own = {part.name: values.pop(part.name) for part in fields(family) if part.name in values}
+        values["family"] = family(**own)
+    return _imported(f"methods.{MODELS[name].method}")(name, **values)
 
 
 def options_of(method: Method[Any]) -> dict[str, Any]:
-    return {option.name: getattr(method, option.name) for option in MODELS[method.name].options}
+    values = vars(method.response_family) | vars(method)
+    return {option.name: values[option.name] for option in MODELS[method.name].options}
 
 
 def classifies(name: str, given: Mapping[str, Any]) -> bool | None:

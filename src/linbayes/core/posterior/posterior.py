@@ -27,6 +27,9 @@ class Posterior(Protocol):
     def pooled(self) -> Posterior:
         """One with the same covariance that may be cheaper, which is all that an sd needs."""
 
+    def group_scores(self, rows: Block) -> Vector | float:
+        """What the mean effects of their groups add to the rows' linear predictors."""
+
     def of_rows(self, rows: Block, centre: Vector) -> Mixture:
         """Each row's linear predictor."""
 
@@ -53,6 +56,7 @@ def estimate_table(
     if test:
         table[f"{test}_value"] = value = estimate / np.where(error > 0, error, np.nan)
         table["p_value"] = 2 * t_cdf(-np.abs(value), spread.dof)
+        table |= {"df": spread.dof} if np.ndim(spread.dof) else {}
     if ratio:
         with np.errstate(over="ignore"):
             table[ratio] = np.exp(estimate)

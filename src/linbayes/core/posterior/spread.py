@@ -73,6 +73,9 @@ class Spread:
             pieces.append(np.pad(sd[:, None] * outside, ((1, 0), (0, 0))))
         return np.hstack(pieces)
 
+    def group_scores(self, rows: Block) -> float:
+        return 0.0
+
     def of_rows(self, rows: Block, centre: Vector) -> Mixture:
         if self.unseen is None:
             return self._mixture(affine(rows.x, centre, self.basis))

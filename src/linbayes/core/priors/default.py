@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from itertools import compress
 
 import numpy as np
 
@@ -22,21 +23,28 @@ def unit_root(moments: Moments, layout: Layout) -> Array:
     A vector stands for a diagonal W. A constant column gets no variance, so its slope stays
     zero, unless it does the work of a missing intercept.
     """
+    return owned_root(moments, layout)[0]
+
+
+def owned_root(moments: Moments, layout: Layout) -> tuple[Array, list[str]]:
+    """The same and, where there is a formula, the term that each column of W belongs to."""
     n_slopes, size = layout.n_slopes, math.sqrt(moments.weight)
     root, mean = moments.factor[:, :n_slopes] / size, moments.mean[:n_slopes]
     diagonal = _inverse_sd(root, mean, layout.intercept)
+    owners = [owner.name for owner in layout.owners for _ in owner.columns][:n_slopes]
     if layout.priors is None:
-        return diagonal
+        return diagonal, owners
     check_square_fits(n_slopes, "The default prior on categories or powers")
     groups = layout.priors()
     for group in groups:
         diagonal[group.columns] = 0.0
-    pieces = [np.diag(diagonal)[:, diagonal > 0]]
+    pieces, owners = [np.diag(diagonal)[:, diagonal > 0]], list(compress(owners, diagonal > 0))
     for group in groups:
         effects = _group_root(group, root[:, group.columns], mean[group.columns], layout.intercept)
         pieces.append(np.zeros((n_slopes, effects.shape[1])))
         pieces[-1][group.columns] = effects
-    return np.hstack(pieces)
+        owners += [group.term] * effects.shape[1]
+    return np.hstack(pieces), owners
 
 
 def _inverse_sd(root: Matrix, mean: Vector, intercept: bool) -> Vector:

@@ -35,7 +35,9 @@ def _skew(
     total = np.zeros_like(coefficients)
     for rows in block.pieces(width=root.shape[1] * len(coefficients)):
         x, covariances = rows.x, score_covariances(rows.x, centre, root)
-        pulls = family.skew(rows.y, affine(x, centre, coefficients.T).T, covariances).T
+        pulls = family.skew(
+            rows.y, rows.plus_offset(affine(x, centre, coefficients.T)).T, covariances
+        ).T
         pulls = pulls if rows.weight is None else pulls * rows.weight[:, None]
         sums = pulls.sum(axis=0)
         total[:, 0] += sums

@@ -8,19 +8,20 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from linbayes.core.families.family import Family
 from linbayes.core.fits.logistic import Normal
-from linbayes.core.linalg.arrays import Matrix, Vector, affine, dense, row_squares
+from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine, dense, row_squares
 from linbayes.core.linalg.factor import damped_cholesky, invert, log_determinant
 from linbayes.core.summaries.blocks import Block, Source
 
 _TOLERANCE = 1e-3  # for the last change, in posterior sds; what it leaves is smaller still
 _MOST_PASSES = 300
 
-Sites = dict[int, Matrix]
+_Sites = dict[int, Matrix]
 """For each block, by its first row: the precision and the pull of each row's site."""
 
 
@@ -29,7 +30,7 @@ class _Sweep:
     precision: Matrix
     pull: Vector
     log_scale: float
-    sites: Sites
+    sites: _Sites
 
     def merge(self, other: _Sweep) -> _Sweep:
         return _Sweep(
@@ -49,7 +50,7 @@ def propagate(
     """
     rows = source.numbered().map(partial(_in_prior_coordinates, centre, prior)).kept()
     mean, damping, last = mode, 1.0, math.inf
-    sites: Sites = {}
+    sites: _Sites = {}
     inverse = invert(factor)
     for _ in range(_MOST_PASSES):
         sweep = rows.fold(partial(_sweep, family, mean, inverse, sites, damping), _Sweep.merge)
@@ -76,40 +77,61 @@ def propagate(
 def _in_prior_coordinates(centre: Vector, prior: Normal, block: Block) -> Block:
     """Each row's score is x[0] + x[1:] @ point."""
     rows = affine(dense(block.read()), centre, np.column_stack([prior.mean, prior.root]))
+    rows[:, 0] = block.plus_offset(rows[:, 0])
     return Block(np.asfortranarray(rows), block.y, block.weight, first=block.first)
 
 
 def _sweep(
-    family: Family, point: Vector, inverse: Matrix, sites: Sites, damping: float, block: Block
+    family: Family, point: Vector, inverse: Matrix, sites: _Sites, damping: float, block: Block
 ) -> _Sweep:
     offset, z = block.x[:, 0], block.x[:, 1:]
     mean, variance = z @ point + offset, row_squares(z @ inverse)
-    power = 1.0 if block.weight is None else np.minimum(block.weight, 1.0)
-    copies = np.ones(len(z)) if block.weight is None else np.maximum(block.weight, 1.0)
+    power, copies = powers_and_copies(block)
     if block.first in sites:
         precision, pull = sites[block.first]
-    else:  # the sites that the Laplace approximation implies
-        _, slope, curvature = family.terms(block.y, mean[None], True)
-        assert curvature is not None
-        precision = power * curvature[0]
-        pull = precision * mean - power * slope[0]
-    remaining = np.maximum(1 - precision * variance, 1e-12)
-    cavity_mean, cavity_variance = (mean - pull * variance) / remaining, variance / remaining
-    log_mass, slope, bend = family.tilted(block.y, cavity_mean, cavity_variance, power)
-    narrowing = np.maximum(1 - bend * cavity_variance, 1e-12)
-    precision_step = np.maximum(bend, 0.0) / narrowing - precision
-    pull_step = (slope + cavity_mean * bend) / narrowing - pull
-    precision, pull = precision + damping * precision_step, pull + damping * pull_step
-
-    widening = 1 + precision * cavity_variance
-    overlap = (
-        pull * (pull * cavity_variance + 2 * cavity_mean) - precision * cavity_mean**2
-    ) / widening
-    at_offset = offset * (pull - precision * offset / 2)
-    log_scale = copies @ (log_mass + (np.log(widening) - overlap) / 2 + at_offset)
+    else:
+        precision, pull = laplace_sites(family, block.y, mean, power)
+    precision, pull, log_scale = refit_sites(
+        family, block.y, power, (mean, variance), (precision, pull), damping
+    )
     return _Sweep(
         (z.T * (copies * precision)) @ z,
         (copies * (pull - precision * offset)) @ z,
-        float(log_scale),
+        float(copies @ (log_scale + offset * (pull - precision * offset / 2))),
         {block.first: np.array([precision, pull])},
     )
+
+
+def powers_and_copies(block: Block) -> tuple[Vector | float, Vector]:
+    if block.weight is None:
+        return 1.0, np.ones(len(block))
+    return np.minimum(block.weight, 1.0), np.maximum(block.weight, 1.0)
+
+
+def laplace_sites(family: Family, y: Any, mean: Array, power: Any) -> tuple[Array, Array]:
+    """The precision and the pull that an expansion about `mean` implies."""
+    _, slope, curvature = family.terms(y, mean[None], True)
+    assert curvature is not None
+    return power * curvature[0], power * (curvature[0] * mean - slope[0])
+
+
+def refit_sites(
+    family: Family,
+    y: Any,
+    power: Any,
+    marginal: tuple[Array, Array],
+    sites: tuple[Array, Array],
+    damping: Any,
+) -> tuple[Array, Array, Array]:
+    """Each site's new precision and pull, and the log of the factor that gives it its true mass."""
+    (mean, variance), (precision, pull) = marginal, sites
+    remaining = np.maximum(1 - precision * variance, 1e-12)
+    cavity_mean, cavity_variance = (mean - pull * variance) / remaining, variance / remaining
+    log_mass, slope, bend = family.tilted(y, cavity_mean, cavity_variance, power)
+    bend = np.maximum(bend, 0.0)  # an outlier's site matches the mean alone
+    narrowing = np.maximum(1 - bend * cavity_variance, 1e-12)
+    precision = precision + damping * (bend / narrowing - precision)
+    pull = pull + damping * ((slope + cavity_mean * bend) / narrowing - pull)
+    widening = 1 + precision * cavity_variance
+    overlap = pull * (pull * cavity_variance + 2 * cavity_mean) - precision * cavity_mean**2
+    return precision, pull, log_mass + (np.log(widening) - overlap / widening) / 2

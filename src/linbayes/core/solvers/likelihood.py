@@ -75,13 +75,14 @@ class Likelihood:
         size = coefficients.shape[1] if columns is None else len(columns) + 1
         grams = np.zeros((len(self.family.couplings) * hessian, size, size))
         slopes = np.ascontiguousarray(coefficients[:, 1:].T)
-        cells = max(2 * TILE_CELLS, 2 * size**2 * hessian)
+        cells = max(4 * TILE_CELLS, 2 * size**2 * hessian)
         width = 0 if self.root is None else self.root.shape[1] * len(coefficients)
         with np.errstate(invalid="ignore", over="ignore"):
             for rows in block.pieces(cells, width=width):
                 x, weight = shifted(rows.x, self.shift), rows.weight
                 x = x if self.rotation is None else x @ self.rotation
                 scores = (x @ slopes).T + coefficients[:, :1]
+                scores = scores if rows.offset is None else scores + rows.offset
                 losses, pulls, curvatures = self._terms(rows, scores, hessian)
                 loss += weighted_sum(losses, weight)
                 pulls = pulls if weight is None else pulls * weight

@@ -32,6 +32,7 @@ class Objective:
     chart: Matrix | Indices
     precision: Vector
     origin: Vector | float = 0.0
+    floor: float = 0.0  # added to the value, so that a perfect fit still has a relative decrement
 
     def push(self, points: Array) -> Array:
         """From the solver's coordinates (on the first axis) to flattened coefficients."""
@@ -61,7 +62,7 @@ class Objective:
             curvature = self.pull(self.pull(curvature).T)
             curvature.flat[:: len(point) + 1] += self.precision
         pull = self.precision * point
-        value = loss + float(pull @ point) / 2
+        value = self.floor + loss + float(pull @ point) / 2
         return Evaluation(point, value, loss, self.pull(gradient.ravel()) + pull, curvature)
 
     def value_and_gradient(self, point: Vector) -> tuple[float, Vector]:

@@ -11,8 +11,8 @@ import numpy as np
 
 from linbayes.core.common.notices import Notice
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
-from linbayes.core.linalg.arrays import EPS, Matrix, Vector, column_norms
-from linbayes.core.linalg.span import Span, find_span, varies
+from linbayes.core.linalg.arrays import EPS, Indices, Matrix, Vector, column_norms, row_squares
+from linbayes.core.linalg.span import OUTSIDE, Span, find_span, varies
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.moments import Moments
 from linbayes.errors import counted
@@ -156,3 +156,17 @@ class Problem:
                 "estimate the noise, so there are no standard errors or intervals."
             )
         return Notice("data", text)
+
+
+def undetermined(design: Problem) -> Indices:
+    """The places of the raw coefficients that change along a direction the rows don't span."""
+    span = design.span
+    assert span.directions is not None
+    positions, rows = design.layout.mixed_rows(design.centre)
+    scaled = rows[:, 1:] * (math.sqrt(design.moments.weight) / span.scale)
+    whole = row_squares(scaled)
+    loose = np.append(False, span.dependent)
+    loose[positions] = whole - row_squares(scaled @ span.directions) > OUTSIDE * (
+        whole + rows[:, 0] ** 2
+    )
+    return np.flatnonzero(loose)

@@ -6,7 +6,7 @@ coefficients make no margin negative and at least one positive.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -150,8 +150,8 @@ def typical_sizes(source: Source, shift: Vector) -> Vector:
     return np.exp(logs / or_one(counts))
 
 
-def reject_separation(source: Source, shift: Vector) -> None:
-    """Raise `SeparationError` if, and only if, a separating direction exists."""
+def _separating(source: Source, shift: Vector) -> tuple[Mask, Vector]:
+    """The coefficients that separating directions use, and by class the margins left at zero."""
     layout = source.layout
     rows = _Rows(shift, typical_sizes(source, shift), float(layout.intercept))
     found, floor = np.zeros((len(layout.outcomes), layout.n_slopes + 1)), 0.0
@@ -166,7 +166,31 @@ def reject_separation(source: Source, shift: Vector) -> None:
         direction = answer[0] / answer[1]
         found, floor = found + direction, 1e-8
         used |= np.abs(direction) > 1e-9 * np.abs(direction).max()
-    if not found.any():
+    return used, still_open
+
+
+def _as_classes(block: Block) -> Block:
+    """A zero may fall for ever. Any other count must stay put, which is to be in both classes."""
+    some = np.flatnonzero(block.y > 0)
+    both = block.take(np.append(np.arange(len(block)), some))
+    return replace(both, y=np.repeat([0, 1], [len(block), len(some)]))
+
+
+def reject_zeros_apart(source: Source, shift: Vector, model: str) -> None:
+    """The same for counts: raise if some columns single out rows that are all zero."""
+    layout = replace(source.layout, outcomes=("0", "1"))
+    used, _ = _separating(replace(source.map(_as_classes), layout=layout), shift)
+    if used.any():
+        raise SeparationError(
+            f"The counts are all zero in the rows that {listing(np.array(layout.names)[used[:, 1:].any(axis=0)])} "
+            f"can single out, so the likelihood has no finite maximum. Use a prior: bayes-{model}."
+        )
+
+
+def reject_separation(source: Source, shift: Vector) -> None:
+    """Raise `SeparationError` if, and only if, a separating direction exists."""
+    layout, (used, still_open) = source.layout, _separating(source, shift)
+    if not used.any():
         return
     columns = listing(np.array(layout.names)[used[:, 1:].any(axis=0)])
     if len(layout.outcomes) == 2:

@@ -12,7 +12,7 @@ from linbayes.core.linalg.arrays import Vector
 from linbayes.core.linalg.factor import solve_gram
 from linbayes.core.solvers.newton import descend, newton
 from linbayes.core.solvers.objective import Objective
-from linbayes.core.summaries.blocks import Block, Source
+from linbayes.core.summaries.blocks import Block, Source, weighted_sum
 
 _ROWS_PER_COLUMN = 300
 _MOST_PASSES = 20
@@ -21,7 +21,7 @@ _HANDOVER, _SQUARED = 1000, 100  # of the tolerance: where quasi-Newton stops, a
 
 @dataclass(frozen=True)
 class Tally:
-    """The rows and the weight in each class."""
+    """The rows and the weight in each class. A regression has one class."""
 
     rows: Vector
     weights: Vector
@@ -50,7 +50,7 @@ def draw_sample(source: Source, tally: Tally) -> Source | None:
 
 
 def _sample_block(rates: Vector, block: Block) -> Block | None:
-    chance = rates[block.y]
+    chance = rates[block.y] if len(rates) > 1 else np.full(len(block), rates[0])
     chosen = np.flatnonzero(np.random.default_rng(len(block)).random(len(block)) < chance)
     if not len(chosen):
         return None
@@ -58,7 +58,7 @@ def _sample_block(rates: Vector, block: Block) -> Block | None:
     if not np.isfinite(x := sample.read()).all():
         return sample  # keeps its row numbers for the error that follows
     weight = (1.0 if sample.weight is None else sample.weight) / chance[chosen]
-    return Block(x, sample.y, weight)
+    return Block(x, sample.y, weight, offset=sample.offset)
 
 
 def sampled_start(
@@ -91,3 +91,14 @@ def sampled_start(
     # Newton step then squares the decrement, and the Hessian before it is as good as after.
     gains = np.diff(np.log(np.maximum(history.decrement, 1e-300)))
     return point, _SQUARED * tol if (gains < -2).all() else tol
+
+
+def mean_offset(source: Source) -> float:
+    if not source.layout.offset:
+        return 0.0
+    total, weight = source.total(_offset_sums)
+    return float(total / weight)
+
+
+def _offset_sums(block: Block) -> tuple[float, float]:
+    return weighted_sum(block.plus_offset(np.zeros(len(block))), block.weight), block.total_weight

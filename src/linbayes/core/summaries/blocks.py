@@ -27,6 +27,18 @@ _SERIAL_COLUMNS = 400  # below this, waking BLAS threads costs more than they sa
 
 
 @dataclass(frozen=True)
+class LevelRows:
+    """Each row's level in one grouping, and the columns that the level's effects multiply."""
+
+    codes: Indices  # those past the known levels stand for `new`
+    z: Matrix
+    new: tuple[str, ...] = ()
+
+    def __getitem__(self, rows: Any) -> LevelRows:
+        return LevelRows(self.codes[rows], self.z[rows], self.new)
+
+
+@dataclass(frozen=True)
 class Block:
     """Rows to fit, all of positive weight, or to predict. `x` is read a tile at a time."""
 
@@ -37,6 +49,9 @@ class Block:
     x_low: Matrix | None = None  # what rounding took from the layout's recoded columns
     first: int = 0  # the number of rows before this block, where the source is numbered
     origin: int | None = None  # where x starts in the caller's array, for messages
+    offset: Vector | None = None
+    groups: tuple[LevelRows, ...] = ()
+    noise: Block | None = None  # the same rows in the design of log σ
 
     @staticmethod
     def of(x: Rows) -> Block:
@@ -60,6 +75,9 @@ class Block:
             weight=None if self.weight is None else self.weight[chosen],
             rows=chosen if self.rows is None else self.rows[chosen],
             x_low=None if self.x_low is None else self.x_low[chosen],
+            offset=None if self.offset is None else self.offset[chosen],
+            groups=tuple(group[chosen] for group in self.groups),
+            noise=None if self.noise is None else self.noise.take(chosen),
         )
 
     def read(self, span: slice = slice(None)) -> Rows:
@@ -69,13 +87,25 @@ class Block:
 
     def piece(self, span: slice) -> Block:
         """A run of rows, whose `x` holds those rows and no others."""
-        return Block(self.read(span), self.y[span], self.weight_of(span))
+        return Block(
+            self.read(span),
+            self.y[span],
+            self.weight_of(span),
+            first=self.first + (span.start or 0),
+            offset=None if self.offset is None else self.offset[span],
+            groups=tuple(group[span] for group in self.groups),
+            noise=None if self.noise is None else self.noise.piece(span),
+        )
+
+    def plus_offset(self, scores: Array) -> Array:
+        """For scores with the rows on their first axis."""
+        return scores if self.offset is None else (scores.T + self.offset).T
 
     def spans(self, cells: int = TILE_CELLS, *, width: int = 0) -> list[slice]:
         """Runs of rows. Sparse ones come whole unless the caller makes them `width` wide."""
         if not is_sparse(self.x):
             width = max(width, self.x.shape[1], 1)
-        step = max(cells // width, 64) if width else len(self)
+        step = max(cells // width, 64) if width else max(len(self), 1)
         return [slice(start, min(start + step, len(self))) for start in range(0, len(self), step)]
 
     def pieces(self, cells: int = TILE_CELLS, *, width: int = 0) -> Iterator[Block]:
@@ -145,6 +175,25 @@ def _starting_at(block: Block, first: int) -> Block:
 
 def weighted_sum(values: Array, weight: Vector | None) -> Any:
     return values.sum(axis=0) if weight is None else weight @ values
+
+
+def less_offset(block: Block) -> Block:
+    """Under the identity link, an offset can simply be taken from the response."""
+    if block.offset is None:
+        return block
+    return replace(block, y=block.y - block.offset[:, None], offset=None)
+
+
+def with_flat_response(block: Block) -> Block:
+    """One response as a vector, which is how families take it."""
+    return replace(block, y=block.y.reshape(len(block)))
+
+
+def blank_row(layout: Layout) -> Block:
+    """One row of zeros, in the first level of each grouping."""
+    groups = (LevelRows(np.zeros(1, np.intp), np.zeros((1, len(g.terms)))) for g in layout.groups)
+    noise = blank_row(layout.noise) if layout.noise else None
+    return replace(Block.of(np.zeros((1, layout.n_slopes))), groups=tuple(groups), noise=noise)
 
 
 def weighted_block(block: Block) -> Block | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -33,6 +33,37 @@ class TermPrior:
     numeric: Matrix  # (columns, k): the numeric part alone, as combinations of those columns
     cells: Array  # (columns, max(k, 1), cells): the slopes that add one unit in one cell only
     whiten: bool  # the numeric columns are powers, which only make sense together
+    term: str
+
+
+@dataclass(frozen=True)
+class Wiggle:
+    """The part of a smooth that bends: its slopes are τ root @ z, with z standard normal."""
+
+    name: str
+    columns: range
+    root: Matrix
+    scale: str  # wiggles with the same one share their τ
+    line: str | None  # the plain term that is its straight part, unless it is periodic
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """Effects that vary by the levels of one column, or of several combined."""
+
+    name: str
+    levels: tuple[str, ...]
+    terms: tuple[str, ...]
+    sets: tuple[range, ...]  # of the terms that are correlated; an intercept comes first in its set
+    shift: Vector  # taken from each column before fitting
+
+    @property
+    def to_raw(self) -> Matrix:
+        """From effects on the shifted columns to those on the raw ones."""
+        matrix = np.eye(len(self.terms))
+        if INTERCEPT in self.terms:
+            matrix[self.terms.index(INTERCEPT)] -= self.shift
+        return matrix
 
 
 @dataclass(frozen=True)
@@ -67,19 +98,43 @@ class Layout:
     recoding: Recoding | None = None
     response: str = "y"  # of a classifier
     owners: tuple[TermColumns, ...] = ()  # empty where there is no formula
+    offset: bool = False
+    wiggles: tuple[Wiggle, ...] = ()  # their columns come last, and are not reported
+    groups: tuple[Grouping, ...] = ()
+    noise: Layout | None = None  # of log σ
 
     @property
     def n_slopes(self) -> int:
         return len(self.names)
 
     @property
+    def n_plain(self) -> int:
+        return self.wiggles[0].columns.start if self.wiggles else len(self.names)
+
+    @property
+    def plain(self) -> Layout:
+        """Without its wiggles and groups."""
+        return replace(self, names=self.names[: self.n_plain], wiggles=(), groups=())
+
+    @property
+    def lines(self) -> set[str]:
+        """The columns that are only the straight part of a smooth, and mean nothing alone."""
+        names = {wiggle.line for wiggle in self.wiggles if wiggle.columns}
+        owners = (owner for owner in self.owners if names & set(owner.name.split(":")))
+        return {self.names[at] for owner in owners for at in owner.columns}
+
+    @property
+    def has_scales(self) -> bool:
+        return bool(self.wiggles or self.groups)
+
+    @property
     def terms(self) -> tuple[str, ...]:
-        return (INTERCEPT, *self.names) if self.intercept else self.names
+        return (INTERCEPT,) * self.intercept + self.names[: self.n_plain]
 
     @property
     def reported(self) -> slice:
         """The places in a coefficient vector that `terms` names."""
-        return slice(0 if self.intercept else 1, None)
+        return slice(0 if self.intercept else 1, self.n_plain + 1)
 
     def raw(self, centred: Array, centre: Vector) -> Array:
         """Coefficients (on the first axis) as users read them, from those about `centre`."""

@@ -12,6 +12,10 @@ from linbayes.formula.terms.term import Entries, Term
 
 class Category(Term):
     arguments = ("baseline",)
+    indexed = True
+
+    def ranged(self) -> list[str]:
+        return []
 
     def labelled(self) -> list[Node]:
         return [self.node]

@@ -6,11 +6,20 @@ from linbayes.formula import evaluate
 from linbayes.formula.expressions import Node
 from linbayes.formula.terms.basis import Bumps, Polynomial
 from linbayes.formula.terms.category import Category
-from linbayes.formula.terms.term import Learned, Term
+from linbayes.formula.terms.group import Levels
+from linbayes.formula.terms.smooth import Smooth
+from linbayes.formula.terms.term import Learned, Offset, Term
 
-TERMS: dict[str, type[Term]] = {"poly": Polynomial, "gauss": Bumps, "sigmoid": Bumps, "C": Category}
+TERMS: dict[str, type[Term]] = {
+    "poly": Polynomial,
+    "gauss": Bumps,
+    "sigmoid": Bumps,
+    "C": Category,
+    "s": Smooth,
+    "offset": Offset,
+}
 
 
 def term_for(node: Node, learned: Learned) -> Term:
     plain = Category if evaluate.is_categorical(node, learned.kinds) else Term
-    return TERMS.get(node.op, plain)(node, learned)
+    return TERMS.get(node.op, Levels if node.op == "|" else plain)(node, learned)

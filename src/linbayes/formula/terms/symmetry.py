@@ -9,7 +9,7 @@ import numpy as np
 
 from linbayes.core.linalg.arrays import Array, Indices
 from linbayes.core.summaries.layout import TermPrior
-from linbayes.formula.terms.interaction import Atom, Factors, Piece, subsets
+from linbayes.formula.terms.interaction import Atom, Factors, Piece, name_of, subsets
 from linbayes.formula.terms.term import Term
 
 
@@ -65,11 +65,14 @@ def _prior(term: Factors, owners: Mapping[Atom, Piece]) -> TermPrior:
         if not subset:
             alone[piece] = same_numeric
     if not effects:
-        return TermPrior(np.zeros(0, np.intp), np.zeros((0, 0)), np.zeros((0, 1, n_cells)), False)
+        return TermPrior(
+            np.zeros(0, np.intp), np.zeros((0, 0)), np.zeros((0, 1, n_cells)), False, ""
+        )
     combos = np.vstack([alone.get(piece, np.zeros((piece.size, n_numeric))) for piece in effects])
     return TermPrior(
         np.concatenate([np.arange(piece.start, piece.start + piece.size) for piece in effects]),
         combos if numeric else combos[:, :0],
         np.concatenate(list(effects.values())),
         any(factor.whitened for factor in numeric),
+        name_of(term),
     )

@@ -10,6 +10,7 @@ import numpy as np
 
 from linbayes.core.common.columns import Chunk, Kind
 from linbayes.core.linalg.arrays import Indices, Matrix
+from linbayes.core.summaries.layout import Wiggle
 from linbayes.errors import InputError
 from linbayes.formula import evaluate
 from linbayes.formula.evaluate import Extent
@@ -45,10 +46,24 @@ class Term:
     arguments: ClassVar[tuple[str, ...]] = ()  # those of its function, after the first
     basis: ClassVar[bool] = False  # its columns mean nothing one at a time
     whitened: ClassVar[bool] = False  # its default prior takes its columns together
+    indexed: ClassVar[bool] = False  # a row fills only some of its columns
 
     @staticmethod
     def check(options: dict[str, Any]) -> None:
         """Refuse bad arguments, and fill in the defaults."""
+
+    @staticmethod
+    def implied(node: Node) -> list[tuple[Node, ...]]:
+        """The plain terms that come with it."""
+        return []
+
+    def ranged(self) -> list[str]:
+        """The columns whose values can lie outside the training rows."""
+        return self.node.columns()
+
+    def wiggles(self, start: int) -> list[Wiggle]:
+        """Its priors with a scale to learn, if its columns start at `start`."""
+        return []
 
     def measured(self) -> list[Node]:
         """The expressions whose mean, sd and range it needs."""
@@ -67,6 +82,11 @@ class Term:
     def width(self) -> int:
         return 1
 
+    @property
+    def filled(self) -> int:
+        """The most entries that a row can have."""
+        return self.width
+
     def names(self) -> list[str]:
         name = self.node.name
         return [f"{name}[{at + 1}]" for at in range(self.width)] if self.basis else [name]
@@ -78,6 +98,16 @@ class Term:
     def recoding(self, start: int) -> Powers | None:
         """How its fitted columns, from design column `start` on, stand for the reported ones."""
         return None
+
+
+class Offset(Term):
+    """A number whose coefficient is 1."""
+
+    def ranged(self) -> list[str]:
+        return []
+
+    def entries(self, chunk: Chunk) -> Entries:
+        return Term(self.node.children[0], self.learned).entries(chunk)
 
 
 def standardised(node: Node) -> list[Node]:

@@ -6,7 +6,7 @@ docs/model-file.md gives their meaning, and docs/model-file.schema.json is `json
 from __future__ import annotations
 
 import math
-from dataclasses import is_dataclass
+from dataclasses import is_dataclass, replace
 from typing import Any
 
 from linbayes.core.common.notices import CATEGORIES, Notice
@@ -14,12 +14,17 @@ from linbayes.core.fits.densities import STRUCTURES, GaussianFit, Student, Tails
 from linbayes.core.fits.history import History
 from linbayes.core.fits.logistic import LogisticFit, Normal
 from linbayes.core.fits.regression import PenaltyPath, RegressionFit, ResponseFit
+from linbayes.core.fits.scaled import EventFit, ScaledFit
 from linbayes.core.inference.importance import PosteriorCheck
 from linbayes.core.linalg.arrays import Matrix
 from linbayes.core.methods import registry
+from linbayes.core.posterior.factored import Estimated, Factored, Gaussians
+from linbayes.core.posterior.scales import Scales
 from linbayes.core.posterior.spread import Spread, Unseen
 from linbayes.core.priors.stated import NormalInverseGamma, Prior
+from linbayes.core.summaries.cross import Arrangement, Cross, Effects
 from linbayes.core.summaries.moments import Moments
+from linbayes.core.summaries.outline import LevelSums, Outline
 from linbayes.core.summaries.scatter import Reach
 from linbayes.display.results import plain
 from linbayes.formula.design import Design
@@ -31,6 +36,7 @@ from linbayes.model.file.shapes import (
     FLAG,
     INDICES,
     NUMBER,
+    STACK,
     TEXT,
     Key,
     Shape,
@@ -82,9 +88,21 @@ _DESIGN = record(
     not_in_dot=_NAMES,
     column_kinds=Key("kinds", by_name(word("number", "boolean", "date", "text", "code"))),
     levels=by_name(_NAMES),
-    extents=by_name(record("extent", Extent, mean=NUMBER, sd=NUMBER, low=NUMBER, high=NUMBER)),
+    extents=by_name(
+        record(
+            "extent",
+            Extent,
+            mean=NUMBER,
+            sd=NUMBER,
+            low=NUMBER,
+            high=NUMBER,
+            distinct=Key("distinct", COUNT, False),
+        )
+    ),
     classes=_NAMES,
     centred_powers=Key("centre_powers", FLAG),
+    noise=Key("noise", optional(TEXT), False),
+    proportion=Key("proportion", FLAG, False),
 )
 
 _moments = record(
@@ -111,13 +129,49 @@ _SHARED_BASIS = record(
     degrees_of_freedom=Key("dof", NUMBER),
     unseen=optional(record("unseen", Unseen, scale=ARRAY, seen=ARRAY, variances=optional(ARRAY))),
 )
+_ARRANGEMENT = record(
+    "arrangement",
+    Arrangement,
+    n_dense=COUNT,
+    n_levels=listed(COUNT),
+    n_terms=listed(COUNT),
+    lead=COUNT,
+    sparse=FLAG,
+)
+_GAUSSIANS = record(
+    "gaussians",
+    Gaussians,
+    mean=record("effects", Effects, border=ARRAY, lead=ARRAY),
+    root=ARRAY,
+    level_roots=ARRAY,
+    links=STACK,
+    group_roots=listed(ARRAY),
+)
+_NODES = {
+    "arrangement": _ARRANGEMENT,
+    "weights": ARRAY,
+    "dispersions": ARRAY,
+    "gaussians": _GAUSSIANS,
+}
+_POSTERIORS = {
+    Spread: _SHARED_BASIS,
+    Factored: record("nodes", Factored, **_NODES),
+    Estimated: record(
+        "estimated_scales",
+        Estimated,
+        **_NODES,
+        nudge=NUMBER,
+        noise_changes=ARRAY,
+        degrees_of_freedom=Key("degrees", ARRAY),
+    ),
+}
 _RESPONSE = record(
     "response",
     ResponseFit,
     centred=ARRAY,
     coefficients=ARRAY,
     statistics=Key("stats", _NUMBERS),
-    posterior=optional(one_of({Spread: _SHARED_BASIS})),
+    posterior=optional(one_of(_POSTERIORS)),
     path=optional(
         record("path", PenaltyPath, alphas=ARRAY, slopes=optional(ARRAY), errors=optional(ARRAY))
     ),
@@ -134,14 +188,50 @@ _ANY_FIT: dict[str, Shape | Key] = {
     "classical": FLAG,
     "weights_are_precisions": Key("precisions", FLAG),
 }
-_REGRESSION = record(
-    "regression",
-    RegressionFit,
+_ANY_REGRESSION: dict[str, Shape | Key] = {
     **_ANY_FIT,
-    centre=ARRAY,
-    responses=listed(_RESPONSE),
-    moments=optional(_MOMENTS),
-    spans_constant=Key("spans_constant", FLAG, False),
+    "centre": ARRAY,
+    "responses": listed(_RESPONSE),
+    "moments": optional(_MOMENTS),
+    "spans_constant": Key("spans_constant", FLAG, False),
+    "method": Key("method", TEXT, False),
+}
+_SCALES = record(
+    "scales",
+    Scales,
+    estimates=ARRAY,
+    values=ARRAY,
+    weights=ARRAY,
+    edf=_NUMBERS,
+    variance_shares=Key("shares", _NUMBERS),
+)
+_SUMS = record(
+    "level_sums",
+    LevelSums,
+    outline=record("outline", Outline, moments=_MOMENTS, totals=ARRAY),
+    shift=ARRAY,
+    arrangement=_ARRANGEMENT,
+    cross_products=Key(
+        "cross", record("cross_products", Cross, border=ARRAY, lead=ARRAY, coupling=STACK)
+    ),
+)
+_PREDICTIVE = word("quadrature", "probit", "plugin")
+_REGRESSION = record("regression", RegressionFit, **_ANY_REGRESSION)
+_SCALED = record(
+    "scaled_regression",
+    ScaledFit,
+    **_ANY_REGRESSION,
+    scales=_SCALES,
+    level_sums=Key("sums", optional(_SUMS)),
+    noise=optional(record("noise", ScaledFit, **_ANY_REGRESSION, scales=_SCALES)),
+)
+_EVENT = record(
+    "scaled_logistic",
+    EventFit,
+    **_ANY_REGRESSION,
+    scales=_SCALES,
+    predictive=_PREDICTIVE,
+    class_weights=ARRAY,
 )
 _LOGISTIC = record(
     "logistic",
@@ -152,7 +242,7 @@ _LOGISTIC = record(
     centred=ARRAY,
     root=optional(ARRAY),
     undetermined=Key("unknown", INDICES),
-    predictive=word("quadrature", "probit", "plugin"),
+    predictive=_PREDICTIVE,
     class_weights=ARRAY,
     statistics=Key("stats", _NUMBERS),
     history=record(
@@ -186,7 +276,10 @@ _CELL = Shape(plain, plain, {"type": ["string", "number", "null"]})
 
 
 def _state(name: str, options: dict[str, Any], estimates: object = (), **parts: Any) -> State:
-    return State(method=registry.make_method(name, options), **parts)
+    method = registry.make_method(name, options)
+    if registry.MODELS[name].family:  # the model's name and options say which it is
+        parts["fit"] = replace(parts["fit"], family=method.response_family)
+    return State(method=method, **parts)
 
 
 MODEL = record(
@@ -202,7 +295,15 @@ MODEL = record(
     reach=Key("reach", by_name(_REACH), False),
     warnings=_NOTICES,
     check=optional(record("check", PosteriorCheck, **_FIGURES, reliable=FLAG)),
-    fit=one_of({RegressionFit: _REGRESSION, LogisticFit: _LOGISTIC, GaussianFit: _DENSITIES}),
+    fit=one_of(
+        {
+            RegressionFit: _REGRESSION,
+            ScaledFit: _SCALED,
+            EventFit: _EVENT,
+            LogisticFit: _LOGISTIC,
+            GaussianFit: _DENSITIES,
+        }
+    ),
 )
 
 

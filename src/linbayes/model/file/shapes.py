@@ -9,9 +9,12 @@ import base64
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from linbayes.core.linalg.arrays import Indices, Vector
 
 _MOST_LISTED = 10_000
 _NOT_FINITE = ["nan", "inf", "-inf"]
@@ -154,3 +157,27 @@ def one_of(shapes: Mapping[type, Shape]) -> Shape:
         lambda value: by_kind[value["kind"]].read(value),
         {"oneOf": tagged},
     )
+
+
+def _sparse(values: Vector, columns: Indices, row_starts: Indices, n_columns: int) -> Any:
+    from scipy.sparse import csr_array
+
+    matrix = csr_array((values, columns, row_starts), shape=(len(row_starts) - 1, n_columns))
+    matrix.check_format()
+    return matrix
+
+
+_sparse_record = record(
+    "sparse", _sparse, values=ARRAY, columns=INDICES, row_starts=INDICES, n_columns=COUNT
+)
+_SPARSE = _sparse_record._replace(
+    write=lambda m: _sparse_record.write(
+        SimpleNamespace(values=m.data, columns=m.indices, row_starts=m.indptr, n_columns=m.shape[1])
+    )
+)
+_MATRICES = listed(_SPARSE, list)
+STACK = Shape(
+    lambda value: (_MATRICES if type(value) is list else ARRAY).write(value),
+    lambda value: (_MATRICES if type(value) is list else ARRAY).read(value),
+    {"anyOf": [ARRAY.schema, _MATRICES.schema]},
+)

@@ -13,7 +13,7 @@ import numpy as np
 
 from linbayes import __version__
 from linbayes.core.methods import registry
-from linbayes.core.summaries.blocks import Block
+from linbayes.core.summaries.blocks import blank_row
 from linbayes.errors import InputError
 from linbayes.model.file.migrations import MIGRATIONS
 from linbayes.model.file.schema import FORMAT, MODEL, VERSION
@@ -98,7 +98,7 @@ def read(path: Path) -> State:
 
 def _try_out(state: State) -> None:
     """Use every part once, so that parts which don't fit together fail now."""
-    design, rows = state.design, Block.of(np.zeros((1, state.layout.n_slopes)))
+    design, rows = state.design, blank_row(state.layout)
     if design.classes:
         n_outcomes = state.fit.log_proba(rows).shape[1]
     else:

@@ -1,0 +1,64 @@
+"""Counts whose variance is their mean."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import gammaincc, gammaln, xlogy
+
+from linbayes.core.families.scalar import Scalar
+from linbayes.core.linalg.arrays import Array, Mask, Vector, capped_exp
+
+_CLEAR, _MATTERS = 2.6, 1.15  # an excess of variance: as a z value, and as a ratio
+
+
+@dataclass(frozen=True)
+class Poisson(Scalar):
+    log_link = counts = True
+    ratio = "ratio"
+    requirement = "a count can't be negative."
+
+    def invalid(self, y: Vector) -> Mask:
+        return y < 0
+
+    def loss(self, y: Array, score: Array) -> Array:
+        zero = y == 0
+        gap = np.minimum(score, 300.0) - np.log(y + zero)
+        return (y + zero) * np.expm1(gap) - y * gap + zero
+
+    def log_peak(self, y: Array) -> Array:
+        # Stirling's series, where the direct form would cancel.
+        large = np.maximum(y, 1.0)
+        series = -np.log(2 * math.pi * large) / 2 - 1 / (12 * large)
+        return np.where(y > 1e4, series, xlogy(y, y) - y - gammaln(y + 1))
+
+    def derivatives(self, y: Array, score: Array) -> tuple[Array, Array]:
+        mean = capped_exp(score)
+        return mean - y, mean
+
+    def third(self, y: Array, score: Array) -> Array:
+        return capped_exp(score)
+
+    def information(self, score: Array) -> Array:
+        return capped_exp(score)
+
+    def cdf(self, y: Array, score: Array) -> Array:
+        return gammaincc(np.maximum(y + 1, 1e-300), capped_exp(np.maximum(score, -300.0)))
+
+    def variance(self, mean: Array, mean_square: Array) -> Array:
+        return mean
+
+    def excess(self, y: Vector, mean: Vector) -> tuple[Vector, Vector]:
+        return (y - mean) ** 2 - y, mean**2
+
+    def doubt(self, excess: float, square: float, total: float) -> str | None:
+        """Dean and Lawless's score test."""
+        ratio = 1 + excess / total
+        if excess <= _CLEAR * math.sqrt(2 * square) or ratio < _MATTERS:
+            return None
+        return (
+            f"The counts are overdispersed: they vary {ratio:.3g} times as much as a Poisson model "
+            "allows, so its intervals are too narrow. Use negbin or bayes-negbin."
+        )

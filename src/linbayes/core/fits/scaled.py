@@ -1,0 +1,221 @@
+"""A regression with learned scales: those of its groups, its smooths, its noise or its dispersion."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, cast
+
+import numpy as np
+from scipy.special import expit
+
+from linbayes.core.common import checks
+from linbayes.core.common.labels import sorted_labels
+from linbayes.core.decision.loss import reweight
+from linbayes.core.families.binomial import Binomial
+from linbayes.core.families.family import Family, Law
+from linbayes.core.families.gaussian import uneven_law
+from linbayes.core.fits.fit import Columns, Fit, drawn, with_constant
+from linbayes.core.fits.logistic import averaged_log_proba
+from linbayes.core.fits.regression import RegressionFit
+from linbayes.core.integration.mixture import Mixture
+from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp, log_sum_exp
+from linbayes.core.posterior.factored import Factored
+from linbayes.core.posterior.posterior import estimate_table
+from linbayes.core.posterior.scales import Scales, scale_names, scale_values
+from linbayes.core.summaries.blocks import Block, LevelRows, blank_row, map_rows
+from linbayes.core.summaries.cross import times
+from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.outline import LevelSums
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScaledFit(RegressionFit):
+    """It has one response."""
+
+    scales: Scales
+    sums: LevelSums | None = None  # what the update of a Gaussian response starts from
+    noise: ScaledFit | None = None  # of log σ
+
+    @property
+    def posterior(self) -> Factored:
+        return cast(Factored, self.responses[0].posterior)
+
+    def statistics(self, layout: Layout) -> list[dict[str, Any]]:
+        (found,) = super().statistics(layout)
+        edf = dict(self.scales.edf)
+        if self.noise and layout.noise:
+            table = self.noise.coefficients(layout.noise, 0.95)
+            found["noise"] = dict(zip(table["term"], table["estimate"].tolist(), strict=True))
+            edf |= {f"noise: {name}": value for name, value in self.noise.scales.edf.items()}
+        if layout.groups:
+            found["n_groups"] = {group.name: len(group.levels) for group in layout.groups}
+            found["variance_share"] = dict(self.scales.shares)
+        return [found | ({"edf": edf} if edf else {})]
+
+    def tables(self, layout: Layout, level: float) -> dict[str, Columns]:
+        (stats,), tables = self.statistics(layout), {}
+        if layout.groups:
+            tables["Groups"] = {
+                "group": list(stats["n_groups"]),
+                "levels": list(stats["n_groups"].values()),
+                "share of variance": [self.scales.shares[name] for name in stats["n_groups"]],
+            }
+            scales = self.group_scales(layout, level)
+            pairs = zip(scales["term"], scales.pop("with"), strict=True)
+            scales["term"] = [f"cor({a}, {b})" if b else f"sd({a})" for a, b in pairs]
+            tables[f"Spread between groups, with {100 * level:.6g}% intervals"] = scales
+        if edf := stats.get("edf"):
+            tables["Smooths"] = {"smooth": list(edf), "degrees of freedom": list(edf.values())}
+        if self.noise and layout.noise:
+            tables["Log of the noise sd"] = self.noise.coefficients(layout.noise, level)
+        return tables
+
+    def group_scales(self, layout: Layout, level: float) -> Columns:
+        return (
+            self.scales.table(layout, level)
+            if layout.groups
+            else super().group_scales(layout, level)
+        )
+
+    def group_effects(self, layout: Layout, level: float) -> Columns:
+        tables = []
+        for at, group in enumerate(layout.groups):
+            places = {name: place for place, name in enumerate(group.levels)}
+            names, size = sorted_labels(group.levels), len(group.terms)
+            codes = np.repeat([places[name] for name in names], size)
+            own = LevelRows(codes, np.tile(group.to_raw, (len(names), 1)))
+            # Rows that hold nothing but one effect of one level.
+            blank = blank_row(layout).take(np.zeros(len(codes), np.intp))
+            rows = replace(blank, groups=(*blank.groups[:at], own, *blank.groups[at + 1 :]))
+            parts = [self._effects(piece, level) for piece in rows.pieces(width=self.width)]
+            labels = {
+                "group": [group.name] * len(codes),
+                "level": [name for name in names for _ in group.terms],
+                "term": list(group.terms) * len(names),
+            }
+            tables.append(
+                labels | {key: np.concatenate([p[key] for p in parts]) for key in parts[0]}
+            )
+        if not tables:
+            return super().group_effects(layout, level)
+        return {key: [value for table in tables for value in table[key]] for key in tables[0]}
+
+    def _effects(self, rows: Block, level: float) -> Columns:
+        spread = self.posterior.of_rows(rows, 0 * self.centre, one=0.0)
+        table = estimate_table(np.asarray(self.posterior.group_scores(rows)), spread, level)
+        return table | ({"std_error": np.sqrt(spread.squares[:, 0])} if self.classical else {})
+
+    def of_slopes(self, layout: Layout, weights: Matrix) -> tuple[Vector, Mixture]:
+        blank = blank_row(layout).take(np.zeros(len(weights), np.intp))
+        spread = self.posterior.of_rows(
+            replace(blank, x=weights, rows=None), 0 * self.centre, one=0.0
+        )
+        return weights @ self.responses[0].centred[1:], spread
+
+    def log_sd(self, rows: Block) -> tuple[Vector, Vector]:
+        """For the fit of the noise: each row's mean and variance."""
+        return self.score(rows, 0), self.posterior.of_rows(rows, self.centre).std() ** 2
+
+    def _law(self, rows: Block, score: Vector, spread: Mixture, dispersion: Array) -> Law:
+        if self.noise is None or rows.noise is None:
+            return super()._law(rows, score, spread, dispersion)
+        mean, variance = self.noise.log_sd(rows.noise)
+        # The nodes already allow for a factor that all rows share.
+        logs, weights = np.log(self.posterior.dispersions) / 2, self.posterior.weights
+        rest = np.maximum(variance - weights @ (logs - weights @ logs) ** 2, 0.0)
+        return uneven_law(score, spread, dispersion * capped_exp(2 * mean)[:, None], rest)
+
+    def curves(self, rows: Block, at: int, n: int, rng: np.random.Generator) -> Matrix:
+        if self.classical:
+            return super().curves(rows, at, n, rng)
+        posterior, (effects, nodes) = self.posterior, self.posterior.draw_all(n, rng)
+        offsets = effects + posterior.mean.scaled(-np.ones(1))
+        scores = offsets.scores(posterior.arrangement.arranged(rows, self.centre)).T
+        seed = int(rng.integers(2**63))
+        for number, group in enumerate(rows.groups):
+            roots = posterior.gaussians.group_roots[number][nodes]
+            places = group.codes - posterior.arrangement.n_levels[number]
+            for place in np.unique(places[places >= 0]):
+                # Seeded by its label, a new group has the same effect in every block.
+                own = np.random.default_rng(
+                    [seed, number, *group.new[place].encode(errors="replace")]
+                )
+                effect = times(roots, own.standard_normal(roots.shape[:2]))
+                scores[places == place] += group.z[places == place] @ effect.T
+        return self.family.inverse_link(self.score(rows, at)[:, None] + scores)
+
+    def sample(self, layout: Layout, n: int, rng: np.random.Generator) -> Columns:
+        posterior, (effects, nodes) = self.posterior, self.posterior.draw_all(n, rng)
+        offsets = (effects.border - posterior.mean.border)[:, : layout.n_slopes + 1]
+        raw = (
+            self._raw(layout, posterior, offsets.T).T
+            + self.responses[0].coefficients[layout.reported]
+        )
+        at_nodes = [*scale_values(layout, posterior.gaussians.group_roots), posterior.dispersions]
+        *scales, dispersions = (
+            self.scales.smoothed(
+                at, values[: len(posterior.weights)], posterior.weights, nodes, rng.random(n)
+            )
+            for at, values in enumerate(at_nodes)
+        )
+        more = {} if self.noise else self._named(dispersions)
+        if self.noise and layout.noise:
+            own = self.noise.draws(layout.noise, n, rng)[0][:, 0]
+            more |= {f"noise: {term}": v for term, v in zip(layout.noise.terms, own.T, strict=True)}
+        for (name, term, other), values in zip(scale_names(layout), scales, strict=True):
+            more[f"cor({term}, {other} | {name})" if other else f"sd({term} | {name})"] = values
+        for group, own in zip(layout.groups, posterior.by_grouping(effects), strict=True):
+            for term, by_level in zip(
+                group.terms, (group.to_raw @ own).transpose(1, 2, 0), strict=True
+            ):
+                names = (f"{term} | {group.name}[{level}]" for level in group.levels)
+                more |= zip(names, by_level, strict=True)
+        return drawn(layout.terms, raw[:, None], "response", layout.outcomes[:1], **more)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EventFit(ScaledFit):
+    """Of two classes."""
+
+    predictive: str
+    class_weights: Vector
+    family: Family = field(default_factory=Binomial)
+
+    def statistics(self, layout: Layout) -> list[dict[str, Any]]:
+        return [stats | {"event": layout.outcomes[1]} for stats in super().statistics(layout)]
+
+    def with_trials(self, doubled: int, log_ways: float) -> Self:
+        response = replace(
+            self.responses[0], stats=with_constant(self.responses[0].stats, log_ways)
+        )
+        return replace(self, n_rows=self.n_rows - doubled, responses=(response,))
+
+    def laws(self, rows: Block, *, pooled: bool = False) -> list[Law]:
+        return Fit.laws(self, rows)
+
+    def predict(self, rows: Block) -> Matrix:
+        def of_piece(piece: Block) -> Matrix:
+            spread = self.posterior.of_rows(piece, self.centre)
+            means = self.score(piece, 0)[:, None] + spread.offsets * (self.predictive != "plugin")
+            each = averaged_log_proba(means.ravel(), spread.squares.ravel(), self.predictive)
+            return log_sum_exp(
+                each.reshape(*means.shape, 2) + np.log(spread.weights)[:, None], axis=1
+            )
+
+        return map_rows(of_piece, rows, width=8 * self.width)
+
+    def log_proba(self, rows: Block, priors: Vector | None = None) -> Matrix:
+        found = self.predict(rows)
+        return (
+            found if priors is None else reweight(found, priors, self.class_weights / self.weight)
+        )
+
+    def proba_interval(self, rows: Block, level: float) -> Array:
+        def of_piece(piece: Block) -> Array:
+            spread = self.posterior.of_rows(piece, self.centre)
+            ends = np.column_stack(
+                spread.interval(checks.interval_level(level), self.score(piece, 0))
+            )
+            return np.stack([expit(-ends[:, ::-1]), expit(ends)], axis=1)
+
+        return map_rows(of_piece, rows, width=self.width)

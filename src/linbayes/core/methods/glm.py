@@ -1,0 +1,271 @@
+"""Maximum likelihood for a family under the log link, with classical inference."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from linbayes.core.common.notices import Notice, dependent_columns
+from linbayes.core.families.family import Family
+from linbayes.core.families.scalar import Scalar
+from linbayes.core.fits.history import History
+from linbayes.core.fits.regression import RegressionFit, ResponseFit
+from linbayes.core.integration.peak import maximise
+from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine, capped_exp
+from linbayes.core.linalg.factor import damped_cholesky, invert
+from linbayes.core.methods.method import Method, require_one_response
+from linbayes.core.posterior.spread import Spread, Unseen
+from linbayes.core.solvers.likelihood import Likelihood, needed_shift
+from linbayes.core.solvers.newton import Optimum, newton
+from linbayes.core.solvers.objective import Objective
+from linbayes.core.solvers.problem import Problem
+from linbayes.core.solvers.separation import reject_zeros_apart
+from linbayes.core.solvers.start import Tally, draw_sample, sampled_start
+from linbayes.core.summaries.blocks import Block, Source, weighted_sum, with_flat_response
+from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.moments import check_square_fits, summarise, without_response
+from linbayes.errors import InputError, counted
+
+_TOLERANCE = 1e-9
+# On large data, quasi-Newton hands over at this decrement. Its last step divides that by about 15,
+# where the Hessian is right to six digits, and the Newton step from there squares it.
+_EARLY = 1e-3
+_ILL_CONDITIONED = 300.0
+_USUAL_STEPS = 14  # of Newton's; a fit to counts that needs more is checked for a finite maximum
+
+
+@dataclass(frozen=True)
+class FamilyMethod(Method[RegressionFit]):
+    family: Scalar
+
+    with_scales = "bayes-{}"
+
+    @property
+    def response_family(self) -> Family:
+        return self.family
+
+    def require_terms(self, layout: Layout) -> None:
+        require_one_response(layout, self.name)
+        super().require_terms(layout)
+
+    def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
+        text = (
+            "Coefficients are on the log scale: each ratio is the factor on the mean for one unit."
+        )
+        return [text] * self.family.log_link
+
+    def checked_sums(self, source: Source, *, zeros: bool = False) -> tuple[int, float, float]:
+        """The rows, their weight, and the log of the mean response for an offset of 0."""
+        n_rows, weight, total, offsets = source.total(
+            partial(_checked_sums, self.family, source.layout)
+        )
+        if self.family.counts and not (total or zeros):
+            raise InputError(
+                f"{source.layout.outcomes[0]} is zero in every row, so its rate has no estimate above 0."
+            )
+        return n_rows, weight, math.log(total / weight) - offsets / weight if total > 0 else 0.0
+
+
+def _checked_sums(family: Scalar, layout: Layout, block: Block) -> tuple[int, float, float, float]:
+    y = with_flat_response(block).y
+    if not np.isfinite(y).all():
+        block.reject_non_finite(layout.names)
+    places = (block.origin or 0) + (np.arange(len(y)) if block.rows is None else block.rows)
+    family.require_valid(y, layout.outcomes[0], lambda at: f"row index {places[at]}")
+    sums = (weighted_sum(each, block.weight) for each in (y, block.plus_offset(0 * y)))
+    return len(block), block.total_weight, next(sums), next(sums)
+
+
+@dataclass(frozen=True)
+class MaximumLikelihood(FamilyMethod):
+    def centres_powers(self, layout: Layout) -> bool:
+        return True
+
+    def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
+        if previous is not None:
+            raise InputError(
+                f"A {self.name} fit keeps no summary of its rows, so it can't be updated. Refit on "
+                "all the rows."
+            )
+        layout, source = source.layout, source.map(with_flat_response).kept()
+        check_square_fits(layout.n_slopes, f"The {self.name} model")
+        n_rows, weight, level = self.checked_sums(source)
+        tally, history = Tally(np.array([n_rows], float), np.array([weight])), History()
+        sample, limit = draw_sample(source, tally), self.family.limit()
+        design, objective = _setup(limit[0] if limit else self.family, source, sample, weight)
+        point = np.zeros(len(objective.precision))
+        point[: layout.intercept] = level
+        tol = _TOLERANCE
+        if sample is not None:
+            squares = np.full(len(point), weight)
+            point, _ = sampled_start(
+                objective, point, sample, squares, tally, history, _EARLY / 1000, 200
+            )
+            tol = _EARLY / 10
+        optimum = newton(objective, point, history, tol, _USUAL_STEPS)
+        if self.family.counts and not _clearly_finite(optimum):
+            reject_zeros_apart(source, objective.likelihood.shift, self.name)
+        if not optimum.converged:
+            optimum = newton(objective, optimum.point, history, tol, 200)
+
+        scores = _Scores.of(objective, optimum)
+        excess, square, total, peaks = scores.sums(objective.likelihood.family)
+        size, notices = len(point), []
+        dispersion, dof, log_likelihood = 1.0, math.inf, peaks - optimum.found.loss
+        if text := self.family.doubt(excess, square, total):
+            notices.append(Notice("data", text))
+        no_intervals = None
+        if limit and excess <= 0:
+            dispersion, notices = 0.0, [Notice("data", limit[1])]
+        elif self.family.dispersion_name and (weight - size < 1e-9 or excess < 1e-22 * square):
+            no_intervals = (
+                f"{counted(size, 'coefficient')} fit these {counted(weight, 'row')} exactly, so "
+                f"{self.family.dispersion_name} can't be estimated and there are no intervals."
+            )
+            dispersion = log_likelihood = math.nan
+            notices.append(Notice("data", no_intervals))
+        elif self.family.dispersion_name:
+            dispersion, optimum = self._with_dispersion(
+                objective, optimum, excess / square, history
+            )
+            family = self.family.at(dispersion, "expected")
+            found = _under(objective, family).at(optimum.point, hessian=True)
+            optimum = replace(optimum, factor=damped_cholesky(np.asarray(found.hessian)))
+            dof, log_likelihood = weight - size, scores.sums(family)[3] - found.loss
+
+        if design.span.directions is not None:
+            notices.append(dependent_columns(np.array(layout.names)[design.span.dependent]))
+        name = self.family.dispersion_name
+        n_parameters = size + bool(name)
+        stats = {name: float(self.family.reported(np.array(dispersion)))} if name else {}
+        stats |= {
+            "rank": size,
+            "df_residual": weight - size,
+            "log_likelihood": log_likelihood,
+            "aic": 2 * n_parameters - 2 * log_likelihood,
+            "bic": math.log(weight) * n_parameters - 2 * log_likelihood,
+            "n_iter": history.n_iter,
+        }
+        centre, centred = objective.likelihood.centre, _unrotated(objective, optimum.point)
+        # As with least squares, a new row's law takes the dispersion over the degrees of freedom.
+        dispersion *= weight / dof if math.isfinite(dof) else 1.0
+        spread = None if no_intervals else _spread(design, objective, optimum, dispersion, dof)
+        return RegressionFit(
+            centre,
+            (ResponseFit(centred, layout.raw(centred, centre), stats, spread),),
+            None,
+            self.family,
+            method="maximum likelihood",
+            n_rows=n_rows,
+            weight=weight,
+            notices=(*notices, *history.notices(optimum.converged, "Try a Bayesian model.")),
+            no_intervals=no_intervals,
+            classical=True,
+        )
+
+    def _with_dispersion(
+        self, objective: Objective, optimum: Optimum, dispersion: float, history: History
+    ) -> tuple[float, Optimum]:
+        """In turn, which is quick since the two parts are nearly independent."""
+        point = np.log([dispersion])
+        for _ in range(50):
+            function = partial(_Scores.of(objective, optimum).log_likelihoods, self.family)
+            before, point = point, maximise(function, point, 2e-3, 1e-11, 1e-5).point
+            family = self.family.at(math.exp(point[0]))
+            moved = newton(_under(objective, family), optimum.point, history, _TOLERANCE, 200)
+            assert moved.factor is not None
+            optimum, step = moved, moved.factor @ (moved.point - optimum.point)
+            if step @ step < 1e-12 * (1 + objective.floor) or abs(point - before)[0] < 1e-7:
+                return family.dispersion, optimum
+        return family.dispersion, replace(optimum, converged=False)
+
+
+def _under(objective: Objective, family: Family) -> Objective:
+    return replace(objective, likelihood=replace(objective.likelihood, family=family))
+
+
+def _setup(
+    family: Family, source: Source, sample: Source | None, weight: float
+) -> tuple[Problem, Objective]:
+    """Coordinates in which the columns are orthogonal, with a mean square of 1."""
+    layout = source.layout
+    design = Problem(summarise((sample or source).map(without_response)), layout)
+    tolerated = _ILL_CONDITIONED * (1 if sample is None else 10)
+    plain = design.span.directions is None and design.span.condition < tolerated
+    if sample is not None and not plain:
+        design = Problem(summarise(source.map(without_response)), layout)
+    rotation, centre = design.span.basis * math.sqrt(design.moments.weight), design.centre
+    if plain or source.sparse:  # rotating the sums is then enough
+        shift = needed_shift(centre, design.moments.sd, everything=not source.sparse)
+        likelihood, chart = Likelihood(family, layout.names, centre, shift), rotation
+    else:
+        likelihood = Likelihood(family, layout.names, centre, centre, rotation)
+        chart = np.eye(rotation.shape[1])
+    chart = block_diag([[1.0]], chart)[:, layout.reported.start :]
+    return design, Objective(
+        source, likelihood, chart, np.zeros(chart.shape[1]), floor=weight / 1e3
+    )
+
+
+def _unrotated(objective: Objective, points: Array) -> Array:
+    pushed, rotation = objective.push(points), objective.likelihood.rotation
+    return pushed if rotation is None else np.concatenate([pushed[:1], rotation @ pushed[1:]])
+
+
+def _clearly_finite(optimum: Optimum) -> bool:
+    """Towards an infinite maximum, each step lowers some scores by a whole unit."""
+    last = optimum.point - optimum.found.point
+    return optimum.converged and float(last @ last) < 1e-7
+
+
+def _spread(
+    design: Problem, objective: Objective, optimum: Optimum, dispersion: float, dof: float
+) -> Spread:
+    span, unseen = design.span, None
+    if span.directions is not None:
+        unseen = Unseen(math.sqrt(design.moments.weight) / span.scale, span.directions, None)
+    assert optimum.factor is not None
+    basis = _unrotated(objective, invert(optimum.factor))
+    return replace(Spread.single(basis, 1.0, dof, unseen), dispersions=np.array([dispersion]))
+
+
+@dataclass(frozen=True)
+class _Scores:
+    """Rows that have lost their columns, and have their scores as offsets."""
+
+    source: Source
+
+    @staticmethod
+    def of(objective: Objective, optimum: Optimum) -> _Scores:
+        centre, shift = objective.likelihood.centre, objective.likelihood.shift
+        centred = _unrotated(objective, optimum.point)
+        centred[0] -= (centre - shift) @ centred[1:]
+        return _Scores(objective.source.map(partial(_scored, shift, centred)).kept())
+
+    def sums(self, family: Any) -> tuple[Any, ...]:
+        """Of the two terms of the family's excess, of the means and of the log peaks."""
+        return self.source.total(partial(_excess_and_peaks, family))
+
+    def log_likelihoods(self, family: Scalar, log_dispersions: Matrix) -> Vector:
+        return self.source.total(partial(_log_likelihoods, family.at(np.exp(log_dispersions))))[0]
+
+
+def _scored(shift: Vector, coefficients: Vector, block: Block) -> Block:
+    scores = np.concatenate([affine(piece.x, shift, coefficients) for piece in block.pieces()])
+    return Block(np.zeros((len(block), 0)), block.y, block.weight, offset=block.plus_offset(scores))
+
+
+def _excess_and_peaks(family: Scalar, block: Block) -> tuple[Any, ...]:
+    mean = capped_exp(np.asarray(block.offset))
+    terms = (*family.excess(block.y, mean), mean, family.log_peak(block.y))
+    return tuple(float(weighted_sum(each, block.weight)) for each in terms)
+
+
+def _log_likelihoods(family: Scalar, block: Block) -> tuple[Vector]:
+    each = family.log_peak(block.y) - family.loss(block.y, np.asarray(block.offset))
+    return (weighted_sum(each.T, block.weight),)

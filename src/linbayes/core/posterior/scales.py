@@ -1,0 +1,75 @@
+"""What is reported of the learned scales: groups' sds and correlations, and smooths' freedom."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.common import checks
+from linbayes.core.integration.lattice import weighted_quantiles
+from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, row_squares
+from linbayes.core.summaries.layout import Grouping, Layout
+
+
+def scale_names(layout: Layout) -> list[tuple[str, str, str | None]]:
+    """The group, the term, and for a correlation the other term."""
+    found: list[tuple[str, str, str | None]] = []
+    for group in layout.groups:
+        found += [(group.name, term, None) for term in group.terms]
+        found += [(group.name, group.terms[a], group.terms[b]) for a, b in _pairs(group)]
+    return found
+
+
+def _pairs(group: Grouping) -> list[tuple[int, int]]:
+    return [pair for places in group.sets for pair in combinations(places, 2)]
+
+
+def scale_values(layout: Layout, roots: Sequence[Array]) -> list[Vector]:
+    """For each name, its value at each node. They are those of the raw columns."""
+    found = []
+    for group, root in zip(layout.groups, roots, strict=True):
+        raw = group.to_raw @ root
+        sds = np.sqrt(row_squares(raw))
+        unit = raw / np.where(sds > 0, sds, np.nan)[:, :, None]
+        found += list(sds.T)
+        found += [np.clip((unit[:, a] * unit[:, b]).sum(axis=1), -1, 1) for a, b in _pairs(group)]
+    return found
+
+
+@dataclass(frozen=True)
+class Scales:
+    """Each row of `values` is a weighted sample: one for each name, and last the dispersion's."""
+
+    estimates: Vector
+    values: Matrix
+    weights: Vector
+    edf: dict[str, float]  # by smooth
+    shares: dict[str, float]  # of the variance, by grouping
+
+    def quantiles(self, at: int, probabilities: Any) -> Vector:
+        return weighted_quantiles(self.values[at], self.weights, probabilities)
+
+    def table(self, layout: Layout, level: float) -> dict[str, Any]:
+        tail, names = (1 - checks.interval_level(level)) / 2, scale_names(layout)
+        ends = np.array([self.quantiles(at, [tail, 1 - tail]) for at in range(len(names))])
+        columns = {
+            key: [name[at] for name in names] for at, key in enumerate(("group", "term", "with"))
+        }
+        lower, upper = ends.reshape(-1, 2).T
+        estimate = self.estimates[: len(names)]
+        # An estimate at its boundary lies beyond any quantile.
+        lower, upper = np.fmin(lower, estimate), np.fmax(upper, estimate)
+        return columns | {"estimate": estimate, "lower": lower, "upper": upper}
+
+    def smoothed(
+        self, at: int, values: Vector, weights: Vector, nodes: Indices, u: Vector
+    ) -> Vector:
+        """For draws at the nodes, where it has these values: the values of the same rank here."""
+        order = np.argsort(values)
+        below = np.empty(len(values))
+        below[order] = np.cumsum(weights[order]) - weights[order]
+        return self.quantiles(at, below[nodes] + u * weights[nodes])

@@ -1,0 +1,107 @@
+"""What default priors need from the rows and, for a Gaussian response, all that the fit needs."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+
+import numpy as np
+
+from linbayes.core.linalg.arrays import Vector
+from linbayes.core.summaries.block_factor import choose_shift
+from linbayes.core.summaries.blocks import Block, Source
+from linbayes.core.summaries.cross import Arrangement, Cross
+from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.moments import Moments, block_moments
+
+
+@dataclass(frozen=True)
+class Outline:
+    moments: Moments  # of the plain columns and the response
+    totals: Vector  # weighted sums: of the wiggles' columns, then each grouping's and their squares
+
+    @staticmethod
+    def of(layout: Layout, block: Block) -> Outline:
+        weight = np.ones(len(block)) if block.weight is None else block.weight
+        totals = [weight @ block.read()[:, layout.n_plain :] if layout.wiggles else np.zeros(0)]
+        totals += [weight @ z for group in block.groups for z in (group.z, group.z**2)]
+        return Outline(block_moments(layout.names, _plain(layout, block)), np.concatenate(totals))
+
+    def merge(self, other: Outline) -> Outline:
+        return Outline(self.moments.merge(other.moments), self.totals + other.totals)
+
+    def means(self, layout: Layout) -> Vector:
+        """Of every slope's column."""
+        wiggles = self.totals[: layout.n_slopes - layout.n_plain] / self.moments.weight
+        return np.append(self.moments.mean[: layout.n_plain], wiggles)
+
+    def group_columns(self, layout: Layout) -> list[tuple[Vector, Vector]]:
+        """The means and the sds of each grouping's columns."""
+        found, start = [], layout.n_slopes - layout.n_plain
+        for size in (len(group.terms) for group in layout.groups):
+            mean, square = (
+                self.totals[start : start + 2 * size].reshape(2, -1) / self.moments.weight
+            )
+            variance = square - mean**2
+            found.append((mean, np.sqrt(np.where(variance > 1e-14 * square, variance, 0.0))))
+            start += 2 * size
+        return found
+
+
+def _plain(layout: Layout, block: Block) -> Block:
+    x = block.x[:, : layout.n_plain] if layout.wiggles else block.x
+    return replace(block, x=x, y=block.y.reshape(len(block), -1).astype(np.float64, copy=False))
+
+
+@dataclass(frozen=True)
+class LevelSums:
+    """Cross-products about a shift, with the response as one more slope, after the others."""
+
+    outline: Outline
+    shift: Vector
+    arrangement: Arrangement
+    cross: Cross
+
+    @staticmethod
+    def of(layout: Layout, arrangement: Arrangement, block: Block) -> LevelSums:
+        outline, near = Outline.of(layout, block), choose_shift(_plain(layout, block))
+        shift = np.zeros(layout.n_slopes + 1)
+        shift[: layout.n_plain], shift[-1] = near[:-1], near[-1]
+
+        def of_tile(rows: Block) -> Cross:
+            rows = arrangement.arranged(rows, shift)
+            weights = None if rows.weight is None else rows.weight[None]
+            return Cross.of(rows, arrangement.lead_shape[1], weights)
+
+        cross = reduce(operator.add, map(of_tile, arrangement.tiles(block, 1)))
+        return LevelSums(outline, shift, arrangement, cross)
+
+    def merge(self, other: LevelSums) -> LevelSums:
+        """`other` may have more levels, after those that this has."""
+        here, there = self.arrangement, other.arrangement
+        places = [np.arange(here.n_dense)]
+        for at, place in there.places.items():
+            terms = there.n_levels[at] * np.arange(here.n_terms[at])
+            places.append((place.start + terms[:, None] + np.arange(here.n_levels[at])).ravel())
+        # A change of shift adds a multiple of the column of ones to each column.
+        rows = np.concatenate([*places, np.arange(1, here.n_dense)])
+        columns = np.append(np.arange(here.width), np.zeros(here.n_dense - 1, np.intp))
+        values = np.append(np.ones(here.width), self.shift - other.shift)
+        if there.sparse:
+            from scipy.sparse import csr_array
+
+            change = csr_array((values, (rows, columns)), shape=(there.width, here.width))
+        else:
+            change = np.zeros((there.width, here.width))
+            change[rows, columns] = values
+        moved = self.cross.mapped(change, there.lead_shape[1], sparse=there.sparse)
+        return LevelSums(self.outline.merge(other.outline), other.shift, there, moved + other.cross)
+
+
+def sum_levels(source: Source, previous: LevelSums | None = None) -> LevelSums:
+    lead = previous.arrangement.lead if previous else None
+    arrangement = Arrangement.of(source.layout, source.sparse, lead)
+    arrangement = replace(arrangement, n_dense=arrangement.n_dense + 1)
+    sums = source.fold(partial(LevelSums.of, source.layout, arrangement), LevelSums.merge)
+    return sums if previous is None else previous.merge(sums)

@@ -1,0 +1,186 @@
+"""The estimators for counts, positive amounts and numbers with outliers."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.utils.validation import column_or_1d
+
+from linbayes.core.common.notices import Notice, announce
+from linbayes.core.inference.importance import CHECK_DRAWS, PosteriorCheck
+from linbayes.core.priors.stated import Prior
+from linbayes.engine.cluster import is_dask
+from linbayes.estimators import inputs
+from linbayes.estimators.inputs import Input
+from linbayes.estimators.regressor import UncertainRegressor
+
+
+class FamilyRegressor(UncertainRegressor):
+    _can_update = False
+
+    def __init__(self, *, fit_intercept: bool = True) -> None:
+        self.fit_intercept = fit_intercept
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.positive_only = self._model != "bayes-student"
+        return tags
+
+    def _add(self, X: Input, y: Input, weight: Any) -> Self:
+        if not is_dask(y := inputs.checked_responses(y)):
+            with inputs.as_input_errors():
+                y = column_or_1d(y, warn=True)
+            # scikit-learn's users fit a rate, with its exposure as the weight.
+            if self._method().response_family.counts and weight is None and (y > np.floor(y)).any():
+                at = int((y > np.floor(y)).argmax())
+                text = f"y is {y[at]:g} in row index {at}, but the intervals are for whole counts."
+                announce([Notice("data", text)])
+        return super()._add(X, y, weight)
+
+
+class BayesianFamilyRegressor(FamilyRegressor):
+    def __init__(
+        self, *, prior: Prior | None = None, method: str = "auto", fit_intercept: bool = True
+    ) -> None:
+        self.prior = prior
+        self.method = method
+        self.fit_intercept = fit_intercept
+
+    @property
+    def log_evidence_(self) -> float:
+        return float(self._statistic("log_evidence"))
+
+    def check(
+        self,
+        X: Input,
+        y: Input,
+        sample_weight: Input = None,
+        *,
+        draws: int = CHECK_DRAWS,
+        seed: int | None = 0,
+    ) -> PosteriorCheck:
+        """Test the posterior by importance sampling, given the rows that it was fitted on."""
+        fit, x = self._fitted, inputs.checked_x(self, X, reset=False)
+        source = inputs.make_source(x, inputs.checked_responses(y), sample_weight, self._layout)
+        return self._fitted_by.check(fit, source, draws, seed)
+
+
+class PoissonRegression(FamilyRegressor):
+    """Counts under the log link, by maximum likelihood, with standard errors and intervals.
+
+    Parameters
+    ----------
+    fit_intercept : bool
+
+    Examples
+    --------
+    >>> model = PoissonRegression().fit([[0], [1], [2], [3], [4]], [1, 2, 4, 8, 16])
+    >>> model.coef_.round(1)
+    array([0.7])
+    """
+
+    _model = "poisson"
+
+
+class NegativeBinomialRegression(FamilyRegressor):
+    """Counts with variance μ + μ²/θ, by maximum likelihood.
+
+    Parameters
+    ----------
+    fit_intercept : bool
+
+    Examples
+    --------
+    >>> model = NegativeBinomialRegression().fit([[0], [1], [2], [3], [4]], [1, 9, 2, 40, 16])
+    >>> model.coef_.round(1)
+    array([0.6])
+    """
+
+    _model = "negbin"
+
+    @property
+    def theta_(self) -> float:
+        """Infinite where the counts show no overdispersion."""
+        return float(self._statistic("theta"))
+
+
+class BayesianPoissonRegression(BayesianFamilyRegressor):
+    """Counts under the log link, with a posterior. `partial_fit` takes it as the next prior.
+
+    Parameters
+    ----------
+    prior : Prior or None
+        By default, sd 2.5 on the slopes of standardised columns, and a flat intercept.
+    method : {"auto", "ep", "corrected", "laplace"}
+        The approximation. "auto" is expectation propagation on small data.
+    fit_intercept : bool
+
+    Examples
+    --------
+    >>> model = BayesianPoissonRegression().fit([[0], [1], [2], [3], [4]], [1, 2, 4, 8, 16])
+    >>> model.coef_.round(1)
+    array([0.7])
+    """
+
+    _model = "bayes-poisson"
+    _can_update = True
+
+
+class BayesianNegativeBinomialRegression(BayesianFamilyRegressor):
+    """Counts with variance μ + μ²/θ, with θ integrated out.
+
+    Parameters
+    ----------
+    prior, method, fit_intercept
+        As in `BayesianPoissonRegression`.
+
+    Examples
+    --------
+    >>> model = BayesianNegativeBinomialRegression().fit([[0], [1], [2], [3], [4]], [1, 9, 2, 40, 16])
+    >>> model.coef_.round(1)
+    array([0.6])
+    """
+
+    _model = "bayes-negbin"
+
+    @property
+    def theta_(self) -> float:
+        """The posterior median."""
+        return float(self._statistic("theta"))
+
+
+class BayesianStudentRegression(BayesianFamilyRegressor):
+    """Linear regression with Student t noise, which outliers barely move.
+
+    Parameters
+    ----------
+    df : float
+        The noise's degrees of freedom. Fewer give heavier tails.
+    prior, method, fit_intercept
+        As in `BayesianPoissonRegression`, with the default in sds of the response.
+
+    Examples
+    --------
+    >>> model = BayesianStudentRegression().fit([[x] for x in range(8)], [0, 2, 4, 50, 8, 10.5, 12, 14])
+    >>> model.coef_.round(1)
+    array([2.])
+    """
+
+    _model = "bayes-student"
+
+    def __init__(
+        self,
+        *,
+        df: float = 4.0,
+        prior: Prior | None = None,
+        method: str = "auto",
+        fit_intercept: bool = True,
+    ) -> None:
+        super().__init__(prior=prior, method=method, fit_intercept=fit_intercept)
+        self.df = df
+
+    @property
+    def sigma_(self) -> float:
+        """The posterior median of the noise's scale."""
+        return float(self._statistic("sigma"))

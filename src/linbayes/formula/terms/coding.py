@@ -1,0 +1,68 @@
+"""A list of terms as the columns of a matrix, which is sparse where that pays."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from linbayes.core.common.columns import Chunk
+from linbayes.core.linalg.arrays import Indices, Matrix, Rows
+from linbayes.formula.terms.interaction import Factors, Piece, code_terms
+from linbayes.formula.terms.term import Entries, Term
+
+_SPARSE_FROM = 150
+
+
+@dataclass(frozen=True)
+class Coding:
+    terms: tuple[Factors, ...]
+    intercept: bool
+
+    @cached_property
+    def pieces(self) -> list[Piece]:
+        return code_terms(self.terms, self.intercept)
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(name for piece in self.pieces for name in piece.names())
+
+    @cached_property
+    def filled(self) -> int:
+        """The most entries that a row can have."""
+        return sum(math.prod(f.filled for f in p.numeric) for p in self.pieces if p.size)
+
+    @property
+    def sparse(self) -> bool:
+        return len(self.names) > max(_SPARSE_FROM, 5 * self.filled)
+
+    def matrix(self, chunk: Chunk, found: Mapping[Term, Entries]) -> tuple[Rows, Matrix | None]:
+        """The rows, and what rounding took from their recoded columns."""
+        x = None if self.sparse else np.empty((len(chunk), len(self.names)), order="F")
+        lows, entries = [], []
+        for piece in (piece for piece in self.pieces if piece.size):
+            values, places, low = piece.entries(chunk, found)
+            lows += [] if low is None else [low]
+            if x is None:
+                entries.append((values, np.broadcast_to(piece.start + places, values.shape)))
+            elif not any(factor.indexed for factor in piece.factors):
+                x[:, piece.start : piece.start + piece.size] = values
+            else:
+                target = x[:, piece.start : piece.start + piece.size]
+                target[:] = 0.0
+                np.put_along_axis(target, places, values, axis=1)
+        rows = _sparse_rows(entries, len(self.names)) if x is None else x
+        return rows, np.hstack(lows) if lows else None
+
+
+def _sparse_rows(entries: list[tuple[Matrix, Indices]], n_columns: int) -> Rows:
+    from scipy.sparse import csr_array
+
+    values, places = (np.hstack(part) for part in zip(*entries, strict=True))
+    starts = np.arange(len(values) + 1) * values.shape[1]
+    rows = csr_array((values.ravel(), places.ravel(), starts), shape=(len(values), n_columns))
+    rows.eliminate_zeros()
+    return rows

@@ -1,0 +1,108 @@
+"""`(1 + x | g)`: effects that vary by level. Levels stay as numbers, and never become columns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.common.columns import Chunk
+from linbayes.core.linalg.arrays import Indices, dense
+from linbayes.core.summaries.blocks import LevelRows
+from linbayes.core.summaries.layout import INTERCEPT, Grouping
+from linbayes.errors import InputError
+from linbayes.formula import evaluate
+from linbayes.formula.expressions import Node
+from linbayes.formula.terms.coding import Coding
+from linbayes.formula.terms.term import Entries, Term
+
+MOST_EFFECTS = 12
+ABSENT = ""
+"""The level of rows whose table lacks the column. No real label is empty."""
+
+
+class Levels(Term):
+    """What stands to the right of the bar."""
+
+    def ranged(self) -> list[str]:
+        return []
+
+    def labelled(self) -> list[Node]:
+        return [self.node]
+
+    @property
+    def levels(self) -> tuple[str, ...]:
+        return self.learned.levels[self.node.text]
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {level: at for at, level in enumerate(self.levels)}
+
+    @cached_property
+    def _latest(self) -> list[tuple[Any, Any]]:
+        """The blocks of one table share their labels, which need looking up only once."""
+        return [(None, None)]
+
+    def codes(self, chunk: Chunk) -> tuple[Indices, tuple[str, ...]]:
+        """Each row's level, and the new levels, which are numbered on from the known ones."""
+        if not chunk.columns.keys() >= set(self.node.columns()):
+            return np.full(len(chunk), len(self.levels)), (ABSENT,)[: len(chunk)]
+        values = evaluate.categories(self.node, chunk, self.learned.extents, self.learned.kinds)
+        labels, places = self._latest[0]
+        if labels is not values.labels:
+            places = evaluate.label_places(values.labels, self._places)
+            self._latest[0] = values.labels, places
+        new = np.flatnonzero(places < 0)
+        if len(new):
+            places = places.copy()
+            new = new[np.bincount(values.codes, minlength=len(places))[new] > 0]
+            places[new] = len(self.levels) + np.arange(len(new))
+        return places[values.codes], tuple(values.labels[at] for at in new)
+
+
+@dataclass(frozen=True)
+class GroupTerm:
+    """All that varies by one grouping. Each part is a coding, and whether it is correlated."""
+
+    levels: Levels
+    parts: tuple[tuple[Coding, bool], ...]
+
+    @cached_property
+    def grouping(self) -> Grouping:
+        terms: list[str] = []
+        sets, shift, name = [], [], self.levels.node.name
+        for coding, correlated in self.parts:
+            places = range(len(terms), len(terms) + coding.intercept + len(coding.names))
+            terms += [INTERCEPT] * coding.intercept + list(coding.names)
+            sets += [places] if correlated else [range(at, at + 1) for at in places]
+            shift += [0.0] * coding.intercept
+            for piece in coding.pieces:
+                # Beside a correlated intercept a shift changes nothing, and it saves digits.
+                only = piece.factors[0]
+                movable = correlated and coding.intercept and piece.factors == (only,)
+                extent = only.learned.extents.get(only.node.text) if type(only) is Term else None
+                shift += [extent.mean if extent and movable else 0.0] * piece.size
+        if twice := [term for at, term in enumerate(terms) if term in terms[:at]]:
+            raise InputError(
+                f"{twice[0]} varies by {name} twice. For a slope that is uncorrelated with the "
+                f"intercept, write (1 + x || {name}) or (0 + x | {name})."
+            )
+        if not 0 < len(terms) <= MOST_EFFECTS:
+            raise InputError(
+                f"{len(terms):,} effects vary by {name}, and it must be from 1 to {MOST_EFFECTS}. "
+                f"For a category of many levels, write (1 | {name}:category)."
+            )
+        sets = [places for places in sets if places]
+        return Grouping(name, self.levels.levels, tuple(terms), tuple(sets), np.array(shift))
+
+    def rows(self, chunk: Chunk, found: Mapping[Term, Entries]) -> LevelRows:
+        z, at = np.ones((len(chunk), len(self.grouping.terms)), order="F"), 0
+        for coding, _ in self.parts:
+            at += coding.intercept + len(coding.names)
+            z[:, at - len(coding.names) : at] = dense(coding.matrix(chunk, found)[0])
+        z -= self.grouping.shift
+        codes, new = self.levels.codes(chunk)
+        return LevelRows(codes, z, new)

@@ -1,0 +1,123 @@
+"""`s`: a cubic P-spline. Its straight part is a plain term, and this is the part that bends."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.common import checks
+from linbayes.core.common.columns import Chunk
+from linbayes.core.linalg.arrays import Indices, Vector
+from linbayes.core.summaries.layout import Wiggle
+from linbayes.formula import evaluate
+from linbayes.formula.evaluate import Extent
+from linbayes.formula.expressions import Node
+from linbayes.formula.terms.category import Category
+from linbayes.formula.terms.term import Entries, Term, whole
+
+MOST_KNOTS = 200
+_MOST_OWN_SCALES = 8  # levels; more of them share one scale, as each costs a dimension to integrate
+_MARGIN = 1e-3  # of the range, added at each end, so that the knots are those of mgcv
+
+# The four B-splines that cover an interval, by the power of the position within it.
+_CUBICS = np.array([[1, -3, 3, -1], [4, 0, -6, 3], [1, 3, 3, -3], [0, 0, 0, 1]]) / 6
+
+
+class Smooth(Term):
+    arguments = ("k", "by", "period")
+    basis = indexed = True
+
+    @staticmethod
+    def check(options: dict[str, Any]) -> None:
+        whole(options.setdefault("k", 20), "k, the number of B-splines,", MOST_KNOTS, 4)
+        if "period" in options:
+            checks.number("period", options["period"], strict=True)
+
+    @staticmethod
+    def implied(node: Node) -> list[tuple[Node, ...]]:
+        x, *by = node.children
+        levels = [tuple(by)] if by else []
+        return levels if "period" in node.options else [(x,), *levels, *((x, g) for g in by)]
+
+    def ranged(self) -> list[str]:
+        return [] if self.period else self.node.children[0].columns()
+
+    def measured(self) -> list[Node]:
+        return [self.node.children[0], *super().measured()]
+
+    @property
+    def period(self) -> float | None:
+        return self.node.options.get("period")
+
+    @property
+    def extent(self) -> Extent:
+        return self.learned.extents[self.node.children[0].text]
+
+    @property
+    def by(self) -> Category | None:
+        return next((Category(node, self.learned) for node in self.node.children[1:]), None)
+
+    @property
+    def k(self) -> int:
+        """At most two splines for each distinct value, and none where a line meets them all."""
+        distinct = self.extent.distinct
+        if distinct <= (1 if self.period else 2):
+            return 0
+        return int(min(self.node.options["k"], 2 * distinct))
+
+    @property
+    def width(self) -> int:
+        return self.k * (self.by.width if self.by else 1)
+
+    @property
+    def filled(self) -> int:
+        return 4
+
+    def wiggles(self, start: int) -> list[Wiggle]:
+        k, name = self.k, self.node.name
+        names = [f"{name}[{level}]" for level in self.by.levels] if self.by else [name]
+        identity, root = np.eye(k), np.zeros((k, 0))
+        if k:
+            wrapped = np.vstack([identity, identity[:2]]) if self.period else identity
+            _, values, right = np.linalg.svd(np.diff(wrapped, 2, axis=0), full_matrices=False)
+            rank = k - (1 if self.period else 2)
+            root = right[:rank].T / values[:rank]  # the pseudo-inverse, up to a rotation
+            root *= math.sqrt(k) / np.linalg.norm(root)
+        return [
+            Wiggle(
+                own,
+                range(start + at * k, start + (at + 1) * k),
+                root,
+                own if len(names) <= _MOST_OWN_SCALES else name,
+                None if self.period else self.node.children[0].name,
+            )
+            for at, own in enumerate(names)
+        ]
+
+    def entries(self, chunk: Chunk) -> Entries:
+        x = evaluate.numbers(self.node.children[0], chunk, self.learned.extents)
+        return self.at(x, self.by.entries(chunk).places[:, 0] if self.by else 0)
+
+    def at(self, x: Vector, levels: Indices | int) -> Entries:
+        k, low, high = self.k, self.extent.low, self.extent.high
+        if not k:
+            return Entries(np.zeros((len(x), 0)), np.zeros((1, 0), np.intp))
+        if self.period:
+            position = inside = np.mod((x - low) / self.period, 1.0) * k
+        else:
+            unit = (k - 3) / (1 + 2 * _MARGIN)
+            position = ((x - low) / (high - low) + _MARGIN) * unit
+            inside = np.clip(position, _MARGIN * unit, (1 + _MARGIN) * unit)
+        interval = inside.astype(np.intp)
+        t, powers = inside - interval, np.ones((4, len(x)))
+        for degree in range(1, 4):
+            np.multiply(powers[degree - 1], t, out=powers[degree])
+        if (beyond := position - inside).any():  # it goes on along its tangent
+            powers[1:] += np.arange(1, 4)[:, None] * powers[:-1] * beyond
+        places = interval + np.arange(4)[:, None]
+        places = places % k if self.period else places
+        if self.by:
+            places += k * levels
+        return Entries((_CUBICS @ powers).T, places.T)

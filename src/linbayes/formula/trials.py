@@ -1,0 +1,89 @@
+"""Trials: successes beside failures, or a proportion whose trials are the weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import betaln
+
+from linbayes.core.common.columns import Chunk
+from linbayes.core.linalg.arrays import Vector
+from linbayes.errors import InputError
+from linbayes.formula import evaluate
+from linbayes.formula.evaluate import Extent
+from linbayes.formula.expressions import Node
+
+# No column of a table can have these names, as names are stripped.
+CLASS, COUNT = " class", " count"
+
+
+def require_counts(node: Node, values: Vector, chunk: Chunk, remedy: str = "") -> None:
+    if (bad := (values < 0) | (values != np.rint(values))).any():
+        at = int(bad.argmax())
+        raise InputError(
+            f"{node.name} is {values[at]:.15g} in {evaluate.row_of(node, chunk, at)}, but a count "
+            f"is a whole number, 0 or more.{remedy}"
+        )
+
+
+def _outcomes(
+    response: Node, chunk: Chunk, extents: Mapping[str, Extent], weights: str | None
+) -> tuple[Vector, Vector, Vector]:
+    """By row: the failures, the successes, and how many times the row counts."""
+    weight = np.ones(len(chunk)) if weights is None else np.asarray(chunk.columns[weights])
+    if response.op == "cbind":
+        successes, failures = (evaluate.numbers(node, chunk, extents) for node in response.children)
+        require_counts(response.children[0], successes, chunk)
+        remedy = " Are there more successes than trials?" * bool((failures < 0).any())
+        require_counts(response.children[1], failures, chunk, remedy)
+        return failures, successes, weight
+    share = evaluate.numbers(response, chunk, extents)
+    if (bad := (share < 0) | (share > 1)).any():
+        at = int(bad.argmax())
+        raise InputError(
+            f"{response.name} is {share[at]:g} in {evaluate.row_of(response, chunk, at)}, but a "
+            "proportion lies from 0 to 1: there can't be more successes than trials, or fewer than "
+            f"none. If its values are classes, write C({response.text})."
+        )
+    return weight * (1 - share), weight * share, np.ones(len(chunk))
+
+
+def split(
+    response: Node, chunk: Chunk, extents: Mapping[str, Extent], weights: str | None
+) -> Chunk:
+    failures, successes, times = _outcomes(response, chunk, extents, weights)
+    counts = np.column_stack([failures, successes]) * times[:, None]
+    rows, classes = np.nonzero(counts)
+    taken = chunk.take(rows)
+    added = {CLASS: classes.astype(np.float64), COUNT: counts[rows, classes]}
+    return replace(taken, columns={**taken.columns, **added})
+
+
+def share(response: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Vector:
+    failures, successes, _ = _outcomes(response, chunk, extents, None)
+    return successes / (failures + successes)
+
+
+def tally(
+    response: Node, extents: Mapping[str, Extent], weights: str | None, chunk: Chunk
+) -> tuple[int, int, float]:
+    """The rows that splitting doubles, those with no trials, and the log count of orderings."""
+    failures, successes, times = _outcomes(response, chunk, extents, weights)
+    ways = -np.log1p(failures + successes) - betaln(failures + 1, successes + 1)
+    doubled, empty = (failures > 0) & (successes > 0), failures + successes == 0
+    return int(doubled.sum()), int(empty.sum()), float(times @ ways)
+
+
+def proportion_signs(
+    response: Node, weights: str | None, chunk: Chunk
+) -> tuple[int, int, int, int]:
+    """The rows; those strictly within 0 to 1; those outside; those of no whole successes."""
+    share = evaluate.numbers(response, chunk, {})
+    within = (share > 0) & (share < 1)
+    trials = np.ones(len(chunk)) if weights is None else np.asarray(chunk.columns[weights])
+    # A proportion is often typed to two places.
+    broken = np.abs(share * trials - np.rint(share * trials)) > 0.00501 * trials
+    outside = (share < 0) | (share > 1)
+    return len(chunk), int(within.sum()), int(outside.sum()), int((broken & within).sum())

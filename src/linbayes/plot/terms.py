@@ -1,0 +1,111 @@
+"""A smooth with its band, and a grouping's effects in order."""
+
+from __future__ import annotations
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from linbayes.core.common import checks
+from linbayes.core.common.columns import resolve_name
+from linbayes.display.results import as_frame
+from linbayes.errors import InputError
+from linbayes.formula.terms.smooth import Smooth
+from linbayes.model.model import Model, state_of
+from linbayes.plot import rows
+from linbayes.plot.style import BLUE, GREY, axes, colour, date_axis, finish, label, line_style
+
+_STEPS = 200
+_MOST_NAMED, _MOST_DRAWN, _MOST_CURVES = 25, 400, 8
+
+
+def smooth(
+    model: Model, x: str | None = None, *, level: float = 0.95, ax: Axes | None = None
+) -> Axes:
+    """A smooth's part of the linear predictor, centred over its range, with its band.
+
+    `x` is the smooth or its column, and by default the first. `by=` gives a curve for each level.
+
+    Examples
+    --------
+    >>> import linbayes as lb
+    >>> data = {"x": [1, 2, 3, 4, 5, 6, 7, 8], "y": [0.9, 0.8, 0.2, -0.8, -0.9, -0.2, 0.6, 1.1]}
+    >>> smooth(lb.fit("y ~ s(x)", data)).get_ylabel()
+    's(x)'
+    """
+    state = state_of(model)
+    terms = [state.design.factors[node] for node in state.design.formula.factors()]
+    smooths = [term for term in terms if isinstance(term, Smooth)]
+    if not smooths:
+        raise InputError("The formula has no smooth, such as s(x).")
+    by_name = {n: s for s in smooths[::-1] for n in (s.node.name, s.node.children[0].name)}
+    term = smooths[0] if x is None else by_name[resolve_name(x, by_name, " among the smooths")]
+    argument, low = term.node.children[0], term.extent.low
+    grid = np.linspace(low, low + term.period if term.period else term.extent.high, _STEPS)
+    dated = argument.op == "column" and state.design.kinds[argument.name] == "date"
+    at, ax = rows.on_axis(state.design, argument.name, grid) if dated else grid, axes(ax)
+    levels = term.by.levels if term.by else (None,)
+    for number, name in enumerate(levels[:_MOST_CURVES]):
+        columns = state.design.smooth_columns(term, grid, number)
+        mean, spread = state.fit.of_slopes(state.layout, columns - columns.mean(axis=0))
+        band = spread.interval(checks.interval_level(level), mean)
+        text = None if name else f"{100 * level:g}% interval"
+        ax.fill_between(at, *band, color=colour(number), alpha=0.2, linewidth=0, label=text)
+        ax.plot(at, mean, linewidth=2, label=name and label(name, 22), **line_style(number))
+    ax.axhline(0, color=GREY, linewidth=0.8, zorder=0)
+    if dated:
+        date_axis(ax)
+    scale = (
+        " (log odds)"
+        if state.design.classes
+        else " (log scale)" * state.method.response_family.log_link
+    )
+    title = f"{_MOST_CURVES} of {len(levels):,} levels" * (len(levels) > _MOST_CURVES)
+    return finish(ax, label(argument.name, 50), label(term.node.name) + scale, title)
+
+
+def groups(
+    model: Model,
+    group: str | None = None,
+    term: str | None = None,
+    *,
+    level: float = 0.95,
+    ax: Axes | None = None,
+) -> Axes:
+    """Each level's effect with its interval, in order. By default, the first group's first term.
+
+    Examples
+    --------
+    >>> import linbayes as lb
+    >>> data = {"g": list("aabbcc"), "y": [5.1, 5.4, 1.2, 0.9, 3.3, 2.8]}
+    >>> [text.get_text() for text in groups(lb.fit("y ~ (1 | g)", data)).get_yticklabels()]
+    ['b', 'c', 'a']
+    """
+    state = state_of(model)
+    table = as_frame(state.fit.group_effects(state.layout, level))
+    for column, wanted in (("group", group), ("term", term)):
+        known = dict.fromkeys(table[column])
+        name = (
+            table[column][0] if wanted is None else resolve_name(wanted, known, f" as a {column}")
+        )
+        table = table.filter(table[column] == name)
+    count, table = table.height, table.sort("estimate")
+    places = np.unique(np.linspace(0, count - 1, _MOST_DRAWN).round()).astype(int)
+    table, named, ax = table[places], count <= _MOST_NAMED, axes(ax)
+    ax.hlines(
+        places + 1,
+        table["lower"],
+        table["upper"],
+        color=BLUE,
+        linewidth=2 if named else 0.6,
+        alpha=0.6,
+    )
+    ax.plot(table["estimate"], places + 1, "o", color=BLUE, markersize=5 if named else 2)
+    ax.axvline(0, color=GREY, linewidth=0.8, zorder=0)
+    if named:
+        ax.set_yticks(places + 1, [label(name, 22) for name in table["level"]])
+    return finish(
+        ax,
+        f"Effect on {label(table['term'][0], 20)}, {100 * level:g}% interval",
+        label(table["group"][0]) + ", by rank" * (not named),
+        f"{len(places)} of {count:,} levels" * (len(places) < count),
+    )
