@@ -70,7 +70,8 @@ def run() -> None:
         ours, theirs = seconds(partial(fit, model), 4), by_peer(name, peer, table)
         if theirs is None:
             print(
-                f"| {name}, `{model}` | {duration(ours)} | skipped: R or its package is absent | | | |"
+                f"| {name}, `{model}` | {duration(ours)} | skipped: R or its package is absent | | "
+                "| |"
             )
         else:
             row(f"{name}, `{model}`", ours, peer, theirs[0], target)

@@ -117,6 +117,10 @@ def test_degenerate_columns_leave_predictions_finite_and_are_named(model, classe
 def test_too_few_rows_give_a_result_or_a_message(model, classes, n_rows, terms, tmp_path):
     try:
         found = fit(model, classes, DATA.head(n_rows), terms)
+    except lb.ConvergenceWarning as warning:  # a few rows under heavy tails have several modes
+        assert model in ("bayes-student", "bayes-negbin") and n_rows <= 3
+        assert "may be too few" in str(warning)
+        return
     except lb.InputError as error:
         causes = "only one class|separated|one predictor|no intercept"
         causes = (

@@ -28,6 +28,7 @@ from tests.support import (
 GOLDEN = Path(__file__).parent / "golden"
 SCHEMA = json.loads((ROOT / "docs" / "model-file.schema.json").read_text())
 DATA = table()
+REGRESSION_RECORDS = ("scaled_regression", "scaled_logistic", "noise")
 TERMS = "poly(a, 2) + gauss(b, 3) + g"
 FORMAT_1 = {name: (formula_for(name, TERMS), name, {}) for name in LINEAR + CLASSIFIERS} | {
     "lasso-cv": ("y ~ a + b", "lasso", {"alpha": "cv"}),
@@ -133,7 +134,7 @@ def test_the_schema_is_the_one_that_is_written_down():
     for name, shape in SCHEMA["$defs"].items():
         if name not in ("number", "array", "indices"):
             shared = documented["fit"] if "classical" in shape["properties"] else set()
-            shared |= documented["regression"] if "responses" in shape["properties"] else set()
+            shared |= documented["regression"] if name in REGRESSION_RECORDS else set()
             assert documented[name] | shared == set(shape["properties"]), name
 
 

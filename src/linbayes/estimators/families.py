@@ -137,7 +137,8 @@ class BayesianNegativeBinomialRegression(BayesianFamilyRegressor):
 
     Examples
     --------
-    >>> model = BayesianNegativeBinomialRegression().fit([[0], [1], [2], [3], [4]], [1, 9, 2, 40, 16])
+    >>> X, y = [[0], [1], [2], [3], [4]], [1, 9, 2, 40, 16]
+    >>> model = BayesianNegativeBinomialRegression().fit(X, y)
     >>> model.coef_.round(1)
     array([0.6])
     """
@@ -162,7 +163,8 @@ class BayesianStudentRegression(BayesianFamilyRegressor):
 
     Examples
     --------
-    >>> model = BayesianStudentRegression().fit([[x] for x in range(8)], [0, 2, 4, 50, 8, 10.5, 12, 14])
+    >>> X, y = [[x] for x in range(8)], [0, 2, 4, 50, 8, 10.5, 12, 14]
+    >>> model = BayesianStudentRegression().fit(X, y)
     >>> model.coef_.round(1)
     array([2.])
     """

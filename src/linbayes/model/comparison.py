@@ -41,7 +41,7 @@ def compare(
     ``note``. What can't be compared is null, and the note gives the reason. Responses such as ``y``
     and ``log(y)`` are compared on the scale of y, by adding the Jacobian.
 
-    `model` may be a list, such as ``["poisson", "negbin"]``: one for each formula, or any number for
+    `model` may be a list, such as ``["poisson", "negbin"]``: one for each formula, or several for
     one formula. The table then has a ``model`` column, and an option goes to those that take it.
 
     Examples
@@ -190,5 +190,8 @@ def _jacobians(states: list[State], rows: UsableRows) -> tuple[Vector, str | Non
 def _mismatch(states: list[State]) -> str | None:
     parts = dict.fromkeys(s.fit.improper or "none" for s in states if not s.fit.classical)
     if len(parts) > 1:
-        return f"Evidence can't be compared, because the priors' improper parts differ: {'; '.join(parts)}."
+        return (
+            "Evidence can't be compared, because the priors' improper parts differ: "
+            f"{'; '.join(parts)}."
+        )
     return None

@@ -83,7 +83,7 @@ class Plan:
         return [found]
 
     def _is_proportion(self, rows: UsableRows) -> bool:
-        """Whether a classifier's response is a share of trials, and not a class that is a number."""
+        """Whether a classifier's response is a share of trials, and not a numbered class."""
         response = self.formula.responses[0]
         if evaluate.is_categorical(response, self.kinds) or standardised(response):
             return False
@@ -99,7 +99,8 @@ class Plan:
             )
         else:
             text = (
-                f"{response.name} is taken as a proportion of {self.weights} trials, but that is no "
+                f"{response.name} is taken as a proportion of {self.weights} trials, but that is "
+                "no "
                 f"whole number of successes in {counted(broken, 'row')}."
             )
         self.notices += [Notice("data", text)] * bool(broken or self.weights is None)

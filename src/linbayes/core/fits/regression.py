@@ -78,7 +78,9 @@ class RegressionFit(Fit):
     def predict(self, rows: Block) -> Matrix:
         if self.family.log_link and not self.classical:
             return map_rows(lambda piece: self.laws(piece)[0].mean[:, None], rows, width=self.width)
-        return self.family.inverse_link(map_rows(partial(self._scores, centre=self.centre), rows))
+        scores = map_rows(partial(self._scores, centre=self.centre), rows)
+        # An infinite column must show in the result, where the estimators look for it.
+        return self.family.inverse_link(scores + 0 * scores if self.family.log_link else scores)
 
     @property
     def width(self) -> int:

@@ -1,4 +1,4 @@
-"""A regression with learned scales: those of its groups, its smooths, its noise or its dispersion."""
+"""A regression with learned scales: those of its groups, smooths, noise or dispersion."""
 
 from __future__ import annotations
 

@@ -122,7 +122,7 @@ class Proposal:
 
 
 def _directed(axes: Matrix, signs: Vector) -> Matrix:
-    """Directions that no reordering of the coordinates changes, so that term order is immaterial."""
+    """Directions that no reordering of the coordinates changes, so term order is immaterial."""
     return axes * np.where(signs @ axes < 0, -1.0, 1.0)
 
 

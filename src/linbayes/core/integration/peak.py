@@ -39,7 +39,7 @@ def expansion(function: Batched, point: Vector, step: float) -> tuple[float, Vec
 
 
 def maximise(function: Batched, start: Vector, spacing: float, gain: float, length: float) -> Peak:
-    """Newton's method, until a step is within `length` or promises less than `gain`. It is taken."""
+    """Newton's method, whose last step is within `length` or promises less than `gain`."""
     point, best, step = start, -math.inf, np.zeros(len(start))
     curvature = np.eye(len(start))
     for _ in range(100 * bool(len(start))):

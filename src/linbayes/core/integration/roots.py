@@ -1,4 +1,4 @@
-"""Many roots at once. SciPy's takes a third of a second to import, and can't stop at a whole number."""
+"""Many roots at once. SciPy's is slow to import, and can't stop at a whole number."""
 
 from __future__ import annotations
 

@@ -94,7 +94,8 @@ class BayesFamily(FamilyMethod):
         )
         if woken.any():
             raise InputError(
-                f"{listing(np.array(layout.names)[woken])} didn't vary in the earlier rows, and so has "
+                f"{listing(np.array(layout.names)[woken])} didn't vary in the earlier rows, and so "
+                "has "
                 "no prior to update. Refit on all the rows."
             )
         size = root.shape[1]
@@ -122,7 +123,8 @@ class BayesFamily(FamilyMethod):
             texts.append("The counts show no overdispersion, so this is close to the Poisson fit.")
         if loose:
             texts.append(
-                f"The terms single out {counted(loose, 'row')} whose counts are all zero. The posterior "
+                f"The terms single out {counted(loose, 'row')} whose counts are all zero. The "
+                "posterior "
                 "is far from Gaussian there, so their means and upper ends are too high. State a "
                 "tighter Prior for those terms."
             )

@@ -66,7 +66,8 @@ class FamilyMethod(Method[RegressionFit]):
         )
         if self.family.counts and not (total or zeros):
             raise InputError(
-                f"{source.layout.outcomes[0]} is zero in every row, so its rate has no estimate above 0."
+                f"{source.layout.outcomes[0]} is zero in every row, so its rate has no estimate "
+                "above 0."
             )
         return n_rows, weight, math.log(total / weight) - offsets / weight if total > 0 else 0.0
 

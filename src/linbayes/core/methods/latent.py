@@ -1,4 +1,4 @@
-"""What the Bayesian fits of any family share: the priors, the fit over the scales, and the check."""
+"""What the Bayesian fits of any family share: priors, the fit over the scales, and the check."""
 
 from __future__ import annotations
 
@@ -64,7 +64,10 @@ def response_size(outline: Outline, layout: Layout, response: int = 0) -> float:
 
 
 def constant_response(layout: Layout) -> InputError:
-    return InputError(f"{layout.outcomes[0]} is constant, so there is no scatter to model.")
+    return InputError(
+        f"{layout.outcomes[0]} is constant, or has only one sample, so there is no scatter to "
+        "model."
+    )
 
 
 @dataclass(frozen=True)

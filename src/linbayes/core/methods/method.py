@@ -46,7 +46,8 @@ class Method(ABC, Generic[F]):
         for group in layout.groups:
             if len(group.levels) < 2:
                 raise InputError(
-                    f"{group.name} has only one level, {quoted(group.levels[0])}, so nothing can be "
+                    f"{group.name} has only one level, {quoted(group.levels[0])}, so nothing can "
+                    "be "
                     "learned of how groups differ. Drop that group term."
                 )
 
@@ -141,5 +142,6 @@ def require_two_for_terms(layout: Layout) -> None:
     if len(layout.outcomes) > 2 and (layout.offset or layout.has_scales):
         raise InputError(
             f"Offsets, groups and smooths are for two classes, and {layout.response} has "
-            f'{len(layout.outcomes)}. Model one against the rest: I({layout.response} == "...") ~ ...'
+            f'{len(layout.outcomes)}. Model one against the rest: I({layout.response} == "...") ~ '
+            "..."
         )

@@ -112,7 +112,8 @@ def fit_uneven(source: Source, stated: Prior | None, precisions: bool) -> Scaled
     require_replicates(layout, model.n)
     if model.n <= len(layout.terms) + len(layout.noise.terms):
         raise InputError(
-            f"{counted(model.n, 'row')} is too few for {len(layout.terms)} coefficients of the mean "
+            f"{counted(model.n, 'row')} is too few for {len(layout.terms)} coefficients of the "
+            "mean "
             f"and {len(layout.noise.terms)} of the noise."
         )
     turn = _Turn(precisions, model.size * math.sqrt(model.outline.moments.weight / model.n))

@@ -64,7 +64,7 @@ class Reml(LinearMethod):
         flat = DensePrior(np.zeros(len(root)), root, np.zeros(rank), (None,) * rank)
         prior, mean = model.prior(flat, sums.shift)
         problem = RestrictedScales(**model.settings(prior, GaussianRows.of_sums(sums, mean)))
-        # The last step's length bounds the error of the degrees of freedom, and its square the rest.
+        # The last step bounds the error of the degrees of freedom, and its square the rest.
         length = 2e-4 if design.n < 20_000 else _SPACING
         peak = maximise(problem.profile, problem.start(), _SPACING, 1e-10, length)
         theta = np.where(np.abs(peak.point) < _ZERO, 0.0, peak.point)
@@ -138,7 +138,9 @@ class Reml(LinearMethod):
             n_rows=design.moments.n_rows,
             weight=design.moments.weight,
             notices=(*notices, *problem.doubts(joint)),
-            no_evidence="A restricted likelihood is no evidence. To compare models, use bayes-linear.",
+            no_evidence=(
+                "A restricted likelihood is no evidence. To compare models, use bayes-linear."
+            ),
             classical=True,
             precisions=self.precisions,
         )

@@ -190,7 +190,7 @@ class Factored:
 
 @dataclass(frozen=True)
 class Estimated(Factored):
-    """At estimated scales. Further Gaussians, of no weight, are at scales moved by `nudge` errors."""
+    """At estimated scales. Further Gaussians, of no weight, have them moved by `nudge` errors."""
 
     nudge: float
     noise_changes: Vector

@@ -51,7 +51,7 @@ class DensePrior:
     owners: tuple[str | None, ...]  # of each column's scale, where it is learned
 
     def completed(self, layout: Layout, gap: Vector) -> DensePrior:
-        """From the plain terms about their centre to all the slopes, about a point `gap` from it."""
+        """From the plain terms about their centre to all the slopes, about a point `gap` away."""
         root = block_diag(self.root, *(wiggle.root for wiggle in layout.wiggles))
         mean = np.pad(self.mean, (0, len(root) - len(self.mean)))
         root[0] += gap @ root[1:]

@@ -1,4 +1,4 @@
-"""From cross-products and a prior to a Gaussian, with the lead grouping's levels taken out first."""
+"""From cross-products and a prior to a Gaussian, taking out the lead grouping's levels first."""
 
 from __future__ import annotations
 

@@ -40,7 +40,7 @@ class FamilyScales(ScaleProblem):
             # Laplace's approximation shrinks the sd of groups that have few small counts.
             thin = min(_SMALL_GROUPS * math.prod(arrangement.lead_shape), _MOST_IN_SMALL_GROUPS)
             method = "ep" if small or (family.counts and weight < thin) else "corrected"
-        prepare = partial(_prepared, arrangement, shift, prior.dense.mean)
+        prepare = partial(_prepared, family, arrangement, shift, prior.dense.mean)
         return FamilyScales(
             prior=prior,
             arrangement=arrangement,
@@ -59,6 +59,12 @@ class FamilyScales(ScaleProblem):
     def most_nodes(self) -> float:
         by_rows = 2**19 / self.n if self.method == "ep" else 31
         return min(super().most_nodes, max(by_rows, 3), 251)
+
+    @property
+    def exact(self) -> float:
+        """Where the terms can interpolate, a smaller noise would swamp the prior in rounding."""
+        interpolates = can_interpolate(self.prior.layout, self.n) and not self.family.log_link
+        return -3.5 if interpolates else super().exact
 
     def group_roots(self, points: Matrix) -> tuple[Array, ...]:
         return self.prior.roots(self.theta(points), self.size).groups
@@ -99,10 +105,13 @@ class FamilyScales(ScaleProblem):
         return AtNodes(found.factor, found.point, ones, found.log_mass + constant, found.settled)
 
 
-def _prepared(arrangement: Arrangement, shift: Vector, mean: Vector, block: Block) -> Block:
+def _prepared(
+    family: Family, arrangement: Arrangement, shift: Vector, mean: Vector, block: Block
+) -> Block:
     rows = arrangement.arranged(with_flat_response(block), shift)
     if not mean.any():
         return rows
-    return replace(
-        rows, offset=rows.plus_offset(rows.x @ np.pad(mean, (0, arrangement.width - len(mean))))
-    )
+    offset = rows.plus_offset(rows.x @ np.pad(mean, (0, arrangement.width - len(mean))))
+    if family.ratio:
+        return replace(rows, offset=offset)
+    return replace(rows, y=rows.y - offset, offset=None)  # so that a far origin costs no digits

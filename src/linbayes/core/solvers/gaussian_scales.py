@@ -188,7 +188,8 @@ def require_replicates(layout: Layout, n: float) -> None:
     for group in layout.groups:
         if n <= len(group.levels):
             raise InputError(
-                f"{group.name} has {len(group.levels):,} levels in {counted(n, 'row')}. With one row "
+                f"{group.name} has {len(group.levels):,} levels in {counted(n, 'row')}. With one "
+                "row "
                 "for each level, the spread between them can't be told from the noise. Drop that "
                 "group term, or use a coarser grouping."
             )

@@ -1,4 +1,4 @@
-"""A regression's marginal density in its scales, and the posterior that integrating over them gives."""
+"""A regression's marginal density in its scales, and the posterior integrated over them."""
 
 from __future__ import annotations
 
@@ -23,7 +23,6 @@ from linbayes.core.summaries.layout import Layout
 from linbayes.errors import listing
 
 _CELLS = 2**21  # of all the nodes together: what is worked on at once, and about what is kept
-_EXACT = -17.0  # a log dispersion below which the rows are fitted exactly
 
 
 @dataclass(frozen=True)
@@ -76,9 +75,14 @@ class ScaleProblem(ABC):
         if not self.learns_dispersion:
             return 0.0
         # Where the fit is exact the posterior has no peak, and this wall gives it one.
-        wall = self.n * np.maximum(_EXACT - 2 - points[:, 0], 0.0) ** 2
+        wall = self.n * np.maximum(self.exact - 2 - points[:, 0], 0.0) ** 2
         # dσ²/σ² = 2 d log σ
         return (log_half_t(points[:, 0]) if self.proper_dispersion else math.log(2)) - wall
+
+    @property
+    def exact(self) -> float:
+        """The first coordinate, below which the rows count as fitted exactly."""
+        return -17.0
 
     @property
     def signs(self) -> Vector:
@@ -103,7 +107,7 @@ class ScaleProblem(ABC):
         return None
 
     def sample(self, nodes: Nodes) -> tuple[Matrix, dict[str, float]]:
-        """The reported scales and the dispersion at each node; each grouping's share of variance."""
+        """The reported scales and dispersion at each node; each grouping's share of variance."""
         layout, outline = self.prior.layout, self.prior.outline
         roots, dispersions = self.group_roots(nodes.points), self.dispersions(nodes.points)
         between = [
@@ -132,7 +136,7 @@ class ScaleProblem(ABC):
         return found
 
     def doubts(self, peak: Peak, nodes: Nodes | None = None) -> list[Notice]:
-        if self.learns_dispersion and peak.point[0] < _EXACT and not self.family.counts:
+        if self.learns_dispersion and peak.point[0] < self.exact and not self.family.counts:
             text = "The response is fitted exactly, so its noise can't be estimated."
             return [Notice("data", f"{text} The intervals mean nothing.")]
         faults = ["the search for the scales did not converge"] * (not peak.converged)
@@ -145,8 +149,8 @@ class ScaleProblem(ABC):
                     f"only {nodes.effective:.1f} nodes count in the integral over the scales"
                 )
         text = (
-            f"Don't rely on this fit: {listing(faults)}. The rows may not support so many varying "
-            "effects or smooths. Try a simpler formula."
+            f"Don't rely on this fit: {listing(faults)}. The rows may be too few for it. Try a "
+            "simpler formula or model."
         )
         return [Notice("convergence", text)] * bool(faults)
 

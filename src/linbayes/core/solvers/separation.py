@@ -182,7 +182,8 @@ def reject_zeros_apart(source: Source, shift: Vector, model: str) -> None:
     used, _ = _separating(replace(source.map(_as_classes), layout=layout), shift)
     if used.any():
         raise SeparationError(
-            f"The counts are all zero in the rows that {listing(np.array(layout.names)[used[:, 1:].any(axis=0)])} "
+            "The counts are all zero in the rows that "
+            f"{listing(np.array(layout.names)[used[:, 1:].any(axis=0)])} "
             f"can single out, so the likelihood has no finite maximum. Use a prior: bayes-{model}."
         )
 

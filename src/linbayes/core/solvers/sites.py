@@ -116,7 +116,7 @@ class Approximation:
     def newton(
         self, family: Family, dispersions: Vector, roots: Roots, start: Sites, tolerance: float
     ) -> Solution:
-        """The Laplace approximation. A node that overshoots shortens its step, and the rest wait."""
+        """The Laplace approximation. A node that overshoots shortens its step; the rest wait."""
         found = Solution.of(self.arrangement, roots, start)
         point, n_nodes = found.point, len(dispersions)
         origin, least = point.scaled(np.zeros(n_nodes)), np.full(n_nodes, np.inf)
@@ -222,7 +222,7 @@ def _sweep(
         precision, pull, old_mean, old_sd = kept[rows.first]
         moved = np.hypot(mean - old_mean, np.sqrt(variance) - old_sd) / or_one(old_sd)
     else:
-        precision, pull = laplace_sites(family, rows.y, mean, power)
+        precision, pull = _opening_sites(family, rows.y, mean, variance, power)
         moved = np.full_like(mean, 1e100)
     found = refit_sites(
         family, rows.y, power, (mean, variance), (precision, pull), damping[:, None]
@@ -230,3 +230,13 @@ def _sweep(
     state = np.array([*found[:2], mean, np.sqrt(variance)])
     sites = Sites.of(rows, n_levels, *(copies * each for each in found))
     return sites, [(rows.first, state, moved.max(axis=1))]
+
+
+def _opening_sites(
+    family: Family, y: Any, mean: Matrix, variance: Matrix, power: Any
+) -> tuple[Matrix, Matrix]:
+    """Laplace's, held to leave a cavity: they are one step on from those that gave `variance`."""
+    precision, pull = laplace_sites(family, y, mean, power)
+    slope, precision = precision * mean - pull, np.minimum(precision, 0.95 / variance)
+    most = 4 * np.sqrt(1 / variance - precision)
+    return precision, precision * mean - np.clip(slope, -most, most)

@@ -58,11 +58,12 @@ class Arrangement:
             n_levels,
             n_terms,
             lead,
-            bool(sparse or others > _MOST_DENSE_LEVELS),
+            bool(others + sparse * layout.n_slopes > _MOST_DENSE_LEVELS),
         )
         if found.width > MAX_BORDER:
             raise InputError(
-                f"Apart from its largest grouping, this model has {found.width:,} coefficients, and "
+                f"Apart from its largest grouping, this model has {found.width:,} coefficients, "
+                "and "
                 f"the limit is {MAX_BORDER:,}. Use fewer levels, smooths or varying slopes."
             )
         return found
