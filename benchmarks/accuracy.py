@@ -1,22 +1,28 @@
 """Errors against certified values, long importance sampling and simulation."""
 
 import json
+from functools import partial
 
 import numpy as np
 import polars as pl
 
 import linbayes as lb
-from benchmarks.harness import columns, labels
+from benchmarks.harness import columns, duration, labels, seconds
 from tests.references import (
     default_coverage,
     digits,
+    family_coverage,
+    group_coverage,
     nist_formula,
+    noise_coverage,
+    posterior_errors,
+    reference_rows,
     sampled_posterior,
     simulated_coverage,
     spread_rows,
     treatment_coverage,
 )
-from tests.support import SHARED
+from tests.support import AMOUNTS, COUNTS, SHARED
 
 PIMA = ["npreg", "glu", "bp", "skin", "bmi", "ped", "age"]
 PROBLEMS = [
@@ -74,6 +80,33 @@ def coverage() -> None:
         print(f"| {p} | {estimate:.3f} | {covered:.1%} |")
 
 
+def against_nuts() -> None:
+    print(
+        "\n| Case | Time | Coefficient mean, in sds | Its ends | A row mean's ends | "
+        "In a new group | Median group sd |\n|---|---|---|---|---|---|---|"
+    )
+    for case in json.loads((SHARED / "structured" / "posterior.json").read_text()):
+        fit = partial(lb.fit, case["formula"], data := reference_rows(case), case["model"])
+        errors = posterior_errors(case, fit(), data)
+        kinds = ("mean", "ends", "row", "new", "sd")
+        cells = (f"{errors[kind]:.3f}" if kind in errors else "" for kind in kinds)
+        print(f"| {case['id']} | {duration(seconds(fit, 1))} | {' | '.join(cells)} |")
+
+
+def family_and_group_coverage() -> None:
+    print("\n| Design | Model | Coefficients | A new row |\n|---|---|---|---|")
+    rng = np.random.default_rng(0)
+    for design, simulate, models in [
+        ("40 rows", family_coverage, [*COUNTS, *AMOUNTS, "bayes-student"]),
+        ("6 groups of 8", group_coverage, ["bayes-linear", "reml"]),
+    ]:
+        for model in models:
+            found = simulate(model, 1000, rng)
+            print(f"| {design} | `{model}` | {found[0]:.1%} | {found[1]:.1%} |", flush=True)
+    thirds = ", ".join(f"{share:.1%}" for share in noise_coverage(300, rng))
+    print(f"\nWith noise=, by thirds of x: {thirds}.")
+
+
 def drift() -> None:
     print("\n| Ten updates | Drift of the means, in sds | Of the sds |\n|---|---|---|")
     for n, classes, by_class in [
@@ -102,5 +135,7 @@ def run() -> None:
     if SHARED.is_dir():
         nist()
         posteriors()
+        against_nuts()
     coverage()
+    family_and_group_coverage()
     drift()

@@ -1,12 +1,15 @@
 """Yardsticks that the tests and the accuracy benchmark share."""
 
+from collections import defaultdict
 from types import SimpleNamespace
 
 import numpy as np
+import polars as pl
 from scipy import optimize, stats
-from scipy.special import log_softmax, logsumexp, softmax
+from scipy.special import log_softmax, logit, logsumexp, softmax
 
 import linbayes as lb
+from tests.support import SHARED
 
 
 def digits(found, certified):
@@ -96,3 +99,88 @@ def sampled_posterior(x, y, draws, seed=0):
         proba=np.tensordot(weights, np.exp(log_proba(points, z[spread_rows(x)])), 1).T,
         log_evidence=logsumexp(logs) - np.log(draws),
     )
+
+
+def reference_rows(case):
+    return pl.read_csv(SHARED / "structured" / case["file"], infer_schema_length=None)
+
+
+def _link_ends(model, rows):
+    """Of each row's mean, on the link's scale, and that link."""
+    found = model.predict(rows, level=0.95)
+    if model.classes:
+        return logit(found[f"lower_{model.classes[1]}", f"upper_{model.classes[1]}"]), logit
+    link = np.log if "ratio" in model.coefficients() else np.asarray
+    return link(found["mean_lower", "mean_upper"].to_numpy()), link
+
+
+def posterior_errors(case, model, data):
+    """The worst of each kind against NUTS. Errors of ends are shares of the interval's width."""
+    truth, errors = case["posterior"], defaultdict(list)
+
+    def missed(ends, true, link=np.asarray):
+        low, high = link([true["q025"], true["q975"]])
+        return np.abs(np.subtract(ends, [low, high])).max() / (high - low)
+
+    for term, true in truth.get("coef", {}).items():
+        row = model.coefficients().filter(term=term).row(0, named=True)
+        errors["mean"].append(abs(row["estimate"] - true["mean"]) / true["sd"])
+        errors["ends"].append(missed([row["lower"], row["upper"]], true))
+    groups = {name for each in model.stats.get("n_groups", ()) for name in each.split(":")[:1]}
+    unseen = data.with_columns(pl.lit("new").alias(name) for name in groups)
+    for key, rows in (("mean", data), ("mean_for_new_levels", unseen)):
+        for at, true in truth.get(key, {}).items():
+            ends, link = _link_ends(model, rows[int(at)])
+            errors["row" if key == "mean" else "new"].append(missed(np.ravel(ends), true, link))
+    for key, true in truth.get("scale", {}).items():
+        group, term = key.split("/")
+        sd = model.scales().filter(pl.col("with").is_null(), group=group, term=term)
+        errors["sd"].append(abs(sd["estimate"].item() / true["median"] - 1))
+    for name, true in truth.get("noise", {}).items():
+        errors["dispersion"].append(abs(model.stats[name] / true["median"] - 1))
+    return {kind: max(values) for kind, values in errors.items()}
+
+
+RESPONSES = {
+    "poisson": lambda score, rng: rng.poisson(np.exp(score)),
+    "negbin": lambda score, rng: rng.poisson(np.exp(score) * rng.gamma(3, 1 / 3, len(score))),
+    "gamma": lambda score, rng: np.exp(score) * rng.gamma(3, 1 / 3, len(score)),
+    "student": lambda score, rng: score + rng.standard_t(4, len(score)),
+}
+
+
+def family_coverage(model, repeats, rng):
+    """At 40 rows: of the coefficients, and of new rows."""
+    truth, found = np.array([1.5, 0.5, -0.3]), []
+    for _ in range(repeats):
+        x = rng.normal(size=(60, 2))
+        y = RESPONSES[model.removeprefix("bayes-")](truth[0] + x @ truth[1:], rng)
+        fitted = lb.fit("y ~ .", as_table(x[:40], y[:40]), model)
+        table, new = fitted.coefficients(), fitted.evaluate(as_table(x[40:], y[40:]))
+        held = (table["lower"].to_numpy() < truth) & (truth < table["upper"].to_numpy())
+        found.append([held.mean(), new["coverage"]])
+    return np.mean(found, axis=0)
+
+
+def noise_coverage(repeats, rng):
+    """In each third of x, where the sd grows fivefold in a straight line."""
+    found = []
+    for _ in range(repeats):
+        x = np.append(rng.random(150), (np.arange(90) + 0.5) / 90)
+        y = 2 * x + (1 + 4 * x) * rng.normal(size=240)
+        model = lb.fit("y ~ x", {"x": x[:150], "y": y[:150]}, noise="~ x")
+        lower, upper = model.predict({"x": x[150:]})["lower", "upper"].to_numpy().T
+        found.append(((lower < y[150:]) & (y[150:] < upper)).reshape(3, 30).mean(axis=1))
+    return np.mean(found, axis=0)
+
+
+def group_coverage(model, repeats, rng):
+    """With 6 groups of 8 rows: of an effect between groups, and of rows of new groups."""
+    group, found = np.append(np.repeat(np.arange(6), 8), np.arange(6, 26)), []
+    for _ in range(repeats):
+        y = 0.7 * (group % 2) + rng.normal(size=26)[group] + rng.normal(size=68)
+        rows = pl.DataFrame({"y": y, "x": group % 2, "g": group})
+        fitted = lb.fit("y ~ x + (1 | g)", rows[:48], model)
+        lower, upper = fitted.coefficients()["lower", "upper"].row(1)
+        found.append([lower < 0.7 < upper, fitted.evaluate(rows[48:])["coverage"]])
+    return np.mean(found, axis=0)

@@ -19,8 +19,6 @@ from linbayes.formula.terms.term import Entries, Term, whole
 
 MOST_KNOTS = 200
 _MOST_OWN_SCALES = 8  # levels; more of them share one scale, as each costs a dimension to integrate
-_MARGIN = 1e-3  # of the range, added at each end, so that the knots are those of mgcv
-
 # The four B-splines that cover an interval, by the power of the position within it.
 _CUBICS = np.array([[1, -3, 3, -1], [4, 0, -6, 3], [1, 3, 3, -3], [0, 0, 0, 1]]) / 6
 
@@ -107,10 +105,9 @@ class Smooth(Term):
         if self.period:
             position = inside = np.mod((x - low) / self.period, 1.0) * k
         else:
-            unit = (k - 3) / (1 + 2 * _MARGIN)
-            position = ((x - low) / (high - low) + _MARGIN) * unit
-            inside = np.clip(position, _MARGIN * unit, (1 + _MARGIN) * unit)
-        interval = inside.astype(np.intp)
+            position = (x - low) / (high - low) * (k - 3)
+            inside = np.clip(position, 0, k - 3)
+        interval = np.minimum(inside.astype(np.intp), k - (1 if self.period else 4))
         t, powers = inside - interval, np.ones((4, len(x)))
         for degree in range(1, 4):
             np.multiply(powers[degree - 1], t, out=powers[degree])

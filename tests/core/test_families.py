@@ -1,0 +1,83 @@
+"""Each family against SciPy's law, and what is built on it against brute force."""
+
+import numpy as np
+import pytest
+from scipy import integrate, stats
+
+from linbayes.core.integration.mixture import Mixture
+from linbayes.core.methods import registry
+from tests.support import AMOUNTS, close
+
+D = 0.4  # the dispersion
+LAWS = {
+    "poisson": lambda score: stats.poisson(np.exp(score)),
+    "negbin": lambda score: stats.nbinom(1 / D, 1 / (1 + D * np.exp(score))),
+    "student": lambda score: stats.t(4, score, D**0.5),
+}
+every_family = pytest.mark.parametrize("name", LAWS)
+Y, SCORE = np.array([1.0, 2, 7, 40, 3e4]), np.array([-2.0, 0.5, 2, 3, 10.3])
+
+
+def family_of(name):
+    return registry.make_method(f"bayes-{name}", {}).response_family.at(D)
+
+
+def log_density(name, y, score):
+    law = LAWS[name](score)
+    return law.logpmf(y) if hasattr(law.dist, "pmf") else law.logpdf(y)
+
+
+def test_every_family_is_here():
+    assert {n.removeprefix("bayes-") for n, e in registry.MODELS.items() if e.family} == set(LAWS)
+    assert all(name.removeprefix("bayes-") in LAWS for name in AMOUNTS)
+
+
+@every_family
+def test_the_law_and_its_derivatives(name):
+    family, law, step = family_of(name), LAWS[name](SCORE), 1e-5
+    close(family.log_peak(Y) - family.loss(Y, SCORE), log_density(name, Y, SCORE))
+    close(family.cdf(Y, SCORE), law.cdf(Y))
+    close(family.variance(law.mean(), law.mean() ** 2), law.var())
+    up, down = (
+        np.array([family.loss(Y, at), *family.derivatives(Y, at)])
+        for at in (SCORE + step, SCORE - step)
+    )
+    found = [*family.derivatives(Y, SCORE), family.third(Y, SCORE)]
+    close(found, (up - down) / (2 * step), 1e-5, 1e-9)
+    expected = LAWS[name](1.0).expect(lambda y: family.derivatives(y, 1.0)[0] ** 2)
+    close(family.information(np.ones(1)), [expected], 1e-6)
+
+
+@every_family
+@pytest.mark.parametrize("y", [1.0, 9.0, 400.0])
+@pytest.mark.parametrize("variance", [0.003, 0.3, 9.0])
+def test_tilted_moments(name, y, variance):
+    family = family_of(name)
+    mean = family.guess(np.array([y]))[0] - 0.7 * variance**0.5
+    grid = mean + np.linspace(-9, 9, 200_001) * variance**0.5
+    tilted = np.exp(log_density(name, y, grid)) * stats.norm(mean, variance**0.5).pdf(grid)
+    mass = integrate.trapezoid(tilted, grid)
+    shift = integrate.trapezoid(tilted * (grid - mean), grid) / mass
+    spread = integrate.trapezoid(tilted * (grid - mean - shift) ** 2, grid) / mass
+    log_mass, slope, bend = family.tilted(*np.array([[y], [mean], [variance]]), 1.0)[:, 0]
+    close(log_mass + family.log_peak(np.array([y])), [np.log(mass)], 0, 1e-3)
+    close(slope * variance / spread**0.5, shift / spread**0.5, 0, 2e-3)
+    close(variance * (1 - bend * variance), spread, 5e-3)
+
+
+@every_family
+@pytest.mark.parametrize("variance", [0.01, 0.5])
+def test_a_new_rows_law_is_the_average_over_its_score(name, variance):
+    scores = 2 + variance**0.5 * stats.norm.ppf((np.arange(20_000) + 0.5) / 20_000)
+    true, family = LAWS[name](scores), family_of(name)
+    law = family.law(
+        np.array([2.0]), Mixture.single(np.array([variance])), np.array([D]), plug_in=False
+    )
+    close(law.mean, [true.mean().mean()], 1e-3)
+    close(law.std(), [np.sqrt(true.var().mean() + true.mean().var())], 3e-3)
+    for end, probability in zip(law.interval(0.9), (0.05, 0.95), strict=True):
+        if family.counts:
+            assert end == np.rint(end)
+            assert true.cdf(end - 1).mean() < probability <= true.cdf(end).mean()
+        else:
+            close(true.cdf(end).mean(), probability, 0, 1e-4)
