@@ -208,3 +208,15 @@ def test_from_the_command_line(model, tmp_path):
     close(scores["log_score"], expected.evaluate(DATA)["log_score"])
     run("report", saved, data, "-o", tmp_path / "page.html")
     assert (tmp_path / "page.html").read_text().count("<img") >= 4
+
+
+@quiet
+def test_a_far_node_that_diverges_takes_no_weight():
+    rng = np.random.RandomState(0)
+    x = rng.uniform(size=(40, 3))
+    x, y = x * (x >= 0.6), (4 * rng.uniform(size=40)).astype(int) + 1
+    found, rough = (
+        lb.BayesianNegativeBinomialRegression(method=name).fit(x, y) for name in ("ep", "corrected")
+    )
+    close(found.log_evidence_, rough.log_evidence_, 0, 0.05)
+    close(found.coef_, rough.coef_, 0, 0.01)

@@ -63,7 +63,7 @@ class FamilyScales(ScaleProblem):
     @property
     def exact(self) -> float:
         """Where the terms can interpolate, a smaller noise would swamp the prior in rounding."""
-        interpolates = can_interpolate(self.prior.layout, self.n) and not self.family.log_link
+        interpolates = can_interpolate(self.prior.layout, self.n) and not self.family.counts
         return -3.5 if interpolates else super().exact
 
     def group_roots(self, points: Matrix) -> tuple[Array, ...]:

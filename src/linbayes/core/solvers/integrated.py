@@ -75,7 +75,7 @@ class ScaleProblem(ABC):
         if not self.learns_dispersion:
             return 0.0
         # Where the fit is exact the posterior has no peak, and this wall gives it one.
-        wall = self.n * np.maximum(self.exact - 2 - points[:, 0], 0.0) ** 2
+        wall = self.n * np.maximum(self.exact - points[:, 0], 0.0) ** 2
         # dσ²/σ² = 2 d log σ
         return (log_half_t(points[:, 0]) if self.proper_dispersion else math.log(2)) - wall
 
@@ -125,7 +125,9 @@ class ScaleProblem(ABC):
         """Of each smooth, at the latest nodes. Its straight part counts as one."""
         wiggles, found = self.prior.layout.wiggles, {}
         if wiggles:
-            shares = weights @ np.vstack([run.factor.learned_shares() for run in self.last])
+            shares = weights @ np.nan_to_num(
+                np.vstack([r.factor.learned_shares() for r in self.last])
+            )
             start = len(shares) - sum(wiggle.root.shape[1] for wiggle in wiggles)
             for wiggle in wiggles:
                 own, start = (

@@ -24,6 +24,7 @@ from linbayes.core.summaries.cross import Arrangement, Cross, Effects
 
 _ROUNDING = 2e-14
 _EP_TOLERANCE = 3e-3  # for the last change in any row's score, in its sds
+_MOST_GAIN = 50.0  # in log density over Laplace's, beyond what the best node gains
 _NEAR = 0.05  # the gain in log density below which Newton's steps need no steadying
 
 
@@ -156,6 +157,8 @@ class Approximation:
         n_nodes = len(log_prior)
         damping, last = np.ones(n_nodes), np.full(n_nodes, np.inf)
         kept: dict[int, Array] = {}
+        laplace = found.log_mass + log_prior
+        best, lost = np.nan_to_num(laplace, nan=-np.inf).argmax(), np.zeros(n_nodes, dtype=bool)
         for _ in range(100):
             work = partial(
                 _sweep, family, self.arrangement.lead_shape[1], found.gaussians, kept, damping
@@ -165,13 +168,18 @@ class Approximation:
             kept = {first: state for first, state, _ in rows}
             found = Solution.of(self.arrangement, found.factor.roots, sites)
             logs = found.log_mass + log_prior
-            weighted = change * np.exp((logs - logs.max()) / 2)
+            # A far node can diverge, and must not then take the weight from the others.
+            gain = logs - laplace - (logs - laplace)[best]
+            lost |= ~(gain <= _MOST_GAIN + (laplace[best] - laplace) / 2)
+            lost[best], logs[lost] = False, -np.inf
+            weighted = np.where(lost, 0.0, change) * np.exp((logs - logs.max()) / 2)
             if weighted.max() < _EP_TOLERANCE:
                 break
             # Rows that share a level overshoot together, and shorter steps cure that.
             damping = np.clip(damping * np.where(change > last, 0.6, 1.1), 0.05, 1.0)
             last = change
-        return replace(found, settled=weighted < 10 * _EP_TOLERANCE)
+        sites = replace(sites, constant=np.where(lost, -np.inf, sites.constant))
+        return replace(found, sites=sites, settled=weighted < 10 * _EP_TOLERANCE)
 
 
 def _by_tiles(
