@@ -19,7 +19,7 @@ _ABSENT = "the reference data is not in ../shared/data"
 
 LINEAR = ["ols", "ridge", "lasso", "bayes-linear"]
 COUNTS = ["poisson", "negbin", "bayes-poisson", "bayes-negbin"]
-AMOUNTS = []
+AMOUNTS = ["gamma", "bayes-gamma"]
 REGRESSIONS = [*LINEAR, "reml", "bayes-student", *COUNTS, *AMOUNTS]
 CLASSIFIERS = ["logistic", "bayes-logistic", "gaussian", "lda", "qda"]
 MODELS = REGRESSIONS + CLASSIFIERS

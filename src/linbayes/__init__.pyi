@@ -14,11 +14,13 @@ from .estimators.bases import GaussianBasis as GaussianBasis
 from .estimators.bases import PolynomialBasis as PolynomialBasis
 from .estimators.bases import SigmoidBasis as SigmoidBasis
 from .estimators.density import DensityClassifier as DensityClassifier
+from .estimators.families import BayesianGammaRegression as BayesianGammaRegression
 from .estimators.families import (
     BayesianNegativeBinomialRegression as BayesianNegativeBinomialRegression,
 )
 from .estimators.families import BayesianPoissonRegression as BayesianPoissonRegression
 from .estimators.families import BayesianStudentRegression as BayesianStudentRegression
+from .estimators.families import GammaRegression as GammaRegression
 from .estimators.families import NegativeBinomialRegression as NegativeBinomialRegression
 from .estimators.families import PoissonRegression as PoissonRegression
 from .estimators.gaussian import GaussianClassifier as GaussianClassifier

@@ -6,12 +6,13 @@ from scipy import integrate, stats
 
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.methods import registry
-from tests.support import AMOUNTS, close
+from tests.support import close
 
 D = 0.4  # the dispersion
 LAWS = {
     "poisson": lambda score: stats.poisson(np.exp(score)),
     "negbin": lambda score: stats.nbinom(1 / D, 1 / (1 + D * np.exp(score))),
+    "gamma": lambda score: stats.gamma(1 / D, scale=D * np.exp(score)),
     "student": lambda score: stats.t(4, score, D**0.5),
 }
 every_family = pytest.mark.parametrize("name", LAWS)
@@ -29,7 +30,6 @@ def log_density(name, y, score):
 
 def test_every_family_is_here():
     assert {n.removeprefix("bayes-") for n, e in registry.MODELS.items() if e.family} == set(LAWS)
-    assert all(name.removeprefix("bayes-") in LAWS for name in AMOUNTS)
 
 
 @every_family

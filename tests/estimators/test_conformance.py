@@ -22,6 +22,8 @@ PREDICTORS = [
     lb.BayesianStudentRegression(),
     lb.PoissonRegression(),
     lb.NegativeBinomialRegression(),
+    lb.GammaRegression(),
+    lb.BayesianGammaRegression(),
     lb.BayesianPoissonRegression(),
     lb.BayesianNegativeBinomialRegression(),
     lb.LogisticRegression(),

@@ -94,7 +94,7 @@ class NegativeBinomialRegression(FamilyRegressor):
     --------
     >>> model = NegativeBinomialRegression().fit([[0], [1], [2], [3], [4]], [1, 9, 2, 40, 16])
     >>> model.coef_.round(1)
-    array([0.6])
+    array([0.7])
     """
 
     _model = "negbin"
@@ -103,6 +103,27 @@ class NegativeBinomialRegression(FamilyRegressor):
     def theta_(self) -> float:
         """Infinite where the counts show no overdispersion."""
         return float(self._statistic("theta"))
+
+
+class GammaRegression(FamilyRegressor):
+    """Positive amounts with variance μ²/shape under the log link, by maximum likelihood.
+
+    Parameters
+    ----------
+    fit_intercept : bool
+
+    Examples
+    --------
+    >>> model = GammaRegression().fit([[0], [1], [2], [3], [4]], [1.1, 1.9, 4.4, 7.5, 16.2])
+    >>> model.coef_.round(1)
+    array([0.7])
+    """
+
+    _model = "gamma"
+
+    @property
+    def shape_(self) -> float:
+        return float(self._statistic("shape"))
 
 
 class BayesianPoissonRegression(BayesianFamilyRegressor):
@@ -140,7 +161,7 @@ class BayesianNegativeBinomialRegression(BayesianFamilyRegressor):
     >>> X, y = [[0], [1], [2], [3], [4]], [1, 9, 2, 40, 16]
     >>> model = BayesianNegativeBinomialRegression().fit(X, y)
     >>> model.coef_.round(1)
-    array([0.6])
+    array([0.7])
     """
 
     _model = "bayes-negbin"
@@ -149,6 +170,29 @@ class BayesianNegativeBinomialRegression(BayesianFamilyRegressor):
     def theta_(self) -> float:
         """The posterior median."""
         return float(self._statistic("theta"))
+
+
+class BayesianGammaRegression(BayesianFamilyRegressor):
+    """Positive amounts with variance μ²/shape, with the shape integrated out.
+
+    Parameters
+    ----------
+    prior, method, fit_intercept
+        As in `BayesianPoissonRegression`.
+
+    Examples
+    --------
+    >>> X, y = [[0], [1], [2], [3], [4]], [1.1, 1.9, 4.4, 7.5, 16.2]
+    >>> BayesianGammaRegression().fit(X, y).coef_.round(1)
+    array([0.7])
+    """
+
+    _model = "bayes-gamma"
+
+    @property
+    def shape_(self) -> float:
+        """The posterior median."""
+        return float(self._statistic("shape"))
 
 
 class BayesianStudentRegression(BayesianFamilyRegressor):

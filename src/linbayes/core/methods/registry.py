@@ -63,6 +63,7 @@ MODELS = {
     "reml": _linear("Restricted maximum likelihood", "reml.Reml"),
     **_both("poisson", "Poisson", "poisson.Poisson"),
     **_both("negbin", "negative binomial", "negbin.NegativeBinomial"),
+    **_both("gamma", "gamma", "gamma.Gamma"),
     "bayes-student": _bayesian("Student t", "student.StudentT", o.DF),
     "logistic": Entry("Logistic regression", "logistic.Logistic", o.LOGISTIC, True),
     "bayes-logistic": Entry(
