@@ -10,6 +10,7 @@ GROUPS = [
     "logistic",
     "counts",
     "multilevel",
+    "questions",
     "gaussian",
     "small",
     "wide",

@@ -1,8 +1,11 @@
 """Timing, test data and the table that every group prints."""
 
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -80,3 +83,19 @@ def labels(z: np.ndarray, classes: int = 2, bias: float = 0.0) -> np.ndarray:
     scores = z @ rng.standard_normal((z.shape[1], classes)) / np.sqrt(z.shape[1])
     scores[:, 0] += bias
     return (scores + rng.gumbel(size=scores.shape)).argmax(axis=1)
+
+
+def peak_megabytes(code: str, cap: int = 4) -> str:
+    """Of a whole process that runs `code`, and may allocate `cap` gigabytes."""
+    lines = [
+        "import resource, warnings, linbayes as lb",
+        f"resource.setrlimit(resource.RLIMIT_DATA, ({cap * 2**30},) * 2)",
+        "warnings.simplefilter('ignore')",
+        code,
+        "print(next(x.split()[1] for x in open('/proc/self/status') if x.startswith('VmHWM')))",
+    ]
+    command, root = [sys.executable, "-c", "\n".join(lines)], Path(__file__).parents[1]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=root)
+    if done.returncode:
+        return f"failed ({done.stderr.strip().splitlines()[-1:]})"
+    return f"{int(done.stdout.split()[-1]) / 1024:,.0f} MB"

@@ -2,7 +2,6 @@
 
 import shutil
 import subprocess
-import sys
 import tempfile
 from functools import partial
 from importlib.util import module_from_spec, spec_from_file_location
@@ -10,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import linbayes as lb
-from benchmarks.harness import duration, header, row, seconds
-from tests.support import ROOT, SHARED
+from benchmarks.harness import duration, header, peak_megabytes, row, seconds
+from tests.support import SHARED
 
 FOLDER = SHARED.parent / "benchmarks"
 RACES = [
@@ -20,12 +19,6 @@ RACES = [
     ("binary", "glmer", "bayes-logistic", 8),
     ("smooths", "bam", "reml", 4),
 ]
-PEAK = """
-import sys, linbayes as lb
-from benchmarks.multilevel import workloads
-lb.fit(workloads().FORMULAS[sys.argv[1]], workloads().table(sys.argv[1]), sys.argv[2])
-print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
-"""
 
 
 def workloads() -> Any:
@@ -53,9 +46,10 @@ def estimates(model: lb.Model) -> tuple[float, float]:
 
 def megabytes(name: str, model: str) -> str:
     """The peak of a whole process, which makes the table too."""
-    command = [sys.executable, "-c", PEAK, name, model]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
-    return "unknown" if done.returncode else f"{int(done.stdout) / 1024:,.0f} MB"
+    return peak_megabytes(
+        "from benchmarks.multilevel import workloads\n"
+        f"lb.fit(workloads().FORMULAS[{name!r}], workloads().table({name!r}), {model!r})"
+    )
 
 
 def run() -> None:

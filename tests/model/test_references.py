@@ -84,3 +84,28 @@ def test_a_proportion_takes_its_trials_as_weights():
     data = pl.read_csv(shared("files/proportions.csv"))
     found = lb.fit("p ~ dose", data, "logistic", weights="n").coefficients()
     close(found["estimate", "std_error"].row(1), [0.8162, 0.136567], 1e-4)
+
+
+def chosen(wanted):
+    return cases("structured/classical.json", lambda every: list(filter(wanted, every)))
+
+
+@pytest.mark.parametrize("case", chosen(lambda case: case["options"]))
+def test_robust_and_clustered_errors_agree_with_sandwich(case):
+    model = lb.fit(case["formula"], reference_rows(case), case["model"], **case["options"])
+    same_by_term(model, "estimate", case["result"]["coef"], 1e-5)
+    same_by_term(model, "std_error", case["result"]["stderr"], 1e-5)
+
+
+@pytest.mark.parametrize("case", chosen(lambda case: "anova_p" in case["result"]))
+def test_questions_agree_with_r(case):
+    (model, data), result = fitted(case), case["result"]
+    for found, expected in [
+        (model.means(result["category"], data), result["means"].values()),
+        (model.effects(result["category"], data), result["differences"].values()),
+        (model.effects(result["number"], data), [result["slope"]]),
+    ]:
+        close(found["estimate", "std_error"], [list(row.values()) for row in expected], 1e-5)
+    found = dict(model.anova()["term", "p_value"].rows())
+    assert found.keys() == result["anova_p"].keys()
+    close([found[term] for term in result["anova_p"]], list(result["anova_p"].values()), 1e-5)

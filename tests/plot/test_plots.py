@@ -90,3 +90,31 @@ def test_labels_are_drawn_as_they_are(name):
         assert (
             image.getvalue().count(name.replace("<", "&lt;").replace(">", "&gt;") + "</text>") == 2
         )
+
+
+def test_a_curve_takes_a_category_and_by():
+    model = lb.fit("y ~ a * g", DATA)
+    ax = lb.plot.curve(model, DATA, "a", by="g")
+    x, y = line(ax, "g = north").T
+    close(y, model.predict({"a": x, "g": ["north"] * len(x)})["mean"])
+    ax = lb.plot.curve(model, DATA, "g")
+    levels = [text.get_text() for text in ax.get_xticklabels()]
+    rows = {"g": levels, "a": [DATA["a"].sort()[75]] * 3}
+    close(line(ax, "Fit")[:, 1], model.predict(rows)["mean"])
+
+
+def test_effects_and_an_explanation_are_drawn_as_they_are():
+    model = lb.fit("c ~ a + b * g", DATA)
+    found = model.effects("g", DATA, by="k")
+    close(line(lb.plot.effects(found), "k q")[:, 0], found.filter(k="q")["estimate"])
+    close(
+        line(lb.plot.explanation(model, DATA, 7), "This row")[0, 0], sum(model.explain(DATA).row(7))
+    )
+
+
+def test_smooths_and_groups_are_drawn_as_they_are():
+    model = lb.fit("y ~ s(a) + (1 | h)", DATA)
+    x, y = lb.plot.smooth(model).lines[0].get_xydata().T
+    expected = model.predict({"a": x, "h": ["h1"] * len(x)})["mean"]
+    close(y, expected - expected.mean(), 0, 1e-9)
+    close(lb.plot.groups(model).lines[0].get_xdata(), model.groups()["estimate"].sort())

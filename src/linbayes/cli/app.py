@@ -2,30 +2,21 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import click
 
 import linbayes as lb
-from linbayes.cli import options
-from linbayes.cli.console import located, plain_messages, print_json, progress_bar, tell
+from linbayes.cli import options, questions
+from linbayes.cli.console import Command, located, plain_messages, print_json, progress_bar, tell
 from linbayes.cli.options import given
+from linbayes.cli.output import plain_rows, protect, write_rows
 from linbayes.errors import InputError
 
 
-class _Command(click.Command):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        typed = self.make_parser(ctx).parse_args(list(args))[2]
-        for flag in dict.fromkeys(typed):
-            if typed.count(flag) > 1 and not flag.multiple:
-                tell(f"Warning: {flag.opts[-1]} was given twice. The last one is used.")
-        return super().parse_args(ctx, args)
-
-
 class _Commands(click.Group):
-    command_class = _Command
+    command_class = Command
 
     def invoke(self, ctx: click.Context) -> Any:
         with plain_messages():
@@ -48,40 +39,16 @@ def commands() -> None:
     """
 
 
-def _protect(output: str | None, data: str, *others: str | None) -> None:
-    """Refuse a bad output before any work is done."""
-    from linbayes.sources.files import find_files
-    from linbayes.sources.output import check_output
-
-    if output is not None:
-        check_output(output, [*find_files(data), *filter(None, others)])
-
-
-def _plain_rows(table: Any) -> list[dict[str, Any]]:
-    from linbayes.display.results import plain
-
-    return [{name: plain(value) for name, value in row.items()} for row in table.to_dicts()]
-
-
-def _show_table(table: Any, as_json: bool) -> None:
-    from linbayes.sources.output import write_csv
-
-    if as_json:
-        print_json(_plain_rows(table))
-    else:
-        write_csv(iter([table]), sys.stdout.buffer)
-
-
 def _show(model: Any, level: float, as_json: bool, output: str | None = None) -> None:
     if as_json:
         result: Any = {
             "model": model.kind,
             "formula": model.formula,
             "stats": model.stats,
-            "coefficients": _plain_rows(model.coefficients(level)),
+            "coefficients": plain_rows(model.coefficients(level)),
         }
         if "n_groups" in model.stats:
-            result["scales"] = _plain_rows(model.scales(level))
+            result["scales"] = plain_rows(model.scales(level))
     else:
         result = model.summary(level)
     if output is not None:
@@ -111,7 +78,7 @@ def fit(
     """Fit a model, such as "y ~ age + poly(dose, 2) + site"."""
     if "~" in data and "~" not in formula and " " in data:
         raise InputError("The data comes first, and then the formula: linbayes fit DATA FORMULA")
-    _protect(output, data)
+    protect(output, data)
     with located(data, rest) as rows:
         model = lb.fit(formula, rows, **given(rest))
     _show(model, level, as_json, output)
@@ -120,48 +87,28 @@ def fit(
 @commands.command()
 @click.argument("model_file", metavar="MODEL")
 @click.argument("data")
-@click.option(
-    "-o", "--output", metavar="FILE", help="Write .csv, .csv.gz or .parquet, not standard output."
-)
+@options.by_row
 @click.option(
     "--level",
     type=float,
     help="The probability of each interval: 0.95 in regression, none for classes.",
 )
 @options.decision
-@click.option(
-    "--keep",
-    multiple=True,
-    metavar="COLUMNS",
-    help="Columns to copy to the output, separated by commas.",
-)
 @options.reading
 def predict(
     model_file: str, data: str, output: str | None, keep: Sequence[str], **rest: Any
 ) -> None:
     """Predict each row as CSV and, with a loss, choose its action."""
     from linbayes.model.model import state_of
-    from linbayes.model.prediction import Request, predicted_frames
+    from linbayes.model.prediction import Request
     from linbayes.sources.opening import open_table
-    from linbayes.sources.output import write_csv, write_table
     from linbayes.sources.reading import Reading
 
     output, typed = None if output == "-" else output, given(rest)
     state, reading = state_of(lb.load(model_file)), Reading.take_from(typed)
-    _protect(output, data, model_file, typed.get("loss"))
+    protect(output, data, model_file, typed.get("loss"))
     request = Request.checked(state, reading=reading, **typed)
-    table = open_table(data, reading)
-    names = [
-        name.strip()
-        for text in keep
-        for name in ([text] if text in table.schema.kinds else text.split(","))
-    ]
-    frames = predicted_frames(request, table, names)
-    with progress_bar():
-        if output is None:
-            write_csv(frames, sys.stdout.buffer)
-        else:
-            write_table(frames, output)
+    write_rows(request, open_table(data, reading), keep, output)
 
 
 @commands.command()
@@ -184,7 +131,7 @@ def update(
 ) -> None:
     """Add new rows to a saved model."""
     model = lb.load(model_file)
-    _protect(output, data)
+    protect(output, data)
     with located(data, rest) as rows:
         model = model.update(rows, **given(rest))
     _show(model, level, as_json, output)
@@ -283,22 +230,8 @@ def summary(model_file: str, as_json: bool, level: float) -> None:
     _show(lb.load(model_file), level, as_json)
 
 
-@commands.command()
-@click.argument("model_file", metavar="MODEL")
-@options.as_json
-@options.level
-def scales(model_file: str, as_json: bool, level: float) -> None:
-    """List the sds and correlations of a model's groups, as CSV."""
-    _show_table(lb.load(model_file).scales(level), as_json)
-
-
-@commands.command()
-@click.argument("model_file", metavar="MODEL")
-@options.as_json
-@options.level
-def groups(model_file: str, as_json: bool, level: float) -> None:
-    """List the effects of each level of a model's groups, as CSV."""
-    _show_table(lb.load(model_file).groups(level), as_json)
+for question in questions.COMMANDS:
+    commands.add_command(question)
 
 
 @commands.command()
@@ -313,7 +246,7 @@ def report(model_file: str, data: str, output: str, **rest: Any) -> None:
     from linbayes.report.page import write_report
 
     model = lb.load(model_file)
-    _protect(output, data, model_file, rest["loss"])
+    protect(output, data, model_file, rest["loss"])
     with progress_bar():
         write_report(model, data, output, **given(rest))
     tell(f"Wrote the report to {output}")

@@ -20,6 +20,15 @@ def tell(message: str) -> None:
     click.echo("\n".join(map(visible, message.split("\n"))), file=sys.stderr)
 
 
+class Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        typed = self.make_parser(ctx).parse_args(list(args))[2]
+        for flag in dict.fromkeys(typed):
+            if typed.count(flag) > 1 and not flag.multiple:
+                tell(f"Warning: {flag.opts[-1]} was given twice. The last one is used.")
+        return super().parse_args(ctx, args)
+
+
 def print_json(content: Any) -> None:
     click.echo(json.dumps(content, indent=2, allow_nan=False))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import click
@@ -17,7 +17,7 @@ from linbayes.sources.reading import READING
 Decorator = Callable[[Any], Any]
 
 
-def _together(*decorators: Decorator) -> Decorator:
+def together(*decorators: Decorator) -> Decorator:
     def apply(command: Any) -> Any:
         for decorator in reversed(decorators):
             command = decorator(command)
@@ -65,14 +65,14 @@ _SPELLINGS: dict[str, tuple[list[str], dict[str, Any]]] = {
     "baseline": (["--baseline"], {"multiple": True, "metavar": "COLUMN=LEVEL"}),
 }
 
-reading = _together(*_flags(READING))
-cluster = _together(
+reading = together(*_flags(READING))
+cluster = together(
     click.option(
         "--workers", type=click.IntRange(1, 256), metavar="N", help="Start a local Dask cluster."
     ),
     click.option("--scheduler", metavar="ADDRESS", help="Join a Dask cluster that can reach DATA."),
 )
-model = _together(
+model = together(
     click.option(
         "--model",
         default="auto",
@@ -87,7 +87,7 @@ loss = click.option(
     metavar="FILE",
     help="Costs: true classes down the first column, actions across the header.",
 )
-decision = _together(
+decision = together(
     loss,
     click.option(
         "--class-priors",
@@ -103,7 +103,27 @@ level = click.option(
     default=0.95,
     help="The probability of each interval. The default is 0.95.",
 )
+by_row = together(
+    click.option(
+        "-o",
+        "--output",
+        metavar="FILE",
+        help="Write .csv, .csv.gz or .parquet, not standard output.",
+    ),
+    click.option(
+        "--keep",
+        multiple=True,
+        metavar="COLUMNS",
+        help="Columns to copy to the output, separated by commas.",
+    ),
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def listed(texts: Sequence[str], known: Collection[str] = ()) -> list[str]:
+    """The values of a repeatable flag, which commas also separate unless they are in a name."""
+    parts = ([text] if text in known else re.split("[,，]", text) for text in texts)
+    return [value.strip() for values in parts for value in values]
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:

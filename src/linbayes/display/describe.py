@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from linbayes.core.fits.fit import Fit
 from linbayes.core.methods import registry
 from linbayes.core.methods.method import Method
@@ -63,10 +65,15 @@ def describe(
     rows = f"Fitted on {counted(fit.n_rows, 'row')}"
     if fit.weight != fit.n_rows:
         rows += f" with weights that total {fit.weight:,.6g}"
+    from_prior = stats.get("method") == "prior"
+    unfitted = (
+        "This is the prior alone, with no rows." if from_prior else "Made from known parameters."
+    )
     reasons = [fit.no_intervals, fit.no_evidence if "log_evidence" in stats else None]
     sentences = [
-        " ".join([f"{rows}." if fit.n_rows else "Made from known parameters.", *notes]),
+        " ".join([f"{rows}." if fit.n_rows else unfitted, *notes]),
         *method.describe(fit, layout),
+        *_errors(method, fit.statistics(layout)[0]),
         *(why for why in reasons if why and not any(why in text for text in warned)),
     ]
     tables = [
@@ -77,6 +84,12 @@ def describe(
     title = registry.MODELS[method.name].title + (f": {formula}" if formula else "")
     shown = [table for table in tables if any(map(len, table.columns.values()))]
     return Summary(title, sentences, shown, warned)
+
+
+def _errors(method: Method[Any], stats: Mapping[str, Any]) -> list[str]:
+    if "n_clusters" in stats:
+        return [f"Errors are clustered by {method.cluster}, in {stats['n_clusters']:,} clusters."]
+    return ["Errors are robust to uneven noise (HC3)."] * method.sandwiched
 
 
 def fact_table(title: str, stats: Mapping[str, Any], responses: Sequence[str]) -> Table:
@@ -91,7 +104,7 @@ def _coefficients(fit: Fit, layout: Layout, level: float) -> Table:
     columns, left_out = fit.coefficients(layout, level), {"t_value", "z_value"}
     kind = "confidence" if fit.classical else "credible"
     title = f"{fit.estimates}, with {100 * level:.6g}% {kind} intervals"
-    if fit.no_intervals or not fit.n_rows:
+    if fit.no_intervals or not (fit.n_rows or np.isfinite(columns["lower"]).any()):
         title = fit.estimates
         left_out = set(columns) - {
             "response",

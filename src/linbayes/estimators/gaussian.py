@@ -17,7 +17,7 @@ from linbayes.core.common import checks
 from linbayes.core.common.labels import label_of
 from linbayes.core.decision.loss import ClassPriors, Loss, as_loss, class_priors, cost_table
 from linbayes.core.fits.densities import GaussianFit
-from linbayes.core.inference.boundary import Boundary, find_boundary
+from linbayes.core.inference.boundary import Boundary, boundary_of
 from linbayes.core.inference.risk import bayes_risk
 from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.methods.gaussian import from_parameters
@@ -155,8 +155,7 @@ class GaussianClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clas
 
     def boundary(self, a: Hashable, b: Hashable, loss: Loss | None = None) -> Boundary:
         """Where classes `a` and `b` are equally probable, or where a loss changes the action."""
-        fit = self._fitted
-        return find_boundary(fit, self.classes_.tolist(), self._layout.names, (a, b), loss)
+        return boundary_of(self._fitted, self._layout, self.classes_.tolist(), (a, b), loss)
 
     def bayes_error(self, *, tol: float = 1e-4) -> float:
         """The least possible error rate. For two classes it is exact to 1e-6, whatever `tol` is."""

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any, Self
 
 import numpy as np
 
 from linbayes.core.common import checks
+from linbayes.core.decision.loss import Loss
+from linbayes.core.inference.boundary import Boundary, boundary_of
 from linbayes.core.inference.importance import CHECK_DRAWS, PosteriorCheck
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
 from linbayes.core.priors.stated import Prior
@@ -58,6 +61,12 @@ class LogisticClassifier(Classifier):
         """By iteration: the objective, and the unit-free Newton decrement that is held to `tol`."""
         history = self._fitted.history
         return {"objective": np.array(history.objective), "decrement": np.array(history.decrement)}
+
+    def boundary(
+        self, a: Hashable = None, b: Hashable = None, loss: Loss | None = None
+    ) -> Boundary:
+        """Where classes `a` and `b` are equally probable, or where a loss changes the action."""
+        return boundary_of(self._fitted, self._layout, self.classes_.tolist(), (a, b), loss)
 
     def predict_proba_interval(self, X: Input, level: float = 0.95) -> Array:
         """An interval for each class probability: shape (n, classes, 2)."""

@@ -112,11 +112,21 @@ class Design:
             name for node, term in self.factors.items() if node.op == "s" for name in term.ranged()
         }
 
+    @cached_property
+    def within_smooths(self) -> dict[str, str]:
+        """The terms that are only a smooth's straight part, and that smooth."""
+        found: dict[str, str] = {}
+        for node in (node for node in self.formula.factors() if node.op == "s"):
+            lines = [set(term) for term in Smooth.implied(node) if node.children[0] in term]
+            for term in (term for term in self.formula.terms if set(term) in lines):
+                found.setdefault(":".join(factor.name for factor in term), node.name)
+        return found
+
     def _coded(self, terms: Sequence[Product], intercept: bool) -> Coding:
         return Coding(tuple(tuple(map(self.factors.__getitem__, t)) for t in terms), intercept)
 
     @cached_property
-    def _coding(self) -> Coding:
+    def coding(self) -> Coding:
         return self._coded(self.formula.terms, self.formula.intercept)
 
     @cached_property
@@ -134,7 +144,7 @@ class Design:
 
     @cached_property
     def layout(self) -> Layout:
-        formula, coding = self.formula, self._coding
+        formula, coding = self.formula, self.coding
         pieces = coding.pieces
         if formula.intercept and INTERCEPT in coding.names:
             raise InputError(f'A column is called {quoted(INTERCEPT)}. Rename it, or add "- 1".')
@@ -161,11 +171,11 @@ class Design:
 
     @property
     def sparse(self) -> bool:
-        return self._coding.sparse
+        return self.coding.sparse
 
     @property
     def block_rows(self) -> int:
-        width = max(self._coding.filled if self.sparse else self.layout.n_slopes, 8)
+        width = max(self.coding.filled if self.sparse else self.layout.n_slopes, 8)
         # Each block gives sums for every level, so it needs several rows for each to pay its way.
         least = max([4 * width, *(8 * len(group.levels) for group in self.layout.groups)])
         return max(_BLOCK_CELLS // width, min(least, 10**8 // width))
@@ -174,7 +184,7 @@ class Design:
         """Complete rows as a block. `labelled` ones have their response too, and no trials."""
         own = self._own_factors
         found = {term: term.entries(chunk) for node, term in own.items() if node.op != "|"}
-        x, low = self._coding.matrix(chunk, found)
+        x, low = self.coding.matrix(chunk, found)
         offsets = [found[own[node]].values[:, 0] for node in self.formula.offsets]
         weights = trials.COUNT if trials.COUNT in chunk.columns else weights
         return Block(
@@ -215,7 +225,7 @@ class Design:
                 g: Entries(np.ones((len(x), 1)), np.full((len(x), 1), level)) for g in by if g
             }
         columns, chunk = np.zeros((len(x), self.layout.n_slopes)), Chunk({}, np.arange(len(x)))
-        for piece in self._coding.pieces:
+        for piece in self.coding.pieces:
             if piece.size and set(piece.factors) <= found.keys():
                 values, places, _ = piece.entries(chunk, found)
                 np.put_along_axis(columns, piece.start + places, values, axis=1)

@@ -99,6 +99,8 @@ def _combined(left: Categories, right: Categories) -> Categories:
 
 def _values(node: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Column:
     node = node.bare
+    if node.op in COMPARISONS and chunk.unmoved is not None:
+        chunk = chunk.unmoved
     if node.op == "number":
         return np.float64(node.value)  # type: ignore[return-value]
     if node.op == "text":

@@ -57,7 +57,7 @@ def compare(
     plans = [
         plan_for(text, table, weights, own) for (text, _), own in zip(pairs, given, strict=True)
     ]
-    needed: dict[str, Kind] = {name: kind for plan in plans for name, kind in plan.kinds.items()}
+    needed: dict[str, Kind] = {name: kind for plan in plans for name, kind in plan.needed.items()}
     states = [fit_plan(*each, needed) for each in zip(plans, names, given, strict=True)]
     announce(dict.fromkeys(notice for state in states for notice in state.notices))
     for state in states:

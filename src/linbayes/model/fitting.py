@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from typing import Any
 
 from linbayes.core.common.columns import Kind
@@ -17,7 +17,9 @@ from linbayes.core.methods.options import NOISE, SHARED
 from linbayes.core.methods.registry import check_name
 from linbayes.formula.design import Design
 from linbayes.model.model import Model
+from linbayes.model.no_rows import blank_table, from_prior, has_no_rows
 from linbayes.model.planning import Plan
+from linbayes.model.robust import with_robust_errors
 from linbayes.model.rows import Census, UsableRows, no_trials
 from linbayes.model.state import State
 from linbayes.sources.frames import Data, is_pandas
@@ -37,7 +39,8 @@ def fit(
         Such as ``"low ~ age + poly(weight, 2) + race * smoke"``, or with a smooth and a group,
         ``"y ~ s(age) + (1 | site)"``.
     data : path, glob, frame or dict of columns
-        CSV, Parquet or Excel files; a polars, pandas, Arrow or Dask frame.
+        CSV, Parquet or Excel files; a polars, pandas, Arrow or Dask frame. With a stated `prior`,
+        None or a table with no rows gives the model of that prior alone.
     model : str
         For numbers: "bayes-linear", "ols", "ridge", "lasso", "reml" or "bayes-student". For counts
         and positive amounts: "poisson", "negbin" or "gamma", each also with "bayes-" before it. For
@@ -48,9 +51,9 @@ def fit(
         The column of weights, which are counts.
     **options
         The matching estimator's options (but `C` is infinite by default); ``baseline={column:
-        level}``; ``event=label``; ``noise="~ x"`` for noise that varies; ``check=True`` to test an
-        approximate posterior; and the reading options `sheet`, `encoding`,
-        `separator`, `decimal`, `date_format` and `skip_rows`.
+        level}``; ``event=label``; ``noise="~ x"`` for noise that varies; ``errors="robust"`` or
+        ``cluster=column``; ``check=True`` to test an approximate posterior; and the reading options
+        `sheet`, `encoding`, `separator`, `decimal`, `date_format` and `skip_rows`.
 
     Examples
     --------
@@ -59,15 +62,23 @@ def fit(
     [0.05, 1.99]
     """
     check_name(model)
+    if data is None:
+        data = blank_table(formula, options)
     table = open_table(data, Reading.take_from(options))
-    state = fit_plan(plan_for(formula, table, weights, options), model, options)
+    plan = plan_for(formula, table, weights, options)
+    if is_dataclass(options.get("prior")) and has_no_rows(table):
+        state = from_prior(plan, model, options)
+    else:
+        state = fit_plan(plan, model, options)
     announce([*state.notices, *state.fit.notices])
     return Model(state, pandas=is_pandas(data), inputs=table.paths)
 
 
 def plan_for(formula: str, table: Table, weights: str | None, options: Mapping[str, Any]) -> Plan:
     noise = options.get(NOISE.name)
-    return Plan(formula, table, weights, noise if isinstance(noise, str) else None)
+    return Plan(
+        formula, table, weights, noise if isinstance(noise, str) else None, options.get("cluster")
+    )
 
 
 def fit_plan(
@@ -77,13 +88,16 @@ def fit_plan(
     classify, options = registry.classifies(name, options), dict(options)
     baseline, event, loo, check = (options.pop(option.name, option.default) for option in SHARED)
     if not options.pop("fit_intercept", True) and plan.formula.intercept:
-        plan = Plan(f"{plan.text} - 1", plan.table, plan.weights, plan.noise)
-    if name != "auto":
-        registry.make_method(name, options)  # a bad option is refused before any rows are read
+        plan = Plan(f"{plan.text} - 1", plan.table, plan.weights, plan.noise, plan.cluster)
+    options |= {"cluster": plan.cluster} if plan.cluster else {}
+    # A bad option is refused before any rows are read.
+    sandwiched = name != "auto" and registry.make_method(name, options).sandwiched
     response, *others = plan.formula.responses
     may_count = not (classify or others) and plan.kinds.get(response.name) == "number"
-    kinds, watched = {**(also or {}), **plan.kinds}, response.name if may_count else None
+    kinds, watched = {**(also or {}), **plan.needed}, response.name if may_count else None
     rows = UsableRows(plan.table, kinds, plan.weights, measure=True, watched=watched)
+    if sandwiched:
+        rows.keep()
     counts = options.get("weight_type", "count") == "count"
     design = plan.settle(
         rows,
@@ -98,9 +112,11 @@ def fit_plan(
     if design.layout.recoding is not None and plan.formula.intercept:
         design = replace(design, centre_powers=method.centres_powers(design.layout))
     loo = loo or (also is not None and method.has_leave_one_out())
-    source = rows.source(design, method.response_family)
+    source, average = rows.averaged_source(design, method.response_family, not counts)
     source = source.kept() if loo or check or method.rereads() else source
     found, seen = method.run(source, loo=loo), rows.census()
+    if method.sandwiched:
+        found = with_robust_errors(found, method, design, rows)
     doubled, empty, log_ways = rows.trials(design)
     found = found.with_trials(doubled, log_ways) if design.has_trials else found
     checked = method.check(found, source, CHECK_DRAWS, 0) if check else None
@@ -119,6 +135,7 @@ def fit_plan(
         checked and replace(checked, log_evidence=checked.log_evidence + log_ways),
         dict(seen.missing),
         {column: seen.extents[column].reach() for column in design.measured},
+        average(),
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, overload
 
@@ -15,10 +15,10 @@ from linbayes.core.common import checks
 from linbayes.core.common.notices import Notice, announce
 from linbayes.core.decision.loss import ClassPriors, cost_table, zero_one
 from linbayes.core.fits.fit import ClassLabels, Columns
-from linbayes.core.inference.boundary import Boundary, find_boundary
+from linbayes.core.inference.boundary import Boundary, boundary_of
 from linbayes.core.inference.importance import CHECK_DRAWS, PosteriorCheck
 from linbayes.core.inference.risk import bayes_risk
-from linbayes.core.priors.stated import NormalInverseGamma
+from linbayes.core.priors.stated import NormalInverseGamma, Prior
 from linbayes.display.describe import describe
 from linbayes.display.results import as_frame, plain, statistics
 from linbayes.display.summary import Summary
@@ -27,6 +27,8 @@ from linbayes.errors import ArgumentError, InputError, counted, listing
 from linbayes.model import prediction, scoring
 from linbayes.model.file import storage
 from linbayes.model.prediction import LossLike, Request
+from linbayes.model.questions import coefficients, effects
+from linbayes.model.questions.explain import Explanation
 from linbayes.model.rows import UsableRows, no_trials
 from linbayes.model.state import State, contiguous
 from linbayes.sources.files import find_files, is_path
@@ -89,17 +91,20 @@ class Model:
         return {"n_rows": found["n_rows"], "n_dropped": state.n_dropped, **found}
 
     @property
-    def posterior(self) -> NormalInverseGamma:
-        """Under a `NormalInverseGamma` prior and with one response, the posterior as another."""
-        if len(posteriors := self._state.fit.conjugates()) != 1:
-            raise AttributeError("posterior needs a NormalInverseGamma prior and one response.")
-        return posteriors[0]
+    def posterior(self) -> NormalInverseGamma | Prior:
+        """The next prior, for a Bayesian model that has learned no scale.
+
+        After a `NormalInverseGamma` it is another. Otherwise it is a `Prior` with the posterior's
+        mean and covariance, which says nothing of the noise or dispersion.
+        """
+        conjugates = self._state.fit.conjugates()
+        return conjugates[0] if len(conjugates) == 1 else coefficients.as_prior(self._state)
 
     def _table(self, columns: Columns) -> Frame:
         typed = {
             name: self._state.typed(v) for name, v in columns.items() if type(v) is ClassLabels
         }
-        frame = as_frame(columns | typed)
+        frame = as_frame(columns | typed).fill_nan(None)
         return to_pandas(frame) if self._pandas else frame
 
     def coefficients(self, level: float = 0.95) -> Frame:
@@ -117,6 +122,103 @@ class Model:
     def groups(self, level: float = 0.95) -> Frame:
         """group, level, term, estimate, std_error, lower, upper: how each level differs."""
         return self._table(self._state.fit.group_effects(self._state.layout, level))
+
+    def means(
+        self,
+        column: str,
+        data: Data,
+        *,
+        at: Any = None,
+        by: str | None = None,
+        level: float = 0.95,
+        **reading: Any,
+    ) -> Frame:
+        """The mean prediction over `data`, with `column` set to each level or each value in `at`.
+
+        The table has that column, then ``estimate, std_error, lower, upper``, in the response's
+        units or as a probability. `by` averages within each value of another column.
+
+        Examples
+        --------
+        >>> from linbayes import fit
+        >>> data = {"diet": list("aaabbb"), "gain": [4, 5, 6, 7, 8, 9]}
+        >>> fit("gain ~ diet", data, "ols").means("diet", data)["estimate"].round(6).to_list()
+        [5.0, 8.0]
+        """
+        table = open_table(data, Reading.of(reading))
+        return self._table(effects.means(self._state, table, column, at, by, level))
+
+    def effects(
+        self,
+        column: str,
+        data: Data,
+        *,
+        at: Any = None,
+        by: str | None = None,
+        ratio: bool = False,
+        pairs: bool = False,
+        level: float = 0.95,
+        **reading: Any,
+    ) -> Frame:
+        """Differences between those `means`, each against the first. For a number, its mean slope.
+
+        The table has ``contrast, estimate, std_error, lower, upper``, then ``p_value`` or
+        ``p_positive``.
+
+        Parameters
+        ----------
+        at : sequence
+            The levels or values to compare.
+        by : str
+            A column within whose values to average.
+        ratio : bool
+            Divide the means. ``p_positive`` is then the probability of a ratio above 1.
+        pairs : bool
+            Compare all pairs, with Holm's adjustment of p-values.
+
+        Examples
+        --------
+        >>> from linbayes import fit
+        >>> data = {"diet": list("aaabbb"), "gain": [4, 5, 6, 7, 8, 9]}
+        >>> found = fit("gain ~ diet", data, "ols").effects("diet", data)
+        >>> found["contrast"][0], round(found["estimate"][0], 6)
+        ('b - a', 3.0)
+        """
+        table = open_table(data, Reading.of(reading))
+        found = effects.effects(self._state, table, column, at, by, level, ratio=ratio, pairs=pairs)
+        return self._table(found)
+
+    def contrast(self, weights: Mapping[str, float], level: float = 0.95) -> Frame:
+        """A weighted sum of coefficients, such as ``{"a": 1, "b": -1}``, as a row of `effects`."""
+        return self._table(coefficients.contrast(self._state, weights, level))
+
+    def covariance(self) -> Frame:
+        """Of the coefficients: term, and then a column for each term."""
+        return self._table(coefficients.covariance(self._state))
+
+    def anova(self) -> Frame:
+        """term, df, statistic, p_value: each term after all the others that don't contain it.
+
+        The statistic is F for `ols` and `reml`, and Wald's chi-square otherwise.
+        """
+        return self._table(coefficients.anova(self._state))
+
+    @overload
+    def explain(self, data: Data, *, output: Path, **options: Any) -> None: ...
+
+    @overload
+    def explain(self, data: Data, **options: Any) -> Frame: ...
+
+    def explain(
+        self, data: Data, *, keep: Sequence[str] = (), output: Path | None = None, **reading: Any
+    ) -> Frame | None:
+        """For each row: ``baseline`` and a column for each term, which add up to its score.
+
+        The score is the linear predictor, such as the log odds. The baseline is that of the average
+        training row. `keep` and `output` are as in `predict`.
+        """
+        self._state.fit.predictors()  # a model that has none is refused before any rows are read
+        return self._by_row(Explanation(self._state), data, Reading.of(reading), keep, output)
 
     def summary(self, level: float = 0.95) -> Summary:
         """The model in words and tables. In a notebook it shows as HTML."""
@@ -177,9 +279,21 @@ class Model:
             loss, priors = _given_once(in_order, loss=loss, priors=priors)
         else:
             (level,) = _given_once(in_order, level=level)
-        options, keep = Reading.of(reading), [keep] if isinstance(keep, str) else keep
+        options = Reading.of(reading)
         request = Request.checked(self._state, level, loss, priors, threshold, options)
-        table = open_table(data, options)
+        inputs = find_files(loss) if is_path(loss) else []
+        return self._by_row(request, data, options, keep, output, inputs)
+
+    def _by_row(
+        self,
+        request: Request,
+        data: Data,
+        reading: Reading,
+        keep: Sequence[str],
+        output: Path | None,
+        inputs: Sequence[str] = (),
+    ) -> Frame | None:
+        table, keep = open_table(data, reading), [keep] if isinstance(keep, str) else keep
         if is_dask(data):
             if output is not None:
                 raise InputError(
@@ -188,9 +302,7 @@ class Model:
             return prediction.predicted_lazily(request, table, keep, data)
         frames = prediction.predicted_frames(request, table, keep)
         if output is not None:
-            check_output(
-                output, [*table.paths, *self._inputs, *(find_files(loss) if is_path(loss) else [])]
-            )
+            check_output(output, [*table.paths, *self._inputs, *inputs])
             write_table(frames, output)
             return None
         frame = pl.concat(frames, how="vertical_relaxed")
@@ -261,17 +373,22 @@ class Model:
         """
         state, rows = self._state, self._rows(data, reading)
         design = state.design.with_levels(rows.new_levels(state.design))
-        fit = state.method.run(rows.source(design, state.method.response_family), state.fit)
+        source, average = rows.averaged_source(
+            design, state.method.response_family, state.precisions
+        )
+        from_prior = not state.fit.n_rows
+        fit = state.method.run(source, None if from_prior else state.fit)
         doubled, empty, log_ways = rows.trials(design)
         fit = fit.with_trials(doubled, log_ways) if design.has_trials else fit
         announce([*no_trials(empty), *fit.notices])
-        seen = rows.census()
+        seen, new = rows.census(), average()
         updated = replace(
             state,
             design=design,
             fit=fit,
             n_dropped=state.n_dropped + seen.n_dropped,
             check=None,
+            average=new if from_prior else state.average and new and state.average.merge(new),
             missing=dict(Counter(state.missing) + seen.missing),
             reach={
                 name: old.merge(seen.extents[name].reach()) for name, old in state.reach.items()
@@ -305,11 +422,15 @@ class Model:
             )
         return self._table(self._state.fit.sample(layout, n, np.random.default_rng(seed)))
 
-    def boundary(self, a: Hashable, b: Hashable, loss: LossLike | None = None) -> Boundary:
-        """For a Gaussian classifier: where two classes tie, or where a loss changes the action."""
-        state, fit = self._state, self._state.fit.densities()
+    def boundary(
+        self, a: Hashable = None, b: Hashable = None, loss: LossLike | None = None
+    ) -> Boundary:
+        """Where two classes tie, or where a loss changes the action, in the design's columns."""
+        state = self._state
+        if not state.design.classes:
+            raise InputError("A boundary needs a logistic or Gaussian classifier.")
         costs = Request.checked(state, loss=loss).loss
-        return find_boundary(fit, state.classes, state.layout.names, (a, b), costs)
+        return boundary_of(state.fit, state.layout, state.classes, (a, b), costs)
 
     def bayes_error(self, *, tol: float = 1e-4) -> float:
         """For a Gaussian classifier: the least possible error rate, if the model is true."""

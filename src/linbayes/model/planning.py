@@ -24,7 +24,7 @@ from linbayes.formula.survey import Survey, survey
 from linbayes.formula.terms.kinds import TERMS
 from linbayes.formula.terms.term import Term, standardised
 from linbayes.model.levels import Ordering, baselines
-from linbayes.model.rows import UsableRows, usable
+from linbayes.model.rows import UsableRows, label_kind, usable
 from linbayes.sources.header import UNNAMED
 from linbayes.sources.kinds import Schema
 from linbayes.sources.tables import Table
@@ -38,6 +38,7 @@ class Plan:
     table: Table
     weights: str | None
     noise: str | None = None
+    cluster: str | None = None
     notices: list[Notice] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -46,12 +47,17 @@ class Plan:
             if not isinstance(self.weights, str):
                 raise InputError("weights must be the name of a column.")
             self.weights = resolve_name(self.weights, schema.kinds, " for the weights")
-        self.not_in_dot = (*sorted(schema.empty), *filter(None, [self.weights]))
+        clusters = {}
+        if self.cluster is not None:
+            self.cluster, kind = label_kind(self.table, self.cluster, {}, "cluster")
+            clusters[self.cluster] = kind
+        self.not_in_dot = (*sorted(schema.empty), *filter(None, [self.weights, self.cluster]))
         self.formula = parse(self.text, list(schema.kinds), self.not_in_dot)
         self.formulas = [self.formula, *self._of_noise()]
         self.kinds = _column_kinds(self.formulas, schema)
         if self.weights is not None:
             self.kinds[self.weights] = "number"
+        self.needed = clusters | self.kinds  # what a row must have
         for response in self.formula.responses:
             if TERMS.get(response.op, Term).basis:
                 raise InputError(
@@ -151,6 +157,13 @@ class Plan:
             raise rows.none_left()
         return found, extents
 
+    def blank(self) -> Design:
+        """A design that has learned nothing yet."""
+        visible = {name for each in self.formulas for name in (*each.named, *each.swept)}
+        columns = tuple(name for name in self.table.schema.kinds if name in visible)
+        hidden = tuple(name for name in self.not_in_dot if name in visible)
+        return Design(self.text, columns, hidden, self.kinds, {}, {}, (), False, self.noise)
+
     def settle(
         self,
         rows: UsableRows,
@@ -164,11 +177,7 @@ class Plan:
         """Survey the rows if need be. With `classify` None, the response decides."""
         formula, kinds, schema = self.formula, self.kinds, self.table.schema
         response, classify = formula.responses[0], self._classifies(classify)
-        visible = {name for each in self.formulas for name in (*each.named, *each.swept)}
-        columns = tuple(name for name in schema.kinds if name in visible)
-        hidden = tuple(name for name in self.not_in_dot if name in visible)
-        blank = Design(self.text, columns, hidden, kinds, {}, {}, (), False, self.noise)
-        blank = replace(blank, proportion=proportions and self._is_proportion(rows))
+        blank = replace(self.blank(), proportion=proportions and self._is_proportion(rows))
         factors = list(
             dict.fromkeys(node for term in blank.factors.values() for node in term.labelled())
         )
@@ -187,14 +196,14 @@ class Plan:
         )
         levels = {f.text: ordering.levels(f, swept=f.name in formula.swept) for f in factors}
         if blank.has_trials:
-            classes = _outcomes(response, event, response in ordering.firsts)
+            classes = trial_classes(response, event, response in ordering.firsts)
         else:
             classes = ordering.classes(response, event) if classify else ()
         self.notices += (Notice("data", text) for text in ordering.warnings)
         return replace(blank, levels=levels, extents=extents, classes=classes)
 
 
-def _outcomes(response: Node, event: Any, has_baseline: bool) -> tuple[str, ...]:
+def trial_classes(response: Node, event: Any, has_baseline: bool) -> tuple[str, ...]:
     """The classes of trials: failure, then success."""
     classes = (
         tuple(node.name for node in response.children[::-1])

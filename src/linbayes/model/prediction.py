@@ -133,21 +133,24 @@ class Request:
         rows = chunk.filter(complete)
         return self._frame(chunk, complete, rows), Outside.of(self.state, rows)
 
-    def _frame(self, chunk: Chunk, complete: Mask, rows: Chunk) -> pl.DataFrame:
+    def columns(self, complete: Mask, rows: Chunk) -> tuple[Columns, int]:
+        """Given the complete rows. Also how many rows of output each row of input has."""
         design = self.state.design
-        block, repeats = replace(design.encode(rows), weight=self._precisions(rows)), 1
-        if not design.classes:
-            repeats = len(design.layout.outcomes)
-            values = np.full((len(chunk), repeats, len(_REGRESSION_COLUMNS)), np.nan)
-            values[complete] = map_rows(self._intervals, block, width=self.state.fit.width)
-            flat = values.reshape(-1, len(_REGRESSION_COLUMNS)).T
-            columns: dict[str, Any] = dict(zip(_REGRESSION_COLUMNS, flat, strict=True))
-            if repeats > 1:
-                columns["response"] = pl.Series(design.layout.outcomes).gather(
-                    np.tile(np.arange(repeats), len(chunk))
-                )
-        else:
-            columns = self._classify(block, rows, np.flatnonzero(complete), len(chunk))
+        block = replace(design.encode(rows), weight=self._precisions(rows))
+        if design.classes:
+            return self._classify(block, rows, np.flatnonzero(complete), len(complete)), 1
+        repeats = len(design.layout.outcomes)
+        values = np.full((len(complete), repeats, len(_REGRESSION_COLUMNS)), np.nan)
+        values[complete] = map_rows(self._intervals, block, width=self.state.fit.width)
+        flat = values.reshape(-1, len(_REGRESSION_COLUMNS)).T
+        columns: Columns = dict(zip(_REGRESSION_COLUMNS, flat, strict=True))
+        if repeats > 1:
+            places = np.tile(np.arange(repeats), len(complete))
+            columns["response"] = pl.Series(design.layout.outcomes).gather(places)
+        return columns, repeats
+
+    def _frame(self, chunk: Chunk, complete: Mask, rows: Chunk) -> pl.DataFrame:
+        columns, repeats = self.columns(complete, rows)
         frame = pl.DataFrame(columns, nan_to_null=True)
         if chunk.kept is None:
             return frame
@@ -189,12 +192,7 @@ class Request:
             f"p_{label}": spread(values) for label, values in zip(labels, proba.T, strict=True)
         }
         if self.level is not None:
-            if self.priors is not None:
-                raise InputError(
-                    "Intervals for a probability are under the training priors. "
-                    "Ask for one or the other."
-                )
-            ends = self.state.fit.proba_interval(block, self.level)
+            ends = self.state.fit.proba_interval(block, self.level, self.priors)
             for at, label in enumerate(labels):
                 columns |= {
                     f"lower_{label}": spread(ends[:, at, 0]),

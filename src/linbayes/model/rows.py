@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, reduce
+from threading import Lock
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk, Kind
+from linbayes.core.common.columns import Chunk, Kind, match_name, resolve_name
 from linbayes.core.common.notices import Notice
 from linbayes.core.families.family import Family
 from linbayes.core.linalg.arrays import Vector
-from linbayes.core.summaries.blocks import Source, add_each
+from linbayes.core.summaries.average import Average
+from linbayes.core.summaries.blocks import Block, Source, add_each
+from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.scatter import ColumnScatter
 from linbayes.engine.parts import Parts, merge_all
 from linbayes.errors import InputError, counted, listing
@@ -151,6 +154,30 @@ class UsableRows:
             self.pieces(design, family).map(encode), design.layout, design.sparse, self.none_left
         )
 
+    def averaged_source(
+        self, design: Design, family: Family, precisions: bool
+    ) -> tuple[Source, Callable[[], Average | None]]:
+        """And what gives the average row once a pass has been made, which locally is free."""
+        source = self.source(design, family)
+        average = partial(_average, design.layout, precisions)
+        if self.table.remote:
+            return source, partial(source.fold, average, Average.merge)
+        seen: set[tuple[str, int]] = set()
+        running: list[Average] = []
+        lock = Lock()
+
+        def encode(chunk: Chunk) -> Block:
+            block = design.encode(chunk, self.weights, labelled=True)
+            if (key := (chunk.where, int(chunk.numbers[0]))) not in seen:
+                seen.add(key)
+                own = average(block)
+                with lock:
+                    running[:] = [reduce(Average.merge, [*running, own])]
+            return block
+
+        parts = self.pieces(design, family).map(encode)
+        return replace(source, parts=parts), lambda: next(iter(running), None)
+
     def trials(self, design: Design) -> tuple[int, int, float]:
         """The rows that splitting doubles, those with no trials, and the log count of orderings."""
         if not design.has_trials:
@@ -163,6 +190,22 @@ class UsableRows:
             return {}
         self.keep()
         return self.parts.fold(design.new_levels, merge_levels) or {}
+
+
+def _average(layout: Layout, precisions: bool, block: Block) -> Average:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return Average.of(layout, replace(block, weight=None) if precisions else block)
+
+
+def label_kind(table: Table, name: str, known: Mapping[str, Kind], role: str) -> tuple[str, Kind]:
+    """A column whose values are to be labels: its name, and how to read it."""
+    if not isinstance(name, str):
+        raise InputError(f"{role} must be the name of one column.")
+    name = resolve_name(name, table.schema.kinds, f" for {role}")
+    for own in match_name(name, known)[:1]:
+        return own, known[own]
+    kind = table.schema.kinds[name]
+    return name, "code" if kind == "number" else "text" if kind == "date" else kind
 
 
 def merge_levels(

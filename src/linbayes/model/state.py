@@ -17,6 +17,7 @@ from linbayes.core.inference.importance import PosteriorCheck
 from linbayes.core.methods import registry
 from linbayes.core.methods.method import Method
 from linbayes.core.priors.stated import NormalInverseGamma, Prior
+from linbayes.core.summaries.average import Average
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.moments import Moments
 from linbayes.core.summaries.scatter import Reach
@@ -35,6 +36,7 @@ class State:
     check: PosteriorCheck | None
     missing: dict[str, int] = field(default_factory=dict)  # dropped rows, by the empty column
     reach: dict[str, Reach] = field(default_factory=dict)  # of the numeric predictors, if known
+    average: Average | None = None  # of the training rows, if known
 
     @property
     def precisions(self) -> bool:

@@ -5,10 +5,11 @@ a fitted estimator serves too, with ``(X, y)`` as its data. Large data is thinne
 """
 
 from linbayes.plot.classes import densities, regions
-from linbayes.plot.curves import basis, curve, residuals
+from linbayes.plot.curves import curve
 from linbayes.plot.estimates import coefficients, comparison, path
-from linbayes.plot.scores import calibration, thresholds
-from linbayes.plot.terms import groups, smooth
+from linbayes.plot.questions import effects, explanation
+from linbayes.plot.scores import calibration, residuals, thresholds
+from linbayes.plot.terms import basis, groups, smooth
 
 __all__ = [
     "basis",
@@ -17,6 +18,8 @@ __all__ = [
     "comparison",
     "curve",
     "densities",
+    "effects",
+    "explanation",
     "groups",
     "path",
     "regions",

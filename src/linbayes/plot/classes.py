@@ -129,7 +129,7 @@ def _view_of_model(model: Model, data: Any, named: list[str | None], loss: Any) 
         points,
         labels,
         gaussian,
-        rows.held_note(design, len(names)),
+        rows.held_note(design, names),
     )
 
 

@@ -1,4 +1,4 @@
-"""Fitted curves, their residuals and their basis functions."""
+"""The fit along one column."""
 
 from __future__ import annotations
 
@@ -8,40 +8,30 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from linbayes.core.common.columns import resolve_name
-from linbayes.core.linalg.arrays import dense
+from linbayes.core.common.labels import label_of
+from linbayes.core.fits.fit import Columns
+from linbayes.core.linalg.arrays import Vector
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
-from linbayes.formula.terms.basis import Basis
 from linbayes.model.model import Model, state_of
+from linbayes.model.questions.settings import Lever
 from linbayes.model.state import State
 from linbayes.plot import rows
 from linbayes.plot.style import (
-    BLUE,
-    GREY,
+    COLOURS,
     ORANGE,
     axes,
     colour,
     date_axis,
+    dots,
     finish,
     label,
     line_style,
+    marker,
 )
 from linbayes.sources.frames import Data
 
-_STEPS = 300
-
-
-def _dots(ax: Axes, x: Any, y: Any, name: str | None = None, color: str = "#222222") -> None:
-    size, alpha = (8, 0.35) if len(x) > 500 else (14, 0.7)
-    ax.scatter(x, y, s=size, color=color, alpha=alpha, linewidths=0, label=name, zorder=3)
-
-
-def _response(state: State, response: str | None) -> int:
-    outcomes = state.design.layout.outcomes
-    return (
-        0 if response is None else outcomes.index(resolve_name(response, dict.fromkeys(outcomes)))
-    )
+_STEPS, _MOST_LEVELS = 300, 25
 
 
 def curve(
@@ -49,15 +39,17 @@ def curve(
     data: Data,
     x: str | None = None,
     *,
+    by: str | None = None,
     level: float = 0.95,
     draws: int = 12,
     response: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """The fit along one numeric column, with its bands, posterior draws and the data.
+    """The fit along one column, with its bands, posterior draws and the data.
 
     Other predictors are held at their median or commonest value, and the data is adjusted to
-    match. For a classifier, the curves are the class probabilities.
+    match. For a classifier, the curves are the class probabilities. `by` gives a curve for each
+    level of another predictor, or for a low, a middle and a high value of a number.
 
     Examples
     --------
@@ -68,138 +60,158 @@ def curve(
     """
     state = state_of(model)
     design, sample = state.design, rows.thinned(state, data)
-    (name,) = rows.choose_axes(state, sample, [x])
-    grid = np.linspace(sample[name].min(), sample[name].max(), _STEPS)
-    along, ax = rows.design_at(design, sample, {name: grid}), axes(ax)
-    at, seen = rows.on_axis(design, name, grid), rows.on_axis(design, name, sample[name])
-    chunk, note, fit = rows.as_chunk(sample), rows.held_note(design, 1), state.fit
-    if design.kinds[name] == "date":
-        date_axis(ax)
+    name, ax = _axis(state, sample, x), axes(ax)
+    discrete = Lever.of(state, name).is_category
+    if discrete:
+        grid = _values(state, sample, name, _MOST_LEVELS)
+        at, seen = np.arange(len(grid)), _nearest(sample[name], grid, exact=True)
+        seen = seen + np.random.default_rng(0).uniform(-0.3, 0.3, len(seen))
+        ax.set_xticks(at, _named(state, name, grid), rotation=90 * (len(grid) > 6))
+    else:
+        grid = np.linspace(sample[name].min(), sample[name].max(), _STEPS)
+        at, seen = rows.on_axis(design, name, grid), rows.on_axis(design, name, sample[name])
+        if design.kinds[name] == "date":
+            date_axis(ax)
+    varied, series = {name: sample[name]}, {"Fit": {name: grid}}
+    members = np.zeros(len(seen))
+    if by is not None:
+        lever = Lever.of(state, by)
+        if lever.name == name or len(design.classes) > 2:
+            raise InputError("by needs another column than the axis, and at most two classes.")
+        values = _values(state, sample, lever.name, len(COLOURS))
+        members = _nearest(sample[lever.name], values, exact=lever.is_category)
+        varied[lever.name] = values[np.nan_to_num(members).astype(int)]
+        series = {
+            f"{label(lever.name, 14)} = {text}": {
+                name: grid,
+                lever.name: np.repeat(values[[i]], len(grid)),
+            }
+            for i, text in enumerate(_named(state, lever.name, values))
+        }
+    which, note = (
+        0 if design.classes else rows.response_place(state, response),
+        rows.held_note(design, varied),
+    )
+    heights = _heights(state, sample, varied, which)
+    for number, (text, columns) in enumerate(series.items()):
+        along, alone = rows.design_at(design, sample, columns), by is None
+        if heights is not None:
+            own = (members == number) & ~np.isnan(seen.astype(float))
+            caption = "Data, adjusted" if note and not design.classes else "Data"
+            dots(ax, seen[own], heights[own], *((caption,) if alone else (None, colour(number))))
+        curves = _curves(state, along, which, level, text)
+        for place, (caption, mean, bands) in enumerate(curves):
+            count, rank = len(series) * len(curves), number + place
+            places = at + 0.6 * ((rank + 0.5) / count - 0.5) if discrete else at
+            _draw(ax, places, rank, caption, mean, bands[: 2 if alone else 1], count == 1, discrete)
+        if alone and not discrete:
+            _draws(ax, at, state.fit.curves(along, which, draws, np.random.default_rng(0)))
+    side = rows.response_label(state, which)
     if design.classes:
-        y_label = _probabilities(ax, state, at, along, level, draws)
-        if len(design.classes) == 2:
-            _dots(ax, seen, design.observed_share(chunk), "Data")
-        return finish(ax, label(name, 50), y_label, note)
-    which = _response(state, response)
-    held = fit.predict(rows.design_at(design, sample, {name: sample[name]}))
+        ax.set_ylim(-0.04, 1.04)
+        side = "Probability" + f" of {label(design.classes[1], 20)}" * (len(design.classes) == 2)
+    return finish(ax, label(name, 50), side, note)
+
+
+def _axis(state: State, sample: Columns, x: str | None) -> str:
+    """By default a number, if there is one."""
+    levers = [Lever.of(state, name) for name in ([x] if x else sorted(state.design.moving))]
+    categories = [lever.name for lever in levers if lever.is_category]
+    if categories and (x or not rows.continuous_columns(state, sample)):
+        return categories[0]
+    return rows.choose_axes(state, sample, [x])[0]
+
+
+def _values(state: State, sample: Columns, name: str, most: int) -> Any:
+    """A category's commonest levels in its own order, or three values of a number."""
+    lever, values = Lever.of(state, name), sample[name]
+    distinct, counts = np.unique(values, return_counts=True)
+    if not lever.is_category and len(distinct) > 3:
+        return np.unique(np.quantile(values, [0.1, 0.5, 0.9], method="nearest"))
+    distinct = distinct[np.sort(np.argsort(-counts, kind="stable")[:most])]
+    places = {level: at for at, level in enumerate(lever.levels)}
+    return distinct[
+        np.argsort([places.get(label_of(v), len(places)) for v in distinct], kind="stable")
+    ]
+
+
+def _named(state: State, name: str, values: Any) -> list[str]:
+    kind = state.design.kinds[name]
+    if kind == "date":
+        return [str(day)[:10] for day in rows.on_axis(state.design, name, values)]
+    texts = (
+        v if isinstance(v, str) else bool(v) if kind == "boolean" else f"{v:.4g}" for v in values
+    )
+    return [label(text, 16) for text in texts]
+
+
+def _nearest(values: Any, choices: Any, *, exact: bool) -> Vector:
+    """Each value's place among the choices, or NaN."""
+    if not exact:
+        return np.abs(values[:, None] - choices).argmin(axis=1).astype(float)
+    same = values[:, None] == choices
+    return np.where(same.any(axis=1), same.argmax(axis=1), np.nan)
+
+
+def _heights(state: State, sample: Columns, varied: Columns, which: int) -> Vector | None:
+    """Of the data, as it would be with the other predictors held."""
+    design, fit, chunk = state.design, state.fit, rows.as_chunk(sample)
+    if design.classes:
+        return design.observed_share(chunk) if len(design.classes) == 2 else None
+    held = fit.predict(rows.design_at(design, sample, varied))
     y, fitted = design.response(chunk), fit.predict(design.encode(chunk))
-    adjusted = y * held / fitted if state.method.response_family.log_link else y + held - fitted
-    _dots(ax, seen, adjusted[:, which], "Data, adjusted" if note else "Data")
-    law = fit.laws(along)[which]
-    ax.plot(at, law.mean, color=BLUE, linewidth=2, label="Fit", zorder=4)
-    bands = [(law.mean_interval, 0.3, "the mean"), (law.interval, 0.12, "a new row")]
-    for interval, alpha, what in () if fit.no_intervals else bands:
-        text = f"{100 * level:g}% for {what}"
-        ax.fill_between(at, *interval(level), color=BLUE, alpha=alpha, linewidth=0, label=text)
-    _draws(ax, at, fit.curves(along, which, draws, np.random.default_rng(0)))
-    return finish(ax, label(name, 50), label(design.layout.outcomes[which]), note)
+    return (y * held / fitted if state.method.response_family.log_link else y + held - fitted)[
+        :, which
+    ]
+
+
+def _curves(state: State, along: Block, which: int, level: float, name: str) -> list[Any]:
+    """Each has its name, its heights and its bands, narrowest first."""
+    fit, classes, percent = state.fit, state.design.classes, f"{100 * level:g}%"
+    if not classes:
+        law = fit.laws(along)[which]
+        bands = [
+            (f"{percent} for the mean", law.mean_interval),
+            (f"{percent} for a new row", law.interval),
+        ]
+        return [
+            (name, law.mean, [(text, ends(level)) for text, ends in bands if not fit.no_intervals])
+        ]
+    proba, found = np.exp(fit.log_proba(along)), []
+    with suppress(InputError):
+        found = [fit.proba_interval(along, level)]
+    names = {1: name} if len(classes) == 2 else {at: label(c, 24) for at, c in enumerate(classes)}
+    return [
+        (text, proba[:, at], [(f"{percent} interval", ends[:, at].T) for ends in found])
+        for at, text in names.items()
+    ]
+
+
+def _draw(
+    ax: Axes,
+    at: Any,
+    rank: int,
+    name: str,
+    mean: Vector,
+    bands: list[Any],
+    alone: bool,
+    discrete: bool,
+) -> None:
+    style = (
+        {"color": colour(rank), "marker": marker(rank), "linestyle": ""}
+        if discrete
+        else line_style(rank)
+    )
+    ax.plot(at, mean, linewidth=2, label=name, zorder=5, **style)
+    for (text, ends), alpha, width in zip(bands, (0.25, 0.12), (4, 12), strict=False):
+        shared: Any = {"color": colour(rank), "label": text if alone else None}
+        if discrete:
+            ax.vlines(at, *ends, linewidth=width, alpha=3 * alpha - 0.15, zorder=4, **shared)
+        else:
+            ax.fill_between(at, *ends, alpha=alpha, linewidth=0, **shared)
 
 
 def _draws(ax: Axes, at: Any, curves: Any) -> None:
     for number, values in enumerate(curves.T):
         text = None if number else "Posterior draws"
         ax.plot(at, values, color=ORANGE, linewidth=0.6, alpha=0.8, label=text)
-
-
-def _probabilities(ax: Axes, state: State, at: Any, along: Block, level: float, draws: int) -> str:
-    fit, classes = state.fit, state.design.classes
-    proba, binary = np.exp(fit.log_proba(along)), len(classes) == 2
-    bands = None
-    with suppress(InputError):
-        bands = fit.proba_interval(along, level)
-    for number, which in enumerate([1] if binary else range(len(classes))):
-        text = "Fit" if binary else label(classes[which], 24)
-        ax.plot(at, proba[:, which], linewidth=2, label=text, zorder=4, **line_style(number))
-        if bands is not None:
-            name = f"{100 * level:g}% interval" if binary else None
-            ax.fill_between(
-                at, *bands[:, which].T, color=colour(number), alpha=0.2, linewidth=0, label=name
-            )
-    _draws(ax, at, fit.curves(along, 0, draws, np.random.default_rng(0)))
-    ax.set_ylim(-0.04, 1.04)
-    return f"Probability of {label(classes[1], 20)}" if binary else "Probability"
-
-
-def residuals(
-    model: Model, data: Data, *, response: str | None = None, ax: Axes | None = None
-) -> Axes:
-    """A regression's residuals against its fitted values, with their local average.
-
-    Examples
-    --------
-    >>> import linbayes as lb
-    >>> data = {"x": [1, 2, 3, 4, 5, 6], "y": [1.2, 3.9, 9.3, 15.8, 25.1, 36.2]}
-    >>> residuals(lb.fit("y ~ x", data), data).get_xlabel()
-    'Fitted y'
-    """
-    state = state_of(model)
-    if state.design.classes:
-        raise InputError("Residuals are for regression. For a classifier, plot its calibration.")
-    chunk, which, ax = (
-        rows.as_chunk(rows.thinned(state, data)),
-        _response(state, response),
-        axes(ax),
-    )
-    block = state.design.encode(chunk)
-    fitted = state.fit.predict(block)[:, which]
-    errors = state.design.response(chunk)[:, which] - fitted
-    # Where the model itself expects a funnel, only what is left of one is news.
-    uneven = state.method.response_family.log_link or state.design.noise
-    if scaled := bool(uneven and not state.fit.no_intervals):
-        errors /= state.fit.laws(block)[which].std()
-    ax.axhline(0, color=GREY, linewidth=0.8)
-    _dots(ax, fitted, errors, color=BLUE)
-    if len(fitted) >= 30 and np.ptp(fitted) > 0:
-        groups = np.array_split(np.argsort(fitted), min(len(fitted) // 10, 12))
-        means = np.array([[fitted[group].mean(), errors[group].mean()] for group in groups])
-        ax.plot(*means.T, color=ORANGE, linewidth=2, label="Local average", zorder=4)
-    return finish(
-        ax,
-        f"Fitted {label(state.design.layout.outcomes[which])}",
-        "Residual" + " / its sd" * scaled,
-    )
-
-
-def basis(model: Any, x: Any = None, *, ax: Axes | None = None) -> Axes:
-    """The functions of a model's first basis term, or of a fitted transformer's first column.
-
-    `x` gives the range to draw. By default it is that of the training data, or of the centres.
-
-    Examples
-    --------
-    >>> import linbayes as lb
-    >>> len(basis(lb.GaussianBasis(5).fit([[0], [10]])).lines)
-    5
-    """
-    if isinstance(model, Model):
-        terms = state_of(model).design.factors.values()
-        term = next((term for term in terms if isinstance(term, Basis)), None)
-        if term is None:
-            raise InputError("The formula has no poly(), gauss() or sigmoid() term.")
-        grid = _span([term.extent.low, term.extent.high] if x is None else x)
-        values, name = term.functions(grid), term.node.children[0].name
-    elif hasattr(model, "_expand") and hasattr(model, "n_features_in_"):
-        default = [-1.0, 1.0]
-        if hasattr(model, "centres_"):
-            default = [
-                model.centres_[0].min() - model.width_[0],
-                model.centres_[0].max() + model.width_[0],
-            ]
-        grid, name = (
-            _span(default if x is None else x),
-            getattr(model, "feature_names_in_", ["x"])[0],
-        )
-        values = model._expand(grid, 0)
-    else:
-        raise InputError(
-            "This plot needs a model with a basis term, or a fitted basis transformer."
-        )
-    ax = axes(ax)
-    for at, column in enumerate(dense(values).T):
-        ax.plot(grid, column, **line_style(at))
-    return finish(ax, label(name, 50), "Basis function")
-
-
-def _span(values: Any) -> Any:
-    found = np.asarray(values, dtype=np.float64)
-    return np.linspace(found.min(), found.max(), _STEPS)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from linbayes.formula.design import Design
 from linbayes.model.prediction import Request
 from linbayes.model.scoring import labelled_rows
 from linbayes.model.state import State
+from linbayes.plot.style import label
 from linbayes.sources.frames import Data
 from linbayes.sources.opening import open_table
 from linbayes.sources.reading import Reading
@@ -120,7 +121,7 @@ def choose_axes(state: State, sample: Columns, named: list[str | None]) -> list[
 def design_at(design: Design, sample: Columns, varied: Mapping[str, Any]) -> Block:
     """Design rows with some columns varied, and the rest at their median or commonest value.
 
-    They are in an average group, which has no effects.
+    They are in an average group, which has no effects, unless the group is what varies.
     """
     n_rows = len(next(iter(varied.values())))
 
@@ -132,12 +133,18 @@ def design_at(design: Design, sample: Columns, varied: Mapping[str, Any]) -> Blo
 
     held = {name: typical(sample[name]) for name in design.predictors if name not in varied}
     rows = design.encode(as_chunk({**held, **varied}))
-    return replace(rows, groups=tuple(replace(group, z=0 * group.z) for group in rows.groups))
+    own = (set(group.levels.node.columns()) <= varied.keys() for group in design.groups)
+    groups = (replace(g, z=g.z * kept) for g, kept in zip(rows.groups, own, strict=True))
+    return replace(rows, groups=tuple(groups))
 
 
-def held_note(design: Design, n_varied: int) -> str:
-    others = len(design.predictors.keys() - design.dispensable) > n_varied
-    if design.groups:
+def response_label(state: State, which: int = 0) -> str:
+    return label(state.layout.outcomes[which])
+
+
+def held_note(design: Design, varied: Collection[str]) -> str:
+    others = bool(design.predictors.keys() - design.dispensable - set(varied))
+    if any(not set(group.levels.node.columns()) <= set(varied) for group in design.groups):
         return "An average group" + ", other predictors typical" * others
     return "Other predictors at typical values" * others
 
@@ -145,3 +152,10 @@ def held_note(design: Design, n_varied: int) -> str:
 def on_axis(design: Design, name: str, values: Any) -> Any:
     """Days since 1970 go back to being dates."""
     return (values * 86_400e3).astype("datetime64[ms]") if design.kinds[name] == "date" else values
+
+
+def response_place(state: State, response: str | None) -> int:
+    outcomes = state.design.layout.outcomes
+    return (
+        0 if response is None else outcomes.index(resolve_name(response, dict.fromkeys(outcomes)))
+    )

@@ -1,4 +1,4 @@
-"""Whether a classifier's probabilities can be believed, and what each threshold costs."""
+"""Whether predictions can be believed, and what each threshold costs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from linbayes.errors import InputError
 from linbayes.model.model import Model, state_of
 from linbayes.model.prediction import LossLike, Request
 from linbayes.model.scoring import event_ranking
-from linbayes.plot.style import BLUE, GREY, ORANGE, axes, finish, label
+from linbayes.plot import rows
+from linbayes.plot.style import BLUE, GREY, ORANGE, axes, dots, finish, label
 from linbayes.sources.frames import Data
 from linbayes.sources.opening import open_table
 from linbayes.sources.reading import Reading
@@ -82,4 +83,44 @@ def thresholds(
         ax,
         f"Threshold on the probability of {label(classes[1], 14)}",
         "Error rate" if loss is None else "Mean loss",
+    )
+
+
+def residuals(
+    model: Model, data: Data, *, response: str | None = None, ax: Axes | None = None
+) -> Axes:
+    """A regression's residuals against its fitted values, with their local average.
+
+    Examples
+    --------
+    >>> import linbayes as lb
+    >>> data = {"x": [1, 2, 3, 4, 5, 6], "y": [1.2, 3.9, 9.3, 15.8, 25.1, 36.2]}
+    >>> residuals(lb.fit("y ~ x", data), data).get_xlabel()
+    'Fitted y'
+    """
+    state = state_of(model)
+    if state.design.classes:
+        raise InputError("Residuals are for regression. For a classifier, plot its calibration.")
+    chunk, which, ax = (
+        rows.as_chunk(rows.thinned(state, data)),
+        rows.response_place(state, response),
+        axes(ax),
+    )
+    block = state.design.encode(chunk)
+    fitted = state.fit.predict(block)[:, which]
+    errors = state.design.response(chunk)[:, which] - fitted
+    # Where the model itself expects a funnel, only what is left of one is news.
+    uneven = state.method.response_family.log_link or state.design.noise
+    if scaled := bool(uneven and not state.fit.no_intervals):
+        errors /= state.fit.laws(block)[which].std()
+    ax.axhline(0, color=GREY, linewidth=0.8)
+    dots(ax, fitted, errors, color=BLUE)
+    if len(fitted) >= 30 and np.ptp(fitted) > 0:
+        groups = np.array_split(np.argsort(fitted), min(len(fitted) // 10, 12))
+        means = np.array([[fitted[group].mean(), errors[group].mean()] for group in groups])
+        ax.plot(*means.T, color=ORANGE, linewidth=2, label="Local average", zorder=4)
+    return finish(
+        ax,
+        f"Fitted {rows.response_label(state, which)}",
+        "Residual" + " / its sd" * scaled,
     )

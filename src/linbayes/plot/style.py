@@ -94,3 +94,8 @@ def finish(ax: Axes, x: str, y: str, title: str = "", legend: Sequence[Any] | No
 def date_axis(ax: Axes) -> None:
     ax.xaxis.set_major_locator(locator := AutoDateLocator(maxticks=7))  # type: ignore[no-untyped-call]
     ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
+
+
+def dots(ax: Axes, x: Any, y: Any, name: str | None = None, color: str = "#222222") -> None:
+    size, alpha = (8, 0.35) if len(x) > 500 else (14, 0.7)
+    ax.scatter(x, y, s=size, color=color, alpha=alpha, linewidths=0, label=name, zorder=3)

@@ -1,14 +1,18 @@
-"""A smooth with its band, and a grouping's effects in order."""
+"""One term: a smooth with its band, a grouping's effects in order, or a basis."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
 from linbayes.core.common import checks
 from linbayes.core.common.columns import resolve_name
+from linbayes.core.linalg.arrays import dense
 from linbayes.display.results import as_frame
 from linbayes.errors import InputError
+from linbayes.formula.terms.basis import Basis
 from linbayes.formula.terms.smooth import Smooth
 from linbayes.model.model import Model, state_of
 from linbayes.plot import rows
@@ -39,15 +43,15 @@ def smooth(
         raise InputError("The formula has no smooth, such as s(x).")
     by_name = {n: s for s in smooths[::-1] for n in (s.node.name, s.node.children[0].name)}
     term = smooths[0] if x is None else by_name[resolve_name(x, by_name, " among the smooths")]
-    argument, low = term.node.children[0], term.extent.low
-    grid = np.linspace(low, low + term.period if term.period else term.extent.high, _STEPS)
+    argument, grid = term.node.children[0], term.grid(_STEPS)
     dated = argument.op == "column" and state.design.kinds[argument.name] == "date"
     at, ax = rows.on_axis(state.design, argument.name, grid) if dated else grid, axes(ax)
-    levels = term.by.levels if term.by else (None,)
+    levels, predictor = term.by.levels if term.by else (None,), state.fit.predictors()[0]
     for number, name in enumerate(levels[:_MOST_CURVES]):
         columns = state.design.smooth_columns(term, grid, number)
-        mean, spread = state.fit.of_slopes(state.layout, columns - columns.mean(axis=0))
-        band = spread.interval(checks.interval_level(level), mean)
+        weights = predictor.padded(np.pad(columns - columns.mean(axis=0), ((0, 0), (1, 0))))
+        mean = weights @ predictor.mean
+        band = predictor.spread(weights).interval(checks.interval_level(level), mean)
         text = None if name else f"{100 * level:g}% interval"
         ax.fill_between(at, *band, color=colour(number), alpha=0.2, linewidth=0, label=text)
         ax.plot(at, mean, linewidth=2, label=name and label(name, 22), **line_style(number))
@@ -109,3 +113,48 @@ def groups(
         label(table["group"][0]) + ", by rank" * (not named),
         f"{len(places)} of {count:,} levels" * (len(places) < count),
     )
+
+
+def basis(model: Any, x: Any = None, *, ax: Axes | None = None) -> Axes:
+    """The functions of a model's first basis term, or of a fitted transformer's first column.
+
+    `x` gives the range to draw. By default it is that of the training data, or of the centres.
+
+    Examples
+    --------
+    >>> import linbayes as lb
+    >>> len(basis(lb.GaussianBasis(5).fit([[0], [10]])).lines)
+    5
+    """
+    if isinstance(model, Model):
+        terms = state_of(model).design.factors.values()
+        term = next((term for term in terms if isinstance(term, Basis)), None)
+        if term is None:
+            raise InputError("The formula has no poly(), gauss() or sigmoid() term.")
+        grid = _span([term.extent.low, term.extent.high] if x is None else x)
+        values, name = term.functions(grid), term.node.children[0].name
+    elif hasattr(model, "_expand") and hasattr(model, "n_features_in_"):
+        default = [-1.0, 1.0]
+        if hasattr(model, "centres_"):
+            default = [
+                model.centres_[0].min() - model.width_[0],
+                model.centres_[0].max() + model.width_[0],
+            ]
+        grid, name = (
+            _span(default if x is None else x),
+            getattr(model, "feature_names_in_", ["x"])[0],
+        )
+        values = model._expand(grid, 0)
+    else:
+        raise InputError(
+            "This plot needs a model with a basis term, or a fitted basis transformer."
+        )
+    ax = axes(ax)
+    for at, column in enumerate(dense(values).T):
+        ax.plot(grid, column, **line_style(at))
+    return finish(ax, label(name, 50), "Basis function")
+
+
+def _span(values: Any) -> Any:
+    found = np.asarray(values, dtype=np.float64)
+    return np.linspace(found.min(), found.max(), _STEPS)

@@ -86,6 +86,8 @@ def _note_counting(name: str, values: pl.Series, schema: Schema) -> None:
 def _kind_of_text(
     name: str, text: pl.Series, schema: Schema, reading: Reading, typed: bool
 ) -> Kind:
+    if typed and text.is_empty():
+        return "text"
     plain = text.cast(pl.Float64, strict=False)
     clean = plain.null_count() == text.null_count() < len(text)
     if clean and typed and not text.str.contains(r"[^-0-9]").any():

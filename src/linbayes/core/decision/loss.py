@@ -186,8 +186,15 @@ def log_of(probabilities: Any) -> Any:
         return np.log(probabilities)
 
 
-def reweight(log_proba: Matrix, priors: Vector, training: Vector) -> Matrix:
-    """The posteriors that other class priors would have given."""
+def prior_shifts(priors: Vector | None, training: Vector) -> Vector:
+    """What other class priors add to each class's score. `training` may be counts."""
+    if priors is None:
+        return np.zeros(len(training))
     if ((training == 0) & (priors > 0)).any():
         raise InputError("A class with a training prior of 0 can't be given another prior.")
-    return log_softmax(log_proba + log_of(priors / np.where(training > 0, training, 1.0)))
+    return log_of(priors / np.where(training > 0, training / training.sum(), 1.0))
+
+
+def reweight(log_proba: Matrix, priors: Vector, training: Vector) -> Matrix:
+    """The posteriors that other class priors would have given."""
+    return log_softmax(log_proba + prior_shifts(priors, training))

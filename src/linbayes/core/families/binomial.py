@@ -21,6 +21,12 @@ class Binomial(Family):
     def inverse_link(self, scores: Array) -> Array:
         return expit(scores)
 
+    def mean_derivatives(self, scores: Matrix, covariances: Array) -> tuple[Array, Matrix]:
+        small = np.exp(-np.abs(scores))
+        slopes = small / (1 + small) ** 2
+        bends = np.copysign((1 - small) / (1 + small), -scores) * slopes
+        return slopes[None], bends * covariances[:, 0, 0] / 2
+
     def link_variance(self, scores: Array) -> float:
         return math.pi**2 / 3
 

@@ -60,6 +60,15 @@ class Family:
     def inverse_link(self, scores: Array) -> Array:
         return capped_exp(scores) if self.log_link else scores
 
+    def means(self, scores: Array) -> Array:
+        """The mean response, or with more than two classes each one's probability."""
+        return self.inverse_link(scores)
+
+    def mean_derivatives(self, scores: Matrix, covariances: Array) -> tuple[Array, Matrix]:
+        """Of each mean: its slope in each score, and how much a little spread in them raises it."""
+        slopes = self.inverse_link(scores) if self.log_link else np.ones_like(scores)
+        return slopes[None], self.log_link * slopes * covariances[:, 0, 0] / 2
+
     def link_variance(self, scores: Array) -> Any:
         """The scatter of a row about its score, on the score's scale."""
         raise NotImplementedError

@@ -8,10 +8,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from linbayes.core.families.family import Family, Law
+from linbayes.core.families.family import Family, Law, RowTerms
 from linbayes.core.integration.mixture import Mixture, t_log_density
 from linbayes.core.integration.rules import hermite
-from linbayes.core.linalg.arrays import Array, Vector, capped_exp, log_softmax, log_sum_exp
+from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp, log_softmax, log_sum_exp
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,10 @@ class Gaussian(Family):
 
     def link_variance(self, scores: Array) -> Any:
         return self.dispersion
+
+    def terms(self, y: Vector, scores: Matrix, hessian: bool) -> RowTerms:
+        slope = (scores - y) / self.dispersion
+        return slope[0] * (scores[0] - y) / 2, slope, np.ones_like(scores) / self.dispersion
 
     def law(self, score: Vector, spread: Mixture, dispersion: Array, *, plug_in: bool) -> Law:
         return GaussianLaw(score, spread, spread.plus_noise(dispersion))

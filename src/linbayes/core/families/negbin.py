@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.special import betainc, betaln, expit
@@ -15,6 +16,10 @@ from linbayes.core.linalg.arrays import Array, capped_exp, or_one
 @dataclass(frozen=True)
 class NegativeBinomial(Poisson):
     dispersion_name = "theta"
+
+    def at(self, dispersion: Any, curvature: str = "observed") -> Any:
+        limit = np.ndim(dispersion) == 0 and dispersion == 0
+        return Poisson().at(1.0, curvature) if limit else super().at(dispersion, curvature)
 
     def loss(self, y: Array, score: Array) -> Array:
         theta, mean = 1 / self.dispersion, capped_exp(score)

@@ -22,6 +22,23 @@ _SETTLED = 0.02  # below this score variance, a few points integrate to 1e-5
 class Softmax(Family):
     coding: Matrix  # class scores = coding @ free scores
 
+    counts = True
+    ratio = "odds_ratio"
+
+    def means(self, scores: Array) -> Array:
+        return np.exp(log_softmax(np.tensordot(self.coding, scores, axes=1), axis=0))
+
+    def mean_derivatives(self, scores: Matrix, covariances: Array) -> tuple[Array, Matrix]:
+        p, gaps, variances = self._gaps(scores, covariances)
+        rises = p * (variances - (p * variances).sum(axis=1, keepdims=True)) / 2
+        return (p[:, :, None] * gaps).transpose(1, 2, 0), rises.T
+
+    def _gaps(self, scores: Matrix, covariances: Array) -> tuple[Matrix, Array, Matrix]:
+        """By row and class: the probability, the score less the average one, and its variance."""
+        p = self.means(scores).T
+        gaps = self.coding - (p @ self.coding)[:, None, :]
+        return p, gaps, ((gaps @ covariances) * gaps).sum(axis=2)
+
     @cached_property
     def couplings(self) -> Array:
         """One for each pair of classes, so that the Hessian is a sum in which nothing cancels."""
@@ -63,10 +80,7 @@ class Softmax(Family):
         return loss, (pulls @ self.coding).T, curvatures.T if hessian else None
 
     def skew(self, y: Indices, scores: Matrix, covariances: Array) -> Matrix:
-        p = np.exp(log_softmax(scores.T @ self.coding.T))
-        # Each class's score less the average score, and the variance of that difference.
-        gaps = self.coding - (p @ self.coding)[:, None, :]
-        variances = ((gaps @ covariances) * gaps).sum(axis=2)
+        p, gaps, variances = self._gaps(scores, covariances)
         return ((p * variances)[:, :, None] * gaps).sum(axis=1).T
 
     def log_likelihood(self, y: Indices, scores: Array) -> Matrix:

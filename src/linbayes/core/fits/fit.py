@@ -11,8 +11,8 @@ import numpy as np
 
 from linbayes.core.common.notices import Notice
 from linbayes.core.families.family import Law
-from linbayes.core.integration.mixture import Mixture
 from linbayes.core.linalg.arrays import Array, Matrix, Vector
+from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.priors.stated import NormalInverseGamma
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout
@@ -89,9 +89,19 @@ class Fit(ABC):
     def group_effects(self, layout: Layout, level: float) -> Columns:
         raise InputError(_NO_GROUPS)
 
-    def of_slopes(self, layout: Layout, weights: Matrix) -> tuple[Vector, Mixture]:
-        """The means of some weighted sums of the slopes, by row, and their spread."""
-        raise InputError("This needs a model with groups or smooths.")
+    def predictors(self) -> list[Predictor]:
+        """One for each response."""
+        raise InputError(
+            "A Gaussian classifier has no linear predictor to ask this of. Use bayes-logistic."
+        )
+
+    def with_roots(self, roots: Sequence[Matrix], dof: float | None) -> Self:
+        """With other covariances for its predictors and, if given, other degrees of freedom."""
+        raise NotImplementedError
+
+    def with_statistics(self, each: Sequence[dict[str, float]]) -> Self:
+        """With these added or replaced, for each response."""
+        raise NotImplementedError
 
     def with_trials(self, doubled: int, log_ways: float) -> Self:
         """Given that some rows were split by outcome, and the log count of their orderings."""
@@ -109,7 +119,7 @@ class Fit(ABC):
         """Under the class priors of the fit, or these."""
         raise InputError("This is for classifiers, and the model is a regression.")
 
-    def proba_interval(self, rows: Block, level: float) -> Array:
+    def proba_interval(self, rows: Block, level: float, priors: Vector | None = None) -> Array:
         """Equal-tailed intervals for each class probability: shape (rows, classes, 2)."""
         raise InputError("Intervals for a probability need a logistic model.")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -10,11 +11,12 @@ import numpy as np
 from scipy.special import expit, log_expit, ndtri
 
 from linbayes.core.common import checks
-from linbayes.core.decision.loss import reweight
-from linbayes.core.families.softmax import score_draws
+from linbayes.core.decision.loss import prior_shifts, reweight
+from linbayes.core.families.binomial import Binomial
+from linbayes.core.families.softmax import Softmax, score_draws
 from linbayes.core.fits.fit import Columns, Fit, drawn, stacked, with_constant
 from linbayes.core.fits.history import History
-from linbayes.core.integration.mixture import Mixture
+from linbayes.core.integration.mixture import Mixture, t_quantile
 from linbayes.core.integration.sigmoid import log_mean_sigmoid
 from linbayes.core.linalg.arrays import (
     Array,
@@ -27,7 +29,9 @@ from linbayes.core.linalg.arrays import (
     row_squares,
 )
 from linbayes.core.posterior.posterior import estimate_table
+from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.posterior.scores import score_covariances
+from linbayes.core.posterior.spread import Spread, Unseen
 from linbayes.core.summaries.blocks import Block, map_rows
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError
@@ -55,9 +59,10 @@ class LogisticFit(Fit):
     converged: bool
     method: str
     predictive: str = "plugin"
-    unknown: Indices = field(
-        default_factory=lambda: np.zeros(0, np.intp)
-    )  # undetermined by the data
+    # The raw coefficients, and the directions, that the data leaves undetermined.
+    unknown: Indices = field(default_factory=lambda: np.zeros(0, np.intp))
+    unseen: Unseen | None = None
+    dof: float = math.inf  # finite with clustered errors
     prior: Normal | None = None  # the first one, in a Bayesian fit
 
     def statistics(self, layout: Layout) -> list[dict[str, Any]]:
@@ -73,6 +78,25 @@ class LogisticFit(Fit):
         if self.root is None:
             raise InputError(self.no_intervals or "This fit has no intervals.")
         return self.root
+
+    def predictors(self) -> list[Predictor]:
+        family = Binomial() if len(self.coding) == 2 else Softmax(self.coding)
+        posterior = None if self.root is None else Spread.single(self.root, 1.0, self.dof)
+        unseen, size = self.unseen, len(self.centre)
+        if unseen is None and len(self.unknown):  # format 1 kept only which coefficients they are
+            unseen = Unseen(
+                np.ones(size), np.delete(np.eye(size + 1), [0, *self.unknown], 1)[1:], None
+            )
+        parts = self.centre, self.centred, posterior, self.classical
+        return [Predictor(family, *parts, self.contrasts(baseline=True), unseen)]
+
+    def with_roots(self, roots: Sequence[Matrix], dof: float | None) -> Self:
+        # The likelihood ratio's law rests on the assumptions that these errors give up.
+        stats = self.stats | {"lr_p_value": math.nan}
+        return replace(self, root=roots[0], dof=dof or self.dof, stats=stats)
+
+    def with_statistics(self, each: Sequence[dict[str, float]]) -> Self:
+        return replace(self, stats=self.stats | each[0])
 
     def _scores(self, rows: Block) -> Matrix:
         return rows.plus_offset(affine(rows.x, self.centre, self.centred.T))
@@ -91,9 +115,7 @@ class LogisticFit(Fit):
 
     def log_proba(self, rows: Block, priors: Vector | None = None) -> Matrix:
         found = self.predict(rows)
-        return (
-            found if priors is None else reweight(found, priors, self.class_weights / self.weight)
-        )
+        return found if priors is None else reweight(found, priors, self.class_weights)
 
     def curves(self, rows: Block, at: int, n: int, rng: np.random.Generator) -> Matrix:
         if self.prior is None or self.root is None or len(self.coding) > 2:
@@ -113,17 +135,24 @@ class LogisticFit(Fit):
             return log_p
         return averaged_log_proba(means[:, 0], covariances[:, 0, 0], self.predictive)
 
-    def proba_interval(self, rows: Block, level: float) -> Array:
+    def proba_interval(self, rows: Block, level: float, priors: Vector | None = None) -> Array:
+        shifts = prior_shifts(priors, self.class_weights)
         tail = (1 - checks.interval_level(level)) / 2
 
         def of_piece(piece: Block) -> Array:
             means, covariances = self._score_moments(piece)
             if len(self.coding) == 2:
-                ends = means + np.sqrt(covariances[:, 0]) * ndtri([tail, 1 - tail])
+                half = np.sqrt(covariances[:, 0]) * t_quantile([tail, 1 - tail], self.dof)
+                ends = means + np.diff(shifts) + half
                 return np.stack([expit(-ends[:, ::-1]), expit(ends)], axis=1)
             found = np.empty((len(means), len(self.coding), 2))
+            covariances *= (t_quantile(tail, self.dof) / ndtri(tail)) ** 2
             for run, draws in score_draws(means, covariances, self.coding, _POINTS, few=False):
-                quantiles = np.quantile(log_softmax(draws, axis=1), [tail, 1 - tail], axis=2)
+                logs = log_softmax(draws + shifts[:, None], axis=1)
+                with np.errstate(invalid="ignore"):
+                    quantiles = np.nan_to_num(
+                        np.quantile(logs, [tail, 1 - tail], axis=2), nan=-np.inf
+                    )
                 found[run] = np.exp(quantiles).transpose(1, 2, 0)
             return found
 
@@ -155,9 +184,11 @@ class LogisticFit(Fit):
         if self.root is not None:
             squares = row_squares(self.raw_root(layout, baseline=True)[:, layout.reported])
             squares[squares == 0] = np.nan
-        test = "z" * (self.method == "maximum likelihood")
+        test = ("z" if math.isinf(self.dof) else "t") * (self.method == "maximum likelihood")
         tables = [
-            estimate_table(estimate, Mixture.single(square), level, test=test, ratio="odds_ratio")
+            estimate_table(
+                estimate, Mixture.single(square, self.dof), level, test=test, ratio="odds_ratio"
+            )
             for estimate, square in zip(estimates, squares, strict=True)
         ]
         return stacked(layout.terms, tables, "class", layout.outcomes[-len(tables) :])

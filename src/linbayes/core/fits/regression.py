@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self, cast
 
 import numpy as np
 
+from linbayes.core.decision.loss import log_of
 from linbayes.core.families.family import Family, Law
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.fits.fit import Columns, Fit, drawn, stacked
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine, is_sparse
 from linbayes.core.posterior.posterior import Posterior, estimate_table
+from linbayes.core.posterior.predictor import Predictor
+from linbayes.core.posterior.spread import Spread
 from linbayes.core.priors.stated import NormalInverseGamma
 from linbayes.core.summaries.blocks import Block, map_rows
 from linbayes.core.summaries.layout import Layout
@@ -64,6 +68,35 @@ class RegressionFit(Fit):
     @cached_property
     def _centred(self) -> Matrix:
         return np.column_stack([response.centred for response in self.responses])
+
+    def predictors(self) -> list[Predictor]:
+        return list(map(self._predictor, self.responses))
+
+    def _predictor(self, response: ResponseFit) -> Predictor:
+        family, posterior = self.family, response.posterior
+        if self.classical and family.log_link:  # the likelihood's own, which its errors rest on
+            family = family.at(1 / response.stats.get(family.dispersion_name, 1.0))
+        elif posterior is not None:
+            family = family.at(float(np.exp(posterior.weights @ log_of(posterior.dispersions))))
+        unseen = getattr(posterior, "unseen", None)
+        unseen = None if unseen is None or unseen.variances is not None else unseen
+        parts = self.centre, response.centred[None], posterior, self.classical, np.ones((1, 1))
+        return Predictor(family, *parts, unseen, self._precision)
+
+    def _precision(self, rows: Block) -> Any:
+        return rows.weight if self.precisions and rows.weight is not None else 1.0
+
+    def with_roots(self, roots: Sequence[Matrix], dof: float | None) -> Self:
+        responses = []
+        for response, root in zip(self.responses, roots, strict=True):
+            old = cast(Spread, response.posterior)
+            new = Spread.single(root, 1.0, dof or old.dof, old.unseen)
+            responses.append(replace(response, posterior=replace(new, dispersions=old.dispersions)))
+        return replace(self, responses=tuple(responses))
+
+    def with_statistics(self, each: Sequence[dict[str, float]]) -> Self:
+        pairs = zip(self.responses, each, strict=True)
+        return replace(self, responses=tuple(replace(r, stats=r.stats | new) for r, new in pairs))
 
     def score(self, rows: Block, at: int) -> Vector:
         """The mean of one response's linear predictor."""
@@ -123,13 +156,15 @@ class RegressionFit(Fit):
         return self.family.inverse_link(self.score(rows, at)[:, None] + offsets)
 
     def coefficients(self, layout: Layout, level: float) -> Columns:
-        tables, test = [], ("t" if self.family.dispersion_name else "z") * self.classical
+        tables = []
         for response in self.responses:
             spread = Mixture.single(np.full(len(response.coefficients), np.nan))
             if (posterior := response.posterior) is not None:
                 spread = posterior.of_coefficients(layout, self.centre)
                 if not self.classical and posterior.dispersions.any():
                     spread.squares[~spread.squares.any(axis=1)] = np.nan  # a constant column
+            by_t = self.family.dispersion_name or np.isfinite(spread.dof).any()
+            test = ("t" if by_t else "z") * self.classical
             table = estimate_table(
                 response.coefficients, spread, level, test=test, ratio=self.family.ratio
             )

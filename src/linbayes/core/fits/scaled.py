@@ -10,7 +10,7 @@ from scipy.special import expit
 
 from linbayes.core.common import checks
 from linbayes.core.common.labels import sorted_labels
-from linbayes.core.decision.loss import reweight
+from linbayes.core.decision.loss import prior_shifts, reweight
 from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.family import Family, Law
 from linbayes.core.families.gaussian import uneven_law
@@ -21,7 +21,9 @@ from linbayes.core.integration.mixture import Mixture
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp, log_sum_exp
 from linbayes.core.posterior.factored import Factored
 from linbayes.core.posterior.posterior import estimate_table
+from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.posterior.scales import Scales, scale_names, scale_values
+from linbayes.core.posterior.spread import Unseen
 from linbayes.core.summaries.blocks import Block, LevelRows, blank_row, map_rows
 from linbayes.core.summaries.cross import times
 from linbayes.core.summaries.layout import Layout
@@ -35,6 +37,7 @@ class ScaledFit(RegressionFit):
     scales: Scales
     sums: LevelSums | None = None  # what the update of a Gaussian response starts from
     noise: ScaledFit | None = None  # of log σ
+    unseen: Unseen | None = None
 
     @property
     def posterior(self) -> Factored:
@@ -105,12 +108,14 @@ class ScaledFit(RegressionFit):
         table = estimate_table(np.asarray(self.posterior.group_scores(rows)), spread, level)
         return table | ({"std_error": np.sqrt(spread.squares[:, 0])} if self.classical else {})
 
-    def of_slopes(self, layout: Layout, weights: Matrix) -> tuple[Vector, Mixture]:
-        blank = blank_row(layout).take(np.zeros(len(weights), np.intp))
-        spread = self.posterior.of_rows(
-            replace(blank, x=weights, rows=None), 0 * self.centre, one=0.0
-        )
-        return weights @ self.responses[0].centred[1:], spread
+    def predictors(self) -> list[Predictor]:
+        return [replace(each, unseen=self.unseen) for each in super().predictors()]
+
+    def _precision(self, rows: Block) -> Any:
+        own = super()._precision(rows)
+        if self.noise is None or rows.noise is None:
+            return own
+        return own * capped_exp(-2 * self.noise.score(rows.noise, 0))
 
     def log_sd(self, rows: Block) -> tuple[Vector, Vector]:
         """For the fit of the noise: each row's mean and variance."""
@@ -206,16 +211,16 @@ class EventFit(ScaledFit):
 
     def log_proba(self, rows: Block, priors: Vector | None = None) -> Matrix:
         found = self.predict(rows)
-        return (
-            found if priors is None else reweight(found, priors, self.class_weights / self.weight)
-        )
+        return found if priors is None else reweight(found, priors, self.class_weights)
 
-    def proba_interval(self, rows: Block, level: float) -> Array:
+    def proba_interval(self, rows: Block, level: float, priors: Vector | None = None) -> Array:
+        shift = np.diff(prior_shifts(priors, self.class_weights))
+
         def of_piece(piece: Block) -> Array:
             spread = self.posterior.of_rows(piece, self.centre)
             ends = np.column_stack(
                 spread.interval(checks.interval_level(level), self.score(piece, 0))
             )
-            return np.stack([expit(-ends[:, ::-1]), expit(ends)], axis=1)
+            return np.stack([expit(-shift - ends[:, ::-1]), expit(shift + ends)], axis=1)
 
         return map_rows(of_piece, rows, width=self.width)

@@ -1,19 +1,24 @@
-"""The surface on which two Gaussian classes tie."""
+"""The surface on which two classes tie."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from linbayes.core.common.labels import find_label, label_of
+from linbayes.core.common.notices import Notice, announce
 from linbayes.core.decision.loss import Loss, as_loss, switching_costs
+from linbayes.core.families.softmax import Softmax
 from linbayes.core.fits.densities import GaussianFit
+from linbayes.core.fits.fit import Fit
 from linbayes.core.linalg.arrays import EPS, Matrix, Vector, column_norms, finite_array
 from linbayes.core.linalg.factor import log_determinant, singular_decomposition, solve
+from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.moments import check_square_fits
 from linbayes.errors import InputError, listing, quoted
 
 _NIL = 1e-10  # in whitened coordinates, so free of units
@@ -86,20 +91,52 @@ class Boundary:
         return f"Boundary({self.kind}: {self.equation})"
 
 
-def find_boundary(
-    fit: GaussianFit,
-    classes: Sequence[Any],
-    names: Sequence[str],
-    pair: tuple[Any, Any],
-    loss: Loss | None,
+def boundary_of(
+    fit: Fit, layout: Layout, classes: Sequence[Any], pair: tuple[Any, Any], loss: Loss | None
 ) -> Boundary:
+    """Of two classes the pair may be left out, and the event then comes first."""
     labels = [label_of(label) for label in classes]
+    pair = (labels[1], labels[0]) if pair == (None, None) and len(labels) == 2 else pair
     a, b = (find_label(label, labels) for label in pair)
     if a is None or b is None or a == b:
         raise InputError(
             f"A boundary lies between two of the classes {listing(map(quoted, labels))}."
         )
-    stakes = fit.class_priors * (1.0 if loss is None else switching_costs(as_loss(loss), classes))
+    stakes = np.ones(len(labels)) if loss is None else switching_costs(as_loss(loss), classes)
+    if isinstance(fit, GaussianFit):
+        return _quadric(fit, classes, layout.names, a, b, stakes)
+    if layout.offset or layout.has_scales:
+        raise InputError("With an offset, groups or smooths, a boundary has no equation. Plot it.")
+    (predictor,) = fit.predictors()
+    if stakes[a] != stakes[b] and getattr(fit, "predictive", "plugin") != "plugin":
+        text = (
+            "This boundary is at the posterior mean. Decisions average over the posterior, so "
+            "their "
+            "own boundary bends away from it where the model is unsure."
+        )
+        announce([Notice("data", text)])
+    coding = cast(Softmax, predictor.family).coding
+    raw = layout.raw((coding[a] - coding[b]) @ predictor.centred, predictor.centre)
+    raw[0] += math.log(stakes[a] / stakes[b])
+    return _hyperplane((classes[a], classes[b]), layout.names, raw[1:], float(raw[0]))
+
+
+def _hyperplane(
+    pair: tuple[Any, Any], names: Sequence[str], w: Vector, constant: float
+) -> Boundary:
+    check_square_fits(size := len(w), "A boundary")
+    form = Canonical(np.zeros(size), w, constant, np.eye(size), _NIL)
+    flat, kind = np.zeros((size, size)), "point" if size == 1 and w.any() else _kind(form)
+    x0 = -constant * w / (w @ w) if w.any() else None
+    roots = None if size != 1 else np.zeros(0) if x0 is None else x0
+    equation, normal = _equation(names, flat, w, constant), w if w.any() else None
+    return Boundary(pair, kind, equation, flat, w, constant, normal, x0, roots, 0 * w, form)
+
+
+def _quadric(
+    fit: GaussianFit, classes: Sequence[Any], names: Sequence[str], a: int, b: int, stakes: Vector
+) -> Boundary:
+    stakes = fit.class_priors * stakes
     if not (stakes[a] and stakes[b]):
         raise InputError("A class with a prior of 0 never wins, so it has no boundary.")
     form, origin = canonical(fit, a, b, math.log(stakes[a] / stakes[b])), fit.means[a]

@@ -9,16 +9,22 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, log_sum_exp, or_one, row_squares
+from linbayes.core.linalg.arrays import (
+    Array,
+    Indices,
+    Matrix,
+    Vector,
+    log_sum_exp,
+    or_one,
+    row_squares,
+)
 
 _ALIKE = 1e-7  # components this close (in third and fourth cumulant) act as one
 _POOLS = np.array([0, 0.01, 0.06, 0.2, 0.4, 0.6, 0.8, 0.92, 0.97, 0.992, 0.999, 1])
 
 
-def t_quantile(probability: float, dof: float) -> float:
-    if math.isinf(dof):
-        return float(special.ndtri(probability))
-    return float(special.stdtrit(dof, probability))
+def t_quantile(probability: Any, dof: Any) -> Any:
+    return special.ndtri(probability) if np.isinf(dof).all() else special.stdtrit(dof, probability)
 
 
 def t_variance(dof: float) -> float:
@@ -96,6 +102,49 @@ class Mixture:
             each = t_log_density(square, self.dof) - 0.5 * np.log(self.squares)
         return log_sum_exp(each + np.log(self.weights))
 
+    def _standardised(self, offset: Vector) -> tuple[Matrix, Any]:
+        """By row and component, with degrees of freedom that broadcast against it."""
+        with np.errstate(divide="ignore", invalid="ignore"):
+            z = (offset[:, None] - self.offsets) / np.sqrt(self.squares)
+        return z, self.dof[:, None] if np.ndim(self.dof) else self.dof
+
+    def tails(self, offset: Vector) -> tuple[Vector, Vector]:
+        """The probabilities below and above, each with its own digits."""
+        z, dof = self._standardised(offset)
+        return t_cdf(z, dof) @ self.weights, t_cdf(-z, dof) @ self.weights
+
+    def shortfall(self, offset: Vector) -> Vector:
+        """The mean amount by which a value falls short of `offset`, counting none above it."""
+        z, dof = self._standardised(offset)
+        edge = np.exp(-(z**2) / 2) / math.sqrt(math.tau)
+        if np.isfinite(dof).all():
+            logs = -special.betaln(dof / 2, 0.5) - (dof - 1) / 2 * np.log1p(z**2 / dof)
+            edge = np.exp(logs) * np.sqrt(dof) / np.where(dof > 1, dof - 1, np.nan)
+        return (np.sqrt(self.squares) * (z * t_cdf(z, dof) + edge)) @ self.weights
+
+    def quantile(self, probability: Any) -> Vector:
+        """At one probability, or one for each row."""
+        probability = np.broadcast_to(probability, len(self.squares))
+        sign, tail = (
+            np.where(probability > 0.5, -1.0, 1.0),
+            np.minimum(probability, 1 - probability),
+        )
+        found = t_quantile(tail, self.dof) * np.sqrt(
+            (self.squares + self.offsets**2) @ self.weights
+        )
+        if len(self.weights) > 1 and len(rows := np.flatnonzero(self.squares.min(axis=1) > 0)):
+            offsets, scales = (sign[:, None] * self.offsets)[rows], np.sqrt(self.squares[rows])
+            found[rows] = self._lower_quantile(offsets, scales, tail[rows], found[rows])
+        return sign * found
+
+    def joint_dof(self) -> float:
+        """For a test of all the rows at once, if they are uncorrelated and of one variance."""
+        return float(self.dof)
+
+    def take(self, rows: Indices) -> Mixture:
+        dof = self.dof[rows] if np.ndim(self.dof) else self.dof
+        return Mixture(self.weights, self.offsets[rows], self.squares[rows], dof)
+
     def interval(self, level: float, mean: Vector) -> tuple[Vector, Vector]:
         """Equal-tailed."""
         tail = (1 - level) / 2
@@ -120,14 +169,15 @@ class Mixture:
             upper[rows] = -self._lower_quantile(-offsets, scales, tail, -upper[rows])
         return mean + lower, mean + upper
 
-    def _lower_quantile(self, offsets: Matrix, scales: Matrix, tail: float, at: Vector) -> Vector:
+    def _lower_quantile(self, offsets: Matrix, scales: Matrix, tail: Any, at: Vector) -> Vector:
         """Halley's method, inside the bracket that the components' own quantiles give."""
-        each = offsets + t_quantile(tail, self.dof) * scales
+        each = offsets + np.reshape(t_quantile(tail, self.dof), (-1, 1)) * scales
+        tails = np.broadcast_to(tail, len(at))
         low, high = each.min(axis=1), each.max(axis=1)
         at = np.clip(at, low, high)
         rows = np.arange(len(at))
         for _ in range(200):
-            here, scale = at[rows], scales[rows]
+            here, scale, tail = at[rows], scales[rows], tails[rows]
             z = (here[:, None] - offsets[rows]) / scale
             miss = t_cdf(z, self.dof) @ self.weights - tail
             density = np.exp(t_log_density(z**2, self.dof)) / scale
@@ -163,6 +213,11 @@ class Satterthwaite(Mixture):
     def plus_noise(self, noise: Array) -> Mixture:
         changes = self.changes + noise * self.noise_changes
         return self.of((self.squares + noise)[:, 0], changes, self.noise_changes)
+
+    def joint_dof(self) -> float:
+        """Those of their mean variance, which no rotation of them changes."""
+        changes = self.changes.mean(axis=0, keepdims=True)
+        return float(self.of(self.squares.mean(axis=0), changes, self.noise_changes).dof[0])
 
     def std(self) -> Vector:
         return np.sqrt(self.squares[:, 0] / np.where(self.dof > 2, 1 - 2 / self.dof, np.nan))

@@ -75,6 +75,9 @@ class BayesLinear(LinearMethod):
         bases = any(owner.basis for owner in layout.owners if owner.columns.start < layout.n_plain)
         return self.prior == "weak" and bases and narrow
 
+    def learns_scales(self, fit: RegressionFit, layout: Layout) -> bool:
+        return layout.has_scales or self.shrinks(fit.n, layout) or self._learns_bases(layout)
+
     def centres_powers(self, layout: Layout) -> bool:
         if isinstance(self.prior, Prior):
             return not names_a_power(self.prior, layout)

@@ -91,7 +91,7 @@ class BayesLogistic(Method[LogisticFit | EventFit]):
         n_scores, tally = len(layout.outcomes) - 1, Tally.of(source)
         if previous is None and not (partial and n_scores):
             require_two_classes(source, tally)
-        self._check_classes(n_scores + 1)
+        self.check_classes(n_scores + 1)
         if previous is None and n_scores * (layout.n_slopes + 1) > _WIDEST_POSTERIOR:
             return self._mode_only(source, tally)
         moments = summarise(source.map(without_response))
@@ -161,7 +161,7 @@ class BayesLogistic(Method[LogisticFit | EventFit]):
             notices=tuple(notices),
         )
 
-    def _check_classes(self, n_classes: int) -> None:
+    def check_classes(self, n_classes: int) -> None:
         if n_classes == 2:
             return
         for name, value in (("method", "ep"), ("predictive", "probit")):

@@ -19,7 +19,7 @@ from linbayes.core.integration.peak import maximise
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine, capped_exp
 from linbayes.core.linalg.factor import damped_cholesky, invert
 from linbayes.core.methods.method import Method, require_one_response
-from linbayes.core.posterior.spread import Spread, Unseen
+from linbayes.core.posterior.spread import Spread
 from linbayes.core.solvers.likelihood import Likelihood, needed_shift
 from linbayes.core.solvers.newton import Optimum, newton
 from linbayes.core.solvers.objective import Objective
@@ -119,6 +119,7 @@ class MaximumLikelihood(FamilyMethod):
         size, notices = len(point), []
         dispersion, dof, log_likelihood = 1.0, math.inf, peaks - optimum.found.loss
         if text := self.family.doubt(excess, square, total):
+            text += " Robust errors mend this for effects, but not for new rows." * self.sandwiched
             notices.append(Notice("data", text))
         no_intervals = None
         if limit and excess <= 0:
@@ -227,12 +228,11 @@ def _clearly_finite(optimum: Optimum) -> bool:
 def _spread(
     design: Problem, objective: Objective, optimum: Optimum, dispersion: float, dof: float
 ) -> Spread:
-    span, unseen = design.span, None
-    if span.directions is not None:
-        unseen = Unseen(math.sqrt(design.moments.weight) / span.scale, span.directions, None)
     assert optimum.factor is not None
     basis = _unrotated(objective, invert(optimum.factor))
-    return replace(Spread.single(basis, 1.0, dof, unseen), dispersions=np.array([dispersion]))
+    return replace(
+        Spread.single(basis, 1.0, dof, design.unseen), dispersions=np.array([dispersion])
+    )
 
 
 @dataclass(frozen=True)

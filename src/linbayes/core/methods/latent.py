@@ -31,6 +31,7 @@ WAYS = {
     "corrected": "the Laplace approximation with a corrected mean",
     "laplace": "the Laplace approximation",
     "mode": "its mode alone",
+    "prior": "the prior",
 }
 
 

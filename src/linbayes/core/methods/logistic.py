@@ -78,6 +78,8 @@ class Logistic(Method[LogisticFit]):
             raise InputError(
                 "l1_ratio divides a penalty between L1 and L2, so it needs a finite C."
             )
+        if self.penalised and self.sandwiched:
+            raise InputError("Robust and clustered errors are for a fit with no penalty. Drop C.")
         if self.l1_ratio and self.solver == "gd":
             raise InputError('An L1 penalty has no gradient at zero. Use solver="auto".')
 
@@ -296,6 +298,7 @@ class Logistic(Method[LogisticFit]):
             optimum.converged,
             "penalised likelihood" if self.penalised else "maximum likelihood",
             unknown=unknown,
+            unseen=setup.design.unseen if setup.design and len(unknown) else None,
             n_rows=n_rows,
             weight=weight,
             notices=tuple(notices),

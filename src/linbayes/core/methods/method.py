@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from linbayes.core.families.family import Family
@@ -28,6 +28,8 @@ class Method(ABC, Generic[F]):
     """What a method can't do it leaves to the methods here, which say why."""
 
     name: str
+    errors: str = field(default="classical", kw_only=True)
+    cluster: str | None = field(default=None, kw_only=True)
 
     with_scales: ClassVar[str] = "reml or bayes-linear"  # what to use for groups and smooths
 
@@ -35,8 +37,16 @@ class Method(ABC, Generic[F]):
     def response_family(self) -> Family:
         return Gaussian()
 
+    @property
+    def sandwiched(self) -> bool:
+        return self.errors == "robust" or self.cluster is not None
+
     def takes_scales(self) -> bool:
         return False
+
+    def learns_scales(self, fit: F, layout: Layout) -> bool:
+        """Whether some of its prior is learned from the rows."""
+        return layout.has_scales
 
     def require_terms(self, layout: Layout) -> None:
         """Refuse the terms that it can't fit."""
@@ -57,6 +67,10 @@ class Method(ABC, Generic[F]):
 
     def run(self, source: Source, previous: F | None = None, *, loo: bool = False, **how: Any) -> F:
         self.require_terms(source.layout)
+        if previous is not None and self.sandwiched:
+            raise InputError(
+                "Robust and clustered errors need all the rows at once. Refit on them."
+            )
         with source.blas_threads():
             fit = self.fit(source, previous, **how)
             return self.leave_one_out(fit, source) if loo else fit

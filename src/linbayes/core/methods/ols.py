@@ -11,7 +11,7 @@ from scipy.special import fdtrc
 from linbayes.core.common.notices import dependent_columns
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.methods.method import LinearMethod
-from linbayes.core.posterior.spread import Spread, Unseen
+from linbayes.core.posterior.spread import Spread
 from linbayes.core.solvers.matrix_free import ridge_by_passes
 from linbayes.core.solvers.problem import Problem
 from linbayes.core.solvers.refine import needs_refining, refine
@@ -67,10 +67,7 @@ def fit_least_squares(problem: Problem, response: int, source: Source | None) ->
     dof = problem.n - basis.shape[1]
     if dof < 1e-9:
         return replace(fit, stats=_statistics(problem, response, rss, math.nan))
-    unseen = None
-    if span.directions is not None:
-        unseen = Unseen(math.sqrt(problem.moments.weight) / span.scale, span.directions, None)
-    spread = Spread.single(basis, rss / dof, dof, unseen)
+    spread = Spread.single(basis, rss / dof, dof, problem.unseen)
     return replace(fit, stats=_statistics(problem, response, rss, dof), posterior=spread)
 
 

@@ -55,6 +55,11 @@ def _formula(name: str, value: object) -> None:
         raise InputError(f'{name} must be a formula, such as "~ x + g".')
 
 
+def _column(name: str, value: object) -> None:
+    if not isinstance(value, str):
+        raise InputError(f"{name} must be the name of one column.")
+
+
 _SHARE = partial(number, high=1.0)
 
 # These are about the table or the run, so every model takes them.
@@ -87,6 +92,10 @@ LOGISTIC = (
     _choice("solver", "auto", "newton", "gd", help="the way to the optimum"),
     Option("tol", 1e-9, "the relative Newton decrement to reach.", _SHARE, float),
     Option("max_iter", None, "the most iterations.", whole_number, int),
+)
+ROBUST = (
+    _choice("errors", "classical", "robust", help="the standard errors"),
+    Option("cluster", None, "the column within whose levels rows may be alike.", _column),
 )
 METHOD = _choice("method", "auto", "laplace", "corrected", "ep", help="the approximation")
 AVERAGING = _choice("predictive", "quadrature", "probit", "plugin", help="the averaging")

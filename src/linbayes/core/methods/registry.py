@@ -43,7 +43,7 @@ def _bayesian(title: str, family: str, *options: o.Option) -> Entry:
 def _both(name: str, title: str, family: str) -> dict[str, Entry]:
     """A family under the log link, by maximum likelihood and with a prior."""
     heading = f"{title[0].upper()}{title[1:]} regression"
-    classical = Entry(heading, "glm.MaximumLikelihood", (), family=family)
+    classical = Entry(heading, "glm.MaximumLikelihood", o.ROBUST, family=family)
     return {name: classical, f"bayes-{name}": _bayesian(title, family)}
 
 
@@ -54,7 +54,7 @@ def _densities(covariance: o.Option) -> Entry:
 
 
 MODELS = {
-    "ols": _linear("Least squares", "ols.LeastSquares"),
+    "ols": _linear("Least squares", "ols.LeastSquares", *o.ROBUST),
     "ridge": _linear("Ridge regression", "ridge.RidgePenalty", o.RIDGE_ALPHA),
     "lasso": _linear("Lasso", "lasso.LassoPenalty", o.LASSO_ALPHA, o.LASSO_RATIO, o.FOLDS),
     "bayes-linear": _linear(
@@ -65,7 +65,7 @@ MODELS = {
     **_both("negbin", "negative binomial", "negbin.NegativeBinomial"),
     **_both("gamma", "gamma", "gamma.Gamma"),
     "bayes-student": _bayesian("Student t", "student.StudentT", o.DF),
-    "logistic": Entry("Logistic regression", "logistic.Logistic", o.LOGISTIC, True),
+    "logistic": Entry("Logistic regression", "logistic.Logistic", (*o.LOGISTIC, *o.ROBUST), True),
     "bayes-logistic": Entry(
         "Bayesian logistic regression",
         "bayes_logistic.BayesLogistic",

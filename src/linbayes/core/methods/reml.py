@@ -135,6 +135,7 @@ class Reml(LinearMethod):
             method="restricted maximum likelihood",
             scales=scales,
             sums=sums,
+            unseen=design.unseen,
             n_rows=design.moments.n_rows,
             weight=design.moments.weight,
             notices=(*notices, *problem.doubts(joint)),

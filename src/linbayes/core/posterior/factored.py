@@ -101,6 +101,18 @@ class Gaussians:
                 own += loading**2
         return row_squares(z) + own
 
+    def sum_variances(self, weights: Effects) -> Matrix:
+        """Of weighted sums of the coefficients, by node."""
+        found = []
+        for root, level_roots, links in zip(self.root, self.level_roots, self.links, strict=True):
+            own = np.einsum("jil,mjl->mil", level_roots, weights.lead).reshape(
+                len(weights.lead), -1
+            )
+            found.append(
+                row_squares((weights.border - (links @ own.T).T) @ root) + row_squares(own)
+            )
+        return np.array(found)
+
     def draws(self, node: int, n: int, rng: np.random.Generator) -> Effects:
         border = rng.standard_normal((n, self.root.shape[2])) @ self.root[node].T
         z = rng.standard_normal((n, *self.mean.lead.shape[1:]))
@@ -160,6 +172,34 @@ class Factored:
                 squares += row_squares(group.z @ root) * (group.codes >= n_levels)
         return self._mixture(self._offsets.scores(arranged).T, squares.T)
 
+    @property
+    def level_means(self) -> list[Matrix]:
+        return [effects[0] for effects in self.by_grouping(self.mean)]
+
+    def of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Mixture:
+        order, offsets, n = self.arrangement, self._offsets, len(dense)
+        known = [own[:, :, :size] for own, size in zip(groups, order.n_levels, strict=True)]
+        border = np.hstack([dense, *(known[at].reshape(n, -1) for at in order.places)])
+        lead = known[order.lead] if known else np.zeros((n, 0, 0))
+        squares = self.gaussians.sum_variances(Effects(border, lead))
+        for own, size, root in zip(groups, order.n_levels, self.gaussians.group_roots, strict=True):
+            new = own[:, :, size:]
+            squares += np.einsum("nij,mij->nm", root @ root.mT, new @ new.mT)
+        means = border @ offsets.border.T + np.einsum("mjl,njl->mn", lead, offsets.lead)
+        return self._mixture(means, squares.T)
+
+    def draw_with_levels(
+        self, n: int, rng: np.random.Generator, n_levels: Sequence[int]
+    ) -> list[Array]:
+        effects, nodes = self.draw_all(n, rng)
+        offsets = effects + self.mean.scaled(-np.ones(1))
+        found = [offsets.border[:, : self.arrangement.n_dense]]
+        parts = zip(self.by_grouping(offsets), n_levels, self.gaussians.group_roots, strict=True)
+        for known, size, root in parts:
+            z = rng.standard_normal((n, known.shape[1], size - known.shape[2]))
+            found.append(np.concatenate([known, root[nodes] @ z], axis=2))
+        return found
+
     def of_coefficients(self, layout: Layout, centre: Vector) -> Mixture:
         size = self.arrangement.n_dense
         offsets = layout.raw(self._offsets.border[:, :size].T, centre)
@@ -201,9 +241,8 @@ class Estimated(Factored):
         return self.gaussians.mean.take(np.zeros(1, np.intp))
 
     def _mixture(self, offsets: Matrix, squares: Matrix) -> Mixture:
-        if (
-            squares.shape[1] == 1
-        ):  # too large to keep the others, and then the scales are well known
+        # A fit too large to keep the others has scales that are well known.
+        if squares.shape[1] == 1:
             return Mixture.single(squares[:, 0], float(np.nanmax(self.degrees)))
         changes = (squares[:, 1:] - squares[:, :1]) / self.nudge
         return Satterthwaite.of(squares[:, 0], changes, self.noise_changes)

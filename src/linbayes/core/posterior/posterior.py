@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
 
 from linbayes.core.common import checks
 from linbayes.core.integration.mixture import Mixture, t_cdf
-from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout
 
@@ -18,6 +19,10 @@ class Posterior(Protocol):
 
     Its components are values of the scales. A classical fit is a mixture of one.
     """
+
+    @property
+    def weights(self) -> Vector:
+        """Of the components."""
 
     @property
     def dispersions(self) -> Vector:
@@ -32,6 +37,21 @@ class Posterior(Protocol):
 
     def of_rows(self, rows: Block, centre: Vector) -> Mixture:
         """Each row's linear predictor."""
+
+    @property
+    def level_means(self) -> list[Matrix]:
+        """For each grouping, the mean effects by term and level."""
+
+    def of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Mixture:
+        """Weighted sums of the coefficients. Levels past the known ones are new groups.
+
+        Each grouping's weights have shape (sums, terms, levels).
+        """
+
+    def draw_with_levels(
+        self, n: int, rng: np.random.Generator, n_levels: Sequence[int]
+    ) -> list[Array]:
+        """Offsets from the mean, draws first: the dense ones, then each grouping's."""
 
     def of_coefficients(self, layout: Layout, centre: Vector) -> Mixture:
         """Each raw coefficient."""

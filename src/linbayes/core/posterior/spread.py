@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from linbayes.core.integration.mixture import Mixture, t_variance
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine, dense, row_squares
-from linbayes.core.linalg.span import OUTSIDE
+from linbayes.core.linalg.span import OUTSIDE, Span
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout
 
@@ -22,6 +23,18 @@ class Unseen:
     scale: Vector  # slopes = scale * standardised slopes
     seen: Matrix  # orthonormal, in standardised slopes
     variances: Vector | None  # the prior's, in each component; None where there is no prior
+
+    @staticmethod
+    def beyond(span: Span, weight: float) -> Unseen | None:
+        """With no prior. None at full rank."""
+        if span.directions is None:
+            return None
+        return Unseen(math.sqrt(weight) / span.scale, span.directions, None)
+
+    def outside(self, slopes: Matrix) -> tuple[Matrix, Matrix]:
+        """Weights on the slopes, standardised, and the part of them that the data doesn't span."""
+        whole = slopes[:, : len(self.scale)] * self.scale
+        return whole, whole - whole @ self.seen @ self.seen.T
 
 
 @dataclass(frozen=True)
@@ -80,6 +93,18 @@ class Spread:
         if self.unseen is None:
             return self._mixture(affine(rows.x, centre, self.basis))
         return self._of_sums(np.ones(len(rows)), dense(rows.x) - centre)
+
+    @property
+    def level_means(self) -> list[Matrix]:
+        return []
+
+    def of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Mixture:
+        return self._of_sums(dense[:, 0], dense[:, 1:])
+
+    def draw_with_levels(
+        self, n: int, rng: np.random.Generator, n_levels: Sequence[int]
+    ) -> list[Array]:
+        return [self.draw(n, rng)[0].T]
 
     def _of_sums(self, lead: Vector, centred: Matrix) -> Mixture:
         """The spread of lead * (value at the centre) + centred @ slopes."""

@@ -10,7 +10,7 @@ import numpy as np
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, column_norms, or_one
 from linbayes.core.linalg.factor import triangularise
 from linbayes.core.linalg.span import find_span, varies
-from linbayes.core.priors.stated import Prior, prior_positions
+from linbayes.core.priors.stated import Prior, by_coefficient
 from linbayes.core.summaries.layout import Layout, TermPrior
 from linbayes.core.summaries.moments import Moments, check_square_fits
 
@@ -78,14 +78,14 @@ def with_stated(
 
     Also whether the intercept keeps its default.
     """
-    named = prior_positions(prior, layout)
+    named, named_mean, named_root = by_coefficient(prior, layout)
     mean = np.zeros(layout.n_slopes + 1)
-    mean[named] = prior.mean
+    mean[named] = named_mean
     rest = default_root.copy()
     rest[named] = 0.0
     rest = triangularise(rest.T).T if rest.shape[1] > len(rest) else rest
     stated = np.zeros((len(mean), len(named)))
-    stated[named] = np.linalg.cholesky(prior.covariance)
+    stated[named] = named_root
     root = np.hstack([stated, rest[:, rest.any(axis=0)]])
     if 0 in named:  # a named intercept is the raw one
         raw = layout.mixed_rows(centre)[1][0, 1:]

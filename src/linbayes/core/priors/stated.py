@@ -44,7 +44,8 @@ class Prior:
     Parameters
     ----------
     terms : mapping of str to (float, float)
-        The mean and standard deviation for each term. ``Intercept`` is the uncentred one.
+        The mean and standard deviation for each term. ``Intercept`` is the uncentred one. A whole
+        term, such as ``race`` or ``poly(x, 3)``, stands for each of its coefficients.
 
     Examples
     --------
@@ -96,22 +97,50 @@ class Prior:
         return f"Prior({dict(zip(self.terms, pairs, strict=True))})"
 
 
-def prior_positions(prior: Prior, layout: Layout) -> Indices:
-    """Where the prior's terms stand in a coefficient vector."""
-    positions = []
-    for term in prior.terms:
-        fits = [name for name in layout.terms if name == term] or [
-            name for name in layout.terms if _loosely(name) == _loosely(term)
-        ]
-        if len(fits) != 1:
-            raise InputError(
-                f"The prior names {quoted(term)}, which is not a term of the model. "
-                + suggestion(term, layout.terms)
-            )
-        positions.append(layout.terms.index(fits[0]) + (not layout.intercept))
-    if len(set(positions)) < len(positions):
+def term_place(term: object, layout: Layout, who: str) -> int:
+    """Where a named coefficient stands in a coefficient vector."""
+    fits = [name for name in layout.terms if name == term] or [
+        name for name in layout.terms if _loosely(name) == _loosely(str(term))
+    ]
+    if len(fits) != 1:
+        raise InputError(
+            f"{who} names {quoted(term)}, which is not a term of the model. "
+            + suggestion(str(term), layout.terms)
+        )
+    return layout.terms.index(fits[0]) + (not layout.intercept)
+
+
+def by_coefficient(prior: Prior, layout: Layout) -> tuple[Indices, Vector, Matrix]:
+    """The places that it names, their means, and a root of their covariance.
+
+    A whole term's prior goes to each of its coefficients that has none of its own.
+    """
+    single = set(map(_loosely, layout.terms))
+    owners = {_loosely(owner.name): owner for owner in layout.owners}
+    whole = {
+        at: owners[name]
+        for at, name in enumerate(map(_loosely, prior.terms))
+        if name in owners and name not in single
+    }
+    alone = [at for at in range(len(prior.terms)) if at not in whole]
+    places = [term_place(prior.terms[at], layout, "The prior") for at in alone]
+    if len(set(places)) < len(places) or len(set(whole.values())) < len(whole):
         raise InputError("The prior names one term twice, in different spellings.")
-    return np.array(positions, dtype=np.intp)
+    sources = list(alone)
+    for at, owner in whole.items():
+        if owner.columns.stop > layout.n_plain:
+            raise InputError(f"{owner.name} learns its own scale, so it takes no stated prior.")
+        if np.count_nonzero(prior.covariance[at]) > 1:
+            raise InputError(f"To correlate {owner.name} with other terms, name its coefficients.")
+        own = sorted({column + 1 for column in owner.columns} - set(places))
+        places, sources = places + own, sources + [at] * len(own)
+    root = np.diag(np.sqrt(prior.covariance.diagonal()[sources]))
+    root[: len(alone), : len(alone)] = np.linalg.cholesky(prior.covariance[np.ix_(alone, alone)])
+    return np.array(places, dtype=np.intp), prior.mean[sources], root
+
+
+def prior_positions(prior: Prior, layout: Layout) -> Indices:
+    return by_coefficient(prior, layout)[0]
 
 
 def names_a_power(prior: Prior, layout: Layout) -> bool:

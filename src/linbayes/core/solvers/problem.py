@@ -13,6 +13,7 @@ from linbayes.core.common.notices import Notice
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.linalg.arrays import EPS, Indices, Matrix, Vector, column_norms, row_squares
 from linbayes.core.linalg.span import OUTSIDE, Span, find_span, varies
+from linbayes.core.posterior.spread import Unseen
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.moments import Moments
 from linbayes.errors import counted
@@ -55,6 +56,10 @@ class Problem:
     @cached_property
     def span(self) -> Span:
         return find_span(self.root, self._offsets[: self.layout.n_slopes])
+
+    @property
+    def unseen(self) -> Unseen | None:
+        return Unseen.beyond(self.span, self.moments.weight)
 
     @property
     def n(self) -> float:

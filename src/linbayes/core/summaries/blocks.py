@@ -189,6 +189,11 @@ def with_flat_response(block: Block) -> Block:
     return replace(block, y=block.y.reshape(len(block)))
 
 
+def one_response(block: Block, at: int) -> Block:
+    """As a vector. Classes are one already."""
+    return block if block.y.ndim == 1 else replace(block, y=block.y[:, at])
+
+
 def blank_row(layout: Layout) -> Block:
     """One row of zeros, in the first level of each grouping."""
     groups = (LevelRows(np.zeros(1, np.intp), np.zeros((1, len(g.terms)))) for g in layout.groups)

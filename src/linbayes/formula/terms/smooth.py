@@ -73,6 +73,11 @@ class Smooth(Term):
     def filled(self) -> int:
         return 4
 
+    def grid(self, n: int) -> Vector:
+        """Over its range, or one period."""
+        low = self.extent.low
+        return np.linspace(low, low + self.period if self.period else self.extent.high, n)
+
     def wiggles(self, start: int) -> list[Wiggle]:
         k, name = self.k, self.node.name
         names = [f"{name}[{level}]" for level in self.by.levels] if self.by else [name]

@@ -22,6 +22,7 @@ from linbayes.core.posterior.factored import Estimated, Factored, Gaussians
 from linbayes.core.posterior.scales import Scales
 from linbayes.core.posterior.spread import Spread, Unseen
 from linbayes.core.priors.stated import NormalInverseGamma, Prior
+from linbayes.core.summaries.average import Average
 from linbayes.core.summaries.cross import Arrangement, Cross, Effects
 from linbayes.core.summaries.moments import Moments
 from linbayes.core.summaries.outline import LevelSums, Outline
@@ -118,6 +119,7 @@ _moments = record(
 # A wide summary is as good as the rows themselves until it is made triangular.
 _MOMENTS = _moments._replace(write=lambda moments: _moments.write(moments.triangular()))
 
+_UNSEEN = optional(record("unseen", Unseen, scale=ARRAY, seen=ARRAY, variances=optional(ARRAY)))
 _SHARED_BASIS = record(
     "shared_basis",
     Spread,
@@ -127,7 +129,7 @@ _SHARED_BASIS = record(
     variances=ARRAY,
     dispersions=ARRAY,
     degrees_of_freedom=Key("dof", NUMBER),
-    unseen=optional(record("unseen", Unseen, scale=ARRAY, seen=ARRAY, variances=optional(ARRAY))),
+    unseen=_UNSEEN,
 )
 _ARRANGEMENT = record(
     "arrangement",
@@ -223,6 +225,7 @@ _SCALED = record(
     **_ANY_REGRESSION,
     scales=_SCALES,
     level_sums=Key("sums", optional(_SUMS)),
+    unseen=_UNSEEN,
     noise=optional(record("noise", ScaledFit, **_ANY_REGRESSION, scales=_SCALES)),
 )
 _EVENT = record(
@@ -242,6 +245,8 @@ _LOGISTIC = record(
     centred=ARRAY,
     root=optional(ARRAY),
     undetermined=Key("unknown", INDICES),
+    unseen=Key("unseen", _UNSEEN, False),
+    degrees_of_freedom=Key("dof", NUMBER, False),
     predictive=_PREDICTIVE,
     class_weights=ARRAY,
     statistics=Key("stats", _NUMBERS),
@@ -272,6 +277,15 @@ _FIGURES = dict.fromkeys(
     ["pareto_k", "effective_draws", "log_evidence", "mean_shift", "sd_error"], NUMBER
 )
 _REACH = record("reach", Reach, low=NUMBER, high=NUMBER, far_below=NUMBER, far_above=NUMBER)
+_AVERAGE = record(
+    "average_row",
+    Average,
+    total_weight=Key("weight", NUMBER),
+    slopes=ARRAY,
+    offset=NUMBER,
+    responses=ARRAY,
+    groups=listed(ARRAY),
+)
 _CELL = Shape(plain, plain, {"type": ["string", "number", "null"]})
 
 
@@ -293,6 +307,7 @@ MODEL = record(
     n_dropped=COUNT,
     missing=Key("missing", by_name(COUNT), False),
     reach=Key("reach", by_name(_REACH), False),
+    average_row=Key("average", optional(_AVERAGE), False),
     warnings=_NOTICES,
     check=optional(record("check", PosteriorCheck, **_FIGURES, reliable=FLAG)),
     fit=one_of(

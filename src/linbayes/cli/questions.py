@@ -1,0 +1,135 @@
+"""The commands that ask a saved model a question. Each prints a table, as CSV or JSON."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import click
+
+import linbayes as lb
+from linbayes.cli import options
+from linbayes.cli.console import Command, located
+from linbayes.cli.options import given
+from linbayes.cli.output import protect, show_table, write_rows
+from linbayes.errors import InputError
+
+COMMANDS: list[click.Command] = []
+
+
+def _question(function: Callable[..., None]) -> click.Command:
+    command = click.command(cls=Command)(click.argument("model_file", metavar="MODEL")(function))
+    COMMANDS.append(command)
+    return command
+
+
+def _averaging(function: Callable[..., None]) -> Callable[..., None]:
+    return options.together(
+        click.argument("data"),
+        click.argument("column"),
+        click.option("--at", multiple=True, metavar="VALUES", help="The levels or values to set."),
+        click.option("--by", metavar="COLUMN", help="Average within each value of this column."),
+        options.as_json,
+        options.level,
+        options.reading,
+        options.cluster,
+    )(function)
+
+
+def _average(
+    name: str, model_file: str, data: str, column: str, as_json: bool, **rest: Any
+) -> None:
+    from linbayes.model.model import state_of
+
+    design = state_of(model := lb.load(model_file)).design
+    if data in design.predictors and not os.path.exists(data):  # in the order of the Python call
+        data, column = column, data
+    known = {level for levels in design.levels.values() for level in levels}
+    rest["at"] = options.listed(rest["at"], known) or None
+    with located(data, rest) as rows:
+        table = getattr(model, name)(column, rows, **given(rest))
+    show_table(table, as_json)
+
+
+@_question
+@_averaging
+def means(**arguments: Any) -> None:
+    """Average the predictions, with COLUMN set to each level or value."""
+    _average("means", **arguments)
+
+
+@_question
+@_averaging
+@click.option(
+    "--ratio", is_flag=True, help="Divide the means, where otherwise they are subtracted."
+)
+@click.option("--pairs", is_flag=True, help="Compare all pairs, and not only each with the first.")
+def effects(**arguments: Any) -> None:
+    """Compare the levels of COLUMN or, for a number, give its average slope."""
+    _average("effects", **arguments)
+
+
+@_question
+@click.argument("weights", nargs=-1, required=True, metavar="TERM=WEIGHT...")
+@options.as_json
+@options.level
+def contrast(model_file: str, weights: Sequence[str], as_json: bool, level: float) -> None:
+    """Estimate a weighted sum of coefficients, such as a=1 b=-1."""
+    try:
+        by_term = {
+            text.rpartition("=")[0].strip(): float(text.rpartition("=")[2]) for text in weights
+        }
+    except ValueError:
+        by_term = {}
+    if len(by_term) < len(weights):
+        raise InputError("contrast takes each term once, with its weight, as in a=1 b=-1.")
+    show_table(lb.load(model_file).contrast(by_term, level), as_json)
+
+
+@_question
+@options.as_json
+def covariance(model_file: str, as_json: bool) -> None:
+    """List the covariance of the coefficients."""
+    show_table(lb.load(model_file).covariance(), as_json)
+
+
+@_question
+@options.as_json
+def anova(model_file: str, as_json: bool) -> None:
+    """Test each term of a classical model, by type II tests."""
+    show_table(lb.load(model_file).anova(), as_json)
+
+
+@_question
+@click.argument("data")
+@options.by_row
+@options.reading
+def explain(
+    model_file: str, data: str, output: str | None, keep: Sequence[str], **rest: Any
+) -> None:
+    """Split each row's linear predictor into a baseline and a part for each term."""
+    from linbayes.model.model import state_of
+    from linbayes.model.questions.explain import Explanation
+    from linbayes.sources.opening import open_table
+    from linbayes.sources.reading import Reading
+
+    protect(output := None if output == "-" else output, data, model_file)
+    request = Explanation(state_of(lb.load(model_file)))
+    write_rows(request, open_table(data, Reading.of(given(rest))), keep, output)
+
+
+@_question
+@options.as_json
+@options.level
+def scales(model_file: str, as_json: bool, level: float) -> None:
+    """List the sds and correlations of a model's groups."""
+    show_table(lb.load(model_file).scales(level), as_json)
+
+
+@_question
+@options.as_json
+@options.level
+def groups(model_file: str, as_json: bool, level: float) -> None:
+    """List the effects of each level of a model's groups."""
+    show_table(lb.load(model_file).groups(level), as_json)

@@ -1,0 +1,88 @@
+"""Errors that don't assume the model's own variance: HC3 for rows, and the sandwich for clusters.
+
+Rows are seen in the coordinates where the model's own covariance is the identity.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.common.columns import Categories
+from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
+from linbayes.core.posterior.predictor import Predictor
+from linbayes.core.summaries.blocks import TILE_CELLS, Block
+
+_FULL_LEVERAGE = 1 - 1e-8
+
+
+def _loadings(predictor: Predictor, rows: Block) -> Array:
+    """Shape (rows, scores, coordinates)."""
+    return predictor.times(rows, predictor.root).transpose(1, 0, 2)
+
+
+def _tiles(predictor: Predictor, rows: Block) -> Iterator[tuple[slice, Array]]:
+    for span in rows.spans(4 * TILE_CELLS, width=predictor.root.shape[1] * len(predictor.centred)):
+        yield span, _loadings(predictor, rows.piece(span))
+
+
+def row_meat(
+    predictor: Predictor, rows: Block, copies: Vector, starts: Indices | None
+) -> tuple[Matrix, int]:
+    """Also the count of rows that alone fix a coefficient, for which the model's variance stands.
+
+    Each row counts `copies` times. Given `starts`, each run of rows is one row's trials.
+    """
+    slopes, bends = predictor.row_terms(rows)
+    if starts is not None:
+        trials = np.asarray(rows.weight) / copies
+        slopes = np.add.reduceat(slopes * trials[:, None], starts)
+        bends = np.add.reduceat(bends * trials[:, None, None], starts)
+        rows, copies = rows.take(starts), copies[starts]
+    meat, n_alone = np.zeros((predictor.root.shape[1],) * 2), 0
+    for span, z in _tiles(predictor, rows):
+        leverage = bends[span] @ (z @ z.mT) * np.minimum(copies[span], 1.0)[:, None, None]
+        alone = leverage.trace(axis1=1, axis2=2) > _FULL_LEVERAGE * z.shape[1]
+        slack = np.eye(z.shape[1]) - leverage * ~alone[:, None, None]
+        own = slopes[span, :, None]
+        pulls = own / slack if z.shape[1] == 1 else np.linalg.solve(slack, own)
+        moves = (pulls * z).sum(axis=1) * np.sqrt(copies[span])[:, None]
+        meat += moves.T @ moves + np.einsum(
+            "nki,nkl,nlj->ij", z[alone], bends[span][alone], z[alone], optimize=True
+        )
+        n_alone += int(alone.sum())
+    return meat, n_alone
+
+
+@dataclass(frozen=True)
+class ClusterSums:
+    labels: Any
+    sums: Matrix
+
+    @staticmethod
+    def of(predictor: Predictor, rows: Block, copies: Vector, clusters: Categories) -> ClusterSums:
+        from scipy.sparse import csr_array
+
+        used, codes = np.unique(clusters.codes, return_inverse=True)
+        slopes = predictor.row_terms(rows)[0] * copies[:, None]
+        sums = np.zeros((len(used), predictor.root.shape[1]))
+        for span, z in _tiles(predictor, rows):
+            here, places = np.unique(codes[span], return_inverse=True)
+            members = csr_array((np.ones(len(z)), (places, np.arange(len(z)))))
+            sums[here] += members @ (slopes[span, :, None] * z).sum(axis=1)
+        return ClusterSums(np.array(clusters.labels, dtype=object)[used], sums)
+
+    def __add__(self, other: ClusterSums) -> ClusterSums:
+        labels, codes = np.unique(np.append(self.labels, other.labels), return_inverse=True)
+        sums = np.zeros((len(labels), self.sums.shape[1]))
+        sums[codes[: len(self.labels)]] = self.sums
+        sums[codes[len(self.labels) :]] += other.sums
+        return ClusterSums(labels, sums)
+
+
+def sandwich_root(predictor: Predictor, meat: Matrix) -> Matrix:
+    values, vectors = np.linalg.eigh(meat)
+    return predictor.root @ (vectors * np.sqrt(values * (values > 1e-13 * values.max())))

@@ -1,0 +1,140 @@
+"""A linear predictor, and the posterior of its coefficients as one flat vector.
+
+That vector has [value at the centre, slopes] for each score, then each grouping's effects, term by
+term. Every question that is a function of predictions is asked of this.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.families.family import Family
+from linbayes.core.integration.mixture import Mixture
+from linbayes.core.linalg.arrays import (
+    Array,
+    Mask,
+    Matrix,
+    Rows,
+    Vector,
+    affine,
+    is_sparse,
+    row_squares,
+    shifted,
+)
+from linbayes.core.linalg.span import OUTSIDE
+from linbayes.core.posterior.posterior import Posterior
+from linbayes.core.posterior.scores import score_covariances
+from linbayes.core.posterior.spread import Unseen
+from linbayes.core.summaries.blocks import Block
+from linbayes.core.summaries.cross import indicator
+
+
+def _alike(rows: Block) -> float:
+    return 1.0
+
+
+@dataclass(frozen=True)
+class Predictor:
+    family: Family  # at its typical dispersion
+    centre: Vector
+    centred: Matrix  # for each free score
+    posterior: Posterior | None
+    classical: bool
+    contrasts: Matrix  # reported scores from free ones
+    unseen: Unseen | None = None
+    precision: Callable[[Block], Any] = _alike  # of each row, against the dispersion
+    n_new: tuple[int, ...] = ()  # levels of each grouping, numbered on from the known ones
+
+    @cached_property
+    def level_means(self) -> list[Matrix]:
+        known = self.posterior.level_means if self.posterior else []
+        extra = self.n_new or (0,) * len(known)
+        return [np.pad(own, ((0, 0), (0, n))) for own, n in zip(known, extra, strict=True)]
+
+    @cached_property
+    def mean(self) -> Vector:
+        return np.concatenate([self.centred.ravel(), *(own.ravel() for own in self.level_means)])
+
+    @cached_property
+    def root(self) -> Matrix:
+        """Of the covariance of the coefficients that are not a group's."""
+        assert self.posterior is not None
+        return self.posterior.root(classical=self.classical)
+
+    def split(self, flat: Matrix) -> list[Array]:
+        """Vectors by row, as their dense part and then each grouping's by term and level."""
+        edges = np.cumsum([self.centred.size, *(own.size for own in self.level_means)])
+        dense, *groups, _ = np.split(flat, edges, axis=1)
+        shapes = (own.shape for own in self.level_means)
+        return [dense, *(g.reshape(len(flat), *s) for g, s in zip(groups, shapes, strict=True))]
+
+    def _indicators(self, rows: Block) -> Iterator[Rows]:
+        for group, own in zip(rows.groups, self.level_means, strict=True):
+            yield indicator(group, own.shape[1])
+
+    def times(self, rows: Block, vectors: Matrix) -> Array:
+        """The design times flat vectors, which are columns: shape (scores, rows, vectors)."""
+        start = self.centred.size
+        by_score = vectors[:start].reshape(*self.centred.shape, -1)
+        each = [affine(rows.x, self.centre, part) for part in by_score]
+        found = each[0][None] if len(each) == 1 else np.stack(each)
+        for columns in self._indicators(rows):
+            found[0] += columns @ vectors[start : (start := start + columns.shape[1])]
+        return found
+
+    def scores(self, rows: Block) -> Matrix:
+        found = self.times(rows, self.mean[:, None])[:, :, 0]
+        return found if rows.offset is None else found + rows.offset
+
+    def pulled(self, rows: Block, pulls: Array) -> Matrix:
+        """The design's transpose times pulls of shape (vectors, scores, rows)."""
+        flat, totals = pulls.reshape(-1, len(rows)), pulls.sum(axis=2).reshape(-1, 1)
+        if is_sparse(rows.x):
+            slopes = flat @ rows.x - totals * self.centre
+        else:
+            slopes = flat @ shifted(rows.x, self.centre)
+        dense = np.hstack([totals, slopes]).reshape(len(pulls), -1)
+        return np.hstack([dense, *(flat @ columns for columns in self._indicators(rows))])
+
+    def covariances(self, rows: Block) -> Array:
+        """Of each row's scores, where there are no groups."""
+        return score_covariances(rows.x, self.centre, self.root)
+
+    def row_terms(self, rows: Block, curvature: str = "expected") -> tuple[Matrix, Array]:
+        """For one count of each row: its loss's slope in each score, and its Hessian."""
+        family = self.family.at(getattr(self.family, "dispersion", None), curvature)
+        _, slopes, bends = family.terms(rows.y, self.scores(rows), True)
+        own = self.precision(rows)
+        return (own * slopes).T, np.tensordot((own * bends).T, family.couplings, axes=1)
+
+    def spread(self, weights: Matrix) -> Mixture:
+        """Of weighted sums of the flat coefficients. NaN where the rows leave one undetermined."""
+        if self.posterior is None:
+            return Mixture.single(np.full(len(weights), np.nan))
+        dense, *groups = self.split(weights)
+        found = self.posterior.of_sums(dense, groups)
+        found.squares[self.undetermined(weights)] = np.nan
+        return found
+
+    def undetermined(self, weights: Matrix) -> Mask:
+        if self.unseen is None:
+            return np.zeros(len(weights), dtype=bool)
+        by_score = weights[:, : self.centred.size].reshape(-1, self.centred.shape[1])
+        whole, outside = map(row_squares, self.unseen.outside(by_score[:, 1:]))
+        loose = outside > OUTSIDE * (whole + by_score[:, 0] ** 2)
+        return np.asarray(loose.reshape(len(weights), -1).any(axis=1))
+
+    def draws(self, n: int, rng: np.random.Generator) -> Matrix:
+        """Flat offsets from the mean, by column."""
+        assert self.posterior is not None
+        parts = self.posterior.draw_with_levels(n, rng, [m.shape[1] for m in self.level_means])
+        return np.ascontiguousarray(np.hstack([part.reshape(n, -1) for part in parts]).T)
+
+    def padded(self, dense: Matrix) -> Matrix:
+        """Flat weights from those on the dense coefficients alone."""
+        return np.pad(dense, ((0, 0), (0, len(self.mean) - dense.shape[1])))

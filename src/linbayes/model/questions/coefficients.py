@@ -1,0 +1,149 @@
+"""Questions about the coefficients alone: contrasts, their covariance, and tests of terms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import compress
+
+import numpy as np
+import polars as pl
+
+from linbayes.core.common import checks
+from linbayes.core.fits.fit import ClassLabels, Columns
+from linbayes.core.inference.averages import Quantity
+from linbayes.core.inference.wald import Test, smooth_test, wald
+from linbayes.core.linalg.arrays import Matrix, row_squares
+from linbayes.core.posterior.predictor import Predictor
+from linbayes.core.priors.stated import Prior, term_place
+from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.moments import check_square_fits
+from linbayes.errors import AbsentError, InputError
+from linbayes.formula.terms.atoms import type_two
+from linbayes.formula.terms.interaction import name_of
+from linbayes.formula.terms.smooth import Smooth
+from linbayes.model.state import State
+
+
+def outcomes(state: State, names: Sequence[str], each: int) -> Columns:
+    """The column that tells classes or responses apart, where there are several."""
+    labels = [name for name in names for _ in range(each)]
+    if len(names) < 2:
+        return {}
+    return {"class": ClassLabels(labels)} if state.design.classes else {"response": labels}
+
+
+def joined(tables: Sequence[Columns]) -> Columns:
+    return {key: [value for table in tables for value in table[key]] for key in tables[0]}
+
+
+def _raw_rows(layout: Layout, predictor: Predictor, weights: Matrix) -> Matrix:
+    """Flat weights, for each reported score in turn, from those on the raw coefficients."""
+    positions, mixed = layout.mixed_rows(predictor.centre)
+    rows = weights.copy()
+    rows[:, positions] = 0.0
+    rows += weights[:, positions] @ mixed
+    return predictor.padded(np.asarray(np.kron(predictor.contrasts, rows), float))
+
+
+def contrast(state: State, weights: Mapping[str, float], level: float) -> Columns:
+    if not isinstance(weights, Mapping) or not weights:
+        raise InputError('contrast takes a weight by term: contrast({"a": 1, "b": -1}).')
+    layout, words = state.layout, ""
+    row = np.zeros((1, layout.n_slopes + 1))
+    for term, weight in weights.items():
+        weight = checks.number(f"The weight of {term}", weight, low=-math.inf)
+        row[0, term_place(term, layout, "The contrast")] += weight
+        words += (
+            f" {'-' if weight < 0 else '+'} " + f"{abs(weight):g} * " * (abs(weight) != 1) + term
+        )
+    tables = []
+    for predictor in state.fit.predictors():
+        rows = _raw_rows(layout, predictor, row)
+        tables.append(Quantity(rows @ predictor.mean, rows).table(predictor, None, level))
+    table = joined(tables)
+    count, name = len(table["estimate"]), "-" * words.startswith(" -") + words[3:]
+    return {"contrast": [name] * count, **table, **outcomes(state, layout.outcomes[-count:], 1)}
+
+
+def covariance(state: State) -> Columns:
+    layout, predictors, blocks = state.layout, state.fit.predictors(), []
+    if state.fit.no_intervals:
+        raise InputError(f"This fit has no covariance. {state.fit.no_intervals}")
+    check_square_fits(predictors[0].centred.size, "A covariance matrix")
+    for predictor in predictors:
+        rows = _raw_rows(layout, predictor, np.eye(layout.n_slopes + 1)[layout.reported])
+        root = rows[:, : predictor.centred.size] @ predictor.root
+        root[predictor.undetermined(rows)] = np.nan
+        blocks.append(root @ root.T)
+    matrix, terms = np.vstack(blocks), list(layout.terms)
+    names = layout.outcomes[-(len(matrix) // len(terms)) :]
+    headers = (
+        terms if matrix.shape[1] == len(terms) else [f"{c}: {t}" for c in names for t in terms]
+    )
+    labels = outcomes(state, names, len(terms))
+    headers = [f"{name}_" if name in ("term", *labels) else name for name in headers]
+    return {"term": terms * len(names), **dict(zip(headers, matrix.T, strict=True)), **labels}
+
+
+def anova(state: State) -> Columns:
+    fit, predictors = state.fit, state.fit.predictors()
+    if fit.no_intervals:
+        raise InputError(f"This fit has no tests. {fit.no_intervals}")
+    if "p_value" not in fit.coefficients(state.layout, 0.95):
+        raise InputError(
+            f"anova is for classical fits with no penalty, and this is {state.name}. To ask "
+            "whether "
+            "a term is needed, use compare, with and without it."
+        )
+    table: Columns = {"term": [], "df": [], "statistic": [], "p_value": []}
+    for predictor in predictors:
+        by_f = not predictor.family.ratio
+        for name, test in _tests(state, predictor):
+            statistic = test.chi_square / (max(test.df, 1) if by_f else 1)
+            for key, value in zip(table, (name, test.df, statistic, test.p_value), strict=True):
+                table[key].append(value)
+    typed = {"term": pl.Series(table["term"], dtype=pl.String), "df": np.array(table["df"], int)}
+    names = () if state.design.classes else state.layout.outcomes
+    return table | typed | outcomes(state, names, len(table["term"]) // len(predictors))
+
+
+def _tests(state: State, predictor: Predictor) -> Iterator[tuple[str, Test]]:
+    design, within = state.design, state.design.within_smooths
+    smooths = [term[0] for term in design.coding.terms if isinstance(term[0], Smooth)]
+    plain = [t for t in design.coding.terms if t[0] not in smooths and name_of(t) not in within]
+    for term, hypothesis in zip(plain, type_two(design.coding, plain), strict=True):
+        yield name_of(term), wald(predictor, *hypothesis)
+    edf = state.fit.statistics(state.layout)[0].get("edf", {})
+    for smooth in smooths:
+        grid = smooth.grid(100)
+        for level, wiggle in enumerate(smooth.wiggles(0)):
+            curve = design.smooth_columns(smooth, grid, level)
+            yield wiggle.name, smooth_test(predictor, curve, edf[wiggle.name])
+
+
+def as_prior(state: State) -> Prior:
+    """The posterior's mean and covariance."""
+    fit, layout = state.fit, state.layout
+    if not state.name.startswith("bayes-") or fit.no_intervals:
+        raise AbsentError(f"posterior needs a Bayesian model, and this {state.name} fit has none.")
+    if state.method.learns_scales(fit, layout):
+        raise AbsentError(
+            "This model learned some of its prior from the rows (groups, smooths, bases or "
+            "shrink), "
+            "so its posterior is no Prior. Use update, or refit."
+        )
+    if len(layout.outcomes) > 1 + bool(state.design.classes):
+        raise AbsentError("posterior needs one response, or two classes. Use update.")
+    (predictor,) = fit.predictors()
+    root = layout.raw(predictor.root, predictor.centre)[layout.reported]
+    mean = layout.raw(predictor.centred[0], predictor.centre)[layout.reported]
+    learned = row_squares(root) > 0  # a constant column has had no prior
+    try:
+        terms = list(compress(layout.terms, learned))
+        return Prior.from_covariance(terms, mean[learned], root[learned] @ root[learned].T)
+    except InputError as error:
+        raise AbsentError(
+            "These coefficients are too closely correlated to be written as a Prior. Centre the "
+            "columns, or use update."
+        ) from error

@@ -1,0 +1,80 @@
+"""`explain`: what each term adds to a row's linear predictor, against the average training row."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from linbayes.core.common.columns import Chunk, Kind
+from linbayes.core.fits.fit import Columns
+from linbayes.core.linalg.arrays import Mask, Matrix, affine
+from linbayes.core.posterior.predictor import Predictor
+from linbayes.core.summaries.average import Average
+from linbayes.core.summaries.blocks import Block
+from linbayes.core.summaries.layout import INTERCEPT
+from linbayes.model.prediction import Request
+from linbayes.model.state import State
+from linbayes.sources.tables import Table
+
+
+def _average(state: State, predictor: Predictor) -> Average:
+    if state.average is not None:
+        return state.average
+    # A file of format 1 has no groups or offset, and its centre is that row where it has one.
+    moments = getattr(state.fit, "moments", None)
+    slopes = predictor.centre if moments is None else moments.mean[: len(predictor.centre)]
+    return Average(1.0, slopes, 0.0, np.zeros(0), ())
+
+
+def contributions(state: State, predictor: Predictor, rows: Block) -> dict[str, Matrix]:
+    """By term, with shape (rows, reported scores). The baseline comes first."""
+    design, average = state.design, _average(state, predictor)
+    scores = (predictor.contrasts @ predictor.centred).T
+    found: dict[str, Matrix] = {}
+    baseline = affine(average.slopes[None], predictor.centre, scores)
+    for owner in state.layout.owners:
+        own = slice(owner.columns.start, owner.columns.stop)
+        part = affine(
+            rows.x[:, own], average.slopes[own], np.pad(scores[1:][own], ((1, 0), (0, 0)))
+        )
+        name = design.within_smooths.get(owner.name, owner.name)
+        found[name] = found.get(name, 0.0) + part
+    parts = zip(
+        state.layout.groups, rows.groups, predictor.level_means, average.groups, strict=True
+    )
+    for group, own_rows, effects, typical in parts:
+        padded, mean = np.pad(effects, ((0, 0), (0, len(own_rows.new)))), np.vdot(effects, typical)
+        part = (padded[:, own_rows.codes].T * own_rows.z).sum(axis=1, keepdims=True)
+        terms = " + ".join("1" if term == INTERCEPT else term for term in group.terms)
+        found[f"({terms} | {group.name})"], baseline = part - mean, baseline + mean
+    if rows.offset is not None:
+        name = " + ".join(node.name for node in design.formula.offsets)
+        found[name], baseline = rows.offset[:, None] - average.offset, baseline + average.offset
+    taken = ("baseline", "class", "response")
+    found = {f"{name}_" if name in taken else name: part for name, part in found.items()}
+    return {"baseline": np.repeat(baseline, len(rows), axis=0), **found}
+
+
+@dataclass(frozen=True)
+class Explanation(Request):
+    def kinds(self, table: Table) -> dict[str, Kind]:
+        return self.present(self.state.design.predictors, table)
+
+    def columns(self, complete: Mask, rows: Chunk) -> tuple[Columns, int]:
+        state, block = self.state, self.state.design.encode(rows)
+        each = [contributions(state, p, block) for p in state.fit.predictors()]
+        columns: Columns = {}
+        for name in each[0]:
+            part = np.hstack([own[name] for own in each])
+            values = np.full((len(complete), repeats := part.shape[1]), np.nan)
+            values[complete] = part
+            columns[name] = values.ravel()
+        if repeats > 1:
+            key, names = "response", list(state.layout.outcomes)
+            key, names = (
+                ("class", state.classes[-repeats:]) if state.design.classes else (key, names)
+            )
+            columns[key] = pl.Series(names).gather(np.tile(np.arange(repeats), len(complete)))
+        return columns, repeats

@@ -1,0 +1,142 @@
+"""Setting one column of the rows to a value, or nudging it for a slope."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.common.columns import Categories, Chunk, Column, Kind, match_name
+from linbayes.core.common.labels import as_number, find_label, label_of
+from linbayes.core.common.notices import Notice
+from linbayes.errors import InputError, listing, quoted, suggestion
+from linbayes.formula.dates import as_days
+from linbayes.formula.expressions import COMPARISONS, Node
+from linbayes.model.state import State
+
+MOST_SETTINGS = 200
+_STEP = 1e-5  # of the column's range
+_SINGULAR = ("log", "sqrt", "/", "**")
+
+Versions = list[tuple[Chunk, Any]]
+"""The same rows with a column changed, each with what multiplies its predictions."""
+
+
+def typed_labels(labels: Sequence[str], kind: Kind) -> list[Any]:
+    """As the column had them."""
+    if kind == "boolean":
+        return [label == "True" for label in labels]
+    numbers = [as_number(label) for label in labels]
+    if kind == "text" or list(map(label_of, numbers)) != list(labels):
+        return list(labels)
+    whole = all(label.removeprefix("-").isdecimal() for label in labels)
+    return list(map(int, labels)) if whole else numbers
+
+
+@dataclass(frozen=True)
+class Lever:
+    """A predictor that a question moves."""
+
+    name: str
+    kind: Kind
+    levels: tuple[str, ...]  # those that the model knows, if it is a category or a grouping
+    nodes: tuple[Node, ...]  # the factors that hold it
+    span: float
+
+    @staticmethod
+    def of(state: State, column: str) -> Lever:
+        design = state.design
+        if not isinstance(column, str) or len(match_name(column, design.predictors)) != 1:
+            hint = suggestion(str(column), design.predictors) if design.predictors else ""
+            raise InputError(f"{quoted(column)} is not a predictor of this model. {hint}".strip())
+        (name,) = match_name(column, design.predictors)
+        nodes = tuple(node for node in design.factors if name in node.columns())
+        levels: tuple[str, ...] = ("False", "True") if design.kinds[name] == "boolean" else ()
+        for node in nodes[::-1]:
+            inner = node.children if node.op in ("C", "|") else (node,)
+            if [part.bare.op for part in inner] == ["column"]:
+                levels = design.levels.get(node.text, levels)
+        reach = state.reach.get(name)
+        return Lever(
+            name, design.kinds[name], levels, nodes, reach.high - reach.low if reach else 0
+        )
+
+    @property
+    def is_category(self) -> bool:
+        return bool(self.levels) or self.kind in ("text", "code")
+
+    def checked(self, at: Any) -> list[str]:
+        """The values that were asked for, as labels."""
+        values = [at] if isinstance(at, str) or not np.iterable(at) else list(at)
+        if not 0 < len(values) <= MOST_SETTINGS:
+            raise InputError(f"at takes from 1 to {MOST_SETTINGS} values.")
+        return list(map(self._label, values))
+
+    def _label(self, value: Any) -> str:
+        if self.levels:
+            if (place := find_label(value, self.levels)) is None:
+                raise InputError(
+                    f"{self.name} has no level {quoted(value)}. It knows {listing(self.levels)}."
+                )
+            return self.levels[place]
+        label = label_of(value)
+        if not self.is_category and self._number(label) is None:
+            what = 'a date, such as "2024-03-01"' if self.kind == "date" else "a number"
+            raise InputError(f"at has {quoted(value)}, but {self.name} needs {what}.")
+        return label
+
+    def _number(self, label: str) -> float | None:
+        if self.kind == "boolean":
+            return float(label == "True")
+        days = as_days(label) if self.kind == "date" else None
+        return as_number(label) if days is None else days
+
+    def set_to(self, label: str, chunk: Chunk) -> Versions:
+        values: Column = Categories(np.zeros(len(chunk), np.intp), (label,))
+        if self.kind not in ("text", "code"):
+            values = np.full(len(chunk), self._number(label))
+        return [(replace(chunk, columns={**chunk.columns, self.name: values}), 1.0)]
+
+    def _within(self, ops: Sequence[str]) -> list[Node]:
+        parts = (part for node in self.nodes for part in node.walk())
+        return [part for part in parts if part.op in ops and self.name in part.columns()]
+
+    def jumps(self) -> list[Notice]:
+        """A slope can't see a comparison. If that is all that there is, it is an error."""
+        if not (found := list(dict.fromkeys(self._within(COMPARISONS)))):
+            return []
+        names = listing(node.text for node in found)
+        uses = sum(node.columns().count(self.name) for node in self._within(COMPARISONS))
+        if uses >= sum(node.columns().count(self.name) for node in self.nodes):
+            raise InputError(
+                f"{self.name} enters only through {names}, so it has no slope. Give two values in "
+                "at."
+            )
+        text = f"The slope leaves out the jump at {names}. For the whole, give two values in at."
+        return [Notice("data", text)]
+
+    def nudged(self, chunk: Chunk) -> Versions:
+        """A central difference."""
+        x = np.asarray(chunk.columns[self.name])
+        size: Any = self.span or np.ptp(x) or np.abs(x).max() or 1.0
+        if self._within(_SINGULAR):  # these may bend sharply near zero
+            whole = (
+                node.op == "**" and node.children[1].text.isdecimal()
+                for node in self._within(_SINGULAR)
+            )
+            size = (
+                size
+                if all(whole)
+                else np.where(x == 0, size, np.clip(np.abs(x), 1e-9 * size, size))
+            )
+        step = np.maximum(_STEP * size, 4 * np.spacing(np.abs(x)))
+        up, down = x + step, x - step
+        return [
+            (
+                replace(chunk, columns={**chunk.columns, self.name: v}, unmoved=chunk),
+                sign / (up - down),
+            )
+            for v, sign in ((up, 1.0), (down, -1.0))
+        ]

@@ -1,0 +1,103 @@
+"""Robust and clustered errors, from one more pass over the rows."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.common.columns import Categories, Chunk
+from linbayes.core.common.notices import Notice
+from linbayes.core.fits.fit import Fit
+from linbayes.core.inference.sandwich import ClusterSums, row_meat, sandwich_root
+from linbayes.core.inference.wald import wald
+from linbayes.core.methods.method import Method
+from linbayes.core.posterior.predictor import Predictor
+from linbayes.core.summaries.blocks import add_each, one_response
+from linbayes.errors import InputError, counted
+from linbayes.formula.design import Design
+from linbayes.model.rows import UsableRows
+
+_FEW_CLUSTERS = 30
+
+
+def with_robust_errors(fit: Fit, method: Method[Any], design: Design, rows: UsableRows) -> Fit:
+    if fit.no_intervals:
+        raise InputError(f"This fit can have no robust or clustered errors. {fit.no_intervals}")
+    predictors = fit.predictors()
+    if not all(predictor.root.any() for predictor in predictors):
+        return fit  # it is exact, and its errors are zero by any rule
+    work = partial(_sums, predictors, design, rows.weights, fit.precisions, method.cluster)
+    sums = rows.pieces(design, method.response_family).fold(work, add_each) or ()
+    dof, stats = None, {}
+    if method.cluster is None:
+        meats, n_alone = sums[::2], sums[1]
+        texts = [
+            f"Robust errors are undefined for {counted(n_alone, 'row')} that alone fix a "
+            "coefficient, so the model's own variance stands in there."
+        ] * bool(n_alone)
+    else:
+        count = stats["n_clusters"] = len(sums[0].labels)
+        texts, dof, factor = _few_clusters(method.cluster, count), count - 1, count / (count - 1)
+        if predictors[0].family.dispersion_name == "sigma":
+            factor *= (fit.n - 1) / fit.statistics(design.layout)[0]["df_residual"]
+        meats = tuple(factor * each.sums.T @ each.sums for each in sums)
+    fit = fit.with_roots(list(map(sandwich_root, predictors, meats)), dof)
+    notices = (*fit.notices, *(Notice("data", text) for text in texts))
+    each = [
+        stats | _overall_test(p, old, design)
+        for p, old in zip(fit.predictors(), fit.statistics(design.layout), strict=True)
+    ]
+    return replace(fit.with_statistics(each), notices=notices)
+
+
+def _few_clusters(name: str, count: int) -> list[str]:
+    if count < 2:
+        raise InputError(f"{name} has only one level, and clustered errors need many clusters.")
+    text = (
+        f"{name} has only {count} clusters. With fewer than {_FEW_CLUSTERS}, clustered errors tend "
+        f"to be too small. A group term, (1 | {name}), suits few clusters better."
+    )
+    return [text] * (count < _FEW_CLUSTERS)
+
+
+def _overall_test(predictor: Predictor, stats: dict[str, Any], design: Design) -> dict[str, float]:
+    """The F test of all the slopes, under the new errors."""
+    if "f_statistic" not in stats:
+        return {}
+    slopes = np.eye(design.layout.n_slopes)
+    test = wald(predictor, slopes, slopes[:0])
+    if not test.df or stats.get("r_squared_centred"):  # then the constant is among the slopes
+        return {"f_statistic": math.nan, "f_p_value": math.nan}
+    return {"f_statistic": test.chi_square / test.df, "f_p_value": test.p_value}
+
+
+def _sums(
+    predictors: list[Predictor],
+    design: Design,
+    weights: str | None,
+    precisions: bool,
+    cluster: str | None,
+    chunk: Chunk,
+) -> tuple[Any, ...]:
+    block = design.encode(chunk, weights, labelled=True)
+    found: list[Any] = []
+    copies, starts = np.ones(len(block)), None
+    if design.has_trials and cluster is None:
+        starts = np.flatnonzero(np.diff(chunk.numbers, prepend=-1))
+        copies = (
+            copies if design.proportion or weights is None else np.asarray(chunk.columns[weights])
+        )
+    elif block.weight is not None and not precisions:
+        copies = block.weight
+    for at, predictor in enumerate(predictors):
+        rows = one_response(block, at)
+        if cluster is None:
+            found += row_meat(predictor, rows, copies, starts)
+        else:
+            labels = Categories.of(chunk.columns[cluster], boolean=False)
+            found.append(ClusterSums.of(predictor, rows, copies, labels))
+    return tuple(found)
