@@ -184,3 +184,16 @@ def group_coverage(model, repeats, rng):
         lower, upper = fitted.coefficients()["lower", "upper"].row(1)
         found.append([lower < 0.7 < upper, fitted.evaluate(rows[48:])["coverage"]])
     return np.mean(found, axis=0)
+
+
+def false_alarms(model, n, repeats, rng):
+    """How often `diagnose` faults a model that is true."""
+    draw = RESPONSES.get(model.removeprefix("bayes-"), lambda s, rng: s + rng.normal(size=n))
+    found = []
+    for _ in range(repeats):
+        x = rng.normal(size=(n, 3))
+        score = 0.5 + x @ [0.8, -0.4, 0]
+        y = score + rng.logistic(size=n) > 0 if model.endswith("logistic") else draw(score, rng)
+        rows = as_table(x, y) | {"site": rng.choice(list("abcdef"), n)}
+        found.append(not lb.fit("y ~ . - site", rows, model).diagnose(rows)["passed"].all())
+    return np.mean(found)

@@ -1,9 +1,11 @@
 from . import plot as plot
+from .core.decision.amounts import UnitLoss as UnitLoss
 from .core.decision.loss import Loss as Loss
 from .core.inference.boundary import Boundary as Boundary
 from .core.inference.importance import PosteriorCheck as PosteriorCheck
 from .core.priors.stated import NormalInverseGamma as NormalInverseGamma
 from .core.priors.stated import Prior as Prior
+from .display.evaluation import Scores as Scores
 from .display.summary import Summary as Summary
 from .errors import ConvergenceWarning as ConvergenceWarning
 from .errors import DataWarning as DataWarning

@@ -81,3 +81,12 @@ def test_a_new_rows_law_is_the_average_over_its_score(name, variance):
             assert true.cdf(end - 1).mean() < probability <= true.cdf(end).mean()
         else:
             close(true.cdf(end).mean(), probability, 0, 1e-4)
+
+
+@every_family
+def test_the_upper_tail_and_the_shortfall(name):
+    family, law = family_of(name), LAWS[name](np.full(5, 1.2))
+    close(family.survival(Y[:4] * 3, np.full(4, 1.2)), law.sf(Y * 3)[:4])
+    amounts = np.array([1.0, 2, 7])
+    expected = [LAWS[name](1.2).expect(lambda y, a=a: a - y, ub=a) for a in amounts]
+    close(family.shortfall(amounts, np.full(3, 1.2)), expected, 1e-7)

@@ -7,7 +7,6 @@ import pytest
 from scipy import stats
 
 import linbayes as lb
-from linbayes.formula import design
 from tests.support import close, formula_for, same_models, same_tables, table
 
 DATA = table()
@@ -123,7 +122,7 @@ def test_many_levels_are_sparse_and_give_the_dense_answer(model, monkeypatch):
     found = lb.fit(formula, data, model)
     assert found._state.design.sparse
     predicted = found.predict(data)
-    monkeypatch.setattr(design, "_SPARSE_FROM", 10**6)
+    monkeypatch.setattr("linbayes.formula.terms.coding._SPARSE_FROM", 10**6)
     expected = lb.fit(formula, data, model)
     same_models(found, expected, data.head(50), 1e-7)
     same_tables(predicted, expected.predict(data), 1e-7)

@@ -80,7 +80,7 @@ def test_bayesian_effects_against_draws(model, terms):
         shares = [(draws < end).mean() for end in row["lower", "upper"].row(0)]
         close(shares, [0.025, 0.975], 0, 0.004)  # the two samples' standard error is 0.0011
         if "|" not in terms:  # under a log link, a new group's mean has no sd
-            close(row["std_error"], [draws.std()], 0.04)
+            close(row["std_error"], [draws.std()], 0.015 * np.sqrt(stats.kurtosis(draws) + 2))
         if "p_positive" in row:
             close(row["p_positive"], [(draws > nothing).mean()], 0, 0.01)
         assert ("(1" in terms) == ("groups" in row and row["groups"][0] == "known and new")

@@ -134,7 +134,7 @@ def test_the_schema_is_the_one_that_is_written_down():
     for name, shape in SCHEMA["$defs"].items():
         if name not in ("number", "array", "indices"):
             shared = documented["fit"] if "classical" in shape["properties"] else set()
-            shared |= documented["regression"] if name in REGRESSION_RECORDS else set()
+            shared = shared | documented["regression"] if name in REGRESSION_RECORDS else shared
             assert documented[name] | shared == set(shape["properties"]), name
 
 

@@ -118,3 +118,19 @@ def test_smooths_and_groups_are_drawn_as_they_are():
     expected = model.predict({"a": x, "h": ["h1"] * len(x)})["mean"]
     close(y, expected - expected.mean(), 0, 1e-9)
     close(lb.plot.groups(model).lines[0].get_xdata(), model.groups()["estimate"].sort())
+
+
+def test_roc_and_net_benefit_meet_evaluate():
+    model = lb.fit("c ~ a + b", DATA)
+    x, y = line(lb.plot.roc(model, DATA), "The model").T
+    close(np.diff(x) @ -(y[1:] + y[:-1]) / 2, model.evaluate(DATA)["auc"])
+    cut, benefit = line(lb.plot.net_benefit(model, DATA), "The model")[100]
+    counts = model.evaluate(DATA, threshold=cut)["confusion"]
+    close(benefit, (counts["yes"]["yes"] - counts["no"]["yes"] * cut / (1 - cut)) / 150)
+
+
+def test_regions_without_data_keep_their_layout():
+    ax = lb.plot.regions(lb.GaussianClassifier.from_params([[50, 900], [52, 901]], np.eye(2)))
+    with no_warnings():
+        ax.figure.canvas.draw()
+    assert ax.get_position().width > 0.7

@@ -1,4 +1,5 @@
 import base64
+import html
 import re
 import shutil
 
@@ -36,12 +37,12 @@ def test_every_model_gets_three_plots_or_more(model, formula, tmp_path):
 
 
 def test_notebooks_get_escaped_html():
-    html = (
+    shown = (
         lb.fit("y ~ g", table().with_columns(pl.col("g").replace("south", "z<i>")))
         .summary()
         ._repr_html_()
     )
-    assert "<table>" in html and "z&lt;i&gt;" in html and "<i>" not in html
+    assert "<table>" in shown and "z&lt;i&gt;" in shown and "<i>" not in shown
 
 
 @pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
@@ -68,3 +69,43 @@ def test_the_report_in_a_browser(tmp_path):
         assert MARKUP in text and "<b>act" in text and "letter case" in text
         assert page.locator("script, b").count() == 0
     assert {url for url in requests if not url.startswith("data:")} == {path.as_uri()}
+
+
+def opening(model, data, path, **options):
+    model.report(data, path, **options)
+    page = path.read_text(encoding="utf-8")
+    return html.unescape(page[page.index("<main>") : page.index("<h2>Plots")])
+
+
+@pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
+def test_the_report_opens_with_effects_validation_faults_and_the_decision(tmp_path):
+    data = table()["a", "g", "y"].with_columns(pl.col("y") + 3 * pl.col("a") ** 2)
+    model, loss = lb.fit("y ~ a + g", data, "ols"), lb.UnitLoss(3, 1)
+    text, scores = (
+        opening(model, data, tmp_path / "r.html", loss=loss),
+        model.validate(data, loss=loss),
+    )
+    effect = model.effects("g", data).sort(pl.col("estimate").abs())[-1]
+    assert f"y is {abs(effect['estimate'][0]):.3g}" in text and "<code>s(a)" in text
+    assert f"miss by {scores['rmse']:.3g}" in text and "as if the model had never seen it" in text
+    assert "enough 75% of the time" in text and f"cost {scores['loss']:.3g} a row" in text
+    other = opening(model, table(seed=1), tmp_path / "r.html")
+    assert "not the very rows" in other and f"{model.evaluate(table(seed=1))['rmse']:.3g}" in other
+
+
+def test_the_rule_for_classes_and_a_sample_of_many_rows(tmp_path):
+    data = table(30_000)["a", "b", "c"]
+    model = lb.fit("c ~ poly(a, 2) + b", data)
+    loss = {"no": {"go": 0, "test": 1, "treat": 4}, "yes": {"go": 20, "test": 5, "treat": 1}}
+    text = opening(model, data, tmp_path / "r.html", loss=loss)
+    assert 'choose "go"; from 6.25%, "test"; from 42.9%, "treat"' in text
+    assert "percentage points" in text and "never seen it" in text
+    assert "a random 20,000 of the 30,000 rows" in (tmp_path / "r.html").read_text(encoding="utf-8")
+    (row,) = (line for line in model.summary().splitlines() if "poly(a, 2)[2]" in line)
+    assert row.split()[-3:] == ["-"] * 3
+
+
+def test_a_report_never_replaces_its_data(tmp_path):
+    table().write_csv(path := tmp_path / "rows.csv")
+    with pytest.raises(lb.InputError, match="also an input"):
+        lb.fit("y ~ a", table()).report(path, path)

@@ -94,21 +94,23 @@ def fit(
     help="The probability of each interval: 0.95 in regression, none for classes.",
 )
 @options.decision
+@click.option("--quantiles", multiple=True, metavar="VALUES", help="Of a new row, such as 0.1,0.9.")
 @options.reading
 def predict(
     model_file: str, data: str, output: str | None, keep: Sequence[str], **rest: Any
 ) -> None:
     """Predict each row as CSV and, with a loss, choose its action."""
     from linbayes.model.model import state_of
-    from linbayes.model.prediction import Request
+    from linbayes.model.prediction import Prediction
+    from linbayes.model.request import Request
     from linbayes.sources.opening import open_table
     from linbayes.sources.reading import Reading
 
     output, typed = None if output == "-" else output, given(rest)
     state, reading = state_of(lb.load(model_file)), Reading.take_from(typed)
-    protect(output, data, model_file, typed.get("loss"))
+    protect(output, data, model_file, rest["loss"])
     request = Request.checked(state, reading=reading, **typed)
-    write_rows(request, open_table(data, reading), keep, output)
+    write_rows(Prediction(request), open_table(data, reading), keep, output)
 
 
 @commands.command()
@@ -163,7 +165,6 @@ def evaluate(
 ) -> None:
     """Score a model on rows whose response is known."""
     from linbayes.display.evaluation import describe_evaluation
-    from linbayes.model.model import state_of
     from linbayes.sources.opening import open_table
     from linbayes.sources.reading import Reading
 
@@ -181,7 +182,57 @@ def evaluate(
     if as_json:
         print_json(scores)
     else:
-        click.echo(describe_evaluation(scores, state_of(model).layout.outcomes))
+        click.echo(describe_evaluation(scores))
+
+
+@commands.command()
+@click.argument("model_file", metavar="MODEL")
+@click.argument("data")
+@click.option(
+    "--folds", default="loo", metavar="K", help="A number of folds, or loo (the default)."
+)
+@click.option("--by", metavar="COLUMN", help="Keep each level of this column within one fold.")
+@click.option("--seed", type=int, help="Of the split.")
+@options.as_json
+@options.level
+@options.loss
+@options.reading
+@options.cluster
+def validate(model_file: str, data: str, folds: str, as_json: bool, **rest: Any) -> None:
+    """Score a model on DATA out of sample, by leave-one-out or in folds."""
+    from linbayes.display.evaluation import describe_evaluation
+
+    model, count = lb.load(model_file), int(folds) if folds.isdecimal() else folds
+    with located(data, rest) as rows:
+        scores = model.validate(rows, folds=count, **given(rest))
+    print_json(scores) if as_json else click.echo(describe_evaluation(scores))
+
+
+@commands.command()
+@click.argument("model_file", metavar="MODEL")
+@click.argument("data")
+@options.as_json
+@options.reading
+def diagnose(model_file: str, data: str, as_json: bool, **rest: Any) -> None:
+    """Say where DATA shows that a model is wrong, and what to change."""
+    from linbayes.display.summary import Summary
+
+    with progress_bar():
+        rows = (
+            lb.load(model_file)
+            .diagnose(data, **given(rest))
+            .sort("passed", maintain_order=True)
+            .to_dicts()
+        )
+    lines = [
+        f"Passed: {row['finding']}"
+        if row["passed"]
+        else f"Found: {row['finding']} Try: {row['remedy']}"
+        for row in rows
+    ]
+    print_json(rows) if as_json else click.echo(
+        Summary("Diagnosis", lines or ["No check applies."])
+    )
 
 
 @commands.command()
@@ -242,13 +293,11 @@ for question in questions.COMMANDS:
 @options.level
 @options.reading
 def report(model_file: str, data: str, output: str, **rest: Any) -> None:
-    """Write one self-contained page: summary, tables and plots."""
-    from linbayes.report.page import write_report
-
+    """Write one self-contained page: effects, validation, diagnosis, the decision and plots."""
     model = lb.load(model_file)
     protect(output, data, model_file, rest["loss"])
     with progress_bar():
-        write_report(model, data, output, **given(rest))
+        model.report(data, output, **given(rest))
     tell(f"Wrote the report to {output}")
 
 

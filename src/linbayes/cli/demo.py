@@ -74,6 +74,6 @@ def run_demo() -> None:
         "The action of least risk",
         decided.select(*_NEW, "p_ill", "lower_ill", "upper_ill", "action", "risk"),
     )
-    scores = describe_evaluation(model.evaluate(_patients(2000, 3), _LOSS), ())
+    scores = describe_evaluation(model.evaluate(_patients(2000, 3), _LOSS))
     click.echo(f"\n{next(table for table in scores.tables if 'loss' in table.title).text()}")
     click.echo("\nTo try the other commands on this data: linbayes demo --save .")

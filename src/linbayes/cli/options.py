@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+import linbayes as lb
 from linbayes.core.methods import registry
 from linbayes.core.methods.options import SHARED, Option
 from linbayes.errors import InputError, quoted
@@ -82,10 +83,21 @@ model = together(
     click.option("--weights", metavar="COLUMN", help="The column of weights."),
     *_flags([*SHARED, *(option for entry in registry.MODELS.values() for option in entry.options)]),
 )
-loss = click.option(
-    "--loss",
-    metavar="FILE",
-    help="Costs: true classes down the first column, actions across the header.",
+loss = together(
+    click.option(
+        "--loss",
+        metavar="FILE",
+        help="Costs: true classes down the first column, actions across the header.",
+    ),
+    click.option(
+        "--under", metavar="COST", help="The cost of each unit too few: a number or a column."
+    ),
+    click.option("--over", metavar="COST", help="The cost of each unit too many."),
+    click.option(
+        "--cuts", multiple=True, metavar="VALUES", help="Where to split a number into ranges."
+    ),
+    click.option("--labels", multiple=True, metavar="NAMES", help="A name for each range."),
+    click.option("--units", metavar="original", help="For log(y), answer in the units of y."),
 )
 decision = together(
     loss,
@@ -136,7 +148,20 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
     for name, read in (("prior", _prior), ("priors", _class_priors), ("baseline", _baselines)):
         if name in typed:
             typed[name] = read(typed[name])
+    for name in typed.keys() & {"cuts", "quantiles", "labels"}:
+        values = listed(typed[name])
+        typed[name] = (
+            values if name == "labels" else [_number_or_word(None, None, v) for v in values]
+        )
+    if costs := {name: typed.pop(name) for name in ("under", "over") if name in typed}:
+        if len(costs) < 2 or "loss" in typed:
+            raise InputError("Give --under and --over together, and then no --loss.")
+        typed["loss"] = lb.UnitLoss(*(_cost(text) for text in costs.values()))
     return typed
+
+
+def _cost(text: str) -> Any:
+    return _number_or_word(None, None, text)
 
 
 def _prior(texts: Sequence[str]) -> Any:

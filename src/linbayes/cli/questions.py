@@ -111,11 +111,12 @@ def explain(
     """Split each row's linear predictor into a baseline and a part for each term."""
     from linbayes.model.model import state_of
     from linbayes.model.questions.explain import Explanation
+    from linbayes.model.request import Request
     from linbayes.sources.opening import open_table
     from linbayes.sources.reading import Reading
 
     protect(output := None if output == "-" else output, data, model_file)
-    request = Explanation(state_of(lb.load(model_file)))
+    request = Explanation(Request(state_of(lb.load(model_file))))
     write_rows(request, open_table(data, Reading.of(given(rest))), keep, output)
 
 

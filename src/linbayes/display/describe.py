@@ -49,7 +49,11 @@ LABELS = {
     "log_loss": "Log loss",
     "brier": "Brier score",
     "auc": "AUC",
+    "auc_lower": "AUC, lower end of 95%",
+    "auc_upper": "AUC, upper end of 95%",
     "calibration_error": "Calibration error",
+    "calibration_slope": "Calibration slope (1 is right)",
+    "calibration_intercept": "Calibration intercept (0 is right)",
 }
 
 
@@ -115,6 +119,10 @@ def _coefficients(fit: Fit, layout: Layout, level: float) -> Table:
             "ratio",
             "sd",
         }
+    # One column of a basis can't move while the others stay, so its ratio means nothing.
+    bound = {layout.names[at] for owner in layout.owners if owner.basis for at in owner.columns}
+    alone = np.array([term not in bound | layout.lines for term in columns["term"]], dtype=bool)
+    columns |= {name: np.where(alone, v, np.nan) for name, v in columns.items() if "ratio" in name}
     order = sorted(columns, key=lambda name: name not in ("response", "class"))
     short = {"odds_ratio_lower": "or_lower", "odds_ratio_upper": "or_upper"}
     return Table(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from linbayes.display.describe import fact_table
@@ -10,8 +10,37 @@ from linbayes.display.summary import Summary, Table
 from linbayes.errors import counted, quoted
 
 
-def describe_evaluation(scores: Mapping[str, Any], responses: Sequence[str]) -> Summary:
+class Scores(dict[str, Any]):
+    """What `evaluate` and `validate` return: a dictionary, which shows as tables in a notebook.
+
+    Examples
+    --------
+    >>> Scores(n_rows=3, rmse=0.5)["rmse"]
+    0.5
+    """
+
+    def _repr_html_(self) -> str:
+        return describe_evaluation(self)._repr_html_()
+
+
+def _method(scores: Mapping[str, Any]) -> str:
+    if "folds" not in scores:
+        return ""
+    folds, by = scores["folds"], scores.get("by")
+    if folds == "loo":
+        return f" Each {f'level of {by}' if by else 'row'} was predicted by a fit without it."
+    apart = f", with no level of {by} in two" * bool(by)
+    return f" They were split into {folds} folds{apart}, and each was predicted from the others."
+
+
+def describe_evaluation(scores: Mapping[str, Any]) -> Summary:
+    responses = list(scores["rmse"]) if isinstance(scores.get("rmse"), dict) else []
     sentence = f"Scored on {counted(scores['n_rows'], 'row')}."
+    sentence += _method(scores)
+    if scores.get("n_unpredicted"):
+        sentence += (
+            f" Left out as no other rows speak for them: {counted(scores['n_unpredicted'], 'row')}."
+        )
     if scores.get("n_dropped"):
         sentence += f" Left out as incomplete: {counted(scores['n_dropped'], 'row')}."
     if scores.get("coverage") is not None:
@@ -27,7 +56,14 @@ def describe_evaluation(scores: Mapping[str, Any], responses: Sequence[str]) -> 
         tables.append(
             _cross_table("Confusion (columns are the predicted class)", scores["confusion"])
         )
-    if "loss" in scores:
+    if "loss_at_mean" in scores:
+        costs = {
+            "Least-risk amount": scores["loss"],
+            "Choosing the predicted mean": scores["loss_at_mean"],
+            "What the model expected": scores["risk"],
+        }
+        tables.append(Table.of_facts("Realised loss for each row, on average", costs))
+    elif "loss" in scores:
         losses = {
             "Least-risk action": scores["loss"],
             "Acting on the most probable class": scores["loss_most_probable"],
@@ -37,7 +73,7 @@ def describe_evaluation(scores: Mapping[str, Any], responses: Sequence[str]) -> 
         tables.append(_cross_table("Actions taken", scores["actions"]))
     if bins := scores.get("calibration"):
         tables.append(Table("Calibration", {key: [row[key] for row in bins] for key in bins[0]}))
-    return Summary("Evaluation", [sentence], tables)
+    return Summary("Validation" if "folds" in scores else "Evaluation", [sentence], tables)
 
 
 def _cross_table(title: str, counts: Mapping[Any, Mapping[Any, float]]) -> Table:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from html import escape
 from typing import Any
 
+from linbayes.core.common import markup
+from linbayes.core.common.markup import element
 from linbayes.display.text import show, width
 from linbayes.errors import visible
 
@@ -45,18 +46,7 @@ class Table:
 
     def html(self) -> str:
         rows, words, note = self._cells()
-        lines = []
-        for at, row in enumerate(rows):
-            tag = "th" if self.header and not at else "td"
-            cells = (
-                f'<{tag} style="text-align:{"left" if left else "right"}">{escape(cell)}</{tag}>'
-                for cell, left in zip(row, words, strict=True)
-            )
-            lines.append(f"<tr>{''.join(cells)}</tr>")
-        return (
-            f'<h3>{escape(visible(self.title))}</h3><div class="table" style="overflow-x:auto">'
-            f"<table>{''.join(lines)}</table></div>{f'<p>{note}</p>' if note else ''}"
-        )
+        return markup.table(self.title, rows, words, self.header) + element("p", note) * bool(note)
 
 
 class Summary(str):
@@ -98,17 +88,13 @@ class Summary(str):
         return str(self)
 
     def _repr_html_(self) -> str:
-        def element(tag: str, text: str) -> str:
-            return f"<{tag}>{escape(visible(text))}</{tag}>"
-
         parts = [
             element("h2", self.heading),
             *(element("p", sentence) for sentence in self.sentences),
             *(table.html() for table in self.tables),
             *(element("p", f"Warning: {warning}") for warning in self.warnings),
         ]
-        # The classes stop notebooks from reading a label with two dollar signs as mathematics.
-        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+        return markup.for_notebook(*parts)
 
 
 def _wrap(sentence: str) -> str:

@@ -18,6 +18,7 @@ from linbayes.core.decision.loss import ClassPriors, Loss
 from linbayes.core.decision.ranking import Ranking
 from linbayes.core.decision.scores import ClassScores
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, finite_array
+from linbayes.display.evaluation import Scores
 from linbayes.errors import InputError, listing, quoted
 from linbayes.estimators import inputs
 from linbayes.estimators.inputs import Input
@@ -234,4 +235,4 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         table, used = self._table(X, costs, len(numbers)), weight > 0
         table = table[used] if table.ndim == 3 else table
         scores = ClassScores.of(log_proba[used], numbers[used], weight[used], table)
-        return {"n_rows": int(used.sum()), **scores.report(self.classes_.tolist(), self._loss())}
+        return Scores(n_rows=int(used.sum()), **scores.report(self.classes_.tolist(), self._loss()))

@@ -11,7 +11,7 @@ import numpy as np
 
 from linbayes.core.common.columns import Chunk, Kind
 from linbayes.core.common.labels import sorted_labels
-from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.core.linalg.arrays import Mask, Matrix, Vector
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import INTERCEPT, Layout, TermColumns
 from linbayes.errors import InputError, quoted
@@ -52,6 +52,18 @@ class Design:
     def of_noise(self) -> Design | None:
         text = f"{self.formula.responses[0].text} {self.noise}"
         return None if self.noise is None else replace(self, text=text, noise=None)
+
+    @property
+    def logged(self) -> tuple[str, float] | None:
+        """Where the one response is log(y + shift): y's name, and the shift."""
+        node, *others = (response.bare for response in self.formula.responses)
+        if others or self.classes or node.op != "log":
+            return None
+        inner = node.children[0].bare
+        parts = {part.bare.op: part.bare for part in inner.children}
+        if inner.op == "+" and "number" in parts and len(parts) == 2:
+            return next(v.name for op, v in parts.items() if op != "number"), parts["number"].value
+        return inner.name, 0.0
 
     @property
     def has_trials(self) -> bool:
@@ -237,6 +249,15 @@ class Design:
         return (
             trials.share(response, chunk, self.extents) if self.has_trials else self.response(chunk)
         )
+
+    def knows(self, chunk: Chunk) -> Mask:
+        """Which rows have no level of a category that it never saw."""
+        known = np.ones(len(chunk), dtype=bool)
+        for node in (n for term in self.factors.values() for n in term.labelled() if n.op != "|"):
+            values = evaluate.categories(node, chunk, self.extents, self.kinds)
+            places = {level: at for at, level in enumerate(self.levels[node.text])}
+            known &= evaluate.label_places(values.labels, places)[values.codes] >= 0
+        return known
 
     def new_levels(self, chunk: Chunk) -> dict[str, frozenset[str]]:
         found = {group.grouping.name: group.levels.codes(chunk)[1] for group in self.groups}

@@ -66,6 +66,13 @@ def share(response: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Vector
     return successes / (failures + successes)
 
 
+def total(
+    response: Node, chunk: Chunk, extents: Mapping[str, Extent], weights: str | None
+) -> Vector:
+    failures, successes, _ = _outcomes(response, chunk, extents, weights)
+    return failures + successes
+
+
 def tally(
     response: Node, extents: Mapping[str, Extent], weights: str | None, chunk: Chunk
 ) -> tuple[int, int, float]:

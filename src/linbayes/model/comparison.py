@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,13 +13,14 @@ import polars as pl
 
 from linbayes.core.common.columns import Chunk, Kind
 from linbayes.core.common.notices import announce
-from linbayes.core.linalg.arrays import Vector, log_softmax
+from linbayes.core.linalg.arrays import Matrix, Vector, dense, log_softmax
 from linbayes.core.methods import registry
 from linbayes.core.methods.registry import check_name
 from linbayes.core.summaries.blocks import add_each, weighted_sum
 from linbayes.errors import InputError
 from linbayes.formula.jacobian import slope
 from linbayes.model.fitting import fit_plan, plan_for
+from linbayes.model.held_out import scores_by_row
 from linbayes.model.rows import UsableRows
 from linbayes.model.state import State
 from linbayes.sources.frames import Data, Frame, is_pandas, to_pandas
@@ -37,9 +39,10 @@ def compare(
     """Fit each formula to the rows that are complete for all of them. Options are as in `fit`.
 
     The table has one row for each formula, in order: ``formula, n_terms, n_rows, log_evidence,
-    probability`` (the posterior's, from equal priors), ``loo_rmse, loo_log_score, aic, bic`` and
-    ``note``. What can't be compared is null, and the note gives the reason. Responses such as ``y``
-    and ``log(y)`` are compared on the scale of y, by adding the Jacobian.
+    probability`` (the posterior's, from equal priors), ``loo_rmse, loo_log_score, aic, bic``,
+    ``note``, and ``loo_difference, loo_difference_se``: how far the log score is below the best,
+    with its standard error. What can't be compared is null, and the note gives the reason.
+    Responses such as ``y`` and ``log(y)`` are compared on the scale of y, by adding the Jacobian.
 
     `model` may be a list, such as ``["poisson", "negbin"]``: one for each formula, or several for
     one formula. The table then has a ``model`` column, and an option goes to those that take it.
@@ -66,7 +69,16 @@ def compare(
             for notice in state.fit.notices
         )
 
-    jacobians, unlike = _jacobians(states, UsableRows(table, needed, plans[0].weights))
+    rows = UsableRows(table, needed, plans[0].weights)
+    rows.keep()
+    by_row, unlike = _jacobians(states, rows)
+    each = [scores_by_row(state, rows) for state in states]
+    weight, name = None, rows.weights
+    if name is not None and len(by_row) > 1 and not states[0].precisions:
+        weight = np.concatenate(
+            rows.parts.fold(lambda c: [dense(c.columns[name])], operator.add) or []
+        )
+    jacobians = weighted_sum(by_row, weight)
     mismatch = unlike or _mismatch(states)
     evidence = np.array([math.nan if mismatch else _total(s, "log_evidence") for s in states])
     evidence += jacobians
@@ -80,6 +92,7 @@ def compare(
     # An error in log(y) and one in y are in different units, and no Jacobian mends that.
     alike = len({frozenset(state.design.formula.responses) for state in states}) == 1
     rescaled = None if alike else "Scores include the Jacobian of each response's transform."
+    scores, squares = np.array(list(map(_left_out, states, each))).T
     frame = pl.DataFrame(
         {
             "formula": [state.design.text for state in states],
@@ -88,12 +101,11 @@ def compare(
             "n_rows": [state.fit.n_rows for state in states],
             "log_evidence": evidence,
             "probability": probability,
-            "loo_rmse": np.sqrt(
-                [_total(s, "loo_rmse", power=2) if alike else math.nan for s in states]
-            ),
+            "loo_rmse": np.sqrt(squares) if alike else np.full(len(states), np.nan),
+            "loo_log_score": scores + jacobians / counts,
             **{
-                name: np.array([_total(state, name) for state in states]) + factor * jacobians
-                for name, factor in (("loo_log_score", 1 / counts), ("aic", -2), ("bic", -2))
+                name: np.array([_total(state, name) for state in states]) - 2 * jacobians
+                for name in ("aic", "bic")
             },
             "note": pl.Series(
                 [
@@ -102,6 +114,7 @@ def compare(
                 ],
                 dtype=pl.String,
             ),
+            **_differences(each, by_row, scores + jacobians / counts),
         },
         nan_to_null=True,
     )
@@ -136,6 +149,25 @@ def _total(state: State, name: str, power: int = 1) -> float:
     return float(sum(stats.get(name, math.nan) ** power for stats in each))
 
 
+def _left_out(state: State, by_row: Matrix | None) -> tuple[float, float]:
+    """The mean log score and squared error: those of the fit itself, where they are exact."""
+    exact = _total(state, "loo_log_score"), _total(state, "loo_rmse", power=2)
+    if by_row is None or math.isfinite(exact[0]):
+        return exact
+    return tuple(np.average(by_row[1:], axis=1, weights=by_row[0]))
+
+
+def _differences(each: list[Matrix | None], jacobians: Matrix, scores: Vector) -> dict[str, Vector]:
+    errors, best = np.full(len(each), np.nan), int(np.nan_to_num(scores, nan=-np.inf).argmax())
+    for at, own in enumerate(each):
+        if own is not None and (top := each[best]) is not None and np.isfinite(scores[at]):
+            gaps, n = own[1] + jacobians[:, at] - top[1] - jacobians[:, best], own[0].sum()
+            errors[at] = math.sqrt(
+                own[0] @ (gaps - own[0] @ gaps / n) ** 2 / (n * max(n - 1, 1e-9))
+            )
+    return {"loo_difference": scores - scores[best], "loo_difference_se": errors}
+
+
 def _why_none(state: State) -> str:
     return (
         state.fit.no_evidence
@@ -143,11 +175,14 @@ def _why_none(state: State) -> str:
     )
 
 
-def _jacobians(states: list[State], rows: UsableRows) -> tuple[Vector, str | None]:
-    """What puts each model's log density on the scale of the column that the responses share."""
+def _jacobians(states: list[State], rows: UsableRows) -> tuple[Matrix, str | None]:
+    """What puts each row's log density on the scale of the column that the responses share.
+
+    It has a column for each model, and one row for all where they are alike.
+    """
     responses = [state.design.formula.responses for state in states]
     if len({bool(s.design.classes) or s.method.response_family.counts for s in states}) > 1:
-        return np.full(len(states), np.nan), (
+        return np.full((1, len(states)), np.nan), (
             "Scores can't be compared, because some of these models give probabilities and others "
             "give densities."
         )
@@ -160,8 +195,11 @@ def _jacobians(states: list[State], rows: UsableRows) -> tuple[Vector, str | Non
         )
         == 1
     ):
-        return np.zeros(len(states)), None
-    unlike = np.full(len(states), np.nan), "Scores can't be compared, because the responses differ."
+        return np.zeros((1, len(states))), None
+    unlike = (
+        np.full((1, len(states)), np.nan),
+        "Scores can't be compared, because the responses differ.",
+    )
     shared = set.intersection(*(set(each[0].columns()) for each in responses))
     shared -= {name for state in states for name in state.design.predictors}
     if len(shared) != 1 or any(
@@ -169,20 +207,19 @@ def _jacobians(states: list[State], rows: UsableRows) -> tuple[Vector, str | Non
         for s in states
     ):
         return unlike
-    counts, column = None if states[0].precisions else rows.weights, min(shared)
+    column = min(shared)
     transforms = [(state.design.formula.responses[0], state.design.extents) for state in states]
 
-    def of_chunk(chunk: Chunk) -> tuple[Vector, Vector, Vector]:
+    def of_chunk(chunk: Chunk) -> tuple[list[Matrix], Vector, Vector]:
         slopes = np.column_stack(
             [slope(node, column, chunk, extents) for node, extents in transforms]
         )
-        weight = None if counts is None else np.asarray(chunk.columns[counts])
         with np.errstate(divide="ignore", invalid="ignore"):
-            logs = weighted_sum(np.log(np.abs(slopes)), weight)
+            logs = [np.log(np.abs(slopes))]
         return logs, (slopes > 0).sum(axis=0), (slopes < 0).sum(axis=0)
 
     logs, rising, falling = rows.parts.fold(of_chunk, add_each) or ()
-    if not np.isfinite(logs).all() or np.minimum(rising, falling).any():
+    if not np.isfinite(logs := np.vstack(logs)).all() or np.minimum(rising, falling).any():
         return unlike[0], f"{unlike[1]} A transform of {column} is not smooth and one-to-one here."
     return logs, None
 

@@ -20,22 +20,27 @@ from linbayes.core.inference.importance import CHECK_DRAWS, PosteriorCheck
 from linbayes.core.inference.risk import bayes_risk
 from linbayes.core.priors.stated import NormalInverseGamma, Prior
 from linbayes.display.describe import describe
+from linbayes.display.evaluation import Scores
 from linbayes.display.results import as_frame, plain, statistics
 from linbayes.display.summary import Summary
 from linbayes.engine.cluster import is_dask
 from linbayes.errors import ArgumentError, InputError, counted, listing
 from linbayes.model import prediction, scoring
+from linbayes.model.diagnosis import diagnose
 from linbayes.model.file import storage
-from linbayes.model.prediction import LossLike, Request
+from linbayes.model.prediction import Prediction
 from linbayes.model.questions import coefficients, effects
 from linbayes.model.questions.explain import Explanation
+from linbayes.model.request import LossLike, Request
 from linbayes.model.rows import UsableRows, no_trials
 from linbayes.model.state import State, contiguous
+from linbayes.model.validation import validate
 from linbayes.sources.files import find_files, is_path
 from linbayes.sources.frames import Data, Frame, is_pandas, to_pandas
 from linbayes.sources.opening import open_table
 from linbayes.sources.output import check_output, write_table
 from linbayes.sources.reading import Reading
+from linbayes.sources.tables import Table
 
 Path = str | os.PathLike[str]
 
@@ -218,7 +223,9 @@ class Model:
         training row. `keep` and `output` are as in `predict`.
         """
         self._state.fit.predictors()  # a model that has none is refused before any rows are read
-        return self._by_row(Explanation(self._state), data, Reading.of(reading), keep, output)
+        return self._by_row(
+            Explanation(Request(self._state)), data, Reading.of(reading), keep, output
+        )
 
     def summary(self, level: float = 0.95) -> Summary:
         """The model in words and tables. In a notebook it shows as HTML."""
@@ -230,6 +237,12 @@ class Model:
             notes.append(f"Left out as incomplete: {counted(state.n_dropped, 'row')}{why}.")
         if dates := [name for name, kind in design.kinds.items() if kind == "date"]:
             notes.append(f"Dates ({listing(dates)}) count in days since 1970-01-01.")
+        if design.logged:
+            notes.append(
+                "Coefficients, predictions and scores are on the log scale. For "
+                f"{design.logged[0]} "
+                'itself, predict with units="original".'
+            )
         found = describe(state.method, state.fit, design.layout, level, design.text, notes)
         sentences = [*found.sentences, *([str(state.check)] if state.check else [])]
         warnings = [*(notice.text for notice in state.notices), *found.warnings]
@@ -249,6 +262,10 @@ class Model:
         loss: LossLike | None = None,
         priors: ClassPriors | None = None,
         threshold: float | None = None,
+        quantiles: Sequence[float] | None = None,
+        cuts: Sequence[float] | None = None,
+        labels: Sequence[Any] | None = None,
+        units: str | None = None,
         keep: Sequence[str] = (),
         output: Path | None = None,
         **reading: Any,
@@ -264,12 +281,18 @@ class Model:
         level : float
             Of the intervals: 0.95 by default in regression. Giving it to a logistic model adds
             ``lower_<label>`` and ``upper_<label>``.
-        loss : Loss, or the path of a loss file
-            Adds ``action`` and ``risk``.
+        loss : Loss, the path of a loss file, or UnitLoss
+            Adds ``action`` and ``risk``. In regression, a `Loss` is over the `labels`.
         priors : mapping by class
             The class frequencies where the model is used.
         threshold : float
             Predict the event when its probability is at least this.
+        quantiles : sequence of float
+            Adds ``q_<probability>`` of a new row.
+        cuts, labels : sequences
+            Adds ``p_<label>`` for each range. A cut belongs to the range below it.
+        units : "original"
+            For ``log(y) ~ ...``, gives everything in the units of y.
         keep : sequence of str
             Columns to copy to the result.
         output : path
@@ -280,13 +303,16 @@ class Model:
         else:
             (level,) = _given_once(in_order, level=level)
         options = Reading.of(reading)
-        request = Request.checked(self._state, level, loss, priors, threshold, options)
+        of_numbers = {"quantiles": quantiles, "cuts": cuts, "labels": labels, "units": units}
+        request = Request.checked(
+            self._state, level, loss, priors, threshold, options, **of_numbers
+        )
         inputs = find_files(loss) if is_path(loss) else []
-        return self._by_row(request, data, options, keep, output, inputs)
+        return self._by_row(Prediction(request), data, options, keep, output, inputs)
 
     def _by_row(
         self,
-        request: Request,
+        answer: Prediction,
         data: Data,
         reading: Reading,
         keep: Sequence[str],
@@ -299,8 +325,8 @@ class Model:
                 raise InputError(
                     "Predictions for a Dask frame are lazy. Write them with to_parquet or to_csv."
                 )
-            return prediction.predicted_lazily(request, table, keep, data)
-        frames = prediction.predicted_frames(request, table, keep)
+            return prediction.predicted_lazily(answer, table, keep, data)
+        frames = prediction.predicted_frames(answer, table, keep)
         if output is not None:
             check_output(output, [*table.paths, *self._inputs, *inputs])
             write_table(frames, output)
@@ -316,19 +342,96 @@ class Model:
         level: float = 0.95,
         priors: ClassPriors | None = None,
         threshold: float | None = None,
-        **reading: Any,
-    ) -> dict[str, Any]:
+        **options: Any,
+    ) -> Scores:
         """Scores on labelled rows, each an average over the rows.
 
         Regression gives rmse, mae, log_score and coverage. Classifiers give accuracy, log_loss,
         brier, auc, calibration_error, confusion and calibration; with a loss, also loss,
-        loss_most_probable, loss_best_constant, best_constant_action and actions.
+        loss_most_probable, loss_best_constant, best_constant_action and actions. `cuts`, `labels`
+        and `units` are as in `predict`, and a `UnitLoss` adds loss, loss_at_mean and risk.
         """
-        options = Reading.of(reading)
-        request = Request.checked(self._state, level, loss, priors, threshold, options)
+        return scoring.evaluate(*self._scored(data, level, loss, priors, threshold, options))
+
+    def _scored(
+        self,
+        data: Data,
+        level: float,
+        loss: Any,
+        priors: Any,
+        threshold: Any,
+        options: dict[str, Any],
+    ) -> tuple[Request, Table]:
+        of_numbers = {name: options.pop(name, None) for name in ("cuts", "labels", "units")}
+        reading = Reading.of(options)
+        request = Request.checked(
+            self._state, level, loss, priors, threshold, reading, **of_numbers
+        )
         if self.classes and level != 0.95:
             announce([Notice("data", "level has no effect on a classifier's scores.")])
-        return scoring.evaluate(request, open_table(data, options))
+        return request, open_table(data, reading)
+
+    def validate(
+        self,
+        data: Data,
+        *,
+        folds: int | str = "loo",
+        by: str | None = None,
+        loss: LossLike | None = None,
+        seed: int | None = 0,
+        level: float = 0.95,
+        threshold: float | None = None,
+        **options: Any,
+    ) -> Scores:
+        """What `evaluate` gives, with each row predicted by this model fitted to the other rows.
+
+        For classes it adds auc_lower, auc_upper, calibration_slope and calibration_intercept.
+
+        Parameters
+        ----------
+        folds : "loo" or int
+            Leave out one row at a time, or split the rows into this many folds.
+        by : str
+            A column whose levels are never split. With "loo", one level is left out at a time.
+        seed : int
+            Of the split.
+
+        Examples
+        --------
+        >>> from linbayes import fit
+        >>> data = {"x": [1, 2, 3, 4, 5, 6], "y": [1.2, 1.9, 3.3, 3.8, 5.1, 6.2]}
+        >>> model = fit("y ~ x", data, "ols")
+        >>> model.validate(data)["rmse"] > model.evaluate(data)["rmse"]
+        True
+        """
+        return validate(*self._scored(data, level, loss, None, threshold, options), folds, by, seed)
+
+    def diagnose(self, data: Data, **reading: Any) -> Frame:
+        """check, passed, finding, remedy: where these rows show that the model is wrong.
+
+        Of more than 20,000 rows, it looks at a sample of that many.
+        """
+        return self._table(diagnose(self._state, open_table(data, Reading.of(reading))))
+
+    def report(
+        self,
+        data: Data,
+        path: Path,
+        *,
+        loss: LossLike | None = None,
+        level: float = 0.95,
+        **options: Any,
+    ) -> None:
+        """Write one page that works offline. Options are as in `evaluate`."""
+        from linbayes.report.page import write_report
+
+        request, table = self._scored(
+            data, 0.95 if self.classes else level, loss, None, None, options
+        )
+        check_output(
+            path, [*table.paths, *self._inputs, *(find_files(loss) if is_path(loss) else [])]
+        )
+        write_report(self, request, table, path, checks.interval_level(level))
 
     def threshold(
         self,

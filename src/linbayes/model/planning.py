@@ -54,7 +54,8 @@ class Plan:
         self.not_in_dot = (*sorted(schema.empty), *filter(None, [self.weights, self.cluster]))
         self.formula = parse(self.text, list(schema.kinds), self.not_in_dot)
         self.formulas = [self.formula, *self._of_noise()]
-        self.kinds = _column_kinds(self.formulas, schema)
+        nodes = [node for each in self.formulas for node in (*each.responses, *each.factors())]
+        self.kinds = column_kinds(nodes, schema.kinds)
         if self.weights is not None:
             self.kinds[self.weights] = "number"
         self.needed = clusters | self.kinds  # what a row must have
@@ -237,7 +238,7 @@ def _doubtful_columns(formula: Formula, schema: Schema) -> Iterator[str]:
         )
 
 
-def _column_kinds(formulas: list[Formula], schema: Schema) -> dict[str, Kind]:
+def column_kinds(nodes: list[Node], found: Mapping[str, Kind]) -> dict[str, Kind]:
     """How to read each column, given what the formula does with it."""
     uses: dict[str, set[str]] = defaultdict(set)
 
@@ -245,7 +246,7 @@ def _column_kinds(formulas: list[Formula], schema: Schema) -> dict[str, Kind]:
         if node.op == "column":
             uses[node.value].add(use)
         elif (pair := evaluate.compared_with_text(node)) is not None:
-            dated = "date" in map(schema.kinds.get, pair[0].columns())
+            dated = "date" in map(found.get, pair[0].columns())
             visit(pair[0], "number" if dated and as_days(pair[1]) is not None else "category")
         elif node.op in ("C", "|"):
             for child in node.children:
@@ -254,12 +255,11 @@ def _column_kinds(formulas: list[Formula], schema: Schema) -> dict[str, Kind]:
             for child in node.children:
                 visit(child, "levels" if child is node.options.get("by") else "number")
 
-    for formula in formulas:
-        for node in [*formula.responses, *formula.factors()]:
-            visit(node, "as it is")
+    for node in nodes:
+        visit(node, "as it is")
     kinds: dict[str, Kind] = {}
     for name, used in uses.items():
-        kind = schema.kinds[name]
+        kind = found[name]
         if kind in ("text", "code") and "number" in used:
             kind = "number"
         elif (used == {"category"} or "levels" in used) and kind in ("number", "date"):

@@ -3,239 +3,157 @@
 from __future__ import annotations
 
 import operator
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import polars as pl
 
-from linbayes.core.common import checks
-from linbayes.core.common.columns import Chunk, Kind, match_name
+from linbayes.core.common.columns import Chunk, Kind
 from linbayes.core.common.labels import label_of
-from linbayes.core.common.notices import Notice, announce
+from linbayes.core.common.notices import announce
 from linbayes.core.decision import loss as losses
-from linbayes.core.decision.loss import ClassPriors, Loss
+from linbayes.core.decision.amounts import best_amount
+from linbayes.core.decision.loss import Loss
 from linbayes.core.fits.fit import Columns
-from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector
+from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.summaries.blocks import Block, map_rows
 from linbayes.engine.parts import LocalParts
-from linbayes.errors import InputError, quoted
-from linbayes.formula.evaluate import require_finite
-from linbayes.formula.expressions import column_node
+from linbayes.errors import InputError
+from linbayes.model.costs import costed, unit_costs
 from linbayes.model.outside import Outside
+from linbayes.model.request import Request
 from linbayes.model.rows import checked_weights
 from linbayes.model.state import State
 from linbayes.sources.frames import to_pandas, to_polars
-from linbayes.sources.loss_file import read_loss
-from linbayes.sources.reading import Reading
 from linbayes.sources.tables import Table
-
-LossLike = Loss | Mapping[Any, Mapping[Any, losses.Cost]] | str | os.PathLike[str]
 
 _REGRESSION_COLUMNS = ("mean", "std", "lower", "upper", "mean_lower", "mean_upper")
 
 
 @dataclass(frozen=True)
-class Request:
-    """A model, and what was asked of it."""
+class Prediction:
+    """The columns of `predict`."""
 
-    state: State
-    level: float | None = None
-    loss: Loss | None = None
-    priors: Vector | None = None
-    threshold: float | None = None
+    request: Request
 
-    @staticmethod
-    def checked(
-        state: State,
-        level: float | None = None,
-        loss: LossLike | None = None,
-        priors: ClassPriors | None = None,
-        threshold: float | None = None,
-        reading: Reading | None = None,
-    ) -> Request:
-        classes = state.design.classes
-        level = None if level is None else checks.interval_level(level)
-        if not classes:
-            if not (loss is None and priors is None and threshold is None):
-                raise InputError(
-                    "A loss, class priors and a threshold are for classifiers, and this is a "
-                    "regression."
-                )
-            return Request(state, level or 0.95)
-        if loss is not None and threshold is not None:
-            raise InputError("A loss implies its own threshold. Give one or the other.")
-        losses.predicted_class(np.zeros((0, len(classes))), threshold)
-        if loss is not None:
-            what = "The loss"
-            if isinstance(loss, str | os.PathLike):
-                loss, what = (
-                    read_loss(loss, reading or Reading()),
-                    "The first column of the loss table",
-                )
-            loss = losses.as_loss(loss)
-            losses.match_classes(what, loss.classes, classes)
-        shares = None if priors is None else losses.class_priors(priors, classes)
-        return Request(state, level, loss, shares, threshold)
+    def kinds(self, table: Table) -> dict[str, Kind]:
+        request, state = self.request, self.request.state
+        kinds = request.cost_kinds(table) | request.present(state.design.predictors, table)
+        if (weights := request.weights_in(table)) is None:
+            announce(request.assumed_weight())
+        elif state.precisions:
+            kinds[weights] = "number"
+        return kinds
 
-    def cost_kinds(self, table: Table) -> dict[str, Kind]:
-        names = losses.cost_columns(self.loss) if self.loss else []
-        for name in names:
-            if not match_name(name, table.schema.kinds):
-                raise InputError(
-                    f"The loss has the cost {quoted(name)}, which is neither a number nor a column "
-                    "of the data."
-                )
-            if self.state.design.kinds.get(name) in ("text", "code"):
-                raise InputError(
-                    f"The loss takes a cost from {name}, which the model uses as a category."
-                )
-        return dict.fromkeys(names, "number")
-
-    def log_proba(self, rows: Block) -> Matrix:
-        return self.state.fit.log_proba(rows, self.priors)
-
-    def cost_table(self, chunk: Chunk) -> Any:
-        classes = self.state.design.classes
-
-        def column(name: str) -> Vector:
-            require_finite(column_node(name), chunk.columns[name], chunk)
-            return np.asarray(chunk.columns[name])
-
-        return losses.cost_table(self.loss or losses.zero_one(classes), classes, column)
-
-    def weights_in(self, table: Table) -> str | None:
-        name = self.state.weights
-        return name if name and match_name(name, table.schema.kinds) else None
-
-    def assumed_weight(self) -> list[Notice]:
-        """For rows that lack the column of precisions."""
-        if not self.state.precisions or self.state.fit.no_intervals:
-            return []
-        text = (
-            f"The weights are precisions, and these rows have no column {self.state.weights}, so "
-            "intervals are for a row of weight 1."
-        )
-        return [Notice("data", text)]
+    def columns(self, rows: Chunk) -> tuple[Columns, int]:
+        """For complete rows. Also how many rows of output each of them has."""
+        request, state = self.request, self.request.state
+        block, repeats = replace(state.design.encode(rows), weight=self._precisions(rows)), 1
+        if state.design.classes:
+            return self._of_classes(block, rows), 1
+        names = [*_REGRESSION_COLUMNS, *(f"q_{label_of(q)}" for q in request.quantiles)]
+        names += [f"p_{label}" for label in request.classes]
+        costs = None if request.unit_loss is None else unit_costs(request.unit_loss, rows)
+        names += [] if costs is None else ["action", "risk"]
+        values = map_rows(partial(self._of_numbers, costs), block, width=state.fit.width)
+        repeats, flat = values.shape[1], values.reshape(-1, len(names))
+        columns: Columns = dict(zip(names, flat.T, strict=True))
+        if request.loss is not None:
+            each = rows.take(np.repeat(np.arange(len(rows)), repeats))
+            columns |= self._decided(flat[:, -len(request.classes) :], each)
+        return columns, repeats
 
     def _precisions(self, rows: Chunk) -> Vector | None:
         """A row with no precision, or none above zero, has a mean but no interval of its own."""
-        if not self.state.precisions or self.state.weights not in rows.columns:
+        state = self.request.state
+        if not state.precisions or state.weights not in rows.columns:
             return None
-        weight = checked_weights(str(self.state.weights), rows)
+        weight = checked_weights(str(state.weights), rows)
         return np.where(weight > 0, weight, np.nan)
 
-    def predicted(self, chunk: Chunk) -> tuple[pl.DataFrame, Outside]:
-        complete = chunk.complete(self.state.design.predictors.keys() & chunk.columns.keys())
-        rows = chunk.filter(complete)
-        return self._frame(chunk, complete, rows), Outside.of(self.state, rows)
+    def _of_numbers(self, costs: Matrix | None, rows: Block) -> Array:
+        request, level, each = self.request, self.request.level or 0.95, []
+        for law in request.in_units(request.state.fit.laws(rows)):
+            found = [law.mean, law.std(), *law.interval(level), *law.mean_interval(level)]
+            found += map(law.quantile, request.quantiles)
+            found += list(request.ranges.probabilities(law).T) if request.ranges else []
+            if costs is not None:
+                found += best_amount(law, *costs[:, rows.first : rows.first + len(rows)])
+            each.append(found)
+        return np.array(each).transpose(2, 0, 1)
 
-    def columns(self, complete: Mask, rows: Chunk) -> tuple[Columns, int]:
-        """Given the complete rows. Also how many rows of output each row of input has."""
-        design = self.state.design
-        block = replace(design.encode(rows), weight=self._precisions(rows))
-        if design.classes:
-            return self._classify(block, rows, np.flatnonzero(complete), len(complete)), 1
-        repeats = len(design.layout.outcomes)
-        values = np.full((len(complete), repeats, len(_REGRESSION_COLUMNS)), np.nan)
-        values[complete] = map_rows(self._intervals, block, width=self.state.fit.width)
-        flat = values.reshape(-1, len(_REGRESSION_COLUMNS)).T
-        columns: Columns = dict(zip(_REGRESSION_COLUMNS, flat, strict=True))
-        if repeats > 1:
-            places = np.tile(np.arange(repeats), len(complete))
-            columns["response"] = pl.Series(design.layout.outcomes).gather(places)
-        return columns, repeats
+    def _of_classes(self, block: Block, rows: Chunk) -> Columns:
+        request, state = self.request, self.request.state
+        labels, log_proba = state.design.classes, request.log_proba(block)
+        proba, chosen = np.exp(log_proba), losses.predicted_class(log_proba, request.threshold)
+        columns: Columns = {"predicted": pl.Series(state.classes).gather(chosen)}
+        columns |= {f"p_{label}": values for label, values in zip(labels, proba.T, strict=True)}
+        if request.level is not None:
+            ends = state.fit.proba_interval(block, request.level, request.priors)
+            for at, label in enumerate(labels):
+                columns |= {f"lower_{label}": ends[:, at, 0], f"upper_{label}": ends[:, at, 1]}
+        return columns if request.loss is None else columns | self._decided(proba, rows)
 
-    def _frame(self, chunk: Chunk, complete: Mask, rows: Chunk) -> pl.DataFrame:
-        columns, repeats = self.columns(complete, rows)
-        frame = pl.DataFrame(columns, nan_to_null=True)
-        if chunk.kept is None:
-            return frame
+    def _decided(self, proba: Matrix, rows: Chunk) -> Columns:
+        loss = cast(Loss, self.request.loss)
+        known, found = (
+            costed(loss, rows) & np.isfinite(proba[:, 0]),
+            np.full((2, len(rows)), np.nan),
+        )
+        found[:, known] = losses.least_risk(
+            proba[known], self.request.cost_table(rows.filter(known))
+        )
+        return {"action": _gathered(self._actions(loss), found[0]), "risk": found[1]}
+
+    def _actions(self, loss: Loss) -> list[Any]:
+        """In one type, as a column must be: the classes' own, if the actions are the classes."""
+        state, labels = self.request.state, [label_of(action) for action in loss.actions]
+        if set(labels) <= set(state.design.classes):
+            return state.typed(labels)
+        same = len({type(action) for action in loss.actions}) == 1
+        return list(loss.actions) if same and isinstance(loss.actions[0], int | float) else labels
+
+
+def _gathered(values: Any, places: Vector) -> pl.Series:
+    return pl.Series(values).gather(pl.Series(places, nan_to_null=True).cast(pl.UInt32))
+
+
+def _frame(answer: Prediction, chunk: Chunk) -> tuple[pl.DataFrame, Outside]:
+    state = answer.request.state
+    complete = chunk.complete(state.design.predictors.keys() & chunk.columns.keys())
+    columns, repeats = answer.columns(rows := chunk.filter(complete))
+    frame = pl.DataFrame(columns, nan_to_null=True)
+    if rows is not chunk:
+        places = np.where(
+            np.repeat(complete, repeats), np.repeat(complete, repeats).cumsum() - 1, np.nan
+        )
+        frame = pl.DataFrame([_gathered(values, places) for values in frame])
+    if repeats > 1:
+        names = state.classes[-repeats:] if state.design.classes else state.layout.outcomes
+        key, places = (
+            "class" if state.design.classes else "response",
+            np.tile(np.arange(repeats), len(chunk)),
+        )
+        frame = frame.with_columns(pl.Series(key, names).gather(places))
+    if chunk.kept is not None:
         if clash := set(chunk.kept.columns) & set(frame.columns):
             raise InputError(
                 f"The column {min(clash)} can't be kept, because the output has one of that name."
             )
-        kept: pl.DataFrame = (
-            chunk.kept if repeats == 1 else chunk.kept[np.repeat(np.arange(len(chunk)), repeats)]
-        )
-        return kept.hstack(frame)
-
-    def _intervals(self, rows: Block) -> Array:
-        level = self.level or 0.95
-        each = [
-            [law.mean, law.std(), *law.interval(level), *law.mean_interval(level)]
-            for law in self.state.fit.laws(rows)
-        ]
-        return np.array(each).transpose(2, 0, 1)
-
-    def _classify(self, block: Block, rows: Chunk, places: Indices, n_rows: int) -> dict[str, Any]:
-        def spread(values: Array, at: Indices = places) -> Vector:
-            full = np.full(n_rows, np.nan)
-            full[at] = values
-            return full
-
-        def labelled(labels: Sequence[Any], chosen: Any, at: Indices = places) -> pl.Series:
-            numbers = pl.Series(spread(chosen, at), nan_to_null=True).cast(pl.UInt32)
-            return pl.Series(labels).gather(numbers)
-
-        labels, log_proba = self.state.design.classes, self.log_proba(block)
-        proba = np.exp(log_proba)
-        columns: dict[str, Any] = {
-            "predicted": labelled(
-                self.state.classes, losses.predicted_class(log_proba, self.threshold)
-            )
-        }
-        columns |= {
-            f"p_{label}": spread(values) for label, values in zip(labels, proba.T, strict=True)
-        }
-        if self.level is not None:
-            ends = self.state.fit.proba_interval(block, self.level, self.priors)
-            for at, label in enumerate(labels):
-                columns |= {
-                    f"lower_{label}": spread(ends[:, at, 0]),
-                    f"upper_{label}": spread(ends[:, at, 1]),
-                }
-        if self.loss is not None:
-            costed = rows.complete()
-            action, risk = losses.least_risk(proba[costed], self.cost_table(rows.filter(costed)))
-            columns["action"] = labelled(self._actions(self.loss), action, places[costed])
-            columns["risk"] = spread(risk, places[costed])
-        return columns
-
-    def _actions(self, loss: Loss) -> list[Any]:
-        """In one type, as a column must be: the classes' own, if the actions are the classes."""
-        labels = [label_of(action) for action in loss.actions]
-        if set(labels) <= set(self.state.design.classes):
-            return self.state.typed(labels)
-        same = len({type(action) for action in loss.actions}) == 1 and isinstance(
-            loss.actions[0], int | float
-        )
-        return list(loss.actions) if same else labels
-
-    def present(self, kinds: Mapping[str, Kind], table: Table) -> dict[str, Kind]:
-        """Without the columns of groups that the table lacks."""
-        optional = self.state.design.dispensable
-        return {
-            k: v for k, v in kinds.items() if k not in optional or match_name(k, table.schema.kinds)
-        }
-
-    def kinds(self, table: Table) -> dict[str, Kind]:
-        """What prediction reads."""
-        kinds = self.cost_kinds(table) | self.present(self.state.design.predictors, table)
-        if (weights := self.weights_in(table)) is None:
-            announce(self.assumed_weight())
-        elif self.state.precisions:
-            kinds[weights] = "number"
-        return kinds
+        kept = chunk.kept if repeats == 1 else chunk.kept[np.repeat(np.arange(len(chunk)), repeats)]
+        frame = kept.hstack(frame)
+    return frame, Outside.of(state, rows)
 
 
-def predicted_frames(request: Request, table: Table, keep: Sequence[str]) -> Iterator[pl.DataFrame]:
-    chunks = table.chunks(request.kinds(table), keep)
+def predicted_frames(
+    answer: Prediction, table: Table, keep: Sequence[str]
+) -> Iterator[pl.DataFrame]:
+    chunks, request = table.chunks(answer.kinds(table), keep), answer.request
     most_rows = min(request.state.design.block_rows, 2**16)
-    pieces = chunks.split(partial(Chunk.pieces, most_rows=most_rows)).map(request.predicted)
+    pieces = chunks.split(partial(Chunk.pieces, most_rows=most_rows)).map(partial(_frame, answer))
     assert isinstance(pieces, LocalParts)
     outside = Outside()
     for frame, more in pieces:
@@ -274,12 +192,12 @@ def aligned_pandas(frame: pl.DataFrame, data: Any, *, nullable: bool = False) ->
     )
 
 
-def predicted_lazily(request: Request, table: Table, keep: Sequence[str], data: Any) -> Any:
-    converter = replace(table.converter(request.kinds(table), keep), where=" of a partition")
+def predicted_lazily(answer: Prediction, table: Table, keep: Sequence[str], data: Any) -> Any:
+    converter = replace(table.converter(answer.kinds(table), keep), where=" of a partition")
 
     def of_partition(partition: Any) -> Any:
-        frame, outside = request.predicted(converter.chunk(to_polars(partition), 0))
-        announce(outside.notices(request.state))
+        frame, outside = _frame(answer, converter.chunk(to_polars(partition), 0))
+        announce(outside.notices(answer.request.state))
         return aligned_pandas(frame, partition, nullable=True)
 
     return data.map_partitions(of_partition, meta=of_partition(data._meta))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from threading import Lock
@@ -121,6 +122,12 @@ class UsableRows:
         key = chunk.where, int(chunk.numbers[0])
         rows, self._counts[key] = _sift(self.weights, self.measure, self.watched, chunk)
         return rows
+
+    def within(self, parts: Parts[Chunk]) -> UsableRows:
+        """Some of these rows."""
+        chosen = copy(self)
+        chosen.parts = parts
+        return chosen
 
     def keep(self) -> None:
         if not self.table.remote:

@@ -3,36 +3,45 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any, TypeVar
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
+from linbayes.core.common.columns import Chunk, Kind
 from linbayes.core.common.notices import announce
+from linbayes.core.decision.amounts import best_amount, realised_cost
 from linbayes.core.decision.ranking import Ranking
 from linbayes.core.decision.regression_scores import score_report, score_sums
 from linbayes.core.decision.scores import ClassScores
-from linbayes.core.summaries.blocks import Block, add_each
-from linbayes.display.results import by_response
+from linbayes.core.fits.fit import Fit
+from linbayes.core.linalg.arrays import Matrix
+from linbayes.core.summaries.blocks import Block, add_each, weighted_sum
+from linbayes.display.evaluation import Scores
+from linbayes.display.results import by_response, plain
 from linbayes.errors import InputError
+from linbayes.formula.evaluate import numbers
+from linbayes.model.costs import unit_costs
 from linbayes.model.outside import new_groups
-from linbayes.model.prediction import Request
+from linbayes.model.request import Request
 from linbayes.model.rows import UsableRows, no_trials
 from linbayes.sources.tables import Table
 
 S = TypeVar("S")
 
 
-def labelled_rows(request: Request, table: Table) -> UsableRows:
+def labelled_rows(
+    request: Request, table: Table, also: Mapping[str, Kind] | None = None
+) -> UsableRows:
     """Weighted as in the fit, if the table has that column."""
     state = request.state
     weights = request.weights_in(table)
     if state.design.proportion and weights is None:
         raise InputError(f"These rows need the column of trials, {state.weights}.")
     kinds = request.present(state.labelled_kinds(weights), table)
-    return UsableRows(table, request.cost_kinds(table) | kinds, weights)
+    return UsableRows(table, {**(also or {}), **request.cost_kinds(table), **kinds}, weights)
 
 
 def fold_labelled(
@@ -54,41 +63,114 @@ def fold_labelled(
     return found
 
 
-def evaluate(request: Request, table: Table) -> dict[str, Any]:
-    state, rows = request.state, labelled_rows(request, table)
-    announce(new_groups(rows.new_levels(state.design)))
-    if not state.design.classes:
-        if rows.weights is None:
-            announce(request.assumed_weight())
-        n_rows, totals = fold_labelled(
-            request, rows, partial(_regression_scores, request), add_each
+@dataclass(frozen=True)
+class Tally:
+    """Sums over scored rows: of a number's errors, of its costs, and of classes or ranges."""
+
+    n_rows: int
+    errors: tuple[Any, ...] = ()
+    costs: tuple[Any, ...] = ()
+    classes: ClassScores | None = None
+
+    @staticmethod
+    def of(request: Request, chunk: Chunk, block: Block, forecast: Any) -> Tally:
+        """`forecast` is a law for each response, or the log probabilities."""
+        counts = None if request.state.fit.precisions else block.weight
+        if request.state.design.classes:
+            table = request.cost_table(chunk)
+            return Tally(
+                len(block),
+                classes=ClassScores.of(forecast, block.y, counts, table, request.threshold),
+            )
+        laws, y, classes = request.in_units(forecast), block.y, None
+        costs: tuple[Any, ...] = ()
+        if request.shift is not None:
+            y = _original(request, chunk)
+        if request.unit_loss is not None:
+            prices = unit_costs(request.unit_loss, chunk)
+            amount, risk = best_amount(laws[0], *prices)
+            spent = (realised_cost(each, y[:, 0], *prices) for each in (amount, laws[0].mean))
+            costs = tuple(weighted_sum(each, counts) for each in (*spent, risk))
+        if request.ranges is not None:
+            logs = np.log(np.maximum(request.ranges.probabilities(laws[0]), 1e-300))
+            classes = ClassScores.of(
+                logs, request.ranges.of_values(y[:, 0]), counts, request.cost_table(chunk)
+            )
+        return Tally(len(block), score_sums(laws, y, counts, request.level or 0.95), costs, classes)
+
+    def merge(self, other: Tally) -> Tally:
+        return Tally(
+            self.n_rows + other.n_rows,
+            add_each(self.errors, other.errors),
+            add_each(self.costs, other.costs),
+            self.classes and other.classes and self.classes.merge(other.classes),
         )
-        scores = by_response(score_report(*totals), state.design.layout.outcomes) | {
-            "level": request.level
+
+    def report(self, request: Request) -> dict[str, Any]:
+        state, scores = request.state, {}
+        if self.errors:
+            scores = by_response(score_report(*self.errors), state.layout.outcomes)
+            scores["level"] = request.level
+        if self.classes is not None:
+            scores |= self.classes.report(state.classes or request.classes, request.loss)
+        names = ("loss", "loss_at_mean", "risk")
+        scores |= {
+            name: plain(total / self.errors[0])
+            for name, total in zip(names, self.costs, strict=False)
         }
-    else:
-        n_rows, found = fold_labelled(
-            request, rows, partial(_class_scores, request), ClassScores.merge
-        )
-        scores = found.report(state.classes, request.loss)
-        scores |= {} if request.threshold is None else {"threshold": request.threshold}
-    doubled, empty, _ = rows.trials(state.design)
-    announce(no_trials(empty))
-    return {"n_rows": n_rows - doubled, "n_dropped": rows.census().n_dropped, **scores}
+        return scores | ({} if request.threshold is None else {"threshold": request.threshold})
 
 
-def _regression_scores(request: Request, _: Chunk, block: Block) -> tuple[Any, ...]:
-    fit, level = request.state.fit, request.level or 0.95
-    pieces = block.pieces(width=fit.width)
-    sums = (
-        score_sums(fit.laws(p), p.y, None if fit.precisions else p.weight, level) for p in pieces
+def _original(request: Request, chunk: Chunk) -> Matrix:
+    """From the column itself, so that a value on a cut stays on it."""
+    design = request.state.design
+    inner = design.formula.responses[0].bare.children[0]
+    if request.shift:
+        inner = next(part for part in inner.bare.children if part.bare.op != "number")
+    return numbers(inner, chunk, design.extents)[:, None]
+
+
+def tiles(fit: Fit, chunk: Chunk, block: Block) -> Iterator[tuple[Chunk, Block]]:
+    spans = (
+        block.spans(width=fit.width) if block.y.ndim > 1 else block.spans(2**20, width=fit.width)
     )
-    return reduce(add_each, sums)
+    return ((chunk.take(span), block.piece(span)) for span in spans)
 
 
-def _class_scores(request: Request, chunk: Chunk, block: Block) -> ClassScores:
-    table = request.cost_table(chunk)
-    return ClassScores.of(request.log_proba(block), block.y, block.weight, table, request.threshold)
+def forecast(request: Request, block: Block) -> Any:
+    return (
+        request.log_proba(block) if request.state.design.classes else request.state.fit.laws(block)
+    )
+
+
+def _tally(request: Request, chunk: Chunk, block: Block) -> Tally:
+    parts = (
+        [(chunk, block)] if request.state.design.classes else tiles(request.state.fit, chunk, block)
+    )
+    return reduce(Tally.merge, (Tally.of(request, c, b, forecast(request, b)) for c, b in parts))
+
+
+def require_one_to_decide(request: Request) -> None:
+    if (request.unit_loss or request.ranges) and len(request.state.design.formula.responses) > 1:
+        raise InputError("Scoring a decision needs a model of one response.")
+
+
+def finished(request: Request, rows: UsableRows, tally: Tally, **more: Any) -> Scores:
+    doubled, empty, _ = rows.trials(request.state.design)
+    announce(no_trials(empty))
+    if rows.weights is None:
+        announce(request.assumed_weight())
+    counts = {"n_rows": tally.n_rows - doubled, "n_dropped": rows.census().n_dropped}
+    return Scores(counts | tally.report(request) | more)
+
+
+def evaluate(request: Request, table: Table) -> Scores:
+    require_one_to_decide(request)
+    rows = labelled_rows(request, table)
+    announce(new_groups(rows.new_levels(request.state.design)))
+    return finished(
+        request, rows, fold_labelled(request, rows, partial(_tally, request), Tally.merge)[1]
+    )
 
 
 def event_ranking(request: Request, table: Table) -> Ranking:

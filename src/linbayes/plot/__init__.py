@@ -8,7 +8,7 @@ from linbayes.plot.classes import densities, regions
 from linbayes.plot.curves import curve
 from linbayes.plot.estimates import coefficients, comparison, path
 from linbayes.plot.questions import effects, explanation
-from linbayes.plot.scores import calibration, residuals, thresholds
+from linbayes.plot.scores import calibration, net_benefit, residuals, roc, thresholds
 from linbayes.plot.terms import basis, groups, smooth
 
 __all__ = [
@@ -21,9 +21,11 @@ __all__ = [
     "effects",
     "explanation",
     "groups",
+    "net_benefit",
     "path",
     "regions",
     "residuals",
+    "roc",
     "smooth",
     "thresholds",
 ]

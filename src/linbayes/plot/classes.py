@@ -19,7 +19,7 @@ from linbayes.core.linalg.arrays import Indices, Matrix, Vector, finite_array, l
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
 from linbayes.model.model import Model, state_of
-from linbayes.model.prediction import LossLike, Request
+from linbayes.model.request import LossLike, Request
 from linbayes.plot import rows
 from linbayes.plot.style import GREY, axes, colour, finish, label, line_style, marker
 
@@ -202,7 +202,7 @@ def regions(
                 linewidth=1.5,
             )
     for points in handles:
-        points.set_clip_on(False)
+        points.set_clip_on(not len(points.get_xdata()))  # unclipped and empty, it upsets the layout
     return finish(
         ax, label(view.names[0], 50), label(view.names[1]), view.note, [*handles, *shaded]
     )

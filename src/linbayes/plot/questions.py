@@ -15,6 +15,7 @@ from linbayes.core.common.columns import Categories, Chunk
 from linbayes.errors import InputError
 from linbayes.model.model import Model, state_of
 from linbayes.model.questions.explain import Explanation, contributions
+from linbayes.model.request import Request
 from linbayes.model.state import State
 from linbayes.plot.style import BLUE, COLOURS, GREY, ORANGE, axes, colour, finish, label, marker
 from linbayes.sources.frames import Data, to_polars
@@ -86,7 +87,7 @@ def explanation(model: Model, data: Data, row: int = 0, *, ax: Axes | None = Non
     ['x = 1']
     """
     state, row = state_of(model), checks.whole_number("row", row, low=0)
-    request, table = Explanation(state), open_table(data, Reading())
+    request, table = Explanation(Request(state)), open_table(data, Reading())
 
     def wanted(chunk: Chunk, before: int) -> list[Chunk]:
         return [chunk.take([row - before])] if before <= row < before + len(chunk) else []

@@ -13,7 +13,8 @@ from linbayes.core.fits.fit import Columns
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
-from linbayes.model.prediction import Request
+from linbayes.model.request import Request
+from linbayes.model.sampling import sample_rows
 from linbayes.model.scoring import labelled_rows
 from linbayes.model.state import State
 from linbayes.plot.style import label
@@ -22,38 +23,6 @@ from linbayes.sources.opening import open_table
 from linbayes.sources.reading import Reading
 
 MOST_POINTS = 2000
-
-
-@dataclass(frozen=True)
-class _Drawn:
-    """The rows that drew the lowest tickets, which is a uniform sample however they are split."""
-
-    tickets: Any
-    columns: Columns
-
-    @staticmethod
-    def of(chunk: Chunk) -> _Drawn:
-        seed = [int(chunk.numbers[0]), *chunk.where.encode(errors="replace")]
-        tickets = np.random.default_rng(seed).random(len(chunk))
-        kept = np.sort(np.argsort(tickets)[:MOST_POINTS])
-        columns = {
-            name: np.array(values.labels, dtype=object)[values.codes]
-            if isinstance(values, Categories)
-            else values
-            for name, values in chunk.take(kept).columns.items()
-        }
-        return _Drawn(tickets[kept], columns)
-
-    def merge(self, other: _Drawn) -> _Drawn:
-        tickets = np.append(self.tickets, other.tickets)
-        kept = np.sort(np.argsort(tickets)[:MOST_POINTS])
-        return _Drawn(
-            tickets[kept],
-            {
-                name: np.append(values, other.columns[name])[kept]
-                for name, values in self.columns.items()
-            },
-        )
 
 
 @dataclass(frozen=True)
@@ -68,10 +37,13 @@ def thinned(state: State, data: Data) -> Columns:
         return data.columns
     rows = labelled_rows(Request(state), open_table(data, Reading()))
     parts = rows.pieces(state.design, state.method.response_family)
-    drawn = (parts if state.design.has_trials else rows.parts).fold(_Drawn.of, _Drawn.merge)
+    drawn = sample_rows(parts if state.design.has_trials else rows.parts, MOST_POINTS)
     if drawn is None:
         raise rows.none_left()
-    return drawn.columns
+    return {
+        name: np.array(v.labels, dtype=object)[v.codes] if isinstance(v, Categories) else v
+        for name, v in drawn[0].columns.items()
+    }
 
 
 def as_chunk(columns: Columns) -> Chunk:
@@ -139,7 +111,7 @@ def design_at(design: Design, sample: Columns, varied: Mapping[str, Any]) -> Blo
 
 
 def response_label(state: State, which: int = 0) -> str:
-    return label(state.layout.outcomes[which])
+    return label(state.layout.outcomes[which]) + ", on the log scale" * bool(state.design.logged)
 
 
 def held_note(design: Design, varied: Collection[str]) -> str:

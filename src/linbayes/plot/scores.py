@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 
-from linbayes.core.decision.loss import cost_table, zero_one
+from linbayes.core.common.columns import Chunk
+from linbayes.core.decision.loss import cost_columns, least_risk, zero_one
+from linbayes.core.decision.ranking import Ranking
+from linbayes.core.summaries.blocks import Block, add_each
 from linbayes.errors import InputError
 from linbayes.model.model import Model, state_of
-from linbayes.model.prediction import LossLike, Request
-from linbayes.model.scoring import event_ranking
+from linbayes.model.request import LossLike, Request
+from linbayes.model.scoring import event_ranking, fold_labelled, labelled_rows
 from linbayes.plot import rows
 from linbayes.plot.style import BLUE, GREY, ORANGE, axes, dots, finish, label
 from linbayes.sources.frames import Data
@@ -50,7 +55,8 @@ def thresholds(
 ) -> Axes:
     """The realised loss at each threshold, and the threshold that the loss implies.
 
-    It needs two classes and two actions. With no loss, it shows the error rate.
+    It needs two classes and two actions. With no loss, it shows the error rate. Where costs differ
+    by row no one threshold is best, and a level line shows what each row's own would cost.
 
     Examples
     --------
@@ -60,29 +66,91 @@ def thresholds(
     'Error rate'
     """
     request = Request.checked(state_of(model), loss=loss)
-    classes, ranking = (
-        request.state.design.classes,
-        event_ranking(request, open_table(data, Reading())),
-    )
-    costs = request.loss or zero_one(classes)
-    implied, table = costs.threshold(classes[1]), cost_table(costs, classes)
-    acting = int(table[1].argmin())
-    grid, totals = np.linspace(0, 1, 501), ranking.weights.sum(axis=1)
-    above = np.pad(ranking.at_or_above(), ((0, 0), (0, 1)))[
-        :, np.searchsorted(ranking.scores, grid)
-    ]
-    realised = (
-        table[:, acting] @ above + table[:, 1 - acting] @ (totals[:, None] - above)
-    ) / totals.sum()
+    classes = request.state.design.classes
+    costs, grid = request.loss or zero_one(classes), np.linspace(0, 1, 501)
+    if len(classes) != 2 or len(costs.actions) != 2:
+        raise InputError("This needs a loss with exactly two classes and two actions.")
+    implied = None if cost_columns(costs) else costs.threshold(classes[1])
+
+    def sums(chunk: Chunk, block: Block) -> tuple[Any, ...]:
+        """Each action's cost by the step of the grid, and on events; least risk's; the weight."""
+        proba, table = np.exp(request.log_proba(block)), request.cost_table(chunk)
+        weight = np.ones(len(block)) if block.weight is None else block.weight
+        every = np.broadcast_to(table, (len(block), 2, 2))
+        spent = every[np.arange(len(block)), block.y].T * weight
+        steps = np.searchsorted(grid, proba[:, 1], side="right") - 1
+        least = spent[least_risk(proba, table)[0], np.arange(len(block))].sum()
+        by_step = np.array([np.bincount(steps, each, len(grid)) for each in spent])
+        return by_step, weight @ every[:, 1], least, weight.sum()
+
+    labelled = labelled_rows(request, open_table(data, Reading()))
+    by_step, on_events, least, total = fold_labelled(request, labelled, sums, add_each)[1]
+    acting, above = int(on_events.argmin()), np.cumsum(by_step[:, ::-1], axis=1)[:, ::-1]
+    realised = (above[acting] + by_step[1 - acting].sum() - above[1 - acting]) / total
     ax = axes(ax)
     ax.plot(grid, realised, color=BLUE, drawstyle="steps-mid")
-    ax.axvline(implied, color=ORANGE, linestyle="--", label=f"Least risk: {implied:.3g}")
+    if implied is None:
+        ax.axhline(least / total, color=ORANGE, linestyle="--", label="Least risk, row by row")
+    else:
+        ax.axvline(implied, color=ORANGE, linestyle="--", label=f"Least risk: {implied:.3g}")
     if implied != 0.5:
         ax.axvline(0.5, color=GREY, linestyle=":", label="Most probable: 0.5")
     return finish(
         ax,
         f"Threshold on the probability of {label(classes[1], 14)}",
         "Error rate" if loss is None else "Mean loss",
+    )
+
+
+def _ranking(model: Model, data: Data) -> Ranking:
+    ranking = event_ranking(Request(state_of(model)), open_table(data, Reading()))
+    if not ranking.weights.any(axis=1).all():
+        raise InputError("This plot needs rows of both classes.")
+    return ranking
+
+
+def roc(model: Model, data: Data, *, ax: Axes | None = None) -> Axes:
+    """The share of events caught against the share of false alarms, as the threshold falls.
+
+    Examples
+    --------
+    >>> import linbayes as lb
+    >>> data = {"x": [1, 2, 3, 4, 5, 6], "y": [0, 0, 1, 0, 1, 1]}
+    >>> roc(lb.fit("y ~ x", data), data).get_legend().get_texts()[0].get_text()
+    'The model: AUC 0.889'
+    """
+    ranking, ax = _ranking(model, data), axes(ax)
+    rates = np.pad(ranking.at_or_above(), ((0, 0), (0, 1))) / ranking.weights.sum(axis=1)[:, None]
+    shown = np.unique(np.linspace(0, rates.shape[1] - 1, rows.MOST_POINTS).round()).astype(int)
+    ax.plot(*rates[:, shown], color=BLUE, linewidth=2, label=f"The model: AUC {ranking.auc():.3f}")
+    ax.plot([0, 1], [0, 1], color=GREY, linestyle="--", linewidth=1, label="Chance")
+    other, event = (label(name, 14) for name in state_of(model).design.classes)
+    return finish(ax, f"False alarms: share of {other} flagged", f"Share of {event} caught")
+
+
+def net_benefit(model: Model, data: Data, *, ax: Axes | None = None) -> Axes:
+    """What acting at each threshold gains, against acting on every row or on none.
+
+    The benefit is the events caught for each row, less the false alarms at the threshold's odds.
+
+    Examples
+    --------
+    >>> import linbayes as lb
+    >>> data = {"x": [1, 2, 3, 4, 5, 6], "y": [0, 0, 1, 0, 1, 1]}
+    >>> net_benefit(lb.fit("y ~ x", data), data).get_ylabel()
+    'Net benefit, in events caught a row'
+    """
+    ranking, ax = _ranking(model, data), axes(ax)
+    grid = np.linspace(0, min(max(1.2 * ranking.scores[-1], 1e-9), 0.99), 397)
+    above = np.pad(ranking.at_or_above(), ((0, 0), (0, 1))) / ranking.weights.sum()
+    (alarms, caught), odds = above[:, np.searchsorted(ranking.scores, grid)], grid / (1 - grid)
+    ax.plot(grid, caught - odds * alarms, color=BLUE, linewidth=2, label="The model", zorder=3)
+    ax.plot(grid, caught[0] - odds * alarms[0], color=ORANGE, linestyle="--", label="Act on all")
+    ax.axhline(0, color=GREY, linestyle=":", label="Act on none")
+    ax.set_ylim(-0.2 * caught[0], 1.08 * caught[0])
+    event = label(state_of(model).design.classes[1], 14)
+    return finish(
+        ax, f"Threshold on the probability of {event}", "Net benefit, in events caught a row"
     )
 
 

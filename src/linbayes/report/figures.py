@@ -34,30 +34,29 @@ class Picture:
     source: str
 
 
-def pictures(model: Model, table: Table, loss: Loss | None, level: float) -> Iterator[Picture]:
+def pictures(
+    model: Model, table: Table, loss: Loss | None, level: float, effects: list[dict[str, Any]]
+) -> Iterator[Picture]:
     state = state_of(model)
     sample = rows.thinned(state, table)
     few = rows.Thinned(sample)
-    axes = rows.continuous_columns(state, sample)
-    fixed_loss = None if loss is None or cost_columns(loss) else loss
+    axes = dict.fromkeys(
+        [*(row["column"] for row in effects), *rows.continuous_columns(state, sample)]
+    )
     drawings: list[Drawing] = [
-        (
-            state.fit.estimates,
-            "Each mark is an estimate, and each line is its interval.",
-            partial(plot.coefficients, model, few, level=level),
-        ),
         *(
             (
                 f"The fit along {name}",
                 "Bands show what the model is unsure of.",
                 partial(plot.curve, model, few, name, level=level),
             )
-            for name in axes[:2]
+            for name in list(axes)[:3]
         ),
         *(
             (
                 f"The smooth {node.name}",
-                "Its part of the linear predictor, with a band for what the model is unsure of.",
+                "How it raises and lowers the model's score. The band is what the model is unsure "
+                "of.",
                 partial(plot.smooth, model, node.name, level=level),
             )
             for node in [node for node in state.design.formula.factors() if node.op == "s"][:6]
@@ -71,17 +70,20 @@ def pictures(model: Model, table: Table, loss: Loss | None, level: float) -> Ite
             for group in state.layout.groups
             for term in group.terms[:3]
         ),
-        *(
-            _for_classes(model, table, few, fixed_loss)
-            if model.classes
-            else _for_regression(model, few)
+        *(_for_classes(model, table, few, loss) if model.classes else _for_regression(model, few)),
+        (
+            state.fit.estimates,
+            "Each mark is an estimate, and each line is its interval.",
+            partial(plot.coefficients, model, few, level=level),
         ),
     ]
     n_terms = min(state.design.layout.n_plain, MOST_TERMS)
-    for at, (title, caption, draw) in enumerate(drawings):
+    for title, caption, draw in drawings:
         try:
             yield Picture(
-                title, caption, _render(draw, 4.0 if at else max(4.0, 1.2 + 0.28 * n_terms))
+                title,
+                caption,
+                _render(draw, max(4.0, 1.2 + 0.28 * n_terms * (title == state.fit.estimates))),
             )
         except InputError:  # the plot doesn't suit this model, and says so itself
             continue
@@ -108,16 +110,17 @@ def _for_regression(model: Model, few: rows.Thinned) -> list[Drawing]:
 
 
 def _for_classes(model: Model, table: Table, few: rows.Thinned, loss: Loss | None) -> list[Drawing]:
+    fixed = None if loss is None or cost_columns(loss) else loss
     return [
         (
             "Decision regions",
             "Shading is the choice that the model makes at each point.",
-            partial(plot.regions, model, few, loss=loss),
+            partial(plot.regions, model, few, loss=fixed),
         ),
         (
             "Class densities",
             "Vertical lines are where the choice changes.",
-            partial(plot.densities, model, loss=loss),
+            partial(plot.densities, model, loss=fixed),
         ),
         (
             "Calibration",
@@ -130,6 +133,16 @@ def _for_classes(model: Model, table: Table, few: rows.Thinned, loss: Loss | Non
             partial(_probabilities, model, few),
         ),
         (
+            "Events caught against false alarms",
+            "The nearer the curve comes to the top left corner, the better.",
+            partial(plot.roc, model, table),
+        ),
+        (
+            "Net benefit",
+            "The model is worth using at thresholds where its line is above both others.",
+            partial(plot.net_benefit, model, table),
+        ),
+        (
             "Loss against threshold",
             "What each threshold would have cost on these rows.",
             partial(plot.thresholds, model, table, loss),
@@ -139,7 +152,7 @@ def _for_classes(model: Model, table: Table, few: rows.Thinned, loss: Loss | Non
 
 def _observed(model: Model, few: rows.Thinned, ax: Axes) -> Axes:
     design, fit, chunk = state_of(model).design, state_of(model).fit, rows.as_chunk(few.columns)
-    fitted, name = fit.predict(design.encode(chunk))[:, 0], label(design.layout.outcomes[0], 24)
+    fitted, name = fit.predict(design.encode(chunk))[:, 0], rows.response_label(state_of(model))
     ax.scatter(fitted, design.response(chunk)[:, 0], s=12, color=BLUE, alpha=0.6, linewidths=0)
     ax.axline((fitted[0], fitted[0]), slope=1, color=GREY, linestyle="--", linewidth=1)
     return finish(ax, f"Fitted {name}", f"Observed {name}")

@@ -1,82 +1,240 @@
-"""The main findings, in plain words."""
+"""What the report opens with, in plain words."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, cast
 
 import numpy as np
+import polars as pl
 
-from linbayes.errors import counted, listing, quoted
+from linbayes.core.common.labels import label_of
+from linbayes.core.decision.loss import Loss, cost_columns, cost_table, least_risk
+from linbayes.display.results import as_frame
+from linbayes.errors import InputError, counted, listing, quoted
 from linbayes.model.model import Model, state_of
+from linbayes.model.prediction import predicted_frames
+from linbayes.model.questions import effects
+from linbayes.model.questions.explain import Explanation
+from linbayes.model.questions.settings import Lever
+from linbayes.model.request import Request
+from linbayes.model.sampling import SampledTable
+from linbayes.model.state import State
+
+_MOST_TRIED, _MOST_SHOWN, _MOST_LEVELS = 12, 5, 20
+_AVERAGED_ROWS = 300
+_KINDS = {
+    "poisson": "the count {}",
+    "negbin": "the count {}",
+    "gamma": "the amount {}",
+}
 
 
-def findings(model: Model, scores: Mapping[str, Any], level: float) -> list[str]:
-    rows, percent = counted(scores["n_rows"], "row"), f"{100 * level:g}%"
-    outcomes = state_of(model).design.layout.outcomes
-    sentences = _clear_terms(model, level)
+def number(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value + 0.0:.3g}"
+
+
+def what_was_fitted(model: Model) -> list[str]:
+    state, design = state_of(model), state_of(model).design
+    subject = _KINDS.get(state.name.removeprefix("bayes-"), "{}").format(
+        listing(state.layout.outcomes)
+    )
+    if design.classes:
+        chances = map(quoted, design.classes[len(design.classes) == 2 :])
+        subject = f"the chance that {state.layout.response} is {listing(chances, last='or')}"
+        subject = f"the chance of {quoted(design.classes[1])}" if design.has_trials else subject
+    used = [name for name in design.predictors if name in design.moving]
+    source = f" from {listing(used, most=8)}" * bool(used)
+    sentences = [
+        f"The model predicts {subject}{source}. It learned from {counted(state.fit.n_rows, 'row')}."
+    ]
+    if state.n_dropped:
+        sentences[0] += f" Another {state.n_dropped:,} had missing values, and could not be used."
+    if curves := [node.children[0].name for node in design.formula.factors() if node.op == "s"]:
+        sentences.append(
+            f"It lets the effect of {listing(dict.fromkeys(curves))} bend, as far as the rows "
+            "support."
+        )
     for name, share in model.stats.get("variance_share", {}).items():
         sentences.append(
-            f"Differences between the levels of {name} make up about {share:.0%} of the variation "
-            "that the other terms leave."
+            f"It allows for differences between the {model.stats['n_groups'][name]:,} levels of "
+            f"{name}. They make up about {share:.0%} of the variation that the other columns leave."
         )
-    if model.classes:
-        commonest = max(sum(row.values()) for row in scores["confusion"].values())
-        total = sum(sum(row.values()) for row in scores["confusion"].values())
-        sentences.append(
-            f"On these {rows}, the most probable class is right {scores['accuracy']:.1%} of the "
-            f"time. Always guessing the commonest class would be right {commonest / total:.1%} of "
-            "the time."
+    if design.logged:
+        sentences.append("It works on the log scale, where a step of 0.1 is a change of about 10%.")
+    return sentences
+
+
+def _compared(state: State, table: SampledTable, name: str) -> Any:
+    """A number's lower and upper quartile or, where it may bend, its lowest and highest mean."""
+    values = np.asarray(table.rows.columns[name])
+    values = values[~np.isnan(values)]
+    bent = any(node.op != "column" for node in Lever.of(state, name).nodes)
+    shares = np.linspace(0.05, 0.95, 10) if bent else [0.25, 0.75]
+    found = np.unique(np.quantile(values, shares, method="nearest"))
+    found = found if len(found) > 1 else np.unique([values.min(), values.max()])
+    digits = 2 - math.floor(math.log10(np.ptp(found) or 1.0))
+    found = np.unique(found.round(digits))
+    if len(found) > 2:
+        means = effects.means(state, table, name, found, None, 0.95)["estimate"][-len(found) :]
+        found = found[np.unique([np.argmin(means), np.argmax(means)])]
+    return found
+
+
+def largest_effects(state: State, table: SampledTable, level: float) -> list[dict[str, Any]]:
+    """One for each column, largest first. Empty if the model can't say."""
+    few = SampledTable(table, table.schema.kinds, _AVERAGED_ROWS)
+    names = [name for name in state.design.predictors if name in state.design.moving]
+    found: list[dict[str, Any]] = []
+    if len(names) > _MOST_TRIED:
+        with suppress(InputError):
+            parts = pl.concat(predicted_frames(Explanation(Request(state)), few, ()))
+            sizes = {
+                term.name: cast(float, term.std() or 0.0) for term in parts if term.dtype.is_float()
+            }
+            names.sort(
+                key=lambda name: (
+                    -sum(
+                        v
+                        for term, v in sizes.items()
+                        if name in re.split(r"[^\w.]+", term) or name == term
+                    )
+                )
+            )
+    for name in names[:_MOST_TRIED]:
+        lever = Lever.of(state, name)
+        with suppress(InputError):
+            at = (
+                list(lever.levels[:_MOST_LEVELS]) or None
+                if lever.is_category
+                else _compared(state, few, name)
+            )
+            rows = as_frame(
+                effects.effects(state, few, name, at, None, level, ratio=False, pairs=False)
+            )
+            best = (
+                rows.drop_nans("estimate")
+                .drop_nulls("estimate")
+                .sort(pl.col("estimate").abs())
+                .tail(1)
+            )
+            found += (
+                row | {"column": name, "change": _change(lever, at, row["contrast"])}
+                for row in best.to_dicts()
+            )
+    return sorted(found, key=lambda row: -abs(row["estimate"]))[:_MOST_SHOWN]
+
+
+def _change(lever: Lever, at: Any, contrast: str) -> str:
+    if lever.is_category:
+        first = at[0] if at else contrast.rpartition(" - ")[2]
+        return f"{contrast.removesuffix(f' - {first}')} rather than {first}"
+    low, high = (
+        str(np.datetime64(round(v), "D")) if lever.kind == "date" else label_of(v) for v in at
+    )
+    return f"{high} rather than {low}"
+
+
+def effect_sentence(state: State, row: Mapping[str, Any], level: float) -> str:
+    classes, unit, factor = state.design.classes, "", 1
+    subject = row.get("response", state.layout.outcomes[0])
+    if classes:
+        subject, unit, factor = (
+            f"the chance of {quoted(row.get('class', classes[1]))}",
+            " percentage points",
+            100,
         )
-    for name in () if model.classes else outcomes:
+    sign = math.copysign(factor, row["estimate"])
+    text = (
+        f"Where {row['column']} is {row['change']}, {subject} is {number(sign * row['estimate'])}"
+        f"{unit} {'higher' if sign > 0 else 'lower'}"
+    )
+    if row["lower"] is None or math.isnan(row["lower"]):
+        return f"{text}."
+    low, high = sorted([sign * row["lower"], sign * row["upper"]])
+    doubt = " It may well be the other way, or nothing." * (low < 0)
+    return f"{text} ({100 * level:g}% interval: {number(low)} to {number(high)}).{doubt}"
+
+
+def how_well(state: State, scores: Mapping[str, Any], level: float) -> list[str]:
+    if state.design.classes:
+        counts = [sum(row.values()) for row in scores["confusion"].values()]
+        sentences = [
+            f"Its most probable class is right {scores['accuracy']:.1%} of the time. Always "
+            "guessing "
+            f"the commonest class would be right {max(counts) / sum(counts):.1%} of the time."
+        ]
+        if len(counts) == 2 and scores["auc"] is not None:
+            other, event = map(quoted, state.design.classes)
+            sentences.append(
+                f"Given one row that is {event} and one that is {other}, it tells which is which "
+                f"{scores['auc']:.0%} of the time."
+            )
+        return sentences
+    sentences, outcomes = [], state.layout.outcomes
+    for name in outcomes:
         rmse, coverage = (
             scores[key] if len(outcomes) == 1 else scores[key][name] for key in ("rmse", "coverage")
         )
         covered = (
             ""
             if coverage is None
-            else f", and {coverage:.1%} of the values lie in their {percent} interval"
+            else f", and {coverage:.1%} of the values lie in their {100 * level:g}% interval"
         )
-        sentences.append(
-            f"On these {rows}, predictions of {name} typically miss by {rmse:.3g}{covered}."
-        )
-    if "loss" in scores:
-        sentences.append(
-            f"Taking the action of least risk costs {scores['loss']:.3g} a row. Acting on the most "
-            f"probable class costs {scores['loss_most_probable']:.3g}, and always choosing "
-            f"{quoted(scores['best_constant_action'])} costs {scores['loss_best_constant']:.3g}."
-        )
-    if scores["n_rows"] == model.stats["n_rows"]:
-        sentences.append(
-            "If these are the rows that the model was fitted on, new rows will score somewhat "
-            "worse."
-        )
+        shown = state.design.logged[0] if state.design.logged and scores.get("units") else name
+        sentences.append(f"Predictions of {shown} typically miss by {number(rmse)}{covered}.")
     return sentences
 
 
-def _clear_terms(model: Model, level: float) -> list[str]:
-    state = state_of(model)
-    table = state.fit.coefficients(state.layout, level)
-    # One basis function can't move while the others stay fixed, so its sign says nothing.
-    alone = [at for owner in state.layout.owners if not owner.basis for at in owner.columns]
-    alone = [at for at in alone if state.layout.names[at] not in state.layout.lines]
-    slopes = np.array(alone, np.intp) + state.layout.intercept
-    if (
-        "class" in table
-        or "response" in table
-        or not any(math.isfinite(table["lower"][at]) for at in slopes)
-    ):
-        return []
-    outcomes = state.design.layout.outcomes
-    subject = f"the chance of {quoted(outcomes[1])}" if model.classes else outcomes[0]
-    terms, sentences = np.array(table["term"])[slopes], []
-    for verb, clear in (("rises", table["lower"] > 0), ("falls", table["upper"] < 0)):
-        if clear[slopes].any():
-            sentences.append(
-                f"With the other terms fixed, {subject} {verb} with "
-                f"{listing(terms[clear[slopes]], most=6)}."
+def decision(request: Request, scores: Mapping[str, Any]) -> list[str]:
+    if (unit := request.unit_loss) is not None:
+        rule = (
+            "For each row, choose the amount that balances its own costs of too few and too many."
+        )
+        if not isinstance(unit.under, str) and not isinstance(unit.over, str):
+            rule = (
+                f"Each unit too few costs {unit.under:g}, and each unit too many {unit.over:g}. So "
+                "choose "
+                f"the amount that is enough {unit.under / (unit.under + unit.over):.0%} of the "
+                "time."
             )
-    return sentences or [
-        f"The {100 * level:g}% intervals leave the sign of {listing(terms, most=6)} open."
+        return [
+            rule,
+            f"Expect that to cost {number(scores['loss'])} a row. Choosing the predicted mean "
+            f"would cost {number(scores['loss_at_mean'])}.",
+        ]
+    if request.loss is None:
+        return []
+    return [
+        _rule(request.loss, request.classes),
+        f"Expect that to cost {number(scores['loss'])} a row. Acting on the most probable class "
+        "would "
+        f"cost {number(scores['loss_most_probable'])}, and always choosing "
+        f"{quoted(scores['best_constant_action'])} would cost "
+        f"{number(scores['loss_best_constant'])}.",
     ]
+
+
+def _rule(loss: Loss, classes: Sequence[str]) -> str:
+    if len(classes) > 2 or cost_columns(loss):
+        return (
+            "For each row, weigh each action's costs by the chances of the classes, and take the "
+            "cheapest."
+        )
+    table = cost_table(loss, classes)
+    first, second = (table[at][:, None] - table[at] for at in (0, 1))
+    ties = np.divide(first, first - second, out=np.zeros_like(first), where=first * second < 0)
+    edges = np.unique([0, *ties.ravel(), 1])
+    middles = (edges[1:] + edges[:-1]) / 2
+    best = least_risk(np.column_stack([1 - middles, middles]), table)[0]
+    steps = [
+        f"from {100 * edges[at]:.3g}%, {quoted(loss.actions[best[at]])}"
+        for at in np.flatnonzero(np.diff(best)) + 1
+    ]
+    start = quoted(loss.actions[best[0]])
+    if not steps:
+        return f"Always choose {start}."
+    return f"While the chance of {quoted(classes[1])} is low, choose {start}; {'; '.join(steps)}."

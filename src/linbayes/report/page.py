@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 import warnings
 from importlib.resources import files
 from typing import Any
@@ -9,39 +11,92 @@ from typing import Any
 from jinja2 import Environment
 
 from linbayes import __version__
-from linbayes.display.evaluation import describe_evaluation
+from linbayes.core.decision.loss import Loss
+from linbayes.core.inference.leave_one_out import fixed_parameters
+from linbayes.display.evaluation import Scores, describe_evaluation
+from linbayes.display.results import as_frame
 from linbayes.display.summary import Table
-from linbayes.errors import DataWarning, visible
-from linbayes.model.model import Model, state_of
-from linbayes.model.prediction import Request
+from linbayes.errors import DataWarning, InputError, visible
+from linbayes.model.diagnosis import diagnose, from_training, sampled
+from linbayes.model.model import Model
+from linbayes.model.request import Request
+from linbayes.model.sampling import SampledTable
+from linbayes.model.scoring import evaluate
+from linbayes.model.validation import validate
+from linbayes.report import findings
 from linbayes.report.figures import pictures
-from linbayes.report.findings import findings
-from linbayes.sources.opening import open_table
 from linbayes.sources.output import replacing
-from linbayes.sources.reading import Reading
+
+_FOLDS = 10
+_GLOSSARY = {
+    "Interval": (
+        "A range that holds the truth as often as its percentage says, if the model is right."
+    ),
+    "Coefficient": (
+        "The change in the model's score for one unit of a column, with the others held."
+    ),
+    "Standard error": "The typical size of an estimate's error.",
+    "Odds ratio": "The factor by which the odds of the event change for one unit of a column.",
+    "Ratio": "The factor by which the mean changes for one unit of a column.",
+    "RMSE": "The root of the mean squared error: the size of a typical miss.",
+    "Log score": "How much probability the model gave to what happened. Higher is better.",
+    "Log loss": "How surprised the model was by what happened. Lower is better.",
+    "Brier": "The mean squared error of the stated probabilities. Lower is better.",
+    "AUC": "How often an event is given a higher probability than another row. Chance is 0.5.",
+    "Calibration": "Whether things happen as often as their stated probability.",
+    "Log evidence": "How well the model foresaw the rows. It serves only to compare models.",
+    "Degrees of freedom": "Of a smooth, how much it bends: 1 is a straight line.",
+    "Prior": "What the model assumed before it saw the rows.",
+}
 
 
-def write_report(
-    model: Model, data: Any, output: str, *, loss: Any = None, level: float = 0.95, **reading: Any
-) -> None:
-    options = Reading.of(reading)
-    loss, table = (
-        Request.checked(state_of(model), level, loss, None, None, options).loss,
-        open_table(data, options),
-    )
+def _scores(request: Request, table: SampledTable) -> tuple[Scores, str]:
+    """Out of sample if that can be had, and a sentence that says how."""
+    state, sampled_only = request.state, table.n_read > len(table.rows)
+    if not from_training(request, table):
+        return evaluate(request, table), "These are not the very rows that the model learned from."
+    fixed = fixed_parameters(state.fit)
+    try:
+        if math.isinf(fixed) or (fixed > 0.01 * state.fit.n and not sampled_only):
+            found = validate(request, table, min(_FOLDS, state.fit.n_rows), None, 0)
+            return found, "Each row was predicted by a fit to the other nine tenths of the rows."
+        # Errors of another kind leave no leverages to go by, so that fit is made again.
+        found = validate(
+            request, table, "loo", None, 0, refits=not sampled_only or state.method.sandwiched
+        )
+    except InputError:
+        return evaluate(
+            request, table
+        ), "These rows are too few to hold any out, so new rows will score worse."
+    known = " For a new group, expect larger misses." * bool(state.design.groups)
+    return found, f"Each row was predicted as if the model had never seen it.{known}"
+
+
+def _loss_table(loss: Loss) -> Table:
+    costs = {
+        f" {action}": [row[at] for row in loss.costs] for at, action in enumerate(loss.actions)
+    }
+    return Table("The loss table", {"true class": list(map(str, loss.classes)), **costs})
+
+
+def write_report(model: Model, request: Request, data: Any, output: Any, level: float) -> None:
+    state, table = request.state, sampled(request, data)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", DataWarning)
-        scores = model.evaluate(table, loss, level=0.95 if model.classes else level)
-    summary = model.summary(level)
-    evaluation = describe_evaluation(scores, state_of(model).design.layout.outcomes)
-    tables = list(evaluation.tables)
-    if loss is not None:
-        costs = {
-            f" {action}": [row[at] for row in loss.costs] for at, action in enumerate(loss.actions)
-        }
-        tables.append(
-            Table("The loss table", {"true class": list(map(str, loss.classes)), **costs})
+        scores, how = _scores(request, table)
+    with warnings.catch_warnings(action="ignore", category=DataWarning):  # each is said above
+        checked = as_frame(diagnose(state, table)).to_dicts()
+        effects = findings.largest_effects(state, table, level)
+        drawn = list(
+            pictures(model, table, request.loss if model.classes else None, level, effects)
         )
+    summary, evaluation = model.summary(level), describe_evaluation(scores)
+    tables = [*evaluation.tables, *([_loss_table(request.loss)] if request.loss else [])]
+    words = (
+        f"{summary} {evaluation}".casefold()
+        .replace("_", " ")
+        .replace("std error", "standard error")
+    )
     environment = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["visible"] = visible
     template = environment.from_string((files("linbayes.report") / "page.html").read_text("utf-8"))
@@ -52,12 +107,28 @@ def write_report(
             *summary.warnings,
             *(str(w.message) for w in caught if issubclass(w.category, DataWarning)),
         ],
-        findings=findings(model, scores, level),
-        pictures=list(pictures(model, table, loss, level)),
-        sections=[
-            ("The model", summary.sentences, summary.tables),
-            ("On these rows", evaluation.sentences, tables),
+        fitted=findings.what_was_fitted(model),
+        effects=[findings.effect_sentence(state, row, level) for row in effects],
+        predicts=[
+            *findings.how_well(state, scores | {"units": request.shift is not None}, level),
+            how,
         ],
+        faults=[row for row in checked if not row["passed"]],
+        passed=[row["finding"] for row in checked if row["passed"]],
+        decision=findings.decision(request, scores),
+        pictures=drawn,
+        sections=[
+            ("The model in detail", summary.sentences, summary.tables),
+            ("The scores in detail", evaluation.sentences, tables),
+        ],
+        glossary={
+            k: v for k, v in _GLOSSARY.items() if re.search(rf"(?<!odds )\b{k.casefold()}", words)
+        },
+        sample=(
+            f"Scores, checks and plots use a random {len(table.rows):,} of the {table.n_read:,} "
+            "rows."
+        )
+        * (table.n_read > len(table.rows)),
         version=__version__,
     )
     with replacing(output) as file:

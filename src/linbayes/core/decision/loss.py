@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.common import checks
+from linbayes.core.common import checks, markup
 from linbayes.core.common.labels import find_label, label_of
 from linbayes.core.linalg.arrays import EPS, Indices, Matrix, Vector, finite_array, log_softmax
 from linbayes.errors import InputError, listing, quoted
@@ -27,8 +27,8 @@ class Loss:
     ----------
     table : mapping
         ``{true class: {action: cost}}``. Actions needn't be classes, and there may be any number.
-        A cost is a number, or the name of a column that holds it for each row. Of actions that
-        tie, the one listed first is taken.
+        A cost is a number, a column's name, or arithmetic of columns such as ``"0.4 * amount"``. Of
+        actions that tie, the one listed first is taken.
 
     Examples
     --------
@@ -61,6 +61,15 @@ class Loss:
     def __repr__(self) -> str:
         rows = (dict(zip(self.actions, row, strict=True)) for row in self.costs)
         return f"Loss({dict(zip(self.classes, rows, strict=True))})"
+
+    def _repr_html_(self) -> str:
+        costs = ([c if isinstance(c, str) else f"{c:g}" for c in row] for row in self.costs)
+        rows = [[str(label), *row] for label, row in zip(self.classes, costs, strict=True)]
+        header, words = (
+            ["true class", *map(str, self.actions)],
+            [True] + [False] * len(self.actions),
+        )
+        return markup.for_notebook(markup.table("The cost of each action", [header, *rows], words))
 
     def threshold(self, event: Hashable | None = None) -> float:
         """The probability of `event` (by default the second class) at which the action changes.
@@ -120,7 +129,7 @@ def match_classes(what: str, given: Sequence[object], classes: Collection[object
     return [places.index(at) for at in range(len(labels))]
 
 
-def cost_columns(loss: Loss) -> list[str]:
+def cost_columns(loss: Any) -> list[str]:
     return list(dict.fromkeys(cost for row in loss.costs for cost in row if isinstance(cost, str)))
 
 

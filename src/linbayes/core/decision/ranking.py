@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ class Ranking:
 
     def __init__(self, scores: Vector, weights: Matrix) -> None:
         self.scores, place = np.unique(scores, return_inverse=True)
-        self.weights = np.stack([np.bincount(place, row, len(self.scores)) for row in weights])
+        self.weights: Any = np.stack([np.bincount(place, row, len(self.scores)) for row in weights])
         if len(self.scores) > _MOST_DISTINCT:
             starts = np.linspace(0, len(self.scores), _MOST_DISTINCT // 2, endpoint=False).astype(
                 int
@@ -42,6 +43,18 @@ class Ranking:
         others, events = self.weights
         pairs = others.sum() * events.sum()
         return float(events @ (np.cumsum(others) - others / 2) / pairs) if pairs else math.nan
+
+    def auc_error(self) -> float:
+        """DeLong's standard error."""
+        variance = 0.0
+        for own, other in (self.weights, self.weights[::-1]):
+            if own.sum() <= 1 or not other.any():
+                return math.nan
+            places = (np.cumsum(other) - other / 2) / other.sum()
+            variance += (
+                own @ (places - own @ places / own.sum()) ** 2 / (own.sum() * (own.sum() - 1))
+            )
+        return math.sqrt(variance)
 
     def at_or_above(self) -> Matrix:
         return np.cumsum(self.weights[:, ::-1], axis=1, dtype=np.float64)[:, ::-1]

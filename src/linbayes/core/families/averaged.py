@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy.special import expit, ndtri
@@ -76,25 +76,42 @@ class AveragedLaw:
         each = family.tilted(y[:, None], means, variances, 1.0)[0] + family.log_peak(y[:, None])
         return log_sum_exp(each + np.log(weights))
 
-    def cdf(self, y: Vector, rows: Indices) -> Vector:
+    def _averaged(self, function: str, y: Vector, rows: Indices) -> Vector:
         weights, *by_row = self._components
         means, variances, dispersions = (each[rows].ravel() for each in by_row)
-        each = self.family.at(dispersions).mean_cdf(np.repeat(y, len(weights)), means, variances)
+        each = self.family.at(dispersions).averaged(
+            function, np.repeat(y, len(weights)), means, variances
+        )
         return each.reshape(len(rows), len(weights)) @ weights
+
+    def tails(self, y: Vector) -> tuple[Vector, Vector]:
+        y, rows = np.floor(y) if self.family.counts else y, np.arange(len(y))
+        possible = ~self.family.invalid(y)
+        below, above = (
+            self._averaged(f, np.where(possible, y, 1.0), rows) for f in ("cdf", "survival")
+        )
+        return below * possible, np.where(possible, above, 1.0)
+
+    def misses(self, amount: Vector) -> tuple[Vector, Vector]:
+        below = self._averaged("shortfall", amount, np.arange(len(amount)))
+        return below, np.maximum(below + replace(self, plug_in=False).mean - amount, 0.0)
 
     def interval(self, level: float) -> tuple[Vector, Vector]:
         return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
 
-    def quantile(self, probability: float) -> Vector:
+    def quantile(self, probability: Any) -> Vector:
         """For counts, the least whole number with at least this probability at or below it."""
         weights, means, variances, dispersions = self._components
-        family, target = self.family.at(dispersions), float(ndtri(probability))
+        family, target = (
+            self.family.at(dispersions),
+            np.broadcast_to(ndtri(probability), len(means)),
+        )
         noise = family.link_variance(means) if family.log_link else dispersions
         centre, width = self.score, np.sqrt((variances + noise) @ weights)
         if family.counts:  # these are sought in log(y + 1)
             centre = np.logaddexp(self.score, 0.0)
             width = np.maximum(width * expit(self.score), 0.1 * (self.score < 0))
-        known = np.flatnonzero(np.isfinite(centre + width))
+        known = np.flatnonzero(np.isfinite(centre + width + target))
 
         def value(z: Vector, rows: Indices) -> Vector:
             score = centre[rows] + width[rows] * z
@@ -103,13 +120,13 @@ class AveragedLaw:
             return np.exp(np.clip(score, -700.0, 300.0)) - family.counts
 
         def miss(z: Vector, at: Indices) -> Vector:
-            below = self.cdf(value(z, known[at]), known[at])
-            return ndtri(np.clip(below, 1e-300, 1 - 1e-16)) - target
+            below = self._averaged("cdf", value(z, known[at]), known[at])
+            return ndtri(np.clip(below, 1e-300, 1 - 1e-16)) - target[known[at]]
 
         def settled(low: Vector, high: Vector, at: Indices) -> Mask:
             return np.ceil(value(low, known[at])) == np.ceil(value(high, known[at]))
 
         found = np.full(len(centre), np.nan)
-        root = rising_root(miss, np.full(len(known), target), settled if family.counts else None)
+        root = rising_root(miss, target[known], settled if family.counts else None)
         found[known] = value(root, known)
         return np.maximum(np.ceil(found), 0.0) + 0.0 if family.counts else found

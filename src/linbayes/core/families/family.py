@@ -28,6 +28,15 @@ class Law(Protocol):
 
     def log_density(self, y: Vector) -> Vector: ...
 
+    def quantile(self, probability: Any) -> Vector:
+        """At one probability, or one for each row."""
+
+    def tails(self, y: Vector) -> tuple[Vector, Vector]:
+        """The probabilities of at most y and of more, each with its own digits."""
+
+    def misses(self, amount: Vector) -> tuple[Vector, Vector]:
+        """The mean distances of a response below an amount and above it, each 0 on the far side."""
+
 
 class Family:
     """A row has one score, its linear predictor, unless there are more than two classes.
@@ -107,10 +116,4 @@ class Family:
 
         With `plug_in`, its mean is that at the score's mean, as in any classical fit.
         """
-        raise NotImplementedError
-
-    def left_out(
-        self, residuals: Vector, spread: Mixture, dispersion: Vector, removed: Any, own: Any
-    ) -> tuple[Vector, Vector]:
-        """Each row's error and log density, once `removed` of its weight is out of the fit."""
         raise NotImplementedError

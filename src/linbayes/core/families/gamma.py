@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import gammainc, gammaln
+from scipy.special import gammainc, gammaincc, gammaln
 
 from linbayes.core.families.scalar import Scalar
 from linbayes.core.linalg.arrays import Array, Mask, Vector, capped_exp
@@ -45,6 +45,13 @@ class Gamma(Scalar):
 
     def cdf(self, y: Array, score: Array) -> Array:
         return gammainc(1 / self.dispersion, y * capped_exp(-score) / self.dispersion)
+
+    def survival(self, y: Array, score: Array) -> Array:
+        return gammaincc(1 / self.dispersion, y * capped_exp(-score) / self.dispersion)
+
+    def shortfall(self, amount: Array, score: Array) -> Array:
+        weighted = gammainc(1 / self.dispersion + 1, amount * capped_exp(-score) / self.dispersion)
+        return amount * self.cdf(amount, score) - capped_exp(score) * weighted
 
     def variance(self, mean: Array, mean_square: Array) -> Array:
         return self.dispersion * mean_square

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
 from linbayes.core.families.family import Family, Law, RowTerms
-from linbayes.core.integration.mixture import Mixture, t_log_density
+from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.rules import hermite
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp, log_softmax, log_sum_exp
+from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,16 @@ class GaussianLaw:
 
     def log_density(self, y: Vector) -> Vector:
         return self.of_new.log_density(y - self.mean)
+
+    def quantile(self, probability: Any) -> Vector:
+        return self.mean + self.of_new.quantile(probability)
+
+    def tails(self, y: Vector) -> tuple[Vector, Vector]:
+        return self.of_new.tails(y - self.mean)
+
+    def misses(self, amount: Vector) -> tuple[Vector, Vector]:
+        below = self.of_new.shortfall(amount - self.mean)
+        return below, below + self.mean - amount
 
 
 def uneven_law(score: Vector, spread: Mixture, dispersion: Array, log_sd_variance: Vector) -> Law:
@@ -61,28 +70,3 @@ class Gaussian(Family):
 
     def law(self, score: Vector, spread: Mixture, dispersion: Array, *, plug_in: bool) -> Law:
         return GaussianLaw(score, spread, spread.plus_noise(dispersion))
-
-    def left_out(
-        self, residuals: Vector, spread: Mixture, dispersion: Vector, removed: Any, own: Any
-    ) -> tuple[Vector, Vector]:
-        """Exact. `own` is each row's noise variance, as a multiple of the dispersion."""
-        residual = residuals[:, None] - spread.offsets
-        leverage = spread.squares / dispersion
-        slack = 1 - removed * leverage
-        # In a mixture, components that interpolate the rows have next to no weight.
-        slack = np.where(slack > 1e-11, slack, np.nan if len(spread.weights) == 1 else 1e-11)
-        errors = residual / slack
-        noise, dof = dispersion, spread.dof
-        with np.errstate(divide="ignore", invalid="ignore"):
-            if math.isfinite(dof):
-                remaining = dof * noise - removed * residual * errors
-                noise, dof = np.maximum(remaining, 1e-11 * noise) / (dof - 1), dof - 1
-            square = noise * (own + leverage / slack)
-            densities = np.full_like(errors, np.nan)
-            if dof > 0:
-                densities = t_log_density(errors**2 / square, dof) - np.log(square) / 2
-        if len(spread.weights) == 1:
-            return errors[:, 0], densities[:, 0]
-        # Without the row, each component's weight loses the density that it gave the row.
-        reweighted = np.log(spread.weights) - densities
-        return (np.exp(log_softmax(reweighted)) * errors).sum(axis=1), -log_sum_exp(reweighted)

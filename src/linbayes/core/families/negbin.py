@@ -50,6 +50,15 @@ class NegativeBinomial(Poisson):
         chance = expit(score + np.log(self.dispersion))
         return 1 - betainc(np.maximum(y + 1, 1e-300), 1 / self.dispersion, chance)
 
+    def survival(self, y: Array, score: Array) -> Array:
+        return betainc(y + 1, 1 / self.dispersion, expit(score + np.log(self.dispersion)))
+
+    def shortfall(self, amount: Array, score: Array) -> Array:
+        # Weighted by y, the law is that of one more than a count of the next θ.
+        rest = expit(-score - np.log(self.dispersion))
+        weighted = (amount > 1) * betainc(1 / self.dispersion + 1, np.maximum(amount - 1, 1), rest)
+        return amount * self.cdf(amount - 1, score) - capped_exp(score) * weighted
+
     def variance(self, mean: Array, mean_square: Array) -> Array:
         return mean + self.dispersion * mean_square
 

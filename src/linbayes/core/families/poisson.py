@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import gammaincc, gammaln, xlogy
+from scipy.special import gammainc, gammaincc, gammaln, xlogy
 
 from linbayes.core.families.scalar import Scalar
 from linbayes.core.linalg.arrays import Array, Mask, Vector, capped_exp
@@ -46,6 +46,14 @@ class Poisson(Scalar):
 
     def cdf(self, y: Array, score: Array) -> Array:
         return gammaincc(np.maximum(y + 1, 1e-300), capped_exp(np.maximum(score, -300.0)))
+
+    def survival(self, y: Array, score: Array) -> Array:
+        return gammainc(y + 1, capped_exp(score))
+
+    def shortfall(self, amount: Array, score: Array) -> Array:
+        return amount * self.cdf(amount - 1, score) - capped_exp(score) * self.cdf(
+            amount - 2, score
+        )
 
     def variance(self, mean: Array, mean_square: Array) -> Array:
         return mean

@@ -48,6 +48,14 @@ class Scalar(Family, ABC):
         """For counts, it must go on smoothly between the whole numbers, down to -1."""
 
     @abstractmethod
+    def survival(self, y: Array, score: Array) -> Array:
+        """One less `cdf`, with its own digits."""
+
+    @abstractmethod
+    def shortfall(self, amount: Array, score: Array) -> Array:
+        """The mean of max(amount - y, 0). For counts, the amount is whole."""
+
+    @abstractmethod
     def variance(self, mean: Array, mean_square: Array) -> Array:
         """Of a response about its mean, on average, given that mean's first two moments."""
 
@@ -140,8 +148,8 @@ class Scalar(Family, ABC):
             offset += np.clip(step, -1.5, 1.5) if self.log_link else step
         return offset, np.sqrt(square)
 
-    def mean_cdf(self, y: Vector, mean: Vector, variance: Vector) -> Vector:
-        """The distribution function, averaged over Gaussian scores. All are of one length."""
+    def averaged(self, function: str, y: Vector, mean: Vector, variance: Vector) -> Vector:
+        """`cdf`, `survival` or `shortfall`, over Gaussian scores. All are of one length."""
         sharpness = variance * np.maximum(self.information(mean), self.log_link)
         tier, sd, found = (
             np.digitize(sharpness, [1e-3, _GENTLE]),
@@ -160,5 +168,7 @@ class Scalar(Family, ABC):
                         n, sd[at], *family._mode(edge, mean[at], variance[at], 1)
                     )
                     weights = np.exp(log_softmax(logs, axis=0))
-                found[at] = (weights * family.cdf(y[at], mean[at] + offsets)).sum(axis=0)
+                found[at] = (weights * getattr(family, function)(y[at], mean[at] + offsets)).sum(
+                    axis=0
+                )
         return found

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from linbayes.core.families.scalar import Scalar
-from linbayes.core.integration.mixture import t_cdf, t_log_density, t_variance
+from linbayes.core.integration.mixture import t_cdf, t_log_density, t_shortfall, t_variance
 from linbayes.core.linalg.arrays import Array
 
 
@@ -51,6 +51,13 @@ class StudentT(Scalar):
 
     def cdf(self, y: Array, score: Array) -> Array:
         return t_cdf((y - score) / np.sqrt(self.dispersion), self.df)
+
+    def survival(self, y: Array, score: Array) -> Array:
+        return self.cdf(score, y)
+
+    def shortfall(self, amount: Array, score: Array) -> Array:
+        sigma = np.sqrt(self.dispersion)
+        return sigma * t_shortfall((amount - score) / sigma, self.df)
 
     def variance(self, mean: Array, mean_square: Array) -> Array:
         return np.ones_like(mean) * self.dispersion * t_variance(self.df)

@@ -127,7 +127,12 @@ class LogisticFit(Fit):
         return self._scores(rows), score_covariances(rows.x, self.centre, self.require_root())
 
     def _averaged(self, piece: Block) -> Matrix:
-        means, covariances = self._score_moments(piece)
+        return self.of_scores(*self._score_moments(piece))
+
+    def of_scores(self, means: Matrix, covariances: Array) -> Matrix:
+        """The log probabilities of rows whose free scores have these moments."""
+        if len(self.coding) > 2 and self.predictive == "plugin":
+            return log_softmax(means @ self.coding.T)
         if len(self.coding) > 2:
             log_p = np.empty((len(means), len(self.coding)))
             for rows, draws in score_draws(means, covariances, self.coding, _POINTS):

@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from linbayes.core.common import markup
 from linbayes.core.common.labels import find_label, label_of
 from linbayes.core.common.notices import Notice, announce
 from linbayes.core.decision.loss import Loss, as_loss, switching_costs
@@ -89,6 +90,14 @@ class Boundary:
 
     def __repr__(self) -> str:
         return f"Boundary({self.kind}: {self.equation})"
+
+    def _repr_html_(self) -> str:
+        first, second = map(quoted, self.classes)
+        return markup.for_notebook(
+            markup.element("h3", f"The boundary between {first} and {second}: {self.kind}"),
+            markup.element("code", self.equation),
+            markup.element("p", f"The left side is positive where {first} wins."),
+        )
 
 
 def boundary_of(

@@ -1,17 +1,32 @@
-"""Exact leave-one-out from one more pass over the rows, with no refitting."""
+"""Leave-one-out with no refitting: exact for a Gaussian response, else by a cavity or one step."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import replace
-from functools import partial
+import operator
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from typing import Any, cast
 
 import numpy as np
 
+from linbayes.core.decision.loss import log_of
+from linbayes.core.families.family import Family, Law
+from linbayes.core.families.gaussian import Gaussian
+from linbayes.core.fits.logistic import LogisticFit, averaged_log_proba
 from linbayes.core.fits.regression import RegressionFit
-from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.core.fits.scaled import ScaledFit
+from linbayes.core.integration.mixture import Mixture, t_log_density
+from linbayes.core.linalg.arrays import Mask, Matrix, Vector, log_softmax, log_sum_exp, row_squares
 from linbayes.core.posterior.posterior import Posterior
-from linbayes.core.summaries.blocks import Block, Source, weighted_sum
+from linbayes.core.posterior.predictor import Predictor
+from linbayes.core.posterior.spread import Spread
+from linbayes.core.solvers.ep import cavity, opening_sites, refit_sites
+from linbayes.core.summaries.blocks import Block, Source, one_response, weighted_sum
+from linbayes.core.summaries.cross import times
+
+_MOST_LEVERAGE, _MOST_STEP = 0.7, 0.3  # past these, one step is no guide to a refit
+_SLIGHT = 0.02  # the leverage below which Laplace's site is as good as EP's
 
 
 def removed_weight(weight: Vector | None, precisions: bool) -> Matrix | float:
@@ -21,13 +36,143 @@ def removed_weight(weight: Vector | None, precisions: bool) -> Matrix | float:
     return (weight if precisions else np.minimum(weight, 1.0))[:, None]
 
 
+@dataclass(frozen=True)
+class LeftOut:
+    """For each row, what the fit would predict without one count of it."""
+
+    forecast: Any  # a law for each response, or the log probabilities
+    log_density: Matrix  # of what was seen, by response
+    unsafe: Mask
+
+
+def fixed_parameters(fit: Any) -> float:
+    """How many estimates `left_out` holds fixed, each of which flatters it by about 1 / N."""
+    if not isinstance(fit, RegressionFit | LogisticFit) or fit.no_intervals:
+        return math.inf
+    if isinstance(fit, ScaledFit) and fit.noise is not None:
+        return len(fit.noise.responses[0].centred)
+    if isinstance(fit, ScaledFit) and fit.classical:
+        return len(fit.scales.estimates) + len(fit.scales.edf)
+    return float(
+        isinstance(fit, RegressionFit)
+        and fit.classical
+        and fit.family.log_link
+        and bool(fit.family.dispersion_name)
+    )
+
+
+def left_out(fit: Any, rows: Block) -> LeftOut:
+    """The rows must be among those that it was fitted on, and its errors the model's own."""
+    each = [_of_response(fit, p, one_response(rows, at)) for at, p in enumerate(fit.predictors())]
+    forecast = each[0].forecast if rows.y.ndim == 1 else [own.forecast for own in each]
+    logs = np.column_stack([own.log_density for own in each])
+    unsafe = reduce(operator.or_, (own.unsafe for own in each)) | ~np.isfinite(logs).all(axis=1)
+    return LeftOut(forecast, logs, unsafe)
+
+
+def _of_response(fit: Any, predictor: Predictor, rows: Block) -> LeftOut:
+    removed = 1.0 if fit.precisions else removed_weight(rows.weight, False)
+    if isinstance(predictor.family, Gaussian):
+        return _exactly(predictor, rows, removed)
+    if fit.classical or len(predictor.centred) > 1:
+        return _by_one_step(fit, predictor, rows, removed)
+    return _by_cavities(fit, predictor, rows, removed)
+
+
+def _reweighted(weights: Vector, log_densities: Matrix) -> tuple[Matrix, Vector]:
+    """Without a row, each component's weight loses the density that it gave the row."""
+    logs = np.log(weights) - log_densities
+    return np.exp(log_softmax(logs)), -log_sum_exp(logs)
+
+
+def _law(
+    family: Family, means: Matrix, spread: Mixture, dispersions: Matrix, weights: Matrix
+) -> Law:
+    score = (weights * means).sum(axis=1)
+    noise = family.at(dispersions).link_variance(score[:, None])
+    few, pooled = replace(spread, offsets=means - score[:, None]).pooled(
+        dispersions, noise, weights
+    )
+    return family.law(score, few, pooled, plug_in=False)
+
+
+def _exactly(predictor: Predictor, rows: Block, removed: Any) -> LeftOut:
+    posterior = cast(Posterior, predictor.posterior)
+    spread = posterior.of_rows(rows, predictor.centre)
+    dispersion = posterior.dispersions / np.reshape(predictor.precision(rows), (-1, 1))
+    residual = (rows.y - predictor.scores(rows)[0])[:, None] - spread.offsets
+    leverage = spread.squares / dispersion
+    slack = 1 - removed * leverage
+    # In a mixture, components that interpolate the rows have next to no weight.
+    slack = np.where(slack > 1e-11, slack, np.nan if len(spread.weights) == 1 else 1e-11)
+    errors, noise = residual / slack, dispersion + 0 * residual
+    dof = math.inf if np.ndim(spread.dof) else spread.dof
+    with np.errstate(divide="ignore", invalid="ignore"):
+        if math.isfinite(dof):
+            remaining = dof * noise - removed * residual * errors
+            noise, dof = np.maximum(remaining, 1e-11 * noise) / (dof - 1), dof - 1
+        square, densities = noise * (1 + leverage / slack), np.full_like(errors, np.nan)
+        if dof > 0:
+            densities = t_log_density(errors**2 / square, dof) - np.log(square) / 2
+        weights, logs = _reweighted(spread.weights, densities)
+        weights = weights if len(spread.weights) > 1 else np.ones_like(errors)
+        own = Mixture(spread.weights, errors, square - noise, dof)
+        law = _law(predictor.family, rows.y[:, None] - errors, own, noise, weights)
+    return LeftOut(law, logs, np.zeros(len(rows), dtype=bool))
+
+
+def _by_one_step(fit: Any, predictor: Predictor, rows: Block, removed: Any) -> LeftOut:
+    slopes, bends = predictor.row_terms(rows)
+    covariances, size = predictor.covariances(rows), slopes.shape[1]
+    leverage = np.reshape(removed, (-1, 1, 1)) * bends @ covariances
+    unsafe = ~(leverage.trace(axis1=1, axis2=2) < _MOST_LEVERAGE)
+    slack = np.eye(size) - np.where(unsafe[:, None, None], 0.0, leverage)
+    covariances = covariances / slack if size == 1 else covariances @ np.linalg.inv(slack)
+    step = times(covariances, removed * slopes)
+    scores, unsafe = predictor.scores(rows).T + step, unsafe | (row_squares(step) > _MOST_STEP**2)
+    if isinstance(fit, LogisticFit):
+        log_proba = fit.of_scores(scores, (covariances + covariances.mT) / 2)
+        return LeftOut(log_proba, log_proba[np.arange(len(rows)), rows.y], unsafe)
+    posterior = cast(Spread, predictor.posterior)
+    spread = Mixture.single(covariances[:, 0, 0], posterior.dof)
+    law = fit.family.law(scores[:, 0], spread, posterior.dispersions, plug_in=True)
+    return LeftOut(law, law.log_density(rows.y), unsafe)
+
+
+def _by_cavities(fit: Any, predictor: Predictor, rows: Block, removed: Any) -> LeftOut:
+    """Each row's site is the one whose cavity, times the likelihood, has the row's marginal."""
+    posterior = cast(Posterior, predictor.posterior)
+    spread = posterior.of_rows(rows, predictor.centre)
+    family, y = predictor.family.at(posterior.dispersions[:, None]), rows.y
+    mean, variance = spread.offsets.T + predictor.scores(rows), np.maximum(spread.squares.T, 1e-300)
+    power = np.broadcast_to(np.ravel(removed), len(y))
+    precision, pull = opening_sites(family, y, mean, variance, power)
+    at = np.flatnonzero(spread.weights @ (precision * variance) > _SLIGHT)
+    for _ in range(5 * bool(len(at))):
+        marginal, sites = (mean[:, at], variance[:, at]), (precision[:, at], pull[:, at])
+        refitted, pulled, _ = refit_sites(family, y[at], power[at], marginal, sites, 1.0)
+        precision[:, at] = np.minimum(refitted, 0.95 / variance[:, at])
+        pull[:, at] = pulled - (refitted - precision[:, at]) * mean[:, at]
+    means, variances = cavity((mean, variance), (precision, pull))
+    densities = family.tilted(y, means, variances, 1.0)[0] + family.log_peak(y)
+    weights, logs = _reweighted(spread.weights, densities.T)
+    unsafe = (weights * (precision * variance).T).sum(axis=1) > _MOST_LEVERAGE
+    unsafe |= row_squares(weights) > max(10 * float(spread.weights @ spread.weights), 0.3)
+    if family.ratio == "odds_ratio":
+        each = averaged_log_proba(means.T.ravel(), variances.T.ravel(), fit.predictive)
+        log_proba = log_sum_exp(each.reshape(len(y), -1, 2) + log_of(weights)[:, :, None], axis=1)
+        return LeftOut(log_proba, log_proba[np.arange(len(y)), y], unsafe)
+    own, dispersions = replace(spread, squares=variances.T), posterior.dispersions + 0 * weights
+    return LeftOut(_law(predictor.family, means.T, own, dispersions, weights), logs, unsafe)
+
+
 def with_leave_one_out(fit: RegressionFit, source: Source) -> RegressionFit:
     """Add `press`, `loo_rmse` and `loo_log_score`. They are NaN if some row alone fixes a term."""
     responses = []
     for at, response in enumerate(fit.responses):
         press = log_score = math.nan
         if response.posterior is not None and response.posterior.dispersions.any():
-            press, log_score = source.total(partial(_sums, fit, response.posterior, at))
+            press, log_score = source.total(partial(_sums, fit, fit.predictors()[at], at))
         stats = {
             "press": press,
             "loo_rmse": math.sqrt(press / fit.weight),
@@ -37,17 +182,10 @@ def with_leave_one_out(fit: RegressionFit, source: Source) -> RegressionFit:
     return replace(fit, responses=tuple(responses))
 
 
-def _sums(fit: RegressionFit, posterior: Posterior, at: int, block: Block) -> tuple[float, float]:
+def _sums(fit: RegressionFit, predictor: Predictor, at: int, block: Block) -> tuple[float, float]:
     press = log_score = 0.0
     for rows in block.pieces(width=len(fit.centre) + 1):
-        removed = removed_weight(rows.weight, fit.precisions)
-        errors, log_densities = fit.family.left_out(
-            rows.y[:, at] - fit.score(rows, at),
-            posterior.of_rows(rows, fit.centre),
-            posterior.dispersions,
-            removed,
-            1 / removed if fit.precisions else 1.0,
-        )
-        press += weighted_sum(errors**2, rows.weight)
-        log_score += weighted_sum(log_densities, None if fit.precisions else rows.weight)
+        found = _of_response(fit, predictor, one_response(rows, at))
+        press += weighted_sum((rows.y[:, at] - found.forecast.mean) ** 2, rows.weight)
+        log_score += weighted_sum(found.log_density, None if fit.precisions else rows.weight)
     return press, log_score

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.linalg import null_space, qr, svd
 from scipy.special import chdtrc, fdtrc
 
-from linbayes.core.linalg.arrays import Matrix, or_one, row_squares
+from linbayes.core.linalg.arrays import Matrix, dense, or_one, row_squares
 from linbayes.core.linalg.factor import solve, triangularise
 from linbayes.core.linalg.span import OUTSIDE
 from linbayes.core.posterior.predictor import Predictor
@@ -38,7 +38,7 @@ def _estimable(predictor: Predictor, slopes: Matrix) -> Matrix:
 
 
 def _for_all_scores(predictor: Predictor, slopes: Matrix) -> Matrix:
-    return np.kron(np.eye(len(predictor.centred)), np.pad(slopes, ((0, 0), (1, 0))))
+    return dense(np.kron(np.eye(len(predictor.centred)), np.pad(slopes, ((0, 0), (1, 0)))))
 
 
 def wald(predictor: Predictor, tested: Matrix, absent: Matrix) -> Test:

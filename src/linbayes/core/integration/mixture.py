@@ -37,6 +37,14 @@ def t_cdf(z: Array, dof: Any) -> Array:
     return cdf
 
 
+def t_shortfall(z: Array, dof: Any) -> Array:
+    """The mean of max(z - T, 0). NaN where it is infinite."""
+    if np.isinf(dof).all():
+        return z * special.ndtr(z) + np.exp(-(z**2) / 2) / math.sqrt(math.tau)
+    logs = -special.betaln(dof / 2, 0.5) - (dof - 1) / 2 * np.log1p(z**2 / dof)
+    return z * t_cdf(z, dof) + np.exp(logs) * np.sqrt(dof) / np.where(dof > 1, dof - 1, np.nan)
+
+
 def t_log_density(square: Array, dof: float, dimensions: int = 1) -> Array:
     """The standard density at a squared distance. An infinite `dof` is the Gaussian."""
     if math.isinf(dof):
@@ -65,17 +73,20 @@ class Mixture:
     def plus_noise(self, noise: Array) -> Mixture:
         return Mixture(self.weights, self.offsets, self.squares + noise, self.dof)
 
-    def pooled(self, dispersions: Matrix, noise: Any) -> tuple[Mixture, Matrix]:
-        """Few components, with their dispersions: for each row, those of like width are joined."""
-        if len(self.weights) < len(_POOLS):
+    def pooled(
+        self, dispersions: Matrix, noise: Any, by_row: Matrix | None = None
+    ) -> tuple[Mixture, Matrix]:
+        """Few components, with their dispersions: for each row, those of like width are joined.
+
+        `by_row` gives each row weights of its own.
+        """
+        if len(self.weights) < (len(_POOLS) if by_row is None else 2):
             return self, dispersions
-        order = np.argsort(self.squares + noise, axis=1)
-        weights, shares = self.weights[order], np.diff(_POOLS)
+        order, shares = np.argsort(self.squares + noise, axis=1), np.diff(_POOLS)
+        weights = self.weights[order] if by_row is None else np.take_along_axis(by_row, order, 1)
         ends = np.cumsum(weights, axis=1)
         last = np.minimum((ends[:, None, :] < _POOLS[:, None]).sum(axis=2), len(self.weights) - 1)
-        spare = (
-            np.take_along_axis(ends, last, 1) - _POOLS
-        )  # of the component that straddles an edge
+        spare = np.take_along_axis(ends, last, 1) - _POOLS  # of the one that straddles an edge
 
         def mean(values: Matrix) -> Matrix:
             values = np.take_along_axis(values, order, 1)
@@ -116,11 +127,7 @@ class Mixture:
     def shortfall(self, offset: Vector) -> Vector:
         """The mean amount by which a value falls short of `offset`, counting none above it."""
         z, dof = self._standardised(offset)
-        edge = np.exp(-(z**2) / 2) / math.sqrt(math.tau)
-        if np.isfinite(dof).all():
-            logs = -special.betaln(dof / 2, 0.5) - (dof - 1) / 2 * np.log1p(z**2 / dof)
-            edge = np.exp(logs) * np.sqrt(dof) / np.where(dof > 1, dof - 1, np.nan)
-        return (np.sqrt(self.squares) * (z * t_cdf(z, dof) + edge)) @ self.weights
+        return (np.sqrt(self.squares) * t_shortfall(z, dof)) @ self.weights
 
     def quantile(self, probability: Any) -> Vector:
         """At one probability, or one for each row."""

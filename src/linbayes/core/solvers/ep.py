@@ -115,6 +115,13 @@ def laplace_sites(family: Family, y: Any, mean: Array, power: Any) -> tuple[Arra
     return power * curvature[0], power * (curvature[0] * mean - slope[0])
 
 
+def cavity(marginal: tuple[Array, Array], sites: tuple[Array, Array]) -> tuple[Array, Array]:
+    """The mean and variance of a score without its row's site."""
+    (mean, variance), (precision, pull) = marginal, sites
+    remaining = np.maximum(1 - precision * variance, 1e-12)
+    return (mean - pull * variance) / remaining, variance / remaining
+
+
 def refit_sites(
     family: Family,
     y: Any,
@@ -124,9 +131,7 @@ def refit_sites(
     damping: Any,
 ) -> tuple[Array, Array, Array]:
     """Each site's new precision and pull, and the log of the factor that gives it its true mass."""
-    (mean, variance), (precision, pull) = marginal, sites
-    remaining = np.maximum(1 - precision * variance, 1e-12)
-    cavity_mean, cavity_variance = (mean - pull * variance) / remaining, variance / remaining
+    (precision, pull), (cavity_mean, cavity_variance) = sites, cavity(marginal, sites)
     log_mass, slope, bend = family.tilted(y, cavity_mean, cavity_variance, power)
     bend = np.maximum(bend, 0.0)  # an outlier's site matches the mean alone
     narrowing = np.maximum(1 - bend * cavity_variance, 1e-12)
@@ -135,3 +140,13 @@ def refit_sites(
     widening = 1 + precision * cavity_variance
     overlap = pull * (pull * cavity_variance + 2 * cavity_mean) - precision * cavity_mean**2
     return precision, pull, log_mass + (np.log(widening) - overlap / widening) / 2
+
+
+def opening_sites(
+    family: Family, y: Any, mean: Matrix, variance: Matrix, power: Any
+) -> tuple[Matrix, Matrix]:
+    """Laplace's, held to leave a cavity: those that gave `variance` may differ."""
+    precision, pull = laplace_sites(family, y, mean, power)
+    slope, precision = precision * mean - pull, np.minimum(precision, 0.95 / variance)
+    most = 4 * np.sqrt(1 / variance - precision)
+    return precision, precision * mean - np.clip(slope, -most, most)

@@ -18,7 +18,7 @@ from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, or_one
 from linbayes.core.posterior.factored import Gaussians
 from linbayes.core.priors.learned import Roots
 from linbayes.core.solvers.elimination import Factor, factorise, squared_length
-from linbayes.core.solvers.ep import laplace_sites, powers_and_copies, refit_sites
+from linbayes.core.solvers.ep import opening_sites, powers_and_copies, refit_sites
 from linbayes.core.summaries.blocks import Block, Source, add_each, weighted_sum
 from linbayes.core.summaries.cross import Arrangement, Cross, Effects
 
@@ -230,7 +230,7 @@ def _sweep(
         precision, pull, old_mean, old_sd = kept[rows.first]
         moved = np.hypot(mean - old_mean, np.sqrt(variance) - old_sd) / or_one(old_sd)
     else:
-        precision, pull = _opening_sites(family, rows.y, mean, variance, power)
+        precision, pull = opening_sites(family, rows.y, mean, variance, power)
         moved = np.full_like(mean, 1e100)
     found = refit_sites(
         family, rows.y, power, (mean, variance), (precision, pull), damping[:, None]
@@ -238,13 +238,3 @@ def _sweep(
     state = np.array([*found[:2], mean, np.sqrt(variance)])
     sites = Sites.of(rows, n_levels, *(copies * each for each in found))
     return sites, [(rows.first, state, moved.max(axis=1))]
-
-
-def _opening_sites(
-    family: Family, y: Any, mean: Matrix, variance: Matrix, power: Any
-) -> tuple[Matrix, Matrix]:
-    """Laplace's, held to leave a cavity: they are one step on from those that gave `variance`."""
-    precision, pull = laplace_sites(family, y, mean, power)
-    slope, precision = precision * mean - pull, np.minimum(precision, 0.95 / variance)
-    most = 4 * np.sqrt(1 / variance - precision)
-    return precision, precision * mean - np.clip(slope, -most, most)

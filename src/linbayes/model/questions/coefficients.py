@@ -13,7 +13,7 @@ from linbayes.core.common import checks
 from linbayes.core.fits.fit import ClassLabels, Columns
 from linbayes.core.inference.averages import Quantity
 from linbayes.core.inference.wald import Test, smooth_test, wald
-from linbayes.core.linalg.arrays import Matrix, row_squares
+from linbayes.core.linalg.arrays import Matrix, dense, row_squares
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.priors.stated import Prior, term_place
 from linbayes.core.summaries.layout import Layout
@@ -43,7 +43,7 @@ def _raw_rows(layout: Layout, predictor: Predictor, weights: Matrix) -> Matrix:
     rows = weights.copy()
     rows[:, positions] = 0.0
     rows += weights[:, positions] @ mixed
-    return predictor.padded(np.asarray(np.kron(predictor.contrasts, rows), float))
+    return predictor.padded(dense(np.kron(predictor.contrasts, rows)))
 
 
 def contrast(state: State, weights: Mapping[str, float], level: float) -> Columns:

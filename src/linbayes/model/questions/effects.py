@@ -31,9 +31,9 @@ from linbayes.errors import InputError, counted
 from linbayes.formula.design import Design
 from linbayes.formula.terms.group import ABSENT
 from linbayes.model.outside import Outside
-from linbayes.model.prediction import Request
 from linbayes.model.questions.coefficients import joined, outcomes
 from linbayes.model.questions.settings import MOST_SETTINGS, Lever, Versions, typed_labels
+from linbayes.model.request import Request
 from linbayes.model.rows import UsableRows, label_kind, merge_levels
 from linbayes.model.state import State
 from linbayes.sources.tables import Table

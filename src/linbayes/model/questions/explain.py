@@ -5,16 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-import polars as pl
 
 from linbayes.core.common.columns import Chunk, Kind
 from linbayes.core.fits.fit import Columns
-from linbayes.core.linalg.arrays import Mask, Matrix, affine
+from linbayes.core.linalg.arrays import Matrix, affine
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.average import Average
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import INTERCEPT
-from linbayes.model.prediction import Request
+from linbayes.model.prediction import Prediction
 from linbayes.model.state import State
 from linbayes.sources.tables import Table
 
@@ -58,23 +57,13 @@ def contributions(state: State, predictor: Predictor, rows: Block) -> dict[str, 
 
 
 @dataclass(frozen=True)
-class Explanation(Request):
+class Explanation(Prediction):
     def kinds(self, table: Table) -> dict[str, Kind]:
-        return self.present(self.state.design.predictors, table)
+        return self.request.present(self.request.state.design.predictors, table)
 
-    def columns(self, complete: Mask, rows: Chunk) -> tuple[Columns, int]:
-        state, block = self.state, self.state.design.encode(rows)
-        each = [contributions(state, p, block) for p in state.fit.predictors()]
-        columns: Columns = {}
-        for name in each[0]:
-            part = np.hstack([own[name] for own in each])
-            values = np.full((len(complete), repeats := part.shape[1]), np.nan)
-            values[complete] = part
-            columns[name] = values.ravel()
-        if repeats > 1:
-            key, names = "response", list(state.layout.outcomes)
-            key, names = (
-                ("class", state.classes[-repeats:]) if state.design.classes else (key, names)
-            )
-            columns[key] = pl.Series(names).gather(np.tile(np.arange(repeats), len(complete)))
-        return columns, repeats
+    def columns(self, rows: Chunk) -> tuple[Columns, int]:
+        state = self.request.state
+        block = state.design.encode(rows)
+        each = [contributions(state, predictor, block) for predictor in state.fit.predictors()]
+        parts = {name: np.hstack([own[name] for own in each]) for name in each[0]}
+        return {name: part.ravel() for name, part in parts.items()}, parts["baseline"].shape[1]

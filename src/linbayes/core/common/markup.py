@@ -1,0 +1,33 @@
+"""HTML in which users' text stays text."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from html import escape
+
+from linbayes.errors import visible
+
+
+def element(tag: str, text: str) -> str:
+    return f"<{tag}>{escape(visible(text))}</{tag}>"
+
+
+def table(
+    title: str, rows: Sequence[Sequence[str]], words: Sequence[bool], header: bool = True
+) -> str:
+    """Columns of `words` go to the left, and numbers to the right."""
+    lines = []
+    for at, row in enumerate(rows):
+        tag = "th" if header and not at else "td"
+        cells = (
+            f'<{tag} style="text-align:{"left" if left else "right"}">{cell}</{tag}>'
+            for cell, left in zip(map(escape, map(visible, row)), words, strict=True)
+        )
+        lines.append(f"<tr>{''.join(cells)}</tr>")
+    body = f"<table>{''.join(lines)}</table>"
+    return f'{element("h3", title)}<div class="table" style="overflow-x:auto">{body}</div>'
+
+
+def for_notebook(*parts: str) -> str:
+    # The classes stop notebooks from reading a label with two dollar signs as mathematics.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

@@ -1,0 +1,80 @@
+"""Costs that differ by row: a column, or arithmetic of columns in the formula's own grammar."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from linbayes.core.common.columns import Chunk, Kind, match_name
+from linbayes.core.decision.amounts import UnitLoss
+from linbayes.core.decision.loss import Cost, Loss, cost_columns
+from linbayes.core.linalg.arrays import Mask, Matrix, Vector
+from linbayes.errors import InputError, quoted
+from linbayes.formula import evaluate
+from linbayes.formula.design import Design
+from linbayes.formula.expressions import STANDARDISERS, Node, branch, column_node
+from linbayes.formula.factor_parser import FactorParser
+from linbayes.formula.terms.kinds import TERMS
+from linbayes.model.planning import column_kinds
+from linbayes.sources.tables import Table
+
+
+@lru_cache(256)
+def _parsed(text: str, columns: tuple[str, ...]) -> Node:
+    if len(found := match_name(text, dict.fromkeys(columns))) == 1:
+        return column_node(found[0])
+    try:
+        parser = FactorParser(text, columns)
+        node = parser.expression()
+        parser.expect("end", 'an operator such as "+"')
+    except InputError as error:
+        raise InputError(
+            f"The loss has the cost {quoted(text)}, which is neither a number nor a column of the "
+            f"data, nor arithmetic of them. {error}"
+        ) from error
+    if node.op == "text" or any(part.op in (*STANDARDISERS, *TERMS) for part in node.walk()):
+        raise InputError(f"The cost {quoted(text)} must be arithmetic of each row's own values.")
+    return node
+
+
+def cost_kinds(texts: Sequence[str], design: Design, table: Table) -> dict[str, Kind]:
+    """A column that the model uses goes by the model's name for it."""
+    kinds = {
+        next(iter(match_name(name, design.kinds)), name): kind
+        for name, kind in table.schema.kinds.items()
+    }
+    nodes = [branch(text, "I", _parsed(text, tuple(kinds))) for text in texts]
+    found = column_kinds(nodes, kinds)
+    for name, kind in found.items():
+        if design.kinds.get(name) in ("text", "code") and kind not in ("text", "code"):
+            raise InputError(
+                f"The loss takes a cost from {name}, which the model uses as a category."
+            )
+    return found
+
+
+def cost_values(cost: Cost, chunk: Chunk) -> Vector:
+    """Of complete rows."""
+    if not isinstance(cost, str):
+        return np.full(len(chunk), float(cost))
+    return evaluate.numbers(_parsed(cost, tuple(chunk.columns)), chunk, {})
+
+
+def unit_costs(loss: UnitLoss, chunk: Chunk) -> Matrix:
+    """Under and over, by row. NaN where a row lacks them."""
+    complete, found = costed(loss, chunk), np.full((2, len(chunk)), np.nan)
+    for values, cost in zip(found, loss.costs[0], strict=True):
+        values[complete] = cost_values(cost, chunk.filter(complete))
+        if (values <= 0).any():
+            at = int((values <= 0).argmax())
+            raise InputError(
+                f"A unit cost must be above zero, but {cost} is {values[at]:g} in {chunk.row(at)}."
+            )
+    return found
+
+
+def costed(loss: Loss | UnitLoss, chunk: Chunk) -> Mask:
+    nodes = (_parsed(text, tuple(chunk.columns)) for text in cost_columns(loss))
+    return chunk.complete([name for node in nodes for name in node.columns()])

@@ -1,0 +1,148 @@
+"""`diagnose`: where the rows show that a model is wrong, and what to change."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+import polars as pl
+
+from linbayes.core.common.columns import Chunk, Kind, match_name
+from linbayes.core.common.notices import Notice, announce
+from linbayes.core.fits.fit import Columns, Fit
+from linbayes.core.inference.misfit import Residuals
+from linbayes.core.linalg.arrays import Vector, or_one
+from linbayes.core.posterior.posterior import Posterior
+from linbayes.core.posterior.predictor import Predictor
+from linbayes.core.summaries.blocks import one_response
+from linbayes.errors import InputError, counted, quoted
+from linbayes.formula import trials
+from linbayes.model.examination import CHANCE, MOST_COLUMNS, Examination, Finding
+from linbayes.model.held_out import are_training_rows
+from linbayes.model.request import Request
+from linbayes.model.sampling import SampledTable
+from linbayes.model.scoring import labelled_rows
+from linbayes.model.state import State
+from linbayes.sources.tables import Table
+
+MOST_ROWS = 20_000
+
+
+def unused_text(state: State, table: Table) -> dict[str, Kind]:
+    """The columns of labels that the model leaves out."""
+    used = dict.fromkeys([*state.design.kinds, state.method.cluster or ""])
+    kinds = table.schema.kinds.items()
+    found = [
+        (name, kind)
+        for name, kind in kinds
+        if kind in ("text", "code") and not match_name(name, used)
+    ]
+    return dict(found[:MOST_COLUMNS])
+
+
+def sampled(request: Request, table: Table) -> SampledTable:
+    if isinstance(table, SampledTable):
+        return table
+    state = request.state
+    needed = request.present(state.labelled_kinds(request.weights_in(table)), table)
+    return SampledTable(
+        table, unused_text(state, table) | request.cost_kinds(table) | needed, MOST_ROWS
+    )
+
+
+def from_training(request: Request, table: SampledTable) -> bool:
+    """A sample can't show it, so for one the count of rows has to do."""
+    state = request.state
+    if table.n_read > len(table.rows):
+        return (
+            abs(table.n_read - state.fit.n_rows - state.n_dropped)
+            <= (state.weights is not None) * table.n_read / 2
+        )
+    return are_training_rows(state, labelled_rows(Request(state), table))
+
+
+def _examinations(
+    state: State, rows: Chunk, weights: str | None, own: bool
+) -> Iterator[Examination]:
+    design, fit = state.design, state.fit
+    block = design.encode(rows, weights, labelled=not design.has_trials)
+    plain = block.weight is None or state.precisions or design.proportion
+    counts = np.ones(len(rows)) if plain else np.asarray(block.weight)
+    predictors = [] if fit.no_intervals or not own or state.method.sandwiched else _predictors(fit)
+
+    def leverage(at: int, sharpness: Vector) -> Vector | None:
+        if not predictors or len(predictors[at].centred) > 1:
+            return None
+        posterior, centre = cast(Posterior, predictors[at].posterior), predictors[at].centre
+        spreads = (posterior.of_rows(piece, centre) for piece in block.pieces(width=fit.width))
+        variances = [(each.squares + each.offsets**2) @ each.weights for each in spreads]
+        return np.nan_to_num(np.concatenate(variances)) * sharpness**2 * np.minimum(counts, 1.0)
+
+    if design.classes:
+        proba, n = np.exp(fit.log_proba(block)).clip(1e-9, 1 - 1e-9), None
+        if design.has_trials:
+            n = trials.total(design.formula.responses[0], rows, design.extents, weights)
+        for at in range(len(design.classes) == 2, len(design.classes)):
+            p, size = proba[:, at], 1.0 if n is None else n
+            seen = design.observed_share(rows) if n is not None else block.y == at
+            sharpness = np.sqrt(size * p * (1 - p))
+            residuals = Residuals(size * (seen - p) / sharpness, sharpness, counts)
+            subject = f"The chance of {quoted(design.classes[at])}"
+            yield Examination(state, rows, block, subject, residuals, p, leverage(0, sharpness), n)
+        return
+    for at, predictor in enumerate(fit.predictors()):
+        if fit.no_intervals or not getattr(predictor.family, "dispersion", 1.0) > 0:
+            predictor = replace(predictor, family=predictor.family.at(1.0))
+        slopes, information = predictor.row_terms(one_response(block, at))
+        sharpness = np.sqrt(information[:, 0, 0])
+        residuals = Residuals(-slopes[:, 0] / or_one(sharpness), sharpness, counts)
+        subject, fitted = state.layout.outcomes[at], predictor.scores(block)[0]
+        yield Examination(state, rows, block, subject, residuals, fitted, leverage(at, sharpness))
+
+
+def _predictors(fit: Fit) -> list[Predictor]:
+    with suppress(InputError):
+        return fit.predictors()
+    return []
+
+
+def diagnose(state: State, table: Table) -> Columns:
+    request, design = Request(state), state.design
+    table = sampled(request, table)
+    usable_rows = labelled_rows(request, table)
+    found = usable_rows.parts.fold(lambda chunk: [chunk], operator.add)
+    if not found:
+        raise usable_rows.none_left()
+    usable_rows.pieces(design, state.method.response_family).fold(
+        len, operator.add
+    )  # checks the responses
+    rows = table.rows.take(np.searchsorted(table.rows.numbers, found[0].numbers))
+    if design.has_trials:
+        rows = rows.filter(
+            trials.total(design.formula.responses[0], rows, design.extents, usable_rows.weights) > 0
+        )
+    dropped = usable_rows.census().n_dropped
+    text = f"Left out of the diagnosis as incomplete: {counted(dropped, 'row')}."
+    announce([Notice("data", text)] * bool(dropped))
+    results: dict[str, list[Finding]] = {}
+    each = list(_examinations(state, rows, usable_rows.weights, from_training(request, table)))
+    for one in each:
+        one.chance = CHANCE / len(each)
+        for check in (
+            one.curve,
+            one.noise,
+            one.tails,
+            one.dispersion,
+            one.groups,
+            one.influence,
+            one.calibration,
+        ):
+            if (finding := check()) is not None:
+                results.setdefault(finding[0], []).append(finding)
+    chosen = [next((f for f in findings if not f[1]), findings[0]) for findings in results.values()]
+    schema = {"check": pl.String, "passed": pl.Boolean, "finding": pl.String, "remedy": pl.String}
+    return pl.DataFrame(chosen, schema, orient="row").to_dict()

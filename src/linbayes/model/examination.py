@@ -1,0 +1,260 @@
+"""The checks of `diagnose`. A finding must be unlikely by chance, and large enough to matter."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import ndtri
+
+from linbayes.core.common.columns import Categories, Chunk
+from linbayes.core.inference.misfit import Pattern, Residuals, bends, ranked
+from linbayes.core.linalg.arrays import Matrix, Vector, dense
+from linbayes.core.summaries.blocks import Block
+from linbayes.errors import listing
+from linbayes.formula.expressions import column_node
+from linbayes.model.state import State
+
+CHANCE = 0.01  # for each check, over all the columns that it tries
+MOST_COLUMNS, _MOST_ADJUSTED = 50, 300
+_SHARE, _IN_SCORES = 0.01, 0.1  # of the residual variance; in log or log-odds units
+
+Finding = tuple[str, bool, str, str | None]
+"""The check, whether it passed, what it found, and the remedy."""
+
+
+@dataclass
+class Examination:
+    """Of one response, or one class against the rest."""
+
+    state: State
+    rows: Chunk
+    block: Block
+    subject: str
+    residuals: Residuals
+    fitted: Vector
+    leverage: Vector | None  # where the rows are those that it was fitted on
+    trials: Vector | None = None
+    shape: Vector | None = None  # of any uneven noise that was found, as a log sd
+    chance: float = CHANCE
+
+    def __post_init__(self) -> None:
+        self.family, self.design = self.state.method.response_family, self.state.design
+        self.in_units = not self.design.classes and not self.family.log_link
+        self.counts = self.residuals.counts
+        self.numbers = [name for name in self.design.measured if name in self.design.moving][
+            :MOST_COLUMNS
+        ]
+
+    def _matters(self, found: Pattern, n_tried: int) -> bool:
+        large = found.share > _SHARE or (
+            not self.in_units and self.residuals.in_scores(found.share) > _IN_SCORES
+        )
+        return large and found.p_value * n_tried < self.chance
+
+    def _bends(self, name: str, degree: int) -> Matrix:
+        return bends(np.asarray(self.rows.columns[name]), self.counts, degree)
+
+    def curve(self) -> Finding | None:
+        names = [name for name in self.numbers if name not in self.design.smoothed]
+        if not names:
+            return None
+        plain = self.state.layout.n_plain
+        wide = plain > _MOST_ADJUSTED
+        given = self.residuals.span(
+            np.zeros((len(self.rows), 0)) if wide else dense(self.block.x[:, :plain])
+        )
+        each = {n: self.residuals.pattern(self._bends(n, 4), given, robust=True) for n in names}
+        found = [
+            n
+            for n in sorted(each, key=lambda n: -each[n].share)
+            if self._matters(each[n], len(each))
+        ]
+        if not found:
+            return "curve", True, f"No missed curve shows in {listing(names, most=4)}.", None
+        method, written = self.state.method, [column_node(name).text for name in found[:3]]
+        remedy = " + ".join(f"s({name})" for name in written)
+        if len(self.design.classes) > 2:
+            remedy = " + ".join(f"poly({name}, 3)" for name in written)
+        elif not method.takes_scales():
+            remedy += self._with_scales()
+        return (
+            "curve",
+            False,
+            f"{self.subject} bends with {listing(found, most=3)} in a way that the model misses.",
+            remedy,
+        )
+
+    def _with_scales(self) -> str:
+        name = (
+            "bayes-logistic"
+            if self.design.classes
+            else self.state.method.with_scales.format(self.state.name)
+        )
+        return "" if self.state.method.takes_scales() else f', with model="{name.split()[-1]}"'
+
+    def _studentised(self) -> Vector:
+        slack = 1.0 if self.leverage is None else np.maximum(1 - self.leverage, 0.05)
+        return self.residuals.z / np.sqrt(slack)
+
+    def noise(self) -> Finding | None:
+        if not self.in_units or not self.design.moving:
+            return None
+        sizes = ndtri(ranked(np.abs(self._studentised()), self.counts))
+        spread = Residuals(sizes, np.ones(len(sizes)), self.counts)
+        given, bases = (
+            spread.span(np.zeros((len(sizes), 0))),
+            {n: self._bends(n, 3) for n in self.numbers},
+        )
+        for name in sorted(self.design.moving - set(self.design.measured))[:MOST_COLUMNS]:
+            labels = Categories.of(self.rows.columns[name], boolean=False)
+            if len(labels.labels) <= 30:
+                bases[name] = np.eye(len(labels.labels))[labels.codes]
+        bases |= {"": bends(self.fitted, self.counts, 2)} if len(bases) > 1 else {}
+        each = {name: spread.pattern(basis, given) for name, basis in bases.items()}
+        found = [
+            n
+            for n, p in each.items()
+            if p.share > 2 * _SHARE and p.p_value * len(each) < self.chance
+        ]
+        if not found:
+            return "uneven noise", True, "The noise is as even as the model takes it to be.", None
+        name = max(found, key=lambda name: (bool(name), each[name].share))
+        self.shape = each[name].fitted
+        term = (
+            column_node(name).text if name else " + ".join(column_node(n).text for n in bases if n)
+        )
+        if (
+            name in self.numbers
+            and spread.pattern(bases[name][:, :1], given).share < 0.8 * each[name].share
+        ):
+            term = f"s({term})"
+        remedy = f'noise="{f"{self.design.noise} +" if self.design.noise else "~"} {term}"'
+        remedy += ', with model="bayes-linear"' * (self.state.name != "bayes-linear")
+        text = (
+            f"The scatter of {self.subject} changes with {name or 'its mean'}, so intervals are "
+            "too "
+            "wide in some places and too narrow in others."
+        )
+        return "uneven noise", False, text, remedy
+
+    def tails(self) -> Finding | None:
+        if not self.in_units or not self.family.log_concave:
+            return None
+        # A log sd moves by about 1.2 for each unit of the normal score of a residual's size.
+        z = self._studentised() / (1.0 if self.shape is None else np.exp(1.2 * self.shape))
+        p_value, excess = replace(self.residuals, z=z).kurtosis()
+        if p_value >= self.chance or excess < 1:
+            return "heavy tails", True, "Large errors are no commoner than the model expects.", None
+        text = (
+            f"Large errors in {self.subject} are commoner than a Gaussian allows, and they pull "
+            "the fit."
+        )
+        return "heavy tails", False, text, 'model="bayes-student"'
+
+    def dispersion(self) -> Finding | None:
+        z = self.residuals.z
+        if self.trials is not None and (self.trials > 1).any():
+            skew, remedy = (
+                1 - 2 * self.fitted,
+                "(1 | row), where row is a column that numbers the rows",
+            )
+            remedy = 'errors="robust"' if self.state.name == "logistic" else remedy
+        elif self.family.counts and not self.family.dispersion_name:
+            skew = np.ones(len(z))
+            remedy = f'model="{self.state.name.replace("poisson", "negbin")}"'
+        else:
+            return None
+        # Less its part that is linear in z, a square has a variance of 2 however small the mean.
+        weight = self.counts * np.minimum(self.residuals.sharpness**2, 1.0)
+        terms = z**2 - 1 - skew * z / self.residuals.sharpness
+        excess, ratio = weight @ terms, 1 + weight @ terms / weight.sum()
+        if excess < 2.8 * math.sqrt(2 * weight**2 @ (1 / self.counts)) or ratio < 1.15:
+            return "overdispersion", True, "The counts vary no more than the model allows.", None
+        text = (
+            f"{self.subject} varies {ratio:.3g} times as much as the model allows, so its "
+            "intervals are too narrow."
+        )
+        return "overdispersion", False, text, remedy
+
+    def groups(self) -> Finding | None:
+        each = {}
+        for name, values in self.rows.columns.items():
+            if name not in self.design.kinds and isinstance(values, Categories):
+                each[name] = self.residuals.within(values.codes + 1)
+        if not each:
+            return None
+        least = (2 if self.in_units else 1) * _SHARE
+        found = [
+            n for n, (p, share) in each.items() if p * len(each) < self.chance and share > least
+        ]
+        if not found:
+            return (
+                "groups",
+                True,
+                f"Rows are no more alike within {listing(each, most=4)} than across.",
+                None,
+            )
+        name = max(found, key=lambda name: each[name][1])
+        few = len(Categories.of(self.rows.columns[name], boolean=False).labels) < 4
+        written = column_node(name).text
+        remedy = (
+            f"+ {written}"
+            if few or len(self.design.classes) > 2
+            else f"(1 | {written}){self._with_scales()}"
+        )
+        text = (
+            f"Rows with the same {name} are alike: it accounts for {each[name][1]:.0%} of what the "
+            "model leaves, and leaving it out makes some intervals too narrow."
+        )
+        return "groups", False, text, remedy
+
+    def influence(self) -> Finding | None:
+        if self.leverage is None:
+            return None
+        leverage, z = np.minimum(self.leverage, 0.999), self._studentised()
+        cook = z**2 * leverage / (1 - leverage) / max(self.counts @ leverage, 1.0)
+        # With few rows an outlier inflates the noise that it is judged by, so the bar is low.
+        found = np.flatnonzero(
+            (cook > 1) & (np.abs(z) > (2.5 if self.in_units else 3.5)) & (self.leverage < 0.999)
+        )
+        if not len(found):
+            return "influence", True, "No few rows decide the fit.", None
+        names = listing(self.rows.numbers[found[np.argsort(-cook[found])]], most=5)
+        text = (
+            f"The fit turns on {'row' if len(found) == 1 else 'rows'} {names}: without "
+            f"{'it' if len(found) == 1 else 'any one'}, the coefficients move by more than their "
+            "errors."
+        )
+        return (
+            "influence",
+            False,
+            text,
+            'model="bayes-student"'
+            if self.in_units
+            else f"Check {'row' if len(found) == 1 else 'rows'} {names}.",
+        )
+
+    def calibration(self) -> Finding | None:
+        # On its own rows, a model's group effects make it look more timid than it is.
+        if not self.design.classes or (self.design.groups and self.leverage is not None):
+            return None
+        basis = np.column_stack([np.ones(len(self.fitted)), bends(self.fitted, self.counts, 3)])
+        if not self._matters(self.residuals.pattern(basis, basis[:, :0], robust=True), 1):
+            return "calibration", True, "The stated probabilities can be believed.", None
+        text = (
+            f"{self.subject} is not what the model states, so decisions that rest on it cost more "
+            "than they should."
+        )
+        remedy = 'model="bayes-logistic"'
+        if self.state.name.endswith("logistic"):
+            terms = " + ".join(column_node(name).text for name in sorted(self.design.moving))
+            remedy = (
+                "Refit on rows like these."
+                if self.leverage is None
+                else f"({terms})**2"
+                if len(self.design.moving) > 1
+                else f"s({terms})"
+            )
+        return "calibration", False, text, remedy

@@ -1,0 +1,166 @@
+"""A model, and what was asked of it: a level, a loss, class priors, ranges or units."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.common import checks
+from linbayes.core.common.columns import Chunk, Kind, match_name
+from linbayes.core.common.notices import Notice
+from linbayes.core.decision import loss as losses
+from linbayes.core.decision.amounts import Ranges, UnitLoss, number_list
+from linbayes.core.decision.loss import ClassPriors, Loss
+from linbayes.core.families.exponential import ExponentialLaw
+from linbayes.core.families.family import Law
+from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.core.summaries.blocks import Block
+from linbayes.errors import InputError, listing
+from linbayes.model import costs
+from linbayes.model.state import State
+from linbayes.sources.loss_file import read_loss
+from linbayes.sources.reading import Reading
+from linbayes.sources.tables import Table
+
+LossLike = Loss | UnitLoss | Mapping[Any, Mapping[Any, losses.Cost]] | str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Request:
+    state: State
+    level: float | None = None
+    loss: Loss | None = None
+    priors: Vector | None = None
+    threshold: float | None = None
+    unit_loss: UnitLoss | None = None
+    quantiles: tuple[float, ...] = ()
+    ranges: Ranges | None = None
+    shift: float | None = None  # where the response is log(y + shift), and answers are to be of y
+
+    @staticmethod
+    def checked(
+        state: State,
+        level: float | None = None,
+        loss: LossLike | None = None,
+        priors: ClassPriors | None = None,
+        threshold: float | None = None,
+        reading: Reading | None = None,
+        **of_numbers: Any,
+    ) -> Request:
+        classes = state.design.classes
+        level = None if level is None else checks.interval_level(level)
+        given = [name for name, value in of_numbers.items() if value is not None]
+        if not classes:
+            if not (priors is None and threshold is None):
+                raise InputError(
+                    "Class priors and a threshold are for classifiers, and this is a regression."
+                )
+            return Request(state, level or 0.95)._about_a_number(loss, reading, **of_numbers)
+        if given := given + ["a UnitLoss"] * isinstance(loss, UnitLoss):
+            raise InputError(f"This model is a classifier, so it can't take {listing(given)}.")
+        if loss is not None and threshold is not None:
+            raise InputError("A loss implies its own threshold. Give one or the other.")
+        losses.predicted_class(np.zeros((0, len(classes))), threshold)
+        shares = None if priors is None else losses.class_priors(priors, classes)
+        return Request(state, level, _loss_over(classes, loss, reading), shares, threshold)
+
+    def _about_a_number(
+        self,
+        loss: LossLike | None,
+        reading: Reading | None,
+        quantiles: Any = None,
+        cuts: Any = None,
+        labels: Sequence[Any] | None = None,
+        units: str | None = None,
+    ) -> Request:
+        found, fit = self, self.state.fit
+        if fit.no_intervals and not (
+            loss is None and quantiles is None and cuts is None and units is None
+        ):
+            raise InputError(
+                f"That needs the law of a new row, and this fit has none. {fit.no_intervals}"
+            )
+        if quantiles is not None:
+            values = number_list("quantiles", quantiles).tolist()
+            each = (checks.number("Each quantile", q, high=1.0, strict=True) for q in values)
+            found = replace(found, quantiles=tuple(dict.fromkeys(each)))
+        if cuts is not None:
+            found = replace(found, ranges=Ranges.of(cuts, labels))
+        elif labels is not None:
+            raise InputError("labels name the ranges between cuts, and no cuts were given.")
+        if units is not None:
+            checks.choice("units", units, ("original",))
+            if (logged := self.state.design.logged) is None:
+                raise InputError(
+                    'units="original" is for one response written as log(y) or log(y + 1).'
+                )
+            found = replace(found, shift=logged[1])
+        if isinstance(loss, UnitLoss):
+            return replace(found, unit_loss=loss)
+        if loss is not None and cuts is None:
+            raise InputError(
+                "A table of losses is for classifiers, or for the ranges between cuts. To choose "
+                "an "
+                "amount, give a UnitLoss."
+            )
+        return replace(found, loss=_loss_over(found.classes, loss, reading))
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The model's, or the ranges of a number."""
+        return self.ranges.labels if self.ranges else self.state.design.classes
+
+    def in_units(self, laws: list[Law]) -> list[Law]:
+        if self.shift is None:
+            return laws
+        known = getattr(self.state.method, "sigma", None) or not self.state.fit.n
+        return [ExponentialLaw(laws[0], self.shift, math.inf if known else self.state.fit.n)]
+
+    def log_proba(self, rows: Block) -> Matrix:
+        return self.state.fit.log_proba(rows, self.priors)
+
+    def cost_kinds(self, table: Table) -> dict[str, Kind]:
+        loss = self.loss or self.unit_loss
+        return costs.cost_kinds(losses.cost_columns(loss), self.state.design, table) if loss else {}
+
+    def cost_table(self, chunk: Chunk) -> Any:
+        loss = self.loss or losses.zero_one(self.classes)
+        return losses.cost_table(loss, self.classes, partial(costs.cost_values, chunk=chunk))
+
+    def weights_in(self, table: Table) -> str | None:
+        name = self.state.weights
+        return name if name and match_name(name, table.schema.kinds) else None
+
+    def assumed_weight(self) -> list[Notice]:
+        """For rows that lack the column of precisions."""
+        if not self.state.precisions or self.state.fit.no_intervals:
+            return []
+        text = (
+            f"The weights are precisions, and these rows have no column {self.state.weights}, so "
+            "intervals are for a row of weight 1."
+        )
+        return [Notice("data", text)]
+
+    def present(self, kinds: Mapping[str, Kind], table: Table) -> dict[str, Kind]:
+        """Without the columns of groups that the table lacks."""
+        optional = self.state.design.dispensable
+        return {
+            k: v for k, v in kinds.items() if k not in optional or match_name(k, table.schema.kinds)
+        }
+
+
+def _loss_over(classes: Sequence[str], loss: Any, reading: Reading | None) -> Loss | None:
+    if loss is None:
+        return None
+    what = "The loss"
+    if isinstance(loss, str | os.PathLike):
+        loss, what = read_loss(loss, reading or Reading()), "The first column of the loss table"
+    found = losses.as_loss(loss)
+    losses.match_classes(what, found.classes, classes)
+    return found

@@ -1,0 +1,66 @@
+"""A uniform sample of rows, the same however they are split, and a table that holds one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.common.columns import Categories, Chunk, Column, Kind
+from linbayes.core.linalg.arrays import Indices
+from linbayes.engine.parts import LocalParts, Parts
+from linbayes.sources.tables import Table
+
+
+def tickets(places: Indices, seed: int = 0) -> Any:
+    """Random whole numbers that depend only on the places and the seed: SplitMix64."""
+    x = (places.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    x += np.random.SeedSequence(seed).generate_state(1, np.uint64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        x = (x ^ (x >> np.uint64(shift))) * np.uint64(factor)
+    return x ^ (x >> np.uint64(31))
+
+
+def _joined(left: Column, right: Column) -> Column:
+    if not (isinstance(left, Categories) and isinstance(right, Categories)):
+        return np.append(np.asarray(left), np.asarray(right))
+    texts = (np.array([*each.labels, ""], dtype=object)[each.codes] for each in (left, right))
+    labels, codes = np.unique(np.concatenate([[""], *texts]), return_inverse=True)
+    return Categories(codes[1:] - 1, tuple(labels[1:]))
+
+
+def _lowest(most: int, chunk: Chunk) -> Chunk:
+    if len(chunk) <= most:
+        return chunk
+    return chunk.take(np.sort(np.argpartition(tickets(chunk.numbers), most)[:most]))
+
+
+def _renumbered(chunk: Chunk, before: int) -> Chunk:
+    return Chunk(chunk.columns, before + 1 + np.arange(len(chunk)))
+
+
+def sample_rows(parts: Parts[Chunk], most: int) -> tuple[Chunk, int] | None:
+    """In order, and numbered through all the parts. Also how many there were."""
+
+    def merge(left: tuple[Chunk, int], right: tuple[Chunk, int]) -> tuple[Chunk, int]:
+        columns = {name: _joined(v, right[0].columns[name]) for name, v in left[0].columns.items()}
+        both = Chunk(columns, np.append(left[0].numbers, right[0].numbers))
+        return _lowest(most, both), left[1] + right[1]
+
+    return parts.numbered(len, _renumbered).fold(lambda c: (_lowest(most, c), len(c)), merge)
+
+
+class SampledTable(Table):
+    """Some of a table's rows, in the columns and kinds that later questions will ask for."""
+
+    def __init__(self, table: Table, kinds: Mapping[str, Kind], most: int) -> None:
+        found = sample_rows(table.chunks(kinds), most)
+        self.rows, self.n_read = found or (Chunk({}, np.zeros(0, np.intp)), 0)
+        self.reading, self.paths = table.reading, table.paths
+        self.schema = replace(table.schema, kinds=dict(kinds))
+
+    def chunks(self, kinds: Mapping[str, Kind], keep: Sequence[str] = ()) -> Parts[Chunk]:
+        columns = {name: self.rows.columns[name] for name in kinds if len(self.rows)}
+        return LocalParts.of([replace(self.rows, columns=columns)])

@@ -1,0 +1,143 @@
+"""`validate`: the scores of `evaluate`, out of sample."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.common import checks
+from linbayes.core.common.columns import Categories, Chunk, Kind, resolve_name
+from linbayes.core.common.notices import Notice, announce
+from linbayes.core.families.family import Law
+from linbayes.core.inference.calibration import validation_figures
+from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.core.summaries.blocks import Block
+from linbayes.display.evaluation import Scores
+from linbayes.display.results import plain
+from linbayes.errors import InputError, counted
+from linbayes.formula.evaluate import label_places
+from linbayes.model import scoring
+from linbayes.model.held_out import FOLD, HeldOut, refitted, with_column
+from linbayes.model.request import Request
+from linbayes.model.rows import UsableRows, label_kind
+from linbayes.model.sampling import tickets
+from linbayes.sources.tables import Table
+
+_MOST_FOLDS = 1000
+
+
+def _by_place(count: int, seed: int, chunk: Chunk, before: int) -> Chunk:
+    """Each run of `count` rows goes to all the folds, in an order of its own."""
+    start = before - before % count
+    n_runs = -(-(before + len(chunk) - start) // count)
+    folds = (
+        tickets(start + np.arange(n_runs * count), seed).reshape(n_runs, count).argsort().ravel()
+    )
+    return with_column(chunk, FOLD, folds[before - start :][: len(chunk)])
+
+
+def _by_label(by: str, folds: Mapping[str, int], chunk: Chunk) -> Chunk:
+    labels = Categories.of(chunk.columns[by], boolean=False)
+    return with_column(chunk, FOLD, label_places(labels.labels, folds)[labels.codes])
+
+
+def _tally(
+    request: Request, chunk: Chunk, block: Block, forecast: Any, logs: Matrix | None
+) -> scoring.Tally:
+    if logs is not None and not request.state.design.classes:
+        forecast = [_KnownDensity(law, own) for law, own in zip(forecast, logs.T, strict=True)]
+    return scoring.Tally.of(request, chunk, block, forecast)
+
+
+@dataclass(frozen=True)
+class _KnownDensity:
+    """A law whose density at the rows' own responses is known better than it gives it."""
+
+    law: Law
+    logs: Vector
+
+    def log_density(self, y: Vector) -> Vector:
+        return self.logs
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.law, name)
+
+
+def validate(
+    request: Request,
+    table: Table,
+    folds: int | str,
+    by: str | None,
+    seed: int | None,
+    *,
+    refits: bool = True,
+) -> Scores:
+    state = request.state
+    also: dict[str, Kind] = {}
+    scoring.require_one_to_decide(request)
+    if folds != "loo":
+        checks.whole_number('folds, unless "loo",', folds, low=2, high=_MOST_FOLDS)
+    seed = (
+        int(np.random.default_rng().integers(2**32))
+        if seed is None
+        else checks.whole_number("seed", seed, low=0)
+    )
+    if by is not None:
+        by, kind = label_kind(table, by, state.design.kinds, "by")
+        also = {by: kind}
+    for name in state.design.dispensable:
+        resolve_name(name, table.schema.kinds, ", which fitting needs")
+    rows = scoring.labelled_rows(request, table, also)
+    rows.keep()
+    held = HeldOut(request, rows, _tally, scoring.Tally.merge)
+    if by is not None:
+        labels = rows.parts.fold(
+            lambda c: Categories.of(c.columns[by], boolean=False).present(), operator.or_
+        )
+        count = _fold_count(folds, len(labels or ()), f"levels of {by}", rows)
+        order = np.random.default_rng(seed).permutation(len(labels or ())) % count
+        held.in_folds(
+            count,
+            rows.parts.map(
+                partial(_by_label, by, dict(zip(sorted(labels or ()), order.tolist(), strict=True)))
+            ),
+        )
+    elif folds != "loo":
+        count = _fold_count(folds, rows.parts.fold(len, operator.add) or 0, "rows", rows)
+        held.in_folds(count, rows.parts.numbered(len, partial(_by_place, count, seed)))
+    else:
+        held.request = replace(request, state=refitted(state, rows)) if refits else request
+        held.one_by_one(refits=refits)
+    if held.total is None:
+        raise InputError(
+            "No row can be predicted from the others: each has a level of its own, or is needed "
+            "for "
+            "the fit. If the folds are by a category of the model, make it a group term."
+        )
+    text = (
+        "Left out of the scores, as the other rows can't predict them: "
+        f"{counted(held.n_unpredicted, 'row')}."
+    )
+    announce([*[Notice("data", text)] * bool(held.n_unpredicted), *dict.fromkeys(held.doubts)])
+    more: dict[str, Any] = {"folds": folds, "by": by, "n_unpredicted": held.n_unpredicted}
+    if held.total.classes is not None:
+        more |= {k: plain(v) for k, v in validation_figures(held.total.classes.rankings).items()}
+    return scoring.finished(request, rows, held.total, **more)
+
+
+def _fold_count(folds: int | str, most: int, what: str, rows: UsableRows) -> int:
+    if not most:
+        raise rows.none_left()
+    count = most if isinstance(folds, str) else folds
+    if not 2 <= count <= most:
+        raise InputError(f"There are {most:,} {what}, too few for {max(count, 2)} folds.")
+    if count > _MOST_FOLDS:
+        raise InputError(
+            f"There are {most:,} {what}, too many to leave out in turn. Give folds=10."
+        )
+    return count
