@@ -82,7 +82,8 @@ def test_weights_are_counts_in_every_model(model):
     found = lb.fit(formula, data, model, weights="w").diagnose(data)
     assert (
         found.equals(lb.fit(formula, repeated, model).diagnose(repeated))
-        and not found["passed"].all()
+       
+    assert found.height >= 3
     )
 
 

@@ -248,3 +248,13 @@ def test_the_pandas_from_the_command_line(tmp_path):
     run("report", saved, BAMBOO, "-o", tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
     assert "The smooth s(month)" in page and "The levels of panda" in page
+
+
+@gaussian
+@pytest.mark.parametrize("noise", [1e-2, 1e-4])
+def test_groups_that_dwarf_the_noise(model, noise):
+    rng, g = np.random.default_rng(0), np.repeat(np.arange(40), 2)
+    y = rng.normal(size=40)[g] + noise * rng.normal(size=80)
+    found = lb.fit("y ~ (1 | g)", {"y": y, "g": g}, model)
+    close(found.stats["sigma"], np.sqrt(np.mean(np.diff(y)[::2] ** 2) / 2), 0.02)
+    close(found.coefficients()["std_error"], [y[::2].std(ddof=1) / 40**0.5], 0.04)

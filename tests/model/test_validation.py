@@ -113,10 +113,12 @@ def test_folds_by_a_group_learn_everything_again(formula, model, options):
 
 
 def test_no_group_is_on_both_sides():
-    twins = pl.concat([DATA, DATA]).with_columns(pair=pl.int_range(120) % 60, y=pl.col("v"))
-    model = lb.fit("y ~ (1 | pair)", twins.with_columns(pl.col("y") + pl.int_range(120) / 1e4))
+    twins = pl.concat([DATA, DATA]).with_columns(
+        pair=pl.int_range(120) % 60, y=pl.col("v") + pl.int_range(120) / 1e4
+    )
+    model = lb.fit("y ~ (1 | pair)", twins)
     assert model.validate(twins, folds=5, by="pair")["rmse"] > 0.95 * twins["y"].std()
-    assert model.validate(twins, folds=10)["rmse"] < 0.6 * twins["y"].std()
+    assert model.validate(twins)["rmse"] < 0.05 * twins["y"].std()
 
 
 def test_the_auc_interval_and_calibration():

@@ -161,7 +161,7 @@ def _differences(each: list[Matrix | None], jacobians: Matrix, scores: Vector) -
     errors, best = np.full(len(each), np.nan), int(np.nan_to_num(scores, nan=-np.inf).argmax())
     for at, own in enumerate(each):
         if own is not None and (top := each[best]) is not None and np.isfinite(scores[at]):
-            gaps, n = own[1] + jacobians[:, at] - top[1] - jacobians[:, best], own[0].sum()
+            gaps, n = (own[1] - top[1]) + (jacobians[:, at] - jacobians[:, best]), own[0].sum()
             errors[at] = math.sqrt(
                 own[0] @ (gaps - own[0] @ gaps / n) ** 2 / (n * max(n - 1, 1e-9))
             )

@@ -176,6 +176,9 @@ class Examination:
             f"{self.subject} varies {ratio:.3g} times as much as the model allows, so its "
             "intervals are too narrow."
         )
+        self.residuals = replace(
+            self.residuals, z=z / math.sqrt(ratio)
+        )  # for the checks that follow
         return "overdispersion", False, text, remedy
 
     def groups(self) -> Finding | None:
@@ -220,7 +223,7 @@ class Examination:
             (cook > 1) & (np.abs(z) > (2.5 if self.in_units else 3.5)) & (self.leverage < 0.999)
         )
         if not len(found):
-            return "influence", True, "No few rows decide the fit.", None
+            return "influence", True, "The fit doesn't turn on any one row.", None
         names = listing(self.rows.numbers[found[np.argsort(-cook[found])]], most=5)
         text = (
             f"The fit turns on {'row' if len(found) == 1 else 'rows'} {names}: without "

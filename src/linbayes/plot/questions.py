@@ -107,7 +107,13 @@ def explanation(model: Model, data: Data, row: int = 0, *, ax: Axes | None = Non
     bars = ax.barh(
         range(len(steps)), steps, 0.6, ends[:-1], color=np.where(steps < 0, BLUE, ORANGE)
     )
-    ax.bar_label(bars, [f"{step:+.3g}" for step in steps], padding=3, fontsize="small")
+    ax.bar_label(
+        bars,
+        [f"{step:+.3g}" for step in steps],
+        padding=3,
+        fontsize="small",
+        backgroundcolor="white",
+    )
     ax.axvline(baseline, color=GREY, linestyle=":", label=f"Average row: {baseline:.4g}")
     ax.axvline(ends[-1], color="black", linewidth=1, label=f"This row: {ends[-1]:.4g}")
     ax.set_yticks(range(len(terms)), [label(name, 28) for name, _ in terms])

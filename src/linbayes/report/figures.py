@@ -50,7 +50,7 @@ def pictures(
                 "Bands show what the model is unsure of.",
                 partial(plot.curve, model, few, name, level=level),
             )
-            for name in list(axes)[:3]
+            for name in sorted(axes, key=lambda name: len(set(sample[name])) < 3)[:3]
         ),
         *(
             (

@@ -37,6 +37,12 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value + 0.0:.3g}"
 
 
+def _chance(state: State, label: str) -> str:
+    if state.design.has_trials:
+        return f"the chance of {quoted(label) if not state.design.proportion else 'a success'}"
+    return f"the chance that {state.layout.response} is {quoted(label)}"
+
+
 def what_was_fitted(model: Model) -> list[str]:
     state, design = state_of(model), state_of(model).design
     subject = _KINDS.get(state.name.removeprefix("bayes-"), "{}").format(
@@ -45,7 +51,7 @@ def what_was_fitted(model: Model) -> list[str]:
     if design.classes:
         chances = map(quoted, design.classes[len(design.classes) == 2 :])
         subject = f"the chance that {state.layout.response} is {listing(chances, last='or')}"
-        subject = f"the chance of {quoted(design.classes[1])}" if design.has_trials else subject
+        subject = _chance(state, design.classes[1]) if design.has_trials else subject
     used = [name for name in design.predictors if name in design.moving]
     source = f" from {listing(used, most=8)}" * bool(used)
     sentences = [
@@ -143,7 +149,7 @@ def effect_sentence(state: State, row: Mapping[str, Any], level: float) -> str:
     subject = row.get("response", state.layout.outcomes[0])
     if classes:
         subject, unit, factor = (
-            f"the chance of {quoted(row.get('class', classes[1]))}",
+            _chance(state, row.get("class", classes[1])),
             " percentage points",
             100,
         )

@@ -7,7 +7,16 @@ from functools import cached_property
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Rows, Vector, dense, row_squares
+from linbayes.core.linalg.arrays import (
+    EPS,
+    Array,
+    Indices,
+    Matrix,
+    Rows,
+    Vector,
+    dense,
+    row_squares,
+)
 from linbayes.core.linalg.factor import damped_cholesky, invert, solve
 from linbayes.core.posterior.factored import Gaussians
 from linbayes.core.priors.learned import Roots
@@ -52,6 +61,8 @@ def eliminate(cross: Cross, root: Array) -> Eliminated:
         links = links.reshape(n_nodes, coupling.shape[1], size * n_levels)
         taken = links @ links.mT
     border = np.subtract(cross.border, taken, out=taken)
+    # Under a huge scale the two nearly cancel, and rounding must not leave less than nothing.
+    np.einsum("nii->ni", border)[:] += 16 * EPS * np.einsum("nii->ni", cross.border)
     return Eliminated(inverses, level_roots, links, border, log_determinant)
 
 
