@@ -80,11 +80,8 @@ def test_weights_are_counts_in_every_model(model):
     data = table()["a", "b", "y", "c", "m", "o", "v", "w", "h"]
     repeated, formula = data[np.repeat(np.arange(150), data["w"])], formula_for(model, "a")
     found = lb.fit(formula, data, model, weights="w").diagnose(data)
-    assert (
-        found.equals(lb.fit(formula, repeated, model).diagnose(repeated))
-       
     assert found.height >= 3
-    )
+    assert found.equals(lb.fit(formula, repeated, model).diagnose(repeated))
 
 
 def test_the_kurtosis_test_is_scipys():

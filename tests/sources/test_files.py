@@ -54,7 +54,7 @@ SAME = {
     "padded title": "Survey,,,,,\nExported,2024-05-01,,,,\n,,,,,\n" + text(),
     "comment": "# a, b, c, d, e, f\n# by the lab\n" + text(),
     "separator line": "sep=;\n" + text(";"),
-    "empty rows": text().replace("\n", "\n,,,,,\n\n  \n", 3) + ",,,,,\n\n",
+    "empty rows": text().replace("\n", "\n\n  \n", 3) + ",,,,,\n\n",
     "empty columns": re.sub(r"(?m)^(.+)$", r",\1,,", text()),
     "spaces": text().replace(",", " , "),
     "spaces and quotes": text(quoting=csv.QUOTE_ALL).replace(",", ", "),

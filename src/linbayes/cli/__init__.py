@@ -3,12 +3,14 @@
 import gc
 
 from linbayes.cli.app import commands
+from linbayes.cli.console import own_streams
 
 
 def main() -> None:
     # A short run is mostly imports, whose objects are never garbage. Sparing the collector from
     # going over them, while they load and again at exit, shortens the run.
     gc.set_threshold(200_000)
+    own_streams()
     try:
         commands(prog_name="linbayes")
     finally:

@@ -103,14 +103,13 @@ def predict(
     from linbayes.model.model import state_of
     from linbayes.model.prediction import Prediction
     from linbayes.model.request import Request
-    from linbayes.sources.opening import open_table
     from linbayes.sources.reading import Reading
 
     output, typed = None if output == "-" else output, given(rest)
     state, reading = state_of(lb.load(model_file)), Reading.take_from(typed)
     protect(output, data, model_file, rest["loss"])
     request = Request.checked(state, reading=reading, **typed)
-    write_rows(Prediction(request), open_table(data, reading), keep, output)
+    write_rows(Prediction(request), state.table(data, reading), keep, output)
 
 
 @commands.command()
@@ -165,13 +164,14 @@ def evaluate(
 ) -> None:
     """Score a model on rows whose response is known."""
     from linbayes.display.evaluation import describe_evaluation
-    from linbayes.sources.opening import open_table
     from linbayes.sources.reading import Reading
 
     model = lb.load(model_file)
     with located(data, rest) as rows:
+        from linbayes.model.model import state_of
+
         typed = given(rest)
-        table = open_table(rows, Reading.take_from(dict(typed)))
+        table = state_of(model).table(rows, Reading.take_from(dict(typed)))
         if precision is not None or recall is not None:
             if "threshold" in typed:
                 raise InputError("Give --threshold, or a wanted --precision or --recall, not both.")

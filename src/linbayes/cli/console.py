@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import os
 import signal
 import sys
 import warnings
@@ -29,6 +30,17 @@ class Command(click.Command):
         return super().parse_args(ctx, args)
 
 
+def own_streams() -> None:
+    """For the process's own run, and not for a caller's."""
+    # Unbuffered output may write only part of its text, and say nothing.
+    if isinstance(getattr(sys.stdout, "buffer", None), io.RawIOBase):
+        sys.stdout = open(sys.stdout.fileno(), "w", encoding=sys.stdout.encoding, closefd=False)  # noqa: SIM115
+    # A damaged file can make polars print a panic, which we report in our own words.
+    if sys.stderr is not None:
+        sys.stderr = open(os.dup(2), "w", 1, sys.stderr.encoding, "backslashreplace")  # noqa: SIM115
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
 def print_json(content: Any) -> None:
     click.echo(json.dumps(content, indent=2, allow_nan=False))
 
@@ -49,7 +61,12 @@ def plain_messages() -> Iterator[None]:
             tell(f"Warning: {visible(str(message))}")
 
     # Leaving by an exception lets a half-written file be removed.
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    endings = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    previous = {
+        number: signal.signal(number, lambda number, _: sys.exit(128 + number))
+        for number in endings
+        if signal.getsignal(number) != signal.SIG_IGN  # as under nohup
+    }
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -57,6 +74,13 @@ def plain_messages() -> Iterator[None]:
             warnings.simplefilter("always", ConvergenceWarning)
             warnings.showwarning = show
             yield
+            sys.stdout.flush()
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        tell(f"Error: {error.filename or 'The output'} can't be written or read: {error.strerror}.")
+        sys.stdout = None  # or the interpreter would try once more as it exits
+        sys.exit(2)
     except InputError as error:
         tell(f"Error: {error}")
         sys.exit(2)
@@ -67,7 +91,8 @@ def plain_messages() -> Iterator[None]:
         tell("Interrupted.")
         sys.exit(130)
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 @contextmanager

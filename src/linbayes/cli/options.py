@@ -63,6 +63,7 @@ _SPELLINGS: dict[str, tuple[list[str], dict[str, Any]]] = {
     "C": (["--C", "--c", "-C"], {}),
     "priors": (["--class-priors"], {"metavar": "A=P,B=P"}),
     "prior": (["--prior"], {"multiple": True, "metavar": "TERM=MEAN,SD"}),
+    "missing": (["--missing"], {"multiple": True, "metavar": "MARK"}),
     "baseline": (["--baseline"], {"multiple": True, "metavar": "COLUMN=LEVEL"}),
 }
 
@@ -153,6 +154,15 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
         typed[name] = (
             values if name == "labels" else [_number_or_word(None, None, v) for v in values]
         )
+    if "missing" in typed:
+        if doubtful := [
+            text for text in typed["missing"] if re.fullmatch(r"\d+,\d+|-\d+,0+", text)
+        ]:
+            raise InputError(
+                f"--missing {doubtful[0]} could be one number or two. Give each its own --missing, "
+                "with a decimal point."
+            )
+        typed["missing"] = listed(typed["missing"])
     if costs := {name: typed.pop(name) for name in ("under", "over") if name in typed}:
         if len(costs) < 2 or "loss" in typed:
             raise InputError("Give --under and --over together, and then no --loss.")

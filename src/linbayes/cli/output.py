@@ -40,7 +40,9 @@ def write_rows(request: Any, table: Any, keep: Sequence[str], output: str | None
     from linbayes.sources.output import write_csv, write_table
 
     frames = predicted_frames(request, table, listed(keep, table.schema.kinds))
-    with progress_bar():
+    from linbayes.engine.threads import threaded_pass
+
+    with progress_bar(), threaded_pass():
         if output is None:
             write_csv(frames, sys.stdout.buffer)
         else:

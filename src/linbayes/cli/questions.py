@@ -112,12 +112,13 @@ def explain(
     from linbayes.model.model import state_of
     from linbayes.model.questions.explain import Explanation
     from linbayes.model.request import Request
-    from linbayes.sources.opening import open_table
     from linbayes.sources.reading import Reading
 
     protect(output := None if output == "-" else output, data, model_file)
-    request = Explanation(Request(state_of(lb.load(model_file))))
-    write_rows(request, open_table(data, Reading.of(given(rest))), keep, output)
+    state = state_of(lb.load(model_file))
+    write_rows(
+        Explanation(Request(state)), state.table(data, Reading.of(given(rest))), keep, output
+    )
 
 
 @_question

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from linbayes.engine.spill import Spill
-from linbayes.engine.threads import ordered_map
+from linbayes.engine.threads import ordered_map, threaded_pass
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -77,7 +77,8 @@ class LocalParts(Parts[T]):
         return (part for part in ordered_map(self.change, self.read()) if part is not None)
 
     def fold(self, summarise: Callable[[T], U | None], merge: Callable[[U, U], U]) -> U | None:
-        return merge_all(merge, ordered_map(partial(then, self.change, summarise), self.read()))
+        with threaded_pass():
+            return merge_all(merge, ordered_map(partial(then, self.change, summarise), self.read()))
 
     def map(self, change: Callable[[T], U | None]) -> LocalParts[U]:
         return LocalParts(self.read, partial(then, self.change, change), self.in_memory)

@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
 from itertools import chain, islice
 from typing import Any, TypeVar
@@ -19,10 +19,8 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _WORKER_NAME = "linbayes-worker"
-# Re-entrant, because an abandoned pass lets go of BLAS whenever it is collected.
-_lock = threading.RLock()
-_holders = 0
-_found: list[int] = []
+_local = threading.local()
+_holds: dict[int, int] = {}  # by thread: the count that BLAS had before it was held to one
 
 
 @cache
@@ -30,31 +28,62 @@ def _libraries() -> list[Any]:
     return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
+@cache
+def _lock(process: int) -> threading.Lock:
+    """A fork gets its own, since it may have been made while another thread held this one."""
+    return threading.Lock()
+
+
 def thread_count() -> int:
     """As many threads as the caller allows BLAS, so the usual limits apply to us too."""
-    with _lock:
-        allowed = _found if _holders else [library.num_threads for library in _libraries()]
-        return min(allowed, default=os.cpu_count() or 1)
+    with _lock(os.getpid()):
+        now = min((library.num_threads for library in _libraries()), default=os.cpu_count() or 1)
+        return _holds.get(threading.get_ident()) or max([now, *_holds.values()])
 
 
 @contextmanager
 def serial_blas() -> Iterator[None]:
-    """Hold BLAS to one thread. The setting is global, so the last holder out restores it."""
-    global _holders, _found
-    with _lock:
-        if not _holders:
-            _found = [library.num_threads for library in _libraries()]
-            for library in _libraries():
+    """Hold BLAS to one thread. Only a thread that changed a limit puts it back.
+
+    That is right whether the limit is the process's, as in OpenBLAS, or each thread's, as in MKL
+    and OpenMP. And threadpoolctl may ignore any other thread while the first owns the limit.
+    """
+    me, changed = threading.get_ident(), []
+    with _lock(os.getpid()):
+        for library in _libraries():
+            if (before := library.num_threads) > 1:
                 library.set_num_threads(1)
-        _holders += 1
+                changed += [(library, before)] * (library.num_threads == 1)
+        if changed:
+            _holds[me] = min(before for _, before in changed)
     try:
         yield
     finally:
-        with _lock:
-            _holders -= 1
-            if not _holders:
-                for library, threads in zip(_libraries(), _found, strict=True):
-                    library.set_num_threads(threads)
+        with _lock(os.getpid()) if changed else nullcontext():
+            for library, before in changed:
+                library.set_num_threads(before)
+                _holds.pop(me, None)
+            for library, _ in changed:  # or the user's own limits in other threads would be ignored
+                getattr(library, "clear_controlling_thread", int)()
+
+
+@contextmanager
+def threaded_pass() -> Iterator[None]:
+    """Work that goes to threads within this holds BLAS until its end.
+
+    A generator can't hold it, as it may be left unfinished, and collected by another thread.
+    """
+    outer = getattr(_local, "stack", None)
+    with ExitStack() as _local.stack:
+        try:
+            yield
+        finally:
+            _local.stack = outer
+
+
+def _serially(work: Callable[[T], U], item: T) -> U:
+    with serial_blas():
+        return work(item)
 
 
 @cache
@@ -81,15 +110,16 @@ def _threaded(work: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
     if threads == 1:
         yield from map(work, everything)
         return
+    if (stack := getattr(_local, "stack", None)) is not None:
+        stack.enter_context(serial_blas())
     pending: deque[Future[U]] = deque()
-    with serial_blas():
-        try:
-            for item in everything:
-                pending.append(_pool(threads, os.getpid()).submit(work, item))
-                while pending and (len(pending) > threads or pending[0].done()):
-                    yield pending.popleft().result()
-            while pending:
+    try:
+        for item in everything:
+            pending.append(_pool(threads, os.getpid()).submit(_serially, work, item))
+            while pending and (len(pending) > threads or pending[0].done()):
                 yield pending.popleft().result()
-        finally:
-            for future in pending:
-                future.cancel()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        for future in pending:
+            future.cancel()

@@ -38,11 +38,18 @@ def _rows(x: Any) -> Rows:
     return sparse.csr_array(x) if sparse.issparse(x) else np.asarray(x)
 
 
+def _as_array(frame: Any) -> Any:
+    """A Dask frame or series. Nullable numbers would otherwise become objects."""
+    kinds = frame.dtypes if frame.ndim == 2 else [frame.dtype]
+    nullable = any(not isinstance(dtype, np.dtype) and dtype.kind in "fiub" for dtype in kinds)
+    return (frame.astype(np.float64) if nullable else frame).to_dask_array(lengths=True)
+
+
 def checked_x(estimator: Any, X: Any, *, reset: bool) -> Rows:
     """X as an array of its own number type. Whether it is finite shows later, for free."""
     if is_dask(X):
         names = getattr(X, "columns", None)
-        X = X if hasattr(X, "rechunk") else X.to_dask_array(lengths=True)
+        X = X if hasattr(X, "rechunk") else _as_array(X)
         example = np.zeros((1, *X.shape[1:]), X.dtype)
         if names is not None:
             example = sys.modules["pandas"].DataFrame(example, columns=names)

@@ -62,7 +62,11 @@ def compare(
     ]
     needed: dict[str, Kind] = {name: kind for plan in plans for name, kind in plan.needed.items()}
     states = [fit_plan(*each, needed) for each in zip(plans, names, given, strict=True)]
-    announce(dict.fromkeys(notice for state in states for notice in state.notices))
+    announce(
+        dict.fromkeys(
+            notice for state in states for notice in state.notices if notice not in table.notices
+        )
+    )
     for state in states:
         announce(
             replace(notice, text=f"{state.design.text}: {notice.text}")

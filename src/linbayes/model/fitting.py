@@ -53,7 +53,8 @@ def fit(
         The matching estimator's options (but `C` is infinite by default); ``baseline={column:
         level}``; ``event=label``; ``noise="~ x"`` for noise that varies; ``errors="robust"`` or
         ``cluster=column``; ``check=True`` to test an approximate posterior; and the reading options
-        `sheet`, `encoding`, `separator`, `decimal`, `date_format` and `skip_rows`.
+        `sheet`, `encoding`, `separator`, `decimal`, `date_format`, `skip_rows`, `missing`, `names`
+        and `comment`.
 
     Examples
     --------
@@ -70,7 +71,7 @@ def fit(
         state = from_prior(plan, model, options)
     else:
         state = fit_plan(plan, model, options)
-    announce([*state.notices, *state.fit.notices])
+    announce(n for n in (*state.notices, *state.fit.notices) if n not in table.notices)
     return Model(state, pandas=is_pandas(data), inputs=table.paths)
 
 
@@ -127,6 +128,7 @@ def fit_plan(
         found,
         seen.n_dropped,
         (
+            *plan.table.notices,
             *plan.notices,
             *_idle_options(options, plan.weights),
             *no_trials(empty),
@@ -136,6 +138,7 @@ def fit_plan(
         dict(seen.missing),
         {column: seen.extents[column].reach() for column in design.measured},
         average(),
+        plan.table.habits(design.kinds),
     )
 
 

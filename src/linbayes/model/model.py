@@ -24,6 +24,7 @@ from linbayes.display.evaluation import Scores
 from linbayes.display.results import as_frame, plain, statistics
 from linbayes.display.summary import Summary
 from linbayes.engine.cluster import is_dask
+from linbayes.engine.threads import threaded_pass
 from linbayes.errors import ArgumentError, InputError, counted, listing
 from linbayes.model import prediction, scoring
 from linbayes.model.diagnosis import diagnose
@@ -36,8 +37,7 @@ from linbayes.model.rows import UsableRows, no_trials
 from linbayes.model.state import State, contiguous
 from linbayes.model.validation import validate
 from linbayes.sources.files import find_files, is_path
-from linbayes.sources.frames import Data, Frame, is_pandas, to_pandas
-from linbayes.sources.opening import open_table
+from linbayes.sources.frames import Data, Frame, as_one_row, is_pandas, to_pandas
 from linbayes.sources.output import check_output, write_table
 from linbayes.sources.reading import Reading
 from linbayes.sources.tables import Table
@@ -150,7 +150,7 @@ class Model:
         >>> fit("gain ~ diet", data, "ols").means("diet", data)["estimate"].round(6).to_list()
         [5.0, 8.0]
         """
-        table = open_table(data, Reading.of(reading))
+        table = self._state.table(data, Reading.of(reading))
         return self._table(effects.means(self._state, table, column, at, by, level))
 
     def effects(
@@ -189,7 +189,7 @@ class Model:
         >>> found["contrast"][0], round(found["estimate"][0], 6)
         ('b - a', 3.0)
         """
-        table = open_table(data, Reading.of(reading))
+        table = self._state.table(data, Reading.of(reading))
         found = effects.effects(self._state, table, column, at, by, level, ratio=ratio, pairs=pairs)
         return self._table(found)
 
@@ -310,6 +310,7 @@ class Model:
         inputs = find_files(loss) if is_path(loss) else []
         return self._by_row(Prediction(request), data, options, keep, output, inputs)
 
+    @threaded_pass()
     def _by_row(
         self,
         answer: Prediction,
@@ -319,7 +320,8 @@ class Model:
         output: Path | None,
         inputs: Sequence[str] = (),
     ) -> Frame | None:
-        table, keep = open_table(data, reading), [keep] if isinstance(keep, str) else keep
+        data = as_one_row(data)
+        table, keep = self._state.table(data, reading), [keep] if isinstance(keep, str) else keep
         if is_dask(data):
             if output is not None:
                 raise InputError(
@@ -369,7 +371,7 @@ class Model:
         )
         if self.classes and level != 0.95:
             announce([Notice("data", "level has no effect on a classifier's scores.")])
-        return request, open_table(data, reading)
+        return request, self._state.table(data, reading)
 
     def validate(
         self,
@@ -411,7 +413,7 @@ class Model:
 
         Of more than 20,000 rows, it looks at a sample of that many.
         """
-        return self._table(diagnose(self._state, open_table(data, Reading.of(reading))))
+        return self._table(diagnose(self._state, self._state.table(data, Reading.of(reading))))
 
     def report(
         self,
@@ -456,14 +458,14 @@ class Model:
             if precision is not None or recall is not None:
                 announce([Notice("data", "With a loss, precision and recall have no effect.")])
             return request.loss.threshold(self._state.design.classes[1])
-        return scoring.event_ranking(request, open_table(data, options)).threshold(
+        return scoring.event_ranking(request, self._state.table(data, options)).threshold(
             precision, recall
         )
 
     def _rows(self, data: Data, reading: dict[str, Any]) -> UsableRows:
         state = self._state
         return UsableRows(
-            open_table(data, Reading.of(reading)),
+            self._state.table(data, Reading.of(reading)),
             state.labelled_kinds(state.weights),
             state.weights,
             measure=True,
@@ -521,7 +523,7 @@ class Model:
         n = checks.whole_number("n", n, high=2e8 / (layout.n_slopes + effects + 1))
         if data is not None:
             return self._table(
-                prediction.drawn_means(self._state, open_table(data, options), n, seed)
+                prediction.drawn_means(self._state, self._state.table(data, options), n, seed)
             )
         return self._table(self._state.fit.sample(layout, n, np.random.default_rng(seed)))
 

@@ -42,6 +42,10 @@ class Plan:
     notices: list[Notice] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        with self.table.hinting():
+            self._read()
+
+    def _read(self) -> None:
         schema = self.table.schema
         if self.weights is not None:
             if not isinstance(self.weights, str):
@@ -51,7 +55,10 @@ class Plan:
         if self.cluster is not None:
             self.cluster, kind = label_kind(self.table, self.cluster, {}, "cluster")
             clusters[self.cluster] = kind
-        self.not_in_dot = (*sorted(schema.empty), *filter(None, [self.weights, self.cluster]))
+        self.not_in_dot = (
+            *sorted(schema.empty | schema.row_labels),
+            *filter(None, [self.weights, self.cluster]),
+        )
         self.formula = parse(self.text, list(schema.kinds), self.not_in_dot)
         self.formulas = [self.formula, *self._of_noise()]
         nodes = [node for each in self.formulas for node in (*each.responses, *each.factors())]

@@ -23,6 +23,9 @@ from linbayes.core.summaries.moments import Moments
 from linbayes.core.summaries.scatter import Reach
 from linbayes.formula.design import Design
 from linbayes.formula.evaluate import is_boolean
+from linbayes.sources.opening import open_table
+from linbayes.sources.reading import Habits, Reading
+from linbayes.sources.tables import Table
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,11 @@ class State:
     missing: dict[str, int] = field(default_factory=dict)  # dropped rows, by the empty column
     reach: dict[str, Reach] = field(default_factory=dict)  # of the numeric predictors, if known
     average: Average | None = None  # of the training rows, if known
+    habits: Habits = field(default_factory=Habits)
+
+    def table(self, data: Any, reading: Reading | None = None) -> Table:
+        """New data, read as the model's own was wherever it leaves a doubt."""
+        return open_table(data, replace(reading or Reading(), habits=self.habits))
 
     @property
     def precisions(self) -> bool:

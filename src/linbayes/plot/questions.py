@@ -19,8 +19,6 @@ from linbayes.model.request import Request
 from linbayes.model.state import State
 from linbayes.plot.style import BLUE, COLOURS, GREY, ORANGE, axes, colour, finish, label, marker
 from linbayes.sources.frames import Data, to_polars
-from linbayes.sources.opening import open_table
-from linbayes.sources.reading import Reading
 
 _MOST_ROWS, _MOST_TERMS = 30, 12
 _FIGURES = ("estimate", "std_error", "lower", "upper", "p_value", "p_positive", "groups")
@@ -87,7 +85,7 @@ def explanation(model: Model, data: Data, row: int = 0, *, ax: Axes | None = Non
     ['x = 1']
     """
     state, row = state_of(model), checks.whole_number("row", row, low=0)
-    request, table = Explanation(Request(state)), open_table(data, Reading())
+    request, table = Explanation(Request(state)), state.table(data)
 
     def wanted(chunk: Chunk, before: int) -> list[Chunk]:
         return [chunk.take([row - before])] if before <= row < before + len(chunk) else []

@@ -19,8 +19,6 @@ from linbayes.model.scoring import labelled_rows
 from linbayes.model.state import State
 from linbayes.plot.style import label
 from linbayes.sources.frames import Data
-from linbayes.sources.opening import open_table
-from linbayes.sources.reading import Reading
 
 MOST_POINTS = 2000
 
@@ -35,7 +33,7 @@ class Thinned:
 def thinned(state: State, data: Data) -> Columns:
     if isinstance(data, Thinned):
         return data.columns
-    rows = labelled_rows(Request(state), open_table(data, Reading()))
+    rows = labelled_rows(Request(state), state.table(data))
     parts = rows.pieces(state.design, state.method.response_family)
     drawn = sample_rows(parts if state.design.has_trials else rows.parts, MOST_POINTS)
     if drawn is None:

@@ -18,8 +18,6 @@ from linbayes.model.scoring import event_ranking, fold_labelled, labelled_rows
 from linbayes.plot import rows
 from linbayes.plot.style import BLUE, GREY, ORANGE, axes, dots, finish, label
 from linbayes.sources.frames import Data
-from linbayes.sources.opening import open_table
-from linbayes.sources.reading import Reading
 
 
 def calibration(model: Model, data: Data, *, ax: Axes | None = None) -> Axes:
@@ -83,7 +81,7 @@ def thresholds(
         by_step = np.array([np.bincount(steps, each, len(grid)) for each in spent])
         return by_step, weight @ every[:, 1], least, weight.sum()
 
-    labelled = labelled_rows(request, open_table(data, Reading()))
+    labelled = labelled_rows(request, state_of(model).table(data))
     by_step, on_events, least, total = fold_labelled(request, labelled, sums, add_each)[1]
     acting, above = int(on_events.argmin()), np.cumsum(by_step[:, ::-1], axis=1)[:, ::-1]
     realised = (above[acting] + by_step[1 - acting].sum() - above[1 - acting]) / total
@@ -103,7 +101,7 @@ def thresholds(
 
 
 def _ranking(model: Model, data: Data) -> Ranking:
-    ranking = event_ranking(Request(state_of(model)), open_table(data, Reading()))
+    ranking = event_ranking(Request(state_of(model)), state_of(model).table(data))
     if not ranking.weights.any(axis=1).all():
         raise InputError("This plot needs rows of both classes.")
     return ranking

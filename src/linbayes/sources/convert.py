@@ -13,10 +13,10 @@ import polars as pl
 from linbayes.core.common.columns import Categories, Chunk, Column, Kind
 from linbayes.core.common.labels import FALSE_WORDS, NO_WORDS, TRUE_WORDS, YES_WORDS, label_of
 from linbayes.core.linalg.arrays import Vector
-from linbayes.errors import InputError, quoted
-from linbayes.sources.dates import day_formats, days, parse_dates
-from linbayes.sources.kinds import Schema
-from linbayes.sources.numbers import Spelling, is_missing, unnamed
+from linbayes.errors import InputError, listing, quoted
+from linbayes.sources.dates import as_text, day_first, day_formats, days, parse_dates
+from linbayes.sources.kinds import Schema, alike_codes
+from linbayes.sources.numbers import Spelling, is_missing, unnamed, without_marks
 from linbayes.sources.reading import Reading
 
 _TRUTH = dict.fromkeys([*TRUE_WORDS, *YES_WORDS, "1", "1.0"], 1.0)
@@ -56,7 +56,12 @@ class Converter:
         )
 
     def _column(self, name: str, values: pl.Series, kind: Kind, rows: Chunk) -> Column:
-        dtype = values.dtype
+        values, dtype = without_marks(values, self.reading.marks), values.dtype
+        if kind == "date" and dtype.is_numeric() and self._date_formats(name):
+            values, dtype = (
+                as_text(values.fill_nan(None) if dtype.is_float() else values),
+                pl.String(),
+            )
         if dtype.is_float() and kind == "number":
             return values.cast(pl.Float64).to_numpy()
         if dtype.is_nested() or dtype in (pl.Binary, pl.Object):
@@ -89,11 +94,22 @@ class Converter:
                 .replace_strict(_TRUTH, default=None, return_dtype=pl.Float64)
             )
         else:
-            stated = [self.reading.date_format] if self.reading.date_format else None
-            formats = stated or self.schema.date_formats.get(name, [])
+            formats = self._date_formats(name)
             found = parse_dates(name, text, formats if len(formats) == 1 else day_formats(text))
         self._reject(name, text, found.is_null() & text.is_not_null(), kind, rows)
         return found.to_numpy()
+
+    def _own_name(self, name: str) -> str:
+        return next(own for own, (here, _) in self.wanted.items() if here == name)
+
+    def _date_formats(self, name: str) -> list[str]:
+        if self.reading.date_format:
+            return [self.reading.date_format]
+        found = self.schema.date_formats.get(name, [])
+        known = self.reading.habits.date_formats.get(self._own_name(name))
+        if known is None or len(found) == 1 or (found and known.startswith("%Y")):
+            return found
+        return [each for each in found if day_first(each) == day_first(known)] or [known]
 
     def _mark(self, name: str, likely: str | None) -> str | None:
         """The decimal mark, if the first rows settle it. `likely` is a cell's only mark."""
@@ -105,6 +121,9 @@ class Converter:
             elsewhere == {","} and not (schema.separator == "," and likely == ".")
         ):
             return next(iter(elsewhere))
+        habit = self.reading.habits.decimal
+        if habit and not elsewhere and not (schema.separator == "," and likely == "."):
+            return habit
         return "." if likely == "." and not elsewhere and schema.separator != ";" else None
 
     @cached_property
@@ -132,7 +151,18 @@ class Converter:
             values = values.cast(pl.String).cast(pl.Float64)
         distinct = values.unique(maintain_order=True).drop_nulls().sort()
         labels = [label_of(value) for value in distinct]
-        if kind == "code" and values.dtype == pl.String and labels:
+        spelled = name in self.schema.spelled or self._own_name(name) in self.reading.habits.spelled
+        if kind == "code" and values.dtype == pl.String and spelled:
+            labels = [
+                label * (not m) for label, m in zip(labels, is_missing(distinct), strict=True)
+            ]
+        elif kind == "code" and values.dtype == pl.String and labels:
+            if pair := alike_codes(distinct):
+                raise InputError(
+                    f"{name} has both {listing(map(quoted, pair))}, though not in its first rows. "
+                    "Write "
+                    "them alike if they are one level, or put a letter before each code."
+                )
             # Digits alone stay as they are, so that "007" and long identifiers are kept whole.
             cells = zip(
                 labels, self._numbers(name, distinct, None), is_missing(distinct), strict=True

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+from datetime import UTC, datetime
 
 import polars as pl
 
 from linbayes.errors import InputError, quoted
+from linbayes.sources.numbers import is_missing
 
 _TIME = r"(?:[T ]+\d{1,2}:\d\d(?::\d\d(?:\.\d+)?)?\s*(?:Z|[-+]\d\d:?\d\d|[AaPp][Mm])?)?"
 _DAY = (
@@ -14,6 +16,7 @@ _DAY = (
     r"|\d\d?[- ][A-Za-z]{3,9}[- ](?:\d{4}|\d\d)|[A-Za-z]{3,9} \d\d?, \d{4}"
 )
 DATE_PATTERN = rf"^(?:{_DAY}){_TIME}$"
+MONTH_PATTERN = r"^(?:1[89]|2[01])\d\d(?:[-/](?:0[1-9]|1[0-2])|年(?:0?[1-9]|1[0-2])月)$"
 _TIMES = (" %H:%M:%S%.f", " %H:%M", " %H:%M:%S%.f%#z", " %I:%M:%S %p", " %I:%M %p", "")
 
 
@@ -28,6 +31,19 @@ def days(values: pl.Series) -> pl.Series:
 
 
 def _parse(text: pl.Series, day_format: str, times: tuple[str, ...] = _TIMES) -> pl.Series:
+    if "%f" in day_format.replace(
+        ".%f", ""
+    ):  # polars counts nanoseconds where Python has a fraction
+        distinct = text.drop_nulls().unique()
+        moments = pl.Series(
+            [_moment(cell, day_format) for cell in distinct], dtype=pl.Datetime("us", "UTC")
+        )
+        return text.replace_strict(distinct, days(moments), default=None, return_dtype=pl.Float64)
+    day_format = day_format.replace(".%f", "%.f")
+    if "%Y" in day_format:  # or a year of two digits would be in the first century
+        text = text.set(~text.str.contains(r"\d{4}").fill_null(False), None)
+    if not re.search("%[djeFDs]", day_format):  # a month stands for its first day
+        text, day_format = "1|" + text, "%d|" + day_format
     found = pl.Series([None] * len(text), dtype=pl.Float64)
     for time in times:
         if found.null_count() > text.null_count():
@@ -39,6 +55,36 @@ def _parse(text: pl.Series, day_format: str, times: tuple[str, ...] = _TIMES) ->
     return found
 
 
+def _moment(cell: str, date_format: str) -> datetime | None:
+    try:
+        found = datetime.strptime(cell.strip(), date_format)
+    except (ValueError, re.error):
+        return None
+    return found.astimezone(UTC) if found.tzinfo else found.replace(tzinfo=UTC)
+
+
+def as_text(values: pl.Series) -> pl.Series:
+    """Numbers such as 20211230, as they were typed."""
+    return values.cast(pl.String).str.strip_suffix(".0") if values.dtype != pl.String else values
+
+
+def has_format(values: pl.Series, date_format: str | None) -> bool:
+    """A format of digits alone must give them back, or any number would pass for a date."""
+    if not date_format:
+        return False
+    text = as_text(values.head(200))
+    cells = text.filter(~is_missing(text)).str.strip_chars().to_list()
+    moments = [(cell, _moment(cell, date_format)) for cell in cells]
+    read = [
+        m for cell, m in moments if m and (not cell.isdecimal() or f"{m:{date_format}}" == cell)
+    ]
+    return len(read) > (0.9 if cells and cells[0].isdecimal() else 0.0) * len(cells)
+
+
+def day_first(date_format: str) -> bool:
+    return date_format.find("%d") < date_format.find("%m")
+
+
 def _tidy(text: pl.Series) -> pl.Series:
     return text.str.strip_chars().str.replace(r"(\d)T(\d)", "${1} ${2}")
 
@@ -46,6 +92,8 @@ def _tidy(text: pl.Series) -> pl.Series:
 def day_formats(text: pl.Series) -> list[str]:
     """The formats that read the most of these cells: two, if day and month could swap."""
     text = _tidy(text).drop_nulls()
+    if len(months := text.filter(text.str.contains(MONTH_PATTERN))) > len(text) / 2:
+        return [f"%Y{months[0][4]}%m" + "月" * ("月" in months[0])]
     text = text.filter(text.str.contains(DATE_PATTERN))
     if text.is_empty():
         return ["%Y-%m-%d"]

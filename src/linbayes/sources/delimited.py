@@ -5,79 +5,123 @@ from __future__ import annotations
 import csv
 import io
 import re
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import polars as pl
 
+from linbayes.core.common.notices import Notice
 from linbayes.engine.threads import ordered_map
 from linbayes.errors import InputError
-from linbayes.sources.header import (
-    TOP_ROWS,
-    is_value,
-    read_header,
-    without_empty_rows,
-    without_footer,
-)
-from linbayes.sources.reading import Reading
+from linbayes.sources.header import empty_rows, without_footer
 from linbayes.sources.text import TextFile, reading_errors
 
-_SEPARATORS = "\t;,|"
+csv.field_size_limit(2**31 - 1)  # polars has no such limit, and the two must read alike
+
+_QUOTED = rb'("[^"]*")'
 
 
 @dataclass(frozen=True)
 class Dialect:
     name: str
-    separator: str
-    n_lines_above: int  # the header included
-    columns: tuple[str, ...]
-    spaced_quotes: bool  # a space before an opening quote, which polars would keep
+    separator: str = ","
+    n_lines_above: int = 0  # the header included
+    columns: tuple[str, ...] = ()
+    spaced_quotes: bool = False  # a space before an opening quote, which polars would keep
+    comment: str | None = None
+    quotes_text: bool = False  # as R does, so that a bare NA is no label
 
-    def records(self, text: str) -> Any:
+    def records(self, text: str, *, strict: bool = False) -> Any:
         lines = io.StringIO(text, newline=None)
-        return csv.reader(lines, delimiter=self.separator, skipinitialspace=True)
+        return csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=strict)
+
+    def _uncommented(self, run: bytes) -> bytes:
+        if self.comment is None or (mark := self.comment.encode()) not in run:
+            return run
+        line = rb"(?m)^(?:\xef\xbb\xbf)? *" + re.escape(mark) + rb".*\n?"
+        return re.sub(line, b"", run)
+
+    def _without_bare_na(self, run: bytes) -> bytes:
+        inside = b"[^" + re.escape(self.separator.encode()) + rb"\r\n]"
+        return re.sub(_QUOTED + rb"|(?<!" + inside + rb")NA(?!" + inside + rb")", rb"\1", run)
 
     def by_polars(self, run: bytes, floats: set[str]) -> pl.DataFrame | None:
         """Numbers are typed if they are all plain. None if the rows are irregular."""
-        for typed in () if self.spaced_quotes else (floats, set()) if floats else (floats,):
+        run, nulls = self._uncommented(run), None
+        aligned = self.separator == " " and any(s in b"\n" + run for s in (b"  ", b"\n "))
+        if self.spaced_quotes or aligned or not run:
+            return None
+        if self.quotes_text:
+            run, nulls = (self._without_bare_na(run), None) if b'"NA"' in run else (run, "NA")
+        for typed in (floats, set()) if floats else (floats,):
             schema = {name: pl.Float64 if name in typed else pl.String for name in self.columns}
             with suppress(pl.exceptions.PolarsError):
-                return pl.read_csv(run, has_header=False, separator=self.separator, schema=schema)
+                options: Any = {"separator": self.separator, "schema": schema, "null_values": nulls}
+                raw = pl.read_csv(run, has_header=False, **options)
+                return self._by_lines(run, raw)
         return None
 
-    def finish(
-        self, run: bytes, raw: pl.DataFrame | None, before: int, *, last: bool
-    ) -> pl.DataFrame:
-        raw = self.cells(run, raw, before, last=last)
-        return without_footer(raw, self.name) if last else raw
+    def _by_lines(self, run: bytes, raw: pl.DataFrame) -> pl.DataFrame | None:
+        """Without its blank lines. None unless each line is a row, since quotes may join some."""
+        empty = raw.width > 1 and empty_rows(raw).any()
+        if not empty and b'"' not in run:
+            return raw
+        if raw.height != run.count(b"\n") + (not run.endswith(b"\n")) or run.count(b'"') % 2:
+            return None
+        if not empty:
+            return raw
+        blank = b" \r" + b"\t" * (self.separator != "\t")
+        return raw.filter([bool(line.strip(blank)) for line in run.split(b"\n")[: raw.height]])
 
     def cells(
         self, run: bytes, raw: pl.DataFrame | None, before: int, *, last: bool
-    ) -> pl.DataFrame:
+    ) -> tuple[pl.DataFrame, list[Notice]]:
         """What polars refused goes to a slower reader, which forgives more and names the row."""
+        notices: list[Notice] = []
         if raw is None:
+            run = self._uncommented(run)
             with reading_errors(self.name, "UTF-8"):
-                raw = self.frame(self._strictly(run.decode(), before), before)
-        return without_empty_rows(raw, last=last)
+                text = (self._without_bare_na(run) if self.quotes_text else run).decode()
+            raw = self.frame(self._rows(text.removeprefix("\ufeff"), before, notices), before)
+        raw, more = without_footer(raw, self.name) if last else (raw, [])
+        return raw, notices + more
 
-    def _strictly(self, text: str, before: int) -> list[list[str]]:
-        rows: list[list[str]] = []
+    def _rows(self, text: str, before: int, notices: list[Notice]) -> list[list[str]]:
+        lines, reader = io.StringIO(text, newline=None).readlines(), self.records(text)
+        rows, start, width = list[list[str]](), 0, len(self.columns)
+        for row in reader:
+            own, start = lines[start : reader.line_num], reader.line_num
+            if len(own) > 1 or (start == len(lines) and "\n" in "".join(row[-1:])):
+                notices += self.check_joined(own, before + len(rows) + 1)[: not notices]
+            if width == 1 or len(row) > 1 or own[0].strip():
+                rows.append(row)
+        return rows
+
+    def check_joined(self, lines: list[str], number: int) -> list[Notice]:
+        """One row of several lines is sound only if its quotes are."""
+        text, place = (
+            "".join(lines),
+            f"In {self.name}, {f'row {number}' if number else 'the header'}",
+        )
         try:
-            rows.extend(self.records(text))
-            # A quote that never closes swallows the lines after it.
-            if text.count('"') % 2 and any("\n" in cell for cell in rows[-1]):
-                rows.pop()
+            if text.count('"') % 2:
                 raise csv.Error
+            list(self.records(re.sub(r'" +(?=[,;|\t\n])', '"', text), strict=True))
         except csv.Error as error:
             raise InputError(
-                f'In {self.name}, row {before + len(rows) + 1} opens a quote (") that is never '
-                "closed."
+                f'{place} opens a quote (") that is never closed where it should be, and it would '
+                "swallow the rows after it. Remove the quote, or double it."
             ) from error
-        return rows
+        if (
+            len(self.columns) < 2
+            or min(line.count(self.separator) for line in lines) < len(self.columns) - 1
+        ):
+            return []
+        doubt = f"{place} has a quoted value of {len(lines)} lines, each of which could be a row."
+        return [Notice("data", f"{doubt} If they are rows, remove the quotes.")]
 
     def frame(self, rows: list[list[str]], before: int) -> pl.DataFrame:
         width = len(self.columns)
@@ -102,14 +146,11 @@ class Dialect:
 class DelimitedFile:
     """Its first run of rows is the sample that settles the types, and is not parsed again."""
 
-    def __init__(self, text: TextFile, reading: Reading) -> None:
-        self.text, self.dialect = text, _lay_out(text, reading)
+    def __init__(self, text: TextFile, dialect: Dialect, notices: list[Notice]) -> None:
+        self.text, self.dialect = text, dialect
         _, run, self._whole = next(self.runs(), (0, b"", True))
-        parsed = self.dialect.by_polars(run, set()) if run else None
-        self._first = self.dialect.cells(run, parsed, 0, last=self._whole)
-        self.sample = (
-            without_footer(self._first, text.name, quietly=True) if self._whole else self._first
-        )
+        self.sample, more = dialect.cells(run, dialect.by_polars(run, set()), 0, last=self._whole)
+        self.notices = notices + more
 
     def runs(self) -> Iterator[tuple[int, bytes, bool]]:
         return self.text.runs(self.dialect.n_lines_above, _run_size(len(self.dialect.columns)))
@@ -118,10 +159,11 @@ class DelimitedFile:
         def parse(item: tuple[int, bytes, bool]) -> tuple[bytes, pl.DataFrame | None, bool]:
             return item[1], self.dialect.by_polars(item[1], floats), item[2]
 
-        yield without_footer(self._first, self.text.name) if self._whole else self._first
-        before, later = self._first.height, () if self._whole else islice(self.runs(), 1, None)
+        yield self.sample
+        before, later = self.sample.height, () if self._whole else islice(self.runs(), 1, None)
         for run, parsed, last in ordered_map(parse, later):
-            raw = self.dialect.finish(run, parsed, before, last=last)
+            raw, notices = self.dialect.cells(run, parsed, before, last=last)
+            self.notices += notices
             before += raw.height
             yield raw
 
@@ -129,49 +171,3 @@ class DelimitedFile:
 def _run_size(n_columns: int) -> int:
     """In bytes. A wide file needs longer runs to hold a useful number of rows."""
     return max(2**23, 4000 * n_columns)
-
-
-def _lay_out(file: TextFile, reading: Reading) -> Dialect:
-    """From the first lines: the separator, and then the header."""
-    dialect = Dialect(file.name, ",", 0, (), False)
-    stated = re.fullmatch(r'"?sep=([ -~\t])"?\s*', file.lines[0]) if file.lines else None
-    skipped = reading.skip_rows
-    if skipped is None:
-        skipped = int(bool(stated) or "".join(file.lines[:1]).startswith("```"))
-    text = "".join(file.lines[skipped:])
-    try:
-        separator = reading.separator or (stated and stated[1]) or _separator(dialect, text)
-        reader = replace(dialect, separator=separator).records(text)
-        top = [(row, reader.line_num) for row in islice(reader, TOP_ROWS)]
-    except csv.Error as error:
-        raise InputError(
-            f"{file.name} is not a table, or it opens a quote that is never closed."
-        ) from error
-    at, names = read_header([row for row, _ in top], reading, file.name)
-    spaced = bool(re.search(re.escape(separator) + ' +"', text))
-    return Dialect(file.name, separator, skipped + top[at][1], tuple(names), spaced)
-
-
-def _separator(dialect: Dialect, text: str) -> str:
-    """The one that gives most rows the same number of fields, with words in one of those rows."""
-
-    def regularity(separator: str) -> float:
-        if separator not in text:
-            return 0.0
-        rows = [
-            row for row in islice(replace(dialect, separator=separator).records(text), 200) if row
-        ]
-        widths = Counter(len(row) for row in rows if len(row) > 1)
-        if not widths:
-            return 0.0
-        width, count = widths.most_common(1)[0]
-        first = next(row for row in rows if len(row) == width)
-        headed = len(rows[0]) > 1 or not all(is_value(cell.strip()) for cell in first)
-        return headed * count / len(rows)
-
-    scores = {separator: regularity(separator) for separator in _SEPARATORS}
-    best = max(scores.values())
-    # One column may hold decimal commas, so it is read with a separator that it lacks.
-    if best < 0.25:
-        return next((s for s in "\t|;" if s not in text), ",") if not scores[","] else ","
-    return next(separator for separator, score in scores.items() if score >= 0.9 * best)

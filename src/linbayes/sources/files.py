@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import glob
 import os
+import re
 import shutil
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 import polars as pl
 
+from linbayes.core.common.notices import Notice
 from linbayes.engine.spill import scratch_file
 from linbayes.errors import InputError, quoted, suggestion
 from linbayes.sources.delimited import DelimitedFile
-from linbayes.sources.frames import with_tidy_names
-from linbayes.sources.progress import report_progress
+from linbayes.sources.frames import SAMPLE_ROWS
+from linbayes.sources.layout import lay_out
+from linbayes.sources.parquet import ParquetFile, with_partitions
 from linbayes.sources.reading import Reading
 from linbayes.sources.text import TextFile
-
-SAMPLE_ROWS = 20_000
-_PARQUET_CELLS = 2**22
 
 
 def is_path(data: object) -> bool:
@@ -37,15 +39,20 @@ def find_files(data: Any) -> list[str]:
         return [path for item in data for path in find_files(item)]
     name = os.path.expanduser(os.fspath(data))
     if os.path.isdir(name):
-        if parts := sorted(glob.glob(os.path.join(glob.escape(name), "*.parquet"))):
-            return parts
+        found = glob.glob("**/*.parquet", root_dir=name, recursive=True)
+        # Below the top, only partitions such as year=2024 belong to the table.
+        parts = (
+            p for p in found if all("=" in part for part in Path(p).parts[:-1]) and p[0] != "_"
+        )
+        if paths := [os.path.join(name, part) for part in sorted(parts)]:
+            return with_partitions(list(filter(os.path.isfile, paths)), name)
         raise InputError(
             f'{quoted(name)} is a folder. Name a file, or a pattern such as "{name}/*.csv".'
         )
     if name == "-" or os.path.exists(name):
         return [name]
     if matches := sorted(filter(os.path.isfile, glob.glob(name, recursive=True))):
-        return matches
+        return with_partitions(matches, re.split(r"[*?[]", name)[0].rpartition(os.sep)[0])
     if any(character in name for character in "*?"):
         raise InputError(f'No file matches "{name}".')
     folder = Path(name).parent
@@ -56,47 +63,12 @@ def find_files(data: Any) -> list[str]:
 class Sheet:
     """A table that is already whole in memory."""
 
-    def __init__(self, frame: pl.DataFrame) -> None:
-        self._frame = frame
+    def __init__(self, frame: pl.DataFrame, notices: list[Notice]) -> None:
+        self._frame, self.notices = frame, notices
         self.sample = frame.head(SAMPLE_ROWS)
 
     def frames(self, columns: list[str], floats: set[str]) -> Iterator[pl.DataFrame]:
         yield self._frame
-
-
-class ParquetFile:
-    def __init__(self, name: str, source: Any) -> None:
-        self.name, self._source = name, source
-        try:
-            self._names = self._scan().collect_schema().names()
-            self.n_rows = int(self._scan().select(pl.len()).collect().item())
-        except pl.exceptions.PolarsError as error:
-            raise InputError(f"{name} is a damaged or incomplete Parquet file.") from error
-        self.sample = self.rows(
-            None, 0, min(SAMPLE_ROWS, _PARQUET_CELLS // max(len(self._names), 1))
-        )
-
-    def _scan(self) -> pl.LazyFrame:
-        return pl.scan_parquet(self._source, glob=False)
-
-    def rows(self, columns: list[str] | None, start: int, count: int) -> pl.DataFrame:
-        scan = self._scan().slice(start, count)
-        if columns is not None:
-            tidy = self.sample.columns
-            scan = scan.select(pl.nth([tidy.index(name) for name in columns] or [0]))
-        try:
-            return with_tidy_names(scan.collect())
-        except pl.exceptions.PolarsError as error:
-            raise InputError(f"{self.name} is a damaged or incomplete Parquet file.") from error
-
-    def spans(self, columns: list[str]) -> list[tuple[int, int]]:
-        step = max(_PARQUET_CELLS // max(len(columns), 8), 1000)
-        return [(start, step) for start in range(0, self.n_rows, step)]
-
-    def frames(self, columns: list[str], floats: set[str]) -> Iterator[pl.DataFrame]:
-        for start, count in self.spans(columns):
-            report_progress(self.name, min((start + count) / self.n_rows, 1.0))
-            yield self.rows(columns, start, count)
 
 
 Reader = DelimitedFile | ParquetFile | Sheet
@@ -117,6 +89,35 @@ class Pipe:
         return file
 
 
+@dataclass(frozen=True)
+class Stamp:
+    """What a file was like when it was opened."""
+
+    path: str
+    marks: tuple[int, ...] | None
+
+    @staticmethod
+    def of(path: str) -> Stamp:
+        if path == "-" or not os.path.isfile(path):
+            return Stamp(path, None)
+        found = os.stat(path)
+        return Stamp(os.path.abspath(path), (found.st_size, found.st_mtime_ns))
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """A change is the cause to name, whatever else it has broken."""
+        try:
+            yield
+        except (InputError, OSError):
+            self._check()
+            raise
+        self._check()
+
+    def _check(self) -> None:
+        if self.marks is not None and Stamp.of(self.path) != self:
+            raise InputError(f"{self.path} changed while it was being read. Run again on a copy.")
+
+
 def open_file(path: str, reading: Reading) -> Reader:
     name = "standard input" if path == "-" else path
     try:
@@ -129,13 +130,11 @@ def open_file(path: str, reading: Reading) -> Reader:
             if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
                 from linbayes.sources.workbook import read_sheet
 
-                return Sheet(read_sheet(name, file.read(), reading))
+                return Sheet(*read_sheet(name, file.read(), reading))
             if magic == b"PAR1":
-                return ParquetFile(
-                    name, file.read() if isinstance(opener, Pipe) else os.path.abspath(path)
-                )
-        return DelimitedFile(
-            TextFile(name, opener, reading.encoding, gzipped=magic[:2] == b"\x1f\x8b"), reading
-        )
+                source = file.read() if isinstance(opener, Pipe) else os.path.abspath(path)
+                return ParquetFile(name, source, getattr(path, "keys", {}))
+        text = TextFile(name, opener, reading.encoding, gzipped=magic[:2] == b"\x1f\x8b")
+        return DelimitedFile(text, *lay_out(text, reading))
     except OSError as error:
         raise InputError(f"{name} can't be read: {error.strerror}.") from error

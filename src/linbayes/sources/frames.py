@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import sys
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -22,12 +25,45 @@ Data: TypeAlias = object
 """A path, a pattern or a list of them; a dict of columns; a polars, pandas, Arrow or Dask frame."""
 
 
+SAMPLE_ROWS = 20_000
+_ZONE_CHECK, _zone_lock = "POLARS_IGNORE_TIMEZONE_PARSE_ERROR", threading.RLock()
+
+
+@contextmanager
+def any_time_zone() -> Iterator[None]:
+    """Arrow allows an offset such as +05:30 for a zone, and polars must be told to let it pass."""
+    with _zone_lock:
+        unset = _ZONE_CHECK not in os.environ
+        os.environ.setdefault(_ZONE_CHECK, "1")
+        try:
+            yield
+        finally:
+            if unset:
+                del os.environ[_ZONE_CHECK]
+
+
+def in_utc(frame: pl.DataFrame) -> pl.DataFrame:
+    """Times whose zone is an offset are already counted in UTC, and need only say so."""
+    zoned = [
+        values.to_physical().cast(pl.Datetime(values.dtype.time_unit, "UTC"))
+        for values in frame
+        if isinstance(values.dtype, pl.Datetime) and (values.dtype.time_zone or " ")[0] in "+-"
+    ]
+    return frame.with_columns(zoned) if zoned else frame
+
+
+def as_one_row(data: Any) -> Any:
+    """A pandas Series, as a frame. Anything else stays as it is."""
+    pandas = sys.modules.get("pandas")
+    return pandas.DataFrame([data]) if pandas and isinstance(data, pandas.Series) else data
+
+
 def is_pandas(data: object) -> bool:
     return "pandas" in sys.modules and isinstance(data, sys.modules["pandas"].DataFrame)
 
 
 def to_polars(data: Any) -> pl.DataFrame:
-    if is_pandas(data):
+    if is_pandas(data := as_one_row(data)):
         names = [label_of(name) for name in data.columns]
         require_distinct(names)
         return pl.DataFrame(
@@ -45,11 +81,12 @@ def to_polars(data: Any) -> pl.DataFrame:
             f"not {type(data).__name__}."
         )
     try:
-        frame = (
-            data
-            if isinstance(data, pl.DataFrame)
-            else pl.DataFrame(_plain_cells(data), strict=False, infer_schema_length=None)
-        )
+        frame = data
+        if hasattr(data, "__arrow_c_stream__") and not isinstance(data, pl.DataFrame | pl.Series):
+            with any_time_zone():
+                frame = in_utc(pl.DataFrame(data))
+        elif not isinstance(data, pl.DataFrame):
+            frame = pl.DataFrame(_plain_cells(data), strict=False, infer_schema_length=None)
     except (pl.exceptions.PolarsError, TypeError, ValueError) as error:
         raise InputError(f"The data is not a regular table: {error}") from error
     return with_tidy_names(frame)
@@ -87,6 +124,11 @@ def _from_pandas(name: str, values: Any) -> pl.Series:
         return pl.Series(name, [*labels, None], dtype=pl.Enum(list(dict.fromkeys(labels)))).gather(
             codes % (len(labels) + 1)
         )
+    if dtype.kind == "f" and not isinstance(dtype, np.dtype):
+        return pl.Series(name, values.to_numpy(np.float64, na_value=np.nan))
+    if dtype.kind in "mM" and hasattr(dtype, "pyarrow_dtype"):
+        arrow = sys.modules["pyarrow"]
+        return to_polars(arrow.table({name: arrow.array(values)})).to_series()
     if dtype.kind in "mM":
         values = values.dt.tz_convert(None) if getattr(dtype, "tz", None) else values
         return pl.Series(name, values.to_numpy(dtype=f"{dtype.kind}8[us]"))

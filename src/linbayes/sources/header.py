@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import polars as pl
 
 from linbayes.core.common.labels import label_of
-from linbayes.core.common.notices import Notice, announce
+from linbayes.core.common.notices import Notice
 from linbayes.errors import InputError, quoted
 from linbayes.sources.numbers import MISSING_WORDS, unnamed
 from linbayes.sources.reading import Reading
@@ -28,16 +29,46 @@ def is_value(cell: str) -> bool:
     return bool(_VALUE.fullmatch(cell)) or cell.casefold() in MISSING_WORDS
 
 
-def read_header(top: Cells, reading: Reading, what: str) -> tuple[int, list[str]]:
-    """Which of the first rows is the header, and the names in it."""
+class Header(NamedTuple):
+    n_rows: int  # that stand above the data
+    names: list[str]
+    notices: list[Notice]
+
+
+_NO_HEADER = "If there is no header, give the names with --names (names in Python)."
+
+
+def read_header(top: Cells, reading: Reading, what: str) -> Header:
     at = _find_header(top) if reading.skip_rows is None or not top else 0
     if at is None:
-        raise InputError(f"{what} is empty.")
-    names = [
-        " ".join(label_of(cell).split()) or f"{UNNAMED}{n}" for n, cell in enumerate(top[at], 1)
-    ]
+        raise InputError(f"{what.replace('the sheet', 'The sheet')} is empty.")
+    if reading.names is not None:
+        at = next(at for at, row in enumerate([*top, "."]) if any(map(str.strip, row)))
+        width = max(len(row) - (not row[-1].strip()) for row in top[at:] or [[""]] if row)
+        if len(reading.names) < width or len(reading.names) > max(map(len, top)):
+            raise InputError(f"{what} has {width} columns, and names has {len(reading.names)}.")
+    cells = top[at] if reading.names is None else reading.names
+    names = [" ".join(label_of(cell).split()) or f"{UNNAMED}{n}" for n, cell in enumerate(cells, 1)]
     require_distinct(names)
-    return at, names
+    if reading.names is not None:
+        return Header(at, names, [])
+    text = (
+        f"The first row of {what}, {quoted(', '.join(names))}, looks like data, but it was taken "
+        f"as the header. {_NO_HEADER}"
+    )
+    return Header(at + 1, names, [Notice("data", text)] * _looks_like_data(top[at], top[at + 1 :]))
+
+
+def _looks_like_data(header: Sequence[str], rows: Cells) -> bool:
+    """Numbers head the columns of numbers, or a name turns up in its own column."""
+    numeric, repeated = [], False
+    for at, name in enumerate(map(str.strip, header)):
+        below = [row[at].strip() for row in rows if len(row) > at and row[at].strip()]
+        if below and all(map(is_value, below)):
+            numeric.append(bool(_VALUE.fullmatch(name)))
+        repeated |= below.count(name) > 1
+    counting = [cell.strip() for cell in header] == list(map(str, range(len(header))))
+    return not counting and (all(numeric) if numeric else repeated)
 
 
 def _find_header(rows: Cells) -> int | None:
@@ -77,7 +108,7 @@ def require_distinct(names: Sequence[str]) -> None:
             raise InputError(
                 f"{count} columns are called {quoted(name)}. "
                 "Rename them or, if that row is not the "
-                "header, give --skip-rows (skip_rows in Python)."
+                f"header, give --skip-rows (skip_rows in Python). {_NO_HEADER}"
             )
 
 
@@ -87,39 +118,33 @@ def _blank(values: pl.Series) -> pl.Series:
     return (values.str.strip_chars() == "").fill_null(True)
 
 
-def without_empty_rows(raw: pl.DataFrame, *, last: bool) -> pl.DataFrame:
-    """In a table of one column, an empty row is a missing value, unless it comes at the end."""
+def empty_rows(raw: pl.DataFrame) -> pl.Series:
     empty = pl.repeat(True, raw.height, eager=True)
     for values in raw.get_columns():
-        empty &= _blank(unnamed(values))
-        if not empty.any():
-            return raw
-    if raw.width > 1:
-        return raw.filter(~empty)
-    filled = (~empty).arg_true()
-    return raw.head(filled[-1] + 1 if len(filled) else 0) if last else raw
+        if not (empty := empty & _blank(unnamed(values))).any():
+            break
+    return empty
 
 
-def without_footer(raw: pl.DataFrame, where: str, *, quietly: bool = False) -> pl.DataFrame:
-    """Drop a closing code fence, or a last row of totals, which would be fitted as data."""
-    if raw.height < 2:
+def _without_empty_end(raw: pl.DataFrame) -> pl.DataFrame:
+    if not raw.height or not empty_rows(raw.tail(1))[0]:
         return raw
+    filled = (~empty_rows(raw)).arg_true()
+    return raw.head(filled[-1] + 1 if len(filled) else 0)
+
+
+def without_footer(raw: pl.DataFrame, where: str) -> tuple[pl.DataFrame, list[Notice]]:
+    """Drop what ends a table: empty rows, a code fence, or totals that would pass for data."""
+    if (raw := _without_empty_end(raw)).height < 2:
+        return raw, []
     cells = ((at, str(cell).strip()) for at, cell in enumerate(raw.row(-1)) if cell is not None)
     at, first = next(((at, cell) for at, cell in cells if cell), (0, ""))
     if first == "```":
-        return raw.head(-1)
+        return _without_empty_end(raw.head(-1)), []
     if (
         not _TOTAL.fullmatch(first.rstrip(":："))
         or (unnamed(raw.to_series(at)).head(-1) == raw[-1, at]).any()
     ):
-        return raw
-    if not quietly:
-        announce(
-            [
-                Notice(
-                    "data",
-                    f"The last row of {where} is labelled {quoted(first)}, so it was left out.",
-                )
-            ]
-        )
-    return raw.head(-1)
+        return raw, []
+    text = f"The last row of {where} is labelled {quoted(first)}, so it was left out."
+    return _without_empty_end(raw.head(-1)), [Notice("data", text)]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -18,8 +19,10 @@ from linbayes.core.common.labels import (
     as_number,
     label_of,
 )
-from linbayes.sources.dates import DATE_PATTERN, day_formats
-from linbayes.sources.numbers import Spelling, is_missing, unnamed
+from linbayes.errors import quoted
+from linbayes.sources.dates import DATE_PATTERN, MONTH_PATTERN, day_formats, has_format
+from linbayes.sources.header import is_value
+from linbayes.sources.numbers import Spelling, is_missing, unnamed, without_marks
 from linbayes.sources.reading import Reading
 
 _WITH_UNIT = r"^[<>≤≥~≈]?\s*[-+−]?[0-9][0-9.,]*\s*[^0-9\s]{0,8}[23]?$"
@@ -36,7 +39,10 @@ class Schema:
     date_formats: dict[str, list[str]] = field(default_factory=dict)
     row_numbers: set[str] = field(default_factory=set)  # columns that count the rows
     digits_as_text: set[str] = field(default_factory=set)
+    row_labels: set[str] = field(default_factory=set)  # an index, which "." leaves out
+    spelled: set[str] = field(default_factory=set)  # columns with codes such as 2.1 and 2.10
     separator: str | None = None  # of a delimited file
+    hint: str = ""  # for a column that isn't found, where the header may be the wrong line
 
 
 def infer_schema(
@@ -46,8 +52,13 @@ def infer_schema(
     schema = Schema(separator=separator)
     for values in sample.get_columns():
         name, dtype, values = values.name, values.dtype, unnamed(values)
-        if dtype == pl.String:
+        values = without_marks(values, reading.marks)
+        if (dtype == pl.String or dtype.is_numeric()) and has_format(values, reading.date_format):
+            schema.kinds[name], schema.date_formats[name] = "date", [str(reading.date_format)]
+        elif dtype == pl.String:
             schema.kinds[name] = _kind_of_text(name, values, schema, reading, typed)
+            if schema.kinds[name] == "number" and alike_codes(values):
+                schema.spelled.add(name)
         elif dtype.is_numeric() or dtype == pl.Null:
             schema.kinds[name] = "number"
             _note_counting(name, values, schema)
@@ -63,7 +74,34 @@ def infer_schema(
                 schema.kinds[name] = "boolean"
         if len(values) and values.null_count() == len(values):
             schema.empty.add(name)
+    if not typed and sample.height > 2 and _is_words(sample.row(0), schema):
+        schema.hint = (
+            f"The header was taken to be {quoted(', '.join(sample.columns))}, but the line under "
+            "it "
+            "has words where there should be numbers. If that line is the header, give --skip-rows "
+            "(skip_rows in Python) to pass the title."
+        )
     return schema
+
+
+def _is_words(row: Sequence[Any], schema: Schema) -> bool:
+    cells = [
+        cell for cell, kind in zip(row, schema.kinds.values(), strict=True) if kind == "number"
+    ]
+    return bool(cells) and all(
+        isinstance(cell, str) and not is_value(cell.strip()) for cell in cells
+    )
+
+
+def alike_codes(text: pl.Series) -> list[str]:
+    """Two spellings of one number that may be two codes, as 2.1 and 2.10 are."""
+    padded = (
+        text.filter(text.str.contains(r"^\s*\d+\.\d*[1-9]0+\s*$")).str.strip_chars().unique().sort()
+    )
+    if padded.is_empty():
+        return []
+    twice = padded.filter(padded.str.strip_chars_end("0").is_in(text.str.strip_chars().implode()))
+    return [twice[0].rstrip("0"), twice[0]] if len(twice) else []
 
 
 def _note_counting(name: str, values: pl.Series, schema: Schema) -> None:
@@ -103,7 +141,10 @@ def _kind_of_text(
             schema.empty.add(name)
         return "number"
     spelling = Spelling.of(filled)
-    if 2 * filled.str.contains(DATE_PATTERN).sum() > len(filled) or _has_format(filled, reading):
+    if (
+        2 * filled.str.contains(DATE_PATTERN).sum() > len(filled)
+        or filled.str.contains(MONTH_PATTERN).all()
+    ):
         schema.date_formats[name] = (
             [reading.date_format] if reading.date_format else day_formats(filled)
         )
@@ -118,16 +159,6 @@ def _kind_of_text(
     if 2 * filled.str.contains(_WITH_UNIT).sum() > len(filled) and filled.n_unique() > _MOST_CODES:
         return "number"
     return "boolean" if _is_boolean(filled) else "text"
-
-
-def _has_format(text: pl.Series, reading: Reading) -> bool:
-    if not reading.date_format:
-        return False
-    try:
-        datetime.strptime(text[0], reading.date_format)
-    except (ValueError, re.error):
-        return False
-    return True
 
 
 def _is_boolean(filled: pl.Series) -> bool:

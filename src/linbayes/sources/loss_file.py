@@ -11,7 +11,7 @@ from linbayes.core.common.columns import Categories
 from linbayes.core.decision.loss import Cost, Loss
 from linbayes.errors import InputError, quoted
 from linbayes.sources.files import find_files
-from linbayes.sources.header import UNNAMED
+from linbayes.sources.header import UNNAMED, empty_rows
 from linbayes.sources.numbers import Spelling, is_missing
 from linbayes.sources.reading import Reading
 from linbayes.sources.tables import FileTable
@@ -22,6 +22,7 @@ def read_loss(path: str | os.PathLike[str], reading: Reading) -> Loss:
     table = FileTable(find_files(path)[:1], Reading(decimal=reading.decimal))
     frames = list(table.first.frames(list(table.schema.kinds), set()))
     raw = pl.concat(frames) if frames else table.first.sample
+    raw = raw.filter(~empty_rows(raw))
     used = [v for v in raw if not (v.name.startswith(UNNAMED) and v.null_count() == len(v))]
     if len(used) < 2 or not raw.height:
         raise InputError(

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import polars as pl
+
+from linbayes.core.common.labels import as_number
 
 MISSING_WORDS = [
     *(
@@ -24,6 +27,8 @@ MISSING_WORDS = [
     ),
     *("-", "--", "–", "—", ".", "?", "k.a.", "缺失", "无", "空"),
     *("#n/a", "#na", "#nv", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"),
+    *("#spill!", "#calc!", "#field!", "#blocked!", "#connect!", "#busy!", "#unknown!", "#python!"),
+    *("#getting_data", "#error!", "#wert!", "#bezug!", "#zahl!", "#valeur!"),
 ]
 
 _EXPONENT = r"(?:[eE][-+]?[0-9]+)"
@@ -49,6 +54,25 @@ def is_missing(text: pl.Series) -> pl.Series:
     return text.str.strip_chars().str.to_lowercase().is_in(MISSING_WORDS).fill_null(True)
 
 
+def without_marks(values: pl.Series, marks: Sequence[str]) -> pl.Series:
+    """Null at the user's marks for missing values. A number matches however it is written."""
+    if not marks:
+        return values
+    numbers = [number for number in map(as_number, marks) if number is not None]
+    if values.dtype.is_numeric():
+        exact = pl.Float32 if values.dtype == pl.Float32 else pl.Float64
+        marked = values.cast(exact).is_in(pl.Series(numbers, dtype=exact).implode())
+    elif values.dtype in (pl.String, pl.Categorical, pl.Enum):
+        text = values.cast(pl.String).str.strip_chars()
+        plain = text.str.replace(r",(\d{1,2}|0+)$", ".${1}").cast(pl.Float64, strict=False)
+        marked = text.is_in(list(marks)) | plain.is_in(
+            pl.Series(numbers, dtype=pl.Float64).implode()
+        )
+    else:
+        return values
+    return values.zip_with(~marked.fill_null(False), values.clear(len(values)))
+
+
 @dataclass(frozen=True)
 class Spelling:
     """Each cell less its sign, symbols and spacing, and the marks under which it reads."""
@@ -62,7 +86,8 @@ class Spelling:
 
     @staticmethod
     def of(text: pl.Series) -> Spelling:
-        body = text.fill_null("").str.normalize("NFKC").str.replace_all("[−–]", "-")
+        body = text.fill_null("").str.replace_all(r"\p{No}", "?")  # or 10² would become 102
+        body = body.str.normalize("NFKC").str.replace_all("[−–]", "-")
         body = body.str.replace("∞", "inf").str.replace(r"\p{Sc}", "").str.strip_chars()
         percent = body.str.ends_with("%")
         body = body.str.strip_suffix("%").str.strip_chars()

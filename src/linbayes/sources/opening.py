@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import polars as pl
 
 from linbayes.core.common.notices import Notice, announce
 from linbayes.engine.cluster import is_dask
-from linbayes.errors import listing
+from linbayes.errors import InputError, listing
 from linbayes.sources.delimited import DelimitedFile
 from linbayes.sources.files import (
     Sheet,
@@ -29,15 +31,26 @@ class OnCluster:
     files: Any
 
 
+@cache
+def _first_process() -> int:
+    return os.getpid()
+
+
 def open_table(data: Any, reading: Reading) -> Table:
     if isinstance(data, Table):
         return data
+    if _first_process() != os.getpid():
+        raise InputError(
+            "This process was forked after a table was read, and polars would hang in it. Start it "
+            'with spawn: multiprocessing.get_context("spawn").'
+        )
     table = _open(data, reading)
     first = getattr(table, "first", None)
     applying = {
         "sheet": isinstance(first, Sheet),
-        "skip_rows": isinstance(first, Sheet | DelimitedFile),
-        **dict.fromkeys(("encoding", "separator"), isinstance(first, DelimitedFile)),
+        "date_format": bool(table.schema.date_formats),
+        **dict.fromkeys(("skip_rows", "names"), isinstance(first, Sheet | DelimitedFile)),
+        **dict.fromkeys(("encoding", "separator", "comment"), isinstance(first, DelimitedFile)),
     }
     idle = [
         name

@@ -6,6 +6,7 @@ import gzip
 import os
 import secrets
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -29,10 +30,20 @@ def check_output(output: str | os.PathLike[str], inputs: Iterable[str]) -> None:
         raise InputError(f'"{output}" is a folder. Name a file to write.')
     if not path.parent.is_dir():
         raise InputError(f'"{output}" can\'t be written: there is no folder "{path.parent}".')
-    if path.is_file() and any(os.path.isfile(name) and path.samefile(name) for name in inputs):
+    if path.is_file() and any(_is_same(path, name) for name in inputs):
         raise InputError(
             f'"{output}" is also an input, and would be overwritten. Choose another name.'
         )
+
+
+def _is_same(path: Path, name: str) -> bool:
+    """Standard input may be redirected from the very file."""
+    try:
+        return os.path.samestat(
+            path.stat(), os.fstat(sys.stdin.fileno()) if name == "-" else os.stat(name)
+        )
+    except (OSError, ValueError):
+        return False
 
 
 @contextmanager

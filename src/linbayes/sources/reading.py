@@ -3,12 +3,33 @@
 from __future__ import annotations
 
 import codecs
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 from linbayes.core.common import checks
 from linbayes.core.methods.options import Option
 from linbayes.errors import InputError, quoted, suggestion
+
+
+@dataclass(frozen=True)
+class Habits:
+    """How a model's own data was written, for new files that are ambiguous alone."""
+
+    decimal: str | None = None
+    date_formats: dict[str, str] = field(default_factory=dict)  # by column
+    missing: tuple[str, ...] = ()
+    spelled: tuple[str, ...] = ()  # columns whose codes, such as 2.1 and 2.10, go by their spelling
+
+
+def _texts(name: str, values: Any) -> tuple[str, ...]:
+    given = [values] if isinstance(values, str | Real) else values
+    if not isinstance(given, Iterable) or isinstance(given, Mapping):
+        raise InputError(f"{name} takes a list.")
+    from linbayes.core.common.labels import label_of  # the help loads this file, without NumPy
+
+    return tuple(map(label_of, given))
 
 
 @dataclass(frozen=True)
@@ -21,8 +42,28 @@ class Reading:
     decimal: str | None = None
     date_format: str | None = None
     skip_rows: int | None = None
+    missing: tuple[str, ...] | None = None
+    names: tuple[str, ...] | None = None
+    comment: str | None = None
+    habits: Habits = field(default_factory=Habits)
+
+    @property
+    def marks(self) -> tuple[str, ...]:
+        """For missing values, beyond the usual words."""
+        return self.habits.missing if self.missing is None else self.missing
 
     def __post_init__(self) -> None:
+        if isinstance(self.names, str):
+            object.__setattr__(self, "names", self.names.split(","))
+        for name in ("missing", "names"):
+            if (values := getattr(self, name)) is not None:
+                object.__setattr__(self, name, _texts(name, values))
+        if self.comment is not None and not (
+            isinstance(self.comment, str) and self.comment.strip()
+        ):
+            raise InputError('comment must be the text that starts a comment line, such as "#".')
+        if self.separator == "space":
+            object.__setattr__(self, "separator", " ")
         if self.decimal is not None:
             checks.choice("decimal", self.decimal, (".", ","))
         if self.skip_rows is not None:
@@ -55,9 +96,12 @@ class Reading:
 READING = (
     Option("sheet", None, "The sheet of a workbook, by name or by number from 1."),
     Option("encoding", None, "The text encoding, such as cp1252 or gb18030."),
-    Option("separator", None, 'The field separator: one character, or "tab".'),
+    Option("separator", None, 'The field separator: one character, "tab" or "space".'),
     Option("decimal", None, 'The decimal mark: "." or ",".'),
     Option("date_format", None, "How dates are written, such as %d/%m/%Y."),
     Option("skip_rows", None, "The number of lines above the header.", typed=int),
+    Option("missing", None, "A mark for a missing value, such as -999. Repeatable."),
+    Option("names", None, "The column names, with commas, for a file that has no header."),
+    Option("comment", None, 'What starts a line that is to be skipped, such as "#".'),
 )
 READING_OPTIONS = tuple(option.name for option in READING)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,12 +17,12 @@ from linbayes.errors import InputError
 from linbayes.sources.convert import Converter
 from linbayes.sources.delimited import DelimitedFile, Dialect
 from linbayes.sources.files import (
-    SAMPLE_ROWS,
-    ParquetFile,
+    Stamp,
     open_file,
 )
-from linbayes.sources.frames import to_polars
+from linbayes.sources.frames import SAMPLE_ROWS, to_polars
 from linbayes.sources.kinds import Schema, infer_schema
+from linbayes.sources.parquet import ParquetFile
 from linbayes.sources.reading import Reading
 from linbayes.sources.tables import FileTable, FrameTable, Table
 
@@ -35,10 +35,14 @@ class ClusterFiles(FileTable):
     def chunks(self, kinds: Mapping[str, Kind], keep: Sequence[str] = ()) -> Parts[Chunk]:
         tasks = []
         for path, reader, converter in self.readers(kinds, keep):
-            path = _shared_path(path)
+            stamp, path = self.stamps[path], _shared_path(path)
             if isinstance(reader, ParquetFile):
                 tasks += [
-                    task(partial(_parquet_chunk, path, converter, *span))
+                    task(
+                        partial(
+                            _watched, stamp, _parquet_chunk, path, reader.keys, converter, *span
+                        )
+                    )
                     for span in reader.spans(converter.columns)
                 ]
             elif isinstance(reader, DelimitedFile) and reader.text.as_is:
@@ -46,11 +50,24 @@ class ClusterFiles(FileTable):
                 for offset, run, last in reader.runs():
                     span = offset, len(run), before, last
                     tasks.append(
-                        task(partial(_range_chunk, path, reader.dialect, converter, *span))
+                        task(
+                            partial(
+                                _watched,
+                                stamp,
+                                _range_chunk,
+                                path,
+                                reader.dialect,
+                                converter,
+                                *span,
+                            )
+                        )
                     )
+                    if last:  # a worker's warning of a row of totals would reach nobody
+                        parsed = reader.dialect.by_polars(run, set())
+                        self.note(reader.dialect.cells(run, parsed, before, last=True)[1])
                     before += run.count(b"\n")
             else:
-                tasks.append(task(partial(_file_chunk, path, converter)))
+                tasks.append(task(partial(_watched, stamp, _file_chunk, path, converter)))
         return DaskParts(tasks)
 
 
@@ -62,8 +79,17 @@ def _shared_path(path: str) -> str:
     return os.path.abspath(path)
 
 
-def _parquet_chunk(path: str, converter: Converter, start: int, count: int) -> Chunk:
-    return converter.chunk(ParquetFile(path, path).rows(converter.columns, start, count), start)
+def _watched(stamp: Stamp, read: Callable[..., Chunk | None], *arguments: Any) -> Chunk | None:
+    with stamp.unchanged():
+        return read(*arguments)
+
+
+def _parquet_chunk(
+    path: str, keys: dict[str, pl.Series], converter: Converter, start: int, count: int
+) -> Chunk:
+    return converter.chunk(
+        ParquetFile(path, path, keys).rows(converter.columns, start, count), start
+    )
 
 
 def _range_chunk(
@@ -79,7 +105,7 @@ def _range_chunk(
         file.seek(offset)
         run = file.read(size)
     parsed = dialect.by_polars(run, converter.plain_numbers)
-    return converter.chunk(dialect.finish(run, parsed, before, last=last), before)
+    return converter.chunk(dialect.cells(run, parsed, before, last=last)[0], before)
 
 
 def _file_chunk(path: str, converter: Converter) -> Chunk | None:

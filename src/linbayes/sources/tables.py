@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import polars as pl
 
 from linbayes.core.common.columns import Chunk, Kind, resolve_name
+from linbayes.core.common.notices import Notice, announce
 from linbayes.engine.parts import LocalParts, Parts
 from linbayes.errors import InputError
 from linbayes.sources.convert import Converter
 from linbayes.sources.delimited import DelimitedFile
 from linbayes.sources.files import (
-    SAMPLE_ROWS,
-    ParquetFile,
     Reader,
+    Stamp,
     open_file,
 )
-from linbayes.sources.frames import with_tidy_names
+from linbayes.sources.frames import SAMPLE_ROWS, with_tidy_names
 from linbayes.sources.kinds import Schema, infer_schema
-from linbayes.sources.reading import Reading
+from linbayes.sources.layout import ROW_NAMES
+from linbayes.sources.parquet import ParquetFile
+from linbayes.sources.reading import Habits, Reading
 
 
 class Table:
@@ -27,6 +30,35 @@ class Table:
     reading: Reading
     paths: Sequence[str] = ()
     remote = False
+    notices: Sequence[Notice] = ()  # of how it was read, each announced as it was found
+
+    def habits(self, kinds: Mapping[str, Kind]) -> Habits:
+        """How these columns were written, as far as that was given or found."""
+        schema, reading = self.schema, self.reading
+        marks = {schema.marks[name] for name in kinds if name in schema.marks} or set(
+            schema.marks.values()
+        )
+        dates = {name: schema.date_formats.get(name, []) for name in kinds if kinds[name] == "date"}
+        return Habits(
+            reading.decimal or (marks.pop() if len(marks) == 1 else None),
+            {name: formats[0] for name, formats in dates.items() if len(formats) == 1},
+            reading.marks,
+            tuple(name for name in kinds if kinds[name] == "code" and name in schema.spelled),
+        )
+
+    @contextmanager
+    def hinting(self, schema: Schema | None = None) -> Iterator[None]:
+        """A column that isn't found may be under a title, or in a file with no header."""
+        try:
+            yield
+        except InputError as error:
+            hints = [
+                (schema or self.schema).hint,
+                *(n.text for n in self.notices if "--names" in n.text),
+            ]
+            if "has no column" not in str(error) or not any(hints):
+                raise
+            raise InputError(" ".join([str(error), *filter(None, hints)])) from error
 
     def chunks(self, kinds: Mapping[str, Kind], keep: Sequence[str] = ()) -> Parts[Chunk]:
         raise NotImplementedError
@@ -44,9 +76,10 @@ class Table:
     ) -> Converter:
         schema = schema or self.schema
         role = where.replace(" of ", " in ", 1)
-        wanted = {
-            name: (resolve_name(name, schema.kinds, role), kind) for name, kind in kinds.items()
-        }
+        with self.hinting(schema):
+            wanted = {
+                name: (resolve_name(name, schema.kinds, role), kind) for name, kind in kinds.items()
+            }
         taken: dict[str, str] = {}
         for name, (here, _) in wanted.items():
             if taken.setdefault(here, name) != name:
@@ -107,6 +140,8 @@ class FileTable(Table):
 
     def __init__(self, paths: list[str], reading: Reading) -> None:
         self.paths, self.reading = paths, reading
+        self.stamps = {path: Stamp.of(path) for path in paths}
+        self.notices: list[Notice] = []
         self._opened: dict[str, tuple[Reader, Schema]] = {}
         for path in paths:
             self._opened[path] = self.first, self.schema = self._open(path)
@@ -119,21 +154,35 @@ class FileTable(Table):
         reader = open_file(path, self.reading)
         separator = reader.dialect.separator if isinstance(reader, DelimitedFile) else None
         typed = isinstance(reader, ParquetFile)
-        return reader, infer_schema(reader.sample, self.reading, typed=typed, separator=separator)
+        schema = infer_schema(reader.sample, self.reading, typed=typed, separator=separator)
+        if isinstance(reader, ParquetFile):
+            reader.as_pandas_wrote(schema)
+        elif reader.sample.columns[:1] == [ROW_NAMES]:
+            schema.row_labels.add(ROW_NAMES)
+        self.note(reader.notices)
+        return reader, schema
+
+    def note(self, notices: Sequence[Notice]) -> None:
+        new = [notice for notice in dict.fromkeys(notices) if notice not in self.notices]
+        self.notices += new
+        announce(new)
 
     def readers(
         self, kinds: Mapping[str, Kind], keep: Sequence[str]
     ) -> Iterator[tuple[str, Reader, Converter]]:
         for path in self.paths:
-            reader, schema = self._open(path)
+            with self.stamps[path].unchanged():
+                reader, schema = self._open(path)
             where = f" of {path}" if len(self.paths) > 1 else ""
             yield path, reader, self.converter(kinds, keep, schema, where)
 
     def chunks(self, kinds: Mapping[str, Kind], keep: Sequence[str] = ()) -> Parts[Chunk]:
         def read() -> Iterator[Chunk]:
-            for _, reader, converter in self.readers(kinds, keep):
-                frames = reader.frames(converter.columns, converter.plain_numbers)
-                yield from _numbered(converter, frames, reader.sample)
+            for path, reader, converter in self.readers(kinds, keep):
+                with self.stamps[path].unchanged():
+                    frames = reader.frames(converter.columns, converter.plain_numbers)
+                    yield from _numbered(converter, frames, reader.sample)
+                self.note(reader.notices)
 
         return LocalParts(read)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gzip
 import io
+import math
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -18,6 +19,7 @@ from linbayes.sources.progress import report_progress
 SAMPLE_BYTES = 2**20
 _ENCODINGS = ["utf_8", "utf_16", "gb18030", "cp1252"]
 
+_NO_CELLS = re.compile(rb'[\s,;|"]*')
 Opener = Callable[[], IO[bytes]]
 
 
@@ -70,6 +72,8 @@ class TextFile:
             run = self._run(stream, min(self._head_size, run_size))
             while run:
                 following = self._run(stream, run_size)
+                while following and _NO_CELLS.fullmatch(following):  # so that the end is seen whole
+                    run, following = run + following, self._run(stream, run_size)
                 report_progress(self.name, file.tell() / size)
                 yield offset, run, not following
                 offset, run = offset + len(run), following
@@ -98,8 +102,8 @@ def _whole_characters(head: bytes) -> bytes:
 
 
 def _encoding(head: bytes) -> str:
-    # Tables look like noise beside prose, so the library's bar is lowered, and UTF-8 ranks first.
-    fits = from_bytes(head, steps=1, chunk_size=2**14, threshold=0.9, cp_isolation=_ENCODINGS)
+    # Tables look like noise beside prose, so the library's bar is lifted, and UTF-8 ranks first.
+    fits = from_bytes(head, 1, 2**14, math.inf, _ENCODINGS, preemptive_behaviour=False)
     if not fits:
         raise UnicodeError
     return min((fit.encoding for fit in fits), key=lambda encoding: encoding != "utf_8")

@@ -131,7 +131,7 @@ def _by_one_step(fit: Any, predictor: Predictor, rows: Block, removed: Any) -> L
     step = times(covariances, removed * slopes)
     scores, unsafe = predictor.scores(rows).T + step, unsafe | (row_squares(step) > _MOST_STEP**2)
     if isinstance(fit, LogisticFit):
-        log_proba = fit.of_scores(scores, (covariances + covariances.mT) / 2)
+        log_proba = fit.of_scores(scores, (covariances + covariances.swapaxes(-1, -2)) / 2)
         return LeftOut(log_proba, log_proba[np.arange(len(rows)), rows.y], unsafe)
     posterior = cast(Spread, predictor.posterior)
     spread = Mixture.single(covariances[:, 0, 0], posterior.dof)

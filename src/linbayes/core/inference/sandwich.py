@@ -44,7 +44,9 @@ def row_meat(
         rows, copies = rows.take(starts), copies[starts]
     meat, n_alone = np.zeros((predictor.root.shape[1],) * 2), 0
     for span, z in _tiles(predictor, rows):
-        leverage = bends[span] @ (z @ z.mT) * np.minimum(copies[span], 1.0)[:, None, None]
+        leverage = (
+            bends[span] @ (z @ z.swapaxes(-1, -2)) * np.minimum(copies[span], 1.0)[:, None, None]
+        )
         alone = leverage.trace(axis1=1, axis2=2) > _FULL_LEVERAGE * z.shape[1]
         slack = np.eye(z.shape[1]) - leverage * ~alone[:, None, None]
         own = slopes[span, :, None]

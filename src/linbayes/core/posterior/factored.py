@@ -75,7 +75,7 @@ class Gaussians:
         if isinstance(self.links, list):
             pairs = zip(self.links, self.root, strict=True)
             return np.array([links[:, columns].T @ root for links, root in pairs])
-        return self.links[:, :, columns].mT @ self.root
+        return self.links[:, :, columns].swapaxes(-1, -2) @ self.root
 
     @cached_property
     def _carried(self) -> Array | None:
@@ -184,7 +184,9 @@ class Factored:
         squares = self.gaussians.sum_variances(Effects(border, lead))
         for own, size, root in zip(groups, order.n_levels, self.gaussians.group_roots, strict=True):
             new = own[:, :, size:]
-            squares += np.einsum("nij,mij->nm", root @ root.mT, new @ new.mT)
+            squares += np.einsum(
+                "nij,mij->nm", root @ root.swapaxes(-1, -2), new @ new.swapaxes(-1, -2)
+            )
         means = border @ offsets.border.T + np.einsum("mjl,njl->mn", lead, offsets.lead)
         return self._mixture(means, squares.T)
 
@@ -208,7 +210,7 @@ class Factored:
 
     def root(self, *, classical: bool) -> Matrix:
         size, sds = self.arrangement.n_dense, np.sqrt(self.weights)
-        within = self.gaussians.root[:, :size].mT * sds[:, None, None]
+        within = self.gaussians.root[:, :size].swapaxes(-1, -2) * sds[:, None, None]
         between = self._offsets.border[:, :size] * sds[:, None]
         return triangularise(*within, between).T
 

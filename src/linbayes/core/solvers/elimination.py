@@ -59,7 +59,7 @@ def eliminate(cross: Cross, root: Array) -> Eliminated:
         coupling = cross.coupling.reshape(*cross.border.shape[:2], size, n_levels)
         links = np.einsum("nmjl,njil->nmil", coupling, level_roots)
         links = links.reshape(n_nodes, coupling.shape[1], size * n_levels)
-        taken = links @ links.mT
+        taken = links @ links.swapaxes(-1, -2)
     border = np.subtract(cross.border, taken, out=taken)
     # Under a huge scale the two nearly cancel, and rounding must not leave less than nothing.
     np.einsum("nii->ni", border)[:] += 16 * EPS * np.einsum("nii->ni", cross.border)
@@ -83,12 +83,15 @@ def lead_root(arrangement: Arrangement, roots: Roots) -> Array:
 
 def _through(arrangement: Arrangement, roots: Roots, matrix: Array, *, back: bool) -> Array:
     """The border's prior root times `matrix` or, going `back`, its transpose."""
-    first = roots.dense.mT if back else roots.dense
+    first = roots.dense.swapaxes(-1, -2) if back else roots.dense
     start, end = first.shape[2], first.shape[1]
     found = np.empty((len(first), matrix.shape[1] - start + end, matrix.shape[2]))
     np.matmul(first, matrix[:, :start], out=found[:, :end])
     for at, place in arrangement.places.items():
-        root, size = roots.groups[at].mT if back else roots.groups[at], place.stop - place.start
+        root, size = (
+            roots.groups[at].swapaxes(-1, -2) if back else roots.groups[at],
+            place.stop - place.start,
+        )
         own, target = matrix[:, start : start + size], found[:, end : end + size]
         if root.shape[1] == 1:
             np.multiply(root, own, out=target)
@@ -110,7 +113,7 @@ class Factor:
     @staticmethod
     def of(arrangement: Arrangement, roots: Roots, lead: Eliminated) -> Factor:
         half = _through(arrangement, roots, lead.border, back=True)
-        precision = _through(arrangement, roots, half.mT, back=True)
+        precision = _through(arrangement, roots, half.swapaxes(-1, -2), back=True)
         np.einsum("nii->ni", precision)[:] += _prior_precision(roots, precision.shape[1])
         return Factor(arrangement, roots, lead, [damped_cholesky(each.T) for each in precision])
 
@@ -173,7 +176,7 @@ class Factor:
     def dense_root(self) -> Array:
         """Of the covariance of [1, slopes] alone, which needs no whole inverse."""
         missing = len(self.border[0]) - self.roots.dense.shape[2]
-        rows = np.pad(self.roots.dense.mT, ((0, 0), (0, missing), (0, 0)))
+        rows = np.pad(self.roots.dense.swapaxes(-1, -2), ((0, 0), (0, missing), (0, 0)))
         return np.array(
             [solve(f, v, transposed=True).T for f, v in zip(self.border, rows, strict=True)]
         )

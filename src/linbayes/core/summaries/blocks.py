@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Rows, Vector, dense, is_sparse
 from linbayes.core.summaries.layout import Layout
 from linbayes.engine.parts import LocalParts, Parts
-from linbayes.engine.threads import ordered_map, serial_blas, thread_count
+from linbayes.engine.threads import ordered_map, serial_blas, thread_count, threaded_pass
 from linbayes.errors import InputError
 
 S = TypeVar("S")
@@ -243,5 +243,5 @@ def map_rows(work: Callable[[Block], Array], rows: Block, *, width: int = 0) -> 
     def over(span: slice) -> list[Array]:
         return [work(piece) for piece in rows.piece(span).pieces(width=width)]
 
-    runs = ordered_map(over, block_spans(rows.x))
-    return np.concatenate([piece for run in runs for piece in run])
+    with threaded_pass():
+        return np.concatenate([p for run in ordered_map(over, block_spans(rows.x)) for p in run])

@@ -152,7 +152,7 @@ def times(stack: Stack, vectors: Matrix, *, transposed: bool = False) -> Matrix:
         return np.array(
             [(m.T if transposed else m) @ v for m, v in zip(stack, vectors, strict=True)]
         )
-    return ((stack.mT if transposed else stack) @ vectors[:, :, None])[:, :, 0]
+    return ((stack.swapaxes(-1, -2) if transposed else stack) @ vectors[:, :, None])[:, :, 0]
 
 
 @dataclass(frozen=True)
@@ -169,7 +169,7 @@ class Cross:
             border = np.array([dense(x.T @ scale_rows(x, weight)) for weight in each])
         else:
             scaled = x.T[None] if weights is None else x.T * np.sqrt(weights)[:, None]
-            border = scaled @ scaled.mT
+            border = scaled @ scaled.swapaxes(-1, -2)
         if not rows.groups:
             return Cross(border, np.zeros((len(border), 0, 0, 0)), border[:, :, :0])
         (lead,) = rows.groups

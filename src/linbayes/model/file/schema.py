@@ -49,6 +49,7 @@ from linbayes.model.file.shapes import (
     word,
 )
 from linbayes.model.state import State
+from linbayes.sources.reading import Habits
 
 FORMAT, VERSION = "linbayes-model", 2
 
@@ -286,6 +287,14 @@ _AVERAGE = record(
     responses=ARRAY,
     groups=listed(ARRAY),
 )
+_HABITS = record(
+    "reading",
+    Habits,
+    decimal=optional(word(".", ",")),
+    date_formats=by_name(TEXT),
+    missing=_NAMES,
+    spelled_codes=Key("spelled", _NAMES),
+)
 _CELL = Shape(plain, plain, {"type": ["string", "number", "null"]})
 
 
@@ -308,6 +317,7 @@ MODEL = record(
     missing=Key("missing", by_name(COUNT), False),
     reach=Key("reach", by_name(_REACH), False),
     average_row=Key("average", optional(_AVERAGE), False),
+    reading=Key("habits", _HABITS, False),
     warnings=_NOTICES,
     check=optional(record("check", PosteriorCheck, **_FIGURES, reliable=FLAG)),
     fit=one_of(

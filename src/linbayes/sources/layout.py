@@ -1,0 +1,113 @@
+"""From the first lines of a text file to its dialect: the separator, comments and the header."""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections import Counter
+from dataclasses import replace
+from itertools import islice, takewhile
+
+import polars as pl
+
+from linbayes.core.common.notices import Notice
+from linbayes.errors import InputError
+from linbayes.sources.dates import DATE_PATTERN
+from linbayes.sources.delimited import Dialect
+from linbayes.sources.header import TOP_ROWS, is_value, read_header
+from linbayes.sources.numbers import Spelling
+from linbayes.sources.reading import Reading
+from linbayes.sources.text import TextFile
+
+_SEPARATORS = "\t;,|"
+ROW_NAMES = "row_names"
+_BARE_IN_R = {"NA", "NaN", "Inf", "TRUE", "FALSE", "e", "E"}
+
+
+def lay_out(file: TextFile, reading: Reading) -> tuple[Dialect, list[Notice]]:
+    lines, dialect = file.lines, Dialect(file.name, comment=reading.comment)
+    stated = re.fullmatch(r'"?sep=([ -~\t])"?\s*', lines[0]) if lines else None
+    skipped = reading.skip_rows
+    if skipped is None:
+        # The last line of an opening comment may be the header, which the search below decides.
+        comments = len(list(takewhile(lambda line: line.startswith("#"), lines)))
+        spared = reading.names is None
+        skipped = int(bool(stated) or "".join(lines[:1]).startswith("```"))
+        skipped += max(comments - spared, 0) * (
+            comments < len(lines) and _is_prose(lines[:comments])
+        )
+    kept = [
+        (at, line)
+        for at, line in enumerate(lines[skipped:], skipped)
+        if not (reading.comment and line.lstrip(" ").startswith(reading.comment))
+    ]
+    text = "".join(line for _, line in kept)
+    try:
+        separator = reading.separator or (stated and stated[1]) or _separator(dialect, text)
+        reader = (dialect := replace(dialect, separator=separator)).records(text)
+        top = [(row, reader.line_num) for row in islice(reader, TOP_ROWS)]
+    except csv.Error as error:
+        raise InputError(f"{file.name} is not a table.") from error
+    rows = [row[:-1] if separator == " " and row[-1:] == [""] else row for row, _ in top]
+    if reading.names is None and _has_row_names(rows, text, separator):
+        rows[0] = [ROW_NAMES, *rows[0]]
+    header = read_header(rows, reading, file.name)
+    n_lines = top[header.n_rows - 1][1] if header.n_rows else 0
+    if n_lines - (top[header.n_rows - 2][1] if header.n_rows > 1 else 0) > 1:
+        dialect.check_joined([line for _, line in kept[:n_lines]], 0)
+    bare = set(re.findall(r"[^\W\d_]+", re.sub(r'"[^"]*"', "", text[:100_000].rpartition("\n")[0])))
+    return replace(
+        dialect,
+        n_lines_above=kept[n_lines - 1][0] + 1 if n_lines else skipped,
+        columns=tuple(header.names),
+        spaced_quotes=separator != " " and bool(re.search(re.escape(separator) + ' +"', text)),
+        quotes_text=text.startswith('"') and bare <= _BARE_IN_R,
+    ), header.notices
+
+
+def _is_prose(lines: list[str]) -> bool:
+    """And not a header and rows whose first cells, such as "#" and "#1", start with the mark."""
+    return not any(re.match(r"#\w*[,;|\t]", line) for line in lines[:1])
+
+
+def _has_row_names(rows: list[list[str]], text: str, separator: str) -> bool:
+    """R's header is one cell short. With bare commas, so is that of a file with decimal commas."""
+    body = [row for row in rows[1:] if row]
+    longer = bool(body) and all(len(row) == len(rows[0]) + 1 for row in body)
+    if not longer or not any(row[-1].strip() for row in body) or any(map(is_value, rows[0])):
+        return False
+    named = len({row[0] for row in body}) == len(body) > 1 and any(is_value(c) for c in body[0])
+    return named and (text.startswith('"') or separator != ",")
+
+
+def _separator(dialect: Dialect, text: str) -> str:
+    """The one that gives most rows the same number of fields, with words in one of those rows."""
+
+    def split(separator: str) -> list[list[str]]:
+        rows = islice(replace(dialect, separator=separator).records(text), TOP_ROWS)
+        return [row[:-1] if separator == " " and not row[-1] else row for row in rows if row]
+
+    def regularity(separator: str) -> float:
+        rows = split(separator) if separator in text else []
+        widths = Counter(len(row) for row in rows if len(row) > 1)
+        if not widths:
+            return 0.0
+        width, count = widths.most_common(1)[0]
+        first = next(row for row in rows if len(row) == width)
+        headed = len(rows[0]) > 1 or not all(is_value(cell.strip()) for cell in first)
+        return headed * count / len(rows)
+
+    scores = {separator: regularity(separator) for separator in _SEPARATORS}
+    if (best := max(scores.values())) >= 0.25:
+        return next(separator for separator, score in scores.items() if score >= 0.9 * best)
+    if regularity(" ") >= 0.6 and _is_spaced_table(split(" ")):
+        return " "
+    # One column may hold decimal commas, so it is read with a separator that it lacks.
+    return next((s for s in "\t|;" if s not in text), ",") if not scores[","] else ","
+
+
+def _is_spaced_table(rows: list[list[str]]) -> bool:
+    """And not one column whose values hold spaces, as dates, units and thousands do."""
+    lines, last = pl.Series([" ".join(row) for row in rows[1:]], dtype=pl.String), rows[-1]
+    whole = lines.str.contains(DATE_PATTERN) | Spelling.of(lines).readable
+    return len(rows[0]) > 1 and any(map(is_value, last)) and not whole.all()

@@ -1,0 +1,143 @@
+"""Parquet files, with what pandas and partitioned folders add to them."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import polars as pl
+
+from linbayes.core.common.labels import label_of
+from linbayes.core.common.notices import Notice
+from linbayes.errors import InputError, listing
+from linbayes.sources.frames import SAMPLE_ROWS, any_time_zone, in_utc, with_tidy_names
+from linbayes.sources.kinds import Schema
+from linbayes.sources.progress import report_progress
+
+_CELLS = 2**22
+
+
+class Partition(str):
+    """A path, with the values that folders such as year=2024 give its rows."""
+
+    keys: dict[str, pl.Series]
+
+
+def with_partitions(paths: list[str], top: str) -> list[str]:
+    folders = (Path(os.path.relpath(path, top or ".")).parts[:-1] for path in paths)
+    found = [
+        {unquote(p.partition("=")[0]): unquote(p.partition("=")[2]) for p in parts if "=" in p}
+        for parts in folders
+    ]
+    if not any(found):
+        return paths
+    text = pl.DataFrame(found, infer_schema_length=None).select(
+        pl.all().replace("__HIVE_DEFAULT_PARTITION__", None)
+    )
+    columns = []
+    for values in text:
+        numbers = values.cast(pl.Float64, strict=False)
+        plain = (
+            numbers.null_count() == values.null_count() and not values.str.contains(r"^0\d").any()
+        )
+        columns.append(numbers if plain else values)
+    parts = [Partition(path) for path in paths]
+    for at, part in enumerate(parts):
+        part.keys = {values.name: values[at : at + 1] for values in columns}
+    return list(parts)
+
+
+class ParquetFile:
+    def __init__(self, name: str, source: Any, keys: dict[str, pl.Series]) -> None:
+        self.name, self.keys, self._source = name, keys, source
+        self.notices: list[Notice] = []
+        with self._reading():
+            self._scan = pl.scan_parquet(source, glob=False)
+            types = self._scan.collect_schema()
+            self._notes = pl.read_parquet_metadata(source)
+            if "ARROW:schema" not in self._notes:  # INT96 has years that nanoseconds can't reach
+                coarse = {
+                    k: pl.Datetime("us") if v == pl.Datetime("ns") else v for k, v in types.items()
+                }
+                casts = pl.ScanCastOptions(datetime_cast="nanosecond-downcast")
+                self._scan = pl.scan_parquet(source, glob=False, schema=coarse, cast_options=casts)
+            self.n_rows = int(self._scan.select(pl.len()).collect().item())
+        self._names = list(map(label_of, types))
+        self.sample = self.rows(None, 0, min(SAMPLE_ROWS, _CELLS // max(len(types), 1)))
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            with any_time_zone():
+                yield
+        except (
+            pl.exceptions.PolarsError,
+            pl.exceptions.PanicException,
+            OSError,
+            ValueError,
+        ) as error:
+            raise InputError(f"{self.name} is a damaged or incomplete Parquet file.") from error
+
+    def rows(self, columns: list[str] | None, start: int, count: int) -> pl.DataFrame:
+        scan = self._scan.slice(start, count)
+        if columns is not None:
+            scan = scan.select(
+                pl.nth([self._names.index(n) for n in columns if n in self._names] or [0])
+            )
+        with self._reading():
+            frame = in_utc(scan.collect())
+            if frame.height != min(count, self.n_rows - start):
+                raise ValueError("its rows are not those that its footer counts")
+        frame = with_tidy_names(frame)
+        added = (
+            v.new_from_index(0, frame.height) for k, v in self.keys.items() if k not in self._names
+        )
+        return frame.hstack(list(added))
+
+    def spans(self, columns: list[str]) -> list[tuple[int, int]]:
+        step = max(_CELLS // max(len(columns), 8), 1000)
+        return [(start, step) for start in range(0, self.n_rows, step)]
+
+    def frames(self, columns: list[str], floats: set[str]) -> Iterator[pl.DataFrame]:
+        for start, count in self.spans(columns):
+            report_progress(self.name, min((start + count) / self.n_rows, 1.0))
+            yield self.rows(columns, start, count)
+
+    def as_pandas_wrote(self, schema: Schema) -> None:
+        """Its index is no predictor, and its categories have an order."""
+        with self._reading():
+            notes = json.loads(self._notes.get("pandas", "{}"))
+        schema.row_labels |= {label_of(x) for x in notes.get("index_columns", ()) if type(x) is str}
+        columns = notes.get("columns", ())
+        fields = [c.get("field_name") for c in columns if c.get("pandas_type") == "categorical"]
+        numeric = [f for f in fields if schema.kinds.get(label_of(f)) == "number"]
+        schema.kinds.update(dict.fromkeys(map(label_of, numeric), "code"))
+        if fields := [f for f in fields if label_of(f) in self._names and f not in numeric]:
+            schema.orders |= self._orders(fields)
+
+    def _orders(self, fields: list[str]) -> dict[str, list[str]]:
+        """They are in the dictionary pages, which polars reads but doesn't show."""
+        try:
+            arrow, parquet = import_module("pyarrow"), import_module("pyarrow.parquet")
+        except ImportError:
+            text = (
+                f"{self.name} gives the levels of {listing(fields)} an order, which only pyarrow "
+                "can "
+                "read, so they are sorted. Install pyarrow, or give baseline and event."
+            )
+            self.notices.append(Notice("data", text))
+            return {}
+        source = self._source if type(self._source) is str else arrow.BufferReader(self._source)
+        with self._reading():
+            batches = islice(parquet.ParquetFile(source).iter_batches(1, columns=fields), 1)
+            found = {f: getattr(batch[f], "dictionary", None) for batch in batches for f in fields}
+        return {
+            label_of(f): levels.to_pylist() for f, levels in found.items() if levels is not None
+        }
