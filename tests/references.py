@@ -197,3 +197,16 @@ def false_alarms(model, n, repeats, rng):
         rows = as_table(x, y) | {"site": rng.choice(list("abcdef"), n)}
         found.append(not lb.fit("y ~ . - site", rows, model).diagnose(rows)["passed"].all())
     return np.mean(found)
+
+
+def averaged_softmax(model, x, draws=2**16):
+    """A Bayesian classifier's probabilities, over scrambled Sobol draws of each row's scores."""
+    n_classes, size = len(model.classes_), x.shape[1] + 1
+    covariance = model.covariance_.reshape(n_classes, size, n_classes, size)
+    z = stats.qmc.MultivariateNormalQMC(np.zeros(n_classes), seed=0).random(draws)
+    found = []
+    for row in np.column_stack([np.ones(len(x)), x]):
+        values, axes = np.linalg.eigh(np.einsum("i,aibj,j->ab", row, covariance, row))
+        scores = model.intercept_ + model.coef_ @ row[1:] + z @ (axes * np.abs(values) ** 0.5).T
+        found.append(softmax(scores, axis=1).mean(axis=0))
+    return np.array(found)

@@ -128,6 +128,8 @@ def no_warnings():
 
 
 def run(*arguments, status=0):
-    result = CliRunner().invoke(commands, list(map(str, arguments)), catch_exceptions=False)
+    # Before 8.2, click mixes the two streams unless told not to.
+    apart = {"mix_stderr": False} if hasattr(CliRunner(), "mix_stderr") else {}
+    result = CliRunner(**apart).invoke(commands, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result

@@ -260,6 +260,10 @@ def test_times_as_parquet_and_arrow_specify_them(tmp_path):
         rows = pa.table({"x": pa.array(moments, pa.timestamp("us", zone)), "y": days})
         pq.write_table(rows, path := tmp_path / "a.parquet", **options)
         for source in (path, rows):
+            if source is path and options and pl.__version__.startswith("1."):
+                with pytest.raises(lb.InputError, match="Upgrade polars"):
+                    lb.fit("y ~ x", source, "ols")
+                continue
             model = lb.fit("y ~ x", source, "ols")
             close(model.predict({"x": [date(1500, 1, 2)]})["mean"], [1], 1e-6)
 

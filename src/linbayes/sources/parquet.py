@@ -22,6 +22,7 @@ from linbayes.sources.kinds import Schema
 from linbayes.sources.progress import report_progress
 
 _CELLS = 2**22
+_LAST_NANOSECOND = 2**63 - 1
 
 
 class Partition(str):
@@ -96,10 +97,20 @@ class ParquetFile:
             if frame.height != min(count, self.n_rows - start):
                 raise ValueError("its rows are not those that its footer counts")
         frame = with_tidy_names(frame)
+        if "ARROW:schema" not in self._notes:
+            self._refuse_clipped_times(frame)
         added = (
             v.new_from_index(0, frame.height) for k, v in self.keys.items() if k not in self._names
         )
         return frame.hstack(list(added))
+
+    def _refuse_clipped_times(self, frame: pl.DataFrame) -> None:
+        for times in frame.select(pl.col(pl.Datetime("us", "*"), pl.Datetime("us"))):
+            if (times.to_physical().abs() - _LAST_NANOSECOND // 1000).is_between(0, 1).any():
+                raise InputError(
+                    f"{times.name} in {self.name} has times outside the years 1678 to 2261, which "
+                    f"polars {pl.__version__} can't read from INT96. Upgrade polars."
+                )
 
     def spans(self, columns: list[str]) -> list[tuple[int, int]]:
         step = max(_CELLS // max(len(columns), 8), 1000)

@@ -95,7 +95,7 @@ def test_ridge_loo_is_as_good_as_a_fine_grid(shape):
 @pytest.mark.parametrize("width", [300, 2500])
 def test_sparse_input_equals_dense(width):
     rng = np.random.default_rng(0)
-    x = sparse.random_array((900, width), density=0.02, rng=rng).toarray()
+    x = sparse.random_array((900, width), density=0.02, random_state=rng).toarray()
     x[:, 0] = 1e6 + rng.normal(size=900)
     y, weight = x[:, 1:20].sum(axis=1) + x[:, 0] + rng.normal(size=900), rng.integers(0, 3, 900)
     for model in (lb.Ridge(), lb.Lasso(alpha=0.003)):
@@ -104,7 +104,7 @@ def test_sparse_input_equals_dense(width):
 
 
 def test_a_fit_without_a_covariance_says_why_there_are_no_intervals():
-    x = sparse.random_array((3000, 20_000), density=0.001, rng=np.random.default_rng(0))
+    x = sparse.random_array((3000, 20_000), density=0.001, random_state=np.random.default_rng(0))
     model = lb.Ridge().fit(x, np.arange(3000.0))
     with pytest.raises(lb.InputError, match="without a covariance"):
         model.predict_interval(x)

@@ -70,9 +70,10 @@ def test_inference_matches_statsmodels(classes):
 def test_penalties_match_scikit_learn(classes, l1_ratio, intercept):
     x, y = classification(200, 6, classes)
     options = {"C": 0.1, "l1_ratio": l1_ratio, "fit_intercept": intercept}
-    theirs = linear_model.LogisticRegression(
-        solver="saga", tol=1e-12, max_iter=10**5, **options
-    ).fit(x, y)
+    theirs = linear_model.LogisticRegression(solver="saga", tol=1e-12, max_iter=10**5, **options)
+    if theirs.get_params().get("penalty") == "l2":  # before 1.8, this overrides l1_ratio
+        theirs.set_params(penalty="elasticnet")
+    theirs.fit(x, y)
     ours = lb.LogisticRegression(**options).fit(x, y)
     close(ours.coef_, theirs.coef_, 1e-6)
     close(ours.intercept_, theirs.intercept_, 0, 1e-7)
