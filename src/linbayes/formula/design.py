@@ -13,7 +13,7 @@ from linbayes.core.common.columns import Chunk, Kind
 from linbayes.core.common.labels import sorted_labels
 from linbayes.core.linalg.arrays import Mask, Matrix, Vector
 from linbayes.core.summaries.blocks import Block
-from linbayes.core.summaries.layout import INTERCEPT, Layout, TermColumns
+from linbayes.core.summaries.layout import INTERCEPT, LargeCategory, Layout, TermColumns
 from linbayes.errors import InputError, quoted
 from linbayes.formula import evaluate, trials
 from linbayes.formula.evaluate import Extent
@@ -156,8 +156,16 @@ class Design:
 
     @cached_property
     def layout(self) -> Layout:
-        formula, coding = self.formula, self.coding
-        pieces = coding.pieces
+        layout = self._layout_of(self.coding)
+        plain = layout.intercept and not (layout.has_scales or layout.noise)
+        if not plain or (piece := self.coding.large_piece()) is None:
+            return layout
+        rest = Coding(tuple(term for term in self.coding.terms if term != piece.owner), True)
+        columns = range(piece.start, piece.start + piece.size)
+        return replace(layout, large=LargeCategory(columns, self._layout_of(rest)))
+
+    def _layout_of(self, coding: Coding) -> Layout:
+        formula, pieces = self.formula, coding.pieces
         if formula.intercept and INTERCEPT in coding.names:
             raise InputError(f'A column is called {quoted(INTERCEPT)}. Rename it, or add "- 1".')
         alone = [(piece.factors[0], piece.start) for piece in pieces if len(piece.factors) == 1]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from scipy.special import expit, log_expit, ndtri
@@ -28,7 +28,8 @@ from linbayes.core.linalg.arrays import (
     log_sum_exp,
     row_squares,
 )
-from linbayes.core.posterior.posterior import estimate_table
+from linbayes.core.posterior.levels import LevelSpread, own_variances, whole_root
+from linbayes.core.posterior.posterior import Posterior, estimate_table
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.posterior.scores import score_covariances
 from linbayes.core.posterior.spread import Spread, Unseen
@@ -41,10 +42,14 @@ _POINTS = 4096
 
 @dataclass(frozen=True)
 class Normal:
-    """Flattened coefficients = mean + root @ z, with z standard normal."""
+    """Flattened coefficients = mean + root @ z + own * ζ, with z and ζ standard normal."""
 
     mean: Vector
     root: Matrix
+    own: Vector | None = None
+
+    def whole(self) -> Normal:
+        return Normal(self.mean, whole_root(self.root, self.own))
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,7 @@ class LogisticFit(Fit):
     unseen: Unseen | None = None
     dof: float = math.inf  # finite with clustered errors
     prior: Normal | None = None  # the first one, in a Bayesian fit
+    own: Vector | None = None  # sds apart from the root, which a large category's levels have
 
     def statistics(self, layout: Layout) -> list[dict[str, Any]]:
         event = {"event": layout.outcomes[1]} if len(layout.outcomes) == 2 else {}
@@ -77,17 +83,28 @@ class LogisticFit(Fit):
     def require_root(self) -> Matrix:
         if self.root is None:
             raise InputError(self.no_intervals or "This fit has no intervals.")
-        return self.root
+        return whole_root(self.root, self.own)
+
+    def _posterior(self) -> Posterior | None:
+        if self.root is None:
+            return None
+        if self.own is None:
+            return Spread.single(self.root, 1.0, self.dof)
+        return LevelSpread.single(self.root, self.own)
+
+    @property
+    def _row_width(self) -> int:
+        root = self.require_root() if self.root is None else self.root
+        return root.size // self.centred.shape[1]
 
     def predictors(self) -> list[Predictor]:
         family = Binomial() if len(self.coding) == 2 else Softmax(self.coding)
-        posterior = None if self.root is None else Spread.single(self.root, 1.0, self.dof)
         unseen, size = self.unseen, len(self.centre)
         if unseen is None and len(self.unknown):  # format 1 kept only which coefficients they are
             unseen = Unseen(
                 np.ones(size), np.delete(np.eye(size + 1), [0, *self.unknown], 1)[1:], None
             )
-        parts = self.centre, self.centred, posterior, self.classical
+        parts = self.centre, self.centred, self._posterior(), self.classical
         return [Predictor(family, *parts, self.contrasts(baseline=True), unseen)]
 
     def with_roots(self, roots: Sequence[Matrix], dof: float | None) -> Self:
@@ -103,9 +120,7 @@ class LogisticFit(Fit):
 
     def predict(self, rows: Block) -> Matrix:
         if self.predictive != "plugin" and self.root is not None:
-            return map_rows(
-                self._averaged, rows, width=self.root.size // self.centred.shape[1] + 32
-            )
+            return map_rows(self._averaged, rows, width=self._row_width + 32)
         scores = map_rows(self._scores, rows)
         return (
             _two_sided(scores[:, 0])
@@ -120,11 +135,15 @@ class LogisticFit(Fit):
     def curves(self, rows: Block, at: int, n: int, rng: np.random.Generator) -> Matrix:
         if self.prior is None or self.root is None or len(self.coding) > 2:
             return super().curves(rows, at, n, rng)
-        offsets = self.root @ rng.standard_normal((self.root.shape[1], n))
+        root = self.require_root()
+        offsets = root @ rng.standard_normal((root.shape[1], n))
         return expit(self._scores(rows) + affine(rows.x, self.centre, offsets))
 
     def _score_moments(self, rows: Block) -> tuple[Matrix, Array]:
-        return self._scores(rows), score_covariances(rows.x, self.centre, self.require_root())
+        covariances = score_covariances(rows.x, self.centre, cast(Matrix, self.root))
+        if self.own is not None:
+            covariances[:, 0, 0] += own_variances(rows.x, self.own)
+        return self._scores(rows), covariances
 
     def _averaged(self, piece: Block) -> Matrix:
         return self.of_scores(*self._score_moments(piece))
@@ -161,7 +180,7 @@ class LogisticFit(Fit):
                 found[run] = np.exp(quantiles).transpose(1, 2, 0)
             return found
 
-        return map_rows(of_piece, rows, width=self.require_root().size // self.centred.shape[1] + 1)
+        return map_rows(of_piece, rows, width=self._row_width + 1)
 
     def contrasts(self, *, baseline: bool) -> Matrix:
         """Reported scores from free ones: against the first class, or summing to zero."""
@@ -187,7 +206,8 @@ class LogisticFit(Fit):
         estimates = self.raw(layout, baseline=True)[:, layout.reported]
         squares = np.full_like(estimates, np.nan)
         if self.root is not None:
-            squares = row_squares(self.raw_root(layout, baseline=True)[:, layout.reported])
+            squares = row_squares(replace(self, own=None).raw_root(layout, baseline=True))
+            squares = (squares if self.own is None else squares + self.own**2)[:, layout.reported]
             squares[squares == 0] = np.nan
         test = ("z" if math.isinf(self.dof) else "t") * (self.method == "maximum likelihood")
         tables = [

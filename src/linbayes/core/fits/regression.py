@@ -21,6 +21,7 @@ from linbayes.core.posterior.spread import Spread
 from linbayes.core.priors.stated import NormalInverseGamma
 from linbayes.core.summaries.blocks import Block, map_rows
 from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.levels import LevelMoments
 from linbayes.core.summaries.moments import Moments, check_square_fits
 from linbayes.errors import InputError
 
@@ -52,6 +53,7 @@ class RegressionFit(Fit):
     family: Family = field(default_factory=Gaussian)
     spans_constant: bool = False  # with no intercept: whether R² is centred all the same
     method: str = ""  # of an iterative fit
+    levels: LevelMoments | None = None  # in place of `moments`, where a category is large
 
     def statistics(self, layout: Layout) -> list[dict[str, Any]]:
         more: dict[str, Any] = {}
@@ -118,7 +120,7 @@ class RegressionFit(Fit):
     @property
     def width(self) -> int:
         counts = (len(each.posterior.dispersions) for each in self.responses if each.posterior)
-        return max(len(self.centre), 32, *counts)
+        return max(len(self.levels.shift if self.levels else self.centre), 32, *counts)
 
     def require_posteriors(self) -> list[Posterior]:
         found = [response.posterior for response in self.responses if response.posterior]
@@ -127,6 +129,8 @@ class RegressionFit(Fit):
         return found
 
     def require_moments(self, purpose: str) -> Moments:
+        if self.levels is not None:
+            return self.levels.expanded()
         if self.moments is None:
             raise InputError(f"This fit was too wide to keep a summary, so it {purpose}.")
         return self.moments

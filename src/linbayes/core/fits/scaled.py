@@ -131,7 +131,7 @@ class ScaledFit(RegressionFit):
         return uneven_law(score, spread, dispersion * capped_exp(2 * mean)[:, None], rest)
 
     def curves(self, rows: Block, at: int, n: int, rng: np.random.Generator) -> Matrix:
-        if self.classical:
+        if self.classical or self.levels:
             return super().curves(rows, at, n, rng)
         posterior, (effects, nodes) = self.posterior, self.posterior.draw_all(n, rng)
         offsets = effects + posterior.mean.scaled(-np.ones(1))
@@ -150,6 +150,9 @@ class ScaledFit(RegressionFit):
         return self.family.inverse_link(self.score(rows, at)[:, None] + scores)
 
     def sample(self, layout: Layout, n: int, rng: np.random.Generator) -> Columns:
+        if self.levels:  # among so many rows, the dispersion is all but independent of the rest
+            dispersions = self._named(self.scales.quantiles(-1, rng.random(n)))
+            return drawn(layout.terms, self.draws(layout, n, rng)[0], "", (), **dispersions)
         posterior, (effects, nodes) = self.posterior, self.posterior.draw_all(n, rng)
         offsets = (effects.border - posterior.mean.border)[:, : layout.n_slopes + 1]
         raw = (

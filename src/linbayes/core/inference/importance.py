@@ -86,8 +86,8 @@ def check_posterior(
 ) -> PosteriorCheck:
     """`source` must hold the rows that the model was fitted on."""
     draws = checks.whole_number("draws", draws, low=100, high=1e7)
-    root, prior = fit.require_root(), fit.prior
-    assert prior is not None
+    assert fit.prior is not None
+    root, prior = fit.require_root(), fit.prior.whole()
     source = source.kept()
     if not np.allclose(Tally.of(source).weights, fit.class_weights, rtol=1e-9, atol=0):
         raise InputError(OTHER_ROWS)

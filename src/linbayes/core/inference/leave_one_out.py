@@ -184,7 +184,7 @@ def with_leave_one_out(fit: RegressionFit, source: Source) -> RegressionFit:
 
 def _sums(fit: RegressionFit, predictor: Predictor, at: int, block: Block) -> tuple[float, float]:
     press = log_score = 0.0
-    for rows in block.pieces(width=len(fit.centre) + 1):
+    for rows in block.pieces(width=fit.width):
         found = _of_response(fit, predictor, one_response(rows, at))
         press += weighted_sum((rows.y[:, at] - found.forecast.mean) ** 2, rows.weight)
         log_score += weighted_sum(found.log_density, None if fit.precisions else rows.weight)

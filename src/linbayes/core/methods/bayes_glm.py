@@ -23,6 +23,7 @@ from linbayes.core.methods.latent import (
     prior_sentence,
     refuse_update,
     scale_sentences,
+    with_level_columns,
 )
 from linbayes.core.priors.learned import DensePrior, LearnedPrior
 from linbayes.core.priors.stated import Prior, names_a_power, prior_positions
@@ -36,6 +37,7 @@ from linbayes.core.summaries.blocks import (
     with_flat_response,
 )
 from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.levels import summarise_levels
 from linbayes.errors import InputError, counted, listing
 
 _LOOSE = 6.0  # the variance of a training row's log mean, past which a Gaussian describes it badly
@@ -67,6 +69,9 @@ class BayesFamily(FamilyMethod):
     def check(
         self, fit: RegressionFit, source: Source, draws: int, seed: int | None
     ) -> PosteriorCheck:
+        if fit.levels is not None:
+            posed = Posed.by_level(self.family, self._rows(source), fit.method)
+            return posed.check(replace(posed.fit(), moments=fit.levels.pooled()), draws, seed)
         posed = Posed.of(self.family, self._rows(source), self.prior, fit.method)
         return posed.check(fit, draws, seed)
 
@@ -79,6 +84,10 @@ class BayesFamily(FamilyMethod):
         self.checked_sums(source, zeros=previous is not None or names_intercept)
         if previous is not None:
             return self._updated(source, previous)
+        if layout.large and self.prior is None:
+            fit = with_level_columns(Posed.by_level(self.family, source, self.method).fit(), layout)
+            levels = summarise_levels(source, layout.large)
+            return self._with_doubts(replace(fit, moments=None, levels=levels), source)
         posed = Posed.of(self.family, source, self.prior, self.method)
         if not self.family.log_link:
             require_replicates(layout, posed.problem.n)

@@ -27,6 +27,7 @@ from linbayes.core.priors.stated import (
     prior_positions,
     stated_sentence,
 )
+from linbayes.core.solvers.absorbed import Absorbed
 from linbayes.core.solvers.problem import Problem
 from linbayes.core.solvers.spectrum import Spectrum, diagonalise
 from linbayes.core.summaries.blocks import Source
@@ -119,7 +120,13 @@ class BayesLinear(LinearMethod):
         flat = layout.intercept
         if isinstance(self.prior, Prior):
             flat &= 0 not in prior_positions(self.prior, layout)
-        problem = self.summarised(source, previous)
+        parts = {"a flat intercept": flat, "a 1/σ² prior on the noise": self.sigma is None}
+        improper = " and ".join(part for part, present in parts.items() if present)
+        absorbed = self.absorbed(source, previous) if self.prior == "weak" else None
+        if absorbed and not self.shrinks(absorbed.pooled.n, layout) and absorbed.is_regular():
+            each = [_fit_absorbed(absorbed, at, self.sigma) for at in range(len(layout.outcomes))]
+            return absorbed.result(each, improper=improper)
+        problem = self.summarised(source, previous, absorbed)
         if isinstance(self.prior, NormalInverseGamma):
             return fit_conjugate(problem, self.prior, self.sigma)
         root = unit_root(problem.moments, layout)
@@ -137,15 +144,19 @@ class BayesLinear(LinearMethod):
         why = notices[0].text if notices else None
         if not notices and problem.n < min(problem.moments.n_rows, 3):
             notices.append(problem.too_few_rows(1))
-        parts = {"a flat intercept": flat, "a 1/σ² prior on the noise": self.sigma is None}
-        improper = [part for part, present in parts.items() if present]
         return problem.result(
-            responses,
-            notices + doubts,
-            no_intervals=why,
-            no_evidence=why,
-            improper=" and ".join(improper),
+            responses, notices + doubts, no_intervals=why, no_evidence=why, improper=improper
         )
+
+
+def _fit_absorbed(absorbed: Absorbed, response: int, sigma: float | None) -> ResponseFit:
+    centred, spread, evidence = absorbed.weak(response, sigma)
+    stats = {
+        "sigma": math.sqrt(spread.weights @ spread.dispersions),
+        "r_squared": absorbed.pooled.r_squared(response, absorbed.rss(response, centred)),
+        "log_evidence": evidence,
+    }
+    return absorbed.response(centred, stats, spread)
 
 
 def _has_noise(problem: Problem, response: int, sigma: float | None) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,11 +17,19 @@ from linbayes.core.fits.scaled import EventFit
 from linbayes.core.inference.importance import PosteriorCheck, check_posterior
 from linbayes.core.linalg.arrays import Matrix, Vector, column_norms, or_one
 from linbayes.core.linalg.factor import invert, log_determinant, triangularise
-from linbayes.core.methods.latent import WAYS, Posed, prior_sentence, refuse_update, scale_sentences
+from linbayes.core.methods.latent import (
+    WAYS,
+    Posed,
+    prior_sentence,
+    refuse_update,
+    scale_sentences,
+    with_level_columns,
+)
 from linbayes.core.methods.logistic import odds_sentence, require_two_classes
 from linbayes.core.methods.method import Method, require_two_for_terms
+from linbayes.core.posterior.levels import LevelSpread, contrast_root
 from linbayes.core.posterior.scores import for_each_score
-from linbayes.core.priors.default import SLOPE_SD, as_matrix, unit_root, with_stated
+from linbayes.core.priors.default import LEVEL_SD, SLOPE_SD, as_matrix, unit_root, with_stated
 from linbayes.core.priors.stated import Prior, names_a_power
 from linbayes.core.solvers.correction import corrected_mean
 from linbayes.core.solvers.ep import propagate
@@ -31,7 +39,7 @@ from linbayes.core.solvers.newton import Optimum, newton, scaled_descent
 from linbayes.core.solvers.objective import Objective
 from linbayes.core.solvers.start import Tally, draw_sample, sampled_start
 from linbayes.core.summaries.blocks import Source
-from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.layout import LargeCategory, Layout
 from linbayes.core.summaries.moments import Moments, column_moments, summarise, without_response
 from linbayes.errors import InputError, counted
 
@@ -92,6 +100,8 @@ class BayesLogistic(Method[LogisticFit | EventFit]):
         if previous is None and not (partial and n_scores):
             require_two_classes(source, tally)
         self.check_classes(n_scores + 1)
+        if previous is None and layout.large and n_scores == 1 and self.prior is None:
+            return self._fit_by_level(source, layout.large, tally)
         if previous is None and n_scores * (layout.n_slopes + 1) > _WIDEST_POSTERIOR:
             return self._mode_only(source, tally)
         moments = summarise(source.map(without_response))
@@ -159,6 +169,29 @@ class BayesLogistic(Method[LogisticFit | EventFit]):
             n_rows=n_rows,
             weight=float(weights.sum()),
             notices=tuple(notices),
+        )
+
+    def _fit_by_level(self, source: Source, large: LargeCategory, tally: Tally) -> LogisticFit:
+        posed = Posed.by_level(Binomial(), source, self.method, intercept_sd=INTERCEPT_SD)
+        fit, first = with_level_columns(posed.fit(), source.layout), posed.problem.prior.dense.root
+        (response,), spread = fit.responses, cast(LevelSpread, fit.posterior)
+        levels = np.zeros((large.n_levels, first.shape[1])), np.full(large.n_levels, LEVEL_SD)
+        return LogisticFit(
+            fit.centre,
+            Binomial().coding,
+            response.centred[None],
+            spread.roots[0],
+            tally.weights,
+            response.stats | {"n_iter": math.nan},
+            History(),
+            all(notice.kind != "convergence" for notice in fit.notices),
+            fit.method,
+            self.predictive,
+            prior=Normal(0 * response.centred, *contrast_root(large.columns.start, first, *levels)),
+            own=spread.own[0],
+            n_rows=fit.n_rows,
+            weight=fit.weight,
+            notices=fit.notices,
         )
 
     def check_classes(self, n_classes: int) -> None:
@@ -256,8 +289,8 @@ def _carry_forward(
 
     A column that was constant until now has had no prior, so it gets its default here.
     """
-    root, first = previous.require_root(), previous.prior
-    assert first is not None
+    assert previous.prior is not None
+    root, first = previous.require_root(), previous.prior.whole()
     spread = np.hypot(moments.sd, moments.mean - previous.centre)
     asleep = column_norms(root[1 : layout.n_slopes + 1].T) == 0
     waking = np.append(0.0, asleep * (spread > 1e-14 * np.abs(previous.centre)) / or_one(spread))

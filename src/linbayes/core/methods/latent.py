@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,9 @@ from linbayes.core.inference.importance import OTHER_ROWS, PosteriorCheck, check
 from linbayes.core.integration.peak import Peak
 from linbayes.core.linalg.arrays import Vector, column_norms
 from linbayes.core.linalg.span import varies
+from linbayes.core.posterior.levels import LevelSpread
+from linbayes.core.posterior.scales import Scales
+from linbayes.core.priors.default import LEVEL_SD
 from linbayes.core.priors.learned import LearnedPrior, weak_prior
 from linbayes.core.priors.stated import Prior, stated_sentence
 from linbayes.core.solvers.family_scales import FamilyScales
@@ -23,6 +26,7 @@ from linbayes.core.solvers.integrated import Integrated, ScaleProblem, integrate
 from linbayes.core.solvers.likelihood import needed_shift
 from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.levels import as_grouping
 from linbayes.core.summaries.outline import Outline
 from linbayes.errors import InputError, listing
 
@@ -103,6 +107,13 @@ class Posed:
         prior = LearnedPrior(dense.completed(layout, shift - centre), layout, outline)
         return Posed(FamilyScales.of(family, source, prior, shift, method, size), shift)
 
+    @staticmethod
+    def by_level(family: Family, source: Source, method: str, **options: Any) -> Posed:
+        """With the large category as a grouping, under the default prior."""
+        assert source.layout.large is not None
+        rows = as_grouping(source, source.layout.large, LEVEL_SD).kept()
+        return Posed.of(family, rows, None, method, **options)
+
     def fit(self, peak: Peak | None = None) -> ScaledFit:
         problem = self.problem
         found = integrate_scales(problem, peak or problem.peak())
@@ -157,6 +168,18 @@ def scaled_fit(
         improper=improper_parts(problem),
         **more,
     )
+
+
+def with_level_columns(fit: ScaledFit, layout: Layout) -> ScaledFit:
+    """From a fit that took the large category as a grouping, the same in the design's columns."""
+    assert layout.large is not None
+    (response,), columns = fit.responses, layout.large.columns
+    centred, spread = LevelSpread.of(columns.start, fit.posterior)
+    centred[0] += response.centred[0] - fit.posterior.mean.border[0, 0]  # the prior's mean
+    centre = np.insert(fit.centre, columns.start, np.zeros(len(columns)))
+    response = ResponseFit(centred, layout.raw(centred, centre), response.stats, spread)
+    scales = Scales(fit.scales.estimates[-1:], fit.scales.values[-1:], fit.scales.weights, {}, {})
+    return replace(fit, centre=centre, responses=(response,), scales=scales)
 
 
 def refuse_update(name: str, why: str) -> InputError:

@@ -14,9 +14,11 @@ from linbayes.core.fits.regression import PenaltyPath, RegressionFit
 from linbayes.core.inference.importance import PosteriorCheck
 from linbayes.core.inference.leave_one_out import with_leave_one_out
 from linbayes.core.linalg.arrays import Vector
+from linbayes.core.solvers.absorbed import Absorbed
 from linbayes.core.solvers.problem import Problem
 from linbayes.core.summaries.blocks import Source, less_offset
 from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.levels import summarise_levels
 from linbayes.core.summaries.moments import summarise
 from linbayes.errors import InputError, listing, quoted
 
@@ -119,7 +121,17 @@ class LinearMethod(Method[RegressionFit]):
         source = source.map(less_offset) if source.layout.offset else source
         return super().run(source, previous, loo=loo, **how)
 
-    def summarised(self, source: Source, previous: RegressionFit | None) -> Problem:
+    def absorbed(self, source: Source, previous: RegressionFit | None) -> Absorbed | None:
+        if (large := source.layout.large) is None or (previous and previous.levels is None):
+            return None
+        levels = summarise_levels(source, large, previous.levels if previous else None)
+        return Absorbed(levels, source.layout, large, self.precisions)
+
+    def summarised(
+        self, source: Source, previous: RegressionFit | None, absorbed: Absorbed | None = None
+    ) -> Problem:
+        if absorbed:
+            return Problem(absorbed.levels.expanded(), source.layout, self.precisions)
         earlier = previous.require_moments("can't be updated") if previous else None
         return Problem(summarise(source, earlier), source.layout, self.precisions)
 

@@ -11,13 +11,17 @@ from scipy.special import fdtrc
 from linbayes.core.common.notices import dependent_columns
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.methods.method import LinearMethod
+from linbayes.core.posterior.levels import LevelSpread
 from linbayes.core.posterior.spread import Spread
+from linbayes.core.solvers.absorbed import Absorbed
 from linbayes.core.solvers.matrix_free import ridge_by_passes
 from linbayes.core.solvers.problem import Problem
 from linbayes.core.solvers.refine import needs_refining, refine
 from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.moments import MAX_COLUMNS
+
+_NO_EVIDENCE = "Least squares has no prior, so it has no evidence."
 
 
 @dataclass(frozen=True)
@@ -29,9 +33,12 @@ class LeastSquares(LinearMethod):
         return True
 
     def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
+        if (absorbed := self.absorbed(source, previous)) and absorbed.is_regular():
+            each = [_fit_absorbed(absorbed, at) for at in range(len(source.layout.outcomes))]
+            return absorbed.result(each, no_evidence=_NO_EVIDENCE, classical=True)
         if previous is None and source.sparse and source.layout.n_slopes > MAX_COLUMNS:
             return replace(ridge_by_passes(source, 0.0), classical=True)
-        problem = self.summarised(source, previous)
+        problem = self.summarised(source, previous, absorbed)
         span, layout = problem.span, source.layout
         rank = span.rank + layout.intercept
         notices = []
@@ -47,7 +54,7 @@ class LeastSquares(LinearMethod):
             responses,
             [*notices, too_few] if too_few else notices,
             no_intervals=too_few and too_few.text,
-            no_evidence="Least squares has no prior, so it has no evidence.",
+            no_evidence=_NO_EVIDENCE,
             classical=True,
         )
 
@@ -64,15 +71,26 @@ def fit_least_squares(problem: Problem, response: int, source: Source | None) ->
         fit, slack = ResponseFit(centred, raw, {}), 1.0
     if problem.fits_exactly(response, slopes, rss, slack):
         rss = 0.0
-    dof = problem.n - basis.shape[1]
+    dof = problem.n - (rank := basis.shape[1])
     if dof < 1e-9:
-        return replace(fit, stats=_statistics(problem, response, rss, math.nan))
+        return replace(fit, stats=_statistics(problem, response, rss, math.nan, rank))
     spread = Spread.single(basis, rss / dof, dof, problem.unseen)
-    return replace(fit, stats=_statistics(problem, response, rss, dof), posterior=spread)
+    return replace(fit, stats=_statistics(problem, response, rss, dof, rank), posterior=spread)
 
 
-def _statistics(problem: Problem, response: int, rss: float, dof: float) -> dict[str, float]:
-    n, rank = problem.n, problem.span.rank + problem.layout.intercept
+def _fit_absorbed(absorbed: Absorbed, response: int) -> ResponseFit:
+    found, dof = absorbed.least_squares(response), absorbed.dof
+    rss = absorbed.within.rss(response, absorbed.slopes(response))
+    stats = _statistics(absorbed.pooled, response, rss, dof, len(found.centred))
+    sd = stats["sigma"]
+    spread = LevelSpread.single(sd * found.root, sd * found.own, rss / dof, dof)
+    return absorbed.response(found.centred, stats, spread)
+
+
+def _statistics(
+    problem: Problem, response: int, rss: float, dof: float, rank: int
+) -> dict[str, float]:
+    n = problem.n
     n_slopes = rank - problem.spans_constant
     r_squared = problem.r_squared(response, rss)
     log_likelihood = f_statistic = math.nan

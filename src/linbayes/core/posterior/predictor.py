@@ -27,6 +27,7 @@ from linbayes.core.linalg.arrays import (
     shifted,
 )
 from linbayes.core.linalg.span import OUTSIDE
+from linbayes.core.posterior.levels import LevelSpread
 from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.posterior.scores import score_covariances
 from linbayes.core.posterior.spread import Unseen
@@ -103,6 +104,9 @@ class Predictor:
 
     def covariances(self, rows: Block) -> Array:
         """Of each row's scores, where there are no groups."""
+        if isinstance(self.posterior, LevelSpread):  # whose whole root would be large
+            spread = self.posterior.of_rows(rows, self.centre)
+            return (spread.squares if self.classical else spread.std() ** 2).reshape(-1, 1, 1)
         return score_covariances(rows.x, self.centre, self.root)
 
     def row_terms(self, rows: Block, curvature: str = "expected") -> tuple[Matrix, Array]:

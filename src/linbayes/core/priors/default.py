@@ -15,6 +15,7 @@ from linbayes.core.summaries.layout import Layout, TermPrior
 from linbayes.core.summaries.moments import Moments, check_square_fits
 
 SLOPE_SD = 2.5
+LEVEL_SD = SLOPE_SD / math.sqrt(2)  # which puts SLOPE_SD on the difference of any two levels
 
 
 def unit_root(moments: Moments, layout: Layout) -> Array:

@@ -165,7 +165,10 @@ class LearnedPrior:
             left = np.ones_like(partials)
             left[:, :, 1:] = np.sqrt(np.cumprod(1 - partials[:, :, :-1] ** 2, axis=2))
             factors.append(learned * np.exp(theta[:, each.sds, None]) * partials * left)
-        return self._assembled(learned * np.exp(theta[:, : len(self.scale_names)]), factors, fixed)
+        found = self._assembled(learned * np.exp(theta[:, : len(self.scale_names)]), factors, fixed)
+        for root, group in zip(found.groups, self.layout.groups, strict=True):
+            root += learned * group.known_sd
+        return found
 
     @cached_property
     def resolution(self) -> Vector:

@@ -56,6 +56,7 @@ class Grouping:
     terms: tuple[str, ...]
     sets: tuple[range, ...]  # of the terms that are correlated; an intercept comes first in its set
     shift: Vector  # taken from each column before fitting
+    known_sd: float = 0.0  # of an intercept that is in no set, in the score's own unit
 
     @property
     def to_raw(self) -> Matrix:
@@ -64,6 +65,18 @@ class Grouping:
         if INTERCEPT in self.terms:
             matrix[self.terms.index(INTERCEPT)] -= self.shift
         return matrix
+
+
+@dataclass(frozen=True)
+class LargeCategory:
+    """A term of so many levels that they are best taken by number, as a grouping's are."""
+
+    columns: range  # one for each level after the baseline
+    rest: Layout  # of the other terms
+
+    @property
+    def n_levels(self) -> int:
+        return len(self.columns) + 1
 
 
 @dataclass(frozen=True)
@@ -102,6 +115,7 @@ class Layout:
     wiggles: tuple[Wiggle, ...] = ()  # their columns come last, and are not reported
     groups: tuple[Grouping, ...] = ()
     noise: Layout | None = None  # of log σ
+    large: LargeCategory | None = None
 
     @property
     def n_slopes(self) -> int:

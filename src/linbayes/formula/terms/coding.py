@@ -15,6 +15,7 @@ from linbayes.formula.terms.interaction import Factors, Piece, code_terms
 from linbayes.formula.terms.term import Entries, Term
 
 _SPARSE_FROM = 150
+_LARGE = 500  # columns
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,15 @@ class Coding:
     @property
     def sparse(self) -> bool:
         return len(self.names) > max(_SPARSE_FROM, 5 * self.filled)
+
+    def large_piece(self) -> Piece | None:
+        """That of a category which is in no interaction, and has most of the columns."""
+        piece = max(self.pieces, key=lambda piece: piece.size, default=None)
+        if piece is None or not self.sparse or len(piece.owner) > 1 or not piece.reduced:
+            return None
+        alone = sum(piece.owner[0] in term for term in self.terms) == 1
+        few_others = len(self.names) - piece.size <= min(piece.size / 4, _LARGE)
+        return piece if alone and few_others and piece.size > _LARGE else None
 
     def matrix(self, chunk: Chunk, found: Mapping[Term, Entries]) -> tuple[Rows, Matrix | None]:
         """The rows, and what rounding took from their recoded columns."""

@@ -19,11 +19,13 @@ from linbayes.core.inference.importance import PosteriorCheck
 from linbayes.core.linalg.arrays import Matrix
 from linbayes.core.methods import registry
 from linbayes.core.posterior.factored import Estimated, Factored, Gaussians
+from linbayes.core.posterior.levels import LevelSpread
 from linbayes.core.posterior.scales import Scales
 from linbayes.core.posterior.spread import Spread, Unseen
 from linbayes.core.priors.stated import NormalInverseGamma, Prior
 from linbayes.core.summaries.average import Average
 from linbayes.core.summaries.cross import Arrangement, Cross, Effects
+from linbayes.core.summaries.levels import LevelMoments
 from linbayes.core.summaries.moments import Moments
 from linbayes.core.summaries.outline import LevelSums, Outline
 from linbayes.core.summaries.scatter import Reach
@@ -120,6 +122,16 @@ _moments = record(
 # A wide summary is as good as the rows themselves until it is made triangular.
 _MOMENTS = _moments._replace(write=lambda moments: _moments.write(moments.triangular()))
 
+_LEVELS = record(
+    "level_moments",
+    LevelMoments,
+    start=COUNT,
+    weights=ARRAY,
+    shift=ARRAY,
+    means=ARRAY,
+    within=_MOMENTS,
+)
+_OWN = Key("own", optional(ARRAY), False)
 _UNSEEN = optional(record("unseen", Unseen, scale=ARRAY, seen=ARRAY, variances=optional(ARRAY)))
 _SHARED_BASIS = record(
     "shared_basis",
@@ -158,6 +170,16 @@ _NODES = {
 }
 _POSTERIORS = {
     Spread: _SHARED_BASIS,
+    LevelSpread: record(
+        "level_spread",
+        LevelSpread,
+        weights=ARRAY,
+        dispersions=ARRAY,
+        offsets=ARRAY,
+        roots=ARRAY,
+        own=ARRAY,
+        degrees_of_freedom=Key("dof", NUMBER),
+    ),
     Factored: record("nodes", Factored, **_NODES),
     Estimated: record(
         "estimated_scales",
@@ -198,6 +220,7 @@ _ANY_REGRESSION: dict[str, Shape | Key] = {
     "moments": optional(_MOMENTS),
     "spans_constant": Key("spans_constant", FLAG, False),
     "method": Key("method", TEXT, False),
+    "level_moments": Key("levels", optional(_LEVELS), False),
 }
 _SCALES = record(
     "scales",
@@ -256,7 +279,8 @@ _LOGISTIC = record(
     ),
     converged=FLAG,
     method=TEXT,
-    prior=optional(record("normal", Normal, mean=ARRAY, root=ARRAY)),
+    prior=optional(record("normal", Normal, mean=ARRAY, root=ARRAY, own=_OWN)),
+    own=_OWN,
 )
 _DENSITIES = record(
     "class_densities",
