@@ -27,6 +27,7 @@ from linbayes.sources.reading import Reading
 
 _WITH_UNIT = r"^[<>≤≥~≈]?\s*[-+−]?[0-9][0-9.,]*\s*[^0-9\s]{0,8}[23]?$"
 _IDENTIFIER = re.compile(r"(?i:(^|[_. ])(id|index|row|no|nr)\.?$|^unnamed)|[a-z]I[Dd]$|编号|序号")
+_WORD_START = r"^[a-hj-mo-zA-HJ-MO-Z]"  # no number starts so, though "inf" and "nan" do
 _MOST_CODES = 12  # "10mg", "20mg" are levels; many such values are numbers with a unit
 
 
@@ -140,7 +141,6 @@ def _kind_of_text(
         if text.fill_null("").str.strip_chars().n_unique() == 1:
             schema.empty.add(name)
         return "number"
-    spelling = Spelling.of(filled)
     if (
         2 * filled.str.contains(DATE_PATTERN).sum() > len(filled)
         or filled.str.contains(MONTH_PATTERN).all()
@@ -149,8 +149,10 @@ def _kind_of_text(
             [reading.date_format] if reading.date_format else day_formats(filled)
         )
         return "date"
+    unlike_words = filled.filter(~filled.str.contains(_WORD_START))
+    spelling = Spelling.of(unlike_words)
     # One word, such as "ND", may fill most of a column whose other values are all numbers.
-    distinct_numbers = filled.filter(spelling.readable).n_unique()
+    distinct_numbers = unlike_words.filter(spelling.readable).n_unique()
     if 2 * spelling.readable.sum() >= len(filled) or 2 * distinct_numbers > max(
         filled.n_unique(), 6
     ):

@@ -20,18 +20,13 @@ from linbayes.core.summaries.moments import Moments, block_moments
 
 def by_number(columns: range, block: Block) -> Block:
     """With the category's columns as a grouping, and the others dense."""
-    x = block.read()
-    codes, rest = (
-        np.zeros(len(block), np.intp),
-        np.zeros((len(block), x.shape[1] - len(columns) + 1)),
-    )
-    rows, places = np.repeat(np.arange(len(block)), np.diff(x.indptr)), x.indices
-    own = (places >= columns.start) & (places < columns.stop)
-    codes[rows[own]] = places[own] - (columns.start - 1)
-    # The category's entries land in a spare last column.
-    rest[rows, np.where(own, -1, places - len(columns) * (places >= columns.stop))] = x.data
-    groups = (LevelRows(codes, np.ones((len(block), 1))),)
-    return replace(block, x=rest[:, :-1], rows=None, x_low=None, groups=groups)
+    x, others = block.read(), np.delete(np.arange(block.x.shape[1]), columns)
+    selector = np.zeros((x.shape[1], len(others) + 1))
+    selector[others, np.arange(len(others))] = 1.0
+    selector[columns.start : columns.stop, -1] = np.arange(1, len(columns) + 1)
+    found = x @ selector
+    groups = (LevelRows(found[:, -1].astype(np.intp), np.ones((len(block), 1))),)
+    return replace(block, x=found[:, :-1], rows=None, x_low=None, groups=groups)
 
 
 def _pieces(large: LargeCategory, block: Block) -> Iterator[Block]:

@@ -71,8 +71,9 @@ class Coding:
 def _sparse_rows(entries: list[tuple[Matrix, Indices]], n_columns: int) -> Rows:
     from scipy.sparse import csr_array
 
-    values, places = (np.hstack(part) for part in zip(*entries, strict=True))
-    starts = np.arange(len(values) + 1) * values.shape[1]
+    values = np.hstack([own for own, _ in entries])
+    places = np.hstack([own for _, own in entries], dtype=np.int32, casting="same_kind")
+    starts = np.arange(len(values) + 1, dtype=np.int32) * values.shape[1]
     rows = csr_array((values.ravel(), places.ravel(), starts), shape=(len(values), n_columns))
     rows.eliminate_zeros()
     return rows
