@@ -1,4 +1,5 @@
 import math
+import tracemalloc
 
 import numpy as np
 import polars as pl
@@ -163,3 +164,24 @@ def test_dependent_columns_are_named_and_have_no_errors(form):
         (expected[:, [0, 1, 2, 1]] * [1, np.nan, 1, np.nan]).ravel(),
         1e-7,
     )
+
+
+def test_many_classes_have_the_covariance_of_few(monkeypatch):
+    x, y = classification(1500, 2, 24)
+    weight = np.random.default_rng(0).integers(1, 3, len(y))
+    found = lb.LogisticRegression().fit(x, y, weight)
+    monkeypatch.setattr("linbayes.core.families.softmax._MANY_CLASSES", 100)
+    expected = lb.LogisticRegression().fit(x, y, weight)
+    close(found.coef_, expected.coef_, 1e-8, 1e-10)
+    close(found.covariance_, expected.covariance_, 1e-7, 1e-10)
+
+
+def test_two_hundred_classes_take_little_memory():
+    x, y = classification(2000, 2, 200)
+    tracemalloc.start()
+    found = lb.LogisticRegression().fit(x, y)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1e8
+    theirs = linear_model.LogisticRegression(solver="newton-cg", tol=1e-10).fit(x, y)
+    close(found.predict_proba(x), theirs.predict_proba(x), 0, 1e-6)

@@ -7,8 +7,8 @@ from scipy.special import expit, log_expit, logsumexp, softmax
 
 import linbayes as lb
 from linbayes.core.inference.importance import smooth_weights
-from linbayes.core.integration.sigmoid import log_mean_power, log_mean_sigmoid, mean_log_loss
-from tests.references import sampled_posterior, spread_rows
+from linbayes.core.integration.sigmoid import log_mean_power, log_mean_sigmoid, rough_mean_sigmoid
+from tests.references import averaged_softmax, sampled_posterior, spread_rows
 from tests.support import cases, classification, close, shared, table
 
 BAYES = cases("real/reference.json", lambda reference: reference["bayes_logistic"])
@@ -70,8 +70,10 @@ def test_the_three_averages_agree_with_one_another():
     mean, variance = np.array([-6, -1, 0.5, 4, 20.0]), np.array([9, 0.01, 1, 100, 900.0])
     found = log_mean_sigmoid(mean, variance)
     close(log_mean_power(mean, variance, np.ones(5)), found, 1e-6, 1e-9)
-    slope = (mean_log_loss(-mean + 1e-4, variance) - mean_log_loss(-mean - 1e-4, variance)) / 2e-4
-    close(-slope, np.exp(found[0]), 1e-6)
+    mean, variance = (a.ravel() for a in np.meshgrid(np.arange(-60.0, 20), [0, 0.5, 3, 20, 400]))
+    found, (value, slope) = log_mean_sigmoid(mean, variance), rough_mean_sigmoid(mean, variance)
+    close(value, np.exp(found[0]), 2e-4)
+    close(slope / value, found[1], 0, 1e-3)
 
 
 def test_the_predictive_rules():
@@ -183,3 +185,33 @@ def test_the_check_rejects_laplace_on_separated_classes():
     x = np.linspace(-1, 1, 40)[:, None]
     model = lb.BayesianLogisticRegression(method="laplace", prior=lb.Prior({"x0": (0, 100)}))
     assert "Don't trust" in str(model.fit(x, x[:, 0] > 0).check(x, x[:, 0] > 0))
+
+
+@pytest.mark.parametrize(("n", "width", "classes"), [(30, 6, 3), (40, 3, 6), (100, 8, 5)])
+def test_multinomial_evidence_on_few_rows(n, width, classes):
+    x, y = classification(n, width, classes)
+    y = np.unique(y, return_inverse=True)[1]
+    truth = sampled_posterior(x, y, 60_000).log_evidence
+    close(lb.BayesianLogisticRegression().fit(x, y).log_evidence_, truth, 0, 0.15)
+    assert (
+        abs(lb.BayesianLogisticRegression(method="laplace").fit(x, y).log_evidence_ - truth) > 0.3
+    )
+
+
+@pytest.mark.parametrize("n", [25, 200, 2000])
+def test_multinomial_predictions_hold_their_tolerance_at_any_spread(n):
+    x, y = classification(n, 6, 5)
+    model = lb.BayesianLogisticRegression().fit(x, y)
+    rows = x[:24] * np.repeat([0.3, 1, 2], 8)[:, None]
+    close(model.predict_proba(rows), averaged_softmax(model, rows), 0, 1e-3)
+
+
+@pytest.mark.parametrize("positives", [1, 3])
+def test_rare_events_reach_the_averaged_optimum(positives):
+    x, y = classification(20_000, 3)[0], np.arange(20_000) < positives
+    z = np.column_stack([np.ones(len(x)), (x - x.mean(axis=0)) / x.std(axis=0)])
+    model = lb.BayesianLogisticRegression().fit(z[:, 1:], y)
+    mean, covariance = model.coefficients()["estimate"].to_numpy(), model.covariance_
+    p = np.exp(log_mean_sigmoid(z @ mean, ((z @ covariance) * z).sum(axis=1))[0])
+    gradient = (p - y) @ z + mean / np.array([10, 2.5, 2.5, 2.5]) ** 2
+    assert gradient @ covariance @ gradient < 1e-3**2

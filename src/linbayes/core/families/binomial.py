@@ -9,7 +9,11 @@ import numpy as np
 from scipy.special import expit, log_expit
 
 from linbayes.core.families.family import Family, RowTerms
-from linbayes.core.integration.sigmoid import log_mean_power, log_mean_sigmoid, mean_log_loss
+from linbayes.core.integration.sigmoid import (
+    log_mean_power,
+    log_mean_sigmoid,
+    rough_mean_sigmoid,
+)
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
 
 
@@ -44,12 +48,10 @@ class Binomial(Family):
         loss = np.log1p(small) + np.maximum(against, 0.0)
         return loss, (wrong * sign)[None], (small * large * large)[None] if hessian else None
 
-    def mean_terms(self, y: Indices, scores: Matrix, covariances: Array, hessian: bool) -> RowTerms:
-        sign, variance = 1.0 - 2.0 * y, covariances[:, 0, 0]
-        log_wrong, rate, _ = log_mean_sigmoid(scores[0] * sign, variance)
-        wrong = np.exp(log_wrong)
-        curvature = (wrong * np.maximum(rate, 0.0))[None] if hessian else None
-        return mean_log_loss(-scores[0] * sign, variance), (wrong * sign)[None], curvature
+    def mean_terms(self, y: Indices, scores: Matrix, covariances: Array) -> tuple[Matrix, Matrix]:
+        sign = 1.0 - 2.0 * y
+        wrong, curvature = rough_mean_sigmoid(scores[0] * sign, covariances[:, 0, 0])
+        return (wrong * sign)[None], curvature[None]
 
     def skew(self, y: Indices, scores: Matrix, covariances: Array) -> Matrix:
         p, q = expit(scores), expit(-scores)

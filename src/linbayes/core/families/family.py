@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Protocol, Self
 import numpy as np
 
 from linbayes.core.integration.mixture import Mixture
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp
+from linbayes.core.linalg.arrays import Array, Matrix, Rows, Vector, capped_exp, gram
 
 RowTerms = tuple[Vector, Matrix, Matrix | None]
 """By row: the loss, its derivative in each score and, if asked, its curvatures."""
@@ -87,16 +87,32 @@ class Family:
         return np.zeros(len(y))
 
     @property
-    def couplings(self) -> Array:
-        """A row's Hessian in its scores is the sum of these matrices, times its curvatures."""
-        return np.ones((1, 1, 1))
+    def n_scores(self) -> int:
+        return 1
+
+    @property
+    def crowded(self) -> bool:
+        """Whether it has too many scores for a row's Hessian in them to be cheap."""
+        return False
+
+    def grams(self, x: Rows, curvatures: Matrix, weight: Vector | None) -> Array:
+        """The sums over the rows from which `hessian` is made."""
+        return gram(x, curvatures[0] if weight is None else curvatures[0] * weight)[None]
+
+    def hessian(self, grams: Array) -> Matrix:
+        """In [intercept, slopes] of each score in turn."""
+        return grams[0]
+
+    def row_hessians(self, curvatures: Matrix) -> Array:
+        """In each row's scores."""
+        return curvatures.T[:, :, None]
 
     def terms(self, y: Any, scores: Matrix, hessian: bool) -> RowTerms:
         """The loss is minus the log density, up to a term free of the scores, and is positive."""
         raise NotImplementedError
 
-    def mean_terms(self, y: Any, scores: Matrix, covariances: Array, hessian: bool) -> RowTerms:
-        """The same, averaged over Gaussian scores."""
+    def mean_terms(self, y: Any, scores: Matrix, covariances: Array) -> tuple[Matrix, Matrix]:
+        """The derivatives and the curvatures, averaged over Gaussian scores."""
         raise NotImplementedError
 
     def skew(self, y: Any, scores: Matrix, covariances: Array) -> Matrix:

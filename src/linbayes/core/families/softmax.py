@@ -13,9 +13,21 @@ from scipy.linalg import helmert
 from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.family import Family, RowTerms
 from linbayes.core.integration.points import normal_points
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, log_softmax
+from linbayes.core.linalg.arrays import (
+    Array,
+    Indices,
+    Matrix,
+    Rows,
+    Vector,
+    dense,
+    gram,
+    log_softmax,
+    log_sum_exp,
+)
 
-_SETTLED = 0.02  # below this score variance, a few points integrate to 1e-5
+_MANY_CLASSES = 20
+# Up to each total variance of the scores, this many points give probabilities to 5e-4.
+_ENOUGH_POINTS = [(0.02, 32), (0.7, 128), (1.4, 256), (4.0, 1024)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,12 +51,46 @@ class Softmax(Family):
         gaps = self.coding - (p @ self.coding)[:, None, :]
         return p, gaps, ((gaps @ covariances) * gaps).sum(axis=2)
 
+    @property
+    def n_scores(self) -> int:
+        return self.coding.shape[1]
+
     @cached_property
-    def couplings(self) -> Array:
+    def _pairs(self) -> tuple[Indices, ...]:
+        return np.triu_indices(len(self.coding), 1)
+
+    @property
+    def crowded(self) -> bool:
+        """Then a row's curvatures are its probabilities, and not their products by pairs."""
+        return len(self.coding) > _MANY_CLASSES
+
+    def grams(self, x: Rows, curvatures: Matrix, weight: Vector | None) -> Array:
         """One for each pair of classes, so that the Hessian is a sum in which nothing cancels."""
-        first, second = np.triu_indices(len(self.coding), 1)
-        gaps = self.coding[first] - self.coding[second]
-        return gaps[:, :, None] * gaps[:, None, :]
+        (first, second), own = self._pairs, 1.0 if weight is None else weight
+        if not self.crowded:
+            return np.array([gram(x, each * own) for each in curvatures])
+        columns = np.column_stack([np.ones(x.shape[0]), dense(x)]).T * np.sqrt(own)
+        products = (curvatures[:, None, :] * columns).reshape(-1, x.shape[0])
+        by_class = (products @ products.T).reshape(len(curvatures), len(columns), -1, len(columns))
+        return by_class[first, :, second]
+
+    def _in_scores(self, by_pair: Array) -> Array:
+        """From a weight for each pair, on the last axis, to the sum of weight x gap x gap."""
+        n_classes, (first, second) = len(self.coding), self._pairs
+        by_class = np.zeros((*by_pair.shape[:-1], n_classes, n_classes))
+        by_class[..., first, second] = by_class[..., second, first] = -by_pair
+        np.einsum("...ii->...i", by_class)[:] = -by_class.sum(axis=-1)
+        return self.coding.T @ by_class @ self.coding
+
+    def hessian(self, grams: Array) -> Matrix:
+        blocks, size = self._in_scores(grams.transpose(1, 2, 0)), self.n_scores * grams.shape[1]
+        return blocks.transpose(2, 0, 3, 1).reshape(size, size)
+
+    def row_hessians(self, curvatures: Matrix) -> Array:
+        first, second = self._pairs
+        return self._in_scores(
+            (curvatures[first] * curvatures[second] if self.crowded else curvatures).T
+        )
 
     def terms(self, y: Indices, scores: Matrix, hessian: bool) -> RowTerms:
         scores = self.coding @ scores
@@ -63,21 +109,34 @@ class Softmax(Family):
         if not hessian:
             return loss, pulls, None
         p[own] = own_p * inverse
-        first, second = np.triu_indices(len(self.coding), 1)
-        return loss, pulls, p[first] * p[second]
+        first, second = self._pairs
+        return loss, pulls, p if self.crowded else p[first] * p[second]
 
-    def mean_terms(self, y: Indices, scores: Matrix, covariances: Array, hessian: bool) -> RowTerms:
-        first, second = np.triu_indices(len(self.coding), 1)
-        loss, pulls = np.empty(len(y)), np.empty((len(y), len(self.coding)))
-        curvatures = np.empty((len(y), len(first)))
+    def mean_terms(self, y: Indices, scores: Matrix, covariances: Array) -> tuple[Matrix, Matrix]:
+        first, second = self._pairs
+        pulls, curvatures = np.empty((len(y), len(self.coding))), np.empty((len(y), len(first)))
         for rows, draws in score_draws(scores.T, covariances, self.coding, 512):
-            log_p = log_softmax(draws, axis=1)
-            loss[rows] = -log_p[np.arange(len(rows)), y[rows]].mean(axis=1)
-            p = np.exp(log_p)
+            p = np.exp(draws - draws.max(axis=1, keepdims=True))
+            p /= p.sum(axis=1, keepdims=True)
             pulls[rows] = p.mean(axis=2)
             curvatures[rows] = (p @ p.transpose(0, 2, 1))[:, first, second] / p.shape[2]
         pulls[np.arange(len(y)), y] -= 1.0
-        return loss, (pulls @ self.coding).T, curvatures.T if hessian else None
+        return (pulls @ self.coding).T, curvatures.T
+
+    def cumulants(self, scores: Matrix, loadings: Array, weight: Vector) -> tuple[Array, float]:
+        """The loss's third derivatives, and its fourth traced twice, summed over the rows.
+
+        `loadings` has shape (rows, scores, coordinates).
+        """
+        p = self.means(scores).T
+        gaps = (self.coding - (p @ self.coding)[:, None, :]) @ loadings
+        inner = gaps @ gaps.swapaxes(1, 2)
+        lengths = np.einsum("nkk->nk", inner)
+        fourth = (p * lengths**2).sum(axis=1) - (p * lengths).sum(axis=1) ** 2
+        fourth -= 2 * np.einsum("nj,njk,nk->n", p, inner**2, p)
+        flat = gaps.reshape(-1, gaps.shape[2])
+        weighted = flat.T * (p * weight[:, None]).ravel()
+        return np.array([(weighted * column) @ flat for column in flat.T]), float(weight @ fourth)
 
     def skew(self, y: Indices, scores: Matrix, covariances: Array) -> Matrix:
         p, gaps, variances = self._gaps(scores, covariances)
@@ -103,6 +162,7 @@ def score_draws(
     """
     n_classes = len(coding)
     scores = means @ coding.T
+    scores -= scores.max(axis=1, keepdims=True)
     order = np.argsort(-scores, axis=1, kind="stable")
     gaps = coding[order[:, 1:]] - coding[order[:, :1]]
     covariance = gaps @ covariances @ gaps.transpose(0, 2, 1)
@@ -110,9 +170,24 @@ def score_draws(
     jitter = (1e-13 * size + 1e-300)[:, None, None] * np.eye(n_classes - 1)
     roots = np.zeros((len(means), n_classes, n_classes - 1))
     roots[np.arange(len(means))[:, None], order[:, 1:]] = np.linalg.cholesky(covariance + jitter)
-    for chosen, count in ((size <= _SETTLED, 32 if few else n_points), (size > _SETTLED, n_points)):
-        rows, points = np.flatnonzero(chosen), normal_points(count, n_classes - 1)
-        step = math.ceil(2**17 / points.size)
+    limits, counts = zip(*_ENOUGH_POINTS, (math.inf, n_points), strict=True)
+    tiers = np.searchsorted(limits[:-1], size) if few else np.full(len(size), -1)
+    for tier in np.unique(tiers):
+        rows = np.flatnonzero(tiers == tier)
+        points = normal_points(min(counts[tier], n_points), n_classes - 1)
+        step = math.ceil(2**16 / points.size)
         for start in range(0, len(rows), step):
             run = rows[start : start + step]
-            yield run, scores[run, :, None] + roots[run] @ points.T
+            moves = roots[run].reshape(-1, n_classes - 1) @ points.T
+            moves += scores[run].reshape(-1, 1)
+            yield run, moves.reshape(len(run), n_classes, -1)
+
+
+def log_mean_softmax(draws: Array) -> Matrix:
+    """Over the points of `score_draws`, in which one class of each row is at 0."""
+    p = np.exp(draws if draws.max() < 300 else draws - draws.max(axis=1, keepdims=True))
+    means = (p @ (1 / p.sum(axis=1))[:, :, None])[:, :, 0] / p.shape[2]
+    logs, tiny = np.log(np.maximum(means, 1e-280)), means.min(axis=1) < 1e-280
+    if tiny.any():
+        logs[tiny] = log_sum_exp(log_softmax(draws[tiny], axis=1))
+    return log_softmax(logs)

@@ -13,7 +13,7 @@ from scipy.special import expit, log_expit, ndtri
 from linbayes.core.common import checks
 from linbayes.core.decision.loss import prior_shifts, reweight
 from linbayes.core.families.binomial import Binomial
-from linbayes.core.families.softmax import Softmax, score_draws
+from linbayes.core.families.softmax import Softmax, log_mean_softmax, score_draws
 from linbayes.core.fits.fit import Columns, Fit, drawn, stacked, with_constant
 from linbayes.core.fits.history import History
 from linbayes.core.integration.mixture import Mixture, t_quantile
@@ -25,7 +25,6 @@ from linbayes.core.linalg.arrays import (
     Vector,
     affine,
     log_softmax,
-    log_sum_exp,
     row_squares,
 )
 from linbayes.core.posterior.levels import LevelSpread, own_variances, whole_root
@@ -155,7 +154,7 @@ class LogisticFit(Fit):
         if len(self.coding) > 2:
             log_p = np.empty((len(means), len(self.coding)))
             for rows, draws in score_draws(means, covariances, self.coding, _POINTS):
-                log_p[rows] = log_softmax(log_sum_exp(log_softmax(draws, axis=1)))
+                log_p[rows] = log_mean_softmax(draws)
             return log_p
         return averaged_log_proba(means[:, 0], covariances[:, 0, 0], self.predictive)
 

@@ -13,6 +13,7 @@ from linbayes.core.families.family import Family
 from linbayes.core.fits.logistic import LogisticFit
 from linbayes.core.integration.lattice import Nodes
 from linbayes.core.integration.mixture import t_log_density
+from linbayes.core.integration.points import normal_points
 from linbayes.core.linalg.arrays import (
     Array,
     Matrix,
@@ -27,6 +28,7 @@ from linbayes.core.linalg.arrays import (
 )
 from linbayes.core.solvers.elimination import squared_length
 from linbayes.core.solvers.family_scales import FamilyScales
+from linbayes.core.solvers.objective import Objective
 from linbayes.core.solvers.start import Tally
 from linbayes.core.summaries.blocks import Block, Source, weighted_sum
 from linbayes.core.summaries.cross import Effects
@@ -34,7 +36,7 @@ from linbayes.errors import InputError
 
 CHECK_DRAWS = 8000
 OTHER_ROWS = "The check needs the same rows and weights that the model was fitted on."
-_PROPOSAL_DOF = 7.0
+_PROPOSAL_DOF, _EVIDENCE_POINTS = 7.0, 8192
 _MOST_SHIFT, _MOST_STRETCH = 0.2, 0.2
 
 
@@ -108,6 +110,24 @@ def check_posterior(
     log_likelihood = source.total(partial(_log_likelihoods, family, fit.centre, coefficients.T))[0]
 
     return judged(log_likelihood + log_prior - log_proposal, offsets, column_norms(root.T))
+
+
+def sampled_evidence(objective: Objective, mean: Vector, inverse: Matrix) -> float:
+    """At fixed points about the mean, in coordinates where the prior is standard normal.
+
+    They lie along the posterior's own axes, so no label, unit or order of columns moves them.
+    """
+    axes, sds, _ = np.linalg.svd(inverse)
+    root, size = (axes * sds * np.copysign(1.0, mean @ axes))[:, ::-1], len(mean)
+    z = normal_points(_EVIDENCE_POINTS, size)
+    shares = np.random.default_rng(0).chisquare(_PROPOSAL_DOF, len(z) // 2) / _PROPOSAL_DOF
+    z = z / np.sqrt(np.tile(shares, 2))[:, None]
+    points, likelihood = mean + z @ root.T, objective.likelihood
+    draws = (objective.origin + objective.push(points.T).T).reshape(len(z), *likelihood.shape)
+    work = partial(_log_likelihoods, likelihood.family, likelihood.centre, draws.T)
+    logs = objective.source.total(work)[0] + t_log_density(row_squares(points), math.inf, size)
+    logs -= t_log_density(row_squares(z), _PROPOSAL_DOF, size) - np.log(sds).sum()
+    return float(log_sum_exp(logs)) - math.log(len(z))
 
 
 def judged(log_weights: Vector, offsets: Matrix, claimed: Vector) -> PosteriorCheck:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from linbayes.core.integration.series import moved_quantiles
 from linbayes.core.linalg.arrays import (
     Array,
     Indices,
@@ -20,6 +21,7 @@ from linbayes.core.linalg.arrays import (
 )
 
 _ALIKE = 1e-7  # components this close (in third and fourth cumulant) act as one
+_NEARLY_ALIKE = 0.01  # and these are worth trying a series for
 _POOLS = np.array([0, 0.01, 0.06, 0.2, 0.4, 0.6, 0.8, 0.92, 0.97, 0.992, 0.999, 1])
 
 
@@ -159,18 +161,25 @@ class Mixture:
         if len(self.weights) == 1:
             half = standard * np.sqrt(self.squares[:, 0])
             return mean - half, mean + half
-        total = self.squares + self.offsets**2
-        square = total @ self.weights
-        upper = standard * np.sqrt(square)
-        lower = -upper
-        divisor = or_one(square)
-        total /= divisor[:, None]
-        total -= 1.0
-        skew = np.abs((total * self.offsets) @ self.weights) / np.sqrt(divisor)
-        between = (self.offsets**2 @ self.weights) / divisor
-        unlike = skew + total**2 @ self.weights + between * (between + 1 / self.dof)
-        rows = np.flatnonzero((unlike > _ALIKE) & (square > 0))
-        if len(rows):
+        between = self.offsets**2 @ self.weights
+        square = self.squares @ self.weights + between
+        sd, divisor = np.sqrt(square), or_one(square)
+        lower, upper = -standard * sd, standard * sd
+        means, excesses = self.offsets / or_one(sd)[:, None], self.squares / divisor[:, None]
+        excesses -= 1.0
+        between /= divisor
+        unlike = np.abs((excesses * means) @ self.weights) + excesses**2 @ self.weights
+        unlike += np.sqrt(between) * between + between / self.dof
+        waiting = (unlike > _ALIKE) & (square > 0)
+        if np.isinf(self.dof).all() and (near := waiting & (unlike < _NEARLY_ALIKE)).any():
+            at = slice(None) if near.all() else near
+            with np.errstate(all="ignore"):
+                ends, exact = moved_quantiles(
+                    means[at], excesses[at], self.weights, np.array([-standard, standard])
+                )
+            waiting[at] = ~exact
+            lower[at], upper[at] = np.where(exact, ends * sd[at], [lower[at], upper[at]])
+        if len(rows := np.flatnonzero(waiting)):
             offsets, scales = self.offsets[rows], np.sqrt(self.squares[rows])
             lower[rows] = self._lower_quantile(offsets, scales, tail, lower[rows])
             upper[rows] = -self._lower_quantile(-offsets, scales, tail, -upper[rows])

@@ -17,6 +17,8 @@ _FEW, _SOME, _MANY = hermite(7), hermite(16), hermite(32)
 _T = np.arange(-46.0, 30.0, 0.7)
 _LOG_T_WEIGHTS = log_softmax(log_expit(_T) + log_expit(-_T))
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
+# σ(a) ≈ Σ share Φ(a / sd), by least squares on [-16, 0] with the errors weighted by exp(-a / 2).
+_PROBITS = [(0.265894, 1.121012), (0.520841, 1.705615), (0.19874, 2.510904), (0.014525, 3.59394)]
 
 
 def log_mean_sigmoid(mean: Vector, variance: Vector, *, rough: bool = False) -> Matrix:
@@ -76,13 +78,16 @@ def log_mean_power(mean: Vector, variance: Vector, power: Vector) -> Matrix:
     return np.array([log_sum_exp(terms), first, first * first - second])
 
 
-def mean_log_loss(mean: Vector, variance: Vector) -> Vector:
-    """E -log σ(a)."""
-    sd = np.sqrt(variance)
-    nodes, weights = _FEW if sd.max(initial=0.0) <= _TIGHT else _MANY
-    loss: Vector = -log_expit(mean[:, None] + sd[:, None] * nodes) @ weights
-    wide = sd > _NARROW
-    u = (_T - mean[wide, None]) / sd[wide, None]
-    excess = u * ndtr(u) + np.exp(-u * u / 2 - _LOG_ROOT_TWO_PI)
-    loss[wide] = sd[wide] * (excess @ np.exp(_LOG_T_WEIGHTS))
-    return loss
+def rough_mean_sigmoid(mean: Vector, variance: Vector) -> tuple[Vector, Vector]:
+    """E σ(a) and its derivative in the mean, to 2e-4 relative. It is quick at any width."""
+    tilt = mean + variance / 2
+    far = tilt < 0
+    centre = np.where(far, -mean - variance, mean)
+    value, slope = np.zeros((2, len(mean)))
+    for share, sd in _PROBITS:
+        inverse = 1 / np.sqrt(variance + sd * sd)
+        u = centre * inverse
+        value += share * ndtr(u)
+        slope += share * inverse * np.exp(-u * u / 2 - _LOG_ROOT_TWO_PI)
+    factor = np.exp(np.minimum(tilt, 0.0))
+    return factor * value, factor * np.where(far, value - slope, slope)

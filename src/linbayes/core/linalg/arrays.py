@@ -68,6 +68,14 @@ def scale_rows(rows: Rows, factors: Vector | None) -> Rows:
     return type(rows)((data, rows.indices, rows.indptr), shape=rows.shape)
 
 
+def gram(x: Rows, weights: Vector) -> Matrix:
+    """The weighted cross-products of [1, x]."""
+    found, scaled = np.empty((x.shape[1] + 1,) * 2), scale_rows(x, np.sqrt(weights))
+    found[0, 0], found[1:, 1:] = weights.sum(), dense(scaled.T @ scaled)
+    found[0, 1:] = found[1:, 0] = weights @ x
+    return found
+
+
 def shifted(rows: Rows, shift: Vector) -> Rows:
     """`rows - shift` in float64. Sparse rows stay sparse where the shift is zero."""
     if not shift.any():

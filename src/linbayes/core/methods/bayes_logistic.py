@@ -14,7 +14,7 @@ from linbayes.core.families.softmax import class_family
 from linbayes.core.fits.history import History
 from linbayes.core.fits.logistic import LogisticFit, Normal, too_wide
 from linbayes.core.fits.scaled import EventFit
-from linbayes.core.inference.importance import PosteriorCheck, check_posterior
+from linbayes.core.inference.importance import PosteriorCheck, check_posterior, sampled_evidence
 from linbayes.core.linalg.arrays import Matrix, Vector, column_norms, or_one
 from linbayes.core.linalg.factor import invert, log_determinant, triangularise
 from linbayes.core.methods.latent import (
@@ -31,7 +31,7 @@ from linbayes.core.posterior.levels import LevelSpread, contrast_root
 from linbayes.core.posterior.scores import for_each_score
 from linbayes.core.priors.default import LEVEL_SD, SLOPE_SD, as_matrix, unit_root, with_stated
 from linbayes.core.priors.stated import Prior, names_a_power
-from linbayes.core.solvers.correction import corrected_mean
+from linbayes.core.solvers.correction import corrected_mean, evidence_correction
 from linbayes.core.solvers.ep import propagate
 from linbayes.core.solvers.family_scales import MOST_EP_COEFFICIENTS, MOST_EP_WEIGHT
 from linbayes.core.solvers.likelihood import Likelihood, needed_shift
@@ -46,6 +46,7 @@ from linbayes.errors import InputError, counted
 INTERCEPT_SD = 10.0
 _WIDEST_POSTERIOR = 6000
 _TOLERANCE = 1e-9
+_MOST_SERIES_WORK = 1e10  # rows x classes x coefficients³, which is about half a second
 
 
 @dataclass(frozen=True)
@@ -141,8 +142,9 @@ class BayesLogistic(Method[LogisticFit | EventFit]):
                 point, factor, evidence = settled
         inverse = invert(factor)
         if method == "corrected":
-            point = corrected_mean(objective, point, inverse)
-
+            mode_point, point = point, corrected_mean(objective, point, inverse)
+            if n_scores > 1:
+                evidence = _closer_evidence(objective, tally, evidence, mode_point, point, inverse)
         weights, n_rows = tally.weights, int(tally.rows.sum())
         if previous is not None:
             notices += _order_notices(previous.class_weights, weights)
@@ -275,6 +277,20 @@ def _order_notices(before: Vector, now: Vector) -> list[Notice]:
         "them. Refit, or shuffle the rows."
     )
     return [Notice("data", text)]
+
+
+def _closer_evidence(
+    objective: Objective, tally: Tally, laplace: float, mode: Vector, mean: Vector, inverse: Matrix
+) -> float:
+    """With more than two classes and few rows, where Laplace's is too low."""
+    cells = max(tally.weights.sum(), tally.rows.sum()) * len(tally.rows)
+    if tally.weights.sum() > MOST_EP_WEIGHT or cells * len(mode) ** 3 > _MOST_SERIES_WORK:
+        return laplace
+    correction = evidence_correction(objective, mode, inverse)
+    # A large term overshoots. Sampling does better there, but only in few dimensions.
+    if abs(correction) > 0.3 and len(mode) <= 30 and cells <= 3000:
+        return sampled_evidence(objective, mean, inverse)
+    return laplace + correction
 
 
 def _laplace(mode: Optimum) -> tuple[Vector, Matrix, float]:

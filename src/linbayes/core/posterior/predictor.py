@@ -114,7 +114,7 @@ class Predictor:
         family = self.family.at(getattr(self.family, "dispersion", None), curvature)
         _, slopes, bends = family.terms(rows.y, self.scores(rows), True)
         own = self.precision(rows)
-        return (own * slopes).T, np.tensordot((own * bends).T, family.couplings, axes=1)
+        return (own * slopes).T, np.reshape(own, (-1, 1, 1)) * family.row_hessians(bends)
 
     def spread(self, weights: Matrix) -> Mixture:
         """Of weighted sums of the flat coefficients. NaN where the rows leave one undetermined."""

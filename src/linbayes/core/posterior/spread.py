@@ -135,7 +135,8 @@ class Spread:
             squares = (np.square(z) @ self.variances[0])[:, None]
             offsets = np.zeros_like(squares)
         else:
-            offsets, squares = z @ self.offsets.T, np.square(z) @ self.variances.T
+            # By component in memory, so that sums over them run along the rows.
+            offsets, squares = (self.offsets @ z.T).T, (self.variances @ np.square(z).T).T
         if self.unseen is not None and outside is not None and whole is not None:
             if self.unseen.variances is None:
                 squares[outside > OUTSIDE * whole] = np.nan

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -12,11 +13,7 @@ from linbayes.core.linalg.arrays import (
     Array,
     Indices,
     Matrix,
-    Rows,
     Vector,
-    dense,
-    is_sparse,
-    scale_rows,
     shifted,
 )
 from linbayes.core.posterior.scores import score_covariances
@@ -35,12 +32,12 @@ class Likelihood:
     centre: Vector
     shift: Vector  # taken from the rows themselves; the rest of the centre is handled by algebra
     rotation: Matrix | None = None  # of ill-conditioned columns; slopes then refer to its output
-    root: Matrix | None = None  # if given, the loss is averaged over N(coefficients, root root.T)
+    root: Matrix | None = None  # if given: no loss, and derivatives averaged over this spread
 
     @cached_property
     def shape(self) -> tuple[int, int]:
         n_slopes = len(self.centre) if self.rotation is None else self.rotation.shape[1]
-        return self.family.couplings.shape[1], n_slopes + 1
+        return self.family.n_scores, n_slopes + 1
 
     @cached_property
     def _offset(self) -> Vector:
@@ -62,21 +59,22 @@ class Likelihood:
             offset = offset if columns is None else offset[columns]
             grams[:, :, 1:] -= grams[:, :, :1] * offset
             grams[:, 1:] -= grams[:, :1] * offset[:, None]
-        if len(coefficients) == 1:
-            return loss, gradient, grams[0]
-        blocks = np.tensordot(self.family.couplings, grams, axes=(0, 0))
-        size = blocks.shape[0] * blocks.shape[2]
-        return loss, gradient, blocks.transpose(0, 2, 1, 3).reshape(size, size)
+        return loss, gradient, self.family.hessian(grams)
 
     def _sums(
         self, coefficients: Matrix, hessian: bool, columns: Indices | None, block: Block
     ) -> tuple[float, Matrix, Array]:
         loss, gradient = 0.0, np.zeros_like(coefficients)
         size = coefficients.shape[1] if columns is None else len(columns) + 1
-        grams = np.zeros((len(self.family.couplings) * hessian, size, size))
+        grams: Any = 0.0
         slopes = np.ascontiguousarray(coefficients[:, 1:].T)
-        cells = max(4 * TILE_CELLS, 2 * size**2 * hessian)
-        width = 0 if self.root is None else self.root.shape[1] * len(coefficients)
+        # Each tile adds to every sum, so it needs rows enough to pay its way.
+        n_scores = len(coefficients)
+        width = (
+            0 if n_scores == 1 else n_scores * size if hessian and self.family.crowded else n_scores
+        )
+        width = width if self.root is None else max(self.root.shape[1] * n_scores, 32)
+        cells = max(4 * TILE_CELLS, 2 * max(size, width) ** 2 * hessian)
         with np.errstate(invalid="ignore", over="ignore"):
             for rows in block.pieces(cells, width=width):
                 x, weight = shifted(rows.x, self.shift), rows.weight
@@ -89,8 +87,8 @@ class Likelihood:
                 gradient[:, 0] += pulls.sum(axis=1)
                 gradient[:, 1:] += pulls @ x
                 if curvatures is not None:
-                    curvatures = curvatures if weight is None else curvatures * weight
-                    _add_grams(grams, x if columns is None else x[:, columns], curvatures)
+                    x = x if columns is None else x[:, columns]
+                    grams += self.family.grams(x, curvatures, weight)
         if not np.isfinite(gradient).all():
             block.reject_non_finite(self.names)
         return float(loss), gradient, grams
@@ -99,18 +97,7 @@ class Likelihood:
         if self.root is None:
             return self.family.terms(rows.y, scores, hessian)
         covariances = score_covariances(rows.x, self.centre, self.root)
-        return self.family.mean_terms(rows.y, scores, covariances, hessian)
-
-
-def _add_grams(grams: Array, x: Rows, curvatures: Matrix) -> None:
-    edges = curvatures @ x
-    grams[:, 0, 0] += curvatures.sum(axis=1)
-    grams[:, 0, 1:] += edges
-    grams[:, 1:, 0] += edges
-    buffer = None if is_sparse(x) else np.empty_like(x)
-    for gram, roots in zip(grams, np.sqrt(curvatures), strict=True):
-        scaled = scale_rows(x, roots) if buffer is None else np.multiply(x, roots[:, None], buffer)
-        gram[1:, 1:] += dense(scaled.T @ scaled)
+        return np.zeros(len(rows)), *self.family.mean_terms(rows.y, scores, covariances)
 
 
 def needed_shift(centre: Vector, sd: Vector, *, everything: bool) -> Vector:

@@ -208,10 +208,10 @@ def weighted_block(block: Block) -> Block | None:
     return block if len(block) else None
 
 
-def block_spans(x: Rows) -> list[slice]:
+def block_spans(x: Rows, width: int = 0) -> list[slice]:
     """Equal runs of rows, the same number for each thread. Small inputs get one."""
     n_rows, n_columns = x.shape
-    cells = 4 * x.nnz if is_sparse(x) else n_rows * n_columns
+    cells = max(4 * x.nnz if is_sparse(x) else n_rows * n_columns, n_rows * width)
     if cells < _THREADED_CELLS or (n_rows < 4 * n_columns and not is_sparse(x)):
         return [slice(0, n_rows)]
     threads = thread_count()
@@ -244,4 +244,6 @@ def map_rows(work: Callable[[Block], Array], rows: Block, *, width: int = 0) -> 
         return [work(piece) for piece in rows.piece(span).pieces(width=width)]
 
     with threaded_pass():
-        return np.concatenate([p for run in ordered_map(over, block_spans(rows.x)) for p in run])
+        return np.concatenate(
+            [p for run in ordered_map(over, block_spans(rows.x, width)) for p in run]
+        )
