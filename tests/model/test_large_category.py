@@ -1,5 +1,6 @@
 """A category of many levels is taken by number. The answers are those of a column for each."""
 
+import re
 import tracemalloc
 
 import numpy as np
@@ -7,6 +8,7 @@ import polars as pl
 import pytest
 
 import linbayes as lb
+from linbayes.core.methods.registry import MODELS
 from tests.support import close, same_tables
 
 TERMS = "a + site + h + poly(b, 2)"
@@ -132,3 +134,19 @@ def test_no_square_of_the_levels_is_made(model):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 15_000**2 * 8 / 10
+
+
+@pytest.mark.filterwarnings("ignore::linbayes.errors.DataWarning")
+@pytest.mark.parametrize("model", MODELS)
+def test_crossed_categories_on_few_rows_are_small_or_refused_by_name(model):
+    rng = np.random.default_rng(0)
+    a, b = (rng.permutation(np.arange(300) % 95).astype(str) for _ in "ab")
+    y = rng.integers(2, size=300) if MODELS[model].classifies else rng.integers(1, 20, 300)
+    tracemalloc.start()
+    try:
+        assert lb.fit("y ~ a * b", {"a": a, "b": b, "y": y}, model).coefficients().height > 9000
+    except lb.InputError as error:
+        assert re.search(r"limit is 288 MB.* from a:b \(8,836\).* \(1 \| a:b\)", str(error))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4e8

@@ -121,7 +121,8 @@ def _coefficients(fit: Fit, layout: Layout, level: float) -> Table:
         }
     # One column of a basis can't move while the others stay, so its ratio means nothing.
     bound = {layout.names[at] for owner in layout.owners if owner.basis for at in owner.columns}
-    alone = np.array([term not in bound | layout.lines for term in columns["term"]], dtype=bool)
+    bound |= layout.lines
+    alone = np.array([term not in bound for term in columns["term"]], dtype=bool)
     columns |= {name: np.where(alone, v, np.nan) for name, v in columns.items() if "ratio" in name}
     order = sorted(columns, key=lambda name: name not in ("response", "class"))
     short = {"odds_ratio_lower": "or_lower", "odds_ratio_upper": "or_upper"}

@@ -15,6 +15,7 @@ from linbayes.core.methods import registry
 from linbayes.core.methods.method import Method
 from linbayes.core.methods.options import NOISE, SHARED
 from linbayes.core.methods.registry import check_name
+from linbayes.core.methods.size import require_room
 from linbayes.formula.design import Design
 from linbayes.model.model import Model
 from linbayes.model.no_rows import blank_table, from_prior, has_no_rows
@@ -112,6 +113,7 @@ def fit_plan(
     method = registry.make_method(name, options).for_classes(design.classes)
     if design.layout.recoding is not None and plan.formula.intercept:
         design = replace(design, centre_powers=method.centres_powers(design.layout))
+    require_room(method, design.layout, plan.n_rows)
     loo = loo or (also is not None and method.has_leave_one_out())
     source, average = rows.averaged_source(design, method.response_family, not counts)
     source = source.kept() if loo or check or method.rereads() else source

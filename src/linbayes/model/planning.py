@@ -40,6 +40,7 @@ class Plan:
     noise: str | None = None
     cluster: str | None = None
     notices: list[Notice] = field(default_factory=list)
+    n_rows: int | None = None  # once a survey has counted them
 
     def __post_init__(self) -> None:
         with self.table.hinting():
@@ -163,6 +164,7 @@ class Plan:
         found, extents = survey(rows.parts, self.kinds, weights, measured, labelled, undecided)
         if found is None:
             raise rows.none_left()
+        self.n_rows = found.n_rows
         return found, extents
 
     def blank(self) -> Design:

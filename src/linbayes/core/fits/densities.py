@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
@@ -30,10 +31,11 @@ from linbayes.core.linalg.factor import (
     singular_decomposition,
     triangularise,
 )
+from linbayes.core.linalg.thin import Thin
 from linbayes.core.posterior.posterior import estimate_table
 from linbayes.core.summaries.blocks import Block, map_rows
 from linbayes.core.summaries.layout import Layout
-from linbayes.core.summaries.moments import Moments
+from linbayes.core.summaries.moments import Moments, check_square_fits
 
 _PANEL = 8
 STRUCTURES = {
@@ -70,6 +72,7 @@ class GaussianFit(Fit):
     groups: tuple[Moments | None, ...] = ()
     tails: tuple[Tails | None, ...] = ()
     stats: dict[str, float] = field(default_factory=dict)
+    own: Matrix | None = None  # with few rows the factors are short, and these sds add a diagonal
 
     estimates = "Class means"
 
@@ -122,8 +125,17 @@ class GaussianFit(Fit):
         return len(self.factors) == 1
 
     def factor(self, at: int) -> Matrix:
-        factor: Matrix = self.factors[0 if self.shared else at]
-        return factor
+        factor: Matrix = self.factors[at := 0 if self.shared else at]
+        if self.own is None:
+            return factor
+        check_square_fits(factor.shape[1], "A covariance matrix")
+        return triangularise(factor, np.diag(self.own[at]))
+
+    @cached_property
+    def _thin(self) -> list[Thin]:
+        """For each class, or none."""
+        each = [] if self.own is None else list(map(Thin, self.own, self.factors))
+        return each * (len(self.means) if self.shared else 1)
 
     @cached_property
     def inverses(self) -> Array:
@@ -131,9 +143,13 @@ class GaussianFit(Fit):
 
     @cached_property
     def _log_volumes(self) -> Vector:
+        if self._thin:
+            return np.array([thin.log_determinant / 2 for thin in self._thin])
         return np.array([log_determinant(self.factor(at)) / 2 for at in range(len(self.means))])
 
     def _whitened(self, x: Matrix, at: int) -> Matrix:
+        if self._thin:
+            return self._thin[at].whitened(x - self.means[at])
         inverse = self.inverses[0 if self.shared else at]
         if self.covariance in ("diagonal", "spherical"):
             return (x - self.means[at]) * inverse.diagonal()
@@ -143,7 +159,7 @@ class GaussianFit(Fit):
     def _distances(self, tile: Rows) -> Matrix:
         x, n_columns = dense(tile), self.means.shape[1]
         classes = range(len(self.means))
-        if self.covariance != "full" or n_columns < 4 * _PANEL or not len(x):
+        if self.covariance != "full" or n_columns < 4 * _PANEL or not len(x) or self._thin:
             return np.column_stack([row_squares(self._whitened(x, at)) for at in classes])
         centred = np.ones((len(x), n_columns + 1))
         np.subtract(x, self.means[0], out=centred[:, 1:])
@@ -197,8 +213,18 @@ class GaussianFit(Fit):
     def linear_scores(self) -> tuple[Vector, Matrix, Vector]:
         """With one covariance, log densities are (x - centre) @ slopes + levels."""
         centre = self.class_priors @ self.means
-        whitened = (self.means - centre) @ self.inverses[0]
-        return centre, self.inverses[0] @ whitened.T, -row_squares(whitened) / 2
+        whiten, slopes = self._whitening(np.ones(1))
+        whitened = whiten(self.means - centre)
+        return centre, slopes(whitened.T), -row_squares(whitened) / 2
+
+    def _whitening(self, shares: Vector) -> tuple[Callable[[Matrix], Matrix], ...]:
+        """Products with W from the right and from the left. W whitens this blend of covariances."""
+        root = np.vstack(list(shares[:, None, None] * self.factors))
+        if self.own is not None:
+            thin = Thin(column_norms(shares[:, None] * self.own), root)
+            return thin.whitened, thin.slopes
+        inverse = self.inverses[0] if self.shared else invert(triangularise(root))
+        return inverse.__rmatmul__, inverse.__matmul__
 
     def log_proba(self, rows: Block, priors: Vector | None = None) -> Matrix:
         log_priors = log_of(self.class_priors if priors is None else priors)
@@ -216,32 +242,37 @@ class GaussianFit(Fit):
     def projection(self) -> tuple[Vector, Matrix, Vector]:
         """Fisher's directions: the centre, the scalings, and each one's share of the separation."""
         counts = self.class_weights if self.groups else self.class_priors
-        shares = np.sqrt(counts / counts.sum())
-        pooled = self.factors[0]
-        if not self.shared:
-            pooled = triangularise(*(shares[:, None, None] * self.factors))
-        whiten, centre = invert(pooled), self.class_priors @ self.means
-        between = np.sqrt(self.class_priors)[:, None] * (self.means - centre) @ whiten
+        whiten, slopes = self._whitening(
+            np.ones(1) if self.shared else np.sqrt(counts / counts.sum())
+        )
+        centre = self.class_priors @ self.means
+        between = whiten(np.sqrt(self.class_priors)[:, None] * (self.means - centre))
         left, values, right = singular_decomposition(between)
         kept = slice(min(len(self.means) - 1, len(centre)))
         # Signs are fixed by the classes, so that they don't depend on units.
         signs = np.where(left[-1, kept] < 0, -1.0, 1.0)
-        return centre, whiten @ right[:, kept] * signs, values[kept] ** 2 / (values @ values or 1.0)
+        return centre, slopes(right[:, kept]) * signs, values[kept] ** 2 / (values @ values or 1.0)
 
     def reordered(self, order: list[int]) -> GaussianFit:
-        factors = np.stack([triangularise(factor[:, order]) for factor in self.factors])
-        return replace(self, means=self.means[:, order], factors=factors)
+        factors = [triangularise(self.factor(at)[:, order]) for at in range(len(self.factors))]
+        return replace(self, means=self.means[:, order], factors=np.stack(factors), own=None)
 
     def sds(self) -> Matrix:
-        return np.stack([column_norms(self.factor(at)) for at in range(len(self.means))])
+        sds = np.hypot(np.linalg.norm(self.factors, axis=1), 0.0 if self.own is None else self.own)
+        return np.array(np.broadcast_to(sds, self.means.shape))
 
     def draws(self, n: int, rng: np.random.Generator) -> tuple[Matrix, Indices]:
         labels = rng.choice(len(self.means), size=n, p=self.class_priors)
-        x = rng.standard_normal((n, self.means.shape[1]))
+        width = self.means.shape[1]
+        x = rng.standard_normal((n, width + self.factors.shape[1] * bool(self._thin)))
         if self.student is not None:
             dof = self.student.dof[labels, None]
             shape = x.shape if self.covariance == "diagonal" else (n, 1)
             x *= np.sqrt(self.student.stretch[labels, None] * dof / rng.chisquare(dof, shape))
         for at, mean in enumerate(self.means):
-            x[labels == at] = mean + x[labels == at] @ self.factor(at)
-        return x, labels
+            z, thin = x[labels == at], self._thin[at] if self._thin else None
+            moves = (
+                z[:, :width] * thin.own + z[:, width:] @ thin.root if thin else z @ self.factor(at)
+            )
+            x[labels == at, :width] = mean + moves
+        return x[:, :width], labels

@@ -62,6 +62,9 @@ class BayesFamily(FamilyMethod):
             f"The posterior is given by {WAYS[fit.method]}.",
         ]
 
+    def largest_array(self, layout: Layout, n_rows: int | None) -> int:
+        return 0 if layout.large and self.prior is None else layout.n_slopes**2
+
     def _rows(self, source: Source) -> Source:
         in_units = source.layout.offset and not self.family.log_link
         return (source.map(less_offset) if in_units else source).kept()

@@ -107,6 +107,14 @@ class BayesLinear(LinearMethod):
         crowded = 2 * (layout.n_slopes - in_bases) > n or n <= len(layout.terms)
         return self.prior == "shrink" or (self.prior == "weak" and crowded)
 
+    def largest_array(self, layout: Layout, n_rows: int | None) -> int:
+        if layout.large and self.prior == "weak" and not self.shrinks(n_rows or 0, layout):
+            return 0
+        square = (
+            layout.priors or layout.has_scales or layout.noise or not isinstance(self.prior, str)
+        )
+        return layout.n_slopes * (layout.n_slopes if square else min(n_rows or 0, layout.n_slopes))
+
     def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
         layout, stated = source.layout, self._stated
         if layout.noise:

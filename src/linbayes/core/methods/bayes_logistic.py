@@ -73,6 +73,14 @@ class BayesLogistic(Method[LogisticFit | EventFit]):
             f"The posterior is given by {WAYS[fit.method]}.",
         ]
 
+    def largest_array(self, layout: Layout, n_rows: int | None) -> int:
+        n_scores = len(layout.outcomes) - 1
+        if self.prior is None and (
+            (layout.large and n_scores == 1) or not (layout.priors or layout.has_scales)
+        ):
+            return 0
+        return (n_scores * layout.n_slopes) ** 2
+
     def check(self, fit: Any, source: Source, draws: int, seed: int | None) -> PosteriorCheck:
         if source.layout.has_scales:
             return self._posed(source.kept()).check(fit, draws, seed)

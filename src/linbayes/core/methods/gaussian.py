@@ -13,8 +13,7 @@ import numpy as np
 from linbayes.core.common.notices import Notice
 from linbayes.core.decision.loss import class_priors
 from linbayes.core.fits.densities import STRUCTURES, GaussianFit, Student, Tails
-from linbayes.core.linalg.arrays import Matrix, Vector, column_norms, dense, finite_array
-from linbayes.core.linalg.factor import triangularise
+from linbayes.core.linalg.arrays import Array, Matrix, Vector, dense, finite_array
 from linbayes.core.linalg.span import varies
 from linbayes.core.methods.method import Method
 from linbayes.core.priors.stated import covariance_factor
@@ -23,14 +22,16 @@ from linbayes.core.solvers.covariance import (
     Scatter,
     compare_structures,
     ledoit_wolf,
+    pooled,
     scatters,
-    shrink,
 )
+from linbayes.core.solvers.start import Tally
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.moments import (
     Groups,
     Moments,
+    is_wide,
     merge_groups,
     summarise_groups,
     without_response,
@@ -63,12 +64,19 @@ class GaussianClasses(Method[GaussianFit]):
         chosen = self.covariance == "auto" and bool(fit.groups)
         return [STRUCTURES[fit.covariance] + " BIC chose this." * chosen]
 
+    def largest_array(self, layout: Layout, n_rows: int | None) -> int:
+        return layout.n_slopes * min(n_rows or 0, layout.n_slopes)
+
     def fit(
         self, source: Source, previous: GaussianFit | None = None, *, partial: bool = False
     ) -> GaussianFit:
         """With `partial`, more rows will follow, so these needn't hold every class."""
         layout, n_classes = source.layout, len(source.layout.outcomes)
-        _check_size(layout)
+        _check_terms(layout)
+        if len(layout.outcomes) * layout.n_slopes**2 > _MOST_CELLS:
+            source = source.kept()
+            if not is_wide(int(Tally.of(source).rows.sum()), layout.n_slopes):
+                _check_size(n_classes, layout.n_slopes)
         stated = None if self.priors is None else class_priors(self.priors, layout.outcomes)
         if previous is not None and not previous.groups:
             raise InputError("A classifier made from known parameters can't be updated.")
@@ -112,10 +120,11 @@ class GaussianClasses(Method[GaussianFit]):
                 "too few for inference."
             )
             notices.append(Notice("data", text))
+        roots, own = _stacked([factors[at] for at in slots] if names[0] is not None else factors)
         return GaussianFit(
             covariance,
             np.stack([seen[slot].mean for slot in slots]),
-            np.stack([factors[slot] for slot in slots] if names[0] is not None else factors),
+            roots,
             weights / weights.sum() if stated is None else stated,
             self._student(covariance, parts, seen, slots) if self.predictive == "student" else None,
             groups,
@@ -125,6 +134,7 @@ class GaussianClasses(Method[GaussianFit]):
                 "bic": stats[f"bic_{covariance}"],
                 **{name: value for name, value in stats.items() if name.startswith(("bic", "box"))},
             },
+            own,
             n_rows=sum(group.n_rows for group in seen),
             weight=float(weights.sum()),
             notices=tuple(notices),
@@ -145,21 +155,15 @@ class GaussianClasses(Method[GaussianFit]):
     ) -> list[Scatter]:
         """The scatters after the shrinkage that was asked for."""
         if self.shrinkage == "auto" and covariance in ("full", "shared"):
-            roots = [
-                shrink(group.factor, ledoit_wolf(group, tail), column_norms(group.factor))
-                for group, tail in zip(seen, tails, strict=True)
+            each = [
+                part.shrunk(ledoit_wolf(group, tail), part.norms)
+                for part, group, tail in zip(scatters(seen, "full"), seen, tails, strict=True)
             ]
-            roots = roots if covariance == "full" else [triangularise(*roots)]
-        elif self.shrinkage and not isinstance(self.shrinkage, str):
-            averages = [
-                np.full(len(p.offset), np.sqrt(np.mean(column_norms(p.root) ** 2))) for p in parts
-            ]
-            roots = [
-                shrink(p.root, self.shrinkage, sd) for p, sd in zip(parts, averages, strict=True)
-            ]
-        else:
+            return each if covariance == "full" else [pooled(each)]
+        if not self.shrinkage or isinstance(self.shrinkage, str):
             return parts
-        return [replace(part, root=root) for part, root in zip(parts, roots, strict=True)]
+        averages = (np.full(len(p.offset), np.sqrt(np.mean(p.norms**2))) for p in parts)
+        return [p.shrunk(self.shrinkage, sd) for p, sd in zip(parts, averages, strict=True)]
 
     def _mend(
         self,
@@ -167,9 +171,9 @@ class GaussianClasses(Method[GaussianFit]):
         seen: list[Moments],
         names: list[Any],
         layout: Layout,
-    ) -> tuple[list[Matrix], list[Notice]]:
-        """Covariance factors, with singular ones shrunk towards the pooled variances."""
-        factors = [part.root / math.sqrt(self._divisor(part)) for part in estimated]
+    ) -> tuple[list[Scatter], list[Notice]]:
+        """Covariances, with singular ones shrunk towards the pooled variances."""
+        factors = [part.scaled(self._divisor(part) ** -0.5) for part in estimated]
         if not any(part.singular_columns.any() for part in estimated):
             return factors, []
         target, idle = _shrinkage_target(seen)
@@ -188,12 +192,13 @@ class GaussianClasses(Method[GaussianFit]):
             )
             if singular.any() and not self.shrinkage:
                 raise InputError(f'{fault} Drop a column, or use shrinkage="if-singular".')
-            factor = factors[at] * ~idle
+            factor = factors[at].scaled(1.0 * ~idle)
             if (singular & ~idle).any():
                 amount = len(columns) / (len(columns) + part.weight)
-                factor = shrink(factor, amount, target * ~idle)
+                factor = factor.shrunk(amount, target * ~idle)
                 notices.append(Notice("rank", f"{fault} It was shrunk by {amount:.2g}."))
-            factors[at] = triangularise(factor, np.diag(target * idle))
+            own = 0.0 if factor.own is None else factor.own
+            factors[at] = replace(factor, own=np.where(idle, target, own))
         if idle.any():
             text = (
                 "Constant in every row, and so of no use to the classifier: "
@@ -216,15 +221,29 @@ class GaussianClasses(Method[GaussianFit]):
         return Student(np.array(dofs), np.array(stretches))
 
 
-def _check_size(layout: Layout) -> None:
+def _stacked(parts: list[Scatter]) -> tuple[Array, Matrix | None]:
+    """Triangular factors, or else short roots and their diagonals."""
+    size = len(parts[0].offset)
+    if all(part.thin for part in parts):
+        most = max(len(part.root) for part in parts)
+        roots = [np.pad(part.root, ((0, most - len(part.root)), (0, 0))) for part in parts]
+        return np.stack(roots), np.array([part.own for part in parts])
+    _check_size(len(parts), size)
+    return np.stack([part.factor() for part in parts]), None
+
+
+def _check_terms(layout: Layout) -> None:
     if not layout.intercept:
         raise InputError("A Gaussian classifier has no intercept to remove.")
     if not layout.n_slopes:
         raise InputError("A Gaussian classifier needs at least one predictor.")
-    if len(layout.outcomes) * layout.n_slopes**2 > _MOST_CELLS:
+
+
+def _check_size(n_classes: int, n_columns: int) -> None:
+    if n_classes * n_columns**2 > _MOST_CELLS:
         raise InputError(
             f"A Gaussian classifier takes at most {_MOST_CELLS:,.0f} for classes x columns², and "
-            f"there are {layout.n_slopes:,} columns. Use penalised logistic regression."
+            f"there are {n_columns:,} columns. Use penalised logistic regression."
         )
 
 
@@ -238,10 +257,10 @@ def _features(block: Block, group: int) -> Block:
 
 def _shrinkage_target(seen: list[Moments]) -> tuple[Vector, Any]:
     """The sd within classes, else between them; and the columns that have neither."""
-    pooled, whole = scatters(seen, "shared")[0], reduce(Moments.merge, seen)
-    idle = ~varies(whole.factor, pooled.offset)
-    within = column_norms(pooled.root) / math.sqrt(whole.weight)
-    target = np.where(varies(pooled.root, pooled.offset), within, whole.sd)
+    shared, whole = scatters(seen, "shared")[0], reduce(Moments.merge, seen)
+    idle = ~varies(whole.factor, shared.offset)
+    within = shared.norms / math.sqrt(whole.weight)
+    target = np.where(varies(shared.root, shared.offset), within, whole.sd)
     return np.where(idle, np.maximum(np.abs(whole.mean), 1.0), target), idle
 
 

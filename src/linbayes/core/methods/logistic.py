@@ -102,6 +102,11 @@ class Logistic(Method[LogisticFit]):
             f"Penalty: {penalty}. {ending} in {steps}.",
         ]
 
+    def largest_array(self, layout: Layout, n_rows: int | None) -> int:
+        size = (len(layout.outcomes) - 1) * (layout.n_slopes + 1)
+        dense = size <= MAX_COLUMNS and (not self.penalised or self.solver == "newton")
+        return size**2 * dense
+
     def fit(self, source: Source, previous: LogisticFit | None = None) -> LogisticFit:
         if previous is not None:
             raise InputError(

@@ -63,6 +63,10 @@ class Method(ABC, Generic[F]):
                     "learned of how groups differ. Drop that group term."
                 )
 
+    def largest_array(self, layout: Layout, n_rows: int | None) -> int:
+        """About how many numbers it will hold. 0 if the fit has a way for any width."""
+        return layout.n_slopes**2
+
     @abstractmethod
     def fit(self, source: Source, previous: F | None = None) -> F:
         """With `previous`, the fit that has also seen these rows."""
@@ -120,6 +124,9 @@ class LinearMethod(Method[RegressionFit]):
     def run(self, source: Source, previous: Any = None, *, loo: bool = False, **how: Any) -> Any:
         source = source.map(less_offset) if source.layout.offset else source
         return super().run(source, previous, loo=loo, **how)
+
+    def largest_array(self, layout: Layout, n_rows: int | None) -> int:
+        return layout.n_slopes**2 if self.takes_scales() else 0
 
     def absorbed(self, source: Source, previous: RegressionFit | None) -> Absorbed | None:
         if (large := source.layout.large) is None or (previous and previous.levels is None):

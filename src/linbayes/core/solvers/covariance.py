@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -13,7 +13,8 @@ from linbayes.core.fits.densities import Tails
 from linbayes.core.linalg.arrays import Mask, Matrix, Vector, column_norms, or_one, row_squares
 from linbayes.core.linalg.factor import log_determinant, triangularise
 from linbayes.core.linalg.span import find_span, varies
-from linbayes.core.summaries.moments import Moments
+from linbayes.core.linalg.thin import Thin
+from linbayes.core.summaries.moments import Moments, is_wide
 
 COMPARED = ("shared", "diagonal", "full")
 
@@ -26,37 +27,77 @@ class Scatter:
     weight: float
     n_means: int
     offset: Vector  # the size of the means, which sets the rounding in each column
+    own: Vector | None = None  # a diagonal that stands for further rows of the root
+
+    @property
+    def norms(self) -> Vector:
+        return np.hypot(column_norms(self.root), 0.0 if self.own is None else self.own)
+
+    def factor(self) -> Matrix:
+        return self.root if self.own is None else triangularise(self.root, np.diag(self.own))
+
+    @property
+    def thin(self) -> Thin | None:
+        """The same with no square matrix, where that saves much."""
+        if self.own is None or not self.own.all() or not is_wide(*self.root.shape):
+            return None
+        return Thin(self.own, self.root)
+
+    def shrunk(self, amount: float, target: Vector) -> Scatter:
+        """(1 - amount) times this, plus amount diag(target²)."""
+        kept = math.sqrt(1 - amount)
+        own = np.hypot(0.0 if self.own is None else kept * self.own, math.sqrt(amount) * target)
+        return replace(self, root=kept * self.root, own=own)
+
+    def scaled(self, factors: Vector | float) -> Scatter:
+        own = None if self.own is None else self.own * factors
+        return replace(self, root=self.root * factors, own=own)
 
     @cached_property
     def singular_columns(self) -> Mask:
-        if not np.triu(self.root, 1).any() and len(self.root) == len(self.offset):
-            return ~varies(self.root, self.offset)
-        return find_span(self.root, self.offset).dependent
+        if self.own is None:
+            return find_span(self.root, self.offset).dependent
+        loose = ~varies(self.own[None], self.offset)
+        if len(self.root) and loose.any():
+            loose[loose] = find_span(self.root[:, loose], self.offset[loose]).dependent
+        return loose
 
     def log_likelihood(self) -> float:
         """The maximum, for the rows behind it."""
         if self.singular_columns.any():
             return math.nan
         size = len(self.offset)
-        volume = log_determinant(self.root) - size * math.log(self.weight)
+        volume = self.thin.log_determinant if self.thin else log_determinant(self.factor())
+        volume -= size * math.log(self.weight)
         return -self.weight / 2 * (volume + size * (1 + math.log(2 * math.pi)))
+
+
+def pooled(parts: list[Scatter]) -> Scatter:
+    owns = [part.own for part in parts if part.own is not None]
+    return Scatter(
+        triangularise(*(part.root for part in parts)),
+        sum(part.weight for part in parts),
+        len(parts),
+        column_norms(np.stack([part.offset for part in parts])),
+        column_norms(np.stack(owns)) if owns else None,
+    )
 
 
 def scatters(groups: list[Moments], covariance: str) -> list[Scatter]:
     """One for each class, or one for all."""
-    own = [
+    parts = [
         Scatter(g.triangular().factor, g.weight, 1, g.mean * math.sqrt(g.weight)) for g in groups
     ]
     if covariance == "full":
-        return own
+        return parts
     if covariance == "diagonal":
-        return [Scatter(np.diag(column_norms(s.root)), s.weight, 1, s.offset) for s in own]
-    offset = column_norms(np.stack([scatter.offset for scatter in own]))
-    root = triangularise(*(scatter.root for scatter in own))
-    if covariance == "spherical":
-        norms = column_norms(root) * varies(root, offset)
-        root, offset = np.eye(len(offset)) * math.sqrt(np.mean(norms**2)), np.zeros_like(offset)
-    return [Scatter(root, sum(scatter.weight for scatter in own), len(own), offset)]
+        return [replace(part, root=part.root[:0], own=part.norms) for part in parts]
+    whole = pooled(parts)
+    if covariance == "shared":
+        return [whole]
+    norms = whole.norms * varies(whole.root, whole.offset)
+    own = np.full(len(norms), math.sqrt(np.mean(norms**2)))
+    return [replace(whole, root=whole.root[:0], offset=0 * norms, own=own)]
 
 
 def compare_structures(groups: list[Moments], found: dict[str, list[Scatter]]) -> dict[str, float]:
@@ -76,17 +117,12 @@ def compare_structures(groups: list[Moments], found: dict[str, list[Scatter]]) -
     dof = weights - 1
     if n_classes > 1 and dof.min() > 0 and not math.isnan(stats["bic_full"]):
         own = np.array([log_determinant(part.root) for part in found["full"]]) - size * np.log(dof)
-        pooled = log_determinant(found["shared"][0].root) - size * math.log(dof.sum())
-        statistic = max(float(dof @ (pooled - own)), 0.0)
+        shared = log_determinant(found["shared"][0].root) - size * math.log(dof.sum())
+        statistic = max(float(dof @ (shared - own)), 0.0)
         bias = (2 * size**2 + 3 * size - 1) / (6 * (size + 1) * (n_classes - 1))
         bias *= np.sum(1 / dof) - 1 / dof.sum()
         p_value = float(chdtrc(triangle * (n_classes - 1), statistic * (1 - bias)))
     return stats | {"box_m": statistic, "box_m_p_value": p_value}
-
-
-def shrink(root: Matrix, amount: float, target_sd: Vector) -> Matrix:
-    """The factor of (1 - amount) root.T @ root + amount diag(target_sd²)."""
-    return triangularise(math.sqrt(1 - amount) * root, np.diag(math.sqrt(amount) * target_sd))
 
 
 def ledoit_wolf(group: Moments, tails: Tails) -> float:

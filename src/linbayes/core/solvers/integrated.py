@@ -109,7 +109,13 @@ class ScaleProblem(ABC):
     def sample(self, nodes: Nodes) -> tuple[Matrix, dict[str, float]]:
         """The reported scales and dispersion at each node; each grouping's share of variance."""
         layout, outline = self.prior.layout, self.prior.outline
-        roots, dispersions = self.group_roots(nodes.points), self.dispersions(nodes.points)
+        each = (
+            map(self.group_roots, runs(nodes.points, _CELLS // max(self.prior.dense.root.size, 1)))
+            if layout.groups
+            else ()
+        )
+        roots = list(map(np.concatenate, zip(*each, strict=True)))
+        dispersions = self.dispersions(nodes.points)
         between = [
             row_squares(mean @ root) + row_squares(root) @ sd**2
             for (mean, sd), root in zip(outline.group_columns(layout), roots, strict=True)

@@ -15,7 +15,7 @@ from linbayes.core.summaries.block_factor import choose_shift
 from linbayes.core.summaries.blocks import Block, LevelRows, Source
 from linbayes.core.summaries.cross import by_level
 from linbayes.core.summaries.layout import INTERCEPT, Grouping, LargeCategory
-from linbayes.core.summaries.moments import Moments, block_moments
+from linbayes.core.summaries.moments import Moments, block_moments, check_square_fits
 
 
 def by_number(columns: range, block: Block) -> Block:
@@ -96,6 +96,9 @@ class LevelMoments:
 
     def expanded(self) -> Moments:
         """With a column for each level after the first."""
+        check_square_fits(
+            len(self.weights), "Here a large category needs a column for each level, which"
+        )
         pooled, shares = self.pooled(), self.weights / self.within.weight
         levels = np.sqrt(self.weights)[:, None] * (np.eye(len(shares)) - shares)[:, 1:]
         rows = np.vstack([self._between(), self.within.factor])

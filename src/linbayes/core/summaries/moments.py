@@ -41,7 +41,7 @@ class Moments(Mean):
         weight, mean, mean_low, between = self.pool(other)
         n_rows = self.n_rows + other.n_rows
         _check_size(n_rows, len(mean))
-        stack = np.vstack if _is_wide(n_rows, len(mean)) else lambda rows: triangularise(*rows)
+        stack = np.vstack if is_wide(n_rows, len(mean)) else lambda rows: triangularise(*rows)
         factor = stack([self.factor, other.factor, between])
         return Moments(weight, mean, mean_low, n_rows, self.log_weights + other.log_weights, factor)
 
@@ -66,7 +66,7 @@ def check_square_fits(n_columns: int, what: str) -> None:
         )
 
 
-def _is_wide(n_rows: int, n_columns: int) -> bool:
+def is_wide(n_rows: int, n_columns: int) -> bool:
     return n_columns > max(2 * n_rows, 500)
 
 
@@ -84,7 +84,7 @@ def block_moments(names: tuple[str, ...], block: Block) -> Moments:
     _check_size(len(block), block.x.shape[1])
     with np.errstate(invalid="ignore", over="ignore"):
         shift = choose_shift(block)
-        if _is_wide(len(block), len(shift)):
+        if is_wide(len(block), len(shift)):
             offset, factor = _centred_rows(block, shift)
         elif (full := block_factor(block, shift)) is not None:
             offset, factor = full[0, 1:] / full[0, 0], full[1:, 1:]

@@ -289,6 +289,7 @@ _DENSITIES = record(
     covariance=word(*STRUCTURES),
     means=ARRAY,
     factors=ARRAY,
+    own=_OWN,
     class_priors=ARRAY,
     student=optional(
         record("student", Student, degrees_of_freedom=Key("dof", ARRAY), stretch=ARRAY)
