@@ -18,7 +18,7 @@ def run() -> None:
     linear = {s: LinearDiscriminantAnalysis(solver=s) for s in ("svd", "lsqr", "eigen")}
     for name, covariance, peers, target in [
         ("LDA", "shared", linear, 5),
-        ("QDA", "full", quadratic, 3),
+        ("QDA", "full", quadratic, 5),
     ]:
         model = lb.GaussianClassifier(covariance=covariance)
         ours, expected = seconds(partial(model.fit, x, y)), model.predict_proba(x[:100])
@@ -30,4 +30,4 @@ def run() -> None:
         )
         row(f"{name} fit", ours, *found, target)
     theirs = min(seconds(partial(peer.predict_proba, x)) for peer in quadratic.values())
-    row("QDA `predict_proba`", seconds(lambda: model.predict_proba(x)), "QDA", theirs, 2.5)
+    row("QDA `predict_proba`", seconds(lambda: model.predict_proba(x)), "QDA", theirs, 6)

@@ -47,12 +47,12 @@ def run() -> None:
     header()
     x, z = columns(500_000, 100)
     y, newton = labels(z), scikit_learn("newton-cholesky")
-    peers = dict(newton)
+    race("500,000 x 100", x, y, newton, 8)
     if glum := optional("glum"):
-        peers["glum"] = lambda tol: glum.GeneralizedLinearRegressor(
-            family="binomial", alpha=1 / len(y), l1_ratio=0, gradient_tol=tol
+        make = partial(
+            glum.GeneralizedLinearRegressor, family="binomial", alpha=1 / len(y), l1_ratio=0
         )
-    race("500,000 x 100", x, y, peers, 3)
+        race("500,000 x 100", x, y, {"glum": lambda tol: make(gradient_tol=tol)}, 3)
     race("The same, standardised", z, y, scikit_learn("lbfgs"), None)
     order = np.argsort(y, kind="stable")
     race("The same, sorted by class", x[order], y[order], newton, None)

@@ -12,11 +12,11 @@ from sklearn import linear_model as sk
 
 import linbayes as lb
 from benchmarks.harness import columns, fastest, header, labels, optional, response, row, seconds
+from benchmarks.nuts import sampler
 
 
 def nuts(numpyro: Any, z: np.ndarray, y: np.ndarray) -> tuple[float, float]:
-    """4 chains of 1,000 draws after 1,000 of warm-up: with compiling, and without."""
-    import jax
+    """The seconds to compile and run one chain, and to run four once compiled."""
     from numpyro.distributions import Bernoulli, Normal
 
     def model() -> None:
@@ -24,19 +24,8 @@ def nuts(numpyro: Any, z: np.ndarray, y: np.ndarray) -> tuple[float, float]:
         slopes = numpyro.sample("slopes", Normal(0, 2.5).expand([z.shape[1]]))
         numpyro.sample("y", Bernoulli(logits=intercept + z @ slopes), obs=y)
 
-    @jax.jit  # one compiled function, since MCMC.run by itself compiles again on every call
-    def chain(key: Any) -> Any:
-        mcmc = numpyro.infer.MCMC(
-            numpyro.infer.NUTS(model), num_warmup=1000, num_samples=1000, progress_bar=False
-        )
-        mcmc.run(key)
-        return mcmc.get_samples()
-
-    def sample() -> None:
-        jax.block_until_ready([chain(jax.random.PRNGKey(seed)) for seed in range(4)])
-
     start = time.perf_counter()
-    sample()
+    sample = sampler(model)
     return time.perf_counter() - start, seconds(sample)
 
 
@@ -104,5 +93,5 @@ def run() -> None:
     bayes = seconds(partial(lb.BayesianLogisticRegression().fit, x, c))
     if numpyro := optional("numpyro"):
         cold, warm = nuts(numpyro, (z - z.mean(axis=0)) / z.std(axis=0), c)
-        row("Bayesian logistic fit", bayes, "NUTS, with compiling", cold, 500)
+        row("Bayesian logistic fit", bayes, "NUTS, compiling and one chain", cold, 500)
         row("Bayesian logistic fit", bayes, "NUTS, already compiled", warm, 500)

@@ -70,9 +70,15 @@ def scale_rows(rows: Rows, factors: Vector | None) -> Rows:
 
 def gram(x: Rows, weights: Vector) -> Matrix:
     """The weighted cross-products of [1, x]."""
-    found, scaled = np.empty((x.shape[1] + 1,) * 2), scale_rows(x, np.sqrt(weights))
-    found[0, 0], found[1:, 1:] = weights.sum(), dense(scaled.T @ scaled)
-    found[0, 1:] = found[1:, 0] = weights @ x
+    found, roots = np.zeros((x.shape[1] + 1,) * 2), np.sqrt(weights)
+    # Dense runs stay in the cache between being scaled and being multiplied.
+    step = max(len(roots) if is_sparse(x) else 2**16 // len(found), 4 * len(found))
+    for at in range(0, len(roots), step):
+        own = roots[at : at + step]
+        scaled = scale_rows(x if step >= len(roots) else x[at : at + step], own)
+        found[1:, 1:] += dense(scaled.T @ scaled)
+        found[0, 1:] += own @ scaled
+    found[0, 0], found[1:, 0] = weights.sum(), found[0, 1:]
     return found
 
 

@@ -82,7 +82,9 @@ class Block:
 
     def read(self, span: slice = slice(None)) -> Rows:
         if self.rows is not None:
-            return self.x[self.rows[span]]
+            by_row = not is_sparse(self.x) and self.x.flags.c_contiguous
+            # Unlike indexing, `take` lets other threads run, but it copies any other layout whole.
+            return self.x.take(self.rows[span], axis=0) if by_row else self.x[self.rows[span]]
         return self.x if span.indices(len(self)) == (0, len(self), 1) else self.x[span]
 
     def piece(self, span: slice) -> Block:
