@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint docs pictures bench clean
 
 demo: $(VENV)/installed
 	$(BIN)/linbayes demo
@@ -16,11 +16,17 @@ lint: $(VENV)/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: $(VENV)/installed-docs
+	$(BIN)/sphinx-build -q -E -W --keep-going docs build/site
+
+pictures: $(VENV)/installed
+	$(BIN)/python docs/pictures.py
+
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks $(GROUPS)
 
 clean:
-	rm -rf $(VENV) dist
+	rm -rf $(VENV) build dist
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

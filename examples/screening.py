@@ -1,4 +1,4 @@
-"""Screening simulated patients: doubtful cases are referred to a person."""
+"""Screening simulated patients: doubtful cases are tested again."""
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -18,8 +18,8 @@ train, test = patients(250), patients(5000)
 model = lb.fit("status ~ age + marker", train)
 loss = lb.Loss(
     {
-        "healthy": {"discharge": 0, "refer": 1, "treat": 5},
-        "ill": {"discharge": 12, "refer": 2, "treat": 0},
+        "healthy": {"discharge": 0, "retest": 1, "treat": 5},
+        "ill": {"discharge": 12, "retest": 2, "treat": 0},
     }
 )
 

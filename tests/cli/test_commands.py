@@ -95,7 +95,10 @@ def test_update_compare_evaluate_and_demo():
     assert "responses differ" in run("compare", "data.csv", "y ~ a", "w ~ a").stdout
     assert "at a probability of" in run("evaluate", "m.json", "data.csv", "--recall", 0.9).stdout
     assert 'Always "act"' in run("evaluate", "m.json", "data.csv", "--loss", "loss.csv").stdout
-    assert all(word in run("demo").stdout for word in ("lower", "discharge", "treat"))
+    shown = run("demo").stdout
+    assert all(
+        word in shown for word in ("lower", "discharge", "treat", "(1 | panda)", "The order")
+    )
 
 
 @pytest.mark.parametrize(

@@ -258,3 +258,10 @@ def test_groups_that_dwarf_the_noise(model, noise):
     found = lb.fit("y ~ (1 | g)", {"y": y, "g": g}, model)
     close(found.stats["sigma"], np.sqrt(np.mean(np.diff(y)[::2] ** 2) / 2), 0.02)
     close(found.coefficients()["std_error"], [y[::2].std(ddof=1) / 40**0.5], 0.04)
+
+
+def test_a_warning_points_at_the_caller():
+    model = lb.fit("y ~ a + (1 | h)", table())
+    with pytest.warns(lb.DataWarning, match="new group") as caught:
+        model.predict({"a": [0.0]})
+    assert caught[0].filename == __file__

@@ -58,6 +58,7 @@ def assert_same(found, expected, data, tolerance=1e-7):
         ("ols", {"loo": True}),
         ("ols", {"weights": "w", "weight_type": "precision"}),
         ("ols", {"cluster": "site"}),
+        ("ols", {"errors": "robust", "weights": "w"}),
         ("bayes-linear", {"weights": "w", "loo": True}),
         ("bayes-linear", {"weights": "w", "weight_type": "precision"}),
         ("bayes-linear", {"sigma": 1.5}),

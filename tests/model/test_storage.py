@@ -1,4 +1,5 @@
 import base64
+import gzip
 import json
 import os
 import random
@@ -60,6 +61,7 @@ SAVED = (
             "bayes-logistic",
             {"check": True},
         ),
+        "robust": ("y ~ a + g", "ols", {"errors": "robust"}),
         "heavy": ("y ~ a + b", "bayes-student", {"df": 3}),
     }
 )
@@ -91,6 +93,25 @@ def test_files_of_format_1_still_open_whole(name):
         assert model.update(rows).stats["total_weight"] > model.stats["total_weight"]
 
 
+@pytest.mark.parametrize("path", sorted(GOLDEN.glob("2/*.json.gz")), ids=lambda path: path.name)
+def test_files_of_format_2_still_open_whole(path, tmp_path):
+    """Each holds a model file, some rows, and what the model then said."""
+    golden = json.loads(gzip.decompress(path.read_bytes()))
+    (tmp_path / "m.json").write_text(json.dumps(golden["file"]))
+    model = lb.load(tmp_path / "m.json")
+    for found, key in (model.predict(golden["rows"]), "predicted"), (model.coefficients(), "terms"):
+        same_tables(found, pl.DataFrame(golden[key], schema=found.schema), 1e-7)
+    assert model.stats.keys() >= set(golden["statistics"])
+    if golden["updates"]:
+        assert model.update(golden["rows"]).stats["n_rows"] > model.stats["n_rows"]
+
+
+def test_the_golden_files_hold_every_kind_of_fit_and_posterior():
+    kinds = set(re.findall(r'"const": "(\w+)"', json.dumps(SCHEMA["$defs"])))
+    text = b"".join(gzip.decompress(path.read_bytes()) for path in GOLDEN.glob("2/*")).decode()
+    assert len(kinds) > 8 and not [kind for kind in kinds if f'"kind": "{kind}"' not in text]
+
+
 @pytest.mark.parametrize("name", FORMAT_1)
 def test_a_migrated_file_is_whole_and_updates_as_a_fresh_fit_does(name, tmp_path):
     formula, model, options = SAVED[name]
@@ -106,7 +127,9 @@ def test_a_migrated_file_is_whole_and_updates_as_a_fresh_fit_does(name, tmp_path
     assert old.summary().split("\n\n")[0] == fresh.summary().split("\n\n")[0]
     # That golden file stopped EP at another sweep: the release's own fresh fit is 2e-5 from it.
     rtol = 5e-5 if name == "bayes-logistic" else 1e-7
-    same_models(again, fresh, DATA, rtol)
+    same_tables(again.coefficients(), fresh.coefficients(), rtol)
+    # A fresh fit averages many classes over fewer points, within their stated tolerance.
+    same_tables(again.predict(DATA), fresh.predict(DATA), 1e-3 if name == "multinomial" else rtol)
     if name not in ("logistic", "lasso-cv", "ridge-loo"):
         same_models(again.update(table(seed=1)), fresh.update(table(seed=1)), DATA, rtol)
 

@@ -306,7 +306,7 @@ def report(model_file: str, data: str, output: str, **rest: Any) -> None:
     "--save", metavar="FOLDER", help="Write the examples' data here, to try the other commands on."
 )
 def demo(save: str | None) -> None:
-    """Run the main job on two small examples that ship with linbayes."""
+    """Run the main job on three small examples that ship with linbayes."""
     from linbayes.cli.demo import run_demo, save_data
 
     if save is None:

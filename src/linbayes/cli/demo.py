@@ -1,7 +1,8 @@
-"""The demonstration: intervals from real data, and a decision from simulated data."""
+"""The demonstration: intervals and an amount from real data, and an action from simulated data."""
 
 from __future__ import annotations
 
+import warnings
 from importlib.resources import as_file, files
 from pathlib import Path
 
@@ -56,6 +57,20 @@ def save_data(folder: str) -> list[str]:
     return list(contents)
 
 
+def _order_bamboo() -> None:
+    click.echo("\n\n3. How much bamboo should be ordered for a panda that we have never fed?\n")
+    with as_file(_BAMBOO) as path:
+        model = lb.fit("intake ~ sex + s(month) + (1 | panda)", path)
+    click.echo(model.summary())
+    animals = {"panda": ["Lili", "new"] * 2, "sex": ["female"] * 4, "month": [6, 6, 9, 9]}
+    with warnings.catch_warnings(action="ignore", category=lb.DataWarning):  # that one is new
+        orders = model.predict(animals, loss=lb.UnitLoss(under=5, over=1), keep=["panda", "month"])
+    _show(
+        "The order (action), if a kg too few costs 5 and a kg too many costs 1",
+        orders.select("panda", "month", "mean", "lower", "upper", "action", "risk"),
+    )
+
+
 def run_demo() -> None:
     click.echo("1. How much bamboo (kg) does a giant panda eat in a night?\n")
     with as_file(_BAMBOO) as path:
@@ -76,4 +91,5 @@ def run_demo() -> None:
     )
     scores = describe_evaluation(model.evaluate(_patients(2000, 3), _LOSS))
     click.echo(f"\n{next(table for table in scores.tables if 'loss' in table.title).text()}")
+    _order_bamboo()
     click.echo("\nTo try the other commands on this data: linbayes demo --save .")

@@ -333,7 +333,7 @@ class Model:
             check_output(output, [*table.paths, *self._inputs, *inputs])
             write_table(frames, output)
             return None
-        frame = pl.concat(frames, how="vertical_relaxed")
+        frame = pl.concat(list(frames), how="vertical_relaxed")
         return prediction.aligned_pandas(frame, data) if is_pandas(data) else frame
 
     def evaluate(

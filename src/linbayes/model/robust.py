@@ -48,7 +48,7 @@ def with_robust_errors(fit: Fit, method: Method[Any], design: Design, rows: Usab
     fit = fit.with_roots(list(map(sandwich_root, predictors, meats)), dof)
     notices = (*fit.notices, *(Notice("data", text) for text in texts))
     each = [
-        stats | _overall_test(p, old, design)
+        stats | _overall_test(p, old | stats, design)
         for p, old in zip(fit.predictors(), fit.statistics(design.layout), strict=True)
     ]
     return replace(fit.with_statistics(each), notices=notices)
@@ -68,6 +68,8 @@ def _overall_test(predictor: Predictor, stats: dict[str, Any], design: Design) -
     """The F test of all the slopes, under the new errors."""
     if "f_statistic" not in stats:
         return {}
+    if stats.get("n_clusters", math.inf) < stats["rank"]:  # too few to test every slope
+        return {"f_statistic": math.nan, "f_p_value": math.nan}
     slopes = np.eye(design.layout.n_slopes)
     test = wald(predictor, slopes, slopes[:0])
     if not test.df or stats.get("r_squared_centred"):  # then the constant is among the slopes

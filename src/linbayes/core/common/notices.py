@@ -16,6 +16,8 @@ CATEGORIES: Mapping[str, type[Warning]] = {
     "convergence": ConvergenceWarning,
 }
 
+_OURS = ("linbayes.", "contextlib")  # which runs between our own functions, as a decorator
+
 
 @dataclass(frozen=True)
 class Notice:
@@ -29,7 +31,7 @@ def announce(
     """Warn, pointing at the user's own line."""
     for notice in notices:
         level, frame = 1, sys._getframe()
-        while frame.f_back and frame.f_globals.get("__name__", "").startswith("linbayes."):
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith(_OURS):
             level, frame = level + 1, frame.f_back
         warnings.warn(notice.text, categories[notice.kind], stacklevel=level)
 

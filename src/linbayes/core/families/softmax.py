@@ -25,9 +25,9 @@ from linbayes.core.linalg.arrays import (
     log_sum_exp,
 )
 
-_MANY_CLASSES = 20
+_MANY_CLASSES, FEW_POINTS_BELOW = 20, 4.0
 # Up to each total variance of the scores, this many points give probabilities to 5e-4.
-_ENOUGH_POINTS = [(0.02, 32), (0.7, 128), (1.4, 256), (4.0, 1024)]
+_ENOUGH_POINTS = [(0.02, 32), (0.7, 128), (1.4, 256), (FEW_POINTS_BELOW, 1024)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,12 +153,17 @@ def class_family(n_classes: int) -> Binomial | Softmax:
 
 
 def score_draws(
-    means: Matrix, covariances: Array, coding: Matrix, n_points: int, *, few: bool = True
+    means: Matrix,
+    covariances: Array,
+    coding: Matrix,
+    n_points: int,
+    *,
+    few_below: float = FEW_POINTS_BELOW,
 ) -> Iterator[tuple[Indices, Array]]:
     """Runs of rows, and their class scores at fixed points: shape (rows, classes, points).
 
-    Points meet the classes in order of mean score, so a class's label plays no part. With `few`,
-    rows whose scores are nearly certain get fewer points, which is enough for an average.
+    Points meet the classes in order of mean score, so a class's label plays no part. Rows whose
+    scores have a total variance under `few_below` get fewer points, enough for an average.
     """
     n_classes = len(coding)
     scores = means @ coding.T
@@ -171,7 +176,8 @@ def score_draws(
     roots = np.zeros((len(means), n_classes, n_classes - 1))
     roots[np.arange(len(means))[:, None], order[:, 1:]] = np.linalg.cholesky(covariance + jitter)
     limits, counts = zip(*_ENOUGH_POINTS, (math.inf, n_points), strict=True)
-    tiers = np.searchsorted(limits[:-1], size) if few else np.full(len(size), -1)
+    tiers = np.searchsorted(limits[:-1], size)
+    tiers[size > few_below] = len(limits) - 1
     for tier in np.unique(tiers):
         rows = np.flatnonzero(tiers == tier)
         points = normal_points(min(counts[tier], n_points), n_classes - 1)

@@ -13,7 +13,7 @@ from scipy.special import expit, log_expit, ndtri
 from linbayes.core.common import checks
 from linbayes.core.decision.loss import prior_shifts, reweight
 from linbayes.core.families.binomial import Binomial
-from linbayes.core.families.softmax import Softmax, log_mean_softmax, score_draws
+from linbayes.core.families.softmax import FEW_POINTS_BELOW, Softmax, log_mean_softmax, score_draws
 from linbayes.core.fits.fit import Columns, Fit, drawn, stacked, with_constant
 from linbayes.core.fits.history import History
 from linbayes.core.integration.mixture import Mixture, t_quantile
@@ -69,6 +69,7 @@ class LogisticFit(Fit):
     dof: float = math.inf  # finite with clustered errors
     prior: Normal | None = None  # the first one, in a Bayesian fit
     own: Vector | None = None  # sds apart from the root, which a large category's levels have
+    few_points_below: float = FEW_POINTS_BELOW  # kept, so that a saved model's answers stay
 
     def statistics(self, layout: Layout) -> list[dict[str, Any]]:
         event = {"event": layout.outcomes[1]} if len(layout.outcomes) == 2 else {}
@@ -153,7 +154,9 @@ class LogisticFit(Fit):
             return log_softmax(means @ self.coding.T)
         if len(self.coding) > 2:
             log_p = np.empty((len(means), len(self.coding)))
-            for rows, draws in score_draws(means, covariances, self.coding, _POINTS):
+            for rows, draws in score_draws(
+                means, covariances, self.coding, _POINTS, few_below=self.few_points_below
+            ):
                 log_p[rows] = log_mean_softmax(draws)
             return log_p
         return averaged_log_proba(means[:, 0], covariances[:, 0, 0], self.predictive)
@@ -170,7 +173,7 @@ class LogisticFit(Fit):
                 return np.stack([expit(-ends[:, ::-1]), expit(ends)], axis=1)
             found = np.empty((len(means), len(self.coding), 2))
             covariances *= (t_quantile(tail, self.dof) / ndtri(tail)) ** 2
-            for run, draws in score_draws(means, covariances, self.coding, _POINTS, few=False):
+            for run, draws in score_draws(means, covariances, self.coding, _POINTS, few_below=-1.0):
                 logs = log_softmax(draws + shifts[:, None], axis=1)
                 with np.errstate(invalid="ignore"):
                     quantiles = np.nan_to_num(

@@ -151,8 +151,8 @@ class ScaledFit(RegressionFit):
 
     def sample(self, layout: Layout, n: int, rng: np.random.Generator) -> Columns:
         if self.levels:  # among so many rows, the dispersion is all but independent of the rest
-            dispersions = self._named(self.scales.quantiles(-1, rng.random(n)))
-            return drawn(layout.terms, self.draws(layout, n, rng)[0], "", (), **dispersions)
+            named = self._named(self.scales.quantiles(-1, rng.random(n)))
+            return drawn(layout.terms, self.draws(layout, n, rng)[0], "", (), **named)
         posterior, (effects, nodes) = self.posterior, self.posterior.draw_all(n, rng)
         offsets = (effects.border - posterior.mean.border)[:, : layout.n_slopes + 1]
         raw = (

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from linbayes.core.common.columns import Categories
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
+from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, gram, shifted
+from linbayes.core.posterior.levels import LevelSpread
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import TILE_CELLS, Block
 
@@ -42,6 +43,8 @@ def row_meat(
         slopes = np.add.reduceat(slopes * trials[:, None], starts)
         bends = np.add.reduceat(bends * trials[:, None, None], starts)
         rows, copies = rows.take(starts), copies[starts]
+    if isinstance(predictor.posterior, LevelSpread):
+        return _meat_of_sparse(predictor, rows, slopes[:, 0], bends[:, 0, 0], copies)
     meat, n_alone = np.zeros((predictor.root.shape[1],) * 2), 0
     for span, z in _tiles(predictor, rows):
         leverage = (
@@ -59,6 +62,17 @@ def row_meat(
     return meat, n_alone
 
 
+def _meat_of_sparse(
+    predictor: Predictor, rows: Block, slopes: Vector, bends: Vector, copies: Vector
+) -> tuple[Matrix, int]:
+    """Summed in the design's own columns, where a row has few entries, and only then turned."""
+    leverage = bends * predictor.covariances(rows)[:, 0, 0] * np.minimum(copies, 1.0)
+    alone = leverage > _FULL_LEVERAGE
+    weights = copies * (slopes / (1 - leverage * ~alone)) ** 2 + bends * alone
+    sums = gram(shifted(rows.read(), predictor.centre), weights)
+    return predictor.root.T @ sums @ predictor.root, int(alone.sum())
+
+
 @dataclass(frozen=True)
 class ClusterSums:
     labels: Any
@@ -70,12 +84,17 @@ class ClusterSums:
 
         used, codes = np.unique(clusters.codes, return_inverse=True)
         slopes = predictor.row_terms(rows)[0] * copies[:, None]
+        labels = np.array(clusters.labels, dtype=object)[used]
+        if isinstance(predictor.posterior, LevelSpread):
+            pulls = csr_array((slopes[:, 0], (codes, np.arange(len(rows)))))
+            by_column = pulls @ shifted(rows.read(), predictor.centre) @ predictor.root[1:]
+            return ClusterSums(labels, by_column + np.outer(pulls.sum(axis=1), predictor.root[0]))
         sums = np.zeros((len(used), predictor.root.shape[1]))
         for span, z in _tiles(predictor, rows):
             here, places = np.unique(codes[span], return_inverse=True)
             members = csr_array((np.ones(len(z)), (places, np.arange(len(z)))))
             sums[here] += members @ (slopes[span, :, None] * z).sum(axis=1)
-        return ClusterSums(np.array(clusters.labels, dtype=object)[used], sums)
+        return ClusterSums(labels, sums)
 
     def __add__(self, other: ClusterSums) -> ClusterSums:
         labels, codes = np.unique(np.append(self.labels, other.labels), return_inverse=True)

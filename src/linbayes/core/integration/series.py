@@ -8,7 +8,7 @@ from scipy.special import eval_hermitenorm, factorial
 from linbayes.core.linalg.arrays import Mask, Matrix, Vector
 
 _MOST_TERMS, _DEGREE = 30, 7
-_ERROR = 3e-8  # in sds, of the last term; the next is several times smaller
+_ERROR = 1e-9  # in sds, of the last term; the next is several times smaller
 
 
 def moved_quantiles(

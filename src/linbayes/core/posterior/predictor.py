@@ -113,6 +113,7 @@ class Predictor:
         """For one count of each row: its loss's slope in each score, and its Hessian."""
         family = self.family.at(getattr(self.family, "dispersion", None), curvature)
         _, slopes, bends = family.terms(rows.y, self.scores(rows), True)
+        assert bends is not None
         own = self.precision(rows)
         return (own * slopes).T, np.reshape(own, (-1, 1, 1)) * family.row_hessians(bends)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial, reduce
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -58,7 +58,11 @@ def evidence_correction(objective: Objective, mode: Vector, inverse: Matrix) -> 
     """The next term of Laplace's series for the log evidence, with more than two classes."""
     likelihood, root = objective.likelihood, objective.push(inverse)
     sums = partial(
-        _cumulants, likelihood.family, likelihood.centre, objective.coefficients(mode), root
+        _cumulants,
+        cast(Softmax, likelihood.family),
+        likelihood.centre,
+        objective.coefficients(mode),
+        root,
     )
     third, fourth = objective.source.total(sums)
     skew = np.einsum("ijj->i", third)

@@ -52,6 +52,7 @@ def _from_format_1(old: Json) -> Json:
         options["prior"] = "shrink"  # the default of that release
     if fit["kind"] == "logistic":
         fit["total_weight"] = sum(fit["class_weights"]["values"])
+        fit["few_points_below"] = 0.02
     elif fit["kind"] == "class_densities":
         for key in ("n_rows", "total_weight"):
             fit[key] = sum(moments[key] for moments in fit["class_moments"] if moments)

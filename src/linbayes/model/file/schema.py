@@ -278,6 +278,7 @@ _LOGISTIC = record(
         "history", History, objective=listed(NUMBER, list), decrement=listed(NUMBER, list)
     ),
     converged=FLAG,
+    few_points_below=Key("few_points_below", NUMBER, False),
     method=TEXT,
     prior=optional(record("normal", Normal, mean=ARRAY, root=ARRAY, own=_OWN)),
     own=_OWN,
