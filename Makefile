@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 demo: $(VENV)/installed
 	$(BIN)/linbayes demo
 
-test: $(VENV)/installed-dev
+test: $(VENV)/installed-test
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: $(VENV)/installed-dev
