@@ -63,7 +63,9 @@ def test_a_hang_up_leaves_no_temporary_file(tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     arguments = ["predict", "m.json", "many.parquet", "-o", scratch / "out.parquet"]
     with subprocess.Popen(
-        [*COMMAND, *arguments], env=os.environ | {"TMPDIR": str(scratch)}
+        [*COMMAND, *arguments],
+        env=os.environ | {"TMPDIR": str(scratch)},
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # nohup would ignore it
     ) as process:
         while len(list(scratch.iterdir())) < 2 and process.poll() is None:
             time.sleep(0.01)
