@@ -66,7 +66,7 @@ def test_tilted_moments(name, y, variance):
 
 
 @every_family
-@pytest.mark.parametrize("variance", [0.01, 0.5])
+@pytest.mark.parametrize("variance", [0.002, 0.01, 0.5])
 def test_a_new_rows_law_is_the_average_over_its_score(name, variance):
     scores = 2 + variance**0.5 * stats.norm.ppf((np.arange(20_000) + 0.5) / 20_000)
     true, family = LAWS[name](scores), family_of(name)
@@ -90,3 +90,15 @@ def test_the_upper_tail_and_the_shortfall(name):
     amounts = np.array([1.0, 2, 7])
     expected = [LAWS[name](1.2).expect(lambda y, a=a: a - y, ub=a) for a in amounts]
     close(family.shortfall(amounts, np.full(3, 1.2)), expected, 1e-7)
+
+
+@pytest.mark.parametrize("name", ["poisson", "negbin"])
+def test_quantiles_of_counts_from_tiny_means_to_huge_ones(name):
+    rng = np.random.default_rng(0)
+    score, probability = rng.uniform(-12, 16, 2000), stats.norm.cdf(rng.uniform(-5, 5, 2000))
+    certain = Mixture.single(np.zeros(len(score)))
+    law = family_of(name).law(score, certain, np.array([D]), plug_in=True)
+    # By the definition: among millions, SciPy's own quantiles disagree with its probabilities.
+    found, true, rounding = law.quantile(probability), LAWS[name](score), 1e-10
+    assert (true.cdf(found - 1) < probability + rounding).all()
+    assert (true.cdf(found) >= probability - rounding).all()

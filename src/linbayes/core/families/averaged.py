@@ -11,9 +11,9 @@ import numpy as np
 from scipy.special import expit, ndtri
 
 from linbayes.core.integration.mixture import Mixture
-from linbayes.core.integration.roots import rising_root
+from linbayes.core.integration.roots import least_whole, rising_root
 from linbayes.core.integration.rules import chi_square
-from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector, capped_exp, log_sum_exp
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector, capped_exp, log_sum_exp
 
 if TYPE_CHECKING:
     from linbayes.core.families.scalar import Scalar
@@ -108,25 +108,23 @@ class AveragedLaw:
         )
         noise = family.link_variance(means) if family.log_link else dispersions
         centre, width = self.score, np.sqrt((variances + noise) @ weights)
-        if family.counts:  # these are sought in log(y + 1)
-            centre = np.logaddexp(self.score, 0.0)
-            width = np.maximum(width * expit(self.score), 0.1 * (self.score < 0))
         known = np.flatnonzero(np.isfinite(centre + width + target))
+        centre, width, target = centre[known], width[known], target[known]
 
-        def value(z: Vector, rows: Indices) -> Vector:
-            score = centre[rows] + width[rows] * z
-            if not family.log_link:
-                return score
-            return np.exp(np.clip(score, -700.0, 300.0)) - family.counts
+        def miss(y: Vector, at: Indices) -> Vector:
+            below = self._averaged("cdf", y, known[at])
+            return ndtri(np.clip(below, 1e-300, 1 - 1e-16)) - target[at]
 
-        def miss(z: Vector, at: Indices) -> Vector:
-            below = self._averaged("cdf", value(z, known[at]), known[at])
-            return ndtri(np.clip(below, 1e-300, 1 - 1e-16)) - target[known[at]]
+        def value(z: Vector, at: Indices | slice) -> Vector:
+            score = centre[at] + width[at] * z
+            return np.exp(np.clip(score, -700.0, 300.0)) if family.log_link else score
 
-        def settled(low: Vector, high: Vector, at: Indices) -> Mask:
-            return np.ceil(value(low, known[at])) == np.ceil(value(high, known[at]))
-
-        found = np.full(len(centre), np.nan)
-        root = rising_root(miss, target[known], settled if family.counts else None)
-        found[known] = value(root, known)
-        return np.maximum(np.ceil(found), 0.0) + 0.0 if family.counts else found
+        found = np.full(len(means), np.nan)
+        if family.counts:
+            run = np.maximum(width * expit(centre), 0.1 * (centre < 0))
+            start = np.logaddexp(centre, -math.log(2)) + run * target
+            found[known] = least_whole(miss, start, run)
+        else:
+            root = rising_root(lambda z, at: miss(value(z, at), at), target)
+            found[known] = value(root, slice(None))
+        return found

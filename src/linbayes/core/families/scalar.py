@@ -45,7 +45,7 @@ class Scalar(Family, ABC):
 
     @abstractmethod
     def cdf(self, y: Array, score: Array) -> Array:
-        """For counts, it must go on smoothly between the whole numbers, down to -1."""
+        """For counts, y is whole and may be below zero."""
 
     @abstractmethod
     def survival(self, y: Array, score: Array) -> Array:
@@ -152,14 +152,14 @@ class Scalar(Family, ABC):
         """`cdf`, `survival` or `shortfall`, over Gaussian scores. All are of one length."""
         sharpness = variance * np.maximum(self.information(mean), self.log_link)
         tier, sd, found = (
-            np.digitize(sharpness, [1e-3, _GENTLE]),
+            np.digitize(sharpness, [1e-3, 0.02, _GENTLE]),
             np.sqrt(variance),
             np.empty(len(y)),
         )
-        for number, n in enumerate((3, 9, 56)):
+        for number, n in enumerate((3, 5, 9, 56)):
             for at in runs(np.flatnonzero(tier == number), 2**16 // n):
                 family = self.at(self.dispersion[at])
-                if number < 2:
+                if number < 3:
                     nodes, weights = (each[:, None] for each in hermite(n))
                     offsets = nodes * sd[at]
                 else:
