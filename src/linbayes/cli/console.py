@@ -9,7 +9,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import click
@@ -43,6 +43,15 @@ def own_streams() -> None:
 
 def print_json(content: Any) -> None:
     click.echo(json.dumps(content, indent=2, allow_nan=False))
+
+
+def _abandon_unwritten_output() -> None:
+    """Or the interpreter would try once more as it exits, and print a traceback."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        with suppress(OSError):
+            sys.stdout.close()
 
 
 @contextmanager
@@ -79,7 +88,7 @@ def plain_messages() -> Iterator[None]:
         raise
     except OSError as error:
         tell(f"Error: {error.filename or 'The output'} can't be written or read: {error.strerror}.")
-        sys.stdout = None  # or the interpreter would try once more as it exits
+        _abandon_unwritten_output()
         sys.exit(2)
     except InputError as error:
         tell(f"Error: {error}")
