@@ -44,7 +44,7 @@ class Binomial(Family):
         against = scores[0] * sign
         small = np.exp(-np.abs(against))
         large = 1 / (1 + small)
-        wrong = np.where(against > 0, large, small * large)
+        wrong = np.maximum(small, against > 0) * large
         loss = np.log1p(small) + np.maximum(against, 0.0)
         return loss, (wrong * sign)[None], (small * large * large)[None] if hessian else None
 

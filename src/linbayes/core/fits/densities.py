@@ -37,7 +37,7 @@ from linbayes.core.summaries.blocks import Block, map_rows
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.moments import Moments, check_square_fits
 
-_PANEL = 8
+_PANEL = 16
 STRUCTURES = {
     "full": "Each class has its own covariance (QDA).",
     "shared": "The classes share one covariance (LDA).",
@@ -159,7 +159,7 @@ class GaussianFit(Fit):
     def _distances(self, tile: Rows) -> Matrix:
         x, n_columns = dense(tile), self.means.shape[1]
         classes = range(len(self.means))
-        if self.covariance != "full" or n_columns < 4 * _PANEL or not len(x) or self._thin:
+        if self.covariance != "full" or n_columns < 2 * _PANEL or not len(x) or self._thin:
             return np.column_stack([row_squares(self._whitened(x, at)) for at in classes])
         centred = np.ones((len(x), n_columns + 1))
         np.subtract(x, self.means[0], out=centred[:, 1:])

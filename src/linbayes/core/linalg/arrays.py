@@ -68,6 +68,13 @@ def scale_rows(rows: Rows, factors: Vector | None) -> Rows:
     return type(rows)((data, rows.indices, rows.indptr), shape=rows.shape)
 
 
+def combine_rows(weights: Array, rows: Rows) -> Array:
+    """`weights @ rows`. With a short result that operator stops other threads; `dot` doesn't."""
+    whole = not is_sparse(rows) and rows.flags.forc  # `dot` would copy any other
+    combined: Array = np.dot(weights, rows) if whole else weights @ rows
+    return combined
+
+
 def gram(x: Rows, weights: Vector) -> Matrix:
     """The weighted cross-products of [1, x]."""
     found, roots = np.zeros((x.shape[1] + 1,) * 2), np.sqrt(weights)
@@ -77,7 +84,7 @@ def gram(x: Rows, weights: Vector) -> Matrix:
         own = roots[at : at + step]
         scaled = scale_rows(x if step >= len(roots) else x[at : at + step], own)
         found[1:, 1:] += dense(scaled.T @ scaled)
-        found[0, 1:] += own @ scaled
+        found[0, 1:] += combine_rows(own, scaled)
     found[0, 0], found[1:, 0] = weights.sum(), found[0, 1:]
     return found
 

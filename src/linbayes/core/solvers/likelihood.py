@@ -14,6 +14,7 @@ from linbayes.core.linalg.arrays import (
     Indices,
     Matrix,
     Vector,
+    combine_rows,
     shifted,
 )
 from linbayes.core.posterior.scores import score_covariances
@@ -85,7 +86,7 @@ class Likelihood:
                 loss += weighted_sum(losses, weight)
                 pulls = pulls if weight is None else pulls * weight
                 gradient[:, 0] += pulls.sum(axis=1)
-                gradient[:, 1:] += pulls @ x
+                gradient[:, 1:] += combine_rows(pulls, x)
                 if curvatures is not None:
                     x = x if columns is None else x[:, columns]
                     grams += self.family.grams(x, curvatures, weight)
