@@ -226,7 +226,8 @@ def test_reformatting_does_no_harm(tmp_path):
     assert lb.load(tmp_path / "m.json").kind == "ols"
 
 
-def test_fuzzed_files_load_or_raise_input_error(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_fuzzed_files_load_or_raise_input_error(version, tmp_path):
     rng, refused = random.Random(0), 0
     junk = [
         None,
@@ -243,7 +244,12 @@ def test_fuzzed_files_load_or_raise_input_error(tmp_path):
         {},
         {"shape": [2], "values": [1]},
     ]
-    texts = [path.read_text() for path in sorted(GOLDEN.glob("*/*.json"))]
+    texts = [
+        path.read_text()
+        if version == 1
+        else json.dumps(json.loads(gzip.decompress(path.read_bytes()))["file"])
+        for path in sorted(GOLDEN.glob(f"{version}/*.json*"))
+    ]
     for _ in range(1200):
         document = json.loads(rng.choice(texts))
         parent, key = document, "model"
