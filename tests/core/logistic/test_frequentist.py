@@ -176,6 +176,24 @@ def test_many_classes_have_the_covariance_of_few(monkeypatch):
     close(found.covariance_, expected.covariance_, 1e-7, 1e-10)
 
 
+@pytest.mark.parametrize("sharpness", [1, 6])
+def test_the_rough_start_for_many_classes_ends_where_newton_does(sharpness):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(2000, 3))
+    y = (sharpness * x @ rng.normal(size=(3, 30)) + rng.gumbel(size=(2000, 30))).argmax(axis=1)
+    found, expected = (lb.LogisticRegression(solver=name).fit(x, y) for name in ("auto", "newton"))
+    assert len(found.classes_) > 20
+    assert found.converged_
+    close(found.coef_, expected.coef_, 1e-7, 1e-8)
+    close(found.covariance_, expected.covariance_, 1e-6, 1e-8)
+
+
+def test_separation_is_found_among_many_classes():
+    x, y = classification(1500, 2, 24)
+    with pytest.raises(lb.InputError, match="separat"):
+        lb.LogisticRegression(C=np.inf).fit(np.column_stack([x, y == 3]), y)
+
+
 def test_two_hundred_classes_take_little_memory():
     x, y = classification(2000, 2, 200)
     tracemalloc.start()

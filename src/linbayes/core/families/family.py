@@ -95,6 +95,14 @@ class Family:
         """Whether it has too many scores for a row's Hessian in them to be cheap."""
         return False
 
+    def uncoded(self) -> tuple[Family, Matrix]:
+        """If crowded: the same family in scores that it needn't convert, and the map to those."""
+        raise NotImplementedError
+
+    def rough(self) -> Family:
+        """If crowded: the same loss, with a cheap Hessian that is good enough to steer by."""
+        raise NotImplementedError
+
     def grams(self, x: Rows, curvatures: Matrix, weight: Vector | None) -> Array:
         """The sums over the rows from which `hessian` is made."""
         return gram(x, curvatures[0] if weight is None else curvatures[0] * weight)[None]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -32,7 +32,7 @@ _ENOUGH_POINTS = [(0.02, 32), (0.7, 128), (1.4, 256), (FEW_POINTS_BELOW, 1024)]
 
 @dataclass(frozen=True, eq=False)
 class Softmax(Family):
-    coding: Matrix  # class scores = coding @ free scores
+    coding: Matrix  # class scores = coding @ free scores; if square, the identity
 
     counts = True
     ratio = "odds_ratio"
@@ -64,13 +64,18 @@ class Softmax(Family):
         """Then a row's curvatures are its probabilities, and not their products by pairs."""
         return len(self.coding) > _MANY_CLASSES
 
+    def uncoded(self) -> tuple[Family, Matrix]:
+        return replace(self, coding=np.eye(len(self.coding))), self.coding
+
+    def rough(self) -> Family:
+        return _ClassByClass(self.coding)
+
     def grams(self, x: Rows, curvatures: Matrix, weight: Vector | None) -> Array:
         """One for each pair of classes, so that the Hessian is a sum in which nothing cancels."""
         (first, second), own = self._pairs, 1.0 if weight is None else weight
         if not self.crowded:
             return np.array([gram(x, each * own) for each in curvatures])
-        columns = np.column_stack([np.ones(x.shape[0]), dense(x)]).T * np.sqrt(own)
-        products = (curvatures[:, None, :] * columns).reshape(-1, x.shape[0])
+        columns, products = _by_class_and_column(x, curvatures, weight)
         by_class = (products @ products.T).reshape(len(curvatures), len(columns), -1, len(columns))
         return by_class[first, :, second]
 
@@ -93,8 +98,9 @@ class Softmax(Family):
         )
 
     def terms(self, y: Indices, scores: Matrix, hessian: bool) -> RowTerms:
-        scores = self.coding @ scores
-        scores -= scores.max(axis=0)
+        coded = self.n_scores < len(self.coding)
+        scores = self.coding @ scores if coded else scores
+        scores = scores - scores.max(axis=0)
         own = y, np.arange(len(y))
         own_score = scores[own]
         p = np.exp(scores, out=scores)
@@ -105,9 +111,9 @@ class Softmax(Family):
         inverse = 1 / (others + own_p)
         p *= inverse
         p[own] = -others * inverse
-        pulls = self.coding.T @ p
         if not hessian:
-            return loss, pulls, None
+            return loss, self.coding.T @ p if coded else p, None
+        pulls = self.coding.T @ p if coded else p.copy()
         p[own] = own_p * inverse
         first, second = self._pairs
         return loss, pulls, p if self.crowded else p[first] * p[second]
@@ -146,6 +152,25 @@ class Softmax(Family):
         by_class = np.tensordot(self.coding, scores, axes=1)
         by_class -= by_class.max(axis=0)
         return by_class[y, np.arange(len(y))] - np.log(np.exp(by_class).sum(axis=0))
+
+
+class _ClassByClass(Softmax):
+    """Its Hessian leaves out the products of two classes' probabilities, small among many."""
+
+    def grams(self, x: Rows, curvatures: Matrix, weight: Vector | None) -> Array:
+        columns, products = _by_class_and_column(x, curvatures * (1 - curvatures), weight)
+        return (products @ columns.T).reshape(len(curvatures), len(columns), -1)
+
+    def hessian(self, grams: Array) -> Matrix:
+        blocks = (self.coding.T * grams.transpose(1, 2, 0)[:, :, None]) @ self.coding
+        return blocks.transpose(2, 0, 3, 1).reshape(self.n_scores * grams.shape[1], -1)
+
+
+def _by_class_and_column(x: Rows, values: Matrix, weight: Vector | None) -> tuple[Matrix, Matrix]:
+    """[1, x] times the root of the weight, by column; and each class's values times each column."""
+    columns = np.vstack([np.ones(x.shape[0]), dense(x).T])
+    columns = np.ascontiguousarray(columns if weight is None else columns * np.sqrt(weight))
+    return columns, (np.ascontiguousarray(values)[:, None, :] * columns).reshape(-1, x.shape[0])
 
 
 def class_family(n_classes: int) -> Binomial | Softmax:

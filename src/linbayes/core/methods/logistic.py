@@ -23,7 +23,7 @@ from linbayes.core.solvers.newton import Optimum, newton, scaled_descent
 from linbayes.core.solvers.objective import Objective
 from linbayes.core.solvers.problem import Problem, undetermined
 from linbayes.core.solvers.separation import reject_separation, typical_sizes
-from linbayes.core.solvers.start import Tally, draw_sample, mean_offset, sampled_start
+from linbayes.core.solvers.start import Tally, draw_sample, mean_offset, rough_start, sampled_start
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.moments import MAX_COLUMNS, column_moments, summarise, without_response
@@ -231,7 +231,9 @@ class Logistic(Method[LogisticFit]):
             point, tol = sampled_start(
                 objective, point, sample, setup.squares, tally, history, tol, steps
             )
-            steps -= len(history.objective)
+        elif self.solver == "auto" and objective.likelihood.family.crowded:
+            point = rough_start(objective, point, history, tol, steps)
+        steps -= len(history.objective)
         first = steps if self.penalised else min(steps, _USUAL_STEPS)
         optimum = newton(objective, point, history, tol, first)
         if self.penalised or _clearly_finite(optimum, setup, tally, history):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -52,7 +52,13 @@ class Likelihood:
         offset = self._offset
         moved = coefficients.copy()
         moved[:, 0] -= coefficients[:, 1:] @ offset
-        loss, gradient, grams = source.total(partial(self._sums, moved, hessian, columns))
+        if self.family.crowded and self.root is None:  # convert the coefficients, not every row
+            family, coding = self.family.uncoded()
+            sums = partial(replace(self, family=family)._sums, coding @ moved, hessian, columns)
+            loss, gradient, grams = source.total(sums)
+            gradient = coding.T @ gradient
+        else:
+            loss, gradient, grams = source.total(partial(self._sums, moved, hessian, columns))
         gradient[:, 1:] -= gradient[:, :1] * offset
         if not hessian:
             return loss, gradient, None

@@ -1,4 +1,4 @@
-"""The fast start on large data: Newton on a sample, then quasi-Newton on all the rows."""
+"""Fast starts: Newton on a sample or with a rough Hessian, then quasi-Newton on the whole."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from linbayes.core.fits.history import History
 from linbayes.core.linalg.arrays import Vector
 from linbayes.core.linalg.factor import solve_gram
-from linbayes.core.solvers.newton import descend, newton
+from linbayes.core.solvers.newton import Optimum, descend, newton
 from linbayes.core.solvers.objective import Objective
 from linbayes.core.summaries.blocks import Block, Source, weighted_sum
 
@@ -76,21 +76,36 @@ def sampled_start(
     steadied = objective.precision + squares / tally.rows.sum()
     on_sample = replace(objective, source=sample, precision=steadied)
     rough = newton(on_sample, start, History(), 3e-2, 20)
+    point = _quasi_newton(objective, rough, history, _HANDOVER * tol, max_steps)
+    # Fast progress shows that the objective is all but quadratic in every direction. One exact
+    # Newton step then squares the decrement, and the Hessian before it is as good as after.
+    gains = np.diff(np.log(np.maximum(history.decrement, 1e-300)))
+    return point, _SQUARED * tol if (gains < -2).all() else tol
+
+
+def rough_start(
+    objective: Objective, start: Vector, history: History, tol: float, max_steps: int
+) -> Vector:
+    """For a crowded family, whose Hessian costs many gradients: steer by its rough one."""
+    likelihood = replace(objective.likelihood, family=objective.likelihood.family.rough())
+    rough = newton(replace(objective, likelihood=likelihood), start, History(), 0.05, 4)
+    return _quasi_newton(objective, rough, history, tol / 2, max_steps)
+
+
+def _quasi_newton(
+    objective: Objective, rough: Optimum, history: History, tol: float, max_steps: int
+) -> Vector:
     assert rough.factor is not None
-    point = descend(
+    return descend(
         objective,
         rough.point,
         history,
-        _HANDOVER * tol,
+        tol,
         min(max_steps, _MOST_PASSES),
         precondition=partial(solve_gram, rough.factor),
         memory=_MOST_PASSES,
         rescale=False,
     ).point
-    # Fast progress shows that the objective is all but quadratic in every direction. One exact
-    # Newton step then squares the decrement, and the Hessian before it is as good as after.
-    gains = np.diff(np.log(np.maximum(history.decrement, 1e-300)))
-    return point, _SQUARED * tol if (gains < -2).all() else tol
 
 
 def mean_offset(source: Source) -> float:
