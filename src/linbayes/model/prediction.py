@@ -19,7 +19,7 @@ from linbayes.core.decision.amounts import best_amount
 from linbayes.core.decision.loss import Loss
 from linbayes.core.fits.fit import Columns
 from linbayes.core.linalg.arrays import Array, Matrix, Vector
-from linbayes.core.summaries.blocks import Block, map_rows
+from linbayes.core.summaries.blocks import TILE_CELLS, Block, map_rows
 from linbayes.engine.parts import LocalParts
 from linbayes.errors import InputError
 from linbayes.model.costs import costed, unit_costs
@@ -58,7 +58,10 @@ class Prediction:
         names += [f"p_{label}" for label in request.classes]
         costs = None if request.unit_loss is None else unit_costs(request.unit_loss, rows)
         names += [] if costs is None else ["action", "risk"]
-        values = map_rows(partial(self._of_numbers, costs), block, width=state.fit.width)
+        # Intervals take many short array steps. On short tiles, threads only wait for each other.
+        width = state.fit.width
+        cells = TILE_CELLS * (2 if width > 64 else 1)
+        values = map_rows(partial(self._of_numbers, costs), block, width=width, cells=cells)
         repeats, flat = values.shape[1], values.reshape(-1, len(names))
         columns: Columns = dict(zip(names, flat.T, strict=True))
         if request.loss is not None:

@@ -237,13 +237,15 @@ def array_source(x: Rows, y: NDArray[Any], weight: Vector | None, layout: Layout
     return Source(LocalParts.of(kept), layout, is_sparse(x))
 
 
-def map_rows(work: Callable[[Block], Array], rows: Block, *, width: int = 0) -> Array:
+def map_rows(
+    work: Callable[[Block], Array], rows: Block, *, width: int = 0, cells: int = TILE_CELLS
+) -> Array:
     """Apply `work` to pieces of the rows, in threads, and stack what it returns."""
     if len(rows) <= 64:
         return work(rows)
 
     def over(span: slice) -> list[Array]:
-        return [work(piece) for piece in rows.piece(span).pieces(width=width)]
+        return [work(piece) for piece in rows.piece(span).pieces(cells, width=width)]
 
     with threaded_pass():
         return np.concatenate(
