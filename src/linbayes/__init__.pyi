@@ -2,7 +2,7 @@ from . import plot as plot
 from .core.decision.amounts import UnitLoss as UnitLoss
 from .core.decision.loss import Loss as Loss
 from .core.inference.boundary import Boundary as Boundary
-from .core.inference.importance import PosteriorCheck as PosteriorCheck
+from .core.inference.check import PosteriorCheck as PosteriorCheck
 from .core.priors.stated import NormalInverseGamma as NormalInverseGamma
 from .core.priors.stated import Prior as Prior
 from .display.evaluation import Scores as Scores

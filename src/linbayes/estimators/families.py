@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.utils.validation import column_or_1d
 
 from linbayes.core.common.notices import Notice, announce
-from linbayes.core.inference.importance import CHECK_DRAWS, PosteriorCheck
+from linbayes.core.inference.check import CHECK_DRAWS, PosteriorCheck
 from linbayes.core.priors.stated import Prior
 from linbayes.engine.cluster import is_dask
 from linbayes.estimators import inputs

@@ -10,7 +10,7 @@ import numpy as np
 from linbayes.core.common import checks
 from linbayes.core.decision.loss import Loss
 from linbayes.core.inference.boundary import Boundary, boundary_of
-from linbayes.core.inference.importance import CHECK_DRAWS, PosteriorCheck
+from linbayes.core.inference.check import CHECK_DRAWS, PosteriorCheck
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
 from linbayes.core.priors.stated import Prior
 from linbayes.display.results import plain

@@ -10,7 +10,7 @@ from linbayes.core.common.columns import Kind
 from linbayes.core.common.notices import Notice, announce
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.fits.fit import Fit
-from linbayes.core.inference.importance import CHECK_DRAWS
+from linbayes.core.inference.check import CHECK_DRAWS
 from linbayes.core.methods import registry
 from linbayes.core.methods.method import Method
 from linbayes.core.methods.options import NOISE, SHARED
@@ -20,7 +20,6 @@ from linbayes.formula.design import Design
 from linbayes.model.model import Model
 from linbayes.model.no_rows import blank_table, from_prior, has_no_rows
 from linbayes.model.planning import Plan
-from linbayes.model.robust import with_robust_errors
 from linbayes.model.rows import Census, UsableRows, no_trials
 from linbayes.model.state import State
 from linbayes.sources.frames import Data, is_pandas
@@ -119,6 +118,8 @@ def fit_plan(
     source = source.kept() if loo or check or method.rereads() else source
     found, seen = method.run(source, loo=loo), rows.census()
     if method.sandwiched:
+        from linbayes.model.robust import with_robust_errors
+
         found = with_robust_errors(found, method, design, rows)
     doubled, empty, log_ways = rows.trials(design)
     found = found.with_trials(doubled, log_ways) if design.has_trials else found

@@ -1,4 +1,7 @@
-"""The fitted model that `fit` and `load` return."""
+"""The fitted model that `fit` and `load` return.
+
+Its methods import what they alone need, so that a short command starts quickly.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import os
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import asdict, replace
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 import polars as pl
@@ -15,9 +18,7 @@ from linbayes.core.common import checks
 from linbayes.core.common.notices import Notice, announce
 from linbayes.core.decision.loss import ClassPriors, cost_table, zero_one
 from linbayes.core.fits.fit import ClassLabels, Columns
-from linbayes.core.inference.boundary import Boundary, boundary_of
-from linbayes.core.inference.importance import CHECK_DRAWS, PosteriorCheck
-from linbayes.core.inference.risk import bayes_risk
+from linbayes.core.inference.check import CHECK_DRAWS, PosteriorCheck
 from linbayes.core.priors.stated import NormalInverseGamma, Prior
 from linbayes.display.describe import describe
 from linbayes.display.evaluation import Scores
@@ -26,21 +27,19 @@ from linbayes.display.summary import Summary
 from linbayes.engine.cluster import is_dask
 from linbayes.engine.threads import threaded_pass
 from linbayes.errors import ArgumentError, InputError, counted, listing
-from linbayes.model import prediction, scoring
-from linbayes.model.diagnosis import diagnose
-from linbayes.model.file import storage
+from linbayes.model import prediction
 from linbayes.model.prediction import Prediction
-from linbayes.model.questions import coefficients, effects
-from linbayes.model.questions.explain import Explanation
 from linbayes.model.request import LossLike, Request
 from linbayes.model.rows import UsableRows, no_trials
 from linbayes.model.state import State, contiguous
-from linbayes.model.validation import validate
 from linbayes.sources.files import find_files, is_path
 from linbayes.sources.frames import Data, Frame, as_one_row, is_pandas, to_pandas
 from linbayes.sources.output import check_output, write_table
 from linbayes.sources.reading import Reading
 from linbayes.sources.tables import Table
+
+if TYPE_CHECKING:
+    from linbayes.core.inference.boundary import Boundary
 
 Path = str | os.PathLike[str]
 
@@ -102,6 +101,8 @@ class Model:
         After a `NormalInverseGamma` it is another. Otherwise it is a `Prior` with the posterior's
         mean and covariance, which says nothing of the noise or dispersion.
         """
+        from linbayes.model.questions import coefficients
+
         conjugates = self._state.fit.conjugates()
         return conjugates[0] if len(conjugates) == 1 else coefficients.as_prior(self._state)
 
@@ -150,6 +151,8 @@ class Model:
         >>> fit("gain ~ diet", data, "ols").means("diet", data)["estimate"].round(6).to_list()
         [5.0, 8.0]
         """
+        from linbayes.model.questions import effects
+
         table = self._state.table(data, Reading.of(reading))
         return self._table(effects.means(self._state, table, column, at, by, level))
 
@@ -189,16 +192,22 @@ class Model:
         >>> found["contrast"][0], round(found["estimate"][0], 6)
         ('b - a', 3.0)
         """
+        from linbayes.model.questions import effects
+
         table = self._state.table(data, Reading.of(reading))
         found = effects.effects(self._state, table, column, at, by, level, ratio=ratio, pairs=pairs)
         return self._table(found)
 
     def contrast(self, weights: Mapping[str, float], level: float = 0.95) -> Frame:
         """A weighted sum of coefficients, such as ``{"a": 1, "b": -1}``, as a row of `effects`."""
+        from linbayes.model.questions import coefficients
+
         return self._table(coefficients.contrast(self._state, weights, level))
 
     def covariance(self) -> Frame:
         """Of the coefficients: term, and then a column for each term."""
+        from linbayes.model.questions import coefficients
+
         return self._table(coefficients.covariance(self._state))
 
     def anova(self) -> Frame:
@@ -206,6 +215,8 @@ class Model:
 
         The statistic is F for `ols` and `reml`, and Wald's chi-square otherwise.
         """
+        from linbayes.model.questions import coefficients
+
         return self._table(coefficients.anova(self._state))
 
     @overload
@@ -222,6 +233,8 @@ class Model:
         The score is the linear predictor, such as the log odds. The baseline is that of the average
         training row. `keep` and `output` are as in `predict`.
         """
+        from linbayes.model.questions.explain import Explanation
+
         self._state.fit.predictors()  # a model that has none is refused before any rows are read
         return self._by_row(
             Explanation(Request(self._state)), data, Reading.of(reading), keep, output
@@ -353,6 +366,8 @@ class Model:
         loss_most_probable, loss_best_constant, best_constant_action and actions. `cuts`, `labels`
         and `units` are as in `predict`, and a `UnitLoss` adds loss, loss_at_mean and risk.
         """
+        from linbayes.model import scoring
+
         return scoring.evaluate(*self._scored(data, level, loss, priors, threshold, options))
 
     def _scored(
@@ -406,6 +421,8 @@ class Model:
         >>> model.validate(data)["rmse"] > model.evaluate(data)["rmse"]
         True
         """
+        from linbayes.model.validation import validate
+
         return validate(*self._scored(data, level, loss, None, threshold, options), folds, by, seed)
 
     def diagnose(self, data: Data, **reading: Any) -> Frame:
@@ -413,6 +430,8 @@ class Model:
 
         Of more than 20,000 rows, it looks at a sample of that many.
         """
+        from linbayes.model.diagnosis import diagnose
+
         return self._table(diagnose(self._state, self._state.table(data, Reading.of(reading))))
 
     def report(
@@ -450,6 +469,8 @@ class Model:
         Either the one that `loss` implies, or the lowest that reaches the wanted `precision` on
         `data`, or the highest that reaches the wanted `recall`.
         """
+        from linbayes.model import scoring
+
         options = Reading.of(reading)
         request = Request.checked(self._state, None, loss, priors, None, options)
         if (data is None) == (request.loss is None):
@@ -531,6 +552,8 @@ class Model:
         self, a: Hashable = None, b: Hashable = None, loss: LossLike | None = None
     ) -> Boundary:
         """Where two classes tie, or where a loss changes the action, in the design's columns."""
+        from linbayes.core.inference.boundary import boundary_of
+
         state = self._state
         if not state.design.classes:
             raise InputError("A boundary needs a logistic or Gaussian classifier.")
@@ -543,12 +566,16 @@ class Model:
 
     def bayes_risk(self, loss: LossLike | None, *, tol: float = 1e-4) -> float:
         """For a Gaussian classifier: the least possible mean loss, if the model is true."""
+        from linbayes.core.inference.risk import bayes_risk
+
         fit, classes = self._state.fit.densities(), self._state.design.classes
         costs = Request.checked(self._state, loss=loss).loss or zero_one(classes)
         return bayes_risk(fit, cost_table(costs, classes), tol)
 
     def save(self, path: Path) -> None:
         """Write the model as JSON. An existing file is replaced only once the new one is whole."""
+        from linbayes.model.file import storage
+
         check_output(path, self._inputs)
         storage.write(self._state, path)
 
@@ -586,6 +613,8 @@ def load(path: Path) -> Model:
     ...     load(f"{folder}/m.json")
     Model(bayes-linear: 'y ~ x')
     """
+    from linbayes.model.file import storage
+
     model = Model(storage.read(path))
     with storage.damage_reported(path):
         model.summary()

@@ -12,7 +12,6 @@ import polars as pl
 from linbayes.core.common.labels import label_of
 from linbayes.core.methods import registry
 from linbayes.core.methods.options import SHARED
-from linbayes.core.methods.prior_alone import prior_alone
 from linbayes.errors import InputError
 from linbayes.formula.evaluate import Extent, is_boolean, is_categorical
 from linbayes.formula.expressions import STANDARDISERS
@@ -83,4 +82,6 @@ def from_prior(plan: Plan, name: str, options: Mapping[str, Any]) -> State:
     )
     method = registry.make_method(registry.AUTO[classify] if name == "auto" else name, options)
     method.require_terms(design.layout)
+    from linbayes.core.methods.prior_alone import prior_alone
+
     return State(design, plan.weights, method, prior_alone(method, design.layout), 0, (), None)

@@ -13,7 +13,7 @@ from linbayes.core.common.columns import Kind
 from linbayes.core.common.labels import as_number
 from linbayes.core.common.notices import Notice
 from linbayes.core.fits.fit import Fit
-from linbayes.core.inference.importance import PosteriorCheck
+from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.methods import registry
 from linbayes.core.methods.method import Method
 from linbayes.core.priors.stated import NormalInverseGamma, Prior

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from linbayes.core.common import checks
 from linbayes.core.families.family import Family
 from linbayes.core.fits.logistic import LogisticFit
+from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.integration.lattice import Nodes
 from linbayes.core.integration.mixture import t_log_density
 from linbayes.core.integration.points import normal_points
@@ -34,53 +34,9 @@ from linbayes.core.summaries.blocks import Block, Source, weighted_sum
 from linbayes.core.summaries.cross import Effects
 from linbayes.errors import InputError
 
-CHECK_DRAWS = 8000
 OTHER_ROWS = "The check needs the same rows and weights that the model was fitted on."
 _PROPOSAL_DOF, _EVIDENCE_POINTS = 7.0, 8192
 _MOST_SHIFT, _MOST_STRETCH = 0.2, 0.2
-
-
-@dataclass(frozen=True)
-class PosteriorCheck:
-    """What importance sampling says about an approximate posterior.
-
-    Attributes
-    ----------
-    pareto_k : float
-        The tail shape of the importance weights. Above 0.7, the approximation is too far from
-        the posterior for the other figures to mean anything.
-    effective_draws : float
-    log_evidence : float
-        The sampled estimate, to set beside the model's.
-    mean_shift : float
-        The largest error in a coefficient's mean, in posterior sds.
-    sd_error : float
-        The largest relative error in a coefficient's sd.
-    reliable : bool
-        Whether `pareto_k` is at most 0.7 and both errors are at most 0.2.
-    """
-
-    pareto_k: float
-    effective_draws: float
-    log_evidence: float
-    mean_shift: float
-    sd_error: float
-    reliable: bool
-
-    def __str__(self) -> str:
-        if self.pareto_k > 0.7:
-            return (
-                f"Don't trust the approximation: Pareto k is {self.pareto_k:.2f}, above 0.7. "
-                "The posterior is far from Gaussian. Use a tighter prior, fewer terms or MCMC."
-            )
-        verdict = (
-            "The approximation can be trusted" if self.reliable else "Don't trust the approximation"
-        )
-        return (
-            f"{verdict}: means are within {self.mean_shift:.3f} sd and sds within "
-            f"{self.sd_error:.0%} of importance sampling (Pareto k {self.pareto_k:.2f}, "
-            f"{self.effective_draws:,.0f} effective draws)."
-        )
 
 
 def check_posterior(

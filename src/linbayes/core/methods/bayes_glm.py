@@ -12,7 +12,7 @@ from linbayes.core.families.scalar import Scalar
 from linbayes.core.fits.fit import with_constant
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.fits.scaled import ScaledFit
-from linbayes.core.inference.importance import PosteriorCheck
+from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.linalg.arrays import capped_exp
 from linbayes.core.linalg.span import varies
 from linbayes.core.methods.glm import FamilyMethod
@@ -21,10 +21,9 @@ from linbayes.core.methods.latent import (
     Posed,
     outline_of,
     prior_sentence,
-    refuse_update,
-    scale_sentences,
     with_level_columns,
 )
+from linbayes.core.methods.method import refuse_update, scale_sentences
 from linbayes.core.priors.learned import DensePrior, LearnedPrior
 from linbayes.core.priors.stated import Prior, names_a_power, prior_positions
 from linbayes.core.solvers.family_scales import FamilyScales

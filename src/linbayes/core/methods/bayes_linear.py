@@ -13,10 +13,7 @@ from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.integration.grid import integrate
 from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.methods.conjugate import fit_conjugate
-from linbayes.core.methods.latent import refuse_update, scale_sentences
-from linbayes.core.methods.method import LinearMethod
-from linbayes.core.methods.multilevel import GaussianModel, fit_bases, fit_multilevel, sums_for
-from linbayes.core.methods.noise import fit_uneven
+from linbayes.core.methods.method import LinearMethod, refuse_update, scale_sentences
 from linbayes.core.methods.ols import fit_least_squares
 from linbayes.core.posterior.spread import Spread
 from linbayes.core.priors.default import SLOPE_SD, as_matrix, unit_root, with_stated
@@ -118,10 +115,14 @@ class BayesLinear(LinearMethod):
     def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
         layout, stated = source.layout, self._stated
         if layout.noise:
+            from linbayes.core.methods.noise import fit_uneven
+
             if previous is not None:
                 raise refuse_update(self.name, "the model of the noise is")
             return fit_uneven(source, stated, self.precisions)
         if layout.has_scales:
+            from linbayes.core.methods.multilevel import GaussianModel, fit_multilevel, sums_for
+
             sums = sums_for(source, previous, self.precisions)
             model = GaussianModel(layout, sums.outline, self.precisions, stated, self.sigma)
             return fit_multilevel(model, sums)
@@ -144,7 +145,7 @@ class BayesLinear(LinearMethod):
             responses = _fit_shrinking(problem, root, self.sigma, notices)
         else:
             responses = [
-                fit_bases(problem, response, self.sigma, doubts)
+                _fit_bases(problem, response, self.sigma, doubts)
                 if self._learns_bases(layout) and _has_noise(problem, response, self.sigma)
                 else _fit_fixed(problem, response, stated, root, self.sigma, notices)
                 for response in range(len(layout.outcomes))
@@ -165,6 +166,14 @@ def _fit_absorbed(absorbed: Absorbed, response: int, sigma: float | None) -> Res
         "log_evidence": evidence,
     }
     return absorbed.response(centred, stats, spread)
+
+
+def _fit_bases(
+    problem: Problem, response: int, sigma: float | None, notices: list[Notice]
+) -> ResponseFit:
+    from linbayes.core.methods.multilevel import fit_bases
+
+    return fit_bases(problem, response, sigma, notices)
 
 
 def _has_noise(problem: Problem, response: int, sigma: float | None) -> bool:

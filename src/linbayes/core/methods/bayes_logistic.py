@@ -14,19 +14,23 @@ from linbayes.core.families.softmax import class_family
 from linbayes.core.fits.history import History
 from linbayes.core.fits.logistic import LogisticFit, Normal, too_wide
 from linbayes.core.fits.scaled import EventFit
-from linbayes.core.inference.importance import PosteriorCheck, check_posterior, sampled_evidence
+from linbayes.core.inference.check import PosteriorCheck
+from linbayes.core.inference.importance import check_posterior, sampled_evidence
 from linbayes.core.linalg.arrays import Matrix, Vector, column_norms, or_one
 from linbayes.core.linalg.factor import invert, log_determinant, triangularise
 from linbayes.core.methods.latent import (
     WAYS,
     Posed,
     prior_sentence,
-    refuse_update,
-    scale_sentences,
     with_level_columns,
 )
 from linbayes.core.methods.logistic import odds_sentence, require_two_classes
-from linbayes.core.methods.method import Method, require_two_for_terms
+from linbayes.core.methods.method import (
+    Method,
+    refuse_update,
+    require_two_for_terms,
+    scale_sentences,
+)
 from linbayes.core.posterior.levels import LevelSpread, contrast_root
 from linbayes.core.posterior.scores import for_each_score
 from linbayes.core.priors.default import LEVEL_SD, SLOPE_SD, as_matrix, unit_root, with_stated

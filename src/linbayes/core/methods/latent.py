@@ -12,7 +12,8 @@ import numpy as np
 from linbayes.core.families.family import Family
 from linbayes.core.fits.regression import ResponseFit
 from linbayes.core.fits.scaled import ScaledFit
-from linbayes.core.inference.importance import OTHER_ROWS, PosteriorCheck, check_integrated
+from linbayes.core.inference.check import PosteriorCheck
+from linbayes.core.inference.importance import OTHER_ROWS, check_integrated
 from linbayes.core.integration.peak import Peak
 from linbayes.core.linalg.arrays import Vector, column_norms
 from linbayes.core.linalg.span import varies
@@ -28,7 +29,7 @@ from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.levels import as_grouping
 from linbayes.core.summaries.outline import Outline
-from linbayes.errors import InputError, listing
+from linbayes.errors import InputError
 
 WAYS = {
     "ep": "expectation propagation",
@@ -37,18 +38,6 @@ WAYS = {
     "mode": "its mode alone",
     "prior": "the prior",
 }
-
-
-def scale_sentences(
-    layout: Layout, how: str = "have half-t priors, and are integrated out"
-) -> list[str]:
-    kinds = ["groups"] * bool(layout.groups) + ["smooths"] * bool(layout.wiggles)
-    sentences = [f"The scales of the {listing(kinds)} {how}."] * bool(kinds)
-    if layout.lines:
-        sentences.append(
-            "A smooth's own column is only its straight part. Plot it to see the whole."
-        )
-    return sentences
 
 
 def prior_sentence(prior: Prior | None, of: str = "") -> str:
@@ -180,10 +169,3 @@ def with_level_columns(fit: ScaledFit, layout: Layout) -> ScaledFit:
     response = ResponseFit(centred, layout.raw(centred, centre), response.stats, spread)
     scales = Scales(fit.scales.estimates[-1:], fit.scales.values[-1:], fit.scales.weights, {}, {})
     return replace(fit, centre=centre, responses=(response,), scales=scales)
-
-
-def refuse_update(name: str, why: str) -> InputError:
-    return InputError(
-        f"This {name} fit can't be updated: {why} learned from all the rows at once, and it keeps "
-        "no summary of them. Refit on all the rows."
-    )

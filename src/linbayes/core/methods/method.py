@@ -11,8 +11,7 @@ from linbayes.core.families.family import Family
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.fits.fit import Fit
 from linbayes.core.fits.regression import PenaltyPath, RegressionFit
-from linbayes.core.inference.importance import PosteriorCheck
-from linbayes.core.inference.leave_one_out import with_leave_one_out
+from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.linalg.arrays import Vector
 from linbayes.core.solvers.absorbed import Absorbed
 from linbayes.core.solvers.problem import Problem
@@ -146,6 +145,8 @@ class LinearMethod(Method[RegressionFit]):
         return True
 
     def leave_one_out(self, fit: RegressionFit, source: Source) -> RegressionFit:
+        from linbayes.core.inference.leave_one_out import with_leave_one_out
+
         return with_leave_one_out(fit, source)
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
@@ -178,3 +179,22 @@ def require_two_for_terms(layout: Layout) -> None:
             f'{len(layout.outcomes)}. Model one against the rest: I({layout.response} == "...") ~ '
             "..."
         )
+
+
+def scale_sentences(
+    layout: Layout, how: str = "have half-t priors, and are integrated out"
+) -> list[str]:
+    kinds = ["groups"] * bool(layout.groups) + ["smooths"] * bool(layout.wiggles)
+    sentences = [f"The scales of the {listing(kinds)} {how}."] * bool(kinds)
+    if layout.lines:
+        sentences.append(
+            "A smooth's own column is only its straight part. Plot it to see the whole."
+        )
+    return sentences
+
+
+def refuse_update(name: str, why: str) -> InputError:
+    return InputError(
+        f"This {name} fit can't be updated: {why} learned from all the rows at once, and it keeps "
+        "no summary of them. Refit on all the rows."
+    )

@@ -14,8 +14,7 @@ from linbayes.core.integration.lattice import Nodes, Proposal, weigh
 from linbayes.core.integration.mixture import Satterthwaite
 from linbayes.core.integration.peak import Peak, maximise
 from linbayes.core.linalg.arrays import row_squares
-from linbayes.core.methods.latent import scale_sentences
-from linbayes.core.methods.method import LinearMethod, Method
+from linbayes.core.methods.method import LinearMethod, Method, scale_sentences
 from linbayes.core.methods.multilevel import GaussianModel, sums_for
 from linbayes.core.posterior.factored import Estimated, Gaussians
 from linbayes.core.posterior.scales import Scales

@@ -15,7 +15,7 @@ from linbayes.core.fits.history import History
 from linbayes.core.fits.logistic import LogisticFit, Normal
 from linbayes.core.fits.regression import PenaltyPath, RegressionFit, ResponseFit
 from linbayes.core.fits.scaled import EventFit, ScaledFit
-from linbayes.core.inference.importance import PosteriorCheck
+from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.linalg.arrays import Matrix
 from linbayes.core.methods import registry
 from linbayes.core.posterior.factored import Estimated, Factored, Gaussians

@@ -1,0 +1,50 @@
+"""The result of checking an approximate posterior."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+CHECK_DRAWS = 8000
+
+
+@dataclass(frozen=True)
+class PosteriorCheck:
+    """What importance sampling says about an approximate posterior.
+
+    Attributes
+    ----------
+    pareto_k : float
+        The tail shape of the importance weights. Above 0.7, the approximation is too far from
+        the posterior for the other figures to mean anything.
+    effective_draws : float
+    log_evidence : float
+        The sampled estimate, to set beside the model's.
+    mean_shift : float
+        The largest error in a coefficient's mean, in posterior sds.
+    sd_error : float
+        The largest relative error in a coefficient's sd.
+    reliable : bool
+        Whether `pareto_k` is at most 0.7 and both errors are at most 0.2.
+    """
+
+    pareto_k: float
+    effective_draws: float
+    log_evidence: float
+    mean_shift: float
+    sd_error: float
+    reliable: bool
+
+    def __str__(self) -> str:
+        if self.pareto_k > 0.7:
+            return (
+                f"Don't trust the approximation: Pareto k is {self.pareto_k:.2f}, above 0.7. "
+                "The posterior is far from Gaussian. Use a tighter prior, fewer terms or MCMC."
+            )
+        verdict = (
+            "The approximation can be trusted" if self.reliable else "Don't trust the approximation"
+        )
+        return (
+            f"{verdict}: means are within {self.mean_shift:.3f} sd and sds within "
+            f"{self.sd_error:.0%} of importance sampling (Pareto k {self.pareto_k:.2f}, "
+            f"{self.effective_draws:,.0f} effective draws)."
+        )
