@@ -16,7 +16,7 @@ import polars as pl
 from linbayes.core.common.notices import Notice
 from linbayes.engine.threads import ordered_map
 from linbayes.errors import InputError
-from linbayes.sources.header import empty_rows, without_footer
+from linbayes.sources.header import has_empty_rows, without_footer
 from linbayes.sources.text import TextFile, reading_errors
 
 csv.field_size_limit(2**31 - 1)  # polars has no such limit, and the two must read alike
@@ -56,18 +56,19 @@ class Dialect:
             return None
         if self.quotes_text:
             run, nulls = (self._without_bare_na(run), None) if b'"NA"' in run else (run, "NA")
+        quote = '"' if b'"' in run else None  # polars is faster when it needn't look for any
+        options: Any = {"separator": self.separator, "quote_char": quote, "null_values": nulls}
         for typed in (floats, set()) if floats else (floats,):
             schema = {name: pl.Float64 if name in typed else pl.String for name in self.columns}
             with suppress(pl.exceptions.PolarsError):
-                options: Any = {"separator": self.separator, "schema": schema, "null_values": nulls}
-                raw = pl.read_csv(run, has_header=False, **options)
-                return self._by_lines(run, raw)
+                raw = pl.read_csv(run, has_header=False, schema=schema, **options)
+                return self._by_lines(run, raw, quoted=bool(quote))
         return None
 
-    def _by_lines(self, run: bytes, raw: pl.DataFrame) -> pl.DataFrame | None:
+    def _by_lines(self, run: bytes, raw: pl.DataFrame, *, quoted: bool) -> pl.DataFrame | None:
         """Without its blank lines. None unless each line is a row, since quotes may join some."""
-        empty = raw.width > 1 and empty_rows(raw).any()
-        if not empty and b'"' not in run:
+        empty = raw.width > 1 and has_empty_rows(raw)
+        if not empty and not quoted:
             return raw
         if raw.height != run.count(b"\n") + (not run.endswith(b"\n")) or run.count(b'"') % 2:
             return None
