@@ -149,15 +149,14 @@ def _kind_of_text(
             [reading.date_format] if reading.date_format else day_formats(filled)
         )
         return "date"
-    unlike_words = filled.filter(~filled.str.contains(_WORD_START))
-    spelling = Spelling.of(unlike_words)
-    # One word, such as "ND", may fill most of a column whose other values are all numbers.
-    distinct_numbers = unlike_words.filter(spelling.readable).n_unique()
-    if 2 * spelling.readable.sum() >= len(filled) or 2 * distinct_numbers > max(
-        filled.n_unique(), 6
-    ):
-        schema.marks |= {name: mark} if (mark := spelling.evidence()) else {}
-        return "number"
+    if len(unlike_words := filled.filter(~filled.str.contains(_WORD_START))):
+        spelling = Spelling.of(unlike_words)
+        # One word, such as "ND", may fill most of a column whose other values are all numbers.
+        distinct_numbers = unlike_words.filter(spelling.readable).n_unique()
+        mostly = 2 * spelling.readable.sum() >= len(filled)
+        if mostly or 2 * distinct_numbers > max(filled.n_unique(), 6):
+            schema.marks |= {name: mark} if (mark := spelling.evidence()) else {}
+            return "number"
     if 2 * filled.str.contains(_WITH_UNIT).sum() > len(filled) and filled.n_unique() > _MOST_CODES:
         return "number"
     return "boolean" if _is_boolean(filled) else "text"

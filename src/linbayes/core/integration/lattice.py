@@ -71,11 +71,8 @@ class Proposal:
 
     def placed(self, n: int) -> tuple[Matrix, Vector]:
         """Points, and the log of the volume that each stands for."""
-        free, z, log_density = self.n_free, np.zeros((1, 0)), np.zeros(1)
-        if free:
-            dof = min(free + 0.7, 7.0) if n > 15 * free else 5.0
-            z = stdtrit(dof, lattice(n, free))
-            log_density = t_log_density(z**2, dof).sum(axis=1) + math.log(n)
+        free = self.n_free
+        z, log_density = _standard_points(n, free)
         moves = z @ self.axes[:, :free].T
         near = np.abs(moves).max(axis=1, initial=0.0) < _FARTHEST
         volume = (
@@ -119,6 +116,16 @@ class Proposal:
             noise = ndtri(lattice(n, n_known + 1)[:, 1:]) @ self.axes[:, self.n_free :].T
             points, weights = points[chosen] + noise, (weights / np.bincount(chosen))[chosen]
         return Nodes(points, weights, nodes.log_integral)
+
+
+@cache
+def _standard_points(n: int, size: int) -> tuple[Matrix, Vector]:
+    """The lattice under a t law, and the log of their density, which adds up to n."""
+    if not size:
+        return np.zeros((1, 0)), np.zeros(1)
+    dof = min(size + 0.7, 7.0) if n > 15 * size else 5.0
+    z = stdtrit(dof, lattice(n, size))
+    return z, t_log_density(z**2, dof).sum(axis=1) + math.log(n)
 
 
 def _directed(axes: Matrix, signs: Vector) -> Matrix:
