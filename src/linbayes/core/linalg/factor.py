@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from contextlib import suppress
+
 import numpy as np
 from scipy.linalg import bandwidth, lapack, svd
 
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, column_norms
 
 _GRADED = 1e3
+_SMALL = 8  # up to this size, a call to LAPACK costs more than its work
 _WIDEST_JACOBI = 600
 
 
@@ -47,12 +51,34 @@ def damped_cholesky(matrix: Matrix) -> Matrix:
     return factor
 
 
+def damped_choleskys(matrices: Array) -> list[Matrix]:
+    """`damped_cholesky` of each, which reads the lower triangle."""
+    if matrices.shape[1] <= _SMALL:
+        with suppress(np.linalg.LinAlgError):
+            return list(np.linalg.cholesky(matrices).swapaxes(1, 2))
+    return [damped_cholesky(each.T) for each in matrices]
+
+
 def solve(factor: Matrix, right: Array, *, transposed: bool = False) -> Array:
     """R⁻¹ @ right, or R⁻ᵀ @ right."""
     if not right.size:
         return right
     solution: Array = lapack.dtrtrs(factor, right, trans=int(transposed))[0]
     return solution
+
+
+def solve_each(factors: Sequence[Matrix], rights: Matrix, *, transposed: bool = False) -> Matrix:
+    """`solve` for each factor and row. Many small ones go together, a coordinate at a time."""
+    size = rights.shape[1]
+    if size > _SMALL or len(factors) < 10 * size:
+        pairs = zip(factors, rights, strict=True)
+        return np.array([solve(*pair, transposed=transposed) for pair in pairs])
+    stacked, found = np.array(factors), np.zeros_like(rights)
+    stacked = stacked.swapaxes(1, 2) if transposed else stacked
+    for at in range(size) if transposed else reversed(range(size)):
+        known = np.einsum("ni,ni->n", stacked[:, at], found)
+        found[:, at] = (rights[:, at] - known) / stacked[:, at, at]
+    return found
 
 
 def solve_gram(factor: Matrix, right: Array) -> Array:

@@ -17,7 +17,7 @@ from linbayes.core.linalg.arrays import (
     dense,
     row_squares,
 )
-from linbayes.core.linalg.factor import damped_cholesky, invert, solve
+from linbayes.core.linalg.factor import damped_choleskys, invert, solve, solve_each
 from linbayes.core.posterior.factored import Gaussians
 from linbayes.core.priors.learned import Roots
 from linbayes.core.summaries.cross import Arrangement, Cross, Effects, Stack, at_nodes, times
@@ -115,7 +115,7 @@ class Factor:
         half = _through(arrangement, roots, lead.border, back=True)
         precision = _through(arrangement, roots, half.swapaxes(-1, -2), back=True)
         np.einsum("nii->ni", precision)[:] += _prior_precision(roots, precision.shape[1])
-        return Factor(arrangement, roots, lead, [damped_cholesky(each.T) for each in precision])
+        return Factor(arrangement, roots, lead, damped_choleskys(precision))
 
     def take(self, nodes: Indices) -> Factor:
         lead, roots = self.lead, self.roots
@@ -146,11 +146,10 @@ class Factor:
         lead = np.einsum("njil,njl->nil", self.lead.level_roots, pull.lead)
         left = pull.border - times(self.lead.links, lead.reshape(len(lead), lead[0].size))
         pulled = _through(self.arrangement, self.roots, left[:, :, None], back=True)[:, :, 0]
-        border = [solve(f, v, transposed=True) for f, v in zip(self.border, pulled, strict=True)]
-        return Effects(np.array(border), lead)
+        return Effects(solve_each(self.border, pulled, transposed=True), lead)
 
     def point(self, whitened: Effects) -> Effects:
-        border = np.array(list(map(solve, self.border, whitened.border)))
+        border = solve_each(self.border, whitened.border)
         moved = _through(self.arrangement, self.roots, border[:, :, None], back=False)[:, :, 0]
         taken = times(self.lead.links, moved, transposed=True).reshape(whitened.lead.shape)
         return Effects(
