@@ -31,6 +31,7 @@ from linbayes.errors import InputError, counted, quoted
 
 _WIDEST_PENALISED_HESSIAN = 2000
 _ILL_CONDITIONED = 300.0
+_SMALL_CELLS = 100_000
 _USUAL_STEPS = 14  # Newton steps; a fit that needs more is checked for separation
 
 
@@ -167,7 +168,8 @@ class Logistic(Method[LogisticFit]):
         """Coordinates in which the Hessian is accurate. A sample can show that any will do."""
 
         # Rotating rows keeps the Hessian's last digits, but doubles the time on large data.
-        tolerated = _ILL_CONDITIONED * (1 if sample is None else 10)
+        small = tally.rows.sum() * source.layout.n_slopes < _SMALL_CELLS and self.solver != "gd"
+        tolerated = _ILL_CONDITIONED * (10 if sample is not None else 0.1 if small else 1)
 
         def design_of(rows: Source) -> Problem:
             return Problem(summarise(rows.map(without_response)), source.layout)
