@@ -42,6 +42,8 @@ def has_no_rows(table: Table) -> bool:
 
 
 def from_prior(plan: Plan, name: str, options: Mapping[str, Any]) -> State:
+    from linbayes.core.methods.prior_alone import prior_alone
+
     classify, options = registry.classifies(name, options), dict(options)
     baseline, event, *idle = (options.pop(option.name, option.default) for option in SHARED)
     if any(idle):
@@ -82,6 +84,4 @@ def from_prior(plan: Plan, name: str, options: Mapping[str, Any]) -> State:
     )
     method = registry.make_method(registry.AUTO[classify] if name == "auto" else name, options)
     method.require_terms(design.layout)
-    from linbayes.core.methods.prior_alone import prior_alone
-
     return State(design, plan.weights, method, prior_alone(method, design.layout), 0, (), None)

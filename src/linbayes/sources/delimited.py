@@ -16,7 +16,7 @@ import polars as pl
 from linbayes.core.common.notices import Notice
 from linbayes.engine.threads import ordered_map
 from linbayes.errors import InputError
-from linbayes.sources.header import has_empty_rows, without_footer
+from linbayes.sources.header import empty_rows, without_footer
 from linbayes.sources.text import TextFile, reading_errors
 
 csv.field_size_limit(2**31 - 1)  # polars has no such limit, and the two must read alike
@@ -67,7 +67,7 @@ class Dialect:
 
     def _by_lines(self, run: bytes, raw: pl.DataFrame, *, quoted: bool) -> pl.DataFrame | None:
         """Without its blank lines. None unless each line is a row, since quotes may join some."""
-        empty = raw.width > 1 and has_empty_rows(raw)
+        empty = raw.width > 1 and empty_rows(raw).any()
         if not empty and not quoted:
             return raw
         if raw.height != run.count(b"\n") + (not run.endswith(b"\n")) or run.count(b'"') % 2:

@@ -118,13 +118,10 @@ def _blank(values: pl.Series) -> pl.Series:
     return (values.str.strip_chars() == "").fill_null(True)
 
 
-def has_empty_rows(raw: pl.DataFrame) -> bool:
-    """A column of numbers with no gap settles it without a look at the rows."""
-    full = (values.dtype != pl.String and not values.null_count() for values in raw.iter_columns())
-    return not any(full) and empty_rows(raw).any()
-
-
 def empty_rows(raw: pl.DataFrame) -> pl.Series:
+    for values in raw.iter_columns():
+        if values.dtype != pl.String and not values.null_count():  # numbers with no gap settle it
+            return _blank(unnamed(values))
     empty = pl.repeat(True, raw.height, eager=True)
     for values in raw.get_columns():
         if not (empty := empty & _blank(unnamed(values))).any():

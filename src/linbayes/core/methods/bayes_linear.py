@@ -144,12 +144,14 @@ class BayesLinear(LinearMethod):
         if self.shrinks(problem.n, layout):
             responses = _fit_shrinking(problem, root, self.sigma, notices)
         else:
-            responses = [
-                _fit_bases(problem, response, self.sigma, doubts)
-                if self._learns_bases(layout) and _has_noise(problem, response, self.sigma)
-                else _fit_fixed(problem, response, stated, root, self.sigma, notices)
-                for response in range(len(layout.outcomes))
-            ]
+            responses = []
+            for at in range(len(layout.outcomes)):
+                if self._learns_bases(layout) and _has_noise(problem, at, self.sigma):
+                    from linbayes.core.methods.multilevel import fit_bases
+
+                    responses.append(fit_bases(problem, at, self.sigma, doubts))
+                else:
+                    responses.append(_fit_fixed(problem, at, stated, root, self.sigma, notices))
         why = notices[0].text if notices else None
         if not notices and problem.n < min(problem.moments.n_rows, 3):
             notices.append(problem.too_few_rows(1))
@@ -166,14 +168,6 @@ def _fit_absorbed(absorbed: Absorbed, response: int, sigma: float | None) -> Res
         "log_evidence": evidence,
     }
     return absorbed.response(centred, stats, spread)
-
-
-def _fit_bases(
-    problem: Problem, response: int, sigma: float | None, notices: list[Notice]
-) -> ResponseFit:
-    from linbayes.core.methods.multilevel import fit_bases
-
-    return fit_bases(problem, response, sigma, notices)
 
 
 def _has_noise(problem: Problem, response: int, sigma: float | None) -> bool:

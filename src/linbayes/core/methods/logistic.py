@@ -168,8 +168,11 @@ class Logistic(Method[LogisticFit]):
         """Coordinates in which the Hessian is accurate. A sample can show that any will do."""
 
         # Rotating rows keeps the Hessian's last digits, but doubles the time on large data.
-        small = tally.rows.sum() * source.layout.n_slopes < _SMALL_CELLS and self.solver != "gd"
-        tolerated = _ILL_CONDITIONED * (10 if sample is not None else 0.1 if small else 1)
+        tolerated = _ILL_CONDITIONED
+        if sample is not None:
+            tolerated *= 10
+        elif tally.rows.sum() * source.layout.n_slopes < _SMALL_CELLS and self.solver != "gd":
+            tolerated /= 10  # gradient descent is left out, as a rotation changes its path
 
         def design_of(rows: Source) -> Problem:
             return Problem(summarise(rows.map(without_response)), source.layout)
