@@ -1,14 +1,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# One BLAS thread for each worker, or they fight over the cores.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal --durations=15
 
-.PHONY: demo test lint docs pictures bench clean
+.PHONY: demo test calibrate lint docs pictures bench clean
 
 demo: $(VENV)/installed
 	$(BIN)/linbayes demo
 
 test: $(VENV)/installed-test
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(PYTEST)
+
+calibrate: $(VENV)/installed-test
+	$(PYTEST) -m calibration
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

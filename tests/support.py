@@ -48,6 +48,15 @@ def r_cases(*models, status="ok"):
     return cases("real/reference.json", choose)
 
 
+def quick_and_long(names, quick, long):
+    """Two sizes of one simulation: `make test` runs the quick, `make calibrate` the long."""
+    sizes = [
+        pytest.param(*quick, id="quick"),
+        pytest.param(*long, id="long", marks=pytest.mark.calibration),
+    ]
+    return pytest.mark.parametrize(names, sizes)
+
+
 def close(actual, expected, rtol=1e-9, atol=0.0):
     actual, expected = np.asarray(actual, dtype=float), np.asarray(expected, dtype=float)
     np.testing.assert_allclose(actual, expected, rtol=rtol, atol=atol)
