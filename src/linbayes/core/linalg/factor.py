@@ -98,13 +98,20 @@ def log_determinant(factor: Matrix) -> float:
     return 2 * float(np.log(np.abs(factor.diagonal())).sum())
 
 
+def _thin_svd(matrix: Matrix) -> tuple[Matrix, Vector, Matrix]:
+    try:
+        return svd(matrix, full_matrices=False, check_finite=False)
+    except np.linalg.LinAlgError:  # divide and conquer can fail where many values are equal
+        return svd(matrix, full_matrices=False, check_finite=False, lapack_driver="gesvd")
+
+
 def singular_decomposition(matrix: Matrix) -> tuple[Matrix, Vector, Matrix]:
     """Thin U, d and V with matrix = U diag(d) V.T, small values accurate in any column units."""
     n_rows, n_columns = matrix.shape
     if not matrix.size:
         return np.zeros((n_rows, 0)), np.zeros(0), np.zeros((n_columns, 0))
     if n_rows < n_columns:
-        right, values, left = svd(matrix.T, full_matrices=False, check_finite=False)
+        right, values, left = _thin_svd(matrix.T)
         return left.T, values, right
     norms = column_norms(matrix)
     graded = norms.any() and norms.max() > _GRADED * norms[norms > 0].min()
@@ -113,5 +120,5 @@ def singular_decomposition(matrix: Matrix) -> tuple[Matrix, Vector, Matrix]:
         if not failed:
             return left, values * (work[0] / work[1]), right
     order = np.argsort(-norms)  # largest first, which keeps most of that accuracy
-    left, values, right = svd(matrix[:, order], full_matrices=False, check_finite=False)
+    left, values, right = _thin_svd(matrix[:, order])
     return left, values, right.T[np.argsort(order)]
