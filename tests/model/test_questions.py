@@ -3,6 +3,7 @@
 import io
 import json
 from datetime import date
+from functools import partial
 
 import dask.dataframe as dd
 import numpy as np
@@ -20,6 +21,7 @@ from tests.support import (
     WITH_SCALES,
     close,
     formula_for,
+    quick_and_long,
     response_for,
     run,
     same_tables,
@@ -52,9 +54,9 @@ def test_means_and_slopes_are_those_of_the_predictions(model, classes, terms, tm
     expected = np.array([mean_prediction(found, DATA.with_columns(g=pl.lit(g))) for g in levels]).T
     up, down = (mean_prediction(found, DATA.with_columns(pl.col("a") + h)) for h in (1e-4, -1e-4))
     for table_, values in [
-        (found.means("g", DATA), expected),
-        (found.effects("g", DATA), expected[:, 1:] - expected[:, :1]),
-        (found.effects("a", DATA), (up - down) / 2e-4),
+        (found.means("g", DATA, groups="known"), expected),
+        (found.effects("g", DATA, groups="known"), expected[:, 1:] - expected[:, :1]),
+        (found.effects("a", DATA, groups="known"), (up - down) / 2e-4),
     ]:
         slack = 0.02 * table_["std_error"].max() if model.startswith("bayes") else 1e-7
         close(table_["estimate"], values.ravel(), 0, slack)
@@ -71,9 +73,10 @@ def test_bayesian_effects_against_draws(model, terms):
         return draws["mean"].to_numpy().reshape(-1, 24).mean(axis=1)
 
     east, north = drawn("east"), drawn("north")
-    checks = [(found.means("g", rows)[0], east, 0), (found.effects("g", rows)[0], north - east, 0)]
+    effects = partial(found.effects, "g", rows, groups="known")
+    checks = [(found.means("g", rows, groups="known")[0], east, 0), (effects()[0], north - east, 0)]
     if east.min() > 0:
-        checks.append((found.effects("g", rows, ratio=True)[0], north / east, 1))
+        checks.append((effects(ratio=True)[0], north / east, 1))
     for row, draws, nothing in checks:
         lower, upper = np.quantile(draws, [0.025, 0.975])
         close(row["estimate"], [draws.mean()], 0, 0.01 * (upper - lower))
@@ -101,14 +104,15 @@ def test_the_expansion_for_tight_rows_is_as_good_as_draws(model, classes, monkey
 
 
 @pytest.mark.parametrize("model", ["logistic", "bayes-logistic"])
-def test_a_risk_difference_is_covered(model):
+@quick_and_long("repeats, low, high", (50, 0.85, 1.0), (500, 0.93, 0.97))
+def test_a_risk_difference_is_covered(model, repeats, low, high):
     rng, covered = np.random.default_rng(0), []
-    for _ in range(500):
+    for _ in range(repeats):
         x, t = rng.normal(size=200), rng.random(200) < 0.5
         data = {"x": x, "t": t, "y": rng.random(200) < expit(x + 0.8 * t - 1)}
         lower, upper = lb.fit("y ~ x + t", data, model).effects("t", data)["lower", "upper"].row(0)
         covered.append(lower < np.mean(expit(x - 0.2) - expit(x - 1)) < upper)
-    assert 0.93 <= np.mean(covered) <= 0.97
+    assert low <= np.mean(covered) <= high
 
 
 @every_case
@@ -164,7 +168,7 @@ def test_a_slope_follows_transforms_units_and_dates():
 def test_what_dependent_columns_leave_undetermined_is_null(model):
     data = DATA.with_columns(z=2 * pl.col("a"))
     found, plain = fit(model, terms="a + z + g", data=data), fit(model, terms="a + g")
-    assert found.effects("z", data).null_count().row(0)[1:] == (1,) * 5
+    assert set(found.effects("z", data).row(0)[1:]) == {None}
     same_tables(found.effects("g", data), plain.effects("g", data), 1e-6)
     same_tables(found.contrast({"a": 1, "z": 2})[:, 1:], plain.contrast({"a": 1})[:, 1:], 1e-6)
     assert found.covariance()["a"].null_count() == 5
@@ -202,7 +206,7 @@ def test_type_two_tests_are_differences_of_nested_fits(terms):
         return found["rss"], found["rank"]
 
     whole = lb.fit(f"y ~ {' + '.join(terms)}", DATA, "ols")
-    for term, df, statistic, _ in whole.anova().rows():
+    for term, df, statistic, *_ in whole.anova().rows():
         others = [t for t in terms if not set(term.split(":")) <= set(t.split(":"))]
         (before, rank), (after, larger) = rss(others), rss([*others, term])
         assert df == larger - rank
@@ -230,7 +234,7 @@ def test_reml_tests_a_split_plot_and_a_smooth():
         {"y": rng.normal(size=12)[plot] + rng.normal(size=60), "p": plot, "t": plot % 3}
     )
     expected = stats.f_oneway(*data["y"].to_numpy().reshape(4, 3, 5).mean(axis=2).T)
-    close(lb.fit("y ~ C(t) + (1 | p)", data, "reml").anova().row(0)[2:], expected, 1e-3)
+    close(lb.fit("y ~ C(t) + (1 | p)", data, "reml").anova().row(0)[2:], [*expected, 9], 1e-3)
     wave = DATA.with_columns(
         y=pl.col("a").cos() + pl.col("v").log() - pl.col("a") / 2 + 0.35 * pl.col("b")
     )

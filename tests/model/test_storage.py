@@ -21,6 +21,7 @@ from tests.support import (
     MODELS,
     ROOT,
     formula_for,
+    quick_and_long,
     same_models,
     same_tables,
     table,
@@ -227,7 +228,8 @@ def test_reformatting_does_no_harm(tmp_path):
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_fuzzed_files_load_or_raise_input_error(version, tmp_path):
+@quick_and_long("repeats", (150,), (1200,))
+def test_fuzzed_files_load_or_raise_input_error(version, repeats, tmp_path):
     rng, refused = random.Random(0), 0
     junk = [
         None,
@@ -250,7 +252,7 @@ def test_fuzzed_files_load_or_raise_input_error(version, tmp_path):
         else json.dumps(json.loads(gzip.decompress(path.read_bytes()))["file"])
         for path in sorted(GOLDEN.glob(f"{version}/*.json*"))
     ]
-    for _ in range(1200):
+    for _ in range(repeats):
         document = json.loads(rng.choice(texts))
         parent, key = document, "model"
         while isinstance(node := parent[key], dict | list) and node and rng.random() < 0.85:
@@ -273,7 +275,7 @@ def test_fuzzed_files_load_or_raise_input_error(version, tmp_path):
         with suppress(lb.InputError), warnings.catch_warnings(action="ignore"):
             assert model.predict(DATA.head(3)).height >= 3
             assert model.stats and model.coefficients().height
-    assert refused > 800
+    assert refused > 2 * repeats / 3
 
 
 def test_an_interrupted_write_leaves_the_old_file(tmp_path, monkeypatch):

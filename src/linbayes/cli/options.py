@@ -84,6 +84,7 @@ model = together(
     click.option("--weights", metavar="COLUMN", help="The column of weights."),
     *_flags([*SHARED, *(option for entry in registry.MODELS.values() for option in entry.options)]),
 )
+units = click.option("--units", metavar="original", help="For log(y), answer in the units of y.")
 loss = together(
     click.option(
         "--loss",
@@ -98,7 +99,7 @@ loss = together(
         "--cuts", multiple=True, metavar="VALUES", help="Where to split a number into ranges."
     ),
     click.option("--labels", multiple=True, metavar="NAMES", help="A name for each range."),
-    click.option("--units", metavar="original", help="For log(y), answer in the units of y."),
+    units,
 )
 decision = together(
     loss,

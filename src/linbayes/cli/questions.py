@@ -13,7 +13,7 @@ from linbayes.cli import options
 from linbayes.cli.console import Command, located
 from linbayes.cli.options import given
 from linbayes.cli.output import protect, show_table, write_rows
-from linbayes.errors import InputError
+from linbayes.errors import InputError, quoted
 
 COMMANDS: list[click.Command] = []
 
@@ -27,9 +27,27 @@ def _question(function: Callable[..., None]) -> click.Command:
 def _averaging(function: Callable[..., None]) -> Callable[..., None]:
     return options.together(
         click.argument("data"),
-        click.argument("column"),
-        click.option("--at", multiple=True, metavar="VALUES", help="The levels or values to set."),
+        click.argument("columns", nargs=-1, required=True, metavar="COLUMN..."),
+        click.option(
+            "--at",
+            multiple=True,
+            metavar="VALUES",
+            help="The levels or values to set. With several columns, COLUMN=VALUES.",
+        ),
         click.option("--by", metavar="COLUMN", help="Average within each value of this column."),
+        click.option(
+            "--given", multiple=True, metavar="COLUMN=VALUE", help="Set this first. Repeatable."
+        ),
+        click.option(
+            "--groups",
+            metavar="known",
+            help="Hold the rows' groups at their own effects. By default they stand for their "
+            "population.",
+        ),
+        options.units,
+        click.option(
+            "--simultaneous", is_flag=True, help="Intervals and tests for the whole table at once."
+        ),
         options.as_json,
         options.level,
         options.reading,
@@ -37,18 +55,37 @@ def _averaging(function: Callable[..., None]) -> Callable[..., None]:
     )(function)
 
 
+def _by_column(flag: str, texts: Sequence[str]) -> list[tuple[str, str]]:
+    for text in texts:
+        if "=" not in text:
+            raise InputError(
+                f"{flag} takes a column and its value, as in week=19. It got {quoted(text)}."
+            )
+    return [(name.strip(), value) for name, _, value in (text.partition("=") for text in texts)]
+
+
 def _average(
-    name: str, model_file: str, data: str, column: str, as_json: bool, **rest: Any
+    name: str, model_file: str, data: str, columns: Sequence[str], as_json: bool, **rest: Any
 ) -> None:
     from linbayes.model.model import state_of
 
     design = state_of(model := lb.load(model_file)).design
     if data in design.predictors and not os.path.exists(data):  # in the order of the Python call
-        data, column = column, data
+        data, columns = columns[-1], [data, *columns[:-1]]
+    columns = options.listed(columns, design.predictors)
     known = {level for levels in design.levels.values() for level in levels}
-    rest["at"] = options.listed(rest["at"], known) or None
+    if len(columns) == 1:
+        at: Any = options.listed(rest["at"], known)
+    else:
+        at = {}
+        for column, text in _by_column("--at", rest["at"]):
+            at.setdefault(column, []).extend(options.listed([text], known))
+    fixed = dict(_by_column("--given", rest["given"]))
+    if len(fixed) < len(rest["given"]):
+        raise InputError("--given names one column twice.")
+    rest |= {"at": at or None, "given": fixed or None}
     with located(data, rest) as rows:
-        table = getattr(model, name)(column, rows, **given(rest))
+        table = getattr(model, name)(columns, rows, **given(rest))
     show_table(table, as_json)
 
 

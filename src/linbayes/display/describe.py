@@ -119,6 +119,8 @@ def _coefficients(fit: Fit, layout: Layout, level: float) -> Table:
             "ratio",
             "sd",
         }
+    if "df_residual" in fit.statistics(layout)[0]:  # then all rows have the same
+        left_out.add("df")
     # One column of a basis can't move while the others stay, so its ratio means nothing.
     bound = {layout.names[at] for owner in layout.owners if owner.basis for at in owner.columns}
     bound |= layout.lines

@@ -18,8 +18,10 @@ from linbayes.errors import InputError, quoted
 from linbayes.formula import evaluate, trials
 from linbayes.formula.evaluate import Extent
 from linbayes.formula.expressions import Node
+from linbayes.formula.knots import Counts
 from linbayes.formula.parser import Formula, Product, Varying, parse
 from linbayes.formula.powers import recoding
+from linbayes.formula.survey import Wanted
 from linbayes.formula.terms.coding import Coding
 from linbayes.formula.terms.group import GroupTerm, Levels
 from linbayes.formula.terms.interaction import name_of
@@ -43,10 +45,13 @@ class Design:
     centre_powers: bool
     noise: str | None = None  # the formula of log σ, from its "~" on
     proportion: bool = False  # the response is a share of trials, which the weights count
+    redundant: tuple[str, ...] = ()  # the groupings that are another one under a second name
 
     @cached_property
     def formula(self) -> Formula:
-        return parse(self.text, self.columns, self.not_in_dot)
+        found = parse(self.text, self.columns, self.not_in_dot)
+        varying = (each for each in found.varying if each.grouping.name not in self.redundant)
+        return replace(found, varying=tuple(varying))
 
     @cached_property
     def of_noise(self) -> Design | None:
@@ -68,6 +73,13 @@ class Design:
     @property
     def has_trials(self) -> bool:
         return self.proportion or self.formula.responses[0].op == "cbind"
+
+    def row_counts(self, weights: str | None) -> Counts:
+        """For labelled rows, whose `weights` are counts."""
+        response = self.formula.responses[0]
+        if response.op != "cbind":
+            return partial(trials.row_counts, None, weights)
+        return partial(trials.weighted_total, response, weights)
 
     @cached_property
     def predictors(self) -> dict[str, Kind]:
@@ -110,6 +122,15 @@ class Design:
         found += [node for response in self.formula.responses for node in standardised(response)]
         slopes = (term[0] for each in self.formula.varying for term in each.terms)
         return list(dict.fromkeys([*found, *(n for n in slopes if type(self.factors[n]) is Term)]))
+
+    def wanted(self) -> Wanted:
+        """What its terms must learn from the rows."""
+        terms = self.factors.values()
+        return Wanted(
+            self.arguments(),
+            list(dict.fromkeys(node for term in terms for node in term.smoothed())),
+            list(dict.fromkeys(node for term in terms for node in term.labelled())),
+        )
 
     @cached_property
     def measured(self) -> list[str]:

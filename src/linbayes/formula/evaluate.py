@@ -48,6 +48,7 @@ class Extent:
     low: float
     high: float
     distinct: int = 0  # its values, counted up to the most that a smooth can use
+    quantiles: tuple[float, ...] = ()  # where a smooth's rows crowd together
 
 
 def is_boolean(node: Node, kinds: Mapping[str, Kind]) -> bool:
@@ -69,6 +70,17 @@ def compared_with_text(node: Node) -> tuple[Node, str] | None:
             if other.op == "text":
                 return side.bare, other.value
     return None
+
+
+def nudged_name(node: Node) -> str:
+    """Of a column that stands in for an expression, in a slope. No table's name starts so."""
+    return f" nudged {node.text}"
+
+
+def term_values(node: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Vector:
+    """Of the number that a term's columns are made from."""
+    nudged = chunk.columns.get(nudged_name(node))
+    return numbers(node, chunk, extents) if nudged is None else np.asarray(nudged)
 
 
 def numbers(node: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Vector:
@@ -99,8 +111,6 @@ def _combined(left: Categories, right: Categories) -> Categories:
 
 def _values(node: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Column:
     node = node.bare
-    if node.op in COMPARISONS and chunk.unmoved is not None:
-        chunk = chunk.unmoved
     if node.op == "number":
         return np.float64(node.value)  # type: ignore[return-value]
     if node.op == "text":

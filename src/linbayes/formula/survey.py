@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -17,16 +17,58 @@ from linbayes.errors import InputError
 from linbayes.formula import evaluate
 from linbayes.formula.evaluate import Extent
 from linbayes.formula.expressions import Node
+from linbayes.formula.knots import Counts, with_quantiles
 from linbayes.formula.terms.smooth import MOST_KNOTS
 from linbayes.formula.terms.term import standardised
 
 MAX_LEVELS = 20_000
 MAX_GROUPS = 2_000_000
+_MOST_CURVES_BY_NUMBER = 8
 
 
 def _extent(tally: ColumnScatter, distinct: int) -> Extent:
     divisor = tally.weight - 1 if tally.weight > 1.5 else tally.weight
     return Extent(tally.mean, math.sqrt(tally.squares / divisor), tally.low, tally.high, distinct)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a survey is to learn."""
+
+    measured: list[Node]  # for their extents
+    smoothed: list[Node]  # those of them that may need quantiles
+    labelled: list[Node]  # for their levels
+    undecided: Node | None = None  # a response that may be a class
+    splitting: Mapping[Node, Node] = field(default_factory=dict)  # numbers as a `by`, by smooth
+
+    def __bool__(self) -> bool:
+        return bool(self.measured or self.labelled or self.undecided)
+
+    def checked(self, node: Node, levels: set[str]) -> set[str]:
+        if node in self.splitting and len(levels) > _MOST_CURVES_BY_NUMBER:
+            _require_whole(self.splitting[node], node, levels)
+        if node.op == "|" and len(levels) > MAX_GROUPS:
+            raise InputError(
+                f"{node.name} has more than {MAX_GROUPS:,} groups, which is the limit."
+            )
+        if node.op != "|" and len(levels) > MAX_LEVELS:
+            raise InputError(
+                f"{node.name} has more than {MAX_LEVELS:,} levels, which is the limit. If it is "
+                f'an identifier, leave it out: "- {node.text}".'
+            )
+        return levels
+
+
+def _require_whole(smooth: Node, by: Node, levels: set[str]) -> None:
+    if all(label.removeprefix("-").isdecimal() for label in levels):
+        return
+    x, z = smooth.children[0].text, by.text
+    raise InputError(
+        f"In {smooth.text}, by takes labels, and {z} is a measurement: it has over "
+        f"{_MOST_CURVES_BY_NUMBER} values, not all whole numbers. For a slope in {z} that changes "
+        f"with {x}, write s({x}) + {z} * poly({x}, 3). For a curve at each value, "
+        f"store {z} as text."
+    )
 
 
 @dataclass(frozen=True)
@@ -37,96 +79,82 @@ class Survey:
     few_values: set[float]  # of the response, until there are three
     distinct: dict[str, Vector] = field(default_factory=dict)  # until a smooth has enough
 
-    def merge(self, other: Survey) -> Survey:
-        return Survey(
-            self.n_rows + other.n_rows,
-            {text: tally.merge(other.tallies[text]) for text, tally in self.tallies.items()},
-            {
-                node: _within_limit(node, found | other.levels[node])
-                for node, found in self.levels.items()
-            },
-            set(sorted(self.few_values | other.few_values)[:3]),
-            {
-                text: _some_distinct(np.append(v, other.distinct[text]))
-                for text, v in self.distinct.items()
-            },
-        )
+
+def _merged(wanted: Wanted, left: Survey, right: Survey) -> Survey:
+    return Survey(
+        left.n_rows + right.n_rows,
+        {text: tally.merge(right.tallies[text]) for text, tally in left.tallies.items()},
+        {
+            node: wanted.checked(node, found | right.levels[node])
+            for node, found in left.levels.items()
+        },
+        set(sorted(left.few_values | right.few_values)[:3]),
+        {
+            text: _some_distinct(np.append(values, right.distinct[text]))
+            for text, values in left.distinct.items()
+        },
+    )
 
 
 def _some_distinct(values: Vector) -> Vector:
     first = np.unique(values[: 4 * MOST_KNOTS])
-    return (first if len(first) >= MOST_KNOTS else np.unique(values))[:MOST_KNOTS]
-
-
-def _within_limit(node: Node, levels: set[str]) -> set[str]:
-    if node.op == "|" and len(levels) > MAX_GROUPS:
-        raise InputError(f"{node.name} has more than {MAX_GROUPS:,} groups, which is the limit.")
-    if node.op != "|" and len(levels) > MAX_LEVELS:
-        raise InputError(
-            f"{node.name} has more than {MAX_LEVELS:,} levels, which is the limit. If it is an "
-            f'identifier, leave it out: "- {node.text}".'
-        )
-    return levels
+    return (first if len(first) > MOST_KNOTS else np.unique(values))[: MOST_KNOTS + 1]
 
 
 def survey(
-    rows: Parts[Chunk],
-    kinds: Mapping[str, Kind],
-    counts: str | None,
-    arguments: list[Node],
-    categorical: list[Node],
-    undecided: Node | None,
+    rows: Parts[Chunk], kinds: Mapping[str, Kind], counts: Counts, wanted: Wanted
 ) -> tuple[Survey | None, dict[str, Extent]]:
     """A transform inside another is learned first, in a pass of its own."""
     extents: dict[str, Extent] = {}
 
-    def ready(node: Node) -> bool:
-        return all(argument.text in extents for argument in standardised(node))
+    def ready(node: Node | None) -> bool:
+        return node is None or all(argument.text in extents for argument in standardised(node))
 
     while True:
-        waiting = [node for node in arguments if node.text not in extents]
-        last = all(map(ready, [*waiting, *categorical, *([undecided] if undecided else [])]))
-        work = partial(
-            _survey_chunk,
-            kinds,
-            counts,
-            dict(extents),
-            [node for node in waiting if ready(node)],
-            categorical if last else [],
-            undecided if last else None,
-        )
-        found = rows.fold(work, Survey.merge)
+        waiting = [node for node in wanted.measured if node.text not in extents]
+        last = all(map(ready, [*waiting, *wanted.labelled, wanted.undecided]))
+        now = Wanted([node for node in waiting if ready(node)], [], [])
+        if last:
+            now = replace(wanted, measured=waiting)
+        work = partial(_survey_chunk, kinds, counts, dict(extents), now)
+        found = rows.fold(work, partial(_merged, now))
         if found is None:
             return None, extents
         extents |= {
             text: _extent(tally, len(found.distinct[text])) for text, tally in found.tallies.items()
         }
         if last:
-            return found, extents
+            counted = rows.map(partial(_counting, counts))
+            return found, with_quantiles(counted, counts, wanted.smoothed, extents)
+
+
+def _counting(counts: Counts, chunk: Chunk) -> Chunk | None:
+    """Without the rows of no trials."""
+    weight = counts(chunk)
+    rows = chunk if weight is None else chunk.filter(weight > 0)
+    return rows if len(rows) else None
 
 
 def _survey_chunk(
     kinds: Mapping[str, Kind],
-    counts: str | None,
+    counts: Counts,
     extents: Mapping[str, Extent],
-    arguments: list[Node],
-    categorical: list[Node],
-    undecided: Node | None,
-    chunk: Chunk,
-) -> Survey:
-    weight = None if counts is None else np.asarray(chunk.columns[counts])
-    few = (
-        []
-        if undecided is None
-        else np.unique(evaluate.numbers(undecided, chunk, extents))[:3].tolist()
-    )
-    values = {node.text: evaluate.numbers(node, chunk, extents) for node in arguments}
+    wanted: Wanted,
+    every: Chunk,
+) -> Survey | None:
+    if (chunk := _counting(counts, every)) is None:
+        return None
+    few = []
+    if wanted.undecided is not None:
+        few = np.unique(evaluate.numbers(wanted.undecided, chunk, extents))[:3].tolist()
+    weight = counts(chunk)
+    values = {node.text: evaluate.numbers(node, chunk, extents) for node in wanted.measured}
     return Survey(
         len(chunk),
         {text: ColumnScatter.of(each, weight) for text, each in values.items()},
         {
-            node: _within_limit(node, evaluate.categories(node, chunk, extents, kinds).present())
-            for node in categorical
+            node: wanted.checked(node, evaluate.categories(node, chunk, extents, kinds).present())
+            for node in wanted.labelled
         },
         set(few),
         {text: _some_distinct(each) for text, each in values.items()},

@@ -13,7 +13,7 @@ from linbayes.core.linalg.arrays import Vector
 from linbayes.errors import InputError
 from linbayes.formula import evaluate
 from linbayes.formula.evaluate import Extent
-from linbayes.formula.expressions import Node
+from linbayes.formula.expressions import Node, branch
 
 # No column of a table can have these names, as names are stripped.
 CLASS, COUNT = " class", " count"
@@ -71,6 +71,29 @@ def total(
 ) -> Vector:
     failures, successes, _ = _outcomes(response, chunk, extents, weights)
     return failures + successes
+
+
+def weighted_total(response: Node, weights: str | None, chunk: Chunk) -> Vector:
+    failures, successes, times = _outcomes(response, chunk, {}, weights)
+    return (failures + successes) * times
+
+
+def number_of(response: Node) -> Node:
+    """The trials of cbind(). In cbind(a, n - a) they are n, which rows may have without a."""
+    successes, failures = (node.bare for node in response.children)
+    if failures.op == "-" and failures.children[1].bare == successes:
+        return failures.children[0]
+    return branch(f"{successes.text} + {failures.text}", "+", successes, failures)
+
+
+def row_counts(trials: Node | None, weights: str | None, chunk: Chunk) -> Vector | None:
+    """How many times each row counts in an average: its weight, times its trials."""
+    weight = None if weights is None else np.asarray(chunk.columns[weights])
+    if trials is None:
+        return weight
+    count = evaluate.numbers(trials, chunk, {})
+    require_counts(trials, count, chunk)
+    return count if weight is None else count * weight
 
 
 def tally(

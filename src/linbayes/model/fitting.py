@@ -17,6 +17,7 @@ from linbayes.core.methods.options import NOISE, SHARED
 from linbayes.core.methods.registry import check_name
 from linbayes.core.methods.size import require_room
 from linbayes.formula.design import Design
+from linbayes.model.aliasing import too_few_for_slopes
 from linbayes.model.model import Model
 from linbayes.model.no_rows import blank_table, from_prior, has_no_rows
 from linbayes.model.planning import Plan
@@ -135,6 +136,7 @@ def fit_plan(
             *plan.notices,
             *_idle_options(options, plan.weights),
             *no_trials(empty),
+            *_unreplicated_slopes(design, method, found),
             *_counts_below_zero(design, method, found, seen),
         ),
         checked and replace(checked, log_evidence=checked.log_evidence + log_ways),
@@ -143,6 +145,12 @@ def fit_plan(
         average(),
         plan.table.habits(design.kinds),
     )
+
+
+def _unreplicated_slopes(design: Design, method: Method[Any], fit: Fit) -> list[Notice]:
+    if design.classes or not method.response_family.dispersion_name:
+        return []
+    return [] if getattr(method, "sigma", None) else too_few_for_slopes(design.layout, fit.n)
 
 
 def _counts_below_zero(design: Design, method: Method[Any], fit: Fit, seen: Census) -> list[Notice]:

@@ -58,14 +58,13 @@ def _plain_method(state: State) -> Method[Any]:
 def refitted(state: State, rows: UsableRows) -> State:
     """The same model, with all that it learned from rows learned again from these."""
     design, method = state.design, _plain_method(state)
-    nodes = list(
-        dict.fromkeys(node for term in design.factors.values() for node in term.labelled())
-    )
-    response = [design.formula.responses[0]] * (bool(design.classes) and not design.has_trials)
-    counts = None if state.precisions else rows.weights
-    found, extents = survey(
-        rows.parts, design.kinds, counts, design.arguments(), nodes + response, None
-    )
+    wanted = design.wanted()
+    nodes, response = wanted.labelled, []
+    if design.classes and not design.has_trials:
+        response = [design.formula.responses[0]]
+    counts = design.row_counts(None if state.precisions else rows.weights)
+    wanted = replace(wanted, labelled=nodes + response)
+    found, extents = survey(rows.parts, design.kinds, counts, wanted)
     if found is None:
         raise rows.none_left()
     for node in response:

@@ -131,18 +131,39 @@ class Model:
 
     def means(
         self,
-        column: str,
+        column: str | Sequence[str],
         data: Data,
         *,
         at: Any = None,
         by: str | None = None,
+        given: Mapping[str, Any] | None = None,
+        groups: str = "population",
+        units: str | None = None,
+        simultaneous: bool = False,
         level: float = 0.95,
         **reading: Any,
     ) -> Frame:
         """The mean prediction over `data`, with `column` set to each level or each value in `at`.
 
         The table has that column, then ``estimate, std_error, lower, upper``, in the response's
-        units or as a probability. `by` averages within each value of another column.
+        units or as a probability.
+
+        Parameters
+        ----------
+        column : str or list of str
+            Several columns give every combination of their values.
+        at : sequence, or mapping by column
+            The levels or values to set.
+        by : str
+            A column within whose values to average.
+        given : mapping by column
+            Values at which to set other columns first.
+        groups : {"population", "known"}
+            Whether the rows' groups stand for their population, or keep their own effects.
+        units : "original"
+            For ``log(y) ~ ...``, gives the means of y.
+        simultaneous : bool
+            Intervals that hold for the whole table at once.
 
         Examples
         --------
@@ -154,35 +175,40 @@ class Model:
         from linbayes.model.questions import effects
 
         table = self._state.table(data, Reading.of(reading))
-        return self._table(effects.means(self._state, table, column, at, by, level))
+        question = effects.Question(column, at, by, given, groups, units, simultaneous, level)
+        return self._table(effects.means(self._state, table, question))
 
     def effects(
         self,
-        column: str,
+        column: str | Sequence[str],
         data: Data,
         *,
         at: Any = None,
         by: str | None = None,
+        given: Mapping[str, Any] | None = None,
+        groups: str = "population",
+        units: str | None = None,
         ratio: bool = False,
         pairs: bool = False,
+        simultaneous: bool = False,
         level: float = 0.95,
         **reading: Any,
     ) -> Frame:
         """Differences between those `means`, each against the first. For a number, its mean slope.
 
         The table has ``contrast, estimate, std_error, lower, upper``, then ``p_value`` or
-        ``p_positive``.
+        ``p_positive``. Other arguments are as in `means`.
 
         Parameters
         ----------
-        at : sequence
-            The levels or values to compare.
-        by : str
-            A column within whose values to average.
         ratio : bool
-            Divide the means. ``p_positive`` is then the probability of a ratio above 1.
+            Divide the means: for ``log(y) ~ ...``, those of y. ``p_positive`` is then the
+            probability of a ratio above 1.
         pairs : bool
             Compare all pairs, with Holm's adjustment of p-values.
+        simultaneous : bool
+            Intervals and p-values that hold for the whole table: Tukey's with `pairs`, and
+            otherwise Dunnett's.
 
         Examples
         --------
@@ -195,8 +221,8 @@ class Model:
         from linbayes.model.questions import effects
 
         table = self._state.table(data, Reading.of(reading))
-        found = effects.effects(self._state, table, column, at, by, level, ratio=ratio, pairs=pairs)
-        return self._table(found)
+        question = effects.Question(column, at, by, given, groups, units, simultaneous, level)
+        return self._table(effects.effects(self._state, table, question, ratio=ratio, pairs=pairs))
 
     def contrast(self, weights: Mapping[str, float], level: float = 0.95) -> Frame:
         """A weighted sum of coefficients, such as ``{"a": 1, "b": -1}``, as a row of `effects`."""
@@ -213,7 +239,8 @@ class Model:
     def anova(self) -> Frame:
         """term, df, statistic, p_value: each term after all the others that don't contain it.
 
-        The statistic is F for `ols` and `reml`, and Wald's chi-square otherwise.
+        The statistic is F for `ols` and `reml`, and Wald's chi-square otherwise. Where the test
+        is by F, ``df_error`` comes last.
         """
         from linbayes.model.questions import coefficients
 

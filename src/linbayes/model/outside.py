@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 
 import numpy as np
@@ -31,6 +31,11 @@ class Outside:
 
     @staticmethod
     def of(state: State, rows: Chunk) -> Outside:
+        return replace(Outside.far(state, rows), new=state.design.new_levels(rows))
+
+    @staticmethod
+    def far(state: State, rows: Chunk) -> Outside:
+        """By their numbers alone."""
         excess, columns = np.zeros(len(rows)), frozenset[str]()
         far, smoothed = np.zeros(len(rows), dtype=bool), state.design.smoothed
         for name, reach in state.reach.items() if len(rows) else ():
@@ -42,8 +47,7 @@ class Outside:
             if values.min() < low or values.max() > high:
                 excess, columns = np.maximum(excess, reach.excess(values)), columns | {name}
                 far |= (values < low) | (values > high)
-        new = state.design.new_levels(rows)
-        return Outside(len(rows), int(far.sum()), excess.max(initial=0.0), columns, new)
+        return Outside(len(rows), int(far.sum()), excess.max(initial=0.0), columns)
 
     def merge(self, other: Outside) -> Outside:
         return Outside(
@@ -88,6 +92,11 @@ def new_groups(new: Mapping[str, frozenset[str]]) -> list[Notice]:
     def finding(name: str, levels: frozenset[str]) -> str:
         if ABSENT in levels:
             return f"These rows have no column for {name}, so they are taken as one new group"
+        if min(levels).startswith(ABSENT):
+            return (
+                f"These rows lack a column of {name}, so they are taken as "
+                f"{counted(len(levels), 'new group')}"
+            )
         named = listing(map(quoted, sorted_labels(levels)), most=6)
         return f"{name} has {counted(len(levels), 'new level')}: {named}"
 

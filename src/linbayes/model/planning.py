@@ -19,10 +19,12 @@ from linbayes.formula import evaluate, trials
 from linbayes.formula.dates import as_days, check_dates
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import Node
+from linbayes.formula.knots import Counts
 from linbayes.formula.parser import Formula, parse
-from linbayes.formula.survey import Survey, survey
+from linbayes.formula.survey import Survey, Wanted, survey
 from linbayes.formula.terms.kinds import TERMS
 from linbayes.formula.terms.term import Term, standardised
+from linbayes.model.aliasing import told_apart
 from linbayes.model.levels import Ordering, baselines
 from linbayes.model.rows import UsableRows, label_kind, usable
 from linbayes.sources.header import UNNAMED
@@ -150,22 +152,26 @@ class Plan:
         return rows is not None and len(np.unique(evaluate.numbers(response, rows, {}))) > 2
 
     def _survey(
-        self,
-        rows: UsableRows,
-        measured: list[Node],
-        labelled: list[Node],
-        undecided: Node | None,
-        counts: bool,
+        self, rows: UsableRows, counts: Counts, wanted: Wanted
     ) -> tuple[Survey, dict[str, evaluate.Extent]]:
-        if not (labelled or measured or undecided):
+        if not wanted:
             return Survey(0, {}, {}, set()), {}
         rows.keep()
-        weights = self.weights if counts else None
-        found, extents = survey(rows.parts, self.kinds, weights, measured, labelled, undecided)
+        found, extents = survey(rows.parts, self.kinds, counts, wanted)
         if found is None:
             raise rows.none_left()
         self.n_rows = found.n_rows
         return found, extents
+
+    def _numbers_as_by(self) -> dict[Node, Node]:
+        """The columns of numbers that split a smooth, each with that smooth."""
+        smooths = (node for each in self.formulas for node in each.factors() if node.op == "s")
+        return {
+            by: smooth
+            for smooth in smooths
+            for by in smooth.children[1:]
+            if self.table.schema.kinds[by.value] == "number"
+        }
 
     def blank(self) -> Design:
         """A design that has learned nothing yet."""
@@ -188,13 +194,16 @@ class Plan:
         formula, kinds, schema = self.formula, self.kinds, self.table.schema
         response, classify = formula.responses[0], self._classifies(classify)
         blank = replace(self.blank(), proportion=proportions and self._is_proportion(rows))
-        factors = list(
-            dict.fromkeys(node for term in blank.factors.values() for node in term.labelled())
-        )
+        wanted = blank.wanted()
+        factors = wanted.labelled
         unknown = [factor for factor in factors if not evaluate.is_boolean(factor, kinds)]
         undecided = response if classify is None else None
         labelled = [*unknown, response] if classify and not blank.has_trials else unknown
-        found, extents = self._survey(rows, blank.arguments(), labelled, undecided, counts)
+        wanted = replace(
+            wanted, labelled=labelled, undecided=undecided, splitting=self._numbers_as_by()
+        )
+        row_counts = blank.row_counts(self.weights if counts else None)
+        found, extents = self._survey(rows, row_counts, wanted)
         two_whole = len(found.few_values) == 2 and all(v.is_integer() for v in found.few_values)
         if undecided and (two_whole or found.few_values <= {0.0, 1.0}):
             classify, found.levels[response] = True, set(map(label_of, found.few_values))
@@ -210,7 +219,10 @@ class Plan:
         else:
             classes = ordering.classes(response, event) if classify else ()
         self.notices += (Notice("data", text) for text in ordering.warnings)
-        return replace(blank, levels=levels, extents=extents, classes=classes)
+        design = replace(blank, levels=levels, extents=extents, classes=classes)
+        design, aliased = told_apart(design, rows.parts)
+        self.notices += aliased
+        return design
 
 
 def trial_classes(response: Node, event: Any, has_baseline: bool) -> tuple[str, ...]:

@@ -13,12 +13,13 @@ import numpy as np
 
 from linbayes.core.common import checks
 from linbayes.core.common.columns import Chunk, Kind, match_name
-from linbayes.core.common.notices import Notice
+from linbayes.core.common.notices import Notice, announce
 from linbayes.core.decision import loss as losses
 from linbayes.core.decision.amounts import Ranges, UnitLoss, number_list
 from linbayes.core.decision.loss import ClassPriors, Loss
 from linbayes.core.families.exponential import ExponentialLaw
 from linbayes.core.families.family import Law
+from linbayes.core.families.links import Log
 from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError, listing
@@ -102,6 +103,12 @@ class Request:
                 )
             found = replace(found, shift=logged[1])
         if isinstance(loss, UnitLoss):
+            if (logged := self.state.design.logged) is not None and units is None:
+                text = (
+                    f"The amount and its costs are on the log scale, and not in units of "
+                    f'{logged[0]}. For those, give units="original" (--units original).'
+                )
+                announce([Notice("data", text)])
             return replace(found, unit_loss=loss)
         if loss is not None and cuts is None:
             raise InputError(
@@ -115,6 +122,14 @@ class Request:
     def classes(self) -> tuple[str, ...]:
         """The model's, or the ranges of a number."""
         return self.ranges.labels if self.ranges else self.state.design.classes
+
+    @property
+    def units(self) -> str | None:
+        return None if self.shift is None else "original"
+
+    def as_response(self, fitted: Vector) -> Vector:
+        """From values of the response as the formula writes it, to those that answers are of."""
+        return fitted if self.shift is None else Log(self.shift).inverse(fitted)
 
     def in_units(self, laws: list[Law]) -> list[Law]:
         if self.shift is None:

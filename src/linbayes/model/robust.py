@@ -12,12 +12,18 @@ import numpy as np
 from linbayes.core.common.columns import Categories, Chunk
 from linbayes.core.common.notices import Notice
 from linbayes.core.fits.fit import Fit
-from linbayes.core.inference.sandwich import ClusterSums, row_meat, sandwich_root
+from linbayes.core.inference.sandwich import (
+    ClusterRange,
+    ClusterSums,
+    row_meat,
+    sandwich_root,
+    unmeasured,
+)
 from linbayes.core.inference.wald import wald
 from linbayes.core.methods.method import Method
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import add_each, one_response
-from linbayes.errors import InputError, counted
+from linbayes.errors import InputError, counted, listing
 from linbayes.formula.design import Design
 from linbayes.model.rows import UsableRows
 
@@ -45,6 +51,15 @@ def with_robust_errors(fit: Fit, method: Method[Any], design: Design, rows: Usab
         if predictors[0].family.dispersion_name == "sigma":
             factor *= (fit.n - 1) / fit.statistics(design.layout)[0]["df_residual"]
         meats = tuple(factor * each.sums.T @ each.sums for each in sums)
+        lacking = list(map(unmeasured, meats))
+        if lacking[0].size and (names := _within_one_cluster(method, design, rows)):
+            # In these coordinates the model's own covariance is the identity.
+            meats = tuple(m + own @ own.T for m, own in zip(meats, lacking, strict=True))
+            texts.append(
+                f"{listing(names)} is nested in the clusters of {method.cluster}: some of its "
+                "coefficients rest on one cluster alone, and have no clustered error. The "
+                "model's own variance stands in there, so don't rely on their tests."
+            )
     fit = fit.with_roots(list(map(sandwich_root, predictors, meats)), dof)
     notices = (*fit.notices, *(Notice("data", text) for text in texts))
     each = [
@@ -52,6 +67,25 @@ def with_robust_errors(fit: Fit, method: Method[Any], design: Design, rows: Usab
         for p, old in zip(fit.predictors(), fit.statistics(design.layout), strict=True)
     ]
     return replace(fit.with_statistics(each), notices=notices)
+
+
+def _within_one_cluster(method: Method[Any], design: Design, rows: UsableRows) -> list[str]:
+    """The terms with a column, or a baseline, that only one cluster has."""
+    work = partial(_cluster_ranges, design, str(method.cluster))
+    found = rows.pieces(design, method.response_family).fold(work, add_each) or ()
+    columns, baselines = (each.confined for each in found)
+    owners = zip(design.layout.owners, baselines, strict=True)
+    return [owner.name for owner, alone in owners if alone or columns[owner.columns].any()]
+
+
+def _cluster_ranges(design: Design, cluster: str, chunk: Chunk) -> tuple[ClusterRange, ...]:
+    x, labels = design.encode(chunk).x, Categories.of(chunk.columns[cluster], boolean=False)
+    baselines = np.zeros((len(chunk), len(design.layout.owners)), dtype=bool)
+    for at, owner in enumerate(design.layout.owners):
+        own = x[:, owner.columns.start : owner.columns.stop]
+        if (own != 0).sum() == (own == 1).sum():  # dummies, and not a measurement
+            baselines[:, at] = np.ravel((own != 0).sum(axis=1)) == 0
+    return ClusterRange.of(x, labels), ClusterRange.of(baselines, labels)
 
 
 def _few_clusters(name: str, count: int) -> list[str]:

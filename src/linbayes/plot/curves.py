@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
+from linbayes.core.common import checks
 from linbayes.core.common.labels import label_of
+from linbayes.core.families.exponential import ExponentialLaw
 from linbayes.core.fits.fit import Columns
-from linbayes.core.linalg.arrays import Vector
+from linbayes.core.inference.averages import MeanResponse
+from linbayes.core.inference.quantities import Quantity
+from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
 from linbayes.model.model import Model, state_of
 from linbayes.model.questions.settings import Lever
+from linbayes.model.request import Request
 from linbayes.model.state import State
 from linbayes.plot import rows
 from linbayes.plot.style import (
@@ -43,13 +49,16 @@ def curve(
     level: float = 0.95,
     draws: int = 12,
     response: str | None = None,
+    groups: str = "population",
+    units: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """The fit along one column, with its bands, posterior draws and the data.
 
     Other predictors are held at their median or commonest value, and the data is adjusted to
     match. For a classifier, the curves are the class probabilities. `by` gives a curve for each
-    level of another predictor, or for a low, a middle and a high value of a number.
+    level of another predictor, or for a low, a middle and a high value of a number. `groups`
+    and `units` are as in `Model.means`, except that "known" draws an average group.
 
     Examples
     --------
@@ -59,6 +68,8 @@ def curve(
     'x'
     """
     state = state_of(model)
+    request = Request.checked(state, units=units)
+    checks.choice("groups", groups, ("population", "known"))
     design, sample = state.design, rows.thinned(state, data)
     name, ax = _axis(state, sample, x), axes(ax)
     discrete = Lever.of(state, name).is_category
@@ -66,9 +77,12 @@ def curve(
         grid = _values(state, sample, name, _MOST_LEVELS)
         at, seen = np.arange(len(grid)), _nearest(sample[name], grid, exact=True)
         seen = seen + np.random.default_rng(0).uniform(-0.3, 0.3, len(seen))
-        ax.set_xticks(at, _named(state, name, grid), rotation=90 * (len(grid) > 6))
+        ax.set_xticks(at, _named(state, name, grid), rotation=90 if len(grid) > 6 else 0)
     else:
-        grid = np.linspace(sample[name].min(), sample[name].max(), _STEPS)
+        # Half of the steps follow the rows, so that a skewed column keeps its detail.
+        shares = np.linspace(0, 1, _STEPS // 2)
+        even = np.linspace(sample[name].min(), sample[name].max(), len(shares))
+        grid = np.sort(np.append(even, np.quantile(sample[name], shares)))
         at, seen = rows.on_axis(design, name, grid), rows.on_axis(design, name, sample[name])
         if design.kinds[name] == "date":
             date_axis(ax)
@@ -88,28 +102,41 @@ def curve(
             }
             for i, text in enumerate(_named(state, lever.name, values))
         }
-    which, note = (
-        0 if design.classes else rows.response_place(state, response),
-        rows.held_note(design, varied),
+    which = 0 if design.classes else rows.response_place(state, response)
+    # Under a curved link, the population's mean is not that of an average group.
+    curved = (
+        request.shift is not None
+        or bool(design.classes)
+        or not state.method.response_family.link.linear
     )
-    heights = _heights(state, sample, varied, which)
+    averaged = any(not set(g.levels.node.columns()) <= varied.keys() for g in design.groups)
+    population = groups == "population" and curved and averaged
+    note = rows.held_note(design, varied, "All groups" if population else "An average group")
+    heights = _heights(request, sample, varied, which, population)
     for number, (text, columns) in enumerate(series.items()):
-        along, alone = rows.design_at(design, sample, columns), by is None
+        alone = by is None
         if heights is not None:
             own = (members == number) & ~np.isnan(seen.astype(float))
             caption = "Data, adjusted" if note and not design.classes else "Data"
             dots(ax, seen[own], heights[own], *((caption,) if alone else (None, colour(number))))
-        curves = _curves(state, along, which, level, text)
+        n_draws = draws if alone and not discrete else 0
+        if population:
+            curves, drawn = _of_population(request, sample, columns, level, text, n_draws)
+        else:
+            along = rows.design_at(design, sample, columns)
+            curves = _curves(request, along, which, level, text)
+            drawn = _drawn_means(request, along, which, n_draws)
         for place, (caption, mean, bands) in enumerate(curves):
             count, rank = len(series) * len(curves), number + place
             places = at + 0.6 * ((rank + 0.5) / count - 0.5) if discrete else at
             _draw(ax, places, rank, caption, mean, bands[: 2 if alone else 1], count == 1, discrete)
-        if alone and not discrete:
-            _draws(ax, at, state.fit.curves(along, which, draws, np.random.default_rng(0)))
-    side = rows.response_label(state, which)
+        _draws(ax, at, drawn)
+    side = rows.response_label(request, which)
     if design.classes:
         ax.set_ylim(-0.04, 1.04)
-        side = "Probability" + f" of {label(design.classes[1], 20)}" * (len(design.classes) == 2)
+        side = "Probability"
+        if len(design.classes) == 2:
+            side += f" of {label(design.classes[1], 20)}"
     return finish(ax, label(name, 50), side, note)
 
 
@@ -153,23 +180,68 @@ def _nearest(values: Any, choices: Any, *, exact: bool) -> Vector:
     return np.where(same.any(axis=1), same.argmax(axis=1), np.nan)
 
 
-def _heights(state: State, sample: Columns, varied: Columns, which: int) -> Vector | None:
-    """Of the data, as it would be with the other predictors held."""
-    design, fit, chunk = state.design, state.fit, rows.as_chunk(sample)
+def _heights(
+    request: Request, sample: Columns, varied: Columns, which: int, population: bool
+) -> Vector | None:
+    """Of the data, as it would be with the other predictors held.
+
+    In a population the rows keep their groups' effects.
+    """
+    state, chunk = request.state, rows.as_chunk(sample)
+    design, fit = state.design, state.fit
     if design.classes:
         return design.observed_share(chunk) if len(design.classes) == 2 else None
-    held = fit.predict(rows.design_at(design, sample, varied))
-    y, fitted = design.response(chunk), fit.predict(design.encode(chunk))
-    return (y * held / fitted if state.method.response_family.log_link else y + held - fitted)[
-        :, which
+    as_seen, held = design.encode(chunk), rows.design_at(design, sample, varied)
+    if population:
+        labels = {name: sample[name] for name in design.dispensable}
+        held = design.encode(rows.typical_rows(design, sample, labels | varied))
+    y, wanted, fitted = design.response(chunk), fit.predict(held), fit.predict(as_seen)
+    link = state.method.response_family.link
+    return request.as_response(link.inverse(link(y) + link(wanted) - link(fitted))[:, which])
+
+
+def _of_population(
+    request: Request, sample: Columns, columns: Columns, level: float, name: str, n_draws: int
+) -> tuple[list[Any], Matrix]:
+    """One curve, whose every point is what `means` gives for that row, and draws of it."""
+    state, design = request.state, request.state.design
+    part, (predictor,) = rows.part_at(design, sample, columns), state.fit.predictors()
+    n_rows = len(part.rows)
+    mean = MeanResponse.of(predictor, lambda: 10 * n_rows, shift=request.shift, population=True)
+    each = [mean.summed([part.take(np.array([at]))]) for at in range(n_rows)]
+    tables = [Quantity.of(totals, mean, mean.link).table(predictor, level) for totals in each]
+    estimate, lower, upper = (
+        np.concatenate([table[key] for table in tables]) for key in ("estimate", "lower", "upper")
+    )
+    draws = [found[0, :n_draws] for found in map(mean.drawn, each) if found is not None]
+    percent, drawn = f"{100 * level:g}%", np.array(draws) if draws else np.zeros((n_rows, 0))
+    if design.classes:
+        return [(name, estimate, [(f"{percent} interval", (lower, upper))])], drawn
+    typical = rows.typical_rows(design, sample, columns)
+    kept = {k: v for k, v in typical.columns.items() if k in columns or k not in design.dispensable}
+    (law,) = request.in_units(state.fit.laws(design.encode(replace(typical, columns=kept))))
+    bands = [
+        (f"{percent} for the mean", (lower, upper)),
+        (f"{percent} for a new group's row", law.interval(level)),
     ]
+    return [(name, estimate, bands)], drawn
 
 
-def _curves(state: State, along: Block, which: int, level: float, name: str) -> list[Any]:
+def _drawn_means(request: Request, along: Block, which: int, n: int) -> Matrix:
+    fit = request.state.fit
+    if not n:
+        return np.zeros((len(along), 0))
+    found = fit.curves(along, which, n, np.random.default_rng(0))
+    if request.shift is None:
+        return found
+    return request.as_response(found + ExponentialLaw(fit.laws(along)[0], 0, 1).noise[:, None] / 2)
+
+
+def _curves(request: Request, along: Block, which: int, level: float, name: str) -> list[Any]:
     """Each has its name, its heights and its bands, narrowest first."""
-    fit, classes, percent = state.fit, state.design.classes, f"{100 * level:g}%"
+    fit, classes, percent = request.state.fit, request.state.design.classes, f"{100 * level:g}%"
     if not classes:
-        law = fit.laws(along)[which]
+        law = request.in_units(fit.laws(along))[which]
         bands = [
             (f"{percent} for the mean", law.mean_interval),
             (f"{percent} for a new row", law.interval),

@@ -17,15 +17,31 @@ from linbayes.model.model import Model, state_of
 from linbayes.model.questions.explain import Explanation, contributions
 from linbayes.model.request import Request
 from linbayes.model.state import State
-from linbayes.plot.style import BLUE, COLOURS, GREY, ORANGE, axes, colour, finish, label, marker
+from linbayes.plot.style import (
+    BLUE,
+    COLOURS,
+    GREY,
+    ORANGE,
+    axes,
+    colour,
+    date_axis,
+    finish,
+    label,
+    line_style,
+    marker,
+)
 from linbayes.sources.frames import Data, to_polars
 
-_MOST_ROWS, _MOST_TERMS = 30, 12
+_MOST_TERMS = 12
+_TALLEST = 150.0  # inches, past which the rows are set closer
 _FIGURES = ("estimate", "std_error", "lower", "upper", "p_value", "p_positive", "groups")
+_GROUPS = {"population": "Over the population of groups"}
 
 
 def effects(table: Any, *, ax: Axes | None = None) -> Axes:
     """The table from a model's `effects`, `means` or `contrast`: each estimate with its interval.
+
+    Means along a number or a date are lines with bands.
 
     Examples
     --------
@@ -37,39 +53,90 @@ def effects(table: Any, *, ax: Axes | None = None) -> Axes:
     frame = to_polars(table)
     if not {"estimate", "lower", "upper"} <= set(frame.columns[1:]):
         raise InputError("This plot needs the table that effects, means or contrast returns.")
-    first, *splits = (name for name in frame.columns if name not in _FIGURES)
-    names = list(dict.fromkeys(frame[first]))
-    parts = frame.partition_by(splits, maintain_order=True, as_dict=True) if splits else {(): frame}
-    sideways = len(names) == 1 and bool(splits)  # the values of `by` are then the rows
-    if sideways:
-        title, first = f"{names[0]}", "row"
-        frame = frame.with_columns(row=pl.concat_str(splits, separator=", "))
-        names, parts = list(frame[first]), {(): frame}
-    shown, parts = names[:_MOST_ROWS], dict(list(parts.items())[: len(COLOURS)])
-    ax = axes(ax, max(2.6, 1.6 + (0.2 + 0.1 * len(parts)) * len(shown)))
-    for at, (key, part) in enumerate(parts.items()):
-        part = part.filter(pl.col(first).is_in(shown))
-        height = np.array(list(map(shown.index, part[first]))) + 0.6 * (
-            (at + 0.5) / len(parts) - 0.5
-        )
-        text = label(", ".join(f"{name} {v}" for name, v in zip(splits, key, strict=False))) or None
+    n_keys = frame.columns.index("estimate")
+    labels = [name for name in frame.columns[n_keys:] if name not in _FIGURES]
+    if labels and labels[-1] in ("df", "df_") and frame[labels[-1]].dtype.is_float():
+        labels.pop()
+    keys = frame.columns[:n_keys]
+    ways = list(frame["groups"][:1]) if "groups" in frame.columns[n_keys:] else []
+    notes = [_GROUPS.get(way, label(f"Over {way} groups", 60)) for way in ways]
+    for key in keys:
+        if (axis := _as_axis(frame[key])) is not None:
+            others = [name for name in (*keys, *labels) if name != key]
+            return _lines(frame.with_columns(axis), key, others, notes, axes(ax))
+    return _intervals(frame, keys[0], [*keys[1:], *labels], notes, ax)
+
+
+def _as_axis(values: pl.Series) -> pl.Series | None:
+    if values.dtype == pl.String and values.str.contains(r"^\d{4}-\d\d-\d\d$").all():
+        values = values.str.to_date(strict=False)
+    return (
+        values
+        if (values.dtype.is_numeric() or values.dtype == pl.Date) and values.n_unique() > 1
+        else None
+    )
+
+
+def _series(frame: pl.DataFrame, splits: list[str]) -> dict[Any, pl.DataFrame]:
+    """By the text of its legend."""
+    if not splits:
+        return {None: frame}
+    parts = frame.partition_by(splits, maintain_order=True, as_dict=True)
+    names = (zip(splits, key, strict=True) for key in parts)
+    texts = (", ".join(f"{name} {value}" for name, value in pairs) for pairs in names)
+    return dict(zip(texts, parts.values(), strict=True))
+
+
+def _lines(frame: pl.DataFrame, x: str, splits: list[str], notes: list[str], ax: Axes) -> Axes:
+    for at, (text, part) in enumerate(_series(frame.sort(x, maintain_order=True), splits).items()):
+        along, lower, upper = (part[name].to_numpy() for name in (x, "lower", "upper"))
+        ax.fill_between(along, lower, upper, color=colour(at), alpha=0.2, linewidth=0)
+        style: Any = line_style(at) | {"marker": marker(at) if part.height <= 12 else None}
+        ax.plot(along, part["estimate"], linewidth=2, label=text and label(text), **style)
+    if frame[x].dtype == pl.Date:
+        date_axis(ax)
+    return finish(ax, label(x, 50), "Mean, with its interval", ". ".join(notes))
+
+
+def _intervals(
+    frame: pl.DataFrame, first: str, splits: list[str], notes: list[str], ax: Axes | None
+) -> Axes:
+    what, side = _kind(frame), "" if first == "contrast" else label(first)
+    n_series = frame.select(splits).n_unique() if splits else 1
+    if splits and (frame[first].n_unique() == 1 or n_series > len(COLOURS)):
+        # The values of `by` are then rows too.
+        if frame[first].n_unique() > 1:
+            splits = [first, *splits]
+        elif what != "Slope":
+            notes = [label(frame[first][0]), *notes]
+        side, first = label(", ".join(splits)), " row"
+        frame, splits = frame.with_columns(pl.concat_str(splits, separator=", ").alias(first)), []
+    places = {name: at for at, name in enumerate(dict.fromkeys(frame[first]))}
+    parts = _series(frame, splits)
+    wanted = max(2.6, 1.6 + (0.2 + 0.1 * len(parts)) * len(places))
+    ax = axes(ax, min(wanted, _TALLEST))
+    for at, (text, part) in enumerate(parts.items()):
+        height = np.array([places[name] for name in part[first]], float)
+        height += 0.6 * ((at + 0.5) / len(parts) - 0.5)
         ax.hlines(height, part["lower"], part["upper"], color=colour(at), linewidth=2)
-        ax.plot(part["estimate"], height, marker(at), color=colour(at), markersize=5, label=text)
-    what = "Mean"
+        name = text and label(text)
+        ax.plot(part["estimate"], height, marker(at), color=colour(at), markersize=5, label=name)
     if "contrast" in frame:
-        contrasts = frame["contrast"]
-        what = "Ratio" if contrasts.str.contains(" / ").all() else "Difference"
-        what = "Slope" if (contrasts == "slope").all() else what
-        ax.axvline(int(what == "Ratio"), color=GREY, linewidth=0.8, zorder=0)
-    ax.set_yticks(range(len(shown)), [label(name, 26) for name in shown])
-    ax.set_ylim(len(shown) - 0.5, -0.5)
+        ax.axvline(1 if what == "Ratio" else 0, color=GREY, linewidth=0.8, zorder=0)
+    ax.set_yticks(range(len(places)), [label(name, 26) for name in places])
+    if wanted > _TALLEST:
+        ax.tick_params(axis="y", labelsize=min(10.0, 60 * _TALLEST / len(places)))
+    ax.set_ylim(len(places) - 0.5, -0.5)
     ax.xaxis.set_major_locator(MaxNLocator(5))
-    notes = [label(title)] if sideways and what != "Slope" else []
-    notes += [f"Over {frame['groups'][0]} groups"] if "groups" in frame else []
-    drawn = len(shown) * len(parts)
-    notes += [f"{drawn} of {frame.height:,} rows"] * (drawn < frame.height)
-    side = label(", ".join(splits)) if sideways else "" if first == "contrast" else label(first)
     return finish(ax, f"{what}, with its interval", side, ". ".join(notes))
+
+
+def _kind(frame: pl.DataFrame) -> str:
+    if "contrast" not in frame:
+        return "Mean"
+    if (frame["contrast"] == "slope").all():
+        return "Slope"
+    return "Ratio" if frame["contrast"].str.contains(" / ").all() else "Difference"
 
 
 def explanation(model: Model, data: Data, row: int = 0, *, ax: Axes | None = None) -> Axes:

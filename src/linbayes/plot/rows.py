@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from linbayes.core.common.columns import Categories, Chunk, resolve_name
 from linbayes.core.fits.fit import Columns
+from linbayes.core.inference.averages import Part
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
+from linbayes.formula import trials
 from linbayes.formula.design import Design
+from linbayes.model.questions.population import as_part
 from linbayes.model.request import Request
 from linbayes.model.sampling import sample_rows
 from linbayes.model.scoring import labelled_rows
@@ -88,35 +91,46 @@ def choose_axes(state: State, sample: Columns, named: list[str | None]) -> list[
     return [name or next(spare) for name in chosen]
 
 
-def design_at(design: Design, sample: Columns, varied: Mapping[str, Any]) -> Block:
-    """Design rows with some columns varied, and the rest at their median or commonest value.
-
-    They are in an average group, which has no effects, unless the group is what varies.
-    """
+def typical_rows(design: Design, sample: Columns, varied: Mapping[str, Any]) -> Chunk:
+    """With some columns varied, and the rest at their median or commonest value."""
     n_rows = len(next(iter(varied.values())))
 
+    counts = sample.get(trials.COUNT)
+
     def typical(values: Any) -> Any:
-        if values.dtype != object:
-            return np.full(n_rows, np.sort(values)[len(values) // 2])
-        labels, counts = np.unique(values, return_counts=True)
-        return np.full(n_rows, labels[counts.argmax()], dtype=object)
+        distinct, places = np.unique(values, return_inverse=True)
+        weights = np.bincount(places, counts)
+        middle = np.searchsorted(weights.cumsum(), weights.sum() / 2, side="right")
+        return np.repeat(distinct[[weights.argmax() if values.dtype == object else middle]], n_rows)
 
     held = {name: typical(sample[name]) for name in design.predictors if name not in varied}
-    rows = design.encode(as_chunk({**held, **varied}))
-    own = (set(group.levels.node.columns()) <= varied.keys() for group in design.groups)
-    groups = (replace(g, z=g.z * kept) for g, kept in zip(rows.groups, own, strict=True))
-    return replace(rows, groups=tuple(groups))
+    return as_chunk({**held, **varied})
 
 
-def response_label(state: State, which: int = 0) -> str:
-    return label(state.layout.outcomes[which]) + ", on the log scale" * bool(state.design.logged)
+def part_at(design: Design, sample: Columns, varied: Mapping[str, Any]) -> Part:
+    """Those rows in the design. They stand for the population, unless the group is what varies."""
+    rows = design.encode(typical_rows(design, sample, varied))
+    held = (set(group.levels.node.columns()) <= varied.keys() for group in design.groups)
+    return as_part(rows, np.ones(len(rows)), [np.full(len(rows), not own) for own in held])
 
 
-def held_note(design: Design, varied: Collection[str]) -> str:
-    others = bool(design.predictors.keys() - design.dispensable - set(varied))
+def design_at(design: Design, sample: Columns, varied: Mapping[str, Any]) -> Block:
+    """The same in an average group, which has no effects."""
+    return part_at(design, sample, varied).rows
+
+
+def response_label(request: Request, which: int = 0) -> str:
+    name, logged = label(request.state.layout.outcomes[which]), request.state.design.logged
+    if logged is None:
+        return name
+    return f"{name}, on the log scale" if request.shift is None else label(logged[0])
+
+
+def held_note(design: Design, varied: Collection[str], groups: str = "An average group") -> str:
+    others = design.predictors.keys() - design.dispensable - set(varied)
     if any(not set(group.levels.node.columns()) <= set(varied) for group in design.groups):
-        return "An average group" + ", other predictors typical" * others
-    return "Other predictors at typical values" * others
+        return f"{groups}, other predictors typical" if others else groups
+    return "Other predictors at typical values" if others else ""
 
 
 def on_axis(design: Design, name: str, values: Any) -> Any:

@@ -187,6 +187,6 @@ def residuals(
         ax.plot(*means.T, color=ORANGE, linewidth=2, label="Local average", zorder=4)
     return finish(
         ax,
-        f"Fitted {rows.response_label(state, which)}",
+        f"Fitted {rows.response_label(Request(state), which)}",
         "Residual" + " / its sd" * scaled,
     )

@@ -19,6 +19,7 @@ from linbayes import plot
 from linbayes.core.decision.loss import Loss, cost_columns
 from linbayes.errors import InputError
 from linbayes.model.model import Model, state_of
+from linbayes.model.request import Request
 from linbayes.plot import rows
 from linbayes.plot.estimates import MOST_TERMS
 from linbayes.plot.style import BLUE, GREY, colour, finish, label
@@ -35,9 +36,9 @@ class Picture:
 
 
 def pictures(
-    model: Model, table: Table, loss: Loss | None, level: float, effects: list[dict[str, Any]]
+    model: Model, request: Request, table: Table, level: float, effects: list[dict[str, Any]]
 ) -> Iterator[Picture]:
-    state = state_of(model)
+    state, units = request.state, request.units
     sample = rows.thinned(state, table)
     few = rows.Thinned(sample)
     axes = dict.fromkeys(
@@ -48,7 +49,7 @@ def pictures(
             (
                 f"The fit along {name}",
                 "Bands show what the model is unsure of.",
-                partial(plot.curve, model, few, name, level=level),
+                partial(plot.curve, model, few, name, units=units, level=level),
             )
             for name in sorted(axes, key=lambda name: len(set(sample[name])) < 3)[:3]
         ),
@@ -70,7 +71,11 @@ def pictures(
             for group in state.layout.groups
             for term in group.terms[:3]
         ),
-        *(_for_classes(model, table, few, loss) if model.classes else _for_regression(model, few)),
+        *(
+            _for_classes(model, table, few, request.loss)
+            if model.classes
+            else _for_regression(model, request, few)
+        ),
         (
             state.fit.estimates,
             "Each mark is an estimate, and each line is its interval.",
@@ -89,12 +94,12 @@ def pictures(
             continue
 
 
-def _for_regression(model: Model, few: rows.Thinned) -> list[Drawing]:
+def _for_regression(model: Model, request: Request, few: rows.Thinned) -> list[Drawing]:
     return [
         (
             "Observed against fitted",
             "A perfect fit would lie on the dashed line.",
-            partial(_observed, model, few),
+            partial(_observed, request, few),
         ),
         (
             "Residuals",
@@ -150,10 +155,11 @@ def _for_classes(model: Model, table: Table, few: rows.Thinned, loss: Loss | Non
     ]
 
 
-def _observed(model: Model, few: rows.Thinned, ax: Axes) -> Axes:
-    design, fit, chunk = state_of(model).design, state_of(model).fit, rows.as_chunk(few.columns)
-    fitted, name = fit.predict(design.encode(chunk))[:, 0], rows.response_label(state_of(model))
-    ax.scatter(fitted, design.response(chunk)[:, 0], s=12, color=BLUE, alpha=0.6, linewidths=0)
+def _observed(request: Request, few: rows.Thinned, ax: Axes) -> Axes:
+    design, chunk = request.state.design, rows.as_chunk(few.columns)
+    fitted = request.in_units(request.state.fit.laws(design.encode(chunk)))[0].mean
+    seen, name = request.as_response(design.response(chunk)[:, 0]), rows.response_label(request)
+    ax.scatter(fitted, seen, s=12, color=BLUE, alpha=0.6, linewidths=0)
     ax.axline((fitted[0], fitted[0]), slope=1, color=GREY, linestyle="--", linewidth=1)
     return finish(ax, f"Fitted {name}", f"Observed {name}")
 

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -13,11 +14,14 @@ import polars as pl
 
 from linbayes.core.common.labels import label_of
 from linbayes.core.decision.loss import Loss, cost_columns, cost_table, least_risk
+from linbayes.core.linalg.arrays import Vector, or_one
 from linbayes.display.results import as_frame
 from linbayes.errors import InputError, counted, listing, quoted
 from linbayes.model.model import Model, state_of
 from linbayes.model.prediction import predicted_frames
 from linbayes.model.questions import effects
+from linbayes.model.questions.averaging import counting
+from linbayes.model.questions.effects import Question
 from linbayes.model.questions.explain import Explanation
 from linbayes.model.questions.settings import Lever
 from linbayes.model.request import Request
@@ -69,30 +73,53 @@ def what_was_fitted(model: Model) -> list[str]:
             f"It allows for differences between the {model.stats['n_groups'][name]:,} levels of "
             f"{name}. They make up about {share:.0%} of the variation that the other columns leave."
         )
+    if design.groups:
+        sentences.append("Effects are for the population that those levels come from.")
     if design.logged:
         sentences.append("It works on the log scale, where a step of 0.1 is a change of about 10%.")
     return sentences
 
 
-def _compared(state: State, table: SampledTable, name: str) -> Any:
+def _quantiles(request: Request, table: SampledTable, name: str, shares: Any) -> Vector:
+    """Values that the column has, with each row counted as in an average."""
+    counts, kinds = counting(request, table)
+    rows = table.rows.filter(table.rows.complete([name, *kinds]))
+    values, weight = np.asarray(rows.columns[name]), counts(rows)
+    order = np.argsort(values)
+    running = np.cumsum(np.ones(len(rows)) if weight is None else weight[order])
+    places = np.searchsorted(running, np.clip(shares, 1e-12, 1 - 1e-12) * running[-1])
+    return np.unique(values[order][places])
+
+
+def _rounded(values: Vector) -> Vector:
+    """To three figures of their spacing, and never so far that one nears zero."""
+    scales = np.minimum(np.abs(values), np.ptp(values) or 1.0)
+    digits = 2 - np.floor(np.log10(or_one(scales))).astype(int)
+    return np.unique([round(v, int(n)) for v, n in zip(values.tolist(), digits, strict=True)])
+
+
+def _compared(request: Request, table: SampledTable, few: SampledTable, name: str) -> Vector:
     """A number's lower and upper quartile or, where it may bend, its lowest and highest mean."""
-    values = np.asarray(table.rows.columns[name])
-    values = values[~np.isnan(values)]
-    bent = any(node.op != "column" for node in Lever.of(state, name).nodes)
-    shares = np.linspace(0.05, 0.95, 10) if bent else [0.25, 0.75]
-    found = np.unique(np.quantile(values, shares, method="nearest"))
-    found = found if len(found) > 1 else np.unique([values.min(), values.max()])
-    digits = 2 - math.floor(math.log10(np.ptp(found) or 1.0))
-    found = np.unique(found.round(digits))
+    bent = any(node.op != "column" for node in Lever.of(request.state, name).nodes)
+    found = _quantiles(request, table, name, np.linspace(0.05, 0.95, 10) if bent else [0.25, 0.75])
+    found = _rounded(found if len(found) > 1 else _quantiles(request, table, name, [0, 1]))
     if len(found) > 2:
-        means = effects.means(state, table, name, found, None, 0.95)["estimate"][-len(found) :]
+        question = Question(name, found, units=request.units)
+        means = effects.means(request.state, few, question)["estimate"][-len(found) :]
         found = found[np.unique([np.argmin(means), np.argmax(means)])]
     return found
 
 
-def largest_effects(state: State, table: SampledTable, level: float) -> list[dict[str, Any]]:
-    """One for each column, largest first. Empty if the model can't say."""
-    few = SampledTable(table, table.schema.kinds, _AVERAGED_ROWS)
+def _largest(request: Request, table: SampledTable, question: Question) -> list[dict[str, Any]]:
+    """The row of the largest effect, if any is defined."""
+    rows = as_frame(effects.effects(request.state, table, replace(question, units=request.units)))
+    defined = rows.drop_nans("estimate").drop_nulls("estimate")
+    return defined.sort(pl.col("estimate").abs()).tail(1).to_dicts()
+
+
+def largest_effects(request: Request, table: SampledTable, level: float) -> list[dict[str, Any]]:
+    """One for each column, largest first. A few rows choose them, and all the rows give them."""
+    state, few = request.state, SampledTable(table, table.schema.kinds, _AVERAGED_ROWS)
     names = [name for name in state.design.predictors if name in state.design.moving]
     found: list[dict[str, Any]] = []
     if len(names) > _MOST_TRIED:
@@ -113,40 +140,42 @@ def largest_effects(state: State, table: SampledTable, level: float) -> list[dic
     for name in names[:_MOST_TRIED]:
         lever = Lever.of(state, name)
         with suppress(InputError):
-            at = (
-                list(lever.levels[:_MOST_LEVELS]) or None
-                if lever.is_category
-                else _compared(state, few, name)
-            )
-            rows = as_frame(
-                effects.effects(state, few, name, at, None, level, ratio=False, pairs=False)
-            )
-            best = (
-                rows.drop_nans("estimate")
-                .drop_nulls("estimate")
-                .sort(pl.col("estimate").abs())
-                .tail(1)
-            )
-            found += (
-                row | {"column": name, "change": _change(lever, at, row["contrast"])}
-                for row in best.to_dicts()
-            )
-    return sorted(found, key=lambda row: -abs(row["estimate"]))[:_MOST_SHOWN]
+            if lever.is_category:
+                at: Any = list(lever.levels[:_MOST_LEVELS]) or None
+            else:
+                at = _compared(request, table, few, name)
+            for row in _largest(request, few, Question(name, at, level=level)):
+                found.append(row | {"column": name, "at": _pair(lever, at, row["contrast"])})
+    found = sorted(found, key=lambda row: -abs(row["estimate"]))[:_MOST_SHOWN]
+    if len(few.rows) < len(table.rows):
+        for row in found:
+            with suppress(InputError):
+                question = Question(row["column"], row["at"], level=level)
+                row.update(*_largest(request, table, question))
+    return sorted(found, key=lambda row: -abs(row["estimate"]))
 
 
-def _change(lever: Lever, at: Any, contrast: str) -> str:
-    if lever.is_category:
-        first = at[0] if at else contrast.rpartition(" - ")[2]
-        return f"{contrast.removesuffix(f' - {first}')} rather than {first}"
-    low, high = (
-        str(np.datetime64(round(v), "D")) if lever.kind == "date" else label_of(v) for v in at
-    )
+def _pair(lever: Lever, at: Any, contrast: str) -> list[Any]:
+    """The two values that a contrast compares."""
+    if not lever.is_category:
+        return list(at)
+    first = at[0] if at else contrast.rpartition(" - ")[2]
+    return [first, contrast.removesuffix(f" - {first}")]
+
+
+def _change(lever: Lever, pair: Sequence[Any]) -> str:
+    dated = lever.kind == "date" and not lever.is_category
+    low, high = (str(np.datetime64(round(v), "D")) if dated else label_of(v) for v in pair)
     return f"{high} rather than {low}"
 
 
-def effect_sentence(state: State, row: Mapping[str, Any], level: float) -> str:
+def effect_sentence(request: Request, row: Mapping[str, Any], level: float) -> str:
+    state = request.state
     classes, unit, factor = state.design.classes, "", 1
-    subject = row.get("response", state.layout.outcomes[0])
+    subject, change = state.layout.outcomes[0], _change(Lever.of(state, row["column"]), row["at"])
+    if state.design.logged and request.shift is not None:
+        subject = state.design.logged[0]
+    subject = row.get("response", subject)
     if classes:
         subject, unit, factor = (
             _chance(state, row.get("class", classes[1])),
@@ -155,7 +184,7 @@ def effect_sentence(state: State, row: Mapping[str, Any], level: float) -> str:
         )
     sign = math.copysign(factor, row["estimate"])
     text = (
-        f"Where {row['column']} is {row['change']}, {subject} is {number(sign * row['estimate'])}"
+        f"Where {row['column']} is {change}, {subject} is {number(sign * row['estimate'])}"
         f"{unit} {'higher' if sign > 0 else 'lower'}"
     )
     if row["lower"] is None or math.isnan(row["lower"]):

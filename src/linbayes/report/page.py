@@ -86,10 +86,8 @@ def write_report(model: Model, request: Request, data: Any, output: Any, level: 
         scores, how = _scores(request, table)
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # each is said above
         checked = as_frame(diagnose(state, table)).to_dicts()
-        effects = findings.largest_effects(state, table, level)
-        drawn = list(
-            pictures(model, table, request.loss if model.classes else None, level, effects)
-        )
+        effects = findings.largest_effects(request, table, level)
+        drawn = list(pictures(model, request, table, level, effects))
     summary, evaluation = model.summary(level), describe_evaluation(scores)
     tables = [*evaluation.tables, *([_loss_table(request.loss)] if request.loss else [])]
     words = (
@@ -108,7 +106,7 @@ def write_report(model: Model, request: Request, data: Any, output: Any, level: 
             *(str(w.message) for w in caught if issubclass(w.category, DataWarning)),
         ],
         fitted=findings.what_was_fitted(model),
-        effects=[findings.effect_sentence(state, row, level) for row in effects],
+        effects=[findings.effect_sentence(request, row, level) for row in effects],
         predicts=[
             *findings.how_well(state, scores | {"units": request.shift is not None}, level),
             how,

@@ -49,7 +49,6 @@ class Chunk:
     numbers: Indices  # of the rows, from 1, for messages
     where: str = ""  # the file or partition, if there are several
     kept: Any = None  # columns that pass through to the output untouched
-    unmoved: Chunk | None = None  # in a slope, what comparisons see, so that they don't jump
 
     def __len__(self) -> int:
         return len(self.numbers)

@@ -9,27 +9,20 @@ import numpy as np
 from scipy.special import expit, log_expit
 
 from linbayes.core.families.family import Family, RowTerms
+from linbayes.core.families.links import LOGIT
 from linbayes.core.integration.sigmoid import (
     log_mean_power,
     log_mean_sigmoid,
-    rough_mean_sigmoid,
+    rough_sigmoid_terms,
 )
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
 
 
 @dataclass(frozen=True)
 class Binomial(Family):
+    link = LOGIT
     counts = True
     ratio = "odds_ratio"
-
-    def inverse_link(self, scores: Array) -> Array:
-        return expit(scores)
-
-    def mean_derivatives(self, scores: Matrix, covariances: Array) -> tuple[Array, Matrix]:
-        small = np.exp(-np.abs(scores))
-        slopes = small / (1 + small) ** 2
-        bends = np.copysign((1 - small) / (1 + small), -scores) * slopes
-        return slopes[None], bends * covariances[:, 0, 0] / 2
 
     def link_variance(self, scores: Array) -> float:
         return math.pi**2 / 3
@@ -50,7 +43,7 @@ class Binomial(Family):
 
     def mean_terms(self, y: Indices, scores: Matrix, covariances: Array) -> tuple[Matrix, Matrix]:
         sign = 1.0 - 2.0 * y
-        wrong, curvature = rough_mean_sigmoid(scores[0] * sign, covariances[:, 0, 0])
+        wrong, curvature = rough_sigmoid_terms(scores[0] * sign, covariances[:, 0, 0])
         return (wrong * sign)[None], curvature[None]
 
     def skew(self, y: Indices, scores: Matrix, covariances: Array) -> Matrix:

@@ -45,11 +45,16 @@ class ExponentialLaw:
         lower, upper = self.logs.interval(level)
         return self._back(lower), self._back(upper)
 
+    @property
+    def noise(self) -> Vector:
+        """The variance of a log about its own mean."""
+        own = np.diff(self.logs.mean_interval(2 * ndtr(1) - 1), axis=0)[0] / 2
+        return np.maximum(self._sd**2 - own**2, 0.0)
+
     def mean_interval(self, level: float) -> tuple[Vector, Vector]:
         """The log of the mean is the mean of the log plus half the noise variance."""
         ends, z = np.array(self.logs.mean_interval(level)), ndtri((1 + level) / 2)
-        own = np.diff(self.logs.mean_interval(2 * ndtr(1) - 1), axis=0)[0] / 2
-        noise = np.maximum(self._sd**2 - own**2, 0.0)
+        noise = self.noise
         reach = np.hypot(ends - self.logs.mean, z * noise / np.sqrt(2 * self.n))
         centre = self.logs.mean + noise / 2
         return self._back(centre - reach[0]), self._back(centre + reach[1])

@@ -7,8 +7,9 @@ from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 
+from linbayes.core.families.links import IDENTITY, Link
 from linbayes.core.integration.mixture import Mixture
-from linbayes.core.linalg.arrays import Array, Matrix, Rows, Vector, capped_exp, gram
+from linbayes.core.linalg.arrays import Array, Matrix, Rows, Vector, gram
 
 RowTerms = tuple[Vector, Matrix, Matrix | None]
 """By row: the loss, its derivative in each score and, if asked, its curvatures."""
@@ -44,6 +45,7 @@ class Family:
     Scores have shape (scores, rows). A family overrides what its ways of fitting use.
     """
 
+    link: ClassVar[Link] = IDENTITY
     log_link: ClassVar[bool] = False
     log_concave: ClassVar[bool] = True
     counts: ClassVar[bool] = False  # its responses are whole, so its density is a probability
@@ -67,16 +69,7 @@ class Family:
         return np.zeros(len(y))
 
     def inverse_link(self, scores: Array) -> Array:
-        return capped_exp(scores) if self.log_link else scores
-
-    def means(self, scores: Array) -> Array:
-        """The mean response, or with more than two classes each one's probability."""
-        return self.inverse_link(scores)
-
-    def mean_derivatives(self, scores: Matrix, covariances: Array) -> tuple[Array, Matrix]:
-        """Of each mean: its slope in each score, and how much a little spread in them raises it."""
-        slopes = self.inverse_link(scores) if self.log_link else np.ones_like(scores)
-        return slopes[None], self.log_link * slopes * covariances[:, 0, 0] / 2
+        return self.link.inverse(scores)
 
     def link_variance(self, scores: Array) -> Any:
         """The scatter of a row about its score, on the score's scale."""

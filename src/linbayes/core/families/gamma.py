@@ -6,14 +6,18 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import gammainc, gammaincc, gammaln
+from scipy.special import gammainc, gammaincc, gammaln, zeta
 
+from linbayes.core.families.links import LOG
 from linbayes.core.families.scalar import Scalar
 from linbayes.core.linalg.arrays import Array, Mask, Vector, capped_exp
+
+_CLEAR, _MATTERS = 2.0, 1.15  # a gap between two dispersions: as a z value, and as a ratio
 
 
 @dataclass(frozen=True)
 class Gamma(Scalar):
+    link = LOG
     log_link = True
     ratio = "ratio"
     dispersion_name = "shape"
@@ -55,3 +59,16 @@ class Gamma(Scalar):
 
     def variance(self, mean: Array, mean_square: Array) -> Array:
         return self.dispersion * mean_square
+
+    def doubt(self, excess: float, square: float, total: float) -> str | None:
+        """Pearson's dispersion and the likelihood's agree only if the noise is gamma."""
+        shape, ratio = 1 / self.dispersion, excess / square / self.dispersion
+        own_variance = 1 / (shape**2 * zeta(2, shape) - shape) if shape < 1e4 else 2.0
+        error = math.sqrt((2 + 2 * self.dispersion - own_variance) / square)
+        if abs(math.log(ratio)) < max(_CLEAR * error, math.log(_MATTERS)):
+            return None
+        return (
+            f"Pearson's dispersion is {ratio:.3g} times the gamma's own, so the noise is not gamma "
+            f"and the intervals are too {'narrow' if ratio > 1 else 'wide'}. For effects, use "
+            'errors="robust".'
+        )

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import gammainc, gammaincc, gammaln, xlogy
 
+from linbayes.core.families.links import LOG
 from linbayes.core.families.scalar import Scalar
 from linbayes.core.linalg.arrays import Array, Mask, Vector, capped_exp
 
@@ -16,6 +17,7 @@ _CLEAR, _MATTERS = 2.6, 1.15  # an excess of variance: as a z value, and as a ra
 
 @dataclass(frozen=True)
 class Poisson(Scalar):
+    link = LOG
     log_link = counts = True
     ratio = "ratio"
     requirement = "a count can't be negative."

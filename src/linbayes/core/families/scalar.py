@@ -75,7 +75,7 @@ class Scalar(Family, ABC):
         return None
 
     def doubt(self, excess: float, square: float, total: float) -> str | None:
-        """What to say of a fit, given the sums of `excess` and of the means."""
+        """What to say of a fit at this dispersion, given the sums of `excess` and of the means."""
         return None
 
     def guess(self, y: Vector) -> Vector:

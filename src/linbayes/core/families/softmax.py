@@ -12,6 +12,7 @@ from scipy.linalg import helmert
 
 from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.family import Family, RowTerms
+from linbayes.core.families.links import LOGIT
 from linbayes.core.integration.points import normal_points
 from linbayes.core.linalg.arrays import (
     Array,
@@ -34,6 +35,7 @@ _ENOUGH_POINTS = [(0.02, 32), (0.7, 128), (1.4, 256), (FEW_POINTS_BELOW, 1024)]
 class Softmax(Family):
     coding: Matrix  # class scores = coding @ free scores; if square, the identity
 
+    link = LOGIT  # of any two classes' shares
     counts = True
     ratio = "odds_ratio"
 

@@ -83,6 +83,10 @@ class Fit(ABC):
         """By title, what a summary shows before the coefficients."""
         return {}
 
+    def test_ranks(self) -> dict[str, float]:
+        """By smooth, the degrees of freedom of its test."""
+        return {}
+
     def group_scales(self, layout: Layout, level: float) -> Columns:
         raise InputError(_NO_GROUPS)
 
@@ -141,9 +145,13 @@ def stacked(
     """One table under another, with a column that tells them apart if there are several."""
     columns: Columns = {"term": list(terms) * len(tables)}
     columns |= {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
-    return columns | (
-        _labelled(key, (label for label in labels for _ in terms)) if len(tables) > 1 else {}
-    )
+    if len(tables) > 1:
+        columns |= _labelled(key, (label for label in labels for _ in terms))
+    return df_last(columns)
+
+
+def df_last(table: Columns) -> Columns:
+    return {name: table[name] for name in sorted(table, key=lambda name: name == "df")}
 
 
 def drawn(

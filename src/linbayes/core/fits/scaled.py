@@ -73,6 +73,9 @@ class ScaledFit(RegressionFit):
             tables["Log of the noise sd"] = self.noise.coefficients(layout.noise, level)
         return tables
 
+    def test_ranks(self) -> dict[str, float]:
+        return self.scales.edf | self.scales.test_ranks
+
     def group_scales(self, layout: Layout, level: float) -> Columns:
         return (
             self.scales.table(layout, level)
@@ -106,7 +109,12 @@ class ScaledFit(RegressionFit):
     def _effects(self, rows: Block, level: float) -> Columns:
         spread = self.posterior.of_rows(rows, 0 * self.centre, one=0.0)
         table = estimate_table(np.asarray(self.posterior.group_scores(rows)), spread, level)
-        return table | ({"std_error": np.sqrt(spread.squares[:, 0])} if self.classical else {})
+        if not self.classical:
+            return table
+        return table | {
+            "std_error": np.sqrt(spread.squares[:, 0]),
+            "df": np.broadcast_to(spread.dof, len(rows)),
+        }
 
     def predictors(self) -> list[Predictor]:
         return [replace(each, unseen=self.unseen) for each in super().predictors()]

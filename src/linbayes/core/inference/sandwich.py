@@ -5,6 +5,7 @@ Rows are seen in the coordinates where the model's own covariance is the identit
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from linbayes.core.common.columns import Categories
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, gram, shifted
+from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Rows, Vector, gram, shifted
 from linbayes.core.posterior.levels import LevelSpread
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import TILE_CELLS, Block
@@ -107,3 +108,36 @@ class ClusterSums:
 def sandwich_root(predictor: Predictor, meat: Matrix) -> Matrix:
     values, vectors = np.linalg.eigh(meat)
     return predictor.root @ (vectors * np.sqrt(values * (values > 1e-13 * values.max())))
+
+
+def unmeasured(meat: Matrix) -> Matrix:
+    """The directions in which no cluster's residuals pull, as orthonormal columns."""
+    values, vectors = np.linalg.eigh(meat)
+    return vectors[:, values <= 1e-11 * max(values.max(), 1.0)]
+
+
+@dataclass(frozen=True)
+class ClusterRange:
+    """For each of some columns, the least and the greatest cluster in which it is not zero."""
+
+    low: Vector
+    high: Vector
+
+    @staticmethod
+    def of(columns: Rows, clusters: Categories) -> ClusterRange:
+        # A number for each label, which is the same in every block.
+        numbers = np.array(
+            [zlib.crc32(label.encode(errors="replace")) for label in clusters.labels]
+        )
+        rows, places = columns.nonzero()
+        low, high = np.full((2, columns.shape[1]), [[np.inf], [-np.inf]])
+        np.minimum.at(low, places, numbers[clusters.codes[rows]])
+        np.maximum.at(high, places, numbers[clusters.codes[rows]])
+        return ClusterRange(low, high)
+
+    def __add__(self, other: ClusterRange) -> ClusterRange:
+        return ClusterRange(np.minimum(self.low, other.low), np.maximum(self.high, other.high))
+
+    @property
+    def confined(self) -> Mask:
+        return self.low == self.high

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import null_space, qr, svd
-from scipy.special import chdtrc, fdtrc
+from scipy.special import betaincinv, chdtrc, fdtrc
 
 from linbayes.core.linalg.arrays import Matrix, dense, or_one, row_squares
 from linbayes.core.linalg.factor import solve, triangularise
@@ -16,7 +16,7 @@ from linbayes.core.posterior.predictor import Predictor
 
 
 class Test(NamedTuple):
-    df: int
+    df: float
     chi_square: float
     denominator: float  # degrees of freedom
 
@@ -24,7 +24,7 @@ class Test(NamedTuple):
     def p_value(self) -> float:
         if math.isinf(self.denominator):
             return float(chdtrc(self.df, self.chi_square))
-        return float(fdtrc(self.df, self.denominator, self.chi_square / max(self.df, 1)))
+        return float(fdtrc(self.df, self.denominator, self.chi_square / (self.df or 1)))
 
 
 def _estimable(predictor: Predictor, slopes: Matrix) -> Matrix:
@@ -59,14 +59,29 @@ def wald(predictor: Predictor, tested: Matrix, absent: Matrix) -> Test:
     return _of_whitened(predictor, solve(factor, rows, transposed=True)[len(absent) :])
 
 
-def smooth_test(predictor: Predictor, curve: Matrix, edf: float) -> Test:
-    """That a curve is flat, in its `edf` least certain directions, which the penalty spares."""
+def smooth_test(predictor: Predictor, curve: Matrix, rank: float, residual_dof: float) -> Test:
+    """That a curve is flat, in its least certain directions, which the penalty spares.
+
+    This is Wood's test (Biometrika, 2013). A fractional rank blends its last two directions so
+    that the statistic keeps the mean and variance of a chi-square. The blend has two signs, and
+    the p-value is the mean of theirs. The rank already allows for the smoothness being estimated.
+    """
     rows = _for_all_scores(predictor, curve - curve.mean(axis=0))
     left, values, _ = svd(rows @ predictor.root, full_matrices=False)
-    rank = min(math.ceil(edf - 0.05), int((values > 1e-7 * values[0]).sum()))
+    rank = min(max(rank, 1.0), float((values > 1e-7 * values[0]).sum()))
     if not rank:
         return Test(0, math.nan, math.inf)
-    return _of_whitened(predictor, (left[:, :rank] / values[:rank]).T @ rows)
+    count = math.ceil(rank)
+    whitened = (left[:, :count] / values[:count]).T @ rows
+    z, fraction = whitened @ predictor.centred.ravel(), rank - (count - 1)
+    dof = min(predictor.spread(predictor.padded(whitened)).dof_given_smoothness(), residual_dof)
+    plain = float(z[:-1] @ z[:-1] + fraction * z[-1] ** 2)
+    blend = math.sqrt(2 * fraction * (1 - fraction)) * float(z[-2:].prod())
+    p_value = (Test(rank, plain + blend, dof).p_value + Test(rank, plain - blend, dof).p_value) / 2
+    if p_value < 1e-300:
+        return Test(rank, plain - abs(blend), dof)
+    share = float(betaincinv(dof / 2, rank / 2, p_value))  # the F whose p-value that is
+    return Test(rank, dof * (1 - share) / share, dof)
 
 
 def _of_whitened(predictor: Predictor, rows: Matrix) -> Test:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from scipy import special
+from scipy.linalg import null_space
 
 from linbayes.core.integration.series import moved_quantiles
 from linbayes.core.linalg.arrays import (
@@ -150,6 +151,10 @@ class Mixture:
         """For a test of all the rows at once, if they are uncorrelated and of one variance."""
         return float(self.dof)
 
+    def dof_given_smoothness(self) -> float:
+        """The same, if each smooth's scale is taken as known."""
+        return self.joint_dof()
+
     def take(self, rows: Indices) -> Mixture:
         dof = self.dof[rows] if np.ndim(self.dof) else self.dof
         return Mixture(self.weights, self.offsets[rows], self.squares[rows], dof)
@@ -218,6 +223,7 @@ class Satterthwaite(Mixture):
 
     changes: Matrix  # in each row's variance, as each independent scale moves by its standard error
     noise_changes: Vector  # the same for the log of the noise variance
+    smooth_moves: Matrix | None = None  # and for each smooth's scale
 
     @staticmethod
     def of(squares: Vector, changes: Matrix, noise_changes: Vector) -> Satterthwaite:
@@ -234,6 +240,12 @@ class Satterthwaite(Mixture):
         """Those of their mean variance, which no rotation of them changes."""
         changes = self.changes.mean(axis=0, keepdims=True)
         return float(self.of(self.squares.mean(axis=0), changes, self.noise_changes).dof[0])
+
+    def dof_given_smoothness(self) -> float:
+        # A file of format 2 doesn't say which moves those are, and σ's own, the last, is none.
+        moves = self.smooth_moves
+        held = np.eye(self.changes.shape[1])[:-1] if moves is None else moves
+        return replace(self, changes=self.changes @ null_space(held)).joint_dof()
 
     def std(self) -> Vector:
         return np.sqrt(self.squares[:, 0] / np.where(self.dof > 2, 1 - 2 / self.dof, np.nan))

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import expit, log_expit, log_ndtr, ndtr
 
 from linbayes.core.integration.rules import hermite
-from linbayes.core.linalg.arrays import Matrix, Vector, log_softmax, log_sum_exp
+from linbayes.core.linalg.arrays import Array, Matrix, Vector, log_softmax, log_sum_exp
 
 # A narrow Gaussian is integrated against the logistic function. For a wide one the roles swap:
 # E σ(a) = P(t < a) for logistic t, so the Gaussian's distribution function is integrated over t.
@@ -78,8 +78,18 @@ def log_mean_power(mean: Vector, variance: Vector, power: Vector) -> Matrix:
     return np.array([log_sum_exp(terms), first, first * first - second])
 
 
-def rough_mean_sigmoid(mean: Vector, variance: Vector) -> tuple[Vector, Vector]:
-    """E σ(a) and its derivative in the mean, to 2e-4 relative. It is quick at any width."""
+def rough_mean_sigmoid(mean: Array, variance: Array | float) -> Array:
+    """E σ(a), to 2e-4 relative. It is quick at any width."""
+    tilt = mean + variance / 2
+    centre = np.abs(tilt) - variance / 2  # σ(a) = exp(a) σ(-a) brings the far left tail near
+    value = np.zeros_like(centre)
+    for share, sd in _PROBITS:
+        value += share * ndtr(centre / np.sqrt(variance + sd * sd))
+    return value * np.exp(np.minimum(tilt, 0.0))
+
+
+def rough_sigmoid_terms(mean: Vector, variance: Vector) -> tuple[Vector, Vector]:
+    """The same, and its derivative in the mean."""
     tilt = mean + variance / 2
     far = tilt < 0
     centre = np.where(far, -mean - variance, mean)

@@ -118,7 +118,7 @@ class MaximumLikelihood(FamilyMethod):
         excess, square, total, peaks = scores.sums(objective.likelihood.family)
         size, notices = len(point), []
         dispersion, dof, log_likelihood = 1.0, math.inf, peaks - optimum.found.loss
-        if text := self.family.doubt(excess, square, total):
+        if not self.family.dispersion_name and (text := self.family.doubt(excess, square, total)):
             text += " Robust errors mend this for effects, but not for new rows." * self.sandwiched
             notices.append(Notice("data", text))
         no_intervals = None
@@ -139,6 +139,8 @@ class MaximumLikelihood(FamilyMethod):
             found = _under(objective, family).at(optimum.point, hessian=True)
             optimum = replace(optimum, factor=damped_cholesky(np.asarray(found.hessian)))
             dof, log_likelihood = weight - size, scores.sums(family)[3] - found.loss
+            if not self.sandwiched and (text := family.doubt(excess, square, total)):
+                notices.append(Notice("data", text))
 
         if design.span.directions is not None:
             notices.append(dependent_columns(np.array(layout.names)[design.span.dependent]))

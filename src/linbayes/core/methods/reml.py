@@ -111,6 +111,7 @@ class Reml(LinearMethod):
             _NUDGE,
             noise_changes,
             degrees,
+            np.pad(axes[: len(prior.scale_names)], ((0, 0), (0, 1))),
         )
 
         point = np.append(math.log(sigmas[0] / problem.unit), theta)
@@ -149,6 +150,7 @@ class Reml(LinearMethod):
 def _scales(problem: RestrictedScales, peak: Peak) -> Scales:
     """Intervals come from the restricted likelihood itself, taken as a density in θ."""
     edf, best = problem.edf(np.ones(1)), Nodes(peak.point[None], np.ones(1), 0.0)
+    ranks = problem.by_smooth(problem.last[0].factor.test_shares()[0])
     estimates, shares = problem.sample(best)
     proposal = Proposal.around(peak, problem.signs)
     if proposal.n_free and problem.prior.layout.groups:
@@ -158,4 +160,4 @@ def _scales(problem: RestrictedScales, peak: Peak) -> Scales:
     else:
         proposal = replace(proposal, n_free=0)
     fine = proposal.filled_in(best)
-    return Scales(estimates[:, 0], problem.sample(fine)[0], fine.weights, edf, shares)
+    return Scales(estimates[:, 0], problem.sample(fine)[0], fine.weights, edf, shares, ranks)

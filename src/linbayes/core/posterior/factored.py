@@ -14,6 +14,7 @@ import numpy as np
 from linbayes.core.integration.mixture import Mixture, Satterthwaite
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, is_sparse, row_squares
 from linbayes.core.linalg.factor import triangularise
+from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.cross import Arrangement, Effects, Stack, at_nodes
 from linbayes.core.summaries.layout import Layout
@@ -192,7 +193,7 @@ class Factored:
 
     def draw_with_levels(
         self, n: int, rng: np.random.Generator, n_levels: Sequence[int]
-    ) -> list[Array]:
+    ) -> tuple[list[Array], VarianceComponents]:
         effects, nodes = self.draw_all(n, rng)
         offsets = effects + self.mean.scaled(-np.ones(1))
         found = [offsets.border[:, : self.arrangement.n_dense]]
@@ -200,7 +201,11 @@ class Factored:
         for known, size, root in parts:
             z = rng.standard_normal((n, known.shape[1], size - known.shape[2]))
             found.append(np.concatenate([known, root[nodes] @ z], axis=2))
-        return found
+        return found, self.estimated_components().take(nodes)
+
+    def estimated_components(self) -> VarianceComponents:
+        groups = tuple(root @ root.swapaxes(-1, -2) for root in self.gaussians.group_roots)
+        return VarianceComponents(self.dispersions, groups)
 
     def of_coefficients(self, layout: Layout, centre: Vector) -> Mixture:
         size = self.arrangement.n_dense
@@ -237,6 +242,13 @@ class Estimated(Factored):
     nudge: float
     noise_changes: Vector
     degrees: Vector  # of freedom, of each raw coefficient
+    smooth_moves: Matrix | None = None  # how far each of those moves takes each smooth's scale
+
+    def estimated_components(self) -> VarianceComponents:
+        groups = super().estimated_components().groups
+        moved = tuple(each[:1] + (each - each[:1]) / self.nudge for each in groups)
+        changes = np.append(0.0, self.noise_changes)[: len(self.gaussians.root)]
+        return VarianceComponents(self.dispersions * (1 + changes), moved)
 
     @cached_property
     def mean(self) -> Effects:
@@ -247,7 +259,8 @@ class Estimated(Factored):
         if squares.shape[1] == 1:
             return Mixture.single(squares[:, 0], float(np.nanmax(self.degrees)))
         changes = (squares[:, 1:] - squares[:, :1]) / self.nudge
-        return Satterthwaite.of(squares[:, 0], changes, self.noise_changes)
+        found = Satterthwaite.of(squares[:, 0], changes, self.noise_changes)
+        return replace(found, smooth_moves=self.smooth_moves)
 
     def of_coefficients(self, layout: Layout, centre: Vector) -> Mixture:
         squares = super().of_coefficients(layout, centre).squares[:, 0]

@@ -10,6 +10,7 @@ import numpy as np
 
 from linbayes.core.integration.mixture import Mixture, t_variance
 from linbayes.core.linalg.arrays import Array, Matrix, Rows, Vector, affine, row_squares
+from linbayes.core.posterior.components import VarianceComponents, of_estimated_noise
 from linbayes.core.posterior.factored import Factored
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout
@@ -121,5 +122,9 @@ class LevelSpread:
 
     def draw_with_levels(
         self, n: int, rng: np.random.Generator, n_levels: Sequence[int]
-    ) -> list[Array]:
-        return [self.draw(n, rng)[0].T]
+    ) -> tuple[list[Array], VarianceComponents]:
+        offsets, dispersions = self.draw(n, rng)
+        return [offsets.T], VarianceComponents(dispersions)
+
+    def estimated_components(self) -> VarianceComponents:
+        return of_estimated_noise(self.dispersions[0], self.dof)

@@ -10,6 +10,7 @@ import numpy as np
 from linbayes.core.common import checks
 from linbayes.core.integration.mixture import Mixture, t_cdf
 from linbayes.core.linalg.arrays import Array, Matrix, Vector
+from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout
 
@@ -50,8 +51,11 @@ class Posterior(Protocol):
 
     def draw_with_levels(
         self, n: int, rng: np.random.Generator, n_levels: Sequence[int]
-    ) -> list[Array]:
+    ) -> tuple[list[Array], VarianceComponents]:
         """Offsets from the mean, draws first: the dense ones, then each grouping's."""
+
+    def estimated_components(self) -> VarianceComponents:
+        """In a classical fit: the estimate, then each independent move by one standard error."""
 
     def of_coefficients(self, layout: Layout, centre: Vector) -> Mixture:
         """Each raw coefficient."""
@@ -76,9 +80,10 @@ def estimate_table(
     if test:
         table[f"{test}_value"] = value = estimate / np.where(error > 0, error, np.nan)
         table["p_value"] = 2 * t_cdf(-np.abs(value), spread.dof)
-        table |= {"df": spread.dof} if np.ndim(spread.dof) else {}
     if ratio:
         with np.errstate(over="ignore"):
             table[ratio] = np.exp(estimate)
             table[f"{ratio}_lower"], table[f"{ratio}_upper"] = np.exp(lower), np.exp(upper)
+    if test == "t":
+        table["df"] = np.where(np.isnan(error), np.nan, spread.dof)
     return table

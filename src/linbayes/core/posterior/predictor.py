@@ -6,6 +6,7 @@ term. Every question that is a function of predictions is asked of this.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -27,6 +28,7 @@ from linbayes.core.linalg.arrays import (
     shifted,
 )
 from linbayes.core.linalg.span import OUTSIDE
+from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.levels import LevelSpread
 from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.posterior.scores import score_covariances
@@ -134,11 +136,21 @@ class Predictor:
         loose = outside > OUTSIDE * (whole + by_score[:, 0] ** 2)
         return np.asarray(loose.reshape(len(weights), -1).any(axis=1))
 
-    def draws(self, n: int, rng: np.random.Generator) -> Matrix:
-        """Flat offsets from the mean, by column."""
+    def draws(self, n: int, rng: np.random.Generator) -> tuple[Matrix, VarianceComponents]:
+        """Flat offsets from the mean, by column, and the variance components that go with them."""
         assert self.posterior is not None
-        parts = self.posterior.draw_with_levels(n, rng, [m.shape[1] for m in self.level_means])
-        return np.ascontiguousarray(np.hstack([part.reshape(n, -1) for part in parts]).T)
+        n_levels = [means.shape[1] for means in self.level_means]
+        parts, components = self.posterior.draw_with_levels(n, rng, n_levels)
+        flat = np.hstack([part.reshape(n, -1) for part in parts])
+        return np.ascontiguousarray(flat.T), components
+
+    def loadings(self, weights: Matrix) -> Matrix:
+        """Rows whose products are the covariances of these weighted sums."""
+        dense, *groups = self.split(weights)
+        if not any(own.any() for own in groups):
+            return dense @ self.root
+        count = max(min(20_000, 2**24 // len(self.mean)), 128)
+        return weights @ self.draws(count, np.random.default_rng(0))[0] / math.sqrt(count)
 
     def padded(self, dense: Matrix) -> Matrix:
         """Flat weights from those on the dense coefficients alone."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
 
@@ -49,6 +49,7 @@ class Scales:
     weights: Vector
     edf: dict[str, float]  # by smooth
     shares: dict[str, float]  # of the variance, by grouping
+    test_ranks: dict[str, float] = field(default_factory=dict)  # by smooth, in a classical fit
 
     def quantiles(self, at: int, probabilities: Any) -> Vector:
         return weighted_quantiles(self.values[at], self.weights, probabilities)

@@ -185,6 +185,12 @@ class Factor:
         precision = self.roots.precision
         return 1 - precision * row_squares(self.inverse[:, : len(precision)])
 
+    def test_shares(self) -> Matrix:
+        """The diagonal of 2F - F², where F takes the unpenalised fit to this one."""
+        precision, whole = self.roots.precision, _prior_precision(self.roots, len(self.border[0]))
+        covariance = self.inverse[:, : len(precision)] @ self.inverse.swapaxes(-1, -2)
+        return 1 - precision * (covariance**2 @ whole)
+
 
 def _prior_precision(roots: Roots, size: int) -> Vector:
     return np.append(roots.precision, np.ones(size - len(roots.precision)))

@@ -129,18 +129,18 @@ class ScaleProblem(ABC):
 
     def edf(self, weights: Vector) -> dict[str, float]:
         """Of each smooth, at the latest nodes. Its straight part counts as one."""
+        if not self.prior.layout.wiggles:
+            return {}
+        shares = np.vstack([run.factor.learned_shares() for run in self.last])
+        return self.by_smooth(weights @ np.nan_to_num(shares))
+
+    def by_smooth(self, shares: Vector) -> dict[str, float]:
         wiggles, found = self.prior.layout.wiggles, {}
-        if wiggles:
-            shares = weights @ np.nan_to_num(
-                np.vstack([r.factor.learned_shares() for r in self.last])
-            )
-            start = len(shares) - sum(wiggle.root.shape[1] for wiggle in wiggles)
-            for wiggle in wiggles:
-                own, start = (
-                    shares[start : start + wiggle.root.shape[1]],
-                    start + wiggle.root.shape[1],
-                )
-                found[wiggle.name] = float(own.sum()) + bool(wiggle.line)
+        start = len(shares) - sum(wiggle.root.shape[1] for wiggle in wiggles)
+        for wiggle in wiggles:
+            stop = start + wiggle.root.shape[1]
+            found[wiggle.name] = float(shares[start:stop].sum()) + bool(wiggle.line)
+            start = stop
         return found
 
     def doubts(self, peak: Peak, nodes: Nodes | None = None) -> list[Notice]:

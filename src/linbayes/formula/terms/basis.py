@@ -23,6 +23,12 @@ class Basis(Term):
     def measured(self) -> list[Node]:
         return [self.node.children[0], *super().measured()]
 
+    def argument(self) -> Node:
+        return self.node.children[0]
+
+    def pace(self, x: Vector) -> Vector | float:
+        return self.width / (self.extent.high - self.extent.low or 1.0)
+
     @property
     def extent(self) -> Extent:
         return self.learned.extents[self.node.children[0].text]
@@ -35,7 +41,7 @@ class Basis(Term):
 
     def entries(self, chunk: Chunk) -> Entries:
         values, low = self._fitted(
-            evaluate.numbers(self.node.children[0], chunk, self.learned.extents)
+            evaluate.term_values(self.node.children[0], chunk, self.learned.extents)
         )
         evaluate.require_finite(self.node, values, chunk)
         return Entries(values, np.arange(self.width)[None], low)
@@ -87,3 +93,6 @@ class Bumps(Basis):
     def functions(self, x: Vector) -> Matrix:
         placed = place_bumps(self.extent.low, self.extent.high, **self.node.options)
         return bumps("gauss" if self.node.op == "gauss" else "sigmoid", x, *placed)
+
+    def pace(self, x: Vector) -> Vector | float:
+        return 1 / place_bumps(self.extent.low, self.extent.high, **self.node.options)[1]

@@ -17,6 +17,9 @@ class Category(Term):
     def ranged(self) -> list[str]:
         return []
 
+    def argument(self) -> None:
+        return None
+
     def labelled(self) -> list[Node]:
         return [self.node]
 

@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
+from linbayes.core.common.columns import Categories, Chunk
 from linbayes.core.linalg.arrays import Indices, dense
 from linbayes.core.summaries.blocks import LevelRows
 from linbayes.core.summaries.layout import INTERCEPT, Grouping
 from linbayes.errors import InputError
 from linbayes.formula import evaluate
-from linbayes.formula.expressions import Node
+from linbayes.formula.expressions import Node, grouping_node
 from linbayes.formula.terms.coding import Coding
 from linbayes.formula.terms.term import Entries, Term
 
 MOST_EFFECTS = 12
-ABSENT = ""
-"""The level of rows whose table lacks the column. No real label is empty."""
+ABSENT = " absent"
+"""What starts the level of rows whose table lacks a column. No real label starts with a space."""
 
 
 class Levels(Term):
@@ -29,6 +29,9 @@ class Levels(Term):
 
     def ranged(self) -> list[str]:
         return []
+
+    def argument(self) -> None:
+        return None
 
     def labelled(self) -> list[Node]:
         return [self.node]
@@ -46,11 +49,20 @@ class Levels(Term):
         """The blocks of one table share their labels, which need looking up only once."""
         return [(None, None)]
 
+    def _labels(self, chunk: Chunk) -> Categories:
+        """An absent column is one new value, within which the other columns still divide rows."""
+        present = [c for c in self.node.children if chunk.columns.keys() >= set(c.columns())]
+        if not present:
+            return Categories(np.zeros(len(chunk), np.intp), (ABSENT,))
+        node = grouping_node(tuple(present))
+        values = evaluate.categories(node, chunk, self.learned.extents, self.learned.kinds)
+        if len(present) == len(self.node.children):
+            return values
+        return Categories(values.codes, tuple(f"{ABSENT}:{label}" for label in values.labels))
+
     def codes(self, chunk: Chunk) -> tuple[Indices, tuple[str, ...]]:
         """Each row's level, and the new levels, which are numbered on from the known ones."""
-        if not chunk.columns.keys() >= set(self.node.columns()):
-            return np.full(len(chunk), len(self.levels)), (ABSENT,)[: len(chunk)]
-        values = evaluate.categories(self.node, chunk, self.learned.extents, self.learned.kinds)
+        values = self._labels(chunk)
         labels, places = self._latest[0]
         if labels is not values.labels:
             places = evaluate.label_places(values.labels, self._places)

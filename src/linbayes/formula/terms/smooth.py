@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,13 @@ from linbayes.core.summaries.layout import Wiggle
 from linbayes.formula import evaluate
 from linbayes.formula.evaluate import Extent
 from linbayes.formula.expressions import Node
+from linbayes.formula.knots import SmoothRank
 from linbayes.formula.terms.category import Category
 from linbayes.formula.terms.term import Entries, Term, whole
 
 MOST_KNOTS = 200
 _MOST_OWN_SCALES = 8  # levels; more of them share one scale, as each costs a dimension to integrate
+_RANK_LINE = 3.0  # in units of τ: the next in the series of the bends' own sds
 # The four B-splines that cover an interval, by the power of the position within it.
 _CUBICS = np.array([[1, -3, 3, -1], [4, 0, -6, 3], [1, 3, 3, -3], [0, 0, 0, 1]]) / 6
 
@@ -44,6 +47,9 @@ class Smooth(Term):
 
     def measured(self) -> list[Node]:
         return [self.node.children[0], *super().measured()]
+
+    def smoothed(self) -> list[Node]:
+        return [] if self.period else [self.node.children[0]]
 
     @property
     def period(self) -> float | None:
@@ -73,10 +79,29 @@ class Smooth(Term):
     def filled(self) -> int:
         return 4
 
+    @cached_property
+    def rank(self) -> SmoothRank | None:
+        """Where the rows crowd together, the knots are even in this."""
+        extent = self.extent
+        if self.period or not extent.quantiles or extent.distinct <= self.node.options["k"]:
+            return None
+        return SmoothRank(extent.quantiles)
+
     def grid(self, n: int) -> Vector:
-        """Over its range, or one period."""
+        """Over its range or one period, as closely as the knots lie."""
         low = self.extent.low
-        return np.linspace(low, low + self.period if self.period else self.extent.high, n)
+        if self.rank is None:
+            return np.linspace(low, low + self.period if self.period else self.extent.high, n)
+        known = np.unique(self.rank.quantiles)
+        return np.interp(np.linspace(0, len(known) - 1, n), np.arange(len(known)), known)
+
+    def argument(self) -> Node:
+        return self.node.children[0]
+
+    def pace(self, x: Vector) -> Vector | float:
+        if self.rank is not None:
+            return self.k * self.rank.slope(x)
+        return self.k / (self.period or self.extent.high - self.extent.low or 1.0)
 
     def wiggles(self, start: int) -> list[Wiggle]:
         k, name = self.k, self.node.name
@@ -88,6 +113,9 @@ class Smooth(Term):
             rank = k - (1 if self.period else 2)
             root = right[:rank].T / values[:rank]  # the pseudo-inverse, up to a rotation
             root *= math.sqrt(k) / np.linalg.norm(root)
+        if self.rank is not None:  # a line in the rank is a bend in x, which no plain term gives
+            line = np.arange(k) - (k - 1) / 2
+            root = np.column_stack([root, _RANK_LINE * line / line.std()])
         return [
             Wiggle(
                 own,
@@ -100,7 +128,7 @@ class Smooth(Term):
         ]
 
     def entries(self, chunk: Chunk) -> Entries:
-        x = evaluate.numbers(self.node.children[0], chunk, self.learned.extents)
+        x = evaluate.term_values(self.node.children[0], chunk, self.learned.extents)
         return self.at(x, self.by.entries(chunk).places[:, 0] if self.by else 0)
 
     def at(self, x: Vector, levels: Indices | int) -> Entries:
@@ -110,7 +138,8 @@ class Smooth(Term):
         if self.period:
             position = inside = np.mod((x - low) / self.period, 1.0) * k
         else:
-            position = (x - low) / (high - low) * (k - 3)
+            share = (x - low) / (high - low) if self.rank is None else self.rank(x)
+            position = share * (k - 3)
             inside = np.clip(position, 0, k - 3)
         interval = np.minimum(inside.astype(np.intp), k - (1 if self.period else 4))
         t, powers = inside - interval, np.ones((4, len(x)))

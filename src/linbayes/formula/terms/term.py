@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
@@ -9,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from linbayes.core.common.columns import Chunk, Kind
-from linbayes.core.linalg.arrays import Indices, Matrix
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.core.summaries.layout import Wiggle
 from linbayes.errors import InputError
 from linbayes.formula import evaluate
@@ -69,6 +70,18 @@ class Term:
         """The expressions whose mean, sd and range it needs."""
         return standardised(self.node)
 
+    def smoothed(self) -> list[Node]:
+        """Those of them that it places knots along."""
+        return []
+
+    def argument(self) -> Node | None:
+        """The one number that its columns are functions of. None if they are of labels."""
+        return self.node
+
+    def pace(self, x: Vector) -> Vector | float:
+        """At these values of that number: one over the move that changes its columns by much."""
+        return 1 / (float(np.abs(x).max()) or math.inf)
+
     def labelled(self) -> list[Node]:
         """The expressions whose levels it needs."""
         return []
@@ -92,7 +105,7 @@ class Term:
         return [f"{name}[{at + 1}]" for at in range(self.width)] if self.basis else [name]
 
     def entries(self, chunk: Chunk) -> Entries:
-        values = evaluate.numbers(self.node, chunk, self.learned.extents)
+        values = evaluate.term_values(self.node, chunk, self.learned.extents)
         return Entries(values[:, None], np.zeros((1, 1), np.intp))
 
     def recoding(self, start: int) -> Powers | None:
@@ -105,6 +118,9 @@ class Offset(Term):
 
     def ranged(self) -> list[str]:
         return []
+
+    def argument(self) -> Node:
+        return self.node.children[0]
 
     def entries(self, chunk: Chunk) -> Entries:
         return Term(self.node.children[0], self.learned).entries(chunk)

@@ -101,12 +101,14 @@ _DESIGN = record(
             low=NUMBER,
             high=NUMBER,
             distinct=Key("distinct", COUNT, False),
+            quantiles=Key("quantiles", listed(NUMBER), False),
         )
     ),
     classes=_NAMES,
     centred_powers=Key("centre_powers", FLAG),
     noise=Key("noise", optional(TEXT), False),
     proportion=Key("proportion", FLAG, False),
+    redundant_groupings=Key("redundant", _NAMES, False),
 )
 
 _moments = record(
@@ -188,6 +190,7 @@ _POSTERIORS = {
         nudge=NUMBER,
         noise_changes=ARRAY,
         degrees_of_freedom=Key("degrees", ARRAY),
+        smooth_moves=Key("smooth_moves", optional(ARRAY), False),
     ),
 }
 _RESPONSE = record(
@@ -230,6 +233,7 @@ _SCALES = record(
     weights=ARRAY,
     edf=_NUMBERS,
     variance_shares=Key("shares", _NUMBERS),
+    test_ranks=Key("test_ranks", _NUMBERS, False),
 )
 _SUMS = record(
     "level_sums",

@@ -10,8 +10,8 @@ import numpy as np
 import polars as pl
 
 from linbayes.core.common import checks
-from linbayes.core.fits.fit import ClassLabels, Columns
-from linbayes.core.inference.averages import Quantity
+from linbayes.core.fits.fit import ClassLabels, Columns, df_last
+from linbayes.core.inference.quantities import Quantity
 from linbayes.core.inference.wald import Test, smooth_test, wald
 from linbayes.core.linalg.arrays import Matrix, dense, row_squares
 from linbayes.core.posterior.predictor import Predictor
@@ -60,10 +60,11 @@ def contrast(state: State, weights: Mapping[str, float], level: float) -> Column
     tables = []
     for predictor in state.fit.predictors():
         rows = _raw_rows(layout, predictor, row)
-        tables.append(Quantity(rows @ predictor.mean, rows).table(predictor, None, level))
+        tables.append(Quantity(rows @ predictor.mean, rows).table(predictor, level))
     table = joined(tables)
     count, name = len(table["estimate"]), "-" * words.startswith(" -") + words[3:]
-    return {"contrast": [name] * count, **table, **outcomes(state, layout.outcomes[-count:], 1)}
+    labels = outcomes(state, layout.outcomes[-count:], 1)
+    return df_last({"contrast": [name] * count, **table, **labels})
 
 
 def covariance(state: State) -> Columns:
@@ -96,16 +97,24 @@ def anova(state: State) -> Columns:
             "whether "
             "a term is needed, use compare, with and without it."
         )
-    table: Columns = {"term": [], "df": [], "statistic": [], "p_value": []}
-    for predictor in predictors:
-        by_f = not predictor.family.ratio
-        for name, test in _tests(state, predictor):
-            statistic = test.chi_square / (max(test.df, 1) if by_f else 1)
-            for key, value in zip(table, (name, test.df, statistic, test.p_value), strict=True):
-                table[key].append(value)
-    typed = {"term": pl.Series(table["term"], dtype=pl.String), "df": np.array(table["df"], int)}
-    names = () if state.design.classes else state.layout.outcomes
-    return table | typed | outcomes(state, names, len(table["term"]) // len(predictors))
+    found = [pair for predictor in predictors for pair in _tests(state, predictor)]
+    tests = [test for _, test in found]
+    df = np.array([test.df for test in tests], float if state.layout.wiggles else int)
+    statistic = np.array([test.chi_square for test in tests], float)
+    if predictors[0].family.link.linear:
+        statistic /= np.maximum(df, 1)
+    table: Columns = {
+        "term": pl.Series([name for name, _ in found], dtype=pl.String),
+        "df": df,
+        "statistic": statistic,
+        "p_value": np.array([test.p_value for test in tests], float),
+    }
+    if not state.design.classes:
+        table |= outcomes(state, state.layout.outcomes, len(found) // len(predictors))
+    errors = np.array([test.denominator for test in tests], float)
+    if np.isfinite(errors).any():
+        table["df_error"] = np.where(np.isfinite(errors), errors, np.nan)
+    return table
 
 
 def _tests(state: State, predictor: Predictor) -> Iterator[tuple[str, Test]]:
@@ -114,12 +123,14 @@ def _tests(state: State, predictor: Predictor) -> Iterator[tuple[str, Test]]:
     plain = [t for t in design.coding.terms if t[0] not in smooths and name_of(t) not in within]
     for term, hypothesis in zip(plain, type_two(design.coding, plain), strict=True):
         yield name_of(term), wald(predictor, *hypothesis)
-    edf = state.fit.statistics(state.layout)[0].get("edf", {})
+    edf, ranks = state.fit.statistics(state.layout)[0].get("edf", {}), state.fit.test_ranks()
+    lines = sum(wiggle.line is not None for wiggle in state.layout.wiggles)
+    residual_dof = max(state.fit.n - len(state.layout.terms) - sum(edf.values()) + lines, 1.0)
     for smooth in smooths:
         grid = smooth.grid(100)
         for level, wiggle in enumerate(smooth.wiggles(0)):
             curve = design.smooth_columns(smooth, grid, level)
-            yield wiggle.name, smooth_test(predictor, curve, edf[wiggle.name])
+            yield wiggle.name, smooth_test(predictor, curve, ranks[wiggle.name], residual_dof)
 
 
 def as_prior(state: State) -> Prior:

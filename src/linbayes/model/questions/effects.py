@@ -1,272 +1,254 @@
-"""`means` and `effects`: predictions averaged over rows, with one column set or nudged."""
+"""`means` and `effects`: predictions averaged over rows, with some columns set or nudged."""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
-from itertools import combinations
+from itertools import combinations, product
 from typing import Any
 
 import numpy as np
+from scipy.linalg import block_diag
 
-from linbayes.core.common.columns import Categories, Chunk, Kind, match_name, resolve_name
-from linbayes.core.common.labels import label_of, sorted_labels
-from linbayes.core.common.notices import Notice, announce
-from linbayes.core.fits.fit import ClassLabels, Columns
-from linbayes.core.inference.averages import (
-    AS_IT_IS,
-    LOG,
-    LOGIT,
-    Quantity,
-    holm,
-    shared_draws,
-    summed_means,
-)
-from linbayes.core.linalg.arrays import Matrix
-from linbayes.core.posterior.predictor import Predictor
-from linbayes.core.summaries.blocks import add_each
-from linbayes.errors import InputError, counted
-from linbayes.formula.design import Design
-from linbayes.formula.terms.group import ABSENT
-from linbayes.model.outside import Outside
+from linbayes.core.common import checks
+from linbayes.core.common.columns import resolve_name
+from linbayes.core.common.notices import announce
+from linbayes.core.fits.fit import ClassLabels, Columns, df_last
+from linbayes.core.inference import multiplicity
+from linbayes.core.inference.quantities import Quantity
+from linbayes.core.linalg.arrays import Vector
+from linbayes.errors import InputError, listing
+from linbayes.model.questions.averaging import MOST_CELLS, Averaging, Cell
 from linbayes.model.questions.coefficients import joined, outcomes
-from linbayes.model.questions.settings import MOST_SETTINGS, Lever, Versions, typed_labels
+from linbayes.model.questions.settings import MOST_SETTINGS, Lever, Setting, typed_labels
 from linbayes.model.request import Request
-from linbayes.model.rows import UsableRows, label_kind, merge_levels
 from linbayes.model.state import State
 from linbayes.sources.tables import Table
 
-_MOST_CELLS = 2000
 _FEW_VALUES = 12
 
-Setting = Callable[[Chunk], Versions]
+
+@dataclass(frozen=True)
+class Question:
+    """The arguments that `means` and `effects` share."""
+
+    column: str | Sequence[str]
+    at: Any = None
+    by: str | None = None
+    given: Mapping[str, Any] | None = None
+    groups: str = "population"
+    units: str | None = None
+    simultaneous: bool = False
+    level: float = 0.95
 
 
-def _labels(name: str, kind: Kind, chunk: Chunk) -> Categories:
-    return Categories.of(chunk.columns[name], boolean=kind == "boolean")
+@dataclass(frozen=True)
+class _Answer:
+    """Some rows of the table: a quantity for each, and any estimates that replace their own."""
+
+    cell: Cell
+    quantities: list[Quantity]
+    estimates: Vector | None
 
 
-@dataclass
-class _Question:
-    state: State
-    table: Table
-    lever: Lever
-    by: str | None
+class _Asked:
+    """A question, checked against a model and a table."""
 
-    def __post_init__(self) -> None:
-        request, name = Request(self.state), self.lever.name
-        self.predictors = self.state.fit.predictors()
-        self.kinds = request.present(self.state.design.predictors, self.table)
-        if self.by is not None:
-            self.by, kind = label_kind(self.table, self.by, self.kinds, "by")
-            self.kinds[self.by] = kind
-        self.weights = None if self.state.precisions else request.weights_in(self.table)
-        self.kinds |= {self.weights: "number"} if self.weights else {}
-        self.has_column = bool(match_name(name, self.table.schema.kinds))
-        kinds = {k: v for k, v in self.kinds.items() if k != name or self.has_column}
-        self.rows = UsableRows(self.table, kinds, self.weights)
-        if self.by or self.state.design.groups or self.state.name.startswith("bayes-"):
-            self.rows.keep()
-
-    def present(self, name: str, most: int, too_many: str) -> list[str]:
-        """A column's values in these rows."""
-
-        def merge(left: set[str], right: set[str]) -> set[str]:
-            if len(both := left | right) > most:
-                raise InputError(too_many)
-            return both
-
-        if name == self.lever.name and not self.has_column:
-            raise InputError(too_many)
-        kind = self.kinds[name]
-        found = self.rows.parts.fold(
-            lambda c: merge(_labels(name, kind, c).present(), set()), merge
+    def __init__(self, state: State, table: Table, question: Question, ratio: bool = False) -> None:
+        self.state, self.question = state, question
+        checks.interval_level(question.level)
+        checks.choice("groups", question.groups, ("population", "known"))
+        names: Any = (
+            question.column if isinstance(question.column, list | tuple) else [question.column]
         )
-        if found is None:
-            raise self.rows.none_left()
-        declared = self.state.design.levels.get(name, self.table.schema.orders.get(name, ()))
-        return [
-            x
-            for x in dict.fromkeys([*map(label_of, declared), *sorted_labels(found)])
-            if x in found
-        ]
+        self.levers = [Lever.of(state, name) for name in names]
+        if not isinstance(given := {} if question.given is None else question.given, Mapping):
+            raise InputError('given takes a value by column, as in given={"week": 19}.')
+        fixed = [Lever.of(state, name) for name in given]
+        pairs = zip(fixed, given.values(), strict=True)
+        self.given = tuple((lever, lever.label(value, "given")) for lever, value in pairs)
+        every = [lever.name for lever in (*self.levers, *fixed)]
+        if not names or len(set(every)) < len(every):
+            raise InputError("Name at least one column to set, and each of them only once.")
+        self.averaging = Averaging(
+            _request(state, question.units, ratio), table, every, question.by
+        )
+        if self.averaging.by in every[len(names) :]:
+            raise InputError(f"{self.averaging.by} can't be both given and the column of by.")
 
-    def values(self, at: Any) -> list[str]:
-        lever = self.lever
+    def combinations(self) -> list[tuple[str, ...]]:
+        """Of the columns' values, the first column's changing fastest."""
+        at = self.question.at
+        if not isinstance(at, Mapping):
+            if at is not None and len(self.levers) > 1:
+                raise InputError(
+                    'With several columns, at is by column, as in at={"age": [30, 60]}.'
+                )
+            at = {self.levers[0].name: at}
+        chosen = {Lever.of(self.state, name).name: values for name, values in at.items()}
+        if others := chosen.keys() - {lever.name for lever in self.levers}:
+            raise InputError(f"at names {listing(sorted(others))}. To set that too, use given.")
+        each = [self._values(lever, chosen.get(lever.name)) for lever in self.levers]
+        if math.prod(map(len, each)) > MOST_CELLS:
+            raise InputError(f"That is over {MOST_CELLS:,} combinations. Choose fewer with at.")
+        return [values[::-1] for values in product(*each[::-1])]
+
+    def _values(self, lever: Lever, at: Any) -> list[str]:
         if at is not None:
             return lever.checked(at)
         most = MOST_SETTINGS if lever.is_category else _FEW_VALUES
+        example = "[1, 2]" if len(self.levers) == 1 else f'{{"{lever.name}": [1, 2]}}'
         text = (
-            f"{lever.name} has too many values to try each. Choose some with at, as in at=[1, 2]."
+            f"{lever.name} has too many values to try each. Choose some with at, as in "
+            f"at={example}."
         )
         if len(lever.levels) > most or lever.kind == "date":
             raise InputError(text)
-        return list(lever.levels) or self.present(lever.name, most, text)
+        return list(lever.levels) or self.averaging.present(lever.name, most, text)
 
-    def averages(self, settings: Sequence[Setting], *, ratio: bool = False) -> Iterator[Any]:
-        """For each response and value of `by`: its predictor, draws, each average, and labels."""
-        state, by = self.state, self.by
-        most = _MOST_CELLS // len(settings)
-        cells = self.present(by, most, f"by takes at most {most:,} values here.") if by else [""]
-        design, n_new, over = self._groups(settings)
-        predictors = [replace(p, n_new=n_new) for p in self.predictors]
-        n_rows = cache(lambda: self.rows.parts.fold(len, operator.add) or 0)
-        draws = [shared_draws(p, n_rows, ratio=ratio) for p in predictors]
-        work = partial(
-            _sums, state, design, predictors, draws, settings, self.weights, by, self.kinds
+    def cells(self, values: Sequence[tuple[str, ...]], **how: Any) -> list[Cell]:
+        settings = [
+            Setting((*self.given, *zip(self.levers, each, strict=False))) for each in values
+        ]
+        population = self.question.groups == "population"
+        return list(self.averaging.cells(settings, population=population, **how))
+
+    def table(self, keys: Columns, answers: list[_Answer], n_paired: int = 0) -> Columns:
+        """`n_paired` counts the means, where the rows are all pairs of them."""
+        level, largest = self.question.level, None
+        if self.question.simultaneous:
+            largest = _largest(answers, n_paired)
+        level_for = cache(partial(multiplicity.level_for_each, largest, level)) if largest else None
+        tables = []
+        for answer in answers:
+            predictor, found = answer.cell.mean.predictor, []
+            for quantity in answer.quantities:
+                own = level if level_for is None else level_for(_dof(quantity, answer.cell))
+                found.append(quantity.table(predictor, own))
+            if answer.estimates is not None:
+                for row, estimate in zip(found, answer.estimates, strict=True):
+                    row["estimate"] = np.where(np.isnan(row["estimate"]), np.nan, estimate)
+            tables.append(_rows(self.state, keys, found, answer.cell.labels))
+            if n_paired and largest is None and "p_value" in tables[-1]:
+                by_class = tables[-1]["p_value"].reshape(-1, len(found))
+                tables[-1]["p_value"] = np.concatenate(list(map(multiplicity.holm, by_class)))
+        table = joined(tables)
+        if largest is not None and "p_value" in table:
+            dofs = table.get("df", [math.inf] * len(table["p_value"]))
+            adjust = partial(multiplicity.adjusted_p_value, largest)
+            table["p_value"] = list(map(adjust, table["p_value"], dofs))
+        if len(self.state.design.classes) > 2:
+            table["class"] = ClassLabels(table["class"])
+        return df_last(table)
+
+
+def _request(state: State, units: str | None, ratio: bool) -> Request:
+    """A ratio of a logged response is always of the response itself."""
+    logged = state.design.logged
+    if ratio and logged and not logged[1] and units is None and state.fit.no_intervals:
+        request = Request(state, shift=0.0)  # the noise, which it lacks, would cancel
+    else:
+        request = Request.checked(state, units="original" if ratio and logged else units)
+    if units is not None:
+        checks.choice("units", units, ("original",))
+    if request.shift is not None and not state.method.response_family.link.linear:
+        raise InputError(
+            f"The {state.name} model has a link of its own, so its response needs no log. For "
+            "means in the response's units, fit it without one."
         )
-        pieces = self.rows.parts.split(partial(Chunk.pieces, most_rows=design.block_rows))
-        if (found := pieces.fold(work, _merge)) is None:
-            raise self.rows.none_left()
-        sums, outside = found
-        dropped = self.rows.census().n_dropped
-        texts = [f"Left out of the average as incomplete: {counted(dropped, 'row')}."] * bool(
-            dropped
-        )
-        announce([*(Notice("data", text) for text in texts), *outside.notices(state)])
-        values = typed_labels(cells, self.kinds[by]) if by else cells
-        for at, (predictor, own) in enumerate(zip(predictors, draws, strict=True)):
-            for cell, value in zip(cells, values, strict=True):
-                weight, *totals = sums[cell]
-                labels = {by: value} if by else {}
-                labels |= {"response": state.layout.outcomes[at]} if len(predictors) > 1 else {}
-                each = [t * (1 / weight) for t in totals[at :: len(predictors)]]
-                yield predictor, own, each, labels | over
-
-    def _groups(self, settings: Sequence[Setting]) -> tuple[Design, tuple[int, ...], Columns]:
-        """A design that numbers the new levels, their counts, and which groups the rows are in."""
-        design = self.state.design
-        if not design.groups:
-            return design, (), {}
-        found = self.rows.parts.fold(partial(_levels, design, settings), merge_levels) or {}
-        known = found.pop("", None)
-        counts = tuple(len(found.get(group.name, ())) for group in design.layout.groups)
-        over = " and ".join(["known"] * bool(known) + ["new"] * any(counts))
-        named = {name: levels - {ABSENT} for name, levels in found.items()}
-        return design.with_levels(named), counts, {"groups": over}
+    return request
 
 
-def _levels(design: Design, settings: Sequence[Setting], chunk: Chunk) -> dict[str, frozenset[str]]:
-    """New levels by grouping. The empty name stands for any known level."""
-    found: dict[str, frozenset[str]] = {}
-    for rows in (setting(chunk)[0][0] for setting in settings):
-        found = merge_levels(found, design.new_levels(rows))
-        if any(g.levels.codes(rows)[0].min() < len(g.levels.levels) for g in design.groups):
-            found[""] = frozenset([""])
-    return found
+def _dof(quantity: Quantity, cell: Cell) -> float:
+    """Least over the classes, to six figures so that rows which are alike share the work."""
+    dof = np.min(quantity.spread(cell.mean.predictor).dof)
+    return float(f"{dof:.6g}")
 
 
-def _sums(
-    state: State,
-    design: Design,
-    predictors: list[Predictor],
-    draws: list[Matrix | None],
-    settings: Sequence[Setting],
-    weights: str | None,
-    by: str | None,
-    kinds: Mapping[str, Kind],
-    chunk: Chunk,
-) -> tuple[dict[str, tuple[Any, ...]], Outside]:
-    cells, sums, outside = {"": chunk}, {}, Outside()
-    if by is not None:
-        labels = _labels(by, kinds[by], chunk)
-        cells = {labels.labels[c]: chunk.filter(labels.codes == c) for c in np.unique(labels.codes)}
-    for cell, rows in cells.items():
-        weight = np.ones(len(rows)) if weights is None else np.asarray(rows.columns[weights])
-        totals = []
-        for setting in settings:
-            versions = setting(rows)
-            outside = outside.merge(Outside.of(state, versions[0][0].unmoved or versions[0][0]))
-            parts = [(design.encode(version), weight * factor) for version, factor in versions]
-            totals += [
-                summed_means(p, own, parts) for p, own in zip(predictors, draws, strict=True)
-            ]
-        sums[cell] = (float(weight.sum()), *totals)
-    return sums, outside
+def _largest(answers: list[_Answer], n_paired: int) -> multiplicity.Largest:
+    if n_paired and len(answers) == 1 and len(answers[0].quantities[0].value) == 1:
+        return multiplicity.AllPairs(n_paired)
+    by_response: dict[int, list[_Answer]] = {}
+    for answer in answers:
+        by_response.setdefault(id(answer.cell.mean), []).append(answer)
+    if sum(len(q.value) for answer in answers for q in answer.quantities) > MOST_CELLS:
+        raise InputError(f"simultaneous takes at most {MOST_CELLS:,} rows. Choose fewer with at.")
+    blocks = []
+    for own in by_response.values():
+        predictor = own[0].cell.mean.predictor
+        gradients = np.vstack([q.gradient for answer in own for q in answer.quantities])
+        if predictor.posterior is None:
+            raise InputError("simultaneous needs intervals, and this fit has none.")
+        blocks.append(predictor.loadings(gradients[~predictor.undetermined(gradients)]))
+    return multiplicity.Correlated.of(block_diag(*blocks))
 
 
-def _merge(left: Any, right: Any) -> Any:
-    both = {cell: add_each(left[0][cell], right[0][cell]) for cell in left[0].keys() & right[0]}
-    return left[0] | right[0] | both, left[1].merge(right[1])
-
-
-def _rows(
-    state: State, key: str, names: Sequence[Any], tables: list[Columns], more: Columns
-) -> Columns:
-    """One for each name, and each class where there are more than two."""
+def _rows(state: State, keys: Columns, tables: list[Columns], more: Columns) -> Columns:
+    """One for each of the tables, and each class where there are more than two."""
     table = {name: np.stack([t[name] for t in tables], axis=1).ravel() for name in tables[0]}
     n_classes = len(tables[0]["estimate"])
-    labels = outcomes(state, state.design.classes[:n_classes], len(names))
-    labels |= {name: [value] * (n_classes * len(names)) for name, value in more.items()}
-    if len({key, *table, *labels}) < 1 + len(table) + len(labels):
+    labels = outcomes(state, state.design.classes[:n_classes], len(tables))
+    labels |= {name: [value] * (n_classes * len(tables)) for name, value in more.items()}
+    if "df" in table and "df" in (*keys, *labels):  # a column of the data keeps its name
+        table["df_"] = table.pop("df")
+    if len({*keys, *table, *labels}) < len(keys) + len(table) + len(labels):
         raise InputError("Two columns of the answer would have one name. Rename one in the data.")
-    return {key: list(names) * n_classes, **table, **labels}
+    return {**{name: list(values) * n_classes for name, values in keys.items()}, **table, **labels}
 
 
-def _stacked(tables: list[Columns], classes: bool) -> Columns:
-    table = joined(tables)
-    return table | ({"class": ClassLabels(table["class"])} if classes else {})
-
-
-def means(
-    state: State, table: Table, column: str, at: Any, by: str | None, level: float
-) -> Columns:
-    lever, tables = Lever.of(state, column), []
-    question = _Question(state, table, lever, by)
-    values, family = question.values(at), state.method.response_family
-    scale = LOGIT if state.design.classes else LOG if family.log_link else AS_IT_IS
-    settings = [partial(lever.set_to, value) for value in values]
-    for predictor, draws, totals, labels in question.averages(settings):
-        found = [Quantity.of(each, draws, scale).table(predictor, draws, level) for each in totals]
-        found = [{name: v for name, v in t.items() if not name.startswith("p_")} for t in found]
-        tables.append(_rows(state, lever.name, typed_labels(values, lever.kind), found, labels))
-    return _stacked(tables, len(state.design.classes) > 2)
+def means(state: State, table: Table, question: Question) -> Columns:
+    asked = _Asked(state, table, question)
+    values = asked.combinations()
+    answers = [
+        _Answer(
+            cell,
+            [Quantity.of(each, cell.mean, cell.mean.link) for each in cell.totals],
+            cell.predicted,
+        )
+        for cell in asked.cells(values)
+    ]
+    keys = {
+        lever.name: typed_labels(labels, lever.kind)
+        for lever, labels in zip(asked.levers, zip(*values, strict=True), strict=True)
+    }
+    found = asked.table(keys, answers)
+    tests = {"p_value", "p_positive"} - keys.keys()
+    return {name: column for name, column in found.items() if name not in tests}
 
 
 def effects(
-    state: State,
-    table: Table,
-    column: str,
-    at: Any,
-    by: str | None,
-    level: float,
-    *,
-    ratio: bool,
-    pairs: bool,
+    state: State, table: Table, question: Question, *, ratio: bool = False, pairs: bool = False
 ) -> Columns:
-    lever, tables = Lever.of(state, column), []
-    question = _Question(state, table, lever, by)
-    settings: list[Setting] = [lever.nudged]
-    names, compared = ["slope"], []
-    if at is None and not lever.is_category:
+    asked = _Asked(state, table, question, ratio)
+    lever, *others = asked.levers
+    if question.at is None and not (lever.is_category or others):
         if ratio or pairs:
             raise InputError(f"{lever.name} is a number, so ratio and pairs need values in at.")
         resolve_name(lever.name, table.schema.kinds)
         announce(lever.jumps())
-    else:
-        values = question.values(at)
-        if len(set(values)) < max(len(values), 2):
-            raise InputError(f"An effect needs two or more values of {lever.name}, all different.")
-        settings = [partial(lever.set_to, value) for value in values]
-        compared = [(a, b) for a, b in combinations(range(len(values)), 2) if pairs or not a]
-        if len(compared) > _MOST_CELLS:
-            raise InputError(
-                f"That is more than {_MOST_CELLS:,} pairs. Choose some levels with at."
-            )
-        names = [f"{values[b]} {'/' if ratio else '-'} {values[a]}" for a, b in compared]
-    for predictor, draws, totals, labels in question.averages(settings, ratio=ratio):
-        quantities = [
-            Quantity.ratio(totals[b], totals[a], draws)
-            if ratio
-            else Quantity.of(totals[b] - totals[a], draws)
-            for a, b in compared
+        answers = [
+            _Answer(cell, [Quantity.of(cell.totals[0], cell.mean)], cell.predicted)
+            for cell in asked.cells([()], slope_of=lever.name)
         ]
-        found = [
-            q.table(predictor, draws, level) for q in quantities or [Quantity.of(totals[0], draws)]
-        ]
-        tables.append(own := _rows(state, "contrast", names, found, labels))
-        if pairs and "p_value" in own:
-            own["p_value"] = np.concatenate(list(map(holm, own["p_value"].reshape(-1, len(names)))))
-    return _stacked(tables, len(state.design.classes) > 2)
+        return asked.table({"contrast": ["slope"]}, answers)
+    values = asked.combinations()
+    if len(set(values)) < max(len(values), 2):
+        names = listing(lever.name for lever in asked.levers)
+        raise InputError(f"An effect needs two or more values of {names}, all different.")
+    compared = [(a, b) for a, b in combinations(range(len(values)), 2) if pairs or not a]
+    if len(compared) > MOST_CELLS:
+        raise InputError(f"That is more than {MOST_CELLS:,} pairs. Choose some levels with at.")
+    answers = [_compared(cell, compared, ratio) for cell in asked.cells(values, ratio=ratio)]
+    labels, sign = [", ".join(each) for each in values], "/" if ratio else "-"
+    keys = {"contrast": [f"{labels[b]} {sign} {labels[a]}" for a, b in compared]}
+    return asked.table(keys, answers, len(values) if pairs else 0)
+
+
+def _compared(cell: Cell, pairs: list[tuple[int, int]], ratio: bool) -> _Answer:
+    totals, mean, predicted = cell.totals, cell.mean, cell.predicted
+    if ratio:
+        return _Answer(cell, [Quantity.ratio(totals[b], totals[a], mean) for a, b in pairs], None)
+    gaps = None if predicted is None else np.array([predicted[b] - predicted[a] for a, b in pairs])
+    return _Answer(cell, [Quantity.of(totals[b] - totals[a], mean) for a, b in pairs], gaps)

@@ -1,4 +1,4 @@
-"""Setting one column of the rows to a value, or nudging it for a slope."""
+"""Setting columns of the rows to chosen values."""
 
 from __future__ import annotations
 
@@ -12,16 +12,13 @@ from linbayes.core.common.columns import Categories, Chunk, Column, Kind, match_
 from linbayes.core.common.labels import as_number, find_label, label_of
 from linbayes.core.common.notices import Notice
 from linbayes.errors import InputError, listing, quoted, suggestion
+from linbayes.formula import evaluate
 from linbayes.formula.dates import as_days
+from linbayes.formula.design import Design
 from linbayes.formula.expressions import COMPARISONS, Node
 from linbayes.model.state import State
 
 MOST_SETTINGS = 200
-_STEP = 1e-5  # of the column's range
-_SINGULAR = ("log", "sqrt", "/", "**")
-
-Versions = list[tuple[Chunk, Any]]
-"""The same rows with a column changed, each with what multiplies its predictions."""
 
 
 def typed_labels(labels: Sequence[str], kind: Kind) -> list[Any]:
@@ -43,7 +40,6 @@ class Lever:
     kind: Kind
     levels: tuple[str, ...]  # those that the model knows, if it is a category or a grouping
     nodes: tuple[Node, ...]  # the factors that hold it
-    span: float
 
     @staticmethod
     def of(state: State, column: str) -> Lever:
@@ -58,10 +54,7 @@ class Lever:
             inner = node.children if node.op in ("C", "|") else (node,)
             if [part.bare.op for part in inner] == ["column"]:
                 levels = design.levels.get(node.text, levels)
-        reach = state.reach.get(name)
-        return Lever(
-            name, design.kinds[name], levels, nodes, reach.high - reach.low if reach else 0
-        )
+        return Lever(name, design.kinds[name], levels, nodes)
 
     @property
     def is_category(self) -> bool:
@@ -72,9 +65,9 @@ class Lever:
         values = [at] if isinstance(at, str) or not np.iterable(at) else list(at)
         if not 0 < len(values) <= MOST_SETTINGS:
             raise InputError(f"at takes from 1 to {MOST_SETTINGS} values.")
-        return list(map(self._label, values))
+        return [self.label(value, "at") for value in values]
 
-    def _label(self, value: Any) -> str:
+    def label(self, value: Any, option: str) -> str:
         if self.levels:
             if (place := find_label(value, self.levels)) is None:
                 raise InputError(
@@ -84,7 +77,7 @@ class Lever:
         label = label_of(value)
         if not self.is_category and self._number(label) is None:
             what = 'a date, such as "2024-03-01"' if self.kind == "date" else "a number"
-            raise InputError(f"at has {quoted(value)}, but {self.name} needs {what}.")
+            raise InputError(f"{option} has {quoted(value)}, but {self.name} needs {what}.")
         return label
 
     def _number(self, label: str) -> float | None:
@@ -93,11 +86,11 @@ class Lever:
         days = as_days(label) if self.kind == "date" else None
         return as_number(label) if days is None else days
 
-    def set_to(self, label: str, chunk: Chunk) -> Versions:
+    def set_to(self, label: str, chunk: Chunk) -> Chunk:
         values: Column = Categories(np.zeros(len(chunk), np.intp), (label,))
         if self.kind not in ("text", "code"):
             values = np.full(len(chunk), self._number(label))
-        return [(replace(chunk, columns={**chunk.columns, self.name: values}), 1.0)]
+        return replace(chunk, columns={**chunk.columns, self.name: values})
 
     def _within(self, ops: Sequence[str]) -> list[Node]:
         parts = (part for node in self.nodes for part in node.walk())
@@ -117,26 +110,26 @@ class Lever:
         text = f"The slope leaves out the jump at {names}. For the whole, give two values in at."
         return [Notice("data", text)]
 
-    def nudged(self, chunk: Chunk) -> Versions:
-        """A central difference."""
-        x = np.asarray(chunk.columns[self.name])
-        size: Any = self.span or np.ptp(x) or np.abs(x).max() or 1.0
-        if self._within(_SINGULAR):  # these may bend sharply near zero
-            whole = (
-                node.op == "**" and node.children[1].text.isdecimal()
-                for node in self._within(_SINGULAR)
-            )
-            size = (
-                size
-                if all(whole)
-                else np.where(x == 0, size, np.clip(np.abs(x), 1e-9 * size, size))
-            )
-        step = np.maximum(_STEP * size, 4 * np.spacing(np.abs(x)))
-        up, down = x + step, x - step
-        return [
-            (
-                replace(chunk, columns={**chunk.columns, self.name: v}, unmoved=chunk),
-                sign / (up - down),
-            )
-            for v, sign in ((up, 1.0), (down, -1.0))
-        ]
+
+@dataclass(frozen=True)
+class Setting:
+    """Some columns, each with the label of its value."""
+
+    values: tuple[tuple[Lever, str], ...] = ()
+
+    def applied(self, chunk: Chunk) -> Chunk:
+        for lever, label in self.values:
+            chunk = lever.set_to(label, chunk)
+        return chunk
+
+    def require_defined(self, design: Design, chunk: Chunk) -> None:
+        """Of rows that have been set. The fault is then in the question, and not in any row."""
+        for lever, label in self.values:
+            for node in filter(None, (design.factors[node].argument() for node in lever.nodes)):
+                try:
+                    evaluate.numbers(node, chunk, design.extents)
+                except InputError as error:
+                    raise InputError(
+                        f"{node.name} is infinite or undefined once {lever.name} is set to "
+                        f"{label}. Choose another value."
+                    ) from error

@@ -1,0 +1,110 @@
+"""Links: from a linear predictor η to a mean, and that mean when η is Gaussian."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from scipy.special import expit, logit
+
+from linbayes.core.integration.sigmoid import log_mean_sigmoid, rough_mean_sigmoid
+from linbayes.core.linalg.arrays import Array, capped_exp
+
+_TINY = 1e-300
+
+
+class Link(Protocol):
+    @property
+    def scale(self) -> str:
+        """What η is, in words. Empty where it is in the response's own units."""
+
+    @property
+    def ratio(self) -> str:
+        """What the exponential of a coefficient is called. Empty where it means nothing."""
+
+    @property
+    def linear(self) -> bool:
+        """Whether η has the response's units, so that a spread in it moves no mean."""
+
+    @property
+    def mean_can_diverge(self) -> bool:
+        """Whether a heavy-tailed variance of η makes the mean infinite."""
+
+    def __call__(self, mean: Array) -> Array: ...
+
+    def inverse(self, eta: Array) -> Array: ...
+
+    def mean(self, eta: Array, variance: Array | float) -> Array:
+        """Of the inverse, over N(eta, variance)."""
+
+    def derivatives(self, eta: Array, variance: Array | float = 0.0) -> tuple[Array, Array]:
+        """The first two of that mean, in eta."""
+
+
+@dataclass(frozen=True)
+class Identity:
+    scale = ratio = ""
+    linear, mean_can_diverge = True, False
+
+    def __call__(self, mean: Array) -> Array:
+        return mean
+
+    def inverse(self, eta: Array) -> Array:
+        return eta
+
+    def mean(self, eta: Array, variance: Array | float) -> Array:
+        return eta
+
+    def derivatives(self, eta: Array, variance: Array | float = 0.0) -> tuple[Array, Array]:
+        return np.ones_like(eta), np.zeros_like(eta)
+
+
+@dataclass(frozen=True)
+class Log:
+    shift: float = 0.0  # η is the log of the mean plus this
+
+    scale, ratio = "log", "ratio"
+    linear, mean_can_diverge = False, True
+
+    def __call__(self, mean: Array) -> Array:
+        return np.log(np.maximum(mean + self.shift, _TINY))
+
+    def inverse(self, eta: Array) -> Array:
+        return capped_exp(eta) - self.shift if self.shift else capped_exp(eta)
+
+    def mean(self, eta: Array, variance: Array | float) -> Array:
+        return self.inverse(eta + variance / 2 if np.any(variance) else eta)
+
+    def derivatives(self, eta: Array, variance: Array | float = 0.0) -> tuple[Array, Array]:
+        slope = capped_exp(eta + variance / 2)
+        return slope, slope
+
+
+@dataclass(frozen=True)
+class Logit:
+    scale, ratio = "log odds", "odds_ratio"
+    linear = mean_can_diverge = False
+
+    def __call__(self, mean: Array) -> Array:
+        return logit(np.clip(mean, _TINY, 1 - 1e-16))
+
+    def inverse(self, eta: Array) -> Array:
+        return expit(eta)
+
+    def mean(self, eta: Array, variance: Array | float) -> Array:
+        return rough_mean_sigmoid(eta, variance) if np.any(variance) else expit(eta)
+
+    def derivatives(self, eta: Array, variance: Array | float = 0.0) -> tuple[Array, Array]:
+        if not np.any(variance):
+            small = np.exp(-np.abs(eta))
+            slope = small / (1 + small) ** 2
+            return slope, np.copysign((1 - small) / (1 + small), -eta) * slope
+        # On the rare side, where the digits are. The slope is even in eta, and its own slope odd.
+        rare, spread = -np.abs(eta).ravel(), np.broadcast_to(variance, eta.shape).ravel()
+        logs, first, minus_second = log_mean_sigmoid(rare, spread).reshape(3, *eta.shape)
+        mean = np.exp(logs)
+        return mean * first, -np.sign(eta) * mean * (first**2 - minus_second)
+
+
+IDENTITY, LOG, LOGIT = Identity(), Log(), Logit()

@@ -1,0 +1,40 @@
+"""Variance components: the family's dispersion, and the covariance of each grouping's effects."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from linbayes.core.linalg.arrays import Array, Indices, Vector
+
+
+@dataclass(frozen=True)
+class VarianceComponents:
+    """Several values of them, on the first axis."""
+
+    dispersions: Vector
+    groups: tuple[Array, ...] = ()  # (values, terms, terms)
+
+    def __len__(self) -> int:
+        return len(self.dispersions)
+
+    def take(self, chosen: Indices | slice) -> VarianceComponents:
+        groups = tuple(covariance[chosen] for covariance in self.groups)
+        return VarianceComponents(self.dispersions[chosen], groups)
+
+    def distinct(self) -> tuple[VarianceComponents, Indices]:
+        """Each value once, and where each of these stands among them."""
+        flat = np.column_stack([self.dispersions, *(g.reshape(len(g), -1) for g in self.groups)])
+        _, first, places = np.unique(flat, axis=0, return_index=True, return_inverse=True)
+        return self.take(first), places.ravel()
+
+    def median(self) -> VarianceComponents:
+        """Entry by entry."""
+        groups = tuple(np.median(covariance, axis=0)[None] for covariance in self.groups)
+        return VarianceComponents(np.median(self.dispersions, keepdims=True), groups)
+
+
+def of_estimated_noise(dispersion: float, dof: float) -> VarianceComponents:
+    """An estimate on these degrees of freedom, and the same moved by its standard error."""
+    return VarianceComponents(dispersion * np.array([1.0, 1 + np.sqrt(2 / dof)]))

@@ -1,0 +1,66 @@
+"""Exact weighted quantiles of a column that is too long to sort, from a few passes of counting.
+
+They depend on the values and their weights alone, and so not on the rows' order or their source.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from linbayes.core.linalg.arrays import Vector
+
+_SPLITS = 512  # of each bin that holds a quantile, in each pass
+_TIE = 1e-9  # of the total weight: a quantile this near to a step lies halfway up it
+
+
+@dataclass(frozen=True)
+class Bins:
+    """The weight in each bin, and its least and greatest values."""
+
+    weights: Vector
+    lows: Vector
+    highs: Vector
+
+    @staticmethod
+    def of(edges: Vector, values: Vector, weight: Vector | None) -> Bins:
+        """A bin runs from its edge up to the next. No value is below the first edge."""
+        if weight is None:
+            values, running = np.sort(values), np.arange(len(values) + 1.0)
+        else:
+            order = np.argsort(values)
+            values, running = values[order], np.append(0.0, np.cumsum(weight[order]))
+        starts = np.searchsorted(values, edges)
+        stops = np.append(starts[1:], len(values))
+        filled = stops > starts
+        return Bins(
+            running[stops] - running[starts],
+            np.where(filled, values.take(starts, mode="clip"), np.inf),
+            np.where(filled, values[stops - 1], -np.inf),
+        )
+
+    def merge(self, other: Bins) -> Bins:
+        return Bins(
+            self.weights + other.weights,
+            np.minimum(self.lows, other.lows),
+            np.maximum(self.highs, other.highs),
+        )
+
+
+def quantiles(
+    count: Callable[[Vector], Bins], low: float, high: float, probabilities: Vector
+) -> Vector:
+    """`count` makes one pass over the rows, for the given edges."""
+    shares = np.concatenate([probabilities - _TIE, probabilities + _TIE]).clip(1e-300, 1.0)
+    edges = np.linspace(low, high, 16 * _SPLITS)
+    while True:
+        bins = count(edges)
+        running = np.cumsum(bins.weights)
+        holding = np.searchsorted(running, shares * running[-1])
+        lows, highs = bins.lows[holding], bins.highs[holding]
+        if (lows == highs).all():
+            return lows.reshape(2, -1).mean(axis=0)
+        finer = np.linspace(lows, highs, _SPLITS).ravel()
+        edges = np.unique(np.concatenate([[low], finer, np.nextafter(highs, np.inf)]))

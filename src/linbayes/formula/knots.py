@@ -1,0 +1,118 @@
+"""Where even knots would leave most rows in a few intervals, the knots follow the rows."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.common.columns import Chunk
+from linbayes.core.linalg.arrays import Vector
+from linbayes.core.summaries.quantiles import Bins, quantiles
+from linbayes.engine.parts import Parts
+from linbayes.formula import evaluate
+from linbayes.formula.evaluate import Extent
+from linbayes.formula.expressions import Node
+
+Counts = Callable[[Chunk], Vector | None]
+"""How many times each row counts. None if each counts once."""
+
+# A column is crowded if one seventeenth of its range holds over a third of the rows.
+_WINDOWS, _MOST_IN_WINDOW = 17, 1 / 3
+_BINS_PER_WINDOW = 64
+# The quantiles lie closer in the tails, whose few rows stretch far and need knots of their own.
+_PROBABILITIES = np.sin(np.linspace(0, np.pi / 2, 17)) ** 2
+_LONGEST = 8.0  # a step's width, against its shorter neighbour's
+_BLUR = 1.5  # widths, over which each step is spread
+
+
+def with_quantiles(
+    rows: Parts[Chunk], counts: Counts, smoothed: list[Node], extents: Mapping[str, Extent]
+) -> dict[str, Extent]:
+    """The extents, with quantiles for each of these expressions that is crowded."""
+    found = dict(extents)
+    varying = [node for node in smoothed if extents[node.text].distinct > 1]
+    if not varying:
+        return found
+    histograms: Any = rows.fold(partial(_histograms, counts, varying, found), operator.add)
+    for node, histogram in zip(varying, histograms, strict=True):
+        windows = np.convolve(histogram, np.ones(_BINS_PER_WINDOW), "valid")
+        if windows.max() > (_MOST_IN_WINDOW + 1e-9) * histogram.sum():
+            extent, count = extents[node.text], partial(_counted, rows, counts, node, extents)
+            inner = quantiles(count, extent.low, extent.high, _PROBABILITIES[1:-1]).tolist()
+            found[node.text] = replace(extent, quantiles=(extent.low, *inner, extent.high))
+    return found
+
+
+def _histograms(
+    counts: Counts, nodes: list[Node], extents: Mapping[str, Extent], chunk: Chunk
+) -> Any:
+    n_bins, weight, found = _WINDOWS * _BINS_PER_WINDOW, counts(chunk), []
+    for node in nodes:
+        extent = extents[node.text]
+        places = evaluate.numbers(node, chunk, extents) - extent.low
+        places *= n_bins / (extent.high - extent.low)
+        found.append(np.bincount(places.astype(np.intp).clip(0, n_bins - 1), weight, n_bins))
+    return np.array(found)
+
+
+def _counted(
+    rows: Parts[Chunk], counts: Counts, node: Node, extents: Mapping[str, Extent], edges: Vector
+) -> Any:
+    return rows.fold(partial(_bins, counts, node, extents, edges), Bins.merge)
+
+
+def _bins(
+    counts: Counts, node: Node, extents: Mapping[str, Extent], edges: Vector, chunk: Chunk
+) -> Bins:
+    return Bins.of(edges, evaluate.numbers(node, chunk, extents), counts(chunk))
+
+
+@dataclass(frozen=True)
+class SmoothRank:
+    """A smooth increasing map of a column's range onto 0 to 1, which is close to the rank.
+
+    It is a sum of Cauchy distribution functions, one for each step between the quantiles. Beyond
+    the range it goes on along its tangent.
+    """
+
+    quantiles: tuple[float, ...]
+
+    @cached_property
+    def _steps(self) -> tuple[Vector, Vector]:
+        """Their centres and widths. Rows at one value need no knots, so ties count once."""
+        values = np.unique(self.quantiles)
+        gaps = np.diff(values)
+        # A long step beside a short one has most of its rows at that end.
+        padded = np.pad(gaps, 1, constant_values=1e9 * gaps.sum())
+        before, after = padded[:-2], padded[2:]
+        widths = np.minimum(gaps, _LONGEST * np.minimum(before, after))
+        centres = values[:-1] + widths / 2 + (gaps - widths) / (1 + (after / before) ** 4)
+        return centres, _BLUR * widths
+
+    def _sum(self, x: Vector) -> Vector:
+        centres, widths = self._steps
+        return np.arctan((x[:, None] - centres) / widths).sum(axis=1)
+
+    @cached_property
+    def _ends(self) -> Vector:
+        return self._sum(np.array([self.quantiles[0], self.quantiles[-1]]))
+
+    def _within(self, x: Vector) -> Vector:
+        return np.clip(x, self.quantiles[0], self.quantiles[-1])
+
+    def slope(self, x: Vector) -> Vector:
+        centres, widths = self._steps
+        densities = 1 / (widths * (1 + ((self._within(x)[:, None] - centres) / widths) ** 2))
+        return densities.sum(axis=1) / np.ptp(self._ends)
+
+    def __call__(self, x: Vector) -> Vector:
+        within = self._within(x)
+        rank = (self._sum(within) - self._ends[0]) / np.ptp(self._ends)
+        beyond = np.flatnonzero(x != within)
+        rank[beyond] += self.slope(x[beyond]) * (x - within)[beyond]
+        return rank

@@ -1,0 +1,234 @@
+"""One pass over a table, which averages the mean response under each of some settings."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.common.columns import Categories, Chunk, Kind, match_name
+from linbayes.core.common.labels import label_of, sorted_labels
+from linbayes.core.common.notices import Notice, announce
+from linbayes.core.fits.fit import Columns
+from linbayes.core.inference.averages import MeanResponse, Totals
+from linbayes.core.linalg.arrays import Vector
+from linbayes.core.summaries.blocks import Block, add_each
+from linbayes.errors import InputError, counted
+from linbayes.formula import trials
+from linbayes.formula.design import Design
+from linbayes.formula.expressions import Node
+from linbayes.formula.knots import Counts
+from linbayes.model.outside import Outside
+from linbayes.model.questions.population import GroupRule, GroupsSeen, as_part
+from linbayes.model.questions.settings import Setting, typed_labels
+from linbayes.model.questions.slopes import Slope
+from linbayes.model.request import Request
+from linbayes.model.rows import UsableRows, label_kind, no_trials
+from linbayes.sources.tables import Table
+
+MOST_CELLS = 2000
+
+
+@dataclass(frozen=True)
+class Cell:
+    """The averages of one response, within one value of `by`."""
+
+    mean: MeanResponse
+    totals: list[Totals]  # for each setting
+    predicted: Vector | None  # the same from `predict`, where only its means are finite
+    labels: Columns
+
+
+def _labels(name: str, kind: Kind, chunk: Chunk) -> Categories:
+    return Categories.of(chunk.columns[name], boolean=kind == "boolean")
+
+
+def counting(request: Request, table: Table) -> tuple[Counts, dict[str, Kind]]:
+    """How often each row counts: by its weight and its trials, where the table has them."""
+    state, schema = request.state, table.schema
+    weights = None if state.precisions else request.weights_in(table)
+    response, names = state.design.formula.responses[0], [weights] if weights else []
+    count: Node | None = trials.number_of(response) if response.op == "cbind" else None
+    filled = {name: kind for name, kind in schema.kinds.items() if name not in schema.empty}
+    if count is not None and all(match_name(name, filled) for name in count.columns()):
+        names += count.columns()
+    else:
+        count = None
+    kinds = {name: state.design.kinds[name] for name in names}
+    return partial(trials.row_counts, count, weights), kinds
+
+
+class Averaging:
+    def __init__(
+        self, request: Request, table: Table, set_columns: Sequence[str], by: str | None
+    ) -> None:
+        state = request.state
+        self.request, self.table, self.predictors = request, table, state.fit.predictors()
+        self.counts, counted_by = counting(request, table)
+        self.kinds, self.by = request.present(state.design.predictors, table), by
+        if by is not None:
+            self.by, kind = label_kind(table, by, self.kinds, "by")
+            self.kinds[self.by] = kind
+        self.kinds |= counted_by
+        weights = request.weights_in(table)
+        if weights and request.shift is not None:  # a row's noise is part of its mean
+            self.kinds[weights] = "number"
+        self.absent = {name for name in set_columns if not match_name(name, table.schema.kinds)}
+        read = {name: kind for name, kind in self.kinds.items() if name not in self.absent}
+        self.rows = UsableRows(table, read, weights if weights in read else None)
+        self.asked = {*set_columns, self.by or ""}
+        if by or state.design.groups or not state.fit.classical:
+            self.rows.keep()
+
+    def present(self, name: str, most: int, too_many: str) -> list[str]:
+        """A column's values in these rows."""
+
+        def merge(left: set[str], right: set[str]) -> set[str]:
+            if len(both := left | right) > most:
+                raise InputError(too_many)
+            return both
+
+        if name in self.absent:
+            raise InputError(too_many)
+        kind = self.kinds[name]
+        found = self.rows.parts.fold(
+            lambda chunk: merge(_labels(name, kind, chunk).present(), set()), merge
+        )
+        if found is None:
+            raise self.rows.none_left()
+        orders = self.table.schema.orders
+        declared = self.request.state.design.levels.get(name, orders.get(name, ()))
+        in_order = dict.fromkeys([*map(label_of, declared), *sorted_labels(found)])
+        return [label for label in in_order if label in found]
+
+    def cells(
+        self,
+        settings: Sequence[Setting],
+        *,
+        population: bool,
+        slope_of: str | None = None,
+        ratio: bool = False,
+    ) -> Iterator[Cell]:
+        state, by = self.request.state, self.by
+        most = MOST_CELLS // len(settings)
+        names = self.present(by, most, f"by takes at most {most:,} values here.") if by else [""]
+        rule, seen = GroupRule.of(state.design, settings, self.asked, population), GroupsSeen()
+        if state.design.groups:
+            seen = self.rows.parts.fold(rule.seen, GroupsSeen.merge) or seen
+        work = self._work(rule, seen, slope_of, ratio)
+        pieces = self.rows.parts.split(partial(Chunk.pieces, most_rows=work.design.block_rows))
+        if (found := pieces.fold(work.sums, _merge)) is None:
+            raise self.rows.none_left()
+        sums, outside, n_empty = found
+        if not sums:
+            raise InputError("No rows are left: none has any trials.")
+        if dropped := self.rows.census().n_dropped:
+            text = f"Left out of the average as incomplete: {counted(dropped, 'row')}."
+            announce([Notice("data", text)])
+        announce([*no_trials(n_empty), *replace(outside, new=seen.new).notices(state)])
+        values = typed_labels(names, self.kinds[by]) if by else names
+        for at, mean in enumerate(work.means):
+            for name, value in zip(names, values, strict=True):
+                if name not in sums:
+                    continue
+                weight, predicted, *totals = sums[name]
+                labels: Columns = {by: value} if by else {}
+                if len(work.means) > 1:
+                    labels["response"] = state.layout.outcomes[at]
+                if state.design.groups:
+                    labels["groups"] = str(seen)
+                each = [own * (1 / weight) for own in totals[at :: len(work.means)]]
+                yield Cell(mean, each, predicted / weight if work.predicts else None, labels)
+
+    def _work(self, rule: GroupRule, seen: GroupsSeen, slope_of: str | None, ratio: bool) -> _Pass:
+        request, design = self.request, self.request.state.design
+        n_new = tuple(len(seen.new.get(group.name, ())) for group in design.layout.groups)
+        n_rows = cache(lambda: self.rows.parts.fold(len, operator.add) or 0)
+        means = [
+            MeanResponse.of(
+                replace(predictor, n_new=n_new),
+                n_rows,
+                shift=request.shift,
+                population=seen.population,
+                ratio=ratio,
+            )
+            for predictor in self.predictors
+        ]
+        design, link, slope = design.with_levels(seen.new), means[0].link, None
+        if slope_of is not None:
+            slope = Slope(
+                design, slope_of, None if link.linear else means[0].predictor.centred[:, 1:]
+            )
+        diverges = link.mean_can_diverge and (any(n_new) or means[0].logged)
+        predicts = diverges and not (seen.population or ratio)
+        by = None if self.by is None else (self.by, self.kinds[self.by])
+        return _Pass(request, design, rule, means, self.counts, by, slope, predicts)
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """It holds no rows, so that it alone travels to them."""
+
+    request: Request
+    design: Design  # which numbers the new levels
+    rule: GroupRule
+    means: list[MeanResponse]
+    counts: Counts
+    by: tuple[str, Kind] | None
+    slope: Slope | None
+    predicts: bool
+
+    def sums(self, chunk: Chunk) -> tuple[dict[str, tuple[Any, ...]], Outside, int]:
+        """By value of `by`. Also what lies outside the training rows, and the rows of no trials."""
+        counts = self.counts(chunk)
+        rows = chunk if counts is None else chunk.filter(counts > 0)
+        cells, sums, outside = {"": rows} if len(rows) else {}, {}, Outside()
+        if self.by is not None:
+            labels = _labels(*self.by, rows)
+            codes = np.unique(labels.codes)
+            cells = {labels.labels[code]: rows.filter(labels.codes == code) for code in codes}
+        for name, own in cells.items():
+            sums[name] = self._of_cell(own)
+            for setting in self.rule.settings:
+                outside = outside.merge(Outside.far(self.request.state, setting.applied(own)))
+        return sums, outside, len(chunk) - len(rows)
+
+    def _of_cell(self, chunk: Chunk) -> tuple[Any, ...]:
+        counts, averaged = self.counts(chunk), self.rule.averaged(chunk)
+        weight = np.ones(len(chunk)) if counts is None else counts
+        totals, predicted = [], np.zeros(len(self.rule.settings))
+        for at, setting in enumerate(self.rule.settings):
+            parts = []
+            for rows, block, factor in self._versions(setting, chunk):
+                parts.append(as_part(self._with_precisions(block, rows), weight * factor, averaged))
+                if self.predicts:
+                    predicted[at] += parts[-1].weight @ self._predicted(rows)
+            totals += [mean.summed(parts) for mean in self.means]
+        return float(weight.sum()), predicted, *totals
+
+    def _versions(self, setting: Setting, chunk: Chunk) -> list[tuple[Chunk, Block, Any]]:
+        setting.require_defined(self.design, rows := setting.applied(chunk))
+        if self.slope is None:
+            return [(rows, self.design.encode(rows), 1.0)]
+        return self.slope.versions(rows)
+
+    def _with_precisions(self, block: Block, rows: Chunk) -> Block:
+        state = self.request.state
+        if not state.precisions or state.weights not in rows.columns:
+            return block
+        return replace(block, weight=np.asarray(rows.columns[str(state.weights)]))
+
+    def _predicted(self, rows: Chunk) -> Vector:
+        state = self.request.state
+        block = self._with_precisions(state.design.encode(rows), rows)
+        pieces = block.pieces(width=state.fit.width)
+        return np.concatenate([self.request.in_units(state.fit.laws(p))[0].mean for p in pieces])
+
+
+def _merge(left: Any, right: Any) -> Any:
+    both = {cell: add_each(left[0][cell], right[0][cell]) for cell in left[0].keys() & right[0]}
+    return left[0] | right[0] | both, left[1].merge(right[1]), left[2] + right[2]

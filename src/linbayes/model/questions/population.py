@@ -1,0 +1,98 @@
+"""Which groups a question holds at their own effects, and which stand for their population."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from linbayes.core.common.columns import Chunk
+from linbayes.core.inference.averages import Part
+from linbayes.core.linalg.arrays import Mask, Vector
+from linbayes.core.summaries.blocks import Block, LevelRows
+from linbayes.formula.design import Design
+from linbayes.formula.terms.group import GroupTerm
+from linbayes.model.questions.settings import Setting
+from linbayes.model.rows import merge_levels
+
+_WAYS = ("population", "known", "new")
+
+
+@dataclass(frozen=True)
+class GroupsSeen:
+    ways: frozenset[str] = frozenset()
+    new: dict[str, frozenset[str]] = field(default_factory=dict)  # levels, by grouping
+
+    def merge(self, other: GroupsSeen) -> GroupsSeen:
+        return GroupsSeen(self.ways | other.ways, merge_levels(self.new, other.new))
+
+    @property
+    def population(self) -> bool:
+        return "population" in self.ways
+
+    def __str__(self) -> str:
+        return " and ".join(way for way in _WAYS if way in self.ways)
+
+
+@dataclass(frozen=True)
+class GroupRule:
+    design: Design
+    settings: Sequence[Setting]
+    held: tuple[bool, ...]  # by grouping
+
+    @staticmethod
+    def of(
+        design: Design, settings: Sequence[Setting], asked: Collection[str], population: bool
+    ) -> GroupRule:
+        """A grouping is always held if all its columns are asked about."""
+        columns = (set(group.levels.node.columns()) for group in design.groups)
+        held = tuple(not population or own <= set(asked) for own in columns)
+        return GroupRule(design, settings, held)
+
+    def _versions(self, group: GroupTerm, chunk: Chunk) -> list[Chunk]:
+        """The rows under each setting, or once if no setting touches this grouping."""
+        columns = group.levels.node.columns()
+        if any(lever.name in columns for lever, _ in self.settings[0].values):
+            return [setting.applied(chunk) for setting in self.settings]
+        return [chunk]
+
+    def averaged(self, chunk: Chunk) -> list[Mask]:
+        """For each grouping, the rows that stand for its population.
+
+        A plot that had one treatment is still a known plot when the other is set.
+        """
+        found = []
+        for group, held in zip(self.design.groups, self.held, strict=True):
+            known = np.zeros(len(chunk), dtype=bool)
+            for rows in [] if held else [chunk, *self._versions(group, chunk)]:
+                known |= group.levels.codes(rows)[0] < len(group.levels.levels)
+            found.append(known)
+        return found
+
+    def seen(self, chunk: Chunk) -> GroupsSeen:
+        found = GroupsSeen()
+        for group, averaged in zip(self.design.groups, self.averaged(chunk), strict=True):
+            ways = {"population"} if averaged.any() else set()
+            new: set[str] = set()
+            for rows in [] if averaged.all() else self._versions(group, chunk.filter(~averaged)):
+                codes, labels = group.levels.codes(rows)
+                new.update(labels)
+                if codes.min() < len(group.levels.levels):
+                    ways.add("known")
+            if new:
+                found = found.merge(
+                    GroupsSeen(frozenset(["new"]), {group.grouping.name: frozenset(new)})
+                )
+            found = found.merge(GroupsSeen(frozenset(ways)))
+        return found
+
+
+def as_part(rows: Block, weight: Vector, averaged: Sequence[Mask]) -> Part:
+    """With the effects of the averaged groups taken out of the rows."""
+    if not any(mask.any() for mask in averaged):
+        return Part(rows, weight)
+    pairs = list(zip(rows.groups, averaged, strict=True))
+    groups = (LevelRows(np.where(m, 0, g.codes), np.where(m[:, None], 0.0, g.z)) for g, m in pairs)
+    population = tuple(np.where(mask[:, None], group.z, 0.0) for group, mask in pairs)
+    return Part(replace(rows, groups=tuple(groups)), weight, population)

@@ -1,0 +1,84 @@
+"""The rows a little to either side of their value of one column, for an average slope.
+
+Each expression moves along its exact tangent, so no row leaves the domain of a transform.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from linbayes.core.common.columns import Chunk
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector, dense, or_one
+from linbayes.core.summaries.blocks import Block
+from linbayes.errors import InputError
+from linbayes.formula import evaluate
+from linbayes.formula.design import Design
+from linbayes.formula.expressions import Node
+from linbayes.formula.jacobian import slope
+
+_STEP = 1e-5  # of the move that changes some term by much
+_MOST_MOVE = 1e-3  # in the linear predictor, under a curved link
+
+
+@dataclass(frozen=True)
+class Slope:
+    design: Design
+    column: str
+    coefficients: Matrix | None  # of the design's columns, by predictor, if the link is curved
+
+    def versions(self, chunk: Chunk) -> list[tuple[Chunk, Block, Vector]]:
+        """A central difference: each side, its design rows and what multiplies its means."""
+        tangents, pace = {}, np.zeros(len(chunk))
+        for term in self.design.factors.values():
+            node = term.argument()
+            if node is not None and self.column in node.columns():
+                values, slopes = tangents[node] = self._tangent(node, chunk)
+                pace = np.maximum(pace, term.pace(values) * np.abs(slopes))
+        step = _STEP / or_one(pace)
+        found = self._sides(chunk, tangents, step)
+        if self.coefficients is None:
+            return found
+        (_, up, _), (_, down, _) = found
+        moved = dense(up.x[:, self._places] - down.x[:, self._places])
+        sizes = (np.abs(moved) @ np.abs(self.coefficients[:, self._places]).T).max(axis=1)
+        if sizes.max() <= _MOST_MOVE:
+            return found
+        return self._sides(chunk, tangents, step / np.maximum(sizes / _MOST_MOVE, 1.0))
+
+    @cached_property
+    def _places(self) -> Indices:
+        """The design's columns that hold this one."""
+        held = np.zeros(self.design.layout.n_slopes, dtype=bool)
+        for piece in self.design.coding.pieces:
+            if any(self.column in factor.node.columns() for factor in piece.factors):
+                held[piece.start : piece.start + piece.size] = True
+        return np.flatnonzero(held)
+
+    def _tangent(self, node: Node, chunk: Chunk) -> tuple[Vector, Vector]:
+        values = evaluate.numbers(node, chunk, self.design.extents)
+        slopes = slope(node, self.column, chunk, self.design.extents, jump=0.0)
+        if not (finite := np.isfinite(slopes)).all():
+            where = evaluate.row_of(node, chunk, int(finite.argmin()))
+            raise InputError(
+                f"{node.name} has no finite slope in {where}, so {self.column} has no average "
+                "slope. Give two values in at."
+            )
+        return values, slopes
+
+    def _sides(
+        self, chunk: Chunk, tangents: dict[Node, tuple[Vector, Vector]], step: Vector
+    ) -> list[tuple[Chunk, Block, Vector]]:
+        x = np.asarray(chunk.columns[self.column])
+        step = (x + np.maximum(step, 4 * np.spacing(np.abs(x)))) - x  # one that x can take exactly
+        found = []
+        for signed in (step, -step):
+            nudged = {
+                evaluate.nudged_name(node): values + signed * slopes
+                for node, (values, slopes) in tangents.items()
+            }
+            side = replace(chunk, columns={**chunk.columns, **nudged})
+            found.append((side, self.design.encode(side), 0.5 / signed))
+        return found
