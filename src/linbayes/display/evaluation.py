@@ -29,7 +29,7 @@ def _method(scores: Mapping[str, Any]) -> str:
     folds, by = scores["folds"], scores.get("by")
     if folds == "loo":
         return f" Each {f'level of {by}' if by else 'row'} was predicted by a fit without it."
-    apart = f", with no level of {by} in two" * bool(by)
+    apart = f", with no level of {by} in two" if by else ""
     return f" They were split into {folds} folds{apart}, and each was predicted from the others."
 
 

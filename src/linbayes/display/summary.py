@@ -32,7 +32,9 @@ class Table:
         hidden = max(map(len, self.columns.values())) - len(rows)
         words = [all(isinstance(value, str) for value in column) for column in columns]
         note = f"... and {hidden:,} more rows" if hidden else ""
-        return [list(map(visible, self.columns))] * self.header + rows, words, note
+        if self.header:
+            rows = [list(map(visible, self.columns)), *rows]
+        return rows, words, note
 
     def text(self) -> str:
         rows, words, note = self._cells()
@@ -46,7 +48,8 @@ class Table:
 
     def html(self) -> str:
         rows, words, note = self._cells()
-        return markup.table(self.title, rows, words, self.header) + element("p", note) * bool(note)
+        table = markup.table(self.title, rows, words, self.header)
+        return table + element("p", note) if note else table
 
 
 class Summary(str):

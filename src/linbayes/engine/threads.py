@@ -53,7 +53,8 @@ def serial_blas() -> Iterator[None]:
         for library in _libraries():
             if (before := library.num_threads) > 1:
                 library.set_num_threads(1)
-                changed += [(library, before)] * (library.num_threads == 1)
+                if library.num_threads == 1:
+                    changed.append((library, before))
         if changed:
             _holds[me] = min(before for _, before in changed)
     try:

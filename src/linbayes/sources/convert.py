@@ -153,15 +153,13 @@ class Converter:
         labels = [label_of(value) for value in distinct]
         spelled = name in self.schema.spelled or self._own_name(name) in self.reading.habits.spelled
         if kind == "code" and values.dtype == pl.String and spelled:
-            labels = [
-                label * (not m) for label, m in zip(labels, is_missing(distinct), strict=True)
-            ]
+            marked = zip(labels, is_missing(distinct), strict=True)
+            labels = ["" if missing else label for label, missing in marked]
         elif kind == "code" and values.dtype == pl.String and labels:
             if pair := alike_codes(distinct):
                 raise InputError(
                     f"{name} has both {listing(map(quoted, pair))}, though not in its first rows. "
-                    "Write "
-                    "them alike if they are one level, or put a letter before each code."
+                    "Write them alike if they are one level, or put a letter before each code."
                 )
             # Digits alone stay as they are, so that "007" and long identifiers are kept whole.
             cells = zip(
@@ -198,6 +196,5 @@ def _stray(name: str, value: object, row: str, kind: Kind) -> NoReturn:
     }[kind]
     raise InputError(
         f"{name} has {quoted(value)} ({row}), which is not {expected}. "
-        "Correct it, or leave the cell "
-        f"empty. {remedy}".rstrip()
+        f"Correct it, or leave the cell empty. {remedy}".rstrip()
     )

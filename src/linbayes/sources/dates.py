@@ -93,7 +93,8 @@ def day_formats(text: pl.Series) -> list[str]:
     """The formats that read the most of these cells: two, if day and month could swap."""
     text = _tidy(text).drop_nulls()
     if len(months := text.filter(text.str.contains(MONTH_PATTERN))) > len(text) / 2:
-        return [f"%Y{months[0][4]}%m" + "月" * ("月" in months[0])]
+        ending = "月" if "月" in months[0] else ""
+        return [f"%Y{months[0][4]}%m{ending}"]
     text = text.filter(text.str.contains(DATE_PATTERN))
     if text.is_empty():
         return ["%Y-%m-%d"]
@@ -109,8 +110,9 @@ def day_formats(text: pl.Series) -> list[str]:
     mark, year = shape[1], "%Y" if len(shape[3]) == 4 else "%y"
     if shape[2].isalpha():
         return [mark.join(["%d", "%B", year])]
-    # Nobody writes the month first with points.
-    orders = [["%d", "%m", year]] + [["%m", "%d", year]] * (mark != ".")
+    orders = [["%d", "%m", year]]
+    if mark != ".":  # nobody writes the month first with points
+        orders.append(["%m", "%d", year])
     read = {mark.join(order): _parse(text, mark.join(order)) for order in orders}
     fewest = min(values.null_count() for values in read.values())
     return [name for name, values in read.items() if values.null_count() == fewest]

@@ -70,11 +70,14 @@ class Dialect:
         empty = raw.width > 1 and empty_rows(raw).any()
         if not empty and not quoted:
             return raw
-        if raw.height != run.count(b"\n") + (not run.endswith(b"\n")) or run.count(b'"') % 2:
+        n_lines = run.count(b"\n")
+        if not run.endswith(b"\n"):
+            n_lines += 1
+        if raw.height != n_lines or run.count(b'"') % 2:
             return None
         if not empty:
             return raw
-        blank = b" \r" + b"\t" * (self.separator != "\t")
+        blank = b" \r" if self.separator == "\t" else b" \r\t"
         return raw.filter([bool(line.strip(blank)) for line in run.split(b"\n")[: raw.height]])
 
     def cells(
@@ -86,27 +89,29 @@ class Dialect:
             run = self._uncommented(run)
             with reading_errors(self.name, "UTF-8"):
                 text = (self._without_bare_na(run) if self.quotes_text else run).decode()
-            raw = self.frame(self._rows(text.removeprefix("\ufeff"), before, notices), before)
+            rows, notices = self._rows(text.removeprefix("\ufeff"), before)
+            raw = self.frame(rows, before)
         raw, more = without_footer(raw, self.name) if last else (raw, [])
         return raw, notices + more
 
-    def _rows(self, text: str, before: int, notices: list[Notice]) -> list[list[str]]:
+    def _rows(self, text: str, before: int) -> tuple[list[list[str]], list[Notice]]:
+        """With a notice of the first row that quotes may have joined by mistake."""
         lines, reader = io.StringIO(text, newline=None).readlines(), self.records(text)
         rows, start, width = list[list[str]](), 0, len(self.columns)
+        notices: list[Notice] = []
         for row in reader:
             own, start = lines[start : reader.line_num], reader.line_num
             if len(own) > 1 or (start == len(lines) and "\n" in "".join(row[-1:])):
-                notices += self.check_joined(own, before + len(rows) + 1)[: not notices]
+                joined = self.check_joined(own, before + len(rows) + 1)
+                notices = notices or joined
             if width == 1 or len(row) > 1 or own[0].strip():
                 rows.append(row)
-        return rows
+        return rows, notices
 
     def check_joined(self, lines: list[str], number: int) -> list[Notice]:
         """One row of several lines is sound only if its quotes are."""
-        text, place = (
-            "".join(lines),
-            f"In {self.name}, {f'row {number}' if number else 'the header'}",
-        )
+        text = "".join(lines)
+        place = f"In {self.name}, row {number}" if number else f"In {self.name}, the header"
         try:
             if text.count('"') % 2:
                 raise csv.Error
@@ -130,8 +135,7 @@ class Dialect:
             if len(row) > width and any(cell.strip() for cell in row[width:]):
                 raise InputError(
                     f"In {self.name}, row {before + at + 1} has {len(row)} fields, and the header "
-                    "has "
-                    f'{width}. A value that holds "{self.separator}" must be in quotes. '
+                    f'has {width}. A value that holds "{self.separator}" must be in quotes. '
                     "If that is not the separator, give --separator (separator in Python)."
                 )
             row += [""] * (width - len(row))

@@ -44,7 +44,10 @@ def read_header(top: Cells, reading: Reading, what: str) -> Header:
         raise InputError(f"{what.replace('the sheet', 'The sheet')} is empty.")
     if reading.names is not None:
         at = next(at for at, row in enumerate([*top, "."]) if any(map(str.strip, row)))
-        width = max(len(row) - (not row[-1].strip()) for row in top[at:] or [[""]] if row)
+        # A separator at the end of a line adds no column.
+        width = max(
+            len(row) if row[-1].strip() else len(row) - 1 for row in top[at:] or [[""]] if row
+        )
         if len(reading.names) < width or len(reading.names) > max(map(len, top)):
             raise InputError(f"{what} has {width} columns, and names has {len(reading.names)}.")
     cells = top[at] if reading.names is None else reading.names
@@ -52,11 +55,13 @@ def read_header(top: Cells, reading: Reading, what: str) -> Header:
     require_distinct(names)
     if reading.names is not None:
         return Header(at, names, [])
+    if not _looks_like_data(top[at], top[at + 1 :]):
+        return Header(at + 1, names, [])
     text = (
         f"The first row of {what}, {quoted(', '.join(names))}, looks like data, but it was taken "
         f"as the header. {_NO_HEADER}"
     )
-    return Header(at + 1, names, [Notice("data", text)] * _looks_like_data(top[at], top[at + 1 :]))
+    return Header(at + 1, names, [Notice("data", text)])
 
 
 def _looks_like_data(header: Sequence[str], rows: Cells) -> bool:

@@ -46,43 +46,69 @@ class Schema:
     hint: str = ""  # for a column that isn't found, where the header may be the wrong line
 
 
+@dataclass(frozen=True)
+class _Column:
+    """What the first rows say of one column."""
+
+    kind: Kind
+    date_formats: list[str] | None = None
+    decimal_mark: str | None = None
+    counts_rows: bool = False
+    digits_as_text: bool = False
+    empty: bool = False
+
+
 def infer_schema(
     sample: pl.DataFrame, reading: Reading, *, typed: bool, separator: str | None = None
 ) -> Schema:
     """`typed` is for a source that has number types, and so could have used one."""
     schema = Schema(separator=separator)
     for values in sample.get_columns():
-        name, dtype, values = values.name, values.dtype, unnamed(values)
-        values = without_marks(values, reading.marks)
-        if (dtype == pl.String or dtype.is_numeric()) and has_format(values, reading.date_format):
-            schema.kinds[name], schema.date_formats[name] = "date", [str(reading.date_format)]
-        elif dtype == pl.String:
-            schema.kinds[name] = _kind_of_text(name, values, schema, reading, typed)
-            if schema.kinds[name] == "number" and alike_codes(values):
-                schema.spelled.add(name)
-        elif dtype.is_numeric() or dtype == pl.Null:
-            schema.kinds[name] = "number"
-            _note_counting(name, values, schema)
-        else:
-            schema.kinds[name] = (
-                "boolean" if dtype == pl.Boolean else "date" if dtype.is_temporal() else "text"
-            )
-        if isinstance(dtype, pl.Enum):
-            order = schema.orders[name] = dtype.categories.to_list()
-            if order and all(label_of(as_number(label)) == label != "None" for label in order):
-                schema.kinds[name] = "code"
-            elif order == ["False", "True"]:
-                schema.kinds[name] = "boolean"
-        if len(values) and values.null_count() == len(values):
+        name, dtype = values.name, values.dtype
+        values = without_marks(unnamed(values), reading.marks)
+        column = _judge(name, dtype, values, reading, typed)
+        schema.kinds[name] = column.kind
+        if column.date_formats is not None:
+            schema.date_formats[name] = column.date_formats
+        if column.decimal_mark:
+            schema.marks[name] = column.decimal_mark
+        if column.counts_rows:
+            schema.row_numbers.add(name)
+        if column.digits_as_text:
+            schema.digits_as_text.add(name)
+        if column.empty or (len(values) and values.null_count() == len(values)):
             schema.empty.add(name)
+        if dtype == pl.String and column.kind == "number" and alike_codes(values):
+            schema.spelled.add(name)
+        if isinstance(dtype, pl.Enum):
+            schema.orders[name] = dtype.categories.to_list()
     if not typed and sample.height > 2 and _is_words(sample.row(0), schema):
         schema.hint = (
             f"The header was taken to be {quoted(', '.join(sample.columns))}, but the line under "
-            "it "
-            "has words where there should be numbers. If that line is the header, give --skip-rows "
-            "(skip_rows in Python) to pass the title."
+            "it has words where there should be numbers. If that line is the header, give "
+            "--skip-rows (skip_rows in Python) to pass the title."
         )
     return schema
+
+
+def _judge(
+    name: str, dtype: pl.DataType, values: pl.Series, reading: Reading, typed: bool
+) -> _Column:
+    if (dtype == pl.String or dtype.is_numeric()) and has_format(values, reading.date_format):
+        return _Column("date", date_formats=[str(reading.date_format)])
+    if dtype == pl.String:
+        return _judge_text(name, values, reading, typed)
+    if dtype.is_numeric() or dtype == pl.Null:
+        return _Column("number", counts_rows=_counts_rows(name, values))
+    if isinstance(dtype, pl.Enum):
+        order = dtype.categories.to_list()
+        if order and all(label_of(as_number(label)) == label != "None" for label in order):
+            return _Column("code")
+        if order == ["False", "True"]:
+            return _Column("boolean")
+    if dtype == pl.Boolean:
+        return _Column("boolean")
+    return _Column("date" if dtype.is_temporal() else "text")
 
 
 def _is_words(row: Sequence[Any], schema: Schema) -> bool:
@@ -105,61 +131,46 @@ def alike_codes(text: pl.Series) -> list[str]:
     return [twice[0].rstrip("0"), twice[0]] if len(twice) else []
 
 
-def _note_counting(name: str, values: pl.Series, schema: Schema) -> None:
+def _counts_rows(name: str, values: pl.Series) -> bool:
     """Distinct whole numbers under a name like "id", or the row numbers under any name."""
     if len(values) < 5:
-        return
+        return False
     numbers = values.cast(pl.Float64).to_numpy()
     if _IDENTIFIER.search(name):
-        counts = (
-            np.isfinite(numbers).all()
-            and not (numbers % 1).any()
-            and values.n_unique() == len(values)
-        )
-    else:
-        counts = len(numbers) >= 30 and numbers[0] in (0, 1) and (np.diff(numbers) == 1).all()
-    if counts:
-        schema.row_numbers.add(name)
+        whole = np.isfinite(numbers).all() and not (numbers % 1).any()
+        return bool(whole and values.n_unique() == len(values))
+    return bool(len(numbers) >= 30 and numbers[0] in (0, 1) and (np.diff(numbers) == 1).all())
 
 
-def _kind_of_text(
-    name: str, text: pl.Series, schema: Schema, reading: Reading, typed: bool
-) -> Kind:
+def _judge_text(name: str, text: pl.Series, reading: Reading, typed: bool) -> _Column:
     if typed and text.is_empty():
-        return "text"
+        return _Column("text")
     plain = text.cast(pl.Float64, strict=False)
     clean = plain.null_count() == text.null_count() < len(text)
     if clean and typed and not text.str.contains(r"[^-0-9]").any():
-        schema.digits_as_text.add(name)
-        return "text"
+        return _Column("text", digits_as_text=True)
     if clean and not text.str.contains(r"^[-+]?[1-9][0-9]{0,2}\.[0-9]{3}$").any():
-        schema.marks |= {name: "."} if text.str.contains(".", literal=True).any() else {}
-        _note_counting(name, plain, schema)
-        return "number"
+        mark = "." if text.str.contains(".", literal=True).any() else None
+        return _Column("number", decimal_mark=mark, counts_rows=_counts_rows(name, plain))
     filled = text.filter(~is_missing(text)).str.strip_chars()
     if filled.is_empty():
-        if text.fill_null("").str.strip_chars().n_unique() == 1:
-            schema.empty.add(name)
-        return "number"
+        return _Column("number", empty=text.fill_null("").str.strip_chars().n_unique() == 1)
     if (
         2 * filled.str.contains(DATE_PATTERN).sum() > len(filled)
         or filled.str.contains(MONTH_PATTERN).all()
     ):
-        schema.date_formats[name] = (
-            [reading.date_format] if reading.date_format else day_formats(filled)
-        )
-        return "date"
+        formats = [reading.date_format] if reading.date_format else day_formats(filled)
+        return _Column("date", date_formats=formats)
     if len(unlike_words := filled.filter(~filled.str.contains(_WORD_START))):
         spelling = Spelling.of(unlike_words)
         # One word, such as "ND", may fill most of a column whose other values are all numbers.
         distinct_numbers = unlike_words.filter(spelling.readable).n_unique()
         mostly = 2 * spelling.readable.sum() >= len(filled)
         if mostly or 2 * distinct_numbers > max(filled.n_unique(), 6):
-            schema.marks |= {name: mark} if (mark := spelling.evidence()) else {}
-            return "number"
+            return _Column("number", decimal_mark=spelling.evidence())
     if 2 * filled.str.contains(_WITH_UNIT).sum() > len(filled) and filled.n_unique() > _MOST_CODES:
-        return "number"
-    return "boolean" if _is_boolean(filled) else "text"
+        return _Column("number")
+    return _Column("boolean" if _is_boolean(filled) else "text")
 
 
 def _is_boolean(filled: pl.Series) -> bool:

@@ -29,13 +29,11 @@ def lay_out(file: TextFile, reading: Reading) -> tuple[Dialect, list[Notice]]:
     stated = re.fullmatch(r'"?sep=([ -~\t])"?\s*', lines[0]) if lines else None
     skipped = reading.skip_rows
     if skipped is None:
-        # The last line of an opening comment may be the header, which the search below decides.
+        skipped = 1 if stated or "".join(lines[:1]).startswith("```") else 0
         comments = len(list(takewhile(lambda line: line.startswith("#"), lines)))
-        spared = reading.names is None
-        skipped = int(bool(stated) or "".join(lines[:1]).startswith("```"))
-        skipped += max(comments - spared, 0) * (
-            comments < len(lines) and _is_prose(lines[:comments])
-        )
+        if 0 < comments < len(lines) and _is_prose(lines[:comments]):
+            # The last line of an opening comment may be the header, which the search below decides.
+            skipped += comments - 1 if reading.names is None else comments
     kept = [
         (at, line)
         for at, line in enumerate(lines[skipped:], skipped)
@@ -95,7 +93,7 @@ def _separator(dialect: Dialect, text: str) -> str:
         width, count = widths.most_common(1)[0]
         first = next(row for row in rows if len(row) == width)
         headed = len(rows[0]) > 1 or not all(is_value(cell.strip()) for cell in first)
-        return headed * count / len(rows)
+        return count / len(rows) if headed else 0.0
 
     scores = {separator: regularity(separator) for separator in _SEPARATORS}
     if (best := max(scores.values())) >= 0.25:

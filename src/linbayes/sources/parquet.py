@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib import import_module
 from itertools import islice
 from pathlib import Path
@@ -14,6 +15,7 @@ from urllib.parse import unquote
 
 import polars as pl
 
+from linbayes.core.common.columns import Kind
 from linbayes.core.common.labels import label_of
 from linbayes.core.common.notices import Notice
 from linbayes.errors import InputError, listing
@@ -121,17 +123,23 @@ class ParquetFile:
             report_progress(self.name, min((start + count) / self.n_rows, 1.0))
             yield self.rows(columns, start, count)
 
-    def as_pandas_wrote(self, schema: Schema) -> None:
+    def as_pandas_wrote(self, schema: Schema) -> Schema:
         """Its index is no predictor, and its categories have an order."""
         with self._reading():
             notes = json.loads(self._notes.get("pandas", "{}"))
-        schema.row_labels |= {label_of(x) for x in notes.get("index_columns", ()) if type(x) is str}
+        index = {label_of(x) for x in notes.get("index_columns", ()) if type(x) is str}
         columns = notes.get("columns", ())
         fields = [c.get("field_name") for c in columns if c.get("pandas_type") == "categorical"]
         numeric = [f for f in fields if schema.kinds.get(label_of(f)) == "number"]
-        schema.kinds.update(dict.fromkeys(map(label_of, numeric), "code"))
-        if fields := [f for f in fields if label_of(f) in self._names and f not in numeric]:
-            schema.orders |= self._orders(fields)
+        codes: dict[str, Kind] = dict.fromkeys(map(label_of, numeric), "code")
+        ordered = [f for f in fields if label_of(f) in self._names and f not in numeric]
+        orders = self._orders(ordered) if ordered else {}
+        return replace(
+            schema,
+            kinds=schema.kinds | codes,
+            orders=schema.orders | orders,
+            row_labels=schema.row_labels | index,
+        )
 
     def _orders(self, fields: list[str]) -> dict[str, list[str]]:
         """They are in the dictionary pages, which polars reads but doesn't show."""
@@ -140,8 +148,7 @@ class ParquetFile:
         except ImportError:
             text = (
                 f"{self.name} gives the levels of {listing(fields)} an order, which only pyarrow "
-                "can "
-                "read, so they are sorted. Install pyarrow, or give baseline and event."
+                "can read, so they are sorted. Install pyarrow, or give baseline and event."
             )
             self.notices.append(Notice("data", text))
             return {}

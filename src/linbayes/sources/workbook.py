@@ -40,7 +40,7 @@ def read_sheet(name: str, content: bytes, reading: Reading) -> tuple[pl.DataFram
         # Only true numbers and booleans convert to booleans, which tells the two apart.
         loaded = [_load(book, sheet, dtype, skipped) for dtype in ("string", "float", "boolean")]
         text, numbers, native = (each.to_polars() for each in loaded)
-        blank = next(iter((~empty_rows(text)).arg_true()), 0) * (reading.skip_rows is None)
+        blank = next(iter((~empty_rows(text)).arg_true()), 0) if reading.skip_rows is None else 0
         top = [[cell or "" for cell in row] for row in text.slice(blank, TOP_ROWS).rows()]
         header = read_header(top, reading, f"the sheet {quoted(sheet)} of {name}")
         start, columns = blank + header.n_rows, []
@@ -48,7 +48,7 @@ def read_sheet(name: str, content: bytes, reading: Reading) -> tuple[pl.DataFram
             values = _column(*(part.to_series(at).slice(start) for part in (text, numbers, native)))
             columns.append(_lengths_of_time(book, sheet, at, skipped + start, values).alias(label))
         left = loaded[0].selected_columns[0].absolute_index
-        notices = _fill_merged(columns, _merged(parts, sheet), skipped + start, left)
+        columns, notices = _fill_merged(columns, _merged(parts, sheet), skipped + start, left)
     except (
         fastexcel.FastExcelError,
         pl.exceptions.PanicException,
@@ -132,7 +132,7 @@ def _merged(parts: dict[str, bytes], sheet: str) -> list[tuple[bytes, ...]]:
 
 def _fill_merged(
     columns: list[pl.Series], ranges: list[tuple[bytes, ...]], start: int, left: int
-) -> list[Notice]:
+) -> tuple[list[pl.Series], list[Notice]]:
     """A cell merged down its column holds its value in each row. One merged across can't."""
     down, across = list[str](), list[str]()
     sources = [np.arange(len(values)) for values in columns]
@@ -143,15 +143,18 @@ def _fill_merged(
             sources[at][row : int(bottom) - start] = row
             (down if first == last else across).append(name)
     if down or across:
-        columns[:] = [values.gather(rows) for values, rows in zip(columns, sources, strict=True)]
-    texts = [
-        f"Merged cells were filled down, with their value in each row: {listing(down, most=4)}."
-    ] * bool(down)
-    texts += [
-        "Cells merged across columns keep their value in the first alone: "
-        f"{listing(across, most=4)}."
-    ] * bool(across)
-    return [Notice("data", text) for text in texts]
+        columns = [values.gather(rows) for values, rows in zip(columns, sources, strict=True)]
+    texts = []
+    if down:
+        texts.append(
+            f"Merged cells were filled down, with their value in each row: {listing(down, most=4)}."
+        )
+    if across:
+        texts.append(
+            "Cells merged across columns keep their value in the first alone: "
+            f"{listing(across, most=4)}."
+        )
+    return columns, [Notice("data", text) for text in texts]
 
 
 def _column(text: pl.Series, numbers: pl.Series, native: pl.Series) -> pl.Series:
