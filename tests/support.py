@@ -21,7 +21,8 @@ LINEAR = ["ols", "ridge", "lasso", "bayes-linear"]
 COUNTS = ["poisson", "negbin", "bayes-poisson", "bayes-negbin"]
 AMOUNTS = ["gamma", "bayes-gamma"]
 REGRESSIONS = [*LINEAR, "reml", "bayes-student", *COUNTS, *AMOUNTS]
-CLASSIFIERS = ["logistic", "bayes-logistic", "gaussian", "lda", "qda"]
+GAUSSIAN_CLASSIFIERS = ["gaussian", "lda", "qda"]
+CLASSIFIERS = ["logistic", "bayes-logistic", *GAUSSIAN_CLASSIFIERS]
 MODELS = REGRESSIONS + CLASSIFIERS
 WITH_SCALES = [name for name in MODELS if name.startswith("bayes-") or name == "reml"]
 

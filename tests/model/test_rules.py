@@ -2,6 +2,8 @@
 
 import re
 import warnings
+from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import polars as pl
@@ -16,6 +18,7 @@ from tests.support import (
     AMOUNTS,
     CLASSIFIERS,
     COUNTS,
+    GAUSSIAN_CLASSIFIERS,
     LINEAR,
     MODELS,
     REGRESSIONS,
@@ -23,22 +26,69 @@ from tests.support import (
     formula_for,
     no_warnings,
     numbers,
+    quick_and_long,
+    response_for,
     same_models,
     same_tables,
     table,
 )
 
-DATA = table()
 UNPENALISED = ("ols", "reml", "logistic", "poisson", "negbin", "gamma")
-every_model = pytest.mark.parametrize(
-    ("model", "classes"), [(m, "c") for m in MODELS] + [(m, "k") for m in CLASSIFIERS]
-)
+
+
+def rows_with_t(seed=0):
+    """The usual table, and a column t along which every response bends."""
+    data, rng = table(seed=seed), np.random.default_rng([seed, 1])
+    return data.with_columns(t=(pl.col("y") / 3 + rng.normal(size=150)).arctan())
+
+
+DATA = rows_with_t()
+
+
+@dataclass(frozen=True)
+class Case:
+    """A model, with any group, smooth or noise that it adds to the terms of a rule."""
+
+    model: str
+    classes: str = "c"
+    structure: str | None = None
+    noise: str | None = None
+
+    def __str__(self):
+        noise = self.noise and f"noise {self.noise}"
+        classes = self.classes if self.model in CLASSIFIERS else None
+        return "-".join(filter(None, [self.model, classes, self.structure, noise]))
+
+    def fit(self, data, terms="a + b + g", **options):
+        if self.structure:
+            terms = f"{terms} + {self.structure}"
+        if self.noise:
+            options["noise"] = self.noise
+        return lb.fit(formula_for(self.model, terms, self.classes), data, self.model, **options)
+
+    def tolerance(self, exact=1e-8):
+        """Where scales are searched for, two fits agree only as far as the search goes."""
+        return 1e-6 if self.structure or self.noise else exact
+
+
+PLAIN = [Case(model) for model in MODELS] + [Case(model, "k") for model in CLASSIFIERS]
+# One for each route to the scales. test_groups.py takes every family through fewer rules.
+STRUCTURED = [
+    Case("bayes-linear", structure="(1 | h)"),
+    Case("reml", structure="s(t, k=5)"),
+    Case("bayes-poisson", structure="(1 | h)"),
+    Case("bayes-logistic", structure="s(t, k=5)"),
+    Case("bayes-linear", noise="~ t"),
+]
+every_case = pytest.mark.parametrize("case", PLAIN + STRUCTURED, ids=str)
 few = settings(max_examples=6)
 units = st.tuples(st.integers(-12, 12), st.sampled_from([1, -1.7]), st.sampled_from([0, 1e3, -1e6]))
 
 
-def fit(model, classes, data, terms="a + b + g", **options):
-    return lb.fit(formula_for(model, terms, classes), data, model, **options)
+@cache
+def fitted(case, terms="a + b + g", **options):
+    """To DATA, once for all the rules that compare with it."""
+    return case.fit(DATA, terms, **options)
 
 
 def _columns_named(warning):
@@ -50,116 +100,165 @@ def rescaled(name, change):
     return (pl.col(name) + change[2]) * unit, unit
 
 
-@every_model
+@every_case
 @few
 @given(units, units, units)
-def test_units_and_offsets_do_not_matter(model, classes, for_a, for_b, for_y):
-    if model in ("ridge", "lasso"):  # a penalty has units, but no origin
+def test_units_and_offsets_do_not_matter(case, for_a, for_b, for_y):
+    if case.model in ("ridge", "lasso"):  # a penalty has units, but no origin
         for_a, for_b, for_y = ((0, 1, change[2]) for change in (for_a, for_b, for_y))
     new_y, unit = rescaled("y", (for_y[0], abs(for_y[1]), for_y[2]))
     changed = DATA.with_columns(
-        rescaled("a", for_a)[0], rescaled("b", for_b)[0], new_y, pl.col("v") * unit
+        rescaled("a", for_a)[0],
+        rescaled("b", for_b)[0],
+        rescaled("t", for_a)[0],
+        new_y,
+        pl.col("v") * unit,
     )
-    found = fit(model, classes, changed).predict(changed)
-    if model in REGRESSIONS and model not in COUNTS:
-        origin = for_y[2] * (model not in AMOUNTS)
+    found = case.fit(changed).predict(changed)
+    if case.model in REGRESSIONS and case.model not in COUNTS:
+        origin = 0 if case.model in AMOUNTS else for_y[2]
         found = found.with_columns(pl.exclude("std") / unit - origin, pl.col("std") / unit)
-    same_tables(found, fit(model, classes, DATA).predict(DATA), 2e-8)
+    same_tables(found, fitted(case).predict(DATA), case.tolerance(2e-8))
 
 
-@every_model
+# Columns become floats before any model sees them, so a few models stand for all.
+@pytest.mark.parametrize(
+    "case", [Case("ols"), Case("qda", "k"), Case("poisson"), STRUCTURED[0]], ids=str
+)
 @pytest.mark.parametrize("dtype", [pl.Int8, pl.UInt8, pl.Int32, pl.Float32, pl.Decimal(10, 2)])
-def test_number_types_do_not_matter(model, classes, dtype):
+def test_number_types_do_not_matter(case, dtype):
     whole = DATA.with_columns((pl.col("a", "b") * 12 + 60).round())
     narrow, terms = whole.with_columns(pl.col("a", "b").cast(dtype)), "a * b + I(a**2 - b**3)"
-    same_models(
-        fit(model, classes, narrow, terms), fit(model, classes, whole, terms), narrow, 1e-12
-    )
+    same_models(case.fit(narrow, terms), case.fit(whole, terms), narrow, 1e-12)
 
 
-@every_model
-def test_weights_are_counts(model, classes):
+@every_case
+def test_weights_are_counts(case):
     # A row of weight 0 is no row, whatever it holds.
     data = DATA.with_columns(
         pl.when(pl.col("w") > 0).then(pl.col("g", "c", "k")).otherwise(pl.lit("x")).name.keep()
     )
     repeated, terms = data[np.repeat(np.arange(150), data["w"])], "scale(a) + gauss(b, 3) + g"
     weighted, plain = (
-        fit(model, classes, data, terms, weights="w"),
-        fit(model, classes, repeated, terms),
+        case.fit(data, terms, weights="w"),
+        case.fit(repeated, terms),
     )
-    same_models(weighted, plain, repeated)
+    same_models(weighted, plain, repeated, case.tolerance())
     figures = [name for name, value in plain.stats.items() if isinstance(value, float)]
     assert len(figures) > 1 and weighted.stats.keys() == plain.stats.keys()
     for name in set(figures) - {"optimality_gap"}:
-        close(weighted.stats[name], plain.stats[name], 1e-8 if name.endswith("p_value") else 1e-9)
+        exact = 1e-8 if name.endswith("p_value") else 1e-9
+        close(weighted.stats[name], plain.stats[name], case.tolerance(exact))
 
 
-@every_model
+@every_case
 @pytest.mark.parametrize("extra", [pl.lit(0.1), pl.lit(0.0), 2 * pl.col("a") + 1])
-def test_degenerate_columns_leave_predictions_finite_and_are_named(model, classes, extra):
+def test_degenerate_columns_leave_predictions_finite_and_are_named(case, extra):
     data = DATA.with_columns(z=extra)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        found = fit(model, classes, data, "a + b + z").predict(data)
-    assert np.isfinite(numbers(found)[:, : 1 if model == "lasso" else None]).all()
-    if model in (*UNPENALISED, "lda", "qda"):
+        found = case.fit(data, "a + b + z").predict(data)
+    assert np.isfinite(numbers(found)[:, : 1 if case.model == "lasso" else None]).all()
+    if case.model in (*UNPENALISED, "lda", "qda"):
         (named,) = {_columns_named(w.message) for w in caught if w.category is lb.RankWarning}
         assert named == ({"z"} if data["z"].n_unique() == 1 else {"a", "z"})
-    if data["z"].n_unique() == 1 or model in UNPENALISED:
-        same_tables(found, fit(model, classes, data, "a + b").predict(data))
+    if data["z"].n_unique() == 1 or case.model in UNPENALISED:
+        same_tables(found, fitted(case, "a + b").predict(data), case.tolerance())
 
 
-@every_model
+COLUMNS = {"a + b + g": 5, "1": 1, "0 + a": 1, "poly(a, 6)": 7}
+# By model, the (rows, terms) whose posterior is too flat, or has too many modes, to settle.
+UNSETTLED = {
+    "bayes-student": {(2, "1"), (2, "0 + a")},
+    "bayes-negbin": {(1, "a + b + g"), (1, "1"), (1, "poly(a, 6)")},
+}
+
+
+def refusal(model, n_rows, terms):
+    """The exception and message that the first rows of DATA must get, or None for a fit."""
+    if model in CLASSIFIERS and n_rows < 3:
+        return lb.InputError, "only one class"
+    if model == "logistic" and n_rows <= COLUMNS[terms]:
+        return lb.SeparationError, "are separated by"
+    if model in GAUSSIAN_CLASSIFIERS and terms == "1":
+        return lb.InputError, "at least one predictor"
+    if model in GAUSSIAN_CLASSIFIERS and terms == "0 + a":
+        return lb.InputError, "no intercept to remove"
+    if model == "reml" and n_rows <= COLUMNS[terms]:
+        return lb.InputError, "too few to estimate the noise"
+    if model == "bayes-student" and n_rows == 1:
+        return lb.InputError, "y is constant"
+    if (n_rows, terms) in UNSETTLED.get(model, ()):
+        return lb.ConvergenceWarning, "may be too few"
+    return None
+
+
 @pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
-@pytest.mark.parametrize("n_rows", [0, 1, 2, 3, 5])
-@pytest.mark.parametrize("terms", ["a + b + g", "1", "0 + a", "poly(a, 6)"])
-def test_too_few_rows_give_a_result_or_a_message(model, classes, n_rows, terms, tmp_path):
-    try:
-        found = fit(model, classes, DATA.head(n_rows), terms)
-    except lb.ConvergenceWarning as warning:  # a few rows under heavy tails have several modes
-        assert model in ("bayes-student", "bayes-negbin") and n_rows <= 3
-        assert "may be too few" in str(warning)
+@pytest.mark.parametrize("case", PLAIN, ids=str)
+@pytest.mark.parametrize("n_rows", [1, 2, 3, 5])
+@pytest.mark.parametrize("terms", COLUMNS)
+def test_too_few_rows_give_a_result_or_a_message(case, n_rows, terms, tmp_path):
+    if expected := refusal(case.model, n_rows, terms):
+        with pytest.raises(expected[0], match=expected[1]):
+            case.fit(DATA.head(n_rows), terms)
         return
-    except lb.InputError as error:
-        causes = "only one class|separated|one predictor|no intercept"
-        causes = (
-            causes if model in CLASSIFIERS else "too few|is constant|all zero|zero in every row"
-        )
-        assert re.search(causes if n_rows else "no rows", str(error))
-        assert model not in LINEAR or not n_rows
-        assert model != "bayes-logistic" or DATA.head(n_rows)[classes].n_unique() < 2
-        return
+    found = case.fit(DATA.head(n_rows), terms)
     assert np.isfinite(numbers(found.predict(DATA.head(1)))[0, 0])
     assert found.evaluate(DATA.head(n_rows))["n_rows"] == n_rows
     found.save(tmp_path / "m.json")
     assert "nan" not in lb.load(tmp_path / "m.json").summary()
 
 
-@every_model
-def test_names_not_positions(model, classes):
+@pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
+@pytest.mark.parametrize(
+    ("case", "most_refused", "message"),
+    [
+        (Case("bayes-linear", structure="(1 | h)"), 3, "one row for each level"),
+        (Case("reml", structure="s(t, k=5)"), 3, "too few to estimate the noise"),
+        (Case("bayes-poisson", structure="(1 | h)"), 1, "only one level"),
+        (Case("bayes-logistic", structure="s(t, k=5)"), 2, "only one class"),
+        (Case("bayes-linear", noise="~ t"), 3, "2 coefficients of the mean and 2 of the noise"),
+    ],
+    ids=str,
+)
+def test_too_few_rows_for_a_group_a_smooth_or_the_noise(case, most_refused, message):
+    with pytest.raises(lb.InputError, match=message):
+        case.fit(DATA.head(most_refused), "a")
+    assert np.isfinite(numbers(case.fit(DATA.head(5), "a").predict(DATA.head(5)))[:, 0]).all()
+
+
+@every_case
+def test_no_rows_are_refused(case):
+    for terms in COLUMNS:
+        with pytest.raises(lb.InputError, match="no rows"):
+            case.fit(DATA.clear(), terms)
+
+
+@every_case
+def test_names_not_positions(case):
     holes = pl.DataFrame(
         {"a": [None, np.nan, 1.0], "b": [1.0, 2.0, 3.0], "g": ["west", "east", None]}
-    )
+    ).with_columns(h=pl.lit("h1"), t=0.0)
     data = pl.concat([holes, DATA], how="diagonal")
-    found = fit(model, classes, data)
+    found = case.fit(data)
     assert (found.stats["n_rows"], found.stats["n_dropped"]) == (150, 3)
     predicted = found.predict(data.select(reversed(data.columns)))
     assert all(value is None for row in predicted.head(3).rows() for value in row)
-    same_tables(predicted.slice(3), fit(model, classes, DATA).predict(DATA))
+    same_tables(predicted.slice(3), fitted(case).predict(DATA), case.tolerance())
     assert found.predict(holes).schema == found.predict(DATA.clear()).schema == predicted.schema
     with pytest.raises(lb.InputError, match='level "west"'):
         found.predict(holes.fill_null(0.0))
     with pytest.raises(lb.InputError, match="b is infinite in row 2"):
-        found.predict({"a": [1, 1], "b": [0, np.inf], "g": ["east"] * 2})
+        found.predict(
+            {"a": [1, 1], "b": [0, np.inf], "g": ["east"] * 2, "h": ["h1"] * 2, "t": [0, 0]}
+        )
 
 
 @pytest.mark.parametrize("model", CLASSIFIERS)
 @pytest.mark.parametrize("classes", "ck")
 def test_tails_are_computed_in_log_space(model, classes):
-    found = fit(
-        model, classes, DATA, "a", **({"predictive": "plugin"} if model == "bayes-logistic" else {})
-    )
+    options = {"predictive": "plugin"} if model == "bayes-logistic" else {}
+    found = Case(model, classes).fit(DATA, "a", **options)
     far = [
         found.evaluate(
             {"a": [a, -a] * 2, classes: [found.classes[0]] * 2 + [found.classes[-1]] * 2}
@@ -169,25 +268,27 @@ def test_tails_are_computed_in_log_space(model, classes):
     assert 800 < 9 * far[0] < far[1] < np.inf
 
 
-@every_model
+@every_case
 @few
 @given(st.integers(0, 2**31), st.integers(8, 60), st.integers(1, 4))
-def test_any_split_order_or_thread_count_gives_the_whole(model, classes, seed, rows, threads):
+def test_any_split_order_or_thread_count_gives_the_whole(case, seed, rows, threads):
     terms = "poly(a, 2) + scale(b) + g"
-    expected = fit(model, classes, DATA, terms, weights="w")
-    shuffled = DATA.sample(fraction=1, shuffle=True, seed=seed).sort(classes if seed % 2 else "g")
+    expected = fitted(case, terms, weights="w")
+    shuffled = DATA.sample(fraction=1, shuffle=True, seed=seed).sort(
+        case.classes if seed % 2 else "g"
+    )
     with pytest.MonkeyPatch.context() as patch, threadpool_limits(threads):
         patch.setattr(design.Design, "block_rows", rows)
-        same_models(fit(model, classes, shuffled, terms, weights="w"), expected, DATA)
+        same_models(case.fit(shuffled, terms, weights="w"), expected, DATA, case.tolerance())
 
 
 @pytest.mark.parametrize("model", [*LINEAR, "reml", "gaussian", "lda", "qda"])
 def test_an_update_equals_one_fit(model, tmp_path):
     terms = "poly(a, 3) + gauss(b, centres=[-1, 1]) + g"
-    first = fit(model, "k", DATA.head(90), terms)
+    first = Case(model, "k").fit(DATA.head(90), terms)
     first.save(tmp_path / "m.json")
     same_models(
-        lb.load(tmp_path / "m.json").update(DATA.slice(90)), fit(model, "k", DATA, terms), DATA
+        lb.load(tmp_path / "m.json").update(DATA.slice(90)), Case(model, "k").fit(DATA, terms), DATA
     )
     assert first.stats["n_rows"] == 90
 
@@ -205,51 +306,89 @@ def test_an_update_equals_one_fit(model, tmp_path):
 )
 def test_models_that_need_their_rows_refuse_an_update(model, options):
     with pytest.raises(lb.InputError, match="Refit"):
-        fit(model, "c", DATA, **options).update(DATA)
+        Case(model).fit(DATA, **options).update(DATA)
 
 
 def test_cv_folds_go_by_row_number_not_by_block(monkeypatch):
-    expected = fit("lasso", "", DATA, alpha="cv", weights="w").stats
+    expected = Case("lasso").fit(DATA, alpha="cv", weights="w").stats
     monkeypatch.setattr(design.Design, "block_rows", 13)
-    close(fit("lasso", "", DATA, alpha="cv", weights="w").stats["cv_rmse"], expected["cv_rmse"])
+    close(Case("lasso").fit(DATA, alpha="cv", weights="w").stats["cv_rmse"], expected["cv_rmse"])
 
 
-@every_model
+@every_case
 @pytest.mark.parametrize("names", [("polyps", "intercept", "gauss"), ("z", "sd", "C")])
-def test_a_columns_name_changes_nothing(model, classes, names):
+def test_a_columns_name_changes_nothing(case, names):
     data = DATA.with_columns(pl.col("a") * 8 + 2000)
     renamed = data.rename(dict(zip(("b", "a", "g"), names, strict=True)))
 
     def predicted(rows, b, a, g):
-        options = {"prior": lb.Prior({b: (0, 1)})} if model.startswith("bayes") else {}
-        degree = 4 if model.startswith("bayes") or model in UNPENALISED else 1
-        return fit(model, classes, rows, f"poly({a}, {degree}) + {b} + {g}", **options).predict(
-            rows
-        )
+        options = {"prior": lb.Prior({b: (0, 1)})} if case.model.startswith("bayes") else {}
+        degree = 4 if case.model.startswith("bayes") or case.model in UNPENALISED else 1
+        return case.fit(rows, f"poly({a}, {degree}) + {b} + {g}", **options).predict(rows)
 
-    same_tables(predicted(renamed, *names), predicted(data, "b", "a", "g"))
+    same_tables(predicted(renamed, *names), predicted(data, "b", "a", "g"), case.tolerance())
 
 
-@every_model
-def test_huge_weights_are_still_counts(model, classes):
+@pytest.mark.parametrize(
+    "case", [case for case in PLAIN + STRUCTURED if not case.structure], ids=str
+)
+def test_huge_weights_are_still_counts(case):
     heavy, huge = (DATA.with_columns(pl.col("w") * size) for size in (1e12, 1e16))
-    found, expected = (fit(model, classes, rows, weights="w") for rows in (huge, heavy))
+    found, expected = (case.fit(rows, weights="w") for rows in (huge, heavy))
     close(found.coefficients()["estimate"], expected.coefficients()["estimate"], 1e-6)
 
 
-@pytest.mark.parametrize("model", [name for name in MODELS if name != "lasso"])
-def test_intervals_for_coefficients_cover(model):
-    """The truth is the fit to very many rows. A Gaussian classifier's coefficients are means."""
-    truth = fit(model, "c", table(200_000)).coefficients()["estimate"]
-    found = (fit(model, "c", table(300, seed)).coefficients() for seed in range(1, 201))
-    covered = [(each["lower"] < truth) & (truth < each["upper"]) for each in found]
-    assert 0.93 <= np.mean(covered) <= 0.97
+@pytest.mark.parametrize("case", [case for case in STRUCTURED if case.structure], ids=str)
+def test_large_weights_are_counts_beside_a_group_or_a_smooth(case):
+    """The prior's pull falls as 1 / weight. Far beyond these, rounding hides the scales."""
+    heavy, heavier = (DATA.with_columns(pl.col("w") * size) for size in (1e4, 1e6))
+    found, expected = (case.fit(rows, weights="w") for rows in (heavier, heavy))
+    close(found.coefficients()["estimate"], expected.coefficients()["estimate"], 1e-3)
 
 
-@every_model
-def test_a_prediction_far_outside_the_rows_gets_one_warning(model, classes, tmp_path):
-    fit(model, classes, DATA).save(tmp_path / "m.json")
-    loaded, new = lb.load(tmp_path / "m.json"), table(seed=1)
+# By response: what `table` draws it from, as the intercept, a, b, g[T.north] and g[T.south].
+SIGNAL = np.array([0, 1, -0.7, 0.5, 0])
+LOG_MEAN = np.array([1, 0, 0, 0, 0]) + SIGNAL / 2
+TRUTH = {"y": 3 * SIGNAL, "c": SIGNAL, "m": LOG_MEAN, "o": LOG_MEAN, "v": LOG_MEAN}
+CLASS_MEANS = np.array([[0, 1, -2], [1, 0.5, 3]])
+with_intervals = pytest.mark.parametrize("model", [name for name in MODELS if name != "lasso"])
+
+
+def estimates_and_truth(model, n_rows, seed):
+    """Of simulated rows. A Gaussian classifier's coefficients are the means of its classes."""
+    if model not in GAUSSIAN_CLASSIFIERS:
+        return Case(model).fit(table(n_rows, seed)).coefficients(), TRUTH[response_for(model)]
+    rng = np.random.default_rng(seed)
+    c = rng.integers(2, size=n_rows)
+    a, b, t = (CLASS_MEANS[c] + rng.normal(size=(n_rows, 3)) * [1, 2, 0.5]).T
+    found = Case(model).fit({"a": a, "b": b, "t": t, "c": c}, "a + b + t")
+    return found.coefficients(), CLASS_MEANS.ravel()
+
+
+@with_intervals
+@quick_and_long("repeats, low, high", (40, 0.89, 0.995), (200, 0.93, 0.97))
+def test_intervals_for_coefficients_cover(model, repeats, low, high):
+    covered = []
+    for seed in range(1, repeats + 1):
+        found, truth = estimates_and_truth(model, 300, seed)
+        covered.append((found["lower"].to_numpy() < truth) & (truth < found["upper"].to_numpy()))
+    assert low <= np.mean(covered) <= high
+
+
+@with_intervals
+@quick_and_long("n_rows", (10_000,), (200_000,))
+def test_many_rows_find_the_true_coefficients(model, n_rows):
+    found, truth = estimates_and_truth(model, n_rows, seed=0)
+    errors = found["std_error"].to_numpy()
+    assert (np.abs(found["estimate"].to_numpy() - truth) < 4 * errors).all()
+    assert (errors < 7 / np.sqrt(n_rows)).all()
+
+
+@every_case
+def test_a_prediction_far_outside_the_rows_gets_one_warning(case, tmp_path):
+    fitted(case).save(tmp_path / "m.json")
+    loaded, new = lb.load(tmp_path / "m.json"), rows_with_t(seed=1)
+    new = new.with_columns(pl.col("t").clip(DATA["t"].min(), DATA["t"].max()))
     with no_warnings():
         loaded.predict(new)
     far = new.with_columns(pl.col("b") + 100 * (pl.int_range(150) < 2))
@@ -260,17 +399,13 @@ def test_a_prediction_far_outside_the_rows_gets_one_warning(model, classes, tmp_
     assert f"where b ran from {span}: 2 rows of 150" in str(warning.message)
 
 
-@every_model
-def test_what_is_left_out_is_counted_with_its_cause(model, classes):
+@every_case
+def test_what_is_left_out_is_counted_with_its_cause(case):
     row = pl.int_range(150)
     data = DATA.with_columns(pl.when(row >= 3).then("a"), pl.when((row - 3).abs() > 1).then("g"))
-    found = fit(model, classes, data)
+    found = case.fit(data)
     assert "5 rows (no value for a in 3 and g in 3)" in found.summary()
     assert found.evaluate(data)["n_dropped"] == 5
+    foreign_option = {"ridge": "sigma", "lasso": "ddof"}.get(case.model, "cv")
     with pytest.raises(lb.InputError, match="no option"):
-        fit(
-            model,
-            classes,
-            data,
-            **{"sigma" if model == "ridge" else "cv" if model != "lasso" else "ddof": 2},
-        )
+        case.fit(data, **{foreign_option: 2})
