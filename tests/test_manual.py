@@ -35,12 +35,38 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch, capsys):
     assert namespace or commands
 
 
+# By example: how many panels it draws, and patterns for the lesson that it must print.
+LESSONS = {
+    "bamboo": (
+        2,
+        [r"(?s)Months 1 to 6.*month +0\.35.*Months 7 to 12.*month +0\.319", r" 6 .* 0\.99"],
+    ),
+    "bases": (6, [r"poly\(x, 7\).* 0\.00\d", r"gauss\(x, 7\).* 0\.[3-6]\d+ .* 0\.2\d"]),
+    "boundaries": (3, [r"^ellipse: .*\nhyperbola: .*\nparabola: -0\.375\*x1\^2 - 2\*x0 \+ 2\.693"]),
+    "claims": (1, ['model="bayes-negbin"', r"20 / 50\W+(3\.[4-9]|4\.[0-4])", "p_many"]),
+    "clinics": (2, [r"treated\[T\.True\] +0\.9", r"(?s) 0\.[12]\d.* known .* 0\.[12]\d.* new "]),
+    "fish": (1, [r"Fewest errors: bass above 57\.4 cm", r"Least risk: +bass above 51\.7 cm"]),
+    "overfitting": (
+        4,
+        [r"squares: RMSE 0\.0.*, 0\.[4-9]", r"one-out: .*, 0\.2", r"evidence: .*, 0\.2"],
+    ),
+    "screening": (2, [r"Least risk costs (0\.9|1\.0)", r"class costs 1\.[7-9]", "retest"]),
+    "tolerance": (1, [r" 120 .* ship .*\n.* 200 .* ship .*\n.* 280 .* measure "]),
+}
+
+
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
-def test_an_example_prints_and_draws(example, capsys, monkeypatch):
+def test_an_example_prints_its_lesson_and_draws(example, capsys, monkeypatch):
+    n_panels, patterns = LESSONS[example.stem]
     monkeypatch.setattr(plt, "show", lambda: None)
+    plt.close("all")
     runpy.run_path(str(example))
-    assert capsys.readouterr().out
-    assert all(ax.has_data() for ax in plt.gcf().axes)
+    printed = capsys.readouterr().out
+    for pattern in patterns:
+        assert re.search(pattern, printed), printed
+    axes = plt.gcf().axes
+    assert all(ax.has_data() for ax in axes)
+    assert len({ax.get_position().bounds for ax in axes}) == n_panels  # twin axes are one panel
     plt.close("all")
 
 

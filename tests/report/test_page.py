@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import linbayes as lb
-from tests.support import MODELS, formula_for, run, table
+from tests.support import CLASSIFIERS, GAUSSIAN_CLASSIFIERS, MODELS, formula_for, run, table
 
 MARKUP = "<script>document.title='run'</script>$\\x$"
 
@@ -20,18 +20,61 @@ def report(folder, data, formula, *flags, model="auto"):
     return folder / "r.html"
 
 
+ALONG = ["The fit along a", "The fit along b", "The fit along g"]
+RESIDUALS = ["Observed against fitted", "Residuals"]
+CLASSES = ["Calibration", "Probabilities by true class"]
+EVENTS = [*CLASSES, "Events caught against false alarms", "Net benefit", "Loss against threshold"]
+
+
+def plain_plots(model):
+    if model in GAUSSIAN_CLASSIFIERS:
+        return [*ALONG[:2], "Decision regions", *EVENTS]
+    if model in CLASSIFIERS:
+        return [*ALONG, "Decision regions", *EVENTS]
+    if model in ("ridge", "lasso"):
+        return [*ALONG, *RESIDUALS, "Regularisation path"]
+    return [*ALONG, *RESIDUALS]
+
+
+PAGES = [
+    *((model, formula_for(model), plain_plots(model)) for model in MODELS),
+    ("auto", "y ~ 1", RESIDUALS),
+    ("auto", "k ~ g", ["The fit along g", *CLASSES]),
+    ("auto", "y + b ~ a", ["The fit along a", *RESIDUALS]),
+    ("auto", "c ~ day", ["The fit along day", *EVENTS]),
+    ("qda", "k ~ a", ["The fit along a", "Class densities", *CLASSES]),
+    (
+        "auto",
+        "y ~ s(a) + (1 + b | h)",
+        [
+            "The fit along a",
+            "The fit along b",
+            "The smooth s(a)",
+            "The levels of h: Intercept",
+            "The levels of h: b",
+            *RESIDUALS,
+        ],
+    ),
+    (
+        "auto",
+        "c ~ s(a) + (1 | h)",
+        ["The fit along a", "The smooth s(a)", "The levels of h: Intercept", *EVENTS],
+    ),
+]
+
+
 @pytest.mark.parametrize(
-    ("model", "formula"),
-    [(model, formula_for(model)) for model in MODELS]
-    + [("auto", f) for f in ("y ~ 1", "k ~ g", "y + b ~ a", "c ~ day")]
-    + [("qda", "k ~ a")],
+    ("model", "formula", "titles"), PAGES, ids=[f"{m}: {f}" for m, f, _ in PAGES]
 )
-def test_every_model_gets_three_plots_or_more(model, formula, tmp_path):
+def test_every_model_gets_the_plots_that_suit_it(model, formula, titles, tmp_path):
     data = table().with_columns(day=pl.date(2026, 1, 1) + pl.duration(days=pl.int_range(150)))
     page = report(tmp_path, data, formula, model=model).read_text(encoding="utf-8")
-    images = re.findall(r'src="data:image/svg\+xml;base64,([^"]+)"', page)
-    drawings = {base64.b64decode(image).decode() for image in images}
-    assert len(drawings) >= 3
+    images = re.findall(r'alt="([^"]+)" src="data:image/svg\+xml;base64,([^"]+)"', page)
+    *found, estimates = (html.unescape(title) for title, _ in images)
+    assert sorted(found) == sorted(titles)
+    assert estimates in ("Coefficients", "Class means")
+    drawings = {base64.b64decode(image).decode() for _, image in images}
+    assert len(drawings) == len(images)
     for text in (re.sub(r'base64,[^"]+', "", page), *drawings):
         assert not re.search(r"""(?:(?:href|src)\s*=|url\(|@import)\s*["']?(?:https?:)?//""", text)
 
