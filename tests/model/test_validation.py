@@ -13,12 +13,20 @@ from linbayes.model import held_out
 from tests.support import MODELS, close, formula_for, table
 
 DATA = table(60)
-CASES = [(name, "c", "a + b + g", {}) for name in MODELS if name != "lasso"] + [
+# Each case takes 60 refits or more, so those that repeat another's route wait for `make calibrate`.
+REPEATS = ("negbin", "bayes-negbin", "bayes-gamma", "gaussian")
+long = pytest.mark.calibration
+CASES = [
+    *(
+        pytest.param(name, "c", "a + b + g", {}, marks=long if name in REPEATS else ())
+        for name in MODELS
+        if name != "lasso"
+    ),
     ("logistic", "k", "a + b", {}),
     ("bayes-logistic", "k", "a + b", {}),
-    ("reml", "", "a + (1 | h)", {}),
+    pytest.param("reml", "", "a + (1 | h)", {}, marks=long),
     ("bayes-linear", "", "a + (1 | h)", {}),
-    ("bayes-logistic", "c", "a + (1 | h)", {}),
+    pytest.param("bayes-logistic", "c", "a + (1 | h)", {}, marks=long),
     ("bayes-poisson", "", "a + (1 | h)", {}),
     ("bayes-linear", "", "a + b", {"noise": "~ a"}),
     ("poisson", "", "a + b", {"errors": "robust"}),

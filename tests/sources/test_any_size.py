@@ -54,24 +54,11 @@ def dask_frame(read=lambda piece: piece):
     return dd.from_delayed(parts, meta=DATA.clear().to_pandas())
 
 
-@pytest.mark.parametrize(("model", "options"), EVERY)
-def test_memory_files_and_dask_give_one_model(model, options, client, tmp_path, monkeypatch):
-    monkeypatch.setattr(delimited, "_run_size", lambda _: 9000)
-    for at, piece in enumerate(pieces()):
-        piece.write_csv(tmp_path / f"{at}.csv")
-        piece.write_parquet(tmp_path / f"{at}.parquet")
-    formula = formula_for(
-        model,
-        "poly(a, 2) + gauss(b, 3)" + " + g" * (model != "logistic"),
-        "c" if model == "bayes-logistic" else "k",
-    )
+def check_against_memory(model, options, sources):
+    terms = "poly(a, 2) + gauss(b, 3)" if model == "logistic" else "poly(a, 2) + gauss(b, 3) + g"
+    formula = formula_for(model, terms, "c" if model == "bayes-logistic" else "k")
     expected = lb.fit(formula, DATA, model, weights="w", **options)
-    for data in (
-        tmp_path / "*.csv",
-        tmp_path / "*.parquet",
-        dask_frame(),
-        OnCluster(tmp_path / "*.csv"),
-    ):
+    for data in sources:
         found = lb.fit(formula, data, model, weights="w", **options)
         same_models(found, expected, DATA)
         for name, value in expected.stats.items():
@@ -81,6 +68,38 @@ def test_memory_files_and_dask_give_one_model(model, options, client, tmp_path, 
     scores, truth = expected.evaluate(dask_frame()), expected.evaluate(DATA)
     for name in truth.keys() & {"rmse", "auc", "log_loss", "n_dropped"}:
         close(scores[name], truth[name])
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pieces")
+    for at, piece in enumerate(pieces()):
+        piece.write_csv(folder / f"{at}.csv")
+        piece.write_parquet(folder / f"{at}.parquet")
+    return folder
+
+
+@pytest.mark.parametrize(("model", "options"), EVERY)
+def test_memory_files_and_dask_give_one_model(model, options, folder, monkeypatch):
+    monkeypatch.setattr(delimited, "_run_size", lambda _: 9000)
+    with dask.config.set(scheduler="synchronous"):
+        check_against_memory(model, options, [folder / "*.csv", folder / "*.parquet", dask_frame()])
+
+
+# Each pass over the rows is a round trip to the workers, so one model stands for each route.
+ROUTES = ["bayes-linear", "poisson", "bayes-logistic", "qda"]
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        pytest.param(model, options, marks=() if model in ROUTES else pytest.mark.calibration)
+        for model, options in EVERY
+    ],
+)
+def test_a_cluster_gives_the_same_model(model, options, client, folder, monkeypatch):
+    monkeypatch.setattr(delimited, "_run_size", lambda _: 9000)
+    check_against_memory(model, options, [dask_frame(), OnCluster(folder / "*.csv")])
 
 
 def test_predictions_stay_lazy_or_stream(client, tmp_path):
