@@ -11,7 +11,7 @@ import pytest
 
 import linbayes as lb
 from linbayes.sources import delimited, files
-from tests.support import run, table
+from tests.support import quick_and_long, run, table
 
 COMMAND = [sys.executable, "-m", "linbayes"]
 
@@ -90,17 +90,19 @@ def test_a_file_that_changes_is_an_error(change, kind, monkeypatch):
         lb.fit("y ~ a + g", "rows")
 
 
-def test_a_damaged_parquet_file_never_shows_a_panic(tmp_path):
+@quick_and_long("repeats", (100,), (400,))
+def test_a_damaged_parquet_file_never_shows_a_panic(repeats, tmp_path):
     table(40)["y", "a", "g"].write_parquet("whole.parquet", compression="uncompressed")
     rng, whole, panics = random.Random(0), (tmp_path / "whole.parquet").read_bytes(), []
-    for _ in range(400):
+    for _ in range(repeats):
         content = bytearray(whole)
         content[rng.randrange(4, len(whole) - 8)] = rng.randrange(256)
         (tmp_path / "a.parquet").write_bytes(content)
         try:
             lb.fit("y ~ g", "a.parquet", "ols")
         except lb.InputError as error:
-            panics += [content] * ("Panic" in type(error.__cause__).__name__)
+            if "Panic" in type(error.__cause__).__name__:
+                panics.append(content)
     for content in [*panics[:2], whole[:200] + whole[-8:]]:
         (tmp_path / "a.parquet").write_bytes(content)
         done = subprocess.run(

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 import linbayes as lb
-from tests.support import close, same_tables
+from tests.support import close, quick_and_long, same_tables
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.errors.RankWarning")
 
@@ -39,8 +39,9 @@ def test_short_roots_give_the_answer_of_square_ones(covariance, options, monkeyp
 
 
 @pytest.mark.parametrize("model", ["gaussian", "lda", "qda"])
-def test_no_square_of_the_columns_is_made_or_saved(model, tmp_path):
-    x, y = rows(3000)
+@quick_and_long("width", (1600,), (3000,))
+def test_no_square_of_the_columns_is_made_or_saved(model, width, tmp_path):
+    x, y = rows(width)
     data = pl.DataFrame(x).with_columns(y=pl.Series(y).cast(pl.String))
     tracemalloc.start()
     found = lb.fit("y ~ .", data, model)
@@ -49,4 +50,4 @@ def test_no_square_of_the_columns_is_made_or_saved(model, tmp_path):
     assert str(found.summary())
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 3000**2 * 8
+    assert peak < width**2 * 8

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import linbayes as lb
 from linbayes.sources.opening import open_table
 from linbayes.sources.reading import Reading
-from tests.support import close, same_tables, table
+from tests.support import close, quick_and_long, same_tables, table
 
 RNG = np.random.default_rng(0)
 DATA = pl.DataFrame(
@@ -177,7 +177,8 @@ def test_bad_formulas_get_a_message(formula, message):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_fuzzed_formulas_fit_or_raise_input_error():
+@quick_and_long("repeats", (400,), (2000,))
+def test_fuzzed_formulas_fit_or_raise_input_error(repeats):
     pieces = [
         *"yabfgn+-*:()()~.,01`'\"[]=<^ \x00中",
         "**",
@@ -202,7 +203,7 @@ def test_fuzzed_formulas_fit_or_raise_input_error():
         'I(y > 2) ~ I(a / (b - 1)) : I(f == "u")',
     ]
     rng, fitted = random.Random(0), 0
-    for _ in range(2000):
+    for _ in range(repeats):
         text = rng.choice(seeds)
         for _ in range(rng.randint(1, 2)):
             at = rng.randrange(len(text) + 1)
@@ -212,4 +213,4 @@ def test_fuzzed_formulas_fit_or_raise_input_error():
             fitted += 1
         except lb.InputError:
             pass
-    assert fitted > 50
+    assert fitted > repeats / 40

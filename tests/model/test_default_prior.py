@@ -8,20 +8,23 @@ from scipy.special import logsumexp, softmax
 
 import linbayes as lb
 from tests.references import as_table, default_coverage, treatment_coverage
-from tests.support import ROOT, close, regression, same_models, table
+from tests.support import ROOT, close, quick_and_long, regression, same_models, table
 
 DATA = table()
 
 
 @pytest.mark.parametrize("n_unrelated", [0, 5, 15])
-def test_a_real_effect_is_not_pulled_towards_the_null_ones(n_unrelated):
-    estimate, covered = treatment_coverage(n_unrelated, 800, np.random.default_rng(n_unrelated))
-    assert abs(estimate - 0.6) < 0.025 and 0.93 <= covered <= 0.97
+@quick_and_long("repeats, bias, low, high", (120, 0.06, 0.89, 0.995), (800, 0.025, 0.93, 0.97))
+def test_a_real_effect_is_not_pulled_towards_the_null_ones(n_unrelated, repeats, bias, low, high):
+    estimate, covered = treatment_coverage(n_unrelated, repeats, np.random.default_rng(n_unrelated))
+    assert abs(estimate - 0.6) < bias and low <= covered <= high
 
 
 @pytest.mark.parametrize(("n", "p", "repeats"), [(6, 2, 600), (30, 5, 200), (30, 60, 200)])
-def test_prediction_intervals_cover(n, p, repeats):
-    assert 0.93 <= default_coverage(n, p, repeats, np.random.default_rng(n + p)) <= 0.97
+@quick_and_long("share, low, high", (0.2, 0.91, 0.99), (1, 0.93, 0.97))
+def test_prediction_intervals_cover(n, p, repeats, share, low, high):
+    covered = default_coverage(n, p, round(share * repeats), np.random.default_rng(n + p))
+    assert low <= covered <= high
 
 
 def test_the_weak_posterior_against_dense_algebra():

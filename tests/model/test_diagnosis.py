@@ -8,7 +8,7 @@ from scipy import stats
 import linbayes as lb
 from linbayes.core.inference.misfit import Residuals
 from tests.references import false_alarms
-from tests.support import MODELS, close, formula_for, shared, table
+from tests.support import MODELS, close, formula_for, quick_and_long, shared, table
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 
@@ -57,8 +57,9 @@ def test_planted_faults():
     "model",
     ["bayes-linear", "ols", "bayes-logistic", "poisson", "bayes-negbin", "gamma", "bayes-student"],
 )
-def test_a_sound_model_is_seldom_faulted(model):
-    assert false_alarms(model, 80, 150, np.random.default_rng(0)) < 0.1
+@quick_and_long("repeats, most", (30, 0.17), (150, 0.1))
+def test_a_sound_model_is_seldom_faulted(model, repeats, most):
+    assert false_alarms(model, 80, repeats, np.random.default_rng(0)) < most
 
 
 def test_a_misfit_too_small_to_matter_is_no_finding():

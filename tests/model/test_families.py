@@ -17,6 +17,7 @@ from tests.support import (
     close,
     formula_for,
     no_warnings,
+    quick_and_long,
     response_for,
     run,
     same_tables,
@@ -31,15 +32,17 @@ quiet = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 
 @quiet
 @pytest.mark.parametrize("model", FAMILIES)
-def test_intervals_cover_at_40_rows(model):
-    coefficients, new = family_coverage(model, 300, np.random.default_rng(0))
-    assert 0.93 <= coefficients <= 0.97
-    assert 0.93 <= new <= (1 if model in COUNTS else 0.97)
+@quick_and_long("repeats, low, high", (50, 0.89, 0.995), (300, 0.93, 0.97))
+def test_intervals_cover_at_40_rows(model, repeats, low, high):
+    coefficients, new = family_coverage(model, repeats, np.random.default_rng(0))
+    assert low <= coefficients <= high
+    assert low <= new <= (1 if model in COUNTS else high)
 
 
 @quiet
-def test_intervals_follow_the_noise():
-    assert (np.abs(noise_coverage(60, np.random.default_rng(0)) - 0.95) < 0.03).all()
+@quick_and_long("repeats, margin", (25, 0.045), (60, 0.03))
+def test_intervals_follow_the_noise(repeats, margin):
+    assert (np.abs(noise_coverage(repeats, np.random.default_rng(0)) - 0.95) < margin).all()
 
 
 @quiet

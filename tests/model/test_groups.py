@@ -17,6 +17,7 @@ from tests.support import (
     close,
     formula_for,
     no_warnings,
+    quick_and_long,
     run,
     same_models,
     same_tables,
@@ -91,8 +92,10 @@ def test_reml_is_generalised_least_squares_at_its_scales(levels):
 
 
 @gaussian
-def test_intervals_cover_with_six_groups(model):
-    assert (group_coverage(model, 400, np.random.default_rng(1)) >= 0.93).all()
+@quick_and_long("repeats, low, high", (120, 0.89, 0.995), (400, 0.93, 0.985))
+def test_intervals_cover_with_six_groups(model, repeats, low, high):
+    effect, new_rows = group_coverage(model, repeats, np.random.default_rng(1))
+    assert low <= effect <= high and low <= new_rows <= high
 
 
 @every_model

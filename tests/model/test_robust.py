@@ -9,7 +9,15 @@ from scipy import stats
 
 import linbayes as lb
 from linbayes.formula import design
-from tests.support import close, formula_for, response_for, same_models, same_tables, table
+from tests.support import (
+    close,
+    formula_for,
+    quick_and_long,
+    response_for,
+    same_models,
+    same_tables,
+    table,
+)
 
 DATA = table()
 CLASSICAL = [
@@ -114,9 +122,10 @@ def test_a_row_of_trials_is_one_unit():
     same_tables(shares.covariance(), found.covariance())
 
 
-def test_a_clustered_slope_is_covered():
+@quick_and_long("repeats, low, high", (150, 0.895, 0.995), (1000, 0.93, 0.97))
+def test_a_clustered_slope_is_covered(repeats, low, high):
     rng, g, covered = np.random.default_rng(0), np.repeat(np.arange(50), 8), []
-    for _ in range(1000):
+    for _ in range(repeats):
         x, noise = rng.normal(size=(2, 50))[:, g] + rng.normal(size=(2, 400))
         lower, upper = (
             lb.fit("y ~ .", {"y": x + noise, "x": x, "g": g}, "ols", cluster="g")
@@ -124,7 +133,7 @@ def test_a_clustered_slope_is_covered():
             .row(1)
         )
         covered.append(lower < 1 < upper)
-    assert 0.93 <= np.mean(covered) <= 0.97
+    assert low <= np.mean(covered) <= high
 
 
 def test_few_clusters_missing_labels_and_wrong_models():

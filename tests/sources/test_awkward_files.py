@@ -18,7 +18,7 @@ import xlsxwriter
 
 import linbayes as lb
 from linbayes.sources import delimited
-from tests.support import close, run, same_models, shared, table
+from tests.support import close, quick_and_long, run, same_models, shared, table
 
 SLOPE = 1.966765
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
@@ -193,9 +193,10 @@ def test_months_and_fractions_of_a_second(tmp_path):
         close(found["x"], 86_400, 1e-4)
 
 
-def test_damage_to_one_cell_or_quote_never_loses_a_row(tmp_path):
+@quick_and_long("repeats", (120,), (600,))
+def test_damage_to_one_cell_or_quote_never_loses_a_row(repeats, tmp_path):
     rng, n_read = random.Random(0), 0
-    for _ in range(600):
+    for _ in range(repeats):
         separator, mark, n = rng.choice(",;\t| "), rng.choice(".,"), rng.randint(4, 12)
         quoting = rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
         rows = [[f"{rng.uniform(0, 9):.2f}".replace(".", mark) for _ in "xy"] for _ in range(n)]
@@ -217,7 +218,7 @@ def test_damage_to_one_cell_or_quote_never_loses_a_row(tmp_path):
             continue
         assert stats["n_rows"] + stats["n_dropped"] == n, text
         n_read += 1
-    assert n_read > 150
+    assert n_read > repeats / 4
 
 
 def test_merged_cells_error_values_and_checksums(tmp_path):

@@ -6,12 +6,13 @@ from scipy.special import gammaln, logsumexp
 
 import linbayes as lb
 from tests.references import simulated_coverage
-from tests.support import close, regression
+from tests.support import close, quick_and_long, regression
 
 
 @pytest.mark.parametrize(("n", "p"), [(6, 2), (10, 2), (30, 5), (30, 60)])
-def test_default_intervals_cover(n, p):
-    assert 0.93 <= simulated_coverage(n, p, 700, np.random.default_rng(n + p)) <= 0.97
+@quick_and_long("repeats, low, high", (100, 0.91, 0.99), (700, 0.93, 0.97))
+def test_default_intervals_cover(n, p, repeats, low, high):
+    assert low <= simulated_coverage(n, p, repeats, np.random.default_rng(n + p)) <= high
 
 
 def by_brute_force(x, y, new, scale=None):
