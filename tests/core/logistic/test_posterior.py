@@ -7,7 +7,12 @@ from scipy.special import expit, log_expit, logsumexp, softmax
 
 import linbayes as lb
 from linbayes.core.inference.importance import smooth_weights
-from linbayes.core.integration.sigmoid import log_mean_power, log_mean_sigmoid, rough_mean_sigmoid
+from linbayes.core.integration.sigmoid import (
+    log_mean_power,
+    log_mean_sigmoid,
+    rough_mean_sigmoid,
+    rough_sigmoid_terms,
+)
 from tests.references import averaged_softmax, sampled_posterior, spread_rows
 from tests.support import cases, classification, close, shared, table
 
@@ -71,8 +76,9 @@ def test_the_three_averages_agree_with_one_another():
     found = log_mean_sigmoid(mean, variance)
     close(log_mean_power(mean, variance, np.ones(5)), found, 1e-6, 1e-9)
     mean, variance = (a.ravel() for a in np.meshgrid(np.arange(-60.0, 20), [0, 0.5, 3, 20, 400]))
-    found, (value, slope) = log_mean_sigmoid(mean, variance), rough_mean_sigmoid(mean, variance)
+    found, (value, slope) = log_mean_sigmoid(mean, variance), rough_sigmoid_terms(mean, variance)
     close(value, np.exp(found[0]), 2e-4)
+    close(rough_mean_sigmoid(mean, variance), np.exp(found[0]), 2e-4)
     close(slope / value, found[1], 0, 1e-3)
 
 
