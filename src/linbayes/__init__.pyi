@@ -34,8 +34,8 @@ from .estimators.regression import LinearRegression as LinearRegression
 from .estimators.regression import Ridge as Ridge
 from .estimators.risk import Decision as Decision
 from .estimators.risk import MinimumRiskClassifier as MinimumRiskClassifier
-from .model.comparison import compare as compare
-from .model.fitting import fit as fit
+from .model.checking.comparison import compare as compare
+from .model.fitting.fit import fit as fit
 from .model.model import Model as Model
 from .model.model import load as load
 

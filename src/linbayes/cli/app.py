@@ -101,8 +101,8 @@ def predict(
 ) -> None:
     """Predict each row as CSV and, with a loss, choose its action."""
     from linbayes.model.model import state_of
-    from linbayes.model.prediction import Prediction
-    from linbayes.model.request import Request
+    from linbayes.model.predicting.prediction import Prediction
+    from linbayes.model.predicting.request import Request
     from linbayes.sources.reading import Reading
 
     output, typed = None if output == "-" else output, given(rest)

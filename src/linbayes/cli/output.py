@@ -36,7 +36,7 @@ def show_table(table: Any, as_json: bool) -> None:
 
 def write_rows(request: Any, table: Any, keep: Sequence[str], output: str | None) -> None:
     """One row for each row of the table, to a file or to standard output."""
-    from linbayes.model.prediction import predicted_frames
+    from linbayes.model.predicting.prediction import predicted_frames
     from linbayes.sources.output import write_csv, write_table
 
     frames = predicted_frames(request, table, listed(keep, table.schema.kinds))

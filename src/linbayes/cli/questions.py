@@ -147,8 +147,8 @@ def explain(
 ) -> None:
     """Split each row's linear predictor into a baseline and a part for each term."""
     from linbayes.model.model import state_of
+    from linbayes.model.predicting.request import Request
     from linbayes.model.questions.explain import Explanation
-    from linbayes.model.request import Request
     from linbayes.sources.reading import Reading
 
     protect(output := None if output == "-" else output, data, model_file)

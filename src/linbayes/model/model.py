@@ -27,9 +27,9 @@ from linbayes.display.summary import Summary
 from linbayes.engine.cluster import is_dask
 from linbayes.engine.threads import threaded_pass
 from linbayes.errors import ArgumentError, InputError, counted, listing
-from linbayes.model import prediction
-from linbayes.model.prediction import Prediction
-from linbayes.model.request import LossLike, Request
+from linbayes.model.predicting import prediction
+from linbayes.model.predicting.prediction import Prediction
+from linbayes.model.predicting.request import LossLike, Request
 from linbayes.model.rows import UsableRows, no_trials
 from linbayes.model.state import State, contiguous
 from linbayes.sources.files import find_files, is_path
@@ -393,7 +393,7 @@ class Model:
         loss_most_probable, loss_best_constant, best_constant_action and actions. `cuts`, `labels`
         and `units` are as in `predict`, and a `UnitLoss` adds loss, loss_at_mean and risk.
         """
-        from linbayes.model import scoring
+        from linbayes.model.checking import scoring
 
         return scoring.evaluate(*self._scored(data, level, loss, priors, threshold, options))
 
@@ -448,7 +448,7 @@ class Model:
         >>> model.validate(data)["rmse"] > model.evaluate(data)["rmse"]
         True
         """
-        from linbayes.model.validation import validate
+        from linbayes.model.checking.validation import validate
 
         return validate(*self._scored(data, level, loss, None, threshold, options), folds, by, seed)
 
@@ -457,7 +457,7 @@ class Model:
 
         Of more than 20,000 rows, it looks at a sample of that many.
         """
-        from linbayes.model.diagnosis import diagnose
+        from linbayes.model.checking.diagnosis import diagnose
 
         return self._table(diagnose(self._state, self._state.table(data, Reading.of(reading))))
 
@@ -496,7 +496,7 @@ class Model:
         Either the one that `loss` implies, or the lowest that reaches the wanted `precision` on
         `data`, or the highest that reaches the wanted `recall`.
         """
-        from linbayes.model import scoring
+        from linbayes.model.checking import scoring
 
         options = Reading.of(reading)
         request = Request.checked(self._state, None, loss, priors, None, options)

@@ -19,7 +19,7 @@ from linbayes.core.linalg.arrays import Indices, Matrix, Vector, finite_array, l
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
 from linbayes.model.model import Model, state_of
-from linbayes.model.request import LossLike, Request
+from linbayes.model.predicting.request import LossLike, Request
 from linbayes.plot import rows
 from linbayes.plot.style import GREY, axes, colour, finish, label, line_style, marker
 

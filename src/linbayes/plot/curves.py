@@ -19,8 +19,8 @@ from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
 from linbayes.model.model import Model, state_of
+from linbayes.model.predicting.request import Request
 from linbayes.model.questions.settings import Lever
-from linbayes.model.request import Request
 from linbayes.model.state import State
 from linbayes.plot import rows
 from linbayes.plot.style import (

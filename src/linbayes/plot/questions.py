@@ -14,8 +14,8 @@ from linbayes.core.common import checks
 from linbayes.core.common.columns import Categories, Chunk
 from linbayes.errors import InputError
 from linbayes.model.model import Model, state_of
+from linbayes.model.predicting.request import Request
 from linbayes.model.questions.explain import Explanation, contributions
-from linbayes.model.request import Request
 from linbayes.model.state import State
 from linbayes.plot.style import (
     BLUE,

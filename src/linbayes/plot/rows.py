@@ -15,10 +15,10 @@ from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
 from linbayes.formula import trials
 from linbayes.formula.design import Design
+from linbayes.model.checking.scoring import labelled_rows
+from linbayes.model.predicting.request import Request
 from linbayes.model.questions.population import as_part
-from linbayes.model.request import Request
 from linbayes.model.sampling import sample_rows
-from linbayes.model.scoring import labelled_rows
 from linbayes.model.state import State
 from linbayes.plot.style import label
 from linbayes.sources.frames import Data

@@ -12,9 +12,9 @@ from linbayes.core.decision.loss import cost_columns, least_risk, zero_one
 from linbayes.core.decision.ranking import Ranking
 from linbayes.core.summaries.blocks import Block, add_each
 from linbayes.errors import InputError
+from linbayes.model.checking.scoring import event_ranking, fold_labelled, labelled_rows
 from linbayes.model.model import Model, state_of
-from linbayes.model.request import LossLike, Request
-from linbayes.model.scoring import event_ranking, fold_labelled, labelled_rows
+from linbayes.model.predicting.request import LossLike, Request
 from linbayes.plot import rows
 from linbayes.plot.style import BLUE, GREY, ORANGE, axes, dots, finish, label
 from linbayes.sources.frames import Data

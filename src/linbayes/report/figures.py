@@ -19,7 +19,7 @@ from linbayes import plot
 from linbayes.core.decision.loss import Loss, cost_columns
 from linbayes.errors import InputError
 from linbayes.model.model import Model, state_of
-from linbayes.model.request import Request
+from linbayes.model.predicting.request import Request
 from linbayes.plot import rows
 from linbayes.plot.estimates import MOST_TERMS
 from linbayes.plot.style import BLUE, GREY, colour, finish, label

@@ -18,13 +18,13 @@ from linbayes.core.linalg.arrays import Vector, or_one
 from linbayes.display.results import as_frame
 from linbayes.errors import InputError, counted, listing, quoted
 from linbayes.model.model import Model, state_of
-from linbayes.model.prediction import predicted_frames
+from linbayes.model.predicting.prediction import predicted_frames
+from linbayes.model.predicting.request import Request
 from linbayes.model.questions import effects
 from linbayes.model.questions.averaging import counting
 from linbayes.model.questions.effects import Question
 from linbayes.model.questions.explain import Explanation
 from linbayes.model.questions.settings import Lever
-from linbayes.model.request import Request
 from linbayes.model.sampling import SampledTable
 from linbayes.model.state import State
 

@@ -17,12 +17,12 @@ from linbayes.display.evaluation import Scores, describe_evaluation
 from linbayes.display.results import as_frame
 from linbayes.display.summary import Table
 from linbayes.errors import DataWarning, InputError, visible
-from linbayes.model.diagnosis import diagnose, from_training, sampled
+from linbayes.model.checking.diagnosis import diagnose, from_training, sampled
+from linbayes.model.checking.scoring import evaluate
+from linbayes.model.checking.validation import validate
 from linbayes.model.model import Model
-from linbayes.model.request import Request
+from linbayes.model.predicting.request import Request
 from linbayes.model.sampling import SampledTable
-from linbayes.model.scoring import evaluate
-from linbayes.model.validation import validate
 from linbayes.report import findings
 from linbayes.report.figures import pictures
 from linbayes.sources.output import replacing

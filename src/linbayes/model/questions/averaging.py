@@ -22,11 +22,11 @@ from linbayes.formula import trials
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import Node
 from linbayes.formula.knots import Counts
-from linbayes.model.outside import Outside
+from linbayes.model.predicting.outside import Outside
+from linbayes.model.predicting.request import Request
 from linbayes.model.questions.population import GroupRule, GroupsSeen, as_part
 from linbayes.model.questions.settings import Setting, typed_labels
 from linbayes.model.questions.slopes import Slope
-from linbayes.model.request import Request
 from linbayes.model.rows import UsableRows, label_kind, no_trials
 from linbayes.sources.tables import Table
 

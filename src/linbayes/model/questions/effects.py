@@ -20,10 +20,10 @@ from linbayes.core.inference import multiplicity
 from linbayes.core.inference.quantities import Quantity
 from linbayes.core.linalg.arrays import Vector
 from linbayes.errors import InputError, listing
+from linbayes.model.predicting.request import Request
 from linbayes.model.questions.averaging import MOST_CELLS, Averaging, Cell
 from linbayes.model.questions.coefficients import joined, outcomes
 from linbayes.model.questions.settings import MOST_SETTINGS, Lever, Setting, typed_labels
-from linbayes.model.request import Request
 from linbayes.model.state import State
 from linbayes.sources.tables import Table
 

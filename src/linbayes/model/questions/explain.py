@@ -13,7 +13,7 @@ from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.average import Average
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import INTERCEPT
-from linbayes.model.prediction import Prediction
+from linbayes.model.predicting.prediction import Prediction
 from linbayes.model.state import State
 from linbayes.sources.tables import Table
 

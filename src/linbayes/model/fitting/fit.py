@@ -17,10 +17,10 @@ from linbayes.core.methods.options import NOISE, SHARED
 from linbayes.core.methods.registry import check_name
 from linbayes.core.methods.size import require_room
 from linbayes.formula.design import Design
-from linbayes.model.aliasing import too_few_for_slopes
+from linbayes.model.fitting.aliasing import too_few_for_slopes
+from linbayes.model.fitting.no_rows import blank_table, from_prior, has_no_rows
+from linbayes.model.fitting.planning import Plan
 from linbayes.model.model import Model
-from linbayes.model.no_rows import blank_table, from_prior, has_no_rows
-from linbayes.model.planning import Plan
 from linbayes.model.rows import Census, UsableRows, no_trials
 from linbayes.model.state import State
 from linbayes.sources.frames import Data, is_pandas
@@ -119,7 +119,7 @@ def fit_plan(
     source = source.kept() if loo or check or method.rereads() else source
     found, seen = method.run(source, loo=loo), rows.census()
     if method.sandwiched:
-        from linbayes.model.robust import with_robust_errors
+        from linbayes.model.fitting.robust import with_robust_errors
 
         found = with_robust_errors(found, method, design, rows)
     doubled, empty, log_ways = rows.trials(design)

@@ -21,9 +21,9 @@ from linbayes.display.evaluation import Scores
 from linbayes.display.results import plain
 from linbayes.errors import InputError, counted
 from linbayes.formula.evaluate import label_places
-from linbayes.model import scoring
-from linbayes.model.held_out import FOLD, HeldOut, refitted, with_column
-from linbayes.model.request import Request
+from linbayes.model.checking import scoring
+from linbayes.model.checking.held_out import FOLD, HeldOut, refitted, with_column
+from linbayes.model.predicting.request import Request
 from linbayes.model.rows import UsableRows, label_kind
 from linbayes.model.sampling import tickets
 from linbayes.sources.tables import Table

@@ -23,7 +23,7 @@ from linbayes.core.families.links import Log
 from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError, listing
-from linbayes.model import costs
+from linbayes.model.predicting import costs
 from linbayes.model.state import State
 from linbayes.sources.loss_file import read_loss
 from linbayes.sources.reading import Reading

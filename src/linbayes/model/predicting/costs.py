@@ -17,7 +17,7 @@ from linbayes.formula.design import Design
 from linbayes.formula.expressions import STANDARDISERS, Node, branch, column_node
 from linbayes.formula.factor_parser import FactorParser
 from linbayes.formula.terms.kinds import TERMS
-from linbayes.model.planning import column_kinds
+from linbayes.model.fitting.planning import column_kinds
 from linbayes.sources.tables import Table
 
 

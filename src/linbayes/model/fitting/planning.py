@@ -24,8 +24,8 @@ from linbayes.formula.parser import Formula, parse
 from linbayes.formula.survey import Survey, Wanted, survey
 from linbayes.formula.terms.kinds import TERMS
 from linbayes.formula.terms.term import Term, standardised
-from linbayes.model.aliasing import told_apart
-from linbayes.model.levels import Ordering, baselines
+from linbayes.model.fitting.aliasing import told_apart
+from linbayes.model.fitting.levels import Ordering, baselines
 from linbayes.model.rows import UsableRows, label_kind, usable
 from linbayes.sources.header import UNNAMED
 from linbayes.sources.kinds import Schema

@@ -23,8 +23,8 @@ from linbayes.engine.parts import Parts, merge_all
 from linbayes.errors import InputError, quoted
 from linbayes.formula.evaluate import is_boolean
 from linbayes.formula.survey import survey
-from linbayes.model import scoring
-from linbayes.model.request import Request
+from linbayes.model.checking import scoring
+from linbayes.model.predicting.request import Request
 from linbayes.model.rows import UsableRows
 from linbayes.model.state import State
 

@@ -23,9 +23,9 @@ from linbayes.display.evaluation import Scores
 from linbayes.display.results import by_response, plain
 from linbayes.errors import InputError
 from linbayes.formula.evaluate import numbers
-from linbayes.model.costs import unit_costs
-from linbayes.model.outside import new_groups
-from linbayes.model.request import Request
+from linbayes.model.predicting.costs import unit_costs
+from linbayes.model.predicting.outside import new_groups
+from linbayes.model.predicting.request import Request
 from linbayes.model.rows import UsableRows, no_trials
 from linbayes.sources.tables import Table
 

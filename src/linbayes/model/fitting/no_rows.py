@@ -17,8 +17,8 @@ from linbayes.formula.evaluate import Extent, is_boolean, is_categorical
 from linbayes.formula.expressions import STANDARDISERS
 from linbayes.formula.survey import Survey
 from linbayes.formula.tokens import tokenise
-from linbayes.model.levels import Ordering, baselines
-from linbayes.model.planning import Plan, trial_classes
+from linbayes.model.fitting.levels import Ordering, baselines
+from linbayes.model.fitting.planning import Plan, trial_classes
 from linbayes.model.state import State
 from linbayes.sources.tables import Table
 

@@ -19,8 +19,8 @@ from linbayes.core.methods.registry import check_name
 from linbayes.core.summaries.blocks import add_each, weighted_sum
 from linbayes.errors import InputError
 from linbayes.formula.jacobian import slope
-from linbayes.model.fitting import fit_plan, plan_for
-from linbayes.model.held_out import scores_by_row
+from linbayes.model.checking.held_out import scores_by_row
+from linbayes.model.fitting.fit import fit_plan, plan_for
 from linbayes.model.rows import UsableRows
 from linbayes.model.state import State
 from linbayes.sources.frames import Data, Frame, is_pandas, to_pandas

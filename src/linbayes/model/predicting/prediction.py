@@ -22,9 +22,9 @@ from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.summaries.blocks import TILE_CELLS, Block, map_rows
 from linbayes.engine.parts import LocalParts
 from linbayes.errors import InputError
-from linbayes.model.costs import costed, unit_costs
-from linbayes.model.outside import Outside
-from linbayes.model.request import Request
+from linbayes.model.predicting.costs import costed, unit_costs
+from linbayes.model.predicting.outside import Outside
+from linbayes.model.predicting.request import Request
 from linbayes.model.rows import checked_weights
 from linbayes.model.state import State
 from linbayes.sources.frames import to_pandas, to_polars

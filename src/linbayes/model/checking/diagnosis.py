@@ -21,11 +21,11 @@ from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import one_response
 from linbayes.errors import InputError, counted, quoted
 from linbayes.formula import trials
-from linbayes.model.examination import CHANCE, MOST_COLUMNS, Examination, Finding
-from linbayes.model.held_out import are_training_rows
-from linbayes.model.request import Request
+from linbayes.model.checking.examination import CHANCE, MOST_COLUMNS, Examination, Finding
+from linbayes.model.checking.held_out import are_training_rows
+from linbayes.model.checking.scoring import labelled_rows
+from linbayes.model.predicting.request import Request
 from linbayes.model.sampling import SampledTable
-from linbayes.model.scoring import labelled_rows
 from linbayes.model.state import State
 from linbayes.sources.tables import Table
 
