@@ -1,4 +1,8 @@
 from . import plot as plot
+from .api.comparison import compare as compare
+from .api.fitting import fit as fit
+from .api.model import Model as Model
+from .api.model import load as load
 from .core.decision.amounts import UnitLoss as UnitLoss
 from .core.decision.loss import Loss as Loss
 from .core.inference.boundary import Boundary as Boundary
@@ -34,9 +38,5 @@ from .estimators.regression import LinearRegression as LinearRegression
 from .estimators.regression import Ridge as Ridge
 from .estimators.risk import Decision as Decision
 from .estimators.risk import MinimumRiskClassifier as MinimumRiskClassifier
-from .model.checking.comparison import compare as compare
-from .model.fitting.fit import fit as fit
-from .model.model import Model as Model
-from .model.model import load as load
 
 __version__: str

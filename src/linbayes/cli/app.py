@@ -100,7 +100,7 @@ def predict(
     model_file: str, data: str, output: str | None, keep: Sequence[str], **rest: Any
 ) -> None:
     """Predict each row as CSV and, with a loss, choose its action."""
-    from linbayes.model.model import state_of
+    from linbayes.model.fitted import state_of
     from linbayes.model.predicting.prediction import Prediction
     from linbayes.model.predicting.request import Request
     from linbayes.sources.reading import Reading
@@ -168,7 +168,7 @@ def evaluate(
 
     model = lb.load(model_file)
     with located(data, rest) as rows:
-        from linbayes.model.model import state_of
+        from linbayes.model.fitted import state_of
 
         typed = given(rest)
         table = state_of(model).table(rows, Reading.take_from(dict(typed)))

@@ -67,7 +67,7 @@ def _by_column(flag: str, texts: Sequence[str]) -> list[tuple[str, str]]:
 def _average(
     name: str, model_file: str, data: str, columns: Sequence[str], as_json: bool, **rest: Any
 ) -> None:
-    from linbayes.model.model import state_of
+    from linbayes.model.fitted import state_of
 
     design = state_of(model := lb.load(model_file)).design
     if data in design.predictors and not os.path.exists(data):  # in the order of the Python call
@@ -146,7 +146,7 @@ def explain(
     model_file: str, data: str, output: str | None, keep: Sequence[str], **rest: Any
 ) -> None:
     """Split each row's linear predictor into a baseline and a part for each term."""
-    from linbayes.model.model import state_of
+    from linbayes.model.fitted import state_of
     from linbayes.model.predicting.request import Request
     from linbayes.model.questions.explain import Explanation
     from linbayes.sources.reading import Reading

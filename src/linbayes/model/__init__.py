@@ -1,1 +1,1 @@
-"""A formula joined to a fit: fitting, predicting, updating, comparing, saving and loading."""
+"""A formula joined to a fit: fitting, predicting, checking, questions and the model file."""

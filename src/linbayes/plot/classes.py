@@ -18,7 +18,7 @@ from linbayes.core.fits.fit import Fit
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, finite_array, log_sum_exp
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
-from linbayes.model.model import Model, state_of
+from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.predicting.request import LossLike, Request
 from linbayes.plot import rows
 from linbayes.plot.style import GREY, axes, colour, finish, label, line_style, marker
@@ -67,7 +67,7 @@ def _densities_of(fit: Fit) -> GaussianFit | None:
 def _view(model: Any, data: Any, named: list[str | None], loss: Any) -> _View:
     size = len(named)
     points, labels = np.zeros((0, size)), np.zeros(0, np.intp)
-    if isinstance(model, Model):
+    if isinstance(model, Fitted):
         return _view_of_model(model, data, named, loss)
     if not hasattr(model, "predict_log_proba") or getattr(model, "n_features_in_", size) != size:
         raise InputError(
@@ -94,7 +94,7 @@ def _view(model: Any, data: Any, named: list[str | None], loss: Any) -> _View:
     )
 
 
-def _view_of_model(model: Model, data: Any, named: list[str | None], loss: Any) -> _View:
+def _view_of_model(model: Fitted, data: Any, named: list[str | None], loss: Any) -> _View:
     state, design = state_of(model), state_of(model).design
     if not design.classes:
         raise InputError("This plot is for classifiers.")

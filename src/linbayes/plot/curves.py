@@ -18,7 +18,7 @@ from linbayes.core.inference.quantities import Quantity
 from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
-from linbayes.model.model import Model, state_of
+from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.predicting.request import Request
 from linbayes.model.questions.settings import Lever
 from linbayes.model.state import State
@@ -41,7 +41,7 @@ _STEPS, _MOST_LEVELS = 300, 25
 
 
 def curve(
-    model: Model,
+    model: Fitted,
     data: Data,
     x: str | None = None,
     *,

@@ -13,7 +13,7 @@ from linbayes.core.linalg.arrays import dense
 from linbayes.core.methods.method import Method
 from linbayes.core.summaries.layout import INTERCEPT, Layout
 from linbayes.errors import InputError
-from linbayes.model.model import Model, state_of
+from linbayes.model.fitted import Fitted, state_of
 from linbayes.plot import rows
 from linbayes.plot.style import BLUE, GREY, ORANGE, axes, colour, finish, label, line_style, marker
 from linbayes.sources.frames import Data, to_polars
@@ -24,7 +24,7 @@ _MOST_NAMED_PATHS = 8
 
 def parts_of(model: Any) -> tuple[Method[Any], Fit, Layout]:
     """The method, fit and layout of a model or of one of our estimators."""
-    if isinstance(model, Model):
+    if isinstance(model, Fitted):
         state = state_of(model)
         return state.method, state.fit, state.layout
     if not hasattr(model, "_fit"):
@@ -88,7 +88,7 @@ def coefficients(
     )
 
 
-def _column_sds(model: Model, data: Data) -> Any:
+def _column_sds(model: Fitted, data: Data) -> Any:
     """None with a polynomial, whose raw powers mean nothing one at a time."""
     state = state_of(model)
     if (layout := state.design.layout).recoding is not None or not layout.n_slopes:

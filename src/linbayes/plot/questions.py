@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from linbayes.core.common import checks
 from linbayes.core.common.columns import Categories, Chunk
 from linbayes.errors import InputError
-from linbayes.model.model import Model, state_of
+from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.predicting.request import Request
 from linbayes.model.questions.explain import Explanation, contributions
 from linbayes.model.state import State
@@ -139,7 +139,7 @@ def _kind(frame: pl.DataFrame) -> str:
     return "Ratio" if frame["contrast"].str.contains(" / ").all() else "Difference"
 
 
-def explanation(model: Model, data: Data, row: int = 0, *, ax: Axes | None = None) -> Axes:
+def explanation(model: Fitted, data: Data, row: int = 0, *, ax: Axes | None = None) -> Axes:
     """How the terms take one row of `data` from the baseline to its linear predictor.
 
     `row` counts from 0. With several classes or responses, it is the last one's.

@@ -12,15 +12,15 @@ from linbayes.core.decision.loss import cost_columns, least_risk, zero_one
 from linbayes.core.decision.ranking import Ranking
 from linbayes.core.summaries.blocks import Block, add_each
 from linbayes.errors import InputError
-from linbayes.model.checking.scoring import event_ranking, fold_labelled, labelled_rows
-from linbayes.model.model import Model, state_of
+from linbayes.model.checking.scoring import evaluate, event_ranking, fold_labelled, labelled_rows
+from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.predicting.request import LossLike, Request
 from linbayes.plot import rows
 from linbayes.plot.style import BLUE, GREY, ORANGE, axes, dots, finish, label
 from linbayes.sources.frames import Data
 
 
-def calibration(model: Model, data: Data, *, ax: Axes | None = None) -> Axes:
+def calibration(model: Fitted, data: Data, *, ax: Axes | None = None) -> Axes:
     """How often the event happened against its stated probability, with 95% Wilson intervals.
 
     With more than two classes, the event is that the predicted class is right.
@@ -32,10 +32,12 @@ def calibration(model: Model, data: Data, *, ax: Axes | None = None) -> Axes:
     >>> calibration(lb.fit("y ~ x", data), data).get_ylabel()
     'Observed frequency'
     """
-    classes = state_of(model).design.classes
+    state = state_of(model)
+    classes = state.design.classes
     if not classes:
         raise InputError("Calibration is for classifiers. For a regression, plot its residuals.")
-    bins, ax, z = model.evaluate(data)["calibration"], axes(ax), 1.96
+    bins = evaluate(Request(state, 0.95), state.table(data))["calibration"]
+    ax, z = axes(ax), 1.96
     count, stated, seen = (
         np.array([row[key] for row in bins]) for key in ("count", "predicted", "observed")
     )
@@ -49,7 +51,7 @@ def calibration(model: Model, data: Data, *, ax: Axes | None = None) -> Axes:
 
 
 def thresholds(
-    model: Model, data: Data, loss: LossLike | None = None, *, ax: Axes | None = None
+    model: Fitted, data: Data, loss: LossLike | None = None, *, ax: Axes | None = None
 ) -> Axes:
     """The realised loss at each threshold, and the threshold that the loss implies.
 
@@ -100,14 +102,14 @@ def thresholds(
     )
 
 
-def _ranking(model: Model, data: Data) -> Ranking:
+def _ranking(model: Fitted, data: Data) -> Ranking:
     ranking = event_ranking(Request(state_of(model)), state_of(model).table(data))
     if not ranking.weights.any(axis=1).all():
         raise InputError("This plot needs rows of both classes.")
     return ranking
 
 
-def roc(model: Model, data: Data, *, ax: Axes | None = None) -> Axes:
+def roc(model: Fitted, data: Data, *, ax: Axes | None = None) -> Axes:
     """The share of events caught against the share of false alarms, as the threshold falls.
 
     Examples
@@ -126,7 +128,7 @@ def roc(model: Model, data: Data, *, ax: Axes | None = None) -> Axes:
     return finish(ax, f"False alarms: share of {other} flagged", f"Share of {event} caught")
 
 
-def net_benefit(model: Model, data: Data, *, ax: Axes | None = None) -> Axes:
+def net_benefit(model: Fitted, data: Data, *, ax: Axes | None = None) -> Axes:
     """What acting at each threshold gains, against acting on every row or on none.
 
     The benefit is the events caught for each row, less the false alarms at the threshold's odds.
@@ -153,7 +155,7 @@ def net_benefit(model: Model, data: Data, *, ax: Axes | None = None) -> Axes:
 
 
 def residuals(
-    model: Model, data: Data, *, response: str | None = None, ax: Axes | None = None
+    model: Fitted, data: Data, *, response: str | None = None, ax: Axes | None = None
 ) -> Axes:
     """A regression's residuals against its fitted values, with their local average.
 

@@ -14,7 +14,7 @@ from linbayes.display.results import as_frame
 from linbayes.errors import InputError
 from linbayes.formula.terms.basis import Basis
 from linbayes.formula.terms.smooth import Smooth
-from linbayes.model.model import Model, state_of
+from linbayes.model.fitted import Fitted, state_of
 from linbayes.plot import rows
 from linbayes.plot.style import BLUE, GREY, axes, colour, date_axis, finish, label, line_style
 
@@ -23,7 +23,7 @@ _MOST_NAMED, _MOST_DRAWN, _MOST_CURVES = 25, 400, 8
 
 
 def smooth(
-    model: Model, x: str | None = None, *, level: float = 0.95, ax: Axes | None = None
+    model: Fitted, x: str | None = None, *, level: float = 0.95, ax: Axes | None = None
 ) -> Axes:
     """A smooth's part of the linear predictor, centred over its range, with its band.
 
@@ -68,7 +68,7 @@ def smooth(
 
 
 def groups(
-    model: Model,
+    model: Fitted,
     group: str | None = None,
     term: str | None = None,
     *,
@@ -126,7 +126,7 @@ def basis(model: Any, x: Any = None, *, ax: Axes | None = None) -> Axes:
     >>> len(basis(lb.GaussianBasis(5).fit([[0], [10]])).lines)
     5
     """
-    if isinstance(model, Model):
+    if isinstance(model, Fitted):
         terms = state_of(model).design.factors.values()
         term = next((term for term in terms if isinstance(term, Basis)), None)
         if term is None:

@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from linbayes import plot
 from linbayes.core.decision.loss import Loss, cost_columns
 from linbayes.errors import InputError
-from linbayes.model.model import Model, state_of
+from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.predicting.request import Request
 from linbayes.plot import rows
 from linbayes.plot.estimates import MOST_TERMS
@@ -36,7 +36,7 @@ class Picture:
 
 
 def pictures(
-    model: Model, request: Request, table: Table, level: float, effects: list[dict[str, Any]]
+    model: Fitted, request: Request, table: Table, level: float, effects: list[dict[str, Any]]
 ) -> Iterator[Picture]:
     state, units = request.state, request.units
     sample = rows.thinned(state, table)
@@ -73,7 +73,7 @@ def pictures(
         ),
         *(
             _for_classes(model, table, few, request.loss)
-            if model.classes
+            if state.design.classes
             else _for_regression(model, request, few)
         ),
         (
@@ -94,7 +94,7 @@ def pictures(
             continue
 
 
-def _for_regression(model: Model, request: Request, few: rows.Thinned) -> list[Drawing]:
+def _for_regression(model: Fitted, request: Request, few: rows.Thinned) -> list[Drawing]:
     return [
         (
             "Observed against fitted",
@@ -114,7 +114,9 @@ def _for_regression(model: Model, request: Request, few: rows.Thinned) -> list[D
     ]
 
 
-def _for_classes(model: Model, table: Table, few: rows.Thinned, loss: Loss | None) -> list[Drawing]:
+def _for_classes(
+    model: Fitted, table: Table, few: rows.Thinned, loss: Loss | None
+) -> list[Drawing]:
     fixed = None if loss is None or cost_columns(loss) else loss
     return [
         (
@@ -164,7 +166,7 @@ def _observed(request: Request, few: rows.Thinned, ax: Axes) -> Axes:
     return finish(ax, f"Fitted {name}", f"Observed {name}")
 
 
-def _probabilities(model: Model, few: rows.Thinned, ax: Axes) -> Axes:
+def _probabilities(model: Fitted, few: rows.Thinned, ax: Axes) -> Axes:
     design, fit, chunk = state_of(model).design, state_of(model).fit, rows.as_chunk(few.columns)
     proba, truth = np.exp(fit.log_proba(design.encode(chunk))), design.response(chunk)
     binary, counts = len(design.classes) == 2, design.encode(chunk).weight

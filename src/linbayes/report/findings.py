@@ -17,7 +17,6 @@ from linbayes.core.decision.loss import Loss, cost_columns, cost_table, least_ri
 from linbayes.core.linalg.arrays import Vector, or_one
 from linbayes.display.results import as_frame
 from linbayes.errors import InputError, counted, listing, quoted
-from linbayes.model.model import Model, state_of
 from linbayes.model.predicting.prediction import predicted_frames
 from linbayes.model.predicting.request import Request
 from linbayes.model.questions import effects
@@ -27,6 +26,7 @@ from linbayes.model.questions.explain import Explanation
 from linbayes.model.questions.settings import Lever
 from linbayes.model.sampling import SampledTable
 from linbayes.model.state import State
+from linbayes.model.summary import statistics_of
 
 _MOST_TRIED, _MOST_SHOWN, _MOST_LEVELS = 12, 5, 20
 _AVERAGED_ROWS = 300
@@ -47,8 +47,8 @@ def _chance(state: State, label: str) -> str:
     return f"the chance that {state.layout.response} is {quoted(label)}"
 
 
-def what_was_fitted(model: Model) -> list[str]:
-    state, design = state_of(model), state_of(model).design
+def what_was_fitted(state: State) -> list[str]:
+    design, stats = state.design, statistics_of(state)
     subject = _KINDS.get(state.name.removeprefix("bayes-"), "{}").format(
         listing(state.layout.outcomes)
     )
@@ -68,9 +68,9 @@ def what_was_fitted(model: Model) -> list[str]:
             f"It lets the effect of {listing(dict.fromkeys(curves))} bend, as far as the rows "
             "support."
         )
-    for name, share in model.stats.get("variance_share", {}).items():
+    for name, share in stats.get("variance_share", {}).items():
         sentences.append(
-            f"It allows for differences between the {model.stats['n_groups'][name]:,} levels of "
+            f"It allows for differences between the {stats['n_groups'][name]:,} levels of "
             f"{name}. They make up about {share:.0%} of the variation that the other columns leave."
         )
     if design.groups:

@@ -20,9 +20,10 @@ from linbayes.errors import DataWarning, InputError, visible
 from linbayes.model.checking.diagnosis import diagnose, from_training, sampled
 from linbayes.model.checking.scoring import evaluate
 from linbayes.model.checking.validation import validate
-from linbayes.model.model import Model
+from linbayes.model.fitted import Fitted
 from linbayes.model.predicting.request import Request
 from linbayes.model.sampling import SampledTable
+from linbayes.model.summary import summary_of
 from linbayes.report import findings
 from linbayes.report.figures import pictures
 from linbayes.sources.output import replacing
@@ -79,7 +80,7 @@ def _loss_table(loss: Loss) -> Table:
     return Table("The loss table", {"true class": list(map(str, loss.classes)), **costs})
 
 
-def write_report(model: Model, request: Request, data: Any, output: Any, level: float) -> None:
+def write_report(model: Fitted, request: Request, data: Any, output: Any, level: float) -> None:
     state, table = request.state, sampled(request, data)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", DataWarning)
@@ -88,7 +89,7 @@ def write_report(model: Model, request: Request, data: Any, output: Any, level: 
         checked = as_frame(diagnose(state, table)).to_dicts()
         effects = findings.largest_effects(request, table, level)
         drawn = list(pictures(model, request, table, level, effects))
-    summary, evaluation = model.summary(level), describe_evaluation(scores)
+    summary, evaluation = summary_of(state, level), describe_evaluation(scores)
     tables = [*evaluation.tables, *([_loss_table(request.loss)] if request.loss else [])]
     words = (
         f"{summary} {evaluation}".casefold()
@@ -99,13 +100,13 @@ def write_report(model: Model, request: Request, data: Any, output: Any, level: 
     environment.filters["visible"] = visible
     template = environment.from_string((files("linbayes.report") / "page.html").read_text("utf-8"))
     page = template.render(
-        title=summary.heading.removesuffix(f": {model.formula}"),
-        formula=model.formula,
+        title=summary.heading.removesuffix(f": {state.design.text}"),
+        formula=state.design.text,
         warnings=[
             *summary.warnings,
             *(str(w.message) for w in caught if issubclass(w.category, DataWarning)),
         ],
-        fitted=findings.what_was_fitted(model),
+        fitted=findings.what_was_fitted(state),
         effects=[findings.effect_sentence(request, row, level) for row in effects],
         predicts=[
             *findings.how_well(state, scores | {"units": request.shift is not None}, level),

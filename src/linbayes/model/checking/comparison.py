@@ -1,4 +1,4 @@
-"""`compare`: several formulas on the same rows, in one table."""
+"""Several formulas on the same rows, in one table."""
 
 from __future__ import annotations
 
@@ -15,46 +15,24 @@ from linbayes.core.common.columns import Chunk, Kind
 from linbayes.core.common.notices import announce
 from linbayes.core.linalg.arrays import Matrix, Vector, dense, log_softmax
 from linbayes.core.methods import registry
-from linbayes.core.methods.registry import check_name
 from linbayes.core.summaries.blocks import add_each, weighted_sum
-from linbayes.errors import InputError
 from linbayes.formula.jacobian import slope
 from linbayes.model.checking.held_out import scores_by_row
 from linbayes.model.fitting.fit import fit_plan, plan_for
 from linbayes.model.rows import UsableRows
 from linbayes.model.state import State
-from linbayes.sources.frames import Data, Frame, is_pandas, to_pandas
-from linbayes.sources.opening import open_table
-from linbayes.sources.reading import Reading
+from linbayes.sources.tables import Table
 
 
-def compare(
-    formulas: Sequence[str],
-    data: Data,
-    model: str | Sequence[str] = "auto",
+def comparison(
+    pairs: Sequence[tuple[str, str]],
+    table: Table,
+    weights: str | None,
+    options: Mapping[str, Any],
     *,
-    weights: str | None = None,
-    **options: Any,
-) -> Frame:
-    """Fit each formula to the rows that are complete for all of them. Options are as in `fit`.
-
-    The table has one row for each formula, in order: ``formula, n_terms, n_rows, log_evidence,
-    probability`` (the posterior's, from equal priors), ``loo_rmse, loo_log_score, aic, bic``,
-    ``note``, and ``loo_difference, loo_difference_se``: how far the log score is below the best,
-    with its standard error. What can't be compared is null, and the note gives the reason.
-    Responses such as ``y`` and ``log(y)`` are compared on the scale of y, by adding the Jacobian.
-
-    `model` may be a list, such as ``["poisson", "negbin"]``: one for each formula, or several for
-    one formula. The table then has a ``model`` column, and an option goes to those that take it.
-
-    Examples
-    --------
-    >>> data = {"x": [0, 1, 2, 3, 4, 5, 6], "y": [9.1, 3.9, 1.2, 0.1, 0.9, 4.1, 8.8]}
-    >>> compare(["y ~ x", "y ~ poly(x, 2)"], data)["probability"].round(3).to_list()
-    [0.0, 1.0]
-    """
-    pairs = _paired(formulas, model)
-    table = open_table(data, Reading.take_from(options))
+    name_models: bool,
+) -> pl.DataFrame:
+    """One row for each pair of a formula and a model's name."""
     names = [name for _, name in pairs]
     given = [_options_for(name, names, options) for name in names]
     plans = [
@@ -97,10 +75,10 @@ def compare(
     alike = len({frozenset(state.design.formula.responses) for state in states}) == 1
     rescaled = None if alike else "Scores include the Jacobian of each response's transform."
     scores, squares = np.array(list(map(_left_out, states, each))).T
-    frame = pl.DataFrame(
+    return pl.DataFrame(
         {
             "formula": [state.design.text for state in states],
-            **({} if isinstance(model, str) else {"model": [state.name for state in states]}),
+            **({"model": [state.name for state in states]} if name_models else {}),
             "n_terms": [len(state.design.layout.terms) for state in states],
             "n_rows": [state.fit.n_rows for state in states],
             "log_evidence": evidence,
@@ -122,23 +100,6 @@ def compare(
         },
         nan_to_null=True,
     )
-    return to_pandas(frame) if is_pandas(data) else frame
-
-
-def _paired(formulas: Sequence[str], model: str | Sequence[str]) -> list[tuple[str, str]]:
-    names: list[Any] = list(model) if isinstance(model, list | tuple) and model else [model]
-    for name in names:
-        check_name(name)
-    formulas = [formulas] if isinstance(formulas, str) and len(names) > 1 else formulas
-    if isinstance(formulas, str) or not len(formulas):
-        raise InputError("compare takes a list of formulas.")
-    count = max(len(formulas), len(names))
-    if {len(formulas), len(names)} - {1, count}:
-        raise InputError(
-            f"There are {len(names)} models for {len(formulas)} formulas. Give one model, one "
-            "formula, or a model for each formula."
-        )
-    return [(formulas[at % len(formulas)], names[at % len(names)]) for at in range(count)]
 
 
 def _options_for(name: str, names: list[str], options: Mapping[str, Any]) -> dict[str, Any]:

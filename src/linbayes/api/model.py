@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
@@ -20,18 +20,19 @@ from linbayes.core.decision.loss import ClassPriors, cost_table, zero_one
 from linbayes.core.fits.fit import ClassLabels, Columns
 from linbayes.core.inference.check import CHECK_DRAWS, PosteriorCheck
 from linbayes.core.priors.stated import NormalInverseGamma, Prior
-from linbayes.display.describe import describe
 from linbayes.display.evaluation import Scores
-from linbayes.display.results import as_frame, plain, statistics
+from linbayes.display.results import as_frame
 from linbayes.display.summary import Summary
 from linbayes.engine.cluster import is_dask
 from linbayes.engine.threads import threaded_pass
-from linbayes.errors import ArgumentError, InputError, counted, listing
+from linbayes.errors import ArgumentError, InputError
+from linbayes.model.fitted import Fitted
 from linbayes.model.predicting import prediction
 from linbayes.model.predicting.prediction import Prediction
 from linbayes.model.predicting.request import LossLike, Request
 from linbayes.model.rows import UsableRows, no_trials
-from linbayes.model.state import State, contiguous
+from linbayes.model.state import State
+from linbayes.model.summary import statistics_of, summary_of
 from linbayes.sources.files import find_files, is_path
 from linbayes.sources.frames import Data, Frame, as_one_row, is_pandas, to_pandas
 from linbayes.sources.output import check_output, write_table
@@ -44,7 +45,7 @@ if TYPE_CHECKING:
 Path = str | os.PathLike[str]
 
 
-class Model:
+class Model(Fitted):
     """A fitted formula. It holds no rows, and never changes. Get one from `fit` or `load`.
 
     Methods that take `data` also take the reading options of `fit`. Tables come back as polars
@@ -60,7 +61,7 @@ class Model:
     """
 
     def __init__(self, state: State, *, pandas: bool = False, inputs: Sequence[str] = ()) -> None:
-        self._state = contiguous(state)
+        super().__init__(state)
         self._pandas = pandas
         self._inputs = tuple(map(os.path.abspath, inputs))
 
@@ -87,12 +88,7 @@ class Model:
     @property
     def stats(self) -> dict[str, Any]:
         """The fit's statistics by name. One that is undefined is None."""
-        state = self._state
-        found = statistics(state.fit, state.design.layout)
-        found |= {"event": state.classes[1]} if "event" in found else {}
-        if state.check is not None:
-            found["check"] = {name: plain(value) for name, value in asdict(state.check).items()}
-        return {"n_rows": found["n_rows"], "n_dropped": state.n_dropped, **found}
+        return statistics_of(self._state)
 
     @property
     def posterior(self) -> NormalInverseGamma | Prior:
@@ -269,24 +265,7 @@ class Model:
 
     def summary(self, level: float = 0.95) -> Summary:
         """The model in words and tables. In a notebook it shows as HTML."""
-        state, design = self._state, self._state.design
-        notes = []
-        if state.n_dropped:
-            causes = listing(f"{name} in {count:,}" for name, count in state.missing.items())
-            why = f" (no value for {causes})" if causes else ""
-            notes.append(f"Left out as incomplete: {counted(state.n_dropped, 'row')}{why}.")
-        if dates := [name for name, kind in design.kinds.items() if kind == "date"]:
-            notes.append(f"Dates ({listing(dates)}) count in days since 1970-01-01.")
-        if design.logged:
-            notes.append(
-                "Coefficients, predictions and scores are on the log scale. For "
-                f"{design.logged[0]} "
-                'itself, predict with units="original".'
-            )
-        found = describe(state.method, state.fit, design.layout, level, design.text, notes)
-        sentences = [*found.sentences, *([str(state.check)] if state.check else [])]
-        warnings = [*(notice.text for notice in state.notices), *found.warnings]
-        return Summary(found.heading, sentences, found.tables, warnings)
+        return summary_of(self._state, level)
 
     @overload
     def predict(self, data: Data, *in_order: Any, output: Path, **options: Any) -> None: ...
@@ -406,8 +385,8 @@ class Model:
         threshold: Any,
         options: dict[str, Any],
     ) -> tuple[Request, Table]:
-        of_numbers = {name: options.pop(name, None) for name in ("cuts", "labels", "units")}
-        reading = Reading.of(options)
+        of_numbers = {name: options.get(name) for name in ("cuts", "labels", "units")}
+        reading = Reading.of({k: v for k, v in options.items() if k not in of_numbers})
         request = Request.checked(
             self._state, level, loss, priors, threshold, reading, **of_numbers
         )
@@ -605,13 +584,6 @@ class Model:
 
         check_output(path, self._inputs)
         storage.write(self._state, path)
-
-
-def state_of(model: object) -> State:
-    """For the plots, the report and the command line."""
-    if not isinstance(model, Model):
-        raise InputError("This needs a model from linbayes.fit or linbayes.load.")
-    return model._state
 
 
 def _given_once(in_order: Sequence[Any], **by_name: Any) -> list[Any]:

@@ -1,0 +1,1 @@
+"""`Model`, `fit`, `compare` and `load`, which stand above the plots and the report."""

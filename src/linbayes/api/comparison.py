@@ -1,0 +1,60 @@
+"""`compare`: several formulas on the same rows, in one table."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from linbayes.core.methods.registry import check_name
+from linbayes.errors import InputError
+from linbayes.model.checking.comparison import comparison
+from linbayes.sources.frames import Data, Frame, is_pandas, to_pandas
+from linbayes.sources.opening import open_table
+from linbayes.sources.reading import Reading
+
+
+def compare(
+    formulas: Sequence[str],
+    data: Data,
+    model: str | Sequence[str] = "auto",
+    *,
+    weights: str | None = None,
+    **options: Any,
+) -> Frame:
+    """Fit each formula to the rows that are complete for all of them. Options are as in `fit`.
+
+    The table has one row for each formula, in order: ``formula, n_terms, n_rows, log_evidence,
+    probability`` (the posterior's, from equal priors), ``loo_rmse, loo_log_score, aic, bic``,
+    ``note``, and ``loo_difference, loo_difference_se``: how far the log score is below the best,
+    with its standard error. What can't be compared is null, and the note gives the reason.
+    Responses such as ``y`` and ``log(y)`` are compared on the scale of y, by adding the Jacobian.
+
+    `model` may be a list, such as ``["poisson", "negbin"]``: one for each formula, or several for
+    one formula. The table then has a ``model`` column, and an option goes to those that take it.
+
+    Examples
+    --------
+    >>> data = {"x": [0, 1, 2, 3, 4, 5, 6], "y": [9.1, 3.9, 1.2, 0.1, 0.9, 4.1, 8.8]}
+    >>> compare(["y ~ x", "y ~ poly(x, 2)"], data)["probability"].round(3).to_list()
+    [0.0, 1.0]
+    """
+    pairs = _paired(formulas, model)
+    table = open_table(data, Reading.take_from(options))
+    frame = comparison(pairs, table, weights, options, name_models=not isinstance(model, str))
+    return to_pandas(frame) if is_pandas(data) else frame
+
+
+def _paired(formulas: Sequence[str], model: str | Sequence[str]) -> list[tuple[str, str]]:
+    names: list[Any] = list(model) if isinstance(model, list | tuple) and model else [model]
+    for name in names:
+        check_name(name)
+    formulas = [formulas] if isinstance(formulas, str) and len(names) > 1 else formulas
+    if isinstance(formulas, str) or not len(formulas):
+        raise InputError("compare takes a list of formulas.")
+    count = max(len(formulas), len(names))
+    if {len(formulas), len(names)} - {1, count}:
+        raise InputError(
+            f"There are {len(names)} models for {len(formulas)} formulas. Give one model, one "
+            "formula, or a model for each formula."
+        )
+    return [(formulas[at % len(formulas)], names[at % len(names)]) for at in range(count)]

@@ -1,0 +1,62 @@
+"""`fit`: from a formula and data to a model."""
+
+from __future__ import annotations
+
+from dataclasses import is_dataclass
+from typing import Any
+
+from linbayes.api.model import Model
+from linbayes.core.common.notices import announce
+from linbayes.core.methods.registry import check_name
+from linbayes.model.fitting.fit import fit_plan, plan_for
+from linbayes.model.fitting.no_rows import blank_table, from_prior, has_no_rows
+from linbayes.sources.frames import Data, is_pandas
+from linbayes.sources.opening import open_table
+from linbayes.sources.reading import Reading
+
+
+def fit(
+    formula: str, data: Data, model: str = "auto", *, weights: str | None = None, **options: Any
+) -> Model:
+    """Fit a model to a table.
+
+    Parameters
+    ----------
+    formula : str
+        Such as ``"low ~ age + poly(weight, 2) + race * smoke"``, or with a smooth and a group,
+        ``"y ~ s(age) + (1 | site)"``.
+    data : path, glob, frame or dict of columns
+        CSV, Parquet or Excel files; a polars, pandas, Arrow or Dask frame. With a stated `prior`,
+        None or a table with no rows gives the model of that prior alone.
+    model : str
+        For numbers: "bayes-linear", "ols", "ridge", "lasso", "reml" or "bayes-student". For counts
+        and positive amounts: "poisson", "negbin" or "gamma", each also with "bayes-" before it. For
+        classes: "bayes-logistic", "logistic", "gaussian", "lda" or "qda". "auto" is
+        "bayes-logistic" for a response of text, booleans, trials or two whole numbers, and
+        otherwise "bayes-linear". An option that only one of them takes settles it.
+    weights : str or None
+        The column of weights, which are counts.
+    **options
+        The matching estimator's options (but `C` is infinite by default); ``baseline={column:
+        level}``; ``event=label``; ``noise="~ x"`` for noise that varies; ``errors="robust"`` or
+        ``cluster=column``; ``check=True`` to test an approximate posterior; and the reading options
+        `sheet`, `encoding`, `separator`, `decimal`, `date_format`, `skip_rows`, `missing`, `names`
+        and `comment`.
+
+    Examples
+    --------
+    >>> data = {"dose": [1, 2, 3, 4, 5], "effect": [2.1, 3.9, 6.2, 7.8, 10.1]}
+    >>> fit("effect ~ dose", data, "ols").coefficients()["estimate"].round(2).to_list()
+    [0.05, 1.99]
+    """
+    check_name(model)
+    if data is None:
+        data = blank_table(formula, options)
+    table = open_table(data, Reading.take_from(options))
+    plan = plan_for(formula, table, weights, options)
+    if is_dataclass(options.get("prior")) and has_no_rows(table):
+        state = from_prior(plan, model, options)
+    else:
+        state = fit_plan(plan, model, options)
+    announce(n for n in (*state.notices, *state.fit.notices) if n not in table.notices)
+    return Model(state, pandas=is_pandas(data), inputs=table.paths)
