@@ -93,7 +93,9 @@ def describe(
 def _errors(method: Method[Any], stats: Mapping[str, Any]) -> list[str]:
     if "n_clusters" in stats:
         return [f"Errors are clustered by {method.cluster}, in {stats['n_clusters']:,} clusters."]
-    return ["Errors are robust to uneven noise (HC3)."] * method.sandwiched
+    if method.sandwiched:
+        return ["Errors are robust to uneven noise (HC3)."]
+    return []
 
 
 def fact_table(title: str, stats: Mapping[str, Any], responses: Sequence[str]) -> Table:

@@ -153,7 +153,7 @@ def row_of(node: Node, chunk: Chunk, at: int) -> str:
     where = listing(
         f"{name} is {v[at]:g}" for name, v in given.items() if isinstance(v, np.ndarray)
     )
-    return f"{chunk.row(at)}{', where ' * bool(where)}{where}"
+    return f"{chunk.row(at)}, where {where}" if where else chunk.row(at)
 
 
 def _is_date(side: Node, text: str, chunk: Chunk) -> bool:

@@ -22,8 +22,10 @@ def slope(
     node = node.bare
     if node.op in COMPARISONS and column in node.columns():
         return np.full(len(chunk), jump)
-    if column not in node.columns() or node.op == "column":
-        return np.full(len(chunk), float(column in node.columns()))
+    if column not in node.columns():
+        return np.zeros(len(chunk))
+    if node.op == "column":
+        return np.ones(len(chunk))
     a, b = (numbers(node.children[at], chunk, extents) for at in (0, -1))
     with np.errstate(all="ignore"):
         rules: dict[str, Callable[[], tuple[Any, ...]]] = {

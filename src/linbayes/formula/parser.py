@@ -128,7 +128,10 @@ class _Parser(FactorParser):
         """Whether the bracket that was just opened holds a group term."""
         depth = 0
         for token in islice(self.tokens, self.position, None):
-            depth += (token.kind == "(") - (token.kind == ")")
+            if token.kind == "(":
+                depth += 1
+            elif token.kind == ")":
+                depth -= 1
             if depth < 0 or (not depth and token.kind in ("|", "||")):
                 return depth == 0
         return False
@@ -145,7 +148,11 @@ class _Parser(FactorParser):
             self.fail("nothing is left to vary by group.", start)
         nest: list[Product] = [(self.column(),)]
         while join := self.take("/", ":"):
-            nest[-1:] = [*nest[-1:] * (join.kind == "/"), (*nest[-1], self.column())]
+            inner = (*nest[-1], self.column())
+            if join.kind == "/":
+                nest.append(inner)
+            else:
+                nest[-1] = inner
         names = ["1" if intercept else "0", *(":".join(f.text for f in term) for term in terms)]
         found: Terms = {}
         for grouping in map(grouping_node, nest):
@@ -243,7 +250,8 @@ class _Parser(FactorParser):
             nodes = (column_node(name) for name in self.columns if name not in self.not_in_dot)
             self.dot = self.dot or {frozenset([node]): (node,) for node in nodes}
             return self.dot
-        self.typed.add(factor := self.factor())
+        factor = self.factor()
+        self.typed.add(factor)
         return {frozenset([factor]): (factor,)}
 
 

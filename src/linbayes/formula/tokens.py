@@ -28,7 +28,9 @@ class Token:
 def fail_at(formula: str, at: int, problem: str) -> NoReturn:
     start = max(at - 50, 0)
     shown = "".join(c if c.isprintable() else " " for c in formula[start : at + 30])
-    before, after = "..." * bool(start) + shown[: at - start], shown[at - start :]
+    before, after = shown[: at - start], shown[at - start :]
+    if start:
+        before = f"...{before}"
     raise InputError(
         f"The formula is wrong at character {at + 1}: "
         f"{problem}\n  {before}{after}\n  {' ' * width(before)}^"

@@ -36,7 +36,7 @@ def _outcomes(
     if response.op == "cbind":
         successes, failures = (evaluate.numbers(node, chunk, extents) for node in response.children)
         require_counts(response.children[0], successes, chunk)
-        remedy = " Are there more successes than trials?" * bool((failures < 0).any())
+        remedy = " Are there more successes than trials?" if (failures < 0).any() else ""
         require_counts(response.children[1], failures, chunk, remedy)
         return failures, successes, weight
     share = evaluate.numbers(response, chunk, extents)

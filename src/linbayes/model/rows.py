@@ -226,13 +226,15 @@ def _labelled(design: Design, family: Family, weights: str | None, chunk: Chunk)
         return rows if len(rows := design.by_outcome(chunk, weights)) else None
     node, y = design.formula.responses[0], design.response(chunk)[:, 0]
     if family.counts:
-        remedy = " For a rate, model the count, with offset(log(exposure))." * bool((y >= 0).all())
+        remedy = ""
+        if (y >= 0).all():
+            remedy = " For a rate, model the count, with offset(log(exposure))."
         trials.require_counts(node, y, chunk, remedy)
     family.require_valid(y, node.name, partial(evaluate.row_of, node, chunk))
     return chunk
 
 
 def no_trials(count: int) -> list[Notice]:
-    return [Notice("data", f"Left out for having no trials: {counted(count, 'row')}.")] * bool(
-        count
-    )
+    if not count:
+        return []
+    return [Notice("data", f"Left out for having no trials: {counted(count, 'row')}.")]

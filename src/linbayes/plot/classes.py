@@ -247,9 +247,9 @@ def densities(
     for at, name in enumerate(view.classes):
         ax.plot(grid, weighted[:, at], label=label(name, 22), **line_style(at))
         ax.fill_between(grid, weighted[:, at], color=colour(at), alpha=0.12, linewidth=0)
-    rules = [("Least error", None, GREY, ":")] + [("Least risk", view.loss, "#222222", "--")] * (
-        loss is not None
-    )
+    rules: list[tuple[str, Loss | None, str, str]] = [("Least error", None, GREY, ":")]
+    if loss is not None:
+        rules.append(("Least risk", view.loss, "#222222", "--"))
     for name, costs, shade, dashes in rules:
         cuts = _cuts(view, grid[weighted.any(axis=1)], costs)
         for number, cut in enumerate(cuts):
@@ -274,7 +274,9 @@ def _cuts(view: _View, grid: Vector, loss: Loss | None) -> Vector:
 
     changes = np.flatnonzero(np.diff(action(grid)))
     low, high = grid[changes], grid[changes + 1]
-    for _ in range(40 * bool(len(changes))):
+    if not len(changes):
+        return low
+    for _ in range(40):
         middle = (low + high) / 2
         same = action(middle) == action(low)
         low, high = np.where(same, middle, low), np.where(same, high, middle)

@@ -78,14 +78,16 @@ def coefficients(
     ax.set_yticks(places, [label(terms[at], 26) for at in shown])
     ax.set_ylim(len(shown) - 0.5, -0.5)
     ax.xaxis.set_major_locator(MaxNLocator(5))
-    title = f"{len(shown)} of {len(slopes):,} terms" * (len(shown) < len(slopes))
-    return finish(
-        ax,
-        ("Class mean" if means else "Estimate" if sds is None else "Effect of one sd")
-        + f", {100 * level:g}% interval" * bool(known),
-        "",
-        title,
-    )
+    title = f"{len(shown)} of {len(slopes):,} terms" if len(shown) < len(slopes) else ""
+    if means:
+        measure = "Class mean"
+    elif sds is None:
+        measure = "Estimate"
+    else:
+        measure = "Effect of one sd"
+    if known:
+        measure += f", {100 * level:g}% interval"
+    return finish(ax, measure, "", title)
 
 
 def _column_sds(model: Fitted, data: Data) -> Any:
@@ -153,10 +155,11 @@ def comparison(table: Any, *, ax: Axes | None = None) -> Axes:
     if not known:
         raise InputError("These models have no evidence, leave-one-out error or AIC to compare.")
     ax, places, handles = axes(ax, max(3.2, 2 + 0.3 * frame.height)), np.arange(frame.height), []
+    shift = 0.1 if len(known) > 1 else 0.0
     for at, (values, key, name) in enumerate(known[:2]):
         target, shade = (ax.twiny(), ORANGE) if at else (ax, BLUE)
         handles += target.plot(
-            values, places + 0.2 * at - 0.1 * (len(known) > 1), marker(at), color=shade, label=name
+            values, places + 0.2 * at - shift, marker(at), color=shade, label=name
         )
         target.xaxis.set_major_locator(MaxNLocator(5))
         if key != "log_evidence":

@@ -187,12 +187,11 @@ def explanation(model: Fitted, data: Data, row: int = 0, *, ax: Axes | None = No
     ax.margins(x=0.25)
     ax.xaxis.set_major_locator(MaxNLocator(5))
     name = label(state.layout.outcomes[-1], 24)
-    prefix = (
-        "Log odds of "
-        if state.design.classes
-        else "Log of " * state.method.response_family.log_link
-    )
-    return finish(ax, prefix + name, "")
+    if state.design.classes:
+        name = f"Log odds of {name}"
+    elif state.method.response_family.log_link:
+        name = f"Log of {name}"
+    return finish(ax, name, "")
 
 
 def _with_value(state: State, row: Chunk, term: str) -> str:

@@ -190,5 +190,5 @@ def residuals(
     return finish(
         ax,
         f"Fitted {rows.response_label(Request(state), which)}",
-        "Residual" + " / its sd" * scaled,
+        "Residual / its sd" if scaled else "Residual",
     )

@@ -50,7 +50,9 @@ def label(text: object, most: int = 36) -> str:
     shown = visible(str(text))
     if len(shown) > most:
         shown = f"{shown[: most // 2]}…{shown[1 - most // 2 :]}"
-    return " " * shown.startswith("_") + shown.replace("$", r"\$")
+    if shown.startswith("_"):
+        shown = f" {shown}"
+    return shown.replace("$", r"\$")
 
 
 @cache

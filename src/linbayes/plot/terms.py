@@ -58,12 +58,12 @@ def smooth(
     ax.axhline(0, color=GREY, linewidth=0.8, zorder=0)
     if dated:
         date_axis(ax)
-    scale = (
-        " (log odds)"
-        if state.design.classes
-        else " (log scale)" * state.method.response_family.log_link
-    )
-    title = f"{_MOST_CURVES} of {len(levels):,} levels" * (len(levels) > _MOST_CURVES)
+    scale = ""
+    if state.design.classes:
+        scale = " (log odds)"
+    elif state.method.response_family.log_link:
+        scale = " (log scale)"
+    title = f"{_MOST_CURVES} of {len(levels):,} levels" if len(levels) > _MOST_CURVES else ""
     return finish(ax, label(argument.name, 50), label(term.node.name) + scale, title)
 
 
@@ -107,11 +107,12 @@ def groups(
     ax.axvline(0, color=GREY, linewidth=0.8, zorder=0)
     if named:
         ax.set_yticks(places + 1, [label(name, 22) for name in table["level"]])
+    grouping = label(table["group"][0])
     return finish(
         ax,
         f"Effect on {label(table['term'][0], 20)}, {100 * level:g}% interval",
-        label(table["group"][0]) + ", by rank" * (not named),
-        f"{len(places)} of {count:,} levels" * (len(places) < count),
+        grouping if named else f"{grouping}, by rank",
+        f"{len(places)} of {count:,} levels" if len(places) < count else "",
     )
 
 

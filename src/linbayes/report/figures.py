@@ -26,6 +26,7 @@ from linbayes.plot.style import BLUE, GREY, colour, finish, label
 from linbayes.sources.tables import Table
 
 Drawing = tuple[str, str, Callable[..., Axes]]
+_HEIGHT = 4.0  # inches
 
 
 @dataclass(frozen=True)
@@ -76,22 +77,24 @@ def pictures(
             if state.design.classes
             else _for_regression(model, request, few)
         ),
-        (
-            state.fit.estimates,
-            "Each mark is an estimate, and each line is its interval.",
-            partial(plot.coefficients, model, few, level=level),
-        ),
     ]
+    for drawing in drawings:
+        yield from _if_it_suits(drawing, _HEIGHT)
+    estimates = (
+        state.fit.estimates,
+        "Each mark is an estimate, and each line is its interval.",
+        partial(plot.coefficients, model, few, level=level),
+    )
     n_terms = min(state.design.layout.n_plain, MOST_TERMS)
-    for title, caption, draw in drawings:
-        try:
-            yield Picture(
-                title,
-                caption,
-                _render(draw, max(4.0, 1.2 + 0.28 * n_terms * (title == state.fit.estimates))),
-            )
-        except InputError:  # the plot doesn't suit this model, and says so itself
-            continue
+    yield from _if_it_suits(estimates, max(_HEIGHT, 1.2 + 0.28 * n_terms))
+
+
+def _if_it_suits(drawing: Drawing, height: float) -> list[Picture]:
+    title, caption, draw = drawing
+    try:
+        return [Picture(title, caption, _render(draw, height))]
+    except InputError:  # the plot doesn't suit this model, and says so itself
+        return []
 
 
 def _for_regression(model: Fitted, request: Request, few: rows.Thinned) -> list[Drawing]:

@@ -53,11 +53,12 @@ def what_was_fitted(state: State) -> list[str]:
         listing(state.layout.outcomes)
     )
     if design.classes:
-        chances = map(quoted, design.classes[len(design.classes) == 2 :])
+        events = design.classes[1:] if len(design.classes) == 2 else design.classes
+        chances = map(quoted, events)
         subject = f"the chance that {state.layout.response} is {listing(chances, last='or')}"
         subject = _chance(state, design.classes[1]) if design.has_trials else subject
     used = [name for name in design.predictors if name in design.moving]
-    source = f" from {listing(used, most=8)}" * bool(used)
+    source = f" from {listing(used, most=8)}" if used else ""
     sentences = [
         f"The model predicts {subject}{source}. It learned from {counted(state.fit.n_rows, 'row')}."
     ]
@@ -190,8 +191,10 @@ def effect_sentence(request: Request, row: Mapping[str, Any], level: float) -> s
     if row["lower"] is None or math.isnan(row["lower"]):
         return f"{text}."
     low, high = sorted([sign * row["lower"], sign * row["upper"]])
-    doubt = " It may well be the other way, or nothing." * (low < 0)
-    return f"{text} ({100 * level:g}% interval: {number(low)} to {number(high)}).{doubt}"
+    text += f" ({100 * level:g}% interval: {number(low)} to {number(high)})."
+    if low < 0:
+        text += " It may well be the other way, or nothing."
+    return text
 
 
 def how_well(state: State, scores: Mapping[str, Any], level: float) -> list[str]:

@@ -66,11 +66,19 @@ def _scores(request: Request, table: SampledTable) -> tuple[Scores, str]:
             request, table, "loo", None, 0, refits=not sampled_only or state.method.sandwiched
         )
     except InputError:
-        return evaluate(
-            request, table
-        ), "These rows are too few to hold any out, so new rows will score worse."
-    known = " For a new group, expect larger misses." * bool(state.design.groups)
-    return found, f"Each row was predicted as if the model had never seen it.{known}"
+        how = "These rows are too few to hold any out, so new rows will score worse."
+        return evaluate(request, table), how
+    how = "Each row was predicted as if the model had never seen it."
+    if state.design.groups:
+        how += " For a new group, expect larger misses."
+    return found, how
+
+
+def _sample_sentence(table: SampledTable) -> str:
+    if table.n_read <= len(table.rows):
+        return ""
+    used, read = len(table.rows), table.n_read
+    return f"Scores, checks and plots use a random {used:,} of the {read:,} rows."
 
 
 def _loss_table(loss: Loss) -> Table:
@@ -123,11 +131,7 @@ def write_report(model: Fitted, request: Request, data: Any, output: Any, level:
         glossary={
             k: v for k, v in _GLOSSARY.items() if re.search(rf"(?<!odds )\b{k.casefold()}", words)
         },
-        sample=(
-            f"Scores, checks and plots use a random {len(table.rows):,} of the {table.n_read:,} "
-            "rows."
-        )
-        * (table.n_read > len(table.rows)),
+        sample=_sample_sentence(table),
         version=__version__,
     )
     with replacing(output) as file:

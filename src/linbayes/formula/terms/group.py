@@ -87,10 +87,13 @@ class GroupTerm:
         terms: list[str] = []
         sets, shift, name = [], [], self.levels.node.name
         for coding, correlated in self.parts:
-            places = range(len(terms), len(terms) + coding.intercept + len(coding.names))
-            terms += [INTERCEPT] * coding.intercept + list(coding.names)
+            first = len(terms)
+            if coding.intercept:
+                terms.append(INTERCEPT)
+                shift.append(0.0)
+            terms += coding.names
+            places = range(first, len(terms))
             sets += [places] if correlated else [range(at, at + 1) for at in places]
-            shift += [0.0] * coding.intercept
             for piece in coding.pieces:
                 # Beside a correlated intercept a shift changes nothing, and it saves digits.
                 only = piece.factors[0]
@@ -113,8 +116,10 @@ class GroupTerm:
     def rows(self, chunk: Chunk, found: Mapping[Term, Entries]) -> LevelRows:
         z, at = np.ones((len(chunk), len(self.grouping.terms)), order="F"), 0
         for coding, _ in self.parts:
-            at += coding.intercept + len(coding.names)
-            z[:, at - len(coding.names) : at] = dense(coding.matrix(chunk, found)[0])
+            if coding.intercept:
+                at += 1
+            z[:, at : at + len(coding.names)] = dense(coding.matrix(chunk, found)[0])
+            at += len(coding.names)
         z -= self.grouping.shift
         codes, new = self.levels.codes(chunk)
         return LevelRows(codes, z, new)

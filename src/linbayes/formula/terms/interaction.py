@@ -34,7 +34,9 @@ class Piece:
 
     @cached_property
     def widths(self) -> list[int]:
-        return [factor.width - (factor in self.reduced) for factor in self.factors]
+        return [
+            factor.width - 1 if factor in self.reduced else factor.width for factor in self.factors
+        ]
 
     @cached_property
     def size(self) -> int:
@@ -72,7 +74,7 @@ class Piece:
     def _coded(self, factor: Term, own: Entries) -> Entries:
         if factor not in self.reduced:
             return own
-        return Entries(own.values * (own.places > 0), np.maximum(own.places - 1, 0))
+        return Entries(np.where(own.places > 0, own.values, 0.0), np.maximum(own.places - 1, 0))
 
 
 def subsets(factors: Sequence[Term]) -> list[frozenset[Term]]:

@@ -53,14 +53,17 @@ def _prior(term: Factors, owners: Mapping[Atom, Piece]) -> TermPrior:
         places = piece.places()
         same_numeric, in_cell = np.ones((piece.size, n_numeric)), np.ones((piece.size, n_cells))
         for factor in numeric:
-            same_numeric *= places[factor][:, None] == numeric_places[factor]
+            same_numeric[places[factor][:, None] != numeric_places[factor]] = 0.0
         for factor in grouping:
             at_baseline = cell_levels[factor] == 0
             if factor in subset:
-                level = (places[factor] + (factor in piece.reduced))[:, None]
-                in_cell *= (level > 0) * (1.0 * (level == cell_levels[factor]) - at_baseline)
+                level = places[factor][:, None]
+                if factor in piece.reduced:
+                    level = level + 1
+                contrast = np.select([at_baseline, level == cell_levels[factor]], [-1.0, 1.0], 0.0)
+                in_cell *= np.where(level > 0, contrast, 0.0)
             else:
-                in_cell *= at_baseline
+                in_cell = np.where(at_baseline, in_cell, 0.0)
         effects[piece] = effects.get(piece, 0.0) + same_numeric[:, :, None] * in_cell[:, None, :]
         if not subset:
             alone[piece] = same_numeric

@@ -67,7 +67,7 @@ def comparison(
     counts = np.array([state.fit.n for state in states])
     # A flat prior has the units of its response. This gives back the one row's worth that it took.
     flat = np.array(["flat" in state.fit.improper for state in states])
-    odds = evidence - flat * jacobians / counts
+    odds = evidence - np.where(flat, jacobians / counts, 0.0)
     known, probability = np.isfinite(evidence), np.full(len(states), np.nan)
     if known.any():
         probability[known] = np.exp(log_softmax(odds[known]))

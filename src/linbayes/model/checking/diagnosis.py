@@ -58,10 +58,8 @@ def from_training(request: Request, table: SampledTable) -> bool:
     """A sample can't show it, so for one the count of rows has to do."""
     state = request.state
     if table.n_read > len(table.rows):
-        return (
-            abs(table.n_read - state.fit.n_rows - state.n_dropped)
-            <= (state.weights is not None) * table.n_read / 2
-        )
+        allowed = 0 if state.weights is None else table.n_read / 2
+        return abs(table.n_read - state.fit.n_rows - state.n_dropped) <= allowed
     return are_training_rows(state, labelled_rows(Request(state), table))
 
 
@@ -86,7 +84,8 @@ def _examinations(
         proba, n = np.exp(fit.log_proba(block)).clip(1e-9, 1 - 1e-9), None
         if design.has_trials:
             n = trials.total(design.formula.responses[0], rows, design.extents, weights)
-        for at in range(len(design.classes) == 2, len(design.classes)):
+        examined = [1] if len(design.classes) == 2 else range(len(design.classes))
+        for at in examined:
             p, size = proba[:, at], 1.0 if n is None else n
             seen = design.observed_share(rows) if n is not None else block.y == at
             sharpness = np.sqrt(size * p * (1 - p))
@@ -117,17 +116,17 @@ def diagnose(state: State, table: Table) -> Columns:
     found = usable_rows.parts.fold(lambda chunk: [chunk], operator.add)
     if not found:
         raise usable_rows.none_left()
-    usable_rows.pieces(design, state.method.response_family).fold(
-        len, operator.add
-    )  # checks the responses
+    # This pass is only to check the responses.
+    usable_rows.pieces(design, state.method.response_family).fold(len, operator.add)
     rows = table.rows.take(np.searchsorted(table.rows.numbers, found[0].numbers))
     if design.has_trials:
         rows = rows.filter(
             trials.total(design.formula.responses[0], rows, design.extents, usable_rows.weights) > 0
         )
     dropped = usable_rows.census().n_dropped
-    text = f"Left out of the diagnosis as incomplete: {counted(dropped, 'row')}."
-    announce([Notice("data", text)] * bool(dropped))
+    if dropped:
+        text = f"Left out of the diagnosis as incomplete: {counted(dropped, 'row')}."
+        announce([Notice("data", text)])
     results: dict[str, list[Finding]] = {}
     each = list(_examinations(state, rows, usable_rows.weights, from_training(request, table)))
     for one in each:

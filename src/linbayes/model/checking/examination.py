@@ -131,7 +131,8 @@ class Examination:
         ):
             term = f"s({term})"
         remedy = f'noise="{f"{self.design.noise} +" if self.design.noise else "~"} {term}"'
-        remedy += ', with model="bayes-linear"' * (self.state.name != "bayes-linear")
+        if self.state.name != "bayes-linear":
+            remedy += ', with model="bayes-linear"'
         text = (
             f"The scatter of {self.subject} changes with {name or 'its mean'}, so intervals are "
             "too "

@@ -197,7 +197,8 @@ def _by_formula(
     for rows, block in _tiles(request.state, weights, chunk):
         found = left_out(fit, block)
         safe = ~found.unsafe if refits else np.isfinite(found.log_density.sum(axis=1))
-        n_unsafe += int((~safe).sum()) * refits
+        if refits:
+            n_unsafe += int((~safe).sum())
         if safe.any() and not safe.all():
             rows, block = rows.filter(safe), block.take(np.flatnonzero(safe)).piece(slice(None))
             found = left_out(fit, block)

@@ -119,11 +119,13 @@ def validate(
             "for "
             "the fit. If the folds are by a category of the model, make it a group term."
         )
-    text = (
-        "Left out of the scores, as the other rows can't predict them: "
-        f"{counted(held.n_unpredicted, 'row')}."
-    )
-    announce([*[Notice("data", text)] * bool(held.n_unpredicted), *dict.fromkeys(held.doubts)])
+    if held.n_unpredicted:
+        text = (
+            "Left out of the scores, as the other rows can't predict them: "
+            f"{counted(held.n_unpredicted, 'row')}."
+        )
+        announce([Notice("data", text)])
+    announce(dict.fromkeys(held.doubts))
     more: dict[str, Any] = {"folds": folds, "by": by, "n_unpredicted": held.n_unpredicted}
     if held.total.classes is not None:
         more |= {k: plain(v) for k, v in validation_figures(held.total.classes.rankings).items()}

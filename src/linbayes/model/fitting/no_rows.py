@@ -56,8 +56,9 @@ def from_prior(plan: Plan, name: str, options: Mapping[str, Any]) -> State:
         if bumps or node.op in (*STANDARDISERS, "s", "|"):
             raise InputError(f"{node.name} is learned from rows, and the data has none.")
     factors = [node for term in design.factors.values() for node in term.labelled()]
+    categorical = [*factors, response] if classify and not design.has_trials else factors
     declared = {}
-    for node in [*factors, *[response] * (classify and not design.has_trials)]:
+    for node in categorical:
         inner = (node.children[0] if node.op == "C" else node).bare
         declared[node] = set(map(label_of, schema.orders.get(inner.name, ())))
         if is_boolean(node, design.kinds):

@@ -120,7 +120,8 @@ class Plan:
                 "no "
                 f"whole number of successes in {counted(broken, 'row')}."
             )
-        self.notices += [Notice("data", text)] * bool(broken or self.weights is None)
+        if broken or self.weights is None:
+            self.notices.append(Notice("data", text))
         return self.weights is not None
 
     def _classifies(self, asked: bool | None) -> bool | None:

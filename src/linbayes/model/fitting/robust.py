@@ -41,10 +41,12 @@ def with_robust_errors(fit: Fit, method: Method[Any], design: Design, rows: Usab
     dof, stats = None, {}
     if method.cluster is None:
         meats, n_alone = sums[::2], sums[1]
-        texts = [
-            f"Robust errors are undefined for {counted(n_alone, 'row')} that alone fix a "
-            "coefficient, so the model's own variance stands in there."
-        ] * bool(n_alone)
+        texts = []
+        if n_alone:
+            texts.append(
+                f"Robust errors are undefined for {counted(n_alone, 'row')} that alone fix a "
+                "coefficient, so the model's own variance stands in there."
+            )
     else:
         count = stats["n_clusters"] = len(sums[0].labels)
         texts, dof, factor = _few_clusters(method.cluster, count), count - 1, count / (count - 1)
@@ -91,11 +93,13 @@ def _cluster_ranges(design: Design, cluster: str, chunk: Chunk) -> tuple[Cluster
 def _few_clusters(name: str, count: int) -> list[str]:
     if count < 2:
         raise InputError(f"{name} has only one level, and clustered errors need many clusters.")
+    if count >= _FEW_CLUSTERS:
+        return []
     text = (
         f"{name} has only {count} clusters. With fewer than {_FEW_CLUSTERS}, clustered errors tend "
         f"to be too small. A group term, (1 | {name}), suits few clusters better."
     )
-    return [text] * (count < _FEW_CLUSTERS)
+    return [text]
 
 
 def _overall_test(predictor: Predictor, stats: dict[str, Any], design: Design) -> dict[str, float]:

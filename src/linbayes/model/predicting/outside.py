@@ -84,7 +84,8 @@ class Outside:
             f"{counted(self.n_far, 'row')} of {self.n_rows:,}. Predictions there rest on the "
             "formula's shape alone, and their intervals don't allow for its being wrong."
         )
-        text += " Beyond its range, a smooth goes on as a line." * bool(smoothed & self.columns)
+        if smoothed & self.columns:
+            text += " Beyond its range, a smooth goes on as a line."
         return [Notice("data", text)]
 
 

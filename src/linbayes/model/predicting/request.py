@@ -63,7 +63,9 @@ class Request:
                     "Class priors and a threshold are for classifiers, and this is a regression."
                 )
             return Request(state, level or 0.95)._about_a_number(loss, reading, **of_numbers)
-        if given := given + ["a UnitLoss"] * isinstance(loss, UnitLoss):
+        if isinstance(loss, UnitLoss):
+            given.append("a UnitLoss")
+        if given:
             raise InputError(f"This model is a classifier, so it can't take {listing(given)}.")
         if loss is not None and threshold is not None:
             raise InputError("A loss implies its own threshold. Give one or the other.")

@@ -49,20 +49,22 @@ def _raw_rows(layout: Layout, predictor: Predictor, weights: Matrix) -> Matrix:
 def contrast(state: State, weights: Mapping[str, float], level: float) -> Columns:
     if not isinstance(weights, Mapping) or not weights:
         raise InputError('contrast takes a weight by term: contrast({"a": 1, "b": -1}).')
-    layout, words = state.layout, ""
+    layout, name = state.layout, ""
     row = np.zeros((1, layout.n_slopes + 1))
     for term, weight in weights.items():
         weight = checks.number(f"The weight of {term}", weight, low=-math.inf)
         row[0, term_place(term, layout, "The contrast")] += weight
-        words += (
-            f" {'-' if weight < 0 else '+'} " + f"{abs(weight):g} * " * (abs(weight) != 1) + term
-        )
+        multiple = term if abs(weight) == 1 else f"{abs(weight):g} * {term}"
+        if name:
+            name += f" - {multiple}" if weight < 0 else f" + {multiple}"
+        else:
+            name = f"-{multiple}" if weight < 0 else multiple
     tables = []
     for predictor in state.fit.predictors():
         rows = _raw_rows(layout, predictor, row)
         tables.append(Quantity(rows @ predictor.mean, rows).table(predictor, level))
     table = joined(tables)
-    count, name = len(table["estimate"]), "-" * words.startswith(" -") + words[3:]
+    count = len(table["estimate"])
     labels = outcomes(state, layout.outcomes[-count:], 1)
     return df_last({"contrast": [name] * count, **table, **labels})
 
@@ -144,7 +146,8 @@ def as_prior(state: State) -> Prior:
             "shrink), "
             "so its posterior is no Prior. Use update, or refit."
         )
-    if len(layout.outcomes) > 1 + bool(state.design.classes):
+    most_outcomes = 2 if state.design.classes else 1
+    if len(layout.outcomes) > most_outcomes:
         raise AbsentError("posterior needs one response, or two classes. Use update.")
     (predictor,) = fit.predictors()
     root = layout.raw(predictor.root, predictor.centre)[layout.reported]

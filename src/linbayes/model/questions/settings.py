@@ -82,7 +82,7 @@ class Lever:
 
     def _number(self, label: str) -> float | None:
         if self.kind == "boolean":
-            return float(label == "True")
+            return 1.0 if label == "True" else 0.0
         days = as_days(label) if self.kind == "date" else None
         return as_number(label) if days is None else days
 
