@@ -39,7 +39,8 @@ def compare(
     [0.0, 1.0]
     """
     pairs = _paired(formulas, model)
-    table = open_table(data, Reading.take_from(options))
+    reading, options = Reading.split(options)
+    table = open_table(data, reading)
     frame = comparison(pairs, table, weights, options, name_models=not isinstance(model, str))
     return to_pandas(frame) if is_pandas(data) else frame
 

@@ -52,7 +52,8 @@ def fit(
     check_name(model)
     if data is None:
         data = blank_table(formula, options)
-    table = open_table(data, Reading.take_from(options))
+    reading, options = Reading.split(options)
+    table = open_table(data, reading)
     plan = plan_for(formula, table, weights, options)
     if is_dataclass(options.get("prior")) and has_no_rows(table):
         state = from_prior(plan, model, options)

@@ -73,13 +73,15 @@ def fit(
     output: str | None,
     as_json: bool,
     level: float,
+    workers: int | None,
+    scheduler: str | None,
     **rest: Any,
 ) -> None:
     """Fit a model, such as "y ~ age + poly(dose, 2) + site"."""
     if "~" in data and "~" not in formula and " " in data:
         raise InputError("The data comes first, and then the formula: linbayes fit DATA FORMULA")
     protect(output, data)
-    with located(data, rest) as rows:
+    with located(data, workers, scheduler) as rows:
         model = lb.fit(formula, rows, **given(rest))
     _show(model, level, as_json, output)
 
@@ -106,9 +108,10 @@ def predict(
     from linbayes.sources.reading import Reading
 
     output, typed = None if output == "-" else output, given(rest)
-    state, reading = state_of(lb.load(model_file)), Reading.take_from(typed)
+    state = state_of(lb.load(model_file))
+    reading, asked = Reading.split(typed)
     protect(output, data, model_file, rest["loss"])
-    request = Request.checked(state, reading=reading, **typed)
+    request = Request.checked(state, reading=reading, **asked)
     write_rows(Prediction(request), state.table(data, reading), keep, output)
 
 
@@ -128,12 +131,14 @@ def update(
     output: str | None,
     as_json: bool,
     level: float,
+    workers: int | None,
+    scheduler: str | None,
     **rest: Any,
 ) -> None:
     """Add new rows to a saved model."""
     model = lb.load(model_file)
     protect(output, data)
-    with located(data, rest) as rows:
+    with located(data, workers, scheduler) as rows:
         model = model.update(rows, **given(rest))
     _show(model, level, as_json, output)
     if output is None:
@@ -160,18 +165,20 @@ def evaluate(
     as_json: bool,
     precision: float | None,
     recall: float | None,
+    workers: int | None,
+    scheduler: str | None,
     **rest: Any,
 ) -> None:
     """Score a model on rows whose response is known."""
     from linbayes.display.evaluation import describe_evaluation
+    from linbayes.model.fitted import state_of
     from linbayes.sources.reading import Reading
 
     model = lb.load(model_file)
-    with located(data, rest) as rows:
-        from linbayes.model.fitted import state_of
-
+    with located(data, workers, scheduler) as rows:
         typed = given(rest)
-        table = state_of(model).table(rows, Reading.take_from(dict(typed)))
+        reading, _ = Reading.split(typed)
+        table = state_of(model).table(rows, reading)
         if precision is not None or recall is not None:
             if "threshold" in typed:
                 raise InputError("Give --threshold, or a wanted --precision or --recall, not both.")
@@ -198,14 +205,25 @@ def evaluate(
 @options.loss
 @options.reading
 @options.cluster
-def validate(model_file: str, data: str, folds: str, as_json: bool, **rest: Any) -> None:
+def validate(
+    model_file: str,
+    data: str,
+    folds: str,
+    as_json: bool,
+    workers: int | None,
+    scheduler: str | None,
+    **rest: Any,
+) -> None:
     """Score a model on DATA out of sample, by leave-one-out or in folds."""
     from linbayes.display.evaluation import describe_evaluation
 
     model, count = lb.load(model_file), int(folds) if folds.isdecimal() else folds
-    with located(data, rest) as rows:
+    with located(data, workers, scheduler) as rows:
         scores = model.validate(rows, folds=count, **given(rest))
-    print_json(scores) if as_json else click.echo(describe_evaluation(scores))
+    if as_json:
+        print_json(scores)
+    else:
+        click.echo(describe_evaluation(scores))
 
 
 @commands.command()
@@ -230,9 +248,10 @@ def diagnose(model_file: str, data: str, as_json: bool, **rest: Any) -> None:
         else f"Found: {row['finding']} Try: {row['remedy']}"
         for row in rows
     ]
-    print_json(rows) if as_json else click.echo(
-        Summary("Diagnosis", lines or ["No check applies."])
-    )
+    if as_json:
+        print_json(rows)
+    else:
+        click.echo(Summary("Diagnosis", lines or ["No check applies."]))
 
 
 @commands.command()
@@ -246,6 +265,8 @@ def compare(
     data: str,
     formulas: Sequence[str],
     as_json: bool,
+    workers: int | None,
+    scheduler: str | None,
     **rest: Any,
 ) -> None:
     """Compare formulas on the same rows, by evidence and leave-one-out.
@@ -254,7 +275,7 @@ def compare(
     """
     from linbayes.display.summary import Summary, Table
 
-    with located(data, rest) as rows:
+    with located(data, workers, scheduler) as rows:
         names = [name.strip() for name in rest["model"].replace("，", ",").split(",")]
         rest["model"] = names if len(names) > 1 else names[0]
         table = lb.compare(formulas, rows, **given(rest))

@@ -146,9 +146,8 @@ def progress_bar() -> Iterator[None]:
 
 
 @contextmanager
-def located(data: str, options: dict[str, Any]) -> Iterator[Any]:
+def located(data: str, workers: int | None, scheduler: str | None) -> Iterator[Any]:
     """The data as `fit` should be given it: for a cluster to read, if the options ask for one."""
-    workers, scheduler = options.pop("workers"), options.pop("scheduler")
     if workers is None and scheduler is None:
         with progress_bar():
             yield data

@@ -65,7 +65,14 @@ def _by_column(flag: str, texts: Sequence[str]) -> list[tuple[str, str]]:
 
 
 def _average(
-    name: str, model_file: str, data: str, columns: Sequence[str], as_json: bool, **rest: Any
+    name: str,
+    model_file: str,
+    data: str,
+    columns: Sequence[str],
+    as_json: bool,
+    workers: int | None,
+    scheduler: str | None,
+    **rest: Any,
 ) -> None:
     from linbayes.model.fitted import state_of
 
@@ -84,7 +91,7 @@ def _average(
     if len(fixed) < len(rest["given"]):
         raise InputError("--given names one column twice.")
     rest |= {"at": at or None, "given": fixed or None}
-    with located(data, rest) as rows:
+    with located(data, workers, scheduler) as rows:
         table = getattr(model, name)(columns, rows, **given(rest))
     show_table(table, as_json)
 

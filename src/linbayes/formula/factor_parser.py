@@ -132,7 +132,7 @@ class FactorParser:
             texts.append(label + (by[0].text if name == "by" else repr(options[name])))
         self.expect(")", '")"')
         with self.blaming(token):
-            kind.check(options)
+            options = kind.checked(options)
         return self.join(f"{function}({', '.join(texts)})", function, argument, *by, **options)
 
     def literal(self) -> Any:

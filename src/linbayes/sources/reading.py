@@ -80,9 +80,11 @@ class Reading:
             raise InputError(f"There is no encoding called {quoted(self.encoding)}.") from error
 
     @staticmethod
-    def take_from(options: dict[str, Any]) -> Reading:
-        """Remove the reading options from among others."""
-        return Reading(**{name: options.pop(name) for name in READING_OPTIONS if name in options})
+    def split(options: Mapping[str, Any]) -> tuple[Reading, dict[str, Any]]:
+        """The reading options, and all the others."""
+        own = {name: value for name, value in options.items() if name in READING_OPTIONS}
+        others = {name: value for name, value in options.items() if name not in own}
+        return Reading(**own), others
 
     @staticmethod
     def of(options: dict[str, Any]) -> Reading:

@@ -52,8 +52,9 @@ class Polynomial(Basis):
     whitened = True
 
     @staticmethod
-    def check(options: dict[str, Any]) -> None:
+    def checked(options: dict[str, Any]) -> dict[str, Any]:
         whole(options.get("degree"), "the degree", MAX_DEGREE)
+        return options
 
     @property
     def width(self) -> int:
@@ -75,7 +76,8 @@ class Bumps(Basis):
     arguments = ("n", "centres", "width")
 
     @staticmethod
-    def check(options: dict[str, Any]) -> None:
+    def checked(options: dict[str, Any]) -> dict[str, Any]:
+        options = dict(options)
         if isinstance(options.get("n"), list) and "centres" not in options:
             options["centres"] = options.pop("n")
         centres = options.get("centres")
@@ -85,6 +87,7 @@ class Bumps(Basis):
         whole(count, "the number of basis functions", MAX_BUMPS)
         if centres is not None and count != len(centres):
             raise InputError(f"there are {len(centres)} centres for {count} basis functions.")
+        return options
 
     @property
     def width(self) -> int:

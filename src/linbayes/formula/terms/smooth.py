@@ -31,10 +31,12 @@ class Smooth(Term):
     basis = indexed = True
 
     @staticmethod
-    def check(options: dict[str, Any]) -> None:
-        whole(options.setdefault("k", 20), "k, the number of B-splines,", MOST_KNOTS, 4)
+    def checked(options: dict[str, Any]) -> dict[str, Any]:
+        options = options | {"k": options.get("k", 20)}
+        whole(options["k"], "k, the number of B-splines,", MOST_KNOTS, 4)
         if "period" in options:
             checks.number("period", options["period"], strict=True)
+        return options
 
     @staticmethod
     def implied(node: Node) -> list[tuple[Node, ...]]:

@@ -50,8 +50,9 @@ class Term:
     indexed: ClassVar[bool] = False  # a row fills only some of its columns
 
     @staticmethod
-    def check(options: dict[str, Any]) -> None:
-        """Refuse bad arguments, and fill in the defaults."""
+    def checked(options: dict[str, Any]) -> dict[str, Any]:
+        """The arguments with their defaults filled in. Bad ones are refused."""
+        return options
 
     @staticmethod
     def implied(node: Node) -> list[tuple[Node, ...]]:
