@@ -18,13 +18,14 @@ from linbayes.estimators.regressor import UncertainRegressor
 
 class FamilyRegressor(UncertainRegressor):
     _can_update = False
+    _positive_only = True
 
     def __init__(self, *, fit_intercept: bool = True) -> None:
         self.fit_intercept = fit_intercept
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.target_tags.positive_only = self._model != "bayes-student"
+        tags.target_tags.positive_only = self._positive_only
         return tags
 
     def _add(self, X: Input, y: Input, weight: Any) -> Self:
@@ -214,6 +215,7 @@ class BayesianStudentRegression(BayesianFamilyRegressor):
     """
 
     _model = "bayes-student"
+    _positive_only = False
 
     def __init__(
         self,

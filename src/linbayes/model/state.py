@@ -62,6 +62,14 @@ class State:
     def options(self) -> dict[str, Any]:
         return registry.options_of(self.method)
 
+    def takes(self, option: str) -> bool:
+        return self.name in registry.owners(option)
+
+    @property
+    def bayesian(self) -> bool:
+        # Ridge and lasso fits are not classical either, so `fit.classical` can't tell.
+        return self.takes("prior")
+
     @property
     def estimates(self) -> list[dict[str, Any]]:
         """The coefficient table by row, for those who read a model file without linbayes."""
@@ -100,6 +108,12 @@ class State:
         responses = {name for node in self.design.formula.responses for name in node.columns()}
         needed = {*responses, *self.design.predictors, weights}
         return {name: kind for name, kind in self.design.kinds.items() if name in needed}
+
+
+def is_logistic(name: str) -> bool:
+    """Whether the model classifies by a linear predictor, and not by class densities."""
+    entry = registry.MODELS.get(name)
+    return entry is not None and entry.classifies and name not in registry.owners("covariance")
 
 
 def contiguous(value: Any) -> Any:

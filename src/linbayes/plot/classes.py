@@ -155,11 +155,9 @@ def regions(
     'x0'
     """
     view, ax = _view(model, data, [x, y], loss), axes(ax, 4.8)
-    steps = (
-        _GRID
-        if len(view.classes) == 2 or not getattr(model, "kind", "").startswith("bayes")
-        else _GRID // 4
-    )
+    # Averaging the probabilities of many classes over a posterior is slow.
+    slow = len(view.classes) > 2 and isinstance(model, Fitted) and state_of(model).bayesian
+    steps = _GRID // 4 if slow else _GRID
     low, high = view.limits(3.5)
     across, up = np.meshgrid(*np.linspace(low, high, steps).T)
     regrets = view.log_regrets(np.column_stack([across.ravel(), up.ravel()]), view.loss)

@@ -30,11 +30,6 @@ from linbayes.model.summary import statistics_of
 
 _MOST_TRIED, _MOST_SHOWN, _MOST_LEVELS = 12, 5, 20
 _AVERAGED_ROWS = 300
-_KINDS = {
-    "poisson": "the count {}",
-    "negbin": "the count {}",
-    "gamma": "the amount {}",
-}
 
 
 def number(value: float) -> str:
@@ -47,21 +42,27 @@ def _chance(state: State, label: str) -> str:
     return f"the chance that {state.layout.response} is {quoted(label)}"
 
 
+def _subject(state: State) -> str:
+    classes, family = state.design.classes, state.method.response_family
+    if classes and state.design.has_trials:
+        return _chance(state, classes[1])
+    if classes:
+        events = map(quoted, classes[1:] if len(classes) == 2 else classes)
+        return f"the chance that {state.layout.response} is {listing(events, last='or')}"
+    responses = listing(state.layout.outcomes)
+    if family.counts:
+        return f"the count {responses}"
+    if family.log_link:
+        return f"the amount {responses}"
+    return responses
+
+
 def what_was_fitted(state: State) -> list[str]:
     design, stats = state.design, statistics_of(state)
-    subject = _KINDS.get(state.name.removeprefix("bayes-"), "{}").format(
-        listing(state.layout.outcomes)
-    )
-    if design.classes:
-        events = design.classes[1:] if len(design.classes) == 2 else design.classes
-        chances = map(quoted, events)
-        subject = f"the chance that {state.layout.response} is {listing(chances, last='or')}"
-        subject = _chance(state, design.classes[1]) if design.has_trials else subject
     used = [name for name in design.predictors if name in design.moving]
     source = f" from {listing(used, most=8)}" if used else ""
-    sentences = [
-        f"The model predicts {subject}{source}. It learned from {counted(state.fit.n_rows, 'row')}."
-    ]
+    rows = counted(state.fit.n_rows, "row")
+    sentences = [f"The model predicts {_subject(state)}{source}. It learned from {rows}."]
     if state.n_dropped:
         sentences[0] += f" Another {state.n_dropped:,} had missing values, and could not be used."
     if curves := [node.children[0].name for node in design.formula.factors() if node.op == "s"]:

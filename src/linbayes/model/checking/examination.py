@@ -14,7 +14,7 @@ from linbayes.core.linalg.arrays import Matrix, Vector, dense
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import listing
 from linbayes.formula.expressions import column_node
-from linbayes.model.state import State
+from linbayes.model.state import State, is_logistic
 
 CHANCE = 0.01  # for each check, over all the columns that it tries
 MOST_COLUMNS, _MOST_ADJUSTED = 50, 300
@@ -131,7 +131,7 @@ class Examination:
         ):
             term = f"s({term})"
         remedy = f'noise="{f"{self.design.noise} +" if self.design.noise else "~"} {term}"'
-        if self.state.name != "bayes-linear":
+        if not self.state.takes("noise"):
             remedy += ', with model="bayes-linear"'
         text = (
             f"The scatter of {self.subject} changes with {name or 'its mean'}, so intervals are "
@@ -157,14 +157,14 @@ class Examination:
     def dispersion(self) -> Finding | None:
         z = self.residuals.z
         if self.trials is not None and (self.trials > 1).any():
-            skew, remedy = (
-                1 - 2 * self.fitted,
-                "(1 | row), where row is a column that numbers the rows",
-            )
-            remedy = 'errors="robust"' if self.state.name == "logistic" else remedy
+            skew = 1 - 2 * self.fitted
+            if self.state.takes("errors"):
+                remedy = 'errors="robust"'
+            else:
+                remedy = "(1 | row), where row is a column that numbers the rows"
         elif self.family.counts and not self.family.dispersion_name:
             skew = np.ones(len(z))
-            remedy = f'model="{self.state.name.replace("poisson", "negbin")}"'
+            remedy = 'model="bayes-negbin"' if self.state.bayesian else 'model="negbin"'
         else:
             return None
         # Less its part that is linear in z, a square has a variance of 2 however small the mean.
@@ -251,14 +251,13 @@ class Examination:
             f"{self.subject} is not what the model states, so decisions that rest on it cost more "
             "than they should."
         )
-        remedy = 'model="bayes-logistic"'
-        if self.state.name.endswith("logistic"):
-            terms = " + ".join(column_node(name).text for name in sorted(self.design.moving))
-            remedy = (
-                "Refit on rows like these."
-                if self.leverage is None
-                else f"({terms})**2"
-                if len(self.design.moving) > 1
-                else f"s({terms})"
-            )
+        terms = " + ".join(column_node(name).text for name in sorted(self.design.moving))
+        if not is_logistic(self.state.name):
+            remedy = 'model="bayes-logistic"'
+        elif self.leverage is None:
+            remedy = "Refit on rows like these."
+        elif len(self.design.moving) > 1:
+            remedy = f"({terms})**2"
+        else:
+            remedy = f"s({terms})"
         return "calibration", False, text, remedy

@@ -19,7 +19,7 @@ from linbayes.formula.design import Design
 from linbayes.model.fitting.aliasing import too_few_for_slopes
 from linbayes.model.fitting.planning import Plan
 from linbayes.model.rows import Census, UsableRows, no_trials
-from linbayes.model.state import State
+from linbayes.model.state import State, is_logistic
 from linbayes.sources.tables import Table
 
 
@@ -54,7 +54,7 @@ def fit_plan(
         counts=counts,
         baseline=baseline or {},
         event=event,
-        proportions=name.endswith("logistic"),
+        proportions=is_logistic(name),
     )
     name = registry.AUTO[bool(design.classes)] if name == "auto" else name
     method = registry.make_method(name, options).for_classes(design.classes)

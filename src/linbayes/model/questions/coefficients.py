@@ -138,7 +138,7 @@ def _tests(state: State, predictor: Predictor) -> Iterator[tuple[str, Test]]:
 def as_prior(state: State) -> Prior:
     """The posterior's mean and covariance."""
     fit, layout = state.fit, state.layout
-    if not state.name.startswith("bayes-") or fit.no_intervals:
+    if not state.bayesian or fit.no_intervals:
         raise AbsentError(f"posterior needs a Bayesian model, and this {state.name} fit has none.")
     if state.method.learns_scales(fit, layout):
         raise AbsentError(
