@@ -48,7 +48,8 @@ def save_data(folder: str) -> list[str]:
         name: t.write_csv().encode() for name, t in tables.items()
     }
     for name, content in contents.items():
-        check_output(path := Path(folder, name), ())
+        path = Path(folder, name)
+        check_output(path, ())
         if path.exists() and path.read_bytes() != content:
             raise lb.InputError(f'"{path}" already exists. Choose another folder.')
     for name, content in contents.items():

@@ -76,7 +76,8 @@ def _average(
 ) -> None:
     from linbayes.model.fitted import state_of
 
-    design = state_of(model := lb.load(model_file)).design
+    model = lb.load(model_file)
+    design = state_of(model).design
     if data in design.predictors and not os.path.exists(data):  # in the order of the Python call
         data, columns = columns[-1], [data, *columns[:-1]]
     columns = options.listed(columns, design.predictors)
@@ -158,7 +159,8 @@ def explain(
     from linbayes.model.questions.explain import Explanation
     from linbayes.sources.reading import Reading
 
-    protect(output := None if output == "-" else output, data, model_file)
+    output = None if output == "-" else output
+    protect(output, data, model_file)
     state = state_of(lb.load(model_file))
     write_rows(
         Explanation(Request(state)), state.table(data, Reading.of(given(rest))), keep, output

@@ -29,7 +29,8 @@ class FamilyRegressor(UncertainRegressor):
         return tags
 
     def _add(self, X: Input, y: Input, weight: Any) -> Self:
-        if not is_dask(y := inputs.checked_responses(y)):
+        y = inputs.checked_responses(y)
+        if not is_dask(y):
             with inputs.as_input_errors():
                 y = column_or_1d(y, warn=True)
             # scikit-learn's users fit a rate, with its exposure as the weight.

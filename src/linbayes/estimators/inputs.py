@@ -181,7 +181,8 @@ def make_source(
     arrays = [x, da.asarray(y), *([] if weight is None else [da.asarray(weight)])]
     if any(np.isnan(array.shape[0]) for array in arrays):
         arrays = [array.copy().compute_chunk_sizes() for array in arrays]
-    if len(lengths := {array.shape[0] for array in arrays}) > 1:
+    lengths = {array.shape[0] for array in arrays}
+    if len(lengths) > 1:
         raise InputError(
             f"X, y and the weights have inconsistent numbers of samples: {listing(lengths)}."
         )

@@ -179,7 +179,8 @@ class Design:
     def layout(self) -> Layout:
         layout = self._layout_of(self.coding)
         plain = layout.intercept and not (layout.has_scales or layout.noise)
-        if not plain or (piece := self.coding.large_piece()) is None:
+        piece = self.coding.large_piece() if plain else None
+        if piece is None:
             return layout
         rest = Coding(tuple(term for term in self.coding.terms if term != piece.owner), True)
         columns = range(piece.start, piece.start + piece.size)

@@ -72,15 +72,15 @@ def compared_with_text(node: Node) -> tuple[Node, str] | None:
     return None
 
 
-def nudged_name(node: Node) -> str:
+def shifted_name(node: Node) -> str:
     """Of a column that stands in for an expression, in a slope. No table's name starts so."""
-    return f" nudged {node.text}"
+    return f" shifted {node.text}"
 
 
 def term_values(node: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Vector:
     """Of the number that a term's columns are made from."""
-    nudged = chunk.columns.get(nudged_name(node))
-    return numbers(node, chunk, extents) if nudged is None else np.asarray(nudged)
+    shifted = chunk.columns.get(shifted_name(node))
+    return numbers(node, chunk, extents) if shifted is None else np.asarray(shifted)
 
 
 def numbers(node: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Vector:

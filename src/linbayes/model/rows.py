@@ -223,7 +223,8 @@ def merge_levels(
 
 def _labelled(design: Design, family: Family, weights: str | None, chunk: Chunk) -> Chunk | None:
     if design.has_trials:
-        return rows if len(rows := design.by_outcome(chunk, weights)) else None
+        rows = design.by_outcome(chunk, weights)
+        return rows if len(rows) else None
     node, y = design.formula.responses[0], design.response(chunk)[:, 0]
     if family.counts:
         remedy = ""

@@ -165,7 +165,8 @@ def explanation(model: Fitted, data: Data, row: int = 0, *, ax: Axes | None = No
     terms = sorted(
         ((_with_value(state, found[0], n), v) for n, v in terms), key=lambda t: -abs(t[1])
     )
-    if len(rest := terms[_MOST_TERMS - 1 :]) > 1:
+    rest = terms[_MOST_TERMS - 1 :]
+    if len(rest) > 1:
         terms[_MOST_TERMS - 1 :] = [(f"{len(rest)} other terms", sum(value for _, value in rest))]
     steps = np.array([value for _, value in terms])
     ax, ends = axes(ax, max(2.8, 1.8 + 0.3 * len(terms))), baseline + np.append(0.0, steps.cumsum())

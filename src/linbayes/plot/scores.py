@@ -178,8 +178,9 @@ def residuals(
     fitted = state.fit.predict(block)[:, which]
     errors = state.design.response(chunk)[:, which] - fitted
     # Where the model itself expects a funnel, only what is left of one is news.
-    uneven = state.method.response_family.log_link or state.design.noise
-    if scaled := bool(uneven and not state.fit.no_intervals):
+    heteroscedastic = state.method.response_family.log_link or state.design.noise
+    scaled = heteroscedastic and not state.fit.no_intervals
+    if scaled:
         errors /= state.fit.laws(block)[which].std()
     ax.axhline(0, color=GREY, linewidth=0.8)
     dots(ax, fitted, errors, color=BLUE)

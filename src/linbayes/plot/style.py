@@ -94,7 +94,8 @@ def finish(ax: Axes, x: str, y: str, title: str = "", legend: Sequence[Any] | No
 
 
 def date_axis(ax: Axes) -> None:
-    ax.xaxis.set_major_locator(locator := AutoDateLocator(maxticks=7))  # type: ignore[no-untyped-call]
+    locator = AutoDateLocator(maxticks=7)  # type: ignore[no-untyped-call]
+    ax.xaxis.set_major_locator(locator)
     ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
 
 

@@ -57,8 +57,8 @@ def pictures(
         *(
             (
                 f"The smooth {node.name}",
-                "How it raises and lowers the model's score. The band is what the model is unsure "
-                "of.",
+                "How it raises and lowers the model's score. "
+                "The band is what the model is unsure of.",
                 partial(plot.smooth, model, node.name, level=level),
             )
             for node in [node for node in state.design.formula.factors() if node.op == "s"][:6]

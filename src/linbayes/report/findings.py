@@ -67,8 +67,8 @@ def what_was_fitted(state: State) -> list[str]:
         sentences[0] += f" Another {state.n_dropped:,} had missing values, and could not be used."
     if curves := [node.children[0].name for node in design.formula.factors() if node.op == "s"]:
         sentences.append(
-            f"It lets the effect of {listing(dict.fromkeys(curves))} bend, as far as the rows "
-            "support."
+            f"It lets the effect of {listing(dict.fromkeys(curves))} bend, "
+            "as far as the rows support."
         )
     for name, share in stats.get("variance_share", {}).items():
         sentences.append(
@@ -102,8 +102,10 @@ def _rounded(values: Vector) -> Vector:
 
 def _compared(request: Request, table: SampledTable, few: SampledTable, name: str) -> Vector:
     """A number's lower and upper quartile or, where it may bend, its lowest and highest mean."""
-    bent = any(node.op != "column" for node in Lever.of(request.state, name).nodes)
-    found = _quantiles(request, table, name, np.linspace(0.05, 0.95, 10) if bent else [0.25, 0.75])
+    nonlinear = any(node.op != "column" for node in Lever.of(request.state, name).nodes)
+    found = _quantiles(
+        request, table, name, np.linspace(0.05, 0.95, 10) if nonlinear else [0.25, 0.75]
+    )
     found = _rounded(found if len(found) > 1 else _quantiles(request, table, name, [0, 1]))
     if len(found) > 2:
         question = Question(name, found, units=request.units)
@@ -202,9 +204,9 @@ def how_well(state: State, scores: Mapping[str, Any], level: float) -> list[str]
     if state.design.classes:
         counts = [sum(row.values()) for row in scores["confusion"].values()]
         sentences = [
-            f"Its most probable class is right {scores['accuracy']:.1%} of the time. Always "
-            "guessing "
-            f"the commonest class would be right {max(counts) / sum(counts):.1%} of the time."
+            f"Its most probable class is right {scores['accuracy']:.1%} of the time. "
+            "Always guessing the commonest class would be right "
+            f"{max(counts) / sum(counts):.1%} of the time."
         ]
         if len(counts) == 2 and scores["auc"] is not None:
             other, event = map(quoted, state.design.classes)
@@ -234,11 +236,10 @@ def decision(request: Request, scores: Mapping[str, Any]) -> list[str]:
             "For each row, choose the amount that balances its own costs of too few and too many."
         )
         if not isinstance(unit.under, str) and not isinstance(unit.over, str):
+            share = unit.under / (unit.under + unit.over)
             rule = (
-                f"Each unit too few costs {unit.under:g}, and each unit too many {unit.over:g}. So "
-                "choose "
-                f"the amount that is enough {unit.under / (unit.under + unit.over):.0%} of the "
-                "time."
+                f"Each unit too few costs {unit.under:g}, and each unit too many {unit.over:g}. "
+                f"So choose the amount that is enough {share:.0%} of the time."
             )
         return [
             rule,
@@ -250,8 +251,7 @@ def decision(request: Request, scores: Mapping[str, Any]) -> list[str]:
     return [
         _rule(request.loss, request.classes),
         f"Expect that to cost {number(scores['loss'])} a row. Acting on the most probable class "
-        "would "
-        f"cost {number(scores['loss_most_probable'])}, and always choosing "
+        f"would cost {number(scores['loss_most_probable'])}, and always choosing "
         f"{quoted(scores['best_constant_action'])} would cost "
         f"{number(scores['loss_best_constant'])}.",
     ]
@@ -260,8 +260,8 @@ def decision(request: Request, scores: Mapping[str, Any]) -> list[str]:
 def _rule(loss: Loss, classes: Sequence[str]) -> str:
     if len(classes) > 2 or cost_columns(loss):
         return (
-            "For each row, weigh each action's costs by the chances of the classes, and take the "
-            "cheapest."
+            "For each row, weigh each action's costs by the chances of the classes, "
+            "and take the cheapest."
         )
     table = cost_table(loss, classes)
     first, second = (table[at][:, None] - table[at] for at in (0, 1))

@@ -126,8 +126,11 @@ class Dialect:
             or min(line.count(self.separator) for line in lines) < len(self.columns) - 1
         ):
             return []
-        doubt = f"{place} has a quoted value of {len(lines)} lines, each of which could be a row."
-        return [Notice("data", f"{doubt} If they are rows, remove the quotes.")]
+        warning = (
+            f"{place} has a quoted value of {len(lines)} lines, each of which could be a row. "
+            "If they are rows, remove the quotes."
+        )
+        return [Notice("data", warning)]
 
     def frame(self, rows: list[list[str]], before: int) -> pl.DataFrame:
         width = len(self.columns)

@@ -84,8 +84,8 @@ class Table:
         for name, (here, _) in wanted.items():
             if taken.setdefault(here, name) != name:
                 raise InputError(
-                    f"The model needs both {taken[here]} and {name}, and the data{role} has only "
-                    f"{here}."
+                    f"The model needs both {taken[here]} and {name}, "
+                    f"and the data{role} has only {here}."
                 )
         kept = list(dict.fromkeys(resolve_name(name, schema.kinds, role) for name in keep))
         return Converter(wanted, kept, schema, self.reading, where)

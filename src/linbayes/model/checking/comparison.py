@@ -124,8 +124,9 @@ def _left_out(state: State, by_row: Matrix | None) -> tuple[float, float]:
 
 def _differences(each: list[Matrix | None], jacobians: Matrix, scores: Vector) -> dict[str, Vector]:
     errors, best = np.full(len(each), np.nan), int(np.nan_to_num(scores, nan=-np.inf).argmax())
+    top = each[best]
     for at, own in enumerate(each):
-        if own is not None and (top := each[best]) is not None and np.isfinite(scores[at]):
+        if own is not None and top is not None and np.isfinite(scores[at]):
             gaps, n = (own[1] - top[1]) + (jacobians[:, at] - jacobians[:, best]), own[0].sum()
             errors[at] = math.sqrt(
                 own[0] @ (gaps - own[0] @ gaps / n) ** 2 / (n * max(n - 1, 1e-9))
@@ -151,15 +152,8 @@ def _jacobians(states: list[State], rows: UsableRows) -> tuple[Matrix, str | Non
             "Scores can't be compared, because some of these models give probabilities and others "
             "give densities."
         )
-    if (
-        len(
-            {
-                (frozenset(s.design.classes), frozenset(r))
-                for s, r in zip(states, responses, strict=True)
-            }
-        )
-        == 1
-    ):
+    same_classes = len({frozenset(state.design.classes) for state in states}) == 1
+    if same_classes and len(set(map(frozenset, responses))) == 1:
         return np.zeros((1, len(states))), None
     unlike = (
         np.full((1, len(states)), np.nan),
@@ -184,7 +178,8 @@ def _jacobians(states: list[State], rows: UsableRows) -> tuple[Matrix, str | Non
         return logs, (slopes > 0).sum(axis=0), (slopes < 0).sum(axis=0)
 
     logs, rising, falling = rows.parts.fold(of_chunk, add_each) or ()
-    if not np.isfinite(logs := np.vstack(logs)).all() or np.minimum(rising, falling).any():
+    logs = np.vstack(logs)
+    if not np.isfinite(logs).all() or np.minimum(rising, falling).any():
         return unlike[0], f"{unlike[1]} A transform of {column} is not smooth and one-to-one here."
     return logs, None
 

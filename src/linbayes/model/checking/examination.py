@@ -135,8 +135,7 @@ class Examination:
             remedy += ', with model="bayes-linear"'
         text = (
             f"The scatter of {self.subject} changes with {name or 'its mean'}, so intervals are "
-            "too "
-            "wide in some places and too narrow in others."
+            "too wide in some places and too narrow in others."
         )
         return "uneven noise", False, text, remedy
 
@@ -177,9 +176,8 @@ class Examination:
             f"{self.subject} varies {ratio:.3g} times as much as the model allows, so its "
             "intervals are too narrow."
         )
-        self.residuals = replace(
-            self.residuals, z=z / math.sqrt(ratio)
-        )  # for the checks that follow
+        # The checks that follow allow for it.
+        self.residuals = replace(self.residuals, z=z / math.sqrt(ratio))
         return "overdispersion", False, text, remedy
 
     def groups(self) -> Finding | None:
@@ -228,8 +226,8 @@ class Examination:
         names = listing(self.rows.numbers[found[np.argsort(-cook[found])]], most=5)
         text = (
             f"The fit turns on {'row' if len(found) == 1 else 'rows'} {names}: without "
-            f"{'it' if len(found) == 1 else 'any one'}, the coefficients move by more than their "
-            "errors."
+            f"{'it' if len(found) == 1 else 'any one'}, the coefficients move by "
+            "more than their errors."
         )
         return (
             "influence",

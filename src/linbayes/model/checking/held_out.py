@@ -34,7 +34,7 @@ Summarise = Callable[[Request, Chunk, Block, Any, Matrix | None], S]
 
 # No column of a table can have these names, as names are stripped.
 PLACE, FOLD = " place", " fold"
-_MOST_FLATTERY = 0.004  # in the mean log score
+_MOST_OPTIMISM = 0.004  # in the mean log score
 _MOST_REFITS, _BATCHES = 300, 30  # rows refitted one by one; else, or if Bayesian, in batches
 
 
@@ -102,7 +102,7 @@ class HeldOut(Generic[S]):
     merge: Callable[[S, S], S]
     total: S | None = None
     n_unpredicted: int = 0
-    doubts: list[Notice] = field(default_factory=list)
+    warnings: list[Notice] = field(default_factory=list)
 
     def _add(self, parts: Parts[Chunk], work: Callable[[Chunk], tuple[S | None, int]]) -> int:
         merge = self.merge
@@ -111,7 +111,7 @@ class HeldOut(Generic[S]):
         return found[1] if found else 0
 
     def _score(self, state: State, pieces: Parts[Chunk]) -> None:
-        self.doubts += (notice for notice in state.fit.notices if notice.kind == "convergence")
+        self.warnings += (notice for notice in state.fit.notices if notice.kind == "convergence")
         request = replace(self.request, state=state)
         work = partial(_scored, request, self.rows.weights, self.summarise, self.merge)
         self.n_unpredicted += self._add(pieces, work)
@@ -135,7 +135,7 @@ class HeldOut(Generic[S]):
         state, weights = self.request.state, self.rows.weights
         pieces = self.rows.pieces(state.design, state.method.response_family).numbered(len, _placed)
         pieces = pieces.kept()
-        if not refits or fixed_parameters(state.fit) <= _MOST_FLATTERY * state.fit.n:
+        if not refits or fixed_parameters(state.fit) <= _MOST_OPTIMISM * state.fit.n:
             work = partial(_by_formula, self.request, weights, self.summarise, self.merge, refits)
             if not self._add(pieces, work):
                 return

@@ -116,8 +116,7 @@ def validate(
     if held.total is None:
         raise InputError(
             "No row can be predicted from the others: each has a level of its own, or is needed "
-            "for "
-            "the fit. If the folds are by a category of the model, make it a group term."
+            "for the fit. If the folds are by a category of the model, make it a group term."
         )
     if held.n_unpredicted:
         text = (
@@ -125,7 +124,7 @@ def validate(
             f"{counted(held.n_unpredicted, 'row')}."
         )
         announce([Notice("data", text)])
-    announce(dict.fromkeys(held.doubts))
+    announce(dict.fromkeys(held.warnings))
     more: dict[str, Any] = {"folds": folds, "by": by, "n_unpredicted": held.n_unpredicted}
     if held.total.classes is not None:
         more |= {k: plain(v) for k, v in validation_figures(held.total.classes.rankings).items()}

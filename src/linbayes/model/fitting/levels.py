@@ -87,13 +87,13 @@ class Ordering:
         declared = map(label_of, self.schema.orders.get(inner.name, ()))
         in_order = dict.fromkeys([*declared, *sorted_labels(present)])
         levels = [level for level in in_order if level in present]
-        self.warnings.extend(_doubtful_spellings(node.name, levels))
+        self.warnings.extend(_spelling_warnings(node.name, levels))
         if node in self.firsts:
             levels.insert(0, levels.pop(_place(self.firsts[node], levels, node, "baseline")))
         return levels
 
 
-def _doubtful_spellings(name: str, levels: list[str]) -> Iterable[str]:
+def _spelling_warnings(name: str, levels: list[str]) -> Iterable[str]:
     folds = [unicodedata.normalize("NFKC", level).casefold().rstrip(".,; 。") for level in levels]
     if len(set(folds) - _MISSING) == len(levels):
         return

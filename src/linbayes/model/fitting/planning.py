@@ -75,11 +75,11 @@ class Plan:
                     f"{response.name} makes several columns, so it can't be a response."
                 )
         for formula in self.formulas:
-            doubts = [
-                *_doubtful_columns(formula, schema),
+            warnings = [
+                *_column_warnings(formula, schema),
                 *check_dates([*formula.responses, *formula.factors()], self.kinds),
             ]
-            self.notices += (Notice("data", text) for text in doubts)
+            self.notices += (Notice("data", text) for text in warnings)
 
     def _of_noise(self) -> list[Formula]:
         if self.noise is None:
@@ -117,8 +117,7 @@ class Plan:
         else:
             text = (
                 f"{response.name} is taken as a proportion of {self.weights} trials, but that is "
-                "no "
-                f"whole number of successes in {counted(broken, 'row')}."
+                f"no whole number of successes in {counted(broken, 'row')}."
             )
         if broken or self.weights is None:
             self.notices.append(Notice("data", text))
@@ -241,7 +240,7 @@ def trial_classes(response: Node, event: Any, has_baseline: bool) -> tuple[str, 
     return classes
 
 
-def _doubtful_columns(formula: Formula, schema: Schema) -> Iterator[str]:
+def _column_warnings(formula: Formula, schema: Schema) -> Iterator[str]:
     empty = sorted(
         name for name in schema.empty - set(formula.named) if not name.startswith(UNNAMED)
     )

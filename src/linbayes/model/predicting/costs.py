@@ -23,7 +23,8 @@ from linbayes.sources.tables import Table
 
 @lru_cache(256)
 def _parsed(text: str, columns: tuple[str, ...]) -> Node:
-    if len(found := match_name(text, dict.fromkeys(columns))) == 1:
+    found = match_name(text, dict.fromkeys(columns))
+    if len(found) == 1:
         return column_node(found[0])
     try:
         parser = FactorParser(text, columns)

@@ -127,7 +127,8 @@ def _gathered(values: Any, places: Vector) -> pl.Series:
 def _frame(answer: Prediction, chunk: Chunk) -> tuple[pl.DataFrame, Outside]:
     state = answer.request.state
     complete = chunk.complete(state.design.predictors.keys() & chunk.columns.keys())
-    columns, repeats = answer.columns(rows := chunk.filter(complete))
+    rows = chunk.filter(complete)
+    columns, repeats = answer.columns(rows)
     frame = pl.DataFrame(columns, nan_to_null=True)
     if rows is not chunk:
         places = np.where(

@@ -115,8 +115,7 @@ class Request:
         if loss is not None and cuts is None:
             raise InputError(
                 "A table of losses is for classifiers, or for the ranges between cuts. To choose "
-                "an "
-                "amount, give a UnitLoss."
+                "an amount, give a UnitLoss."
             )
         return replace(found, loss=_loss_over(found.classes, loss, reading))
 

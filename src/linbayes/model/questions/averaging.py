@@ -88,7 +88,8 @@ class Averaging:
         """A column's values in these rows."""
 
         def merge(left: set[str], right: set[str]) -> set[str]:
-            if len(both := left | right) > most:
+            both = left | right
+            if len(both) > most:
                 raise InputError(too_many)
             return both
 
@@ -211,7 +212,8 @@ class _Pass:
         return float(weight.sum()), predicted, *totals
 
     def _versions(self, setting: Setting, chunk: Chunk) -> list[tuple[Chunk, Block, Any]]:
-        setting.require_defined(self.design, rows := setting.applied(chunk))
+        rows = setting.applied(chunk)
+        setting.require_defined(self.design, rows)
         if self.slope is None:
             return [(rows, self.design.encode(rows), 1.0)]
         return self.slope.versions(rows)

@@ -96,8 +96,7 @@ def anova(state: State) -> Columns:
     if "p_value" not in fit.coefficients(state.layout, 0.95):
         raise InputError(
             f"anova is for classical fits with no penalty, and this is {state.name}. To ask "
-            "whether "
-            "a term is needed, use compare, with and without it."
+            "whether a term is needed, use compare, with and without it."
         )
     found = [pair for predictor in predictors for pair in _tests(state, predictor)]
     tests = [test for _, test in found]
@@ -143,8 +142,7 @@ def as_prior(state: State) -> Prior:
     if state.method.learns_scales(fit, layout):
         raise AbsentError(
             "This model learned some of its prior from the rows (groups, smooths, bases or "
-            "shrink), "
-            "so its posterior is no Prior. Use update, or refit."
+            "shrink), so its posterior is no Prior. Use update, or refit."
         )
     most_outcomes = 2 if state.design.classes else 1
     if len(layout.outcomes) > most_outcomes:

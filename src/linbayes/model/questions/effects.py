@@ -1,4 +1,4 @@
-"""`means` and `effects`: predictions averaged over rows, with some columns set or nudged."""
+"""`means` and `effects`: predictions averaged over rows, with some columns set or shifted."""
 
 from __future__ import annotations
 
@@ -64,7 +64,8 @@ class _Asked:
             question.column if isinstance(question.column, list | tuple) else [question.column]
         )
         self.levers = [Lever.of(state, name) for name in names]
-        if not isinstance(given := {} if question.given is None else question.given, Mapping):
+        given = {} if question.given is None else question.given
+        if not isinstance(given, Mapping):
             raise InputError('given takes a value by column, as in given={"week": 19}.')
         fixed = [Lever.of(state, name) for name in given]
         pairs = zip(fixed, given.values(), strict=True)
@@ -101,8 +102,8 @@ class _Asked:
         most = MOST_SETTINGS if lever.is_category else _FEW_VALUES
         example = "[1, 2]" if len(self.levers) == 1 else f'{{"{lever.name}": [1, 2]}}'
         text = (
-            f"{lever.name} has too many values to try each. Choose some with at, as in "
-            f"at={example}."
+            f"{lever.name} has too many values to try each. "
+            f"Choose some with at, as in at={example}."
         )
         if len(lever.levels) > most or lever.kind == "date":
             raise InputError(text)

@@ -104,8 +104,8 @@ class Lever:
         uses = sum(node.columns().count(self.name) for node in self._within(COMPARISONS))
         if uses >= sum(node.columns().count(self.name) for node in self.nodes):
             raise InputError(
-                f"{self.name} enters only through {names}, so it has no slope. Give two values in "
-                "at."
+                f"{self.name} enters only through {names}, so it has no slope. "
+                "Give two values in at."
             )
         text = f"The slope leaves out the jump at {names}. For the whole, give two values in at."
         return [Notice("data", text)]

@@ -75,10 +75,10 @@ class Slope:
         step = (x + np.maximum(step, 4 * np.spacing(np.abs(x)))) - x  # one that x can take exactly
         found = []
         for signed in (step, -step):
-            nudged = {
-                evaluate.nudged_name(node): values + signed * slopes
+            shifted = {
+                evaluate.shifted_name(node): values + signed * slopes
                 for node, (values, slopes) in tangents.items()
             }
-            side = replace(chunk, columns={**chunk.columns, **nudged})
+            side = replace(chunk, columns={**chunk.columns, **shifted})
             found.append((side, self.design.encode(side), 0.5 / signed))
         return found
