@@ -65,11 +65,19 @@ def _by_column(flag: str, texts: Sequence[str]) -> list[tuple[str, str]]:
 
 
 def _average(
-    name: str, model_file: str, data: str, columns: Sequence[str], as_json: bool, **rest: Any
+    name: str,
+    model_file: str,
+    data: str,
+    columns: Sequence[str],
+    as_json: bool,
+    workers: int | None,
+    scheduler: str | None,
+    **rest: Any,
 ) -> None:
-    from linbayes.model.model import state_of
+    from linbayes.model.fitted import state_of
 
-    design = state_of(model := lb.load(model_file)).design
+    model = lb.load(model_file)
+    design = state_of(model).design
     if data in design.predictors and not os.path.exists(data):  # in the order of the Python call
         data, columns = columns[-1], [data, *columns[:-1]]
     columns = options.listed(columns, design.predictors)
@@ -84,7 +92,7 @@ def _average(
     if len(fixed) < len(rest["given"]):
         raise InputError("--given names one column twice.")
     rest |= {"at": at or None, "given": fixed or None}
-    with located(data, rest) as rows:
+    with located(data, workers, scheduler) as rows:
         table = getattr(model, name)(columns, rows, **given(rest))
     show_table(table, as_json)
 
@@ -146,12 +154,13 @@ def explain(
     model_file: str, data: str, output: str | None, keep: Sequence[str], **rest: Any
 ) -> None:
     """Split each row's linear predictor into a baseline and a part for each term."""
-    from linbayes.model.model import state_of
+    from linbayes.model.fitted import state_of
+    from linbayes.model.predicting.request import Request
     from linbayes.model.questions.explain import Explanation
-    from linbayes.model.request import Request
     from linbayes.sources.reading import Reading
 
-    protect(output := None if output == "-" else output, data, model_file)
+    output = None if output == "-" else output
+    protect(output, data, model_file)
     state = state_of(lb.load(model_file))
     write_rows(
         Explanation(Request(state)), state.table(data, Reading.of(given(rest))), keep, output

@@ -18,17 +18,19 @@ from linbayes.estimators.regressor import UncertainRegressor
 
 class FamilyRegressor(UncertainRegressor):
     _can_update = False
+    _positive_only = True
 
     def __init__(self, *, fit_intercept: bool = True) -> None:
         self.fit_intercept = fit_intercept
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.target_tags.positive_only = self._model != "bayes-student"
+        tags.target_tags.positive_only = self._positive_only
         return tags
 
     def _add(self, X: Input, y: Input, weight: Any) -> Self:
-        if not is_dask(y := inputs.checked_responses(y)):
+        y = inputs.checked_responses(y)
+        if not is_dask(y):
             with inputs.as_input_errors():
                 y = column_or_1d(y, warn=True)
             # scikit-learn's users fit a rate, with its exposure as the weight.
@@ -214,6 +216,7 @@ class BayesianStudentRegression(BayesianFamilyRegressor):
     """
 
     _model = "bayes-student"
+    _positive_only = False
 
     def __init__(
         self,

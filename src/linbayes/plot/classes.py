@@ -18,8 +18,8 @@ from linbayes.core.fits.fit import Fit
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, finite_array, log_sum_exp
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
-from linbayes.model.model import Model, state_of
-from linbayes.model.request import LossLike, Request
+from linbayes.model.fitted import Fitted, state_of
+from linbayes.model.predicting.request import LossLike, Request
 from linbayes.plot import rows
 from linbayes.plot.style import GREY, axes, colour, finish, label, line_style, marker
 
@@ -67,7 +67,7 @@ def _densities_of(fit: Fit) -> GaussianFit | None:
 def _view(model: Any, data: Any, named: list[str | None], loss: Any) -> _View:
     size = len(named)
     points, labels = np.zeros((0, size)), np.zeros(0, np.intp)
-    if isinstance(model, Model):
+    if isinstance(model, Fitted):
         return _view_of_model(model, data, named, loss)
     if not hasattr(model, "predict_log_proba") or getattr(model, "n_features_in_", size) != size:
         raise InputError(
@@ -94,7 +94,7 @@ def _view(model: Any, data: Any, named: list[str | None], loss: Any) -> _View:
     )
 
 
-def _view_of_model(model: Model, data: Any, named: list[str | None], loss: Any) -> _View:
+def _view_of_model(model: Fitted, data: Any, named: list[str | None], loss: Any) -> _View:
     state, design = state_of(model), state_of(model).design
     if not design.classes:
         raise InputError("This plot is for classifiers.")
@@ -155,11 +155,9 @@ def regions(
     'x0'
     """
     view, ax = _view(model, data, [x, y], loss), axes(ax, 4.8)
-    steps = (
-        _GRID
-        if len(view.classes) == 2 or not getattr(model, "kind", "").startswith("bayes")
-        else _GRID // 4
-    )
+    # Averaging the probabilities of many classes over a posterior is slow.
+    slow = len(view.classes) > 2 and isinstance(model, Fitted) and state_of(model).bayesian
+    steps = _GRID // 4 if slow else _GRID
     low, high = view.limits(3.5)
     across, up = np.meshgrid(*np.linspace(low, high, steps).T)
     regrets = view.log_regrets(np.column_stack([across.ravel(), up.ravel()]), view.loss)
@@ -247,9 +245,9 @@ def densities(
     for at, name in enumerate(view.classes):
         ax.plot(grid, weighted[:, at], label=label(name, 22), **line_style(at))
         ax.fill_between(grid, weighted[:, at], color=colour(at), alpha=0.12, linewidth=0)
-    rules = [("Least error", None, GREY, ":")] + [("Least risk", view.loss, "#222222", "--")] * (
-        loss is not None
-    )
+    rules: list[tuple[str, Loss | None, str, str]] = [("Least error", None, GREY, ":")]
+    if loss is not None:
+        rules.append(("Least risk", view.loss, "#222222", "--"))
     for name, costs, shade, dashes in rules:
         cuts = _cuts(view, grid[weighted.any(axis=1)], costs)
         for number, cut in enumerate(cuts):
@@ -274,7 +272,9 @@ def _cuts(view: _View, grid: Vector, loss: Loss | None) -> Vector:
 
     changes = np.flatnonzero(np.diff(action(grid)))
     low, high = grid[changes], grid[changes + 1]
-    for _ in range(40 * bool(len(changes))):
+    if not len(changes):
+        return low
+    for _ in range(40):
         middle = (low + high) / 2
         same = action(middle) == action(low)
         low, high = np.where(same, middle, low), np.where(same, high, middle)

@@ -13,9 +13,9 @@ from matplotlib.ticker import MaxNLocator
 from linbayes.core.common import checks
 from linbayes.core.common.columns import Categories, Chunk
 from linbayes.errors import InputError
-from linbayes.model.model import Model, state_of
+from linbayes.model.fitted import Fitted, state_of
+from linbayes.model.predicting.request import Request
 from linbayes.model.questions.explain import Explanation, contributions
-from linbayes.model.request import Request
 from linbayes.model.state import State
 from linbayes.plot.style import (
     BLUE,
@@ -139,7 +139,7 @@ def _kind(frame: pl.DataFrame) -> str:
     return "Ratio" if frame["contrast"].str.contains(" / ").all() else "Difference"
 
 
-def explanation(model: Model, data: Data, row: int = 0, *, ax: Axes | None = None) -> Axes:
+def explanation(model: Fitted, data: Data, row: int = 0, *, ax: Axes | None = None) -> Axes:
     """How the terms take one row of `data` from the baseline to its linear predictor.
 
     `row` counts from 0. With several classes or responses, it is the last one's.
@@ -165,7 +165,8 @@ def explanation(model: Model, data: Data, row: int = 0, *, ax: Axes | None = Non
     terms = sorted(
         ((_with_value(state, found[0], n), v) for n, v in terms), key=lambda t: -abs(t[1])
     )
-    if len(rest := terms[_MOST_TERMS - 1 :]) > 1:
+    rest = terms[_MOST_TERMS - 1 :]
+    if len(rest) > 1:
         terms[_MOST_TERMS - 1 :] = [(f"{len(rest)} other terms", sum(value for _, value in rest))]
     steps = np.array([value for _, value in terms])
     ax, ends = axes(ax, max(2.8, 1.8 + 0.3 * len(terms))), baseline + np.append(0.0, steps.cumsum())
@@ -187,12 +188,11 @@ def explanation(model: Model, data: Data, row: int = 0, *, ax: Axes | None = Non
     ax.margins(x=0.25)
     ax.xaxis.set_major_locator(MaxNLocator(5))
     name = label(state.layout.outcomes[-1], 24)
-    prefix = (
-        "Log odds of "
-        if state.design.classes
-        else "Log of " * state.method.response_family.log_link
-    )
-    return finish(ax, prefix + name, "")
+    if state.design.classes:
+        name = f"Log odds of {name}"
+    elif state.method.response_family.log_link:
+        name = f"Log of {name}"
+    return finish(ax, name, "")
 
 
 def _with_value(state: State, row: Chunk, term: str) -> str:

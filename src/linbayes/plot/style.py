@@ -50,7 +50,9 @@ def label(text: object, most: int = 36) -> str:
     shown = visible(str(text))
     if len(shown) > most:
         shown = f"{shown[: most // 2]}…{shown[1 - most // 2 :]}"
-    return " " * shown.startswith("_") + shown.replace("$", r"\$")
+    if shown.startswith("_"):
+        shown = f" {shown}"
+    return shown.replace("$", r"\$")
 
 
 @cache
@@ -92,7 +94,8 @@ def finish(ax: Axes, x: str, y: str, title: str = "", legend: Sequence[Any] | No
 
 
 def date_axis(ax: Axes) -> None:
-    ax.xaxis.set_major_locator(locator := AutoDateLocator(maxticks=7))  # type: ignore[no-untyped-call]
+    locator = AutoDateLocator(maxticks=7)  # type: ignore[no-untyped-call]
+    ax.xaxis.set_major_locator(locator)
     ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
 
 

@@ -14,7 +14,7 @@ from linbayes.display.results import as_frame
 from linbayes.errors import InputError
 from linbayes.formula.terms.basis import Basis
 from linbayes.formula.terms.smooth import Smooth
-from linbayes.model.model import Model, state_of
+from linbayes.model.fitted import Fitted, state_of
 from linbayes.plot import rows
 from linbayes.plot.style import BLUE, GREY, axes, colour, date_axis, finish, label, line_style
 
@@ -23,7 +23,7 @@ _MOST_NAMED, _MOST_DRAWN, _MOST_CURVES = 25, 400, 8
 
 
 def smooth(
-    model: Model, x: str | None = None, *, level: float = 0.95, ax: Axes | None = None
+    model: Fitted, x: str | None = None, *, level: float = 0.95, ax: Axes | None = None
 ) -> Axes:
     """A smooth's part of the linear predictor, centred over its range, with its band.
 
@@ -58,17 +58,17 @@ def smooth(
     ax.axhline(0, color=GREY, linewidth=0.8, zorder=0)
     if dated:
         date_axis(ax)
-    scale = (
-        " (log odds)"
-        if state.design.classes
-        else " (log scale)" * state.method.response_family.log_link
-    )
-    title = f"{_MOST_CURVES} of {len(levels):,} levels" * (len(levels) > _MOST_CURVES)
+    scale = ""
+    if state.design.classes:
+        scale = " (log odds)"
+    elif state.method.response_family.log_link:
+        scale = " (log scale)"
+    title = f"{_MOST_CURVES} of {len(levels):,} levels" if len(levels) > _MOST_CURVES else ""
     return finish(ax, label(argument.name, 50), label(term.node.name) + scale, title)
 
 
 def groups(
-    model: Model,
+    model: Fitted,
     group: str | None = None,
     term: str | None = None,
     *,
@@ -107,11 +107,12 @@ def groups(
     ax.axvline(0, color=GREY, linewidth=0.8, zorder=0)
     if named:
         ax.set_yticks(places + 1, [label(name, 22) for name in table["level"]])
+    grouping = label(table["group"][0])
     return finish(
         ax,
         f"Effect on {label(table['term'][0], 20)}, {100 * level:g}% interval",
-        label(table["group"][0]) + ", by rank" * (not named),
-        f"{len(places)} of {count:,} levels" * (len(places) < count),
+        grouping if named else f"{grouping}, by rank",
+        f"{len(places)} of {count:,} levels" if len(places) < count else "",
     )
 
 
@@ -126,7 +127,7 @@ def basis(model: Any, x: Any = None, *, ax: Axes | None = None) -> Axes:
     >>> len(basis(lb.GaussianBasis(5).fit([[0], [10]])).lines)
     5
     """
-    if isinstance(model, Model):
+    if isinstance(model, Fitted):
         terms = state_of(model).design.factors.values()
         term = next((term for term in terms if isinstance(term, Basis)), None)
         if term is None:

@@ -18,14 +18,15 @@ from matplotlib.figure import Figure
 from linbayes import plot
 from linbayes.core.decision.loss import Loss, cost_columns
 from linbayes.errors import InputError
-from linbayes.model.model import Model, state_of
-from linbayes.model.request import Request
+from linbayes.model.fitted import Fitted, state_of
+from linbayes.model.predicting.request import Request
 from linbayes.plot import rows
 from linbayes.plot.estimates import MOST_TERMS
 from linbayes.plot.style import BLUE, GREY, colour, finish, label
 from linbayes.sources.tables import Table
 
 Drawing = tuple[str, str, Callable[..., Axes]]
+_HEIGHT = 4.0  # inches
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Picture:
 
 
 def pictures(
-    model: Model, request: Request, table: Table, level: float, effects: list[dict[str, Any]]
+    model: Fitted, request: Request, table: Table, level: float, effects: list[dict[str, Any]]
 ) -> Iterator[Picture]:
     state, units = request.state, request.units
     sample = rows.thinned(state, table)
@@ -56,8 +57,8 @@ def pictures(
         *(
             (
                 f"The smooth {node.name}",
-                "How it raises and lowers the model's score. The band is what the model is unsure "
-                "of.",
+                "How it raises and lowers the model's score. "
+                "The band is what the model is unsure of.",
                 partial(plot.smooth, model, node.name, level=level),
             )
             for node in [node for node in state.design.formula.factors() if node.op == "s"][:6]
@@ -73,28 +74,30 @@ def pictures(
         ),
         *(
             _for_classes(model, table, few, request.loss)
-            if model.classes
+            if state.design.classes
             else _for_regression(model, request, few)
         ),
-        (
-            state.fit.estimates,
-            "Each mark is an estimate, and each line is its interval.",
-            partial(plot.coefficients, model, few, level=level),
-        ),
     ]
+    for drawing in drawings:
+        yield from _if_it_suits(drawing, _HEIGHT)
+    estimates = (
+        state.fit.estimates,
+        "Each mark is an estimate, and each line is its interval.",
+        partial(plot.coefficients, model, few, level=level),
+    )
     n_terms = min(state.design.layout.n_plain, MOST_TERMS)
-    for title, caption, draw in drawings:
-        try:
-            yield Picture(
-                title,
-                caption,
-                _render(draw, max(4.0, 1.2 + 0.28 * n_terms * (title == state.fit.estimates))),
-            )
-        except InputError:  # the plot doesn't suit this model, and says so itself
-            continue
+    yield from _if_it_suits(estimates, max(_HEIGHT, 1.2 + 0.28 * n_terms))
 
 
-def _for_regression(model: Model, request: Request, few: rows.Thinned) -> list[Drawing]:
+def _if_it_suits(drawing: Drawing, height: float) -> list[Picture]:
+    title, caption, draw = drawing
+    try:
+        return [Picture(title, caption, _render(draw, height))]
+    except InputError:  # the plot doesn't suit this model, and says so itself
+        return []
+
+
+def _for_regression(model: Fitted, request: Request, few: rows.Thinned) -> list[Drawing]:
     return [
         (
             "Observed against fitted",
@@ -114,7 +117,9 @@ def _for_regression(model: Model, request: Request, few: rows.Thinned) -> list[D
     ]
 
 
-def _for_classes(model: Model, table: Table, few: rows.Thinned, loss: Loss | None) -> list[Drawing]:
+def _for_classes(
+    model: Fitted, table: Table, few: rows.Thinned, loss: Loss | None
+) -> list[Drawing]:
     fixed = None if loss is None or cost_columns(loss) else loss
     return [
         (
@@ -164,7 +169,7 @@ def _observed(request: Request, few: rows.Thinned, ax: Axes) -> Axes:
     return finish(ax, f"Fitted {name}", f"Observed {name}")
 
 
-def _probabilities(model: Model, few: rows.Thinned, ax: Axes) -> Axes:
+def _probabilities(model: Fitted, few: rows.Thinned, ax: Axes) -> Axes:
     design, fit, chunk = state_of(model).design, state_of(model).fit, rows.as_chunk(few.columns)
     proba, truth = np.exp(fit.log_proba(design.encode(chunk))), design.response(chunk)
     binary, counts = len(design.classes) == 2, design.encode(chunk).weight

@@ -17,24 +17,19 @@ from linbayes.core.decision.loss import Loss, cost_columns, cost_table, least_ri
 from linbayes.core.linalg.arrays import Vector, or_one
 from linbayes.display.results import as_frame
 from linbayes.errors import InputError, counted, listing, quoted
-from linbayes.model.model import Model, state_of
-from linbayes.model.prediction import predicted_frames
+from linbayes.model.predicting.prediction import predicted_frames
+from linbayes.model.predicting.request import Request
 from linbayes.model.questions import effects
 from linbayes.model.questions.averaging import counting
 from linbayes.model.questions.effects import Question
 from linbayes.model.questions.explain import Explanation
 from linbayes.model.questions.settings import Lever
-from linbayes.model.request import Request
 from linbayes.model.sampling import SampledTable
 from linbayes.model.state import State
+from linbayes.model.summary import statistics_of
 
 _MOST_TRIED, _MOST_SHOWN, _MOST_LEVELS = 12, 5, 20
 _AVERAGED_ROWS = 300
-_KINDS = {
-    "poisson": "the count {}",
-    "negbin": "the count {}",
-    "gamma": "the amount {}",
-}
 
 
 def number(value: float) -> str:
@@ -47,30 +42,37 @@ def _chance(state: State, label: str) -> str:
     return f"the chance that {state.layout.response} is {quoted(label)}"
 
 
-def what_was_fitted(model: Model) -> list[str]:
-    state, design = state_of(model), state_of(model).design
-    subject = _KINDS.get(state.name.removeprefix("bayes-"), "{}").format(
-        listing(state.layout.outcomes)
-    )
-    if design.classes:
-        chances = map(quoted, design.classes[len(design.classes) == 2 :])
-        subject = f"the chance that {state.layout.response} is {listing(chances, last='or')}"
-        subject = _chance(state, design.classes[1]) if design.has_trials else subject
+def _subject(state: State) -> str:
+    classes, family = state.design.classes, state.method.response_family
+    if classes and state.design.has_trials:
+        return _chance(state, classes[1])
+    if classes:
+        events = map(quoted, classes[1:] if len(classes) == 2 else classes)
+        return f"the chance that {state.layout.response} is {listing(events, last='or')}"
+    responses = listing(state.layout.outcomes)
+    if family.counts:
+        return f"the count {responses}"
+    if family.log_link:
+        return f"the amount {responses}"
+    return responses
+
+
+def what_was_fitted(state: State) -> list[str]:
+    design, stats = state.design, statistics_of(state)
     used = [name for name in design.predictors if name in design.moving]
-    source = f" from {listing(used, most=8)}" * bool(used)
-    sentences = [
-        f"The model predicts {subject}{source}. It learned from {counted(state.fit.n_rows, 'row')}."
-    ]
+    source = f" from {listing(used, most=8)}" if used else ""
+    rows = counted(state.fit.n_rows, "row")
+    sentences = [f"The model predicts {_subject(state)}{source}. It learned from {rows}."]
     if state.n_dropped:
         sentences[0] += f" Another {state.n_dropped:,} had missing values, and could not be used."
     if curves := [node.children[0].name for node in design.formula.factors() if node.op == "s"]:
         sentences.append(
-            f"It lets the effect of {listing(dict.fromkeys(curves))} bend, as far as the rows "
-            "support."
+            f"It lets the effect of {listing(dict.fromkeys(curves))} bend, "
+            "as far as the rows support."
         )
-    for name, share in model.stats.get("variance_share", {}).items():
+    for name, share in stats.get("variance_share", {}).items():
         sentences.append(
-            f"It allows for differences between the {model.stats['n_groups'][name]:,} levels of "
+            f"It allows for differences between the {stats['n_groups'][name]:,} levels of "
             f"{name}. They make up about {share:.0%} of the variation that the other columns leave."
         )
     if design.groups:
@@ -100,8 +102,10 @@ def _rounded(values: Vector) -> Vector:
 
 def _compared(request: Request, table: SampledTable, few: SampledTable, name: str) -> Vector:
     """A number's lower and upper quartile or, where it may bend, its lowest and highest mean."""
-    bent = any(node.op != "column" for node in Lever.of(request.state, name).nodes)
-    found = _quantiles(request, table, name, np.linspace(0.05, 0.95, 10) if bent else [0.25, 0.75])
+    nonlinear = any(node.op != "column" for node in Lever.of(request.state, name).nodes)
+    found = _quantiles(
+        request, table, name, np.linspace(0.05, 0.95, 10) if nonlinear else [0.25, 0.75]
+    )
     found = _rounded(found if len(found) > 1 else _quantiles(request, table, name, [0, 1]))
     if len(found) > 2:
         question = Question(name, found, units=request.units)
@@ -190,17 +194,19 @@ def effect_sentence(request: Request, row: Mapping[str, Any], level: float) -> s
     if row["lower"] is None or math.isnan(row["lower"]):
         return f"{text}."
     low, high = sorted([sign * row["lower"], sign * row["upper"]])
-    doubt = " It may well be the other way, or nothing." * (low < 0)
-    return f"{text} ({100 * level:g}% interval: {number(low)} to {number(high)}).{doubt}"
+    text += f" ({100 * level:g}% interval: {number(low)} to {number(high)})."
+    if low < 0:
+        text += " It may well be the other way, or nothing."
+    return text
 
 
 def how_well(state: State, scores: Mapping[str, Any], level: float) -> list[str]:
     if state.design.classes:
         counts = [sum(row.values()) for row in scores["confusion"].values()]
         sentences = [
-            f"Its most probable class is right {scores['accuracy']:.1%} of the time. Always "
-            "guessing "
-            f"the commonest class would be right {max(counts) / sum(counts):.1%} of the time."
+            f"Its most probable class is right {scores['accuracy']:.1%} of the time. "
+            "Always guessing the commonest class would be right "
+            f"{max(counts) / sum(counts):.1%} of the time."
         ]
         if len(counts) == 2 and scores["auc"] is not None:
             other, event = map(quoted, state.design.classes)
@@ -230,11 +236,10 @@ def decision(request: Request, scores: Mapping[str, Any]) -> list[str]:
             "For each row, choose the amount that balances its own costs of too few and too many."
         )
         if not isinstance(unit.under, str) and not isinstance(unit.over, str):
+            share = unit.under / (unit.under + unit.over)
             rule = (
-                f"Each unit too few costs {unit.under:g}, and each unit too many {unit.over:g}. So "
-                "choose "
-                f"the amount that is enough {unit.under / (unit.under + unit.over):.0%} of the "
-                "time."
+                f"Each unit too few costs {unit.under:g}, and each unit too many {unit.over:g}. "
+                f"So choose the amount that is enough {share:.0%} of the time."
             )
         return [
             rule,
@@ -246,8 +251,7 @@ def decision(request: Request, scores: Mapping[str, Any]) -> list[str]:
     return [
         _rule(request.loss, request.classes),
         f"Expect that to cost {number(scores['loss'])} a row. Acting on the most probable class "
-        "would "
-        f"cost {number(scores['loss_most_probable'])}, and always choosing "
+        f"would cost {number(scores['loss_most_probable'])}, and always choosing "
         f"{quoted(scores['best_constant_action'])} would cost "
         f"{number(scores['loss_best_constant'])}.",
     ]
@@ -256,8 +260,8 @@ def decision(request: Request, scores: Mapping[str, Any]) -> list[str]:
 def _rule(loss: Loss, classes: Sequence[str]) -> str:
     if len(classes) > 2 or cost_columns(loss):
         return (
-            "For each row, weigh each action's costs by the chances of the classes, and take the "
-            "cheapest."
+            "For each row, weigh each action's costs by the chances of the classes, "
+            "and take the cheapest."
         )
     table = cost_table(loss, classes)
     first, second = (table[at][:, None] - table[at] for at in (0, 1))

@@ -17,12 +17,13 @@ from linbayes.display.evaluation import Scores, describe_evaluation
 from linbayes.display.results import as_frame
 from linbayes.display.summary import Table
 from linbayes.errors import DataWarning, InputError, visible
-from linbayes.model.diagnosis import diagnose, from_training, sampled
-from linbayes.model.model import Model
-from linbayes.model.request import Request
+from linbayes.model.checking.diagnosis import diagnose, from_training, sampled
+from linbayes.model.checking.scoring import evaluate
+from linbayes.model.checking.validation import validate
+from linbayes.model.fitted import Fitted
+from linbayes.model.predicting.request import Request
 from linbayes.model.sampling import SampledTable
-from linbayes.model.scoring import evaluate
-from linbayes.model.validation import validate
+from linbayes.model.summary import summary_of
 from linbayes.report import findings
 from linbayes.report.figures import pictures
 from linbayes.sources.output import replacing
@@ -65,11 +66,19 @@ def _scores(request: Request, table: SampledTable) -> tuple[Scores, str]:
             request, table, "loo", None, 0, refits=not sampled_only or state.method.sandwiched
         )
     except InputError:
-        return evaluate(
-            request, table
-        ), "These rows are too few to hold any out, so new rows will score worse."
-    known = " For a new group, expect larger misses." * bool(state.design.groups)
-    return found, f"Each row was predicted as if the model had never seen it.{known}"
+        how = "These rows are too few to hold any out, so new rows will score worse."
+        return evaluate(request, table), how
+    how = "Each row was predicted as if the model had never seen it."
+    if state.design.groups:
+        how += " For a new group, expect larger misses."
+    return found, how
+
+
+def _sample_sentence(table: SampledTable) -> str:
+    if table.n_read <= len(table.rows):
+        return ""
+    used, read = len(table.rows), table.n_read
+    return f"Scores, checks and plots use a random {used:,} of the {read:,} rows."
 
 
 def _loss_table(loss: Loss) -> Table:
@@ -79,7 +88,7 @@ def _loss_table(loss: Loss) -> Table:
     return Table("The loss table", {"true class": list(map(str, loss.classes)), **costs})
 
 
-def write_report(model: Model, request: Request, data: Any, output: Any, level: float) -> None:
+def write_report(model: Fitted, request: Request, data: Any, output: Any, level: float) -> None:
     state, table = request.state, sampled(request, data)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", DataWarning)
@@ -88,7 +97,7 @@ def write_report(model: Model, request: Request, data: Any, output: Any, level: 
         checked = as_frame(diagnose(state, table)).to_dicts()
         effects = findings.largest_effects(request, table, level)
         drawn = list(pictures(model, request, table, level, effects))
-    summary, evaluation = model.summary(level), describe_evaluation(scores)
+    summary, evaluation = summary_of(state, level), describe_evaluation(scores)
     tables = [*evaluation.tables, *([_loss_table(request.loss)] if request.loss else [])]
     words = (
         f"{summary} {evaluation}".casefold()
@@ -99,13 +108,13 @@ def write_report(model: Model, request: Request, data: Any, output: Any, level: 
     environment.filters["visible"] = visible
     template = environment.from_string((files("linbayes.report") / "page.html").read_text("utf-8"))
     page = template.render(
-        title=summary.heading.removesuffix(f": {model.formula}"),
-        formula=model.formula,
+        title=summary.heading.removesuffix(f": {state.design.text}"),
+        formula=state.design.text,
         warnings=[
             *summary.warnings,
             *(str(w.message) for w in caught if issubclass(w.category, DataWarning)),
         ],
-        fitted=findings.what_was_fitted(model),
+        fitted=findings.what_was_fitted(state),
         effects=[findings.effect_sentence(request, row, level) for row in effects],
         predicts=[
             *findings.how_well(state, scores | {"units": request.shift is not None}, level),
@@ -122,11 +131,7 @@ def write_report(model: Model, request: Request, data: Any, output: Any, level: 
         glossary={
             k: v for k, v in _GLOSSARY.items() if re.search(rf"(?<!odds )\b{k.casefold()}", words)
         },
-        sample=(
-            f"Scores, checks and plots use a random {len(table.rows):,} of the {table.n_read:,} "
-            "rows."
-        )
-        * (table.n_read > len(table.rows)),
+        sample=_sample_sentence(table),
         version=__version__,
     )
     with replacing(output) as file:

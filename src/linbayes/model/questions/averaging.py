@@ -22,11 +22,11 @@ from linbayes.formula import trials
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import Node
 from linbayes.formula.knots import Counts
-from linbayes.model.outside import Outside
+from linbayes.model.predicting.outside import Outside
+from linbayes.model.predicting.request import Request
 from linbayes.model.questions.population import GroupRule, GroupsSeen, as_part
 from linbayes.model.questions.settings import Setting, typed_labels
 from linbayes.model.questions.slopes import Slope
-from linbayes.model.request import Request
 from linbayes.model.rows import UsableRows, label_kind, no_trials
 from linbayes.sources.tables import Table
 
@@ -88,7 +88,8 @@ class Averaging:
         """A column's values in these rows."""
 
         def merge(left: set[str], right: set[str]) -> set[str]:
-            if len(both := left | right) > most:
+            both = left | right
+            if len(both) > most:
                 raise InputError(too_many)
             return both
 
@@ -211,7 +212,8 @@ class _Pass:
         return float(weight.sum()), predicted, *totals
 
     def _versions(self, setting: Setting, chunk: Chunk) -> list[tuple[Chunk, Block, Any]]:
-        setting.require_defined(self.design, rows := setting.applied(chunk))
+        rows = setting.applied(chunk)
+        setting.require_defined(self.design, rows)
         if self.slope is None:
             return [(rows, self.design.encode(rows), 1.0)]
         return self.slope.versions(rows)

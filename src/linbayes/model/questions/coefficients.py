@@ -49,20 +49,22 @@ def _raw_rows(layout: Layout, predictor: Predictor, weights: Matrix) -> Matrix:
 def contrast(state: State, weights: Mapping[str, float], level: float) -> Columns:
     if not isinstance(weights, Mapping) or not weights:
         raise InputError('contrast takes a weight by term: contrast({"a": 1, "b": -1}).')
-    layout, words = state.layout, ""
+    layout, name = state.layout, ""
     row = np.zeros((1, layout.n_slopes + 1))
     for term, weight in weights.items():
         weight = checks.number(f"The weight of {term}", weight, low=-math.inf)
         row[0, term_place(term, layout, "The contrast")] += weight
-        words += (
-            f" {'-' if weight < 0 else '+'} " + f"{abs(weight):g} * " * (abs(weight) != 1) + term
-        )
+        multiple = term if abs(weight) == 1 else f"{abs(weight):g} * {term}"
+        if name:
+            name += f" - {multiple}" if weight < 0 else f" + {multiple}"
+        else:
+            name = f"-{multiple}" if weight < 0 else multiple
     tables = []
     for predictor in state.fit.predictors():
         rows = _raw_rows(layout, predictor, row)
         tables.append(Quantity(rows @ predictor.mean, rows).table(predictor, level))
     table = joined(tables)
-    count, name = len(table["estimate"]), "-" * words.startswith(" -") + words[3:]
+    count = len(table["estimate"])
     labels = outcomes(state, layout.outcomes[-count:], 1)
     return df_last({"contrast": [name] * count, **table, **labels})
 
@@ -94,8 +96,7 @@ def anova(state: State) -> Columns:
     if "p_value" not in fit.coefficients(state.layout, 0.95):
         raise InputError(
             f"anova is for classical fits with no penalty, and this is {state.name}. To ask "
-            "whether "
-            "a term is needed, use compare, with and without it."
+            "whether a term is needed, use compare, with and without it."
         )
     found = [pair for predictor in predictors for pair in _tests(state, predictor)]
     tests = [test for _, test in found]
@@ -136,15 +137,15 @@ def _tests(state: State, predictor: Predictor) -> Iterator[tuple[str, Test]]:
 def as_prior(state: State) -> Prior:
     """The posterior's mean and covariance."""
     fit, layout = state.fit, state.layout
-    if not state.name.startswith("bayes-") or fit.no_intervals:
+    if not state.bayesian or fit.no_intervals:
         raise AbsentError(f"posterior needs a Bayesian model, and this {state.name} fit has none.")
     if state.method.learns_scales(fit, layout):
         raise AbsentError(
             "This model learned some of its prior from the rows (groups, smooths, bases or "
-            "shrink), "
-            "so its posterior is no Prior. Use update, or refit."
+            "shrink), so its posterior is no Prior. Use update, or refit."
         )
-    if len(layout.outcomes) > 1 + bool(state.design.classes):
+    most_outcomes = 2 if state.design.classes else 1
+    if len(layout.outcomes) > most_outcomes:
         raise AbsentError("posterior needs one response, or two classes. Use update.")
     (predictor,) = fit.predictors()
     root = layout.raw(predictor.root, predictor.centre)[layout.reported]

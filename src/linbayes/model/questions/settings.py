@@ -82,7 +82,7 @@ class Lever:
 
     def _number(self, label: str) -> float | None:
         if self.kind == "boolean":
-            return float(label == "True")
+            return 1.0 if label == "True" else 0.0
         days = as_days(label) if self.kind == "date" else None
         return as_number(label) if days is None else days
 
@@ -104,8 +104,8 @@ class Lever:
         uses = sum(node.columns().count(self.name) for node in self._within(COMPARISONS))
         if uses >= sum(node.columns().count(self.name) for node in self.nodes):
             raise InputError(
-                f"{self.name} enters only through {names}, so it has no slope. Give two values in "
-                "at."
+                f"{self.name} enters only through {names}, so it has no slope. "
+                "Give two values in at."
             )
         text = f"The slope leaves out the jump at {names}. For the whole, give two values in at."
         return [Notice("data", text)]

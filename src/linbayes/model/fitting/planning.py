@@ -24,8 +24,8 @@ from linbayes.formula.parser import Formula, parse
 from linbayes.formula.survey import Survey, Wanted, survey
 from linbayes.formula.terms.kinds import TERMS
 from linbayes.formula.terms.term import Term, standardised
-from linbayes.model.aliasing import told_apart
-from linbayes.model.levels import Ordering, baselines
+from linbayes.model.fitting.aliasing import told_apart
+from linbayes.model.fitting.levels import Ordering, baselines
 from linbayes.model.rows import UsableRows, label_kind, usable
 from linbayes.sources.header import UNNAMED
 from linbayes.sources.kinds import Schema
@@ -75,11 +75,11 @@ class Plan:
                     f"{response.name} makes several columns, so it can't be a response."
                 )
         for formula in self.formulas:
-            doubts = [
-                *_doubtful_columns(formula, schema),
+            warnings = [
+                *_column_warnings(formula, schema),
                 *check_dates([*formula.responses, *formula.factors()], self.kinds),
             ]
-            self.notices += (Notice("data", text) for text in doubts)
+            self.notices += (Notice("data", text) for text in warnings)
 
     def _of_noise(self) -> list[Formula]:
         if self.noise is None:
@@ -117,10 +117,10 @@ class Plan:
         else:
             text = (
                 f"{response.name} is taken as a proportion of {self.weights} trials, but that is "
-                "no "
-                f"whole number of successes in {counted(broken, 'row')}."
+                f"no whole number of successes in {counted(broken, 'row')}."
             )
-        self.notices += [Notice("data", text)] * bool(broken or self.weights is None)
+        if broken or self.weights is None:
+            self.notices.append(Notice("data", text))
         return self.weights is not None
 
     def _classifies(self, asked: bool | None) -> bool | None:
@@ -240,7 +240,7 @@ def trial_classes(response: Node, event: Any, has_baseline: bool) -> tuple[str, 
     return classes
 
 
-def _doubtful_columns(formula: Formula, schema: Schema) -> Iterator[str]:
+def _column_warnings(formula: Formula, schema: Schema) -> Iterator[str]:
     empty = sorted(
         name for name in schema.empty - set(formula.named) if not name.startswith(UNNAMED)
     )

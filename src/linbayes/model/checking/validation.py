@@ -21,9 +21,9 @@ from linbayes.display.evaluation import Scores
 from linbayes.display.results import plain
 from linbayes.errors import InputError, counted
 from linbayes.formula.evaluate import label_places
-from linbayes.model import scoring
-from linbayes.model.held_out import FOLD, HeldOut, refitted, with_column
-from linbayes.model.request import Request
+from linbayes.model.checking import scoring
+from linbayes.model.checking.held_out import FOLD, HeldOut, refitted, with_column
+from linbayes.model.predicting.request import Request
 from linbayes.model.rows import UsableRows, label_kind
 from linbayes.model.sampling import tickets
 from linbayes.sources.tables import Table
@@ -116,14 +116,15 @@ def validate(
     if held.total is None:
         raise InputError(
             "No row can be predicted from the others: each has a level of its own, or is needed "
-            "for "
-            "the fit. If the folds are by a category of the model, make it a group term."
+            "for the fit. If the folds are by a category of the model, make it a group term."
         )
-    text = (
-        "Left out of the scores, as the other rows can't predict them: "
-        f"{counted(held.n_unpredicted, 'row')}."
-    )
-    announce([*[Notice("data", text)] * bool(held.n_unpredicted), *dict.fromkeys(held.doubts)])
+    if held.n_unpredicted:
+        text = (
+            "Left out of the scores, as the other rows can't predict them: "
+            f"{counted(held.n_unpredicted, 'row')}."
+        )
+        announce([Notice("data", text)])
+    announce(dict.fromkeys(held.warnings))
     more: dict[str, Any] = {"folds": folds, "by": by, "n_unpredicted": held.n_unpredicted}
     if held.total.classes is not None:
         more |= {k: plain(v) for k, v in validation_figures(held.total.classes.rankings).items()}

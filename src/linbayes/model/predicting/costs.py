@@ -17,13 +17,14 @@ from linbayes.formula.design import Design
 from linbayes.formula.expressions import STANDARDISERS, Node, branch, column_node
 from linbayes.formula.factor_parser import FactorParser
 from linbayes.formula.terms.kinds import TERMS
-from linbayes.model.planning import column_kinds
+from linbayes.model.fitting.planning import column_kinds
 from linbayes.sources.tables import Table
 
 
 @lru_cache(256)
 def _parsed(text: str, columns: tuple[str, ...]) -> Node:
-    if len(found := match_name(text, dict.fromkeys(columns))) == 1:
+    found = match_name(text, dict.fromkeys(columns))
+    if len(found) == 1:
         return column_node(found[0])
     try:
         parser = FactorParser(text, columns)

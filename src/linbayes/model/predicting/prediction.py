@@ -22,9 +22,9 @@ from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.summaries.blocks import TILE_CELLS, Block, map_rows
 from linbayes.engine.parts import LocalParts
 from linbayes.errors import InputError
-from linbayes.model.costs import costed, unit_costs
-from linbayes.model.outside import Outside
-from linbayes.model.request import Request
+from linbayes.model.predicting.costs import costed, unit_costs
+from linbayes.model.predicting.outside import Outside
+from linbayes.model.predicting.request import Request
 from linbayes.model.rows import checked_weights
 from linbayes.model.state import State
 from linbayes.sources.frames import to_pandas, to_polars
@@ -127,7 +127,8 @@ def _gathered(values: Any, places: Vector) -> pl.Series:
 def _frame(answer: Prediction, chunk: Chunk) -> tuple[pl.DataFrame, Outside]:
     state = answer.request.state
     complete = chunk.complete(state.design.predictors.keys() & chunk.columns.keys())
-    columns, repeats = answer.columns(rows := chunk.filter(complete))
+    rows = chunk.filter(complete)
+    columns, repeats = answer.columns(rows)
     frame = pl.DataFrame(columns, nan_to_null=True)
     if rows is not chunk:
         places = np.where(

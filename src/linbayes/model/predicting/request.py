@@ -23,7 +23,7 @@ from linbayes.core.families.links import Log
 from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError, listing
-from linbayes.model import costs
+from linbayes.model.predicting import costs
 from linbayes.model.state import State
 from linbayes.sources.loss_file import read_loss
 from linbayes.sources.reading import Reading
@@ -63,7 +63,9 @@ class Request:
                     "Class priors and a threshold are for classifiers, and this is a regression."
                 )
             return Request(state, level or 0.95)._about_a_number(loss, reading, **of_numbers)
-        if given := given + ["a UnitLoss"] * isinstance(loss, UnitLoss):
+        if isinstance(loss, UnitLoss):
+            given.append("a UnitLoss")
+        if given:
             raise InputError(f"This model is a classifier, so it can't take {listing(given)}.")
         if loss is not None and threshold is not None:
             raise InputError("A loss implies its own threshold. Give one or the other.")
@@ -113,8 +115,7 @@ class Request:
         if loss is not None and cuts is None:
             raise InputError(
                 "A table of losses is for classifiers, or for the ranges between cuts. To choose "
-                "an "
-                "amount, give a UnitLoss."
+                "an amount, give a UnitLoss."
             )
         return replace(found, loss=_loss_over(found.classes, loss, reading))
 
