@@ -101,7 +101,8 @@ def test_files_of_format_2_still_open_whole(path, tmp_path):
     (tmp_path / "m.json").write_text(json.dumps(golden["file"]))
     model = lb.load(tmp_path / "m.json")
     for found, key in (model.predict(golden["rows"]), "predicted"), (model.coefficients(), "terms"):
-        same_tables(found, pl.DataFrame(golden[key], schema=found.schema), 1e-7)
+        then = found.select(list(golden[key]))  # a table may since have gained columns
+        same_tables(then, pl.DataFrame(golden[key], schema=then.schema), 1e-7)
     assert model.stats.keys() >= set(golden["statistics"])
     if golden["updates"]:
         assert model.update(golden["rows"]).stats["n_rows"] > model.stats["n_rows"]
@@ -140,7 +141,7 @@ def test_columns_named_as_the_keys_of_format_1_migrate(tmp_path):
     for old, new in (('"b"', '"type"'), ("scale(b)", "scale(type)"), ('"w"', '"weight"')):
         text = text.replace(old, new)
     document = json.loads(text)
-    document["checksum"] = storage.checksum(document["model"])
+    document["checksum"] = storage.checksum(document["model"], 1)
     (tmp_path / "m.json").write_text(json.dumps(document))
     found = lb.load(tmp_path / "m.json").update(DATA.rename({"b": "type", "w": "weight"}))
     assert found.predict(DATA.rename({"b": "type"})).equals(
@@ -209,7 +210,7 @@ def test_large_models_hold_no_rows(n_rows, width, tmp_path):
         (lambda text: "", "empty"),
         (lambda text: "a,b\n1,2\n", "not a linbayes model"),
         (lambda text: text.replace('"n_rows": 150', '"n_rows": 151'), "edited"),
-        (lambda text: text.replace('"version": 1', '"version": 3'), "newer linbayes"),
+        (lambda text: text.replace('"version": 1', '"version": 4'), "newer linbayes"),
         (lambda text: '{"a":' + "[" * 100_000, "not JSON"),
     ],
 )
@@ -225,6 +226,39 @@ def test_reformatting_does_no_harm(tmp_path):
         json.dumps(document, indent=2, sort_keys=True), "utf-8-sig", newline="\r\n"
     )
     assert lb.load(tmp_path / "m.json").kind == "ols"
+
+
+RESPELLINGS = {
+    "as JavaScript does": {"parse_float": lambda t: int(v) if (v := float(t)).is_integer() else v},
+    "with every number a float": {"parse_int": float},
+}
+
+
+@pytest.mark.parametrize("how", RESPELLINGS)
+@pytest.mark.parametrize("name", ["ols", "lasso-cv", "slopes", "sparse", "multinomial", "student"])
+def test_respelled_numbers_do_no_harm_but_an_edit_still_shows(name, how, tmp_path):
+    model, path = fitted(name), tmp_path / "m.json"
+    model.save(path)
+    document = json.loads(text := path.read_text(), **RESPELLINGS[how])
+    assert json.dumps(document) != text.strip()
+    path.write_text(json.dumps(document, indent=1))
+    with warnings.catch_warnings(action="error"):
+        loaded = lb.load(path)
+    assert loaded.predict(DATA).equals(model.predict(DATA))
+    assert (loaded.stats, loaded.summary()) == (model.stats, model.summary())
+    document["model"]["n_dropped"] += 1
+    path.write_text(json.dumps(document))
+    with pytest.raises(lb.InputError, match="edited"):
+        lb.load(path)
+
+
+@pytest.mark.parametrize("how", RESPELLINGS)
+def test_a_respelled_file_of_an_earlier_format_opens_with_a_warning(how, tmp_path):
+    text = (GOLDEN / "1" / "ols.json").read_text()
+    (tmp_path / "m.json").write_text(json.dumps(json.loads(text, **RESPELLINGS[how])))
+    with pytest.warns(lb.DataWarning, match="respelled"):
+        loaded = lb.load(tmp_path / "m.json")
+    assert loaded.summary() == lb.load(GOLDEN / "1" / "ols.json").summary()
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -264,7 +298,7 @@ def test_fuzzed_files_load_or_raise_input_error(version, repeats, tmp_path):
             del parent[key]
         else:
             parent[key] = rng.choice(junk)
-        document["checksum"] = storage.checksum(document.get("model"))
+        document["checksum"] = storage.checksum(document.get("model"), version)
         (tmp_path / "m.json").write_text(json.dumps(document))
         try:
             model = lb.load(tmp_path / "m.json")

@@ -61,5 +61,9 @@ def _from_format_1(old: Json) -> Json:
     return {**model, "options": options}
 
 
-MIGRATIONS: dict[int, Callable[[Json], Json]] = {1: _from_format_1}
+def _from_format_2(old: Json) -> Json:
+    return old
+
+
+MIGRATIONS: dict[int, Callable[[Json], Json]] = {1: _from_format_1, 2: _from_format_2}
 """By the version that each starts from."""

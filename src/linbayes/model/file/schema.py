@@ -1,4 +1,4 @@
-"""Format 2. The keys here are the format, and never change; the attributes behind them may.
+"""Format 3. The keys here are the format, and never change; the attributes behind them may.
 
 docs/model-file.md gives their meaning, and docs/model-file.schema.json is `json_schema()`.
 """
@@ -53,7 +53,7 @@ from linbayes.model.file.shapes import (
 from linbayes.model.state import State
 from linbayes.sources.reading import Habits
 
-FORMAT, VERSION = "linbayes-model", 2
+FORMAT, VERSION = "linbayes-model", 3
 
 _NAMES, _NUMBERS, _REASON = listed(TEXT), by_name(NUMBER), optional(TEXT)
 _NOTICES = Key("notices", listed(record("warning", Notice, kind=word(*CATEGORIES), text=TEXT)))
@@ -329,6 +329,8 @@ _CELL = Shape(plain, plain, {"type": ["string", "number", "null"]})
 
 
 def _state(name: str, options: dict[str, Any], estimates: object = (), **parts: Any) -> State:
+    whole = [option.name for option in registry.MODELS[name].options if option.typed is int]
+    options |= {key: COUNT.read(options[key]) for key in whole if options.get(key) is not None}
     method = registry.make_method(name, options)
     if registry.MODELS[name].family:  # the model's name and options say which it is
         parts["fit"] = replace(parts["fit"], family=method.response_family)

@@ -59,9 +59,13 @@ def _read_number(value: Any) -> float:
     return float(value if value in _NOT_FINITE else _must_be(float, value))
 
 
+def _read_count(value: Any) -> int:
+    return int(value) if type(value) is float and value.is_integer() else _must_be(int, value)
+
+
 TEXT = Shape(str, partial(_must_be, str), {"type": "string"})
 FLAG = Shape(bool, partial(_must_be, bool), {"type": "boolean"})
-COUNT = Shape(int, partial(_must_be, int), {"type": "integer"})
+COUNT = Shape(int, _read_count, {"type": "integer"})
 NUMBER = Shape(
     _write_number,
     _read_number,

@@ -12,22 +12,49 @@ from typing import Any
 import numpy as np
 
 from linbayes import __version__
+from linbayes.core.common.notices import Notice, announce
 from linbayes.core.methods import registry
 from linbayes.core.summaries.blocks import blank_row
 from linbayes.errors import InputError
 from linbayes.model.file.migrations import MIGRATIONS
 from linbayes.model.file.schema import FORMAT, MODEL, VERSION
+from linbayes.model.file.shapes import COUNT
 from linbayes.model.state import State
 from linbayes.sources.output import replacing
 
 Path = str | os.PathLike[str]
 
+_ANY_SPELLING = 3  # the first format whose checksum is of numbers, and not of their spelling
 
-def checksum(content: Any) -> str:
-    """Of the content, so that re-indenting the file or changing its line ends does no harm."""
-    return hashlib.sha256(
-        json.dumps(content, sort_keys=True, separators=(",", ":")).encode()
-    ).hexdigest()
+
+def _leaves(content: Any) -> Iterator[Any]:
+    if isinstance(content, dict | list):
+        for part in content.values() if isinstance(content, dict) else content:
+            yield from _leaves(part)
+    else:
+        yield content
+
+
+def _one_spelling(content: Any) -> Any:
+    """JSON has one kind of number, so a tool may write 120.0 as 120, and -0.0 as 0."""
+    if isinstance(content, dict):
+        return {key: _one_spelling(part) for key, part in content.items()}
+    if isinstance(content, list):
+        return [part + 0.0 if type(part) is float else _one_spelling(part) for part in content]
+    return content + 0.0 if type(content) in (int, float) else content
+
+
+def checksum(content: Any, version: int = VERSION) -> str:
+    """Of the content, so that re-indenting the file or respelling its numbers does no harm."""
+    content = content if version < _ANY_SPELLING else _one_spelling(content)
+    text = json.dumps(content, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _respelled(content: Any) -> bool:
+    """We write some whole numbers with a point and some without. A JSON tool writes one way."""
+    numbers = (leaf for leaf in _leaves(content) if type(leaf) in (int, float))
+    return len({type(number) for number in numbers if abs(number) < 1e15 and number % 1 == 0}) == 1
 
 
 def write(state: State, path: Path) -> None:
@@ -74,22 +101,28 @@ def read(path: Path) -> State:
             f"{path} is not a linbayes model file{'' if content else ': it is empty'}."
         )
     version = document.get("version")
-    if type(version) is int and version > VERSION:
+    if type(version) in (int, float) and version > VERSION:
         raise InputError(
             f"{path} was saved by a newer linbayes (format version {version}; this one reads up to "
             f"{VERSION}). Upgrade linbayes."
         )
     with damage_reported(path):
         model: Any = document.get("model")
-        intact = (
-            type(version) is int and version > 0 and document.get("checksum") == checksum(model)
+        version = COUNT.read(version)
+        intact = document.get("checksum") == checksum(model, version)
+        unchecked = not intact and version < _ANY_SPELLING and _respelled(model)
+    if unchecked:
+        text = (
+            f"A JSON tool has respelled the numbers in {path}, so the checksum of format {version} "
+            "can't show whether it was edited too. Save it again for one that can."
         )
-    if not intact:
+        announce([Notice("data", text)])
+    elif not intact:
         raise InputError(
             f"{path} was edited or damaged after it was saved: its checksum doesn't match."
         )
     with damage_reported(path):
-        for earlier in range(document["version"], VERSION):
+        for earlier in range(version, VERSION):
             model = MIGRATIONS[earlier](model)
         state: State = MODEL.read(model)
         _try_out(state)
