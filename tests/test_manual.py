@@ -44,7 +44,10 @@ LESSONS = {
     "bases": (6, [r"poly\(x, 7\).* 0\.00\d", r"gauss\(x, 7\).* 0\.[3-6]\d+ .* 0\.2\d"]),
     "boundaries": (3, [r"^ellipse: .*\nhyperbola: .*\nparabola: -0\.375\*x1\^2 - 2\*x0 \+ 2\.693"]),
     "claims": (1, ['model="bayes-negbin"', r"20 / 50\W+(3\.[4-9]|4\.[0-4])", "p_many"]),
-    "clinics": (2, [r"treated\[T\.True\] +0\.9", r"(?s) 0\.[12]\d.* known .* 0\.[12]\d.* new "]),
+    "clinics": (
+        2,
+        [r"treated\[T\.True\] +0\.9", r"(?s) 0\.[12]\d.* population .* 0\.[12]\d.* new "],
+    ),
     "fish": (1, [r"Fewest errors: bass above 57\.4 cm", r"Least risk: +bass above 51\.7 cm"]),
     "overfitting": (
         4,

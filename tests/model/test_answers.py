@@ -243,6 +243,8 @@ def test_slopes_over_any_range(model, term, derivative):
     slopes = {"ols": 1, "poisson": mean, "logistic": mean * (1 - mean)}[model] * derivative(x)
     expected = found.coefficients()["estimate"][1] * slopes.mean()
     close(found.effects("x", rows)["estimate"], [expected], 1e-6)
+    small = found.coefficients()["estimate"][1] * slopes[2:20].mean()
+    close(found.effects("x", rows[2:20])["estimate"], [small], 1e-6)
 
 
 def test_a_slope_beside_one_far_value():

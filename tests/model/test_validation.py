@@ -68,7 +68,7 @@ def test_on_more_rows_nothing_is_refitted_but_what_is_unsafe(model, monkeypatch)
     data = table(600)
     fitted = lb.fit(formula_for(model, "a + b" + " + (1 | g)" * (model == "reml")), data, model)
     quick = fitted.validate(data)
-    monkeypatch.setattr(held_out, "_MOST_FLATTERY", 0.0)
+    monkeypatch.setattr(held_out, "_MOST_OPTIMISM", 0.0)
     close(quick["log_score"], fitted.validate(data)["log_score"], 0, 0.01)
 
 

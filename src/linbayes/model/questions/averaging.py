@@ -161,9 +161,8 @@ class Averaging:
         ]
         design, link, slope = design.with_levels(seen.new), means[0].link, None
         if slope_of is not None:
-            slope = Slope(
-                design, slope_of, None if link.linear else means[0].predictor.centred[:, 1:]
-            )
+            slopes = None if link.linear else means[0].predictor.centred[:, 1:]
+            slope = Slope(design, slope_of, slopes, request.state.average)
         diverges = link.mean_can_diverge and (any(n_new) or means[0].logged)
         predicts = diverges and not (seen.population or ratio)
         by = None if self.by is None else (self.by, self.kinds[self.by])

@@ -12,14 +12,17 @@ import numpy as np
 
 from linbayes.core.common.columns import Chunk
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, dense, or_one
+from linbayes.core.summaries.average import Average
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
 from linbayes.formula import evaluate
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import Node
 from linbayes.formula.jacobian import slope
+from linbayes.formula.terms.term import Term
 
 _STEP = 1e-5  # of the move that changes some term by much
+_ANY_STEP = 1e100  # where nothing moves, so that no rounding is multiplied up
 _MOST_MOVE = 1e-3  # in the linear predictor, under a curved link
 
 
@@ -28,6 +31,7 @@ class Slope:
     design: Design
     column: str
     coefficients: Matrix | None  # of the design's columns, by predictor, if the link is curved
+    average: Average | None  # of the training rows
 
     def versions(self, chunk: Chunk) -> list[tuple[Chunk, Block, Vector]]:
         """A central difference: each side, its design rows and what multiplies its means."""
@@ -36,8 +40,8 @@ class Slope:
             node = term.argument()
             if node is not None and self.column in node.columns():
                 values, slopes = tangents[node] = self._tangent(node, chunk)
-                pace = np.maximum(pace, term.pace(values) * np.abs(slopes))
-        step = _STEP / or_one(pace)
+                pace = np.maximum(pace, self._pace(term, values) * np.abs(slopes))
+        step = np.where(pace > 0, _STEP / or_one(pace), _ANY_STEP)
         found = self._sides(chunk, tangents, step)
         if self.coefficients is None:
             return found
@@ -47,6 +51,13 @@ class Slope:
         if sizes.max() <= _MOST_MOVE:
             return found
         return self._sides(chunk, tangents, step / np.maximum(sizes / _MOST_MOVE, 1.0))
+
+    def _pace(self, term: Term, values: Vector) -> Vector | float:
+        """A plain term steps by its size in training, or small rows would be lost in rounding."""
+        if type(term) is Term and self.average is not None:
+            alone = [piece.start for piece in self.design.coding.pieces if piece.factors == (term,)]
+            return term.pace(np.append(values, self.average.slopes[alone]))
+        return term.pace(values)
 
     @cached_property
     def _places(self) -> Indices:
