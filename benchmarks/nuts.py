@@ -10,7 +10,7 @@ import numpy as np
 
 import linbayes as lb
 from benchmarks.harness import header, optional, row, seconds
-from linbayes.core.methods.latent import outline_of, response_size
+from linbayes.core.methods.latent import response_size, summarise_columns
 from linbayes.core.priors.learned import LearnedPrior, weak_prior
 from linbayes.model.rows import UsableRows
 from tests.references import reference_rows
@@ -48,12 +48,15 @@ def same_model(fitted: lb.Model, data: Any) -> tuple[Callable[[], None], Callabl
     state, gaussian = fitted._state, fitted._state.name == "bayes-linear"
     layout, usable = state.layout, UsableRows(state.table(data), state.design.kinds, None)
     source = usable.source(state.design, state.method.response_family)
-    (rows,), outline = source.parts, outline_of(source)
-    size, centre = response_size(outline, layout) if gaussian else 1.0, outline.means(layout)
+    (rows,), column_summary = source.parts, summarise_columns(source)
+    size, centre = (
+        response_size(column_summary, layout) if gaussian else 1.0,
+        column_summary.means(layout),
+    )
     flat = 10.0 if layout.outcomes[1:] else np.inf
-    dense = weak_prior(outline.moments, layout.plain, None, size=size, intercept_sd=flat)
-    prior = LearnedPrior(dense.completed(layout, 0 * centre), layout, outline)
-    level = outline.moments.mean[-1] * gaussian
+    dense = weak_prior(column_summary.moments, layout.plain, None, size=size, intercept_sd=flat)
+    prior = LearnedPrior(dense.completed(layout, 0 * centre), layout, column_summary)
+    level = column_summary.moments.mean[-1] * gaussian
     x, y = np.column_stack([np.ones(len(rows)), rows.x - centre]), (rows.y.ravel() - level) / size
     root = prior.dense.root / np.where([bool(o) for o in prior.dense.owners], 1.0, size)
     root[0, 0] *= size  # the intercept, whose scale is the response's
@@ -65,7 +68,7 @@ def same_model(fitted: lb.Model, data: Any) -> tuple[Callable[[], None], Callabl
     def model() -> None:
         scales = (
             jnp.append(half_t("tau", len(prior.scale_names)), 1.0)
-            if layout.wiggles
+            if layout.smooths
             else jnp.ones(1)
         )
         z = numpyro.sample("z", laws.Normal(0, np.where(prior.dense.precision, 1.0, 100.0)))

@@ -35,7 +35,7 @@ def test_every_family_is_here():
 @every_family
 def test_the_law_and_its_derivatives(name):
     family, law, step = family_of(name), LAWS[name](SCORE), 1e-5
-    close(family.log_peak(Y) - family.loss(Y, SCORE), log_density(name, Y, SCORE))
+    close(family.log_saturated(Y) - family.loss(Y, SCORE), log_density(name, Y, SCORE))
     close(family.cdf(Y, SCORE), law.cdf(Y))
     close(family.variance(law.mean(), law.mean() ** 2), law.var())
     up, down = (
@@ -53,14 +53,14 @@ def test_the_law_and_its_derivatives(name):
 @pytest.mark.parametrize("variance", [0.003, 0.3, 9.0])
 def test_tilted_moments(name, y, variance):
     family = family_of(name)
-    mean = family.guess(np.array([y]))[0] - 0.7 * variance**0.5
+    mean = family.starting_eta(np.array([y]))[0] - 0.7 * variance**0.5
     grid = mean + np.linspace(-9, 9, 200_001) * variance**0.5
     tilted = np.exp(log_density(name, y, grid)) * stats.norm(mean, variance**0.5).pdf(grid)
     mass = integrate.trapezoid(tilted, grid)
     shift = integrate.trapezoid(tilted * (grid - mean), grid) / mass
     spread = integrate.trapezoid(tilted * (grid - mean - shift) ** 2, grid) / mass
     log_mass, slope, bend = family.tilted(*np.array([[y], [mean], [variance]]), 1.0)[:, 0]
-    close(log_mass + family.log_peak(np.array([y])), [np.log(mass)], 0, 1e-3)
+    close(log_mass + family.log_saturated(np.array([y])), [np.log(mass)], 0, 1e-3)
     close(slope * variance / spread**0.5, shift / spread**0.5, 0, 2e-3)
     close(variance * (1 - bend * variance), spread, 5e-3)
 
@@ -76,7 +76,7 @@ def test_a_new_rows_law_is_the_average_over_its_score(name, variance):
     close(law.mean, [true.mean().mean()], 1e-3)
     close(law.std(), [np.sqrt(true.var().mean() + true.mean().var())], 3e-3)
     for end, probability in zip(law.interval(0.9), (0.05, 0.95), strict=True):
-        if family.counts:
+        if family.response.whole:
             assert end == np.rint(end)
             assert true.cdf(end - 1).mean() < probability <= true.cdf(end).mean()
         else:

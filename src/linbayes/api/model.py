@@ -17,8 +17,10 @@ import polars as pl
 from linbayes.core.common import checks
 from linbayes.core.common.notices import Notice, announce
 from linbayes.core.decision.loss import ClassPriors, cost_table, zero_one
-from linbayes.core.fits.fit import ClassLabels, Columns
+from linbayes.core.fits.densities import densities
+from linbayes.core.fits.fit import ClassLabels, Columns, linear
 from linbayes.core.inference.check import CHECK_DRAWS, PosteriorCheck
+from linbayes.core.methods.method import checkable
 from linbayes.core.priors.stated import NormalInverseGamma, Prior
 from linbayes.display.evaluation import Scores
 from linbayes.display.results import as_frame
@@ -258,7 +260,9 @@ class Model(Fitted):
         """
         from linbayes.model.questions.explain import Explanation
 
-        self._state.fit.predictors()  # a model that has none is refused before any rows are read
+        linear(
+            self._state.fit
+        ).predictors()  # a model that has none is refused before any rows are read
         return self._by_row(
             Explanation(Request(self._state)), data, Reading.of(reading), keep, output
         )
@@ -534,7 +538,7 @@ class Model(Fitted):
         """Test an approximate posterior by importance sampling, given the rows it was fitted on."""
         state, rows = self._state, self._rows(data, reading)
         source = rows.source(state.design, state.method.response_family)
-        found = state.method.check(state.fit, source, draws, seed)
+        found = checkable(state.method).check(state.fit, source, draws, seed)
         return replace(found, log_evidence=found.log_evidence + rows.trials(state.design)[2])
 
     def sample(
@@ -574,7 +578,7 @@ class Model(Fitted):
         """For a Gaussian classifier: the least possible mean loss, if the model is true."""
         from linbayes.core.inference.risk import bayes_risk
 
-        fit, classes = self._state.fit.densities(), self._state.design.classes
+        fit, classes = densities(self._state.fit), self._state.design.classes
         costs = Request.checked(self._state, loss=loss).loss or zero_one(classes)
         return bayes_risk(fit, cost_table(costs, classes), tol)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -16,17 +17,17 @@ from linbayes.estimators import inputs
 from linbayes.estimators.inputs import Input
 
 
-class Basis(TransformerMixin, BaseEstimator):
+class Basis(TransformerMixin, BaseEstimator, ABC):
     def _checked(self, X: Input, *, reset: bool) -> Matrix:
         with inputs.as_input_errors():
             x: Matrix = validate_data(self, X, reset=reset, dtype=np.float64)
         return x
 
-    def _expand(self, column: Vector, at: int) -> Matrix:
-        raise NotImplementedError
+    @abstractmethod
+    def _expand(self, column: Vector, at: int) -> Matrix: ...
 
-    def _names(self, name: str) -> list[str]:
-        raise NotImplementedError
+    @abstractmethod
+    def _names(self, name: str) -> list[str]: ...
 
     def transform(self, X: Input) -> Matrix:
         """Every basis function of the first column, then of the second, and so on."""

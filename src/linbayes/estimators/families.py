@@ -9,6 +9,7 @@ from sklearn.utils.validation import column_or_1d
 
 from linbayes.core.common.notices import Notice, announce
 from linbayes.core.inference.check import CHECK_DRAWS, PosteriorCheck
+from linbayes.core.methods.method import checkable
 from linbayes.core.priors.stated import Prior
 from linbayes.engine.cluster import is_dask
 from linbayes.estimators import inputs
@@ -34,7 +35,11 @@ class FamilyRegressor(UncertainRegressor):
             with inputs.as_input_errors():
                 y = column_or_1d(y, warn=True)
             # scikit-learn's users fit a rate, with its exposure as the weight.
-            if self._method().response_family.counts and weight is None and (y > np.floor(y)).any():
+            if (
+                self._method().response_family.response.whole
+                and weight is None
+                and (y > np.floor(y)).any()
+            ):
                 at = int((y > np.floor(y)).argmax())
                 text = f"y is {y[at]:g} in row index {at}, but the intervals are for whole counts."
                 announce([Notice("data", text)])
@@ -65,7 +70,7 @@ class BayesianFamilyRegressor(FamilyRegressor):
         """Test the posterior by importance sampling, given the rows that it was fitted on."""
         fit, x = self._fitted, inputs.checked_x(self, X, reset=False)
         source = inputs.make_source(x, inputs.checked_responses(y), sample_weight, self._layout)
-        return self._fitted_by.check(fit, source, draws, seed)
+        return checkable(self._fitted_by).check(fit, source, draws, seed)
 
 
 class PoissonRegression(FamilyRegressor):

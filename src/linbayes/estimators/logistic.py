@@ -12,6 +12,7 @@ from linbayes.core.decision.loss import Loss
 from linbayes.core.inference.boundary import Boundary, boundary_of
 from linbayes.core.inference.check import CHECK_DRAWS, PosteriorCheck
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
+from linbayes.core.methods.method import checkable
 from linbayes.core.priors.stated import Prior
 from linbayes.display.results import plain
 from linbayes.estimators import inputs
@@ -184,4 +185,4 @@ class BayesianLogisticRegression(LogisticClassifier):
         """Test the approximation by importance sampling, given the rows it was fitted on."""
         fit = self._fitted
         source = self._source(X, y, sample_weight, self.classes_, reset=False)
-        return self._fitted_by.check(fit, source, draws, seed)
+        return checkable(self._fitted_by).check(fit, source, draws, seed)

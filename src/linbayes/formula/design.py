@@ -23,7 +23,7 @@ from linbayes.formula.parser import Formula, Product, Varying, parse
 from linbayes.formula.powers import recoding
 from linbayes.formula.survey import Wanted
 from linbayes.formula.terms.coding import Coding
-from linbayes.formula.terms.group import GroupTerm, Levels
+from linbayes.formula.terms.group import GroupTerm, Levels, nesting
 from linbayes.formula.terms.interaction import name_of
 from linbayes.formula.terms.kinds import term_for
 from linbayes.formula.terms.smooth import Smooth
@@ -206,9 +206,10 @@ class Design:
                 for term, stop in stops.items()
             ),
             bool(formula.offsets),
-            tuple(wiggle for term, start in alone for wiggle in term.wiggles(start)),
+            tuple(smooth for term, start in alone for smooth in term.smooths(start)),
             tuple(group.grouping for group in self.groups),
             self.of_noise.layout if self.of_noise else None,
+            nesting=partial(nesting, [group.levels for group in self.groups]),
         )
 
     @property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -17,6 +18,7 @@ from linbayes.errors import InputError, listing, quoted
 from linbayes.formula.dates import as_days
 from linbayes.formula.expressions import COMPARISONS, STANDARDISERS, Node
 
+_SEPARATOR = re.compile(r"(?<!\\):")
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "+": np.add,
     "-": np.subtract,
@@ -107,6 +109,23 @@ def _combined(left: Categories, right: Categories) -> Categories:
     marked = [label.replace(":", "\\:") for label in right.labels]
     places = zip(*np.divmod(pairs, max(len(marked), 1)), strict=True)
     return Categories(codes, tuple(f"{left.labels[a]}:{marked[b]}" for a, b in places))
+
+
+def parts_of_labels(labels: Sequence[str], n_columns: int, places: Sequence[int]) -> list[str]:
+    """From the labels of several columns combined, those of the columns at these places."""
+
+    def chosen(label: str) -> str:
+        pieces = _SEPARATOR.split(label) if "\\" in label else label.split(":")
+        if len(pieces) < n_columns:
+            return label
+        # Only the first column's own colons are unmarked.
+        first = ":".join(pieces[: 1 - n_columns])
+        parts = [first, *(piece.replace("\\:", ":") for piece in pieces[1 - n_columns :])]
+        return ":".join([parts[places[0]], *(parts[at].replace(":", "\\:") for at in places[1:])])
+
+    if list(places) == list(range(len(places))) and not any("\\" in label for label in labels):
+        return [label.rsplit(":", n_columns - len(places))[0] for label in labels]
+    return list(map(chosen, labels))
 
 
 def _values(node: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Column:

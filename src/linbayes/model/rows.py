@@ -151,7 +151,7 @@ class UsableRows:
     def pieces(self, design: Design, family: Family) -> Parts[Chunk]:
         """Of a size to encode, with responses that the family allows, and trials split."""
         pieces = self.parts.split(partial(Chunk.pieces, most_rows=design.block_rows))
-        if design.has_trials or family.log_link:
+        if design.has_trials or family.response.bounded:
             return pieces.map(partial(_labelled, design, family, self.weights))
         return pieces
 
@@ -226,12 +226,12 @@ def _labelled(design: Design, family: Family, weights: str | None, chunk: Chunk)
         rows = design.by_outcome(chunk, weights)
         return rows if len(rows) else None
     node, y = design.formula.responses[0], design.response(chunk)[:, 0]
-    if family.counts:
+    if family.response.whole:
         remedy = ""
         if (y >= 0).all():
             remedy = " For a rate, model the count, with offset(log(exposure))."
         trials.require_counts(node, y, chunk, remedy)
-    family.require_valid(y, node.name, partial(evaluate.row_of, node, chunk))
+    family.response.require_valid(y, node.name, partial(evaluate.row_of, node, chunk))
     return chunk
 
 

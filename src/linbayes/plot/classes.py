@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,9 +58,7 @@ class _View:
 
 
 def _densities_of(fit: Fit) -> GaussianFit | None:
-    with suppress(InputError):
-        return fit.densities()
-    return None
+    return fit if isinstance(fit, GaussianFit) else None
 
 
 def _view(model: Any, data: Any, named: list[str | None], loss: Any) -> _View:

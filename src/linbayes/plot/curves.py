@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from linbayes.core.common import checks
 from linbayes.core.common.labels import label_of
 from linbayes.core.families.exponential import ExponentialLaw
-from linbayes.core.fits.fit import Columns
+from linbayes.core.fits.fit import Columns, linear, of_classes, of_numbers, with_proba_intervals
 from linbayes.core.inference.averages import MeanResponse
 from linbayes.core.inference.quantities import Quantity
 from linbayes.core.linalg.arrays import Matrix, Vector
@@ -205,7 +205,7 @@ def _of_population(
 ) -> tuple[list[Any], Matrix]:
     """One curve, whose every point is what `means` gives for that row, and draws of it."""
     state, design = request.state, request.state.design
-    part, (predictor,) = rows.part_at(design, sample, columns), state.fit.predictors()
+    part, (predictor,) = rows.part_at(design, sample, columns), linear(state.fit).predictors()
     n_rows = len(part.rows)
     mean = MeanResponse.of(predictor, lambda: 10 * n_rows, shift=request.shift, population=True)
     each = [mean.summed([part.take(np.array([at]))]) for at in range(n_rows)]
@@ -219,7 +219,9 @@ def _of_population(
         return [(name, estimate, [(f"{percent} interval", (lower, upper))])], drawn
     typical = rows.typical_rows(design, sample, columns)
     kept = {k: v for k, v in typical.columns.items() if k in columns or k not in design.dispensable}
-    (law,) = request.in_units(state.fit.laws(design.encode(replace(typical, columns=kept))))
+    (law,) = request.in_units(
+        of_numbers(state.fit).laws(design.encode(replace(typical, columns=kept)))
+    )
     bands = [
         (f"{percent} for the mean", (lower, upper)),
         (f"{percent} for a new group's row", law.interval(level)),
@@ -234,14 +236,16 @@ def _drawn_means(request: Request, along: Block, which: int, n: int) -> Matrix:
     found = fit.curves(along, which, n, np.random.default_rng(0))
     if request.shift is None:
         return found
-    return request.as_response(found + ExponentialLaw(fit.laws(along)[0], 0, 1).noise[:, None] / 2)
+    return request.as_response(
+        found + ExponentialLaw(of_numbers(fit).laws(along)[0], 0, 1).noise[:, None] / 2
+    )
 
 
 def _curves(request: Request, along: Block, which: int, level: float, name: str) -> list[Any]:
     """Each has its name, its heights and its bands, narrowest first."""
     fit, classes, percent = request.state.fit, request.state.design.classes, f"{100 * level:g}%"
     if not classes:
-        law = request.in_units(fit.laws(along))[which]
+        law = request.in_units(of_numbers(fit).laws(along))[which]
         bands = [
             (f"{percent} for the mean", law.mean_interval),
             (f"{percent} for a new row", law.interval),
@@ -249,9 +253,9 @@ def _curves(request: Request, along: Block, which: int, level: float, name: str)
         return [
             (name, law.mean, [(text, ends(level)) for text, ends in bands if not fit.no_intervals])
         ]
-    proba, found = np.exp(fit.log_proba(along)), []
+    proba, found = np.exp(of_classes(fit).log_proba(along)), []
     with suppress(InputError):
-        found = [fit.proba_interval(along, level)]
+        found = [with_proba_intervals(fit).proba_interval(along, level)]
     names = {1: name} if len(classes) == 2 else {at: label(c, 24) for at, c in enumerate(classes)}
     return [
         (text, proba[:, at], [(f"{percent} interval", ends[:, at].T) for ends in found])

@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from linbayes.core.fits.fit import Fit
 from linbayes.core.linalg.arrays import dense
-from linbayes.core.methods.method import Method
+from linbayes.core.methods.method import Method, penalised
 from linbayes.core.summaries.layout import INTERCEPT, Layout
 from linbayes.errors import InputError
 from linbayes.model.fitted import Fitted, state_of
@@ -109,7 +109,7 @@ def path(model: Any, *, ax: Axes | None = None) -> Axes:
     'log'
     """
     method, fit, layout = parts_of(model)
-    found, sds = method.path(fit, layout)
+    found, sds = penalised(method).path(fit, layout)
     slopes, ax = np.asarray(found.slopes) * sds, axes(ax)
     order = np.argsort(-np.abs(slopes).max(axis=0))
     for rank, at in enumerate(order[:_MOST_NAMED_PATHS]):

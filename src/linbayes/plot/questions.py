@@ -12,6 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from linbayes.core.common import checks
 from linbayes.core.common.columns import Categories, Chunk
+from linbayes.core.fits.fit import linear
 from linbayes.errors import InputError
 from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.predicting.request import Request
@@ -160,7 +161,7 @@ def explanation(model: Fitted, data: Data, row: int = 0, *, ax: Axes | None = No
     found = table.chunks(request.kinds(table)).numbered(len, wanted).fold(list, operator.add)
     if not found or not found[0].complete().all():
         raise InputError(f"Row {row} (from 0) is {'incomplete' if found else 'past the last row'}.")
-    parts = contributions(state, state.fit.predictors()[-1], state.design.encode(found[0]))
+    parts = contributions(state, linear(state.fit).predictors()[-1], state.design.encode(found[0]))
     (_, baseline), *terms = ((name, float(part[0, -1])) for name, part in parts.items())
     terms = sorted(
         ((_with_value(state, found[0], n), v) for n, v in terms), key=lambda t: -abs(t[1])
@@ -188,10 +189,8 @@ def explanation(model: Fitted, data: Data, row: int = 0, *, ax: Axes | None = No
     ax.margins(x=0.25)
     ax.xaxis.set_major_locator(MaxNLocator(5))
     name = label(state.layout.outcomes[-1], 24)
-    if state.design.classes:
-        name = f"Log odds of {name}"
-    elif state.method.response_family.log_link:
-        name = f"Log of {name}"
+    if scale := state.method.response_family.link.scale:
+        name = f"{scale.capitalize()} of {name}"
     return finish(ax, name, "")
 
 

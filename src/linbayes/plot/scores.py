@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from linbayes.core.common.columns import Chunk
 from linbayes.core.decision.loss import cost_columns, least_risk, zero_one
 from linbayes.core.decision.ranking import Ranking
+from linbayes.core.fits.fit import of_numbers
 from linbayes.core.summaries.blocks import Block, add_each
 from linbayes.errors import InputError
 from linbayes.model.checking.scoring import evaluate, event_ranking, fold_labelled, labelled_rows
@@ -178,10 +179,10 @@ def residuals(
     fitted = state.fit.predict(block)[:, which]
     errors = state.design.response(chunk)[:, which] - fitted
     # Where the model itself expects a funnel, only what is left of one is news.
-    heteroscedastic = state.method.response_family.log_link or state.design.noise
+    heteroscedastic = not state.method.response_family.link.linear or state.design.noise
     scaled = heteroscedastic and not state.fit.no_intervals
     if scaled:
-        errors /= state.fit.laws(block)[which].std()
+        errors /= of_numbers(state.fit).laws(block)[which].std()
     ax.axhline(0, color=GREY, linewidth=0.8)
     dots(ax, fitted, errors, color=BLUE)
     if len(fitted) >= 30 and np.ptp(fitted) > 0:

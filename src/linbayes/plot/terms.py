@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 
 from linbayes.core.common import checks
 from linbayes.core.common.columns import resolve_name
+from linbayes.core.fits.fit import grouped, linear
 from linbayes.core.linalg.arrays import dense
 from linbayes.display.results import as_frame
 from linbayes.errors import InputError
@@ -46,7 +47,7 @@ def smooth(
     argument, grid = term.node.children[0], term.grid(_STEPS)
     dated = argument.op == "column" and state.design.kinds[argument.name] == "date"
     at, ax = rows.on_axis(state.design, argument.name, grid) if dated else grid, axes(ax)
-    levels, predictor = term.by.levels if term.by else (None,), state.fit.predictors()[0]
+    levels, predictor = term.by.levels if term.by else (None,), linear(state.fit).predictors()[0]
     for number, name in enumerate(levels[:_MOST_CURVES]):
         columns = state.design.smooth_columns(term, grid, number)
         weights = predictor.padded(np.pad(columns - columns.mean(axis=0), ((0, 0), (1, 0))))
@@ -58,11 +59,8 @@ def smooth(
     ax.axhline(0, color=GREY, linewidth=0.8, zorder=0)
     if dated:
         date_axis(ax)
-    scale = ""
-    if state.design.classes:
-        scale = " (log odds)"
-    elif state.method.response_family.log_link:
-        scale = " (log scale)"
+    link = state.method.response_family.link
+    scale = "" if link.linear else f" ({link.scale} scale)"
     title = f"{_MOST_CURVES} of {len(levels):,} levels" if len(levels) > _MOST_CURVES else ""
     return finish(ax, label(argument.name, 50), label(term.node.name) + scale, title)
 
@@ -85,7 +83,7 @@ def groups(
     ['b', 'c', 'a']
     """
     state = state_of(model)
-    table = as_frame(state.fit.group_effects(state.layout, level))
+    table = as_frame(grouped(state.fit, state.layout).group_effects(state.layout, level))
     for column, wanted in (("group", group), ("term", term)):
         known = dict.fromkeys(table[column])
         name = (

@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 
 from linbayes import plot
 from linbayes.core.decision.loss import Loss, cost_columns
+from linbayes.core.fits.fit import of_classes, of_numbers
 from linbayes.errors import InputError
 from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.predicting.request import Request
@@ -162,7 +163,7 @@ def _for_classes(
 
 def _observed(request: Request, few: rows.Thinned, ax: Axes) -> Axes:
     design, chunk = request.state.design, rows.as_chunk(few.columns)
-    fitted = request.in_units(request.state.fit.laws(design.encode(chunk)))[0].mean
+    fitted = request.in_units(of_numbers(request.state.fit).laws(design.encode(chunk)))[0].mean
     seen, name = request.as_response(design.response(chunk)[:, 0]), rows.response_label(request)
     ax.scatter(fitted, seen, s=12, color=BLUE, alpha=0.6, linewidths=0)
     ax.axline((fitted[0], fitted[0]), slope=1, color=GREY, linestyle="--", linewidth=1)
@@ -171,7 +172,7 @@ def _observed(request: Request, few: rows.Thinned, ax: Axes) -> Axes:
 
 def _probabilities(model: Fitted, few: rows.Thinned, ax: Axes) -> Axes:
     design, fit, chunk = state_of(model).design, state_of(model).fit, rows.as_chunk(few.columns)
-    proba, truth = np.exp(fit.log_proba(design.encode(chunk))), design.response(chunk)
+    proba, truth = np.exp(of_classes(fit).log_proba(design.encode(chunk))), design.response(chunk)
     binary, counts = len(design.classes) == 2, design.encode(chunk).weight
     for at, name in enumerate(design.classes[:8]):
         values = proba[truth == at, 1 if binary else at]

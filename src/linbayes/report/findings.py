@@ -50,11 +50,7 @@ def _subject(state: State) -> str:
         events = map(quoted, classes[1:] if len(classes) == 2 else classes)
         return f"the chance that {state.layout.response} is {listing(events, last='or')}"
     responses = listing(state.layout.outcomes)
-    if family.counts:
-        return f"the count {responses}"
-    if family.log_link:
-        return f"the amount {responses}"
-    return responses
+    return f"the {noun} {responses}" if (noun := family.response.noun) else responses
 
 
 def what_was_fitted(state: State) -> list[str]:

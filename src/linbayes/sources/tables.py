@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -25,7 +26,7 @@ from linbayes.sources.parquet import ParquetFile
 from linbayes.sources.reading import Habits, Reading
 
 
-class Table:
+class Table(ABC):
     schema: Schema
     reading: Reading
     paths: Sequence[str] = ()
@@ -60,8 +61,8 @@ class Table:
                 raise
             raise InputError(" ".join([str(error), *filter(None, hints)])) from error
 
-    def chunks(self, kinds: Mapping[str, Kind], keep: Sequence[str] = ()) -> Parts[Chunk]:
-        raise NotImplementedError
+    @abstractmethod
+    def chunks(self, kinds: Mapping[str, Kind], keep: Sequence[str] = ()) -> Parts[Chunk]: ...
 
     def head(self, kinds: Mapping[str, Kind]) -> Chunk | None:
         """The first rows, if they are at hand."""

@@ -51,7 +51,7 @@ class UnitLoss:
 def best_amount(law: Law, under: Vector, over: Vector) -> tuple[Vector, Vector]:
     """The amount of least expected cost, and that cost."""
     amount = law.quantile(under / (under + over))
-    too_many, too_few = law.misses(amount)
+    too_many, too_few = law.partial_expectations(amount)
     return amount, under * too_few + over * too_many
 
 
@@ -97,7 +97,7 @@ class Ranges:
 
     def probabilities(self, law: Law) -> Matrix:
         n = len(law.mean)
-        tails = [law.tails(np.full(n, cut)) for cut in self.cuts]
+        tails = [law.cdf_and_sf(np.full(n, cut)) for cut in self.cuts]
         below, above = np.array(
             [(np.zeros(n), np.ones(n)), *tails, (np.ones(n), np.zeros(n))]
         ).transpose(1, 2, 0)

@@ -13,7 +13,7 @@ from scipy.special import expit, ndtri
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.roots import least_whole, rising_root
 from linbayes.core.integration.rules import chi_square
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector, capped_exp, log_sum_exp
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector, log_sum_exp
 
 if TYPE_CHECKING:
     from linbayes.core.families.scalar import Scalar
@@ -26,54 +26,57 @@ class AveragedLaw:
     """A spread with finite degrees of freedom is an estimate's, and its dispersion is one too."""
 
     family: Scalar  # with the dispersion of each component
-    score: Vector
+    eta: Vector
     spread: Mixture
     plug_in: bool
 
-    def _moments(self, order: int) -> Matrix:
-        """Of each component's mean response, under the log link."""
+    @cached_property
+    def _moments(self) -> tuple[Matrix, Matrix]:
+        """Of each component's mean response: the first and the second."""
         squares, weights = self.spread.squares, self.spread.weights
-        # Under a heavy-tailed scale this mean is infinite, from scales that no row supports.
-        typical = np.exp(np.log(squares + 1e-300) @ weights)[:, None]
-        squares = np.minimum(squares, typical + _FAR)
-        return capped_exp(order * (self.score[:, None] + self.spread.offsets + order * squares / 2))
+        if self.family.link.mean_can_diverge:  # from scales that no row supports
+            typical = np.exp(np.log(squares + 1e-300) @ weights)[:, None]
+            squares = np.minimum(squares, typical + _FAR)
+        return self.family.link.moments(self.eta[:, None] + self.spread.offsets, squares)
 
     @cached_property
     def mean(self) -> Vector:
-        if self.plug_in or not self.family.log_link:
-            return self.family.inverse_link(self.score)
-        return self._moments(1) @ self.spread.weights
+        if self.plug_in or self.family.link.linear:
+            return self.family.link.inverse(self.eta)
+        return self._moments[0] @ self.spread.weights
 
     def std(self) -> Vector:
         weights = self.spread.weights
-        if not self.family.log_link:
+        if self.family.link.linear:
             zeros = np.zeros_like(self.spread.squares)
             return np.sqrt(self.spread.std() ** 2 + self.family.variance(zeros, zeros) @ weights)
-        first, second = self._moments(1), self._moments(2)
+        first, second = self._moments
         between = np.maximum(second @ weights - (first @ weights) ** 2, 0.0)
         return np.sqrt(between + self.family.variance(first, second) @ weights)
 
     def mean_interval(self, level: float) -> tuple[Vector, Vector]:
-        lower, upper = self.spread.interval(level, self.score)
-        return self.family.inverse_link(lower), self.family.inverse_link(upper)
+        lower, upper = self.spread.interval(level, self.eta)
+        return self.family.link.inverse(lower), self.family.link.inverse(upper)
 
     @cached_property
     def _components(self) -> tuple[Vector, Matrix, Matrix, Matrix]:
         """Their weights and, by row, their scores' means and variances and their dispersions."""
         spread, dof = self.spread, self.spread.dof
         dispersions = np.broadcast_to(self.family.dispersion, spread.squares.shape)
-        noise = self.family.link_variance(self.score[:, None])
+        noise = self.family.link_variance(self.eta[:, None])
         spread, dispersions = spread.pooled(dispersions, noise)
         if math.isfinite(dof):
             shares, weights = chi_square(dof)
             spread, dispersions = spread.repeated(weights), dispersions / shares
             spread = replace(spread, squares=spread.squares / shares)
-        return spread.weights, self.score[:, None] + spread.offsets, spread.squares, dispersions
+        return spread.weights, self.eta[:, None] + spread.offsets, spread.squares, dispersions
 
     def log_density(self, y: Vector) -> Vector:
         weights, means, variances, dispersions = self._components
         family = self.family.at(dispersions)
-        each = family.tilted(y[:, None], means, variances, 1.0)[0] + family.log_peak(y[:, None])
+        each = family.tilted(y[:, None], means, variances, 1.0)[0] + family.log_saturated(
+            y[:, None]
+        )
         return log_sum_exp(each + np.log(weights))
 
     def _averaged(self, function: str, y: Vector, rows: Indices) -> Vector:
@@ -84,15 +87,15 @@ class AveragedLaw:
         )
         return each.reshape(len(rows), len(weights)) @ weights
 
-    def tails(self, y: Vector) -> tuple[Vector, Vector]:
-        y, rows = np.floor(y) if self.family.counts else y, np.arange(len(y))
-        possible = ~self.family.invalid(y)
-        below, above = (
-            self._averaged(f, np.where(possible, y, 1.0), rows) for f in ("cdf", "survival")
-        )
-        return below * possible, np.where(possible, above, 1.0)
+    def cdf_and_sf(self, y: Vector) -> tuple[Vector, Vector]:
+        response, rows = self.family.response, np.arange(len(y))
+        y = np.floor(y) if response.whole else y
+        outside, under = response.invalid(y), response.too_low(y)
+        inside = np.where(outside, self.family.link.inverse(np.zeros(1)), y)
+        below, above = (self._averaged(f, inside, rows) for f in ("cdf", "survival"))
+        return np.where(outside, ~under, below), np.where(outside, under, above)
 
-    def misses(self, amount: Vector) -> tuple[Vector, Vector]:
+    def partial_expectations(self, amount: Vector) -> tuple[Vector, Vector]:
         below = self._averaged("shortfall", amount, np.arange(len(amount)))
         return below, np.maximum(below + replace(self, plug_in=False).mean - amount, 0.0)
 
@@ -106,8 +109,8 @@ class AveragedLaw:
             self.family.at(dispersions),
             np.broadcast_to(ndtri(probability), len(means)),
         )
-        noise = family.link_variance(means) if family.log_link else dispersions
-        centre, width = self.score, np.sqrt((variances + noise) @ weights)
+        noise = dispersions if family.link.linear else family.link_variance(means)
+        centre, width = self.eta, np.sqrt((variances + noise) @ weights)
         known = np.flatnonzero(np.isfinite(centre + width + target))
         centre, width, target = centre[known], width[known], target[known]
 
@@ -116,12 +119,12 @@ class AveragedLaw:
             return ndtri(np.clip(below, 1e-300, 1 - 1e-16)) - target[at]
 
         def value(z: Vector, at: Indices | slice) -> Vector:
-            score = centre[at] + width[at] * z
-            return np.exp(np.clip(score, -700.0, 300.0)) if family.log_link else score
+            eta = centre[at] + width[at] * z
+            return eta if family.link.linear else family.link.inverse(np.maximum(eta, -700.0))
 
         found = np.full(len(means), np.nan)
-        if family.counts:
-            run = np.maximum(width * expit(centre), 0.1 * (centre < 0))
+        if family.response.whole:
+            run = np.maximum(width * expit(centre), np.where(centre < 0, 0.1, 0.0))
             start = np.logaddexp(centre, -math.log(2)) + run * target
             found[known] = least_whole(miss, start, run)
         else:

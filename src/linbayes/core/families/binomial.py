@@ -10,6 +10,7 @@ from scipy.special import expit, log_expit
 
 from linbayes.core.families.family import Family, RowTerms
 from linbayes.core.families.links import LOGIT
+from linbayes.core.families.response import CLASS
 from linbayes.core.integration.sigmoid import (
     log_mean_power,
     log_mean_sigmoid,
@@ -21,10 +22,9 @@ from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
 @dataclass(frozen=True)
 class Binomial(Family):
     link = LOGIT
-    counts = True
-    ratio = "odds_ratio"
+    response = CLASS
 
-    def link_variance(self, scores: Array) -> float:
+    def link_variance(self, eta: Array) -> float:
         return math.pi**2 / 3
 
     @property
@@ -32,22 +32,22 @@ class Binomial(Family):
         """Class scores = coding @ free scores."""
         return np.array([[0.0], [1.0]])
 
-    def terms(self, y: Indices, scores: Matrix, hessian: bool) -> RowTerms:
+    def terms(self, y: Indices, eta: Matrix, hessian: bool) -> RowTerms:
         sign = 1.0 - 2.0 * y
-        against = scores[0] * sign
+        against = eta[0] * sign
         small = np.exp(-np.abs(against))
         large = 1 / (1 + small)
         wrong = np.maximum(small, against > 0) * large
         loss = np.log1p(small) + np.maximum(against, 0.0)
         return loss, (wrong * sign)[None], (small * large * large)[None] if hessian else None
 
-    def mean_terms(self, y: Indices, scores: Matrix, covariances: Array) -> tuple[Matrix, Matrix]:
+    def mean_terms(self, y: Indices, eta: Matrix, covariances: Array) -> tuple[Matrix, Matrix]:
         sign = 1.0 - 2.0 * y
-        wrong, curvature = rough_sigmoid_terms(scores[0] * sign, covariances[:, 0, 0])
+        wrong, curvature = rough_sigmoid_terms(eta[0] * sign, covariances[..., 0, 0])
         return (wrong * sign)[None], curvature[None]
 
-    def skew(self, y: Indices, scores: Matrix, covariances: Array) -> Matrix:
-        p, q = expit(scores), expit(-scores)
+    def skew(self, y: Indices, eta: Matrix, covariances: Array) -> Matrix:
+        p, q = expit(eta), expit(-eta)
         return p * q * (q - p) * covariances[..., 0, 0]
 
     def tilted(self, y: Indices, mean: Vector, variance: Vector, power: Vector | float) -> Matrix:
@@ -61,5 +61,5 @@ class Binomial(Family):
         found[1] *= sign
         return found
 
-    def log_likelihood(self, y: Indices, scores: Array) -> Matrix:
-        return log_expit((2.0 * y - 1.0)[:, None] * scores[0])
+    def log_likelihood(self, y: Indices, eta: Array) -> Matrix:
+        return log_expit((2.0 * y - 1.0) * eta[0])

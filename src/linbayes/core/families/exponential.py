@@ -65,11 +65,11 @@ class ExponentialLaw:
     def quantile(self, probability: Any) -> Vector:
         return self._back(self.logs.quantile(probability))
 
-    def tails(self, y: Vector) -> tuple[Vector, Vector]:
-        (below, above), possible = self.logs.tails(self._log(y)), y + self.shift > 0
-        return below * possible, np.where(possible, above, 1.0)
+    def cdf_and_sf(self, y: Vector) -> tuple[Vector, Vector]:
+        (below, above), possible = self.logs.cdf_and_sf(self._log(y)), y + self.shift > 0
+        return np.where(possible, below, 0.0), np.where(possible, above, 1.0)
 
-    def misses(self, amount: Vector) -> tuple[Vector, Vector]:
+    def partial_expectations(self, amount: Vector) -> tuple[Vector, Vector]:
         z, mean = (self._log(amount) - self.logs.mean) / self._sd, self.mean + self.shift
         below = (amount + self.shift) * ndtr(z) - mean * ndtr(z - self._sd)
         return below, below + self.mean - amount

@@ -1,18 +1,20 @@
-"""The `Family` protocol: all that solvers and predictions know about a response."""
+"""`Family`: all that solvers and predictions know about a response. Also what some families add."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, ClassVar, Protocol, Self
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol, Self, runtime_checkable
 
 import numpy as np
 
-from linbayes.core.families.links import IDENTITY, Link
+from linbayes.core.families.links import Link
+from linbayes.core.families.response import Response
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.linalg.arrays import Array, Matrix, Rows, Vector, gram
 
 RowTerms = tuple[Vector, Matrix, Matrix | None]
-"""By row: the loss, its derivative in each score and, if asked, its curvatures."""
+"""By row: the loss, its gradient in the linear predictors and, if asked, its curvatures."""
 
 
 class Law(Protocol):
@@ -32,105 +34,136 @@ class Law(Protocol):
     def quantile(self, probability: Any) -> Vector:
         """At one probability, or one for each row."""
 
-    def tails(self, y: Vector) -> tuple[Vector, Vector]:
+    def cdf_and_sf(self, y: Vector) -> tuple[Vector, Vector]:
         """The probabilities of at most y and of more, each with its own digits."""
 
-    def misses(self, amount: Vector) -> tuple[Vector, Vector]:
+    def partial_expectations(self, amount: Vector) -> tuple[Vector, Vector]:
         """The mean distances of a response below an amount and above it, each 0 on the far side."""
 
 
-class Family:
-    """A row has one score, its linear predictor, unless there are more than two classes.
+@dataclass(frozen=True)
+class Parameter:
+    """A family's spread, as users know it. The code works with its dispersion, a variance."""
 
-    Scores have shape (scores, rows). A family overrides what its ways of fitting use.
+    name: str
+    power: float  # the parameter is the dispersion to this power
+    orthogonal: bool = False  # to the mean, so that classical errors may hold it fixed, as R's do
+
+    def value(self, dispersion: Any) -> Any:
+        with np.errstate(divide="ignore"):
+            return np.power(dispersion, self.power)
+
+    def dispersion(self, value: float) -> float:
+        return float(value ** (1 / self.power))
+
+
+SIGMA = Parameter("sigma", 0.5, orthogonal=True)
+
+
+class Family(ABC):
+    """A row has a linear predictor η for each parameter that has a formula, the mean's first.
+
+    η has shape (predictors, ..., rows). The loss is minus the log density, plus `log_saturated`.
     """
 
-    link: ClassVar[Link] = IDENTITY
-    log_link: ClassVar[bool] = False
+    response: ClassVar[Response]
+    link: ClassVar[Link]  # of the mean
+    spread: ClassVar[Parameter | None] = None  # where it has one, as a single value
     log_concave: ClassVar[bool] = True
-    counts: ClassVar[bool] = False  # its responses are whole, so its density is a probability
-    ratio: ClassVar[str] = ""  # what the exponential of a coefficient is called
-    dispersion_name: ClassVar[str] = ""  # of the parameter that users know, if there is one
-
-    def at(self, dispersion: Any, curvature: str = "observed") -> Self:
-        """With a dispersion, which broadcasts against the rows and grows as a variance does."""
-        return self
-
-    def reported(self, dispersion: Array) -> Array:
-        """The parameter that `dispersion_name` names."""
-        with np.errstate(divide="ignore"):
-            return 1 / dispersion if self.log_link else np.sqrt(dispersion)
-
-    def require_valid(self, y: Vector, name: str, row: Callable[[int], str]) -> None:
-        """Refuse a response that has no density."""
-
-    def guess(self, y: Any) -> Vector:
-        """A finite score that suits each response."""
-        return np.zeros(len(y))
-
-    def inverse_link(self, scores: Array) -> Array:
-        return self.link.inverse(scores)
-
-    def link_variance(self, scores: Array) -> Any:
-        """The scatter of a row about its score, on the score's scale."""
-        raise NotImplementedError
-
-    def log_peak(self, y: Any) -> Any:
-        """The log density plus the loss, which is free of the scores."""
-        return np.zeros(len(y))
 
     @property
-    def n_scores(self) -> int:
+    def n_predictors(self) -> int:
         return 1
 
-    @property
-    def crowded(self) -> bool:
-        """Whether it has too many scores for a row's Hessian in them to be cheap."""
-        return False
+    def at(self, dispersion: Any, curvature: str = "observed") -> Self:
+        """With a dispersion, which broadcasts against the rows."""
+        return self
 
-    def uncoded(self) -> tuple[Family, Matrix]:
-        """If crowded: the same family in scores that it needn't convert, and the map to those."""
-        raise NotImplementedError
+    def starting_eta(self, y: Any) -> Array:
+        """Finite values that suit each response."""
+        return np.zeros(len(y))
 
-    def rough(self) -> Family:
-        """If crowded: the same loss, with a cheap Hessian that is good enough to steer by."""
-        raise NotImplementedError
+    @abstractmethod
+    def link_variance(self, eta: Array) -> Any:
+        """The scatter of a row about the mean's η, on that scale."""
+
+    def log_saturated(self, y: Any) -> Any:
+        """The log density plus the loss. It is free of η, and keeps the loss positive."""
+        return np.zeros(len(y))
+
+    @abstractmethod
+    def terms(self, y: Any, eta: Matrix, hessian: bool) -> RowTerms:
+        """Its curvatures are each predictor's second derivative, unless `row_hessians` differs."""
+
+    def log_likelihood(self, y: Any, eta: Array) -> Matrix:
+        """By draw and row, for η of shape (predictors, draws, rows)."""
+        return self.log_saturated(y) - self.terms(y, eta, False)[0]
+
+    def row_hessians(self, curvatures: Array) -> Array:
+        """In each row's predictors, which are the last two axes."""
+        return np.moveaxis(curvatures, 0, -1)[..., None] * np.eye(len(curvatures))
+
+    def hessian_entries(self, curvatures: Array) -> dict[tuple[int, int], Array]:
+        """The same by entry, on and above the diagonal. Those that are always 0 are left out."""
+        return {(at, at): own for at, own in enumerate(curvatures)}
 
     def grams(self, x: Rows, curvatures: Matrix, weight: Vector | None) -> Array:
-        """The sums over the rows from which `hessian` is made."""
+        """Where the predictors share their columns: the sums from which `hessian` is made."""
         return gram(x, curvatures[0] if weight is None else curvatures[0] * weight)[None]
 
     def hessian(self, grams: Array) -> Matrix:
-        """In [intercept, slopes] of each score in turn."""
+        """In [intercept, slopes] of each predictor in turn."""
         return grams[0]
 
-    def row_hessians(self, curvatures: Matrix) -> Array:
-        """In each row's scores."""
-        return curvatures.T[:, :, None]
+    @property
+    def many_classes(self) -> bool:
+        """Whether it has too many predictors for a row's Hessian in them to be cheap."""
+        return False
 
-    def terms(self, y: Any, scores: Matrix, hessian: bool) -> RowTerms:
-        """The loss is minus the log density, up to a term free of the scores, and is positive."""
-        raise NotImplementedError
 
-    def mean_terms(self, y: Any, scores: Matrix, covariances: Array) -> tuple[Matrix, Matrix]:
-        """The derivatives and the curvatures, averaged over Gaussian scores."""
-        raise NotImplementedError
+class Regression(Family):
+    """A family of numbers."""
 
-    def skew(self, y: Any, scores: Matrix, covariances: Array) -> Matrix:
-        """The derivative in each score of trace(Hessian @ covariance)."""
-        raise NotImplementedError
+    @abstractmethod
+    def law(self, eta: Vector, spread: Mixture, dispersion: Array, *, plug_in: bool) -> Law:
+        """Of a new row, given its η's mean and spread and each component's dispersion.
+
+        With `plug_in`, its mean is that at η's mean, as in any classical fit.
+        """
+
+
+class Skewed(Protocol):
+    """What the mean correction asks of a family."""
+
+    def skew(self, y: Any, eta: Matrix, covariances: Array) -> Matrix:
+        """The derivative in each predictor of trace(Hessian @ covariance)."""
+
+
+@runtime_checkable
+class Averageable(Protocol):
+    """What the mean correction asks where its expansion overshoots."""
+
+    def mean_terms(self, y: Any, eta: Matrix, covariances: Array) -> tuple[Matrix, Matrix]:
+        """The gradient and the curvatures, averaged over Gaussian η."""
+
+
+@runtime_checkable
+class Tiltable(Protocol):
+    """What expectation propagation asks of a family of one predictor."""
 
     def tilted(self, y: Any, mean: Vector, variance: Vector, power: Vector | float) -> Matrix:
         """Three rows: log E density ** power, its derivative in the mean, and minus its second."""
-        raise NotImplementedError
 
-    def log_likelihood(self, y: Any, scores: Array) -> Matrix:
-        """By row and draw, for scores of shape (scores, rows, draws)."""
-        raise NotImplementedError
 
-    def law(self, score: Vector, spread: Mixture, dispersion: Array, *, plug_in: bool) -> Law:
-        """Of a new row, given its score's mean and spread and each component's dispersion.
+@runtime_checkable
+class Heteroscedastic(Protocol):
+    """A family whose second predictor is of its spread, and so needs the first's leverages.
 
-        With `plug_in`, its mean is that at the score's mean, as in any classical fit.
-        """
-        raise NotImplementedError
+    At the joint mode, rows that the mean can follow would seem to have no noise.
+    """
+
+    def restricted_terms(self, y: Any, eta: Array, before: Array, covariances: Array) -> RowTerms:
+        """With the mean integrated out. The covariances are those found at the η `before`."""
+
+    def averaged_terms(self, y: Any, eta: Array, covariances: Array) -> tuple[Array, Array]:
+        """At that mode: the gradient that leads to the mean, and curvatures for its spread."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -24,12 +25,24 @@ class Link(Protocol):
         """What the exponential of a coefficient is called. Empty where it means nothing."""
 
     @property
+    def multiplies(self) -> str:
+        """What that exponential is a factor on."""
+
+    @property
     def linear(self) -> bool:
         """Whether η has the response's units, so that a spread in it moves no mean."""
 
     @property
     def mean_can_diverge(self) -> bool:
         """Whether a heavy-tailed variance of η makes the mean infinite."""
+
+    @property
+    def bending(self) -> float:
+        """One over the square of the distance in η over which the inverse bends."""
+
+    @property
+    def intercept_sd(self) -> float:
+        """Of the default prior on the centred intercept. Infinite where that is flat."""
 
     def __call__(self, mean: Array) -> Array: ...
 
@@ -41,11 +54,15 @@ class Link(Protocol):
     def derivatives(self, eta: Array, variance: Array | float = 0.0) -> tuple[Array, Array]:
         """The first two of that mean, in eta."""
 
+    def moments(self, eta: Array, variance: Array) -> tuple[Array, Array]:
+        """The mean of the inverse and of its square, exact enough to give a variance."""
+
 
 @dataclass(frozen=True)
 class Identity:
-    scale = ratio = ""
+    scale = ratio = multiplies = ""
     linear, mean_can_diverge = True, False
+    bending, intercept_sd = 0.0, math.inf
 
     def __call__(self, mean: Array) -> Array:
         return mean
@@ -59,13 +76,17 @@ class Identity:
     def derivatives(self, eta: Array, variance: Array | float = 0.0) -> tuple[Array, Array]:
         return np.ones_like(eta), np.zeros_like(eta)
 
+    def moments(self, eta: Array, variance: Array) -> tuple[Array, Array]:
+        return eta, eta**2 + variance
+
 
 @dataclass(frozen=True)
 class Log:
     shift: float = 0.0  # η is the log of the mean plus this
 
-    scale, ratio = "log", "ratio"
+    scale, ratio, multiplies = "log", "ratio", "mean"
     linear, mean_can_diverge = False, True
+    bending, intercept_sd = 1.0, math.inf
 
     def __call__(self, mean: Array) -> Array:
         return np.log(np.maximum(mean + self.shift, _TINY))
@@ -80,11 +101,16 @@ class Log:
         slope = capped_exp(eta + variance / 2)
         return slope, slope
 
+    def moments(self, eta: Array, variance: Array) -> tuple[Array, Array]:
+        first, second = capped_exp(eta + variance / 2), capped_exp(2 * (eta + variance))
+        return first - self.shift, second - self.shift * (2 * first - self.shift)
+
 
 @dataclass(frozen=True)
 class Logit:
-    scale, ratio = "log odds", "odds_ratio"
+    scale, ratio, multiplies = "log odds", "odds_ratio", "odds of the mean"
     linear = mean_can_diverge = False
+    bending, intercept_sd = 1.0, 10.0
 
     def __call__(self, mean: Array) -> Array:
         return logit(np.clip(mean, _TINY, 1 - 1e-16))
@@ -105,6 +131,11 @@ class Logit:
         logs, first, minus_second = log_mean_sigmoid(rare, spread).reshape(3, *eta.shape)
         mean = np.exp(logs)
         return mean * first, -np.sign(eta) * mean * (first**2 - minus_second)
+
+    def moments(self, eta: Array, variance: Array) -> tuple[Array, Array]:
+        logs, first, _ = log_mean_sigmoid(eta.ravel(), variance.ravel()).reshape(3, *eta.shape)
+        mean = np.exp(logs)
+        return mean, mean * (1 - first)  # σ² = σ - σ'
 
 
 IDENTITY, LOG, LOGIT = Identity(), Log(), Logit()

@@ -9,8 +9,9 @@ import numpy as np
 from scipy.special import gammainc, gammaincc, gammaln, xlogy
 
 from linbayes.core.families.links import LOG
+from linbayes.core.families.response import COUNT
 from linbayes.core.families.scalar import Scalar
-from linbayes.core.linalg.arrays import Array, Mask, Vector, capped_exp
+from linbayes.core.linalg.arrays import Array, Vector, capped_exp, or_one
 
 _CLEAR, _MATTERS = 2.6, 1.15  # an excess of variance: as a z value, and as a ratio
 
@@ -18,44 +19,37 @@ _CLEAR, _MATTERS = 2.6, 1.15  # an excess of variance: as a z value, and as a ra
 @dataclass(frozen=True)
 class Poisson(Scalar):
     link = LOG
-    log_link = counts = True
-    ratio = "ratio"
-    requirement = "a count can't be negative."
+    response = COUNT
 
-    def invalid(self, y: Vector) -> Mask:
-        return y < 0
+    def loss(self, y: Array, eta: Array) -> Array:
+        some = or_one(y)
+        gap = np.minimum(eta, 300.0) - np.log(some)
+        return some * np.expm1(gap) - y * gap + (some - y)
 
-    def loss(self, y: Array, score: Array) -> Array:
-        zero = y == 0
-        gap = np.minimum(score, 300.0) - np.log(y + zero)
-        return (y + zero) * np.expm1(gap) - y * gap + zero
-
-    def log_peak(self, y: Array) -> Array:
+    def log_saturated(self, y: Array) -> Array:
         # Stirling's series, where the direct form would cancel.
         large = np.maximum(y, 1.0)
         series = -np.log(2 * math.pi * large) / 2 - 1 / (12 * large)
         return np.where(y > 1e4, series, xlogy(y, y) - y - gammaln(y + 1))
 
-    def derivatives(self, y: Array, score: Array) -> tuple[Array, Array]:
-        mean = capped_exp(score)
+    def derivatives(self, y: Array, eta: Array) -> tuple[Array, Array]:
+        mean = capped_exp(eta)
         return mean - y, mean
 
-    def third(self, y: Array, score: Array) -> Array:
-        return capped_exp(score)
+    def third(self, y: Array, eta: Array) -> Array:
+        return capped_exp(eta)
 
-    def information(self, score: Array) -> Array:
-        return capped_exp(score)
+    def information(self, eta: Array) -> Array:
+        return capped_exp(eta)
 
-    def cdf(self, y: Array, score: Array) -> Array:
-        return gammaincc(np.maximum(y + 1, 1e-300), capped_exp(np.maximum(score, -300.0)))
+    def cdf(self, y: Array, eta: Array) -> Array:
+        return gammaincc(np.maximum(y + 1, 1e-300), capped_exp(np.maximum(eta, -300.0)))
 
-    def survival(self, y: Array, score: Array) -> Array:
-        return gammainc(y + 1, capped_exp(score))
+    def survival(self, y: Array, eta: Array) -> Array:
+        return gammainc(y + 1, capped_exp(eta))
 
-    def shortfall(self, amount: Array, score: Array) -> Array:
-        return amount * self.cdf(amount - 1, score) - capped_exp(score) * self.cdf(
-            amount - 2, score
-        )
+    def shortfall(self, amount: Array, eta: Array) -> Array:
+        return amount * self.cdf(amount - 1, eta) - capped_exp(eta) * self.cdf(amount - 2, eta)
 
     def variance(self, mean: Array, mean_square: Array) -> Array:
         return mean
@@ -63,7 +57,7 @@ class Poisson(Scalar):
     def excess(self, y: Vector, mean: Vector) -> tuple[Vector, Vector]:
         return (y - mean) ** 2 - y, mean**2
 
-    def doubt(self, excess: float, square: float, total: float) -> str | None:
+    def dispersion_warning(self, excess: float, square: float, total: float) -> str | None:
         """Dean and Lawless's score test."""
         ratio = 1 + excess / total
         if excess <= _CLEAR * math.sqrt(2 * square) or ratio < _MATTERS:

@@ -2,126 +2,118 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
+from abc import abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 
 from linbayes.core.families.averaged import AveragedLaw
-from linbayes.core.families.family import Family, Law, RowTerms
+from linbayes.core.families.family import Law, Regression, RowTerms
 from linbayes.core.integration.mixture import Mixture
-from linbayes.core.integration.rules import crowded, hermite, moved_hermite
-from linbayes.core.linalg.arrays import Array, Mask, Matrix, Vector, log_softmax, runs
-from linbayes.errors import InputError
+from linbayes.core.integration.rules import hermite, moved_hermite, sinh_rule
+from linbayes.core.linalg.arrays import Array, Matrix, Vector, log_softmax, runs
 
 _GENTLE = 0.3  # score variance over the likelihood's; below it, a few Hermite nodes are enough
 
 
 @dataclass(frozen=True)
-class Scalar(Family, ABC):
+class Scalar(Regression):
     """Arguments broadcast against each other and against the dispersion."""
 
     dispersion: Any = 1.0
-    curvature: str = "observed"  # or "expected", or "steady" for steps from far away
-
-    requirement: ClassVar[str] = ""  # what `invalid` asks of a response, in words
+    # The positive part of the second derivative, or "negative", "expected" or "irls".
+    curvature: str = "observed"
 
     @abstractmethod
-    def loss(self, y: Array, score: Array) -> Array:
+    def loss(self, y: Array, eta: Array) -> Array:
         """Half the deviance: minus the log density, less its least value."""
 
     @abstractmethod
-    def derivatives(self, y: Array, score: Array) -> tuple[Array, Array]:
+    def derivatives(self, y: Array, eta: Array) -> tuple[Array, Array]:
         """The loss's first and second."""
 
-    @abstractmethod
-    def third(self, y: Array, score: Array) -> Array: ...
+    def third(self, y: Array, eta: Array) -> Array:
+        """By differences, unless a family has it in closed form."""
+        step = 1e-4 / np.sqrt(self.information(eta) + self.link.bending)
+        up, down = (self.derivatives(y, eta + move)[1] for move in (step, -step))
+        return (up - down) / (2 * step)
 
     @abstractmethod
-    def information(self, score: Array) -> Array:
+    def information(self, eta: Array) -> Array:
         """The second derivative's expectation."""
 
     @abstractmethod
-    def cdf(self, y: Array, score: Array) -> Array:
+    def cdf(self, y: Array, eta: Array) -> Array:
         """For counts, y is whole and may be below zero."""
 
     @abstractmethod
-    def survival(self, y: Array, score: Array) -> Array:
+    def survival(self, y: Array, eta: Array) -> Array:
         """One less `cdf`, with its own digits."""
 
     @abstractmethod
-    def shortfall(self, amount: Array, score: Array) -> Array:
+    def shortfall(self, amount: Array, eta: Array) -> Array:
         """The mean of max(amount - y, 0). For counts, the amount is whole."""
 
     @abstractmethod
     def variance(self, mean: Array, mean_square: Array) -> Array:
         """Of a response about its mean, on average, given that mean's first two moments."""
 
-    def invalid(self, y: Vector) -> Mask:
-        return np.zeros(len(y), dtype=bool)
-
-    def steady(self, y: Array, score: Array) -> tuple[Array, Array]:
-        """The slope, and a positive curvature to step by."""
-        return self.derivatives(y, score)
+    def irls(self, y: Array, eta: Array) -> tuple[Array, Array]:
+        """The slope, and a positive curvature to step by from far away."""
+        slope, second = self.derivatives(y, eta)
+        return slope, second if self.log_concave else np.maximum(second, self.information(eta))
 
     def excess(self, y: Vector, mean: Vector) -> tuple[Vector, Vector]:
         """Two terms by row, whose sums have a rough dispersion as their ratio."""
-        return (y / mean - 1) ** 2, np.ones(len(y))
+        return (y - mean) ** 2 / self.at(1.0).variance(mean, mean**2), np.ones(len(y))
 
     def limit(self) -> tuple[Scalar, str] | None:
         """The family that it becomes with no dispersion, and what to say when it does."""
         return None
 
-    def doubt(self, excess: float, square: float, total: float) -> str | None:
+    def dispersion_warning(self, excess: float, square: float, total: float) -> str | None:
         """What to say of a fit at this dispersion, given the sums of `excess` and of the means."""
         return None
 
-    def guess(self, y: Vector) -> Vector:
-        return np.log(y + 0.5 * self.counts) if self.log_link else y
+    def starting_eta(self, y: Vector) -> Vector:
+        return self.link(y + 0.5 if self.response.whole else y)
 
     def at(self, dispersion: Any, curvature: str = "observed") -> Self:
         return replace(self, dispersion=dispersion, curvature=curvature)
 
-    def require_valid(self, y: Vector, name: str, row: Callable[[int], str]) -> None:
-        if (bad := self.invalid(y)).any():
-            at = int(bad.argmax())
-            raise InputError(f"{name} is {y[at]:.15g} in {row(at)}, but {self.requirement}")
+    def link_variance(self, eta: Array) -> Any:
+        return np.log1p(1 / self.information(np.maximum(eta, -300.0)))
 
-    def link_variance(self, scores: Array) -> Any:
-        return np.log1p(1 / self.information(np.maximum(scores, -300.0)))
+    def terms(self, y: Vector, eta: Matrix, hessian: bool) -> RowTerms:
+        derivatives = self.irls if self.curvature == "irls" else self.derivatives
+        slope, second = derivatives(y, eta[0])
+        if self.curvature == "expected":
+            second = self.information(eta[0])
+        elif self.curvature == "negative":
+            second = -second
+        curvatures = np.maximum(second, 0.0)[None] if hessian else None
+        return self.loss(y, eta[0]), slope[None], curvatures
 
-    def terms(self, y: Vector, scores: Matrix, hessian: bool) -> RowTerms:
-        slope, second = (self.steady if self.curvature == "steady" else self.derivatives)(
-            y, scores[0]
-        )
-        second = self.information(scores[0]) if self.curvature == "expected" else second
-        return (
-            self.loss(y, scores[0]),
-            slope[None],
-            np.maximum(second, 0.0)[None] if hessian else None,
-        )
+    def skew(self, y: Vector, eta: Matrix, covariances: Array) -> Matrix:
+        return self.third(y, eta) * covariances[..., 0, 0]
 
-    def skew(self, y: Vector, scores: Matrix, covariances: Array) -> Matrix:
-        return self.third(y, scores) * covariances[..., 0, 0]
+    def log_likelihood(self, y: Vector, eta: Array) -> Matrix:
+        return self.log_saturated(y) - self.loss(y, eta[0])
 
-    def log_likelihood(self, y: Vector, scores: Array) -> Matrix:
-        return self.log_peak(y[:, None]) - self.loss(y[:, None], scores[0])
-
-    def law(self, score: Vector, spread: Mixture, dispersion: Array, *, plug_in: bool) -> Law:
+    def law(self, eta: Vector, spread: Mixture, dispersion: Array, *, plug_in: bool) -> Law:
         limit = None if dispersion.any() else self.limit()
-        return AveragedLaw(limit[0] if limit else self.at(dispersion), score, spread, plug_in)
+        return AveragedLaw(limit[0] if limit else self.at(dispersion), eta, spread, plug_in)
 
     def tilted(self, y: Vector, mean: Vector, variance: Vector, power: Vector | float) -> Matrix:
-        """Of the density over its peak."""
+        """Of the density over its saturated value."""
         every = np.broadcast_arrays(y, mean, variance, power, self.dispersion)
         y, mean, variance, power, dispersion = (each.ravel() for each in every)
         family, found = self.at(dispersion), np.empty((3, len(y)))
-        variance = np.maximum(variance, 1e-12 / (family.steady(y, mean)[1] + self.log_link))
+        variance = np.maximum(variance, 1e-12 / (family.irls(y, mean)[1] + self.link.bending))
         centre, width = family._mode(y, mean, variance, power)
-        gentle = (width**2 * (1 + _GENTLE) > variance) & (variance * self.log_link < _GENTLE)
-        for rule, n, chosen in ((moved_hermite, 9, gentle), (crowded, 36, ~gentle)):
+        gentle = (width**2 * (1 + _GENTLE) > variance) & (variance * self.link.bending < _GENTLE)
+        for rule, n, chosen in ((moved_hermite, 9, gentle), (sinh_rule, 36, ~gentle)):
             for at in runs(np.flatnonzero(chosen), 2**16 // n):
                 offsets, logs = rule(n, np.sqrt(variance[at]), centre[at], width[at])
                 logs -= power[at] * self.at(dispersion[at]).loss(y[at], mean[at] + offsets)
@@ -138,19 +130,19 @@ class Scalar(Family, ABC):
         """Of the likelihood times a Gaussian, as an offset from its mean; and the width there."""
         offset = np.zeros(len(y))
         for _ in range(80):
-            slope, curvature = self.steady(y, mean + offset)
+            slope, curvature = self.irls(y, mean + offset)
             square = variance / (1 + power * curvature * variance)
             step = -(power * slope + offset / variance) * square
             # A row that has arrived stays put, so that the others don't affect it.
             step[~(step**2 > 0.01 * square)] = 0.0
             if not step.any():
                 break
-            offset += np.clip(step, -1.5, 1.5) if self.log_link else step
+            offset += step if self.link.linear else np.clip(step, -1.5, 1.5)
         return offset, np.sqrt(square)
 
     def averaged(self, function: str, y: Vector, mean: Vector, variance: Vector) -> Vector:
         """`cdf`, `survival` or `shortfall`, over Gaussian scores. All are of one length."""
-        sharpness = variance * np.maximum(self.information(mean), self.log_link)
+        sharpness = variance * np.maximum(self.information(mean), self.link.bending)
         tier, sd, found = (
             np.digitize(sharpness, [1e-3, 0.02, _GENTLE]),
             np.sqrt(variance),
@@ -163,8 +155,8 @@ class Scalar(Family, ABC):
                     nodes, weights = (each[:, None] for each in hermite(n))
                     offsets = nodes * sd[at]
                 else:
-                    edge = np.maximum(y[at], 0.0) + 0.5 if self.counts else y[at]
-                    offsets, logs = crowded(
+                    edge = np.maximum(y[at], 0.0) + 0.5 if self.response.whole else y[at]
+                    offsets, logs = sinh_rule(
                         n, sd[at], *family._mode(edge, mean[at], variance[at], 1)
                     )
                     weights = np.exp(log_softmax(logs, axis=0))

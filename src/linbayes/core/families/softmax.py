@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import combinations_with_replacement
+from typing import cast
 
 import numpy as np
 from scipy.linalg import helmert
@@ -13,6 +15,7 @@ from scipy.linalg import helmert
 from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.family import Family, RowTerms
 from linbayes.core.families.links import LOGIT
+from linbayes.core.families.response import CLASS
 from linbayes.core.integration.points import normal_points
 from linbayes.core.linalg.arrays import (
     Array,
@@ -36,25 +39,27 @@ class Softmax(Family):
     coding: Matrix  # class scores = coding @ free scores; if square, the identity
 
     link = LOGIT  # of any two classes' shares
-    counts = True
-    ratio = "odds_ratio"
+    response = CLASS
 
-    def means(self, scores: Array) -> Array:
-        return np.exp(log_softmax(np.tensordot(self.coding, scores, axes=1), axis=0))
+    def link_variance(self, eta: Array) -> float:
+        return Binomial().link_variance(eta)
 
-    def mean_derivatives(self, scores: Matrix, covariances: Array) -> tuple[Array, Matrix]:
-        p, gaps, variances = self._gaps(scores, covariances)
+    def means(self, eta: Array) -> Array:
+        return np.exp(log_softmax(np.tensordot(self.coding, eta, axes=1), axis=0))
+
+    def mean_derivatives(self, eta: Matrix, covariances: Array) -> tuple[Array, Matrix]:
+        p, gaps, variances = self._gaps(eta, covariances)
         rises = p * (variances - (p * variances).sum(axis=1, keepdims=True)) / 2
         return (p[:, :, None] * gaps).transpose(1, 2, 0), rises.T
 
-    def _gaps(self, scores: Matrix, covariances: Array) -> tuple[Matrix, Array, Matrix]:
+    def _gaps(self, eta: Matrix, covariances: Array) -> tuple[Matrix, Array, Matrix]:
         """By row and class: the probability, the score less the average one, and its variance."""
-        p = self.means(scores).T
+        p = self.means(eta).T
         gaps = self.coding - (p @ self.coding)[:, None, :]
         return p, gaps, ((gaps @ covariances) * gaps).sum(axis=2)
 
     @property
-    def n_scores(self) -> int:
+    def n_predictors(self) -> int:
         return self.coding.shape[1]
 
     @cached_property
@@ -62,20 +67,22 @@ class Softmax(Family):
         return np.triu_indices(len(self.coding), 1)
 
     @property
-    def crowded(self) -> bool:
+    def many_classes(self) -> bool:
         """Then a row's curvatures are its probabilities, and not their products by pairs."""
         return len(self.coding) > _MANY_CLASSES
 
     def uncoded(self) -> tuple[Family, Matrix]:
+        """The same family in predictors that it needn't convert, and the map to those."""
         return replace(self, coding=np.eye(len(self.coding))), self.coding
 
     def rough(self) -> Family:
+        """The same loss, with a cheap Hessian that is good enough to steer by."""
         return _ClassByClass(self.coding)
 
     def grams(self, x: Rows, curvatures: Matrix, weight: Vector | None) -> Array:
         """One for each pair of classes, so that the Hessian is a sum in which nothing cancels."""
         (first, second), own = self._pairs, 1.0 if weight is None else weight
-        if not self.crowded:
+        if not self.many_classes:
             return np.array([gram(x, each * own) for each in curvatures])
         columns, products = _by_class_and_column(x, curvatures, weight)
         by_class = (products @ products.T).reshape(len(curvatures), len(columns), -1, len(columns))
@@ -90,53 +97,64 @@ class Softmax(Family):
         return self.coding.T @ by_class @ self.coding
 
     def hessian(self, grams: Array) -> Matrix:
-        blocks, size = self._in_scores(grams.transpose(1, 2, 0)), self.n_scores * grams.shape[1]
+        blocks, size = self._in_scores(grams.transpose(1, 2, 0)), self.n_predictors * grams.shape[1]
         return blocks.transpose(2, 0, 3, 1).reshape(size, size)
 
     def row_hessians(self, curvatures: Matrix) -> Array:
         first, second = self._pairs
         return self._in_scores(
-            (curvatures[first] * curvatures[second] if self.crowded else curvatures).T
+            (curvatures[first] * curvatures[second] if self.many_classes else curvatures).T
         )
 
-    def terms(self, y: Indices, scores: Matrix, hessian: bool) -> RowTerms:
-        coded = self.n_scores < len(self.coding)
-        scores = self.coding @ scores if coded else scores
-        scores = scores - scores.max(axis=0)
+    def hessian_entries(self, curvatures: Array) -> dict[tuple[int, int], Array]:
+        whole = self.row_hessians(curvatures.reshape(len(curvatures), -1))
+        pairs = combinations_with_replacement(range(self.n_predictors), 2)
+        return {(j, k): whole[:, j, k].reshape(curvatures.shape[1:]) for j, k in pairs}
+
+    def terms(self, y: Indices, eta: Array, hessian: bool) -> RowTerms:
+        loss, *parts = self._terms(*_flat(y, eta), hessian)
+        gradient, curvatures = (p if p is None else p.reshape(-1, *eta.shape[1:]) for p in parts)
+        return loss.reshape(eta.shape[1:]), cast(Array, gradient), curvatures
+
+    def _terms(self, y: Indices, eta: Matrix, hessian: bool) -> RowTerms:
+        coded = self.n_predictors < len(self.coding)
+        eta = self.coding @ eta if coded else eta
+        eta = eta - eta.max(axis=0)
         own = y, np.arange(len(y))
-        own_score = scores[own]
-        p = np.exp(scores, out=scores)
+        own_eta = eta[own]
+        p = np.exp(eta, out=eta)
         own_p = p[own]
         p[own] = 0.0
         others = p.sum(axis=0)
-        loss = np.log1p(others + (own_p - 1)) - own_score
+        loss = np.log1p(others + (own_p - 1)) - own_eta
         inverse = 1 / (others + own_p)
         p *= inverse
         p[own] = -others * inverse
         if not hessian:
             return loss, self.coding.T @ p if coded else p, None
-        pulls = self.coding.T @ p if coded else p.copy()
+        gradients = self.coding.T @ p if coded else p.copy()
         p[own] = own_p * inverse
         first, second = self._pairs
-        return loss, pulls, p if self.crowded else p[first] * p[second]
+        return loss, gradients, p if self.many_classes else p[first] * p[second]
 
-    def mean_terms(self, y: Indices, scores: Matrix, covariances: Array) -> tuple[Matrix, Matrix]:
-        first, second = self._pairs
-        pulls, curvatures = np.empty((len(y), len(self.coding))), np.empty((len(y), len(first)))
-        for rows, draws in score_draws(scores.T, covariances, self.coding, 512):
+    def mean_terms(self, y: Indices, eta: Matrix, covariances: Array) -> tuple[Matrix, Matrix]:
+        (first, second), shape = self._pairs, (-1, *eta.shape[1:])
+        (y, eta), covariances = _flat(y, eta), covariances.reshape(-1, *covariances.shape[-2:])
+        gradients, curvatures = np.empty((len(y), len(self.coding))), np.empty((len(y), len(first)))
+        for rows, draws in eta_draws(eta.T, covariances, self.coding, 512):
             p = np.exp(draws - draws.max(axis=1, keepdims=True))
             p /= p.sum(axis=1, keepdims=True)
-            pulls[rows] = p.mean(axis=2)
+            gradients[rows] = p.mean(axis=2)
             curvatures[rows] = (p @ p.transpose(0, 2, 1))[:, first, second] / p.shape[2]
-        pulls[np.arange(len(y)), y] -= 1.0
-        return (pulls @ self.coding).T, curvatures.T
+        gradients[np.arange(len(y)), y] -= 1.0
+        return (gradients @ self.coding).T.reshape(shape), curvatures.T.reshape(shape)
 
-    def cumulants(self, scores: Matrix, loadings: Array, weight: Vector) -> tuple[Array, float]:
+    def cumulants(self, eta: Matrix, loadings: Array, weight: Vector) -> tuple[Array, float]:
         """The loss's third derivatives, and its fourth traced twice, summed over the rows.
 
         `loadings` has shape (rows, scores, coordinates).
         """
-        p = self.means(scores).T
+        p = self.means(eta).T
         gaps = (self.coding - (p @ self.coding)[:, None, :]) @ loadings
         inner = gaps @ gaps.swapaxes(1, 2)
         lengths = np.einsum("nkk->nk", inner)
@@ -146,14 +164,20 @@ class Softmax(Family):
         weighted = flat.T * (p * weight[:, None]).ravel()
         return np.array([(weighted * column) @ flat for column in flat.T]), float(weight @ fourth)
 
-    def skew(self, y: Indices, scores: Matrix, covariances: Array) -> Matrix:
-        p, gaps, variances = self._gaps(scores, covariances)
-        return ((p * variances)[:, :, None] * gaps).sum(axis=1).T
+    def skew(self, y: Indices, eta: Matrix, covariances: Array) -> Matrix:
+        by_row = covariances.reshape(-1, *covariances.shape[-2:])
+        p, gaps, variances = self._gaps(eta.reshape(len(eta), -1), by_row)
+        return ((p * variances)[:, :, None] * gaps).sum(axis=1).T.reshape(eta.shape)
 
-    def log_likelihood(self, y: Indices, scores: Array) -> Matrix:
-        by_class = np.tensordot(self.coding, scores, axes=1)
+    def log_likelihood(self, y: Indices, eta: Array) -> Matrix:
+        by_class = np.tensordot(self.coding, eta, axes=1)
         by_class -= by_class.max(axis=0)
-        return by_class[y, np.arange(len(y))] - np.log(np.exp(by_class).sum(axis=0))
+        return by_class[y, :, np.arange(len(y))].T - np.log(np.exp(by_class).sum(axis=0))
+
+
+def _flat(y: Indices, eta: Array) -> tuple[Indices, Matrix]:
+    """With the rows of each node after one another."""
+    return y if eta[0].size == len(y) else np.tile(y, eta.shape[1]), eta.reshape(len(eta), -1)
 
 
 class _ClassByClass(Softmax):
@@ -165,7 +189,7 @@ class _ClassByClass(Softmax):
 
     def hessian(self, grams: Array) -> Matrix:
         blocks = (self.coding.T * grams.transpose(1, 2, 0)[:, :, None]) @ self.coding
-        return blocks.transpose(2, 0, 3, 1).reshape(self.n_scores * grams.shape[1], -1)
+        return blocks.transpose(2, 0, 3, 1).reshape(self.n_predictors * grams.shape[1], -1)
 
 
 def _by_class_and_column(x: Rows, values: Matrix, weight: Vector | None) -> tuple[Matrix, Matrix]:
@@ -179,7 +203,7 @@ def class_family(n_classes: int) -> Binomial | Softmax:
     return Binomial() if n_classes == 2 else Softmax(-helmert(n_classes).T / math.sqrt(2))
 
 
-def score_draws(
+def eta_draws(
     means: Matrix,
     covariances: Array,
     coding: Matrix,
@@ -193,9 +217,9 @@ def score_draws(
     scores have a total variance under `few_below` get fewer points, enough for an average.
     """
     n_classes = len(coding)
-    scores = means @ coding.T
-    scores -= scores.max(axis=1, keepdims=True)
-    order = np.argsort(-scores, axis=1, kind="stable")
+    eta = means @ coding.T
+    eta -= eta.max(axis=1, keepdims=True)
+    order = np.argsort(-eta, axis=1, kind="stable")
     gaps = coding[order[:, 1:]] - coding[order[:, :1]]
     covariance = gaps @ covariances @ gaps.transpose(0, 2, 1)
     size = np.trace(covariance, axis1=1, axis2=2)
@@ -212,7 +236,7 @@ def score_draws(
         for start in range(0, len(rows), step):
             run = rows[start : start + step]
             moves = roots[run].reshape(-1, n_classes - 1) @ points.T
-            moves += scores[run].reshape(-1, 1)
+            moves += eta[run].reshape(-1, 1)
             yield run, moves.reshape(len(run), n_classes, -1)
 
 

@@ -36,6 +36,7 @@ from linbayes.core.posterior.posterior import estimate_table
 from linbayes.core.summaries.blocks import Block, map_rows
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.moments import Moments, check_square_fits
+from linbayes.errors import InputError
 
 _PANEL = 16
 STRUCTURES = {
@@ -55,7 +56,7 @@ class Student:
 
 
 @dataclass(frozen=True)
-class Tails:
+class FourthMoments:
     """What Ledoit-Wolf needs: the moments of [d, d²], with d = x - origin."""
 
     origin: Vector
@@ -70,14 +71,11 @@ class GaussianFit(Fit):
     class_priors: Vector
     student: Student | None = None
     groups: tuple[Moments | None, ...] = ()
-    tails: tuple[Tails | None, ...] = ()
+    tails: tuple[FourthMoments | None, ...] = ()
     stats: dict[str, float] = field(default_factory=dict)
     own: Matrix | None = None  # with few rows the factors are short, and these sds add a diagonal
 
     estimates = "Class means"
-
-    def densities(self) -> GaussianFit:
-        return self
 
     def statistics(self, layout: Layout) -> list[dict[str, Any]]:
         return [{**self.stats, "covariance": self.covariance}]
@@ -98,7 +96,7 @@ class GaussianFit(Fit):
             name: self.stats[f"bic_{name}"] for name in STRUCTURES if f"bic_{name}" in self.stats
         }
         verdicts = [
-            "used" if name == self.covariance else "singular" * math.isnan(bics[name])
+            "used" if name == self.covariance else "singular" if math.isnan(bics[name]) else ""
             for name in bics
         ]
         compared = {"covariance": list(bics), "BIC": list(bics.values()), "": verdicts}
@@ -183,7 +181,7 @@ class GaussianFit(Fit):
     def squared_distances(self, rows: Block) -> Matrix:
         return map_rows(lambda piece: self._distances(piece.x), rows, width=rows.x.shape[1])
 
-    def _scores(self, tile: Rows) -> Matrix:
+    def _eta(self, tile: Rows) -> Matrix:
         """The log densities, up to a term that all classes share."""
         if self.student is not None or not self.shared:
             return self.class_log_densities(tile)
@@ -233,7 +231,7 @@ class GaussianFit(Fit):
 
         def of_piece(piece: Block) -> Matrix:
             with np.errstate(invalid="ignore", over="ignore"):
-                by_class = np.ascontiguousarray((self._scores(piece.x) + log_priors).T)
+                by_class = np.ascontiguousarray((self._eta(piece.x) + log_priors).T)
                 return log_softmax(by_class, axis=0).T
 
         return map_rows(of_piece, rows, width=rows.x.shape[1])
@@ -264,7 +262,7 @@ class GaussianFit(Fit):
     def draws(self, n: int, rng: np.random.Generator) -> tuple[Matrix, Indices]:
         labels = rng.choice(len(self.means), size=n, p=self.class_priors)
         width = self.means.shape[1]
-        x = rng.standard_normal((n, width + self.factors.shape[1] * bool(self._thin)))
+        x = rng.standard_normal((n, width + (self.factors.shape[1] if self._thin else 0)))
         if self.student is not None:
             dof = self.student.dof[labels, None]
             shape = x.shape if self.covariance == "diagonal" else (n, 1)
@@ -276,3 +274,9 @@ class GaussianFit(Fit):
             )
             x[labels == at, :width] = mean + moves
         return x[:, :width], labels
+
+
+def densities(fit: Fit) -> GaussianFit:
+    if not isinstance(fit, GaussianFit):
+        raise InputError("This needs a Gaussian classifier: gaussian, lda or qda.")
+    return fit

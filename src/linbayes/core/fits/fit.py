@@ -1,11 +1,12 @@
-"""The `Fit` protocol: all that predictions, scores, summaries and plots ask of a fitted model."""
+"""`Fit`: what every fitted model can say. Also the protocols of what only some can."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from functools import cache
+from typing import Any, ClassVar, Protocol, Self, cast, runtime_checkable
 
 import numpy as np
 
@@ -18,14 +19,8 @@ from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError
 
-if TYPE_CHECKING:
-    from linbayes.core.fits.densities import GaussianFit
-
 Columns = dict[str, Any]
 """A table, by column. What is undefined is NaN."""
-
-
-_NO_GROUPS = "This model has no groups. A group term is written as in y ~ x + (1 | site)."
 
 
 def with_constant(stats: dict[str, float], constant: float) -> dict[str, float]:
@@ -40,8 +35,6 @@ class ClassLabels(list[str]):
 
 @dataclass(frozen=True, kw_only=True)
 class Fit(ABC):
-    """What a fit can't do it leaves to the methods here, which say why."""
-
     n_rows: int
     weight: float
     notices: tuple[Notice, ...] = ()
@@ -87,26 +80,6 @@ class Fit(ABC):
         """By smooth, the degrees of freedom of its test."""
         return {}
 
-    def group_scales(self, layout: Layout, level: float) -> Columns:
-        raise InputError(_NO_GROUPS)
-
-    def group_effects(self, layout: Layout, level: float) -> Columns:
-        raise InputError(_NO_GROUPS)
-
-    def predictors(self) -> list[Predictor]:
-        """One for each response."""
-        raise InputError(
-            "A Gaussian classifier has no linear predictor to ask this of. Use bayes-logistic."
-        )
-
-    def with_roots(self, roots: Sequence[Matrix], dof: float | None) -> Self:
-        """With other covariances for its predictors and, if given, other degrees of freedom."""
-        raise NotImplementedError
-
-    def with_statistics(self, each: Sequence[dict[str, float]]) -> Self:
-        """With these added or replaced, for each response."""
-        raise NotImplementedError
-
     def with_trials(self, doubled: int, log_ways: float) -> Self:
         """Given that some rows were split by outcome, and the log count of their orderings."""
         return replace(self, n_rows=self.n_rows - doubled)
@@ -115,24 +88,86 @@ class Fit(ABC):
         """Posterior draws, by column, of one response's mean or the event's probability."""
         return np.zeros((len(rows), 0))
 
-    def laws(self, rows: Block) -> list[Law]:
-        """For each response. The rows' weights count only if they are precisions."""
-        raise InputError("This is for regression, and the model is a classifier.")
-
-    def log_proba(self, rows: Block, priors: Vector | None = None) -> Matrix:
-        """Under the class priors of the fit, or these."""
-        raise InputError("This is for classifiers, and the model is a regression.")
-
-    def proba_interval(self, rows: Block, level: float, priors: Vector | None = None) -> Array:
-        """Equal-tailed intervals for each class probability: shape (rows, classes, 2)."""
-        raise InputError("Intervals for a probability need a logistic model.")
-
-    def densities(self) -> GaussianFit:
-        raise InputError("This needs a Gaussian classifier: gaussian, lda or qda.")
-
     def conjugates(self) -> list[NormalInverseGamma]:
         """For each response, the posterior as the next prior. Empty if it isn't one."""
         return []
+
+
+@runtime_checkable
+class Linear(Protocol):
+    def predictors(self) -> list[Predictor]:
+        """One for each response."""
+
+    def with_roots(self, roots: Sequence[Matrix], dof: float | None) -> Fit:
+        """With other covariances for its predictors and, if given, other degrees of freedom."""
+
+    def with_statistics(self, each: Sequence[dict[str, float]]) -> Fit:
+        """With these added or replaced, for each response."""
+
+
+@runtime_checkable
+class OfNumbers(Protocol):
+    def laws(self, rows: Block) -> list[Law]:
+        """For each response. The rows' weights count only if they are precisions."""
+
+
+@runtime_checkable
+class OfClasses(Protocol):
+    def log_proba(self, rows: Block, priors: Vector | None = None) -> Matrix:
+        """Under the class priors of the fit, or these."""
+
+
+@runtime_checkable
+class WithProbaIntervals(Protocol):
+    def proba_interval(self, rows: Block, level: float, priors: Vector | None = None) -> Array:
+        """Equal-tailed intervals for each class probability: shape (rows, classes, 2)."""
+
+
+@runtime_checkable
+class Grouped(Protocol):
+    def group_scales(self, layout: Layout, level: float) -> Columns: ...
+
+    def group_effects(self, layout: Layout, level: float) -> Columns: ...
+
+
+@cache
+def _has(kind: type, protocol: type) -> bool:
+    """Asking a protocol costs more than predicting a row does."""
+    return issubclass(kind, protocol)
+
+
+def linear(fit: Fit) -> Linear:
+    if not _has(type(fit), Linear):
+        raise InputError(
+            "A Gaussian classifier has no linear predictor to ask this of. Use bayes-logistic."
+        )
+    return cast(Linear, fit)
+
+
+def of_numbers(fit: Fit) -> OfNumbers:
+    if _has(type(fit), OfClasses):
+        raise InputError("This is for regression, and the model is a classifier.")
+    return cast(OfNumbers, fit)
+
+
+def of_classes(fit: Fit) -> OfClasses:
+    if not _has(type(fit), OfClasses):
+        raise InputError("This is for classifiers, and the model is a regression.")
+    return cast(OfClasses, fit)
+
+
+def with_proba_intervals(fit: Fit) -> WithProbaIntervals:
+    if not _has(type(fit), WithProbaIntervals):
+        raise InputError("Intervals for a probability need a logistic model.")
+    return cast(WithProbaIntervals, fit)
+
+
+def grouped(fit: Fit, layout: Layout) -> Grouped:
+    if not (layout.groups and isinstance(fit, Grouped)):
+        raise InputError(
+            "This model has no groups. A group term is written as in y ~ x + (1 | site)."
+        )
+    return fit
 
 
 def _labelled(key: str, labels: Iterable[str]) -> Columns:

@@ -6,7 +6,6 @@ import math
 from dataclasses import dataclass, field
 
 from linbayes.core.common.notices import Notice
-from linbayes.core.linalg.arrays import Vector
 
 
 @dataclass(frozen=True)
@@ -16,8 +15,9 @@ class History:
     objective: list[float] = field(default_factory=list)
     decrement: list[float] = field(default_factory=list)
 
-    def record(self, value: float, gradient: Vector, step: Vector) -> float:
-        decrement = math.sqrt(abs(gradient @ step) / (value or 1.0))
+    def record(self, value: float, slope: float) -> float:
+        """With the objective's slope along the whole step."""
+        decrement = math.sqrt(abs(slope / (value or 1.0)))
         self.objective.append(value)
         self.decrement.append(decrement)
         return decrement

@@ -13,7 +13,7 @@ from scipy.special import expit, log_expit, ndtri
 from linbayes.core.common import checks
 from linbayes.core.decision.loss import prior_shifts, reweight
 from linbayes.core.families.binomial import Binomial
-from linbayes.core.families.softmax import FEW_POINTS_BELOW, Softmax, log_mean_softmax, score_draws
+from linbayes.core.families.softmax import FEW_POINTS_BELOW, Softmax, eta_draws, log_mean_softmax
 from linbayes.core.fits.fit import Columns, Fit, drawn, stacked, with_constant
 from linbayes.core.fits.history import History
 from linbayes.core.integration.mixture import Mixture, t_quantile
@@ -30,8 +30,8 @@ from linbayes.core.linalg.arrays import (
 from linbayes.core.posterior.levels import LevelSpread, own_variances, whole_root
 from linbayes.core.posterior.posterior import Posterior, estimate_table
 from linbayes.core.posterior.predictor import Predictor
-from linbayes.core.posterior.scores import score_covariances
-from linbayes.core.posterior.spread import Spread, Unseen
+from linbayes.core.posterior.several import eta_covariances
+from linbayes.core.posterior.shared_basis import NullSpace, SharedBasis
 from linbayes.core.summaries.blocks import Block, map_rows
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError
@@ -65,7 +65,7 @@ class LogisticFit(Fit):
     predictive: str = "plugin"
     # The raw coefficients, and the directions, that the data leaves undetermined.
     unknown: Indices = field(default_factory=lambda: np.zeros(0, np.intp))
-    unseen: Unseen | None = None
+    null_space: NullSpace | None = None
     dof: float = math.inf  # finite with clustered errors
     prior: Normal | None = None  # the first one, in a Bayesian fit
     own: Vector | None = None  # sds apart from the root, which a large category's levels have
@@ -80,6 +80,11 @@ class LogisticFit(Fit):
             self, n_rows=self.n_rows - doubled, stats=with_constant(self.stats, log_ways)
         )
 
+    @property
+    def tested(self) -> bool:
+        """Whether its coefficients have tests: there is neither a prior nor a penalty."""
+        return self.classical and not math.isnan(self.stats["lr_df"])
+
     def require_root(self) -> Matrix:
         if self.root is None:
             raise InputError(self.no_intervals or "This fit has no intervals.")
@@ -89,7 +94,7 @@ class LogisticFit(Fit):
         if self.root is None:
             return None
         if self.own is None:
-            return Spread.single(self.root, 1.0, self.dof)
+            return SharedBasis.single(self.root, 1.0, self.dof)
         return LevelSpread.single(self.root, self.own)
 
     @property
@@ -99,13 +104,15 @@ class LogisticFit(Fit):
 
     def predictors(self) -> list[Predictor]:
         family = Binomial() if len(self.coding) == 2 else Softmax(self.coding)
-        unseen, size = self.unseen, len(self.centre)
-        if unseen is None and len(self.unknown):  # format 1 kept only which coefficients they are
-            unseen = Unseen(
+        null_space, size = self.null_space, len(self.centre)
+        if null_space is None and len(
+            self.unknown
+        ):  # format 1 kept only which coefficients they are
+            null_space = NullSpace(
                 np.ones(size), np.delete(np.eye(size + 1), [0, *self.unknown], 1)[1:], None
             )
         parts = self.centre, self.centred, self._posterior(), self.classical
-        return [Predictor(family, *parts, self.contrasts(baseline=True), unseen)]
+        return [Predictor(family, *parts, self.contrasts(baseline=True), null_space)]
 
     def with_roots(self, roots: Sequence[Matrix], dof: float | None) -> Self:
         # The likelihood ratio's law rests on the assumptions that these errors give up.
@@ -115,18 +122,14 @@ class LogisticFit(Fit):
     def with_statistics(self, each: Sequence[dict[str, float]]) -> Self:
         return replace(self, stats=self.stats | each[0])
 
-    def _scores(self, rows: Block) -> Matrix:
+    def _eta(self, rows: Block) -> Matrix:
         return rows.plus_offset(affine(rows.x, self.centre, self.centred.T))
 
     def predict(self, rows: Block) -> Matrix:
         if self.predictive != "plugin" and self.root is not None:
             return map_rows(self._averaged, rows, width=self._row_width + 32)
-        scores = map_rows(self._scores, rows)
-        return (
-            _two_sided(scores[:, 0])
-            if len(self.coding) == 2
-            else log_softmax(scores @ self.coding.T)
-        )
+        eta = map_rows(self._eta, rows)
+        return _two_sided(eta[:, 0]) if len(self.coding) == 2 else log_softmax(eta @ self.coding.T)
 
     def log_proba(self, rows: Block, priors: Vector | None = None) -> Matrix:
         found = self.predict(rows)
@@ -137,24 +140,24 @@ class LogisticFit(Fit):
             return super().curves(rows, at, n, rng)
         root = self.require_root()
         offsets = root @ rng.standard_normal((root.shape[1], n))
-        return expit(self._scores(rows) + affine(rows.x, self.centre, offsets))
+        return expit(self._eta(rows) + affine(rows.x, self.centre, offsets))
 
     def _score_moments(self, rows: Block) -> tuple[Matrix, Array]:
-        covariances = score_covariances(rows.x, self.centre, cast(Matrix, self.root))
+        covariances = eta_covariances(rows.x, self.centre, cast(Matrix, self.root))
         if self.own is not None:
             covariances[:, 0, 0] += own_variances(rows.x, self.own)
-        return self._scores(rows), covariances
+        return self._eta(rows), covariances
 
     def _averaged(self, piece: Block) -> Matrix:
-        return self.of_scores(*self._score_moments(piece))
+        return self.of_eta(*self._score_moments(piece))
 
-    def of_scores(self, means: Matrix, covariances: Array) -> Matrix:
+    def of_eta(self, means: Matrix, covariances: Array) -> Matrix:
         """The log probabilities of rows whose free scores have these moments."""
         if len(self.coding) > 2 and self.predictive == "plugin":
             return log_softmax(means @ self.coding.T)
         if len(self.coding) > 2:
             log_p = np.empty((len(means), len(self.coding)))
-            for rows, draws in score_draws(
+            for rows, draws in eta_draws(
                 means, covariances, self.coding, _POINTS, few_below=self.few_points_below
             ):
                 log_p[rows] = log_mean_softmax(draws)
@@ -173,7 +176,7 @@ class LogisticFit(Fit):
                 return np.stack([expit(-ends[:, ::-1]), expit(ends)], axis=1)
             found = np.empty((len(means), len(self.coding), 2))
             covariances *= (t_quantile(tail, self.dof) / ndtri(tail)) ** 2
-            for run, draws in score_draws(means, covariances, self.coding, _POINTS, few_below=-1.0):
+            for run, draws in eta_draws(means, covariances, self.coding, _POINTS, few_below=-1.0):
                 logs = log_softmax(draws + shifts[:, None], axis=1)
                 with np.errstate(invalid="ignore"):
                     quantiles = np.nan_to_num(
@@ -186,8 +189,8 @@ class LogisticFit(Fit):
 
     def contrasts(self, *, baseline: bool) -> Matrix:
         """Reported scores from free ones: against the first class, or summing to zero."""
-        n_classes, n_scores = self.coding.shape
-        if n_classes == 2 or (baseline and n_scores < n_classes):
+        n_classes, n_predictors = self.coding.shape
+        if n_classes == 2 or (baseline and n_predictors < n_classes):
             return self.coding[1:] - self.coding[0]
         return self.coding
 
@@ -198,8 +201,8 @@ class LogisticFit(Fit):
     def raw_root(self, layout: Layout, *, baseline: bool) -> Array:
         """Shape (reported scores, coefficients, z)."""
         root = self.require_root()
-        by_score = root.reshape(*self.centred.shape, root.shape[1])
-        reported = np.tensordot(self.contrasts(baseline=baseline), by_score, axes=1)
+        by_predictor = root.reshape(*self.centred.shape, root.shape[1])
+        reported = np.tensordot(self.contrasts(baseline=baseline), by_predictor, axes=1)
         raw = np.stack([layout.raw(part, self.centre) for part in reported])
         raw[:, self.unknown] = np.nan
         return raw
@@ -211,7 +214,7 @@ class LogisticFit(Fit):
             squares = row_squares(replace(self, own=None).raw_root(layout, baseline=True))
             squares = (squares if self.own is None else squares + self.own**2)[:, layout.reported]
             squares[squares == 0] = np.nan
-        test = ("z" if math.isinf(self.dof) else "t") * (self.method == "maximum likelihood")
+        test = ("z" if math.isinf(self.dof) else "t") if self.tested else ""
         tables = [
             estimate_table(
                 estimate, Mixture.single(square, self.dof), level, test=test, ratio="odds_ratio"
@@ -237,8 +240,10 @@ def _two_sided(log_odds: Vector) -> Matrix:
 
 def averaged_log_proba(mean: Vector, variance: Vector, predictive: str) -> Matrix:
     """Of two classes, over Gaussian log odds."""
-    if predictive != "quadrature":
-        return _two_sided(mean / np.sqrt(1 + (predictive == "probit") * math.pi * variance / 8))
+    if predictive == "plugin":
+        return _two_sided(mean)
+    if predictive == "probit":
+        return _two_sided(mean / np.sqrt(1 + math.pi * variance / 8))
     rare = log_mean_sigmoid(-np.abs(mean), variance)[0]
     return _two_sided(np.sign(mean) * (np.log1p(-np.exp(rare)) - rare))
 

@@ -10,14 +10,14 @@ from typing import Any, Self, cast
 import numpy as np
 
 from linbayes.core.decision.loss import log_of
-from linbayes.core.families.family import Family, Law
+from linbayes.core.families.family import Law, Regression
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.fits.fit import Columns, Fit, drawn, stacked
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine, is_sparse
 from linbayes.core.posterior.posterior import Posterior, estimate_table
 from linbayes.core.posterior.predictor import Predictor
-from linbayes.core.posterior.spread import Spread
+from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.stated import NormalInverseGamma
 from linbayes.core.summaries.blocks import Block, map_rows
 from linbayes.core.summaries.layout import Layout
@@ -50,7 +50,7 @@ class RegressionFit(Fit):
     centre: Vector
     responses: tuple[ResponseFit, ...]
     moments: Moments | None  # what an update starts from
-    family: Family = field(default_factory=Gaussian)
+    family: Regression = field(default_factory=Gaussian)
     spans_constant: bool = False  # with no intercept: whether R² is centred all the same
     method: str = ""  # of an iterative fit
     levels: LevelMoments | None = None  # in place of `moments`, where a category is large
@@ -76,14 +76,15 @@ class RegressionFit(Fit):
 
     def _predictor(self, response: ResponseFit) -> Predictor:
         family, posterior = self.family, response.posterior
-        if self.classical and family.log_link:  # the likelihood's own, which its errors rest on
-            family = family.at(1 / response.stats.get(family.dispersion_name, 1.0))
+        if self.classical and family.spread and not family.link.linear:
+            # The likelihood's own, which its errors rest on.
+            family = family.at(family.spread.dispersion(response.stats[family.spread.name]))
         elif posterior is not None:
             family = family.at(float(np.exp(posterior.weights @ log_of(posterior.dispersions))))
-        unseen = getattr(posterior, "unseen", None)
-        unseen = None if unseen is None or unseen.variances is not None else unseen
+        null_space = getattr(posterior, "null_space", None)
+        null_space = None if null_space is None or null_space.variances is not None else null_space
         parts = self.centre, response.centred[None], posterior, self.classical, np.ones((1, 1))
-        return Predictor(family, *parts, unseen, self._precision)
+        return Predictor(family, *parts, null_space, self._precision)
 
     def _precision(self, rows: Block) -> Any:
         return rows.weight if self.precisions and rows.weight is not None else 1.0
@@ -91,8 +92,8 @@ class RegressionFit(Fit):
     def with_roots(self, roots: Sequence[Matrix], dof: float | None) -> Self:
         responses = []
         for response, root in zip(self.responses, roots, strict=True):
-            old = cast(Spread, response.posterior)
-            new = Spread.single(root, 1.0, dof or old.dof, old.unseen)
+            old = cast(SharedBasis, response.posterior)
+            new = SharedBasis.single(root, 1.0, dof or old.dof, old.null_space)
             responses.append(replace(response, posterior=replace(new, dispersions=old.dispersions)))
         return replace(self, responses=tuple(responses))
 
@@ -100,22 +101,22 @@ class RegressionFit(Fit):
         pairs = zip(self.responses, each, strict=True)
         return replace(self, responses=tuple(replace(r, stats=r.stats | new) for r, new in pairs))
 
-    def score(self, rows: Block, at: int) -> Vector:
+    def linear_predictor(self, rows: Block, at: int) -> Vector:
         """The mean of one response's linear predictor."""
-        return self._scores(rows, self.centre)[:, at]
+        return self._eta(rows, self.centre)[:, at]
 
-    def _scores(self, rows: Block, centre: Vector) -> Matrix:
-        scores = rows.plus_offset(affine(rows.x, centre, self._centred))
+    def _eta(self, rows: Block, centre: Vector) -> Matrix:
+        eta = rows.plus_offset(affine(rows.x, centre, self._centred))
         if rows.groups:
-            scores[:, 0] += self.require_posteriors()[0].group_scores(rows)
-        return scores
+            eta[:, 0] += self.require_posteriors()[0].group_eta(rows)
+        return eta
 
     def predict(self, rows: Block) -> Matrix:
-        if self.family.log_link and not self.classical:
+        if not (self.family.link.linear or self.classical):
             return map_rows(lambda piece: self.laws(piece)[0].mean[:, None], rows, width=self.width)
-        scores = map_rows(partial(self._scores, centre=self.centre), rows)
+        eta = map_rows(partial(self._eta, centre=self.centre), rows)
         # An infinite column must show in the result, where the estimators look for it.
-        return self.family.inverse_link(scores + 0 * scores if self.family.log_link else scores)
+        return self.family.link.inverse(eta if self.family.link.linear else eta + 0 * eta)
 
     @property
     def width(self) -> int:
@@ -140,24 +141,24 @@ class RegressionFit(Fit):
         centre, laws = self.centre, []
         if not is_sparse(rows.x):  # dense rows are centred once, for the mean and the spread
             rows, centre = replace(rows, x=rows.x - centre), 0 * centre
-        for response, score in zip(self.responses, self._scores(rows, centre).T, strict=True):
+        for response, eta in zip(self.responses, self._eta(rows, centre).T, strict=True):
             spread, dispersion = Mixture.single(np.full(len(rows), np.nan)), np.ones(1)
             if (posterior := response.posterior) is not None:
                 posterior = posterior.pooled if pooled else posterior
                 spread, dispersion = posterior.of_rows(rows, centre), posterior.dispersions
             if self.precisions and rows.weight is not None:
                 dispersion = dispersion / rows.weight[:, None]
-            laws.append(self._law(rows, score, spread, dispersion))
+            laws.append(self._law(rows, eta, spread, dispersion))
         return laws
 
-    def _law(self, rows: Block, score: Vector, spread: Mixture, dispersion: Array) -> Law:
-        return self.family.law(score, spread, dispersion, plug_in=self.classical)
+    def _law(self, rows: Block, eta: Vector, spread: Mixture, dispersion: Array) -> Law:
+        return self.family.law(eta, spread, dispersion, plug_in=self.classical)
 
     def curves(self, rows: Block, at: int, n: int, rng: np.random.Generator) -> Matrix:
         if self.classical or (posterior := self.responses[at].posterior) is None:
             return super().curves(rows, at, n, rng)
         offsets = affine(rows.x, self.centre, posterior.draw(n, rng)[0])
-        return self.family.inverse_link(self.score(rows, at)[:, None] + offsets)
+        return self.family.link.inverse(self.linear_predictor(rows, at)[:, None] + offsets)
 
     def coefficients(self, layout: Layout, level: float) -> Columns:
         tables = []
@@ -167,10 +168,10 @@ class RegressionFit(Fit):
                 spread = posterior.of_coefficients(layout, self.centre)
                 if not self.classical and posterior.dispersions.any():
                     spread.squares[~spread.squares.any(axis=1)] = np.nan  # a constant column
-            by_t = self.family.dispersion_name or np.isfinite(spread.dof).any()
-            test = ("t" if by_t else "z") * self.classical
+            by_t = self.family.spread or np.isfinite(spread.dof).any()
+            test = ("t" if by_t else "z") if self.classical else ""
             table = estimate_table(
-                response.coefficients, spread, level, test=test, ratio=self.family.ratio
+                response.coefficients, spread, level, test=test, ratio=self.family.link.ratio
             )
             tables.append({name: values[layout.reported] for name, values in table.items()})
         return stacked(layout.terms, tables, "response", layout.outcomes)
@@ -206,5 +207,5 @@ class RegressionFit(Fit):
         return drawn(layout.terms, draws, "response", layout.outcomes, **self._named(dispersions))
 
     def _named(self, dispersions: Array) -> Columns:
-        name = self.family.dispersion_name
-        return {name: self.family.reported(dispersions.ravel())} if name else {}
+        spread = self.family.spread
+        return {spread.name: spread.value(dispersions.ravel())} if spread else {}

@@ -12,22 +12,21 @@ from linbayes.core.common import checks
 from linbayes.core.common.labels import sorted_labels
 from linbayes.core.decision.loss import prior_shifts, reweight
 from linbayes.core.families.binomial import Binomial
-from linbayes.core.families.family import Family, Law
-from linbayes.core.families.gaussian import uneven_law
-from linbayes.core.fits.fit import Columns, Fit, drawn, with_constant
+from linbayes.core.families.family import Law
+from linbayes.core.families.gaussian import heteroscedastic_law
+from linbayes.core.fits.fit import Columns, drawn, with_constant
 from linbayes.core.fits.logistic import averaged_log_proba
 from linbayes.core.fits.regression import RegressionFit
-from linbayes.core.integration.mixture import Mixture
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp, log_sum_exp
+from linbayes.core.integration.mixture import Mixture, Satterthwaite
+from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine, capped_exp, log_sum_exp
 from linbayes.core.posterior.factored import Factored
 from linbayes.core.posterior.posterior import estimate_table
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.posterior.scales import Scales, scale_names, scale_values
-from linbayes.core.posterior.spread import Unseen
+from linbayes.core.posterior.shared_basis import NullSpace
 from linbayes.core.summaries.blocks import Block, LevelRows, blank_row, map_rows
-from linbayes.core.summaries.cross import times
 from linbayes.core.summaries.layout import Layout
-from linbayes.core.summaries.outline import LevelSums
+from linbayes.core.summaries.level_sums import LevelSums
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +36,7 @@ class ScaledFit(RegressionFit):
     scales: Scales
     sums: LevelSums | None = None  # what the update of a Gaussian response starts from
     noise: ScaledFit | None = None  # of log σ
-    unseen: Unseen | None = None
+    null_space: NullSpace | None = None
 
     @property
     def posterior(self) -> Factored:
@@ -77,11 +76,7 @@ class ScaledFit(RegressionFit):
         return self.scales.edf | self.scales.test_ranks
 
     def group_scales(self, layout: Layout, level: float) -> Columns:
-        return (
-            self.scales.table(layout, level)
-            if layout.groups
-            else super().group_scales(layout, level)
-        )
+        return self.scales.table(layout, level)
 
     def group_effects(self, layout: Layout, level: float) -> Columns:
         tables = []
@@ -102,13 +97,11 @@ class ScaledFit(RegressionFit):
             tables.append(
                 labels | {key: np.concatenate([p[key] for p in parts]) for key in parts[0]}
             )
-        if not tables:
-            return super().group_effects(layout, level)
         return {key: [value for table in tables for value in table[key]] for key in tables[0]}
 
     def _effects(self, rows: Block, level: float) -> Columns:
         spread = self.posterior.of_rows(rows, 0 * self.centre, one=0.0)
-        table = estimate_table(np.asarray(self.posterior.group_scores(rows)), spread, level)
+        table = estimate_table(np.asarray(self.posterior.group_eta(rows)), spread, level)
         if not self.classical:
             return table
         return table | {
@@ -117,45 +110,51 @@ class ScaledFit(RegressionFit):
         }
 
     def predictors(self) -> list[Predictor]:
-        return [replace(each, unseen=self.unseen) for each in super().predictors()]
+        return [replace(each, null_space=self.null_space) for each in super().predictors()]
 
     def _precision(self, rows: Block) -> Any:
         own = super()._precision(rows)
         if self.noise is None or rows.noise is None:
             return own
-        return own * capped_exp(-2 * self.noise.score(rows.noise, 0))
+        return own * capped_exp(-2 * self.noise.linear_predictor(rows.noise, 0))
 
-    def log_sd(self, rows: Block) -> tuple[Vector, Vector]:
-        """For the fit of the noise: each row's mean and variance."""
-        return self.score(rows, 0), self.posterior.of_rows(rows, self.centre).std() ** 2
-
-    def _law(self, rows: Block, score: Vector, spread: Mixture, dispersion: Array) -> Law:
+    def _law(self, rows: Block, eta: Vector, spread: Mixture, dispersion: Array) -> Law:
         if self.noise is None or rows.noise is None:
-            return super()._law(rows, score, spread, dispersion)
-        mean, variance = self.noise.log_sd(rows.noise)
-        # The nodes already allow for a factor that all rows share.
+            return super()._law(rows, eta, spread, dispersion)
+        own, centre = self.noise.posterior, self.noise.centre
+        dispersion = (
+            dispersion * capped_exp(2 * self.noise.linear_predictor(rows.noise, 0))[:, None]
+        )
+        if isinstance(spread, Satterthwaite):  # the noise's root holds the same moves of the scales
+            changes = 2 * affine(rows.noise.x, centre, own.root(classical=True))
+            spread = replace(spread, noise_changes=changes[:, : spread.changes.shape[1]])
+        if self.classical:
+            return super()._law(rows, eta, spread, dispersion)
+        # In format 2 the nodes hold a factor that all rows share, and already allow for it.
         logs, weights = np.log(self.posterior.dispersions) / 2, self.posterior.weights
-        rest = np.maximum(variance - weights @ (logs - weights @ logs) ** 2, 0.0)
-        return uneven_law(score, spread, dispersion * capped_exp(2 * mean)[:, None], rest)
+        variance = (
+            own.of_rows(rows.noise, centre).std() ** 2 - weights @ (logs - weights @ logs) ** 2
+        )
+        return heteroscedastic_law(eta, spread, dispersion, np.maximum(variance, 0.0))
 
     def curves(self, rows: Block, at: int, n: int, rng: np.random.Generator) -> Matrix:
         if self.classical or self.levels:
             return super().curves(rows, at, n, rng)
         posterior, (effects, nodes) = self.posterior, self.posterior.draw_all(n, rng)
-        offsets = effects + posterior.mean.scaled(-np.ones(1))
-        scores = offsets.scores(posterior.arrangement.arranged(rows, self.centre)).T
+        offsets = effects - posterior.mean
+        eta = offsets.eta(posterior.structure.arranged(rows, self.centre)).T
         seed = int(rng.integers(2**63))
         for number, group in enumerate(rows.groups):
-            roots = posterior.gaussians.group_roots[number][nodes]
-            places = group.codes - posterior.arrangement.n_levels[number]
+            roots = posterior.group_roots[number][nodes]
+            places = group.codes - posterior.structure.n_levels[number]
             for place in np.unique(places[places >= 0]):
                 # Seeded by its label, a new group has the same effect in every block.
                 own = np.random.default_rng(
                     [seed, number, *group.new[place].encode(errors="replace")]
                 )
-                effect = times(roots, own.standard_normal(roots.shape[:2]))
-                scores[places == place] += group.z[places == place] @ effect.T
-        return self.family.inverse_link(self.score(rows, at)[:, None] + scores)
+                effect = np.einsum("nij,nj->ni", roots, own.standard_normal(roots.shape[:2]))
+                eta[places == place] += group.z[places == place] @ effect.T
+        return self.family.link.inverse(self.linear_predictor(rows, at)[:, None] + eta)
 
     def sample(self, layout: Layout, n: int, rng: np.random.Generator) -> Columns:
         if self.levels:  # among so many rows, the dispersion is all but independent of the rest
@@ -167,7 +166,7 @@ class ScaledFit(RegressionFit):
             self._raw(layout, posterior, offsets.T).T
             + self.responses[0].coefficients[layout.reported]
         )
-        at_nodes = [*scale_values(layout, posterior.gaussians.group_roots), posterior.dispersions]
+        at_nodes = [*scale_values(layout, posterior.group_roots), posterior.dispersions]
         *scales, dispersions = (
             self.scales.smoothed(
                 at, values[: len(posterior.weights)], posterior.weights, nodes, rng.random(n)
@@ -195,7 +194,7 @@ class EventFit(ScaledFit):
 
     predictive: str
     class_weights: Vector
-    family: Family = field(default_factory=Binomial)
+    family: Any = field(default_factory=Binomial)
 
     def statistics(self, layout: Layout) -> list[dict[str, Any]]:
         return [stats | {"event": layout.outcomes[1]} for stats in super().statistics(layout)]
@@ -206,13 +205,13 @@ class EventFit(ScaledFit):
         )
         return replace(self, n_rows=self.n_rows - doubled, responses=(response,))
 
-    def laws(self, rows: Block, *, pooled: bool = False) -> list[Law]:
-        return Fit.laws(self, rows)
-
     def predict(self, rows: Block) -> Matrix:
         def of_piece(piece: Block) -> Matrix:
             spread = self.posterior.of_rows(piece, self.centre)
-            means = self.score(piece, 0)[:, None] + spread.offsets * (self.predictive != "plugin")
+            offsets = (
+                np.zeros_like(spread.offsets) if self.predictive == "plugin" else spread.offsets
+            )
+            means = self.linear_predictor(piece, 0)[:, None] + offsets
             each = averaged_log_proba(means.ravel(), spread.squares.ravel(), self.predictive)
             return log_sum_exp(
                 each.reshape(*means.shape, 2) + np.log(spread.weights)[:, None], axis=1
@@ -230,7 +229,7 @@ class EventFit(ScaledFit):
         def of_piece(piece: Block) -> Array:
             spread = self.posterior.of_rows(piece, self.centre)
             ends = np.column_stack(
-                spread.interval(checks.interval_level(level), self.score(piece, 0))
+                spread.interval(checks.interval_level(level), self.linear_predictor(piece, 0))
             )
             return np.stack([expit(-shift - ends[:, ::-1]), expit(shift + ends)], axis=1)
 

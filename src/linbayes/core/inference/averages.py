@@ -161,7 +161,7 @@ class MeanResponse:
 
     def _of_part(self, part: Part, covariances: Array, loose: Mask) -> Totals:
         predictor, rows, weight = self.predictor, part.rows, part.weight
-        eta, typical = predictor.scores(rows), self._variances(part, self.typical)
+        eta, typical = predictor.eta(rows), self._variances(part, self.typical)
         variance = typical if isinstance(typical, float) else typical[:, 0]
         means = self._means(eta, variance)
         slopes, rises = self._expansion(eta, variance, covariances)
@@ -172,13 +172,13 @@ class MeanResponse:
                 rest += self._by_components(part, eta, means, ~loose)[:, self.of_draw]
             if loose.any():
                 rest += self._by_draws(part, eta, loose) - (means @ (weight * loose))[:, None]
-                rest -= predictor.pulled(rows, slopes * (weight * loose)) @ self.draws
+                rest -= predictor.gradient_of(rows, slopes * (weight * loose)) @ self.draws
         elif self.others is not None:
             moves = self._variances(part, self.others) - typical
             rest = weight * self.link.derivatives(eta, variance)[1] / 2 @ moves
         else:
             rest = np.zeros((len(means), 0))
-        return Totals(means @ weight, predictor.pulled(rows, slopes * weight), rest)
+        return Totals(means @ weight, predictor.gradient_of(rows, slopes * weight), rest)
 
     def _by_components(self, part: Part, eta: Matrix, means: Matrix, tight: Mask) -> Matrix:
         """What each value of the variance components adds, where η is as good as known."""

@@ -15,7 +15,7 @@ from linbayes.core.common.notices import Notice, announce
 from linbayes.core.decision.loss import Loss, as_loss, switching_costs
 from linbayes.core.families.softmax import Softmax
 from linbayes.core.fits.densities import GaussianFit
-from linbayes.core.fits.fit import Fit
+from linbayes.core.fits.fit import Fit, linear
 from linbayes.core.linalg.arrays import EPS, Matrix, Vector, column_norms, finite_array
 from linbayes.core.linalg.factor import log_determinant, singular_decomposition, solve
 from linbayes.core.summaries.layout import Layout
@@ -116,7 +116,7 @@ def boundary_of(
         return _quadric(fit, classes, layout.names, a, b, stakes)
     if layout.offset or layout.has_scales:
         raise InputError("With an offset, groups or smooths, a boundary has no equation. Plot it.")
-    (predictor,) = fit.predictors()
+    (predictor,) = linear(fit).predictors()
     if stakes[a] != stakes[b] and getattr(fit, "predictive", "plugin") != "plugin":
         text = (
             "This boundary is at the posterior mean. Decisions average over the posterior, so "

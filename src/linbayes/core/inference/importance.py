@@ -13,7 +13,7 @@ from linbayes.core.fits.logistic import LogisticFit
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.integration.lattice import Nodes
 from linbayes.core.integration.mixture import t_log_density
-from linbayes.core.integration.points import normal_points
+from linbayes.core.latent.family_scales import FamilyScales
 from linbayes.core.linalg.arrays import (
     Array,
     Matrix,
@@ -26,16 +26,13 @@ from linbayes.core.linalg.arrays import (
     row_squares,
     runs,
 )
-from linbayes.core.solvers.elimination import squared_length
-from linbayes.core.solvers.family_scales import FamilyScales
-from linbayes.core.solvers.objective import Objective
 from linbayes.core.solvers.start import Tally
-from linbayes.core.summaries.blocks import Block, Source, weighted_sum
-from linbayes.core.summaries.cross import Effects
+from linbayes.core.summaries.blocks import Block, Source
+from linbayes.core.summaries.cross import Coefficients
 from linbayes.errors import InputError
 
 OTHER_ROWS = "The check needs the same rows and weights that the model was fitted on."
-_PROPOSAL_DOF, _EVIDENCE_POINTS = 7.0, 8192
+_PROPOSAL_DOF = 7.0
 _MOST_SHIFT, _MOST_STRETCH = 0.2, 0.2
 
 
@@ -68,24 +65,6 @@ def check_posterior(
     return judged(log_likelihood + log_prior - log_proposal, offsets, column_norms(root.T))
 
 
-def sampled_evidence(objective: Objective, mean: Vector, inverse: Matrix) -> float:
-    """At fixed points about the mean, in coordinates where the prior is standard normal.
-
-    They lie along the posterior's own axes, so no label, unit or order of columns moves them.
-    """
-    axes, sds, _ = np.linalg.svd(inverse)
-    root, size = (axes * sds * np.copysign(1.0, mean @ axes))[:, ::-1], len(mean)
-    z = normal_points(_EVIDENCE_POINTS, size)
-    shares = np.random.default_rng(0).chisquare(_PROPOSAL_DOF, len(z) // 2) / _PROPOSAL_DOF
-    z = z / np.sqrt(np.tile(shares, 2))[:, None]
-    points, likelihood = mean + z @ root.T, objective.likelihood
-    draws = (objective.origin + objective.push(points.T).T).reshape(len(z), *likelihood.shape)
-    work = partial(_log_likelihoods, likelihood.family, likelihood.centre, draws.T)
-    logs = objective.source.total(work)[0] + t_log_density(row_squares(points), math.inf, size)
-    logs -= t_log_density(row_squares(z), _PROPOSAL_DOF, size) - np.log(sds).sum()
-    return float(log_sum_exp(logs)) - math.log(len(z))
-
-
 def judged(log_weights: Vector, offsets: Matrix, claimed: Vector) -> PosteriorCheck:
     """From weighted draws about the claimed mean, and the claimed sds."""
     log_weights, pareto_k = smooth_weights(log_weights)
@@ -106,12 +85,12 @@ def judged(log_weights: Vector, offsets: Matrix, claimed: Vector) -> PosteriorCh
 
 
 def _log_likelihoods(family: Family, centre: Vector, draws: Array, block: Block) -> tuple[Vector]:
-    size, n_scores, n_draws = draws.shape
+    size, n_predictors, n_draws = draws.shape
     flat, total = draws.reshape(size, -1), np.zeros(n_draws)
     for rows in block.pieces(width=flat.shape[1]):
-        scores = rows.plus_offset(affine(rows.x, centre, flat))
-        scores = scores.reshape(-1, n_scores, n_draws).transpose(1, 0, 2)
-        total += weighted_sum(family.log_likelihood(rows.y, scores), rows.weight)
+        eta = rows.plus_offset(affine(rows.x, centre, flat))
+        eta = eta.reshape(-1, n_predictors, n_draws).transpose(1, 2, 0)
+        total += rows.weighted(family.log_likelihood(rows.y, eta)).sum(axis=1)
     return (total,)
 
 
@@ -144,31 +123,30 @@ def smooth_weights(log_weights: Vector) -> tuple[Vector, float]:
 def check_integrated(
     problem: FamilyScales, nodes: Nodes, mean: Vector, sd: Vector, draws: int, seed: int | None
 ) -> PosteriorCheck:
-    """Sample the latest nodes' Gaussians, and judge this mean and sd of the dense coefficients."""
-    rng, size = np.random.default_rng(seed), problem.arrangement.n_dense
+    """Sample each node's Gaussian, and judge this mean and sd of the dense coefficients."""
+    rng, first = np.random.default_rng(seed), problem.prior.predictors[0]
     counts = rng.multinomial(checks.whole_number("draws", draws, low=100, high=1e7), nodes.weights)
-    logs, values, first = [], [], 0
-    for run in problem.last:
-        own = np.repeat(np.arange(len(run.noise)), counts[first : first + len(run.noise)])
-        for at in runs(own, 2**21 // problem.arrangement.cells):
-            factor, centre = run.factor.take(at), run.point.take(at)
-            dimensions = centre.border[0].size + centre.lead[0].size
-            dof = max(_PROPOSAL_DOF, 2.0 * dimensions)
-            z = Effects(
-                rng.standard_normal(centre.border.shape), rng.standard_normal(centre.lead.shape)
+    logs, values = [], []
+    for at, count in zip(nodes.points[:, None], counts, strict=True):
+        constant = problem.constant(at)
+        found, dispersion = problem.solve(at, constant), problem.dispersions(at)
+        factor, centre = found.factor, found.point
+        dimensions = centre.border.size + sum(each.size for each in centre.levels)
+        dof = max(_PROPOSAL_DOF, 2.0 * dimensions)
+        # The flat coefficients' volume is in both the joint density and the evidence.
+        claimed = found.log_mass + constant + dimensions * math.log(math.tau) / 2
+        for run in runs(range(count), 2**19 // dimensions):
+            border, *levels = (
+                rng.standard_normal((len(run), *each.shape[1:]))
+                for each in (centre.border, *centre.levels)
             )
-            z = z.scaled(np.sqrt(dof / rng.chisquare(dof, len(at))))
-            point = centre + factor.point(z)
-            coefficients = factor.coefficients(point)
-            family = problem.family.at(problem.dispersions(nodes.points[first + at])[:, None])
-            proposal = (
-                t_log_density(squared_length(z), dof, dimensions) + factor.log_determinant / 2
+            z = Coefficients(border, tuple(levels)).scaled(
+                np.sqrt(dof / rng.chisquare(dof, len(run)))
             )
-            volume = (dimensions - problem.prior.n_flat) * math.log(math.tau) / 2
-            joint = (
-                problem.rows.log_likelihoods(family, coefficients) - factor.penalty(point) - volume
-            )
-            logs.append(joint - proposal - run.log_likelihood[at] + nodes.log_integral)
-            values.append(coefficients.border[:, :size] + problem.prior.dense.mean - mean)
-        first += len(run.noise)
-    return judged(np.concatenate(logs), np.concatenate(values), sd)
+            point = centre + factor.step(z)
+            coefficients = factor.roots.coefficients(point)
+            likelihood = problem.rows.log_likelihoods(problem.family.at(dispersion), coefficients)
+            proposal = t_log_density(z.squared_length, dof, dimensions) + factor.log_determinant / 2
+            logs.append(likelihood - factor.roots.penalty(point) - proposal - claimed)
+            values.append(coefficients.border[:, : len(mean)] + first.dense.mean - mean)
+    return judged(np.concatenate(logs) + nodes.log_integral, np.concatenate(values), sd)

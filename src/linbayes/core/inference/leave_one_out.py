@@ -11,19 +11,18 @@ from typing import Any, cast
 import numpy as np
 
 from linbayes.core.decision.loss import log_of
-from linbayes.core.families.family import Family, Law
+from linbayes.core.families.family import Law, Regression
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.fits.logistic import LogisticFit, averaged_log_proba
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.integration.mixture import Mixture, t_log_density
+from linbayes.core.latent.ep import cavity, opening_sites, refit_sites
 from linbayes.core.linalg.arrays import Mask, Matrix, Vector, log_softmax, log_sum_exp, row_squares
 from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.posterior.predictor import Predictor
-from linbayes.core.posterior.spread import Spread
-from linbayes.core.solvers.ep import cavity, opening_sites, refit_sites
+from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.summaries.blocks import Block, Source, one_response, weighted_sum
-from linbayes.core.summaries.cross import times
 
 _MOST_LEVERAGE, _MOST_STEP = 0.7, 0.3  # past these, one step is no guide to a refit
 _SLIGHT = 0.02  # the leverage below which Laplace's site is as good as EP's
@@ -46,19 +45,16 @@ class LeftOut:
 
 
 def fixed_parameters(fit: Any) -> float:
-    """How many estimates `left_out` holds fixed, each of which flatters it by about 1 / N."""
+    """How many estimates `left_out` holds fixed. Each adds an optimism of about 1 / N."""
     if not isinstance(fit, RegressionFit | LogisticFit) or fit.no_intervals:
         return math.inf
     if isinstance(fit, ScaledFit) and fit.noise is not None:
         return len(fit.noise.responses[0].centred)
     if isinstance(fit, ScaledFit) and fit.classical:
         return len(fit.scales.estimates) + len(fit.scales.edf)
-    return float(
-        isinstance(fit, RegressionFit)
-        and fit.classical
-        and fit.family.log_link
-        and bool(fit.family.dispersion_name)
-    )
+    if isinstance(fit, RegressionFit) and fit.classical and not fit.family.link.linear:
+        return 0.0 if fit.family.spread is None else 1.0
+    return 0.0
 
 
 def left_out(fit: Any, rows: Block) -> LeftOut:
@@ -85,22 +81,18 @@ def _reweighted(weights: Vector, log_densities: Matrix) -> tuple[Matrix, Vector]
     return np.exp(log_softmax(logs)), -log_sum_exp(logs)
 
 
-def _law(
-    family: Family, means: Matrix, spread: Mixture, dispersions: Matrix, weights: Matrix
-) -> Law:
-    score = (weights * means).sum(axis=1)
-    noise = family.at(dispersions).link_variance(score[:, None])
-    few, pooled = replace(spread, offsets=means - score[:, None]).pooled(
-        dispersions, noise, weights
-    )
-    return family.law(score, few, pooled, plug_in=False)
+def _law(family: Any, means: Matrix, spread: Mixture, dispersions: Matrix, weights: Matrix) -> Law:
+    eta = (weights * means).sum(axis=1)
+    noise = family.at(dispersions).link_variance(eta[:, None])
+    few, pooled = replace(spread, offsets=means - eta[:, None]).pooled(dispersions, noise, weights)
+    return family.law(eta, few, pooled, plug_in=False)
 
 
 def _exactly(predictor: Predictor, rows: Block, removed: Any) -> LeftOut:
     posterior = cast(Posterior, predictor.posterior)
     spread = posterior.of_rows(rows, predictor.centre)
     dispersion = posterior.dispersions / np.reshape(predictor.precision(rows), (-1, 1))
-    residual = (rows.y - predictor.scores(rows)[0])[:, None] - spread.offsets
+    residual = (rows.y - predictor.eta(rows)[0])[:, None] - spread.offsets
     leverage = spread.squares / dispersion
     slack = 1 - removed * leverage
     # In a mixture, components that interpolate the rows have next to no weight.
@@ -122,20 +114,20 @@ def _exactly(predictor: Predictor, rows: Block, removed: Any) -> LeftOut:
 
 
 def _by_one_step(fit: Any, predictor: Predictor, rows: Block, removed: Any) -> LeftOut:
-    slopes, bends = predictor.row_terms(rows)
+    slopes, curvatures = predictor.row_terms(rows)
     covariances, size = predictor.covariances(rows), slopes.shape[1]
-    leverage = np.reshape(removed, (-1, 1, 1)) * bends @ covariances
+    leverage = np.reshape(removed, (-1, 1, 1)) * curvatures @ covariances
     unsafe = ~(leverage.trace(axis1=1, axis2=2) < _MOST_LEVERAGE)
     slack = np.eye(size) - np.where(unsafe[:, None, None], 0.0, leverage)
     covariances = covariances / slack if size == 1 else covariances @ np.linalg.inv(slack)
-    step = times(covariances, removed * slopes)
-    scores, unsafe = predictor.scores(rows).T + step, unsafe | (row_squares(step) > _MOST_STEP**2)
+    step = np.einsum("nij,nj->ni", covariances, removed * slopes)
+    eta, unsafe = predictor.eta(rows).T + step, unsafe | (row_squares(step) > _MOST_STEP**2)
     if isinstance(fit, LogisticFit):
-        log_proba = fit.of_scores(scores, (covariances + covariances.swapaxes(-1, -2)) / 2)
+        log_proba = fit.of_eta(eta, (covariances + covariances.swapaxes(-1, -2)) / 2)
         return LeftOut(log_proba, log_proba[np.arange(len(rows)), rows.y], unsafe)
-    posterior = cast(Spread, predictor.posterior)
+    posterior = cast(SharedBasis, predictor.posterior)
     spread = Mixture.single(covariances[:, 0, 0], posterior.dof)
-    law = fit.family.law(scores[:, 0], spread, posterior.dispersions, plug_in=True)
+    law = fit.family.law(eta[:, 0], spread, posterior.dispersions, plug_in=True)
     return LeftOut(law, law.log_density(rows.y), unsafe)
 
 
@@ -143,22 +135,22 @@ def _by_cavities(fit: Any, predictor: Predictor, rows: Block, removed: Any) -> L
     """Each row's site is the one whose cavity, times the likelihood, has the row's marginal."""
     posterior = cast(Posterior, predictor.posterior)
     spread = posterior.of_rows(rows, predictor.centre)
-    family, y = predictor.family.at(posterior.dispersions[:, None]), rows.y
-    mean, variance = spread.offsets.T + predictor.scores(rows), np.maximum(spread.squares.T, 1e-300)
+    family, y = cast(Any, predictor.family).at(posterior.dispersions[:, None]), rows.y
+    mean, variance = spread.offsets.T + predictor.eta(rows), np.maximum(spread.squares.T, 1e-300)
     power = np.broadcast_to(np.ravel(removed), len(y))
-    precision, pull = opening_sites(family, y, mean, variance, power)
+    precision, natural = opening_sites(family, y, mean, variance, power)
     at = np.flatnonzero(spread.weights @ (precision * variance) > _SLIGHT)
-    for _ in range(5 * bool(len(at))):
-        marginal, sites = (mean[:, at], variance[:, at]), (precision[:, at], pull[:, at])
-        refitted, pulled, _ = refit_sites(family, y[at], power[at], marginal, sites, 1.0)
+    for _ in range(5 if len(at) else 0):
+        marginal, sites = (mean[:, at], variance[:, at]), (precision[:, at], natural[:, at])
+        refitted, moved, _ = refit_sites(family, y[at], power[at], marginal, sites, 1.0)
         precision[:, at] = np.minimum(refitted, 0.95 / variance[:, at])
-        pull[:, at] = pulled - (refitted - precision[:, at]) * mean[:, at]
-    means, variances = cavity((mean, variance), (precision, pull))
-    densities = family.tilted(y, means, variances, 1.0)[0] + family.log_peak(y)
+        natural[:, at] = moved - (refitted - precision[:, at]) * mean[:, at]
+    means, variances = cavity((mean, variance), (precision, natural))
+    densities = family.tilted(y, means, variances, 1.0)[0] + family.log_saturated(y)
     weights, logs = _reweighted(spread.weights, densities.T)
     unsafe = (weights * (precision * variance).T).sum(axis=1) > _MOST_LEVERAGE
     unsafe |= row_squares(weights) > max(10 * float(spread.weights @ spread.weights), 0.3)
-    if family.ratio == "odds_ratio":
+    if not isinstance(family, Regression):
         each = averaged_log_proba(means.T.ravel(), variances.T.ravel(), fit.predictive)
         log_proba = log_sum_exp(each.reshape(len(y), -1, 2) + log_of(weights)[:, :, None], axis=1)
         return LeftOut(log_proba, log_proba[np.arange(len(y)), y], unsafe)

@@ -79,7 +79,7 @@ class Quantity:
             error = np.sqrt(spread.squares[:, 0]) if predictor.classical else spread.std()
             estimate, error = self.value, error * self._slope
             lower, upper = spread.interval(level, centre)
-            below, above = spread.tails(-centre)
+            below, above = spread.cdf_and_sf(-centre)
         else:
             linear = gradient @ self.drawn.coefficients
             values = np.sort(scale(self.drawn.values) + _evened(linear, spread))

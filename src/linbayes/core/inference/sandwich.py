@@ -107,7 +107,9 @@ class ClusterSums:
 
 def sandwich_root(predictor: Predictor, meat: Matrix) -> Matrix:
     values, vectors = np.linalg.eigh(meat)
-    return predictor.root @ (vectors * np.sqrt(values * (values > 1e-13 * values.max())))
+    return predictor.root @ (
+        vectors * np.sqrt(np.where(values > 1e-13 * values.max(), values, 0.0))
+    )
 
 
 def unmeasured(meat: Matrix) -> Matrix:

@@ -29,9 +29,9 @@ class Test(NamedTuple):
 
 def _estimable(predictor: Predictor, slopes: Matrix) -> Matrix:
     """The combinations of these rows that the data determines, as orthonormal columns."""
-    if predictor.unseen is None or not len(slopes):
+    if predictor.null_space is None or not len(slopes):
         return np.eye(len(slopes))
-    whole, outside = predictor.unseen.outside(slopes)
+    whole, outside = predictor.null_space.outside(slopes)
     sizes = or_one(np.sqrt(row_squares(whole)))
     left, values, _ = svd(outside / sizes[:, None])
     return qr(left[:, int((values > OUTSIDE**0.5).sum()) :] / sizes[:, None], mode="economic")[0]
@@ -44,7 +44,7 @@ def _for_all_scores(predictor: Predictor, slopes: Matrix) -> Matrix:
 def wald(predictor: Predictor, tested: Matrix, absent: Matrix) -> Test:
     """That the sums of slopes in `tested` are zero, in the model where those in `absent` are."""
     given, both = _estimable(predictor, absent), np.vstack([absent, tested])
-    if predictor.unseen is not None:
+    if predictor.null_space is not None:
         every = _estimable(predictor, both)
         inner = np.pad(given, ((0, len(tested)), (0, 0))).T @ every
         tested = (every @ null_space(inner) if inner.size else every).T @ both

@@ -11,8 +11,8 @@ import numpy as np
 from scipy.special import ndtri, stdtrit
 
 from linbayes.core.integration.mixture import t_log_density
-from linbayes.core.integration.peak import Batched, Peak
-from linbayes.core.linalg.arrays import Matrix, Vector, log_softmax, log_sum_exp
+from linbayes.core.integration.mode import Batched, Mode
+from linbayes.core.linalg.arrays import Mask, Matrix, Vector, log_softmax, log_sum_exp
 
 KNOWN = 0.03
 """The posterior sd of a log scale below which it is as good as known, and gets no nodes."""
@@ -56,13 +56,13 @@ class Proposal:
     centre: Vector
     axes: Matrix
     n_free: int
-    signs: Vector  # which coordinates settle an axis's direction
+    signs: Mask  # which coordinates settle an axis's direction
 
     @staticmethod
-    def around(peak: Peak, signs: Vector) -> Proposal:
-        bends, axes = np.linalg.eigh(peak.curvature)
-        sds = 1 / np.sqrt(np.maximum(bends, _WIDEST**-2))
-        return Proposal(peak.point, _directed(axes * sds, signs), int((sds > KNOWN).sum()), signs)
+    def around(mode: Mode, signs: Mask) -> Proposal:
+        curvatures, axes = np.linalg.eigh(mode.curvature)
+        sds = 1 / np.sqrt(np.maximum(curvatures, _WIDEST**-2))
+        return Proposal(mode.point, _directed(axes * sds, signs), int((sds > KNOWN).sum()), signs)
 
     def size(self, most: float) -> int:
         wanted = {0: 1, 1: 31, 2: 127, 3: 251}.get(self.n_free, 509)
@@ -128,25 +128,20 @@ def _standard_points(n: int, size: int) -> tuple[Matrix, Vector]:
     return z, t_log_density(z**2, dof).sum(axis=1) + math.log(n)
 
 
-def _directed(axes: Matrix, signs: Vector) -> Matrix:
+def _directed(axes: Matrix, signs: Mask) -> Matrix:
     """Directions that no reordering of the coordinates changes, so term order is immaterial."""
     return axes * np.where(signs @ axes < 0, -1.0, 1.0)
 
 
-def weigh(function: Batched, proposal: Proposal, n: int) -> Nodes:
-    points, log_volumes = proposal.placed(n)
-    logs = np.nan_to_num(function(points), nan=-np.inf, neginf=-np.inf) + log_volumes
+def weighed(points: Matrix, logs: Vector) -> Nodes:
+    """From the log of each point's density times its volume."""
+    logs = np.fmax(logs, -np.inf)
     return Nodes(points, np.exp(log_softmax(logs)), float(log_sum_exp(logs)))
 
 
-def settle(function: Batched, proposal: Proposal, n: int) -> tuple[Proposal, Nodes]:
-    """The nodes come from the last call of `function`."""
-    nodes = weigh(function, proposal, n)
-    for _ in range(3 * bool(proposal.n_free)):
-        if (better := proposal.adapted(nodes)) is None:
-            break
-        proposal, nodes = better, weigh(function, better, n)
-    return proposal, nodes
+def weigh(function: Batched, proposal: Proposal, n: int) -> Nodes:
+    points, log_volumes = proposal.placed(n)
+    return weighed(points, function(points) + log_volumes)
 
 
 def weighted_quantiles(values: Vector, weights: Vector, probabilities: Any) -> Vector:

@@ -122,7 +122,7 @@ class Mixture:
             z = (offset[:, None] - self.offsets) / np.sqrt(self.squares)
         return z, self.dof[:, None] if np.ndim(self.dof) else self.dof
 
-    def tails(self, offset: Vector) -> tuple[Vector, Vector]:
+    def cdf_and_sf(self, offset: Vector) -> tuple[Vector, Vector]:
         """The probabilities below and above, each with its own digits."""
         z, dof = self._standardised(offset)
         return t_cdf(z, dof) @ self.weights, t_cdf(-z, dof) @ self.weights

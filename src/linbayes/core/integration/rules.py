@@ -26,7 +26,7 @@ def moved_hermite(n: int, sd: Vector, centre: Vector, width: Vector) -> tuple[Ma
     return offsets, np.log(weights) + np.log(width / sd) + (nodes**2 - (offsets / sd) ** 2) / 2
 
 
-def crowded(n: int, sd: Vector, centre: Vector, width: Vector) -> tuple[Matrix, Matrix]:
+def sinh_rule(n: int, sd: Vector, centre: Vector, width: Vector) -> tuple[Matrix, Matrix]:
     """For a sharp feature under a wide Gaussian: even steps in asinh((offset - centre) / width)."""
     low = np.arcsinh(np.minimum((-_REACH * sd - centre) / width, -_REACH))
     high = np.arcsinh(np.maximum((_REACH * sd - centre) / width, _REACH))

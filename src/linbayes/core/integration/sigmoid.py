@@ -36,7 +36,7 @@ def log_mean_sigmoid(mean: Vector, variance: Vector, *, rough: bool = False) -> 
     if widest > _NARROW:
         wide = sd > _NARROW
         result[:, wide] = _over_logistic(centre[wide], sd[wide])
-    result[0] += far * (mean + variance / 2)
+    result[0] += np.where(far, mean + variance / 2, 0.0)
     result[1] = np.where(far, 1 - result[1], result[1])
     return result
 
@@ -93,7 +93,7 @@ def rough_sigmoid_terms(mean: Vector, variance: Vector) -> tuple[Vector, Vector]
     tilt = mean + variance / 2
     far = tilt < 0
     centre = np.where(far, -mean - variance, mean)
-    value, slope = np.zeros((2, len(mean)))
+    value, slope = np.zeros((2, *mean.shape))
     for share, sd in _PROBITS:
         inverse = 1 / np.sqrt(variance + sd * sd)
         u = centre * inverse

@@ -70,6 +70,8 @@ def solve(factor: Matrix, right: Array, *, transposed: bool = False) -> Array:
 def solve_each(factors: Sequence[Matrix], rights: Matrix, *, transposed: bool = False) -> Matrix:
     """`solve` for each factor and row. Many small ones go together, a coordinate at a time."""
     size = rights.shape[1]
+    if len(factors) == 1:  # it then serves for every row
+        return solve(factors[0], rights.T, transposed=transposed).T
     if size > _SMALL or len(factors) < 10 * size:
         pairs = zip(factors, rights, strict=True)
         return np.array([solve(*pair, transposed=transposed) for pair in pairs])

@@ -13,21 +13,19 @@ from linbayes.core.fits.fit import with_constant
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.inference.check import PosteriorCheck
-from linbayes.core.linalg.arrays import capped_exp
+from linbayes.core.latent.gaussian_scales import require_replicates
 from linbayes.core.linalg.span import varies
 from linbayes.core.methods.glm import FamilyMethod
 from linbayes.core.methods.latent import (
     WAYS,
-    Posed,
-    outline_of,
+    LatentModel,
     prior_sentence,
+    summarise_columns,
     with_level_columns,
 )
 from linbayes.core.methods.method import refuse_update, scale_sentences
-from linbayes.core.priors.learned import DensePrior, LearnedPrior
+from linbayes.core.priors.learned import DensePrior, PredictorPrior
 from linbayes.core.priors.stated import Prior, names_a_power, prior_positions
-from linbayes.core.solvers.family_scales import FamilyScales
-from linbayes.core.solvers.gaussian_scales import require_replicates
 from linbayes.core.summaries.blocks import (
     Block,
     Source,
@@ -56,7 +54,7 @@ class BayesFamily(FamilyMethod):
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
         return [
             *super().describe(fit, layout),
-            prior_sentence(self.prior, " and response" * (not self.family.log_link)),
+            prior_sentence(self.prior, " and response" if self.family.link.linear else ""),
             *scale_sentences(layout),
             f"The posterior is given by {WAYS[fit.method]}.",
         ]
@@ -65,55 +63,57 @@ class BayesFamily(FamilyMethod):
         return 0 if layout.large and self.prior is None else layout.n_slopes**2
 
     def _rows(self, source: Source) -> Source:
-        in_units = source.layout.offset and not self.family.log_link
+        in_units = source.layout.offset and self.family.link.linear
         return (source.map(less_offset) if in_units else source).kept()
 
     def check(
         self, fit: RegressionFit, source: Source, draws: int, seed: int | None
     ) -> PosteriorCheck:
         if fit.levels is not None:
-            posed = Posed.by_level(self.family, self._rows(source), fit.method)
-            return posed.check(replace(posed.fit(), moments=fit.levels.pooled()), draws, seed)
-        posed = Posed.of(self.family, self._rows(source), self.prior, fit.method)
-        return posed.check(fit, draws, seed)
+            model = LatentModel.by_level(self.family, self._rows(source), fit.method)
+            return model.check(replace(model.fit(), moments=fit.levels.pooled()), draws, seed)
+        model = LatentModel.of(self.family, self._rows(source), self.prior, fit.method)
+        return model.check(fit, draws, seed)
 
     def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
         layout = source.layout
-        if previous is not None and (layout.has_scales or self.family.dispersion_name):
-            raise refuse_update(self.name, f"{self.family.dispersion_name or 'each scale'} is")
+        if previous is not None and (layout.has_scales or self.family.spread):
+            learned = self.family.spread.name if self.family.spread else "each scale"
+            raise refuse_update(self.name, f"{learned} is")
         source = self._rows(source)
         names_intercept = self.prior is not None and 0 in prior_positions(self.prior, layout)
         self.checked_sums(source, zeros=previous is not None or names_intercept)
         if previous is not None:
             return self._updated(source, previous)
         if layout.large and self.prior is None:
-            fit = with_level_columns(Posed.by_level(self.family, source, self.method).fit(), layout)
+            fit = with_level_columns(
+                LatentModel.by_level(self.family, source, self.method).fit(), layout
+            )
             levels = summarise_levels(source, layout.large)
-            return self._with_doubts(replace(fit, moments=None, levels=levels), source)
-        posed = Posed.of(self.family, source, self.prior, self.method)
-        if not self.family.log_link:
-            require_replicates(layout, posed.problem.n)
-        return self._with_doubts(posed.fit(), source)
+            return self._with_warnings(replace(fit, moments=None, levels=levels), source)
+        model = LatentModel.of(self.family, source, self.prior, self.method)
+        if self.family.link.linear:
+            require_replicates(layout, model.problem.n)
+        return self._with_warnings(model.fit(), source)
 
     def _updated(self, source: Source, previous: RegressionFit) -> RegressionFit:
         """The posterior so far is the prior."""
-        layout, outline = source.layout, outline_of(source)
+        layout, column_summary = source.layout, summarise_columns(source)
         root = previous.require_posteriors()[0].root(classical=False)
-        moments = previous.require_moments("can't be updated").merge(outline.moments)
+        moments = previous.require_moments("can't be updated").merge(column_summary.moments)
         woken = (
             ~root[1:].any(axis=1) & varies(moments.factor, moments.mean * moments.weight**0.5)[:-1]
         )
         if woken.any():
             raise InputError(
                 f"{listing(np.array(layout.names)[woken])} didn't vary in the earlier rows, and so "
-                "has "
-                "no prior to update. Refit on all the rows."
+                "has no prior to update. Refit on all the rows."
             )
         size = root.shape[1]
         dense = DensePrior(previous.responses[0].centred, root, np.ones(size), (None,) * size)
-        prior = LearnedPrior(dense, layout, outline)
-        problem = FamilyScales.of(self.family, source, prior, previous.centre, self.method, 1.0)
-        fit = self._with_doubts(Posed(problem, previous.centre).fit(), source)
+        prior = PredictorPrior(dense, layout, column_summary, previous.centre)
+        model = LatentModel.under(self.family, source, [prior], self.method)
+        fit = self._with_warnings(model.fit(), source)
         (response,), earlier = fit.responses, previous.responses[0].stats["log_evidence"]
         return replace(
             fit,
@@ -124,28 +124,27 @@ class BayesFamily(FamilyMethod):
             improper=previous.improper,
         )
 
-    def _with_doubts(self, fit: ScaledFit, source: Source) -> ScaledFit:
-        if not self.family.counts:
+    def _with_warnings(self, fit: ScaledFit, source: Source) -> ScaledFit:
+        if not self.family.response.whole:
             return fit
-        *sums, loose = source.total(partial(_doubt_sums, self.family, fit))
-        texts = [self.family.doubt(*sums)]
+        *sums, loose = source.total(partial(_warning_sums, self.family, fit))
+        texts = [self.family.dispersion_warning(*sums)]
         limit = self.family.limit()
         if limit and sums[0] <= 0 and not source.layout.groups:
             texts.append("The counts show no overdispersion, so this is close to the Poisson fit.")
         if loose:
             texts.append(
                 f"The terms single out {counted(loose, 'row')} whose counts are all zero. The "
-                "posterior "
-                "is far from Gaussian there, so their means and upper ends are too high. State a "
-                "tighter Prior for those terms."
+                "posterior is far from Gaussian there, so their means and upper ends are too high. "
+                "State a tighter Prior for those terms."
             )
         return replace(fit, notices=(*fit.notices, *(Notice("data", t) for t in texts if t)))
 
 
-def _doubt_sums(family: Scalar, fit: ScaledFit, block: Block) -> tuple[float, ...]:
+def _warning_sums(family: Scalar, fit: ScaledFit, block: Block) -> tuple[float, ...]:
     totals = np.zeros(4)
     for rows in with_flat_response(block).pieces(width=fit.width):
-        mean = capped_exp(fit.score(rows, 0))
+        mean = family.link.inverse(fit.linear_predictor(rows, 0))
         terms = np.column_stack([*family.excess(rows.y, mean), mean])
         totals[:3] += weighted_sum(terms, rows.weight)
         if not rows.groups and len(suspects := np.flatnonzero((rows.y == 0) & (mean < 0.05))):

@@ -15,7 +15,7 @@ from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.methods.conjugate import fit_conjugate
 from linbayes.core.methods.method import LinearMethod, refuse_update, scale_sentences
 from linbayes.core.methods.ols import fit_least_squares
-from linbayes.core.posterior.spread import Spread
+from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.default import SLOPE_SD, as_matrix, unit_root, with_stated
 from linbayes.core.priors.stated import (
     NormalInverseGamma,
@@ -60,11 +60,6 @@ class BayesLinear(LinearMethod):
     def _stated(self) -> Prior | None:
         return self.prior if isinstance(self.prior, Prior) else None
 
-    def leave_one_out(self, fit: RegressionFit, source: Source) -> RegressionFit:
-        if source.layout.noise:
-            raise InputError("With a model of the noise, leave-one-out has no exact form.")
-        return super().leave_one_out(fit, source)
-
     def has_leave_one_out(self) -> bool:
         return self.noise is None
 
@@ -83,26 +78,28 @@ class BayesLinear(LinearMethod):
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
         if self.shrinks(fit.n, layout):
-            why = " It was chosen as the columns outnumber half the rows." * (self.prior == "weak")
-            prior = f"Prior: shrink, which learns one scale for all the slopes.{why}"
+            prior = "Prior: shrink, which learns one scale for all the slopes."
+            if self.prior == "weak":
+                prior += " It was chosen as the columns outnumber half the rows."
         elif self.prior == "weak":
             prior = "Prior: weak, sd 2.5 on the slopes of standardised columns and response."
-            prior += " Each basis term learns its own scale." * self._learns_bases(layout)
+            if self._learns_bases(layout):
+                prior += " Each basis term learns its own scale."
         else:
             prior = (
                 stated_sentence(self._stated) if self._stated else "Prior: normal-inverse-gamma."
             )
         known = ["The noise is taken as known."] if self.sigma else []
-        uneven = [f"The log of the noise sd follows {self.noise}."] if self.noise else []
-        return [prior, *scale_sentences(layout), *known, *uneven, *super().describe(fit, layout)]
+        noise = [f"The log of the noise sd follows {self.noise}."] if self.noise else []
+        return [prior, *scale_sentences(layout), *known, *noise, *super().describe(fit, layout)]
 
     def shrinks(self, n: float, layout: Layout) -> bool:
         """Whether the slopes share one learned scale: as asked, or because the rows are few."""
         if layout.has_scales or layout.noise:
             return False
         in_bases = sum(len(owner.columns) for owner in layout.owners if owner.basis)
-        crowded = 2 * (layout.n_slopes - in_bases) > n or n <= len(layout.terms)
-        return self.prior == "shrink" or (self.prior == "weak" and crowded)
+        too_few = 2 * (layout.n_slopes - in_bases) > n or n <= len(layout.terms)
+        return self.prior == "shrink" or (self.prior == "weak" and too_few)
 
     def largest_array(self, layout: Layout, n_rows: int | None) -> int:
         if layout.large and self.prior == "weak" and not self.shrinks(n_rows or 0, layout):
@@ -115,16 +112,16 @@ class BayesLinear(LinearMethod):
     def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
         layout, stated = source.layout, self._stated
         if layout.noise:
-            from linbayes.core.methods.noise import fit_uneven
+            from linbayes.core.methods.noise import fit_with_noise
 
             if previous is not None:
                 raise refuse_update(self.name, "the model of the noise is")
-            return fit_uneven(source, stated, self.precisions)
+            return fit_with_noise(source, stated, self.precisions)
         if layout.has_scales:
             from linbayes.core.methods.multilevel import GaussianModel, fit_multilevel, sums_for
 
             sums = sums_for(source, previous, self.precisions)
-            model = GaussianModel(layout, sums.outline, self.precisions, stated, self.sigma)
+            model = GaussianModel(layout, sums.column_summary, self.precisions, stated, self.sigma)
             return fit_multilevel(model, sums)
         flat = layout.intercept
         if isinstance(self.prior, Prior):
@@ -139,24 +136,30 @@ class BayesLinear(LinearMethod):
         if isinstance(self.prior, NormalInverseGamma):
             return fit_conjugate(problem, self.prior, self.sigma)
         root = unit_root(problem.moments, layout)
-        notices: list[Notice] = []
-        doubts: list[Notice] = []
+        warnings: list[Notice] = []
         if self.shrinks(problem.n, layout):
-            responses = _fit_shrinking(problem, root, self.sigma, notices)
+            responses = _fit_shrinking(problem, root, self.sigma)
         else:
             responses = []
             for at in range(len(layout.outcomes)):
                 if self._learns_bases(layout) and _has_noise(problem, at, self.sigma):
                     from linbayes.core.methods.multilevel import fit_bases
 
-                    responses.append(fit_bases(problem, at, self.sigma, doubts))
+                    response, own = fit_bases(problem, at, self.sigma)
+                    warnings += own
                 else:
-                    responses.append(_fit_fixed(problem, at, stated, root, self.sigma, notices))
+                    response = _fit_fixed(problem, at, stated, root, self.sigma)
+                responses.append(response)
+        notices = [
+            _why_improper(problem, at)
+            for at, response in enumerate(responses)
+            if not response.stats["sigma"] > 0
+        ]
         why = notices[0].text if notices else None
         if not notices and problem.n < min(problem.moments.n_rows, 3):
             notices.append(problem.too_few_rows(1))
         return problem.result(
-            responses, notices + doubts, no_intervals=why, no_evidence=why, improper=improper
+            responses, notices + warnings, no_intervals=why, no_evidence=why, improper=improper
         )
 
 
@@ -176,15 +179,13 @@ def _has_noise(problem: Problem, response: int, sigma: float | None) -> bool:
     return sigma is not None or rss > 1e-14 * problem.total_squares(response)
 
 
-def _fit_shrinking(
-    problem: Problem, root: Array, sigma: float | None, notices: list[Notice]
-) -> list[ResponseFit]:
+def _fit_shrinking(problem: Problem, root: Array, sigma: float | None) -> list[ResponseFit]:
     """Standardised slopes ~ N(0, τ²σ²), with τ half-Cauchy."""
     # Precisions have units of their own, so σ here is that of a row of average weight.
     root = root * math.sqrt(problem.n / problem.moments.weight)
     spectrum = diagonalise(problem.root, problem.targets, root)
     return [
-        (None if sigma else _limit(problem, response, spectrum, response, notices))
+        (None if sigma else _limit(problem, response, spectrum, response))
         or _integrate_tau(problem, response, spectrum, sigma)
         for response in range(problem.targets.shape[1])
     ]
@@ -228,12 +229,13 @@ def _gaussian(misfit: float, variance: float, dimensions: float) -> float:
 
 
 def _constant(problem: Problem, flat: bool) -> float:
-    intercept = flat and problem.layout.intercept
-    return problem.log_jacobian - intercept * math.log(problem.moments.weight) / 2
+    if flat and problem.layout.intercept:
+        return problem.log_jacobian - math.log(problem.moments.weight) / 2
+    return problem.log_jacobian
 
 
 def _statistics(
-    problem: Problem, response: int, slopes: Vector, spread: Spread, evidence: float
+    problem: Problem, response: int, slopes: Vector, spread: SharedBasis, evidence: float
 ) -> dict[str, float]:
     r_squared = problem.r_squared(response, problem.rss(response, slopes))
     return {"sigma": spread.sigma, "r_squared": r_squared, "log_evidence": evidence}
@@ -247,7 +249,7 @@ def mixture_spread(
     weights: Vector,
     noise: Vector,
     dof: float,
-) -> tuple[Vector, Spread]:
+) -> tuple[Vector, SharedBasis]:
     """The mean of z and the spread about it. A basis over the slopes alone gains an intercept."""
     means, variances, _, _ = spectrum.shrink(response, ratios)
     mean = weights @ means
@@ -256,13 +258,13 @@ def mixture_spread(
         basis = problem.with_intercept(basis)
         lead = ((0, 0), (int(problem.layout.intercept), 0))
         offsets, variances = np.pad(offsets, lead), np.pad(variances, lead, constant_values=1.0)
-    unseen = spectrum.unseen(ratios * noise)
-    return mean, Spread(basis, weights, offsets, variances * noise[:, None], noise, dof, unseen)
+    null_space = spectrum.null_space(ratios * noise)
+    return mean, SharedBasis(
+        basis, weights, offsets, variances * noise[:, None], noise, dof, null_space
+    )
 
 
-def _limit(
-    problem: Problem, response: int, spectrum: Spectrum, at: int, notices: list[Notice]
-) -> ResponseFit | None:
+def _limit(problem: Problem, response: int, spectrum: Spectrum, at: int) -> ResponseFit | None:
     """Where the posterior is improper, its limit: least squares. `at` is the spectrum's column."""
     seen = spectrum.values > 0
     slopes = spectrum.basis[:, seen] @ (spectrum.projections[seen, at] / spectrum.values[seen])
@@ -270,24 +272,29 @@ def _limit(
     constant = not problem.targets[:, response].any()
     if problem.dimensions and not constant and not (exact and seen.sum() < problem.dimensions):
         return None
-    return _improper(problem, response, notices)
+    return _improper(problem, response)
 
 
-def _improper(problem: Problem, response: int, notices: list[Notice]) -> ResponseFit:
+def _improper(problem: Problem, response: int) -> ResponseFit:
+    """Its sigma is 0, or undefined."""
     fit = fit_least_squares(problem, response, None)
     stats = {"sigma": 0.0, "r_squared": fit.stats["r_squared"], "log_evidence": math.nan}
     if not problem.dimensions:
-        notices.append(problem.too_few_rows(1))
         return replace(fit, stats=stats | {"sigma": math.nan})
+    spread = SharedBasis.single(np.zeros((len(fit.centred), 0)), 0.0, math.inf)
+    return replace(fit, stats=stats, posterior=spread)
+
+
+def _why_improper(problem: Problem, response: int) -> Notice:
+    if not problem.dimensions:
+        return problem.too_few_rows(1)
     name = problem.layout.outcomes[response]
     cause = "is fitted exactly" if problem.targets[:, response].any() else "is constant"
     text = (
         f"{name} {cause}, so the noise can't be estimated: sigma is 0 and the evidence is "
         "undefined. If the noise is known, give it as sigma."
     )
-    notices.append(Notice("data", text))
-    spread = Spread.single(np.zeros((len(fit.centred), 0)), 0.0, math.inf)
-    return replace(fit, stats=stats, posterior=spread)
+    return Notice("data", text)
 
 
 def _fit_fixed(
@@ -296,7 +303,6 @@ def _fit_fixed(
     prior: Prior | None,
     unit: Array,
     sigma: float | None,
-    notices: list[Notice],
 ) -> ResponseFit:
     """A prior that doesn't scale with σ, so σ is the variable that is integrated."""
     layout, weight = problem.layout, problem.moments.weight
@@ -325,7 +331,7 @@ def _fit_fixed(
         evidence -= log_determinant[0] / 2
     else:
         if prior is None:
-            limit, least = _limit(problem, response, spectrum, 0, notices), spectrum.rss[0]
+            limit, least = _limit(problem, response, spectrum, 0), spectrum.rss[0]
         elif problem.dimensions <= problem.span.rank:
             raise InputError(
                 "With a Prior, the noise needs more rows than coefficients, and there are "
@@ -335,7 +341,7 @@ def _fit_fixed(
         else:
             limit, least = None, fit_least_squares(problem, response, None).stats["rss"]
         if limit or not least:
-            return limit or _improper(problem, response, notices)
+            return limit or _improper(problem, response)
         noise, weights, evidence = _integrate_sigma(spectrum, dimensions, least)
     z, spread = mixture_spread(problem, spectrum, 0, 1 / noise, weights, noise, math.inf)
     found = mean + spectrum.basis @ z

@@ -11,7 +11,7 @@ from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.linalg.arrays import row_squares
 from linbayes.core.linalg.factor import invert, log_determinant, solve, triangularise
 from linbayes.core.linalg.span import find_span
-from linbayes.core.posterior.spread import Spread
+from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.stated import NormalInverseGamma, conjugate_from_root, conjugate_rows
 from linbayes.core.solvers.problem import Problem
 from linbayes.core.summaries.moments import check_square_fits
@@ -62,10 +62,10 @@ def fit_conjugate(
         scale = prior.scale + misfit / 2
         evidence = volume + problem.log_jacobian - n / 2 * math.log(2 * math.pi)
         if sigma is not None:
-            spread = Spread.single(basis, sigma**2, math.inf)
+            spread = SharedBasis.single(basis, sigma**2, math.inf)
             evidence -= n * math.log(sigma) + misfit / (2 * sigma**2)
         else:
-            spread = Spread.single(basis, scale / shape, 2 * shape)
+            spread = SharedBasis.single(basis, scale / shape, 2 * shape)
             if proper:
                 evidence += prior.shape * math.log(prior.scale) - shape * math.log(scale)
                 evidence += gammaln(shape) - gammaln(prior.shape)

@@ -12,10 +12,10 @@ import numpy as np
 
 from linbayes.core.common.notices import Notice
 from linbayes.core.decision.loss import class_priors
-from linbayes.core.fits.densities import STRUCTURES, GaussianFit, Student, Tails
+from linbayes.core.fits.densities import STRUCTURES, FourthMoments, GaussianFit, Student
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, dense, finite_array
 from linbayes.core.linalg.span import varies
-from linbayes.core.methods.method import Method
+from linbayes.core.methods.method import ClassMethod
 from linbayes.core.priors.stated import covariance_factor
 from linbayes.core.solvers.covariance import (
     COMPARED,
@@ -42,7 +42,7 @@ _MOST_CELLS = 2e8
 
 
 @dataclass(frozen=True)
-class GaussianClasses(Method[GaussianFit]):
+class GaussianClasses(ClassMethod[GaussianFit]):
     covariance: str
     priors: object  # anything that `class_priors` reads
     shrinkage: float | str | None
@@ -62,7 +62,7 @@ class GaussianClasses(Method[GaussianFit]):
 
     def describe(self, fit: GaussianFit, layout: Layout) -> list[str]:
         chosen = self.covariance == "auto" and bool(fit.groups)
-        return [STRUCTURES[fit.covariance] + " BIC chose this." * chosen]
+        return [STRUCTURES[fit.covariance] + (" BIC chose this." if chosen else "")]
 
     def largest_array(self, layout: Layout, n_rows: int | None) -> int:
         return layout.n_slopes * min(n_rows or 0, layout.n_slopes)
@@ -151,7 +151,7 @@ class GaussianClasses(Method[GaussianFit]):
         return divisor
 
     def _factors(
-        self, parts: list[Scatter], seen: list[Moments], tails: list[Tails], covariance: str
+        self, parts: list[Scatter], seen: list[Moments], tails: list[FourthMoments], covariance: str
     ) -> list[Scatter]:
         """The scatters after the shrinkage that was asked for."""
         if self.shrinkage == "auto" and covariance in ("full", "shared"):
@@ -266,7 +266,7 @@ def _shrinkage_target(seen: list[Moments]) -> tuple[Vector, Any]:
 
 def _tails(
     source: Source, groups: Groups, previous: GaussianFit | None
-) -> tuple[Tails | None, ...]:
+) -> tuple[FourthMoments | None, ...]:
     earlier = previous.tails if previous else (None,) * len(groups)
     if len(earlier) != len(groups):
         raise InputError('shrinkage="auto" must be set from the first rows on.')
@@ -281,7 +281,9 @@ def _tails(
 
     found = summarise_groups(source, len(groups), _class_of, with_squares)
     merged = merge_groups(tuple(tail.moments if tail else None for tail in earlier), found)
-    return tuple(Tails(origin, m) if m else None for origin, m in zip(origins, merged, strict=True))
+    return tuple(
+        FourthMoments(origin, m) if m else None for origin, m in zip(origins, merged, strict=True)
+    )
 
 
 def from_parameters(means: Any, covariances: Any, priors: Any, classes: Any) -> GaussianFit:

@@ -1,4 +1,4 @@
-"""Maximum likelihood for a family under the log link, with classical inference."""
+"""Maximum likelihood for a family of one linear predictor, with classical inference."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from linbayes.core.families.family import Family
 from linbayes.core.families.scalar import Scalar
 from linbayes.core.fits.history import History
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
-from linbayes.core.integration.peak import maximise
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine, capped_exp
+from linbayes.core.integration.mode import FromValues, maximise
+from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine
 from linbayes.core.linalg.factor import damped_cholesky, invert
 from linbayes.core.methods.method import Method, require_one_response
-from linbayes.core.posterior.spread import Spread
+from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.solvers.likelihood import Likelihood, needed_shift
 from linbayes.core.solvers.newton import Optimum, newton
 from linbayes.core.solvers.objective import Objective
@@ -54,22 +54,27 @@ class FamilyMethod(Method[RegressionFit]):
         super().require_terms(layout)
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
-        text = (
-            "Coefficients are on the log scale: each ratio is the factor on the mean for one unit."
-        )
-        return [text] * self.family.log_link
+        link = self.family.link
+        if link.linear:
+            return []
+        ratio = link.ratio.replace("_", " ")
+        return [
+            f"Coefficients are on the {link.scale} scale: each {ratio} is the factor on the "
+            f"{link.multiplies} for one unit."
+        ]
 
     def checked_sums(self, source: Source, *, zeros: bool = False) -> tuple[int, float, float]:
-        """The rows, their weight, and the log of the mean response for an offset of 0."""
+        """The rows, their weight, and the η of the mean response for an offset of 0."""
         n_rows, weight, total, offsets = source.total(
             partial(_checked_sums, self.family, source.layout)
         )
-        if self.family.counts and not (total or zeros):
+        if self.family.response.whole and not (total or zeros):
             raise InputError(
                 f"{source.layout.outcomes[0]} is zero in every row, so its rate has no estimate "
                 "above 0."
             )
-        return n_rows, weight, math.log(total / weight) - offsets / weight if total > 0 else 0.0
+        level = self.family.link(np.array(total / weight)) - offsets / weight if total else 0.0
+        return n_rows, weight, float(level)
 
 
 def _checked_sums(family: Scalar, layout: Layout, block: Block) -> tuple[int, float, float, float]:
@@ -77,7 +82,7 @@ def _checked_sums(family: Scalar, layout: Layout, block: Block) -> tuple[int, fl
     if not np.isfinite(y).all():
         block.reject_non_finite(layout.names)
     places = (block.origin or 0) + (np.arange(len(y)) if block.rows is None else block.rows)
-    family.require_valid(y, layout.outcomes[0], lambda at: f"row index {places[at]}")
+    family.response.require_valid(y, layout.outcomes[0], lambda at: f"row index {places[at]}")
     sums = (weighted_sum(each, block.weight) for each in (y, block.plus_offset(0 * y)))
     return len(block), block.total_weight, next(sums), next(sums)
 
@@ -109,44 +114,48 @@ class MaximumLikelihood(FamilyMethod):
             )
             tol = _EARLY / 10
         optimum = newton(objective, point, history, tol, _USUAL_STEPS)
-        if self.family.counts and not _clearly_finite(optimum):
+        if self.family.response.whole and not _clearly_finite(optimum):
             reject_zeros_apart(source, objective.likelihood.shift, self.name)
         if not optimum.converged:
             optimum = newton(objective, optimum.point, history, tol, 200)
 
-        scores = _Scores.of(objective, optimum)
-        excess, square, total, peaks = scores.sums(objective.likelihood.family)
+        eta = _FixedEta.of(objective, optimum)
+        excess, square, total, saturated = eta.sums(objective.likelihood.family)
         size, notices = len(point), []
-        dispersion, dof, log_likelihood = 1.0, math.inf, peaks - optimum.found.loss
-        if not self.family.dispersion_name and (text := self.family.doubt(excess, square, total)):
-            text += " Robust errors mend this for effects, but not for new rows." * self.sandwiched
-            notices.append(Notice("data", text))
-        no_intervals = None
-        if limit and excess <= 0:
+        dispersion, dof, log_likelihood = 1.0, math.inf, saturated - optimum.found.loss
+        parameter, no_intervals = self.family.spread, None
+        if parameter is None:
+            if text := self.family.dispersion_warning(excess, square, total):
+                if self.sandwiched:
+                    text += " Robust errors mend this for effects, but not for new rows."
+                notices.append(Notice("data", text))
+        elif limit and excess <= 0:
             dispersion, notices = 0.0, [Notice("data", limit[1])]
-        elif self.family.dispersion_name and (weight - size < 1e-9 or excess < 1e-22 * square):
+        elif weight - size < 1e-9 or excess < 1e-22 * square:
             no_intervals = (
                 f"{counted(size, 'coefficient')} fit these {counted(weight, 'row')} exactly, so "
-                f"{self.family.dispersion_name} can't be estimated and there are no intervals."
+                f"{parameter.name} can't be estimated and there are no intervals."
             )
             dispersion = log_likelihood = math.nan
             notices.append(Notice("data", no_intervals))
-        elif self.family.dispersion_name:
+        else:
             dispersion, optimum = self._with_dispersion(
                 objective, optimum, excess / square, history
             )
             family = self.family.at(dispersion, "expected")
             found = _under(objective, family).at(optimum.point, hessian=True)
-            optimum = replace(optimum, factor=damped_cholesky(np.asarray(found.hessian)))
-            dof, log_likelihood = weight - size, scores.sums(family)[3] - found.loss
-            if not self.sandwiched and (text := family.doubt(excess, square, total)):
+            information = found.hessian
+            if not parameter.orthogonal:
+                information = _joint_information(objective, optimum, family)
+            optimum = replace(optimum, factor=damped_cholesky(np.asarray(information)))
+            dof, log_likelihood = weight - size, eta.sums(family)[3] - found.loss
+            if not self.sandwiched and (text := family.dispersion_warning(excess, square, total)):
                 notices.append(Notice("data", text))
 
         if design.span.directions is not None:
             notices.append(dependent_columns(np.array(layout.names)[design.span.dependent]))
-        name = self.family.dispersion_name
-        n_parameters = size + bool(name)
-        stats = {name: float(self.family.reported(np.array(dispersion)))} if name else {}
+        stats = {parameter.name: float(parameter.value(dispersion))} if parameter else {}
+        n_parameters = size + len(stats)
         stats |= {
             "rank": size,
             "df_residual": weight - size,
@@ -178,8 +187,8 @@ class MaximumLikelihood(FamilyMethod):
         """In turn, which is quick since the two parts are nearly independent."""
         point = np.log([dispersion])
         for _ in range(50):
-            function = partial(_Scores.of(objective, optimum).log_likelihoods, self.family)
-            before, point = point, maximise(function, point, 2e-3, 1e-11, 1e-5).point
+            function = partial(_FixedEta.of(objective, optimum).log_likelihoods, self.family)
+            before, point = point, maximise(FromValues(function, 2e-3), point, 1e-11, 1e-5).point
             family = self.family.at(math.exp(point[0]))
             moved = newton(_under(objective, family), optimum.point, history, _TOLERANCE, 200)
             assert moved.factor is not None
@@ -191,6 +200,20 @@ class MaximumLikelihood(FamilyMethod):
 
 def _under(objective: Objective, family: Family) -> Objective:
     return replace(objective, likelihood=replace(objective.likelihood, family=family))
+
+
+def _joint_information(objective: Objective, optimum: Optimum, family: Scalar) -> Matrix:
+    """The coefficients' observed information, less what learning the dispersion takes from it."""
+    step = 1e-3
+    dispersions = family.dispersion * np.exp([-step, 0.0, step])
+    parts = (_under(objective, family.at(dispersions[1], p)) for p in ("observed", "negative"))
+    convex, concave = (part.at(optimum.point, hessian=True).hessian for part in parts)
+    down, up = (
+        _under(objective, family.at(each)).at(optimum.point).gradient for each in dispersions[::2]
+    )
+    logs = _FixedEta.of(objective, optimum).log_likelihoods(family, np.log(dispersions)[:, None])
+    mixed, own = (up - down) / (2 * step), -np.diff(logs, 2)[0] / step**2
+    return np.asarray(convex) - np.asarray(concave) - np.outer(mixed, mixed) / own
 
 
 def _setup(
@@ -206,18 +229,18 @@ def _setup(
     rotation, centre = design.span.basis * math.sqrt(design.moments.weight), design.centre
     if plain or source.sparse:  # rotating the sums is then enough
         shift = needed_shift(centre, design.moments.sd, everything=not source.sparse)
-        likelihood, chart = Likelihood(family, layout.names, centre, shift), rotation
+        likelihood, coordinates = Likelihood(family, layout.names, centre, shift), rotation
     else:
         likelihood = Likelihood(family, layout.names, centre, centre, rotation)
-        chart = np.eye(rotation.shape[1])
-    chart = block_diag([[1.0]], chart)[:, layout.reported.start :]
+        coordinates = np.eye(rotation.shape[1])
+    coordinates = block_diag([[1.0]], coordinates)[:, layout.reported.start :]
     return design, Objective(
-        source, likelihood, chart, np.zeros(chart.shape[1]), floor=weight / 1e3
+        source, likelihood, coordinates, np.zeros(coordinates.shape[1]), floor=weight / 1e3
     )
 
 
 def _unrotated(objective: Objective, points: Array) -> Array:
-    pushed, rotation = objective.push(points), objective.likelihood.rotation
+    pushed, rotation = objective.push_forward(points), objective.likelihood.rotation
     return pushed if rotation is None else np.concatenate([pushed[:1], rotation @ pushed[1:]])
 
 
@@ -229,46 +252,46 @@ def _clearly_finite(optimum: Optimum) -> bool:
 
 def _spread(
     design: Problem, objective: Objective, optimum: Optimum, dispersion: float, dof: float
-) -> Spread:
+) -> SharedBasis:
     assert optimum.factor is not None
     basis = _unrotated(objective, invert(optimum.factor))
     return replace(
-        Spread.single(basis, 1.0, dof, design.unseen), dispersions=np.array([dispersion])
+        SharedBasis.single(basis, 1.0, dof, design.null_space), dispersions=np.array([dispersion])
     )
 
 
 @dataclass(frozen=True)
-class _Scores:
+class _FixedEta:
     """Rows that have lost their columns, and have their scores as offsets."""
 
     source: Source
 
     @staticmethod
-    def of(objective: Objective, optimum: Optimum) -> _Scores:
+    def of(objective: Objective, optimum: Optimum) -> _FixedEta:
         centre, shift = objective.likelihood.centre, objective.likelihood.shift
         centred = _unrotated(objective, optimum.point)
         centred[0] -= (centre - shift) @ centred[1:]
-        return _Scores(objective.source.map(partial(_scored, shift, centred)).kept())
+        return _FixedEta(objective.source.map(partial(_with_eta_as_offset, shift, centred)).kept())
 
     def sums(self, family: Any) -> tuple[Any, ...]:
-        """Of the two terms of the family's excess, of the means and of the log peaks."""
-        return self.source.total(partial(_excess_and_peaks, family))
+        """Of the two terms of the family's excess, of the means and of `log_saturated`."""
+        return self.source.total(partial(_excess_and_saturated, family))
 
     def log_likelihoods(self, family: Scalar, log_dispersions: Matrix) -> Vector:
         return self.source.total(partial(_log_likelihoods, family.at(np.exp(log_dispersions))))[0]
 
 
-def _scored(shift: Vector, coefficients: Vector, block: Block) -> Block:
-    scores = np.concatenate([affine(piece.x, shift, coefficients) for piece in block.pieces()])
-    return Block(np.zeros((len(block), 0)), block.y, block.weight, offset=block.plus_offset(scores))
+def _with_eta_as_offset(shift: Vector, coefficients: Vector, block: Block) -> Block:
+    eta = np.concatenate([affine(piece.x, shift, coefficients) for piece in block.pieces()])
+    return Block(np.zeros((len(block), 0)), block.y, block.weight, offset=block.plus_offset(eta))
 
 
-def _excess_and_peaks(family: Scalar, block: Block) -> tuple[Any, ...]:
-    mean = capped_exp(np.asarray(block.offset))
-    terms = (*family.excess(block.y, mean), mean, family.log_peak(block.y))
+def _excess_and_saturated(family: Scalar, block: Block) -> tuple[Any, ...]:
+    mean = family.link.inverse(np.asarray(block.offset))
+    terms = (*family.excess(block.y, mean), mean, family.log_saturated(block.y))
     return tuple(float(weighted_sum(each, block.weight)) for each in terms)
 
 
 def _log_likelihoods(family: Scalar, block: Block) -> tuple[Vector]:
-    each = family.log_peak(block.y) - family.loss(block.y, np.asarray(block.offset))
+    each = family.log_saturated(block.y) - family.loss(block.y, np.asarray(block.offset))
     return (weighted_sum(each.T, block.weight),)

@@ -14,7 +14,7 @@ from linbayes.core.common import checks
 from linbayes.core.common.notices import Notice
 from linbayes.core.fits.regression import PenaltyPath, RegressionFit
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, column_norms, finite_array
-from linbayes.core.methods.method import LinearMethod, Method, penalty_sentence
+from linbayes.core.methods.method import LinearMethod, penalty_sentence
 from linbayes.core.solvers.l1 import SparseOptimum, minimise_l1
 from linbayes.core.solvers.matrix_free import WideProblem, is_too_wide
 from linbayes.core.solvers.problem import Problem
@@ -109,12 +109,9 @@ class LassoPenalty(LinearMethod):
     cv: int
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
-        how = ", chosen by cross-validation" * (self.alpha == "cv")
+        how = ", chosen by cross-validation" if self.alpha == "cv" else ""
         penalty = penalty_sentence(fit, f"{how}, l1_ratio = {self.l1_ratio:g}")
         return [penalty, *super().describe(fit, layout)]
-
-    def leave_one_out(self, fit: RegressionFit, source: Source) -> RegressionFit:
-        return Method.leave_one_out(self, fit, source)
 
     def path(self, fit: RegressionFit, layout: Layout) -> tuple[PenaltyPath, Vector]:
         return self.paths(fit, layout)[0], fit.require_moments("has no path").sd[: layout.n_slopes]

@@ -3,34 +3,49 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from linbayes.core.families.family import Family
+from linbayes.core.common.notices import Notice
+from linbayes.core.families.family import Family, Regression, Tiltable
 from linbayes.core.fits.regression import ResponseFit
 from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.inference.importance import OTHER_ROWS, check_integrated
-from linbayes.core.integration.peak import Peak
-from linbayes.core.linalg.arrays import Vector, column_norms
+from linbayes.core.integration.mode import Mode
+from linbayes.core.latent.criterion import Bayes
+from linbayes.core.latent.designs import OneDesign, OwnDesigns
+from linbayes.core.latent.family_scales import FamilyScales
+from linbayes.core.latent.held_sites import searched_by_holding
+from linbayes.core.latent.integral import Integrated, integrate_scales
+from linbayes.core.latent.problem import EXACT, ScaleProblem, can_interpolate
+from linbayes.core.latent.rows import LatentRows
+from linbayes.core.linalg.arrays import column_norms
 from linbayes.core.linalg.span import varies
 from linbayes.core.posterior.levels import LevelSpread
 from linbayes.core.posterior.scales import Scales
 from linbayes.core.priors.default import LEVEL_SD
-from linbayes.core.priors.learned import LearnedPrior, weak_prior
+from linbayes.core.priors.learned import DensePrior, LearnedPrior, PredictorPrior, weak_prior
 from linbayes.core.priors.stated import Prior, stated_sentence
-from linbayes.core.solvers.family_scales import FamilyScales
-from linbayes.core.solvers.integrated import Integrated, ScaleProblem, integrate_scales
 from linbayes.core.solvers.likelihood import needed_shift
 from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.level_sums import ColumnSummary
 from linbayes.core.summaries.levels import as_grouping
-from linbayes.core.summaries.outline import Outline
+from linbayes.core.summaries.structure import BlockStructure
 from linbayes.errors import InputError
 
+MOST_EP_WEIGHT, _MOST_EP_COEFFICIENTS = 10_000, 500
+_SMALL_GROUPS, _MOST_IN_SMALL_GROUPS = 30, 500_000  # rows for each effect, and in all
+_MOST_REFITTING = 2e7  # rows x (columns x scales)², up to which every node fits the rows again
+
+EP_FAILED = Notice(
+    "convergence", 'Expectation propagation did not settle, so method="corrected" was used.'
+)
 WAYS = {
     "ep": "expectation propagation",
     "corrected": "the Laplace approximation with a corrected mean",
@@ -45,13 +60,13 @@ def prior_sentence(prior: Prior | None, of: str = "") -> str:
     return stated_sentence(prior) if prior else default
 
 
-def outline_of(source: Source) -> Outline:
-    return source.fold(partial(Outline.of, source.layout), Outline.merge)
+def summarise_columns(source: Source) -> ColumnSummary:
+    return source.fold(partial(ColumnSummary.of, source.layout), ColumnSummary.merge)
 
 
-def response_size(outline: Outline, layout: Layout, response: int = 0) -> float:
+def response_size(column_summary: ColumnSummary, layout: Layout, response: int = 0) -> float:
     """With no intercept the terms must carry the response's level, so that counts too."""
-    moments, at = outline.moments, layout.n_plain + response
+    moments, at = column_summary.moments, layout.n_plain + response
     if not varies(moments.factor[:, at : at + 1], moments.mean[at : at + 1] * moments.weight**0.5):
         return 0.0
     return math.hypot(moments.sd[at], 0.0 if layout.intercept else moments.mean[at])
@@ -64,92 +79,146 @@ def constant_response(layout: Layout) -> InputError:
     )
 
 
+def default_prior(
+    family: Family, layout: Layout, columns: ColumnSummary, stated: Prior | None, sparse: bool
+) -> PredictorPrior:
+    """Of the mean's predictor."""
+    moments, link = columns.moments, family.link
+    unit = response_size(columns, layout) if link.linear else 1.0
+    if not unit:
+        raise constant_response(layout)
+    dense = weak_prior(moments, layout.plain, stated, size=unit, intercept_sd=link.intercept_sd)
+    if link.linear and not dense.precision.all():  # flat, so its mean is free to save digits
+        dense.mean[0] = moments.mean[-1]
+    return placed(dense, layout, columns, sparse, unit)
+
+
+def placed(
+    plain: DensePrior, layout: Layout, columns: ColumnSummary, sparse: bool, unit: float = 1.0
+) -> PredictorPrior:
+    """With the smooths' priors, about a shift that leaves sparse columns sparse."""
+    shift = np.zeros(layout.n_slopes)
+    centre = columns.means(layout) if layout.intercept else shift.copy()
+    shift[: layout.n_plain] = centre[: layout.n_plain]
+    if sparse:
+        sd = columns.moments.sd[: layout.n_plain]
+        shift[: layout.n_plain] = needed_shift(centre[: layout.n_plain], sd, everything=False)
+    return PredictorPrior(plain.completed(layout, shift - centre), layout, columns, shift, unit)
+
+
+def chosen_method(asked: str, family: Family, weight: float, structure: BlockStructure) -> str:
+    """By the rows' total weight, and never their source."""
+    if asked != "auto":
+        return asked
+    small = weight <= MOST_EP_WEIGHT and structure.width <= _MOST_EP_COEFFICIENTS
+    # Laplace's approximation shrinks the sd of groups that have few small counts.
+    thin = weight < min(_SMALL_GROUPS * math.prod(structure.nest_shape), _MOST_IN_SMALL_GROUPS)
+    suits = small or (thin and family.response.whole)
+    return "ep" if suits and isinstance(family, Tiltable) else "corrected"
+
+
 @dataclass(frozen=True)
-class Posed:
-    """A family's problem, and the point about which its coefficients are taken."""
+class LatentModel:
+    """A family's rows and priors, and the way to approximate their posterior."""
 
     problem: FamilyScales
-    shift: Vector
 
     @staticmethod
-    def of(
-        family: Family,
-        source: Source,
-        stated: Prior | None,
-        method: str,
-        *,
-        intercept_sd: float = math.inf,
-        outline: Outline | None = None,
-    ) -> Posed:
-        layout, outline = source.layout, outline or outline_of(source)
-        moments, in_units = outline.moments, family.dispersion_name and not family.log_link
-        size = response_size(outline, layout) if in_units else 1.0
-        if not size:
-            raise constant_response(layout)
-        centre, shift = outline.means(layout) * layout.intercept, np.zeros(layout.n_slopes)
-        plain = centre[: layout.n_plain]
-        far = needed_shift(plain, moments.sd[:-1], everything=False)
-        shift[: layout.n_plain] = far if source.sparse else plain
-        dense = weak_prior(moments, layout.plain, stated, size=size, intercept_sd=intercept_sd)
-        if in_units and not dense.precision.all():  # flat, so its mean is free to save digits
-            dense.mean[0] = moments.mean[-1]
-        prior = LearnedPrior(dense.completed(layout, shift - centre), layout, outline)
-        return Posed(FamilyScales.of(family, source, prior, shift, method, size), shift)
+    def of(family: Family, source: Source, stated: Prior | None, method: str) -> LatentModel:
+        columns = summarise_columns(source)
+        prior = default_prior(family, source.layout, columns, stated, source.sparse)
+        return LatentModel.under(family, source, [prior], method)
 
     @staticmethod
-    def by_level(family: Family, source: Source, method: str, **options: Any) -> Posed:
+    def under(
+        family: Family, source: Source, priors: Sequence[PredictorPrior], method: str
+    ) -> LatentModel:
+        """With a prior for each of its linear predictors."""
+        first, parts = priors[0], []
+        sparse = source.sparse
+        for prior in priors:
+            structure = BlockStructure.of(prior.layout, sparse)
+            linear = prior is first and family.link.linear
+            parts.append(OneDesign(structure, prior.shift, prior.dense.mean, linear))
+            sparse = False
+        designs = parts[0] if len(parts) == 1 else OwnDesigns(tuple(parts))
+        weight, structure = first.column_summary.moments.weight, designs.structure
+        # Under heavy tails, it is enough that half the rows can be fitted exactly.
+        proper = not family.link.linear or can_interpolate(first.layout, weight / 2)
+        # Where the terms can interpolate, a smaller noise would swamp the prior in rounding.
+        swamped = can_interpolate(first.layout, weight) and not family.response.whole
+        problem = FamilyScales(
+            prior=LearnedPrior(tuple(priors), structure.nest),
+            structure=structure,
+            family=family,
+            criterion=Bayes(proper),
+            n=weight,
+            unit=first.unit,
+            learns_dispersion=family.spread is not None,
+            exact=-3.5 if swamped else EXACT,
+            rows=LatentRows(source, designs).kept(),
+            method=chosen_method(method, family, weight, structure),
+        )
+        return LatentModel(problem)
+
+    @staticmethod
+    def by_level(family: Family, source: Source, method: str) -> LatentModel:
         """With the large category as a grouping, under the default prior."""
         assert source.layout.large is not None
         rows = as_grouping(source, source.layout.large, LEVEL_SD).kept()
-        return Posed.of(family, rows, None, method, **options)
+        return LatentModel.of(family, rows, None, method)
 
-    def fit(self, peak: Peak | None = None) -> ScaledFit:
-        problem = self.problem
-        found = integrate_scales(problem, peak or problem.peak())
-        return scaled_fit(
-            problem, found, self.shift, problem.prior.dense.mean, method=problem.method
-        )
+    def integrated(self) -> Integrated:
+        problem, size = self.problem, len(self.problem.is_sd)
+        work = problem.n * ((problem.rows.designs.width + 30) * (size + 1)) ** 2
+        if not size:
+            return integrate_scales(problem, Mode(np.zeros(0), np.zeros((0, 0)), True))
+        if work <= _MOST_REFITTING:
+            return integrate_scales(*problem.searched())
+        return integrate_scales(*searched_by_holding(problem))
+
+    def fit(self) -> ScaledFit:
+        found = self.integrated()
+        if self.problem.method == "ep" and not found.converged:
+            fit = LatentModel(replace(self.problem, method="corrected")).fit()
+            return replace(fit, notices=(EP_FAILED, *fit.notices))
+        return scaled_fit(self.problem, found, method=self.problem.method)
 
     def check(self, fit: Any, draws: int, seed: int | None) -> PosteriorCheck:
         """The fit is made again, for the nodes to sample from. It is `fit` that is judged."""
-        problem = self.problem
-        ours, theirs = problem.prior.outline.moments, fit.moments
+        first = self.problem.prior.predictors[0]
+        ours, theirs = first.column_summary.moments, fit.moments
         gap = np.abs(ours.gap_to(theirs))
         if not math.isclose(ours.weight, theirs.weight) or (gap > 1e-7 * ours.sd).any():
             raise InputError(OTHER_ROWS)
-        nodes = integrate_scales(problem, problem.peak()).nodes
-        move = np.eye(len(self.shift) + 1)
-        move[0, 1:] = self.shift - fit.centre
+        move = np.eye(len(first.shift) + 1)
+        move[0, 1:] = first.shift - fit.centre
         mean, root = move @ fit.responses[0].centred, move @ fit.posterior.root(classical=False)
-        return check_integrated(problem, nodes, mean, column_norms(root.T), draws, seed)
+        nodes = self.integrated().nodes
+        return check_integrated(self.problem, nodes, mean, column_norms(root.T), draws, seed)
 
 
 def improper_parts(problem: ScaleProblem) -> str:
-    parts = [
-        "a flat intercept" + " on the log scale" * problem.family.log_link
-    ] * problem.prior.n_flat
-    parts += ["a 1/σ² prior on the noise"] * (
-        problem.learns_dispersion and not problem.proper_dispersion
-    )
+    parts, scale = [], problem.family.link.scale
+    if not problem.prior.predictors[0].dense.precision.all():
+        parts.append(f"a flat intercept on the {scale} scale" if scale else "a flat intercept")
+    flat_spread = problem.learns_dispersion and problem.criterion == Bayes(proper_spread=False)
+    if flat_spread or problem.layout.noise:
+        parts.append("a 1/σ² prior on the noise")
     return " and ".join(parts)
 
 
-def scaled_fit(
-    problem: ScaleProblem, found: Integrated, shift: Vector, prior_mean: Vector, **more: Any
-) -> ScaledFit:
-    layout, moments, family = problem.prior.layout, problem.prior.outline.moments, problem.family
-    centred = prior_mean + found.posterior.mean.border[0, : len(prior_mean)]
-    stats = {"log_evidence": found.log_evidence}
-    if family.dispersion_name:
-        stats = {
-            family.dispersion_name: float(family.reported(found.scales.estimates[-1])),
-            **stats,
-        }
+def scaled_fit(problem: ScaleProblem, found: Integrated, **more: Any) -> ScaledFit:
+    first, spread = problem.prior.predictors[0], problem.family.spread
+    moments, mean = first.column_summary.moments, first.dense.mean
+    centred = mean + found.posterior.mean.border[0, : len(mean)]
+    stats = {spread.name: float(spread.value(found.scales.estimates[-1]))} if spread else {}
+    stats["log_evidence"] = found.log_evidence
     return ScaledFit(
-        shift,
-        (ResponseFit(centred, layout.raw(centred, shift), stats, found.posterior),),
+        first.shift,
+        (ResponseFit(centred, first.layout.raw(centred, first.shift), stats, found.posterior),),
         moments,
-        family,
+        cast(Regression, problem.family),
         scales=found.scales,
         n_rows=moments.n_rows,
         weight=moments.weight,

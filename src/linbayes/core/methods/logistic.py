@@ -15,8 +15,8 @@ from linbayes.core.fits.history import History
 from linbayes.core.fits.logistic import LogisticFit, too_wide
 from linbayes.core.linalg.arrays import Matrix, Vector, column_norms
 from linbayes.core.linalg.factor import invert, singular_decomposition
-from linbayes.core.methods.method import Method, require_two_for_terms
-from linbayes.core.posterior.scores import for_each_score
+from linbayes.core.methods.method import ClassMethod, require_two_for_terms
+from linbayes.core.posterior.several import for_each_predictor
 from linbayes.core.solvers.l1 import minimise_l1
 from linbayes.core.solvers.likelihood import Likelihood, needed_shift
 from linbayes.core.solvers.newton import Optimum, newton, scaled_descent
@@ -61,7 +61,7 @@ class _Setup:
 
 
 @dataclass(frozen=True)
-class Logistic(Method[LogisticFit]):
+class Logistic(ClassMethod[LogisticFit]):
     C: float
     l1_ratio: float
     solver: str
@@ -106,7 +106,7 @@ class Logistic(Method[LogisticFit]):
     def largest_array(self, layout: Layout, n_rows: int | None) -> int:
         size = (len(layout.outcomes) - 1) * (layout.n_slopes + 1)
         dense = size <= MAX_COLUMNS and (not self.penalised or self.solver == "newton")
-        return size**2 * dense
+        return size**2 if dense else 0
 
     def fit(self, source: Source, previous: LogisticFit | None = None) -> LogisticFit:
         if previous is not None:
@@ -149,19 +149,19 @@ class Logistic(Method[LogisticFit]):
         exact: bool = False,
     ) -> _Setup:
         layout, family = source.layout, self._family(tally)
-        centre = mean * layout.intercept
+        centre = mean if layout.intercept else np.zeros(len(mean))
         if exact:  # one wild value drags the mean far from the rows that the curvature rests on
             centre = np.where(np.abs(centre) > sd, centre, 0.0)
         shift = centre
         if rotation is None:
             shift = needed_shift(centre, sd, everything=not source.sparse)
         likelihood = Likelihood(family, layout.names, centre, shift, rotation)
-        n_scores, size = likelihood.shape
+        n_predictors, size = likelihood.shape
         ridge = (1 - self.l1_ratio) / self.C * float(np.sum(family.coding[:, 0] ** 2))
-        precision = np.tile(np.append(0.0, np.full(size - 1, ridge)), n_scores)
+        precision = np.tile(np.append(0.0, np.full(size - 1, ridge)), n_predictors)
         spread = np.hypot(sd, mean - centre) if rotation is None else np.ones(size - 1)
-        squares = np.tile(np.append(1.0, spread**2), n_scores) * tally.weights.sum()
-        free = np.flatnonzero(np.tile(np.append(layout.intercept, spread > 0), n_scores))
+        squares = np.tile(np.append(1.0, spread**2), n_predictors) * tally.weights.sum()
+        free = np.flatnonzero(np.tile(np.append(layout.intercept, spread > 0), n_predictors))
         return _Setup(Objective(source, likelihood, free, precision[free]), squares[free])
 
     def _factored_setup(self, source: Source, sample: Source | None, tally: Tally) -> _Setup:
@@ -191,13 +191,15 @@ class Logistic(Method[LogisticFit]):
         size = math.sqrt(design.moments.weight)
         rotation = singular_decomposition(root)[2] if self.penalised else design.span.basis * size
         setup = self._plain_setup(source, tally, mean, sd, rotation)
-        objective, n_scores = setup.objective, len(tally.rows) - 1
+        objective, n_predictors = setup.objective, len(tally.rows) - 1
         if source.sparse:  # rotating the rows would fill them in
             plain = self._plain_setup(source, tally, mean, sd).objective.likelihood
-            chart = for_each_score(_with_intercept(rotation), n_scores)
-            objective = Objective(source, plain, objective.pull(chart.T).T, objective.precision)
-        squares = np.tile(np.append(size, column_norms(root @ rotation)) ** 2, n_scores)
-        return _Setup(objective, setup.objective.pull(squares), design)
+            coordinates = for_each_predictor(_with_intercept(rotation), n_predictors)
+            objective = Objective(
+                source, plain, objective.pull_back(coordinates.T).T, objective.precision
+            )
+        squares = np.tile(np.append(size, column_norms(root @ rotation)) ** 2, n_predictors)
+        return _Setup(objective, setup.objective.pull_back(squares), design)
 
     def _start(self, objective: Objective, tally: Tally) -> Vector:
         """The best fit with no slopes."""
@@ -209,7 +211,7 @@ class Logistic(Method[LogisticFit]):
             coefficients[:, 0] = (
                 (log_weights - log_weights.mean()) @ coding / column_norms(coding) ** 2
             )
-        return objective.pull(coefficients.ravel())
+        return objective.pull_back(coefficients.ravel())
 
     def _descend(self, setup: _Setup, tally: Tally, history: History, memory: int) -> Optimum:
         return scaled_descent(
@@ -236,7 +238,7 @@ class Logistic(Method[LogisticFit]):
             point, tol = sampled_start(
                 objective, point, sample, setup.squares, tally, history, tol, steps
             )
-        elif self.solver == "auto" and objective.likelihood.family.crowded:
+        elif self.solver == "auto" and objective.likelihood.family.many_classes:
             point = rough_start(objective, point, history, tol, steps)
         steps -= len(history.objective)
         first = steps if self.penalised else min(steps, _USUAL_STEPS)
@@ -252,8 +254,10 @@ class Logistic(Method[LogisticFit]):
         setup = self._plain_setup(source, tally, *column_moments(source), exact=True)
         objective, likelihood = setup.objective, setup.objective.likelihood
         typical = np.append(1.0, typical_sizes(source, likelihood.shift))
-        squares = objective.pull(np.tile(typical**2, likelihood.shape[0])) * tally.weights.sum()
-        is_slope = objective.chart % objective.likelihood.shape[1] > 0
+        squares = (
+            objective.pull_back(np.tile(typical**2, likelihood.shape[0])) * tally.weights.sum()
+        )
+        is_slope = objective.coordinates % objective.likelihood.shape[1] > 0
         found = minimise_l1(
             objective,
             np.where(is_slope, self.l1_ratio / self.C, 0.0),
@@ -279,11 +283,11 @@ class Logistic(Method[LogisticFit]):
     ) -> LogisticFit:
         objective, likelihood = setup.objective, setup.objective.likelihood
         centred = objective.coefficients(optimum.point)
-        root = None if optimum.factor is None else objective.push(invert(optimum.factor))
+        root = None if optimum.factor is None else objective.push_forward(invert(optimum.factor))
         if likelihood.rotation is not None:
             back = _with_intercept(likelihood.rotation)
             centred = centred @ back.T
-            root = None if root is None else for_each_score(back, len(centred)) @ root
+            root = None if root is None else for_each_predictor(back, len(centred)) @ root
         notices = history.notices(optimum.converged)
         layout, unknown = objective.source.layout, np.zeros(0, np.intp)
         if not self.penalised and setup.design and setup.design.span.directions is not None:
@@ -310,7 +314,7 @@ class Logistic(Method[LogisticFit]):
             optimum.converged,
             "penalised likelihood" if self.penalised else "maximum likelihood",
             unknown=unknown,
-            unseen=setup.design.unseen if setup.design and len(unknown) else None,
+            null_space=setup.design.null_space if setup.design and len(unknown) else None,
             n_rows=n_rows,
             weight=weight,
             notices=tuple(notices),
@@ -337,7 +341,7 @@ class Logistic(Method[LogisticFit]):
             null = -newton(bare, start, History(), 1e-9, 200).found.loss
         # Counting parameters means nothing once a penalty holds them back.
         size = math.nan if self.penalised else len(optimum.point)
-        dof = size - intercept * (n_classes - 1)
+        dof = size - (n_classes - 1) if intercept else size
         statistic = max(2 * (log_likelihood - null), 0.0) if dof > 0 else math.nan
         return {
             "log_likelihood": log_likelihood,
@@ -371,7 +375,7 @@ def _clearly_finite(optimum: Optimum, setup: _Setup, tally: Tally, history: Hist
         if likelihood.rotation is None
         else setup.design.root @ likelihood.rotation
     )
-    root = setup.objective.push(invert(optimum.factor)).reshape(*likelihood.shape, -1)
+    root = setup.objective.push_forward(invert(optimum.factor)).reshape(*likelihood.shape, -1)
     # Summed over the rows. Separation leaves at least 1e13, even where rounding hides the rest.
     variance = float(weight * np.sum(root[:, 0] ** 2) + np.sum((rows @ root[:, 1:]) ** 2))
     gain = history.decrement[-1] ** 2 * optimum.found.value

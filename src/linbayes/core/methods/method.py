@@ -5,8 +5,9 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar, runtime_checkable
 
+from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.family import Family
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.fits.fit import Fit
@@ -26,8 +27,6 @@ F = TypeVar("F", bound=Fit)
 
 @dataclass(frozen=True)
 class Method(ABC, Generic[F]):
-    """What a method can't do it leaves to the methods here, which say why."""
-
     name: str
     errors: str = field(default="classical", kw_only=True)
     cluster: str | None = field(default=None, kw_only=True)
@@ -35,8 +34,8 @@ class Method(ABC, Generic[F]):
     with_scales: ClassVar[str] = "reml or bayes-linear"  # what to use for groups and smooths
 
     @property
-    def response_family(self) -> Family:
-        return Gaussian()
+    @abstractmethod
+    def response_family(self) -> Family: ...
 
     @property
     def sandwiched(self) -> bool:
@@ -58,8 +57,7 @@ class Method(ABC, Generic[F]):
             if len(group.levels) < 2:
                 raise InputError(
                     f"{group.name} has only one level, {quoted(group.levels[0])}, so nothing can "
-                    "be "
-                    "learned of how groups differ. Drop that group term."
+                    "be learned of how groups differ. Drop that group term."
                 )
 
     def largest_array(self, layout: Layout, n_rows: int | None) -> int:
@@ -78,7 +76,7 @@ class Method(ABC, Generic[F]):
             )
         with source.blas_threads():
             fit = self.fit(source, previous, **how)
-            return self.leave_one_out(fit, source) if loo else fit
+            return self._with_leave_one_out(fit, source) if loo else fit
 
     def describe(self, fit: F, layout: Layout) -> list[str]:
         """The penalty, the prior and whatever else a summary should say in words."""
@@ -99,15 +97,46 @@ class Method(ABC, Generic[F]):
     def has_leave_one_out(self) -> bool:
         return False
 
-    def leave_one_out(self, fit: F, source: Source) -> F:
-        raise InputError("Exact leave-one-out exists for ols, ridge and bayes-linear only.")
+    def _with_leave_one_out(self, fit: Any, source: Source) -> Any:
+        from linbayes.core.inference.leave_one_out import with_leave_one_out
 
-    def check(self, fit: F, source: Source, draws: int, seed: int | None) -> PosteriorCheck:
-        raise InputError(f"check tests an approximate posterior, and {self.name} has none.")
+        if source.layout.noise:
+            raise InputError("With a model of the noise, leave-one-out has no exact form.")
+        if not self.has_leave_one_out():
+            raise InputError("Exact leave-one-out exists for ols, ridge and bayes-linear only.")
+        return with_leave_one_out(fit, source)
 
-    def path(self, fit: F, layout: Layout) -> tuple[PenaltyPath, Vector]:
+
+@runtime_checkable
+class Checkable(Protocol):
+    def check(self, fit: Any, source: Source, draws: int, seed: int | None) -> PosteriorCheck: ...
+
+
+@runtime_checkable
+class Penalised(Protocol):
+    def path(self, fit: Any, layout: Layout) -> tuple[PenaltyPath, Vector]:
         """The first response's slopes against the penalty, and the sd of each column."""
+
+
+def checkable(method: Method[Any]) -> Checkable:
+    if not isinstance(method, Checkable):
+        raise InputError(f"check tests an approximate posterior, and {method.name} has none.")
+    return method
+
+
+def penalised(method: Method[Any]) -> Penalised:
+    if not isinstance(method, Penalised):
         raise InputError("Only ridge and lasso have a regularisation path.")
+    return method
+
+
+@dataclass(frozen=True)
+class ClassMethod(Method[F]):
+    """A response of classes."""
+
+    @property
+    def response_family(self) -> Family:
+        return Binomial()  # more classes have the same link and the same kind of response
 
 
 @dataclass(frozen=True)
@@ -115,6 +144,10 @@ class LinearMethod(Method[RegressionFit]):
     """A Gaussian response, fitted from the moments of the rows."""
 
     weight_type: str
+
+    @property
+    def response_family(self) -> Family:
+        return Gaussian()
 
     @property
     def precisions(self) -> bool:
@@ -144,15 +177,10 @@ class LinearMethod(Method[RegressionFit]):
     def has_leave_one_out(self) -> bool:
         return True
 
-    def leave_one_out(self, fit: RegressionFit, source: Source) -> RegressionFit:
-        from linbayes.core.inference.leave_one_out import with_leave_one_out
-
-        return with_leave_one_out(fit, source)
-
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
-        sentences = [
-            "Weights are precisions, so sigma is that of a row of weight 1."
-        ] * fit.precisions
+        sentences = []
+        if fit.precisions:
+            sentences.append("Weights are precisions, so sigma is that of a row of weight 1.")
         if "r_squared" in fit.responses[0].stats and not (layout.intercept or fit.spans_constant):
             sentences.append(
                 "With no intercept, R-squared is uncentred: it compares the fit with zero."
@@ -184,8 +212,9 @@ def require_two_for_terms(layout: Layout) -> None:
 def scale_sentences(
     layout: Layout, how: str = "have half-t priors, and are integrated out"
 ) -> list[str]:
-    kinds = ["groups"] * bool(layout.groups) + ["smooths"] * bool(layout.wiggles)
-    sentences = [f"The scales of the {listing(kinds)} {how}."] * bool(kinds)
+    terms = {"groups": layout.groups, "smooths": layout.smooths}
+    kinds = [kind for kind, present in terms.items() if present]
+    sentences = [f"The scales of the {listing(kinds)} {how}."] if kinds else []
     if layout.lines:
         sentences.append(
             "A smooth's own column is only its straight part. Plot it to see the whole."

@@ -1,178 +1,104 @@
-"""A Gaussian response whose log σ is a regression of its own.
-
-The two regressions take turns. The mean's has the precisions that the noise's implies. The noise's
-sees each squared residual, with the degrees of freedom that its leverage leaves it, as in REML.
-"""
+"""A Gaussian response whose log σ has a formula too: one latent model of two linear predictors."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 
-from linbayes.core.common.notices import Notice
-from linbayes.core.families.family import Family, RowTerms
-from linbayes.core.families.gaussian import Gaussian
+from linbayes.core.families.gaussian import Gaussian, GaussianNoise
+from linbayes.core.fits.regression import ResponseFit
 from linbayes.core.fits.scaled import ScaledFit
-from linbayes.core.integration.lattice import KNOWN
-from linbayes.core.integration.peak import Peak
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp
-from linbayes.core.methods.latent import Posed, outline_of, scaled_fit
+from linbayes.core.latent.gaussian_scales import require_replicates
+from linbayes.core.methods.latent import (
+    LatentModel,
+    default_prior,
+    placed,
+    scaled_fit,
+    summarise_columns,
+)
 from linbayes.core.methods.method import require_one_response
-from linbayes.core.methods.multilevel import GaussianModel
+from linbayes.core.posterior.conditionals import Conditionals
+from linbayes.core.posterior.factored import Factored
+from linbayes.core.posterior.scales import Scales
+from linbayes.core.priors.learned import weak_prior
 from linbayes.core.priors.stated import Prior
-from linbayes.core.solvers.gaussian_scales import GaussianScales, require_replicates
-from linbayes.core.solvers.integrated import Integrated, ScaleProblem, integrate_scales
-from linbayes.core.summaries.blocks import Block, Source, weighted_sum
-from linbayes.core.summaries.outline import sum_levels
+from linbayes.core.summaries.blocks import Block, Source
+from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.level_sums import ColumnSummary
+from linbayes.core.summaries.structure import BlockStructure
 from linbayes.errors import InputError, counted
 
-_SETTLED = 2e-3  # the last change in any coefficient of log σ, in posterior sds
+LABEL = "noise: "
 
 
-@dataclass(frozen=True)
-class _Squares(Family):
-    """Mean squares of one degree of freedom, whose score is log σ."""
-
-    typical: float
-
-    def guess(self, y: Vector) -> Vector:
-        return np.full(len(y), self.typical)
-
-    def terms(self, y: Vector, scores: Matrix, hessian: bool) -> RowTerms:
-        ratio = y * capped_exp(-2 * scores)
-        return scores[0] + ratio[0] / 2, 1 - ratio, 2 * ratio
-
-    def skew(self, y: Vector, scores: Matrix, covariances: Array) -> Matrix:
-        return -4 * y * capped_exp(-2 * scores) * covariances[..., 0, 0]
+def noise_rows(precisions: bool, block: Block) -> Block:
+    """In the design of log σ, with each row's count."""
+    assert block.noise is not None
+    return replace(block.noise, y=np.zeros(len(block)), weight=None if precisions else block.weight)
 
 
-@dataclass(frozen=True)
-class _Turn:
-    """The two fits so far. Without one of the noise, σ is `size`."""
+def _precisions_as_offsets(block: Block) -> Block:
+    if block.weight is None or block.noise is None:
+        return block
+    return replace(block, weight=None, noise=replace(block.noise, offset=np.log(block.weight) / -2))
 
-    precisions: bool
-    size: float
-    noise: ScaledFit | None = None
-    mean: ScaledFit | None = None
 
-    def log_sd(self, block: Block) -> Vector:
-        assert block.noise is not None
-        if self.noise is None:
-            return np.full(len(block), math.log(self.size))
-        return self.noise.score(block.noise, 0)
-
-    def reweighted(self, block: Block) -> Block:
-        weight = np.exp(-2 * self.log_sd(block))
-        return replace(block, weight=weight if block.weight is None else weight * block.weight)
-
-    def log_sds(self, block: Block) -> tuple[float]:
-        return (weighted_sum(self.log_sd(block), None if self.precisions else block.weight),)
-
-    def noise_rows(self, block: Block) -> Block:
-        """With each row's count, and a response of zero."""
-        assert block.noise is not None
-        weight = None if self.precisions else block.weight
-        return replace(block.noise, y=np.zeros(len(block)), weight=weight)
-
-    def squares(self, block: Block) -> Block:
-        assert self.mean is not None
-        posterior, rows = self.mean.posterior, self.noise_rows(block)
-        own = block.weight if self.precisions and block.weight is not None else 1.0
-        variance = (
-            posterior.of_rows(block, self.mean.centre).squares[:, 0] / posterior.dispersions[0]
+def require_rows(layout: Layout, n: float) -> None:
+    assert layout.noise is not None
+    require_one_response(layout, "A model of the noise")
+    require_replicates(layout, n)
+    if n <= len(layout.terms) + len(layout.noise.terms):
+        raise InputError(
+            f"{counted(n, 'row')} is too few for {len(layout.terms)} coefficients of the mean and "
+            f"{len(layout.noise.terms)} of the noise."
         )
-        left = np.maximum(1 - own * variance * np.exp(-2 * self.log_sd(block)), 1e-6)
-        # The floor keeps a level whose rows are all alike from having no noise at all.
-        square = own * (block.y[:, 0] - self.mean.score(block, 0)) ** 2 + (1e-6 * self.size) ** 2
-        weight = left if rows.weight is None else left * rows.weight
-        return replace(rows, y=square / left, weight=weight)
 
 
-def _at_peak(problem: ScaleProblem, peak: Peak) -> Integrated:
-    """A posterior of one node, which is all that a turn needs."""
-    sharp = np.eye(len(peak.point)) / KNOWN**4
-    return integrate_scales(problem, replace(peak, curvature=sharp))
+def summarise_noise(source: Source, precisions: bool) -> ColumnSummary:
+    assert source.layout.noise is not None
+    rows = source.map(partial(noise_rows, precisions))
+    return summarise_columns(replace(rows, layout=source.layout.noise, sparse=False))
 
 
-def _shared_factor(noise: ScaledFit, block: Block) -> tuple[float, float, float]:
-    scores = noise.score(block, 0)
-    sums = (weighted_sum(v, block.weight) for v in (scores, block.y * np.exp(-2 * scores)))
-    return block.total_weight, next(sums), next(sums)
-
-
-def fit_uneven(source: Source, stated: Prior | None, precisions: bool) -> ScaledFit:
+def fit_with_noise(source: Source, stated: Prior | None, precisions: bool) -> ScaledFit:
     layout, source = source.layout, source.kept()
     assert layout.noise is not None
     require_one_response(layout, "A model of the noise")
-    model = GaussianModel(layout, outline_of(source), precisions, stated)
-    require_replicates(layout, model.n)
-    if model.n <= len(layout.terms) + len(layout.noise.terms):
-        raise InputError(
-            f"{counted(model.n, 'row')} is too few for {len(layout.terms)} coefficients of the "
-            "mean "
-            f"and {len(layout.noise.terms)} of the noise."
-        )
-    turn = _Turn(precisions, model.size * math.sqrt(model.outline.moments.weight / model.n))
+    columns, own = summarise_columns(source), summarise_noise(source, precisions)
+    require_rows(layout, own.moments.weight)
+    mean = default_prior(Gaussian(), layout, columns, stated, source.sparse)
+    noise = placed(weak_prior(own.moments, layout.noise.plain, None), layout.noise, own, False)
+    priors = [mean, noise := replace(noise, label=LABEL)]
+    # Precisions have units of their own, so this is for a row of average weight.
+    family = GaussianNoise(mean.unit * math.sqrt(columns.moments.weight / own.moments.weight))
+    rows = source.map(_precisions_as_offsets) if precisions else source
+    model = LatentModel.under(family, rows, priors, "corrected")
+    found = model.integrated()
 
-    def of_noise(change: Callable[[Block], Block]) -> Source:
-        assert layout.noise is not None
-        return replace(source.map(change), layout=layout.noise, sparse=False)
-
-    def mean_problem() -> tuple[GaussianScales, Vector]:
-        sums = sum_levels(source.map(turn.reweighted))
-        problem = model.problem(sums)
-        problem.unit, problem.proper_dispersion = 1.0, False
-        problem.log_jacobian -= source.total(turn.log_sds)[0]
-        return problem, sums.shift[:-1]
-
-    outline, change = outline_of(of_noise(turn.noise_rows)), math.inf
-    starts: list[Vector | None] = [None, None]
-    for _ in range(60):
-        problem, shift = mean_problem()
-        peak = problem.peak(starts[0])
-        mean = scaled_fit(problem, _at_peak(problem, peak), shift, problem.prior.dense.mean)
-        if turn.noise is None:
-            turn = replace(turn, size=turn.size * math.sqrt(mean.posterior.dispersions[0]))
-        turn = replace(turn, mean=mean)
-        family, squares = _Squares(math.log(turn.size)), of_noise(turn.squares).kept()
-        posed = Posed.of(family, squares, None, "laplace", outline=outline)
-        own = posed.problem.peak(starts[1])
-        noise = scaled_fit(
-            posed.problem, _at_peak(posed.problem, own), posed.shift, posed.problem.prior.dense.mean
-        )
-        if turn.noise is not None:
-            moved = noise.responses[0].centred - turn.noise.responses[0].centred
-            change = float(
-                np.linalg.norm(np.linalg.lstsq(noise.posterior.root(classical=False), moved)[0])
-            )
-        turn, starts = replace(turn, noise=noise), [peak.point, own.point]
-        if change < _SETTLED:
-            break
-
-    posed.problem.method = "corrected"
-    noise = replace(posed.fit(own), moments=None, family=Gaussian())
-    turn = replace(turn, noise=noise)
-    problem, shift = mean_problem()
-    found = integrate_scales(problem, problem.peak(peak.point))
-    # The mean's evidence has integrated a factor common to all rows, and the noise's adds the rest.
-    dof, logs, misfit = squares.total(partial(_shared_factor, noise))
-    common = -logs - dof / 2 * (math.log(misfit / dof) + 1) + math.log(math.pi / dof) / 2
-    evidence = found.log_evidence + noise.responses[0].stats["log_evidence"] - common
-    fit = scaled_fit(problem, found, shift, problem.prior.dense.mean, noise=noise)
-    sigma = fit.responses[0].stats["sigma"] * math.exp(source.total(turn.log_sds)[0] / model.n)
-    unsettled = Notice(
-        "convergence",
-        "The fits of the mean and the noise did not settle. Try a simpler noise formula.",
+    # Given the scales, the two predictors are uncorrelated, so each can keep its own posterior.
+    joint, structure = found.posterior, BlockStructure.of(layout.noise, False)
+    first, second = cast(Conditionals, joint.nodes).split(len(layout.groups) + 1)
+    ones, edf = np.ones(len(joint.weights)), found.scales.edf
+    of_noise = Factored(structure, joint.weights, ones, second)
+    centred = of_noise.mean.border[0]
+    own_edf = {name.removeprefix(LABEL): v for name, v in edf.items() if name.startswith(LABEL)}
+    noise_fit = ScaledFit(
+        noise.shift,
+        (ResponseFit(centred, layout.noise.raw(centred, noise.shift), {}, of_noise),),
+        None,
+        scales=Scales(np.ones(1), np.ones((1, 1)), np.ones(1), own_edf, {}),
+        n_rows=own.moments.n_rows,
+        weight=own.moments.weight,
     )
-    return replace(
-        fit,
-        responses=(replace(fit.responses[0], stats={"sigma": sigma, "log_evidence": evidence}),),
-        moments=None,
-        precisions=precisions,
-        method="mean and noise in turn",
-        notices=tuple(dict.fromkeys([*fit.notices, *noise.notices, *[unsettled] * (change > 0.1)])),
-    )
+    sigma = math.exp(centred[0] + (own.means(layout.noise) - noise.shift) @ centred[1:])
+    problem = replace(model.problem, family=Gaussian(), unit=sigma, learns_dispersion=False)
+    mean_edf = {name: value for name, value in edf.items() if not name.startswith(LABEL)}
+    scales = replace(found.scales, edf=mean_edf, shares=found.shares(problem))
+    of_mean = replace(found, posterior=replace(joint, dispersions=ones, nodes=first), scales=scales)
+    fit = scaled_fit(problem, of_mean, noise=noise_fit, method="corrected", precisions=precisions)
+    stats = {"sigma": sigma, "log_evidence": found.log_evidence + math.log(2)}  # dσ²/σ² = 2 d log σ
+    return replace(fit, responses=(replace(fit.responses[0], stats=stats),), moments=None)

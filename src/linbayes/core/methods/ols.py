@@ -12,7 +12,7 @@ from linbayes.core.common.notices import dependent_columns
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.methods.method import LinearMethod
 from linbayes.core.posterior.levels import LevelSpread
-from linbayes.core.posterior.spread import Spread
+from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.solvers.absorbed import Absorbed
 from linbayes.core.solvers.matrix_free import ridge_by_passes
 from linbayes.core.solvers.problem import Problem
@@ -74,7 +74,7 @@ def fit_least_squares(problem: Problem, response: int, source: Source | None) ->
     dof = problem.n - (rank := basis.shape[1])
     if dof < 1e-9:
         return replace(fit, stats=_statistics(problem, response, rss, math.nan, rank))
-    spread = Spread.single(basis, rss / dof, dof, problem.unseen)
+    spread = SharedBasis.single(basis, rss / dof, dof, problem.null_space)
     return replace(fit, stats=_statistics(problem, response, rss, dof, rank), posterior=spread)
 
 

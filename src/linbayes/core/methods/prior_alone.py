@@ -18,8 +18,8 @@ from linbayes.core.integration.mixture import t_quantile
 from linbayes.core.linalg.arrays import Vector
 from linbayes.core.methods import registry
 from linbayes.core.methods.method import require_one_response
-from linbayes.core.posterior.scores import for_each_score
-from linbayes.core.posterior.spread import Spread
+from linbayes.core.posterior.several import for_each_predictor
+from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.stated import NormalInverseGamma, by_coefficient, conjugate_rows
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError, listing
@@ -54,7 +54,7 @@ def prior_alone(method: Any, layout: Layout) -> Fit:
     centre, stats = np.zeros(layout.n_slopes), {"log_evidence": 0.0}
     if classifies:
         method.check_classes(n_classes := len(layout.outcomes))
-        first = Normal(np.tile(mean, n_classes - 1), for_each_score(root, n_classes - 1))
+        first = Normal(np.tile(mean, n_classes - 1), for_each_predictor(root, n_classes - 1))
         return LogisticFit(
             centre,
             class_family(n_classes).coding,
@@ -76,9 +76,11 @@ def prior_alone(method: Any, layout: Layout) -> Fit:
         text = (
             "The noise has no stated size, so there are intervals for the mean but not a new row."
         )
-        notices.append(Notice("data", text + " Give sigma for those." * hasattr(method, "sigma")))
+        if hasattr(method, "sigma"):
+            text += " Give sigma for those."
+        notices.append(Notice("data", text))
     size = len(dispersions), len(places)
-    spread = Spread(
+    spread = SharedBasis(
         root, np.full(size[0], 1 / size[0]), np.zeros(size), np.ones(size), dispersions, dof
     )
     conjugate = prior if isinstance(prior, NormalInverseGamma) else None
@@ -97,8 +99,8 @@ def prior_alone(method: Any, layout: Layout) -> Fit:
 
 def _dispersions(family: Family, sigma: float | None) -> Vector:
     """Equally likely values."""
-    if not family.log_link:
+    if family.link.linear:
         return np.array([(sigma or math.nan) ** 2])
-    if not family.dispersion_name:
+    if family.spread is None:
         return np.ones(1)
     return t_quantile(0.5 + (np.arange(_DISPERSIONS) + 0.5) / (2 * _DISPERSIONS), 3.0) ** 2

@@ -60,7 +60,7 @@ MODELS = {
     "bayes-linear": _linear(
         "Bayesian linear regression", "bayes_linear.BayesLinear", o.LINEAR_PRIOR, o.SIGMA, o.NOISE
     ),
-    "reml": _linear("Restricted maximum likelihood", "reml.Reml"),
+    "reml": _linear("Restricted maximum likelihood", "reml.RestrictedLikelihood", o.NOISE),
     **_both("poisson", "Poisson", "poisson.Poisson"),
     **_both("negbin", "negative binomial", "negbin.NegativeBinomial"),
     **_both("gamma", "gamma", "gamma.Gamma"),

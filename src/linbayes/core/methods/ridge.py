@@ -15,7 +15,7 @@ from linbayes.core.linalg.factor import invert, solve, triangularise
 from linbayes.core.methods.bayes_linear import mixture_spread
 from linbayes.core.methods.method import LinearMethod, penalty_sentence
 from linbayes.core.methods.ols import LeastSquares
-from linbayes.core.posterior.spread import Spread
+from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.solvers.matrix_free import is_too_wide, ridge_by_passes
 from linbayes.core.solvers.problem import Problem
 from linbayes.core.solvers.spectrum import Spectrum, diagonalise
@@ -35,7 +35,7 @@ class RidgePenalty(LinearMethod):
         return self.alpha in ("loo", 0)
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
-        how = ", chosen by exact leave-one-out" * (self.alpha == "loo")
+        how = ", chosen by exact leave-one-out" if self.alpha == "loo" else ""
         return [penalty_sentence(fit, how), *super().describe(fit, layout)]
 
     def path(self, fit: RegressionFit, layout: Layout) -> tuple[PenaltyPath, Vector]:
@@ -73,7 +73,7 @@ class RidgePenalty(LinearMethod):
 
 
 def _response(
-    problem: Problem, response: int, alpha: float, slopes: Vector, spread: Spread, used: float
+    problem: Problem, response: int, alpha: float, slopes: Vector, spread: SharedBasis, used: float
 ) -> ResponseFit:
     stats = {
         "alpha": alpha,
@@ -95,7 +95,7 @@ def _primal(problem: Problem, alpha: float) -> list[ResponseFit]:
     responses = []
     for response, column in enumerate(full[:, n_slopes:].T):
         slopes = solve(full[:n_slopes, :n_slopes], column[:n_slopes])
-        spread = Spread.single(basis, float(np.sum(column[n_slopes:] ** 2)) / dof, dof)
+        spread = SharedBasis.single(basis, float(np.sum(column[n_slopes:] ** 2)) / dof, dof)
         responses.append(_response(problem, response, alpha, slopes, spread, used))
     return responses
 

@@ -26,19 +26,19 @@ def require_room(method: Method[Any], layout: Layout, n_rows: int | None) -> Non
     named = [
         f"{o.name} ({len(o.columns):,})" for o in owners if 10 * len(o.columns) > layout.n_slopes
     ]
-    cause = f", most of them from {listing(named)}" * bool(named)
+    cause = f", most of them from {listing(named)}" if named else ""
     grouped = next((o.name for o in owners if len(o.columns) > 1 and not o.basis), "")
     instead = (
         "penalised logistic regression"
         if layout.response not in layout.outcomes
         else "ridge or lasso"
     )
-    remedy = f"a group term such as (1 | {grouped}) in a bayes- model, or " * bool(
-        named and grouped
+    remedy = (
+        f"a group term such as (1 | {grouped}) in a bayes- model, or " if named and grouped else ""
     )
     raise InputError(
         f"This {method.name} fit needs an array of {8e-6 * cells:,.0f} MB, and the limit is "
-        f"{8e-6 * limit:,.0f} MB{' with fewer rows than columns' * few}. It has "
+        f"{8e-6 * limit:,.0f} MB{' with fewer rows than columns' if few else ''}. It has "
         f"{layout.n_slopes:,} "
         f"columns{cause}. Use fewer, or {remedy}{instead}."
     )

@@ -59,7 +59,7 @@ class LevelSpread:
     own: Matrix
     dof: float = math.inf
 
-    unseen = None
+    null_space = None
 
     @staticmethod
     def single(root: Matrix, own: Vector, noise: float = 1.0, dof: float = math.inf) -> LevelSpread:
@@ -69,12 +69,11 @@ class LevelSpread:
     def of(start: int, grouped: Factored) -> tuple[Vector, LevelSpread]:
         """From a posterior that has the category as its one grouping. Also the mean."""
         nodes = grouped.gaussians
-        means = against_baseline(start, nodes.mean.border.T, nodes.mean.lead[:, 0].T).T
-        parts = zip(nodes.root, nodes.links, nodes.level_roots[:, 0, 0], strict=True)
-        pairs = [
-            contrast_root(start, root, -sd[:, None] * (links.T @ root), sd)
-            for root, links, sd in parts
-        ]
+        (levels,) = nodes.nest.blocks
+        means = against_baseline(start, nodes.mean.border.T, nodes.mean.levels[0][:, 0].T).T
+        carried = levels.to_border.transposed_times(nodes.root)
+        parts = zip(nodes.root, carried, levels.root[:, 0, 0], strict=True)
+        pairs = [contrast_root(start, root, -sd[:, None] * own, sd) for root, own, sd in parts]
         mean, (roots, own) = grouped.weights @ means, map(np.array, zip(*pairs, strict=True))
         return mean, LevelSpread(grouped.weights, grouped.dispersions, means - mean, roots, own)
 
@@ -86,7 +85,7 @@ class LevelSpread:
     def level_means(self) -> list[Matrix]:
         return []
 
-    def group_scores(self, rows: Block) -> float:
+    def group_eta(self, rows: Block) -> float:
         return 0.0
 
     def of_rows(self, rows: Block, centre: Vector) -> Mixture:

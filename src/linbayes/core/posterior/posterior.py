@@ -33,7 +33,7 @@ class Posterior(Protocol):
     def pooled(self) -> Posterior:
         """One with the same covariance that may be cheaper, which is all that an sd needs."""
 
-    def group_scores(self, rows: Block) -> Vector | float:
+    def group_eta(self, rows: Block) -> Vector | float:
         """What the mean effects of their groups add to the rows' linear predictors."""
 
     def of_rows(self, rows: Block, centre: Vector) -> Mixture:

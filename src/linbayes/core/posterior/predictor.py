@@ -31,10 +31,10 @@ from linbayes.core.linalg.span import OUTSIDE
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.levels import LevelSpread
 from linbayes.core.posterior.posterior import Posterior
-from linbayes.core.posterior.scores import score_covariances
-from linbayes.core.posterior.spread import Unseen
+from linbayes.core.posterior.several import eta_covariances
+from linbayes.core.posterior.shared_basis import NullSpace
 from linbayes.core.summaries.blocks import Block
-from linbayes.core.summaries.cross import indicator
+from linbayes.core.summaries.structure import indicator
 
 
 def _alike(rows: Block) -> float:
@@ -49,7 +49,7 @@ class Predictor:
     posterior: Posterior | None
     classical: bool
     contrasts: Matrix  # reported scores from free ones
-    unseen: Unseen | None = None
+    null_space: NullSpace | None = None
     precision: Callable[[Block], Any] = _alike  # of each row, against the dispersion
     n_new: tuple[int, ...] = ()  # levels of each grouping, numbered on from the known ones
 
@@ -83,25 +83,27 @@ class Predictor:
     def times(self, rows: Block, vectors: Matrix) -> Array:
         """The design times flat vectors, which are columns: shape (scores, rows, vectors)."""
         start = self.centred.size
-        by_score = vectors[:start].reshape(*self.centred.shape, -1)
-        each = [affine(rows.x, self.centre, part) for part in by_score]
+        by_predictor = vectors[:start].reshape(*self.centred.shape, -1)
+        each = [affine(rows.x, self.centre, part) for part in by_predictor]
         found = each[0][None] if len(each) == 1 else np.stack(each)
         for columns in self._indicators(rows):
-            found[0] += columns @ vectors[start : (start := start + columns.shape[1])]
+            stop = start + columns.shape[1]
+            found[0] += columns @ vectors[start:stop]
+            start = stop
         return found
 
-    def scores(self, rows: Block) -> Matrix:
+    def eta(self, rows: Block) -> Matrix:
         found = self.times(rows, self.mean[:, None])[:, :, 0]
         return found if rows.offset is None else found + rows.offset
 
-    def pulled(self, rows: Block, pulls: Array) -> Matrix:
+    def gradient_of(self, rows: Block, gradients: Array) -> Matrix:
         """The design's transpose times pulls of shape (vectors, scores, rows)."""
-        flat, totals = pulls.reshape(-1, len(rows)), pulls.sum(axis=2).reshape(-1, 1)
+        flat, totals = gradients.reshape(-1, len(rows)), gradients.sum(axis=2).reshape(-1, 1)
         if is_sparse(rows.x):
             slopes = flat @ rows.x - totals * self.centre
         else:
             slopes = flat @ shifted(rows.x, self.centre)
-        dense = np.hstack([totals, slopes]).reshape(len(pulls), -1)
+        dense = np.hstack([totals, slopes]).reshape(len(gradients), -1)
         return np.hstack([dense, *(flat @ columns for columns in self._indicators(rows))])
 
     def covariances(self, rows: Block) -> Array:
@@ -109,15 +111,15 @@ class Predictor:
         if isinstance(self.posterior, LevelSpread):  # whose whole root would be large
             spread = self.posterior.of_rows(rows, self.centre)
             return (spread.squares if self.classical else spread.std() ** 2).reshape(-1, 1, 1)
-        return score_covariances(rows.x, self.centre, self.root)
+        return eta_covariances(rows.x, self.centre, self.root)
 
     def row_terms(self, rows: Block, curvature: str = "expected") -> tuple[Matrix, Array]:
         """For one count of each row: its loss's slope in each score, and its Hessian."""
         family = self.family.at(getattr(self.family, "dispersion", None), curvature)
-        _, slopes, bends = family.terms(rows.y, self.scores(rows), True)
-        assert bends is not None
+        _, slopes, curvatures = family.terms(rows.y, self.eta(rows), True)
+        assert curvatures is not None
         own = self.precision(rows)
-        return (own * slopes).T, np.reshape(own, (-1, 1, 1)) * family.row_hessians(bends)
+        return (own * slopes).T, np.reshape(own, (-1, 1, 1)) * family.row_hessians(curvatures)
 
     def spread(self, weights: Matrix) -> Mixture:
         """Of weighted sums of the flat coefficients. NaN where the rows leave one undetermined."""
@@ -129,11 +131,11 @@ class Predictor:
         return found
 
     def undetermined(self, weights: Matrix) -> Mask:
-        if self.unseen is None:
+        if self.null_space is None:
             return np.zeros(len(weights), dtype=bool)
-        by_score = weights[:, : self.centred.size].reshape(-1, self.centred.shape[1])
-        whole, outside = map(row_squares, self.unseen.outside(by_score[:, 1:]))
-        loose = outside > OUTSIDE * (whole + by_score[:, 0] ** 2)
+        by_predictor = weights[:, : self.centred.size].reshape(-1, self.centred.shape[1])
+        whole, outside = map(row_squares, self.null_space.outside(by_predictor[:, 1:]))
+        loose = outside > OUTSIDE * (whole + by_predictor[:, 0] ** 2)
         return np.asarray(loose.reshape(len(weights), -1).any(axis=1))
 
     def draws(self, n: int, rng: np.random.Generator) -> tuple[Matrix, VarianceComponents]:

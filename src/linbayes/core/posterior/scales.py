@@ -8,11 +8,14 @@ from itertools import combinations
 from typing import Any
 
 import numpy as np
+from scipy.special import ndtr
 
 from linbayes.core.common import checks
 from linbayes.core.integration.lattice import weighted_quantiles
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, row_squares
 from linbayes.core.summaries.layout import Grouping, Layout
+
+_EDGES = np.linspace(-3.6, 3.6, 120)  # normal scores, between which each kept quantile stands
 
 
 def scale_names(layout: Layout) -> list[tuple[str, str, str | None]]:
@@ -50,6 +53,16 @@ class Scales:
     edf: dict[str, float]  # by smooth
     shares: dict[str, float]  # of the variance, by grouping
     test_ranks: dict[str, float] = field(default_factory=dict)  # by smooth, in a classical fit
+
+    @staticmethod
+    def of_sample(
+        values: Matrix, weights: Vector, edf: dict[str, float], shares: dict[str, float]
+    ) -> Scales:
+        """With the medians as estimates, and a fixed number of quantiles in place of the sample."""
+        kept = np.diff(ndtr(_EDGES), prepend=0.0, append=1.0)
+        places = np.cumsum(kept) - kept / 2
+        found = np.array([weighted_quantiles(each, weights, places) for each in values])
+        return Scales(found[:, len(kept) // 2], found, kept, edf, shares)
 
     def quantiles(self, at: int, probabilities: Any) -> Vector:
         return weighted_quantiles(self.values[at], self.weights, probabilities)

@@ -1,7 +1,6 @@
 """Gaussian priors with scales to learn: those of bases, smooths and groups.
 
-The scales are a point θ: one for each dense term, then for each grouping the sds of its
-standardised effects and their correlations.
+Each term's prior owns some coordinates of θ, and gives their density and its block of the root.
 """
 
 from __future__ import annotations
@@ -10,19 +9,20 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 from scipy.linalg import block_diag
 from scipy.special import betaln
 
 from linbayes.core.integration.mixture import t_log_density
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, capped_exp, or_one
+from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector, capped_exp, or_one
 from linbayes.core.priors.default import SLOPE_SD, as_matrix, owned_root, with_stated
+from linbayes.core.priors.roots import ColumnRoot, LevelRoot, Root, Roots
 from linbayes.core.priors.stated import Prior
-from linbayes.core.summaries.layout import INTERCEPT, Layout
+from linbayes.core.summaries.layout import INTERCEPT, Grouping, Layout
+from linbayes.core.summaries.level_sums import ColumnSummary
 from linbayes.core.summaries.moments import Moments
-from linbayes.core.summaries.outline import Outline
 
 _LKJ = 2.0
 
@@ -32,31 +32,72 @@ def log_half_t(log_scale: Array) -> Array:
     return math.log(2) + t_log_density(capped_exp(2 * log_scale), 3.0) + log_scale
 
 
-@dataclass(frozen=True)
-class Roots:
-    """At each node, the coefficients are the prior's mean plus these roots times u."""
+class ScalePrior(Protocol):
+    """Its θ has a row for each node."""
 
-    dense: Array  # (nodes, 1 + slopes, coordinates)
-    precision: Vector  # of each dense coordinate of u: 1, or 0 where it is flat
-    groups: tuple[Array, ...]  # (nodes, terms, terms), the same for every level
+    @property
+    def is_sd(self) -> Mask:
+        """For each of its coordinates: a standard deviation, or else a correlation."""
+
+    def log_density(self, theta: Matrix) -> Vector: ...
+
+    def root(self, theta: Matrix, unit: float, fixed: Vector) -> Root:
+        """θ holds logs of sds, in `unit`. What has no learned scale is multiplied by `fixed`."""
+
+    def resolution(self, weight: float) -> float:
+        """About the least ratio to the noise sd that rows of this weight could show."""
+
+    def free_root(self, theta: Matrix, resolution: float, fixed: Vector) -> Root:
+        """θ holds asinh of the entries of a Cholesky factor, so that a scale can be exactly 0."""
 
 
 @dataclass(frozen=True)
 class DensePrior:
-    """[value at a shift, slopes] = mean + (root x each column's scale) @ u."""
+    """[value at a shift, slopes] = mean + (basis x each column's scale) @ u."""
 
     mean: Vector
-    root: Matrix
+    basis: Matrix
     precision: Vector
     owners: tuple[str | None, ...]  # of each column's scale, where it is learned
 
+    @cached_property
+    def scale_names(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, self.owners)))
+
+    @property
+    def is_sd(self) -> Mask:
+        return np.ones(len(self.scale_names), dtype=bool)
+
+    @cached_property
+    def _scale_of(self) -> Indices:
+        places = [self.scale_names.index(name) if name else -1 for name in self.owners]
+        return np.array(places, np.intp)
+
+    def log_density(self, theta: Matrix) -> Vector:
+        return log_half_t(theta).sum(axis=1)
+
+    def root(self, theta: Matrix, unit: float, fixed: Vector) -> ColumnRoot:
+        return self._with(unit * np.exp(theta), fixed)
+
+    def resolution(self, weight: float) -> float:
+        return 0.5 / math.sqrt(weight)
+
+    def free_root(self, theta: Matrix, resolution: float, fixed: Vector) -> ColumnRoot:
+        return self._with(resolution * np.sinh(theta), fixed)
+
+    def _with(self, scales: Matrix, fixed: Vector) -> ColumnRoot:
+        values = np.column_stack([scales, fixed]).take(self._scale_of, axis=1)
+        return ColumnRoot(values, self.precision, self.basis)
+
     def completed(self, layout: Layout, gap: Vector) -> DensePrior:
         """From the plain terms about their centre to all the slopes, about a point `gap` away."""
-        root = block_diag(self.root, *(wiggle.root for wiggle in layout.wiggles))
+        if not (layout.smooths or gap.any()):
+            return self
+        root = block_diag(self.basis, *(smooth.root for smooth in layout.smooths))
         mean = np.pad(self.mean, (0, len(root) - len(self.mean)))
         root[0] += gap @ root[1:]
         mean[0] += gap @ mean[1:]
-        scales = [wiggle.scale for wiggle in layout.wiggles for _ in wiggle.root.T]
+        scales = [smooth.scale for smooth in layout.smooths for _ in smooth.root.T]
         precision = np.append(self.precision, np.ones(len(scales)))
         return DensePrior(mean, root, precision, (*self.owners, *scales))
 
@@ -79,121 +120,175 @@ def weak_prior(
     root = np.pad(unit * [1.0 if name else SLOPE_SD * size for name in owners], ((1, 0), (0, 0)))
     mean, default = np.zeros(len(root)), layout.intercept
     if stated is not None:
-        centre = moments.mean[: layout.n_slopes] * layout.intercept
+        centre = moments.mean[: layout.n_slopes] if layout.intercept else np.zeros(layout.n_slopes)
         mean, root, unnamed = with_stated(stated, layout, centre, root)
         owners, default = [None] * root.shape[1], default and unnamed
     if not default:
         return DensePrior(mean, root, np.ones(len(owners)), tuple(owners))
     flat, first = math.isinf(intercept_sd), np.zeros((len(root), 1))
     first[0] = 1.0 if flat else intercept_sd
-    precision = np.append(1.0 - flat, np.ones(len(owners)))
+    precision = np.append(0.0 if flat else 1.0, np.ones(len(owners)))
     return DensePrior(mean, np.hstack([first, root]), precision, (None, *owners))
 
 
 @dataclass(frozen=True)
-class _Set:
-    """Correlated effects of one grouping, and where their scales stand in θ."""
+class _Correlated:
+    """Some effects of one grouping, and where their sds and correlations stand in its θ."""
 
-    grouping: int
     terms: Indices
     sds: slice
     pairs: slice
 
+    @cached_property
+    def below(self) -> tuple[Indices, Indices]:
+        rows, columns = np.tril_indices(len(self.terms), -1)
+        return rows, columns
+
+
+@dataclass(frozen=True)
+class GroupPrior:
+    """Half-t on the sds of the standardised effects, and LKJ on their correlations.
+
+    A correlation's coordinate is the atanh of a partial one.
+    """
+
+    grouping: Grouping
+    mean: Vector  # of its columns
+    sd: Vector
+
+    @cached_property
+    def _sets(self) -> list[_Correlated]:
+        found, start, names = [], 0, self.grouping.terms
+        for places in self.grouping.sets:
+            # In an order of their own, since partial correlations depend on one.
+            order = sorted(places, key=lambda at: (names[at] != INTERCEPT, names[at]))
+            middle, end = start + len(order), start + len(order) * (len(order) + 1) // 2
+            found.append(_Correlated(np.array(order), slice(start, middle), slice(middle, end)))
+            start = end
+        return found
+
+    @cached_property
+    def is_sd(self) -> Mask:
+        found = np.ones(self._sets[-1].pairs.stop if self._sets else 0, dtype=bool)
+        for each in self._sets:
+            found[each.pairs] = False
+        return found
+
+    @cached_property
+    def _standardiser(self) -> Matrix:
+        group, mean, sd = self.grouping, self.mean, self.sd
+        matrix = np.diag(1 / or_one(np.where(sd > 0, sd, np.abs(mean + group.shift))))
+        for first, *slopes in group.sets:
+            if group.terms[first] == INTERCEPT:
+                matrix[first, slopes] = -mean[slopes] * matrix.diagonal()[slopes]
+        return matrix
+
+    def log_density(self, theta: Matrix) -> Vector:
+        total = log_half_t(theta[:, self.is_sd]).sum(axis=1)
+        for each in self._sets:
+            if len(each.terms) > 1:
+                shape = _LKJ + (len(each.terms) - 2 - each.below[1]) / 2
+                log_sech = math.log(2) - np.logaddexp(theta[:, each.pairs], -theta[:, each.pairs])
+                total += 2 * log_sech @ shape - betaln(shape, 0.5).sum()
+        return total
+
+    def root(self, theta: Matrix, unit: float, fixed: Vector) -> LevelRoot:
+        factors = []
+        for each in self._sets:
+            factor = unit * np.exp(theta[:, each.sds, None])
+            if len(each.terms) > 1:
+                partials = np.tile(np.eye(len(each.terms)), (len(theta), 1, 1))
+                partials[:, *each.below] = np.tanh(theta[:, each.pairs])
+                left = np.ones_like(partials)
+                left[:, :, 1:] = np.sqrt(np.cumprod(1 - partials[:, :, :-1] ** 2, axis=2))
+                factor = factor * partials * left
+            factors.append(factor)
+        return self._with(factors, len(theta), unit * self.grouping.known_sd)
+
+    def resolution(self, weight: float) -> float:
+        return 0.5 * math.sqrt(len(self.grouping.levels) / weight)
+
+    def free_root(self, theta: Matrix, resolution: float, fixed: Vector) -> LevelRoot:
+        entries, factors = resolution * np.sinh(theta), []
+        for each in self._sets:
+            factors.append(entries[:, each.sds, None] * np.eye(len(each.terms)))
+            stretch = np.cosh(theta[:, each.sds])[:, each.below[0]]
+            factors[-1][:, *each.below] = entries[:, each.pairs] * stretch
+        return self._with(factors, len(theta), 0.0)
+
+    def _with(self, factors: list[Array], n_nodes: int, known: float) -> LevelRoot:
+        whole = np.zeros((n_nodes, *self._standardiser.shape))
+        for each, factor in zip(self._sets, factors, strict=True):
+            whole[:, each.terms[:, None], each.terms] = factor
+        return LevelRoot(self._standardiser @ whole + known, len(self.grouping.levels))
+
+
+@dataclass(frozen=True)
+class PredictorPrior:
+    """Of one linear predictor's coefficients, which are taken about `shift`."""
+
+    dense: DensePrior
+    layout: Layout
+    column_summary: ColumnSummary
+    shift: Vector
+    unit: float = 1.0  # of η, and so of its learned scales
+    label: str = ""  # what starts the names of its terms, as in "noise: "
+
+    @cached_property
+    def groups(self) -> tuple[GroupPrior, ...]:
+        columns = self.column_summary.group_columns(self.layout)
+        return tuple(
+            GroupPrior(g, *own) for g, own in zip(self.layout.groups, columns, strict=True)
+        )
+
 
 @dataclass(frozen=True)
 class LearnedPrior:
-    dense: DensePrior
-    layout: Layout
-    outline: Outline
+    """Of every linear predictor's coefficients, the mean's first."""
+
+    predictors: tuple[PredictorPrior, ...]
+    nest: tuple[int, ...] = ()
 
     @cached_property
-    def scale_names(self) -> list[str]:
-        return list(dict.fromkeys(filter(None, self.dense.owners)))
-
-    @cached_property
-    def _sets(self) -> list[_Set]:
-        found, start = [], len(self.scale_names)
-        for at, group in enumerate(self.layout.groups):
-            for places in group.sets:
-                # In an order of their own, since partial correlations depend on one.
-                order = sorted(places, key=lambda i: (group.terms[i] != INTERCEPT, group.terms[i]))
-                middle, end = start + len(order), start + len(order) * (len(order) + 1) // 2
-                found.append(_Set(at, np.array(order), slice(start, middle), slice(middle, end)))
-                start = end
+    def _terms(self) -> list[tuple[ScalePrior, slice, float]]:
+        """Each term's prior, its place in θ and its unit."""
+        found, start = [], 0
+        for predictor in self.predictors:
+            terms: list[ScalePrior] = [predictor.dense, *predictor.groups]
+            for term in terms:
+                found.append((term, slice(start, start + len(term.is_sd)), predictor.unit))
+                start += len(term.is_sd)
         return found
 
     @cached_property
-    def is_sd(self) -> Vector:
-        """For each coordinate of θ: 1 for a scale, and 0 for a correlation."""
-        found = np.ones(self._sets[-1].pairs.stop if self._sets else len(self.scale_names))
-        for each in self._sets:
-            found[each.pairs] = 0.0
-        return found
+    def is_sd(self) -> Mask:
+        return np.concatenate([term.is_sd for term, _, _ in self._terms])
 
-    @property
+    @cached_property
+    def of_groups(self) -> Mask:
+        """Which coordinates of θ belong to groupings."""
+        each = (np.full(len(t.is_sd), isinstance(t, GroupPrior)) for t, _, _ in self._terms)
+        return np.concatenate(list(each))
+
+    @cached_property
     def n_flat(self) -> int:
-        return int((self.dense.precision == 0).sum())
-
-    @cached_property
-    def _standardisers(self) -> list[Matrix]:
-        found = []
-        columns = self.outline.group_columns(self.layout)
-        for group, (mean, sd) in zip(self.layout.groups, columns, strict=True):
-            matrix = np.diag(1 / or_one(np.where(sd > 0, sd, np.abs(mean + group.shift))))
-            for first, *slopes in group.sets:
-                if group.terms[first] == INTERCEPT:
-                    matrix[first, slopes] = -mean[slopes] * matrix.diagonal()[slopes]
-            found.append(matrix)
-        return found
+        return sum(int((each.dense.precision == 0).sum()) for each in self.predictors)
 
     def log_density(self, theta: Matrix) -> Vector:
-        """Half-t on the scales, and LKJ on the correlations."""
-        total = log_half_t(theta) @ self.is_sd
-        for each in self._sets:
-            shape = _LKJ + (len(each.terms) - 2 - np.tril_indices(len(each.terms), -1)[1]) / 2
-            log_sech = math.log(2) - np.logaddexp(theta[:, each.pairs], -theta[:, each.pairs])
-            total += 2 * log_sech @ shape - betaln(shape, 0.5).sum()
-        return total
+        learned = (t.log_density(theta[:, own]) for t, own, _ in self._terms if len(t.is_sd))
+        return sum(learned, np.zeros(len(theta)))
 
-    def roots(self, theta: Matrix, learned: Any = 1.0, fixed: Any = 1.0) -> Roots:
-        """θ holds log sds and atanh of partial correlations. The factors multiply the two parts."""
-        factors = []
-        for each in self._sets:
-            size = len(each.terms)
-            partials = np.tile(np.eye(size), (len(theta), 1, 1))
-            partials[:, *np.tril_indices(size, -1)] = np.tanh(theta[:, each.pairs])
-            left = np.ones_like(partials)
-            left[:, :, 1:] = np.sqrt(np.cumprod(1 - partials[:, :, :-1] ** 2, axis=2))
-            factors.append(learned * np.exp(theta[:, each.sds, None]) * partials * left)
-        found = self._assembled(learned * np.exp(theta[:, : len(self.scale_names)]), factors, fixed)
-        for root, group in zip(found.groups, self.layout.groups, strict=True):
-            root += learned * group.known_sd
-        return found
+    def roots(self, theta: Matrix, learned: float, fixed: Vector) -> Roots:
+        each = (term.root(theta[:, own], learned * unit, fixed) for term, own, unit in self._terms)
+        return Roots(tuple(each), self.nest)
 
-    @cached_property
-    def resolution(self) -> Vector:
-        """For each coordinate, about the least ratio to the noise sd that the rows could show."""
-        levels = np.ones(len(self.is_sd))
-        for each in self._sets:
-            levels[each.sds.start : each.pairs.stop] = len(self.layout.groups[each.grouping].levels)
-        return np.sqrt(levels / self.outline.moments.weight) / 2
+    def resolutions(self, weight: float) -> Vector:
+        return np.concatenate(
+            [np.full(len(t.is_sd), t.resolution(weight)) for t, _, _ in self._terms]
+        )
 
-    def free_roots(self, theta: Matrix) -> Roots:
-        """θ holds asinh of the entries of Cholesky factors, so that a scale can be exactly 0."""
-        entries, factors = np.sinh(theta) * self.resolution, []
-        for each in self._sets:
-            rows, columns = np.tril_indices(len(each.terms), -1)
-            factors.append(entries[:, each.sds, None] * np.eye(len(each.terms)))
-            stretch = np.cosh(theta[:, each.sds])[:, rows]
-            factors[-1][:, rows, columns] = entries[:, each.pairs] * stretch
-        return self._assembled(entries[:, : len(self.scale_names)], factors, 1.0)
-
-    def _assembled(self, scales: Matrix, factors: list[Array], fixed: Any) -> Roots:
-        scales = np.column_stack([scales, np.broadcast_to(fixed, len(scales))])
-        which = [self.scale_names.index(name) if name else -1 for name in self.dense.owners]
-        groups = [np.zeros((len(scales), *matrix.shape)) for matrix in self._standardisers]
-        for each, factor in zip(self._sets, factors, strict=True):
-            groups[each.grouping][:, each.terms[:, None], each.terms] = factor
-        standardised = tuple(map(np.matmul, self._standardisers, groups))
-        dense = np.multiply(self.dense.root, scales[:, None, which], order="C")
-        return Roots(dense, self.dense.precision, standardised)
+    def free_roots(self, theta: Matrix, weight: float, fixed: Vector) -> Roots:
+        each = (
+            t.free_root(theta[:, own], t.resolution(weight), fixed) for t, own, _ in self._terms
+        )
+        return Roots(tuple(each), self.nest)

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
-from linbayes.core.integration.peak import maximise
+from linbayes.core.integration.mode import FromValues, maximise
 from linbayes.core.integration.rules import hermite
 from linbayes.core.linalg.arrays import Matrix, Vector, log_softmax, log_sum_exp
 from linbayes.core.linalg.factor import invert, log_determinant, solve, triangularise
@@ -127,9 +127,9 @@ class Absorbed:
             def log_density(points: Matrix) -> Vector:
                 return np.array([given(math.exp(at)).log_evidence for at in points[:, 0]])
 
-            peak = maximise(log_density, np.array([start]), sd, 0.01, sd / 4)
-            (nodes, weights), sd = hermite(_NODES), peak.curvature[0, 0] ** -0.5
-            variances = np.exp(peak.point[0] + sd * nodes)
+            mode = maximise(FromValues(log_density, sd), np.array([start]), 0.01, sd / 4)
+            (nodes, weights), sd = hermite(_NODES), mode.curvature[0, 0] ** -0.5
+            variances = np.exp(mode.point[0] + sd * nodes)
             logs = np.log(weights * sd * math.sqrt(math.tau)) + nodes**2 / 2
         each = list(map(given, variances))
         logs = logs + [node.log_evidence for node in each]

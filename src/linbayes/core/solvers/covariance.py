@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 from scipy.special import chdtrc
 
-from linbayes.core.fits.densities import Tails
+from linbayes.core.fits.densities import FourthMoments
 from linbayes.core.linalg.arrays import Mask, Matrix, Vector, column_norms, or_one, row_squares
 from linbayes.core.linalg.factor import log_determinant, triangularise
 from linbayes.core.linalg.span import find_span, varies
@@ -125,7 +125,7 @@ def compare_structures(groups: list[Moments], found: dict[str, list[Scatter]]) -
     return stats | {"box_m": statistic, "box_m_p_value": p_value}
 
 
-def ledoit_wolf(group: Moments, tails: Tails) -> float:
+def ledoit_wolf(group: Moments, tails: FourthMoments) -> float:
     """The amount by which to shrink a class's correlations, as scikit-learn estimates it."""
     sd, size, weight = group.sd, len(group.mean), group.weight
     standardised = group.factor / or_one(sd) / math.sqrt(weight)

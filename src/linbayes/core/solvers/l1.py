@@ -113,7 +113,7 @@ def _solve_quadratic(hessian: Matrix, gradient: Vector, start: Vector, penalty: 
         curvature = hessian.take(free, axis=0).take(free, axis=1)
         pull = slope[free] + penalty[free] * signs[free]
         newton = -solve_gram(damped_cholesky(curvature), pull)
-        bound = signs[free] * (penalty[free] > 0)
+        bound = np.where(penalty[free] > 0, signs[free], 0.0)
         backwards = (point[free] == 0) & (bound * newton < 0)
         if backwards.any():
             signs[free[backwards]] = 0.0

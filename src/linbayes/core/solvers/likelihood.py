@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from linbayes.core.families.family import Family, RowTerms
+from linbayes.core.families.family import Family
+from linbayes.core.families.softmax import Softmax
 from linbayes.core.linalg.arrays import (
     Array,
     Indices,
@@ -17,7 +18,6 @@ from linbayes.core.linalg.arrays import (
     combine_rows,
     shifted,
 )
-from linbayes.core.posterior.scores import score_covariances
 from linbayes.core.summaries.blocks import TILE_CELLS, Block, Source, weighted_sum
 
 
@@ -33,12 +33,11 @@ class Likelihood:
     centre: Vector
     shift: Vector  # taken from the rows themselves; the rest of the centre is handled by algebra
     rotation: Matrix | None = None  # of ill-conditioned columns; slopes then refer to its output
-    root: Matrix | None = None  # if given: no loss, and derivatives averaged over this spread
 
     @cached_property
     def shape(self) -> tuple[int, int]:
         n_slopes = len(self.centre) if self.rotation is None else self.rotation.shape[1]
-        return self.family.n_scores, n_slopes + 1
+        return self.family.n_predictors, n_slopes + 1
 
     @cached_property
     def _offset(self) -> Vector:
@@ -52,8 +51,8 @@ class Likelihood:
         offset = self._offset
         moved = coefficients.copy()
         moved[:, 0] -= coefficients[:, 1:] @ offset
-        if self.family.crowded and self.root is None:  # convert the coefficients, not every row
-            family, coding = self.family.uncoded()
+        if self.family.many_classes:  # convert the coefficients, not every row
+            family, coding = cast(Softmax, self.family).uncoded()
             sums = partial(replace(self, family=family)._sums, coding @ moved, hessian, columns)
             loss, gradient, grams = source.total(sums)
             gradient = coding.T @ gradient
@@ -76,35 +75,28 @@ class Likelihood:
         grams: Any = 0.0
         slopes = np.ascontiguousarray(coefficients[:, 1:].T)
         # Each tile adds to every sum, so it needs rows enough to pay its way.
-        n_scores = len(coefficients)
-        width = (
-            0 if n_scores == 1 else n_scores * size if hessian and self.family.crowded else n_scores
-        )
-        width = width if self.root is None else max(self.root.shape[1] * n_scores, 32)
-        cells = max(4 * TILE_CELLS, 2 * max(size, width) ** 2 * hessian)
+        n_predictors = len(coefficients)
+        width = 0 if n_predictors == 1 else n_predictors
+        if hessian and self.family.many_classes:
+            width *= size
+        cells = max(4 * TILE_CELLS, 2 * max(size, width) ** 2 if hessian else 0)
         with np.errstate(invalid="ignore", over="ignore"):
             for rows in block.pieces(cells, width=width):
                 x, weight = shifted(rows.x, self.shift), rows.weight
                 x = x if self.rotation is None else x @ self.rotation
-                scores = (x @ slopes).T + coefficients[:, :1]
-                scores = scores if rows.offset is None else scores + rows.offset
-                losses, pulls, curvatures = self._terms(rows, scores, hessian)
+                eta = (x @ slopes).T + coefficients[:, :1]
+                eta = eta if rows.offset is None else eta + rows.offset
+                losses, gradients, curvatures = self.family.terms(rows.y, eta, hessian)
                 loss += weighted_sum(losses, weight)
-                pulls = pulls if weight is None else pulls * weight
-                gradient[:, 0] += pulls.sum(axis=1)
-                gradient[:, 1:] += combine_rows(pulls, x)
+                gradients = gradients if weight is None else gradients * weight
+                gradient[:, 0] += gradients.sum(axis=1)
+                gradient[:, 1:] += combine_rows(gradients, x)
                 if curvatures is not None:
                     x = x if columns is None else x[:, columns]
                     grams += self.family.grams(x, curvatures, weight)
         if not np.isfinite(gradient).all():
             block.reject_non_finite(self.names)
         return float(loss), gradient, grams
-
-    def _terms(self, rows: Block, scores: Matrix, hessian: bool) -> RowTerms:
-        if self.root is None:
-            return self.family.terms(rows.y, scores, hessian)
-        covariances = score_covariances(rows.x, self.centre, self.root)
-        return np.zeros(len(rows)), *self.family.mean_terms(rows.y, scores, covariances)
 
 
 def needed_shift(centre: Vector, sd: Vector, *, everything: bool) -> Vector:

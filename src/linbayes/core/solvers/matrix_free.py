@@ -37,7 +37,7 @@ class WideProblem:
         source = source.kept()
         mean, sd = column_moments(source)
         responses = source.fold(_response_moments, Moments.merge)
-        centre = mean * source.layout.intercept
+        centre = np.where(source.layout.intercept, mean, 0.0)
         norms = math.sqrt(responses.weight) * np.hypot(sd, mean - centre)
         shift = np.where(np.abs(centre) > 2 * sd, centre, 0.0)
         if shift.any():
@@ -45,7 +45,7 @@ class WideProblem:
         return WideProblem(source, centre, centre - shift, norms, responses)
 
     def response_mean(self, response: int) -> float:
-        return float(self.responses.mean[response]) * self.source.layout.intercept
+        return float(self.responses.mean[response]) if self.source.layout.intercept else 0.0
 
     def total_squares(self, response: int) -> float:
         root = self.responses.root(centred=self.source.layout.intercept)

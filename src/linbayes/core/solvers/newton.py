@@ -36,7 +36,7 @@ def newton(
         assert here.hessian is not None
         factor = damped_cholesky(here.hessian)
         step = -solve_gram(factor, here.gradient)
-        decrement = history.record(here.value, here.gradient, step)
+        decrement = history.record(here.value, float(here.gradient @ step))
         if decrement <= tol or 0.95 * last < decrement < 1e-7:
             return Optimum(here.point + step, here, factor, True)
         there = _search(objective, here, step, hessian=True) if max_steps > 0 else None
@@ -89,7 +89,7 @@ def descend(
         step = scale * precondition(step)
         for move, change, curvature in pairs:
             step += (lengths.pop() - change @ step / curvature) * move
-        if history.record(here.value, here.gradient, step) <= tol:
+        if history.record(here.value, float(here.gradient @ step)) <= tol:
             return Optimum(here.point + step, here, None, True)
         there = _search(objective, here, step) if max_steps > 0 else None
         if there is None:

@@ -29,41 +29,41 @@ class Objective:
 
     source: Source
     likelihood: Likelihood
-    chart: Matrix | Indices
+    coordinates: Matrix | Indices
     precision: Vector
     origin: Vector | float = 0.0
     floor: float = 0.0  # added to the value, so that a perfect fit still has a relative decrement
 
-    def push(self, points: Array) -> Array:
+    def push_forward(self, points: Array) -> Array:
         """From the solver's coordinates (on the first axis) to flattened coefficients."""
-        if self.chart.ndim == 2:
-            return self.chart @ points
-        n_scores, size = self.likelihood.shape
-        pushed = np.zeros((n_scores * size, *points.shape[1:]))
-        pushed[self.chart.astype(np.intp, copy=False)] = points
+        if self.coordinates.ndim == 2:
+            return self.coordinates @ points
+        n_predictors, size = self.likelihood.shape
+        pushed = np.zeros((n_predictors * size, *points.shape[1:]))
+        pushed[self.coordinates.astype(np.intp, copy=False)] = points
         return pushed
 
-    def pull(self, gradient: Array) -> Array:
+    def pull_back(self, gradient: Array) -> Array:
         """The transpose of `push`."""
-        if self.chart.ndim == 2:
-            return self.chart.T @ gradient
-        if len(self.chart) == len(gradient):
+        if self.coordinates.ndim == 2:
+            return self.coordinates.T @ gradient
+        if len(self.coordinates) == len(gradient):
             return gradient
-        return gradient[self.chart.astype(np.intp, copy=False)]
+        return gradient[self.coordinates.astype(np.intp, copy=False)]
 
     def coefficients(self, point: Vector) -> Matrix:
-        return (self.origin + self.push(point)).reshape(self.likelihood.shape)
+        return (self.origin + self.push_forward(point)).reshape(self.likelihood.shape)
 
     def at(self, point: Vector, *, hessian: bool = False) -> Evaluation:
         loss, gradient, curvature = self.likelihood.evaluate(
             self.source, self.coefficients(point), hessian=hessian
         )
         if curvature is not None:
-            curvature = self.pull(self.pull(curvature).T)
+            curvature = self.pull_back(self.pull_back(curvature).T)
             curvature.flat[:: len(point) + 1] += self.precision
         pull = self.precision * point
         value = self.floor + loss + float(pull @ point) / 2
-        return Evaluation(point, value, loss, self.pull(gradient.ravel()) + pull, curvature)
+        return Evaluation(point, value, loss, self.pull_back(gradient.ravel()) + pull, curvature)
 
     def value_and_gradient(self, point: Vector) -> tuple[float, Vector]:
         found = self.at(point)
@@ -71,7 +71,9 @@ class Objective:
 
     def hessian_on(self, point: Vector, coordinates: Indices) -> Matrix:
         """A part of the Hessian, from only the columns that it involves."""
-        score, place = np.divmod(self.chart[coordinates].astype(np.intp), self.likelihood.shape[1])
+        score, place = np.divmod(
+            self.coordinates[coordinates].astype(np.intp), self.likelihood.shape[1]
+        )
         places = np.union1d([0], place)
         _, _, curvature = self.likelihood.evaluate(
             self.source, self.coefficients(point), hessian=True, columns=places[1:] - 1

@@ -13,7 +13,7 @@ from linbayes.core.common.notices import Notice
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.linalg.arrays import EPS, Indices, Matrix, Vector, column_norms, row_squares
 from linbayes.core.linalg.span import OUTSIDE, Span, find_span, varies
-from linbayes.core.posterior.spread import Unseen
+from linbayes.core.posterior.shared_basis import NullSpace
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.moments import Moments
 from linbayes.errors import counted
@@ -43,7 +43,7 @@ class Problem:
 
     @cached_property
     def _means(self) -> Vector:
-        return self.moments.mean * self.layout.intercept
+        return np.where(self.layout.intercept, self.moments.mean, 0.0)
 
     @cached_property
     def _offsets(self) -> Vector:
@@ -58,8 +58,8 @@ class Problem:
         return find_span(self.root, self._offsets[: self.layout.n_slopes])
 
     @property
-    def unseen(self) -> Unseen | None:
-        return Unseen.beyond(self.span, self.moments.weight)
+    def null_space(self) -> NullSpace | None:
+        return NullSpace.beyond(self.span, self.moments.weight)
 
     @property
     def n(self) -> float:
@@ -82,7 +82,7 @@ class Problem:
 
     def centred(self, response: int, slopes: Vector, extra: float = 0.0) -> Vector:
         """[value at the centre, slopes] for the line through the means, raised by `extra`."""
-        low = self.moments.mean_low * self.layout.intercept
+        low = np.where(self.layout.intercept, self.moments.mean_low, 0.0)
         nudge = low[self.layout.n_slopes + response] - low[: len(slopes)] @ slopes + extra
         return np.append(self.response_mean(response) + nudge, slopes)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from linbayes.core.linalg.arrays import EPS, Array, Matrix, Vector, column_norms, or_one
 from linbayes.core.linalg.factor import singular_decomposition
-from linbayes.core.posterior.spread import Unseen
+from linbayes.core.posterior.shared_basis import NullSpace
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,10 @@ class Spectrum:
         misfit = kept @ projection**2
         return variances * (self.values * projection), variances, misfit, np.log1p(signal).sum(1)
 
-    def unseen(self, variances: Vector) -> Unseen | None:
+    def null_space(self, variances: Vector) -> NullSpace | None:
         if self.scale is None:
             return None
-        return Unseen(self.scale, self.basis / or_one(self.scale)[:, None], variances)
+        return NullSpace(self.scale, self.basis / or_one(self.scale)[:, None], variances)
 
 
 def diagonalise(root: Matrix, targets: Matrix, prior_root: Array) -> Spectrum:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 
+from linbayes.core.families.softmax import Softmax
 from linbayes.core.fits.history import History
 from linbayes.core.linalg.arrays import Vector
 from linbayes.core.linalg.factor import solve_gram
@@ -86,8 +88,10 @@ def sampled_start(
 def rough_start(
     objective: Objective, start: Vector, history: History, tol: float, max_steps: int
 ) -> Vector:
-    """For a crowded family, whose Hessian costs many gradients: steer by its rough one."""
-    likelihood = replace(objective.likelihood, family=objective.likelihood.family.rough())
+    """For many classes, whose Hessian costs many gradients: steer by its rough one."""
+    likelihood = replace(
+        objective.likelihood, family=cast(Softmax, objective.likelihood.family).rough()
+    )
     rough = newton(replace(objective, likelihood=likelihood), start, History(), 0.05, 4)
     return _quasi_newton(objective, rough, history, tol / 2, max_steps)
 

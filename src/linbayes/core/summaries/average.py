@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.core.linalg.stacks import by_level
 from linbayes.core.summaries.blocks import Block
-from linbayes.core.summaries.cross import by_level
 from linbayes.core.summaries.layout import Layout
 
 
@@ -27,7 +27,7 @@ class Average:
         weight = np.ones(len(block)) if block.weight is None else block.weight
         shares = weight / (total := float(weight.sum()))
         groups = (
-            by_level(rows, len(group.levels), shares * rows.z.T)
+            by_level(rows.codes, len(group.levels), shares * rows.z.T)
             for rows, group in zip(block.groups, layout.groups, strict=True)
         )
         offset = 0.0 if block.offset is None else float(shares @ block.offset)

@@ -23,7 +23,7 @@ S = TypeVar("S")
 TILE_CELLS = 2**17  # 1 MB, so that a tile stays in cache between two products
 _BLOCK_CELLS = 2**23
 _THREADED_CELLS = 2**19
-_SERIAL_COLUMNS = 400  # below this, waking BLAS threads costs more than they save
+SERIAL_COLUMNS = 400  # below this, waking BLAS threads costs more than they save
 
 
 @dataclass(frozen=True)
@@ -99,9 +99,17 @@ class Block:
             noise=None if self.noise is None else self.noise.piece(span),
         )
 
-    def plus_offset(self, scores: Array) -> Array:
+    def by_predictor(self) -> list[Block]:
+        """The rows in the design of each parameter that has a formula, the mean's first."""
+        return [self, *self.noise.by_predictor()] if self.noise is not None else [self]
+
+    def weighted(self, values: Array) -> Array:
+        """For values with the rows on their last axis."""
+        return values if self.weight is None else values * self.weight
+
+    def plus_offset(self, eta: Array) -> Array:
         """For scores with the rows on their first axis."""
-        return scores if self.offset is None else (scores.T + self.offset).T
+        return eta if self.offset is None else (eta.T + self.offset).T
 
     def spans(self, cells: int = TILE_CELLS, *, width: int = 0) -> list[slice]:
         """Runs of rows. Sparse ones come whole unless the caller makes them `width` wide."""
@@ -164,7 +172,7 @@ class Source:
         return replace(self, parts=self.parts.kept())
 
     def blas_threads(self) -> AbstractContextManager[None]:
-        return serial_blas() if self.layout.n_slopes < _SERIAL_COLUMNS else nullcontext()
+        return serial_blas() if self.layout.n_slopes < SERIAL_COLUMNS else nullcontext()
 
 
 def add_each(left: tuple[Any, ...], right: tuple[Any, ...]) -> tuple[Any, ...]:

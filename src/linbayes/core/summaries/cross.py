@@ -1,16 +1,13 @@
-"""Weighted cross-products of dense columns and of columns indexed by level.
+"""Weighted sums over arranged rows: cross-products, and a number for each coefficient.
 
-The grouping with most effects is the lead: its part is block diagonal. All else is the border.
 Arrays have a first axis for the nodes, at which the weights differ, and levels on their last.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -22,219 +19,192 @@ from linbayes.core.linalg.arrays import (
     Vector,
     dense,
     is_sparse,
+    row_squares,
     scale_rows,
-    shifted,
 )
+from linbayes.core.linalg.stacks import DenseStack, SparseStack, Stack, by_level, stack_of
 from linbayes.core.summaries.blocks import Block, LevelRows
-from linbayes.core.summaries.layout import Layout
-from linbayes.errors import InputError
-
-MAX_BORDER = 6000
-_MOST_DENSE_LEVELS = 60  # columns of the smaller groupings that are cheaper dense than sparse
-
-Stack: TypeAlias = Any
-"""A matrix for each node: one array, or a list of sparse matrices."""
+from linbayes.core.summaries.structure import BlockStructure, indicator
 
 
 @dataclass(frozen=True)
-class Arrangement:
-    """The border is [1, slopes], then each other grouping's effects, term by term."""
+class Coefficients:
+    """A number for each coefficient, at each node."""
 
-    n_dense: int
-    n_levels: tuple[int, ...]
-    n_terms: tuple[int, ...]
-    lead: int  # -1 if there are no groups
-    sparse: bool
+    border: Matrix
+    levels: tuple[Array, ...] = ()  # for each grouping of the nest: (nodes, terms, levels)
 
     @staticmethod
-    def of(layout: Layout, sparse: bool, lead: int | None = None) -> Arrangement:
-        n_levels = tuple(len(group.levels) for group in layout.groups)
-        n_terms = tuple(len(group.terms) for group in layout.groups)
-        sizes = np.multiply(n_levels, n_terms)
-        lead = (int(sizes.argmax()) if len(sizes) else -1) if lead is None else lead
-        others = sizes.sum() - sizes[lead] if len(sizes) else 0
-        found = Arrangement(
-            layout.n_slopes + 1,
-            n_levels,
-            n_terms,
-            lead,
-            bool(others + sparse * layout.n_slopes > _MOST_DENSE_LEVELS),
+    def summed(rows: Block, structure: BlockStructure, values: Matrix) -> Coefficients:
+        """The columns of arranged rows, times each node's values."""
+        levels = (
+            by_level(group.codes, n_levels, values[:, None] * group.z.T)
+            for group, n_levels in zip(rows.groups, structure.nest_levels, strict=True)
         )
-        if found.width > MAX_BORDER:
-            raise InputError(
-                f"Apart from its largest grouping, this model has {found.width:,} coefficients, "
-                "and "
-                f"the limit is {MAX_BORDER:,}. Use fewer levels, smooths or varying slopes."
-            )
-        return found
+        return Coefficients(values @ rows.x, tuple(levels))
 
-    @cached_property
-    def places(self) -> dict[int, slice]:
-        """Of each grouping in the border."""
-        found, start = {}, self.n_dense
-        for at, size in enumerate(map(operator.mul, self.n_levels, self.n_terms)):
-            if at != self.lead:
-                found[at], start = slice(start, start + size), start + size
-        return found
+    @staticmethod
+    def joined(parts: Sequence[Coefficients]) -> Coefficients:
+        levels = zip(*(part.levels for part in parts), strict=True)
+        border = np.concatenate([part.border for part in parts])
+        return Coefficients(border, tuple(map(np.concatenate, levels)))
 
-    @property
-    def width(self) -> int:
-        return max((place.stop for place in self.places.values()), default=self.n_dense)
+    def eta(self, rows: Block) -> Matrix:
+        """The linear predictors of arranged rows, without their offset."""
+        found = self.border @ rows.x.T
+        for group, effects in zip(rows.groups, self.levels, strict=True):
+            found += (effects.take(group.codes, axis=2) * group.z.T).sum(axis=1)
+        return np.asarray(found)
 
-    @property
-    def lead_shape(self) -> tuple[int, int]:
-        return (self.n_terms[self.lead], self.n_levels[self.lead]) if self.n_levels else (0, 0)
+    def __add__(self, other: Coefficients) -> Coefficients:
+        levels = map(operator.add, self.levels, other.levels)
+        return Coefficients(self.border + other.border, tuple(levels))
 
-    @property
-    def cells(self) -> int:
-        """About how many numbers one node's factor holds."""
-        n_terms, n_levels = self.lead_shape
-        return self.width**2 + n_terms * n_levels * (n_terms + (30 if self.sparse else self.width))
+    def __sub__(self, other: Coefficients) -> Coefficients:
+        levels = map(operator.sub, self.levels, other.levels)
+        return Coefficients(self.border - other.border, tuple(levels))
 
-    def arranged(self, rows: Block, shift: Vector, one: float = 1.0) -> Block:
-        """With the border as `x` and the lead as the only group. New levels have no entries.
+    def scaled(self, factors: Vector) -> Coefficients:
+        levels = (each * factors[:, None, None] for each in self.levels)
+        return Coefficients(self.border * factors[:, None], tuple(levels))
 
-        If the border has room for one more slope than the rows have, the response fills it.
-        """
-        known = [
-            LevelRows(np.minimum(g.codes, n - 1), g.z * (g.codes < n)[:, None]) if g.new else g
-            for g, n in zip(rows.groups, self.n_levels, strict=True)
-        ]
-        x, width = rows.read(), rows.x.shape[1]
-        y = rows.y - shift[width:] if len(shift) > width else np.zeros((len(rows), 0))
-        others = [indicator(known[at], self.n_levels[at]) for at in self.places]
-        if self.sparse:
-            from scipy.sparse import csr_array, hstack
+    def averaged(self, weights: Vector) -> Coefficients:
+        levels = (np.tensordot(weights, each, 1)[None] for each in self.levels)
+        return Coefficients((weights @ self.border)[None], tuple(levels))
 
-            parts = [np.full((len(rows), 1), one), shifted(x, shift[:width]), y]
-            border = hstack([*map(csr_array, parts), *others], format="csr")
-        else:
-            border = np.empty((len(rows), self.width), order="F")
-            border[:, 0] = one
-            np.subtract(dense(x), shift[:width], out=border[:, 1 : 1 + width])
-            border[:, 1 + width : self.n_dense] = y
-            for place, other in zip(self.places.values(), others, strict=True):
-                border[:, place] = other.toarray()
-        lead = (known[self.lead],) if known else ()
-        return Block(border, rows.y, rows.weight, first=rows.first, offset=rows.offset, groups=lead)
+    def take(self, nodes: Indices) -> Coefficients:
+        return Coefficients(self.border[nodes], tuple(each[nodes] for each in self.levels))
 
-    def tiles(self, rows: Block, n_nodes: int) -> Iterator[Block]:
-        """Small enough for the cache, unless each tile's sums by level would then cost more."""
-        width = n_nodes * (8 if self.sparse else self.width)
-        least = max(8 * self.lead_shape[1], 2 * self.width)
-        return rows.pieces(max(2**18, least * width), width=width)
-
-
-def indicator(rows: LevelRows, n_levels: int) -> Rows:
-    """The sparse columns of a grouping, term by term."""
-    from scipy.sparse import csr_array
-
-    n_rows, n_terms = rows.z.shape
-    places = rows.codes[:, None] + n_levels * np.arange(n_terms)
-    entries = rows.z.ravel(), places.ravel(), n_terms * np.arange(n_rows + 1)
-    return csr_array(entries, shape=(n_rows, n_terms * n_levels))
-
-
-def by_level(rows: LevelRows, n_levels: int, values: Array) -> Array:
-    """Sums within each level, over the last axis."""
-    flat = values.reshape(-1, len(rows.codes))
-    sums = np.array([np.bincount(rows.codes, each, n_levels) for each in flat], np.float64)
-    return sums.reshape(*values.shape[:-1], n_levels)
-
-
-def at_nodes(stack: Stack, nodes: Indices) -> Stack:
-    return [stack[node] for node in nodes] if isinstance(stack, list) else stack[nodes]
-
-
-def times(stack: Stack, vectors: Matrix, *, transposed: bool = False) -> Matrix:
-    """Each node's matrix times its vector."""
-    if isinstance(stack, list):
-        return np.array(
-            [(m.T if transposed else m) @ v for m, v in zip(stack, vectors, strict=True)]
+    def dot(self, other: Coefficients) -> Vector:
+        pairs = zip(self.levels, other.levels, strict=True)
+        return sum(
+            ((a * b).sum(axis=(1, 2)) for a, b in pairs), (self.border * other.border).sum(1)
         )
-    return ((stack.swapaxes(-1, -2) if transposed else stack) @ vectors[:, :, None])[:, :, 0]
+
+    @property
+    def squared_length(self) -> Vector:
+        nested = (np.einsum("njl,njl->n", each, each) for each in self.levels)
+        return sum(nested, row_squares(self.border))
 
 
 @dataclass(frozen=True)
-class Cross:
+class NestProducts:
+    """By innermost level, with the terms of all the nest's groupings side by side."""
+
+    own: Array  # (nodes, terms, terms, levels)
+    coupling: Stack  # (nodes, width of the border, terms x levels)
+
+
+def _innermost(rows: Block) -> LevelRows:
+    first, *others = rows.groups
+    return LevelRows(first.codes, np.hstack([g.z for g in rows.groups])) if others else first
+
+
+def products(x: Rows, other: Rows, weights: Matrix) -> Array:
+    """xᵀ diag(weights) other, for each node's weights, which may have either sign."""
+    if is_sparse(x) or is_sparse(other):
+        return np.array([dense(x.T @ scale_rows(other, weight)) for weight in weights])
+    return (x.T * weights[:, None]) @ other
+
+
+def coupling(x: Rows, rows: Block, structure: BlockStructure, weights: Matrix) -> Stack:
+    """Of some columns with the nest of these arranged rows."""
+    columns = indicator(_innermost(rows), structure.nest_shape[1])
+    if structure.sparse:
+        from scipy.sparse import csr_array
+
+        return SparseStack(tuple(csr_array(x.T @ scale_rows(columns, w)) for w in weights))
+    sums = columns.T @ (x[:, None] * weights.T[:, :, None]).reshape(len(x), -1)
+    return DenseStack(sums.T.reshape(len(weights), x.shape[1], -1))
+
+
+@dataclass(frozen=True)
+class CrossProducts:
     border: Array  # (nodes, width, width)
-    lead: Array  # (nodes, terms, terms, levels)
-    coupling: Stack  # (nodes, width, terms x levels)
+    nest: NestProducts | None = None
 
     @staticmethod
-    def of(rows: Block, n_levels: int, weights: Matrix | None) -> Cross:
+    def of(rows: Block, structure: BlockStructure, weights: Matrix | None) -> CrossProducts:
         """From arranged rows, with a row of weights for each node."""
-        x, each = rows.x, [None] if weights is None else weights
+        x, each = rows.x, np.ones((1, len(rows))) if weights is None else weights
         if is_sparse(x):
-            border = np.array([dense(x.T @ scale_rows(x, weight)) for weight in each])
+            border = products(x, x, each)
         else:
             scaled = x.T[None] if weights is None else x.T * np.sqrt(weights)[:, None]
             border = scaled @ scaled.swapaxes(-1, -2)
         if not rows.groups:
-            return Cross(border, np.zeros((len(border), 0, 0, 0)), border[:, :, :0])
-        (lead,) = rows.groups
-        z = lead.z.T[None] if weights is None else lead.z.T * weights[:, None]
-        squares = by_level(lead, n_levels, z[:, :, None] * lead.z.T)
-        columns = indicator(lead, n_levels)
-        if is_sparse(x):
-            return Cross(border, squares, [(x.T @ scale_rows(columns, w)).tocsr() for w in each])
-        weighted = x[:, None] if weights is None else x[:, None] * weights.T[:, :, None]
-        sums = columns.T @ weighted.reshape(len(x), -1)
-        return Cross(border, squares, sums.T.reshape(len(border), x.shape[1], -1))
-
-    def __add__(self, other: Cross) -> Cross:
-        if isinstance(self.coupling, list):
-            coupling = list(map(operator.add, self.coupling, other.coupling))
-        else:
-            coupling = self.coupling + other.coupling
-        return Cross(self.border + other.border, self.lead + other.lead, coupling)
-
-    def take(self, nodes: Indices) -> Cross:
-        return Cross(self.border[nodes], self.lead[nodes], at_nodes(self.coupling, nodes))
-
-    def mapped(self, columns: Rows, n_levels: int, *, sparse: bool) -> Cross:
-        """Of one node, for new border columns that are sums of the old, and for added levels."""
-        border = columns @ (columns @ self.border[0]).T
-        n_terms, _, before = self.lead.shape[1:]
-        lead = np.pad(self.lead, ((0, 0), (0, 0), (0, 0), (0, n_levels - before)))
-        coupling = columns @ self.coupling[0]
-        if sparse or n_levels > before:
-            from scipy.sparse import csr_array, eye_array, kron
-
-            coupling = csr_array(coupling)
-            if n_levels > before:
-                coupling = csr_array(
-                    coupling @ kron(eye_array(n_terms), eye_array(before, n_levels))
-                )
-        return Cross(border[None], lead, [coupling] if sparse else dense(coupling)[None])
-
-
-@dataclass(frozen=True)
-class Effects:
-    """A number for each coefficient, at each node."""
-
-    border: Matrix
-    lead: Array  # (nodes, terms, levels)
+            return CrossProducts(border)
+        nest = _innermost(rows)
+        squares = (nest.z.T * each[:, None])[:, :, None] * nest.z.T
+        own = by_level(nest.codes, structure.nest_shape[1], squares)
+        return CrossProducts(border, NestProducts(own, coupling(x, rows, structure, each)))
 
     @staticmethod
-    def summed(rows: Block, n_levels: int, values: Matrix) -> Effects:
-        """The columns of arranged rows, times each node's values."""
-        lead = np.zeros((len(values), 0, 0))
-        for group in rows.groups:
-            lead = by_level(group, n_levels, values[:, None] * group.z.T)
-        return Effects(values @ rows.x, lead)
+    def joined(parts: Sequence[CrossProducts]) -> CrossProducts:
+        border, nests = np.concatenate([p.border for p in parts]), [p.nest for p in parts if p.nest]
+        if not nests:
+            return CrossProducts(border)
+        couplings = nests[0].coupling.joined([nest.coupling for nest in nests[1:]])
+        return CrossProducts(
+            border, NestProducts(np.concatenate([n.own for n in nests]), couplings)
+        )
 
-    def scores(self, rows: Block) -> Matrix:
-        found = self.border @ rows.x.T
-        for group in rows.groups:
-            found += (self.lead.take(group.codes, axis=2) * group.z.T).sum(axis=1)
-        return np.asarray(found)
+    def __add__(self, other: CrossProducts) -> CrossProducts:
+        ours, theirs = self.nest, other.nest
+        if ours is None or theirs is None:
+            return CrossProducts(self.border + other.border)
+        nest = NestProducts(ours.own + theirs.own, ours.coupling + theirs.coupling)
+        return CrossProducts(self.border + other.border, nest)
 
-    def __add__(self, other: Effects) -> Effects:
-        return Effects(self.border + other.border, self.lead + other.lead)
+    def take(self, nodes: Indices) -> CrossProducts:
+        nest = self.nest and NestProducts(self.nest.own[nodes], self.nest.coupling.take(nodes))
+        return CrossProducts(self.border[nodes], nest)
 
-    def scaled(self, factors: Vector) -> Effects:
-        return Effects(self.border * factors[:, None], self.lead * factors[:, None, None])
+    def summed(self, weights: Vector) -> CrossProducts:
+        """Over the nodes."""
+        nest = self.nest and NestProducts(
+            np.tensordot(weights, self.nest.own, 1)[None], self.nest.coupling.summed(weights)
+        )
+        return CrossProducts(np.tensordot(weights, self.border, 1)[None], nest)
 
-    def take(self, nodes: Indices) -> Effects:
-        return Effects(self.border[nodes], self.lead[nodes])
+    def of_columns(self, kept: Indices) -> CrossProducts:
+        """With these of the border's columns alone."""
+        nest = self.nest and NestProducts(self.nest.own, self.nest.coupling.of_rows(kept))
+        return CrossProducts(np.ascontiguousarray(self.border[:, kept[:, None], kept]), nest)
+
+    def times(self, vector: Coefficients, structure: BlockStructure) -> Coefficients:
+        border = (self.border @ vector.border[:, :, None])[:, :, 0]
+        if self.nest is None:
+            return Coefficients(border)
+        inner = vector.levels[-1]
+        for effects, parents in zip(vector.levels[-2::-1], structure.parents[::-1], strict=True):
+            inner = np.concatenate([effects, inner.take(parents, axis=2)], axis=1)
+        found = np.einsum("njkl,nkl->njl", self.nest.own, inner)
+        found += self.nest.coupling.transposed_times(vector.border[:, :, None]).reshape(found.shape)
+        border += self.nest.coupling.times(inner.reshape(len(inner), -1))
+        return Coefficients(border, by_grouping(found, structure))
+
+    def mapped(self, columns: Rows, n_levels: int, *, sparse: bool) -> CrossProducts:
+        """Of one node, for new border columns that are sums of the old, and for added levels."""
+        border = (columns @ (columns @ self.border[0]).T)[None]
+        if self.nest is None:
+            return CrossProducts(border)
+        n_terms, _, before = self.nest.own.shape[1:]
+        own = np.pad(self.nest.own, ((0, 0), (0, 0), (0, 0), (0, n_levels - before)))
+        joins = columns @ self.nest.coupling[0]
+        if n_levels > before:
+            from scipy.sparse import csr_array, eye_array, kron
+
+            joins = csr_array(joins) @ kron(eye_array(n_terms), eye_array(before, n_levels))
+        return CrossProducts(border, NestProducts(own, stack_of(joins, sparse=sparse)))
+
+
+def by_grouping(sums: Array, structure: BlockStructure) -> tuple[Array, ...]:
+    """From sums by innermost level for all the nest's terms, each grouping's by its own levels."""
+    found = []
+    for depth, at in enumerate(structure.nest):
+        if depth:
+            sums = by_level(structure.parents[depth - 1], structure.n_levels[at], sums)
+        found.append(sums[:, : structure.n_terms[at]])
+        sums = sums[:, structure.n_terms[at] :]
+    return tuple(found)

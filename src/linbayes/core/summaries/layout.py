@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -37,7 +37,7 @@ class TermPrior:
 
 
 @dataclass(frozen=True)
-class Wiggle:
+class SmoothColumns:
     """The part of a smooth that bends: its slopes are τ root @ z, with z standard normal."""
 
     name: str
@@ -112,10 +112,12 @@ class Layout:
     response: str = "y"  # of a classifier
     owners: tuple[TermColumns, ...] = ()  # empty where there is no formula
     offset: bool = False
-    wiggles: tuple[Wiggle, ...] = ()  # their columns come last, and are not reported
+    smooths: tuple[SmoothColumns, ...] = ()  # their columns come last, and are not reported
     groups: tuple[Grouping, ...] = ()
     noise: Layout | None = None  # of log σ
     large: LargeCategory | None = None
+    # By the places of two groupings, the first nested in the second: each level's outer level.
+    nesting: Callable[[], Mapping[tuple[int, int], Indices]] = dict
 
     @property
     def n_slopes(self) -> int:
@@ -123,27 +125,28 @@ class Layout:
 
     @property
     def n_plain(self) -> int:
-        return self.wiggles[0].columns.start if self.wiggles else len(self.names)
+        return self.smooths[0].columns.start if self.smooths else len(self.names)
 
     @property
     def plain(self) -> Layout:
         """Without its wiggles and groups."""
-        return replace(self, names=self.names[: self.n_plain], wiggles=(), groups=())
+        return replace(self, names=self.names[: self.n_plain], smooths=(), groups=())
 
     @property
     def lines(self) -> set[str]:
         """The columns that are only the straight part of a smooth, and mean nothing alone."""
-        names = {wiggle.line for wiggle in self.wiggles if wiggle.columns}
+        names = {smooth.line for smooth in self.smooths if smooth.columns}
         owners = (owner for owner in self.owners if names & set(owner.name.split(":")))
         return {self.names[at] for owner in owners for at in owner.columns}
 
     @property
     def has_scales(self) -> bool:
-        return bool(self.wiggles or self.groups)
+        return bool(self.smooths or self.groups)
 
     @property
     def terms(self) -> tuple[str, ...]:
-        return (INTERCEPT,) * self.intercept + self.names[: self.n_plain]
+        plain = self.names[: self.n_plain]
+        return (INTERCEPT, *plain) if self.intercept else plain
 
     @property
     def reported(self) -> slice:

@@ -11,9 +11,9 @@ import numpy as np
 from linbayes.core.linalg import doubled
 from linbayes.core.linalg.arrays import Matrix, Vector, or_one
 from linbayes.core.linalg.factor import triangularise
+from linbayes.core.linalg.stacks import by_level
 from linbayes.core.summaries.block_factor import choose_shift
 from linbayes.core.summaries.blocks import Block, LevelRows, Source
-from linbayes.core.summaries.cross import by_level
 from linbayes.core.summaries.layout import INTERCEPT, Grouping, LargeCategory
 from linbayes.core.summaries.moments import Moments, block_moments, check_square_fits
 
@@ -63,7 +63,7 @@ class LevelMoments:
         np.subtract(block.x, shift[:width], out=values[:, :width])
         np.subtract(block.y, shift[width:], out=values[:, width:])
         weights = np.bincount(levels.codes, block.weight, large.n_levels).astype(np.float64)
-        means = by_level(levels, large.n_levels, values.T * weight) / or_one(weights)
+        means = by_level(levels.codes, large.n_levels, values.T * weight) / or_one(weights)
         values -= means.take(levels.codes, axis=1).T
         gaps = Block(values[:, :width], values[:, width:], block.weight)
         within = block_moments(large.rest.names, gaps)

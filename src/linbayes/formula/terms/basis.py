@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from linbayes.formula.powers import Powers
 from linbayes.formula.terms.term import Entries, Term, whole
 
 
-class Basis(Term):
+class Basis(Term, ABC):
     basis = True
 
     def measured(self) -> list[Node]:
@@ -33,8 +34,8 @@ class Basis(Term):
     def extent(self) -> Extent:
         return self.learned.extents[self.node.children[0].text]
 
-    def functions(self, x: Vector) -> Matrix:
-        raise NotImplementedError
+    @abstractmethod
+    def functions(self, x: Vector) -> Matrix: ...
 
     def _fitted(self, x: Vector) -> tuple[Matrix, Matrix | None]:
         return self.functions(x), None

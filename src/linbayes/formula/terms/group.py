@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -44,6 +44,10 @@ class Levels(Term):
     def _places(self) -> dict[str, int]:
         return {level: at for at, level in enumerate(self.levels)}
 
+    def places_of(self, labels: Sequence[str]) -> Indices:
+        """-1 for a label that is not a level."""
+        return evaluate.label_places(labels, self._places)
+
     @cached_property
     def _latest(self) -> list[tuple[Any, Any]]:
         """The blocks of one table share their labels, which need looking up only once."""
@@ -65,7 +69,7 @@ class Levels(Term):
         values = self._labels(chunk)
         labels, places = self._latest[0]
         if labels is not values.labels:
-            places = evaluate.label_places(values.labels, self._places)
+            places = self.places_of(values.labels)
             self._latest[0] = values.labels, places
         new = np.flatnonzero(places < 0)
         if len(new):
@@ -123,3 +127,17 @@ class GroupTerm:
         z -= self.grouping.shift
         codes, new = self.levels.codes(chunk)
         return LevelRows(codes, z, new)
+
+
+def nesting(groupings: Sequence[Levels]) -> dict[tuple[int, int], Indices]:
+    """Where one grouping has all of another's columns and more: its levels' outer levels."""
+    found = {}
+    for at, inner in enumerate(groupings):
+        columns = inner.node.children
+        outers = [(k, o) for k, o in enumerate(groupings) if set(o.node.children) < set(columns)]
+        for other, outer in outers:
+            places = [columns.index(column) for column in outer.node.children]
+            labels = evaluate.parts_of_labels(inner.levels, len(columns), places)
+            if ((levels := outer.places_of(labels)) >= 0).all():
+                found[at, other] = levels
+    return found

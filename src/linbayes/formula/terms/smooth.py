@@ -11,7 +11,7 @@ import numpy as np
 from linbayes.core.common import checks
 from linbayes.core.common.columns import Chunk
 from linbayes.core.linalg.arrays import Indices, Vector
-from linbayes.core.summaries.layout import Wiggle
+from linbayes.core.summaries.layout import SmoothColumns
 from linbayes.formula import evaluate
 from linbayes.formula.evaluate import Extent
 from linbayes.formula.expressions import Node
@@ -105,7 +105,7 @@ class Smooth(Term):
             return self.k * self.rank.slope(x)
         return self.k / (self.period or self.extent.high - self.extent.low or 1.0)
 
-    def wiggles(self, start: int) -> list[Wiggle]:
+    def smooths(self, start: int) -> list[SmoothColumns]:
         k, name = self.k, self.node.name
         names = [f"{name}[{level}]" for level in self.by.levels] if self.by else [name]
         identity, root = np.eye(k), np.zeros((k, 0))
@@ -119,7 +119,7 @@ class Smooth(Term):
             line = np.arange(k) - (k - 1) / 2
             root = np.column_stack([root, _RANK_LINE * line / line.std()])
         return [
-            Wiggle(
+            SmoothColumns(
                 own,
                 range(start + at * k, start + (at + 1) * k),
                 root,

@@ -11,7 +11,7 @@ import numpy as np
 
 from linbayes.core.common.columns import Chunk, Kind
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector
-from linbayes.core.summaries.layout import Wiggle
+from linbayes.core.summaries.layout import SmoothColumns
 from linbayes.errors import InputError
 from linbayes.formula import evaluate
 from linbayes.formula.evaluate import Extent
@@ -63,7 +63,7 @@ class Term:
         """The columns whose values can lie outside the training rows."""
         return self.node.columns()
 
-    def wiggles(self, start: int) -> list[Wiggle]:
+    def smooths(self, start: int) -> list[SmoothColumns]:
         """Its priors with a scale to learn, if its columns start at `start`."""
         return []
 

@@ -147,7 +147,7 @@ def _jacobians(states: list[State], rows: UsableRows) -> tuple[Matrix, str | Non
     It has a column for each model, and one row for all where they are alike.
     """
     responses = [state.design.formula.responses for state in states]
-    if len({bool(s.design.classes) or s.method.response_family.counts for s in states}) > 1:
+    if len({s.method.response_family.response.whole for s in states}) > 1:
         return np.full((1, len(states)), np.nan), (
             "Scores can't be compared, because some of these models give probabilities and others "
             "give densities."
@@ -162,8 +162,7 @@ def _jacobians(states: list[State], rows: UsableRows) -> tuple[Matrix, str | Non
     shared = set.intersection(*(set(each[0].columns()) for each in responses))
     shared -= {name for state in states for name in state.design.predictors}
     if len(shared) != 1 or any(
-        s.design.classes or s.method.response_family.counts or len(s.layout.outcomes) > 1
-        for s in states
+        s.method.response_family.response.whole or len(s.layout.outcomes) > 1 for s in states
     ):
         return unlike
     column = min(shared)

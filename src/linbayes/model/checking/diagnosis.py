@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from typing import cast
 
@@ -13,13 +12,13 @@ import polars as pl
 
 from linbayes.core.common.columns import Chunk, Kind, match_name
 from linbayes.core.common.notices import Notice, announce
-from linbayes.core.fits.fit import Columns, Fit
+from linbayes.core.fits.fit import Columns, Fit, Linear, linear, of_classes
 from linbayes.core.inference.misfit import Residuals
 from linbayes.core.linalg.arrays import Vector, or_one
 from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import one_response
-from linbayes.errors import InputError, counted, quoted
+from linbayes.errors import counted, quoted
 from linbayes.formula import trials
 from linbayes.model.checking.examination import CHANCE, MOST_COLUMNS, Examination, Finding
 from linbayes.model.checking.held_out import are_training_rows
@@ -81,7 +80,7 @@ def _examinations(
         return np.nan_to_num(np.concatenate(variances)) * sharpness**2 * np.minimum(counts, 1.0)
 
     if design.classes:
-        proba, n = np.exp(fit.log_proba(block)).clip(1e-9, 1 - 1e-9), None
+        proba, n = np.exp(of_classes(fit).log_proba(block)).clip(1e-9, 1 - 1e-9), None
         if design.has_trials:
             n = trials.total(design.formula.responses[0], rows, design.extents, weights)
         examined = [1] if len(design.classes) == 2 else range(len(design.classes))
@@ -93,20 +92,18 @@ def _examinations(
             subject = f"The chance of {quoted(design.classes[at])}"
             yield Examination(state, rows, block, subject, residuals, p, leverage(0, sharpness), n)
         return
-    for at, predictor in enumerate(fit.predictors()):
+    for at, predictor in enumerate(linear(fit).predictors()):
         if fit.no_intervals or not getattr(predictor.family, "dispersion", 1.0) > 0:
             predictor = replace(predictor, family=predictor.family.at(1.0))
         slopes, information = predictor.row_terms(one_response(block, at))
         sharpness = np.sqrt(information[:, 0, 0])
         residuals = Residuals(-slopes[:, 0] / or_one(sharpness), sharpness, counts)
-        subject, fitted = state.layout.outcomes[at], predictor.scores(block)[0]
+        subject, fitted = state.layout.outcomes[at], predictor.eta(block)[0]
         yield Examination(state, rows, block, subject, residuals, fitted, leverage(at, sharpness))
 
 
 def _predictors(fit: Fit) -> list[Predictor]:
-    with suppress(InputError):
-        return fit.predictors()
-    return []
+    return fit.predictors() if isinstance(fit, Linear) else []
 
 
 def diagnose(state: State, table: Table) -> Columns:

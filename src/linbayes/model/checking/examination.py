@@ -41,7 +41,7 @@ class Examination:
 
     def __post_init__(self) -> None:
         self.family, self.design = self.state.method.response_family, self.state.design
-        self.in_units = not self.design.classes and not self.family.log_link
+        self.in_units = self.family.link.linear
         self.counts = self.residuals.counts
         self.numbers = [name for name in self.design.measured if name in self.design.moving][
             :MOST_COLUMNS
@@ -161,7 +161,7 @@ class Examination:
                 remedy = 'errors="robust"'
             else:
                 remedy = "(1 | row), where row is a column that numbers the rows"
-        elif self.family.counts and not self.family.dispersion_name:
+        elif self.family.response.whole and self.family.spread is None and not self.design.classes:
             skew = np.ones(len(z))
             remedy = 'model="bayes-negbin"' if self.state.bayesian else 'model="negbin"'
         else:

@@ -14,6 +14,7 @@ import numpy as np
 from linbayes.core.common.columns import Chunk
 from linbayes.core.common.labels import find_label, sorted_labels
 from linbayes.core.common.notices import Notice
+from linbayes.core.fits.fit import of_numbers
 from linbayes.core.inference.leave_one_out import fixed_parameters, left_out, removed_weight
 from linbayes.core.linalg.arrays import Indices, Matrix
 from linbayes.core.methods.method import Method
@@ -219,7 +220,7 @@ def _scored(
     """Rows of a level that the fit never saw are counted, and left out."""
     state, known = request.state, chunk.filter(request.state.design.knows(chunk))
     if len(known) and not state.design.classes and any(n.kind == "rank" for n in state.fit.notices):
-        ends = state.fit.laws(state.design.encode(known))[0].mean_interval(0.5)[0]
+        ends = of_numbers(state.fit).laws(state.design.encode(known))[0].mean_interval(0.5)[0]
         known = known.filter(np.isfinite(ends) | bool(state.fit.no_intervals))
     tiles = _tiles(state, weights, known) if len(known) else ()
     sums = (summarise(request, c, b, scoring.forecast(request, b), None) for c, b in tiles)

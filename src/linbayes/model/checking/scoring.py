@@ -16,7 +16,7 @@ from linbayes.core.decision.amounts import best_amount, realised_cost
 from linbayes.core.decision.ranking import Ranking
 from linbayes.core.decision.regression_scores import score_report, score_sums
 from linbayes.core.decision.scores import ClassScores
-from linbayes.core.fits.fit import Fit
+from linbayes.core.fits.fit import Fit, of_numbers
 from linbayes.core.linalg.arrays import Matrix
 from linbayes.core.summaries.blocks import Block, add_each, weighted_sum
 from linbayes.display.evaluation import Scores
@@ -139,7 +139,9 @@ def tiles(fit: Fit, chunk: Chunk, block: Block) -> Iterator[tuple[Chunk, Block]]
 
 def forecast(request: Request, block: Block) -> Any:
     return (
-        request.log_proba(block) if request.state.design.classes else request.state.fit.laws(block)
+        request.log_proba(block)
+        if request.state.design.classes
+        else of_numbers(request.state.fit).laws(block)
     )
 
 

@@ -61,8 +61,69 @@ def _from_format_1(old: Json) -> Json:
     return {**model, "options": options}
 
 
+def _structure(old: Json) -> Json:
+    return {
+        "n_columns": old["n_dense"],
+        "n_levels": old["n_levels"],
+        "n_terms": old["n_terms"],
+        "nested_groupings": [old["lead"]] if old["n_levels"] else [],
+        "outer_levels": [],
+        "sparse": old["sparse"],
+    }
+
+
+def _mixture(old: Json) -> Json:
+    """Its nodes don't say what their scales were, so their factors are kept as they are."""
+    gaussians, structure = old["gaussians"], _structure(old["arrangement"])
+    by_level = {"levels": gaussians["mean"]["lead"], **gaussians}
+    levels, roots, loadings = (
+        [by_level[key]] if structure["n_levels"] else []
+        for key in ("levels", "level_roots", "links")
+    )
+    components = {
+        "kind": "stored_factors",
+        "means": {"columns": gaussians["mean"]["border"], "levels": levels},
+        "root": gaussians["root"],
+        "level_roots": roots,
+        "level_loadings": loadings,
+        "group_roots": gaussians["group_roots"],
+    }
+    own = {"kind": "mixture"} if old["kind"] == "nodes" else {"difference_step": old["nudge"]}
+    return old | own | {"structure": structure, "components": components}
+
+
+def _level_sums(old: Json) -> Json:
+    structure, cross = _structure(old["arrangement"]), old["cross_products"]
+    levels = {"own": cross["lead"], "with_columns": cross["coupling"]}
+    return {
+        "column_summary": old["outline"],
+        "shift": old["shift"],
+        "structure": structure,
+        "cross_products": {
+            "columns": cross["border"],
+            "levels": levels if structure["n_levels"] else None,
+        },
+    }
+
+
+def _fit_of_format_2(old: Json) -> Json:
+    new = dict(old)
+    if "responses" in old:
+        new["responses"] = [
+            each | {"posterior": _mixture(each["posterior"])}
+            if each["posterior"] and "gaussians" in each["posterior"]
+            else each
+            for each in old["responses"]
+        ]
+    if old.get("level_sums"):
+        new["level_sums"] = _level_sums(old["level_sums"])
+    if old.get("noise"):
+        new["noise"] = _fit_of_format_2(old["noise"])
+    return new
+
+
 def _from_format_2(old: Json) -> Json:
-    return old
+    return old | {"fit": _fit_of_format_2(old["fit"])}
 
 
 MIGRATIONS: dict[int, Callable[[Json], Json]] = {1: _from_format_1, 2: _from_format_2}

@@ -10,7 +10,7 @@ from dataclasses import is_dataclass, replace
 from typing import Any
 
 from linbayes.core.common.notices import CATEGORIES, Notice
-from linbayes.core.fits.densities import STRUCTURES, GaussianFit, Student, Tails
+from linbayes.core.fits.densities import STRUCTURES, FourthMoments, GaussianFit, Student
 from linbayes.core.fits.history import History
 from linbayes.core.fits.logistic import LogisticFit, Normal
 from linbayes.core.fits.regression import PenaltyPath, RegressionFit, ResponseFit
@@ -18,20 +18,20 @@ from linbayes.core.fits.scaled import EventFit, ScaledFit
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.linalg.arrays import Matrix
 from linbayes.core.methods import registry
-from linbayes.core.posterior.factored import Estimated, Factored, Gaussians
+from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.posterior.levels import LevelSpread
 from linbayes.core.posterior.scales import Scales
-from linbayes.core.posterior.spread import Spread, Unseen
+from linbayes.core.posterior.shared_basis import NullSpace, SharedBasis
 from linbayes.core.priors.stated import NormalInverseGamma, Prior
 from linbayes.core.summaries.average import Average
-from linbayes.core.summaries.cross import Arrangement, Cross, Effects
+from linbayes.core.summaries.level_sums import ColumnSummary, LevelSums
 from linbayes.core.summaries.levels import LevelMoments
 from linbayes.core.summaries.moments import Moments
-from linbayes.core.summaries.outline import LevelSums, Outline
 from linbayes.core.summaries.scatter import Reach
 from linbayes.display.results import plain
 from linbayes.formula.design import Design
 from linbayes.formula.evaluate import Extent
+from linbayes.model.file.posteriors import CROSS_PRODUCTS, MIXTURES, STRUCTURE
 from linbayes.model.file.shapes import (
     ARRAY,
     COUNT,
@@ -39,7 +39,6 @@ from linbayes.model.file.shapes import (
     FLAG,
     INDICES,
     NUMBER,
-    STACK,
     TEXT,
     Key,
     Shape,
@@ -48,6 +47,7 @@ from linbayes.model.file.shapes import (
     one_of,
     optional,
     record,
+    viewed,
     word,
 )
 from linbayes.model.state import State
@@ -122,7 +122,7 @@ _moments = record(
     factor=ARRAY,
 )
 # A wide summary is as good as the rows themselves until it is made triangular.
-_MOMENTS = _moments._replace(write=lambda moments: _moments.write(moments.triangular()))
+_MOMENTS = viewed(_moments, Moments.triangular)
 
 _LEVELS = record(
     "level_moments",
@@ -134,44 +134,20 @@ _LEVELS = record(
     within=_MOMENTS,
 )
 _OWN = Key("own", optional(ARRAY), False)
-_UNSEEN = optional(record("unseen", Unseen, scale=ARRAY, seen=ARRAY, variances=optional(ARRAY)))
+_UNSEEN = optional(record("unseen", NullSpace, scale=ARRAY, seen=ARRAY, variances=optional(ARRAY)))
 _SHARED_BASIS = record(
     "shared_basis",
-    Spread,
+    SharedBasis,
     basis=ARRAY,
     weights=ARRAY,
     offsets=ARRAY,
     variances=ARRAY,
     dispersions=ARRAY,
     degrees_of_freedom=Key("dof", NUMBER),
-    unseen=_UNSEEN,
+    unseen=Key("null_space", _UNSEEN),
 )
-_ARRANGEMENT = record(
-    "arrangement",
-    Arrangement,
-    n_dense=COUNT,
-    n_levels=listed(COUNT),
-    n_terms=listed(COUNT),
-    lead=COUNT,
-    sparse=FLAG,
-)
-_GAUSSIANS = record(
-    "gaussians",
-    Gaussians,
-    mean=record("effects", Effects, border=ARRAY, lead=ARRAY),
-    root=ARRAY,
-    level_roots=ARRAY,
-    links=STACK,
-    group_roots=listed(ARRAY),
-)
-_NODES = {
-    "arrangement": _ARRANGEMENT,
-    "weights": ARRAY,
-    "dispersions": ARRAY,
-    "gaussians": _GAUSSIANS,
-}
 _POSTERIORS = {
-    Spread: _SHARED_BASIS,
+    SharedBasis: _SHARED_BASIS,
     LevelSpread: record(
         "level_spread",
         LevelSpread,
@@ -182,16 +158,7 @@ _POSTERIORS = {
         own=ARRAY,
         degrees_of_freedom=Key("dof", NUMBER),
     ),
-    Factored: record("nodes", Factored, **_NODES),
-    Estimated: record(
-        "estimated_scales",
-        Estimated,
-        **_NODES,
-        nudge=NUMBER,
-        noise_changes=ARRAY,
-        degrees_of_freedom=Key("degrees", ARRAY),
-        smooth_moves=Key("smooth_moves", optional(ARRAY), False),
-    ),
+    **MIXTURES,
 }
 _RESPONSE = record(
     "response",
@@ -235,25 +202,44 @@ _SCALES = record(
     variance_shares=Key("shares", _NUMBERS),
     test_ranks=Key("test_ranks", _NUMBERS, False),
 )
+_COLUMNS = record("column_summary", ColumnSummary, moments=_MOMENTS, totals=ARRAY)
 _SUMS = record(
     "level_sums",
     LevelSums,
-    outline=record("outline", Outline, moments=_MOMENTS, totals=ARRAY),
+    column_summary=_COLUMNS,
     shift=ARRAY,
-    arrangement=_ARRANGEMENT,
-    cross_products=Key(
-        "cross", record("cross_products", Cross, border=ARRAY, lead=ARRAY, coupling=STACK)
-    ),
+    structure=STRUCTURE,
+    cross_products=Key("cross", CROSS_PRODUCTS),
 )
+
+
+def _with_information(fit: ScaledFit, information: Any) -> ScaledFit:
+    nodes = fit.posterior.nodes
+    if not isinstance(nodes, Conditionals):
+        return fit
+    posterior = replace(fit.posterior, nodes=replace(nodes, information=information))
+    return replace(fit, responses=(replace(fit.responses[0], posterior=posterior),))
+
+
+def _scaled(**parts: Any) -> ScaledFit:
+    fit = ScaledFit(**parts)
+    return fit if fit.sums is None else _with_information(fit, fit.sums.without_response())
+
+
+def _of_scaled(fit: ScaledFit) -> ScaledFit:
+    """Its sums hold the rows' information already, so that is not written twice."""
+    return fit if fit.sums is None else _with_information(fit, None)
+
+
 _PREDICTIVE = word("quadrature", "probit", "plugin")
 _REGRESSION = record("regression", RegressionFit, **_ANY_REGRESSION)
 _SCALED = record(
     "scaled_regression",
-    ScaledFit,
+    _scaled,
     **_ANY_REGRESSION,
     scales=_SCALES,
     level_sums=Key("sums", optional(_SUMS)),
-    unseen=_UNSEEN,
+    unseen=Key("null_space", _UNSEEN),
     noise=optional(record("noise", ScaledFit, **_ANY_REGRESSION, scales=_SCALES)),
 )
 _EVENT = record(
@@ -273,7 +259,7 @@ _LOGISTIC = record(
     centred=ARRAY,
     root=optional(ARRAY),
     undetermined=Key("unknown", INDICES),
-    unseen=Key("unseen", _UNSEEN, False),
+    unseen=Key("null_space", _UNSEEN, False),
     degrees_of_freedom=Key("dof", NUMBER, False),
     predictive=_PREDICTIVE,
     class_weights=ARRAY,
@@ -300,7 +286,7 @@ _DENSITIES = record(
         record("student", Student, degrees_of_freedom=Key("dof", ARRAY), stretch=ARRAY)
     ),
     class_moments=Key("groups", listed(optional(_MOMENTS))),
-    tails=listed(optional(record("tails", Tails, origin=ARRAY, moments=_MOMENTS))),
+    tails=listed(optional(record("tails", FourthMoments, origin=ARRAY, moments=_MOMENTS))),
     statistics=Key("stats", _NUMBERS),
 )
 
@@ -355,7 +341,7 @@ MODEL = record(
     fit=one_of(
         {
             RegressionFit: _REGRESSION,
-            ScaledFit: _SCALED,
+            ScaledFit: viewed(_SCALED, _of_scaled),
             EventFit: _EVENT,
             LogisticFit: _LOGISTIC,
             GaussianFit: _DENSITIES,

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from linbayes.core.linalg.arrays import Indices, Vector
+from linbayes.core.linalg.stacks import DenseStack, SparseStack, Stack
 
 _MOST_LISTED = 10_000
 _NOT_FINITE = ["nan", "inf", "-inf"]
@@ -148,6 +149,11 @@ def record(name: str, build: Callable[..., Any], /, **given: Shape | Key) -> Sha
     return Shape(write, read, _named(name, schema))
 
 
+def viewed(shape: Shape, view: Callable[[Any], Any]) -> Shape:
+    """The same, but written from a view of the value."""
+    return shape._replace(write=lambda value: shape.write(view(value)))
+
+
 def one_of(shapes: Mapping[type, Shape]) -> Shape:
     """Any of these records, with its name under the key "kind"."""
     names = {kind: shape.schema["$ref"].rpartition("/")[2] for kind, shape in shapes.items()}
@@ -174,14 +180,25 @@ def _sparse(values: Vector, columns: Indices, row_starts: Indices, n_columns: in
 _sparse_record = record(
     "sparse", _sparse, values=ARRAY, columns=INDICES, row_starts=INDICES, n_columns=COUNT
 )
-_SPARSE = _sparse_record._replace(
-    write=lambda m: _sparse_record.write(
-        SimpleNamespace(values=m.data, columns=m.indices, row_starts=m.indptr, n_columns=m.shape[1])
-    )
+_SPARSE = viewed(
+    _sparse_record,
+    lambda m: SimpleNamespace(
+        values=m.data, columns=m.indices, row_starts=m.indptr, n_columns=m.shape[1]
+    ),
 )
-_MATRICES = listed(_SPARSE, list)
-STACK = Shape(
-    lambda value: (_MATRICES if type(value) is list else ARRAY).write(value),
-    lambda value: (_MATRICES if type(value) is list else ARRAY).read(value),
-    {"anyOf": [ARRAY.schema, _MATRICES.schema]},
-)
+_MATRICES = listed(_SPARSE)
+
+
+def _write_stack(stack: Any) -> Any:
+    if isinstance(stack, SparseStack):
+        return _MATRICES.write(stack.matrices)
+    return ARRAY.write(stack.values)
+
+
+def _read_stack(value: Any) -> Stack:
+    if type(value) is list:
+        return SparseStack(_MATRICES.read(value))
+    return DenseStack(ARRAY.read(value))
+
+
+STACK = Shape(_write_stack, _read_stack, {"anyOf": [ARRAY.schema, _MATRICES.schema]})

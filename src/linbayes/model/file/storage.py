@@ -13,6 +13,7 @@ import numpy as np
 
 from linbayes import __version__
 from linbayes.core.common.notices import Notice, announce
+from linbayes.core.fits.fit import of_classes, of_numbers
 from linbayes.core.methods import registry
 from linbayes.core.summaries.blocks import blank_row
 from linbayes.errors import InputError
@@ -100,7 +101,7 @@ def read(path: Path) -> State:
         raise InputError(
             f"{path} is not a linbayes model file{'' if content else ': it is empty'}."
         )
-    version = document.get("version")
+    version: Any = document.get("version")
     if type(version) in (int, float) and version > VERSION:
         raise InputError(
             f"{path} was saved by a newer linbayes (format version {version}; this one reads up to "
@@ -133,9 +134,11 @@ def _try_out(state: State) -> None:
     """Use every part once, so that parts which don't fit together fail now."""
     design, rows = state.design, blank_row(state.layout)
     if design.classes:
-        n_outcomes = state.fit.log_proba(rows).shape[1]
+        n_outcomes = of_classes(state.fit).log_proba(rows).shape[1]
     else:
-        n_outcomes = len([(law.std(), law.interval(0.9)) for law in state.fit.laws(rows)])
+        n_outcomes = len(
+            [(law.std(), law.interval(0.9)) for law in of_numbers(state.fit).laws(rows)]
+        )
     consistent = (
         registry.MODELS[state.name].classifies == bool(state.classes)
         and n_outcomes == len(state.layout.outcomes)

@@ -9,10 +9,10 @@ from typing import Any
 from linbayes.core.common.columns import Kind
 from linbayes.core.common.notices import Notice
 from linbayes.core.families.gaussian import Gaussian
-from linbayes.core.fits.fit import Fit
+from linbayes.core.fits.fit import Fit, of_numbers
 from linbayes.core.inference.check import CHECK_DRAWS
 from linbayes.core.methods import registry
-from linbayes.core.methods.method import Method
+from linbayes.core.methods.method import Method, checkable
 from linbayes.core.methods.options import NOISE, SHARED
 from linbayes.core.methods.size import require_room
 from linbayes.formula.design import Design
@@ -71,7 +71,7 @@ def fit_plan(
         found = with_robust_errors(found, method, design, rows)
     doubled, empty, log_ways = rows.trials(design)
     found = found.with_trials(doubled, log_ways) if design.has_trials else found
-    checked = method.check(found, source, CHECK_DRAWS, 0) if check else None
+    checked = checkable(method).check(found, source, CHECK_DRAWS, 0) if check else None
     return State(
         design,
         plan.weights,
@@ -95,7 +95,7 @@ def fit_plan(
 
 
 def _unreplicated_slopes(design: Design, method: Method[Any], fit: Fit) -> list[Notice]:
-    if design.classes or not method.response_family.dispersion_name:
+    if method.response_family.spread is None:
         return []
     return [] if getattr(method, "sigma", None) else too_few_for_slopes(design.layout, fit.n)
 
@@ -106,7 +106,7 @@ def _counts_below_zero(design: Design, method: Method[Any], fit: Fit, seen: Cens
     name, rows = design.layout.outcomes[0], seen.lowest[0][1]
     if seen.extents[name].high < 2 or fit.no_intervals or fit.precisions:
         return []
-    if not (fit.laws(design.encode(rows))[0].interval(0.95)[0] < 0).any():
+    if not (of_numbers(fit).laws(design.encode(rows))[0].interval(0.95)[0] < 0).any():
         return []
     text = (
         f"{name} holds whole numbers from 0 up, and this model's 95% intervals for it go below "

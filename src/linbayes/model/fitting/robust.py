@@ -11,7 +11,7 @@ import numpy as np
 
 from linbayes.core.common.columns import Categories, Chunk
 from linbayes.core.common.notices import Notice
-from linbayes.core.fits.fit import Fit
+from linbayes.core.fits.fit import Fit, linear
 from linbayes.core.inference.sandwich import (
     ClusterRange,
     ClusterSums,
@@ -33,7 +33,7 @@ _FEW_CLUSTERS = 30
 def with_robust_errors(fit: Fit, method: Method[Any], design: Design, rows: UsableRows) -> Fit:
     if fit.no_intervals:
         raise InputError(f"This fit can have no robust or clustered errors. {fit.no_intervals}")
-    predictors = fit.predictors()
+    predictors = linear(fit).predictors()
     if not all(predictor.root.any() for predictor in predictors):
         return fit  # it is exact, and its errors are zero by any rule
     work = partial(_sums, predictors, design, rows.weights, fit.precisions, method.cluster)
@@ -50,7 +50,7 @@ def with_robust_errors(fit: Fit, method: Method[Any], design: Design, rows: Usab
     else:
         count = stats["n_clusters"] = len(sums[0].labels)
         texts, dof, factor = _few_clusters(method.cluster, count), count - 1, count / (count - 1)
-        if predictors[0].family.dispersion_name == "sigma":
+        if predictors[0].family.link.linear:
             factor *= (fit.n - 1) / fit.statistics(design.layout)[0]["df_residual"]
         meats = tuple(factor * each.sums.T @ each.sums for each in sums)
         lacking = list(map(unmeasured, meats))
@@ -62,13 +62,13 @@ def with_robust_errors(fit: Fit, method: Method[Any], design: Design, rows: Usab
                 "coefficients rest on one cluster alone, and have no clustered error. The "
                 "model's own variance stands in there, so don't rely on their tests."
             )
-    fit = fit.with_roots(list(map(sandwich_root, predictors, meats)), dof)
+    fit = linear(fit).with_roots(list(map(sandwich_root, predictors, meats)), dof)
     notices = (*fit.notices, *(Notice("data", text) for text in texts))
     each = [
         stats | _overall_test(p, old | stats, design)
-        for p, old in zip(fit.predictors(), fit.statistics(design.layout), strict=True)
+        for p, old in zip(linear(fit).predictors(), fit.statistics(design.layout), strict=True)
     ]
-    return replace(fit.with_statistics(each), notices=notices)
+    return replace(linear(fit).with_statistics(each), notices=notices)
 
 
 def _within_one_cluster(method: Method[Any], design: Design, rows: UsableRows) -> list[str]:

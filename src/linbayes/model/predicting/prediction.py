@@ -17,7 +17,7 @@ from linbayes.core.common.notices import announce
 from linbayes.core.decision import loss as losses
 from linbayes.core.decision.amounts import best_amount
 from linbayes.core.decision.loss import Loss
-from linbayes.core.fits.fit import Columns
+from linbayes.core.fits.fit import Columns, of_numbers, with_proba_intervals
 from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.summaries.blocks import TILE_CELLS, Block, map_rows
 from linbayes.engine.parts import LocalParts
@@ -79,7 +79,7 @@ class Prediction:
 
     def _of_numbers(self, costs: Matrix | None, rows: Block) -> Array:
         request, level, each = self.request, self.request.level or 0.95, []
-        for law in request.in_units(request.state.fit.laws(rows)):
+        for law in request.in_units(of_numbers(request.state.fit).laws(rows)):
             found = [law.mean, law.std(), *law.interval(level), *law.mean_interval(level)]
             found += map(law.quantile, request.quantiles)
             found += list(request.ranges.probabilities(law).T) if request.ranges else []
@@ -95,7 +95,9 @@ class Prediction:
         columns: Columns = {"predicted": pl.Series(state.classes).gather(chosen)}
         columns |= {f"p_{label}": values for label, values in zip(labels, proba.T, strict=True)}
         if request.level is not None:
-            ends = state.fit.proba_interval(block, request.level, request.priors)
+            ends = with_proba_intervals(state.fit).proba_interval(
+                block, request.level, request.priors
+            )
             for at, label in enumerate(labels):
                 columns |= {f"lower_{label}": ends[:, at, 0], f"upper_{label}": ends[:, at, 1]}
         return columns if request.loss is None else columns | self._decided(proba, rows)

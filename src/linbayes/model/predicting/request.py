@@ -20,6 +20,7 @@ from linbayes.core.decision.loss import ClassPriors, Loss
 from linbayes.core.families.exponential import ExponentialLaw
 from linbayes.core.families.family import Law
 from linbayes.core.families.links import Log
+from linbayes.core.fits.fit import of_classes
 from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError, listing
@@ -139,7 +140,7 @@ class Request:
         return [ExponentialLaw(laws[0], self.shift, math.inf if known else self.state.fit.n)]
 
     def log_proba(self, rows: Block) -> Matrix:
-        return self.state.fit.log_proba(rows, self.priors)
+        return of_classes(self.state.fit).log_proba(rows, self.priors)
 
     def cost_kinds(self, table: Table) -> dict[str, Kind]:
         loss = self.loss or self.unit_loss

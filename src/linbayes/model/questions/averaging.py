@@ -13,7 +13,7 @@ import numpy as np
 from linbayes.core.common.columns import Categories, Chunk, Kind, match_name
 from linbayes.core.common.labels import label_of, sorted_labels
 from linbayes.core.common.notices import Notice, announce
-from linbayes.core.fits.fit import Columns
+from linbayes.core.fits.fit import Columns, linear, of_numbers
 from linbayes.core.inference.averages import MeanResponse, Totals
 from linbayes.core.linalg.arrays import Vector
 from linbayes.core.summaries.blocks import Block, add_each
@@ -67,7 +67,7 @@ class Averaging:
         self, request: Request, table: Table, set_columns: Sequence[str], by: str | None
     ) -> None:
         state = request.state
-        self.request, self.table, self.predictors = request, table, state.fit.predictors()
+        self.request, self.table, self.predictors = request, table, linear(state.fit).predictors()
         self.counts, counted_by = counting(request, table)
         self.kinds, self.by = request.present(state.design.predictors, table), by
         if by is not None:
@@ -227,7 +227,9 @@ class _Pass:
         state = self.request.state
         block = self._with_precisions(state.design.encode(rows), rows)
         pieces = block.pieces(width=state.fit.width)
-        return np.concatenate([self.request.in_units(state.fit.laws(p))[0].mean for p in pieces])
+        return np.concatenate(
+            [self.request.in_units(of_numbers(state.fit).laws(p))[0].mean for p in pieces]
+        )
 
 
 def _merge(left: Any, right: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from linbayes.core.common import checks
-from linbayes.core.fits.fit import ClassLabels, Columns, df_last
+from linbayes.core.fits.fit import ClassLabels, Columns, df_last, linear
 from linbayes.core.inference.quantities import Quantity
 from linbayes.core.inference.wald import Test, smooth_test, wald
 from linbayes.core.linalg.arrays import Matrix, dense, row_squares
@@ -60,7 +60,7 @@ def contrast(state: State, weights: Mapping[str, float], level: float) -> Column
         else:
             name = f"-{multiple}" if weight < 0 else multiple
     tables = []
-    for predictor in state.fit.predictors():
+    for predictor in linear(state.fit).predictors():
         rows = _raw_rows(layout, predictor, row)
         tables.append(Quantity(rows @ predictor.mean, rows).table(predictor, level))
     table = joined(tables)
@@ -70,7 +70,7 @@ def contrast(state: State, weights: Mapping[str, float], level: float) -> Column
 
 
 def covariance(state: State) -> Columns:
-    layout, predictors, blocks = state.layout, state.fit.predictors(), []
+    layout, predictors, blocks = state.layout, linear(state.fit).predictors(), []
     if state.fit.no_intervals:
         raise InputError(f"This fit has no covariance. {state.fit.no_intervals}")
     check_square_fits(predictors[0].centred.size, "A covariance matrix")
@@ -90,7 +90,7 @@ def covariance(state: State) -> Columns:
 
 
 def anova(state: State) -> Columns:
-    fit, predictors = state.fit, state.fit.predictors()
+    fit, predictors = state.fit, linear(state.fit).predictors()
     if fit.no_intervals:
         raise InputError(f"This fit has no tests. {fit.no_intervals}")
     if "p_value" not in fit.coefficients(state.layout, 0.95):
@@ -100,7 +100,7 @@ def anova(state: State) -> Columns:
         )
     found = [pair for predictor in predictors for pair in _tests(state, predictor)]
     tests = [test for _, test in found]
-    df = np.array([test.df for test in tests], float if state.layout.wiggles else int)
+    df = np.array([test.df for test in tests], float if state.layout.smooths else int)
     statistic = np.array([test.chi_square for test in tests], float)
     if predictors[0].family.link.linear:
         statistic /= np.maximum(df, 1)
@@ -125,13 +125,13 @@ def _tests(state: State, predictor: Predictor) -> Iterator[tuple[str, Test]]:
     for term, hypothesis in zip(plain, type_two(design.coding, plain), strict=True):
         yield name_of(term), wald(predictor, *hypothesis)
     edf, ranks = state.fit.statistics(state.layout)[0].get("edf", {}), state.fit.test_ranks()
-    lines = sum(wiggle.line is not None for wiggle in state.layout.wiggles)
+    lines = sum(smooth.line is not None for smooth in state.layout.smooths)
     residual_dof = max(state.fit.n - len(state.layout.terms) - sum(edf.values()) + lines, 1.0)
     for smooth in smooths:
         grid = smooth.grid(100)
-        for level, wiggle in enumerate(smooth.wiggles(0)):
+        for level, part in enumerate(smooth.smooths(0)):
             curve = design.smooth_columns(smooth, grid, level)
-            yield wiggle.name, smooth_test(predictor, curve, ranks[wiggle.name], residual_dof)
+            yield part.name, smooth_test(predictor, curve, ranks[part.name], residual_dof)
 
 
 def as_prior(state: State) -> Prior:
@@ -147,7 +147,7 @@ def as_prior(state: State) -> Prior:
     most_outcomes = 2 if state.design.classes else 1
     if len(layout.outcomes) > most_outcomes:
         raise AbsentError("posterior needs one response, or two classes. Use update.")
-    (predictor,) = fit.predictors()
+    (predictor,) = linear(fit).predictors()
     root = layout.raw(predictor.root, predictor.centre)[layout.reported]
     mean = layout.raw(predictor.centred[0], predictor.centre)[layout.reported]
     learned = row_squares(root) > 0  # a constant column has had no prior

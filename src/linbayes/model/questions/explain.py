@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from linbayes.core.common.columns import Chunk, Kind
-from linbayes.core.fits.fit import Columns
+from linbayes.core.fits.fit import Columns, linear
 from linbayes.core.linalg.arrays import Matrix, affine
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.average import Average
@@ -64,6 +64,8 @@ class Explanation(Prediction):
     def columns(self, rows: Chunk) -> tuple[Columns, int]:
         state = self.request.state
         block = state.design.encode(rows)
-        each = [contributions(state, predictor, block) for predictor in state.fit.predictors()]
+        each = [
+            contributions(state, predictor, block) for predictor in linear(state.fit).predictors()
+        ]
         parts = {name: np.hstack([own[name] for own in each]) for name in each[0]}
         return {name: part.ravel() for name, part in parts.items()}, parts["baseline"].shape[1]

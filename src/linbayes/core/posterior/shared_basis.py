@@ -18,7 +18,7 @@ from linbayes.core.summaries.layout import Layout
 
 
 @dataclass(frozen=True)
-class Unseen:
+class NullSpace:
     """The directions among the slopes that the data says nothing about."""
 
     scale: Vector  # slopes = scale * standardised slopes
@@ -26,11 +26,11 @@ class Unseen:
     variances: Vector | None  # the prior's, in each component; None where there is no prior
 
     @staticmethod
-    def beyond(span: Span, weight: float) -> Unseen | None:
+    def beyond(span: Span, weight: float) -> NullSpace | None:
         """With no prior. None at full rank."""
         if span.directions is None:
             return None
-        return Unseen(math.sqrt(weight) / span.scale, span.directions, None)
+        return NullSpace(math.sqrt(weight) / span.scale, span.directions, None)
 
     def outside(self, slopes: Matrix) -> tuple[Matrix, Matrix]:
         """Weights on the slopes, standardised, and the part of them that the data doesn't span."""
@@ -39,7 +39,7 @@ class Unseen:
 
 
 @dataclass(frozen=True)
-class Spread:
+class SharedBasis:
     """[value at the centre, slopes] = mean + basis @ z, where z is a mixture of Student t's.
 
     A component has independent coordinates, given the noise. Components are the nodes of the
@@ -52,13 +52,21 @@ class Spread:
     variances: Matrix
     dispersions: Vector
     dof: float
-    unseen: Unseen | None = None
+    null_space: NullSpace | None = None
 
     @staticmethod
-    def single(basis: Matrix, noise: float, dof: float, unseen: Unseen | None = None) -> Spread:
+    def single(
+        basis: Matrix, noise: float, dof: float, null_space: NullSpace | None = None
+    ) -> SharedBasis:
         size = (1, basis.shape[1])
-        return Spread(
-            basis, np.ones(1), np.zeros(size), np.full(size, noise), np.array([noise]), dof, unseen
+        return SharedBasis(
+            basis,
+            np.ones(1),
+            np.zeros(size),
+            np.full(size, noise),
+            np.array([noise]),
+            dof,
+            null_space,
         )
 
     @property
@@ -66,32 +74,36 @@ class Spread:
         return math.sqrt(self.weights @ self.dispersions)
 
     @cached_property
-    def pooled(self) -> Spread:
+    def pooled(self) -> SharedBasis:
         """One component with the same covariance, which is all that an sd needs."""
         if len(self.weights) == 1 or self.basis.shape[1] > 1000 or self.dof <= 2:
             return self
         between = (self.offsets.T * self.weights) @ self.offsets / t_variance(self.dof)
         root = np.linalg.cholesky(np.diag(self.weights @ self.variances) + between)
-        unseen = self.unseen
-        if unseen is not None and unseen.variances is not None:
-            unseen = Unseen(unseen.scale, unseen.seen, np.array([self.weights @ unseen.variances]))
-        return Spread.single(self.basis @ root / self.sigma, self.sigma**2, self.dof, unseen)
+        null_space = self.null_space
+        if null_space is not None and null_space.variances is not None:
+            null_space = NullSpace(
+                null_space.scale, null_space.seen, np.array([self.weights @ null_space.variances])
+            )
+        return SharedBasis.single(
+            self.basis @ root / self.sigma, self.sigma**2, self.dof, null_space
+        )
 
     def root(self, *, classical: bool) -> Matrix:
         inflation = 1.0 if classical else t_variance(self.dof)
         within = self.basis * np.sqrt(inflation * (self.weights @ self.variances))
         pieces = [within, self.basis @ (self.offsets.T * np.sqrt(self.weights))]
-        if (unseen := self.unseen) is not None and unseen.variances is not None:
-            outside = np.eye(len(unseen.scale)) - unseen.seen @ unseen.seen.T
-            sd = unseen.scale * np.sqrt(inflation * (self.weights @ unseen.variances))
+        if (null_space := self.null_space) is not None and null_space.variances is not None:
+            outside = np.eye(len(null_space.scale)) - null_space.seen @ null_space.seen.T
+            sd = null_space.scale * np.sqrt(inflation * (self.weights @ null_space.variances))
             pieces.append(np.pad(sd[:, None] * outside, ((1, 0), (0, 0))))
         return np.hstack(pieces)
 
-    def group_scores(self, rows: Block) -> float:
+    def group_eta(self, rows: Block) -> float:
         return 0.0
 
     def of_rows(self, rows: Block, centre: Vector) -> Mixture:
-        if self.unseen is None:
+        if self.null_space is None:
             return self._mixture(affine(rows.x, centre, self.basis))
         return self._of_sums(np.ones(len(rows)), dense(rows.x) - centre)
 
@@ -114,19 +126,19 @@ class Spread:
     def _of_sums(self, lead: Vector, centred: Matrix) -> Mixture:
         """The spread of lead * (value at the centre) + centred @ slopes."""
         z = centred @ self.basis[1:] + np.outer(lead, self.basis[0])
-        if self.unseen is None:
+        if self.null_space is None:
             return self._mixture(z)
-        standardised = centred * self.unseen.scale
+        standardised = centred * self.null_space.scale
         whole = row_squares(standardised)
-        outside = whole - row_squares(standardised @ self.unseen.seen)
+        outside = whole - row_squares(standardised @ self.null_space.seen)
         return self._mixture(z, outside, whole + lead**2)
 
     def of_coefficients(self, layout: Layout, centre: Vector) -> Mixture:
-        if self.unseen is None:
+        if self.null_space is None:
             mixture = self._mixture(self.basis)
         else:
-            whole = np.append(0.0, self.unseen.scale**2)
-            outside = whole * np.append(0.0, 1 - row_squares(self.unseen.seen))
+            whole = np.append(0.0, self.null_space.scale**2)
+            outside = whole * np.append(0.0, 1 - row_squares(self.null_space.seen))
             mixture = self._mixture(self.basis, outside, whole)
         positions, rows = layout.mixed_rows(centre)
         mixed = self._of_sums(rows[:, 0], rows[:, 1:])
@@ -142,11 +154,13 @@ class Spread:
         else:
             # By component in memory, so that sums over them run along the rows.
             offsets, squares = (self.offsets @ z.T).T, (self.variances @ np.square(z).T).T
-        if self.unseen is not None and outside is not None and whole is not None:
-            if self.unseen.variances is None:
+        if self.null_space is not None and outside is not None and whole is not None:
+            if self.null_space.variances is None:
                 squares[outside > OUTSIDE * whole] = np.nan
             else:
-                squares += np.outer(outside * (outside > 1e-13 * whole), self.unseen.variances)
+                squares += np.outer(
+                    np.where(outside > 1e-13 * whole, outside, 0.0), self.null_space.variances
+                )
         return Mixture(self.weights, offsets, squares, self.dof)
 
     def draw(self, n: int, rng: np.random.Generator) -> tuple[Array, Vector]:
@@ -156,9 +170,9 @@ class Spread:
             stretch = np.sqrt(self.dof / rng.chisquare(self.dof, n))
         z = rng.standard_normal((n, self.basis.shape[1])) * np.sqrt(self.variances[nodes])
         draws = self.basis @ (self.offsets[nodes] + z * stretch[:, None]).T
-        if self.unseen is not None and self.unseen.variances is not None:
-            extra = rng.standard_normal((len(self.unseen.scale), n))
-            extra -= self.unseen.seen @ (self.unseen.seen.T @ extra)
-            sd = stretch * np.sqrt(self.unseen.variances[nodes])
-            draws[1:] += self.unseen.scale[:, None] * extra * sd
+        if self.null_space is not None and self.null_space.variances is not None:
+            extra = rng.standard_normal((len(self.null_space.scale), n))
+            extra -= self.null_space.seen @ (self.null_space.seen.T @ extra)
+            sd = stretch * np.sqrt(self.null_space.variances[nodes])
+            draws[1:] += self.null_space.scale[:, None] * extra * sd
         return draws, stretch**2 * self.dispersions[nodes]

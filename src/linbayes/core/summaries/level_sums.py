@@ -11,30 +11,33 @@ import numpy as np
 from linbayes.core.linalg.arrays import Vector
 from linbayes.core.summaries.block_factor import choose_shift
 from linbayes.core.summaries.blocks import Block, Source
-from linbayes.core.summaries.cross import Arrangement, Cross
+from linbayes.core.summaries.cross import CrossProducts
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.moments import Moments, block_moments
+from linbayes.core.summaries.structure import BlockStructure
 
 
 @dataclass(frozen=True)
-class Outline:
+class ColumnSummary:
     moments: Moments  # of the plain columns and the response
     totals: Vector  # weighted sums: of the wiggles' columns, then each grouping's and their squares
 
     @staticmethod
-    def of(layout: Layout, block: Block) -> Outline:
+    def of(layout: Layout, block: Block) -> ColumnSummary:
         weight = np.ones(len(block)) if block.weight is None else block.weight
-        totals = [weight @ block.read()[:, layout.n_plain :] if layout.wiggles else np.zeros(0)]
+        totals = [weight @ block.read()[:, layout.n_plain :] if layout.smooths else np.zeros(0)]
         totals += [weight @ z for group in block.groups for z in (group.z, group.z**2)]
-        return Outline(block_moments(layout.names, _plain(layout, block)), np.concatenate(totals))
+        return ColumnSummary(
+            block_moments(layout.names, _plain(layout, block)), np.concatenate(totals)
+        )
 
-    def merge(self, other: Outline) -> Outline:
-        return Outline(self.moments.merge(other.moments), self.totals + other.totals)
+    def merge(self, other: ColumnSummary) -> ColumnSummary:
+        return ColumnSummary(self.moments.merge(other.moments), self.totals + other.totals)
 
     def means(self, layout: Layout) -> Vector:
         """Of every slope's column."""
-        wiggles = self.totals[: layout.n_slopes - layout.n_plain] / self.moments.weight
-        return np.append(self.moments.mean[: layout.n_plain], wiggles)
+        smooths = self.totals[: layout.n_slopes - layout.n_plain] / self.moments.weight
+        return np.append(self.moments.mean[: layout.n_plain], smooths)
 
     def group_columns(self, layout: Layout) -> list[tuple[Vector, Vector]]:
         """The means and the sds of each grouping's columns."""
@@ -50,7 +53,7 @@ class Outline:
 
 
 def _plain(layout: Layout, block: Block) -> Block:
-    x = block.x[:, : layout.n_plain] if layout.wiggles else block.x
+    x = block.x[:, : layout.n_plain] if layout.smooths else block.x
     return replace(block, x=x, y=block.y.reshape(len(block), -1).astype(np.float64, copy=False))
 
 
@@ -58,28 +61,38 @@ def _plain(layout: Layout, block: Block) -> Block:
 class LevelSums:
     """Cross-products about a shift, with the response as one more slope, after the others."""
 
-    outline: Outline
+    column_summary: ColumnSummary
     shift: Vector
-    arrangement: Arrangement
-    cross: Cross
+    structure: BlockStructure
+    cross: CrossProducts
 
     @staticmethod
-    def of(layout: Layout, arrangement: Arrangement, block: Block) -> LevelSums:
-        outline, near = Outline.of(layout, block), choose_shift(_plain(layout, block))
+    def of(layout: Layout, structure: BlockStructure, block: Block) -> LevelSums:
+        column_summary, near = ColumnSummary.of(layout, block), choose_shift(_plain(layout, block))
         shift = np.zeros(layout.n_slopes + 1)
         shift[: layout.n_plain], shift[-1] = near[:-1], near[-1]
 
-        def of_tile(rows: Block) -> Cross:
-            rows = arrangement.arranged(rows, shift)
+        def of_tile(rows: Block) -> CrossProducts:
+            rows = structure.arranged(rows, shift)
             weights = None if rows.weight is None else rows.weight[None]
-            return Cross.of(rows, arrangement.lead_shape[1], weights)
+            return CrossProducts.of(rows, structure, weights)
 
-        cross = reduce(operator.add, map(of_tile, arrangement.tiles(block, 1)))
-        return LevelSums(outline, shift, arrangement, cross)
+        cross = reduce(operator.add, map(of_tile, structure.tiles(block, 1)))
+        return LevelSums(column_summary, shift, structure, cross)
+
+    def without_response(self) -> CrossProducts:
+        kept = np.delete(np.arange(self.structure.width), self.structure.n_dense - 1)
+        return self.cross.of_columns(kept)
 
     def merge(self, other: LevelSums) -> LevelSums:
         """`other` may have more levels, after those that this has."""
-        here, there = self.arrangement, other.arrangement
+        cross = self.about(other.shift, other.structure).cross + other.cross
+        columns = self.column_summary.merge(other.column_summary)
+        return LevelSums(columns, other.shift, other.structure, cross)
+
+    def about(self, shift: Vector, there: BlockStructure) -> LevelSums:
+        """The same sums about another shift, and in a structure that may have more levels."""
+        here = self.structure
         places = [np.arange(here.n_dense)]
         for at, place in there.places.items():
             terms = there.n_levels[at] * np.arange(here.n_terms[at])
@@ -87,7 +100,7 @@ class LevelSums:
         # A change of shift adds a multiple of the column of ones to each column.
         rows = np.concatenate([*places, np.arange(1, here.n_dense)])
         columns = np.append(np.arange(here.width), np.zeros(here.n_dense - 1, np.intp))
-        values = np.append(np.ones(here.width), self.shift - other.shift)
+        values = np.append(np.ones(here.width), self.shift - shift)
         if there.sparse:
             from scipy.sparse import csr_array
 
@@ -95,13 +108,13 @@ class LevelSums:
         else:
             change = np.zeros((there.width, here.width))
             change[rows, columns] = values
-        moved = self.cross.mapped(change, there.lead_shape[1], sparse=there.sparse)
-        return LevelSums(self.outline.merge(other.outline), other.shift, there, moved + other.cross)
+        moved = self.cross.mapped(change, there.nest_shape[1], sparse=there.sparse)
+        return LevelSums(self.column_summary, shift, there, moved)
 
 
 def sum_levels(source: Source, previous: LevelSums | None = None) -> LevelSums:
-    lead = previous.arrangement.lead if previous else None
-    arrangement = Arrangement.of(source.layout, source.sparse, lead)
-    arrangement = replace(arrangement, n_dense=arrangement.n_dense + 1)
-    sums = source.fold(partial(LevelSums.of, source.layout, arrangement), LevelSums.merge)
+    nest = previous.structure.nest if previous else None
+    structure = BlockStructure.of(source.layout, source.sparse, nest)
+    structure = replace(structure, n_dense=structure.n_dense + 1)
+    sums = source.fold(partial(LevelSums.of, source.layout, structure), LevelSums.merge)
     return sums if previous is None else previous.merge(sums)

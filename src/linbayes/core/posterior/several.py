@@ -8,14 +8,14 @@ from scipy.linalg import block_diag
 from linbayes.core.linalg.arrays import Array, Matrix, Rows, Vector, affine
 
 
-def for_each_score(root: Matrix, n_scores: int) -> Matrix:
-    return root if n_scores == 1 else block_diag(*[root] * n_scores)
+def for_each_predictor(root: Matrix, n_predictors: int) -> Matrix:
+    return root if n_predictors == 1 else block_diag(*[root] * n_predictors)
 
 
-def score_covariances(x: Rows, centre: Vector, root: Matrix) -> Array:
+def eta_covariances(x: Rows, centre: Vector, root: Matrix) -> Array:
     """The covariance of each row's free scores, given a root of the coefficients' covariance."""
-    by_score = root.reshape(-1, len(centre) + 1, root.shape[1])
-    z = np.stack([affine(x, centre, part) for part in by_score], axis=1)
-    if len(by_score) == 1:
+    by_predictor = root.reshape(-1, len(centre) + 1, root.shape[1])
+    z = np.stack([affine(x, centre, part) for part in by_predictor], axis=1)
+    if len(by_predictor) == 1:
         return np.asarray(np.einsum("nij,nij->ni", z, z))[:, :, None]
     return z @ z.transpose(0, 2, 1)

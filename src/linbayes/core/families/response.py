@@ -1,0 +1,43 @@
+"""What a response is: which values it can take, and whether it has probabilities or a density."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from linbayes.core.linalg.arrays import Mask, Vector
+from linbayes.errors import InputError
+
+
+@dataclass(frozen=True)
+class Response:
+    """Its values lie strictly between `low` and `high`, but a whole one may equal `low`."""
+
+    noun: str = ""  # as in "the count y"
+    low: float = -math.inf
+    high: float = math.inf
+    whole: bool = False
+    requirement: str = ""  # those limits in words, with a remedy
+
+    @property
+    def bounded(self) -> bool:
+        return math.isfinite(self.low) or math.isfinite(self.high)
+
+    def too_low(self, y: Vector) -> Mask:
+        return y < self.low if self.whole else y <= self.low
+
+    def invalid(self, y: Vector) -> Mask:
+        return np.logical_or(self.too_low(y), y >= self.high)
+
+    def require_valid(self, y: Vector, name: str, row: Callable[[int], str]) -> None:
+        if self.bounded and (bad := self.invalid(y)).any():
+            at = int(bad.argmax())
+            raise InputError(f"{name} is {y[at]:.15g} in {row(at)}, but {self.requirement}")
+
+
+NUMBER = Response()
+COUNT = Response("count", low=0.0, whole=True, requirement="a count can't be negative.")
+CLASS = Response("class", whole=True)

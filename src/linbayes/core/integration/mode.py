@@ -1,0 +1,126 @@
+"""The mode of a function of some log scales, which is cheapest to ask at many points at once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from linbayes.core.linalg.arrays import Matrix, Vector
+
+Batched = Callable[[Matrix], Vector]
+"""From points, by row, to values."""
+
+_LONGEST_STEP = 2.0
+_FRESH = 5  # steps for which a costly curvature is updated, and not found again
+
+
+@dataclass(frozen=True)
+class Mode:
+    point: Vector
+    curvature: Matrix  # minus the Hessian, one short step before the point
+    converged: bool
+
+
+class Expansion(Protocol):
+    @property
+    def spacing(self) -> float:
+        """The shortest step that it can judge."""
+
+    def __call__(self, point: Vector, curvature: bool) -> tuple[float, Vector, Matrix | None]:
+        """The value, the gradient and, if that is cheap or asked for, minus the Hessian."""
+
+
+@dataclass(frozen=True)
+class FromValues:
+    """By central differences, at d² + d + 1 points."""
+
+    function: Batched
+    spacing: float
+
+    def __call__(self, point: Vector, curvature: bool) -> tuple[float, Vector, Matrix]:
+        size, moves, step = len(point), np.eye(len(point)), self.spacing
+        first, second = np.triu_indices(size, 1)
+        moves = np.vstack([moves, moves[first] + moves[second]])
+        values = self.function(point + step * np.vstack([np.zeros(size), moves, -moves]))
+        with np.errstate(invalid="ignore"):
+            up, down = (values[1:] - values[0]).reshape(2, -1)
+            along = -(up + down) / step**2
+            found = np.diag(along[:size])
+            mixed = (along[size:] - along[first] - along[second]) / 2
+            found[first, second] = found[second, first] = mixed
+            return float(values[0]), (up - down)[:size] / (2 * step), found
+
+
+@dataclass(frozen=True)
+class FromGradients:
+    """The gradient is exact, and the Hessian is by its differences, at d more points."""
+
+    function: Callable[[Matrix], tuple[Vector, Matrix]]
+    cheap: bool  # whether those cost little more than one
+    spacing: float = 1e-4
+
+    def __call__(self, point: Vector, curvature: bool) -> tuple[float, Vector, Matrix | None]:
+        if not (curvature or self.cheap):
+            values, gradients = self.function(point[None])
+            return float(values[0]), gradients[0], None
+        moves = self.spacing * np.eye(len(point) + 1, len(point), -1)
+        values, gradients = self.function(point + moves)
+        changes = (gradients[0] - gradients[1:]) / self.spacing
+        return float(values[0]), gradients[0], (changes + changes.T) / 2
+
+
+def newton_step(gradient: Vector, curvature: Matrix) -> Vector:
+    """Uphill even where the function is convex, and of bounded length along each axis."""
+    values, axes = np.linalg.eigh(curvature)
+    slopes = gradient @ axes
+    return axes @ (slopes / np.maximum(np.abs(values), np.abs(slopes) / _LONGEST_STEP + 1e-4))
+
+
+def _updated(curvature: Matrix, step: Vector, fall: Vector) -> Matrix:
+    """By BFGS, from how far the gradient fell over a step."""
+    values, axes = np.linalg.eigh(curvature)
+    curvature = (axes * np.maximum(np.abs(values), 1e-4)) @ axes.T
+    expected = curvature @ step
+    if step @ fall <= 1e-3 * (step @ expected):
+        return curvature
+    return (
+        curvature
+        + np.outer(fall, fall) / (step @ fall)
+        - np.outer(expected, expected) / (step @ expected)
+    )
+
+
+def maximise(
+    expansion: Expansion, start: Vector, gain: float, length: float, known: Matrix | None = None
+) -> Mode:
+    """Newton's method, whose last step is within `length` or promises less than `gain`.
+
+    With a `known` curvature to start from, it ends on an updated one, and not on a fresh one.
+    """
+    point, best, step = start, -math.inf, np.zeros(len(start))
+    curvature, gradient = np.eye(len(start)) if known is None else known, step
+    age = _FRESH if known is None else 0
+    for _ in range(200 if len(start) else 0):
+        value, new, found = expansion(point + step, age >= _FRESH)
+        short = np.abs(step).max() < expansion.spacing
+        finite = np.isfinite(new if found is None else found).all()
+        if not (finite and (value >= best or short)):
+            if short:
+                break
+            step = step / 3
+            continue
+        if found is not None:
+            curvature = found
+        elif step.any():
+            curvature = _updated(curvature, step, gradient - new)
+        point, best, gradient, age = point + step, value, new, age + 1 if found is None else 0
+        step = newton_step(gradient, curvature)
+        if gradient @ step < 2 * gain or np.abs(step).max() < length:
+            if found is not None or known is not None:
+                return Mode(point + step, curvature, True)
+            age = _FRESH
+    return Mode(point, curvature, not len(start))

@@ -1,0 +1,67 @@
+"""The evidence with more than two classes and few rows, where Laplace's is too low."""
+
+from __future__ import annotations
+
+import math
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.families.softmax import Softmax
+from linbayes.core.integration.mixture import t_log_density
+from linbayes.core.integration.points import normal_points
+from linbayes.core.latent.designs import Designs
+from linbayes.core.latent.rows import LatentRows
+from linbayes.core.latent.sites import Solution
+from linbayes.core.linalg.arrays import log_sum_exp, row_squares
+from linbayes.core.posterior.gaussians import Gaussians
+from linbayes.core.summaries.blocks import Block, add_each
+from linbayes.core.summaries.cross import Coefficients
+
+_MOST_SERIES_WORK = 1e10  # rows x classes x coefficients³, which is about half a second
+_PROPOSAL_DOF, _POINTS = 7.0, 8192
+
+
+def closer_evidence(
+    rows: LatentRows, family: Softmax, n: float, mode: Solution, mean: Coefficients
+) -> float:
+    """Laplace's, with the next term of its series."""
+    laplace, cells, size = float(mode.log_mass[0]), n * len(family.coding), mean.border.size
+    if cells * size**3 > _MOST_SERIES_WORK:
+        return laplace
+    third, fourth = rows.total(1, partial(_cumulants, family, mode.gaussians))
+    skew = np.einsum("ijj->i", third)
+    term = float((skew @ skew - fourth) / 8 + np.sum(third**2) / 12)
+    # A large term overshoots. Sampling does better there, but only in few dimensions.
+    if abs(term) > 0.3 and size <= 30 and cells <= 3000:
+        return _sampled(rows, family, mode, mean)
+    return laplace + term
+
+
+def _cumulants(family: Softmax, mode: Gaussians, designs: Designs, rows: Block) -> tuple[Any, ...]:
+    by_predictor = mode.root[0].reshape(family.n_predictors, rows.x.shape[1], -1)
+
+    def of_piece(piece: Block) -> tuple[Any, ...]:
+        loadings = np.stack([piece.x @ part for part in by_predictor], axis=1)
+        eta = designs.eta(piece, mode.mean)[:, 0]
+        return family.cumulants(eta, loadings, piece.weighted(np.ones(len(piece))))
+
+    return reduce(add_each, map(of_piece, rows.pieces(width=by_predictor[:, 0].size)))
+
+
+def _sampled(rows: LatentRows, family: Softmax, mode: Solution, mean: Coefficients) -> float:
+    """At fixed points about the mean of u.
+
+    They lie along the posterior's own axes, so no label, unit or order of columns moves them.
+    """
+    (centre,), (axes, sds, _) = mean.border, np.linalg.svd(mode.factor.inverse[0])
+    root, size = (axes * sds * np.copysign(1.0, centre @ axes))[:, ::-1], len(centre)
+    z = normal_points(_POINTS, size)
+    shares = np.random.default_rng(0).chisquare(_PROPOSAL_DOF, len(z) // 2) / _PROPOSAL_DOF
+    z = z / np.sqrt(np.tile(shares, 2))[:, None]
+    points = centre + z @ root.T
+    logs = rows.log_likelihoods(family, mode.factor.roots.coefficients(Coefficients(points)))
+    logs += t_log_density(row_squares(points), math.inf, size)
+    logs -= t_log_density(row_squares(z), _PROPOSAL_DOF, size) - np.log(sds).sum()
+    return float(log_sum_exp(logs)) - math.log(len(z))

@@ -1,0 +1,69 @@
+"""Moving the Laplace approximation from the posterior's mode towards its mean."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import cast
+
+import numpy as np
+
+from linbayes.core.families.family import Averageable, Family, Heteroscedastic, RowTerms, Skewed
+from linbayes.core.latent.designs import Designs
+from linbayes.core.latent.newton import find_mode
+from linbayes.core.latent.rows import LatentRows, summed_terms
+from linbayes.core.latent.sites import Solution
+from linbayes.core.linalg.arrays import Array, Vector
+from linbayes.core.posterior.gaussians import Gaussians
+from linbayes.core.summaries.blocks import Block
+from linbayes.core.summaries.cross import Coefficients, CrossProducts
+
+_NEAR = 5e-7  # a gain in log density, which is 0.001 sd; the last step leaves about its square
+
+
+def corrected(rows: LatentRows, family: Family, dispersions: Vector, mode: Solution) -> Solution:
+    """The mode plus the first-order effect of the likelihood's skew.
+
+    That overshoots where rows are loose. A plain model whose family can be averaged then takes the
+    least expected loss under N(mean, S). In any other, a loose row counts for less.
+    """
+    factor, at_nodes = mode.factor, family.at(dispersions[:, None])
+    plain = not (rows.source.layout.has_scales or rows.source.layout.noise)
+    averages = plain and isinstance(family, Averageable)
+    gradient, *cross = rows.total(
+        len(dispersions), partial(_skew, at_nodes, mode.gaussians, averages)
+    )
+    in_sds = factor.whitened(gradient)
+    overshoots = averages and in_sds.squared_length[0] > 1
+    if overshoots and family.many_classes:
+        in_sds, overshoots = Coefficients(np.clip(in_sds.border, -1.0, 1.0)), False
+    point = mode.point + factor.step(in_sds)
+    if overshoots:
+        terms = partial(_averaged, cast(Averageable, family), mode.gaussians)
+        point = find_mode(rows, family, dispersions, factor.roots, point, _NEAR, terms=terms).point
+    # These sites have that mean, and the evidence that the mode's had.
+    moved = gradient.dot(mode.gaussians.mean) + in_sds.squared_length / 2
+    natural, constant = mode.sites.natural + gradient, mode.sites.constant - moved
+    sites = replace(mode.sites, natural=natural, constant=constant)
+    return replace(mode, sites=sites, point=point, information=cross[0] if cross else None)
+
+
+def _skew(
+    family: Family, gaussians: Gaussians, whole: bool, designs: Designs, rows: Block
+) -> tuple[Coefficients] | tuple[Coefficients, CrossProducts]:
+    """Minus half the gradient of trace(Hessian @ S), with S held fixed."""
+    eta, covariances = designs.eta(rows, gaussians.mean), designs.covariances(rows, gaussians)
+    if isinstance(family, Heteroscedastic):
+        terms = np.zeros(eta.shape[1:]), *family.averaged_terms(rows.y, eta, covariances)
+        return summed_terms(designs, rows, cast(Family, family), terms)[1:]
+    if not (whole or family.link.linear):
+        covariances = np.minimum(covariances, 2 * np.sqrt(covariances))
+    skew = cast(Skewed, family).skew(rows.y, eta, covariances)
+    return (designs.summed(rows, rows.weighted(skew / -2)),)
+
+
+def _averaged(
+    family: Averageable, spread: Gaussians, designs: Designs, rows: Block, eta: Array
+) -> RowTerms:
+    gradient, curvatures = family.mean_terms(rows.y, eta, designs.covariances(rows, spread))
+    return np.zeros(eta.shape[1:]), gradient, curvatures

@@ -1,0 +1,105 @@
+"""The marginal likelihood of any other family, by Laplace or by expectation propagation."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+import numpy as np
+
+from linbayes.core.integration.lattice import Proposal
+from linbayes.core.integration.mode import FromValues, Mode, maximise
+from linbayes.core.latent import ep
+from linbayes.core.latent.correction import corrected
+from linbayes.core.latent.newton import find_mode
+from linbayes.core.latent.problem import Evaluated, ScaleProblem
+from linbayes.core.latent.rows import LatentRows
+from linbayes.core.latent.sites import Sites, Solution
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector
+from linbayes.core.posterior.conditionals import Conditionals
+
+_TIGHT, _BEFORE_EP = 1e-7, 0.05  # gains in log density, at which Newton's method stops
+
+
+@dataclass(frozen=True, kw_only=True)
+class FamilyScales(ScaleProblem):
+    """It fits the rows again at every node."""
+
+    rows: LatentRows
+    method: str  # "laplace", "corrected" or "ep"
+    warm: Sites | None = None  # of a fit nearby, to start from
+
+    @property
+    def most_nodes(self) -> float:
+        return min(super().most_nodes, max(2**19 / self.n, 3), 251)
+
+    @property
+    def start(self) -> Vector:
+        return np.where(self.is_sd, math.log(0.5), 0.0)
+
+    @cached_property
+    def _sites(self) -> Sites:
+        if self.warm is not None:
+            return self.warm
+        return self.rows.first_sites(self.family.at(self.dispersions(self.start[None])[0], "irls"))
+
+    def constant(self, points: Matrix) -> Vector:
+        """What a solution's log mass lacks of the log likelihood."""
+        family = self.family.at(self.dispersions(points)[:, None])
+        return self.rows.log_saturated(family, len(points)) + np.zeros(len(points))
+
+    def solve(self, points: Matrix, rest: Vector, tolerance: float = _TIGHT) -> Solution:
+        """`rest` is what else the log density at the points has, for telling which ones matter."""
+        start = self._sites.solved(self.structure, self.roots(points))
+        tolerance = _BEFORE_EP if self.method == "ep" else tolerance
+        dispersions = self.dispersions(points)
+        mode = find_mode(self.rows, self.family, dispersions, start.factor.roots, start, tolerance)
+        return self.refined(mode, dispersions, rest)
+
+    def refined(self, mode: Solution, dispersions: Vector, rest: Vector) -> Solution:
+        if self.method == "ep":
+            return ep.propagate(self.rows, self.family.at(dispersions[:, None]), mode, rest)
+        if self.method == "corrected":
+            return corrected(self.rows, self.family, dispersions, mode)
+        return mode
+
+    def evaluate(self, points: Matrix) -> Evaluated:
+        values, parts, converged = [], [], []
+        for batch in self.batches(points):
+            rest = self.constant(batch) + self.log_prior(batch)
+            found = self.solve(batch, rest)
+            values.append(
+                found.log_mass + rest + self.criterion.flat_volume(self.prior, found.factor)
+            )
+            parts.append(conditionals_of(found))
+            converged.append(np.broadcast_to(found.converged, len(batch)))
+        return Evaluated(np.concatenate(values), partial(_chosen, parts), np.concatenate(converged))
+
+    def warmed(self, point: Vector) -> FamilyScales:
+        found = replace(self, method="laplace").solve(point[None], np.zeros(1), _BEFORE_EP)
+        return replace(self, warm=found.sites)
+
+    def searched(self) -> tuple[FamilyScales, Mode]:
+        """Its mode, and itself with the sites there to start from."""
+        spacing = min(max(1 / math.sqrt(self.n), 0.02), 0.2)
+
+        def search(problem: FamilyScales, start: Vector) -> Mode:
+            return maximise(FromValues(problem.log_density, spacing), start, 0.02, spacing / 2)
+
+        mode = search(replace(self.warmed(self.start), method="laplace"), self.start)
+        problem = self.warmed(mode.point)
+        # Along the axes that get nodes, these follow any shift from Laplace's mode by themselves.
+        if self.method == "ep" and Proposal.around(mode, self.is_sd).n_free < len(mode.point):
+            mode = search(problem, mode.point)
+        return problem, mode
+
+
+def conditionals_of(found: Solution) -> Conditionals:
+    roots = found.factor.roots
+    information, mean = found.information or found.sites.cross, roots.coefficients(found.point)
+    return Conditionals(information, roots, np.ones(len(roots)), mean)
+
+
+def _chosen(parts: list[Conditionals], chosen: Indices) -> Conditionals:
+    return (parts[0] if len(parts) == 1 else Conditionals.joined(parts)).take(chosen)

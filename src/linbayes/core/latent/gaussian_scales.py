@@ -1,0 +1,173 @@
+"""The exact marginal likelihood of a Gaussian response, from cross-products alone."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from linbayes.core.common.notices import Notice
+from linbayes.core.families.family import Family
+from linbayes.core.families.gaussian import Gaussian
+from linbayes.core.integration.mode import Mode, maximise
+from linbayes.core.latent.criterion import Bayes
+from linbayes.core.latent.integral import FITTED_EXACTLY
+from linbayes.core.latent.problem import Evaluated, ScaleProblem, chained, differenced
+from linbayes.core.latent.sites import Sites, without_bases
+from linbayes.core.linalg.arrays import Array, Matrix, Vector
+from linbayes.core.posterior.conditionals import Conditionals
+from linbayes.core.posterior.factor import Factor
+from linbayes.core.priors.roots import Roots
+from linbayes.core.summaries.cross import Coefficients, CrossProducts, by_grouping
+from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.level_sums import LevelSums
+from linbayes.core.summaries.moments import Moments
+from linbayes.core.summaries.structure import BlockStructure
+from linbayes.errors import InputError, counted
+
+_RESOLVED = 1e-12  # the least share of the squares that cross-products can tell from zero
+
+
+@dataclass(frozen=True)
+class GaussianRows:
+    """The rows as sites for a σ of 1, with the prior's mean already taken from the response."""
+
+    structure: BlockStructure
+    sites: Sites
+    root: Matrix | None = None  # of [columns, response], which keeps the digits of a close fit
+
+    @staticmethod
+    def of_sums(sums: LevelSums, mean: Vector) -> GaussianRows:
+        """`mean` is the prior's, for the response less its shift."""
+        cross, width = sums.cross, sums.structure.width
+        residual = np.pad(np.append(-mean, 1.0), (0, width - len(mean) - 1))
+        natural = cross.border[0] @ residual
+        levels: tuple[Array, ...] = ()
+        if cross.nest is not None:
+            inner = cross.nest.coupling.transposed_times(residual[None, :, None])
+            levels = by_grouping(inner.reshape(1, *sums.structure.nest_shape), sums.structure)
+        sites = Sites(
+            sums.without_response(),
+            Coefficients(np.delete(natural, len(mean))[None], levels),
+            np.array([natural @ residual / -2]),
+        )
+        return GaussianRows(replace(sums.structure, n_dense=len(mean)), sites)
+
+    @staticmethod
+    def of_moments(moments: Moments, layout: Layout, response: int, mean: Vector) -> GaussianRows:
+        """Where there are no groups or smooths. With an intercept, the shift is the rows' mean."""
+        root = np.pad(moments.factor, ((1, 0), (1, 0)))
+        centre = moments.mean_low if layout.intercept else moments.mean
+        root[0] = math.sqrt(moments.weight) * np.append(1.0, centre)
+        x = root[:, : len(mean)]
+        y = root[:, len(mean) + response] - x @ mean
+        sites = Sites(CrossProducts((x.T @ x)[None]), Coefficients(y[None] @ x), y[None] @ y / -2)
+        return GaussianRows(BlockStructure.of(layout, False), sites, np.column_stack([x, y]))
+
+    @property
+    def squares(self) -> float:
+        return -2 * float(self.sites.constant[0])
+
+    @property
+    def information(self) -> CrossProducts | Matrix:
+        return self.sites.cross if self.root is None else self.root
+
+    def in_bases(self, roots: Roots) -> GaussianRows:
+        """The same for `reduced(roots)`."""
+        if self.root is not None:
+            return self
+        return replace(self, sites=self.sites.in_bases(self.structure, roots))
+
+    def reduced(self, roots: Roots) -> Roots:
+        return without_bases(roots) if self.root is None else roots
+
+    def solve(self, roots: Roots) -> tuple[Factor, Coefficients, Vector]:
+        """For roots over σ: the factor, the whitened response and the penalised sum of squares."""
+        if self.root is not None:
+            return Factor.of_rows(roots, self.root)
+        factor = Factor.of(self.structure, roots, self.sites.cross)
+        whitened = factor.whitened(self.sites.natural)
+        misfit = self.squares - whitened.squared_length
+        return factor, whitened, np.maximum(misfit, 1e-15 * self.squares)
+
+    def resolves(self, misfit: float) -> bool:
+        return self.root is not None or misfit >= _RESOLVED * self.squares
+
+
+@dataclass(frozen=True, kw_only=True)
+class GaussianScales(ScaleProblem):
+    """Here θ is relative to σ."""
+
+    rows: GaussianRows
+    log_jacobian: float
+    family: Family = field(default_factory=Gaussian)
+
+    def roots(self, points: Matrix) -> Roots:
+        sigma = np.sqrt(self.dispersions(points))
+        return self.criterion.roots(self.prior, self.theta(points), 1 / self.unit, 1 / sigma)
+
+    def group_roots(self, points: Matrix) -> tuple[Array, ...]:
+        sigma = np.sqrt(self.dispersions(points))[:, None, None]
+        return tuple(root.values * sigma for root in self.roots(points).groups)
+
+    def log_scales(self, points: Matrix) -> Matrix:
+        shift = points[:, :1] if isinstance(self.criterion, Bayes) else 0.0
+        return np.where(self.prior.is_sd, self.theta(points) + shift, self.theta(points))
+
+    @cached_property
+    def search_rows(self) -> GaussianRows:
+        return self.rows.in_bases(self.roots(np.zeros((1, len(self.is_sd)))))
+
+    def _solve(self, points: Matrix) -> tuple[Vector, Factor, Coefficients, Vector]:
+        """The log density, the factor, the whitened response and the squares over σ²."""
+        factor, whitened, misfit = self.search_rows.solve(self.rows.reduced(self.roots(points)))
+        variance = self.dispersions(points)
+        fit = self.n * np.log(math.tau * variance) + misfit / variance + factor.log_determinant
+        value = self.log_jacobian + self.log_prior(points) - fit / 2
+        value += self.criterion.flat_volume(self.prior, factor)
+        return value, factor, whitened, misfit / variance
+
+    def _slopes(self, points: Matrix) -> tuple[Vector, Matrix]:
+        value, factor, whitened, squares = self._solve(points)
+        point = factor.step(whitened).scaled(self.dispersions(points) ** -0.5)
+        gradient = chained(self.roots, points, factor.evidence_gradients(point))
+        if self.learns_dispersion:
+            gradient[:, 0] += squares - self.n
+        return value, gradient + differenced(self.log_prior, points)
+
+    def evaluate(self, points: Matrix) -> Evaluated:
+        values = np.concatenate([self._solve(batch)[0] for batch in self.batches(points)])
+        return Evaluated(values, lambda chosen: self._conditionals(points[chosen]))
+
+    def _conditionals(self, points: Matrix) -> Conditionals:
+        roots, means = self.roots(points), []
+        for batch in self.batches(points):
+            _, factor, whitened, _ = self._solve(batch)
+            means.append(factor.step(whitened))
+        mean = roots.coefficients(Coefficients.joined(means))
+        return Conditionals(self.rows.information, roots, np.sqrt(self.dispersions(points)), mean)
+
+    def mode(self) -> Mode:
+        start = np.where(self.is_sd, math.log(0.6), 0.0)
+        if self.learns_dispersion:
+            start[0] = 0.0
+            start[0] = max(math.log(self._solve(start[None])[3][0] / self.n + 1e-300) / 2, -10.0)
+        length = min(max(0.5 / math.sqrt(self.n), 0.01), 0.1)
+        return maximise(self.by_gradients(self._slopes), start, 0.02, length)
+
+    def unresolved(self, mode: Mode) -> list[Notice]:
+        """Where the noise is below what cross-products can tell from zero."""
+        misfit = self.n * self.dispersions(mode.point[None])[0]
+        return [FITTED_EXACTLY] if self.learns_dispersion and not self.rows.resolves(misfit) else []
+
+
+def require_replicates(layout: Layout, n: float) -> None:
+    for group in layout.groups:
+        if n <= len(group.levels):
+            raise InputError(
+                f"{group.name} has {len(group.levels):,} levels in {counted(n, 'row')}. With one "
+                "row for each level, the spread between them can't be told from the noise. Drop "
+                "that group term, or use a coarser grouping."
+            )

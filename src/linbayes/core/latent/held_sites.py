@@ -1,0 +1,178 @@
+"""With many rows, their sites hardly change with the scales. So they are held, at the mode.
+
+The search and the nodes then work on cross-products alone. The sites include the mean correction,
+which makes their evidence agree with the true one in value and in gradient where they were found.
+The dispersion does change them, so they are found at a few of its values and interpolated.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.integration.mode import Mode, maximise
+from linbayes.core.latent.family_scales import FamilyScales
+from linbayes.core.latent.problem import Evaluated, ScaleProblem, chained, differenced
+from linbayes.core.latent.sites import Sites, Solution, without_bases
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector
+from linbayes.core.posterior.conditionals import Conditionals
+from linbayes.core.summaries.cross import Coefficients, CrossProducts
+
+_REACH = 1.5  # how far one round may move the log of the dispersion's root
+_SETTLED, _BEFORE_EP = 0.03, 1.0  # the gain in log density at which the rounds stop
+_LOOSE = 0.06  # the posterior sd of that log, past which it needs more than three values
+_VALUES = np.array([-7, -4.5, -2.7, -1.3, 0, 1.1, 2.2, 3.5])  # those, in its sds
+_TOLERANCE = 1e-4  # of Newton's method for the coefficients
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeldSites(ScaleProblem):
+    anchors: Matrix  # the points at which the sites were found; only their dispersions differ
+    sites: Sites  # with the saturated likelihood in their constant
+    information: CrossProducts
+    converged: bool
+
+    @cached_property
+    def _search_sites(self) -> Sites:
+        return self.sites.in_bases(self.structure, self.roots(self.anchors[:1]))
+
+    def _neighbours(self, points: Matrix) -> list[Indices]:
+        """The anchors to interpolate between: for all the points alike, or for each."""
+        if len(self.anchors) <= 3:
+            return list(np.arange(len(self.anchors))[:, None])
+        nearest = np.abs(points[:, :1] - self.anchors[1:-1, 0]).argmin(axis=1)
+        return [nearest, nearest + 1, nearest + 2]
+
+    def _solutions(self, points: Matrix) -> list[Solution]:
+        roots, sites = without_bases(self.roots(points)), self._search_sites
+        if len(self.anchors) == 1:
+            return [sites.solved(self.structure, roots)]
+        return [sites.take(own).solved(self.structure, roots) for own in self._neighbours(points)]
+
+    def _lagrange(self, points: Matrix, found: list[Solution]) -> tuple[Matrix, Matrix]:
+        """What multiplies each solution, and its derivative in the first coordinate."""
+        if len(found) == 1:
+            return np.ones((1, len(points))), np.zeros((1, len(points)))
+        x, (a, b, c) = points[:, 0], (self.anchors[own, 0] for own in self._neighbours(points))
+        zero = np.zeros(len(x))
+        second = np.array(
+            [zero + 1 / (u - v) / (u - w) for u, v, w in ((a, b, c), (b, a, c), (c, a, b))]
+        )
+        first = np.array([zero - 1 / (c - a), zero, zero + 1 / (c - a)]) - second * (a + c - 2 * b)
+        # Beyond the anchors, a log density that curves upwards goes on as a line.
+        convex = (second * [each.log_mass for each in found]).sum(axis=0) > 0
+        bent = np.where(convex, np.clip(x, a, c), x) - b
+        weights = (
+            np.array([zero, zero + 1, zero])
+            + first * (x - b)
+            + second * bent * (2 * (x - b) - bent)
+        )
+        return weights, first + 2 * second * bent
+
+    def _value(self, points: Matrix, found: list[Solution]) -> Vector:
+        masses = (self._lagrange(points, found)[0] * [each.log_mass for each in found]).sum(axis=0)
+        flat = self.criterion.flat_volume(self.prior, found[0].factor)
+        return masses + flat + self.log_prior(points)
+
+    def _wall(self, points: Matrix) -> Vector:
+        """It keeps a search near the dispersions at which the sites were found."""
+        if not self.learns_dispersion:
+            return np.zeros(len(points))
+        beyond = np.abs(points[:, 0] - np.median(self.anchors[:, 0])) - _REACH
+        return -10 * self.n * np.maximum(beyond, 0.0) ** 2
+
+    def slopes(self, points: Matrix) -> tuple[Vector, Matrix]:
+        found = self._solutions(points)
+        weights, changes = self._lagrange(points, found)
+        gradient = differenced(lambda at: self.log_prior(at) + self._wall(at), points)
+        for own, weight, change in zip(found, weights, changes, strict=True):
+            gradient[:, 0] += change * own.log_mass
+            if len(self.prior.is_sd):
+                by_root = own.factor.evidence_gradients(own.point)
+                gradient += weight[:, None] * chained(self.roots, points, by_root)
+        return self._value(points, found) + self._wall(points), gradient
+
+    def evaluate(self, points: Matrix) -> Evaluated:
+        values = [self._value(batch, self._solutions(batch)) for batch in self.batches(points)]
+        return Evaluated(
+            np.concatenate(values),
+            lambda chosen: self._conditionals(points[chosen]),
+            self.converged,
+        )
+
+    def _conditionals(self, points: Matrix) -> Conditionals:
+        means, middle = [], np.array([len(self.anchors) // 2])
+        if len(self.anchors) > 3:  # far out, the rows' fit no longer follows the dispersion
+            points = points.copy()
+            points[:, 0] = np.clip(points[:, 0], *self.anchors[[0, -1], 0])
+        logs, log_sizes = [], np.log(np.maximum(self.information.border[:, 0, 0], 1e-300))
+        for batch in self.batches(points):
+            found = self._solutions(batch)
+            weights = self._lagrange(batch, found)[0]
+            first, *others = (own.point.scaled(w) for own, w in zip(found, weights, strict=True))
+            means.append(sum(others, first))
+            logs.append((weights * log_sizes[np.array(self._neighbours(batch))]).sum(axis=0))
+        roots, unit = self.roots(points), np.exp((log_sizes[middle] - np.concatenate(logs)) / 2)
+        mean = roots.coefficients(Coefficients.joined(means))
+        return Conditionals(self.information.take(middle), roots.scaled(1 / unit), unit, mean)
+
+
+def _held(problem: FamilyScales, anchors: Matrix) -> tuple[HeldSites, Solution]:
+    constant = problem.constant(anchors)
+    found = problem.solve(anchors, constant + problem.log_prior(anchors), _TOLERANCE)
+    shared: dict[str, Any] = {f.name: getattr(problem, f.name) for f in fields(ScaleProblem)}
+    held = HeldSites(
+        **shared,
+        anchors=anchors,
+        sites=replace(found.sites, constant=found.sites.constant + constant),
+        information=found.information or found.sites.cross,
+        converged=bool(np.all(found.converged)),
+    )
+    return held, found
+
+
+def _anchors(problem: FamilyScales, point: Vector, moves: Any) -> Matrix:
+    if not problem.learns_dispersion:
+        return point[None]
+    return point + np.outer(moves, np.eye(len(point))[0])
+
+
+def searched_by_holding(problem: FamilyScales) -> tuple[HeldSites, Mode]:
+    """In rounds: the sites at a point, and then the point that is best for those sites."""
+    spacing = min(max(1 / math.sqrt(problem.n), 0.02), 0.2)
+    moves, point, best = spacing * np.array([-1.0, 0.0, 1.0]), problem.start, -math.inf
+    # The dispersion's own gradient comes from the anchors, and needs no mean correction.
+    method, before, known = "corrected" if len(problem.prior.is_sd) else "laplace", point, None
+    for _ in range(60):
+        held, found = _held(replace(problem, method=method), _anchors(problem, point, moves))
+        middle = np.array([len(held.anchors) // 2])
+        value = float(
+            (held.log_prior(held.anchors) + problem.constant(held.anchors) + found.log_mass)[
+                middle[0]
+            ]
+        )
+        if not value > best - 0.5 and np.abs(point - before).max() > spacing:
+            point = (2 * before + point) / 3
+            continue
+        problem = replace(problem, warm=found.sites.take(middle))
+        mode = maximise(held.by_gradients(held.slopes), point, _SETTLED / 3, spacing / 10, known)
+        step, known = mode.point - point, mode.curvature
+        before, point, best, gain = point, mode.point, value, abs(step @ known @ step) / 2
+        if problem.method == "ep" and method != "ep":
+            method, best = ("ep", -math.inf) if gain < _BEFORE_EP else (method, best)
+        elif gain < _SETTLED:
+            break
+    else:
+        mode = replace(mode, converged=False)
+    curvature = held.by_gradients(held.slopes)(point, True)[2]
+    assert curvature is not None
+    if problem.learns_dispersion and curvature[0, 0] < _LOOSE**-2:
+        sd = max(curvature[0, 0], 1.0) ** -0.5
+        held = _held(problem, _anchors(problem, point, sd * _VALUES))[0]
+    elif method != problem.method:
+        held = _held(problem, _anchors(problem, point, moves))[0]
+    return held, replace(mode, curvature=curvature)

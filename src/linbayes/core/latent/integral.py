@@ -1,0 +1,169 @@
+"""The posterior integrated over the scales, and what is reported of those.
+
+Many nodes find the scales' posterior. A few of them, reweighted, are then kept to answer with.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from linbayes.core.common.notices import Notice
+from linbayes.core.integration.lattice import Nodes, Proposal, weigh, weighed, weighted_quantiles
+from linbayes.core.integration.mode import Mode
+from linbayes.core.integration.thinning import thinned
+from linbayes.core.latent.problem import CELLS, Evaluated, ScaleProblem
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector, row_squares, runs
+from linbayes.core.posterior.conditionals import Conditionals
+from linbayes.core.posterior.factor import Factor
+from linbayes.core.posterior.factored import Factored
+from linbayes.core.posterior.scales import Scales, scale_values
+from linbayes.core.priors.learned import PredictorPrior
+from linbayes.core.priors.roots import ColumnRoot
+from linbayes.core.summaries.layout import Layout
+from linbayes.errors import listing
+
+_SURVEY = 1021  # nodes, where they are cheap and the groups' scales want intervals of their own
+_KEPT_CELLS = 2**24  # of all the kept nodes' factors
+_POOLED_CELLS = 8000  # and of the different informations that they may have
+
+FITTED_EXACTLY = Notice(
+    "data",
+    "The response is fitted exactly, so its noise can't be estimated. The intervals mean nothing.",
+)
+
+
+@dataclass(frozen=True)
+class Integrated:
+    posterior: Factored
+    nodes: Nodes  # those that it has
+    scales: Scales
+    log_evidence: float
+    notices: list[Notice]
+    converged: bool  # whether the coefficients did
+    sample: Nodes  # many more of them
+
+    def shares(self, problem: ScaleProblem) -> dict[str, float]:
+        """Each grouping's share of the variance, beside the dispersion that this problem has."""
+        return reported_scales(problem, self.sample)[1]
+
+
+def _adapted(problem: ScaleProblem, mode: Mode) -> tuple[Proposal, Nodes, Evaluated]:
+    """Adaptive importance sampling, on a lattice."""
+    proposal = Proposal.around(mode, problem.is_sd)
+    size, rounds = proposal.size(problem.most_nodes), 3 if proposal.n_free else 0
+    while True:
+        points, log_volumes = proposal.placed(size)
+        found = problem.evaluate(points)
+        nodes = weighed(points, found.log_density + log_volumes)
+        if rounds and (better := proposal.adapted(nodes)):
+            proposal, rounds = better, rounds - 1
+        elif size < _SURVEY and _surveys(problem, proposal):
+            size, rounds = _SURVEY, 0
+        else:
+            return proposal, nodes, found
+
+
+def _surveys(problem: ScaleProblem, proposal: Proposal) -> bool:
+    return problem.most_nodes > _SURVEY and proposal.n_free > 1 and bool(problem.layout.groups)
+
+
+def sampled_scales(problem: ScaleProblem, proposal: Proposal) -> Nodes:
+    size = _SURVEY if _surveys(problem, proposal) else proposal.size(problem.most_nodes)
+    return weigh(problem.log_density, proposal, size)
+
+
+def integrate_scales(problem: ScaleProblem, mode: Mode) -> Integrated:
+    proposal, nodes, found = _adapted(problem, mode)
+    converged = float(nodes.weights @ np.broadcast_to(found.converged, len(nodes.weights))) >= 0.99
+    wanted = max(8 + 5 * min(proposal.n_free, 4), 2 * proposal.n_free + 2)
+    most = min(wanted, max(_KEPT_CELLS // problem.cells, proposal.n_free + 2))
+    kept, weights = thinned(nodes.points, nodes.weights, problem.is_sd, most)
+    few = Nodes(nodes.points[kept], weights, nodes.log_integral)
+    conditionals = found.conditionals(kept).pooled(weights, _pools(problem, few.points))
+    posterior = Factored(problem.structure, weights, problem.dispersions(few.points), conditionals)
+    fine = proposal.filled_in(nodes)
+    values, shares = reported_scales(problem, fine)
+    scales = Scales.of_sample(values, fine.weights, _edf(problem, conditionals, weights), shares)
+    notices = scale_notices(problem, mode, nodes, converged)
+    return Integrated(posterior, few, scales, nodes.log_integral, notices, converged, fine)
+
+
+def _pools(problem: ScaleProblem, points: Matrix) -> Indices:
+    """The rows' sites change most with the spread of the groups, so like nodes are pooled by it."""
+    prior = problem.prior
+    counted = prior.is_sd & prior.of_groups if prior.of_groups.any() else prior.is_sd
+    key = problem.theta(points)[:, counted].sum(axis=1) if counted.any() else points.sum(axis=1)
+    count = min(max(_POOLED_CELLS // problem.cells, 1), len(points))
+    return np.argsort(np.argsort(key)) * count // len(points)
+
+
+def reported_scales(problem: ScaleProblem, nodes: Nodes) -> tuple[Matrix, dict[str, float]]:
+    """The groups' scales and the dispersion at each node; each grouping's share of variance."""
+    first, dispersions = problem.prior.predictors[0], problem.dispersions(nodes.points)
+    if not first.groups:
+        return dispersions[None], {}
+    each = map(problem.group_roots, runs(nodes.points, CELLS // len(first.dense.precision)))
+    roots = list(map(np.concatenate, zip(*each, strict=True)))
+    between = [
+        row_squares(group.mean @ root) + row_squares(root) @ group.sd**2
+        for group, root in zip(first.groups, roots, strict=True)
+    ]
+    typical = problem.family.starting_eta(first.column_summary.moments.mean[-1:])
+    total = sum(between) + problem.family.at(dispersions).link_variance(typical)
+    shares = {
+        group.name: float(weighted_quantiles(own / total, nodes.weights, 0.5))
+        for group, own in zip(first.layout.groups, between, strict=True)
+    }
+    return np.array([*scale_values(first.layout, roots), dispersions]), shares
+
+
+def _edf(problem: ScaleProblem, nodes: Conditionals, weights: Vector) -> dict[str, float]:
+    if not any(each.layout.smooths for each in problem.prior.predictors):
+        return {}
+    found: dict[str, float] = {}
+    for run in runs(np.arange(len(weights)), 4 * CELLS // problem.cells):
+        factor = nodes.take(run).factor(problem.structure)
+        for label, layout, own in dense_coordinates(problem.prior.predictors, factor):
+            shares = weights[run] @ np.nan_to_num(factor.learned_shares(own))
+            for name, value in by_smooth(layout, shares, weights[run].sum()).items():
+                found[label + name] = found.get(label + name, 0.0) + value
+    return found
+
+
+def dense_coordinates(
+    predictors: Sequence[PredictorPrior], factor: Factor
+) -> list[tuple[str, Layout, slice]]:
+    """For each predictor: what starts the names of its terms, its layout and its place in u."""
+    places = [own for block, _, own in factor.roots.border if isinstance(block, ColumnRoot)]
+    return [(p.label, p.layout, own) for p, own in zip(predictors, places, strict=True)]
+
+
+def by_smooth(layout: Layout, shares: Vector, line: float = 1.0) -> dict[str, float]:
+    """The sum of each smooth's shares, and `line` for its straight part."""
+    found, start = {}, len(shares) - sum(smooth.root.shape[1] for smooth in layout.smooths)
+    for smooth in layout.smooths:
+        stop = start + smooth.root.shape[1]
+        found[smooth.name] = float(shares[start:stop].sum()) + (line if smooth.line else 0.0)
+        start = stop
+    return found
+
+
+def scale_notices(
+    problem: ScaleProblem, mode: Mode, nodes: Nodes | None = None, converged: bool = True
+) -> list[Notice]:
+    continuous = problem.learns_dispersion and not problem.family.response.whole
+    if continuous and mode.point[0] < problem.exact:
+        return [FITTED_EXACTLY]
+    faults = [] if mode.converged else ["the search for the scales did not converge"]
+    if not converged:
+        faults.append("the coefficients did not converge")
+    if nodes is not None and nodes.effective < min(0.1 * len(nodes.weights), 8):
+        faults.append(f"only {nodes.effective:.1f} nodes count in the integral over the scales")
+    text = (
+        f"Don't rely on this fit: {listing(faults)}. The rows may be too few for it. Try a "
+        "simpler formula or model."
+    )
+    return [Notice("convergence", text)] if faults else []

@@ -1,0 +1,134 @@
+"""A model's posterior density in its scales, with the coefficients integrated out."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.families.family import Family
+from linbayes.core.integration.mode import FromGradients
+from linbayes.core.latent.criterion import Criterion
+from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector, runs
+from linbayes.core.posterior.conditionals import Conditionals
+from linbayes.core.priors.learned import LearnedPrior
+from linbayes.core.priors.roots import Roots
+from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.structure import BlockStructure
+
+CELLS = 2**21  # of all the nodes that are worked on at once
+_CHEAP_CELLS = 2**16  # and of those that cost little more than one
+_DIFFERENCE = 1e-5
+EXACT = -17.0
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    """The density at some points, and the way to the coefficients at any of them."""
+
+    log_density: Vector
+    conditionals: Callable[[Indices], Conditionals]
+    converged: Any = True  # by point
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScaleProblem(ABC):
+    """A point is the log of the dispersion's root over `unit`, if that is learned, and then θ."""
+
+    prior: LearnedPrior
+    structure: BlockStructure
+    family: Family
+    criterion: Criterion
+    n: float
+    unit: float = 1.0
+    learns_dispersion: bool = True
+    exact: float = EXACT  # the first coordinate, below which the rows count as fitted exactly
+
+    @abstractmethod
+    def evaluate(self, points: Matrix) -> Evaluated: ...
+
+    def log_density(self, points: Matrix) -> Vector:
+        return self.evaluate(points).log_density
+
+    def roots(self, points: Matrix) -> Roots:
+        return self.criterion.roots(self.prior, self.theta(points), 1.0, np.ones(len(points)))
+
+    def group_roots(self, points: Matrix) -> tuple[Array, ...]:
+        return tuple(root.values for root in self.roots(points).groups)
+
+    @property
+    def layout(self) -> Layout:
+        return self.prior.predictors[0].layout
+
+    @cached_property
+    def is_sd(self) -> Mask:
+        return np.append(True, self.prior.is_sd) if self.learns_dispersion else self.prior.is_sd
+
+    def theta(self, points: Matrix) -> Matrix:
+        return points[:, 1:] if self.learns_dispersion else points
+
+    def dispersions(self, points: Matrix) -> Vector:
+        logs = points[:, 0] if self.learns_dispersion else np.zeros(len(points))
+        return (self.unit * np.exp(logs)) ** 2
+
+    def log_prior(self, points: Matrix) -> Vector:
+        if not self.learns_dispersion:
+            return self.criterion.log_prior(self.prior, points, None)
+        # Where the fit is exact the posterior has no mode, and this wall gives it one.
+        wall = self.n * np.maximum(self.exact - points[:, 0], 0.0) ** 2
+        return self.criterion.log_prior(self.prior, self.log_scales(points), points[:, 0]) - wall
+
+    def log_scales(self, points: Matrix) -> Matrix:
+        """θ as its prior takes it."""
+        return self.theta(points)
+
+    @cached_property
+    def cells(self) -> int:
+        """About how many numbers one node's factor holds."""
+        further = sum(len(each.dense.mean) for each in self.prior.predictors[1:])
+        return self.structure.cells + further * (further + 2 * self.structure.width)
+
+    @property
+    def most_nodes(self) -> float:
+        """That it can afford to integrate over."""
+        return CELLS / self.cells
+
+    def batches(self, points: Matrix) -> list[Matrix]:
+        return list(runs(points, CELLS // self.cells))
+
+    def by_gradients(self, slopes: Callable[[Matrix], tuple[Vector, Matrix]]) -> FromGradients:
+        """For a search, given the values and the gradients at one batch of points."""
+
+        def of_any(points: Matrix) -> tuple[Vector, Matrix]:
+            values, gradients = zip(*map(slopes, self.batches(points)), strict=True)
+            return np.concatenate(values), np.vstack(gradients)
+
+        return FromGradients(of_any, self.cells * (len(self.is_sd) + 1) <= _CHEAP_CELLS)
+
+
+def differenced(function: Callable[[Matrix], Array], points: Matrix) -> Array:
+    """Of a cheap function with a value for each point: shape (points, coordinates, ...)."""
+    n_points, size = points.shape
+    moves = _DIFFERENCE * np.array([np.eye(size), -np.eye(size)])
+    values = function((points[:, None] + moves[:, None]).reshape(-1, size))
+    up, down = values.reshape(2, n_points, size, *values.shape[1:])
+    return (up - down) / (2 * _DIFFERENCE)
+
+
+def chained(roots_at: Callable[[Matrix], Roots], points: Matrix, gradients: list[Array]) -> Matrix:
+    """From gradients in the values of the prior's roots, those in the coordinates of the points."""
+
+    def flat(parts: list[Array]) -> Matrix:
+        return np.hstack([part.reshape(len(part), -1) for part in parts])
+
+    jacobian = differenced(lambda at: flat([b.values for b in roots_at(at).blocks]), points)
+    return (jacobian @ flat(gradients)[:, :, None])[:, :, 0]
+
+
+def can_interpolate(layout: Layout, n: float) -> bool:
+    effects = sum(len(group.levels) * len(group.terms) for group in layout.groups)
+    return len(layout.terms) + effects + sum(s.root.shape[1] for s in layout.smooths) >= n

@@ -1,0 +1,140 @@
+"""The restricted likelihood of a Gaussian response at its best σ, and its maximum.
+
+A point holds the slopes of log σ, where the noise has a formula, and then θ.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from linbayes.core.integration.mode import FromGradients, Mode, maximise
+from linbayes.core.latent.gaussian_scales import GaussianRows, GaussianScales
+from linbayes.core.latent.problem import chained
+from linbayes.core.linalg.arrays import Mask, Matrix, Vector, affine, capped_exp
+from linbayes.core.posterior.factor import Factor
+from linbayes.core.posterior.gaussians import Gaussians
+from linbayes.core.priors.roots import Roots
+from linbayes.core.summaries.blocks import Block, Source
+from linbayes.core.summaries.cross import Coefficients
+from linbayes.core.summaries.level_sums import sum_levels
+from linbayes.core.summaries.structure import BlockStructure
+
+_NEARLY_ZERO = 1e-5  # a scale's gradient is found this far from 0, where it has no digits
+
+
+@dataclass(frozen=True)
+class NoiseColumns:
+    """log σ less its mean over the rows is (x - centre) @ basis @ slopes."""
+
+    centre: Vector
+    basis: Matrix
+
+    def of(self, rows: Block) -> Matrix:
+        assert rows.noise is not None
+        return affine(rows.noise.read(), self.centre, np.pad(self.basis, ((1, 0), (0, 0))))
+
+    def reweighted(self, slopes: Vector, rows: Block) -> Block:
+        return replace(rows, weight=rows.weighted(capped_exp(-2 * self.of(rows) @ slopes)))
+
+
+@dataclass(frozen=True)
+class Solved:
+    rows: GaussianRows
+    factor: Factor
+    point: Coefficients
+    sigma: Vector
+    value: Vector
+
+
+@dataclass(frozen=True)
+class Restricted:
+    problem: GaussianScales  # with an even noise
+    source: Source
+    noise: NoiseColumns | None = None
+
+    @property
+    def n_noise(self) -> int:
+        return 0 if self.noise is None else self.noise.basis.shape[1]
+
+    @property
+    def dof(self) -> float:
+        return self.problem.n - self.problem.prior.n_flat
+
+    @property
+    def is_sd(self) -> Mask:
+        return np.append(np.zeros(self.n_noise, dtype=bool), self.problem.prior.is_sd)
+
+    def roots(self, points: Matrix) -> Roots:
+        theta = points[:, self.n_noise :]
+        return self.problem.criterion.roots(self.problem.prior, theta, 1.0, np.ones(len(points)))
+
+    def rows_at(self, point: Vector) -> GaussianRows:
+        if self.noise is None:
+            return self.problem.rows
+        sums = sum_levels(self.source.map(partial(self.noise.reweighted, point[: self.n_noise])))
+        prior = self.problem.prior.predictors[0]
+        sums = sums.about(np.append(prior.shift, prior.dense.mean[0]), sums.structure)
+        return GaussianRows.of_sums(sums, np.append(0.0, prior.dense.mean[1:]))
+
+    def solve(self, points: Matrix) -> Solved:
+        """Where the noise has a formula, one point at a time."""
+        if self.noise is None:
+            rows, roots = self.problem.search_rows, self.problem.rows.reduced(self.roots(points))
+        else:
+            rows, roots = self.rows_at(points[0]), self.roots(points)
+        factor, whitened, misfit = rows.solve(roots)
+        fit = factor.log_determinant + self.dof * (1 + np.log(math.tau * misfit / self.dof))
+        value = self.problem.log_jacobian - fit / 2
+        return Solved(rows, factor, factor.step(whitened), np.sqrt(misfit / self.dof), value)
+
+    def _slopes(self, points: Matrix) -> tuple[Vector, Matrix]:
+        if self.noise is not None and len(points) > 1:
+            values, gradients = zip(*map(self._slopes, points[:, None]), strict=True)
+            return np.concatenate(values), np.vstack(gradients)
+        small = self.is_sd & (np.abs(points) < _NEARLY_ZERO)
+        moved = np.where(small, _NEARLY_ZERO, points)
+        found = self.solve(moved)
+        by_root = found.factor.evidence_gradients(found.point.scaled(1 / found.sigma))
+        gradient = chained(self.roots, moved, by_root)
+        if self.noise is not None:
+            prior, gaussians = self.problem.prior.predictors[0], found.factor.gaussians(found.point)
+            place = self.problem.structure, prior.shift, prior.dense.mean
+            work = partial(_noise_gradient, self.noise, moved[0], place, gaussians, found.sigma[0])
+            gradient[0, : self.n_noise] = self.source.total(work)[0]
+        return found.value, gradient
+
+    def mode(self) -> Mode:
+        problem = self.problem
+        typical = 0.6 * problem.prior.predictors[0].unit / problem.unit
+        theta = np.arcsinh(
+            typical
+            / problem.prior.resolutions(problem.prior.predictors[0].column_summary.moments.weight)
+        )
+        start = np.append(np.zeros(self.n_noise), np.where(problem.prior.is_sd, theta, 0.0))
+        search = problem.by_gradients(self._slopes)
+        search = FromGradients(search.function, search.cheap and self.noise is None)
+        # The last step bounds the error of the degrees of freedom, and its square the rest.
+        return maximise(search, start, 1e-10, 2e-4 if problem.n < 20_000 else 5e-3)
+
+
+def _noise_gradient(
+    noise: NoiseColumns,
+    point: Vector,
+    place: tuple[BlockStructure, Vector, Vector],
+    gaussians: Gaussians,
+    sigma: float,
+    block: Block,
+) -> tuple[Vector]:
+    """A row asks for more noise by as much as its square and its leverage pass 1."""
+    (structure, shift, mean), total = place, np.zeros(noise.basis.shape[1])
+    for rows in block.pieces():
+        arranged = structure.arranged(rows, shift)
+        eta = gaussians.mean.eta(arranged)[0] + arranged.x[:, : len(mean)] @ mean
+        squares = ((rows.y[:, 0] - eta) / sigma) ** 2 + gaussians.variances(arranged)[0]
+        # The columns have a mean of 0, so the ones add up to nothing.
+        total += noise.reweighted(point[: len(total)], rows).weighted(squares) @ noise.of(rows)
+    return (total,)

@@ -1,0 +1,205 @@
+"""A matrix for each node, dense or sparse, whose columns are a grouping's effects, term by term."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+import numpy as np
+
+from linbayes.core.linalg.arrays import Array, Indices, Matrix, Rows, Vector, dense
+
+
+def by_level(codes: Indices, n_levels: int, values: Array) -> Array:
+    """Sums within each level, over the last axis."""
+    flat = values.reshape(-1, len(codes))
+    if len(flat) > len(codes) / 100:  # a call for each would cost more than its work
+        places = n_levels * np.arange(len(flat))[:, None] + codes
+        sums = np.bincount(places.ravel(), flat.ravel(), len(flat) * n_levels)
+    else:
+        sums = np.array([np.bincount(codes, each, n_levels) for each in flat])
+    return np.asarray(sums, np.float64).reshape(*values.shape[:-1], n_levels)
+
+
+class Stack(Protocol):
+    """Where it has one matrix, that serves for any number of nodes."""
+
+    def __getitem__(self, node: int) -> Rows: ...
+
+    def __add__(self, other: Self) -> Self: ...
+
+    def take(self, nodes: Indices) -> Self: ...
+
+    def joined(self, others: Sequence[Self]) -> Self: ...
+
+    def scaled(self, factors: Vector) -> Self: ...
+
+    def summed(self, weights: Vector) -> Self:
+        """The weighted sum over the nodes."""
+
+    def over(self, others: Sequence[Self]) -> Self:
+        """With the rows of these below its own."""
+
+    def of_rows(self, kept: Indices) -> Self: ...
+
+    def times(self, vectors: Matrix) -> Matrix: ...
+
+    def transposed_times(self, matrices: Array, columns: Indices | None = None) -> Array:
+        """For shape (nodes, rows, any), and for some of its columns or all."""
+
+    def gram(self) -> Array:
+        """Each matrix times its transpose."""
+
+    def mixed(self, mixing: Array, parents: Indices | None = None) -> Self:
+        """Each level's columns times its own matrix, and then added up within their parents.
+
+        `mixing` has shape (nodes, terms, new terms, levels).
+        """
+
+
+@dataclass(frozen=True)
+class DenseStack:
+    values: Array
+
+    def __getitem__(self, node: int) -> Rows:
+        return self.values[node]
+
+    def __add__(self, other: DenseStack) -> DenseStack:
+        return DenseStack(self.values + other.values)
+
+    def take(self, nodes: Indices) -> DenseStack:
+        return DenseStack(self.values[nodes])
+
+    def joined(self, others: Sequence[DenseStack]) -> DenseStack:
+        return DenseStack(np.concatenate([each.values for each in (self, *others)]))
+
+    def scaled(self, factors: Vector) -> DenseStack:
+        return DenseStack(self.values * factors[:, None, None])
+
+    def summed(self, weights: Vector) -> DenseStack:
+        return DenseStack(np.tensordot(weights, self.values, 1)[None])
+
+    def over(self, others: Sequence[DenseStack]) -> DenseStack:
+        return DenseStack(np.concatenate([each.values for each in (self, *others)], axis=1))
+
+    def of_rows(self, kept: Indices) -> DenseStack:
+        return DenseStack(self.values.take(kept, axis=1))
+
+    def times(self, vectors: Matrix) -> Matrix:
+        if len(self.values) == 1:
+            return vectors @ self.values[0].T
+        return (self.values @ vectors[:, :, None])[:, :, 0]
+
+    def transposed_times(self, matrices: Array, columns: Indices | None = None) -> Array:
+        chosen = self.values if columns is None else self.values.take(columns, axis=2)
+        if len(chosen) == 1 and matrices.shape[2] == 1:
+            return (matrices[:, :, 0] @ chosen[0])[:, :, None]
+        return chosen.swapaxes(1, 2) @ matrices
+
+    def gram(self) -> Array:
+        return self.values @ self.values.swapaxes(1, 2)
+
+    def mixed(self, mixing: Array, parents: Indices | None = None) -> DenseStack:
+        n_nodes, n_terms, _, n_levels = mixing.shape
+        by_term = self.values.reshape(*self.values.shape[:2], n_terms, n_levels)
+        found = np.einsum("nmjl,njil->nmil", by_term, mixing)
+        if parents is not None:
+            found = by_level(parents, int(parents.max()) + 1, found)
+        return DenseStack(found.reshape(n_nodes, found.shape[1], -1))
+
+
+@dataclass(frozen=True)
+class SparseStack:
+    matrices: tuple[Any, ...]  # in compressed rows
+
+    def _for(self, n_nodes: int) -> tuple[Any, ...]:
+        return self.matrices * (n_nodes // len(self.matrices))
+
+    def __getitem__(self, node: int) -> Rows:
+        return self.matrices[node]
+
+    def __add__(self, other: SparseStack) -> SparseStack:
+        return SparseStack(tuple(map(operator.add, self.matrices, other.matrices)))
+
+    def take(self, nodes: Indices) -> SparseStack:
+        return SparseStack(tuple(self.matrices[node] for node in nodes))
+
+    def joined(self, others: Sequence[SparseStack]) -> SparseStack:
+        return SparseStack(tuple(m for each in (self, *others) for m in each.matrices))
+
+    def scaled(self, factors: Vector) -> SparseStack:
+        return SparseStack(tuple(map(operator.mul, self._for(len(factors)), factors)))
+
+    def summed(self, weights: Vector) -> SparseStack:
+        first, *others = self.scaled(weights).matrices
+        return SparseStack((sum(others, first),))
+
+    def over(self, others: Sequence[SparseStack]) -> SparseStack:
+        from scipy.sparse import vstack
+
+        by_node = zip(*(each.matrices for each in (self, *others)), strict=True)
+        return SparseStack(tuple(vstack(parts, format="csr") for parts in by_node))
+
+    def of_rows(self, kept: Indices) -> SparseStack:
+        return SparseStack(tuple(matrix[kept] for matrix in self.matrices))
+
+    def times(self, vectors: Matrix) -> Matrix:
+        if len(self.matrices) == 1:
+            return np.asarray(self.matrices[0] @ vectors.T).T
+        return np.array(list(map(operator.matmul, self.matrices, vectors)))
+
+    def transposed_times(self, matrices: Array, columns: Indices | None = None) -> Array:
+        if len(self.matrices) == 1 and matrices.shape[2] == 1 and columns is None:
+            return np.asarray(self.matrices[0].T @ matrices[:, :, 0].T).T[:, :, None]
+        chosen = (m if columns is None else m[:, columns] for m in self._for(len(matrices)))
+        return _stacked([own.T @ other for own, other in zip(chosen, matrices, strict=True)])
+
+    def gram(self) -> Array:
+        return _stacked([_sparse_gram(matrix) for matrix in self.matrices])
+
+    def mixed(self, mixing: Array, parents: Indices | None = None) -> SparseStack:
+        from scipy.sparse import csr_array
+
+        n_nodes, n_terms, n_new, n_levels = mixing.shape
+        pairs = zip(self._for(n_nodes), mixing, strict=True)
+        if parents is None and n_terms == n_new == 1:
+            scaled = (
+                csr_array((m.data * own.ravel()[m.indices], m.indices, m.indptr), shape=m.shape)
+                for m, own in pairs
+            )
+            return SparseStack(tuple(scaled))
+        targets = np.arange(n_levels) if parents is None else parents
+        n_targets = int(targets.max()) + 1
+        columns = np.tile((targets[:, None] + n_targets * np.arange(n_new)).ravel(), n_terms)
+        starts, shape = (
+            np.arange(0, len(columns) + 1, n_new),
+            (n_terms * n_levels, n_new * n_targets),
+        )
+        return SparseStack(
+            tuple(
+                m @ csr_array((own.swapaxes(1, 2).ravel(), columns, starts), shape=shape)
+                for m, own in pairs
+            )
+        )
+
+
+def _sparse_gram(matrix: Any) -> Matrix:
+    if matrix.nnz > 0.08 * matrix.shape[0] * matrix.shape[1]:  # BLAS then wins, zeros and all
+        filled = dense(matrix)
+        return filled @ filled.T
+    return dense(matrix @ matrix.T)
+
+
+def _stacked(matrices: list[Matrix]) -> Array:
+    return matrices[0][None] if len(matrices) == 1 else np.stack(matrices)
+
+
+def stack_of(matrix: Rows, *, sparse: bool) -> Stack:
+    """Of one matrix."""
+    if not sparse:
+        return DenseStack(np.ascontiguousarray(dense(matrix))[None])
+    from scipy.sparse import csr_array
+
+    return SparseStack((csr_array(matrix),))

@@ -1,0 +1,119 @@
+"""The coefficients' Gaussians at a few nodes of the scales, in a form that is small to keep.
+
+Nodes share the rows' information. Each adds only its prior and its mean, and its factor is found
+again when it is first needed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
+from linbayes.core.posterior.factor import Factor
+from linbayes.core.posterior.gaussians import Gaussians
+from linbayes.core.priors.roots import Roots
+from linbayes.core.summaries.cross import Coefficients, CrossProducts
+from linbayes.core.summaries.structure import BlockStructure
+
+
+class NodeLaws(Protocol):
+    @property
+    def mean(self) -> Coefficients:
+        """Less the prior's mean."""
+
+    @property
+    def group_roots(self) -> tuple[Array, ...]:
+        """Of each grouping's prior, which a new level has."""
+
+    def gaussians(self, structure: BlockStructure) -> Gaussians: ...
+
+
+@dataclass(frozen=True)
+class Conditionals:
+    """At a node, the likelihood's precision is the information over the square of its `unit`."""
+
+    information: CrossProducts | Matrix  # or rows, as `Factor.of_rows` takes them
+    roots: Roots  # in that unit
+    unit: Vector
+    mean: Coefficients
+    shared: Indices | None = None  # which information each node has, unless one for all or each
+
+    @staticmethod
+    def joined(parts: Sequence[Conditionals]) -> Conditionals:
+        """Of parts that have information for each node."""
+        crosses = [p.information for p in parts if isinstance(p.information, CrossProducts)]
+        return Conditionals(
+            CrossProducts.joined(crosses),
+            Roots.joined([part.roots for part in parts]),
+            np.concatenate([part.unit for part in parts]),
+            Coefficients.joined([part.mean for part in parts]),
+        )
+
+    @property
+    def group_roots(self) -> tuple[Array, ...]:
+        return tuple(root.values * self.unit[:, None, None] for root in self.roots.groups)
+
+    def factor(self, structure: BlockStructure) -> Factor:
+        if not isinstance(self.information, CrossProducts):
+            return Factor.of_rows(self.roots, self.information)[0]
+        cross = self.information if self.shared is None else self.information.take(self.shared)
+        return Factor.of(structure, self.roots, cross)
+
+    def gaussians(self, structure: BlockStructure) -> Gaussians:
+        factor = self.factor(structure)
+        return Gaussians(self.mean, factor.border_root, factor.inner.nest).widened(self.unit)
+
+    def take(self, nodes: Indices) -> Conditionals:
+        information, shared = self.information, self.shared
+        if shared is not None:
+            shared = shared[nodes]
+        elif isinstance(information, CrossProducts) and len(information.border) > 1:
+            information = information.take(nodes)
+        parts = self.roots.take(nodes), self.unit[nodes], self.mean.take(nodes)
+        return Conditionals(information, *parts, shared)
+
+    def split(self, n_blocks: int) -> tuple[Conditionals, Conditionals]:
+        """After this many blocks of the prior, where no information joins the two parts."""
+        assert isinstance(self.information, CrossProducts)
+        first = Roots(self.roots.blocks[:n_blocks], self.roots.nest)
+        before, after = np.split(np.arange(self.mean.border.shape[1]), [first.border[-1][1].stop])
+        mean = Coefficients(self.mean.border.take(before, axis=1), self.mean.levels)
+        rest = CrossProducts(self.information.of_columns(after).border)
+        # Only the first part's information follows the unit.
+        second = Roots(self.roots.blocks[n_blocks:]).scaled(self.unit)
+        ones, later = np.ones(len(self.unit)), Coefficients(self.mean.border.take(after, axis=1))
+        return (
+            Conditionals(self.information.of_columns(before), first, self.unit, mean, self.shared),
+            Conditionals(rest, second, ones, later, self.shared),
+        )
+
+    def pooled(self, weights: Vector, pools: Indices) -> Conditionals:
+        """With the average information of each pool of nodes. Each keeps its own size of it."""
+        if not isinstance(self.information, CrossProducts) or len(self.information.border) == 1:
+            return self
+        sizes = np.maximum(self.information.border[:, 0, 0], 1e-300)
+        squares = np.exp(weights @ np.log(sizes)) / sizes
+        shares = np.where(pools == np.arange(pools.max() + 1)[:, None], weights, 0.0)
+        each = [self.information.summed(own / own.sum() * squares) for own in shares]
+        unit = np.sqrt(squares)
+        parts = self.roots.scaled(1 / unit), self.unit * unit, self.mean
+        return Conditionals(CrossProducts.joined(each), *parts, pools if pools.any() else None)
+
+
+@dataclass(frozen=True)
+class StoredFactors:
+    """As format 2 held them: every node's own factor."""
+
+    stored: Gaussians
+    group_roots: tuple[Array, ...]
+
+    @property
+    def mean(self) -> Coefficients:
+        return self.stored.mean
+
+    def gaussians(self, structure: BlockStructure) -> Gaussians:
+        return self.stored

@@ -1,0 +1,146 @@
+"""The records of a posterior with learned scales, and of the sums that it is found from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from linbayes.core.linalg.arrays import Array
+from linbayes.core.linalg.stacks import Stack
+from linbayes.core.posterior.conditionals import Conditionals, StoredFactors
+from linbayes.core.posterior.factored import Estimated, Factored
+from linbayes.core.posterior.gaussians import Gaussians
+from linbayes.core.posterior.nest import LevelBlocks, Nest
+from linbayes.core.priors.roots import ColumnRoot, LevelRoot, Roots
+from linbayes.core.summaries.cross import Coefficients, CrossProducts, NestProducts
+from linbayes.core.summaries.structure import BlockStructure
+from linbayes.model.file.shapes import (
+    ARRAY,
+    COUNT,
+    FLAG,
+    INDICES,
+    NUMBER,
+    STACK,
+    Key,
+    Shape,
+    listed,
+    one_of,
+    optional,
+    record,
+    viewed,
+)
+
+STRUCTURE = record(
+    "structure",
+    BlockStructure,
+    n_columns=Key("n_dense", COUNT),
+    n_levels=listed(COUNT),
+    n_terms=listed(COUNT),
+    nested_groupings=Key("nest", listed(COUNT)),
+    outer_levels=Key("parents", listed(INDICES)),
+    sparse=FLAG,
+)
+CROSS_PRODUCTS = record(
+    "cross_products",
+    CrossProducts,
+    columns=Key("border", ARRAY),
+    levels=Key(
+        "nest",
+        optional(
+            record("level_products", NestProducts, own=ARRAY, with_columns=Key("coupling", STACK))
+        ),
+    ),
+)
+_COEFFICIENTS = record(
+    "coefficients", Coefficients, columns=Key("border", ARRAY), levels=listed(ARRAY)
+)
+_PRIOR_ROOTS = {
+    ColumnRoot: record(
+        "column_prior", ColumnRoot, basis=ARRAY, scales=Key("values", ARRAY), precision=ARRAY
+    ),
+    LevelRoot: record("group_prior", LevelRoot, roots=Key("values", ARRAY), n_levels=COUNT),
+}
+
+
+def _conditionals(cross: Any, rows: Any, priors: Any, nest: Any, **parts: Any) -> Conditionals:
+    return Conditionals(cross if rows is None else rows, Roots(priors, nest), **parts)
+
+
+def _of_conditionals(nodes: Conditionals) -> SimpleNamespace:
+    summed = isinstance(nodes.information, CrossProducts)
+    return SimpleNamespace(
+        cross=nodes.information if summed else None,
+        rows=None if summed else nodes.information,
+        priors=nodes.roots.blocks,
+        nest=nodes.roots.nest,
+        unit=nodes.unit,
+        mean=nodes.mean,
+        shared=nodes.shared,
+    )
+
+
+def _stored(
+    mean: Coefficients,
+    root: Array,
+    level_roots: Sequence[Array],
+    to_border: Sequence[Stack],
+    group_roots: tuple[Array, ...],
+) -> StoredFactors:
+    pairs = zip(level_roots, to_border, strict=True)
+    nest = Nest(tuple(LevelBlocks(own, links, own[:, :0]) for own, links in pairs), ())
+    return StoredFactors(Gaussians(mean, root, nest), group_roots)
+
+
+def _of_stored(nodes: StoredFactors) -> SimpleNamespace:
+    return SimpleNamespace(
+        mean=nodes.mean,
+        root=nodes.stored.root,
+        level_roots=[own.root for own in nodes.stored.nest.blocks],
+        to_border=[own.to_border for own in nodes.stored.nest.blocks],
+        group_roots=nodes.group_roots,
+    )
+
+
+_FROM_INFORMATION = record(
+    "from_information",
+    _conditionals,
+    information=Key("cross", optional(CROSS_PRODUCTS)),
+    information_factor=Key("rows", optional(ARRAY)),
+    information_of=Key("shared", optional(INDICES)),
+    priors=listed(one_of(_PRIOR_ROOTS)),
+    nested_groupings=Key("nest", listed(COUNT)),
+    units=Key("unit", ARRAY),
+    means=Key("mean", _COEFFICIENTS),
+)
+_STORED = record(
+    "stored_factors",
+    _stored,
+    means=Key("mean", _COEFFICIENTS),
+    root=ARRAY,
+    level_roots=listed(ARRAY),
+    level_loadings=Key("to_border", listed(STACK)),
+    group_roots=listed(ARRAY),
+)
+_COMPONENTS = {
+    Conditionals: viewed(_FROM_INFORMATION, _of_conditionals),
+    StoredFactors: viewed(_STORED, _of_stored),
+}
+_MIXTURE: dict[str, Shape | Key] = {
+    "structure": STRUCTURE,
+    "weights": ARRAY,
+    "dispersions": ARRAY,
+    "components": Key("nodes", one_of(_COMPONENTS)),
+}
+MIXTURES: dict[type, Shape] = {
+    Factored: record("mixture", Factored, **_MIXTURE),
+    Estimated: record(
+        "estimated_scales",
+        Estimated,
+        **_MIXTURE,
+        difference_step=NUMBER,
+        noise_changes=ARRAY,
+        degrees_of_freedom=Key("degrees", ARRAY),
+        smooth_moves=Key("smooth_moves", optional(ARRAY), False),
+    ),
+}
