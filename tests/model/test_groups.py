@@ -235,8 +235,7 @@ def test_groups_that_cannot_be_learned_are_refused(model):
 
 
 def test_a_search_that_is_cut_short_says_so(monkeypatch):
-    monkeypatch.setattr("linbayes.core.integration.mode._LONGEST_STEP", 1e-3)
-    monkeypatch.setattr("linbayes.core.methods.reml._SPACING", 1e-4)
+    monkeypatch.setattr("linbayes.core.integration.mode.MOST_STEPS", 1)
     with pytest.warns(lb.ConvergenceWarning, match="did not converge"):
         fit("reml")
 

@@ -1,4 +1,4 @@
-"""The law of a new row: a family's own, averaged over its score and its dispersion."""
+"""The law of a new row: a family's own, averaged over its η and its dispersion."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from linbayes.core.linalg.arrays import Indices, Matrix, Vector, log_sum_exp
 if TYPE_CHECKING:
     from linbayes.core.families.scalar import Scalar
 
-_FAR = 4.0  # how much a component's score variance may pass the typical one, in a mean
+_FAR = 4.0  # how much a component's variance of η may pass the typical one, in a mean
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class AveragedLaw:
 
     @cached_property
     def _components(self) -> tuple[Vector, Matrix, Matrix, Matrix]:
-        """Their weights and, by row, their scores' means and variances and their dispersions."""
+        """Their weights and, by row, the means and variances of η and their dispersions."""
         spread, dof = self.spread, self.spread.dof
         dispersions = np.broadcast_to(self.family.dispersion, spread.squares.shape)
         noise = self.family.link_variance(self.eta[:, None])

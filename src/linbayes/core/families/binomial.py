@@ -1,4 +1,4 @@
-"""Two classes: the score is the log odds of the second."""
+"""Two classes: η is the log odds of the second."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Binomial(Family):
 
     @property
     def coding(self) -> Matrix:
-        """Class scores = coding @ free scores."""
+        """The classes' η = coding @ the free predictors."""
         return np.array([[0.0], [1.0]])
 
     def terms(self, y: Indices, eta: Matrix, hessian: bool) -> RowTerms:

@@ -1,4 +1,4 @@
-"""A family of one score and no closed forms. Each member gives its density, and gets the rest."""
+"""A family of one predictor and no closed forms. Each member gives its density, and gets the rest."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.rules import hermite, moved_hermite, sinh_rule
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, log_softmax, runs
 
-_GENTLE = 0.3  # score variance over the likelihood's; below it, a few Hermite nodes are enough
+_GENTLE = 0.3  # η's variance over the likelihood's; below it, a few Hermite nodes are enough
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ class Scalar(Regression):
         return offset, np.sqrt(square)
 
     def averaged(self, function: str, y: Vector, mean: Vector, variance: Vector) -> Vector:
-        """`cdf`, `survival` or `shortfall`, over Gaussian scores. All are of one length."""
+        """`cdf`, `survival` or `shortfall`, over Gaussian η. All are of one length."""
         sharpness = variance * np.maximum(self.information(mean), self.link.bending)
         tier, sd, found = (
             np.digitize(sharpness, [1e-3, 0.02, _GENTLE]),

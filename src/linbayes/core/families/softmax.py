@@ -30,13 +30,13 @@ from linbayes.core.linalg.arrays import (
 )
 
 _MANY_CLASSES, FEW_POINTS_BELOW = 20, 4.0
-# Up to each total variance of the scores, this many points give probabilities to 5e-4.
+# Up to each total variance of η, this many points give probabilities to 5e-4.
 _ENOUGH_POINTS = [(0.02, 32), (0.7, 128), (1.4, 256), (FEW_POINTS_BELOW, 1024)]
 
 
 @dataclass(frozen=True, eq=False)
 class Softmax(Family):
-    coding: Matrix  # class scores = coding @ free scores; if square, the identity
+    coding: Matrix  # the classes' η = coding @ the free predictors; if square, the identity
 
     link = LOGIT  # of any two classes' shares
     response = CLASS
@@ -53,7 +53,7 @@ class Softmax(Family):
         return (p[:, :, None] * gaps).transpose(1, 2, 0), rises.T
 
     def _gaps(self, eta: Matrix, covariances: Array) -> tuple[Matrix, Array, Matrix]:
-        """By row and class: the probability, the score less the average one, and its variance."""
+        """By row and class: the probability, η less the average one, and its variance."""
         p = self.means(eta).T
         gaps = self.coding - (p @ self.coding)[:, None, :]
         return p, gaps, ((gaps @ covariances) * gaps).sum(axis=2)
@@ -88,7 +88,7 @@ class Softmax(Family):
         by_class = (products @ products.T).reshape(len(curvatures), len(columns), -1, len(columns))
         return by_class[first, :, second]
 
-    def _in_scores(self, by_pair: Array) -> Array:
+    def _in_predictors(self, by_pair: Array) -> Array:
         """From a weight for each pair, on the last axis, to the sum of weight x gap x gap."""
         n_classes, (first, second) = len(self.coding), self._pairs
         by_class = np.zeros((*by_pair.shape[:-1], n_classes, n_classes))
@@ -97,12 +97,15 @@ class Softmax(Family):
         return self.coding.T @ by_class @ self.coding
 
     def hessian(self, grams: Array) -> Matrix:
-        blocks, size = self._in_scores(grams.transpose(1, 2, 0)), self.n_predictors * grams.shape[1]
+        blocks, size = (
+            self._in_predictors(grams.transpose(1, 2, 0)),
+            self.n_predictors * grams.shape[1],
+        )
         return blocks.transpose(2, 0, 3, 1).reshape(size, size)
 
     def row_hessians(self, curvatures: Matrix) -> Array:
         first, second = self._pairs
-        return self._in_scores(
+        return self._in_predictors(
             (curvatures[first] * curvatures[second] if self.many_classes else curvatures).T
         )
 
@@ -152,7 +155,7 @@ class Softmax(Family):
     def cumulants(self, eta: Matrix, loadings: Array, weight: Vector) -> tuple[Array, float]:
         """The loss's third derivatives, and its fourth traced twice, summed over the rows.
 
-        `loadings` has shape (rows, scores, coordinates).
+        `loadings` has shape (rows, predictors, coordinates).
         """
         p = self.means(eta).T
         gaps = (self.coding - (p @ self.coding)[:, None, :]) @ loadings
@@ -211,10 +214,10 @@ def eta_draws(
     *,
     few_below: float = FEW_POINTS_BELOW,
 ) -> Iterator[tuple[Indices, Array]]:
-    """Runs of rows, and their class scores at fixed points: shape (rows, classes, points).
+    """Runs of rows, and their classes' η at fixed points: shape (rows, classes, points).
 
-    Points meet the classes in order of mean score, so a class's label plays no part. Rows whose
-    scores have a total variance under `few_below` get fewer points, enough for an average.
+    Points meet the classes in order of mean η, so a class's label plays no part. Rows whose
+    η has a total variance under `few_below` get fewer points, enough for an average.
     """
     n_classes = len(coding)
     eta = means @ coding.T
@@ -241,7 +244,7 @@ def eta_draws(
 
 
 def log_mean_softmax(draws: Array) -> Matrix:
-    """Over the points of `score_draws`, in which one class of each row is at 0."""
+    """Over the points of `eta_draws`, in which one class of each row is at 0."""
     p = np.exp(draws if draws.max() < 300 else draws - draws.max(axis=1, keepdims=True))
     means = (p @ (1 / p.sum(axis=1))[:, :, None])[:, :, 0] / p.shape[2]
     logs, tiny = np.log(np.maximum(means, 1e-280)), means.min(axis=1) < 1e-280

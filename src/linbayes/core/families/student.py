@@ -1,4 +1,4 @@
-"""Numbers with outliers: Student t noise about the score. The dispersion is σ²."""
+"""Numbers with outliers: Student t noise about η. The dispersion is σ²."""
 
 from __future__ import annotations
 

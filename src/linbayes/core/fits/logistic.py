@@ -55,7 +55,7 @@ class Normal:
 class LogisticFit(Fit):
     centre: Vector
     coding: Matrix
-    centred: Matrix  # for each free score: its value at the centre, then its slopes
+    centred: Matrix  # for each free predictor: its value at the centre, then its slopes
     root: Matrix | None  # of the covariance of `centred`, flattened
     class_weights: Vector
     stats: dict[str, float]
@@ -152,7 +152,7 @@ class LogisticFit(Fit):
         return self.of_eta(*self._score_moments(piece))
 
     def of_eta(self, means: Matrix, covariances: Array) -> Matrix:
-        """The log probabilities of rows whose free scores have these moments."""
+        """The log probabilities of rows whose free predictors have these moments."""
         if len(self.coding) > 2 and self.predictive == "plugin":
             return log_softmax(means @ self.coding.T)
         if len(self.coding) > 2:
@@ -188,18 +188,18 @@ class LogisticFit(Fit):
         return map_rows(of_piece, rows, width=self._row_width + 1)
 
     def contrasts(self, *, baseline: bool) -> Matrix:
-        """Reported scores from free ones: against the first class, or summing to zero."""
+        """Reported predictors from free ones: against the first class, or summing to zero."""
         n_classes, n_predictors = self.coding.shape
         if n_classes == 2 or (baseline and n_predictors < n_classes):
             return self.coding[1:] - self.coding[0]
         return self.coding
 
     def raw(self, layout: Layout, *, baseline: bool) -> Matrix:
-        """Raw coefficients, one row for each reported score, intercept first."""
+        """Raw coefficients, one row for each reported predictor, intercept first."""
         return layout.raw((self.contrasts(baseline=baseline) @ self.centred).T, self.centre).T
 
     def raw_root(self, layout: Layout, *, baseline: bool) -> Array:
-        """Shape (reported scores, coefficients, z)."""
+        """Shape (reported predictors, coefficients, z)."""
         root = self.require_root()
         by_predictor = root.reshape(*self.centred.shape, root.shape[1])
         reported = np.tensordot(self.contrasts(baseline=baseline), by_predictor, axes=1)
@@ -228,7 +228,7 @@ class LogisticFit(Fit):
         return drawn(layout.terms, draws, "class", layout.outcomes[1:])
 
     def draws(self, layout: Layout, n: int, rng: np.random.Generator, *, baseline: bool) -> Array:
-        """Raw coefficients of shape (n, reported scores, terms)."""
+        """Raw coefficients of shape (n, reported predictors, terms)."""
         root = self.raw_root(layout, baseline=baseline)
         offsets = np.tensordot(rng.standard_normal((n, root.shape[2])), root, axes=(1, 2))
         return (self.raw(layout, baseline=baseline) + offsets)[:, :, layout.reported]

@@ -33,7 +33,7 @@ def bends(values: Vector, counts: Vector, degree: int) -> Matrix:
 
 @dataclass(frozen=True)
 class Residuals:
-    """Standardised, each with the root of its information about the score, and its count."""
+    """Standardised, each with the root of its information about η, and its count."""
 
     z: Vector
     sharpness: Vector
@@ -71,8 +71,8 @@ class Residuals:
             p_value = p_value if chdtrc(size, statistic) < 0.1 else 1.0
         return Pattern(p_value, (along @ along - size * rest) / total, left @ along / roots)
 
-    def in_scores(self, share: float) -> float:
-        """The root mean square, on the score's scale, of a pattern with this share."""
+    def in_eta(self, share: float) -> float:
+        """The root mean square, on the scale of η, of a pattern with this share."""
         return math.sqrt(
             max(share, 0.0) * (self.counts @ self.z**2) / (self.counts @ self.sharpness**2)
         )

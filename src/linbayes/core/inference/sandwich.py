@@ -22,7 +22,7 @@ _FULL_LEVERAGE = 1 - 1e-8
 
 
 def _loadings(predictor: Predictor, rows: Block) -> Array:
-    """Shape (rows, scores, coordinates)."""
+    """Shape (rows, predictors, coordinates)."""
     return predictor.times(rows, predictor.root).transpose(1, 0, 2)
 
 
@@ -54,8 +54,8 @@ def row_meat(
         alone = leverage.trace(axis1=1, axis2=2) > _FULL_LEVERAGE * z.shape[1]
         slack = np.eye(z.shape[1]) - leverage * ~alone[:, None, None]
         own = slopes[span, :, None]
-        pulls = own / slack if z.shape[1] == 1 else np.linalg.solve(slack, own)
-        moves = (pulls * z).sum(axis=1) * np.sqrt(copies[span])[:, None]
+        gradients = own / slack if z.shape[1] == 1 else np.linalg.solve(slack, own)
+        moves = (gradients * z).sum(axis=1) * np.sqrt(copies[span])[:, None]
         meat += moves.T @ moves + np.einsum(
             "nki,nkl,nlj->ij", z[alone], bends[span][alone], z[alone], optimize=True
         )
@@ -87,9 +87,11 @@ class ClusterSums:
         slopes = predictor.row_terms(rows)[0] * copies[:, None]
         labels = np.array(clusters.labels, dtype=object)[used]
         if isinstance(predictor.posterior, LevelSpread):
-            pulls = csr_array((slopes[:, 0], (codes, np.arange(len(rows)))))
-            by_column = pulls @ shifted(rows.read(), predictor.centre) @ predictor.root[1:]
-            return ClusterSums(labels, by_column + np.outer(pulls.sum(axis=1), predictor.root[0]))
+            gradients = csr_array((slopes[:, 0], (codes, np.arange(len(rows)))))
+            by_column = gradients @ shifted(rows.read(), predictor.centre) @ predictor.root[1:]
+            return ClusterSums(
+                labels, by_column + np.outer(gradients.sum(axis=1), predictor.root[0])
+            )
         sums = np.zeros((len(used), predictor.root.shape[1]))
         for span, z in _tiles(predictor, rows):
             here, places = np.unique(codes[span], return_inverse=True)
@@ -113,7 +115,7 @@ def sandwich_root(predictor: Predictor, meat: Matrix) -> Matrix:
 
 
 def unmeasured(meat: Matrix) -> Matrix:
-    """The directions in which no cluster's residuals pull, as orthonormal columns."""
+    """The directions that no cluster's gradient has a part in, as orthonormal columns."""
     values, vectors = np.linalg.eigh(meat)
     return vectors[:, values <= 1e-11 * max(values.max(), 1.0)]
 

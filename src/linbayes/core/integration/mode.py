@@ -14,6 +14,7 @@ from linbayes.core.linalg.arrays import Matrix, Vector
 Batched = Callable[[Matrix], Vector]
 """From points, by row, to values."""
 
+MOST_STEPS = 200
 _LONGEST_STEP = 2.0
 _FRESH = 5  # steps for which a costly curvature is updated, and not found again
 
@@ -101,10 +102,12 @@ def maximise(
 
     With a `known` curvature to start from, it ends on an updated one, and not on a fresh one.
     """
+    if not len(start):
+        return Mode(start, np.zeros((0, 0)), True)
     point, best, step = start, -math.inf, np.zeros(len(start))
     curvature, gradient = np.eye(len(start)) if known is None else known, step
     age = _FRESH if known is None else 0
-    for _ in range(200 if len(start) else 0):
+    for _ in range(MOST_STEPS):
         value, new, found = expansion(point + step, age >= _FRESH)
         short = np.abs(step).max() < expansion.spacing
         finite = np.isfinite(new if found is None else found).all()
@@ -123,4 +126,4 @@ def maximise(
             if found is not None or known is not None:
                 return Mode(point + step, curvature, True)
             age = _FRESH
-    return Mode(point, curvature, not len(start))
+    return Mode(point, curvature, False)

@@ -64,8 +64,8 @@ def _over_logistic(mean: Vector, sd: Vector) -> Matrix:
 def log_mean_power(mean: Vector, variance: Vector, power: Vector) -> Matrix:
     """The same three rows for σ(a) ** power, which a row of fractional weight contributes."""
     sd = np.sqrt(np.maximum(variance, 1e-12))
-    pull = power * variance * expit(-mean)
-    ends = np.arcsinh([mean - 8 * sd, np.minimum(mean + pull, np.maximum(mean, 30)) + 8 * sd])
+    shift = power * variance * expit(-mean)
+    ends = np.arcsinh([mean - 8 * sd, np.minimum(mean + shift, np.maximum(mean, 30)) + 8 * sd])
     # Nodes crowd near zero, where the function bends.
     grid = np.linspace(ends[0], ends[1], 200, axis=1)
     a = np.sinh(grid)

@@ -256,8 +256,11 @@ def mixture_spread(
     offsets, basis = means - mean, spectrum.basis
     if len(basis) == problem.layout.n_slopes:
         basis = problem.with_intercept(basis)
-        lead = ((0, 0), (int(problem.layout.intercept), 0))
-        offsets, variances = np.pad(offsets, lead), np.pad(variances, lead, constant_values=1.0)
+        padding = ((0, 0), (int(problem.layout.intercept), 0))
+        offsets, variances = (
+            np.pad(offsets, padding),
+            np.pad(variances, padding, constant_values=1.0),
+        )
     null_space = spectrum.null_space(ratios * noise)
     return mean, SharedBasis(
         basis, weights, offsets, variances * noise[:, None], noise, dof, null_space

@@ -192,9 +192,12 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
             )
 
     def _first_prior(self, moments: Moments, layout: Layout, centre: Vector) -> Normal:
-        slopes, lead = SLOPE_SD * as_matrix(unit_root(moments, layout)), int(layout.intercept)
-        root = np.zeros((len(slopes) + 1, slopes.shape[1] + lead))
-        root[0, :lead], root[1:, lead:] = INTERCEPT_SD, slopes
+        slopes, n_intercepts = (
+            SLOPE_SD * as_matrix(unit_root(moments, layout)),
+            int(layout.intercept),
+        )
+        root = np.zeros((len(slopes) + 1, slopes.shape[1] + n_intercepts))
+        root[0, :n_intercepts], root[1:, n_intercepts:] = INTERCEPT_SD, slopes
         mean = np.zeros(len(root))
         if self.prior is not None:
             mean, root, _ = with_stated(self.prior, layout, centre, root)

@@ -22,16 +22,18 @@ def fit_conjugate(
     problem: Problem, prior: NormalInverseGamma, sigma: float | None
 ) -> RegressionFit:
     layout, n = problem.layout, problem.n
-    size, lead = len(layout.terms), int(layout.intercept)
+    size, n_intercepts = len(layout.terms), int(layout.intercept)
     check_square_fits(size, "A NormalInverseGamma prior")
     prior_mean, prior_rows = conjugate_rows(prior, layout)
     proper = len(prior_rows) == size and (sigma is not None or min(prior.shape, prior.scale) > 0)
 
     # Unknowns: the value at the centre less the mean response, then the slopes.
-    data = np.pad(np.hstack([problem.root, problem.targets]), ((lead, 0), (lead, 0)))
+    data = np.pad(
+        np.hstack([problem.root, problem.targets]), ((n_intercepts, 0), (n_intercepts, 0))
+    )
     gaps = np.tile(prior_mean[:, None], len(layout.outcomes))
     rows = prior_rows.copy()
-    if lead:
+    if n_intercepts:
         data[0, 0] = math.sqrt(problem.moments.weight)
         data[0, 1:] = data[0, 0] * problem.moments.mean_low
         rows[:, 1:] -= rows[:, :1] * problem.centre
@@ -46,9 +48,10 @@ def fit_conjugate(
             f"Neither the data nor the prior settles {listing(np.array(layout.terms)[loose])}. "
             "Give those terms a positive precision."
         )
-    basis = np.pad(invert(factor), ((1 - lead, 0), (0, 0)))
+    basis = np.pad(invert(factor), ((1 - n_intercepts, 0), (0, 0)))
     uncentred = factor.copy()
-    uncentred[:, lead:] += lead * factor[:, :1] * problem.centre
+    if layout.intercept:
+        uncentred[:, 1:] += factor[:, :1] * problem.centre
     shape = prior.shape + n / 2
     volume = math.nan
     if proper:
@@ -56,7 +59,7 @@ def fit_conjugate(
 
     responses = []
     for response in range(len(layout.outcomes)):
-        centred = np.pad(solve(factor, full[:size, size + response]), (1 - lead, 0))
+        centred = np.pad(solve(factor, full[:size, size + response]), (1 - n_intercepts, 0))
         centred[0] += problem.response_mean(response)
         misfit = float(np.sum(full[size:, size + response] ** 2))
         scale = prior.scale + misfit / 2

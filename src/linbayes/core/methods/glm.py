@@ -245,7 +245,7 @@ def _unrotated(objective: Objective, points: Array) -> Array:
 
 
 def _clearly_finite(optimum: Optimum) -> bool:
-    """Towards an infinite maximum, each step lowers some scores by a whole unit."""
+    """Towards an infinite maximum, each step lowers some rows' η by a whole unit."""
     last = optimum.point - optimum.found.point
     return optimum.converged and float(last @ last) < 1e-7
 
@@ -262,7 +262,7 @@ def _spread(
 
 @dataclass(frozen=True)
 class _FixedEta:
-    """Rows that have lost their columns, and have their scores as offsets."""
+    """Rows that have lost their columns, and have their η as offsets."""
 
     source: Source
 

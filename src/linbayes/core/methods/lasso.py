@@ -89,8 +89,8 @@ def _descend(
 
 def _grid(problem: Problem, response: int, l1_ratio: float) -> Vector:
     """From the alpha that zeroes every slope, down by three powers of ten."""
-    pull = np.abs(problem.targets[:, response] @ problem.root).max(initial=0.0)
-    top = pull / (problem.moments.weight * max(l1_ratio, 1e-3)) or 1.0
+    steepest = np.abs(problem.targets[:, response] @ problem.root).max(initial=0.0)
+    top = steepest / (problem.moments.weight * max(l1_ratio, 1e-3)) or 1.0
     return np.geomspace(top, top * _PATH_DEPTH, N_ALPHAS)
 
 

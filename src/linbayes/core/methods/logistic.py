@@ -134,7 +134,7 @@ class Logistic(ClassMethod[LogisticFit]):
         return self._result(setup, tally, self._solve(setup, sample, tally, history), history)
 
     def _family(self, tally: Tally) -> Binomial | Softmax:
-        # An L1 penalty on class scores changes under rotation, so each class keeps its own.
+        # An L1 penalty on the classes' predictors changes under rotation, so each class keeps its own.
         own = self.l1_ratio and len(tally.rows) > 2
         return Softmax(np.eye(len(tally.rows))) if own else class_family(len(tally.rows))
 
@@ -366,7 +366,7 @@ def _with_intercept(rotation: Matrix) -> Matrix:
 
 
 def _clearly_finite(optimum: Optimum, setup: _Setup, tally: Tally, history: History) -> bool:
-    """Under separation, some row's score has a variance of at least 1 / (g·H⁻¹g)."""
+    """Under separation, some row's η has a variance of at least 1 / (g·H⁻¹g)."""
     if not optimum.converged or optimum.factor is None or setup.design is None:
         return False
     likelihood, weight = setup.objective.likelihood, tally.weights.sum()

@@ -179,7 +179,7 @@ def _press(
     centre: Vector,
     means: Vector,
     spectrum: Spectrum,
-    lead: float,
+    intercept_leverage: float,
     precisions: bool,
     alphas: Vector,
     block: Block,
@@ -192,7 +192,7 @@ def _press(
         z = ((x - centre) @ spectrum.basis).T
         fits = [path @ z for path in paths]
         slack = inverse @ np.square(z, out=z)
-        slack += lead
+        slack += intercept_leverage
         slack *= -np.transpose(removed_weight(weight, precisions))
         slack += 1.0
         for at, errors in enumerate(fits):

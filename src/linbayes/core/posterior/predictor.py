@@ -1,6 +1,6 @@
 """A linear predictor, and the posterior of its coefficients as one flat vector.
 
-That vector has [value at the centre, slopes] for each score, then each grouping's effects, term by
+That vector has [value at the centre, slopes] for each predictor, then each grouping's effects, term by
 term. Every question that is a function of predictions is asked of this.
 """
 
@@ -45,10 +45,10 @@ def _alike(rows: Block) -> float:
 class Predictor:
     family: Family  # at its typical dispersion
     centre: Vector
-    centred: Matrix  # for each free score
+    centred: Matrix  # for each free predictor
     posterior: Posterior | None
     classical: bool
-    contrasts: Matrix  # reported scores from free ones
+    contrasts: Matrix  # reported predictors from free ones
     null_space: NullSpace | None = None
     precision: Callable[[Block], Any] = _alike  # of each row, against the dispersion
     n_new: tuple[int, ...] = ()  # levels of each grouping, numbered on from the known ones
@@ -81,7 +81,7 @@ class Predictor:
             yield indicator(group, own.shape[1])
 
     def times(self, rows: Block, vectors: Matrix) -> Array:
-        """The design times flat vectors, which are columns: shape (scores, rows, vectors)."""
+        """The design times flat vectors, which are columns: shape (predictors, rows, vectors)."""
         start = self.centred.size
         by_predictor = vectors[:start].reshape(*self.centred.shape, -1)
         each = [affine(rows.x, self.centre, part) for part in by_predictor]
@@ -97,7 +97,7 @@ class Predictor:
         return found if rows.offset is None else found + rows.offset
 
     def gradient_of(self, rows: Block, gradients: Array) -> Matrix:
-        """The design's transpose times pulls of shape (vectors, scores, rows)."""
+        """The design's transpose times gradients of shape (vectors, predictors, rows)."""
         flat, totals = gradients.reshape(-1, len(rows)), gradients.sum(axis=2).reshape(-1, 1)
         if is_sparse(rows.x):
             slopes = flat @ rows.x - totals * self.centre
@@ -107,14 +107,14 @@ class Predictor:
         return np.hstack([dense, *(flat @ columns for columns in self._indicators(rows))])
 
     def covariances(self, rows: Block) -> Array:
-        """Of each row's scores, where there are no groups."""
+        """Of each row's predictors, where there are no groups."""
         if isinstance(self.posterior, LevelSpread):  # whose whole root would be large
             spread = self.posterior.of_rows(rows, self.centre)
             return (spread.squares if self.classical else spread.std() ** 2).reshape(-1, 1, 1)
         return eta_covariances(rows.x, self.centre, self.root)
 
     def row_terms(self, rows: Block, curvature: str = "expected") -> tuple[Matrix, Array]:
-        """For one count of each row: its loss's slope in each score, and its Hessian."""
+        """For one count of each row: its loss's slope in each predictor, and its Hessian."""
         family = self.family.at(getattr(self.family, "dispersion", None), curvature)
         _, slopes, curvatures = family.terms(rows.y, self.eta(rows), True)
         assert curvatures is not None

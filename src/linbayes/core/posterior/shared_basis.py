@@ -123,15 +123,15 @@ class SharedBasis:
     def estimated_components(self) -> VarianceComponents:
         return of_estimated_noise(self.dispersions[0], self.dof)
 
-    def _of_sums(self, lead: Vector, centred: Matrix) -> Mixture:
-        """The spread of lead * (value at the centre) + centred @ slopes."""
-        z = centred @ self.basis[1:] + np.outer(lead, self.basis[0])
+    def _of_sums(self, constant: Vector, centred: Matrix) -> Mixture:
+        """The spread of constant * (value at the centre) + centred @ slopes."""
+        z = centred @ self.basis[1:] + np.outer(constant, self.basis[0])
         if self.null_space is None:
             return self._mixture(z)
         standardised = centred * self.null_space.scale
         whole = row_squares(standardised)
         outside = whole - row_squares(standardised @ self.null_space.seen)
-        return self._mixture(z, outside, whole + lead**2)
+        return self._mixture(z, outside, whole + constant**2)
 
     def of_coefficients(self, layout: Layout, centre: Vector) -> Mixture:
         if self.null_space is None:

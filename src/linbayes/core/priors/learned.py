@@ -111,7 +111,7 @@ def weak_prior(
     intercept_sd: float = math.inf,
     learn_bases: bool = False,
 ) -> DensePrior:
-    """Of the plain terms. `size` is the unit of the score."""
+    """Of the plain terms. `size` is the unit of η."""
     unit, names = owned_root(moments, layout)
     if unit.ndim == 1:
         unit, names = as_matrix(unit), list(compress(names, unit > 0))

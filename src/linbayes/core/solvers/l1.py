@@ -111,15 +111,15 @@ def _solve_quadratic(hessian: Matrix, gradient: Vector, start: Vector, penalty: 
             signs[entering] = -np.sign(slope[entering])
         free = np.flatnonzero((signs != 0) | (penalty == 0))
         curvature = hessian.take(free, axis=0).take(free, axis=1)
-        pull = slope[free] + penalty[free] * signs[free]
-        newton = -solve_gram(damped_cholesky(curvature), pull)
+        free_gradient = slope[free] + penalty[free] * signs[free]
+        newton = -solve_gram(damped_cholesky(curvature), free_gradient)
         bound = np.where(penalty[free] > 0, signs[free], 0.0)
         backwards = (point[free] == 0) & (bound * newton < 0)
         if backwards.any():
             signs[free[backwards]] = 0.0
             may_admit, batch = False, max(1, min(batch, int((point[free] == 0).sum())) * 3 // 4)
             continue
-        moved, may_admit = _advance(point[free], newton, bound, pull, curvature)
+        moved, may_admit = _advance(point[free], newton, bound, free_gradient, curvature)
         if may_admit and iteration and np.array_equal(moved, point[free]):
             break
         change = np.zeros_like(point)
@@ -131,7 +131,7 @@ def _solve_quadratic(hessian: Matrix, gradient: Vector, start: Vector, penalty: 
 
 
 def _advance(
-    point: Vector, newton: Vector, bound: Vector, pull: Vector, curvature: Matrix
+    point: Vector, newton: Vector, bound: Vector, free_gradient: Vector, curvature: Matrix
 ) -> tuple[Vector, bool]:
     """Go along the step without changing any sign. Also say whether it was taken whole."""
     crossing = bound * (point + newton) < 0
@@ -143,5 +143,5 @@ def _advance(
     stops = np.sort(reach[crossing])
     lengths = np.append(stops[np.unique(np.geomspace(1, len(stops), 6).astype(int)) - 1], 1.0)
     steps = np.where(reach <= lengths[:, None], -point, lengths[:, None] * newton)
-    gains = steps @ pull + 0.5 * ((steps @ curvature) * steps).sum(axis=1)
+    gains = steps @ free_gradient + 0.5 * ((steps @ curvature) * steps).sum(axis=1)
     return point + steps[np.argmin(gains)], False

@@ -23,7 +23,7 @@ from linbayes.core.summaries.blocks import TILE_CELLS, Block, Source, weighted_s
 
 @dataclass(frozen=True)
 class Likelihood:
-    """Coefficients have one row for each score: its value at the centre, then its slopes.
+    """Coefficients have one row for each predictor: its value at the centre, then its slopes.
 
     It holds no rows, so that it alone travels to them.
     """

@@ -97,8 +97,8 @@ def _products(
     residual = x @ slopes - level
     if response is not None:
         residual -= block.y[:, response]
-    pull = residual if block.weight is None else block.weight * residual
-    return weighted_sum(residual**2, block.weight), pull.sum(), x.T @ pull
+    weighted = residual if block.weight is None else block.weight * residual
+    return weighted_sum(residual**2, block.weight), weighted.sum(), x.T @ weighted
 
 
 @serial_blas()  # idle BLAS threads spin, and would take a core from the sparse products
@@ -128,7 +128,7 @@ def _conjugate_gradients(problem: WideProblem, alpha: float, response: int) -> t
     def product(z: Vector) -> Vector:
         return scale * (problem.residual_sums(scale * z, None)[1] + alpha * scale * z)
 
-    pull = -scale * problem.residual_sums(0 * scale, response)[1]
+    right_side = -scale * problem.residual_sums(0 * scale, response)[1]
     gram = LinearOperator((len(scale),) * 2, product, dtype=np.float64)
-    z, failed = cg(gram, pull, rtol=_TOLERANCE, maxiter=10_000)
+    z, failed = cg(gram, right_side, rtol=_TOLERANCE, maxiter=10_000)
     return scale * z, not failed

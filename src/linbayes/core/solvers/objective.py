@@ -22,9 +22,9 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class Objective:
-    """loss(origin + chart(point)) + Σ precision point² / 2.
+    """loss(origin + push_forward(point)) + Σ precision point² / 2.
 
-    The chart is a matrix, or the positions of the coefficients that are free to move.
+    That map is a matrix, or the positions of the coefficients that are free to move.
     """
 
     source: Source
@@ -61,9 +61,11 @@ class Objective:
         if curvature is not None:
             curvature = self.pull_back(self.pull_back(curvature).T)
             curvature.flat[:: len(point) + 1] += self.precision
-        pull = self.precision * point
-        value = self.floor + loss + float(pull @ point) / 2
-        return Evaluation(point, value, loss, self.pull_back(gradient.ravel()) + pull, curvature)
+        of_penalty = self.precision * point
+        value = self.floor + loss + float(of_penalty @ point) / 2
+        return Evaluation(
+            point, value, loss, self.pull_back(gradient.ravel()) + of_penalty, curvature
+        )
 
     def value_and_gradient(self, point: Vector) -> tuple[float, Vector]:
         found = self.at(point)
@@ -71,7 +73,7 @@ class Objective:
 
     def hessian_on(self, point: Vector, coordinates: Indices) -> Matrix:
         """A part of the Hessian, from only the columns that it involves."""
-        score, place = np.divmod(
+        predictor, place = np.divmod(
             self.coordinates[coordinates].astype(np.intp), self.likelihood.shape[1]
         )
         places = np.union1d([0], place)
@@ -79,5 +81,5 @@ class Objective:
             self.source, self.coefficients(point), hessian=True, columns=places[1:] - 1
         )
         assert curvature is not None
-        wanted = score * len(places) + np.searchsorted(places, place)
+        wanted = predictor * len(places) + np.searchsorted(places, place)
         return curvature[np.ix_(wanted, wanted)] + np.diag(self.precision[coordinates])

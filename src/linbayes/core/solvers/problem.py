@@ -88,10 +88,10 @@ class Problem:
 
     def with_intercept(self, slope_basis: Matrix) -> Matrix:
         """Give a basis for the slopes a first row, and a first coordinate for a flat intercept."""
-        lead = int(self.layout.intercept)
-        basis = np.zeros((len(slope_basis) + 1, slope_basis.shape[1] + lead))
-        basis[1:, lead:] = slope_basis
-        basis[0, :lead] = 1 / math.sqrt(self.moments.weight)
+        n_intercepts = int(self.layout.intercept)
+        basis = np.zeros((len(slope_basis) + 1, slope_basis.shape[1] + n_intercepts))
+        basis[1:, n_intercepts:] = slope_basis
+        basis[0, :n_intercepts] = 1 / math.sqrt(self.moments.weight)
         return basis
 
     def rss(self, response: int, slopes: Vector) -> float:

@@ -95,13 +95,13 @@ def _residual_sums(
             error += block.x_low[span] @ high[1 + recoded]
         residual, rest = doubled.add(block.y[span, response], -fitted)
         residual, rest = doubled.add(residual, rest - error)
-        pull, pull_low = residual, rest
+        weighted, weighted_low = residual, rest
         if block.weight is not None:
-            pull, pull_low = doubled.multiply(block.weight[span], residual)
-            pull_low += block.weight[span] * rest
-        gradient, gradient_low = doubled.dot(design, pull)
-        gradient_low += pull_low @ design
+            weighted, weighted_low = doubled.multiply(block.weight[span], residual)
+            weighted_low += block.weight[span] * rest
+        gradient, gradient_low = doubled.dot(design, weighted)
+        gradient_low += weighted_low @ design
         if block.x_low is not None:
-            gradient_low[1 + recoded] += pull @ block.x_low[span]
-        sums = _merge(sums, ((gradient, gradient_low), float(pull @ residual)))
+            gradient_low[1 + recoded] += weighted @ block.x_low[span]
+        sums = _merge(sums, ((gradient, gradient_low), float(weighted @ residual)))
     return sums

@@ -1,6 +1,6 @@
 """Finding a direction that separates the classes, by linear programming on a few rows at a time.
 
-A margin is a row's own class score less another class's. The classes are separated if some
+A margin is a row's own class's η less another class's. The classes are separated if some
 coefficients make no margin negative and at least one positive.
 """
 
@@ -32,8 +32,8 @@ class _Rows:
     intercept: float
 
     def margins(self, direction: Matrix, x: Rows, y: Any) -> Matrix:
-        scores = x @ (direction[:, 1:] / self.scale).T + self.intercept * direction[:, 0]
-        margins: Matrix = scores[np.arange(len(y)), y][:, None] - scores
+        eta = x @ (direction[:, 1:] / self.scale).T + self.intercept * direction[:, 0]
+        margins: Matrix = eta[np.arange(len(y)), y][:, None] - eta
         return margins / self.lengths(x)[:, None]
 
     def lengths(self, x: Rows) -> Vector:

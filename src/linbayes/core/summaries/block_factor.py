@@ -102,20 +102,20 @@ def block_factor(block: Block, shift: Vector) -> Matrix | None:
 def _finish_by_qr(block: Block, shift: Vector, upper: Matrix, order: Indices) -> Matrix:
     """Regress the unsafe columns on the safe ones, and factorise their residuals by QR."""
     rank, width = upper.shape
-    lead, coupling = upper[:, :rank], upper[:, rank:]
+    leading, coupling = upper[:, :rank], upper[:, rank:]
     # Columns of zeros, such as levels that this block lacks, have nothing left to find.
     live = np.flatnonzero(coupling.any(axis=0))
     to_residual = np.zeros((width, len(live)))
     to_residual[order[rank + live], np.arange(len(live))] = 1.0
     for _ in range(2):
-        to_residual[order[:rank]] = -solve(lead, coupling[:, live])
+        to_residual[order[:rank]] = -solve(leading, coupling[:, live])
         leftover = np.zeros_like(to_residual)
         tail = np.zeros((0, len(live)))
         for tile in _thin_tiles(block, shift, len(live)):
             residual = tile @ to_residual
             leftover += tile.T @ residual
             tail = triangularise(tail, residual)
-        correction = solve(lead, leftover[order[:rank]], transposed=True)
+        correction = solve(leading, leftover[order[:rank]], transposed=True)
         coupling[:, live] += correction
         if (column_norms(correction) <= 1e-7 * column_norms(tail)).all():
             break

@@ -108,7 +108,7 @@ class Block:
         return values if self.weight is None else values * self.weight
 
     def plus_offset(self, eta: Array) -> Array:
-        """For scores with the rows on their first axis."""
+        """For η with the rows on their first axis."""
         return eta if self.offset is None else (eta.T + self.offset).T
 
     def spans(self, cells: int = TILE_CELLS, *, width: int = 0) -> list[slice]:

@@ -43,7 +43,7 @@ class SmoothColumns:
     name: str
     columns: range
     root: Matrix
-    scale: str  # wiggles with the same one share their τ
+    scale: str  # smooths with the same one share their τ
     line: str | None  # the plain term that is its straight part, unless it is periodic
 
 
@@ -56,7 +56,7 @@ class Grouping:
     terms: tuple[str, ...]
     sets: tuple[range, ...]  # of the terms that are correlated; an intercept comes first in its set
     shift: Vector  # taken from each column before fitting
-    known_sd: float = 0.0  # of an intercept that is in no set, in the score's own unit
+    known_sd: float = 0.0  # of an intercept that is in no set, in the unit of η
 
     @property
     def to_raw(self) -> Matrix:
@@ -129,7 +129,7 @@ class Layout:
 
     @property
     def plain(self) -> Layout:
-        """Without its wiggles and groups."""
+        """Without its smooths and groups."""
         return replace(self, names=self.names[: self.n_plain], smooths=(), groups=())
 
     @property

@@ -20,7 +20,7 @@ from linbayes.core.summaries.structure import BlockStructure
 @dataclass(frozen=True)
 class ColumnSummary:
     moments: Moments  # of the plain columns and the response
-    totals: Vector  # weighted sums: of the wiggles' columns, then each grouping's and their squares
+    totals: Vector  # weighted sums: of the smooths' columns, then each grouping's and their squares
 
     @staticmethod
     def of(layout: Layout, block: Block) -> ColumnSummary:

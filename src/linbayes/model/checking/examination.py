@@ -18,7 +18,7 @@ from linbayes.model.state import State, is_logistic
 
 CHANCE = 0.01  # for each check, over all the columns that it tries
 MOST_COLUMNS, _MOST_ADJUSTED = 50, 300
-_SHARE, _IN_SCORES = 0.01, 0.1  # of the residual variance; in log or log-odds units
+_SHARE, _IN_ETA = 0.01, 0.1  # of the residual variance; in log or log-odds units
 
 Finding = tuple[str, bool, str, str | None]
 """The check, whether it passed, what it found, and the remedy."""
@@ -49,7 +49,7 @@ class Examination:
 
     def _matters(self, found: Pattern, n_tried: int) -> bool:
         large = found.share > _SHARE or (
-            not self.in_units and self.residuals.in_scores(found.share) > _IN_SCORES
+            not self.in_units and self.residuals.in_eta(found.share) > _IN_ETA
         )
         return large and found.p_value * n_tried < self.chance
 

@@ -38,7 +38,7 @@ def joined(tables: Sequence[Columns]) -> Columns:
 
 
 def _raw_rows(layout: Layout, predictor: Predictor, weights: Matrix) -> Matrix:
-    """Flat weights, for each reported score in turn, from those on the raw coefficients."""
+    """Flat weights, for each reported predictor in turn, from those on the raw coefficients."""
     positions, mixed = layout.mixed_rows(predictor.centre)
     rows = weights.copy()
     rows[:, positions] = 0.0

@@ -28,15 +28,15 @@ def _average(state: State, predictor: Predictor) -> Average:
 
 
 def contributions(state: State, predictor: Predictor, rows: Block) -> dict[str, Matrix]:
-    """By term, with shape (rows, reported scores). The baseline comes first."""
+    """By term, with shape (rows, reported predictors). The baseline comes first."""
     design, average = state.design, _average(state, predictor)
-    scores = (predictor.contrasts @ predictor.centred).T
+    reported = (predictor.contrasts @ predictor.centred).T
     found: dict[str, Matrix] = {}
-    baseline = affine(average.slopes[None], predictor.centre, scores)
+    baseline = affine(average.slopes[None], predictor.centre, reported)
     for owner in state.layout.owners:
         own = slice(owner.columns.start, owner.columns.stop)
         part = affine(
-            rows.x[:, own], average.slopes[own], np.pad(scores[1:][own], ((1, 0), (0, 0)))
+            rows.x[:, own], average.slopes[own], np.pad(reported[1:][own], ((1, 0), (0, 0)))
         )
         name = design.within_smooths.get(owner.name, owner.name)
         found[name] = found.get(name, 0.0) + part
