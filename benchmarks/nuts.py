@@ -11,7 +11,7 @@ import numpy as np
 import linbayes as lb
 from benchmarks.harness import header, optional, row, seconds
 from linbayes.core.methods.latent import response_size, summarise_columns
-from linbayes.core.priors.learned import LearnedPrior, weak_prior
+from linbayes.core.priors.learned import PredictorPrior, weak_prior
 from linbayes.model.rows import UsableRows
 from tests.references import reference_rows
 from tests.support import SHARED
@@ -49,31 +49,33 @@ def same_model(fitted: lb.Model, data: Any) -> tuple[Callable[[], None], Callabl
     layout, usable = state.layout, UsableRows(state.table(data), state.design.kinds, None)
     source = usable.source(state.design, state.method.response_family)
     (rows,), column_summary = source.parts, summarise_columns(source)
-    size, centre = (
-        response_size(column_summary, layout) if gaussian else 1.0,
+    centre, level = (
         column_summary.means(layout),
+        column_summary.moments.mean[-1] if gaussian else 0.0,
     )
+    size = response_size(column_summary, layout) if gaussian else 1.0
     flat = 10.0 if layout.outcomes[1:] else np.inf
     dense = weak_prior(column_summary.moments, layout.plain, None, size=size, intercept_sd=flat)
-    prior = LearnedPrior(dense.completed(layout, 0 * centre), layout, column_summary)
-    level = column_summary.moments.mean[-1] * gaussian
+    prior = PredictorPrior(dense.completed(layout, 0 * centre), layout, column_summary, centre)
     x, y = np.column_stack([np.ones(len(rows)), rows.x - centre]), (rows.y.ravel() - level) / size
-    root = prior.dense.root / np.where([bool(o) for o in prior.dense.owners], 1.0, size)
+    root = prior.dense.basis / np.where([bool(o) for o in prior.dense.owners], 1.0, size)
     root[0, 0] *= size  # the intercept, whose scale is the response's
-    owners = np.array([prior.scale_names.index(o) if o else -1 for o in prior.dense.owners])
+    owners = np.array([prior.dense.scale_names.index(o) if o else -1 for o in prior.dense.owners])
 
     def half_t(name: str, count: int) -> Any:
         return numpyro.sample(name, laws.FoldedDistribution(laws.StudentT(3.0)).expand([count]))
 
     def model() -> None:
         scales = (
-            jnp.append(half_t("tau", len(prior.scale_names)), 1.0)
+            jnp.append(half_t("tau", len(prior.dense.scale_names)), 1.0)
             if layout.smooths
             else jnp.ones(1)
         )
         z = numpyro.sample("z", laws.Normal(0, np.where(prior.dense.precision, 1.0, 100.0)))
         score = (x @ root) @ numpyro.deterministic("u", z * scales[owners])
-        parts = zip(layout.groups, rows.groups, prior._standardisers, strict=True)
+        parts = zip(
+            layout.groups, rows.groups, (each._standardiser for each in prior.groups), strict=True
+        )
         for group, own, standardiser in parts:
             width = len(group.terms)
             effects = numpyro.sample(group.name, laws.Normal().expand([len(group.levels), width]))

@@ -210,3 +210,40 @@ def averaged_softmax(model, x, draws=2**16):
         scores = model.intercept_ + model.coef_ @ row[1:] + z @ (axes * np.abs(values) ** 0.5).T
         found.append(softmax(scores, axis=1).mean(axis=0))
     return np.array(found)
+
+
+def wider_fit(case):
+    data = pl.read_csv(SHARED / "wider" / case["file"], infer_schema_length=None)
+    return lb.fit(case["formula"], data, case["model"], **case["options"] or {}), data
+
+
+def by_key(model, key):
+    """The row of a coefficient, where a key such as noise:x is of another formula."""
+    part, _, term = key.partition(":")
+    if part in ("noise", "zeros", "hurdle"):
+        return model.coefficients(part=part).filter(term=term).row(0, named=True)
+    return model.coefficients().filter(term=key).row(0, named=True)
+
+
+def wider_errors(case, model, data):
+    """The worst of each kind against NUTS: means in sds, ends and scales in interval widths."""
+    truth, errors = case["posterior"], defaultdict(list)
+    for key, true in truth.get("coef", {}).items():
+        row, width = by_key(model, key), true["q975"] - true["q025"]
+        errors["mean"].append(abs(row["estimate"] - true["mean"]) / true["sd"])
+        errors["ends"] += [abs(row["lower"] - true["q025"]) / width]
+        errors["ends"] += [abs(row["upper"] - true["q975"]) / width]
+    for key, true in (truth.get("scale", {}) | truth.get("noise", {})).items():
+        group, _, term = key.rpartition("/")
+        found = model.scales().filter(group=group, term=term)["estimate"][0] if group else None
+        found = model.stats[key] if found is None else found
+        errors["scale"].append(abs(found - true["median"]) / (true["q975"] - true["q025"]))
+    for at, true in truth["p_below"].items():
+        row = data[-1].with_columns(**case["forecast"]) if at == "forecast" else data[int(at)]
+        if model.classes:
+            below = [f"p_{label}" for label in model.classes if label <= case["cut"]]
+            found = sum(model.predict(row)[below].row(0))
+        else:
+            found = model.predict(row, cuts=[case["cut"]], labels=["low", "high"])["p_low"][0]
+        errors["p_below"].append(abs(found - true))
+    return {kind: max(values) for kind, values in errors.items()}

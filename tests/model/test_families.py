@@ -223,3 +223,17 @@ def test_a_far_node_that_diverges_takes_no_weight():
     )
     close(found.log_evidence_, rough.log_evidence_, 0, 0.05)
     close(found.coef_, rough.coef_, 0, 0.01)
+
+
+@pytest.mark.parametrize("model", ["bayes-linear", "reml"])
+@quick_and_long("repeats, low, high", (40, 0.87, 1.0), (600, 0.93, 0.97))
+def test_coefficients_allow_for_the_noise_that_was_learned(model, repeats, low, high):
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(repeats):
+        x = rng.normal(size=25)
+        rows = {"x": x, "y": 1 + 2 * x + np.exp(0.7 * x) * rng.normal(size=25)}
+        found = lb.fit("y ~ x", rows, model, noise="~ x")
+        ends = pl.concat([found.coefficients(part=p)["lower", "upper"] for p in (None, "noise")])
+        truth = pl.Series([1.0, 2, 0, 0.7])
+        covered.append((ends["lower"] < truth) & (truth < ends["upper"]))
+    assert low <= np.mean(covered) <= high

@@ -22,7 +22,6 @@ from tests.support import (
     ROOT,
     formula_for,
     quick_and_long,
-    same_models,
     same_tables,
     table,
 )
@@ -64,6 +63,9 @@ SAVED = (
         ),
         "robust": ("y ~ a + g", "ols", {"errors": "robust"}),
         "heavy": ("y ~ a + b", "bayes-student", {"df": 3}),
+        "skewed": ("y ~ poly(a, 4)", "bayes-student", {"df": 1}),
+        "nested": ("m ~ a + (1 | g/h)", "bayes-poisson", {}),
+        "uneven": ("y ~ a + (1 | h)", "reml", {"noise": "~ b"}),
     }
 )
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
@@ -94,8 +96,10 @@ def test_files_of_format_1_still_open_whole(name):
         assert model.update(rows).stats["total_weight"] > model.stats["total_weight"]
 
 
-@pytest.mark.parametrize("path", sorted(GOLDEN.glob("2/*.json.gz")), ids=lambda path: path.name)
-def test_files_of_format_2_still_open_whole(path, tmp_path):
+@pytest.mark.parametrize(
+    "path", sorted(GOLDEN.glob("*/*.json.gz")), ids=lambda path: f"{path.parent.name}-{path.name}"
+)
+def test_files_of_later_formats_still_open_whole(path, tmp_path):
     """Each holds a model file, some rows, and what the model then said."""
     golden = json.loads(gzip.decompress(path.read_bytes()))
     (tmp_path / "m.json").write_text(json.dumps(golden["file"]))
@@ -110,7 +114,7 @@ def test_files_of_format_2_still_open_whole(path, tmp_path):
 
 def test_the_golden_files_hold_every_kind_of_fit_and_posterior():
     kinds = set(re.findall(r'"const": "(\w+)"', json.dumps(SCHEMA["$defs"])))
-    text = b"".join(gzip.decompress(path.read_bytes()) for path in GOLDEN.glob("2/*")).decode()
+    text = b"".join(gzip.decompress(path.read_bytes()) for path in GOLDEN.glob("[23]/*")).decode()
     assert len(kinds) > 8 and not [kind for kind in kinds if f'"kind": "{kind}"' not in text]
 
 
@@ -129,11 +133,16 @@ def test_a_migrated_file_is_whole_and_updates_as_a_fresh_fit_does(name, tmp_path
     assert old.summary().split("\n\n")[0] == fresh.summary().split("\n\n")[0]
     # That golden file stopped EP at another sweep: the release's own fresh fit is 2e-5 from it.
     rtol = 5e-5 if name == "bayes-logistic" else 1e-7
-    same_tables(again.coefficients(), fresh.coefficients(), rtol)
-    # A fresh fit averages many classes over fewer points, within their stated tolerance.
-    same_tables(again.predict(DATA), fresh.predict(DATA), 1e-3 if name == "multinomial" else rtol)
+    pairs = [(again, fresh)]
     if name not in ("logistic", "lasso-cv", "ridge-loo"):
-        same_models(again.update(table(seed=1)), fresh.update(table(seed=1)), DATA, rtol)
+        pairs.append((again.update(table(seed=1)), fresh.update(table(seed=1))))
+    for one, other in pairs:
+        # An odds ratio magnifies that by its logarithm, which is compared itself.
+        ratios = pl.selectors.starts_with("odds_ratio")
+        same_tables(one.coefficients().drop(ratios), other.coefficients().drop(ratios), rtol)
+        # A fresh fit averages many classes over fewer points, within their stated tolerance.
+        fewer = name == "multinomial" and one is again
+        same_tables(one.predict(DATA), other.predict(DATA), 1e-3 if fewer else rtol)
 
 
 def test_columns_named_as_the_keys_of_format_1_migrate(tmp_path):
@@ -203,6 +212,29 @@ def test_large_models_hold_no_rows(n_rows, width, tmp_path):
     assert gaps and not any(np.isclose(found, gap).all(axis=1).any() for found in gaps)
 
 
+def many_rows(n, n_smooths=0, n_groups=20):
+    rng = np.random.default_rng(0)
+    x, z, g = rng.random((n_smooths + 1, n)), rng.normal(size=n), np.arange(n) % n_groups
+    eta = np.sin(4 * x[::2]).mean(axis=0) + rng.normal(0, 0.5, n_groups)[g] * (1 + z / 2)
+    columns = {f"x{at}": column for at, column in enumerate(x)}
+    return columns | {"z": z, "g": g, "y": eta + rng.normal(size=n), "m": rng.poisson(np.exp(eta))}
+
+
+@pytest.mark.parametrize(
+    ("formula", "model", "sizes", "megabytes"),
+    [
+        ("y ~ s(x0) + z + (1 + z | g)", "bayes-linear", (200,), 0.4),
+        ("m ~ s(x0) + z + (1 + z | g)", "bayes-poisson", (200,), 0.4),
+        ("y ~ " + " + ".join(f"s(x{at})" for at in range(20)), "bayes-linear", (3000, 19), 8),
+        ("y ~ z + (1 + z | g)", "bayes-linear", (250_000, 0, 50_000), 25),
+    ],
+    ids=["gaussian", "poisson", "20 smooths", "50,000 groups"],
+)
+def test_a_files_size_follows_the_model(formula, model, sizes, megabytes, tmp_path):
+    lb.fit(formula, many_rows(*sizes), model).save(tmp_path / "m.json")
+    assert (tmp_path / "m.json").stat().st_size < megabytes * 1e6
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -261,7 +293,7 @@ def test_a_respelled_file_of_an_earlier_format_opens_with_a_warning(how, tmp_pat
     assert loaded.summary() == lb.load(GOLDEN / "1" / "ols.json").summary()
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 @quick_and_long("repeats", (150,), (1200,))
 def test_fuzzed_files_load_or_raise_input_error(version, repeats, tmp_path):
     rng, refused = random.Random(0), 0

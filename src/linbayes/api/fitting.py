@@ -8,6 +8,7 @@ from typing import Any
 from linbayes.api.model import Model
 from linbayes.core.common.notices import announce
 from linbayes.core.methods.registry import check_name
+from linbayes.display.progress import progress_bar
 from linbayes.model.fitting.fit import fit_plan, plan_for
 from linbayes.model.fitting.no_rows import blank_table, from_prior, has_no_rows
 from linbayes.sources.frames import Data, is_pandas
@@ -58,6 +59,7 @@ def fit(
     if is_dataclass(options.get("prior")) and has_no_rows(table):
         state = from_prior(plan, model, options)
     else:
-        state = fit_plan(plan, model, options)
+        with progress_bar(files=False):
+            state = fit_plan(plan, model, options)
     announce(n for n in (*state.notices, *state.fit.notices) if n not in table.notices)
     return Model(state, pandas=is_pandas(data), inputs=table.paths)

@@ -27,7 +27,7 @@ from linbayes.display.results import as_frame
 from linbayes.display.summary import Summary
 from linbayes.engine.cluster import is_dask
 from linbayes.engine.threads import threaded_pass
-from linbayes.errors import ArgumentError, InputError
+from linbayes.errors import ArgumentError, InputError, quoted
 from linbayes.model.fitted import Fitted
 from linbayes.model.predicting import prediction
 from linbayes.model.predicting.prediction import Prediction
@@ -111,9 +111,17 @@ class Model(Fitted):
         frame = as_frame(columns | typed).fill_nan(None)
         return to_pandas(frame) if self._pandas else frame
 
-    def coefficients(self, level: float = 0.95) -> Frame:
-        """term, estimate, std_error, lower, upper, and then what suits the model."""
-        return self._table(self._state.fit.coefficients(self._state.layout, level))
+    def coefficients(self, level: float = 0.95, *, part: str | None = None) -> Frame:
+        """term, estimate, std_error, lower, upper, and then what suits the model.
+
+        `part` names another of the model's formulas, such as "noise".
+        """
+        fit, layout = self._state.fit, self._state.layout
+        if part is None:
+            return self._table(fit.coefficients(layout, level))
+        if not isinstance(part, str) or part not in (parts := fit.parts(layout, level)):
+            raise InputError(f"This model has no formula for {quoted(part)}.")
+        return self._table(parts[part])
 
     def scales(self, level: float = 0.95) -> Frame:
         """group, term, with, estimate, lower, upper: each group sd, and each correlation.

@@ -9,9 +9,10 @@ import click
 
 import linbayes as lb
 from linbayes.cli import options, questions
-from linbayes.cli.console import Command, located, plain_messages, print_json, progress_bar, tell
+from linbayes.cli.console import Command, located, plain_messages, print_json, tell
 from linbayes.cli.options import given
 from linbayes.cli.output import plain_rows, protect, write_rows
+from linbayes.display.progress import progress_bar
 from linbayes.errors import InputError
 
 

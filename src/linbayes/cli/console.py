@@ -1,4 +1,4 @@
-"""What surrounds every command: plain errors, notices, a progress bar and a cluster."""
+"""What surrounds every command: plain errors, notices and a cluster."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from typing import Any
 
 import click
 
+from linbayes.display.progress import progress_bar
 from linbayes.errors import ConvergenceWarning, DataWarning, InputError, visible
 
 
@@ -102,47 +103,6 @@ def plain_messages() -> Iterator[None]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-
-
-@contextmanager
-def progress_bar() -> Iterator[None]:
-    """On a terminal, and only once a file proves too long to read in one go."""
-    from linbayes.sources.progress import watcher
-
-    bar: Any = None
-
-    def watch(name: str, share: float) -> None:
-        nonlocal bar
-        if bar is None and share < 1:
-            from rich.console import Console
-            from rich.progress import (
-                BarColumn,
-                Progress,
-                TaskProgressColumn,
-                TextColumn,
-                TimeElapsedColumn,
-            )
-
-            columns = (
-                TextColumn("{task.description}", markup=False),
-                BarColumn(),
-                TaskProgressColumn(),
-                TimeElapsedColumn(),
-            )
-            bar = stack.enter_context(
-                Progress(
-                    *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
-                )
-            )
-            bar.add_task("")
-        if bar is not None:
-            doing = f"Reading {visible(name)}" if share < 1 else "Working"
-            bar.update(bar.task_ids[0], description=doing, completed=min(100 * share, 99))
-
-    with ExitStack() as stack:
-        if sys.stderr.isatty():
-            stack.callback(watcher.reset, watcher.set(watch))
-        yield
 
 
 @contextmanager

@@ -6,8 +6,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from linbayes.cli.console import print_json, progress_bar
+from linbayes.cli.console import print_json
 from linbayes.cli.options import listed
+from linbayes.display.progress import progress_bar
 
 
 def protect(output: str | None, data: str, *others: str | None) -> None:

@@ -18,10 +18,10 @@ import polars as pl
 from linbayes.core.common.columns import Kind
 from linbayes.core.common.labels import label_of
 from linbayes.core.common.notices import Notice
+from linbayes.engine.progress import report_progress
 from linbayes.errors import InputError, listing
 from linbayes.sources.frames import SAMPLE_ROWS, any_time_zone, in_utc, with_tidy_names
 from linbayes.sources.kinds import Schema
-from linbayes.sources.progress import report_progress
 
 _CELLS = 2**22
 _LAST_NANOSECOND = 2**63 - 1

@@ -13,8 +13,8 @@ from typing import IO, Any
 
 from charset_normalizer import from_bytes
 
+from linbayes.engine.progress import report_progress
 from linbayes.errors import InputError
-from linbayes.sources.progress import report_progress
 
 SAMPLE_BYTES = 2**20
 _ENCODINGS = ["utf_8", "utf_16", "gb18030", "cp1252"]

@@ -12,6 +12,7 @@ from scipy.special import expit, ndtri
 
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.roots import least_whole, rising_root
+from linbayes.core.integration.row_rules import FEW_COMPONENTS, RowRule, row_rules
 from linbayes.core.integration.rules import chi_square
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, log_sum_exp
 
@@ -58,30 +59,73 @@ class AveragedLaw:
         lower, upper = self.spread.interval(level, self.eta)
         return self.family.link.inverse(lower), self.family.link.inverse(upper)
 
-    @cached_property
-    def _components(self) -> tuple[Vector, Matrix, Matrix, Matrix]:
+    def _components(self, rows: Indices) -> tuple[Vector, Matrix, Matrix, Matrix]:
         """Their weights and, by row, the means and variances of η and their dispersions."""
-        spread, dof = self.spread, self.spread.dof
-        dispersions = np.broadcast_to(self.family.dispersion, spread.squares.shape)
-        noise = self.family.link_variance(self.eta[:, None])
-        spread, dispersions = spread.pooled(dispersions, noise)
+        spread, dof, eta = self.spread.take(rows), self.spread.dof, self.eta[rows, None]
+        dispersions = np.broadcast_to(self.family.dispersion, self.spread.squares.shape)[rows]
+        spread, dispersions = spread.pooled(
+            dispersions, self.family.at(dispersions).link_variance(eta)
+        )
         if math.isfinite(dof):
             shares, weights = chi_square(dof)
             spread, dispersions = spread.repeated(weights), dispersions / shares
             spread = replace(spread, squares=spread.squares / shares)
-        return spread.weights, self.eta[:, None] + spread.offsets, spread.squares, dispersions
+        return spread.weights, eta + spread.offsets, spread.squares, dispersions
 
     def log_density(self, y: Vector) -> Vector:
-        weights, means, variances, dispersions = self._components
+        weights, means, variances, dispersions = self._components(np.arange(len(y)))
         family = self.family.at(dispersions)
         each = family.tilted(y[:, None], means, variances, 1.0)[0] + family.log_saturated(
             y[:, None]
         )
         return log_sum_exp(each + np.log(weights))
 
+    @cached_property
+    def _rules(self) -> tuple[list[RowRule], Indices]:
+        """And each row's place in its rule's rows. A row may have none."""
+        spread, dispersions, places = (
+            self.spread,
+            self.family.dispersion,
+            np.zeros(len(self.eta), np.intp),
+        )
+        if not 1 < len(spread.weights) <= FEW_COMPONENTS or np.ndim(dispersions) != 1:
+            return [], places
+        variance = spread.std() ** 2
+        family = self.family.at(float(spread.weights @ dispersions**-1) ** -1)
+        information = family.information(self.eta + 2 * np.sqrt(variance))
+        if not family.log_concave:  # such a density has a sharper peak than its information says
+            information = 2 * information
+        rules = row_rules(
+            spread, dispersions, variance * np.maximum(information, family.link.bending)
+        )
+        for rule in rules:
+            places[rule.rows] = np.arange(len(rule.rows))
+        return rules, places
+
+    @cached_property
+    def _rule_of(self) -> Indices:
+        found = np.full(len(self.eta), -1)
+        for number, rule in enumerate(self._rules[0]):
+            found[rule.rows] = number
+        return found
+
     def _averaged(self, function: str, y: Vector, rows: Indices) -> Vector:
-        weights, *by_row = self._components
-        means, variances, dispersions = (each[rows].ravel() for each in by_row)
+        (rules, places), found = self._rules, np.empty(len(rows))
+        for number in np.unique(numbers := self._rule_of[rows]):
+            at = np.flatnonzero(numbers == number)
+            if number < 0:
+                found[at] = self._by_components(function, y[at], rows[at])
+                continue
+            rule, own = rules[number], places[rows[at]]
+            eta = self.eta[rows[at], None] + rule.offsets[own]
+            at_nodes = getattr(self.family.at(rule.dispersions[:, None]), function)
+            each = at_nodes(y[at, None, None], eta[:, None])
+            found[at] = np.maximum((each * rule.weights[own]).sum(axis=(1, 2)), 0.0)
+        return found
+
+    def _by_components(self, function: str, y: Vector, rows: Indices) -> Vector:
+        weights, *by_row = self._components(rows)
+        means, variances, dispersions = (each.ravel() for each in by_row)
         each = self.family.at(dispersions).averaged(
             function, np.repeat(y, len(weights)), means, variances
         )
@@ -104,13 +148,12 @@ class AveragedLaw:
 
     def quantile(self, probability: Any) -> Vector:
         """For counts, the least whole number with at least this probability at or below it."""
-        weights, means, variances, dispersions = self._components
-        family, target = (
-            self.family.at(dispersions),
-            np.broadcast_to(ndtri(probability), len(means)),
-        )
-        noise = dispersions if family.link.linear else family.link_variance(means)
-        centre, width = self.eta, np.sqrt((variances + noise) @ weights)
+        weights, target = self.spread.weights, np.broadcast_to(ndtri(probability), len(self.eta))
+        dispersions = np.broadcast_to(self.family.dispersion, self.spread.squares.shape)
+        family = self.family.at(dispersions @ weights)
+        noise = family.dispersion if family.link.linear else family.link_variance(self.eta)
+        centre = self.eta
+        width = np.sqrt((self.spread.squares + self.spread.offsets**2) @ weights + noise)
         known = np.flatnonzero(np.isfinite(centre + width + target))
         centre, width, target = centre[known], width[known], target[known]
 
@@ -122,7 +165,7 @@ class AveragedLaw:
             eta = centre[at] + width[at] * z
             return eta if family.link.linear else family.link.inverse(np.maximum(eta, -700.0))
 
-        found = np.full(len(means), np.nan)
+        found = np.full(len(self.eta), np.nan)
         if family.response.whole:
             run = np.maximum(width * expit(centre), np.where(centre < 0, 0.1, 0.0))
             start = np.logaddexp(centre, -math.log(2)) + run * target

@@ -52,7 +52,9 @@ class Binomial(Family):
 
     def tilted(self, y: Indices, mean: Vector, variance: Vector, power: Vector | float) -> Matrix:
         if mean.ndim > 1:
-            y, power = (np.broadcast_to(each, mean.shape).ravel() for each in (y, power))
+            y = y if y.size == mean.size else np.broadcast_to(y, mean.shape)
+            power = np.broadcast_to(power, mean.shape).ravel() if np.ndim(power) else power
+            y = y.ravel()
             return self.tilted(y, mean.ravel(), variance.ravel(), power).reshape(3, *mean.shape)
         sign = 2.0 * y - 1.0
         found = log_mean_sigmoid(sign * mean, variance, rough=True)

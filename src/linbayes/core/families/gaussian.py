@@ -49,15 +49,21 @@ class GaussianLaw:
 
 
 def heteroscedastic_law(
-    eta: Vector, spread: Mixture, dispersion: Array, log_sd_variance: Vector
+    eta: Vector, spread: Mixture, dispersion: Array, log_sd_variance: Vector, *, joint: bool
 ) -> Law:
-    """Where each row's noise sd is itself uncertain, by a log-normal factor."""
+    """Where each row's noise sd is itself uncertain, by a log-normal factor.
+
+    In a `joint` fit the mean's variance is an average over that factor, and so moves with it.
+    """
     nodes, weights = hermite(5)
     dispersion = np.broadcast_to(dispersion, spread.squares.shape)
     few, dispersion = spread.pooled(dispersion, dispersion)
-    factors = capped_exp(2 * np.sqrt(log_sd_variance)[:, None, None] * nodes)
-    noise = (dispersion[:, :, None] * factors).reshape(len(eta), dispersion.shape[1] * len(nodes))
-    return GaussianLaw(eta, spread, few.repeated(weights).plus_noise(noise))
+    factors = np.tile(capped_exp(2 * np.sqrt(log_sd_variance)[:, None] * nodes), len(few.weights))
+    few, noise = few.repeated(weights), np.repeat(dispersion, len(nodes), axis=1) * factors
+    if joint:
+        average = np.exp(2 * np.minimum(log_sd_variance, _MOST_VARIANCE))[:, None]
+        few = replace(few, squares=few.squares * factors / average)
+    return GaussianLaw(eta, spread, few.plus_noise(noise))
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A family of one predictor and no closed forms. Each member gives its density, and gets the rest."""
+"""A family of one predictor and no closed forms. Each gives its density, and gets the rest."""
 
 from __future__ import annotations
 

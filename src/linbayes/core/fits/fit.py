@@ -76,6 +76,10 @@ class Fit(ABC):
         """By title, what a summary shows before the coefficients."""
         return {}
 
+    def parts(self, layout: Layout, level: float) -> dict[str, Columns]:
+        """The coefficients of each further formula, by the option that gave it."""
+        return {}
+
     def test_ranks(self) -> dict[str, float]:
         """By smooth, the degrees of freedom of its test."""
         return {}

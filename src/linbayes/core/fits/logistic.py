@@ -17,7 +17,7 @@ from linbayes.core.families.softmax import FEW_POINTS_BELOW, Softmax, eta_draws,
 from linbayes.core.fits.fit import Columns, Fit, drawn, stacked, with_constant
 from linbayes.core.fits.history import History
 from linbayes.core.integration.mixture import Mixture, t_quantile
-from linbayes.core.integration.sigmoid import log_mean_sigmoid
+from linbayes.core.integration.sigmoid import log_mean_sigmoid_alone
 from linbayes.core.linalg.arrays import (
     Array,
     Indices,
@@ -244,8 +244,28 @@ def averaged_log_proba(mean: Vector, variance: Vector, predictive: str) -> Matri
         return _two_sided(mean)
     if predictive == "probit":
         return _two_sided(mean / np.sqrt(1 + math.pi * variance / 8))
-    rare = log_mean_sigmoid(-np.abs(mean), variance)[0]
+    rare = log_mean_sigmoid_alone(-np.abs(mean), variance)
     return _two_sided(np.sign(mean) * (np.log1p(-np.exp(rare)) - rare))
+
+
+def mixed_log_proba(means: Matrix, variances: Matrix, weights: Vector, predictive: str) -> Matrix:
+    """The same over a mixture, whose components are on the last axis."""
+    means, variances = means.T, variances.T
+    if predictive == "quadrature":
+        own = log_mean_sigmoid_alone(-np.abs(means).ravel(), variances.ravel()).reshape(means.shape)
+    else:
+        own = averaged_log_proba(means.ravel(), variances.ravel(), predictive).min(axis=1)
+        own = own.reshape(means.shape)
+    # Only the rarer class needs log space. The other is the rest.
+    event_is_rare = weights @ means < 0
+    other_side = (means < 0) != event_is_rare
+    own[other_side] = np.log1p(-np.exp(own[other_side]))
+    top = own.max(axis=0)
+    rare = top + np.log(weights @ np.exp(own - top))
+    common = np.log1p(-np.exp(rare))
+    return np.where(
+        event_is_rare[:, None], np.column_stack([common, rare]), np.column_stack([rare, common])
+    )
 
 
 def too_wide(n_coefficients: int) -> str:

@@ -15,10 +15,11 @@ from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.family import Law
 from linbayes.core.families.gaussian import heteroscedastic_law
 from linbayes.core.fits.fit import Columns, drawn, with_constant
-from linbayes.core.fits.logistic import averaged_log_proba
+from linbayes.core.fits.logistic import mixed_log_proba
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.integration.mixture import Mixture, Satterthwaite
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine, capped_exp, log_sum_exp
+from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine, capped_exp
+from linbayes.core.posterior.conditionals import StoredFactors
 from linbayes.core.posterior.factored import Factored
 from linbayes.core.posterior.posterior import estimate_table
 from linbayes.core.posterior.predictor import Predictor
@@ -71,6 +72,11 @@ class ScaledFit(RegressionFit):
         if self.noise and layout.noise:
             tables["Log of the noise sd"] = self.noise.coefficients(layout.noise, level)
         return tables
+
+    def parts(self, layout: Layout, level: float) -> dict[str, Columns]:
+        if self.noise and layout.noise:
+            return {"noise": self.noise.coefficients(layout.noise, level)}
+        return {}
 
     def test_ranks(self) -> dict[str, float]:
         return self.scales.edf | self.scales.test_ranks
@@ -135,7 +141,8 @@ class ScaledFit(RegressionFit):
         variance = (
             own.of_rows(rows.noise, centre).std() ** 2 - weights @ (logs - weights @ logs) ** 2
         )
-        return heteroscedastic_law(eta, spread, dispersion, np.maximum(variance, 0.0))
+        joint = not isinstance(self.posterior.nodes, StoredFactors)
+        return heteroscedastic_law(eta, spread, dispersion, np.maximum(variance, 0.0), joint=joint)
 
     def curves(self, rows: Block, at: int, n: int, rng: np.random.Generator) -> Matrix:
         if self.classical or self.levels:
@@ -212,12 +219,9 @@ class EventFit(ScaledFit):
                 np.zeros_like(spread.offsets) if self.predictive == "plugin" else spread.offsets
             )
             means = self.linear_predictor(piece, 0)[:, None] + offsets
-            each = averaged_log_proba(means.ravel(), spread.squares.ravel(), self.predictive)
-            return log_sum_exp(
-                each.reshape(*means.shape, 2) + np.log(spread.weights)[:, None], axis=1
-            )
+            return mixed_log_proba(means, spread.squares, spread.weights, self.predictive)
 
-        return map_rows(of_piece, rows, width=8 * self.width)
+        return map_rows(of_piece, rows, width=self.width)
 
     def log_proba(self, rows: Block, priors: Vector | None = None) -> Matrix:
         found = self.predict(rows)

@@ -105,9 +105,10 @@ class Quantity:
         if heavy_tailed:
             lower, median, upper = self.scale.inverse(_at_ranks(values, np.array([-_Z, 0, _Z])))
             return median, (upper - lower) / (2 * _Z)
-        if any(predictor.n_new) and predictor.family.link.mean_can_diverge:
-            # Far scales, which no row supports, would make a new group's sd infinite.
-            values = np.clip(values, *np.quantile(values, [1e-3, 1 - 1e-3], 1, keepdims=True))
+        if predictor.family.link.mean_can_diverge:
+            # Far scales, which no row supports, would leave the sd to one draw.
+            tail = 1e-3 if any(predictor.n_new) else 1e-4
+            values = np.clip(values, *np.quantile(values, [tail, 1 - tail], 1, keepdims=True))
         values = self.scale.inverse(values)
         return values.mean(axis=1), values.std(axis=1)
 

@@ -17,7 +17,7 @@ from linbayes.core.linalg.arrays import Mask, Matrix, Vector, log_softmax, log_s
 KNOWN = 0.03
 """The posterior sd of a log scale below which it is as good as known, and gets no nodes."""
 
-_SIZES = (13, 31, 61, 127, 251, 509, 1021)  # primes
+SIZES = (13, 31, 61, 127, 251, 509, 1021)  # primes
 _WIDEST, _FARTHEST = 2.5, 11.0  # an sd, and a node's distance from the centre
 
 
@@ -59,15 +59,15 @@ class Proposal:
     signs: Mask  # which coordinates settle an axis's direction
 
     @staticmethod
-    def around(mode: Mode, signs: Mask) -> Proposal:
+    def around(mode: Mode, signs: Mask, known: float = KNOWN) -> Proposal:
         curvatures, axes = np.linalg.eigh(mode.curvature)
         sds = 1 / np.sqrt(np.maximum(curvatures, _WIDEST**-2))
-        return Proposal(mode.point, _directed(axes * sds, signs), int((sds > KNOWN).sum()), signs)
+        return Proposal(mode.point, _directed(axes * sds, signs), int((sds > known).sum()), signs)
 
     def size(self, most: float) -> int:
         wanted = {0: 1, 1: 31, 2: 127, 3: 251}.get(self.n_free, 509)
         least = min(wanted, 13 if self.n_free == 1 else 31 if self.n_free < 5 else 127)
-        return max([least, *(n for n in _SIZES if n <= min(most, wanted))])
+        return max([least, *(n for n in SIZES if n <= min(most, wanted))])
 
     def placed(self, n: int) -> tuple[Matrix, Vector]:
         """Points, and the log of the volume that each stands for."""
@@ -97,7 +97,7 @@ class Proposal:
 
     def filled_in(self, nodes: Nodes) -> Nodes:
         """Enough points to read quantiles from, spread along the known axes too."""
-        points, weights, n = nodes.points, nodes.weights, _SIZES[-1]
+        points, weights, n = nodes.points, nodes.weights, SIZES[-1]
         if self.n_free == 1 and len(points) > 3:
             axis = self.axes[:, 0]
             z = (points - self.centre) @ axis / (axis @ axis)

@@ -36,6 +36,12 @@ def t_variance(dof: float) -> float:
 
 
 def t_cdf(z: Array, dof: Any) -> Array:
+    if np.ndim(dof) == 0 and dof == 4:  # the default for outliers, in closed form
+        with np.errstate(over="ignore"):
+            length = np.sqrt(4 + z * z)
+            gap = 4 / (length * (length + np.abs(z)))
+        tail = gap * gap * (3 - gap) / 4
+        return np.where(z < 0, tail, 1 - tail)
     cdf: Array = special.ndtr(z) if np.isinf(dof).all() else special.stdtr(dof, z)
     return cdf
 

@@ -10,6 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.engine.progress import report_step
 
 Batched = Callable[[Matrix], Vector]
 """From points, by row, to values."""
@@ -74,6 +75,17 @@ class FromGradients:
         return float(values[0]), gradients[0], (changes + changes.T) / 2
 
 
+@dataclass(frozen=True)
+class FromInformation:
+    """The function gives an exact gradient, and a curvature that is close to minus the Hessian."""
+
+    function: Callable[[Vector], tuple[float, Vector, Matrix]]
+    spacing: float = 1e-4
+
+    def __call__(self, point: Vector, curvature: bool) -> tuple[float, Vector, Matrix]:
+        return self.function(point)
+
+
 def newton_step(gradient: Vector, curvature: Matrix) -> Vector:
     """Uphill even where the function is convex, and of bounded length along each axis."""
     values, axes = np.linalg.eigh(curvature)
@@ -96,18 +108,15 @@ def _updated(curvature: Matrix, step: Vector, fall: Vector) -> Matrix:
 
 
 def maximise(
-    expansion: Expansion, start: Vector, gain: float, length: float, known: Matrix | None = None
+    expansion: Expansion, start: Vector, gain: float, length: float, steps: int | None = None
 ) -> Mode:
-    """Newton's method, whose last step is within `length` or promises less than `gain`.
-
-    With a `known` curvature to start from, it ends on an updated one, and not on a fresh one.
-    """
+    """Newton's method, whose last step is within `length` or promises less than `gain`."""
     if not len(start):
         return Mode(start, np.zeros((0, 0)), True)
     point, best, step = start, -math.inf, np.zeros(len(start))
-    curvature, gradient = np.eye(len(start)) if known is None else known, step
-    age = _FRESH if known is None else 0
-    for _ in range(MOST_STEPS):
+    curvature, gradient, age = np.eye(len(start)), step, _FRESH
+    for _ in range(steps or MOST_STEPS):
+        report_step("Searching for the scales")
         value, new, found = expansion(point + step, age >= _FRESH)
         short = np.abs(step).max() < expansion.spacing
         finite = np.isfinite(new if found is None else found).all()
@@ -123,7 +132,7 @@ def maximise(
         point, best, gradient, age = point + step, value, new, age + 1 if found is None else 0
         step = newton_step(gradient, curvature)
         if gradient @ step < 2 * gain or np.abs(step).max() < length:
-            if found is not None or known is not None:
+            if found is not None:
                 return Mode(point + step, curvature, True)
             age = _FRESH
     return Mode(point, curvature, False)

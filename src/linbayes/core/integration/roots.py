@@ -33,8 +33,10 @@ def rising_root(miss: Callable[[Vector, Indices], Vector], start: Vector) -> Vec
             )
             fallback = np.clip((lower + upper) / 2 - here, -reach, reach)
         step = np.where(inside, step, fallback)
+        # A secant's error is about the product of its last two steps.
+        error = np.abs(step) * np.where(inside, np.fmin(np.abs(here - before[open_]), 1.0), 1.0)
         before[open_], last[open_], at[open_] = here, value, here + step
-        open_ = open_[~(np.abs(step) <= 1e-9 * np.maximum(np.abs(here), 1.0))]
+        open_ = open_[~(error <= 1e-8 * np.maximum(np.abs(here), 1.0))]
     return at
 
 

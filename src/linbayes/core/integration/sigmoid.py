@@ -14,6 +14,7 @@ from linbayes.core.linalg.arrays import Array, Matrix, Vector, log_softmax, log_
 # E σ(a) = P(t < a) for logistic t, so the Gaussian's distribution function is integrated over t.
 _TIGHT, _NARROW = 0.25, 1.5
 _FEW, _SOME, _MANY = hermite(7), hermite(16), hermite(32)
+_ENOUGH = [(_TIGHT, 7), (0.5, 10), (0.9, 18), (_NARROW, 32)]  # nodes for 1e-9, up to each sd
 _T = np.arange(-46.0, 30.0, 0.7)
 _LOG_T_WEIGHTS = log_softmax(log_expit(_T) + log_expit(-_T))
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
@@ -31,7 +32,10 @@ def log_mean_sigmoid(mean: Vector, variance: Vector, *, rough: bool = False) -> 
     centre = np.where(far, -mean - variance, mean)
     sd = np.sqrt(variance)
     widest = sd.max(initial=0.0)
-    rule = _SOME if rough else _FEW if widest <= _TIGHT else _MANY
+    if rough:
+        rule = _FEW if widest <= 2 * _TIGHT else hermite(10) if widest <= 0.9 else _SOME
+    else:
+        rule = _FEW if widest <= _TIGHT else _MANY
     result = _over_gaussian(centre, sd, *rule)
     if widest > _NARROW:
         wide = sd > _NARROW
@@ -39,6 +43,26 @@ def log_mean_sigmoid(mean: Vector, variance: Vector, *, rough: bool = False) -> 
     result[0] += np.where(far, mean + variance / 2, 0.0)
     result[1] = np.where(far, 1 - result[1], result[1])
     return result
+
+
+def log_mean_sigmoid_alone(mean: Vector, variance: Vector) -> Vector:
+    """The first of those rows, with no more nodes than each value needs."""
+    far, sd = mean < -variance / 2, np.sqrt(variance)
+    centre, found = np.where(far, -mean - variance, mean), np.empty(len(mean))
+    limits, counts = zip(*_ENOUGH, strict=True)
+    tiers = np.searchsorted(limits, sd)
+    for tier in np.flatnonzero(np.bincount(tiers)):
+        at = np.flatnonzero(tiers == tier)
+        if tier == len(limits):
+            found[at] = _over_logistic(centre[at], sd[at])[0]
+            continue
+        nodes, weights = hermite(counts[tier])
+        values = np.multiply.outer(-nodes, sd[at])
+        values -= centre[at]
+        np.exp(values, out=values)
+        values += 1
+        found[at] = np.log(weights @ np.reciprocal(values, out=values))
+    return found + np.where(far, mean + variance / 2, 0.0)
 
 
 def _over_gaussian(mean: Vector, sd: Vector, nodes: Vector, weights: Vector) -> Matrix:

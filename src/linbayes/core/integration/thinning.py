@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import numpy as np
+from scipy.linalg import lapack
 
-from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector, or_one
+from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector, or_one, row_squares
 
-_FREQUENCIES = np.array([0.4, 0.9, 1.5, 2.2])  # for each sd of a coordinate
+_STEP = 0.55  # between the frequencies of its waves, for each sd of a coordinate
+_DAMPING = np.exp(-((_STEP * np.arange(1, 5)) ** 2) / 3)
 _MOST_PAIRS = 12  # coordinates for which their pairs get more than a covariance
 
 
@@ -14,13 +16,13 @@ def _features(points: Matrix, weights: Vector, is_sd: Mask) -> Matrix:
     """Functions whose averages should be kept, each scaled by how much it matters."""
     gaps = points - weights @ points
     z = gaps / or_one(np.sqrt(weights @ gaps**2))
-    angles = z[:, :, None] * _FREQUENCIES
-    waves = np.exp(1j * angles - _FREQUENCIES**2 / 3).reshape(len(z), -1)
+    turns = np.exp(1j * _STEP * z)
+    waves = np.cumprod(np.repeat(turns[:, :, None], len(_DAMPING), axis=2), axis=2) * _DAMPING
+    waves = waves.reshape(len(z), -1)
     first, second = np.triu_indices(z.shape[1], 1)
     if z.shape[1] <= _MOST_PAIRS:
-        pairs = 0.3 * np.exp(
-            0.6j * np.hstack([z[:, first] + z[:, second], z[:, first] - z[:, second]])
-        )
+        left, right = turns[:, first], turns[:, second]
+        pairs = 0.3 * np.hstack([left * right, left * right.conj()])
         crossed = np.hstack([pairs.real, pairs.imag])
     else:
         crossed = 0.05 * np.tanh(z[:, first] / 2) * np.tanh(z[:, second] / 2)
@@ -39,21 +41,23 @@ def thinned(points: Matrix, weights: Vector, is_sd: Mask, most: int) -> tuple[In
     if len(live) <= most:
         return live, weights
     features = _features(points[live], weights, is_sd)
-    target, lengths = weights @ features, np.linalg.norm(features, axis=1)
-    chosen, own, miss = np.zeros(0, np.intp), np.zeros(0), target
-    for _ in range(3 * most):
-        promise = features @ miss / lengths
-        if len(chosen) == most or promise.max() < 1e-6:
+    target = weights @ features
+    directions = features / np.sqrt(row_squares(features))[:, None]
+    chosen: list[int] = []
+    own, miss = np.zeros(0), target
+    for _ in range(2 * most):
+        promise = directions @ miss
+        if len(chosen) == most or promise[best := int(promise.argmax())] < 1e-6:
             break
-        chosen = np.append(chosen, promise.argmax())
-        while ((own := _fitted(features[chosen], target)) <= 0).any():
-            chosen = np.delete(chosen, own.argmin())
-        miss = target - own @ features[chosen]
+        chosen.append(best)
+        while (own := _fitted(rows := features[chosen], target)).min() <= 0:
+            del chosen[own.argmin()]
+        miss = target - own @ rows
     order = np.argsort(chosen)
-    return live[chosen[order]], own[order] / own.sum()
+    return live[chosen][order], own[order] / own.sum()
 
 
 def _fitted(rows: Matrix, target: Vector) -> Vector:
     gram = rows @ rows.T
     gram.flat[:: len(gram) + 1] += 1e-9
-    return np.asarray(np.linalg.solve(gram, rows @ target))
+    return np.asarray(lapack.dposv(gram, rows @ target)[1])

@@ -19,10 +19,11 @@ from linbayes.core.latent.sites import Sites, Solution
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, or_one
 from linbayes.core.posterior.gaussians import Gaussians
 from linbayes.core.summaries.blocks import Block
+from linbayes.engine.progress import report_step
 
-TOLERANCE = 3e-3  # for the last change in any row's η, in its sds
+TOLERANCE = 1e-3  # for the last change in any row's η, in its sds; what it leaves is smaller still
 _MOST_GAIN = 50.0  # in log density over Laplace's, beyond what the best node gains
-_MOST_PASSES = 200
+_MOST_PASSES, _UNMEASURED = 200, 1e100
 
 
 def propagate(
@@ -38,23 +39,26 @@ def propagate(
     laplace, lost = start.log_mass + log_prior, np.zeros(n_nodes, dtype=bool)
     best = np.fmax(laplace, -np.inf).argmax()
     for _ in range(_MOST_PASSES):
+        report_step("Refining the posterior")
         sites, tiles = rows.total(n_nodes, partial(_sweep, family, found.gaussians, kept, damping))
         change = np.max([moved for _, _, moved in tiles], axis=0) / damping
         kept = {first: state for first, state, _ in tiles}
-        found, weighted = sites.solved(rows.designs.structure, start.factor.roots), change
+        # A pass measures what the one before it changed. Its own change is smaller in proportion.
+        rate = np.where(last < _UNMEASURED, np.clip(change / or_one(last), 0.1, 1.0), 1.0)
+        found, weighted = sites.solved(rows.designs.structure, start.factor.roots), change * rate
         if n_nodes > 1:
             logs = found.log_mass + log_prior
             # A far node can diverge, and must not then take the weight from the others.
             gain = logs - laplace - (logs - laplace)[best]
             lost |= ~(gain <= _MOST_GAIN + (laplace[best] - laplace) / 2)
             lost[best], logs[lost] = False, -np.inf
-            weighted = np.where(lost, 0.0, change) * np.exp((logs - logs.max()) / 2)
+            weighted = np.where(lost, 0.0, weighted) * np.exp((logs - logs.max()) / 2)
         if weighted.max() < tolerance:
             break
         # Rows that share a level overshoot together, and shorter steps cure that.
         damping = np.minimum(np.where(change > last, 0.6, 1.1) * damping, 1.0)
         damping, last = np.maximum(damping, 0.02), change
-    log_mass, converged = np.where(lost, -np.inf, found.log_mass), weighted < 10 * tolerance
+    log_mass, converged = np.where(lost, -np.inf, found.log_mass), weighted < 30 * tolerance
     return replace(
         found, log_mass=log_mass, converged=converged, history=start.history, row_sites=kept
     )
@@ -75,7 +79,7 @@ def _sweep(
         moved = (np.hypot(mean - old_mean, sd - old_sd) / or_one(old_sd)).max(axis=1)
     else:
         precision, natural = opening_sites(family, rows.y, mean, variance, power)
-        moved = np.full(len(mean), 1e100)
+        moved = np.full(len(mean), _UNMEASURED)
     precision, natural, constant = refit_sites(
         family, rows.y, power, (mean, variance), (precision, natural), damping[:, None]
     )

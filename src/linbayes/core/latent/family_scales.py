@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -16,7 +17,7 @@ from linbayes.core.latent.newton import find_mode
 from linbayes.core.latent.problem import Evaluated, ScaleProblem
 from linbayes.core.latent.rows import LatentRows
 from linbayes.core.latent.sites import Sites, Solution
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector
+from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
 from linbayes.core.posterior.conditionals import Conditionals
 
 _TIGHT, _BEFORE_EP = 1e-7, 0.05  # gains in log density, at which Newton's method stops
@@ -29,6 +30,7 @@ class FamilyScales(ScaleProblem):
     rows: LatentRows
     method: str  # "laplace", "corrected" or "ep"
     warm: Sites | None = None  # of a fit nearby, to start from
+    warm_rows: Mapping[int, Array] = field(default_factory=dict)  # and EP's own, for as many nodes
 
     @property
     def most_nodes(self) -> float:
@@ -49,49 +51,69 @@ class FamilyScales(ScaleProblem):
         family = self.family.at(self.dispersions(points)[:, None])
         return self.rows.log_saturated(family, len(points)) + np.zeros(len(points))
 
-    def solve(self, points: Matrix, rest: Vector, tolerance: float = _TIGHT) -> Solution:
+    def solve(
+        self,
+        points: Matrix,
+        rest: Vector,
+        tolerance: float = _TIGHT,
+        ep_tolerance: float = ep.TOLERANCE,
+    ) -> Solution:
         """`rest` is what else the log density at the points has, for telling which ones matter."""
-        start = self._sites.solved(self.structure, self.roots(points))
-        tolerance = _BEFORE_EP if self.method == "ep" else tolerance
-        dispersions = self.dispersions(points)
-        mode = find_mode(self.rows, self.family, dispersions, start.factor.roots, start, tolerance)
-        return self.refined(mode, dispersions, rest)
-
-    def refined(self, mode: Solution, dispersions: Vector, rest: Vector) -> Solution:
+        found, dispersions = (
+            self._sites.solved(self.structure, self.roots(points)),
+            self.dispersions(points),
+        )
+        if self.method == "ep" and self.warm_rows:
+            found = replace(found, row_sites=self.warm_rows)
+        else:
+            tolerance = _BEFORE_EP if self.method == "ep" else tolerance
+            found = find_mode(
+                self.rows, self.family, dispersions, found.factor.roots, found, tolerance
+            )
         if self.method == "ep":
-            return ep.propagate(self.rows, self.family.at(dispersions[:, None]), mode, rest)
+            at_nodes = self.family.at(dispersions[:, None])
+            return ep.propagate(self.rows, at_nodes, found, rest, ep_tolerance)
         if self.method == "corrected":
-            return corrected(self.rows, self.family, dispersions, mode)
-        return mode
+            return corrected(self.rows, self.family, dispersions, found)
+        return found
 
-    def evaluate(self, points: Matrix) -> Evaluated:
-        values, parts, converged = [], [], []
+    def _solved(self, points: Matrix) -> Iterator[tuple[Vector, Solution]]:
+        """By batch: the log density, and the coefficients."""
         for batch in self.batches(points):
             rest = self.constant(batch) + self.log_prior(batch)
             found = self.solve(batch, rest)
-            values.append(
-                found.log_mass + rest + self.criterion.flat_volume(self.prior, found.factor)
+            yield (
+                found.log_mass + rest + self.criterion.flat_volume(self.prior, found.factor),
+                found,
             )
+
+    def evaluate(self, points: Matrix) -> Evaluated:
+        values, parts, converged = [], [], []
+        for own, found in self._solved(points):
+            values.append(own)
             parts.append(conditionals_of(found))
-            converged.append(np.broadcast_to(found.converged, len(batch)))
+            converged.append(np.broadcast_to(found.converged, len(own)))
         return Evaluated(np.concatenate(values), partial(_chosen, parts), np.concatenate(converged))
 
-    def warmed(self, point: Vector) -> FamilyScales:
-        found = replace(self, method="laplace").solve(point[None], np.zeros(1), _BEFORE_EP)
-        return replace(self, warm=found.sites)
-
     def searched(self) -> tuple[FamilyScales, Mode]:
-        """Its mode, and itself with the sites there to start from."""
-        spacing = min(max(1 / math.sqrt(self.n), 0.02), 0.2)
+        """Its mode, and itself with the sites near there to start from."""
+        spacing, problem = (
+            min(max(1 / math.sqrt(self.n), 0.02), 0.2),
+            replace(self, method="laplace"),
+        )
 
-        def search(problem: FamilyScales, start: Vector) -> Mode:
-            return maximise(FromValues(problem.log_density, spacing), start, 0.02, spacing / 2)
+        def log_density(points: Matrix) -> Vector:
+            nonlocal problem  # each step starts from the sites of the last
+            values, solutions = zip(*problem._solved(points), strict=True)
+            if np.isfinite(values[0][0]):
+                problem = replace(problem, warm=solutions[0].sites.take(np.zeros(1, np.intp)))
+            return np.concatenate(values)
 
-        mode = search(replace(self.warmed(self.start), method="laplace"), self.start)
-        problem = self.warmed(mode.point)
+        mode = maximise(FromValues(log_density, spacing), self.start, 0.02, spacing / 2)
+        problem = replace(problem, method=self.method)
         # Along the axes that get nodes, these follow any shift from Laplace's mode by themselves.
         if self.method == "ep" and Proposal.around(mode, self.is_sd).n_free < len(mode.point):
-            mode = search(problem, mode.point)
+            mode = maximise(FromValues(log_density, spacing), mode.point, 0.02, spacing / 2)
         return problem, mode
 
 

@@ -11,10 +11,16 @@ import numpy as np
 from linbayes.core.common.notices import Notice
 from linbayes.core.families.family import Family
 from linbayes.core.families.gaussian import Gaussian
-from linbayes.core.integration.mode import Mode, maximise
+from linbayes.core.integration.mode import FromInformation, Mode, maximise
 from linbayes.core.latent.criterion import Bayes
 from linbayes.core.latent.integral import FITTED_EXACTLY
-from linbayes.core.latent.problem import Evaluated, ScaleProblem, chained, differenced
+from linbayes.core.latent.problem import (
+    Evaluated,
+    ScaleProblem,
+    average_information,
+    chained,
+    differenced,
+)
 from linbayes.core.latent.sites import Sites, without_bases
 from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.posterior.conditionals import Conditionals
@@ -129,13 +135,30 @@ class GaussianScales(ScaleProblem):
         value += self.criterion.flat_volume(self.prior, factor)
         return value, factor, whitened, misfit / variance
 
-    def _slopes(self, points: Matrix) -> tuple[Vector, Matrix]:
+    def _likelihood_slopes(
+        self, points: Matrix
+    ) -> tuple[Vector, Matrix, Factor, Coefficients, Vector]:
         value, factor, whitened, squares = self._solve(points)
-        point = factor.step(whitened).scaled(self.dispersions(points) ** -0.5)
-        gradient = chained(self.roots, points, factor.evidence_gradients(point))
+        u = factor.step(whitened).scaled(self.dispersions(points) ** -0.5)
+        gradient = chained(self.roots, points, factor.evidence_gradients(u))
         if self.learns_dispersion:
             gradient[:, 0] += squares - self.n
+        return value, gradient, factor, u, squares
+
+    def slopes(self, points: Matrix) -> tuple[Vector, Matrix]:
+        value, gradient, *_ = self._likelihood_slopes(points)
         return value, gradient + differenced(self.log_prior, points)
+
+    def _expansion(self, point: Vector) -> tuple[float, Vector, Matrix]:
+        value, gradient, factor, u, squares = self._likelihood_slopes(point[None])
+        information, on_squares = average_information(self.roots, point[None], factor, u)
+        if self.learns_dispersion:
+            information[0] += on_squares
+            information[:, 0] += on_squares
+            information[0, 0] += 2 * squares[0]
+        return float(value[0]), *self.with_prior(
+            point[None], self.log_prior, gradient[0], information
+        )
 
     def evaluate(self, points: Matrix) -> Evaluated:
         values = np.concatenate([self._solve(batch)[0] for batch in self.batches(points)])
@@ -155,7 +178,8 @@ class GaussianScales(ScaleProblem):
             start[0] = 0.0
             start[0] = max(math.log(self._solve(start[None])[3][0] / self.n + 1e-300) / 2, -10.0)
         length = min(max(0.5 / math.sqrt(self.n), 0.01), 0.1)
-        return maximise(self.by_gradients(self._slopes), start, 0.02, length)
+        search = self.by_gradients(self.slopes) if self.cheap else FromInformation(self._expansion)
+        return maximise(search, start, 0.02, length)
 
     def unresolved(self, mode: Mode) -> list[Notice]:
         """Where the noise is below what cross-products can tell from zero."""

@@ -14,9 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.integration.mode import Mode, maximise
+from linbayes.core.integration.mode import FromInformation, Mode, maximise
 from linbayes.core.latent.family_scales import FamilyScales
-from linbayes.core.latent.problem import Evaluated, ScaleProblem, chained, differenced
+from linbayes.core.latent.problem import (
+    Evaluated,
+    ScaleProblem,
+    average_information,
+    chained,
+    differenced,
+)
 from linbayes.core.latent.sites import Sites, Solution, without_bases
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.core.posterior.conditionals import Conditionals
@@ -26,7 +32,8 @@ _REACH = 1.5  # how far one round may move the log of the dispersion's root
 _SETTLED, _BEFORE_EP = 0.03, 1.0  # the gain in log density at which the rounds stop
 _LOOSE = 0.06  # the posterior sd of that log, past which it needs more than three values
 _VALUES = np.array([-7, -4.5, -2.7, -1.3, 0, 1.1, 2.2, 3.5])  # those, in its sds
-_TOLERANCE = 1e-4  # of Newton's method for the coefficients
+_TOLERANCE = 1e-3  # of Newton's method for the coefficients
+_EP_TOLERANCE = 0.05  # which is for the worst of many rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,16 +92,42 @@ class HeldSites(ScaleProblem):
         beyond = np.abs(points[:, 0] - np.median(self.anchors[:, 0])) - _REACH
         return -10 * self.n * np.maximum(beyond, 0.0) ** 2
 
-    def slopes(self, points: Matrix) -> tuple[Vector, Matrix]:
-        found = self._solutions(points)
-        weights, changes = self._lagrange(points, found)
-        gradient = differenced(lambda at: self.log_prior(at) + self._wall(at), points)
-        for own, weight, change in zip(found, weights, changes, strict=True):
+    def _walled_prior(self, points: Matrix) -> Vector:
+        return self.log_prior(points) + self._wall(points)
+
+    def _gradients(self, points: Matrix, found: list[Solution]) -> tuple[Matrix, Matrix]:
+        """Of the likelihood, and how its gradient in θ changes with the dispersion's coordinate."""
+        gradient, mixed = np.zeros((2, *points.shape))
+        for own, weight, change in zip(found, *self._lagrange(points, found), strict=True):
             gradient[:, 0] += change * own.log_mass
             if len(self.prior.is_sd):
-                by_root = own.factor.evidence_gradients(own.point)
-                gradient += weight[:, None] * chained(self.roots, points, by_root)
+                each = chained(self.roots, points, own.factor.evidence_gradients(own.point))
+                gradient += weight[:, None] * each
+                mixed += change[:, None] * each
+        return gradient, mixed
+
+    def slopes(self, points: Matrix) -> tuple[Vector, Matrix]:
+        found = self._solutions(points)
+        gradient = self._gradients(points, found)[0] + differenced(self._walled_prior, points)
         return self._value(points, found) + self._wall(points), gradient
+
+    def _expansion(self, point: Vector) -> tuple[float, Vector, Matrix]:
+        found = self._solutions(at := point[None])
+        (gradient,), (mixed,) = self._gradients(at, found)
+        middle = found[len(found) // 2]
+        information = average_information(self.roots, at, middle.factor, middle.point)[0]
+        if self.learns_dispersion:
+            bends = differenced(lambda near: self._lagrange(near, found)[1].T, at)[0, 0]
+            information[0] = information[:, 0] = -mixed
+            information[0, 0] = -bends @ [own.log_mass[0] for own in found]
+        value = float((self._value(at, found) + self._wall(at))[0])
+        return value, *self.with_prior(at, self._walled_prior, gradient, information)
+
+    def climbed(self, start: Vector, length: float) -> Mode:
+        """Where factors are costly, only until new sites would be worth more than another step."""
+        if self.cheap:
+            return maximise(self.by_gradients(self.slopes), start, _SETTLED / 3, length)
+        return maximise(FromInformation(self._expansion), start, _BEFORE_EP, length)
 
     def evaluate(self, points: Matrix) -> Evaluated:
         values = [self._value(batch, self._solutions(batch)) for batch in self.batches(points)]
@@ -123,7 +156,7 @@ class HeldSites(ScaleProblem):
 
 def _held(problem: FamilyScales, anchors: Matrix) -> tuple[HeldSites, Solution]:
     constant = problem.constant(anchors)
-    found = problem.solve(anchors, constant + problem.log_prior(anchors), _TOLERANCE)
+    found = problem.solve(anchors, constant + problem.log_prior(anchors), _TOLERANCE, _EP_TOLERANCE)
     shared: dict[str, Any] = {f.name: getattr(problem, f.name) for f in fields(ScaleProblem)}
     held = HeldSites(
         **shared,
@@ -146,33 +179,33 @@ def searched_by_holding(problem: FamilyScales) -> tuple[HeldSites, Mode]:
     spacing = min(max(1 / math.sqrt(problem.n), 0.02), 0.2)
     moves, point, best = spacing * np.array([-1.0, 0.0, 1.0]), problem.start, -math.inf
     # The dispersion's own gradient comes from the anchors, and needs no mean correction.
-    method, before, known = "corrected" if len(problem.prior.is_sd) else "laplace", point, None
+    method, before = "corrected" if len(problem.prior.is_sd) else "laplace", point
+    if not problem.cheap:
+        method = problem.method if problem.method == "ep" else method
     for _ in range(60):
         held, found = _held(replace(problem, method=method), _anchors(problem, point, moves))
-        middle = np.array([len(held.anchors) // 2])
-        value = float(
-            (held.log_prior(held.anchors) + problem.constant(held.anchors) + found.log_mass)[
-                middle[0]
-            ]
-        )
+        middle = len(held.anchors) // 2
+        constant = held.sites.constant - found.sites.constant
+        value = float((held.log_prior(held.anchors) + constant + found.log_mass)[middle])
         if not value > best - 0.5 and np.abs(point - before).max() > spacing:
             point = (2 * before + point) / 3
             continue
-        problem = replace(problem, warm=found.sites.take(middle))
-        mode = maximise(held.by_gradients(held.slopes), point, _SETTLED / 3, spacing / 10, known)
-        step, known = mode.point - point, mode.curvature
-        before, point, best, gain = point, mode.point, value, abs(step @ known @ step) / 2
+        problem = replace(problem, warm=found.sites, warm_rows=found.row_sites)
+        del found  # its factor may be large
+        mode = held.climbed(point, spacing / 10)
+        step = mode.point - point
+        before, point, best, gain = point, mode.point, value, abs(step @ mode.curvature @ step) / 2
         if problem.method == "ep" and method != "ep":
-            method, best = ("ep", -math.inf) if gain < _BEFORE_EP else (method, best)
+            if gain < _BEFORE_EP:
+                method, best = "ep", -math.inf
         elif gain < _SETTLED:
             break
     else:
         mode = replace(mode, converged=False)
-    curvature = held.by_gradients(held.slopes)(point, True)[2]
-    assert curvature is not None
-    if problem.learns_dispersion and curvature[0, 0] < _LOOSE**-2:
-        sd = max(curvature[0, 0], 1.0) ** -0.5
+    if problem.learns_dispersion and mode.curvature[0, 0] < _LOOSE**-2:
+        sd = max(mode.curvature[0, 0], 1.0) ** -0.5
+        problem = replace(problem, warm=held.sites.take(np.array([middle])), warm_rows={})
         held = _held(problem, _anchors(problem, point, sd * _VALUES))[0]
-    elif method != problem.method:
+    elif method != problem.method or not held.converged:
         held = _held(problem, _anchors(problem, point, moves))[0]
-    return held, replace(mode, curvature=curvature)
+    return held, mode

@@ -11,8 +11,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from linbayes.core.common.notices import Notice
-from linbayes.core.integration.lattice import Nodes, Proposal, weigh, weighed, weighted_quantiles
+from linbayes.core.integration.lattice import (
+    KNOWN,
+    Nodes,
+    Proposal,
+    weigh,
+    weighed,
+    weighted_quantiles,
+)
 from linbayes.core.integration.mode import Mode
+from linbayes.core.integration.profiled import Profiled
+from linbayes.core.integration.row_rules import FEW_COMPONENTS
 from linbayes.core.integration.thinning import thinned
 from linbayes.core.latent.problem import CELLS, Evaluated, ScaleProblem
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, row_squares, runs
@@ -26,6 +35,7 @@ from linbayes.core.summaries.layout import Layout
 from linbayes.errors import listing
 
 _SURVEY = 1021  # nodes, where they are cheap and the groups' scales want intervals of their own
+_MANY_SCALES = 5
 _KEPT_CELLS = 2**24  # of all the kept nodes' factors
 _POOLED_CELLS = 8000  # and of the different informations that they may have
 
@@ -52,7 +62,11 @@ class Integrated:
 
 def _adapted(problem: ScaleProblem, mode: Mode) -> tuple[Proposal, Nodes, Evaluated]:
     """Adaptive importance sampling, on a lattice."""
-    proposal = Proposal.around(mode, problem.is_sd)
+    # A scale that is known this well widens no interval by more than 0.4%.
+    known = KNOWN if problem.most_nodes >= 3 else 2 * KNOWN
+    proposal = Proposal.around(mode, problem.is_sd, known)
+    if proposal.n_free >= _MANY_SCALES:
+        proposal = Profiled.of(problem.log_density, mode, problem.is_sd)
     size, rounds = proposal.size(problem.most_nodes), 3 if proposal.n_free else 0
     while True:
         points, log_volumes = proposal.placed(size)
@@ -78,7 +92,7 @@ def sampled_scales(problem: ScaleProblem, proposal: Proposal) -> Nodes:
 def integrate_scales(problem: ScaleProblem, mode: Mode) -> Integrated:
     proposal, nodes, found = _adapted(problem, mode)
     converged = float(nodes.weights @ np.broadcast_to(found.converged, len(nodes.weights))) >= 0.99
-    wanted = max(8 + 5 * min(proposal.n_free, 4), 2 * proposal.n_free + 2)
+    wanted = max(min(8 + 5 * proposal.n_free, FEW_COMPONENTS), proposal.n_free + 4)
     most = min(wanted, max(_KEPT_CELLS // problem.cells, proposal.n_free + 2))
     kept, weights = thinned(nodes.points, nodes.weights, problem.is_sd, most)
     few = Nodes(nodes.points[kept], weights, nodes.log_integral)

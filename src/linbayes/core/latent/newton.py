@@ -20,6 +20,7 @@ from linbayes.core.posterior.gaussians import Gaussians
 from linbayes.core.priors.roots import Roots
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.cross import Coefficients, CrossProducts
+from linbayes.engine.progress import report_step
 
 _NEAR = 0.05  # the gain in log density below which the observed curvature is safe to step by
 _MOST_PASSES = 200
@@ -83,6 +84,7 @@ def find_mode(
             terms = partial(_restricted, family, step.factor.gaussians(step.start))
         elif restricted and isinstance(start, Solution):
             terms = partial(_restricted, family, start.gaussians)
+        report_step("Fitting the coefficients")
         at_nodes = family.at(dispersions[:, None], curvature)
         work = partial(_expansion, at_nodes, terms, roots.coefficients(point))
         loss, gradient, cross = rows.total(len(roots), work)

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from linbayes.core.families.family import Family
-from linbayes.core.integration.mode import FromGradients
+from linbayes.core.integration.mode import Batched, FromGradients
 from linbayes.core.latent.criterion import Criterion
 from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector, runs
 from linbayes.core.posterior.conditionals import Conditionals
+from linbayes.core.posterior.factor import Factor
 from linbayes.core.priors.learned import LearnedPrior
 from linbayes.core.priors.roots import Roots
+from linbayes.core.summaries.cross import Coefficients
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.structure import BlockStructure
+from linbayes.engine.progress import report_step
 
 CELLS = 2**21  # of all the nodes that are worked on at once
 _CHEAP_CELLS = 2**16  # and of those that cost little more than one
@@ -97,8 +101,13 @@ class ScaleProblem(ABC):
         """That it can afford to integrate over."""
         return CELLS / self.cells
 
-    def batches(self, points: Matrix) -> list[Matrix]:
-        return list(runs(points, CELLS // self.cells))
+    def batches(self, points: Matrix) -> Iterator[Matrix]:
+        done = 0
+        for batch in runs(points, CELLS // self.cells):
+            if done:
+                report_step("Trying values of the scales", done / len(points))
+            yield batch
+            done += len(batch)
 
     def by_gradients(self, slopes: Callable[[Matrix], tuple[Vector, Matrix]]) -> FromGradients:
         """For a search, given the values and the gradients at one batch of points."""
@@ -107,7 +116,22 @@ class ScaleProblem(ABC):
             values, gradients = zip(*map(slopes, self.batches(points)), strict=True)
             return np.concatenate(values), np.vstack(gradients)
 
-        return FromGradients(of_any, self.cells * (len(self.is_sd) + 1) <= _CHEAP_CELLS)
+        return FromGradients(of_any, self.cheap)
+
+    @property
+    def cheap(self) -> bool:
+        """Whether a point for each coordinate costs little more than one point."""
+        return self.cells * (len(self.is_sd) + 1) <= _CHEAP_CELLS
+
+    def with_prior(
+        self, at: Matrix, log_prior: Batched, gradient: Vector, information: Matrix
+    ) -> tuple[Vector, Matrix]:
+        """From a likelihood's gradient and information at one point, the posterior's."""
+        # A small sd has no information, but the likelihood falls with its square.
+        learned = np.append(np.zeros(int(self.learns_dispersion)), self.prior.is_sd)
+        falling: Matrix = np.diag(learned * np.maximum(-2 * gradient, 0.0))
+        slopes = partial(differenced, log_prior)
+        return gradient + slopes(at)[0], information + falling - differenced(slopes, at)[0]
 
 
 def differenced(function: Callable[[Matrix], Array], points: Matrix) -> Array:
@@ -122,11 +146,27 @@ def differenced(function: Callable[[Matrix], Array], points: Matrix) -> Array:
 def chained(roots_at: Callable[[Matrix], Roots], points: Matrix, gradients: list[Array]) -> Matrix:
     """From gradients in the values of the prior's roots, those in the coordinates of the points."""
 
-    def flat(parts: list[Array]) -> Matrix:
-        return np.hstack([part.reshape(len(part), -1) for part in parts])
+    jacobian = differenced(lambda at: _flat_values(roots_at(at)), points)
+    return (jacobian @ _flat(gradients)[:, :, None])[:, :, 0]
 
-    jacobian = differenced(lambda at: flat([b.values for b in roots_at(at).blocks]), points)
-    return (jacobian @ flat(gradients)[:, :, None])[:, :, 0]
+
+def average_information(
+    roots_at: Callable[[Matrix], Roots], at: Matrix, factor: Factor, u: Coefficients
+) -> tuple[Matrix, Vector]:
+    """`Factor.average_information`, in the coordinates of one point."""
+    jacobian = differenced(lambda points: _flat_values(roots_at(points)), at)[0]
+    shapes = [block.values.shape[1:] for block in factor.roots.blocks]
+    parts = np.split(jacobian, np.cumsum(list(map(math.prod, shapes[:-1])), dtype=np.intp), axis=1)
+    changes = [part.reshape(len(part), *shape) for part, shape in zip(parts, shapes, strict=True)]
+    return factor.average_information(u, changes)
+
+
+def _flat(parts: list[Array]) -> Matrix:
+    return np.hstack([part.reshape(len(part), -1) for part in parts])
+
+
+def _flat_values(roots: Roots) -> Matrix:
+    return _flat([block.values for block in roots.blocks])
 
 
 def can_interpolate(layout: Layout, n: float) -> bool:

@@ -11,9 +11,9 @@ from functools import partial
 
 import numpy as np
 
-from linbayes.core.integration.mode import FromGradients, Mode, maximise
+from linbayes.core.integration.mode import FromGradients, FromInformation, Mode, maximise
 from linbayes.core.latent.gaussian_scales import GaussianRows, GaussianScales
-from linbayes.core.latent.problem import chained
+from linbayes.core.latent.problem import average_information, chained
 from linbayes.core.linalg.arrays import Mask, Matrix, Vector, affine, capped_exp
 from linbayes.core.posterior.factor import Factor
 from linbayes.core.posterior.gaussians import Gaussians
@@ -23,6 +23,8 @@ from linbayes.core.summaries.cross import Coefficients
 from linbayes.core.summaries.level_sums import sum_levels
 from linbayes.core.summaries.structure import BlockStructure
 
+_MANY_ROWS = 20_000
+_SHARP = 400.0  # an information in the scales, past which its average is as good as the observed
 _NEARLY_ZERO = 1e-5  # a scale's gradient is found this far from 0, where it has no digits
 
 
@@ -95,6 +97,19 @@ class Restricted:
         if self.noise is not None and len(points) > 1:
             values, gradients = zip(*map(self._slopes, points[:, None]), strict=True)
             return np.concatenate(values), np.vstack(gradients)
+        _, found, gradient = self._with_gradient(points)
+        return found.value, gradient
+
+    def _expansion(self, point: Vector) -> tuple[float, Vector, Matrix]:
+        moved, found, (gradient,) = self._with_gradient(point[None])
+        u = found.point.scaled(1 / found.sigma)
+        information, on_squares = average_information(self.roots, moved, found.factor, u)
+        information -= np.outer(on_squares, on_squares) / (2 * self.dof)
+        # A small sd has no information, but the likelihood falls with its square.
+        falling = -gradient / np.where(self.is_sd, np.tanh(moved[0]), np.inf)
+        return float(found.value[0]), gradient, information + np.diag(np.maximum(falling, 0.0))
+
+    def _with_gradient(self, points: Matrix) -> tuple[Matrix, Solved, Matrix]:
         small = self.is_sd & (np.abs(points) < _NEARLY_ZERO)
         moved = np.where(small, _NEARLY_ZERO, points)
         found = self.solve(moved)
@@ -105,7 +120,7 @@ class Restricted:
             place = self.problem.structure, prior.shift, prior.dense.mean
             work = partial(_noise_gradient, self.noise, moved[0], place, gaussians, found.sigma[0])
             gradient[0, : self.n_noise] = self.source.total(work)[0]
-        return found.value, gradient
+        return moved, found, gradient
 
     def mode(self) -> Mode:
         problem = self.problem
@@ -115,10 +130,17 @@ class Restricted:
             / problem.prior.resolutions(problem.prior.predictors[0].column_summary.moments.weight)
         )
         start = np.append(np.zeros(self.n_noise), np.where(problem.prior.is_sd, theta, 0.0))
+        # The last step bounds the error of the degrees of freedom, and its square the rest.
+        length = 2e-4 if problem.n < _MANY_ROWS else 5e-3
+        if self.noise is None and not problem.cheap:
+            rough = maximise(FromInformation(self._expansion), start, 1e-10, length, steps=8)
+            sharp = (np.linalg.eigvalsh(rough.curvature) > _SHARP).all()
+            if rough.converged and sharp and problem.n >= _MANY_ROWS:
+                return rough
+            start = rough.point
         search = problem.by_gradients(self._slopes)
         search = FromGradients(search.function, search.cheap and self.noise is None)
-        # The last step bounds the error of the degrees of freedom, and its square the rest.
-        return maximise(search, start, 1e-10, 2e-4 if problem.n < 20_000 else 5e-3)
+        return maximise(search, start, 1e-10, length)
 
 
 def _noise_gradient(

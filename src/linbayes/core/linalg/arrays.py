@@ -68,6 +68,15 @@ def scale_rows(rows: Rows, factors: Vector | None) -> Rows:
     return type(rows)((data, rows.indices, rows.indptr), shape=rows.shape)
 
 
+def padded_entries(rows: Rows) -> tuple[Indices, Matrix]:
+    """Each sparse row's columns and values, filled with zeros to the length of the longest."""
+    counts = np.diff(rows.indptr)
+    present = np.arange(counts.max(initial=0)) < counts[:, None]
+    places, values = np.zeros(present.shape, np.intp), np.zeros(present.shape)
+    places[present], values[present] = rows.indices, rows.data
+    return places, values
+
+
 def combine_rows(weights: Array, rows: Rows) -> Array:
     """`weights @ rows`. With a short result that operator stops other threads; `dot` doesn't."""
     whole = not is_sparse(rows) and rows.flags.forc  # `dot` would copy any other

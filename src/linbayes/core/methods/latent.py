@@ -24,6 +24,7 @@ from linbayes.core.latent.held_sites import searched_by_holding
 from linbayes.core.latent.integral import Integrated, integrate_scales
 from linbayes.core.latent.problem import EXACT, ScaleProblem, can_interpolate
 from linbayes.core.latent.rows import LatentRows
+from linbayes.core.latent.skew import MOST_COEFFICIENTS, with_skew
 from linbayes.core.linalg.arrays import column_norms
 from linbayes.core.linalg.span import varies
 from linbayes.core.posterior.levels import LevelSpread
@@ -181,8 +182,18 @@ class LatentModel:
         found = self.integrated()
         if self.problem.method == "ep" and not found.converged:
             fit = LatentModel(replace(self.problem, method="corrected")).fit()
-            return replace(fit, notices=(EP_FAILED, *fit.notices))
+            return replace(fit, notices=(*dict.fromkeys([*found.notices, *fit.notices]), EP_FAILED))
+        if self._is_skewed:
+            skewed = with_skew(self.problem.rows, self.problem.family, found.posterior)
+            found = replace(found, posterior=skewed)
         return scaled_fit(self.problem, found, method=self.problem.method)
+
+    @property
+    def _is_skewed(self) -> bool:
+        """Where EP has its mean and covariance right, and that still leaves much."""
+        problem = self.problem
+        small = problem.rows.designs.width <= MOST_COEFFICIENTS and not problem.layout.has_scales
+        return small and problem.method == "ep" and not problem.family.log_concave
 
     def check(self, fit: Any, draws: int, seed: int | None) -> PosteriorCheck:
         """The fit is made again, for the nodes to sample from. It is `fit` that is judged."""

@@ -134,7 +134,7 @@ class Logistic(ClassMethod[LogisticFit]):
         return self._result(setup, tally, self._solve(setup, sample, tally, history), history)
 
     def _family(self, tally: Tally) -> Binomial | Softmax:
-        # An L1 penalty on the classes' predictors changes under rotation, so each class keeps its own.
+        # An L1 penalty changes under a rotation of the classes, so each class keeps its own.
         own = self.l1_ratio and len(tally.rows) > 2
         return Softmax(np.eye(len(tally.rows))) if own else class_family(len(tally.rows))
 

@@ -30,7 +30,7 @@ from linbayes.core.summaries.moments import Moments
 from linbayes.core.summaries.structure import BlockStructure
 
 _DECREMENT = 1e-9  # relative to the objective, at which Newton's method stops
-_BEFORE_EP = 0.3  # a gain in log density: EP only needs to start within about an sd of the mode
+_BEFORE_EP = 3.0  # a gain in log density: one more step ends well within an sd of the mode
 _MOST_KEPT = 2**23  # cells of the design, up to which a copy of it is kept for the passes
 
 

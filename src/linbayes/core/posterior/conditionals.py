@@ -106,7 +106,7 @@ class Conditionals:
 
 @dataclass(frozen=True)
 class StoredFactors:
-    """As format 2 held them: every node's own factor."""
+    """Every component's own factor: as format 2 held them, and where a small model has skew."""
 
     stored: Gaussians
     group_roots: tuple[Array, ...]

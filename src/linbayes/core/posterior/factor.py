@@ -29,7 +29,7 @@ class Factor:
     @staticmethod
     def of(structure: BlockStructure, roots: Roots, cross: CrossProducts) -> Factor:
         inner = eliminate(cross, roots.nested, structure.parents)
-        precision = roots.transposed_times(roots.transposed_times(inner.border).swapaxes(1, 2))
+        precision = roots.on_both_sides(inner.border)
         np.einsum("nii->ni", precision)[:] += roots.precision
         # The factor takes the place of the border's cross-products, which may be large.
         kept = Eliminated(inner.nest, inner.inverses, np.zeros(0), inner.log_determinant)
@@ -105,6 +105,29 @@ class Factor:
             for block, u, covariance in zip(self.roots.nested, point.levels, sums, strict=True):
                 found[id(block)] = block.gradient_from_squares(u @ u.swapaxes(1, 2) + covariance)
         return [found[id(block)] for block in self.roots.blocks]
+
+    def average_information(
+        self, point: Coefficients, changes: list[Array]
+    ) -> tuple[Matrix, Vector]:
+        """Of one node's log evidence, in some changes of the values of each block of the root.
+
+        It is the mean of the observed and the expected curvature, and needs no inverse (Gilmour,
+        Thompson and Cullis, 1995). Also how each change acts on the penalised sum of squares.
+        """
+        by_block = dict(zip(map(id, self.roots.blocks), changes, strict=True))
+        border = [
+            b.stretched(by_block[id(b)], point.border[:, own]) for b, _, own in self.roots.border
+        ]
+        pairs = zip(self.roots.nested, point.levels, strict=True)
+        moves = Coefficients(
+            np.hstack(border), tuple(b.stretched(by_block[id(b)], u) for b, u in pairs)
+        )
+        size = self.roots.border[-1][1].stop
+        nothing = Coefficients(
+            np.zeros((len(moves.border), size)), moves.scaled(np.zeros(1)).levels
+        )
+        whole, unlearned = moves.flat, self.whitened(nothing, moves).flat
+        return (whole @ whole.T - unlearned @ unlearned.T) / 2, whole @ point.flat[0]
 
     def dense_root(self) -> Array:
         """Of the covariance of what the first dense basis multiplies. It needs no whole inverse."""

@@ -7,7 +7,17 @@ from functools import cached_property
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, is_sparse, row_squares
+from linbayes.core.linalg.arrays import (
+    Array,
+    Indices,
+    Matrix,
+    Rows,
+    Vector,
+    is_sparse,
+    padded_entries,
+    row_squares,
+)
+from linbayes.core.linalg.stacks import by_level
 from linbayes.core.posterior.nest import Nest
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.cross import Coefficients
@@ -45,10 +55,52 @@ class Gaussians:
 
     def variances(self, rows: Block) -> Matrix:
         """Of the linear predictors of arranged rows, by node."""
-        pieces = list(rows.pieces(2**18, width=len(self.root) * self.root.shape[2] + 1))
-        if len(pieces) == 1:
-            return self._variances(pieces[0])
+        if is_sparse(rows.x) and self._by_covariance(rows.x):
+            return np.hstack([self._sparse_variances(p) for p in rows.pieces(2**18, width=64)])
+        width = len(self.root) * self.root.shape[2] + 1
+        if len(rows) * width <= 2**18:
+            return self._variances(rows)
+        pieces = rows.pieces(2**18, width=width)
         return np.hstack([np.zeros((len(self.root), 0)), *map(self._variances, pieces)])
+
+    def _by_covariance(self, x: Rows) -> bool:
+        """A row of few entries needs few of the covariance's, where a root gives it whole rows."""
+        n_nodes, width, _ = self.root.shape
+        effects = sum(own.root[0, 0].size for own in self.nest.blocks)
+        fits = (
+            len(self.nest.blocks) < 2 and n_nodes * width * (width + effects) <= 2 * _MOST_CARRIED
+        )
+        return fits and x.shape[0] > 0 and 4 * x.nnz < width * x.shape[0]
+
+    @cached_property
+    def _covariances(self) -> tuple[Array, Array, Array]:
+        """Of the border; of what it passes to each level's ζ with it; and of that with itself."""
+        border = self.root @ self.root.swapaxes(1, 2)
+        if not self.nest.blocks:
+            return border, np.zeros(0), np.zeros(0)
+        (own,) = self.nest.blocks
+        n_nodes, n_terms, _, n_levels = own.root.shape
+        mixed = own.to_border.transposed_times(border).reshape(n_nodes, n_terms, n_levels, -1)
+        passed = np.zeros((n_nodes, n_terms, n_terms, n_levels))
+        for node in range(n_nodes):
+            entries = own.to_border[node].tocoo()
+            terms, levels = np.divmod(entries.col, n_levels)
+            products = mixed[node][:, levels, entries.row] * entries.data
+            passed[node] = by_level(
+                terms * n_levels + levels, n_terms * n_levels, products
+            ).reshape(passed.shape[1:])
+        return border, mixed, passed
+
+    def _sparse_variances(self, rows: Block) -> Matrix:
+        (border, mixed, passed), (places, values) = self._covariances, padded_entries(rows.x)
+        pairs = places[:, :, None] * border.shape[1] + places[:, None]
+        gathered = border.reshape(len(border), -1).take(pairs, axis=1)
+        found = np.einsum("nrj,rj->nr", np.einsum("nrjk,rk->nrj", gathered, values), values)
+        for _, codes, loadings in self._nested_loadings(rows):
+            with_border = np.einsum("ntrj,rj->ntr", mixed[:, :, codes[:, None], places], values)
+            own = np.einsum("ntsr,nsr->ntr", passed.take(codes, axis=3), loadings)
+            found += (loadings * (loadings + own - 2 * with_border)).sum(axis=1)
+        return np.maximum(found, 0.0)
 
     def _variances(self, rows: Block) -> Matrix:
         shared, own = self.loadings(rows, slice(None))

@@ -1,7 +1,7 @@
 """A linear predictor, and the posterior of its coefficients as one flat vector.
 
-That vector has [value at the centre, slopes] for each predictor, then each grouping's effects, term by
-term. Every question that is a function of predictions is asked of this.
+That vector has [value at the centre, slopes] for each predictor, then each grouping's effects,
+term by term. Every question that is a function of predictions is asked of this.
 """
 
 from __future__ import annotations

@@ -13,7 +13,7 @@ def for_each_predictor(root: Matrix, n_predictors: int) -> Matrix:
 
 
 def eta_covariances(x: Rows, centre: Vector, root: Matrix) -> Array:
-    """The covariance of each row's free predictors, given a root of the coefficients' covariance."""
+    """Of each row's free predictors, given a root of the coefficients' covariance."""
     by_predictor = root.reshape(-1, len(centre) + 1, root.shape[1])
     z = np.stack([affine(x, centre, part) for part in by_predictor], axis=1)
     if len(by_predictor) == 1:

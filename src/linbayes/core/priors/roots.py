@@ -36,6 +36,19 @@ class ColumnRoot:
     def transposed_times(self, matrix: Array) -> Array:
         return self.values[:, :, None] * (matrix if self.basis is None else self.basis.T @ matrix)
 
+    @property
+    def diagonal(self) -> Matrix:
+        """What is left to multiply by, after `mixed`."""
+        return self.values
+
+    def mixed(self, matrix: Array) -> Array:
+        """The transpose of all but its diagonal, times a matrix."""
+        return matrix if self.basis is None else self.basis.T @ matrix
+
+    def stretched(self, changes: Array, u: Matrix) -> Matrix:
+        """How each change of one node's values changes the covariance of u, times that u."""
+        return 2 * self.precision * changes / self.values * u
+
     def gradient(self, mean: Matrix, root: Array) -> Array:
         """Of the log evidence in `values`, given u's posterior mean and its covariance's root."""
         squares = mean**2 + np.einsum("nij,nij->ni", root, root)
@@ -63,6 +76,20 @@ class LevelRoot:
 
     def transposed_times(self, matrix: Array) -> Array:
         return _for_each_level(self.values.swapaxes(1, 2), matrix)
+
+    @property
+    def diagonal(self) -> Matrix:
+        if self.values.shape[1] > 1:
+            return np.ones((len(self.values), self.shape[0]))
+        return np.repeat(self.values[:, 0], self.n_levels, axis=1)
+
+    def mixed(self, matrix: Array) -> Array:
+        return self.transposed_times(matrix) if self.values.shape[1] > 1 else matrix
+
+    def stretched(self, changes: Array, u: Array) -> Array:
+        relative = np.linalg.solve(self.values, changes)
+        by_term = (relative + relative.swapaxes(1, 2)) @ u.reshape(1, -1, self.n_levels)
+        return by_term.reshape(len(changes), *u.shape[1:])
 
     def gradient(self, mean: Matrix, root: Array) -> Array:
         by_term = (part.reshape(len(part), self.values.shape[1], -1) for part in (mean, root))
@@ -141,6 +168,23 @@ class Roots:
 
     def transposed_times(self, matrix: Array) -> Array:
         return _stacked([block.transposed_times(matrix[:, own]) for block, own, _ in self.border])
+
+    def on_both_sides(self, matrix: Array) -> Array:
+        """Rootᵀ @ matrix @ root, for the border's root and a symmetric matrix."""
+        diagonal = _stacked([block.diagonal for block, _, _ in self.border])
+        mixed = self._mixed(self._mixed(matrix, axis=1), axis=2)
+        found = mixed * diagonal[:, None]
+        found *= diagonal[:, :, None]
+        return found
+
+    def _mixed(self, matrix: Array, axis: int) -> Array:
+        """Each block's `mixed` along one axis, in the layout that the matrix has."""
+        turned = matrix.swapaxes(1, axis)
+        if len(self.border) == 1:
+            return self.border[0][0].mixed(turned).swapaxes(1, axis)
+        parts = [block.mixed(turned[:, own]).swapaxes(1, axis) for block, own, _ in self.border]
+        n_nodes = max(map(len, parts))
+        return np.concatenate([np.broadcast_to(p, (n_nodes, *p.shape[1:])) for p in parts], axis)
 
     def coefficients(self, point: Coefficients) -> Coefficients:
         """From u, less the prior's mean."""

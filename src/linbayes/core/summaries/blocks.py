@@ -172,7 +172,9 @@ class Source:
         return replace(self, parts=self.parts.kept())
 
     def blas_threads(self) -> AbstractContextManager[None]:
-        return serial_blas() if self.layout.n_slopes < SERIAL_COLUMNS else nullcontext()
+        sizes = sorted(len(group.levels) * len(group.terms) for group in self.layout.groups)
+        dense_columns = self.layout.n_slopes + sum(sizes[:-1])
+        return serial_blas() if dense_columns < SERIAL_COLUMNS else nullcontext()
 
 
 def add_each(left: tuple[Any, ...], right: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -26,6 +26,8 @@ from linbayes.core.linalg.stacks import DenseStack, SparseStack, Stack, by_level
 from linbayes.core.summaries.blocks import Block, LevelRows
 from linbayes.core.summaries.structure import BlockStructure, indicator
 
+_FEW_LEVELS = 64  # up to which a grouping's columns are cheaper dense
+
 
 @dataclass(frozen=True)
 class Coefficients:
@@ -82,6 +84,10 @@ class Coefficients:
         )
 
     @property
+    def flat(self) -> Matrix:
+        return np.hstack([self.border, *(each.reshape(len(each), -1) for each in self.levels)])
+
+    @property
     def squared_length(self) -> Vector:
         nested = (np.einsum("njl,njl->n", each, each) for each in self.levels)
         return sum(nested, row_squares(self.border))
@@ -104,12 +110,17 @@ def products(x: Rows, other: Rows, weights: Matrix) -> Array:
     """xᵀ diag(weights) other, for each node's weights, which may have either sign."""
     if is_sparse(x) or is_sparse(other):
         return np.array([dense(x.T @ scale_rows(other, weight)) for weight in weights])
-    return (x.T * weights[:, None]) @ other
+    weighted = (x.T * weights[:, None]).reshape(-1, len(x))
+    return (weighted @ other).reshape(len(weights), x.shape[1], -1)
 
 
 def coupling(x: Rows, rows: Block, structure: BlockStructure, weights: Matrix) -> Stack:
     """Of some columns with the nest of these arranged rows."""
-    columns = indicator(_innermost(rows), structure.nest_shape[1])
+    nest, n_levels = _innermost(rows), structure.nest_shape[1]
+    if not structure.sparse and n_levels <= _FEW_LEVELS:
+        filled = nest.z[:, :, None] * (nest.codes[:, None, None] == np.arange(n_levels))
+        return DenseStack(products(x, filled.reshape(len(rows), -1), weights))
+    columns = indicator(nest, n_levels)
     if structure.sparse:
         from scipy.sparse import csr_array
 

@@ -95,8 +95,12 @@ def _determines(
 
 def _combinations(design: Design, factors: Sequence[Term], chunk: Chunk) -> set[tuple[str, ...]]:
     found = [evaluate.categories(f.node, chunk, design.extents, design.kinds) for f in factors]
-    cells = np.unique(np.column_stack([each.codes for each in found]), axis=0).T
-    labels = (np.array(each.labels, object)[at] for each, at in zip(found, cells, strict=True))
+    cells = np.zeros(len(chunk), np.intp)
+    for each in found:
+        _, firsts, cells = np.unique(
+            cells * len(each.labels) + each.codes, return_index=True, return_inverse=True
+        )
+    labels = (np.array(each.labels, object)[each.codes[firsts]] for each in found)
     return set(zip(*labels, strict=True))
 
 

@@ -1,0 +1,76 @@
+"""One small quadrature rule for each row, in place of one for each component of its mixture.
+
+The nodes are Gauss-Hermite's for the row's own mean and variance, crossed with Gauss's for the
+root of the dispersion. The weights bring in the mixture's shape.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from linbayes.core.integration.mixture import Mixture
+from linbayes.core.integration.rules import hermite
+from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
+
+FEW_COMPONENTS = 24
+"""The most that a posterior keeps, unless it has about as many scales."""
+
+# Up to each sharpness, this many nodes average a distribution function to 2e-5.
+_ENOUGH = [(0.05, 3), (0.25, 5), (0.5, 7), (1.2, 11), (2.5, 18), (5.0, 32)]
+_MISMATCH = 5e-4  # in a rule's first moments, at a sharpness of 1
+
+
+@dataclass(frozen=True)
+class RowRule:
+    rows: Indices
+    offsets: Matrix  # of η from its mean: (rows, nodes)
+    dispersions: Vector
+    weights: Array  # (rows, dispersions, nodes)
+
+
+def _gauss_rule(values: Vector, weights: Vector) -> tuple[Vector, Matrix]:
+    """A few values that stand for these, and how much of each of these goes to each of them."""
+    mean = weights @ values
+    sd = np.sqrt(weights @ (values - mean) ** 2)
+    size = min(int(np.searchsorted([1e-6, 0.04, 0.17], sd / mean)) + 1, len(np.unique(values)))
+    if size == 1:
+        return np.array([mean]), weights[None]
+    z = (values - mean) / sd
+    basis = np.linalg.qr(np.sqrt(weights)[:, None] * np.vander(z, size, increasing=True))[0]
+    nodes, vectors = np.linalg.eigh(basis.T * z @ basis)
+    lagrange = (basis @ vectors) * (np.sqrt(weights) @ basis @ vectors)
+    return mean + sd * nodes, lagrange.T * np.sqrt(weights)
+
+
+def row_rules(spread: Mixture, dispersions: Vector, sharpness: Vector) -> list[RowRule]:
+    """For the rows that have one. `sharpness` is η's variance over that of what it averages."""
+    roots, shares = _gauss_rule(np.sqrt(dispersions), spread.weights)
+    sd, found = spread.std(), []
+    waiting = spread.squares.min(axis=1) > 0
+    for most, n in _ENOUGH:
+        rows = np.flatnonzero(waiting & (sharpness < most))
+        if not len(rows):
+            continue
+        nodes, standard = hermite(n)
+        # By component, node and row, so that each step runs along the rows.
+        narrowness = (sd[rows] / np.sqrt(spread.squares[rows].T))[:, None]
+        ratios = (nodes[:, None] - (spread.offsets[rows].T / sd[rows])[:, None]) * narrowness
+        ratios *= ratios
+        ratios -= nodes[:, None] ** 2
+        ratios *= -0.5
+        np.exp(ratios, out=ratios)
+        ratios *= narrowness
+        weights = np.tensordot(shares, ratios, 1) * standard[:, None]
+        # What the weights miss of the first three moments shows whether to trust them.
+        means, variances = spread.offsets[rows].T / sd[rows], narrowness[:, 0] ** -2
+        moments = np.array([np.ones_like(means), means, means**2 + variances - 1])
+        polynomials = np.array([np.ones(n), nodes, nodes**2 - 1])
+        missed = (shares @ moments).swapaxes(0, 1) - polynomials @ weights
+        weights += (polynomials.T * standard[:, None] / [1, 1, 2]) @ missed
+        good = np.abs(missed).sum(axis=(0, 1)) * np.minimum(sharpness[rows], 1.0) < _MISMATCH
+        weights, rows = weights[:, :, good].transpose(2, 0, 1), rows[good]
+        found.append(RowRule(rows, sd[rows, None] * nodes, roots**2, np.ascontiguousarray(weights)))
+        waiting[rows] = False
+    return found

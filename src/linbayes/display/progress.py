@@ -1,0 +1,57 @@
+"""A progress bar, for a person who is watching: on a terminal or in a notebook."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from linbayes.engine.progress import step_watcher, watcher
+from linbayes.errors import visible
+
+PATIENCE = 2.0  # seconds of fitting, before the bar appears
+
+
+@contextmanager
+def progress_bar(*, files: bool = True) -> Iterator[None]:
+    """It appears once a file proves too long to read in one go, or a fit takes a while."""
+    bar: Any = None
+    started = time.monotonic()
+
+    def show(doing: str, share: float | None) -> None:
+        nonlocal bar
+        if bar is None:
+            bar = stack.enter_context(_new_bar())
+            bar.add_task("")
+        (task,) = bar.tasks
+        task.total, task.start_time = None if share is None else 1.0, started
+        bar.update(task.id, description=doing, completed=min(share or 0.0, 0.99))
+
+    def of_file(name: str, share: float) -> None:
+        if share < 1:
+            show(f"Reading {visible(name)}", share)
+        elif bar is not None:
+            show("Working", None)
+
+    def of_fit(doing: str, share: float | None) -> None:
+        if bar is not None or time.monotonic() - started >= PATIENCE:
+            show(doing, share)
+
+    with ExitStack() as stack:
+        watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+        if watched and step_watcher.get() is None:
+            stack.callback(step_watcher.reset, step_watcher.set(of_fit))
+            if files:
+                stack.callback(watcher.reset, watcher.set(of_file))
+        yield
+
+
+def _new_bar() -> Any:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+    doing = TextColumn("{task.description}", markup=False)
+    columns = doing, BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+    return Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
