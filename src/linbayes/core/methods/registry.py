@@ -64,6 +64,7 @@ MODELS = {
     **_both("poisson", "Poisson", "poisson.Poisson"),
     **_both("negbin", "negative binomial", "negbin.NegativeBinomial"),
     **_both("gamma", "gamma", "gamma.Gamma"),
+    **_both("beta", "beta", "beta.Beta"),
     "bayes-student": _bayesian("Student t", "student.StudentT", o.DF),
     "logistic": Entry("Logistic regression", "logistic.Logistic", (*o.LOGISTIC, *o.ROBUST), True),
     "bayes-logistic": Entry(
