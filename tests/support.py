@@ -20,7 +20,8 @@ _ABSENT = "the reference data is not in ../shared/data"
 LINEAR = ["ols", "ridge", "lasso", "bayes-linear"]
 COUNTS = ["poisson", "negbin", "bayes-poisson", "bayes-negbin"]
 AMOUNTS = ["gamma", "bayes-gamma"]
-REGRESSIONS = [*LINEAR, "reml", "bayes-student", *COUNTS, *AMOUNTS]
+SHARES = ["beta", "bayes-beta"]
+REGRESSIONS = [*LINEAR, "reml", "bayes-student", *COUNTS, *AMOUNTS, *SHARES]
 GAUSSIAN_CLASSIFIERS = ["gaussian", "lda", "qda"]
 CLASSIFIERS = ["logistic", "bayes-logistic", *GAUSSIAN_CLASSIFIERS]
 MODELS = REGRESSIONS + CLASSIFIERS
@@ -83,7 +84,7 @@ def same_models(actual, expected, data, rtol=1e-8):
 def table(n=150, seed=0):
     """Predictors a, b and g; a response y, two classes c, three classes k; counts w.
 
-    With more: Poisson counts m, overdispersed counts o, amounts v, and groups h.
+    With more: Poisson counts m, overdispersed counts o, amounts v, groups h and shares s.
     """
     rng = np.random.default_rng(seed)
     a, g = rng.normal(size=n), rng.choice(["east", "north", "south"], n)
@@ -104,12 +105,13 @@ def table(n=150, seed=0):
             "h": np.char.add(
                 "h", (np.argsort(np.argsort(signal + rng.normal(size=n))) * 10 // n).astype(str)
             ),
+            "s": rng.beta(12 * mean / (3 + mean), 36 / (3 + mean)),
         }
     )
 
 
 def response_for(model, classes="c"):
-    by_family = {"poisson": "m", "negbin": "o", "gamma": "v"}
+    by_family = {"poisson": "m", "negbin": "o", "gamma": "v", "beta": "s"}
     return by_family.get(model.removeprefix("bayes-"), "y") if model in REGRESSIONS else classes
 
 

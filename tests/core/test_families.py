@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from scipy import integrate, stats
+from scipy.special import expit
 
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.methods import registry
@@ -13,6 +14,7 @@ LAWS = {
     "poisson": lambda score: stats.poisson(np.exp(score)),
     "negbin": lambda score: stats.nbinom(1 / D, 1 / (1 + D * np.exp(score))),
     "gamma": lambda score: stats.gamma(1 / D, scale=D * np.exp(score)),
+    "beta": lambda score: stats.beta(expit(score) / D, expit(-score) / D),
     "student": lambda score: stats.t(4, score, D**0.5),
 }
 every_family = pytest.mark.parametrize("name", LAWS)
@@ -21,6 +23,11 @@ Y, SCORE = np.array([1.0, 2, 7, 40, 3e4]), np.array([-2.0, 0.5, 2, 3, 10.3])
 
 def family_of(name):
     return registry.make_method(f"bayes-{name}", {}).response_family.at(D)
+
+
+def valid(name, y):
+    """Responses that the family allows, from positive ones."""
+    return y / (y + 8) if name == "beta" else y
 
 
 def log_density(name, y, score):
@@ -34,15 +41,15 @@ def test_every_family_is_here():
 
 @every_family
 def test_the_law_and_its_derivatives(name):
-    family, law, step = family_of(name), LAWS[name](SCORE), 1e-5
-    close(family.log_saturated(Y) - family.loss(Y, SCORE), log_density(name, Y, SCORE))
-    close(family.cdf(Y, SCORE), law.cdf(Y))
+    family, law, step, y = family_of(name), LAWS[name](SCORE), 1e-5, valid(name, Y)
+    close(family.log_saturated(y) - family.loss(y, SCORE), log_density(name, y, SCORE))
+    close(family.cdf(y, SCORE), law.cdf(y))
     close(family.variance(law.mean(), law.mean() ** 2), law.var())
     up, down = (
-        np.array([family.loss(Y, at), *family.derivatives(Y, at)])
+        np.array([family.loss(y, at), *family.derivatives(y, at)])
         for at in (SCORE + step, SCORE - step)
     )
-    found = [*family.derivatives(Y, SCORE), family.third(Y, SCORE)]
+    found = [*family.derivatives(y, SCORE), family.third(y, SCORE)]
     close(found, (up - down) / (2 * step), 1e-5, 1e-9)
     expected = LAWS[name](1.0).expect(lambda y: family.derivatives(y, 1.0)[0] ** 2)
     close(family.information(np.ones(1)), [expected], 1e-6)
@@ -52,7 +59,7 @@ def test_the_law_and_its_derivatives(name):
 @pytest.mark.parametrize("y", [1.0, 9.0, 400.0])
 @pytest.mark.parametrize("variance", [0.003, 0.3, 9.0])
 def test_tilted_moments(name, y, variance):
-    family = family_of(name)
+    family, y = family_of(name), valid(name, y)
     mean = family.starting_eta(np.array([y]))[0] - 0.7 * variance**0.5
     grid = mean + np.linspace(-9, 9, 200_001) * variance**0.5
     tilted = np.exp(log_density(name, y, grid)) * stats.norm(mean, variance**0.5).pdf(grid)
@@ -86,8 +93,9 @@ def test_a_new_rows_law_is_the_average_over_its_score(name, variance):
 @every_family
 def test_the_upper_tail_and_the_shortfall(name):
     family, law = family_of(name), LAWS[name](np.full(5, 1.2))
-    close(family.survival(Y[:4] * 3, np.full(4, 1.2)), law.sf(Y * 3)[:4])
-    amounts = np.array([1.0, 2, 7])
+    y = valid(name, Y * 3)
+    close(family.survival(y[:4], np.full(4, 1.2)), law.sf(y)[:4])
+    amounts = valid(name, np.array([1.0, 2, 7]))
     expected = [LAWS[name](1.2).expect(lambda y, a=a: a - y, ub=a) for a in amounts]
     close(family.shortfall(amounts, np.full(3, 1.2)), expected, 1e-7)
 

@@ -31,6 +31,10 @@ def new_rows(model, row, n=400_000):
         return rng.poisson(mean * rng.gamma(found["theta"], 1 / found["theta"]))
     if "shape" in found:
         return mean * rng.gamma(found["shape"], 1 / found["shape"])
+    if "precision" in found:
+        return rng.beta(
+            mean * found["precision"].to_numpy(), (1 - mean) * found["precision"].to_numpy()
+        )
     if "sigma" not in found:
         return rng.poisson(mean)
     noise = rng.standard_t(4, n) if model.kind == "bayes-student" else rng.normal(size=n)

@@ -569,7 +569,7 @@ def test_one_question_has_one_answer(model, terms, tmp_path):
         ratio = found.effects("t", rows, ratio=True).row(0, named=True)
         agrees(ratio | {"estimate": coefficient["ratio"]}, np.log)
         close(ratio["estimate"], coefficient["ratio"], error**2)  # a mean, against a median
-    elif not found.classes:
+    elif "odds_ratio" not in coefficient:
         agrees(effect)
     if "p_positive" in effect:
         draws = found.sample(100_000, 0)["t[T.b]"].to_numpy()

@@ -78,7 +78,7 @@ def test_a_misfit_too_small_to_matter_is_no_finding():
 
 @pytest.mark.parametrize("model", MODELS)
 def test_weights_are_counts_in_every_model(model):
-    data = table()["a", "b", "y", "c", "m", "o", "v", "w", "h"]
+    data = table()["a", "b", "y", "c", "m", "o", "v", "w", "h", "s"]
     repeated, formula = data[np.repeat(np.arange(150), data["w"])], formula_for(model, "a")
     found = lb.fit(formula, data, model, weights="w").diagnose(data)
     assert found.height >= 3

@@ -258,6 +258,8 @@ def test_an_explanation_adds_up_and_starts_from_the_average_row(model, classes, 
         ).ravel()
     elif found.classes:
         score = logit(predicted["lower_yes"].to_numpy())
+    elif response_for(model) == "s":
+        score = logit(predicted["mean_lower"].to_numpy())
     else:
         score = predicted["mean"] if response_for(model) == "y" else predicted["mean_lower"].log()
     # Over learned scales, the median of a score is only near its mean.

@@ -22,6 +22,7 @@ from tests.support import (
     LINEAR,
     MODELS,
     REGRESSIONS,
+    SHARES,
     close,
     formula_for,
     no_warnings,
@@ -33,7 +34,7 @@ from tests.support import (
     table,
 )
 
-UNPENALISED = ("ols", "reml", "logistic", "poisson", "negbin", "gamma")
+UNPENALISED = ("ols", "reml", "logistic", "poisson", "negbin", "gamma", "beta")
 
 
 def rows_with_t(seed=0):
@@ -115,7 +116,7 @@ def test_units_and_offsets_do_not_matter(case, for_a, for_b, for_y):
         pl.col("v") * unit,
     )
     found = case.fit(changed).predict(changed)
-    if case.model in REGRESSIONS and case.model not in COUNTS:
+    if case.model in REGRESSIONS and case.model not in COUNTS + SHARES:
         origin = 0 if case.model in AMOUNTS else for_y[2]
         found = found.with_columns(pl.exclude("std") / unit - origin, pl.col("std") / unit)
     same_tables(found, fitted(case).predict(DATA), case.tolerance(2e-8))
@@ -350,6 +351,7 @@ def test_large_weights_are_counts_beside_a_group_or_a_smooth(case):
 SIGNAL = np.array([0, 1, -0.7, 0.5, 0])
 LOG_MEAN = np.array([1, 0, 0, 0, 0]) + SIGNAL / 2
 TRUTH = {"y": 3 * SIGNAL, "c": SIGNAL, "m": LOG_MEAN, "o": LOG_MEAN, "v": LOG_MEAN}
+TRUTH["s"] = LOG_MEAN - [np.log(3), 0, 0, 0, 0]
 CLASS_MEANS = np.array([[0, 1, -2], [1, 0.5, 3]])
 with_intervals = pytest.mark.parametrize("model", [name for name in MODELS if name != "lasso"])
 

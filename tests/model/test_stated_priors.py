@@ -69,7 +69,8 @@ def test_a_prior_alone_predicts_and_then_learns(model, data, tmp_path):
     lb.fit(formula, data, model, prior=PRIOR).save(tmp_path / "m.json")
     found = lb.load(tmp_path / "m.json")
     assert "prior alone" in found.summary() and found.stats["n_rows"] == 0
-    link = logit if found.classes else np.log if "ratio" in found.coefficients() else np.array
+    table = found.coefficients()
+    link = logit if "odds_ratio" in table else np.log if "ratio" in table else np.array
     ends = found.predict({"a": [2]}, level=0.9)[:, -2:].to_numpy()[0]
     close(link(ends), stats.norm(2, np.hypot(0.5, 0.6)).interval(0.9), 1e-7)
     close(found.sample(20_000, 0)["a"].std(), 0.3, 0.02)

@@ -1,16 +1,44 @@
 """The wider responses and terms against R's results and long runs of NUTS."""
 
+import numpy as np
 import pytest
+from scipy.special import digamma, expit, logit
 
 from tests.references import by_key, wider_errors, wider_fit
 from tests.support import cases, close
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
-BUILT = ("mcycle-bayes-linear-noise", "sleepstudy-reml-groups-noise")
+BUILT = (
+    "gasoline-beta",
+    "gasoline-bayes-beta",
+    "mcycle-bayes-linear-noise",
+    "sleepstudy-reml-groups-noise",
+)
 
 
 def built(every):
     return [case for case in every if case["id"] in BUILT]
+
+
+def beta_errors(model, data, result):
+    """R differences its gradient by 0.001, which is too far for a column that runs to 444."""
+    x, y = np.column_stack([np.ones(32), data["endpoint", "ASTM"]]), data["share"].to_numpy()
+
+    def gradient(point):
+        mean, precision = expit(x @ point[:3]), np.exp(point[3])
+        gap = logit(y) - digamma(mean * precision) + digamma((1 - mean) * precision)
+        rest = np.log1p(-y) - digamma((1 - mean) * precision) + digamma(precision)
+        return precision * np.append(mean * (1 - mean) * gap @ x, (mean * gap + rest).sum())
+
+    def errors(step):
+        point = np.append(model.coefficients()["estimate"], np.log(model.stats["precision"]))
+        rows = np.array(
+            [gradient(point - move) - gradient(point + move) for move in step * np.eye(4)]
+        )
+        return np.sqrt(np.diag(np.linalg.inv((rows + rows.T) / (4 * step))))[:3]
+
+    close(errors(1e-3), list(result["stderr"].values()), 1e-5)
+    return dict(zip(result["stderr"], errors(1e-7), strict=True))
 
 
 @pytest.mark.parametrize("case", cases("wider/classical.json", built))
@@ -20,7 +48,10 @@ def test_classical_fits_agree_with_r(case):
     for key, estimate in result.get("coef", {}).items():
         row = by_key(model, key)
         close(row["estimate"], estimate, 0, 0.01 * row["std_error"])
-    for key, error in result.get("stderr", {}).items():
+    errors = (
+        beta_errors(model, data, result) if case["model"] == "beta" else result.get("stderr", {})
+    )
+    for key, error in errors.items():
         close(by_key(model, key)["std_error"], error, 0.02 if "scales" in result else 0.005)
     for name in result.keys() & {"log_likelihood", "reml_log_likelihood", "concordance"}:
         close(model.stats[name], result[name], 0, 1e-3)

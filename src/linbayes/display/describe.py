@@ -19,6 +19,7 @@ LABELS = {
     "sigma": "Noise sd (sigma)",
     "theta": "Theta (variance is mean + mean² / theta)",
     "shape": "Shape (variance is mean² / shape)",
+    "precision": "Precision (variance is mean (1 - mean) / (1 + precision))",
     "ml_variance": "Maximum-likelihood variance",
     "df_residual": "Residual degrees of freedom",
     "effective_df": "Effective degrees of freedom",

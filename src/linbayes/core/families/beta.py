@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import betainc, betaln, digamma, expit, logit, zeta
+from scipy.special import betainc, betaln, digamma, expit, zeta
 
 from linbayes.core.families.family import Parameter
 from linbayes.core.families.links import LOGIT
@@ -45,7 +45,7 @@ class Beta(Scalar):
 
     def derivatives(self, y: Array, eta: Array) -> tuple[Array, Array]:
         a, b = self._shapes(eta)
-        slope = a * b * self.dispersion * (digamma(a) - digamma(b) - logit(y))
+        slope = a * b * self.dispersion * (digamma(a) - digamma(b) - self.link(y))
         return slope, self.information(eta) + slope * (b - a) * self.dispersion
 
     def information(self, eta: Array) -> Array:

@@ -32,10 +32,7 @@ def log_mean_sigmoid(mean: Vector, variance: Vector, *, rough: bool = False) -> 
     centre = np.where(far, -mean - variance, mean)
     sd = np.sqrt(variance)
     widest = sd.max(initial=0.0)
-    if rough:
-        rule = _FEW if widest <= 2 * _TIGHT else hermite(10) if widest <= 0.9 else _SOME
-    else:
-        rule = _FEW if widest <= _TIGHT else _MANY
+    rule = _SOME if rough else _FEW if widest <= _TIGHT else _MANY
     result = _over_gaussian(centre, sd, *rule)
     if widest > _NARROW:
         wide = sd > _NARROW

@@ -41,7 +41,7 @@ def _bayesian(title: str, family: str, *options: o.Option) -> Entry:
 
 
 def _both(name: str, title: str, family: str) -> dict[str, Entry]:
-    """A family under the log link, by maximum likelihood and with a prior."""
+    """A family by maximum likelihood and with a prior."""
     heading = f"{title[0].upper()}{title[1:]} regression"
     classical = Entry(heading, "glm.MaximumLikelihood", o.ROBUST, family=family)
     return {name: classical, f"bayes-{name}": _bayesian(title, family)}
