@@ -49,7 +49,7 @@ def agrees_with_draws(found, y, rtol=0.015):
     assert cost(found["action"][0]) < 1.001 * cost(np.quantile(y, 5 / 6, method="inverted_cdf"))
     close(
         found["p_low", "p_ok", "p_high"].row(0),
-        np.bincount(np.searchsorted([2, 6], y)) / len(y),
+        np.bincount(np.searchsorted([2, 6], y), minlength=3) / len(y),
         0,
         0.004,
     )

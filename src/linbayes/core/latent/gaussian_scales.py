@@ -161,14 +161,15 @@ class GaussianScales(ScaleProblem):
         )
 
     def evaluate(self, points: Matrix) -> Evaluated:
-        values = np.concatenate([self._solve(batch)[0] for batch in self.batches(points)])
+        values = np.concatenate(self.in_threads(lambda batch: self._solve(batch)[0], points))
         return Evaluated(values, lambda chosen: self._conditionals(points[chosen]))
 
     def _conditionals(self, points: Matrix) -> Conditionals:
-        roots, means = self.roots(points), []
-        for batch in self.batches(points):
+        def of_batch(batch: Matrix) -> Coefficients:
             _, factor, whitened, _ = self._solve(batch)
-            means.append(factor.step(whitened))
+            return factor.step(whitened)
+
+        roots, means = self.roots(points), self.in_threads(of_batch, points)
         mean = roots.coefficients(Coefficients.joined(means))
         return Conditionals(self.rows.information, roots, np.sqrt(self.dispersions(points)), mean)
 

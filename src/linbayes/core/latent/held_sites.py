@@ -130,7 +130,7 @@ class HeldSites(ScaleProblem):
         return maximise(FromInformation(self._expansion), start, _BEFORE_EP, length)
 
     def evaluate(self, points: Matrix) -> Evaluated:
-        values = [self._value(batch, self._solutions(batch)) for batch in self.batches(points)]
+        values = self.in_threads(lambda batch: self._value(batch, self._solutions(batch)), points)
         return Evaluated(
             np.concatenate(values),
             lambda chosen: self._conditionals(points[chosen]),

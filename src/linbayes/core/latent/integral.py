@@ -6,7 +6,7 @@ Many nodes find the scales' posterior. A few of them, reweighted, are then kept 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from linbayes.core.integration.profiled import Profiled
 from linbayes.core.integration.row_rules import FEW_COMPONENTS
 from linbayes.core.integration.thinning import thinned
 from linbayes.core.latent.problem import CELLS, Evaluated, ScaleProblem
+from linbayes.core.latent.sites import in_bases, without_bases
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, row_squares, runs
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.posterior.factor import Factor
@@ -31,6 +32,7 @@ from linbayes.core.posterior.factored import Factored
 from linbayes.core.posterior.scales import Scales, scale_values
 from linbayes.core.priors.learned import PredictorPrior
 from linbayes.core.priors.roots import ColumnRoot
+from linbayes.core.summaries.cross import CrossProducts
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import listing
 
@@ -137,14 +139,20 @@ def reported_scales(problem: ScaleProblem, nodes: Nodes) -> tuple[Matrix, dict[s
 def _edf(problem: ScaleProblem, nodes: Conditionals, weights: Vector) -> dict[str, float]:
     if not any(each.layout.smooths for each in problem.prior.predictors):
         return {}
-    found: dict[str, float] = {}
-    for run in runs(np.arange(len(weights)), 4 * CELLS // problem.cells):
-        factor = nodes.take(run).factor(problem.structure)
+    if isinstance(nodes.information, CrossProducts):
+        information = in_bases(nodes.information, problem.structure, nodes.roots)
+        nodes = replace(nodes, information=information, roots=without_bases(nodes.roots))
+
+    def of_run(run: Indices) -> dict[str, float]:
+        factor, found = nodes.take(run).factor(problem.structure), {}
         for label, layout, own in dense_coordinates(problem.prior.predictors, factor):
             shares = weights[run] @ np.nan_to_num(factor.learned_shares(own))
             for name, value in by_smooth(layout, shares, weights[run].sum()).items():
-                found[label + name] = found.get(label + name, 0.0) + value
-    return found
+                found[label + name] = float(value)
+        return found
+
+    each = problem.in_threads(of_run, np.arange(len(weights)))
+    return {name: sum(own[name] for own in each) for name in each[0]}
 
 
 def dense_coordinates(

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,9 @@ from linbayes.core.summaries.cross import Coefficients
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.structure import BlockStructure
 from linbayes.engine.progress import report_step
+from linbayes.engine.threads import ordered_map, threaded_pass
+
+T = TypeVar("T")
 
 CELLS = 2**21  # of all the nodes that are worked on at once
 _CHEAP_CELLS = 2**16  # and of those that cost little more than one
@@ -108,6 +111,13 @@ class ScaleProblem(ABC):
                 report_step("Trying values of the scales", done / len(points))
             yield batch
             done += len(batch)
+
+    def in_threads(self, work: Callable[[Any], T], points: Any) -> list[T]:
+        """By batch. A factor too large to share the memory has BLAS's threads instead."""
+        if self.cells > CELLS:
+            return list(map(work, self.batches(points)))
+        with threaded_pass():
+            return list(ordered_map(work, self.batches(points)))
 
     def by_gradients(self, slopes: Callable[[Matrix], tuple[Vector, Matrix]]) -> FromGradients:
         """For a search, given the values and the gradients at one batch of points."""

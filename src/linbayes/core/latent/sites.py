@@ -51,12 +51,23 @@ class Sites:
         """The same for `without_bases(roots)`, which spares each later factor two products."""
         if not _is_wide(roots):
             return self
-        change = block_diag(*(_basis(block) for block, _, _ in roots.border)).T
-        n_levels, sparse = structure.nest_shape[1], structure.sparse
-        nodes = np.arange(len(self.constant))[:, None]
-        each = [self.cross.take(node).mapped(change, n_levels, sparse=sparse) for node in nodes]
-        natural = replace(self.natural, border=self.natural.border @ change.T)
-        return Sites(CrossProducts.joined(each), natural, self.constant)
+        natural = replace(self.natural, border=self.natural.border @ _bases(roots))
+        return Sites(in_bases(self.cross, structure, roots), natural, self.constant)
+
+
+def in_bases(cross: CrossProducts, structure: BlockStructure, roots: Roots) -> CrossProducts:
+    if not _is_wide(roots):
+        return cross
+    from scipy.sparse import csr_array
+
+    change, n_levels = csr_array(_bases(roots).T), structure.nest_shape[1]
+    nodes = np.arange(len(cross.border))[:, None]
+    each = [cross.take(node).mapped(change, n_levels, sparse=structure.sparse) for node in nodes]
+    return CrossProducts.joined(each)
+
+
+def _bases(roots: Roots) -> Array:
+    return np.asarray(block_diag(*(_basis(block) for block, _, _ in roots.border)))
 
 
 def _is_wide(roots: Roots) -> bool:

@@ -53,7 +53,7 @@ def damped_cholesky(matrix: Matrix) -> Matrix:
 
 def damped_choleskys(matrices: Array) -> list[Matrix]:
     """`damped_cholesky` of each, which reads the lower triangle."""
-    if matrices.shape[1] <= _SMALL:
+    if len(matrices) > 1:  # NumPy's takes them together, and lets other threads run
         with suppress(np.linalg.LinAlgError):
             return list(np.linalg.cholesky(matrices).swapaxes(1, 2))
     return [damped_cholesky(each.T) for each in matrices]

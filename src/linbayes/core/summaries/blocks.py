@@ -23,6 +23,7 @@ S = TypeVar("S")
 TILE_CELLS = 2**17  # 1 MB, so that a tile stays in cache between two products
 _BLOCK_CELLS = 2**23
 _THREADED_CELLS = 2**19
+_SERIAL_WITH_SCALES = 1000  # where the nodes of the scales can have a thread each instead
 SERIAL_COLUMNS = 400  # below this, waking BLAS threads costs more than they save
 
 
@@ -174,7 +175,8 @@ class Source:
     def blas_threads(self) -> AbstractContextManager[None]:
         sizes = sorted(len(group.levels) * len(group.terms) for group in self.layout.groups)
         dense_columns = self.layout.n_slopes + sum(sizes[:-1])
-        return serial_blas() if dense_columns < SERIAL_COLUMNS else nullcontext()
+        most = _SERIAL_WITH_SCALES if self.layout.has_scales else SERIAL_COLUMNS
+        return serial_blas() if dense_columns < most else nullcontext()
 
 
 def add_each(left: tuple[Any, ...], right: tuple[Any, ...]) -> tuple[Any, ...]:
