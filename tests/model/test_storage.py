@@ -29,7 +29,7 @@ from tests.support import (
 GOLDEN = Path(__file__).parent / "golden"
 SCHEMA = json.loads((ROOT / "docs" / "model-file.schema.json").read_text())
 DATA = table()
-REGRESSION_RECORDS = ("scaled_regression", "scaled_logistic", "noise")
+REGRESSION_RECORDS = ("scaled_regression", "scaled_logistic", "noise", "piecewise_hazard", "cox")
 TERMS = "poly(a, 2) + gauss(b, 3) + g"
 FORMAT_1 = {name: (formula_for(name, TERMS), name, {}) for name in LINEAR + CLASSIFIERS} | {
     "lasso-cv": ("y ~ a + b", "lasso", {"alpha": "cv"}),

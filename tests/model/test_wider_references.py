@@ -9,6 +9,17 @@ from tests.support import cases, close
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 BUILT = (
+    "lung-cox",
+    "heart-cox",
+    "kidney-cox",
+    "lung-weibull",
+    "kidney-lognormal",
+    "cracks-weibull",
+    "affairs-tobit",
+    "lung-bayes-hazard",
+    "kidney-bayes-hazard",
+    "lung-bayes-weibull",
+    "affairs-bayes-linear",
     "gasoline-beta",
     "gasoline-bayes-beta",
     "mcycle-bayes-linear-noise",
@@ -60,6 +71,9 @@ def test_classical_fits_agree_with_r(case):
     for row in result.get("scales", ()):
         found = model.scales().filter(group=row["group"], term=row["term"])
         close(found["estimate"], [row["estimate"]], 5e-3)
+    if "p_after" in result:
+        found = model.predict(data[result["rows"]], times=[result["time"]])
+        close(found[f"p_after_{result['time']}"], result["p_after"], 1e-5)
     if "mean" in result:
         close(model.predict(data[result["rows"]])["mean"], result["mean"], 1e-3)
 

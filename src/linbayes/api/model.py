@@ -18,7 +18,7 @@ from linbayes.core.common import checks
 from linbayes.core.common.notices import Notice, announce
 from linbayes.core.decision.loss import ClassPriors, cost_table, zero_one
 from linbayes.core.fits.densities import densities
-from linbayes.core.fits.fit import ClassLabels, Columns, linear
+from linbayes.core.fits.fit import ClassLabels, Columns, grouped, linear
 from linbayes.core.inference.check import CHECK_DRAWS, PosteriorCheck
 from linbayes.core.methods.method import checkable
 from linbayes.core.priors.stated import NormalInverseGamma, Prior
@@ -128,12 +128,14 @@ class Model(Fitted):
 
         `with` is a correlation's other term. Bayesian estimates are posterior medians.
         """
-        table = self._state.fit.group_scales(self._state.layout, level)
+        layout = self._state.layout
+        table = grouped(self._state.fit, layout).group_scales(layout, level)
         return self._table(table | {"with": pl.Series(table["with"], dtype=pl.String)})
 
     def groups(self, level: float = 0.95) -> Frame:
         """group, level, term, estimate, std_error, lower, upper: how each level differs."""
-        return self._table(self._state.fit.group_effects(self._state.layout, level))
+        layout = self._state.layout
+        return self._table(grouped(self._state.fit, layout).group_effects(layout, level))
 
     def means(
         self,
@@ -145,6 +147,8 @@ class Model(Fitted):
         given: Mapping[str, Any] | None = None,
         groups: str = "population",
         units: str | None = None,
+        time: float | None = None,
+        within: float | None = None,
         simultaneous: bool = False,
         level: float = 0.95,
         **reading: Any,
@@ -168,6 +172,8 @@ class Model(Fitted):
             Whether the rows' groups stand for their population, or keep their own effects.
         units : "original"
             For ``log(y) ~ ...``, gives the means of y.
+        time, within : float
+            For a model of times: the chance to outlast that time, or the mean time lived up to it.
         simultaneous : bool
             Intervals that hold for the whole table at once.
 
@@ -181,7 +187,9 @@ class Model(Fitted):
         from linbayes.model.questions import effects
 
         table = self._state.table(data, Reading.of(reading))
-        question = effects.Question(column, at, by, given, groups, units, simultaneous, level)
+        question = effects.Question(
+            column, at, by, given, groups, units, simultaneous, level, time, within
+        )
         return self._table(effects.means(self._state, table, question))
 
     def effects(
@@ -194,6 +202,8 @@ class Model(Fitted):
         given: Mapping[str, Any] | None = None,
         groups: str = "population",
         units: str | None = None,
+        time: float | None = None,
+        within: float | None = None,
         ratio: bool = False,
         pairs: bool = False,
         simultaneous: bool = False,
@@ -227,7 +237,9 @@ class Model(Fitted):
         from linbayes.model.questions import effects
 
         table = self._state.table(data, Reading.of(reading))
-        question = effects.Question(column, at, by, given, groups, units, simultaneous, level)
+        question = effects.Question(
+            column, at, by, given, groups, units, simultaneous, level, time, within
+        )
         return self._table(effects.effects(self._state, table, question, ratio=ratio, pairs=pairs))
 
     def contrast(self, weights: Mapping[str, float], level: float = 0.95) -> Frame:
@@ -297,6 +309,8 @@ class Model(Fitted):
         cuts: Sequence[float] | None = None,
         labels: Sequence[Any] | None = None,
         units: str | None = None,
+        times: Sequence[float] | None = None,
+        since: str | None = None,
         keep: Sequence[str] = (),
         output: Path | None = None,
         **reading: Any,
@@ -305,6 +319,7 @@ class Model(Fitted):
 
         Regression gives ``mean, std, lower, upper`` for a new observation, and ``mean_lower,
         mean_upper``. Classifiers give ``predicted`` and ``p_<label>``. A Dask frame stays lazy.
+        A hazard model has ``median`` for ``mean`` and no ``std``, and is null past its last time.
         After `data`, a regression takes `level` by position, and a classifier `loss` and `priors`.
 
         Parameters
@@ -324,6 +339,10 @@ class Model(Fitted):
             Adds ``p_<label>`` for each range. A cut belongs to the range below it.
         units : "original"
             For ``log(y) ~ ...``, gives everything in the units of y.
+        times : sequence of float
+            For a model of times, adds ``p_after_<time>, lower_after_<time>, upper_after_<time>``.
+        since : str
+            A column of times that the rows have already lasted. Every answer is given that.
         keep : sequence of str
             Columns to copy to the result.
         output : path
@@ -335,6 +354,7 @@ class Model(Fitted):
             (level,) = _given_once(in_order, level=level)
         options = Reading.of(reading)
         of_numbers = {"quantiles": quantiles, "cuts": cuts, "labels": labels, "units": units}
+        of_numbers |= {"times": times, "since": since}
         request = Request.checked(
             self._state, level, loss, priors, threshold, options, **of_numbers
         )
@@ -383,6 +403,7 @@ class Model(Fitted):
         brier, auc, calibration_error, confusion and calibration; with a loss, also loss,
         loss_most_probable, loss_best_constant, best_constant_action and actions. `cuts`, `labels`
         and `units` are as in `predict`, and a `UnitLoss` adds loss, loss_at_mean and risk.
+        A censored response gives log_score, concordance and, with `times`, ``brier_<time>``.
         """
         from linbayes.model.checking import scoring
 
@@ -397,7 +418,7 @@ class Model(Fitted):
         threshold: Any,
         options: dict[str, Any],
     ) -> tuple[Request, Table]:
-        of_numbers = {name: options.get(name) for name in ("cuts", "labels", "units")}
+        of_numbers = {name: options.get(name) for name in ("cuts", "labels", "units", "times")}
         reading = Reading.of({k: v for k, v in options.items() if k not in of_numbers})
         request = Request.checked(
             self._state, level, loss, priors, threshold, reading, **of_numbers

@@ -98,6 +98,7 @@ def fit(
 )
 @options.decision
 @click.option("--quantiles", multiple=True, metavar="VALUES", help="Of a new row, such as 0.1,0.9.")
+@click.option("--since", metavar="COLUMN", help="The times that the rows have already lasted.")
 @options.reading
 def predict(
     model_file: str, data: str, output: str | None, keep: Sequence[str], **rest: Any
@@ -259,6 +260,7 @@ def diagnose(model_file: str, data: str, as_json: bool, **rest: Any) -> None:
 @click.argument("data")
 @click.argument("formulas", nargs=-1, required=True)
 @options.as_json
+@options.times
 @options.model
 @options.reading
 @options.cluster

@@ -85,6 +85,12 @@ model = together(
     *_flags([*SHARED, *(option for entry in registry.MODELS.values() for option in entry.options)]),
 )
 units = click.option("--units", metavar="original", help="For log(y), answer in the units of y.")
+times = click.option(
+    "--times",
+    multiple=True,
+    metavar="VALUES",
+    help="At which to give or score the chance of lasting.",
+)
 loss = together(
     click.option(
         "--loss",
@@ -100,6 +106,7 @@ loss = together(
     ),
     click.option("--labels", multiple=True, metavar="NAMES", help="A name for each range."),
     units,
+    times,
 )
 decision = together(
     loss,
@@ -150,7 +157,7 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
     for name, read in (("prior", _prior), ("priors", _class_priors), ("baseline", _baselines)):
         if name in typed:
             typed[name] = read(typed[name])
-    for name in typed.keys() & {"cuts", "quantiles", "labels"}:
+    for name in typed.keys() & {"cuts", "quantiles", "labels", "times"}:
         values = listed(typed[name])
         typed[name] = (
             values if name == "labels" else [_number_or_word(None, None, v) for v in values]

@@ -45,6 +45,8 @@ def _averaging(function: Callable[..., None]) -> Callable[..., None]:
             "population.",
         ),
         options.units,
+        click.option("--time", type=float, help="Answer for the chance to outlast this time."),
+        click.option("--within", type=float, help="Answer for the mean time lived up to this one."),
         click.option(
             "--simultaneous", is_flag=True, help="Intervals and tests for the whole table at once."
         ),

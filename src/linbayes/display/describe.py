@@ -16,6 +16,9 @@ from linbayes.display.summary import Summary, Table
 from linbayes.errors import counted
 
 LABELS = {
+    "n_events": "Events",
+    "n_censored": "Censored rows",
+    "concordance": "Concordance",
     "sigma": "Noise sd (sigma)",
     "theta": "Theta (variance is mean + mean² / theta)",
     "shape": "Shape (variance is mean² / shape)",
@@ -101,6 +104,8 @@ def _errors(method: Method[Any], stats: Mapping[str, Any]) -> list[str]:
 
 def fact_table(title: str, stats: Mapping[str, Any], responses: Sequence[str]) -> Table:
     facts = {label: stats[key] for key, label in LABELS.items() if stats.get(key) is not None}
+    briers = (key for key, value in stats.items() if key.startswith("brier_") and value is not None)
+    facts |= {f"Brier score at {key.removeprefix('brier_')}": stats[key] for key in briers}
     if not any(isinstance(value, dict) for value in facts.values()):
         return Table.of_facts(title, facts)
     columns = {name: [values[name] for values in facts.values()] for name in responses}
@@ -130,7 +135,8 @@ def _coefficients(fit: Fit, layout: Layout, level: float) -> Table:
     alone = np.array([term not in bound for term in columns["term"]], dtype=bool)
     columns |= {name: np.where(alone, v, np.nan) for name, v in columns.items() if "ratio" in name}
     order = sorted(columns, key=lambda name: name not in ("response", "class"))
-    short = {"odds_ratio_lower": "or_lower", "odds_ratio_upper": "or_upper"}
+    initials = {"odds_ratio": "or", "hazard_ratio": "hr", "time_ratio": "tr"}
+    short = {f"{k}_{end}": f"{v}_{end}" for k, v in initials.items() for end in ("lower", "upper")}
     return Table(
         title, {short.get(name, name): columns[name] for name in order if name not in left_out}
     )

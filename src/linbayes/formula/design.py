@@ -5,19 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from linbayes.core.common.columns import Chunk, Kind
 from linbayes.core.common.labels import sorted_labels
-from linbayes.core.linalg.arrays import Mask, Matrix, Vector
+from linbayes.core.linalg.arrays import Mask, Matrix, Vector, with_zero_columns
 from linbayes.core.summaries.blocks import Block
+from linbayes.core.summaries.bounds import Bounds, midpoints
 from linbayes.core.summaries.layout import INTERCEPT, LargeCategory, Layout, TermColumns
 from linbayes.errors import InputError, quoted
-from linbayes.formula import evaluate, trials
+from linbayes.formula import censoring, evaluate, trials
 from linbayes.formula.evaluate import Extent
-from linbayes.formula.expressions import Node
+from linbayes.formula.expressions import CENSORED, Node
 from linbayes.formula.knots import Counts
 from linbayes.formula.parser import Formula, Product, Varying, parse
 from linbayes.formula.powers import recoding
@@ -46,6 +48,8 @@ class Design:
     noise: str | None = None  # the formula of log σ, from its "~" on
     proportion: bool = False  # the response is a share of trials, which the weights count
     redundant: tuple[str, ...] = ()  # the groupings that are another one under a second name
+    relative: bool = False  # a baseline hazard takes the place of the intercept
+    breaks: tuple[float, ...] | None = None  # between its pieces, where it has those
 
     @cached_property
     def formula(self) -> Formula:
@@ -73,6 +77,17 @@ class Design:
     @property
     def has_trials(self) -> bool:
         return self.proportion or self.formula.responses[0].op == "cbind"
+
+    @property
+    def censored(self) -> str:
+        """The function that the response is written with, if it is censored."""
+        return op if (op := self.formula.responses[0].op) in CENSORED else ""
+
+    @cached_property
+    def strata(self) -> tuple[str, ...]:
+        """The labels of every combination, the last column's changing fastest."""
+        each = [self.levels[node.text] for node in self.formula.strata]
+        return tuple(map(":".join, product(*each))) if each else ()
 
     def row_counts(self, weights: str | None) -> Counts:
         """For labelled rows, whose `weights` are counts."""
@@ -178,7 +193,7 @@ class Design:
     @cached_property
     def layout(self) -> Layout:
         layout = self._layout_of(self.coding)
-        plain = layout.intercept and not (layout.has_scales or layout.noise)
+        plain = layout.intercept and not (layout.has_scales or layout.noise or layout.censored)
         piece = self.coding.large_piece() if plain else None
         if piece is None:
             return layout
@@ -194,8 +209,9 @@ class Design:
         starts = {piece.owner: piece.start for piece in reversed(pieces)}
         stops = {piece.owner: piece.start + piece.size for piece in pieces}
         own_priors = any(map(has_own_prior, stops))
+        n_constants = 0 if self.breaks is None else (len(self.breaks) + 1) * (len(self.strata) or 1)
         return Layout(
-            coding.names,
+            (*coding.names, *(f"baseline[{at + 1}]" for at in range(n_constants))),
             formula.intercept,
             self.classes or tuple(response.name for response in formula.responses),
             partial(term_priors, coding.terms, pieces) if own_priors else None,
@@ -210,6 +226,11 @@ class Design:
             tuple(group.grouping for group in self.groups),
             self.of_noise.layout if self.of_noise else None,
             nesting=partial(nesting, [group.levels for group in self.groups]),
+            censored=self.censored,
+            strata=self.strata,
+            relative=self.relative,
+            breaks=self.breaks,
+            constants=range(len(coding.names), len(coding.names) + n_constants),
         )
 
     @property
@@ -230,15 +251,25 @@ class Design:
         x, low = self.coding.matrix(chunk, found)
         offsets = [found[own[node]].values[:, 0] for node in self.formula.offsets]
         weights = trials.COUNT if trials.COUNT in chunk.columns else weights
+        bounds, strata = self.bounds(chunk) if labelled else None, None
+        y = self.response(chunk) if labelled and bounds is None else np.empty((len(chunk), 0))
+        for node in self.formula.strata:
+            codes = found[own[node]].places[:, 0]
+            strata = codes if strata is None else strata * own[node].width + codes
         return Block(
-            x,
-            self.response(chunk) if labelled else np.empty((len(chunk), 0)),
+            with_zero_columns(x, len(self.layout.constants)),
+            y if bounds is None else midpoints(bounds)[:, None],
             None if weights is None else np.asarray(chunk.columns[weights]),
             x_low=low,
             offset=reduce(np.add, offsets) if offsets else None,
             groups=tuple(group.rows(chunk, found) for group in self.groups),
             noise=self.of_noise.encode(chunk) if self.of_noise else None,
+            bounds=bounds,
+            strata=strata,
         )
+
+    def bounds(self, chunk: Chunk) -> Bounds | None:
+        return censoring.bounds(self.formula.responses[0], chunk) if self.censored else None
 
     def by_outcome(self, chunk: Chunk, weights: str | None) -> Chunk:
         """Trials as one weighted row for each class. Other rows stay as they are."""
@@ -251,6 +282,8 @@ class Design:
         responses = self.formula.responses
         if self.has_trials:
             return np.asarray(chunk.columns[trials.CLASS]).astype(np.intp)
+        if (bounds := self.bounds(chunk)) is not None:
+            return midpoints(bounds)[:, None]
         if not self.classes:
             return np.column_stack(
                 [evaluate.numbers(node, chunk, self.extents) for node in responses]

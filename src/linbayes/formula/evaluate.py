@@ -16,7 +16,7 @@ from linbayes.core.common.labels import as_number, label_of
 from linbayes.core.linalg.arrays import Indices, Vector
 from linbayes.errors import InputError, listing, quoted
 from linbayes.formula.dates import as_days
-from linbayes.formula.expressions import COMPARISONS, STANDARDISERS, Node
+from linbayes.formula.expressions import COMPARISONS, LABELLERS, STANDARDISERS, Node
 
 _SEPARATOR = re.compile(r"(?<!\\):")
 _OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -54,13 +54,13 @@ class Extent:
 
 
 def is_boolean(node: Node, kinds: Mapping[str, Kind]) -> bool:
-    bare = (node.children[0] if node.op == "C" else node).bare
+    bare = (node.children[0] if node.op in LABELLERS else node).bare
     return bare.op in COMPARISONS or (bare.op == "column" and kinds[bare.value] == "boolean")
 
 
 def is_categorical(node: Node, kinds: Mapping[str, Kind]) -> bool:
     return (
-        node.op in ("C", "cbind")
+        node.op in (*LABELLERS, "cbind")
         or is_boolean(node, kinds)
         or (node.op == "column" and kinds[node.value] in ("text", "code"))
     )
@@ -97,7 +97,7 @@ def categories(
 ) -> Categories:
     if node.op == "|":
         return reduce(_combined, (categories(c, chunk, extents, kinds) for c in node.children))
-    inner = (node.children[0] if node.op == "C" else node).bare
+    inner = (node.children[0] if node.op in LABELLERS else node).bare
     found = chunk.columns[inner.value] if inner.op == "column" else None
     values = found if isinstance(found, Categories) else numbers(inner, chunk, extents)
     return Categories.of(values, boolean=is_boolean(node, kinds))

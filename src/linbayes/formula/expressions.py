@@ -8,6 +8,8 @@ from typing import Any
 
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 ELEMENTWISE = ("I", "log", "exp", "sqrt", "abs", "sin", "cos")
+CENSORED = ("Surv", "between")
+LABELLERS = ("C", "strata")
 STANDARDISERS = ("center", "scale")
 
 

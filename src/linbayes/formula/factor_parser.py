@@ -11,6 +11,7 @@ from linbayes.core.common.columns import match_name, resolve_name
 from linbayes.errors import InputError, quoted, suggestion
 from linbayes.formula.dates import as_days
 from linbayes.formula.expressions import (
+    CENSORED,
     COMPARISONS,
     ELEMENTWISE,
     STANDARDISERS,
@@ -105,8 +106,8 @@ class FactorParser:
 
     def call(self, token: Token) -> Node:
         function = _SPELLINGS.get(token.value, token.value)
-        if function == "cbind":
-            self.fail("cbind() can only be the whole response.", token)
+        if function in ("cbind", *CENSORED):
+            self.fail(f"{function}() can only be the whole response.", token)
         if function not in _FUNCTIONS:
             self.fail(
                 f"there is no function {quoted(function)}. {suggestion(function, _FUNCTIONS)}",
@@ -163,7 +164,11 @@ class FactorParser:
             self.fail(f"an expression is limited to {_MAX_HEIGHT} operations in a row.")
         for child in children:
             if child.op in TERMS:
-                what = "is a term of its own" if child.op == "offset" else "makes several columns"
+                what = (
+                    "is a term of its own"
+                    if child.op in ("offset", "strata")
+                    else "makes several columns"
+                )
                 self.fail(f"{child.op}() {what}, so it can't be used inside an expression.")
             if child.op != "text" or op in ("==", "!="):
                 continue

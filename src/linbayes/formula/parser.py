@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from linbayes.errors import InputError
-from linbayes.formula.expressions import Node, column_node, grouping_node
+from linbayes.formula.expressions import CENSORED, STANDARDISERS, Node, column_node, grouping_node
 from linbayes.formula.factor_parser import FactorParser
 from linbayes.formula.terms.kinds import TERMS
 from linbayes.formula.terms.term import Term, whole
@@ -19,7 +19,13 @@ Product = tuple[Node, ...]
 Terms = dict[frozenset[Node], Product]
 
 _INTERCEPT: Terms = {frozenset(): ()}
-_APART = {"s": " For a curve in each level, write s(x, by=g).", "offset": "", "group": ""}
+_USAGES = {"Surv": "Surv(time, event) or Surv(start, stop, event)", "between": "between(lo, hi)"}
+_APART = {
+    "s": " For a curve in each level, write s(x, by=g).",
+    "offset": "",
+    "group": "",
+    "strata": "",
+}
 
 
 @dataclass(frozen=True)
@@ -41,11 +47,13 @@ class Formula:
     swept: tuple[str, ...]  # those that only "." brought in
     offsets: tuple[Node, ...]
     varying: tuple[Varying, ...]
+    strata: tuple[Node, ...]
 
     def factors(self) -> list[Node]:
         products = [*self.terms, *(term for each in self.varying for term in each.terms)]
         found = (factor for term in products for factor in term)
-        return list(dict.fromkeys([*found, *self.offsets, *(v.grouping for v in self.varying)]))
+        groupings = (each.grouping for each in self.varying)
+        return list(dict.fromkeys([*found, *self.offsets, *self.strata, *groupings]))
 
 
 def parse(formula: str, columns: Sequence[str], not_in_dot: Sequence[str] = ()) -> Formula:
@@ -66,8 +74,8 @@ class _Parser(FactorParser):
     def formula(self) -> Formula:
         if not any(token.kind == "~" for token in self.tokens):
             self.fail('there is no "~". Write response ~ predictors.', self.tokens[-1])
-        responses = [self.trials() or self.factor()]
-        while responses[0].op != "cbind" and self.take("+"):
+        responses = [self.trials() or self.censored() or self.factor()]
+        while responses[0].op not in ("cbind", *CENSORED) and self.take("+"):
             responses.append(self.factor())
         self.expect("~", '"~"')
         self.not_in_dot |= set(self.named)
@@ -92,6 +100,7 @@ class _Parser(FactorParser):
             swept,
             tuple(apart["offset"]),
             tuple(node.value for node in apart["group"]),
+            tuple(apart["strata"]),
         )
 
     def trials(self) -> Node | None:
@@ -106,6 +115,25 @@ class _Parser(FactorParser):
             self.fail("cbind() takes two different columns.", self.tokens[0])
         return self.join(f"cbind({successes.text}, {failures.text})", "cbind", successes, failures)
 
+    def censored(self) -> Node | None:
+        first, second = self.tokens[:2]
+        name = {each.casefold(): each for each in CENSORED}.get(first.value.casefold())
+        if name is None or (first.kind, second.kind) != ("name", "("):
+            return None
+        self.position, usage = 2, _USAGES[name]
+        parts: list[Node] = []
+        while not parts or self.take(","):
+            if self.next.kind == "name" and self.tokens[self.position + 1].kind == "=":
+                self.fail(f"{name}() takes its arguments by position: {usage}.")
+            parts.append(self.expression())
+        self.expect(")", '")"')
+        if len(parts) not in ((2, 3) if name == "Surv" else (2,)):
+            self.fail(f"write {usage}.", first)
+        node = self.join(f"{name}({', '.join(part.text for part in parts)})", name, *parts)
+        if not node.columns() or any(part.op in STANDARDISERS for part in node.walk()):
+            self.fail(f"{name}() takes columns, or arithmetic of each row's own values.", first)
+        return node
+
     def sorted_out(self, terms: Terms) -> tuple[list[Product], dict[str, list[Node]]]:
         """The plain terms, with those that smooths imply, and the terms that stand apart."""
         plain: Terms = {}
@@ -119,7 +147,11 @@ class _Parser(FactorParser):
             for each in [term] if node is None else TERMS.get(node.op, Term).implied(node):
                 plain.setdefault(frozenset(each), each)
         # A column that is a grouping or an exposure is not one more predictor for "." to take in.
-        spent = [*apart["offset"], *(node.value.grouping for node in apart["group"])]
+        spent = [
+            *apart["offset"],
+            *apart["strata"],
+            *(node.value.grouping for node in apart["group"]),
+        ]
         unwanted = {column_node(name) for node in spent for name in node.columns()} - self.typed
         unwanted -= {factor for node in apart["s"] for factor in node.children}
         return sorted((term for key, term in plain.items() if not key & unwanted), key=len), apart

@@ -21,7 +21,7 @@ from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.scatter import ColumnScatter
 from linbayes.engine.parts import Parts, merge_all
 from linbayes.errors import InputError, counted, listing
-from linbayes.formula import evaluate, trials
+from linbayes.formula import censoring, evaluate, trials
 from linbayes.formula.design import Design
 from linbayes.sources.tables import Table
 
@@ -87,7 +87,8 @@ def _sift(
         census = Census(len(chunk), len(lost), +missing)
     if rows is not None and measure:
         numeric = ((name, v) for name, v in rows.columns.items() if isinstance(v, np.ndarray))
-        census.extents.update({name: ColumnScatter.of(values) for name, values in numeric})
+        with np.errstate(invalid="ignore"):  # an open bound is infinite
+            census.extents.update({name: ColumnScatter.of(values) for name, values in numeric})
     if rows is not None and watched is not None:
         y = np.asarray(rows.columns[watched])
         if any((part != np.abs(np.rint(part))).any() for part in (y[:20], y)):
@@ -225,6 +226,9 @@ def _labelled(design: Design, family: Family, weights: str | None, chunk: Chunk)
     if design.has_trials:
         rows = design.by_outcome(chunk, weights)
         return rows if len(rows) else None
+    if design.censored:
+        censoring.require_valid(design.formula.responses[0], family.response, chunk)
+        return chunk
     node, y = design.formula.responses[0], design.response(chunk)[:, 0]
     if family.response.whole:
         remedy = ""

@@ -110,7 +110,8 @@ def curve(
         or not state.method.response_family.link.linear
     )
     averaged = any(not set(g.levels.node.columns()) <= varied.keys() for g in design.groups)
-    population = groups == "population" and curved and averaged
+    of_times = state.method.response_family.of_times
+    population = groups == "population" and curved and averaged and not of_times
     note = rows.held_note(design, varied, "All groups" if population else "An average group")
     heights = _heights(request, sample, varied, which, population)
     for number, (text, columns) in enumerate(series.items()):
@@ -191,6 +192,8 @@ def _heights(
     design, fit = state.design, state.fit
     if design.classes:
         return design.observed_share(chunk) if len(design.classes) == 2 else None
+    if design.censored:
+        return None
     as_seen, held = design.encode(chunk), rows.design_at(design, sample, varied)
     if population:
         labels = {name: sample[name] for name in design.dispensable}
@@ -246,8 +249,9 @@ def _curves(request: Request, along: Block, which: int, level: float, name: str)
     fit, classes, percent = request.state.fit, request.state.design.classes, f"{100 * level:g}%"
     if not classes:
         law = request.in_units(of_numbers(fit).laws(along))[which]
+        typical = "median" if request.state.method.has_baseline else "mean"
         bands = [
-            (f"{percent} for the mean", law.mean_interval),
+            (f"{percent} for the {typical}", law.mean_interval),
             (f"{percent} for a new row", law.interval),
         ]
         return [

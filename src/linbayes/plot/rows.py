@@ -15,6 +15,7 @@ from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
 from linbayes.formula import trials
 from linbayes.formula.design import Design
+from linbayes.formula.expressions import LABELLERS
 from linbayes.model.checking.scoring import labelled_rows
 from linbayes.model.predicting.request import Request
 from linbayes.model.questions.population import as_part
@@ -63,7 +64,7 @@ def as_chunk(columns: Columns) -> Chunk:
 def continuous_columns(state: State, sample: Columns) -> list[str]:
     """The predictors that can be an axis, those that move the prediction most coming first."""
     design = state.design
-    coded = {name for f in design.factors if f.op == "C" for name in f.columns()}
+    coded = {name for f in design.factors if f.op in LABELLERS for name in f.columns()}
     coded |= design.predictors.keys() - design.moving
     numeric = (name for name, kind in design.predictors.items() if kind in ("number", "date"))
     names = [name for name in numeric if name not in coded and np.ptp(sample[name]) > 0]
@@ -120,6 +121,8 @@ def design_at(design: Design, sample: Columns, varied: Mapping[str, Any]) -> Blo
 
 
 def response_label(request: Request, which: int = 0) -> str:
+    if request.state.method.has_baseline:
+        return "Median time"
     name, logged = label(request.state.layout.outcomes[which]), request.state.design.logged
     if logged is None:
         return name

@@ -170,6 +170,8 @@ def residuals(
     state = state_of(model)
     if state.design.classes:
         raise InputError("Residuals are for regression. For a classifier, plot its calibration.")
+    if state.design.censored:
+        raise InputError("A censored row has no residual to draw. Use diagnose, or plot.survival.")
     chunk, which, ax = (
         rows.as_chunk(rows.thinned(state, data)),
         rows.response_place(state, response),

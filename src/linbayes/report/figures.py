@@ -47,6 +47,7 @@ def pictures(
         [*(row["column"] for row in effects), *rows.continuous_columns(state, sample)]
     )
     drawings: list[Drawing] = [
+        *_for_times(model, request, table, level, effects),
         *(
             (
                 f"The fit along {name}",
@@ -98,7 +99,24 @@ def _if_it_suits(drawing: Drawing, height: float) -> list[Picture]:
         return []
 
 
+def _for_times(
+    model: Fitted, request: Request, table: Table, level: float, effects: list[dict[str, Any]]
+) -> list[Drawing]:
+    if not request.state.method.response_family.of_times:
+        return []
+    caption = "Thick lines and bands are the model's, and thin steps are what the rows alone show."
+    each = {"Survival": None} | {
+        f"Survival by {row['column']}": row["column"] for row in effects[:2]
+    }
+    return [
+        (title, caption, partial(plot.survival, model, table, by, level=level))
+        for title, by in each.items()
+    ]
+
+
 def _for_regression(model: Fitted, request: Request, few: rows.Thinned) -> list[Drawing]:
+    if request.state.design.censored:
+        return []
     return [
         (
             "Observed against fitted",

@@ -49,6 +49,8 @@ def _subject(state: State) -> str:
     if classes:
         events = map(quoted, classes[1:] if len(classes) == 2 else classes)
         return f"the chance that {state.layout.response} is {listing(events, last='or')}"
+    if state.design.censored == "Surv":
+        return "survival, as the time until an event"
     responses = listing(state.layout.outcomes)
     return f"the {noun} {responses}" if (noun := family.response.noun) else responses
 
@@ -61,6 +63,11 @@ def what_was_fitted(state: State) -> list[str]:
     sentences = [f"The model predicts {_subject(state)}{source}. It learned from {rows}."]
     if state.n_dropped:
         sentences[0] += f" Another {state.n_dropped:,} had missing values, and could not be used."
+    if "n_events" in stats:
+        sentences.append(
+            f"They hold {counted(stats['n_events'], 'event')}. The other rows count for as long as "
+            "they were watched."
+        )
     if curves := [node.children[0].name for node in design.formula.factors() if node.op == "s"]:
         sentences.append(
             f"It lets the effect of {listing(dict.fromkeys(curves))} bend, "
@@ -96,6 +103,28 @@ def _rounded(values: Vector) -> Vector:
     return np.unique([round(v, int(n)) for v, n in zip(values.tolist(), digits, strict=True)])
 
 
+def _as_reported(request: Request, question: Question) -> Question:
+    return replace(question, units=request.units, time=next(iter(request.times), None))
+
+
+def with_a_time(request: Request, table: SampledTable) -> Request:
+    """Survival is told at the first of `times`, or else at about the median time of an event."""
+    design = request.state.design
+    if request.times or not (design.censored and request.state.method.response_family.of_times):
+        return request
+    rows = table.rows.filter(table.rows.complete(design.formula.responses[0].columns()))
+    ends = cast(Any, design.bounds(rows))["high"]
+    ends = ends[np.isfinite(ends) & (ends > 0)]
+    if not len(ends):
+        raise InputError(
+            "These rows have no events, so give times at which to tell their survival."
+        )
+    last = getattr(request.state.fit, "last_times", np.array([np.inf]))
+    return replace(
+        request, times=(min(float(f"{np.median(ends):.2g}"), float(last[last > 0].min())),)
+    )
+
+
 def _compared(request: Request, table: SampledTable, few: SampledTable, name: str) -> Vector:
     """A number's lower and upper quartile or, where it may bend, its lowest and highest mean."""
     nonlinear = any(node.op != "column" for node in Lever.of(request.state, name).nodes)
@@ -104,7 +133,7 @@ def _compared(request: Request, table: SampledTable, few: SampledTable, name: st
     )
     found = _rounded(found if len(found) > 1 else _quantiles(request, table, name, [0, 1]))
     if len(found) > 2:
-        question = Question(name, found, units=request.units)
+        question = _as_reported(request, Question(name, found))
         means = effects.means(request.state, few, question)["estimate"][-len(found) :]
         found = found[np.unique([np.argmin(means), np.argmax(means)])]
     return found
@@ -112,7 +141,7 @@ def _compared(request: Request, table: SampledTable, few: SampledTable, name: st
 
 def _largest(request: Request, table: SampledTable, question: Question) -> list[dict[str, Any]]:
     """The row of the largest effect, if any is defined."""
-    rows = as_frame(effects.effects(request.state, table, replace(question, units=request.units)))
+    rows = as_frame(effects.effects(request.state, table, _as_reported(request, question)))
     defined = rows.drop_nans("estimate").drop_nulls("estimate")
     return defined.sort(pl.col("estimate").abs()).tail(1).to_dicts()
 
@@ -182,6 +211,12 @@ def effect_sentence(request: Request, row: Mapping[str, Any], level: float) -> s
             " percentage points",
             100,
         )
+    if request.times:
+        subject, unit, factor = (
+            f"the chance of surviving past {request.times[0]:g}",
+            " percentage points",
+            100,
+        )
     sign = math.copysign(factor, row["estimate"])
     text = (
         f"Where {row['column']} is {change}, {subject} is {number(sign * row['estimate'])}"
@@ -211,6 +246,11 @@ def how_well(state: State, scores: Mapping[str, Any], level: float) -> list[str]
                 f"{scores['auc']:.0%} of the time."
             )
         return sentences
+    if state.design.censored:
+        if scores["concordance"] is None:
+            return []
+        which = "has its event first" if state.design.censored == "Surv" else "is the lower"
+        return [f"Given two rows, it tells which {which} {scores['concordance']:.0%} of the time."]
     sentences, outcomes = [], state.layout.outcomes
     for name in outcomes:
         rmse, coverage = (

@@ -38,6 +38,10 @@ _GLOSSARY = {
     ),
     "Standard error": "The typical size of an estimate's error.",
     "Odds ratio": "The factor by which the odds of the event change for one unit of a column.",
+    "Hazard ratio": "The factor by which the rate of events changes for one unit of a column.",
+    "Time ratio": "The factor by which every time is stretched for one unit of a column.",
+    "Censored": "Of a row whose value is known only to lie beyond a limit, or between two.",
+    "Concordance": "How often two rows are put in the right order. Chance is 0.5.",
     "Ratio": "The factor by which the mean changes for one unit of a column.",
     "RMSE": "The root of the mean squared error: the size of a typical miss.",
     "Log score": "How much probability the model gave to what happened. Higher is better.",
@@ -90,6 +94,7 @@ def _loss_table(loss: Loss) -> Table:
 
 def write_report(model: Fitted, request: Request, data: Any, output: Any, level: float) -> None:
     state, table = request.state, sampled(request, data)
+    request = findings.with_a_time(request, table)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", DataWarning)
         scores, how = _scores(request, table)
@@ -129,7 +134,9 @@ def write_report(model: Fitted, request: Request, data: Any, output: Any, level:
             ("The scores in detail", evaluation.sentences, tables),
         ],
         glossary={
-            k: v for k, v in _GLOSSARY.items() if re.search(rf"(?<!odds )\b{k.casefold()}", words)
+            k: v
+            for k, v in _GLOSSARY.items()
+            if re.search(rf"(?<!odds )(?<!hazard )(?<!time )\b{k.casefold()}", words)
         },
         sample=_sample_sentence(table),
         version=__version__,

@@ -10,7 +10,7 @@ from typing import NoReturn
 import numpy as np
 import polars as pl
 
-from linbayes.core.common.columns import Categories, Chunk, Column, Kind
+from linbayes.core.common.columns import OPEN_SIDES, Categories, Chunk, Column, Kind
 from linbayes.core.common.labels import FALSE_WORDS, NO_WORDS, TRUE_WORDS, YES_WORDS, label_of
 from linbayes.core.linalg.arrays import Vector
 from linbayes.errors import InputError, listing, quoted
@@ -38,22 +38,39 @@ class Converter:
     @property
     def plain_numbers(self) -> set[str]:
         """The columns that a CSV parser may read as floats without any misreading."""
-        wanted = {name for name, kind in self.wanted.values() if kind == "number"}
+        wanted = {name for name, kind in self.wanted.values() if kind in ("number", *OPEN_SIDES)}
         return {name for name in wanted - set(self.keep) if self._mark(name, ".") == "."}
 
     def chunk(self, raw: pl.DataFrame, before: int) -> Chunk:
         rows = Chunk({}, np.arange(before + 1, before + raw.height + 1), self.where)
         cells = {values.name: values for values in raw.get_columns()}
         columns = {
-            name: self._column(here, unnamed(cells[here]), kind, rows)
+            name: self._column(
+                here, unnamed(cells[here]), "number" if kind in OPEN_SIDES else kind, rows
+            )
             for name, (here, kind) in self.wanted.items()
         }
         return Chunk(
-            columns,
+            columns | self._bounds(columns),
             rows.numbers,
             self.where,
             pl.DataFrame([cells[name] for name in self.keep]) if self.keep else None,
         )
+
+    def _bounds(self, columns: Mapping[str, Column]) -> dict[str, Column]:
+        """An empty one is open, unless both sides are: that row says nothing, and is incomplete."""
+        sides = {
+            name: OPEN_SIDES[kind] for name, (_, kind) in self.wanted.items() if kind in OPEN_SIDES
+        }
+        values = {name: np.asarray(columns[name]) for name in sides}
+        found = {
+            name: np.where(np.isnan(values[name]), side, values[name])
+            for name, side in sides.items()
+        }
+        if len(set(sides.values())) < 2:
+            return {**found}
+        both = np.all([found[name] == side for name, side in sides.items()], axis=0)
+        return {name: np.where(both, np.nan, own) for name, own in found.items()}
 
     def _column(self, name: str, values: pl.Series, kind: Kind, rows: Chunk) -> Column:
         values, dtype = without_marks(values, self.reading.marks), values.dtype

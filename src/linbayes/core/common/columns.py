@@ -12,8 +12,11 @@ from linbayes.core.common.labels import label_of
 from linbayes.core.linalg.arrays import Indices, Mask, Vector
 from linbayes.errors import InputError, listing, quoted, suggestion
 
-Kind = Literal["number", "boolean", "date", "text", "code"]
+Kind = Literal["number", "boolean", "date", "text", "code", "lower_bound", "upper_bound"]
 """A "code" is a category that may be spelled as a number: 2 and 2.0 are then one level."""
+
+OPEN_SIDES: Mapping[str, float] = {"lower_bound": -np.inf, "upper_bound": np.inf}
+"""A bound is a number, and this is what its empty cells stand for."""
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,8 @@ class AveragedLaw:
         if self.family.link.mean_can_diverge:  # from scales that no row supports
             typical = np.exp(np.log(squares + 1e-300) @ weights)[:, None]
             squares = np.minimum(squares, typical + _FAR)
-        return self.family.link.moments(self.eta[:, None] + self.spread.offsets, squares)
+        shift = self.family.mean_shift()
+        return self.family.link.moments(self.eta[:, None] + self.spread.offsets + shift, squares)
 
     @cached_property
     def mean(self) -> Vector:
@@ -74,7 +75,7 @@ class AveragedLaw:
 
     def log_density(self, y: Vector) -> Vector:
         weights, means, variances, dispersions = self._components(np.arange(len(y)))
-        family = self.family.at(dispersions)
+        family: Any = self.family.at(dispersions).for_responses(y)
         each = family.tilted(y[:, None], means, variances, 1.0)[0] + family.log_saturated(
             y[:, None]
         )

@@ -41,6 +41,18 @@ class Law(Protocol):
         """The mean distances of a response below an amount and above it, each 0 on the far side."""
 
 
+class Lifetime(Law, Protocol):
+    """The law of a time. Each answer is for rows that have lasted until `since`, which may be 0."""
+
+    def survival_interval(self, time: float, since: Vector, level: float) -> tuple[Vector, Vector]:
+        """Of the chance to outlast that time."""
+
+    def typical(self, since: Vector) -> tuple[Vector, Vector]:
+        """What stands as its `mean`, and its sd."""
+
+    def typical_interval(self, since: Vector, level: float) -> tuple[Vector, Vector]: ...
+
+
 @dataclass(frozen=True)
 class Parameter:
     """A family's spread, as users know it. The code works with its dispersion, a variance."""
@@ -70,6 +82,7 @@ class Family(ABC):
     link: ClassVar[Link]  # of the mean
     spread: ClassVar[Parameter | None] = None  # where it has one, as a single value
     log_concave: ClassVar[bool] = True
+    of_times: ClassVar[bool] = False  # its laws are `Lifetime`s
 
     @property
     def n_predictors(self) -> int:
@@ -78,6 +91,14 @@ class Family(ABC):
     def at(self, dispersion: Any, curvature: str = "observed") -> Self:
         """With a dispersion, which broadcasts against the rows."""
         return self
+
+    def for_responses(self, y: Any) -> Family:
+        """The family that gives their likelihood, which is another where they are censored."""
+        return self
+
+    def mean_shift(self) -> Any:
+        """What η lacks of the link of the mean, where it stands for another typical value."""
+        return 0.0
 
     def starting_eta(self, y: Any) -> Array:
         """Finite values that suit each response."""

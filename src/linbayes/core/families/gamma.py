@@ -8,17 +8,17 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import gammainc, gammaincc, gammaln, zeta
 
+from linbayes.core.families.censored import Location
 from linbayes.core.families.family import Parameter
 from linbayes.core.families.links import LOG
 from linbayes.core.families.response import Response
-from linbayes.core.families.scalar import Scalar
 from linbayes.core.linalg.arrays import Array, capped_exp
 
 _CLEAR, _MATTERS = 2.0, 1.15  # a gap between two dispersions: as a z value, and as a ratio
 
 
 @dataclass(frozen=True)
-class Gamma(Scalar):
+class Gamma(Location):
     link = LOG
     response = Response(
         "amount",

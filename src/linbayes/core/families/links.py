@@ -83,8 +83,10 @@ class Identity:
 @dataclass(frozen=True)
 class Log:
     shift: float = 0.0  # η is the log of the mean plus this
+    scale: str = "log"
+    ratio: str = "ratio"
+    multiplies: str = "mean"
 
-    scale, ratio, multiplies = "log", "ratio", "mean"
     linear, mean_can_diverge = False, True
     bending, intercept_sd = 1.0, math.inf
 
@@ -139,3 +141,5 @@ class Logit:
 
 
 IDENTITY, LOG, LOGIT = Identity(), Log(), Logit()
+LOG_TIME = Log(0.0, "log time", "time_ratio", "time")
+LOG_HAZARD = Log(0.0, "log hazard", "hazard_ratio", "hazard")

@@ -41,3 +41,5 @@ class Response:
 NUMBER = Response()
 COUNT = Response("count", low=0.0, whole=True, requirement="a count can't be negative.")
 CLASS = Response("class", whole=True)
+TIME = Response("time", low=0.0, requirement="this model needs times or amounts above zero.")
+EVENT_TIME = Response("time", low=-math.ulp(0.0), requirement="a time can't be negative.")

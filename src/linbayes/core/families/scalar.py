@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from linbayes.core.families.averaged import AveragedLaw
-from linbayes.core.families.family import Law, Regression, RowTerms
+from linbayes.core.families.family import Family, Law, Regression, RowTerms
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.rules import hermite, moved_hermite, sinh_rule
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, log_softmax, runs
@@ -18,19 +18,19 @@ _GENTLE = 0.3  # η's variance over the likelihood's; below it, a few Hermite no
 
 
 @dataclass(frozen=True)
-class Scalar(Regression):
-    """Arguments broadcast against each other and against the dispersion."""
+class OnePredictor(Family):
+    """A likelihood. Arguments broadcast against each other and against the dispersion."""
 
     dispersion: Any = 1.0
     # The positive part of the second derivative, or "negative", "expected" or "irls".
     curvature: str = "observed"
 
     @abstractmethod
-    def loss(self, y: Array, eta: Array) -> Array:
+    def loss(self, y: Any, eta: Array) -> Array:
         """Half the deviance: minus the log density, less its least value."""
 
     @abstractmethod
-    def derivatives(self, y: Array, eta: Array) -> tuple[Array, Array]:
+    def derivatives(self, y: Any, eta: Array) -> tuple[Array, Array]:
         """The loss's first and second."""
 
     def third(self, y: Array, eta: Array) -> Array:
@@ -43,38 +43,10 @@ class Scalar(Regression):
     def information(self, eta: Array) -> Array:
         """The second derivative's expectation."""
 
-    @abstractmethod
-    def cdf(self, y: Array, eta: Array) -> Array:
-        """For counts, y is whole and may be below zero."""
-
-    @abstractmethod
-    def survival(self, y: Array, eta: Array) -> Array:
-        """One less `cdf`, with its own digits."""
-
-    @abstractmethod
-    def shortfall(self, amount: Array, eta: Array) -> Array:
-        """The mean of max(amount - y, 0). For counts, the amount is whole."""
-
-    @abstractmethod
-    def variance(self, mean: Array, mean_square: Array) -> Array:
-        """Of a response about its mean, on average, given that mean's first two moments."""
-
     def irls(self, y: Array, eta: Array) -> tuple[Array, Array]:
         """The slope, and a positive curvature to step by from far away."""
         slope, second = self.derivatives(y, eta)
         return slope, second if self.log_concave else np.maximum(second, self.information(eta))
-
-    def excess(self, y: Vector, mean: Vector) -> tuple[Vector, Vector]:
-        """Two terms by row, whose sums have a rough dispersion as their ratio."""
-        return (y - mean) ** 2 / self.at(1.0).variance(mean, mean**2), np.ones(len(y))
-
-    def limit(self) -> tuple[Scalar, str] | None:
-        """The family that it becomes with no dispersion, and what to say when it does."""
-        return None
-
-    def dispersion_warning(self, excess: float, square: float, total: float) -> str | None:
-        """What to say of a fit at this dispersion, given the sums of `excess` and of the means."""
-        return None
 
     def starting_eta(self, y: Vector) -> Vector:
         return self.link(y + 0.5 if self.response.whole else y)
@@ -100,10 +72,6 @@ class Scalar(Regression):
 
     def log_likelihood(self, y: Vector, eta: Array) -> Matrix:
         return self.log_saturated(y) - self.loss(y, eta[0])
-
-    def law(self, eta: Vector, spread: Mixture, dispersion: Array, *, plug_in: bool) -> Law:
-        limit = None if dispersion.any() else self.limit()
-        return AveragedLaw(limit[0] if limit else self.at(dispersion), eta, spread, plug_in)
 
     def tilted(self, y: Vector, mean: Vector, variance: Vector, power: Vector | float) -> Matrix:
         """Of the density over its saturated value."""
@@ -139,6 +107,43 @@ class Scalar(Regression):
                 break
             offset += step if self.link.linear else np.clip(step, -1.5, 1.5)
         return offset, np.sqrt(square)
+
+
+@dataclass(frozen=True)
+class Scalar(OnePredictor, Regression):
+    """One that is the law of a new row too."""
+
+    @abstractmethod
+    def cdf(self, y: Array, eta: Array) -> Array:
+        """For counts, y is whole and may be below zero."""
+
+    @abstractmethod
+    def survival(self, y: Array, eta: Array) -> Array:
+        """One less `cdf`, with its own digits."""
+
+    @abstractmethod
+    def shortfall(self, amount: Array, eta: Array) -> Array:
+        """The mean of max(amount - y, 0). For counts, the amount is whole."""
+
+    @abstractmethod
+    def variance(self, mean: Array, mean_square: Array) -> Array:
+        """Of a response about its mean, on average, given that mean's first two moments."""
+
+    def excess(self, y: Vector, mean: Vector) -> tuple[Vector, Vector]:
+        """Two terms by row, whose sums have a rough dispersion as their ratio."""
+        return (y - mean) ** 2 / self.at(1.0).variance(mean, mean**2), np.ones(len(y))
+
+    def limit(self) -> tuple[Scalar, str] | None:
+        """The family that it becomes with no dispersion, and what to say when it does."""
+        return None
+
+    def dispersion_warning(self, excess: float, square: float, total: float) -> str | None:
+        """What to say of a fit at this dispersion, given the sums of `excess` and of the means."""
+        return None
+
+    def law(self, eta: Vector, spread: Mixture, dispersion: Array, *, plug_in: bool) -> Law:
+        limit = None if dispersion.any() else self.limit()
+        return AveragedLaw(limit[0] if limit else self.at(dispersion), eta, spread, plug_in)
 
     def averaged(self, function: str, y: Vector, mean: Vector, variance: Vector) -> Vector:
         """`cdf`, `survival` or `shortfall`, over Gaussian η. All are of one length."""

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from linbayes.core.families.censored import Location
 from linbayes.core.families.family import SIGMA
 from linbayes.core.families.links import IDENTITY
 from linbayes.core.families.response import NUMBER
-from linbayes.core.families.scalar import Scalar
 from linbayes.core.integration.mixture import t_cdf, t_log_density, t_shortfall, t_variance
 from linbayes.core.linalg.arrays import Array
 
 
 @dataclass(frozen=True)
-class StudentT(Scalar):
+class StudentT(Location):
     df: float = 4.0
 
     response, link, spread = NUMBER, IDENTITY, SIGMA

@@ -54,6 +54,8 @@ class RegressionFit(Fit):
     spans_constant: bool = False  # with no intercept: whether R² is centred all the same
     method: str = ""  # of an iterative fit
     levels: LevelMoments | None = None  # in place of `moments`, where a category is large
+    # Where the dispersion was estimated with the rest: its log's row of their covariance's root.
+    dispersion_root: Vector | None = None
 
     def statistics(self, layout: Layout) -> list[dict[str, Any]]:
         more: dict[str, Any] = {}
@@ -112,7 +114,7 @@ class RegressionFit(Fit):
         return eta
 
     def predict(self, rows: Block) -> Matrix:
-        if not (self.family.link.linear or self.classical):
+        if self.family.of_times or not (self.family.link.linear or self.classical):
             return map_rows(lambda piece: self.laws(piece)[0].mean[:, None], rows, width=self.width)
         eta = map_rows(partial(self._eta, centre=self.centre), rows)
         # An infinite column must show in the result, where the estimators look for it.
@@ -152,7 +154,24 @@ class RegressionFit(Fit):
         return laws
 
     def _law(self, rows: Block, eta: Vector, spread: Mixture, dispersion: Array) -> Law:
-        return self.family.law(eta, spread, dispersion, plug_in=self.classical)
+        if not (self.family.of_times and self.dispersion_root is not None):
+            return self.family.law(eta, spread, dispersion, plug_in=self.classical)
+        # As in a Cox model, probabilities are at the estimates. But a new group has its spread.
+        known = spread if rows.groups else Mixture.single(0 * spread.squares[:, 0])
+        law: Any = self.family.law(eta, known, dispersion, plug_in=not rows.groups)
+        return cast(Law, replace(law, errors=self._errors(rows, spread, dispersion)))
+
+    def _errors(self, rows: Block, spread: Mixture, dispersion: Array) -> tuple[Mixture, Vector]:
+        """Two components, which have the joint errors of η and of the log dispersion."""
+        assert self.dispersion_root is not None
+        sd, signs = float(np.linalg.norm(self.dispersion_root)), np.array([-1.0, 1.0])
+        root = self.require_posteriors()[0].root(classical=True)[:, : len(self.dispersion_root)]
+        centre = self.centre if is_sparse(rows.x) else 0 * self.centre
+        moves = affine(rows.x, centre, root @ self.dispersion_root / sd)[:, None]
+        squares = np.repeat(np.maximum(spread.squares - moves**2, 0.0), 2, axis=1)
+        return Mixture(np.full(2, 0.5), moves * signs, squares, np.inf), dispersion * np.exp(
+            sd * signs
+        )
 
     def curves(self, rows: Block, at: int, n: int, rng: np.random.Generator) -> Matrix:
         if self.classical or (posterior := self.responses[at].posterior) is None:
@@ -168,7 +187,8 @@ class RegressionFit(Fit):
                 spread = posterior.of_coefficients(layout, self.centre)
                 if not self.classical and posterior.dispersions.any():
                     spread.squares[~spread.squares.any(axis=1)] = np.nan  # a constant column
-            by_t = self.family.spread or np.isfinite(spread.dof).any()
+            joint = self.dispersion_root is not None
+            by_t = (self.family.spread and not joint) or np.isfinite(spread.dof).any()
             test = ("t" if by_t else "z") if self.classical else ""
             table = estimate_table(
                 response.coefficients, spread, level, test=test, ratio=self.family.link.ratio

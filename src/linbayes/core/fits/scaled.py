@@ -18,7 +18,7 @@ from linbayes.core.fits.fit import Columns, drawn, with_constant
 from linbayes.core.fits.logistic import mixed_log_proba
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.integration.mixture import Mixture, Satterthwaite
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine, capped_exp
+from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, affine, capped_exp
 from linbayes.core.posterior.conditionals import StoredFactors
 from linbayes.core.posterior.factored import Factored
 from linbayes.core.posterior.posterior import estimate_table
@@ -26,6 +26,7 @@ from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.posterior.scales import Scales, scale_names, scale_values
 from linbayes.core.posterior.shared_basis import NullSpace
 from linbayes.core.summaries.blocks import Block, LevelRows, blank_row, map_rows
+from linbayes.core.summaries.cross import Coefficients
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.level_sums import LevelSums
 
@@ -161,7 +162,12 @@ class ScaledFit(RegressionFit):
                 )
                 effect = np.einsum("nij,nj->ni", roots, own.standard_normal(roots.shape[:2]))
                 eta[places == place] += group.z[places == place] @ effect.T
-        return self.family.link.inverse(self.linear_predictor(rows, at)[:, None] + eta)
+        return self._typical(self.linear_predictor(rows, at)[:, None] + eta, rows, effects, nodes)
+
+    def _typical(self, eta: Matrix, rows: Block, effects: Coefficients, nodes: Indices) -> Array:
+        """Each row's mean, at these draws of its η."""
+        shift = self.family.at(self.posterior.dispersions[nodes]).mean_shift()
+        return self.family.link.inverse(eta + shift)
 
     def sample(self, layout: Layout, n: int, rng: np.random.Generator) -> Columns:
         if self.levels:  # among so many rows, the dispersion is all but independent of the rest

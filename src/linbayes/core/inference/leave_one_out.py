@@ -13,6 +13,7 @@ import numpy as np
 from linbayes.core.decision.loss import log_of
 from linbayes.core.families.family import Law, Regression
 from linbayes.core.families.gaussian import Gaussian
+from linbayes.core.fits.hazards import CoxFit, PiecewiseFit
 from linbayes.core.fits.logistic import LogisticFit, averaged_log_proba
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.fits.scaled import ScaledFit
@@ -48,6 +49,14 @@ def fixed_parameters(fit: Any) -> float:
     """How many estimates `left_out` holds fixed. Each adds an optimism of about 1 / N."""
     if not isinstance(fit, RegressionFit | LogisticFit) or fit.no_intervals:
         return math.inf
+    if isinstance(fit, CoxFit | PiecewiseFit):
+        return math.inf
+    if (
+        isinstance(fit, RegressionFit)
+        and fit.dispersion_root is not None
+        and not isinstance(fit, ScaledFit)
+    ):
+        return 1.0
     if isinstance(fit, ScaledFit) and fit.noise is not None:
         return len(fit.noise.responses[0].centred)
     if isinstance(fit, ScaledFit) and fit.classical:
@@ -136,6 +145,7 @@ def _by_cavities(fit: Any, predictor: Predictor, rows: Block, removed: Any) -> L
     posterior = cast(Posterior, predictor.posterior)
     spread = posterior.of_rows(rows, predictor.centre)
     family, y = cast(Any, predictor.family).at(posterior.dispersions[:, None]), rows.y
+    family = family.for_responses(y)
     mean, variance = spread.offsets.T + predictor.eta(rows), np.maximum(spread.squares.T, 1e-300)
     power = np.broadcast_to(np.ravel(removed), len(y))
     precision, natural = opening_sites(family, y, mean, variance, power)
@@ -150,7 +160,7 @@ def _by_cavities(fit: Any, predictor: Predictor, rows: Block, removed: Any) -> L
     weights, logs = _reweighted(spread.weights, densities.T)
     unsafe = (weights * (precision * variance).T).sum(axis=1) > _MOST_LEVERAGE
     unsafe |= row_squares(weights) > max(10 * float(spread.weights @ spread.weights), 0.3)
-    if not isinstance(family, Regression):
+    if not isinstance(predictor.family, Regression):
         each = averaged_log_proba(means.T.ravel(), variances.T.ravel(), fit.predictive)
         log_proba = log_sum_exp(each.reshape(len(y), -1, 2) + log_of(weights)[:, :, None], axis=1)
         return LeftOut(log_proba, log_proba[np.arange(len(y)), y], unsafe)

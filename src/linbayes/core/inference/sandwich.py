@@ -13,10 +13,22 @@ from typing import Any
 import numpy as np
 
 from linbayes.core.common.columns import Categories
-from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Rows, Vector, gram, shifted
+from linbayes.core.linalg.arrays import (
+    Array,
+    Indices,
+    Mask,
+    Matrix,
+    Rows,
+    Vector,
+    dense,
+    gram,
+    shifted,
+)
+from linbayes.core.linalg.stacks import by_level
 from linbayes.core.posterior.levels import LevelSpread
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import TILE_CELLS, Block
+from linbayes.core.summaries.risk_sets import RowGradients
 
 _FULL_LEVERAGE = 1 - 1e-8
 
@@ -98,6 +110,18 @@ class ClusterSums:
             members = csr_array((np.ones(len(z)), (places, np.arange(len(z)))))
             sums[here] += members @ (slopes[span, :, None] * z).sum(axis=1)
         return ClusterSums(labels, sums)
+
+    @staticmethod
+    def of_risk_sets(
+        own: RowGradients, predictor: Predictor, rows: Block, copies: Vector, clusters: Categories
+    ) -> ClusterSums:
+        """For a partial likelihood, in which a row's gradient depends on the others."""
+        used, codes = np.unique(clusters.codes, return_inverse=True)
+        each = own.of(
+            dense(rows.x) - predictor.centre, predictor.eta(rows)[0], rows.y, rows.stratum
+        )
+        sums = by_level(codes, len(used), each.T * copies).T @ predictor.root[1:]
+        return ClusterSums(np.array(clusters.labels, dtype=object)[used], sums)
 
     def __add__(self, other: ClusterSums) -> ClusterSums:
         labels, codes = np.unique(np.append(self.labels, other.labels), return_inverse=True)

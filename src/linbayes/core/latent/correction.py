@@ -31,7 +31,7 @@ def corrected(rows: LatentRows, family: Family, dispersions: Vector, mode: Solut
     plain = not (rows.source.layout.has_scales or rows.source.layout.noise)
     averages = plain and isinstance(family, Averageable)
     gradient, *cross = rows.total(
-        len(dispersions), partial(_skew, at_nodes, mode.gaussians, averages)
+        len(dispersions), partial(skew_gradient, at_nodes, mode.gaussians, averages)
     )
     in_sds = factor.whitened(gradient)
     overshoots = averages and in_sds.squared_length[0] > 1
@@ -48,7 +48,7 @@ def corrected(rows: LatentRows, family: Family, dispersions: Vector, mode: Solut
     return replace(mode, sites=sites, point=point, information=cross[0] if cross else None)
 
 
-def _skew(
+def skew_gradient(
     family: Family, gaussians: Gaussians, whole: bool, designs: Designs, rows: Block
 ) -> tuple[Coefficients] | tuple[Coefficients, CrossProducts]:
     """Minus half the gradient of trace(Hessian @ S), with S held fixed."""
@@ -57,7 +57,7 @@ def _skew(
         terms = np.zeros(eta.shape[1:]), *family.averaged_terms(rows.y, eta, covariances)
         return summed_terms(designs, rows, cast(Family, family), terms)[1:]
     if not (whole or family.link.linear):
-        covariances = np.minimum(covariances, 2 * np.sqrt(covariances))
+        covariances = covariances * 2 / np.sqrt(np.maximum(covariances[..., :1, :1], 4.0))
     skew = cast(Skewed, family).skew(rows.y, eta, covariances)
     return (designs.summed(rows, rows.weighted(skew / -2)),)
 

@@ -63,7 +63,15 @@ class Reml:
 
 @dataclass(frozen=True)
 class MaximumLikelihood(Reml):
-    """The plain coefficients stand at the joint mode instead."""
+    """The plain coefficients are at their best instead. Scales are in the unit of η."""
+
+    unit: float = 1.0
+
+    def roots(self, prior: LearnedPrior, theta: Matrix, learned: float, fixed: Vector) -> Roots:
+        return prior.free_roots(theta, self.weight, fixed).scaled(np.full(len(theta), self.unit))
+
+    def log_prior(self, prior: LearnedPrior, theta: Matrix, log_spread: Vector | None) -> Vector:
+        return np.zeros(len(theta))
 
     def flat_volume(self, prior: LearnedPrior, factor: Factor) -> Vector:
         root = factor.inverse[:, factor.roots.precision == 0]

@@ -18,6 +18,7 @@ from linbayes.core.linalg.arrays import Array, Matrix, Vector, combine_rows
 from linbayes.core.posterior.gaussians import Gaussians
 from linbayes.core.posterior.nest import Nest
 from linbayes.core.summaries.blocks import Block
+from linbayes.core.summaries.bounds import are_bounds
 from linbayes.core.summaries.cross import (
     Coefficients,
     CrossProducts,
@@ -74,7 +75,7 @@ class OneDesign:
         if not self.prior_mean.any():
             return rows
         offset = rows.plus_offset(rows.x[:, : len(self.prior_mean)] @ self.prior_mean)
-        if self.linear:
+        if self.linear and not are_bounds(rows.y):
             return replace(rows, y=rows.y - offset, offset=None)
         return replace(rows, offset=offset)
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import Self
 
 import numpy as np
 
@@ -77,7 +78,7 @@ class FamilyScales(ScaleProblem):
             return corrected(self.rows, self.family, dispersions, found)
         return found
 
-    def _solved(self, points: Matrix) -> Iterator[tuple[Vector, Solution]]:
+    def solved(self, points: Matrix) -> Iterator[tuple[Vector, Solution]]:
         """By batch: the log density, and the coefficients."""
         for batch in self.batches(points):
             rest = self.constant(batch) + self.log_prior(batch)
@@ -89,11 +90,19 @@ class FamilyScales(ScaleProblem):
 
     def evaluate(self, points: Matrix) -> Evaluated:
         values, parts, converged = [], [], []
-        for own, found in self._solved(points):
+        for own, found in self.solved(points):
             values.append(own)
             parts.append(conditionals_of(found))
             converged.append(np.broadcast_to(found.converged, len(own)))
         return Evaluated(np.concatenate(values), partial(_chosen, parts), np.concatenate(converged))
+
+    def warmed(self, points: Matrix) -> tuple[Vector, Self]:
+        """The log density, and itself with the sites of the first point to start from."""
+        values, solutions = zip(*self.solved(points), strict=True)
+        sites = solutions[0].sites.take(np.zeros(1, np.intp))
+        return np.concatenate(values), replace(self, warm=sites) if np.isfinite(
+            values[0][0]
+        ) else self
 
     def searched(self) -> tuple[FamilyScales, Mode]:
         """Its mode, and itself with the sites near there to start from."""
@@ -104,10 +113,8 @@ class FamilyScales(ScaleProblem):
 
         def log_density(points: Matrix) -> Vector:
             nonlocal problem  # each step starts from the sites of the last
-            values, solutions = zip(*problem._solved(points), strict=True)
-            if np.isfinite(values[0][0]):
-                problem = replace(problem, warm=solutions[0].sites.take(np.zeros(1, np.intp)))
-            return np.concatenate(values)
+            values, problem = problem.warmed(points)
+            return values
 
         mode = maximise(FromValues(log_density, spacing), self.start, 0.02, spacing / 2)
         problem = replace(problem, method=self.method)

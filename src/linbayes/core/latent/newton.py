@@ -45,7 +45,7 @@ class _Step:
         return self.start + self.factor.step(self.whitened).scaled(lengths)
 
 
-def _expansion(
+def expansion(
     family: Family, terms: Terms | None, at: Coefficients, designs: Designs, rows: Block
 ) -> tuple[Any, ...]:
     eta = designs.eta(rows, at)
@@ -86,7 +86,7 @@ def find_mode(
             terms = partial(_restricted, family, start.gaussians)
         report_step("Fitting the coefficients")
         at_nodes = family.at(dispersions[:, None], curvature)
-        work = partial(_expansion, at_nodes, terms, roots.coefficients(point))
+        work = partial(expansion, at_nodes, terms, roots.coefficients(point))
         loss, gradient, cross = rows.total(len(roots), work)
         value = loss + roots.penalty(point)
         if step is not None and not restricted:

@@ -68,6 +68,17 @@ def scale_rows(rows: Rows, factors: Vector | None) -> Rows:
     return type(rows)((data, rows.indices, rows.indptr), shape=rows.shape)
 
 
+def with_zero_columns(rows: Rows, count: int) -> Rows:
+    if not count:
+        return rows
+    shape = rows.shape[0], rows.shape[1] + count
+    if is_sparse(rows):
+        return type(rows)((rows.data, rows.indices, rows.indptr), shape=shape)
+    found = np.zeros(shape, order="F")
+    found[:, : rows.shape[1]] = rows
+    return found
+
+
 def padded_entries(rows: Rows) -> tuple[Indices, Matrix]:
     """Each sparse row's columns and values, filled with zeros to the length of the longest."""
     counts = np.diff(rows.indptr)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from linbayes.core.common.notices import Notice
+from linbayes.core.families.censored import Location
 from linbayes.core.families.scalar import Scalar
 from linbayes.core.fits.fit import with_constant
 from linbayes.core.fits.regression import RegressionFit
@@ -23,7 +25,7 @@ from linbayes.core.methods.latent import (
     summarise_columns,
     with_level_columns,
 )
-from linbayes.core.methods.method import refuse_update, scale_sentences
+from linbayes.core.methods.method import Method, count_events, refuse_update, scale_sentences
 from linbayes.core.priors.learned import DensePrior, PredictorPrior
 from linbayes.core.priors.stated import Prior, names_a_power, prior_positions
 from linbayes.core.summaries.blocks import (
@@ -47,6 +49,9 @@ class BayesFamily(FamilyMethod):
 
     def takes_scales(self) -> bool:
         return True
+
+    def for_censored(self, written: str) -> Method[Any]:
+        return self if isinstance(self.family, Location) else super().for_censored(written)
 
     def centres_powers(self, layout: Layout) -> bool:
         return self.prior is None or not names_a_power(self.prior, layout)
@@ -72,7 +77,8 @@ class BayesFamily(FamilyMethod):
         if fit.levels is not None:
             model = LatentModel.by_level(self.family, self._rows(source), fit.method)
             return model.check(replace(model.fit(), moments=fit.levels.pooled()), draws, seed)
-        model = LatentModel.of(self.family, self._rows(source), self.prior, fit.method)
+        family = self.likelihood_family(source.layout)
+        model = LatentModel.of(family, self._rows(source), self.prior, fit.method)
         return model.check(fit, draws, seed)
 
     def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
@@ -91,10 +97,12 @@ class BayesFamily(FamilyMethod):
             )
             levels = summarise_levels(source, layout.large)
             return self._with_warnings(replace(fit, moments=None, levels=levels), source)
-        model = LatentModel.of(self.family, source, self.prior, self.method)
+        counts = count_events(source)
+        model = LatentModel.of(self.likelihood_family(layout), source, self.prior, self.method)
         if self.family.link.linear:
             require_replicates(layout, model.problem.n)
-        return self._with_warnings(model.fit(), source)
+        fit = replace(model.fit(), family=self.family).with_statistics([counts])
+        return self._with_warnings(fit, source)
 
     def _updated(self, source: Source, previous: RegressionFit) -> RegressionFit:
         """The posterior so far is the prior."""

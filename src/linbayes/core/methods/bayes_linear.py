@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from scipy.special import gammaln
@@ -13,7 +14,7 @@ from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.integration.grid import integrate
 from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.methods.conjugate import fit_conjugate
-from linbayes.core.methods.method import LinearMethod, refuse_update, scale_sentences
+from linbayes.core.methods.method import LinearMethod, Method, refuse_update, scale_sentences
 from linbayes.core.methods.ols import fit_least_squares
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.default import SLOPE_SD, as_matrix, unit_root, with_stated
@@ -29,7 +30,7 @@ from linbayes.core.solvers.problem import Problem
 from linbayes.core.solvers.spectrum import Spectrum, diagonalise
 from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.layout import Layout
-from linbayes.errors import InputError
+from linbayes.errors import InputError, listing
 
 _WIDEST_WITH_BASES = 500  # columns; each node of a learned scale has a factor of its own
 
@@ -59,6 +60,20 @@ class BayesLinear(LinearMethod):
     @property
     def _stated(self) -> Prior | None:
         return self.prior if isinstance(self.prior, Prior) else None
+
+    def for_censored(self, written: str) -> Method[Any]:
+        from linbayes.core.families.normal import Normal
+        from linbayes.core.methods.bayes_glm import BayesFamily
+
+        given: dict[str, object] = {
+            "sigma": self.sigma,
+            "noise": self.noise,
+            "weight_type": self.precisions,
+        }
+        given["this prior"] = self.prior != "weak" and self._stated is None
+        if refused := [name for name, value in given.items() if value]:
+            raise InputError(f"With {written}(), bayes-linear doesn't take {listing(refused)}.")
+        return BayesFamily(self.name, Normal(), self._stated, "auto")
 
     def has_leave_one_out(self) -> bool:
         return self.noise is None

@@ -11,6 +11,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from linbayes.core.common.notices import Notice, dependent_columns
+from linbayes.core.families.censored import Location
 from linbayes.core.families.family import Family
 from linbayes.core.families.scalar import Scalar
 from linbayes.core.fits.history import History
@@ -53,6 +54,11 @@ class FamilyMethod(Method[RegressionFit]):
         require_one_response(layout, self.name)
         super().require_terms(layout)
 
+    def likelihood_family(self, layout: Layout) -> Family:
+        if layout.censored and isinstance(self.family, Location):
+            return self.family.censored()
+        return self.family
+
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
         link = self.family.link
         if link.linear:
@@ -78,11 +84,12 @@ class FamilyMethod(Method[RegressionFit]):
 
 
 def _checked_sums(family: Scalar, layout: Layout, block: Block) -> tuple[int, float, float, float]:
-    y = with_flat_response(block).y
+    y = block.y.reshape(len(block))
     if not np.isfinite(y).all():
         block.reject_non_finite(layout.names)
     places = (block.origin or 0) + (np.arange(len(y)) if block.rows is None else block.rows)
-    family.response.require_valid(y, layout.outcomes[0], lambda at: f"row index {places[at]}")
+    if block.bounds is None:
+        family.response.require_valid(y, layout.outcomes[0], lambda at: f"row index {places[at]}")
     sums = (weighted_sum(each, block.weight) for each in (y, block.plus_offset(0 * y)))
     return len(block), block.total_weight, next(sums), next(sums)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
@@ -18,7 +18,7 @@ from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.inference.importance import OTHER_ROWS, check_integrated
 from linbayes.core.integration.mode import Mode
 from linbayes.core.latent.criterion import Bayes
-from linbayes.core.latent.designs import OneDesign, OwnDesigns
+from linbayes.core.latent.designs import Designs, OneDesign, OwnDesigns
 from linbayes.core.latent.family_scales import FamilyScales
 from linbayes.core.latent.held_sites import searched_by_holding
 from linbayes.core.latent.integral import Integrated, integrate_scales
@@ -132,9 +132,13 @@ class LatentModel:
 
     @staticmethod
     def under(
-        family: Family, source: Source, priors: Sequence[PredictorPrior], method: str
+        family: Family,
+        source: Source,
+        priors: Sequence[PredictorPrior],
+        method: str,
+        widened: Callable[[OneDesign], Designs] | None = None,
     ) -> LatentModel:
-        """With a prior for each of its linear predictors."""
+        """With a prior for each formula. `widened` gives several predictors from one design."""
         first, parts = priors[0], []
         sparse = source.sparse
         for prior in priors:
@@ -142,10 +146,12 @@ class LatentModel:
             linear = prior is first and family.link.linear
             parts.append(OneDesign(structure, prior.shift, prior.dense.mean, linear))
             sparse = False
-        designs = parts[0] if len(parts) == 1 else OwnDesigns(tuple(parts))
+        designs: Designs = parts[0] if len(parts) == 1 else OwnDesigns(tuple(parts))
+        designs = designs if widened is None else widened(parts[0])
         weight, structure = first.column_summary.moments.weight, designs.structure
         # Under heavy tails, it is enough that half the rows can be fitted exactly.
         proper = not family.link.linear or can_interpolate(first.layout, weight / 2)
+        proper |= bool(first.layout.censored)
         # Where the terms can interpolate, a smaller noise would swamp the prior in rounding.
         swamped = can_interpolate(first.layout, weight) and not family.response.whole
         problem = FamilyScales(

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar, runtime_checkable
 
+import numpy as np
+
 from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.family import Family
 from linbayes.core.families.gaussian import Gaussian
@@ -16,7 +18,8 @@ from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.linalg.arrays import Vector
 from linbayes.core.solvers.absorbed import Absorbed
 from linbayes.core.solvers.problem import Problem
-from linbayes.core.summaries.blocks import Source, less_offset
+from linbayes.core.summaries.blocks import Block, Source, less_offset
+from linbayes.core.summaries.bounds import is_exact
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.levels import summarise_levels
 from linbayes.core.summaries.moments import summarise
@@ -32,6 +35,8 @@ class Method(ABC, Generic[F]):
     cluster: str | None = field(default=None, kw_only=True)
 
     with_scales: ClassVar[str] = "reml or bayes-linear"  # what to use for groups and smooths
+    has_baseline: ClassVar[bool] = False  # of the hazard, in place of an intercept
+    has_pieces: ClassVar[bool] = False  # of time, within which that is level
 
     @property
     @abstractmethod
@@ -53,6 +58,11 @@ class Method(ABC, Generic[F]):
         if layout.has_scales and not self.takes_scales():
             instead = self.with_scales.format(self.name)
             raise InputError(f"The {self.name} model takes no groups or smooths. Use {instead}.")
+        if layout.strata and not self.has_baseline:
+            raise InputError(
+                f"strata() is for cox and bayes-hazard. In {self.name}, name the column as a "
+                "category."
+            )
         for group in layout.groups:
             if len(group.levels) < 2:
                 raise InputError(
@@ -85,6 +95,13 @@ class Method(ABC, Generic[F]):
     def for_classes(self, classes: Sequence[str]) -> Self:
         """With its options in a form that needs no labels, which a model file can hold."""
         return self
+
+    def for_censored(self, written: str) -> Method[Any]:
+        """The method for a response that is written with `Surv` or `between`."""
+        instead = "bayes-hazard, cox" if written == "Surv" else "bayes-linear, tobit"
+        raise InputError(
+            f"The {self.name} model takes no {written}(). Use {instead}, weibull or lognormal."
+        )
 
     def rereads(self) -> bool:
         """Whether the caller should keep blocks that are costly to make, for a further pass."""
@@ -227,3 +244,33 @@ def refuse_update(name: str, why: str) -> InputError:
         f"This {name} fit can't be updated: {why} learned from all the rows at once, and it keeps "
         "no summary of them. Refit on all the rows."
     )
+
+
+def count_events(source: Source) -> dict[str, float]:
+    """Of a censored response. It is refused if every row is open on one and the same side."""
+    if not source.layout.censored:
+        return {}
+    weight, exact, closed_above, closed_below = source.total(_closed_sides)
+    name, counts = source.layout.outcomes[0], source.layout.censored == "Surv"
+    if not closed_above and counts:
+        raise InputError(
+            f"{name} has no events: every row is censored, so there is nothing to fit."
+        )
+    if not (closed_above and closed_below):
+        raise InputError(
+            f"{name} is open on the same side in every row, so there is nothing to fit."
+        )
+    count = exact if counts else weight - exact
+    return {"n_events" if counts else "n_censored": int(count) if count.is_integer() else count}
+
+
+def _closed_sides(block: Block) -> tuple[float, ...]:
+    assert block.bounds is not None
+    bounds = block.bounds
+    each = [
+        np.ones(len(block)),
+        is_exact(bounds),
+        np.isfinite(bounds["high"]),
+        np.isfinite(bounds["low"]),
+    ]
+    return tuple(block.weighted(np.array(each, float)).sum(axis=1).tolist())

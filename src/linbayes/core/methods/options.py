@@ -93,10 +93,8 @@ LOGISTIC = (
     Option("tol", 1e-9, "the relative Newton decrement to reach.", _SHARE, float),
     Option("max_iter", None, "the most iterations.", whole_number, int),
 )
-ROBUST = (
-    _choice("errors", "classical", "robust", help="the standard errors"),
-    Option("cluster", None, "the column within whose levels rows may be alike.", _column),
-)
+CLUSTER = Option("cluster", None, "the column within whose levels rows may be alike.", _column)
+ROBUST = (_choice("errors", "classical", "robust", help="the standard errors"), CLUSTER)
 METHOD = _choice("method", "auto", "laplace", "corrected", "ep", help="the approximation")
 AVERAGING = _choice("predictive", "quadrature", "probit", "plugin", help="the averaging")
 

@@ -28,6 +28,8 @@ _DISPERSIONS = 24
 
 
 def prior_alone(method: Any, layout: Layout) -> Fit:
+    if layout.censored:
+        raise InputError("A censored response needs rows. For a prior alone, name a plain one.")
     if layout.has_scales or layout.noise:
         raise InputError("Groups, smooths and a model of the noise need rows to learn from.")
     if not (classifies := registry.MODELS[method.name].classifies):

@@ -31,6 +31,9 @@ class Entry:
         return True
 
 
+_PLAIN, _JOINT = "glm.MaximumLikelihood", "laplace.JointLikelihood"
+
+
 def _linear(title: str, method: str, *options: o.Option) -> Entry:
     return Entry(title, method, (*options, o.WEIGHT_TYPE))
 
@@ -40,10 +43,10 @@ def _bayesian(title: str, family: str, *options: o.Option) -> Entry:
     return Entry(f"Bayesian {title} regression", "bayes_glm.BayesFamily", every, family=family)
 
 
-def _both(name: str, title: str, family: str) -> dict[str, Entry]:
+def _both(name: str, title: str, family: str, method: str = _PLAIN) -> dict[str, Entry]:
     """A family by maximum likelihood and with a prior."""
     heading = f"{title[0].upper()}{title[1:]} regression"
-    classical = Entry(heading, "glm.MaximumLikelihood", o.ROBUST, family=family)
+    classical = Entry(heading, method, o.ROBUST if method == _PLAIN else (), family=family)
     return {name: classical, f"bayes-{name}": _bayesian(title, family)}
 
 
@@ -65,6 +68,11 @@ MODELS = {
     **_both("negbin", "negative binomial", "negbin.NegativeBinomial"),
     **_both("gamma", "gamma", "gamma.Gamma"),
     **_both("beta", "beta", "beta.Beta"),
+    **_both("weibull", "Weibull", "weibull.Weibull", _JOINT),
+    **_both("lognormal", "log-normal", "lognormal.LogNormal", _JOINT),
+    "tobit": Entry("Censored regression", _JOINT, (), family="normal.Normal"),
+    "cox": Entry("Cox regression", "hazards.Cox", (o.CLUSTER,)),
+    "bayes-hazard": Entry("Bayesian hazard regression", "hazards.BayesHazard", (o.PRIOR,)),
     "bayes-student": _bayesian("Student t", "student.StudentT", o.DF),
     "logistic": Entry("Logistic regression", "logistic.Logistic", (*o.LOGISTIC, *o.ROBUST), True),
     "bayes-logistic": Entry(
@@ -79,6 +87,10 @@ MODELS = {
 }
 AUTO = {False: "bayes-linear", True: "bayes-logistic"}
 """What "auto" means, by whether the response is a class."""
+
+
+def automatic(*, classes: bool, censored: str) -> str:
+    return "bayes-hazard" if censored == "Surv" else AUTO[classes]
 
 
 def check_name(name: object) -> None:
@@ -117,7 +129,10 @@ def make_method(name: str, given: Mapping[str, Any]) -> Method[Any]:
 
 def options_of(method: Method[Any]) -> dict[str, Any]:
     values = vars(method.response_family) | vars(method)
-    return {option.name: values[option.name] for option in MODELS[method.name].options}
+    return {
+        option.name: values.get(option.name, option.default)
+        for option in MODELS[method.name].options
+    }
 
 
 def classifies(name: str, given: Mapping[str, Any]) -> bool | None:

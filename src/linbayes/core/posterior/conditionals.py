@@ -41,6 +41,7 @@ class Conditionals:
     unit: Vector
     mean: Coefficients
     shared: Indices | None = None  # which information each node has, unless one for all or each
+    moves: Matrix | None = None  # further columns of the border's root, as estimated scales err
 
     @staticmethod
     def joined(parts: Sequence[Conditionals]) -> Conditionals:
@@ -65,7 +66,10 @@ class Conditionals:
 
     def gaussians(self, structure: BlockStructure) -> Gaussians:
         factor = self.factor(structure)
-        return Gaussians(self.mean, factor.border_root, factor.inner.nest).widened(self.unit)
+        root = factor.border_root
+        if self.moves is not None:
+            root = np.concatenate([root, self.moves[None]], axis=2)
+        return Gaussians(self.mean, root, factor.inner.nest).widened(self.unit)
 
     def take(self, nodes: Indices) -> Conditionals:
         information, shared = self.information, self.shared

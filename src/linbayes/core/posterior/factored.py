@@ -122,6 +122,8 @@ class Factored:
 
     def root(self, *, classical: bool) -> Matrix:
         size, sds = self.structure.n_dense, np.sqrt(self.weights)
+        if len(sds) == 1:
+            return self.gaussians.root[0, :size]
         within = self.gaussians.root[:, :size].swapaxes(-1, -2) * sds[:, None, None]
         between = self._offsets.border[:, :size] * sds[:, None]
         return triangularise(*within, between).T

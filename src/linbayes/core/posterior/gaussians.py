@@ -106,7 +106,7 @@ class Gaussians:
         shared, own = self.loadings(rows, slice(None))
         return row_squares(shared) + own
 
-    def loadings(self, rows: Block, columns: slice) -> tuple[Array, Matrix | float]:
+    def loadings(self, rows: Block, columns: slice | Indices) -> tuple[Array, Matrix | float]:
         """For rows of these columns of the border: how they load on ξ, and their other variance."""
         x, roots, own = rows.x, self.root[:, columns], 0.0
         shared = np.array([x @ root for root in roots]) if is_sparse(x) else x @ roots

@@ -116,6 +116,8 @@ class Predictor:
     def row_terms(self, rows: Block, curvature: str = "expected") -> tuple[Matrix, Array]:
         """For one count of each row: its loss's slope in each predictor, and its Hessian."""
         family = self.family.at(getattr(self.family, "dispersion", None), curvature)
+        if (censored := family.for_responses(rows.y)) is not family:
+            family = censored.at(getattr(family, "dispersion", None))  # its expected one is unknown
         _, slopes, curvatures = family.terms(rows.y, self.eta(rows), True)
         assert curvatures is not None
         own = self.precision(rows)

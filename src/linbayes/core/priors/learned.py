@@ -89,11 +89,20 @@ class DensePrior:
         values = np.column_stack([scales, fixed]).take(self._scale_of, axis=1)
         return ColumnRoot(values, self.precision, self.basis)
 
+    def after(self, basis: Matrix, precision: float, owner: str | None = None) -> DensePrior:
+        """With these further coordinates before its own."""
+        size = basis.shape[1]
+        precisions = np.append(np.full(size, precision), self.precision)
+        return DensePrior(
+            self.mean, np.hstack([basis, self.basis]), precisions, (owner,) * size + self.owners
+        )
+
     def completed(self, layout: Layout, gap: Vector) -> DensePrior:
         """From the plain terms about their centre to all the slopes, about a point `gap` away."""
-        if not (layout.smooths or gap.any()):
+        if not (layout.smooths or layout.constants or gap.any()):
             return self
         root = block_diag(self.basis, *(smooth.root for smooth in layout.smooths))
+        root = np.pad(root, ((0, layout.n_slopes + 1 - len(root)), (0, 0)))
         mean = np.pad(self.mean, (0, len(root) - len(self.mean)))
         root[0] += gap @ root[1:]
         mean[0] += gap @ mean[1:]

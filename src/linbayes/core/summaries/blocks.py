@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Rows, Vector, dense, is_sparse
+from linbayes.core.summaries.bounds import Bounds, less
 from linbayes.core.summaries.layout import Layout
 from linbayes.engine.parts import LocalParts, Parts
 from linbayes.engine.threads import ordered_map, serial_blas, thread_count, threaded_pass
@@ -53,6 +54,8 @@ class Block:
     offset: Vector | None = None
     groups: tuple[LevelRows, ...] = ()
     noise: Block | None = None  # the same rows in the design of log σ
+    bounds: Bounds | None = None  # of a censored response, whose midpoints `y` then holds
+    strata: Indices | None = None
 
     @staticmethod
     def of(x: Rows) -> Block:
@@ -79,6 +82,8 @@ class Block:
             offset=None if self.offset is None else self.offset[chosen],
             groups=tuple(group[chosen] for group in self.groups),
             noise=None if self.noise is None else self.noise.take(chosen),
+            bounds=None if self.bounds is None else self.bounds[chosen],
+            strata=None if self.strata is None else self.strata[chosen],
         )
 
     def read(self, span: slice = slice(None)) -> Rows:
@@ -98,11 +103,17 @@ class Block:
             offset=None if self.offset is None else self.offset[span],
             groups=tuple(group[span] for group in self.groups),
             noise=None if self.noise is None else self.noise.piece(span),
+            bounds=None if self.bounds is None else self.bounds[span],
+            strata=None if self.strata is None else self.strata[span],
         )
 
     def by_predictor(self) -> list[Block]:
         """The rows in the design of each parameter that has a formula, the mean's first."""
         return [self, *self.noise.by_predictor()] if self.noise is not None else [self]
+
+    @property
+    def stratum(self) -> Indices:
+        return np.zeros(len(self), np.intp) if self.strata is None else self.strata
 
     def weighted(self, values: Array) -> Array:
         """For values with the rows on their last axis."""
@@ -195,16 +206,19 @@ def less_offset(block: Block) -> Block:
     """Under the identity link, an offset can simply be taken from the response."""
     if block.offset is None:
         return block
-    return replace(block, y=block.y - block.offset[:, None], offset=None)
+    bounds = None if block.bounds is None else less(block.bounds, block.offset)
+    return replace(block, y=block.y - block.offset[:, None], offset=None, bounds=bounds)
 
 
 def with_flat_response(block: Block) -> Block:
     """One response as a vector, which is how families take it."""
-    return replace(block, y=block.y.reshape(len(block)))
+    return replace(block, y=block.y.reshape(len(block)) if block.bounds is None else block.bounds)
 
 
 def one_response(block: Block, at: int) -> Block:
     """As a vector. Classes are one already."""
+    if block.bounds is not None:
+        return with_flat_response(block)
     return block if block.y.ndim == 1 else replace(block, y=block.y[:, at])
 
 

@@ -101,7 +101,7 @@ class NestProducts:
     coupling: Stack  # (nodes, width of the border, terms x levels)
 
 
-def _innermost(rows: Block) -> LevelRows:
+def innermost(rows: Block) -> LevelRows:
     first, *others = rows.groups
     return LevelRows(first.codes, np.hstack([g.z for g in rows.groups])) if others else first
 
@@ -116,7 +116,7 @@ def products(x: Rows, other: Rows, weights: Matrix) -> Array:
 
 def coupling(x: Rows, rows: Block, structure: BlockStructure, weights: Matrix) -> Stack:
     """Of some columns with the nest of these arranged rows."""
-    nest, n_levels = _innermost(rows), structure.nest_shape[1]
+    nest, n_levels = innermost(rows), structure.nest_shape[1]
     if not structure.sparse and n_levels <= _FEW_LEVELS:
         filled = nest.z[:, :, None] * (nest.codes[:, None, None] == np.arange(n_levels))
         return DenseStack(products(x, filled.reshape(len(rows), -1), weights))
@@ -138,14 +138,14 @@ class CrossProducts:
     def of(rows: Block, structure: BlockStructure, weights: Matrix | None) -> CrossProducts:
         """From arranged rows, with a row of weights for each node."""
         x, each = rows.x, np.ones((1, len(rows))) if weights is None else weights
-        if is_sparse(x):
+        if is_sparse(x) or each.min() < 0:
             border = products(x, x, each)
         else:
             scaled = x.T[None] if weights is None else x.T * np.sqrt(weights)[:, None]
             border = scaled @ scaled.swapaxes(-1, -2)
         if not rows.groups:
             return CrossProducts(border)
-        nest = _innermost(rows)
+        nest = innermost(rows)
         squares = (nest.z.T * each[:, None])[:, :, None] * nest.z.T
         own = by_level(nest.codes, structure.nest_shape[1], squares)
         return CrossProducts(border, NestProducts(own, coupling(x, rows, structure, each)))

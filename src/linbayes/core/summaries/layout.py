@@ -118,6 +118,12 @@ class Layout:
     large: LargeCategory | None = None
     # By the places of two groupings, the first nested in the second: each level's outer level.
     nesting: Callable[[], Mapping[tuple[int, int], Indices]] = dict
+    censored: str = ""  # "Surv" or "between"
+    strata: tuple[str, ...] = ()  # their labels
+    relative: bool = False  # a baseline takes the intercept's place, so that is not reported
+    breaks: tuple[float, ...] | None = None  # between the pieces of a baseline hazard
+    # The columns of constants that the family adds to η as it needs. They are 0 in every row.
+    constants: range = range(0)
 
     @property
     def n_slopes(self) -> int:
@@ -125,12 +131,16 @@ class Layout:
 
     @property
     def n_plain(self) -> int:
-        return self.smooths[0].columns.start if self.smooths else len(self.names)
+        if self.smooths:
+            return self.smooths[0].columns.start
+        return len(self.names) - len(self.constants)
 
     @property
     def plain(self) -> Layout:
         """Without its smooths and groups."""
-        return replace(self, names=self.names[: self.n_plain], smooths=(), groups=())
+        return replace(
+            self, names=self.names[: self.n_plain], smooths=(), groups=(), constants=range(0)
+        )
 
     @property
     def lines(self) -> set[str]:
@@ -146,12 +156,12 @@ class Layout:
     @property
     def terms(self) -> tuple[str, ...]:
         plain = self.names[: self.n_plain]
-        return (INTERCEPT, *plain) if self.intercept else plain
+        return (INTERCEPT, *plain) if self.intercept and not self.relative else plain
 
     @property
     def reported(self) -> slice:
         """The places in a coefficient vector that `terms` names."""
-        return slice(0 if self.intercept else 1, self.n_plain + 1)
+        return slice(0 if self.intercept and not self.relative else 1, self.n_plain + 1)
 
     def raw(self, centred: Array, centre: Vector) -> Array:
         """Coefficients (on the first axis) as users read them, from those about `centre`."""

@@ -25,7 +25,8 @@ class ColumnSummary:
     @staticmethod
     def of(layout: Layout, block: Block) -> ColumnSummary:
         weight = np.ones(len(block)) if block.weight is None else block.weight
-        totals = [weight @ block.read()[:, layout.n_plain :] if layout.smooths else np.zeros(0)]
+        more = layout.n_plain < layout.n_slopes
+        totals = [weight @ block.read()[:, layout.n_plain :] if more else np.zeros(0)]
         totals += [weight @ z for group in block.groups for z in (group.z, group.z**2)]
         return ColumnSummary(
             block_moments(layout.names, _plain(layout, block)), np.concatenate(totals)
@@ -53,7 +54,7 @@ class ColumnSummary:
 
 
 def _plain(layout: Layout, block: Block) -> Block:
-    x = block.x[:, : layout.n_plain] if layout.smooths else block.x
+    x = block.x[:, : layout.n_plain] if layout.n_plain < layout.n_slopes else block.x
     return replace(block, x=x, y=block.y.reshape(len(block), -1).astype(np.float64, copy=False))
 
 

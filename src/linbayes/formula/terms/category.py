@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 import numpy as np
 
 from linbayes.core.common.columns import Chunk
@@ -11,7 +13,7 @@ from linbayes.formula.terms.term import Entries, Term
 
 
 class Category(Term):
-    arguments = ("baseline",)
+    arguments: ClassVar[tuple[str, ...]] = ("baseline",)
     indexed = True
 
     def ranged(self) -> list[str]:
@@ -38,3 +40,9 @@ class Category(Term):
         values = evaluate.categories(self.node, chunk, self.learned.extents, self.learned.kinds)
         codes = evaluate.level_numbers(self.node.name, values, self.levels, chunk)
         return Entries(np.ones((len(chunk), 1)), codes[:, None])
+
+
+class Strata(Category):
+    """`strata(g)`: a baseline hazard for each level, and no columns."""
+
+    arguments = ()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from linbayes.formula import evaluate
 from linbayes.formula.expressions import Node
 from linbayes.formula.terms.basis import Bumps, Polynomial
-from linbayes.formula.terms.category import Category
+from linbayes.formula.terms.category import Category, Strata
 from linbayes.formula.terms.group import Levels
 from linbayes.formula.terms.smooth import Smooth
 from linbayes.formula.terms.term import Learned, Offset, Term
@@ -15,6 +15,7 @@ TERMS: dict[str, type[Term]] = {
     "gauss": Bumps,
     "sigmoid": Bumps,
     "C": Category,
+    "strata": Strata,
     "s": Smooth,
     "offset": Offset,
 }

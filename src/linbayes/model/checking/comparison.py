@@ -12,13 +12,16 @@ import numpy as np
 import polars as pl
 
 from linbayes.core.common.columns import Chunk, Kind
+from linbayes.core.common.labels import label_of
 from linbayes.core.common.notices import announce
 from linbayes.core.linalg.arrays import Matrix, Vector, dense, log_softmax
 from linbayes.core.methods import registry
 from linbayes.core.summaries.blocks import add_each, weighted_sum
 from linbayes.formula.jacobian import slope
 from linbayes.model.checking.held_out import scores_by_row
+from linbayes.model.checking.scoring import require_one_to_decide
 from linbayes.model.fitting.fit import fit_plan, plan_for
+from linbayes.model.predicting.request import Request
 from linbayes.model.rows import UsableRows
 from linbayes.model.state import State
 from linbayes.sources.tables import Table
@@ -33,7 +36,8 @@ def comparison(
     name_models: bool,
 ) -> pl.DataFrame:
     """One row for each pair of a formula and a model's name."""
-    names = [name for _, name in pairs]
+    names, options = [name for _, name in pairs], dict(options)
+    times = options.pop("times", None)
     given = [_options_for(name, names, options) for name in names]
     plans = [
         plan_for(text, table, weights, own) for (text, _), own in zip(pairs, given, strict=True)
@@ -54,7 +58,10 @@ def comparison(
     rows = UsableRows(table, needed, plans[0].weights)
     rows.keep()
     by_row, unlike = _jacobians(states, rows)
-    each = [scores_by_row(state, rows) for state in states]
+    requests = [Request.checked(state, times=times) for state in states]
+    require_one_to_decide(requests[0])
+    held_out = [scores_by_row(request, rows) for request in requests]
+    each = [by_row for by_row, _ in held_out]
     weight, name = None, rows.weights
     if name is not None and len(by_row) > 1 and not states[0].precisions:
         weight = np.concatenate(
@@ -74,6 +81,9 @@ def comparison(
     # An error in log(y) and one in y are in different units, and no Jacobian mends that.
     alike = len({frozenset(state.design.formula.responses) for state in states}) == 1
     rescaled = None if alike else "Scores include the Jacobian of each response's transform."
+    # A partial likelihood is of the order of the events alone.
+    partial = np.array([state.method.has_baseline for state in states])
+    unlike_likelihoods = np.where(partial & ~partial.all(), np.nan, 0.0)
     scores, squares = np.array(list(map(_left_out, states, each))).T
     return pl.DataFrame(
         {
@@ -86,7 +96,9 @@ def comparison(
             "loo_rmse": np.sqrt(squares) if alike else np.full(len(states), np.nan),
             "loo_log_score": scores + jacobians / counts,
             **{
-                name: np.array([_total(state, name) for state in states]) - 2 * jacobians
+                name: np.array([_total(state, name) for state in states])
+                - 2 * jacobians
+                + unlike_likelihoods
                 for name in ("aic", "bic")
             },
             "note": pl.Series(
@@ -97,9 +109,17 @@ def comparison(
                 dtype=pl.String,
             ),
             **_differences(each, by_row, scores + jacobians / counts),
+            **_of_censored(requests[0], [scores for _, scores in held_out]),
         },
         nan_to_null=True,
     )
+
+
+def _of_censored(request: Request, each: list[dict[str, Any]]) -> dict[str, Vector]:
+    if not request.state.design.censored:
+        return {}
+    names = ["concordance", *(f"brier_{label_of(time)}" for time in request.times)]
+    return {f"loo_{name}": np.array([own.get(name) for own in each], float) for name in names}
 
 
 def _options_for(name: str, names: list[str], options: Mapping[str, Any]) -> dict[str, Any]:
@@ -161,6 +181,8 @@ def _jacobians(states: list[State], rows: UsableRows) -> tuple[Matrix, str | Non
     )
     shared = set.intersection(*(set(each[0].columns()) for each in responses))
     shared -= {name for state in states for name in state.design.predictors}
+    if any(state.design.censored for state in states):
+        return unlike
     if len(shared) != 1 or any(
         s.method.response_family.response.whole or len(s.layout.outcomes) > 1 for s in states
     ):

@@ -21,6 +21,7 @@ from linbayes.core.summaries.blocks import one_response
 from linbayes.errors import counted, quoted
 from linbayes.formula import trials
 from linbayes.model.checking.examination import CHANCE, MOST_COLUMNS, Examination, Finding
+from linbayes.model.checking.hazards import martingale_residuals, proportional_hazards, risk_sums
 from linbayes.model.checking.held_out import are_training_rows
 from linbayes.model.checking.scoring import labelled_rows
 from linbayes.model.predicting.request import Request
@@ -92,6 +93,12 @@ def _examinations(
             subject = f"The chance of {quoted(design.classes[at])}"
             yield Examination(state, rows, block, subject, residuals, p, leverage(0, sharpness), n)
         return
+    if state.method.has_baseline:
+        if (sums := risk_sums(state, block)) is not None:
+            yield Examination(
+                state, rows, block, "The hazard", martingale_residuals(sums), sums.eta, None
+            )
+        return
     for at, predictor in enumerate(linear(fit).predictors()):
         if fit.no_intervals or not getattr(predictor.family, "dispersion", 1.0) > 0:
             predictor = replace(predictor, family=predictor.family.at(1.0))
@@ -139,6 +146,9 @@ def diagnose(state: State, table: Table) -> Columns:
         ):
             if (finding := check()) is not None:
                 results.setdefault(finding[0], []).append(finding)
+    sums = risk_sums(state, each[0].block) if each and design.censored else None
+    if sums is not None and (finding := proportional_hazards(state, rows, sums)):
+        results[finding[0]] = [finding]
     chosen = [next((f for f in findings if not f[1]), findings[0]) for findings in results.values()]
     schema = {"check": pl.String, "passed": pl.Boolean, "finding": pl.String, "remedy": pl.String}
     return pl.DataFrame(chosen, schema, orient="row").to_dict()

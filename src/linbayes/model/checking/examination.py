@@ -99,7 +99,7 @@ class Examination:
         return self.residuals.z / np.sqrt(slack)
 
     def noise(self) -> Finding | None:
-        if not self.in_units or not self.design.moving:
+        if not self.in_units or not self.design.moving or self.design.censored:
             return None
         sizes = ndtri(ranked(np.abs(self._studentised()), self.counts))
         spread = Residuals(sizes, np.ones(len(sizes)), self.counts)
@@ -140,7 +140,7 @@ class Examination:
         return "uneven noise", False, text, remedy
 
     def tails(self) -> Finding | None:
-        if not self.in_units or not self.family.log_concave:
+        if not self.in_units or not self.family.log_concave or self.design.censored:
             return None
         # A log sd moves by about 1.2 for each unit of the normal score of a residual's size.
         z = self._studentised() / (1.0 if self.shape is None else np.exp(1.2 * self.shape))
@@ -213,7 +213,7 @@ class Examination:
         return "groups", False, text, remedy
 
     def influence(self) -> Finding | None:
-        if self.leverage is None:
+        if self.leverage is None or self.design.censored:
             return None
         leverage, z = np.minimum(self.leverage, 0.999), self._studentised()
         cook = z**2 * leverage / (1 - leverage) / max(self.counts @ leverage, 1.0)

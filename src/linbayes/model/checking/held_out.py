@@ -19,12 +19,13 @@ from linbayes.core.inference.leave_one_out import fixed_parameters, left_out, re
 from linbayes.core.linalg.arrays import Indices, Matrix
 from linbayes.core.methods.method import Method
 from linbayes.core.summaries.average import Average
-from linbayes.core.summaries.blocks import Block, Source, weighted_block
+from linbayes.core.summaries.blocks import Block, Source, add_each, weighted_block
 from linbayes.engine.parts import Parts, merge_all
 from linbayes.errors import InputError, quoted
 from linbayes.formula.evaluate import is_boolean
 from linbayes.formula.survey import survey
 from linbayes.model.checking import scoring
+from linbayes.model.fitting.events import with_baseline
 from linbayes.model.predicting.request import Request
 from linbayes.model.rows import UsableRows
 from linbayes.model.state import State
@@ -78,7 +79,7 @@ def refitted(state: State, rows: UsableRows) -> State:
         order = dict.fromkeys([*design.levels[node.text], *sorted_labels(found.levels[node])])
         fixed = is_boolean(node, design.kinds)
         levels[node.text] = tuple(x for x in order if fixed or x in found.levels[node])
-    design = replace(design, levels=levels, extents=extents)
+    design = with_baseline(replace(design, levels=levels, extents=extents), method, rows)
     fit = method.run(rows.source(design, method.response_family))
     return replace(state, design=design, method=method, fit=fit)
 
@@ -220,7 +221,8 @@ def _scored(
     """Rows of a level that the fit never saw are counted, and left out."""
     state, known = request.state, chunk.filter(request.state.design.knows(chunk))
     if len(known) and not state.design.classes and any(n.kind == "rank" for n in state.fit.notices):
-        ends = of_numbers(state.fit).laws(state.design.encode(known))[0].mean_interval(0.5)[0]
+        law: Any = of_numbers(state.fit).laws(state.design.encode(known))[0]
+        ends = law.eta if state.method.has_baseline else law.mean_interval(0.5)[0]
         known = known.filter(np.isfinite(ends) | bool(state.fit.no_intervals))
     tiles = _tiles(state, weights, known) if len(known) else ()
     sums = (summarise(request, c, b, scoring.forecast(request, b), None) for c, b in tiles)
@@ -229,10 +231,13 @@ def _scored(
 
 def _by_row(
     request: Request, chunk: Chunk, block: Block, forecast: Any, logs: Matrix | None
-) -> list[Matrix]:
-    squares = np.full(len(block), np.nan)
+) -> tuple[list[Matrix], list[scoring.Tally]]:
+    squares, tallies = np.full(len(block), np.nan), []
     if request.state.design.classes:
         logs = forecast[np.arange(len(block)), block.y, None]
+    elif block.bounds is not None:
+        tallies = [scoring.Tally.of(request, chunk, block, forecast)]
+        logs = forecast[0].log_density(block.bounds)[:, None] if logs is None else logs
     else:
         pairs = list(zip(forecast, block.y.T, strict=True))
         logs = np.column_stack([law.log_density(y) for law, y in pairs]) if logs is None else logs
@@ -240,23 +245,23 @@ def _by_row(
     counts = (
         np.ones(len(block)) if block.weight is None or request.state.precisions else block.weight
     )
-    return [np.array([chunk.columns[PLACE], counts, logs.sum(axis=1), squares])]
+    return [np.array([chunk.columns[PLACE], counts, logs.sum(axis=1), squares])], tallies
 
 
-def scores_by_row(state: State, rows: UsableRows) -> Matrix | None:
-    """By leave-one-out: counts, log scores and squared errors. None if any lacks one."""
+def scores_by_row(request: Request, rows: UsableRows) -> tuple[Matrix | None, dict[str, Any]]:
+    """By leave-one-out: counts, log scores and squared errors. None if any lacks one.
+
+    Also the scores of a censored response.
+    """
+    state = request.state
     if state.fit.no_intervals and not state.design.classes:
-        return None
+        return None, {}
     if math.isinf(fixed_parameters(state.fit)) and state.fit.n_rows > 20_000:
-        return None  # it would take many times the fit itself
-    held = HeldOut(
-        Request(refitted(state, rows) if state.method.sandwiched else state),
-        rows,
-        _by_row,
-        operator.add,
-    )
+        return None, {}  # it would take many times the fit itself
+    request = replace(request, state=refitted(state, rows)) if state.method.sandwiched else request
+    held: HeldOut[Any] = HeldOut(request, rows, _by_row, add_each)
     held.one_by_one()
     if held.total is None or held.n_unpredicted:
-        return None
-    found = np.hstack(held.total)
-    return found[1:, found[0].argsort()]
+        return None, {}
+    found, tally = np.hstack(held.total[0]), merge_all(scoring.Tally.merge, held.total[1])
+    return found[1:, found[0].argsort()], tally.report(request) if tally else {}

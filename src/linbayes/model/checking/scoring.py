@@ -16,6 +16,7 @@ from linbayes.core.decision.amounts import best_amount, realised_cost
 from linbayes.core.decision.ranking import Ranking
 from linbayes.core.decision.regression_scores import score_report, score_sums
 from linbayes.core.decision.scores import ClassScores
+from linbayes.core.decision.survival_scores import CensoredScores
 from linbayes.core.fits.fit import Fit, of_numbers
 from linbayes.core.linalg.arrays import Matrix
 from linbayes.core.summaries.blocks import Block, add_each, weighted_sum
@@ -71,6 +72,7 @@ class Tally:
     errors: tuple[Any, ...] = ()
     costs: tuple[Any, ...] = ()
     classes: ClassScores | None = None
+    censored: CensoredScores | None = None
 
     @staticmethod
     def of(request: Request, chunk: Chunk, block: Block, forecast: Any) -> Tally:
@@ -82,6 +84,10 @@ class Tally:
                 len(block),
                 classes=ClassScores.of(forecast, block.y, counts, table, request.threshold),
             )
+        if block.bounds is not None:
+            (law,) = forecast
+            risk = law.eta if request.state.method.has_baseline else -law.eta
+            return Tally(len(block), censored=CensoredScores.of(law, risk, block, request.times))
         laws, y, classes = request.in_units(forecast), block.y, None
         costs: tuple[Any, ...] = ()
         if request.shift is not None:
@@ -104,6 +110,7 @@ class Tally:
             add_each(self.errors, other.errors),
             add_each(self.costs, other.costs),
             self.classes and other.classes and self.classes.merge(other.classes),
+            self.censored and other.censored and self.censored.merge(other.censored),
         )
 
     def report(self, request: Request) -> dict[str, Any]:
@@ -111,6 +118,9 @@ class Tally:
         if self.errors:
             scores = by_response(score_report(*self.errors), state.layout.outcomes)
             scores["level"] = request.level
+        if self.censored is not None:
+            found = self.censored.report(request.times, events=state.design.censored == "Surv")
+            scores = {name: plain(value) for name, value in found.items()}
         if self.classes is not None:
             scores |= self.classes.report(state.classes or request.classes, request.loss)
         names = ("loss", "loss_at_mean", "risk")
@@ -153,6 +163,13 @@ def _tally(request: Request, chunk: Chunk, block: Block) -> Tally:
 
 
 def require_one_to_decide(request: Request) -> None:
+    if request.state.design.censored and (request.unit_loss or request.ranges):
+        raise InputError(
+            "What a decision would have cost is unknown for a censored row, so it can't be scored. "
+            "To score the chance of lasting, give times."
+        )
+    if request.times and not request.state.design.censored:
+        raise InputError("times scores a censored response. For this one, give cuts.")
     if (request.unit_loss or request.ranges) and len(request.state.design.formula.responses) > 1:
         raise InputError("Scoring a decision needs a model of one response.")
 

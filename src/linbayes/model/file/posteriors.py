@@ -77,6 +77,7 @@ def _of_conditionals(nodes: Conditionals) -> SimpleNamespace:
         unit=nodes.unit,
         mean=nodes.mean,
         shared=nodes.shared,
+        moves=nodes.moves,
     )
 
 
@@ -111,6 +112,7 @@ _FROM_INFORMATION = record(
     priors=listed(one_of(_PRIOR_ROOTS)),
     nested_groupings=Key("nest", listed(COUNT)),
     units=Key("unit", ARRAY),
+    moves=Key("moves", optional(ARRAY), False),
     means=Key("mean", _COEFFICIENTS),
 )
 _STORED = record(

@@ -7,10 +7,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import is_dataclass, replace
-from typing import Any
+from typing import Any, get_args
 
+from linbayes.core.common.columns import Kind
 from linbayes.core.common.notices import CATEGORIES, Notice
+from linbayes.core.families.hazard_laws import StepBaseline
+from linbayes.core.families.scalar import Scalar
 from linbayes.core.fits.densities import STRUCTURES, FourthMoments, GaussianFit, Student
+from linbayes.core.fits.hazards import CoxFit, PiecewiseFit
 from linbayes.core.fits.history import History
 from linbayes.core.fits.logistic import LogisticFit, Normal
 from linbayes.core.fits.regression import PenaltyPath, RegressionFit, ResponseFit
@@ -90,7 +94,7 @@ _DESIGN = record(
     formula=Key("text", TEXT),
     columns=_NAMES,
     not_in_dot=_NAMES,
-    column_kinds=Key("kinds", by_name(word("number", "boolean", "date", "text", "code"))),
+    column_kinds=Key("kinds", by_name(word(*get_args(Kind)))),
     levels=by_name(_NAMES),
     extents=by_name(
         record(
@@ -109,6 +113,8 @@ _DESIGN = record(
     noise=Key("noise", optional(TEXT), False),
     proportion=Key("proportion", FLAG, False),
     redundant_groupings=Key("redundant", _NAMES, False),
+    has_baseline=Key("relative", FLAG, False),
+    baseline_breaks=Key("breaks", optional(listed(NUMBER)), False),
 )
 
 _moments = record(
@@ -191,6 +197,7 @@ _ANY_REGRESSION: dict[str, Shape | Key] = {
     "spans_constant": Key("spans_constant", FLAG, False),
     "method": Key("method", TEXT, False),
     "level_moments": Key("levels", optional(_LEVELS), False),
+    "dispersion_root": Key("dispersion_root", optional(ARRAY), False),
 }
 _SCALES = record(
     "scales",
@@ -250,6 +257,24 @@ _EVENT = record(
     predictive=_PREDICTIVE,
     class_weights=ARRAY,
 )
+_PIECEWISE = record(
+    "piecewise_hazard",
+    PiecewiseFit,
+    **_ANY_REGRESSION,
+    scales=_SCALES,
+    breaks=ARRAY,
+    last_times=ARRAY,
+)
+_BASELINE = record(
+    "baseline",
+    StepBaseline,
+    times=ARRAY,
+    hazards=ARRAY,
+    variances=ARRAY,
+    slopes=ARRAY,
+    last_time=Key("last", NUMBER),
+)
+_COX = record("cox", CoxFit, **_ANY_REGRESSION, baselines=listed(_BASELINE))
 _LOGISTIC = record(
     "logistic",
     LogisticFit,
@@ -318,7 +343,9 @@ def _state(name: str, options: dict[str, Any], estimates: object = (), **parts: 
     whole = [option.name for option in registry.MODELS[name].options if option.typed is int]
     options |= {key: COUNT.read(options[key]) for key in whole if options.get(key) is not None}
     method = registry.make_method(name, options)
-    if registry.MODELS[name].family:  # the model's name and options say which it is
+    if parts["design"].censored:
+        method = method.for_censored(parts["design"].censored)
+    if isinstance(method.response_family, Scalar):  # the model's name and options say which it is
         parts["fit"] = replace(parts["fit"], family=method.response_family)
     return State(method=method, **parts)
 
@@ -343,6 +370,8 @@ MODEL = record(
             RegressionFit: _REGRESSION,
             ScaledFit: viewed(_SCALED, _of_scaled),
             EventFit: _EVENT,
+            PiecewiseFit: _PIECEWISE,
+            CoxFit: _COX,
             LogisticFit: _LOGISTIC,
             GaussianFit: _DENSITIES,
         }

@@ -17,6 +17,7 @@ from linbayes.core.methods.options import NOISE, SHARED
 from linbayes.core.methods.size import require_room
 from linbayes.formula.design import Design
 from linbayes.model.fitting.aliasing import too_few_for_slopes
+from linbayes.model.fitting.events import require_events, with_baseline
 from linbayes.model.fitting.planning import Plan
 from linbayes.model.rows import Census, UsableRows, no_trials
 from linbayes.model.state import State, is_logistic
@@ -56,8 +57,14 @@ def fit_plan(
         event=event,
         proportions=is_logistic(name),
     )
-    name = registry.AUTO[bool(design.classes)] if name == "auto" else name
+    if name == "auto":
+        name = registry.automatic(classes=bool(design.classes), censored=design.censored)
     method = registry.make_method(name, options).for_classes(design.classes)
+    if design.censored:
+        method = method.for_censored(design.censored)
+        design = with_baseline(design, method, rows)
+        if name not in registry.owners("prior"):
+            require_events(design, method, rows)
     if design.layout.recoding is not None and plan.formula.intercept:
         design = replace(design, centre_powers=method.centres_powers(design.layout))
     require_room(method, design.layout, plan.n_rows)

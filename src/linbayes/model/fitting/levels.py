@@ -11,7 +11,7 @@ from typing import Any
 from linbayes.core.common.columns import resolve_name
 from linbayes.core.common.labels import find_label, label_of, sorted_labels
 from linbayes.errors import InputError, counted, listing, quoted
-from linbayes.formula.expressions import Node
+from linbayes.formula.expressions import LABELLERS, Node
 from linbayes.formula.survey import Survey
 from linbayes.sources.kinds import Schema
 
@@ -83,7 +83,7 @@ class Ordering:
 
     def _ordered(self, node: Node) -> list[str]:
         present = self.found.levels.get(node, {"False", "True"})
-        inner = (node.children[0] if node.op == "C" else node).bare
+        inner = (node.children[0] if node.op in LABELLERS else node).bare
         declared = map(label_of, self.schema.orders.get(inner.name, ()))
         in_order = dict.fromkeys([*declared, *sorted_labels(present)])
         levels = [level for level in in_order if level in present]

@@ -14,7 +14,7 @@ from linbayes.core.methods import registry
 from linbayes.core.methods.options import SHARED
 from linbayes.errors import InputError
 from linbayes.formula.evaluate import Extent, is_boolean, is_categorical
-from linbayes.formula.expressions import STANDARDISERS
+from linbayes.formula.expressions import LABELLERS, STANDARDISERS
 from linbayes.formula.survey import Survey
 from linbayes.formula.tokens import tokenise
 from linbayes.model.fitting.levels import Ordering, baselines
@@ -59,7 +59,7 @@ def from_prior(plan: Plan, name: str, options: Mapping[str, Any]) -> State:
     categorical = [*factors, response] if classify and not design.has_trials else factors
     declared = {}
     for node in categorical:
-        inner = (node.children[0] if node.op == "C" else node).bare
+        inner = (node.children[0] if node.op in LABELLERS else node).bare
         declared[node] = set(map(label_of, schema.orders.get(inner.name, ())))
         if is_boolean(node, design.kinds):
             declared[node] = {"False", "True"}

@@ -15,10 +15,10 @@ from linbayes.core.common.labels import find_label, label_of
 from linbayes.core.common.notices import Notice
 from linbayes.core.summaries.blocks import add_each
 from linbayes.errors import InputError, counted, listing
-from linbayes.formula import evaluate, trials
+from linbayes.formula import censoring, evaluate, trials
 from linbayes.formula.dates import as_days, check_dates
 from linbayes.formula.design import Design
-from linbayes.formula.expressions import Node
+from linbayes.formula.expressions import CENSORED, LABELLERS, Node
 from linbayes.formula.knots import Counts
 from linbayes.formula.parser import Formula, parse
 from linbayes.formula.survey import Survey, Wanted, survey
@@ -66,6 +66,11 @@ class Plan:
         self.formulas = [self.formula, *self._of_noise()]
         nodes = [node for each in self.formulas for node in (*each.responses, *each.factors())]
         self.kinds = column_kinds(nodes, schema.kinds)
+        censoring.require_status(self.formula.responses[0], schema.kinds)
+        needed = {
+            name for each in self.formulas for node in each.factors() for name in node.columns()
+        }
+        self.kinds |= censoring.bound_kinds(self.formula.responses[0], needed)
         if self.weights is not None:
             self.kinds[self.weights] = "number"
         self.needed = clusters | self.kinds  # what a row must have
@@ -126,6 +131,12 @@ class Plan:
     def _classifies(self, asked: bool | None) -> bool | None:
         """Whether the response is a class. None if only all of the rows can tell."""
         responses = self.formula.responses
+        if responses[0].op in CENSORED:
+            if asked:
+                raise InputError(
+                    f"A classifier takes no {responses[0].op}(). Leave the model to auto."
+                )
+            return False
         labelled = [node for node in responses if evaluate.is_categorical(node, self.kinds)]
         if asked is None and (labelled or len(responses) > 1 or self._has_third_value()):
             asked = bool(labelled)
@@ -269,7 +280,7 @@ def column_kinds(nodes: list[Node], found: Mapping[str, Kind]) -> dict[str, Kind
         elif (pair := evaluate.compared_with_text(node)) is not None:
             dated = "date" in map(found.get, pair[0].columns())
             visit(pair[0], "number" if dated and as_days(pair[1]) is not None else "category")
-        elif node.op in ("C", "|"):
+        elif node.op in (*LABELLERS, "|"):
             for child in node.children:
                 visit(child.bare, "category")
         else:

@@ -12,6 +12,7 @@ import numpy as np
 from linbayes.core.common.columns import Categories, Chunk
 from linbayes.core.common.notices import Notice
 from linbayes.core.fits.fit import Fit, linear
+from linbayes.core.fits.hazards import CoxFit
 from linbayes.core.inference.sandwich import (
     ClusterRange,
     ClusterSums,
@@ -23,6 +24,7 @@ from linbayes.core.inference.wald import wald
 from linbayes.core.methods.method import Method
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import add_each, one_response
+from linbayes.core.summaries.risk_sets import RowGradients
 from linbayes.errors import InputError, counted, listing
 from linbayes.formula.design import Design
 from linbayes.model.rows import UsableRows
@@ -36,7 +38,8 @@ def with_robust_errors(fit: Fit, method: Method[Any], design: Design, rows: Usab
     predictors = linear(fit).predictors()
     if not all(predictor.root.any() for predictor in predictors):
         return fit  # it is exact, and its errors are zero by any rule
-    work = partial(_sums, predictors, design, rows.weights, fit.precisions, method.cluster)
+    own = fit.row_gradients if isinstance(fit, CoxFit) else None
+    work = partial(_sums, own, predictors, design, rows.weights, fit.precisions, method.cluster)
     sums = rows.pieces(design, method.response_family).fold(work, add_each) or ()
     dof, stats = None, {}
     if method.cluster is None:
@@ -56,7 +59,7 @@ def with_robust_errors(fit: Fit, method: Method[Any], design: Design, rows: Usab
         lacking = list(map(unmeasured, meats))
         if lacking[0].size and (names := _within_one_cluster(method, design, rows)):
             # In these coordinates the model's own covariance is the identity.
-            meats = tuple(m + own @ own.T for m, own in zip(meats, lacking, strict=True))
+            meats = tuple(m + axes @ axes.T for m, axes in zip(meats, lacking, strict=True))
             texts.append(
                 f"{listing(names)} is nested in the clusters of {method.cluster}: some of its "
                 "coefficients rest on one cluster alone, and have no clustered error. The "
@@ -116,6 +119,7 @@ def _overall_test(predictor: Predictor, stats: dict[str, Any], design: Design) -
 
 
 def _sums(
+    own: RowGradients | None,
     predictors: list[Predictor],
     design: Design,
     weights: str | None,
@@ -139,5 +143,8 @@ def _sums(
             found += row_meat(predictor, rows, copies, starts)
         else:
             labels = Categories.of(chunk.columns[cluster], boolean=False)
-            found.append(ClusterSums.of(predictor, rows, copies, labels))
+            if own is None:
+                found.append(ClusterSums.of(predictor, rows, copies, labels))
+            else:
+                found.append(ClusterSums.of_risk_sets(own, predictor, rows, copies, labels))
     return tuple(found)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any, cast
@@ -11,12 +11,14 @@ from typing import Any, cast
 import numpy as np
 import polars as pl
 
-from linbayes.core.common.columns import Chunk, Kind
+from linbayes.core.common.columns import Chunk, Kind, match_name, resolve_name
 from linbayes.core.common.labels import label_of
 from linbayes.core.common.notices import announce
 from linbayes.core.decision import loss as losses
 from linbayes.core.decision.amounts import best_amount
 from linbayes.core.decision.loss import Loss
+from linbayes.core.families.family import Law, Lifetime
+from linbayes.core.families.lasted import Lasted
 from linbayes.core.fits.fit import Columns, of_numbers, with_proba_intervals
 from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.summaries.blocks import TILE_CELLS, Block, map_rows
@@ -30,6 +32,7 @@ from linbayes.model.state import State
 from linbayes.sources.frames import to_pandas, to_polars
 from linbayes.sources.tables import Table
 
+_HAZARD_COLUMNS = ("median", "lower", "upper", "median_lower", "median_upper")
 _REGRESSION_COLUMNS = ("mean", "std", "lower", "upper", "mean_lower", "mean_upper")
 
 
@@ -46,7 +49,16 @@ class Prediction:
             announce(request.assumed_weight())
         elif state.precisions:
             kinds[weights] = "number"
+        if request.since is not None:
+            name = self._since(kinds) or resolve_name(
+                request.since, table.schema.kinds, " for since"
+            )
+            if kinds.setdefault(name, "number") not in ("number", "date"):
+                raise InputError(f"since takes a column of times, and {name} is a category.")
         return kinds
+
+    def _since(self, names: Mapping[str, Any]) -> str | None:
+        return next(iter(match_name(self.request.since or "", names)), None)
 
     def columns(self, rows: Chunk) -> tuple[Columns, int]:
         """For complete rows. Also how many rows of output each of them has."""
@@ -54,20 +66,40 @@ class Prediction:
         block, repeats = replace(state.design.encode(rows), weight=self._precisions(rows)), 1
         if state.design.classes:
             return self._of_classes(block, rows), 1
-        names = [*_REGRESSION_COLUMNS, *(f"q_{label_of(q)}" for q in request.quantiles)]
+        names = list(_HAZARD_COLUMNS if state.method.has_baseline else _REGRESSION_COLUMNS)
+        names += [
+            f"{what}_after_{label_of(t)}" for t in request.times for what in ("p", "lower", "upper")
+        ]
+        names += [f"q_{label_of(q)}" for q in request.quantiles]
         names += [f"p_{label}" for label in request.classes]
         costs = None if request.unit_loss is None else unit_costs(request.unit_loss, rows)
         names += [] if costs is None else ["action", "risk"]
         # Intervals take many short array steps. On short tiles, threads only wait for each other.
         width = state.fit.width
         cells = TILE_CELLS * (2 if width > 64 else 1)
-        values = map_rows(partial(self._of_numbers, costs), block, width=width, cells=cells)
+        since = self._lasted(rows)
+        work = partial(self._of_numbers, costs, None if since is None else np.nan_to_num(since))
+        values = map_rows(work, block, width=width, cells=cells)
+        if since is not None:
+            values[np.isnan(since)] = np.nan
         repeats, flat = values.shape[1], values.reshape(-1, len(names))
         columns: Columns = dict(zip(names, flat.T, strict=True))
         if request.loss is not None:
             each = rows.take(np.repeat(np.arange(len(rows)), repeats))
             columns |= self._decided(flat[:, -len(request.classes) :], each)
         return columns, repeats
+
+    def _lasted(self, rows: Chunk) -> Vector | None:
+        if self.request.since is None:
+            return None
+        name = str(self._since(rows.columns))
+        since = np.asarray(rows.columns[name])
+        if (bad := (since < 0) | np.isinf(since)).any():
+            at = int(bad.argmax())
+            raise InputError(
+                f"{name} is {since[at]:g} in {rows.row(at)}, but a time is finite and not negative."
+            )
+        return since
 
     def _precisions(self, rows: Chunk) -> Vector | None:
         """A row with no precision, or none above zero, has a mean but no interval of its own."""
@@ -77,10 +109,19 @@ class Prediction:
         weight = checked_weights(str(state.weights), rows)
         return np.where(weight > 0, weight, np.nan)
 
-    def _of_numbers(self, costs: Matrix | None, rows: Block) -> Array:
+    def _of_numbers(self, costs: Matrix | None, since: Vector | None, rows: Block) -> Array:
         request, level, each = self.request, self.request.level or 0.95, []
-        for law in request.in_units(of_numbers(request.state.fit).laws(rows)):
-            found = [law.mean, law.std(), *law.interval(level), *law.mean_interval(level)]
+        own = np.zeros(len(rows)) if since is None else since[rows.first : rows.first + len(rows)]
+        for whole in request.in_units(of_numbers(request.state.fit).laws(rows)):
+            lasted = Lasted(cast(Lifetime, whole), own)
+            law: Law = whole if since is None else lasted
+            spread = [] if request.state.method.has_baseline else [law.std()]
+            found = [law.mean, *spread, *law.interval(level), *law.mean_interval(level)]
+            for time in request.times:
+                found += [
+                    law.cdf_and_sf(np.full(len(rows), time))[1],
+                    *lasted.survival_interval(time, level),
+                ]
             found += map(law.quantile, request.quantiles)
             found += list(request.ranges.probabilities(law).T) if request.ranges else []
             if costs is not None:
@@ -188,7 +229,11 @@ def drawn_means(state: State, table: Table, n: int, seed: int | None) -> Columns
     announce(reduce(Outside.merge, outside).notices(state))
     draws = np.vstack(means).T
     draw, row = np.indices(draws.shape).reshape(2, -1)
-    return {"draw": draw, "row": row, "mean": draws.ravel()}
+    return {
+        "draw": draw,
+        "row": row,
+        "median" if state.method.has_baseline else "mean": draws.ravel(),
+    }
 
 
 def aligned_pandas(frame: pl.DataFrame, data: Any, *, nullable: bool = False) -> Any:

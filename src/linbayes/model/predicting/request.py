@@ -44,6 +44,8 @@ class Request:
     quantiles: tuple[float, ...] = ()
     ranges: Ranges | None = None
     shift: float | None = None  # where the response is log(y + shift), and answers are to be of y
+    times: tuple[float, ...] = ()  # at which to give the chance of lasting
+    since: str | None = None  # the column of times that the rows have already lasted
 
     @staticmethod
     def checked(
@@ -82,8 +84,17 @@ class Request:
         cuts: Any = None,
         labels: Sequence[Any] | None = None,
         units: str | None = None,
+        times: Any = None,
+        since: str | None = None,
     ) -> Request:
         found, fit = self, self.state.fit
+        if times is not None or since is not None:
+            require_times(self.state, "times" if since is None else "since")
+            wanted = [] if times is None else number_list("times", times).tolist()
+            checked = (checks.number("Each time", time, strict=True) for time in wanted)
+            if since is not None and not isinstance(since, str):
+                raise InputError("since must be the name of one column.")
+            found = replace(found, times=tuple(dict.fromkeys(checked)), since=since)
         if fit.no_intervals and not (
             loss is None and quantiles is None and cuts is None and units is None
         ):
@@ -181,3 +192,11 @@ def _loss_over(classes: Sequence[str], loss: Any, reading: Reading | None) -> Lo
     found = losses.as_loss(loss)
     losses.match_classes(what, found.classes, classes)
     return found
+
+
+def require_times(state: State, option: str) -> None:
+    if not state.method.response_family.of_times:
+        raise InputError(
+            f"{option} is for a model of times: bayes-hazard, cox, weibull or lognormal. This is "
+            f"{state.name}."
+        )

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,7 +14,9 @@ from linbayes.core.common.columns import Categories, Chunk, Kind, match_name
 from linbayes.core.common.labels import label_of, sorted_labels
 from linbayes.core.common.notices import Notice, announce
 from linbayes.core.fits.fit import Columns, linear, of_numbers
+from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.averages import MeanResponse, Totals
+from linbayes.core.inference.lifetimes import Horizon, MeanLifetime
 from linbayes.core.linalg.arrays import Vector
 from linbayes.core.summaries.blocks import Block, add_each
 from linbayes.errors import InputError, counted
@@ -64,9 +66,14 @@ def counting(request: Request, table: Table) -> tuple[Counts, dict[str, Kind]]:
 
 class Averaging:
     def __init__(
-        self, request: Request, table: Table, set_columns: Sequence[str], by: str | None
+        self,
+        request: Request,
+        table: Table,
+        set_columns: Sequence[str],
+        by: str | None,
+        horizon: Horizon,
     ) -> None:
-        state = request.state
+        state, self.horizon = request.state, horizon
         self.request, self.table, self.predictors = request, table, linear(state.fit).predictors()
         self.counts, counted_by = counting(request, table)
         self.kinds, self.by = request.present(state.design.predictors, table), by
@@ -150,7 +157,15 @@ class Averaging:
         n_new = tuple(len(seen.new.get(group.name, ())) for group in design.layout.groups)
         n_rows = cache(lambda: self.rows.parts.fold(len, operator.add) or 0)
         means = [
-            MeanResponse.of(
+            MeanLifetime.asked(
+                cast(RegressionFit, request.state.fit),
+                replace(predictor, n_new=n_new),
+                self.horizon,
+                n_rows(),
+                population=seen.population,
+            )
+            if predictor.family.of_times
+            else MeanResponse.of(
                 replace(predictor, n_new=n_new),
                 n_rows,
                 shift=request.shift,
@@ -164,7 +179,7 @@ class Averaging:
             slopes = None if link.linear else means[0].predictor.centred[:, 1:]
             slope = Slope(design, slope_of, slopes, request.state.average)
         diverges = link.mean_can_diverge and (any(n_new) or means[0].logged)
-        predicts = diverges and not (seen.population or ratio)
+        predicts = diverges and not (seen.population or ratio) and self.horizon == Horizon()
         by = None if self.by is None else (self.by, self.kinds[self.by])
         return _Pass(request, design, rule, means, self.counts, by, slope, predicts)
 

@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 
 from linbayes.core.common import checks
+from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.fits.fit import ClassLabels, Columns, df_last, linear
 from linbayes.core.inference.quantities import Quantity
 from linbayes.core.inference.wald import Test, smooth_test, wald
@@ -102,7 +103,7 @@ def anova(state: State) -> Columns:
     tests = [test for _, test in found]
     df = np.array([test.df for test in tests], float if state.layout.smooths else int)
     statistic = np.array([test.chi_square for test in tests], float)
-    if predictors[0].family.link.linear:
+    if isinstance(predictors[0].family, Gaussian):
         statistic /= np.maximum(df, 1)
     table: Columns = {
         "term": pl.Series([name for name, _ in found], dtype=pl.String),

@@ -17,10 +17,11 @@ from linbayes.core.common.columns import resolve_name
 from linbayes.core.common.notices import announce
 from linbayes.core.fits.fit import ClassLabels, Columns, df_last
 from linbayes.core.inference import multiplicity
+from linbayes.core.inference.lifetimes import Horizon
 from linbayes.core.inference.quantities import Quantity
 from linbayes.core.linalg.arrays import Vector
 from linbayes.errors import InputError, listing
-from linbayes.model.predicting.request import Request
+from linbayes.model.predicting.request import Request, require_times
 from linbayes.model.questions.averaging import MOST_CELLS, Averaging, Cell
 from linbayes.model.questions.coefficients import joined, outcomes
 from linbayes.model.questions.settings import MOST_SETTINGS, Lever, Setting, typed_labels
@@ -42,6 +43,8 @@ class Question:
     units: str | None = None
     simultaneous: bool = False
     level: float = 0.95
+    time: float | None = None
+    within: float | None = None
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,11 @@ class _Asked:
         if not names or len(set(every)) < len(every):
             raise InputError("Name at least one column to set, and each of them only once.")
         self.averaging = Averaging(
-            _request(state, question.units, ratio), table, every, question.by
+            _request(state, question.units, ratio),
+            table,
+            every,
+            question.by,
+            _horizon(state, question),
         )
         if self.averaging.by in every[len(names) :]:
             raise InputError(f"{self.averaging.by} can't be both given and the column of by.")
@@ -143,6 +150,24 @@ class _Asked:
         if len(self.state.design.classes) > 2:
             table["class"] = ClassLabels(table["class"])
         return df_last(table)
+
+
+def _horizon(state: State, question: Question) -> Horizon:
+    given = {
+        name: value for name in ("time", "within") if (value := getattr(question, name)) is not None
+    }
+    for name in given:
+        require_times(state, name)
+    if len(given) > 1:
+        raise InputError("Give time or within, not both.")
+    if state.method.has_baseline and not given:
+        raise InputError(
+            "A hazard model has no mean time, as some rows outlast the study. Give time= for the "
+            "chance to outlast a time, or within= for the mean time lived up to it."
+        )
+    return Horizon(
+        **{name: checks.number(name, value, strict=True) for name, value in given.items()}
+    )
 
 
 def _request(state: State, units: str | None, ratio: bool) -> Request:

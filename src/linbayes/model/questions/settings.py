@@ -15,7 +15,7 @@ from linbayes.errors import InputError, listing, quoted, suggestion
 from linbayes.formula import evaluate
 from linbayes.formula.dates import as_days
 from linbayes.formula.design import Design
-from linbayes.formula.expressions import COMPARISONS, Node
+from linbayes.formula.expressions import COMPARISONS, LABELLERS, Node
 from linbayes.model.state import State
 
 MOST_SETTINGS = 200
@@ -51,7 +51,7 @@ class Lever:
         nodes = tuple(node for node in design.factors if name in node.columns())
         levels: tuple[str, ...] = ("False", "True") if design.kinds[name] == "boolean" else ()
         for node in nodes[::-1]:
-            inner = node.children if node.op in ("C", "|") else (node,)
+            inner = node.children if node.op in (*LABELLERS, "|") else (node,)
             if [part.bare.op for part in inner] == ["column"]:
                 levels = design.levels.get(node.text, levels)
         return Lever(name, design.kinds[name], levels, nodes)

@@ -1,0 +1,63 @@
+"""The law of a time, for rows that are known to have lasted a while."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.families.family import Lifetime
+from linbayes.core.linalg.arrays import Vector
+
+_LEAST = 1e-10  # a chance of having lasted, below which what follows has no digits left
+
+
+@dataclass(frozen=True)
+class Lasted:
+    whole: Lifetime
+    since: Vector
+
+    @cached_property
+    def _alive(self) -> Vector:
+        alive = np.where(self.since > 0, self.whole.cdf_and_sf(self.since)[1], 1.0)
+        return np.where(alive > _LEAST, alive, np.nan)
+
+    @cached_property
+    def _typical(self) -> tuple[Vector, Vector]:
+        return self.whole.typical(self.since)
+
+    @property
+    def mean(self) -> Vector:
+        return self._typical[0]
+
+    def std(self) -> Vector:
+        return self._typical[1]
+
+    def mean_interval(self, level: float) -> tuple[Vector, Vector]:
+        return self.whole.typical_interval(self.since, level)
+
+    def interval(self, level: float) -> tuple[Vector, Vector]:
+        return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
+
+    def quantile(self, probability: Any) -> Vector:
+        return np.maximum(self.whole.quantile(1 - (1 - probability) * self._alive), self.since)
+
+    def log_density(self, y: Vector) -> Vector:
+        return np.where(y > self.since, self.whole.log_density(y) - np.log(self._alive), -np.inf)
+
+    def cdf_and_sf(self, y: Vector) -> tuple[Vector, Vector]:
+        above = np.minimum(self.whole.cdf_and_sf(np.maximum(y, self.since))[1] / self._alive, 1.0)
+        return 1 - above, above
+
+    def partial_expectations(self, amount: Vector) -> tuple[Vector, Vector]:
+        """For an amount that is past `since`."""
+        below, above = self.whole.partial_expectations(amount)
+        before = self.whole.partial_expectations(self.since)[0] + (amount - self.since) * (
+            1 - self._alive
+        )
+        return np.maximum(below - before, 0.0) / self._alive, above / self._alive
+
+    def survival_interval(self, time: float, level: float) -> tuple[Vector, Vector]:
+        return self.whole.survival_interval(time, self.since, level)

@@ -1,0 +1,55 @@
+"""A Gaussian response that may be censored. Its dispersion is σ²."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import log_ndtr, ndtr
+
+from linbayes.core.families.censored import Location
+from linbayes.core.families.family import SIGMA
+from linbayes.core.families.links import IDENTITY
+from linbayes.core.families.response import NUMBER
+from linbayes.core.integration.mixture import t_shortfall
+from linbayes.core.linalg.arrays import Array
+
+
+@dataclass(frozen=True)
+class Normal(Location):
+    response, link, spread = NUMBER, IDENTITY, SIGMA
+
+    def standardised(self, y: Array, eta: Array) -> Array:
+        return (self.link(y) - eta) / np.sqrt(self.dispersion)
+
+    def loss(self, y: Array, eta: Array) -> Array:
+        return self.standardised(y, eta) ** 2 / 2
+
+    def log_saturated(self, y: Array) -> Array:
+        return np.zeros_like(y) - np.log(math.tau * self.dispersion) / 2
+
+    def derivatives(self, y: Array, eta: Array) -> tuple[Array, Array]:
+        slope = (eta - self.link(y)) / self.dispersion
+        return slope, self.information(slope)
+
+    def information(self, eta: Array) -> Array:
+        return np.ones_like(eta) / self.dispersion
+
+    def link_variance(self, eta: Array) -> Array:
+        return np.asarray(self.dispersion)
+
+    def cdf(self, y: Array, eta: Array) -> Array:
+        return ndtr(self.standardised(y, eta))
+
+    def survival(self, y: Array, eta: Array) -> Array:
+        return ndtr(-self.standardised(y, eta))
+
+    def log_tail(self, y: Array, eta: Array, *, upper: bool) -> Array:
+        return log_ndtr(self.standardised(y, eta) * (-1 if upper else 1))
+
+    def shortfall(self, amount: Array, eta: Array) -> Array:
+        return np.sqrt(self.dispersion) * t_shortfall(self.standardised(amount, eta), math.inf)
+
+    def variance(self, mean: Array, mean_square: Array) -> Array:
+        return np.ones_like(mean) * self.dispersion

@@ -1,0 +1,58 @@
+"""Weibull times: ε is the log of a unit exponential, so the hazard goes as t ** (1/σ - 1)."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import gammaincc, gammaln
+
+from linbayes.core.families.accelerated import Accelerated
+from linbayes.core.linalg.arrays import Array, capped_exp
+
+
+@dataclass(frozen=True)
+class Weibull(Accelerated):
+    def _log_hazard(self, y: Array, eta: Array) -> Array:
+        """The cumulative one."""
+        return np.minimum((self.link(y) - eta) / np.sqrt(self.dispersion), 300.0)
+
+    def loss(self, y: Array, eta: Array) -> Array:
+        z = self._log_hazard(y, eta)
+        return np.expm1(z) - z
+
+    def log_saturated(self, y: Array) -> Array:
+        return -1 - self.link(y) - np.log(self.dispersion) / 2
+
+    def derivatives(self, y: Array, eta: Array) -> tuple[Array, Array]:
+        hazard = np.exp(self._log_hazard(y, eta))
+        return (1 - hazard) / np.sqrt(self.dispersion), hazard / self.dispersion
+
+    def information(self, eta: Array) -> Array:
+        return np.ones_like(eta) / self.dispersion
+
+    def link_variance(self, eta: Array) -> Array:
+        return np.asarray(self.dispersion) * math.pi**2 / 6
+
+    def cdf(self, y: Array, eta: Array) -> Array:
+        return -np.expm1(-np.exp(self._log_hazard(y, eta)))
+
+    def survival(self, y: Array, eta: Array) -> Array:
+        return np.exp(-np.exp(self._log_hazard(y, eta)))
+
+    def log_tail(self, y: Array, eta: Array, *, upper: bool) -> Array:
+        z = self._log_hazard(y, eta)
+        if upper:
+            return -np.exp(z)
+        return np.where(z < -30, z, np.log(-np.expm1(-np.exp(np.maximum(z, -30)))))
+
+    def tail_terms(self, y: Array, eta: Array) -> Array:
+        hazard = np.exp(self._log_hazard(y, eta))
+        return np.array([hazard, -hazard / np.sqrt(self.dispersion), hazard / self.dispersion])
+
+    def log_moment(self, power: int) -> Array:
+        return gammaln(1 + power * np.sqrt(self.dispersion))
+
+    def share_above(self, power: int, y: Array, eta: Array) -> Array:
+        return gammaincc(1 + power * np.sqrt(self.dispersion), capped_exp(self._log_hazard(y, eta)))

@@ -1,0 +1,107 @@
+"""Fits of a hazard that is a baseline times exp(η)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.families.family import Law
+from linbayes.core.families.hazard_laws import CoxLaw, PiecewiseLaw, StepBaseline
+from linbayes.core.families.piecewise import Hazard, exposures
+from linbayes.core.fits.regression import RegressionFit
+from linbayes.core.fits.scaled import ScaledFit
+from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, capped_exp, dense
+from linbayes.core.posterior.shared_basis import SharedBasis
+from linbayes.core.summaries.blocks import Block
+from linbayes.core.summaries.cross import Coefficients
+from linbayes.core.summaries.risk_sets import RowGradients
+
+
+@dataclass(frozen=True, kw_only=True)
+class CoxFit(RegressionFit):
+    baselines: tuple[StepBaseline, ...]  # by stratum
+    family: Any = field(default_factory=Hazard)
+    # What clustered errors need. It is not saved, as they are found at once.
+    row_gradients: RowGradients | None = field(default=None, compare=False)
+
+    @property
+    def last_times(self) -> Vector:
+        return np.array([own.last for own in self.baselines])
+
+    def laws(self, rows: Block, *, pooled: bool = False) -> list[Law]:
+        posterior, eta = self.responses[0].posterior, self.linear_predictor(rows, 0)
+        assert isinstance(posterior, SharedBasis)
+        if posterior.null_space is not None:
+            eta = np.where(
+                np.isnan(posterior.of_rows(rows, self.centre).squares[:, 0]), np.nan, eta
+            )
+        x, root = (
+            dense(rows.x) - self.centre,
+            posterior.root(classical=True)[1:, : posterior.basis.shape[1]],
+        )
+        return [
+            CoxLaw(
+                eta,
+                self.last_times[rows.stratum],
+                self.baselines,
+                rows.stratum,
+                x,
+                root,
+                posterior.dof,
+            )
+        ]
+
+    def predict(self, rows: Block) -> Matrix:
+        return self.linear_predictor(rows, 0)[:, None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PiecewiseFit(ScaledFit):
+    """The last of its dense coefficients are the pieces' constants, stratum by stratum."""
+
+    breaks: Vector
+    last_times: Vector  # by stratum
+    family: Any = field(default_factory=Hazard)
+
+    @property
+    def width(self) -> int:
+        return len(self.posterior.weights) * (len(self.breaks) + 1)
+
+    @property
+    def places(self) -> Indices:
+        """Of the constants among the dense coefficients, by stratum and piece."""
+        size, count = len(self.centre) + 1, len(self.last_times) * (len(self.breaks) + 1)
+        return np.arange(size - count, size).reshape(len(self.last_times), -1)
+
+    def laws(self, rows: Block, *, pooled: bool = False) -> list[Law]:
+        posterior, places, strata = self.posterior, self.places, rows.stratum
+        nodes = posterior.gaussians
+        roots, loadings = (
+            nodes.root[:, places],
+            nodes.loadings(posterior.structure.arranged(rows, self.centre), slice(None))[0],
+        )
+        mixed = np.empty((len(roots), len(rows), places.shape[1]))
+        for stratum in np.unique(strata):
+            mixed[:, strata == stratum] = loadings[:, strata == stratum] @ roots[
+                :, stratum
+            ].swapaxes(1, 2)
+        parts = nodes.mean.border[:, places], roots @ roots.swapaxes(2, 3), mixed
+        eta, spread = self.linear_predictor(rows, 0), posterior.of_rows(rows, self.centre)
+        return [PiecewiseLaw(eta, self.last_times[strata], spread, self.breaks, strata, *parts)]
+
+    def predict(self, rows: Block) -> Matrix:
+        return self.linear_predictor(rows, 0)[:, None]
+
+    def _typical(self, eta: Matrix, rows: Block, effects: Coefficients, nodes: Indices) -> Array:
+        """Medians."""
+        edges = np.concatenate([[0.0], self.breaks, [self.last_times.max()]])
+        found = np.empty_like(eta)
+        for stratum in np.unique(rows.stratum):
+            rates = capped_exp(effects.border[:, self.places[stratum]])
+            totals = rates @ exposures(self.breaks, 0 * edges, edges).T
+            at = rows.stratum == stratum
+            for draw, wanted in enumerate(np.log(2) * capped_exp(-eta[at].T)):
+                found[at, draw] = np.interp(wanted, totals[draw], edges, right=np.nan)
+        return np.where(found <= self.last_times[rows.stratum, None], found, np.nan)

@@ -1,0 +1,91 @@
+"""The likelihood of the scales, with the plain coefficients at their best and the rest integrated.
+
+The integral is Laplace's, as in lme4. Its determinant depends on the plain coefficients too, so
+their best values lie a little off the joint mode.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from linbayes.core.integration.mode import FromValues, Mode, maximise
+from linbayes.core.latent import ep
+from linbayes.core.latent.correction import skew_gradient
+from linbayes.core.latent.family_scales import FamilyScales
+from linbayes.core.latent.newton import expansion, find_mode
+from linbayes.core.latent.sites import Solution
+from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.core.posterior.factor import Factor
+from linbayes.core.summaries.cross import Coefficients
+
+_GAIN, _MOST_STEPS = 1e-15, 60
+SPACING = 4e-3  # of differences in the scales
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile(FamilyScales):
+    @property
+    def start(self) -> Vector:
+        typical = np.arcsinh(0.5 / self.prior.resolutions(self.n))
+        theta = np.where(self.prior.is_sd, typical, 0.0)
+        return np.append(0.0, theta) if self.learns_dispersion else theta
+
+    def solve(
+        self,
+        points: Matrix,
+        rest: Vector,
+        tolerance: float = _GAIN,
+        ep_tolerance: float = ep.TOLERANCE,
+    ) -> Solution:
+        start, dispersions = (
+            self._sites.solved(self.structure, self.roots(points)),
+            self.dispersions(points),
+        )
+        integrates = len(self.prior.is_sd) > 0
+        found = find_mode(
+            self.rows,
+            self.family,
+            dispersions,
+            start.factor.roots,
+            start,
+            1e-3 if integrates else _GAIN,
+        )
+        return self._with_determinant(found, dispersions) if integrates else found
+
+    def _with_determinant(self, found: Solution, dispersions: Vector) -> Solution:
+        roots, point, family = found.factor.roots, found.point, self.family.at(dispersions[:, None])
+        lengths, before = np.ones(len(roots)), np.full(len(roots), np.inf)
+        for _ in range(_MOST_STEPS):
+            work = partial(expansion, family, None, roots.coefficients(point))
+            loss, gradient, cross = self.rows.total(len(roots), work)
+            factor = Factor.of(self.structure, roots, cross)
+            flat = np.linalg.qr(factor.inverse[:, roots.precision == 0].swapaxes(1, 2))[0]
+            joint = factor.gaussians(point)
+            given = replace(joint, root=joint.root - joint.root @ flat @ flat.swapaxes(1, 2))
+            (rise,) = self.rows.total(len(roots), partial(skew_gradient, family, given, True))
+            along = factor.whitened(rise).border[:, None] @ flat @ flat.swapaxes(1, 2)
+            whitened = factor.whitened(gradient, point)
+            whitened = Coefficients(whitened.border + along[:, 0], whitened.levels)
+            gain = whitened.squared_length / 2
+            log_mass = -loss - roots.penalty(point) - factor.log_determinant / 2
+            if (gain < _GAIN * (1 + self.n / 100)).all():
+                break
+            lengths, before = np.where(gain > before, 0.5 * lengths, lengths), gain
+            point = point + factor.step(whitened).scaled(lengths)
+        parts = {"factor": factor, "point": point, "log_mass": log_mass, "information": cross}
+        return replace(found, **parts, converged=gain < 1e-6)
+
+    def maximum(self) -> tuple[Profile, Mode]:
+        """Also itself, with the sites there to start from."""
+        problem = self
+
+        def log_density(points: Matrix) -> Vector:
+            nonlocal problem
+            values, problem = problem.warmed(points)
+            return values
+
+        mode = maximise(FromValues(log_density, SPACING), self.start, 1e-11, 1e-4)
+        return problem, mode

@@ -1,0 +1,279 @@
+"""Models of a hazard ratio: Cox's, and a Bayesian one whose baseline is in pieces."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+from scipy.special import chdtrc
+
+from linbayes.core.common.notices import dependent_columns
+from linbayes.core.families.family import Family
+from linbayes.core.families.hazard_laws import StepBaseline
+from linbayes.core.families.piecewise import Hazard
+from linbayes.core.fits.hazards import CoxFit, PiecewiseFit
+from linbayes.core.fits.history import History
+from linbayes.core.fits.regression import RegressionFit, ResponseFit
+from linbayes.core.inference.check import PosteriorCheck
+from linbayes.core.latent.shifted import ShiftedDesign
+from linbayes.core.linalg.arrays import Matrix, Vector, dense
+from linbayes.core.linalg.factor import damped_cholesky, invert, solve_gram
+from linbayes.core.methods.laplace import likelihood_statistics, require_finite
+from linbayes.core.methods.latent import (
+    WAYS,
+    LatentModel,
+    default_prior,
+    prior_sentence,
+    summarise_columns,
+)
+from linbayes.core.methods.method import Method, count_events, refuse_update, scale_sentences
+from linbayes.core.posterior.shared_basis import SharedBasis
+from linbayes.core.priors.stated import Prior, names_a_power
+from linbayes.core.solvers.problem import Problem
+from linbayes.core.summaries.blocks import Block, Source
+from linbayes.core.summaries.bounds import is_exact
+from linbayes.core.summaries.concordance import concordance
+from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.risk_sets import RiskSets, RiskSums
+from linbayes.engine.parts import LocalParts
+from linbayes.errors import InputError, quoted
+
+MOST_CELLS = 50_000_000  # rows x (columns + 5), which cox holds in memory
+_RATIOS = "Each hazard ratio is the factor on the rate of events for one unit, at any time."
+
+
+@dataclass(frozen=True)
+class HazardMethod(Method[RegressionFit]):
+    has_baseline = True
+
+    @property
+    def response_family(self) -> Family:
+        return Hazard()
+
+    def for_censored(self, written: str) -> Self:
+        if written != "Surv":
+            raise InputError(
+                f"The {self.name} model takes Surv(). For between(), use weibull or lognormal."
+            )
+        return self
+
+    def require_terms(self, layout: Layout) -> None:
+        super().require_terms(layout)
+        if not layout.censored:
+            raise InputError(
+                f"The {self.name} model needs a response such as Surv({layout.outcomes[0]}, event)."
+            )
+        if not layout.intercept:
+            raise InputError(
+                f"The {self.name} model has a baseline hazard, and no intercept to remove."
+            )
+
+    def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
+        if not layout.strata:
+            return [_RATIOS]
+        return [_RATIOS, f"Each of {len(layout.strata):,} strata has a baseline hazard of its own."]
+
+
+def _last_times(source: Source) -> Vector:
+    """By stratum. -1 where it has no rows."""
+    return source.fold(partial(_longest, len(source.layout.strata) or 1), np.maximum)
+
+
+def _longest(n_strata: int, block: Block) -> Vector:
+    found = np.full(n_strata, -1.0)
+    np.maximum.at(found, block.stratum, block.y[:, 0])
+    return found
+
+
+@dataclass(frozen=True)
+class Cox(HazardMethod):
+    with_scales = "bayes-hazard"
+
+    def centres_powers(self, layout: Layout) -> bool:
+        return True
+
+    def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
+        return [
+            *super().describe(fit, layout),
+            "The likelihood is the partial one, with Efron's rule for ties.",
+        ]
+
+    def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
+        if previous is not None:
+            raise refuse_update(self.name, "the order of the events is")
+        layout, rows = source.layout, _in_memory(source)
+        held = replace(source, parts=LocalParts.of([rows]))
+        counts, design = count_events(held), Problem(summarise_columns(held).moments, layout)
+        basis = design.span.basis * math.sqrt(design.moments.weight)
+        x, weight = (rows.x - design.centre) @ basis, rows.weighted(np.ones(len(rows)))
+        assert rows.bounds is not None
+        sets = RiskSets.of(x, rows.bounds, rows.stratum, len(layout.strata) or 1, weight)
+        offset, history = rows.plus_offset(np.zeros(len(rows))), History()
+        point, sums, null, information = _maximised(
+            sets, offset - (level := weight @ offset / weight.sum()), history
+        )
+        root = np.pad(basis @ invert(damped_cholesky(information)), ((1, 0), (0, 0)))
+        require_finite(self.name, design, root, 1.0)
+        centred, size = np.append(-level, basis @ point), len(point)
+        stats = counts | likelihood_statistics(sums.log_likelihood, size, counts["n_events"])
+        statistic = max(2 * (sums.log_likelihood - null), 0.0)
+        stats |= {
+            "concordance": concordance(sums.eta, rows.bounds, rows.stratum, weight),
+            "lr_statistic": statistic,
+            "lr_df": size,
+            "lr_p_value": float(chdtrc(size, statistic)) if size else math.nan,
+        }
+        notices = list(history.notices(history.n_iter < _MOST_STEPS, "Try bayes-hazard."))
+        if design.span.directions is not None:
+            notices.append(dependent_columns(np.array(layout.names)[design.span.dependent]))
+        posterior = SharedBasis.single(root, 1.0, math.inf, design.null_space)
+        return CoxFit(
+            design.centre,
+            (ResponseFit(centred, layout.raw(centred, design.centre), stats, posterior),),
+            None,
+            method="maximum partial likelihood",
+            baselines=_baselines(sums, np.linalg.pinv(basis), _last_times(held)),
+            row_gradients=sums.row_gradients().in_columns(np.linalg.pinv(basis))
+            if self.sandwiched
+            else None,
+            n_rows=len(rows),
+            weight=float(weight.sum()),
+            notices=tuple(notices),
+            classical=True,
+        )
+
+
+_MOST_STEPS = 60
+
+
+def _in_memory(source: Source) -> Block:
+    width = source.layout.n_slopes + 5
+
+    def merge(left: list[Block], right: list[Block]) -> list[Block]:
+        if sum(map(len, left + right)) * width > MOST_CELLS:
+            raise InputError(
+                f"cox holds its rows in memory, and with {width - 5:,} columns the limit is "
+                f"{MOST_CELLS // width:,} rows. bayes-hazard takes any number."
+            )
+        return left + right
+
+    blocks = merge(source.fold(lambda block: [block], merge), [])
+
+    def joined(name: str) -> Any:
+        each = [getattr(block, name) for block in blocks]
+        return None if each[0] is None else np.concatenate(each)
+
+    parts = {name: joined(name) for name in ("y", "weight", "offset", "bounds", "strata")}
+    return Block(np.concatenate([dense(block.read()) for block in blocks]), **parts)
+
+
+def _maximised(
+    sets: RiskSets, offset: Vector, history: History
+) -> tuple[Vector, RiskSums, float, Matrix]:
+    """By Newton's method. Also the log likelihood with no slopes, and the information."""
+    x, point, sums = sets.columns[1:], np.zeros(len(sets.columns) - 1), sets.at(offset)
+    null = value = sums.log_likelihood
+    # For a column that no risk set varies in.
+    ridge = 1e-13 * sets.counts.sum() * np.eye(len(point))
+    for _ in range(_MOST_STEPS):
+        gradient, information = sums.gradient(), sums.information() + ridge
+        step = solve_gram(damped_cholesky(information), gradient)
+        history.record(-value, gain := float(step @ gradient))
+        if gain < 1e-18 * sets.counts.sum():
+            break
+        least = value - 1e-11 * abs(value)
+        while (trial := sets.at(offset + (point + step) @ x)).log_likelihood < least:
+            step /= 2
+        point, sums, value = point + step, trial, trial.log_likelihood
+    return point, sums, null, information
+
+
+def _baselines(sums: RiskSums, to_columns: Matrix, last_times: Vector) -> tuple[StepBaseline, ...]:
+    times = sums.sets.times
+    steps = np.vstack([sums.efron(0, 1), sums.efron(0, 2), to_columns.T @ sums.means(0, 1)])
+    parts = np.split(times.running(steps), times.edges[1:-1], axis=1)
+    each = zip(times.times, parts, last_times.tolist(), strict=True)
+    return tuple(StepBaseline(own, part[0], part[1], part[2:].T, last) for own, part, last in each)
+
+
+@dataclass(frozen=True)
+class BayesHazard(HazardMethod):
+    prior: Prior | None
+
+    has_pieces = True
+
+    def takes_scales(self) -> bool:
+        return True
+
+    def learns_scales(self, fit: RegressionFit, layout: Layout) -> bool:
+        return True
+
+    def centres_powers(self, layout: Layout) -> bool:
+        return self.prior is None or not names_a_power(self.prior, layout)
+
+    def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
+        pieces = len(layout.breaks or ()) + 1
+        return [
+            *super().describe(fit, layout),
+            f"The baseline is level in each of {pieces} spans, and a random walk across them.",
+            prior_sentence(self.prior),
+            *scale_sentences(layout),
+            f"The posterior is given by {WAYS[fit.method]}.",
+        ]
+
+    def _model(self, source: Source) -> LatentModel:
+        layout = source.layout
+        if self.prior is not None and "Intercept" in self.prior.terms:
+            raise InputError(
+                "bayes-hazard has a baseline hazard, and no Intercept to take a prior."
+            )
+        events, spent = source.total(partial(_by_stratum, len(layout.strata) or 1))
+        for at in np.flatnonzero(events == 0) if layout.strata else ():
+            raise InputError(
+                f"The stratum {quoted(layout.strata[at])} has no events, so its hazard has no "
+                "estimate above 0. Join it to another."
+            )
+        family = Hazard(layout.breaks or (), events.sum() / (spent or 1.0))
+        prior = default_prior(family, layout, summarise_columns(source), self.prior, source.sparse)
+        n_pieces, n_strata = family.n_predictors, len(events)
+        steps = np.tri(n_pieces, n_pieces - 1, -1) / math.sqrt(n_pieces)
+        walks = np.kron(np.eye(n_strata), steps - steps.mean(axis=0))
+        # The first stratum's level is the intercept.
+        levels = np.kron(np.eye(n_strata), np.ones((n_pieces, 1)))[:, 1:]
+        before = (layout.constants.start + 1, 0), (0, 0)
+        dense_prior = prior.dense.after(np.pad(walks, before), 1.0, "baseline").after(
+            np.pad(levels, before), 0.0
+        )
+        designs = partial(ShiftedDesign, family=family, columns=layout.constants, independent=True)
+        return LatentModel.under(
+            family, source, [replace(prior, dense=dense_prior)], "corrected", designs
+        )
+
+    def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
+        if previous is not None:
+            raise refuse_update(self.name, "the baseline's scale is")
+        counts = count_events(source := source.kept())
+        fit = self._model(source).fit().with_statistics([counts])
+        parts: dict[str, Any] = {part.name: getattr(fit, part.name) for part in fields(fit)}
+        parts["family"] = Hazard()
+        return PiecewiseFit(
+            **parts, breaks=np.array(source.layout.breaks), last_times=_last_times(source)
+        )
+
+    def check(
+        self, fit: RegressionFit, source: Source, draws: int, seed: int | None
+    ) -> PosteriorCheck:
+        return self._model(source.kept()).check(fit, draws, seed)
+
+
+def _by_stratum(n_strata: int, block: Block) -> tuple[Vector, float]:
+    """The events in each, and the time at risk in all."""
+    assert block.bounds is not None
+    events = np.bincount(
+        block.stratum, block.weighted(is_exact(block.bounds).astype(float)), n_strata
+    )
+    spans = block.bounds["low"] - np.maximum(block.bounds["entry"], 0.0)
+    return np.asarray(events, float), float(block.weighted(spans).sum())

@@ -1,0 +1,42 @@
+"""Censored responses, as an array with one record for each row."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from linbayes.core.linalg.arrays import Array, Mask, Vector
+
+Bounds: TypeAlias = NDArray[Any]
+"""A response is above `low` and at most `high`, or equal to both. It was seen as it passed `entry`.
+
+An open side is infinite, and so is the entry of a row that was watched from the start.
+"""
+
+_RECORD = np.dtype([("low", np.float64), ("high", np.float64), ("entry", np.float64)])
+
+
+def bounds_of(low: Vector, high: Vector | float, entry: Vector | float = -np.inf) -> Bounds:
+    found = np.empty(len(low), _RECORD)
+    found["low"], found["high"], found["entry"] = low, high, entry
+    return found
+
+
+def are_bounds(y: Any) -> bool:
+    return bool(getattr(y, "dtype", None) == _RECORD)
+
+
+def is_exact(bounds: Bounds) -> Mask:
+    return np.equal(bounds["low"], bounds["high"])
+
+
+def midpoints(bounds: Bounds) -> Array:
+    """A row's finite end, where the other is open."""
+    low, high = bounds["low"], bounds["high"]
+    return (np.where(np.isinf(low), high, low) + np.where(np.isinf(high), low, high)) / 2
+
+
+def less(bounds: Bounds, offset: Vector) -> Bounds:
+    return bounds_of(bounds["low"] - offset, bounds["high"] - offset, bounds["entry"] - offset)

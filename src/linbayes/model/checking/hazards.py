@@ -1,0 +1,94 @@
+"""The check of proportional hazards, and the residuals of a hazard model."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from scipy.special import chdtrc
+
+from linbayes.core.common.columns import Chunk
+from linbayes.core.families.weibull import Weibull
+from linbayes.core.fits.fit import linear
+from linbayes.core.inference.misfit import Residuals, ranked
+from linbayes.core.linalg.arrays import dense, or_one
+from linbayes.core.summaries.blocks import Block
+from linbayes.core.summaries.bounds import is_exact
+from linbayes.core.summaries.risk_sets import RiskSets, RiskSums
+from linbayes.errors import listing
+from linbayes.formula.expressions import column_node
+from linbayes.formula.terms.interaction import name_of
+from linbayes.model.checking.examination import CHANCE, MOST_COLUMNS, Finding
+from linbayes.model.state import State
+
+_MATTERS = 0.1  # a drift in the log hazard, as its sd over the rows and the events
+
+
+def risk_sums(state: State, block: Block) -> RiskSums | None:
+    """At the model's own hazard ratios. None if it has none, or the rows have no events."""
+    (predictor,) = linear(state.fit).predictors()
+    if state.design.censored != "Surv" or block.bounds is None or not is_exact(block.bounds).any():
+        return None
+    eta, weight = predictor.eta(block)[0], block.weighted(np.ones(len(block)))
+    if isinstance(predictor.family, Weibull):
+        eta = -eta / math.sqrt(predictor.family.dispersion)
+    elif not state.method.has_baseline:
+        return None
+    x = dense(block.x[:, : min(state.layout.n_plain, 4 * MOST_COLUMNS)])
+    x = x - weight @ x / weight.sum()
+    x /= or_one(np.sqrt(weight @ x**2 / weight.sum()))
+    sets = RiskSets.of(x, block.bounds, block.stratum, len(state.layout.strata) or 1, weight)
+    return sets.at(eta - eta.mean())
+
+
+def martingale_residuals(sums: RiskSums) -> Residuals:
+    """Each row's events less those expected of it."""
+    counts, events = sums.sets.weight, np.zeros(len(sums.eta))
+    events[sums.sets.spans.events] = 1.0
+    expected = np.maximum(sums.expected() / counts, 1e-12)
+    return Residuals((events - expected) / np.sqrt(expected), np.sqrt(expected), counts)
+
+
+def proportional_hazards(state: State, rows: Chunk, sums: RiskSums) -> Finding | None:
+    """Grambsch and Therneau's score test of each term, against the rank of the time."""
+    size = len(sums.sets.columns) - 1
+    owners = [own for own in state.layout.owners if own.columns and own.columns.stop <= size]
+    if not owners:
+        return None
+    counts = sums.efron(0, 0)
+    drift = ranked(np.concatenate(sums.sets.times.times), counts) - 0.5
+    mixed, inverse = (
+        sums.information(drift),
+        np.linalg.pinv(sums.information(), 1e-10, hermitian=True),
+    )
+    gradient = sums.gradient(drift) - mixed @ inverse @ sums.gradient()
+    information = sums.information(drift**2) - mixed @ inverse @ mixed
+    statistics = {}
+    for own in owners:
+        at = np.array(own.columns)
+        values, axes = np.linalg.eigh(information[np.ix_(at, at)])
+        known = values > 1e-9 * counts.sum()
+        statistic = float(((gradient[at] @ axes[:, known]) ** 2 / values[known]).sum())
+        unlikely = known.any() and chdtrc(known.sum(), statistic) * len(owners) < CHANCE
+        if unlikely and (statistic - known.sum()) / counts.sum() > _MATTERS**2:
+            statistics[own.name] = statistic
+    if not statistics:
+        return "proportional hazards", True, "No hazard ratio drifts over time.", None
+    names = sorted(statistics, key=lambda name: -statistics[name])
+    text = (
+        f"The hazard ratio of {listing(names, most=3)} changes over time, so one number is only "
+        "its average, and the curves are wrong early or late."
+    )
+    return "proportional hazards", False, text, _remedy(state, rows, names[0])
+
+
+def _remedy(state: State, rows: Chunk, term: str) -> str:
+    (factor, *_) = next(t for t in state.design.coding.terms if name_of(t) == term)
+    column = factor.node.columns()[0]
+    written, values = column_node(column).text, rows.columns[column]
+    if isinstance(values, np.ndarray) and len(np.unique(values)) > 5:
+        written = f"{written} > {np.median(values):.6g}"
+    if state.method.has_baseline:
+        return f"strata({written})"
+    model = "bayes-hazard" if state.bayesian else "cox"
+    return f'strata({written}), with model="{model}"'
