@@ -11,6 +11,7 @@ GROUPS = [
     "counts",
     "multilevel",
     "scales",
+    "survival",
     "tenfold",
     "prediction",
     "nuts",

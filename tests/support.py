@@ -25,6 +25,9 @@ REGRESSIONS = [*LINEAR, "reml", "bayes-student", *COUNTS, *AMOUNTS, *SHARES]
 GAUSSIAN_CLASSIFIERS = ["gaussian", "lda", "qda"]
 CLASSIFIERS = ["logistic", "bayes-logistic", *GAUSSIAN_CLASSIFIERS]
 MODELS = REGRESSIONS + CLASSIFIERS
+HAZARDS = ["cox", "bayes-hazard"]
+TIMES = [*HAZARDS, "weibull", "bayes-weibull", "lognormal", "bayes-lognormal"]
+CENSORED = [*TIMES, "tobit"]
 WITH_SCALES = [name for name in MODELS if name.startswith("bayes-") or name == "reml"]
 
 
@@ -110,7 +113,30 @@ def table(n=150, seed=0):
     )
 
 
+def with_bounds(data, seed=0):
+    """Adds Weibull times u that end in an event e, and bounds on y: lo and hi, and their exp."""
+    rng, y = np.random.default_rng([seed, 2]), pl.col("y")
+    signal = (data["a"] - 0.7 * data["b"] + 0.5 * (data["g"] == "north")).to_numpy()
+    time = np.exp(1 + signal / 2) * rng.weibull(2, len(data))
+    watched = rng.uniform(0, 10, len(data))
+    return (
+        data.with_columns(
+            u=np.minimum(time, watched),
+            e=time < watched,
+            lo=pl.when(y > 2).then(y.floor()).when(y > -3).then(y),
+            hi=pl.when(y > 5).then(None).when(y > 2).then(y.ceil()).otherwise(y.clip(-3)),
+        )
+        .with_columns(
+            lo=pl.when(y > 5).then(5.0).otherwise("lo"),
+        )
+        .with_columns(least=(pl.col("lo") / 6).exp().fill_null(0), most=(pl.col("hi") / 6).exp())
+    )
+
+
 def response_for(model, classes="c"):
+    if model in CENSORED:
+        bounded = {"tobit": "between(lo, hi)", "lognormal": "between(least, most)"}
+        return bounded.get(model.removeprefix("bayes-"), "Surv(u, e)")
     by_family = {"poisson": "m", "negbin": "o", "gamma": "v", "beta": "s"}
     return by_family.get(model.removeprefix("bayes-"), "y") if model in REGRESSIONS else classes
 

@@ -7,6 +7,7 @@ from scipy.special import expit
 
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.methods import registry
+from linbayes.core.summaries.bounds import bounds_of
 from tests.support import close
 
 D = 0.4  # the dispersion
@@ -16,13 +17,18 @@ LAWS = {
     "gamma": lambda score: stats.gamma(1 / D, scale=D * np.exp(score)),
     "beta": lambda score: stats.beta(expit(score) / D, expit(-score) / D),
     "student": lambda score: stats.t(4, score, D**0.5),
+    "weibull": lambda score: stats.weibull_min(D**-0.5, scale=np.exp(score)),
+    "lognormal": lambda score: stats.lognorm(D**0.5, scale=np.exp(score)),
+    "tobit": lambda score: stats.norm(score, D**0.5),
 }
 every_family = pytest.mark.parametrize("name", LAWS)
 Y, SCORE = np.array([1.0, 2, 7, 40, 3e4]), np.array([-2.0, 0.5, 2, 3, 10.3])
 
 
 def family_of(name):
-    return registry.make_method(f"bayes-{name}", {}).response_family.at(D)
+    return registry.make_method(
+        name if name == "tobit" else f"bayes-{name}", {}
+    ).response_family.at(D)
 
 
 def valid(name, y):
@@ -110,3 +116,18 @@ def test_quantiles_of_counts_from_tiny_means_to_huge_ones(name):
     found, true, rounding = law.quantile(probability), LAWS[name](score), 1e-10
     assert (true.cdf(found - 1) < probability + rounding).all()
     assert (true.cdf(found) >= probability - rounding).all()
+
+
+@pytest.mark.parametrize("name", ["weibull", "lognormal", "tobit", "student"])
+def test_censoring_takes_the_mass_between_the_bounds_given_the_entry(name):
+    low, high = np.array([2, 2, -np.inf, 1, 3, 3]), np.array([2, np.inf, 3, 2.5, 3, np.inf])
+    entry = np.array([-np.inf] * 4 + [1.5] * 2)
+    y, eta, step = bounds_of(low, high, entry), np.linspace(0.2, 1.8, 6), 1e-5
+    family, law = family_of(name).for_responses(y), LAWS[name](eta)
+    mass = np.where(low == high, law.pdf(low), law.cdf(high) - law.cdf(low)) / law.sf(entry)
+    close(family.log_saturated(y) - family.loss(y, eta), np.log(mass))
+    up, down = (
+        np.array([family.loss(y, at), family.derivatives(y, at)[0]])
+        for at in (eta + step, eta - step)
+    )
+    close(family.derivatives(y, eta), (up - down) / (2 * step), 1e-6, 1e-9)

@@ -8,7 +8,16 @@ from scipy import stats
 import linbayes as lb
 from linbayes.core.inference.misfit import Residuals
 from tests.references import false_alarms
-from tests.support import MODELS, close, formula_for, quick_and_long, shared, table
+from tests.support import (
+    CENSORED,
+    MODELS,
+    close,
+    formula_for,
+    quick_and_long,
+    shared,
+    table,
+    with_bounds,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 
@@ -82,6 +91,15 @@ def test_weights_are_counts_in_every_model(model):
     repeated, formula = data[np.repeat(np.arange(150), data["w"])], formula_for(model, "a")
     found = lb.fit(formula, data, model, weights="w").diagnose(data)
     assert found.height >= 3
+    assert found.equals(lb.fit(formula, repeated, model).diagnose(repeated))
+
+
+@pytest.mark.parametrize("model", CENSORED)
+def test_weights_are_counts_with_censored_rows(model):
+    data = with_bounds(table()).drop("y", "v", "m", "o", "s")
+    repeated, formula = data[np.repeat(np.arange(150), data["w"])], formula_for(model, "a")
+    found = lb.fit(formula, data, model, weights="w").diagnose(data)
+    assert found.height >= 2
     assert found.equals(lb.fit(formula, repeated, model).diagnose(repeated))
 
 

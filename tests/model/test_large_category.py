@@ -9,7 +9,7 @@ import pytest
 
 import linbayes as lb
 from linbayes.core.methods.registry import MODELS
-from tests.support import close, same_tables
+from tests.support import HAZARDS, close, same_tables
 
 TERMS = "a + site + h + poly(b, 2)"
 
@@ -143,9 +143,10 @@ def test_crossed_categories_on_few_rows_are_small_or_refused_by_name(model):
     rng = np.random.default_rng(0)
     a, b = (rng.permutation(np.arange(300) % 95).astype(str) for _ in "ab")
     y = rng.integers(2, size=300) if MODELS[model].classifies else rng.integers(1, 20, 300)
+    formula = "Surv(y, y > 0) ~ a * b" if model in HAZARDS else "y ~ a * b"
     tracemalloc.start()
     try:
-        assert lb.fit("y ~ a * b", {"a": a, "b": b, "y": y}, model).coefficients().height > 9000
+        assert lb.fit(formula, {"a": a, "b": b, "y": y}, model).coefficients().height > 9000
     except lb.InputError as error:
         assert re.search(r"limit is 288 MB.* from a:b \(8,836\).* \(1 \| a:b\)", str(error))
     peak = tracemalloc.get_traced_memory()[1]

@@ -16,13 +16,16 @@ import linbayes as lb
 from linbayes.formula import design
 from tests.support import (
     AMOUNTS,
+    CENSORED,
     CLASSIFIERS,
     COUNTS,
     GAUSSIAN_CLASSIFIERS,
+    HAZARDS,
     LINEAR,
     MODELS,
     REGRESSIONS,
     SHARES,
+    TIMES,
     close,
     formula_for,
     no_warnings,
@@ -32,14 +35,16 @@ from tests.support import (
     same_models,
     same_tables,
     table,
+    with_bounds,
 )
 
 UNPENALISED = ("ols", "reml", "logistic", "poisson", "negbin", "gamma", "beta")
+UNPENALISED += ("cox", "weibull", "lognormal", "tobit")
 
 
 def rows_with_t(seed=0):
     """The usual table, and a column t along which every response bends."""
-    data, rng = table(seed=seed), np.random.default_rng([seed, 1])
+    data, rng = with_bounds(table(seed=seed), seed), np.random.default_rng([seed, 1])
     return data.with_columns(t=(pl.col("y") / 3 + rng.normal(size=150)).arctan())
 
 
@@ -81,7 +86,18 @@ STRUCTURED = [
     Case("bayes-logistic", structure="s(t, k=5)"),
     Case("bayes-linear", noise="~ t"),
 ]
-every_case = pytest.mark.parametrize("case", PLAIN + STRUCTURED, ids=str)
+BOUNDED = [Case(model) for model in CENSORED]
+# These take the same route as a twin does, so they wait for `make calibrate`.
+TWINS = ("lognormal", "bayes-weibull", "bayes-gamma")
+
+
+def parameters(cases):
+    long = pytest.mark.calibration
+    marked = [pytest.param(case, marks=long if case.model in TWINS else ()) for case in cases]
+    return pytest.mark.parametrize("case", marked, ids=str)
+
+
+every_case = parameters(PLAIN + BOUNDED + STRUCTURED)
 few = settings(max_examples=6)
 units = st.tuples(st.integers(-12, 12), st.sampled_from([1, -1.7]), st.sampled_from([0, 1e3, -1e6]))
 
@@ -113,12 +129,13 @@ def test_units_and_offsets_do_not_matter(case, for_a, for_b, for_y):
         rescaled("b", for_b)[0],
         rescaled("t", for_a)[0],
         new_y,
-        pl.col("v") * unit,
+        pl.col("v", "u", "least", "most") * unit,
+        (pl.col("lo", "hi") + for_y[2]) * unit,
     )
     found = case.fit(changed).predict(changed)
-    if case.model in REGRESSIONS and case.model not in COUNTS + SHARES:
-        origin = 0 if case.model in AMOUNTS else for_y[2]
-        found = found.with_columns(pl.exclude("std") / unit - origin, pl.col("std") / unit)
+    if case.model in REGRESSIONS + CENSORED and case.model not in COUNTS + SHARES:
+        origin = 0 if case.model in AMOUNTS + TIMES else for_y[2]
+        found = found.with_columns(pl.exclude("std") / unit - origin, pl.col("^std$") / unit)
     same_tables(found, fitted(case).predict(DATA), case.tolerance(2e-8))
 
 
@@ -159,7 +176,9 @@ def test_degenerate_columns_leave_predictions_finite_and_are_named(case, extra):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         found = case.fit(data, "a + b + z").predict(data)
-    assert np.isfinite(numbers(found)[:, : 1 if case.model == "lasso" else None]).all()
+    # A hazard model knows no time past its last, which leaves it the lower end.
+    known = {"lasso": ["mean"]} | dict.fromkeys(HAZARDS, ("lower",))
+    assert np.isfinite(numbers(found.select(known.get(case.model, found.columns)))).all()
     if case.model in (*UNPENALISED, "lda", "qda"):
         (named,) = {_columns_named(w.message) for w in caught if w.category is lb.RankWarning}
         assert named == ({"z"} if data["z"].n_unique() == 1 else {"a", "z"})
@@ -210,6 +229,23 @@ def test_too_few_rows_give_a_result_or_a_message(case, n_rows, terms, tmp_path):
     assert "nan" not in lb.load(tmp_path / "m.json").summary()
 
 
+@pytest.mark.filterwarnings("ignore::linbayes.DataWarning", "ignore::linbayes.RankWarning")
+@pytest.mark.filterwarnings("ignore::linbayes.ConvergenceWarning")
+@parameters(BOUNDED)
+@pytest.mark.parametrize("n_rows", [1, 2, 3, 5])
+@pytest.mark.parametrize("terms", ["a + b + g", "1", "poly(a, 6)"])
+def test_too_few_censored_rows_give_a_result_or_a_message(case, n_rows, terms, tmp_path):
+    try:
+        found = case.fit(DATA.head(n_rows), terms)
+    except lb.InputError as error:
+        assert re.search("too few|no events|constant|no finite estimate|no row has", str(error))
+        assert terms != "1" or n_rows < 3
+        return
+    assert found.evaluate(DATA.head(n_rows))["n_rows"] == n_rows
+    found.save(tmp_path / "m.json")
+    assert "nan" not in lb.load(tmp_path / "m.json").summary()
+
+
 @pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 @pytest.mark.parametrize(
     ("case", "most_refused", "message"),
@@ -230,7 +266,7 @@ def test_too_few_rows_for_a_group_a_smooth_or_the_noise(case, most_refused, mess
 
 @every_case
 def test_no_rows_are_refused(case):
-    for terms in COLUMNS:
+    for terms in COLUMNS.keys() - ({"0 + a"} if case.model in HAZARDS else set()):
         with pytest.raises(lb.InputError, match="no rows"):
             case.fit(DATA.clear(), terms)
 
@@ -301,6 +337,7 @@ def test_an_update_equals_one_fit(model, tmp_path):
             (name, {})
             for name in ["logistic", "poisson", "negbin", "bayes-negbin", "bayes-student", *AMOUNTS]
         ),
+        *((name, {}) for name in CENSORED),
         ("ridge", {"alpha": "loo"}),
         ("lasso", {"alpha": "cv"}),
     ],
@@ -330,9 +367,7 @@ def test_a_columns_name_changes_nothing(case, names):
     same_tables(predicted(renamed, *names), predicted(data, "b", "a", "g"), case.tolerance())
 
 
-@pytest.mark.parametrize(
-    "case", [case for case in PLAIN + STRUCTURED if not case.structure], ids=str
-)
+@parameters([case for case in PLAIN + BOUNDED + STRUCTURED if not case.structure])
 def test_huge_weights_are_still_counts(case):
     heavy, huge = (DATA.with_columns(pl.col("w") * size) for size in (1e12, 1e16))
     found, expected = (case.fit(rows, weights="w") for rows in (huge, heavy))
@@ -352,14 +387,18 @@ SIGNAL = np.array([0, 1, -0.7, 0.5, 0])
 LOG_MEAN = np.array([1, 0, 0, 0, 0]) + SIGNAL / 2
 TRUTH = {"y": 3 * SIGNAL, "c": SIGNAL, "m": LOG_MEAN, "o": LOG_MEAN, "v": LOG_MEAN}
 TRUTH["s"] = LOG_MEAN - [np.log(3), 0, 0, 0, 0]
+TRUTH |= {"Surv(u, e)": LOG_MEAN, "between(lo, hi)": 3 * SIGNAL, "between(least, most)": SIGNAL / 2}
 CLASS_MEANS = np.array([[0, 1, -2], [1, 0.5, 3]])
-with_intervals = pytest.mark.parametrize("model", [name for name in MODELS if name != "lasso"])
+with_intervals = pytest.mark.parametrize(
+    "model", [name for name in MODELS + CENSORED if name != "lasso"]
+)
 
 
 def estimates_and_truth(model, n_rows, seed):
     """Of simulated rows. A Gaussian classifier's coefficients are the means of its classes."""
     if model not in GAUSSIAN_CLASSIFIERS:
-        return Case(model).fit(table(n_rows, seed)).coefficients(), TRUTH[response_for(model)]
+        truth = -SIGNAL[1:] if model in HAZARDS else TRUTH[response_for(model)]
+        return Case(model).fit(with_bounds(table(n_rows, seed), seed)).coefficients(), truth
     rng = np.random.default_rng(seed)
     c = rng.integers(2, size=n_rows)
     a, b, t = (CLASS_MEANS[c] + rng.normal(size=(n_rows, 3)) * [1, 2, 0.5]).T

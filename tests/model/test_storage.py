@@ -16,6 +16,7 @@ import pytest
 import linbayes as lb
 from linbayes.model.file import schema, storage
 from tests.support import (
+    CENSORED,
     CLASSIFIERS,
     LINEAR,
     MODELS,
@@ -24,11 +25,12 @@ from tests.support import (
     quick_and_long,
     same_tables,
     table,
+    with_bounds,
 )
 
 GOLDEN = Path(__file__).parent / "golden"
 SCHEMA = json.loads((ROOT / "docs" / "model-file.schema.json").read_text())
-DATA = table()
+DATA = with_bounds(table())
 REGRESSION_RECORDS = ("scaled_regression", "scaled_logistic", "noise", "piecewise_hazard", "cox")
 TERMS = "poly(a, 2) + gauss(b, 3) + g"
 FORMAT_1 = {name: (formula_for(name, TERMS), name, {}) for name in LINEAR + CLASSIFIERS} | {
@@ -49,7 +51,7 @@ FORMAT_1 = {name: (formula_for(name, TERMS), name, {}) for name in LINEAR + CLAS
     ),
 }
 SAVED = (
-    {name: (formula_for(name, TERMS), name, {}) for name in MODELS}
+    {name: (formula_for(name, TERMS), name, {}) for name in MODELS + CENSORED}
     | FORMAT_1
     | {
         "slopes": ("y ~ b + s(a, k=5) + (1 + b | h)", "reml", {}),
@@ -65,6 +67,10 @@ SAVED = (
         "heavy": ("y ~ a + b", "bayes-student", {"df": 3}),
         "skewed": ("y ~ poly(a, 4)", "bayes-student", {"df": 1}),
         "nested": ("m ~ a + (1 | g/h)", "bayes-poisson", {}),
+        "strata": ("Surv(u, e) ~ a + strata(g)", "cox", {"cluster": "h"}),
+        "frailty": ("Surv(u / 2, u, e) ~ a + strata(g) + (1 | h)", "bayes-hazard", {}),
+        "batches": ("Surv(u, e) ~ a + (1 | h)", "weibull", {}),
+        "limits": ("between(lo, hi) ~ a", "bayes-linear", {}),
         "uneven": ("y ~ a + (1 | h)", "reml", {"noise": "~ b"}),
     }
 )

@@ -8,7 +8,15 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import linbayes as lb
-from tests.support import CLASSIFIERS, GAUSSIAN_CLASSIFIERS, MODELS, formula_for, run, table
+from tests.support import (
+    CLASSIFIERS,
+    GAUSSIAN_CLASSIFIERS,
+    MODELS,
+    formula_for,
+    run,
+    table,
+    with_bounds,
+)
 
 MARKUP = "<script>document.title='run'</script>$\\x$"
 
@@ -21,6 +29,7 @@ def report(folder, data, formula, *flags, model="auto"):
 
 
 ALONG = ["The fit along a", "The fit along b", "The fit along g"]
+SURVIVAL = ["Survival", "Survival by a", ALONG[0]]
 RESIDUALS = ["Observed against fitted", "Residuals"]
 CLASSES = ["Calibration", "Probabilities by true class"]
 EVENTS = [*CLASSES, "Events caught against false alarms", "Net benefit", "Loss against threshold"]
@@ -38,6 +47,10 @@ def plain_plots(model):
 
 PAGES = [
     *((model, formula_for(model), plain_plots(model)) for model in MODELS),
+    ("auto", "Surv(u, e) ~ a + g", [*SURVIVAL, "Survival by g", ALONG[2]]),
+    ("cox", "Surv(u, e) ~ a + strata(g)", [*SURVIVAL, "Survival by g", ALONG[2]]),
+    ("bayes-weibull", "Surv(u, e) ~ a", SURVIVAL),
+    ("tobit", "between(lo, hi) ~ a", [ALONG[0]]),
     ("auto", "y ~ 1", RESIDUALS),
     ("auto", "k ~ g", ["The fit along g", *CLASSES]),
     ("auto", "y + b ~ a", ["The fit along a", *RESIDUALS]),
@@ -67,7 +80,8 @@ PAGES = [
     ("model", "formula", "titles"), PAGES, ids=[f"{m}: {f}" for m, f, _ in PAGES]
 )
 def test_every_model_gets_the_plots_that_suit_it(model, formula, titles, tmp_path):
-    data = table().with_columns(day=pl.date(2026, 1, 1) + pl.duration(days=pl.int_range(150)))
+    day = pl.date(2026, 1, 1) + pl.duration(days=pl.int_range(150))
+    data = with_bounds(table()).with_columns(day=day)
     page = report(tmp_path, data, formula, model=model).read_text(encoding="utf-8")
     images = re.findall(r'alt="([^"]+)" src="data:image/svg\+xml;base64,([^"]+)"', page)
     *found, estimates = (html.unescape(title) for title, _ in images)

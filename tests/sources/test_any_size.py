@@ -19,13 +19,24 @@ import linbayes as lb
 from linbayes.engine.cluster import import_dask
 from linbayes.sources import delimited
 from linbayes.sources.opening import OnCluster
-from tests.support import MODELS, classification, close, formula_for, run, same_models, table
+from tests.support import (
+    CENSORED,
+    MODELS,
+    classification,
+    close,
+    formula_for,
+    run,
+    same_models,
+    table,
+    with_bounds,
+)
 
 # Sorted, so that the last class and level first appear in the last block.
-DATA = table(400).sort("k", "g").with_columns(a=pl.when(pl.int_range(400) % 50 > 0).then("a"))
+DATA = with_bounds(table(400)).sort("k", "g")
+DATA = DATA.with_columns(a=pl.when(pl.int_range(400) % 50 > 0).then("a"))
 DATA = DATA.with_columns(g=pl.when(pl.int_range(400) >= 380).then(pl.lit("zenith")).otherwise("g"))
 EDGES = [0, 0, 7, 7, 150, 151, 380, 400]
-EVERY = [(model, {}) for model in MODELS] + [
+EVERY = [(model, {}) for model in MODELS + CENSORED] + [
     ("lasso", {"alpha": "cv"}),
     ("ridge", {"alpha": "loo"}),
     ("bayes-linear", {"loo": True}),
@@ -66,7 +77,7 @@ def check_against_memory(model, options, sources):
                 pytest.approx(value, 1e-6, 1e-9) if isinstance(value, float) else value
             )
     scores, truth = expected.evaluate(dask_frame()), expected.evaluate(DATA)
-    for name in truth.keys() & {"rmse", "auc", "log_loss", "n_dropped"}:
+    for name in truth.keys() & {"rmse", "auc", "log_loss", "concordance", "n_dropped"}:
         close(scores[name], truth[name])
 
 

@@ -30,11 +30,13 @@ def fit(
         CSV, Parquet or Excel files; a polars, pandas, Arrow or Dask frame. With a stated `prior`,
         None or a table with no rows gives the model of that prior alone.
     model : str
-        For numbers: "bayes-linear", "ols", "ridge", "lasso", "reml" or "bayes-student". For counts
-        and positive amounts: "poisson", "negbin" or "gamma", each also with "bayes-" before it. For
-        classes: "bayes-logistic", "logistic", "gaussian", "lda" or "qda". "auto" is
-        "bayes-logistic" for a response of text, booleans, trials or two whole numbers, and
-        otherwise "bayes-linear". An option that only one of them takes settles it.
+        For numbers: "bayes-linear", "ols", "ridge", "lasso", "reml" or "bayes-student". For counts,
+        amounts, shares and times: "poisson", "negbin", "gamma", "beta", "weibull" or "lognormal",
+        each also with "bayes-" before it. For ``Surv(time, event)``, also "bayes-hazard" or "cox";
+        for ``between(lo, hi)``, also "tobit". For classes: "bayes-logistic", "logistic",
+        "gaussian", "lda" or "qda". "auto" is "bayes-hazard" for ``Surv``, "bayes-logistic" for a
+        response of text, booleans, trials or two whole numbers, and otherwise "bayes-linear". An
+        option that only one of them takes settles it.
     weights : str or None
         The column of weights, which are counts.
     **options

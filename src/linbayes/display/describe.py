@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from linbayes.core.fits.fit import Fit
+from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.methods import registry
 from linbayes.core.methods.method import Method
 from linbayes.core.summaries.layout import Layout
@@ -84,10 +85,13 @@ def describe(
         *_errors(method, fit.statistics(layout)[0]),
         *(why for why in reasons if why and not any(why in text for text in warned)),
     ]
+    # In a model of times σ multiplies the error of the log, and for Weibull it is no sd.
+    of_times = isinstance(fit, RegressionFit) and fit.family.of_times
+    labels = LABELS | {"sigma": "Scale of log time (sigma)"} if of_times else LABELS
     tables = [
         *(Table(title, columns) for title, columns in fit.tables(layout, level).items()),
         _coefficients(fit, layout, level),
-        fact_table("Fit", stats, layout.outcomes),
+        fact_table("Fit", stats, layout.outcomes, labels),
     ]
     title = registry.MODELS[method.name].title + (f": {formula}" if formula else "")
     shown = [table for table in tables if any(map(len, table.columns.values()))]
@@ -102,8 +106,13 @@ def _errors(method: Method[Any], stats: Mapping[str, Any]) -> list[str]:
     return []
 
 
-def fact_table(title: str, stats: Mapping[str, Any], responses: Sequence[str]) -> Table:
-    facts = {label: stats[key] for key, label in LABELS.items() if stats.get(key) is not None}
+def fact_table(
+    title: str,
+    stats: Mapping[str, Any],
+    responses: Sequence[str],
+    labels: Mapping[str, str] = LABELS,
+) -> Table:
+    facts = {label: stats[key] for key, label in labels.items() if stats.get(key) is not None}
     briers = (key for key, value in stats.items() if key.startswith("brier_") and value is not None)
     facts |= {f"Brier score at {key.removeprefix('brier_')}": stats[key] for key in briers}
     if not any(isinstance(value, dict) for value in facts.values()):

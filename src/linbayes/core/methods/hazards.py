@@ -42,6 +42,8 @@ from linbayes.engine.parts import LocalParts
 from linbayes.errors import InputError, quoted
 
 MOST_CELLS = 50_000_000  # rows x (columns + 5), which cox holds in memory
+_MOST_STEPS = 60
+_WIDEST = 400.0  # a log hazard ratio between two rows that have events
 _RATIOS = "Each hazard ratio is the factor on the rate of events for one unit, at any time."
 
 
@@ -116,8 +118,11 @@ class Cox(HazardMethod):
             sets, offset - (level := weight @ offset / weight.sum()), history
         )
         root = np.pad(basis @ invert(damped_cholesky(information)), ((1, 0), (0, 0)))
-        require_finite(self.name, design, root, 1.0)
         centred, size = np.append(-level, basis @ point), len(point)
+        if np.ptp(sums.eta[sets.spans.events]) > _WIDEST:
+            # Only the range of a float has stopped the column with the largest effect.
+            root[1 + np.abs(centred[1:] * design.moments.sd[: layout.n_slopes]).argmax()] = np.inf
+        require_finite(self.name, design, root, 1.0)
         stats = counts | likelihood_statistics(sums.log_likelihood, size, counts["n_events"])
         statistic = max(2 * (sums.log_likelihood - null), 0.0)
         stats |= {
@@ -144,9 +149,6 @@ class Cox(HazardMethod):
             notices=tuple(notices),
             classical=True,
         )
-
-
-_MOST_STEPS = 60
 
 
 def _in_memory(source: Source) -> Block:
