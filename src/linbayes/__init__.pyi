@@ -20,18 +20,24 @@ from .estimators.bases import GaussianBasis as GaussianBasis
 from .estimators.bases import PolynomialBasis as PolynomialBasis
 from .estimators.bases import SigmoidBasis as SigmoidBasis
 from .estimators.density import DensityClassifier as DensityClassifier
+from .estimators.families import BayesianBetaRegression as BayesianBetaRegression
 from .estimators.families import BayesianGammaRegression as BayesianGammaRegression
 from .estimators.families import (
     BayesianNegativeBinomialRegression as BayesianNegativeBinomialRegression,
 )
 from .estimators.families import BayesianPoissonRegression as BayesianPoissonRegression
 from .estimators.families import BayesianStudentRegression as BayesianStudentRegression
+from .estimators.families import BayesianTweedieRegression as BayesianTweedieRegression
+from .estimators.families import BetaRegression as BetaRegression
 from .estimators.families import GammaRegression as GammaRegression
 from .estimators.families import NegativeBinomialRegression as NegativeBinomialRegression
 from .estimators.families import PoissonRegression as PoissonRegression
+from .estimators.families import TweedieRegression as TweedieRegression
 from .estimators.gaussian import GaussianClassifier as GaussianClassifier
 from .estimators.logistic import BayesianLogisticRegression as BayesianLogisticRegression
 from .estimators.logistic import LogisticRegression as LogisticRegression
+from .estimators.ordinal import BayesianOrdinalRegression as BayesianOrdinalRegression
+from .estimators.ordinal import OrdinalRegression as OrdinalRegression
 from .estimators.regression import BayesianLinearRegression as BayesianLinearRegression
 from .estimators.regression import Lasso as Lasso
 from .estimators.regression import LinearRegression as LinearRegression

@@ -1,5 +1,7 @@
 """The wider responses and terms against R's results and long runs of NUTS."""
 
+import re
+
 import numpy as np
 import pytest
 from scipy.special import digamma, expit, logit
@@ -8,27 +10,14 @@ from tests.references import by_key, wider_errors, wider_fit
 from tests.support import cases, close
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
-BUILT = (
-    "lung-cox",
-    "heart-cox",
-    "kidney-cox",
-    "lung-weibull",
-    "kidney-lognormal",
-    "cracks-weibull",
-    "affairs-tobit",
-    "lung-bayes-hazard",
-    "kidney-bayes-hazard",
-    "lung-bayes-weibull",
-    "affairs-bayes-linear",
-    "gasoline-beta",
-    "gasoline-bayes-beta",
-    "mcycle-bayes-linear-noise",
-    "sleepstudy-reml-groups-noise",
-)
 
 
 def built(every):
-    return [case for case in every if case["id"] in BUILT]
+    return [
+        c
+        for c in every
+        if not re.search(r"ar1\(|te\(", c["formula"]) and "se" not in (c["options"] or {})
+    ]
 
 
 def beta_errors(model, data, result):

@@ -27,6 +27,8 @@ def compare(
     probability`` (the posterior's, from equal priors), ``loo_rmse, loo_log_score, aic, bic``,
     ``note``, and ``loo_difference, loo_difference_se``: how far the log score is below the best,
     with its standard error. What can't be compared is null, and the note gives the reason.
+    Classical fits add ``p_value``: the likelihood-ratio test against the nearest earlier formula
+    that is nested with it.
     A censored response adds ``loo_concordance`` and, with `times`, ``loo_brier_<time>``.
     Responses such as ``y`` and ``log(y)`` are compared on the scale of y, by adding the Jacobian.
 

@@ -162,6 +162,8 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
         typed[name] = (
             values if name == "labels" else [_number_or_word(None, None, v) for v in values]
         )
+    if "order" in typed:
+        typed["order"] = listed(typed["order"])
     if "missing" in typed:
         if doubtful := [
             text for text in typed["missing"] if re.fullmatch(r"\d+,\d+|-\d+,0+", text)

@@ -238,3 +238,92 @@ class BayesianStudentRegression(BayesianFamilyRegressor):
     def sigma_(self) -> float:
         """The posterior median of the noise's scale."""
         return float(self._statistic("sigma"))
+
+
+class BetaRegression(FamilyRegressor):
+    """Shares from 0 to 1 under the logit link, by maximum likelihood. Both ends may occur.
+
+    Parameters
+    ----------
+    fit_intercept : bool
+
+    Examples
+    --------
+    >>> model = BetaRegression().fit([[0], [1], [2], [3], [4]], [0.1, 0.3, 0.45, 0.75, 0.9])
+    >>> model.coef_.round(1)
+    array([1.1])
+    """
+
+    _model = "beta"
+
+    @property
+    def precision_(self) -> float:
+        return float(self._statistic("precision"))
+
+
+class BayesianBetaRegression(BayesianFamilyRegressor):
+    """Shares from 0 to 1 under the logit link, with the precision integrated out.
+
+    Parameters
+    ----------
+    prior, method, fit_intercept
+        As in `BayesianPoissonRegression`.
+
+    Examples
+    --------
+    >>> X, y = [[0], [1], [2], [3], [4]], [0.1, 0.3, 0.45, 0.75, 0.9]
+    >>> BayesianBetaRegression().fit(X, y).coef_.round()
+    array([1.])
+    """
+
+    _model = "bayes-beta"
+
+    @property
+    def precision_(self) -> float:
+        """The posterior median."""
+        return float(self._statistic("precision"))
+
+
+class WithPower(FamilyRegressor):
+    @property
+    def dispersion_(self) -> float:
+        return float(self._statistic("dispersion"))
+
+    @property
+    def power_(self) -> float:
+        return float(self._statistic("power"))
+
+
+class TweedieRegression(WithPower):
+    """Amounts with exact zeros and a variance of φ μ ** p, by maximum likelihood in all three.
+
+    Parameters
+    ----------
+    fit_intercept : bool
+
+    Examples
+    --------
+    >>> X, y = [[x // 6] for x in range(12)], [0, 0, 0.2, 1.1, 0.5, 4.2, 0, 0.3, 1.7, 2, 5, 9]
+    >>> TweedieRegression().fit(X, y).predict([[0], [1]]).round(1)
+    array([1., 3.])
+    """
+
+    _model = "tweedie"
+
+
+class BayesianTweedieRegression(WithPower, BayesianFamilyRegressor):
+    """Amounts with exact zeros and a variance of φ μ ** p, with φ and p integrated out.
+
+    Parameters
+    ----------
+    prior, method, fit_intercept
+        As in `BayesianPoissonRegression`, but with no expectation propagation.
+
+    Examples
+    --------
+    >>> X, y = [[x // 6] for x in range(12)], [0, 0, 0.2, 1.1, 0.5, 4.2, 0, 0.3, 1.7, 2, 5, 9]
+    >>> BayesianTweedieRegression().fit(X, y).coef_.round()
+    array([1.])
+    """
+
+    _model = "bayes-tweedie"

@@ -77,7 +77,11 @@ class Regressor(RegressorMixin, Estimator):
 
     @property
     def coef_(self) -> Array:
-        return self._first(np.array([r.coefficients[1:] for r in self._fitted.responses]))
+        return self._first(
+            np.array(
+                [r.coefficients[1 : self._layout.n_slopes + 1] for r in self._fitted.responses]
+            )
+        )
 
     @property
     def intercept_(self) -> float | Array:

@@ -84,7 +84,7 @@ def require_valid(node: Node, response: Response, chunk: Chunk) -> None:
         earliest = found["low"]
     negative = np.isfinite(earliest) & (earliest < 0)
     _refuse(negative, first, earliest, chunk, f"a {response.noun} can't be negative")
-    _refuse(response.too_low(found["high"]), last, found["high"], chunk, response.requirement)
+    _refuse(found["high"] <= response.low, last, found["high"], chunk, response.requirement)
 
 
 def _refuse(bad: Mask, node: Node, values: Vector, chunk: Chunk, rule: str) -> None:

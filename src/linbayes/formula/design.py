@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial, reduce
 from itertools import product
 from typing import Any
@@ -45,22 +45,33 @@ class Design:
     extents: dict[str, Extent]  # by the argument of a transform
     classes: tuple[str, ...]  # empty in regression
     centre_powers: bool
-    noise: str | None = None  # the formula of log σ, from its "~" on
+    further: dict[str, str] = field(default_factory=dict)  # formulas by option, from their "~" on
     proportion: bool = False  # the response is a share of trials, which the weights count
     redundant: tuple[str, ...] = ()  # the groupings that are another one under a second name
-    relative: bool = False  # a baseline hazard takes the place of the intercept
+    relative: bool = False  # a baseline hazard, or cut points, take the place of the intercept
     breaks: tuple[float, ...] | None = None  # between its pieces, where it has those
+    is_further: bool = False  # it is one of those, whose group terms the first formula holds
 
     @cached_property
     def formula(self) -> Formula:
         found = parse(self.text, self.columns, self.not_in_dot)
-        varying = (each for each in found.varying if each.grouping.name not in self.redundant)
-        return replace(found, varying=tuple(varying))
+        varying = [] if self.is_further else list(found.varying)
+        for label, text in self.further.items():
+            own = parse(f"{found.responses[0].text} {text}", self.columns, self.not_in_dot)
+            varying += (replace(each, label=label) for each in own.varying)
+        return replace(
+            found, varying=tuple(v for v in varying if v.grouping.name not in self.redundant)
+        )
 
     @cached_property
-    def of_noise(self) -> Design | None:
-        text = f"{self.formula.responses[0].text} {self.noise}"
-        return None if self.noise is None else replace(self, text=text, noise=None)
+    def of_further(self) -> dict[str, Design]:
+        response, shared = (
+            self.formula.responses[0].text,
+            replace(self, further={}, is_further=True),
+        )
+        return {
+            name: replace(shared, text=f"{response} {own}") for name, own in self.further.items()
+        }
 
     @property
     def logged(self) -> tuple[str, float] | None:
@@ -127,9 +138,11 @@ class Design:
 
     @cached_property
     def factors(self) -> dict[Node, Term]:
-        """Those of the noise too."""
-        more = self.of_noise.factors if self.of_noise else {}
-        return self._own_factors | {k: v for k, v in more.items() if k not in self._own_factors}
+        """Those of the further formulas too."""
+        found = dict(self._own_factors)
+        for own in self.of_further.values():
+            found |= {node: term for node, term in own.factors.items() if node not in found}
+        return found
 
     def arguments(self) -> list[Node]:
         """The expressions whose extents the terms and the responses need."""
@@ -186,6 +199,7 @@ class Design:
             GroupTerm(
                 Levels(parts[0].grouping, self.factors[parts[0].grouping].learned),
                 tuple((self._coded(part.terms, part.intercept), part.correlated) for part in parts),
+                tuple(part.label for part in parts),
             )
             for parts in alike.values()
         ]
@@ -193,7 +207,8 @@ class Design:
     @cached_property
     def layout(self) -> Layout:
         layout = self._layout_of(self.coding)
-        plain = layout.intercept and not (layout.has_scales or layout.noise or layout.censored)
+        plain = layout.intercept and not (layout.has_scales or layout.formulas or layout.censored)
+        plain &= not (self.is_further or self.relative)
         piece = self.coding.large_piece() if plain else None
         if piece is None:
             return layout
@@ -224,7 +239,7 @@ class Design:
             bool(formula.offsets),
             tuple(smooth for term, start in alone for smooth in term.smooths(start)),
             tuple(group.grouping for group in self.groups),
-            self.of_noise.layout if self.of_noise else None,
+            {name: own.layout for name, own in self.of_further.items()},
             nesting=partial(nesting, [group.levels for group in self.groups]),
             censored=self.censored,
             strata=self.strata,
@@ -263,7 +278,7 @@ class Design:
             x_low=low,
             offset=reduce(np.add, offsets) if offsets else None,
             groups=tuple(group.rows(chunk, found) for group in self.groups),
-            noise=self.of_noise.encode(chunk) if self.of_noise else None,
+            further=tuple(own.encode(chunk) for own in self.of_further.values()),
             bounds=bounds,
             strata=strata,
         )

@@ -36,6 +36,7 @@ class Varying:
     terms: tuple[Product, ...]
     intercept: bool
     correlated: bool
+    label: str = ""  # the option whose formula it is in, unless that is the mean's
 
 
 @dataclass(frozen=True)

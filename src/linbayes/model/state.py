@@ -50,9 +50,13 @@ class State:
     def precisions(self) -> bool:
         return self.weights is not None and self.fit.precisions
 
-    @property
+    @cached_property
     def layout(self) -> Layout:
-        return self.design.layout
+        return self.fit.laid_out(self.design.layout)
+
+    @property
+    def ordinal(self) -> bool:
+        return self.takes("order")
 
     @property
     def name(self) -> str:
@@ -111,9 +115,12 @@ class State:
 
 
 def is_logistic(name: str) -> bool:
-    """Whether the model classifies by a linear predictor, and not by class densities."""
-    entry = registry.MODELS.get(name)
-    return entry is not None and entry.classifies and name not in registry.owners("covariance")
+    """Whether the model classifies by the log odds of unordered classes."""
+    entry, others = (
+        registry.MODELS.get(name),
+        registry.owners("covariance") + registry.owners("order"),
+    )
+    return entry is not None and entry.classifies and name not in others
 
 
 def contiguous(value: Any) -> Any:

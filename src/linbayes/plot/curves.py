@@ -13,8 +13,8 @@ from linbayes.core.common import checks
 from linbayes.core.common.labels import label_of
 from linbayes.core.families.exponential import ExponentialLaw
 from linbayes.core.fits.fit import Columns, linear, of_classes, of_numbers, with_proba_intervals
-from linbayes.core.inference.averages import MeanResponse
 from linbayes.core.inference.quantities import Quantity
+from linbayes.core.inference.stacked_means import mean_response
 from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
@@ -210,7 +210,9 @@ def _of_population(
     state, design = request.state, request.state.design
     part, (predictor,) = rows.part_at(design, sample, columns), linear(state.fit).predictors()
     n_rows = len(part.rows)
-    mean = MeanResponse.of(predictor, lambda: 10 * n_rows, shift=request.shift, population=True)
+    mean = mean_response(
+        state.fit, predictor, lambda: 10 * n_rows, shift=request.shift, population=True
+    )
     each = [mean.summed([part.take(np.array([at]))]) for at in range(n_rows)]
     tables = [Quantity.of(totals, mean, mean.link).table(predictor, level) for totals in each]
     estimate, lower, upper = (
@@ -218,6 +220,11 @@ def _of_population(
     )
     draws = [found[0, :n_draws] for found in map(mean.drawn, each) if found is not None]
     percent, drawn = f"{100 * level:g}%", np.array(draws) if draws else np.zeros((n_rows, 0))
+    if len(design.classes) > 2:
+        by_class = (own.reshape(n_rows, -1).T for own in (estimate, lower, upper))
+        found = zip(design.classes, *by_class, strict=True)
+        each_class = [(label(c, 24), p, [(f"{percent} interval", ends)]) for c, p, *ends in found]
+        return each_class, drawn[:, :0]
     if design.classes:
         return [(name, estimate, [(f"{percent} interval", (lower, upper))])], drawn
     typical = rows.typical_rows(design, sample, columns)

@@ -59,7 +59,11 @@ def coefficients(
         estimate, lower, upper, error = (values * sds for values in (estimate, lower, upper, error))
     with np.errstate(divide="ignore", invalid="ignore"):
         clarity = np.nan_to_num(np.abs(estimate / error if known else estimate)).max(axis=0)
-    slopes = [at for at, term in enumerate(terms) if term not in (INTERCEPT, *layout.lines)] or [0]
+    slopes = [
+        at
+        for at, term in enumerate(terms)
+        if term not in (INTERCEPT, *layout.lines, *layout.terms[: len(layout.cuts)])
+    ] or [0]
     shown = sorted(sorted(slopes, key=lambda at: -clarity[at])[:MOST_TERMS])
     ax, places = axes(ax, max(2.6, 1.4 + 0.3 * len(shown))), np.arange(len(shown))
     for at, group in enumerate(groups):
@@ -96,7 +100,9 @@ def _column_sds(model: Fitted, data: Data) -> Any:
     if (layout := state.design.layout).recoding is not None or not layout.n_slopes:
         return None
     x = state.design.encode(rows.as_chunk(rows.thinned(state, data))).x[:, : layout.n_plain]
-    return np.append(1.0, dense(x).std(axis=0))[layout.reported]
+    return np.r_[
+        np.ones(len(state.layout.cuts)), np.append(1.0, dense(x).std(axis=0))[layout.reported]
+    ]
 
 
 def path(model: Any, *, ax: Axes | None = None) -> Axes:

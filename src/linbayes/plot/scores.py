@@ -181,7 +181,7 @@ def residuals(
     fitted = state.fit.predict(block)[:, which]
     errors = state.design.response(chunk)[:, which] - fitted
     # Where the model itself expects a funnel, only what is left of one is news.
-    heteroscedastic = not state.method.response_family.link.linear or state.design.noise
+    heteroscedastic = not state.method.response_family.link.linear or state.layout.noise
     scaled = heteroscedastic and not state.fit.no_intervals
     if scaled:
         errors /= of_numbers(state.fit).laws(block)[which].std()

@@ -75,9 +75,18 @@ def what_was_fitted(state: State) -> list[str]:
         )
     for name, share in stats.get("variance_share", {}).items():
         sentences.append(
-            f"It allows for differences between the {stats['n_groups'][name]:,} levels of "
-            f"{name}. They make up about {share:.0%} of the variation that the other columns leave."
+            f"It allows for differences between the {stats['n_groups'][name]:,} levels of {name}."
         )
+        if share is not None:
+            sentences[-1] += (
+                f" They make up about {share:.0%} of the variation that the other columns leave."
+            )
+    if state.ordinal:
+        sentences.append("It takes the classes to be in that order, from the lowest up.")
+    if design.further.keys() & {"zeros", "hurdle"}:
+        sentences.append("It models the zeros apart from the rest. Effects are of both together.")
+    if "noise" in design.further:
+        sentences.append("It lets the scatter differ from row to row.")
     if design.groups:
         sentences.append("Effects are for the population that those levels come from.")
     if design.logged:

@@ -36,6 +36,7 @@ class Schema:
     kinds: dict[str, Kind] = field(default_factory=dict)
     empty: set[str] = field(default_factory=set)
     orders: dict[str, list[str]] = field(default_factory=dict)  # as a frame declares them
+    unordered: set[str] = field(default_factory=set)  # those of them that only list the levels
     marks: dict[str, str] = field(default_factory=dict)
     date_formats: dict[str, list[str]] = field(default_factory=dict)
     row_numbers: set[str] = field(default_factory=set)  # columns that count the rows

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import polars as pl
 
+from linbayes.core.common.labels import label_of
 from linbayes.core.common.notices import Notice, announce
 from linbayes.engine.cluster import is_dask
 from linbayes.errors import InputError, listing
@@ -45,6 +46,11 @@ def open_table(data: Any, reading: Reading) -> Table:
             'with spawn: multiprocessing.get_context("spawn").'
         )
     table = _open(data, reading)
+    if hasattr(dtypes := getattr(data, "dtypes", None), "items"):  # pandas, or Dask's
+        lists = (
+            name for name, own in cast(Any, dtypes).items() if not getattr(own, "ordered", True)
+        )
+        table.schema.unordered = set(map(label_of, lists))
     first = getattr(table, "first", None)
     applying = {
         "sheet": isinstance(first, Sheet),

@@ -23,6 +23,7 @@ class ClassScores:
     confusion: Matrix  # true class by predicted class
     log_loss: float
     brier: float
+    ranked: float  # the same for the chances of at most each class, which suits ordered ones
     calibration: Matrix  # weight, predicted and observed, by bin
     rankings: tuple[Ranking, ...]
     realised: float
@@ -56,6 +57,7 @@ class ClassScores:
             (truth.T * weight) @ said,
             float(-weight @ log_proba[rows, y]),
             float(weight @ row_squares(proba - truth)) / (2 if binary else 1),
+            float(weight @ row_squares((proba - truth).cumsum(axis=1))) / (n_classes - 1),
             np.stack([np.bincount(bins, values, _N_BINS) for values in sums]).astype(np.float64),
             tuple(Ranking.of(scores, y == at, weight) for at, scores in ranked.items()),
             float(weight @ costs[rows, action]),
@@ -69,6 +71,7 @@ class ClassScores:
             self.confusion + other.confusion,
             self.log_loss + other.log_loss,
             self.brier + other.brier,
+            self.ranked + other.ranked,
             self.calibration + other.calibration,
             tuple(a + b for a, b in zip(self.rankings, other.rankings, strict=True)),
             self.realised + other.realised,
@@ -77,7 +80,9 @@ class ClassScores:
             self.actions + other.actions,
         )
 
-    def report(self, classes: Sequence[Any], loss: Loss | None) -> dict[str, Any]:
+    def report(
+        self, classes: Sequence[Any], loss: Loss | None, *, ordered: bool = False
+    ) -> dict[str, Any]:
         total = float(self.confusion.sum())
         weights, stated, observed = self.calibration
         aucs = [auc for ranking in self.rankings if not math.isnan(auc := ranking.auc())]
@@ -85,6 +90,7 @@ class ClassScores:
             "accuracy": float(self.confusion.trace()) / total,
             "log_loss": self.log_loss / total,
             "brier": self.brier / total,
+            **({"ranked_probability_score": self.ranked / total} if ordered else {}),
             "auc": sum(aucs) / len(aucs) if aucs else None,
             "calibration_error": float(np.abs(stated - observed).sum()) / total,
             "confusion": _labelled(self.confusion, classes, classes),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -14,12 +14,11 @@ from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.roots import least_whole, rising_root
 from linbayes.core.integration.row_rules import FEW_COMPONENTS, RowRule, row_rules
 from linbayes.core.integration.rules import chi_square
+from linbayes.core.integration.several import FAR
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, log_sum_exp
 
 if TYPE_CHECKING:
     from linbayes.core.families.scalar import Scalar
-
-_FAR = 4.0  # how much a component's variance of η may pass the typical one, in a mean
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,9 @@ class AveragedLaw:
     eta: Vector
     spread: Mixture
     plug_in: bool
+    unseen: Any = field(
+        default=0.0, kw_only=True
+    )  # of η, from new groups, which even that mean has
 
     @cached_property
     def _moments(self) -> tuple[Matrix, Matrix]:
@@ -37,14 +39,14 @@ class AveragedLaw:
         squares, weights = self.spread.squares, self.spread.weights
         if self.family.link.mean_can_diverge:  # from scales that no row supports
             typical = np.exp(np.log(squares + 1e-300) @ weights)[:, None]
-            squares = np.minimum(squares, typical + _FAR)
+            squares = np.minimum(squares, typical + FAR)
         shift = self.family.mean_shift()
         return self.family.link.moments(self.eta[:, None] + self.spread.offsets + shift, squares)
 
     @cached_property
     def mean(self) -> Vector:
         if self.plug_in or self.family.link.linear:
-            return self.family.link.inverse(self.eta)
+            return self.family.link.mean(self.eta, self.unseen)
         return self._moments[0] @ self.spread.weights
 
     def std(self) -> Vector:
@@ -135,7 +137,8 @@ class AveragedLaw:
     def cdf_and_sf(self, y: Vector) -> tuple[Vector, Vector]:
         response, rows = self.family.response, np.arange(len(y))
         y = np.floor(y) if response.whole else y
-        outside, under = response.invalid(y), response.too_low(y)
+        under = y < response.low if response.whole else y <= response.low
+        outside = under | (y >= response.high)
         inside = np.where(outside, self.family.link.inverse(np.zeros(1)), y)
         below, above = (self._averaged(f, inside, rows) for f in ("cdf", "survival"))
         return np.where(outside, ~under, below), np.where(outside, under, above)

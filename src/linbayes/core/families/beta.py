@@ -10,6 +10,7 @@ from scipy.special import betainc, betaln, digamma, expit, zeta
 
 from linbayes.core.families.family import Parameter
 from linbayes.core.families.links import LOGIT
+from linbayes.core.families.ordinal import LOWER_CUT, UPPER_CUT
 from linbayes.core.families.response import Response
 from linbayes.core.families.scalar import Scalar
 from linbayes.core.linalg.arrays import Array
@@ -22,10 +23,14 @@ class Beta(Scalar):
         "share",
         low=0.0,
         high=1.0,
-        requirement="beta needs shares between 0 and 1. Divide a percentage by 100.",
+        requirement="beta needs shares from 0 to 1. Divide a percentage by 100.",
+        closed=True,
     )
     spread = Parameter("precision", -1)
     log_concave = False
+
+    def constants(self, has_low: bool, has_high: bool) -> tuple[str, ...]:
+        return (LOWER_CUT,) * has_low + (UPPER_CUT,) * has_high
 
     def _shapes(self, eta: Array) -> tuple[Array, Array]:
         eta = np.clip(eta, -100.0, 100.0)
@@ -37,11 +42,14 @@ class Beta(Scalar):
         return -2 * half * math.log(2) - betaln(half, half)
 
     def loss(self, y: Array, eta: Array) -> Array:
-        a, b = self._shapes(eta)
+        (a, b), y = self._shapes(eta), np.clip(y, 1e-300, 1 - 1e-16)
         return self._log_peak() + betaln(a, b) - a * np.log(y) - b * np.log1p(-y)
 
     def log_saturated(self, y: Array) -> Array:
-        return self._log_peak() - np.log(y) - np.log1p(-y)
+        """An end has no chance, in a model that was fitted to none."""
+        inside = (y > 0) & (y < 1)
+        y = np.where(inside, y, 0.5)
+        return np.where(inside, self._log_peak() - np.log(y) - np.log1p(-y), -np.inf)
 
     def derivatives(self, y: Array, eta: Array) -> tuple[Array, Array]:
         a, b = self._shapes(eta)

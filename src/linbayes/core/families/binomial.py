@@ -23,6 +23,7 @@ from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
 class Binomial(Family):
     link = LOGIT
     response = CLASS
+    learns_bases = False
 
     def link_variance(self, eta: Array) -> float:
         return math.pi**2 / 3

@@ -38,7 +38,7 @@ class Censored(OnePredictor):
     base: Location = field(kw_only=True)
 
     def __post_init__(self) -> None:
-        for name in ("response", "link", "spread", "log_concave", "of_times"):
+        for name in ("response", "link", "spread", "log_concave", "of_times", "learns_bases"):
             object.__setattr__(self, name, getattr(self.base, name))
 
     def at(self, dispersion: Any, curvature: str = "observed") -> Self:

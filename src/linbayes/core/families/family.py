@@ -83,6 +83,8 @@ class Family(ABC):
     spread: ClassVar[Parameter | None] = None  # where it has one, as a single value
     log_concave: ClassVar[bool] = True
     of_times: ClassVar[bool] = False  # its laws are `Lifetime`s
+    flat_spread: ClassVar[bool] = False  # the prior on the log of its dispersion is
+    learns_bases: ClassVar[bool] = True  # each `poly`, `gauss` or `sigmoid` has a learned scale
 
     @property
     def n_predictors(self) -> int:

@@ -23,9 +23,10 @@ class Gamma(Location):
     response = Response(
         "amount",
         low=0.0,
-        requirement="gamma needs amounts above zero. Where zeros are real, model them apart.",
+        requirement="gamma needs amounts above zero. For real zeros, use hurdle= or tweedie.",
     )
     spread = Parameter("shape", -1, orthogonal=True)
+    learns_bases = False
 
     def loss(self, y: Array, eta: Array) -> Array:
         gap = np.minimum(np.log(y) - eta, 300.0)

@@ -71,6 +71,7 @@ class Gaussian(Regression):
     dispersion: Any = 1.0
 
     response, link, spread = NUMBER, IDENTITY, SIGMA
+    learns_bases = False
 
     def at(self, dispersion: Any, curvature: str = "observed") -> Self:
         return replace(self, dispersion=dispersion)
@@ -93,6 +94,7 @@ class GaussianNoise(Family):
     typical: float  # a σ to start from
 
     response, link = NUMBER, IDENTITY
+    learns_bases = False
 
     @property
     def n_predictors(self) -> int:

@@ -20,6 +20,7 @@ _CLEAR, _MATTERS = 2.6, 1.15  # an excess of variance: as a z value, and as a ra
 class Poisson(Scalar):
     link = LOG
     response = COUNT
+    learns_bases = False
 
     def loss(self, y: Array, eta: Array) -> Array:
         some = or_one(y)

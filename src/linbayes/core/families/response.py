@@ -6,31 +6,29 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-
 from linbayes.core.linalg.arrays import Mask, Vector
 from linbayes.errors import InputError
 
 
 @dataclass(frozen=True)
 class Response:
-    """Its values lie strictly between `low` and `high`, but a whole one may equal `low`."""
+    """Its values lie strictly between `low` and `high`, unless it is whole or closed."""
 
     noun: str = ""  # as in "the count y"
     low: float = -math.inf
     high: float = math.inf
     whole: bool = False
     requirement: str = ""  # those limits in words, with a remedy
+    closed: bool = False
 
     @property
     def bounded(self) -> bool:
         return math.isfinite(self.low) or math.isfinite(self.high)
 
-    def too_low(self, y: Vector) -> Mask:
-        return y < self.low if self.whole else y <= self.low
-
     def invalid(self, y: Vector) -> Mask:
-        return np.logical_or(self.too_low(y), y >= self.high)
+        if self.whole or self.closed:
+            return (y < self.low) | (y > self.high)
+        return (y <= self.low) | (y >= self.high)
 
     def require_valid(self, y: Vector, name: str, row: Callable[[int], str]) -> None:
         if self.bounded and (bad := self.invalid(y)).any():

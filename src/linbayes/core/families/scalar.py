@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -12,7 +13,7 @@ from linbayes.core.families.averaged import AveragedLaw
 from linbayes.core.families.family import Family, Law, Regression, RowTerms
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.rules import hermite, moved_hermite, sinh_rule
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, log_softmax, runs
+from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, log_softmax, runs
 
 _GENTLE = 0.3  # η's variance over the likelihood's; below it, a few Hermite nodes are enough
 
@@ -53,6 +54,10 @@ class OnePredictor(Family):
 
     def at(self, dispersion: Any, curvature: str = "observed") -> Self:
         return replace(self, dispersion=dispersion, curvature=curvature)
+
+    def moved(self, name: str, eta: Array) -> Self:
+        """With the parameter of this name following a predictor. For all, "noise" is one."""
+        return self.at(self.dispersion * np.exp(2 * np.clip(eta, -100.0, 100.0)))
 
     def link_variance(self, eta: Array) -> Any:
         return np.log1p(1 / self.information(np.maximum(eta, -300.0)))
@@ -133,6 +138,10 @@ class Scalar(OnePredictor, Regression):
         """Two terms by row, whose sums have a rough dispersion as their ratio."""
         return (y - mean) ** 2 / self.at(1.0).variance(mean, mean**2), np.ones(len(y))
 
+    def constants(self, has_low: bool, has_high: bool) -> tuple[str, ...]:
+        """The further parameters that it has, given which ends of its range occur."""
+        return ()
+
     def limit(self) -> tuple[Scalar, str] | None:
         """The family that it becomes with no dispersion, and what to say when it does."""
         return None
@@ -145,27 +154,31 @@ class Scalar(OnePredictor, Regression):
         limit = None if dispersion.any() else self.limit()
         return AveragedLaw(limit[0] if limit else self.at(dispersion), eta, spread, plug_in)
 
-    def averaged(self, function: str, y: Vector, mean: Vector, variance: Vector) -> Vector:
-        """`cdf`, `survival` or `shortfall`, over Gaussian η. All are of one length."""
+    def rules(
+        self, y: Vector, mean: Vector, variance: Vector, *, sharp: bool = False
+    ) -> Iterator[tuple[Indices, Matrix, Matrix]]:
+        """For averages over Gaussian η: some rows, offsets from their means, and log weights.
+
+        All arguments are of one length. A `sharp` function is a density, which may lie far out.
+        """
         sharpness = variance * np.maximum(self.information(mean), self.link.bending)
-        tier, sd, found = (
-            np.digitize(sharpness, [1e-3, 0.02, _GENTLE]),
-            np.sqrt(variance),
-            np.empty(len(y)),
-        )
+        tier, sd = np.digitize(sharpness, [1e-3, 0.02, _GENTLE]), np.sqrt(variance)
+        tier[sharp & (sharpness > 1e-12)] = 3
         for number, n in enumerate((3, 5, 9, 56)):
             for at in runs(np.flatnonzero(tier == number), 2**16 // n):
-                family = self.at(self.dispersion[at])
                 if number < 3:
                     nodes, weights = (each[:, None] for each in hermite(n))
-                    offsets = nodes * sd[at]
-                else:
-                    edge = np.maximum(y[at], 0.0) + 0.5 if self.response.whole else y[at]
-                    offsets, logs = sinh_rule(
-                        n, sd[at], *family._mode(edge, mean[at], variance[at], 1)
-                    )
-                    weights = np.exp(log_softmax(logs, axis=0))
-                found[at] = (weights * getattr(family, function)(y[at], mean[at] + offsets)).sum(
-                    axis=0
-                )
+                    yield at, nodes * sd[at], np.log(weights)
+                    continue
+                edge = np.maximum(y[at], 0.0) + 0.5 if self.response.whole else y[at]
+                family = self.at(self.dispersion[at]) if np.ndim(self.dispersion) else self
+                offsets, logs = sinh_rule(n, sd[at], *family._mode(edge, mean[at], variance[at], 1))
+                yield at, offsets, log_softmax(logs, axis=0)
+
+    def averaged(self, function: str, y: Vector, mean: Vector, variance: Vector) -> Vector:
+        """`cdf`, `survival` or `shortfall`, over Gaussian η."""
+        found = np.empty(len(y))
+        for at, offsets, logs in self.rules(y, mean, variance):
+            each = getattr(self.at(self.dispersion[at]), function)(y[at], mean[at] + offsets)
+            found[at] = (np.exp(logs) * each).sum(axis=0)
         return found

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations_with_replacement
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 from scipy.linalg import helmert
@@ -40,9 +40,13 @@ class Softmax(Family):
 
     link = LOGIT  # of any two classes' shares
     response = CLASS
+    learns_bases = False
 
     def link_variance(self, eta: Array) -> float:
         return Binomial().link_variance(eta)
+
+    def starting_eta(self, y: Any) -> Array:
+        return np.zeros((self.n_predictors, len(y)))
 
     def means(self, eta: Array) -> Array:
         return np.exp(log_softmax(np.tensordot(self.coding, eta, axes=1), axis=0))

@@ -21,6 +21,7 @@ class StudentT(Location):
 
     response, link, spread = NUMBER, IDENTITY, SIGMA
     log_concave = False
+    learns_bases = False
 
     def _parts(self, y: Array, eta: Array) -> tuple[Array, Array, Array]:
         """The error, its weight in the scale mixture, and its share of the denominator."""

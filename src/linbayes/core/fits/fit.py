@@ -72,6 +72,10 @@ class Fit(ABC):
     def predict(self, rows: Block) -> Matrix:
         """The mean of each response, or the log probability of each class."""
 
+    def laid_out(self, layout: Layout) -> Layout:
+        """The formula's layout, with any coefficients that the fit has added to it."""
+        return layout
+
     def tables(self, layout: Layout, level: float) -> dict[str, Columns]:
         """By title, what a summary shows before the coefficients."""
         return {}

@@ -114,7 +114,8 @@ class RegressionFit(Fit):
         return eta
 
     def predict(self, rows: Block) -> Matrix:
-        if self.family.of_times or not (self.family.link.linear or self.classical):
+        plug_in = self.family.link.linear or (self.classical and not rows.groups)
+        if self.family.of_times or not plug_in:
             return map_rows(lambda piece: self.laws(piece)[0].mean[:, None], rows, width=self.width)
         eta = map_rows(partial(self._eta, centre=self.centre), rows)
         # An infinite column must show in the result, where the estimators look for it.
@@ -179,21 +180,32 @@ class RegressionFit(Fit):
         offsets = affine(rows.x, self.centre, posterior.draw(n, rng)[0])
         return self.family.link.inverse(self.linear_predictor(rows, at)[:, None] + offsets)
 
+    def _spread_of(self, layout: Layout, response: ResponseFit) -> Mixture:
+        """Of each raw coefficient."""
+        if response.posterior is None:
+            return Mixture.single(np.full(len(response.coefficients), np.nan))
+        spread = response.posterior.of_coefficients(layout, self.centre)
+        spread.squares[~(spread.squares.any(axis=1) | spread.offsets.any(axis=1))] = (
+            np.nan
+        )  # a constant column
+        return spread
+
+    def _estimates(
+        self, layout: Layout, response: ResponseFit, level: float, ratio: str
+    ) -> Columns:
+        spread, joint = self._spread_of(layout, response), self.dispersion_root is not None
+        by_t = (self.family.spread and not joint) or np.isfinite(spread.dof).any()
+        test = ("t" if by_t else "z") if self.classical else ""
+        table = estimate_table(response.coefficients, spread, level, test=test, ratio=ratio)
+        for name in (name for name in table if ratio and name.startswith(ratio)):
+            table[name][layout.cuts] = np.nan
+        return table
+
     def coefficients(self, layout: Layout, level: float) -> Columns:
-        tables = []
-        for response in self.responses:
-            spread = Mixture.single(np.full(len(response.coefficients), np.nan))
-            if (posterior := response.posterior) is not None:
-                spread = posterior.of_coefficients(layout, self.centre)
-                if not self.classical and posterior.dispersions.any():
-                    spread.squares[~spread.squares.any(axis=1)] = np.nan  # a constant column
-            joint = self.dispersion_root is not None
-            by_t = (self.family.spread and not joint) or np.isfinite(spread.dof).any()
-            test = ("t" if by_t else "z") if self.classical else ""
-            table = estimate_table(
-                response.coefficients, spread, level, test=test, ratio=self.family.link.ratio
-            )
-            tables.append({name: values[layout.reported] for name, values in table.items()})
+        each = (
+            self._estimates(layout, own, level, self.family.link.ratio) for own in self.responses
+        )
+        tables = [{name: table[name][layout.reported] for name in table} for table in each]
         return stacked(layout.terms, tables, "response", layout.outcomes)
 
     def _raw(self, layout: Layout, posterior: Posterior, centred: Matrix) -> Matrix:

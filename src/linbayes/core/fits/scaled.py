@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, cast
 
@@ -11,6 +12,7 @@ from scipy.special import expit
 from linbayes.core.common import checks
 from linbayes.core.common.labels import sorted_labels
 from linbayes.core.decision.loss import prior_shifts, reweight
+from linbayes.core.families.averaged import AveragedLaw
 from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.family import Law
 from linbayes.core.families.gaussian import heteroscedastic_law
@@ -18,7 +20,7 @@ from linbayes.core.fits.fit import Columns, drawn, with_constant
 from linbayes.core.fits.logistic import mixed_log_proba
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.integration.mixture import Mixture, Satterthwaite
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, affine, capped_exp
+from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector, affine, capped_exp
 from linbayes.core.posterior.conditionals import StoredFactors
 from linbayes.core.posterior.factored import Factored
 from linbayes.core.posterior.posterior import estimate_table
@@ -127,7 +129,10 @@ class ScaledFit(RegressionFit):
 
     def _law(self, rows: Block, eta: Vector, spread: Mixture, dispersion: Array) -> Law:
         if self.noise is None or rows.noise is None:
-            return super()._law(rows, eta, spread, dispersion)
+            law = super()._law(rows, eta, spread, dispersion)
+            if isinstance(law, AveragedLaw) and law.plug_in:
+                return replace(law, unseen=np.ravel(self.posterior.new_variances(rows)))
+            return law
         own, centre = self.noise.posterior, self.noise.centre
         dispersion = (
             dispersion * capped_exp(2 * self.noise.linear_predictor(rows.noise, 0))[:, None]
@@ -148,21 +153,31 @@ class ScaledFit(RegressionFit):
     def curves(self, rows: Block, at: int, n: int, rng: np.random.Generator) -> Matrix:
         if self.classical or self.levels:
             return super().curves(rows, at, n, rng)
-        posterior, (effects, nodes) = self.posterior, self.posterior.draw_all(n, rng)
-        offsets = effects - posterior.mean
-        eta = offsets.eta(posterior.structure.arranged(rows, self.centre)).T
-        seed = int(rng.integers(2**63))
+        effects, nodes = self.posterior.draw_all(n, rng)
+        new = self._new_effects(rows, nodes, int(rng.integers(2**63)))
+        return self._typical(self._drawn_eta(rows, at, effects, new), rows, effects, nodes)
+
+    def _new_effects(
+        self, rows: Block, nodes: Indices, seed: int
+    ) -> Iterator[tuple[int, Mask, Matrix]]:
+        """For each new level: its grouping's place, its rows, and its effects by draw."""
         for number, group in enumerate(rows.groups):
-            roots = posterior.group_roots[number][nodes]
-            places = group.codes - posterior.structure.n_levels[number]
+            roots = self.posterior.group_roots[number][nodes]
+            places = group.codes - self.posterior.structure.n_levels[number]
             for place in np.unique(places[places >= 0]):
                 # Seeded by its label, a new group has the same effect in every block.
-                own = np.random.default_rng(
-                    [seed, number, *group.new[place].encode(errors="replace")]
-                )
-                effect = np.einsum("nij,nj->ni", roots, own.standard_normal(roots.shape[:2]))
-                eta[places == place] += group.z[places == place] @ effect.T
-        return self._typical(self.linear_predictor(rows, at)[:, None] + eta, rows, effects, nodes)
+                label = group.new[place].encode(errors="replace")
+                z = np.random.default_rng([seed, number, *label]).standard_normal(roots.shape[:2])
+                yield number, places == place, np.einsum("nij,nj->ni", roots, z)
+
+    def _drawn_eta(
+        self, rows: Block, at: int, effects: Coefficients, new: Iterable[tuple[int, Mask, Matrix]]
+    ) -> Array:
+        offsets = effects - self.posterior.mean
+        eta = offsets.eta(self.posterior.structure.arranged(rows, self.centre)).T
+        for number, chosen, effect in new:
+            eta[chosen] += rows.groups[number].z[chosen] @ effect.T
+        return self.linear_predictor(rows, at)[:, None] + eta
 
     def _typical(self, eta: Matrix, rows: Block, effects: Coefficients, nodes: Indices) -> Array:
         """Each row's mean, at these draws of its η."""
@@ -186,10 +201,8 @@ class ScaledFit(RegressionFit):
             )
             for at, values in enumerate(at_nodes)
         )
-        more = {} if self.noise else self._named(dispersions)
-        if self.noise and layout.noise:
-            own = self.noise.draws(layout.noise, n, rng)[0][:, 0]
-            more |= {f"noise: {term}": v for term, v in zip(layout.noise.terms, own.T, strict=True)}
+        every = layout.raw(offsets.T, self.centre).T + self.responses[0].coefficients
+        more = self._further_draws(layout, every, dispersions, rng)
         for (name, term, other), values in zip(scale_names(layout), scales, strict=True):
             more[f"cor({term}, {other} | {name})" if other else f"sd({term} | {name})"] = values
         for group, own in zip(layout.groups, posterior.by_grouping(effects), strict=True):
@@ -199,6 +212,15 @@ class ScaledFit(RegressionFit):
                 names = (f"{term} | {group.name}[{level}]" for level in group.levels)
                 more |= zip(names, by_level, strict=True)
         return drawn(layout.terms, raw[:, None], "response", layout.outcomes[:1], **more)
+
+    def _further_draws(
+        self, layout: Layout, raw: Matrix, dispersions: Array, rng: np.random.Generator
+    ) -> Columns:
+        """Of the parameters that are not the mean's. `raw` has every coefficient."""
+        if not (self.noise and layout.noise):
+            return self._named(dispersions)
+        own = self.noise.draws(layout.noise, len(raw), rng)[0][:, 0]
+        return {f"noise: {term}": v for term, v in zip(layout.noise.terms, own.T, strict=True)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -225,7 +247,10 @@ class EventFit(ScaledFit):
                 np.zeros_like(spread.offsets) if self.predictive == "plugin" else spread.offsets
             )
             means = self.linear_predictor(piece, 0)[:, None] + offsets
-            return mixed_log_proba(means, spread.squares, spread.weights, self.predictive)
+            squares = spread.squares
+            if self.classical:  # at the estimates, but a new group has its spread
+                squares = 0 * squares + np.reshape(self.posterior.new_variances(piece), (-1, 1))
+            return mixed_log_proba(means, squares, spread.weights, self.predictive)
 
         return map_rows(of_piece, rows, width=self.width)
 

@@ -17,9 +17,11 @@ from linbayes.core.fits.hazards import CoxFit, PiecewiseFit
 from linbayes.core.fits.logistic import LogisticFit, averaged_log_proba
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.fits.scaled import ScaledFit
+from linbayes.core.fits.stacked import StackedFit
 from linbayes.core.integration.mixture import Mixture, t_log_density
 from linbayes.core.latent.ep import cavity, opening_sites, refit_sites
 from linbayes.core.linalg.arrays import Mask, Matrix, Vector, log_softmax, log_sum_exp, row_squares
+from linbayes.core.posterior.factored import Maximised
 from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.posterior.shared_basis import SharedBasis
@@ -45,11 +47,16 @@ class LeftOut:
     unsafe: Mask
 
 
+def is_maximised(fit: Any) -> bool:
+    """Whether its scales took a search of their own, which makes each refit costly."""
+    return isinstance(fit, ScaledFit) and isinstance(fit.responses[0].posterior, Maximised)
+
+
 def fixed_parameters(fit: Any) -> float:
     """How many estimates `left_out` holds fixed. Each adds an optimism of about 1 / N."""
     if not isinstance(fit, RegressionFit | LogisticFit) or fit.no_intervals:
         return math.inf
-    if isinstance(fit, CoxFit | PiecewiseFit):
+    if isinstance(fit, CoxFit | PiecewiseFit | StackedFit) or is_maximised(fit):
         return math.inf
     if (
         isinstance(fit, RegressionFit)

@@ -133,6 +133,8 @@ class MeanLifetime(MeanResponse):
     last_times: Vector | None  # by stratum, in a hazard model
     reach: float
 
+    aligned = False
+
     @staticmethod
     def asked(
         fit: RegressionFit, predictor: Predictor, horizon: Horizon, n_rows: int, *, population: bool

@@ -107,3 +107,10 @@ class Residuals:
         x = max(found - 3 * (n - 1) / (n + 1), 0.0) / math.sqrt(variance)
         root = np.cbrt((1 - 2 / a) / (1 + x * math.sqrt(2 / (a - 4))))
         return float(ndtr((root - 1 + 2 / (9 * a)) / math.sqrt(2 / (9 * a)))), found - 3
+
+
+def score_statistic(gradient: Vector, information: Matrix, n: float) -> tuple[float, int]:
+    """And its degrees of freedom: the directions that n rows of standardised columns inform."""
+    values, axes = np.linalg.eigh(information)
+    known = values > 1e-9 * n
+    return float(((gradient @ axes[:, known]) ** 2 / values[known]).sum()), int(known.sum())

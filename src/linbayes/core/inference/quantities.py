@@ -14,6 +14,7 @@ from linbayes.core.fits.fit import Columns
 from linbayes.core.inference.averages import MeanResponse, Totals
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.linalg.arrays import Matrix, Vector, row_squares
+from linbayes.core.posterior.factored import Maximised
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.errors import InputError
 
@@ -35,11 +36,12 @@ class Quantity:
     scale: Link = IDENTITY  # on which it has no bounds, and its interval is found
     drawn: Drawn | None = None
     changes: Matrix | None = None  # as each estimated variance moves by its standard error
+    aligned: bool = False  # those are the moves that the coefficients' errors include
 
     @staticmethod
     def of(totals: Totals, mean: MeanResponse, scale: Link = IDENTITY) -> Quantity:
         if (values := mean.drawn(totals)) is None:
-            return Quantity(totals.value, totals.gradient, scale, None, totals.rest)
+            return Quantity(totals.value, totals.gradient, scale, None, totals.rest, mean.aligned)
         return Quantity(totals.value, totals.gradient, scale, _drawn(mean, values))
 
     @staticmethod
@@ -55,7 +57,7 @@ class Quantity:
         gradient = (top.gradient - value[:, None] * bottom.gradient) / divisor
         if above is None or below is None:
             changes = (top.rest - value[:, None] * bottom.rest) / divisor
-            return Quantity(value, gradient, LOG, None, changes)
+            return Quantity(value, gradient, LOG, None, changes, mean.aligned)
         return Quantity(value, gradient, LOG, _drawn(mean, above / below))
 
     @property
@@ -68,6 +70,9 @@ class Quantity:
         found = predictor.spread(self.gradient / self._slope[:, None])
         if self.changes is not None and self.changes.size:
             found.squares[:, 0] += row_squares(self.changes / self._slope[:, None])
+            if self.aligned and isinstance(predictor.posterior, Maximised):
+                moves = predictor.posterior.with_moves(predictor.split(self.gradient)[0])
+                found.squares[:, 0] += 2 * (moves * self.changes).sum(axis=1) / self._slope**2
         return found
 
     def table(self, predictor: Predictor, level: float) -> Columns:

@@ -38,7 +38,8 @@ def _estimable(predictor: Predictor, slopes: Matrix) -> Matrix:
 
 
 def _for_all_scores(predictor: Predictor, slopes: Matrix) -> Matrix:
-    return dense(np.kron(np.eye(len(predictor.centred)), np.pad(slopes, ((0, 0), (1, 0)))))
+    after = predictor.centred.shape[1] - 1 - slopes.shape[1]
+    return dense(np.kron(np.eye(len(predictor.centred)), np.pad(slopes, ((0, 0), (1, after)))))
 
 
 def wald(predictor: Predictor, tested: Matrix, absent: Matrix) -> Test:

@@ -28,7 +28,7 @@ def corrected(rows: LatentRows, family: Family, dispersions: Vector, mode: Solut
     least expected loss under N(mean, S). In any other, a loose row counts for less.
     """
     factor, at_nodes = mode.factor, family.at(dispersions[:, None])
-    plain = not (rows.source.layout.has_scales or rows.source.layout.noise)
+    plain = not rows.source.layout.has_scales
     averages = plain and isinstance(family, Averageable)
     gradient, *cross = rows.total(
         len(dispersions), partial(skew_gradient, at_nodes, mode.gaussians, averages)

@@ -5,18 +5,18 @@ Rows here are arranged. η has shape (predictors, nodes, rows).
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import accumulate, combinations, pairwise
+from functools import reduce
 from typing import Protocol
 
 import numpy as np
 
 from linbayes.core.families.family import Family
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, combine_rows
+from linbayes.core.linalg.stacks import by_level
 from linbayes.core.posterior.gaussians import Gaussians
-from linbayes.core.posterior.nest import Nest
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import are_bounds
 from linbayes.core.summaries.cross import (
@@ -24,8 +24,10 @@ from linbayes.core.summaries.cross import (
     CrossProducts,
     NestProducts,
     coupling,
+    innermost,
     products,
 )
+from linbayes.core.summaries.stacking import Owners, side_by_side
 from linbayes.core.summaries.structure import BlockStructure
 
 
@@ -97,78 +99,84 @@ class OneDesign:
 
 @dataclass(frozen=True)
 class OwnDesigns:
-    """A formula for each parameter. Only the first has groups, and the next is `Block.noise`."""
+    """Each coefficient belongs to one predictor."""
 
-    parts: tuple[OneDesign, ...]
+    plain: OneDesign
+    owners: Owners
+    shares_offset: bool = False  # otherwise it is the first predictor's
+    noise: OneDesign | None = None  # of a Gaussian's log σ, which comes after the whole structure
+
+    @staticmethod
+    def with_noise(mean: OneDesign, noise: OneDesign) -> OwnDesigns:
+        nest = tuple(np.zeros(mean.structure.n_terms[at], np.intp) for at in mean.structure.nest)
+        border = np.repeat([0, 1], [mean.width, noise.width])
+        return OwnDesigns(mean, Owners(border, nest), noise=noise)
 
     @property
     def structure(self) -> BlockStructure:
-        return self.parts[0].structure
-
-    @cached_property
-    def places(self) -> list[slice]:
-        edges = accumulate((part.width for part in self.parts), initial=0)
-        return [slice(*ends) for ends in pairwise(edges)]
+        return self.plain.structure
 
     @property
     def width(self) -> int:
-        return self.places[-1].stop
+        return len(self.owners.border)
 
     def arranged(self, rows: Block) -> Block:
-        found = None
-        for part, own in reversed(list(zip(self.parts, rows.by_predictor(), strict=True))):
-            found = replace(part.arranged(own), noise=found)
-        assert found is not None
-        return found
+        found = self.plain.arranged(rows)
+        if self.noise is None or rows.noise is None:
+            return found
+        own = self.noise.arranged(rows.noise)
+        offsets = replace(own, x=np.zeros((len(rows), 0)))
+        return replace(found, x=side_by_side([found.x, own.x]), further=(offsets,))
 
     def tiles(self, rows: Block, n_nodes: int) -> Iterator[Block]:
-        return self.structure.tiles(rows, n_nodes * len(self.parts))
+        return self.structure.tiles(rows, n_nodes * len(self.owners.columns))
 
     def eta(self, rows: Block, coefficients: Coefficients) -> Array:
-        found: list[Array] = []
-        for own, place in zip(rows.by_predictor(), self.places, strict=True):
-            part = Coefficients(coefficients.border[:, place], () if found else coefficients.levels)
-            found.append(_with_offset(part.eta(own), own))
-        return np.array(found)
+        found = self.owners.eta(rows, coefficients)
+        if self.shares_offset:
+            return _with_offset(found, rows)
+        for eta, own in zip(found, (rows, *rows.further), strict=False):
+            _with_offset(eta, own)
+        return found
 
     def summed(self, rows: Block, values: Array) -> Coefficients:
-        each = [
-            Coefficients.summed(own, part.structure, value)
-            for part, own, value in zip(self.parts, rows.by_predictor(), values, strict=True)
-        ]
-        return Coefficients(np.hstack([sums.border for sums in each]), each[0].levels)
+        border = np.empty((values.shape[1], self.width))
+        for at, columns in enumerate(self.owners.columns):
+            border[:, columns] = values[at] @ self.owners.rows_of(rows, at).x
+        parts = zip(rows.groups, self.owners.nest, self.structure.nest_levels, strict=True)
+        levels = (by_level(g.codes, n, values[own].swapaxes(0, 1) * g.z.T) for g, own, n in parts)
+        return Coefficients(border, tuple(levels))
 
     def cross(self, rows: Block, family: Family, curvatures: Array) -> CrossProducts:
-        hessians = {at: rows.weighted(w) for at, w in family.hessian_entries(curvatures).items()}
-        n_nodes, each, places = curvatures.shape[1], rows.by_predictor(), self.places
-        border, own = np.zeros((n_nodes, self.width, self.width)), []
-        for at, part in enumerate(self.parts):
-            own.append(CrossProducts.of(each[at], part.structure, hessians[at, at]))
-            border[:, places[at], places[at]] = own[at].border
-        for j, k in hessians.keys() & combinations(range(len(each)), 2):
-            border[:, places[j], places[k]] = block = products(each[j].x, each[k].x, hessians[j, k])
-            border[:, places[k], places[j]] = block.swapaxes(1, 2)
-        if (nest := own[0].nest) is None:
+        columns, n_nodes = self.owners.columns, curvatures.shape[1]
+        each = [self.owners.rows_of(rows, at) for at in range(len(columns))]
+        border, weights = np.zeros((n_nodes, self.width, self.width)), {}
+        for (j, k), entry in family.hessian_entries(curvatures).items():
+            weights[j, k] = weights[k, j] = rows.weighted(entry)
+            block = products(each[j].x, each[k].x, weights[j, k])
+            border[:, columns[j][:, None], columns[k]] = block
+            border[:, columns[k][:, None], columns[j]] = block.swapaxes(1, 2)
+        if not rows.groups:
             return CrossProducts(border)
-        none = np.zeros((n_nodes, len(rows)))
-        further = [
-            coupling(each[k].x, rows, self.structure, hessians.get((0, k), none))
-            for k in range(1, len(each))
-        ]
-        return CrossProducts(border, NestProducts(nest.own, nest.coupling.over(further)))
+        nest, terms, none = innermost(rows), np.concatenate(self.owners.nest), 0 * curvatures[0]
+        pairs = np.array([[weights.get((j, k), none) for k in terms] for j in terms])
+        squares = np.moveaxis(pairs, 2, 0) * (nest.z.T[:, None] * nest.z.T)
+        own = by_level(nest.codes, self.structure.nest_shape[1], squares)
+        first, *others = (
+            reduce(
+                operator.add,
+                (
+                    coupling(mine.x, each[k], self.structure, weights.get((j, k), none))
+                    for k in np.unique(terms)
+                ),
+            )
+            for j, mine in enumerate(each)
+        )
+        joins = first.over(others).of_rows(np.argsort(np.concatenate(columns)))
+        return CrossProducts(border, NestProducts(own, joins))
 
     def covariances(self, rows: Block, gaussians: Gaussians) -> Array:
-        each, size = rows.by_predictor(), len(self.parts)
-        found = np.empty((len(gaussians.root), len(rows), size, size))
-        first, own = gaussians.loadings(rows, self.places[0])
-        further = Gaussians(gaussians.mean, gaussians.root, Nest((), ()))
-        loadings = [first, *(further.loadings(each[k], self.places[k])[0] for k in range(1, size))]
-        for j in range(size):
-            for k in range(j + 1):
-                found[..., j, k] = np.einsum("nrc,nrc->nr", loadings[j], loadings[k])
-                found[..., k, j] = found[..., j, k]
-        found[..., 0, 0] += own
-        return found
+        return gaussians.covariances(rows, self.owners)
 
 
 @dataclass(frozen=True)

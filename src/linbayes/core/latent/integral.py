@@ -5,6 +5,7 @@ Many nodes find the scales' posterior. A few of them, reweighted, are then kept 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -25,7 +26,7 @@ from linbayes.core.integration.row_rules import FEW_COMPONENTS
 from linbayes.core.integration.thinning import thinned
 from linbayes.core.latent.problem import CELLS, Evaluated, ScaleProblem
 from linbayes.core.latent.sites import in_bases, without_bases
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector, row_squares, runs
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector, runs
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.posterior.factor import Factor
 from linbayes.core.posterior.factored import Factored
@@ -123,14 +124,13 @@ def reported_scales(problem: ScaleProblem, nodes: Nodes) -> tuple[Matrix, dict[s
         return dispersions[None], {}
     each = map(problem.group_roots, runs(nodes.points, CELLS // len(first.dense.precision)))
     roots = list(map(np.concatenate, zip(*each, strict=True)))
-    between = [
-        row_squares(group.mean @ root) + row_squares(root) @ group.sd**2
-        for group, root in zip(first.groups, roots, strict=True)
-    ]
+    between = [group.variance(root) for group, root in zip(first.groups, roots, strict=True)]
     typical = problem.family.starting_eta(first.column_summary.moments.mean[-1:])
     total = sum(between) + problem.family.at(dispersions).link_variance(typical)
     shares = {
         group.name: float(weighted_quantiles(own / total, nodes.weights, 0.5))
+        if group.mixing is not None or not group.labels or "" in group.labels
+        else math.nan
         for group, own in zip(first.layout.groups, between, strict=True)
     }
     return np.array([*scale_values(first.layout, roots), dispersions]), shares
@@ -165,10 +165,12 @@ def dense_coordinates(
 
 def by_smooth(layout: Layout, shares: Vector, line: float = 1.0) -> dict[str, float]:
     """The sum of each smooth's shares, and `line` for its straight part."""
-    found, start = {}, len(shares) - sum(smooth.root.shape[1] for smooth in layout.smooths)
+    found: dict[str, float] = {}
+    start = len(shares) - sum(smooth.root.shape[1] for smooth in layout.smooths)
     for smooth in layout.smooths:
         stop = start + smooth.root.shape[1]
-        found[smooth.name] = float(shares[start:stop].sum()) + (line if smooth.line else 0.0)
+        own = float(shares[start:stop].sum()) + (line if smooth.line else 0.0)
+        found[smooth.name] = found.get(smooth.name, 0.0) + own  # over the classes
         start = stop
     return found
 

@@ -72,12 +72,10 @@ def summed_terms(
 def sites_of(
     designs: Designs, rows: Block, family: Family, precision: Array, natural: Array, constant: Array
 ) -> Sites:
-    """From each row's site on each of its predictors, with the offsets still in them."""
-    for at, own in enumerate(rows.by_predictor()):
-        if own.offset is not None:
-            constant = constant + own.offset * (natural[at] - precision[at] * own.offset / 2)
-            natural = natural.copy()
-            natural[at] -= precision[at] * own.offset
+    """From each row's site on its one predictor, with the offset still in it."""
+    if rows.offset is not None:
+        constant = constant + rows.offset * (natural[0] - precision[0] * rows.offset / 2)
+        natural = natural - precision * rows.offset
     return Sites(
         designs.cross(rows, family, precision),
         designs.summed(rows, rows.weighted(natural)),
@@ -87,10 +85,16 @@ def sites_of(
 
 def _at_start(family: Family, designs: Designs, rows: Block) -> tuple[Sites]:
     eta = family.starting_eta(rows.y).reshape(-1, 1, len(rows))
-    loss, gradient, curvatures = family.terms(rows.y, eta, True)
+    _, gradient, curvatures = family.terms(rows.y, eta, True)
     assert curvatures is not None
-    gradient[1:] = 0.0  # the mean starts at the response, which says nothing yet of the spread
-    return (sites_of(designs, rows, family, curvatures, curvatures * eta - gradient, 0 * loss),)
+    # Several predictors simply come as near as they can to their starting values.
+    natural = -gradient if len(eta) == 1 else np.zeros_like(eta)
+    away = eta - designs.eta(rows, designs.summed(rows, np.zeros_like(eta)))
+    for (j, k), entry in family.hessian_entries(curvatures).items():
+        for a, b in {(j, k), (k, j)}:
+            natural[a] += entry * away[b]
+    cross = designs.cross(rows, family, curvatures)
+    return (Sites(cross, designs.summed(rows, rows.weighted(natural)), np.zeros(1)),)
 
 
 def _saturated(family: Family, designs: Designs, rows: Block) -> tuple[Vector]:

@@ -17,7 +17,7 @@ from linbayes.core.families.family import Family
 from linbayes.core.integration.rules import hermite
 from linbayes.core.latent.designs import Designs
 from linbayes.core.latent.rows import LatentRows
-from linbayes.core.linalg.arrays import Array, or_one, row_squares
+from linbayes.core.linalg.arrays import Array, Vector, or_one, row_squares
 from linbayes.core.posterior.conditionals import StoredFactors
 from linbayes.core.posterior.factored import Factored
 from linbayes.core.posterior.gaussians import Gaussians
@@ -25,18 +25,18 @@ from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.cross import Coefficients
 
 MOST_COEFFICIENTS = 12
-_SLIGHT = 0.12  # a skewness, which moves the ends of an interval by 1.5% of its width
+SLIGHT = 0.12  # a skewness, which moves the ends of an interval by 1.5% of its width
 _BETWEEN, _MOST_AXES = 0.3, 4
 
 
 def with_skew(rows: LatentRows, family: Family, posterior: Factored) -> Factored:
-    """For a model with no groups or smooths."""
+    """For a model of one predictor, with no groups or smooths."""
     nodes, weights = posterior.gaussians, posterior.weights
     at_nodes, size = family.at(posterior.dispersions[:, None]), nodes.root.shape[2]
-    (cumulants,) = rows.total(len(weights) * size, partial(_cumulants, at_nodes, nodes))
+    (cumulants,) = rows.total(len(nodes.root) * size, partial(_cumulants, at_nodes, nodes))
     flat = cumulants.reshape(len(weights), size, -1)
     squares, axes = np.linalg.eigh(flat @ flat.swapaxes(1, 2))
-    if weights @ np.sqrt(np.abs(squares[:, -1])) < _SLIGHT:
+    if weights @ np.sqrt(np.abs(squares[:, -1])) < SLIGHT:
         return posterior
     axes = axes[:, :, -_MOST_AXES:].swapaxes(1, 2)
     steps = np.concatenate([axes, -axes], axis=1) * math.sqrt(_BETWEEN * axes.shape[1])
@@ -44,14 +44,22 @@ def with_skew(rows: LatentRows, family: Family, posterior: Factored) -> Factored
     changes, turns = np.linalg.eigh((steps @ flat).reshape(*steps.shape, size) / (3 * _BETWEEN))
     changes = np.clip(changes, -0.8 * (1 - _BETWEEN), 0.8 * (1 - _BETWEEN))
     covariances = within[:, None] + (turns * changes[:, :, None]) @ turns.swapaxes(2, 3)
-    roots = nodes.root[:, None] @ np.linalg.cholesky(covariances)
-    means = nodes.mean.border[:, None] + steps @ nodes.root.swapaxes(1, 2)
-    mean, count = Coefficients(np.concatenate(means)), steps.shape[1]
+    shares = np.full(steps.shape[1], 1 / steps.shape[1])
+    return split(posterior, shares, steps, np.linalg.cholesky(covariances))
+
+
+def split(posterior: Factored, shares: Vector, steps: Array, roots: Array) -> Factored:
+    """With these components in place of each node's Gaussian, in its standard coordinates."""
+    nodes = posterior.gaussians
+    mean = Coefficients(
+        np.concatenate(nodes.mean.border[:, None] + steps @ nodes.root.swapaxes(1, 2))
+    )
+    found = Gaussians(mean, np.concatenate(nodes.root[:, None] @ roots), nodes.nest)
     return replace(
         posterior,
-        weights=np.repeat(weights / count, count),
-        dispersions=np.repeat(posterior.dispersions, count),
-        nodes=StoredFactors(Gaussians(mean, np.concatenate(roots), nodes.nest), ()),
+        weights=np.kron(posterior.weights, shares),
+        dispersions=np.repeat(posterior.dispersions, len(shares)),
+        nodes=StoredFactors(found, ()),
     )
 
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from linbayes.core.common.notices import Notice
-from linbayes.core.families.censored import Location
 from linbayes.core.families.scalar import Scalar
+from linbayes.core.fits.compound import CompoundFit
 from linbayes.core.fits.fit import with_constant
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.fits.scaled import ScaledFit
@@ -25,13 +24,12 @@ from linbayes.core.methods.latent import (
     summarise_columns,
     with_level_columns,
 )
-from linbayes.core.methods.method import Method, count_events, refuse_update, scale_sentences
+from linbayes.core.methods.method import count_events, refuse_update, scale_sentences
 from linbayes.core.priors.learned import DensePrior, PredictorPrior
 from linbayes.core.priors.stated import Prior, names_a_power, prior_positions
 from linbayes.core.summaries.blocks import (
     Block,
     Source,
-    less_offset,
     weighted_sum,
     with_flat_response,
 )
@@ -47,11 +45,13 @@ class BayesFamily(FamilyMethod):
     prior: Prior | None
     method: str
 
-    def takes_scales(self) -> bool:
-        return True
-
-    def for_censored(self, written: str) -> Method[Any]:
-        return self if isinstance(self.family, Location) else super().for_censored(written)
+    def learns_scales(self, fit: RegressionFit, layout: Layout) -> bool:
+        bases = (
+            self.family.learns_bases
+            and self.prior is None
+            and any(own.basis for own in layout.owners)
+        )
+        return layout.has_scales or bases
 
     def centres_powers(self, layout: Layout) -> bool:
         return self.prior is None or not names_a_power(self.prior, layout)
@@ -67,30 +67,36 @@ class BayesFamily(FamilyMethod):
     def largest_array(self, layout: Layout, n_rows: int | None) -> int:
         return 0 if layout.large and self.prior is None else layout.n_slopes**2
 
-    def _rows(self, source: Source) -> Source:
-        in_units = source.layout.offset and self.family.link.linear
-        return (source.map(less_offset) if in_units else source).kept()
-
     def check(
         self, fit: RegressionFit, source: Source, draws: int, seed: int | None
     ) -> PosteriorCheck:
         if fit.levels is not None:
-            model = LatentModel.by_level(self.family, self._rows(source), fit.method)
+            model = LatentModel.by_level(self.family, self.rows(source), fit.method)
             return model.check(replace(model.fit(), moments=fit.levels.pooled()), draws, seed)
+        if isinstance(fit, CompoundFit):
+            model = self.compound(self.rows(source)).model(self.prior, fit.method).model
+            return model.check(fit, draws, seed)
         family = self.likelihood_family(source.layout)
-        model = LatentModel.of(family, self._rows(source), self.prior, fit.method)
+        model = LatentModel.of(family, self.rows(source), self.prior, fit.method)
         return model.check(fit, draws, seed)
 
     def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
         layout = source.layout
-        if previous is not None and (layout.has_scales or self.family.spread):
-            learned = self.family.spread.name if self.family.spread else "each scale"
+        if previous is not None and (layout.has_scales or layout.formulas or self.family.spread):
+            learned = self.family.spread.name if self.family.spread else "each part"
             raise refuse_update(self.name, f"{learned} is")
-        source = self._rows(source)
+        source = self.rows(source)
         names_intercept = self.prior is not None and 0 in prior_positions(self.prior, layout)
-        self.checked_sums(source, zeros=previous is not None or names_intercept)
+        weight = self.checked_sums(source, zeros=previous is not None or names_intercept)[1]
         if previous is not None:
             return self._updated(source, previous)
+        if (compound := self.compound(source)).stacking.names:
+            if self.method == "ep":
+                raise InputError('method="ep" is for a model of one linear predictor.')
+            if self.family.link.linear:
+                require_replicates(layout, weight)
+            counts = count_events(source)
+            return compound.posterior(self.prior, self.method).with_statistics([counts])
         if layout.large and self.prior is None:
             fit = with_level_columns(
                 LatentModel.by_level(self.family, source, self.method).fit(), layout

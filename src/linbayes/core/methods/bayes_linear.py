@@ -62,18 +62,24 @@ class BayesLinear(LinearMethod):
         return self.prior if isinstance(self.prior, Prior) else None
 
     def for_censored(self, written: str) -> Method[Any]:
+        return self._as_a_family(f"{written}()")
+
+    def for_terms(self, layout: Layout) -> Method[Any]:
+        grouped = any("noise" in group.labels for group in layout.groups)
+        return self._as_a_family("groups in the noise") if grouped else self
+
+    def _as_a_family(self, what: str) -> Method[Any]:
         from linbayes.core.families.normal import Normal
         from linbayes.core.methods.bayes_glm import BayesFamily
 
         given: dict[str, object] = {
             "sigma": self.sigma,
-            "noise": self.noise,
             "weight_type": self.precisions,
         }
         given["this prior"] = self.prior != "weak" and self._stated is None
         if refused := [name for name, value in given.items() if value]:
-            raise InputError(f"With {written}(), bayes-linear doesn't take {listing(refused)}.")
-        return BayesFamily(self.name, Normal(), self._stated, "auto")
+            raise InputError(f"With {what}, bayes-linear doesn't take {listing(refused)}.")
+        return BayesFamily(self.name, Normal(), self._stated, "auto", noise=self.noise)
 
     def has_leave_one_out(self) -> bool:
         return self.noise is None

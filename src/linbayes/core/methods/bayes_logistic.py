@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -20,17 +20,18 @@ from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.inference.importance import check_posterior
 from linbayes.core.linalg.arrays import Vector, column_norms, or_one
 from linbayes.core.linalg.factor import triangularise
+from linbayes.core.methods.classes import classes_fit, classes_model, needs_stacking
 from linbayes.core.methods.latent import (
     WAYS,
     LatentModel,
     prior_sentence,
     with_level_columns,
 )
-from linbayes.core.methods.logistic import odds_sentence, require_two_classes
+from linbayes.core.methods.logistic import odds_sentence
 from linbayes.core.methods.method import (
     ClassMethod,
     refuse_update,
-    require_two_for_terms,
+    require_two_classes,
     scale_sentences,
 )
 from linbayes.core.methods.no_scales import plain_posterior
@@ -64,10 +65,6 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
     def takes_scales(self) -> bool:
         return True
 
-    def require_terms(self, layout: Layout) -> None:
-        require_two_for_terms(layout)
-        super().require_terms(layout)
-
     def describe(self, fit: LogisticFit | EventFit, layout: Layout) -> list[str]:
         return [
             odds_sentence(layout),
@@ -85,25 +82,25 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
         return (n_predictors * layout.n_slopes) ** 2
 
     def check(self, fit: Any, source: Source, draws: int, seed: int | None) -> PosteriorCheck:
-        if source.layout.has_scales:
-            return self._with_scales(source.kept()).check(fit, draws, seed)
+        if needs_stacking(source.layout):
+            return classes_model(source.kept(), self.prior, self.method).model.check(
+                fit, draws, seed
+            )
         return check_posterior(class_family(len(fit.coding)), fit, source, draws, seed)
-
-    def _with_scales(self, source: Source) -> LatentModel:
-        return LatentModel.of(Binomial(), source, self.prior, self.method)
 
     def fit(self, source: Source, previous: Any = None, *, partial: bool = False) -> Any:
         """With `partial`, more rows will follow, so these needn't hold every class."""
-        if not source.layout.has_scales:
+        if not needs_stacking(source.layout):
             return self._fit_plain(source, previous, partial)
         if previous is not None:
-            raise refuse_update(self.name, "each scale is")
+            raise refuse_update(self.name, "each scale is" if source.layout.has_scales else "it is")
         tally = Tally.of(source := source.kept())
         require_two_classes(source, tally)
-        fit = self._with_scales(source).fit()
-        parts = {part.name: getattr(fit, part.name) for part in fields(fit)}
-        parts["notices"] += tuple(_thin_groups(fit, source.layout))
-        return EventFit(**parts, predictive=self.predictive, class_weights=tally.weights)
+        self.check_classes(len(source.layout.outcomes))
+        stacked = classes_model(source, self.prior, self.method)
+        fit = stacked.model.fit()
+        fit = replace(fit, notices=(*fit.notices, *thin_groups(fit, source.layout)))
+        return classes_fit(fit, stacked.stacking, tally.weights, self.predictive)
 
     def _fit_plain(
         self, source: Source, previous: LogisticFit | None, partial: bool
@@ -281,7 +278,7 @@ def _carry_forward(
     )
 
 
-def _thin_groups(fit: ScaledFit, layout: Layout) -> Iterator[Notice]:
+def thin_groups(fit: ScaledFit, layout: Layout) -> Iterator[Notice]:
     """Where quadrature shows that the approximation takes over about 7% from a grouping's sd."""
     shares = fit.scales.shares
     noise = Binomial().link_variance(np.zeros(1)) / max(1 - sum(shares.values()), 1e-3)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
@@ -25,6 +25,7 @@ from linbayes.core.methods.laplace import likelihood_statistics, require_finite
 from linbayes.core.methods.latent import (
     WAYS,
     LatentModel,
+    as_kind,
     default_prior,
     prior_sentence,
     summarise_columns,
@@ -259,11 +260,8 @@ class BayesHazard(HazardMethod):
             raise refuse_update(self.name, "the baseline's scale is")
         counts = count_events(source := source.kept())
         fit = self._model(source).fit().with_statistics([counts])
-        parts: dict[str, Any] = {part.name: getattr(fit, part.name) for part in fields(fit)}
-        parts["family"] = Hazard()
-        return PiecewiseFit(
-            **parts, breaks=np.array(source.layout.breaks), last_times=_last_times(source)
-        )
+        own = {"breaks": np.array(source.layout.breaks), "last_times": _last_times(source)}
+        return as_kind(PiecewiseFit, fit, family=Hazard(), **own)
 
     def check(
         self, fit: RegressionFit, source: Source, draws: int, seed: int | None

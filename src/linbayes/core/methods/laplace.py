@@ -1,4 +1,4 @@
-"""Maximum likelihood in all of a family's parameters at once, with their observed information.
+"""Maximum likelihood in all of a model's parameters at once, with their observed information.
 
 Groups and smooths are integrated out by Laplace's approximation.
 """
@@ -6,26 +6,24 @@ Groups and smooths are integrated out by Laplace's approximation.
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from linbayes.core.common.notices import dependent_columns
-from linbayes.core.families.censored import Location
-from linbayes.core.families.family import Family
+from linbayes.core.common.notices import Notice, dependent_columns
+from linbayes.core.families.family import Regression
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.integration.lattice import Nodes, Proposal
 from linbayes.core.integration.mode import Mode
 from linbayes.core.latent.criterion import MaximumLikelihood
 from linbayes.core.latent.family_scales import conditionals_of
-from linbayes.core.latent.gaussian_scales import require_replicates
 from linbayes.core.latent.integral import by_smooth, reported_scales, scale_notices
 from linbayes.core.latent.profile import SPACING, Profile
 from linbayes.core.latent.sites import Solution
-from linbayes.core.linalg.arrays import Matrix, row_squares
-from linbayes.core.methods.glm import FamilyMethod
+from linbayes.core.linalg.arrays import Indices, Mask, Matrix, row_squares
 from linbayes.core.methods.latent import (
     LatentModel,
     constant_response,
@@ -33,66 +31,36 @@ from linbayes.core.methods.latent import (
     response_size,
     summarise_columns,
 )
-from linbayes.core.methods.method import Method, count_events, refuse_update, scale_sentences
-from linbayes.core.posterior.factored import Factored
+from linbayes.core.posterior.components import VarianceComponents
+from linbayes.core.posterior.factored import Maximised
 from linbayes.core.posterior.scales import Scales
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.learned import DensePrior, PredictorPrior
 from linbayes.core.solvers.problem import Problem
-from linbayes.core.summaries.blocks import Source, less_offset
-from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.blocks import Source
+from linbayes.core.summaries.layout import labelled
 from linbayes.errors import InputError, SeparationError, counted, listing
 
 _ZERO = 2e-3  # of the least scale that the rows could show
-_UNBOUNDED = 300.0  # a standard error, for one sd of a column and in the unit of η
+UNBOUNDED = 300.0  # a standard error, for one sd of a column and in the unit of η
 
 
-@dataclass(frozen=True)
-class JointLikelihood(FamilyMethod):
-    def takes_scales(self) -> bool:
-        return True
-
-    def centres_powers(self, layout: Layout) -> bool:
-        return True
-
-    def for_censored(self, written: str) -> Method[Any]:
-        return self if isinstance(self.family, Location) else super().for_censored(written)
-
-    def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
-        how = "maximise the likelihood, by Laplace's approximation"
-        return [*super().describe(fit, layout), *scale_sentences(layout, how)]
-
-    def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
-        if previous is not None:
-            raise refuse_update(self.name, "each parameter is")
-        in_units = source.layout.offset and self.family.link.linear
-        source = (source.map(less_offset) if in_units else source).kept()
-        self.checked_sums(source)
-        counts, family = count_events(source), self.likelihood_family(source.layout)
-        prior, design = flat_prior(family, source)
-        if self.family.link.linear:
-            require_replicates(source.layout, design.moments.weight)
-        model = LatentModel.under(family, source, [prior], "laplace")
-        fit = maximum_likelihood(self.name, model, design)
-        return replace(fit, family=self.family).with_statistics([counts])
-
-
-def flat_prior(family: Family, source: Source) -> tuple[PredictorPrior, Problem]:
-    """On the plain coefficients that the rows span."""
+def flat_prior(source: Source, *, in_units: bool = False) -> tuple[PredictorPrior, Problem]:
+    """On the plain coefficients that the rows span. `in_units`, η has the response's."""
     layout, columns = source.layout, summarise_columns(source)
     design = Problem(columns.moments, layout.plain)
-    unit = response_size(columns, layout) if family.link.linear else 1.0
+    unit = response_size(columns, layout) if in_units else 1.0
     if not unit:
         raise constant_response(layout)
     basis = design.with_intercept(design.span.basis) * math.sqrt(design.moments.weight)
     mean, size = np.zeros(len(basis)), basis.shape[1]
-    if family.link.linear and layout.intercept:  # which saves digits
+    if in_units and layout.intercept:  # which saves digits
         mean[0] = columns.moments.mean[-1]
     flat = DensePrior(mean, basis, np.zeros(size), (None,) * size)
     return placed(flat, layout, columns, source.sparse, unit), design
 
 
-def likelihood_statistics(value: float, n_parameters: int, n: float) -> dict[str, float]:
+def likelihood_statistics(value: float, n_parameters: float, n: float) -> dict[str, float]:
     return {
         "n_parameters": n_parameters,
         "log_likelihood": value,
@@ -101,91 +69,132 @@ def likelihood_statistics(value: float, n_parameters: int, n: float) -> dict[str
     }
 
 
-def require_finite(name: str, design: Problem, root: Matrix, unit: float) -> None:
+def unbounded(design: Problem, root: Matrix, unit: float) -> Mask:
     """Towards an infinite maximum the information vanishes, and so the errors tell it."""
+    sds = design.moments.sd[: design.layout.n_slopes]
+    return ~(np.sqrt(row_squares(root[1 : len(sds) + 1])) * sds / unit < UNBOUNDED)
+
+
+def require_finite(name: str, design: Problem, root: Matrix, unit: float, label: str = "") -> None:
     layout = design.layout
-    sds = design.moments.sd[: layout.n_slopes]
-    errors = np.sqrt(row_squares(root[1 : len(sds) + 1])) * sds / unit
-    if (loose := ~(errors < _UNBOUNDED)).any():
+    if (loose := unbounded(design, root, unit)).any():
         twin = "bayes-hazard" if layout.relative and layout.censored else "a Bayesian model"
-        names = np.array(layout.names)[loose]
+        names = [labelled(label, own) for own in np.array(layout.names)[loose]]
         raise SeparationError(
             f"The {name} model has no finite estimate for {listing(names)}: the rows are fitted "
             f"ever better as it grows, or say nothing of it. Drop it, or use {twin}."
         )
 
 
-def maximum_likelihood(name: str, model: LatentModel, design: Problem) -> RegressionFit:
-    parts: dict[str, Any] = {
-        part.name: getattr(model.problem, part.name) for part in fields(model.problem)
-    }
-    first, n = model.problem.prior.predictors[0], model.problem.n
-    problem = Profile(**parts | {"criterion": MaximumLikelihood(n, unit=first.unit)})
-    layout, spread = first.layout, problem.family.spread
-    if spread and n <= problem.prior.n_flat:
-        raise InputError(
-            f"{counted(n, 'row')} is too few for {counted(problem.prior.n_flat, 'coefficient')} "
-            f"and {spread.name}. Use a Bayesian model."
+@dataclass(frozen=True)
+class Maximum:
+    problem: Profile
+    mode: Mode
+
+    @staticmethod
+    def of(model: LatentModel, **changed: Any) -> Maximum:
+        parts = {part.name: getattr(model.problem, part.name) for part in fields(model.problem)}
+        first, n = model.problem.prior.predictors[0], model.problem.n
+        parts |= {"criterion": MaximumLikelihood(n, unit=first.unit), "method": "laplace"}
+        problem = Profile(**parts | changed)
+        if (spread := problem.family.spread) and n <= problem.prior.n_flat:
+            raise InputError(
+                f"{counted(n, 'row')} is too few for {counted(problem.prior.n_flat, 'coefficient')} "
+                f"and {spread.name}. Use a Bayesian model."
+            )
+        return Maximum(*problem.maximum())
+
+    def fit(self, name: str, designs: Mapping[int, tuple[str, Problem]]) -> ScaledFit:
+        """`designs` has each formula's label and plain columns, by the place of its intercept."""
+        problem, mode = self.problem, self.mode
+        first, spread, at = problem.prior.predictors[0], problem.family.spread, mode.point[None]
+        axes, found = Proposal.around(mode, problem.is_sd).axes, problem.solve(at, np.zeros(1))
+        nodes = replace(conditionals_of(found), moves=self._moves(axes))
+        unknown = np.concatenate([start + _unknown(own) for start, (_, own) in designs.items()])
+        parts = np.ones(1), problem.dispersions(at), nodes, self._components(axes), unknown
+        posterior = Maximised(problem.structure, *parts)
+        root = posterior.root(classical=True)
+        notices = scale_notices(problem, mode, converged=bool(np.all(found.converged)))
+        for start, (label, design) in designs.items():
+            if label != "zeros":  # where a rate of 0 is a finding
+                require_finite(name, design, root[start:], 1.0 if start else first.unit, label)
+            notices += _dependent(label, design)
+        flat = problem.criterion.flat_volume(problem.prior, found.factor)
+        value = float((found.log_mass + problem.constant(at) + flat)[0])
+        stats = {spread.name: float(spread.value(posterior.dispersions[0]))} if spread else {}
+        stats |= likelihood_statistics(value, problem.prior.n_flat + len(mode.point), problem.n)
+        centred = first.dense.mean + posterior.mean.border[0, : len(first.dense.mean)]
+        moments = first.column_summary.moments
+        return ScaledFit(
+            first.shift,
+            (ResponseFit(centred, first.layout.raw(centred, first.shift), stats, posterior),),
+            None,
+            cast(Regression, problem.family),
+            method="maximum likelihood",
+            dispersion_root=np.pad(2 * axes[0], (root.shape[1] - len(axes), 0)) if spread else None,
+            scales=self._scales(found),
+            null_space=designs[0][1].null_space,
+            n_rows=moments.n_rows,
+            weight=moments.weight,
+            notices=tuple(dict.fromkeys(notices)),
+            classical=True,
         )
-    problem, mode = problem.maximum()
-    axes = Proposal.around(mode, problem.is_sd).axes
-    at = mode.point[None]
-    found = problem.solve(at, np.zeros(1))
-    nodes = replace(conditionals_of(found), moves=_moves(problem, mode, axes))
-    posterior = Factored(problem.structure, np.ones(1), problem.dispersions(at), nodes)
-    root = posterior.root(classical=True)
-    require_finite(name, design, root, first.unit)
-    value = (
-        found.log_mass
-        + problem.constant(at)
-        + problem.criterion.flat_volume(problem.prior, found.factor)
+
+    def _moves(self, axes: Matrix) -> Matrix | None:
+        """How the border's estimates move, as the scales do by one standard error on each axis."""
+        if not len(axes):
+            return None
+        points = self.mode.point + SPACING * np.vstack([axes.T, -axes.T])
+        each = [found.gaussians.mean.border for _, found in self.problem.solved(points)]
+        up, down = np.split(np.vstack(each), 2)
+        return np.ascontiguousarray((up - down).T / (2 * SPACING))
+
+    def _components(self, axes: Matrix) -> VarianceComponents:
+        """The estimate, and then each move as a straight line from it."""
+        points = self.mode.point + 1e-6 * np.vstack([np.zeros(len(axes)), axes.T])
+        groups = tuple(root @ root.swapaxes(1, 2) for root in self.problem.group_roots(points))
+        near = VarianceComponents(self.problem.dispersions(points), groups)
+        return near.take(slice(1)).towards(near, 1e6)
+
+    def _scales(self, found: Solution) -> Scales:
+        """Their intervals take θ as Gaussian."""
+        problem, point = self.problem, self.mode.point.copy()
+        layout, factor, dense = problem.layout, found.factor, found.factor.roots.border[0][2]
+        edf = by_smooth(layout, np.nan_to_num(factor.learned_shares(dense)[0]))
+        ranks = by_smooth(layout, factor.test_shares(dense)[0]) if layout.smooths else {}
+        theta = problem.theta(point[None])
+        theta[np.abs(theta) < _ZERO] = 0.0
+        nodes = Nodes(point[None], np.ones(1), 0.0)
+        estimates, shares = reported_scales(problem, nodes)
+        fine = replace(Proposal.around(self.mode, problem.is_sd), n_free=0).filled_in(nodes)
+        scales = Scales.of_sample(reported_scales(problem, fine)[0], fine.weights, edf, shares)
+        return replace(scales, estimates=estimates[:, 0], test_ranks=ranks)
+
+
+def _unknown(design: Problem) -> Indices:
+    if design.null_space is None:
+        return np.zeros(0, np.intp)
+    any_root = SharedBasis.single(
+        np.eye(design.layout.n_slopes + 1), 1.0, math.inf, design.null_space
     )
-    stats = {spread.name: float(spread.value(posterior.dispersions[0]))} if spread else {}
-    stats |= likelihood_statistics(float(value[0]), problem.prior.n_flat + len(mode.point), n)
-    centred = first.dense.mean + posterior.mean.border[0, : len(first.dense.mean)]
-    response = ResponseFit(centred, layout.raw(centred, first.shift), stats, posterior)
-    notices = scale_notices(problem, mode, converged=bool(np.all(found.converged)))
-    if design.span.directions is not None:
-        notices.append(dependent_columns(np.array(design.layout.names)[design.span.dependent]))
-    shared: dict[str, Any] = {
-        "family": problem.family,
-        "method": "maximum likelihood",
-        "dispersion_root": np.pad(2 * axes[0], (root.shape[1] - len(axes), 0)) if spread else None,
-        "n_rows": design.moments.n_rows,
-        "weight": n,
-        "notices": tuple(notices),
-        "classical": True,
-    }
-    if not layout.has_scales:
-        plain = SharedBasis.single(root, 1.0, math.inf, design.null_space)
-        plain = replace(plain, dispersions=posterior.dispersions)
-        return RegressionFit(first.shift, (replace(response, posterior=plain),), None, **shared)
-    scales = _scales(problem, mode, found)
-    return ScaledFit(
-        first.shift, (response,), None, scales=scales, null_space=design.null_space, **shared
+    return np.flatnonzero(
+        np.isnan(any_root.of_coefficients(design.layout, design.centre).squares[:, 0])
     )
 
 
-def _moves(problem: Profile, mode: Mode, axes: Matrix) -> Matrix | None:
-    """How the border's estimates move, as the scales do by one standard error along each axis."""
-    if not len(axes):
-        return None
-    steps = SPACING * np.vstack([axes.T, -axes.T])
-    each = [found.gaussians.mean.border for _, found in problem.solved(mode.point + steps)]
-    up, down = np.split(np.vstack(each), 2)
-    return np.ascontiguousarray((up - down).T / (2 * SPACING))
+def _dependent(label: str, design: Problem) -> list[Notice]:
+    if design.span.directions is None:
+        return []
+    names = np.array(design.layout.names)[design.span.dependent]
+    return [dependent_columns(np.array([labelled(label, name) for name in names]))]
 
 
-def _scales(problem: Profile, mode: Mode, found: Solution) -> Scales:
-    """Their intervals take θ as Gaussian."""
-    layout, factor, dense = problem.layout, found.factor, found.factor.roots.border[0][2]
-    edf = by_smooth(layout, np.nan_to_num(factor.learned_shares(dense)[0]))
-    ranks = by_smooth(layout, factor.test_shares(dense)[0]) if layout.smooths else {}
-    point = mode.point.copy()
-    theta = problem.theta(point[None])
-    theta[np.abs(theta) < _ZERO] = 0.0
-    nodes = Nodes(point[None], np.ones(1), 0.0)
-    estimates, shares = reported_scales(problem, nodes)
-    fine = replace(Proposal.around(mode, problem.is_sd), n_free=0).filled_in(nodes)
-    scales = Scales.of_sample(reported_scales(problem, fine)[0], fine.weights, edf, shares)
-    return replace(scales, estimates=estimates[:, 0], test_ranks=ranks)
+def without_scales(fit: ScaledFit) -> RegressionFit:
+    """The same fit of one predictor, where it has no groups or smooths."""
+    posterior = fit.posterior
+    plain = SharedBasis.single(posterior.root(classical=True), 1.0, math.inf, fit.null_space)
+    response = replace(
+        fit.responses[0], posterior=replace(plain, dispersions=posterior.dispersions)
+    )
+    parts = {part.name: getattr(fit, part.name) for part in fields(RegressionFit)}
+    return RegressionFit(**parts | {"responses": (response,)})

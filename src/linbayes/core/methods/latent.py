@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from linbayes.core.common.notices import Notice
 from linbayes.core.families.family import Family, Regression, Tiltable
+from linbayes.core.families.joint import Joint
 from linbayes.core.fits.regression import ResponseFit
 from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.inference.importance import OTHER_ROWS, check_integrated
 from linbayes.core.integration.mode import Mode
+from linbayes.core.latent import sampled
 from linbayes.core.latent.criterion import Bayes
 from linbayes.core.latent.designs import Designs, OneDesign, OwnDesigns
 from linbayes.core.latent.family_scales import FamilyScales
@@ -39,6 +41,8 @@ from linbayes.core.summaries.level_sums import ColumnSummary
 from linbayes.core.summaries.levels import as_grouping
 from linbayes.core.summaries.structure import BlockStructure
 from linbayes.errors import InputError
+
+F = TypeVar("F", bound=ScaledFit)
 
 MOST_EP_WEIGHT, _MOST_EP_COEFFICIENTS = 10_000, 500
 _SMALL_GROUPS, _MOST_IN_SMALL_GROUPS = 30, 500_000  # rows for each effect, and in all
@@ -88,7 +92,14 @@ def default_prior(
     unit = response_size(columns, layout) if link.linear else 1.0
     if not unit:
         raise constant_response(layout)
-    dense = weak_prior(moments, layout.plain, stated, size=unit, intercept_sd=link.intercept_sd)
+    dense = weak_prior(
+        moments,
+        layout.plain,
+        stated,
+        size=unit,
+        intercept_sd=link.intercept_sd,
+        learn_bases=family.learns_bases and stated is None,
+    )
     if link.linear and not dense.precision.all():  # flat, so its mean is free to save digits
         dense.mean[0] = moments.mean[-1]
     return placed(dense, layout, columns, sparse, unit)
@@ -146,12 +157,12 @@ class LatentModel:
             linear = prior is first and family.link.linear
             parts.append(OneDesign(structure, prior.shift, prior.dense.mean, linear))
             sparse = False
-        designs: Designs = parts[0] if len(parts) == 1 else OwnDesigns(tuple(parts))
+        designs: Designs = parts[0] if len(parts) == 1 else OwnDesigns.with_noise(*parts)
         designs = designs if widened is None else widened(parts[0])
         weight, structure = first.column_summary.moments.weight, designs.structure
         # Under heavy tails, it is enough that half the rows can be fitted exactly.
         proper = not family.link.linear or can_interpolate(first.layout, weight / 2)
-        proper |= bool(first.layout.censored)
+        proper = (proper or bool(first.layout.censored)) and not family.flat_spread
         # Where the terms can interpolate, a smaller noise would swamp the prior in rounding.
         swamped = can_interpolate(first.layout, weight) and not family.response.whole
         problem = FamilyScales(
@@ -192,13 +203,26 @@ class LatentModel:
         if self._is_skewed:
             skewed = with_skew(self.problem.rows, self.problem.family, found.posterior)
             found = replace(found, posterior=skewed)
+        elif self._is_sampled:
+            found = replace(found, posterior=sampled.resampled(self.problem, found))
         return scaled_fit(self.problem, found, method=self.problem.method)
+
+    @property
+    def _is_sampled(self) -> bool:
+        """A Tweedie density is too costly, and its power says little of the mean."""
+        problem = self.problem
+        small = (
+            problem.rows.designs.width <= sampled.MOST_COEFFICIENTS
+            and problem.n <= sampled.MOST_WEIGHT
+        )
+        suits = isinstance(problem.family, Joint) and not problem.family.flat_spread
+        return small and suits and problem.method == "corrected" and not len(problem.prior.is_sd)
 
     @property
     def _is_skewed(self) -> bool:
         """Where EP has its mean and covariance right, and that still leaves much."""
         problem = self.problem
-        small = problem.rows.designs.width <= MOST_COEFFICIENTS and not problem.layout.has_scales
+        small = problem.rows.designs.width <= MOST_COEFFICIENTS and not len(problem.prior.is_sd)
         return small and problem.method == "ep" and not problem.family.log_concave
 
     def check(self, fit: Any, draws: int, seed: int | None) -> PosteriorCheck:
@@ -212,7 +236,10 @@ class LatentModel:
         move[0, 1:] = first.shift - fit.centre
         mean, root = move @ fit.responses[0].centred, move @ fit.posterior.root(classical=False)
         nodes = self.integrated().nodes
-        return check_integrated(self.problem, nodes, mean, column_norms(root.T), draws, seed)
+        sds = column_norms(root.T)
+        if first.layout.noise:  # its level is a scale, and no coefficient here
+            sds[first.layout.further[0][1].start] = 0.0
+        return check_integrated(self.problem, nodes, mean, sds, draws, seed)
 
 
 def improper_parts(problem: ScaleProblem) -> str:
@@ -220,9 +247,14 @@ def improper_parts(problem: ScaleProblem) -> str:
     if not problem.prior.predictors[0].dense.precision.all():
         parts.append(f"a flat intercept on the {scale} scale" if scale else "a flat intercept")
     flat_spread = problem.learns_dispersion and problem.criterion == Bayes(proper_spread=False)
-    if flat_spread or problem.layout.noise:
+    if flat_spread or len(problem.prior.predictors) > 1:
         parts.append("a 1/σ² prior on the noise")
     return " and ".join(parts)
+
+
+def as_kind(kind: Callable[..., F], fit: ScaledFit, **more: Any) -> F:
+    """The same fit, in a class that extends its own."""
+    return kind(**{part.name: getattr(fit, part.name) for part in fields(fit)} | more)
 
 
 def scaled_fit(problem: ScaleProblem, found: Integrated, **more: Any) -> ScaledFit:

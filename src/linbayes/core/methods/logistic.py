@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from scipy.special import chdtrc, xlogy
@@ -13,9 +14,16 @@ from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.softmax import Softmax, class_family
 from linbayes.core.fits.history import History
 from linbayes.core.fits.logistic import LogisticFit, too_wide
+from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.linalg.arrays import Matrix, Vector, column_norms
 from linbayes.core.linalg.factor import invert, singular_decomposition
-from linbayes.core.methods.method import ClassMethod, require_two_for_terms
+from linbayes.core.methods.classes import classes_fit, classes_model, needs_stacking
+from linbayes.core.methods.method import (
+    BY_LAPLACE,
+    ClassMethod,
+    require_two_classes,
+    scale_sentences,
+)
 from linbayes.core.posterior.several import for_each_predictor
 from linbayes.core.solvers.l1 import minimise_l1
 from linbayes.core.solvers.likelihood import Likelihood, needed_shift
@@ -41,16 +49,8 @@ def odds_sentence(layout: Layout, *, own_scores: bool = False) -> str:
         return f"The event is {second}: coefficients are log odds of {second} against {first}."
     if own_scores:
         return "Coefficients are each class's own score."
-    return f"Coefficients are log odds of each class against {first}."
-
-
-def require_two_classes(source: Source, tally: Tally) -> None:
-    present = np.flatnonzero(tally.weights)
-    if len(present) < 2:
-        raise InputError(
-            f"The response has only one class, {quoted(source.layout.outcomes[present[0]])}, "
-            "among the rows used. A classifier needs at least two."
-        )
+    offset = " The offset is added to each." if layout.offset else ""
+    return f"Coefficients are log odds of each class against {first}.{offset}"
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,15 @@ class Logistic(ClassMethod[LogisticFit]):
 
     with_scales = "bayes-logistic"
 
+    def takes_scales(self) -> bool:
+        return not self.penalised
+
     def require_terms(self, layout: Layout) -> None:
-        require_two_for_terms(layout)
+        if self.penalised and needs_stacking(layout):
+            raise InputError(
+                "With a penalty, logistic takes no groups or smooths, nor an offset with more than "
+                "two classes. Drop C, or use bayes-logistic."
+            )
         super().require_terms(layout)
 
     def __post_init__(self) -> None:
@@ -91,7 +98,9 @@ class Logistic(ClassMethod[LogisticFit]):
     def centres_powers(self, layout: Layout) -> bool:
         return not self.penalised
 
-    def describe(self, fit: LogisticFit, layout: Layout) -> list[str]:
+    def describe(self, fit: Any, layout: Layout) -> list[str]:
+        if isinstance(fit, ScaledFit):
+            return [odds_sentence(layout), *scale_sentences(layout, BY_LAPLACE)]
         name = {0.0: "L2", 1.0: "L1"}.get(
             self.l1_ratio, f"elastic net, l1_ratio = {self.l1_ratio:g}"
         )
@@ -108,7 +117,7 @@ class Logistic(ClassMethod[LogisticFit]):
         dense = size <= MAX_COLUMNS and (not self.penalised or self.solver == "newton")
         return size**2 if dense else 0
 
-    def fit(self, source: Source, previous: LogisticFit | None = None) -> LogisticFit:
+    def fit(self, source: Source, previous: LogisticFit | None = None) -> Any:
         if previous is not None:
             raise InputError(
                 "A logistic fit keeps no summary of its rows, so it can't be updated. Refit on "
@@ -117,6 +126,11 @@ class Logistic(ClassMethod[LogisticFit]):
         source = source.kept()
         tally, history = Tally.of(source), History()
         require_two_classes(source, tally)
+        if needs_stacking(source.layout):
+            self.require_own_errors()
+            model = classes_model(source, None, "laplace", flat=True)
+            fit = model.estimated(self.name, model.maximum())
+            return classes_fit(fit, model.stacking, tally.weights, "quadrature")
         size = (len(tally.rows) - 1) * (source.layout.n_slopes + 1)
         widest = MAX_COLUMNS
         if self.penalised and self.solver != "newton":

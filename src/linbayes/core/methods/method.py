@@ -18,6 +18,7 @@ from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.linalg.arrays import Vector
 from linbayes.core.solvers.absorbed import Absorbed
 from linbayes.core.solvers.problem import Problem
+from linbayes.core.solvers.start import Tally
 from linbayes.core.summaries.blocks import Block, Source, less_offset
 from linbayes.core.summaries.bounds import is_exact
 from linbayes.core.summaries.layout import Layout
@@ -26,6 +27,8 @@ from linbayes.core.summaries.moments import summarise
 from linbayes.errors import InputError, listing, quoted
 
 F = TypeVar("F", bound=Fit)
+
+BY_LAPLACE = "maximise the likelihood, by Laplace's approximation"
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Method(ABC, Generic[F]):
     with_scales: ClassVar[str] = "reml or bayes-linear"  # what to use for groups and smooths
     has_baseline: ClassVar[bool] = False  # of the hazard, in place of an intercept
     has_pieces: ClassVar[bool] = False  # of time, within which that is level
+    is_ordinal: ClassVar[bool] = False
 
     @property
     @abstractmethod
@@ -53,11 +57,20 @@ class Method(ABC, Generic[F]):
         """Whether some of its prior is learned from the rows."""
         return layout.has_scales
 
+    def require_own_errors(self) -> None:
+        if self.sandwiched:
+            raise InputError(
+                "Robust and clustered errors are for a model of one formula, with no groups, "
+                "smooths or cut points. For rows that are alike, use a group term alone."
+            )
+
     def require_terms(self, layout: Layout) -> None:
         """Refuse the terms that it can't fit."""
         if layout.has_scales and not self.takes_scales():
             instead = self.with_scales.format(self.name)
             raise InputError(f"The {self.name} model takes no groups or smooths. Use {instead}.")
+        if layout.has_scales or layout.formulas:
+            self.require_own_errors()
         if layout.strata and not self.has_baseline:
             raise InputError(
                 f"strata() is for cox and bayes-hazard. In {self.name}, name the column as a "
@@ -102,6 +115,10 @@ class Method(ABC, Generic[F]):
         raise InputError(
             f"The {self.name} model takes no {written}(). Use {instead}, weibull or lognormal."
         )
+
+    def for_terms(self, layout: Layout) -> Method[Any]:
+        """The method for a formula that has these terms."""
+        return self
 
     def rereads(self) -> bool:
         """Whether the caller should keep blocks that are costly to make, for a further pass."""
@@ -217,12 +234,12 @@ def require_one_response(layout: Layout, what: str) -> None:
         )
 
 
-def require_two_for_terms(layout: Layout) -> None:
-    if len(layout.outcomes) > 2 and (layout.offset or layout.has_scales):
+def require_two_classes(source: Source, tally: Tally) -> None:
+    present = np.flatnonzero(tally.weights)
+    if len(present) < 2:
         raise InputError(
-            f"Offsets, groups and smooths are for two classes, and {layout.response} has "
-            f'{len(layout.outcomes)}. Model one against the rest: I({layout.response} == "...") ~ '
-            "..."
+            f"The response has only one class, {quoted(source.layout.outcomes[present[0]])}, "
+            "among the rows used. A classifier needs at least two."
         )
 
 

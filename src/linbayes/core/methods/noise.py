@@ -44,7 +44,9 @@ def noise_rows(precisions: bool, block: Block) -> Block:
 def _precisions_as_offsets(block: Block) -> Block:
     if block.weight is None or block.noise is None:
         return block
-    return replace(block, weight=None, noise=replace(block.noise, offset=np.log(block.weight) / -2))
+    return replace(
+        block, weight=None, further=(replace(block.noise, offset=np.log(block.weight) / -2),)
+    )
 
 
 def require_rows(layout: Layout, n: float) -> None:

@@ -6,7 +6,7 @@ The command line builds its help from this, so nothing numerical is imported unt
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Set
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -55,6 +55,11 @@ def _formula(name: str, value: object) -> None:
         raise InputError(f'{name} must be a formula, such as "~ x + g".')
 
 
+def _labels(name: str, value: object) -> None:
+    if isinstance(value, str | Mapping | Set) or not isinstance(value, Collection):
+        raise InputError(f'{name} must list the classes from the lowest up, as in ["low", "high"].')
+
+
 def _column(name: str, value: object) -> None:
     if not isinstance(value, str):
         raise InputError(f"{name} must be the name of one column.")
@@ -79,7 +84,11 @@ LINEAR_PRIOR = Option(
     "prior", "weak", "weak (the default), shrink or one for each term.", _linear_prior
 )
 SIGMA = Option("sigma", None, "the noise sd, if it is known.", partial(number, strict=True), float)
-NOISE = Option("noise", None, 'what the log of the noise sd follows, as in "~ x + g".', _formula)
+NOISE = Option("noise", None, 'what the log of the spread follows, as in "~ x + g".', _formula)
+ZEROS = Option("zeros", None, 'what the log odds of an extra zero follow, as in "~ 1".', _formula)
+HURDLE = Option("hurdle", None, 'what the log odds of a zero follow, as in "~ x".', _formula)
+FORMULAS = (NOISE, ZEROS, HURDLE)
+ORDER = Option("order", None, "the classes, from the lowest up.", _labels)
 DF = Option(
     "df", 4.0, "the degrees of freedom of the noise; 4 by default.", partial(number, low=1), float
 )

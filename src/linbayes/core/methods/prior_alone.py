@@ -30,8 +30,12 @@ _DISPERSIONS = 24
 def prior_alone(method: Any, layout: Layout) -> Fit:
     if layout.censored:
         raise InputError("A censored response needs rows. For a prior alone, name a plain one.")
-    if layout.has_scales or layout.noise:
-        raise InputError("Groups, smooths and a model of the noise need rows to learn from.")
+    if layout.has_scales or layout.formulas:
+        raise InputError(
+            "Groups, smooths and a model of the noise or zeros need rows to learn from."
+        )
+    if method.is_ordinal or method.response_family.flat_spread:
+        raise InputError(f"The {method.name} model needs rows to learn from.")
     if not (classifies := registry.MODELS[method.name].classifies):
         require_one_response(layout, "A prior alone")
     places = np.arange(layout.n_slopes + 1)[layout.reported]

@@ -31,7 +31,7 @@ class Entry:
         return True
 
 
-_PLAIN, _JOINT = "glm.MaximumLikelihood", "laplace.JointLikelihood"
+_PLAIN, _JOINT = "glm.MaximumLikelihood", "glm.JointLikelihood"
 
 
 def _linear(title: str, method: str, *options: o.Option) -> Entry:
@@ -43,11 +43,16 @@ def _bayesian(title: str, family: str, *options: o.Option) -> Entry:
     return Entry(f"Bayesian {title} regression", "bayes_glm.BayesFamily", every, family=family)
 
 
-def _both(name: str, title: str, family: str, method: str = _PLAIN) -> dict[str, Entry]:
+def _both(
+    name: str, title: str, family: str, *options: o.Option, method: str = _PLAIN
+) -> dict[str, Entry]:
     """A family by maximum likelihood and with a prior."""
-    heading = f"{title[0].upper()}{title[1:]} regression"
-    classical = Entry(heading, method, o.ROBUST if method == _PLAIN else (), family=family)
-    return {name: classical, f"bayes-{name}": _bayesian(title, family)}
+    heading, errors = (
+        f"{title[0].upper()}{title[1:]} regression",
+        o.ROBUST if method == _PLAIN else (),
+    )
+    classical = Entry(heading, method, (*errors, *options), family=family)
+    return {name: classical, f"bayes-{name}": _bayesian(title, family, *options)}
 
 
 def _densities(covariance: o.Option) -> Entry:
@@ -64,22 +69,27 @@ MODELS = {
         "Bayesian linear regression", "bayes_linear.BayesLinear", o.LINEAR_PRIOR, o.SIGMA, o.NOISE
     ),
     "reml": _linear("Restricted maximum likelihood", "reml.RestrictedLikelihood", o.NOISE),
-    **_both("poisson", "Poisson", "poisson.Poisson"),
-    **_both("negbin", "negative binomial", "negbin.NegativeBinomial"),
-    **_both("gamma", "gamma", "gamma.Gamma"),
-    **_both("beta", "beta", "beta.Beta"),
-    **_both("weibull", "Weibull", "weibull.Weibull", _JOINT),
-    **_both("lognormal", "log-normal", "lognormal.LogNormal", _JOINT),
-    "tobit": Entry("Censored regression", _JOINT, (), family="normal.Normal"),
+    **_both("poisson", "Poisson", "poisson.Poisson", o.ZEROS, o.HURDLE),
+    **_both("negbin", "negative binomial", "negbin.NegativeBinomial", *o.FORMULAS),
+    **_both("gamma", "gamma", "gamma.Gamma", o.NOISE, o.HURDLE),
+    **_both("beta", "beta", "beta.Beta", o.NOISE),
+    **_both("tweedie", "Tweedie", "tweedie.Tweedie", o.NOISE, method=_JOINT),
+    **_both("weibull", "Weibull", "weibull.Weibull", o.NOISE, method=_JOINT),
+    **_both("lognormal", "log-normal", "lognormal.LogNormal", o.NOISE, o.HURDLE, method=_JOINT),
+    "tobit": Entry("Censored regression", _JOINT, (o.NOISE,), family="normal.Normal"),
     "cox": Entry("Cox regression", "hazards.Cox", (o.CLUSTER,)),
     "bayes-hazard": Entry("Bayesian hazard regression", "hazards.BayesHazard", (o.PRIOR,)),
-    "bayes-student": _bayesian("Student t", "student.StudentT", o.DF),
+    "bayes-student": _bayesian("Student t", "student.StudentT", o.DF, o.NOISE),
     "logistic": Entry("Logistic regression", "logistic.Logistic", (*o.LOGISTIC, *o.ROBUST), True),
     "bayes-logistic": Entry(
         "Bayesian logistic regression",
         "bayes_logistic.BayesLogistic",
         (o.PRIOR, o.METHOD, o.AVERAGING),
         True,
+    ),
+    "ordinal": Entry("Ordinal regression", "classes.OrdinalLikelihood", (o.ORDER,), True),
+    "bayes-ordinal": Entry(
+        "Bayesian ordinal regression", "classes.BayesOrdinal", (o.PRIOR, o.ORDER), True
     ),
     "gaussian": _densities(o.COVARIANCE),
     "lda": _densities(o.fixed_covariance("shared")),

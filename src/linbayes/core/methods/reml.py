@@ -39,8 +39,12 @@ class RestrictedLikelihood(LinearMethod):
 
     def require_terms(self, layout: Layout) -> None:
         super().require_terms(layout)
-        if layout.noise and layout.noise.smooths:
-            raise InputError("In reml, the formula of the noise takes no smooth. Use bayes-linear.")
+        if layout.noise and (
+            layout.noise.smooths or any("noise" in g.labels for g in layout.groups)
+        ):
+            raise InputError(
+                "In reml, the formula of the noise takes no group or smooth. Use bayes-linear or tobit."
+            )
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
         return [

@@ -29,6 +29,14 @@ class VarianceComponents:
         _, first, places = np.unique(flat, axis=0, return_index=True, return_inverse=True)
         return self.take(first), places.ravel()
 
+    def towards(self, others: VarianceComponents, share: float) -> VarianceComponents:
+        """From one value, this share of the way to each of the others."""
+        pairs = zip(
+            (self.dispersions, *self.groups), (others.dispersions, *others.groups), strict=True
+        )
+        dispersions, *groups = (ours + share * (theirs - ours) for ours, theirs in pairs)
+        return VarianceComponents(dispersions, tuple(groups))
+
     def median(self) -> VarianceComponents:
         """Entry by entry."""
         groups = tuple(np.median(covariance, axis=0)[None] for covariance in self.groups)

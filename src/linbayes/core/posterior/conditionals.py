@@ -7,7 +7,7 @@ again when it is first needed.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -30,6 +30,8 @@ class NodeLaws(Protocol):
         """Of each grouping's prior, which a new level has."""
 
     def gaussians(self, structure: BlockStructure) -> Gaussians: ...
+
+    def with_mean(self, mean: Coefficients) -> NodeLaws: ...
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,9 @@ class Conditionals:
         if self.moves is not None:
             root = np.concatenate([root, self.moves[None]], axis=2)
         return Gaussians(self.mean, root, factor.inner.nest).widened(self.unit)
+
+    def with_mean(self, mean: Coefficients) -> Conditionals:
+        return replace(self, mean=mean)
 
     def take(self, nodes: Indices) -> Conditionals:
         information, shared = self.information, self.shared
@@ -121,3 +126,6 @@ class StoredFactors:
 
     def gaussians(self, structure: BlockStructure) -> Gaussians:
         return self.stored
+
+    def with_mean(self, mean: Coefficients) -> StoredFactors:
+        return replace(self, stored=replace(self.stored, mean=mean))

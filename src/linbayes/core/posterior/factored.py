@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -48,7 +49,7 @@ class Factored:
         return self.nodes.mean.averaged(self.weights)
 
     @cached_property
-    def _offsets(self) -> Coefficients:
+    def offsets(self) -> Coefficients:
         return self.nodes.mean - self.mean
 
     def by_grouping(self, effects: Coefficients) -> list[Array]:
@@ -71,19 +72,26 @@ class Factored:
 
     def of_rows(self, rows: Block, centre: Vector, one: float = 1.0) -> Mixture:
         arranged = self.structure.arranged(rows, centre, one)
-        squares = self.gaussians.variances(arranged)
+        squares = self.gaussians.variances(arranged) + self.new_variances(rows)
+        return self._mixture(self.offsets.eta(arranged).T, squares.T)
+
+    def new_loadings(self, rows: Block) -> Iterator[tuple[int, Matrix, Array]]:
+        """For each grouping that has new levels: its place, those rows' columns, and its roots."""
         parts = zip(rows.groups, self.structure.n_levels, self.group_roots, strict=True)
-        for group, n_levels, root in parts:
+        for at, (group, n_levels, root) in enumerate(parts):
             if group.new:
-                squares += np.where(group.codes >= n_levels, row_squares(group.z @ root), 0.0)
-        return self._mixture(self._offsets.eta(arranged).T, squares.T)
+                yield at, np.where(group.codes[:, None] >= n_levels, group.z, 0.0), root
+
+    def new_variances(self, rows: Block) -> Any:
+        """What the rows' new groups add, by node."""
+        return sum(row_squares(z @ root) for _, z, root in self.new_loadings(rows))
 
     @property
     def level_means(self) -> list[Matrix]:
         return [effects[0] for effects in self.by_grouping(self.mean)]
 
     def of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Mixture:
-        order, offsets, n = self.structure, self._offsets, len(dense)
+        order, offsets, n = self.structure, self.offsets, len(dense)
         known = [own[:, :, :size] for own, size in zip(groups, order.n_levels, strict=True)]
         border = np.hstack([dense, *(known[at].reshape(n, -1) for at in order.places)])
         weights = Coefficients(border, tuple(known[at] for at in order.nest))
@@ -116,7 +124,7 @@ class Factored:
 
     def of_coefficients(self, layout: Layout, centre: Vector) -> Mixture:
         size = self.structure.n_dense
-        offsets = layout.raw(self._offsets.border[:, :size].T, centre)
+        offsets = layout.raw(self.offsets.border[:, :size].T, centre)
         squares = [row_squares(layout.raw(root[:size], centre)) for root in self.gaussians.root]
         return self._mixture(offsets, np.array(squares).T)
 
@@ -125,7 +133,7 @@ class Factored:
         if len(sds) == 1:
             return self.gaussians.root[0, :size]
         within = self.gaussians.root[:, :size].swapaxes(-1, -2) * sds[:, None, None]
-        between = self._offsets.border[:, :size] * sds[:, None]
+        between = self.offsets.border[:, :size] * sds[:, None]
         return triangularise(*within, between).T
 
     def draw_all(self, n: int, rng: np.random.Generator) -> tuple[Coefficients, Indices]:
@@ -184,3 +192,24 @@ class Estimated(Factored):
 
     def root(self, *, classical: bool) -> Matrix:
         return self.gaussians.root[0, : self.structure.n_dense]
+
+
+@dataclass(frozen=True)
+class Maximised(Factored):
+    """At the greatest likelihood. Its root ends with a column for each move of the scales."""
+
+    components: VarianceComponents  # the estimate, and then after each of those moves
+    unknown: Indices  # the raw coefficients that the rows leave undetermined
+
+    def estimated_components(self) -> VarianceComponents:
+        return self.components
+
+    def of_coefficients(self, layout: Layout, centre: Vector) -> Mixture:
+        found = super().of_coefficients(layout, centre)
+        found.squares[self.unknown] = np.nan
+        return found
+
+    def with_moves(self, dense: Matrix) -> Matrix:
+        """How weighted sums of the dense coefficients change in each move."""
+        root = self.root(classical=True)
+        return dense @ root[:, root.shape[1] + 1 - len(self.components) :]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import combinations_with_replacement
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from linbayes.core.linalg.stacks import by_level
 from linbayes.core.posterior.nest import Nest
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.cross import Coefficients
+from linbayes.core.summaries.stacking import Owners
 
 _MOST_CARRIED = 2**24
 
@@ -118,11 +120,23 @@ class Gaussians:
                 own += loading**2
         return shared, own
 
+    def covariances(self, rows: Block, owners: Owners) -> Array:
+        """Of each row's predictors: shape (nodes, rows, predictors, predictors)."""
+        each = [owners.rows_of(rows, at) for at in range(len(owners.columns))]
+        shared = [self.loadings(*own)[0] for own in zip(each, owners.columns, strict=True)]
+        nested = [[part[2] for part in self._nested_loadings(own)] for own in each]
+        found = np.empty((len(self.root), len(rows), len(each), len(each)))
+        for j, k in combinations_with_replacement(range(len(each)), 2):
+            alone = sum((a * b).sum(axis=1) for a, b in zip(nested[j], nested[k], strict=False))
+            found[..., j, k] = np.einsum("nrc,nrc->nr", shared[j], shared[k]) + alone
+            found[..., k, j] = found[..., j, k]
+        return found
+
     def _nested_loadings(self, rows: Block) -> list[tuple[int, Indices, Array]]:
         """For each grouping of the nest: the rows' levels, and how they load on those levels' ζ."""
         found: list[tuple[int, Indices, Array]] = []
         taken, inside = None, np.zeros(len(rows), dtype=bool)
-        for depth, (own, group) in enumerate(zip(self.nest.blocks, rows.groups, strict=True)):
+        for depth, (own, group) in enumerate(zip(self.nest.blocks, rows.groups, strict=False)):
             codes, z, size = group.codes, group.z.T[None], group.z.shape[1]
             if taken is not None:
                 # A row that holds an inner effect is in that level's outer ones, whatever it says.

@@ -16,11 +16,20 @@ from scipy.linalg import block_diag
 from scipy.special import betaln
 
 from linbayes.core.integration.mixture import t_log_density
-from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector, capped_exp, or_one
+from linbayes.core.linalg.arrays import (
+    Array,
+    Indices,
+    Mask,
+    Matrix,
+    Vector,
+    capped_exp,
+    or_one,
+    row_squares,
+)
 from linbayes.core.priors.default import SLOPE_SD, as_matrix, owned_root, with_stated
 from linbayes.core.priors.roots import ColumnRoot, LevelRoot, Root, Roots
 from linbayes.core.priors.stated import Prior
-from linbayes.core.summaries.layout import INTERCEPT, Grouping, Layout
+from linbayes.core.summaries.layout import Grouping, Layout
 from linbayes.core.summaries.level_sums import ColumnSummary
 from linbayes.core.summaries.moments import Moments
 
@@ -97,6 +106,10 @@ class DensePrior:
             self.mean, np.hstack([basis, self.basis]), precisions, (owner,) * size + self.owners
         )
 
+    def without_level(self) -> DensePrior:
+        """Without its first coordinate, the intercept, where another parameter has that role."""
+        return DensePrior(self.mean, self.basis[:, 1:], self.precision[1:], self.owners[1:])
+
     def completed(self, layout: Layout, gap: Vector) -> DensePrior:
         """From the plain terms about their centre to all the slopes, about a point `gap` away."""
         if not (layout.smooths or layout.constants or gap.any()):
@@ -165,12 +178,24 @@ class GroupPrior:
     mean: Vector  # of its columns
     sd: Vector
 
+    @property
+    def _n_free(self) -> int:
+        """The terms that have scales of their own, which the other classes then share."""
+        group = self.grouping
+        return len(group.terms) // (1 if group.mixing is None else len(group.mixing))
+
+    def variance(self, root: Array) -> Vector:
+        """That it adds to the first predictor, over the rows, by node."""
+        labels = self.grouping.labels or ("",) * len(self.mean)
+        own = np.array(labels) == ("" if self.grouping.mixing is None else labels[0])
+        return row_squares((self.mean * own) @ root) + row_squares(root) @ (self.sd * own) ** 2
+
     @cached_property
     def _sets(self) -> list[_Correlated]:
         found, start, names = [], 0, self.grouping.terms
-        for places in self.grouping.sets:
+        for places in (own for own in self.grouping.sets if own.start < self._n_free):
             # In an order of their own, since partial correlations depend on one.
-            order = sorted(places, key=lambda at: (names[at] != INTERCEPT, names[at]))
+            order = sorted(places, key=lambda at: (not self.grouping.is_intercept(at), names[at]))
             middle, end = start + len(order), start + len(order) * (len(order) + 1) // 2
             found.append(_Correlated(np.array(order), slice(start, middle), slice(middle, end)))
             start = end
@@ -188,7 +213,7 @@ class GroupPrior:
         group, mean, sd = self.grouping, self.mean, self.sd
         matrix = np.diag(1 / or_one(np.where(sd > 0, sd, np.abs(mean + group.shift))))
         for first, *slopes in group.sets:
-            if group.terms[first] == INTERCEPT:
+            if group.is_intercept(first):
                 matrix[first, slopes] = -mean[slopes] * matrix.diagonal()[slopes]
         return matrix
 
@@ -229,6 +254,8 @@ class GroupPrior:
         whole = np.zeros((n_nodes, *self._standardiser.shape))
         for each, factor in zip(self._sets, factors, strict=True):
             whole[:, each.terms[:, None], each.terms] = factor
+        if (mixing := self.grouping.mixing) is not None:
+            whole = np.kron(mixing, whole[:, : self._n_free, : self._n_free])
         return LevelRoot(self._standardiser @ whole + known, len(self.grouping.levels))
 
 

@@ -107,7 +107,7 @@ def term_place(term: object, layout: Layout, who: str) -> int:
             f"{who} names {quoted(term)}, which is not a term of the model. "
             + suggestion(str(term), layout.terms)
         )
-    return layout.terms.index(fits[0]) + layout.reported.start
+    return int(np.arange(layout.n_slopes + 1)[layout.reported][layout.terms.index(fits[0])])
 
 
 def by_coefficient(prior: Prior, layout: Layout) -> tuple[Indices, Vector, Matrix]:

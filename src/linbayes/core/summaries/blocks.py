@@ -53,7 +53,7 @@ class Block:
     origin: int | None = None  # where x starts in the caller's array, for messages
     offset: Vector | None = None
     groups: tuple[LevelRows, ...] = ()
-    noise: Block | None = None  # the same rows in the design of log σ
+    further: tuple[Block, ...] = ()  # the same rows in the design of each further formula
     bounds: Bounds | None = None  # of a censored response, whose midpoints `y` then holds
     strata: Indices | None = None
 
@@ -81,7 +81,7 @@ class Block:
             x_low=None if self.x_low is None else self.x_low[chosen],
             offset=None if self.offset is None else self.offset[chosen],
             groups=tuple(group[chosen] for group in self.groups),
-            noise=None if self.noise is None else self.noise.take(chosen),
+            further=tuple(own.take(chosen) for own in self.further),
             bounds=None if self.bounds is None else self.bounds[chosen],
             strata=None if self.strata is None else self.strata[chosen],
         )
@@ -102,14 +102,15 @@ class Block:
             first=self.first + (span.start or 0),
             offset=None if self.offset is None else self.offset[span],
             groups=tuple(group[span] for group in self.groups),
-            noise=None if self.noise is None else self.noise.piece(span),
+            further=tuple(own.piece(span) for own in self.further),
             bounds=None if self.bounds is None else self.bounds[span],
             strata=None if self.strata is None else self.strata[span],
         )
 
-    def by_predictor(self) -> list[Block]:
-        """The rows in the design of each parameter that has a formula, the mean's first."""
-        return [self, *self.noise.by_predictor()] if self.noise is not None else [self]
+    @property
+    def noise(self) -> Block | None:
+        """Of a Gaussian response, whose only further formula is that of log σ."""
+        return self.further[0] if self.further else None
 
     @property
     def stratum(self) -> Indices:
@@ -225,8 +226,8 @@ def one_response(block: Block, at: int) -> Block:
 def blank_row(layout: Layout) -> Block:
     """One row of zeros, in the first level of each grouping."""
     groups = (LevelRows(np.zeros(1, np.intp), np.zeros((1, len(g.terms)))) for g in layout.groups)
-    noise = blank_row(layout.noise) if layout.noise else None
-    return replace(Block.of(np.zeros((1, layout.n_slopes))), groups=tuple(groups), noise=noise)
+    further = tuple(map(blank_row, layout.formulas.values()))
+    return replace(Block.of(np.zeros((1, layout.n_slopes))), groups=tuple(groups), further=further)
 
 
 def weighted_block(block: Block) -> Block | None:

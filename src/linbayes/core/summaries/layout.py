@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,10 @@ from linbayes.core.linalg import doubled
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
 
 INTERCEPT = "Intercept"
+
+
+def labelled(label: str, name: str) -> str:
+    return f"{label}: {name}" if label else name
 
 
 @dataclass(frozen=True)
@@ -57,13 +62,19 @@ class Grouping:
     sets: tuple[range, ...]  # of the terms that are correlated; an intercept comes first in its set
     shift: Vector  # taken from each column before fitting
     known_sd: float = 0.0  # of an intercept that is in no set, in the unit of η
+    labels: tuple[str, ...] = ()  # of each term's predictor, as in "zeros". The mean's is "".
+    # Among classes, each predictor has the same terms, and this mixes independent effects for them.
+    mixing: Matrix | None = None
+
+    def is_intercept(self, at: int) -> bool:
+        return self.terms[at] == labelled(self.labels[at] if self.labels else "", INTERCEPT)
 
     @property
     def to_raw(self) -> Matrix:
         """From effects on the shifted columns to those on the raw ones."""
         matrix = np.eye(len(self.terms))
-        if INTERCEPT in self.terms:
-            matrix[self.terms.index(INTERCEPT)] -= self.shift
+        for places in self.sets:  # only those beside an intercept are shifted
+            matrix[places[0], places] -= self.shift[places]
         return matrix
 
 
@@ -114,7 +125,7 @@ class Layout:
     offset: bool = False
     smooths: tuple[SmoothColumns, ...] = ()  # their columns come last, and are not reported
     groups: tuple[Grouping, ...] = ()
-    noise: Layout | None = None  # of log σ
+    formulas: Mapping[str, Layout] = field(default_factory=dict)  # further ones, by their option
     large: LargeCategory | None = None
     # By the places of two groupings, the first nested in the second: each level's outer level.
     nesting: Callable[[], Mapping[tuple[int, int], Indices]] = dict
@@ -122,25 +133,32 @@ class Layout:
     strata: tuple[str, ...] = ()  # their labels
     relative: bool = False  # a baseline takes the intercept's place, so that is not reported
     breaks: tuple[float, ...] | None = None  # between the pieces of a baseline hazard
-    # The columns of constants that the family adds to η as it needs. They are 0 in every row.
+    # The columns after the formula's own: of a baseline's pieces, or of further predictors.
     constants: range = range(0)
+    further: tuple[tuple[Layout, slice], ...] = ()  # each of those, and its coefficients' places
+    cuts: range = range(0)  # the places of those that are minus a cut point
+
+    @property
+    def noise(self) -> Layout | None:
+        return self.formulas.get("noise")
 
     @property
     def n_slopes(self) -> int:
         return len(self.names)
 
     @property
-    def n_plain(self) -> int:
-        if self.smooths:
-            return self.smooths[0].columns.start
+    def n_own(self) -> int:
         return len(self.names) - len(self.constants)
 
     @property
+    def n_plain(self) -> int:
+        return min(self.smooths[0].columns.start, self.n_own) if self.smooths else self.n_own
+
+    @property
     def plain(self) -> Layout:
-        """Without its smooths and groups."""
-        return replace(
-            self, names=self.names[: self.n_plain], smooths=(), groups=(), constants=range(0)
-        )
+        """Without its smooths, its groups and its further columns."""
+        nothing: dict[str, Any] = {"constants": range(0), "further": (), "cuts": range(0)}
+        return replace(self, names=self.names[: self.n_plain], smooths=(), groups=(), **nothing)
 
     @property
     def lines(self) -> set[str]:
@@ -155,22 +173,31 @@ class Layout:
 
     @property
     def terms(self) -> tuple[str, ...]:
-        plain = self.names[: self.n_plain]
-        return (INTERCEPT, *plain) if self.intercept and not self.relative else plain
+        first = [INTERCEPT] if self.intercept and not self.relative else []
+        return (*(self.names[at - 1] for at in self.cuts), *first, *self.names[: self.n_plain])
 
     @property
-    def reported(self) -> slice:
-        """The places in a coefficient vector that `terms` names."""
-        return slice(0 if self.intercept and not self.relative else 1, self.n_plain + 1)
+    def reported(self) -> Any:
+        """The places in a coefficient vector that `terms` names: a slice, unless it has cuts."""
+        own = slice(0 if self.intercept and not self.relative else 1, self.n_plain + 1)
+        return np.r_[self.cuts, own] if self.cuts else own
 
     def raw(self, centred: Array, centre: Vector) -> Array:
         """Coefficients (on the first axis) as users read them, from those about `centre`."""
-        coefficients = centred.copy()
-        coefficients[0] -= centred[1:].T.dot(centre).T
-        return coefficients if self.recoding is None else self.recoding.apply(coefficients)
+        coefficients, own = centred.copy(), self.n_own if self.further else None
+        coefficients[0] -= centred[1:][:own].T.dot(centre[:own]).T
+        if self.recoding is not None:
+            coefficients = self.recoding.apply(coefficients)
+        for layout, place in self.further:
+            coefficients[place] = layout.raw(centred[place], centre[place.start : place.stop - 1])
+        if self.cuts:
+            coefficients[self.cuts] = -coefficients[self.cuts] - self.relative * coefficients[0]
+        return coefficients
 
     def mixed_rows(self, centre: Vector) -> tuple[Indices, Matrix]:
         """The raw coefficients that mix several centred ones: their places, and the mixtures."""
+        if self.further:
+            return np.arange(len(centre) + 1), self.raw(np.eye(len(centre) + 1), centre)
         positions = np.zeros(1, np.intp) if self.recoding is None else self.recoding.positions
         rows = np.zeros((len(positions), self.n_slopes + 1))
         rows[:, positions] = 1.0 if self.recoding is None else self.recoding.high

@@ -12,7 +12,7 @@ import numpy as np
 from linbayes.core.common.columns import Categories, Chunk
 from linbayes.core.linalg.arrays import Indices, dense
 from linbayes.core.summaries.blocks import LevelRows
-from linbayes.core.summaries.layout import INTERCEPT, Grouping
+from linbayes.core.summaries.layout import INTERCEPT, Grouping, labelled
 from linbayes.errors import InputError
 from linbayes.formula import evaluate
 from linbayes.formula.expressions import Node, grouping_node
@@ -85,18 +85,21 @@ class GroupTerm:
 
     levels: Levels
     parts: tuple[tuple[Coding, bool], ...]
+    labels: tuple[str, ...]  # of each part's formula
 
     @cached_property
     def grouping(self) -> Grouping:
         terms: list[str] = []
+        labels: list[str] = []
         sets, shift, name = [], [], self.levels.node.name
-        for coding, correlated in self.parts:
+        for (coding, correlated), label in zip(self.parts, self.labels, strict=True):
             first = len(terms)
             if coding.intercept:
-                terms.append(INTERCEPT)
+                terms.append(labelled(label, INTERCEPT))
                 shift.append(0.0)
-            terms += coding.names
+            terms += (labelled(label, own) for own in coding.names)
             places = range(first, len(terms))
+            labels += [label] * len(places)
             sets += [places] if correlated else [range(at, at + 1) for at in places]
             for piece in coding.pieces:
                 # Beside a correlated intercept a shift changes nothing, and it saves digits.
@@ -115,7 +118,14 @@ class GroupTerm:
                 f"For a category of many levels, write (1 | {name}:category)."
             )
         sets = [places for places in sets if places]
-        return Grouping(name, self.levels.levels, tuple(terms), tuple(sets), np.array(shift))
+        return Grouping(
+            name,
+            self.levels.levels,
+            tuple(terms),
+            tuple(sets),
+            np.array(shift),
+            labels=tuple(labels),
+        )
 
     def rows(self, chunk: Chunk, found: Mapping[Term, Entries]) -> LevelRows:
         z, at = np.ones((len(chunk), len(self.grouping.terms)), order="F"), 0

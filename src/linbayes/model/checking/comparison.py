@@ -16,9 +16,11 @@ from linbayes.core.common.labels import label_of
 from linbayes.core.common.notices import announce
 from linbayes.core.linalg.arrays import Matrix, Vector, dense, log_softmax
 from linbayes.core.methods import registry
+from linbayes.core.methods.laplace import likelihood_statistics
 from linbayes.core.summaries.blocks import add_each, weighted_sum
 from linbayes.formula.jacobian import slope
 from linbayes.model.checking.held_out import scores_by_row
+from linbayes.model.checking.nested import Likelihood, likelihood_of, p_values
 from linbayes.model.checking.scoring import require_one_to_decide
 from linbayes.model.fitting.fit import fit_plan, plan_for
 from linbayes.model.predicting.request import Request
@@ -84,6 +86,9 @@ def comparison(
     # A partial likelihood is of the order of the events alone.
     partial = np.array([state.method.has_baseline for state in states])
     unlike_likelihoods = np.where(partial & ~partial.all(), np.nan, 0.0)
+    likelihoods = [likelihood_of(state, rows) for state in states]
+    aic, bic = np.array(list(map(_criteria, states, likelihoods))).T
+    tests = {"p_value": p_values(states, likelihoods, rows)}
     scores, squares = np.array(list(map(_left_out, states, each))).T
     return pl.DataFrame(
         {
@@ -95,12 +100,8 @@ def comparison(
             "probability": probability,
             "loo_rmse": np.sqrt(squares) if alike else np.full(len(states), np.nan),
             "loo_log_score": scores + jacobians / counts,
-            **{
-                name: np.array([_total(state, name) for state in states])
-                - 2 * jacobians
-                + unlike_likelihoods
-                for name in ("aic", "bic")
-            },
+            "aic": aic - 2 * jacobians + unlike_likelihoods,
+            "bic": bic - 2 * jacobians + unlike_likelihoods,
             "note": pl.Series(
                 [
                     rescaled if ok else mismatch or _why_none(s)
@@ -110,9 +111,18 @@ def comparison(
             ),
             **_differences(each, by_row, scores + jacobians / counts),
             **_of_censored(requests[0], [scores for _, scores in held_out]),
+            **(tests if any(state.fit.classical for state in states) else {}),
         },
         nan_to_null=True,
     )
+
+
+def _criteria(state: State, own: Likelihood) -> tuple[float, float]:
+    """AIC and BIC. Those of `reml` are of its refit."""
+    if state.name != "reml":
+        return _total(state, "aic"), _total(state, "bic")
+    found = likelihood_statistics(own.value, own.n_parameters, state.fit.n)
+    return found["aic"], found["bic"]
 
 
 def _of_censored(request: Request, each: list[dict[str, Any]]) -> dict[str, Vector]:
@@ -167,7 +177,10 @@ def _jacobians(states: list[State], rows: UsableRows) -> tuple[Matrix, str | Non
     It has a column for each model, and one row for all where they are alike.
     """
     responses = [state.design.formula.responses for state in states]
-    if len({s.method.response_family.response.whole for s in states}) > 1:
+    # A zero, or an end of a share, may have a probability beside the other rows' densities.
+    masses = ({"n_zeros", "n_at_ends"} & s.fit.statistics(s.layout)[0].keys() for s in states)
+    wholes = (s.method.response_family.response.whole for s in states)
+    if len({(whole, whole or bool(own)) for whole, own in zip(wholes, masses, strict=True)}) > 1:
         return np.full((1, len(states)), np.nan), (
             "Scores can't be compared, because some of these models give probabilities and others "
             "give densities."

@@ -12,17 +12,20 @@ import polars as pl
 
 from linbayes.core.common.columns import Chunk, Kind, match_name
 from linbayes.core.common.notices import Notice, announce
+from linbayes.core.fits.compound import CompoundFit
 from linbayes.core.fits.fit import Columns, Fit, Linear, linear, of_classes
+from linbayes.core.fits.stacked import StackedFit
 from linbayes.core.inference.misfit import Residuals
 from linbayes.core.linalg.arrays import Vector, or_one
 from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.posterior.predictor import Predictor
-from linbayes.core.summaries.blocks import one_response
+from linbayes.core.summaries.blocks import Block, one_response
 from linbayes.errors import counted, quoted
 from linbayes.formula import trials
 from linbayes.model.checking.examination import CHANCE, MOST_COLUMNS, Examination, Finding
 from linbayes.model.checking.hazards import martingale_residuals, proportional_hazards, risk_sums
 from linbayes.model.checking.held_out import are_training_rows
+from linbayes.model.checking.odds import proportional_odds
 from linbayes.model.checking.scoring import labelled_rows
 from linbayes.model.predicting.request import Request
 from linbayes.model.sampling import SampledTable
@@ -99,6 +102,10 @@ def _examinations(
                 state, rows, block, "The hazard", martingale_residuals(sums), sums.eta, None
             )
         return
+    if isinstance(fit, CompoundFit):
+        residuals, fitted = _of_compound(fit, one_response(block, 0), counts)
+        yield Examination(state, rows, block, state.layout.outcomes[0], residuals, fitted, None)
+        return
     for at, predictor in enumerate(linear(fit).predictors()):
         if fit.no_intervals or not getattr(predictor.family, "dispersion", 1.0) > 0:
             predictor = replace(predictor, family=predictor.family.at(1.0))
@@ -109,8 +116,23 @@ def _examinations(
         yield Examination(state, rows, block, subject, residuals, fitted, leverage(at, sharpness))
 
 
+def _of_compound(fit: CompoundFit, rows: Block, counts: Vector) -> tuple[Residuals, Vector]:
+    """Pearson's or, where the noise alone has a formula, those of each row's own family."""
+    eta, family = fit.predictors()[0].eta(rows), fit.whole_family
+    if fit.stacking.names == ("noise",):
+        own = family.scalar(eta)
+        slope, sharpness = (
+            own.for_responses(rows.y).derivatives(rows.y, eta[0])[0],
+            np.sqrt(own.information(eta[0])),
+        )
+        return Residuals(-slope / sharpness, sharpness, counts), eta[0]
+    (mean, variance), step = family.moments(eta), 1e-4 * np.eye(len(eta), 1)
+    slope, sd = (family.moments(eta + step)[0] - mean) / 1e-4, or_one(np.sqrt(variance))
+    return Residuals((rows.y - mean) / sd, slope / sd, counts), eta[0]
+
+
 def _predictors(fit: Fit) -> list[Predictor]:
-    return fit.predictors() if isinstance(fit, Linear) else []
+    return fit.predictors() if isinstance(fit, Linear) and not isinstance(fit, StackedFit) else []
 
 
 def diagnose(state: State, table: Table) -> Columns:
@@ -148,6 +170,8 @@ def diagnose(state: State, table: Table) -> Columns:
                 results.setdefault(finding[0], []).append(finding)
     sums = risk_sums(state, each[0].block) if each and design.censored else None
     if sums is not None and (finding := proportional_hazards(state, rows, sums)):
+        results[finding[0]] = [finding]
+    if state.ordinal and (finding := proportional_odds(state, each[0].block)):
         results[finding[0]] = [finding]
     chosen = [next((f for f in findings if not f[1]), findings[0]) for findings in results.values()]
     schema = {"check": pl.String, "passed": pl.Boolean, "finding": pl.String, "remedy": pl.String}

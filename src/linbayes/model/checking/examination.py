@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from linbayes.core.common.columns import Categories, Chunk
+from linbayes.core.fits.stacked import StackedFit
 from linbayes.core.inference.misfit import Pattern, Residuals, bends, ranked
 from linbayes.core.linalg.arrays import Matrix, Vector, dense
 from linbayes.core.summaries.blocks import Block
@@ -75,9 +76,7 @@ class Examination:
             return "curve", True, f"No missed curve shows in {listing(names, most=4)}.", None
         method, written = self.state.method, [column_node(name).text for name in found[:3]]
         remedy = " + ".join(f"s({name})" for name in written)
-        if len(self.design.classes) > 2:
-            remedy = " + ".join(f"poly({name}, 3)" for name in written)
-        elif not method.takes_scales():
+        if not method.takes_scales():
             remedy += self._with_scales()
         return (
             "curve",
@@ -130,7 +129,8 @@ class Examination:
             and spread.pattern(bases[name][:, :1], given).share < 0.8 * each[name].share
         ):
             term = f"s({term})"
-        remedy = f'noise="{f"{self.design.noise} +" if self.design.noise else "~"} {term}"'
+        so_far = self.design.further.get("noise")
+        remedy = f'noise="{f"{so_far} +" if so_far else "~"} {term}"'
         if not self.state.takes("noise"):
             remedy += ', with model="bayes-linear"'
         text = (
@@ -170,7 +170,11 @@ class Examination:
         weight = self.counts * np.minimum(self.residuals.sharpness**2, 1.0)
         terms = z**2 - 1 - skew * z / self.residuals.sharpness
         excess, ratio = weight @ terms, 1 + weight @ terms / weight.sum()
-        if excess < 2.8 * math.sqrt(2 * weight**2 @ (1 / self.counts)) or ratio < 1.15:
+        squares = 2 + 0 * z
+        if self.design.further:  # with extra zeros that doesn't hold, so the rows tell it
+            terms, weight = z**2 - 1, self.counts
+            excess, ratio, squares = weight @ terms, 1 + weight @ terms / weight.sum(), terms**2
+        if excess < 2.8 * math.sqrt(weight**2 @ (squares / self.counts)) or ratio < 1.15:
             return "overdispersion", True, "The counts vary no more than the model allows.", None
         text = (
             f"{self.subject} varies {ratio:.3g} times as much as the model allows, so its "
@@ -201,11 +205,7 @@ class Examination:
         name = max(found, key=lambda name: each[name][1])
         few = len(Categories.of(self.rows.columns[name], boolean=False).labels) < 4
         written = column_node(name).text
-        remedy = (
-            f"+ {written}"
-            if few or len(self.design.classes) > 2
-            else f"(1 | {written}){self._with_scales()}"
-        )
+        remedy = f"+ {written}" if few else f"(1 | {written}){self._with_scales()}"
         text = (
             f"Rows with the same {name} are alike: it accounts for {each[name][1]:.0%} of what the "
             "model leaves, and leaving it out makes some intervals too narrow."
@@ -240,7 +240,8 @@ class Examination:
 
     def calibration(self) -> Finding | None:
         # On its own rows, a model's group effects make it look more timid than it is.
-        if not self.design.classes or (self.design.groups and self.leverage is not None):
+        own = self.leverage is not None or isinstance(self.state.fit, StackedFit)
+        if not self.design.classes or (self.design.groups and own):
             return None
         basis = np.column_stack([np.ones(len(self.fitted)), bends(self.fitted, self.counts, 3)])
         if not self._matters(self.residuals.pattern(basis, basis[:, :0], robust=True), 1):

@@ -10,7 +10,7 @@ from scipy.special import chdtrc
 from linbayes.core.common.columns import Chunk
 from linbayes.core.families.weibull import Weibull
 from linbayes.core.fits.fit import linear
-from linbayes.core.inference.misfit import Residuals, ranked
+from linbayes.core.inference.misfit import Residuals, ranked, score_statistic
 from linbayes.core.linalg.arrays import dense, or_one
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import is_exact
@@ -66,11 +66,9 @@ def proportional_hazards(state: State, rows: Chunk, sums: RiskSums) -> Finding |
     statistics = {}
     for own in owners:
         at = np.array(own.columns)
-        values, axes = np.linalg.eigh(information[np.ix_(at, at)])
-        known = values > 1e-9 * counts.sum()
-        statistic = float(((gradient[at] @ axes[:, known]) ** 2 / values[known]).sum())
-        unlikely = known.any() and chdtrc(known.sum(), statistic) * len(owners) < CHANCE
-        if unlikely and (statistic - known.sum()) / counts.sum() > _MATTERS**2:
+        statistic, df = score_statistic(gradient[at], information[np.ix_(at, at)], counts.sum())
+        unlikely = df and chdtrc(df, statistic) * len(owners) < CHANCE
+        if unlikely and (statistic - df) / counts.sum() > _MATTERS**2:
             statistics[own.name] = statistic
     if not statistics:
         return "proportional hazards", True, "No hazard ratio drifts over time.", None

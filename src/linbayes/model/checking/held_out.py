@@ -15,7 +15,12 @@ from linbayes.core.common.columns import Chunk
 from linbayes.core.common.labels import find_label, sorted_labels
 from linbayes.core.common.notices import Notice
 from linbayes.core.fits.fit import of_numbers
-from linbayes.core.inference.leave_one_out import fixed_parameters, left_out, removed_weight
+from linbayes.core.inference.leave_one_out import (
+    fixed_parameters,
+    is_maximised,
+    left_out,
+    removed_weight,
+)
 from linbayes.core.linalg.arrays import Indices, Matrix
 from linbayes.core.methods.method import Method
 from linbayes.core.summaries.average import Average
@@ -62,7 +67,7 @@ def refitted(state: State, rows: UsableRows) -> State:
     design, method = state.design, _plain_method(state)
     wanted = design.wanted()
     nodes, response = wanted.labelled, []
-    if design.classes and not design.has_trials:
+    if design.classes and not (design.has_trials or state.ordinal):
         response = [design.formula.responses[0]]
     counts = design.row_counts(None if state.precisions else rows.weights)
     wanted = replace(wanted, labelled=nodes + response)
@@ -145,9 +150,8 @@ class HeldOut(Generic[S]):
         else:
             unsafe = None
         count = (pieces.fold(len, operator.add) or 0) if unsafe is None else len(unsafe)
-        batches = (
-            count if count <= (_MOST_REFITS if state.fit.classical else _BATCHES) else _BATCHES
-        )
+        cheap = state.fit.classical and not is_maximised(state.fit)
+        batches = count if count <= (_MOST_REFITS if cheap else _BATCHES) else _BATCHES
         tagged = pieces.map(
             partial(_in_batches, batches, None if unsafe is None else np.array(unsafe))
         )
@@ -155,7 +159,7 @@ class HeldOut(Generic[S]):
             blocks = tagged.map(partial(_without_one, state, weights, batch))
             held = tagged.map(partial(_only, batch, True))
             try:
-                fit = state.method.run(Source(blocks, state.layout, state.design.sparse))
+                fit = state.method.run(Source(blocks, state.design.layout, state.design.sparse))
             except InputError:  # such as classes that only these rows kept from being separated
                 self.n_unpredicted += held.fold(len, operator.add) or 0
                 continue

@@ -122,7 +122,9 @@ class Tally:
             found = self.censored.report(request.times, events=state.design.censored == "Surv")
             scores = {name: plain(value) for name, value in found.items()}
         if self.classes is not None:
-            scores |= self.classes.report(state.classes or request.classes, request.loss)
+            scores |= self.classes.report(
+                state.classes or request.classes, request.loss, ordered=state.ordinal
+            )
         names = ("loss", "loss_at_mean", "risk")
         scores |= {
             name: plain(total / self.errors[0])

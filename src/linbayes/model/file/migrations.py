@@ -123,7 +123,9 @@ def _fit_of_format_2(old: Json) -> Json:
 
 
 def _from_format_2(old: Json) -> Json:
-    return old | {"fit": _fit_of_format_2(old["fit"])}
+    noise = old["design"].get("noise")
+    design = old["design"] | {"further_formulas": {"noise": noise} if noise else {}}
+    return old | {"design": design, "fit": _fit_of_format_2(old["fit"])}
 
 
 MIGRATIONS: dict[int, Callable[[Json], Json]] = {1: _from_format_1, 2: _from_format_2}

@@ -8,8 +8,9 @@ from typing import Any
 
 from linbayes.core.linalg.arrays import Array
 from linbayes.core.linalg.stacks import Stack
+from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.conditionals import Conditionals, StoredFactors
-from linbayes.core.posterior.factored import Estimated, Factored
+from linbayes.core.posterior.factored import Estimated, Factored, Maximised
 from linbayes.core.posterior.gaussians import Gaussians
 from linbayes.core.posterior.nest import LevelBlocks, Nest
 from linbayes.core.priors.roots import ColumnRoot, LevelRoot, Roots
@@ -136,6 +137,16 @@ _MIXTURE: dict[str, Shape | Key] = {
 }
 MIXTURES: dict[type, Shape] = {
     Factored: record("mixture", Factored, **_MIXTURE),
+    Maximised: record(
+        "maximised_scales",
+        Maximised,
+        **_MIXTURE,
+        variances=Key(
+            "components",
+            record("variances", VarianceComponents, dispersions=ARRAY, groups=listed(ARRAY)),
+        ),
+        undetermined=Key("unknown", INDICES),
+    ),
     Estimated: record(
         "estimated_scales",
         Estimated,

@@ -13,6 +13,8 @@ from linbayes.core.common.columns import Kind
 from linbayes.core.common.notices import CATEGORIES, Notice
 from linbayes.core.families.hazard_laws import StepBaseline
 from linbayes.core.families.scalar import Scalar
+from linbayes.core.fits.classes import ClassesFit, OrdinalFit
+from linbayes.core.fits.compound import CompoundFit
 from linbayes.core.fits.densities import STRUCTURES, FourthMoments, GaussianFit, Student
 from linbayes.core.fits.hazards import CoxFit, PiecewiseFit
 from linbayes.core.fits.history import History
@@ -32,6 +34,7 @@ from linbayes.core.summaries.level_sums import ColumnSummary, LevelSums
 from linbayes.core.summaries.levels import LevelMoments
 from linbayes.core.summaries.moments import Moments
 from linbayes.core.summaries.scatter import Reach
+from linbayes.core.summaries.stacking import Stacking
 from linbayes.display.results import plain
 from linbayes.formula.design import Design
 from linbayes.formula.evaluate import Extent
@@ -110,10 +113,10 @@ _DESIGN = record(
     ),
     classes=_NAMES,
     centred_powers=Key("centre_powers", FLAG),
-    noise=Key("noise", optional(TEXT), False),
+    further_formulas=Key("further", by_name(TEXT), False),
     proportion=Key("proportion", FLAG, False),
     redundant_groupings=Key("redundant", _NAMES, False),
-    has_baseline=Key("relative", FLAG, False),
+    relative=Key("relative", FLAG, False),
     baseline_breaks=Key("breaks", optional(listed(NUMBER)), False),
 )
 
@@ -254,9 +257,32 @@ _EVENT = record(
     EventFit,
     **_ANY_REGRESSION,
     scales=_SCALES,
+    unseen=Key("null_space", _UNSEEN, False),
     predictive=_PREDICTIVE,
     class_weights=ARRAY,
 )
+_STACKED: dict[str, Shape | Key] = {
+    **_ANY_REGRESSION,
+    "scales": _SCALES,
+    "unseen": Key("null_space", _UNSEEN),
+    "predictors": Key(
+        "stacking",
+        record(
+            "predictors",
+            Stacking,
+            further=Key("names", _NAMES),
+            n_slopes=Key("widths", listed(COUNT)),
+            of_group_terms=Key("of_terms", listed(INDICES)),
+            one_formula=Key("shared", FLAG),
+            n_cut_points=Key("n_cuts", COUNT),
+        ),
+    ),
+}
+_COMPOUND = record("compound", CompoundFit, **_STACKED, response_unit=Key("typical", NUMBER))
+_CLASSES = record(
+    "scaled_classes", ClassesFit, **_STACKED, predictive=_PREDICTIVE, class_weights=ARRAY
+)
+_ORDINAL = record("ordinal", OrdinalFit, **_STACKED, class_weights=ARRAY)
 _PIECEWISE = record(
     "piecewise_hazard",
     PiecewiseFit,
@@ -345,6 +371,7 @@ def _state(name: str, options: dict[str, Any], estimates: object = (), **parts: 
     method = registry.make_method(name, options)
     if parts["design"].censored:
         method = method.for_censored(parts["design"].censored)
+    method = method.for_terms(parts["design"].layout)
     if isinstance(method.response_family, Scalar):  # the model's name and options say which it is
         parts["fit"] = replace(parts["fit"], family=method.response_family)
     return State(method=method, **parts)
@@ -370,6 +397,9 @@ MODEL = record(
             RegressionFit: _REGRESSION,
             ScaledFit: viewed(_SCALED, _of_scaled),
             EventFit: _EVENT,
+            CompoundFit: _COMPOUND,
+            ClassesFit: _CLASSES,
+            OrdinalFit: _ORDINAL,
             PiecewiseFit: _PIECEWISE,
             CoxFit: _COX,
             LogisticFit: _LOGISTIC,

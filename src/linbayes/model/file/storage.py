@@ -132,7 +132,7 @@ def read(path: Path) -> State:
 
 def _try_out(state: State) -> None:
     """Use every part once, so that parts which don't fit together fail now."""
-    design, rows = state.design, blank_row(state.layout)
+    design, rows = state.design, blank_row(state.design.layout)
     if design.classes:
         n_outcomes = of_classes(state.fit).log_proba(rows).shape[1]
     else:

@@ -13,7 +13,7 @@ from linbayes.core.fits.fit import Fit, of_numbers
 from linbayes.core.inference.check import CHECK_DRAWS
 from linbayes.core.methods import registry
 from linbayes.core.methods.method import Method, checkable
-from linbayes.core.methods.options import NOISE, SHARED
+from linbayes.core.methods.options import FORMULAS, SHARED
 from linbayes.core.methods.size import require_room
 from linbayes.formula.design import Design
 from linbayes.model.fitting.aliasing import too_few_for_slopes
@@ -25,20 +25,21 @@ from linbayes.sources.tables import Table
 
 
 def plan_for(formula: str, table: Table, weights: str | None, options: Mapping[str, Any]) -> Plan:
-    noise = options.get(NOISE.name)
-    return Plan(
-        formula, table, weights, noise if isinstance(noise, str) else None, options.get("cluster")
-    )
+    given = {option.name: options.get(option.name) for option in FORMULAS}
+    further = {name: text for name, text in given.items() if isinstance(text, str)}
+    return Plan(formula, table, weights, further, options.get("cluster"))
 
 
 def fit_plan(
     plan: Plan, name: str, options: Mapping[str, Any], also: Mapping[str, Kind] | None = None
 ) -> State:
     """For a comparison, `also` holds the other formulas' columns, which a row needs as well."""
+    if name == "auto" and options.get("order") is not None:
+        name = "bayes-ordinal"
     classify, options = registry.classifies(name, options), dict(options)
     baseline, event, loo, check = (options.pop(option.name, option.default) for option in SHARED)
     if not options.pop("fit_intercept", True) and plan.formula.intercept:
-        plan = Plan(f"{plan.text} - 1", plan.table, plan.weights, plan.noise, plan.cluster)
+        plan = Plan(f"{plan.text} - 1", plan.table, plan.weights, plan.further, plan.cluster)
     options |= {"cluster": plan.cluster} if plan.cluster else {}
     # A bad option is refused before any rows are read.
     sandwiched = name != "auto" and registry.make_method(name, options).sandwiched
@@ -56,6 +57,8 @@ def fit_plan(
         baseline=baseline or {},
         event=event,
         proportions=is_logistic(name),
+        ordinal=name in registry.owners("order"),
+        order=options.get("order"),
     )
     if name == "auto":
         name = registry.automatic(classes=bool(design.classes), censored=design.censored)
@@ -65,7 +68,9 @@ def fit_plan(
         design = with_baseline(design, method, rows)
         if name not in registry.owners("prior"):
             require_events(design, method, rows)
-    if design.layout.recoding is not None and plan.formula.intercept:
+    method = method.for_terms(design.layout)
+    layouts = design.layout, *design.layout.formulas.values()
+    if any(own.recoding is not None for own in layouts) and plan.formula.intercept:
         design = replace(design, centre_powers=method.centres_powers(design.layout))
     require_room(method, design.layout, plan.n_rows)
     loo = loo or (also is not None and method.has_leave_one_out())

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from linbayes.core.common.columns import resolve_name
-from linbayes.core.common.labels import find_label, label_of, sorted_labels
+from linbayes.core.common.labels import as_number, find_label, label_of, sorted_labels
 from linbayes.errors import InputError, counted, listing, quoted
 from linbayes.formula.expressions import LABELLERS, Node
 from linbayes.formula.survey import Survey
@@ -57,7 +57,38 @@ class Ordering:
             self.warnings.append(f"{factor.name} has only one level, so it can have no effect.")
         return tuple(levels)
 
-    def classes(self, response: Node, event: Any) -> tuple[str, ...]:
+    def _declared(self, response: Node) -> list[str]:
+        """The order that the table gives the classes, if it says that they have one."""
+        name = (response.children[0] if response.op in LABELLERS else response).bare.name
+        declared = () if name in self.schema.unordered else self.schema.orders.get(name, ())
+        return list(map(label_of, declared))
+
+    def in_order(self, response: Node, order: Any, event: Any) -> tuple[str, ...]:
+        """From the lowest up, with any declared class that has no rows."""
+        if event is not None or response in self.firsts:
+            raise InputError("Ordered classes have no event or baseline. Give order instead.")
+        present = self._counted(response)
+        if order is None and not (order := self._declared(response)):
+            numbers = [
+                float(c == "True") if c in ("False", "True") else as_number(c) for c in present
+            ]
+            if None in numbers:
+                raise InputError(
+                    f"{response.name} holds words, whose order is never guessed. List them from "
+                    f"the lowest up, in order= (--order): it has {listing(map(quoted, present))}."
+                )
+            return tuple(label for _, label in sorted(zip(numbers, present, strict=True)))
+        places = [(find_label(value, present), value) for value in order]
+        classes = [label_of(value) if at is None else present[at] for at, value in places]
+        if lacking := [label for label in present if label not in classes]:
+            raise InputError(
+                f"order lacks {listing(map(quoted, lacking))}, which {response.name} has."
+            )
+        if len(set(classes)) < len(classes) or len(classes) > MAX_CLASSES:
+            raise InputError(f"order must name each class once, and at most {MAX_CLASSES} of them.")
+        return tuple(classes)
+
+    def _counted(self, response: Node) -> list[str]:
         classes = self._ordered(response)
         numeric = self.schema.kinds.get(response.name) == "number"
         measured = numeric and any("." in label for label in classes)
@@ -71,6 +102,15 @@ class Ordering:
             raise InputError(
                 f"{response.name} has only one class, {quoted(classes[0])}, among the rows used. "
                 "A classifier needs at least two."
+            )
+        return classes
+
+    def classes(self, response: Node, event: Any) -> tuple[str, ...]:
+        classes = self._counted(response)
+        if len(classes) > 2 and self._declared(response):
+            self.warnings.append(
+                f"{response.name} is an ordered category, and this model ignores its order. To use "
+                "it, fit bayes-ordinal or ordinal."
             )
         if event is not None:
             if len(classes) > 2:

@@ -39,7 +39,7 @@ class Plan:
     text: str
     table: Table
     weights: str | None
-    noise: str | None = None
+    further: dict[str, str] = field(default_factory=dict)  # formulas, by their option
     cluster: str | None = None
     notices: list[Notice] = field(default_factory=list)
     n_rows: int | None = None  # once a survey has counted them
@@ -63,7 +63,7 @@ class Plan:
             *filter(None, [self.weights, self.cluster]),
         )
         self.formula = parse(self.text, list(schema.kinds), self.not_in_dot)
-        self.formulas = [self.formula, *self._of_noise()]
+        self.formulas = [self.formula, *map(self._further, self.further)]
         nodes = [node for each in self.formulas for node in (*each.responses, *each.factors())]
         self.kinds = column_kinds(nodes, schema.kinds)
         censoring.require_status(self.formula.responses[0], schema.kinds)
@@ -86,23 +86,20 @@ class Plan:
             ]
             self.notices += (Notice("data", text) for text in warnings)
 
-    def _of_noise(self) -> list[Formula]:
-        if self.noise is None:
-            return []
-        left, tilde, right = self.noise.replace("～", "~").partition("~")
+    def _further(self, name: str) -> Formula:
+        left, tilde, right = self.further[name].replace("～", "~").partition("~")
         if tilde and left.strip():
             raise InputError(
-                'The formula of the noise has nothing before its "~", as in "~ x + g".'
+                f'The formula of the {name} has nothing before its "~", as in "~ x + g".'
             )
-        self.noise = f"~ {(right if tilde else left).strip()}"
-        text = f"{self.formula.responses[0].text} {self.noise}"
+        self.further[name] = f"~ {(right if tilde else left).strip()}"
+        text = f"{self.formula.responses[0].text} {self.further[name]}"
         found = parse(text, list(self.table.schema.kinds), self.not_in_dot)
-        if found.varying or found.offsets or not found.intercept:
+        if found.offsets or found.strata or not found.intercept:
             raise InputError(
-                "The formula of the noise keeps its intercept, and takes no offset or group term. "
-                "For a noise of each level's own, name the column as a category."
+                f"The formula of the {name} keeps its intercept, and takes no offset or strata."
             )
-        return [found]
+        return found
 
     def _is_proportion(self, rows: UsableRows) -> bool:
         """Whether a classifier's response is a share of trials, and not a numbered class."""
@@ -189,7 +186,7 @@ class Plan:
         visible = {name for each in self.formulas for name in (*each.named, *each.swept)}
         columns = tuple(name for name in self.table.schema.kinds if name in visible)
         hidden = tuple(name for name in self.not_in_dot if name in visible)
-        return Design(self.text, columns, hidden, self.kinds, {}, {}, (), False, self.noise)
+        return Design(self.text, columns, hidden, self.kinds, {}, {}, (), False, self.further)
 
     def settle(
         self,
@@ -200,10 +197,16 @@ class Plan:
         baseline: Mapping[str, Any],
         event: Any,
         proportions: bool,
+        ordinal: bool = False,
+        order: Any = None,
     ) -> Design:
         """Survey the rows if need be. With `classify` None, the response decides."""
         formula, kinds, schema = self.formula, self.kinds, self.table.schema
         response, classify = formula.responses[0], self._classifies(classify)
+        if ordinal and response.op == "cbind":
+            raise InputError(
+                "An ordinal model takes one class a row. For counts of each, give weights."
+            )
         blank = replace(self.blank(), proportion=proportions and self._is_proportion(rows))
         wanted = blank.wanted()
         factors = wanted.labelled
@@ -225,12 +228,14 @@ class Plan:
             schema, found, baselines(baseline, [*factors, response] if classify else factors)
         )
         levels = {f.text: ordering.levels(f, swept=f.name in formula.swept) for f in factors}
-        if blank.has_trials:
+        if ordinal:
+            classes = ordering.in_order(response, order, event)
+        elif blank.has_trials:
             classes = trial_classes(response, event, response in ordering.firsts)
         else:
             classes = ordering.classes(response, event) if classify else ()
         self.notices += (Notice("data", text) for text in ordering.warnings)
-        design = replace(blank, levels=levels, extents=extents, classes=classes)
+        design = replace(blank, levels=levels, extents=extents, classes=classes, relative=ordinal)
         design, aliased = told_apart(design, rows.parts)
         self.notices += aliased
         return design

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -14,9 +14,9 @@ from linbayes.core.common.columns import Categories, Chunk, Kind, match_name
 from linbayes.core.common.labels import label_of, sorted_labels
 from linbayes.core.common.notices import Notice, announce
 from linbayes.core.fits.fit import Columns, linear, of_numbers
-from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.averages import MeanResponse, Totals
-from linbayes.core.inference.lifetimes import Horizon, MeanLifetime
+from linbayes.core.inference.lifetimes import Horizon
+from linbayes.core.inference.stacked_means import mean_response
 from linbayes.core.linalg.arrays import Vector
 from linbayes.core.summaries.blocks import Block, add_each
 from linbayes.errors import InputError, counted
@@ -157,17 +157,11 @@ class Averaging:
         n_new = tuple(len(seen.new.get(group.name, ())) for group in design.layout.groups)
         n_rows = cache(lambda: self.rows.parts.fold(len, operator.add) or 0)
         means = [
-            MeanLifetime.asked(
-                cast(RegressionFit, request.state.fit),
-                replace(predictor, n_new=n_new),
-                self.horizon,
-                n_rows(),
-                population=seen.population,
-            )
-            if predictor.family.of_times
-            else MeanResponse.of(
+            mean_response(
+                request.state.fit,
                 replace(predictor, n_new=n_new),
                 n_rows,
+                self.horizon,
                 shift=request.shift,
                 population=seen.population,
                 ratio=ratio,

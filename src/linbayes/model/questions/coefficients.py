@@ -12,6 +12,7 @@ import polars as pl
 from linbayes.core.common import checks
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.fits.fit import ClassLabels, Columns, df_last, linear
+from linbayes.core.fits.stacked import StackedFit
 from linbayes.core.inference.quantities import Quantity
 from linbayes.core.inference.wald import Test, smooth_test, wald
 from linbayes.core.linalg.arrays import Matrix, dense, row_squares
@@ -145,6 +146,8 @@ def as_prior(state: State) -> Prior:
             "This model learned some of its prior from the rows (groups, smooths, bases or "
             "shrink), so its posterior is no Prior. Use update, or refit."
         )
+    if isinstance(fit, StackedFit):
+        raise AbsentError("This model has several linear predictors, and a Prior is of one.")
     most_outcomes = 2 if state.design.classes else 1
     if len(layout.outcomes) > most_outcomes:
         raise AbsentError("posterior needs one response, or two classes. Use update.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
@@ -30,9 +31,12 @@ def _average(state: State, predictor: Predictor) -> Average:
 def contributions(state: State, predictor: Predictor, rows: Block) -> dict[str, Matrix]:
     """By term, with shape (rows, reported predictors). The baseline comes first."""
     design, average = state.design, _average(state, predictor)
-    reported = (predictor.contrasts @ predictor.centred).T
+    size = design.layout.n_slopes
     found: dict[str, Matrix] = {}
-    baseline = affine(average.slopes[None], predictor.centre, reported)
+    reported = (predictor.contrasts @ predictor.centred).T[: size + 1]
+    baseline = affine(average.slopes[None], predictor.centre[:size], reported)
+    if state.ordinal:  # the cut points are beside the raw columns
+        baseline -= design.layout.raw(reported, predictor.centre[:size])[0]
     for owner in state.layout.owners:
         own = slice(owner.columns.start, owner.columns.stop)
         part = affine(
@@ -41,16 +45,27 @@ def contributions(state: State, predictor: Predictor, rows: Block) -> dict[str, 
         name = design.within_smooths.get(owner.name, owner.name)
         found[name] = found.get(name, 0.0) + part
     parts = zip(
-        state.layout.groups, rows.groups, predictor.level_means, average.groups, strict=True
+        design.layout.groups, rows.groups, predictor.level_means, average.groups, strict=True
     )
     for group, own_rows, effects, typical in parts:
-        padded, mean = np.pad(effects, ((0, 0), (0, len(own_rows.new)))), np.vdot(effects, typical)
-        part = (padded[:, own_rows.codes].T * own_rows.z).sum(axis=1, keepdims=True)
-        terms = " + ".join("1" if term == INTERCEPT else term for term in group.terms)
+        if not (kept := np.array(group.labels) == "").any():
+            continue
+        effects = effects.reshape(-1, *typical.shape) * kept[:, None]  # by class, if it has several
+        padded = np.pad(effects, ((0, 0), (0, 0), (0, len(own_rows.new))))
+        part, mean = (
+            (padded[:, :, own_rows.codes] * own_rows.z.T).sum(axis=1).T,
+            np.tensordot(effects, typical),
+        )
+        terms = " + ".join(
+            "1" if term == INTERCEPT else term for term in compress(group.terms, kept)
+        )
         found[f"({terms} | {group.name})"], baseline = part - mean, baseline + mean
     if rows.offset is not None:
         name = " + ".join(node.name for node in design.formula.offsets)
-        found[name], baseline = rows.offset[:, None] - average.offset, baseline + average.offset
+        found[name], baseline = (
+            rows.offset[:, None] - average.offset + 0 * baseline,
+            baseline + average.offset,
+        )
     taken = ("baseline", "class", "response")
     found = {f"{name}_" if name in taken else name: part for name, part in found.items()}
     return {"baseline": np.repeat(baseline, len(rows), axis=0), **found}

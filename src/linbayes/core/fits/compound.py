@@ -1,0 +1,138 @@
+"""A regression of numbers with further predictors: for its noise, its zeros, its ends or power."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.families.composed import composed
+from linbayes.core.families.family import Law
+from linbayes.core.families.joint import Compound
+from linbayes.core.families.joint_law import JointLaw
+from linbayes.core.families.tweedie import power_of
+from linbayes.core.fits.fit import Columns
+from linbayes.core.fits.stacked import StackedFit
+from linbayes.core.integration.mixture import Mixture
+from linbayes.core.integration.several import RowGaussians
+from linbayes.core.linalg.arrays import Array, Matrix
+from linbayes.core.summaries.blocks import Block, map_rows
+from linbayes.core.summaries.layout import Layout, labelled
+
+TITLES = {
+    "noise": "Log of the spread",
+    "zeros": "Log odds of an extra zero",
+    "hurdle": "Log odds of a zero",
+}
+_SMOOTHED = 0.3  # the share of the variance between nodes that is spread within each
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompoundFit(StackedFit):
+    typical: float = 1.0  # the response's unit, where the dispersion is in terms of one
+
+    @property
+    def power(self) -> float | None:
+        has_one = "power" in self.stacking.names
+        return float(power_of(self.responses[0].centred[-1])) if has_one else None
+
+    @cached_property
+    def whole_family(self) -> Compound:
+        """A power is at its estimate, as the mean doesn't depend on it."""
+        base: Any = self.family
+        dispersions = self.posterior.dispersions
+        if self.power is not None:
+            base = replace(base, power=self.power, typical=self.typical)
+        if not dispersions.any():
+            base = base.limit()[0]
+        typical = float(np.exp(self.posterior.weights @ np.log(dispersions + 1e-300)))
+        return composed(base.at(typical), [name for name in self.stacking.names if name != "power"])
+
+    def _with_dispersion(self, rows: Block, spread: RowGaussians, *, errors: bool) -> RowGaussians:
+        """Its log is the last quantity."""
+        size, logs = self.whole_family.n_predictors, np.log(self.posterior.dispersions + 1e-300)
+        means = np.pad(spread.means[..., :size], ((0, 0), (0, 0), (0, 1)))
+        covariances = np.pad(
+            spread.covariances[..., :size, :size], ((0, 0), (0, 0), (0, 1), (0, 1))
+        )
+        means[..., -1] = logs[:, None]
+        if errors and (own := self.dispersion_root) is not None:
+            arranged, mixed = self._arranged(rows), np.empty((len(rows), size))
+            for at, columns in enumerate(self._owners.columns[:size]):
+                of_rows = self._owners.rows_of(arranged, at)
+                mixed[:, at] = self.posterior.gaussians.loadings(of_rows, columns)[0][0] @ own
+            covariances[0, :, -1, :-1] = covariances[0, :, :-1, -1] = mixed
+            covariances[..., -1, -1] = own @ own
+        return RowGaussians(spread.weights, means, covariances).merged(self._pools)
+
+    @cached_property
+    def _counts(self) -> tuple[int, ...]:
+        """How many values each further predictor takes in a law, and then the dispersion."""
+        stacking, found = self.stacking, []
+        for at, name in enumerate(stacking.names[: self.whole_family.n_predictors - 1], 1):
+            grouped = any(at in owners for owners in stacking.of_terms)
+            found.append(9 if grouped else 1 if self.classical else 5 if name in TITLES else 3)
+        return *found, 3 if np.ptp(self.posterior.dispersions) else 1
+
+    def laws(self, rows: Block, *, pooled: bool = False) -> list[Law]:
+        whole, new = self._gaussians(rows)
+        if not self.classical:
+            spread = self._with_dispersion(rows, whole, errors=False)
+            return [JointLaw(self.whole_family, spread, self._counts)]
+        # As elsewhere, a new row allows for the error of η. The rest are at their estimates.
+        unseen = self._with_dispersion(rows, new, errors=False)
+        covariances = unseen.covariances.copy()
+        if not self.family.of_times:
+            covariances[..., 0, 0] = whole.covariances[..., 0, 0]
+        spread, errors = (
+            replace(unseen, covariances=covariances),
+            self._with_dispersion(rows, whole, errors=True),
+        )
+        return [JointLaw(self.whole_family, spread, self._counts, unseen, errors)]
+
+    def predict(self, rows: Block) -> Matrix:
+        return map_rows(lambda piece: self.laws(piece)[0].mean[:, None], rows, width=self.width)
+
+    def _spread_of(self, layout: Layout, response: Any) -> Mixture:
+        """The noise's intercept is a scale, whose few nodes must stand for a smooth law."""
+        found = super()._spread_of(layout, response)
+        if "noise" in self.stacking.names:
+            at = self.stacking.places[1].start
+            found.squares[at] += _SMOOTHED * found.weights @ found.offsets[at] ** 2
+            found.offsets[at] *= np.sqrt(1 - _SMOOTHED)
+        return found
+
+    def parts(self, layout: Layout, level: float) -> dict[str, Columns]:
+        return {
+            name: self._part_table(layout, level, at, "" if name == "noise" else "odds_ratio")
+            for at, name in enumerate(layout.formulas, 1)
+        }
+
+    def tables(self, layout: Layout, level: float) -> dict[str, Columns]:
+        own = {TITLES[name]: table for name, table in self.parts(layout, level).items()}
+        return super().tables(self.stacking.whole(layout), level) | own
+
+    def statistics(self, layout: Layout) -> list[dict[str, Any]]:
+        (found,), raw = super().statistics(layout), self.responses[0].coefficients
+        for (name, own), place in zip(
+            layout.formulas.items(), self.stacking.places[1:], strict=False
+        ):
+            found[name] = dict(zip(own.terms, raw[place][own.reported].tolist(), strict=True))
+        return [found]
+
+    def _further_draws(
+        self, layout: Layout, raw: Matrix, dispersions: Array, rng: np.random.Generator
+    ) -> Columns:
+        found = {} if layout.noise else self._named(dispersions)
+        if self.power is not None:
+            found["power"] = power_of(raw[:, -1])
+            if not layout.noise:
+                found["dispersion"] = dispersions * self.typical ** (2 - found["power"])
+        for (name, own), place in zip(
+            layout.formulas.items(), self.stacking.places[1:], strict=False
+        ):
+            terms = (labelled(name, term) for term in own.terms)
+            found |= zip(terms, raw[:, place][:, own.reported].T, strict=True)
+        return found

@@ -1,0 +1,140 @@
+"""A fit of several linear predictors, whose coefficients share one posterior."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, cast
+
+import numpy as np
+
+from linbayes.core.families.family import Family
+from linbayes.core.fits.fit import Columns
+from linbayes.core.fits.scaled import ScaledFit
+from linbayes.core.integration.several import RowGaussians
+from linbayes.core.linalg.arrays import Array, Indices, Matrix, row_squares
+from linbayes.core.posterior.predictor import Predictor
+from linbayes.core.posterior.stacked import StackedPredictor
+from linbayes.core.summaries.blocks import Block
+from linbayes.core.summaries.cross import Coefficients
+from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.stacking import Owners, Stacking
+
+_POOLS = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class StackedFit(ScaledFit):
+    """Its centre and its coefficients are those of the one design."""
+
+    stacking: Stacking
+
+    @property
+    @abstractmethod
+    def whole_family(self) -> Family:
+        """Whose `means` take all the predictors."""
+
+    def laid_out(self, layout: Layout) -> Layout:
+        return self.stacking.whole(layout)
+
+    @property
+    def width(self) -> int:
+        return len(self.posterior.weights) * (len(self.centre) + 8 * len(self.stacking.widths))
+
+    @cached_property
+    def _stacked(self) -> StackedPredictor:
+        (response,), stacking = self.responses, self.stacking
+        count = len(stacking.widths) if stacking.shared else 1
+        centred = response.centred.reshape(count, -1)
+        return StackedPredictor(
+            self.whole_family,
+            self.centre[: centred.shape[1] - 1],
+            centred,
+            self.posterior,
+            self.classical,
+            np.eye(count),
+            self.null_space,
+            stacking=stacking,
+            shift=self.centre,
+        )
+
+    def predictors(self) -> list[Predictor]:
+        return [self._stacked]
+
+    def statistics(self, layout: Layout) -> list[dict[str, Any]]:
+        return super().statistics(self.stacking.whole(layout))
+
+    def coefficients(self, layout: Layout, level: float) -> Columns:
+        return super().coefficients(self.stacking.whole(layout), level)
+
+    def covariance(self, layout: Layout) -> Array:
+        return super().covariance(self.stacking.whole(layout))
+
+    def draws(self, layout: Layout, n: int, rng: np.random.Generator) -> tuple[Array, Matrix]:
+        return super().draws(self.stacking.whole(layout), n, rng)
+
+    def sample(self, layout: Layout, n: int, rng: np.random.Generator) -> Columns:
+        return super().sample(self.stacking.whole(layout), n, rng)
+
+    @cached_property
+    def _owners(self) -> Owners:
+        return self.stacking.owners(self.posterior.structure)
+
+    def _arranged(self, rows: Block) -> Block:
+        return self.posterior.structure.arranged(self.stacking.joined(rows), self.centre)
+
+    def _new_covariances(self, rows: Block) -> Array:
+        """What the rows' new groups add: shape (nodes, rows, predictors, predictors)."""
+        size = len(self.stacking.widths)
+        found = np.zeros((len(self.posterior.weights), len(rows), size, size))
+        for at, z, root in self.posterior.new_loadings(self.stacking.joined(rows)):
+            masks = self.stacking.of_terms[at] == np.arange(size)[:, None]
+            loadings = (z[:, None] * masks) @ root[:, None]
+            found += loadings @ loadings.swapaxes(2, 3)
+        return found
+
+    def _gaussians(self, rows: Block) -> tuple[RowGaussians, RowGaussians]:
+        """Of each row's predictors: whole, and for its new groups alone. Like nodes are pooled."""
+        posterior, arranged = self.posterior, self._arranged(rows)
+        moves = self._owners.eta(arranged, posterior.offsets).transpose(1, 2, 0)
+        means, new = self._stacked.eta(rows).T + moves, self._new_covariances(rows)
+        known = posterior.gaussians.covariances(arranged, self._owners)
+        return RowGaussians(posterior.weights, means, known + new), RowGaussians(
+            posterior.weights, means, new
+        )
+
+    @cached_property
+    def _pools(self) -> Indices:
+        """By the spread of the groups, which a new one has."""
+        posterior = self.posterior
+        size = sum(row_squares(root).sum(axis=1) for root in posterior.group_roots)
+        if not posterior.group_roots:
+            return np.zeros(len(posterior.weights), np.intp)
+        order = np.argsort(size)
+        middles = posterior.weights[order].cumsum() - posterior.weights[order] / 2
+        # The last pools are the smallest, as the tail is there.
+        pools = (-np.log2(1 - middles * (1 - 2.0**-_POOLS))).astype(np.intp)
+        return np.unique(pools, return_inverse=True)[1][np.argsort(order)]
+
+    def _drawn_eta(self, rows: Block, at: int, effects: Coefficients, new: Any) -> Array:
+        offsets = effects - self.posterior.mean
+        eta = self._owners.eta(self._arranged(rows), offsets).swapaxes(1, 2)
+        for number, chosen, effect in new:
+            z = self.stacking.tiled(rows.groups[number].z[chosen])
+            for term, owner in enumerate(self.stacking.of_terms[number]):
+                eta[owner, chosen] += np.outer(z[:, term], effect[:, term])
+        return eta + self._stacked.eta(rows)[:, :, None]
+
+    def _typical(self, eta: Matrix, rows: Block, effects: Coefficients, nodes: Indices) -> Array:
+        family = cast(Any, self.whole_family).at(self.posterior.dispersions[nodes])
+        means = family.means(eta)
+        return np.asarray(means[0] if len(means) == 1 else np.zeros((len(rows), 0)))
+
+    def _part_table(self, layout: Layout, level: float, at: int, ratio: str) -> Columns:
+        """Of one predictor, counted from the first."""
+        whole, place = self.stacking.whole(layout), self.stacking.places[at]
+        own = whole.further[at - 1][0] if at else layout.plain
+        places = np.arange(place.start, place.stop)[own.reported]
+        table = self._estimates(whole, self.responses[0], level, ratio)
+        return {"term": list(own.terms)} | {name: table[name][places] for name in table}

@@ -1,0 +1,167 @@
+"""Averages over rows of a function of several predictors: a mean, or each class's chance."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.families.links import LOG, LOGIT, Log
+from linbayes.core.inference.averages import MeanResponse, Part, Totals
+from linbayes.core.inference.lifetimes import Horizon, MeanLifetime
+from linbayes.core.integration.points import normal_points
+from linbayes.core.integration.rules import hermite
+from linbayes.core.integration.several import lower_roots
+from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp, runs
+from linbayes.core.posterior.components import VarianceComponents
+from linbayes.core.posterior.predictor import Predictor
+from linbayes.core.posterior.stacked import StackedPredictor
+
+_DRAWN_CELLS, _STEP, _SMALL_MOVE = 3e7, 1e-5, 1e-3
+
+
+def _means(family: Any, eta: Array) -> Array:
+    return np.asarray(family.means(eta))
+
+
+def _unlogged(shift: float, family: Any, eta: Array) -> Array:
+    mean, variance = family.moments(eta)
+    return capped_exp(mean + variance / 2)[None] - shift
+
+
+def _lasting(times: Vector, weights: Vector, family: Any, eta: Array) -> Array:
+    each = (own * family.survival(time, eta) for time, own in zip(times, weights, strict=True))
+    return np.asarray(reduce(operator.add, each))[None]
+
+
+def _rule(size: int) -> tuple[Matrix, Vector]:
+    """For an average over this many standard normals."""
+    if size > 2:
+        points = normal_points(128, size)
+        return points, np.full(len(points), 1 / len(points))
+    nodes, weights = hermite(15 if size == 1 else 9)
+    points = np.array(list(product(nodes, repeat=size))).reshape(len(nodes) ** size, size)
+    return points, reduce(np.kron, [weights] * size, np.ones(1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class StackedMeans(MeanResponse):
+    predictor: StackedPredictor
+    function: Callable[[Any, Array], Array]  # of a family and its predictors
+    estimate: VarianceComponents
+
+    @staticmethod
+    def asked(
+        predictor: StackedPredictor,
+        n_rows: int,
+        horizon: Horizon,
+        *,
+        shift: float | None = None,
+        population: bool = False,
+    ) -> StackedMeans:
+        assert predictor.posterior is not None
+        function: Callable[[Any, Array], Array] = _means
+        link, work = predictor.family.link, n_rows * len(predictor.stacking.widths)
+        if shift is not None:
+            function, link = partial(_unlogged, shift), Log(shift)
+        elif horizon != Horizon():
+            function, link = partial(_lasting, *horizon.rule()), LOGIT if horizon.time else LOG
+            work *= len(horizon.rule()[0])
+        if predictor.classical:
+            found = predictor.posterior.estimated_components()
+            draws, estimate, others = None, found.take(slice(1)), found.take(slice(1, None))
+        else:
+            work *= len(_rule(len(_varying(predictor)))[1]) if population else 1
+            count = int(np.clip(_DRAWN_CELLS / work, 256, 16_384))
+            count = max(min(count, 2**24 // len(predictor.mean)), 128)
+            draws, others = predictor.draws(count, np.random.default_rng(0))
+            estimate = others.median()
+        heavy = estimate if (population or shift is not None) and horizon == Horizon() else None
+        return StackedMeans(
+            predictor,
+            link,
+            shift is not None,
+            draws,
+            heavy,
+            others,
+            function=function,
+            estimate=estimate,
+        )
+
+    def summed(self, parts: Sequence[Part]) -> Totals:
+        assert self.others is not None
+        size = 2**17 // (len(self.predictor.stacking.widths) * max(len(self.others), 8))
+        each = (
+            self._of_rows(part.take(at))
+            for part in parts
+            for at in runs(np.arange(len(part.rows)), max(size, 1))
+        )
+        return reduce(operator.add, each)
+
+    def _averaged(self, part: Part, eta: Array, components: VarianceComponents) -> Array:
+        """Over the population's groups. η has shape (predictors, rows, values of the components)."""
+        family, stacking = self.predictor.family.at(components.dispersions), self.predictor.stacking
+        varying = _varying(self.predictor)
+        if not part.population or self.link.linear:
+            return self.function(family, eta)
+        covariances = np.zeros((len(part.rows), len(components), len(varying), len(varying)))
+        for z, owners, own in zip(
+            part.population, stacking.of_terms, components.groups, strict=True
+        ):
+            masked = stacking.tiled(z)[:, None] * (owners == varying[:, None])
+            covariances += np.einsum("rjt,vts,rks->rvjk", masked, own, masked, optimize=True)
+        roots, found = lower_roots(covariances), 0.0
+        for point, weight in zip(*_rule(len(varying)), strict=True):
+            moved = np.broadcast_to(eta, (len(eta), *roots.shape[:2])).copy()
+            moved[varying] += np.moveaxis(roots @ point, 2, 0)
+            found += weight * self.function(family, moved)
+        return np.asarray(found)
+
+    def _of_rows(self, part: Part) -> Totals:
+        assert self.others is not None
+        predictor, weight, estimate = self.predictor, part.weight, self.estimate
+        eta = predictor.eta(part.rows)[:, :, None]
+        means = self._averaged(part, eta, estimate)[:, :, 0]
+        value, slopes = means @ weight, np.zeros((len(means), *eta.shape[:2]))
+        for at, move in enumerate(_STEP * np.eye(len(eta))[:, :, None, None]):
+            up, down = (self._averaged(part, eta + own, estimate)[:, :, 0] for own in (move, -move))
+            slopes[:, at] = float(not at) if self.link.linear else (up - down) / (2 * _STEP)
+        gradient = predictor.gradient_of(part.rows, slopes * weight)
+        if self.draws is not None:
+            moved = eta + predictor.times(part.rows, self.draws)
+            drawn = weight @ self._averaged(part, moved, self.others)
+            return Totals(value, gradient, drawn - value[:, None] - gradient @ self.draws)
+        if not len(self.others):
+            return Totals(value, gradient, np.zeros((len(value), 0)))
+        near = estimate.towards(self.others, _SMALL_MOVE)
+        changes = self._averaged(part, np.repeat(eta, len(near), axis=2), near) - means[:, :, None]
+        return Totals(value, gradient, weight @ changes / _SMALL_MOVE)
+
+
+def _varying(predictor: StackedPredictor) -> Any:
+    """The predictors that have groups."""
+    return np.unique(np.concatenate([np.zeros(0, np.intp), *predictor.stacking.of_terms]))
+
+
+def mean_response(
+    fit: Any,
+    predictor: Predictor,
+    n_rows: Callable[[], int],
+    horizon: Horizon | None = None,
+    *,
+    shift: float | None = None,
+    population: bool = False,
+    ratio: bool = False,
+) -> MeanResponse:
+    """The kind of average that suits the fit."""
+    horizon = horizon or Horizon()
+    if isinstance(predictor, StackedPredictor):
+        return StackedMeans.asked(predictor, n_rows(), horizon, shift=shift, population=population)
+    if predictor.family.of_times:
+        return MeanLifetime.asked(fit, predictor, horizon, n_rows(), population=population)
+    return MeanResponse.of(predictor, n_rows, shift=shift, population=population, ratio=ratio)

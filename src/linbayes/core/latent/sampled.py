@@ -1,0 +1,90 @@
+"""Mending a small posterior of several predictors, whose mode may be far from its mean.
+
+Fixed points are weighted by importance at the heaviest node of the dispersion, and a few Gaussians
+are fitted to them. The other nodes take the same ones, in their own standard coordinates.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy.special import ndtr, stdtrit
+
+from linbayes.core.integration.points import normal_points
+from linbayes.core.latent.family_scales import FamilyScales
+from linbayes.core.latent.integral import Integrated
+from linbayes.core.latent.skew import SLIGHT, split
+from linbayes.core.linalg.arrays import Array, Matrix, Vector, log_softmax, row_squares, runs
+from linbayes.core.posterior.factored import Factored
+from linbayes.core.posterior.gaussians import Gaussians
+from linbayes.core.summaries.cross import Coefficients
+
+MOST_COEFFICIENTS, MOST_WEIGHT = 20, 2000
+_ROUNDS, _DOF, _ENOUGH, _EM_STEPS = (512, 2048), 8, 40, 12
+
+
+def resampled(problem: FamilyScales, found: Integrated) -> Factored:
+    posterior, nodes = found.posterior, found.posterior.gaussians
+    top, size = int(posterior.weights.argmax()), nodes.root.shape[2]
+    prior, family = (
+        problem.roots(found.nodes.points[[top]]),
+        problem.family.at(posterior.dispersions[top]),
+    )
+    to_prior = np.linalg.pinv(prior.times(np.eye(size)[None])[0] / _sizes(nodes, top), 1e-15)
+
+    def log_density(z: Matrix) -> Vector:
+        values = nodes.mean.border[top] + z @ nodes.root[top].T
+        each = [
+            problem.rows.log_likelihoods(family, Coefficients(run)) for run in runs(values, 128)
+        ]
+        penalty = (values / _sizes(nodes, top).T @ to_prior.T) ** 2 @ prior.precision / 2
+        return np.nan_to_num(np.concatenate(each) - penalty, nan=-np.inf)
+
+    # Each axis points to its heavier tail, so that the sign of a column plays no part.
+    up, down = np.split(log_density(2 * np.vstack([np.eye(size), -np.eye(size)])), 2)
+    signs = np.where(up >= down, 1.0, -1.0)
+    mean, root = np.zeros(size), np.eye(size)
+    for count in _ROUNDS:
+        points = stdtrit(_DOF, ndtr(normal_points(count, size)))
+        z = mean + points @ root.T
+        logs = log_density(z * signs) + (_DOF + 1) / 2 * np.log1p(points**2 / _DOF).sum(axis=1)
+        weights = np.exp(log_softmax(logs))
+        if not 1 / (weights @ weights) > max(_ENOUGH, 3 * size):
+            return posterior
+        mean = weights @ z
+        root = np.linalg.cholesky((z - mean).T * weights @ (z - mean))
+    shares, steps, roots = _mixture(np.linalg.solve(root, (z - mean).T).T, weights)
+    return split(
+        posterior, shares, (mean + steps @ root.T) * signs, signs[:, None] * (root @ roots)
+    )
+
+
+def _mixture(z: Matrix, weights: Vector) -> tuple[Vector, Matrix, Array]:
+    """Shares, means and roots for standardised points, by EM from their two most skewed axes."""
+    size = z.shape[1]
+    cumulants = (z.T * weights) @ (z[:, :, None] * z[:, None]).reshape(len(z), -1)
+    squares, axes = np.linalg.eigh(cumulants @ cumulants.T)
+    if squares[-1] < SLIGHT**2:
+        return np.ones(1), np.zeros((1, size)), np.eye(size)[None]
+    steps = np.vstack(
+        [
+            np.outer([-1.8, -0.6, 0.6, 1.8], axes[:, -1]),
+            np.outer([-1, 1], axes[:, max(size - 2, 0)]),
+        ]
+    )
+    logs = -row_squares(z - steps[:, None])
+    for _ in range(_EM_STEPS):
+        own = np.exp(log_softmax(logs, axis=0)) * weights
+        shares = own.sum(axis=1)
+        steps = own @ z / shares[:, None]
+        gaps = z - steps[:, None]
+        covariances = (gaps.swapaxes(1, 2) * own[:, None]) @ gaps / shares[:, None, None]
+        roots = np.linalg.cholesky(covariances + 1e-4 * np.eye(size))
+        logs = (np.log(shares) - np.linalg.slogdet(roots)[1])[:, None]
+        logs = logs - row_squares(gaps @ np.linalg.inv(roots).swapaxes(1, 2)) / 2
+    return shares, steps, roots
+
+
+def _sizes(nodes: Gaussians, at: int) -> Matrix:
+    """Of each coefficient, so that units play no part."""
+    sds = np.sqrt(row_squares(nodes.root[at]))[:, None]
+    return np.where(sds > 0, sds, 1.0)

@@ -1,0 +1,165 @@
+"""Latent models of classes: ordered ones, and any with groups, smooths or offsets."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import compress, pairwise
+from typing import Any, Self, cast
+
+from linbayes.core.common.notices import Notice
+from linbayes.core.families.binomial import Binomial
+from linbayes.core.families.ordinal import Ordinal
+from linbayes.core.fits.classes import ClassesFit, OrdinalFit, against_first
+from linbayes.core.fits.scaled import EventFit, ScaledFit
+from linbayes.core.inference.check import PosteriorCheck
+from linbayes.core.linalg.arrays import Vector
+from linbayes.core.methods.laplace import flat_prior
+from linbayes.core.methods.latent import (
+    WAYS,
+    as_kind,
+    default_prior,
+    prior_sentence,
+    summarise_columns,
+)
+from linbayes.core.methods.method import (
+    BY_LAPLACE,
+    ClassMethod,
+    refuse_update,
+    require_two_classes,
+    scale_sentences,
+)
+from linbayes.core.methods.stacked import Part, StackedModel
+from linbayes.core.priors.stated import Prior, names_a_power
+from linbayes.core.solvers.start import Tally
+from linbayes.core.summaries.blocks import Source
+from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.stacking import Stacking
+from linbayes.errors import InputError, listing, quoted
+
+_CUT_SD = 10.0
+
+
+def _first_part(
+    family: Any, source: Source, stated: Prior | None, *, flat: bool, level: bool
+) -> Part:
+    if flat:
+        return Part.of(*flat_prior(source), level=level)
+    prior = default_prior(family, source.layout, summarise_columns(source), stated, source.sparse)
+    return Part.of(prior, level=level)
+
+
+def needs_stacking(layout: Layout) -> bool:
+    return layout.has_scales or (layout.offset and len(layout.outcomes) > 2)
+
+
+def classes_model(
+    source: Source, stated: Prior | None, method: str, *, flat: bool = False
+) -> StackedModel:
+    size = len(source.layout.outcomes)
+    family = Binomial() if size == 2 else against_first(size)
+    parts = [_first_part(family, source, stated, flat=flat, level=True)] * (size - 1)
+    return StackedModel.of(family, source, Stacking.of_classes(source.layout), parts, method)
+
+
+def classes_fit(fit: ScaledFit, stacking: Stacking, weights: Vector, predictive: str) -> Any:
+    own: dict[str, Any] = {"predictive": predictive, "class_weights": weights, "family": Binomial()}
+    return (
+        as_kind(ClassesFit, fit, stacking=stacking, **own)
+        if stacking.names
+        else as_kind(EventFit, fit, **own)
+    )
+
+
+@dataclass(frozen=True)
+class OrdinalLikelihood(ClassMethod[OrdinalFit]):
+    order: Any
+
+    is_ordinal = True
+
+    def takes_scales(self) -> bool:
+        return True
+
+    def centres_powers(self, layout: Layout) -> bool:
+        return True
+
+    def for_classes(self, classes: Sequence[str]) -> Self:
+        return replace(self, order=None)
+
+    def require_terms(self, layout: Layout) -> None:
+        super().require_terms(layout)
+        if not layout.intercept:
+            raise InputError(f"The {self.name} model has cut points, and no intercept to remove.")
+
+    def describe(self, fit: OrdinalFit, layout: Layout) -> list[str]:
+        return [
+            f"The order is {' < '.join(map(quoted, layout.outcomes))}.",
+            "Each odds ratio is the factor on the odds of a higher class for one unit, at any cut "
+            "point.",
+            *(scale_sentences(layout, BY_LAPLACE) if fit.classical else ()),
+        ]
+
+    def _model(
+        self, source: Source, stated: Prior | None, method: str, *, flat: bool
+    ) -> StackedModel:
+        require_two_classes(source, tally := Tally.of(source))
+        family = Ordinal(tally.weights)
+        cuts = [
+            "|".join(pair) for pair in pairwise(compress(source.layout.outcomes, family.present))
+        ]
+        parts = [_first_part(family, source, stated, flat=flat, level=False)]
+        parts += [Part.constant(_CUT_SD, flat=flat)] * len(cuts)
+        return StackedModel.of(
+            family, source, Stacking.of(source.layout, cuts, len(cuts)), parts, method
+        )
+
+    def _fitted(self, source: Source) -> tuple[ScaledFit, StackedModel]:
+        model = self._model(source, None, "laplace", flat=True)
+        return model.estimated(self.name, model.maximum()), model
+
+    def fit(self, source: Source, previous: OrdinalFit | None = None) -> OrdinalFit:
+        if previous is not None:
+            raise refuse_update(self.name, "each cut point is")
+        fit, model = self._fitted(source.kept())
+        family, notices = cast(Ordinal, fit.family), fit.notices
+        if absent := [quoted(label) for label in compress(source.layout.outcomes, ~family.present)]:
+            text = (
+                f"No row has the class {listing(absent)}, so its probability is taken as nearly 0."
+            )
+            notices += (Notice("data", text),)
+        own: dict[str, Any] = {"stacking": model.stacking, "class_weights": family.class_weights}
+        return as_kind(OrdinalFit, fit, family=Binomial(), notices=notices, **own)
+
+
+@dataclass(frozen=True)
+class BayesOrdinal(OrdinalLikelihood):
+    prior: Prior | None
+
+    def centres_powers(self, layout: Layout) -> bool:
+        return self.prior is None or not names_a_power(self.prior, layout)
+
+    def describe(self, fit: OrdinalFit, layout: Layout) -> list[str]:
+        return [
+            *super().describe(fit, layout),
+            prior_sentence(self.prior),
+            *scale_sentences(layout),
+            f"The posterior is given by {WAYS[fit.method]}.",
+        ]
+
+    def _fitted(self, source: Source) -> tuple[ScaledFit, StackedModel]:
+        model = self._model(source, self.prior, "corrected", flat=False)
+        fit = model.model.fit()
+        # The prior is of cut points in order, which is one of their arrangements.
+        evidence = fit.responses[0].stats["log_evidence"] + math.lgamma(model.stacking.n_cuts + 1)
+        return fit.with_statistics([{"log_evidence": evidence}]), model
+
+    def check(
+        self, fit: OrdinalFit, source: Source, draws: int, seed: int | None
+    ) -> PosteriorCheck:
+        found = self._model(source.kept(), self.prior, "corrected", flat=False).model.check(
+            fit, draws, seed
+        )
+        return replace(
+            found, log_evidence=found.log_evidence + math.lgamma(fit.stacking.n_cuts + 1)
+        )

@@ -1,0 +1,237 @@
+"""Fitting a family of numbers with its further predictors, by its posterior or its likelihood."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.common.notices import Notice
+from linbayes.core.families.composed import composed
+from linbayes.core.families.ordinal import LOWER_CUT, UPPER_CUT
+from linbayes.core.families.response import Response
+from linbayes.core.families.scalar import OnePredictor, Scalar
+from linbayes.core.families.tweedie import Tweedie
+from linbayes.core.fits.compound import CompoundFit
+from linbayes.core.fits.regression import RegressionFit
+from linbayes.core.fits.scaled import ScaledFit
+from linbayes.core.linalg.arrays import row_squares
+from linbayes.core.methods.laplace import (
+    UNBOUNDED,
+    flat_prior,
+    likelihood_statistics,
+    unbounded,
+    without_scales,
+)
+from linbayes.core.methods.latent import as_kind, default_prior, placed, summarise_columns
+from linbayes.core.methods.stacked import Part, StackedModel
+from linbayes.core.posterior.conditionals import Conditionals
+from linbayes.core.posterior.factored import Maximised
+from linbayes.core.priors.default import SLOPE_SD
+from linbayes.core.priors.learned import weak_prior
+from linbayes.core.priors.stated import Prior
+from linbayes.core.summaries.blocks import Block, Source
+from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.stacking import Stacking
+from linbayes.errors import InputError, listing
+
+# The sds of a slope and of the intercept. Rows say little about a rate of extra zeros near 0.
+_SDS = {"noise": (SLOPE_SD, math.inf), "hurdle": (SLOPE_SD, 10.0), "zeros": (1.5, 1.5)}
+_CUT_SD, _POWER_SD = 10.0, 1.7  # the second makes the power nearly uniform
+_NO_DISPERSION = 1e-5  # the share that it adds to a typical count's variance
+
+
+def _ends(response: Response, block: Block) -> tuple[float, ...]:
+    y = block.y.reshape(len(block))
+    each = np.array([np.ones(len(y)), y == response.low, y == response.high, y])
+    return tuple(block.weighted(each).sum(axis=1).tolist())
+
+
+def _further(at: int, block: Block) -> Block:
+    return replace(block.further[at], y=np.zeros(len(block)), weight=block.weight)
+
+
+@dataclass(frozen=True)
+class CompoundModel:
+    name: str
+    family: Scalar
+    likelihood: OnePredictor  # the same, or censored
+    source: Source
+
+    @cached_property
+    def _sums(self) -> tuple[float, ...]:
+        """The rows' weight, that at each end of the response's range, and the response's total."""
+        return self.source.total(partial(_ends, self.family.response))
+
+    @cached_property
+    def stacking(self) -> Stacking:
+        has_ends = (
+            (bool(n) for n in self._sums[1:3]) if self.family.response.closed else (False, False)
+        )
+        constants = self.family.constants(*has_ends)
+        return Stacking.of(
+            self.source.layout, constants, len({LOWER_CUT, UPPER_CUT} & set(constants))
+        )
+
+    @property
+    def _typical(self) -> float:
+        return self._sums[3] / self._sums[0] if isinstance(self.family, Tweedie) else 1.0
+
+    def _require_rows(self) -> None:
+        (weight, low, high, _), layout = self._sums, self.source.layout
+        for option in {"zeros", "hurdle"} & layout.formulas.keys():
+            if not low:
+                raise InputError(
+                    f"{layout.outcomes[0]} has no zeros, so {option}= has nothing to model. Drop it."
+                )
+        if low + high >= weight and self.stacking.names:
+            what = "0 or 1" if high else "zero"
+            raise InputError(
+                f"{layout.outcomes[0]} is {what} in every row, so {self.name} has nothing to fit."
+            )
+
+    def model(self, stated: Prior | None, method: str, *, flat: bool = False) -> StackedModel:
+        self._require_rows()
+        source, base, design = self.source, self.likelihood, None
+        if flat:
+            mean, design = flat_prior(source, in_units=base.link.linear)
+        else:
+            mean = default_prior(
+                base, source.layout, summarise_columns(source), stated, source.sparse
+            )
+        parts = [Part.of(mean, design)]
+        parts += (
+            self._part(at, *own, flat) for at, own in enumerate(source.layout.formulas.items())
+        )
+        for name in self.stacking.names[len(parts) - 1 :]:
+            parts.append(Part.constant(_POWER_SD if name == "power" else _CUT_SD, flat=flat))
+        if isinstance(base, Tweedie):
+            base = replace(base, typical=self._typical)
+        # Alone, a family gives only the positive part of its curvature.
+        family = (
+            composed(base, self.stacking.names) if len(parts) > 1 or not base.log_concave else base
+        )
+        return StackedModel.of(family, source, self.stacking, parts, method, mean.unit)
+
+    def _part(self, at: int, name: str, layout: Layout, flat: bool) -> Part:
+        """The level of the noise is the family's own dispersion, which has its own prior."""
+        rows, design = replace(self.source.map(partial(_further, at)), layout=layout), None
+        if flat:
+            prior, design = flat_prior(rows)
+        else:
+            columns, (slope, intercept) = summarise_columns(rows), _SDS[name]
+            dense = weak_prior(
+                columns.moments, layout.plain, None, size=slope / SLOPE_SD, intercept_sd=intercept
+            )
+            prior = placed(dense, layout, columns, rows.sparse)
+        return Part.of(prior, design, level=name != "noise")
+
+    def posterior(self, stated: Prior | None, method: str) -> CompoundFit:
+        return self._finished(self.model(stated, method).model.fit())
+
+    def estimate(self) -> RegressionFit:
+        stacked, limit = self.model(None, "laplace", flat=True), self.family.limit()
+        least = math.log(_NO_DISPERSION / (1 + self._sums[3] / self._sums[0])) / 2
+        found = stacked.maximum(**{"exact": least} if limit else {})
+        if limit and found.mode.point[0] < least + 1:
+            return self._at_limit(*limit)
+        fit = replace(stacked.estimated(self.name, found), family=self.family)
+        if self.stacking.names:
+            fit = replace(fit, notices=(*fit.notices, *self._boundaries(fit, stacked)))
+            return self._finished(fit)
+        return fit if self.source.layout.has_scales else without_scales(fit)
+
+    def _at_limit(self, family: Scalar, text: str) -> RegressionFit:
+        if "noise" in self.stacking.names:
+            raise InputError("The counts show no overdispersion, so noise= has nothing to model.")
+        fit: Any = replace(self, family=family, likelihood=family).estimate()
+        (response,), posterior = fit.responses, replace(fit.posterior, dispersions=np.zeros(1))
+        assert self.family.spread is not None
+        stats = response.stats | {self.family.spread.name: math.inf}
+        stats |= likelihood_statistics(
+            stats["log_likelihood"], int(stats["n_parameters"]) + 1, fit.n
+        )
+        return replace(
+            fit,
+            responses=(replace(response, posterior=posterior, stats=stats),),
+            family=self.family,
+            dispersion_root=np.zeros(posterior.root(classical=True).shape[1]),
+            notices=(*fit.notices, Notice("data", text)),
+        )
+
+    def _boundaries(self, fit: ScaledFit, stacked: StackedModel) -> Iterator[Notice]:
+        root = fit.posterior.root(classical=True)
+        for name, place, part in zip(
+            self.stacking.names, self.stacking.places[1:], stacked.parts[1:], strict=True
+        ):
+            loose = row_squares(root[place.start]) > UNBOUNDED**2
+            if name == "power" and loose:
+                yield Notice(
+                    "data",
+                    "The power is at an end of its range, so these amounts may suit another model.",
+                )
+            if name == "zeros" and part.design is not None:
+                columns = np.array(part.design.layout.names)[
+                    unbounded(part.design, root[place], 1.0)
+                ]
+                if loose or len(columns):
+                    yield Notice(
+                        "data",
+                        "The fit lands on no extra zeros"
+                        + (f" for some or all values of {listing(columns)}" if len(columns) else "")
+                        + ", so the coefficients of zeros= have no finite estimate. Drop or shorten "
+                        f"that formula, or use bayes-{self.name}.",
+                    )
+
+    def _finished(self, fit: ScaledFit) -> CompoundFit:
+        names, typical = self.stacking.names, self._typical
+        found = as_kind(
+            CompoundFit, fit, family=self.family, stacking=self.stacking, typical=typical
+        )
+        stats, factor = {}, 1.0
+        if found.power is not None:
+            factor = typical ** (2 - found.power)
+            stats = {
+                "dispersion": factor * fit.responses[0].stats["dispersion"],
+                "power": found.power,
+            }
+        if names != ("noise",) and (count := self._sums[1] + self._sums[2]):
+            stats["n_at_ends" if self._sums[2] else "n_zeros"] = (
+                int(count) if count.is_integer() else count
+            )
+        found = found.with_statistics([stats])
+        if "noise" not in names:
+            return found
+        return _with_noise_level(
+            replace(found, typical=1.0), self.stacking.whole(self.source.layout), factor
+        )
+
+
+def _with_noise_level(fit: CompoundFit, layout: Layout, factor: float) -> CompoundFit:
+    """With the dispersion, times this factor, as the intercept of the noise."""
+    posterior, (response,), at = fit.posterior, fit.responses, fit.stacking.places[1].start
+    levels, border = np.log(factor * posterior.dispersions) / 2, posterior.nodes.mean.border.copy()
+    border[:, at] += levels
+    nodes, root = (
+        posterior.nodes.with_mean(replace(posterior.nodes.mean, border=border)),
+        fit.dispersion_root,
+    )
+    if isinstance(posterior, Maximised) and isinstance(nodes, Conditionals):
+        assert nodes.moves is not None and root is not None
+        moves, components = nodes.moves.copy(), posterior.components
+        moves[at] += root[-moves.shape[1] :] / 2
+        nodes, root = replace(nodes, moves=moves), 0 * root
+        posterior = replace(
+            posterior, components=replace(components, dispersions=np.ones(len(components)))
+        )
+    posterior = replace(posterior, nodes=nodes, dispersions=np.ones(len(levels)))
+    centred = response.centred.copy()
+    centred[at] += posterior.weights @ levels
+    response = replace(
+        response, centred=centred, coefficients=layout.raw(centred, fit.centre), posterior=posterior
+    )
+    return replace(fit, responses=(response,), dispersion_root=root)
