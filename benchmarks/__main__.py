@@ -12,6 +12,7 @@ GROUPS = [
     "multilevel",
     "scales",
     "survival",
+    "several",
     "tenfold",
     "prediction",
     "nuts",

@@ -133,6 +133,38 @@ def with_bounds(data, seed=0):
     )
 
 
+def with_extras(data, seed=0):
+    """Adds mz, oz and vz with extra zeros; shares se that reach 0 and 1; and ratings r."""
+    rng = np.random.default_rng([seed, 3])
+    kept = pl.Series(rng.logistic(size=len(data)) > data["b"].to_numpy() - 1)
+    signal = pl.col("a") - 0.7 * pl.col("b") + 0.5 * (pl.col("g") == "north")
+    return data.with_columns(
+        (pl.col("m", "o", "v") * kept).name.suffix("z"),
+        se=((pl.col("s") - 0.2) / 0.55).clip(0, 1),
+        r=((signal + rng.logistic(size=len(data))) / 1.5).round().clip(-2, 2).cast(int),
+    )
+
+
+def wide_table(n=150, seed=0):
+    return with_extras(with_bounds(table(n, seed), seed), seed)
+
+
+# By name: the response, any further terms, the model and its options. One for each route.
+SEVERAL = {
+    "ordinal": ("r", "", "ordinal", {}),
+    "bayes-ordinal": ("r", "", "bayes-ordinal", {}),
+    "judges": ("r", " + (1 | h)", "bayes-ordinal", {}),
+    "inflated": ("mz", "", "bayes-poisson", {"zeros": "~ b"}),
+    "hurdle": ("oz", "", "negbin", {"hurdle": "~ b"}),
+    "sites": ("vz", "", "bayes-gamma", {"hurdle": "~ b + (1 | h)"}),
+    "tweedie": ("vz", "", "tweedie", {}),
+    "ends": ("se", "", "beta", {}),
+    "spread": ("y", "", "bayes-student", {"noise": "~ b"}),
+    "kinds": ("k", " + (1 | h)", "bayes-logistic", {}),
+    "laplace": ("m", " + (1 | h)", "poisson", {}),
+}
+
+
 def response_for(model, classes="c"):
     if model in CENSORED:
         bounded = {"tobit": "between(lo, hi)", "lognormal": "between(least, most)"}

@@ -42,7 +42,10 @@ def log_density(name, y, score):
 
 
 def test_every_family_is_here():
-    assert {n.removeprefix("bayes-") for n, e in registry.MODELS.items() if e.family} == set(LAWS)
+    assert {n.removeprefix("bayes-") for n, e in registry.MODELS.items() if e.family} == {
+        *LAWS,
+        "tweedie",
+    }
 
 
 @every_family

@@ -24,6 +24,7 @@ from tests.support import (
     LINEAR,
     MODELS,
     REGRESSIONS,
+    SEVERAL,
     SHARES,
     TIMES,
     close,
@@ -35,16 +36,17 @@ from tests.support import (
     same_models,
     same_tables,
     table,
+    wide_table,
     with_bounds,
 )
 
 UNPENALISED = ("ols", "reml", "logistic", "poisson", "negbin", "gamma", "beta")
-UNPENALISED += ("cox", "weibull", "lognormal", "tobit")
+UNPENALISED += ("cox", "weibull", "lognormal", "tobit", "ordinal", "tweedie")
 
 
 def rows_with_t(seed=0):
     """The usual table, and a column t along which every response bends."""
-    data, rng = with_bounds(table(seed=seed), seed), np.random.default_rng([seed, 1])
+    data, rng = wide_table(seed=seed), np.random.default_rng([seed, 1])
     return data.with_columns(t=(pl.col("y") / 3 + rng.normal(size=150)).arctan())
 
 
@@ -86,6 +88,26 @@ STRUCTURED = [
     Case("bayes-logistic", structure="s(t, k=5)"),
     Case("bayes-linear", noise="~ t"),
 ]
+
+
+@dataclass(frozen=True)
+class Several(Case):
+    """One of several predictors, or a classical one with groups."""
+
+    name: str = ""
+
+    def __str__(self):
+        return self.name
+
+    def fit(self, data, terms="a + b + g", **options):
+        response, more, model, own = SEVERAL[self.name]
+        return lb.fit(f"{response} ~ {terms}{more}", data, model, **own, **options)
+
+    def tolerance(self, exact=1e-8):
+        return 1e-6
+
+
+STACKED = [Several(own[2], "k", own[1] or None, name=name) for name, own in SEVERAL.items()]
 BOUNDED = [Case(model) for model in CENSORED]
 # These take the same route as a twin does, so they wait for `make calibrate`.
 TWINS = ("lognormal", "bayes-weibull", "bayes-gamma")
@@ -93,11 +115,11 @@ TWINS = ("lognormal", "bayes-weibull", "bayes-gamma")
 
 def parameters(cases):
     long = pytest.mark.calibration
-    marked = [pytest.param(case, marks=long if case.model in TWINS else ()) for case in cases]
+    marked = [pytest.param(case, marks=long if str(case) in TWINS else ()) for case in cases]
     return pytest.mark.parametrize("case", marked, ids=str)
 
 
-every_case = parameters(PLAIN + BOUNDED + STRUCTURED)
+every_case = parameters(PLAIN + BOUNDED + STRUCTURED + STACKED)
 few = settings(max_examples=6)
 units = st.tuples(st.integers(-12, 12), st.sampled_from([1, -1.7]), st.sampled_from([0, 1e3, -1e6]))
 
@@ -129,12 +151,12 @@ def test_units_and_offsets_do_not_matter(case, for_a, for_b, for_y):
         rescaled("b", for_b)[0],
         rescaled("t", for_a)[0],
         new_y,
-        pl.col("v", "u", "least", "most") * unit,
+        pl.col("v", "vz", "u", "least", "most") * unit,
         (pl.col("lo", "hi") + for_y[2]) * unit,
     )
     found = case.fit(changed).predict(changed)
-    if case.model in REGRESSIONS + CENSORED and case.model not in COUNTS + SHARES:
-        origin = 0 if case.model in AMOUNTS + TIMES else for_y[2]
+    if case.model in [*REGRESSIONS, *CENSORED, "tweedie"] and case.model not in COUNTS + SHARES:
+        origin = 0 if case.model in [*AMOUNTS, *TIMES, "tweedie"] else for_y[2]
         found = found.with_columns(pl.exclude("std") / unit - origin, pl.col("^std$") / unit)
     same_tables(found, fitted(case).predict(DATA), case.tolerance(2e-8))
 
@@ -367,7 +389,7 @@ def test_a_columns_name_changes_nothing(case, names):
     same_tables(predicted(renamed, *names), predicted(data, "b", "a", "g"), case.tolerance())
 
 
-@parameters([case for case in PLAIN + BOUNDED + STRUCTURED if not case.structure])
+@parameters([case for case in PLAIN + BOUNDED + STRUCTURED + STACKED if not case.structure])
 def test_huge_weights_are_still_counts(case):
     heavy, huge = (DATA.with_columns(pl.col("w") * size) for size in (1e12, 1e16))
     found, expected = (case.fit(rows, weights="w") for rows in (huge, heavy))

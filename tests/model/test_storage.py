@@ -21,17 +21,27 @@ from tests.support import (
     LINEAR,
     MODELS,
     ROOT,
+    SEVERAL,
     formula_for,
     quick_and_long,
     same_tables,
     table,
-    with_bounds,
+    wide_table,
 )
 
 GOLDEN = Path(__file__).parent / "golden"
 SCHEMA = json.loads((ROOT / "docs" / "model-file.schema.json").read_text())
-DATA = with_bounds(table())
-REGRESSION_RECORDS = ("scaled_regression", "scaled_logistic", "noise", "piecewise_hazard", "cox")
+DATA = wide_table()
+REGRESSION_RECORDS = (
+    "scaled_regression",
+    "scaled_logistic",
+    "noise",
+    "piecewise_hazard",
+    "cox",
+    "compound",
+    "scaled_classes",
+    "ordinal",
+)
 TERMS = "poly(a, 2) + gauss(b, 3) + g"
 FORMAT_1 = {name: (formula_for(name, TERMS), name, {}) for name in LINEAR + CLASSIFIERS} | {
     "lasso-cv": ("y ~ a + b", "lasso", {"alpha": "cv"}),
@@ -53,6 +63,7 @@ FORMAT_1 = {name: (formula_for(name, TERMS), name, {}) for name in LINEAR + CLAS
 SAVED = (
     {name: (formula_for(name, TERMS), name, {}) for name in MODELS + CENSORED}
     | FORMAT_1
+    | {name: (f"{y} ~ a + g{more}", *how) for name, (y, more, *how) in SEVERAL.items()}
     | {
         "slopes": ("y ~ b + s(a, k=5) + (1 + b | h)", "reml", {}),
         "crossed": ("y ~ a + (1 | h) + (1 | g)", "bayes-linear", {"sigma": 2.0}),

@@ -15,7 +15,7 @@ from tests.support import (
     formula_for,
     run,
     table,
-    with_bounds,
+    wide_table,
 )
 
 MARKUP = "<script>document.title='run'</script>$\\x$"
@@ -51,6 +51,8 @@ PAGES = [
     ("cox", "Surv(u, e) ~ a + strata(g)", [*SURVIVAL, "Survival by g", ALONG[2]]),
     ("bayes-weibull", "Surv(u, e) ~ a", SURVIVAL),
     ("tobit", "between(lo, hi) ~ a", [ALONG[0]]),
+    ("bayes-ordinal", "r ~ a", [ALONG[0], *CLASSES]),
+    ("tweedie", "vz ~ g", [ALONG[2], *RESIDUALS]),
     ("auto", "y ~ 1", RESIDUALS),
     ("auto", "k ~ g", ["The fit along g", *CLASSES]),
     ("auto", "y + b ~ a", ["The fit along a", *RESIDUALS]),
@@ -81,7 +83,7 @@ PAGES = [
 )
 def test_every_model_gets_the_plots_that_suit_it(model, formula, titles, tmp_path):
     day = pl.date(2026, 1, 1) + pl.duration(days=pl.int_range(150))
-    data = with_bounds(table()).with_columns(day=day)
+    data = wide_table().with_columns(day=day)
     page = report(tmp_path, data, formula, model=model).read_text(encoding="utf-8")
     images = re.findall(r'alt="([^"]+)" src="data:image/svg\+xml;base64,([^"]+)"', page)
     *found, estimates = (html.unescape(title) for title, _ in images)

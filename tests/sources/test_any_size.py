@@ -22,17 +22,17 @@ from linbayes.sources.opening import OnCluster
 from tests.support import (
     CENSORED,
     MODELS,
+    SEVERAL,
     classification,
     close,
     formula_for,
     run,
     same_models,
-    table,
-    with_bounds,
+    wide_table,
 )
 
 # Sorted, so that the last class and level first appear in the last block.
-DATA = with_bounds(table(400)).sort("k", "g")
+DATA = wide_table(400).sort("k", "g")
 DATA = DATA.with_columns(a=pl.when(pl.int_range(400) % 50 > 0).then("a"))
 DATA = DATA.with_columns(g=pl.when(pl.int_range(400) >= 380).then(pl.lit("zenith")).otherwise("g"))
 EDGES = [0, 0, 7, 7, 150, 151, 380, 400]
@@ -195,3 +195,12 @@ def test_a_csv_is_parsed_once_and_the_spill_has_no_name(model, tmp_path, monkeyp
     lb.fit(formula_for(model, "poly(scale(a), 3) + g"), tmp_path / "a.csv", model)
     assert len(parsed) > 5
     assert sum(parsed) < (tmp_path / "a.csv").stat().st_size
+
+
+@pytest.mark.parametrize("name", ["judges", "inflated", "sites", "ends", "kinds"])
+def test_several_predictors_from_files_and_from_dask(name, folder):
+    response, more, model, options = SEVERAL[name]
+    formula = f"{response} ~ a + g{more}"
+    expected = lb.fit(formula, DATA, model, **options)
+    for data in str(folder / "*.csv"), dask_frame():
+        same_models(lb.fit(formula, data, model, **options), expected, DATA, 1e-6)

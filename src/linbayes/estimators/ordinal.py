@@ -38,7 +38,7 @@ class OrdinalClassifier(Classifier):
             X, y, weight, None if order is None else np.array(order), reset=reset
         )
         if order is None and len(self.classes_) > 2 and isinstance(self.classes_[0], str):
-            text = f"The classes are taken in the order {listing(self.classes_)}. If that is wrong, give order."
+            text = f"With no order given, the classes are taken as {listing(self.classes_)}."
             announce([Notice("data", text)])
         return replace(found, layout=replace(found.layout, relative=True))
 

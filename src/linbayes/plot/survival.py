@@ -16,8 +16,9 @@ from linbayes.core.decision.survival_scores import product_limit
 from linbayes.core.fits.fit import linear
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.averages import Part
-from linbayes.core.inference.lifetimes import Horizon, MeanLifetime
+from linbayes.core.inference.lifetimes import Horizon
 from linbayes.core.inference.quantities import Quantity
+from linbayes.core.inference.stacked_means import mean_response
 from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.summaries.bounds import Bounds, bounds_of, is_exact
 from linbayes.errors import InputError
@@ -132,7 +133,7 @@ def _curve(
     times, found = end * np.linspace(0, 1, _STEPS + 1) ** 1.5, [np.ones(3)]
     part = Part(rows, weight[chosen] / weight[chosen].sum())
     for time in times[1:]:
-        mean = MeanLifetime.asked(fit, predictor, Horizon(time), 10**6, population=False)
+        mean = mean_response(fit, predictor, lambda: 10**6, Horizon(time))
         table = Quantity.of(mean.summed([part]), mean, mean.link).table(predictor, level)
         found.append(np.concatenate([table[key] for key in ("estimate", "lower", "upper")]))
     return times, np.transpose(found)

@@ -46,7 +46,7 @@ _GLOSSARY = {
     "RMSE": "The root of the mean squared error: the size of a typical miss.",
     "Log score": "How much probability the model gave to what happened. Higher is better.",
     "Log loss": "How surprised the model was by what happened. Lower is better.",
-    "Ranked probability": "The squared error of the chances of at most each class. Lower is better.",
+    "Ranked probability": "A Brier score that counts near misses less. Lower is better.",
     "Brier": "The mean squared error of the stated probabilities. Lower is better.",
     "AUC": "How often an event is given a higher probability than another row. Chance is 0.5.",
     "Calibration": "Whether things happen as often as their stated probability.",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from scipy.special import ndtri
@@ -13,14 +13,15 @@ from scipy.special import ndtri
 from linbayes.core.families.averaged import AveragedLaw
 from linbayes.core.families.censored import Location
 from linbayes.core.families.family import SIGMA, Law
-from linbayes.core.families.links import LOG_TIME
+from linbayes.core.families.links import LOG_TIME, Link
 from linbayes.core.families.response import TIME
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp
 
 
 class Accelerated(Location):
-    response, link, spread = TIME, LOG_TIME, SIGMA
+    link: ClassVar[Link] = LOG_TIME
+    response, spread = TIME, SIGMA
     of_times = True
 
     @abstractmethod

@@ -100,6 +100,9 @@ class Compound(Joint):
     def scalar(self, eta: Array) -> Any:
         """The base, with each row's own parameters."""
 
+    def mean(self, eta: Array) -> Array:
+        return self.moments(eta)[0]
+
     @abstractmethod
     def moments(self, eta: Array) -> tuple[Array, Array]:
         """A row's mean and its variance."""
@@ -114,7 +117,7 @@ class Compound(Joint):
     def shortfall(self, amount: Array, eta: Array) -> Array: ...
 
     def means(self, eta: Array) -> Array:
-        return self.moments(eta)[0][None]
+        return self.mean(eta)[None]
 
     def link_variance(self, eta: Array) -> Any:
         return self.base.link_variance(np.ravel(eta)[:1])

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -55,7 +55,7 @@ class JointLaw:
         roots = spread.roots(order)
         rules = [hermite(n) for n in self.counts]
         points = np.array(list(product(*(nodes for nodes, _ in rules))))
-        weights = reduce(np.kron, (own for _, own in rules), spread.weights)
+        weights = np.prod(list(product(spread.weights, *(own for _, own in rules))), axis=1)
         values = spread.means[..., None] + roots[..., :-1] @ points.T
         values = values.transpose(2, 0, 3, 1).reshape(len(order), len(weights), -1)
         return weights, values, np.repeat(roots[:, :, 0, -1] ** 2, len(points), axis=0)
@@ -101,7 +101,7 @@ class JointLaw:
 
     def _plug_in(self, spread: RowGaussians) -> Vector:
         values = spread.merged().means[0].T
-        return self._at(values).moments(values[:-1])[0]
+        return self._at(values).mean(values[:-1])
 
     @cached_property
     def _whole(self) -> tuple[Vector, Vector]:
@@ -124,15 +124,19 @@ class JointLaw:
                 each = function(self._at(values), values[:-1], rows)
                 found[:, rows] = np.quantile(each, [tail, 1 - tail], axis=0, method="hazen")
                 continue
-            step = 1.0 if scale.linear else _STEP
-            values = self.errors.at(step * np.vstack([np.eye(size), -np.eye(size)]), rows)
+            centre = self.errors.means[0, rows].T[:, None]
+            moves = self.errors.at(np.vstack([np.eye(size), -np.eye(size)]), rows) - centre
+            # Where an estimate is unbounded, even a small share of its error is a long way.
+            step = _STEP / np.maximum(np.abs(moves).max(axis=0), 1.0)
+            step = np.ones_like(step) if scale.linear else step
+            values = centre + step * moves
             up, down = np.split(scale(function(self._at(values), values[:-1], rows)), 2)
-            half = ndtri(tail) * np.linalg.norm(up - down, axis=0) / (2 * step)
+            half = ndtri(tail) * np.linalg.norm((up - down) / (2 * step[:size]), axis=0)
             found[:, rows] = scale.inverse((up + down).mean(axis=0) / 2 + np.array([half, -half]))
         return found[0], found[1]
 
     def mean_interval(self, level: float) -> tuple[Vector, Vector]:
-        return self._interval(lambda f, eta, _: f.moments(eta)[0], self.family.link, level)
+        return self._interval(lambda family, eta, _: family.mean(eta), self.family.link, level)
 
     def log_density(self, y: Any) -> Vector:
         def of(family: Compound, eta: Array, at: Indices) -> Array:

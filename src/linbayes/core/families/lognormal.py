@@ -16,8 +16,6 @@ _WIDEST = 25.0  # a σ² that no row supports, past which the mean is not let gr
 
 @dataclass(frozen=True)
 class LogNormal(Accelerated, Normal):
-    link = Accelerated.link
-
     def log_saturated(self, y: Array) -> Array:
         return super().log_saturated(y) - self.link(y)
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from scipy.special import log_ndtr, ndtr
 
 from linbayes.core.families.censored import Location
 from linbayes.core.families.family import SIGMA
-from linbayes.core.families.links import IDENTITY
+from linbayes.core.families.links import IDENTITY, Link
 from linbayes.core.families.response import NUMBER
 from linbayes.core.integration.mixture import t_shortfall
 from linbayes.core.linalg.arrays import Array
@@ -18,7 +19,8 @@ from linbayes.core.linalg.arrays import Array
 
 @dataclass(frozen=True)
 class Normal(Location):
-    response, link, spread = NUMBER, IDENTITY, SIGMA
+    link: ClassVar[Link] = IDENTITY
+    response, spread = NUMBER, SIGMA
 
     def standardised(self, y: Array, eta: Array) -> Array:
         return (self.link(y) - eta) / np.sqrt(self.dispersion)

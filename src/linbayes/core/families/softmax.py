@@ -49,7 +49,9 @@ class Softmax(Family):
         return np.zeros((self.n_predictors, len(y)))
 
     def means(self, eta: Array) -> Array:
-        return np.exp(log_softmax(np.tensordot(self.coding, eta, axes=1), axis=0))
+        found = np.tensordot(self.coding, eta, axes=1)
+        found -= found.max(axis=0)
+        return np.divide(np.exp(found, out=found), found.sum(axis=0), out=found)
 
     def mean_derivatives(self, eta: Matrix, covariances: Array) -> tuple[Array, Matrix]:
         p, gaps, variances = self._gaps(eta, covariances)

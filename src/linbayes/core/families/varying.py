@@ -76,10 +76,14 @@ class Varying(Compound):
             second[j, k] = (both - second[j, j] - second[k, k]) / 2
         return Jet(value, first, second)
 
+    def mean(self, eta: Array) -> Array:
+        return self.link.inverse(
+            eta[0] + self.scalar(eta).mean_shift() if self.of_times else eta[0]
+        )
+
     def moments(self, eta: Array) -> tuple[Array, Array]:
-        family = self.scalar(eta)
-        mean = self.link.inverse(eta[0] + family.mean_shift())
-        return mean, family.variance(mean, mean**2)
+        mean = self.mean(eta)
+        return mean, self.scalar(eta).variance(mean, mean**2)
 
     def cdf(self, y: Array, eta: Array) -> Array:
         return self.scalar(eta).cdf(y, eta[0])

@@ -42,8 +42,14 @@ class ExtraZeros(Wrapper):
         """What multiplies the family's own probabilities, above zero."""
         share = expit(-eta[self.n_predictors - 1])
         if self.hurdle and self.response.whole:
-            return share / np.maximum(self.inner.survival(np.zeros(1), eta), 1e-300)
+            log_zero = self.inner.log_density(np.zeros(1), eta, False).value
+            return share / np.where(
+                eta[0] < -25, np.exp(np.clip(eta[0], -600, 0)), -np.expm1(log_zero)
+            )
         return share
+
+    def mean(self, eta: Array) -> Array:
+        return self._share(eta) * self.inner.mean(eta)
 
     def moments(self, eta: Array) -> tuple[Array, Array]:
         (mean, variance), share = self.inner.moments(eta), self._share(eta)

@@ -73,7 +73,7 @@ class CompoundFit(StackedFit):
         stacking, found = self.stacking, []
         for at, name in enumerate(stacking.names[: self.whole_family.n_predictors - 1], 1):
             grouped = any(at in owners for owners in stacking.of_terms)
-            found.append(9 if grouped else 1 if self.classical else 5 if name in TITLES else 3)
+            found.append(7 if grouped else 1 if self.classical else 5 if name in TITLES else 3)
         return *found, 3 if np.ptp(self.posterior.dispersions) else 1
 
     def laws(self, rows: Block, *, pooled: bool = False) -> list[Law]:

@@ -65,6 +65,9 @@ class StackedFit(ScaledFit):
     def statistics(self, layout: Layout) -> list[dict[str, Any]]:
         return super().statistics(self.stacking.whole(layout))
 
+    def group_effects(self, layout: Layout, level: float) -> Columns:
+        return super().group_effects(self.stacking.whole(layout), level)
+
     def coefficients(self, layout: Layout, level: float) -> Columns:
         return super().coefficients(self.stacking.whole(layout), level)
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from itertools import product
 from typing import Any
 
@@ -22,7 +23,7 @@ from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.posterior.stacked import StackedPredictor
 
-_DRAWN_CELLS, _STEP, _SMALL_MOVE = 3e7, 1e-5, 1e-3
+_DRAWN_CELLS, _STEP, _SMALL_MOVE = 6e6, 1e-5, 1e-3
 
 
 def _means(family: Any, eta: Array) -> Array:
@@ -39,14 +40,17 @@ def _lasting(times: Vector, weights: Vector, family: Any, eta: Array) -> Array:
     return np.asarray(reduce(operator.add, each))[None]
 
 
+@cache
 def _rule(size: int) -> tuple[Matrix, Vector]:
     """For an average over this many standard normals."""
-    if size > 2:
+    if size > 3:
         points = normal_points(128, size)
         return points, np.full(len(points), 1 / len(points))
-    nodes, weights = hermite(15 if size == 1 else 9)
+    nodes, own = hermite((1, 11, 7, 5)[size])
     points = np.array(list(product(nodes, repeat=size))).reshape(len(nodes) ** size, size)
-    return points, reduce(np.kron, [weights] * size, np.ones(1))
+    weights = np.array([math.prod(each) for each in product(own, repeat=size)], float)
+    kept = weights > (1e-4 if size > 1 else 0)  # the corners
+    return points[kept], weights[kept] / weights[kept].sum()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,18 +81,18 @@ class StackedMeans(MeanResponse):
             draws, estimate, others = None, found.take(slice(1)), found.take(slice(1, None))
         else:
             work *= len(_rule(len(_varying(predictor)))[1]) if population else 1
-            count = int(np.clip(_DRAWN_CELLS / work, 256, 16_384))
+            count = int(np.clip(_DRAWN_CELLS / work, 256 if n_rows > 2000 else 1024, 16_384))
             count = max(min(count, 2**24 // len(predictor.mean)), 128)
             draws, others = predictor.draws(count, np.random.default_rng(0))
             estimate = others.median()
         heavy = estimate if (population or shift is not None) and horizon == Horizon() else None
         return StackedMeans(
-            predictor,
             link,
             shift is not None,
             draws,
             heavy,
             others,
+            predictor=predictor,
             function=function,
             estimate=estimate,
         )
@@ -104,21 +108,23 @@ class StackedMeans(MeanResponse):
         return reduce(operator.add, each)
 
     def _averaged(self, part: Part, eta: Array, components: VarianceComponents) -> Array:
-        """Over the population's groups. η has shape (predictors, rows, values of the components)."""
+        """Over the population's groups. η has shape (predictors, rows, components' values)."""
         family, stacking = self.predictor.family.at(components.dispersions), self.predictor.stacking
         varying = _varying(self.predictor)
         if not part.population or self.link.linear:
             return self.function(family, eta)
-        covariances = np.zeros((len(part.rows), len(components), len(varying), len(varying)))
+        alike = all((z == z[:1]).all() for z in part.population)
+        covariances: Any = 0.0
         for z, owners, own in zip(
             part.population, stacking.of_terms, components.groups, strict=True
         ):
-            masked = stacking.tiled(z)[:, None] * (owners == varying[:, None])
-            covariances += np.einsum("rjt,vts,rks->rvjk", masked, own, masked, optimize=True)
-        roots, found = lower_roots(covariances), 0.0
+            masked = stacking.tiled(z[:1] if alike else z)[:, None] * (owners == varying[:, None])
+            products = masked[:, :, None, :, None] * masked[:, None, :, None, :]
+            covariances += np.moveaxis(np.tensordot(products, own, ([3, 4], [1, 2])), 3, 1)
+        roots, moved, found = np.moveaxis(lower_roots(covariances), 2, 0), eta.copy(), 0.0
         for point, weight in zip(*_rule(len(varying)), strict=True):
-            moved = np.broadcast_to(eta, (len(eta), *roots.shape[:2])).copy()
-            moved[varying] += np.moveaxis(roots @ point, 2, 0)
+            for at, root in zip(varying, roots, strict=True):
+                np.add(eta[at], root @ point, out=moved[at])
             found += weight * self.function(family, moved)
         return np.asarray(found)
 

@@ -6,37 +6,53 @@ are fitted to them. The other nodes take the same ones, in their own standard co
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 from scipy.special import ndtr, stdtrit
 
 from linbayes.core.integration.points import normal_points
+from linbayes.core.integration.several import lower_roots
 from linbayes.core.latent.family_scales import FamilyScales
 from linbayes.core.latent.integral import Integrated
 from linbayes.core.latent.skew import SLIGHT, split
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, log_softmax, row_squares, runs
+from linbayes.core.linalg.arrays import (
+    Array,
+    Matrix,
+    Vector,
+    log_softmax,
+    or_one,
+    row_squares,
+    runs,
+)
 from linbayes.core.posterior.factored import Factored
-from linbayes.core.posterior.gaussians import Gaussians
 from linbayes.core.summaries.cross import Coefficients
 
 MOST_COEFFICIENTS, MOST_WEIGHT = 20, 2000
-_ROUNDS, _DOF, _ENOUGH, _EM_STEPS = (512, 2048), 8, 40, 12
+_ROUNDS, _DOF, _ENOUGH, _EM_STEPS = (512, 2048), 6, 40, 12
 
 
 def resampled(problem: FamilyScales, found: Integrated) -> Factored:
-    posterior, nodes = found.posterior, found.posterior.gaussians
-    top, size = int(posterior.weights.argmax()), nodes.root.shape[2]
-    prior, family = (
-        problem.roots(found.nodes.points[[top]]),
+    posterior, top = found.posterior, int(found.posterior.weights.argmax())
+    prior, nodes = problem.roots(found.nodes.points[[top]]), posterior.gaussians
+    # A category's prior has more coordinates than coefficients, which would waste the points.
+    square = lower_roots(nodes.root @ nodes.root.swapaxes(1, 2))
+    nodes = replace(nodes, root=square[:, :, square[top].any(axis=0)])
+    sds, size = or_one(np.sqrt(row_squares(nodes.root[top]))), nodes.root.shape[2]
+    basis = prior.times(np.eye(len(prior.precision))[None])[0] / sds[:, None]
+    if np.linalg.matrix_rank(basis) != size:
+        return posterior
+    to_prior, family = (
+        np.linalg.pinv(basis, 1e-14) / sds,
         problem.family.at(posterior.dispersions[top]),
     )
-    to_prior = np.linalg.pinv(prior.times(np.eye(size)[None])[0] / _sizes(nodes, top), 1e-15)
 
     def log_density(z: Matrix) -> Vector:
         values = nodes.mean.border[top] + z @ nodes.root[top].T
         each = [
             problem.rows.log_likelihoods(family, Coefficients(run)) for run in runs(values, 128)
         ]
-        penalty = (values / _sizes(nodes, top).T @ to_prior.T) ** 2 @ prior.precision / 2
+        penalty = (values @ to_prior.T) ** 2 @ prior.precision / 2
         return np.nan_to_num(np.concatenate(each) - penalty, nan=-np.inf)
 
     # Each axis points to its heavier tail, so that the sign of a column plays no part.
@@ -54,7 +70,7 @@ def resampled(problem: FamilyScales, found: Integrated) -> Factored:
         root = np.linalg.cholesky((z - mean).T * weights @ (z - mean))
     shares, steps, roots = _mixture(np.linalg.solve(root, (z - mean).T).T, weights)
     return split(
-        posterior, shares, (mean + steps @ root.T) * signs, signs[:, None] * (root @ roots)
+        posterior, nodes, shares, (mean + steps @ root.T) * signs, signs[:, None] * (root @ roots)
     )
 
 
@@ -82,9 +98,3 @@ def _mixture(z: Matrix, weights: Vector) -> tuple[Vector, Matrix, Array]:
         logs = (np.log(shares) - np.linalg.slogdet(roots)[1])[:, None]
         logs = logs - row_squares(gaps @ np.linalg.inv(roots).swapaxes(1, 2)) / 2
     return shares, steps, roots
-
-
-def _sizes(nodes: Gaussians, at: int) -> Matrix:
-    """Of each coefficient, so that units play no part."""
-    sds = np.sqrt(row_squares(nodes.root[at]))[:, None]
-    return np.where(sds > 0, sds, 1.0)

@@ -45,19 +45,20 @@ def with_skew(rows: LatentRows, family: Family, posterior: Factored) -> Factored
     changes = np.clip(changes, -0.8 * (1 - _BETWEEN), 0.8 * (1 - _BETWEEN))
     covariances = within[:, None] + (turns * changes[:, :, None]) @ turns.swapaxes(2, 3)
     shares = np.full(steps.shape[1], 1 / steps.shape[1])
-    return split(posterior, shares, steps, np.linalg.cholesky(covariances))
+    return split(posterior, nodes, shares, steps, np.linalg.cholesky(covariances))
 
 
-def split(posterior: Factored, shares: Vector, steps: Array, roots: Array) -> Factored:
+def split(
+    posterior: Factored, nodes: Gaussians, shares: Vector, steps: Array, roots: Array
+) -> Factored:
     """With these components in place of each node's Gaussian, in its standard coordinates."""
-    nodes = posterior.gaussians
     mean = Coefficients(
         np.concatenate(nodes.mean.border[:, None] + steps @ nodes.root.swapaxes(1, 2))
     )
     found = Gaussians(mean, np.concatenate(nodes.root[:, None] @ roots), nodes.nest)
     return replace(
         posterior,
-        weights=np.kron(posterior.weights, shares),
+        weights=(posterior.weights[:, None] * shares).ravel(),
         dispersions=np.repeat(posterior.dispersions, len(shares)),
         nodes=StoredFactors(found, ()),
     )

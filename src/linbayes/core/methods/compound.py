@@ -86,7 +86,8 @@ class CompoundModel:
         for option in {"zeros", "hurdle"} & layout.formulas.keys():
             if not low:
                 raise InputError(
-                    f"{layout.outcomes[0]} has no zeros, so {option}= has nothing to model. Drop it."
+                    f"{layout.outcomes[0]} has no zeros, so {option}= has nothing to model. "
+                    "Drop it."
                 )
         if low + high >= weight and self.stacking.names:
             what = "0 or 1" if high else "zero"
@@ -172,7 +173,7 @@ class CompoundModel:
             if name == "power" and loose:
                 yield Notice(
                     "data",
-                    "The power is at an end of its range, so these amounts may suit another model.",
+                    "The power is at an end of its range. Try another model.",
                 )
             if name == "zeros" and part.design is not None:
                 columns = np.array(part.design.layout.names)[
@@ -183,8 +184,8 @@ class CompoundModel:
                         "data",
                         "The fit lands on no extra zeros"
                         + (f" for some or all values of {listing(columns)}" if len(columns) else "")
-                        + ", so the coefficients of zeros= have no finite estimate. Drop or shorten "
-                        f"that formula, or use bayes-{self.name}.",
+                        + ", so the coefficients of zeros= have no finite estimate. Drop or "
+                        f"shorten that formula, or use bayes-{self.name}.",
                     )
 
     def _finished(self, fit: ScaledFit) -> CompoundFit:

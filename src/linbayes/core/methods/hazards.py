@@ -141,8 +141,8 @@ class Cox(HazardMethod):
             (ResponseFit(centred, layout.raw(centred, design.centre), stats, posterior),),
             None,
             method="maximum partial likelihood",
-            baselines=_baselines(sums, np.linalg.pinv(basis), _last_times(held)),
-            row_gradients=sums.row_gradients().in_columns(np.linalg.pinv(basis))
+            baselines=_baselines(sums, dense(np.linalg.pinv(basis)), _last_times(held)),
+            row_gradients=sums.row_gradients().in_columns(dense(np.linalg.pinv(basis)))
             if self.sandwiched
             else None,
             n_rows=len(rows),

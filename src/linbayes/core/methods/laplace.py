@@ -99,8 +99,9 @@ class Maximum:
         problem = Profile(**parts | changed)
         if (spread := problem.family.spread) and n <= problem.prior.n_flat:
             raise InputError(
-                f"{counted(n, 'row')} is too few for {counted(problem.prior.n_flat, 'coefficient')} "
-                f"and {spread.name}. Use a Bayesian model."
+                f"{counted(n, 'row')} is too few for "
+                f"{counted(problem.prior.n_flat, 'coefficient')} and {spread.name}. Use a Bayesian "
+                "model."
             )
         return Maximum(*problem.maximum())
 
@@ -197,4 +198,4 @@ def without_scales(fit: ScaledFit) -> RegressionFit:
         fit.responses[0], posterior=replace(plain, dispersions=posterior.dispersions)
     )
     parts = {part.name: getattr(fit, part.name) for part in fields(RegressionFit)}
-    return RegressionFit(**parts | {"responses": (response,)})
+    return replace(RegressionFit(**parts), responses=(response,))

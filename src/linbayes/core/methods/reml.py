@@ -43,7 +43,8 @@ class RestrictedLikelihood(LinearMethod):
             layout.noise.smooths or any("noise" in g.labels for g in layout.groups)
         ):
             raise InputError(
-                "In reml, the formula of the noise takes no group or smooth. Use bayes-linear or tobit."
+                "In reml, the formula of the noise takes no group or smooth. Use bayes-linear "
+                "or tobit."
             )
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from scipy.linalg import block_diag
 
 from linbayes.core.families.family import Family
+from linbayes.core.families.ordinal import Ordinal
 from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.latent.designs import Designs, OneDesign, OwnDesigns
 from linbayes.core.latent.shifted import ShiftedDesign
@@ -100,7 +101,10 @@ class StackedModel:
             designs = None
         elif layout.relative:  # a row of ordered classes reads only the two cut points around it
             designs = partial(
-                ShiftedDesign, family=family, columns=layout.constants, independent=False
+                ShiftedDesign,
+                family=cast(Ordinal, family),
+                columns=layout.constants,
+                independent=False,
             )
         return StackedModel(
             LatentModel.under(family, rows, [prior], method, designs), stacking, parts

@@ -5,6 +5,7 @@ It is taken in the coordinates u in which the prior is standard normal, so a sca
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -18,6 +19,8 @@ from linbayes.core.posterior.nest import Eliminated, Nest, eliminate
 from linbayes.core.priors.roots import Roots
 from linbayes.core.summaries.cross import Coefficients, CrossProducts
 from linbayes.core.summaries.structure import BlockStructure
+
+_LEAST = 0.5
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Factor:
         np.einsum("nii->ni", precision)[:] += roots.precision
         # The factor takes the place of the border's cross-products, which may be large.
         kept = Eliminated(inner.nest, inner.inverses, np.zeros(0), inner.log_determinant)
-        return Factor(roots, kept, damped_choleskys(precision))
+        return Factor(roots, kept, _choleskys(precision, roots.precision))
 
     @staticmethod
     def of_rows(roots: Roots, rows: Matrix) -> tuple[Factor, Coefficients, Vector]:
@@ -143,3 +146,17 @@ class Factor:
         """The diagonal of 2F - F², where F takes the unpenalised fit to this one."""
         covariance = self.inverse[:, coordinates] @ self.inverse.swapaxes(-1, -2)
         return 1 - self.roots.precision[coordinates] * (covariance**2 @ self.roots.precision)
+
+
+def _choleskys(precisions: Array, prior: Vector) -> list[Matrix]:
+    """Where a likelihood is not log-concave, it may take away at most half of the prior's."""
+    with suppress(FloatingPointError):
+        found = damped_choleskys(precisions)
+        if (np.square([own.diagonal() for own in found]) >= _LEAST * prior).all():
+            return found
+    if len(precisions) > 1:
+        return [_choleskys(own[None], prior)[0] for own in precisions]
+    if not np.isfinite(precisions).all():
+        raise FloatingPointError("the curvature is not finite")
+    values, axes = np.linalg.eigh(precisions[0])
+    return damped_choleskys(((axes * np.maximum(values, _LEAST)) @ axes.T)[None])

@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -251,7 +251,7 @@ class GroupPrior:
         return self._with(factors, len(theta), 0.0)
 
     def _with(self, factors: list[Array], n_nodes: int, known: float) -> LevelRoot:
-        whole = np.zeros((n_nodes, *self._standardiser.shape))
+        whole: Any = np.zeros((n_nodes, *self._standardiser.shape))
         for each, factor in zip(self._sets, factors, strict=True):
             whole[:, each.terms[:, None], each.terms] = factor
         if (mixing := self.grouping.mixing) is not None:

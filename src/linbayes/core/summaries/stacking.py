@@ -22,7 +22,7 @@ from linbayes.core.summaries.structure import BlockStructure
 
 def class_mixing(n_predictors: int) -> Matrix:
     """From independent values to log odds against the first class, with all pairs alike."""
-    return np.linalg.cholesky((np.eye(n_predictors) + 1) / 2)
+    return dense(np.linalg.cholesky((np.eye(n_predictors) + 1) / 2))
 
 
 def side_by_side(parts: Sequence[Rows]) -> Rows:
@@ -152,7 +152,7 @@ class Owners:
         return [np.flatnonzero(self.border == at) for at in range(self.border.max() + 1)]
 
     def rows_of(self, rows: Block, at: int) -> Block:
-        """With one predictor's columns alone. It has no groups if no term of the nest is its own."""
+        """With one predictor's columns alone, and no groups if none of the nest's terms is its."""
         columns = self.columns[at]
         unbroken = columns[-1] - columns[0] + 1 == len(columns)
         x = rows.x[:, slice(columns[0], columns[-1] + 1) if unbroken else columns]

@@ -7,7 +7,7 @@ from scipy.special import chdtrc, expit
 
 from linbayes.core.fits.classes import OrdinalFit
 from linbayes.core.inference.misfit import score_statistic
-from linbayes.core.linalg.arrays import Matrix, Vector, dense, or_one
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector, dense, or_one
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import listing
 from linbayes.model.checking.examination import CHANCE, MOST_COLUMNS, Finding
@@ -18,7 +18,7 @@ _MATTERS = 0.05**2  # of the statistic for each row
 
 
 def _score(
-    above: Matrix, y: Vector, x: Matrix, weight: Vector, degree: int
+    above: Matrix, y: Indices, x: Matrix, weight: Vector, degree: int
 ) -> tuple[Vector, Matrix]:
     """And the expected information: in the cut points, then each column times each polynomial."""
     size = len(above)
@@ -68,5 +68,8 @@ def proportional_odds(state: State, rows: Block) -> Finding | None:
     if not found:
         return "proportional odds", True, "Each term acts alike at every cut point.", None
     names = listing(sorted(found, key=lambda name: -found[name]), most=3)
-    text = f"The effect of {names} differs between cut points, so one odds ratio misstates the chances of some classes."
+    text = (
+        f"The effect of {names} differs between cut points, so one odds ratio misstates the "
+        "chances of some classes."
+    )
     return "proportional odds", False, text, 'model="bayes-logistic"'
