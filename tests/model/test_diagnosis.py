@@ -55,7 +55,7 @@ def test_planted_faults():
     found = lb.fit("y ~ a + b + g", wild, "ols").diagnose(wild).filter(check="influence")
     assert "turns on row 5:" in found["finding"][0]
     bent = data.with_columns(c=pl.col("a") ** 2 + pl.col("a") + rng.logistic(size=400) > 1)
-    assert faults("c ~ a", bent, "logistic")["curve"] == 's(a), with model="bayes-logistic"'
+    assert faults("c ~ a", bent, "logistic")["curve"] == "s(a)"
     assert "calibration" in faults("c ~ a", bent, "lda")
     rarer = table(2000, 1).filter((pl.col("c") == "no") | (pl.col("w") == 0))["a", "b", "c"]
     found = lb.fit("c ~ a + b", table(2000)).diagnose(rarer)

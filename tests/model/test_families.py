@@ -76,9 +76,9 @@ def test_an_offset_in_a_logistic_model():
     pinned = lb.fit("c ~ a + b", DATA, prior=lb.Prior({"b": (-0.5, 1e-6)}))
     found = lb.fit("c ~ a + offset(-0.5 * b)", DATA).predict(DATA)["p_yes"]
     close(logit(found), logit(pinned.predict(DATA)["p_yes"]), 0, 2e-3)
-    for model, response in (("logistic", "k"), ("lda", "c")):
+    for model, response, options in (("logistic", "k", {"C": 1.0}), ("lda", "c", {})):
         with pytest.raises(lb.InputError, match=r"(?i)offset"):
-            lb.fit(f"{response} ~ a + offset(b)", DATA, model)
+            lb.fit(f"{response} ~ a + offset(b)", DATA, model, **options)
 
 
 @pytest.mark.parametrize("model", ["logistic", "bayes-logistic"])

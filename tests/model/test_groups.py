@@ -12,7 +12,6 @@ from linbayes.formula import design
 from tests.references import group_coverage
 from tests.support import (
     BAMBOO,
-    MODELS,
     WITH_SCALES,
     close,
     formula_for,
@@ -151,7 +150,7 @@ def test_other_families_refuse_an_update():
             fit(model, terms="(1 | h)").update(DATA)
 
 
-@pytest.mark.parametrize("model", sorted(set(MODELS) - set(WITH_SCALES)))
+@pytest.mark.parametrize("model", ["ols", "ridge", "lasso", "gaussian", "lda", "qda"])
 @pytest.mark.parametrize("terms", ["s(a)", "a + (1 | h)"])
 def test_the_other_models_name_the_one_to_use(model, terms):
     with pytest.raises(lb.InputError, match=r"groups or smooths\. Use .*bayes-"):

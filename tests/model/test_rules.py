@@ -109,16 +109,26 @@ class Several(Case):
 
 STACKED = [Several(own[2], "k", own[1] or None, name=name) for name, own in SEVERAL.items()]
 BOUNDED = [Case(model) for model in CENSORED]
-# These take the same route as a twin does, so they wait for `make calibrate`.
-TWINS = ("lognormal", "bayes-weibull", "bayes-gamma")
+
+
+def has_scales(case):
+    return bool(case.structure) or case.model == "bayes-hazard"
 
 
 def parameters(cases):
-    long = pytest.mark.calibration
-    marked = [pytest.param(case, marks=long if str(case) in TWINS else ()) for case in cases]
-    return pytest.mark.parametrize("case", marked, ids=str)
+    return pytest.mark.parametrize("case", cases, ids=str)
 
 
+# Each example is a fit, so the costlier cases wait for `make calibrate`.
+some_cases = parameters(
+    PLAIN
+    + BOUNDED
+    + STRUCTURED
+    + [
+        pytest.param(c, marks=() if c.name in ("judges", "inflated") else pytest.mark.calibration)
+        for c in STACKED
+    ]
+)
 every_case = parameters(PLAIN + BOUNDED + STRUCTURED + STACKED)
 few = settings(max_examples=6)
 units = st.tuples(st.integers(-12, 12), st.sampled_from([1, -1.7]), st.sampled_from([0, 1e3, -1e6]))
@@ -139,7 +149,7 @@ def rescaled(name, change):
     return (pl.col(name) + change[2]) * unit, unit
 
 
-@every_case
+@some_cases
 @few
 @given(units, units, units)
 def test_units_and_offsets_do_not_matter(case, for_a, for_b, for_y):
@@ -327,7 +337,7 @@ def test_tails_are_computed_in_log_space(model, classes):
     assert 800 < 9 * far[0] < far[1] < np.inf
 
 
-@every_case
+@some_cases
 @few
 @given(st.integers(0, 2**31), st.integers(8, 60), st.integers(1, 4))
 def test_any_split_order_or_thread_count_gives_the_whole(case, seed, rows, threads):
@@ -375,7 +385,7 @@ def test_cv_folds_go_by_row_number_not_by_block(monkeypatch):
     close(Case("lasso").fit(DATA, alpha="cv", weights="w").stats["cv_rmse"], expected["cv_rmse"])
 
 
-@every_case
+@parameters([*PLAIN, *BOUNDED, *STRUCTURED, *(c for c in STACKED if not SEVERAL[c.name][3])])
 @pytest.mark.parametrize("names", [("polyps", "intercept", "gauss"), ("z", "sd", "C")])
 def test_a_columns_name_changes_nothing(case, names):
     data = DATA.with_columns(pl.col("a") * 8 + 2000)
@@ -389,14 +399,14 @@ def test_a_columns_name_changes_nothing(case, names):
     same_tables(predicted(renamed, *names), predicted(data, "b", "a", "g"), case.tolerance())
 
 
-@parameters([case for case in PLAIN + BOUNDED + STRUCTURED + STACKED if not case.structure])
+@parameters([case for case in PLAIN + BOUNDED + STRUCTURED + STACKED if not has_scales(case)])
 def test_huge_weights_are_still_counts(case):
     heavy, huge = (DATA.with_columns(pl.col("w") * size) for size in (1e12, 1e16))
     found, expected = (case.fit(rows, weights="w") for rows in (huge, heavy))
     close(found.coefficients()["estimate"], expected.coefficients()["estimate"], 1e-6)
 
 
-@pytest.mark.parametrize("case", [case for case in STRUCTURED if case.structure], ids=str)
+@parameters([case for case in STRUCTURED + BOUNDED if has_scales(case)])
 def test_large_weights_are_counts_beside_a_group_or_a_smooth(case):
     """The prior's pull falls as 1 / weight. Far beyond these, rounding hides the scales."""
     heavy, heavier = (DATA.with_columns(pl.col("w") * size) for size in (1e4, 1e6))

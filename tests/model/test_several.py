@@ -154,7 +154,7 @@ def test_two_ordered_classes_are_logistic(model):
     expected = lb.fit("c ~ a + g", DATA, model.replace("ordinal", "logistic"))
     close(found.predict(DATA)["p_yes"], expected.predict(DATA)["p_yes"], 0, 3e-3)
     close(
-        found.coefficients()["estimate"] * [-1, 1, 1, 1],
+        found.coefficients()["estimate"].to_numpy() * [-1, 1, 1, 1],
         expected.coefficients()["estimate"],
         0,
         5e-3,
@@ -226,7 +226,9 @@ def test_an_offset_moves_each_class_against_the_first():
     found = lb.fit("k ~ a + offset(2 * a)", DATA, "logistic")
     expected = lb.fit("k ~ a", DATA, "logistic")
     close(
-        found.coefficients()["estimate"] + [0, 2, 0, 2], expected.coefficients()["estimate"], 1e-6
+        np.add(found.coefficients()["estimate"].to_numpy(), [0, 2, 0, 2]),
+        expected.coefficients()["estimate"],
+        1e-6,
     )
     close(found.coefficients()["std_error"], expected.coefficients()["std_error"], 1e-6)
     same_tables(found.predict(DATA), expected.predict(DATA), 1e-6)
@@ -245,7 +247,12 @@ def test_a_weibull_noise_by_level_is_a_fit_to_each():
         lb.fit("Surv(u, e) ~ 1", DATA.filter(g="south"), "weibull"),
         {"g": ["south"], "run": [1.0]},
     )
-    same_tables(*(own.predict(row, times=[2], since="run") for own in (model, alone)), 0.01)
+    found, expected = (own.predict(row, times=[2], since="run") for own in (model, alone))
+    exact = ["mean", "std", "lower", "upper", "p_after_2"]
+    same_tables(found[exact], expected[exact], 1e-4)
+    same_tables(
+        found, expected, 0.02
+    )  # one's intervals are by tangents, and the other's by secants
     close(
         model.means("g", row, time=2)["estimate"][-1],
         alone.predict(row, times=[2])["p_after_2"][0],

@@ -31,6 +31,7 @@ from tests.support import (
 
 GOLDEN = Path(__file__).parent / "golden"
 SCHEMA = json.loads((ROOT / "docs" / "model-file.schema.json").read_text())
+VALIDATOR = jsonschema.Draft202012Validator(SCHEMA)
 DATA = wide_table()
 REGRESSION_RECORDS = (
     "scaled_regression",
@@ -189,19 +190,24 @@ def test_the_schema_is_the_one_that_is_written_down():
             assert documented[name] | shared == set(shape["properties"]), name
 
 
-@pytest.mark.parametrize("name", SAVED)
+# The validator takes seconds for each file of many small arrays.
+LARGE = ("frailty", "bayes-hazard", "bayes-student", "nested", "skewed", "sites", "kinds", "spread")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=pytest.mark.calibration if n in LARGE else ()) for n in SAVED]
+)
 def test_a_file_follows_the_schema_and_reads_without_our_code(name, tmp_path):
     model = fitted(name)
     model.save(tmp_path / "m.json")
     document = json.loads((tmp_path / "m.json").read_text())
-    jsonschema.validate(document, SCHEMA)
+    VALIDATOR.validate(document)
     assert document["written_by"] == f"linbayes {lb.__version__}"
     assert document["model"]["design"]["formula"] == model.formula
     found = [(row["term"], row["estimate"]) for row in document["model"]["estimates"]]
     assert found == model.coefficients()["term", "estimate"].rows()
     del document["model"]["fit"]["n_rows"]
-    with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate(document, SCHEMA)
+    assert not VALIDATOR.is_valid(document)
 
 
 @pytest.mark.parametrize(("n_rows", "width"), [(20, 600), (200, 120)])

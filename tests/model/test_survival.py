@@ -1,5 +1,6 @@
 """Times to an event and bounded responses, against brute force, invariances and simulation."""
 
+import matplotlib.pyplot as plt
 import numpy as np
 import polars as pl
 import pytest
@@ -256,6 +257,7 @@ def test_the_plot_draws_kaplan_meier_and_the_numbers_at_risk(model):
     expected = stats.ecdf(stats.CensoredData.right_censored(east["u"], ~east["e"].to_numpy())).sf
     times, heights = steps[0].get_data()
     close(heights, expected.evaluate(times), 0, 1e-12)
+    plt.close(ax.figure)
     assert len(steps) == 3 and ax.texts[0].get_text() == str(len(east))
 
 

@@ -31,17 +31,19 @@ def fit(
         None or a table with no rows gives the model of that prior alone.
     model : str
         For numbers: "bayes-linear", "ols", "ridge", "lasso", "reml" or "bayes-student". For counts,
-        amounts, shares and times: "poisson", "negbin", "gamma", "beta", "weibull" or "lognormal",
-        each also with "bayes-" before it. For ``Surv(time, event)``, also "bayes-hazard" or "cox";
-        for ``between(lo, hi)``, also "tobit". For classes: "bayes-logistic", "logistic",
-        "gaussian", "lda" or "qda". "auto" is "bayes-hazard" for ``Surv``, "bayes-logistic" for a
-        response of text, booleans, trials or two whole numbers, and otherwise "bayes-linear". An
-        option that only one of them takes settles it.
+        amounts, shares and times: "poisson", "negbin", "gamma", "tweedie", "beta", "weibull" or
+        "lognormal", each also with "bayes-" before it. For ``Surv(time, event)``, also
+        "bayes-hazard" or "cox"; for ``between(lo, hi)``, also "tobit". For classes:
+        "bayes-logistic", "logistic", "gaussian", "lda" or "qda"; for ordered ones, "bayes-ordinal"
+        or "ordinal". "auto" is "bayes-hazard" for ``Surv``, "bayes-ordinal" given `order`,
+        "bayes-logistic" for a response of text, booleans, trials or two whole numbers, and
+        otherwise "bayes-linear". An option that only one of them takes settles it.
     weights : str or None
         The column of weights, which are counts.
     **options
         The matching estimator's options (but `C` is infinite by default); ``baseline={column:
-        level}``; ``event=label``; ``noise="~ x"`` for noise that varies; ``errors="robust"`` or
+        level}``; ``event=label``; ``order=[lowest, ...]``; ``noise="~ x"`` for noise that varies;
+        ``zeros="~ x"`` or ``hurdle="~ x"`` for extra zeros; ``errors="robust"`` or
         ``cluster=column``; ``check=True`` to test an approximate posterior; and the reading options
         `sheet`, `encoding`, `separator`, `decimal`, `date_format`, `skip_rows`, `missing`, `names`
         and `comment`.

@@ -163,7 +163,7 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
             values if name == "labels" else [_number_or_word(None, None, v) for v in values]
         )
     if "order" in typed:
-        typed["order"] = listed(typed["order"])
+        typed["order"] = listed([typed["order"]])
     if "missing" in typed:
         if doubtful := [
             text for text in typed["missing"] if re.fullmatch(r"\d+,\d+|-\d+,0+", text)

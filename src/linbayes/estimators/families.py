@@ -251,7 +251,7 @@ class BetaRegression(FamilyRegressor):
     --------
     >>> model = BetaRegression().fit([[0], [1], [2], [3], [4]], [0.1, 0.3, 0.45, 0.75, 0.9])
     >>> model.coef_.round(1)
-    array([1.1])
+    array([1.])
     """
 
     _model = "beta"

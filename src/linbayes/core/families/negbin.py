@@ -32,7 +32,7 @@ class NegativeBinomial(Poisson):
     def log_saturated(self, y: Array) -> Array:
         most = y.max(initial=0.0)
         shared = y.ndim == 1 and np.shape(self.dispersion)[-1:] in ((), (1,))
-        if shared and 4 * most < len(y) and (y == (counts := y.astype(np.intp))).all():
+        if shared and 4 * (most + 1) < len(y) and (y == (counts := y.astype(np.intp))).all():
             return self.log_saturated(np.arange(most + 1)).take(counts, axis=-1)
         theta, some = 1 / self.dispersion, or_one(y)
         ways = -np.log(some) - betaln(some, theta)

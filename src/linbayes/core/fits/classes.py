@@ -59,6 +59,8 @@ class ClassesFit(StackedFit):
         return log_sum_exp(found + np.log(spread.weights))
 
     def predict(self, rows: Block) -> Matrix:
+        if not len(rows):
+            return np.zeros((0, len(self.class_weights)))
         return map_rows(self._log_proba, rows, width=self.width)
 
     def log_proba(self, rows: Block, priors: Vector | None = None) -> Matrix:

@@ -185,9 +185,9 @@ class RegressionFit(Fit):
         if response.posterior is None:
             return Mixture.single(np.full(len(response.coefficients), np.nan))
         spread = response.posterior.of_coefficients(layout, self.centre)
-        spread.squares[~(spread.squares.any(axis=1) | spread.offsets.any(axis=1))] = (
-            np.nan
-        )  # a constant column
+        if not self.classical and response.posterior.dispersions.any():
+            fixed = ~(spread.squares.any(axis=1) | spread.offsets.any(axis=1))
+            spread.squares[fixed] = np.nan  # a constant column
         return spread
 
     def _estimates(

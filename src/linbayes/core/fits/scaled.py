@@ -55,7 +55,8 @@ class ScaledFit(RegressionFit):
             edf |= {f"noise: {name}": value for name, value in self.noise.scales.edf.items()}
         if layout.groups:
             found["n_groups"] = {group.name: len(group.levels) for group in layout.groups}
-            found["variance_share"] = dict(self.scales.shares)
+            shares = self.scales.shares.items()  # NaN for a grouping that the mean lacks
+            found["variance_share"] = {name: None if np.isnan(v) else v for name, v in shares}
         return [found | ({"edf": edf} if edf else {})]
 
     def tables(self, layout: Layout, level: float) -> dict[str, Columns]:

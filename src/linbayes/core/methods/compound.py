@@ -136,10 +136,12 @@ class CompoundModel:
 
     def estimate(self) -> RegressionFit:
         stacked, limit = self.model(None, "laplace", flat=True), self.family.limit()
-        least = math.log(_NO_DISPERSION / (1 + self._sums[3] / self._sums[0])) / 2
-        found = stacked.maximum(**{"exact": least} if limit else {})
-        if limit and found.mode.point[0] < least + 1:
-            return self._at_limit(*limit)
+        if limit is None:
+            found = stacked.maximum()
+        else:
+            least = math.log(_NO_DISPERSION / (1 + self._sums[3] / self._sums[0])) / 2
+            if (found := stacked.maximum(exact=least)).mode.point[0] < least + 1:
+                return self._at_limit(*limit)
         fit = replace(stacked.estimated(self.name, found), family=self.family)
         if self.stacking.names:
             fit = replace(fit, notices=(*fit.notices, *self._boundaries(fit, stacked)))

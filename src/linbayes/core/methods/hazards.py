@@ -135,16 +135,16 @@ class Cox(HazardMethod):
         notices = list(history.notices(history.n_iter < _MOST_STEPS, "Try bayes-hazard."))
         if design.span.directions is not None:
             notices.append(dependent_columns(np.array(layout.names)[design.span.dependent]))
+        sds = design.moments.sd[: layout.n_slopes]
+        to_columns = dense(np.linalg.pinv(basis * sds[:, None])) * sds
         posterior = SharedBasis.single(root, 1.0, math.inf, design.null_space)
         return CoxFit(
             design.centre,
             (ResponseFit(centred, layout.raw(centred, design.centre), stats, posterior),),
             None,
             method="maximum partial likelihood",
-            baselines=_baselines(sums, dense(np.linalg.pinv(basis)), _last_times(held)),
-            row_gradients=sums.row_gradients().in_columns(dense(np.linalg.pinv(basis)))
-            if self.sandwiched
-            else None,
+            baselines=_baselines(sums, to_columns, _last_times(held)),
+            row_gradients=sums.row_gradients().in_columns(to_columns) if self.sandwiched else None,
             n_rows=len(rows),
             weight=float(weight.sum()),
             notices=tuple(notices),

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from linbayes.core.linalg.arrays import Array, Matrix, Rows, Vector, affine, is_sparse, shifted
 from linbayes.core.posterior.predictor import Predictor
-from linbayes.core.summaries.blocks import Block
+from linbayes.core.summaries.blocks import Block, LevelRows
 from linbayes.core.summaries.stacking import Stacking
 from linbayes.core.summaries.structure import indicator
 
@@ -30,8 +30,10 @@ class StackedPredictor(Predictor):
             self.stacking.groups(rows), self.stacking.of_terms, self.level_means, strict=True
         )
         for group, owners, own in parts:
+            known = group.codes < own.shape[1]  # any other level has no effect here
             for at in np.unique(owners):
-                columns = indicator(replace(group, z=group.z * (owners == at)), own.shape[1])
+                z = group.z * np.outer(known, owners == at)
+                columns = indicator(LevelRows(group.codes * known, z), own.shape[1])
                 yield int(at), columns, slice(start, start + own.size)
             start += own.size
 
