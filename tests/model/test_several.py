@@ -84,6 +84,7 @@ def test_coefficients_and_means_cover(kind, model, groups, repeats, low, high):
                 (found.coefficients(part=kind)[at], true) for at, true in enumerate([-0.8, 0.7])
             ]
         covered += [row["lower"].item() < true < row["upper"].item() for row, true in rows]
+        del rows[1]  # a mean is skewed, so its error says less than its interval
         sizes += [(row["estimate"].item() - true) / row["std_error"].item() for row, true in rows]
     assert low <= np.mean(covered) <= high
     close(np.sqrt(np.mean(np.square(sizes))), 1, 3 / np.sqrt(2 * len(sizes)) + 0.03)

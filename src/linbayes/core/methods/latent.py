@@ -39,7 +39,7 @@ from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.level_sums import ColumnSummary
 from linbayes.core.summaries.levels import as_grouping
-from linbayes.core.summaries.structure import BlockStructure
+from linbayes.core.summaries.structure import MOST_DENSE_COLUMNS, BlockStructure
 from linbayes.errors import InputError
 
 F = TypeVar("F", bound=ScaledFit)
@@ -112,7 +112,7 @@ def placed(
     shift = np.zeros(layout.n_slopes)
     centre = columns.means(layout) if layout.intercept else shift.copy()
     shift[: layout.n_plain] = centre[: layout.n_plain]
-    if sparse:
+    if sparse and layout.n_slopes > MOST_DENSE_COLUMNS:
         sd = columns.moments.sd[: layout.n_plain]
         shift[: layout.n_plain] = needed_shift(centre[: layout.n_plain], sd, everything=False)
     return PredictorPrior(plain.completed(layout, shift - centre), layout, columns, shift, unit)

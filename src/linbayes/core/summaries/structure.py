@@ -20,7 +20,7 @@ from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError
 
 MAX_BORDER = 6000
-_MOST_DENSE_LEVELS = 60  # columns of the smaller groupings that are cheaper dense than sparse
+MOST_DENSE_COLUMNS = 60  # of the border, which are then cheaper dense than sparse
 _MOST_COUPLING = 2**26  # numbers that join the border to the nest
 
 
@@ -47,7 +47,7 @@ class BlockStructure:
         loose = sum(sizes) - sum(sizes[at] for at in nest) + (layout.n_slopes if sparse else 0)
         parents = tuple(nesting[pair] for pair in pairwise(nest))
         found = BlockStructure(
-            layout.n_slopes + 1, n_levels, n_terms, nest, loose > _MOST_DENSE_LEVELS, parents
+            layout.n_slopes + 1, n_levels, n_terms, nest, loose > MOST_DENSE_COLUMNS, parents
         )
         found.require_room()
         return found
