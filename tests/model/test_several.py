@@ -242,6 +242,19 @@ def test_a_noise_of_one_level_is_the_plain_model():
     close(np.exp(-2 * found.stats["noise"]["Intercept"]), plain.stats["shape"], 0.02)
 
 
+def test_reml_with_a_noise_smooth_that_is_straight_is_the_plain_reml():
+    rng = np.random.default_rng(3)
+    data = DATA.with_columns(y=pl.col("y") + (pl.col("b") / 2).exp() * rng.normal(0, 2, 150))
+    data = data.with_columns(z=pl.col("b") > 0).with_columns(pl.col("z").cast(int))
+    found, expected = (
+        lb.fit("y ~ a + b + g + (1 | h)", data, "reml", noise=noise) for noise in ("~ s(z)", "~ z")
+    )
+    for part in None, "noise":
+        close(*(m.coefficients(part=part)["estimate"] for m in (found, expected)), 0, 0.01)
+    grouped = lb.fit("y ~ a + b + g", data, "reml", noise="~ (1 | z)").scales()
+    assert grouped["term"].to_list() == ["noise: Intercept"] and 0.1 < grouped["estimate"][0] < 0.6
+
+
 def test_a_weibull_noise_by_level_is_a_fit_to_each():
     model = lb.fit("Surv(u, e) ~ g", DATA, "weibull", noise="~ g")
     alone, row = (

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.core.posterior.factor import Factor
 from linbayes.core.priors.learned import LearnedPrior, log_half_t
 from linbayes.core.priors.roots import Roots
@@ -66,6 +66,10 @@ class MaximumLikelihood(Reml):
     """The plain coefficients are at their best instead. Scales are in the unit of η."""
 
     unit: float = 1.0
+    integrated: int = 0  # how many of the first flat coordinates are as in REML all the same
+
+    def profiled(self, precision: Vector) -> Indices:
+        return np.flatnonzero(precision == 0)[self.integrated :]
 
     def roots(self, prior: LearnedPrior, theta: Matrix, learned: float, fixed: Vector) -> Roots:
         return prior.free_roots(theta, self.weight, fixed).scaled(np.full(len(theta), self.unit))
@@ -74,5 +78,5 @@ class MaximumLikelihood(Reml):
         return np.zeros(len(theta))
 
     def flat_volume(self, prior: LearnedPrior, factor: Factor) -> Vector:
-        root = factor.inverse[:, factor.roots.precision == 0]
+        root = factor.inverse[:, self.profiled(factor.roots.precision)]
         return np.linalg.slogdet(root @ root.swapaxes(1, 2))[1] / -2

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 
 from linbayes.core.integration.mode import FromValues, Mode, maximise
 from linbayes.core.latent import ep
 from linbayes.core.latent.correction import skew_gradient
+from linbayes.core.latent.criterion import MaximumLikelihood
 from linbayes.core.latent.family_scales import FamilyScales
 from linbayes.core.latent.newton import expansion, find_mode
 from linbayes.core.latent.sites import Solution
@@ -58,11 +60,12 @@ class Profile(FamilyScales):
     def _with_determinant(self, found: Solution, dispersions: Vector) -> Solution:
         roots, point, family = found.factor.roots, found.point, self.family.at(dispersions[:, None])
         lengths, before = np.ones(len(roots)), np.full(len(roots), np.inf)
+        profiled = cast(MaximumLikelihood, self.criterion).profiled(roots.precision)
         for _ in range(_MOST_STEPS):
             work = partial(expansion, family, None, roots.coefficients(point))
             loss, gradient, cross = self.rows.total(len(roots), work)
             factor = Factor.of(self.structure, roots, cross)
-            flat = np.linalg.qr(factor.inverse[:, roots.precision == 0].swapaxes(1, 2))[0]
+            flat = np.linalg.qr(factor.inverse[:, profiled].swapaxes(1, 2))[0]
             joint = factor.gaussians(point)
             given = replace(joint, root=joint.root - joint.root @ flat @ flat.swapaxes(1, 2))
             (rise,) = self.rows.total(len(roots), partial(skew_gradient, family, given, True))

@@ -16,7 +16,7 @@ from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.latent.gaussian_scales import require_replicates
 from linbayes.core.linalg.span import varies
-from linbayes.core.methods.glm import FamilyMethod
+from linbayes.core.methods.family_method import FamilyMethod
 from linbayes.core.methods.latent import (
     WAYS,
     LatentModel,

@@ -134,15 +134,20 @@ class CompoundModel:
     def posterior(self, stated: Prior | None, method: str) -> CompoundFit:
         return self._finished(self.model(stated, method).model.fit())
 
-    def estimate(self) -> RegressionFit:
+    def estimate(self, *, restricted: bool = False) -> RegressionFit:
         stacked, limit = self.model(None, "laplace", flat=True), self.family.limit()
         if limit is None:
-            found = stacked.maximum()
+            found = stacked.maximum(
+                integrated=restricted * int((stacked.parts[0].dense.precision == 0).sum())
+            )
         else:
             least = math.log(_NO_DISPERSION / (1 + self._sums[3] / self._sums[0])) / 2
             if (found := stacked.maximum(exact=least)).mode.point[0] < least + 1:
                 return self._at_limit(*limit)
         fit = replace(stacked.estimated(self.name, found), family=self.family)
+        if restricted:  # its likelihood is then in units of its own, and compares with no other
+            sigma = {"sigma": fit.responses[0].stats["sigma"]}
+            fit = replace(fit, responses=(replace(fit.responses[0], stats=sigma),))
         if self.stacking.names:
             fit = replace(fit, notices=(*fit.notices, *self._boundaries(fit, stacked)))
             return self._finished(fit)

@@ -92,10 +92,10 @@ class Maximum:
     mode: Mode
 
     @staticmethod
-    def of(model: LatentModel, **changed: Any) -> Maximum:
+    def of(model: LatentModel, integrated: int = 0, **changed: Any) -> Maximum:
         parts = {part.name: getattr(model.problem, part.name) for part in fields(model.problem)}
         first, n = model.problem.prior.predictors[0], model.problem.n
-        parts |= {"criterion": MaximumLikelihood(n, unit=first.unit), "method": "laplace"}
+        parts |= {"criterion": MaximumLikelihood(n, unit=first.unit, integrated=integrated)}
         problem = Profile(**parts | changed)
         if (spread := problem.family.spread) and n <= problem.prior.n_flat:
             raise InputError(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from linbayes.core.latent.criterion import Reml
 from linbayes.core.latent.gaussian_scales import GaussianRows
 from linbayes.core.latent.reml_estimate import RemlEstimate
 from linbayes.core.latent.restricted import NoiseColumns, Restricted
-from linbayes.core.methods.method import LinearMethod, refuse_update, scale_sentences
+from linbayes.core.methods.method import LinearMethod, Method, refuse_update, scale_sentences
 from linbayes.core.methods.multilevel import GaussianModel, sums_for
 from linbayes.core.methods.noise import require_rows, summarise_noise
 from linbayes.core.priors.learned import DensePrior
@@ -37,15 +38,18 @@ class RestrictedLikelihood(LinearMethod):
     def has_leave_one_out(self) -> bool:
         return False
 
-    def require_terms(self, layout: Layout) -> None:
-        super().require_terms(layout)
-        if layout.noise and (
-            layout.noise.smooths or any("noise" in g.labels for g in layout.groups)
-        ):
+    def for_terms(self, layout: Layout) -> Method[Any]:
+        grouped = any("noise" in group.labels for group in layout.groups)
+        if not (layout.noise and (grouped or layout.noise.smooths)):
+            return self
+        if self.precisions:
             raise InputError(
-                "In reml, the formula of the noise takes no group or smooth. Use bayes-linear "
-                "or tobit."
+                "With groups or smooths in the noise, reml takes weights as counts only."
             )
+        from linbayes.core.families.normal import Normal
+        from linbayes.core.methods.glm import JointRestricted
+
+        return JointRestricted(self.name, Normal(), noise=self.noise)
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
         return [

@@ -1,0 +1,119 @@
+"""What the classical and the Bayesian model of a family share."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.families.censored import Location
+from linbayes.core.families.family import Family
+from linbayes.core.families.scalar import OnePredictor, Scalar
+from linbayes.core.fits.regression import RegressionFit
+from linbayes.core.methods.compound import CompoundModel
+from linbayes.core.methods.method import (
+    Method,
+    require_one_response,
+)
+from linbayes.core.summaries.blocks import (
+    Block,
+    Source,
+    less_offset,
+    weighted_sum,
+)
+from linbayes.core.summaries.layout import Layout
+from linbayes.errors import InputError
+
+_FOLLOWS = {
+    "noise": "log of the spread follows",
+    "zeros": "log odds of an extra zero follow",
+    "hurdle": "log odds of a zero follow",
+}
+
+
+@dataclass(frozen=True)
+class FamilyMethod(Method[RegressionFit]):
+    family: Scalar
+    noise: str | None = field(default=None, kw_only=True)
+    zeros: str | None = field(default=None, kw_only=True)
+    hurdle: str | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.zeros is not None and self.hurdle is not None:
+            raise InputError("Give zeros or hurdle, not both.")
+
+    def takes_scales(self) -> bool:
+        return True
+
+    def for_censored(self, written: str) -> Method[Any]:
+        if self.hurdle is not None:
+            raise InputError(f"hurdle takes a plain response, and no {written}().")
+        return self if self.censors else super().for_censored(written)
+
+    @property
+    def censors(self) -> bool:
+        return isinstance(self.family, Location)
+
+    def compound(self, source: Source) -> CompoundModel:
+        return CompoundModel(self.name, self.family, self.likelihood_family(source.layout), source)
+
+    def rows(self, source: Source) -> Source:
+        in_units = source.layout.offset and self.family.link.linear
+        return (source.map(less_offset) if in_units else source).kept()
+
+    @property
+    def response_family(self) -> Family:
+        return self.family
+
+    def require_terms(self, layout: Layout) -> None:
+        require_one_response(layout, self.name)
+        super().require_terms(layout)
+
+    def likelihood_family(self, layout: Layout) -> OnePredictor:
+        if layout.censored and isinstance(self.family, Location):
+            return self.family.censored()
+        return self.family
+
+    def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
+        link, found = self.family.link, []
+        if not link.linear:
+            found.append(
+                f"Coefficients are on the {link.scale} scale: each {link.ratio.replace('_', ' ')} "
+                f"is the factor on the {link.multiplies} for one unit."
+            )
+        if self.zeros or self.hurdle or layout.cuts:
+            found.append(
+                "They are of one part of the response. means and effects are of the whole."
+            )
+        return found + [f"The {_FOLLOWS[name]} {getattr(self, name)}." for name in layout.formulas]
+
+    def checked_sums(self, source: Source, *, zeros: bool = False) -> tuple[int, float, float]:
+        """The rows, their weight, and the η of the mean response for an offset of 0."""
+        n_rows, weight, total, offsets = source.total(
+            partial(_checked_sums, self.family, source.layout)
+        )
+        if self.family.response.whole and not (total or zeros):
+            raise InputError(
+                f"{source.layout.outcomes[0]} is zero in every row, so its rate has no estimate "
+                "above 0."
+            )
+        level = self.family.link(np.array(total / weight)) - offsets / weight if total else 0.0
+        return n_rows, weight, float(level)
+
+
+def _checked_sums(family: Scalar, layout: Layout, block: Block) -> tuple[int, float, float, float]:
+    y = block.y.reshape(len(block))
+    if not np.isfinite(y).all():
+        block.reject_non_finite(layout.names)
+    places = (block.origin or 0) + (np.arange(len(y)) if block.rows is None else block.rows)
+    if block.bounds is None:
+        response = (
+            replace(family.response, closed=True)
+            if "hurdle" in layout.formulas
+            else family.response
+        )
+        response.require_valid(y, layout.outcomes[0], lambda at: f"row index {places[at]}")
+    sums = (weighted_sum(each, block.weight) for each in (y, block.plus_offset(0 * y)))
+    return len(block), block.total_weight, next(sums), next(sums)
