@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -23,10 +23,10 @@ class WithConstants(Protocol):
     @property
     def n_predictors(self) -> int: ...
 
-    def prepared(self, rows: Block) -> Array:
+    def prepared(self, rows: Block) -> Any:
         """The responses, as its other methods take them."""
 
-    def constants_of(self, y: Array) -> Indices:
+    def constants_of(self, y: Any) -> Indices:
         """Which each predictor adds, by row or once for all rows."""
 
 
