@@ -190,12 +190,12 @@ def test_the_schema_is_the_one_that_is_written_down():
             assert documented[name] | shared == set(shape["properties"]), name
 
 
-# The validator takes seconds for each file of many small arrays.
-LARGE = ("frailty", "bayes-hazard", "bayes-student", "nested", "skewed", "sites", "kinds", "spread")
+# The validator takes seconds for a file of many small arrays, so the rest wait.
+SMALL = (*FORMAT_1, "cox", "ordinal", "hurdle", "laplace", "slopes", "noise")
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=pytest.mark.calibration if n in LARGE else ()) for n in SAVED]
+    "name", [pytest.param(n, marks=() if n in SMALL else pytest.mark.calibration) for n in SAVED]
 )
 def test_a_file_follows_the_schema_and_reads_without_our_code(name, tmp_path):
     model = fitted(name)
