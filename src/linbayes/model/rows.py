@@ -235,9 +235,7 @@ def _labelled(design: Design, family: Family, weights: str | None, chunk: Chunk)
         if (y >= 0).all():
             remedy = " For a rate, model the count, with offset(log(exposure))."
         trials.require_counts(node, y, chunk, remedy)
-    response = (
-        replace(family.response, closed=True) if "hurdle" in design.further else family.response
-    )
+    response = family.response.under(design.further)
     response.require_valid(y, node.name, partial(evaluate.row_of, node, chunk))
     return chunk
 

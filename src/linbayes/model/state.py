@@ -56,7 +56,7 @@ class State:
 
     @property
     def ordinal(self) -> bool:
-        return self.takes("order")
+        return self.method.is_ordinal
 
     @property
     def name(self) -> str:

@@ -20,6 +20,7 @@ from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector
 from linbayes.core.summaries.blocks import Block
 
 LOWER_CUT, UPPER_CUT = "0|between", "between|1"
+CUT_SD = 10.0  # of the default prior
 _UNSEEN = 0.1  # rows that a declared class counts for, where it has none
 _LEAST_GAP = 1e-9
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 
 from linbayes.core.linalg.arrays import Mask, Vector
 from linbayes.errors import InputError
@@ -29,6 +29,10 @@ class Response:
         if self.whole or self.closed:
             return (y < self.low) | (y > self.high)
         return (y <= self.low) | (y >= self.high)
+
+    def under(self, options: Collection[str]) -> Response:
+        """Given a model's further formulas, of which a hurdle admits zeros."""
+        return replace(self, closed=True) if "hurdle" in options else self
 
     def require_valid(self, y: Vector, name: str, row: Callable[[int], str]) -> None:
         if self.bounded and (bad := self.invalid(y)).any():

@@ -52,6 +52,10 @@ class FamilyScales(ScaleProblem):
         family = self.family.at(self.dispersions(points)[:, None])
         return self.rows.log_saturated(family, len(points)) + np.zeros(len(points))
 
+    def first_guess(self, points: Matrix) -> Solution:
+        """From the sites that it starts with."""
+        return self._sites.solved(self.structure, self.roots(points))
+
     def solve(
         self,
         points: Matrix,
@@ -60,10 +64,7 @@ class FamilyScales(ScaleProblem):
         ep_tolerance: float = ep.TOLERANCE,
     ) -> Solution:
         """`rest` is what else the log density at the points has, for telling which ones matter."""
-        found, dispersions = (
-            self._sites.solved(self.structure, self.roots(points)),
-            self.dispersions(points),
-        )
+        found, dispersions = self.first_guess(points), self.dispersions(points)
         if self.method == "ep" and self.warm_rows:
             found = replace(found, row_sites=self.warm_rows)
         else:

@@ -42,10 +42,7 @@ class Profile(FamilyScales):
         tolerance: float = _GAIN,
         ep_tolerance: float = ep.TOLERANCE,
     ) -> Solution:
-        start, dispersions = (
-            self._sites.solved(self.structure, self.roots(points)),
-            self.dispersions(points),
-        )
+        start, dispersions = self.first_guess(points), self.dispersions(points)
         integrates = len(self.prior.is_sd) > 0
         found = find_mode(
             self.rows,

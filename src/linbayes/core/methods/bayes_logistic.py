@@ -99,7 +99,7 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
         self.check_classes(len(source.layout.outcomes))
         stacked = classes_model(source, self.prior, self.method)
         fit = stacked.model.fit()
-        fit = replace(fit, notices=(*fit.notices, *thin_groups(fit, source.layout)))
+        fit = replace(fit, notices=(*fit.notices, *_thin_groups(fit, source.layout)))
         return classes_fit(fit, stacked.stacking, tally.weights, self.predictive)
 
     def _fit_plain(
@@ -278,7 +278,7 @@ def _carry_forward(
     )
 
 
-def thin_groups(fit: ScaledFit, layout: Layout) -> Iterator[Notice]:
+def _thin_groups(fit: ScaledFit, layout: Layout) -> Iterator[Notice]:
     """Where quadrature shows that the approximation takes over about 7% from a grouping's sd."""
     shares = fit.scales.shares
     noise = Binomial().link_variance(np.zeros(1)) / max(1 - sum(shares.values()), 1e-3)

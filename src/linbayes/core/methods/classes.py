@@ -10,7 +10,7 @@ from typing import Any, Self, cast
 
 from linbayes.core.common.notices import Notice
 from linbayes.core.families.binomial import Binomial
-from linbayes.core.families.ordinal import Ordinal
+from linbayes.core.families.ordinal import CUT_SD, Ordinal
 from linbayes.core.fits.classes import ClassesFit, OrdinalFit, against_first
 from linbayes.core.fits.scaled import EventFit, ScaledFit
 from linbayes.core.inference.check import PosteriorCheck
@@ -37,8 +37,6 @@ from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.stacking import Stacking
 from linbayes.errors import InputError, listing, quoted
-
-_CUT_SD = 10.0
 
 
 def _first_part(
@@ -109,7 +107,7 @@ class OrdinalLikelihood(ClassMethod[OrdinalFit]):
             "|".join(pair) for pair in pairwise(compress(source.layout.outcomes, family.present))
         ]
         parts = [_first_part(family, source, stated, flat=flat, level=False)]
-        parts += [Part.constant(_CUT_SD, flat=flat)] * len(cuts)
+        parts += [Part.constant(CUT_SD, flat=flat)] * len(cuts)
         return StackedModel.of(
             family, source, Stacking.of(source.layout, cuts, len(cuts)), parts, method
         )

@@ -12,7 +12,7 @@ import numpy as np
 
 from linbayes.core.common.notices import Notice
 from linbayes.core.families.composed import composed
-from linbayes.core.families.ordinal import LOWER_CUT, UPPER_CUT
+from linbayes.core.families.ordinal import CUT_SD, LOWER_CUT, UPPER_CUT
 from linbayes.core.families.response import Response
 from linbayes.core.families.scalar import OnePredictor, Scalar
 from linbayes.core.families.tweedie import Tweedie
@@ -41,7 +41,7 @@ from linbayes.errors import InputError, listing
 
 # The sds of a slope and of the intercept. Rows say little about a rate of extra zeros near 0.
 _SDS = {"noise": (SLOPE_SD, math.inf), "hurdle": (SLOPE_SD, 10.0), "zeros": (1.5, 1.5)}
-_CUT_SD, _POWER_SD = 10.0, 1.7  # the second makes the power nearly uniform
+_POWER_SD = 1.7  # which makes the power nearly uniform
 _NO_DISPERSION = 1e-5  # the share that it adds to a typical count's variance
 
 
@@ -109,7 +109,7 @@ class CompoundModel:
             self._part(at, *own, flat) for at, own in enumerate(source.layout.formulas.items())
         )
         for name in self.stacking.names[len(parts) - 1 :]:
-            parts.append(Part.constant(_POWER_SD if name == "power" else _CUT_SD, flat=flat))
+            parts.append(Part.constant(_POWER_SD if name == "power" else CUT_SD, flat=flat))
         if isinstance(base, Tweedie):
             base = replace(base, typical=self._typical)
         # Alone, a family gives only the positive part of its curvature.

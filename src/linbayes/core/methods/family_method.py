@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -109,11 +109,7 @@ def _checked_sums(family: Scalar, layout: Layout, block: Block) -> tuple[int, fl
         block.reject_non_finite(layout.names)
     places = (block.origin or 0) + (np.arange(len(y)) if block.rows is None else block.rows)
     if block.bounds is None:
-        response = (
-            replace(family.response, closed=True)
-            if "hurdle" in layout.formulas
-            else family.response
-        )
+        response = family.response.under(layout.formulas)
         response.require_valid(y, layout.outcomes[0], lambda at: f"row index {places[at]}")
     sums = (weighted_sum(each, block.weight) for each in (y, block.plus_offset(0 * y)))
     return len(block), block.total_weight, next(sums), next(sums)
