@@ -37,7 +37,7 @@ def shared(name):
     return SHARED / name
 
 
-def cases(file, choose):
+def cases(file, choose=list):
     """Parameters from a reference file, or one skipped parameter where it is absent."""
     if not SHARED.is_dir():
         return [pytest.param(None, marks=pytest.mark.skip(reason=_ABSENT))]

@@ -1,7 +1,5 @@
 """The wider responses and terms against R's results and long runs of NUTS."""
 
-import re
-
 import numpy as np
 import pytest
 from scipy.special import digamma, expit, logit
@@ -10,14 +8,6 @@ from tests.references import by_key, wider_errors, wider_fit
 from tests.support import cases, close
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
-
-
-def built(every):
-    return [
-        c
-        for c in every
-        if not re.search(r"ar1\(|te\(", c["formula"]) and "se" not in (c["options"] or {})
-    ]
 
 
 def beta_errors(model, data, result):
@@ -41,7 +31,7 @@ def beta_errors(model, data, result):
     return dict(zip(result["stderr"], errors(1e-7), strict=True))
 
 
-@pytest.mark.parametrize("case", cases("wider/classical.json", built))
+@pytest.mark.parametrize("case", cases("wider/classical.json"))
 def test_classical_fits_agree_with_r(case):
     """R's optimisers stop early, which sets the tolerances."""
     (model, data), result = wider_fit(case), case["result"]
@@ -60,6 +50,8 @@ def test_classical_fits_agree_with_r(case):
     for row in result.get("scales", ()):
         found = model.scales().filter(group=row["group"], term=row["term"])
         close(found["estimate"], [row["estimate"]], 5e-3)
+    for name, edf in result.get("edf", {}).items():
+        close(model.stats["edf"][name], edf, 5e-3)
     if "p_after" in result:
         found = model.predict(data[result["rows"]], times=[result["time"]])
         close(found[f"p_after_{result['time']}"], result["p_after"], 1e-5)
@@ -67,7 +59,7 @@ def test_classical_fits_agree_with_r(case):
         close(model.predict(data[result["rows"]])["mean"], result["mean"], 1e-3)
 
 
-@pytest.mark.parametrize("case", cases("wider/posterior.json", built))
+@pytest.mark.parametrize("case", cases("wider/posterior.json"))
 def test_posteriors_agree_with_nuts(case):
     limits = {"mean": 0.1, "ends": 0.08, "scale": 0.08, "p_below": 0.015}
     errors = wider_errors(case, *wider_fit(case))

@@ -6,7 +6,6 @@ Its methods import what they alone need, so that a short command starts quickly.
 from __future__ import annotations
 
 import os
-from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, overload
@@ -29,10 +28,11 @@ from linbayes.engine.cluster import is_dask
 from linbayes.engine.threads import threaded_pass
 from linbayes.errors import ArgumentError, InputError, quoted
 from linbayes.model.fitted import Fitted
+from linbayes.model.fitting.updating import updated
 from linbayes.model.predicting import prediction
 from linbayes.model.predicting.prediction import Prediction
 from linbayes.model.predicting.request import LossLike, Request
-from linbayes.model.rows import UsableRows, no_trials
+from linbayes.model.rows import UsableRows
 from linbayes.model.state import State
 from linbayes.model.summary import statistics_of, summary_of
 from linbayes.sources.files import find_files, is_path
@@ -311,6 +311,8 @@ class Model(Fitted):
         units: str | None = None,
         times: Sequence[float] | None = None,
         since: str | None = None,
+        total: bool = False,
+        by: str | None = None,
         keep: Sequence[str] = (),
         output: Path | None = None,
         **reading: Any,
@@ -343,6 +345,10 @@ class Model(Fitted):
             For a model of times, adds ``p_after_<time>, lower_after_<time>, upper_after_<time>``.
         since : str
             A column of times that the rows have already lasted. Every answer is given that.
+        total : bool
+            One row for the sum of the rows' responses, allowing for what they share.
+        by : str
+            With `total`, one for each value of this column.
         keep : sequence of str
             Columns to copy to the result.
         output : path
@@ -359,7 +365,18 @@ class Model(Fitted):
             self._state, level, loss, priors, threshold, options, **of_numbers
         )
         inputs = find_files(loss) if is_path(loss) else []
-        return self._by_row(Prediction(request), data, options, keep, output, inputs)
+        if not total and by is None:
+            return self._by_row(Prediction(request), data, options, keep, output, inputs)
+        from linbayes.model.predicting.totals import totals
+
+        table = self._state.table(as_one_row(data), options)
+        if output is not None:
+            check_output(output, [*table.paths, *self._inputs, *inputs])
+        frame = totals(request, table, by, total=total, keep=keep)
+        if output is not None:
+            write_table(iter([frame]), output)
+            return None
+        return to_pandas(frame) if is_pandas(data) else frame
 
     @threaded_pass()
     def _by_row(
@@ -534,32 +551,11 @@ class Model(Fitted):
     def update(self, data: Data, **reading: Any) -> Model:
         """A new model that has also seen these rows, with the same levels and bases.
 
-        Only groups may have new levels.
+        Only groups may have new levels, and series new times.
         """
         state, rows = self._state, self._rows(data, reading)
-        design = state.design.with_levels(rows.new_levels(state.design))
-        source, average = rows.averaged_source(
-            design, state.method.response_family, state.precisions
-        )
-        from_prior = not state.fit.n_rows
-        fit = state.method.run(source, None if from_prior else state.fit)
-        doubled, empty, log_ways = rows.trials(design)
-        fit = fit.with_trials(doubled, log_ways) if design.has_trials else fit
-        announce([*no_trials(empty), *fit.notices])
-        seen, new = rows.census(), average()
-        updated = replace(
-            state,
-            design=design,
-            fit=fit,
-            n_dropped=state.n_dropped + seen.n_dropped,
-            check=None,
-            average=new if from_prior else state.average and new and state.average.merge(new),
-            missing=dict(Counter(state.missing) + seen.missing),
-            reach={
-                name: old.merge(seen.extents[name].reach()) for name, old in state.reach.items()
-            },
-        )
-        return Model(updated, pandas=self._pandas, inputs=[*self._inputs, *rows.table.paths])
+        inputs = [*self._inputs, *rows.table.paths]
+        return Model(updated(state, rows), pandas=self._pandas, inputs=inputs)
 
     def check(
         self, data: Data, *, draws: int = CHECK_DRAWS, seed: int | None = 0, **reading: Any
@@ -579,7 +575,7 @@ class Model(Fitted):
         event's probability. Rows of one new group share its effect.
         """
         layout, options = self._state.layout, Reading.of(reading)
-        effects = sum(len(group.levels) * len(group.terms) for group in layout.groups)
+        effects = sum(group.n_levels * len(group.terms) for group in layout.groups)
         n = checks.whole_number("n", n, high=2e8 / (layout.n_slopes + effects + 1))
         if data is not None:
             return self._table(

@@ -11,7 +11,7 @@ import linbayes as lb
 from linbayes.cli import options, questions
 from linbayes.cli.console import Command, located, plain_messages, print_json, tell
 from linbayes.cli.options import given
-from linbayes.cli.output import plain_rows, protect, write_rows
+from linbayes.cli.output import plain_rows, protect, write_frames, write_rows
 from linbayes.display.progress import progress_bar
 from linbayes.errors import InputError
 
@@ -48,7 +48,7 @@ def _show(model: Any, level: float, as_json: bool, output: str | None = None) ->
             "stats": model.stats,
             "coefficients": plain_rows(model.coefficients(level)),
         }
-        if "n_groups" in model.stats:
+        if "variance_share" in model.stats:
             result["scales"] = plain_rows(model.scales(level))
     else:
         result = model.summary(level)
@@ -99,9 +99,17 @@ def fit(
 @options.decision
 @click.option("--quantiles", multiple=True, metavar="VALUES", help="Of a new row, such as 0.1,0.9.")
 @click.option("--since", metavar="COLUMN", help="The times that the rows have already lasted.")
+@click.option("--total", is_flag=True, help="One row for the sum of the rows' responses.")
+@click.option("--by", metavar="COLUMN", help="With --total, one for each value of this column.")
 @options.reading
 def predict(
-    model_file: str, data: str, output: str | None, keep: Sequence[str], **rest: Any
+    model_file: str,
+    data: str,
+    output: str | None,
+    keep: Sequence[str],
+    total: bool,
+    by: str | None,
+    **rest: Any,
 ) -> None:
     """Predict each row as CSV and, with a loss, choose its action."""
     from linbayes.model.fitted import state_of
@@ -114,7 +122,13 @@ def predict(
     reading, asked = Reading.split(typed)
     protect(output, data, model_file, rest["loss"])
     request = Request.checked(state, reading=reading, **asked)
-    write_rows(Prediction(request), state.table(data, reading), keep, output)
+    table = state.table(data, reading)
+    if total or by is not None:
+        from linbayes.model.predicting.totals import totals
+
+        write_frames(iter([totals(request, table, by, total=total, keep=keep)]), output)
+    else:
+        write_rows(Prediction(request), table, keep, output)
 
 
 @commands.command()

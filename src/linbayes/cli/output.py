@@ -38,10 +38,13 @@ def show_table(table: Any, as_json: bool) -> None:
 def write_rows(request: Any, table: Any, keep: Sequence[str], output: str | None) -> None:
     """One row for each row of the table, to a file or to standard output."""
     from linbayes.model.predicting.prediction import predicted_frames
-    from linbayes.sources.output import write_csv, write_table
 
-    frames = predicted_frames(request, table, listed(keep, table.schema.kinds))
+    write_frames(predicted_frames(request, table, listed(keep, table.schema.kinds)), output)
+
+
+def write_frames(frames: Any, output: str | None) -> None:
     from linbayes.engine.threads import threaded_pass
+    from linbayes.sources.output import write_csv, write_table
 
     with progress_bar(), threaded_pass():
         if output is None:

@@ -173,7 +173,7 @@ def explain(
 @options.as_json
 @options.level
 def scales(model_file: str, as_json: bool, level: float) -> None:
-    """List the sds and correlations of a model's groups."""
+    """List the sds and correlations of a model's groups and series."""
     show_table(lb.load(model_file).scales(level), as_json)
 
 

@@ -77,7 +77,7 @@ def describe(
 ) -> Summary:
     stats, warned = statistics(fit, layout), [notice.text for notice in fit.notices]
     rows = f"Fitted on {counted(fit.n_rows, 'row')}"
-    if fit.weight != fit.n_rows:
+    if fit.weight != fit.n_rows and not fit.known_errors:
         rows += f" with weights that total {fit.weight:,.6g}"
     from_prior = stats.get("method") == "prior"
     unfitted = (

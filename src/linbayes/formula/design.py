@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial, reduce
 from itertools import product
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,10 +16,11 @@ from linbayes.core.linalg.arrays import Mask, Matrix, Vector, with_zero_columns
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import Bounds, midpoints
 from linbayes.core.summaries.layout import INTERCEPT, LargeCategory, Layout, TermColumns
+from linbayes.core.summaries.timeline import Timeline
 from linbayes.errors import InputError, quoted
 from linbayes.formula import censoring, evaluate, trials
 from linbayes.formula.evaluate import Extent
-from linbayes.formula.expressions import CENSORED, Node
+from linbayes.formula.expressions import CENSORED, GROUPINGS, SMOOTHS, Node
 from linbayes.formula.knots import Counts
 from linbayes.formula.parser import Formula, Product, Varying, parse
 from linbayes.formula.powers import recoding
@@ -28,9 +29,12 @@ from linbayes.formula.terms.coding import Coding
 from linbayes.formula.terms.group import GroupTerm, Levels, nesting
 from linbayes.formula.terms.interaction import name_of
 from linbayes.formula.terms.kinds import term_for
+from linbayes.formula.terms.series import Times
 from linbayes.formula.terms.smooth import Smooth
+from linbayes.formula.terms.surface import Smoothing
 from linbayes.formula.terms.symmetry import has_own_prior, term_priors
-from linbayes.formula.terms.term import Entries, Learned, Term, standardised
+from linbayes.formula.terms.term import Learned, Term, standardised
+from linbayes.formula.weights import weights_of
 
 _BLOCK_CELLS = 2**21
 
@@ -50,6 +54,8 @@ class Design:
     redundant: tuple[str, ...] = ()  # the groupings that are another one under a second name
     relative: bool = False  # a baseline hazard, or cut points, take the place of the intercept
     breaks: tuple[float, ...] | None = None  # between its pieces, where it has those
+    timelines: dict[str, Timeline] = field(default_factory=dict)  # by series term
+    ahead: Mapping[str, frozenset[Any]] = field(default_factory=dict)  # see `expecting`
     is_further: bool = False  # it is one of those, whose group terms the first formula holds
 
     @cached_property
@@ -113,8 +119,10 @@ class Design:
 
     @cached_property
     def dispensable(self) -> set[str]:
-        """The columns that only name a group, without which a row is in a new one."""
-        needed = {name for node in self.factors if node.op != "|" for name in node.columns()}
+        """The columns of groups and series alone, without which a row is in a new one."""
+        needed = {
+            name for node in self.factors if node.op not in GROUPINGS for name in node.columns()
+        }
         return self.predictors.keys() - needed
 
     @cached_property
@@ -123,7 +131,7 @@ class Design:
         return {
             name
             for node in self.factors
-            if node.op not in ("|", "offset")
+            if node.op not in (*GROUPINGS, "offset")
             for name in node.columns()
         }
 
@@ -133,7 +141,9 @@ class Design:
         raw = {factor for term in self.formula.terms if len(term) > 1 for factor in term}
         raw |= {factor for each in self.formula.varying for term in each.terms for factor in term}
         centred = set(self.formula.factors()) - raw if self.centre_powers else ()
-        learned = Learned(self.kinds, self.levels, self.extents, centred)
+        learned = Learned(
+            self.kinds, self.levels, self.extents, centred, self.timelines, self.ahead
+        )
         return {node: term_for(node, learned) for node in self.formula.factors()}
 
     @cached_property
@@ -169,16 +179,19 @@ class Design:
     @cached_property
     def smoothed(self) -> set[str]:
         """Those of them that a smooth is of."""
-        return {
-            name for node, term in self.factors.items() if node.op == "s" for name in term.ranged()
-        }
+        parts = (part for term in self.factors.values() for part in term.parts())
+        return {name for part in parts if isinstance(part, Smooth) for name in part.ranged()}
+
+    @cached_property
+    def smooths(self) -> list[Smoothing]:
+        return [cast(Smoothing, self.factors[n]) for n in self.formula.factors() if n.op in SMOOTHS]
 
     @cached_property
     def within_smooths(self) -> dict[str, str]:
         """The terms that are only a smooth's straight part, and that smooth."""
         found: dict[str, str] = {}
-        for node in (node for node in self.formula.factors() if node.op == "s"):
-            lines = [set(term) for term in Smooth.implied(node) if node.children[0] in term]
+        for node, implied in ((each.node, each.implied(each.node)) for each in self.smooths):
+            lines = [set(term) for term in implied if node.op != "s" or node.children[0] in term]
             for term in (term for term in self.formula.terms if set(term) in lines):
                 found.setdefault(":".join(factor.name for factor in term), node.name)
         return found
@@ -192,12 +205,13 @@ class Design:
 
     @cached_property
     def groups(self) -> list[GroupTerm]:
-        alike: dict[frozenset[Node], list[Varying]] = {}
+        alike: dict[object, list[Varying]] = {}
         for each in self.formula.varying:
-            alike.setdefault(frozenset(each.grouping.children), []).append(each)
+            key = each if each.grouping.op == "ar1" else frozenset(each.grouping.children)
+            alike.setdefault(key, []).append(each)
         return [
             GroupTerm(
-                Levels(parts[0].grouping, self.factors[parts[0].grouping].learned),
+                cast(Levels, self.factors[parts[0].grouping]),
                 tuple((self._coded(part.terms, part.intercept), part.correlated) for part in parts),
                 tuple(part.label for part in parts),
             )
@@ -256,13 +270,15 @@ class Design:
     def block_rows(self) -> int:
         width = max(self.coding.filled if self.sparse else self.layout.n_slopes, 8)
         # Each block gives sums for every level, so it needs several rows for each to pay its way.
-        least = max([4 * width, *(8 * len(group.levels) for group in self.layout.groups)])
+        least = max([4 * width, *(8 * group.n_levels for group in self.layout.groups)])
         return max(_BLOCK_CELLS // width, min(least, 10**8 // width))
 
     def encode(self, chunk: Chunk, weights: str | None = None, *, labelled: bool = False) -> Block:
         """Complete rows as a block. `labelled` ones have their response too, and no trials."""
         own = self._own_factors
-        found = {term: term.entries(chunk) for node, term in own.items() if node.op != "|"}
+        found = {
+            term: term.entries(chunk) for node, term in own.items() if node.op not in GROUPINGS
+        }
         x, low = self.coding.matrix(chunk, found)
         offsets = [found[own[node]].values[:, 0] for node in self.formula.offsets]
         weights = trials.COUNT if trials.COUNT in chunk.columns else weights
@@ -274,7 +290,7 @@ class Design:
         return Block(
             with_zero_columns(x, len(self.layout.constants)),
             y if bounds is None else midpoints(bounds)[:, None],
-            None if weights is None else np.asarray(chunk.columns[weights]),
+            None if weights is None else weights_of(weights, chunk),
             x_low=low,
             offset=reduce(np.add, offsets) if offsets else None,
             groups=tuple(group.rows(chunk, found) for group in self.groups),
@@ -306,18 +322,19 @@ class Design:
         values = evaluate.categories(responses[0], chunk, self.extents, self.kinds)
         return evaluate.level_numbers(responses[0].name, values, self.classes, chunk, "class")
 
-    def smooth_columns(self, smooth: Smooth, x: Vector, level: int) -> Matrix:
+    def smooth_columns(self, smooth: Smoothing, grid: Any, level: int) -> Matrix:
         """Design rows that hold only one smooth and its straight part, in one level of its `by`."""
-        found: dict[Term, Entries] = {smooth: smooth.at(x, level)}
-        line, *by = (self.factors.get(node) for node in smooth.node.children)
-        if line and not smooth.period:
-            found[line] = Entries(x[:, None], np.zeros((1, 1), np.intp))
-            found |= {
-                g: Entries(np.ones((len(x), 1)), np.full((len(x), 1), level)) for g in by if g
-            }
-        columns, chunk = np.zeros((len(x), self.layout.n_slopes)), Chunk({}, np.arange(len(x)))
+        entries = smooth.factors_at(grid, level)
+        found = {self.factors[node]: own for node, own in entries.items() if node in self.factors}
+        terms = [{smooth.node}, *map(set, smooth.implied(smooth.node))]
+        if smooth.node.op == "te":
+            terms.append(set(smooth.node.children))
+        columns, chunk = (
+            np.zeros((len(grid), self.layout.n_slopes)),
+            Chunk({}, np.arange(len(grid))),
+        )
         for piece in self.coding.pieces:
-            if piece.size and set(piece.factors) <= found.keys():
+            if piece.size and {factor.node for factor in piece.owner} in terms:
                 values, places, _ = piece.entries(chunk, found)
                 np.put_along_axis(columns, piece.start + places, values, axis=1)
         return columns
@@ -338,12 +355,36 @@ class Design:
             known &= evaluate.label_places(values.labels, places)[values.codes] >= 0
         return known
 
-    def new_levels(self, chunk: Chunk) -> dict[str, frozenset[str]]:
-        found = {group.grouping.name: group.levels.codes(chunk)[1] for group in self.groups}
-        return {name: frozenset(new) for name, new in found.items() if new}
+    def new_levels(self, chunk: Chunk) -> dict[str, frozenset[Any]]:
+        """By the name of each grouping that has any. Those of a path are its new points."""
+        found = {group.name: group.levels.unseen(chunk) for group in self.groups}
+        return {name: new for name, new in found.items() if new}
 
-    def with_levels(self, new: Mapping[str, Iterable[str]]) -> Design:
-        """With more levels, by the name of their grouping, after those that it has."""
-        nodes = (group.levels.node for group in self.groups)
-        more = {n.text: (*self.levels[n.text], *sorted_labels(new.get(n.name, ()))) for n in nodes}
-        return replace(self, levels=self.levels | more)
+    def new_groups(self, new: Mapping[str, frozenset[Any]]) -> dict[str, frozenset[str]]:
+        """Of those, the groups and the series that nothing is known of."""
+        found = {g.name: g.levels.new_groups(new.get(g.name, ())) for g in self.groups}
+        return {name: labels for name, labels in found.items() if labels}
+
+    def with_levels(self, new: Mapping[str, frozenset[Any]]) -> Design:
+        """With more groups and series, after those that it has."""
+        levels, more = dict(self.levels), self.new_groups(new)
+        for group in sorted((g for g in self.groups if g.name in more), key=lambda g: g.is_path):
+            own = group.levels.series if isinstance(group.levels, Times) else group.levels
+            if own is not None:
+                known = levels[own.node.text]
+                levels[own.node.text] = (*known, *sorted_labels(more[group.name] - set(known)))
+        return replace(self, levels=levels)
+
+    def expecting(self, new: Mapping[str, frozenset[Any]]) -> Design:
+        """So that every block numbers these new points of its paths alike."""
+        paths = (group for group in self.groups if group.is_path and group.name in new)
+        ahead = {group.levels.node.text: new[group.name] for group in paths}
+        return replace(self, ahead=ahead) if ahead else self
+
+    def foreseeing(self, new: Mapping[str, frozenset[Any]]) -> tuple[Design, list[Sized]]:
+        """One that numbers all these new levels alike in every block, and each grouping's."""
+        design, found = self.with_levels(new).expecting(new), list[Sized]()
+        for group in design.groups:
+            points = isinstance(group.levels, Times) and group.levels.expected
+            found.append(points[0] if points else new.get(group.name, ()))
+        return design, found

@@ -10,6 +10,8 @@ COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 ELEMENTWISE = ("I", "log", "exp", "sqrt", "abs", "sin", "cos")
 CENSORED = ("Surv", "between")
 LABELLERS = ("C", "strata")
+SMOOTHS = ("s", "s:", "te")
+GROUPINGS = ("|", "ar1")  # what effects vary by: levels, or times
 STANDARDISERS = ("center", "scale")
 
 

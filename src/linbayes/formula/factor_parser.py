@@ -26,7 +26,7 @@ from linbayes.formula.tokens import Token, fail_at, tokenise
 MAX_NESTING = 40
 _MAX_HEIGHT = 200
 
-_FUNCTIONS = (*ELEMENTWISE, *STANDARDISERS, *TERMS)
+_FUNCTIONS = (*ELEMENTWISE, *STANDARDISERS, *filter(str.isidentifier, TERMS))
 _SPELLINGS = {"centers": "centres", "centre": "center", "ref": "baseline", "factor": "C"}
 
 
@@ -113,9 +113,16 @@ class FactorParser:
                 f"there is no function {quoted(function)}. {suggestion(function, _FUNCTIONS)}",
                 token,
             )
-        argument = self.expression()
-        kind, texts = TERMS.get(function, Term), [argument.text]
-        names = kind.arguments
+        if function == "ar1":
+            self.fail("ar1() is a term of its own, on the right of the formula.", token)
+        kind, inputs = TERMS.get(function, Term), [self.expression()]
+        while len(inputs) < kind.n_inputs:
+            self.expect(",", f"a comma and a second column, as in {function}(x, z)")
+            inputs.append(self.expression())
+        if len(set(inputs)) < len(inputs) or (inputs[1:] and not all(map(Node.columns, inputs))):
+            self.fail(f"{function}() takes two different columns.", token)
+        texts, names = [each.text for each in inputs], kind.arguments
+        takes = ", ".join(["two columns" if inputs[1:] else "a column", *names])
         options: dict[str, Any] = {}
         by: list[Node] = []
         while self.take(","):
@@ -125,7 +132,7 @@ class FactorParser:
                 name, label = _SPELLINGS.get(start.value, start.value), f"{start.value}="
                 self.position += 2
             if name not in names or name in options:
-                self.fail(f"{function}() takes {', '.join(['a column', *names])}.", start)
+                self.fail(f"{function}() takes {takes}.", start)
             if name == "by":
                 quoted_name = self.take("text")
                 by = [self.column(quoted_name)]
@@ -134,7 +141,7 @@ class FactorParser:
         self.expect(")", '")"')
         with self.blaming(token):
             options = kind.checked(options)
-        return self.join(f"{function}({', '.join(texts)})", function, argument, *by, **options)
+        return self.join(f"{function}({', '.join(texts)})", function, *inputs, *by, **options)
 
     def literal(self) -> Any:
         if text := self.take("text"):

@@ -7,9 +7,18 @@ from dataclasses import dataclass
 from itertools import islice
 
 from linbayes.errors import InputError
-from linbayes.formula.expressions import CENSORED, STANDARDISERS, Node, column_node, grouping_node
+from linbayes.formula.expressions import (
+    CENSORED,
+    SMOOTHS,
+    STANDARDISERS,
+    Node,
+    column_node,
+    grouping_node,
+)
 from linbayes.formula.factor_parser import FactorParser
 from linbayes.formula.terms.kinds import TERMS
+from linbayes.formula.terms.series import series_node
+from linbayes.formula.terms.surface import Surface, VaryingSlope
 from linbayes.formula.terms.term import Term, whole
 
 MAX_TERMS = 50_000
@@ -21,7 +30,9 @@ Terms = dict[frozenset[Node], Product]
 _INTERCEPT: Terms = {frozenset(): ()}
 _USAGES = {"Surv": "Surv(time, event) or Surv(start, stop, event)", "between": "between(lo, hi)"}
 _APART = {
-    "s": " For a curve in each level, write s(x, by=g).",
+    "s": " For a curve in each level, write s(x, by=g), and for a varying slope, s(x):z.",
+    "s:": "",
+    "te": "",
     "offset": "",
     "group": "",
     "strata": "",
@@ -53,7 +64,8 @@ class Formula:
     def factors(self) -> list[Node]:
         products = [*self.terms, *(term for each in self.varying for term in each.terms)]
         found = (factor for term in products for factor in term)
-        groupings = (each.grouping for each in self.varying)
+        groupings = [each.grouping for each in self.varying]
+        groupings += filter(None, [series_node(node) for node in groupings if node.op == "ar1"])
         return list(dict.fromkeys([*found, *self.offsets, *self.strata, *groupings]))
 
 
@@ -83,7 +95,7 @@ class _Parser(FactorParser):
         terms = self.sum()
         self.expect("end", 'an operator such as "+"')
         plain, apart = self.sorted_out(terms)
-        ordered = [*plain, *((node,) for node in apart["s"])]
+        ordered = [*plain, *((node,) for op in SMOOTHS for node in apart[op])]
         if not ordered and not apart["group"] and not self.intercept:
             raise InputError(
                 "The formula has no terms and no intercept, so there is nothing to fit."
@@ -139,7 +151,7 @@ class _Parser(FactorParser):
         """The plain terms, with those that smooths imply, and the terms that stand apart."""
         plain: Terms = {}
         apart: dict[str, list[Node]] = {op: [] for op in _APART}
-        for term in filter(None, terms.values()):
+        for term in map(_as_varying_slope, filter(None, terms.values())):
             node = next((factor for factor in term if factor.op in _APART), None)
             if node is not None and len(term) > 1:
                 raise InputError(f"{node.text} can't be in an interaction.{_APART[node.op]}")
@@ -147,6 +159,9 @@ class _Parser(FactorParser):
                 apart[node.op].append(node)
             for each in [term] if node is None else TERMS.get(node.op, Term).implied(node):
                 plain.setdefault(frozenset(each), each)
+        for node in apart["te"]:  # its product is there already, if x:z was written
+            if frozenset(node.children) in plain:
+                plain.pop(frozenset(Surface.implied(node)[-1]), None)
         # A column that is a grouping or an exposure is not one more predictor for "." to take in.
         spent = [
             *apart["offset"],
@@ -154,7 +169,7 @@ class _Parser(FactorParser):
             *(node.value.grouping for node in apart["group"]),
         ]
         unwanted = {column_node(name) for node in spent for name in node.columns()} - self.typed
-        unwanted -= {factor for node in apart["s"] for factor in node.children}
+        unwanted -= {factor for op in SMOOTHS for node in apart[op] for factor in node.children}
         return sorted((term for key, term in plain.items() if not key & unwanted), key=len), apart
 
     def bar_follows(self) -> bool:
@@ -193,6 +208,20 @@ class _Parser(FactorParser):
             node = Node(text, "group", value=Varying(grouping, terms, intercept, bar.kind == "|"))
             found[frozenset([node])] = (node,)
         return found
+
+    def series(self) -> Terms:
+        start, columns = self.next, list[Node]()
+        self.position += 2
+        time = self.expression()
+        while self.take(":" if columns else "|"):
+            columns.append(self.column())
+        self.expect(")", '")", as in ar1(t) or ar1(t | g)')
+        if not time.columns() or set(time.columns()) & {column.value for column in columns}:
+            self.fail("ar1() takes a column of times and, after a bar, another of series.", start)
+        within = f" | {':'.join(column.text for column in columns)}" if columns else ""
+        times = self.join(f"ar1({time.text}{within})", "ar1", time, *columns)
+        node = Node(times.text, "group", value=Varying(times, (), True, True))
+        return {frozenset([node]): (node,)}
 
     def sum(self) -> Terms:
         terms: Terms = {}
@@ -283,9 +312,23 @@ class _Parser(FactorParser):
             nodes = (column_node(name) for name in self.columns if name not in self.not_in_dot)
             self.dot = self.dot or {frozenset([node]): (node,) for node in nodes}
             return self.dot
+        if self.next.kind == "name" and (self.next.value, self.tokens[self.position + 1].kind) == (
+            "ar1",
+            "(",
+        ):
+            return self.series()
         factor = self.factor()
         self.typed.add(factor)
         return {frozenset([factor]): (factor,)}
+
+
+def _as_varying_slope(term: Product) -> Product:
+    """s(x):z as the one factor that it is."""
+    smooths = [node for node in term if node.op == "s" and len(node.children) == 1]
+    numbers = [node for node in term if node.op not in (*TERMS, *_APART)]
+    if len(term) == 2 and smooths and numbers:
+        return (VaryingSlope.node_of(*smooths, *numbers),)
+    return term
 
 
 def _union(*parts: Terms) -> Terms:

@@ -66,7 +66,7 @@ def _require_whole(smooth: Node, by: Node, levels: set[str]) -> None:
     raise InputError(
         f"In {smooth.text}, by takes labels, and {z} is a measurement: it has over "
         f"{_MOST_CURVES_BY_NUMBER} values, not all whole numbers. For a slope in {z} that changes "
-        f"with {x}, write s({x}) + {z} * poly({x}, 3). For a curve at each value, "
+        f"with {x}, write s({x}) + s({x}):{z}. For a curve at each value, "
         f"store {z} as text."
     )
 

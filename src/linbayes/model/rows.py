@@ -14,7 +14,6 @@ import numpy as np
 from linbayes.core.common.columns import Chunk, Kind, match_name, resolve_name
 from linbayes.core.common.notices import Notice
 from linbayes.core.families.family import Family
-from linbayes.core.linalg.arrays import Vector
 from linbayes.core.summaries.average import Average
 from linbayes.core.summaries.blocks import Block, Source, add_each
 from linbayes.core.summaries.layout import Layout
@@ -23,6 +22,7 @@ from linbayes.engine.parts import Parts, merge_all
 from linbayes.errors import InputError, counted, listing
 from linbayes.formula import censoring, evaluate, trials
 from linbayes.formula.design import Design
+from linbayes.formula.weights import checked_weights
 from linbayes.sources.tables import Table
 
 _WATCHED_ROWS = 100
@@ -61,17 +61,6 @@ def usable(weights: str | None, chunk: Chunk) -> Chunk | None:
     if weights is not None:
         wanted &= checked_weights(weights, chunk) > 0
     return chunk.filter(wanted) if wanted.any() else None
-
-
-def checked_weights(name: str, chunk: Chunk) -> Vector:
-    weight = np.asarray(chunk.columns[name])
-    if (bad := (weight < 0) | np.isinf(weight)).any():
-        at = int(bad.argmax())
-        raise InputError(
-            f"Weights must be finite and not negative, but {name} is {weight[at]:g} in "
-            f"{chunk.row(at)}."
-        )
-    return weight
 
 
 def _sift(

@@ -11,6 +11,7 @@ import numpy as np
 from linbayes.core.common.columns import Categories, Chunk, Column, Kind
 from linbayes.core.linalg.arrays import Indices
 from linbayes.engine.parts import LocalParts, Parts
+from linbayes.errors import InputError
 from linbayes.sources.tables import Table
 
 
@@ -23,12 +24,16 @@ def tickets(places: Indices, seed: int = 0) -> Any:
     return x ^ (x >> np.uint64(31))
 
 
-def _joined(left: Column, right: Column) -> Column:
-    if not (isinstance(left, Categories) and isinstance(right, Categories)):
-        return np.append(np.asarray(left), np.asarray(right))
-    texts = (np.array([*each.labels, ""], dtype=object)[each.codes] for each in (left, right))
-    labels, codes = np.unique(np.concatenate([[""], *texts]), return_inverse=True)
-    return Categories(codes[1:] - 1, tuple(labels[1:]))
+def _joined(*parts: Column) -> Column:
+    labelled = [part for part in parts if isinstance(part, Categories)]
+    if not labelled:
+        return np.concatenate([np.asarray(part) for part in parts])
+    labels = sorted({label for part in labelled for label in part.labels})
+    places = {label: at for at, label in enumerate(labels)}
+    codes = (
+        np.array([*map(places.get, part.labels), -1], np.intp)[part.codes] for part in labelled
+    )
+    return Categories(np.concatenate(list(codes)), tuple(labels))
 
 
 def _lowest(most: int, chunk: Chunk) -> Chunk:
@@ -50,6 +55,35 @@ def sample_rows(parts: Parts[Chunk], most: int) -> tuple[Chunk, int] | None:
         return _lowest(most, both), left[1] + right[1]
 
     return parts.numbered(len, _renumbered).fold(lambda c: (_lowest(most, c), len(c)), merge)
+
+
+def all_rows(parts: Parts[Chunk], most: int, purpose: str) -> Chunk:
+    """In one chunk, for what needs them together."""
+
+    def merge(left: list[Chunk], right: list[Chunk]) -> list[Chunk]:
+        if sum(map(len, left + right)) > most:
+            raise InputError(f"{purpose} holds the rows in memory, and takes at most {most:,}.")
+        return left + right
+
+    chunks = parts.fold(lambda chunk: merge([chunk], []), merge)
+    if not chunks or not any(map(len, chunks)):
+        raise InputError("The data has no rows.")
+    if len(chunks) == 1:
+        return chunks[0]
+    columns = {name: _joined(*(c.columns[name] for c in chunks)) for name in chunks[0].columns}
+    return Chunk(columns, np.arange(1, sum(map(len, chunks)) + 1))
+
+
+def in_own_order(rows: Chunk) -> Indices:
+    """An order that the rows' values alone decide, so that random numbers find the same rows."""
+
+    def key(values: Column) -> Any:
+        if not isinstance(values, Categories):
+            return values
+        return np.append(np.argsort(np.argsort(np.array(values.labels, object))), -1)[values.codes]
+
+    keys = [key(values) for values in rows.columns.values()]
+    return np.lexsort(keys[::-1]) if keys else np.arange(len(rows))
 
 
 class SampledTable(Table):

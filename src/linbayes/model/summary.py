@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import Any
 
+from linbayes.core.inference.studies import pooled_and_new
 from linbayes.display.describe import describe
 from linbayes.display.results import plain, statistics
-from linbayes.display.summary import Summary
+from linbayes.display.summary import Summary, Table
 from linbayes.errors import counted, listing
 from linbayes.model.state import State
 
@@ -27,7 +28,16 @@ def summary_of(state: State, level: float) -> Summary:
     if state.check:
         sentences.append(str(state.check))
     warnings = [*(notice.text for notice in state.notices), *found.warnings]
-    return Summary(found.heading, sentences, found.tables, warnings)
+    return Summary(found.heading, sentences, [*found.tables, *_studies(state, level)], warnings)
+
+
+def _studies(state: State, level: float) -> list[Table]:
+    fit: Any = state.fit
+    if not (fit.known_errors and state.layout.plain_groups and state.average):
+        return []
+    where = " at their average columns" if state.layout.n_slopes else ""
+    title = f"The studies{where}, with {100 * level:.6g}% intervals"
+    return [Table(title, pooled_and_new(fit, state.layout, state.average, level))]
 
 
 def _notes(state: State) -> list[str]:

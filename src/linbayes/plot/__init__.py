@@ -9,6 +9,7 @@ from linbayes.plot.curves import curve
 from linbayes.plot.estimates import coefficients, comparison, path
 from linbayes.plot.questions import effects, explanation
 from linbayes.plot.scores import calibration, net_benefit, residuals, roc, thresholds
+from linbayes.plot.surfaces import surface
 from linbayes.plot.survival import survival
 from linbayes.plot.terms import basis, groups, smooth
 
@@ -28,6 +29,7 @@ __all__ = [
     "residuals",
     "roc",
     "smooth",
+    "surface",
     "survival",
     "thresholds",
 ]

@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from linbayes.core.common import checks
+from linbayes.core.common.columns import Chunk
 from linbayes.core.common.labels import label_of
 from linbayes.core.families.exponential import ExponentialLaw
 from linbayes.core.fits.fit import Columns, linear, of_classes, of_numbers, with_proba_intervals
@@ -18,6 +19,7 @@ from linbayes.core.inference.stacked_means import mean_response
 from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
+from linbayes.formula.terms.series import Times
 from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.predicting.request import Request
 from linbayes.model.questions.settings import Lever
@@ -25,6 +27,7 @@ from linbayes.model.state import State
 from linbayes.plot import rows
 from linbayes.plot.style import (
     COLOURS,
+    GREY,
     ORANGE,
     axes,
     colour,
@@ -37,7 +40,7 @@ from linbayes.plot.style import (
 )
 from linbayes.sources.frames import Data
 
-_STEPS, _MOST_LEVELS = 300, 25
+_STEPS, _MOST_LEVELS, _MOST_SERIES = 300, 25, 4
 
 
 def curve(
@@ -51,6 +54,7 @@ def curve(
     response: str | None = None,
     groups: str = "population",
     units: str | None = None,
+    ahead: float | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """The fit along one column, with its bands, posterior draws and the data.
@@ -59,6 +63,9 @@ def curve(
     match. For a classifier, the curves are the class probabilities. `by` gives a curve for each
     level of another predictor, or for a low, a middle and a high value of a number. `groups`
     and `units` are as in `Model.means`, except that "known" draws an average group.
+
+    Along the time of an ``ar1`` term, it draws the longest series, or several with `by`, and a
+    forecast for `ahead` units of time: by default a fifth of the time seen.
 
     Examples
     --------
@@ -71,6 +78,10 @@ def curve(
     request = Request.checked(state, units=units)
     checks.choice("groups", groups, ("population", "known"))
     design, sample = state.design, rows.thinned(state, data)
+    if (time := _time_of_series(state, x)) is not None:
+        return _along_series(request, sample, time, by, ahead, (level, draws, response), axes(ax))
+    if ahead is not None:
+        raise InputError("ahead is for a plot along the time of an ar1 term.")
     name, ax = _axis(state, sample, x), axes(ax)
     discrete = Lever.of(state, name).is_category
     if discrete:
@@ -132,13 +143,91 @@ def curve(
             places = at + 0.6 * ((rank + 0.5) / count - 0.5) if discrete else at
             _draw(ax, places, rank, caption, mean, bands[: 2 if alone else 1], count == 1, discrete)
         _draws(ax, at, drawn)
-    side = rows.response_label(request, which)
-    if design.classes:
-        ax.set_ylim(-0.04, 1.04)
-        side = "Probability"
-        if len(design.classes) == 2:
-            side += f" of {label(design.classes[1], 20)}"
-    return finish(ax, label(name, 50), side, note)
+    return finish(ax, label(name, 50), _side(request, which, ax), note)
+
+
+def _time_of_series(state: State, x: str | None) -> Times | None:
+    """The series term whose time is the axis. That is the default, where there is one."""
+    terms = [term for term in state.design.factors.values() if isinstance(term, Times)]
+    plain = [term for term in terms if term.node.children[0].op == "column"]
+    name = x and Lever.of(state, x).name
+    chosen = [term for term in plain if name in (None, term.node.children[0].name)]
+    return max(chosen, key=lambda term: len(term.node.children), default=None)
+
+
+def _along_series(
+    request: Request,
+    sample: Columns,
+    term: Times,
+    by: str | None,
+    ahead: float | None,
+    shown: tuple[float, int, str | None],
+    ax: Axes,
+) -> Axes:
+    state, design, (level, draws, response) = request.state, request.state.design, shown
+    name, *labels = term.node.columns()
+    if by is not None and (Lever.of(state, by).name not in labels or len(design.classes) > 2):
+        raise InputError(
+            f"Along {name}, by takes the column of its series, and at most two classes."
+        )
+    numbers = term.points(rows.as_chunk(sample))[0].real.astype(np.intp)
+    longest = np.argsort(-np.bincount(numbers), kind="stable")[: _MOST_SERIES if by else 1]
+    which, end = 0 if design.classes else rows.response_place(state, response), sample[name].max()
+    ahead = np.ptp(sample[name]) / 5 if ahead is None else checks.number("ahead", ahead)
+    for rank, number in enumerate(np.sort(longest[np.isin(longest, numbers)])):
+        own = {column: values[numbers == number] for column, values in sample.items()}
+        later = np.linspace(own[name].max(), end + ahead, 40)
+        grid = np.unique(
+            np.concatenate([own[name], np.linspace(own[name].min(), end, _STEPS), later])
+        )
+
+        def at(times: Vector, own: Columns = own) -> Block:
+            return design.encode(rows.typical_rows(design, own, {name: times}))
+
+        text = label(term.levels[min(number, len(term.levels) - 1)], 22) if by else "Fit"
+        if (heights := _moved_to(request, rows.as_chunk(own), at(own[name]), which)) is not None:
+            caption = "Data, adjusted" if design.moving - {name} and not design.classes else "Data"
+            dots(
+                ax,
+                rows.on_axis(design, name, own[name]),
+                heights,
+                *((None, colour(rank)) if by else (caption,)),
+            )
+        places, curves = (
+            rows.on_axis(design, name, grid),
+            _curves(request, at(grid), which, level, text),
+        )
+        for place, (caption, mean, bands) in enumerate(curves):
+            alone = by is None and len(curves) == 1
+            _draw(ax, places, rank + place, caption, mean, bands[: 2 if alone else 1], alone, False)
+        if by is None:
+            _draws(
+                ax,
+                rows.on_axis(design, name, later),
+                _drawn_means(request, at(later), which, draws // 3),
+            )
+    ax.axvline(
+        rows.on_axis(design, name, np.array([end]))[0],
+        color=GREY,
+        linestyle=":",
+        label="Forecast from here",
+    )
+    if design.kinds[name] == "date":
+        date_axis(ax)
+    notes = (
+        [f"{label(term.series.node.name)} = {label(term.levels[longest[0]], 22)}"]
+        if term.series and not by
+        else []
+    )
+    notes += ["other predictors typical"] if design.moving - {name} else []
+    return finish(ax, label(name, 50), _side(request, which, ax), ", ".join(notes))
+
+
+def _side(request: Request, which: int, ax: Axes) -> str:
+    if not (classes := request.state.design.classes):
+        return rows.response_label(request, which)
+    ax.set_ylim(-0.04, 1.04)
+    return f"Probability of {label(classes[1], 20)}" if len(classes) == 2 else "Probability"
 
 
 def _axis(state: State, sample: Columns, x: str | None) -> str:
@@ -188,17 +277,22 @@ def _heights(
 
     In a population the rows keep their groups' effects.
     """
-    state, chunk = request.state, rows.as_chunk(sample)
-    design, fit = state.design, state.fit
+    design = request.state.design
+    held = rows.design_at(design, sample, varied)
+    if population:
+        labels = {name: sample[name] for name in design.dispensable & sample.keys()}
+        held = design.encode(rows.typical_rows(design, sample, labels | varied))
+    return _moved_to(request, rows.as_chunk(sample), held, which)
+
+
+def _moved_to(request: Request, chunk: Chunk, held: Block, which: int) -> Vector | None:
+    """The rows' responses, moved by what the model makes of the change to these columns."""
+    state, design, fit = request.state, request.state.design, request.state.fit
     if design.classes:
         return design.observed_share(chunk) if len(design.classes) == 2 else None
     if design.censored:
         return None
-    as_seen, held = design.encode(chunk), rows.design_at(design, sample, varied)
-    if population:
-        labels = {name: sample[name] for name in design.dispensable}
-        held = design.encode(rows.typical_rows(design, sample, labels | varied))
-    y, wanted, fitted = design.response(chunk), fit.predict(held), fit.predict(as_seen)
+    y, wanted, fitted = design.response(chunk), fit.predict(held), fit.predict(design.encode(chunk))
     link = state.method.response_family.link
     return request.as_response(link.inverse(link(y) + link(wanted) - link(fitted))[:, which])
 

@@ -104,7 +104,10 @@ def typical_rows(design: Design, sample: Columns, varied: Mapping[str, Any]) -> 
         middle = np.searchsorted(weights.cumsum(), weights.sum() / 2, side="right")
         return np.repeat(distinct[[weights.argmax() if values.dtype == object else middle]], n_rows)
 
-    held = {name: typical(sample[name]) for name in design.predictors if name not in varied}
+    held = {
+        name: typical(sample[name])
+        for name in design.predictors.keys() & sample.keys() - varied.keys()
+    }
     return as_chunk({**held, **varied})
 
 

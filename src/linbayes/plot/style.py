@@ -61,6 +61,10 @@ def _chinese_font() -> list[str]:
     return [name for name in _CHINESE_FONTS if name in installed][:1]
 
 
+def font_family() -> list[str]:
+    return [*rcParams["font.family"], *_chinese_font()]
+
+
 def axes(ax: Axes | None, height: float = 4.2) -> Axes:
     if ax is not None:
         return ax
@@ -71,7 +75,7 @@ def axes(ax: Axes | None, height: float = 4.2) -> Axes:
 
 def finish(ax: Axes, x: str, y: str, title: str = "", legend: Sequence[Any] | None = None) -> Axes:
     """The legend goes under the axes, where it can't hide any data."""
-    family = [*rcParams["font.family"], *_chinese_font()]
+    family = font_family()
     ax.set_xlabel(x, family=family)
     ax.set_ylabel(y, family=family)
     ax.set_title(title, family=family, loc="left", fontsize="medium")

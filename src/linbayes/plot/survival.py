@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -127,7 +126,7 @@ def _curve(
     chosen = np.unique(np.linspace(0, len(chunk) - 1, _AVERAGED_ROWS).round().astype(np.intp))
     rows, fit = state.design.encode(chunk.take(chosen)), cast(RegressionFit, state.fit)
     (predictor,) = linear(fit).predictors()
-    predictor = replace(predictor, n_new=tuple(len(group.new) for group in rows.groups))
+    predictor = predictor.expecting([group.new for group in rows.groups])
     if state.method.has_baseline:
         end = min(end, float(cast(Any, fit).last_times[rows.stratum].min()))
     times, found = end * np.linspace(0, 1, _STEPS + 1) ** 1.5, [np.ones(3)]

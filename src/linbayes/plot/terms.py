@@ -11,15 +11,18 @@ from linbayes.core.common import checks
 from linbayes.core.common.columns import resolve_name
 from linbayes.core.fits.fit import grouped, linear
 from linbayes.core.linalg.arrays import dense
+from linbayes.core.summaries.layout import INTERCEPT
 from linbayes.display.results import as_frame
 from linbayes.errors import InputError
 from linbayes.formula.terms.basis import Basis
 from linbayes.formula.terms.smooth import Smooth
+from linbayes.formula.terms.surface import Surface, VaryingSlope
 from linbayes.model.fitted import Fitted, state_of
 from linbayes.plot import rows
+from linbayes.plot.forest import forest
 from linbayes.plot.style import BLUE, GREY, axes, colour, date_axis, finish, label, line_style
 
-_STEPS = 200
+_STEPS, _MOST_STUDIES = 200, 120
 _MOST_NAMED, _MOST_DRAWN, _MOST_CURVES = 25, 400, 8
 
 
@@ -29,6 +32,7 @@ def smooth(
     """A smooth's part of the linear predictor, centred over its range, with its band.
 
     `x` is the smooth or its column, and by default the first. `by=` gives a curve for each level.
+    Of ``s(x):z``, it is the slope of z.
 
     Examples
     --------
@@ -38,19 +42,23 @@ def smooth(
     's(x)'
     """
     state = state_of(model)
-    terms = [state.design.factors[node] for node in state.design.formula.factors()]
-    smooths = [term for term in terms if isinstance(term, Smooth)]
+    smooths = [term for term in state.design.smooths if not isinstance(term, Surface)]
     if not smooths:
-        raise InputError("The formula has no smooth, such as s(x).")
+        raise InputError(
+            "The formula has no smooth of one column, such as s(x). For te(), use plot.surface."
+        )
     by_name = {n: s for s in smooths[::-1] for n in (s.node.name, s.node.children[0].name)}
     term = smooths[0] if x is None else by_name[resolve_name(x, by_name, " among the smooths")]
     argument, grid = term.node.children[0], term.grid(_STEPS)
     dated = argument.op == "column" and state.design.kinds[argument.name] == "date"
     at, ax = rows.on_axis(state.design, argument.name, grid) if dated else grid, axes(ax)
-    levels, predictor = term.by.levels if term.by else (None,), linear(state.fit).predictors()[0]
+    slope, by = isinstance(term, VaryingSlope), term.by if isinstance(term, Smooth) else None
+    levels, predictor = by.levels if by else (None,), linear(state.fit).predictors()[0]
     for number, name in enumerate(levels[:_MOST_CURVES]):
         columns = state.design.smooth_columns(term, grid, number)
-        weights = predictor.padded(np.pad(columns - columns.mean(axis=0), ((0, 0), (1, 0))))
+        weights = predictor.padded(
+            np.pad(columns if slope else columns - columns.mean(axis=0), ((0, 0), (1, 0)))
+        )
         mean = weights @ predictor.mean
         band = predictor.spread(weights).interval(checks.interval_level(level), mean)
         text = None if name else f"{100 * level:g}% interval"
@@ -62,7 +70,8 @@ def smooth(
     link = state.method.response_family.link
     scale = "" if link.linear else f" ({link.scale} scale)"
     title = f"{_MOST_CURVES} of {len(levels):,} levels" if len(levels) > _MOST_CURVES else ""
-    return finish(ax, label(argument.name, 50), label(term.node.name) + scale, title)
+    side = f"Slope of {label(term.node.children[1].name)}" if slope else label(term.node.name)
+    return finish(ax, label(argument.name, 50), side + scale, title)
 
 
 def groups(
@@ -74,6 +83,8 @@ def groups(
     ax: Axes | None = None,
 ) -> Axes:
     """Each level's effect with its interval, in order. By default, the first group's first term.
+
+    With known errors it is a forest plot, which has each study's own estimate too.
 
     Examples
     --------
@@ -90,6 +101,8 @@ def groups(
             table[column][0] if wanted is None else resolve_name(wanted, known, f" as a {column}")
         )
         table = table.filter(table[column] == name)
+    if state.fit.known_errors and table["term"][0] == INTERCEPT and table.height <= _MOST_STUDIES:
+        return forest(state, table["group"][0], level, ax)
     count, table = table.height, table.sort("estimate")
     places = np.unique(np.linspace(0, count - 1, _MOST_DRAWN).round()).astype(int)
     table, named, ax = table[places], count <= _MOST_NAMED, axes(ax)

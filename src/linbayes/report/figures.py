@@ -48,6 +48,7 @@ def pictures(
     )
     drawings: list[Drawing] = [
         *_for_times(model, request, table, level, effects),
+        *_for_series_and_surfaces(model, request, few, level),
         *(
             (
                 f"The fit along {name}",
@@ -63,15 +64,17 @@ def pictures(
                 "The band is what the model is unsure of.",
                 partial(plot.smooth, model, node.name, level=level),
             )
-            for node in [node for node in state.design.formula.factors() if node.op == "s"][:6]
+            for node in [term.node for term in state.design.smooths if term.node.op != "te"][:6]
         ),
         *(
             (
                 f"The levels of {group.name}: {term}",
-                "How each level differs from an average one. Lines are intervals.",
+                "Each study as published, and as the other studies inform it."
+                if state.fit.known_errors
+                else "How each level differs from an average one. Lines are intervals.",
                 partial(plot.groups, model, group.name, term, level=level),
             )
-            for group in state.layout.groups
+            for group in state.layout.plain_groups
             for term in group.terms[:3]
         ),
         *(
@@ -97,6 +100,23 @@ def _if_it_suits(drawing: Drawing, height: float) -> list[Picture]:
         return [Picture(title, caption, _render(draw, height))]
     except InputError:  # the plot doesn't suit this model, and says so itself
         return []
+
+
+def _for_series_and_surfaces(
+    model: Fitted, request: Request, few: rows.Thinned, level: float
+) -> list[Drawing]:
+    factors, found = request.state.design.factors, list[Drawing]()
+    for time in dict.fromkeys(node.children[0].name for node in factors if node.op == "ar1"):
+        draw = partial(plot.curve, model, few, time, units=request.units, level=level)
+        caption = "Past the dotted line is the forecast, whose bands widen with the distance."
+        found.append((f"The series along {time}", caption, draw))
+    for node in (node for node in factors if node.op == "te"):
+        x, z = (each.columns()[0] for each in node.children)
+        draw = partial(plot.surface, model, few, x, z, units=request.units)
+        found.append(
+            (f"The surface over {x} and {z}", "Colour is the mean, and dots are rows.", draw)
+        )
+    return found
 
 
 def _for_times(

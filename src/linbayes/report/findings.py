@@ -68,12 +68,26 @@ def what_was_fitted(state: State) -> list[str]:
             f"They hold {counted(stats['n_events'], 'event')}. The other rows count for as long as "
             "they were watched."
         )
-    if curves := [node.children[0].name for node in design.formula.factors() if node.op == "s"]:
+    for node in (term.node for term in design.smooths if term.node.op != "s"):
+        x, z = (each.name for each in node.children)
+        sentences.append(
+            f"It lets {x} and {z} act together, as a smooth surface."
+            if node.op == "te"
+            else f"It lets the slope of {z} change smoothly with {x}."
+        )
+    if state.fit.known_errors:
+        sentences.append(f"Each row is an estimate, with the standard error in {state.weights}.")
+    for group in (group for group in design.groups if group.is_path):
+        sentences.append(
+            f"It allows for rows near in {group.levels.node.children[0].name} being alike."
+        )
+    if curves := [term.node.children[0].name for term in design.smooths if term.node.op == "s"]:
         sentences.append(
             f"It lets the effect of {listing(dict.fromkeys(curves))} bend, "
             "as far as the rows support."
         )
-    for name, share in stats.get("variance_share", {}).items():
+    for name in stats.get("n_groups", {}):
+        share = stats["variance_share"][name]
         sentences.append(
             f"It allows for differences between the {stats['n_groups'][name]:,} levels of {name}."
         )
@@ -87,7 +101,7 @@ def what_was_fitted(state: State) -> list[str]:
         sentences.append("It models the zeros apart from the rest. Effects are of both together.")
     if "noise" in design.further:
         sentences.append("It lets the scatter differ from row to row.")
-    if design.groups:
+    if "n_groups" in stats:
         sentences.append("Effects are for the population that those levels come from.")
     if design.logged:
         sentences.append("It works on the log scale, where a step of 0.1 is a change of about 10%.")

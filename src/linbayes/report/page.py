@@ -74,8 +74,10 @@ def _scores(request: Request, table: SampledTable) -> tuple[Scores, str]:
         how = "These rows are too few to hold any out, so new rows will score worse."
         return evaluate(request, table), how
     how = "Each row was predicted as if the model had never seen it."
-    if state.design.groups:
+    if state.layout.plain_groups:
         how += " For a new group, expect larger misses."
+    if state.layout.paths:
+        how += " For later times, expect larger misses."
     return found, how
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 
-from linbayes.core.common.labels import label_of
+from linbayes.core.common.labels import as_number, label_of
 from linbayes.core.linalg.arrays import Indices, Mask, Vector
 from linbayes.errors import InputError, listing, quoted, suggestion
 
@@ -99,3 +99,14 @@ def resolve_name(name: str, known: Mapping[str, Any], role: str = "") -> str:
     if not fits:
         raise InputError(f"The data has no column {quoted(name)}{role}. {suggestion(name, known)}")
     return fits[0]
+
+
+def typed_labels(labels: Sequence[str], kind: Kind) -> list[Any]:
+    """As the column had them."""
+    if kind == "boolean":
+        return [label == "True" for label in labels]
+    numbers = [as_number(label) for label in labels]
+    if kind == "text" or list(map(label_of, numbers)) != list(labels):
+        return list(labels)
+    whole = all(label.removeprefix("-").isdecimal() for label in labels)
+    return list(map(int, labels)) if whole else numbers

@@ -74,5 +74,8 @@ class Beta(Scalar):
         weighted = betainc(a + 1, b, np.clip(amount, 0.0, 1.0))
         return amount * self.cdf(amount, eta) - expit(eta) * weighted
 
+    def simulated(self, eta: Array, rng: np.random.Generator) -> Array:
+        return rng.beta(*self._shapes(eta))
+
     def variance(self, mean: Array, mean_square: Array) -> Array:
         return (mean - mean_square) * self.dispersion / (1 + self.dispersion)

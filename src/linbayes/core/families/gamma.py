@@ -62,6 +62,9 @@ class Gamma(Location):
     def variance(self, mean: Array, mean_square: Array) -> Array:
         return self.dispersion * mean_square
 
+    def simulated(self, eta: Array, rng: np.random.Generator) -> Array:
+        return rng.gamma(1 / self.dispersion, self.dispersion * capped_exp(eta))
+
     def dispersion_warning(self, excess: float, square: float, total: float) -> str | None:
         """Pearson's dispersion and the likelihood's agree only if the noise is gamma."""
         shape, ratio = 1 / self.dispersion, excess / square / self.dispersion

@@ -83,6 +83,9 @@ class Gaussian(Regression):
         slope = (eta - y) / self.dispersion
         return slope[0] * (eta[0] - y) / 2, slope, np.ones_like(eta) / self.dispersion
 
+    def simulated(self, eta: Array, rng: np.random.Generator) -> Array:
+        return eta + np.sqrt(self.dispersion) * rng.standard_normal(eta.shape)
+
     def law(self, eta: Vector, spread: Mixture, dispersion: Array, *, plug_in: bool) -> Law:
         return GaussianLaw(eta, spread, spread.plus_noise(dispersion))
 

@@ -116,6 +116,9 @@ class Compound(Joint):
     @abstractmethod
     def shortfall(self, amount: Array, eta: Array) -> Array: ...
 
+    @abstractmethod
+    def simulated(self, eta: Array, rng: np.random.Generator) -> Array: ...
+
     def means(self, eta: Array) -> Array:
         return self.mean(eta)[None]
 

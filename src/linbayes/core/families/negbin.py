@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import betainc, betaln, expit
 
 from linbayes.core.families.family import Parameter
-from linbayes.core.families.poisson import Poisson
+from linbayes.core.families.poisson import Poisson, counts_at
 from linbayes.core.families.scalar import Scalar
 from linbayes.core.linalg.arrays import Array, capped_exp, or_one
 
@@ -68,6 +68,17 @@ class NegativeBinomial(Poisson):
 
     def variance(self, mean: Array, mean_square: Array) -> Array:
         return mean + self.dispersion * mean_square
+
+    def simulated(self, eta: Array, rng: np.random.Generator) -> Array:
+        dispersion = np.maximum(self.dispersion, 1e-15)
+        return counts_at(rng.gamma(1 / dispersion, dispersion * capped_exp(eta)), rng)
+
+    def simulated_above_zero(self, eta: Array, rng: np.random.Generator) -> Array:
+        theta, mean = 1 / np.maximum(self.dispersion, 1e-15), capped_exp(eta)
+        chance = -np.expm1(-theta * np.log1p(mean / theta))
+        used = theta * np.expm1(-np.log1p(-rng.random(eta.shape) * chance) / theta)
+        rate = rng.gamma(theta + 1, 1 / (theta + used))  # given when the first event came
+        return 1 + counts_at(rate * np.maximum(mean - used, 0.0), rng)
 
     def limit(self) -> tuple[Scalar, str]:
         return Poisson(), (

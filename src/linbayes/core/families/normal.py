@@ -53,5 +53,8 @@ class Normal(Location):
     def shortfall(self, amount: Array, eta: Array) -> Array:
         return np.sqrt(self.dispersion) * t_shortfall(self.standardised(amount, eta), math.inf)
 
+    def simulated(self, eta: Array, rng: np.random.Generator) -> Array:
+        return self.link.inverse(eta + np.sqrt(self.dispersion) * rng.standard_normal(eta.shape))
+
     def variance(self, mean: Array, mean_square: Array) -> Array:
         return np.ones_like(mean) * self.dispersion

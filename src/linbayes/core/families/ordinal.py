@@ -134,6 +134,10 @@ class WithEnds(Wrapper):
         whole = share * mean + one
         return whole, np.maximum(share * (variance + mean**2) + one - whole**2, 0.0)
 
+    def simulated(self, eta: Array, rng: np.random.Generator) -> Array:
+        (zero, _, one), u = self._masses(eta), rng.random(eta.shape[1:])
+        return np.select([u < zero, u > 1 - one], [0.0, 1.0], self.inner.simulated(eta, rng))
+
     def cdf(self, y: Array, eta: Array) -> Array:
         zero, share, _ = self._masses(eta)
         return zero + share * self.inner.cdf(y, eta)

@@ -16,6 +16,10 @@ from linbayes.core.linalg.arrays import Array, Vector, capped_exp, or_one
 _CLEAR, _MATTERS = 2.6, 1.15  # an excess of variance: as a z value, and as a ratio
 
 
+def counts_at(means: Array, rng: np.random.Generator) -> Array:
+    return np.asarray(rng.poisson(np.minimum(means, 1e18)), float)
+
+
 @dataclass(frozen=True)
 class Poisson(Scalar):
     link = LOG
@@ -54,6 +58,15 @@ class Poisson(Scalar):
 
     def variance(self, mean: Array, mean_square: Array) -> Array:
         return mean
+
+    def simulated(self, eta: Array, rng: np.random.Generator) -> Array:
+        return counts_at(capped_exp(eta), rng)
+
+    def simulated_above_zero(self, eta: Array, rng: np.random.Generator) -> Array:
+        """A first event at some share of the exposure, and then any number in the rest of it."""
+        mean = capped_exp(eta)
+        left = mean + np.log1p(rng.random(eta.shape) * np.expm1(-mean))
+        return 1 + counts_at(np.maximum(left, 0.0), rng)
 
     def excess(self, y: Vector, mean: Vector) -> tuple[Vector, Vector]:
         return (y - mean) ** 2 - y, mean**2

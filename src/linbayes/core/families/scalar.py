@@ -134,6 +134,10 @@ class Scalar(OnePredictor, Regression):
     def variance(self, mean: Array, mean_square: Array) -> Array:
         """Of a response about its mean, on average, given that mean's first two moments."""
 
+    @abstractmethod
+    def simulated(self, eta: Array, rng: np.random.Generator) -> Array:
+        """A response at each η, whose shape the dispersion broadcasts to."""
+
     def excess(self, y: Vector, mean: Vector) -> tuple[Vector, Vector]:
         """Two terms by row, whose sums have a rough dispersion as their ratio."""
         return (y - mean) ** 2 / self.at(1.0).variance(mean, mean**2), np.ones(len(y))

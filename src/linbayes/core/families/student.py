@@ -63,5 +63,8 @@ class StudentT(Location):
         sigma = np.sqrt(self.dispersion)
         return sigma * t_shortfall((amount - eta) / sigma, self.df)
 
+    def simulated(self, eta: Array, rng: np.random.Generator) -> Array:
+        return eta + np.sqrt(self.dispersion) * rng.standard_t(self.df, eta.shape)
+
     def variance(self, mean: Array, mean_square: Array) -> Array:
         return np.ones_like(mean) * self.dispersion * t_variance(self.df)

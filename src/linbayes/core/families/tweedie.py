@@ -14,6 +14,7 @@ from scipy.special import expit, gammainc, gammaincc, gammaln
 
 from linbayes.core.families.family import Parameter
 from linbayes.core.families.links import LOG
+from linbayes.core.families.poisson import counts_at
 from linbayes.core.families.response import Response
 from linbayes.core.families.scalar import Scalar
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp, log_sum_exp, or_one, runs
@@ -111,6 +112,10 @@ class Tweedie(Scalar):
     def shortfall(self, amount: Array, eta: Array) -> Array:
         each = capped_exp(eta) / (self._poisson_mean(eta) + 1e-300)
         return amount * self.cdf(amount, eta) - each * self._mixed(gammainc, amount, eta, 1)
+
+    def simulated(self, eta: Array, rng: np.random.Generator) -> Array:
+        count, shape = self._poisson_mean(eta) + 1e-300, (2 - self.power) / (self.power - 1)
+        return rng.gamma(shape * counts_at(count, rng)) * capped_exp(eta) / (shape * count)
 
     def variance(self, mean: Array, mean_square: Array) -> Array:
         """At a known mean."""

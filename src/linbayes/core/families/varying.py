@@ -85,6 +85,9 @@ class Varying(Compound):
         mean = self.mean(eta)
         return mean, self.scalar(eta).variance(mean, mean**2)
 
+    def simulated(self, eta: Array, rng: np.random.Generator) -> Array:
+        return self.scalar(eta).simulated(eta[0], rng)
+
     def cdf(self, y: Array, eta: Array) -> Array:
         return self.scalar(eta).cdf(y, eta[0])
 

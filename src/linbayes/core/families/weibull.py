@@ -51,6 +51,9 @@ class Weibull(Accelerated):
         hazard = np.exp(self._log_hazard(y, eta))
         return np.array([hazard, -hazard / np.sqrt(self.dispersion), hazard / self.dispersion])
 
+    def simulated(self, eta: Array, rng: np.random.Generator) -> Array:
+        return capped_exp(eta - np.sqrt(self.dispersion) * rng.gumbel(size=eta.shape))
+
     def log_moment(self, power: int) -> Array:
         return gammaln(1 + power * np.sqrt(self.dispersion))
 

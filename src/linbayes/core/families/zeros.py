@@ -55,6 +55,13 @@ class ExtraZeros(Wrapper):
         (mean, variance), share = self.inner.moments(eta), self._share(eta)
         return share * mean, np.maximum(share * (variance + (1 - share) * mean**2), 0.0)
 
+    def simulated(self, eta: Array, rng: np.random.Generator) -> Array:
+        if self.hurdle and self.response.whole:
+            found = self.scalar(eta).simulated_above_zero(eta[0], rng)
+        else:
+            found = self.inner.simulated(eta, rng)
+        return np.where(rng.logistic(size=found.shape) < eta[self.n_predictors - 1], 0.0, found)
+
     def cdf(self, y: Array, eta: Array) -> Array:
         extra = expit(eta[self.n_predictors - 1])
         if self.hurdle and self.response.whole:

@@ -21,7 +21,6 @@ from linbayes.core.integration.points import normal_points
 from linbayes.core.integration.several import RowGaussians
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, log_softmax, log_sum_exp, row_squares
 from linbayes.core.summaries.blocks import Block, map_rows
-from linbayes.core.summaries.cross import Coefficients
 from linbayes.core.summaries.layout import Layout, labelled
 from linbayes.errors import InputError
 
@@ -143,10 +142,10 @@ class OrdinalFit(ClassesFit):
 
         Also the covariance of each with the next.
         """
-        posterior, arranged, eta = self.posterior, self._arranged(rows), self._stacked.eta(rows)
+        posterior, arranged, eta = self.posterior, self._arranged(rows), self._eta_of(rows)
         own, columns = self._owners.rows_of(arranged, 0), self._owners.columns[0]
         cuts, offsets = np.concatenate(self._owners.columns[1:]), posterior.offsets
-        moves = Coefficients(offsets.border[:, columns], offsets.levels).eta(own)
+        moves = posterior.offsets_of(own, columns)
         means = (eta[0] + moves)[:, :, None] + (eta[1:, :1].T + offsets.border[:, cuts])[:, None]
         (shared, alone), roots = (
             posterior.gaussians.loadings(own, columns),

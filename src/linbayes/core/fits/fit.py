@@ -43,6 +43,7 @@ class Fit(ABC):
     improper: str = ""  # the improper parts of the prior, which models must share to be compared
     classical: bool = False  # its intervals are confidence intervals, and it has no prior
     precisions: bool = False  # its weights are, where by default they are counts
+    known_errors: bool = False  # those are all its noise, so a row without one is a true value
 
     estimates: ClassVar[str] = "Coefficients"
 

@@ -80,7 +80,7 @@ class PiecewiseFit(ScaledFit):
         nodes = posterior.gaussians
         roots, loadings = (
             nodes.root[:, places],
-            nodes.loadings(posterior.structure.arranged(rows, self.centre), slice(None))[0],
+            nodes.loadings(posterior.arranged(rows, self.centre), slice(None))[0],
         )
         mixed = np.empty((len(roots), len(rows), places.shape[1]))
         for stratum in np.unique(strata):

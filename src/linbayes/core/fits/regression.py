@@ -89,7 +89,9 @@ class RegressionFit(Fit):
         return Predictor(family, *parts, null_space, self._precision)
 
     def _precision(self, rows: Block) -> Any:
-        return rows.weight if self.precisions and rows.weight is not None else 1.0
+        if self.precisions and rows.weight is not None:
+            return rows.weight
+        return np.inf if self.known_errors else 1.0
 
     def with_roots(self, roots: Sequence[Matrix], dof: float | None) -> Self:
         responses = []
@@ -151,6 +153,8 @@ class RegressionFit(Fit):
                 spread, dispersion = posterior.of_rows(rows, centre), posterior.dispersions
             if self.precisions and rows.weight is not None:
                 dispersion = dispersion / rows.weight[:, None]
+            elif self.known_errors:
+                dispersion = 0 * dispersion
             laws.append(self._law(rows, eta, spread, dispersion))
         return laws
 
@@ -240,4 +244,8 @@ class RegressionFit(Fit):
 
     def _named(self, dispersions: Array) -> Columns:
         spread = self.family.spread
-        return {spread.name: spread.value(dispersions.ravel())} if spread else {}
+        return (
+            {spread.name: spread.value(dispersions.ravel())}
+            if spread and not self.known_errors
+            else {}
+        )

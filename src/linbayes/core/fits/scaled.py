@@ -31,6 +31,8 @@ from linbayes.core.summaries.blocks import Block, LevelRows, blank_row, map_rows
 from linbayes.core.summaries.cross import Coefficients
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.level_sums import LevelSums
+from linbayes.core.summaries.timeline import NewPoints
+from linbayes.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,24 +55,41 @@ class ScaledFit(RegressionFit):
             table = self.noise.coefficients(layout.noise, 0.95)
             found["noise"] = dict(zip(table["term"], table["estimate"].tolist(), strict=True))
             edf |= {f"noise: {name}": value for name, value in self.noise.scales.edf.items()}
+        if layout.plain_groups:
+            found["n_groups"] = {group.name: group.n_levels for group in layout.plain_groups}
+        if layout.paths:
+            found["time_step"] = {g.name: g.timeline.step for g in layout.groups if g.timeline}
         if layout.groups:
-            found["n_groups"] = {group.name: len(group.levels) for group in layout.groups}
             shares = self.scales.shares.items()  # NaN for a grouping that the mean lacks
             found["variance_share"] = {name: None if np.isnan(v) else v for name, v in shares}
         return [found | ({"edf": edf} if edf else {})]
 
     def tables(self, layout: Layout, level: float) -> dict[str, Columns]:
         (stats,), tables = self.statistics(layout), {}
-        if layout.groups:
+        if layout.plain_groups:
             tables["Groups"] = {
                 "group": list(stats["n_groups"]),
                 "levels": list(stats["n_groups"].values()),
                 "share of variance": [self.scales.shares[name] for name in stats["n_groups"]],
             }
-            scales = self.group_scales(layout, level)
-            pairs = zip(scales["term"], scales.pop("with"), strict=True)
-            scales["term"] = [f"cor({a}, {b})" if b else f"sd({a})" for a, b in pairs]
-            tables[f"Spread between groups, with {100 * level:.6g}% intervals"] = scales
+        if layout.paths:
+            tables["Series"] = {
+                "term": [path.name for path in layout.paths],
+                "series": [len(path.levels) for path in layout.paths],
+                "times": [path.n_levels for path in layout.paths],
+                "step": list(stats["time_step"].values()),
+                "share of variance": [self.scales.shares[path.name] for path in layout.paths],
+            }
+        if layout.groups:
+            scales, paths = self.group_scales(layout, level), stats.get("time_step", {})
+            names = zip(scales["group"], scales["term"], scales.pop("with"), strict=True)
+            scales["term"] = [
+                a if group in paths else f"cor({a}, {b})" if b else f"sd({a})"
+                for group, a, b in names
+            ]
+            kinds = {"between groups": layout.plain_groups, "in time": layout.paths}
+            spread = " and ".join(kind for kind, present in kinds.items() if present)
+            tables[f"Spread {spread}, with {100 * level:.6g}% intervals"] = scales
         if edf := stats.get("edf"):
             tables["Smooths"] = {"smooth": list(edf), "degrees of freedom": list(edf.values())}
         if self.noise and layout.noise:
@@ -90,7 +109,11 @@ class ScaledFit(RegressionFit):
 
     def group_effects(self, layout: Layout, level: float) -> Columns:
         tables = []
+        if not layout.plain_groups:
+            raise InputError("This model has a series, and no groups. For its path, use explain.")
         for at, group in enumerate(layout.groups):
+            if group.timeline:
+                continue
             places = {name: place for place, name in enumerate(group.levels)}
             names, size = sorted_labels(group.levels), len(group.terms)
             codes = np.repeat([places[name] for name in names], size)
@@ -155,21 +178,26 @@ class ScaledFit(RegressionFit):
         if self.classical or self.levels:
             return super().curves(rows, at, n, rng)
         effects, nodes = self.posterior.draw_all(n, rng)
-        new = self._new_effects(rows, nodes, int(rng.integers(2**63)))
+        new = self._new_effects(rows, effects, nodes, int(rng.integers(2**63)))
         return self._typical(self._drawn_eta(rows, at, effects, new), rows, effects, nodes)
 
     def _new_effects(
-        self, rows: Block, nodes: Indices, seed: int
+        self, rows: Block, effects: Coefficients, nodes: Indices, seed: int
     ) -> Iterator[tuple[int, Mask, Matrix]]:
-        """For each new level: its grouping's place, its rows, and its effects by draw."""
+        """For new levels: their grouping's place, their rows, and offsets by draw, term and row."""
         for number, group in enumerate(rows.groups):
             roots = self.posterior.group_roots[number][nodes]
             places = group.codes - self.posterior.structure.n_levels[number]
+            if isinstance(group.new, NewPoints):
+                rng = np.random.default_rng([seed, number])
+                drawn = self.posterior.drawn_at(number, group.new, effects, nodes, rng)
+                yield number, places >= 0, drawn[:, :, places[places >= 0]]
+                continue
             for place in np.unique(places[places >= 0]):
                 # Seeded by its label, a new group has the same effect in every block.
                 label = group.new[place].encode(errors="replace")
                 z = np.random.default_rng([seed, number, *label]).standard_normal(roots.shape[:2])
-                yield number, places == place, np.einsum("nij,nj->ni", roots, z)
+                yield number, places == place, np.einsum("nij,nj->ni", roots, z)[:, :, None]
 
     def _drawn_eta(
         self, rows: Block, at: int, effects: Coefficients, new: Iterable[tuple[int, Mask, Matrix]]
@@ -177,7 +205,7 @@ class ScaledFit(RegressionFit):
         offsets = effects - self.posterior.mean
         eta = offsets.eta(self.posterior.structure.arranged(rows, self.centre)).T
         for number, chosen, effect in new:
-            eta[chosen] += rows.groups[number].z[chosen] @ effect.T
+            eta[chosen] += np.einsum("rt,ntr->rn", rows.groups[number].z[chosen], effect)
         return self.linear_predictor(rows, at)[:, None] + eta
 
     def _typical(self, eta: Matrix, rows: Block, effects: Coefficients, nodes: Indices) -> Array:
@@ -195,7 +223,10 @@ class ScaledFit(RegressionFit):
             self._raw(layout, posterior, offsets.T).T
             + self.responses[0].coefficients[layout.reported]
         )
-        at_nodes = [*scale_values(layout, posterior.group_roots), posterior.dispersions]
+        at_nodes = [
+            *scale_values(layout, posterior.group_roots, posterior.nodes.rates),
+            posterior.dispersions,
+        ]
         *scales, dispersions = (
             self.scales.smoothed(
                 at, values[: len(posterior.weights)], posterior.weights, nodes, rng.random(n)
@@ -204,9 +235,13 @@ class ScaledFit(RegressionFit):
         )
         every = layout.raw(offsets.T, self.centre).T + self.responses[0].coefficients
         more = self._further_draws(layout, every, dispersions, rng)
+        paths = {group.name for group in layout.paths}
         for (name, term, other), values in zip(scale_names(layout), scales, strict=True):
-            more[f"cor({term}, {other} | {name})" if other else f"sd({term} | {name})"] = values
+            title = f"cor({term}, {other} | {name})" if other else f"sd({term} | {name})"
+            more[f"{term}({name})" if name in paths else title] = values
         for group, own in zip(layout.groups, posterior.by_grouping(effects), strict=True):
+            if group.timeline:
+                continue
             for term, by_level in zip(
                 group.terms, (group.to_raw @ own).transpose(1, 2, 0), strict=True
             ):

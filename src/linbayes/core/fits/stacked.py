@@ -20,6 +20,7 @@ from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.cross import Coefficients
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.stacking import Owners, Stacking
+from linbayes.core.summaries.timeline import NewPoints
 
 _POOLS = 5
 
@@ -85,7 +86,17 @@ class StackedFit(ScaledFit):
         return self.stacking.owners(self.posterior.structure)
 
     def _arranged(self, rows: Block) -> Block:
-        return self.posterior.structure.arranged(self.stacking.joined(rows), self.centre)
+        return self.posterior.arranged(self.stacking.joined(rows), self.centre)
+
+    def _eta_of(self, rows: Block) -> Matrix:
+        """The mean of each predictor."""
+        eta, groups = self._stacked.eta(rows), self.stacking.groups(rows)
+        for at, group in enumerate(groups):
+            if isinstance(group.new, NewPoints):
+                between = self.posterior.between(at, group)
+                for owner in np.unique(owners := self.stacking.of_terms[at]):
+                    eta[owner] += self.posterior.forecasts([between.of_terms(owners == owner)])[0]
+        return eta
 
     def _new_covariances(self, rows: Block) -> Array:
         """What the rows' new groups add: shape (nodes, rows, predictors, predictors)."""
@@ -93,15 +104,16 @@ class StackedFit(ScaledFit):
         found = np.zeros((len(self.posterior.weights), len(rows), size, size))
         for at, z, root in self.posterior.new_loadings(self.stacking.joined(rows)):
             masks = self.stacking.of_terms[at] == np.arange(size)[:, None]
-            loadings = (z[:, None] * masks) @ root[:, None]
+            loadings = (z[..., None, :] * masks) @ root[:, None]
             found += loadings @ loadings.swapaxes(2, 3)
         return found
 
     def _gaussians(self, rows: Block) -> tuple[RowGaussians, RowGaussians]:
         """Of each row's predictors: whole, and for its new groups alone. Like nodes are pooled."""
         posterior, arranged = self.posterior, self._arranged(rows)
-        moves = self._owners.eta(arranged, posterior.offsets).transpose(1, 2, 0)
-        means, new = self._stacked.eta(rows).T + moves, self._new_covariances(rows)
+        each = enumerate(self._owners.columns)
+        moves = [posterior.offsets_of(self._owners.rows_of(arranged, at), own) for at, own in each]
+        means, new = self._eta_of(rows).T + np.stack(moves, axis=2), self._new_covariances(rows)
         known = posterior.gaussians.covariances(arranged, self._owners)
         return RowGaussians(posterior.weights, means, known + new), RowGaussians(
             posterior.weights, means, new
@@ -126,8 +138,8 @@ class StackedFit(ScaledFit):
         for number, chosen, effect in new:
             z = self.stacking.tiled(rows.groups[number].z[chosen])
             for term, owner in enumerate(self.stacking.of_terms[number]):
-                eta[owner, chosen] += np.outer(z[:, term], effect[:, term])
-        return eta + self._stacked.eta(rows)[:, :, None]
+                eta[owner, chosen] += z[:, term, None] * effect[:, term].T
+        return eta + self._eta_of(rows)[:, :, None]
 
     def _typical(self, eta: Matrix, rows: Block, effects: Coefficients, nodes: Indices) -> Array:
         family = cast(Any, self.whole_family).at(self.posterior.dispersions[nodes])

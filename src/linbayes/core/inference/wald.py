@@ -61,13 +61,13 @@ def wald(predictor: Predictor, tested: Matrix, absent: Matrix) -> Test:
 
 
 def smooth_test(predictor: Predictor, curve: Matrix, rank: float, residual_dof: float) -> Test:
-    """That a curve is flat, in its least certain directions, which the penalty spares.
+    """That a curve is zero, in its least certain directions, which the penalty spares.
 
     This is Wood's test (Biometrika, 2013). A fractional rank blends its last two directions so
     that the statistic keeps the mean and variance of a chi-square. The blend has two signs, and
     the p-value is the mean of theirs. The rank already allows for the smoothness being estimated.
     """
-    rows = _for_all_scores(predictor, curve - curve.mean(axis=0))
+    rows = _for_all_scores(predictor, curve)
     left, values, _ = svd(rows @ predictor.root, full_matrices=False)
     rank = min(max(rank, 1.0), float((values > 1e-7 * values[0]).sum()))
     if not rank:

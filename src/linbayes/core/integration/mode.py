@@ -17,6 +17,7 @@ Batched = Callable[[Matrix], Vector]
 
 MOST_STEPS = 200
 _LONGEST_STEP = 2.0
+_LEVEL, _LEVEL_STEPS = 1e-6, 4  # a rise that counts for nothing, and how many end a search
 _FRESH = 5  # steps for which a costly curvature is updated, and not found again
 
 
@@ -110,11 +111,15 @@ def _updated(curvature: Matrix, step: Vector, fall: Vector) -> Matrix:
 def maximise(
     expansion: Expansion, start: Vector, gain: float, length: float, steps: int | None = None
 ) -> Mode:
-    """Newton's method, whose last step is within `length` or promises less than `gain`."""
+    """Newton's method, whose last step is within `length` or promises less than `gain`.
+
+    It also ends on a plateau, where the function is greatest in a limit.
+    """
     if not len(start):
         return Mode(start, np.zeros((0, 0)), True)
     point, best, step = start, -math.inf, np.zeros(len(start))
     curvature, gradient, age = np.eye(len(start)), step, _FRESH
+    level_steps = 0
     for _ in range(steps or MOST_STEPS):
         report_step("Searching for the scales")
         value, new, found = expansion(point + step, age >= _FRESH)
@@ -129,9 +134,12 @@ def maximise(
             curvature = found
         elif step.any():
             curvature = _updated(curvature, step, gradient - new)
+        level_steps = (
+            level_steps + 1 if value - best < _LEVEL and np.abs(step).max() > 100 * length else 0
+        )
         point, best, gradient, age = point + step, value, new, age + 1 if found is None else 0
         step = newton_step(gradient, curvature)
-        if gradient @ step < 2 * gain or np.abs(step).max() < length:
+        if gradient @ step < 2 * gain or np.abs(step).max() < length or level_steps >= _LEVEL_STEPS:
             if found is not None:
                 return Mode(point + step, curvature, True)
             age = _FRESH

@@ -189,10 +189,10 @@ class GaussianScales(ScaleProblem):
 
 
 def require_replicates(layout: Layout, n: float) -> None:
-    for group in layout.groups:
-        if n <= len(group.levels):
+    for group in layout.plain_groups:
+        if n <= group.n_levels:
             raise InputError(
-                f"{group.name} has {len(group.levels):,} levels in {counted(n, 'row')}. With one "
+                f"{group.name} has {group.n_levels:,} levels in {counted(n, 'row')}. With one "
                 "row for each level, the spread between them can't be told from the noise. Drop "
                 "that group term, or use a coarser grouping."
             )

@@ -32,6 +32,7 @@ from linbayes.core.posterior.factor import Factor
 from linbayes.core.posterior.factored import Factored
 from linbayes.core.posterior.scales import Scales, scale_values
 from linbayes.core.priors.learned import PredictorPrior
+from linbayes.core.priors.paths import rates_of
 from linbayes.core.priors.roots import ColumnRoot
 from linbayes.core.summaries.cross import CrossProducts
 from linbayes.core.summaries.layout import Layout
@@ -126,14 +127,19 @@ def reported_scales(problem: ScaleProblem, nodes: Nodes) -> tuple[Matrix, dict[s
     roots = list(map(np.concatenate, zip(*each, strict=True)))
     between = [group.variance(root) for group, root in zip(first.groups, roots, strict=True)]
     typical = problem.family.starting_eta(first.column_summary.moments.mean[-1:])
-    total = sum(between) + problem.family.at(dispersions).link_variance(typical)
+    total = sum(between) + problem.family.at(dispersions / problem.typical_weight).link_variance(
+        typical
+    )
     shares = {
         group.name: float(weighted_quantiles(own / total, nodes.weights, 0.5))
         if group.mixing is not None or not group.labels or "" in group.labels
         else math.nan
         for group, own in zip(first.layout.groups, between, strict=True)
     }
-    return np.array([*scale_values(first.layout, roots), dispersions]), shares
+    batches = runs(nodes.points, CELLS // len(first.dense.precision)) if first.layout.paths else ()
+    parts = [rates_of(problem.roots(batch)) for batch in batches]
+    rates = {at: np.concatenate([own[at] for own in parts]) for at in (parts[0] if parts else ())}
+    return np.array([*scale_values(first.layout, roots, rates), dispersions]), shares
 
 
 def _edf(problem: ScaleProblem, nodes: Conditionals, weights: Vector) -> dict[str, float]:
@@ -164,12 +170,12 @@ def dense_coordinates(
 
 
 def by_smooth(layout: Layout, shares: Vector, line: float = 1.0) -> dict[str, float]:
-    """The sum of each smooth's shares, and `line` for its straight part."""
+    """The sum of each smooth's shares, and `line` for each term of its straight part."""
     found: dict[str, float] = {}
     start = len(shares) - sum(smooth.root.shape[1] for smooth in layout.smooths)
     for smooth in layout.smooths:
         stop = start + smooth.root.shape[1]
-        own = float(shares[start:stop].sum()) + (line if smooth.line else 0.0)
+        own = float(shares[start:stop].sum()) + line * len(smooth.lines)
         found[smooth.name] = found.get(smooth.name, 0.0) + own  # over the classes
         start = stop
     return found

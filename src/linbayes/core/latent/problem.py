@@ -53,6 +53,7 @@ class ScaleProblem(ABC):
     n: float
     unit: float = 1.0
     learns_dispersion: bool = True
+    typical_weight: float = 1.0  # of the row whose noise a share of the variance is beside
     exact: float = EXACT  # the first coordinate, below which the rows count as fitted exactly
 
     @abstractmethod
@@ -165,7 +166,7 @@ def average_information(
 ) -> tuple[Matrix, Vector]:
     """`Factor.average_information`, in the coordinates of one point."""
     jacobian = differenced(lambda points: _flat_values(roots_at(points)), at)[0]
-    shapes = [block.values.shape[1:] for block in factor.roots.blocks]
+    shapes = [block.parameters.shape[1:] for block in factor.roots.blocks]
     parts = np.split(jacobian, np.cumsum(list(map(math.prod, shapes[:-1])), dtype=np.intp), axis=1)
     changes = [part.reshape(len(part), *shape) for part, shape in zip(parts, shapes, strict=True)]
     return factor.average_information(u, changes)
@@ -176,9 +177,13 @@ def _flat(parts: list[Array]) -> Matrix:
 
 
 def _flat_values(roots: Roots) -> Matrix:
-    return _flat([block.values for block in roots.blocks])
+    return _flat([block.parameters for block in roots.blocks])
+
+
+def needs_proper_noise(layout: Layout, n: float) -> bool:
+    return bool(layout.paths) or can_interpolate(layout, n)
 
 
 def can_interpolate(layout: Layout, n: float) -> bool:
-    effects = sum(len(group.levels) * len(group.terms) for group in layout.groups)
+    effects = sum(group.n_levels * len(group.terms) for group in layout.groups)
     return len(layout.terms) + effects + sum(s.root.shape[1] for s in layout.smooths) >= n

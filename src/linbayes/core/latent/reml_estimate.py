@@ -59,7 +59,8 @@ class RemlEstimate:
             root = prior.dense.basis @ own.factor.dense_root()[0]
             each.append((own.rows, own.sigma[0], row_squares(prior.layout.raw(root, prior.shift))))
         rows, sigmas, variances = map(list, zip(*each, each[0], strict=True))
-        sigmas[-1] *= 1 + _STEP / math.sqrt(2 * likelihood.dof)
+        if likelihood.problem.learns_dispersion:
+            sigmas[-1] *= 1 + _STEP / math.sqrt(2 * likelihood.dof)
         return RemlEstimate(
             likelihood,
             mode,
@@ -128,6 +129,8 @@ class RemlEstimate:
         theta = self.points[0, count:]
         point = np.append(math.log(self.sigmas[0] / problem.unit), theta)
         moves = np.vstack([self.noise_changes / 2, np.pad(self.axes[count:], ((0, 0), (0, 1)))])
+        if not problem.learns_dispersion:
+            point, moves = point[1:], moves[1:]
         weight = problem.prior.predictors[0].column_summary.moments.weight
         orthant = np.where(problem.prior.is_sd, np.copysign(1.0, theta), 0.0)
         problem = replace(problem, rows=self.rows[0], criterion=Reml(weight, orthant))

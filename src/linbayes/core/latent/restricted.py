@@ -1,4 +1,4 @@
-"""The restricted likelihood of a Gaussian response at its best σ, and its maximum.
+"""The restricted likelihood of a Gaussian response at its best σ or a known one, and its maximum.
 
 A point holds the slopes of log σ, where the noise has a formula, and then θ.
 """
@@ -89,9 +89,10 @@ class Restricted:
         else:
             rows, roots = self.rows_at(points[0]), self.roots(points)
         factor, whitened, misfit = rows.solve(roots)
-        fit = factor.log_determinant + self.dof * (1 + np.log(math.tau * misfit / self.dof))
+        variance = misfit / self.dof if self.problem.learns_dispersion else np.ones(len(misfit))
+        fit = factor.log_determinant + misfit / variance + self.dof * np.log(math.tau * variance)
         value = self.problem.log_jacobian - fit / 2
-        return Solved(rows, factor, factor.step(whitened), np.sqrt(misfit / self.dof), value)
+        return Solved(rows, factor, factor.step(whitened), np.sqrt(variance), value)
 
     def _slopes(self, points: Matrix) -> tuple[Vector, Matrix]:
         if self.noise is not None and len(points) > 1:
@@ -104,7 +105,8 @@ class Restricted:
         moved, found, (gradient,) = self._with_gradient(point[None])
         u = found.point.scaled(1 / found.sigma)
         information, on_squares = average_information(self.roots, moved, found.factor, u)
-        information -= np.outer(on_squares, on_squares) / (2 * self.dof)
+        if self.problem.learns_dispersion:
+            information -= np.outer(on_squares, on_squares) / (2 * self.dof)
         # A small sd has no information, but the likelihood falls with its square.
         falling = -gradient / np.where(self.is_sd, np.tanh(moved[0]), np.inf)
         return float(found.value[0]), gradient, information + np.diag(np.maximum(falling, 0.0))

@@ -60,9 +60,9 @@ def in_bases(cross: CrossProducts, structure: BlockStructure, roots: Roots) -> C
         return cross
     from scipy.sparse import csr_array
 
-    change, n_levels = csr_array(_bases(roots).T), structure.nest_shape[1]
+    change = csr_array(_bases(roots).T)
     nodes = np.arange(len(cross.border))[:, None]
-    each = [cross.take(node).mapped(change, n_levels, sparse=structure.sparse) for node in nodes]
+    each = [cross.take(node).mapped(change, sparse=structure.sparse) for node in nodes]
     return CrossProducts.joined(each)
 
 

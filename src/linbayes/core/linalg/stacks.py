@@ -49,6 +49,9 @@ class Stack(Protocol):
     def transposed_times(self, matrices: Array, columns: Indices | None = None) -> Array:
         """For shape (nodes, rows, any), and for some of its columns or all."""
 
+    def filled(self) -> Array:
+        """With its zeros."""
+
     def gram(self) -> Array:
         """Each matrix times its transpose."""
 
@@ -97,6 +100,9 @@ class DenseStack:
         if len(chosen) == 1 and matrices.shape[2] == 1:
             return (matrices[:, :, 0] @ chosen[0])[:, :, None]
         return chosen.swapaxes(1, 2) @ matrices
+
+    def filled(self) -> Array:
+        return self.values
 
     def gram(self) -> Array:
         return self.values @ self.values.swapaxes(1, 2)
@@ -155,6 +161,9 @@ class SparseStack:
             return np.asarray(self.matrices[0].T @ matrices[:, :, 0].T).T[:, :, None]
         chosen = (m if columns is None else m[:, columns] for m in self._for(len(matrices)))
         return _stacked([own.T @ other for own, other in zip(chosen, matrices, strict=True)])
+
+    def filled(self) -> Array:
+        return _stacked(list(map(dense, self.matrices)))
 
     def gram(self) -> Array:
         return _stacked([_sparse_gram(matrix) for matrix in self.matrices])

@@ -42,10 +42,15 @@ class BayesLinear(LinearMethod):
     noise: str | None
 
     def __post_init__(self) -> None:
+        self.require_one_noise(sigma=self.sigma, noise=self.noise)
         if self.noise is not None and self.sigma is not None:
             raise InputError(
                 "sigma fixes the noise, and noise asks to model it. Give one or the other."
             )
+
+    @property
+    def known_sigma(self) -> float | None:
+        return self.sigma or super().known_sigma
 
     def takes_scales(self) -> bool:
         return True
@@ -74,7 +79,8 @@ class BayesLinear(LinearMethod):
 
         given: dict[str, object] = {
             "sigma": self.sigma,
-            "weight_type": self.precisions,
+            "se": self.se,
+            "weight_type": self.weight_type == "precision",
         }
         given["this prior"] = self.prior != "weak" and self._stated is None
         if refused := [name for name, value in given.items() if value]:
@@ -141,35 +147,39 @@ class BayesLinear(LinearMethod):
         if layout.has_scales:
             from linbayes.core.methods.multilevel import GaussianModel, fit_multilevel, sums_for
 
-            sums = sums_for(source, previous, self.precisions)
-            model = GaussianModel(layout, sums.column_summary, self.precisions, stated, self.sigma)
+            sums = sums_for(source, previous, self.precisions, self.known_sigma)
+            model = GaussianModel(
+                layout, sums.column_summary, self.precisions, stated, self.known_sigma
+            )
             return fit_multilevel(model, sums)
         flat = layout.intercept
         if isinstance(self.prior, Prior):
             flat &= 0 not in prior_positions(self.prior, layout)
-        parts = {"a flat intercept": flat, "a 1/σ² prior on the noise": self.sigma is None}
+        parts = {"a flat intercept": flat, "a 1/σ² prior on the noise": self.known_sigma is None}
         improper = " and ".join(part for part, present in parts.items() if present)
         absorbed = self.absorbed(source, previous) if self.prior == "weak" else None
         if absorbed and not self.shrinks(absorbed.pooled.n, layout) and absorbed.is_regular():
-            each = [_fit_absorbed(absorbed, at, self.sigma) for at in range(len(layout.outcomes))]
+            each = [
+                _fit_absorbed(absorbed, at, self.known_sigma) for at in range(len(layout.outcomes))
+            ]
             return absorbed.result(each, improper=improper)
         problem = self.summarised(source, previous, absorbed)
         if isinstance(self.prior, NormalInverseGamma):
-            return fit_conjugate(problem, self.prior, self.sigma)
+            return fit_conjugate(problem, self.prior, self.known_sigma)
         root = unit_root(problem.moments, layout)
         warnings: list[Notice] = []
         if self.shrinks(problem.n, layout):
-            responses = _fit_shrinking(problem, root, self.sigma)
+            responses = _fit_shrinking(problem, root, self.known_sigma)
         else:
             responses = []
             for at in range(len(layout.outcomes)):
-                if self._learns_bases(layout) and _has_noise(problem, at, self.sigma):
+                if self._learns_bases(layout) and _has_noise(problem, at, self.known_sigma):
                     from linbayes.core.methods.multilevel import fit_bases
 
-                    response, own = fit_bases(problem, at, self.sigma)
+                    response, own = fit_bases(problem, at, self.known_sigma)
                     warnings += own
                 else:
-                    response = _fit_fixed(problem, at, stated, root, self.sigma)
+                    response = _fit_fixed(problem, at, stated, root, self.known_sigma)
                 responses.append(response)
         notices = [
             _why_improper(problem, at)

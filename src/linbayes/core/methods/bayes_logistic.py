@@ -282,8 +282,8 @@ def _thin_groups(fit: ScaledFit, layout: Layout) -> Iterator[Notice]:
     """Where quadrature shows that the approximation takes over about 7% from a grouping's sd."""
     shares = fit.scales.shares
     noise = Binomial().link_variance(np.zeros(1)) / max(1 - sum(shares.values()), 1e-3)
-    for group in layout.groups:
-        rows, variance = fit.weight / len(group.levels), shares[group.name] * noise
+    for group in layout.plain_groups:
+        rows, variance = fit.weight / group.n_levels, shares[group.name] * noise
         if variance > 3.5 + rows / 2 or (fit.method != "ep" and rows < 5 and variance > 0.25):
             yield Notice(
                 "data",

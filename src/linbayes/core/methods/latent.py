@@ -24,7 +24,7 @@ from linbayes.core.latent.designs import Designs, OneDesign, OwnDesigns
 from linbayes.core.latent.family_scales import FamilyScales
 from linbayes.core.latent.held_sites import searched_by_holding
 from linbayes.core.latent.integral import Integrated, integrate_scales
-from linbayes.core.latent.problem import EXACT, ScaleProblem, can_interpolate
+from linbayes.core.latent.problem import EXACT, ScaleProblem, can_interpolate, needs_proper_noise
 from linbayes.core.latent.rows import LatentRows
 from linbayes.core.latent.skew import MOST_COEFFICIENTS, with_skew
 from linbayes.core.linalg.arrays import column_norms
@@ -161,7 +161,7 @@ class LatentModel:
         designs = designs if widened is None else widened(parts[0])
         weight, structure = first.column_summary.moments.weight, designs.structure
         # Under heavy tails, it is enough that half the rows can be fitted exactly.
-        proper = not family.link.linear or can_interpolate(first.layout, weight / 2)
+        proper = not family.link.linear or needs_proper_noise(first.layout, weight / 2)
         proper = (proper or bool(first.layout.censored)) and not family.flat_spread
         # Where the terms can interpolate, a smaller noise would swamp the prior in rounding.
         swamped = can_interpolate(first.layout, weight) and not family.response.whole

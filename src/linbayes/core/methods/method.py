@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar, runtime_checkable
 
 import numpy as np
@@ -50,6 +50,11 @@ class Method(ABC, Generic[F]):
     def sandwiched(self) -> bool:
         return self.errors == "robust" or self.cluster is not None
 
+    @property
+    def known_sigma(self) -> float | None:
+        """For a row of weight 1."""
+        return None
+
     def takes_scales(self) -> bool:
         return False
 
@@ -68,7 +73,8 @@ class Method(ABC, Generic[F]):
         """Refuse the terms that it can't fit."""
         if layout.has_scales and not self.takes_scales():
             instead = self.with_scales.format(self.name)
-            raise InputError(f"The {self.name} model takes no groups or smooths. Use {instead}.")
+            what = "series" if layout.paths else "groups or smooths"
+            raise InputError(f"The {self.name} model takes no {what}. Use {instead}.")
         if layout.has_scales or layout.formulas:
             self.require_own_errors()
         if layout.strata and not self.has_baseline:
@@ -76,7 +82,7 @@ class Method(ABC, Generic[F]):
                 f"strata() is for cox and bayes-hazard. In {self.name}, name the column as a "
                 "category."
             )
-        for group in layout.groups:
+        for group in layout.plain_groups:
             if len(group.levels) < 2:
                 raise InputError(
                     f"{group.name} has only one level, {quoted(group.levels[0])}, so nothing can "
@@ -178,6 +184,16 @@ class LinearMethod(Method[RegressionFit]):
     """A Gaussian response, fitted from the moments of the rows."""
 
     weight_type: str
+    se: str | None = field(default=None, kw_only=True)  # its rows' weights are then 1 / se²
+
+    @property
+    def known_sigma(self) -> float | None:
+        return None if self.se is None else 1.0
+
+    def require_one_noise(self, **others: object) -> None:
+        given = [name for name, value in others.items() if value is not None]
+        if self.se is not None and given:
+            raise InputError(f"se gives each row's noise, so it can't go with {listing(given)}.")
 
     @property
     def response_family(self) -> Family:
@@ -185,11 +201,12 @@ class LinearMethod(Method[RegressionFit]):
 
     @property
     def precisions(self) -> bool:
-        return self.weight_type == "precision"
+        return self.weight_type == "precision" or self.se is not None
 
     def run(self, source: Source, previous: Any = None, *, loo: bool = False, **how: Any) -> Any:
         source = source.map(less_offset) if source.layout.offset else source
-        return super().run(source, previous, loo=loo, **how)
+        found = super().run(source, previous, loo=loo, **how)
+        return found if self.se is None else _with_known_errors(found)
 
     def largest_array(self, layout: Layout, n_rows: int | None) -> int:
         return layout.n_slopes**2 if self.takes_scales() else 0
@@ -213,13 +230,26 @@ class LinearMethod(Method[RegressionFit]):
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
         sentences = []
-        if fit.precisions:
+        if self.se is not None:
+            sentences.append(
+                f"Each row has the known standard error in {self.se}. A new row without one is a "
+                "true value."
+            )
+        elif fit.precisions:
             sentences.append("Weights are precisions, so sigma is that of a row of weight 1.")
         if "r_squared" in fit.responses[0].stats and not (layout.intercept or fit.spans_constant):
             sentences.append(
                 "With no intercept, R-squared is uncentred: it compares the fit with zero."
             )
         return sentences
+
+
+def _with_known_errors(fit: RegressionFit) -> RegressionFit:
+    """It has no σ to report."""
+    each = (
+        replace(r, stats={k: v for k, v in r.stats.items() if k != "sigma"}) for r in fit.responses
+    )
+    return replace(fit, responses=tuple(each), known_errors=True)
 
 
 def penalty_sentence(fit: RegressionFit, how: str) -> str:
@@ -246,9 +276,11 @@ def require_two_classes(source: Source, tally: Tally) -> None:
 def scale_sentences(
     layout: Layout, how: str = "have half-t priors, and are integrated out"
 ) -> list[str]:
-    terms = {"groups": layout.groups, "smooths": layout.smooths}
+    terms = {"groups": layout.plain_groups, "series": layout.paths, "smooths": layout.smooths}
     kinds = [kind for kind, present in terms.items() if present]
     sentences = [f"The scales of the {listing(kinds)} {how}."] if kinds else []
+    if layout.paths:
+        sentences.append("A series' correlation is that of two times one step apart.")
     if layout.lines:
         sentences.append(
             "A smooth's own column is only its straight part. Plot it to see the whole."

@@ -15,7 +15,7 @@ from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.latent.criterion import Bayes
 from linbayes.core.latent.gaussian_scales import GaussianRows, GaussianScales, require_replicates
 from linbayes.core.latent.integral import Integrated, integrate_scales
-from linbayes.core.latent.problem import can_interpolate
+from linbayes.core.latent.problem import needs_proper_noise
 from linbayes.core.linalg.arrays import Vector
 from linbayes.core.methods.latent import constant_response, response_size, scaled_fit
 from linbayes.core.methods.method import require_one_response
@@ -25,6 +25,7 @@ from linbayes.core.solvers.problem import Problem
 from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.level_sums import ColumnSummary, LevelSums, sum_levels
+from linbayes.core.summaries.moments import Moments
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class GaussianModel:
     stated: Prior | None = None
     sigma: float | None = None
     response: int = 0
+    unweighted: Moments | None = None  # with known errors, or one exact row would set the size
 
     @property
     def n(self) -> float:
@@ -44,7 +46,10 @@ class GaussianModel:
 
     @cached_property
     def size(self) -> float:
-        size = response_size(self.column_summary, self.layout, self.response) or self.sigma
+        columns = replace(
+            self.column_summary, moments=self.unweighted or self.column_summary.moments
+        )
+        size = response_size(columns, self.layout, self.response) or self.sigma
         if not size:
             raise constant_response(self.layout)
         return size
@@ -63,17 +68,20 @@ class GaussianModel:
         prior = PredictorPrior(dense, layout, columns, shift[:-1], self.size)
         return prior, np.append(dense.mean[0] - shift[-1], dense.mean[1:])
 
-    def problem(self, prior: PredictorPrior, rows: GaussianRows) -> GaussianScales:
+    def problem(
+        self, prior: PredictorPrior, rows: GaussianRows, typical_weight: float = 1.0
+    ) -> GaussianScales:
         moments = self.column_summary.moments
         return GaussianScales(
             prior=LearnedPrior((prior,), rows.structure.nest),
             structure=rows.structure,
-            criterion=Bayes(can_interpolate(self.layout, self.n)),
+            criterion=Bayes(needs_proper_noise(self.layout, self.n)),
             rows=rows,
             n=self.n,
             # Precisions have units of their own, so this is for a row of average weight.
             unit=self.sigma or self.size * math.sqrt(moments.weight / self.n),
             learns_dispersion=self.sigma is None,
+            typical_weight=typical_weight,
             log_jacobian=moments.log_weights / 2 if self.precisions else 0.0,
         )
 
@@ -84,18 +92,21 @@ def _integrated(problem: GaussianScales) -> Integrated:
     return replace(found, notices=problem.unresolved(mode) or found.notices)
 
 
-def sums_for(source: Source, previous: Any, precisions: bool) -> LevelSums:
+def sums_for(source: Source, previous: Any, precisions: bool, sigma: float | None) -> LevelSums:
     require_one_response(source.layout, "A model with groups or smooths")
-    sums = sum_levels(source, previous and previous.sums)
-    require_replicates(
-        source.layout, Problem(sums.column_summary.moments, source.layout, precisions).n
-    )
+    sums = sum_levels(source, previous and previous.sums, known=precisions and bool(sigma))
+    if sigma is None:
+        n = Problem(sums.column_summary.moments, source.layout, precisions).n
+        require_replicates(source.layout, n)
     return sums
 
 
 def fit_multilevel(model: GaussianModel, sums: LevelSums) -> ScaledFit:
+    model = replace(model, unweighted=next(iter(sums.reweighted), None))
     prior, mean = model.prior(model.weak(), sums.shift)
-    problem = model.problem(prior, GaussianRows.of_sums(sums, mean))
+    problem = model.problem(
+        prior, GaussianRows.of_sums(sums, mean), sums.typical_weight(model.layout)
+    )
     fit = scaled_fit(problem, _integrated(problem), sums=sums)
     return replace(fit, moments=None, precisions=model.precisions, method="exact given the scales")
 

@@ -84,6 +84,7 @@ LINEAR_PRIOR = Option(
     "prior", "weak", "weak (the default), shrink or one for each term.", _linear_prior
 )
 SIGMA = Option("sigma", None, "the noise sd, if it is known.", partial(number, strict=True), float)
+SE = Option("se", None, "the column of each row's known standard error.", _column)
 NOISE = Option("noise", None, 'what the log of the spread follows, as in "~ x + g".', _formula)
 ZEROS = Option("zeros", None, 'what the log odds of an extra zero follow, as in "~ 1".', _formula)
 HURDLE = Option("hurdle", None, 'what the log odds of a zero follow, as in "~ x".', _formula)

@@ -66,9 +66,14 @@ MODELS = {
     "ridge": _linear("Ridge regression", "ridge.RidgePenalty", o.RIDGE_ALPHA),
     "lasso": _linear("Lasso", "lasso.LassoPenalty", o.LASSO_ALPHA, o.LASSO_RATIO, o.FOLDS),
     "bayes-linear": _linear(
-        "Bayesian linear regression", "bayes_linear.BayesLinear", o.LINEAR_PRIOR, o.SIGMA, o.NOISE
+        "Bayesian linear regression",
+        "bayes_linear.BayesLinear",
+        o.LINEAR_PRIOR,
+        o.SIGMA,
+        o.NOISE,
+        o.SE,
     ),
-    "reml": _linear("Restricted maximum likelihood", "reml.RestrictedLikelihood", o.NOISE),
+    "reml": _linear("Restricted maximum likelihood", "reml.RestrictedLikelihood", o.NOISE, o.SE),
     **_both("poisson", "Poisson", "poisson.Poisson", o.ZEROS, o.HURDLE),
     **_both("negbin", "negative binomial", "negbin.NegativeBinomial", *o.FORMULAS),
     **_both("gamma", "gamma", "gamma.Gamma", o.NOISE, o.HURDLE),

@@ -29,6 +29,9 @@ from linbayes.errors import InputError
 class RestrictedLikelihood(LinearMethod):
     noise: str | None
 
+    def __post_init__(self) -> None:
+        self.require_one_noise(noise=self.noise)
+
     def takes_scales(self) -> bool:
         return True
 
@@ -64,16 +67,19 @@ class RestrictedLikelihood(LinearMethod):
         if layout.noise and previous is not None:
             raise refuse_update(self.name, "the model of the noise is")
         source = source.kept() if layout.noise else source
-        sums = sums_for(source, previous, self.precisions)
+        sums = sums_for(source, previous, self.precisions, self.known_sigma)
         design = Problem(sums.column_summary.moments, layout.plain, self.precisions)
         basis = design.with_intercept(design.span.basis) * math.sqrt(design.moments.weight)
         rank = basis.shape[1]
         if design.n - rank < 1:
             raise InputError(design.too_few_rows(rank).text)
-        model = GaussianModel(layout, sums.column_summary, self.precisions)
+        model = GaussianModel(layout, sums.column_summary, self.precisions, None, self.known_sigma)
         flat = DensePrior(np.zeros(len(basis)), basis, np.zeros(rank), (None,) * rank)
         prior, mean = model.prior(flat, sums.shift)
-        problem = model.problem(prior, GaussianRows.of_sums(sums, mean))
+        prior = replace(prior, over_noise=self.se is None)
+        problem = model.problem(
+            prior, GaussianRows.of_sums(sums, mean), sums.typical_weight(layout)
+        )
         problem = replace(problem, criterion=Reml(design.moments.weight))
         noise = None if layout.noise is None else _noise_design(source, self.precisions)
         found = RemlEstimate.of(

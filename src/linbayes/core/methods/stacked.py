@@ -18,10 +18,9 @@ from linbayes.core.latent.shifted import ShiftedDesign
 from linbayes.core.linalg.arrays import Vector
 from linbayes.core.methods.laplace import Maximum
 from linbayes.core.methods.latent import LatentModel, summarise_columns
-from linbayes.core.priors.learned import DensePrior, PredictorPrior
+from linbayes.core.priors.learned import DensePrior, PredictorPrior, relabelled
 from linbayes.core.solvers.problem import Problem
 from linbayes.core.summaries.blocks import Source
-from linbayes.core.summaries.layout import labelled
 from linbayes.core.summaries.level_sums import ColumnSummary
 from linbayes.core.summaries.stacking import Stacking, class_mixing
 
@@ -62,7 +61,7 @@ def _joined(stacking: Stacking, parts: Sequence[Part]) -> DensePrior:
     if stacking.shared:
         basis, labels = np.kron(class_mixing(len(each)), each[0].basis), ("",) * len(each)
     pairs = zip(labels, each, strict=True)
-    owners = [name and labelled(label, name) for label, own in pairs for name in own.owners]
+    owners = [relabelled(label, name) for label, own in pairs for name in own.owners]
     smooth = [np.arange(len(p.dense.owners))[::-1] < p.n_smooth for p in parts]
     order = np.argsort(np.concatenate(smooth), kind="stable")
     mean, precision = (

@@ -15,6 +15,7 @@ import numpy as np
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
 from linbayes.core.posterior.factor import Factor
 from linbayes.core.posterior.gaussians import Gaussians
+from linbayes.core.priors.paths import rates_of
 from linbayes.core.priors.roots import Roots
 from linbayes.core.summaries.cross import Coefficients, CrossProducts
 from linbayes.core.summaries.structure import BlockStructure
@@ -28,6 +29,10 @@ class NodeLaws(Protocol):
     @property
     def group_roots(self) -> tuple[Array, ...]:
         """Of each grouping's prior, which a new level has."""
+
+    @property
+    def rates(self) -> dict[int, Vector]:
+        """Of each path, by its place among the groupings."""
 
     def gaussians(self, structure: BlockStructure) -> Gaussians: ...
 
@@ -59,6 +64,10 @@ class Conditionals:
     @property
     def group_roots(self) -> tuple[Array, ...]:
         return tuple(root.values * self.unit[:, None, None] for root in self.roots.groups)
+
+    @property
+    def rates(self) -> dict[int, Vector]:
+        return rates_of(self.roots)
 
     def factor(self, structure: BlockStructure) -> Factor:
         if not isinstance(self.information, CrossProducts):
@@ -123,6 +132,10 @@ class StoredFactors:
     @property
     def mean(self) -> Coefficients:
         return self.stored.mean
+
+    @property
+    def rates(self) -> dict[int, Vector]:
+        return {}
 
     def gaussians(self, structure: BlockStructure) -> Gaussians:
         return self.stored

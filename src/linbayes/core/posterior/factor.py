@@ -104,9 +104,8 @@ class Factor:
             for block, _, own in self.roots.border
         }
         if point.levels:
-            sums = self.inner.summed_covariances(self.inner.nest.covariances(self.border_root))
-            for block, u, covariance in zip(self.roots.nested, point.levels, sums, strict=True):
-                found[id(block)] = block.gradient_from_squares(u @ u.swapaxes(1, 2) + covariance)
+            each = self.inner.prior_gradients(self.roots.nested, point.levels, self.border_root)
+            found |= zip(map(id, self.roots.nested), each, strict=True)
         return [found[id(block)] for block in self.roots.blocks]
 
     def average_information(

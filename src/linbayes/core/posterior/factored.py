@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -16,11 +16,13 @@ from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, row_squa
 from linbayes.core.linalg.factor import triangularise
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.conditionals import NodeLaws
+from linbayes.core.posterior.forecast import Forecast
 from linbayes.core.posterior.gaussians import Gaussians
-from linbayes.core.summaries.blocks import SERIAL_COLUMNS, Block
+from linbayes.core.summaries.blocks import SERIAL_COLUMNS, Block, LevelRows
 from linbayes.core.summaries.cross import Coefficients
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.structure import BlockStructure
+from linbayes.core.summaries.timeline import Neighbours, NewPoints
 from linbayes.engine.threads import serial_blas
 
 
@@ -30,6 +32,8 @@ class Factored:
     weights: Vector
     dispersions: Vector
     nodes: NodeLaws
+    # By the place of a path: the points that its levels past the known ones are, in flat vectors.
+    ahead: Mapping[int, NewPoints] = field(default_factory=dict, kw_only=True)
 
     @cached_property
     def gaussians(self) -> Gaussians:
@@ -60,51 +64,136 @@ class Factored:
             found[at] = effects.border[:, place].reshape(-1, order.n_terms[at], order.n_levels[at])
         return [found[at] for at in range(len(found))]
 
+    def expecting(self, ahead: Mapping[int, NewPoints]) -> Self:
+        return replace(self, ahead=ahead) if ahead else self
+
+    def forecast(self, at: int, new: NewPoints) -> Forecast:
+        return Forecast(new, self.nodes.rates[at])
+
+    def between(self, at: int, group: LevelRows) -> Neighbours:
+        """Of one path's rows."""
+        assert isinstance(group.new, NewPoints)
+        (places, z), order, starts = self._new_rows(at, group), self.structure, None
+        weights = self.forecast(at, group.new).of_points(places)[0][:, :, None] * z.T
+        if at in order.places:
+            starts = order.places[at].start + order.n_levels[at] * np.arange(z.shape[1])
+        return Neighbours(group.new.neighbours[:, places], weights, starts)
+
+    def _between(self, rows: Block) -> tuple[Neighbours, ...]:
+        each = enumerate(rows.groups)
+        return tuple(self.between(at, own) for at, own in each if isinstance(own.new, NewPoints))
+
+    def _new_rows(self, at: int, group: LevelRows) -> tuple[Indices, Matrix]:
+        """Each row's place among the new levels, and its columns if it is in one."""
+        places = group.codes - self.structure.n_levels[at]
+        return np.maximum(places, 0), np.where(places[:, None] >= 0, group.z, 0.0)
+
+    def arranged(self, rows: Block, centre: Vector, one: float = 1.0) -> Block:
+        return replace(self.structure.arranged(rows, centre, one), between=self._between(rows))
+
+    def forecasts(self, between: Sequence[Neighbours]) -> tuple[Vector | float, Matrix | float]:
+        """What the seen points add to rows at new times: its mean, and each node's offset."""
+        if not between:
+            return 0.0, 0.0
+        means = self.nodes.mean
+        each = np.sum([near.read(means.border, means.levels) for near in between], axis=0)
+        mean = self.weights @ each[: len(self.weights)]
+        return mean, each[: len(self.weights)] - mean
+
+    def offsets_of(self, arranged: Block, columns: slice | Indices = slice(None)) -> Matrix:
+        """Each node's mean η less the whole's, for rows of these columns of the border."""
+        levels = self.offsets.levels if arranged.groups else ()
+        own = Coefficients(self.offsets.border[:, columns], levels).eta(arranged)
+        return own + self.forecasts(arranged.between)[1]
+
     def group_eta(self, rows: Block) -> Vector | float:
-        total: Vector | float = 0.0
-        for group, (effects,) in zip(rows.groups, self.by_grouping(self.mean), strict=True):
-            padded = np.pad(effects, ((0, 0), (0, len(group.new))))
-            total += (padded[:, group.codes] * group.z.T).sum(axis=0)
+        total = self.forecasts(self._between(rows))[0]
+        for at, (effects,) in enumerate(self.by_grouping(self.mean)):
+            group = rows.groups[at]
+            codes = np.minimum(group.codes, effects.shape[1] - 1)
+            total += (effects[:, codes] * group.z.T).sum(axis=0) * (codes == group.codes)
         return total
 
     def _mixture(self, offsets: Matrix, squares: Matrix) -> Mixture:
         return Mixture(self.weights, offsets, squares, math.inf)
 
     def of_rows(self, rows: Block, centre: Vector, one: float = 1.0) -> Mixture:
-        arranged = self.structure.arranged(rows, centre, one)
+        arranged = self.arranged(rows, centre, one)
         squares = self.gaussians.variances(arranged) + self.new_variances(rows)
-        return self._mixture(self.offsets.eta(arranged).T, squares.T)
+        return self._mixture(self.offsets_of(arranged).T, squares.T)
 
     def new_loadings(self, rows: Block) -> Iterator[tuple[int, Matrix, Array]]:
-        """For each grouping that has new levels: its place, those rows' columns, and its roots."""
-        parts = zip(rows.groups, self.structure.n_levels, self.group_roots, strict=True)
-        for at, (group, n_levels, root) in enumerate(parts):
+        """For each grouping that has new levels: its place, those rows' columns, and its roots.
+
+        Along a path the columns differ by node, as the seen points leave only a share of its sd.
+        """
+        for at, (group, root) in enumerate(zip(rows.groups, self.group_roots, strict=True)):
             if group.new:
-                yield at, np.where(group.codes[:, None] >= n_levels, group.z, 0.0), root
+                places, z = self._new_rows(at, group)
+                if isinstance(group.new, NewPoints):
+                    z = z * self.forecast(at, group.new).of_points(places)[1][:, :, None]
+                yield at, z, root
 
     def new_variances(self, rows: Block) -> Any:
         """What the rows' new groups add, by node."""
         return sum(row_squares(z @ root) for _, z, root in self.new_loadings(rows))
 
+    def _means_ahead(self, at: int, new: NewPoints) -> Array:
+        """By node."""
+        first = np.arange(len(self.weights))
+        return self.forecast(at, new).take(first).means(self.by_grouping(self.nodes.mean)[at])
+
+    def mean_at(self, at: int, new: NewPoints) -> Matrix:
+        """Of a path's effects at new points, by term."""
+        return np.tensordot(self.weights, self._means_ahead(at, new), 1)
+
     @property
     def level_means(self) -> list[Matrix]:
-        return [effects[0] for effects in self.by_grouping(self.mean)]
+        found = [effects[0] for effects in self.by_grouping(self.mean)]
+        for at, new in self.ahead.items():
+            found[at] = np.hstack([found[at], self.mean_at(at, new)])
+        return found
+
+    def _as_coefficients(self, dense: Matrix, known: Sequence[Array]) -> Coefficients:
+        order = self.structure
+        border = np.hstack([dense, *(known[at].reshape(len(dense), -1) for at in order.places)])
+        return Coefficients(border, tuple(known[at] for at in order.nest))
 
     def of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Mixture:
-        order, offsets, n = self.structure, self.offsets, len(dense)
-        known = [own[:, :, :size] for own, size in zip(groups, order.n_levels, strict=True)]
-        border = np.hstack([dense, *(known[at].reshape(n, -1) for at in order.places)])
-        weights = Coefficients(border, tuple(known[at] for at in order.nest))
-        squares = self.gaussians.sum_variances(weights)
-        for own, size, root in zip(groups, order.n_levels, self.group_roots, strict=True):
-            new = own[:, :, size:]
-            squares += np.einsum(
-                "nij,mij->nm", root @ root.swapaxes(-1, -2), new @ new.swapaxes(-1, -2)
-            )
-        means = border @ offsets.border.T
+        sizes, offsets, n = self.structure.n_levels, self.offsets, len(dense)
+        known = [own[:, :, :size] for own, size in zip(groups, sizes, strict=True)]
+        new = [own[:, :, size:] for own, size in zip(groups, sizes, strict=True)]
+        weights, squares = self._as_coefficients(dense, known), []
+        means = weights.border @ offsets.border.T
         for own, moves in zip(weights.levels, offsets.levels, strict=True):
             means += own.reshape(n, -1) @ moves.reshape(len(moves), -1).T
-        return self._mixture(means, squares.T)
+        for at, points in self.ahead.items():
+            moves = self._means_ahead(at, points) - self.mean_at(at, points)
+            means += np.tensordot(new[at], moves, ((1, 2), (1, 2)))
+        for node in range(len(self.gaussians.root)):
+            seen, rest = list(known), list(new)
+            for at, points in self.ahead.items():
+                forecast = self.forecast(at, points).take(np.array([node]))
+                seen[at] = known[at] + forecast.onto_known(new[at], sizes[at])
+                rest[at] = forecast.transposed_rests(new[at])
+            whole = self._as_coefficients(dense, seen) if self.ahead else weights
+            pairs = zip(self.group_roots, rest, strict=True)
+            unseen = sum(((root[node].T @ each) ** 2).sum(axis=(1, 2)) for root, each in pairs)
+            squares.append(self.gaussians.sum_variances(node, whole) + unseen)
+        return self._mixture(means, np.array(squares).T)
+
+    def drawn_at(
+        self,
+        at: int,
+        new: NewPoints,
+        effects: Coefficients,
+        nodes: Indices,
+        rng: np.random.Generator,
+    ) -> Array:
+        """Offsets of a path from its mean at new points, that go with these draws."""
+        forecast, known = self.forecast(at, new).take(nodes), self.by_grouping(effects)[at]
+        z = self.group_roots[at][nodes] @ rng.standard_normal((*known.shape[:2], len(new)))
+        return forecast.means(known) + forecast.rests(z) - self.mean_at(at, new)
 
     def draw_with_levels(
         self, n: int, rng: np.random.Generator, n_levels: Sequence[int]
@@ -112,10 +201,13 @@ class Factored:
         effects, nodes = self.draw_all(n, rng)
         offsets = effects - self.mean
         found = [offsets.border[:, : self.structure.n_dense]]
-        parts = zip(self.by_grouping(offsets), n_levels, self.group_roots, strict=True)
-        for known, size, root in parts:
-            z = rng.standard_normal((n, known.shape[1], size - known.shape[2]))
-            found.append(np.concatenate([known, root[nodes] @ z], axis=2))
+        for at, (known, size) in enumerate(zip(self.by_grouping(offsets), n_levels, strict=True)):
+            if at in self.ahead:
+                new = self.drawn_at(at, self.ahead[at], effects, nodes, rng)
+            else:
+                z = rng.standard_normal((n, known.shape[1], size - known.shape[2]))
+                new = self.group_roots[at][nodes] @ z
+            found.append(np.concatenate([known, new], axis=2))
         return found, self.estimated_components().take(nodes)
 
     def estimated_components(self) -> VarianceComponents:

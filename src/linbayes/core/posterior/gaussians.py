@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations_with_replacement
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,8 @@ from linbayes.core.linalg.arrays import (
     padded_entries,
     row_squares,
 )
-from linbayes.core.linalg.stacks import by_level
+from linbayes.core.linalg.chains import times, transposed_times
+from linbayes.core.linalg.stacks import SparseStack, by_level
 from linbayes.core.posterior.nest import Nest
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.cross import Coefficients
@@ -44,7 +46,7 @@ class Gaussians:
     def _carried(self) -> list[Array | None]:
         """How each level's ζ loads on ξ, where there is room to keep that."""
         return [
-            own.to_border.transposed_times(self.root)
+            own.marginal.to_border.transposed_times(self.root)
             if own.root[:, 0].size * self.root.shape[2] <= _MOST_CARRIED
             else None
             for own in self.nest.blocks
@@ -53,11 +55,11 @@ class Gaussians:
     def _carry(self, depth: int, effects: Indices) -> Array:
         if (kept := self._carried[depth]) is not None:
             return kept.take(effects, axis=1)
-        return self.nest.blocks[depth].to_border.transposed_times(self.root, effects)
+        return self.nest.blocks[depth].marginal.to_border.transposed_times(self.root, effects)
 
     def variances(self, rows: Block) -> Matrix:
         """Of the linear predictors of arranged rows, by node."""
-        if is_sparse(rows.x) and self._by_covariance(rows.x):
+        if is_sparse(rows.x) and not rows.between and self._by_covariance(rows.x):
             return np.hstack([self._sparse_variances(p) for p in rows.pieces(2**18, width=64)])
         width = len(self.root) * self.root.shape[2] + 1
         if len(rows) * width <= 2**18:
@@ -69,8 +71,10 @@ class Gaussians:
         """A row of few entries needs few of the covariance's, where a root gives it whole rows."""
         n_nodes, width, _ = self.root.shape
         effects = sum(own.root[0, 0].size for own in self.nest.blocks)
+        links = [type(own.to_border) for own in self.nest.blocks]
         fits = (
-            len(self.nest.blocks) < 2 and n_nodes * width * (width + effects) <= 2 * _MOST_CARRIED
+            links in ([], [SparseStack])
+            and n_nodes * width * (width + effects) <= 2 * _MOST_CARRIED
         )
         return fits and x.shape[0] > 0 and 4 * x.nnz < width * x.shape[0]
 
@@ -98,7 +102,7 @@ class Gaussians:
         pairs = places[:, :, None] * border.shape[1] + places[:, None]
         gathered = border.reshape(len(border), -1).take(pairs, axis=1)
         found = np.einsum("nrj,rj->nr", np.einsum("nrjk,rk->nrj", gathered, values), values)
-        for _, codes, loadings in self._nested_loadings(rows):
+        for _, codes, loadings in self._nested_loadings(rows)[0]:
             with_border = np.einsum("ntrj,rj->ntr", mixed[:, :, codes[:, None], places], values)
             own = np.einsum("ntsr,nsr->ntr", passed.take(codes, axis=3), loadings)
             found += (loadings * (loadings + own - 2 * with_border)).sum(axis=1)
@@ -110,21 +114,23 @@ class Gaussians:
 
     def loadings(self, rows: Block, columns: slice | Indices) -> tuple[Array, Matrix | float]:
         """For rows of these columns of the border: how they load on ξ, and their other variance."""
-        x, roots, own = rows.x, self.root[:, columns], 0.0
+        x, roots, (carried, own) = rows.x, self.root[:, columns], self._nested_loadings(rows)
         shared = np.array([x @ root for root in roots]) if is_sparse(x) else x @ roots
-        for depth, codes, loadings in self._nested_loadings(rows):
+        for near in rows.between:
+            if near.starts is not None:
+                shared += near.read(self.root)
+        for depth, codes, loadings in carried:
             n_levels = self.nest.blocks[depth].root.shape[3]
             for term, loading in enumerate(loadings.swapaxes(0, 1)):
-                carried = self._carry(depth, codes + term * n_levels)
-                shared -= np.multiply(carried, loading[:, :, None], out=carried)
-                own += loading**2
-        return shared, own
+                moved = self._carry(depth, codes + term * n_levels)
+                shared -= np.multiply(moved, loading[:, :, None], out=moved)
+        return shared, sum((np.einsum("ntr,ntr->nr", each, each) for each in own), 0.0)
 
     def covariances(self, rows: Block, owners: Owners) -> Array:
         """Of each row's predictors: shape (nodes, rows, predictors, predictors)."""
         each = [owners.rows_of(rows, at) for at in range(len(owners.columns))]
         shared = [self.loadings(*own)[0] for own in zip(each, owners.columns, strict=True)]
-        nested = [[part[2] for part in self._nested_loadings(own)] for own in each]
+        nested = [self._nested_loadings(own)[1] for own in each]
         found = np.empty((len(self.root), len(rows), len(each), len(each)))
         for j, k in combinations_with_replacement(range(len(each)), 2):
             alone = sum((a * b).sum(axis=1) for a, b in zip(nested[j], nested[k], strict=False))
@@ -132,31 +138,40 @@ class Gaussians:
             found[..., k, j] = found[..., j, k]
         return found
 
-    def _nested_loadings(self, rows: Block) -> list[tuple[int, Indices, Array]]:
-        """For each grouping of the nest: the rows' levels, and how they load on those levels' ζ."""
-        found: list[tuple[int, Indices, Array]] = []
-        taken, inside = None, np.zeros(len(rows), dtype=bool)
-        for depth, (own, group) in enumerate(zip(self.nest.blocks, rows.groups, strict=False)):
-            codes, z, size = group.codes, group.z.T[None], group.z.shape[1]
-            if taken is not None:
-                # A row that holds an inner effect is in that level's outer ones, whatever it says.
-                codes = np.where(inside, self.nest.parents[depth - 1][found[-1][1]], codes)
-                z = z - taken[:, :size]
-            loadings = np.einsum("njir,njr->nir", own.root.take(codes, axis=3), z)
-            found.append((depth, codes, loadings))
-            if depth < len(self.nest.parents):
-                passed = np.einsum("nair,nir->nar", own.to_outer.take(codes, axis=3), loadings)
-                taken = passed if taken is None else passed + taken[:, size:]
-                inside |= group.z.any(axis=1)
-        return found
+    def _nested_loadings(self, rows: Block) -> tuple[list[tuple[int, Indices, Array]], list[Array]]:
+        """A depth in the nest, levels that the rows read there, and their loadings on those.
 
-    def sum_variances(self, weights: Coefficients) -> Matrix:
-        """Of weighted sums of the coefficients, by node."""
-        found = []
-        for node, root in enumerate(self.root):
-            left = self.nest.take(np.array([node])).forward(weights)
-            found.append(Coefficients(left.border @ root, left.levels).squared_length)
-        return np.array(found)
+        Also the rows' loadings on independent normals, which are all that the border leaves.
+        """
+        found: list[tuple[int, Indices, Array]] = []
+        alone: list[Array] = []
+        taken, inside, codes = None, np.zeros(len(rows), dtype=bool), np.zeros(0, np.intp)
+        for depth, (own, group) in enumerate(zip(self.nest.blocks, rows.groups, strict=False)):
+            z, size, marginal = group.z.T[None], group.z.shape[1], own.marginal
+            if taken is None:
+                codes, readings = group.codes, [(group.codes, z)]
+                for near in (near for near in rows.between if near.starts is None):
+                    readings += zip(near.levels, near.weights, strict=True)
+                    inside = inside | near.weights.any(axis=(0, 1, 2))
+                    codes = np.where(inside, near.levels[0], codes)
+            else:
+                # A row that holds an inner effect is in that level's outer ones, whatever it says.
+                codes = np.where(inside, self.nest.parents[depth - 1][codes], group.codes)
+                readings = [(codes, z - taken[:, :size])]
+            carried = [transposed_times(marginal.root.take(at, axis=3), w) for at, w in readings]
+            pairs = [(at, loadings) for (at, _), loadings in zip(readings, carried, strict=True)]
+            found += [(depth, *pair) for pair in pairs]
+            alone += own.own_loadings(readings, carried)
+            if depth < len(self.nest.parents):
+                passed: Any = sum(times(marginal.to_outer.take(at, axis=3), w) for at, w in pairs)
+                taken = passed if taken is None else passed + taken[:, size:]
+                inside = inside | group.z.any(axis=1)
+        return found, alone
+
+    def sum_variances(self, node: int, weights: Coefficients) -> Vector:
+        """Of weighted sums of the coefficients."""
+        left = self.nest.take(np.array([node])).forward(weights)
+        return Coefficients(left.border @ self.root[node], left.levels).squared_length
 
     def draws(self, node: int, n: int, rng: np.random.Generator) -> Coefficients:
         own = np.array([node])

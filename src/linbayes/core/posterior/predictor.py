@@ -7,10 +7,11 @@ term by term. Every question that is a function of predictions is asked of this.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import operator
+from collections.abc import Callable, Iterator, Sequence, Sized
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -29,12 +30,14 @@ from linbayes.core.linalg.arrays import (
 )
 from linbayes.core.linalg.span import OUTSIDE
 from linbayes.core.posterior.components import VarianceComponents
+from linbayes.core.posterior.factored import Factored
 from linbayes.core.posterior.levels import LevelSpread
 from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.posterior.several import eta_covariances
 from linbayes.core.posterior.shared_basis import NullSpace
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.structure import indicator
+from linbayes.core.summaries.timeline import NewPoints
 
 
 def _alike(rows: Block) -> float:
@@ -55,9 +58,22 @@ class Predictor:
 
     @cached_property
     def level_means(self) -> list[Matrix]:
-        known = self.posterior.level_means if self.posterior else []
-        extra = self.n_new or (0,) * len(known)
-        return [np.pad(own, ((0, 0), (0, n))) for own, n in zip(known, extra, strict=True)]
+        if not isinstance(self.posterior, Factored):
+            return []
+        known, sizes = self.posterior.level_means, self.posterior.structure.n_levels
+        sizes = tuple(map(operator.add, sizes, self.n_new)) or sizes
+        return [
+            np.pad(own, ((0, 0), (0, n - own.shape[1])))
+            for own, n in zip(known, sizes, strict=True)
+        ]
+
+    def expecting(self, new: Sequence[Sized]) -> Self:
+        """With room in its vector for each grouping's new levels, or a path's new points."""
+        posterior = self.posterior
+        if isinstance(posterior, Factored):
+            ahead = {at: own for at, own in enumerate(new) if isinstance(own, NewPoints)}
+            posterior = posterior.expecting(ahead)
+        return replace(self, posterior=posterior, n_new=tuple(map(len, new)))
 
     @cached_property
     def mean(self) -> Vector:

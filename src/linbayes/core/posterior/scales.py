@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
@@ -22,6 +22,9 @@ def scale_names(layout: Layout) -> list[tuple[str, str, str | None]]:
     """The group, the term, and for a correlation the other term."""
     found: list[tuple[str, str, str | None]] = []
     for group in layout.groups:
+        if group.timeline:
+            found += [(group.name, "sd", None), (group.name, "correlation", None)]
+            continue
         found += [(group.name, term, None) for term in group.terms]
         found += [(group.name, group.terms[a], group.terms[b]) for a, b in _pairs(group)]
     return found
@@ -31,12 +34,17 @@ def _pairs(group: Grouping) -> list[tuple[int, int]]:
     return [pair for places in group.sets for pair in combinations(places, 2)]
 
 
-def scale_values(layout: Layout, roots: Sequence[Array]) -> list[Vector]:
+def scale_values(
+    layout: Layout, roots: Sequence[Array], rates: Mapping[int, Vector]
+) -> list[Vector]:
     """For each name, its value at each node. They are those of the raw columns."""
     found = []
-    for group, root in zip(layout.groups, roots, strict=True):
+    for at, (group, root) in enumerate(zip(layout.groups, roots, strict=True)):
         raw = group.to_raw @ root
         sds = np.sqrt(row_squares(raw))
+        if group.timeline:
+            found += [sds[:, 0], np.where(sds[:, 0] > 0, np.exp(-rates[at]), np.nan)]
+            continue
         unit = raw / np.where(sds > 0, sds, np.nan)[:, :, None]
         found += list(sds.T)
         found += [np.clip((unit[:, a] * unit[:, b]).sum(axis=1), -1, 1) for a, b in _pairs(group)]

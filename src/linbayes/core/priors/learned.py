@@ -6,10 +6,10 @@ Each term's prior owns some coordinates of θ, and gives their density and its b
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -27,13 +27,17 @@ from linbayes.core.linalg.arrays import (
     row_squares,
 )
 from linbayes.core.priors.default import SLOPE_SD, as_matrix, owned_root, with_stated
+from linbayes.core.priors.paths import PathRoot
 from linbayes.core.priors.roots import ColumnRoot, LevelRoot, Root, Roots
 from linbayes.core.priors.stated import Prior
-from linbayes.core.summaries.layout import Grouping, Layout
+from linbayes.core.summaries.layout import Grouping, Layout, SmoothColumns, labelled
 from linbayes.core.summaries.level_sums import ColumnSummary
 from linbayes.core.summaries.moments import Moments
 
 _LKJ = 2.0
+# Where a likelihood is greatest at a limit, these stand for it.
+_LEAST_ODDS, _LEAST_DECAY = -7.0, 1e-3  # of a correlation, as a log; over a whole series
+_MOST_FRESH = 1000.0  # a path's step, against the least that the rows could show
 
 
 def log_half_t(log_scale: Array) -> Array:
@@ -60,6 +64,22 @@ class ScalePrior(Protocol):
         """θ holds asinh of the entries of a Cholesky factor, so that a scale can be exactly 0."""
 
 
+class Blend(NamedTuple):
+    """Of a coordinate whose precision is the sum of share / scale², over these scales."""
+
+    names: tuple[str, ...]
+    shares: tuple[float, ...]
+
+
+Owner: TypeAlias = str | Blend | None
+
+
+def relabelled(label: str, owner: Owner) -> Owner:
+    if isinstance(owner, Blend):
+        return Blend(tuple(labelled(label, name) for name in owner.names), owner.shares)
+    return owner and labelled(label, owner)
+
+
 @dataclass(frozen=True)
 class DensePrior:
     """[value at a shift, slopes] = mean + (basis x each column's scale) @ u."""
@@ -67,11 +87,12 @@ class DensePrior:
     mean: Vector
     basis: Matrix
     precision: Vector
-    owners: tuple[str | None, ...]  # of each column's scale, where it is learned
+    owners: tuple[Owner, ...]  # of each column's scale, where it is learned
 
     @cached_property
     def scale_names(self) -> list[str]:
-        return list(dict.fromkeys(filter(None, self.owners)))
+        each = (own.names if isinstance(own, Blend) else [own] for own in self.owners if own)
+        return list(dict.fromkeys(name for names in each for name in names))
 
     @property
     def is_sd(self) -> Mask:
@@ -79,8 +100,19 @@ class DensePrior:
 
     @cached_property
     def _scale_of(self) -> Indices:
-        places = [self.scale_names.index(name) if name else -1 for name in self.owners]
+        places = [
+            self.scale_names.index(own) if own in self.scale_names else -1 for own in self.owners
+        ]
         return np.array(places, np.intp)
+
+    @cached_property
+    def _blends(self) -> tuple[list[int], Matrix]:
+        """The coordinates that have one, and their shares by scale."""
+        blends = {at: own for at, own in enumerate(self.owners) if isinstance(own, Blend)}
+        shares = np.zeros((len(self.scale_names), len(blends)))
+        for at, blend in enumerate(blends.values()):
+            shares[list(map(self.scale_names.index, blend.names)), at] = blend.shares
+        return list(blends), shares
 
     def log_density(self, theta: Matrix) -> Vector:
         return log_half_t(theta).sum(axis=1)
@@ -96,19 +128,23 @@ class DensePrior:
 
     def _with(self, scales: Matrix, fixed: Vector) -> ColumnRoot:
         values = np.column_stack([scales, fixed]).take(self._scale_of, axis=1)
+        places, shares = self._blends
+        if places:
+            values[:, places] = (np.maximum(scales**2, 1e-150) ** -1 @ shares) ** -0.5
         return ColumnRoot(values, self.precision, self.basis)
 
     def after(self, basis: Matrix, precision: float, owner: str | None = None) -> DensePrior:
         """With these further coordinates before its own."""
         size = basis.shape[1]
         precisions = np.append(np.full(size, precision), self.precision)
-        return DensePrior(
-            self.mean, np.hstack([basis, self.basis]), precisions, (owner,) * size + self.owners
-        )
+        whole, owners = np.hstack([basis, self.basis]), (owner,) * size + self.owners
+        return replace(self, basis=whole, precision=precisions, owners=owners)
 
     def without_level(self) -> DensePrior:
         """Without its first coordinate, the intercept, where another parameter has that role."""
-        return DensePrior(self.mean, self.basis[:, 1:], self.precision[1:], self.owners[1:])
+        return replace(
+            self, basis=self.basis[:, 1:], precision=self.precision[1:], owners=self.owners[1:]
+        )
 
     def completed(self, layout: Layout, gap: Vector) -> DensePrior:
         """From the plain terms about their centre to all the slopes, about a point `gap` away."""
@@ -119,9 +155,15 @@ class DensePrior:
         mean = np.pad(self.mean, (0, len(root) - len(self.mean)))
         root[0] += gap @ root[1:]
         mean[0] += gap @ mean[1:]
-        scales = [smooth.scale for smooth in layout.smooths for _ in smooth.root.T]
+        scales = [owner for smooth in layout.smooths for owner in _owners(smooth)]
         precision = np.append(self.precision, np.ones(len(scales)))
         return DensePrior(mean, root, precision, (*self.owners, *scales))
+
+
+def _owners(smooth: SmoothColumns) -> list[Owner]:
+    if smooth.shares is None:
+        return [smooth.scales[0]] * smooth.root.shape[1]
+    return [Blend(smooth.scales, tuple(shares)) for shares in smooth.shares]
 
 
 def weak_prior(
@@ -240,7 +282,7 @@ class GroupPrior:
         return self._with(factors, len(theta), unit * self.grouping.known_sd)
 
     def resolution(self, weight: float) -> float:
-        return 0.5 * math.sqrt(len(self.grouping.levels) / weight)
+        return 0.5 * math.sqrt(self.grouping.n_levels / weight)
 
     def free_root(self, theta: Matrix, resolution: float, fixed: Vector) -> LevelRoot:
         entries, factors = resolution * np.sinh(theta), []
@@ -256,7 +298,39 @@ class GroupPrior:
             whole[:, each.terms[:, None], each.terms] = factor
         if (mixing := self.grouping.mixing) is not None:
             whole = np.kron(mixing, whole[:, : self._n_free, : self._n_free])
-        return LevelRoot(self._standardiser @ whole + known, len(self.grouping.levels))
+        return LevelRoot(self._standardiser @ whole + known, self.grouping.n_levels)
+
+
+@dataclass(frozen=True)
+class PathPrior(GroupPrior):
+    """Half-t on a path's sd, and uniform on its correlation, whose log odds come last in θ."""
+
+    floors_noise: bool = False  # the path could take the noise's place, and the fit is in its unit
+
+    @cached_property
+    def is_sd(self) -> Mask:
+        return np.array([True, False])
+
+    def log_density(self, theta: Matrix) -> Vector:
+        return (
+            log_half_t(theta[:, 0]) - np.logaddexp(0, theta[:, 1]) - np.logaddexp(0, -theta[:, 1])
+        )
+
+    def root(self, theta: Matrix, unit: float, fixed: Vector) -> PathRoot:
+        return self._along(super().root(theta, unit, fixed).values, np.logaddexp(0, -theta[:, 1]))
+
+    def free_root(self, theta: Matrix, resolution: float, fixed: Vector) -> PathRoot:
+        assert self.grouping.timeline is not None
+        most = math.log(self.grouping.timeline.span / _LEAST_DECAY)
+        rates = np.logaddexp(0, -np.clip(theta[:, 1], _LEAST_ODDS, most))
+        if self.floors_noise:
+            reach = np.arcsinh(_MOST_FRESH / np.sqrt(-np.expm1(-2 * rates)))[:, None]
+            theta = np.clip(theta, -reach, reach)
+        return self._along(super().free_root(theta, resolution, fixed).values, rates)
+
+    def _along(self, values: Array, rates: Vector) -> PathRoot:
+        assert self.grouping.timeline is not None
+        return PathRoot(values, self.grouping.n_levels, rates, self.grouping.timeline.gaps)
 
 
 @dataclass(frozen=True)
@@ -269,12 +343,19 @@ class PredictorPrior:
     shift: Vector
     unit: float = 1.0  # of η, and so of its learned scales
     label: str = ""  # what starts the names of its terms, as in "noise: "
+    over_noise: bool = False  # its scales are ratios to a σ that is at its best
 
     @cached_property
     def groups(self) -> tuple[GroupPrior, ...]:
-        columns = self.column_summary.group_columns(self.layout)
+        columns, n_rows = (
+            self.column_summary.group_columns(self.layout),
+            self.column_summary.moments.n_rows,
+        )
         return tuple(
-            GroupPrior(g, *own) for g, own in zip(self.layout.groups, columns, strict=True)
+            PathPrior(group, *own, self.over_noise and n_rows <= group.n_levels)
+            if group.timeline
+            else GroupPrior(group, *own)
+            for group, own in zip(self.layout.groups, columns, strict=True)
         )
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
 
@@ -17,7 +17,23 @@ from linbayes.core.summaries.cross import Coefficients
 
 
 @dataclass(frozen=True)
-class ColumnRoot:
+class _ByNode:
+    values: Array
+
+    @property
+    def parameters(self) -> Array:
+        """All that differs by node. Gradients are in these."""
+        return self.values
+
+    def take(self, nodes: Indices) -> Self:
+        return replace(self, values=self.values[nodes])
+
+    def joined(self, others: Sequence[Self]) -> Self:
+        return replace(self, values=np.concatenate([each.values for each in (self, *others)]))
+
+
+@dataclass(frozen=True)
+class ColumnRoot(_ByNode):
     """Of dense columns: a fixed basis, with a scale for each of its coordinates."""
 
     values: Matrix  # (nodes, coordinates)
@@ -56,7 +72,7 @@ class ColumnRoot:
 
 
 @dataclass(frozen=True)
-class LevelRoot:
+class LevelRoot(_ByNode):
     """Of a grouping: one small matrix that every level shares."""
 
     values: Array  # (nodes, terms, terms)
@@ -70,6 +86,10 @@ class LevelRoot:
     @property
     def precision(self) -> Vector:
         return np.ones(self.shape[0])
+
+    def effects(self, u: Array) -> Array:
+        """For shape (nodes, terms, levels)."""
+        return self.values @ u
 
     def times(self, matrix: Array) -> Array:
         return _for_each_level(self.values, matrix)
@@ -121,7 +141,7 @@ class Roots:
     @staticmethod
     def joined(parts: Sequence[Roots]) -> Roots:
         by_block = zip(*(part.blocks for part in parts), strict=True)
-        return parts[0].with_values([np.concatenate([b.values for b in own]) for own in by_block])
+        return Roots(tuple(first.joined(others) for first, *others in by_block), parts[0].nest)
 
     def __len__(self) -> int:
         return len(self.blocks[0].values)
@@ -131,7 +151,7 @@ class Roots:
         return Roots(tuple(replace(block, values=new) for block, new in pairs), self.nest)
 
     def take(self, nodes: Indices) -> Roots:
-        return self.with_values([block.values[nodes] for block in self.blocks])
+        return Roots(tuple(block.take(nodes) for block in self.blocks), self.nest)
 
     def scaled(self, factors: Vector) -> Roots:
         return self.with_values(
@@ -188,7 +208,7 @@ class Roots:
 
     def coefficients(self, point: Coefficients) -> Coefficients:
         """From u, less the prior's mean."""
-        levels = (root.values @ u for root, u in zip(self.nested, point.levels, strict=True))
+        levels = (root.effects(u) for root, u in zip(self.nested, point.levels, strict=True))
         return Coefficients(self.times(point.border[:, :, None])[:, :, 0], tuple(levels))
 
     def penalty(self, point: Coefficients) -> Vector:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.core.linalg.stacks import by_level
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout
@@ -27,7 +28,7 @@ class Average:
         weight = np.ones(len(block)) if block.weight is None else block.weight
         shares = weight / (total := float(weight.sum()))
         groups = (
-            by_level(rows.codes, len(group.levels), shares * rows.z.T)
+            by_level(rows.codes, group.n_levels, shares * rows.z.T)
             for rows, group in zip(block.groups, layout.groups, strict=True)
         )
         offset = 0.0 if block.offset is None else float(shares @ block.offset)
@@ -52,6 +53,13 @@ class Average:
             mixed(self.responses, other.responses),
             tuple(groups),
         )
+
+    def spread_out(self, layout: Layout, places: Mapping[int, Indices]) -> Average:
+        """With the levels of some groupings at these places, among those that the layout has."""
+        groups = list(self.groups)
+        for at, own in places.items():
+            groups[at] = by_level(own, layout.groups[at].n_levels, groups[at])
+        return replace(self, groups=tuple(groups))
 
     def matches(self, other: Average) -> bool:
         """Whether these are, by all signs, the same rows."""

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Rows, Vector, dense, is_sparse
 from linbayes.core.summaries.bounds import Bounds, less
 from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.timeline import Neighbours, NewPoints
 from linbayes.engine.parts import LocalParts, Parts
 from linbayes.engine.threads import ordered_map, serial_blas, thread_count, threaded_pass
 from linbayes.errors import InputError
@@ -34,7 +35,7 @@ class LevelRows:
 
     codes: Indices  # those past the known levels stand for `new`
     z: Matrix
-    new: tuple[str, ...] = ()
+    new: tuple[str, ...] | NewPoints = ()
 
     def __getitem__(self, rows: Any) -> LevelRows:
         return LevelRows(self.codes[rows], self.z[rows], self.new)
@@ -56,6 +57,7 @@ class Block:
     further: tuple[Block, ...] = ()  # the same rows in the design of each further formula
     bounds: Bounds | None = None  # of a censored response, whose midpoints `y` then holds
     strata: Indices | None = None
+    between: tuple[Neighbours, ...] = ()  # of arranged rows, for each path that has new times
 
     @staticmethod
     def of(x: Rows) -> Block:
@@ -84,6 +86,7 @@ class Block:
             further=tuple(own.take(chosen) for own in self.further),
             bounds=None if self.bounds is None else self.bounds[chosen],
             strata=None if self.strata is None else self.strata[chosen],
+            between=tuple(own[chosen] for own in self.between),
         )
 
     def read(self, span: slice = slice(None)) -> Rows:
@@ -105,6 +108,7 @@ class Block:
             further=tuple(own.piece(span) for own in self.further),
             bounds=None if self.bounds is None else self.bounds[span],
             strata=None if self.strata is None else self.strata[span],
+            between=tuple(own[span] for own in self.between),
         )
 
     @property
@@ -185,7 +189,7 @@ class Source:
         return replace(self, parts=self.parts.kept())
 
     def blas_threads(self) -> AbstractContextManager[None]:
-        sizes = sorted(len(group.levels) * len(group.terms) for group in self.layout.groups)
+        sizes = sorted(group.n_levels * len(group.terms) for group in self.layout.groups)
         dense_columns = self.layout.n_slopes + sum(sizes[:-1])
         most = _SERIAL_WITH_SCALES if self.layout.has_scales else SERIAL_COLUMNS
         return serial_blas() if dense_columns < most else nullcontext()

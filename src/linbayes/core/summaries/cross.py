@@ -195,19 +195,24 @@ class CrossProducts:
         border += self.nest.coupling.times(inner.reshape(len(inner), -1))
         return Coefficients(border, by_grouping(found, structure))
 
-    def mapped(self, columns: Rows, n_levels: int, *, sparse: bool) -> CrossProducts:
-        """Of one node, for new border columns that are sums of the old, and for added levels."""
+    def mapped(self, columns: Rows, *, sparse: bool) -> CrossProducts:
+        """Of one node, for new border columns that are sums of the old."""
         border = (columns @ (columns @ self.border[0]).T)[None]
-        if self.nest is None:
-            return CrossProducts(border)
-        n_terms, _, before = self.nest.own.shape[1:]
-        own = np.pad(self.nest.own, ((0, 0), (0, 0), (0, 0), (0, n_levels - before)))
-        joins = columns @ self.nest.coupling[0]
-        if n_levels > before:
-            from scipy.sparse import csr_array, eye_array, kron
+        nest = self.nest and NestProducts(
+            self.nest.own, stack_of(columns @ self.nest.coupling[0], sparse=sparse)
+        )
+        return CrossProducts(border, nest)
 
-            joins = csr_array(joins) @ kron(eye_array(n_terms), eye_array(before, n_levels))
-        return CrossProducts(border, NestProducts(own, stack_of(joins, sparse=sparse)))
+    def spread_out(self, places: Indices, n_levels: int) -> CrossProducts:
+        """Of one node, with the innermost levels at these places among more of them."""
+        from scipy.sparse import csr_array, eye_array, kron
+
+        assert self.nest is not None
+        own, old = by_level(places, n_levels, self.nest.own), self.nest.coupling
+        moves = indicator(LevelRows(places, np.ones((len(places), 1))), n_levels)
+        joins = csr_array(old[0]) @ kron(eye_array(own.shape[1]), moves)
+        coupling = stack_of(joins, sparse=isinstance(old, SparseStack))
+        return CrossProducts(self.border, NestProducts(own, coupling))
 
 
 def by_grouping(sums: Array, structure: BlockStructure) -> tuple[Array, ...]:

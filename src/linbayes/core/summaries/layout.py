@@ -10,6 +10,7 @@ import numpy as np
 
 from linbayes.core.linalg import doubled
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
+from linbayes.core.summaries.timeline import Timeline
 
 INTERCEPT = "Intercept"
 
@@ -43,13 +44,17 @@ class TermPrior:
 
 @dataclass(frozen=True)
 class SmoothColumns:
-    """The part of a smooth that bends: its slopes are τ root @ z, with z standard normal."""
+    """The part of a smooth that bends: its slopes are τ root @ z, with z standard normal.
+
+    A surface has a τ for each direction, and z then has the precision Σ share / τ².
+    """
 
     name: str
     columns: range
     root: Matrix
-    scale: str  # smooths with the same one share their τ
-    line: str | None  # the plain term that is its straight part, unless it is periodic
+    scales: tuple[str, ...]  # smooths that name the same one share that τ
+    lines: tuple[str, ...]  # the plain terms that are its straight part
+    shares: Matrix | None = None  # of a surface: by z, and by direction
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,12 @@ class Grouping:
     labels: tuple[str, ...] = ()  # of each term's predictor, as in "zeros". The mean's is "".
     # Among classes, each predictor has the same terms, and this mixes independent effects for them.
     mixing: Matrix | None = None
+    # A path has an effect at each point of this, and `levels` then names its series.
+    timeline: Timeline | None = None
+
+    @property
+    def n_levels(self) -> int:
+        return len(self.timeline or self.levels)
 
     def is_intercept(self, at: int) -> bool:
         return self.terms[at] == labelled(self.labels[at] if self.labels else "", INTERCEPT)
@@ -163,9 +174,17 @@ class Layout:
     @property
     def lines(self) -> set[str]:
         """The columns that are only the straight part of a smooth, and mean nothing alone."""
-        names = {smooth.line for smooth in self.smooths if smooth.columns}
+        names = {line for smooth in self.smooths if smooth.columns for line in smooth.lines}
         owners = (owner for owner in self.owners if names & set(owner.name.split(":")))
         return {self.names[at] for owner in owners for at in owner.columns}
+
+    @property
+    def paths(self) -> tuple[Grouping, ...]:
+        return tuple(group for group in self.groups if group.timeline)
+
+    @property
+    def plain_groups(self) -> tuple[Grouping, ...]:
+        return tuple(group for group in self.groups if not group.timeline)
 
     @property
     def has_scales(self) -> bool:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import operator
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Vector
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector, column_norms, or_one
 from linbayes.core.summaries.block_factor import choose_shift
 from linbayes.core.summaries.blocks import Block, Source
-from linbayes.core.summaries.cross import CrossProducts
+from linbayes.core.summaries.cross import CrossProducts, by_grouping
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.moments import Moments, block_moments
 from linbayes.core.summaries.structure import BlockStructure
@@ -66,9 +67,13 @@ class LevelSums:
     shift: Vector
     structure: BlockStructure
     cross: CrossProducts
+    # Where the weights are known errors: the moments with no weights, and under their squares.
+    reweighted: tuple[Moments, ...] = ()
+    # By grouping: where its levels stand among more of them, if they are not the first.
+    moved: Mapping[int, Indices] = field(default_factory=dict)
 
     @staticmethod
-    def of(layout: Layout, structure: BlockStructure, block: Block) -> LevelSums:
+    def of(layout: Layout, structure: BlockStructure, known: bool, block: Block) -> LevelSums:
         column_summary, near = ColumnSummary.of(layout, block), choose_shift(_plain(layout, block))
         shift = np.zeros(layout.n_slopes + 1)
         shift[: layout.n_plain], shift[-1] = near[:-1], near[-1]
@@ -79,7 +84,9 @@ class LevelSums:
             return CrossProducts.of(rows, structure, weights)
 
         cross = reduce(operator.add, map(of_tile, structure.tiles(block, 1)))
-        return LevelSums(column_summary, shift, structure, cross)
+        weights = (None, block.weight**2) if known and block.weight is not None else ()
+        each = (ColumnSummary.of(layout, replace(block, weight=own)).moments for own in weights)
+        return LevelSums(column_summary, shift, structure, cross, tuple(each))
 
     def without_response(self) -> CrossProducts:
         kept = np.delete(np.arange(self.structure.width), self.structure.n_dense - 1)
@@ -89,7 +96,45 @@ class LevelSums:
         """`other` may have more levels, after those that this has."""
         cross = self.about(other.shift, other.structure).cross + other.cross
         columns = self.column_summary.merge(other.column_summary)
-        return LevelSums(columns, other.shift, other.structure, cross)
+        reweighted = tuple(map(Moments.merge, self.reweighted, other.reweighted))
+        return LevelSums(columns, other.shift, other.structure, cross, reweighted)
+
+    def of_levels(self, at: int) -> Matrix:
+        """By level, where the first term is an intercept: weight, then mean slopes and response."""
+        order, dense, nest = self.structure, np.arange(self.structure.n_dense), self.cross.nest
+        if at in order.places:
+            sums = self.cross.border[0, dense, order.places[at]][:, : order.n_levels[at]]
+        else:
+            assert nest is not None
+            inner = nest.coupling.of_rows(dense).filled().reshape(len(dense), *order.nest_shape)
+            sums = by_grouping(inner, order)[order.nest.index(at)][:, 0]
+        return np.column_stack([sums[0], self.shift + (sums[1:] / sums[0]).T])
+
+    def typical_weight(self, layout: Layout) -> float:
+        """Of a study: that of Higgins and Thompson's I², which allows for the plain terms."""
+        if not self.reweighted:
+            return 1.0
+        moments = self.column_summary.moments
+        origin = moments.mean if layout.intercept else 0 * moments.mean
+
+        def root(own: Moments) -> Matrix:
+            rows = np.vstack(
+                [
+                    np.append(1.0, own.mean - origin) * own.weight**0.5,
+                    np.pad(own.factor, ((0, 0), (1, 0))),
+                ]
+            )
+            return rows[:, 0 if layout.intercept else 1 : layout.n_plain + 1]
+
+        weighted, squared = root(moments), root(self.reweighted[1])
+        sizes = or_one(column_norms(weighted))
+        solved, _, rank, _ = np.linalg.lstsq((weighted / sizes).T, (squared / sizes).T, rcond=1e-9)
+        if moments.n_rows <= rank:
+            return moments.weight / moments.n_rows
+        return float(moments.weight - (solved**2).sum()) / (moments.n_rows - int(rank))
+
+    def _places(self, at: int) -> Indices:
+        return self.moved.get(at, np.arange(self.structure.n_levels[at]))
 
     def about(self, shift: Vector, there: BlockStructure) -> LevelSums:
         """The same sums about another shift, and in a structure that may have more levels."""
@@ -97,7 +142,7 @@ class LevelSums:
         places = [np.arange(here.n_dense)]
         for at, place in there.places.items():
             terms = there.n_levels[at] * np.arange(here.n_terms[at])
-            places.append((place.start + terms[:, None] + np.arange(here.n_levels[at])).ravel())
+            places.append((place.start + terms[:, None] + self._places(at)).ravel())
         # A change of shift adds a multiple of the column of ones to each column.
         rows = np.concatenate([*places, np.arange(1, here.n_dense)])
         columns = np.append(np.arange(here.width), np.zeros(here.n_dense - 1, np.intp))
@@ -109,13 +154,17 @@ class LevelSums:
         else:
             change = np.zeros((there.width, here.width))
             change[rows, columns] = values
-        moved = self.cross.mapped(change, there.nest_shape[1], sparse=there.sparse)
+        moved = self.cross.mapped(change, sparse=there.sparse)
+        if here.nest and there.nest_shape != here.nest_shape:
+            moved = moved.spread_out(self._places(here.nest[0]), there.nest_shape[1])
         return LevelSums(self.column_summary, shift, there, moved)
 
 
-def sum_levels(source: Source, previous: LevelSums | None = None) -> LevelSums:
+def sum_levels(
+    source: Source, previous: LevelSums | None = None, *, known: bool = False
+) -> LevelSums:
     nest = previous.structure.nest if previous else None
     structure = BlockStructure.of(source.layout, source.sparse, nest)
     structure = replace(structure, n_dense=structure.n_dense + 1)
-    sums = source.fold(partial(LevelSums.of, source.layout, structure), LevelSums.merge)
+    sums = source.fold(partial(LevelSums.of, source.layout, structure, known), LevelSums.merge)
     return sums if previous is None else previous.merge(sums)

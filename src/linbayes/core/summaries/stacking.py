@@ -158,7 +158,12 @@ class Owners:
         x = rows.x[:, slice(columns[0], columns[-1] + 1) if unbroken else columns]
         masks = [own == at for own in self.nest]
         groups = (LevelRows(g.codes, g.z * own) for g, own in zip(rows.groups, masks, strict=True))
-        return replace(rows, x=x, groups=tuple(groups) if any(map(np.any, masks)) else ())
+        between = (
+            own.of_terms(masks[0] if own.starts is None else self.border[own.starts] == at)
+            for own in rows.between
+        )
+        nested = tuple(groups) if any(map(np.any, masks)) else ()
+        return replace(rows, x=x, groups=nested, between=tuple(between))
 
     def eta(self, rows: Block, coefficients: Coefficients) -> Array:
         """Without offsets: shape (predictors, nodes, rows)."""

@@ -39,7 +39,7 @@ class BlockStructure:
     @staticmethod
     def of(layout: Layout, sparse: bool, nest: Sequence[int] | None = None) -> BlockStructure:
         groups = layout.groups
-        n_levels = tuple(len(group.levels) for group in groups)
+        n_levels = tuple(group.n_levels for group in groups)
         n_terms = tuple(len(group.terms) for group in groups)
         sizes = list(map(operator.mul, n_levels, n_terms))
         nesting = layout.nesting() if len(groups) > 1 else {}
@@ -49,17 +49,18 @@ class BlockStructure:
         found = BlockStructure(
             layout.n_slopes + 1, n_levels, n_terms, nest, loose > MOST_DENSE_COLUMNS, parents
         )
-        found.require_room()
+        found.require_room(along_path=bool(nest and groups[nest[0]].timeline))
         return found
 
-    def require_room(self) -> None:
+    def require_room(self, *, along_path: bool) -> None:
+        """A path joins all its levels to whatever any of them is joined to."""
         if self.width > MAX_BORDER:
             raise InputError(
                 f"Apart from its largest grouping, this model has {self.width:,} coefficients, "
                 f"and the limit is {MAX_BORDER:,}. Use fewer levels, smooths or varying slopes."
             )
         n_terms, n_levels = self.nest_shape
-        if not self.sparse and self.width * n_terms * n_levels > _MOST_COUPLING:
+        if (along_path or not self.sparse) and self.width * n_terms * n_levels > _MOST_COUPLING:
             raise InputError(
                 f"This model joins {n_terms * n_levels:,} group effects to {self.width:,} other "
                 f"coefficients, and the limit is {_MOST_COUPLING:,} pairs. Use fewer levels, "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from linbayes.core.common.columns import Categories, Chunk
-from linbayes.core.linalg.arrays import Indices, dense
+from linbayes.core.linalg.arrays import Indices, Mask, dense
 from linbayes.core.summaries.blocks import LevelRows
 from linbayes.core.summaries.layout import INTERCEPT, Grouping, labelled
+from linbayes.core.summaries.timeline import NewPoints, Timeline
 from linbayes.errors import InputError
 from linbayes.formula import evaluate
 from linbayes.formula.expressions import Node, grouping_node
@@ -64,7 +65,26 @@ class Levels(Term):
             return values
         return Categories(values.codes, tuple(f"{ABSENT}:{label}" for label in values.labels))
 
-    def codes(self, chunk: Chunk) -> tuple[Indices, tuple[str, ...]]:
+    @property
+    def timeline(self) -> Timeline | None:
+        return None
+
+    def is_known(self, chunk: Chunk) -> Mask:
+        """Which rows are in a group, or a series, that it has seen."""
+        return self.labels_of(chunk)[0] < len(self.levels)
+
+    def unseen(self, chunk: Chunk) -> frozenset[Any]:
+        """The levels of these rows that it lacks."""
+        return frozenset(self.labels_of(chunk)[1])
+
+    def new_groups(self, unseen: Iterable[Any]) -> frozenset[str]:
+        """Of those, the ones that nothing is known of."""
+        return frozenset(unseen)
+
+    def codes(self, chunk: Chunk) -> tuple[Indices, NewPoints | tuple[str, ...]]:
+        return self.labels_of(chunk)
+
+    def labels_of(self, chunk: Chunk) -> tuple[Indices, tuple[str, ...]]:
         """Each row's level, and the new levels, which are numbered on from the known ones."""
         values = self._labels(chunk)
         labels, places = self._latest[0]
@@ -86,6 +106,15 @@ class GroupTerm:
     levels: Levels
     parts: tuple[tuple[Coding, bool], ...]
     labels: tuple[str, ...]  # of each part's formula
+
+    @property
+    def is_path(self) -> bool:
+        return self.levels.node.op == "ar1"
+
+    @property
+    def name(self) -> str:
+        """Each formula has a path of its own, where they share a grouping."""
+        return labelled(self.labels[0] if self.is_path else "", self.levels.node.name)
 
     @cached_property
     def grouping(self) -> Grouping:
@@ -119,12 +148,13 @@ class GroupTerm:
             )
         sets = [places for places in sets if places]
         return Grouping(
-            name,
+            self.name,
             self.levels.levels,
             tuple(terms),
             tuple(sets),
             np.array(shift),
             labels=tuple(labels),
+            timeline=self.levels.timeline,
         )
 
     def rows(self, chunk: Chunk, found: Mapping[Term, Entries]) -> LevelRows:
@@ -143,11 +173,14 @@ def nesting(groupings: Sequence[Levels]) -> dict[tuple[int, int], Indices]:
     """Where one grouping has all of another's columns and more: its levels' outer levels."""
     found = {}
     for at, inner in enumerate(groupings):
-        columns = inner.node.children
-        outers = [(k, o) for k, o in enumerate(groupings) if set(o.node.children) < set(columns)]
-        for other, outer in outers:
+        # A path's levels lie within whatever its series do.
+        timeline = inner.timeline
+        columns = inner.node.children[1:] if timeline else inner.node.children
+        for other, outer in enumerate(groupings):
+            if other == at or outer.timeline or not set(outer.node.children) <= set(columns):
+                continue
             places = [columns.index(column) for column in outer.node.children]
             labels = evaluate.parts_of_labels(inner.levels, len(columns), places)
             if ((levels := outer.places_of(labels)) >= 0).all():
-                found[at, other] = levels
+                found[at, other] = levels[timeline.series] if timeline else levels
     return found

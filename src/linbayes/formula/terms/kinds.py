@@ -7,7 +7,9 @@ from linbayes.formula.expressions import Node
 from linbayes.formula.terms.basis import Bumps, Polynomial
 from linbayes.formula.terms.category import Category, Strata
 from linbayes.formula.terms.group import Levels
+from linbayes.formula.terms.series import Times
 from linbayes.formula.terms.smooth import Smooth
+from linbayes.formula.terms.surface import Surface, VaryingSlope
 from linbayes.formula.terms.term import Learned, Offset, Term
 
 TERMS: dict[str, type[Term]] = {
@@ -17,6 +19,9 @@ TERMS: dict[str, type[Term]] = {
     "C": Category,
     "strata": Strata,
     "s": Smooth,
+    "s:": VaryingSlope,  # which the parser makes of s(x):z
+    "te": Surface,
+    "ar1": Times,
     "offset": Offset,
 }
 

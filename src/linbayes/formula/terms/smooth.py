@@ -10,14 +10,14 @@ import numpy as np
 
 from linbayes.core.common import checks
 from linbayes.core.common.columns import Chunk
-from linbayes.core.linalg.arrays import Indices, Vector
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.core.summaries.layout import SmoothColumns
 from linbayes.formula import evaluate
 from linbayes.formula.evaluate import Extent
 from linbayes.formula.expressions import Node
 from linbayes.formula.knots import SmoothRank
 from linbayes.formula.terms.category import Category
-from linbayes.formula.terms.term import Entries, Term, whole
+from linbayes.formula.terms.term import Entries, Term, numbers_as_entries, whole
 
 MOST_KNOTS = 200
 _MOST_OWN_SCALES = 8  # levels; more of them share one scale, as each costs a dimension to integrate
@@ -105,9 +105,10 @@ class Smooth(Term):
             return self.k * self.rank.slope(x)
         return self.k / (self.period or self.extent.high - self.extent.low or 1.0)
 
-    def smooths(self, start: int) -> list[SmoothColumns]:
-        k, name = self.k, self.node.name
-        names = [f"{name}[{level}]" for level in self.by.levels] if self.by else [name]
+    @cached_property
+    def root(self) -> Matrix:
+        """Of the prior on one curve's bends, for a τ of 1. Its columns are orthogonal."""
+        k = self.k
         identity, root = np.eye(k), np.zeros((k, 0))
         if k:
             wrapped = np.vstack([identity, identity[:2]]) if self.period else identity
@@ -118,13 +119,18 @@ class Smooth(Term):
         if self.rank is not None:  # a line in the rank is a bend in x, which no plain term gives
             line = np.arange(k) - (k - 1) / 2
             root = np.column_stack([root, _RANK_LINE * line / line.std()])
+        return root
+
+    def smooths(self, start: int) -> list[SmoothColumns]:
+        k, name = self.k, self.node.name
+        names = [f"{name}[{level}]" for level in self.by.levels] if self.by else [name]
         return [
             SmoothColumns(
                 own,
                 range(start + at * k, start + (at + 1) * k),
-                root,
-                own if len(names) <= _MOST_OWN_SCALES else name,
-                None if self.period else self.node.children[0].name,
+                self.root,
+                (own if len(names) <= _MOST_OWN_SCALES else name,),
+                () if self.period else (self.node.children[0].name,),
             )
             for at, own in enumerate(names)
         ]
@@ -132,6 +138,12 @@ class Smooth(Term):
     def entries(self, chunk: Chunk) -> Entries:
         x = evaluate.term_values(self.node.children[0], chunk, self.learned.extents)
         return self.at(x, self.by.entries(chunk).places[:, 0] if self.by else 0)
+
+    def factors_at(self, x: Vector, level: int) -> dict[Node, Entries]:
+        """On a grid: its own entries, and those of the factors that it brings."""
+        line, *by = self.node.children
+        found = {self.node: self.at(x, level), line: numbers_as_entries(x)}
+        return found | {g: Entries(np.ones((len(x), 1)), np.full((len(x), 1), level)) for g in by}
 
     def at(self, x: Vector, levels: Indices | int) -> Entries:
         k, low, high = self.k, self.extent.low, self.extent.high

@@ -12,6 +12,7 @@ import numpy as np
 from linbayes.core.common.columns import Chunk, Kind
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.core.summaries.layout import SmoothColumns
+from linbayes.core.summaries.timeline import Timeline
 from linbayes.errors import InputError
 from linbayes.formula import evaluate
 from linbayes.formula.evaluate import Extent
@@ -27,6 +28,8 @@ class Learned:
     levels: Mapping[str, tuple[str, ...]]  # by expression, baseline first
     extents: Mapping[str, Extent]
     centred: Collection[Node] = ()  # the terms that may recode their columns about the mean
+    timelines: Mapping[str, Timeline] = field(default_factory=dict)
+    ahead: Mapping[str, Collection[Any]] = field(default_factory=dict)  # new points, by series term
 
 
 class Entries(NamedTuple):
@@ -37,6 +40,10 @@ class Entries(NamedTuple):
     low: Matrix | None = None  # what rounding took from the values
 
 
+def numbers_as_entries(values: Vector) -> Entries:
+    return Entries(values[:, None], np.zeros((1, 1), np.intp))
+
+
 @dataclass(frozen=True)
 class Term:
     """One factor of a formula. As it stands, it is a number: one column, with the usual prior."""
@@ -45,6 +52,7 @@ class Term:
     learned: Learned = field(compare=False)
 
     arguments: ClassVar[tuple[str, ...]] = ()  # those of its function, after the first
+    n_inputs: ClassVar[int] = 1  # the expressions that come before those
     basis: ClassVar[bool] = False  # its columns mean nothing one at a time
     whitened: ClassVar[bool] = False  # its default prior takes its columns together
     indexed: ClassVar[bool] = False  # a row fills only some of its columns
@@ -74,6 +82,10 @@ class Term:
     def smoothed(self) -> list[Node]:
         """Those of them that it places knots along."""
         return []
+
+    def parts(self) -> list[Term]:
+        """The terms of one number that it is a product of."""
+        return [self]
 
     def argument(self) -> Node | None:
         """The one number that its columns are functions of. None if they are of labels."""
@@ -106,8 +118,7 @@ class Term:
         return [f"{name}[{at + 1}]" for at in range(self.width)] if self.basis else [name]
 
     def entries(self, chunk: Chunk) -> Entries:
-        values = evaluate.term_values(self.node, chunk, self.learned.extents)
-        return Entries(values[:, None], np.zeros((1, 1), np.intp))
+        return numbers_as_entries(evaluate.term_values(self.node, chunk, self.learned.extents))
 
     def recoding(self, start: int) -> Powers | None:
         """How its fitted columns, from design column `start` on, stand for the reported ones."""

@@ -162,6 +162,7 @@ def diagnose(state: State, table: Table) -> Columns:
             one.noise,
             one.tails,
             one.dispersion,
+            one.studies,
             one.groups,
             one.influence,
             one.calibration,

@@ -11,18 +11,24 @@ from scipy.special import ndtri
 from linbayes.core.common.columns import Categories, Chunk
 from linbayes.core.fits.stacked import StackedFit
 from linbayes.core.inference.misfit import Pattern, Residuals, bends, ranked
-from linbayes.core.linalg.arrays import Matrix, Vector, dense
-from linbayes.core.summaries.blocks import Block
+from linbayes.core.inference.studies import heterogeneity
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector, dense
+from linbayes.core.summaries.blocks import Block, less_offset
 from linbayes.errors import listing
 from linbayes.formula.expressions import column_node
 from linbayes.model.state import State, is_logistic
 
 CHANCE = 0.01  # for each check, over all the columns that it tries
+_DISAGREE = 0.05
 MOST_COLUMNS, _MOST_ADJUSTED = 50, 300
 _SHARE, _IN_ETA = 0.01, 0.1  # of the residual variance; in log or log-odds units
 
 Finding = tuple[str, bool, str, str | None]
 """The check, whether it passed, what it found, and the remedy."""
+
+
+def _all_differ(codes: Indices) -> bool:
+    return len(np.unique(codes)) == len(codes)
 
 
 @dataclass
@@ -98,7 +104,11 @@ class Examination:
         return self.residuals.z / np.sqrt(slack)
 
     def noise(self) -> Finding | None:
-        if not self.in_units or not self.design.moving or self.design.censored:
+        if (
+            not (self.in_units and self.design.moving)
+            or self.design.censored
+            or self.state.fit.known_errors
+        ):
             return None
         sizes = ndtri(ranked(np.abs(self._studentised()), self.counts))
         spread = Residuals(sizes, np.ones(len(sizes)), self.counts)
@@ -140,7 +150,11 @@ class Examination:
         return "uneven noise", False, text, remedy
 
     def tails(self) -> Finding | None:
-        if not self.in_units or not self.family.log_concave or self.design.censored:
+        if (
+            not (self.in_units and self.family.log_concave)
+            or self.design.censored
+            or self.state.fit.known_errors
+        ):
             return None
         # A log sd moves by about 1.2 for each unit of the normal score of a residual's size.
         z = self._studentised() / (1.0 if self.shape is None else np.exp(1.2 * self.shape))
@@ -184,11 +198,45 @@ class Examination:
         self.residuals = replace(self.residuals, z=z / math.sqrt(ratio))
         return "overdispersion", False, text, remedy
 
+    def studies(self) -> Finding | None:
+        block = self.block
+        if not self.state.fit.known_errors or self.state.layout.has_scales or block.weight is None:
+            return None
+        x = np.column_stack(
+            [np.full(len(block), float(self.state.layout.intercept)), dense(block.x)]
+        )
+        x[:, 1:] -= x[:, :1] * x[:, 1:].mean(axis=0)
+        y = less_offset(block).y[:, self.state.layout.outcomes.index(self.subject)]
+        q, dof, p_value = heterogeneity(x, y, block.weight)
+        # This test has little power, and a common effect that is wrong misleads badly.
+        if p_value >= _DISAGREE:
+            return (
+                "heterogeneity",
+                True,
+                "The studies differ no more than their errors allow.",
+                None,
+            )
+        text = (
+            f"The studies disagree by more than their errors allow (Q = {q:.3g} on {dof} degrees "
+            f"of freedom): {1 - dof / q:.0%} of their variation is real, so the intervals are too "
+            "narrow."
+        )
+        own = next((name for name, codes in self._unused.items() if _all_differ(codes)), None)
+        remedy = "(1 | study), where study is a column that names each study"
+        return "heterogeneity", False, text, f"(1 | {column_node(own).text})" if own else remedy
+
+    @property
+    def _unused(self) -> dict[str, Indices]:
+        """The codes of the columns of labels that the model leaves out."""
+        columns = ((n, v) for n, v in self.rows.columns.items() if n not in self.design.kinds)
+        return {
+            name: values.codes + 1 for name, values in columns if isinstance(values, Categories)
+        }
+
     def groups(self) -> Finding | None:
-        each = {}
-        for name, values in self.rows.columns.items():
-            if name not in self.design.kinds and isinstance(values, Categories):
-                each[name] = self.residuals.within(values.codes + 1)
+        each = {
+            n: self.residuals.within(own) for n, own in self._unused.items() if not _all_differ(own)
+        }
         if not each:
             return None
         least = (2 if self.in_units else 1) * _SHARE
@@ -213,7 +261,8 @@ class Examination:
         return "groups", False, text, remedy
 
     def influence(self) -> Finding | None:
-        if self.leverage is None or self.design.censored:
+        # A path follows every row, and that moves nothing else.
+        if self.leverage is None or self.design.censored or self.state.layout.paths:
             return None
         leverage, z = np.minimum(self.leverage, 0.999), self._studentised()
         cook = z**2 * leverage / (1 - leverage) / max(self.counts @ leverage, 1.0)
@@ -234,7 +283,7 @@ class Examination:
             False,
             text,
             'model="bayes-student"'
-            if self.in_units
+            if self.in_units and not self.state.fit.known_errors
             else f"Check {'row' if len(found) == 1 else 'rows'} {names}.",
         )
 

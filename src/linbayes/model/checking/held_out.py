@@ -31,6 +31,7 @@ from linbayes.formula.evaluate import is_boolean
 from linbayes.formula.survey import survey
 from linbayes.model.checking import scoring
 from linbayes.model.fitting.events import with_baseline
+from linbayes.model.fitting.series import with_timelines
 from linbayes.model.predicting.request import Request
 from linbayes.model.rows import UsableRows
 from linbayes.model.state import State
@@ -84,7 +85,8 @@ def refitted(state: State, rows: UsableRows) -> State:
         order = dict.fromkeys([*design.levels[node.text], *sorted_labels(found.levels[node])])
         fixed = is_boolean(node, design.kinds)
         levels[node.text] = tuple(x for x in order if fixed or x in found.levels[node])
-    design = with_baseline(replace(design, levels=levels, extents=extents), method, rows)
+    design = with_timelines(replace(design, levels=levels, extents=extents, timelines={}), rows)
+    design = with_baseline(design, method, rows)
     fit = method.run(rows.source(design, method.response_family))
     return replace(state, design=design, method=method, fit=fit)
 

@@ -39,6 +39,8 @@ def labelled_rows(
     """Weighted as in the fit, if the table has that column."""
     state = request.state
     weights = request.weights_in(table)
+    if state.fit.known_errors and weights is None:
+        raise InputError(f"These rows need their standard errors, in {state.weights}.")
     if state.design.proportion and weights is None:
         raise InputError(f"These rows need the column of trials, {state.weights}.")
     kinds = request.present(state.labelled_kinds(weights), table)
@@ -188,7 +190,8 @@ def finished(request: Request, rows: UsableRows, tally: Tally, **more: Any) -> S
 def evaluate(request: Request, table: Table) -> Scores:
     require_one_to_decide(request)
     rows = labelled_rows(request, table)
-    announce(new_groups(rows.new_levels(request.state.design)))
+    design = request.state.design
+    announce(new_groups(design.new_groups(rows.new_levels(design))))
     return finished(
         request, rows, fold_labelled(request, rows, partial(_tally, request), Tally.merge)[1]
     )

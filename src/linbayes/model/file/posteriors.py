@@ -12,7 +12,9 @@ from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.conditionals import Conditionals, StoredFactors
 from linbayes.core.posterior.factored import Estimated, Factored, Maximised
 from linbayes.core.posterior.gaussians import Gaussians
-from linbayes.core.posterior.nest import LevelBlocks, Nest
+from linbayes.core.posterior.level_blocks import LevelBlocks
+from linbayes.core.posterior.nest import Nest
+from linbayes.core.priors.paths import PathRoot
 from linbayes.core.priors.roots import ColumnRoot, LevelRoot, Roots
 from linbayes.core.summaries.cross import Coefficients, CrossProducts, NestProducts
 from linbayes.core.summaries.structure import BlockStructure
@@ -61,6 +63,9 @@ _PRIOR_ROOTS = {
         "column_prior", ColumnRoot, basis=ARRAY, scales=Key("values", ARRAY), precision=ARRAY
     ),
     LevelRoot: record("group_prior", LevelRoot, roots=Key("values", ARRAY), n_levels=COUNT),
+    PathRoot: record(
+        "path_prior", PathRoot, roots=Key("values", ARRAY), n_levels=COUNT, rates=ARRAY, gaps=ARRAY
+    ),
 }
 
 

@@ -35,9 +35,11 @@ from linbayes.core.summaries.levels import LevelMoments
 from linbayes.core.summaries.moments import Moments
 from linbayes.core.summaries.scatter import Reach
 from linbayes.core.summaries.stacking import Stacking
+from linbayes.core.summaries.timeline import Timeline
 from linbayes.display.results import plain
 from linbayes.formula.design import Design
 from linbayes.formula.evaluate import Extent
+from linbayes.formula.weights import ErrorColumn
 from linbayes.model.file.posteriors import CROSS_PRODUCTS, MIXTURES, STRUCTURE
 from linbayes.model.file.shapes import (
     ARRAY,
@@ -117,6 +119,11 @@ _DESIGN = record(
     proportion=Key("proportion", FLAG, False),
     redundant_groupings=Key("redundant", _NAMES, False),
     relative=Key("relative", FLAG, False),
+    timelines=Key(
+        "timelines",
+        by_name(record("timeline", Timeline, series=INDICES, times=ARRAY, step=NUMBER)),
+        False,
+    ),
     baseline_breaks=Key("breaks", optional(listed(NUMBER)), False),
 )
 
@@ -197,6 +204,7 @@ _ANY_REGRESSION: dict[str, Shape | Key] = {
     "centre": ARRAY,
     "responses": listed(_RESPONSE),
     "moments": optional(_MOMENTS),
+    "known_errors": Key("known_errors", FLAG, False),
     "spans_constant": Key("spans_constant", FLAG, False),
     "method": Key("method", TEXT, False),
     "level_moments": Key("levels", optional(_LEVELS), False),
@@ -220,6 +228,7 @@ _SUMS = record(
     shift=ARRAY,
     structure=STRUCTURE,
     cross_products=Key("cross", CROSS_PRODUCTS),
+    reweighted_moments=Key("reweighted", listed(_MOMENTS), False),
 )
 
 
@@ -374,6 +383,8 @@ def _state(name: str, options: dict[str, Any], estimates: object = (), **parts: 
     method = method.for_terms(parts["design"].layout)
     if isinstance(method.response_family, Scalar):  # the model's name and options say which it is
         parts["fit"] = replace(parts["fit"], family=method.response_family)
+    if options.get("se") is not None:
+        parts["weights"] = ErrorColumn(parts["weights"])
     return State(method=method, **parts)
 
 

@@ -27,7 +27,7 @@ def told_apart(design: Design, rows: Parts[Chunk]) -> tuple[Design, list[Notice]
     """The design with each grouping once, and what to say of those that repeat something."""
     notices: list[Notice] = []
     redundant: list[str] = []
-    for first, second in permutations(design.groups, 2):
+    for first, second in permutations(_plain(design), 2):
         kept, other = first.grouping, second.grouping
         shared = set(kept.terms) & set(other.terms)
         if not shared or len(kept.levels) != len(other.levels):
@@ -44,9 +44,13 @@ def told_apart(design: Design, rows: Parts[Chunk]) -> tuple[Design, list[Notice]
             text = f"{same} How they share its spread means nothing. Put their terms under one."
             notices.append(Notice("data", text))
     design = _without(design, redundant)
-    for group in design.groups:
+    for group in _plain(design):
         notices += _also_fixed(design, rows, group)
     return design, notices
+
+
+def _plain(design: Design) -> list[GroupTerm]:
+    return [group for group in design.groups if not group.is_path]
 
 
 def _without(design: Design, groupings: Sequence[str]) -> Design:

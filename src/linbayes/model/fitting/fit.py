@@ -13,12 +13,15 @@ from linbayes.core.fits.fit import Fit, of_numbers
 from linbayes.core.inference.check import CHECK_DRAWS
 from linbayes.core.methods import registry
 from linbayes.core.methods.method import Method, checkable
-from linbayes.core.methods.options import FORMULAS, SHARED
+from linbayes.core.methods.options import FORMULAS, SE, SHARED
 from linbayes.core.methods.size import require_room
+from linbayes.errors import InputError
 from linbayes.formula.design import Design
+from linbayes.formula.weights import ErrorColumn
 from linbayes.model.fitting.aliasing import too_few_for_slopes
 from linbayes.model.fitting.events import require_events, with_baseline
 from linbayes.model.fitting.planning import Plan
+from linbayes.model.fitting.series import random_walks
 from linbayes.model.rows import Census, UsableRows, no_trials
 from linbayes.model.state import State, is_logistic
 from linbayes.sources.tables import Table
@@ -27,6 +30,13 @@ from linbayes.sources.tables import Table
 def plan_for(formula: str, table: Table, weights: str | None, options: Mapping[str, Any]) -> Plan:
     given = {option.name: options.get(option.name) for option in FORMULAS}
     further = {name: text for name, text in given.items() if isinstance(text, str)}
+    if (errors := options.get(SE.name)) is not None:
+        SE.check(SE.name, errors)
+        if weights is not None:
+            raise InputError(
+                "se already says how much each row counts. Give it or weights, not both."
+            )
+        weights = ErrorColumn(errors)
     return Plan(formula, table, weights, further, options.get("cluster"))
 
 
@@ -49,7 +59,7 @@ def fit_plan(
     rows = UsableRows(plan.table, kinds, plan.weights, measure=True, watched=watched)
     if sandwiched:
         rows.keep()
-    counts = options.get("weight_type", "count") == "count"
+    counts = options.get("weight_type", "count") == "count" and options.get(SE.name) is None
     design = plan.settle(
         rows,
         classify,
@@ -95,6 +105,7 @@ def fit_plan(
             *plan.notices,
             *_idle_options(options, plan.weights),
             *no_trials(empty),
+            *random_walks(design, found),
             *_unreplicated_slopes(design, method, found),
             *_counts_below_zero(design, method, found, seen),
         ),
@@ -109,7 +120,7 @@ def fit_plan(
 def _unreplicated_slopes(design: Design, method: Method[Any], fit: Fit) -> list[Notice]:
     if method.response_family.spread is None:
         return []
-    return [] if getattr(method, "sigma", None) else too_few_for_slopes(design.layout, fit.n)
+    return [] if method.known_sigma else too_few_for_slopes(design.layout, fit.n)
 
 
 def _counts_below_zero(design: Design, method: Method[Any], fit: Fit, seen: Census) -> list[Notice]:

@@ -14,7 +14,7 @@ from linbayes.core.methods import registry
 from linbayes.core.methods.options import SHARED
 from linbayes.errors import InputError
 from linbayes.formula.evaluate import Extent, is_boolean, is_categorical
-from linbayes.formula.expressions import LABELLERS, STANDARDISERS
+from linbayes.formula.expressions import GROUPINGS, LABELLERS, SMOOTHS, STANDARDISERS
 from linbayes.formula.survey import Survey
 from linbayes.formula.tokens import tokenise
 from linbayes.model.fitting.levels import Ordering, baselines
@@ -53,7 +53,7 @@ def from_prior(plan: Plan, name: str, options: Mapping[str, Any]) -> State:
     classify = is_categorical(response, design.kinds) if classify is None else classify
     for node in (node for factor in (*design.factors, response) for node in factor.walk()):
         bumps = node.op in ("gauss", "sigmoid") and "centres" not in node.options
-        if bumps or node.op in (*STANDARDISERS, "s", "|"):
+        if bumps or node.op in (*STANDARDISERS, *SMOOTHS, *GROUPINGS):
             raise InputError(f"{node.name} is learned from rows, and the data has none.")
     factors = [node for term in design.factors.values() for node in term.labelled()]
     categorical = [*factors, response] if classify and not design.has_trials else factors

@@ -24,8 +24,10 @@ from linbayes.formula.parser import Formula, parse
 from linbayes.formula.survey import Survey, Wanted, survey
 from linbayes.formula.terms.kinds import TERMS
 from linbayes.formula.terms.term import Term, standardised
+from linbayes.formula.weights import ErrorColumn
 from linbayes.model.fitting.aliasing import told_apart
 from linbayes.model.fitting.levels import Ordering, baselines
+from linbayes.model.fitting.series import lone_times, with_timelines
 from linbayes.model.rows import UsableRows, label_kind, usable
 from linbayes.sources.header import UNNAMED
 from linbayes.sources.kinds import Schema
@@ -53,7 +55,10 @@ class Plan:
         if self.weights is not None:
             if not isinstance(self.weights, str):
                 raise InputError("weights must be the name of a column.")
-            self.weights = resolve_name(self.weights, schema.kinds, " for the weights")
+            if isinstance(self.weights, ErrorColumn):
+                self.weights = ErrorColumn(resolve_name(self.weights, schema.kinds, " for se"))
+            else:
+                self.weights = resolve_name(self.weights, schema.kinds, " for the weights")
         clusters = {}
         if self.cluster is not None:
             self.cluster, kind = label_kind(self.table, self.cluster, {}, "cluster")
@@ -66,6 +71,7 @@ class Plan:
         self.formulas = [self.formula, *map(self._further, self.further)]
         nodes = [node for each in self.formulas for node in (*each.responses, *each.factors())]
         self.kinds = column_kinds(nodes, schema.kinds)
+        _require_numbers(nodes, schema)
         censoring.require_status(self.formula.responses[0], schema.kinds)
         needed = {
             name for each in self.formulas for node in each.factors() for name in node.columns()
@@ -236,6 +242,8 @@ class Plan:
             classes = ordering.classes(response, event) if classify else ()
         self.notices += (Notice("data", text) for text in ordering.warnings)
         design = replace(blank, levels=levels, extents=extents, classes=classes, relative=ordinal)
+        design = with_timelines(design, rows)
+        self.notices += lone_times(design)
         design, aliased = told_apart(design, rows.parts)
         self.notices += aliased
         return design
@@ -254,6 +262,27 @@ def trial_classes(response: Node, event: Any, has_baseline: bool) -> tuple[str, 
             "the other outcome, change the response."
         )
     return classes
+
+
+def _require_numbers(nodes: list[Node], schema: Schema) -> None:
+    """Where a term's own remedy says more than the message of any text that is no number."""
+    for node in (node for node in nodes if node.op in ("ar1", "te", "s:")):
+        first, *others = node.children
+        for each in {"ar1": [first], "te": node.children, "s:": others}[node.op]:
+            if each.name in schema.digits_as_text or not evaluate.is_categorical(
+                each.bare, schema.kinds
+            ):
+                continue
+            if node.op == "ar1":
+                raise InputError(
+                    f"{node.text} needs numbers or dates as its times, and {each.name} holds "
+                    "labels. If those are dates, give date_format (--date-format)."
+                )
+            x = others[0] if each is first else first
+            raise InputError(
+                f"{node.text} needs numbers, and {each.name} is a category. For a curve in each "
+                f"level, write s({x.text}, by={each.text})."
+            )
 
 
 def _column_warnings(formula: Formula, schema: Schema) -> Iterator[str]:
@@ -288,6 +317,8 @@ def column_kinds(nodes: list[Node], found: Mapping[str, Kind]) -> dict[str, Kind
         elif node.op in (*LABELLERS, "|"):
             for child in node.children:
                 visit(child.bare, "category")
+        elif node.op == "ar1":
+            visit(node.children[0], "number")
         else:
             for child in node.children:
                 visit(child, "levels" if child is node.options.get("by") else "number")

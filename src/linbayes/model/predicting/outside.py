@@ -31,7 +31,8 @@ class Outside:
 
     @staticmethod
     def of(state: State, rows: Chunk) -> Outside:
-        return replace(Outside.far(state, rows), new=state.design.new_levels(rows))
+        new = state.design.new_groups(state.design.new_levels(rows))
+        return replace(Outside.far(state, rows), new=new)
 
     @staticmethod
     def far(state: State, rows: Chunk) -> Outside:

@@ -24,10 +24,11 @@ from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.summaries.blocks import TILE_CELLS, Block, map_rows
 from linbayes.engine.parts import LocalParts
 from linbayes.errors import InputError
+from linbayes.formula.weights import checked_weights
 from linbayes.model.predicting.costs import costed, unit_costs
 from linbayes.model.predicting.outside import Outside
 from linbayes.model.predicting.request import Request
-from linbayes.model.rows import checked_weights
+from linbayes.model.rows import merge_levels
 from linbayes.model.state import State
 from linbayes.sources.frames import to_pandas, to_polars
 from linbayes.sources.tables import Table
@@ -63,17 +64,10 @@ class Prediction:
     def columns(self, rows: Chunk) -> tuple[Columns, int]:
         """For complete rows. Also how many rows of output each of them has."""
         request, state = self.request, self.request.state
-        block, repeats = replace(state.design.encode(rows), weight=self._precisions(rows)), 1
+        block = replace(state.design.encode(rows), weight=self.precisions(rows))
         if state.design.classes:
             return self._of_classes(block, rows), 1
-        names = list(_HAZARD_COLUMNS if state.method.has_baseline else _REGRESSION_COLUMNS)
-        names += [
-            f"{what}_after_{label_of(t)}" for t in request.times for what in ("p", "lower", "upper")
-        ]
-        names += [f"q_{label_of(q)}" for q in request.quantiles]
-        names += [f"p_{label}" for label in request.classes]
         costs = None if request.unit_loss is None else unit_costs(request.unit_loss, rows)
-        names += [] if costs is None else ["action", "risk"]
         # Intervals take many short array steps. On short tiles, threads only wait for each other.
         width = state.fit.width
         cells = TILE_CELLS * (2 if width > 64 else 1)
@@ -82,6 +76,18 @@ class Prediction:
         values = map_rows(work, block, width=width, cells=cells)
         if since is not None:
             values[np.isnan(since)] = np.nan
+        return self.named(values, rows)
+
+    def named(self, values: Array, rows: Chunk) -> tuple[Columns, int]:
+        """From `figures`, by row and response."""
+        request = self.request
+        names = list(_HAZARD_COLUMNS if request.state.method.has_baseline else _REGRESSION_COLUMNS)
+        names += [
+            f"{what}_after_{label_of(t)}" for t in request.times for what in ("p", "lower", "upper")
+        ]
+        names += [f"q_{label_of(q)}" for q in request.quantiles]
+        names += [f"p_{label}" for label in request.classes]
+        names += [] if request.unit_loss is None else ["action", "risk"]
         repeats, flat = values.shape[1], values.reshape(-1, len(names))
         columns: Columns = dict(zip(names, flat.T, strict=True))
         if request.loss is not None:
@@ -101,33 +107,43 @@ class Prediction:
             )
         return since
 
-    def _precisions(self, rows: Chunk) -> Vector | None:
+    def precisions(self, rows: Chunk) -> Vector | None:
         """A row with no precision, or none above zero, has a mean but no interval of its own."""
         state = self.request.state
         if not state.precisions or state.weights not in rows.columns:
             return None
-        weight = checked_weights(str(state.weights), rows)
-        return np.where(weight > 0, weight, np.nan)
+        weight = checked_weights(cast(str, state.weights), rows)
+        return np.where(weight > 0, weight, np.inf if state.fit.known_errors else np.nan)
 
     def _of_numbers(self, costs: Matrix | None, since: Vector | None, rows: Block) -> Array:
-        request, level, each = self.request, self.request.level or 0.95, []
-        own = np.zeros(len(rows)) if since is None else since[rows.first : rows.first + len(rows)]
-        for whole in request.in_units(of_numbers(request.state.fit).laws(rows)):
-            lasted = Lasted(cast(Lifetime, whole), own)
-            law: Law = whole if since is None else lasted
-            spread = [] if request.state.method.has_baseline else [law.std()]
-            found = [law.mean, *spread, *law.interval(level), *law.mean_interval(level)]
-            for time in request.times:
-                found += [
-                    law.cdf_and_sf(np.full(len(rows), time))[1],
-                    *lasted.survival_interval(time, level),
-                ]
-            found += map(law.quantile, request.quantiles)
-            found += list(request.ranges.probabilities(law).T) if request.ranges else []
-            if costs is not None:
-                found += best_amount(law, *costs[:, rows.first : rows.first + len(rows)])
-            each.append(found)
-        return np.array(each).transpose(2, 0, 1)
+        span = slice(rows.first, rows.first + len(rows))
+        laws = self.request.in_units(of_numbers(self.request.state.fit).laws(rows))
+        own = None if costs is None else costs[:, span], None if since is None else since[span]
+        return np.stack([self.figures(law, *own) for law in laws], axis=1)
+
+    def figures(self, whole: Law, costs: Matrix | None, since: Vector | None = None) -> Matrix:
+        """By row."""
+        request, level = self.request, self.request.level or 0.95
+        mean = whole.mean if since is None else since
+        lasted = Lasted(cast(Lifetime, whole), np.zeros(len(mean)) if since is None else since)
+        law: Law = whole if since is None else lasted
+        spread = [] if request.state.method.has_baseline else [law.std()]
+        found = [
+            mean if since is None else law.mean,
+            *spread,
+            *law.interval(level),
+            *law.mean_interval(level),
+        ]
+        for time in request.times:
+            found += [
+                law.cdf_and_sf(np.full(len(mean), time))[1],
+                *lasted.survival_interval(time, level),
+            ]
+        found += map(law.quantile, request.quantiles)
+        found += list(request.ranges.probabilities(law).T) if request.ranges else []
+        if costs is not None:
+            found += best_amount(law, *costs)
+        return np.array(found).T
 
     def _of_classes(self, block: Block, rows: Chunk) -> Columns:
         request, state = self.request, self.request.state
@@ -152,7 +168,7 @@ class Prediction:
         found[:, known] = losses.least_risk(
             proba[known], self.request.cost_table(rows.filter(known))
         )
-        return {"action": _gathered(self._actions(loss), found[0]), "risk": found[1]}
+        return {"action": gathered(self._actions(loss), found[0]), "risk": found[1]}
 
     def _actions(self, loss: Loss) -> list[Any]:
         """In one type, as a column must be: the classes' own, if the actions are the classes."""
@@ -163,7 +179,7 @@ class Prediction:
         return list(loss.actions) if same and isinstance(loss.actions[0], int | float) else labels
 
 
-def _gathered(values: Any, places: Vector) -> pl.Series:
+def gathered(values: Any, places: Vector) -> pl.Series:
     return pl.Series(values).gather(pl.Series(places, nan_to_null=True).cast(pl.UInt32))
 
 
@@ -177,7 +193,7 @@ def _frame(answer: Prediction, chunk: Chunk) -> tuple[pl.DataFrame, Outside]:
         places = np.where(
             np.repeat(complete, repeats), np.repeat(complete, repeats).cumsum() - 1, np.nan
         )
-        frame = pl.DataFrame([_gathered(values, places) for values in frame])
+        frame = pl.DataFrame([gathered(values, places) for values in frame])
     if repeats > 1:
         names = state.classes[-repeats:] if state.design.classes else state.layout.outcomes
         key, places = (
@@ -213,6 +229,10 @@ def drawn_means(state: State, table: Table, n: int, seed: int | None) -> Columns
     """One row for each draw of each row. Every block gets the same draws of the coefficients."""
     design, entropy = state.design, np.random.SeedSequence(seed).entropy
     chunks = table.chunks(Request(state).present(design.predictors, table))
+    if design.layout.paths:
+        chunks = chunks.kept()
+        new = chunks.fold(lambda c: state.design.new_levels(c.filter(c.complete())), merge_levels)
+        design = design.expecting(new or {})
 
     def of_chunk(chunk: Chunk) -> list[tuple[Matrix, Outside]]:
         if n * len(chunk) > 1e8:

@@ -147,7 +147,7 @@ class Request:
     def in_units(self, laws: list[Law]) -> list[Law]:
         if self.shift is None:
             return laws
-        known = getattr(self.state.method, "sigma", None) or not self.state.fit.n
+        known = self.state.method.known_sigma or not self.state.fit.n
         return [ExponentialLaw(laws[0], self.shift, math.inf if known else self.state.fit.n)]
 
     def log_proba(self, rows: Block) -> Matrix:
@@ -167,7 +167,7 @@ class Request:
 
     def assumed_weight(self) -> list[Notice]:
         """For rows that lack the column of precisions."""
-        if not self.state.precisions or self.state.fit.no_intervals:
+        if not self.state.precisions or self.state.fit.no_intervals or self.state.fit.known_errors:
             return []
         text = (
             f"The weights are precisions, and these rows have no column {self.state.weights}, so "

@@ -6,11 +6,11 @@ import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from linbayes.core.common.columns import Categories, Chunk, Kind, match_name
+from linbayes.core.common.columns import Categories, Chunk, Kind, match_name, typed_labels
 from linbayes.core.common.labels import label_of, sorted_labels
 from linbayes.core.common.notices import Notice, announce
 from linbayes.core.fits.fit import Columns, linear, of_numbers
@@ -24,10 +24,11 @@ from linbayes.formula import trials
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import Node
 from linbayes.formula.knots import Counts
+from linbayes.formula.weights import weights_of
 from linbayes.model.predicting.outside import Outside
 from linbayes.model.predicting.request import Request
 from linbayes.model.questions.population import GroupRule, GroupsSeen, as_part
-from linbayes.model.questions.settings import Setting, typed_labels
+from linbayes.model.questions.settings import Setting
 from linbayes.model.questions.slopes import Slope
 from linbayes.model.rows import UsableRows, label_kind, no_trials
 from linbayes.sources.tables import Table
@@ -137,7 +138,12 @@ class Averaging:
         if dropped := self.rows.census().n_dropped:
             text = f"Left out of the average as incomplete: {counted(dropped, 'row')}."
             announce([Notice("data", text)])
-        announce([*no_trials(n_empty), *replace(outside, new=seen.new).notices(state)])
+        announce(
+            [
+                *no_trials(n_empty),
+                *replace(outside, new=state.design.new_groups(seen.new)).notices(state),
+            ]
+        )
         values = typed_labels(names, self.kinds[by]) if by else names
         for at, mean in enumerate(work.means):
             for name, value in zip(names, values, strict=True):
@@ -154,12 +160,12 @@ class Averaging:
 
     def _work(self, rule: GroupRule, seen: GroupsSeen, slope_of: str | None, ratio: bool) -> _Pass:
         request, design = self.request, self.request.state.design
-        n_new = tuple(len(seen.new.get(group.name, ())) for group in design.layout.groups)
+        design, new = design.foreseeing(seen.new)
         n_rows = cache(lambda: self.rows.parts.fold(len, operator.add) or 0)
         means = [
             mean_response(
                 request.state.fit,
-                replace(predictor, n_new=n_new),
+                predictor.expecting(new),
                 n_rows,
                 self.horizon,
                 shift=request.shift,
@@ -168,11 +174,11 @@ class Averaging:
             )
             for predictor in self.predictors
         ]
-        design, link, slope = design.with_levels(seen.new), means[0].link, None
+        link, slope = means[0].link, None
         if slope_of is not None:
             slopes = None if link.linear else means[0].predictor.centred[:, 1:]
             slope = Slope(design, slope_of, slopes, request.state.average)
-        diverges = link.mean_can_diverge and (any(n_new) or means[0].logged)
+        diverges = link.mean_can_diverge and (any(new) or means[0].logged)
         predicts = diverges and not (seen.population or ratio) and self.horizon == Horizon()
         by = None if self.by is None else (self.by, self.kinds[self.by])
         return _Pass(request, design, rule, means, self.counts, by, slope, predicts)
@@ -230,7 +236,7 @@ class _Pass:
         state = self.request.state
         if not state.precisions or state.weights not in rows.columns:
             return block
-        return replace(block, weight=np.asarray(rows.columns[str(state.weights)]))
+        return replace(block, weight=weights_of(cast(str, state.weights), rows))
 
     def _predicted(self, rows: Chunk) -> Vector:
         state = self.request.state

@@ -23,7 +23,6 @@ from linbayes.core.summaries.moments import check_square_fits
 from linbayes.errors import AbsentError, InputError
 from linbayes.formula.terms.atoms import type_two
 from linbayes.formula.terms.interaction import name_of
-from linbayes.formula.terms.smooth import Smooth
 from linbayes.model.state import State
 
 
@@ -122,17 +121,19 @@ def anova(state: State) -> Columns:
 
 def _tests(state: State, predictor: Predictor) -> Iterator[tuple[str, Test]]:
     design, within = state.design, state.design.within_smooths
-    smooths = [term[0] for term in design.coding.terms if isinstance(term[0], Smooth)]
+    smooths = design.smooths
     plain = [t for t in design.coding.terms if t[0] not in smooths and name_of(t) not in within]
     for term, hypothesis in zip(plain, type_two(design.coding, plain), strict=True):
         yield name_of(term), wald(predictor, *hypothesis)
     edf, ranks = state.fit.statistics(state.layout)[0].get("edf", {}), state.fit.test_ranks()
-    lines = sum(smooth.line is not None for smooth in state.layout.smooths)
+    lines = sum(len(smooth.lines) for smooth in state.layout.smooths)
     residual_dof = max(state.fit.n - len(state.layout.terms) - sum(edf.values()) + lines, 1.0)
     for smooth in smooths:
         grid = smooth.grid(100)
         for level, part in enumerate(smooth.smooths(0)):
             curve = design.smooth_columns(smooth, grid, level)
+            if smooth.node.op != "s:":  # a varying slope is tested against no slope at all
+                curve -= curve.mean(axis=0)
             yield part.name, smooth_test(predictor, curve, ranks[part.name], residual_dof)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from linbayes.core.common import checks
-from linbayes.core.common.columns import resolve_name
+from linbayes.core.common.columns import resolve_name, typed_labels
 from linbayes.core.common.notices import announce
 from linbayes.core.fits.fit import ClassLabels, Columns, df_last
 from linbayes.core.inference import multiplicity
@@ -24,7 +24,7 @@ from linbayes.errors import InputError, listing
 from linbayes.model.predicting.request import Request, require_times
 from linbayes.model.questions.averaging import MOST_CELLS, Averaging, Cell
 from linbayes.model.questions.coefficients import joined, outcomes
-from linbayes.model.questions.settings import MOST_SETTINGS, Lever, Setting, typed_labels
+from linbayes.model.questions.settings import MOST_SETTINGS, Lever, Setting
 from linbayes.model.state import State
 from linbayes.sources.tables import Table
 

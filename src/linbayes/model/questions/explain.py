@@ -44,22 +44,22 @@ def contributions(state: State, predictor: Predictor, rows: Block) -> dict[str, 
         )
         name = design.within_smooths.get(owner.name, owner.name)
         found[name] = found.get(name, 0.0) + part
+    predictor = predictor.expecting([group.new for group in rows.groups])
     parts = zip(
         design.layout.groups, rows.groups, predictor.level_means, average.groups, strict=True
     )
     for group, own_rows, effects, typical in parts:
         if not (kept := np.array(group.labels) == "").any():
             continue
-        effects = effects.reshape(-1, *typical.shape) * kept[:, None]  # by class, if it has several
-        padded = np.pad(effects, ((0, 0), (0, 0), (0, len(own_rows.new))))
-        part, mean = (
-            (padded[:, :, own_rows.codes] * own_rows.z.T).sum(axis=1).T,
-            np.tensordot(effects, typical),
-        )
+        # By class, if it has several.
+        effects = effects.reshape(-1, len(typical), effects.shape[1]) * kept[:, None]
+        part = (effects[:, :, own_rows.codes] * own_rows.z.T).sum(axis=1).T
+        mean = np.tensordot(effects[:, :, : typical.shape[1]], typical)
         terms = " + ".join(
             "1" if term == INTERCEPT else term for term in compress(group.terms, kept)
         )
-        found[f"({terms} | {group.name})"], baseline = part - mean, baseline + mean
+        name = group.name if group.timeline else f"({terms} | {group.name})"
+        found[name], baseline = part - mean, baseline + mean
     if rows.offset is not None:
         name = " + ".join(node.name for node in design.formula.offsets)
         found[name], baseline = (

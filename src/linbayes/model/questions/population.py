@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -45,8 +46,9 @@ class GroupRule:
     def of(
         design: Design, settings: Sequence[Setting], asked: Collection[str], population: bool
     ) -> GroupRule:
-        """A grouping is always held if all its columns are asked about."""
-        columns = (set(group.levels.node.columns()) for group in design.groups)
+        """A grouping is held if all its columns are asked about, and a path if its time is."""
+        nodes = (g.levels.node.children[0] if g.is_path else g.levels.node for g in design.groups)
+        columns = (set(node.columns()) for node in nodes)
         held = tuple(not population or own <= set(asked) for own in columns)
         return GroupRule(design, settings, held)
 
@@ -66,7 +68,7 @@ class GroupRule:
         for group, held in zip(self.design.groups, self.held, strict=True):
             known = np.zeros(len(chunk), dtype=bool)
             for rows in [] if held else [chunk, *self._versions(group, chunk)]:
-                known |= group.levels.codes(rows)[0] < len(group.levels.levels)
+                known |= group.levels.is_known(rows)
             found.append(known)
         return found
 
@@ -74,11 +76,10 @@ class GroupRule:
         found = GroupsSeen()
         for group, averaged in zip(self.design.groups, self.averaged(chunk), strict=True):
             ways = {"population"} if averaged.any() else set()
-            new: set[str] = set()
+            new: set[Any] = set()
             for rows in [] if averaged.all() else self._versions(group, chunk.filter(~averaged)):
-                codes, labels = group.levels.codes(rows)
-                new.update(labels)
-                if codes.min() < len(group.levels.levels):
+                new.update(group.levels.unseen(rows))
+                if group.levels.codes(rows)[0].min() < group.grouping.n_levels:
                     ways.add("known")
             if new:
                 found = found.merge(

@@ -21,17 +21,6 @@ from linbayes.model.state import State
 MOST_SETTINGS = 200
 
 
-def typed_labels(labels: Sequence[str], kind: Kind) -> list[Any]:
-    """As the column had them."""
-    if kind == "boolean":
-        return [label == "True" for label in labels]
-    numbers = [as_number(label) for label in labels]
-    if kind == "text" or list(map(label_of, numbers)) != list(labels):
-        return list(labels)
-    whole = all(label.removeprefix("-").isdecimal() for label in labels)
-    return list(map(int, labels)) if whole else numbers
-
-
 @dataclass(frozen=True)
 class Lever:
     """A predictor that a question moves."""
@@ -97,17 +86,19 @@ class Lever:
         return [part for part in parts if part.op in ops and self.name in part.columns()]
 
     def jumps(self) -> list[Notice]:
-        """A slope can't see a comparison. If that is all that there is, it is an error."""
-        if not (found := list(dict.fromkeys(self._within(COMPARISONS)))):
+        """A slope can't see a comparison or a path. If that is all, it is an error."""
+        abrupt = (*COMPARISONS, "ar1")
+        if not (found := list(dict.fromkeys(self._within(abrupt)))):
             return []
         names = listing(node.text for node in found)
-        uses = sum(node.columns().count(self.name) for node in self._within(COMPARISONS))
+        uses = sum(node.columns().count(self.name) for node in self._within(abrupt))
         if uses >= sum(node.columns().count(self.name) for node in self.nodes):
             raise InputError(
                 f"{self.name} enters only through {names}, so it has no slope. "
                 "Give two values in at."
             )
-        text = f"The slope leaves out the jump at {names}. For the whole, give two values in at."
+        what = "the path of" if found[0].op == "ar1" else "the jump at"
+        text = f"The slope leaves out {what} {names}. For the whole, give two values in at."
         return [Notice("data", text)]
 
 
@@ -125,7 +116,8 @@ class Setting:
     def require_defined(self, design: Design, chunk: Chunk) -> None:
         """Of rows that have been set. The fault is then in the question, and not in any row."""
         for lever, label in self.values:
-            for node in filter(None, (design.factors[node].argument() for node in lever.nodes)):
+            parts = (part for node in lever.nodes for part in design.factors[node].parts())
+            for node in filter(None, (part.argument() for part in parts)):
                 try:
                     evaluate.numbers(node, chunk, design.extents)
                 except InputError as error:

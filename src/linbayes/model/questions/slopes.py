@@ -36,7 +36,7 @@ class Slope:
     def versions(self, chunk: Chunk) -> list[tuple[Chunk, Block, Vector]]:
         """A central difference: each side, its design rows and what multiplies its means."""
         tangents, pace = {}, np.zeros(len(chunk))
-        for term in self.design.factors.values():
+        for term in (part for whole in self.design.factors.values() for part in whole.parts()):
             node = term.argument()
             if node is not None and self.column in node.columns():
                 values, slopes = tangents[node] = self._tangent(node, chunk)

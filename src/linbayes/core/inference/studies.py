@@ -1,0 +1,44 @@
+"""What a meta-analysis reports: the pooled mean, a new study, and whether the studies agree."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.special import chdtrc
+
+from linbayes.core.fits.fit import Columns
+from linbayes.core.fits.regression import RegressionFit
+from linbayes.core.linalg.arrays import Matrix, Vector, column_norms, or_one
+from linbayes.core.summaries.average import Average
+from linbayes.core.summaries.blocks import Block, LevelRows
+from linbayes.core.summaries.layout import Layout
+
+
+def at_average(layout: Layout, average: Average, n: int = 1) -> Block:
+    """Rows of true values at the average row's columns, with no effect of any group."""
+    groups = (LevelRows(np.zeros(n, np.intp), np.zeros((n, len(g.terms)))) for g in layout.groups)
+    rows = Block.of(np.tile(average.slopes, (n, 1)))
+    return replace(rows, offset=np.full(n, average.offset), groups=tuple(groups))
+
+
+def pooled_and_new(fit: RegressionFit, layout: Layout, average: Average, level: float) -> Columns:
+    """The mean over studies, and the true value in a new one, at the average row."""
+    rows, found = at_average(layout, average, 2), []
+    for group, typical in zip(layout.groups, average.groups, strict=True):
+        z = np.outer([0.0, 0.0 if group.timeline else 1.0], typical.sum(axis=1))
+        found.append(LevelRows(np.array([0, group.n_levels]), z, ("",)))
+    (law,) = fit.laws(replace(rows, groups=tuple(found)))
+    lower, upper = law.interval(level)
+    names = ["the mean over studies", "a new study's true value"]
+    return {"": names, "estimate": law.mean, "lower": lower, "upper": upper}
+
+
+def heterogeneity(x: Matrix, y: Vector, precisions: Vector) -> tuple[float, int, float]:
+    """Cochran's Q about the weighted least squares fit, its degrees of freedom and its p-value."""
+    roots = np.sqrt(precisions)
+    columns = x * roots[:, None]
+    columns /= or_one(column_norms(columns))
+    solved, _, rank, _ = np.linalg.lstsq(columns, y * roots, rcond=1e-10)
+    q, dof = float(((y * roots - columns @ solved) ** 2).sum()), len(y) - int(rank)
+    return q, dof, float(chdtrc(dof, q)) if dof else 1.0

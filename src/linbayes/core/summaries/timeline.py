@@ -1,0 +1,111 @@
+"""The times at which some series were seen, and where other times stand among those."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from linbayes.core.linalg.arrays import Array, Indices, Mask, Vector
+
+Points = NDArray[np.complex128]
+"""A series' number and a time, as one complex number: NumPy sorts those by their first part."""
+
+
+def as_points(series: Indices, times: Vector) -> Points:
+    return np.asarray(series + 1j * times)
+
+
+def gaps_between(points: Points) -> Vector:
+    """From each sorted point back to the one before it. Infinite where a series starts."""
+    changes = np.diff(points, prepend=-1)
+    return np.where(changes.real == 0, changes.imag, np.inf)
+
+
+@dataclass(frozen=True)
+class NewPoints:
+    """Sorted points that were not seen. Distances are in steps, and infinite if there is none."""
+
+    points: Points
+    neighbours: Indices  # the seen points before and after each; where it has one, that twice
+    since: Vector
+    until: Vector
+    gaps: Vector  # back to the last new point, where no seen one lies between
+
+    def __len__(self) -> int:
+        return len(self.points)
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Its points are a path's levels, in the order of their series and then of their times."""
+
+    series: Indices
+    times: Vector
+    step: float  # the distance in time over which the stated correlation holds
+
+    @staticmethod
+    def of(points: Points, step: float | None = None) -> Timeline:
+        """From sorted, distinct points. By default, the step is their median gap."""
+        gaps = gaps_between(points)
+        step = step or float(np.median(gaps[np.isfinite(gaps)]))
+        return Timeline(points.real.astype(np.intp), points.imag.copy(), step)
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    @cached_property
+    def points(self) -> Points:
+        return as_points(self.series, self.times)
+
+    @cached_property
+    def gaps(self) -> Vector:
+        return gaps_between(self.points) / self.step
+
+    @cached_property
+    def span(self) -> float:
+        """Of its longest series, in steps."""
+        return float(np.bincount(self.series, np.nan_to_num(self.gaps, posinf=0.0)).max())
+
+    def find(self, points: Points) -> tuple[Indices, Mask]:
+        """The place of each, and whether it was seen at all."""
+        order = np.argsort(points, kind="stable")  # a search in order stays in the cache
+        places = np.empty(len(points), np.intp)
+        places[order] = np.minimum(np.searchsorted(self.points, points[order]), len(self) - 1)
+        return places, self.points[places] == points
+
+    def beside(self, points: Points) -> NewPoints:
+        """Of sorted, distinct points that were not seen."""
+        after = np.searchsorted(self.points, points)
+        neighbours = np.clip([after - 1, after], 0, len(self) - 1)
+        away = (points - self.points[neighbours]) * [[1], [-1]]
+        found = (away.real == 0) & (away.imag > 0)
+        since, until = np.where(found, away.imag / self.step, np.inf)
+        gaps = np.where(np.diff(after, prepend=-1) == 0, gaps_between(points) / self.step, np.inf)
+        return NewPoints(points, np.where(found, neighbours, neighbours[::-1]), since, until, gaps)
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """For arranged rows at new times of one path: the seen points that they follow from."""
+
+    levels: Indices  # (2, rows)
+    weights: Array  # (2, nodes, terms, rows), and 0 for the other rows
+    starts: Indices | None  # of each term's effects in the border, unless the path is in the nest
+
+    def __getitem__(self, rows: Any) -> Neighbours:
+        return Neighbours(self.levels[:, rows], self.weights[..., rows], self.starts)
+
+    def of_terms(self, kept: Mask) -> Neighbours:
+        return Neighbours(self.levels, self.weights * kept[:, None], self.starts)
+
+    def read(self, border: Array, nested: tuple[Array, ...] = ()) -> Array:
+        """What coefficients add to the rows, by node. The border's may have further axes."""
+        if self.starts is None:
+            values = nested[0][:, :, self.levels]
+        else:
+            values = border[:, self.starts[:, None, None] + self.levels]
+        return np.einsum("sntr,ntsr...->nr...", self.weights, values)

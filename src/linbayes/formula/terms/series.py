@@ -1,0 +1,100 @@
+"""`ar1(t | g)`: a path in time for each series. Its levels are the points that the rows are at."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cached_property
+
+import numpy as np
+
+from linbayes.core.common.columns import Chunk
+from linbayes.core.linalg.arrays import Indices, Mask
+from linbayes.core.summaries.timeline import NewPoints, Points, Timeline, as_points
+from linbayes.formula import evaluate
+from linbayes.formula.expressions import Node, grouping_node
+from linbayes.formula.terms.group import ABSENT, Levels
+
+Point = tuple[str, float]
+"""The label of a series, and a time."""
+
+
+def series_node(node: Node) -> Node | None:
+    return grouping_node(node.children[1:]) if node.children[1:] else None
+
+
+class Times(Levels):
+    """Rows that lack the column of times are one point, of a new series."""
+
+    def labelled(self) -> list[Node]:
+        return []
+
+    @cached_property
+    def series(self) -> Levels | None:
+        node = series_node(self.node)
+        return None if node is None else Levels(node, self.learned)
+
+    @property
+    def levels(self) -> tuple[str, ...]:
+        """The labels of its series."""
+        return self.series.levels if self.series else ("",)
+
+    @property
+    def timeline(self) -> Timeline:
+        return self.learned.timelines[self.node.text]
+
+    def points(self, chunk: Chunk) -> tuple[Points, tuple[str, ...]]:
+        """Each row's, and the labels of the new series, which are numbered on from the known."""
+        time = self.node.children[0]
+        if not chunk.columns.keys() >= set(time.columns()):
+            return as_points(np.full(len(chunk), len(self.levels)), np.zeros(len(chunk))), (ABSENT,)
+        series, new = self.series.labels_of(chunk) if self.series else (np.zeros(1, np.intp), ())
+        return as_points(series, evaluate.numbers(time, chunk, self.learned.extents)), new
+
+    def _labelled(self, points: Points, new: tuple[str, ...]) -> list[Point]:
+        labels = np.array([*self.levels, *new], object)[points.real.astype(np.intp)]
+        return list(zip(labels.tolist(), points.imag.tolist(), strict=True))
+
+    def numbered(self, labelled: Iterable[Point]) -> tuple[Points, dict[str, int]]:
+        """In order, with the numbers of their series. New series go by their labels."""
+        labels, times = zip(*labelled, strict=True)
+        every = (*self.levels, *sorted(set(labels) - set(self.levels)))
+        numbers = {label: at for at, label in enumerate(every)}
+        return np.sort(
+            as_points(np.array([numbers[each] for each in labels]), np.array(times))
+        ), numbers
+
+    def is_known(self, chunk: Chunk) -> Mask:
+        return self.points(chunk)[0].real < len(self.levels)
+
+    def unseen(self, chunk: Chunk) -> frozenset[Point]:
+        points, new = self.points(chunk)
+        return frozenset(self._labelled(np.unique(points[~self.timeline.find(points)[1]]), new))
+
+    def new_groups(self, unseen: Iterable[Point]) -> frozenset[str]:
+        return frozenset(label for label, _ in unseen) - set(self.levels)
+
+    @cached_property
+    def expected(self) -> tuple[NewPoints, dict[str, int]] | None:
+        """Where all blocks must number the new points alike: those, and their series' numbers."""
+        if not (labelled := self.learned.ahead.get(self.node.text)):
+            return None
+        points, numbers = self.numbered(labelled)
+        return self.timeline.beside(points), numbers
+
+    def codes(self, chunk: Chunk) -> tuple[Indices, NewPoints | tuple[str, ...]]:
+        points, labels = self.points(chunk)
+        codes, seen = self.timeline.find(points)
+        if seen.all():
+            return codes, ()
+        points = points[~seen]
+        if self.expected is None:
+            new = self.timeline.beside(np.unique(points))
+        else:
+            new, numbers = self.expected
+            # A row that stands for its population may be in a series that no one expected.
+            series = np.array([*range(len(self.levels)), *(numbers.get(x, 0) for x in labels)])
+            points = as_points(series[points.real.astype(np.intp)], points.imag)
+        codes[~seen] = len(self.timeline) + np.minimum(
+            np.searchsorted(new.points, points), len(new) - 1
+        )
+        return codes, new

@@ -1,0 +1,89 @@
+"""Learning the times of a formula's series, and what to say of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from linbayes.core.common.columns import Chunk
+from linbayes.core.common.notices import Notice
+from linbayes.core.fits.fit import Fit, grouped
+from linbayes.core.summaries.timeline import Points, Timeline, gaps_between
+from linbayes.errors import InputError, counted, listing, quoted
+from linbayes.formula.design import Design
+from linbayes.formula.terms.series import Times
+from linbayes.model.rows import UsableRows
+
+_NEAR_ONE, _OVER_SPAN = 0.99, 0.7  # a correlation over one step, and over a whole series
+
+
+def _terms(design: Design) -> list[Times]:
+    return [term for term in design.factors.values() if isinstance(term, Times)]
+
+
+def _points(design: Design, weights: str | None, chunk: Chunk) -> list[Points]:
+    if design.has_trials:
+        chunk = design.by_outcome(chunk, weights)
+    return [np.unique(term.points(chunk)[0]) for term in _terms(design)]
+
+
+def _merged(left: list[Points], right: list[Points]) -> list[Points]:
+    return list(map(np.union1d, left, right))
+
+
+def with_timelines(design: Design, rows: UsableRows) -> Design:
+    """With these rows' times. Any that it has stay, and so do their steps."""
+    if not (terms := _terms(design)):
+        return design
+    rows.keep()
+    if (found := rows.parts.fold(partial(_points, design, rows.weights), _merged)) is None:
+        raise rows.none_left()
+    timelines = {}
+    for term, points in zip(terms, found, strict=True):
+        name, time = term.node.text, term.node.children[0].name
+        if (old := design.timelines.get(name)) is not None:
+            timelines[name] = Timeline.of(np.union1d(old.points, points), old.step)
+        elif np.isfinite(gaps_between(points)).any():
+            timelines[name] = Timeline.of(points)
+        else:
+            which = f"each level of {term.series.node.name}" if term.series else "the data"
+            raise InputError(
+                f"{name} needs a series of two or more times, and {which} has only one value of "
+                f"{time}. Drop that term."
+            )
+    return replace(design, timelines=timelines)
+
+
+def lone_times(design: Design) -> Iterator[Notice]:
+    for term in _terms(design):
+        alone = np.flatnonzero(np.bincount(term.timeline.series) == 1)
+        if term.series and len(alone):
+            named = listing((quoted(term.levels[at]) for at in alone), most=6)
+            text = (
+                f"In {term.node.text}, {counted(len(alone), 'level')} of {term.series.node.name} "
+                f"{'has' if len(alone) == 1 else 'have'} only one time, which says nothing of the "
+                f"correlation: {named}."
+            )
+            yield Notice("data", text)
+
+
+def random_walks(design: Design, fit: Fit) -> Iterator[Notice]:
+    """Where a correlation can't be told from 1."""
+    if not design.layout.paths:
+        return
+    scales = grouped(fit, design.layout).group_scales(fit.laid_out(design.layout), 0.95)
+    places = {key: at for at, key in enumerate(zip(scales["group"], scales["term"], strict=True))}
+    for path in design.layout.paths:
+        assert path.timeline is not None
+        at = places[path.name, "correlation"]
+        estimate, upper = scales["estimate"][at], scales["upper"][at]
+        if estimate > 0.9 and upper > max(_NEAR_ONE, _OVER_SPAN ** (1 / path.timeline.span)):
+            text = (
+                f"The correlation of {path.name} reaches 1, or can't be told from it: the series "
+                "may wander like a random walk, with no level to return to. Predictions for it "
+                "stand, but its sd and the intercept mean little."
+            )
+            yield Notice("data", text)

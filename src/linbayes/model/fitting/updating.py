@@ -1,0 +1,50 @@
+"""A fitted state that has also seen some more rows."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from linbayes.core.common.notices import announce
+from linbayes.formula.design import Design
+from linbayes.model.fitting.series import with_timelines
+from linbayes.model.rows import UsableRows, no_trials
+from linbayes.model.state import State
+
+
+def updated(state: State, rows: UsableRows) -> State:
+    design = with_timelines(state.design.with_levels(rows.new_levels(state.design)), rows)
+    state = _with_room_for_times(state, design)
+    source, average = rows.averaged_source(design, state.method.response_family, state.precisions)
+    from_prior = not state.fit.n_rows
+    fit = state.method.run(source, None if from_prior else state.fit)
+    doubled, empty, log_ways = rows.trials(design)
+    fit = fit.with_trials(doubled, log_ways) if design.has_trials else fit
+    announce([*no_trials(empty), *fit.notices])
+    seen, new = rows.census(), average()
+    return replace(
+        state,
+        design=design,
+        fit=fit,
+        n_dropped=state.n_dropped + seen.n_dropped,
+        check=None,
+        average=new if from_prior else state.average and new and state.average.merge(new),
+        missing=dict(Counter(state.missing) + seen.missing),
+        reach={name: old.merge(seen.extents[name].reach()) for name, old in state.reach.items()},
+    )
+
+
+def _with_room_for_times(state: State, design: Design) -> State:
+    """New times fall among the old ones, whose sums must move to their new places."""
+    fit: Any = state.fit
+    if not design.layout.paths or fit.sums is None:
+        return state
+    pairs = enumerate(zip(state.design.layout.groups, design.layout.groups, strict=True))
+    places = {
+        at: new.timeline.find(old.timeline.points)[0]
+        for at, (old, new) in pairs
+        if old.timeline and new.timeline
+    }
+    average = state.average and state.average.spread_out(design.layout, places)
+    return replace(state, fit=replace(fit, sums=replace(fit.sums, moved=places)), average=average)
