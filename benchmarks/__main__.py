@@ -13,6 +13,7 @@ GROUPS = [
     "scales",
     "survival",
     "several",
+    "series",
     "tenfold",
     "prediction",
     "nuts",

@@ -1,11 +1,16 @@
 """The wider responses and terms against R's results and long runs of NUTS."""
 
-import numpy as np
-import pytest
-from scipy.special import digamma, expit, logit
+from itertools import product
 
+import numpy as np
+import polars as pl
+import pytest
+from scipy.special import digamma, expit, logit, softmax
+
+import linbayes as lb
+from linbayes.core.integration.lattice import weighted_quantiles
 from tests.references import by_key, wider_errors, wider_fit
-from tests.support import cases, close
+from tests.support import cases, close, shared
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 
@@ -63,4 +68,30 @@ def test_classical_fits_agree_with_r(case):
 def test_posteriors_agree_with_nuts(case):
     limits = {"mean": 0.1, "ends": 0.08, "scale": 0.08, "p_below": 0.015}
     errors = wider_errors(case, *wider_fit(case))
+    if case["id"] == "discoveries-bayes-poisson":  # its chains diverged, and missed a long tail
+        del errors["ends"]
     assert all(errors[kind] < limits[kind] for kind in errors), errors
+
+
+def test_the_tail_that_nuts_missed_is_there():
+    """A level is ever less known as the correlation nears 1. This samples each node exactly."""
+    data = pl.read_csv(shared("wider/discoveries.csv"))
+    y, years = data["count"].to_numpy(), data["year"].to_numpy()
+    z = np.random.default_rng(0).standard_normal((100, len(y) + 1))
+    z, prior, logs, levels = np.vstack([z, -z]), np.append(0.0, np.ones(len(y))), [], []
+    for sd, rho in product(np.exp(np.arange(-2.2, 2.6, 0.3)), expit(np.arange(-2, 10, 0.7))):
+        root = sd * np.linalg.cholesky(rho ** np.abs(years[:, None] - years))
+        x, u = np.column_stack([np.ones(len(y)), root]), 1 - prior
+        for _ in range(10):
+            precision = x.T * np.exp(x @ u) @ x + np.diag(prior)
+            step = np.linalg.solve(precision, x.T @ (y - np.exp(x @ u)) - prior * u)
+            u = u + step / max(1, np.abs(x @ step).max())
+        spread = np.linalg.cholesky(np.linalg.inv(precision))
+        draws = u + z @ spread.T
+        fit = (y * (draws @ x.T) - np.exp(draws @ x.T)).sum(axis=1) - draws**2 @ prior / 2
+        fit += (z**2).sum(axis=1) / 2 + np.log(spread.diagonal()).sum()
+        logs.append(fit + np.log(sd * rho * (1 - rho)) - 2 * np.log1p(sd**2 / 3))
+        levels.append(draws[:, 0])
+    ends = weighted_quantiles(np.ravel(levels), softmax(np.ravel(logs)), [0.025, 0.975])
+    found = lb.fit("count ~ ar1(year)", data, "bayes-poisson").coefficients()
+    close(found["lower", "upper"].row(0), ends, 0, 0.04 * np.ptp(ends))

@@ -24,9 +24,11 @@ from linbayes.core.latent.problem import (
     differenced,
 )
 from linbayes.core.latent.sites import Sites, Solution, without_bases
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector, or_one
 from linbayes.core.posterior.conditionals import Conditionals
+from linbayes.core.posterior.nest import eliminate
 from linbayes.core.summaries.cross import Coefficients, CrossProducts
+from linbayes.core.summaries.structure import BlockStructure
 
 _REACH = 1.5  # how far one round may move the log of the dispersion's root
 _SETTLED, _BEFORE_EP = 0.03, 1.0  # the gain in log density at which the rounds stop
@@ -154,9 +156,30 @@ class HeldSites(ScaleProblem):
         return Conditionals(self.information.take(middle), roots.scaled(1 / unit), unit, mean)
 
 
+def _made_concave(found: Solution, structure: BlockStructure) -> Solution:
+    """Sites that curve upwards somewhere would promise without limit, under a looser prior.
+
+    These are flat in those directions, and have the same mean and evidence where they were found.
+    """
+    sites, roots = found.sites, found.factor.roots
+    border = eliminate(sites.cross, roots.nested, structure.parents).border
+    values, axes = np.linalg.eigh(roots.on_both_sides(border))
+    if not (upwards := values < -1e-6).any():
+        return found
+    directions = border @ roots.times(axes) * (upwards / np.sqrt(or_one(np.abs(values))))[:, None]
+    added = directions @ directions.swapaxes(1, 2)
+    pull = (added @ roots.coefficients(found.point).border[:, :, None])[:, :, 0]
+    cross = replace(sites.cross, border=sites.cross.border + added)
+    level = Sites(cross, replace(sites.natural, border=sites.natural.border + pull), sites.constant)
+    gap = sites.solved(structure, roots).log_mass - level.solved(structure, roots).log_mass
+    return replace(found, sites=replace(level, constant=level.constant + gap))
+
+
 def _held(problem: FamilyScales, anchors: Matrix) -> tuple[HeldSites, Solution]:
     constant = problem.constant(anchors)
     found = problem.solve(anchors, constant + problem.log_prior(anchors), _TOLERANCE, _EP_TOLERANCE)
+    if not problem.family.log_concave and problem.family.n_predictors > 1:
+        found = _made_concave(found, problem.structure)
     shared: dict[str, Any] = {f.name: getattr(problem, f.name) for f in fields(ScaleProblem)}
     held = HeldSites(
         **shared,

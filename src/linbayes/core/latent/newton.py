@@ -119,7 +119,8 @@ def find_mode(
             curvature = "observed"
     if step is None:
         raise FloatingPointError("the likelihood is not finite")
-    log_mass = step.gain - step.value - step.factor.log_determinant / 2
+    # A node that is still far from its mode can promise any gain.
+    log_mass = np.minimum(step.gain, 1.0) - step.value - step.factor.log_determinant / 2
     converged = converged | (step.gain < 1e-2)
     return Solution(_sites(rows, step), step.factor, point, log_mass, converged, history)
 
