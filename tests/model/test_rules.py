@@ -87,6 +87,8 @@ STRUCTURED = [
     Case("bayes-poisson", structure="(1 | h)"),
     Case("bayes-logistic", structure="s(t, k=5)"),
     Case("bayes-linear", noise="~ t"),
+    Case("bayes-linear", structure="ar1(t | h)"),
+    Case("reml", structure="te(t, v, k=4)"),
 ]
 
 

@@ -219,7 +219,7 @@ def test_bad_times_are_named():
         lb.fit("y ~ ar1(t | g)", data.unique("g"))
     with pytest.warns(lb.DataWarning, match=r'only one time.*"late"'):
         lb.fit("y ~ ar1(t | g)", pl.concat([data, data[0].with_columns(g=pl.lit("late"))]))
-    with pytest.raises(lb.InputError, match="takes no series. Use reml"):
+    with pytest.raises(lb.InputError, match=r"takes no series\. Use reml"):
         lb.fit("y ~ ar1(t)", data, "ols")
     for formula in (
         "y ~ x:ar1(t)",

@@ -83,6 +83,10 @@ SAVED = (
         "frailty": ("Surv(u / 2, u, e) ~ a + strata(g) + (1 | h)", "bayes-hazard", {}),
         "batches": ("Surv(u, e) ~ a + (1 | h)", "weibull", {}),
         "limits": ("between(lo, hi) ~ a", "bayes-linear", {}),
+        "series": ("y ~ a + (1 | g) + ar1(b | g)", "bayes-linear", {}),
+        "paths": ("m ~ a + ar1(w) + ar1(b | g)", "poisson", {}),
+        "surface": ("y ~ te(a, b, k=4) + s(v, k=4):a", "reml", {}),
+        "studies": ("y ~ a + (1 | h)", "bayes-linear", {"se": "v"}),
         "uneven": ("y ~ a + (1 | h)", "reml", {"noise": "~ b"}),
     }
 )
