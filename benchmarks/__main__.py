@@ -14,6 +14,7 @@ GROUPS = [
     "survival",
     "several",
     "series",
+    "impute",
     "tenfold",
     "prediction",
     "nuts",

@@ -311,13 +311,14 @@ class Model(Fitted):
         units: str | None = None,
         times: Sequence[float] | None = None,
         since: str | None = None,
+        worth: Sequence[str] | None = None,
         total: bool = False,
         by: str | None = None,
         keep: Sequence[str] = (),
         output: Path | None = None,
         **reading: Any,
     ) -> Frame | None:
-        """One row for each row of `data`, in order, null where it is incomplete.
+        """One row for each row of `data`, in order, null if it is incomplete and not imputed.
 
         Regression gives ``mean, std, lower, upper`` for a new observation, and ``mean_lower,
         mean_upper``. Classifiers give ``predicted`` and ``p_<label>``. A Dask frame stays lazy.
@@ -345,6 +346,9 @@ class Model(Fitted):
             For a model of times, adds ``p_after_<time>, lower_after_<time>, upper_after_<time>``.
         since : str
             A column of times that the rows have already lasted. Every answer is given that.
+        worth : sequence of str
+            With a loss and ``impute=True``, adds ``worth_<column>``: how far measuring it would
+            lower the row's risk, on average.
         total : bool
             One row for the sum of the rows' responses, allowing for what they share.
         by : str
@@ -360,7 +364,7 @@ class Model(Fitted):
             (level,) = _given_once(in_order, level=level)
         options = Reading.of(reading)
         of_numbers = {"quantiles": quantiles, "cuts": cuts, "labels": labels, "units": units}
-        of_numbers |= {"times": times, "since": since}
+        of_numbers |= {"times": times, "since": since, "worth": worth}
         request = Request.checked(
             self._state, level, loss, priors, threshold, options, **of_numbers
         )
@@ -562,6 +566,8 @@ class Model(Fitted):
     ) -> PosteriorCheck:
         """Test an approximate posterior by importance sampling, given the rows it was fitted on."""
         state, rows = self._state, self._rows(data, reading)
+        if state.imputation and state.imputation.n_filled:
+            raise InputError("check needs complete rows, and this model filled some in.")
         source = rows.source(state.design, state.method.response_family)
         found = checkable(state.method).check(state.fit, source, draws, seed)
         return replace(found, log_evidence=found.log_evidence + rows.trials(state.design)[2])

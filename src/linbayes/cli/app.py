@@ -99,6 +99,9 @@ def fit(
 @options.decision
 @click.option("--quantiles", multiple=True, metavar="VALUES", help="Of a new row, such as 0.1,0.9.")
 @click.option("--since", metavar="COLUMN", help="The times that the rows have already lasted.")
+@click.option(
+    "--worth", multiple=True, metavar="COLUMNS", help="With a loss: value measuring these."
+)
 @click.option("--total", is_flag=True, help="One row for the sum of the rows' responses.")
 @click.option("--by", metavar="COLUMN", help="With --total, one for each value of this column.")
 @options.reading

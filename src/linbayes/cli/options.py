@@ -162,6 +162,8 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
         typed[name] = (
             values if name == "labels" else [_number_or_word(None, None, v) for v in values]
         )
+    if "worth" in typed:
+        typed["worth"] = listed(typed["worth"])
     if "order" in typed:
         typed["order"] = listed([typed["order"]])
     if "missing" in typed:

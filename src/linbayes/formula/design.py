@@ -136,6 +136,20 @@ class Design:
         }
 
     @cached_property
+    def partial_functions(self) -> list[Node]:
+        """The parts of its terms that some values of the predictors leave undefined."""
+        parts = (part for node in self.factors for part in node.walk())
+        return list(dict.fromkeys(p for p in parts if p.op in ("log", "sqrt", "/", "**", "exp")))
+
+    def sources(self) -> list[set[str]]:
+        """For each of its columns, the predictors that it is made from."""
+        return [
+            {name for factor in piece.factors for name in factor.node.columns()}
+            for piece in self.coding.pieces
+            for _ in range(piece.size)
+        ]
+
+    @cached_property
     def _own_factors(self) -> dict[Node, Term]:
         # A factor that is also in an interaction or a group term keeps its raw columns.
         raw = {factor for term in self.formula.terms if len(term) > 1 for factor in term}

@@ -13,7 +13,7 @@ import numpy as np
 
 from linbayes.core.common.columns import Categories, Chunk, Column, Kind
 from linbayes.core.common.labels import as_number, label_of
-from linbayes.core.linalg.arrays import Indices, Vector
+from linbayes.core.linalg.arrays import Indices, Mask, Vector
 from linbayes.errors import InputError, listing, quoted
 from linbayes.formula.dates import as_days
 from linbayes.formula.expressions import COMPARISONS, LABELLERS, STANDARDISERS, Node
@@ -128,7 +128,25 @@ def parts_of_labels(labels: Sequence[str], n_columns: int, places: Sequence[int]
     return list(map(chosen, labels))
 
 
-def _values(node: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Column:
+def defined(nodes: Sequence[Node], chunk: Chunk, extents: Mapping[str, Extent]) -> Mask:
+    """The rows in which all these expressions are finite."""
+    found = np.ones(len(chunk), dtype=bool)
+
+    def note(node: Node, values: Any, chunk: Chunk) -> None:
+        np.logical_and(found, np.isfinite(values), out=found)
+
+    with np.errstate(all="ignore"):
+        for node in nodes:
+            _values(node, chunk, extents, note)
+    return found
+
+
+def _values(
+    node: Node,
+    chunk: Chunk,
+    extents: Mapping[str, Extent],
+    check: Callable[[Node, Any, Chunk], None] | None = None,
+) -> Column:
     node = node.bare
     if node.op == "number":
         return np.float64(node.value)  # type: ignore[return-value]
@@ -142,12 +160,12 @@ def _values(node: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Column:
             raise InputError(f"{node.name} holds text, so it can't be used as a number.")
     elif node.op in STANDARDISERS:
         extent = extents[node.children[0].text]
-        values = numbers(node.children[0], chunk, extents) - extent.mean
+        values = np.asarray(_values(node.children[0], chunk, extents, check)) - extent.mean
         values = values / (extent.sd or 1.0) if node.op == "scale" else values
     else:
-        inner = [_values(child, chunk, extents) for child in node.children]
+        inner = [_values(child, chunk, extents, check) for child in node.children]
         values = _OPERATIONS[node.op](*inner).astype(np.float64, copy=False)
-    require_finite(node, values, chunk)
+    (check or require_finite)(node, values, chunk)
     return values
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
@@ -43,7 +43,7 @@ class Census:
         both = {
             name: tally.merge(other.extents[name])
             for name, tally in self.extents.items()
-            if other.extents
+            if name in other.extents
         }
         return Census(
             self.n_read + other.n_read,
@@ -55,29 +55,33 @@ class Census:
         )
 
 
-def usable(weights: str | None, chunk: Chunk) -> Chunk | None:
-    """The complete rows of positive weight."""
-    wanted = chunk.complete()
+def usable(weights: str | None, chunk: Chunk, optional: Collection[str] = ()) -> Chunk | None:
+    """The rows of positive weight that have every column but the `optional` ones."""
+    wanted = chunk.complete(chunk.columns.keys() - set(optional))
     if weights is not None:
         wanted &= checked_weights(weights, chunk) > 0
     return chunk.filter(wanted) if wanted.any() else None
 
 
 def _sift(
-    weights: str | None, measure: bool, watched: str | None, chunk: Chunk
+    weights: str | None, measure: bool, watched: str | None, optional: Collection[str], chunk: Chunk
 ) -> tuple[Chunk | None, Census]:
-    rows, census = usable(weights, chunk), Census(len(chunk))
+    rows, census = usable(weights, chunk, optional), Census(len(chunk))
     if rows is not chunk:
-        incomplete = ~chunk.complete()
+        needed = [name for name in chunk.columns if name not in optional]
+        incomplete = ~chunk.complete(needed)
         if weights is not None:
             incomplete &= np.asarray(chunk.columns[weights]) != 0
         lost = chunk.filter(incomplete)
-        missing = Counter({name: int((~lost.complete([name])).sum()) for name in lost.columns})
+        missing = Counter({name: int((~lost.complete([name])).sum()) for name in needed})
         census = Census(len(chunk), len(lost), +missing)
     if rows is not None and measure:
         numeric = ((name, v) for name, v in rows.columns.items() if isinstance(v, np.ndarray))
+        seen = ((name, v[v == v] if name in optional else v) for name, v in numeric)
         with np.errstate(invalid="ignore"):  # an open bound is infinite
-            census.extents.update({name: ColumnScatter.of(values) for name, values in numeric})
+            census.extents.update(
+                {name: ColumnScatter.of(values) for name, values in seen if len(values)}
+            )
     if rows is not None and watched is not None:
         y = np.asarray(rows.columns[watched])
         if any((part != np.abs(np.rint(part))).any() for part in (y[:20], y)):
@@ -96,6 +100,7 @@ class UsableRows:
     weights: str | None
     measure: bool = False  # also find the extent of each numeric column
     watched: str | None = None  # a response that may be a count
+    optional: Sequence[str] = ()  # the predictors that a row may lack
     _counts: dict[tuple[str, int], Census] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -103,14 +108,20 @@ class UsableRows:
         if self.table.remote:
             self._chunks = self._chunks.kept()
         # Local rows are counted as they pass, so that a file is read only once.
-        prepare = partial(usable, self.weights) if self.table.remote else self._counted
+        prepare = (
+            partial(usable, self.weights, optional=self.optional)
+            if self.table.remote
+            else self._counted
+        )
         self.parts: Parts[Chunk] = self._chunks.map(prepare)
 
     def _counted(self, chunk: Chunk) -> Chunk | None:
         if not len(chunk):
             return None
         key = chunk.where, int(chunk.numbers[0])
-        rows, self._counts[key] = _sift(self.weights, self.measure, self.watched, chunk)
+        rows, self._counts[key] = _sift(
+            self.weights, self.measure, self.watched, self.optional, chunk
+        )
         return rows
 
     def within(self, parts: Parts[Chunk]) -> UsableRows:
@@ -126,7 +137,7 @@ class UsableRows:
     def census(self) -> Census:
         """For a local table, this is known once a pass has been made."""
         if self.table.remote:
-            sift = partial(_sift, self.weights, self.measure, self.watched)
+            sift = partial(_sift, self.weights, self.measure, self.watched, self.optional)
             return self._chunks.fold(lambda chunk: sift(chunk)[1], Census.merge) or Census()
         return merge_all(Census.merge, map(self._counts.get, sorted(self._counts))) or Census()
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.common.columns import Kind
+from linbayes.core.common.columns import Chunk, Kind
 from linbayes.core.common.labels import as_number
 from linbayes.core.common.notices import Notice
 from linbayes.core.fits.fit import Fit
@@ -18,11 +18,13 @@ from linbayes.core.methods import registry
 from linbayes.core.methods.method import Method
 from linbayes.core.priors.stated import NormalInverseGamma, Prior
 from linbayes.core.summaries.average import Average
+from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.moments import Moments
 from linbayes.core.summaries.scatter import Reach
 from linbayes.formula.design import Design
 from linbayes.formula.evaluate import is_boolean
+from linbayes.model.holes import COARSE, Imputation
 from linbayes.sources.opening import open_table
 from linbayes.sources.reading import Habits, Reading
 from linbayes.sources.tables import Table
@@ -41,10 +43,28 @@ class State:
     reach: dict[str, Reach] = field(default_factory=dict)  # of the numeric predictors, if known
     average: Average | None = None  # of the training rows, if known
     habits: Habits = field(default_factory=Habits)
+    imputation: Imputation | None = None
 
     def table(self, data: Any, reading: Reading | None = None) -> Table:
         """New data, read as the model's own was wherever it leaves a doubt."""
         return open_table(data, replace(reading or Reading(), habits=self.habits))
+
+    @property
+    def fillable(self) -> list[str]:
+        """The predictors that a row may lack."""
+        return self.imputation.fillables.names if self.imputation else []
+
+    def standing_in(self, rows: Chunk) -> Chunk:
+        """With a likely value in each hole."""
+        if self.imputation is None or not self.imputation.incomplete(rows).any():
+            return rows
+        filled, shares = self.imputation.fillings(self.design, rows, COARSE)
+        return filled.take(np.lexsort((-shares.weights, shares.owners))[shares.starts])
+
+    def encode(self, rows: Chunk, weights: str | None = None, *, labelled: bool = False) -> Block:
+        """The rows may have holes."""
+        block = self.design.encode(whole := self.standing_in(rows), weights, labelled=labelled)
+        return block if whole is rows else replace(block, incomplete=rows)
 
     @property
     def precisions(self) -> bool:

@@ -10,6 +10,7 @@ from linbayes.display.describe import describe
 from linbayes.display.results import plain, statistics
 from linbayes.display.summary import Summary, Table
 from linbayes.errors import counted, listing
+from linbayes.model.holes import fillable_names
 from linbayes.model.state import State
 
 
@@ -19,6 +20,13 @@ def statistics_of(state: State) -> dict[str, Any]:
         found["event"] = state.classes[1]
     if state.check is not None:
         found["check"] = {name: plain(value) for name, value in asdict(state.check).items()}
+    if (imputation := state.imputation) is not None:
+        found["n_imputed"] = dict(imputation.n_filled)
+        if imputation.n_imputations:
+            found["n_imputations"] = imputation.n_imputations
+            found["missing_information"] = {
+                k: plain(v) for k, v in imputation.missing_information.items()
+            }
     return {"n_rows": found["n_rows"], "n_dropped": state.n_dropped, **found}
 
 
@@ -28,7 +36,43 @@ def summary_of(state: State, level: float) -> Summary:
     if state.check:
         sentences.append(str(state.check))
     warnings = [*(notice.text for notice in state.notices), *found.warnings]
-    return Summary(found.heading, sentences, [*found.tables, *_studies(state, level)], warnings)
+    return Summary(
+        found.heading,
+        sentences,
+        [*found.tables, *_studies(state, level), *_imputed(state)],
+        warnings,
+    )
+
+
+def _imputed(state: State) -> list[Table]:
+    if state.imputation is None or not (counts := state.imputation.n_filled):
+        return []
+    shares = [count / state.fit.n_rows for count in counts.values()]
+    found = [
+        Table("Filled in", {"column": list(counts), "rows": list(counts.values()), "share": shares})
+    ]
+    if lost := state.imputation.missing_information:
+        title = "The share of each coefficient's variance that is due to the missing values"
+        found.append(Table(title, {"term": list(lost), "missing information": list(lost.values())}))
+    return found
+
+
+def holes_sentence(state: State) -> list[str]:
+    """What was filled in or, where many rows were dropped, that it could be."""
+    if (imputation := state.imputation) is None:
+        fillable = fillable_names(state.design, [state.weights, state.method.cluster])
+        lost = min(sum(state.missing.get(name, 0) for name in fillable), state.n_dropped)
+        many = lost and 10 * state.n_dropped > state.fit.n_rows + state.n_dropped
+        remedy = "To keep those that lack only a predictor, give impute=True (--impute)."
+        return [remedy] if many and not state.fit.no_intervals else []
+    if not imputation.n_filled:
+        return ["Nothing was missing, and a new row may lack a predictor."]
+    filled = listing(f"{name} in {counted(n, 'row')}" for name, n in imputation.n_filled.items())
+    how = f"{imputation.n_imputations} imputations" if imputation.n_imputations else "EM"
+    return [
+        f"Filled in by {how}: {filled}. Rows are taken to be missing at random: given the response "
+        "and the other columns, a hole says nothing of its value."
+    ]
 
 
 def _studies(state: State, level: float) -> list[Table]:
@@ -46,6 +90,7 @@ def _notes(state: State) -> list[str]:
         causes = listing(f"{name} in {count:,}" for name, count in state.missing.items())
         why = f" (no value for {causes})" if causes else ""
         notes.append(f"Left out as incomplete: {counted(state.n_dropped, 'row')}{why}.")
+    notes += holes_sentence(state)
     if dates := [name for name, kind in design.kinds.items() if kind == "date"]:
         notes.append(f"Dates ({listing(dates)}) count in days since 1970-01-01.")
     if design.logged:

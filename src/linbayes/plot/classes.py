@@ -109,7 +109,9 @@ def _view_of_model(model: Fitted, data: Any, named: list[str | None], loss: Any)
         sample = rows.thinned(state, data)
     names = rows.choose_axes(state, sample, named)
     if gaussian is not None:
-        gaussian = gaussian.reordered([design.layout.names.index(name) for name in names])
+        gaussian = gaussian.of_columns(
+            np.array([design.layout.names.index(name) for name in names])
+        )
 
     def log_proba(at: Matrix) -> Matrix:
         runs = np.array_split(at, 1 + len(at) // min(design.block_rows, 10_000))

@@ -84,7 +84,7 @@ def thresholds(
         by_step = np.array([np.bincount(steps, each, len(grid)) for each in spent])
         return by_step, weight @ every[:, 1], least, weight.sum()
 
-    labelled = labelled_rows(request, state_of(model).table(data))
+    labelled = labelled_rows(request, state_of(model).table(data), holes=True)
     by_step, on_events, least, total = fold_labelled(request, labelled, sums, add_each)[1]
     acting, above = int(on_events.argmin()), np.cumsum(by_step[:, ::-1], axis=1)[:, ::-1]
     realised = (above[acting] + by_step[1 - acting].sum() - above[1 - acting]) / total

@@ -26,7 +26,7 @@ from linbayes.model.questions.explain import Explanation
 from linbayes.model.questions.settings import Lever
 from linbayes.model.sampling import SampledTable
 from linbayes.model.state import State
-from linbayes.model.summary import statistics_of
+from linbayes.model.summary import holes_sentence, statistics_of
 
 _MOST_TRIED, _MOST_SHOWN, _MOST_LEVELS = 12, 5, 20
 _AVERAGED_ROWS = 300
@@ -63,6 +63,10 @@ def what_was_fitted(state: State) -> list[str]:
     sentences = [f"The model predicts {_subject(state)}{source}. It learned from {rows}."]
     if state.n_dropped:
         sentences[0] += f" Another {state.n_dropped:,} had missing values, and could not be used."
+    sentences += holes_sentence(state)
+    if lost := {k: v for k, v in stats.get("missing_information", {}).items() if v is not None}:
+        term = max(lost, key=lost.__getitem__)
+        sentences.append(f"The holes cost most for {term}: {lost[term]:.0%} of its information.")
     if "n_events" in stats:
         sentences.append(
             f"They hold {counted(stats['n_events'], 'event')}. The other rows count for as long as "

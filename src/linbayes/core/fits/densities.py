@@ -17,6 +17,7 @@ from linbayes.core.integration.mixture import Mixture, t_log_density
 from linbayes.core.linalg.arrays import (
     Array,
     Indices,
+    Mask,
     Matrix,
     Rows,
     Vector,
@@ -74,6 +75,7 @@ class GaussianFit(Fit):
     tails: tuple[FourthMoments | None, ...] = ()
     stats: dict[str, float] = field(default_factory=dict)
     own: Matrix | None = None  # with few rows the factors are short, and these sds add a diagonal
+    observed: Matrix | None = None  # where rows had holes: their weight, by class and column
 
     estimates = "Class means"
 
@@ -85,7 +87,8 @@ class GaussianFit(Fit):
         for at, (mean, sd) in enumerate(zip(self.means, self.sds(), strict=True)):
             spread = Mixture.single(np.full(len(mean), np.nan))
             if self.groups and (group := self.groups[at]) is not None and group.weight > 1:
-                spread = Mixture.single(group.sd**2 / (group.weight - 1), group.weight - 1)
+                seen = group.weight if self.observed is None else np.maximum(self.observed[at], 1.5)
+                spread = Mixture.single(group.sd**2 / (seen - 1), float(np.min(seen)) - 1)
             table = estimate_table(mean, spread, level)
             tables.append(table | {"std_error": np.sqrt(spread.squares[:, 0]), "sd": sd})
         return stacked(layout.names, tables, "class", layout.outcomes)
@@ -251,9 +254,20 @@ class GaussianFit(Fit):
         signs = np.where(left[-1, kept] < 0, -1.0, 1.0)
         return centre, slopes(right[:, kept]) * signs, values[kept] ** 2 / (values @ values or 1.0)
 
-    def reordered(self, order: list[int]) -> GaussianFit:
-        factors = [triangularise(self.factor(at)[:, order]) for at in range(len(self.factors))]
-        return replace(self, means=self.means[:, order], factors=np.stack(factors), own=None)
+    def of_columns(self, kept: Indices) -> GaussianFit:
+        """The same classes, seen in these coordinates alone."""
+        factors = [triangularise(self.factor(at)[:, kept]) for at in range(len(self.factors))]
+        return replace(self, means=self.means[:, kept], factors=np.stack(factors), own=None)
+
+    def log_proba_without(self, x: Matrix, lacking: Mask, priors: Vector | None) -> Matrix:
+        """Of rows that each lack some coordinates."""
+        found = np.tile(log_of(self.class_priors if priors is None else priors), (len(x), 1))
+        patterns, which = np.unique(lacking, axis=0, return_inverse=True)
+        for at, pattern in enumerate(patterns):
+            if len(kept := np.flatnonzero(~pattern)):
+                rows = which.ravel() == at
+                found[rows] = self.of_columns(kept).log_proba(Block.of(x[rows][:, kept]), priors)
+        return found
 
     def sds(self) -> Matrix:
         sds = np.hypot(np.linalg.norm(self.factors, axis=1), 0.0 if self.own is None else self.own)

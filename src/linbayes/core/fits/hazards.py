@@ -12,7 +12,7 @@ from linbayes.core.families.hazard_laws import CoxLaw, PiecewiseLaw, StepBaselin
 from linbayes.core.families.piecewise import Hazard, exposures
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.fits.scaled import ScaledFit
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, capped_exp, dense
+from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, capped_exp, dense, or_one
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.cross import Coefficients
@@ -29,6 +29,20 @@ class CoxFit(RegressionFit):
     @property
     def last_times(self) -> Vector:
         return np.array([own.last for own in self.baselines])
+
+    def baseline_over(self, rows: Block, coefficients: Vector) -> Vector:
+        """The cumulative hazard where η is 0, over the time that each row was watched."""
+        assert rows.bounds is not None
+        found, gap = np.zeros(len(rows)), (coefficients - self.responses[0].centred)[1:]
+        for stratum in np.unique(rows.stratum):
+            own, at = self.baselines[stratum], rows.stratum == stratum
+            steps = np.append(0.0, own.hazards * np.exp(-(own.slopes @ gap) / or_one(own.hazards)))
+            entry, end = (
+                np.searchsorted(own.times, rows.bounds[key][at], "right")
+                for key in ("entry", "low")
+            )
+            found[at] = np.maximum(steps[end] - steps[entry], 0.0)
+        return found
 
     def laws(self, rows: Block, *, pooled: bool = False) -> list[Law]:
         posterior, eta = self.responses[0].posterior, self.linear_predictor(rows, 0)
@@ -74,6 +88,11 @@ class PiecewiseFit(ScaledFit):
         """Of the constants among the dense coefficients, by stratum and piece."""
         size, count = len(self.centre) + 1, len(self.last_times) * (len(self.breaks) + 1)
         return np.arange(size - count, size).reshape(len(self.last_times), -1)
+
+    def baseline_over(self, rows: Block, coefficients: Vector) -> Vector:
+        assert rows.bounds is not None
+        spent = exposures(self.breaks, rows.bounds["entry"], rows.bounds["low"])
+        return (spent * capped_exp(coefficients[self.places])[rows.stratum]).sum(axis=1)
 
     def laws(self, rows: Block, *, pooled: bool = False) -> list[Law]:
         posterior, places, strata = self.posterior, self.places, rows.stratum

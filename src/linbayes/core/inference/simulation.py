@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.families.links import Log
-from linbayes.core.linalg.arrays import Array, Matrix
+from linbayes.core.families.ordinal import Ordinal
+from linbayes.core.fits.fit import Fit
+from linbayes.core.fits.hazards import CoxFit, PiecewiseFit
+from linbayes.core.linalg.arrays import Array, Matrix, capped_exp
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.posterior.stacked import StackedPredictor
 from linbayes.core.summaries.blocks import Block
+from linbayes.core.summaries.bounds import is_exact
 
 
 @dataclass(frozen=True)
@@ -49,3 +55,20 @@ class Simulation:
         if shift is None:
             return mean, drawn
         return Log(shift).mean(mean, variance), Log(shift).inverse(drawn)
+
+    def log_likelihood(self, fit: Fit, rows: Block) -> Matrix:
+        """Of each row's response, by draw. A hazard's lacks the baseline at an event."""
+        eta, y = self.eta(rows), rows.y
+        if isinstance(fit, CoxFit | PiecewiseFit):
+            drawn = (self.predictor.mean[:, None] + self.offsets)[: self.predictor.centred.size]
+            baselines = np.column_stack([fit.baseline_over(rows, own) for own in drawn.T])
+            return is_exact(y)[:, None] * eta[0] - baselines * capped_exp(eta[0])
+        if isinstance(family := self.predictor.family, Ordinal):
+            chances = family.means(eta)
+            chances = np.concatenate([1 - chances, chances]) if len(chances) == 1 else chances
+            return np.log(np.maximum(chances[y, np.arange(len(y))], 1e-300))
+        dispersions = self.components.dispersions[:, None] / self.predictor.precision(rows)
+        found = family.at(dispersions).for_responses(y).log_likelihood(y, eta.swapaxes(1, 2))
+        return (
+            found - np.log(math.tau * dispersions) / 2 if isinstance(family, Gaussian) else found
+        ).T

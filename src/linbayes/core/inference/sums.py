@@ -12,6 +12,7 @@ import numpy as np
 
 from linbayes.core.families.family import Law
 from linbayes.core.families.gaussian import Gaussian
+from linbayes.core.families.mixed import Shares
 from linbayes.core.inference.simulation import Simulation
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.core.posterior.predictor import Predictor
@@ -60,12 +61,20 @@ class DrawnLaw:
 
 
 def laws_of_sums(
-    predictor: Predictor, rows: Block, edges: Indices, means: Vector, shift: float | None
+    predictor: Predictor,
+    rows: Block,
+    edges: Indices,
+    means: Vector,
+    shift: float | None,
+    shares: Shares | None,
 ) -> Sequence[Law | DrawnLaw]:
-    """Of the rows between each two edges, a run of sums at a time. `means` are those sums'."""
+    """Of the rows between each two edges, a run of sums at a time. `means` are those sums'.
+
+    With `shares`, the rows are versions of fewer, and each draw takes one of each.
+    """
     cells = [slice(*ends) for ends in pairwise(edges)]
-    if shift is not None or not isinstance(predictor.family, Gaussian):
-        return [_simulated(predictor, rows, edges, means, shift)]
+    if shift is not None or shares is not None or not isinstance(predictor.family, Gaussian):
+        return [_simulated(predictor, rows, edges, means, shift, shares)]
     size = max(_CELLS // len(predictor.mean), 1)
     return [
         _exact(
@@ -84,20 +93,29 @@ def _exact(predictor: Predictor, cells: list[Block], means: Vector) -> Law:
 
 
 def _simulated(
-    predictor: Predictor, rows: Block, edges: Indices, means: Vector, shift: float | None
+    predictor: Predictor,
+    rows: Block,
+    edges: Indices,
+    means: Vector,
+    shift: float | None,
+    shares: Shares | None,
 ) -> DrawnLaw:
     n = int(np.clip(_WORK / (len(rows) + len(predictor.mean)), _LEAST_DRAWS, _MOST_DRAWS))
-    batch = int(np.clip(_CELLS // len(predictor.mean), 1, max(n // 8, 1)))
+    batch = int(
+        np.clip(_CELLS // (len(predictor.mean) + (len(rows) if shares else 0)), 1, max(n // 8, 1))
+    )
     cell_of = np.repeat(np.arange(len(means)), np.diff(edges))
 
     def of_batch(seed: int) -> Matrix:
         rng, sums = np.random.default_rng(seed), np.zeros((2, len(means), batch))
         simulation = Simulation.of(predictor, batch, rng)
+        taken = np.full((len(rows), batch if shares else 1), shares is None)
+        if shares is not None:
+            np.put_along_axis(taken, shares.drawn(rng, batch), True, axis=0)
         for span in rows.spans(2**18, width=batch):
             own, starts = np.unique(cell_of[span], return_index=True)
-            sums[:, own] += np.add.reduceat(
-                simulation.numbers(rows.piece(span), rng, shift), starts, axis=1
-            )
+            each = np.where(taken[span], simulation.numbers(rows.piece(span), rng, shift), 0.0)
+            sums[:, own] += np.add.reduceat(each, starts, axis=1)
         return sums
 
     with threaded_pass():

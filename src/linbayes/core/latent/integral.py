@@ -39,7 +39,7 @@ from linbayes.core.summaries.layout import Layout
 from linbayes.errors import listing
 
 _SURVEY = 1021  # nodes, where they are cheap and the groups' scales want intervals of their own
-_MANY_SCALES = 5
+_MANY_SCALES, _FEW_EFFECTIVE = 5, 0.1
 _KEPT_CELLS = 2**24  # of all the kept nodes' factors
 _POOLED_CELLS = 8000  # and of the different informations that they may have
 
@@ -81,7 +81,26 @@ def _adapted(problem: ScaleProblem, mode: Mode) -> tuple[Proposal, Nodes, Evalua
         elif size < _SURVEY and _surveys(problem, proposal):
             size, rounds = _SURVEY, 0
         else:
-            return proposal, nodes, found
+            return _widened(problem, proposal, nodes, found, size)
+
+
+def _widened(
+    problem: ScaleProblem, proposal: Proposal, nodes: Nodes, found: Evaluated, size: int
+) -> tuple[Proposal, Nodes, Evaluated]:
+    """A path can pass for noise, which gives the posterior two arms. The mode may see one."""
+    for _ in range(3 if size == _SURVEY and problem.layout.paths else 0):
+        if nodes.effective > _FEW_EFFECTIVE * size:
+            break
+        wider = proposal.adapted(nodes) or proposal
+        wider = replace(
+            wider, axes=wider.axes * np.where(np.arange(len(wider.centre)) < wider.n_free, 1.3, 1.0)
+        )
+        points, log_volumes = wider.placed(size)
+        again = problem.evaluate(points)
+        if (tried := weighed(points, again.log_density + log_volumes)).effective <= nodes.effective:
+            break
+        proposal, nodes, found = wider, tried, again
+    return proposal, nodes, found
 
 
 def _surveys(problem: ScaleProblem, proposal: Proposal) -> bool:

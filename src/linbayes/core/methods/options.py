@@ -72,6 +72,7 @@ SHARED = (
     Option("baseline", None, "A column's baseline level. Repeatable."),
     Option("event", None, "Which of two classes is the event."),
     Option("loo", False, "Add the exact leave-one-out error.", typed=bool),
+    Option("impute", False, "Keep rows that lack a predictor, and fill it in.", typed=bool),
     Option("check", False, "Test an approximate posterior by importance sampling.", typed=bool),
 )
 

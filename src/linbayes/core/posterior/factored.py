@@ -32,13 +32,19 @@ class Factored:
     weights: Vector
     dispersions: Vector
     nodes: NodeLaws
+    # After imputation: more columns for the border's root, and what widens each nested grouping.
+    further: Matrix | None = field(default=None, kw_only=True)
+    level_factors: tuple[float, ...] = field(default=(), kw_only=True)
     # By the place of a path: the points that its levels past the known ones are, in flat vectors.
     ahead: Mapping[int, NewPoints] = field(default_factory=dict, kw_only=True)
 
     @cached_property
     def gaussians(self) -> Gaussians:
         with serial_blas() if self.structure.width < SERIAL_COLUMNS else nullcontext():
-            return self.nodes.gaussians(self.structure)
+            found = self.nodes.gaussians(self.structure)
+        return (
+            found if self.further is None else found.with_further(self.further, self.level_factors)
+        )
 
     @cached_property
     def group_roots(self) -> tuple[Array, ...]:

@@ -42,6 +42,14 @@ class Gaussians:
         nest = Nest(tuple(each.widened(sigma) for each in self.nest.blocks), self.nest.parents)
         return Gaussians(self.mean, self.root * sigma[:, None, None], nest)
 
+    def with_further(self, columns: Matrix, level_factors: tuple[float, ...]) -> Gaussians:
+        """With these columns before each node's root, and each grouping's own spread widened."""
+        pairs = zip(self.nest.blocks, level_factors, strict=True)
+        blocks = tuple(own.widened(np.full(len(self.root), factor)) for own, factor in pairs)
+        more = np.broadcast_to(columns, (len(self.root), *columns.shape))
+        root = np.concatenate([more, self.root], axis=2)
+        return Gaussians(self.mean, root, Nest(blocks, self.nest.parents))
+
     @cached_property
     def _carried(self) -> list[Array | None]:
         """How each level's ζ loads on ξ, where there is room to keep that."""

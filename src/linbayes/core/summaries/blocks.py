@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from linbayes.core.common.columns import Chunk
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Rows, Vector, dense, is_sparse
 from linbayes.core.summaries.bounds import Bounds, less
 from linbayes.core.summaries.layout import Layout
@@ -57,6 +58,7 @@ class Block:
     further: tuple[Block, ...] = ()  # the same rows in the design of each further formula
     bounds: Bounds | None = None  # of a censored response, whose midpoints `y` then holds
     strata: Indices | None = None
+    incomplete: Chunk | None = None  # the rows as they were read, if `x` only stands in for some
     between: tuple[Neighbours, ...] = ()  # of arranged rows, for each path that has new times
 
     @staticmethod
@@ -86,6 +88,7 @@ class Block:
             further=tuple(own.take(chosen) for own in self.further),
             bounds=None if self.bounds is None else self.bounds[chosen],
             strata=None if self.strata is None else self.strata[chosen],
+            incomplete=self.incomplete and self.incomplete.take(chosen),
             between=tuple(own[chosen] for own in self.between),
         )
 
@@ -108,6 +111,7 @@ class Block:
             further=tuple(own.piece(span) for own in self.further),
             bounds=None if self.bounds is None else self.bounds[span],
             strata=None if self.strata is None else self.strata[span],
+            incomplete=self.incomplete and self.incomplete.take(span),
             between=tuple(own[span] for own in self.between),
         )
 

@@ -27,6 +27,7 @@ from linbayes.model.checking.hazards import martingale_residuals, proportional_h
 from linbayes.model.checking.held_out import are_training_rows
 from linbayes.model.checking.odds import proportional_odds
 from linbayes.model.checking.scoring import labelled_rows
+from linbayes.model.fitting.imputing import completed
 from linbayes.model.predicting.request import Request
 from linbayes.model.sampling import SampledTable
 from linbayes.model.state import State
@@ -63,6 +64,16 @@ def from_training(request: Request, table: SampledTable) -> bool:
     if table.n_read > len(table.rows):
         allowed = 0 if state.weights is None else table.n_read / 2
         return abs(table.n_read - state.fit.n_rows - state.n_dropped) <= allowed
+    if state.imputation and state.imputation.n_filled:  # its average row has filled values
+        rows = (
+            labelled_rows(Request(state), table, holes=True).parts.fold(lambda c: [c], operator.add)
+            or []
+        )
+        holes = {
+            name: sum(int((~c.complete([name])).sum()) for c in rows)
+            for name in state.imputation.n_filled
+        }
+        return holes == state.imputation.n_filled and sum(map(len, rows)) >= state.fit.n_rows
     return are_training_rows(state, labelled_rows(Request(state), table))
 
 
@@ -138,7 +149,7 @@ def _predictors(fit: Fit) -> list[Predictor]:
 def diagnose(state: State, table: Table) -> Columns:
     request, design = Request(state), state.design
     table = sampled(request, table)
-    usable_rows = labelled_rows(request, table)
+    usable_rows = labelled_rows(request, table, holes=isinstance(state.fit, Linear))
     found = usable_rows.parts.fold(lambda chunk: [chunk], operator.add)
     if not found:
         raise usable_rows.none_left()
@@ -149,6 +160,7 @@ def diagnose(state: State, table: Table) -> Columns:
         rows = rows.filter(
             trials.total(design.formula.responses[0], rows, design.extents, usable_rows.weights) > 0
         )
+    rows = completed(state, rows, usable_rows.weights)
     dropped = usable_rows.census().n_dropped
     if dropped:
         text = f"Left out of the diagnosis as incomplete: {counted(dropped, 'row')}."

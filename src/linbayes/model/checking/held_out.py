@@ -14,7 +14,7 @@ import numpy as np
 from linbayes.core.common.columns import Chunk
 from linbayes.core.common.labels import find_label, sorted_labels
 from linbayes.core.common.notices import Notice
-from linbayes.core.fits.fit import of_numbers
+from linbayes.core.fits.fit import Fit, of_numbers
 from linbayes.core.inference.leave_one_out import (
     fixed_parameters,
     is_maximised,
@@ -31,6 +31,7 @@ from linbayes.formula.evaluate import is_boolean
 from linbayes.formula.survey import survey
 from linbayes.model.checking import scoring
 from linbayes.model.fitting.events import with_baseline
+from linbayes.model.fitting.imputing import FOR_A_FOLD, Imputer
 from linbayes.model.fitting.series import with_timelines
 from linbayes.model.predicting.request import Request
 from linbayes.model.rows import UsableRows
@@ -66,6 +67,10 @@ def _plain_method(state: State) -> Method[Any]:
 def refitted(state: State, rows: UsableRows) -> State:
     """The same model, with all that it learned from rows learned again from these."""
     design, method = state.design, _plain_method(state)
+    imputer = None
+    if state.imputation is not None:
+        imputer = Imputer.of(design, rows, counts=not (state.precisions or design.proportion))
+        rows = imputer.rows
     wanted = design.wanted()
     nodes, response = wanted.labelled, []
     if design.classes and not (design.has_trials or state.ordinal):
@@ -87,8 +92,14 @@ def refitted(state: State, rows: UsableRows) -> State:
         levels[node.text] = tuple(x for x in order if fixed or x in found.levels[node])
     design = with_timelines(replace(design, levels=levels, extents=extents, timelines={}), rows)
     design = with_baseline(design, method, rows)
-    fit = method.run(rows.source(design, method.response_family))
-    return replace(state, design=design, method=method, fit=fit)
+
+    def fit_to(own: UsableRows) -> tuple[Fit, None]:
+        return method.run(own.source(design, method.response_family)), None
+
+    if imputer is None:
+        return replace(state, design=design, method=method, fit=fit_to(rows)[0])
+    fit, imputation, _ = imputer.fitted(design, method, fit_to, FOR_A_FOLD)
+    return replace(state, design=design, method=method, fit=fit, imputation=imputation)
 
 
 def are_training_rows(state: State, rows: UsableRows) -> bool:
@@ -189,7 +200,7 @@ def _without_one(state: State, weights: str | None, batch: int, chunk: Chunk) ->
 
 
 def _tiles(state: State, weights: str | None, chunk: Chunk) -> Iterator[tuple[Chunk, Block]]:
-    return scoring.tiles(state.fit, chunk, state.design.encode(chunk, weights, labelled=True))
+    return scoring.tiles(state.fit, chunk, state.encode(chunk, weights, labelled=True))
 
 
 def _by_formula(
@@ -225,9 +236,10 @@ def _scored(
     request: Request, weights: str | None, summarise: Summarise[S], merge: Any, chunk: Chunk
 ) -> tuple[S | None, int]:
     """Rows of a level that the fit never saw are counted, and left out."""
-    state, known = request.state, chunk.filter(request.state.design.knows(chunk))
+    state = request.state
+    known = chunk.filter(state.design.knows(state.standing_in(chunk)))
     if len(known) and not state.design.classes and any(n.kind == "rank" for n in state.fit.notices):
-        law: Any = of_numbers(state.fit).laws(state.design.encode(known))[0]
+        law: Any = of_numbers(state.fit).laws(state.encode(known))[0]
         ends = law.eta if state.method.has_baseline else law.mean_interval(0.5)[0]
         known = known.filter(np.isfinite(ends) | bool(state.fit.no_intervals))
     tiles = _tiles(state, weights, known) if len(known) else ()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any, TypeVar
 
@@ -17,7 +17,7 @@ from linbayes.core.decision.ranking import Ranking
 from linbayes.core.decision.regression_scores import score_report, score_sums
 from linbayes.core.decision.scores import ClassScores
 from linbayes.core.decision.survival_scores import CensoredScores
-from linbayes.core.fits.fit import Fit, of_numbers
+from linbayes.core.fits.fit import Fit
 from linbayes.core.linalg.arrays import Matrix
 from linbayes.core.summaries.blocks import Block, add_each, weighted_sum
 from linbayes.display.evaluation import Scores
@@ -34,9 +34,9 @@ S = TypeVar("S")
 
 
 def labelled_rows(
-    request: Request, table: Table, also: Mapping[str, Kind] | None = None
+    request: Request, table: Table, also: Mapping[str, Kind] | None = None, *, holes: bool = False
 ) -> UsableRows:
-    """Weighted as in the fit, if the table has that column."""
+    """Weighted as in the fit, if the table has that column. They may have `holes` that it fills."""
     state = request.state
     weights = request.weights_in(table)
     if state.fit.known_errors and weights is None:
@@ -44,7 +44,11 @@ def labelled_rows(
     if state.design.proportion and weights is None:
         raise InputError(f"These rows need the column of trials, {state.weights}.")
     kinds = request.present(state.labelled_kinds(weights), table)
-    return UsableRows(table, {**(also or {}), **request.cost_kinds(table), **kinds}, weights)
+    others = {**(also or {}), **request.cost_kinds(table)}
+    optional = [name for name in state.design.predictors if name in state.fillable and holes]
+    return UsableRows(
+        table, others | kinds, weights, optional=[n for n in optional if n not in others]
+    )
 
 
 def fold_labelled(
@@ -56,7 +60,7 @@ def fold_labelled(
     design, weights = request.state.design, rows.weights
 
     def of_chunk(chunk: Chunk) -> tuple[int, S]:
-        return len(chunk), summarise(chunk, design.encode(chunk, weights, labelled=True))
+        return len(chunk), summarise(chunk, request.state.encode(chunk, weights, labelled=True))
 
     found = rows.pieces(design, request.state.method.response_family).fold(
         of_chunk, lambda a, b: (a[0] + b[0], merge(a[1], b[1]))
@@ -145,6 +149,8 @@ def _original(request: Request, chunk: Chunk) -> Matrix:
 
 
 def tiles(fit: Fit, chunk: Chunk, block: Block) -> Iterator[tuple[Chunk, Block]]:
+    if block.incomplete is not None:
+        return ((chunk.take(span), block.piece(span)) for span in block.spans(width=2**11))
     spans = (
         block.spans(width=fit.width) if block.y.ndim > 1 else block.spans(2**20, width=fit.width)
     )
@@ -155,7 +161,7 @@ def forecast(request: Request, block: Block) -> Any:
     return (
         request.log_proba(block)
         if request.state.design.classes
-        else of_numbers(request.state.fit).laws(block)
+        else replace(request, shift=None).laws(block)
     )
 
 
@@ -189,7 +195,7 @@ def finished(request: Request, rows: UsableRows, tally: Tally, **more: Any) -> S
 
 def evaluate(request: Request, table: Table) -> Scores:
     require_one_to_decide(request)
-    rows = labelled_rows(request, table)
+    rows = labelled_rows(request, table, holes=True)
     design = request.state.design
     announce(new_groups(design.new_groups(rows.new_levels(design))))
     return finished(
@@ -206,4 +212,4 @@ def event_ranking(request: Request, table: Table) -> Ranking:
         weight = np.ones(len(block)) if block.weight is None else block.weight
         return Ranking.of(np.exp(request.log_proba(block)[:, 1]), block.y == 1, weight)
 
-    return fold_labelled(request, labelled_rows(request, table), rank, operator.add)[1]
+    return fold_labelled(request, labelled_rows(request, table, holes=True), rank, operator.add)[1]

@@ -28,7 +28,7 @@ from linbayes.model.rows import UsableRows, label_kind
 from linbayes.model.sampling import tickets
 from linbayes.sources.tables import Table
 
-_MOST_FOLDS = 1000
+_MOST_FOLDS, _WITH_HOLES = 1000, 10
 
 
 def _by_place(count: int, seed: int, chunk: Chunk, before: int) -> Chunk:
@@ -44,6 +44,10 @@ def _by_place(count: int, seed: int, chunk: Chunk, before: int) -> Chunk:
 def _by_label(by: str, folds: Mapping[str, int], chunk: Chunk) -> Chunk:
     labels = Categories.of(chunk.columns[by], boolean=False)
     return with_column(chunk, FOLD, label_places(labels.labels, folds)[labels.codes])
+
+
+def _has_holes(chunk: Chunk) -> bool:
+    return not chunk.complete().all()
 
 
 def _tally(
@@ -92,8 +96,19 @@ def validate(
         also = {by: kind}
     for name in state.design.dispensable:
         resolve_name(name, table.schema.kinds, ", which fitting needs")
-    rows = scoring.labelled_rows(request, table, also)
+    rows = scoring.labelled_rows(request, table, also, holes=True)
     rows.keep()
+    if (
+        folds == "loo"
+        and by is None
+        and rows.optional
+        and rows.parts.fold(_has_holes, operator.or_)
+    ):
+        folds = min(_WITH_HOLES, rows.parts.fold(len, operator.add) or 0)
+        text = (
+            f"Holes are filled anew in each fold, so {folds} folds take the place of leave-one-out."
+        )
+        announce([Notice("data", text)])
     held = HeldOut(request, rows, _tally, scoring.Tally.merge)
     if by is not None:
         labels = rows.parts.fold(

@@ -139,6 +139,8 @@ _MIXTURE: dict[str, Shape | Key] = {
     "weights": ARRAY,
     "dispersions": ARRAY,
     "components": Key("nodes", one_of(_COMPONENTS)),
+    "between_imputations": Key("further", optional(ARRAY), False),
+    "level_factors": Key("level_factors", listed(NUMBER), False),
 }
 MIXTURES: dict[type, Shape] = {
     Factored: record("mixture", Factored, **_MIXTURE),

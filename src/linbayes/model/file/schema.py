@@ -12,6 +12,7 @@ from typing import Any, get_args
 from linbayes.core.common.columns import Kind
 from linbayes.core.common.notices import CATEGORIES, Notice
 from linbayes.core.families.hazard_laws import StepBaseline
+from linbayes.core.families.predictors import PredictorLaw
 from linbayes.core.families.scalar import Scalar
 from linbayes.core.fits.classes import ClassesFit, OrdinalFit
 from linbayes.core.fits.compound import CompoundFit
@@ -59,6 +60,7 @@ from linbayes.model.file.shapes import (
     viewed,
     word,
 )
+from linbayes.model.holes import Fillable, Imputation
 from linbayes.model.state import State
 from linbayes.sources.reading import Habits
 
@@ -342,6 +344,7 @@ _DENSITIES = record(
     factors=ARRAY,
     own=_OWN,
     class_priors=ARRAY,
+    observed=Key("observed", optional(ARRAY), False),
     student=optional(
         record("student", Student, degrees_of_freedom=Key("dof", ARRAY), stretch=ARRAY)
     ),
@@ -370,6 +373,26 @@ _HABITS = record(
     date_formats=by_name(TEXT),
     missing=_NAMES,
     spelled_codes=Key("spelled", _NAMES),
+)
+_FILLABLE = record(
+    "fillable",
+    Fillable,
+    name=TEXT,
+    labels=_NAMES,
+    values=listed(NUMBER),
+    origin=NUMBER,
+    side=NUMBER,
+    mean=NUMBER,
+    sd=NUMBER,
+)
+_IMPUTATION = record(
+    "imputation",
+    Imputation,
+    columns=listed(_FILLABLE),
+    law=record("predictor_law", PredictorLaw, logits=listed(ARRAY), slopes=ARRAY, covariance=ARRAY),
+    n_filled=by_name(COUNT),
+    n_imputations=COUNT,
+    missing_information=_NUMBERS,
 )
 _CELL = Shape(plain, plain, {"type": ["string", "number", "null"]})
 
@@ -401,6 +424,7 @@ MODEL = record(
     reach=Key("reach", by_name(_REACH), False),
     average_row=Key("average", optional(_AVERAGE), False),
     reading=Key("habits", _HABITS, False),
+    imputation=Key("imputation", optional(_IMPUTATION), False),
     warnings=_NOTICES,
     check=optional(record("check", PosteriorCheck, **_FIGURES, reliable=FLAG)),
     fit=one_of(

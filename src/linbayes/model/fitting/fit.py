@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from linbayes.core.common.columns import Kind
 from linbayes.core.common.notices import Notice
@@ -15,13 +17,17 @@ from linbayes.core.methods import registry
 from linbayes.core.methods.method import Method, checkable
 from linbayes.core.methods.options import FORMULAS, SE, SHARED
 from linbayes.core.methods.size import require_room
+from linbayes.core.summaries.average import Average
+from linbayes.core.summaries.blocks import Source
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
 from linbayes.formula.weights import ErrorColumn
 from linbayes.model.fitting.aliasing import too_few_for_slopes
 from linbayes.model.fitting.events import require_events, with_baseline
+from linbayes.model.fitting.fillables import mostly_empty
 from linbayes.model.fitting.planning import Plan
 from linbayes.model.fitting.series import random_walks
+from linbayes.model.holes import fillable_names
 from linbayes.model.rows import Census, UsableRows, no_trials
 from linbayes.model.state import State, is_logistic
 from linbayes.sources.tables import Table
@@ -47,7 +53,13 @@ def fit_plan(
     if name == "auto" and options.get("order") is not None:
         name = "bayes-ordinal"
     classify, options = registry.classifies(name, options), dict(options)
-    baseline, event, loo, check = (options.pop(option.name, option.default) for option in SHARED)
+    baseline, event, loo, impute, check = (options.pop(each.name, each.default) for each in SHARED)
+    if not isinstance(impute, bool | np.bool_):
+        raise InputError("impute must be True or False.")
+    if impute and also is not None:
+        raise InputError(
+            "compare needs the same complete rows for each formula. With impute, use validate."
+        )
     if not options.pop("fit_intercept", True) and plan.formula.intercept:
         plan = Plan(f"{plan.text} - 1", plan.table, plan.weights, plan.further, plan.cluster)
     options |= {"cluster": plan.cluster} if plan.cluster else {}
@@ -56,10 +68,22 @@ def fit_plan(
     response, *others = plan.formula.responses
     may_count = not (classify or others) and plan.kinds.get(response.name) == "number"
     kinds, watched = {**(also or {}), **plan.needed}, response.name if may_count else None
-    rows = UsableRows(plan.table, kinds, plan.weights, measure=True, watched=watched)
+    optional = fillable_names(plan.blank(), [plan.weights, plan.cluster]) if impute else []
+    rows = UsableRows(
+        plan.table, kinds, plan.weights, measure=True, watched=watched, optional=optional
+    )
     if sandwiched:
         rows.keep()
     counts = options.get("weight_type", "count") == "count" and options.get(SE.name) is None
+    imputer = None
+    if impute:
+        from linbayes.model.fitting.imputing import Imputer
+
+        trials = is_logistic(name) and plan.is_proportion(rows)
+        imputer = Imputer.of(plan.blank(), rows, counts=counts and not trials)
+        rows = imputer.rows
+        if imputer.n_filled and (loo or check):
+            raise InputError("loo and check need complete rows. With impute, use validate.")
     design = plan.settle(
         rows,
         classify,
@@ -84,16 +108,28 @@ def fit_plan(
         design = replace(design, centre_powers=method.centres_powers(design.layout))
     require_room(method, design.layout, plan.n_rows)
     loo = loo or (also is not None and method.has_leave_one_out())
-    source, average = rows.averaged_source(design, method.response_family, not counts)
-    source = source.kept() if loo or check or method.rereads() else source
-    found, seen = method.run(source, loo=loo), rows.census()
-    if method.sandwiched:
-        from linbayes.model.fitting.robust import with_robust_errors
-
-        found = with_robust_errors(found, method, design, rows)
     doubled, empty, log_ways = rows.trials(design)
-    found = found.with_trials(doubled, log_ways) if design.has_trials else found
-    checked = checkable(method).check(found, source, CHECK_DRAWS, 0) if check else None
+
+    def source_of(own: UsableRows) -> tuple[Source, Callable[[], Average | None]]:
+        source, average = own.averaged_source(design, method.response_family, not counts)
+        return source.kept() if loo or check or method.rereads() else source, average
+
+    def fit_to(own: UsableRows) -> tuple[Fit, Average | None]:
+        source, average = source_of(own)
+        found = method.run(source, loo=loo)
+        if method.sandwiched:
+            from linbayes.model.fitting.robust import with_robust_errors
+
+            found = with_robust_errors(found, method, design, own)
+        return found.with_trials(doubled, log_ways) if design.has_trials else found, average()
+
+    imputation = None
+    if imputer is None:
+        found, average = fit_to(rows)
+    else:
+        found, imputation, average = imputer.fitted(design, method, fit_to)
+    seen = rows.census()
+    checked = checkable(method).check(found, source_of(rows)[0], CHECK_DRAWS, 0) if check else None
     return State(
         design,
         plan.weights,
@@ -102,7 +138,8 @@ def fit_plan(
         seen.n_dropped,
         (
             *plan.table.notices,
-            *plan.notices,
+            *dict.fromkeys(plan.notices),
+            *(mostly_empty(imputer.n_filled, imputer.n_rows) if imputer else ()),
             *_idle_options(options, plan.weights),
             *no_trials(empty),
             *random_walks(design, found),
@@ -112,8 +149,9 @@ def fit_plan(
         checked and replace(checked, log_evidence=checked.log_evidence + log_ways),
         dict(seen.missing),
         {column: seen.extents[column].reach() for column in design.measured},
-        average(),
+        average,
         plan.table.habits(design.kinds),
+        imputation,
     )
 
 
@@ -127,7 +165,8 @@ def _counts_below_zero(design: Design, method: Method[Any], fit: Fit, seen: Cens
     if design.classes or method.response_family != Gaussian() or not (seen.whole and seen.lowest):
         return []
     name, rows = design.layout.outcomes[0], seen.lowest[0][1]
-    if seen.extents[name].high < 2 or fit.no_intervals or fit.precisions:
+    rows = rows.filter(rows.complete())
+    if not len(rows) or seen.extents[name].high < 2 or fit.no_intervals or fit.precisions:
         return []
     if not (of_numbers(fit).laws(design.encode(rows))[0].interval(0.95)[0] < 0).any():
         return []

@@ -47,7 +47,7 @@ def from_prior(plan: Plan, name: str, options: Mapping[str, Any]) -> State:
     classify, options = registry.classifies(name, options), dict(options)
     baseline, event, *idle = (options.pop(option.name, option.default) for option in SHARED)
     if any(idle):
-        raise InputError("loo and check need rows, and the data has none.")
+        raise InputError("loo, impute and check need rows, and the data has none.")
     design, schema = plan.blank(), plan.table.schema
     response = design.formula.responses[0]
     classify = is_categorical(response, design.kinds) if classify is None else classify

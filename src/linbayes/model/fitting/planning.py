@@ -107,7 +107,7 @@ class Plan:
             )
         return found
 
-    def _is_proportion(self, rows: UsableRows) -> bool:
+    def is_proportion(self, rows: UsableRows) -> bool:
         """Whether a classifier's response is a share of trials, and not a numbered class."""
         response = self.formula.responses[0]
         if evaluate.is_categorical(response, self.kinds) or standardised(response):
@@ -213,7 +213,7 @@ class Plan:
             raise InputError(
                 "An ordinal model takes one class a row. For counts of each, give weights."
             )
-        blank = replace(self.blank(), proportion=proportions and self._is_proportion(rows))
+        blank = replace(self.blank(), proportion=proportions and self.is_proportion(rows))
         wanted = blank.wanted()
         factors = wanted.labelled
         unknown = [factor for factor in factors if not evaluate.is_boolean(factor, kinds)]

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from linbayes.core.common.notices import announce
+from linbayes.errors import InputError
 from linbayes.formula.design import Design
 from linbayes.model.fitting.series import with_timelines
 from linbayes.model.rows import UsableRows, no_trials
@@ -14,6 +15,11 @@ from linbayes.model.state import State
 
 
 def updated(state: State, rows: UsableRows) -> State:
+    if state.imputation is not None:
+        raise InputError(
+            "A model that imputes can't be updated: each hole is filled from all the rows at once. "
+            "Refit on them."
+        )
     design = with_timelines(state.design.with_levels(rows.new_levels(state.design)), rows)
     state = _with_room_for_times(state, design)
     source, average = rows.averaged_source(design, state.method.response_family, state.precisions)

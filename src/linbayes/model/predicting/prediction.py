@@ -19,8 +19,9 @@ from linbayes.core.decision.amounts import best_amount
 from linbayes.core.decision.loss import Loss
 from linbayes.core.families.family import Law, Lifetime
 from linbayes.core.families.lasted import Lasted
-from linbayes.core.fits.fit import Columns, of_numbers, with_proba_intervals
-from linbayes.core.linalg.arrays import Array, Matrix, Vector
+from linbayes.core.families.mixed import MixedLaw
+from linbayes.core.fits.fit import Columns
+from linbayes.core.linalg.arrays import Array, Mask, Matrix, Vector, runs
 from linbayes.core.summaries.blocks import TILE_CELLS, Block, map_rows
 from linbayes.engine.parts import LocalParts
 from linbayes.errors import InputError
@@ -28,11 +29,13 @@ from linbayes.formula.weights import checked_weights
 from linbayes.model.predicting.costs import costed, unit_costs
 from linbayes.model.predicting.outside import Outside
 from linbayes.model.predicting.request import Request
+from linbayes.model.predicting.worth import with_empty_columns, worth_of
 from linbayes.model.rows import merge_levels
 from linbayes.model.state import State
 from linbayes.sources.frames import to_pandas, to_polars
 from linbayes.sources.tables import Table
 
+_WITH_HOLES = 64
 _HAZARD_COLUMNS = ("median", "lower", "upper", "median_lower", "median_upper")
 _REGRESSION_COLUMNS = ("mean", "std", "lower", "upper", "mean_lower", "mean_upper")
 
@@ -62,9 +65,9 @@ class Prediction:
         return next(iter(match_name(self.request.since or "", names)), None)
 
     def columns(self, rows: Chunk) -> tuple[Columns, int]:
-        """For complete rows. Also how many rows of output each of them has."""
+        """For rows that have all that the model can't fill in. Also how many rows each gives."""
         request, state = self.request, self.request.state
-        block = replace(state.design.encode(rows), weight=self.precisions(rows))
+        block = replace(state.encode(rows), weight=self.precisions(rows))
         if state.design.classes:
             return self._of_classes(block, rows), 1
         costs = None if request.unit_loss is None else unit_costs(request.unit_loss, rows)
@@ -117,24 +120,18 @@ class Prediction:
 
     def _of_numbers(self, costs: Matrix | None, since: Vector | None, rows: Block) -> Array:
         span = slice(rows.first, rows.first + len(rows))
-        laws = self.request.in_units(of_numbers(self.request.state.fit).laws(rows))
+        laws = self.request.laws(rows)
         own = None if costs is None else costs[:, span], None if since is None else since[span]
         return np.stack([self.figures(law, *own) for law in laws], axis=1)
 
     def figures(self, whole: Law, costs: Matrix | None, since: Vector | None = None) -> Matrix:
         """By row."""
         request, level = self.request, self.request.level or 0.95
-        mean = whole.mean if since is None else since
-        lasted = Lasted(cast(Lifetime, whole), np.zeros(len(mean)) if since is None else since)
-        law: Law = whole if since is None else lasted
-        spread = [] if request.state.method.has_baseline else [law.std()]
-        found = [
-            mean if since is None else law.mean,
-            *spread,
-            *law.interval(level),
-            *law.mean_interval(level),
-        ]
+        law = whole if since is None else _lasted(whole, since)
+        mean, spread = law.mean, [] if request.state.method.has_baseline else [law.std()]
+        found = [mean, *spread, *law.interval(level), *law.mean_interval(level)]
         for time in request.times:
+            lasted: Any = _lasted(whole, np.zeros(len(mean))) if since is None else law
             found += [
                 law.cdf_and_sf(np.full(len(mean), time))[1],
                 *lasted.survival_interval(time, level),
@@ -152,9 +149,7 @@ class Prediction:
         columns: Columns = {"predicted": pl.Series(state.classes).gather(chosen)}
         columns |= {f"p_{label}": values for label, values in zip(labels, proba.T, strict=True)}
         if request.level is not None:
-            ends = with_proba_intervals(state.fit).proba_interval(
-                block, request.level, request.priors
-            )
+            ends = request.proba_interval(block, request.level)
             for at, label in enumerate(labels):
                 columns |= {f"lower_{label}": ends[:, at, 0], f"upper_{label}": ends[:, at, 1]}
         return columns if request.loss is None else columns | self._decided(proba, rows)
@@ -179,21 +174,41 @@ class Prediction:
         return list(loss.actions) if same and isinstance(loss.actions[0], int | float) else labels
 
 
+def _lasted(law: Law, since: Vector) -> Law:
+    return law.lasted(since) if isinstance(law, MixedLaw) else Lasted(cast(Lifetime, law), since)
+
+
 def gathered(values: Any, places: Vector) -> pl.Series:
     return pl.Series(values).gather(pl.Series(places, nan_to_null=True).cast(pl.UInt32))
 
 
+def _answered(answer: Prediction, rows: Chunk) -> tuple[pl.DataFrame, int]:
+    columns, repeats = answer.columns(rows)
+    for name in answer.request.worth:
+        columns[f"worth_{name}"] = worth_of(answer.request, rows, name, answer.precisions, repeats)
+    return pl.DataFrame(columns, nan_to_null=True), repeats
+
+
 def _frame(answer: Prediction, chunk: Chunk) -> tuple[pl.DataFrame, Outside]:
     state = answer.request.state
-    complete = chunk.complete(state.design.predictors.keys() & chunk.columns.keys())
+    chunk = with_empty_columns(answer.request, chunk)
+    needed = state.design.predictors.keys() & chunk.columns.keys()
+    complete, usable = chunk.complete(needed), chunk.complete(needed - set(state.fillable))
+    # A row with holes is predicted at many values of them, so such rows go a few at a time.
+    parts = list(runs(np.flatnonzero(usable & ~complete), _WITH_HOLES))
     rows = chunk.filter(complete)
-    columns, repeats = answer.columns(rows)
-    frame = pl.DataFrame(columns, nan_to_null=True)
+    frame, repeats = _answered(answer, rows)
     if rows is not chunk:
-        places = np.where(
-            np.repeat(complete, repeats), np.repeat(complete, repeats).cumsum() - 1, np.nan
+        frames = [frame, *(_answered(answer, chunk.take(at))[0] for at in parts)]
+        frame, places = (
+            pl.concat(frames, how="vertical_relaxed"),
+            np.full((len(chunk), repeats), np.nan),
         )
-        frame = pl.DataFrame([gathered(values, places) for values in frame])
+        places[np.concatenate([np.flatnonzero(complete), *parts])] = np.arange(
+            frame.height
+        ).reshape(-1, repeats)
+        frame = pl.DataFrame([gathered(values, places.ravel()) for values in frame])
+        rows = state.standing_in(chunk.filter(usable))
     if repeats > 1:
         names = state.classes[-repeats:] if state.design.classes else state.layout.outcomes
         key, places = (
@@ -229,19 +244,31 @@ def drawn_means(state: State, table: Table, n: int, seed: int | None) -> Columns
     """One row for each draw of each row. Every block gets the same draws of the coefficients."""
     design, entropy = state.design, np.random.SeedSequence(seed).entropy
     chunks = table.chunks(Request(state).present(design.predictors, table))
+
+    def usable(chunk: Chunk) -> Mask:
+        return chunk.complete(chunk.columns.keys() - set(state.fillable))
+
     if design.layout.paths:
         chunks = chunks.kept()
-        new = chunks.fold(lambda c: state.design.new_levels(c.filter(c.complete())), merge_levels)
+        new = chunks.fold(lambda c: state.design.new_levels(c.filter(usable(c))), merge_levels)
         design = design.expecting(new or {})
 
     def of_chunk(chunk: Chunk) -> list[tuple[Matrix, Outside]]:
         if n * len(chunk) > 1e8:
             raise InputError("sample takes at most 100,000,000 draws times rows. Ask for fewer.")
-        complete, means = chunk.complete(), np.full((len(chunk), n), np.nan)
-        rows = chunk.filter(complete)
+        complete, means = usable(chunk), np.full((len(chunk), n), np.nan)
+        rows, shares = chunk.filter(complete), None
+        if state.imputation and state.imputation.incomplete(rows).any():
+            rows, shares = state.imputation.fillings(design, rows)
         found = state.fit.curves(design.encode(rows), 0, n, np.random.default_rng(entropy))
         if not found.shape[1] or len(design.formula.responses) > 1:
             raise InputError("Draws for rows need a Bayesian model of one response or two classes.")
+        if shares is not None:
+            chosen = shares.drawn(np.random.default_rng([cast(int, entropy), chunk.numbers[0]]), n)
+            found, rows = (
+                np.take_along_axis(found, chosen, axis=0),
+                state.standing_in(chunk.filter(complete)),
+            )
         means[complete] = found
         return [(means, Outside.of(state, rows))]
 

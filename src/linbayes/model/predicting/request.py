@@ -7,21 +7,24 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+from scipy.special import expit, logit
 
 from linbayes.core.common import checks
-from linbayes.core.common.columns import Chunk, Kind, match_name
+from linbayes.core.common.columns import Chunk, Kind, match_name, resolve_name
 from linbayes.core.common.notices import Notice, announce
 from linbayes.core.decision import loss as losses
 from linbayes.core.decision.amounts import Ranges, UnitLoss, number_list
-from linbayes.core.decision.loss import ClassPriors, Loss
+from linbayes.core.decision.loss import ClassPriors, Loss, reweight
 from linbayes.core.families.exponential import ExponentialLaw
 from linbayes.core.families.family import Law
 from linbayes.core.families.links import Log
-from linbayes.core.fits.fit import of_classes
-from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.core.families.mixed import MixedLaw, Shares
+from linbayes.core.fits.densities import GaussianFit
+from linbayes.core.fits.fit import of_classes, of_numbers, with_proba_intervals
+from linbayes.core.linalg.arrays import Array, Mask, Matrix, Vector, dense
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError, listing
 from linbayes.model.predicting import costs
@@ -46,6 +49,7 @@ class Request:
     shift: float | None = None  # where the response is log(y + shift), and answers are to be of y
     times: tuple[float, ...] = ()  # at which to give the chance of lasting
     since: str | None = None  # the column of times that the rows have already lasted
+    worth: tuple[str, ...] = ()  # the predictors whose measurement is to be valued
 
     @staticmethod
     def checked(
@@ -55,8 +59,12 @@ class Request:
         priors: ClassPriors | None = None,
         threshold: float | None = None,
         reading: Reading | None = None,
+        worth: Any = None,
         **of_numbers: Any,
     ) -> Request:
+        if worth is not None:
+            found = Request.checked(state, level, loss, priors, threshold, reading, **of_numbers)
+            return replace(found, worth=_measurable(found, worth))
         classes = state.design.classes
         level = None if level is None else checks.interval_level(level)
         given = [name for name, value in of_numbers.items() if value is not None]
@@ -148,10 +156,58 @@ class Request:
         if self.shift is None:
             return laws
         known = self.state.method.known_sigma or not self.state.fit.n
+        if isinstance(mixed := laws[0], MixedLaw):
+            return [replace(mixed, each=self.in_units([mixed.each])[0])]
         return [ExponentialLaw(laws[0], self.shift, math.inf if known else self.state.fit.n)]
 
+    def _filled(self, rows: Block) -> tuple[Block, Shares]:
+        state = self.state
+        assert state.imputation is not None and rows.incomplete is not None
+        filled, shares = state.imputation.fillings(state.design, rows.incomplete)
+        weight = None if rows.weight is None else rows.weight[shares.owners]
+        return replace(state.design.encode(filled), weight=weight), shares
+
+    def laws(self, rows: Block) -> list[Law]:
+        """For each response, in the units that were asked for, and over what the rows lack."""
+        fit, method = of_numbers(self.state.fit), self.state.method
+        if rows.incomplete is None:
+            return self.in_units(fit.laws(rows))
+        filled, shares = self._filled(rows)
+        whole = method.response_family.response.whole
+        each: Any = self.in_units(fit.laws(filled))
+        return [
+            MixedLaw(law, shares, whole, law.last if method.has_baseline else None) for law in each
+        ]
+
     def log_proba(self, rows: Block) -> Matrix:
-        return of_classes(self.state.fit).log_proba(rows, self.priors)
+        fit = self.state.fit
+        if rows.incomplete is None:
+            return of_classes(fit).log_proba(rows, self.priors)
+        if isinstance(fit, GaussianFit):
+            return fit.log_proba_without(dense(rows.x), self.lacking(rows.incomplete), self.priors)
+        if self.priors is not None:  # they reweight each row's average, and not its versions
+            own = replace(self, priors=None).log_proba(rows)
+            return reweight(own, self.priors, self.class_weights)
+        each = map(self._filled, rows.pieces(width=2**11))
+        return np.vstack([shares.log_mean(of_classes(fit).log_proba(own)) for own, shares in each])
+
+    @property
+    def class_weights(self) -> Vector:
+        """In training. A class that had no rows still has a little."""
+        return np.maximum(cast(Any, self.state.fit).class_weights, 0.1)
+
+    def lacking(self, rows: Chunk) -> Mask:
+        """By row and column of the design."""
+        return np.column_stack([~rows.complete(names) for names in self.state.design.sources()])
+
+    def proba_interval(self, rows: Block, level: float) -> Array:
+        fit = with_proba_intervals(self.state.fit)
+        if rows.incomplete is None:
+            return fit.proba_interval(rows, level, self.priors)
+        filled, shares = self._filled(rows)
+        by_class = logit(np.clip(fit.proba_interval(filled, level, self.priors), 1e-300, 1 - 1e-16))
+        ends = [shares.interval((own[:, 0], own[:, 1]), level) for own in by_class.swapaxes(0, 1)]
+        return expit(np.transpose(ends, (2, 0, 1)))
 
     def cost_kinds(self, table: Table) -> dict[str, Kind]:
         loss = self.loss or self.unit_loss
@@ -177,10 +233,24 @@ class Request:
 
     def present(self, kinds: Mapping[str, Kind], table: Table) -> dict[str, Kind]:
         """Without the columns of groups that the table lacks."""
-        optional = self.state.design.dispensable
+        optional = self.state.design.dispensable | set(self.worth)
         return {
             k: v for k, v in kinds.items() if k not in optional or match_name(k, table.schema.kinds)
         }
+
+
+def _measurable(request: Request, worth: Any) -> tuple[str, ...]:
+    names, state = [worth] if isinstance(worth, str) else worth, request.state
+    if not (isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)):
+        raise InputError('worth takes the names of predictors, as in worth=["marker"].')
+    if not (request.loss or request.unit_loss):
+        raise InputError("worth is a fall in the risk of a decision, so it needs a loss.")
+    if state.imputation is None:
+        raise InputError("worth needs the law of the predictors. Fit with impute=True (--impute).")
+    known = dict.fromkeys(state.fillable)
+    return tuple(
+        dict.fromkeys(resolve_name(n, known, " among those that the model fills in") for n in names)
+    )
 
 
 def _loss_over(classes: Sequence[str], loss: Any, reading: Reading | None) -> Loss | None:

@@ -19,6 +19,7 @@ from linbayes.core.inference.sums import laws_of_sums
 from linbayes.core.linalg.arrays import Array, Indices
 from linbayes.errors import InputError, counted
 from linbayes.formula.weights import checked_weights
+from linbayes.model.holes import COARSE
 from linbayes.model.predicting.costs import cost_values, costed, unit_costs
 from linbayes.model.predicting.outside import Outside
 from linbayes.model.predicting.prediction import Prediction
@@ -36,8 +37,10 @@ def _require_summable(request: Request) -> None:
         raise InputError(
             f"A total is for a model of numbers that have means, and this is {state.name}."
         )
-    if request.times or request.since is not None:
-        raise InputError("times and since are about single rows, so a total can't take them.")
+    if request.times or request.worth or request.since is not None:
+        raise InputError(
+            "times, since and worth are about single rows, so a total can't take them."
+        )
     if state.fit.no_intervals:
         raise InputError(
             f"A total needs intervals, and this fit has none. {state.fit.no_intervals}"
@@ -67,7 +70,8 @@ def totals(
         kinds[by] = kind
     rows = all_rows(table.chunks(kinds), MOST_ROWS, "A total")
     labels, cells = _cells(rows, by, by is not None and kinds[by] == "boolean", table)
-    complete = rows.complete((state.design.predictors.keys() | {counted_by}) & rows.columns.keys())
+    needed = (state.design.predictors.keys() | {counted_by}) - set(state.fillable)
+    complete = rows.complete(needed & rows.columns.keys())
     if not complete.all():
         lacking = counted(int((~complete).sum()), "row")
         announce([Notice("data", f"A total is null if any of its rows is incomplete: {lacking}.")])
@@ -77,7 +81,7 @@ def totals(
     order = order[np.argsort(cells[order], kind="stable")]
     if counted_by:
         order = np.repeat(order, _copies(counted_by, rows.take(order)))
-    announce(Outside.of(state, rows.take(order)).notices(state))
+    announce(Outside.of(state, state.standing_in(rows.take(order))).notices(state))
     present, starts = np.unique(cells[order], return_index=True)
     frame, repeats = _frame(answer, rows.take(order), np.append(starts, len(order)))
     places = np.full((len(labels), repeats), None)
@@ -155,6 +159,10 @@ def _frame(answer: Prediction, rows: Chunk, edges: Indices) -> tuple[pl.DataFram
 
 def _figures(answer: Prediction, rows: Chunk, firsts: Chunk, edges: Indices) -> Array:
     request, state = answer.request, answer.request.state
+    shares = None
+    if state.imputation and state.imputation.incomplete(rows).any():
+        rows, shares = state.imputation.fillings(state.design, rows, COARSE)
+        edges = np.append(shares.starts, len(rows))[edges]
     design, new = state.design.foreseeing(state.design.new_levels(rows))
     block, plain = (
         replace(each.encode(rows), weight=answer.precisions(rows))
@@ -163,14 +171,15 @@ def _figures(answer: Prediction, rows: Chunk, firsts: Chunk, edges: Indices) -> 
     laws = (
         request.in_units(of_numbers(state.fit).laws(p)) for p in plain.pieces(width=state.fit.width)
     )
+    by_row = np.hstack([[law.mean for law in each] for each in laws])
     means = np.add.reduceat(
-        np.hstack([[law.mean for law in each] for each in laws]), edges[:-1], axis=1
+        by_row * (1.0 if shares is None else shares.weights), edges[:-1], axis=1
     )
     costs: Any = None if request.unit_loss is None else unit_costs(request.unit_loss, firsts)
     found = []
     for predictor, own in zip(linear(state.fit).predictors(), means, strict=True):
         parts, start = [], 0
-        for law in laws_of_sums(predictor.expecting(new), block, edges, own, request.shift):
+        for law in laws_of_sums(predictor.expecting(new), block, edges, own, request.shift, shares):
             span = slice(start, start + len(law.mean))
             parts.append(answer.figures(cast(Law, law), None if costs is None else costs[:, span]))
             start = span.stop

@@ -25,15 +25,18 @@ from linbayes.formula.design import Design
 from linbayes.formula.expressions import Node
 from linbayes.formula.knots import Counts
 from linbayes.formula.weights import weights_of
+from linbayes.model.holes import COARSE
 from linbayes.model.predicting.outside import Outside
 from linbayes.model.predicting.request import Request
 from linbayes.model.questions.population import GroupRule, GroupsSeen, as_part
 from linbayes.model.questions.settings import Setting
 from linbayes.model.questions.slopes import Slope
 from linbayes.model.rows import UsableRows, label_kind, no_trials
+from linbayes.model.state import State
 from linbayes.sources.tables import Table
 
 MOST_CELLS = 2000
+_SHARE = " share"
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,24 @@ def counting(request: Request, table: Table) -> tuple[Counts, dict[str, Kind]]:
     return partial(trials.row_counts, count, weights), kinds
 
 
+def _filled(state: State, chunk: Chunk) -> Iterator[Chunk]:
+    """A row with holes becomes several, which share its weight."""
+    assert state.imputation is not None
+    holes = state.imputation.incomplete(chunk)
+    if not holes.all():
+        yield chunk.filter(~holes)
+    for rows in chunk.filter(holes).pieces(4096) if holes.any() else ():
+        filled, shares = state.imputation.fillings(state.design, rows, COARSE)
+        yield replace(filled, columns={**filled.columns, _SHARE: shares.weights})
+
+
+def _with_shares(counts: Counts, chunk: Chunk) -> Vector | None:
+    own = counts(chunk)
+    if _SHARE not in chunk.columns:
+        return own
+    return np.asarray(chunk.columns[_SHARE]) * (1.0 if own is None else own)
+
+
 class Averaging:
     def __init__(
         self,
@@ -87,7 +108,11 @@ class Averaging:
             self.kinds[weights] = "number"
         self.absent = {name for name in set_columns if not match_name(name, table.schema.kinds)}
         read = {name: kind for name, kind in self.kinds.items() if name not in self.absent}
-        self.rows = UsableRows(table, read, weights if weights in read else None)
+        optional = [name for name in state.fillable if name != self.by]
+        self.rows = UsableRows(table, read, weights if weights in read else None, optional=optional)
+        if optional:
+            self.rows.parts = self.rows.parts.split(partial(_filled, state))
+            self.counts = partial(_with_shares, self.counts)
         self.asked = {*set_columns, self.by or ""}
         if by or state.design.groups or not state.fit.classical:
             self.rows.keep()
@@ -208,7 +233,8 @@ class _Pass:
             cells = {labels.labels[code]: rows.filter(labels.codes == code) for code in codes}
         for name, own in cells.items():
             sums[name] = self._of_cell(own)
-            for setting in self.rule.settings:
+            # Some of the values that stand for a hole are far out by design.
+            for setting in () if _SHARE in own.columns else self.rule.settings:
                 outside = outside.merge(Outside.far(self.request.state, setting.applied(own)))
         return sums, outside, len(chunk) - len(rows)
 

@@ -78,9 +78,14 @@ class Explanation(Prediction):
 
     def columns(self, rows: Chunk) -> tuple[Columns, int]:
         state = self.request.state
+        shares = None
+        if state.imputation and state.imputation.incomplete(rows).any():
+            rows, shares = state.imputation.fillings(state.design, rows)
         block = state.design.encode(rows)
         each = [
             contributions(state, predictor, block) for predictor in linear(state.fit).predictors()
         ]
         parts = {name: np.hstack([own[name] for own in each]) for name in each[0]}
+        if shares is not None:
+            parts = {name: shares.mean(part) for name, part in parts.items()}
         return {name: part.ravel() for name, part in parts.items()}, parts["baseline"].shape[1]

@@ -1,0 +1,234 @@
+"""One fit from those to several imputations, by Rubin's rules.
+
+It is the most typical of them, moved to their mean and widened to their whole covariance.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.fits.fit import Fit
+from linbayes.core.fits.hazards import CoxFit
+from linbayes.core.fits.logistic import LogisticFit
+from linbayes.core.fits.regression import RegressionFit, ResponseFit
+from linbayes.core.fits.scaled import ScaledFit
+from linbayes.core.fits.stacked import StackedFit
+from linbayes.core.integration.mixture import t_variance
+from linbayes.core.linalg.arrays import Matrix, Vector, or_one, row_squares
+from linbayes.core.posterior.factored import Estimated, Factored
+from linbayes.core.posterior.scales import Scales
+from linbayes.core.posterior.shared_basis import SharedBasis
+from linbayes.core.summaries.cross import Coefficients
+from linbayes.core.summaries.layout import Layout, labelled
+
+NO_EVIDENCE = "Rows that were filled in have no likelihood or evidence. Compare models by validate."
+_OF_LIKELIHOOD = ("likelihood", "evidence", "aic", "bic", "deviance", "statistic", "p_value")
+
+
+def missing_information(fits: Sequence[Fit], layout: Layout) -> dict[str, float]:
+    """By coefficient: the share of its variance that is due to what the rows lack."""
+    found: dict[str, float] = {}
+    tables = [{"": f.coefficients(layout, 0.5)} | f.parts(layout, 0.5) for f in fits]
+    for part, first in tables[0].items():
+        within = np.mean([each[part]["std_error"] ** 2 for each in tables], axis=0)
+        between = np.var([each[part]["estimate"] for each in tables], axis=0, ddof=1) * (
+            1 + 1 / len(fits)
+        )
+        labels = first.get("class") or first.get("response") or [part] * len(within)
+        names = map(labelled, labels, first["term"])
+        found |= zip(names, (between / or_one(within + between)).tolist(), strict=True)
+    return found
+
+
+@dataclass(frozen=True)
+class _Rubin:
+    """Of one response's dense coefficients, about the centre of the fit that is kept."""
+
+    moves: Matrix  # of each fit's estimates, from that one's
+    further: Matrix  # columns for the root of its covariance
+    shares: Vector  # of missing information, by raw coefficient
+
+    @property
+    def shift(self) -> Vector:
+        return self.moves.mean(axis=0)
+
+    def degrees(self, complete: Any) -> Vector:
+        """Barnard and Rubin's, from those that complete rows would have."""
+        observed = (1 + 2 / (complete + 1)) / (complete * (1 - np.minimum(self.shares, 0.999)))
+        return 1 / np.maximum(self.shares**2 / (len(self.moves) - 1) + observed, 1e-12)
+
+
+def _about(fit: Any, kept: Any, coefficients: Matrix) -> Matrix:
+    """Some columns of one fit's dense coefficients, about the centre of another."""
+    found, gap = coefficients.copy(), kept.centre - fit.centre
+    if isinstance(fit, StackedFit):
+        for place in fit.stacking.places:
+            found[place.start] += gap[place.start : place.stop - 1] @ found[place][1:]
+    elif not isinstance(fit, CoxFit):
+        by_predictor = found.reshape(-1, len(gap) + 1, found.shape[1])
+        by_predictor[:, 0] += gap @ by_predictor[:, 1:]
+    return found
+
+
+def _rubin(fits: Sequence[Any], kept: Any, at: int, layout: Layout) -> _Rubin:
+    predictors, own = [fit.predictors()[at] for fit in fits], kept.predictors()[at]
+    pairs = list(zip(fits, predictors, strict=True))
+    means = np.hstack([_about(fit, kept, each.centred.reshape(-1, 1)) for fit, each in pairs])
+    roots = (_about(fit, kept, each.root) for fit, each in pairs)
+    between = (means - means.mean(axis=1, keepdims=True)) * math.sqrt(
+        (1 + 1 / len(fits)) / (len(fits) - 1)
+    )
+    whole = sum(root @ root.T for root in roots) / len(fits) + between @ between.T
+    sds = or_one(np.sqrt(whole.diagonal()))
+    values, axes = np.linalg.eigh(whole / np.outer(sds, sds))
+    values, axes = values[seen := values > 1e-13], axes[:, seen]
+    whitened = (axes / np.sqrt(values)).T @ (own.root / sds[:, None])
+    lacking, turn = np.linalg.eigh(np.eye(len(values)) - whitened @ whitened.T)
+    whole_root = sds[:, None] * axes * np.sqrt(values)
+    further = whole_root @ turn[:, lacking > 0] * np.sqrt(lacking[lacking > 0])
+    if not isinstance(kept, LogisticFit):
+        between, whole_root = (layout.raw(each, kept.centre) for each in (between, whole_root))
+    shares = row_squares(between) / or_one(row_squares(whole_root))
+    return _Rubin(means.T - own.centred.ravel(), np.ascontiguousarray(further), shares)
+
+
+def _statistics(each: Sequence[dict[str, float]]) -> dict[str, float]:
+    found = dict(each[0])
+    for name, first in each[0].items():
+        if any(word in name for word in _OF_LIKELIHOOD) or name == "df_residual":
+            found[name] = math.nan
+        elif any(own[name] != first for own in each):
+            found[name] = float(np.median([own[name] for own in each]))
+    return found
+
+
+def _most_typical(fits: Sequence[Any]) -> Any:
+    logs = np.log(
+        [np.concatenate([row_squares(p.root) for p in f.predictors()]) + 1e-300 for f in fits]
+    )
+    return fits[int(np.nanargmin(row_squares(np.nan_to_num(logs - logs.mean(axis=0)))))]
+
+
+def pooled(fits: Sequence[Any], layout: Layout) -> Any:
+    """`layout` is the formula's."""
+    kept = _most_typical(fits)
+    common = (
+        n
+        for n in kept.notices
+        if 2 * sum(n.kind in {o.kind for o in f.notices} for f in fits) > len(fits)
+    )
+    found = replace(kept, notices=tuple(common), no_evidence=NO_EVIDENCE)
+    if isinstance(kept, LogisticFit):
+        rubin = _rubin(fits, kept, 0, layout)
+        return replace(
+            found,
+            centred=kept.centred + rubin.shift.reshape(kept.centred.shape),
+            root=np.hstack([kept.require_root(), rubin.further]),
+            stats=_statistics([fit.stats for fit in fits]),
+            dof=float(rubin.degrees(kept.dof).min()) if kept.classical else kept.dof,
+        )
+    whole = kept.stacking.whole(layout) if isinstance(kept, StackedFit) else layout
+    rubins = [_rubin(fits, kept, at, whole) for at in range(len(kept.responses))]
+    responses = (_response(fits, kept, at, rubin, whole) for at, rubin in enumerate(rubins))
+    found = replace(found, responses=tuple(responses))
+    if isinstance(kept, CoxFit):
+        return replace(found, baselines=_baselines(fits, kept, rubins[0]))
+    if not isinstance(kept, ScaledFit):
+        return found
+    if kept.dispersion_root is not None:
+        root = np.pad(kept.dispersion_root, (found.posterior.further.shape[1], 0))
+        found = replace(found, dispersion_root=root)
+    noise = (
+        pooled([fit.noise for fit in fits], layout.noise) if kept.noise and layout.noise else None
+    )
+    return replace(found, scales=_scales([fit.scales for fit in fits], kept.classical), noise=noise)
+
+
+def _response(
+    fits: Sequence[RegressionFit], kept: RegressionFit, at: int, rubin: _Rubin, layout: Layout
+) -> ResponseFit:
+    each: list[Any] = [fit.responses[at].posterior for fit in fits]
+    own: Any = kept.responses[at].posterior
+    sizes = [float(one.weights @ one.dispersions) for one in (own, *each)]
+    dispersions = own.dispersions * np.mean(sizes[1:]) / (sizes[0] or 1.0)
+    if isinstance(own, SharedBasis):
+        count, stretch = rubin.further.shape[1], 1.0 if kept.classical else t_variance(own.dof)
+        posterior: Any = replace(
+            own,
+            basis=np.hstack([own.basis, rubin.further]),
+            offsets=np.pad(own.offsets, ((0, 0), (0, count))),
+            variances=np.pad(own.variances, ((0, 0), (0, count)), constant_values=1 / stretch),
+            dof=float(rubin.degrees(own.dof)[layout.reported].min()) if kept.classical else own.dof,
+        )
+    else:
+        posterior = _factored(each, own, rubin)
+    centred, stats = kept.responses[at].centred + rubin.shift, [f.responses[at].stats for f in fits]
+    posterior = replace(posterior, dispersions=dispersions)
+    return ResponseFit(centred, layout.raw(centred, kept.centre), _statistics(stats), posterior)
+
+
+def _factored(each: Sequence[Factored], own: Factored, rubin: _Rubin) -> Factored:
+    n_dense, count = own.structure.n_dense, len(each)
+    moves = Coefficients.joined([one.mean - own.mean for one in each])
+    moves.border[:, :n_dense] = rubin.moves
+    shift = moves.averaged(np.full(count, 1 / count))
+    gaps = (moves - shift).scaled(np.full(count, math.sqrt((1 + 1 / count) / (count - 1))))
+    further = np.pad(rubin.further, ((0, own.structure.width - n_dense), (0, 0)))
+    if own.structure.places:
+        further = np.hstack([further, np.pad(gaps.border[:, n_dense:].T, ((n_dense, 0), (0, 0)))])
+    factors = []
+    for block, levels in zip(own.gaussians.nest.blocks, gaps.levels, strict=True):
+        within = own.weights @ (block.root[: len(own.weights)] ** 2).sum(axis=(1, 2, 3))
+        factors.append(math.sqrt(1 + (levels**2).sum() / within) if within else 1.0)
+    nodes = own.nodes.with_mean(own.nodes.mean + shift)
+    found = replace(own, nodes=nodes, further=further, level_factors=tuple(factors))
+    return (
+        replace(found, degrees=rubin.degrees(found.degrees))
+        if isinstance(found, Estimated)
+        else found
+    )
+
+
+def _scales(each: Sequence[Scales], classical: bool) -> Scales:
+    def mean(tables: list[dict[str, float]]) -> dict[str, float]:
+        return {name: float(np.mean([own[name] for own in tables])) for name in tables[0]}
+
+    values, weights = (
+        np.hstack([own.values for own in each]),
+        np.hstack([own.weights for own in each]),
+    )
+    found = Scales.of_sample(
+        values,
+        weights / len(each),
+        mean([own.edf for own in each]),
+        mean([own.shares for own in each]),
+    )
+    if classical:
+        found = replace(
+            found,
+            estimates=np.ma.masked_invalid([own.estimates for own in each])
+            .mean(axis=0)
+            .filled(np.nan),
+        )
+    return replace(found, test_ranks=mean([own.test_ranks for own in each]))
+
+
+def _baselines(fits: Sequence[CoxFit], kept: CoxFit, rubin: _Rubin) -> tuple[Any, ...]:
+    """At the kept fit's centre, and at the pooled slopes."""
+    found, gaps = [], rubin.shift[1:] - rubin.moves[:, 1:]
+    factors = [math.exp((kept.centre - f.centre) @ f.responses[0].centred[1:]) for f in fits]
+    for at, own in enumerate(kept.baselines):
+        parts = zip(fits, factors, gaps, strict=True)
+        each = np.array(
+            [f.baselines[at].hazards * factor - own.slopes @ gap for f, factor, gap in parts]
+        )
+        variances = own.variances + each.var(axis=0, ddof=1)
+        found.append(
+            replace(own, hazards=np.maximum.accumulate(each.mean(axis=0)), variances=variances)
+        )
+    return tuple(found)
