@@ -50,9 +50,8 @@ def run() -> None:
         return
     theirs, estimate, error = map(float, found[:3])
     _, our_estimate, our_error, *_ = model.coefficients().row(1)
-    print(
-        "| linbayes | mice | Speed-up | Target | x0 apart | Ratio of errors |\n|---|---|---|---|---|---|"
-    )
+    print("| linbayes | mice | Speed-up | Target | x0 apart | Ratio of errors |")
+    print("|---|---|---|---|---|---|")
     print(
         f"| {duration(ours)} | {duration(theirs)} ({found[3]}) | {theirs / ours:.3g} | 3 "
         f"| {abs(our_estimate - estimate) / error:.2f} | {our_error / error:.2f} |"

@@ -45,9 +45,10 @@ UNPENALISED += ("cox", "weibull", "lognormal", "tobit", "ordinal", "tweedie")
 
 
 def rows_with_t(seed=0):
-    """The usual table, and a column t along which every response bends."""
+    """The usual table, and a column t along which every response bends. Days are t, rounded."""
     data, rng = wide_table(seed=seed), np.random.default_rng([seed, 1])
-    return data.with_columns(t=(pl.col("y") / 3 + rng.normal(size=150)).arctan())
+    t = (pl.col("y") / 3 + rng.normal(size=150)).arctan()
+    return data.with_columns(t=t, day=(5 * t).round())
 
 
 DATA = rows_with_t()
@@ -87,8 +88,8 @@ STRUCTURED = [
     Case("bayes-poisson", structure="(1 | h)"),
     Case("bayes-logistic", structure="s(t, k=5)"),
     Case("bayes-linear", noise="~ t"),
-    Case("bayes-linear", structure="ar1(t | h)"),
-    Case("reml", structure="te(t, v, k=4)"),
+    Case("bayes-linear", structure="ar1(day | h)"),
+    Case("reml", structure="te(t, day, k=4)"),
 ]
 
 
@@ -309,7 +310,7 @@ def test_no_rows_are_refused(case):
 def test_names_not_positions(case):
     holes = pl.DataFrame(
         {"a": [None, np.nan, 1.0], "b": [1.0, 2.0, 3.0], "g": ["west", "east", None]}
-    ).with_columns(h=pl.lit("h1"), t=0.0)
+    ).with_columns(h=pl.lit("h1"), t=0.0, day=0.0)
     data = pl.concat([holes, DATA], how="diagonal")
     found = case.fit(data)
     assert (found.stats["n_rows"], found.stats["n_dropped"]) == (150, 3)

@@ -3,6 +3,7 @@
 import numpy as np
 import polars as pl
 import pytest
+from matplotlib.figure import Figure
 from scipy.optimize import minimize
 
 import linbayes as lb
@@ -114,13 +115,11 @@ def test_a_second_noise_is_refused(other):
 
 
 def test_the_command_line_and_the_forest_plot(tmp_path):
-    from linbayes import plot
-
     studies().write_csv(data := tmp_path / "studies.csv")
     run("fit", data, FORMULA, "--se", "s", "-o", tmp_path / "model.json")
     model = lb.load(tmp_path / "model.json")
     same_tables(model.predict(data), lb.fit(FORMULA, data, se="s").predict(data))
-    ax, ordered = plot.groups(model), studies().sort("y")
+    ax, ordered = lb.plot.groups(model, ax=Figure().add_subplot()), studies().sort("y")
     labels = [text.get_text() for text in ax.get_yticklabels()]
     assert labels == ["A new study", "The mean", *ordered["study"]]
     close(np.sort(ax.collections[1].get_offsets()[:, 0]), ordered["y"])
