@@ -81,7 +81,7 @@ def test_links_lead_somewhere():
 
 def test_the_api_page_names_everything_public():
     text = (ROOT / "docs" / "api.md").read_text("utf-8")
-    members = [name for name in vars(lb.Model) if not name.startswith("_")]
+    members = [name for name in dir(lb.Model) if not name.startswith("_")]
     assert not [
         name for name in [*lb.__all__, *lb.plot.__all__, *members] if f"`{name}" not in text
     ]

@@ -6,28 +6,27 @@ Its methods import what they alone need, so that a short command starts quickly.
 from __future__ import annotations
 
 import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 import polars as pl
 
+from linbayes.api.questions import Asked
 from linbayes.core.common import checks
 from linbayes.core.common.notices import Notice, announce
 from linbayes.core.decision.loss import ClassPriors, cost_table, zero_one
 from linbayes.core.fits.densities import densities
-from linbayes.core.fits.fit import ClassLabels, Columns, grouped, linear
+from linbayes.core.fits.fit import grouped, linear
 from linbayes.core.inference.check import CHECK_DRAWS, PosteriorCheck
 from linbayes.core.methods.method import checkable
 from linbayes.core.priors.stated import NormalInverseGamma, Prior
 from linbayes.display.evaluation import Scores
-from linbayes.display.results import as_frame
 from linbayes.display.summary import Summary
 from linbayes.engine.cluster import is_dask
 from linbayes.engine.threads import threaded_pass
 from linbayes.errors import ArgumentError, InputError, quoted
-from linbayes.model.fitted import Fitted
 from linbayes.model.fitting.updating import updated
 from linbayes.model.predicting import prediction
 from linbayes.model.predicting.prediction import Prediction
@@ -47,7 +46,7 @@ if TYPE_CHECKING:
 Path = str | os.PathLike[str]
 
 
-class Model(Fitted):
+class Model(Asked):
     """A fitted formula. It holds no rows, and never changes. Get one from `fit` or `load`.
 
     Methods that take `data` also take the reading options of `fit`. Tables come back as polars
@@ -63,8 +62,7 @@ class Model(Fitted):
     """
 
     def __init__(self, state: State, *, pandas: bool = False, inputs: Sequence[str] = ()) -> None:
-        super().__init__(state)
-        self._pandas = pandas
+        super().__init__(state, pandas=pandas)
         self._inputs = tuple(map(os.path.abspath, inputs))
 
     def __repr__(self) -> str:
@@ -104,13 +102,6 @@ class Model(Fitted):
         conjugates = self._state.fit.conjugates()
         return conjugates[0] if len(conjugates) == 1 else coefficients.as_prior(self._state)
 
-    def _table(self, columns: Columns) -> Frame:
-        typed = {
-            name: self._state.typed(v) for name, v in columns.items() if type(v) is ClassLabels
-        }
-        frame = as_frame(columns | typed).fill_nan(None)
-        return to_pandas(frame) if self._pandas else frame
-
     def coefficients(self, level: float = 0.95, *, part: str | None = None) -> Frame:
         """term, estimate, std_error, lower, upper, and then what suits the model.
 
@@ -136,133 +127,6 @@ class Model(Fitted):
         """group, level, term, estimate, std_error, lower, upper: how each level differs."""
         layout = self._state.layout
         return self._table(grouped(self._state.fit, layout).group_effects(layout, level))
-
-    def means(
-        self,
-        column: str | Sequence[str],
-        data: Data,
-        *,
-        at: Any = None,
-        by: str | None = None,
-        given: Mapping[str, Any] | None = None,
-        groups: str = "population",
-        units: str | None = None,
-        time: float | None = None,
-        within: float | None = None,
-        simultaneous: bool = False,
-        level: float = 0.95,
-        **reading: Any,
-    ) -> Frame:
-        """The mean prediction over `data`, with `column` set to each level or each value in `at`.
-
-        The table has that column, then ``estimate, std_error, lower, upper``, in the response's
-        units or as a probability.
-
-        Parameters
-        ----------
-        column : str or list of str
-            Several columns give every combination of their values.
-        at : sequence, or mapping by column
-            The levels or values to set.
-        by : str
-            A column within whose values to average.
-        given : mapping by column
-            Values at which to set other columns first.
-        groups : {"population", "known"}
-            Whether the rows' groups stand for their population, or keep their own effects.
-        units : "original"
-            For ``log(y) ~ ...``, gives the means of y.
-        time, within : float
-            For a model of times: the chance to outlast that time, or the mean time lived up to it.
-        simultaneous : bool
-            Intervals that hold for the whole table at once.
-
-        Examples
-        --------
-        >>> from linbayes import fit
-        >>> data = {"diet": list("aaabbb"), "gain": [4, 5, 6, 7, 8, 9]}
-        >>> fit("gain ~ diet", data, "ols").means("diet", data)["estimate"].round(6).to_list()
-        [5.0, 8.0]
-        """
-        from linbayes.model.questions import effects
-
-        table = self._state.table(data, Reading.of(reading))
-        question = effects.Question(
-            column, at, by, given, groups, units, simultaneous, level, time, within
-        )
-        return self._table(effects.means(self._state, table, question))
-
-    def effects(
-        self,
-        column: str | Sequence[str],
-        data: Data,
-        *,
-        at: Any = None,
-        by: str | None = None,
-        given: Mapping[str, Any] | None = None,
-        groups: str = "population",
-        units: str | None = None,
-        time: float | None = None,
-        within: float | None = None,
-        ratio: bool = False,
-        pairs: bool = False,
-        simultaneous: bool = False,
-        level: float = 0.95,
-        **reading: Any,
-    ) -> Frame:
-        """Differences between those `means`, each against the first. For a number, its mean slope.
-
-        The table has ``contrast, estimate, std_error, lower, upper``, then ``p_value`` or
-        ``p_positive``. Other arguments are as in `means`.
-
-        Parameters
-        ----------
-        ratio : bool
-            Divide the means: for ``log(y) ~ ...``, those of y. ``p_positive`` is then the
-            probability of a ratio above 1.
-        pairs : bool
-            Compare all pairs, with Holm's adjustment of p-values.
-        simultaneous : bool
-            Intervals and p-values that hold for the whole table: Tukey's with `pairs`, and
-            otherwise Dunnett's.
-
-        Examples
-        --------
-        >>> from linbayes import fit
-        >>> data = {"diet": list("aaabbb"), "gain": [4, 5, 6, 7, 8, 9]}
-        >>> found = fit("gain ~ diet", data, "ols").effects("diet", data)
-        >>> found["contrast"][0], round(found["estimate"][0], 6)
-        ('b - a', 3.0)
-        """
-        from linbayes.model.questions import effects
-
-        table = self._state.table(data, Reading.of(reading))
-        question = effects.Question(
-            column, at, by, given, groups, units, simultaneous, level, time, within
-        )
-        return self._table(effects.effects(self._state, table, question, ratio=ratio, pairs=pairs))
-
-    def contrast(self, weights: Mapping[str, float], level: float = 0.95) -> Frame:
-        """A weighted sum of coefficients, such as ``{"a": 1, "b": -1}``, as a row of `effects`."""
-        from linbayes.model.questions import coefficients
-
-        return self._table(coefficients.contrast(self._state, weights, level))
-
-    def covariance(self) -> Frame:
-        """Of the coefficients: term, and then a column for each term."""
-        from linbayes.model.questions import coefficients
-
-        return self._table(coefficients.covariance(self._state))
-
-    def anova(self) -> Frame:
-        """term, df, statistic, p_value: each term after all the others that don't contain it.
-
-        The statistic is F for `ols` and `reml`, and Wald's chi-square otherwise. Where the test
-        is by F, ``df_error`` comes last.
-        """
-        from linbayes.model.questions import coefficients
-
-        return self._table(coefficients.anova(self._state))
 
     @overload
     def explain(self, data: Data, *, output: Path, **options: Any) -> None: ...

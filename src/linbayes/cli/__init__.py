@@ -12,6 +12,7 @@ def main() -> None:
     gc.set_threshold(200_000)
     own_streams()
     try:
-        commands(prog_name="linbayes")
+        # On Windows, click would take the ~ of a formula for a home folder, and expand patterns.
+        commands(prog_name="linbayes", windows_expand_args=False)
     finally:
         gc.freeze()

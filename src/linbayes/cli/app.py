@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import linbayes as lb
-from linbayes.cli import options, questions
+from linbayes.cli import next_steps, options, questions
 from linbayes.cli.console import Command, located, plain_messages, print_json, tell
 from linbayes.cli.options import given
 from linbayes.cli.output import plain_rows, protect, write_frames, write_rows
@@ -322,7 +322,7 @@ def summary(model_file: str, as_json: bool, level: float) -> None:
     _show(lb.load(model_file), level, as_json)
 
 
-for question in questions.COMMANDS:
+for question in (*questions.COMMANDS, *next_steps.COMMANDS):
     commands.add_command(question)
 
 

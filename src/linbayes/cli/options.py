@@ -27,7 +27,7 @@ def together(*decorators: Decorator) -> Decorator:
     return apply
 
 
-def _number_or_word(_: Any, __: Any, text: str | None) -> float | str | None:
+def number_or_word(_: Any, __: Any, text: str | None) -> float | str | None:
     try:
         return None if text is None else float(text)
     except ValueError:
@@ -56,7 +56,7 @@ def _flags(options: Iterable[Option]) -> list[Decorator]:
 
 _READERS: dict[type, dict[str, Any]] = {
     bool: {"is_flag": True},
-    object: {"callback": _number_or_word},
+    object: {"callback": number_or_word},
 }
 # Where a flag isn't simply its option's name, or its text needs reading.
 _SPELLINGS: dict[str, tuple[list[str], dict[str, Any]]] = {
@@ -91,6 +91,11 @@ times = click.option(
     metavar="VALUES",
     help="At which to give or score the chance of lasting.",
 )
+horizon = together(
+    click.option("--time", type=float, help="Answer for the chance to outlast this time."),
+    click.option("--within", type=float, help="Answer for the mean time lived up to this one."),
+)
+
 loss = together(
     click.option(
         "--loss",
@@ -160,7 +165,7 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
     for name in typed.keys() & {"cuts", "quantiles", "labels", "times"}:
         values = listed(typed[name])
         typed[name] = (
-            values if name == "labels" else [_number_or_word(None, None, v) for v in values]
+            values if name == "labels" else [number_or_word(None, None, v) for v in values]
         )
     if "worth" in typed:
         typed["worth"] = listed(typed["worth"])
@@ -183,7 +188,7 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _cost(text: str) -> Any:
-    return _number_or_word(None, None, text)
+    return number_or_word(None, None, text)
 
 
 def _prior(texts: Sequence[str]) -> Any:

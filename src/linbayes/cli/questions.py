@@ -15,13 +15,9 @@ from linbayes.cli.options import given
 from linbayes.cli.output import protect, show_table, write_rows
 from linbayes.errors import InputError, quoted
 
-COMMANDS: list[click.Command] = []
 
-
-def _question(function: Callable[..., None]) -> click.Command:
-    command = click.command(cls=Command)(click.argument("model_file", metavar="MODEL")(function))
-    COMMANDS.append(command)
-    return command
+def question(function: Callable[..., None]) -> click.Command:
+    return click.command(cls=Command)(click.argument("model_file", metavar="MODEL")(function))
 
 
 def _averaging(function: Callable[..., None]) -> Callable[..., None]:
@@ -45,8 +41,7 @@ def _averaging(function: Callable[..., None]) -> Callable[..., None]:
             "population.",
         ),
         options.units,
-        click.option("--time", type=float, help="Answer for the chance to outlast this time."),
-        click.option("--within", type=float, help="Answer for the mean time lived up to this one."),
+        options.horizon,
         click.option(
             "--simultaneous", is_flag=True, help="Intervals and tests for the whole table at once."
         ),
@@ -57,7 +52,7 @@ def _averaging(function: Callable[..., None]) -> Callable[..., None]:
     )(function)
 
 
-def _by_column(flag: str, texts: Sequence[str]) -> list[tuple[str, str]]:
+def by_column(flag: str, texts: Sequence[str]) -> list[tuple[str, str]]:
     for text in texts:
         if "=" not in text:
             raise InputError(
@@ -88,9 +83,9 @@ def _average(
         at: Any = options.listed(rest["at"], known)
     else:
         at = {}
-        for column, text in _by_column("--at", rest["at"]):
+        for column, text in by_column("--at", rest["at"]):
             at.setdefault(column, []).extend(options.listed([text], known))
-    fixed = dict(_by_column("--given", rest["given"]))
+    fixed = dict(by_column("--given", rest["given"]))
     if len(fixed) < len(rest["given"]):
         raise InputError("--given names one column twice.")
     rest |= {"at": at or None, "given": fixed or None}
@@ -99,14 +94,14 @@ def _average(
     show_table(table, as_json)
 
 
-@_question
+@question
 @_averaging
 def means(**arguments: Any) -> None:
     """Average the predictions, with COLUMN set to each level or value."""
     _average("means", **arguments)
 
 
-@_question
+@question
 @_averaging
 @click.option(
     "--ratio", is_flag=True, help="Divide the means, where otherwise they are subtracted."
@@ -117,7 +112,7 @@ def effects(**arguments: Any) -> None:
     _average("effects", **arguments)
 
 
-@_question
+@question
 @click.argument("weights", nargs=-1, required=True, metavar="TERM=WEIGHT...")
 @options.as_json
 @options.level
@@ -134,21 +129,21 @@ def contrast(model_file: str, weights: Sequence[str], as_json: bool, level: floa
     show_table(lb.load(model_file).contrast(by_term, level), as_json)
 
 
-@_question
+@question
 @options.as_json
 def covariance(model_file: str, as_json: bool) -> None:
     """List the covariance of the coefficients."""
     show_table(lb.load(model_file).covariance(), as_json)
 
 
-@_question
+@question
 @options.as_json
 def anova(model_file: str, as_json: bool) -> None:
     """Test each term of a classical model, by type II tests."""
     show_table(lb.load(model_file).anova(), as_json)
 
 
-@_question
+@question
 @click.argument("data")
 @options.by_row
 @options.reading
@@ -169,7 +164,7 @@ def explain(
     )
 
 
-@_question
+@question
 @options.as_json
 @options.level
 def scales(model_file: str, as_json: bool, level: float) -> None:
@@ -177,9 +172,12 @@ def scales(model_file: str, as_json: bool, level: float) -> None:
     show_table(lb.load(model_file).scales(level), as_json)
 
 
-@_question
+@question
 @options.as_json
 @options.level
 def groups(model_file: str, as_json: bool, level: float) -> None:
     """List the effects of each level of a model's groups."""
     show_table(lb.load(model_file).groups(level), as_json)
+
+
+COMMANDS = (means, effects, contrast, covariance, anova, explain, scales, groups)

@@ -7,6 +7,7 @@ a fitted estimator serves too, with ``(X, y)`` as its data. Large data is thinne
 from linbayes.plot.classes import densities, regions
 from linbayes.plot.curves import curve
 from linbayes.plot.estimates import coefficients, comparison, path
+from linbayes.plot.next_steps import best, plan
 from linbayes.plot.questions import effects, explanation
 from linbayes.plot.scores import calibration, net_benefit, residuals, roc, thresholds
 from linbayes.plot.surfaces import surface
@@ -15,6 +16,7 @@ from linbayes.plot.terms import basis, groups, smooth
 
 __all__ = [
     "basis",
+    "best",
     "calibration",
     "coefficients",
     "comparison",
@@ -25,6 +27,7 @@ __all__ = [
     "groups",
     "net_benefit",
     "path",
+    "plan",
     "regions",
     "residuals",
     "roc",

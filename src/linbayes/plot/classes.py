@@ -128,7 +128,7 @@ def _view_of_model(model: Fitted, data: Any, named: list[str | None], loss: Any)
         points,
         labels,
         gaussian,
-        rows.held_note(design, names),
+        rows.held_note(design, sample, names),
     )
 
 

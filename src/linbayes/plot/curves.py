@@ -41,6 +41,7 @@ from linbayes.plot.style import (
 from linbayes.sources.frames import Data
 
 _STEPS, _MOST_LEVELS, _MOST_SERIES = 300, 25, 4
+_ADJUSTED = "Data, adjusted to match"
 
 
 def curve(
@@ -123,13 +124,15 @@ def curve(
     averaged = any(not set(g.levels.node.columns()) <= varied.keys() for g in design.groups)
     of_times = state.method.response_family.of_times
     population = groups == "population" and curved and averaged and not of_times
-    note = rows.held_note(design, varied, "All groups" if population else "An average group")
+    note = rows.held_note(
+        design, sample, varied, groups="All groups" if population else "An average group"
+    )
     heights = _heights(request, sample, varied, which, population)
     for number, (text, columns) in enumerate(series.items()):
         alone = by is None
         if heights is not None:
             own = (members == number) & ~np.isnan(seen.astype(float))
-            caption = "Data, adjusted" if note and not design.classes else "Data"
+            caption = _ADJUSTED if note and not design.classes else "Data"
             dots(ax, seen[own], heights[own], *((caption,) if alone else (None, colour(number))))
         n_draws = draws if alone and not discrete else 0
         if population:
@@ -143,6 +146,8 @@ def curve(
             places = at + 0.6 * ((rank + 0.5) / count - 0.5) if discrete else at
             _draw(ax, places, rank, caption, mean, bands[: 2 if alone else 1], count == 1, discrete)
         _draws(ax, at, drawn)
+    if by is not None and note and heights is not None and not design.classes:
+        note += ". Dots are data, adjusted to match"
     return finish(ax, label(name, 50), _side(request, which, ax), note)
 
 
@@ -186,7 +191,7 @@ def _along_series(
 
         text = label(term.levels[min(number, len(term.levels) - 1)], 22) if by else "Fit"
         if (heights := _moved_to(request, rows.as_chunk(own), at(own[name]), which)) is not None:
-            caption = "Data, adjusted" if design.moving - {name} and not design.classes else "Data"
+            caption = _ADJUSTED if design.moving - {name} and not design.classes else "Data"
             dots(
                 ax,
                 rows.on_axis(design, name, own[name]),
@@ -219,7 +224,9 @@ def _along_series(
         if term.series and not by
         else []
     )
-    notes += ["other predictors typical"] if design.moving - {name} else []
+    notes += [held] if (held := rows.held_values(design, own, [name])) else []
+    if by is not None and design.moving - {name} and not design.classes:
+        notes = ["Each series at its own median or commonest values. Dots are adjusted to match"]
     return finish(ax, label(name, 50), _side(request, which, ax), ", ".join(notes))
 
 

@@ -25,6 +25,7 @@ from linbayes.plot.style import label
 from linbayes.sources.frames import Data
 
 MOST_POINTS = 2000
+_MOST_NAMED = 6
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,13 @@ def thinned(state: State, data: Data) -> Columns:
     drawn = sample_rows(parts if state.design.has_trials else rows.parts, MOST_POINTS)
     if drawn is None:
         raise rows.none_left()
+    return as_columns(drawn[0])
+
+
+def as_columns(chunk: Chunk) -> Columns:
     return {
         name: np.array(v.labels, dtype=object)[v.codes] if isinstance(v, Categories) else v
-        for name, v in drawn[0].columns.items()
+        for name, v in chunk.columns.items()
     }
 
 
@@ -92,22 +97,19 @@ def choose_axes(state: State, sample: Columns, named: list[str | None]) -> list[
     return [name or next(spare) for name in chosen]
 
 
+def _typical(sample: Columns, name: str) -> Any:
+    """The column's median or commonest value, as an array of one."""
+    distinct, places = np.unique(sample[name], return_inverse=True)
+    weights = np.bincount(places, sample.get(trials.COUNT))
+    middle = np.searchsorted(weights.cumsum(), weights.sum() / 2, side="right")
+    return distinct[[weights.argmax() if distinct.dtype == object else middle]]
+
+
 def typical_rows(design: Design, sample: Columns, varied: Mapping[str, Any]) -> Chunk:
-    """With some columns varied, and the rest at their median or commonest value."""
+    """With some columns varied, and the rest typical."""
     n_rows = len(next(iter(varied.values())))
-
-    counts = sample.get(trials.COUNT)
-
-    def typical(values: Any) -> Any:
-        distinct, places = np.unique(values, return_inverse=True)
-        weights = np.bincount(places, counts)
-        middle = np.searchsorted(weights.cumsum(), weights.sum() / 2, side="right")
-        return np.repeat(distinct[[weights.argmax() if values.dtype == object else middle]], n_rows)
-
-    held = {
-        name: typical(sample[name])
-        for name in design.predictors.keys() & sample.keys() - varied.keys()
-    }
+    others = design.predictors.keys() & sample.keys() - varied.keys()
+    held = {name: np.repeat(_typical(sample, name), n_rows) for name in others}
     return as_chunk({**held, **varied})
 
 
@@ -132,11 +134,41 @@ def response_label(request: Request, which: int = 0) -> str:
     return f"{name}, on the log scale" if request.shift is None else label(logged[0])
 
 
-def held_note(design: Design, varied: Collection[str], groups: str = "An average group") -> str:
-    others = design.predictors.keys() - design.dispensable - set(varied)
-    if any(not set(group.levels.node.columns()) <= set(varied) for group in design.groups):
-        return f"{groups}, other predictors typical" if others else groups
-    return "Other predictors at typical values" if others else ""
+def shown_value(design: Design, name: str, value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if design.kinds[name] == "date":
+        return str(np.datetime64(round(value), "D"))
+    if design.kinds[name] == "boolean":
+        return str(bool(value))
+    return f"{value:.0f}" if 1000 <= abs(value) < 1e9 else f"{value + 0.0:.3g}"
+
+
+def held_values(
+    design: Design, sample: Columns, varied: Collection[str], fixed: Columns | None = None
+) -> str:
+    """The other predictors, as in "age = 54, sex = f". They are typical, unless `fixed`."""
+    skipped = design.dispensable - (fixed or {}).keys() | set(varied)
+    names, texts = [name for name in design.predictors if name not in skipped], []
+    for name in names[:_MOST_NAMED]:
+        value = (fixed[name] if fixed and name in fixed else _typical(sample, name))[0]
+        texts.append(f"{label(name, 14)}\xa0=\xa0{label(shown_value(design, name, value), 14)}")
+    if len(names) > _MOST_NAMED:
+        texts.append(f"and {len(names) - _MOST_NAMED} more at their median or commonest")
+    return ", ".join(texts)
+
+
+def held_note(
+    design: Design,
+    sample: Columns,
+    varied: Collection[str],
+    fixed: Columns | None = None,
+    groups: str = "An average group",
+) -> str:
+    values, named = held_values(design, sample, varied, fixed), {*varied, *(fixed or ())}
+    if any(not set(group.levels.node.columns()) <= named for group in design.groups):
+        return f"{groups}, at {values}" if values else groups
+    return f"At {values}" if values else ""
 
 
 def on_axis(design: Design, name: str, values: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -78,6 +79,8 @@ def finish(ax: Axes, x: str, y: str, title: str = "", legend: Sequence[Any] | No
     family = font_family()
     ax.set_xlabel(x, family=family)
     ax.set_ylabel(y, family=family)
+    width = int(9 * ax.get_position().width / 0.775 * ax.figure.bbox.width / ax.figure.dpi)
+    title = "\n".join(textwrap.fill(line, max(width, 24)) for line in title.split("\n"))
     ax.set_title(title, family=family, loc="left", fontsize="medium")
     ax.tick_params(labelfontfamily=family)
     ax.spines[["top", "right"]].set_visible(False)

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
+import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from scipy.spatial import KDTree
 
+from linbayes.core.common.columns import match_name
 from linbayes.core.fits.fit import Columns, of_classes, of_numbers
 from linbayes.core.linalg.arrays import Vector
 from linbayes.errors import InputError
 from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.predicting.request import Request
+from linbayes.model.sampling import all_rows
+from linbayes.model.state import State
 from linbayes.plot import rows
-from linbayes.plot.style import axes, date_axis, finish, font_family, label
-from linbayes.sources.frames import Data
+from linbayes.plot.next_steps import answer_of
+from linbayes.plot.style import ORANGE, axes, date_axis, finish, font_family, label
+from linbayes.sources.frames import Data, Frame
 
 _STEPS = 70
 _NEAR = 0.1  # of the plot's side: the least distance from every row at which it fades
@@ -28,12 +35,17 @@ def surface(
     *,
     response: str | None = None,
     units: str | None = None,
+    best: Frame | None = None,
+    suggested: Frame | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """The mean over two numeric columns, with the rows marked and the regions far from them faded.
 
     Other predictors are held at their median or commonest value, in an average group. A classifier
     shows the probability of its event, or of the class that `response` names.
+
+    Given the table from `Model.best`, it marks the best point and holds the other predictors
+    there. Given that from `Model.suggest`, it numbers the runs.
 
     Examples
     --------
@@ -51,9 +63,13 @@ def surface(
     names, ax = rows.choose_axes(state, sample, [x, z]), axes(ax)
     if names[0] == names[1]:
         raise InputError("This plot needs two different columns.")
-    sides = [np.linspace(sample[name].min(), sample[name].max(), _STEPS) for name in names]
+    top = {} if best is None else _columns(state, answer_of(best, "best", "regret").head(1), names)
+    runs = {} if suggested is None else _columns(state, answer_of(suggested, "suggest"), names)
+    spans = (np.concatenate([own[name] for own in (sample, top, runs) if own]) for name in names)
+    sides = [np.linspace(span.min(), span.max(), _STEPS) for span in spans]
     grid = dict(zip(names, (side.ravel() for side in np.meshgrid(*sides)), strict=True))
-    heights, title = _heights(request, sample, grid, response)
+    held = {name: values.repeat(_STEPS**2) for name, values in top.items() if name not in names}
+    heights, title = _heights(request, sample, grid | held, response)
     at = [rows.on_axis(design, name, side) for name, side in zip(names, sides, strict=True)]
     shown = np.ma.masked_invalid(heights.reshape(_STEPS, _STEPS))
     far = _distances(sample, grid).reshape(_STEPS, _STEPS)
@@ -67,14 +83,38 @@ def surface(
     ax.scatter(
         across, up, 12, "white", edgecolors="#222222", linewidths=0.6, label="Rows", clip_on=False
     )
+    _mark(ax, *([rows.on_axis(design, n, own[n]) for n in names if own] for own in (top, runs)))
     ax.figure.colorbar(filled, ax=ax).set_label(title, family=font_family())
     if design.kinds[names[0]] == "date":
         date_axis(ax)
     notes = [
-        rows.held_note(design, names),
+        rows.held_note(design, sample, names, held),
         "Faded where far from the rows" if far.max() > 1 else "",
     ]
     return finish(ax, label(names[0], 50), label(names[1], 50), "\n".join(filter(None, notes)))
+
+
+def _columns(state: State, frame: pl.DataFrame, names: list[str]) -> Columns:
+    """Its predictors, which must include these."""
+    table = state.table(frame)
+    wanted = [n for n in state.design.predictors if n in names or match_name(n, table.schema.kinds)]
+    chunks = table.chunks({name: state.design.kinds[name] for name in wanted})
+    return rows.as_columns(all_rows(chunks, 1000, "A plot of suggested runs"))
+
+
+def _mark(ax: Axes, top: list[Vector], runs: list[Vector]) -> None:
+    style: dict[str, Any] = {"edgecolors": "black", "linewidths": 0.8, "clip_on": False}
+    if runs:
+        ax.scatter(runs[0], runs[1], 45, ORANGE, marker="D", label="Suggested", zorder=4, **style)
+        numbers: dict[tuple[Any, ...], list[str]] = {}
+        for number, point in enumerate(zip(*runs, strict=True), 1):
+            numbers.setdefault(point, []).append(str(number))
+        box = {"boxstyle": "round,pad=0.15", "facecolor": "white", "edgecolor": "none"}
+        for point, own in numbers.items():
+            text = label(",".join(own), 12)
+            ax.annotate(text, point, (6, 6), textcoords="offset points", size="x-small", bbox=box)
+    if top:
+        ax.scatter(top[0], top[1], 220, "#D55E00", marker="*", label="Best", zorder=5, **style)
 
 
 def _heights(

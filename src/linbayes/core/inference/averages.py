@@ -201,6 +201,29 @@ class MeanResponse:
         )
         return reduce(operator.add, each)
 
+    @property
+    def n_further(self) -> int:
+        """The standard normals that its means rest on, beside the coefficients and the scales."""
+        return 0
+
+    @property
+    def follows_eta(self) -> bool:
+        """Whether a row's mean is the link's inverse of its first predictor, and nothing more."""
+        return self.typical is None
+
+    @property
+    def effort(self) -> int:
+        """About how many evaluations of a link one row's mean takes."""
+        return 1 if self.follows_eta or self.link.mean_can_diverge else 8
+
+    def moved(self, part: Part, offsets: Matrix, components: VarianceComponents) -> Matrix:
+        """Each row's mean, at each column of offsets from the coefficients and further normals.
+
+        There is one value of the components, or one for each column.
+        """
+        variances = self._variances(part, None if self.follows_eta else components)
+        return self._means(self.predictor.eta_at(part.rows, offsets), variances)[0]
+
     def of_rows(self, part: Part, eta: Matrix) -> Array:
         """Draws of each row's means, given its mean η: shape (means, rows, draws)."""
         assert self.draws is not None

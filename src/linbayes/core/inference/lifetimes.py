@@ -10,7 +10,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from linbayes.core.inference.averages import MeanResponse, Part, Totals
 from linbayes.core.integration.rules import hermite
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp, or_one, runs
 from linbayes.core.linalg.stacks import by_level
+from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.errors import InputError
 
@@ -55,6 +56,15 @@ class Curves:
     slopes: Array | None = None  # of the values, in the dense coefficients
     errors: Array | None = None  # in a classical fit, their independent moves beside those
     draws: Array | None = None  # in a Bayesian one, on a last axis
+
+    @cached_property
+    def main_errors(self) -> Matrix:
+        """The one move of those errors that changes a sum over the times most."""
+        assert self.errors is not None
+        hazards = capped_exp(self.values)
+        along = np.einsum("st,ste->se", self.weights * hazards / (1 + hazards), self.errors)
+        along /= or_one(np.linalg.norm(along, axis=1, keepdims=True))
+        return np.einsum("ste,se->st", self.errors, along)
 
 
 def _log(values: Array) -> Array:
@@ -130,6 +140,8 @@ def _curves(
 @dataclass(frozen=True, kw_only=True)
 class MeanLifetime(MeanResponse):
     curves: Curves
+    curves_at: Callable[[Matrix, Vector], Curves]  # other draws and their dispersions
+    population: bool
     last_times: Vector | None  # by stratum, in a hazard model
     reach: float
 
@@ -156,6 +168,8 @@ class MeanLifetime(MeanResponse):
             components.median() if plain_mean else None,  # a mean of its own may be infinite
             components,
             curves=_curves(fit, predictor, horizon, draws, components.dispersions),
+            curves_at=partial(_curves, fit, predictor, horizon),
+            population=population,
             last_times=getattr(fit, "last_times", None),
             reach=horizon.time or horizon.within or 0.0,
         )
@@ -164,20 +178,54 @@ class MeanLifetime(MeanResponse):
         width = self.curves.weights.shape[1] * (1 if self.draws is None else self.draws.shape[1])
         each = []
         for part in parts:
-            if (
-                self.last_times is not None
-                and (last := self.last_times[part.rows.stratum].min()) < self.reach
-            ):
-                raise InputError(
-                    f"No row{' of some stratum' if len(self.last_times) > 1 else ''} was watched "
-                    f"for longer than {max(last, 0):g}, so nothing is known at {self.reach:g}."
-                )
+            self._require_watched(part)
             for stratum in np.unique(part.rows.stratum):
                 rows = np.flatnonzero(part.rows.stratum == stratum)
                 each += [
                     self._of_stratum(part.take(at), stratum) for at in runs(rows, 2**18 // width)
                 ]
         return reduce(operator.add, each)
+
+    def _require_watched(self, part: Part) -> None:
+        if self.last_times is None:
+            return
+        if (last := self.last_times[part.rows.stratum].min()) < self.reach:
+            raise InputError(
+                f"No row{' of some stratum' if len(self.last_times) > 1 else ''} was watched "
+                f"for longer than {max(last, 0):g}, so nothing is known at {self.reach:g}."
+            )
+
+    @property
+    def n_further(self) -> int:
+        """In a classical fit, one for each stratum's curve."""
+        return 0 if self.curves.errors is None else len(self.curves.errors)
+
+    @property
+    def follows_eta(self) -> bool:
+        return False
+
+    @property
+    def effort(self) -> int:
+        return 2 * self.curves.weights.shape[1] * (11 if self.population else 1)
+
+    def moved(self, part: Part, offsets: Matrix, components: VarianceComponents) -> Matrix:
+        self._require_watched(part)
+        predictor, curves = self.predictor, self.curves
+        coefficients, further = np.split(offsets, [len(predictor.mean)])
+        if curves.errors is None:
+            values = self.curves_at(coefficients, components.dispersions).draws
+        else:
+            values = curves.values[:, :, None] + curves.main_errors[:, :, None] * further[:, None]
+            values += curves.slopes @ coefficients[: predictor.centred.size]
+        assert values is not None
+        eta, variances = predictor.eta_at(part.rows, offsets)[0], self._variances(part, components)
+        found = np.empty_like(eta)
+        for stratum in np.unique(part.rows.stratum):
+            rows = np.flatnonzero(part.rows.stratum == stratum)
+            for at in runs(rows, 2**18 // (eta.shape[1] * curves.weights.shape[1])):
+                own = np.asarray(variances)[at]
+                found[at] = curves.weights[stratum] @ self._averaged(eta[at], own, values[stratum])
+        return found
 
     def _averaged(self, eta: Matrix, variances: Matrix | float, values: Matrix) -> Array:
         """Over the population's groups: shape (rows, times, draws)."""

@@ -33,7 +33,7 @@ class Simulation:
 
     def eta(self, rows: Block) -> Array:
         """Of shape (predictors, rows, draws)."""
-        return self.predictor.eta(rows)[:, :, None] + self.predictor.times(rows, self.offsets)
+        return self.predictor.eta_at(rows, self.offsets)
 
     def family(self, rows: Block) -> Any:
         precision = np.reshape(self.predictor.precision(rows), (-1, 1))

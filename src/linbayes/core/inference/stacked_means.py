@@ -58,6 +58,7 @@ class StackedMeans(MeanResponse):
     predictor: StackedPredictor
     function: Callable[[Any, Array], Array]  # of a family and its predictors
     estimate: VarianceComponents
+    row_effort: int
 
     @staticmethod
     def asked(
@@ -70,7 +71,8 @@ class StackedMeans(MeanResponse):
     ) -> StackedMeans:
         assert predictor.posterior is not None
         function: Callable[[Any, Array], Array] = _means
-        link, work = predictor.family.link, n_rows * len(predictor.stacking.widths)
+        link, work = predictor.family.link, len(predictor.stacking.widths)
+        work *= len(_rule(len(_varying(predictor)))[1]) if population else 1
         if shift is not None:
             function, link = partial(_unlogged, shift), Log(shift)
         elif horizon != Horizon():
@@ -80,8 +82,8 @@ class StackedMeans(MeanResponse):
             found = predictor.posterior.estimated_components()
             draws, estimate, others = None, found.take(slice(1)), found.take(slice(1, None))
         else:
-            work *= len(_rule(len(_varying(predictor)))[1]) if population else 1
-            count = int(np.clip(_DRAWN_CELLS / work, 256 if n_rows > 2000 else 1024, 16_384))
+            least = 256 if n_rows > 2000 else 1024
+            count = int(np.clip(_DRAWN_CELLS / (n_rows * work), least, 16_384))
             count = max(min(count, 2**24 // len(predictor.mean)), 128)
             draws, others = predictor.draws(count, np.random.default_rng(0))
             estimate = others.median()
@@ -95,6 +97,7 @@ class StackedMeans(MeanResponse):
             predictor=predictor,
             function=function,
             estimate=estimate,
+            row_effort=work,
         )
 
     def summed(self, parts: Sequence[Part]) -> Totals:
@@ -127,6 +130,17 @@ class StackedMeans(MeanResponse):
                 np.add(eta[at], root @ point, out=moved[at])
             found += weight * self.function(family, moved)
         return np.asarray(found)
+
+    @property
+    def follows_eta(self) -> bool:
+        return self.link.linear
+
+    @property
+    def effort(self) -> int:
+        return self.row_effort
+
+    def moved(self, part: Part, offsets: Matrix, components: VarianceComponents) -> Matrix:
+        return self._averaged(part, self.predictor.eta_at(part.rows, offsets), components)[0]
 
     def _of_rows(self, part: Part) -> Totals:
         assert self.others is not None

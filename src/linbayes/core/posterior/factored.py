@@ -165,17 +165,25 @@ class Factored:
         border = np.hstack([dense, *(known[at].reshape(len(dense), -1) for at in order.places)])
         return Coefficients(border, tuple(known[at] for at in order.nest))
 
-    def of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Mixture:
-        sizes, offsets, n = self.structure.n_levels, self.offsets, len(dense)
+    def _offsets_of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Matrix:
+        """By sum and node."""
+        sizes, offsets = self.structure.n_levels, self.offsets
         known = [own[:, :, :size] for own, size in zip(groups, sizes, strict=True)]
-        new = [own[:, :, size:] for own, size in zip(groups, sizes, strict=True)]
-        weights, squares = self._as_coefficients(dense, known), []
+        weights = self._as_coefficients(dense, known)
         means = weights.border @ offsets.border.T
         for own, moves in zip(weights.levels, offsets.levels, strict=True):
-            means += own.reshape(n, -1) @ moves.reshape(len(moves), -1).T
+            means += own.reshape(len(dense), -1) @ moves.reshape(len(moves), -1).T
         for at, points in self.ahead.items():
             moves = self._means_ahead(at, points) - self.mean_at(at, points)
-            means += np.tensordot(new[at], moves, ((1, 2), (1, 2)))
+            means += np.tensordot(groups[at][:, :, sizes[at] :], moves, ((1, 2), (1, 2)))
+        return means
+
+    def _loadings_of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Iterator[list[Matrix]]:
+        """At each node: how the sums load on several sets of independent normals."""
+        sizes = self.structure.n_levels
+        known = [own[:, :, :size] for own, size in zip(groups, sizes, strict=True)]
+        new = [own[:, :, size:] for own, size in zip(groups, sizes, strict=True)]
+        weights = self._as_coefficients(dense, known)
         for node in range(len(self.gaussians.root)):
             seen, rest = list(known), list(new)
             for at, points in self.ahead.items():
@@ -183,10 +191,22 @@ class Factored:
                 seen[at] = known[at] + forecast.onto_known(new[at], sizes[at])
                 rest[at] = forecast.transposed_rests(new[at])
             whole = self._as_coefficients(dense, seen) if self.ahead else weights
+            found = self.gaussians.sum_loadings(node, whole)
             pairs = zip(self.group_roots, rest, strict=True)
-            unseen = sum(((root[node].T @ each) ** 2).sum(axis=(1, 2)) for root, each in pairs)
-            squares.append(self.gaussians.sum_variances(node, whole) + unseen)
-        return self._mixture(means, np.array(squares).T)
+            unseen = (root[node].T @ each for root, each in pairs)
+            yield [own.reshape(len(dense), -1) for own in (found.border, *found.levels, *unseen)]
+
+    def of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Mixture:
+        squares = [sum(map(row_squares, each)) for each in self._loadings_of_sums(dense, groups)]
+        return self._mixture(self._offsets_of_sums(dense, groups), np.array(squares).T)
+
+    def covariance_of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Matrix:
+        between = self._offsets_of_sums(dense, groups)[:, : len(self.weights)]
+        found = (between * self.weights) @ between.T
+        for weight, each in zip(self.weights, self._loadings_of_sums(dense, groups), strict=False):
+            for own in each if weight else ():
+                found += weight * (own @ own.T)
+        return found
 
     def drawn_at(
         self,

@@ -176,10 +176,10 @@ class Gaussians:
                 inside = inside | group.z.any(axis=1)
         return found, alone
 
-    def sum_variances(self, node: int, weights: Coefficients) -> Vector:
-        """Of weighted sums of the coefficients."""
+    def sum_loadings(self, node: int, weights: Coefficients) -> Coefficients:
+        """Of weighted sums of the coefficients: on ξ, and on each level's ζ."""
         left = self.nest.take(np.array([node])).forward(weights)
-        return Coefficients(left.border @ self.root[node], left.levels).squared_length
+        return Coefficients(left.border @ self.root[node], left.levels)
 
     def draws(self, node: int, n: int, rng: np.random.Generator) -> Coefficients:
         own = np.array([node])

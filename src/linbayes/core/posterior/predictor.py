@@ -6,7 +6,6 @@ term by term. Every question that is a function of predictions is asked of this.
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
@@ -25,6 +24,7 @@ from linbayes.core.linalg.arrays import (
     Vector,
     affine,
     is_sparse,
+    or_one,
     row_squares,
     shifted,
 )
@@ -112,6 +112,12 @@ class Predictor:
         found = self.times(rows, self.mean[:, None])[:, :, 0]
         return found if rows.offset is None else found + rows.offset
 
+    def eta_at(self, rows: Block, offsets: Matrix) -> Array:
+        """At offsets from the mean, which are columns: shape (predictors, rows, offsets)."""
+        found = self.times(rows, offsets[: len(self.mean)])
+        found += self.eta(rows)[:, :, None]
+        return found
+
     def gradient_of(self, rows: Block, gradients: Array) -> Matrix:
         """The design's transpose times gradients of shape (vectors, predictors, rows)."""
         flat, totals = gradients.reshape(-1, len(rows)), gradients.sum(axis=2).reshape(-1, 1)
@@ -169,8 +175,12 @@ class Predictor:
         dense, *groups = self.split(weights)
         if not any(own.any() for own in groups):
             return dense @ self.root
-        count = max(min(20_000, 2**24 // len(self.mean)), 128)
-        return weights @ self.draws(count, np.random.default_rng(0))[0] / math.sqrt(count)
+        assert isinstance(self.posterior, Factored)
+        covariance = self.posterior.covariance_of_sums(dense, groups)
+        sds = or_one(np.sqrt(covariance.diagonal()))
+        values, vectors = np.linalg.eigh(covariance / np.outer(sds, sds))
+        kept = values > 1e-14 * values[-1]
+        return sds[:, None] * vectors[:, kept] * np.sqrt(values[kept])
 
     def padded(self, dense: Matrix) -> Matrix:
         """Flat weights from those on the dense coefficients alone."""

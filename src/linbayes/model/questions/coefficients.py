@@ -38,7 +38,7 @@ def joined(tables: Sequence[Columns]) -> Columns:
     return {key: [value for table in tables for value in table[key]] for key in tables[0]}
 
 
-def _raw_rows(layout: Layout, predictor: Predictor, weights: Matrix) -> Matrix:
+def raw_rows(layout: Layout, predictor: Predictor, weights: Matrix) -> Matrix:
     """Flat weights, for each reported predictor in turn, from those on the raw coefficients."""
     positions, mixed = layout.mixed_rows(predictor.centre)
     rows = weights.copy()
@@ -62,7 +62,7 @@ def contrast(state: State, weights: Mapping[str, float], level: float) -> Column
             name = f"-{multiple}" if weight < 0 else multiple
     tables = []
     for predictor in linear(state.fit).predictors():
-        rows = _raw_rows(layout, predictor, row)
+        rows = raw_rows(layout, predictor, row)
         tables.append(Quantity(rows @ predictor.mean, rows).table(predictor, level))
     table = joined(tables)
     count = len(table["estimate"])
@@ -76,7 +76,7 @@ def covariance(state: State) -> Columns:
         raise InputError(f"This fit has no covariance. {state.fit.no_intervals}")
     check_square_fits(predictors[0].centred.size, "A covariance matrix")
     for predictor in predictors:
-        rows = _raw_rows(layout, predictor, np.eye(layout.n_slopes + 1)[layout.reported])
+        rows = raw_rows(layout, predictor, np.eye(layout.n_slopes + 1)[layout.reported])
         root = rows[:, : predictor.centred.size] @ predictor.root
         root[predictor.undetermined(rows)] = np.nan
         blocks.append(root @ root.T)

@@ -77,11 +77,11 @@ class _Asked:
         if not names or len(set(every)) < len(every):
             raise InputError("Name at least one column to set, and each of them only once.")
         self.averaging = Averaging(
-            _request(state, question.units, ratio),
+            request_of(state, question.units, ratio),
             table,
             every,
             question.by,
-            _horizon(state, question),
+            horizon_of(state, question.time, question.within),
         )
         if self.averaging.by in every[len(names) :]:
             raise InputError(f"{self.averaging.by} can't be both given and the column of by.")
@@ -152,10 +152,8 @@ class _Asked:
         return df_last(table)
 
 
-def _horizon(state: State, question: Question) -> Horizon:
-    given = {
-        name: value for name in ("time", "within") if (value := getattr(question, name)) is not None
-    }
+def horizon_of(state: State, time: float | None, within: float | None) -> Horizon:
+    given = {name: v for name, v in (("time", time), ("within", within)) if v is not None}
     for name in given:
         require_times(state, name)
     if len(given) > 1:
@@ -170,7 +168,7 @@ def _horizon(state: State, question: Question) -> Horizon:
     )
 
 
-def _request(state: State, units: str | None, ratio: bool) -> Request:
+def request_of(state: State, units: str | None, ratio: bool) -> Request:
     """A ratio of a logged response is always of the response itself."""
     logged = state.design.logged
     if ratio and logged and not logged[1] and units is None and state.fit.no_intervals:

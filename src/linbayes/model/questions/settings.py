@@ -64,12 +64,12 @@ class Lever:
                 )
             return self.levels[place]
         label = label_of(value)
-        if not self.is_category and self._number(label) is None:
+        if not self.is_category and self.number(label) is None:
             what = 'a date, such as "2024-03-01"' if self.kind == "date" else "a number"
             raise InputError(f"{option} has {quoted(value)}, but {self.name} needs {what}.")
         return label
 
-    def _number(self, label: str) -> float | None:
+    def number(self, label: str) -> float | None:
         if self.kind == "boolean":
             return 1.0 if label == "True" else 0.0
         days = as_days(label) if self.kind == "date" else None
@@ -78,7 +78,7 @@ class Lever:
     def set_to(self, label: str, chunk: Chunk) -> Chunk:
         values: Column = Categories(np.zeros(len(chunk), np.intp), (label,))
         if self.kind not in ("text", "code"):
-            values = np.full(len(chunk), self._number(label))
+            values = np.full(len(chunk), self.number(label))
         return replace(chunk, columns={**chunk.columns, self.name: values})
 
     def _within(self, ops: Sequence[str]) -> list[Node]:

@@ -1,0 +1,136 @@
+"""All that some rows leave unknown, as a standard normal vector ξ, and how things load on it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.decision.goals import Goal, Prospects
+from linbayes.core.families.ordinal import Ordinal
+from linbayes.core.inference.averages import MeanResponse, Part
+from linbayes.core.inference.information import information_roots
+from linbayes.core.integration.mixture import t_variance
+from linbayes.core.integration.rules import hermite
+from linbayes.core.linalg.arrays import Array, Mask, Matrix, Vector, capped_exp, row_squares
+from linbayes.core.posterior.components import VarianceComponents
+from linbayes.core.posterior.predictor import Predictor
+from linbayes.core.summaries.blocks import Block
+from linbayes.errors import InputError
+
+MOST_CELLS = 5e7
+_STEP = 1e-3  # of differences along ξ
+
+
+def typical_components(predictor: Predictor) -> VarianceComponents:
+    if predictor.classical:
+        assert predictor.posterior is not None
+        return predictor.posterior.estimated_components().take(slice(1))
+    count = int(np.clip(2**21 // len(predictor.mean), 16, 2048))
+    return predictor.draws(count, np.random.default_rng(0))[1].median()
+
+
+def touched(predictor: Predictor, rows: Block) -> Mask:
+    """The places in the flat vector that these rows' predictors depend on."""
+    weights = np.random.default_rng(0).uniform(1, 2, (1, *predictor.eta(rows).shape))
+    dense, *groups = predictor.split(predictor.gradient_of(rows, weights))
+    whole_levels = (np.broadcast_to(own[0].any(axis=0), own.shape[1:]).ravel() for own in groups)
+    return np.concatenate([np.ones(dense.size, bool), *whole_levels])
+
+
+@dataclass(frozen=True)
+class Unknowns:
+    mean: MeanResponse
+    root: Matrix  # the offsets of the flat vector, and then of any further normals, are root @ ξ
+    spans: tuple[slice, ...]  # of ξ, for each of some independent sets of places
+
+    @staticmethod
+    def of(mean: MeanResponse, sets: Sequence[Mask], n_rows: int) -> Unknowns:
+        """The first set has the dense coefficients, and any further normals join it."""
+        predictor, extra = mean.predictor, mean.n_further
+        size, count = len(predictor.mean), int(sum(own.sum() for own in sets))
+        if count * max(size, n_rows, 8 * count) > MOST_CELLS:
+            raise InputError(
+                f"These {n_rows:,} rows involve {count:,} of the model's {size:,} effects, which "
+                "is too many to weigh together. Give fewer rows, or rows of fewer groups."
+            )
+        blocks = []
+        for places in map(np.flatnonzero, sets):
+            weights = np.zeros((len(places), size))
+            weights[np.arange(len(places)), places] = 1.0
+            own = predictor.loadings(weights) if len(places) else np.zeros((0, 0))
+            blocks.append(np.zeros((size + extra, own.shape[1])))
+            blocks[-1][places] = own
+        blocks[0] = np.hstack([blocks[0], np.eye(size + extra, extra, -size)])
+        if not np.isfinite(root := np.hstack(blocks)).all():
+            raise InputError("The model has seen too few rows for its errors to have a variance.")
+        edges = np.cumsum([0, *(own.shape[1] for own in blocks)])
+        return Unknowns(mean, root, tuple(map(slice, edges[:-1], edges[1:])))
+
+    @cached_property
+    def components(self) -> VarianceComponents:
+        return typical_components(self.mean.predictor)
+
+    @property
+    def dispersion(self) -> float:
+        """Its posterior mean, as in the covariance that new rows are to lower."""
+        predictor = self.mean.predictor
+        assert predictor.posterior is not None
+        if predictor.classical:
+            return float(getattr(predictor.family, "dispersion", 1.0))
+        inflation = t_variance(getattr(predictor.posterior, "dof", np.inf))
+        return float(predictor.posterior.weights @ predictor.posterior.dispersions * inflation)
+
+    def _secants(self, mean: MeanResponse, part: Part, scale: Any) -> tuple[Vector, Matrix]:
+        """Of the rows' means on some scale: the centres, and their loadings."""
+        offsets = _STEP * np.hstack([0 * self.root[:, :1], self.root])
+        found = scale(mean.moved(part, offsets, self.components))
+        return found[:, 0], (found[:, 1:] - found[:, :1]) / _STEP
+
+    def prospects(self, part: Part, goal: Goal, cost: Vector) -> Prospects:
+        mean, link = self.mean, self.mean.link
+        if mean.follows_eta:
+            centre, loadings = mean.predictor.eta(part.rows)[0], self._of_eta(part.rows)[0]
+        else:
+            centre, loadings = self._secants(mean, part, link)
+        shared = loadings[:, self.spans[0]]
+        return Prospects(centre, shared, cost, goal, None if link.linear else link.inverse)
+
+    def _of_eta(self, rows: Block) -> Array:
+        return self.mean.predictor.times(rows, self.root[: len(self.mean.predictor.mean)])
+
+    def _of_hazard(self, lasting: MeanResponse, rows: Block) -> tuple[Vector, Matrix]:
+        """Of the log of the cumulative hazard."""
+
+        def scale(chances: Matrix) -> Matrix:
+            return np.log(-np.log(np.clip(chances, 1e-300, 1 - 1e-16)))
+
+        return self._secants(lasting, Part(rows, np.ones(len(rows))), scale)
+
+    def of_scores(self, rows: Block, lasting: MeanResponse | None) -> Matrix:
+        """The loadings of η, with the baseline or the cut points that stand for its intercept."""
+        if lasting is not None:
+            return self._of_hazard(lasting, rows)[1][:, self.spans[0]]
+        found, predictor = self._of_eta(rows)[:, :, self.spans[0]], self.mean.predictor
+        return (
+            found[0] + found[1:].mean(axis=0) if isinstance(predictor.family, Ordinal) else found[0]
+        )
+
+    def measured(self, rows: Block, lasting: MeanResponse | None, watched: float | None) -> Array:
+        """What each row would measure with a noise of sd 1: shape (rows, quantities, ξ).
+
+        In a hazard model, `lasting` is the chance to outlast the time that a row is watched for.
+        """
+        if lasting is not None:
+            centre, loadings = self._of_hazard(lasting, rows)
+            nodes, weights = hermite(9)
+            logs = centre + nodes[:, None] * np.sqrt(row_squares(loadings))
+            events = weights @ -np.expm1(-capped_exp(logs))
+            return (np.sqrt(events)[:, None] * loadings)[:, None]
+        loadings = self._of_eta(rows).swapaxes(0, 1)
+        variances = row_squares(loadings[:, 0])
+        predictor = self.mean.predictor
+        return information_roots(predictor, rows, variances, self.dispersion, watched) @ loadings

@@ -1,0 +1,204 @@
+"""A question about options, checked against a model, and its rows in that model's design."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.common import checks
+from linbayes.core.common.columns import Chunk
+from linbayes.core.common.notices import Notice, announce
+from linbayes.core.decision.goals import Goal
+from linbayes.core.fits.fit import linear
+from linbayes.core.inference.averages import MeanResponse, Part
+from linbayes.core.inference.contest import eta_spreads, offset_draws, tamed
+from linbayes.core.inference.lifetimes import Horizon
+from linbayes.core.inference.stacked_means import mean_response
+from linbayes.core.inference.unknowns import typical_components
+from linbayes.core.linalg.arrays import Mask, Matrix
+from linbayes.core.summaries.blocks import Block
+from linbayes.errors import InputError
+from linbayes.formula.design import Design
+from linbayes.formula.weights import weights_of
+from linbayes.model.predicting.outside import new_groups
+from linbayes.model.predicting.request import Request
+from linbayes.model.questions import search
+from linbayes.model.questions.effects import horizon_of, request_of
+from linbayes.model.questions.options import Listed, Space, listed, space_of
+from linbayes.model.questions.population import GroupRule, as_part
+from linbayes.model.rows import merge_levels
+from linbayes.model.state import State
+from linbayes.sources.reading import Reading
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The arguments that `best`, `suggest` and `plan` share."""
+
+    request: Request
+    reading: Reading
+    goal: Goal | None
+    cost: str | None
+    horizon: Horizon
+
+    @staticmethod
+    def of(state: State, reading: Reading, goal: Any, cost: Any, time: Any, within: Any) -> Choice:
+        predictor, *others = linear(state.fit).predictors()
+        if state.fit.no_intervals:
+            raise InputError(
+                f"That needs intervals, and this fit has none. {state.fit.no_intervals}"
+            )
+        if others:
+            raise InputError(
+                "That needs a model of one response. Fit the one that you will choose by."
+            )
+        if len(state.design.classes) > 2 and (goal is not None or not state.ordinal):
+            name, label = state.layout.response, state.design.classes[-1]
+            raise InputError(
+                f"{name} has {len(state.design.classes)} classes, so it has no one mean or "
+                f"probability to aim for. Model the outcome that matters, as in "
+                f'I({name} == "{label}").'
+            )
+        if cost is not None and (goal is None or not isinstance(cost, str)):
+            raise InputError("cost names a column of the options, and counts against a goal.")
+        in_own_units = state.design.logged and predictor.family.link.linear
+        request = request_of(state, "original" if in_own_units else None, False)
+        if state.design.censored == "Surv" and time is None and within is None and goal is None:
+            raise InputError(
+                "What a new row tells depends on how long it is watched. Give that as time=."
+            )
+        horizon = horizon_of(state, time, within)
+        return Choice(request, reading, _goal(request, horizon, goal), cost, horizon)
+
+    @property
+    def state(self) -> State:
+        return self.request.state
+
+    def listed(self, data: Any) -> Listed:
+        return listed(self.request, data, self.reading, self.cost)
+
+    def at(self, space: Space, points: search.Points) -> Listed:
+        """Each point once."""
+        return self.listed(space.frame(points.chosen, points.shares).unique(maintain_order=True))
+
+    def options(self, given: Any) -> tuple[Listed, Space | None]:
+        """With the ranges that they were taken from, if any."""
+        space = space_of(self.request, given, self.cost)
+        if space is None or not space.ranges:
+            return self.listed(given if space is None else space.combinations), None
+        sizes = space.n_combinations, len(space.ranges)
+        middles = self.at(space, search.evenly(1, *sizes))
+        space.require_defined(self.request, middles.rows)
+        if self.goal is None:
+            return self.at(space, search.evenly(1024, *sizes)), space
+        scene = Scene.of(self, middles.rows)
+        fine = int(np.clip(4096 // scene.mean.effort, 64, 2**22 // len(scene.mean.predictor.mean)))
+        each = (self._values(scene, space, max(n, 16)) for n in (min(fine // 2, 256), fine))
+        return self.at(space, search.searched(*each, *sizes)), space  # type: ignore[call-arg]
+
+    def _values(self, scene: Scene, space: Space, n_draws: int) -> search.Values:
+        mean, goal = scene.mean, self.goal or Goal()
+        half = offset_draws(mean, n_draws // 2, np.random.default_rng(0))[0]
+        offsets, components = np.hstack([half, -half]), typical_components(mean.predictor)
+
+        def values(points: search.Points) -> Matrix:
+            own = self.listed(space.frame(points.chosen, points.shares, rounded=False))
+            means = mean.moved(scene.part(own.rows), offsets, components)
+            return goal.value(tamed(mean, means)) - own.cost[:, None]
+
+        return values
+
+    def outside(self, rows: Chunk) -> dict[str, Mask]:
+        """By column, the rows beyond its training range."""
+        each = ((name, np.asarray(rows.columns[name]), r) for name, r in self.state.reach.items())
+        return {name: (values < r.low) | (values > r.high) for name, values, r in each}
+
+
+def _goal(request: Request, horizon: Horizon, goal: Any) -> Goal | None:
+    if goal is None:
+        return None
+    if isinstance(goal, bool) or not isinstance(goal, Real):
+        if not isinstance(goal, str) or goal not in ("max", "min"):
+            raise InputError(f'goal must be "max", "min" or a number to aim for, not {goal!r}.')
+        return Goal(1.0 if goal == "max" else -1.0)
+    response = request.state.method.response_family.response
+    low, high = response.low, horizon.within or response.high
+    if request.state.design.classes or horizon.time:
+        low, high = 0.0, 1.0
+    elif request.shift is not None:
+        low = 0.0 - request.shift
+    low = 0.0 if response.noun == "time" else low
+    return Goal(target=checks.number("For this model, a goal", goal, low=low, high=high))
+
+
+@dataclass(frozen=True)
+class Scene:
+    """A design and a predictor with room for the new groups of some rows."""
+
+    choice: Choice
+    design: Design
+    mean: MeanResponse
+    new: dict[str, frozenset[Any]]
+
+    @staticmethod
+    def of(choice: Choice, valued: Chunk | None, *others: Chunk) -> Scene:
+        state = choice.state
+        every = [rows for rows in (valued, *others) if rows is not None]
+        new = reduce(merge_levels, map(state.design.new_levels, every))
+        design, room = state.design.foreseeing(new)
+        (predictor,) = linear(state.fit).predictors()
+        mean = mean_response(
+            state.fit,
+            predictor.expecting(room),
+            lambda: 10**9,  # so that it makes few draws of its own, which go unused
+            choice.horizon,
+            shift=choice.request.shift,
+            population=valued is not None and not all(named_groups(design, valued)),
+        )
+        return Scene(choice, design, mean, new)
+
+    def block(self, rows: Chunk) -> Block:
+        state, block = self.choice.state, self.design.encode(rows)
+        if state.weights is None or not state.precisions or state.weights not in rows.columns:
+            return block
+        return replace(block, weight=weights_of(state.weights, rows))
+
+    def part(self, rows: Chunk) -> Part:
+        """The groups that the rows don't name stand for their population."""
+        averaged = [np.full(len(rows), not own) for own in named_groups(self.design, rows)]
+        return as_part(self.block(rows), np.ones(len(rows)), averaged)
+
+    def require_determined(self, rows: Chunk) -> None:
+        predictor = self.mean.predictor
+        if predictor.null_space is None:
+            return
+        spreads = eta_spreads(predictor, self.part(rows).rows)
+        if (loose := np.concatenate([np.isnan(own.squares[:, 0]) for own in spreads])).any():
+            raise InputError(
+                f"The fit leaves the mean undetermined in {rows.row(loose.argmax())}, as no "
+                "training rows were like it. Leave that row out, or use a Bayesian model."
+            )
+
+    def announce(self, valued: Chunk | None, more: Sequence[Notice] = ()) -> None:
+        state, notices = self.choice.state, list(more)
+        if valued is not None:
+            pairs = zip(self.design.groups, named_groups(self.design, valued), strict=True)
+            named = {group.name for group, own in pairs if own}
+            new = state.design.new_groups(state.design.new_levels(valued))
+            notices += new_groups({name: own for name, own in new.items() if name in named})
+        if state.fit.classical:
+            text = (
+                f"{state.name} is a classical fit, so the sampling law of its estimates stands in "
+                "for a posterior here. Any new rows are taken to follow the model."
+            )
+            notices.append(Notice("data", text))
+        announce(notices)
+
+
+def named_groups(design: Design, rows: Chunk) -> tuple[bool, ...]:
+    return GroupRule.of(design, (), rows.columns.keys(), population=True).held

@@ -1,0 +1,223 @@
+"""Options as users give them, a table or lists and ranges, and as rows that a model can take."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from linbayes.core.common.columns import Chunk, Kind, match_name
+from linbayes.core.common.labels import label_of
+from linbayes.core.common.notices import Notice, announce
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector
+from linbayes.errors import InputError, counted, listing, quoted, suggestion
+from linbayes.formula.weights import checked_weights
+from linbayes.model.predicting import costs
+from linbayes.model.predicting.request import Request
+from linbayes.model.questions.averaging import counting
+from linbayes.model.questions.settings import Lever, Setting
+from linbayes.model.sampling import all_rows
+from linbayes.sources.frames import to_polars
+from linbayes.sources.reading import Reading
+from linbayes.sources.tables import Table
+
+MOST_OPTIONS, MOST_BESIDE_RANGES, MOST_RANGES = 20_000, 500, 12
+_MOST_PLANNED = 200_000
+
+
+@dataclass(frozen=True)
+class Listed:
+    """Rows that were named one by one."""
+
+    frame: pl.DataFrame | None  # as they are shown, where they are options
+    rows: Chunk
+    counts: Vector
+    cost: Vector
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+
+def listed(
+    request: Request, data: Any, reading: Reading, cost: str | None = None, *, shown: bool = True
+) -> Listed:
+    """Options are `shown`, and must be complete. Of other rows, the incomplete are left out."""
+    state, table = request.state, request.state.table(data, reading)
+    kinds = request.present(state.design.predictors, table)
+    if absent := [name for name in kinds if not match_name(name, table.schema.kinds)]:
+        raise InputError(
+            f"The {'options' if shown else 'rows'} lack {listing(absent)}. Every predictor needs "
+            f"a value. {suggestion(absent[0], table.schema.kinds)}"
+        )
+    counts, counted_by = counting(request, table)
+    kinds |= counted_by | _cost_kinds(request, cost, table)
+    if weights := request.weights_in(table):
+        kinds[weights] = "number"
+    parts = table.chunks(kinds, list(table.schema.kinds) if shown else ())
+    most, what = (MOST_OPTIONS, "A choice among options") if shown else (_MOST_PLANNED, "plan")
+    rows = all_rows(parts, most, what)
+    if not kinds.keys() & state.design.predictors.keys() and shown:
+        raise InputError("The options set none of the model's predictors, so all are alike.")
+    rows = _complete(rows, strict=shown)
+    if weights:
+        checked_weights(weights, rows)
+    own, frame = counts(rows), None
+    if shown:
+        frame = rows.kept
+        if frame is None:
+            frame = pl.concat(
+                parts.fold(lambda c: [c.kept], operator.add) or [], how="vertical_relaxed"
+            )
+    spent = np.zeros(len(rows)) if cost is None else costs.cost_values(cost, rows)
+    return Listed(
+        frame, replace(rows, kept=None), np.ones(len(rows)) if own is None else own, spent
+    )
+
+
+def _cost_kinds(request: Request, cost: str | None, table: Table) -> dict[str, Kind]:
+    if cost is None:
+        return {}
+    try:
+        return costs.cost_kinds([cost], request.state.design, table)
+    except InputError as error:
+        raise InputError(str(error).replace("The loss has", "The goal has", 1)) from error
+
+
+def _complete(rows: Chunk, *, strict: bool) -> Chunk:
+    if (complete := rows.complete()).all():
+        return rows
+    if strict or not complete.any():
+        at = int(complete.argmin())
+        name = next(name for name in rows.columns if not rows.complete([name])[at])
+        raise InputError(f"{name} is empty in {rows.row(at)}. Every option needs a value for it.")
+    text = f"Left out of the plan as incomplete: {counted(int((~complete).sum()), 'row')}."
+    announce([Notice("data", text)])
+    return rows.filter(complete)
+
+
+@dataclass(frozen=True)
+class Range:
+    lever: Lever
+    low: float
+    high: float
+
+    @staticmethod
+    def of(request: Request, name: str, ends: Sequence[Any]) -> Range:
+        lever, design = Lever.of(request.state, name), request.state.design
+        if lever.name in design.dispensable or any(node.op == "ar1" for node in lever.nodes):
+            raise InputError(f"{name} is the time of a series. Give it a list, and not a range.")
+        low, high = (lever.number(lever.label(end, "Its range")) for end in ends)
+        if low is None or high is None or not (low < high and math.isfinite(high - low)):
+            raise InputError(
+                f"The range of {name}, from {ends[0]} to {ends[1]}, is empty or has no end. Give "
+                "(low, high), or a list of values."
+            )
+        return Range(lever, low, high)
+
+    def at(self, shares: Vector, *, rounded: bool) -> pl.Series:
+        values = self.low + shares * (self.high - self.low)
+        if rounded:  # to what could be set on a dial
+            digits = 3 - math.floor(math.log10(self.high - self.low))
+            if self.lever.kind == "date" and self.high - self.low >= 7:
+                digits = 0
+            values = np.clip(values.round(digits) + 0.0, self.low, self.high)
+        values = np.select([shares <= 0, shares >= 1], [self.low, self.high], values)
+        if self.lever.kind != "date":
+            return pl.Series(self.lever.name, values)
+        times = pl.Series(self.lever.name, (values * 86_400e3).round().astype("datetime64[ms]"))
+        return times.dt.date() if (values % 1 == 0).all() else times
+
+
+@dataclass(frozen=True)
+class Space:
+    """Every combination of some lists, with some ranges. A point is one of those and a share of
+    the way along each range.
+    """
+
+    combinations: pl.DataFrame  # it has no columns where there are no lists
+    ranges: tuple[Range, ...]
+    order: tuple[str, ...]
+
+    @property
+    def n_combinations(self) -> int:
+        return max(self.combinations.height, 1)
+
+    def frame(self, chosen: Indices, shares: Matrix, *, rounded: bool = True) -> pl.DataFrame:
+        columns = [own.gather(chosen) for own in self.combinations]
+        columns += (r.at(s, rounded=rounded) for r, s in zip(self.ranges, shares.T, strict=True))
+        return pl.DataFrame(columns).select(
+            pl.nth([[c.name for c in columns].index(n) for n in self.order])
+        )
+
+    def require_defined(self, request: Request, rows: Chunk) -> None:
+        for own in self.ranges:
+            for end in own.low, own.high:
+                setting = Setting(((own.lever, label_of(end)),))
+                setting.require_defined(request.state.design, setting.applied(rows))
+
+    def edges(self, rows: Chunk) -> dict[str, Any]:
+        """By range, the rows at either end of it."""
+        values = ((own, np.asarray(rows.columns[own.lever.name])) for own in self.ranges)
+        return {own.lever.name: (v <= own.low) | (v >= own.high) for own, v in values}
+
+
+def space_of(request: Request, options: Any, cost: str | None) -> Space | None:
+    """None where the options are a table."""
+    if not isinstance(options, Mapping):
+        return None
+    state = request.state
+    if not options or not all(isinstance(name, str) for name in options):
+        raise InputError('options is a table, or values by column, as in {"dose": (0, 10)}.')
+    response = state.design.formula.responses[0]
+    sizes = dict.fromkeys(
+        [state.weights or "", *(response.columns() if response.op == "cbind" else ())]
+    )
+    others = [name for name in options if not match_name(name, state.design.predictors | sizes)]
+    if others and cost is not None and any(name.casefold() in cost.casefold() for name in others):
+        if len({len(_values(name, own)) for name, own in options.items()}) > 1:
+            raise InputError(
+                "With a column of costs, the options are a table: lists of one length."
+            )
+        return None
+    if others:
+        hint = suggestion(others[0], state.design.predictors)
+        raise InputError(f"{quoted(others[0])} is not a predictor of this model. {hint}".strip())
+    lists, ranges, order = {}, [], []
+    for name, values in options.items():
+        is_pair = isinstance(values, tuple) and len(values) == 2
+        if is_pair and not match_name(name, sizes) and not Lever.of(state, name).is_category:
+            ranges.append(Range.of(request, name, values))
+            order.append(ranges[-1].lever.name)
+        else:
+            lists[name] = _values(name, values)
+            order.append(name)
+    if len(ranges) > MOST_RANGES:
+        raise InputError(f"At most {MOST_RANGES} ranges can be searched. Fix some of the columns.")
+    frame = every_combination(lists, MOST_BESIDE_RANGES if ranges else MOST_OPTIONS)
+    tidy = iter(frame.columns)
+    return Space(frame, tuple(ranges), tuple(next(tidy) if n in lists else n for n in order))
+
+
+def every_combination(lists: Mapping[str, Sequence[Any]], most: int = MOST_OPTIONS) -> pl.DataFrame:
+    if (count := math.prod(map(len, lists.values()))) > most:
+        raise InputError(
+            f"Those lists make {count:,} combinations, and that is too many options: the limit is "
+            f"{most:,}. Give a number a (low, high) range, or give the options as a data frame."
+        )
+    places = np.indices([len(own) for own in lists.values()]).reshape(len(lists), count)
+    each = (to_polars({name: list(own)}).to_series() for name, own in lists.items())
+    return pl.DataFrame([own.gather(at) for own, at in zip(each, places, strict=True)])
+
+
+def _values(name: str, values: Any) -> Sequence[Any]:
+    if isinstance(values, str) or not np.iterable(values):
+        return [values]
+    found: Any = values if isinstance(values, range | np.ndarray) else list(values)
+    if not len(found):
+        raise InputError(f"The list of values for {name} is empty.")
+    return found

@@ -1,0 +1,97 @@
+"""Pictures of the tables that `best` and `plan` give."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import polars as pl
+from matplotlib.axes import Axes
+from matplotlib.ticker import PercentFormatter
+
+from linbayes.core.common import checks
+from linbayes.errors import InputError, listing
+from linbayes.plot.style import BLUE, GREY, ORANGE, axes, finish, label
+from linbayes.sources.frames import Frame, to_polars
+
+
+def answer_of(table: Frame, call: str, *needed: str) -> pl.DataFrame:
+    frame = to_polars(table)
+    if frame.is_empty() or not set(needed) <= set(frame.columns):
+        raise InputError(f"This plot takes the table that {call} gives, with {listing(needed)}.")
+    return frame
+
+
+def _cell(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def best(table: Frame, *, most: int = 15, ax: Axes | None = None) -> Axes:
+    """The leading options from `Model.best`, with their intervals and their chances to be best.
+
+    Examples
+    --------
+    >>> import linbayes as lb
+    >>> model = lb.fit("y ~ diet", {"diet": list("aaabbb"), "y": [4, 5, 6, 5, 8, 9]})
+    >>> best(model.best({"diet": ["a", "b"]})).get_ylabel()
+    'diet'
+    """
+    whole = answer_of(table, "best", "estimate", "lower", "upper", "p_best")
+    frame = whole.head(checks.whole_number("most", most, high=100))
+    names = whole.columns[: whole.columns.index("estimate")]
+    names = [name for name in names if whole[name].n_unique() > 1][:6] or names[:1]
+    ax, places = axes(ax, max(3.0, 1.6 + 0.28 * len(frame))), -np.arange(len(frame))
+    marked = np.zeros(len(frame), bool)
+    for name in {"outside", "on_edge"} & set(frame.columns[len(names) :]):
+        marked |= frame[name].to_numpy().astype(bool)
+    ax.hlines(places, frame["lower"], frame["upper"], color=BLUE, linewidth=2)
+    estimates = frame["estimate"].to_numpy()
+    ax.plot(estimates[~marked], places[~marked], "o", color=BLUE)
+    if marked.any():
+        note = "On the edge of a range, or outside the training rows"
+        ax.plot(estimates[marked], places[marked], "o", color=BLUE, mfc="white", label=note)
+    ax.set_yticks(places, [label(", ".join(map(_cell, r)), 40) for r in frame[names].iter_rows()])
+    side = ax.secondary_yaxis("right")
+    chances = [
+        "over 99%" if p > 0.99 else "under 1%" if p < 0.01 else f"{p:.0%}" for p in frame["p_best"]
+    ]
+    side.set_yticks(places, chances)
+    side.tick_params(length=0, colors=GREY)
+    side.spines["right"].set_visible(False)
+    side.set_ylabel("Chance of being the best", color=GREY)
+    ax.set_ylim(-len(frame) + 0.4, 0.6)
+    title = "Least regret first" + (
+        f": {len(frame)} of {len(whole):,}" if len(whole) > len(frame) else ""
+    )
+    return finish(ax, "Estimate and interval", label(", ".join(names), 50), title)
+
+
+_MEASURES = {
+    "p_clear": "Chance of a 95% interval that excludes 0",
+    "gain": "Expected gain",
+    "std_error": "Standard error afterwards",
+}
+
+
+def plan(table: Frame, column: str | None = None, *, ax: Axes | None = None) -> Axes:
+    """A column from `Model.plan` against the number of copies: p_clear, or else gain.
+
+    Examples
+    --------
+    >>> import linbayes as lb
+    >>> model = lb.fit("y ~ x", {"x": [1, 2, 3, 4, 5, 6], "y": [4, 5, 3, 5, 4, 6]})
+    >>> plan(model.plan({"x": [1, 6]}, [1, 5, 20], term="x"), "std_error").get_ylabel()
+    'Standard error afterwards'
+    """
+    frame = answer_of(table, "plan", "copies").sort("copies")
+    if not (present := [name for name in _MEASURES if name in frame.columns]):
+        raise InputError("This plot takes the table that plan gives, with p_clear or gain.")
+    column, ax = checks.choice("column", column or present[0], present), axes(ax)
+    copies = frame["copies"].to_numpy()
+    ax.plot(copies, frame[column], "o-", color=ORANGE if column == "gain" else BLUE, clip_on=False)
+    if copies[0] > 0 and copies[-1] > 50 * copies[0]:
+        ax.set_xscale("log")
+    ax.set_ylim(0, 1 if column == "p_clear" else None)
+    if column == "p_clear":
+        ax.yaxis.set_major_formatter(PercentFormatter(1))
+    return finish(ax, "Copies of the rows", _MEASURES[column])
