@@ -15,6 +15,7 @@ GROUPS = [
     "several",
     "series",
     "impute",
+    "next_steps",
     "tenfold",
     "prediction",
     "nuts",

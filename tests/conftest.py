@@ -6,7 +6,6 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
-os.environ.setdefault("MPLBACKEND", "Agg")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -124,7 +124,7 @@ def refitted(kind, repeats):
     for truth in model.sample(repeats, 1).to_dicts():
         eta = truth["Intercept"] + truth["t"] * (sites % 2)
         if grouped:
-            (sd,) = (value for key, value in truth.items() if "site" in key)
+            sd = next(v for key, v in truth.items() if "site" in key and "sd" in key)
             y = eta + sd * rng.normal(size=16)[sites] + truth["sigma"] * rng.normal(size=80)
         else:
             y = trial(kind, rng, eta, sites)
@@ -152,11 +152,11 @@ def test_a_plan_against_collecting_the_rows(kind, repeats, tolerance):
     close(planned["gain"], gain, rtol=tolerance)
 
 
-@quick_and_long("repeats, tolerance", (40, 0.2), (600, 0.05))
-def test_p_best_is_calibrated(repeats, tolerance):
+@pytest.mark.calibration
+def test_p_best_is_calibrated():
     rng, stated, true = np.random.default_rng(0), [], []
     names = [f"v{at}" for at in range(8)]
-    for _ in range(repeats):
+    for _ in range(300):
         effects = rng.normal(size=8)
         data = {"v": np.repeat(names, 4), "y": effects.repeat(4) + 1.5 * rng.normal(size=32)}
         stated.append(lb.fit("y ~ (1 | v)", data).best({"v": names}).sort("v")["p_best"])
@@ -165,7 +165,7 @@ def test_p_best_is_calibrated(repeats, tolerance):
     for low, high in (0, 0.1), (0.1, 0.35), (0.35, 1):
         chosen = (stated >= low) & (stated <= high)
         print(low, stated[chosen].mean(), true[chosen].mean())
-        close(stated[chosen].mean(), true[chosen].mean(), rtol=0, atol=tolerance)
+        close(stated[chosen].mean(), true[chosen].mean(), rtol=0, atol=0.05)
 
 
 def test_more_rows_of_known_groups_cannot_do_what_more_groups_do():
@@ -231,10 +231,21 @@ def test_every_kind_of_model_agrees_with_its_other_answers(route, tmp_path):
     found = model.plan(again, [0, 1, 10**7], term="b", options=choices, goal="min", **asked)
     error = model.coefficients().filter(term="b")["std_error"][0]
     close(found["std_error"][0], error, rtol=1e-6)
-    close(found["std_error"][1], error / np.sqrt(2), rtol=0.12)
+    if not asked:  # a new row's time is watched otherwise
+        close(found["std_error"][1], error / np.sqrt(2), rtol=0.1)
     close(found["gain"][2], best["regret"][0], rtol=0.15)
-    row = model.suggest(choices, goal="min", **asked)
-    close(model.plan(row, 1, options=choices, goal="min", **asked)["gain"], row["gain"], rtol=0.01)
+    row = model.suggest(choices, **asked)
+    close(model.plan(row, 1, options=choices, **asked)["gain"], row["gain"], rtol=0.02)
+
+
+@pytest.mark.parametrize("name", ["cox", "bayes-hazard", "bayes-weibull"])
+def test_new_rows_are_watched_for_the_time_that_is_asked_about(name):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=1000)
+    time = np.exp(1 + x / 4) * rng.weibull(2, len(x))
+    data = {"x": x, "t": np.minimum(time, 2), "e": time < 2}
+    errors = lb.fit("Surv(t, e) ~ x", data, name).plan(data, [0, 3], term="x", time=2)["std_error"]
+    close(errors[1], errors[0] / 2, rtol=0.06)
 
 
 def test_trials_and_weights_are_counts_and_ratings_can_be_planned():

@@ -272,3 +272,13 @@ def test_from_a_file_to_a_decision_on_the_command_line(tmp_path):
     printed = run("effects", saved, rows, "g", "--within", "3").stdout
     same_tables(pl.read_csv(printed.encode()), model.effects("g", DATA, within=3))
     assert "Brier score at 2" in run("evaluate", saved, rows, "--times", "2").stdout
+
+
+@pytest.mark.parametrize("model", ["weibull", "lognormal"])
+def test_heavy_censoring_carries_the_error_of_sigma_into_the_slopes(model):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=20_000)
+    time = np.exp(1 + x / 2) * rng.weibull(2, len(x))
+    data = {"x": x, "t": np.minimum(time, 0.7), "e": time < 0.7}
+    bayes, classical = (lb.fit("Surv(t, e) ~ x", data, name) for name in (f"bayes-{model}", model))
+    close(bayes.coefficients()["std_error"], classical.coefficients()["std_error"], rtol=0.03)

@@ -14,12 +14,6 @@ from tests.support import close, no_warnings, table
 DATA = table()
 
 
-@pytest.fixture(autouse=True)
-def close_figures():
-    yield
-    plt.close("all")
-
-
 def line(ax, name):
     return next(line for line in ax.lines if line.get_label().startswith(name)).get_xydata()
 

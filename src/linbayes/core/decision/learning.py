@@ -120,9 +120,8 @@ def gain(prospects: Prospects, new: Matrix, before: Matrix, cells: int = 2**21) 
     """The mean rise in the best option's value from some directions, after those `before`."""
     moves = prospects.loadings @ np.vstack([before, new]).T
     if not len(before) and moves.shape[1] > _EVEN_DIMENSIONS:
-        # The widest differences between options get the even points.
-        apart = moves - moves.mean(axis=0)
-        moves = moves @ np.linalg.eigh(apart.T @ apart)[1][:, ::-1]
+        # The widest moves get the even points.
+        moves = moves[:, np.argsort(-moves.var(axis=0), kind="stable")]
     points = _points(_n_points(cells / len(prospects), 1024, 2**15), moves.shape[1])
     points, weights = _tilted(points, *_challenges(prospects, moves)[1:])
     earlier = moves[:, : len(before)]

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import astuple
 
 import numpy as np
 
 from linbayes.core.decision.goals import Goal
 from linbayes.core.fits.fit import Columns
-from linbayes.core.inference.averages import MeanResponse, Part
+from linbayes.core.inference.averages import MeanResponse, Part, Totals
+from linbayes.core.inference.quantities import Quantity
 from linbayes.core.inference.unknowns import typical_components
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.linalg.arrays import Matrix, Vector, runs
@@ -61,11 +63,19 @@ def _drawn_means(
 
 
 def _ends(mean: MeanResponse, part: Part, means: Matrix, level: float) -> Matrix:
-    if not mean.follows_eta:
+    if mean.follows_eta:
+        spreads = eta_spreads(mean.predictor, part.rows)
+        ends = np.hstack([own.interval(level, np.zeros(len(own.squares))) for own in spreads])
+        return mean.link.inverse(mean.predictor.eta(part.rows)[0] + ends)
+    if not mean.predictor.classical:
         return np.quantile(means[:, :_DRAWS_FOR_ENDS], [(1 - level) / 2, (1 + level) / 2], axis=1)
-    spreads = eta_spreads(mean.predictor, part.rows)
-    ends = np.hstack([own.interval(level, np.zeros(len(own.squares))) for own in spreads])
-    return mean.link.inverse(mean.predictor.eta(part.rows)[0] + ends)
+    found = []
+    for some in runs(np.arange(len(means)), 2**22 // len(mean.predictor.mean)):
+        each = (astuple(mean.summed([part.take(at)])) for at in some[:, None])
+        totals = Totals(*map(np.concatenate, zip(*each, strict=True)))
+        table = Quantity.of(totals, mean, mean.link).table(mean.predictor, level)
+        found.append([table["lower"], table["upper"]])
+    return np.hstack(found)
 
 
 def contest(mean: MeanResponse, part: Part, goal: Goal, cost: Vector, level: float) -> Columns:

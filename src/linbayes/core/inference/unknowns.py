@@ -80,7 +80,7 @@ class Unknowns:
         predictor = self.mean.predictor
         assert predictor.posterior is not None
         if predictor.classical:
-            return float(getattr(predictor.family, "dispersion", 1.0))
+            return float(getattr(predictor.family, "dispersion", self.components.dispersions[0]))
         inflation = t_variance(getattr(predictor.posterior, "dof", np.inf))
         return float(predictor.posterior.weights @ predictor.posterior.dispersions * inflation)
 
