@@ -147,7 +147,6 @@ def refitted(kind, repeats):
 @quick_and_long("repeats, tolerance", (60, 0.3), (1500, 0.1))
 def test_a_plan_against_collecting_the_rows(kind, repeats, tolerance):
     planned, gain, errors = refitted(kind, repeats)
-    print(kind, planned, gain, np.mean(errors))
     close(planned["std_error"], np.mean(errors), rtol=0.1)
     close(planned["gain"], gain, rtol=tolerance)
 
@@ -164,7 +163,6 @@ def test_p_best_is_calibrated():
     stated, true = np.ravel(stated), np.ravel(true)
     for low, high in (0, 0.1), (0.1, 0.35), (0.35, 1):
         chosen = (stated >= low) & (stated <= high)
-        print(low, stated[chosen].mean(), true[chosen].mean())
         close(stated[chosen].mean(), true[chosen].mean(), rtol=0, atol=0.05)
 
 
@@ -210,7 +208,7 @@ ROUTES = {
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_every_kind_of_model_agrees_with_its_other_answers(route, tmp_path):
-    (response, more, name, options), data = ROUTES[route], wide_table()
+    (response, more, name, options), data = ROUTES[route], wide_table(400)
     model = lb.fit(f"{response} ~ a + b + g{more}", data, name, **options)
     model.save(tmp_path / "model.json")
     model, asked = lb.load(tmp_path / "model.json"), {"time": 4.0} if "Surv" in response else {}

@@ -78,7 +78,7 @@ class AcceleratedLaw(AveragedLaw):
         means, reach = self.eta[:, None] + spread.offsets, z * np.sqrt(spread.squares)
         down, up = function(family, means - reach), function(family, means + reach)
         centre = (middles := (up + down) / 2) @ spread.weights
-        squares = ((up - down) / (2 * z)) ** 2
+        squares = np.maximum(((up - down) / (2 * z)) ** 2, 1e-20)  # of a log, which may be flat
         found = Mixture(spread.weights, middles - centre[:, None], squares, np.inf)
         if self.errors is not None:
             found = Mixture.single(found.std() ** 2)
