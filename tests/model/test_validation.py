@@ -184,3 +184,24 @@ def test_a_level_that_no_other_row_has_is_counted(folds):
 def test_folds_that_cannot_be_made(options, message):
     with pytest.raises(lb.InputError, match=message):
         lb.fit("y ~ a + g", DATA).validate(DATA, **options)
+
+
+def test_later_rows_are_predicted_from_earlier_ones_alone():
+    rng, day = np.random.default_rng(0), np.repeat(np.arange(20), 3)
+    data = pl.DataFrame({"day": day, "x": rng.normal(size=60), "y": day / 4 + rng.normal(size=60)})
+    model, misses = lb.fit("y ~ x", data, "ols"), []
+    for start in range(10, 20, 2):
+        earlier, later = data.filter(day < start), data.filter((day >= start) & (day < start + 2))
+        misses += list(later["y"] - lb.fit("y ~ x", earlier, "ols").predict(later)["mean"])
+    found = model.validate(data.sample(60, shuffle=True, seed=1), after="day")
+    close(found["rmse"], np.sqrt(np.mean(np.square(misses))))
+    assert (found["n_rows"], found["folds"], found["after"]) == (30, 5, "day")
+    assert model.validate(data.with_columns(pl.col("day").cast(pl.Date)), after="day") == found
+    for options, message in (
+        ({"after": "name"}, "numbers or dates"),
+        ({"after": "one"}, "one value"),
+        ({"after": "day", "by": "name"}, "one at a time"),
+        ({"after": "day", "folds": 11}, "too few for 11 folds"),
+    ):
+        with pytest.raises(lb.InputError, match=message):
+            model.validate(data.with_columns(name=pl.lit("a"), one=1), **options)

@@ -318,6 +318,7 @@ class Model(Asked):
         *,
         folds: int | str = "loo",
         by: str | None = None,
+        after: str | None = None,
         loss: LossLike | None = None,
         seed: int | None = 0,
         level: float = 0.95,
@@ -334,6 +335,9 @@ class Model(Asked):
             Leave out one row at a time, or split the rows into this many folds.
         by : str
             A column whose levels are never split. With "loo", one level is left out at a time.
+        after : str
+            A column of times. The later half of the rows is scored, in five folds unless `folds` is
+            a number, and each fold is predicted from earlier rows alone.
         seed : int
             Of the split.
 
@@ -347,7 +351,8 @@ class Model(Asked):
         """
         from linbayes.model.checking.validation import validate
 
-        return validate(*self._scored(data, level, loss, None, threshold, options), folds, by, seed)
+        request, table = self._scored(data, level, loss, None, threshold, options)
+        return validate(request, table, folds, by, seed, after=after)
 
     def diagnose(self, data: Data, **reading: Any) -> Frame:
         """check, passed, finding, remedy: where these rows show that the model is wrong.
@@ -365,9 +370,16 @@ class Model(Asked):
         *,
         loss: LossLike | None = None,
         level: float = 0.95,
+        title: str | None = None,
+        by: str | None = None,
+        after: str | None = None,
         **options: Any,
     ) -> None:
-        """Write one page that works offline. Options are as in `evaluate`."""
+        """Write one page that works offline. Options are as in `evaluate`.
+
+        Beside the usual error and cost, it gives those for a new level of `by` and for rows later
+        in `after`, as `validate` does. By default those are the model's own grouping and date.
+        """
         from linbayes.report.page import write_report
 
         request, table = self._scored(
@@ -376,7 +388,7 @@ class Model(Asked):
         check_output(
             path, [*table.paths, *self._inputs, *(find_files(loss) if is_path(loss) else [])]
         )
-        write_report(self, request, table, path, checks.interval_level(level))
+        write_report(self, request, table, path, checks.interval_level(level), title, by, after)
 
     def threshold(
         self,
@@ -437,21 +449,42 @@ class Model(Asked):
         return replace(found, log_evidence=found.log_evidence + rows.trials(state.design)[2])
 
     def sample(
-        self, n: int, seed: int | None = None, *, data: Data = None, **reading: Any
+        self,
+        n: int,
+        seed: int | None = None,
+        *,
+        data: Data = None,
+        responses: bool = False,
+        **reading: Any,
     ) -> Frame:
         """Draws of the coefficients and scales, by column. A Gaussian classifier draws rows.
 
         With `data`, the columns are ``draw, row, mean``: draws of each row's mean response, or its
-        event's probability. Rows of one new group share its effect.
+        event's probability. Rows of one new group share its effect. `responses` adds a simulated
+        ``response``, which is never censored, but is null past a hazard model's last time.
         """
-        layout, options = self._state.layout, Reading.of(reading)
-        effects = sum(group.n_levels * len(group.terms) for group in layout.groups)
-        n = checks.whole_number("n", n, high=2e8 / (layout.n_slopes + effects + 1))
+        from linbayes.model.predicting.draws import drawn_rows
+
+        state, options = self._state, Reading.of(reading)
+        effects = sum(group.n_levels * len(group.terms) for group in state.layout.groups)
+        n = checks.whole_number("n", n, high=2e8 / (state.layout.n_slopes + effects + 1))
         if data is not None:
-            return self._table(
-                prediction.drawn_means(self._state, self._state.table(data, options), n, seed)
-            )
-        return self._table(self._state.fit.sample(layout, n, np.random.default_rng(seed)))
+            table = state.table(data, options)
+            return self._table(drawn_rows(state, table, n, seed, responses=bool(responses)))
+        if responses:
+            raise InputError("responses are simulated for rows, so give those as data.")
+        return self._table(state.fit.sample(state.layout, n, np.random.default_rng(seed)))
+
+    def to_arviz(
+        self, data: Data, *, draws: int = 1000, seed: int | None = 0, **reading: Any
+    ) -> Any:
+        """For ArviZ: the posterior, with simulated responses and log likelihoods for these rows.
+
+        It has four chains of `draws` independent draws, and needs the ``arviz`` extra.
+        """
+        from linbayes.model.checking.export import to_arviz
+
+        return to_arviz(self._state, self._state.table(data, Reading.of(reading)), draws, seed)
 
     def boundary(
         self, a: Hashable = None, b: Hashable = None, loss: LossLike | None = None

@@ -193,9 +193,9 @@ class Asked(Fitted):
         >>> round(fit("size ~ poly(heat, 2)", data).best({"heat": (1, 7)})["heat"][0], 1)
         4.0
         """
-        from linbayes.model.questions import next_steps
+        from linbayes.model.questions import choices, next_steps
 
-        choice = next_steps.Choice.of(self._state, Reading.of(reading), goal, cost, time, within)
+        choice = choices.Choice.of(self._state, Reading.of(reading), goal, cost, time, within)
         return self._frame(next_steps.best(choice, options, level))
 
     def suggest(
@@ -222,9 +222,9 @@ class Asked(Fitted):
         >>> fit("weight ~ diet", data).suggest({"diet": ["a", "b"]})["diet"][0]
         'b'
         """
-        from linbayes.model.questions import next_steps
+        from linbayes.model.questions import choices, next_steps
 
-        choice = next_steps.Choice.of(self._state, Reading.of(reading), goal, cost, time, within)
+        choice = choices.Choice.of(self._state, Reading.of(reading), goal, cost, time, within)
         return self._frame(next_steps.suggest(choice, options, n))
 
     def plan(
@@ -260,7 +260,7 @@ class Asked(Fitted):
         >>> found["std_error"][1] < found["std_error"][0] / 2
         True
         """
-        from linbayes.model.questions import next_steps
+        from linbayes.model.questions import choices, next_steps
 
-        choice = next_steps.Choice.of(self._state, Reading.of(reading), goal, cost, time, within)
+        choice = choices.Choice.of(self._state, Reading.of(reading), goal, cost, time, within)
         return self._table(next_steps.plan(choice, rows, copies, term, options))

@@ -218,6 +218,9 @@ def evaluate(
     "--folds", default="loo", metavar="K", help="A number of folds, or loo (the default)."
 )
 @click.option("--by", metavar="COLUMN", help="Keep each level of this column within one fold.")
+@click.option(
+    "--after", metavar="COLUMN", help="Predict later rows from earlier ones, by this time."
+)
 @click.option("--seed", type=int, help="Of the split.")
 @options.as_json
 @options.level
@@ -253,6 +256,7 @@ def validate(
 def diagnose(model_file: str, data: str, as_json: bool, **rest: Any) -> None:
     """Say where DATA shows that a model is wrong, and what to change."""
     from linbayes.display.summary import Summary
+    from linbayes.display.text import with_flags
 
     with progress_bar():
         rows = (
@@ -264,7 +268,7 @@ def diagnose(model_file: str, data: str, as_json: bool, **rest: Any) -> None:
     lines = [
         f"Passed: {row['finding']}"
         if row["passed"]
-        else f"Found: {row['finding']} Try: {row['remedy']}"
+        else f"Found: {row['finding']} Try: {with_flags(row['remedy'])}"
         for row in rows
     ]
     if as_json:
@@ -330,14 +334,19 @@ for question in (*questions.COMMANDS, *next_steps.COMMANDS):
 @click.argument("model_file", metavar="MODEL")
 @click.argument("data")
 @click.option("-o", "--output", required=True, metavar="REPORT.html", help="The page to write.")
+@click.option("--title", help="The page's heading.")
+@click.option("--by", metavar="COLUMN", help="Also score for a new level of this column.")
+@click.option("--after", metavar="COLUMN", help="Also score for later rows, by this time.")
 @options.loss
 @options.level
 @options.reading
 def report(model_file: str, data: str, output: str, **rest: Any) -> None:
     """Write one self-contained page: effects, validation, diagnosis, the decision and plots."""
+    from linbayes.report.page import remedies_as_flags
+
     model = lb.load(model_file)
     protect(output, data, model_file, rest["loss"])
-    with progress_bar():
+    with progress_bar(), remedies_as_flags():
         model.report(data, output, **given(rest))
     tell(f"Wrote the report to {output}")
 

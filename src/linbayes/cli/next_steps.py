@@ -43,7 +43,7 @@ def _table(model: Any, texts: Sequence[str]) -> Any:
     for name, text in by_column("An option", texts):
         if name in found:
             raise InputError(f"{name} is given twice. Separate its values with commas.")
-        kind = next((design.kinds[own] for own in match_name(name, design.kinds)), "number")
+        kind: Any = next((design.kinds[own] for own in match_name(name, design.kinds)), "number")
         if text.count("..") == 1 and text not in known:
             if kind not in ("number", "date"):
                 raise InputError(f"{name} is a category. List its levels, with commas.")

@@ -27,6 +27,11 @@ def _method(scores: Mapping[str, Any]) -> str:
     if "folds" not in scores:
         return ""
     folds, by = scores["folds"], scores.get("by")
+    if after := scores.get("after"):
+        return (
+            f" They are the later half by {after}, in {counted(folds, 'fold')}, and each fold was "
+            "predicted from earlier rows alone."
+        )
     if folds == "loo":
         return f" Each {f'level of {by}' if by else 'row'} was predicted by a fit without it."
     apart = f", with no level of {by} in two" if by else ""

@@ -34,10 +34,17 @@ def _lock(process: int) -> threading.Lock:
     return threading.Lock()
 
 
+def _stated_limits() -> list[int]:
+    """For a BLAS that threadpoolctl can't ask, such as Accelerate on macOS."""
+    names = "VECLIB_MAXIMUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"
+    texts = (os.environ.get(name, "").partition(",")[0].strip() for name in names)
+    return [os.cpu_count() or 1, *(int(text) for text in texts if text.isdecimal() and int(text))]
+
+
 def thread_count() -> int:
     """As many threads as the caller allows BLAS, so the usual limits apply to us too."""
     with _lock(os.getpid()):
-        now = min((library.num_threads for library in _libraries()), default=os.cpu_count() or 1)
+        now = min([library.num_threads for library in _libraries()] or _stated_limits())
         return _holds.get(threading.get_ident()) or max([now, *_holds.values()])
 
 

@@ -216,6 +216,18 @@ def label_kind(table: Table, name: str, known: Mapping[str, Kind], role: str) ->
     return name, "code" if kind == "number" else "text" if kind == "date" else kind
 
 
+def ordered_kind(table: Table, name: str, known: Mapping[str, Kind], role: str) -> tuple[str, Kind]:
+    """A column that is to put the rows in order: its name, and how to read it."""
+    if not isinstance(name, str):
+        raise InputError(f"{role} must be the name of one column.")
+    name = resolve_name(name, table.schema.kinds, f" for {role}")
+    own = next(iter(match_name(name, known)), name)
+    if (kind := known.get(own) or table.schema.kinds[name]) not in ("number", "date"):
+        what = "the model takes it as a category" if own in known else "it holds labels"
+        raise InputError(f"{role} needs a column of numbers or dates, and for {name}, {what}.")
+    return own, kind
+
+
 def merge_levels(
     left: dict[str, frozenset[str]], right: dict[str, frozenset[str]]
 ) -> dict[str, frozenset[str]]:

@@ -10,6 +10,7 @@ from linbayes.plot.estimates import coefficients, comparison, path
 from linbayes.plot.next_steps import best, plan
 from linbayes.plot.questions import effects, explanation
 from linbayes.plot.scores import calibration, net_benefit, residuals, roc, thresholds
+from linbayes.plot.simulated import quantile_residuals, simulations
 from linbayes.plot.surfaces import surface
 from linbayes.plot.survival import survival
 from linbayes.plot.terms import basis, groups, smooth
@@ -28,9 +29,11 @@ __all__ = [
     "net_benefit",
     "path",
     "plan",
+    "quantile_residuals",
     "regions",
     "residuals",
     "roc",
+    "simulations",
     "smooth",
     "surface",
     "survival",

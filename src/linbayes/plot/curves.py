@@ -37,6 +37,7 @@ from linbayes.plot.style import (
     label,
     line_style,
     marker,
+    named_ticks,
 )
 from linbayes.sources.frames import Data
 
@@ -89,7 +90,7 @@ def curve(
         grid = _values(state, sample, name, _MOST_LEVELS)
         at, seen = np.arange(len(grid)), _nearest(sample[name], grid, exact=True)
         seen = seen + np.random.default_rng(0).uniform(-0.3, 0.3, len(seen))
-        ax.set_xticks(at, _named(state, name, grid), rotation=90 if len(grid) > 6 else 0)
+        named_ticks(ax, _named(state, name, grid))
     else:
         # Half of the steps follow the rows, so that a skewed column keeps its detail.
         shares = np.linspace(0, 1, _STEPS // 2)

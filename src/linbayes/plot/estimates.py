@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from linbayes.core.linalg.arrays import dense
 from linbayes.core.methods.method import Method, penalised
 from linbayes.core.summaries.layout import INTERCEPT, Layout
 from linbayes.errors import InputError
+from linbayes.formula.expressions import SMOOTHS
+from linbayes.formula.terms.interaction import name_of
 from linbayes.model.fitted import Fitted, state_of
 from linbayes.plot import rows
 from linbayes.plot.style import BLUE, GREY, ORANGE, axes, colour, finish, label, line_style, marker
@@ -37,7 +40,8 @@ def coefficients(
 ) -> Axes:
     """Each slope with its interval, for a model or an estimator. Of many, the 25 clearest.
 
-    With a model's `data`, each is for one sd of its column, so that they can be compared.
+    With a model's `data`, each is for one sd of its column, so that they can be compared. That is
+    not done where a column is in an interaction or a polynomial: use `effects` for those.
 
     Examples
     --------
@@ -89,15 +93,33 @@ def coefficients(
         measure = "Estimate"
     else:
         measure = "Effect of one sd"
+    if not means and _entangled(model):
+        note = "These are terms, not the effects of columns: some columns enter more than once"
+        title = f"{title}. {note}" if title else note
     if known:
         measure += f", {100 * level:g}% interval"
     return finish(ax, measure, "", title)
 
 
+def _entangled(model: Any) -> bool:
+    """Whether some coefficients can't be read alone, as in an interaction or a polynomial."""
+    if not isinstance(model, Fitted):
+        return False
+    terms = state_of(model).design.coding.terms
+    uses = Counter(n for term in terms for n in {n for own in term for n in own.node.columns()})
+    plain = [term for term in terms if term[0].node.op not in SMOOTHS]
+    within = state_of(model).design.within_smooths
+    return any(
+        len(term) > 1 or term[0].basis or max(uses[n] for n in term[0].node.columns()) > 1
+        for term in plain
+        if name_of(term) not in within
+    )
+
+
 def _column_sds(model: Fitted, data: Data) -> Any:
-    """None with a polynomial, whose raw powers mean nothing one at a time."""
+    """None where the coefficients mean nothing one at a time."""
     state = state_of(model)
-    if (layout := state.design.layout).recoding is not None or not layout.n_slopes:
+    if not (layout := state.design.layout).n_slopes or _entangled(model):
         return None
     x = state.design.encode(rows.as_chunk(rows.thinned(state, data))).x[:, : layout.n_plain]
     return np.r_[

@@ -17,7 +17,7 @@ from linbayes.model.checking.scoring import evaluate, event_ranking, fold_labell
 from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.predicting.request import LossLike, Request
 from linbayes.plot import rows
-from linbayes.plot.style import BLUE, GREY, ORANGE, axes, dots, finish, label
+from linbayes.plot.style import BLUE, GREY, ORANGE, axes, dots, finish, label, local_average
 from linbayes.sources.frames import Data
 
 
@@ -171,7 +171,7 @@ def residuals(
     if state.design.classes:
         raise InputError("Residuals are for regression. For a classifier, plot its calibration.")
     if state.design.censored:
-        raise InputError("A censored row has no residual to draw. Use diagnose, or plot.survival.")
+        raise InputError("A censored row has no residual to draw. Use plot.quantile_residuals.")
     chunk, which, ax = (
         rows.as_chunk(rows.thinned(state, data)),
         rows.response_place(state, response),
@@ -187,10 +187,7 @@ def residuals(
         errors /= of_numbers(state.fit).laws(block)[which].std()
     ax.axhline(0, color=GREY, linewidth=0.8)
     dots(ax, fitted, errors, color=BLUE)
-    if len(fitted) >= 30 and np.ptp(fitted) > 0:
-        groups = np.array_split(np.argsort(fitted), min(len(fitted) // 10, 12))
-        means = np.array([[fitted[group].mean(), errors[group].mean()] for group in groups])
-        ax.plot(*means.T, color=ORANGE, linewidth=2, label="Local average", zorder=4)
+    local_average(ax, fitted, errors)
     return finish(
         ax,
         f"Fitted {rows.response_label(Request(state), which)}",

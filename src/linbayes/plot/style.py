@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import textwrap
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+import numpy as np
 from matplotlib import font_manager, rcParams
 from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+from matplotlib.ticker import MaxNLocator
 
+from linbayes.display.text import width
 from linbayes.errors import visible
 
 # Okabe and Ito's palette, which stays distinct under the common colour blindnesses.
@@ -79,8 +83,8 @@ def finish(ax: Axes, x: str, y: str, title: str = "", legend: Sequence[Any] | No
     family = font_family()
     ax.set_xlabel(x, family=family)
     ax.set_ylabel(y, family=family)
-    width = int(9 * ax.get_position().width / 0.775 * ax.figure.bbox.width / ax.figure.dpi)
-    title = "\n".join(textwrap.fill(line, max(width, 24)) for line in title.split("\n"))
+    _space_out(ax)
+    title = "\n".join(textwrap.fill(line, max(int(_room(ax)), 24)) for line in title.split("\n"))
     ax.set_title(title, family=family, loc="left", fontsize="medium")
     ax.tick_params(labelfontfamily=family)
     ax.spines[["top", "right"]].set_visible(False)
@@ -101,7 +105,7 @@ def finish(ax: Axes, x: str, y: str, title: str = "", legend: Sequence[Any] | No
 
 
 def date_axis(ax: Axes) -> None:
-    locator = AutoDateLocator(maxticks=7)  # type: ignore[no-untyped-call]
+    locator = AutoDateLocator(minticks=3, maxticks=6)  # type: ignore[no-untyped-call]
     ax.xaxis.set_major_locator(locator)
     ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
 
@@ -109,3 +113,35 @@ def date_axis(ax: Axes) -> None:
 def dots(ax: Axes, x: Any, y: Any, name: str | None = None, color: str = "#222222") -> None:
     size, alpha = (8, 0.35) if len(x) > 500 else (14, 0.7)
     ax.scatter(x, y, s=size, color=color, alpha=alpha, linewidths=0, label=name, zorder=3)
+
+
+def local_average(ax: Axes, x: Any, y: Any) -> None:
+    if len(x) >= 30 and np.ptp(x) > 0:
+        groups = np.array_split(np.argsort(x), min(len(x) // 10, 12))
+        means = np.array([[x[group].mean(), y[group].mean()] for group in groups])
+        ax.plot(*means.T, color=ORANGE, linewidth=2, label="Local average", zorder=4)
+
+
+def _room(ax: Axes) -> float:
+    """About how many characters fit along the axes."""
+    return 9.5 * ax.get_position().width / 0.775 * ax.figure.bbox.width / ax.figure.dpi
+
+
+def named_ticks(ax: Axes, names: Sequence[str], *, every: bool = True) -> None:
+    """At 0, 1 and so on. Where they would collide, they are turned, or else some are left out."""
+    step = math.ceil(len(names) * (max(map(width, names)) + 2) / _room(ax))
+    if every:
+        ax.set_xticks(range(len(names)), names, rotation=90 if step > 1 else 0)
+        return
+    shown = [*range(0, len(names) - step, step), len(names) - 1]
+    ax.set_xticks(shown, [names[at] for at in shown])
+
+
+def _space_out(ax: Axes) -> None:
+    """Matplotlib allows about three characters for a number, and prices need more."""
+    if isinstance(locator := ax.xaxis.get_major_locator(), MaxNLocator):
+        longest = max(
+            map(len, ax.xaxis.get_major_formatter().format_ticks(list(locator()))), default=0
+        )
+        if longest > 3:
+            locator.set_params(nbins=int(np.clip(0.8 * _room(ax) / (longest + 2), 2, 6)))

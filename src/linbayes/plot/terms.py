@@ -116,13 +116,18 @@ def groups(
     )
     ax.plot(table["estimate"], places + 1, "o", color=BLUE, markersize=5 if named else 2)
     ax.axvline(0, color=GREY, linewidth=0.8, zorder=0)
-    if named:
-        ax.set_yticks(places + 1, [label(name, 22) for name in table["level"]])
+    # Of many levels, the first, the last and some between are named.
+    ticked = np.unique(
+        np.linspace(0, len(places) - 1, min(len(places), _MOST_NAMED if named else 15)).round()
+    ).astype(int)
+    ax.set_yticks(places[ticked] + 1, [label(name, 22) for name in table["level"].gather(ticked)])
+    if len(ticked) > 15:
+        ax.tick_params(axis="y", labelsize="x-small")
     grouping = label(table["group"][0])
     return finish(
         ax,
         f"Effect on {label(table['term'][0], 20)}, {100 * level:g}% interval",
-        grouping if named else f"{grouping}, by rank",
+        grouping if named else f"{grouping}, by rank: {len(ticked)} of {count:,} named",
         f"{len(places)} of {count:,} levels" if len(places) < count else "",
     )
 

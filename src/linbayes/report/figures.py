@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import base64
-import io
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
-from matplotlib import rc_context
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from linbayes import plot
 from linbayes.core.decision.loss import Loss, cost_columns
@@ -24,10 +20,11 @@ from linbayes.model.predicting.request import Request
 from linbayes.plot import rows
 from linbayes.plot.estimates import MOST_TERMS
 from linbayes.plot.style import BLUE, GREY, colour, finish, label
+from linbayes.report.svg import as_svg
 from linbayes.sources.tables import Table
 
 Drawing = tuple[str, str, Callable[..., Axes]]
-_HEIGHT = 4.0  # inches
+_WIDTH, _HEIGHT = 4.7, 3.8  # inches
 
 
 @dataclass(frozen=True)
@@ -52,7 +49,8 @@ def pictures(
         *(
             (
                 f"The fit along {name}",
-                "Bands show what the model is unsure of.",
+                "Bands show what the model is unsure of. Adjusted dots are moved to where "
+                "they would be at the values above the plot.",
                 partial(plot.curve, model, few, name, units=units, level=level),
             )
             for name in sorted(axes, key=lambda name: len(set(sample[name])) < 3)[:3]
@@ -83,6 +81,22 @@ def pictures(
             else _for_regression(model, request, few)
         ),
     ]
+    drawings += (
+        (
+            (
+                "The data against the model's simulations",
+                "If the model is right, nearly every bar ends within its line.",
+                partial(plot.simulations, model, table),
+            ),
+            (
+                "Quantile residuals",
+                "If the model is right, the dots keep near the line.",
+                partial(plot.quantile_residuals, model, table),
+            ),
+        )
+        if len(state.design.classes) != 2 or state.design.has_trials
+        else ()
+    )
     for drawing in drawings:
         yield from _if_it_suits(drawing, _HEIGHT)
     estimates = (
@@ -231,16 +245,5 @@ def _probabilities(model: Fitted, few: rows.Thinned, ax: Axes) -> Axes:
 
 
 def _render(draw: Callable[..., Any], height: float) -> str:
-    # Text stays text, so the reader's browser supplies the glyphs that this system may lack.
-    settings: Any = {
-        "svg.fonttype": "none",
-        "svg.hashsalt": "linbayes",
-        "font.size": 11,
-        "text.usetex": False,
-    }
-    with rc_context(settings), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure, image = Figure(figsize=(5.0, height), layout="constrained"), io.BytesIO()
-        draw(ax=figure.add_subplot())
-        figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})
-    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+    image = as_svg(draw, _WIDTH, height).encode()
+    return "data:image/svg+xml;base64," + base64.b64encode(image).decode()

@@ -27,9 +27,10 @@ from linbayes.model.questions.settings import Lever
 from linbayes.model.sampling import SampledTable
 from linbayes.model.state import State
 from linbayes.model.summary import holes_sentence, statistics_of
+from linbayes.report.scores import Harder
 
 _MOST_TRIED, _MOST_SHOWN, _MOST_LEVELS = 12, 5, 20
-_AVERAGED_ROWS = 300
+_AVERAGED_ROWS, _PROBABLE = 300, 0.85
 
 
 def number(value: float) -> str:
@@ -153,10 +154,10 @@ def with_a_time(request: Request, table: SampledTable) -> Request:
 
 
 def _compared(request: Request, table: SampledTable, few: SampledTable, name: str) -> Vector:
-    """A number's lower and upper quartile or, where it may bend, its lowest and highest mean."""
+    """A number's quartiles or, where it may bend, its lowest and highest mean between those."""
     nonlinear = any(node.op != "column" for node in Lever.of(request.state, name).nodes)
     found = _quantiles(
-        request, table, name, np.linspace(0.05, 0.95, 10) if nonlinear else [0.25, 0.75]
+        request, table, name, np.linspace(0.25, 0.75, 7) if nonlinear else [0.25, 0.75]
     )
     found = _rounded(found if len(found) > 1 else _quantiles(request, table, name, [0, 1]))
     if len(found) > 2:
@@ -253,12 +254,28 @@ def effect_sentence(request: Request, row: Mapping[str, Any], level: float) -> s
         return f"{text}."
     low, high = sorted([sign * row["lower"], sign * row["upper"]])
     text += f" ({100 * level:g}% interval: {number(low)} to {number(high)})."
-    if low < 0:
-        text += " It may well be the other way, or nothing."
-    return text
+    return text + _doubt(row, sign) if low < 0 else text
 
 
-def how_well(state: State, scores: Mapping[str, Any], level: float) -> list[str]:
+def _doubt(row: Mapping[str, Any], sign: float) -> str:
+    """For an interval that holds zero."""
+    if (above := row.get("p_positive")) is not None:
+        chance, way = (above, "higher") if sign > 0 else (1 - above, "lower")
+        if chance >= _PROBABLE:
+            return f" It is probably {way}, with a chance of {chance:.0%}, but that is not settled."
+    elif (row.get("p_value") or 1.0) / 2 <= 1 - _PROBABLE:
+        return " The rows lean that way, but don't rule out no effect."
+    return " It may well be the other way, or nothing."
+
+
+def how_well_when(request: Request, harder: Harder, level: float) -> str:
+    if harder.scores is None or not (found := how_well(request, harder.scores, level)):
+        return harder.how
+    return " ".join([f"{harder.case}, {found[0][0].lower()}{found[0][1:]}", *found[1:], harder.how])
+
+
+def how_well(request: Request, scores: Mapping[str, Any], level: float) -> list[str]:
+    state = request.state
     if state.design.classes:
         counts = [sum(row.values()) for row in scores["confusion"].values()]
         sentences = [
@@ -288,36 +305,45 @@ def how_well(state: State, scores: Mapping[str, Any], level: float) -> list[str]
             if coverage is None
             else f", and {coverage:.1%} of the values lie in their {100 * level:g}% interval"
         )
-        shown = state.design.logged[0] if state.design.logged and scores.get("units") else name
+        shown = state.design.logged[0] if state.design.logged and request.units else name
         sentences.append(f"Predictions of {shown} typically miss by {number(rmse)}{covered}.")
     return sentences
 
 
-def decision(request: Request, scores: Mapping[str, Any]) -> list[str]:
-    if (unit := request.unit_loss) is not None:
-        rule = (
+def decision(request: Request, scores: Mapping[str, Any], harder: Sequence[Harder]) -> list[str]:
+    if not (request.unit_loss or request.loss):
+        return []
+    found = [_rule_in_words(request)]
+    usual = "On rows like these, expect" if harder else "Expect"
+    for opening, own in (usual, scores), *((f"{h.case}, expect", h.scores) for h in harder):
+        if own is None:
+            found.append(f"{opening} it to cost more.")
+        else:
+            found.append(f"{opening} that to cost {number(own['loss'])} a row. {_rivals(own)}")
+    return found
+
+
+def _rivals(scores: Mapping[str, Any]) -> str:
+    if "loss_at_mean" in scores:
+        return f"Choosing the predicted mean would cost {number(scores['loss_at_mean'])}."
+    return (
+        f"Acting on the most probable class would cost {number(scores['loss_most_probable'])}, and "
+        f"always choosing {quoted(scores['best_constant_action'])} would cost "
+        f"{number(scores['loss_best_constant'])}."
+    )
+
+
+def _rule_in_words(request: Request) -> str:
+    if (unit := request.unit_loss) is None:
+        return _rule(cast(Loss, request.loss), request.classes)
+    if isinstance(unit.under, str) or isinstance(unit.over, str):
+        return (
             "For each row, choose the amount that balances its own costs of too few and too many."
         )
-        if not isinstance(unit.under, str) and not isinstance(unit.over, str):
-            share = unit.under / (unit.under + unit.over)
-            rule = (
-                f"Each unit too few costs {unit.under:g}, and each unit too many {unit.over:g}. "
-                f"So choose the amount that is enough {share:.0%} of the time."
-            )
-        return [
-            rule,
-            f"Expect that to cost {number(scores['loss'])} a row. Choosing the predicted mean "
-            f"would cost {number(scores['loss_at_mean'])}.",
-        ]
-    if request.loss is None:
-        return []
-    return [
-        _rule(request.loss, request.classes),
-        f"Expect that to cost {number(scores['loss'])} a row. Acting on the most probable class "
-        f"would cost {number(scores['loss_most_probable'])}, and always choosing "
-        f"{quoted(scores['best_constant_action'])} would cost "
-        f"{number(scores['loss_best_constant'])}.",
-    ]
+    return (
+        f"Each unit too few costs {unit.under:g}, and each unit too many {unit.over:g}. So choose "
+        f"the amount that is enough {unit.under / (unit.under + unit.over):.0%} of the time."
+    )
 
 
 def _rule(loss: Loss, classes: Sequence[str]) -> str:

@@ -2,39 +2,40 @@
 
 from __future__ import annotations
 
-import math
 import re
-import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib.resources import files
 from typing import Any
 
 from jinja2 import Environment
 
 from linbayes import __version__
+from linbayes.core.common.notices import kept_notices
 from linbayes.core.decision.loss import Loss
-from linbayes.core.inference.leave_one_out import fixed_parameters
-from linbayes.display.evaluation import Scores, describe_evaluation
+from linbayes.display.evaluation import describe_evaluation
 from linbayes.display.results import as_frame
 from linbayes.display.summary import Table
-from linbayes.errors import DataWarning, InputError, visible
-from linbayes.model.checking.diagnosis import diagnose, from_training, sampled
-from linbayes.model.checking.scoring import evaluate
-from linbayes.model.checking.validation import validate
+from linbayes.display.text import with_flags
+from linbayes.errors import InputError, visible
+from linbayes.model.checking.diagnosis import diagnose, sampled
 from linbayes.model.fitted import Fitted
 from linbayes.model.predicting.request import Request
 from linbayes.model.sampling import SampledTable
 from linbayes.model.summary import summary_of
 from linbayes.report import findings
 from linbayes.report.figures import pictures
+from linbayes.report.scores import harder_scores, split_kinds, usual_scores
 from linbayes.sources.output import replacing
 
-_FOLDS = 10
 _GLOSSARY = {
     "Interval": (
         "A range that holds the truth as often as its percentage says, if the model is right."
     ),
     "Coefficient": (
-        "The change in the model's score for one unit of a column, with the others held."
+        "The change in the model's score for one unit of a term, with the others held. Inside an "
+        "interaction or a polynomial, it is not the effect of a column."
     ),
     "Standard error": "The typical size of an estimate's error.",
     "Odds ratio": "The factor by which the odds of the event change for one unit of a column.",
@@ -56,30 +57,17 @@ _GLOSSARY = {
 }
 
 
-def _scores(request: Request, table: SampledTable) -> tuple[Scores, str]:
-    """Out of sample if that can be had, and a sentence that says how."""
-    state, sampled_only = request.state, table.n_read > len(table.rows)
-    if not from_training(request, table):
-        return evaluate(request, table), "These are not the very rows that the model learned from."
-    fixed = fixed_parameters(state.fit)
+_for_the_shell = ContextVar("remedies_as_flags", default=False)
+
+
+@contextmanager
+def remedies_as_flags() -> Iterator[None]:
+    """For the command line, whose users would paste them there."""
+    token = _for_the_shell.set(True)
     try:
-        filled = bool(state.imputation and state.imputation.n_filled)
-        if filled or math.isinf(fixed) or (fixed > 0.01 * state.fit.n and not sampled_only):
-            found = validate(request, table, min(_FOLDS, state.fit.n_rows), None, 0)
-            return found, "Each row was predicted by a fit to the other nine tenths of the rows."
-        # Errors of another kind leave no leverages to go by, so that fit is made again.
-        found = validate(
-            request, table, "loo", None, 0, refits=not sampled_only or state.method.sandwiched
-        )
-    except InputError:
-        how = "These rows are too few to hold any out, so new rows will score worse."
-        return evaluate(request, table), how
-    how = "Each row was predicted as if the model had never seen it."
-    if state.layout.plain_groups:
-        how += " For a new group, expect larger misses."
-    if state.layout.paths:
-        how += " For later times, expect larger misses."
-    return found, how
+        yield
+    finally:
+        _for_the_shell.reset(token)
 
 
 def _sample_sentence(table: SampledTable) -> str:
@@ -96,18 +84,33 @@ def _loss_table(loss: Loss) -> Table:
     return Table("The loss table", {"true class": list(map(str, loss.classes)), **costs})
 
 
-def write_report(model: Fitted, request: Request, data: Any, output: Any, level: float) -> None:
-    state, table = request.state, sampled(request, data)
+def write_report(
+    model: Fitted,
+    request: Request,
+    data: Any,
+    output: Any,
+    level: float,
+    title: str | None,
+    by: str | None,
+    after: str | None,
+) -> None:
+    if title is not None and not (isinstance(title, str) and title.strip()):
+        raise InputError("title must be some text.")
+    state = request.state
+    table = sampled(request, data, split_kinds(state, data, by, after))
     request = findings.with_a_time(request, table)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", DataWarning)
-        scores, how = _scores(request, table)
-    with warnings.catch_warnings(action="ignore", category=DataWarning):  # each is said above
+    with kept_notices() as notices:
+        scores, how = usual_scores(request, table)
+    with kept_notices():  # each is said above, or is about the folds alone
+        harder = harder_scores(request, table, by, after)
         checked = as_frame(diagnose(state, table)).to_dicts()
         effects = findings.largest_effects(request, table, level)
         drawn = list(pictures(model, request, table, level, effects))
     summary, evaluation = summary_of(state, level), describe_evaluation(scores)
     tables = [*evaluation.tables, *([_loss_table(request.loss)] if request.loss else [])]
+    faults = [row for row in checked if not row["passed"]]
+    if _for_the_shell.get():
+        faults = [row | {"remedy": with_flags(row["remedy"])} for row in faults]
     words = (
         f"{summary} {evaluation}".casefold()
         .replace("_", " ")
@@ -117,21 +120,19 @@ def write_report(model: Fitted, request: Request, data: Any, output: Any, level:
     environment.filters["visible"] = visible
     template = environment.from_string((files("linbayes.report") / "page.html").read_text("utf-8"))
     page = template.render(
-        title=summary.heading.removesuffix(f": {state.design.text}"),
+        title=title,
+        kind=summary.heading.removesuffix(f": {state.design.text}"),
         formula=state.design.text,
-        warnings=[
-            *summary.warnings,
-            *(str(w.message) for w in caught if issubclass(w.category, DataWarning)),
-        ],
+        warnings=dict.fromkeys([*summary.warnings, *(notice.text for notice in notices)]),
         fitted=findings.what_was_fitted(state),
         effects=[findings.effect_sentence(request, row, level) for row in effects],
         predicts=[
-            *findings.how_well(state, scores | {"units": request.shift is not None}, level),
-            how,
+            " ".join([*findings.how_well(request, scores, level), how]),
+            *(findings.how_well_when(request, each, level) for each in harder),
         ],
-        faults=[row for row in checked if not row["passed"]],
+        faults=faults,
         passed=[row["finding"] for row in checked if row["passed"]],
-        decision=findings.decision(request, scores),
+        decision=findings.decision(request, scores, harder),
         pictures=drawn,
         sections=[
             ("The model in detail", summary.sentences, summary.tables),

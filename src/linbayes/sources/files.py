@@ -20,6 +20,7 @@ from linbayes.core.common.notices import Notice
 from linbayes.engine.spill import scratch_file
 from linbayes.errors import InputError, quoted, suggestion
 from linbayes.sources.delimited import DelimitedFile
+from linbayes.sources.formats import refuse_foreign, refuse_logged_table
 from linbayes.sources.frames import SAMPLE_ROWS
 from linbayes.sources.layout import lay_out
 from linbayes.sources.parquet import ParquetFile, with_partitions
@@ -39,6 +40,7 @@ def find_files(data: Any) -> list[str]:
         return [path for item in data for path in find_files(item)]
     name = os.path.expanduser(os.fspath(data))
     if os.path.isdir(name):
+        refuse_logged_table([os.path.join(name, "*.parquet")])
         found = glob.glob("**/*.parquet", root_dir=name, recursive=True)
         # Below the top, only partitions such as year=2024 belong to the table.
         parts = (
@@ -52,7 +54,8 @@ def find_files(data: Any) -> list[str]:
     if name == "-" or os.path.exists(name):
         return [name]
     if matches := sorted(filter(os.path.isfile, glob.glob(name, recursive=True))):
-        return with_partitions(matches, re.split(r"[*?[]", name)[0].rpartition(os.sep)[0])
+        refuse_logged_table(matches)
+        return with_partitions(matches, os.path.dirname(re.split(r"[*?[]", name)[0]))
     if any(character in name for character in "*?"):
         raise InputError(f'No file matches "{name}".')
     folder = Path(name).parent
@@ -125,6 +128,7 @@ def open_file(path: str, reading: Reading) -> Reader:
             partial(open, path, "rb") if os.path.isfile(path) and path != "-" else Pipe(path)
         )
         with opener() as file:
+            refuse_foreign(name, file)
             magic = file.read(4)
             file.seek(0)
             if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):

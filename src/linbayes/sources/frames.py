@@ -83,13 +83,38 @@ def to_polars(data: Any) -> pl.DataFrame:
     try:
         frame = data
         if hasattr(data, "__arrow_c_stream__") and not isinstance(data, pl.DataFrame | pl.Series):
-            with any_time_zone():
-                frame = in_utc(pl.DataFrame(data))
+            frame = _from_arrow(data)
         elif not isinstance(data, pl.DataFrame):
             frame = pl.DataFrame(_plain_cells(data), strict=False, infer_schema_length=None)
     except (pl.exceptions.PolarsError, TypeError, ValueError) as error:
         raise InputError(f"The data is not a regular table: {error}") from error
     return with_tidy_names(frame)
+
+
+def ordered_fields(schema: Any) -> list[str]:
+    """Of an Arrow schema: the dictionaries whose levels have an order, which polars drops."""
+    return [
+        field.name for field in schema if getattr(getattr(field, "type", None), "ordered", False)
+    ]
+
+
+def _from_arrow(data: Any) -> pl.DataFrame:
+    arrow, columns = sys.modules.get("pyarrow"), []
+    if arrow and isinstance(schema := getattr(data, "schema", None), arrow.Schema):
+        data = arrow.table(data) if ordered_fields(schema) else data
+        for name in ordered_fields(schema):
+            values = data[name].combine_chunks()
+            codes = values.indices.cast("int64").fill_null(-1).to_numpy()
+            columns.append(_in_order(name, values.dictionary.to_pylist(), codes))
+    with any_time_zone():
+        return in_utc(pl.DataFrame(data)).with_columns(columns)
+
+
+def _in_order(name: str, levels: Any, codes: Any) -> pl.Series:
+    """A code of -1 is missing."""
+    labels = [None if level is None else label_of(level) for level in levels]
+    dtype = pl.Enum([label for label in dict.fromkeys(labels) if label is not None])
+    return pl.Series(name, [*labels, None], dtype=dtype).gather(codes % (len(labels) + 1))
 
 
 def _plain_cells(data: Any) -> Any:
@@ -119,14 +144,11 @@ def with_tidy_names(frame: pl.DataFrame) -> pl.DataFrame:
 def _from_pandas(name: str, values: Any) -> pl.Series:
     dtype = values.dtype
     if dtype.name == "category":
-        labels = [label_of(label) for label in dtype.categories]
-        codes = values.cat.codes.to_numpy().astype(np.int64)
-        return pl.Series(name, [*labels, None], dtype=pl.Enum(list(dict.fromkeys(labels)))).gather(
-            codes % (len(labels) + 1)
-        )
+        return _in_order(name, dtype.categories, values.cat.codes.to_numpy().astype(np.int64))
     if dtype.kind == "f" and not isinstance(dtype, np.dtype):
         return pl.Series(name, values.to_numpy(np.float64, na_value=np.nan))
-    if dtype.kind in "mM" and hasattr(dtype, "pyarrow_dtype"):
+    in_arrow = getattr(dtype, "pyarrow_dtype", None)
+    if in_arrow is not None and (dtype.kind in "mM" or getattr(in_arrow, "ordered", False)):
         arrow = sys.modules["pyarrow"]
         return to_polars(arrow.table({name: arrow.array(values)})).to_series()
     if dtype.kind in "mM":

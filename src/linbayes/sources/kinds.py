@@ -21,7 +21,7 @@ from linbayes.core.common.labels import (
 )
 from linbayes.errors import quoted
 from linbayes.sources.dates import DATE_PATTERN, MONTH_PATTERN, day_formats, has_format
-from linbayes.sources.header import is_value
+from linbayes.sources.header import UNNAMED, is_value
 from linbayes.sources.numbers import Spelling, is_missing, unnamed, without_marks
 from linbayes.sources.reading import Reading
 
@@ -83,6 +83,8 @@ def infer_schema(
             schema.spelled.add(name)
         if isinstance(dtype, pl.Enum):
             schema.orders[name] = dtype.categories.to_list()
+    if sample.width > 1 and _is_row_names(sample.to_series(0), schema):
+        schema.row_labels.add(sample.columns[0])
     if not typed and sample.height > 2 and _is_words(sample.row(0), schema):
         schema.hint = (
             f"The header was taken to be {quoted(', '.join(sample.columns))}, but the line under "
@@ -90,6 +92,16 @@ def infer_schema(
             "--skip-rows (skip_rows in Python) to pass the title."
         )
     return schema
+
+
+def _is_row_names(first: pl.Series, schema: Schema) -> bool:
+    """As R's write.csv and pandas' to_csv leave them, and as pandas and polars read those back."""
+    if first.name not in (f"{UNNAMED}1", "Unnamed: 0", ""):
+        return False
+    values = unnamed(first)
+    if schema.kinds[first.name] != "number":
+        return values.n_unique() == len(values)
+    return bool((values.cast(pl.Float64, strict=False) % 1 == 0).fill_null(False).all())
 
 
 def _judge(

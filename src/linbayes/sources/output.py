@@ -16,6 +16,7 @@ from typing import IO, Any
 import polars as pl
 
 from linbayes.errors import InputError, visible
+from linbayes.sources.formats import PARQUET_SUFFIXES, require_writable
 from linbayes.sources.numbers import unnamed
 
 # A spreadsheet runs a cell that starts like a formula. A signed number is left as it is.
@@ -106,10 +107,9 @@ def write_csv(frames: Iterable[pl.DataFrame], file: Any) -> None:
 def write_table(frames: Iterable[pl.DataFrame], output: str | os.PathLike[str]) -> None:
     """Parquet, CSV or gzipped CSV by the file's extension, a frame at a time."""
     suffix = Path(output).suffix.lower()
-    if suffix in (".xlsx", ".xls", ".json", ".tsv"):
-        raise InputError(f"Tables are written as .csv, .csv.gz or .parquet, not {suffix}.")
+    require_writable(output)
     with replacing(output) as file:
-        if suffix in (".parquet", ".pq"):
+        if suffix in PARQUET_SUFFIXES:
             with tempfile.TemporaryDirectory(prefix="linbayes-") as folder:
                 parts = []
                 for at, frame in enumerate(frames):

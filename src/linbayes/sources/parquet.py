@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import os
 from collections.abc import Iterator
@@ -20,7 +21,13 @@ from linbayes.core.common.labels import label_of
 from linbayes.core.common.notices import Notice
 from linbayes.engine.progress import report_progress
 from linbayes.errors import InputError, listing
-from linbayes.sources.frames import SAMPLE_ROWS, any_time_zone, in_utc, with_tidy_names
+from linbayes.sources.frames import (
+    SAMPLE_ROWS,
+    any_time_zone,
+    in_utc,
+    ordered_fields,
+    with_tidy_names,
+)
 from linbayes.sources.kinds import Schema
 
 _CELLS = 2**22
@@ -44,17 +51,19 @@ def with_partitions(paths: list[str], top: str) -> list[str]:
     text = pl.DataFrame(found, infer_schema_length=None).select(
         pl.all().replace("__HIVE_DEFAULT_PARTITION__", None)
     )
-    columns = []
-    for values in text:
-        numbers = values.cast(pl.Float64, strict=False)
-        plain = (
-            numbers.null_count() == values.null_count() and not values.str.contains(r"^0\d").any()
-        )
-        columns.append(numbers if plain else values)
+    columns = list(map(_typed, text))
     parts = [Partition(path) for path in paths]
     for at, part in enumerate(parts):
         part.keys = {values.name: values[at : at + 1] for values in columns}
     return list(parts)
+
+
+def _typed(values: pl.Series) -> pl.Series:
+    """Whole numbers stay exact: as text, where they are too long for 64 bits."""
+    whole = values.str.contains(r"^-?\d+$").all()
+    numbers = values.cast(pl.Int64 if whole else pl.Float64, strict=False)
+    plain = numbers.null_count() == values.null_count() and not values.str.contains(r"^0\d").any()
+    return numbers if plain else values
 
 
 class ParquetFile:
@@ -123,8 +132,8 @@ class ParquetFile:
             report_progress(self.name, min((start + count) / self.n_rows, 1.0))
             yield self.rows(columns, start, count)
 
-    def as_pandas_wrote(self, schema: Schema) -> Schema:
-        """Its index is no predictor, and its categories have an order."""
+    def as_written(self, schema: Schema) -> Schema:
+        """The index of pandas is no predictor. Its categories have an order, as Arrow's may."""
         with self._reading():
             notes = json.loads(self._notes.get("pandas", "{}"))
         index = {label_of(x) for x in notes.get("index_columns", ()) if type(x) is str}
@@ -132,30 +141,43 @@ class ParquetFile:
         fields = [c.get("field_name") for c in columns if c.get("pandas_type") == "categorical"]
         numeric = [f for f in fields if schema.kinds.get(label_of(f)) == "number"]
         codes: dict[str, Kind] = dict.fromkeys(map(label_of, numeric), "code")
-        ordered = [f for f in fields if label_of(f) in self._names and f not in numeric]
-        orders = self._orders(ordered) if ordered else {}
+        listed = [f for f in fields if label_of(f) in self._names and f not in numeric]
+        with self._reading():
+            by_polars = b"_PL_" in base64.b64decode(self._notes.get("ARROW:schema", ""))
+        types = {} if by_polars else self._scan.collect_schema()
+        others = [f for f, dtype in types.items() if dtype == pl.Categorical and f not in listed]
+        orders, unordered = self._orders(listed, others) if listed or others else ({}, set())
         return replace(
             schema,
             kinds=schema.kinds | codes,
             orders=schema.orders | orders,
+            unordered=unordered,
             row_labels=schema.row_labels | index,
         )
 
-    def _orders(self, fields: list[str]) -> dict[str, list[str]]:
-        """They are in the dictionary pages, which polars reads but doesn't show."""
+    def _orders(
+        self, listed: list[str], others: list[str]
+    ) -> tuple[dict[str, list[str]], set[str]]:
+        """They are in the dictionary pages, which polars reads but doesn't show.
+
+        The `others` count only if they say that they are ordered. Also those that don't say so.
+        """
         try:
             arrow, parquet = import_module("pyarrow"), import_module("pyarrow.parquet")
         except ImportError:
             text = (
-                f"{self.name} gives the levels of {listing(fields)} an order, which only pyarrow "
-                "can read, so they are sorted. Install pyarrow, or give baseline and event."
+                f"{self.name} may give the levels of {listing(listed + others)} an order, which "
+                "only pyarrow can read, so they are sorted. Install pyarrow, or give baseline and "
+                "event."
             )
             self.notices.append(Notice("data", text))
-            return {}
+            return {}, set()
         source = self._source if type(self._source) is str else arrow.BufferReader(self._source)
         with self._reading():
-            batches = islice(parquet.ParquetFile(source).iter_batches(1, columns=fields), 1)
+            file = parquet.ParquetFile(source)
+            ordered = ordered_fields(file.schema_arrow)
+            fields = listed + [f for f in others if f in ordered]
+            batches = islice(file.iter_batches(1, columns=fields), 1 if fields else 0)
             found = {f: getattr(batch[f], "dictionary", None) for batch in batches for f in fields}
-        return {
-            label_of(f): levels.to_pylist() for f, levels in found.items() if levels is not None
-        }
+        orders = {label_of(f): own.to_pylist() for f, own in found.items() if own is not None}
+        return orders, {label_of(f) for f in listed if f not in ordered}

@@ -157,7 +157,7 @@ class FileTable(Table):
         typed = isinstance(reader, ParquetFile)
         schema = infer_schema(reader.sample, self.reading, typed=typed, separator=separator)
         if isinstance(reader, ParquetFile):
-            schema = reader.as_pandas_wrote(schema)
+            schema = reader.as_written(schema)
         elif reader.sample.columns[:1] == [ROW_NAMES]:
             schema.row_labels.add(ROW_NAMES)
         self.note(reader.notices)

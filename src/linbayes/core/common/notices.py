@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Literal
 
@@ -25,10 +27,26 @@ class Notice:
     text: str
 
 
+_kept: ContextVar[list[Notice] | None] = ContextVar("notices", default=None)
+
+
+@contextmanager
+def kept_notices() -> Iterator[list[Notice]]:
+    """In place of warnings, and for this thread alone: the filters of `warnings` are shared."""
+    token = _kept.set(found := list[Notice]())
+    try:
+        yield found
+    finally:
+        _kept.reset(token)
+
+
 def announce(
     notices: Iterable[Notice], categories: Mapping[str, type[Warning]] = CATEGORIES
 ) -> None:
     """Warn, pointing at the user's own line."""
+    if (kept := _kept.get()) is not None:
+        kept += notices
+        return
     for notice in notices:
         level, frame = 1, sys._getframe()
         while frame.f_back and frame.f_globals.get("__name__", "").startswith(_OURS):

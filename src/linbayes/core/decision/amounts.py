@@ -102,6 +102,5 @@ class Ranges:
             [(np.zeros(n), np.ones(n)), *tails, (np.ones(n), np.zeros(n))]
         ).transpose(1, 2, 0)
         # Each difference is taken in the tail where it keeps its digits.
-        return np.maximum(
-            np.where(below[:, 1:] < above[:, :-1], np.diff(below), -np.diff(above)), 0.0
-        )
+        found = np.where(below[:, 1:] < above[:, :-1], np.diff(below), -np.diff(above))
+        return np.clip(found, 0.0, 1.0)

@@ -26,6 +26,7 @@ from linbayes.core.linalg.arrays import (
     row_squares,
     runs,
 )
+from linbayes.core.linalg.factor import triangularise
 
 _EVEN_DIMENSIONS = 12  # get quasi-random points, and the others random ones
 _CHALLENGERS = 16
@@ -67,7 +68,7 @@ class Replicate:
         """`own` has the loadings on unknowns that each copy has afresh."""
         if size := own.shape[1]:
             prior = np.eye(size, size + measured.shape[1])
-            measured = np.linalg.qr(np.vstack([np.hstack([own, measured]), prior]), "r")
+            measured = triangularise(np.hstack([own, measured]), prior)
             measured = measured[size:, size:]
         _, sizes, axes = np.linalg.svd(measured, full_matrices=False)
         return Replicate(axes, sizes**2)
@@ -189,7 +190,7 @@ def variance_falls(loadings: Matrix, directions: Array) -> Vector:
 
 def most_informative(loadings: Matrix, measured: Array, n: int) -> tuple[Indices, Vector]:
     """Candidates that in turn lower the sum of those variances most, and by how much."""
-    loadings = np.linalg.qr(loadings, "r") if len(loadings) > loadings.shape[1] else loadings
+    loadings = triangularise(loadings) if len(loadings) > loadings.shape[1] else loadings
 
     def choose(directions: Array, before: Matrix) -> tuple[int, float]:
         falls = variance_falls(loadings, directions)

@@ -19,6 +19,11 @@ from linbayes.core.summaries.cross import Coefficients
 from linbayes.core.summaries.risk_sets import RowGradients
 
 
+def _steps(baseline: StepBaseline, gap: Vector) -> Vector:
+    """Its cumulative hazards, had the slopes been off by so much."""
+    return baseline.hazards * np.exp(-(baseline.slopes @ gap) / or_one(baseline.hazards))
+
+
 @dataclass(frozen=True, kw_only=True)
 class CoxFit(RegressionFit):
     baselines: tuple[StepBaseline, ...]  # by stratum
@@ -36,12 +41,23 @@ class CoxFit(RegressionFit):
         found, gap = np.zeros(len(rows)), (coefficients - self.responses[0].centred)[1:]
         for stratum in np.unique(rows.stratum):
             own, at = self.baselines[stratum], rows.stratum == stratum
-            steps = np.append(0.0, own.hazards * np.exp(-(own.slopes @ gap) / or_one(own.hazards)))
+            steps = np.append(0.0, _steps(own, gap))
             entry, end = (
                 np.searchsorted(own.times, rows.bounds[key][at], "right")
                 for key in ("entry", "low")
             )
             found[at] = np.maximum(steps[end] - steps[entry], 0.0)
+        return found
+
+    def times_at(self, strata: Indices, hazards: Matrix, coefficients: Matrix) -> Matrix:
+        """By row and draw: when the baseline's cumulative hazard reaches these. NaN if never."""
+        found, gaps = np.empty_like(hazards), coefficients[:, 1:] - self.responses[0].centred[1:]
+        for stratum in np.unique(strata):
+            own, at = self.baselines[stratum], strata == stratum
+            for draw, gap in enumerate(gaps):
+                steps = np.maximum.accumulate(_steps(own, gap))
+                places = np.searchsorted(steps, hazards[at, draw])
+                found[at, draw] = np.append(own.times, np.nan)[places]
         return found
 
     def laws(self, rows: Block, *, pooled: bool = False) -> list[Law]:
@@ -115,12 +131,15 @@ class PiecewiseFit(ScaledFit):
 
     def _typical(self, eta: Matrix, rows: Block, effects: Coefficients, nodes: Indices) -> Array:
         """Medians."""
+        return self.times_at(rows.stratum, np.log(2) * capped_exp(-eta), effects.border)
+
+    def times_at(self, strata: Indices, hazards: Matrix, coefficients: Matrix) -> Matrix:
         edges = np.concatenate([[0.0], self.breaks, [self.last_times.max()]])
-        found = np.empty_like(eta)
-        for stratum in np.unique(rows.stratum):
-            rates = capped_exp(effects.border[:, self.places[stratum]])
+        found = np.empty_like(hazards)
+        for stratum in np.unique(strata):
+            rates = capped_exp(coefficients[:, self.places[stratum]])
             totals = rates @ exposures(self.breaks, 0 * edges, edges).T
-            at = rows.stratum == stratum
-            for draw, wanted in enumerate(np.log(2) * capped_exp(-eta[at].T)):
+            at = strata == stratum
+            for draw, wanted in enumerate(hazards[at].T):
                 found[at, draw] = np.interp(wanted, totals[draw], edges, right=np.nan)
-        return np.where(found <= self.last_times[rows.stratum, None], found, np.nan)
+        return np.where(found <= self.last_times[strata, None], found, np.nan)

@@ -138,9 +138,8 @@ class LogisticFit(Fit):
     def curves(self, rows: Block, at: int, n: int, rng: np.random.Generator) -> Matrix:
         if self.prior is None or self.root is None or len(self.coding) > 2:
             return super().curves(rows, at, n, rng)
-        root = self.require_root()
-        offsets = root @ rng.standard_normal((root.shape[1], n))
-        return expit(self._eta(rows) + affine(rows.x, self.centre, offsets))
+        (predictor,) = self.predictors()
+        return expit(predictor.eta_at(rows, predictor.draws(n, rng)[0])[0])
 
     def _score_moments(self, rows: Block) -> tuple[Matrix, Array]:
         covariances = eta_covariances(rows.x, self.centre, cast(Matrix, self.root))

@@ -106,6 +106,6 @@ def contest(mean: MeanResponse, part: Part, goal: Goal, cost: Vector, level: flo
         "estimate": central if predictor.classical or mean.link.linear else estimate,
         "lower": lower,
         "upper": upper,
-        "p_best": np.einsum("on,n->o", wins, 1 / wins.sum(axis=0)) / n,
+        "p_best": np.minimum(np.einsum("on,n->o", wins, 1 / wins.sum(axis=0)) / n, 1.0),
         "regret": np.maximum(top.mean() - expected, 0.0),
     }

@@ -78,4 +78,4 @@ def _from_chances(chances: Callable[[Matrix], Matrix], eta: Matrix, steps: Matri
     for at, axis in enumerate(np.eye(len(eta))[:, :, None]):
         moved = np.sqrt(np.maximum(chances(eta + axis * steps), 0.0))
         slopes[:, :, at] = np.where(now > 1e-6, 2 * (moved - now) / steps[at], 0.0).T
-    return np.linalg.qr(slopes, "r")
+    return np.asarray(np.linalg.qr(slopes, "r"))

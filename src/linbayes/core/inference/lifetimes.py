@@ -212,7 +212,7 @@ class MeanLifetime(MeanResponse):
         self._require_watched(part)
         predictor, curves = self.predictor, self.curves
         coefficients, further = np.split(offsets, [len(predictor.mean)])
-        if curves.errors is None:
+        if curves.slopes is None or curves.errors is None:
             values = self.curves_at(coefficients, components.dispersions).draws
         else:
             values = curves.values[:, :, None] + curves.main_errors[:, :, None] * further[:, None]

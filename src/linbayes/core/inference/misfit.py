@@ -11,6 +11,9 @@ from scipy.linalg import orth
 from scipy.special import chdtrc, fdtrc, ndtr
 
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, column_norms, dense, or_one
+from linbayes.core.summaries.timeline import as_points
+
+_FEWEST_NEIGHBOURS = 8
 
 
 class Pattern(NamedTuple):
@@ -77,9 +80,21 @@ class Residuals:
             max(share, 0.0) * (self.counts @ self.z**2) / (self.counts @ self.sharpness**2)
         )
 
-    def within(self, codes: Indices) -> tuple[float, float]:
+    def slopes_within(self, codes: Indices, values: Vector) -> tuple[float, float]:
+        """Whether the slope along some values differs by level: the p-value, and its share."""
+        precision = self.counts * self.sharpness**2
+        sizes = or_one(dense(np.bincount(codes, precision)))
+        x = values - (np.bincount(codes, precision * values) / sizes)[codes]
+        x[np.abs(x) < 1e-9 * np.ptp(values)] = 0.0
+        if not x.any():
+            return 1.0, 0.0
+        means = np.bincount(codes, self.counts * self.sharpness * self.z) / sizes
+        inner = Residuals(self.z - self.sharpness * means[codes], self.sharpness * x, self.counts)
+        return inner.within(codes, n_fitted=len(np.unique(codes)))
+
+    def within(self, codes: Indices, n_fitted: int = 0) -> tuple[float, float]:
         """Whether rows of one level are alike: the p-value, and their correlation."""
-        weight, n = self.counts * self.sharpness, self.counts.sum()
+        weight, n = self.counts * self.sharpness, self.counts.sum() - n_fitted
         z = self.z - self.sharpness * (weight @ self.z) / (weight @ self.sharpness)
         sizes = dense(np.bincount(codes, weight * self.sharpness))
         levels = int(np.count_nonzero(sizes))
@@ -107,6 +122,25 @@ class Residuals:
         x = max(found - 3 * (n - 1) / (n + 1), 0.0) / math.sqrt(variance)
         root = np.cbrt((1 - 2 / a) / (1 + x * math.sqrt(2 / (a - 4))))
         return float(ndtr((root - 1 + 2 / (9 * a)) / math.sqrt(2 / (9 * a)))), found - 3
+
+
+def serial_correlation(
+    scores: Vector, counts: Vector, times: Vector, series: Indices
+) -> tuple[float, float]:
+    """Between neighbouring times in each series, about its own mean. First, its normal score."""
+    points, places = np.unique(as_points(series, times), return_inverse=True)
+    sizes, own = np.bincount(places, counts), np.unique(points.real, return_inverse=True)[1]
+    means = np.bincount(places, counts * scores) / sizes
+    gaps = np.sqrt(sizes) * (
+        means - (np.bincount(own, sizes * means) / np.bincount(own, sizes))[own]
+    )
+    products, lengths = (gaps[1:] * gaps[:-1])[np.diff(own) == 0], np.bincount(own)
+    squares = np.bincount(own, gaps**2)
+    if (lengths - 2).clip(0).sum() < _FEWEST_NEIGHBOURS or not products.any():
+        return 0.0, 0.0
+    # In any order at random, taking out the means would leave the products this far below zero.
+    excess = products.sum() + (squares / lengths).sum()
+    return excess / math.sqrt(products @ products), excess / squares.sum()
 
 
 def score_statistic(gradient: Vector, information: Matrix, n: float) -> tuple[float, int]:

@@ -99,7 +99,7 @@ class Quantity:
         }
         if not predictor.classical:
             return table | {"p_positive": above}
-        table["p_value"] = 2 * np.minimum(below, above)
+        table["p_value"] = np.minimum(2 * np.minimum(below, above), 1.0)
         if np.isfinite(spread.dof).any():
             table["df"] = np.where(np.isnan(error), np.nan, spread.dof)
         return table

@@ -7,13 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.special import expit
 
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.families.links import Log
 from linbayes.core.families.ordinal import Ordinal
+from linbayes.core.families.response import CLASS
+from linbayes.core.families.softmax import Softmax
 from linbayes.core.fits.fit import Fit
 from linbayes.core.fits.hazards import CoxFit, PiecewiseFit
-from linbayes.core.linalg.arrays import Array, Matrix, capped_exp
+from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.posterior.stacked import StackedPredictor
@@ -56,17 +59,52 @@ class Simulation:
             return mean, drawn
         return Log(shift).mean(mean, variance), Log(shift).inverse(drawn)
 
+    @property
+    def coefficients(self) -> Matrix:
+        """The dense ones, by draw."""
+        size = self.predictor.centred.size
+        return self.predictor.mean[:size] + self.offsets[:size].T
+
+    def chances(self, rows: Block) -> Array:
+        """By class, row and draw."""
+        family, eta = self.predictor.family, self.eta(rows)
+        found = family.means(eta) if isinstance(family, Ordinal | Softmax) else expit(eta)
+        return np.concatenate([1 - found, found]) if len(found) == 1 else found
+
+    def responses(
+        self, fit: Fit, rows: Block, rng: np.random.Generator, trials: Vector | None = None
+    ) -> tuple[Matrix, Matrix]:
+        """By row and draw, in any family: a typical value and a response.
+
+        Those are the last class's chance and a class's number or a count of successes; a median
+        and a time, NaN past the last one that was watched; or a mean and a number.
+        """
+        if isinstance(fit, CoxFit | PiecewiseFit):
+            scale = capped_exp(-self.eta(rows)[0])
+            hazards = math.log(2) * scale, rng.standard_exponential(scale.shape) * scale
+            median, time = (fit.times_at(rows.stratum, own, self.coefficients) for own in hazards)
+            return median, time
+        if self.predictor.family.response is not CLASS:
+            return self.numbers(rows, rng)
+        chances = self.chances(rows)
+        if trials is not None:
+            counts = np.rint(trials).astype(np.int64)[:, None]
+            return chances[-1], rng.binomial(counts, chances[-1]).astype(float)
+        passed = chances[:-1].cumsum(axis=0) < rng.random(chances.shape[1:])
+        return chances[-1], passed.sum(axis=0, dtype=float)
+
     def log_likelihood(self, fit: Fit, rows: Block) -> Matrix:
-        """Of each row's response, by draw. A hazard's lacks the baseline at an event."""
+        """Of each row's response, by draw. Cox's lacks the baseline at an event."""
         eta, y = self.eta(rows), rows.y
         if isinstance(fit, CoxFit | PiecewiseFit):
-            drawn = (self.predictor.mean[:, None] + self.offsets)[: self.predictor.centred.size]
-            baselines = np.column_stack([fit.baseline_over(rows, own) for own in drawn.T])
-            return is_exact(y)[:, None] * eta[0] - baselines * capped_exp(eta[0])
+            drawn, log_hazards = self.coefficients, eta[0]
+            baselines = np.column_stack([fit.baseline_over(rows, own) for own in drawn])
+            if isinstance(fit, PiecewiseFit):
+                places = fit.places[rows.stratum, np.searchsorted(fit.breaks, y["low"])]
+                log_hazards = eta[0] + drawn[:, places].T
+            return is_exact(y)[:, None] * log_hazards - baselines * capped_exp(eta[0])
         if isinstance(family := self.predictor.family, Ordinal):
-            chances = family.means(eta)
-            chances = np.concatenate([1 - chances, chances]) if len(chances) == 1 else chances
-            return np.log(np.maximum(chances[y, np.arange(len(y))], 1e-300))
+            return np.log(np.maximum(self.chances(rows)[y, np.arange(len(y))], 1e-300))
         dispersions = self.components.dispersions[:, None] / self.predictor.precision(rows)
         found = family.at(dispersions).for_responses(y).log_likelihood(y, eta.swapaxes(1, 2))
         return (

@@ -131,7 +131,8 @@ class Mixture:
     def cdf_and_sf(self, offset: Vector) -> tuple[Vector, Vector]:
         """The probabilities below and above, each with its own digits."""
         z, dof = self._standardised(offset)
-        return t_cdf(z, dof) @ self.weights, t_cdf(-z, dof) @ self.weights
+        below, above = (np.minimum(t_cdf(side, dof) @ self.weights, 1.0) for side in (z, -z))
+        return below, above
 
     def shortfall(self, offset: Vector) -> Vector:
         """The mean amount by which a value falls short of `offset`, counting none above it."""

@@ -185,7 +185,19 @@ class GaussianScales(ScaleProblem):
     def unresolved(self, mode: Mode) -> list[Notice]:
         """Where the noise is below what cross-products can tell from zero."""
         misfit = self.n * self.dispersions(mode.point[None])[0]
-        return [FITTED_EXACTLY] if self.learns_dispersion and not self.rows.resolves(misfit) else []
+        if not self.learns_dispersion or self.rows.resolves(misfit):
+            return []
+        spreads = [np.abs(root).max() for root in self.group_roots(mode.point[None])]
+        if max(spreads, default=0.0) < 1e-3 * self.unit:
+            return [FITTED_EXACTLY]
+        text = (
+            "The groups differ by about a million times the noise or more, which leaves too few "
+            "digits to measure it. Don't rely on sigma or the intervals. Take a round value for "
+            "each group from the response, or fit the groups as a category."
+        )
+        if misfit < 1e-14 * self.rows.squares / 4:
+            text += " There may be no noise at all."
+        return [Notice("data", text)]
 
 
 def require_replicates(layout: Layout, n: float) -> None:

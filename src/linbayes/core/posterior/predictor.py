@@ -36,6 +36,7 @@ from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.posterior.several import eta_covariances
 from linbayes.core.posterior.shared_basis import NullSpace
 from linbayes.core.summaries.blocks import Block
+from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.structure import indicator
 from linbayes.core.summaries.timeline import NewPoints
 
@@ -181,6 +182,14 @@ class Predictor:
         values, vectors = np.linalg.eigh(covariance / np.outer(sds, sds))
         kept = values > 1e-14 * values[-1]
         return sds[:, None] * vectors[:, kept] * np.sqrt(values[kept])
+
+    def of_raw(self, layout: Layout, weights: Matrix) -> Matrix:
+        """Flat weights, for each reported predictor in turn, from those on the raw coefficients."""
+        positions, mixed = layout.mixed_rows(self.centre)
+        rows = weights.copy()
+        rows[:, positions] = 0.0
+        rows += weights[:, positions] @ mixed
+        return self.padded(np.asarray(np.kron(self.contrasts, rows)))
 
     def padded(self, dense: Matrix) -> Matrix:
         """Flat weights from those on the dense coefficients alone."""

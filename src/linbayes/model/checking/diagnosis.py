@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import numpy as np
 import polars as pl
 
 from linbayes.core.common.columns import Chunk, Kind, match_name
-from linbayes.core.common.notices import Notice, announce
+from linbayes.core.common.notices import Notice, announce, kept_notices
 from linbayes.core.fits.compound import CompoundFit
 from linbayes.core.fits.fit import Columns, Fit, Linear, linear, of_classes
 from linbayes.core.fits.stacked import StackedFit
@@ -20,13 +22,15 @@ from linbayes.core.linalg.arrays import Vector, or_one
 from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import Block, one_response
-from linbayes.errors import counted, quoted
+from linbayes.errors import InputError, counted, quoted
 from linbayes.formula import trials
+from linbayes.model.checking import omissions
 from linbayes.model.checking.examination import CHANCE, MOST_COLUMNS, Examination, Finding
 from linbayes.model.checking.hazards import martingale_residuals, proportional_hazards, risk_sums
 from linbayes.model.checking.held_out import are_training_rows
 from linbayes.model.checking.odds import proportional_odds
 from linbayes.model.checking.scoring import labelled_rows
+from linbayes.model.checking.serial import serial, unused_orders
 from linbayes.model.fitting.imputing import completed
 from linbayes.model.predicting.request import Request
 from linbayes.model.sampling import SampledTable
@@ -48,14 +52,22 @@ def unused_text(state: State, table: Table) -> dict[str, Kind]:
     return dict(found[:MOST_COLUMNS])
 
 
-def sampled(request: Request, table: Table) -> SampledTable:
+def sampled(request: Request, table: Table, also: dict[str, Kind] | None = None) -> SampledTable:
     if isinstance(table, SampledTable):
         return table
     state = request.state
     needed = request.present(state.labelled_kinds(request.weights_in(table)), table)
-    return SampledTable(
-        table, unused_text(state, table) | request.cost_kinds(table) | needed, MOST_ROWS
-    )
+    kinds = unused_text(state, table) | request.cost_kinds(table) | needed | (also or {})
+    orders = unused_orders(state, table)
+    # No one asked for those columns, so one that can't be read is only passed over.
+    for tried in orders, {name: kind for name, kind in orders.items() if kind == "date"}:
+        with suppress(InputError), kept_notices() as notices:
+            found = SampledTable(table, tried | kinds, MOST_ROWS)
+            break
+    else:
+        return SampledTable(table, kinds, MOST_ROWS)
+    announce(notices)
+    return found
 
 
 def from_training(request: Request, table: SampledTable) -> bool:
@@ -167,17 +179,24 @@ def diagnose(state: State, table: Table) -> Columns:
         announce([Notice("data", text)])
     results: dict[str, list[Finding]] = {}
     each = list(_examinations(state, rows, usable_rows.weights, from_training(request, table)))
+    dates = {name for name, kind in table.schema.kinds.items() if kind == "date"}
     for one in each:
         one.chance = CHANCE / len(each)
         for check in (
+            partial(omissions.needs_log, one),
             one.curve,
             one.noise,
             one.tails,
+            partial(omissions.zeros, one),
             one.dispersion,
             one.studies,
             one.groups,
+            partial(omissions.interaction, one),
+            partial(omissions.slopes, one),
+            partial(serial, one, dates),
             one.influence,
             one.calibration,
+            one.outcomes,
         ):
             if (finding := check()) is not None:
                 results.setdefault(finding[0], []).append(finding)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from scipy.special import ndtri
@@ -16,12 +17,13 @@ from linbayes.core.linalg.arrays import Indices, Matrix, Vector, dense
 from linbayes.core.summaries.blocks import Block, less_offset
 from linbayes.errors import listing
 from linbayes.formula.expressions import column_node
+from linbayes.model.checking.outcomes import determines
 from linbayes.model.state import State, is_logistic
 
 CHANCE = 0.01  # for each check, over all the columns that it tries
 _DISAGREE = 0.05
 MOST_COLUMNS, _MOST_ADJUSTED = 50, 300
-_SHARE, _IN_ETA = 0.01, 0.1  # of the residual variance; in log or log-odds units
+SHARE, _IN_ETA = 0.01, 0.1  # of the residual variance; in log or log-odds units
 
 Finding = tuple[str, bool, str, str | None]
 """The check, whether it passed, what it found, and the remedy."""
@@ -49,41 +51,44 @@ class Examination:
     def __post_init__(self) -> None:
         self.family, self.design = self.state.method.response_family, self.state.design
         self.in_units = self.family.link.linear
-        self.counts = self.residuals.counts
+        self.counts, outcomes = self.residuals.counts, self.state.layout.outcomes
+        self.which = outcomes.index(self.subject) if self.subject in outcomes else 0
         self.numbers = [name for name in self.design.measured if name in self.design.moving][
             :MOST_COLUMNS
         ]
 
-    def _matters(self, found: Pattern, n_tried: int) -> bool:
-        large = found.share > _SHARE or (
+    def matters(self, found: Pattern, n_tried: int) -> bool:
+        large = found.share > SHARE or (
             not self.in_units and self.residuals.in_eta(found.share) > _IN_ETA
         )
         return large and found.p_value * n_tried < self.chance
 
-    def _bends(self, name: str, degree: int) -> Matrix:
+    def bends(self, name: str, degree: int) -> Matrix:
         return bends(np.asarray(self.rows.columns[name]), self.counts, degree)
+
+    @cached_property
+    def plain_columns(self) -> Matrix:
+        """Those of the design that a test allows for, unless they are too many."""
+        plain = self.state.layout.n_plain
+        return dense(self.block.x[:, : plain if plain <= _MOST_ADJUSTED else 0])
 
     def curve(self) -> Finding | None:
         names = [name for name in self.numbers if name not in self.design.smoothed]
         if not names:
             return None
-        plain = self.state.layout.n_plain
-        wide = plain > _MOST_ADJUSTED
-        given = self.residuals.span(
-            np.zeros((len(self.rows), 0)) if wide else dense(self.block.x[:, :plain])
-        )
-        each = {n: self.residuals.pattern(self._bends(n, 4), given, robust=True) for n in names}
+        given = self.residuals.span(self.plain_columns)
+        each = {n: self.residuals.pattern(self.bends(n, 4), given, robust=True) for n in names}
         found = [
             n
             for n in sorted(each, key=lambda n: -each[n].share)
-            if self._matters(each[n], len(each))
+            if self.matters(each[n], len(each))
         ]
         if not found:
             return "curve", True, f"No missed curve shows in {listing(names, most=4)}.", None
         method, written = self.state.method, [column_node(name).text for name in found[:3]]
         remedy = " + ".join(f"s({name})" for name in written)
         if not method.takes_scales():
-            remedy += self._with_scales()
+            remedy += self.with_scales()
         return (
             "curve",
             False,
@@ -91,7 +96,7 @@ class Examination:
             remedy,
         )
 
-    def _with_scales(self) -> str:
+    def with_scales(self) -> str:
         name = (
             "bayes-logistic"
             if self.design.classes
@@ -114,7 +119,7 @@ class Examination:
         spread = Residuals(sizes, np.ones(len(sizes)), self.counts)
         given, bases = (
             spread.span(np.zeros((len(sizes), 0))),
-            {n: self._bends(n, 3) for n in self.numbers},
+            {n: self.bends(n, 3) for n in self.numbers},
         )
         for name in sorted(self.design.moving - set(self.design.measured))[:MOST_COLUMNS]:
             labels = Categories.of(self.rows.columns[name], boolean=False)
@@ -125,7 +130,7 @@ class Examination:
         found = [
             n
             for n, p in each.items()
-            if p.share > 2 * _SHARE and p.p_value * len(each) < self.chance
+            if p.share > 2 * SHARE and p.p_value * len(each) < self.chance
         ]
         if not found:
             return "uneven noise", True, "The noise is as even as the model takes it to be.", None
@@ -206,7 +211,7 @@ class Examination:
             [np.full(len(block), float(self.state.layout.intercept)), dense(block.x)]
         )
         x[:, 1:] -= x[:, :1] * x[:, 1:].mean(axis=0)
-        y = less_offset(block).y[:, self.state.layout.outcomes.index(self.subject)]
+        y = less_offset(block).y[:, self.which]
         q, dof, p_value = heterogeneity(x, y, block.weight)
         # This test has little power, and a common effect that is wrong misleads badly.
         if p_value >= _DISAGREE:
@@ -221,25 +226,45 @@ class Examination:
             f"of freedom): {1 - dof / q:.0%} of their variation is real, so the intervals are too "
             "narrow."
         )
-        own = next((name for name, codes in self._unused.items() if _all_differ(codes)), None)
+        own = next((name for name, codes in self.unused.items() if _all_differ(codes)), None)
         remedy = "(1 | study), where study is a column that names each study"
         return "heterogeneity", False, text, f"(1 | {column_node(own).text})" if own else remedy
 
-    @property
-    def _unused(self) -> dict[str, Indices]:
-        """The codes of the columns of labels that the model leaves out."""
+    @cached_property
+    def _labels(self) -> dict[str, Indices]:
         columns = ((n, v) for n, v in self.rows.columns.items() if n not in self.design.kinds)
         return {
             name: values.codes + 1 for name, values in columns if isinstance(values, Categories)
         }
 
+    @cached_property
+    def _outcomes(self) -> list[str]:
+        labels = self._labels.items()
+        return [
+            name for name, codes in labels if determines(self.state, self.rows, codes, self.counts)
+        ]
+
+    @property
+    def unused(self) -> dict[str, Indices]:
+        """The codes of the columns of labels that the model leaves out, and might take in."""
+        return {name: codes for name, codes in self._labels.items() if name not in self._outcomes}
+
+    def outcomes(self) -> Finding | None:
+        if not self._outcomes:
+            return None
+        text = (
+            f"The response can be read off {listing(self._outcomes, most=4)}, which may be an "
+            "outcome and not a cause. Unless it is known beforehand, leave it out."
+        )
+        return "outcomes", True, text, None
+
     def groups(self) -> Finding | None:
         each = {
-            n: self.residuals.within(own) for n, own in self._unused.items() if not _all_differ(own)
+            n: self.residuals.within(own) for n, own in self.unused.items() if not _all_differ(own)
         }
         if not each:
             return None
-        least = (2 if self.in_units else 1) * _SHARE
+        least = (2 if self.in_units else 1) * SHARE
         found = [
             n for n, (p, share) in each.items() if p * len(each) < self.chance and share > least
         ]
@@ -253,7 +278,7 @@ class Examination:
         name = max(found, key=lambda name: each[name][1])
         few = len(Categories.of(self.rows.columns[name], boolean=False).labels) < 4
         written = column_node(name).text
-        remedy = f"+ {written}" if few else f"(1 | {written}){self._with_scales()}"
+        remedy = f"+ {written}" if few else f"(1 | {written}){self.with_scales()}"
         text = (
             f"Rows with the same {name} are alike: it accounts for {each[name][1]:.0%} of what the "
             "model leaves, and leaving it out makes some intervals too narrow."
@@ -293,7 +318,7 @@ class Examination:
         if not self.design.classes or (self.design.groups and own):
             return None
         basis = np.column_stack([np.ones(len(self.fitted)), bends(self.fitted, self.counts, 3)])
-        if not self._matters(self.residuals.pattern(basis, basis[:, :0], robust=True), 1):
+        if not self.matters(self.residuals.pattern(basis, basis[:, :0], robust=True), 1):
             return "calibration", True, "The stated probabilities can be believed.", None
         text = (
             f"{self.subject} is not what the model states, so decisions that rest on it cost more "

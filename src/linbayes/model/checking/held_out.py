@@ -60,6 +60,11 @@ def _only(fold: int, wanted: bool, chunk: Chunk) -> Chunk | None:
     return rows if len(rows) else None
 
 
+def _before(fold: int, chunk: Chunk) -> Chunk | None:
+    rows = chunk.filter(np.asarray(chunk.columns[FOLD]) < fold)
+    return rows if len(rows) else None
+
+
 def _plain_method(state: State) -> Method[Any]:
     return replace(state.method, errors="classical", cluster=None)
 
@@ -136,17 +141,20 @@ class HeldOut(Generic[S]):
         work = partial(_scored, request, self.rows.weights, self.summarise, self.merge)
         self.n_unpredicted += self._add(pieces, work)
 
-    def in_folds(self, count: int, tagged: Parts[Chunk]) -> None:
+    def in_folds(self, count: int, tagged: Parts[Chunk], *, forward: bool = False) -> None:
+        """Going `forward`, each is predicted from those before it, and from any rows of fold -1."""
         state, tagged = self.request.state, tagged.kept()
         for fold in range(count):
+            others = partial(_before, fold) if forward else partial(_only, fold, False)
             kept, held = (
-                self.rows.within(tagged.map(partial(_only, fold, w))) for w in (False, True)
+                self.rows.within(tagged.map(own)) for own in (others, partial(_only, fold, True))
             )
             try:
                 own = refitted(state, kept)
             except InputError as error:
+                rows = "On the rows before" if forward else "Without"
                 raise InputError(
-                    f"Without fold {fold + 1} of {count}, the fit fails. {error}"
+                    f"{rows} fold {fold + 1} of {count}, the fit fails. {error}"
                 ) from error
             self._score(own, held.pieces(own.design, own.method.response_family))
 

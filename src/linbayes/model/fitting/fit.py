@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -25,8 +26,10 @@ from linbayes.formula.weights import ErrorColumn
 from linbayes.model.fitting.aliasing import too_few_for_slopes
 from linbayes.model.fitting.events import require_events, with_baseline
 from linbayes.model.fitting.fillables import mostly_empty
+from linbayes.model.fitting.levels import TooManyClasses
 from linbayes.model.fitting.planning import Plan
 from linbayes.model.fitting.series import random_walks
+from linbayes.model.fitting.small_weights import blaming_small_weights, with_small_weights_said
 from linbayes.model.holes import fillable_names
 from linbayes.model.rows import Census, UsableRows, no_trials
 from linbayes.model.state import State, is_logistic
@@ -84,16 +87,25 @@ def fit_plan(
         rows = imputer.rows
         if imputer.n_filled and (loo or check):
             raise InputError("loo and check need complete rows. With impute, use validate.")
-    design = plan.settle(
-        rows,
-        classify,
-        counts=counts,
-        baseline=baseline or {},
-        event=event,
-        proportions=is_logistic(name),
-        ordinal=name in registry.owners("order"),
-        order=options.get("order"),
-    )
+    try:
+        design = plan.settle(
+            rows,
+            classify,
+            counts=counts,
+            baseline=baseline or {},
+            event=event,
+            proportions=is_logistic(name),
+            ordinal=name in registry.owners("order"),
+            order=options.get("order"),
+        )
+    except TooManyClasses as error:
+        if name == "auto" and check and event is None:  # which alone made it a classifier
+            raise InputError(
+                f"check tests an approximate posterior. {response.name} is a measurement, whose "
+                "default model, bayes-linear, has an exact one. Leave check out, or name a model "
+                "such as bayes-gamma or bayes-student."
+            ) from error
+        raise
     if name == "auto":
         name = registry.automatic(classes=bool(design.classes), censored=design.censored)
     method = registry.make_method(name, options).for_classes(design.classes)
@@ -124,10 +136,13 @@ def fit_plan(
         return found.with_trials(doubled, log_ways) if design.has_trials else found, average()
 
     imputation = None
-    if imputer is None:
-        found, average = fit_to(rows)
-    else:
-        found, imputation, average = imputer.fitted(design, method, fit_to)
+    counted_rows = counts and plan.weights is not None
+    with blaming_small_weights(design, rows) if counted_rows else nullcontext():
+        if imputer is None:
+            found, average = fit_to(rows)
+        else:
+            found, imputation, average = imputer.fitted(design, method, fit_to)
+    found = with_small_weights_said(design, found) if counted_rows else found
     seen = rows.census()
     checked = checkable(method).check(found, source_of(rows)[0], CHECK_DRAWS, 0) if check else None
     return State(
@@ -167,6 +182,8 @@ def _counts_below_zero(design: Design, method: Method[Any], fit: Fit, seen: Cens
     name, rows = design.layout.outcomes[0], seen.lowest[0][1]
     rows = rows.filter(rows.complete())
     if not len(rows) or seen.extents[name].high < 2 or fit.no_intervals or fit.precisions:
+        return []
+    if seen.extents[name].low > 20 or seen.extents[name].high > 10_000:  # such as prices
         return []
     if not (of_numbers(fit).laws(design.encode(rows))[0].interval(0.95)[0] < 0).any():
         return []

@@ -19,6 +19,10 @@ MAX_CLASSES = 200
 _MISSING = {"na", "n/a", "nan", "null", "#n/a"}
 
 
+class TooManyClasses(InputError):
+    pass
+
+
 def baselines(stated: Mapping[str, Any], factors: list[Node]) -> dict[Node, Any]:
     """The first level of each factor that has one chosen, in the formula or by column name."""
     if not isinstance(stated, Mapping):
@@ -94,7 +98,7 @@ class Ordering:
         measured = numeric and any("." in label for label in classes)
         most = min(MAX_CLASSES, max(10, self.found.n_rows / 4)) if measured else MAX_CLASSES
         if len(classes) > most:
-            raise InputError(
+            raise TooManyClasses(
                 f"{response.name} has {len(classes):,} different values, too many for classes "
                 f"(the limit is {most:.0f}). If it is a measurement, use a regression model."
             )

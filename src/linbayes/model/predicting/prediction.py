@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -21,7 +20,7 @@ from linbayes.core.families.family import Law, Lifetime
 from linbayes.core.families.lasted import Lasted
 from linbayes.core.families.mixed import MixedLaw
 from linbayes.core.fits.fit import Columns
-from linbayes.core.linalg.arrays import Array, Mask, Matrix, Vector, runs
+from linbayes.core.linalg.arrays import Array, Matrix, Vector, runs
 from linbayes.core.summaries.blocks import TILE_CELLS, Block, map_rows
 from linbayes.engine.parts import LocalParts
 from linbayes.errors import InputError
@@ -30,8 +29,6 @@ from linbayes.model.predicting.costs import costed, unit_costs
 from linbayes.model.predicting.outside import Outside
 from linbayes.model.predicting.request import Request
 from linbayes.model.predicting.worth import with_empty_columns, worth_of
-from linbayes.model.rows import merge_levels
-from linbayes.model.state import State
 from linbayes.sources.frames import to_pandas, to_polars
 from linbayes.sources.tables import Table
 
@@ -133,7 +130,7 @@ class Prediction:
         for time in request.times:
             lasted: Any = _lasted(whole, np.zeros(len(mean))) if since is None else law
             found += [
-                law.cdf_and_sf(np.full(len(mean), time))[1],
+                np.minimum(law.cdf_and_sf(np.full(len(mean), time))[1], 1.0),
                 *lasted.survival_interval(time, level),
             ]
         found += map(law.quantile, request.quantiles)
@@ -145,7 +142,8 @@ class Prediction:
     def _of_classes(self, block: Block, rows: Chunk) -> Columns:
         request, state = self.request, self.request.state
         labels, log_proba = state.design.classes, request.log_proba(block)
-        proba, chosen = np.exp(log_proba), losses.predicted_class(log_proba, request.threshold)
+        proba = np.exp(np.minimum(log_proba, 0.0))  # rounding can pass 1
+        chosen = losses.predicted_class(log_proba, request.threshold)
         columns: Columns = {"predicted": pl.Series(state.classes).gather(chosen)}
         columns |= {f"p_{label}": values for label, values in zip(labels, proba.T, strict=True)}
         if request.level is not None:
@@ -238,49 +236,6 @@ def predicted_frames(
         outside = outside.merge(more)
         yield frame
     announce(outside.notices(request.state))
-
-
-def drawn_means(state: State, table: Table, n: int, seed: int | None) -> Columns:
-    """One row for each draw of each row. Every block gets the same draws of the coefficients."""
-    design, entropy = state.design, np.random.SeedSequence(seed).entropy
-    chunks = table.chunks(Request(state).present(design.predictors, table))
-
-    def usable(chunk: Chunk) -> Mask:
-        return chunk.complete(chunk.columns.keys() - set(state.fillable))
-
-    if design.layout.paths:
-        chunks = chunks.kept()
-        new = chunks.fold(lambda c: state.design.new_levels(c.filter(usable(c))), merge_levels)
-        design = design.expecting(new or {})
-
-    def of_chunk(chunk: Chunk) -> list[tuple[Matrix, Outside]]:
-        if n * len(chunk) > 1e8:
-            raise InputError("sample takes at most 100,000,000 draws times rows. Ask for fewer.")
-        complete, means = usable(chunk), np.full((len(chunk), n), np.nan)
-        rows, shares = chunk.filter(complete), None
-        if state.imputation and state.imputation.incomplete(rows).any():
-            rows, shares = state.imputation.fillings(design, rows)
-        found = state.fit.curves(design.encode(rows), 0, n, np.random.default_rng(entropy))
-        if not found.shape[1] or len(design.formula.responses) > 1:
-            raise InputError("Draws for rows need a Bayesian model of one response or two classes.")
-        if shares is not None:
-            chosen = shares.drawn(np.random.default_rng([cast(int, entropy), chunk.numbers[0]]), n)
-            found, rows = (
-                np.take_along_axis(found, chosen, axis=0),
-                state.standing_in(chunk.filter(complete)),
-            )
-        means[complete] = found
-        return [(means, Outside.of(state, rows))]
-
-    means, outside = zip(*(chunks.fold(of_chunk, operator.add) or ()), strict=True)
-    announce(reduce(Outside.merge, outside).notices(state))
-    draws = np.vstack(means).T
-    draw, row = np.indices(draws.shape).reshape(2, -1)
-    return {
-        "draw": draw,
-        "row": row,
-        "median" if state.method.has_baseline else "mean": draws.ravel(),
-    }
 
 
 def aligned_pandas(frame: pl.DataFrame, data: Any, *, nullable: bool = False) -> Any:

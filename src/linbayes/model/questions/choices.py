@@ -98,8 +98,8 @@ class Choice:
             return self.at(space, search.evenly(1024, *sizes)), space
         scene = Scene.of(self, middles.rows)
         fine = int(np.clip(4096 // scene.mean.effort, 64, 2**22 // len(scene.mean.predictor.mean)))
-        each = (self._values(scene, space, max(n, 16)) for n in (min(fine // 2, 256), fine))
-        return self.at(space, search.searched(*each, *sizes)), space  # type: ignore[call-arg]
+        rough, exact = (self._values(scene, space, max(n, 16)) for n in (min(fine // 2, 256), fine))
+        return self.at(space, search.searched(rough, exact, *sizes)), space
 
     def _values(self, scene: Scene, space: Space, n_draws: int) -> search.Values:
         mean, goal = scene.mean, self.goal or Goal()

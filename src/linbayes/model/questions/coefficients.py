@@ -15,10 +15,9 @@ from linbayes.core.fits.fit import ClassLabels, Columns, df_last, linear
 from linbayes.core.fits.stacked import StackedFit
 from linbayes.core.inference.quantities import Quantity
 from linbayes.core.inference.wald import Test, smooth_test, wald
-from linbayes.core.linalg.arrays import Matrix, dense, row_squares
+from linbayes.core.linalg.arrays import row_squares
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.priors.stated import Prior, term_place
-from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.moments import check_square_fits
 from linbayes.errors import AbsentError, InputError
 from linbayes.formula.terms.atoms import type_two
@@ -38,15 +37,6 @@ def joined(tables: Sequence[Columns]) -> Columns:
     return {key: [value for table in tables for value in table[key]] for key in tables[0]}
 
 
-def raw_rows(layout: Layout, predictor: Predictor, weights: Matrix) -> Matrix:
-    """Flat weights, for each reported predictor in turn, from those on the raw coefficients."""
-    positions, mixed = layout.mixed_rows(predictor.centre)
-    rows = weights.copy()
-    rows[:, positions] = 0.0
-    rows += weights[:, positions] @ mixed
-    return predictor.padded(dense(np.kron(predictor.contrasts, rows)))
-
-
 def contrast(state: State, weights: Mapping[str, float], level: float) -> Columns:
     if not isinstance(weights, Mapping) or not weights:
         raise InputError('contrast takes a weight by term: contrast({"a": 1, "b": -1}).')
@@ -62,7 +52,7 @@ def contrast(state: State, weights: Mapping[str, float], level: float) -> Column
             name = f"-{multiple}" if weight < 0 else multiple
     tables = []
     for predictor in linear(state.fit).predictors():
-        rows = raw_rows(layout, predictor, row)
+        rows = predictor.of_raw(layout, row)
         tables.append(Quantity(rows @ predictor.mean, rows).table(predictor, level))
     table = joined(tables)
     count = len(table["estimate"])
@@ -76,7 +66,7 @@ def covariance(state: State) -> Columns:
         raise InputError(f"This fit has no covariance. {state.fit.no_intervals}")
     check_square_fits(predictors[0].centred.size, "A covariance matrix")
     for predictor in predictors:
-        rows = raw_rows(layout, predictor, np.eye(layout.n_slopes + 1)[layout.reported])
+        rows = predictor.of_raw(layout, np.eye(layout.n_slopes + 1)[layout.reported])
         root = rows[:, : predictor.centred.size] @ predictor.root
         root[predictor.undetermined(rows)] = np.nan
         blocks.append(root @ root.T)

@@ -28,7 +28,6 @@ from linbayes.display.results import as_frame
 from linbayes.errors import InputError, listing
 from linbayes.model.questions import search
 from linbayes.model.questions.choices import Choice, Scene, named_groups
-from linbayes.model.questions.coefficients import raw_rows
 from linbayes.model.questions.options import Listed, listed
 from linbayes.model.state import State
 from linbayes.sources.frames import as_one_row
@@ -43,7 +42,6 @@ def _any(marks: Mapping[str, Mask], n: int) -> Mask:
 
 def _beside(options: Listed, order: Indices, answers: Columns) -> pl.DataFrame:
     """An earlier answer's columns make way. The model's own keep their names."""
-    assert options.frame is not None
     used = options.rows.columns
     kept = [own for own in options.frame if own.name not in _ANSWERS or match_name(own.name, used)]
     frame = pl.DataFrame(kept)[order]
@@ -190,9 +188,9 @@ def suggest(choice: Choice, given: Any, n: int) -> pl.DataFrame:
     n = checks.whole_number("n", n, high=_MOST_SUGGESTED)
     options, space = choice.options(given)
     candidates = options
-    if space is not None and options.frame is not None:
-        corners = choice.at(space, search.lattice(space.n_combinations, len(space.ranges))).frame
-        both = pl.concat([options.frame, corners], how="vertical_relaxed")  # type: ignore[type-var]
+    if space is not None:
+        corners = choice.at(space, search.lattice(space.n_combinations, len(space.ranges)))
+        both = pl.concat([options.frame, corners.frame], how="vertical_relaxed")
         candidates = choice.listed(both.unique(maintain_order=True))
     study = _Study.of(choice, candidates, options)
     measured = learning.without_own(*study.measured())
@@ -219,11 +217,9 @@ def as_sheet(state: State, suggested: pl.DataFrame) -> pl.DataFrame:
 
 def plan(choice: Choice, rows: Any, copies: Any, term: str | None, given: Any) -> Columns:
     state = choice.state
-    sizes = [copies] if isinstance(copies, str) or not np.iterable(copies) else copies
-    sizes = [
-        checks.whole_number("copies", own, low=0, high=1e12)
-        for own in islice(sizes, _MOST_SIZES + 1)
-    ]
+    asked: Any = [copies] if isinstance(copies, str) or not np.iterable(copies) else copies
+    some = islice(asked, _MOST_SIZES + 1)
+    sizes = [checks.whole_number("copies", own, low=0, high=1e12) for own in some]
     if not 0 < len(sizes) <= _MOST_SIZES:
         raise InputError(f"copies takes from 1 to {_MOST_SIZES} numbers, as in [1, 2, 5, 10].")
     if given is None and (term is None or choice.goal is not None):
@@ -246,7 +242,7 @@ def plan(choice: Choice, rows: Any, copies: Any, term: str | None, given: Any) -
 
 def _of_term(study: _Study, replicate: learning.Replicate, place: int, sizes: list[int]) -> Columns:
     layout, predictor = study.scene.choice.state.layout, study.scene.mean.predictor
-    weights = raw_rows(layout, predictor, np.eye(1, layout.n_slopes + 1, place))
+    weights = predictor.of_raw(layout, np.eye(1, layout.n_slopes + 1, place))
     if predictor.undetermined(weights).any():
         raise InputError("The fit leaves that term undetermined. Use a Bayesian model.")
     loadings = weights[0] @ study.unknowns.root[: weights.shape[1], study.unknowns.spans[0]]

@@ -34,7 +34,7 @@ _MOST_PLANNED = 200_000
 class Listed:
     """Rows that were named one by one."""
 
-    frame: pl.DataFrame | None  # as they are shown, where they are options
+    frame: pl.DataFrame  # as they are shown, where they are options
     rows: Chunk
     counts: Vector
     cost: Vector
@@ -66,13 +66,11 @@ def listed(
     rows = _complete(rows, strict=shown)
     if weights:
         checked_weights(weights, rows)
-    own, frame = counts(rows), None
+    own, frame = counts(rows), pl.DataFrame()
     if shown:
-        frame = rows.kept
-        if frame is None:
-            frame = pl.concat(
-                parts.fold(lambda c: [c.kept], operator.add) or [], how="vertical_relaxed"
-            )
+        frame = pl.concat(
+            parts.fold(lambda c: [c.kept], operator.add) or [], how="vertical_relaxed"
+        )
     spent = np.zeros(len(rows)) if cost is None else costs.cost_values(cost, rows)
     return Listed(
         frame, replace(rows, kept=None), np.ones(len(rows)) if own is None else own, spent

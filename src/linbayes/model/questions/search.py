@@ -76,7 +76,7 @@ def _climbed(values: Values, start: Points, unit: float) -> tuple[Points, float]
 
 def _starts(points: Points, heights: Vector) -> list[Points]:
     """The highest, and then the highest that lie far from those before."""
-    found, left = [], np.argsort(-heights, kind="stable")
+    found, left = list[Points](), np.argsort(-heights, kind="stable")
     while len(left) and len(found) < _STARTS:
         found.append(top := points[left[:1]])
         apart = np.abs(points.shares[left] - top.shares).max(axis=1) > 0.25
