@@ -1,7 +1,6 @@
 """Each check's power on a planted fault, and its false alarms on right models."""
 
 import datetime as dt
-from collections import Counter
 
 import numpy as np
 import polars as pl
@@ -108,7 +107,6 @@ def test_a_planted_fault_is_found_and_its_remedy_mends_it(check, repeats, least)
         found.append(faults(formula, data, model).get(check) == remedy)
         if not at:
             assert check not in faults(mended, data, model, **options)
-    print("POWER", check, np.mean(found))
     assert np.mean(found) >= least
 
 
@@ -135,12 +133,6 @@ def test_the_whole_table_seldom_faults_a_right_model(model, repeats, most):
         data = panel(rng)
         y = response(rng, (0.3 + 0.5 * data["x"] - 0.3 * data["z"]).to_numpy())
         found.append(faults(formula, data.with_columns(y=y), model))
-    print(
-        "ALARMS",
-        model,
-        np.mean([bool(each) for each in found]),
-        Counter(c for f in found for c in f),
-    )
     assert np.mean([bool(each) for each in found]) <= most
 
 

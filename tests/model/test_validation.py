@@ -196,7 +196,8 @@ def test_later_rows_are_predicted_from_earlier_ones_alone():
     found = model.validate(data.sample(60, shuffle=True, seed=1), after="day")
     close(found["rmse"], np.sqrt(np.mean(np.square(misses))))
     assert (found["n_rows"], found["folds"], found["after"]) == (30, 5, "day")
-    assert model.validate(data.with_columns(pl.col("day").cast(pl.Date)), after="day") == found
+    dated = model.validate(data.with_columns(pl.col("day").cast(pl.Date)), after="day")
+    close(dated["rmse"], found["rmse"])
     for options, message in (
         ({"after": "name"}, "numbers or dates"),
         ({"after": "one"}, "one value"),

@@ -80,7 +80,7 @@ def test_whole_numbers_in_partition_folders_stay_exact(first, tmp_path):
 
 @pytest.mark.parametrize("name", ["p.feather", "p.tsv.gz", "p.parquet.gz", "p.csv.bz2", "p.DTA"])
 def test_an_output_that_would_belie_its_name_is_refused(name, tmp_path):
-    with pytest.raises(lb.InputError, match="written as .csv"):
+    with pytest.raises(lb.InputError, match="are written as"):
         lb.fit("y ~ a", DATA).predict(DATA, output=tmp_path / name)
     assert not list(tmp_path.iterdir())
 
@@ -126,7 +126,7 @@ def test_windows_expands_no_argument(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(cli, "gc", type("gc", (), {"set_threshold": int, "freeze": int}))
     with pytest.raises(SystemExit, match="0"):
         cli.main()
-    assert "Log of the spread" in capsys.readouterr().out
+    assert "Fitted on 60 rows" in capsys.readouterr().out
 
 
 def test_a_pattern_with_slashes_keeps_its_top_on_windows(monkeypatch):

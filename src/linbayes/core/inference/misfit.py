@@ -41,6 +41,7 @@ class Residuals:
     z: Vector
     sharpness: Vector
     counts: Vector
+    spent: float = 0.0  # the degrees of freedom that groups and smooths took from them
 
     def _scaled(self, columns: Matrix) -> Matrix:
         return columns * (self.sharpness * np.sqrt(self.counts))[:, None]
@@ -63,7 +64,7 @@ class Residuals:
         left, values, _ = np.linalg.svd(own - given @ (given.T @ own), full_matrices=False)
         left = left[:, values > 1e-6]
         size, along = left.shape[1], residual @ left
-        dof, total = self.counts.sum() - given.shape[1] - size, residual @ residual
+        dof, total = self.counts.sum() - self.spent - given.shape[1] - size, residual @ residual
         if not size or dof < 3 or not total > 0:
             return Pattern(1.0, 0.0, 0 * residual)
         rest = max(total - along @ along, 1e-300) / dof
@@ -89,12 +90,12 @@ class Residuals:
         if not x.any():
             return 1.0, 0.0
         means = np.bincount(codes, self.counts * self.sharpness * self.z) / sizes
-        inner = Residuals(self.z - self.sharpness * means[codes], self.sharpness * x, self.counts)
-        return inner.within(codes, n_fitted=len(np.unique(codes)))
+        z, spent = self.z - self.sharpness * means[codes], max(self.spent, len(np.unique(codes)))
+        return Residuals(z, self.sharpness * x, self.counts, spent).within(codes)
 
-    def within(self, codes: Indices, n_fitted: int = 0) -> tuple[float, float]:
+    def within(self, codes: Indices) -> tuple[float, float]:
         """Whether rows of one level are alike: the p-value, and their correlation."""
-        weight, n = self.counts * self.sharpness, self.counts.sum() - n_fitted
+        weight, n = self.counts * self.sharpness, self.counts.sum() - self.spent
         z = self.z - self.sharpness * (weight @ self.z) / (weight @ self.sharpness)
         sizes = dense(np.bincount(codes, weight * self.sharpness))
         levels = int(np.count_nonzero(sizes))

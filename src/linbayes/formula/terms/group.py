@@ -116,6 +116,11 @@ class GroupTerm:
         """Each formula has a path of its own, where they share a grouping."""
         return labelled(self.labels[0] if self.is_path else "", self.levels.node.name)
 
+    @property
+    def written(self) -> str:
+        """What stands after the bar."""
+        return ":".join(part.text for part in self.levels.node.children)
+
     @cached_property
     def grouping(self) -> Grouping:
         terms: list[str] = []

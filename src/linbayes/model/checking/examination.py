@@ -20,7 +20,7 @@ from linbayes.formula.expressions import column_node
 from linbayes.model.checking.outcomes import determines
 from linbayes.model.state import State, is_logistic
 
-CHANCE = 0.01  # for each check, over all the columns that it tries
+CHANCE = 0.007  # for each check, over all the columns that it tries
 _DISAGREE = 0.05
 MOST_COLUMNS, _MOST_ADJUSTED = 50, 300
 SHARE, _IN_ETA = 0.01, 0.1  # of the residual variance; in log or log-odds units
@@ -52,6 +52,9 @@ class Examination:
         self.family, self.design = self.state.method.response_family, self.state.design
         self.in_units = self.family.link.linear
         self.counts, outcomes = self.residuals.counts, self.state.layout.outcomes
+        if self.leverage is not None and self.state.layout.has_scales:
+            spent = np.maximum(self.counts, 1.0) @ self.leverage - self.state.layout.n_plain - 1
+            self.residuals = replace(self.residuals, spent=max(float(spent), 0.0))
         self.which = outcomes.index(self.subject) if self.subject in outcomes else 0
         self.numbers = [name for name in self.design.measured if name in self.design.moving][
             :MOST_COLUMNS

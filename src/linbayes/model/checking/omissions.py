@@ -191,4 +191,4 @@ def slopes(one: Examination) -> Finding | None:
         f"The effect of {name} differs between the levels of {grouping}, so its interval is too "
         f"narrow. Change the term for {grouping}."
     )
-    return "slopes", False, text, f"({terms} | {groups[grouping].levels.node.text})"
+    return "slopes", False, text, f"({terms} | {groups[grouping].written})"

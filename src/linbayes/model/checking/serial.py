@@ -47,7 +47,7 @@ def unused_orders(state: State, table: Table) -> dict[str, Kind]:
 
 def _series(one: Examination) -> dict[str, Indices]:
     pairs = zip(one.design.groups, one.block.groups, strict=True)
-    found = {group.levels.node.text: rows.codes for group, rows in pairs if not group.is_path}
+    found = {group.written: rows.codes for group, rows in pairs if not group.is_path}
     used = {
         n: v for n in one.design.predictors if isinstance(v := one.rows.columns.get(n), Categories)
     }
