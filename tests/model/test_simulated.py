@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 from scipy import stats
+from scipy.signal import lfilter
 
 import linbayes as lb
 from linbayes.model.checking.residuals import spans_of
@@ -119,3 +120,13 @@ def test_each_exported_draw_is_one_world(arviz):
     assert fitted("classes").to_arviz(DATA, draws=5).posterior["a"].shape == (4, 5, 2)
     with pytest.raises(lb.InputError, match="needs a Bayesian"):
         fitted("ols").to_arviz(DATA)
+
+
+def test_a_series_does_not_shrink_the_residuals_of_its_own_rows():
+    rng = np.random.default_rng(0)
+    data = {
+        "t": np.arange(400),
+        "y": lfilter([1], [1, -0.8], rng.normal(size=400)) + rng.normal(size=400),
+    }
+    ax = lb.plot.quantile_residuals(lb.fit("y ~ ar1(t)", data), data)
+    close(ax.collections[-1].get_offsets()[:, 1].std(), 1, rtol=0.07)

@@ -17,7 +17,7 @@ from scipy import stats
 
 import linbayes as lb
 from linbayes.report import findings
-from tests.support import table
+from tests.support import close, table, wide_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 
@@ -60,6 +60,16 @@ def test_a_probable_effect_is_called_probable(words):
     for gap, phrase in (0.34, "probably higher, with a chance of 95%"), (0.05, "may well be"):
         data = {"x": x, "y": gap * x + noise}
         assert phrase in words(lb.fit("y ~ x", data), data)
+
+
+def test_ratings_are_told_by_their_upper_classes(words):
+    data = wide_table().with_columns(high=pl.col("a") > 0)
+    model = lb.fit("r ~ high", data, "bayes-ordinal")
+    first, size = re.search(
+        r'r is "(\d)" or above is ([\d.]+) percentage', words(model, data)
+    ).groups()
+    by_class = model.effects("high", data).filter(pl.col("class") >= int(first))
+    close(float(size), 100 * by_class["estimate"].sum(), rtol=0.005)
 
 
 def test_effects_are_ranked_over_like_spans(words):

@@ -42,7 +42,7 @@ from linbayes.plot.style import (
 from linbayes.sources.frames import Data
 
 _STEPS, _MOST_LEVELS, _MOST_SERIES = 300, 25, 4
-_ADJUSTED = "Data, adjusted to match"
+_ADJUSTED = "Data, adjusted"
 
 
 def curve(
@@ -91,6 +91,7 @@ def curve(
         at, seen = np.arange(len(grid)), _nearest(sample[name], grid, exact=True)
         seen = seen + np.random.default_rng(0).uniform(-0.3, 0.3, len(seen))
         named_ticks(ax, _named(state, name, grid))
+        ax.set_xlim(-0.5, len(grid) - 0.5)
     else:
         # Half of the steps follow the rows, so that a skewed column keeps its detail.
         shares = np.linspace(0, 1, _STEPS // 2)
@@ -363,6 +364,8 @@ def _curves(request: Request, along: Block, which: int, level: float, name: str)
             (f"{percent} for the {typical}", law.mean_interval),
             (f"{percent} for a new row", law.interval),
         ]
+        if request.state.method.has_baseline:  # a new row's often ends past the last time
+            bands.pop()
         return [
             (name, law.mean, [(text, ends(level)) for text, ends in bands if not fit.no_intervals])
         ]

@@ -14,6 +14,7 @@ from linbayes.core.common.columns import Chunk
 from linbayes.core.fits.fit import of_numbers
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.errors import InputError
+from linbayes.model.checking.diagnosis import from_training, sampled
 from linbayes.model.checking.residuals import observed, spans_of
 from linbayes.model.checking.scoring import labelled_rows
 from linbayes.model.fitted import Fitted, state_of
@@ -76,7 +77,9 @@ def quantile_residuals(
         running = np.cumsum(counts)
         size = int(np.clip(running[-1], len(rows), MOST_POINTS))
         rows = rows.take(np.searchsorted(running, (np.arange(size) + 0.5) * running[-1] / size))
-    z, ax = ndtri(spans_of(state, rows).drawn(rng)), axes(ax)
+    # Groups and series follow their own rows, whose residuals would look too small.
+    own = state.layout.has_scales and from_training(Request(state), sampled(Request(state), table))
+    z, ax = ndtri(spans_of(state, rows, held_out=own).drawn(rng)), axes(ax)
     for name, kind in also.items():
         at = np.asarray(rows.columns[name])
         ax.axhline(0, color=GREY, linewidth=0.8)

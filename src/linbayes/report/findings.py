@@ -51,7 +51,7 @@ def _subject(state: State) -> str:
         events = map(quoted, classes[1:] if len(classes) == 2 else classes)
         return f"the chance that {state.layout.response} is {listing(events, last='or')}"
     if state.design.censored == "Surv":
-        return "survival, as the time until an event"
+        return "survival (the time until an event)"
     responses = listing(state.layout.outcomes)
     return f"the {noun} {responses}" if (noun := family.response.noun) else responses
 
@@ -100,14 +100,14 @@ def what_was_fitted(state: State) -> list[str]:
             sentences[-1] += (
                 f" They make up about {share:.0%} of the variation that the other columns leave."
             )
+    if "n_groups" in stats:
+        sentences.append("Effects are for the population that those levels come from.")
     if state.ordinal:
         sentences.append("It takes the classes to be in that order, from the lowest up.")
     if design.further.keys() & {"zeros", "hurdle"}:
         sentences.append("It models the zeros apart from the rest. Effects are of both together.")
     if "noise" in design.further:
         sentences.append("It lets the scatter differ from row to row.")
-    if "n_groups" in stats:
-        sentences.append("Effects are for the population that those levels come from.")
     if design.logged:
         sentences.append("It works on the log scale, where a step of 0.1 is a change of about 10%.")
     return sentences
@@ -132,7 +132,16 @@ def _rounded(values: Vector) -> Vector:
 
 
 def _as_reported(request: Request, question: Question) -> Question:
-    return replace(question, units=request.units, time=next(iter(request.times), None))
+    time, at_least = next(iter(request.times), None), _upper_class(request)
+    return replace(question, units=request.units, time=time, at_least=at_least)
+
+
+def _upper_class(request: Request) -> int | None:
+    """Ratings are told by the chance of this class or higher, which splits the rows most evenly."""
+    if not request.state.ordinal or len(request.classes) < 3:
+        return None
+    shares = request.class_weights.cumsum()[:-1] / request.class_weights.sum()
+    return int(np.abs(shares - 0.5).argmin()) + 1
 
 
 def with_a_time(request: Request, table: SampledTable) -> Request:
@@ -239,6 +248,8 @@ def effect_sentence(request: Request, row: Mapping[str, Any], level: float) -> s
             " percentage points",
             100,
         )
+    if (upper := _upper_class(request)) is not None:
+        subject = _chance(state, classes[upper]) + (" or above" if upper + 1 < len(classes) else "")
     if request.times:
         subject, unit, factor = (
             f"the chance of surviving past {request.times[0]:g}",

@@ -66,6 +66,11 @@ class Totals:
     def __sub__(self, other: Totals) -> Totals:
         return self + other * -1.0
 
+    def added_from(self, first: int) -> Totals:
+        """One function: the sum of this one and those after it."""
+        parts = self.value, self.gradient, self.rest
+        return Totals(*(own[first:].sum(axis=0, keepdims=True) for own in parts))
+
 
 @dataclass(frozen=True)
 class MeanResponse:

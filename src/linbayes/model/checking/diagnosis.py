@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -18,7 +18,7 @@ from linbayes.core.fits.compound import CompoundFit
 from linbayes.core.fits.fit import Columns, Fit, Linear, linear, of_classes
 from linbayes.core.fits.stacked import StackedFit
 from linbayes.core.inference.misfit import Residuals
-from linbayes.core.linalg.arrays import Vector, or_one
+from linbayes.core.linalg.arrays import Matrix, Vector, or_one
 from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import Block, one_response
@@ -110,6 +110,8 @@ def _examinations(
         proba, n = np.exp(of_classes(fit).log_proba(block)).clip(1e-9, 1 - 1e-9), None
         if design.has_trials:
             n = trials.total(design.formula.responses[0], rows, design.extents, weights)
+        if state.ordinal and len(design.classes) > 2:
+            yield _of_ordered(state, rows, block, proba, counts)
         examined = [1] if len(design.classes) == 2 else range(len(design.classes))
         for at in examined:
             p, size = proba[:, at], 1.0 if n is None else n
@@ -139,6 +141,19 @@ def _examinations(
         yield Examination(state, rows, block, subject, residuals, fitted, leverage(at, sharpness))
 
 
+def _of_ordered(
+    state: State, rows: Chunk, block: Block, proba: Matrix, counts: Vector
+) -> Examination:
+    """By the score in η: the chance of a lower class than the row's, less that of a higher one."""
+    at, sharpness = (np.arange(len(block)), block.y), np.sqrt((1 - (proba**3).sum(axis=1)) / 3)
+    score = 2 * proba.cumsum(axis=1)[at] - proba[at] - 1
+    residuals, fitted = (
+        Residuals(score / sharpness, sharpness, counts),
+        proba @ np.arange(proba.shape[1]),
+    )
+    return Examination(state, rows, block, state.layout.response, residuals, fitted, None)
+
+
 def _of_compound(fit: CompoundFit, rows: Block, counts: Vector) -> tuple[Residuals, Vector]:
     """Pearson's or, where the noise alone has a formula, those of each row's own family."""
     eta, family = fit.predictors()[0].eta(rows), fit.whole_family
@@ -156,6 +171,25 @@ def _of_compound(fit: CompoundFit, rows: Block, counts: Vector) -> tuple[Residua
 
 def _predictors(fit: Fit) -> list[Predictor]:
     return fit.predictors() if isinstance(fit, Linear) and not isinstance(fit, StackedFit) else []
+
+
+def _checks(one: Examination, dates: set[str]) -> list[Callable[[], Finding | None]]:
+    """In order, as some allow for what those before them found."""
+    return [
+        partial(omissions.needs_log, one),
+        one.curve,
+        one.noise,
+        one.tails,
+        partial(omissions.zeros, one),
+        one.dispersion,
+        one.studies,
+        one.groups,
+        partial(omissions.interaction, one),
+        partial(omissions.slopes, one),
+        partial(serial, one, dates),
+        one.influence,
+        one.outcomes,
+    ]
 
 
 def diagnose(state: State, table: Table) -> Columns:
@@ -180,24 +214,13 @@ def diagnose(state: State, table: Table) -> Columns:
     results: dict[str, list[Finding]] = {}
     each = list(_examinations(state, rows, usable_rows.weights, from_training(request, table)))
     dates = {name for name, kind in table.schema.kinds.items() if kind == "date"}
-    for one in each:
-        one.chance = CHANCE / len(each)
-        for check in (
-            partial(omissions.needs_log, one),
-            one.curve,
-            one.noise,
-            one.tails,
-            partial(omissions.zeros, one),
-            one.dispersion,
-            one.studies,
-            one.groups,
-            partial(omissions.interaction, one),
-            partial(omissions.slopes, one),
-            partial(serial, one, dates),
-            one.influence,
-            one.calibration,
-            one.outcomes,
-        ):
+    ordered = state.ordinal and len(design.classes) > 2
+    for at, one in enumerate(each):
+        one.chance = CHANCE if ordered and not at else CHANCE / len(each)
+        checks = [*_checks(one, dates), one.calibration]
+        if ordered:  # the first is of all the classes, and each has one for its calibration
+            checks = checks[-1:] if at else checks[:-1]
+        for check in checks:
             if (finding := check()) is not None:
                 results.setdefault(finding[0], []).append(finding)
     sums = risk_sums(state, each[0].block) if each and design.censored else None

@@ -7,6 +7,7 @@ measurement, and wider for a count, a class or a censored value.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.special import bdtr, ndtri
@@ -14,12 +15,15 @@ from scipy.special import bdtr, ndtri
 from linbayes.core.common.columns import Chunk
 from linbayes.core.families.family import Law
 from linbayes.core.families.response import Response
-from linbayes.core.fits.fit import of_classes, of_numbers
+from linbayes.core.fits.fit import of_classes
+from linbayes.core.inference.leave_one_out import fixed_parameters, left_out
 from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import is_exact
 from linbayes.errors import InputError
+from linbayes.model.checking import scoring
 from linbayes.model.predicting.draws import trials_of
+from linbayes.model.predicting.request import Request
 from linbayes.model.state import State
 
 _EDGE = 1e-12
@@ -64,6 +68,11 @@ def at_most(law: Law, values: Vector, response: Response) -> Vector:
     return np.where(inside, found, values > response.low)
 
 
+def _of_classes(proba: Matrix, rows: Block) -> Matrix:
+    at = np.arange(len(rows)), rows.y
+    return proba.cumsum(axis=1)[at] - np.array([[1.0], [0.0]]) * proba[at]
+
+
 def _of_numbers(law: Law, rows: Block, which: int, response: Response) -> Matrix:
     bounds, y = rows.bounds, rows.y[:, which]
     low, high = (y, y) if bounds is None else (bounds["low"], bounds["high"])
@@ -77,24 +86,29 @@ def _of_numbers(law: Law, rows: Block, which: int, response: Response) -> Matrix
     return (found - before) / np.maximum(1 - before, _EDGE)
 
 
-def spans_of(state: State, rows: Chunk, which: int = 0) -> Spans:
-    """Of complete rows, under the laws that `predict` gives them."""
+def spans_of(state: State, rows: Chunk, which: int = 0, *, held_out: bool = False) -> Spans:
+    """Of complete rows. Training rows can be `held_out` in turn, where a formula gives that."""
     design, fit = state.design, state.fit
+    if fit.no_intervals and not design.classes:
+        raise InputError(f"That needs the law of a row, and this fit has none. {fit.no_intervals}")
     weights = state.weights if state.precisions and state.weights in rows.columns else None
     block = design.encode(rows, weights, labelled=not design.has_trials)
-    if design.classes:
-        proba = np.exp(of_classes(fit).log_proba(block))
-        if (size := trials_of(state, rows)) is not None:
-            wins, size = np.rint(design.observed_share(rows) * size), np.rint(size).astype(int)
-            below = np.where(wins > 0, bdtr(np.maximum(wins - 1, 0), size, proba[:, 1]), 0.0)
-            return Spans(below, bdtr(wins, size, proba[:, 1]))
-        at = np.arange(len(block)), block.y
-        return Spans(proba.cumsum(axis=1)[at] - proba[at], proba.cumsum(axis=1)[at])
-    if fit.no_intervals:
-        raise InputError(f"That needs the law of a row, and this fit has none. {fit.no_intervals}")
-    response, pieces = (
-        state.method.response_family.response.under(design.further),
-        block.pieces(width=fit.width),
-    )
-    each = (_of_numbers(of_numbers(fit).laws(p)[which], p, which, response) for p in pieces)
-    return Spans(*np.clip(np.hstack(list(each)), 0.0, 1.0))
+    if (size := trials_of(state, rows)) is not None:
+        chance = np.exp(of_classes(fit).log_proba(block)[:, 1])
+        wins, size = np.rint(design.observed_share(rows) * size), np.rint(size).astype(int)
+        below = np.where(wins > 0, bdtr(np.maximum(wins - 1, 0), size, chance), 0.0)
+        return Spans(below, bdtr(wins, size, chance))
+    response = state.method.response_family.response.under(design.further)
+
+    def spans(piece: Block, forecast: Any) -> Matrix:
+        if design.classes:
+            return _of_classes(np.exp(forecast), piece)
+        return _of_numbers(forecast[which], piece, which, response)
+
+    found = []
+    for piece in block.pieces(width=fit.width):
+        found.append(spans(piece, scoring.forecast(Request(state), piece)))
+        if held_out and np.isfinite(fixed_parameters(fit)) and not state.method.sandwiched:
+            without = spans(piece, left_out(fit, piece).forecast)
+            found[-1] = np.where(np.isfinite(without).all(axis=0), without, found[-1])
+    return Spans(*np.clip(np.hstack(found), 0.0, 1.0))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import combinations, product
 from typing import Any
@@ -45,6 +45,7 @@ class Question:
     level: float = 0.95
     time: float | None = None
     within: float | None = None
+    at_least: int | None = None  # of ordered classes: ask of this one and those above it together
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,12 @@ class _Asked:
             Setting((*self.given, *zip(self.levers, each, strict=False))) for each in values
         ]
         population = self.question.groups == "population"
-        return list(self.averaging.cells(settings, population=population, **how))
+        cells = list(self.averaging.cells(settings, population=population, **how))
+        if (first := self.question.at_least) is None:
+            return cells
+        return [
+            replace(cell, totals=[own.added_from(first) for own in cell.totals]) for cell in cells
+        ]
 
     def table(self, keys: Columns, answers: list[_Answer], n_paired: int = 0) -> Columns:
         """`n_paired` counts the means, where the rows are all pairs of them."""
@@ -147,7 +153,7 @@ class _Asked:
             dofs = table.get("df", [math.inf] * len(table["p_value"]))
             adjust = partial(multiplicity.adjusted_p_value, largest)
             table["p_value"] = list(map(adjust, table["p_value"], dofs))
-        if len(self.state.design.classes) > 2:
+        if len(self.state.design.classes) > 2 and self.question.at_least is None:
             table["class"] = ClassLabels(table["class"])
         return df_last(table)
 
