@@ -14,12 +14,23 @@ from linbayes.cli.demo import save_data
 DOCS = Path(__file__).resolve().parent
 plt.switch_backend("agg")
 
+
+def run(page: Path) -> None:
+    exec("\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)), {})
+
+
+def keep_pictures(folder: Path) -> None:
+    for picture in Path().glob("*.png"):
+        shutil.move(picture, folder / picture.name)
+
+
 with tempfile.TemporaryDirectory() as folder, chdir(folder):
     save_data(".")
-    tutorial = (DOCS / "tutorial.md").read_text("utf-8")
-    exec("\n".join(re.findall(r"^```python\n(.*?)^```", tutorial, re.M | re.S)), {})
+    run(DOCS / "tutorial.md")
     runpy.run_path(str(DOCS.parent / "examples" / "screening.py"))["figure"].savefig(
         "screening.png"
     )
-    for picture in Path().glob("*.png"):
-        shutil.copy(picture, DOCS)
+    keep_pictures(DOCS)
+    for page in DOCS.glob("gallery/*.md"):
+        run(page)
+    keep_pictures(DOCS / "gallery")

@@ -1,18 +1,31 @@
 """The code in the README, the manual and the examples runs."""
 
+import inspect
 import re
 import runpy
 import shlex
+import typing
 
 import matplotlib.pyplot as plt
+import polars as pl
 import pytest
 
 import linbayes as lb
 from tests.support import ROOT, run
 
-PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 SHOWS_OUTPUT = ("tutorial.md", "README.md")
+NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 CODE = re.compile(r"^```(python|sh|text)\n(.*?)^```", re.M | re.S)
+
+
+def same_but_for_draws(printed, shown):
+    """Another BLAS may turn the seeded draws, which can move a last digit by one or two."""
+    assert NUMBER.sub("#", printed) == NUMBER.sub("#", shown)
+    assert ("Faults found: 0" in printed) == ("Faults found: 0" in shown)
+    for ours, theirs in zip(NUMBER.findall(printed), NUMBER.findall(shown), strict=True):
+        unit = 10.0 ** -len(theirs.partition(".")[2])
+        assert abs(float(ours) - float(theirs)) <= max(2.01 * unit, 0.01 * float(theirs))
 
 
 @pytest.mark.parametrize(
@@ -29,6 +42,8 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch, capsys):
             exec(code, namespace)
         elif language == "text" and page.name in SHOWS_OUTPUT:
             assert code in capsys.readouterr().out
+        elif language == "text" and page.parent.name == "gallery":
+            same_but_for_draws(capsys.readouterr().out, code)
         else:
             lines = (shlex.split(line, comments=True) for line in code.splitlines())
             commands += [run(*words[1:]) for words in lines if words[:1] == ["linbayes"]]
@@ -43,11 +58,6 @@ LESSONS = {
     ),
     "bases": (6, [r"poly\(x, 7\).* 0\.00\d", r"gauss\(x, 7\).* 0\.[3-6]\d+ .* 0\.2\d"]),
     "boundaries": (3, [r"^ellipse: .*\nhyperbola: .*\nparabola: -0\.375\*x1\^2 - 2\*x0 \+ 2\.693"]),
-    "claims": (1, ['model="bayes-negbin"', r"20 / 50\W+(3\.[4-9]|4\.[0-4])", "p_many"]),
-    "clinics": (
-        2,
-        [r"treated\[T\.True\] +0\.9", r"(?s) 0\.[12]\d.* population .* 0\.[12]\d.* new "],
-    ),
     "fish": (1, [r"Fewest errors: bass above 57\.4 cm", r"Least risk: +bass above 51\.7 cm"]),
     "overfitting": (
         4,
@@ -92,5 +102,23 @@ def test_every_page_is_in_the_readme_and_the_site():
     readme, index = (
         path.read_text("utf-8") for path in (ROOT / "README.md", ROOT / "docs/index.rst")
     )
-    for page in ROOT.glob("docs/*.md"):
-        assert f"(docs/{page.name})" in readme and f"   {page.stem}\n" in index
+    for page in ROOT.glob("docs/**/*.md"):
+        name = page.relative_to(ROOT / "docs").with_suffix("").as_posix()
+        assert f"(docs/{name}.md)" in readme and f"   {name}\n" in index
+
+
+def test_the_hints_of_every_public_call_resolve():
+    public = [getattr(lb, name) for name in lb.__all__]
+    public += [getattr(lb.plot, name) for name in lb.plot.__all__]
+    for owner in filter(inspect.isclass, list(public)):
+        for name in dir(owner):
+            member = inspect.getattr_static(owner, name)
+            member = getattr(member, "fget", None) or getattr(owner, name, None)
+            if getattr(member, "__module__", "").startswith("linbayes") and inspect.isroutine(
+                member
+            ):
+                public.append(member)
+    assert len(public) > 300
+    for each in public:
+        typing.get_type_hints(each)
+    assert pl.DataFrame in typing.get_args(typing.get_type_hints(lb.Model.best)["return"])

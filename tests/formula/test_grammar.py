@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import linbayes as lb
 from linbayes.sources.opening import open_table
 from linbayes.sources.reading import Reading
+from tests import support
 from tests.support import close, quick_and_long, same_tables, table
 
 RNG = np.random.default_rng(0)
@@ -156,7 +157,7 @@ def test_the_event_and_a_declared_order():
         ("y ~ a * (b + f", r'expected "\)"'),
         ("y a", 'no "~"'),
         ("y ~ a**2", r"I\(x \*\* 2\)"),
-        ("y ~ a / b", r"inside I\("),
+        ("y ~ a / 2", r"write I\("),
         ("y ~ lg(a)", 'Did you mean "log"'),
         ("y ~ __import__('os')", "no function"),
         ("y ~ log(a - 2)", r"log\(a - 2\) is infinite or undefined in row \d+, where a is 1\."),
@@ -214,3 +215,24 @@ def test_fuzzed_formulas_fit_or_raise_input_error(repeats):
         except lb.InputError:
             pass
     assert fitted > repeats / 40
+
+
+@pytest.mark.parametrize(
+    "nested, spelled",
+    [
+        ("g/a", "g + g:a"),
+        ("g/k/a", "g + g:k + g:k:a"),
+        ("(g + k)/a", "g + k + g:k:a"),
+        ("g/(a + b)", "g + g:a + g:b"),
+        ("b + g/a + (1 | g/h)", "b + g + g:a + (1 | g) + (1 | g:h)"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
+def test_a_slash_nests_as_in_r(nested, spelled):
+    found, expected = (lb.fit(f"y ~ {terms}", support.table()) for terms in (nested, spelled))
+    assert found.coefficients().equals(expected.coefficients())
+
+
+def test_a_slash_after_a_number_may_have_been_meant_as_a_ratio():
+    with pytest.warns(lb.DataWarning, match=r"For a ratio write I\(a / x\)"):
+        lb.fit("y ~ a / b", support.table())

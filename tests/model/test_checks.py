@@ -27,7 +27,7 @@ def test_the_wool_needs_a_log():
 def test_the_mares_are_alike_in_time():
     data, formula = shared("wider/ovary.csv"), "follicles ~ sine + cosine + time + (1 | mare)"
     assert faults(formula, data)["serial correlation"] == "ar1(time | mare)"
-    assert faults(f"{formula} + ar1(time | mare)", data) == {}
+    assert "serial correlation" not in faults(f"{formula} + ar1(time | mare)", data)
 
 
 def test_the_biochemists_have_too_many_zeros():

@@ -251,7 +251,25 @@ def two_classes(n=20_000):
     return pl.DataFrame({"a": a, "b": 1.5 * ill + 0.5 * a + noise[:, 1], "ill": ill})
 
 
-@pytest.mark.parametrize("name, rtol", [("lda", 1e-4), ("qda", 1e-4), ("logistic", 0.06)])
+def test_the_worth_of_a_gaussian_predictor_in_a_logistic_model():
+    rng = np.random.default_rng(0)
+    a = rng.normal(size=5000)
+    b = 0.5 * a + rng.normal(size=5000)
+    data = {"a": a, "b": b, "ill": a + b - 1 > rng.logistic(size=5000)}
+    model = lb.fit("ill ~ a + b", data, "logistic", impute=True)
+    line, (intercept, _, slope) = stats.linregress(a, b), model.coefficients()["estimate"]
+    sd = np.std(b - line.slope * a)
+    chances = expit(
+        intercept + slope * stats.norm.ppf(np.arange(0.5, 10**4) / 10**4, line.intercept, sd)
+    )
+    now, later = (
+        min(4 * chances.mean(), 1 - chances.mean()),
+        np.minimum(4 * chances, 1 - chances).mean(),
+    )
+    close(model.predict({"a": [0.0]}, loss=SCREEN, worth="b")["worth_b"], [now - later], 0.01)
+
+
+@pytest.mark.parametrize("name, rtol", [("lda", 1e-4), ("qda", 1e-4)])
 def test_worth_is_the_fall_in_bayes_risk(name, rtol):
     def risk(chance, distance):
         edge = np.log((1 - chance) / (4 * chance)) / distance

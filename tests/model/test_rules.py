@@ -321,9 +321,7 @@ def test_names_not_positions(case):
     with pytest.raises(lb.InputError, match='level "west"'):
         found.predict(holes.fill_null(0.0))
     with pytest.raises(lb.InputError, match="b is infinite in row 2"):
-        found.predict(
-            {"a": [1, 1], "b": [0, np.inf], "g": ["east"] * 2, "h": ["h1"] * 2, "t": [0, 0]}
-        )
+        found.predict(DATA.head(2).with_columns(b=pl.Series([0, np.inf])))
 
 
 @pytest.mark.parametrize("model", CLASSIFIERS)
@@ -402,14 +400,20 @@ def test_a_columns_name_changes_nothing(case, names):
     same_tables(predicted(renamed, *names), predicted(data, "b", "a", "g"), case.tolerance())
 
 
-@parameters([case for case in PLAIN + BOUNDED + STRUCTURED + STACKED if not has_scales(case)])
+def has_groups(case):
+    return isinstance(case, Several) and "|" in str(SEVERAL[case.name])
+
+
+@parameters(
+    [c for c in PLAIN + BOUNDED + STRUCTURED + STACKED if not (has_scales(c) or has_groups(c))]
+)
 def test_huge_weights_are_still_counts(case):
     heavy, huge = (DATA.with_columns(pl.col("w") * size) for size in (1e12, 1e16))
     found, expected = (case.fit(rows, weights="w") for rows in (huge, heavy))
     close(found.coefficients()["estimate"], expected.coefficients()["estimate"], 1e-6)
 
 
-@parameters([case for case in STRUCTURED + BOUNDED if has_scales(case)])
+@parameters([c for c in STRUCTURED + BOUNDED + STACKED if has_scales(c) or has_groups(c)])
 def test_large_weights_are_counts_beside_a_group_or_a_smooth(case):
     """The prior's pull falls as 1 / weight. Far beyond these, rounding hides the scales."""
     heavy, heavier = (DATA.with_columns(pl.col("w") * size) for size in (1e4, 1e6))

@@ -87,6 +87,9 @@ SAVED = (
         "paths": ("m ~ a + ar1(w) + ar1(b | g)", "poisson", {}),
         "surface": ("y ~ te(a, b, k=4) + s(v, k=4):a", "reml", {}),
         "studies": ("y ~ a + (1 | h)", "bayes-linear", {"se": "v"}),
+        "imputing": ("y ~ a + log(v) + g + (1 | h)", "bayes-linear", {"impute": True}),
+        "imputing-reml": ("y ~ a + g + (1 | h)", "reml", {"impute": True}),
+        "imputing-classes": ("c ~ a + b", "qda", {"impute": True}),
         "uneven": ("y ~ a + (1 | h)", "reml", {"noise": "~ b"}),
     }
 )
@@ -95,7 +98,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 
 def fitted(name):
     formula, model, options = SAVED[name]
-    return lb.fit(formula, DATA, model, **options)
+    holes = DATA.with_columns(pl.when(pl.col("w") != 3).then(pl.col("a", "g")))
+    return lb.fit(formula, holes if options.get("impute") else DATA, model, **options)
 
 
 @pytest.mark.parametrize("name", SAVED)

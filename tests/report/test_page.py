@@ -87,7 +87,10 @@ def test_every_model_gets_the_plots_that_suit_it(model, formula, titles, tmp_pat
     page = report(tmp_path, data, formula, model=model).read_text(encoding="utf-8")
     images = re.findall(r'alt="([^"]+)" src="data:image/svg\+xml;base64,([^"]+)"', page)
     *found, estimates = (html.unescape(title) for title, _ in images)
-    assert sorted(found) == sorted(titles)
+    simulates = model not in ("lasso", *GAUSSIAN_CLASSIFIERS) and formula[0] != "c"
+    checks = ["The data against the model's simulations"] * (simulates and "y + b" not in formula)
+    checks += ["Quantile residuals"] * (model != "lasso" and formula[0] != "c")
+    assert sorted(found) == sorted([*titles, *checks])
     assert estimates in ("Coefficients", "Class means")
     drawings = {base64.b64decode(image).decode() for _, image in images}
     assert len(drawings) == len(images)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, overload
 
 import numpy as np
 import polars as pl
@@ -19,6 +19,7 @@ from linbayes.core.common.notices import Notice, announce
 from linbayes.core.decision.loss import ClassPriors, cost_table, zero_one
 from linbayes.core.fits.densities import densities
 from linbayes.core.fits.fit import grouped, linear
+from linbayes.core.inference.boundary import Boundary, boundary_of
 from linbayes.core.inference.check import CHECK_DRAWS, PosteriorCheck
 from linbayes.core.methods.method import checkable
 from linbayes.core.priors.stated import NormalInverseGamma, Prior
@@ -39,9 +40,6 @@ from linbayes.sources.frames import Data, Frame, as_one_row, is_pandas, to_panda
 from linbayes.sources.output import check_output, write_table
 from linbayes.sources.reading import Reading
 from linbayes.sources.tables import Table
-
-if TYPE_CHECKING:
-    from linbayes.core.inference.boundary import Boundary
 
 Path = str | os.PathLike[str]
 
@@ -490,8 +488,6 @@ class Model(Asked):
         self, a: Hashable = None, b: Hashable = None, loss: LossLike | None = None
     ) -> Boundary:
         """Where two classes tie, or where a loss changes the action, in the design's columns."""
-        from linbayes.core.inference.boundary import boundary_of
-
         state = self._state
         if not state.design.classes:
             raise InputError("A boundary needs a logistic or Gaussian classifier.")

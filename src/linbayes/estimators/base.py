@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
+import polars as pl
 from sklearn import exceptions
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
@@ -22,9 +23,6 @@ from linbayes.display.results import as_frame, statistics
 from linbayes.display.summary import Summary
 from linbayes.estimators import inputs
 from linbayes.estimators.inputs import Input
-
-if TYPE_CHECKING:
-    import polars as pl
 
 
 class ConvergenceWarning(errors.ConvergenceWarning, exceptions.ConvergenceWarning):

@@ -60,6 +60,7 @@ class Formula:
     offsets: tuple[Node, ...]
     varying: tuple[Varying, ...]
     strata: tuple[Node, ...]
+    nests: tuple[Node, ...] = ()  # the factors that stand before a "/"
 
     def factors(self) -> list[Node]:
         products = [*self.terms, *(term for each in self.varying for term in each.terms)]
@@ -82,6 +83,7 @@ class _Parser(FactorParser):
         self.dot: Terms = {}
         self.products, self.intercept = 0, True
         self.top = 0  # the depth at which 0 and 1 speak of the intercept
+        self.nests: list[Node] = []
         self.typed: set[Node] = set()  # the factors that were written out, and not left to "."
 
     def formula(self) -> Formula:
@@ -114,6 +116,7 @@ class _Parser(FactorParser):
             tuple(apart["offset"]),
             tuple(node.value for node in apart["group"]),
             tuple(apart["strata"]),
+            tuple(self.nests),
         )
 
     def trials(self) -> Node | None:
@@ -257,9 +260,16 @@ class _Parser(FactorParser):
 
     def product(self) -> Terms:
         terms = self.interaction()
-        while self.take("*"):
+        while operator := self.take("*", "/"):
+            if operator.kind == "/" and self.next.kind == "number":
+                self.fail("here / means nesting. For arithmetic, write I(x / 2).", operator)
             other = self.interaction()
-            terms = _union(terms, other, self.cross(terms, other))
+            if operator.kind == "*":
+                terms = _union(terms, other, self.cross(terms, other))
+                continue
+            outer = tuple(dict.fromkeys(factor for term in terms.values() for factor in term))
+            self.nests += outer
+            terms = _union(terms, self.cross({frozenset(outer): outer}, other))
         return terms
 
     def interaction(self) -> Terms:

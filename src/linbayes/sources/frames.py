@@ -17,9 +17,14 @@ from linbayes.errors import InputError
 from linbayes.sources.header import require_distinct
 
 if TYPE_CHECKING:
-    import pandas as pd
+    from pandas import DataFrame as PandasFrame
+else:
 
-Frame: TypeAlias = "pl.DataFrame | pd.DataFrame"
+    class PandasFrame:
+        """Stands for pandas.DataFrame in type hints, as pandas is optional and slow to import."""
+
+
+Frame: TypeAlias = pl.DataFrame | PandasFrame
 """A result: a pandas frame if the data was one, and otherwise a polars frame."""
 Data: TypeAlias = object
 """A path, a pattern or a list of them; a dict of columns; a polars, pandas, Arrow or Dask frame."""

@@ -296,6 +296,12 @@ def _column_warnings(formula: Formula, schema: Schema) -> Iterator[str]:
             f'"." takes in {listing(counting)}, which looks like an identifier. '
             "Subtract it from the formula if it is."
         )
+    outer = (factor for factor in formula.nests if factor.op == "column")
+    if divided := [factor.text for factor in outer if schema.kinds[factor.value] == "number"]:
+        yield (
+            f"{divided[0]} is a number, and {divided[0]}/x means {divided[0]} + {divided[0]}:x, as "
+            f"in R. For a ratio write I({divided[0]} / x), and for levels C({divided[0]})/x."
+        )
     bare = (factor.value for factor in formula.factors() if factor.op == "column")
     if as_text := [name for name in bare if name in schema.digits_as_text]:
         yield (

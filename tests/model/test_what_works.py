@@ -1,0 +1,70 @@
+"""The table in the manual of what works with what."""
+
+import re
+
+import polars as pl
+import pytest
+
+import linbayes as lb
+from linbayes.core.methods.registry import MODELS
+from tests.support import ROOT, response_for, wide_table
+
+DATA = wide_table(80)
+LINES = (
+    (ROOT / "docs/choosing.md").read_text("utf-8").split("## What works with what")[1].splitlines()
+)
+HEADER, _, *ROWS = (
+    [cell.strip() for cell in line.split("|")[1:-1]] for line in LINES if line.startswith("|")
+)
+CELLS = {name: row[1:] for row in ROWS for name in re.findall("`(.+?)`", row[0])}
+
+
+def works(model, column):
+    family = model.removeprefix("bayes-")
+    response = {"ordinal": "r", "tweedie": "vz"}.get(family, response_for(model))
+    asked = {"time": 3} if "Surv" in response else {}
+
+    def fit(more="", data=DATA, y=response, **options):
+        return lb.fit(f"{y} ~ a{more}", data, model, **options)
+
+    with_zeros = {"poisson": "m", "negbin": "o", "gamma": "vz", "lognormal": "vz"}.get(
+        family, response
+    )
+    holes = DATA.with_columns(a=pl.when(pl.int_range(80) > 1).then("a"))
+    calls = {
+        "Groups, `s`, `te`, `ar1`": [
+            lambda t=t: fit(f" + {t}") for t in ("(1 | h)", "s(b, k=4)", "te(a, b, k=4)", "ar1(w)")
+        ],
+        "`noise`": [lambda: fit(noise="~ w")],
+        "`hurdle`": [lambda: fit(y=with_zeros, hurdle="~ 1")],
+        "`impute`": [lambda: fit(data=holes, impute=True)],
+        "`cluster`": [lambda: fit(cluster="h")],
+        "`effects`": [lambda: fit().effects("a", DATA, **asked)],
+        "`anova`": [lambda: fit().anova()],
+        "`best`": [lambda: fit().best({"a": (0, 1)}, **asked)],
+        "`update`": [lambda: fit().update(DATA)],
+    }[column]
+    found = set()
+    for call in calls:
+        try:
+            call()
+            found.add("yes")
+        except lb.InputError:
+            found.add("")
+    return found
+
+
+def test_every_model_is_in_the_table():
+    assert sorted(CELLS) == sorted(MODELS)
+
+
+@pytest.mark.filterwarnings(
+    "ignore::linbayes.DataWarning", "ignore::linbayes.errors.ConvergenceWarning"
+)
+@pytest.mark.parametrize(
+    "model",
+    [pytest.param(m, marks=[pytest.mark.calibration] if "tweedie" in m else []) for m in MODELS],
+)
+def test_each_cell(model):
+    for column, cell in zip(HEADER[1:], CELLS[model], strict=True):
+        assert works(model, column) == {cell}, column
