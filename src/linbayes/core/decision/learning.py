@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from scipy.special import log_ndtr, ndtr
@@ -33,6 +34,7 @@ _CHALLENGERS = 16
 _SCREENED_OPTIONS, _SHORTLIST = 128, 8
 
 
+@lru_cache(2)
 def _points(n: int, dimensions: int) -> Matrix:
     """By column. Fewer dimensions give the first of the same ones."""
     even, shape = (
@@ -123,7 +125,9 @@ def gain(prospects: Prospects, new: Matrix, before: Matrix, cells: int = 2**21) 
     if not len(before) and moves.shape[1] > _EVEN_DIMENSIONS:
         # The widest moves get the even points.
         moves = moves[:, np.argsort(-moves.var(axis=0), kind="stable")]
-    points = _points(_n_points(cells / len(prospects), 1024, 2**15), moves.shape[1])
+    # Where many options move apart from each other, few points average well.
+    size = len(prospects) * max(moves.shape[1] / 64, 1)
+    points = _points(_n_points(cells / size, 256 if size > 2**13 else 1024, 2**15), moves.shape[1])
     points, weights = _tilted(points, *_challenges(prospects, moves)[1:])
     earlier = moves[:, : len(before)]
     shifts = earlier @ points[: len(before)] if len(before) else np.zeros((len(prospects), 1))
@@ -139,12 +143,15 @@ def contenders(prospects: Prospects) -> Indices:
     if len(prospects) <= _CHALLENGERS:
         return np.arange(len(prospects))
     loadings = prospects.loadings
-    points = _points(_n_points(2**22 / len(prospects), 256, 4096), loadings.shape[1])
+    size = len(prospects) * max(loadings.shape[1] / 256, 1)
+    points = _points(_n_points(2**22 / size, 256, 4096), loadings.shape[1])
     shifts = loadings @ points * np.resize([0.25, 0.5, 1.0, 1.0, 1.5], points.shape[1])
     wins = np.bincount(prospects.values(shifts).argmax(axis=0), minlength=len(prospects))
     now = prospects.outlook(np.zeros(len(prospects)))(np.zeros((len(prospects), 1)))
     wins[[now.argmax(), *_challenges(prospects, loadings)[0]]] += wins.sum()
-    return np.argsort(-wins, kind="stable")[: np.count_nonzero(wins)]
+    # If many draws have a winner to themselves, more draws would find yet others.
+    settled = np.count_nonzero(wins == 1) < 0.02 * points.shape[1]
+    return np.argsort(-wins, kind="stable")[: np.count_nonzero(wins) if settled else None]
 
 
 def _rough_gains(prospects: Prospects, directions: Array, before: Matrix) -> Vector:
@@ -202,7 +209,7 @@ def most_informative(loadings: Matrix, measured: Array, n: int) -> tuple[Indices
 
 def most_useful(prospects: Prospects, measured: Array, n: int) -> tuple[Indices, Vector]:
     """Candidates that in turn add most to the worth of the choice, and what each adds."""
-    prospects = prospects.take(contenders(prospects))
+    prospects = prospects.take(contenders(prospects)[: 2 * _SCREENED_OPTIONS])
     likeliest = prospects.take(np.arange(min(len(prospects), _SCREENED_OPTIONS)))
 
     def choose(directions: Array, before: Matrix) -> tuple[int, float]:
