@@ -321,7 +321,7 @@ def test_names_not_positions(case):
     with pytest.raises(lb.InputError, match='level "west"'):
         found.predict(holes.fill_null(0.0))
     with pytest.raises(lb.InputError, match="b is infinite in row 2"):
-        found.predict(DATA.head(2).with_columns(b=pl.Series([0, np.inf])))
+        found.predict(DATA.head(2).with_columns(b=pl.Series([0.0, np.inf])))
 
 
 @pytest.mark.parametrize("model", CLASSIFIERS)
