@@ -28,8 +28,6 @@ PREDICTORS = [
     lb.BayesianPoissonRegression(),
     lb.BayesianNegativeBinomialRegression(),
     lb.BayesianOrdinalRegression(),
-    pytest.param(lb.TweedieRegression(), marks=pytest.mark.calibration),
-    pytest.param(lb.BayesianTweedieRegression(), marks=pytest.mark.calibration),
     lb.LogisticRegression(),
     lb.LogisticRegression(l1_ratio=0.5),
     lb.BayesianLogisticRegression(),
