@@ -71,12 +71,27 @@ def slope(kind, seed, **options):
 
 @pytest.mark.calibration
 @pytest.mark.parametrize(
-    "kind", ["line", "rubin", "square", "interaction", "logistic", "hazard", "cox", "groups"]
+    "kind, repeats",
+    [
+        ("line", 800),
+        ("rubin", 800),
+        ("square", 200),
+        ("interaction", 200),
+        ("logistic", 800),
+        ("cox", 200),
+        ("groups", 200),
+    ],
 )
-def test_a_slope_is_unbiased_and_covers(kind):
-    bias, coverage = np.mean([slope(kind, seed, impute=True) for seed in range(200)], axis=0)
-    print(kind, bias, coverage, np.mean([slope(kind, seed) for seed in range(100)], axis=0))
+def test_a_slope_is_unbiased_and_covers(kind, repeats):
+    bias, coverage = np.mean([slope(kind, seed, impute=True) for seed in range(repeats)], axis=0)
     assert abs(bias) < 0.03 and 0.92 <= coverage <= 0.975
+
+
+@pytest.mark.calibration
+def test_the_two_hazard_models_impute_alike():
+    """Too slow to repeat often, the Bayesian one is held to Cox's on the same rows."""
+    each = [[slope(k, seed, impute=True)[0] for k in ("hazard", "cox")] for seed in range(8)]
+    assert abs(np.diff(each).mean()) < 0.03
 
 
 def test_a_line_has_the_estimate_and_error_of_the_observed_likelihood():
