@@ -7,6 +7,8 @@ from linbayes import __version__
 project, release = "linbayes", __version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme, html_title, html_show_copyright = "furo", f"linbayes {release}", False
+# So that lines of 100 characters fit.
+html_theme_options = {"light_css_variables": {"code-font-size": "72%"}}
 default_role = "code"
 myst_heading_anchors = 3
 autodoc_member_order, autodoc_typehints = "bysource", "none"
