@@ -114,7 +114,7 @@ def test_the_hints_of_every_public_call_resolve():
         for name in dir(owner):
             member = inspect.getattr_static(owner, name)
             member = getattr(member, "fget", None) or getattr(owner, name, None)
-            if getattr(member, "__module__", "").startswith("linbayes") and inspect.isroutine(
+            if str(getattr(member, "__module__", "")).startswith("linbayes") and inspect.isroutine(
                 member
             ):
                 public.append(member)
