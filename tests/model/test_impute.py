@@ -34,7 +34,7 @@ WHOLE = wide_table(120)
 HOLED = holed(WHOLE, "abg")
 
 
-def simulated(kind, seed, n=400):
+def simulated(kind, seed, n=400, holes=True):
     """A third of x is missing, mostly where the response is high."""
     rng = np.random.default_rng(seed)
     z = rng.normal(size=n)
@@ -59,12 +59,14 @@ def simulated(kind, seed, n=400):
     }[kind]
     height = 2 * y + z if kind == "logistic" else y
     lost = rng.random(n) < expit(7 * (stats.rankdata(height) / n - 0.68))
-    data = pl.DataFrame({"x": np.where(lost, np.nan, x), "z": z, "y": y, "e": time < 2, "g": g})
+    data = pl.DataFrame(
+        {"x": np.where(lost & holes, np.nan, x), "z": z, "y": y, "e": time < 2, "g": g}
+    )
     return formula, data, name, term, truth
 
 
-def slope(kind, seed, **options):
-    formula, data, name, term, truth = simulated(kind, seed)
+def slope(kind, seed, holes=True, **options):
+    formula, data, name, term, truth = simulated(kind, seed, holes=holes)
     row = lb.fit(formula, data, name, **options).coefficients().filter(term=term).row(0, named=True)
     return row["estimate"] / truth - 1, row["lower"] < truth < row["upper"]
 
@@ -84,6 +86,8 @@ def slope(kind, seed, **options):
 )
 def test_a_slope_is_unbiased_and_covers(kind, repeats):
     bias, coverage = np.mean([slope(kind, seed, impute=True) for seed in range(repeats)], axis=0)
+    if kind == "logistic":  # its slope is 2% too large in 400 rows, even with no holes
+        bias -= np.mean([slope(kind, seed, holes=False)[0] for seed in range(repeats)])
     assert abs(bias) < 0.03 and 0.92 <= coverage <= 0.975
 
 
