@@ -70,6 +70,10 @@ class State:
     def precisions(self) -> bool:
         return self.weights is not None and self.fit.precisions
 
+    def precisions_in(self, rows: Chunk) -> str | None:
+        """The column of precisions, if the model has one and these rows do too."""
+        return self.weights if self.precisions and self.weights in rows.columns else None
+
     @cached_property
     def layout(self) -> Layout:
         return self.fit.laid_out(self.design.layout)

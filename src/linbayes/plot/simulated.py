@@ -80,7 +80,8 @@ def quantile_residuals(
     # Groups and series follow their own rows, whose residuals would look too small.
     own = state.layout.has_scales and from_training(Request(state), sampled(Request(state), table))
     z, ax = ndtri(spans_of(state, rows, held_out=own).drawn(rng)), axes(ax)
-    for name, kind in also.items():
+    if also:
+        ((name, kind),) = also.items()
         at = np.asarray(rows.columns[name])
         ax.axhline(0, color=GREY, linewidth=0.8)
         dots(ax, at, z, color=BLUE)

@@ -91,7 +91,7 @@ def spans_of(state: State, rows: Chunk, which: int = 0, *, held_out: bool = Fals
     design, fit = state.design, state.fit
     if fit.no_intervals and not design.classes:
         raise InputError(f"That needs the law of a row, and this fit has none. {fit.no_intervals}")
-    weights = state.weights if state.precisions and state.weights in rows.columns else None
+    weights = state.precisions_in(rows)
     block = design.encode(rows, weights, labelled=not design.has_trials)
     if (size := trials_of(state, rows)) is not None:
         chance = np.exp(of_classes(fit).log_proba(block)[:, 1])

@@ -56,7 +56,7 @@ def simulated(
     state: State, design: Design, simulation: Simulation, rows: Chunk, rng: np.random.Generator
 ) -> tuple[Matrix, Matrix]:
     """What `Simulation.responses` gives, for complete rows. A share of trials stays a share."""
-    weights = state.weights if state.precisions and state.weights in rows.columns else None
+    weights = state.precisions_in(rows)
     counts = trials_of(state, rows)
     typical, drawn = simulation.responses(state.fit, design.encode(rows, weights), rng, counts)
     if design.proportion and counts is not None:

@@ -110,9 +110,9 @@ class Prediction:
     def precisions(self, rows: Chunk) -> Vector | None:
         """A row with no precision, or none above zero, has a mean but no interval of its own."""
         state = self.request.state
-        if not state.precisions or state.weights not in rows.columns:
+        if (name := state.precisions_in(rows)) is None:
             return None
-        weight = checked_weights(cast(str, state.weights), rows)
+        weight = checked_weights(name, rows)
         return np.where(weight > 0, weight, np.inf if state.fit.known_errors else np.nan)
 
     def _of_numbers(self, costs: Matrix | None, since: Vector | None, rows: Block) -> Array:

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -259,10 +259,8 @@ class _Pass:
         return self.slope.versions(rows)
 
     def _with_precisions(self, block: Block, rows: Chunk) -> Block:
-        state = self.request.state
-        if not state.precisions or state.weights not in rows.columns:
-            return block
-        return replace(block, weight=weights_of(cast(str, state.weights), rows))
+        name = self.request.state.precisions_in(rows)
+        return block if name is None else replace(block, weight=weights_of(name, rows))
 
     def _predicted(self, rows: Chunk) -> Vector:
         state = self.request.state

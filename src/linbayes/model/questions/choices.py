@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 from numbers import Real
 from typing import Any
@@ -24,7 +24,6 @@ from linbayes.core.linalg.arrays import Mask, Matrix
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
-from linbayes.formula.weights import weights_of
 from linbayes.model.predicting.outside import new_groups
 from linbayes.model.predicting.request import Request
 from linbayes.model.questions import search
@@ -143,7 +142,6 @@ class Scene:
     choice: Choice
     design: Design
     mean: MeanResponse
-    new: dict[str, frozenset[Any]]
 
     @staticmethod
     def of(choice: Choice, valued: Chunk | None, *others: Chunk) -> Scene:
@@ -160,13 +158,10 @@ class Scene:
             shift=choice.request.shift,
             population=valued is not None and not all(named_groups(design, valued)),
         )
-        return Scene(choice, design, mean, new)
+        return Scene(choice, design, mean)
 
     def block(self, rows: Chunk) -> Block:
-        state, block = self.choice.state, self.design.encode(rows)
-        if state.weights is None or not state.precisions or state.weights not in rows.columns:
-            return block
-        return replace(block, weight=weights_of(state.weights, rows))
+        return self.design.encode(rows, self.choice.state.precisions_in(rows))
 
     def part(self, rows: Chunk) -> Part:
         """The groups that the rows don't name stand for their population."""
