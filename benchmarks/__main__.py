@@ -1,9 +1,8 @@
 import argparse
-import os
-import platform
 import warnings
 from importlib import import_module
-from importlib.metadata import version
+
+from benchmarks import versions
 
 GROUPS = [
     "linear",
@@ -36,11 +35,7 @@ def main() -> None:
     groups = parser.parse_args().groups or GROUPS
     if unknown := set(groups) - set(GROUPS):
         parser.error(f"there is no group {min(unknown)}")
-    versions = ", ".join(f"{name} {version(name)}" for name in ("numpy", "scikit-learn", "polars"))
-    print(
-        f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, "
-        f"{versions}"
-    )
+    versions.show()
     warnings.simplefilter("ignore")
     for group in groups:
         print(f"\n## {group}\n")
