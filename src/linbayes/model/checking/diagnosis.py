@@ -89,6 +89,11 @@ def from_training(request: Request, table: SampledTable) -> bool:
     return are_training_rows(state, labelled_rows(Request(state), table))
 
 
+def _has_ratings(state: State) -> bool:
+    """Ordered classes, which are examined as one response. Two are the same as unordered ones."""
+    return state.ordinal and len(state.design.classes) > 2
+
+
 def _examinations(
     state: State, rows: Chunk, weights: str | None, own: bool
 ) -> Iterator[Examination]:
@@ -110,7 +115,7 @@ def _examinations(
         proba, n = np.exp(of_classes(fit).log_proba(block)).clip(1e-9, 1 - 1e-9), None
         if design.has_trials:
             n = trials.total(design.formula.responses[0], rows, design.extents, weights)
-        if state.ordinal and len(design.classes) > 2:
+        if _has_ratings(state):
             yield _of_ordered(state, rows, block, proba, counts)
         examined = [1] if len(design.classes) == 2 else range(len(design.classes))
         for at in examined:
@@ -119,7 +124,9 @@ def _examinations(
             sharpness = np.sqrt(size * p * (1 - p))
             residuals = Residuals(size * (seen - p) / sharpness, sharpness, counts)
             subject = f"The chance of {quoted(design.classes[at])}"
-            yield Examination(state, rows, block, subject, residuals, p, leverage(0, sharpness), n)
+            yield Examination(
+                state, rows, block, subject, residuals, p, leverage(0, sharpness), n, of_class=True
+            )
         return
     if state.method.has_baseline:
         if (sums := risk_sums(state, block)) is not None:
@@ -175,6 +182,8 @@ def _predictors(fit: Fit) -> list[Predictor]:
 
 def _checks(one: Examination, dates: set[str]) -> list[Callable[[], Finding | None]]:
     """In order, as some allow for what those before them found."""
+    if one.of_class and _has_ratings(one.state):
+        return [one.calibration]
     return [
         partial(omissions.needs_log, one),
         one.curve,
@@ -189,6 +198,7 @@ def _checks(one: Examination, dates: set[str]) -> list[Callable[[], Finding | No
         partial(serial, one, dates),
         one.influence,
         one.outcomes,
+        one.calibration,
     ]
 
 
@@ -214,13 +224,9 @@ def diagnose(state: State, table: Table) -> Columns:
     results: dict[str, list[Finding]] = {}
     each = list(_examinations(state, rows, usable_rows.weights, from_training(request, table)))
     dates = {name for name, kind in table.schema.kinds.items() if kind == "date"}
-    ordered = state.ordinal and len(design.classes) > 2
-    for at, one in enumerate(each):
-        one.chance = CHANCE if ordered and not at else CHANCE / len(each)
-        checks = [*_checks(one, dates), one.calibration]
-        if ordered:  # the first is of all the classes, and each has one for its calibration
-            checks = checks[-1:] if at else checks[:-1]
-        for check in checks:
+    for one in each:
+        one.chance = CHANCE / sum(other.of_class == one.of_class for other in each)
+        for check in _checks(one, dates):
             if (finding := check()) is not None:
                 results.setdefault(finding[0], []).append(finding)
     sums = risk_sums(state, each[0].block) if each and design.censored else None

@@ -45,6 +45,7 @@ class Examination:
     fitted: Vector
     leverage: Vector | None  # where the rows are those that it was fitted on
     trials: Vector | None = None
+    of_class: bool = False  # whether `fitted` is the chance of one class
     shape: Vector | None = None  # of any uneven noise that was found, as a log sd
     chance: float = CHANCE
 
@@ -318,7 +319,7 @@ class Examination:
     def calibration(self) -> Finding | None:
         # On its own rows, a model's group effects make it look more timid than it is.
         own = self.leverage is not None or isinstance(self.state.fit, StackedFit)
-        if not self.design.classes or (self.design.groups and own):
+        if not self.of_class or (self.design.groups and own):
             return None
         basis = np.column_stack([np.ones(len(self.fitted)), bends(self.fitted, self.counts, 3)])
         if not self.matters(self.residuals.pattern(basis, basis[:, :0], robust=True), 1):
