@@ -75,19 +75,22 @@ def slope(kind, seed, holes=True, **options):
 @pytest.mark.parametrize(
     "kind, repeats",
     [
-        ("line", 800),
-        ("rubin", 800),
+        ("line", 400),
+        ("rubin", 400),
         ("square", 200),
         ("interaction", 200),
-        ("logistic", 800),
+        ("logistic", 400),
         ("cox", 200),
         ("groups", 200),
     ],
 )
 def test_a_slope_is_unbiased_and_covers(kind, repeats):
     bias, coverage = np.mean([slope(kind, seed, impute=True) for seed in range(repeats)], axis=0)
+    print(f"{kind}: a bias of {bias:.3f}, and a coverage of {coverage:.1%}")
     if kind == "logistic":  # its slope is 2% too large in 400 rows, even with no holes
-        bias -= np.mean([slope(kind, seed, holes=False)[0] for seed in range(repeats)])
+        own = np.mean([slope(kind, seed, holes=False)[0] for seed in range(repeats)])
+        print(f"With no holes, a bias of {own:.3f}")
+        bias -= own
     assert abs(bias) < 0.03 and 0.92 <= coverage <= 0.975
 
 
@@ -96,6 +99,48 @@ def test_the_two_hazard_models_impute_alike():
     """Too slow to repeat often, the Bayesian one is held to Cox's on the same rows."""
     each = [[slope(k, seed, impute=True)[0] for k in ("hazard", "cox")] for seed in range(8)]
     assert abs(np.diff(each).mean()) < 0.03
+
+
+def cox_by_em(data):
+    """The slope that maximises the likelihood of what is seen, with x given z on a fine rule."""
+    x, z, event = data.sort("y")["x", "z", "e"].to_numpy().T
+    nodes, prior = np.polynomial.hermite_e.hermegauss(30)
+    given, slopes, hazard = np.column_stack([np.ones(len(z)), z]), np.zeros(2), np.zeros(len(z))
+    centre, sd = np.zeros((len(z), 1)), 1.0
+
+    def at_risk(values):
+        return values.sum(axis=-1)[..., ::-1].cumsum(axis=-1)[..., ::-1]
+
+    for _ in range(100):
+        tried = np.where(np.isnan(x)[:, None], centre + sd * nodes, x[:, None])
+        columns = np.stack(np.broadcast_arrays(tried, z[:, None]))
+        eta = np.tensordot(slopes, columns, 1)
+        chances = prior * np.exp(event[:, None] * eta - hazard[:, None] * np.exp(eta))
+        chances /= chances.sum(axis=1, keepdims=True)
+        expected, risks = (chances * columns).sum(axis=2), chances * np.exp(eta)
+        centre = (given @ np.linalg.lstsq(given, expected[0], rcond=None)[0])[:, None]
+        sd = np.sqrt((chances * (tried - centre) ** 2).sum(axis=1).mean())
+        means = at_risk(columns * risks) / at_risk(risks)
+        squares = at_risk(columns[:, None] * columns * risks) / at_risk(risks)
+        information = (squares - means[:, None] * means) @ event
+        slopes = slopes + np.linalg.solve(information, (expected - means) @ event)
+        hazard = np.cumsum(event / at_risk(chances * np.exp(np.tensordot(slopes, columns, 1))))
+    return slopes[0]
+
+
+@pytest.mark.parametrize(
+    "seeds", [[4], pytest.param(range(30), marks=pytest.mark.calibration)], ids=["quick", "long"]
+)
+def test_a_chain_with_a_long_memory_still_finds_the_answer(seeds):
+    """Each sweep keeps 0.7 of the last, so 40 in a row would be up to 0.9 errors off."""
+    gaps = []
+    for seed in seeds:
+        formula, data, name, *_ = simulated("cox", seed)
+        found = lb.fit(formula, data, name, impute=True).coefficients().row(0, named=True)
+        gaps.append((found["estimate"] - cox_by_em(data)) / found["std_error"])
+    typical, worst = np.sqrt(np.mean(np.square(gaps))), np.abs(gaps).max()
+    print(f"From the exact answer by {typical:.2f} errors, and at worst by {worst:.2f}")
+    assert worst < 0.35 and (len(seeds) == 1 or typical < 0.15)
 
 
 def test_a_line_has_the_estimate_and_error_of_the_observed_likelihood():

@@ -30,19 +30,40 @@ NO_EVIDENCE = "Rows that were filled in have no likelihood or evidence. Compare 
 _OF_LIKELIHOOD = ("likelihood", "evidence", "aic", "bic", "deviance", "statistic", "p_value")
 
 
+def _by_coefficient(fits: Sequence[Fit], layout: Layout) -> tuple[list[str], Matrix, Vector]:
+    """Their names, their estimates by fit, and their shares of missing information."""
+    tables = [{"": fit.coefficients(layout, 0.5)} | fit.parts(layout, 0.5) for fit in fits]
+    names: list[str] = []
+    for part, first in tables[0].items():
+        labels = first.get("class") or first.get("response") or [part] * len(first["term"])
+        names += map(labelled, labels, first["term"])
+    estimates, errors = (
+        np.array([np.concatenate([part[key] for part in each.values()]) for each in tables])
+        for key in ("estimate", "std_error")
+    )
+    between = estimates.var(axis=0, ddof=1) * (1 + 1 / len(fits))
+    return names, estimates, between / or_one((errors**2).mean(axis=0) + between)
+
+
 def missing_information(fits: Sequence[Fit], layout: Layout) -> dict[str, float]:
     """By coefficient: the share of its variance that is due to what the rows lack."""
-    found: dict[str, float] = {}
-    tables = [{"": f.coefficients(layout, 0.5)} | f.parts(layout, 0.5) for f in fits]
-    for part, first in tables[0].items():
-        within = np.mean([each[part]["std_error"] ** 2 for each in tables], axis=0)
-        between = np.var([each[part]["estimate"] for each in tables], axis=0, ddof=1) * (
-            1 + 1 / len(fits)
-        )
-        labels = first.get("class") or first.get("response") or [part] * len(within)
-        names = map(labelled, labels, first["term"])
-        found |= zip(names, (between / or_one(within + between)).tolist(), strict=True)
-    return found
+    names, _, shares = _by_coefficient(fits, layout)
+    return dict(zip(names, shares.tolist(), strict=True))
+
+
+def cost_of_memory(fits: Sequence[Fit], layout: Layout, spacing: int) -> float:
+    """For the fits of a chain, so many sweeps apart: what their likeness adds to the variance of
+    their mean, as a share of a coefficient's whole variance, times their number.
+    """
+    _, estimates, shares = _by_coefficient(fits, layout)
+    if not (moving := shares > 1e-6).any():
+        return 0.0
+    gaps, shares = estimates[:, moving] - estimates[:, moving].mean(axis=0), shares[moving]
+    correlations = (gaps[1:] * gaps[:-1]).sum(axis=0) / (gaps**2).sum(axis=0)
+    # Each is noisy, so they are averaged. A short run understates them, so theory sets a floor:
+    # a sweep remembers at least the share of the information that is missing.
+    memory = np.clip(np.average(correlations, weights=shares**2), shares.max() ** spacing, 0.99)
+    return float(shares.max() * 2 * memory / (1 - memory))
 
 
 @dataclass(frozen=True)

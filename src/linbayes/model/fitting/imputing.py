@@ -12,7 +12,7 @@ import numpy as np
 from linbayes.core.common.columns import Chunk
 from linbayes.core.families.predictors import PredictorLaw, averaged
 from linbayes.core.fits.fit import Fit
-from linbayes.core.inference.pooling import missing_information, pooled
+from linbayes.core.inference.pooling import cost_of_memory, missing_information, pooled
 from linbayes.core.linalg.arrays import Vector
 from linbayes.core.methods.em import by_em
 from linbayes.core.methods.gaussian import GaussianClasses
@@ -33,7 +33,8 @@ from linbayes.model.state import State
 MOST_ROWS, MOST_COLUMNS = 1_000_000, 500
 IMPUTATIONS, FOR_A_FOLD = 40, 6
 _WARM_UP = 12  # sweeps, or twice the imputations if that is less
-_SPACINGS = ((0.75, 6), (0.5, 3))  # sweeps between imputations, past a share of missing information
+_WIDEST_SPACING = 8  # sweeps between imputations
+_BEARABLE_MEMORY = 0.1  # with 40 imputations, a further error of 0.05 sds
 
 
 class Imputed(NamedTuple):
@@ -131,15 +132,16 @@ class Imputer:
             return found
 
         run(1, min(_WARM_UP, 2 * count))
-        fits, averages, laws = zip(*run(count, 1), strict=True)
-        shares = missing_information(fits, layout)
-        # The more the rows lack, the longer the chain remembers.
-        most = np.nanmax([0.0, *shares.values()])
-        if count == IMPUTATIONS and (
-            spacing := next((n for past, n in _SPACINGS if most > past), 0)
+        kept, spacing = run(count, 1), 1
+        while (
+            count == IMPUTATIONS
+            and spacing < _WIDEST_SPACING
+            and cost_of_memory([each[0] for each in kept], layout, spacing) > _BEARABLE_MEMORY
         ):
-            fits, averages, laws = zip(*run(count, spacing), strict=True)
-            shares = missing_information(fits, layout)
+            spacing *= 2  # every other fit so far is already that far apart
+            kept = kept[1::2] + run(count // 2, spacing)
+        fits, averages, laws = zip(*kept, strict=True)
+        shares = missing_information(fits, layout)
         found = pooled(fits, design.layout)
         found = replace(found, n_rows=found.n_rows - len(self.start.rows) + self.n_rows)
         law = averaged(list(laws))
