@@ -107,6 +107,7 @@ def test_a_planted_fault_is_found_and_its_remedy_mends_it(check, repeats, least)
         found.append(faults(formula, data, model).get(check) == remedy)
         if not at:
             assert check not in faults(mended, data, model, **options)
+    print(f"{check}: found in {np.mean(found):.1%}")
     assert np.mean(found) >= least
 
 
@@ -133,7 +134,9 @@ def test_the_whole_table_seldom_faults_a_right_model(model, repeats, most):
         data = panel(rng)
         y = response(rng, (0.3 + 0.5 * data["x"] - 0.3 * data["z"]).to_numpy())
         found.append(faults(formula, data.with_columns(y=y), model))
-    assert np.mean([bool(each) for each in found]) <= most
+    faulted = np.mean([bool(each) for each in found])
+    print(f"{model}: faulted in {faulted:.1%}")
+    assert faulted <= most
 
 
 @pytest.mark.parametrize(

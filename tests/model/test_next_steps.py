@@ -147,6 +147,9 @@ def refitted(kind, repeats):
 @quick_and_long("repeats, tolerance", (60, 0.3), (1500, 0.1))
 def test_a_plan_against_collecting_the_rows(kind, repeats, tolerance):
     planned, gain, errors = refitted(kind, repeats)
+    print(
+        f"{kind}: {planned}; by refitting, an error of {np.mean(errors):.3g}, a gain of {gain:.3g}"
+    )
     close(planned["std_error"], np.mean(errors), rtol=0.1)
     close(planned["gain"], gain, rtol=tolerance)
 
@@ -163,6 +166,7 @@ def test_p_best_is_calibrated():
     stated, true = np.ravel(stated), np.ravel(true)
     for low, high in (0, 0.1), (0.1, 0.35), (0.35, 1):
         chosen = (stated >= low) & (stated <= high)
+        print(f"Stated {stated[chosen].mean():.0%}, and true {true[chosen].mean():.0%}")
         close(stated[chosen].mean(), true[chosen].mean(), rtol=0, atol=0.05)
 
 

@@ -38,6 +38,7 @@ def series_coverage(name, repeats):
 @pytest.mark.parametrize("name", ["bayes-linear", "reml", "bayes-poisson"])
 def test_slopes_forecasts_and_totals_cover(name):
     found = series_coverage(name, 200 if "poisson" in name else 400)
+    print(f"{name}: {found}")
     assert ((found > 0.915) & (found < 0.98)).all(), found
 
 
