@@ -21,6 +21,8 @@ from tests.references import (
     simulated_coverage,
     spread_rows,
     treatment_coverage,
+    wider_errors,
+    wider_fit,
 )
 from tests.support import AMOUNTS, COUNTS, SHARED
 
@@ -93,6 +95,16 @@ def against_nuts() -> None:
         print(f"| {case['id']} | {duration(seconds(fit, 1))} | {' | '.join(cells)} |")
 
 
+def wider_against_nuts() -> None:
+    print("\n| Case | Coefficient mean, in sds | Its ends | Scale | Probability |")
+    print("|---|---|---|---|---|")
+    for case in json.loads((SHARED / "wider" / "posterior.json").read_text()):
+        errors = wider_errors(case, *wider_fit(case))
+        kinds = ("mean", "ends", "scale", "p_below")
+        cells = (f"{errors[kind]:.4f}" if kind in errors else "" for kind in kinds)
+        print(f"| {case['id']} | {' | '.join(cells)} |")
+
+
 def family_and_group_coverage() -> None:
     print("\n| Design | Model | Coefficients | A new row |\n|---|---|---|---|")
     rng = np.random.default_rng(0)
@@ -136,6 +148,7 @@ def run() -> None:
         nist()
         posteriors()
         against_nuts()
+        wider_against_nuts()
     coverage()
     family_and_group_coverage()
     drift()
