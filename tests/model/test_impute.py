@@ -81,7 +81,7 @@ def slope(kind, seed, holes=True, **options):
         ("interaction", 200),
         ("logistic", 400),
         ("cox", 200),
-        ("groups", 200),
+        ("groups", 400),
     ],
 )
 def test_a_slope_is_unbiased_and_covers(kind, repeats):
