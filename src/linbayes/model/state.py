@@ -83,6 +83,11 @@ class State:
         return self.method.is_ordinal
 
     @property
+    def has_ratings(self) -> bool:
+        """Ordered classes, of which there are over two: two are the same as unordered ones."""
+        return self.ordinal and len(self.design.classes) > 2
+
+    @property
     def name(self) -> str:
         return self.method.name
 

@@ -138,7 +138,7 @@ def _as_reported(request: Request, question: Question) -> Question:
 
 def _upper_class(request: Request) -> int | None:
     """Ratings are told by the chance of this class or higher, which splits the rows most evenly."""
-    if not request.state.ordinal or len(request.classes) < 3:
+    if not request.state.has_ratings:
         return None
     shares = request.class_weights.cumsum()[:-1] / request.class_weights.sum()
     return int(np.abs(shares - 0.5).argmin()) + 1

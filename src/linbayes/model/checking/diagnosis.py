@@ -89,11 +89,6 @@ def from_training(request: Request, table: SampledTable) -> bool:
     return are_training_rows(state, labelled_rows(Request(state), table))
 
 
-def _has_ratings(state: State) -> bool:
-    """Ordered classes, which are examined as one response. Two are the same as unordered ones."""
-    return state.ordinal and len(state.design.classes) > 2
-
-
 def _examinations(
     state: State, rows: Chunk, weights: str | None, own: bool
 ) -> Iterator[Examination]:
@@ -115,7 +110,7 @@ def _examinations(
         proba, n = np.exp(of_classes(fit).log_proba(block)).clip(1e-9, 1 - 1e-9), None
         if design.has_trials:
             n = trials.total(design.formula.responses[0], rows, design.extents, weights)
-        if _has_ratings(state):
+        if state.has_ratings:
             yield _of_ordered(state, rows, block, proba, counts)
         examined = [1] if len(design.classes) == 2 else range(len(design.classes))
         for at in examined:
@@ -182,7 +177,7 @@ def _predictors(fit: Fit) -> list[Predictor]:
 
 def _checks(one: Examination, dates: set[str]) -> list[Callable[[], Finding | None]]:
     """In order, as some allow for what those before them found."""
-    if one.of_class and _has_ratings(one.state):
+    if one.of_class and one.state.has_ratings:  # the rest are of the ratings as one response
         return [one.calibration]
     return [
         partial(omissions.needs_log, one),
