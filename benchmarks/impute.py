@@ -20,7 +20,7 @@ taken <- system.time({
   filled <- mice(d, m = m, method = "norm", printFlag = FALSE, seed = 1)
   found <- summary(pool(lapply(complete(filled, "all"), function(one) lm(f, one))))
 })[["elapsed"]]
-cat(taken, found$estimate[2], found$std.error[2], as.character(packageVersion("mice")))
+cat(taken, found$estimate[2], found$std.error[2])
 """
 
 
@@ -48,11 +48,11 @@ def run() -> None:
     if not (found := by_mice(data, model.stats["n_imputations"])):
         print(f"linbayes took {duration(ours)}. Skipped: R or its package mice is absent.")
         return
-    theirs, estimate, error = map(float, found[:3])
+    theirs, estimate, error = map(float, found)
     _, our_estimate, our_error, *_ = model.coefficients().row(1)
     print("| linbayes | mice | Speed-up | Target | x0 apart | Ratio of errors |")
     print("|---|---|---|---|---|---|")
     print(
-        f"| {duration(ours)} | {duration(theirs)} ({found[3]}) | {theirs / ours:.3g} | 3 "
+        f"| {duration(ours)} | {duration(theirs)} | {theirs / ours:.3g} | 3 "
         f"| {abs(our_estimate - estimate) / error:.2f} | {our_error / error:.2f} |"
     )
