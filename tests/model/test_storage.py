@@ -147,10 +147,10 @@ def test_the_golden_files_hold_every_kind_of_fit_and_posterior():
 @pytest.mark.parametrize("name", FORMAT_1)
 def test_a_migrated_file_is_whole_and_updates_as_a_fresh_fit_does(name, tmp_path):
     formula, model, options = SAVED[name]
-    shrink = {"prior": "shrink"} if name == "bayes-linear" else {}
+    then = {"bayes-linear": {"prior": "shrink"}, "gaussian": {"covariance": "full"}}
     old, fresh = (
         lb.load(GOLDEN / "1" / f"{name}.json"),
-        lb.fit(formula, DATA, model, **options | shrink),
+        lb.fit(formula, DATA, model, **options | then.get(name, {})),
     )
     old.save(tmp_path / "m.json")
     again = lb.load(tmp_path / "m.json")
@@ -273,7 +273,7 @@ def test_a_files_size_follows_the_model(formula, model, sizes, megabytes, tmp_pa
         (lambda text: "", "empty"),
         (lambda text: "a,b\n1,2\n", "not a linbayes model"),
         (lambda text: text.replace('"n_rows": 150', '"n_rows": 151'), "edited"),
-        (lambda text: text.replace('"version": 1', '"version": 4'), "newer linbayes"),
+        (lambda text: text.replace('"version": 1', '"version": 5'), "newer linbayes"),
         (lambda text: '{"a":' + "[" * 100_000, "not JSON"),
     ],
 )

@@ -50,6 +50,13 @@ def _linear_prior(name: str, value: object) -> None:
         choice("prior, unless a Prior or a NormalInverseGamma,", value, ("weak", "shrink"))
 
 
+def _class_prior(name: str, value: object) -> None:
+    from linbayes.core.priors.stated import Prior
+
+    if not isinstance(value, Prior):
+        choice("prior, unless a Prior,", value, ("weak", "shrink"))
+
+
 def _formula(name: str, value: object) -> None:
     if not isinstance(value, str):
         raise InputError(f'{name} must be a formula, such as "~ x + g".')
@@ -95,6 +102,7 @@ DF = Option(
     "df", 4.0, "the degrees of freedom of the noise; 4 by default.", partial(number, low=1), float
 )
 PRIOR = Option("prior", None, "one for each term.", _stated_prior)
+CLASS_PRIOR = Option("prior", None, LINEAR_PRIOR.help, _class_prior)
 
 _POSITIVE = partial(number, strict=True, infinite=True)
 LOGISTIC = (

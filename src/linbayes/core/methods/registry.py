@@ -89,12 +89,12 @@ MODELS = {
     "bayes-logistic": Entry(
         "Bayesian logistic regression",
         "bayes_logistic.BayesLogistic",
-        (o.PRIOR, o.METHOD, o.AVERAGING),
+        (o.CLASS_PRIOR, o.METHOD, o.AVERAGING),
         True,
     ),
     "ordinal": Entry("Ordinal regression", "classes.OrdinalLikelihood", (o.ORDER,), True),
     "bayes-ordinal": Entry(
-        "Bayesian ordinal regression", "classes.BayesOrdinal", (o.PRIOR, o.ORDER), True
+        "Bayesian ordinal regression", "classes.BayesOrdinal", (o.CLASS_PRIOR, o.ORDER), True
     ),
     "gaussian": _densities(o.COVARIANCE),
     "lda": _densities(o.fixed_covariance("shared")),

@@ -128,5 +128,16 @@ def _from_format_2(old: Json) -> Json:
     return old | {"design": design, "fit": _fit_of_format_2(old["fit"])}
 
 
-MIGRATIONS: dict[int, Callable[[Json], Json]] = {1: _from_format_1, 2: _from_format_2}
+def _from_format_3(old: Json) -> Json:
+    options = dict(old["options"])
+    if options.get("covariance") == "auto":  # it then stood for the named kind of lowest BIC
+        options["covariance"] = old["fit"]["covariance"]
+    return old | {"options": options}
+
+
+MIGRATIONS: dict[int, Callable[[Json], Json]] = {
+    1: _from_format_1,
+    2: _from_format_2,
+    3: _from_format_3,
+}
 """By the version that each starts from."""

@@ -1,4 +1,4 @@
-"""Format 3. The keys here are the format, and never change; the attributes behind them may.
+"""Format 4. The keys here are the format, and never change; the attributes behind them may.
 
 docs/model-file.md gives their meaning, and docs/model-file.schema.json is `json_schema()`.
 """
@@ -64,7 +64,7 @@ from linbayes.model.holes import Fillable, Imputation
 from linbayes.model.state import State
 from linbayes.sources.reading import Habits
 
-FORMAT, VERSION = "linbayes-model", 3
+FORMAT, VERSION = "linbayes-model", 4
 
 _NAMES, _NUMBERS, _REASON = listed(TEXT), by_name(NUMBER), optional(TEXT)
 _NOTICES = Key("notices", listed(record("warning", Notice, kind=word(*CATEGORIES), text=TEXT)))
