@@ -108,7 +108,7 @@ class GaussianClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clas
 
     @property
     def covariance_type_(self) -> str:
-        return str(self._fitted.covariance)
+        return str(self._fitted.nearest_kind)
 
     @property
     def priors_(self) -> Vector:

@@ -13,6 +13,7 @@ import numpy as np
 
 from linbayes.core.decision.loss import log_of
 from linbayes.core.fits.fit import ClassLabels, Columns, Fit, stacked
+from linbayes.core.fits.tuning import Tuning
 from linbayes.core.integration.mixture import Mixture, t_log_density
 from linbayes.core.linalg.arrays import (
     Array,
@@ -76,11 +77,26 @@ class GaussianFit(Fit):
     stats: dict[str, float] = field(default_factory=dict)
     own: Matrix | None = None  # with few rows the factors are short, and these sds add a diagonal
     observed: Matrix | None = None  # where rows had holes: their weight, by class and column
+    tuning: Tuning | None = None  # where the covariances and their power were chosen
 
     estimates = "Class means"
 
     def statistics(self, layout: Layout) -> list[dict[str, Any]]:
-        return [{**self.stats, "covariance": self.covariance}]
+        chosen = self.tuning.statistics() if self.tuning else {}
+        return [{**self.stats, **chosen, "covariance": self.nearest_kind}]
+
+    @property
+    def nearest_kind(self) -> str:
+        """The named covariance that this is or, if it was chosen, is most like."""
+        return self.covariance if self.tuning is None else self.tuning.nearest_kind
+
+    @property
+    def power(self) -> float:
+        return 1.0 if self.tuning is None else self.tuning.power
+
+    @property
+    def offsets(self) -> Vector:
+        return np.zeros(len(self.means)) if self.tuning is None else self.tuning.offsets
 
     def coefficients(self, layout: Layout, level: float) -> Columns:
         tables = []
@@ -98,14 +114,15 @@ class GaussianFit(Fit):
         bics = {
             name: self.stats[f"bic_{name}"] for name in STRUCTURES if f"bic_{name}" in self.stats
         }
+        used = None if self.tuning else self.covariance
         verdicts = [
-            "used" if name == self.covariance else "singular" if math.isnan(bics[name]) else ""
+            "used" if name == used else "singular" if math.isnan(bics[name]) else ""
             for name in bics
         ]
         compared = {"covariance": list(bics), "BIC": list(bics.values()), "": verdicts}
         return {
             "Classes": {"class": layout.outcomes, **counts, "prior": self.class_priors},
-            "Covariances compared (lower BIC is better)": compared,
+            "The named covariances as densities (lower BIC is better)": compared,
         }
 
     def sample(self, layout: Layout, n: int, rng: np.random.Generator) -> Columns:
@@ -231,10 +248,12 @@ class GaussianFit(Fit):
         log_priors = log_of(self.class_priors if priors is None else priors)
         if self.groups:
             log_priors[self.class_weights == 0] = -math.inf
+        log_priors += self.offsets
 
         def of_piece(piece: Block) -> Matrix:
             with np.errstate(invalid="ignore", over="ignore"):
-                by_class = np.ascontiguousarray((self._eta(piece.x) + log_priors).T)
+                eta = self._eta(piece.x) if self.tuning is None else self.power * self._eta(piece.x)
+                by_class = np.ascontiguousarray((eta + log_priors).T)
                 return log_softmax(by_class, axis=0).T
 
         return map_rows(of_piece, rows, width=rows.x.shape[1])
@@ -255,9 +274,16 @@ class GaussianFit(Fit):
         return centre, slopes(right[:, kept]) * signs, values[kept] ** 2 / (values @ values or 1.0)
 
     def of_columns(self, kept: Indices) -> GaussianFit:
-        """The same classes, seen in these coordinates alone."""
-        factors = [triangularise(self.factor(at)[:, kept]) for at in range(len(self.factors))]
-        return replace(self, means=self.means[:, kept], factors=np.stack(factors), own=None)
+        """Return the same classes, seen in these coordinates alone.
+
+        Offsets fade with the share of coordinates, so that a row with none gets the priors.
+        """
+        factors = np.stack(
+            [triangularise(self.factor(at)[:, kept]) for at in range(len(self.factors))]
+        )
+        offsets = self.offsets * len(kept) / self.means.shape[1]
+        tuning = self.tuning and replace(self.tuning, offsets=offsets)
+        return replace(self, means=self.means[:, kept], factors=factors, own=None, tuning=tuning)
 
     def log_proba_without(self, x: Matrix, lacking: Mask, priors: Vector | None) -> Matrix:
         """Of rows that each lack some coordinates."""

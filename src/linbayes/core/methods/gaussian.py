@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import reduce
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -13,24 +13,26 @@ import numpy as np
 from linbayes.core.common.notices import Notice
 from linbayes.core.decision.loss import class_priors
 from linbayes.core.fits.densities import STRUCTURES, FourthMoments, GaussianFit, Student
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, dense, finite_array
-from linbayes.core.linalg.span import varies
+from linbayes.core.fits.tuning import Tuning
+from linbayes.core.linalg.arrays import Array, Matrix, dense, finite_array
 from linbayes.core.methods.method import ClassMethod
+from linbayes.core.methods.tuned_classes import Tuner
 from linbayes.core.priors.stated import covariance_factor
-from linbayes.core.solvers.covariance import (
-    COMPARED,
-    Scatter,
-    compare_structures,
-    ledoit_wolf,
-    pooled,
-    scatters,
-)
+from linbayes.core.solvers.blends import Blends
+from linbayes.core.solvers.class_scatters import BY_CLASS, ClassScatters
+from linbayes.core.solvers.covariance import Scatter, ledoit_wolf, pooled
 from linbayes.core.solvers.start import Tally
+from linbayes.core.solvers.tuning import (
+    SHRINKAGES,
+    TAIL_DOFS,
+    Candidates,
+    poolings_for,
+    student_stretch,
+)
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.moments import (
     Groups,
-    Moments,
     is_wide,
     merge_groups,
     summarise_groups,
@@ -39,6 +41,15 @@ from linbayes.core.summaries.moments import (
 from linbayes.errors import InputError, counted, listing, quoted
 
 _MOST_CELLS = 2e8
+_NARROW = 0.03  # of the pooled sd, in some direction, below which a class may take every row
+
+
+@dataclass(frozen=True)
+class _Estimate:
+    covariance: str
+    factors: list[Scatter]  # of the covariances: one for each class that has rows, or one for all
+    notices: list[Notice]
+    tuning: Tuning | None = None
 
 
 @dataclass(frozen=True)
@@ -48,6 +59,9 @@ class GaussianClasses(ClassMethod[GaussianFit]):
     shrinkage: float | str | None
     ddof: float
     predictive: str
+    # EM must keep to one rule from step to step: this tuning or, if `as_named`, the textbook's.
+    tuning: Tuning | None = field(default=None, kw_only=True)
+    as_named: bool = field(default=False, kw_only=True)
 
     def require_terms(self, layout: Layout) -> None:
         if layout.offset or layout.has_scales:
@@ -61,8 +75,19 @@ class GaussianClasses(ClassMethod[GaussianFit]):
         return replace(self, priors=listed)
 
     def describe(self, fit: GaussianFit, layout: Layout) -> list[str]:
-        chosen = self.covariance == "auto" and bool(fit.groups)
-        return [STRUCTURES[fit.covariance] + (" BIC chose this." if chosen else "")]
+        if (tuning := fit.tuning) is None:
+            return [STRUCTURES[fit.covariance]]
+        steps = [f"pooled by {tuning.pooling:.2g}"] if 0 < tuning.pooling < 1 else []
+        if tuning.shrinkage > SHRINKAGES[0]:
+            steps.append(f"shrunk by {tuning.shrinkage:g} towards the pooled variances")
+        whose = "The classes share one" if fit.shared else "Each class has its own"
+        tails = (
+            "" if fit.student is None else f", as t with {tuning.tail_dof:g} degrees of freedom,"
+        )
+        return [
+            f"{whose} covariance{', ' if steps else ''}{' and '.join(steps)}. The densities{tails} "
+            f"are raised to the power {tuning.power:.3g}. The log loss of left-out rows chose this."
+        ]
 
     def largest_array(self, layout: Layout, n_rows: int | None) -> int:
         return layout.n_slopes * min(n_rows or 0, layout.n_slopes)
@@ -80,10 +105,10 @@ class GaussianClasses(ClassMethod[GaussianFit]):
         stated = None if self.priors is None else class_priors(self.priors, layout.outcomes)
         if previous is not None and not previous.groups:
             raise InputError("A classifier made from known parameters can't be updated.")
-        source = source.kept() if self.shrinkage == "auto" else source
-        groups = summarise_groups(source, n_classes, _class_of, _features)
+        source = source.kept() if "auto" in (self.shrinkage, self.covariance) else source
+        groups = batch = summarise_groups(source, n_classes, _class_of, _features)
         if previous is not None:
-            groups = merge_groups(previous.groups, groups)
+            groups = merge_groups(previous.groups, batch)
         tails = _tails(source, groups, previous) if self.shrinkage == "auto" else ()
         present = [at for at, group in enumerate(groups) if group]
         if len(present) < 2 and not (partial and n_classes > 1):
@@ -91,55 +116,95 @@ class GaussianClasses(ClassMethod[GaussianFit]):
                 f"The response has only one class, {quoted(layout.outcomes[present[0]])}, among "
                 "the rows used. A classifier needs at least two."
             )
-        seen = [group for group in groups if group]
-        found = {
-            name: scatters(seen, name)
-            for name in dict.fromkeys([*COMPARED, self.covariance])
-            if name != "auto"
-        }
-        stats = compare_structures(seen, found)
-        covariance = self.covariance
-        if covariance == "auto":
-            covariance = min(
-                COMPARED, key=lambda name: np.nan_to_num(stats[f"bic_{name}"], nan=np.inf)
-            )
-        parts = found[covariance]
-        names = (
-            [layout.outcomes[at] for at in present]
-            if covariance in ("full", "diagonal")
-            else [None]
+        classes = ClassScatters(
+            [group for group in groups if group],
+            [tail for tail in tails if tail],
+            [layout.outcomes[at] for at in present],
+            layout.names,
         )
-        estimated = self._factors(parts, seen, [tail for tail in tails if tail], covariance)
-        factors, notices = self._mend(estimated, seen, names, layout)
+        estimate = self._estimate(classes, lambda own: Tuner(source, batch, groups, own, previous))
         # A class with no rows yet borrows the first class's shape; its probability is zero.
         slots = [present.index(at) if at in present else 0 for at in range(n_classes)]
         weights = np.array([group.weight if group else 0.0 for group in groups])
-        if weights.sum() <= len(seen) < sum(group.n_rows for group in seen):
+        n_rows, notices = sum(group.n_rows for group in classes.groups), estimate.notices
+        if weights.sum() <= len(present) < n_rows:
             text = (
                 f"Weights are counts, and these total {counted(weights.sum(), 'row')}: "
                 "too few for inference."
             )
-            notices.append(Notice("data", text))
-        roots, own = _stacked([factors[at] for at in slots] if names[0] is not None else factors)
+            notices = [*notices, Notice("data", text)]
+        covariance, factors, tuning = estimate.covariance, estimate.factors, estimate.tuning
+        roots, own = _stacked([factors[at] for at in slots] if covariance in BY_CLASS else factors)
         return GaussianFit(
             covariance,
-            np.stack([seen[slot].mean for slot in slots]),
+            np.stack([classes.groups[slot].mean for slot in slots]),
             roots,
             weights / weights.sum() if stated is None else stated,
-            self._student(covariance, parts, seen, slots) if self.predictive == "student" else None,
+            self._student(estimate, classes, slots) if self.predictive == "student" else None,
             groups,
             tails,
-            {
-                "log_likelihood": stats[f"log_likelihood_{covariance}"],
-                "bic": stats[f"bic_{covariance}"],
-                **{name: value for name, value in stats.items() if name.startswith(("bic", "box"))},
-            },
+            classes.statistics(None if tuning else covariance),
             own,
-            n_rows=sum(group.n_rows for group in seen),
+            tuning=tuning,
+            n_rows=n_rows,
             weight=float(weights.sum()),
             notices=tuple(notices),
             classical=True,
         )
+
+    def _estimate(self, classes: ClassScatters, tuner: Callable[[Blends], Tuner]) -> _Estimate:
+        """Return the textbook's covariances or, where it has none that serve, chosen ones."""
+        if self.tuning is not None:
+            return self._tuned(classes, self._blends(classes), self.tuning, [])
+        fault = ""
+        if self.covariance != "auto":
+            if self.shrinkage == "if-singular" and not self.as_named:
+                fault = _singularity(classes, self.covariance) or _near_singularity(
+                    classes, self.covariance, lambda: tuner(self._blends(classes))
+                )
+            if not fault:
+                parts = self._factors(classes, self.covariance)
+                return _Estimate(self.covariance, *self._mend(parts, classes, self.covariance))
+        blends = self._blends(classes)
+        candidates = Candidates(
+            self._poolings(classes, blends),
+            TAIL_DOFS if self.predictive == "student" else (math.inf,),
+            SHRINKAGES if self.shrinkage == "if-singular" else (math.nan,),
+        )
+        tuning, notices = tuner(blends).tuning(candidates)
+        remedy = (
+            'So it was shrunk and tempered, by leave-one-out. The model "gaussian" may do better.'
+        )
+        notices += [Notice("rank", f"{fault} {remedy}")] if fault else []
+        return self._tuned(classes, blends, tuning, notices)
+
+    def _poolings(self, classes: ClassScatters, blends: Blends) -> tuple[float, ...]:
+        if self.covariance != "auto":
+            return (1.0 if self.covariance == "shared" else 0.0,)
+        singular = (part.singular_columns.any() for part in classes.scatters("full"))
+        return poolings_for(blends)[: -1 if not self.shrinkage and any(singular) else None]
+
+    def _blends(self, classes: ClassScatters) -> Blends:
+        raw, shrunk = classes.scatters("full"), self._factors(classes, "full")
+        sd, idle = classes.shrinkage_target
+        self._divisor(classes.scatters("shared")[0])
+        means = np.array([group.mean for group in classes.groups])
+        means[:, idle] = means[0, idle]  # their differences are rounding
+        kept = [
+            np.sum(a.root**2) / (np.sum(b.root**2) or 1.0) for a, b in zip(shrunk, raw, strict=True)
+        ]
+        return Blends(
+            means, [part.scaled(1.0 * ~idle) for part in shrunk], np.array(kept), sd, self.ddof
+        )
+
+    def _tuned(
+        self, classes: ClassScatters, blends: Blends, tuning: Tuning, notices: list[Notice]
+    ) -> _Estimate:
+        covariance = "shared" if tuning.pooling == 1 else "full"
+        parts = blends.covariances(tuning.pooling, tuning.shrinkage)
+        factors, more = self._mend(parts, classes, covariance, scaled=True)
+        kind = classes.nearest_kind(tuning) if self.covariance == "auto" else self.covariance
+        return _Estimate(covariance, factors, notices + more, replace(tuning, nearest_kind=kind))
 
     def _divisor(self, part: Scatter) -> float:
         divisor = part.weight - self.ddof * part.n_means
@@ -150,16 +215,13 @@ class GaussianClasses(ClassMethod[GaussianFit]):
             )
         return divisor
 
-    def _factors(
-        self, parts: list[Scatter], seen: list[Moments], tails: list[FourthMoments], covariance: str
-    ) -> list[Scatter]:
-        """The scatters after the shrinkage that was asked for."""
+    def _factors(self, classes: ClassScatters, covariance: str) -> list[Scatter]:
+        """Return the scatters after the shrinkage that was asked for."""
         if self.shrinkage == "auto" and covariance in ("full", "shared"):
-            each = [
-                part.shrunk(ledoit_wolf(group, tail), part.norms)
-                for part, group, tail in zip(scatters(seen, "full"), seen, tails, strict=True)
-            ]
+            rows = zip(classes.scatters("full"), classes.groups, classes.tails, strict=True)
+            each = [part.shrunk(ledoit_wolf(group, tail), part.norms) for part, group, tail in rows]
             return each if covariance == "full" else [pooled(each)]
+        parts = classes.scatters(covariance)
         if not self.shrinkage or isinstance(self.shrinkage, str):
             return parts
         averages = (np.full(len(p.offset), np.sqrt(np.mean(p.norms**2))) for p in parts)
@@ -168,57 +230,84 @@ class GaussianClasses(ClassMethod[GaussianFit]):
     def _mend(
         self,
         estimated: list[Scatter],
-        seen: list[Moments],
-        names: list[Any],
-        layout: Layout,
+        classes: ClassScatters,
+        covariance: str,
+        *,
+        scaled: bool = False,
     ) -> tuple[list[Scatter], list[Notice]]:
-        """Covariances, with singular ones shrunk towards the pooled variances."""
-        factors = [part.scaled(self._divisor(part) ** -0.5) for part in estimated]
-        if not any(part.singular_columns.any() for part in estimated):
+        """Return the covariances, with singular ones shrunk towards the pooled variances."""
+        factors = [p if scaled else p.scaled(self._divisor(p) ** -0.5) for p in estimated]
+        if not (scaled or any(part.singular_columns.any() for part in estimated)):
             return factors, []
-        target, idle = _shrinkage_target(seen)
-        notices, columns = [], np.array(layout.names)
-        for at, (part, name) in enumerate(zip(estimated, names, strict=True)):
-            singular = part.singular_columns
-            whose = (
-                "The shared covariance"
-                if name is None
-                else f"The covariance of class {quoted(name)}"
-            )
-            fault = (
-                f"{whose} ({counted(part.weight, 'row')}) is singular: "
-                f"{listing(columns[singular])} {'is' if singular.sum() == 1 else 'are'} constant "
-                f"or dependent within {'each class' if name is None else 'it'}."
-            )
+        (target, idle), notices = classes.shrinkage_target, []
+        for at, part in enumerate(estimated):
+            singular, fault = part.singular_columns, partial(classes.fault, covariance, at, part)
             if singular.any() and not self.shrinkage:
-                raise InputError(f'{fault} Drop a column, or use shrinkage="if-singular".')
+                raise InputError(f'{fault()} Drop a column, or use shrinkage="if-singular".')
             factor = factors[at].scaled(1.0 * ~idle)
             if (singular & ~idle).any():
-                amount = len(columns) / (len(columns) + part.weight)
+                amount = len(idle) / (len(idle) + part.weight)
                 factor = factor.shrunk(amount, target * ~idle)
-                notices.append(Notice("rank", f"{fault} It was shrunk by {amount:.2g}."))
+                notices.append(Notice("rank", f"{fault()} It was shrunk by {amount:.2g}."))
             own = 0.0 if factor.own is None else factor.own
             factors[at] = replace(factor, own=np.where(idle, target, own))
         if idle.any():
             text = (
                 "Constant in every row, and so of no use to the classifier: "
-                f"{listing(columns[idle])}."
+                f"{listing(np.array(classes.columns)[idle])}."
             )
             notices.append(Notice("rank", text))
         return factors, notices
 
-    def _student(
-        self, covariance: str, parts: list[Scatter], seen: list[Moments], slots: list[int]
-    ) -> Student:
-        """Under flat priors on the means and Jeffreys's on the covariances."""
-        size, dofs, stretches = len(seen[0].mean), [], []
+    def _student(self, estimate: _Estimate, classes: ClassScatters, slots: list[int]) -> Student:
+        """Return the chosen tails, or those of flat means and Jeffreys's prior on covariances."""
+        if estimate.tuning is not None:
+            dof = np.full(len(slots), estimate.tuning.tail_dof)
+            return Student(dof, np.full(len(slots), student_stretch(dof[0])))
+        covariance, size, dofs, stretches = estimate.covariance, len(classes.columns), [], []
         for slot in slots:
-            part = parts[slot if len(parts) > 1 else 0]
+            part = classes.scatters(covariance)[slot if covariance in BY_CLASS else 0]
             free = part.weight - part.n_means
             dof = max(free if covariance in ("diagonal", "spherical") else free - size + 1, 1.0)
-            stretches.append((1 + 1 / seen[slot].weight) * self._divisor(part) / dof)
+            stretches.append((1 + 1 / classes.groups[slot].weight) * self._divisor(part) / dof)
             dofs.append(dof * size if covariance == "spherical" else dof)
         return Student(np.array(dofs), np.array(stretches))
+
+
+def _singularity(classes: ClassScatters, covariance: str) -> str:
+    """Say where a covariance is singular in a way that dropping columns wouldn't mend."""
+    whole = classes.scatters("shared")[0]
+    too_few = whole.weight - whole.n_means < len(classes.columns)
+    if covariance == "shared" and too_few and whole.singular_columns.any():
+        return classes.fault(covariance, 0, whole)
+    if covariance == "full":
+        for at, part in enumerate(classes.scatters("full")):
+            if (part.singular_columns & (too_few | ~whole.singular_columns)).any():
+                return classes.fault(covariance, at, part)
+    return ""
+
+
+def _near_singularity(classes: ClassScatters, covariance: str, tuner: Callable[[], Tuner]) -> str:
+    """Say where a class is so nearly singular that it gets nearly all new rows, or nearly none."""
+    if covariance != "full" or len(classes.groups) < 2:
+        return ""
+    weights, size = np.array([group.weight for group in classes.groups]), len(classes.columns)
+    few, narrow = weights < 5 * size, classes.narrowness() < _NARROW
+    if not (few | narrow).any():
+        return ""
+    confusion = tuner().textbook_confusion(0.0)
+    takes_all = (np.maximum(confusion, np.eye(len(weights))) > 0.85).all(axis=0)
+    starved = (confusion.diagonal() < 1 / 3) & (weights < 2 * size + 3)
+    if takes_all.any() and not (starved := starved | (few & ~takes_all)).any():
+        starved = narrow & takes_all
+    if not starved.any():
+        return ""
+    at = int(np.where(starved, weights, np.inf).argmin())
+    share = "nearly all" if takes_all[at] else "few of its own"
+    return (
+        f"The covariance of class {quoted(classes.labels[at])} ({counted(weights[at], 'row')}, "
+        f"{counted(size, 'column')}) is so nearly singular that it would get {share} new rows."
+    )
 
 
 def _stacked(parts: list[Scatter]) -> tuple[Array, Matrix | None]:
@@ -253,15 +342,6 @@ def _class_of(block: Block) -> Any:
 
 def _features(block: Block, group: int) -> Block:
     return without_response(block)
-
-
-def _shrinkage_target(seen: list[Moments]) -> tuple[Vector, Any]:
-    """The sd within classes, else between them; and the columns that have neither."""
-    shared, whole = scatters(seen, "shared")[0], reduce(Moments.merge, seen)
-    idle = ~varies(whole.factor, shared.offset)
-    within = shared.norms / math.sqrt(whole.weight)
-    target = np.where(varies(shared.root, shared.offset), within, whole.sd)
-    return np.where(idle, np.maximum(np.abs(whole.mean), 1.0), target), idle
 
 
 def _tails(

@@ -1,0 +1,138 @@
+"""Gaussian classes whose pooling, shrinkage and power are chosen by leaving rows out."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from linbayes.core.common.notices import Notice
+from linbayes.core.fits.densities import GaussianFit
+from linbayes.core.fits.tuning import Scorecard, Tuning
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector
+from linbayes.core.solvers.blends import Blends
+from linbayes.core.solvers.tuning import (
+    Candidates,
+    best_tuning,
+    calibrated,
+    left_out_log_densities,
+    scorecard,
+)
+from linbayes.core.summaries.blocks import Source
+from linbayes.core.summaries.class_rows import ClassRows, sample_by_value, stand_ins
+from linbayes.core.summaries.moments import Groups, Moments
+
+_MOST_ROWS, _MOST_SCORES = 10_000, 400_000  # that are scored: rows, and rows x classes
+_FEWEST_IN_A_CLASS = 20
+# An update scales earlier scores by (rows then / rows now) to this power, since they came from a
+# fit to fewer rows. Small batches then leave scores for 1 / (1 + _FADING) of each class's rows.
+_FADING = 3.0
+_SORTED_ROWS = 8  # in a shuffled stream, a class of this many rows lacks scores 1 time in 500
+_SORTED = Notice(
+    "data",
+    "Some classes' rows all came before the others', so they could not be scored against them, "
+    "and only the simplest covariance could be trusted. One fit to all the rows may be sharper.",
+)
+
+
+@dataclass(frozen=True)
+class Tuner:
+    """Leaves out the newest rows of some classes. It numbers only the classes that have rows."""
+
+    source: Source
+    batch: Groups  # the summaries of the source's rows
+    groups: Groups  # those of all the rows so far
+    blends: Blends
+    previous: GaussianFit | None
+
+    @cached_property
+    def _present(self) -> Indices:
+        return np.flatnonzero([group is not None for group in self.groups])
+
+    @cached_property
+    def _seen(self) -> list[Moments]:
+        return [group for group in self.groups if group]
+
+    @property
+    def _shares(self) -> Vector:
+        return self.blends.weights / self.blends.weights.sum()
+
+    @cached_property
+    def _newest(self) -> ClassRows:
+        """The source's rows or a sample of them, by class, less any that are all of their class."""
+        n_classes = len(self._present)
+        most = max(min(_MOST_ROWS, _MOST_SCORES // n_classes), _FEWEST_IN_A_CLASS * n_classes)
+        rows = sample_by_value(self.source, self.batch, self.blends.sd, most)
+        y = np.searchsorted(self._present, rows.y)
+        totals = np.array([own.weight if (own := self.batch[at]) else 0.0 for at in self._present])
+        weight = rows.weight * totals[y] / np.bincount(y, rows.weight)[y]
+        return self._scorable(replace(rows, y=y, weight=weight))
+
+    def _scorable(self, rows: ClassRows) -> ClassRows:
+        order = np.argsort(rows.y, kind="stable")
+        leaves_some = self.blends.weights[rows.y] > rows.count * (1 + 1e-6)
+        return rows.take(order[leaves_some[order]])
+
+    def tuning(self, candidates: Candidates) -> tuple[Tuning, list[Notice]]:
+        n_classes, rows = len(self._present), self._newest
+        card = Scorecard.blank(candidates.shape, n_classes)
+        notices: list[Notice] = []
+        if n_classes > 1 and len(rows):
+            card = scorecard(self.blends, rows, candidates)
+        if n_classes > 1 and self.previous is not None:
+            card += self._earlier_scores(self.previous, candidates)
+            tuning, notices = self._from_scores(card, candidates)
+        elif card.weights.any():
+            tuning = best_tuning(card, candidates)
+            tuning = calibrated(tuning, self._log_densities(rows, tuning), rows, self._shares)
+        else:  # no row can be left out, so nothing speaks for more than the simplest
+            simplest = candidates.poolings[0], candidates.shrinkages[-1]
+            tuning = Tuning(*simplest, 1.0, np.zeros(n_classes), candidates.tail_dofs[0])
+        offsets = np.zeros(len(self.groups))
+        offsets[self._present] = tuning.offsets
+        return replace(tuning, offsets=offsets, scorecard=card), notices
+
+    def _log_densities(self, rows: ClassRows, tuning: Tuning) -> Matrix:
+        one = Candidates((tuning.pooling,), (tuning.tail_dof,), (tuning.shrinkage,))
+        return next(left_out_log_densities(self.blends, rows, tuning.pooling, one))[0].T
+
+    def _earlier_scores(self, previous: GaussianFit, candidates: Candidates) -> Scorecard:
+        card = previous.tuning and previous.tuning.scorecard
+        if card is None or card.losses.shape[:-1] != candidates.shape:
+            return Scorecard.blank(candidates.shape, len(self._present))
+        places = np.searchsorted(self._present, np.flatnonzero(previous.class_weights))
+        before = previous.class_weights[self._present]
+        growth = self._shares @ ((self.blends.weights + 1) / (before + 1))
+        return card.scaled_to(card.weights / growth**_FADING).placed(places, len(self._present))
+
+    def _from_scores(self, card: Scorecard, candidates: Candidates) -> tuple[Tuning, list[Notice]]:
+        """Choose from the scores of several batches.
+
+        A class whose rows all came early has next to none, so Gaussian rows stand in for them.
+        """
+        weights = self.blends.weights
+        usual = weights / (1 + _FADING)
+        lacking = (card.weights < usual / 10) & (weights > 1 + 1e-6)
+        if lacking.any():
+            card += scorecard(self.blends, stand_ins(self._seen, usual * lacking), candidates)
+        # Faded scores are as precise as about twice their weight in rows.
+        card = card.scaled_to(self._shares * min(2 * card.weights.sum(), weights.sum()))
+        if not (weights[lacking] >= _SORTED_ROWS).any():
+            return best_tuning(card, candidates), []
+        # Stand-ins flatter a class's own covariance, and say nothing sound of the offsets.
+        most_pooled = Scorecard(card.weights, card.losses[:1], card.missed[:1], card.missed[:1])
+        return best_tuning(most_pooled, candidates), [_SORTED]
+
+    def textbook_confusion(self, pooling: float) -> Matrix:
+        """Return the share of each class's left-out rows that the textbook's rule gives to each."""
+        rows = self._newest
+        if self.previous is not None:
+            earlier = self.previous.class_weights[self._present]
+            rows = self._scorable(rows + stand_ins(self._seen, earlier))
+        textbook = Tuning(pooling, math.nan, 1.0, 0 * self._shares, math.inf)
+        predicted = (self._log_densities(rows, textbook) + np.log(self._shares)).argmax(axis=1)
+        counts = np.zeros((len(self._present),) * 2)
+        np.add.at(counts, (rows.y, predicted), rows.weight)
+        return counts / self.blends.weights[:, None]

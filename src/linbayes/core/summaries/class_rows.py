@@ -1,0 +1,129 @@
+"""A few rows that stand for all the rows of some classes, whatever their order or units."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+
+import numpy as np
+
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector, dense, row_squares
+from linbayes.core.summaries.blocks import Block, Source
+from linbayes.core.summaries.moments import Moments
+
+_BINS = 2**18
+_STEPS = 2**20  # of bins, for each unit of a row's log squared distance from its class's mean
+_STAND_INS = 200  # for each class
+
+
+@dataclass(frozen=True)
+class ClassRows:
+    x: Matrix
+    y: Indices
+    weight: Vector  # of the rows that each stands for
+    count: Vector  # what leaving it out removes: one, or its own weight if that is less
+
+    @staticmethod
+    def of(block: Block) -> ClassRows:
+        weight = block.weighted(np.ones(len(block)))
+        return ClassRows(dense(block.read()), block.y, weight, np.minimum(weight, 1.0))
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def __add__(self, other: ClassRows) -> ClassRows:
+        return ClassRows(
+            np.vstack([self.x, other.x]),
+            np.append(self.y, other.y),
+            np.append(self.weight, other.weight),
+            np.append(self.count, other.count),
+        )
+
+    def take(self, chosen: Indices) -> ClassRows:
+        return ClassRows(self.x[chosen], self.y[chosen], self.weight[chosen], self.count[chosen])
+
+
+def sample_by_value(
+    source: Source, groups: Sequence[Moments | None], sd: Vector, most: int
+) -> ClassRows:
+    """Return all the rows or, of many, a weighted sample of about `most` distinct ones.
+
+    A row falls in a bin by the low digits of its distance from its class's mean, in units of `sd`.
+    Bins are drawn with a chance in proportion to their mass, in which rare classes and far rows
+    count for more. So the values alone decide which rows are drawn.
+    """
+    if (n_rows := sum(group.n_rows for group in groups if group)) <= most:
+        return source.fold(ClassRows.of, ClassRows.__add__)
+    means = np.array([group.mean if group else 0 * sd for group in groups])
+    weights = np.array([group.weight if group else math.inf for group in groups])
+    importance = 1 / weights + len(weights) / weights[np.isfinite(weights)].sum()
+    (masses,) = source.total(partial(_bin_masses, means, sd, importance))
+    chances = _chances(masses, n_rows, most)
+    chances[np.random.default_rng(0).random(_BINS) >= chances] = 0.0
+
+    def merge(left: ClassRows, right: ClassRows) -> ClassRows:
+        return _without_repeats(left + right, means, sd)
+
+    return source.fold(partial(_drawn, means, sd, chances), merge)
+
+
+def _bins(means: Matrix, sd: Vector, block: Block) -> tuple[Indices, Vector]:
+    """Return each row's bin, and its mean squared distance from its class's mean."""
+    tiles = block.dense_tiles()
+    squares = np.concatenate([row_squares((x - means[block.y[at]]) / sd) for at, x in tiles])
+    squares /= len(sd)
+    return np.floor(_STEPS * np.log(squares + 1e-9)).astype(np.intp) % _BINS, squares
+
+
+def _bin_masses(means: Matrix, sd: Vector, importance: Vector, block: Block) -> tuple[Vector]:
+    bins, squares = _bins(means, sd, block)
+    masses = block.weighted(importance[block.y] * (1 + squares))
+    return (np.bincount(bins, masses, _BINS).astype(np.float64),)
+
+
+def _chances(masses: Vector, n_rows: int, most: int) -> Vector:
+    occupied = np.count_nonzero(masses)
+    if occupied <= most:
+        return 1.0 * (masses > 0)
+    # The share of empty bins tells how many rows are distinct, until hardly any are left.
+    distinct = -_BINS * math.log1p(-occupied / _BINS) if occupied < 0.99 * _BINS else n_rows
+    return np.minimum(masses * (most * occupied / distinct / masses.sum()), 1.0)
+
+
+def _drawn(means: Matrix, sd: Vector, chances: Vector, block: Block) -> ClassRows:
+    chance = chances[_bins(means, sd, block)[0]]
+    chosen = np.flatnonzero(chance)
+    rows = ClassRows.of(block.take(chosen))
+    rows = ClassRows(rows.x, rows.y, rows.weight / chance[chosen], rows.count)
+    return _without_repeats(rows, means, sd)
+
+
+def _without_repeats(rows: ClassRows, means: Matrix, sd: Vector) -> ClassRows:
+    values = np.column_stack([(rows.x - means[rows.y]) / sd, rows.y, rows.count])
+    keys = (values * np.random.default_rng(1).normal(size=values.shape[1])).sum(axis=1)
+    _, first, places = np.unique(keys, return_index=True, return_inverse=True)
+    weight = np.bincount(places, rows.weight).astype(np.float64)
+    return ClassRows(rows.x[first], rows.y[first], weight, rows.count[first])
+
+
+def stand_ins(groups: Sequence[Moments | None], weights: Vector) -> ClassRows:
+    """Draw rows of these total weights, as Gaussian classes with exactly these moments have them.
+
+    Given its class's mean and scatter RᵀR, a row is the mean plus sqrt(1 - 1/n) uᵀR, where u is
+    the first few coordinates of a random unit vector in n - 1 dimensions. So it can be left out of
+    those moments as a real row can.
+    """
+    parts = []
+    for at in np.flatnonzero(weights).tolist():
+        group, rng = groups[at], np.random.default_rng(0)
+        assert group is not None
+        root, n = group.triangular().factor[: max(group.n_rows - 1, 0)], max(group.weight, 1.0)
+        z = rng.standard_normal((_STAND_INS, len(root)))
+        squares = row_squares(z) + rng.chisquare(max(n - 1 - len(root), 1e-9), _STAND_INS)
+        moves = z * np.sqrt((1 - 1 / n) / np.maximum(squares, 1e-300))[:, None]
+        each = np.ones(_STAND_INS)
+        y = np.full(_STAND_INS, at)
+        parts.append(ClassRows(group.mean + moves @ root, y, each * weights[at] / _STAND_INS, each))
+    return reduce(ClassRows.__add__, parts)
