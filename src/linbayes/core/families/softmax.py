@@ -25,6 +25,7 @@ from linbayes.core.linalg.arrays import (
     Vector,
     dense,
     gram,
+    is_sparse,
     log_softmax,
     log_sum_exp,
 )
@@ -32,6 +33,8 @@ from linbayes.core.linalg.arrays import (
 _MANY_CLASSES, FEW_POINTS_BELOW = 20, 4.0
 # Up to each total variance of η, this many points give probabilities to 5e-4.
 _ENOUGH_POINTS = [(0.02, 32), (0.7, 128), (1.4, 256), (FEW_POINTS_BELOW, 1024)]
+_POINTS_IN_A_FIT = 256
+_MANY_PAIRS = 15  # of classes, from which their Gram matrices are quicker all at once
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +84,10 @@ class Softmax(Family):
         """The same family in predictors that it needn't convert, and the map to those."""
         return replace(self, coding=np.eye(len(self.coding))), self.coding
 
+    def by_pairs(self) -> Softmax:
+        """Return the same family, with a curvature for each pair of classes however many."""
+        return _ByPairs(self.coding)
+
     def rough(self) -> Family:
         """The same loss, with a cheap Hessian that is good enough to steer by."""
         return _ClassByClass(self.coding)
@@ -88,32 +95,35 @@ class Softmax(Family):
     def grams(self, x: Rows, curvatures: Matrix, weight: Vector | None) -> Array:
         """One for each pair of classes, so that the Hessian is a sum in which nothing cancels."""
         (first, second), own = self._pairs, 1.0 if weight is None else weight
-        if not self.many_classes:
+        if not self.many_classes and (len(first) < _MANY_PAIRS or is_sparse(x)):
             return np.array([gram(x, each * own) for each in curvatures])
+        if not self.many_classes:
+            return _grams_at_once(x, curvatures * own)
         columns, products = _by_class_and_column(x, curvatures, weight)
         by_class = (products @ products.T).reshape(len(curvatures), len(columns), -1, len(columns))
         return by_class[first, :, second]
 
-    def _in_predictors(self, by_pair: Array) -> Array:
-        """From a weight for each pair, on the last axis, to the sum of weight x gap x gap."""
+    def _in_predictors(self, by_pair: Matrix) -> Array:
+        """Return the sum over the pairs of weight x gap x gap, for each column of weights.
+
+        The result has shape (predictors, predictors, columns).
+        """
         n_classes, (first, second) = len(self.coding), self._pairs
-        by_class = np.zeros((*by_pair.shape[:-1], n_classes, n_classes))
-        by_class[..., first, second] = by_class[..., second, first] = -by_pair
-        np.einsum("...ii->...i", by_class)[:] = -by_class.sum(axis=-1)
-        return self.coding.T @ by_class @ self.coding
+        by_class = np.zeros((n_classes, n_classes, by_pair.shape[1]))
+        by_class[first, second] = by_class[second, first] = -by_pair
+        np.einsum("iin->in", by_class)[:] = -by_class.sum(axis=0)
+        halfway = self.coding.T @ by_class.reshape(n_classes, -1)
+        return self.coding.T @ halfway.reshape(self.n_predictors, n_classes, -1)
 
     def hessian(self, grams: Array) -> Matrix:
-        blocks, size = (
-            self._in_predictors(grams.transpose(1, 2, 0)),
-            self.n_predictors * grams.shape[1],
-        )
-        return blocks.transpose(2, 0, 3, 1).reshape(size, size)
+        count, width = self.n_predictors, grams.shape[1]
+        blocks = self._in_predictors(grams.reshape(len(grams), -1))
+        return blocks.reshape(count, count, width, width).swapaxes(1, 2).reshape(count * width, -1)
 
     def row_hessians(self, curvatures: Matrix) -> Array:
         first, second = self._pairs
-        return self._in_predictors(
-            (curvatures[first] * curvatures[second] if self.many_classes else curvatures).T
-        )
+        by_pair = curvatures[first] * curvatures[second] if self.many_classes else curvatures
+        return self._in_predictors(by_pair).transpose(2, 0, 1)
 
     def hessian_entries(self, curvatures: Array) -> dict[tuple[int, int], Array]:
         whole = self.row_hessians(curvatures.reshape(len(curvatures), -1))
@@ -146,17 +156,28 @@ class Softmax(Family):
         first, second = self._pairs
         return loss, gradients, p if self.many_classes else p[first] * p[second]
 
-    def mean_terms(self, y: Indices, eta: Matrix, covariances: Array) -> tuple[Matrix, Matrix]:
-        (first, second), shape = self._pairs, (-1, *eta.shape[1:])
-        (y, eta), covariances = _flat(y, eta), covariances.reshape(-1, *covariances.shape[-2:])
-        gradients, curvatures = np.empty((len(y), len(self.coding))), np.empty((len(y), len(first)))
-        for rows, draws in eta_draws(eta.T, covariances, self.coding, 512):
-            p = np.exp(draws - draws.max(axis=1, keepdims=True))
-            p /= p.sum(axis=1, keepdims=True)
-            gradients[rows] = p.mean(axis=2)
-            curvatures[rows] = (p @ p.transpose(0, 2, 1))[:, first, second] / p.shape[2]
-        gradients[np.arange(len(y)), y] -= 1.0
-        return (gradients @ self.coding).T.reshape(shape), curvatures.T.reshape(shape)
+    def averaged_terms(
+        self, y: Indices, eta: Matrix, covariances: Array, ranked_by: Matrix
+    ) -> tuple[Vector, Matrix, Matrix]:
+        """Return the loss, its gradient and the curvatures by pair, averaged over Gaussian η.
+
+        The points meet the classes in the order of `ranked_by`, another η. While that is held, the
+        averages are smooth in the mean and the covariance.
+        """
+        (first, second), loss = self._pairs, np.empty(len(y))
+        means, products = np.empty((len(y), len(self.coding))), np.empty((len(y), len(first)))
+        for rows, draws in eta_draws(
+            eta.T, covariances, self.coding, _POINTS_IN_A_FIT, ranked_by=ranked_by.T
+        ):
+            draws -= draws.max(axis=1, keepdims=True)
+            own = draws[np.arange(len(rows)), y[rows]].mean(axis=1)
+            p = np.exp(np.maximum(draws, -300.0, out=draws), out=draws)
+            totals = p.sum(axis=1, keepdims=True)
+            p /= totals
+            loss[rows], means[rows] = np.log(totals).mean(axis=(1, 2)) - own, p.mean(axis=2)
+            products[rows] = (p @ p.transpose(0, 2, 1))[:, first, second] / p.shape[2]
+        means[np.arange(len(y)), y] -= 1.0
+        return loss, (means @ self.coding).T, products.T
 
     def cumulants(self, eta: Matrix, loadings: Array, weight: Vector) -> tuple[Array, float]:
         """The loss's third derivatives, and its fourth traced twice, summed over the rows.
@@ -189,6 +210,10 @@ def _flat(y: Indices, eta: Array) -> tuple[Indices, Matrix]:
     return y if eta[0].size == len(y) else np.tile(y, eta.shape[1]), eta.reshape(len(eta), -1)
 
 
+class _ByPairs(Softmax):
+    many_classes = False
+
+
 class _ClassByClass(Softmax):
     """Its Hessian leaves out the products of two classes' probabilities, small among many."""
 
@@ -199,6 +224,15 @@ class _ClassByClass(Softmax):
     def hessian(self, grams: Array) -> Matrix:
         blocks = (self.coding.T * grams.transpose(1, 2, 0)[:, :, None]) @ self.coding
         return blocks.transpose(2, 0, 3, 1).reshape(self.n_predictors * grams.shape[1], -1)
+
+
+def _grams_at_once(x: Matrix, weights: Matrix) -> Array:
+    """Return `gram` for each row of weights, from one product with the columns' own products."""
+    columns = np.vstack([np.ones(len(x)), x.T])
+    grams = np.empty((len(weights), len(columns), len(columns)))
+    for at, column in enumerate(columns):
+        grams[:, at, at:] = grams[:, at:, at] = weights @ (column * columns[at:]).T
+    return grams
 
 
 def _by_class_and_column(x: Rows, values: Matrix, weight: Vector | None) -> tuple[Matrix, Matrix]:
@@ -219,16 +253,18 @@ def eta_draws(
     n_points: int,
     *,
     few_below: float = FEW_POINTS_BELOW,
+    ranked_by: Matrix | None = None,
 ) -> Iterator[tuple[Indices, Array]]:
     """Runs of rows, and their classes' η at fixed points: shape (rows, classes, points).
 
-    Points meet the classes in order of mean η, so a class's label plays no part. Rows whose
-    η has a total variance under `few_below` get fewer points, enough for an average.
+    Points meet the classes in order of mean η, or of other means that they are `ranked_by`, so a
+    class's label plays no part. Rows whose η has a total variance under `few_below` get fewer
+    points, enough for an average.
     """
     n_classes = len(coding)
     eta = means @ coding.T
     eta -= eta.max(axis=1, keepdims=True)
-    order = np.argsort(-eta, axis=1, kind="stable")
+    order = np.argsort(-(eta if ranked_by is None else ranked_by @ coding.T), axis=1, kind="stable")
     gaps = coding[order[:, 1:]] - coding[order[:, :1]]
     covariance = gaps @ covariances @ gaps.transpose(0, 2, 1)
     size = np.trace(covariance, axis1=1, axis2=2)

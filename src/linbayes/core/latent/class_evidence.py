@@ -20,14 +20,20 @@ from linbayes.core.summaries.blocks import Block, add_each
 from linbayes.core.summaries.cross import Coefficients
 
 _MOST_SERIES_WORK = 1e10  # rows x classes x coefficients³, which is about half a second
+_MOST_SAMPLED_WORK = 9e4  # rows x classes x coefficients
 _PROPOSAL_DOF, _POINTS = 7.0, 8192
 
 
 def closer_evidence(
-    rows: LatentRows, family: Softmax, n: float, mode: Solution, mean: Coefficients
+    rows: LatentRows, family: Softmax, n: float, mode: Solution, posterior: Solution
 ) -> float:
-    """Laplace's, with the next term of its series."""
+    """Return Laplace's with the next term of its series, or one from the closest Gaussian."""
+    mean = posterior.point
     laplace, cells, size = float(mode.log_mass[0]), n * len(family.coding), mean.border.size
+    if posterior.variational:
+        if cells * size > _MOST_SAMPLED_WORK:
+            return max(laplace, float(posterior.log_mass[0]))
+        return _sampled(rows, family, posterior, mean)
     if cells * size**3 > _MOST_SERIES_WORK:
         return laplace
     third, fourth = rows.total(1, partial(_cumulants, family, mode.gaussians))

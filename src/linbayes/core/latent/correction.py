@@ -9,11 +9,13 @@ from typing import cast
 import numpy as np
 
 from linbayes.core.families.family import Averageable, Family, Heteroscedastic, RowTerms, Skewed
+from linbayes.core.families.softmax import Softmax
 from linbayes.core.latent.designs import Designs
 from linbayes.core.latent.newton import find_mode
 from linbayes.core.latent.rows import LatentRows, summed_terms
 from linbayes.core.latent.sites import Solution
-from linbayes.core.linalg.arrays import Array, Vector
+from linbayes.core.latent.variational import closest_gaussian
+from linbayes.core.linalg.arrays import Array, Vector, or_one
 from linbayes.core.posterior.gaussians import Gaussians
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.cross import Coefficients, CrossProducts
@@ -24,19 +26,21 @@ _NEAR = 5e-7  # a gain in log density, which is 0.001 sd; the last step leaves a
 def corrected(rows: LatentRows, family: Family, dispersions: Vector, mode: Solution) -> Solution:
     """The mode plus the first-order effect of the likelihood's skew.
 
-    That overshoots where rows are loose. A plain model whose family can be averaged then takes the
-    least expected loss under N(mean, S). In any other, a loose row counts for less.
+    That overshoots where rows are loose. A plain model of several classes then takes the closest
+    Gaussian, and one whose family can be averaged takes the least expected loss under N(mean, S).
+    In any other, a loose row counts for less.
     """
     factor, at_nodes = mode.factor, family.at(dispersions[:, None])
     plain = not rows.source.layout.has_scales
-    averages = plain and isinstance(family, Averageable)
+    averages = plain and isinstance(family, Averageable | Softmax)
     gradient, *cross = rows.total(
         len(dispersions), partial(skew_gradient, at_nodes, mode.gaussians, averages)
     )
     in_sds = factor.whitened(gradient)
     overshoots = averages and in_sds.squared_length[0] > 1
-    if overshoots and family.many_classes:
-        in_sds, overshoots = Coefficients(np.clip(in_sds.border, -1.0, 1.0)), False
+    if overshoots and isinstance(family, Softmax):
+        along = factor.step(in_sds).dot(mode.point) / or_one(mode.point.squared_length)
+        return closest_gaussian(rows, family, mode, 1 + float(np.clip(along[0], 0.0, 1.0)))
     point = mode.point + factor.step(in_sds)
     if overshoots:
         terms = partial(_averaged, cast(Averageable, family), mode.gaussians)

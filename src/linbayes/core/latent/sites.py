@@ -96,6 +96,7 @@ class Solution:
     history: History = field(default_factory=History)  # of Newton's method, at the first node
     row_sites: Mapping[int, Array] = field(default_factory=dict)  # EP's, by each tile's first row
     information: CrossProducts | None = None  # where the posterior is wider than the sites say
+    variational: bool = False  # whether it is the closest Gaussian, whose log mass is a bound
 
     @cached_property
     def gaussians(self) -> Gaussians:

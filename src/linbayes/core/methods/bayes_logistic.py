@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -20,11 +21,17 @@ from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.inference.importance import check_posterior
 from linbayes.core.linalg.arrays import Vector, column_norms, or_one
 from linbayes.core.linalg.factor import triangularise
+from linbayes.core.methods.class_prior import (
+    ClassPrior,
+    class_prior_sentence,
+    shrinks,
+    with_learned_sd,
+    with_sd_learned_again,
+)
 from linbayes.core.methods.classes import classes_fit, classes_model, needs_stacking
 from linbayes.core.methods.latent import (
     WAYS,
     LatentModel,
-    prior_sentence,
     with_level_columns,
 )
 from linbayes.core.methods.logistic import odds_sentence
@@ -55,12 +62,24 @@ _TOLERANCE = 1e-9
 
 @dataclass(frozen=True)
 class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
-    prior: Prior | None
+    prior: ClassPrior
     method: str
     predictive: str
 
+    @property
+    def _stated(self) -> Prior | None:
+        return self.prior if isinstance(self.prior, Prior) else None
+
     def centres_powers(self, layout: Layout) -> bool:
-        return self.prior is None or not names_a_power(self.prior, layout)
+        return self._stated is None or not names_a_power(self._stated, layout)
+
+    def learns_scales(self, fit: LogisticFit | EventFit, layout: Layout) -> bool:
+        return layout.has_scales or self._has_shrunk(fit, layout)
+
+    def _has_shrunk(self, fit: LogisticFit | EventFit, layout: Layout) -> bool:
+        if needs_stacking(layout):
+            return shrinks(self.prior, layout, fit.class_weights)
+        return "slope_sd" in fit.statistics(layout)[0]
 
     def takes_scales(self) -> bool:
         return True
@@ -68,14 +87,14 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
     def describe(self, fit: LogisticFit | EventFit, layout: Layout) -> list[str]:
         return [
             odds_sentence(layout),
-            prior_sentence(self.prior),
+            class_prior_sentence(self.prior, learned=self._has_shrunk(fit, layout)),
             *scale_sentences(layout),
             f"The posterior is given by {WAYS[fit.method]}.",
         ]
 
     def largest_array(self, layout: Layout, n_rows: int | None) -> int:
         n_predictors = len(layout.outcomes) - 1
-        if self.prior is None and (
+        if self.prior in (None, "weak") and (
             (layout.large and n_predictors == 1) or not (layout.priors or layout.has_scales)
         ):
             return 0
@@ -103,26 +122,37 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
         return classes_fit(fit, stacked.stacking, tally.weights, self.predictive)
 
     def _fit_plain(
-        self, source: Source, previous: LogisticFit | None, partial: bool
+        self, source: Source, previous: LogisticFit | None, more_follow: bool
     ) -> LogisticFit:
         layout, source = source.layout, source.kept()
         n_predictors, tally = len(layout.outcomes) - 1, Tally.of(source)
-        if previous is None and not (partial and n_predictors):
+        if previous is None and not (more_follow and n_predictors):
             require_two_classes(source, tally)
         self.check_classes(n_predictors + 1)
-        if previous is None and layout.large and n_predictors == 1 and self.prior is None:
+        by_level = layout.large and n_predictors == 1 and self.prior in (None, "weak")
+        if previous is None and layout.large and by_level:
             return self._fit_by_level(source, layout.large, tally)
         if previous is None and n_predictors * (layout.n_slopes + 1) > _WIDEST_POSTERIOR:
             return self._mode_only(source, tally)
         moments = summarise(source.map(without_response))
+        family = class_family(n_predictors + 1)
+        solve = partial(plain_posterior, family, source, moments, tally, method=self.method)
+        seen = tally.weights + (0.0 if previous is None else previous.class_weights)
+        learns, sd = shrinks(self.prior, layout, seen), None
         if previous is None:
             centre = moments.mean if layout.intercept else np.zeros(layout.n_slopes)
-            first = prior = self._first_prior(moments, layout, centre)
+            first = self._first_prior(moments, layout, centre)
+            if learns:
+                found, first, sd = with_learned_sd(partial(solve, centre), first)
+            else:
+                found = solve(centre, first)
+            first = Normal(first.mean, for_each_predictor(first.root, n_predictors))
         else:
             centre = previous.centre
             first, prior = _carry_forward(previous, moments, layout)
-        family = class_family(n_predictors + 1)
-        found = plain_posterior(family, source, moments, tally, centre, prior, self.method)
+            found = solve(centre, prior)
+            if "slope_sd" in previous.stats:
+                found, first, sd = with_sd_learned_again(found, first, previous, learns=learns)
         weights, n_rows, evidence = tally.weights, int(tally.rows.sum()), found.log_evidence
         notices = list(found.notices)
         if previous is not None:
@@ -141,7 +171,8 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
             found.mean.reshape(n_predictors, -1),
             found.root,
             weights,
-            {"log_evidence": evidence, "n_iter": found.history.n_iter},
+            {"log_evidence": evidence, "n_iter": found.history.n_iter}
+            | ({} if sd is None else {"slope_sd": sd}),
             found.history,
             found.converged,
             found.method,
@@ -184,13 +215,14 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
         for name, value in (("method", "ep"), ("predictive", "probit")):
             if getattr(self, name) == value:
                 raise InputError(f'{name}="{value}" is for two classes, and there are {n_classes}.')
-        if self.prior is not None and self.prior.mean.any():
+        if self._stated is not None and self._stated.mean.any():
             raise InputError(
                 "With more than two classes, a prior is on the difference between any two of "
                 "them, so its mean must be 0."
             )
 
     def _first_prior(self, moments: Moments, layout: Layout, centre: Vector) -> Normal:
+        """Return the prior, with the root of just one predictor."""
         slopes, n_intercepts = (
             SLOPE_SD * as_matrix(unit_root(moments, layout)),
             int(layout.intercept),
@@ -198,20 +230,19 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
         root = np.zeros((len(slopes) + 1, slopes.shape[1] + n_intercepts))
         root[0, :n_intercepts], root[1:, n_intercepts:] = INTERCEPT_SD, slopes
         mean = np.zeros(len(root))
-        if self.prior is not None:
-            mean, root, _ = with_stated(self.prior, layout, centre, root)
+        if self._stated is not None:
+            mean, root, _ = with_stated(self._stated, layout, centre, root)
         if root.shape[1] > len(root):
             root = triangularise(root.T).T
             root = root[:, root.any(axis=0)]
-        n_predictors = len(layout.outcomes) - 1
-        return Normal(np.tile(mean, n_predictors), for_each_predictor(root, n_predictors))
+        return Normal(np.tile(mean, len(layout.outcomes) - 1), root)
 
     def _mode_only(self, source: Source, tally: Tally) -> LogisticFit:
         layout, n_predictors = source.layout, len(tally.rows) - 1
         why = too_wide(n_predictors * (layout.n_slopes + 1))
-        if self.prior is not None or layout.priors is not None:
+        if self.prior not in (None, "weak") or layout.priors is not None:
             raise InputError(
-                "With a Prior, categories or powers, this model takes at most "
+                'With a Prior, "shrink", categories or powers, this model takes at most '
                 f"{_WIDEST_POSTERIOR:,} coefficients. Use penalised logistic regression."
             )
         mean, sd = column_moments(source)
@@ -271,7 +302,8 @@ def _carry_forward(
     asleep = column_norms(root[1 : layout.n_slopes + 1].T) == 0
     woken = asleep & (spread > 1e-14 * np.abs(previous.centre))
     waking = np.append(0.0, np.where(woken, 1 / or_one(spread), 0.0))
-    added = for_each_predictor(SLOPE_SD * as_matrix(waking), len(previous.centred))
+    sd = previous.stats.get("slope_sd", SLOPE_SD)
+    added = for_each_predictor(sd * as_matrix(waking), len(previous.centred))
     return (
         Normal(first.mean, np.hstack([first.root, added])),
         Normal(previous.centred.ravel(), np.hstack([root, added])),

@@ -15,12 +15,17 @@ from linbayes.core.fits.classes import ClassesFit, OrdinalFit, against_first
 from linbayes.core.fits.scaled import EventFit, ScaledFit
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.linalg.arrays import Vector
+from linbayes.core.methods.class_prior import (
+    ClassPrior,
+    class_prior_sentence,
+    shrinks,
+    with_one_scale,
+)
 from linbayes.core.methods.laplace import flat_prior
 from linbayes.core.methods.latent import (
     WAYS,
     as_kind,
     default_prior,
-    prior_sentence,
     summarise_columns,
 )
 from linbayes.core.methods.method import (
@@ -39,12 +44,13 @@ from linbayes.core.summaries.stacking import Stacking
 from linbayes.errors import InputError, listing, quoted
 
 
-def _first_part(
-    family: Any, source: Source, stated: Prior | None, *, flat: bool, level: bool
-) -> Part:
+def _first_part(family: Any, source: Source, asked: ClassPrior, *, flat: bool, level: bool) -> Part:
     if flat:
         return Part.of(*flat_prior(source), level=level)
+    stated = asked if isinstance(asked, Prior) else None
     prior = default_prior(family, source.layout, summarise_columns(source), stated, source.sparse)
+    if shrinks(asked, source.layout, Tally.of(source).weights):
+        prior = replace(prior, dense=with_one_scale(prior.dense, level=source.layout.intercept))
     return Part.of(prior, level=level)
 
 
@@ -53,11 +59,11 @@ def needs_stacking(layout: Layout) -> bool:
 
 
 def classes_model(
-    source: Source, stated: Prior | None, method: str, *, flat: bool = False
+    source: Source, asked: ClassPrior, method: str, *, flat: bool = False
 ) -> StackedModel:
     size = len(source.layout.outcomes)
     family = Binomial() if size == 2 else against_first(size)
-    parts = [_first_part(family, source, stated, flat=flat, level=True)] * (size - 1)
+    parts = [_first_part(family, source, asked, flat=flat, level=True)] * (size - 1)
     return StackedModel.of(family, source, Stacking.of_classes(source.layout), parts, method)
 
 
@@ -98,15 +104,13 @@ class OrdinalLikelihood(ClassMethod[OrdinalFit]):
             *(scale_sentences(layout, BY_LAPLACE) if fit.classical else ()),
         ]
 
-    def _model(
-        self, source: Source, stated: Prior | None, method: str, *, flat: bool
-    ) -> StackedModel:
+    def _model(self, source: Source, asked: ClassPrior, method: str, *, flat: bool) -> StackedModel:
         require_two_classes(source, tally := Tally.of(source))
         family = Ordinal(tally.weights)
         cuts = [
             "|".join(pair) for pair in pairwise(compress(source.layout.outcomes, family.present))
         ]
-        parts = [_first_part(family, source, stated, flat=flat, level=False)]
+        parts = [_first_part(family, source, asked, flat=flat, level=False)]
         parts += [Part.constant(CUT_SD, flat=flat)] * len(cuts)
         return StackedModel.of(
             family, source, Stacking.of(source.layout, cuts, len(cuts)), parts, method
@@ -132,15 +136,20 @@ class OrdinalLikelihood(ClassMethod[OrdinalFit]):
 
 @dataclass(frozen=True)
 class BayesOrdinal(OrdinalLikelihood):
-    prior: Prior | None
+    prior: ClassPrior
 
     def centres_powers(self, layout: Layout) -> bool:
-        return self.prior is None or not names_a_power(self.prior, layout)
+        return not (isinstance(self.prior, Prior) and names_a_power(self.prior, layout))
+
+    def learns_scales(self, fit: OrdinalFit, layout: Layout) -> bool:
+        return layout.has_scales or shrinks(self.prior, layout, fit.class_weights)
 
     def describe(self, fit: OrdinalFit, layout: Layout) -> list[str]:
         return [
             *super().describe(fit, layout),
-            prior_sentence(self.prior),
+            class_prior_sentence(
+                self.prior, learned=shrinks(self.prior, layout, fit.class_weights)
+            ),
             *scale_sentences(layout),
             f"The posterior is given by {WAYS[fit.method]}.",
         ]

@@ -54,6 +54,7 @@ EP_FAILED = Notice(
 WAYS = {
     "ep": "expectation propagation",
     "corrected": "the Laplace approximation with a corrected mean",
+    "variational": "the closest Gaussian, since the classes are nearly separated",
     "laplace": "the Laplace approximation",
     "mode": "its mode alone",
     "prior": "the prior",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,7 +20,8 @@ from linbayes.core.latent.newton import find_mode
 from linbayes.core.latent.rows import LatentRows
 from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.methods.latent import EP_FAILED, MOST_EP_WEIGHT, chosen_method
-from linbayes.core.priors.roots import ColumnRoot, Roots
+from linbayes.core.posterior.several import for_each_predictor
+from linbayes.core.priors.roots import ColumnRoot, RepeatedRoot, Roots
 from linbayes.core.solvers.likelihood import Likelihood, needed_shift
 from linbayes.core.solvers.objective import Objective
 from linbayes.core.solvers.start import Tally, draw_sample, sampled_start
@@ -54,8 +55,12 @@ def plain_posterior(
     prior: Normal,
     method: str,
 ) -> PlainPosterior:
-    """The prior and the result are of each predictor's [value at the centre, slopes]."""
-    spread, size = np.hypot(moments.sd, moments.mean - centre), prior.root.shape[1]
+    """The prior and the result are of each predictor's [value at the centre, slopes].
+
+    A prior root of one predictor's height stands for each of them.
+    """
+    repeats = len(prior.mean) // len(prior.root)
+    spread, size = np.hypot(moments.sd, moments.mean - centre), repeats * prior.root.shape[1]
     structure = BlockStructure.of(source.layout, source.sparse)
     # Sparse columns must stay sparse, so the prior moves to them.
     shift = needed_shift(centre, spread, everything=False) if structure.sparse else centre
@@ -74,12 +79,15 @@ def plain_posterior(
     if (sample := draw_sample(source, tally)) is not None:
         far = needed_shift(centre, spread, everything=True)
         likelihood = Likelihood(family, source.layout.names, centre, far)
-        objective = Objective(source, likelihood, prior.root, np.ones(size), prior.mean)
+        whole = for_each_predictor(prior.root, repeats)
+        objective = Objective(source, likelihood, whole, np.ones(size), prior.mean)
         # The prior already steadies the sample.
         start, decrement = sampled_start(
             objective, start, sample, 0 * start, tally, history, decrement, 200
         )
-    roots, one = Roots((ColumnRoot(np.ones((1, size)), np.ones(size), basis),)), np.ones(1)
+    kind, one = RepeatedRoot if repeats > 1 else ColumnRoot, np.ones(1)
+    block = kind(np.ones((1, size)), np.ones(size), basis)
+    roots, about_centre = Roots((block,)), replace(block, basis=prior.root)
     gain, notices = _BEFORE_EP if method == "ep" else 0.0, []
     found = mode = find_mode(
         rows, family, one, roots, Coefficients(start[None]), gain, decrement=decrement
@@ -91,20 +99,18 @@ def plain_posterior(
         found = corrected(rows, family, one, mode)
     evidence = float(found.log_mass[0])
     if isinstance(family, Softmax) and method == "corrected" and moments.weight <= MOST_EP_WEIGHT:
-        evidence = closer_evidence(
-            rows, family, max(moments.weight, moments.n_rows), mode, found.point
-        )
+        evidence = closer_evidence(rows, family, max(moments.weight, moments.n_rows), mode, found)
     history = History(
         history.objective + mode.history.objective, history.decrement + mode.history.decrement
     )
-    converged = bool(mode.converged[0])
+    converged = bool(mode.converged[0] and (not found.variational or found.converged[0]))
     return PlainPosterior(
-        prior.mean + prior.root @ found.point.border[0],
-        prior.root @ found.factor.inverse[0],
+        prior.mean + about_centre.times(found.point.border[:, :, None])[0, :, 0],
+        about_centre.times(found.factor.inverse)[0],
         evidence,
         history,
         converged,
-        method,
+        "variational" if found.variational else method,
         [*history.notices(converged), *notices],
     )
 

@@ -72,6 +72,32 @@ class ColumnRoot(_ByNode):
 
 
 @dataclass(frozen=True)
+class RepeatedRoot(ColumnRoot):
+    """The same basis for each of several predictors, whose block-diagonal whole is never made."""
+
+    basis: Matrix
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        size = len(self.precision)
+        return size // self.basis.shape[1] * len(self.basis), size
+
+    def times(self, matrix: Array) -> Array:
+        return _for_each_predictor(self.basis, self.values[:, :, None] * matrix)
+
+    def transposed_times(self, matrix: Array) -> Array:
+        return self.values[:, :, None] * self.mixed(matrix)
+
+    def mixed(self, matrix: Array) -> Array:
+        return _for_each_predictor(self.basis.T, matrix)
+
+
+def _for_each_predictor(small: Matrix, matrix: Array) -> Array:
+    blocks = small @ matrix.reshape(len(matrix), -1, small.shape[1], matrix.shape[2])
+    return blocks.reshape(len(matrix), -1, matrix.shape[2])
+
+
+@dataclass(frozen=True)
 class LevelRoot(_ByNode):
     """Of a grouping: one small matrix that every level shares."""
 

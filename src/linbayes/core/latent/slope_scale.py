@@ -1,0 +1,72 @@
+"""Learning one prior sd for all of a classifier's slopes, from a Gaussian posterior.
+
+Dividing that posterior by its prior leaves a Gaussian stand-in for the likelihood. With that held,
+one eigendecomposition gives the evidence and the posterior under any other sd.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from linbayes.core.linalg.arrays import Mask, Matrix, Vector, log_sum_exp
+from linbayes.core.priors.learned import log_half_t
+
+_STEP = 0.02
+_LOG_SDS = np.arange(-10.0, 5.0, _STEP)
+
+
+@dataclass(frozen=True)
+class SlopeScale:
+    """A posterior, mean + root @ z, in coordinates where its prior was standard normal."""
+
+    mean: Vector
+    root: Matrix
+    is_slope: Mask
+    sd: float  # of the standardised slopes, in that prior
+
+    @cached_property
+    def _axes(self) -> tuple[Vector, Matrix]:
+        """The slopes' posterior variances along their principal axes, and those axes."""
+        slopes = self.root[self.is_slope]
+        variances, axes = np.linalg.eigh(slopes @ slopes.T)
+        return np.clip(variances, 1e-15, 1.0), axes
+
+    def _shrinkage(self, ratio: Vector | float) -> Matrix:
+        """Return the factor on each axis's mean and variance, for a prior variance of `ratio`."""
+        return 1 / (1 + np.multiply.outer(1 / ratio - 1, self._axes[0]))
+
+    @cached_property
+    def _log_weights(self) -> Vector:
+        """The half-t prior times the evidence over the present one, at each sd of the grid."""
+        (variances, axes), ratios = self._axes, np.exp(2 * _LOG_SDS) / self.sd**2
+        factors, squares = self._shrinkage(ratios), (self.mean[self.is_slope] @ axes) ** 2
+        fits = (1 - 1 / ratios) * (factors @ squares)
+        volumes = np.log(factors).sum(axis=1) - len(variances) * np.log(ratios)
+        return (fits + volumes) / 2 + log_half_t(_LOG_SDS) + np.log(_STEP)
+
+    @property
+    def log_gain(self) -> float:
+        """What integrating over the sd adds to the log evidence."""
+        return float(log_sum_exp(self._log_weights))
+
+    @property
+    def learned_sd(self) -> float:
+        """The root of the posterior mean of the slopes' prior variance."""
+        return float(np.exp((log_sum_exp(self._log_weights + 2 * _LOG_SDS) - self.log_gain) / 2))
+
+    def log_gain_at(self, sd: float) -> float:
+        """Return what a prior of this sd adds to the log evidence."""
+        gains = self._log_weights - log_half_t(_LOG_SDS) - np.log(_STEP)
+        return float(np.interp(np.log(sd), _LOG_SDS, gains))
+
+    def under(self, sd: float) -> tuple[Vector, Matrix]:
+        """Return the mean and the root under a prior of this sd, in the same coordinates."""
+        (variances, axes), factors = self._axes, self._shrinkage((sd / self.sd) ** 2)
+        # In z, these directions move the slopes along their axes. The intercepts follow.
+        directions = self.root[self.is_slope].T @ axes / np.sqrt(variances)
+        moves, along = self.root @ directions, self.mean[self.is_slope] @ axes / np.sqrt(variances)
+        root = self.root + (moves * (np.sqrt(factors) - 1)) @ directions.T
+        return self.mean + moves @ ((factors - 1) * along), root

@@ -1,0 +1,127 @@
+"""A classifier's prior on its slopes: weak, stated, or with one scale that the rows decide."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from linbayes.core.fits.logistic import LogisticFit, Normal
+from linbayes.core.latent.slope_scale import SlopeScale
+from linbayes.core.linalg.arrays import Mask, Matrix, Vector, column_norms, or_one
+from linbayes.core.linalg.factor import singular_decomposition
+from linbayes.core.methods.latent import prior_sentence
+from linbayes.core.methods.no_scales import PlainPosterior
+from linbayes.core.posterior.several import for_each_predictor
+from linbayes.core.priors.default import SLOPE_SD
+from linbayes.core.priors.learned import DensePrior
+from linbayes.core.priors.stated import Prior
+from linbayes.core.summaries.layout import Layout
+
+ClassPrior: TypeAlias = Prior | str | None
+
+_FEWEST_COLUMNS = 10  # from which the default may learn a scale
+_SETTLED, _MOST_FITS = 0.05, 12  # a change in the log of the sd
+
+
+def shrinks(prior: ClassPrior, layout: Layout, class_weights: Vector) -> bool:
+    """Say whether the slopes share one learned scale: as asked, or because the rows are few.
+
+    Under the weak prior, such rows are fitted exactly and new ones get false confidence.
+    """
+    if prior is not None:
+        return prior == "shrink" and layout.n_plain > 0
+    rarer, plain = (
+        class_weights.sum() - class_weights.max(),
+        not (layout.has_scales or layout.large),
+    )
+    return plain and layout.n_plain >= _FEWEST_COLUMNS and 2 * layout.n_plain > rarer
+
+
+def class_prior_sentence(prior: ClassPrior, *, learned: bool) -> str:
+    if not learned:
+        return prior_sentence(prior if isinstance(prior, Prior) else None)
+    why = " It was chosen as the columns outnumber half the rows outside the commonest class."
+    return "Prior: shrink, which learns one scale for all the slopes." + (why if not prior else "")
+
+
+def with_one_scale(prior: DensePrior, *, level: bool) -> DensePrior:
+    """Give one learned scale to every slope that has the weak prior. `level` comes first."""
+    weak = np.array([owner is None for owner in prior.owners])
+    weak[: int(level)] = False
+    owners = tuple("slopes" if own else name for own, name in zip(weak, prior.owners, strict=True))
+    return replace(prior, basis=prior.basis / np.where(weak, SLOPE_SD, 1.0), owners=owners)
+
+
+def with_learned_sd(
+    solve: Callable[[Normal], PlainPosterior], weak: Normal
+) -> tuple[PlainPosterior, Normal, float]:
+    """Return the posterior, the prior and the slopes' sd, at the sd that this posterior implies.
+
+    The prior's root is that of one predictor. The secant method finds the fixed point in log sd.
+    """
+    n_predictors = len(weak.mean) // len(weak.root)
+    weak = replace(weak, root=_of_full_rank(weak.root))
+    is_slope = _slope_coordinates(weak.root, 1)
+    log_sd, last = math.log(2 / math.sqrt(max(is_slope.sum(), 1))), None
+    for _ in range(_MOST_FITS):
+        sd = math.exp(log_sd)
+        prior = replace(weak, root=weak.root * np.where(is_slope, sd / SLOPE_SD, 1.0))
+        whole = Normal(prior.mean, for_each_predictor(prior.root, n_predictors))
+        posterior = solve(prior)
+        scale = _scale_of(posterior.mean, posterior.root, whole, n_predictors, sd)
+        change = math.log(scale.learned_sd) - log_sd
+        rate = 1.0 if last is None else np.clip((last[1] - change) / (log_sd - last[0]), 0.25, 1.5)
+        if abs(change) < _SETTLED * rate:
+            break
+        last, log_sd = (log_sd, change), log_sd + float(np.clip(change / rate, -2.0, 1.0))
+    return replace(posterior, log_evidence=posterior.log_evidence + scale.log_gain), prior, sd
+
+
+def with_sd_learned_again(
+    posterior: PlainPosterior, first: Normal, previous: LogisticFit, *, learns: bool
+) -> tuple[PlainPosterior, Normal, float | None]:
+    """Return an updated posterior, its first prior and its sd, with that sd learned from all rows.
+
+    Once the rows are so many that the default no longer `learns` it, the prior is the weak one.
+    """
+    n_predictors, old_sd = len(previous.centred), previous.stats["slope_sd"]
+    assert previous.prior is not None
+    before = previous.centred.ravel(), previous.require_root(), previous.prior
+    scale = _scale_of(posterior.mean, posterior.root, first, n_predictors, old_sd)
+    sd = scale.learned_sd if learns else SLOPE_SD
+    gain = scale.log_gain if learns else scale.log_gain_at(sd)
+    evidence = posterior.log_evidence + gain - _scale_of(*before, n_predictors, old_sd).log_gain
+    mean, root = (first.root @ part for part in scale.under(sd))
+    posterior = replace(posterior, mean=first.mean + mean, root=root, log_evidence=evidence)
+    prior = replace(first, root=first.root * np.where(scale.is_slope, sd / old_sd, 1.0))
+    return posterior, prior, sd if learns else None
+
+
+def _of_full_rank(root: Matrix) -> Matrix:
+    """Return an equal root with independent columns, so that coefficients tell its coordinates."""
+    is_slope, units = _slope_coordinates(root, 1), or_one(column_norms(root[1:].T))[:, None]
+    axes, sds, _ = singular_decomposition(root[1:, is_slope] / units)
+    if (live := sds > 1e-8).sum() == is_slope.sum():
+        return root
+    slopes = np.pad(units * axes[:, live] * sds[live], ((1, 0), (0, 0)))
+    return np.hstack([root[:, ~is_slope], slopes])
+
+
+def _slope_coordinates(root: Matrix, n_predictors: int) -> Mask:
+    """Mark the columns of a prior's root that move no intercept."""
+    return ~root[:: len(root) // n_predictors].any(axis=0)
+
+
+def _scale_of(
+    mean: Vector, root: Matrix, prior: Normal, n_predictors: int, sd: float
+) -> SlopeScale:
+    units = or_one(column_norms(prior.root.T))[:, None]
+    moves = np.column_stack([mean - prior.mean, root]) / units
+    basis = prior.root / units
+    whitened = np.linalg.solve(basis.T @ basis, basis.T @ moves)
+    is_slope = _slope_coordinates(prior.root, n_predictors)
+    return SlopeScale(whitened[:, 0], whitened[:, 1:], is_slope, sd)
