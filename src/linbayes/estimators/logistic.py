@@ -12,7 +12,7 @@ from linbayes.core.decision.loss import Loss
 from linbayes.core.inference.boundary import Boundary, boundary_of
 from linbayes.core.inference.check import CHECK_DRAWS, PosteriorCheck
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
-from linbayes.core.methods.method import checkable
+from linbayes.core.methods.method import Method, checkable
 from linbayes.core.priors.stated import Prior
 from linbayes.display.results import plain
 from linbayes.estimators import inputs
@@ -80,9 +80,10 @@ class LogisticRegression(LogisticClassifier):
 
     Parameters
     ----------
-    C : float
+    C : float or "cv"
         The inverse of the penalty, as in scikit-learn. ``math.inf`` is maximum likelihood, and
-        then separated classes raise `SeparationError`.
+        then separated classes raise `SeparationError`. "cv" chooses it by cross-validated log
+        loss; read the choice in `C_`.
     l1_ratio : float
         0 is an L2 penalty, 1 is L1, and between them is the elastic net.
     solver : {"auto", "newton", "gd"}
@@ -92,6 +93,8 @@ class LogisticRegression(LogisticClassifier):
     max_iter : int or None
         By default 200 for Newton steps, and 10,000 for gradient steps.
     fit_intercept : bool
+    cv : int or None
+        With ``C="cv"``, the number of folds; by default 5. Each class is dealt to them in turn.
 
     Examples
     --------
@@ -105,12 +108,13 @@ class LogisticRegression(LogisticClassifier):
     def __init__(
         self,
         *,
-        C: float = 1.0,
+        C: float | str = 1.0,
         l1_ratio: float = 0.0,
         solver: str = "auto",
         tol: float = 1e-9,
         max_iter: int | None = None,
         fit_intercept: bool = True,
+        cv: int | None = None,
     ) -> None:
         self.C = C
         self.l1_ratio = l1_ratio
@@ -118,6 +122,15 @@ class LogisticRegression(LogisticClassifier):
         self.tol = tol
         self.max_iter = max_iter
         self.fit_intercept = fit_intercept
+        self.cv = cv
+
+    def _method(self, **changed: Any) -> Method[Any]:
+        return super()._method(standardize=False)
+
+    @property
+    def C_(self) -> float:
+        """The inverse of the penalty that was used."""
+        return float(self._fitted.stats.get("C", self._fitted_by.C))
 
 
 class BayesianLogisticRegression(LogisticClassifier):

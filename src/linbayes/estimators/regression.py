@@ -85,6 +85,9 @@ class Ridge(GaussianRegressor):
         self.weight_type = weight_type
         self.loo = loo
 
+    def _method(self, **changed: Any) -> Method[Any]:
+        return super()._method(standardize=False)
+
     @property
     def alpha_(self) -> float:
         return float(self._fitted.responses[0].stats["alpha"])
@@ -128,7 +131,7 @@ class Lasso(MultiOutputMixin, Regressor):
         self.weight_type = weight_type
 
     def _method(self, **changed: Any) -> Method[Any]:
-        return super()._method(cv=2 if self._has_splits() else self.cv)
+        return super()._method(cv=2 if self._has_splits() else self.cv, standardize=False)
 
     def _has_splits(self) -> bool:
         return isinstance(self.cv, list) or hasattr(self.cv, "get_n_splits")

@@ -23,6 +23,7 @@ from linbayes.core.summaries.blocks import Block, map_rows
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.levels import LevelMoments
 from linbayes.core.summaries.moments import Moments, check_square_fits
+from linbayes.core.summaries.repeats import Repeats, repeats_notice
 from linbayes.errors import InputError
 
 
@@ -56,6 +57,7 @@ class RegressionFit(Fit):
     levels: LevelMoments | None = None  # in place of `moments`, where a category is large
     # Where the dispersion was estimated with the rest: its log's row of their covariance's root.
     dispersion_root: Vector | None = None
+    repeats: Repeats | None = None
 
     def statistics(self, layout: Layout) -> list[dict[str, Any]]:
         more: dict[str, Any] = {}
@@ -140,6 +142,18 @@ class RegressionFit(Fit):
         if self.moments is None:
             raise InputError(f"This fit was too wide to keep a summary, so it {purpose}.")
         return self.moments
+
+    def moments_of_all_rows(self) -> Moments:
+        """Return what an update starts from, in which a repeated row counts every time."""
+        if self.repeats is not None and isinstance(self.repeats.all_rows, Moments):
+            return self.repeats.all_rows
+        return self.require_moments("can't be updated")
+
+    def counting_repeats_once(self, all_rows: Moments) -> Self:
+        """Make a fit to the distinct rows say that it is, and report the size of all the rows."""
+        assert self.repeats is not None
+        notices = repeats_notice(self.repeats.fingerprints, self.precisions), *self.notices
+        return replace(self, n_rows=all_rows.n_rows, weight=all_rows.weight, notices=notices)
 
     def laws(self, rows: Block, *, pooled: bool = False) -> list[Law]:
         """`pooled` laws are cheaper, and right in their mean and sd alone."""

@@ -200,11 +200,12 @@ class GaussianScales(ScaleProblem):
         return [Notice("data", text)]
 
 
-def require_replicates(layout: Layout, n: float) -> None:
+def require_replicates(layout: Layout, n: float, *, repeats_left_out: bool = False) -> None:
+    rows = counted(n, "row") + (", not counting exact repeats" if repeats_left_out else "")
     for group in layout.plain_groups:
         if n <= group.n_levels:
             raise InputError(
-                f"{group.name} has {group.n_levels:,} levels in {counted(n, 'row')}. With one "
+                f"{group.name} has {group.n_levels:,} levels in {rows}. With one "
                 "row for each level, the spread between them can't be told from the noise. Drop "
                 "that group term, or use a coarser grouping."
             )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ from linbayes.core.solvers.absorbed import Absorbed
 from linbayes.core.solvers.problem import Problem
 from linbayes.core.solvers.spectrum import Spectrum, diagonalise
 from linbayes.core.summaries.blocks import Source
+from linbayes.core.summaries.fingerprints import with_fingerprints
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError, listing
 
@@ -96,7 +98,7 @@ class BayesLinear(LinearMethod):
         return self.prior == "weak" and bases and narrow
 
     def learns_scales(self, fit: RegressionFit, layout: Layout) -> bool:
-        return layout.has_scales or self.shrinks(fit.n, layout) or self._learns_bases(layout)
+        return layout.has_scales or self._has_shrunk(fit, layout) or self._learns_bases(layout)
 
     def centres_powers(self, layout: Layout) -> bool:
         if isinstance(self.prior, Prior):
@@ -104,7 +106,7 @@ class BayesLinear(LinearMethod):
         return isinstance(self.prior, str)
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
-        if self.shrinks(fit.n, layout):
+        if self._has_shrunk(fit, layout):
             prior = "Prior: shrink, which learns one scale for all the slopes."
             if self.prior == "weak":
                 prior += " It was chosen as the columns outnumber half the rows."
@@ -128,6 +130,15 @@ class BayesLinear(LinearMethod):
         too_few = 2 * (layout.n_slopes - in_bases) > n or n <= len(layout.terms)
         return self.prior == "shrink" or (self.prior == "weak" and too_few)
 
+    def _has_shrunk(self, fit: RegressionFit, layout: Layout) -> bool:
+        # Where repeats count once, the moments are of fewer rows than the fit reports.
+        n = (
+            Problem(fit.moments, layout, self.precisions).n
+            if fit.repeats and fit.moments
+            else fit.n
+        )
+        return self.shrinks(n, layout)
+
     def largest_array(self, layout: Layout, n_rows: int | None) -> int:
         if layout.large and self.prior == "weak" and not self.shrinks(n_rows or 0, layout):
             return 0
@@ -145,27 +156,50 @@ class BayesLinear(LinearMethod):
                 raise refuse_update(self.name, "the model of the noise is")
             return fit_with_noise(source, stated, self.precisions)
         if layout.has_scales:
-            from linbayes.core.methods.multilevel import GaussianModel, fit_multilevel, sums_for
+            from linbayes.core.methods.multilevel import (
+                GaussianModel,
+                fit_multilevel,
+                sums_for,
+                with_repeats_said,
+            )
 
-            sums = sums_for(source, previous, self.precisions, self.known_sigma)
+            sums, repeats = sums_for(source, previous, self.precisions, self.known_sigma)
             model = GaussianModel(
                 layout, sums.column_summary, self.precisions, stated, self.known_sigma
             )
-            return fit_multilevel(model, sums)
+            return with_repeats_said(fit_multilevel(model, sums), repeats)
+        if isinstance(self.prior, NormalInverseGamma):
+            return fit_conjugate(self.summarised(source, previous), self.prior, self.known_sigma)
+        if self.known_sigma is not None:  # then a repeat says nothing of the noise
+            return self._fit_summary(self._summary(previous, source))
+        summary, distinct = with_fingerprints(source, partial(self._summary, previous))
+        repeats = self.with_repeats(source, previous, distinct, lambda: _expanded(summary).moments)
+        if problem := self.interpolated(repeats, layout):
+            fit = replace(self._fit_summary(problem), repeats=repeats)
+            return fit.counting_repeats_once(fit.moments_of_all_rows())
+        fit = replace(self._fit_summary(summary), repeats=repeats)
+        if previous is not None:
+            _require_known_repeats(previous, fit, layout)
+        return fit
+
+    def _summary(self, previous: RegressionFit | None, source: Source) -> Absorbed | Problem:
+        absorbed = self.absorbed(source, previous) if self.prior == "weak" else None
+        return absorbed or self.summarised(source, previous)
+
+    def _fit_summary(self, summary: Absorbed | Problem) -> RegressionFit:
+        layout, stated = summary.layout, self._stated
         flat = layout.intercept
         if isinstance(self.prior, Prior):
             flat &= 0 not in prior_positions(self.prior, layout)
         parts = {"a flat intercept": flat, "a 1/σ² prior on the noise": self.known_sigma is None}
         improper = " and ".join(part for part, present in parts.items() if present)
-        absorbed = self.absorbed(source, previous) if self.prior == "weak" else None
+        absorbed = summary if isinstance(summary, Absorbed) else None
         if absorbed and not self.shrinks(absorbed.pooled.n, layout) and absorbed.is_regular():
             each = [
                 _fit_absorbed(absorbed, at, self.known_sigma) for at in range(len(layout.outcomes))
             ]
             return absorbed.result(each, improper=improper)
-        problem = self.summarised(source, previous, absorbed)
-        if isinstance(self.prior, NormalInverseGamma):
-            return fit_conjugate(problem, self.prior, self.known_sigma)
+        problem = _expanded(summary)
         root = unit_root(problem.moments, layout)
         warnings: list[Notice] = []
         if self.shrinks(problem.n, layout):
@@ -191,6 +225,23 @@ class BayesLinear(LinearMethod):
             notices.append(problem.too_few_rows(1))
         return problem.result(
             responses, notices + warnings, no_intervals=why, no_evidence=why, improper=improper
+        )
+
+
+def _expanded(summary: Absorbed | Problem) -> Problem:
+    if isinstance(summary, Problem):
+        return summary
+    return Problem(summary.levels.expanded(), summary.layout, summary.precisions)
+
+
+def _require_known_repeats(previous: RegressionFit, fit: RegressionFit, layout: Layout) -> None:
+    """Refuse an update whose noise vanished, where nothing tells whether a row came again."""
+    unmarked = previous.repeats is None and previous.n_rows <= len(layout.terms)
+    pairs = zip(previous.responses, fit.responses, strict=True)
+    if unmarked and any(old.stats["sigma"] > 0 and new.stats["sigma"] == 0 for old, new in pairs):
+        raise InputError(
+            "These rows leave no noise, as a repeat of an earlier row would, and this model was "
+            "saved with no record of which rows it has seen. Refit on all the rows."
         )
 
 

@@ -14,43 +14,55 @@ from linbayes.core.common import checks
 from linbayes.core.common.notices import Notice
 from linbayes.core.fits.regression import PenaltyPath, RegressionFit
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, column_norms, finite_array
-from linbayes.core.methods.method import LinearMethod, penalty_sentence
+from linbayes.core.methods.method import LinearMethod
+from linbayes.core.methods.penalty import (
+    alpha_sentences,
+    column_scales,
+    is_standardized,
+    penalty_name,
+    repeats_in_wide_table,
+)
 from linbayes.core.solvers.l1 import SparseOptimum, minimise_l1
+from linbayes.core.solvers.limits import AT_LIMIT, INFINITE_PENALTY, INTERIOR, NO_PENALTY
 from linbayes.core.solvers.matrix_free import WideProblem, is_too_wide
 from linbayes.core.solvers.problem import Problem
 from linbayes.core.summaries.blocks import Block, Source
+from linbayes.core.summaries.fingerprints import Fingerprints, with_fingerprints
 from linbayes.core.summaries.layout import Layout
-from linbayes.core.summaries.moments import Moments, summarise_groups
+from linbayes.core.summaries.moments import Groups, Moments, summarise_groups
 from linbayes.errors import InputError
 
 N_ALPHAS = 100
 _PATH_DEPTH = 1e-3
+_PER_DECADE = 33  # the spacing of those alphas, which a longer path keeps
+_MOST_DECADES = 9  # past the alpha at which the smallest column starts to count
+_FLAT = 1e-5  # a relative change in the error over a decade, below which the path has settled
 _NO_INTERVALS = 'The lasso gives point estimates only. For intervals, use model="bayes-linear".'
 _UNVERIFIED = Notice("convergence", "The lasso stopped before its optimality conditions held.")
 
 
 @dataclass(frozen=True)
 class _Squares:
-    """RSS / (2N) + ridge |slopes|² / 2, for one response."""
+    """RSS / (2N) + Σ ridge slope² / 2, for one response."""
 
     residual_sums: Callable[[Vector], tuple[float, Vector]]
     gram: Callable[[Indices], Matrix]
     norms: Vector
     weight: float
-    ridge: float
+    ridge: Vector
 
     def value_and_gradient(self, point: Vector) -> tuple[float, Vector]:
         rss, products = self.residual_sums(point)
-        value = (rss / self.weight + self.ridge * (point @ point)) / 2
+        value = (rss / self.weight + self.ridge @ point**2) / 2
         return float(value), products / self.weight + self.ridge * point
 
     def hessian_on(self, point: Vector, coordinates: Indices) -> Matrix:
         hessian = self.gram(coordinates) / self.weight
-        hessian.flat[:: len(hessian) + 1] += self.ridge
+        hessian.flat[:: len(hessian) + 1] += self.ridge[coordinates]
         return hessian
 
 
-def _squares(problem: Problem | WideProblem, response: int) -> Callable[[float], _Squares]:
+def _squares(problem: Problem | WideProblem, response: int) -> Callable[[Vector], _Squares]:
     if isinstance(problem, WideProblem):
         sums = partial(problem.residual_sums, response=response)
         return partial(_Squares, sums, problem.gram, problem.norms, problem.responses.weight)
@@ -72,34 +84,120 @@ def _squares(problem: Problem | WideProblem, response: int) -> Callable[[float],
     return partial(_Squares, residual_sums, gram, column_norms(root), problem.moments.weight)
 
 
+@dataclass(frozen=True)
+class _Penalty:
+    """The penalty at an alpha of 1: Σ l1 |slope| + Σ l2 slope² / 2."""
+
+    l1_ratio: float
+    scales: Vector  # of the columns
+    response_scale: float  # dividing by it gives both parts the same units, as in glmnet
+
+    @property
+    def l1(self) -> Vector:
+        return self.l1_ratio * self.scales
+
+    @property
+    def l2(self) -> Vector:
+        return (1 - self.l1_ratio) * self.scales**2 / self.response_scale
+
+
 def _descend(
-    problem: Problem | WideProblem, response: int, alphas: Vector, l1_ratio: float
+    problem: Problem | WideProblem,
+    response: int,
+    alphas: Vector,
+    penalty: _Penalty,
+    start: Vector | None = None,
 ) -> Iterator[SparseOptimum]:
     """The optimum at each alpha, each starting from the last."""
-    loss_at = _squares(problem, response)
-    plain = loss_at(0.0)
-    slopes = np.zeros(len(plain.norms))
-    scale = plain.norms * math.sqrt(plain.residual_sums(slopes)[0]) / plain.weight
+    loss_at, zeros = _squares(problem, response), np.zeros(len(penalty.scales))
+    plain, l1, l2 = loss_at(zeros), penalty.l1, penalty.l2
+    scale = plain.norms * math.sqrt(plain.residual_sums(zeros)[0]) / plain.weight
+    slopes = zeros if start is None else start
     for alpha in alphas:
-        penalty = np.full(len(slopes), alpha * l1_ratio)
-        optimum = minimise_l1(loss_at(alpha * (1 - l1_ratio)), penalty, slopes, scale)
+        optimum = minimise_l1(loss_at(alpha * l2), alpha * l1, slopes, scale)
         slopes = optimum.point
         yield optimum
 
 
-def _grid(problem: Problem, response: int, l1_ratio: float) -> Vector:
+def _slopes_along(
+    problem: Problem, response: int, alphas: Vector, penalty: _Penalty, start: Vector | None = None
+) -> Matrix:
+    return np.array([each.point for each in _descend(problem, response, alphas, penalty, start)])
+
+
+def _grid(problem: Problem, response: int, penalty: _Penalty) -> Vector:
     """From the alpha that zeroes every slope, down by three powers of ten."""
-    steepest = np.abs(problem.targets[:, response] @ problem.root).max(initial=0.0)
-    top = steepest / (problem.moments.weight * max(l1_ratio, 1e-3)) or 1.0
+    gradient = problem.targets[:, response] @ problem.root / penalty.scales
+    steepest = np.abs(gradient).max(initial=0.0)
+    top = steepest / (problem.moments.weight * max(penalty.l1_ratio, 1e-3)) or 1.0
     return np.geomspace(top, top * _PATH_DEPTH, N_ALPHAS)
 
 
-def lasso_path(
-    problem: Problem, response: int, l1_ratio: float, alphas: Vector | None = None
-) -> PenaltyPath:
-    alphas = _grid(problem, response, l1_ratio) if alphas is None else alphas
-    slopes = [optimum.point for optimum in _descend(problem, response, alphas, l1_ratio)]
-    return PenaltyPath(alphas, np.array(slopes), None)
+@dataclass(frozen=True)
+class _CrossValidation:
+    """The search for one response's alpha. Its path grows until the best is inside or a limit."""
+
+    problem: Problem
+    training: list[Problem]
+    folds: list[Moments]
+    response: int
+    penalty: _Penalty
+
+    def choose(self) -> tuple[float, PenaltyPath, int]:
+        """Return the best alpha, the whole path, and whether that alpha is at a limit."""
+        alphas = _grid(self.problem, self.response, self.penalty)
+        decade = 10 ** (np.arange(1, _PER_DECADE + 1) / _PER_DECADE)
+        errors, ends = self._errors(alphas, [None] * len(self.folds))
+        all_count = self._where_all_columns_count(alphas[0])
+        while alphas[-1] > all_count or (
+            np.argmin(errors) == len(errors) - 1
+            and not _is_flat(errors[-_PER_DECADE:])
+            and alphas[-1] > all_count * 10.0**-_MOST_DECADES
+        ):
+            weaker = alphas[-1] / decade
+            more, ends = self._errors(weaker, ends)
+            alphas, errors = np.append(alphas, weaker), np.append(errors, more)
+        # With next to no L1 part, the first alpha leaves slopes that a stronger one would shrink.
+        while self.penalty.l1_ratio < 1e-3 and not np.argmin(errors):
+            if _is_flat(errors[:_PER_DECADE]):
+                break
+            stronger = alphas[0] * decade[::-1]
+            more, _ = self._errors(stronger, [None] * len(self.folds))
+            alphas, errors = np.append(stronger, alphas), np.append(more, errors)
+        best = int(np.argmin(errors))
+        limit = {0: INFINITE_PENALTY, len(errors) - 1: NO_PENALTY}.get(best, INTERIOR)
+        slopes = _slopes_along(self.problem, self.response, alphas, self.penalty)
+        return float(alphas[best]), PenaltyPath(alphas, slopes, errors), limit
+
+    def _where_all_columns_count(self, top: float) -> float:
+        """Find the alpha that a path must reach, since a column in small units enters late."""
+        mean, sd = self.problem.column_moments
+        sizes = (sd / self.penalty.scales)[column_scales(mean, sd) == sd]
+        if not len(sizes):
+            return top
+        # An L2 part holds a small column back by the square of its size.
+        power = 1 if self.penalty.l1_ratio == 1 else 2
+        return float(top / 100 * (sizes.min() / sizes.max()) ** power)
+
+    def _errors(
+        self, alphas: Vector, starts: Sequence[Vector | None]
+    ) -> tuple[Vector, list[Vector]]:
+        """Return the mean squared error at each alpha, and each fold's slopes at the last."""
+        layout, errors, ends = self.problem.layout, np.zeros(len(alphas)), []
+        for rest, fold, start in zip(self.training, self.folds, starts, strict=True):
+            slopes = _slopes_along(rest, self.response, alphas, self.penalty, start)
+            contrast = np.zeros((len(fold.mean), len(alphas)))
+            contrast[: layout.n_slopes] = slopes.T
+            contrast[layout.n_slopes + self.response] = -1.0
+            gap = rest.moments.gap_to(fold) if layout.intercept else fold.mean
+            errors += column_norms(fold.factor @ contrast) ** 2
+            errors += fold.weight * (gap @ contrast) ** 2
+            ends.append(slopes[-1].copy())
+        return errors / self.problem.moments.weight, ends
+
+
+def _is_flat(errors: Vector) -> bool:
+    return bool(np.ptp(errors) <= _FLAT * errors.min())
 
 
 @dataclass(frozen=True)
@@ -107,11 +205,23 @@ class LassoPenalty(LinearMethod):
     alpha: float | str
     l1_ratio: float
     cv: int
+    standardize: bool | None
+
+    @property
+    def standardized(self) -> bool:
+        return is_standardized(self.standardize, self.alpha)
+
+    @property
+    def alpha_name(self) -> str:
+        return penalty_name("alpha", self.standardized)
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
-        how = ", chosen by cross-validation" if self.alpha == "cv" else ""
-        penalty = penalty_sentence(fit, f"{how}, l1_ratio = {self.l1_ratio:g}")
-        return [penalty, *super().describe(fit, layout)]
+        stats = [response.stats for response in fit.responses]
+        how = "cross-validation" if self.alpha == "cv" else ""
+        penalty = alpha_sentences(
+            stats, layout, self.standardized, chosen_by=how, l1_ratio=self.l1_ratio
+        )
+        return [*penalty, *super().describe(fit, layout)]
 
     def path(self, fit: RegressionFit, layout: Layout) -> tuple[PenaltyPath, Vector]:
         return self.paths(fit, layout)[0], fit.require_moments("has no path").sd[: layout.n_slopes]
@@ -123,9 +233,22 @@ class LassoPenalty(LinearMethod):
             alphas = np.sort(finite_array("alphas", alphas).ravel())[::-1]
             checks.number("Each alpha", float(alphas.min(initial=0.0)))
         return [
-            (alphas is None and response.path) or lasso_path(problem, at, self.l1_ratio, alphas)
+            (alphas is None and response.path) or self._path(problem, at, alphas)
             for at, response in enumerate(fit.responses)
         ]
+
+    def _path(self, problem: Problem, response: int, alphas: Vector | None) -> PenaltyPath:
+        penalty = self._penalty(problem, response)
+        alphas = _grid(problem, response, penalty) if alphas is None else alphas
+        return PenaltyPath(alphas, _slopes_along(problem, response, alphas, penalty), None)
+
+    def _penalty(self, problem: Problem | WideProblem, response: int) -> _Penalty:
+        if not self.standardized:
+            return _Penalty(self.l1_ratio, np.ones(len(problem.centre)), 1.0)
+        moments = problem.responses if isinstance(problem, WideProblem) else problem.moments
+        response_scale = math.sqrt(problem.total_squares(response) / moments.weight)
+        scales = column_scales(*problem.column_moments)
+        return _Penalty(self.l1_ratio, scales, response_scale or 1.0)
 
     def has_leave_one_out(self) -> bool:
         return False
@@ -146,8 +269,11 @@ class LassoPenalty(LinearMethod):
             problem = Problem(reduce(Moments.merge, folds), source.layout, self.precisions)
             others = (folds[:at] + folds[at + 1 :] for at in range(len(folds)))
             training = [Problem(reduce(Moments.merge, rest), source.layout) for rest in others]
-            chosen = [self._cross_validate(problem, training, folds, at) for at in responses]
-            return self._finish(problem, chosen)
+            searches = (
+                _CrossValidation(problem, training, folds, at, self._penalty(problem, at))
+                for at in responses
+            )
+            return self._finish(problem, [search.choose() for search in searches])
         if previous is None and is_too_wide(source):
             wide = WideProblem.of(source)
             optima = [self._solve(wide, response, self.alpha) for response in responses]
@@ -155,14 +281,15 @@ class LassoPenalty(LinearMethod):
             notices = [] if all(optimum.converged for optimum in optima) else [_UNVERIFIED]
             return wide.result([o.point for o in optima], stats, notices, _NO_INTERVALS)
         problem = self.summarised(source, previous)
-        return self._finish(problem, [(self.alpha, None)] * len(responses))
+        return self._finish(problem, [(self.alpha, None, INTERIOR)] * len(responses))
 
     def _solve(self, problem: Problem | WideProblem, response: int, alpha: float) -> SparseOptimum:
-        return next(_descend(problem, response, np.array([alpha]), self.l1_ratio))
+        penalty = self._penalty(problem, response)
+        return next(_descend(problem, response, np.array([alpha]), penalty))
 
     def _statistics(self, alpha: float, optimum: SparseOptimum) -> dict[str, float]:
         return {
-            "alpha": float(alpha),
+            self.alpha_name: float(alpha),
             "l1_ratio": float(self.l1_ratio),
             "n_nonzero": int(np.count_nonzero(optimum.point)),
             "optimality_gap": optimum.violations[-1],
@@ -170,15 +297,16 @@ class LassoPenalty(LinearMethod):
         }
 
     def _finish(
-        self, problem: Problem, chosen: Sequence[tuple[float, PenaltyPath | None]]
+        self, problem: Problem, chosen: Sequence[tuple[float, PenaltyPath | None, int]]
     ) -> RegressionFit:
         responses, notices = [], []
-        for response, (alpha, path) in enumerate(chosen):
+        for response, (alpha, path, limit) in enumerate(chosen):
             optimum = self._solve(problem, response, alpha)
             stats = self._statistics(alpha, optimum)
             stats["r_squared"] = problem.r_squared(response, problem.rss(response, optimum.point))
             if path is not None and path.errors is not None:
                 stats["cv_rmse"] = math.sqrt(path.errors.min())
+                stats[AT_LIMIT] = limit
             centred = problem.centred(response, optimum.point)
             responses.append(problem.response(centred, stats, path=path))
             notices += [] if optimum.converged else [_UNVERIFIED]
@@ -186,12 +314,19 @@ class LassoPenalty(LinearMethod):
         return problem.result(responses, notices, no_intervals=_NO_INTERVALS, no_evidence=why)
 
     def _folds(self, source: Source, fold_of: Indices | None) -> list[Moments]:
-        def of_block(block: Block) -> Indices:
-            numbers = block.first + np.arange(len(block))
-            return numbers % self.cv if fold_of is None else fold_of[numbers]
-
         count = self.cv if fold_of is None else int(fold_of.max()) + 1
-        groups = summarise_groups(source.numbered(), count, of_block, lambda block, _: block)
+
+        def summarise_folds(fold_of_rows: Callable[[Block], Indices], rows: Source) -> Groups:
+            return summarise_groups(rows.numbered(), count, fold_of_rows, lambda block, _: block)
+
+        in_turn = partial(summarise_folds, partial(_folds_in_turn, count, fold_of))
+        groups, distinct = with_fingerprints(source, in_turn)
+        # A count stays in one fold as it is, so only copies in rows of their own matter here.
+        repeated = repeats_in_wide_table(distinct, source.layout, precisions=True)
+        if repeated is not None and fold_of is None and len(repeated) >= count:
+            groups = summarise_folds(
+                partial(_folds_of_copies, count, source.layout, repeated), source
+            )
         folds = [fold for fold in groups if fold is not None]
         if len(folds) < (self.cv if fold_of is None else 2):
             raise InputError(
@@ -199,20 +334,13 @@ class LassoPenalty(LinearMethod):
             )
         return folds
 
-    def _cross_validate(
-        self, problem: Problem, training: list[Problem], folds: list[Moments], response: int
-    ) -> tuple[float, PenaltyPath]:
-        path = lasso_path(problem, response, self.l1_ratio)
-        n_slopes = problem.layout.n_slopes
-        errors = np.zeros(N_ALPHAS)
-        for rest, fold in zip(training, folds, strict=True):
-            contrast = np.zeros((len(fold.mean), N_ALPHAS))
-            contrast[n_slopes + response] = -1.0
-            for at, optimum in enumerate(_descend(rest, response, path.alphas, self.l1_ratio)):
-                contrast[:n_slopes, at] = optimum.point
-            gap = rest.moments.gap_to(fold) if problem.layout.intercept else fold.mean
-            errors += (
-                column_norms(fold.factor @ contrast) ** 2 + fold.weight * (gap @ contrast) ** 2
-            )
-        errors /= problem.moments.weight
-        return float(path.alphas[np.argmin(errors)]), PenaltyPath(path.alphas, path.slopes, errors)
+
+def _folds_in_turn(count: int, fold_of: Indices | None, block: Block) -> Indices:
+    numbers = block.first + np.arange(len(block))
+    return numbers % count if fold_of is None else fold_of[numbers]
+
+
+def _folds_of_copies(count: int, layout: Layout, repeated: Fingerprints, block: Block) -> Indices:
+    """Deal the distinct rows in turn, each with all its copies."""
+    turns = np.argsort(np.argsort(repeated.first_rows))
+    return turns[repeated.places(layout, block)] % count

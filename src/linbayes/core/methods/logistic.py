@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from linbayes.core.families.softmax import Softmax, class_family
 from linbayes.core.fits.history import History
 from linbayes.core.fits.logistic import LogisticFit, too_wide
 from linbayes.core.fits.scaled import ScaledFit
-from linbayes.core.linalg.arrays import Matrix, Vector, column_norms
+from linbayes.core.linalg.arrays import Matrix, Vector, column_norms, is_sparse
 from linbayes.core.linalg.factor import invert, singular_decomposition
 from linbayes.core.methods.classes import classes_fit, classes_model, needs_stacking
 from linbayes.core.methods.method import (
@@ -24,15 +25,26 @@ from linbayes.core.methods.method import (
     require_two_classes,
     scale_sentences,
 )
+from linbayes.core.methods.penalty import (
+    choice_sentences,
+    column_scales,
+    is_standardized,
+    penalty_name,
+    repeats_in_wide_table,
+)
 from linbayes.core.posterior.several import for_each_predictor
 from linbayes.core.solvers.l1 import minimise_l1
 from linbayes.core.solvers.likelihood import Likelihood, needed_shift
+from linbayes.core.solvers.limits import AT_LIMIT
+from linbayes.core.solvers.logistic_path import Choice, LogisticPath
 from linbayes.core.solvers.newton import Optimum, newton, scaled_descent
 from linbayes.core.solvers.objective import Objective
 from linbayes.core.solvers.problem import Problem, undetermined
 from linbayes.core.solvers.separation import reject_separation, typical_sizes
 from linbayes.core.solvers.start import Tally, draw_sample, mean_offset, rough_start, sampled_start
 from linbayes.core.summaries.blocks import Block, Source
+from linbayes.core.summaries.class_folds import class_folds
+from linbayes.core.summaries.fingerprints import fingerprints
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.moments import MAX_COLUMNS, column_moments, summarise, without_response
 from linbayes.errors import InputError, counted, quoted
@@ -40,6 +52,7 @@ from linbayes.errors import InputError, counted, quoted
 _WIDEST_PENALISED_HESSIAN = 2000
 _ILL_CONDITIONED = 300.0
 _SMALL_CELLS = 100_000
+_FOLDS = 5
 _USUAL_STEPS = 14  # Newton steps; a fit that needs more is checked for separation
 
 
@@ -62,7 +75,9 @@ class _Setup:
 
 @dataclass(frozen=True)
 class Logistic(ClassMethod[LogisticFit]):
-    C: float
+    C: float | str
+    cv: int | None
+    standardize: bool | None
     l1_ratio: float
     solver: str
     tol: float
@@ -86,6 +101,10 @@ class Logistic(ClassMethod[LogisticFit]):
             raise InputError(
                 "l1_ratio divides a penalty between L1 and L2, so it needs a finite C."
             )
+        if self.standardize and not self.penalised:
+            raise InputError('standardize is about a penalty, so it needs a finite C, or C="cv".')
+        if self.cv is not None and self.C != "cv":
+            raise InputError('Unless C is "cv", the logistic model has no option "cv".')
         if self.penalised and self.sandwiched:
             raise InputError("Robust and clustered errors are for a fit with no penalty. Drop C.")
         if self.l1_ratio and self.solver == "gd":
@@ -93,7 +112,11 @@ class Logistic(ClassMethod[LogisticFit]):
 
     @property
     def penalised(self) -> bool:
-        return math.isfinite(self.C)
+        return math.inf != self.C
+
+    @property
+    def standardized(self) -> bool:
+        return is_standardized(self.standardize, self.C)
 
     def centres_powers(self, layout: Layout) -> bool:
         return not self.penalised
@@ -104,12 +127,20 @@ class Logistic(ClassMethod[LogisticFit]):
         name = {0.0: "L2", 1.0: "L1"}.get(
             self.l1_ratio, f"elastic net, l1_ratio = {self.l1_ratio:g}"
         )
-        penalty = f"{name}, C = {self.C:g}" if self.penalised else "none (maximum likelihood)"
+        penalty, choice = "none (maximum likelihood)", []
+        if self.penalised:
+            key = penalty_name("C", self.standardized)
+            penalty = f"{name}, {key} = {fit.stats.get(key, self.C):g}"
+        if self.C == "cv":
+            penalty += ", chosen by cross-validated log loss"
+            ratio = {"l1_ratio": self.l1_ratio} if self.l1_ratio else {}
+            choice = choice_sentences(fit.stats, "C", self.standardized, "", **ratio)
         ending = "Converged" if fit.converged else "Did not converge"
         steps = counted(fit.stats["n_iter"], "iteration")
         return [
             odds_sentence(layout, own_scores=len(fit.centred) == len(layout.outcomes)),
             f"Penalty: {penalty}. {ending} in {steps}.",
+            *choice,
         ]
 
     def largest_array(self, layout: Layout, n_rows: int | None) -> int:
@@ -124,13 +155,45 @@ class Logistic(ClassMethod[LogisticFit]):
                 'all the rows, or use model="bayes-logistic".'
             )
         source = source.kept()
-        tally, history = Tally.of(source), History()
+        tally = Tally.of(source)
         require_two_classes(source, tally)
         if needs_stacking(source.layout):
             self.require_own_errors()
             model = classes_model(source, None, "laplace", flat=True)
             fit = model.estimated(self.name, model.maximum())
             return classes_fit(fit, model.stacking, tally.weights, "quadrature")
+        if not self.standardized:
+            return self._fit_columns(source, tally)
+        scales = column_scales(*column_moments(source))
+        standardized = source.map(partial(_divided, scales)).kept()
+        return _in_original_units(self._fit_columns(standardized, tally), scales)
+
+    def _fit_columns(self, source: Source, tally: Tally) -> LogisticFit:
+        """Fit with the penalty on the columns as they are here, and report that penalty."""
+        key = penalty_name("C", self.standardized)
+        if self.C != "cv":
+            fit = self._fit_given(source, tally)
+            return fit.with_statistics([{key: float(self.C)}]) if self.standardized else fit
+        choice = replace(self, C=1.0, cv=None)._cross_validate(source, tally, self.cv or _FOLDS)
+        chosen = 1 / choice.best.strength
+        stats = {
+            key: chosen,
+            "cv_log_loss": choice.best.loss,
+            AT_LIMIT: choice.limit,
+        }
+        return replace(self, C=chosen, cv=None)._fit_given(source, tally).with_statistics([stats])
+
+    def _cross_validate(self, source: Source, tally: Tally, n_folds: int) -> Choice:
+        """Search the multiples of this method's penalty."""
+        repeated = repeats_in_wide_table(fingerprints(source), source.layout, precisions=False)
+        folds = class_folds(source, n_folds, repeated)
+        setup = self._plain_setup(source, tally, *column_moments(source), exact=True)
+        scale = np.sqrt(setup.squares * tally.weights.min())
+        path = LogisticPath(setup.objective, self.l1_ratio, setup.squares, scale, folds)
+        return path.choose(self._start(setup.objective, tally))
+
+    def _fit_given(self, source: Source, tally: Tally) -> LogisticFit:
+        history = History()
         size = (len(tally.rows) - 1) * (source.layout.n_slopes + 1)
         widest = MAX_COLUMNS
         if self.penalised and self.solver != "newton":
@@ -171,7 +234,7 @@ class Logistic(ClassMethod[LogisticFit]):
             shift = needed_shift(centre, sd, everything=not source.sparse)
         likelihood = Likelihood(family, layout.names, centre, shift, rotation)
         n_predictors, size = likelihood.shape
-        ridge = (1 - self.l1_ratio) / self.C * float(np.sum(family.coding[:, 0] ** 2))
+        ridge = (1 - self.l1_ratio) / float(self.C) * float(np.sum(family.coding[:, 0] ** 2))
         precision = np.tile(np.append(0.0, np.full(size - 1, ridge)), n_predictors)
         spread = np.hypot(sd, mean - centre) if rotation is None else np.ones(size - 1)
         squares = np.tile(np.append(1.0, spread**2), n_predictors) * tally.weights.sum()
@@ -274,7 +337,7 @@ class Logistic(ClassMethod[LogisticFit]):
         is_slope = objective.coordinates % objective.likelihood.shape[1] > 0
         found = minimise_l1(
             objective,
-            np.where(is_slope, self.l1_ratio / self.C, 0.0),
+            np.where(is_slope, self.l1_ratio / float(self.C), 0.0),
             self._start(objective, tally),
             np.sqrt(np.minimum(setup.squares, 100 * squares) * tally.weights.min()),
             tol=self.tol / 10,
@@ -367,6 +430,24 @@ class Logistic(ClassMethod[LogisticFit]):
             "aic": 2 * size - 2 * log_likelihood,
             "bic": math.log(weight) * size - 2 * log_likelihood,
         }
+
+
+def _divided(scales: Vector, block: Block) -> Block:
+    x = block.read()
+    if is_sparse(x):
+        x = type(x)((x.data / scales[x.indices], x.indices, x.indptr), shape=x.shape)
+    else:
+        x = x / scales
+    return replace(block, x=x, rows=None)
+
+
+def _in_original_units(fit: LogisticFit, scales: Vector) -> LogisticFit:
+    """Convert a fit to columns that were divided by these scales."""
+    divisors = np.append(1.0, scales)
+    root = fit.root
+    if root is not None:
+        root = root / np.tile(divisors, len(fit.centred))[:, None]
+    return replace(fit, centre=fit.centre * scales, centred=fit.centred / divisors, root=root)
 
 
 def _without_columns(block: Block) -> Block:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar, runtime_checkable
 
@@ -21,9 +21,11 @@ from linbayes.core.solvers.problem import Problem
 from linbayes.core.solvers.start import Tally
 from linbayes.core.summaries.blocks import Block, Source, less_offset
 from linbayes.core.summaries.bounds import is_exact
+from linbayes.core.summaries.fingerprints import Fingerprints
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.levels import summarise_levels
-from linbayes.core.summaries.moments import summarise
+from linbayes.core.summaries.moments import Moments, summarise
+from linbayes.core.summaries.repeats import Repeats, track_repeats
 from linbayes.errors import InputError, listing, quoted
 
 F = TypeVar("F", bound=Fit)
@@ -157,6 +159,10 @@ class Penalised(Protocol):
     def path(self, fit: Any, layout: Layout) -> tuple[PenaltyPath, Vector]:
         """The first response's slopes against the penalty, and the sd of each column."""
 
+    @property
+    def alpha_name(self) -> str:
+        """The statistic that holds the fit's own penalty, in the units of the path's."""
+
 
 def checkable(method: Method[Any]) -> Checkable:
     if not isinstance(method, Checkable):
@@ -222,8 +228,37 @@ class LinearMethod(Method[RegressionFit]):
     ) -> Problem:
         if absorbed:
             return Problem(absorbed.levels.expanded(), source.layout, self.precisions)
-        earlier = previous.require_moments("can't be updated") if previous else None
+        earlier = previous.moments_of_all_rows() if previous else None
         return Problem(summarise(source, earlier), source.layout, self.precisions)
+
+    def with_repeats(
+        self,
+        source: Source,
+        previous: RegressionFit | None,
+        distinct: Fingerprints | None,
+        all_rows: Callable[[], Moments],
+    ) -> Repeats | None:
+        """Track the repeats among the earlier fit's rows and the source's `distinct` ones."""
+        if previous is not None and previous.repeats is None:
+            return None
+        return track_repeats(
+            source,
+            distinct,
+            summarise,
+            precisions=self.precisions,
+            all_rows=all_rows,
+            earlier=previous.repeats if previous else None,
+            earlier_summary=lambda: previous and previous.moments_of_all_rows(),
+        )
+
+    def interpolated(self, repeats: Repeats | None, layout: Layout) -> Problem | None:
+        """Return the distinct rows' problem, if some repeat and the terms can fit them all."""
+        if repeats is None or not isinstance(repeats.distinct_rows, Moments):
+            return None
+        problem = Problem(repeats.distinct_rows, layout, self.precisions)
+        return (
+            problem if problem.span.rank + layout.intercept >= len(repeats.fingerprints) else None
+        )
 
     def has_leave_one_out(self) -> bool:
         return True
@@ -250,11 +285,6 @@ def _with_known_errors(fit: RegressionFit) -> RegressionFit:
         replace(r, stats={k: v for k, v in r.stats.items() if k != "sigma"}) for r in fit.responses
     )
     return replace(fit, responses=tuple(each), known_errors=True)
-
-
-def penalty_sentence(fit: RegressionFit, how: str) -> str:
-    alphas = dict.fromkeys(f"{response.stats['alpha']:.5g}" for response in fit.responses)
-    return f"Penalty: alpha = {listing(alphas)}{how}."
 
 
 def require_one_response(layout: Layout, what: str) -> None:

@@ -23,9 +23,11 @@ from linbayes.core.priors.learned import DensePrior, LearnedPrior, PredictorPrio
 from linbayes.core.priors.stated import Prior
 from linbayes.core.solvers.problem import Problem
 from linbayes.core.summaries.blocks import Source
+from linbayes.core.summaries.fingerprints import with_fingerprints
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.level_sums import ColumnSummary, LevelSums, sum_levels
 from linbayes.core.summaries.moments import Moments
+from linbayes.core.summaries.repeats import Repeats, track_repeats
 
 
 @dataclass(frozen=True)
@@ -92,13 +94,39 @@ def _integrated(problem: GaussianScales) -> Integrated:
     return replace(found, notices=problem.unresolved(mode) or found.notices)
 
 
-def sums_for(source: Source, previous: Any, precisions: bool, sigma: float | None) -> LevelSums:
-    require_one_response(source.layout, "A model with groups or smooths")
-    sums = sum_levels(source, previous and previous.sums, known=precisions and bool(sigma))
-    if sigma is None:
-        n = Problem(sums.column_summary.moments, source.layout, precisions).n
-        require_replicates(source.layout, n)
-    return sums
+def sums_for(
+    source: Source, previous: Any, precisions: bool, sigma: float | None
+) -> tuple[LevelSums, Repeats | None]:
+    """Sum the rows to fit. Repeats count once where they would show that there is no noise."""
+    layout = source.layout
+    require_one_response(layout, "A model with groups or smooths")
+    earlier: Repeats | None = previous and previous.repeats
+    earlier_sums: Any = (earlier and earlier.all_rows) or (previous and previous.sums)
+    if sigma is not None:
+        return sum_levels(source, earlier_sums, known=precisions), None
+    all_rows, distinct = with_fingerprints(source, lambda rows: sum_levels(rows, earlier_sums))
+    repeats = track_repeats(
+        source,
+        None if previous and not earlier else distinct,
+        sum_levels,
+        precisions=precisions,
+        all_rows=lambda: all_rows,
+        earlier=earlier,
+        earlier_summary=lambda: earlier_sums,
+    )
+    distinct_rows = repeats.distinct_rows if repeats else None
+    sums = distinct_rows if isinstance(distinct_rows, LevelSums) else all_rows
+    n = Problem(sums.column_summary.moments, layout, precisions).n
+    require_replicates(layout, n, repeats_left_out=sums is not all_rows)
+    return sums, repeats
+
+
+def with_repeats_said(fit: ScaledFit, repeats: Repeats | None) -> ScaledFit:
+    """Finish a fit to the sums that `sums_for` gave."""
+    fit = replace(fit, repeats=repeats)
+    if repeats is None or not isinstance(repeats.all_rows, LevelSums):
+        return fit
+    return fit.counting_repeats_once(repeats.all_rows.column_summary.moments)
 
 
 def fit_multilevel(model: GaussianModel, sums: LevelSums) -> ScaledFit:

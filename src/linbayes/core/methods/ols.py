@@ -14,7 +14,7 @@ from linbayes.core.methods.method import LinearMethod
 from linbayes.core.posterior.levels import LevelSpread
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.solvers.absorbed import Absorbed
-from linbayes.core.solvers.matrix_free import ridge_by_passes
+from linbayes.core.solvers.matrix_free import WideProblem, ridge_by_passes
 from linbayes.core.solvers.problem import Problem
 from linbayes.core.solvers.refine import needs_refining, refine
 from linbayes.core.summaries.blocks import Source
@@ -37,7 +37,7 @@ class LeastSquares(LinearMethod):
             each = [_fit_absorbed(absorbed, at) for at in range(len(source.layout.outcomes))]
             return absorbed.result(each, no_evidence=_NO_EVIDENCE, classical=True)
         if previous is None and source.sparse and source.layout.n_slopes > MAX_COLUMNS:
-            return replace(ridge_by_passes(source, 0.0), classical=True)
+            return replace(ridge_by_passes(WideProblem.of(source), 0.0), classical=True)
         problem = self.summarised(source, previous, absorbed)
         span, layout = problem.span, source.layout
         rank = span.rank + layout.intercept

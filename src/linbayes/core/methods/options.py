@@ -57,6 +57,11 @@ def _class_prior(name: str, value: object) -> None:
         choice("prior, unless a Prior,", value, ("weak", "shrink"))
 
 
+def _true_or_false(name: str, value: Any) -> None:
+    if value not in (True, False):
+        raise InputError(f"{name} must be True or False.")
+
+
 def _formula(name: str, value: object) -> None:
     if not isinstance(value, str):
         raise InputError(f'{name} must be a formula, such as "~ x + g".')
@@ -88,6 +93,13 @@ RIDGE_ALPHA = Option("alpha", 1.0, "the penalty, or loo.", _number_or("loo"), ob
 LASSO_ALPHA = Option("alpha", 1.0, "the penalty, or cv.", _number_or("cv"), object)
 LASSO_RATIO = Option("l1_ratio", 1.0, "the L1 share of the penalty.", _SHARE, float)
 FOLDS = Option("cv", 5, "the number of folds.", partial(whole_number, low=2, high=100), int)
+STANDARDIZE = Option(
+    "standardize",
+    None,
+    "put the penalty on standardised columns, as a chosen one is by default.",
+    _true_or_false,
+    bool,
+)
 LINEAR_PRIOR = Option(
     "prior", "weak", "weak (the default), shrink or one for each term.", _linear_prior
 )
@@ -104,9 +116,16 @@ DF = Option(
 PRIOR = Option("prior", None, "one for each term.", _stated_prior)
 CLASS_PRIOR = Option("prior", None, LINEAR_PRIOR.help, _class_prior)
 
-_POSITIVE = partial(number, strict=True, infinite=True)
+
+def _positive_or_cv(name: str, value: object) -> None:
+    if not (isinstance(value, str) and value == "cv"):
+        number(f'{name} (unless "cv")', value, strict=True, infinite=True)
+
+
 LOGISTIC = (
-    Option("C", math.inf, "the inverse of the penalty.", _POSITIVE, float),
+    Option("C", math.inf, "the inverse of the penalty, or cv.", _positive_or_cv, object),
+    Option("cv", None, FOLDS.help, FOLDS.check, int),
+    STANDARDIZE,
     Option("l1_ratio", 0.0, LASSO_RATIO.help, _SHARE, float),
     _choice("solver", "auto", "newton", "gd", help="the way to the optimum"),
     Option("tol", 1e-9, "the relative Newton decrement to reach.", _SHARE, float),

@@ -63,8 +63,10 @@ def _densities(covariance: o.Option) -> Entry:
 
 MODELS = {
     "ols": _linear("Least squares", "ols.LeastSquares", *o.ROBUST),
-    "ridge": _linear("Ridge regression", "ridge.RidgePenalty", o.RIDGE_ALPHA),
-    "lasso": _linear("Lasso", "lasso.LassoPenalty", o.LASSO_ALPHA, o.LASSO_RATIO, o.FOLDS),
+    "ridge": _linear("Ridge regression", "ridge.RidgePenalty", o.RIDGE_ALPHA, o.STANDARDIZE),
+    "lasso": _linear(
+        "Lasso", "lasso.LassoPenalty", o.LASSO_ALPHA, o.LASSO_RATIO, o.FOLDS, o.STANDARDIZE
+    ),
     "bayes-linear": _linear(
         "Bayesian linear regression",
         "bayes_linear.BayesLinear",

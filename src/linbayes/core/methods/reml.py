@@ -16,11 +16,12 @@ from linbayes.core.latent.gaussian_scales import GaussianRows
 from linbayes.core.latent.reml_estimate import RemlEstimate
 from linbayes.core.latent.restricted import NoiseColumns, Restricted
 from linbayes.core.methods.method import LinearMethod, Method, refuse_update, scale_sentences
-from linbayes.core.methods.multilevel import GaussianModel, sums_for
+from linbayes.core.methods.multilevel import GaussianModel, sums_for, with_repeats_said
 from linbayes.core.methods.noise import require_rows, summarise_noise
 from linbayes.core.priors.learned import DensePrior
 from linbayes.core.solvers.problem import Problem, undetermined
 from linbayes.core.summaries.blocks import Source
+from linbayes.core.summaries.fingerprints import first_copies
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError
 
@@ -67,7 +68,10 @@ class RestrictedLikelihood(LinearMethod):
         if layout.noise and previous is not None:
             raise refuse_update(self.name, "the model of the noise is")
         source = source.kept() if layout.noise else source
-        sums = sums_for(source, previous, self.precisions, self.known_sigma)
+        sums, repeats = sums_for(source, previous, self.precisions, self.known_sigma)
+        if layout.noise and repeats and repeats.distinct_rows:  # the noise is fitted to the rows
+            distinct = repeats.fingerprints
+            source = first_copies(source, distinct, distinct.counted_once(self.precisions)).kept()
         design = Problem(sums.column_summary.moments, layout.plain, self.precisions)
         basis = design.with_intercept(design.span.basis) * math.sqrt(design.moments.weight)
         rank = basis.shape[1]
@@ -98,7 +102,7 @@ class RestrictedLikelihood(LinearMethod):
         raw = layout.plain.raw(basis, design.centre)[layout.reported]
         volume = np.linalg.slogdet(raw)[1] if len(raw) == rank else math.nan
         stats = {"sigma": float(found.sigmas[0]), "reml_log_likelihood": found.value + volume}
-        return ScaledFit(
+        fit = ScaledFit(
             prior.shift,
             (ResponseFit(centred, layout.raw(centred, prior.shift), stats, posterior),),
             None,
@@ -116,6 +120,7 @@ class RestrictedLikelihood(LinearMethod):
             classical=True,
             precisions=self.precisions,
         )
+        return with_repeats_said(fit, repeats)
 
 
 def _noise_design(source: Source, precisions: bool) -> Problem:

@@ -31,6 +31,7 @@ class WideProblem:
     offset: Vector  # what is left of it
     norms: Vector
     responses: Moments
+    column_moments: tuple[Vector, Vector]  # the mean and the sd of each original column
 
     @staticmethod
     def of(source: Source) -> WideProblem:
@@ -42,7 +43,7 @@ class WideProblem:
         shift = np.where(np.abs(centre) > 2 * sd, centre, 0.0)
         if shift.any():
             source = source.map(lambda block: replace(block, x=shifted(block.x, shift))).kept()
-        return WideProblem(source, centre, centre - shift, norms, responses)
+        return WideProblem(source, centre, centre - shift, norms, responses, (mean, sd))
 
     def response_mean(self, response: int) -> float:
         return float(self.responses.mean[response]) if self.source.layout.intercept else 0.0
@@ -102,8 +103,9 @@ def _products(
 
 
 @serial_blas()  # idle BLAS threads spin, and would take a core from the sparse products
-def ridge_by_passes(source: Source, alpha: float) -> RegressionFit:
-    problem = WideProblem.of(source)
+def ridge_by_passes(problem: WideProblem, alpha: Vector | float) -> RegressionFit:
+    """Minimise RSS + Σ alpha slope², with one alpha for all the slopes or one for each."""
+    source = problem.source
     solved = [_conjugate_gradients(problem, alpha, at) for at in range(len(source.layout.outcomes))]
     notices = []
     if not all(converged for _, converged in solved):
@@ -113,13 +115,14 @@ def ridge_by_passes(source: Source, alpha: float) -> RegressionFit:
         f"With {source.layout.n_slopes:,} sparse columns the fit was found without a covariance "
         "matrix, which would be too large. It has point estimates, but no intervals."
     )
-    if not alpha:
+    if not np.any(alpha):
         notices.append(Notice("data", f"{why} Dependent columns were not looked for."))
-    stats = [{"alpha": alpha}] * len(solved)
-    return problem.result([slopes for slopes, _ in solved], stats, notices, why)
+    return problem.result([slopes for slopes, _ in solved], [{}] * len(solved), notices, why)
 
 
-def _conjugate_gradients(problem: WideProblem, alpha: float, response: int) -> tuple[Vector, bool]:
+def _conjugate_gradients(
+    problem: WideProblem, alpha: Vector | float, response: int
+) -> tuple[Vector, bool]:
     """In scaled columns, so that the tolerance has no units."""
     from scipy.sparse.linalg import LinearOperator, cg
 

@@ -53,6 +53,11 @@ class Problem:
     def centre(self) -> Vector:
         return self._means[: self.layout.n_slopes]
 
+    @property
+    def column_moments(self) -> tuple[Vector, Vector]:
+        """The mean and the sd of each slope's column."""
+        return self.moments.mean[: self.layout.n_slopes], self.moments.sd[: self.layout.n_slopes]
+
     @cached_property
     def span(self) -> Span:
         return find_span(self.root, self._offsets[: self.layout.n_slopes])

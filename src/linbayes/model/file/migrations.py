@@ -132,6 +132,12 @@ def _from_format_3(old: Json) -> Json:
     options = dict(old["options"])
     if options.get("covariance") == "auto":  # it then stood for the named kind of lowest BIC
         options["covariance"] = old["fit"]["covariance"]
+    if old["name"] in (
+        "ridge",
+        "lasso",
+        "logistic",
+    ):  # even a chosen penalty had the columns' units
+        options["standardize"] = False
     return old | {"options": options}
 
 

@@ -31,9 +31,11 @@ from linbayes.core.posterior.scales import Scales
 from linbayes.core.posterior.shared_basis import NullSpace, SharedBasis
 from linbayes.core.priors.stated import NormalInverseGamma, Prior
 from linbayes.core.summaries.average import Average
+from linbayes.core.summaries.fingerprints import Fingerprints
 from linbayes.core.summaries.level_sums import ColumnSummary, LevelSums
 from linbayes.core.summaries.levels import LevelMoments
 from linbayes.core.summaries.moments import Moments
+from linbayes.core.summaries.repeats import Repeats
 from linbayes.core.summaries.scatter import Reach
 from linbayes.core.summaries.stacking import Stacking
 from linbayes.core.summaries.timeline import Timeline
@@ -191,6 +193,33 @@ _RESPONSE = record(
     conjugate=optional(_CONJUGATE),
 )
 
+_COLUMNS = record("column_summary", ColumnSummary, moments=_MOMENTS, totals=ARRAY)
+_SUMS = record(
+    "level_sums",
+    LevelSums,
+    column_summary=_COLUMNS,
+    shift=ARRAY,
+    structure=STRUCTURE,
+    cross_products=Key("cross", CROSS_PRODUCTS),
+    reweighted_moments=Key("reweighted", listed(_MOMENTS), False),
+)
+_SUMMARY = optional(one_of({Moments: _MOMENTS, LevelSums: _SUMS}))
+_REPEATS = record(
+    "repeats",
+    Repeats,
+    fingerprints=record(
+        "fingerprints",
+        Fingerprints,
+        columns=ARRAY,
+        responses=ARRAY,
+        weights=ARRAY,
+        copies=ARRAY,
+        first_rows=ARRAY,
+    ),
+    all_rows=_SUMMARY,
+    distinct_rows=_SUMMARY,
+)
+
 _ANY_FIT: dict[str, Shape | Key] = {
     "n_rows": COUNT,
     "total_weight": Key("weight", NUMBER),
@@ -211,6 +240,7 @@ _ANY_REGRESSION: dict[str, Shape | Key] = {
     "method": Key("method", TEXT, False),
     "level_moments": Key("levels", optional(_LEVELS), False),
     "dispersion_root": Key("dispersion_root", optional(ARRAY), False),
+    "repeats": Key("repeats", optional(_REPEATS), False),
 }
 _SCALES = record(
     "scales",
@@ -221,16 +251,6 @@ _SCALES = record(
     edf=_NUMBERS,
     variance_shares=Key("shares", _NUMBERS),
     test_ranks=Key("test_ranks", _NUMBERS, False),
-)
-_COLUMNS = record("column_summary", ColumnSummary, moments=_MOMENTS, totals=ARRAY)
-_SUMS = record(
-    "level_sums",
-    LevelSums,
-    column_summary=_COLUMNS,
-    shift=ARRAY,
-    structure=STRUCTURE,
-    cross_products=Key("cross", CROSS_PRODUCTS),
-    reweighted_moments=Key("reweighted", listed(_MOMENTS), False),
 )
 
 

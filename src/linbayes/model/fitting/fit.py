@@ -195,7 +195,7 @@ def _counts_below_zero(design: Design, method: Method[Any], fit: Fit, seen: Cens
 
 
 def _idle_options(options: Mapping[str, Any], weights: str | None) -> Iterator[Notice]:
-    if "cv" in options and options.get("alpha") != "cv":
+    if options.get("cv") is not None and "cv" not in (options.get("alpha"), options.get("C")):
         yield Notice("data", 'cv has no effect, because alpha is not "cv".')
     if options.get("weight_type") == "precision" and weights is None:
         yield Notice("data", "weight_type has no effect, because no weights were given.")

@@ -53,4 +53,8 @@ def _with_room_for_times(state: State, design: Design) -> State:
         if old.timeline and new.timeline
     }
     average = state.average and state.average.spread_out(design.layout, places)
-    return replace(state, fit=replace(fit, sums=replace(fit.sums, moved=places)), average=average)
+    fit = replace(fit, sums=replace(fit.sums, moved=places))
+    if (repeats := fit.repeats) is not None and repeats.all_rows is not None:
+        all_rows = replace(repeats.all_rows, moved=places)
+        fit = replace(fit, repeats=replace(repeats, all_rows=all_rows, distinct_rows=fit.sums))
+    return replace(state, fit=fit, average=average)

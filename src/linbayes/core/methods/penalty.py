@@ -1,0 +1,89 @@
+"""What ridge, the lasso and penalised logistic regression share: units, limits and wording."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.linalg.arrays import EPS, Vector, or_one
+from linbayes.core.solvers.limits import AT_LIMIT, INFINITE_PENALTY, INTERIOR, NO_PENALTY
+from linbayes.core.summaries.fingerprints import Fingerprints, n_coefficients
+from linbayes.core.summaries.layout import Layout
+from linbayes.errors import listing
+
+_LIMITS: dict[float, str] = {
+    NO_PENALTY: (
+        "The best penalty{} is at the limit of zero: the error out of sample is least with none, "
+        "so this one is too weak to matter."
+    ),
+    INFINITE_PENALTY: (
+        "The best penalty{} is at the limit of infinity: no column helps out of sample, so the "
+        "slopes are shrunk to zero."
+    ),
+}
+
+
+def is_standardized(standardize: bool | None, penalty: float | str) -> bool:
+    """By default, a chosen penalty is on standardised columns and a given number is not."""
+    return isinstance(penalty, str) if standardize is None else bool(standardize)
+
+
+def column_scales(mean: Vector, sd: Vector) -> Vector:
+    """Return what standardising divides each column by: its sd or, if it is constant, its size."""
+    return or_one(np.where(sd > 4 * EPS * np.abs(mean), sd, np.abs(mean)))
+
+
+def penalty_name(option: str, standardized: bool) -> str:
+    """Name the statistic, so that a standardised penalty can't be mistaken for a plain one."""
+    return f"standardized_{option}" if standardized else option
+
+
+def repeats_in_wide_table(
+    distinct: Fingerprints | None, layout: Layout, precisions: bool
+) -> Fingerprints | None:
+    """Return the fingerprints where a row's copies must be held out together, and else None.
+
+    That is where coefficients outnumber the distinct rows: a copy left among the training rows
+    would be predicted best with no penalty at all.
+    """
+    if distinct is None or len(distinct) >= n_coefficients(layout):
+        return None
+    return distinct if distinct.has_repeats(precisions) else None
+
+
+def alpha_sentences(
+    stats: Sequence[Mapping[str, float]],
+    layout: Layout,
+    standardized: bool,
+    *,
+    chosen_by: str,
+    **options: Any,
+) -> list[str]:
+    """State a regression's penalty. `chosen_by` is empty where it was given as a number."""
+    name = penalty_name("alpha", standardized)
+    values = listing(dict.fromkeys(f"{each[name]:.5g}" for each in stats))
+    parts = [f"Penalty: {name} = {values}", *([f"chosen by {chosen_by}"] if chosen_by else [])]
+    parts += [f"{key} = {value:g}" for key, value in options.items()]
+    sentences = [f"{', '.join(parts)}."]
+    if not chosen_by:
+        return sentences
+    one_penalty = len({each[name] for each in stats}) == 1
+    for response, each in zip(layout.outcomes, stats[:1] if one_penalty else stats, strict=False):
+        whose = "" if one_penalty else f" for {response}"
+        sentences += choice_sentences(each, "alpha", standardized, whose, **options)
+    return sentences
+
+
+def choice_sentences(
+    stats: Mapping[str, float], option: str, standardized: bool, whose: str = "", **options: Any
+) -> list[str]:
+    """Say whether a chosen penalty is at a limit, and which options repeat the fit."""
+    given = {option: stats[penalty_name(option, standardized)], **options}
+    written = [f"{key}={float(value)!r}" for key, value in given.items()]
+    if standardized:
+        written.append("standardize=True")
+    limit = _LIMITS.get(stats.get(AT_LIMIT, INTERIOR))
+    repeat = f"To repeat this fit{whose}, give {', '.join(written)}."
+    return [limit.format(whose), repeat] if limit else [repeat]

@@ -1,0 +1,120 @@
+"""Folds for cross-validating a classifier, which share out each class evenly."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
+
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector
+from linbayes.core.summaries.blocks import Block, Source
+from linbayes.core.summaries.fingerprints import Fingerprints
+from linbayes.core.summaries.layout import Layout
+from linbayes.errors import InputError
+
+
+def class_folds(
+    source: Source, n_folds: int, repeated: Fingerprints | None
+) -> list[tuple[Source, Source]]:
+    """Split the rows into training and held-out rows, once for each fold.
+
+    Each class is dealt to the folds in row order. Whole-number weights are dealt one count at a
+    time, like the rows that they stand for; any other weight stays with its row. With `repeated`,
+    all the copies of a row go together. The only row of a class is never held out.
+    """
+    n_classes = len(source.layout.outcomes)
+    source = source.kept()
+    if repeated is not None:
+        (of_distinct,) = source.total(partial(_classes_of_distinct, source.layout, repeated))
+        classes = np.round(of_distinct / repeated.copies).astype(np.intp)
+        totals = np.bincount(classes, minlength=n_classes).astype(np.float64)
+        order = np.lexsort((repeated.first_rows, classes))
+        folds = np.where(totals[classes] > 1, np.argsort(order) % n_folds, -1)
+        dealt = source.map(partial(_with_shares_of_copies, source.layout, repeated, folds, n_folds))
+    else:
+        (fractions,) = source.total(_count_fractions)
+        dealer = _Dealer(n_classes, n_folds, by_count=not fractions)
+        (totals,) = source.total(lambda block: (dealer.counts(block),))
+        # Each part needs the count of each class before it, and those add like sizes.
+        sizes = cast(Any, dealer.counts)
+        dealt = replace(source, parts=source.parts.numbered(sizes, partial(dealer.deal, totals)))
+    if (n_held := int(totals[totals > 1].sum())) < n_folds:
+        raise InputError(
+            f'C="cv" with {n_folds} folds needs at least {n_folds} distinct rows in classes of two '
+            f"or more, and there are {n_held} (n_samples={int(totals.sum())}). Give C a number."
+        )
+    dealt = dealt.kept()
+    return [
+        (dealt.map(partial(_training, fold)), dealt.map(partial(_held_out, fold)))
+        for fold in range(n_folds)
+    ]
+
+
+@dataclass(frozen=True)
+class _Dealer:
+    n_classes: int
+    n_folds: int
+    by_count: bool
+
+    def _units(self, block: Block) -> Vector:
+        if self.by_count and block.weight is not None:
+            return np.round(block.weight)
+        return np.ones(len(block))
+
+    def counts(self, block: Block) -> Vector:
+        return np.bincount(block.y, self._units(block), self.n_classes).astype(np.float64)
+
+    def deal(self, totals: Vector, block: Block, before: Any) -> Block:
+        """Deal a block, given the count of each class `before` it and in the whole table."""
+        units, ends = self._units(block), np.zeros(len(block))
+        # Each class starts where the last one ended, so that small classes don't share a fold.
+        dealt_totals = np.where(totals > 1, totals, 0.0)
+        starts = np.cumsum(dealt_totals) - dealt_totals + before
+        for label in range(self.n_classes):
+            members = block.y == label
+            ends[members] = starts[label] + np.cumsum(units[members])
+        folds = np.arange(self.n_folds)[:, None]
+        counts = np.ceil((ends - folds) / self.n_folds) - np.ceil(
+            (ends - units - folds) / self.n_folds
+        )
+        return _with_shares(block, counts / units * (totals[block.y] > 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _DealtBlock(Block):
+    held_weights: Matrix  # by fold, and by row
+
+
+def _with_shares(block: Block, shares: Matrix) -> Block:
+    parts = {name: getattr(block, name) for name in Block.__dataclass_fields__}
+    return _DealtBlock(**parts, held_weights=block.weighted(shares))
+
+
+def _with_shares_of_copies(
+    layout: Layout, repeated: Fingerprints, folds: Indices, n_folds: int, block: Block
+) -> Block:
+    in_fold = folds[repeated.places(layout, block)] == np.arange(n_folds)[:, None]
+    return _with_shares(block, in_fold.astype(np.float64))
+
+
+def _classes_of_distinct(layout: Layout, repeated: Fingerprints, block: Block) -> tuple[Vector]:
+    sums = np.bincount(repeated.places(layout, block), block.y, len(repeated))
+    return (sums.astype(np.float64),)
+
+
+def _count_fractions(block: Block) -> tuple[int]:
+    if block.weight is None:
+        return (0,)
+    return (int((np.abs(block.weight - np.round(block.weight)) > 1e-9 * block.weight).sum()),)
+
+
+def _training(fold: int, block: Block) -> Block:
+    # A weight of 0 adds nothing to the likelihood, and costs less than copying the other rows.
+    whole = 1.0 if block.weight is None else block.weight
+    return replace(block, weight=whole - cast(_DealtBlock, block).held_weights[fold])
+
+
+def _held_out(fold: int, block: Block) -> Block:
+    return replace(block, weight=cast(_DealtBlock, block).held_weights[fold])
