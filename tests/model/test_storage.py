@@ -45,8 +45,8 @@ REGRESSION_RECORDS = (
 )
 TERMS = "poly(a, 2) + gauss(b, 3) + g"
 FORMAT_1 = {name: (formula_for(name, TERMS), name, {}) for name in LINEAR + CLASSIFIERS} | {
-    "lasso-cv": ("y ~ a + b", "lasso", {"alpha": "cv"}),
-    "ridge-loo": ("y + a ~ b + I(w > 1)", "ridge", {"alpha": "loo"}),
+    "lasso-cv": ("y ~ a + b", "lasso", {"alpha": "cv", "standardize": False}),
+    "ridge-loo": ("y + a ~ b + I(w > 1)", "ridge", {"alpha": "loo", "standardize": False}),
     "conjugate": ("y ~ a", "bayes-linear", {"prior": lb.NormalInverseGamma(0, 1, 2, 3)}),
     "stated": (
         "y ~ a + scale(b)",
@@ -155,7 +155,7 @@ def test_a_migrated_file_is_whole_and_updates_as_a_fresh_fit_does(name, tmp_path
     old.save(tmp_path / "m.json")
     again = lb.load(tmp_path / "m.json")
     assert (again.summary(), again.stats) == (old.summary(), old.stats)
-    assert old.stats.keys() == fresh.stats.keys()
+    assert old.stats.keys() == fresh.stats.keys() - {"penalty_at_limit"}
     assert old.summary().split("\n\n")[0] == fresh.summary().split("\n\n")[0]
     # That golden file stopped EP at another sweep: the release's own fresh fit is 2e-5 from it.
     rtol = 5e-5 if name == "bayes-logistic" else 1e-7

@@ -20,6 +20,7 @@ from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.stated import NormalInverseGamma
 from linbayes.core.summaries.blocks import Block, map_rows
+from linbayes.core.summaries.fingerprints import Fingerprints
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.levels import LevelMoments
 from linbayes.core.summaries.moments import Moments, check_square_fits
@@ -149,11 +150,11 @@ class RegressionFit(Fit):
             return self.repeats.all_rows
         return self.require_moments("can't be updated")
 
-    def counting_repeats_once(self, all_rows: Moments) -> Self:
+    def counting_repeats_once(self, distinct: Fingerprints) -> Self:
         """Make a fit to the distinct rows say that it is, and report the size of all the rows."""
-        assert self.repeats is not None
-        notices = repeats_notice(self.repeats.fingerprints, self.precisions), *self.notices
-        return replace(self, n_rows=all_rows.n_rows, weight=all_rows.weight, notices=notices)
+        notices = repeats_notice(distinct, self.precisions), *self.notices
+        weight = float(distinct.weights.sum())
+        return replace(self, n_rows=distinct.n_rows, weight=weight, notices=notices)
 
     def laws(self, rows: Block, *, pooled: bool = False) -> list[Law]:
         """`pooled` laws are cheaper, and right in their mean and sd alone."""

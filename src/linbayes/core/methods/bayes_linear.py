@@ -174,9 +174,9 @@ class BayesLinear(LinearMethod):
             return self._fit_summary(self._summary(previous, source))
         summary, distinct = with_fingerprints(source, partial(self._summary, previous))
         repeats = self.with_repeats(source, previous, distinct, lambda: _expanded(summary).moments)
-        if problem := self.interpolated(repeats, layout):
+        if repeats and (problem := self.interpolated(repeats, layout)):
             fit = replace(self._fit_summary(problem), repeats=repeats)
-            return fit.counting_repeats_once(fit.moments_of_all_rows())
+            return fit.counting_repeats_once(repeats.fingerprints)
         fit = replace(self._fit_summary(summary), repeats=repeats)
         if previous is not None:
             _require_known_repeats(previous, fit, layout)

@@ -13,7 +13,7 @@ import numpy as np
 from linbayes.core.common import checks
 from linbayes.core.common.notices import Notice
 from linbayes.core.fits.regression import PenaltyPath, RegressionFit
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector, column_norms, finite_array
+from linbayes.core.linalg.arrays import EPS, Indices, Matrix, Vector, column_norms, finite_array
 from linbayes.core.methods.method import LinearMethod
 from linbayes.core.methods.penalty import (
     alpha_sentences,
@@ -165,7 +165,11 @@ class _CrossValidation:
             more, _ = self._errors(stronger, [None] * len(self.folds))
             alphas, errors = np.append(stronger, alphas), np.append(more, errors)
         best = int(np.argmin(errors))
-        limit = {0: INFINITE_PENALTY, len(errors) - 1: NO_PENALTY}.get(best, INTERIOR)
+        limit = INTERIOR
+        if not best:
+            limit = INFINITE_PENALTY
+        elif errors[-1] - errors[best] <= EPS * errors[0]:  # an exact fit ends level, in rounding
+            limit = NO_PENALTY
         slopes = _slopes_along(self.problem, self.response, alphas, self.penalty)
         return float(alphas[best]), PenaltyPath(alphas, slopes, errors), limit
 

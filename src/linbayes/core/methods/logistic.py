@@ -187,7 +187,7 @@ class Logistic(ClassMethod[LogisticFit]):
         """Search the multiples of this method's penalty."""
         repeated = repeats_in_wide_table(fingerprints(source), source.layout, precisions=False)
         folds = class_folds(source, n_folds, repeated)
-        setup = self._plain_setup(source, tally, *column_moments(source), exact=True)
+        setup = self._plain_setup(source, tally, *column_moments(source))
         scale = np.sqrt(setup.squares * tally.weights.min())
         path = LogisticPath(setup.objective, self.l1_ratio, setup.squares, scale, folds)
         return path.choose(self._start(setup.objective, tally))

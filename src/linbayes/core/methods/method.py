@@ -21,7 +21,7 @@ from linbayes.core.solvers.problem import Problem
 from linbayes.core.solvers.start import Tally
 from linbayes.core.summaries.blocks import Block, Source, less_offset
 from linbayes.core.summaries.bounds import is_exact
-from linbayes.core.summaries.fingerprints import Fingerprints
+from linbayes.core.summaries.fingerprints import Fingerprints, fingerprints, first_copies
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.levels import summarise_levels
 from linbayes.core.summaries.moments import Moments, summarise
@@ -106,8 +106,37 @@ class Method(ABC, Generic[F]):
                 "Robust and clustered errors need all the rows at once. Refit on them."
             )
         with source.blas_threads():
-            fit = self.fit(source, previous, **how)
+            if previous is None and self._fits_noise_to_rows(source.layout):
+                fit = self._fit_distinct_rows(source.kept(), **how)
+            else:
+                fit = self.fit(source, previous, **how)
             return self._with_leave_one_out(fit, source) if loo else fit
+
+    @property
+    def precisions(self) -> bool:
+        """Whether its weights are precisions, where by default they are counts."""
+        return False
+
+    def _fits_noise_to_rows(self, layout: Layout) -> bool:
+        """Whether it learns the spread of a measurement from the rows, and keeps no summary.
+
+        A classical model without groups is left out, since it gives the textbook's numbers.
+        """
+        family = self.response_family
+        measured = getattr(family, "spread", None) and not (
+            family.response.whole or layout.censored
+        )
+        return bool(measured and (hasattr(self, "prior") or layout.has_scales))
+
+    def _fit_distinct_rows(self, source: Source, **how: Any) -> Any:
+        """Fit with repeats counted once, if they would otherwise show that there is no noise."""
+        layout, distinct = source.layout, fingerprints(source)
+        if distinct is not None and distinct.has_repeats(self.precisions):
+            rows = first_copies(source, distinct, distinct.counted_once(self.precisions)).kept()
+            if layout.has_scales or _spans_rows(Problem(summarise(rows), layout), len(distinct)):
+                fit: Any = self.fit(rows, None, **how)
+                return fit.counting_repeats_once(distinct)
+        return self.fit(source, None, **how)
 
     def describe(self, fit: F, layout: Layout) -> list[str]:
         """The penalty, the prior and whatever else a summary should say in words."""
@@ -217,6 +246,9 @@ class LinearMethod(Method[RegressionFit]):
     def largest_array(self, layout: Layout, n_rows: int | None) -> int:
         return layout.n_slopes**2 if self.takes_scales() else 0
 
+    def _fits_noise_to_rows(self, layout: Layout) -> bool:
+        return layout.noise is not None and super()._fits_noise_to_rows(layout)
+
     def absorbed(self, source: Source, previous: RegressionFit | None) -> Absorbed | None:
         if (large := source.layout.large) is None or (previous and previous.levels is None):
             return None
@@ -256,9 +288,7 @@ class LinearMethod(Method[RegressionFit]):
         if repeats is None or not isinstance(repeats.distinct_rows, Moments):
             return None
         problem = Problem(repeats.distinct_rows, layout, self.precisions)
-        return (
-            problem if problem.span.rank + layout.intercept >= len(repeats.fingerprints) else None
-        )
+        return problem if _spans_rows(problem, len(repeats.fingerprints)) else None
 
     def has_leave_one_out(self) -> bool:
         return True
@@ -277,6 +307,10 @@ class LinearMethod(Method[RegressionFit]):
                 "With no intercept, R-squared is uncentred: it compares the fit with zero."
             )
         return sentences
+
+
+def _spans_rows(problem: Problem, n_rows: int) -> bool:
+    return problem.span.rank + problem.layout.intercept >= n_rows
 
 
 def _with_known_errors(fit: RegressionFit) -> RegressionFit:

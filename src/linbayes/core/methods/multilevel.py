@@ -124,9 +124,9 @@ def sums_for(
 def with_repeats_said(fit: ScaledFit, repeats: Repeats | None) -> ScaledFit:
     """Finish a fit to the sums that `sums_for` gave."""
     fit = replace(fit, repeats=repeats)
-    if repeats is None or not isinstance(repeats.all_rows, LevelSums):
+    if repeats is None or repeats.distinct_rows is None:
         return fit
-    return fit.counting_repeats_once(repeats.all_rows.column_summary.moments)
+    return fit.counting_repeats_once(repeats.fingerprints)
 
 
 def fit_multilevel(model: GaussianModel, sums: LevelSums) -> ScaledFit:

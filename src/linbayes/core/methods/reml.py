@@ -21,7 +21,6 @@ from linbayes.core.methods.noise import require_rows, summarise_noise
 from linbayes.core.priors.learned import DensePrior
 from linbayes.core.solvers.problem import Problem, undetermined
 from linbayes.core.summaries.blocks import Source
-from linbayes.core.summaries.fingerprints import first_copies
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError
 
@@ -69,9 +68,6 @@ class RestrictedLikelihood(LinearMethod):
             raise refuse_update(self.name, "the model of the noise is")
         source = source.kept() if layout.noise else source
         sums, repeats = sums_for(source, previous, self.precisions, self.known_sigma)
-        if layout.noise and repeats and repeats.distinct_rows:  # the noise is fitted to the rows
-            distinct = repeats.fingerprints
-            source = first_copies(source, distinct, distinct.counted_once(self.precisions)).kept()
         design = Problem(sums.column_summary.moments, layout.plain, self.precisions)
         basis = design.with_intercept(design.span.basis) * math.sqrt(design.moments.weight)
         rank = basis.shape[1]

@@ -26,6 +26,7 @@ _WIDEST_HESSIAN = 700  # coefficients; past this, more gradient steps cost less 
 _MOST_STEPS = 500
 _FLAT = 1e-5  # a change in the held-out loss, as a share of the loss with no slopes
 _RISEN = 1.002  # over the least held-out loss, where the path has passed its minimum
+_ROUNDING = 1e-28  # of the largest column's squares: what a constant column may be left with
 _MOST_DECADES = 12  # past the strength at which the smallest column starts to count
 
 
@@ -95,6 +96,7 @@ class LogisticPath:
     def _range(self, start: Vector) -> tuple[float, float]:
         """Find a strength that leaves no slopes, and one that lets the smallest column count."""
         squares = self.squares[self._is_slope]
+        squares = squares[squares > _ROUNDING * squares.max()]
         # The Hessian's largest eigenvalue is at most its trace, of which this is 1,000 times.
         strongest, all_count = 250 * squares.sum(), squares.min() / 100
         if self.l1_ratio:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, cast
+from itertools import accumulate
+from typing import cast
 
 import numpy as np
 
@@ -36,10 +38,10 @@ def class_folds(
     else:
         (fractions,) = source.total(_count_fractions)
         dealer = _Dealer(n_classes, n_folds, by_count=not fractions)
-        (totals,) = source.total(lambda block: (dealer.counts(block),))
-        # Each part needs the count of each class before it, and those add like sizes.
-        sizes = cast(Any, dealer.counts)
-        dealt = replace(source, parts=source.parts.numbered(sizes, partial(dealer.deal, totals)))
+        source = source.numbered()
+        by_block = source.fold(lambda block: {block.first: dealer.counts(block)}, operator.or_)
+        *starts, totals = accumulate(by_block.values(), initial=np.zeros(n_classes))
+        dealt = source.map(partial(dealer.deal, totals, dict(zip(by_block, starts, strict=True))))
     if (n_held := int(totals[totals > 1].sum())) < n_folds:
         raise InputError(
             f'C="cv" with {n_folds} folds needs at least {n_folds} distinct rows in classes of two '
@@ -66,12 +68,12 @@ class _Dealer:
     def counts(self, block: Block) -> Vector:
         return np.bincount(block.y, self._units(block), self.n_classes).astype(np.float64)
 
-    def deal(self, totals: Vector, block: Block, before: Any) -> Block:
-        """Deal a block, given the count of each class `before` it and in the whole table."""
+    def deal(self, totals: Vector, before: dict[int, Vector], block: Block) -> Block:
+        """Deal a block, given each class's count in all, and before each block's first row."""
         units, ends = self._units(block), np.zeros(len(block))
         # Each class starts where the last one ended, so that small classes don't share a fold.
         dealt_totals = np.where(totals > 1, totals, 0.0)
-        starts = np.cumsum(dealt_totals) - dealt_totals + before
+        starts = np.cumsum(dealt_totals) - dealt_totals + before[block.first]
         for label in range(self.n_classes):
             members = block.y == label
             ends[members] = starts[label] + np.cumsum(units[members])

@@ -203,7 +203,11 @@ _SUMS = record(
     cross_products=Key("cross", CROSS_PRODUCTS),
     reweighted_moments=Key("reweighted", listed(_MOMENTS), False),
 )
-_SUMMARY = optional(one_of({Moments: _MOMENTS, LevelSums: _SUMS}))
+_SUMMARY = Shape(
+    lambda value: (_MOMENTS if isinstance(value, Moments) else _SUMS).write(value),
+    lambda value: (_MOMENTS if "factor" in value else _SUMS).read(value),
+    {"oneOf": [_MOMENTS.schema, _SUMS.schema]},
+)
 _REPEATS = record(
     "repeats",
     Repeats,
@@ -216,8 +220,8 @@ _REPEATS = record(
         copies=ARRAY,
         first_rows=ARRAY,
     ),
-    all_rows=_SUMMARY,
-    distinct_rows=_SUMMARY,
+    all_rows=optional(_SUMMARY),
+    distinct_rows=optional(_SUMMARY),
 )
 
 _ANY_FIT: dict[str, Shape | Key] = {
