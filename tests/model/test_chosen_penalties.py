@@ -9,6 +9,8 @@ import pytest
 from scipy import sparse
 from sklearn import linear_model
 from sklearn.metrics import log_loss
+from sklearn.model_selection import StratifiedKFold, cross_val_predict
+from sklearn.utils.estimator_checks import check_estimator
 
 import linbayes as lb
 from linbayes.formula import design
@@ -73,7 +75,7 @@ def test_the_printed_options_repeat_the_fit_after_saving(name, standardize, tmp_
     assert (key in chosen.stats) == (standardize is False)
     assert (f"standardized_{key}" in chosen.stats) == (standardize is None)
     again = lb.fit("y ~ .", data, model, weights="w", **printed_options(chosen))
-    close(estimates(again), estimates(chosen), 0, 1e-8)
+    close(estimates(again), estimates(chosen), 1e-7, 1e-7)
 
 
 @pytest.mark.parametrize("shape", [(90, 6), (20, 60)])
@@ -212,3 +214,18 @@ def test_the_command_line_chooses_and_repeats(tmp_path):
     chosen = fitted("--C", "cv", "--cv", "3")
     again = fitted("--C", repr(chosen.stats["standardized_C"]), "--standardize")
     close(estimates(again), estimates(chosen))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_chosen_c_passes_scikit_learns_checks():
+    check_estimator(lb.LogisticRegression(C="cv", cv=2))
+
+
+def test_a_splitter_gives_the_folds():
+    x, y = arrays(3)
+    folds = StratifiedKFold(3, shuffle=True, random_state=0)
+    ours = lb.LogisticRegression(C="cv", cv=folds).fit(x, y)
+    refits = cross_val_predict(
+        lb.LogisticRegression(C=ours.C_), x, y, cv=folds, method="predict_proba"
+    )
+    close(ours.stats_["cv_log_loss"], log_loss(y, refits), 2e-4)

@@ -95,7 +95,7 @@ def test_repeats_count_again_once_the_table_is_tall():
 
 
 def test_true_replicates_and_exact_fits_are_left_as_they_are():
-    ratings = {"g": list("aaabbbccc"), "y": [1.0, 1, 2, 3, 3, 3, 2, 2, 4]}
+    ratings = {"g": list("aaabbbccc"), "y": [1.5, 1.5, 2, 3, 3, 3, 2, 2, 4]}
     assert "count once" not in lb.fit("y ~ g", ratings).summary()
     line = {"x": [1.0, 2, 3, 3], "y": [2.0, 4, 6, 6]}
     with pytest.warns(lb.DataWarning, match="fitted exactly"):

@@ -156,7 +156,12 @@ def test_a_migrated_file_is_whole_and_updates_as_a_fresh_fit_does(name, tmp_path
     again = lb.load(tmp_path / "m.json")
     assert (again.summary(), again.stats) == (old.summary(), old.stats)
     assert old.stats.keys() == fresh.stats.keys() - {"penalty_at_limit"}
-    assert old.summary().split("\n\n")[0] == fresh.summary().split("\n\n")[0]
+    if name == "lasso-cv":  # that release stopped at its hundredth alpha, and the path now goes on
+        assert old.stats["alpha"] > fresh.stats["alpha"]
+        assert old.stats["cv_rmse"] > fresh.stats["cv_rmse"]
+        fresh = lb.fit(formula, DATA, model, alpha=old.stats["alpha"])
+    else:
+        assert old.summary().split("\n\n")[0] == fresh.summary().split("\n\n")[0]
     # That golden file stopped EP at another sweep: the release's own fresh fit is 2e-5 from it.
     rtol = 5e-5 if name == "bayes-logistic" else 1e-7
     pairs = [(again, fresh)]

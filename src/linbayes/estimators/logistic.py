@@ -18,6 +18,7 @@ from linbayes.display.results import plain
 from linbayes.estimators import inputs
 from linbayes.estimators.base import Classifier
 from linbayes.estimators.inputs import Input
+from linbayes.estimators.splits import fold_of_rows, has_splits
 
 
 class LogisticClassifier(Classifier):
@@ -93,8 +94,9 @@ class LogisticRegression(LogisticClassifier):
     max_iter : int or None
         By default 200 for Newton steps, and 10,000 for gradient steps.
     fit_intercept : bool
-    cv : int or None
-        With ``C="cv"``, the number of folds; by default 5. Each class is dealt to them in turn.
+    cv : int or splitter
+        For ``C="cv"``: the number of folds, to which each class is dealt in turn; or a splitter
+        such as `StratifiedKFold`.
 
     Examples
     --------
@@ -114,7 +116,7 @@ class LogisticRegression(LogisticClassifier):
         tol: float = 1e-9,
         max_iter: int | None = None,
         fit_intercept: bool = True,
-        cv: int | None = None,
+        cv: Any = 5,
     ) -> None:
         self.C = C
         self.l1_ratio = l1_ratio
@@ -125,7 +127,17 @@ class LogisticRegression(LogisticClassifier):
         self.cv = cv
 
     def _method(self, **changed: Any) -> Method[Any]:
-        return super()._method(standardize=False)
+        deals_folds = self.C == "cv" and not has_splits(self.cv)
+        return super()._method(cv=self.cv if deals_folds else None, standardize=False)
+
+    def fit(self, X: Input, y: Input, sample_weight: Input = None) -> Self:
+        """Fit to the rows. Weights are counts."""
+        if self.C != "cv" or not has_splits(self.cv):
+            return super().fit(X, y, sample_weight)
+        self._start_over()
+        source = self._source(X, y, sample_weight, None, reset=True)
+        fold_of = fold_of_rows(self.cv, X, inputs.checked_labels(y), sample_weight)
+        return self._run(source, resume=False, fold_of=fold_of)
 
     @property
     def C_(self) -> float:

@@ -8,15 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import MultiOutputMixin
-from sklearn.model_selection import check_cv
 
 from linbayes.core.linalg.arrays import Array
 from linbayes.core.methods.method import Method
 from linbayes.core.priors.stated import NormalInverseGamma, Prior
-from linbayes.errors import InputError
-from linbayes.estimators import inputs
 from linbayes.estimators.inputs import Input
 from linbayes.estimators.regressor import Regressor, UncertainRegressor
+from linbayes.estimators.splits import fold_of_rows, has_splits
 
 
 class GaussianRegressor(MultiOutputMixin, UncertainRegressor):
@@ -131,24 +129,12 @@ class Lasso(MultiOutputMixin, Regressor):
         self.weight_type = weight_type
 
     def _method(self, **changed: Any) -> Method[Any]:
-        return super()._method(cv=2 if self._has_splits() else self.cv, standardize=False)
-
-    def _has_splits(self) -> bool:
-        return isinstance(self.cv, list) or hasattr(self.cv, "get_n_splits")
+        return super()._method(cv=2 if has_splits(self.cv) else self.cv, standardize=False)
 
     def _how(self, x: Any, y: Input, weight: Any) -> dict[str, Any]:
-        if self.alpha != "cv" or not self._has_splits():
+        if self.alpha != "cv" or not has_splits(self.cv):
             return {}
-        splits, fold_of = list(check_cv(self.cv).split(x, y)), np.full(len(y), -1)
-        for fold, (_, test) in enumerate(splits):
-            fold_of[test] = fold
-        whole = all(len(train) + len(test) == len(y) for train, test in splits)
-        if not whole or fold_of.min() < 0 or sum(len(test) for _, test in splits) > len(y):
-            raise InputError(
-                "cv must hold each row out once and train on all the rest, as KFold does."
-            )
-        weight = inputs.checked_weights(weight, len(y))
-        return {"fold_of": fold_of if weight is None else fold_of[weight > 0]}
+        return {"fold_of": fold_of_rows(self.cv, x, y, weight)}
 
     @property
     def alpha_(self) -> float | Array:

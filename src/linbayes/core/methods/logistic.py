@@ -16,7 +16,7 @@ from linbayes.core.families.softmax import Softmax, class_family
 from linbayes.core.fits.history import History
 from linbayes.core.fits.logistic import LogisticFit, too_wide
 from linbayes.core.fits.scaled import ScaledFit
-from linbayes.core.linalg.arrays import Matrix, Vector, column_norms, is_sparse
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector, column_norms, is_sparse
 from linbayes.core.linalg.factor import invert, singular_decomposition
 from linbayes.core.methods.classes import classes_fit, classes_model, needs_stacking
 from linbayes.core.methods.method import (
@@ -43,7 +43,7 @@ from linbayes.core.solvers.problem import Problem, undetermined
 from linbayes.core.solvers.separation import reject_separation, typical_sizes
 from linbayes.core.solvers.start import Tally, draw_sample, mean_offset, rough_start, sampled_start
 from linbayes.core.summaries.blocks import Block, Source
-from linbayes.core.summaries.class_folds import class_folds
+from linbayes.core.summaries.class_folds import Folds, class_folds, given_folds
 from linbayes.core.summaries.fingerprints import fingerprints
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.moments import MAX_COLUMNS, column_moments, summarise, without_response
@@ -148,7 +148,10 @@ class Logistic(ClassMethod[LogisticFit]):
         dense = size <= MAX_COLUMNS and (not self.penalised or self.solver == "newton")
         return size**2 if dense else 0
 
-    def fit(self, source: Source, previous: LogisticFit | None = None) -> Any:
+    def fit(
+        self, source: Source, previous: LogisticFit | None = None, *, fold_of: Indices | None = None
+    ) -> Any:
+        """Fit the rows. For C="cv", `fold_of` gives each row's fold, in place of dealing them."""
         if previous is not None:
             raise InputError(
                 "A logistic fit keeps no summary of its rows, so it can't be updated. Refit on "
@@ -163,18 +166,23 @@ class Logistic(ClassMethod[LogisticFit]):
             fit = model.estimated(self.name, model.maximum())
             return classes_fit(fit, model.stacking, tally.weights, "quadrature")
         if not self.standardized:
-            return self._fit_columns(source, tally)
+            return self._fit_columns(source, tally, fold_of)
         scales = column_scales(*column_moments(source))
         standardized = source.map(partial(_divided, scales)).kept()
-        return _in_original_units(self._fit_columns(standardized, tally), scales)
+        return _in_original_units(self._fit_columns(standardized, tally, fold_of), scales)
 
-    def _fit_columns(self, source: Source, tally: Tally) -> LogisticFit:
+    def _fit_columns(self, source: Source, tally: Tally, fold_of: Indices | None) -> LogisticFit:
         """Fit with the penalty on the columns as they are here, and report that penalty."""
         key = penalty_name("C", self.standardized)
         if self.C != "cv":
             fit = self._fit_given(source, tally)
             return fit.with_statistics([{key: float(self.C)}]) if self.standardized else fit
-        choice = replace(self, C=1.0, cv=None)._cross_validate(source, tally, self.cv or _FOLDS)
+        if fold_of is None:
+            repeated = repeats_in_wide_table(fingerprints(source), source.layout, precisions=False)
+            folds = class_folds(source, self.cv or _FOLDS, repeated)
+        else:
+            folds = given_folds(source, fold_of)
+        choice = replace(self, C=1.0, cv=None)._cross_validate(source, tally, folds)
         chosen = 1 / choice.best.strength
         stats = {
             key: chosen,
@@ -183,10 +191,8 @@ class Logistic(ClassMethod[LogisticFit]):
         }
         return replace(self, C=chosen, cv=None)._fit_given(source, tally).with_statistics([stats])
 
-    def _cross_validate(self, source: Source, tally: Tally, n_folds: int) -> Choice:
+    def _cross_validate(self, source: Source, tally: Tally, folds: Folds) -> Choice:
         """Search the multiples of this method's penalty."""
-        repeated = repeats_in_wide_table(fingerprints(source), source.layout, precisions=False)
-        folds = class_folds(source, n_folds, repeated)
         setup = self._plain_setup(source, tally, *column_moments(source))
         scale = np.sqrt(setup.squares * tally.weights.min())
         path = LogisticPath(setup.objective, self.l1_ratio, setup.squares, scale, folds)

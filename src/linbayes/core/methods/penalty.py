@@ -81,7 +81,7 @@ def choice_sentences(
 ) -> list[str]:
     """Say whether a chosen penalty is at a limit, and which options repeat the fit."""
     given = {option: stats[penalty_name(option, standardized)], **options}
-    written = [f"{key}={value:.10g}" for key, value in given.items()]
+    written = [f"{key}={value:.8g}" for key, value in given.items()]
     if standardized:
         written.append("standardize=True")
     limit = _LIMITS.get(stats.get(AT_LIMIT, INTERIOR))

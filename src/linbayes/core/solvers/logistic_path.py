@@ -82,7 +82,8 @@ class LogisticPath:
             if trials[last].strength > all_count or last < per_decade:
                 continue
             decade = [trial.loss for trial in trials[-1 - per_decade :]]
-            if last - best >= per_decade and decade[-1] > _RISEN * trials[best].loss:
+            is_rising = decade[-1] > max(decade[-2], _RISEN * trials[best].loss)
+            if is_rising and last - best >= per_decade:
                 break
             depth = math.log10(all_count / trials[last].strength)
             if (depth > 2 and np.ptp(decade) < flat) or depth > _MOST_DECADES:
@@ -98,7 +99,7 @@ class LogisticPath:
         squares = self.squares[self._is_slope]
         squares = squares[squares > _ROUNDING * squares.max()]
         # The Hessian's largest eigenvalue is at most its trace, of which this is 1,000 times.
-        strongest, all_count = 250 * squares.sum(), squares.min() / 100
+        strongest, all_count = 250 * squares.sum(), squares.min() / 10
         if self.l1_ratio:
             steepest = np.abs(self.objective.at(start).gradient[self._is_slope]).max()
             # A gradient that is only noise has a size of about sqrt(squares) / 2.

@@ -16,10 +16,11 @@ from linbayes.core.summaries.fingerprints import Fingerprints
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError
 
+Folds = list[tuple[Source, Source]]
+"""The training rows and the held-out rows of each fold."""
 
-def class_folds(
-    source: Source, n_folds: int, repeated: Fingerprints | None
-) -> list[tuple[Source, Source]]:
+
+def class_folds(source: Source, n_folds: int, repeated: Fingerprints | None) -> Folds:
     """Split the rows into training and held-out rows, once for each fold.
 
     Each class is dealt to the folds in row order. Whole-number weights are dealt one count at a
@@ -47,6 +48,27 @@ def class_folds(
             f'C="cv" with {n_folds} folds needs at least {n_folds} distinct rows in classes of two '
             f"or more, and there are {n_held} (n_samples={int(totals.sum())}). Give C a number."
         )
+    return _split(dealt, n_folds)
+
+
+def given_folds(source: Source, fold_of: Indices) -> Folds:
+    """Split the rows as `fold_of` says. A class that lies in one fold alone is never held out."""
+    classes = source.fold(lambda block: block.y, np.append)
+    n_folds = int(fold_of.max()) + 1
+    present = np.zeros((len(source.layout.outcomes), n_folds), dtype=bool)
+    present[classes, fold_of] = True
+    fold_of = np.where(present.sum(axis=1)[classes] > 1, fold_of, -1)
+    if fold_of.max() < 0:
+        raise InputError("Each class lies in one fold of cv, so none can be scored. Shuffle them.")
+
+    def deal(block: Block) -> Block:
+        in_fold = fold_of[block.first : block.first + len(block)] == np.arange(n_folds)[:, None]
+        return _with_shares(block, in_fold.astype(np.float64))
+
+    return _split(source.numbered().map(deal), n_folds)
+
+
+def _split(dealt: Source, n_folds: int) -> Folds:
     dealt = dealt.kept()
     return [
         (dealt.map(partial(_training, fold)), dealt.map(partial(_held_out, fold)))
