@@ -20,9 +20,11 @@ from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.stated import NormalInverseGamma
 from linbayes.core.summaries.blocks import Block, map_rows
+from linbayes.core.summaries.fingerprints import Fingerprints
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.levels import LevelMoments
 from linbayes.core.summaries.moments import Moments, check_square_fits
+from linbayes.core.summaries.repeats import Repeats, repeats_notice
 from linbayes.errors import InputError
 
 
@@ -56,6 +58,7 @@ class RegressionFit(Fit):
     levels: LevelMoments | None = None  # in place of `moments`, where a category is large
     # Where the dispersion was estimated with the rest: its log's row of their covariance's root.
     dispersion_root: Vector | None = None
+    repeats: Repeats | None = None
 
     def statistics(self, layout: Layout) -> list[dict[str, Any]]:
         more: dict[str, Any] = {}
@@ -140,6 +143,18 @@ class RegressionFit(Fit):
         if self.moments is None:
             raise InputError(f"This fit was too wide to keep a summary, so it {purpose}.")
         return self.moments
+
+    def moments_of_all_rows(self) -> Moments:
+        """Return what an update starts from, in which a repeated row counts every time."""
+        if self.repeats is not None and isinstance(self.repeats.all_rows, Moments):
+            return self.repeats.all_rows
+        return self.require_moments("can't be updated")
+
+    def counting_repeats_once(self, distinct: Fingerprints) -> Self:
+        """Make a fit to the distinct rows say that it is, and report the size of all the rows."""
+        notices = repeats_notice(distinct, self.precisions), *self.notices
+        weight = float(distinct.weights.sum())
+        return replace(self, n_rows=distinct.n_rows, weight=weight, notices=notices)
 
     def laws(self, rows: Block, *, pooled: bool = False) -> list[Law]:
         """`pooled` laws are cheaper, and right in their mean and sd alone."""

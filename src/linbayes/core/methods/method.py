@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar, runtime_checkable
 
@@ -21,9 +21,11 @@ from linbayes.core.solvers.problem import Problem
 from linbayes.core.solvers.start import Tally
 from linbayes.core.summaries.blocks import Block, Source, less_offset
 from linbayes.core.summaries.bounds import is_exact
+from linbayes.core.summaries.fingerprints import Fingerprints, fingerprints, first_copies
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.levels import summarise_levels
-from linbayes.core.summaries.moments import summarise
+from linbayes.core.summaries.moments import Moments, summarise
+from linbayes.core.summaries.repeats import Repeats, track_repeats
 from linbayes.errors import InputError, listing, quoted
 
 F = TypeVar("F", bound=Fit)
@@ -104,8 +106,37 @@ class Method(ABC, Generic[F]):
                 "Robust and clustered errors need all the rows at once. Refit on them."
             )
         with source.blas_threads():
-            fit = self.fit(source, previous, **how)
+            if previous is None and self._fits_noise_to_rows(source.layout):
+                fit = self._fit_distinct_rows(source.kept(), **how)
+            else:
+                fit = self.fit(source, previous, **how)
             return self._with_leave_one_out(fit, source) if loo else fit
+
+    @property
+    def precisions(self) -> bool:
+        """Whether its weights are precisions, where by default they are counts."""
+        return False
+
+    def _fits_noise_to_rows(self, layout: Layout) -> bool:
+        """Whether it learns the spread of a measurement from the rows, and keeps no summary.
+
+        A classical model without groups is left out, since it gives the textbook's numbers.
+        """
+        family = self.response_family
+        measured = getattr(family, "spread", None) and not (
+            family.response.whole or layout.censored
+        )
+        return bool(measured and (hasattr(self, "prior") or layout.has_scales))
+
+    def _fit_distinct_rows(self, source: Source, **how: Any) -> Any:
+        """Fit with repeats counted once, if they would otherwise show that there is no noise."""
+        layout, distinct = source.layout, fingerprints(source)
+        if distinct is not None and distinct.has_repeats(self.precisions):
+            rows = first_copies(source, distinct, distinct.counted_once(self.precisions)).kept()
+            if layout.has_scales or _spans_rows(Problem(summarise(rows), layout), len(distinct)):
+                fit: Any = self.fit(rows, None, **how)
+                return fit.counting_repeats_once(distinct)
+        return self.fit(source, None, **how)
 
     def describe(self, fit: F, layout: Layout) -> list[str]:
         """The penalty, the prior and whatever else a summary should say in words."""
@@ -156,6 +187,10 @@ class Checkable(Protocol):
 class Penalised(Protocol):
     def path(self, fit: Any, layout: Layout) -> tuple[PenaltyPath, Vector]:
         """The first response's slopes against the penalty, and the sd of each column."""
+
+    @property
+    def alpha_name(self) -> str:
+        """The statistic that holds the fit's own penalty, in the units of the path's."""
 
 
 def checkable(method: Method[Any]) -> Checkable:
@@ -211,6 +246,9 @@ class LinearMethod(Method[RegressionFit]):
     def largest_array(self, layout: Layout, n_rows: int | None) -> int:
         return layout.n_slopes**2 if self.takes_scales() else 0
 
+    def _fits_noise_to_rows(self, layout: Layout) -> bool:
+        return layout.noise is not None and super()._fits_noise_to_rows(layout)
+
     def absorbed(self, source: Source, previous: RegressionFit | None) -> Absorbed | None:
         if (large := source.layout.large) is None or (previous and previous.levels is None):
             return None
@@ -222,8 +260,35 @@ class LinearMethod(Method[RegressionFit]):
     ) -> Problem:
         if absorbed:
             return Problem(absorbed.levels.expanded(), source.layout, self.precisions)
-        earlier = previous.require_moments("can't be updated") if previous else None
+        earlier = previous.moments_of_all_rows() if previous else None
         return Problem(summarise(source, earlier), source.layout, self.precisions)
+
+    def with_repeats(
+        self,
+        source: Source,
+        previous: RegressionFit | None,
+        distinct: Fingerprints | None,
+        all_rows: Callable[[], Moments],
+    ) -> Repeats | None:
+        """Track the repeats among the earlier fit's rows and the source's `distinct` ones."""
+        if previous is not None and previous.repeats is None:
+            return None
+        return track_repeats(
+            source,
+            distinct,
+            summarise,
+            precisions=self.precisions,
+            all_rows=all_rows,
+            earlier=previous.repeats if previous else None,
+            earlier_summary=lambda: previous and previous.moments_of_all_rows(),
+        )
+
+    def interpolated(self, repeats: Repeats | None, layout: Layout) -> Problem | None:
+        """Return the distinct rows' problem, if some repeat and the terms can fit them all."""
+        if repeats is None or not isinstance(repeats.distinct_rows, Moments):
+            return None
+        problem = Problem(repeats.distinct_rows, layout, self.precisions)
+        return problem if _spans_rows(problem, len(repeats.fingerprints)) else None
 
     def has_leave_one_out(self) -> bool:
         return True
@@ -244,17 +309,16 @@ class LinearMethod(Method[RegressionFit]):
         return sentences
 
 
+def _spans_rows(problem: Problem, n_rows: int) -> bool:
+    return problem.span.rank + problem.layout.intercept >= n_rows
+
+
 def _with_known_errors(fit: RegressionFit) -> RegressionFit:
     """It has no σ to report."""
     each = (
         replace(r, stats={k: v for k, v in r.stats.items() if k != "sigma"}) for r in fit.responses
     )
     return replace(fit, responses=tuple(each), known_errors=True)
-
-
-def penalty_sentence(fit: RegressionFit, how: str) -> str:
-    alphas = dict.fromkeys(f"{response.stats['alpha']:.5g}" for response in fit.responses)
-    return f"Penalty: alpha = {listing(alphas)}{how}."
 
 
 def require_one_response(layout: Layout, what: str) -> None:
