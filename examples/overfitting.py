@@ -14,7 +14,7 @@ def noisy_sine(n):
 
 
 train, test = noisy_sine(15), noisy_sine(1000)
-degrees = lb.compare([f"y ~ poly(x, {degree})" for degree in range(1, 10)], train)
+degrees = lb.compare([f"y ~ poly(x, {degree})" for degree in range(10)], train)
 models = {
     "Degree 12, least squares": lb.fit("y ~ poly(x, 12)", train, "ols"),
     "Degree 12, ridge by leave-one-out": lb.fit("y ~ poly(x, 12)", train, "ridge", alpha="loo"),

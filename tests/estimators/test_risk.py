@@ -77,8 +77,9 @@ def test_thresholds_and_scores_against_scikit_learn():
     assert model.threshold() == 0.2
     assert (model.predict(X) == (p > 0.2)).all()
     precision, recall, cuts = metrics.precision_recall_curve(Y, p)
-    close(model.threshold(X, Y, precision=0.8), cuts[precision[:-1] >= 0.8].min())
-    close(model.threshold(X, Y, recall=0.9), cuts[recall[:-1] >= 0.9].max())
+    frozen = lb.MinimumRiskClassifier(FrozenEstimator(model.estimator_)).fit(X, Y)
+    close(frozen.threshold(X, Y, precision=0.8), cuts[precision[:-1] >= 0.8].min())
+    close(frozen.threshold(X, Y, recall=0.9), cuts[recall[:-1] >= 0.9].max())
     found = model.evaluate(X, Y, weight)
     peers = {
         "log_loss": metrics.log_loss,

@@ -1,4 +1,4 @@
-"""The commands that ask a saved model a question. Each prints a table, as CSV or JSON."""
+"""The commands that ask a saved model a question. Most print a table, as CSV or JSON."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import click
 
 import linbayes as lb
 from linbayes.cli import options
+from linbayes.cli.boundary import boundary
 from linbayes.cli.console import Command, located
 from linbayes.cli.options import given
 from linbayes.cli.output import protect, show_table, write_rows
@@ -180,4 +181,4 @@ def groups(model_file: str, as_json: bool, level: float) -> None:
     show_table(lb.load(model_file).groups(level), as_json)
 
 
-COMMANDS = (means, effects, contrast, covariance, anova, explain, scales, groups)
+COMMANDS = (means, effects, contrast, covariance, anova, explain, scales, groups, boundary)

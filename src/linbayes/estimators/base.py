@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 from sklearn import exceptions
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.model_selection import check_cv
 from sklearn.utils.validation import check_is_fitted
 
 from linbayes import errors
@@ -21,7 +22,7 @@ from linbayes.core.summaries.layout import Layout
 from linbayes.display.describe import describe
 from linbayes.display.results import as_frame, statistics
 from linbayes.display.summary import Summary
-from linbayes.estimators import inputs
+from linbayes.estimators import inputs, routing
 from linbayes.estimators.inputs import Input
 
 
@@ -43,6 +44,12 @@ class Estimator(BaseEstimator):
             if hasattr(self, option.name)
         }
         return registry.make_method(self._model, given | changed)
+
+    def get_metadata_routing(self) -> Any:
+        """Tell scikit-learn which metadata this estimator, and any splitter of its own, takes."""
+        if (splitter := routing.splitter_of(self)) is None:
+            return super().get_metadata_routing()
+        return routing.router(self, "split", splitter=check_cv(splitter))
 
     def __sklearn_is_fitted__(self) -> bool:
         return "_fit" in self.__dict__

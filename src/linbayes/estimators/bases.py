@@ -20,7 +20,9 @@ from linbayes.estimators.inputs import Input
 class Basis(TransformerMixin, BaseEstimator, ABC):
     def _checked(self, X: Input, *, reset: bool) -> Matrix:
         with inputs.as_input_errors():
-            x: Matrix = validate_data(self, X, reset=reset, dtype=np.float64)
+            x: Matrix = validate_data(
+                self, inputs.with_decimals_as_floats(X), reset=reset, dtype=np.float64
+            )
         return x
 
     @abstractmethod
@@ -47,6 +49,7 @@ class PolynomialBasis(Basis):
     Parameters
     ----------
     degree : int
+        Degree 0 gives one column of ones, so that a search over degrees can start from the mean.
 
     Examples
     --------
@@ -59,12 +62,19 @@ class PolynomialBasis(Basis):
 
     def fit(self, X: Input, y: Input = None) -> Self:
         """Note the columns."""
-        checks.whole_number("degree", self.degree, high=MAX_DEGREE)
+        checks.whole_number("degree", self.degree, low=0, high=MAX_DEGREE)
         self._checked(X, reset=True)
         return self
 
     def _expand(self, column: Vector, at: int) -> Matrix:
+        if self.degree == 0:
+            return np.ones((len(column), 1 if at == 0 else 0))
         return doubled.powers(column, np.zeros_like(column), self.degree)[0]
+
+    def get_feature_names_out(self, input_features: Any = None) -> inputs.Labels:
+        """The names of the columns that `transform` gives."""
+        names = super().get_feature_names_out(input_features)
+        return np.array(["1"], dtype=object) if self.degree == 0 else names
 
     def _names(self, name: str) -> list[str]:
         return [name, *(f"{name}^{power}" for power in range(2, self.degree + 1))]

@@ -2,21 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, Self
 
 import numpy as np
+from scipy import stats
 from sklearn.base import (
     BaseEstimator,
     ClassifierMixin,
 )
 
-from linbayes.core.decision.loss import ClassPriors, class_priors, log_of
+from linbayes.core.common import checks
+from linbayes.core.decision.loss import (
+    ClassPriors,
+    Loss,
+    as_loss,
+    class_priors,
+    cost_table,
+    log_of,
+    zero_one,
+)
+from linbayes.core.inference import known_densities
+from linbayes.core.inference.boundary import Boundary, pair_and_stakes
+from linbayes.core.inference.laws import Law, law_of, log_density_of
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, finite_array, log_softmax
 from linbayes.errors import InputError, quoted
 from linbayes.estimators import inputs
 from linbayes.estimators.base import log_odds
+from linbayes.estimators.gaussian import GaussianClassifier
 from linbayes.estimators.inputs import Input
+
+_MULTIVARIATE_NORMAL = type(stats.multivariate_normal())
 
 
 class DensityClassifier(ClassifierMixin, BaseEstimator):
@@ -36,6 +52,8 @@ class DensityClassifier(ClassifierMixin, BaseEstimator):
     >>> model = DensityClassifier({"salmon": stats.norm(4, 1), "bass": stats.norm(7, 1.5)})
     >>> model.predict([[3.0], [8.0]]).tolist()
     ['salmon', 'bass']
+    >>> model.boundary("salmon", "bass").roots.round(3), round(model.bayes_error(), 4)
+    (array([-2.197,  5.397]), 0.1119)
     """
 
     def __init__(self, densities: Any, priors: ClassPriors | None = None) -> None:
@@ -68,7 +86,7 @@ class DensityClassifier(ClassifierMixin, BaseEstimator):
             priors = dict(zip(given, class_priors(priors, given), strict=True))
         return class_priors(priors, classes)
 
-    def fit(self, X: Input = None, y: Input = None) -> Self:
+    def fit(self, X: Input = None, y: Input = None, sample_weight: Input = None) -> Self:
         """Check the densities and priors. Nothing is learned."""
         self.priors_  # noqa: B018
         return self
@@ -79,11 +97,7 @@ class DensityClassifier(ClassifierMixin, BaseEstimator):
         x = x[:, 0] if x.ndim == 2 and x.shape[1] == 1 else np.atleast_1d(x)
         columns = []
         for label, density in self._by_class().items():
-            exact = getattr(density, "logpdf", None) or getattr(density, "logpmf", None)
-            plain = getattr(density, "pdf", density)
-            if not callable(exact or plain):
-                raise InputError(f"The density of class {quoted(label)} has no logpdf or pdf.")
-            values = np.ravel(exact(x) if exact else log_of(plain(x)))
+            values = np.ravel(log_density_of(label, density)(x))
             if len(values) != len(x) or np.isnan(values).any():
                 raise InputError(f"The density of class {quoted(label)} must give one value a row.")
             columns.append(values)
@@ -109,3 +123,63 @@ class DensityClassifier(ClassifierMixin, BaseEstimator):
     def predict(self, X: Input) -> inputs.Labels:
         """The most probable class."""
         return np.asarray(self.classes_[self.predict_log_proba(X).argmax(axis=1)])
+
+    def _laws(self) -> list[Law]:
+        return [law_of(label, density) for label, density in self._by_class().items()]
+
+    def _n_columns(self) -> int:
+        """Count the columns of a draw. Densities that can't be drawn from are taken to have one."""
+        widths = {
+            np.size(density.rvs(size=2, random_state=np.random.default_rng(0))) // 2
+            if hasattr(density, "rvs") and not hasattr(density, "ppf")
+            else 1
+            for density in self._by_class().values()
+        }
+        if len(widths) > 1:
+            raise InputError(
+                "The densities must have the same number of columns and, if there are several, "
+                "each must have rvs, as SciPy's distributions do."
+            )
+        return int(widths.pop())
+
+    def boundary(
+        self, a: Hashable = None, b: Hashable = None, loss: Loss | None = None
+    ) -> Boundary:
+        """Find where classes `a` and `b` are equally probable, or where a loss changes the action.
+
+        It is for one column. Where the classes tie along a stretch, or neither has mass there, as
+        between two counts, the root is the middle of that stretch.
+        """
+        classes = self.classes_.tolist()
+        first, second, stakes = pair_and_stakes(classes, (a, b), loss)
+        if (n_columns := self._n_columns()) > 1:
+            raise InputError(
+                f"A boundary between densities is for one column, and these have {n_columns}. "
+                "Draw it with plot.regions, or use GaussianClassifier.from_params."
+            )
+        pair, densities = (classes[first], classes[second]), self._by_class()
+        laws = [law_of(label, densities[label]) for label in pair]
+        stakes = (self.priors_ * stakes)[[first, second]]
+        return known_densities.boundary_on_a_line(pair, laws, stakes)
+
+    def bayes_error(self, *, tol: float = 1e-4) -> float:
+        """Give the least possible error rate. For one column, `tol` plays no part."""
+        return self.bayes_risk(zero_one(self.classes_.tolist()), tol=tol)
+
+    def bayes_risk(self, loss: Loss, *, tol: float = 1e-4) -> float:
+        """Give the least possible mean loss.
+
+        For one column it comes from the cdfs. For more it is sampled, to within `tol` times the
+        range of the costs.
+        """
+        tol, densities = checks.number("tol", tol, strict=True), list(self._by_class().values())
+        table = cost_table(as_loss(loss), self.classes_)
+        if (n_columns := self._n_columns()) == 1:
+            return known_densities.risk_on_a_line(self._laws(), self.priors_, table)
+        if all(isinstance(density, _MULTIVARIATE_NORMAL) for density in densities):
+            means, covariances = zip(*((each.mean, each.cov) for each in densities), strict=True)
+            same = GaussianClassifier.from_params(means, covariances, self.priors_, self.classes_)
+            return same.bayes_risk(loss, tol=tol)
+        return known_densities.risk_by_sampling(
+            densities, self.predict_proba, self.priors_, table, n_columns, tol
+        )

@@ -29,7 +29,7 @@ class FamilyRegressor(UncertainRegressor):
         tags.target_tags.positive_only = self._positive_only
         return tags
 
-    def _add(self, X: Input, y: Input, weight: Any) -> Self:
+    def _add(self, X: Input, y: Input, weight: Any, **params: Any) -> Self:
         y = inputs.checked_responses(y)
         if not is_dask(y):
             with inputs.as_input_errors():
@@ -43,7 +43,7 @@ class FamilyRegressor(UncertainRegressor):
                 at = int((y > np.floor(y)).argmax())
                 text = f"y is {y[at]:g} in row index {at}, but the intervals are for whole counts."
                 announce([Notice("data", text)])
-        return super()._add(X, y, weight)
+        return super()._add(X, y, weight, **params)
 
 
 class BayesianFamilyRegressor(FamilyRegressor):

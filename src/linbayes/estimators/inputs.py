@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from decimal import Decimal
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
@@ -35,7 +36,28 @@ def as_input_errors() -> Iterator[None]:
 
 
 def _rows(x: Any) -> Rows:
-    return sparse.csr_array(x) if sparse.issparse(x) else np.asarray(x)
+    if sparse.issparse(x):
+        return sparse.csr_array(x)
+    x = np.asarray(x)
+    return _as_floats(x) if x.dtype.kind == "O" else x
+
+
+def _as_floats(cells: Any) -> Array:
+    """Convert objects, such as decimals, to numbers. A missing one becomes NaN."""
+    if pandas := sys.modules.get("pandas"):
+        cells = np.where(pandas.isna(cells), np.nan, cells)
+    with as_input_errors():
+        return np.asarray(cells, dtype=np.float64)
+
+
+def with_decimals_as_floats(data: Any) -> Any:
+    """Convert a pandas frame's or series's Arrow decimals, whose nulls NumPy can't convert."""
+    if not hasattr(data, "iloc"):
+        return data
+    if data.ndim == 1:
+        return data.astype(np.float64) if data.dtype.type is Decimal else data
+    decimals = {name: np.float64 for name, dtype in data.dtypes.items() if dtype.type is Decimal}
+    return data.astype(decimals) if decimals else data
 
 
 def _as_array(frame: Any) -> Any:
@@ -47,6 +69,7 @@ def _as_array(frame: Any) -> Any:
 
 def checked_x(estimator: Any, X: Any, *, reset: bool) -> Rows:
     """X as an array of its own number type. Whether it is finite shows later, for free."""
+    X = with_decimals_as_floats(X)
     if is_dask(X):
         names = getattr(X, "columns", None)
         X = X if hasattr(X, "rechunk") else _as_array(X)
@@ -86,6 +109,7 @@ def _require_y(y: Any) -> None:
 
 def checked_responses(y: Any) -> Any:
     _require_y(y)
+    y = with_decimals_as_floats(y)
     if is_dask(y):
         return y
     if type(y) is np.ndarray and y.dtype == np.float64 and y.ndim in (1, 2) and y.size:
@@ -98,12 +122,43 @@ def checked_labels(y: Any) -> Any:
     _require_y(y)
     if is_dask(y) or (type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "iub"):
         return y
+    if isinstance(y, list | tuple):  # NumPy would turn a NaN among words into the word "nan"
+        _without_empty_labels(np.array(y, dtype=object))
     with as_input_errors():
-        y = column_or_1d(y, warn=True)
-        if y.dtype.kind == "O" and any(label is None or label != label for label in y):
-            raise ValueError("y has a missing label. Drop such rows.")
+        y = _without_empty_labels(column_or_1d(y, warn=True))
+        if y.dtype.kind == "O" and len(y) and isinstance(y[0], Decimal):
+            y = y.astype(np.float64)
         assert_all_finite(y, input_name="y")
         check_classification_targets(y)
+    return y
+
+
+def _is_empty(label: Any) -> bool:
+    if isinstance(label, str | bytes):
+        return not label.strip()
+    same = label == label  # False for NaN and NaT, and neither true nor false for pandas's NA
+    return label is None or (np.ndim(same) == 0 and same is not True and same is not np.True_)
+
+
+def _without_empty_labels(y: Labels, *, numbered: bool = True) -> Labels:
+    """Pass labels through, unless one is missing or blank. `numbered` errors name its row."""
+    labels = y.ravel()
+    if y.dtype.kind in "OUS":
+        cells = labels.tolist()
+        with suppress(TypeError):  # what can't be hashed is no label, as scikit-learn will say
+            cells = set(cells)
+        if not any(map(_is_empty, cells)):
+            return y
+        empty = np.array([_is_empty(label) for label in labels])
+    else:
+        empty = labels != labels
+    if empty.any():
+        at = int(empty.argmax())
+        shown = repr(labels[at : at + 1].tolist()[0]).replace("nan", "NaN")
+        where = f" (row index {at})" if numbered else ""
+        raise InputError(
+            f"y has a missing or empty label, {shown}{where}. Drop such rows, or name their class."
+        )
     return y
 
 
@@ -111,7 +166,7 @@ def checked_weights(weight: Any, n_rows: int) -> Vector | None:
     if weight is None:
         return None
     with as_input_errors():
-        found = np.asarray(weight, dtype=np.float64)
+        found = np.asarray(with_decimals_as_floats(weight), dtype=np.float64)
     found = np.full(n_rows, found) if found.ndim == 0 else found
     if found.shape != (n_rows,):
         raise InputError(f"sample_weight has shape {found.shape}, and there are {n_rows} rows.")
@@ -127,6 +182,7 @@ def present_classes(y: Any, weight: Any) -> Labels:
     if is_dask(y) or is_dask(weight):
         da = import_dask("dask.array")
         y = da.asarray(y)
+        y = y.map_blocks(partial(_without_empty_labels, numbered=False), meta=y._meta)
         found = da.unique(y if weight is None else y[da.asarray(weight) > 0]).compute()
         return np.asarray(checked_labels(found))
     weight = checked_weights(weight, len(y))

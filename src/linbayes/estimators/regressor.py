@@ -17,7 +17,7 @@ from linbayes.core.linalg.arrays import Array, Vector
 from linbayes.core.summaries.blocks import Block, map_rows
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError
-from linbayes.estimators import inputs
+from linbayes.estimators import inputs, routing
 from linbayes.estimators.base import Estimator
 from linbayes.estimators.inputs import Input
 
@@ -35,17 +35,20 @@ class Regressor(RegressorMixin, Estimator):
         tags.input_tags.sparse = True
         return tags
 
-    def fit(self, X: Input, y: Input, sample_weight: Input = None) -> Self:
-        """Fit to the rows. `y` may have several columns."""
+    def fit(self, X: Input, y: Input, sample_weight: Input = None, **params: Any) -> Self:
+        """Fit to the rows. `y` may have several columns.
+
+        Where a splitter chooses the penalty, `params` may hold the `groups` for it.
+        """
         self._start_over()
-        return self._add(X, y, sample_weight)
+        return self._add(X, y, sample_weight, **params)
 
     @available_if(_updates)
     def partial_fit(self, X: Input, y: Input, sample_weight: Input = None) -> Self:
         """Add rows. The result is the fit to all the rows so far."""
         return self._add(X, y, sample_weight)
 
-    def _add(self, X: Input, y: Input, weight: Any) -> Self:
+    def _add(self, X: Input, y: Input, weight: Any, **params: Any) -> Self:
         resume = self.__sklearn_is_fitted__()
         names = getattr(y, "columns", None)
         y, x = inputs.checked_responses(y), inputs.checked_x(self, X, reset=not resume)
@@ -60,7 +63,11 @@ class Regressor(RegressorMixin, Estimator):
             self._layout = Layout(inputs.column_names(self), bool(self.fit_intercept), outcomes)
             self._one_response = y.ndim == 1
         source = inputs.make_source(x, y, weight, self._layout)
-        return self._run(source, resume=resume, **({} if resume else self._how(x, y, weight)))
+        if resume:
+            return self._run(source, resume=True)
+        fold_of = routing.fold_numbers(self, x, y, weight, params)
+        how = self._how(x, y, weight) if fold_of is None else {"fold_of": fold_of}
+        return self._run(source, resume=False, **how)
 
     def _how(self, x: Any, y: Input, weight: Any) -> dict[str, Any]:
         return {"loo": getattr(self, "loo", False)}

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
-from sklearn import get_config
 from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clone
-from sklearn.frozen import FrozenEstimator
-from sklearn.pipeline import Pipeline
-from sklearn.utils import get_tags
+from sklearn.metrics import accuracy_score
+from sklearn.model_selection import StratifiedKFold
+from sklearn.utils import _safe_indexing, get_tags, indexable
 from sklearn.utils.validation import check_is_fitted
 
 from linbayes.core.common.labels import find_label, label_of
@@ -20,9 +19,12 @@ from linbayes.core.decision.scores import ClassScores
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, finite_array
 from linbayes.display.evaluation import Scores
 from linbayes.errors import InputError, listing, quoted
-from linbayes.estimators import inputs
+from linbayes.estimators import inputs, routing
 from linbayes.estimators.inputs import Input
-from linbayes.estimators.training_priors import assumed_priors
+from linbayes.estimators.training_priors import assumed_priors, survives_cloning
+from linbayes.estimators.training_rows import TrainingRows
+
+_FOLDS = 10
 
 
 class Decision(NamedTuple):
@@ -42,11 +44,13 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
     loss : Loss or None
         By default the 0-1 loss. Of actions that tie, the one listed first is taken.
     priors : sequence, mapping by class, or None
-        The class frequencies where the model is used. Changing them needs no refit.
+        The class frequencies where the model is used. Changing them needs no refit. Rows that are
+        scored, or that set a threshold, are reweighted to them.
     training_priors : sequence, mapping by class, or None
         Those that the estimator's probabilities assume: by default its own class priors, or else
         the frequencies that `fit` saw, times a logistic regression's `class_weight`. Pipelines and
-        searches are looked into. Any other weighting of classes needs them to be given.
+        searches are looked into. Any other weighting of classes needs them to be given, and so
+        does a frozen estimator that keeps no record of them.
 
     Examples
     --------
@@ -56,6 +60,9 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
     >>> model.fit([[0], [1], [2], [3]], [0, 0, 1, 1]).decide([[0], [1.5], [3]]).action.tolist()
     ['pass', 'refer', 'stop']
     """
+
+    # With metadata routing, it is the inner estimator that asks for weights.
+    __metadata_request__fit: ClassVar[dict[str, bool]] = {"sample_weight": False}
 
     def __init__(
         self,
@@ -74,19 +81,20 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         tags.input_tags.sparse, tags.input_tags.allow_nan = inner.sparse, inner.allow_nan
         return tags
 
+    def get_metadata_routing(self) -> Any:
+        """Tell scikit-learn that `fit` passes metadata, such as weights and groups, inwards."""
+        return routing.router(self, "fit", estimator=self.estimator)
+
     def fit(self, X: Input, y: Input, sample_weight: Input = None, **fit_params: Any) -> Self:
         """Fit a clone of the estimator, and note the class frequencies."""
         if not hasattr(self.estimator, "predict_proba"):
             raise InputError("The estimator has no predict_proba, and risk needs probabilities.")
         y = inputs.checked_labels(y)
-        inner, route = self.estimator, ""
-        while isinstance(inner, Pipeline) and not get_config()["enable_metadata_routing"]:
-            inner, route = inner.steps[-1][1], f"{route}{inner.steps[-1][0]}__"
-        if sample_weight is not None and not isinstance(inner, FrozenEstimator):
-            fit_params[f"{route}sample_weight"] = sample_weight
-        self.estimator_ = clone(self.estimator).fit(X, y, **fit_params)
+        params = routing.inner_fit_params(self, sample_weight, fit_params)
+        self.estimator_ = clone(self.estimator).fit(X, y, **params)
         self.classes_ = np.asarray(self.estimator_.classes_)
-        numbers, weight = self._numbered(y, fit_params.get(f"{route}sample_weight", sample_weight))
+        weight = routing.training_weight(self.estimator, params)
+        numbers, weight = self._numbered(y, weight if params else sample_weight)
         counts = np.bincount(numbers, weight, len(self.classes_))
         if self.training_priors is None:
             assumed = assumed_priors(self.estimator_, self.classes_, counts / counts.sum())
@@ -96,6 +104,9 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         if self.priors is not None:
             self._new_priors()
         losses.match_classes("The loss table", self._loss().classes, self.classes_)
+        frozen = survives_cloning(self.estimator)
+        self._training_rows = None if frozen else TrainingRows.of(X, numbers)
+        self._fit_params = list(params)
         return self
 
     @property
@@ -109,9 +120,26 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
     def _numbered(self, y: Input, sample_weight: Input) -> tuple[Indices, Vector]:
         y = np.asarray(inputs.checked_labels(y))
         weight = inputs.checked_weights(sample_weight, len(y))
-        return inputs.class_numbers(self.classes_, y, weight), np.ones(
-            len(y)
-        ) if weight is None else weight
+        numbers = inputs.class_numbers(self.classes_, y, weight)
+        return numbers, np.ones(len(y)) if weight is None else weight
+
+    def _scored_rows(self, y: Input, sample_weight: Input, n_rows: int) -> tuple[Indices, Vector]:
+        """Give each row's class number, and a weight that brings the classes to `priors`."""
+        numbers, weight = self._numbered(y, sample_weight)
+        if len(numbers) != n_rows:
+            raise InputError(f"X has {n_rows} rows, and y has {len(numbers)}.")
+        if not weight.any():
+            raise InputError("No rows are left: every weight is zero.")
+        if self.priors is None:
+            return numbers, weight
+        priors, counts = self._new_priors(), np.bincount(numbers, weight, len(self.classes_))
+        if (absent := self.classes_[(counts == 0) & (priors > 0)]).size:
+            raise InputError(
+                f"These rows hold none of {listing(map(quoted, absent))}, so they can't be "
+                "reweighted to priors. Score rows of every class."
+            )
+        factors = priors * counts.sum() / np.where(counts > 0, counts, 1.0)
+        return numbers, weight * factors[numbers]
 
     def _loss(self) -> Loss:
         check_is_fitted(self)
@@ -135,9 +163,9 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
     def _new_priors(self) -> Vector:
         if np.isnan(self.training_priors_).any():
             raise InputError(
-                "The estimator weights or resamples its classes, so the priors behind its "
-                "probabilities are unknown. Give them as training_priors, or calibrate it with "
-                "CalibratedClassifierCV."
+                "The estimator was fitted on other rows, or weights or resamples its classes, so "
+                "the priors behind its probabilities are unknown. Give them as training_priors, or "
+                "calibrate it with CalibratedClassifierCV."
             )
         return losses.class_priors(self.priors, self.classes_)
 
@@ -162,18 +190,7 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
             if table.shape not in (shape, shape[1:]):
                 raise InputError(f"costs must have shape {shape}: rows, classes and actions.")
             return table
-
-        def column(name: str) -> Vector:
-            if name not in getattr(given, "columns", given if isinstance(given, dict) else ()):
-                raise InputError(f"The loss takes a cost from {quoted(name)}. Pass it in costs.")
-            values = finite_array(f"The cost {quoted(name)}", given[name])
-            if values.shape not in ((), (n_rows,)):
-                raise InputError(
-                    f"The cost {quoted(name)} needs one value for each of {n_rows} rows."
-                )
-            return np.broadcast_to(values, n_rows)
-
-        return losses.cost_table(loss, self.classes_, column)
+        return losses.cost_table(loss, self.classes_, losses.cost_reader(given, n_rows, "costs"))
 
     def _choose(self, X: Input, costs: Any) -> tuple[Indices, Vector]:
         proba = self.predict_proba(X)
@@ -190,16 +207,36 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         mixed = len({type(action) for action in actions}) > 1
         return Decision(np.array(actions, dtype=object if mixed else None)[chosen], risk)
 
+    def _classes_of_actions(self) -> list[int | None]:
+        actions, labels = self._loss().actions, list(map(label_of, self.classes_))
+        return [find_label(action, labels) for action in actions]
+
     def predict(self, X: Input) -> inputs.Labels:
         """The class of least risk. It needs a loss whose actions are classes."""
-        actions, labels = self._loss().actions, list(map(label_of, self.classes_))
-        places = [find_label(action, labels) for action in actions]
+        actions, places = self._loss().actions, self._classes_of_actions()
         if None in places:
             others = (quoted(a) for a, at in zip(actions, places, strict=True) if at is None)
             raise InputError(
                 f"The loss has actions that aren't classes ({listing(others)}). Use decide."
             )
         return np.asarray(self.classes_[np.array(places)[self._choose(X, None)[0]]])
+
+    def score(self, X: Input, y: Input, sample_weight: Input = None) -> float:
+        """Give the accuracy of `predict` or, if some actions aren't classes, minus the mean cost.
+
+        To choose among models by cost whatever the actions are, use `Loss.scorer`.
+        """
+        proba, places = self.predict_proba(X), self._classes_of_actions()
+        table = self._table(X, None, len(proba))
+        chosen = losses.least_risk(proba, table)[0]
+        if None not in places and self.priors is None:  # y may then hold a class that fit never saw
+            predicted = self.classes_[np.array(places)[chosen]]
+            labels = inputs.checked_labels(y)
+            return float(accuracy_score(labels, predicted, sample_weight=sample_weight))
+        numbers, weight = self._scored_rows(y, sample_weight, len(proba))
+        if None in places:
+            return -losses.mean_cost(table, numbers, chosen, weight)
+        return float(np.average(np.array(places)[chosen] == numbers, weights=weight))
 
     def threshold(
         self,
@@ -212,26 +249,49 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         """A threshold on the second class's probability.
 
         With no arguments, the one that the loss implies. With rows, the lowest that reaches the
-        wanted precision on them, or the highest that reaches the wanted recall.
+        wanted precision on them, or the highest that reaches the wanted recall. The rows that
+        `fit` saw are scored by refits that leave them out. A frozen estimator needs new rows.
         """
         loss = self._loss()
         if len(self.classes_) != 2:
             raise InputError(f"A threshold is for two classes, and there are {len(self.classes_)}.")
         if X is None and precision is None and recall is None:
             return loss.threshold(self.classes_[1])
-        numbers, weight = self._numbered(y, None)
-        return Ranking.of(self.predict_proba(X)[:, 1], numbers == 1, weight).threshold(
-            precision, recall
-        )
+        if X is None:
+            raise InputError("A threshold for a precision or a recall needs rows, X and y.")
+        proba = self.predict_proba(X)
+        numbers, weight = self._scored_rows(y, None, len(proba))
+        if self._training_rows is not None and self._training_rows.are(X, numbers):
+            proba = self._left_out_proba(X, numbers)
+        events = numbers == 1
+        if weight[events].any():  # so that the events still count one each
+            weight = weight / weight[events].max()
+        return Ranking.of(proba[:, 1], events, weight).threshold(precision, recall)
+
+    def _left_out_proba(self, X: Input, numbers: Indices) -> Matrix:
+        """Give the probabilities of the training rows, each from a refit that never saw it."""
+        n_folds = min(_FOLDS, int(np.bincount(numbers, minlength=2).min()))
+        if self._fit_params or n_folds < 2:
+            reason = f"without {listing(self._fit_params)}" if self._fit_params else "on so few"
+            raise InputError(
+                "These are the rows that the estimator was fitted on, so a threshold from them "
+                f"would fall short on new ones, and it can't be refitted {reason}. Give other rows."
+            )
+        folds = StratifiedKFold(n_folds, shuffle=True, random_state=0)
+        labels = self.classes_[numbers]
+        (X,), proba = indexable(X), np.empty((len(numbers), 2))
+        # Not cross_val_predict, which recodes the labels that the loss and the priors name.
+        for train, test in folds.split(numbers, numbers):
+            refit = clone(self).fit(_safe_indexing(X, train), labels[train])
+            proba[test] = refit.predict_proba(_safe_indexing(X, test))
+        return proba
 
     def evaluate(
         self, X: Input, y: Input, sample_weight: Input = None, *, costs: Any = None
     ) -> dict[str, Any]:
         """Scores on labelled rows, as `Model.evaluate` gives them."""
         log_proba = self._log_proba(X)
-        numbers, weight = self._numbered(y, sample_weight)
-        if len(numbers) != len(log_proba):
-            raise InputError(f"X has {len(log_proba)} rows, and y has {len(numbers)}.")
+        numbers, weight = self._scored_rows(y, sample_weight, len(log_proba))
         table, used = self._table(X, costs, len(numbers)), weight > 0
         table = table[used] if table.ndim == 3 else table
         scores = ClassScores.of(log_proba[used], numbers[used], weight[used], table)

@@ -328,6 +328,8 @@ class _Parser(FactorParser):
         ):
             return self.series()
         factor = self.factor()
+        if factor.op == "poly" and factor.options["degree"] == 0:
+            return {}  # the intercept is its only power
         self.typed.add(factor)
         return {frozenset([factor]): (factor,)}
 

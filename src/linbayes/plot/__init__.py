@@ -5,9 +5,10 @@ a fitted estimator serves too, with ``(X, y)`` as its data. Large data is thinne
 """
 
 from linbayes.plot.classes import densities, regions
-from linbayes.plot.curves import curve
+from linbayes.plot.curves import curve, errors
 from linbayes.plot.estimates import coefficients, comparison, path
 from linbayes.plot.next_steps import best, plan
+from linbayes.plot.penalties import penalty
 from linbayes.plot.questions import effects, explanation
 from linbayes.plot.scores import calibration, net_benefit, residuals, roc, thresholds
 from linbayes.plot.simulated import quantile_residuals, simulations
@@ -24,10 +25,12 @@ __all__ = [
     "curve",
     "densities",
     "effects",
+    "errors",
     "explanation",
     "groups",
     "net_benefit",
     "path",
+    "penalty",
     "plan",
     "quantile_residuals",
     "regions",

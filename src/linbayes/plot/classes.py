@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +15,13 @@ from linbayes.core.common.labels import label_of
 from linbayes.core.decision.loss import Loss, as_loss, cost_table, log_of, zero_one
 from linbayes.core.fits.densities import GaussianFit
 from linbayes.core.fits.fit import Fit
+from linbayes.core.inference.laws import is_discrete
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, finite_array, log_sum_exp
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
 from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.predicting.request import LossLike, Request
-from linbayes.plot import rows
+from linbayes.plot import frame, rows
 from linbayes.plot.style import GREY, axes, colour, finish, label, line_style, marker
 
 _GRID = 250
@@ -38,6 +40,7 @@ class _View:
     labels: Indices
     gaussian: GaussianFit | None  # only if these are all of its columns
     note: str = ""
+    straight: bool = False  # whether its boundaries are known to be lines
 
     def limits(self, margin: float) -> Matrix:
         corners = [self.points]
@@ -49,6 +52,15 @@ class _View:
         if not len(known):
             raise InputError("This plot needs data, to know what range to draw.")
         return np.array([known.min(axis=0), known.max(axis=0)])
+
+    def spreads(self) -> Vector:
+        """Give each column's sd: within the classes if they are Gaussian, or else in the rows."""
+        if self.gaussian is not None:
+            return np.asarray(np.exp(np.log(self.gaussian.sds()).mean(axis=0)))
+        return np.asarray(self.points.std(axis=0))
+
+    def actions(self, at: Matrix) -> Indices:
+        return self.log_regrets(at, self.loss).argmin(axis=1)
 
     def log_regrets(self, at: Matrix, loss: Loss | None) -> Matrix:
         """By action, the log of the risk beyond the unavoidable, which stays exact in the tails."""
@@ -88,6 +100,7 @@ def _view(model: Any, data: Any, named: list[str | None], loss: Any) -> _View:
         points,
         labels,
         fit and _densities_of(fit),
+        straight=fit is not None and _densities_of(fit) is None,
     )
 
 
@@ -129,6 +142,8 @@ def _view_of_model(model: Fitted, data: Any, named: list[str | None], loss: Any)
         labels,
         gaussian,
         rows.held_note(design, sample, names),
+        straight=_densities_of(state.fit) is None
+        and set(design.layout.names) <= set(design.predictors),
     )
 
 
@@ -139,12 +154,17 @@ def regions(
     y: str | None = None,
     *,
     loss: LossLike | None = None,
+    equal: bool | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """The action taken at each point of a plane, its boundaries, and the data.
 
     It takes a model, or a classifier of two columns. A Gaussian classifier of two columns needs
-    no data, and shows the ellipse that holds 95% of each class.
+    no data, and shows the ellipse that holds 95% of each class. The view widens to show a closed
+    boundary whole, unless that is many times the size of the classes.
+
+    With `equal`, a unit is as long on one axis as on the other, so circles are round. By default
+    that is so where the columns seem to share units: their spreads are within a factor of 3.
 
     Examples
     --------
@@ -157,7 +177,15 @@ def regions(
     # Averaging the probabilities of many classes over a posterior is slow.
     slow = len(view.classes) > 2 and isinstance(model, Fitted) and state_of(model).bayesian
     steps = _GRID // 4 if slow else _GRID
-    low, high = view.limits(3.5)
+    low, high = limits = view.limits(3.5)
+    if not (slow or view.straight):
+        farthest = 4 if len(view.points) else 12  # or the classes would shrink to a speck
+        low, high = frame.around_closed_regions(
+            view.actions, limits, farthest, anywhere=view.gaussian is not None
+        )
+    if frame.share_units(view.spreads()) if equal is None else equal:
+        low, high = frame.nearly_square(low, high)
+        ax.set_aspect("equal")
     across, up = np.meshgrid(*np.linspace(low, high, steps).T)
     regrets = view.log_regrets(np.column_stack([across.ravel(), up.ravel()]), view.loss)
     actions = view.classes if view.loss is None else list(map(label_of, view.loss.actions))
@@ -230,30 +258,39 @@ def densities(
     >>> ax.get_legend().get_texts()[-1].get_text()
     'Least error: 0.5'
     """
-    view, ax = _view(model, None, [None], loss), axes(ax)
+    view, ax, discrete = _view(model, None, [None], loss), axes(ax), False
     if view.gaussian is not None:
         fit = view.gaussian
         low, high = limits or view.limits(4)[:, 0]
         grid = np.linspace(low, high, 600)
         weighted = np.exp(fit.class_log_densities(grid[:, None])) * fit.class_priors
     elif hasattr(model, "log_density"):
-        grid = np.linspace(*(limits or _central_range(model._by_class().values())), 600)
+        low, high = limits or _central_range(model._by_class().values())
+        grid = np.linspace(low, high, 600)
+        if discrete := all(map(is_discrete, model._by_class().values())):
+            values = np.unique(np.concatenate([law.points for law in model._laws()]))
+            grid = values[(low <= values) & (values <= high)]
         weighted = np.exp(model.log_density(grid)) * model.priors_
     else:
         raise InputError("This plot needs class densities: a Gaussian or density classifier.")
     for at, name in enumerate(view.classes):
+        if discrete:
+            ax.plot(grid, weighted[:, at], marker(at), color=colour(at), label=label(name, 22))
+            continue
         ax.plot(grid, weighted[:, at], label=label(name, 22), **line_style(at))
         ax.fill_between(grid, weighted[:, at], color=colour(at), alpha=0.12, linewidth=0)
     rules: list[tuple[str, Loss | None, str, str]] = [("Least error", None, GREY, ":")]
     if loss is not None:
         rules.append(("Least risk", view.loss, "#222222", "--"))
     for name, costs, shade, dashes in rules:
-        cuts = _cuts(view, grid[weighted.any(axis=1)], costs)
+        cuts = _cuts(view, grid[weighted.any(axis=1)], costs, discrete=discrete)
         for number, cut in enumerate(cuts):
             text = f"{name}: {', '.join(f'{value:.4g}' for value in cuts[:3])}"
             ax.axvline(cut, color=shade, linestyle=dashes, label=None if number else text)
     ax.set_ylim(bottom=0)
-    return finish(ax, label(view.names[0], 50), "Density × prior")
+    return finish(
+        ax, label(view.names[0], 50), "Probability × prior" if discrete else "Density × prior"
+    )
 
 
 def _central_range(distributions: Any) -> tuple[float, float]:
@@ -263,7 +300,7 @@ def _central_range(distributions: Any) -> tuple[float, float]:
     return float(np.min(ends)), float(np.max(ends))
 
 
-def _cuts(view: _View, grid: Vector, loss: Loss | None) -> Vector:
+def _cuts(view: _View, grid: Vector, loss: Loss | None, *, discrete: bool) -> Vector:
     """Where the action changes, by bisection between neighbouring points of the grid."""
 
     def action(at: Vector) -> Indices:
@@ -271,10 +308,14 @@ def _cuts(view: _View, grid: Vector, loss: Loss | None) -> Vector:
 
     changes = np.flatnonzero(np.diff(action(grid)))
     low, high = grid[changes], grid[changes + 1]
-    if not len(changes):
-        return low
-    for _ in range(40):
-        middle = (low + high) / 2
-        same = action(middle) == action(low)
-        low, high = np.where(same, middle, low), np.where(same, high, middle)
-    return low
+    if discrete:
+        return (low + high) / 2
+    cuts = []
+    for left, right in zip(low, high, strict=True):
+        with suppress(InputError):  # a gap, where no class has mass, is cut in its middle
+            for _ in range(40):
+                middle = (left + right) / 2
+                at_left, at_middle = action(np.array([left, middle]))
+                left, right = (middle, right) if at_left == at_middle else (left, middle)
+        cuts.append((left + right) / 2)
+    return np.array(cuts)

@@ -11,7 +11,6 @@ from matplotlib.axes import Axes
 
 from linbayes.core.common import checks
 from linbayes.core.common.columns import Chunk
-from linbayes.core.common.labels import label_of
 from linbayes.core.families.exponential import ExponentialLaw
 from linbayes.core.fits.fit import Columns, linear, of_classes, of_numbers, with_proba_intervals
 from linbayes.core.inference.quantities import Quantity
@@ -25,7 +24,9 @@ from linbayes.model.predicting.request import Request
 from linbayes.model.questions.settings import Lever
 from linbayes.model.state import State
 from linbayes.plot import rows
+from linbayes.plot.axis import STEPS, Axis, chosen_values, nearest, sample_along, value_names
 from linbayes.plot.style import (
+    BLUE,
     COLOURS,
     GREY,
     ORANGE,
@@ -37,11 +38,10 @@ from linbayes.plot.style import (
     label,
     line_style,
     marker,
-    named_ticks,
 )
 from linbayes.sources.frames import Data
 
-_STEPS, _MOST_LEVELS, _MOST_SERIES = 300, 25, 4
+_MOST_SERIES = 4
 _ADJUSTED = "Data, adjusted"
 
 
@@ -64,7 +64,8 @@ def curve(
     Other predictors are held at their median or commonest value, and the data is adjusted to
     match. For a classifier, the curves are the class probabilities. `by` gives a curve for each
     level of another predictor, or for a low, a middle and a high value of a number. `groups`
-    and `units` are as in `Model.means`, except that "known" draws an average group.
+    and `units` are as in `Model.means`, except that "known" draws an average group. A model
+    with no predictors, such as ``y ~ 1``, is drawn along any numeric column, or the row number.
 
     Along the time of an ``ar1`` term, it draws the longest series, or several with `by`, and a
     forecast for `ahead` units of time: by default a fifth of the time seen.
@@ -79,42 +80,29 @@ def curve(
     state = state_of(model)
     request = Request.checked(state, units=units)
     checks.choice("groups", groups, ("population", "known"))
-    design, sample = state.design, rows.thinned(state, data)
+    design, (sample, x) = state.design, sample_along(state, data, x)
     if (time := _time_of_series(state, x)) is not None:
         return _along_series(request, sample, time, by, ahead, (level, draws, response), axes(ax))
     if ahead is not None:
         raise InputError("ahead is for a plot along the time of an ar1 term.")
-    name, ax = _axis(state, sample, x), axes(ax)
-    discrete = Lever.of(state, name).is_category
-    if discrete:
-        grid = _values(state, sample, name, _MOST_LEVELS)
-        at, seen = np.arange(len(grid)), _nearest(sample[name], grid, exact=True)
-        seen = seen + np.random.default_rng(0).uniform(-0.3, 0.3, len(seen))
-        named_ticks(ax, _named(state, name, grid))
-        ax.set_xlim(-0.5, len(grid) - 0.5)
-    else:
-        # Half of the steps follow the rows, so that a skewed column keeps its detail.
-        shares = np.linspace(0, 1, _STEPS // 2)
-        even = np.linspace(sample[name].min(), sample[name].max(), len(shares))
-        grid = np.sort(np.append(even, np.quantile(sample[name], shares)))
-        at, seen = rows.on_axis(design, name, grid), rows.on_axis(design, name, sample[name])
-        if design.kinds[name] == "date":
-            date_axis(ax)
+    ax = axes(ax)
+    axis = Axis.laid(state, sample, x, ax)
+    name, grid, at, seen, discrete = axis.name, axis.grid, axis.at, axis.seen, axis.discrete
     varied, series = {name: sample[name]}, {"Fit": {name: grid}}
     members = np.zeros(len(seen))
     if by is not None:
         lever = Lever.of(state, by)
         if lever.name == name or len(design.classes) > 2:
             raise InputError("by needs another column than the axis, and at most two classes.")
-        values = _values(state, sample, lever.name, len(COLOURS))
-        members = _nearest(sample[lever.name], values, exact=lever.is_category)
+        values = chosen_values(state, sample, lever.name, len(COLOURS))
+        members = nearest(sample[lever.name], values, exact=lever.is_category)
         varied[lever.name] = values[np.nan_to_num(members).astype(int)]
         series = {
             f"{label(lever.name, 14)} = {text}": {
                 name: grid,
                 lever.name: np.repeat(values[[i]], len(grid)),
             }
-            for i, text in enumerate(_named(state, lever.name, values))
+            for i, text in enumerate(value_names(state, lever.name, values))
         }
     which = 0 if design.classes else rows.response_place(state, response)
     # Under a curved link, the population's mean is not that of an average group.
@@ -153,10 +141,60 @@ def curve(
     return finish(ax, label(name, 50), _side(request, which, ax), note)
 
 
+def errors(
+    model: Fitted,
+    data: Data,
+    x: str | None = None,
+    *,
+    response: str | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Draw each row's error as a segment from the fitted curve to the row.
+
+    Least squares makes the sum of their squared lengths as small as it can be. Other predictors
+    are held, and the data is adjusted to match, as in `curve`.
+
+    Examples
+    --------
+    >>> import linbayes as lb
+    >>> data = {"x": [0, 1, 2], "y": [0.0, 3.0, 0.0]}
+    >>> errors(lb.fit("y ~ x", data, "ols"), data).get_legend().get_texts()[-1].get_text()
+    'Errors (root mean square 1.41)'
+    """
+    state = state_of(model)
+    request, design = Request.checked(state), state.design
+    if design.classes or design.censored:
+        raise InputError("This plot is for a response of numbers that are not censored.")
+    sample, x = sample_along(state, data, x)
+    ax, which = axes(ax), rows.response_place(state, response)
+    axis = Axis.laid(state, sample, x, ax)
+    varied = {axis.name: sample[axis.name]}
+
+    def mean_at(columns: Columns) -> Vector:
+        laws = of_numbers(state.fit).laws(rows.design_at(design, sample, columns))
+        return request.in_units(laws)[which].mean
+
+    heights, fitted = _heights(request, sample, varied, which, False), mean_at(varied)
+    assert heights is not None
+    note = rows.held_note(design, sample, varied)
+    if axis.discrete:
+        ends = axis.at - 0.4, axis.at + 0.4
+        ax.hlines(mean_at({axis.name: axis.grid}), *ends, color=BLUE, linewidth=2, label="Fit")
+    else:
+        ax.plot(axis.at, mean_at({axis.name: axis.grid}), color=BLUE, linewidth=2, label="Fit")
+    dots(ax, axis.seen, heights, _ADJUSTED if note else "Data")
+    size = np.sqrt(np.average((heights - fitted) ** 2, weights=sample.get(state.weights or "")))
+    text, width = f"Errors (root mean square {size:.3g})", 1.2 if len(heights) < 200 else 0.4
+    ax.vlines(axis.seen, fitted, heights, color=ORANGE, linewidth=width, label=text, zorder=1)
+    return finish(ax, label(axis.name, 50), rows.response_label(request, which), note)
+
+
 def _time_of_series(state: State, x: str | None) -> Times | None:
     """The series term whose time is the axis. That is the default, where there is one."""
     terms = [term for term in state.design.factors.values() if isinstance(term, Times)]
     plain = [term for term in terms if term.node.children[0].op == "column"]
+    if not plain:
+        return None
     name = x and Lever.of(state, x).name
     chosen = [term for term in plain if name in (None, term.node.children[0].name)]
     return max(chosen, key=lambda term: len(term.node.children), default=None)
@@ -185,7 +223,7 @@ def _along_series(
         own = {column: values[numbers == number] for column, values in sample.items()}
         later = np.linspace(own[name].max(), end + ahead, 40)
         grid = np.unique(
-            np.concatenate([own[name], np.linspace(own[name].min(), end, _STEPS), later])
+            np.concatenate([own[name], np.linspace(own[name].min(), end, STEPS), later])
         )
 
         def at(times: Vector, own: Columns = own) -> Block:
@@ -237,46 +275,6 @@ def _side(request: Request, which: int, ax: Axes) -> str:
         return rows.response_label(request, which)
     ax.set_ylim(-0.04, 1.04)
     return f"Probability of {label(classes[1], 20)}" if len(classes) == 2 else "Probability"
-
-
-def _axis(state: State, sample: Columns, x: str | None) -> str:
-    """By default a number, if there is one."""
-    levers = [Lever.of(state, name) for name in ([x] if x else sorted(state.design.moving))]
-    categories = [lever.name for lever in levers if lever.is_category]
-    if categories and (x or not rows.continuous_columns(state, sample)):
-        return categories[0]
-    return rows.choose_axes(state, sample, [x])[0]
-
-
-def _values(state: State, sample: Columns, name: str, most: int) -> Any:
-    """A category's commonest levels in its own order, or three values of a number."""
-    lever, values = Lever.of(state, name), sample[name]
-    distinct, counts = np.unique(values, return_counts=True)
-    if not lever.is_category and len(distinct) > 3:
-        return np.unique(np.quantile(values, [0.1, 0.5, 0.9], method="nearest"))
-    distinct = distinct[np.sort(np.argsort(-counts, kind="stable")[:most])]
-    places = {level: at for at, level in enumerate(lever.levels)}
-    return distinct[
-        np.argsort([places.get(label_of(v), len(places)) for v in distinct], kind="stable")
-    ]
-
-
-def _named(state: State, name: str, values: Any) -> list[str]:
-    kind = state.design.kinds[name]
-    if kind == "date":
-        return [str(day)[:10] for day in rows.on_axis(state.design, name, values)]
-    texts = (
-        v if isinstance(v, str) else bool(v) if kind == "boolean" else f"{v:.4g}" for v in values
-    )
-    return [label(text, 16) for text in texts]
-
-
-def _nearest(values: Any, choices: Any, *, exact: bool) -> Vector:
-    """Each value's place among the choices, or NaN."""
-    if not exact:
-        return np.abs(values[:, None] - choices).argmin(axis=1).astype(float)
-    same = values[:, None] == choices
-    return np.where(same.any(axis=1), same.argmax(axis=1), np.nan)
 
 
 def _heights(

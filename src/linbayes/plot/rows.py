@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.common.columns import Categories, Chunk, resolve_name
+from linbayes.core.common.columns import Categories, Chunk, Kind, resolve_name
 from linbayes.core.fits.fit import Columns
 from linbayes.core.inference.averages import Part
 from linbayes.core.summaries.blocks import Block
@@ -23,6 +23,7 @@ from linbayes.model.sampling import sample_rows
 from linbayes.model.state import State
 from linbayes.plot.style import label
 from linbayes.sources.frames import Data
+from linbayes.sources.tables import Table
 
 MOST_POINTS = 2000
 _MOST_NAMED = 6
@@ -38,12 +39,17 @@ class Thinned:
 def thinned(state: State, data: Data) -> Columns:
     if isinstance(data, Thinned):
         return data.columns
-    rows = labelled_rows(Request(state), state.table(data))
+    return as_columns(thinned_chunk(state, state.table(data)))
+
+
+def thinned_chunk(state: State, table: Table, also: Mapping[str, Kind] | None = None) -> Chunk:
+    """Sample the rows to draw, with the model's columns and those in `also`."""
+    rows = labelled_rows(Request(state), table, also)
     parts = rows.pieces(state.design, state.method.response_family)
     drawn = sample_rows(parts if state.design.has_trials else rows.parts, MOST_POINTS)
     if drawn is None:
         raise rows.none_left()
-    return as_columns(drawn[0])
+    return drawn[0]
 
 
 def as_columns(chunk: Chunk) -> Columns:

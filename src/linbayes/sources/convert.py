@@ -163,11 +163,13 @@ class Converter:
 
     def _categories(self, name: str, values: pl.Series, kind: Kind) -> Categories:
         values = values.fill_nan(None) if values.dtype.is_float() else values
-        values = values.cast(pl.Float64) if values.dtype.is_decimal() else values
         if values.dtype == pl.Float32:
             values = values.cast(pl.String).cast(pl.Float64)
         distinct = values.unique(maintain_order=True).drop_nulls().sort()
-        labels = [label_of(value) for value in distinct]
+        if values.dtype.is_decimal():  # a long identifier keeps every digit
+            labels = [label_of(int(v) if v == int(v) else float(v)) for v in distinct]
+        else:
+            labels = [label_of(value) for value in distinct]
         spelled = name in self.schema.spelled or self._own_name(name) in self.reading.habits.spelled
         if kind == "code" and values.dtype == pl.String and spelled:
             marked = zip(labels, is_missing(distinct), strict=True)

@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -129,7 +130,14 @@ def _plain_cells(data: Any) -> Any:
     if isinstance(data, list | tuple) or (isinstance(data, np.ndarray) and data.dtype == object):
         if set(map(type, data)) <= {int, float, str, bool, type(None)}:
             return list(data)
-        return [_plain_cells(cell) for cell in data]
+        cells = [_plain_cells(cell) for cell in data]
+        if {float, Decimal} <= set(map(type, cells)):
+            return [float(cell) if isinstance(cell, Decimal) else cell for cell in cells]
+        return cells
+    if isinstance(data, Decimal):
+        # Whole ones may be identifiers, which keep every digit. Polars holds 38, and no NaN.
+        whole = data.is_finite() and data.adjusted() < 38 and data == data.to_integral_value()
+        return Decimal(int(data)) if whole else float(data)
     return (
         data.item()
         if isinstance(data, np.number | np.bool_ | np.str_) and data.dtype.kind != "m"

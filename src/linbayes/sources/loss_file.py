@@ -3,18 +3,32 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import replace
 
 import polars as pl
 
 from linbayes.core.common.columns import Categories
+from linbayes.core.common.labels import label_of
 from linbayes.core.decision.loss import Cost, Loss
-from linbayes.errors import InputError, quoted
+from linbayes.errors import InputError, quoted, visible
 from linbayes.sources.files import find_files
 from linbayes.sources.header import UNNAMED, empty_rows
 from linbayes.sources.numbers import Spelling, is_missing
 from linbayes.sources.reading import Reading
 from linbayes.sources.tables import FileTable
+
+_ACTION_WORD = re.compile(
+    r"y?pred(s|ict\w*)?|y?hat|actions?|decisions?|decid\w+|guess\w*|forecast\w*|choices?|chosen"
+    r"|assign\w*|classified|estimated?|output|vorher\w+|entscheidung\w*|aktion\w*|pr[ée]di[tc]\w*"
+    r"|décisions?|decisión|acción|预测.*|預測.*|决策.*|決策.*|行动.*"
+)
+_TRUTH_WORD = re.compile(
+    r"y?true|truth|actuals?|real|reality|observed|obs|reference|state|wahr\w*|tatsächlich\w*"
+    r"|réel\w*|vraie?|verdader\w|真实.*|真實.*|实际.*|實際.*"
+)
+_ACROSS = re.compile(r"→|->|\b(columns?|cols?|across)\b", re.I)
+_MOST_SHOWN = 6
 
 
 def read_loss(path: str | os.PathLike[str], reading: Reading) -> Loss:
@@ -30,6 +44,13 @@ def read_loss(path: str | os.PathLike[str], reading: Reading) -> Loss:
             "column of costs for each action."
         )
     first, *columns = used
+    if _rows_are_actions(first.name, [values.name for values in columns]):
+        raise InputError(
+            f"The heading of {path} says that its rows are predictions or actions. A loss table "
+            "has the true classes down its first column, and the actions across its header:\n"
+            f"{_turned(first, columns)}\n"
+            'If its rows are the true classes already, head the first column "true".'
+        )
     classes = table.converter({first.name: "text"}, ()).chunk(raw, 0).columns[first.name]
     assert isinstance(classes, Categories)
     if classes.codes.min() < 0:
@@ -47,6 +68,40 @@ def read_loss(path: str | os.PathLike[str], reading: Reading) -> Loss:
             for at, label in enumerate(labels)
         }
     )
+
+
+def _words(heading: str) -> list[str]:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", heading)
+    return re.findall(r"[^\W_]+", spaced.casefold())
+
+
+def _is_about_actions(heading: str) -> bool | None:
+    """Say whether a heading names actions before the truth, or None if it names neither."""
+    for word in _words(heading):
+        if _ACTION_WORD.fullmatch(word) or _TRUTH_WORD.fullmatch(word):
+            return not _TRUTH_WORD.fullmatch(word)
+    return None
+
+
+def _rows_are_actions(corner: str, headings: list[str]) -> bool:
+    """Read the corner cell as "rows / columns", unless it says which way a part runs."""
+    for part in re.split(r"[\\/|,;]", corner):
+        about_actions = _is_about_actions(part)
+        if about_actions and re.match(r"\s*(cost|loss)\w* (of|per|by|for) ", part, re.I):
+            continue  # "cost of each action" describes the cells
+        if about_actions is not None:
+            return about_actions != bool(_ACROSS.search(part))
+    # Headings such as "true bad" and "true good" leave the rows to be the actions.
+    return all(len(_words(name)) > 1 and _is_about_actions(name) is False for name in headings)
+
+
+def _turned(first: pl.Series, columns: list[pl.Series]) -> str:
+    """Write the start of the table as it should be, with its rows and columns exchanged."""
+    lines = [["true", *first], *([values.name, *values] for values in columns)]
+    shown = [line[:_MOST_SHOWN] + ["..."] * (len(line) > _MOST_SHOWN) for line in lines]
+    shown = shown[:_MOST_SHOWN] + [["..."]] * (len(lines) > _MOST_SHOWN)
+    cells = (("" if cell is None else visible(label_of(cell)) for cell in line) for line in shown)
+    return "\n".join(f"  {','.join(line)}" for line in cells)
 
 
 def _costs(table: FileTable, values: pl.Series) -> list[Cost]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from numbers import Real
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from linbayes.core.common import checks, markup
 from linbayes.core.common.labels import find_label, label_of
@@ -25,10 +27,13 @@ class Loss:
 
     Parameters
     ----------
-    table : mapping
-        ``{true class: {action: cost}}``. Actions needn't be classes, and there may be any number.
+    table : mapping or array
+        ``{true class: {action: cost}}``, or a matrix with a row for each true class and a column
+        for each action. Actions needn't be classes, and there may be any number.
         A cost is a number, a column's name, or arithmetic of columns such as ``"0.4 * amount"``. Of
         actions that tie, the one listed first is taken.
+    classes, actions : sequence
+        The labels of a matrix's rows and columns. By default the actions are the classes.
 
     Examples
     --------
@@ -37,17 +42,31 @@ class Loss:
     ('home', 'monitor')
     >>> loss.threshold()
     0.125
+    >>> loss == Loss([[0, 1], [8, 1]], classes=[0, 1], actions=["home", "monitor"])
+    True
     """
 
     classes: tuple[Hashable, ...]
     actions: tuple[Hashable, ...]
     costs: tuple[tuple[Cost, ...], ...]
 
-    def __init__(self, table: Mapping[Any, Mapping[Any, Cost]]) -> None:
+    def __init__(
+        self,
+        table: Mapping[Any, Mapping[Any, Cost]] | ArrayLike,
+        classes: Iterable[Hashable] | None = None,
+        actions: Iterable[Hashable] | None = None,
+    ) -> None:
+        if classes is not None and not isinstance(table, Mapping):
+            table = _labelled_matrix(table, classes, actions)
+        elif isinstance(table, Mapping) and not (classes is None and actions is None):
+            raise InputError("classes and actions label a matrix. A mapping has its own labels.")
         rows = list(table.values()) if isinstance(table, Mapping) else []
-        if not rows or not all(isinstance(row, Mapping) and row for row in rows):
+        if not (isinstance(table, Mapping) and rows) or not all(
+            isinstance(row, Mapping) and row for row in rows
+        ):
             raise InputError(
-                "A loss is labelled by class and action: {true class: {action: cost}}."
+                "A loss is labelled by class and action: {true class: {action: cost}}, or "
+                "Loss(matrix, classes=..., actions=...) with a row for each true class."
             )
         actions = tuple(dict.fromkeys(action for row in rows for action in row))
         costs = tuple(
@@ -82,11 +101,58 @@ class Loss:
             raise InputError(f"The loss has no class {quoted(event)}.")
         return float(regrets[1 - at] / regrets.sum())
 
+    def scorer(self) -> Callable[..., float]:
+        """Give a scorer for scikit-learn's ``scoring=``: minus the mean cost of least-risk actions.
+
+        It serves any estimator with `predict_proba`, and takes `sample_weight`. Costs that name
+        columns are read from X.
+
+        Examples
+        --------
+        >>> from linbayes import GaussianClassifier
+        >>> scorer = Loss([[0, 1], [5, 0]], classes=[0, 1]).scorer()
+        >>> scorer(GaussianClassifier.from_params([0, 1], 1), [[-3], [0]], [0, 0])
+        -0.5
+        """
+        from linbayes.core.decision.scorer import LossScorer  # which imports this module
+
+        return LossScorer(self)
+
+
+def _labelled_matrix(
+    matrix: Any, classes: Iterable[Hashable], actions: Iterable[Hashable] | None
+) -> dict[Any, dict[Any, Cost]]:
+    rows = _distinct_labels("classes", classes)
+    columns = rows if actions is None else _distinct_labels("actions", actions)
+    if hasattr(matrix, "loc"):  # where a frame has these very labels, they say which cell is which
+        matrix = matrix.loc[rows] if set(matrix.index) == set(rows) else matrix
+        matrix = matrix[columns] if set(matrix.columns) == set(columns) else matrix
+    cells = np.asarray(matrix, dtype=object)
+    if cells.shape != (len(rows), len(columns)):
+        raise InputError(
+            f"The loss needs a row for each of {len(rows)} true classes and a column for each of "
+            f"{len(columns)} actions, but its shape is {cells.shape}."
+            + (" Name the columns in actions." if actions is None else "")
+        )
+    return {
+        label: dict(zip(columns, row, strict=True)) for label, row in zip(rows, cells, strict=True)
+    }
+
+
+def _distinct_labels(name: str, given: Iterable[Hashable]) -> list[Hashable]:
+    if isinstance(given, str | set | frozenset) or not isinstance(given, Iterable):
+        raise InputError(f"{name} must be a list of labels in order, not {given!r}.")
+    labels = [label.item() if isinstance(label, np.generic) else label for label in given]
+    for at, label in enumerate(labels):
+        if label in labels[:at]:
+            raise InputError(f"{name} lists {quoted(label)} twice.")
+    return labels
+
 
 def _cost(value: object, label: object, action: object) -> Cost:
     if isinstance(value, str) and value:
         return value
-    if isinstance(value, Real) and math.isfinite(value):
+    if isinstance(value, Real | Decimal) and math.isfinite(value):
         return float(value)
     found = "no cost" if value is None or value == "" else f"the cost {value!r}"
     raise InputError(
@@ -133,6 +199,20 @@ def cost_columns(loss: Any) -> list[str]:
     return list(dict.fromkeys(cost for row in loss.costs for cost in row if isinstance(cost, str)))
 
 
+def cost_reader(source: Any, n_rows: int, argument: str) -> Callable[[str], Vector]:
+    """Give the `column` of `cost_table`, for a frame or dict that was passed as `argument`."""
+
+    def column(name: str) -> Vector:
+        if name not in getattr(source, "columns", source if isinstance(source, dict) else ()):
+            raise InputError(f"The loss takes a cost from {quoted(name)}. Pass it in {argument}.")
+        values = finite_array(f"The cost {quoted(name)}", source[name])
+        if values.shape not in ((), (n_rows,)):
+            raise InputError(f"The cost {quoted(name)} needs one value for each of {n_rows} rows.")
+        return np.broadcast_to(values, n_rows)
+
+    return column
+
+
 def cost_table(
     loss: Loss, classes: Collection[object], column: Callable[[str], Vector] | None = None
 ) -> Any:
@@ -172,6 +252,12 @@ def least_risk(proba: Matrix, table: Any) -> tuple[Indices, Vector]:
     regrets = (proba[:, None, :] @ (table - floor))[:, 0]
     best = (regrets <= regrets.min(axis=1, keepdims=True) * (1 + 8 * EPS)).argmax(axis=1)
     return best, regrets[np.arange(len(best)), best] + (proba * floor[..., 0]).sum(axis=1)
+
+
+def mean_cost(table: Any, truth: Indices, action: Indices, weight: Vector) -> float:
+    """Average what the actions cost, given each row's true class."""
+    costs = table[truth, action] if table.ndim == 2 else table[np.arange(len(truth)), truth, action]
+    return float(np.average(costs, weights=weight))
 
 
 def class_priors(priors: object, classes: Collection[object], name: str = "priors") -> Vector:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -35,6 +36,11 @@ class Canonical:
     to_z: Matrix  # z = (x - mean of a) @ to_z
     rounding: float
 
+    def at(self, origin: Vector, x: Any) -> Vector:
+        """Evaluate g_a - g_b at the rows of x, given the mean of class a."""
+        z = (finite_array("x", x).reshape(-1, len(origin)) - origin) @ self.to_z
+        return z**2 @ self.squares + z @ self.linear + self.constant
+
 
 def canonical(fit: GaussianFit, a: int, b: int, log_odds: float) -> Canonical:
     if fit.student is not None:
@@ -55,13 +61,15 @@ class Boundary:
     """The quadric ``x @ quadratic @ x + linear @ x + constant = 0`` between two classes.
 
     The left side is positive where the first class wins. Calling a boundary on rows evaluates it.
+    That of a `DensityClassifier` is the log odds, and has None for the quadric's coefficients.
 
     Attributes
     ----------
     kind : str
-        In one dimension: "point", "two points". In two: "line", "ellipse", "hyperbola",
-        "parabola", "parallel lines", "intersecting lines", "point". In more: "hyperplane",
-        "ellipsoid", "hyperboloid", "paraboloid", "cone", "cylinder", "parallel hyperplanes".
+        In one dimension: "point", "two points", "several points". In two: "line", "ellipse",
+        "hyperbola", "parabola", "parallel lines", "intersecting lines", "point". In more:
+        "hyperplane", "ellipsoid", "hyperboloid", "paraboloid", "cone", "cylinder",
+        "parallel hyperplanes".
         In any: "empty" (one class always wins) and "everywhere" (the classes always tie).
     equation : str
         The equation, in the column names.
@@ -74,19 +82,16 @@ class Boundary:
     classes: tuple[Any, Any]
     kind: str
     equation: str
-    quadratic: Matrix
-    linear: Vector
-    constant: float
+    quadratic: Matrix | None
+    linear: Vector | None
+    constant: float | None
     w: Vector | None
     x0: Vector | None
     roots: Vector | None
-    _origin: Vector
-    _form: Canonical
+    _left_side: Callable[[Any], Vector]
 
     def __call__(self, x: Any) -> Vector:
-        rows = finite_array("x", x).reshape(-1, len(self._origin))
-        z = (rows - self._origin) @ self._form.to_z
-        return z**2 @ self._form.squares + z @ self._form.linear + self._form.constant
+        return self._left_side(x)
 
     def __repr__(self) -> str:
         return f"Boundary({self.kind}: {self.equation})"
@@ -100,10 +105,13 @@ class Boundary:
         )
 
 
-def boundary_of(
-    fit: Fit, layout: Layout, classes: Sequence[Any], pair: tuple[Any, Any], loss: Loss | None
-) -> Boundary:
-    """Of two classes the pair may be left out, and the event then comes first."""
+def pair_and_stakes(
+    classes: Sequence[Any], pair: tuple[Any, Any], loss: Loss | None
+) -> tuple[int, int, Vector]:
+    """Find the places of a pair of classes, and what it costs to miss each class.
+
+    Of two classes the pair may be left out, and the event then comes first.
+    """
     labels = [label_of(label) for label in classes]
     pair = (labels[1], labels[0]) if pair == (None, None) and len(labels) == 2 else pair
     a, b = (find_label(label, labels) for label in pair)
@@ -112,6 +120,13 @@ def boundary_of(
             f"A boundary lies between two of the classes {listing(map(quoted, labels))}."
         )
     stakes = np.ones(len(labels)) if loss is None else switching_costs(as_loss(loss), classes)
+    return a, b, stakes
+
+
+def boundary_of(
+    fit: Fit, layout: Layout, classes: Sequence[Any], pair: tuple[Any, Any], loss: Loss | None
+) -> Boundary:
+    a, b, stakes = pair_and_stakes(classes, pair, loss)
     if isinstance(fit, GaussianFit):
         return _quadric(fit, classes, layout.names, a, b, stakes)
     if layout.offset or layout.has_scales:
@@ -139,7 +154,8 @@ def _hyperplane(
     x0 = -constant * w / (w @ w) if w.any() else None
     roots = None if size != 1 else np.zeros(0) if x0 is None else x0
     equation, normal = _equation(names, flat, w, constant), w if w.any() else None
-    return Boundary(pair, kind, equation, flat, w, constant, normal, x0, roots, 0 * w, form)
+    left_side = partial(form.at, 0 * w)
+    return Boundary(pair, kind, equation, flat, w, constant, normal, x0, roots, left_side)
 
 
 def _quadric(
@@ -169,8 +185,8 @@ def _quadric(
         _kind(form) if roots is None or not len(roots) else ("point", "two points")[len(roots) - 1]
     )
     equation = _equation(names, quadratic, linear, constant)
-    pair = (classes[a], classes[b])
-    return Boundary(pair, kind, equation, quadratic, linear, constant, w, x0, roots, origin, form)
+    pair, left_side = (classes[a], classes[b]), partial(form.at, origin)
+    return Boundary(pair, kind, equation, quadratic, linear, constant, w, x0, roots, left_side)
 
 
 def quadratic_roots(a: float, b: float, c: float) -> Vector:

@@ -54,7 +54,7 @@ class Polynomial(Basis):
 
     @staticmethod
     def checked(options: dict[str, Any]) -> dict[str, Any]:
-        whole(options.get("degree"), "the degree", MAX_DEGREE)
+        whole(options.get("degree"), "the degree", MAX_DEGREE, least=0)
         return options
 
     @property

@@ -1,0 +1,58 @@
+"""The command that shows where a saved classifier's decision changes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+import linbayes as lb
+from linbayes.cli import options
+from linbayes.cli.console import Command, print_json
+from linbayes.errors import InputError, quoted, visible
+
+_ARRAYS = ("quadratic", "linear", "w", "x0", "roots")
+
+
+@click.command(cls=Command)
+@click.argument("model_file", metavar="MODEL")
+@click.argument("classes", nargs=-1, metavar="[CLASS CLASS]")
+@click.option(
+    "--loss",
+    metavar="FILE",
+    help="Costs: two true classes down the first column, two actions across the header.",
+)
+@options.as_json
+def boundary(model_file: str, classes: Sequence[str], loss: str | None, as_json: bool) -> None:
+    """Show where two classes tie, or where a loss changes the action."""
+    from linbayes.model.fitted import state_of
+
+    if len(classes) not in (0, 2):
+        raise InputError("boundary takes two classes, or none if the model has only two.")
+    model = lb.load(model_file)
+    first, second = classes or (None, None)
+    surface = model.boundary(first, second, loss)
+    if as_json:
+        arrays: dict[str, Any] = {name: getattr(surface, name) for name in _ARRAYS}
+        print_json(
+            {
+                "classes": list(surface.classes),
+                "kind": surface.kind,
+                "equation": surface.equation,
+                "columns": list(state_of(model).layout.names),
+                "constant": surface.constant,
+                **{
+                    name: None if array is None else array.tolist()
+                    for name, array in arrays.items()
+                },
+            }
+        )
+        return
+    winner, other = map(quoted, surface.classes)
+    click.echo(f"The boundary between {winner} and {other}: {surface.kind}")
+    click.echo(visible(surface.equation))
+    where = f"{winner} wins" if loss is None else f"the action that suits {winner} costs less"
+    click.echo(f"The left side is positive where {where}.")
+    if surface.roots is not None and len(surface.roots):
+        click.echo(f"Thresholds: {', '.join(f'{root:.10g}' for root in surface.roots)}")

@@ -1,0 +1,168 @@
+"""The boundaries and the Bayes risk of classes whose densities are known.
+
+On a line, the points where the best action changes are found by bisection, and the risk is a sum
+of differences of cdfs between them. No tail is cut off. In more dimensions the risk is sampled.
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.decision.loss import least_risk, log_of
+from linbayes.core.inference.boundary import Boundary
+from linbayes.core.inference.laws import Law
+from linbayes.core.linalg.arrays import Mask, Matrix, Vector, finite_array, log_sum_exp
+from linbayes.errors import ConvergenceWarning, InputError
+
+_TIE = 1e-12  # between log risks, relative to their size
+_UNDERFLOW = -700.0  # below about this log density, one that is computed as log(pdf) reads as -inf
+_FARTHEST = -1e6  # the log density at which the search ends: 1,400 sds of a Gaussian
+_MOST_HALVINGS = 120
+_BATCH_CELLS, _MOST_DRAWS = 2**18, 2**25
+
+
+def _check_comparable(laws: Sequence[Law]) -> None:
+    if len({law.discrete for law in laws}) > 1:
+        raise InputError(
+            "Some classes are discrete and some continuous, and a mass can't be compared with a "
+            "density. Give all of one kind."
+        )
+    if len({law.lattice for law in laws} - {None}) > 1:
+        raise InputError("Discrete classes must share their values: shift them by whole numbers.")
+
+
+def _best_actions(laws: Sequence[Law], log_regrets: Matrix, x: Vector) -> tuple[Mask, Vector]:
+    """Mark the actions that are best at each point, to rounding, and give the lead of the first.
+
+    `log_regrets` is (classes, actions), with the priors in it. Where nothing can be told, all tie.
+    """
+    logs = np.column_stack([law.log_density(x) for law in laws])
+    inside = np.column_stack([(law.support[0] < x) & (x < law.support[1]) for law in laws])
+    top = logs.max(axis=1)
+    underflowed = (inside & np.isneginf(logs)).any(axis=1) & (top < _UNDERFLOW)
+    unknown = underflowed | (top < _FARTHEST) | np.isposinf(top)
+    logs[unknown] = 0.0
+    risks = np.column_stack([log_sum_exp(logs + column) for column in log_regrets.T])
+    risks = np.maximum(risks, -1e300)
+    gaps = risks - risks.min(axis=1, keepdims=True)
+    best = (gaps <= _TIE * (1 + np.abs(logs.max(axis=1, keepdims=True)))) | unknown[:, None]
+    return best, np.partition(gaps, 1, axis=1)[:, 1]
+
+
+def _survey(laws: Sequence[Law], stakes: Matrix) -> tuple[Vector, Mask]:
+    """Give rising points and the best actions at each, with each change between close neighbours.
+
+    `stakes` is (classes, actions): the cost of each action times the prior of the class.
+    """
+    _check_comparable(laws)
+    judge = partial(_best_actions, laws, log_of(stakes - stakes.min(axis=1, keepdims=True)))
+    lattice = next((law.lattice for law in laws if law.lattice is not None), None)
+    x = np.unique(np.concatenate([law.points for law in laws]))
+    best, lead = judge(x)
+    for _ in range(_MOST_HALVINGS):
+        changes = (best[1:] != best[:-1]).any(axis=1)
+        # Where the lead dips towards zero, two crossings may hide between neighbours.
+        rise = np.maximum(lead[:-2], lead[2:]) - lead[1:-1]
+        dips = (lead[1:-1] < np.minimum(lead[:-2], lead[2:])) & (lead[1:-1] < rise)
+        dips &= best[1:-1].sum(axis=1) == 1
+        split = changes | np.append(dips, False) | np.append(False, dips) if len(x) > 1 else changes
+        middle = (x[:-1][split] + x[1:][split]) / 2
+        if lattice is not None:
+            middle = np.append(np.floor(middle - lattice), np.ceil(middle - lattice)) + lattice
+        middle = np.setdiff1d(middle, x)
+        if not len(middle) or (laws[0].discrete and lattice is None):
+            break
+        places, (new_best, new_lead) = np.searchsorted(x, middle), judge(middle)
+        x, lead = np.insert(x, places, middle), np.insert(lead, places, new_lead)
+        best = np.insert(best, places, new_best, axis=0)
+    return x, best
+
+
+def risk_on_a_line(laws: Sequence[Law], priors: Vector, table: Matrix) -> float:
+    """Sum the cost of the best action over the intervals in which it stays the same."""
+    stakes = priors[:, None] * table
+    if table.shape[1] == 1:
+        return float(stakes.sum())
+    x, best = _survey(laws, stakes)
+    cuts = x[:-1][(best[1:] != best[:-1]).any(axis=1)]
+    with np.errstate(all="ignore"):
+        below = [law.cdf(cuts) if len(cuts) else cuts for law in laws]
+    masses = np.diff(below, prepend=0.0, append=1.0)
+    if not (masses > -1e-6).all():
+        raise InputError("A class's cdf must rise from 0 to 1. A periodic one needs a support.")
+    return float((np.maximum(masses, 0.0).T @ stakes).min(axis=1).sum())
+
+
+def thresholds(laws: Sequence[Law], stakes: Matrix) -> tuple[Vector, bool]:
+    """Find where the best action changes, and say whether any action is ever best alone.
+
+    Across a stretch where actions tie, or where no class has mass, the threshold is its middle.
+    """
+    x, best = _survey(laws, stakes)
+    alone = best.sum(axis=1) == 1
+    x, changes = x[alone], np.flatnonzero(np.diff(best[alone].argmax(axis=1)))
+    return (x[changes] + x[changes + 1]) / 2, bool(alone.any())
+
+
+def boundary_on_a_line(pair: tuple[Any, Any], laws: Sequence[Law], stakes: Vector) -> Boundary:
+    """Find where two classes tie, given what it costs to miss each, times its prior."""
+    if not stakes.all():
+        raise InputError("A class with a prior of 0 never wins, so it has no boundary.")
+    roots, decided = thresholds(laws, stakes[:, None] * (1 - np.eye(2)))
+    kinds = ("empty" if decided else "everywhere", "point", "two points", "several points")
+    log_odds = math.log(stakes[0] / stakes[1])
+    shift = f" {'-' if log_odds < 0 else '+'} {abs(log_odds):.6g}" if log_odds else ""
+    return Boundary(
+        classes=pair,
+        kind=kinds[min(len(roots), 3)],
+        equation=f"log p(x | {pair[0]}) - log p(x | {pair[1]}){shift} = 0",
+        quadratic=None,
+        linear=None,
+        constant=None,
+        w=None,
+        x0=None,
+        roots=roots,
+        _left_side=partial(_log_ratio, laws[0].log_density, laws[1].log_density, log_odds),
+    )
+
+
+def _log_ratio(
+    first: Callable[[Vector], Vector], second: Callable[[Vector], Vector], log_odds: float, x: Any
+) -> Vector:
+    """Give the log odds of the first class, which are NaN where neither class has mass."""
+    points = finite_array("x", x).ravel()
+    with np.errstate(invalid="ignore"):
+        return first(points) - second(points) + log_odds
+
+
+def risk_by_sampling(
+    densities: Sequence[Any],
+    proba: Callable[[Matrix], Matrix],
+    priors: Vector,
+    table: Matrix,
+    n_columns: int,
+    tol: float,
+) -> float:
+    """Average the least risk over draws from each class, until three errors are below tol."""
+    rng, live = np.random.default_rng(0), np.flatnonzero(priors)
+    batch = max(_BATCH_CELLS // max(n_columns, *table.shape), 1000)
+    means, variances = [], []
+    while True:
+        draws = (densities[at].rvs(size=batch, random_state=rng) for at in live)
+        risks = np.array([least_risk(proba(rows), table)[1] for rows in draws])
+        means.append(priors[live] @ risks.mean(axis=1))
+        variances.append(priors[live] ** 2 @ risks.var(axis=1) / batch)
+        error = 3 * math.sqrt(np.mean(variances) / len(means))
+        if error <= tol * np.ptp(table) or not np.ptp(table):
+            break
+        if len(means) * risks.size >= _MOST_DRAWS:
+            text = f"The Bayes risk is only known to within {error:.1e}. Ask for a larger tol."
+            warnings.warn(text, ConvergenceWarning, stacklevel=3)
+            break
+    return float(np.mean(means))

@@ -1,0 +1,102 @@
+"""How weights and groups reach an inner estimator or a splitter, with routing on or off."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from sklearn import get_config
+from sklearn.frozen import FrozenEstimator
+from sklearn.model_selection import check_cv
+from sklearn.pipeline import Pipeline
+from sklearn.utils.metadata_routing import (
+    MetadataRequest,
+    MetadataRouter,
+    MethodMapping,
+    get_routing_for_object,
+    process_routing,
+)
+
+from linbayes.core.linalg.arrays import Indices
+from linbayes.errors import ArgumentError, InputError, listing
+from linbayes.estimators import inputs
+from linbayes.estimators.inputs import Input
+
+
+def _routing_is_on() -> bool:
+    return bool(get_config()["enable_metadata_routing"])
+
+
+def router(owner: Any, callee: str, **child: Any) -> MetadataRouter:
+    """Build the router of an estimator whose `fit` calls one method of one child."""
+    mapping = MethodMapping().add(caller="fit", callee=callee)
+    routes = MetadataRouter(owner=type(owner).__name__).add_self_request(owner)
+    return routes.add(method_mapping=mapping, **child)
+
+
+def _innermost(estimator: Any, *, in_searches: bool = True) -> tuple[Any, str]:
+    """Find the last step within pipelines and searches, and the prefix of its fit parameters."""
+    if isinstance(estimator, Pipeline):
+        name, last = estimator.steps[-1]
+        inner, prefix = _innermost(last, in_searches=in_searches)
+        return inner, f"{name}__{prefix}"
+    is_search = hasattr(estimator, "refit") and hasattr(estimator, "estimator")
+    if in_searches and is_search and not isinstance(estimator, FrozenEstimator):
+        return _innermost(estimator.estimator)
+    return estimator, ""
+
+
+def inner_fit_params(owner: Any, sample_weight: Input, params: dict[str, Any]) -> dict[str, Any]:
+    """Work out what a wrapper's `fit` passes on to that of its `estimator`."""
+    # A search takes the weights under their own name, or its scores would go without them.
+    inner, prefix = _innermost(owner.estimator, in_searches=False)
+    if sample_weight is not None and not isinstance(inner, FrozenEstimator):
+        params = {f"{'' if _routing_is_on() else prefix}sample_weight": sample_weight, **params}
+    if not _routing_is_on():
+        return params
+    return dict(process_routing(owner, "fit", **params).estimator.fit)
+
+
+def training_weight(estimator: Any, params: dict[str, Any]) -> Input:
+    """Pick out of an estimator's fit parameters the weights that its last step is trained with."""
+    inner, prefix = _innermost(estimator)
+    if not _routing_is_on():
+        return params.get(f"{prefix}sample_weight")
+    request = get_routing_for_object(inner)
+    if inner is estimator or not isinstance(request, MetadataRequest):
+        return params.get("sample_weight")
+    alias = request.fit.requests.get("sample_weight")
+    return params.get("sample_weight" if alias is True else alias)
+
+
+def splitter_of(estimator: Any) -> Any:
+    """Give the splitter, or list of splits, by which an estimator chooses its penalty, if any."""
+    cv = getattr(estimator, "cv", None)
+    chooses = "cv" in (getattr(estimator, "alpha", None), getattr(estimator, "C", None))
+    return cv if chooses and (isinstance(cv, list) or hasattr(cv, "get_n_splits")) else None
+
+
+def fold_numbers(
+    estimator: Any, x: Any, y: Input, weight: Input, params: dict[str, Any]
+) -> Indices | None:
+    """Give the fold of each row that has weight, or None where the estimator has no splitter."""
+    splitter = splitter_of(estimator)
+    if splitter is not None and _routing_is_on():
+        params = process_routing(estimator, "fit", **params).splitter.split
+    elif unknown := [name for name in params if splitter is None or name != "groups"]:
+        raise ArgumentError(
+            f"{type(estimator).__name__}.fit has no use for {listing(unknown)}. It takes groups "
+            "only where a splitter such as GroupKFold, given as cv, chooses the penalty."
+        )
+    if splitter is None:
+        return None
+    with inputs.as_input_errors():
+        splits = list(check_cv(splitter).split(x, y, **params))
+    fold_of = np.full(len(y), -1)
+    for fold, (_, test) in enumerate(splits):
+        fold_of[test] = fold
+    whole = all(len(train) + len(test) == len(y) for train, test in splits)
+    if not whole or fold_of.min() < 0 or sum(len(test) for _, test in splits) > len(y):
+        raise InputError("cv must hold each row out once and train on all the rest, as KFold does.")
+    weight = inputs.checked_weights(weight, len(y))
+    return fold_of if weight is None else fold_of[weight > 0]
