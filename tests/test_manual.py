@@ -63,6 +63,7 @@ LESSONS = {
         4,
         [r"squares: RMSE 0\.0.*, 0\.[4-9]", r"one-out: .*, 0\.2", r"evidence: .*, 0\.2"],
     ),
+    "penalties": (3, [r"ridge: slopes 0\.9\d 0\.[23]\d", r"lasso: slopes 0\.6\d 0\.00"]),
     "screening": (2, [r"Least risk costs (0\.9|1\.0)", r"class costs 1\.[7-9]", "retest"]),
     "tolerance": (1, [r" 120 .* ship .*\n.* 200 .* ship .*\n.* 280 .* measure "]),
 }

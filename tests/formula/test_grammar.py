@@ -163,7 +163,7 @@ def test_the_event_and_a_declared_order():
         ("y ~ log(a - 2)", r"log\(a - 2\) is infinite or undefined in row \d+, where a is 1\."),
         ("y ~ log(f)", r'f has "[uvw]" \(row 1\)'),
         ("y ~ y + a", "both sides"),
-        ("y ~ poly(a, 1000)", "from 1 to 30"),
+        ("y ~ poly(a, 1000)", "from 0 to 30"),
         ("y ~ " + "(" * 500 + "a" + ")" * 500, "nesting is limited"),
         ("y ~ " + "a + " * 30_000 + "a", "limited to 100,000 characters"),
         ("y ~ I(" + "a + " * 3000 + "a)", "limited to 200 operations"),

@@ -34,6 +34,7 @@ def test_large_data_is_thinned():
     close(points[:, 0].mean(), data["y"].mean(), 0, 0.15)
 
 
+@pytest.mark.filterwarnings("ignore:Far outside")  # the whole ellipse is drawn
 def test_the_drawn_boundary_is_the_exact_one():
     model = lb.fit("c ~ a + b", DATA, "qda")
     loss = {"no": {"wait": 0, "act": 1}, "yes": {"wait": 3, "act": 0}}

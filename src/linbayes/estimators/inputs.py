@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from decimal import Decimal
 from functools import lru_cache, partial
@@ -144,7 +144,7 @@ def _without_empty_labels(y: Labels, *, numbered: bool = True) -> Labels:
     """Pass labels through, unless one is missing or blank. `numbered` errors name its row."""
     labels = y.ravel()
     if y.dtype.kind in "OUS":
-        cells = labels.tolist()
+        cells: Collection[Any] = labels.tolist()
         with suppress(TypeError):  # what can't be hashed is no label, as scikit-learn will say
             cells = set(cells)
         if not any(map(_is_empty, cells)):

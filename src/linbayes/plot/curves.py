@@ -157,7 +157,7 @@ def errors(
     Examples
     --------
     >>> import linbayes as lb
-    >>> data = {"x": [0, 1, 2], "y": [0.0, 3.0, 0.0]}
+    >>> data = {"x": [0, 1, 2], "y": [0.5, 3.5, 0.5]}
     >>> errors(lb.fit("y ~ x", data, "ols"), data).get_legend().get_texts()[-1].get_text()
     'Errors (root mean square 1.41)'
     """

@@ -37,7 +37,7 @@ def around_closed_regions(
     widened, searched = limits.copy(), np.array([high, low])
     for reach in (1.0, farthest):
         window = np.array([low - reach * (high - low), high + reach * (high - low)])
-        ticks = np.linspace(*window, _STEPS)
+        ticks = np.linspace(window[0], window[1], _STEPS)
         grid = np.stack(np.meshgrid(*ticks.T, indexing="ij"), axis=-1).reshape(-1, 2)
         try:
             with np.errstate(all="ignore"):

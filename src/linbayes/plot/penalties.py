@@ -61,7 +61,11 @@ def penalty(model: Any, *, ax: Axes | None = None) -> Axes:
         ax.plot(*(least + share * radius * ellipse).T, color=BLUE, linewidth=0.7, alpha=0.5)
     ax.plot(*(least + touching * ellipse).T, color=BLUE, linewidth=2, label="Squared error")
 
-    contour = _penalty_contour(slopes, l1_ratio)
+    units = np.ones(2)
+    if "standardized_alpha" in stats:  # the penalty is then on slopes in sds of x and of y
+        response_sd = np.linalg.norm(problem.targets) / np.sqrt(problem.moments.weight)
+        units = problem.moments.sd[:2] / (response_sd or 1.0)
+    contour = _penalty_contour(slopes * units, l1_ratio) / units
     name = {0.0: "L2", 1.0: "L1"}.get(l1_ratio, "Elastic net")
     ax.fill(*contour.T, color=ORANGE, alpha=0.2, linewidth=0)
     ax.plot(*contour.T, color=ORANGE, linewidth=2, label=f"{name} penalty")

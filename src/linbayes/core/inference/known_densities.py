@@ -150,7 +150,7 @@ def risk_by_sampling(
     tol: float,
 ) -> float:
     """Average the least risk over draws from each class, until three errors are below tol."""
-    rng, live = np.random.default_rng(0), np.flatnonzero(priors)
+    rng, live = np.random.default_rng(0), np.flatnonzero(priors).tolist()
     batch = max(_BATCH_CELLS // max(n_columns, *table.shape), 1000)
     means, variances = [], []
     while True:
