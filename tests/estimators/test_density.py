@@ -93,6 +93,13 @@ def test_two_crossings_that_nearly_touch():
     assert model.set_params(priors=[0.3, 0.7]).boundary(0, 1).kind == "empty"
 
 
+def test_rounding_noise_far_in_a_tail_is_no_boundary():
+    laws = stats.jf_skew_t(8, 4), stats.jf_skew_t(8, 4, loc=0.2, scale=1.3)
+    x = np.linspace(-300, 300, 600_001)
+    crossings = x[:-1][np.diff(laws[0].logpdf(x) > laws[1].logpdf(x))]
+    close(lb.DensityClassifier(laws).boundary(0, 1).roots, crossings, 0, 1e-3)
+
+
 def test_three_classes_and_a_referral_against_mpmath():
     laws, priors = [stats.expon(), stats.gamma(3), stats.lognorm(1, scale=5)], [0.5, 0.3, 0.2]
     costs = [[0, 2, 3, 0.6], [1, 0, 2, 0.6], [4, 1, 0, 0.6]]
@@ -144,6 +151,7 @@ def test_more_dimensions():
         ([stats.poisson(3), stats.norm()], "discrete and some continuous"),
         ([stats.norm(), lambda x: np.exp(-(x**2))], "integrates to 1.77245"),
         ([lambda x: cauchy(x[:, 0]) * cauchy(x[:, 1])] * 2, "rvs"),
+        ([stats.vonmises(2), stats.vonmises(2, loc=1)], "periodic"),
         ([stats.norm(), stats.norm(0, -1)], "invalid parameters"),
     ],
 )

@@ -23,7 +23,8 @@ from linbayes.errors import ConvergenceWarning, InputError
 _TIE = 1e-12  # between log risks, relative to their size
 _UNDERFLOW = -700.0  # below about this log density, one that is computed as log(pdf) reads as -inf
 _FARTHEST = -1e6  # the log density at which the search ends: 1,400 sds of a Gaussian
-_MOST_HALVINGS = 120
+_MOST_HALVINGS, _MOST_DIPS = 120, 100
+_MOST_ROOTS_IN_A_TAIL = 2
 _BATCH_CELLS, _MOST_DRAWS = 2**18, 2**25
 
 
@@ -71,6 +72,8 @@ def _survey(laws: Sequence[Law], stakes: Matrix) -> tuple[Vector, Mask]:
         rise = np.maximum(lead[:-2], lead[2:]) - lead[1:-1]
         dips = (lead[1:-1] < np.minimum(lead[:-2], lead[2:])) & (lead[1:-1] < rise)
         dips &= best[1:-1].sum(axis=1) == 1
+        if dips.sum() > _MOST_DIPS:  # rounding noise, far in a tail, would multiply without end
+            dips &= lead[1:-1] < np.sort(lead[1:-1][dips])[_MOST_DIPS]
         split = changes | np.append(dips, False) | np.append(False, dips) if len(x) > 1 else changes
         middle = (x[:-1][split] + x[1:][split]) / 2
         if lattice is not None:
@@ -94,12 +97,10 @@ def risk_on_a_line(laws: Sequence[Law], priors: Vector, table: Matrix) -> float:
     with np.errstate(all="ignore"):
         below = [law.cdf(cuts) if len(cuts) else cuts for law in laws]
     masses = np.diff(below, prepend=0.0, append=1.0)
-    if not (masses > -1e-6).all():
-        raise InputError("A class's cdf must rise from 0 to 1. A periodic one needs a support.")
     return float((np.maximum(masses, 0.0).T @ stakes).min(axis=1).sum())
 
 
-def thresholds(laws: Sequence[Law], stakes: Matrix) -> tuple[Vector, bool]:
+def _thresholds(laws: Sequence[Law], stakes: Matrix) -> tuple[Vector, bool]:
     """Find where the best action changes, and say whether any action is ever best alone.
 
     Across a stretch where actions tie, or where no class has mass, the threshold is its middle.
@@ -107,14 +108,18 @@ def thresholds(laws: Sequence[Law], stakes: Matrix) -> tuple[Vector, bool]:
     x, best = _survey(laws, stakes)
     alone = best.sum(axis=1) == 1
     x, changes = x[alone], np.flatnonzero(np.diff(best[alone].argmax(axis=1)))
-    return (x[changes] + x[changes + 1]) / 2, bool(alone.any())
+    roots = (x[changes] + x[changes + 1]) / 2
+    # Many crossings where no class has mass to speak of are a formula's rounding noise.
+    low, high = min(law.bulk[0] for law in laws), max(law.bulk[1] for law in laws)
+    noise = [tail for tail in (roots < low, roots > high) if tail.sum() > _MOST_ROOTS_IN_A_TAIL]
+    return (roots[~np.any(noise, axis=0)] if noise else roots), bool(alone.any())
 
 
 def boundary_on_a_line(pair: tuple[Any, Any], laws: Sequence[Law], stakes: Vector) -> Boundary:
     """Find where two classes tie, given what it costs to miss each, times its prior."""
     if not stakes.all():
         raise InputError("A class with a prior of 0 never wins, so it has no boundary.")
-    roots, decided = thresholds(laws, stakes[:, None] * (1 - np.eye(2)))
+    roots, decided = _thresholds(laws, stakes[:, None] * (1 - np.eye(2)))
     kinds = ("empty" if decided else "everywhere", "point", "two points", "several points")
     log_odds = math.log(stakes[0] / stakes[1])
     shift = f" {'-' if log_odds < 0 else '+'} {abs(log_odds):.6g}" if log_odds else ""

@@ -29,6 +29,7 @@ class Law:
     cdf: Callable[[Vector], Vector]
     points: Vector
     support: tuple[float, float] = (-np.inf, np.inf)
+    bulk: tuple[float, float] = (-np.inf, np.inf)  # it holds all but about 1e-9 on each side
     discrete: bool = False
     lattice: float | None = None  # its values are whole numbers plus this, unless they are listed
 
@@ -68,7 +69,14 @@ def law_of(label: object, density: Any) -> Law:
     if np.ndim(median := quantile(0.5)) or not np.isfinite(median):
         raise InputError(f"The distribution of class {quoted(label)} has invalid parameters.")
     if not is_discrete(density):
-        return Law(log_density, density.cdf, _spread(quantile, low, high), (low, high))
+        first, last = quantile(_PROBABILITIES[[0, -1]])
+        if np.isfinite(last - first) and density.cdf(last + (last - first)) > 1.5:
+            raise InputError(
+                f"The density of class {quoted(label)} is periodic. Give a function that is zero "
+                "outside one period, the same for every class."
+            )
+        points = _spread(quantile, low, high)
+        return Law(log_density, density.cdf, points, (low, high), (first, last))
     listed = getattr(getattr(density, "dist", density), "xk", None)
     if listed is not None:
         values = listed + (low - listed[0])
