@@ -149,10 +149,12 @@ def path(model: Any, *, ax: Axes | None = None) -> Axes:
         linewidth=0.6,
         zorder=0,
     )
-    if alpha := fit.statistics(layout)[0]["alpha"]:
+    stats = fit.statistics(layout)[0]
+    name = "standardized_alpha" if "standardized_alpha" in stats else "alpha"
+    if alpha := stats[name]:
         ax.axvline(alpha, color=GREY, linestyle=":", label="This fit")
     ax.set_xscale("log")
-    return finish(ax, "Penalty (alpha)", "Slope × the column's sd")
+    return finish(ax, f"Penalty ({name})", "Slope × the column's sd")
 
 
 def comparison(table: Any, *, ax: Axes | None = None) -> Axes:

@@ -23,7 +23,8 @@ from linbayes.errors import ConvergenceWarning, InputError
 _TIE = 1e-12  # between log risks, relative to their size
 _UNDERFLOW = -700.0  # below about this log density, one that is computed as log(pdf) reads as -inf
 _FARTHEST = -1e6  # the log density at which the search ends: 1,400 sds of a Gaussian
-_MOST_HALVINGS, _MOST_DIPS = 120, 100
+_MOST_HALVINGS, _MOST_ADDED_POINTS = 120, 200_000
+_MOST_SPLITS_IN_TAILS = 50
 _MOST_ROOTS_IN_A_TAIL = 2
 _BATCH_CELLS, _MOST_DRAWS = 2**18, 2**25
 
@@ -56,6 +57,10 @@ def _best_actions(laws: Sequence[Law], log_regrets: Matrix, x: Vector) -> tuple[
     return best, np.partition(gaps, 1, axis=1)[:, 1]
 
 
+def _bulk(laws: Sequence[Law]) -> tuple[float, float]:
+    return min(law.bulk[0] for law in laws), max(law.bulk[1] for law in laws)
+
+
 def _survey(laws: Sequence[Law], stakes: Matrix) -> tuple[Vector, Mask]:
     """Give rising points and the best actions at each, with each change between close neighbours.
 
@@ -66,20 +71,22 @@ def _survey(laws: Sequence[Law], stakes: Matrix) -> tuple[Vector, Mask]:
     lattice = next((law.lattice for law in laws if law.lattice is not None), None)
     x = np.unique(np.concatenate([law.points for law in laws]))
     best, lead = judge(x)
+    (low, high), most_points = _bulk(laws), len(x) + _MOST_ADDED_POINTS
     for _ in range(_MOST_HALVINGS):
         changes = (best[1:] != best[:-1]).any(axis=1)
         # Where the lead dips towards zero, two crossings may hide between neighbours.
         rise = np.maximum(lead[:-2], lead[2:]) - lead[1:-1]
         dips = (lead[1:-1] < np.minimum(lead[:-2], lead[2:])) & (lead[1:-1] < rise)
         dips &= best[1:-1].sum(axis=1) == 1
-        if dips.sum() > _MOST_DIPS:  # rounding noise, far in a tail, would multiply without end
-            dips &= lead[1:-1] < np.sort(lead[1:-1][dips])[_MOST_DIPS]
         split = changes | np.append(dips, False) | np.append(False, dips) if len(x) > 1 else changes
+        in_tails = (x[1:] < low) | (x[:-1] > high)
+        if (split & in_tails).sum() > _MOST_SPLITS_IN_TAILS:  # rounding noise, which has no end
+            split &= ~in_tails
         middle = (x[:-1][split] + x[1:][split]) / 2
         if lattice is not None:
             middle = np.append(np.floor(middle - lattice), np.ceil(middle - lattice)) + lattice
         middle = np.setdiff1d(middle, x)
-        if not len(middle) or (laws[0].discrete and lattice is None):
+        if not len(middle) or len(x) > most_points or (laws[0].discrete and lattice is None):
             break
         places, (new_best, new_lead) = np.searchsorted(x, middle), judge(middle)
         x, lead = np.insert(x, places, middle), np.insert(lead, places, new_lead)
@@ -110,7 +117,7 @@ def _thresholds(laws: Sequence[Law], stakes: Matrix) -> tuple[Vector, bool]:
     x, changes = x[alone], np.flatnonzero(np.diff(best[alone].argmax(axis=1)))
     roots = (x[changes] + x[changes + 1]) / 2
     # Many crossings where no class has mass to speak of are a formula's rounding noise.
-    low, high = min(law.bulk[0] for law in laws), max(law.bulk[1] for law in laws)
+    low, high = _bulk(laws)
     noise = [tail for tail in (roots < low, roots > high) if tail.sum() > _MOST_ROOTS_IN_A_TAIL]
     return (roots[~np.any(noise, axis=0)] if noise else roots), bool(alone.any())
 
