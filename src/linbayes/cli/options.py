@@ -61,6 +61,7 @@ _READERS: dict[type, dict[str, Any]] = {
 # Where a flag isn't simply its option's name, or its text needs reading.
 _SPELLINGS: dict[str, tuple[list[str], dict[str, Any]]] = {
     "C": (["--C", "--c", "-C"], {}),
+    "standardize": (["--standardize/--no-standardize"], {"default": None}),
     "priors": (["--class-priors"], {"metavar": "A=P,B=P"}),
     "prior": (["--prior"], {"multiple": True, "metavar": "TERM=MEAN,SD"}),
     "missing": (["--missing"], {"multiple": True, "metavar": "MARK"}),
@@ -157,7 +158,7 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
     typed = {
         name: value
         for name, value in options.items()
-        if value is not None and value is not False and value != ()
+        if value is not None and (value is not False or name == "standardize") and value != ()
     }
     for name, read in (("prior", _prior), ("priors", _class_priors), ("baseline", _baselines)):
         if name in typed:

@@ -48,6 +48,7 @@ LABELS = {
     "box_m": "Box's M",
     "box_m_p_value": "Box's M p-value",
     "cv_rmse": "Cross-validated RMSE",
+    "cv_log_loss": "Cross-validated log loss",
     "loo_rmse": "Leave-one-out RMSE",
     "loo_log_score": "Leave-one-out log score",
     "rmse": "RMSE",

@@ -15,7 +15,7 @@ from sklearn.base import (
 
 from linbayes.core.common import checks
 from linbayes.core.common.labels import label_of
-from linbayes.core.decision.loss import ClassPriors, Loss, as_loss, class_priors, cost_table
+from linbayes.core.decision.loss import ClassPriors, Loss, as_loss, class_priors, cost_table, log_of
 from linbayes.core.fits.densities import GaussianFit
 from linbayes.core.inference.boundary import Boundary, boundary_of
 from linbayes.core.inference.risk import bayes_risk
@@ -33,16 +33,19 @@ class GaussianClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clas
     Parameters
     ----------
     covariance : {"auto", "full", "shared", "diagonal", "spherical"}
-        "auto" chooses among full, shared and diagonal by BIC.
+        "auto" chooses how far to pool and shrink the covariances, and a power on the densities, by
+        the log loss of left-out rows. The others are the textbook's.
     priors : sequence, mapping by class, or None
         By default, the class frequencies.
     shrinkage : "if-singular", "auto" or float
-        "if-singular" shrinks only a singular covariance, free of units, and warns. A number and
-        "auto" (Ledoit-Wolf) are as in scikit-learn. With 0, a singular covariance is an error.
+        "if-singular" leaves it to the rows, free of units: a named covariance is then shrunk only
+        if it is singular or nearly so, with a warning. A number and "auto" (Ledoit-Wolf) are as in
+        scikit-learn. With 0, a singular covariance is an error.
     ddof : float
         0 gives maximum-likelihood covariances, and 1 unbiased ones.
     predictive : {"plugin", "student"}
-        "student" allows for the error in the estimates, which matters in small classes.
+        "student" allows for the error in the estimates, which matters in small classes. With
+        ``covariance="auto"`` it chooses the weight of the tails too.
 
     Examples
     --------
@@ -93,7 +96,7 @@ class GaussianClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clas
     def partial_fit(
         self, X: Input, y: Input, classes: Any = None, sample_weight: Input = None
     ) -> Self:
-        """Add rows. The result is the fit to all the rows so far."""
+        """Add rows. Means and named covariances are those of all the rows; "auto" chooses again."""
         return self._continue(X, y, classes, sample_weight)
 
     @property
@@ -109,6 +112,26 @@ class GaussianClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clas
     @property
     def covariance_type_(self) -> str:
         return str(self._fitted.nearest_kind)
+
+    def _linear_scores(self) -> tuple[Matrix, Vector]:
+        fit = self._fitted
+        if not fit.shared or fit.student is not None:
+            raise AttributeError('coef_ and intercept_ need Gaussians with covariance="shared".')
+        centre, slopes, levels = fit.linear_scores
+        coef = fit.power * slopes.T
+        intercept = fit.power * levels - coef @ centre + fit.offsets + log_of(fit.class_priors)
+        if len(coef) == 2:
+            return np.diff(coef, axis=0), np.diff(intercept)
+        return coef, intercept
+
+    @property
+    def coef_(self) -> Matrix:
+        """With one covariance, the slopes of the log odds, or of each of more classes' scores."""
+        return self._linear_scores()[0]
+
+    @property
+    def intercept_(self) -> Vector:
+        return self._linear_scores()[1]
 
     @property
     def priors_(self) -> Vector:
@@ -158,7 +181,10 @@ class GaussianClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clas
         return boundary_of(self._fitted, self._layout, self.classes_.tolist(), (a, b), loss)
 
     def bayes_error(self, *, tol: float = 1e-4) -> float:
-        """The least possible error rate. For two classes it is exact to 1e-6, whatever `tol` is."""
+        """The least possible error rate, if rows came from these Gaussians.
+
+        For two classes it is exact to 1e-6, whatever `tol` is. Real rows need cross-validation.
+        """
         return bayes_risk(self._fitted, 1 - np.eye(len(self.classes_)), tol)
 
     def bayes_risk(self, loss: Loss, *, tol: float = 1e-4) -> float:

@@ -150,11 +150,13 @@ class BayesianLogisticRegression(LogisticClassifier):
 
     Parameters
     ----------
-    prior : Prior or None
-        By default, sd 2.5 on the slopes of standardised columns and 10 on the centred intercept.
+    prior : Prior, "weak", "shrink" or None
+        "weak" is sd 2.5 on the slopes of standardised columns and 10 on the centred intercept.
+        "shrink" learns one sd for the slopes. None is "weak" unless the rows are few.
     method : {"auto", "ep", "corrected", "laplace"}
         "auto" is expectation propagation for two classes and up to 10,000 rows, and otherwise
-        the Laplace approximation with a corrected mean.
+        the Laplace approximation with a corrected mean. Where more than two classes are nearly
+        separated, the closest Gaussian takes the place of that.
     predictive : {"quadrature", "probit", "plugin"}
         How probabilities are averaged over the posterior.
     fit_intercept : bool
@@ -171,7 +173,7 @@ class BayesianLogisticRegression(LogisticClassifier):
     def __init__(
         self,
         *,
-        prior: Prior | None = None,
+        prior: Prior | str | None = None,
         method: str = "auto",
         predictive: str = "quadrature",
         fit_intercept: bool = True,

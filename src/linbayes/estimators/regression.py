@@ -14,7 +14,7 @@ from linbayes.core.methods.method import Method
 from linbayes.core.priors.stated import NormalInverseGamma, Prior
 from linbayes.estimators.inputs import Input
 from linbayes.estimators.regressor import Regressor, UncertainRegressor
-from linbayes.estimators.splits import fold_of_rows, has_splits
+from linbayes.estimators.splits import has_splits
 
 
 class GaussianRegressor(MultiOutputMixin, UncertainRegressor):
@@ -132,9 +132,7 @@ class Lasso(MultiOutputMixin, Regressor):
         return super()._method(cv=2 if has_splits(self.cv) else self.cv, standardize=False)
 
     def _how(self, x: Any, y: Input, weight: Any) -> dict[str, Any]:
-        if self.alpha != "cv" or not has_splits(self.cv):
-            return {}
-        return {"fold_of": fold_of_rows(self.cv, x, y, weight)}
+        return {}
 
     @property
     def alpha_(self) -> float | Array:

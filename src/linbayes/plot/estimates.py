@@ -150,7 +150,7 @@ def path(model: Any, *, ax: Axes | None = None) -> Axes:
         zorder=0,
     )
     stats = fit.statistics(layout)[0]
-    name = "standardized_alpha" if "standardized_alpha" in stats else "alpha"
+    name = penalised(method).alpha_name
     if alpha := stats[name]:
         ax.axvline(alpha, color=GREY, linestyle=":", label="This fit")
     ax.set_xscale("log")

@@ -3,6 +3,7 @@ import polars as pl
 import pytest
 from scipy import stats
 from scipy.special import softmax
+from sklearn.base import clone
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.naive_bayes import GaussianNB
 
@@ -90,7 +91,7 @@ def test_each_structure_against_scipy(width):
         ("full", [[[1, 0.7], [0.7, 1]], [[2, -1], [-1, 1]]]),
     ],
 )
-def test_bic_recovers_the_structure_that_was_sampled(structure, covariances):
+def test_auto_is_nearest_to_the_structure_that_was_sampled(structure, covariances):
     truth = lb.GaussianClassifier.from_params([[0, 0], [1, 2]], covariances, [0.3, 0.7], ["b", "a"])
     model = lb.GaussianClassifier().fit(*truth.sample(20_000, seed=0))
     assert model.covariance_type_ == structure
@@ -124,10 +125,10 @@ def test_the_student_predictive_against_scipy():
 
 def test_batches_sorted_by_class_equal_one_fit():
     x, y = classification(200, 3, 3)
-    model = lb.GaussianClassifier()
+    model = lb.GaussianClassifier(covariance="full")
     for rows in np.array_split(np.argsort(y), 4):
         model.partial_fit(x[rows], y[rows], classes=[0, 1, 2])
-    close(model.predict_proba(x), lb.GaussianClassifier().fit(x, y).predict_proba(x))
+    close(model.predict_proba(x), clone(model).fit(x, y).predict_proba(x))
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,10 @@ class Canonical:
     to_z: Matrix  # z = (x - mean of a) @ to_z
     rounding: float
 
+    def times(self, factor: float) -> Canonical:
+        terms = factor * self.squares, factor * self.linear, factor * self.constant
+        return Canonical(*terms, self.to_z, factor * self.rounding)
+
     def at(self, origin: Vector, x: Any) -> Vector:
         """Evaluate g_a - g_b at the rows of x, given the mean of class a."""
         z = (finite_array("x", x).reshape(-1, len(origin)) - origin) @ self.to_z
@@ -164,7 +168,8 @@ def _quadric(
     stakes = fit.class_priors * stakes
     if not (stakes[a] and stakes[b]):
         raise InputError("A class with a prior of 0 never wins, so it has no boundary.")
-    form, origin = canonical(fit, a, b, math.log(stakes[a] / stakes[b])), fit.means[a]
+    log_odds = math.log(stakes[a] / stakes[b]) + fit.offsets[a] - fit.offsets[b]
+    form, origin = canonical(fit, a, b, log_odds / fit.power).times(fit.power), fit.means[a]
     quadratic = (form.to_z * form.squares) @ form.to_z.T
     scale = column_norms(form.to_z.T)
     quadratic[

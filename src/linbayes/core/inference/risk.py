@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -23,7 +24,8 @@ _MOST_CELLS = 2**23
 
 
 def bayes_risk(fit: GaussianFit, table: Matrix, tol: float) -> float:
-    tol = checks.number("tol", tol, strict=True)
+    """Return the least risk among the fitted Gaussians themselves, which need no power."""
+    tol, fit = checks.number("tol", tol, strict=True), replace(fit, tuning=None)
     live = np.flatnonzero(fit.class_priors)
     if len(live) == 1:
         return float(table[live[0]].min())

@@ -15,7 +15,7 @@ from linbayes.core.latent.newton import find_mode
 from linbayes.core.latent.rows import LatentRows, summed_terms
 from linbayes.core.latent.sites import Solution
 from linbayes.core.latent.variational import closest_gaussian
-from linbayes.core.linalg.arrays import Array, Vector, or_one
+from linbayes.core.linalg.arrays import Array, Vector, or_one, row_squares
 from linbayes.core.posterior.gaussians import Gaussians
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.cross import Coefficients, CrossProducts
@@ -39,8 +39,7 @@ def corrected(rows: LatentRows, family: Family, dispersions: Vector, mode: Solut
     in_sds = factor.whitened(gradient)
     overshoots = averages and in_sds.squared_length[0] > 1
     if overshoots and isinstance(family, Softmax):
-        along = factor.step(in_sds).dot(mode.point) / or_one(mode.point.squared_length)
-        return closest_gaussian(rows, family, mode, 1 + float(np.clip(along[0], 0.0, 1.0)))
+        return closest_gaussian(rows, family, mode, _growth(mode, in_sds))
     point = mode.point + factor.step(in_sds)
     if overshoots:
         terms = partial(_averaged, cast(Averageable, family), mode.gaussians)
@@ -50,6 +49,21 @@ def corrected(rows: LatentRows, family: Family, dispersions: Vector, mode: Solut
     natural, constant = mode.sites.natural + gradient, mode.sites.constant - moved
     sites = replace(mode.sites, natural=natural, constant=constant)
     return replace(mode, sites=sites, point=point, information=cross[0] if cross else None)
+
+
+def _growth(mode: Solution, in_sds: Coefficients) -> float:
+    """Return the multiple of the mode that a correction comes nearest to, from 1 to 2."""
+    along = mode.factor.step(in_sds).dot(mode.point) / or_one(mode.point.squared_length)
+    return 1 + float(np.clip(along[0], 0.0, 1.0))
+
+
+def closest_if_separated(rows: LatentRows, family: Softmax, mode: Solution) -> Solution | None:
+    """Return the closest Gaussian at one node, if the columns nearly separate the classes."""
+    (gradient,) = rows.total(1, partial(skew_gradient, family, mode.gaussians, True))
+    in_sds = mode.factor.whitened(gradient)
+    if row_squares(in_sds.border)[0] <= 1:
+        return None
+    return closest_gaussian(rows, family, mode, _growth(mode, in_sds))
 
 
 def skew_gradient(

@@ -10,8 +10,9 @@ import numpy as np
 
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.core.posterior.factor import Factor
-from linbayes.core.priors.learned import LearnedPrior, log_half_t
+from linbayes.core.priors.learned import LearnedPrior
 from linbayes.core.priors.roots import Roots
+from linbayes.core.priors.scale import log_half_t
 
 
 class Criterion(Protocol):

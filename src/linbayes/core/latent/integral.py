@@ -121,7 +121,7 @@ def integrate_scales(problem: ScaleProblem, mode: Mode) -> Integrated:
     most = min(wanted, max(_KEPT_CELLS // problem.cells, proposal.n_free + 2))
     kept, weights = thinned(nodes.points, nodes.weights, problem.is_sd, most)
     few = Nodes(nodes.points[kept], weights, nodes.log_integral)
-    conditionals = found.conditionals(kept).pooled(weights, _pools(problem, few.points))
+    conditionals = found.conditionals(kept).pooled(weights, pools_of(problem, few.points))
     posterior = Factored(problem.structure, weights, problem.dispersions(few.points), conditionals)
     fine = proposal.filled_in(nodes)
     values, shares = reported_scales(problem, fine)
@@ -130,7 +130,7 @@ def integrate_scales(problem: ScaleProblem, mode: Mode) -> Integrated:
     return Integrated(posterior, few, scales, nodes.log_integral, notices, converged, fine)
 
 
-def _pools(problem: ScaleProblem, points: Matrix) -> Indices:
+def pools_of(problem: ScaleProblem, points: Matrix) -> Indices:
     """The rows' sites change most with the spread of the groups, so like nodes are pooled by it."""
     prior = problem.prior
     counted = prior.is_sd & prior.of_groups if prior.of_groups.any() else prior.is_sd

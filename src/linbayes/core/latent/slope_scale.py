@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from linbayes.core.linalg.arrays import Mask, Matrix, Vector, log_sum_exp
-from linbayes.core.priors.learned import log_half_t
+from linbayes.core.priors.scale import log_half_t
 
 _STEP = 0.02
 _LOG_SDS = np.arange(-10.0, 5.0, _STEP)

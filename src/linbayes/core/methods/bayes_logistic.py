@@ -81,6 +81,9 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
             return shrinks(self.prior, layout, fit.class_weights)
         return "slope_sd" in fit.statistics(layout)[0]
 
+    def n_predictors(self, layout: Layout) -> int:
+        return len(layout.outcomes) - 1
+
     def takes_scales(self) -> bool:
         return True
 

@@ -113,7 +113,7 @@ def _of_full_rank(root: Matrix) -> Matrix:
 
 def _slope_coordinates(root: Matrix, n_predictors: int) -> Mask:
     """Mark the columns of a prior's root that move no intercept."""
-    return ~root[:: len(root) // n_predictors].any(axis=0)
+    return column_norms(root[:: len(root) // n_predictors]) == 0
 
 
 def _scale_of(

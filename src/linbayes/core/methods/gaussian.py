@@ -14,7 +14,7 @@ from linbayes.core.common.notices import Notice
 from linbayes.core.decision.loss import class_priors
 from linbayes.core.fits.densities import STRUCTURES, FourthMoments, GaussianFit, Student
 from linbayes.core.fits.tuning import Tuning
-from linbayes.core.linalg.arrays import Array, Matrix, dense, finite_array
+from linbayes.core.linalg.arrays import Array, Mask, Matrix, dense, finite_array
 from linbayes.core.methods.method import ClassMethod
 from linbayes.core.methods.tuned_classes import Tuner
 from linbayes.core.priors.stated import covariance_factor
@@ -41,6 +41,7 @@ from linbayes.core.summaries.moments import (
 from linbayes.errors import InputError, counted, listing, quoted
 
 _MOST_CELLS = 2e8
+_HANDICAP = 3.0  # in log odds, from which a class of few rows may lose its own
 _NARROW = 0.03  # of the pooled sd, in some direction, below which a class may take every row
 
 
@@ -89,6 +90,9 @@ class GaussianClasses(ClassMethod[GaussianFit]):
             f"are raised to the power {tuning.power:.3g}. The log loss of left-out rows chose this."
         ]
 
+    def rereads(self) -> bool:
+        return "auto" in (self.shrinkage, self.covariance)
+
     def largest_array(self, layout: Layout, n_rows: int | None) -> int:
         return layout.n_slopes * min(n_rows or 0, layout.n_slopes)
 
@@ -105,7 +109,7 @@ class GaussianClasses(ClassMethod[GaussianFit]):
         stated = None if self.priors is None else class_priors(self.priors, layout.outcomes)
         if previous is not None and not previous.groups:
             raise InputError("A classifier made from known parameters can't be updated.")
-        source = source.kept() if "auto" in (self.shrinkage, self.covariance) else source
+        source = source.kept() if self.rereads() else source
         groups = batch = summarise_groups(source, n_classes, _class_of, _features)
         if previous is not None:
             groups = merge_groups(previous.groups, batch)
@@ -194,7 +198,11 @@ class GaussianClasses(ClassMethod[GaussianFit]):
             np.sum(a.root**2) / (np.sum(b.root**2) or 1.0) for a, b in zip(shrunk, raw, strict=True)
         ]
         return Blends(
-            means, [part.scaled(1.0 * ~idle) for part in shrunk], np.array(kept), sd, self.ddof
+            means,
+            [part.scaled(np.where(idle, 0.0, 1.0)) for part in shrunk],
+            np.array(kept),
+            sd,
+            self.ddof,
         )
 
     def _tuned(
@@ -244,7 +252,7 @@ class GaussianClasses(ClassMethod[GaussianFit]):
             singular, fault = part.singular_columns, partial(classes.fault, covariance, at, part)
             if singular.any() and not self.shrinkage:
                 raise InputError(f'{fault()} Drop a column, or use shrinkage="if-singular".')
-            factor = factors[at].scaled(1.0 * ~idle)
+            factor = factors[at].scaled(np.where(idle, 0.0, 1.0))
             if (singular & ~idle).any():
                 amount = len(idle) / (len(idle) + part.weight)
                 factor = factor.shrunk(amount, target * ~idle)
@@ -262,8 +270,8 @@ class GaussianClasses(ClassMethod[GaussianFit]):
     def _student(self, estimate: _Estimate, classes: ClassScatters, slots: list[int]) -> Student:
         """Return the chosen tails, or those of flat means and Jeffreys's prior on covariances."""
         if estimate.tuning is not None:
-            dof = np.full(len(slots), estimate.tuning.tail_dof)
-            return Student(dof, np.full(len(slots), student_stretch(dof[0])))
+            dof = estimate.tuning.tail_dof
+            return Student(np.full(len(slots), dof), np.full(len(slots), student_stretch(dof)))
         covariance, size, dofs, stretches = estimate.covariance, len(classes.columns), [], []
         for slot in slots:
             part = classes.scatters(covariance)[slot if covariance in BY_CLASS else 0]
@@ -292,12 +300,14 @@ def _near_singularity(classes: ClassScatters, covariance: str, tuner: Callable[[
     if covariance != "full" or len(classes.groups) < 2:
         return ""
     weights, size = np.array([group.weight for group in classes.groups]), len(classes.columns)
-    few, narrow = weights < 5 * size, classes.narrowness() < _NARROW
+    # About what an estimated covariance takes from the log density of a new row of its class.
+    handicaps = size * (size + 3) / (4 * np.maximum(weights - size - 2, 0.5))
+    few, narrow = (weights < 5 * size) & (handicaps > _HANDICAP), classes.narrowness() < _NARROW
     if not (few | narrow).any():
         return ""
     confusion = tuner().textbook_confusion(0.0)
-    takes_all = (np.maximum(confusion, np.eye(len(weights))) > 0.85).all(axis=0)
-    starved = (confusion.diagonal() < 1 / 3) & (weights < 2 * size + 3)
+    takes_all: Mask = np.maximum(confusion, np.eye(len(weights))).min(axis=0) > 0.85
+    starved = (confusion.diagonal() < 1 / 3) & few & (weights < 2 * size + 3)
     if takes_all.any() and not (starved := starved | (few & ~takes_all)).any():
         starved = narrow & takes_all
     if not starved.any():

@@ -13,22 +13,27 @@ import numpy as np
 from linbayes.core.common.notices import Notice
 from linbayes.core.families.family import Family, Regression, Tiltable
 from linbayes.core.families.joint import Joint
+from linbayes.core.families.softmax import Softmax
 from linbayes.core.fits.regression import ResponseFit
 from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.inference.importance import OTHER_ROWS, check_integrated
 from linbayes.core.integration.mode import Mode
 from linbayes.core.latent import sampled
+from linbayes.core.latent.correction import closest_if_separated
 from linbayes.core.latent.criterion import Bayes
 from linbayes.core.latent.designs import Designs, OneDesign, OwnDesigns
-from linbayes.core.latent.family_scales import FamilyScales
+from linbayes.core.latent.family_scales import FamilyScales, conditionals_of
 from linbayes.core.latent.held_sites import searched_by_holding
-from linbayes.core.latent.integral import Integrated, integrate_scales
+from linbayes.core.latent.integral import Integrated, integrate_scales, pools_of
 from linbayes.core.latent.problem import EXACT, ScaleProblem, can_interpolate, needs_proper_noise
 from linbayes.core.latent.rows import LatentRows
+from linbayes.core.latent.sites import Solution
 from linbayes.core.latent.skew import MOST_COEFFICIENTS, with_skew
+from linbayes.core.latent.variational import closest_gaussian
 from linbayes.core.linalg.arrays import column_norms
 from linbayes.core.linalg.span import varies
+from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.posterior.levels import LevelSpread
 from linbayes.core.posterior.scales import Scales
 from linbayes.core.priors.default import LEVEL_SD
@@ -206,7 +211,30 @@ class LatentModel:
             found = replace(found, posterior=skewed)
         elif self._is_sampled:
             found = replace(found, posterior=sampled.resampled(self.problem, found))
+        elif (closest := self._if_separated(found)) is not None:
+            return scaled_fit(self.problem, closest, method="variational")
         return scaled_fit(self.problem, found, method=self.problem.method)
+
+    def _if_separated(self, found: Integrated) -> Integrated | None:
+        """Give each node its closest Gaussian, if several classes are nearly separated."""
+        problem, weights = self.problem, found.nodes.weights
+        family, laplace = problem.family, replace(problem, method="laplace")
+        if not isinstance(family, Softmax) or problem.method != "corrected" or problem.layout.paths:
+            return None
+
+        def mode_at(node: int) -> Solution:
+            return laplace.solve(found.nodes.points[node : node + 1], np.zeros(1))
+
+        if (
+            first := closest_if_separated(problem.rows, family, mode_at(int(weights.argmax())))
+        ) is None:
+            return None
+        # Each node starts from the Gaussian that the likeliest one's averaged rows give it.
+        each = (problem.roots(point[None]) for point in found.nodes.points)
+        starts = (first.sites.solved(problem.structure, roots) for roots in each)
+        nodes = [conditionals_of(closest_gaussian(problem.rows, family, own)) for own in starts]
+        pooled = Conditionals.joined(nodes).pooled(weights, pools_of(problem, found.nodes.points))
+        return replace(found, posterior=replace(found.posterior, nodes=pooled))
 
     @property
     def _is_sampled(self) -> bool:

@@ -57,6 +57,10 @@ class Method(ABC, Generic[F]):
         """For a row of weight 1."""
         return None
 
+    def n_predictors(self, layout: Layout) -> int:
+        """Count the linear predictors whose coefficients share one dense matrix."""
+        return 1
+
     def takes_scales(self) -> bool:
         return False
 
@@ -105,7 +109,7 @@ class Method(ABC, Generic[F]):
             raise InputError(
                 "Robust and clustered errors need all the rows at once. Refit on them."
             )
-        with source.blas_threads():
+        with source.blas_threads(self.n_predictors(source.layout)):
             if previous is None and self._fits_noise_to_rows(source.layout):
                 fit = self._fit_distinct_rows(source.kept(), **how)
             else:

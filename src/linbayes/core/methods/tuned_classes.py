@@ -99,7 +99,7 @@ class Tuner:
         return next(left_out_log_densities(self.blends, rows, tuning.pooling, one))[0].T
 
     def _earlier_scores(self, previous: GaussianFit, candidates: Candidates) -> Scorecard:
-        card = previous.tuning and previous.tuning.scorecard
+        card = previous.tuning.scorecard if previous.tuning else None
         if card is None or card.losses.shape[:-1] != candidates.shape:
             return Scorecard.blank(candidates.shape, len(self._present))
         places = np.searchsorted(self._present, np.flatnonzero(previous.class_weights))

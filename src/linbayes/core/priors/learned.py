@@ -9,59 +9,25 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from scipy.linalg import block_diag
-from scipy.special import betaln
 
-from linbayes.core.integration.mixture import t_log_density
 from linbayes.core.linalg.arrays import (
-    Array,
     Indices,
     Mask,
     Matrix,
     Vector,
-    capped_exp,
-    or_one,
-    row_squares,
 )
 from linbayes.core.priors.default import SLOPE_SD, as_matrix, owned_root, with_stated
-from linbayes.core.priors.paths import PathRoot
-from linbayes.core.priors.roots import ColumnRoot, LevelRoot, Root, Roots
+from linbayes.core.priors.groups import GroupPrior, PathPrior
+from linbayes.core.priors.roots import ColumnRoot, Roots
+from linbayes.core.priors.scale import ScalePrior, log_half_t
 from linbayes.core.priors.stated import Prior
-from linbayes.core.summaries.layout import Grouping, Layout, SmoothColumns, labelled
+from linbayes.core.summaries.layout import Layout, SmoothColumns, labelled
 from linbayes.core.summaries.level_sums import ColumnSummary
 from linbayes.core.summaries.moments import Moments
-
-_LKJ = 2.0
-# Where a likelihood is greatest at a limit, these stand for it.
-_LEAST_ODDS, _LEAST_DECAY = -7.0, 1e-3  # of a correlation, as a log; over a whole series
-_MOST_FRESH = 1000.0  # a path's step, against the least that the rows could show
-
-
-def log_half_t(log_scale: Array) -> Array:
-    """The density of the log of a half-t(3) variable."""
-    return math.log(2) + t_log_density(capped_exp(2 * log_scale), 3.0) + log_scale
-
-
-class ScalePrior(Protocol):
-    """Its θ has a row for each node."""
-
-    @property
-    def is_sd(self) -> Mask:
-        """For each of its coordinates: a standard deviation, or else a correlation."""
-
-    def log_density(self, theta: Matrix) -> Vector: ...
-
-    def root(self, theta: Matrix, unit: float, fixed: Vector) -> Root:
-        """θ holds logs of sds, in `unit`. What has no learned scale is multiplied by `fixed`."""
-
-    def resolution(self, weight: float) -> float:
-        """About the least ratio to the noise sd that rows of this weight could show."""
-
-    def free_root(self, theta: Matrix, resolution: float, fixed: Vector) -> Root:
-        """θ holds asinh of the entries of a Cholesky factor, so that a scale can be exactly 0."""
 
 
 class Blend(NamedTuple):
@@ -193,144 +159,6 @@ def weak_prior(
     first[0] = 1.0 if flat else intercept_sd
     precision = np.append(0.0 if flat else 1.0, np.ones(len(owners)))
     return DensePrior(mean, np.hstack([first, root]), precision, (None, *owners))
-
-
-@dataclass(frozen=True)
-class _Correlated:
-    """Some effects of one grouping, and where their sds and correlations stand in its θ."""
-
-    terms: Indices
-    sds: slice
-    pairs: slice
-
-    @cached_property
-    def below(self) -> tuple[Indices, Indices]:
-        rows, columns = np.tril_indices(len(self.terms), -1)
-        return rows, columns
-
-
-@dataclass(frozen=True)
-class GroupPrior:
-    """Half-t on the sds of the standardised effects, and LKJ on their correlations.
-
-    A correlation's coordinate is the atanh of a partial one.
-    """
-
-    grouping: Grouping
-    mean: Vector  # of its columns
-    sd: Vector
-
-    @property
-    def _n_free(self) -> int:
-        """The terms that have scales of their own, which the other classes then share."""
-        group = self.grouping
-        return len(group.terms) // (1 if group.mixing is None else len(group.mixing))
-
-    def variance(self, root: Array) -> Vector:
-        """That it adds to the first predictor, over the rows, by node."""
-        labels = self.grouping.labels or ("",) * len(self.mean)
-        own = np.array(labels) == ("" if self.grouping.mixing is None else labels[0])
-        return row_squares((self.mean * own) @ root) + row_squares(root) @ (self.sd * own) ** 2
-
-    @cached_property
-    def _sets(self) -> list[_Correlated]:
-        found, start, names = [], 0, self.grouping.terms
-        for places in (own for own in self.grouping.sets if own.start < self._n_free):
-            # In an order of their own, since partial correlations depend on one.
-            order = sorted(places, key=lambda at: (not self.grouping.is_intercept(at), names[at]))
-            middle, end = start + len(order), start + len(order) * (len(order) + 1) // 2
-            found.append(_Correlated(np.array(order), slice(start, middle), slice(middle, end)))
-            start = end
-        return found
-
-    @cached_property
-    def is_sd(self) -> Mask:
-        found = np.ones(self._sets[-1].pairs.stop if self._sets else 0, dtype=bool)
-        for each in self._sets:
-            found[each.pairs] = False
-        return found
-
-    @cached_property
-    def _standardiser(self) -> Matrix:
-        group, mean, sd = self.grouping, self.mean, self.sd
-        matrix = np.diag(1 / or_one(np.where(sd > 0, sd, np.abs(mean + group.shift))))
-        for first, *slopes in group.sets:
-            if group.is_intercept(first):
-                matrix[first, slopes] = -mean[slopes] * matrix.diagonal()[slopes]
-        return matrix
-
-    def log_density(self, theta: Matrix) -> Vector:
-        total = log_half_t(theta[:, self.is_sd]).sum(axis=1)
-        for each in self._sets:
-            if len(each.terms) > 1:
-                shape = _LKJ + (len(each.terms) - 2 - each.below[1]) / 2
-                log_sech = math.log(2) - np.logaddexp(theta[:, each.pairs], -theta[:, each.pairs])
-                total += 2 * log_sech @ shape - betaln(shape, 0.5).sum()
-        return total
-
-    def root(self, theta: Matrix, unit: float, fixed: Vector) -> LevelRoot:
-        factors = []
-        for each in self._sets:
-            factor = unit * np.exp(theta[:, each.sds, None])
-            if len(each.terms) > 1:
-                partials = np.tile(np.eye(len(each.terms)), (len(theta), 1, 1))
-                partials[:, *each.below] = np.tanh(theta[:, each.pairs])
-                left = np.ones_like(partials)
-                left[:, :, 1:] = np.sqrt(np.cumprod(1 - partials[:, :, :-1] ** 2, axis=2))
-                factor = factor * partials * left
-            factors.append(factor)
-        return self._with(factors, len(theta), unit * self.grouping.known_sd)
-
-    def resolution(self, weight: float) -> float:
-        return 0.5 * math.sqrt(self.grouping.n_levels / weight)
-
-    def free_root(self, theta: Matrix, resolution: float, fixed: Vector) -> LevelRoot:
-        entries, factors = resolution * np.sinh(theta), []
-        for each in self._sets:
-            factors.append(entries[:, each.sds, None] * np.eye(len(each.terms)))
-            stretch = np.cosh(theta[:, each.sds])[:, each.below[0]]
-            factors[-1][:, *each.below] = entries[:, each.pairs] * stretch
-        return self._with(factors, len(theta), 0.0)
-
-    def _with(self, factors: list[Array], n_nodes: int, known: float) -> LevelRoot:
-        whole: Any = np.zeros((n_nodes, *self._standardiser.shape))
-        for each, factor in zip(self._sets, factors, strict=True):
-            whole[:, each.terms[:, None], each.terms] = factor
-        if (mixing := self.grouping.mixing) is not None:
-            whole = np.kron(mixing, whole[:, : self._n_free, : self._n_free])
-        return LevelRoot(self._standardiser @ whole + known, self.grouping.n_levels)
-
-
-@dataclass(frozen=True)
-class PathPrior(GroupPrior):
-    """Half-t on a path's sd, and uniform on its correlation, whose log odds come last in θ."""
-
-    floors_noise: bool = False  # the path could take the noise's place, and the fit is in its unit
-
-    @cached_property
-    def is_sd(self) -> Mask:
-        return np.array([True, False])
-
-    def log_density(self, theta: Matrix) -> Vector:
-        return (
-            log_half_t(theta[:, 0]) - np.logaddexp(0, theta[:, 1]) - np.logaddexp(0, -theta[:, 1])
-        )
-
-    def root(self, theta: Matrix, unit: float, fixed: Vector) -> PathRoot:
-        return self._along(super().root(theta, unit, fixed).values, np.logaddexp(0, -theta[:, 1]))
-
-    def free_root(self, theta: Matrix, resolution: float, fixed: Vector) -> PathRoot:
-        assert self.grouping.timeline is not None
-        most = math.log(self.grouping.timeline.span / _LEAST_DECAY)
-        rates = np.logaddexp(0, -np.clip(theta[:, 1], _LEAST_ODDS, most))
-        if self.floors_noise:
-            reach = np.arcsinh(_MOST_FRESH / np.sqrt(-np.expm1(-2 * rates)))[:, None]
-            theta = np.clip(theta, -reach, reach)
-        return self._along(super().free_root(theta, resolution, fixed).values, rates)
-
-    def _along(self, values: Array, rates: Vector) -> PathRoot:
-        assert self.grouping.timeline is not None
-        return PathRoot(values, self.grouping.n_levels, rates, self.grouping.timeline.gaps)
 
 
 @dataclass(frozen=True)

@@ -55,9 +55,12 @@ class Blends:
     def _pooled(self, pooling: float) -> Iterator[Scatter]:
         """Yield each B_k, or the one that all share, with a root that is not yet triangular."""
         own, shared = self._shares(pooling)
+        short = sum(len(scatter.root) for scatter in self.scatters) < len(self.sd)
         for at, divisor in enumerate(self._divisors(pooling)):
             scatter = self.scatters[at]
-            pairs = (scatter, own), (self._whole, shared)
+            pairs = [(scatter, own), (self._whole, shared)]
+            if short:  # the classes' own roots then have fewer rows than those two
+                pairs = [(each, shared + own * (each is scatter)) for each in self.scatters]
             parts = [part.scaled(math.sqrt(share / divisor)) for part, share in pairs if share]
             diagonal = None
             if scatter.own is not None:

@@ -20,13 +20,14 @@ from linbayes.engine.threads import ordered_map, threaded_pass
 _BORROWED = (20.0, 6.0, 2.0, 0.6)  # rows of the pooled covariance, for each column
 SHRINKAGES = (1e-6, 1e-4, 1e-3, 0.01, 0.03, 0.1, 0.25, 0.5, 0.75, 0.95)
 TAIL_DOFS = (100.0, 30.0, 10.0, 5.0, 3.0)
-_LOG_POWERS = math.log(2) * np.arange(-12, 4)
+_LOG_POWERS = math.log(2) * np.arange(-12, 4, dtype=np.float64)
 
 # Weak priors keep the choices finite where no left-out row is wrong.
 _POWER_SDS = (2.0, 0.7)  # of the log of the power, below 0 and above it
 _OFFSET_SD = 1.0
 _TIE = 1e-3  # in log loss, added for each step along a list of candidates
 _TILE = 2**15  # numbers, so that a tile stays in the cache while it is squared
+_MOST_POOLED_CELLS = 2e7
 _THREADED = 20_000  # rows x classes
 
 
@@ -46,6 +47,9 @@ def poolings_for(blends: Blends) -> tuple[float, ...]:
 
     Each lends every class a fixed number of rows, so its scores stay relevant as rows are added.
     """
+    n_rows, n_columns = sum(len(own.root) for own in blends.scatters), len(blends.sd)
+    if n_rows < n_columns and len(blends.scatters) * n_rows * n_columns > _MOST_POOLED_CELLS:
+        return 1.0, 0.0  # between those, every class needs a root as large as the whole table
     lent = np.array(_BORROWED) * len(blends.sd)
     return 1.0, *(lent / (lent + blends.weights.mean())).tolist(), 0.0
 

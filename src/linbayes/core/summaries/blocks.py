@@ -192,9 +192,9 @@ class Source:
     def kept(self) -> Source:
         return replace(self, parts=self.parts.kept())
 
-    def blas_threads(self) -> AbstractContextManager[None]:
+    def blas_threads(self, n_predictors: int = 1) -> AbstractContextManager[None]:
         sizes = sorted(group.n_levels * len(group.terms) for group in self.layout.groups)
-        dense_columns = self.layout.n_slopes + sum(sizes[:-1])
+        dense_columns = n_predictors * (self.layout.n_slopes + sum(sizes[:-1]))
         most = _SERIAL_WITH_SCALES if self.layout.has_scales else SERIAL_COLUMNS
         return serial_blas() if dense_columns < most else nullcontext()
 

@@ -86,7 +86,7 @@ def _bin_masses(means: Matrix, sd: Vector, importance: Vector, block: Block) -> 
 def _chances(masses: Vector, n_rows: int, most: int) -> Vector:
     occupied = np.count_nonzero(masses)
     if occupied <= most:
-        return 1.0 * (masses > 0)
+        return np.where(masses > 0, 1.0, 0.0)
     # The share of empty bins tells how many rows are distinct, until hardly any are left.
     distinct = -_BINS * math.log1p(-occupied / _BINS) if occupied < 0.99 * _BINS else n_rows
     return np.minimum(masses * (most * occupied / distinct / masses.sum()), 1.0)

@@ -132,12 +132,10 @@ def _from_format_3(old: Json) -> Json:
     options = dict(old["options"])
     if options.get("covariance") == "auto":  # it then stood for the named kind of lowest BIC
         options["covariance"] = old["fit"]["covariance"]
-    if old["name"] in (
-        "ridge",
-        "lasso",
-        "logistic",
-    ):  # even a chosen penalty had the columns' units
-        options["standardize"] = False
+    if old["name"] in ("ridge", "lasso", "logistic"):
+        options["standardize"] = False  # even a chosen penalty had the columns' units
+    if old["name"] in ("bayes-logistic", "bayes-ordinal") and options.get("prior") is None:
+        options["prior"] = "weak"  # however few the rows
     return old | {"options": options}
 
 

@@ -22,6 +22,7 @@ from linbayes.core.fits.history import History
 from linbayes.core.fits.logistic import LogisticFit, Normal
 from linbayes.core.fits.regression import PenaltyPath, RegressionFit, ResponseFit
 from linbayes.core.fits.scaled import EventFit, ScaledFit
+from linbayes.core.fits.tuning import Scorecard, Tuning
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.linalg.arrays import Matrix
 from linbayes.core.methods import registry
@@ -359,6 +360,19 @@ _LOGISTIC = record(
     prior=optional(record("normal", Normal, mean=ARRAY, root=ARRAY, own=_OWN)),
     own=_OWN,
 )
+_TUNING = record(
+    "tuning",
+    Tuning,
+    pooling=NUMBER,
+    shrinkage=NUMBER,
+    power=NUMBER,
+    offsets=ARRAY,
+    tail_degrees_of_freedom=Key("tail_dof", NUMBER),
+    nearest_kind=word(*STRUCTURES),
+    scorecard=optional(
+        record("scorecard", Scorecard, weights=ARRAY, losses=ARRAY, missed=ARRAY, claimed=ARRAY)
+    ),
+)
 _DENSITIES = record(
     "class_densities",
     GaussianFit,
@@ -368,6 +382,7 @@ _DENSITIES = record(
     factors=ARRAY,
     own=_OWN,
     class_priors=ARRAY,
+    tuning=Key("tuning", optional(_TUNING), False),
     observed=Key("observed", optional(ARRAY), False),
     student=optional(
         record("student", Student, degrees_of_freedom=Key("dof", ARRAY), stretch=ARRAY)

@@ -11,6 +11,7 @@ import numpy as np
 
 from linbayes.core.common.columns import Chunk
 from linbayes.core.families.predictors import PredictorLaw, averaged
+from linbayes.core.fits.densities import densities
 from linbayes.core.fits.fit import Fit
 from linbayes.core.inference.pooling import cost_of_memory, missing_information, pooled
 from linbayes.core.linalg.arrays import Vector
@@ -105,7 +106,9 @@ class Imputer:
                 design.encode(self.start.filled, self.whole.weights, labelled=True),
             )
             lacking = np.column_stack([~rows.complete(names) for names in design.sources()])
-            fit = replace(by_em(method, design.layout, filled, lacking), n_rows=self.n_rows)
+            fit = replace(
+                by_em(method, design.layout, filled, lacking, densities(fit)), n_rows=self.n_rows
+            )
         elif fit.no_intervals:
             raise InputError(f"impute is for a fit that has intervals. {fit.no_intervals}")
         elif self.n_filled:
