@@ -5,6 +5,7 @@ from .api.model import Model as Model
 from .api.model import load as load
 from .core.decision.amounts import UnitLoss as UnitLoss
 from .core.decision.loss import Loss as Loss
+from .core.decision.thresholds import Threshold as Threshold
 from .core.inference.boundary import Boundary as Boundary
 from .core.inference.check import PosteriorCheck as PosteriorCheck
 from .core.priors.stated import NormalInverseGamma as NormalInverseGamma

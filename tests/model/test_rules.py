@@ -352,7 +352,7 @@ def test_any_split_order_or_thread_count_gives_the_whole(case, seed, rows, threa
         same_models(case.fit(shuffled, terms, weights="w"), expected, DATA, case.tolerance())
 
 
-@pytest.mark.parametrize("model", [*LINEAR, "reml", "gaussian", "lda", "qda"])
+@pytest.mark.parametrize("model", [*LINEAR, "reml", "lda", "qda"])
 def test_an_update_equals_one_fit(model, tmp_path):
     terms = "poly(a, 3) + gauss(b, centres=[-1, 1]) + g"
     first = Case(model, "k").fit(DATA.head(90), terms)

@@ -66,5 +66,9 @@ def fit(
     else:
         with progress_bar(files=False):
             state = fit_plan(plan, model, options)
+        if options.get("loo"):
+            from linbayes.model.checking.by_row import with_refitted_leave_one_out
+
+            state = with_refitted_leave_one_out(state, table)
     announce(n for n in (*state.notices, *state.fit.notices) if n not in table.notices)
     return Model(state, pandas=is_pandas(data), inputs=table.paths)

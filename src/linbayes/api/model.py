@@ -283,9 +283,11 @@ class Model(Asked):
         """Scores on labelled rows, each an average over the rows.
 
         Regression gives rmse, mae, log_score and coverage. Classifiers give accuracy, log_loss,
-        brier, auc, calibration_error, confusion and calibration; with a loss, also loss,
-        loss_most_probable, loss_best_constant, best_constant_action and actions. `cuts`, `labels`
-        and `units` are as in `predict`, and a `UnitLoss` adds loss, loss_at_mean and risk.
+        brier, auc, calibration_error, confusion and calibration, and the event's precision and
+        recall with their intervals, or by_class for more classes; with a loss, also loss,
+        loss_most_probable, loss_best_constant, best_constant_action and actions. With `priors`,
+        both the probabilities and the rows are reweighted to those class frequencies. `cuts`,
+        `labels` and `units` are as in `predict`, and a `UnitLoss` adds loss, loss_at_mean and risk.
         A censored response gives log_score, concordance and, with `times`, ``brier_<time>``.
         """
         from linbayes.model.checking import scoring
@@ -306,8 +308,6 @@ class Model(Asked):
         request = Request.checked(
             self._state, level, loss, priors, threshold, reading, **of_numbers
         )
-        if self.classes and level != 0.95:
-            announce([Notice("data", "level has no effect on a classifier's scores.")])
         return request, self._state.table(data, reading)
 
     def validate(
@@ -320,12 +320,14 @@ class Model(Asked):
         loss: LossLike | None = None,
         seed: int | None = 0,
         level: float = 0.95,
+        priors: ClassPriors | None = None,
         threshold: float | None = None,
         **options: Any,
     ) -> Scores:
         """What `evaluate` gives, with each row predicted by this model fitted to the other rows.
 
         For classes it adds auc_lower, auc_upper, calibration_slope and calibration_intercept.
+        The AUC and the concordance compare only rows that one and the same fit left out.
 
         Parameters
         ----------
@@ -349,7 +351,7 @@ class Model(Asked):
         """
         from linbayes.model.checking.validation import validate
 
-        request, table = self._scored(data, level, loss, None, threshold, options)
+        request, table = self._scored(data, level, loss, priors, threshold, options)
         return validate(request, table, folds, by, seed, after=after)
 
     def diagnose(self, data: Data, **reading: Any) -> Frame:
@@ -368,6 +370,7 @@ class Model(Asked):
         *,
         loss: LossLike | None = None,
         level: float = 0.95,
+        priors: ClassPriors | None = None,
         title: str | None = None,
         by: str | None = None,
         after: str | None = None,
@@ -380,9 +383,7 @@ class Model(Asked):
         """
         from linbayes.report.page import write_report
 
-        request, table = self._scored(
-            data, 0.95 if self.classes else level, loss, None, None, options
-        )
+        request, table = self._scored(data, level, loss, priors, None, options)
         check_output(
             path, [*table.paths, *self._inputs, *(find_files(loss) if is_path(loss) else [])]
         )
@@ -395,27 +396,38 @@ class Model(Asked):
         loss: LossLike | None = None,
         precision: float | None = None,
         recall: float | None = None,
+        confidence: float | None = None,
         priors: ClassPriors | None = None,
         **reading: Any,
     ) -> float:
         """A threshold on the event's probability.
 
-        Either the one that `loss` implies, or the lowest that reaches the wanted `precision` on
-        `data`, or the highest that reaches the wanted `recall`.
+        It is the one that `loss` implies, or a `Threshold` that meets a target on new rows.
+
+        Parameters
+        ----------
+        data : labelled rows
+            If they are the model's own training rows, each is scored as if it were left out.
+        precision, recall : float
+            The target, which holds on average. Rows that are too few for it are refused.
+        confidence : float
+            The chance with which the target is to hold, in place of on average.
+        priors : mapping by class
+            The class frequencies where the model is used. Give `predict` the same.
         """
-        from linbayes.model.checking import scoring
+        from linbayes.model.checking.thresholds import threshold
 
         options = Reading.of(reading)
         request = Request.checked(self._state, None, loss, priors, None, options)
         if (data is None) == (request.loss is None):
             raise InputError("Give either a loss, or data with a wanted precision or recall.")
         if request.loss is not None:
+            if confidence is not None:
+                raise InputError("confidence is for a precision or a recall, and not for a loss.")
             if precision is not None or recall is not None:
                 announce([Notice("data", "With a loss, precision and recall have no effect.")])
             return request.loss.threshold(self._state.design.classes[1])
-        return scoring.event_ranking(request, self._state.table(data, options)).threshold(
-            precision, recall
-        )
+        return threshold(request, self._state.table(data, options), precision, recall, confidence)
 
     def _rows(self, data: Data, reading: dict[str, Any]) -> UsableRows:
         state = self._state
@@ -495,7 +507,10 @@ class Model(Asked):
         return boundary_of(state.fit, state.layout, state.classes, (a, b), costs)
 
     def bayes_error(self, *, tol: float = 1e-4) -> float:
-        """For a Gaussian classifier: the least possible error rate, if the model is true."""
+        """For a Gaussian classifier: the least error rate, if rows came from its Gaussians.
+
+        Real classes seldom do, so set it beside the error that `validate` finds.
+        """
         return self.bayes_risk(None, tol=tol)
 
     def bayes_risk(self, loss: LossLike | None, *, tol: float = 1e-4) -> float:

@@ -12,6 +12,7 @@ from linbayes.cli import next_steps, options, questions
 from linbayes.cli.console import Command, located, plain_messages, print_json, tell
 from linbayes.cli.options import given
 from linbayes.cli.output import plain_rows, protect, write_frames, write_rows
+from linbayes.cli.threshold import threshold, what_it_rests_on
 from linbayes.display.progress import progress_bar
 from linbayes.errors import InputError
 
@@ -170,12 +171,7 @@ def update(
 @options.as_json
 @options.level
 @options.decision
-@click.option(
-    "--precision", type=float, help="Use the lowest threshold that reaches this precision on DATA."
-)
-@click.option(
-    "--recall", type=float, help="Use the highest threshold that reaches this recall on DATA."
-)
+@options.target
 @options.reading
 @options.cluster
 def evaluate(
@@ -184,6 +180,7 @@ def evaluate(
     as_json: bool,
     precision: float | None,
     recall: float | None,
+    confidence: float | None,
     workers: int | None,
     scheduler: str | None,
     **rest: Any,
@@ -198,12 +195,12 @@ def evaluate(
         typed = given(rest)
         reading, _ = Reading.split(typed)
         table = state_of(model).table(rows, reading)
-        if precision is not None or recall is not None:
+        target = given({"precision": precision, "recall": recall, "confidence": confidence})
+        if target:
             if "threshold" in typed:
                 raise InputError("Give --threshold, or a wanted --precision or --recall, not both.")
-            typed["threshold"] = model.threshold(
-                table, precision=precision, recall=recall, priors=typed.get("priors")
-            )
+            typed["threshold"] = model.threshold(table, **target, priors=typed.get("priors"))
+            tell(what_it_rests_on(typed["threshold"]))
         scores = model.evaluate(table, **typed)
     if as_json:
         print_json(scores)
@@ -224,7 +221,7 @@ def evaluate(
 @click.option("--seed", type=int, help="Of the split.")
 @options.as_json
 @options.level
-@options.loss
+@options.decision
 @options.reading
 @options.cluster
 def validate(
@@ -326,7 +323,7 @@ def summary(model_file: str, as_json: bool, level: float) -> None:
     _show(lb.load(model_file), level, as_json)
 
 
-for question in (*questions.COMMANDS, *next_steps.COMMANDS):
+for question in (threshold, *questions.COMMANDS, *next_steps.COMMANDS):
     commands.add_command(question)
 
 
@@ -338,6 +335,7 @@ for question in (*questions.COMMANDS, *next_steps.COMMANDS):
 @click.option("--by", metavar="COLUMN", help="Also score for a new level of this column.")
 @click.option("--after", metavar="COLUMN", help="Also score for later rows, by this time.")
 @options.loss
+@options.class_priors
 @options.level
 @options.reading
 def report(model_file: str, data: str, output: str, **rest: Any) -> None:

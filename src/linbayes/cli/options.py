@@ -114,15 +114,21 @@ loss = together(
     units,
     times,
 )
+class_priors = click.option(
+    "--class-priors",
+    "priors",
+    metavar="A=P,B=P",
+    help="The class frequencies where the model is used.",
+)
 decision = together(
     loss,
-    click.option(
-        "--class-priors",
-        "priors",
-        metavar="A=P,B=P",
-        help="The class frequencies where the model is used.",
-    ),
+    class_priors,
     click.option("--threshold", type=float, help="Predict the event at this probability or more."),
+)
+target = together(
+    click.option("--precision", type=float, help="Find the threshold that has this on new rows."),
+    click.option("--recall", type=float, help="Find the threshold that catches this share."),
+    click.option("--confidence", type=float, help="The chance with which that is to hold."),
 )
 level = click.option(
     "--level",

@@ -7,7 +7,7 @@ from typing import Any
 
 from linbayes.display.describe import fact_table
 from linbayes.display.summary import Summary, Table
-from linbayes.errors import counted, quoted
+from linbayes.errors import counted, listing, quoted
 
 
 class Scores(dict[str, Any]):
@@ -38,6 +38,10 @@ def _method(scores: Mapping[str, Any]) -> str:
     return f" They were split into {folds} folds{apart}, and each was predicted from the others."
 
 
+def class_shares(priors: Mapping[Any, float]) -> str:
+    return listing(f"{100 * share:.3g}% {quoted(label)}" for label, share in priors.items())
+
+
 def describe_evaluation(scores: Mapping[str, Any]) -> Summary:
     responses = list(scores["rmse"]) if isinstance(scores.get("rmse"), dict) else []
     sentence = f"Scored on {counted(scores['n_rows'], 'row')}."
@@ -50,6 +54,8 @@ def describe_evaluation(scores: Mapping[str, Any]) -> Summary:
         sentence += f" Left out as incomplete: {counted(scores['n_dropped'], 'row')}."
     if scores.get("coverage") is not None:
         sentence += f" Coverage is of {100 * scores['level']:.6g}% prediction intervals."
+    if priors := scores.get("priors"):
+        sentence += f" The rows were reweighted to {class_shares(priors)}."
     if "threshold" in scores:
         sentence += (
             f" The event is predicted at a probability of {scores['threshold']:.6g} or more."
@@ -61,6 +67,7 @@ def describe_evaluation(scores: Mapping[str, Any]) -> Summary:
         tables.append(
             _cross_table("Confusion (columns are the predicted class)", scores["confusion"])
         )
+        tables.append(_rates(scores))
     if "loss_at_mean" in scores:
         costs = {
             "Least-risk amount": scores["loss"],
@@ -79,6 +86,19 @@ def describe_evaluation(scores: Mapping[str, Any]) -> Summary:
     if bins := scores.get("calibration"):
         tables.append(Table("Calibration", {key: [row[key] for row in bins] for key in bins[0]}))
     return Summary("Validation" if "folds" in scores else "Evaluation", [sentence], tables)
+
+
+def _rates(scores: Mapping[str, Any]) -> Table:
+    rows = scores.get("by_class") or [{"class": list(scores["confusion"])[1], **scores}]
+    columns: dict[str, Any] = {"class": [str(row["class"]) for row in rows]}
+    for name in ("precision", "recall"):
+        columns |= {
+            key: [row[key] for row in rows] for key in (name, f"{name}_lower", f"{name}_upper")
+        }
+    title = (
+        f"Precision and recall of the predicted class, with {100 * scores['level']:.6g}% intervals"
+    )
+    return Table(title, columns)
 
 
 def _cross_table(title: str, counts: Mapping[Any, Mapping[Any, float]]) -> Table:

@@ -15,7 +15,8 @@ from linbayes.core.common.labels import find_label, label_of
 from linbayes.core.decision import loss as losses
 from linbayes.core.decision.loss import ClassPriors, Loss
 from linbayes.core.decision.ranking import Ranking
-from linbayes.core.decision.scores import ClassScores
+from linbayes.core.decision.scores import ClassScores, prior_factors
+from linbayes.core.decision.thresholds import threshold_for
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, finite_array
 from linbayes.display.evaluation import Scores
 from linbayes.errors import InputError, listing, quoted
@@ -32,6 +33,12 @@ class Decision(NamedTuple):
 
     action: inputs.Labels
     risk: Vector
+
+
+class _ScoredRows(NamedTuple):
+    numbers: Indices  # of their classes
+    counts: Vector
+    factors: Vector | None  # by class, which bring them to the priors
 
 
 class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
@@ -123,23 +130,18 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         numbers = inputs.class_numbers(self.classes_, y, weight)
         return numbers, np.ones(len(y)) if weight is None else weight
 
-    def _scored_rows(self, y: Input, sample_weight: Input, n_rows: int) -> tuple[Indices, Vector]:
-        """Give each row's class number, and a weight that brings the classes to `priors`."""
+    def _scored_rows(self, y: Input, sample_weight: Input, n_rows: int) -> _ScoredRows:
         numbers, weight = self._numbered(y, sample_weight)
         if len(numbers) != n_rows:
             raise InputError(f"X has {n_rows} rows, and y has {len(numbers)}.")
         if not weight.any():
             raise InputError("No rows are left: every weight is zero.")
         if self.priors is None:
-            return numbers, weight
-        priors, counts = self._new_priors(), np.bincount(numbers, weight, len(self.classes_))
-        if (absent := self.classes_[(counts == 0) & (priors > 0)]).size:
-            raise InputError(
-                f"These rows hold none of {listing(map(quoted, absent))}, so they can't be "
-                "reweighted to priors. Score rows of every class."
-            )
-        factors = priors * counts.sum() / np.where(counts > 0, counts, 1.0)
-        return numbers, weight * factors[numbers]
+            return _ScoredRows(numbers, weight, None)
+        counts = np.bincount(numbers, weight, len(self.classes_)).astype(np.float64)
+        return _ScoredRows(
+            numbers, weight, prior_factors(self._new_priors(), counts, list(self.classes_))
+        )
 
     def _loss(self) -> Loss:
         check_is_fitted(self)
@@ -233,7 +235,8 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
             predicted = self.classes_[np.array(places)[chosen]]
             labels = inputs.checked_labels(y)
             return float(accuracy_score(labels, predicted, sample_weight=sample_weight))
-        numbers, weight = self._scored_rows(y, sample_weight, len(proba))
+        numbers, weight, factors = self._scored_rows(y, sample_weight, len(proba))
+        weight = weight if factors is None else weight * factors[numbers]
         if None in places:
             return -losses.mean_cost(table, numbers, chosen, weight)
         return float(np.average(np.array(places)[chosen] == numbers, weights=weight))
@@ -245,28 +248,27 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         *,
         precision: float | None = None,
         recall: float | None = None,
+        confidence: float | None = None,
     ) -> float:
         """A threshold on the second class's probability.
 
-        With no arguments, the one that the loss implies. With rows, the lowest that reaches the
-        wanted precision on them, or the highest that reaches the wanted recall. The rows that
+        With no arguments, the one that the loss implies. With rows, a `Threshold` that gives new
+        rows the wanted precision or recall: on average, or with that `confidence`. The rows that
         `fit` saw are scored by refits that leave them out. A frozen estimator needs new rows.
         """
         loss = self._loss()
         if len(self.classes_) != 2:
             raise InputError(f"A threshold is for two classes, and there are {len(self.classes_)}.")
-        if X is None and precision is None and recall is None:
+        if X is None and precision is None and recall is None and confidence is None:
             return loss.threshold(self.classes_[1])
         if X is None:
             raise InputError("A threshold for a precision or a recall needs rows, X and y.")
         proba = self.predict_proba(X)
-        numbers, weight = self._scored_rows(y, None, len(proba))
+        numbers, counts, factors = self._scored_rows(y, None, len(proba))
         if self._training_rows is not None and self._training_rows.are(X, numbers):
             proba = self._left_out_proba(X, numbers)
-        events = numbers == 1
-        if weight[events].any():  # so that the events still count one each
-            weight = weight / weight[events].max()
-        return Ranking.of(proba[:, 1], events, weight).threshold(precision, recall)
+        ranking = Ranking.of(proba[:, 1], numbers == 1, counts)
+        return threshold_for(ranking, precision, recall, confidence, factors)
 
     def _left_out_proba(self, X: Input, numbers: Indices) -> Matrix:
         """Give the probabilities of the training rows, each from a refit that never saw it."""
@@ -291,8 +293,8 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
     ) -> dict[str, Any]:
         """Scores on labelled rows, as `Model.evaluate` gives them."""
         log_proba = self._log_proba(X)
-        numbers, weight = self._scored_rows(y, sample_weight, len(log_proba))
+        numbers, weight, factors = self._scored_rows(y, sample_weight, len(log_proba))
         table, used = self._table(X, costs, len(numbers)), weight > 0
         table = table[used] if table.ndim == 3 else table
-        scores = ClassScores.of(log_proba[used], numbers[used], weight[used], table)
+        scores = ClassScores.of(log_proba[used], numbers[used], weight[used], table, None, factors)
         return Scores(n_rows=int(used.sum()), **scores.report(self.classes_.tolist(), self._loss()))

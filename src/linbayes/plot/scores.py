@@ -8,12 +8,21 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from linbayes.core.common.columns import Chunk
-from linbayes.core.decision.loss import cost_columns, least_risk, zero_one
+from linbayes.core.decision.loss import ClassPriors, cost_columns, least_risk, zero_one
+from linbayes.core.decision.proportions import wilson
 from linbayes.core.decision.ranking import Ranking
+from linbayes.core.decision.scores import prior_factors
 from linbayes.core.fits.fit import of_numbers
 from linbayes.core.summaries.blocks import Block, add_each
 from linbayes.errors import InputError
-from linbayes.model.checking.scoring import evaluate, event_ranking, fold_labelled, labelled_rows
+from linbayes.model.checking.scoring import (
+    evaluate,
+    event_ranking,
+    fold_labelled,
+    labelled_rows,
+    row_weights,
+    with_row_factors,
+)
 from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.predicting.request import LossLike, Request
 from linbayes.plot import rows
@@ -21,7 +30,9 @@ from linbayes.plot.style import BLUE, GREY, ORANGE, axes, dots, finish, label, l
 from linbayes.sources.frames import Data
 
 
-def calibration(model: Fitted, data: Data, *, ax: Axes | None = None) -> Axes:
+def calibration(
+    model: Fitted, data: Data, *, priors: ClassPriors | None = None, ax: Axes | None = None
+) -> Axes:
     """How often the event happened against its stated probability, with 95% Wilson intervals.
 
     With more than two classes, the event is that the predicted class is right.
@@ -37,22 +48,25 @@ def calibration(model: Fitted, data: Data, *, ax: Axes | None = None) -> Axes:
     classes = state.design.classes
     if not classes:
         raise InputError("Calibration is for classifiers. For a regression, plot its residuals.")
-    bins = evaluate(Request(state, 0.95), state.table(data))["calibration"]
-    ax, z = axes(ax), 1.96
-    count, stated, seen = (
-        np.array([row[key] for row in bins]) for key in ("count", "predicted", "observed")
-    )
-    centre = (seen * count + z**2 / 2) / (count + z**2)
-    half = z * np.sqrt(np.maximum(seen * (1 - seen) * count, 0) + z**2 / 4) / (count + z**2)
+    request = Request.checked(state, 0.95, priors=priors)
+    bins, ax = evaluate(request, state.table(data))["calibration"], axes(ax)
+    stated, seen = (np.array([row[key] for row in bins]) for key in ("predicted", "observed"))
+    count = np.array([row.get("effective_count", row["count"]) for row in bins])
+    _, lower, upper = wilson(seen * count, count, 0.95)
     ax.plot([0, 1], [0, 1], color=GREY, linestyle="--", linewidth=1, label="Perfect")
-    ax.vlines(stated, centre - half, centre + half, color=BLUE, alpha=0.5, linewidth=2)
+    ax.vlines(stated, lower, upper, color=BLUE, alpha=0.5, linewidth=2)
     ax.plot(stated, seen, "o", color=BLUE, label="Observed, 95% interval")
     event = label(classes[1], 20) if len(classes) == 2 else "the predicted class"
     return finish(ax, f"Stated probability of {event}", "Observed frequency")
 
 
 def thresholds(
-    model: Fitted, data: Data, loss: LossLike | None = None, *, ax: Axes | None = None
+    model: Fitted,
+    data: Data,
+    loss: LossLike | None = None,
+    *,
+    priors: ClassPriors | None = None,
+    ax: Axes | None = None,
 ) -> Axes:
     """The realised loss at each threshold, and the threshold that the loss implies.
 
@@ -66,7 +80,7 @@ def thresholds(
     >>> thresholds(lb.fit("y ~ x", data), data).get_ylabel()
     'Error rate'
     """
-    request = Request.checked(state_of(model), loss=loss)
+    request = Request.checked(state_of(model), loss=loss, priors=priors)
     classes = request.state.design.classes
     costs, grid = request.loss or zero_one(classes), np.linspace(0, 1, 501)
     if len(classes) != 2 or len(costs.actions) != 2:
@@ -76,7 +90,7 @@ def thresholds(
     def sums(chunk: Chunk, block: Block) -> tuple[Any, ...]:
         """Each action's cost by the step of the grid, and on events; least risk's; the weight."""
         proba, table = np.exp(request.log_proba(block)), request.cost_table(chunk)
-        weight = np.ones(len(block)) if block.weight is None else block.weight
+        weight = row_weights(request, block)
         every = np.broadcast_to(table, (len(block), 2, 2))
         spent = every[np.arange(len(block)), block.y].T * weight
         steps = np.searchsorted(grid, proba[:, 1], side="right") - 1
@@ -85,6 +99,7 @@ def thresholds(
         return by_step, weight @ every[:, 1], least, weight.sum()
 
     labelled = labelled_rows(request, state_of(model).table(data), holes=True)
+    request = with_row_factors(request, labelled)
     by_step, on_events, least, total = fold_labelled(request, labelled, sums, add_each)[1]
     acting, above = int(on_events.argmin()), np.cumsum(by_step[:, ::-1], axis=1)[:, ::-1]
     realised = (above[acting] + by_step[1 - acting].sum() - above[1 - acting]) / total
@@ -103,14 +118,20 @@ def thresholds(
     )
 
 
-def _ranking(model: Fitted, data: Data) -> Ranking:
-    ranking = event_ranking(Request(state_of(model)), state_of(model).table(data))
-    if not ranking.weights.any(axis=1).all():
+def _ranking(model: Fitted, data: Data, priors: ClassPriors | None) -> Ranking:
+    request = Request.checked(state_of(model), priors=priors)
+    ranking = event_ranking(request, request.state.table(data))
+    if not (counts := ranking.weights.sum(axis=1)).all():
         raise InputError("This plot needs rows of both classes.")
-    return ranking
+    if request.priors is None:
+        return ranking
+    factors = prior_factors(request.priors, counts, request.classes)
+    return Ranking(ranking.scores, ranking.weights * factors[:, None])
 
 
-def roc(model: Fitted, data: Data, *, ax: Axes | None = None) -> Axes:
+def roc(
+    model: Fitted, data: Data, *, priors: ClassPriors | None = None, ax: Axes | None = None
+) -> Axes:
     """The share of events caught against the share of false alarms, as the threshold falls.
 
     Examples
@@ -120,7 +141,7 @@ def roc(model: Fitted, data: Data, *, ax: Axes | None = None) -> Axes:
     >>> roc(lb.fit("y ~ x", data), data).get_legend().get_texts()[0].get_text()
     'The model: AUC 0.889'
     """
-    ranking, ax = _ranking(model, data), axes(ax)
+    ranking, ax = _ranking(model, data, priors), axes(ax)
     rates = np.pad(ranking.at_or_above(), ((0, 0), (0, 1))) / ranking.weights.sum(axis=1)[:, None]
     shown = np.unique(np.linspace(0, rates.shape[1] - 1, rows.MOST_POINTS).round()).astype(int)
     ax.plot(*rates[:, shown], color=BLUE, linewidth=2, label=f"The model: AUC {ranking.auc():.3f}")
@@ -129,7 +150,9 @@ def roc(model: Fitted, data: Data, *, ax: Axes | None = None) -> Axes:
     return finish(ax, f"False alarms: share of {other} flagged", f"Share of {event} caught")
 
 
-def net_benefit(model: Fitted, data: Data, *, ax: Axes | None = None) -> Axes:
+def net_benefit(
+    model: Fitted, data: Data, *, priors: ClassPriors | None = None, ax: Axes | None = None
+) -> Axes:
     """What acting at each threshold gains, against acting on every row or on none.
 
     The benefit is the events caught for each row, less the false alarms at the threshold's odds.
@@ -141,7 +164,7 @@ def net_benefit(model: Fitted, data: Data, *, ax: Axes | None = None) -> Axes:
     >>> net_benefit(lb.fit("y ~ x", data), data).get_ylabel()
     'Net benefit, in events caught a row'
     """
-    ranking, ax = _ranking(model, data), axes(ax)
+    ranking, ax = _ranking(model, data, priors), axes(ax)
     grid = np.linspace(0, min(max(1.2 * ranking.scores[-1], 1e-9), 0.99), 397)
     above = np.pad(ranking.at_or_above(), ((0, 0), (0, 1))) / ranking.weights.sum()
     (alarms, caught), odds = above[:, np.searchsorted(ranking.scores, grid)], grid / (1 - grid)

@@ -14,9 +14,10 @@ from linbayes.core.common.columns import Chunk
 from linbayes.core.fits.fit import of_numbers
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.errors import InputError
-from linbayes.model.checking.diagnosis import from_training, sampled
+from linbayes.model.checking.diagnosis import sampled
 from linbayes.model.checking.residuals import observed, spans_of
 from linbayes.model.checking.scoring import labelled_rows
+from linbayes.model.checking.training_rows import from_training
 from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.predicting.draws import simulated, simulation_for, trials_of
 from linbayes.model.predicting.request import Request
@@ -78,7 +79,7 @@ def quantile_residuals(
         size = int(np.clip(running[-1], len(rows), MOST_POINTS))
         rows = rows.take(np.searchsorted(running, (np.arange(size) + 0.5) * running[-1] / size))
     # Groups and series follow their own rows, whose residuals would look too small.
-    own = state.layout.has_scales and from_training(Request(state), sampled(Request(state), table))
+    own = state.layout.has_scales and from_training(state, sampled(Request(state), table))
     z, ax = ndtri(spans_of(state, rows, held_out=own).drawn(rng)), axes(ax)
     if also:
         ((name, kind),) = also.items()

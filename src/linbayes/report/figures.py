@@ -14,6 +14,7 @@ from matplotlib.axes import Axes
 from linbayes import plot
 from linbayes.core.decision.loss import Loss, cost_columns
 from linbayes.core.fits.fit import of_classes, of_numbers
+from linbayes.core.linalg.arrays import Vector
 from linbayes.errors import InputError
 from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.predicting.request import Request
@@ -76,7 +77,7 @@ def pictures(
             for term in group.terms[:3]
         ),
         *(
-            _for_classes(model, table, few, request.loss)
+            _for_classes(model, request, table, few)
             if state.design.classes
             else _for_regression(model, request, few)
         ),
@@ -170,10 +171,11 @@ def _for_regression(model: Fitted, request: Request, few: rows.Thinned) -> list[
     ]
 
 
-def _for_classes(
-    model: Fitted, table: Table, few: rows.Thinned, loss: Loss | None
-) -> list[Drawing]:
+def _for_classes(model: Fitted, request: Request, table: Table, few: rows.Thinned) -> list[Drawing]:
+    loss, priors = request.loss, request.priors
     fixed = None if loss is None or cost_columns(loss) else loss
+    if priors is not None:  # those two plots would show the choices under other frequencies
+        return _for_scores(model, table, loss, priors)
     return [
         (
             "Decision regions",
@@ -185,30 +187,38 @@ def _for_classes(
             "Vertical lines are where the choice changes.",
             partial(plot.densities, model, loss=fixed),
         ),
-        (
-            "Calibration",
-            "Probabilities can be believed where the intervals reach the dashed line.",
-            partial(plot.calibration, model, table),
-        ),
+        *_for_scores(model, table, loss, None),
         (
             "Probabilities by true class",
             "The less the classes overlap, the better they can be told apart.",
             partial(_probabilities, model, few),
         ),
+    ]
+
+
+def _for_scores(
+    model: Fitted, table: Table, loss: Loss | None, priors: Vector | None
+) -> list[Drawing]:
+    return [
+        (
+            "Calibration",
+            "Probabilities can be believed where the intervals reach the dashed line.",
+            partial(plot.calibration, model, table, priors=priors),
+        ),
         (
             "Events caught against false alarms",
             "The nearer the curve comes to the top left corner, the better.",
-            partial(plot.roc, model, table),
+            partial(plot.roc, model, table, priors=priors),
         ),
         (
             "Net benefit",
             "The model is worth using at thresholds where its line is above both others.",
-            partial(plot.net_benefit, model, table),
+            partial(plot.net_benefit, model, table, priors=priors),
         ),
         (
             "Loss against threshold",
             "What each threshold would have cost on these rows.",
-            partial(plot.thresholds, model, table, loss),
+            partial(plot.thresholds, model, table, loss, priors=priors),
         ),
     ]
 

@@ -14,7 +14,7 @@ from jinja2 import Environment
 from linbayes import __version__
 from linbayes.core.common.notices import kept_notices
 from linbayes.core.decision.loss import Loss
-from linbayes.display.evaluation import describe_evaluation
+from linbayes.display.evaluation import Scores, class_shares, describe_evaluation
 from linbayes.display.results import as_frame
 from linbayes.display.summary import Table
 from linbayes.display.text import with_flags
@@ -50,6 +50,8 @@ _GLOSSARY = {
     "Ranked probability": "A Brier score that counts near misses less. Lower is better.",
     "Brier": "The mean squared error of the stated probabilities. Lower is better.",
     "AUC": "How often an event is given a higher probability than another row. Chance is 0.5.",
+    "Precision": "Of the rows that are predicted to be of a class, the share that are.",
+    "Recall": "Of the rows that are of a class, the share that are predicted to be.",
     "Calibration": "Whether things happen as often as their stated probability.",
     "Log evidence": "How well the model foresaw the rows. It serves only to compare models.",
     "Degrees of freedom": "Of a smooth, how much it bends: 1 is a straight line.",
@@ -75,6 +77,15 @@ def _sample_sentence(table: SampledTable) -> str:
         return ""
     used, read = len(table.rows), table.n_read
     return f"Scores, checks and plots use a random {used:,} of the {read:,} rows."
+
+
+def _reweighting(scores: Scores) -> list[str]:
+    if "priors" not in scores:
+        return []
+    return [
+        f"Scores, costs and their plots are for rows that are {class_shares(scores['priors'])}. "
+        "Effects and checks are for the rows as they were given."
+    ]
 
 
 def _loss_table(loss: Loss) -> Table:
@@ -127,7 +138,7 @@ def write_report(
         fitted=findings.what_was_fitted(state),
         effects=[findings.effect_sentence(request, row, level) for row in effects],
         predicts=[
-            " ".join([*findings.how_well(request, scores, level), how]),
+            " ".join([*findings.how_well(request, scores, level), how, *_reweighting(scores)]),
             *(findings.how_well_when(request, each, level) for each in harder),
         ],
         faults=faults,
@@ -141,7 +152,8 @@ def write_report(
         glossary={
             k: v
             for k, v in _GLOSSARY.items()
-            if re.search(rf"(?<!odds )(?<!hazard )(?<!time )\b{k.casefold()}", words)
+            if (state.design.classes or k != "Precision")
+            and re.search(rf"(?<!odds )(?<!hazard )(?<!time )\b{k.casefold()}", words)
         },
         sample=_sample_sentence(table),
         version=__version__,

@@ -12,8 +12,8 @@ from linbayes.core.common.columns import Categories, Kind
 from linbayes.core.inference.leave_one_out import fixed_parameters
 from linbayes.display.evaluation import Scores
 from linbayes.errors import InputError
-from linbayes.model.checking.diagnosis import from_training
 from linbayes.model.checking.scoring import evaluate
+from linbayes.model.checking.training_rows import from_training
 from linbayes.model.checking.validation import validate
 from linbayes.model.predicting.request import Request
 from linbayes.model.rows import label_kind, ordered_kind
@@ -37,7 +37,7 @@ class Harder:
 def usual_scores(request: Request, table: SampledTable) -> tuple[Scores, str]:
     """Out of sample if that can be had, and a sentence that says how."""
     state, sampled_only = request.state, table.n_read > len(table.rows)
-    if not from_training(request, table):
+    if not from_training(state, table):
         return evaluate(request, table), "These are not the very rows that the model learned from."
     fixed = fixed_parameters(state.fit)
     try:
@@ -86,7 +86,7 @@ def harder_scores(
 ) -> list[Harder]:
     """A split that was asked for must succeed. The model's own are tried on its own rows."""
     state, found = request.state, []
-    own_rows = from_training(request, table)
+    own_rows = from_training(state, table)
 
     def scored(case: str, how: str, asked: bool, folds: int | str, **split: Any) -> None:
         try:

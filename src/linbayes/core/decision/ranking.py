@@ -1,15 +1,14 @@
-"""What follows from ranking rows by probability: the AUC, and thresholds that reach a target."""
+"""What follows from ranking rows by probability: the area under the ROC curve, and its error."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from linbayes.core.common import checks
 from linbayes.core.linalg.arrays import Mask, Matrix, Vector
-from linbayes.errors import InputError
 
 _MOST_DISTINCT = 200_000
 
@@ -40,47 +39,28 @@ class Ranking:
         )
 
     def auc(self) -> float:
-        others, events = self.weights
-        pairs = others.sum() * events.sum()
-        return float(events @ (np.cumsum(others) - others / 2) / pairs) if pairs else math.nan
-
-    def auc_error(self) -> float:
-        """DeLong's standard error."""
-        variance = 0.0
-        for own, other in (self.weights, self.weights[::-1]):
-            if own.sum() <= 1 or not other.any():
-                return math.nan
-            places = (np.cumsum(other) - other / 2) / other.sum()
-            variance += (
-                own @ (places - own @ places / own.sum()) ** 2 / (own.sum() * (own.sum() - 1))
-            )
-        return math.sqrt(variance)
+        return auc_within([self])[0]
 
     def at_or_above(self) -> Matrix:
         return np.cumsum(self.weights[:, ::-1], axis=1, dtype=np.float64)[:, ::-1]
 
-    def threshold(self, precision: float | None, recall: float | None) -> float:
-        """The lowest threshold with the wanted precision, or the highest with the wanted recall."""
-        if (precision is None) == (recall is None):
-            raise InputError("Give either a wanted precision or a wanted recall.")
-        others, events = self.at_or_above()
-        if not events[0]:
-            raise InputError("These rows hold no event, so precision and recall are undefined.")
-        if recall is not None:
-            wanted = checks.number("recall", recall, high=1.0)
-            return _just_below(self.scores[events / events[0] >= wanted - 1e-12][-1])
-        wanted, reached = (
-            checks.number("precision", precision, high=1.0),
-            events / (events + others),
-        )
-        if reached.max() < wanted - 1e-12:
-            raise InputError(
-                f"No threshold reaches a precision of {wanted:g} on these rows. "
-                f"The most is {reached.max():.3g}."
-            )
-        return _just_below(self.scores[reached >= wanted - 1e-12][0])
 
+def auc_within(rankings: Sequence[Ranking], counts: Vector | None = None) -> tuple[float, float]:
+    """Return the AUC over the pairs of rows that share a ranking, and DeLong's standard error.
 
-def _just_below(probability: float) -> float:
-    """So that the row which set the threshold still reaches it after a rounding error."""
-    return float(probability) * (1 - 1e-13)
+    `counts` are the numbers of other rows and of events, where the weights are not counts.
+    """
+    totals = np.array([ranking.weights.sum(axis=1) for ranking in rankings])
+    if not (pairs := totals.prod(axis=1).sum()):
+        return math.nan, math.nan
+    weights = np.hstack([ranking.weights for ranking in rankings])
+    opposite = np.repeat(totals[:, ::-1].T, [len(each.scores) for each in rankings], axis=1)
+    below = np.hstack([each.weights.cumsum(axis=1) for each in rankings]) - weights / 2
+    # At each score, the weight of the opposite rows that a row is rightly ordered with.
+    wins = np.array([opposite[0] - below[1], below[0]])
+    auc, sizes = float(weights[1] @ wins[1] / pairs), totals.sum(axis=0)
+    counts = sizes if counts is None else counts
+    if counts.min() <= 1:
+        return auc, math.nan
+    squares = (weights * (wins - auc * opposite) ** 2).sum(axis=1)
+    return auc, math.sqrt(squares @ (sizes / (counts - 1))) / pairs

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from linbayes.core.decision.loss import Loss, least_risk, predicted_class
+from linbayes.core.decision.proportions import precision_and_recall
 from linbayes.core.decision.ranking import Ranking
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector, row_squares
-from linbayes.errors import InputError
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector, or_one, row_squares
+from linbayes.errors import InputError, listing, quoted
 
 _N_BINS = 10
 
@@ -24,12 +25,13 @@ class ClassScores:
     log_loss: float
     brier: float
     ranked: float  # the same for the chances of at most each class, which suits ordered ones
-    calibration: Matrix  # weight, predicted and observed, by bin
+    calibration: Matrix  # weight, predicted, observed, and weight times its factor, by bin
     rankings: tuple[Ranking, ...]
     realised: float
     most_probable: float  # the cost of acting as if the most probable class were certain
     constant: Vector  # the cost of always taking each action
     actions: Matrix  # true class by action taken
+    counts: Matrix  # the confusion before any reweighting, which the intervals rest on
 
     @staticmethod
     def of(
@@ -38,9 +40,12 @@ class ClassScores:
         weight: Vector | None,
         table: Any,
         threshold: float | None = None,
+        factors: Vector | None = None,
     ) -> ClassScores:
+        """`factors` multiply the weight of each class's rows."""
         n_rows, n_classes = log_proba.shape
-        weight = np.ones(n_rows) if weight is None else weight
+        counts = np.ones(n_rows) if weight is None else weight
+        weight = counts if factors is None else counts * factors[y]
         proba, rows, guess = np.exp(log_proba), np.arange(n_rows), log_proba.argmax(axis=1)
         truth = np.eye(n_classes)[y]
         said = np.eye(n_classes)[predicted_class(log_proba, threshold)]
@@ -49,8 +54,7 @@ class ClassScores:
         claimed = np.ones_like(guess) if binary else guess
         stated = proba[rows, claimed]
         bins = np.minimum((stated * _N_BINS).astype(np.intp), _N_BINS - 1)
-        sums = (weight, weight * stated, weight * (y == claimed))
-        ranked = {1: log_proba[:, 1] - log_proba[:, 0]} if binary else dict(enumerate(log_proba.T))
+        sums = (weight, weight * stated, weight * (y == claimed), weight**2 / or_one(counts))
         action = least_risk(proba, table)[0]
         costs = table[y] if table.ndim == 2 else table[rows, y]
         return ClassScores(
@@ -59,11 +63,12 @@ class ClassScores:
             float(weight @ row_squares(proba - truth)) / (2 if binary else 1),
             float(weight @ row_squares((proba - truth).cumsum(axis=1))) / (n_classes - 1),
             np.stack([np.bincount(bins, values, _N_BINS) for values in sums]).astype(np.float64),
-            tuple(Ranking.of(scores, y == at, weight) for at, scores in ranked.items()),
+            class_rankings(log_proba, y, weight),
             float(weight @ costs[rows, action]),
             float(weight @ costs[rows, least_risk(np.eye(n_classes)[guess], table)[0]]),
             weight @ costs,
             (truth.T * weight) @ np.eye(costs.shape[1])[action],
+            (truth.T * counts) @ said,
         )
 
     def merge(self, other: ClassScores) -> ClassScores:
@@ -78,13 +83,41 @@ class ClassScores:
             self.most_probable + other.most_probable,
             self.constant + other.constant,
             self.actions + other.actions,
+            self.counts + other.counts,
         )
 
+    @property
+    def _is_reweighted(self) -> bool:
+        return not np.array_equal(self.confusion, self.counts)
+
+    def rates(self, classes: Sequence[Any], level: float) -> dict[str, Any]:
+        """Return the event's precision and recall or, of more classes, each one's."""
+        totals = self.confusion.sum(axis=1)
+        priors = totals / totals.sum() if self._is_reweighted else None
+        if len(classes) == 2:
+            return precision_and_recall(self.counts, 1, level, priors)
+        each = (precision_and_recall(self.counts, at, level, priors) for at in range(len(classes)))
+        return {
+            "by_class": [{"class": label, **own} for label, own in zip(classes, each, strict=True)]
+        }
+
+    def effective_counts(self) -> Matrix:
+        """Return for each ranking Kish's effective numbers of other rows and of events."""
+        totals, counts = self.confusion.sum(axis=1), self.counts.sum(axis=1)
+        squares = totals**2 / or_one(counts)
+        others = (totals.sum() - totals) ** 2 / or_one(squares.sum() - squares)
+        return np.column_stack([others, counts])[-len(self.rankings) :]
+
     def report(
-        self, classes: Sequence[Any], loss: Loss | None, *, ordered: bool = False
+        self,
+        classes: Sequence[Any],
+        loss: Loss | None,
+        level: float = 0.95,
+        *,
+        ordered: bool = False,
     ) -> dict[str, Any]:
         total = float(self.confusion.sum())
-        weights, stated, observed = self.calibration
+        weights, stated, observed, squares = self.calibration
         aucs = [auc for ranking in self.rankings if not math.isnan(auc := ranking.auc())]
         report: dict[str, Any] = {
             "accuracy": float(self.confusion.trace()) / total,
@@ -92,6 +125,8 @@ class ClassScores:
             "brier": self.brier / total,
             **({"ranked_probability_score": self.ranked / total} if ordered else {}),
             "auc": sum(aucs) / len(aucs) if aucs else None,
+            **self.rates(classes, level),
+            "level": level,
             "calibration_error": float(np.abs(stated - observed).sum()) / total,
             "confusion": _labelled(self.confusion, classes, classes),
             "calibration": [
@@ -101,6 +136,11 @@ class ClassScores:
                     "count": _count(weights[at]),
                     "predicted": float(stated[at] / weights[at]),
                     "observed": float(observed[at] / weights[at]),
+                    **(
+                        {"effective_count": float(weights[at] ** 2 / squares[at])}
+                        if self._is_reweighted
+                        else {}
+                    ),
                 }
                 for at in np.flatnonzero(weights).tolist()
             ],
@@ -117,6 +157,25 @@ class ClassScores:
             "best_constant_action": loss.actions[int(self.constant.argmin())],
             "actions": _labelled(self.actions, classes, loss.actions),
         }
+
+
+def class_rankings(log_proba: Matrix, y: Indices, weight: Vector) -> tuple[Ranking, ...]:
+    """Rank the rows by the event's log odds or, of more classes, by each one's log probability."""
+    if log_proba.shape[1] == 2:
+        return (Ranking.of(log_proba[:, 1] - log_proba[:, 0], y == 1, weight),)
+    return tuple(Ranking.of(scores, y == at, weight) for at, scores in enumerate(log_proba.T))
+
+
+def prior_factors(priors: Vector, counts: Vector, classes: Sequence[Any]) -> Vector:
+    """Return the factors on each class's rows that bring these counts to the priors."""
+    if absent := [
+        quoted(classes[at]) for at in np.flatnonzero((counts == 0) & (priors > 0)).tolist()
+    ]:
+        raise InputError(
+            f"These rows hold none of {listing(absent)}, so they can't be reweighted to priors. "
+            "Score rows of every class."
+        )
+    return priors * counts.sum() / or_one(counts)
 
 
 def _count(weight: float) -> float:

@@ -51,6 +51,14 @@ class CensoredScores:
         return found
 
 
+def concordance_within(fits: Sequence[CensoredScores]) -> float:
+    """Return the concordance of the pairs of rows that one and the same fit scored."""
+    runs = [(at, *run[:4]) for at, fit in enumerate(fits) for run in fit.runs]
+    places, bounds, strata, weights, risks = zip(*runs, strict=True)
+    apart = [own * len(fits) + at for at, own in zip(places, strata, strict=True)]
+    return concordance(*map(np.concatenate, (risks, bounds, apart, weights)))
+
+
 def product_limit(bounds: Bounds, weight: Vector, *, of_censoring: bool = False) -> Matrix:
     """Kaplan and Meier's: each time at which a row ends, and the share that outlasts it.
 

@@ -45,6 +45,7 @@ class LeftOut:
     forecast: Any  # a law for each response, or the log probabilities
     log_density: Matrix  # of what was seen, by response
     unsafe: Mask
+    leverage: Vector
 
 
 def is_maximised(fit: Any) -> bool:
@@ -79,7 +80,7 @@ def left_out(fit: Any, rows: Block) -> LeftOut:
     forecast = each[0].forecast if rows.y.ndim == 1 else [own.forecast for own in each]
     logs = np.column_stack([own.log_density for own in each])
     unsafe = reduce(operator.or_, (own.unsafe for own in each)) | ~np.isfinite(logs).all(axis=1)
-    return LeftOut(forecast, logs, unsafe)
+    return LeftOut(forecast, logs, unsafe, np.max([own.leverage for own in each], axis=0))
 
 
 def _of_response(fit: Any, predictor: Predictor, rows: Block) -> LeftOut:
@@ -126,25 +127,26 @@ def _exactly(predictor: Predictor, rows: Block, removed: Any) -> LeftOut:
         weights = weights if len(spread.weights) > 1 else np.ones_like(errors)
         own = Mixture(spread.weights, errors, square - noise, dof)
         law = _law(predictor.family, rows.y[:, None] - errors, own, noise, weights)
-    return LeftOut(law, logs, np.zeros(len(rows), dtype=bool))
+    return LeftOut(law, logs, np.zeros(len(rows), dtype=bool), removed * leverage @ spread.weights)
 
 
 def _by_one_step(fit: Any, predictor: Predictor, rows: Block, removed: Any) -> LeftOut:
     slopes, curvatures = predictor.row_terms(rows)
     covariances, size = predictor.covariances(rows), slopes.shape[1]
     leverage = np.reshape(removed, (-1, 1, 1)) * curvatures @ covariances
-    unsafe = ~(leverage.trace(axis1=1, axis2=2) < _MOST_LEVERAGE)
+    traces = leverage.trace(axis1=1, axis2=2)
+    unsafe = ~(traces < _MOST_LEVERAGE)
     slack = np.eye(size) - np.where(unsafe[:, None, None], 0.0, leverage)
     covariances = covariances / slack if size == 1 else covariances @ np.linalg.inv(slack)
     step = np.einsum("nij,nj->ni", covariances, removed * slopes)
     eta, unsafe = predictor.eta(rows).T + step, unsafe | (row_squares(step) > _MOST_STEP**2)
     if isinstance(fit, LogisticFit):
         log_proba = fit.of_eta(eta, (covariances + covariances.swapaxes(-1, -2)) / 2)
-        return LeftOut(log_proba, log_proba[np.arange(len(rows)), rows.y], unsafe)
+        return LeftOut(log_proba, log_proba[np.arange(len(rows)), rows.y], unsafe, traces)
     posterior = cast(SharedBasis, predictor.posterior)
     spread = Mixture.single(covariances[:, 0, 0], posterior.dof)
     law = fit.family.law(eta[:, 0], spread, posterior.dispersions, plug_in=True)
-    return LeftOut(law, law.log_density(rows.y), unsafe)
+    return LeftOut(law, law.log_density(rows.y), unsafe, traces)
 
 
 def _by_cavities(fit: Any, predictor: Predictor, rows: Block, removed: Any) -> LeftOut:
@@ -165,14 +167,17 @@ def _by_cavities(fit: Any, predictor: Predictor, rows: Block, removed: Any) -> L
     means, variances = cavity((mean, variance), (precision, natural))
     densities = family.tilted(y, means, variances, 1.0)[0] + family.log_saturated(y)
     weights, logs = _reweighted(spread.weights, densities.T)
-    unsafe = (weights * (precision * variance).T).sum(axis=1) > _MOST_LEVERAGE
+    leverage = (weights * (precision * variance).T).sum(axis=1)
+    unsafe = leverage > _MOST_LEVERAGE
     unsafe |= row_squares(weights) > max(10 * float(spread.weights @ spread.weights), 0.3)
     if not isinstance(predictor.family, Regression):
         each = averaged_log_proba(means.T.ravel(), variances.T.ravel(), fit.predictive)
         log_proba = log_sum_exp(each.reshape(len(y), -1, 2) + log_of(weights)[:, :, None], axis=1)
-        return LeftOut(log_proba, log_proba[np.arange(len(y)), y], unsafe)
+        return LeftOut(log_proba, log_proba[np.arange(len(y)), y], unsafe, leverage)
     own, dispersions = replace(spread, squares=variances.T), posterior.dispersions + 0 * weights
-    return LeftOut(_law(predictor.family, means.T, own, dispersions, weights), logs, unsafe)
+    return LeftOut(
+        _law(predictor.family, means.T, own, dispersions, weights), logs, unsafe, leverage
+    )
 
 
 def with_leave_one_out(fit: RegressionFit, source: Source) -> RegressionFit:

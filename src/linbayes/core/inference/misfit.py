@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from linbayes.core.linalg.arrays import Indices, Matrix, Vector, column_norms, d
 from linbayes.core.summaries.timeline import as_points
 
 _FEWEST_NEIGHBOURS = 8
+_SURPRISING = 4.0  # a level's squared residuals over their expected sum
 
 
 class Pattern(NamedTuple):
@@ -42,6 +43,9 @@ class Residuals:
     sharpness: Vector
     counts: Vector
     spent: float = 0.0  # the degrees of freedom that groups and smooths took from them
+    # Of classes, z has a variance of 1 however small its usual value. Where they lie far apart that
+    # rests on rare surprises, and the spread of the rows that were seen is no yardstick.
+    least_variance: float = 0.0
 
     def _scaled(self, columns: Matrix) -> Matrix:
         return columns * (self.sharpness * np.sqrt(self.counts))[:, None]
@@ -67,6 +71,7 @@ class Residuals:
         dof, total = self.counts.sum() - self.spent - given.shape[1] - size, residual @ residual
         if not size or dof < 3 or not total > 0:
             return Pattern(1.0, 0.0, 0 * residual)
+        total = max(total, self.least_variance * self.counts.sum())
         rest = max(total - along @ along, 1e-300) / dof
         p_value = float(fdtrc(size, dof, along @ along / size / rest))
         if robust:
@@ -91,7 +96,7 @@ class Residuals:
             return 1.0, 0.0
         means = np.bincount(codes, self.counts * self.sharpness * self.z) / sizes
         z, spent = self.z - self.sharpness * means[codes], max(self.spent, len(np.unique(codes)))
-        return Residuals(z, self.sharpness * x, self.counts, spent).within(codes)
+        return replace(self, z=z, sharpness=self.sharpness * x, spent=spent).within(codes)
 
     def within(self, codes: Indices) -> tuple[float, float]:
         """Whether rows of one level are alike: the p-value, and their correlation."""
@@ -99,14 +104,15 @@ class Residuals:
         z = self.z - self.sharpness * (weight @ self.z) / (weight @ self.sharpness)
         sizes = dense(np.bincount(codes, weight * self.sharpness))
         levels = int(np.count_nonzero(sizes))
-        between = float((np.bincount(codes, weight * z) ** 2 / or_one(sizes)).sum())
+        variances = sizes
+        if self.least_variance:  # one surprise alone then says nothing of its level
+            squares = np.bincount(codes, weight * self.sharpness * z**2)
+            variances = np.maximum(sizes, squares / _SURPRISING)
+        between = float((np.bincount(codes, weight * z) ** 2 / or_one(variances)).sum())
         if levels < 2 or n - levels < max(3, n / 10) or not between > 0:
             return 1.0, 0.0
-        ratio = (
-            between
-            / (levels - 1)
-            / (max(self.counts @ z**2 - between, 1e-12 * between) / (n - levels))
-        )
+        total = max(float(self.counts @ z**2), self.least_variance * n)
+        ratio = between / (levels - 1) / (max(total - between, 1e-12 * between) / (n - levels))
         return float(fdtrc(levels - 1, n - levels, ratio)), (ratio - 1) / (ratio - 1 + n / levels)
 
     def kurtosis(self) -> tuple[float, float]:

@@ -197,13 +197,8 @@ class GaussianClasses(ClassMethod[GaussianFit]):
         kept = [
             np.sum(a.root**2) / (np.sum(b.root**2) or 1.0) for a, b in zip(shrunk, raw, strict=True)
         ]
-        return Blends(
-            means,
-            [part.scaled(np.where(idle, 0.0, 1.0)) for part in shrunk],
-            np.array(kept),
-            sd,
-            self.ddof,
-        )
+        live = [part.scaled(np.where(idle, 0.0, 1.0)) for part in shrunk]
+        return Blends(means, live, np.array(kept), sd, self.ddof, max(int((~idle).sum()), 1))
 
     def _tuned(
         self, classes: ClassScatters, blends: Blends, tuning: Tuning, notices: list[Notice]

@@ -35,6 +35,7 @@ class Blends:
     kept: Vector  # the share of each scatter that such shrinkage kept
     sd: Vector  # pooled within the classes, and never 0
     ddof: float
+    n_columns: int  # of those that vary
 
     @cached_property
     def weights(self) -> Vector:

@@ -28,6 +28,7 @@ _OFFSET_SD = 1.0
 _TIE = 1e-3  # in log loss, added for each step along a list of candidates
 _TILE = 2**15  # numbers, so that a tile stays in the cache while it is squared
 _MOST_POOLED_CELLS = 2e7
+_MOST_WEIGHT = 1e8  # beyond this, rounding would hide the priors
 _THREADED = 20_000  # rows x classes
 
 
@@ -50,7 +51,7 @@ def poolings_for(blends: Blends) -> tuple[float, ...]:
     n_rows, n_columns = sum(len(own.root) for own in blends.scatters), len(blends.sd)
     if n_rows < n_columns and len(blends.scatters) * n_rows * n_columns > _MOST_POOLED_CELLS:
         return 1.0, 0.0  # between those, every class needs a root as large as the whole table
-    lent = np.array(_BORROWED) * len(blends.sd)
+    lent = np.array(_BORROWED) * blends.n_columns
     return 1.0, *(lent / (lent + blends.weights.mean())).tolist(), 0.0
 
 
@@ -152,6 +153,7 @@ def calibrated(
     that has only the share `seen` of the columns gets that share of the offsets.
     """
     seen = np.ones(len(rows)) if seen is None else seen
+    rows = replace(rows, weight=rows.weight * min(_MOST_WEIGHT / rows.weight.sum(), 1.0))
     objective = partial(_calibration_terms, logs, rows, np.log(shares), seen)
     point = np.append(math.log(tuning.power), tuning.offsets)
     value, gradient, hessian = objective(point)

@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,13 @@ import polars as pl
 from linbayes.core.common.columns import Chunk, Kind
 from linbayes.core.common.labels import label_of
 from linbayes.core.common.notices import announce
+from linbayes.core.fits.densities import GaussianFit
 from linbayes.core.linalg.arrays import Matrix, Vector, dense, log_softmax
 from linbayes.core.methods import registry
 from linbayes.core.methods.laplace import likelihood_statistics
 from linbayes.core.summaries.blocks import add_each, weighted_sum
 from linbayes.formula.jacobian import slope
-from linbayes.model.checking.held_out import scores_by_row
+from linbayes.model.checking.by_row import RowScores, scores_by_row
 from linbayes.model.checking.nested import Likelihood, likelihood_of, p_values
 from linbayes.model.checking.scoring import require_one_to_decide
 from linbayes.model.fitting.fit import fit_plan, plan_for
@@ -62,8 +64,7 @@ def comparison(
     by_row, unlike = _jacobians(states, rows)
     requests = [Request.checked(state, times=times) for state in states]
     require_one_to_decide(requests[0])
-    held_out = [scores_by_row(request, rows) for request in requests]
-    each = [by_row for by_row, _ in held_out]
+    each = [scores_by_row(request, rows) for request in requests]
     weight, name = None, rows.weights
     if name is not None and len(by_row) > 1 and not states[0].precisions:
         weight = np.concatenate(
@@ -83,13 +84,12 @@ def comparison(
     # An error in log(y) and one in y are in different units, and no Jacobian mends that.
     alike = len({frozenset(state.design.formula.responses) for state in states}) == 1
     rescaled = None if alike else "Scores include the Jacobian of each response's transform."
-    # A partial likelihood is of the order of the events alone.
-    partial = np.array([state.method.has_baseline for state in states])
-    unlike_likelihoods = np.where(partial & ~partial.all(), np.nan, 0.0)
+    unlike_likelihoods = list(map(partial(_unlike_likelihood, states), states))
+    no_criteria = np.array([np.nan if why else 0.0 for why in unlike_likelihoods])
     likelihoods = [likelihood_of(state, rows) for state in states]
     aic, bic = np.array(list(map(_criteria, states, likelihoods))).T
     tests = {"p_value": p_values(states, likelihoods, rows)}
-    scores, squares = np.array(list(map(_left_out, states, each))).T
+    scores, squares = np.array(list(map(_left_out, each))).T
     return pl.DataFrame(
         {
             "formula": [state.design.text for state in states],
@@ -100,21 +100,40 @@ def comparison(
             "probability": probability,
             "loo_rmse": np.sqrt(squares) if alike else np.full(len(states), np.nan),
             "loo_log_score": scores + jacobians / counts,
-            "aic": aic - 2 * jacobians + unlike_likelihoods,
-            "bic": bic - 2 * jacobians + unlike_likelihoods,
+            "aic": aic - 2 * jacobians + no_criteria,
+            "bic": bic - 2 * jacobians + no_criteria,
             "note": pl.Series(
                 [
-                    rescaled if ok else mismatch or _why_none(s)
-                    for s, ok in zip(states, known, strict=True)
+                    " ".join(filter(None, [rescaled if ok else mismatch or _why_none(s), why]))
+                    or None
+                    for s, ok, why in zip(states, known, unlike_likelihoods, strict=True)
                 ],
                 dtype=pl.String,
             ),
             **_differences(each, by_row, scores + jacobians / counts),
-            **_of_censored(requests[0], [scores for _, scores in held_out]),
+            **_of_censored(requests[0], [own.of_censored if own else {} for own in each]),
             **(tests if any(state.fit.classical for state in states) else {}),
         },
         nan_to_null=True,
     )
+
+
+def _unlike_likelihood(states: list[State], state: State) -> str | None:
+    """Say why a model's AIC and BIC can't be set beside the others', if they can't."""
+    if len({_modelled(other) for other in states}) == 1 or not state.fit.classical:
+        return None
+    if isinstance(state.fit, GaussianFit):
+        return "Its BIC is of the columns as well as the classes, so it can't be compared here."
+    if state.method.has_baseline:
+        return "Its partial likelihood is of other orderings, so its AIC can't be compared here."
+    return None
+
+
+def _modelled(state: State) -> object:
+    """Return what a model's likelihood is of, besides the response or in place of it."""
+    if isinstance(state.fit, GaussianFit):
+        return frozenset(state.layout.names)
+    return state.design.strata if state.method.has_baseline else None
 
 
 def _criteria(state: State, own: Likelihood) -> tuple[float, float]:
@@ -138,28 +157,31 @@ def _options_for(name: str, names: list[str], options: Mapping[str, Any]) -> dic
     return {key: value for key, value in options.items() if name in theirs[key] or not theirs[key]}
 
 
-def _total(state: State, name: str, power: int = 1) -> float:
+def _total(state: State, name: str) -> float:
     """Summed over the responses."""
-    each = state.fit.statistics(state.layout)
-    return float(sum(stats.get(name, math.nan) ** power for stats in each))
+    return float(sum(stats.get(name, math.nan) for stats in state.fit.statistics(state.layout)))
 
 
-def _left_out(state: State, by_row: Matrix | None) -> tuple[float, float]:
-    """The mean log score and squared error: those of the fit itself, where they are exact."""
-    exact = _total(state, "loo_log_score"), _total(state, "loo_rmse", power=2)
-    if by_row is None or math.isfinite(exact[0]):
-        return exact
-    return tuple(np.average(by_row[1:], axis=1, weights=by_row[0]))
+def _left_out(scores: RowScores | None) -> tuple[float, float]:
+    """The mean log score and squared error, summed over the responses."""
+    if scores is None:
+        return math.nan, math.nan
+    return float(scores.mean_logs.sum()), float(scores.mean_squares.sum())
 
 
-def _differences(each: list[Matrix | None], jacobians: Matrix, scores: Vector) -> dict[str, Vector]:
+def _differences(
+    each: list[RowScores | None], jacobians: Matrix, scores: Vector
+) -> dict[str, Vector]:
     errors, best = np.full(len(each), np.nan), int(np.nan_to_num(scores, nan=-np.inf).argmax())
     top = each[best]
     for at, own in enumerate(each):
         if own is not None and top is not None and np.isfinite(scores[at]):
-            gaps, n = (own[1] - top[1]) + (jacobians[:, at] - jacobians[:, best]), own[0].sum()
+            gaps = (
+                own.logs.sum(axis=1) - top.logs.sum(axis=1) + jacobians[:, at] - jacobians[:, best]
+            )
+            counts, n = own.counts, own.counts.sum()
             errors[at] = math.sqrt(
-                own[0] @ (gaps - own[0] @ gaps / n) ** 2 / (n * max(n - 1, 1e-9))
+                counts @ (gaps - counts @ gaps / n) ** 2 / (n * max(n - 1, 1e-9))
             )
     return {"loo_difference": scores - scores[best], "loo_difference_se": errors}
 

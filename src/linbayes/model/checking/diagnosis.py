@@ -15,22 +15,25 @@ import polars as pl
 from linbayes.core.common.columns import Chunk, Kind, match_name
 from linbayes.core.common.notices import Notice, announce, kept_notices
 from linbayes.core.fits.compound import CompoundFit
+from linbayes.core.fits.densities import GaussianFit
 from linbayes.core.fits.fit import Columns, Fit, Linear, linear, of_classes
 from linbayes.core.fits.stacked import StackedFit
-from linbayes.core.inference.misfit import Residuals
+from linbayes.core.inference.misfit import Residuals, bends
 from linbayes.core.linalg.arrays import Matrix, Vector, or_one
 from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import Block, one_response
+from linbayes.engine.parts import LocalParts
 from linbayes.errors import InputError, counted, quoted
 from linbayes.formula import trials
 from linbayes.model.checking import omissions
 from linbayes.model.checking.examination import CHANCE, MOST_COLUMNS, Examination, Finding
 from linbayes.model.checking.hazards import martingale_residuals, proportional_hazards, risk_sums
-from linbayes.model.checking.held_out import are_training_rows
 from linbayes.model.checking.odds import proportional_odds
+from linbayes.model.checking.probabilities import calibration
 from linbayes.model.checking.scoring import labelled_rows
 from linbayes.model.checking.serial import serial, unused_orders
+from linbayes.model.checking.training_rows import from_training
 from linbayes.model.fitting.imputing import completed
 from linbayes.model.predicting.request import Request
 from linbayes.model.sampling import SampledTable
@@ -70,25 +73,6 @@ def sampled(request: Request, table: Table, also: dict[str, Kind] | None = None)
     return found
 
 
-def from_training(request: Request, table: SampledTable) -> bool:
-    """A sample can't show it, so for one the count of rows has to do."""
-    state = request.state
-    if table.n_read > len(table.rows):
-        allowed = 0 if state.weights is None else table.n_read / 2
-        return abs(table.n_read - state.fit.n_rows - state.n_dropped) <= allowed
-    if state.imputation and state.imputation.n_filled:  # its average row has filled values
-        rows = (
-            labelled_rows(Request(state), table, holes=True).parts.fold(lambda c: [c], operator.add)
-            or []
-        )
-        holes = {
-            name: sum(int((~c.complete([name])).sum()) for c in rows)
-            for name in state.imputation.n_filled
-        }
-        return holes == state.imputation.n_filled and sum(map(len, rows)) >= state.fit.n_rows
-    return are_training_rows(state, labelled_rows(Request(state), table))
-
-
 def _examinations(
     state: State, rows: Chunk, weights: str | None, own: bool
 ) -> Iterator[Examination]:
@@ -107,21 +91,23 @@ def _examinations(
         return np.nan_to_num(np.concatenate(variances)) * sharpness**2 * np.minimum(counts, 1.0)
 
     if design.classes:
-        proba, n = np.exp(of_classes(fit).log_proba(block)).clip(1e-9, 1 - 1e-9), None
+        priors = fit.class_weights / fit.weight if own and isinstance(fit, GaussianFit) else None
+        proba, n = np.exp(of_classes(fit).log_proba(block, priors)).clip(1e-9, 1 - 1e-9), None
         if design.has_trials:
             n = trials.total(design.formula.responses[0], rows, design.extents, weights)
         if state.has_ratings:
             yield _of_ordered(state, rows, block, proba, counts)
+            return
         examined = [1] if len(design.classes) == 2 else range(len(design.classes))
         for at in examined:
             p, size = proba[:, at], 1.0 if n is None else n
             seen = design.observed_share(rows) if n is not None else block.y == at
             sharpness = np.sqrt(size * p * (1 - p))
-            residuals = Residuals(size * (seen - p) / sharpness, sharpness, counts)
-            subject = f"The chance of {quoted(design.classes[at])}"
-            yield Examination(
-                state, rows, block, subject, residuals, p, leverage(0, sharpness), n, of_class=True
+            residuals = Residuals(
+                size * (seen - p) / sharpness, sharpness, counts, least_variance=1.0
             )
+            subject = f"The chance of {quoted(design.classes[at])}"
+            yield Examination(state, rows, block, subject, residuals, p, leverage(0, sharpness), n)
         return
     if state.method.has_baseline:
         if (sums := risk_sums(state, block)) is not None:
@@ -150,7 +136,7 @@ def _of_ordered(
     at, sharpness = (np.arange(len(block)), block.y), np.sqrt((1 - (proba**3).sum(axis=1)) / 3)
     score = 2 * proba.cumsum(axis=1)[at] - proba[at] - 1
     residuals, fitted = (
-        Residuals(score / sharpness, sharpness, counts),
+        Residuals(score / sharpness, sharpness, counts, least_variance=1.0),
         proba @ np.arange(proba.shape[1]),
     )
     return Examination(state, rows, block, state.layout.response, residuals, fitted, None)
@@ -177,8 +163,6 @@ def _predictors(fit: Fit) -> list[Predictor]:
 
 def _checks(one: Examination, dates: set[str]) -> list[Callable[[], Finding | None]]:
     """In order, as some allow for what those before them found."""
-    if one.of_class and one.state.has_ratings:  # the rest are of the ratings as one response
-        return [one.calibration]
     return [
         partial(omissions.needs_log, one),
         one.curve,
@@ -193,8 +177,19 @@ def _checks(one: Examination, dates: set[str]) -> list[Callable[[], Finding | No
         partial(serial, one, dates),
         one.influence,
         one.outcomes,
-        one.calibration,
     ]
+
+
+def _dispersion_of_trials(one: Examination) -> float:
+    """Return the variance of rows of several trials, over the model's, beyond any smooth fault."""
+    if one.trials is None or not (one.trials > 1).any():
+        return 1.0
+    residuals = one.residuals
+    given = residuals.span(bends(one.fitted, one.counts, 3))
+    left = residuals.z * np.sqrt(one.counts)
+    left = left - given @ (left @ given)
+    free = one.counts.sum() - given.shape[1]
+    return max(float(left @ left) / free, 1.0) if free >= 3 else 1.0
 
 
 def diagnose(state: State, table: Table) -> Columns:
@@ -217,13 +212,19 @@ def diagnose(state: State, table: Table) -> Columns:
         text = f"Left out of the diagnosis as incomplete: {counted(dropped, 'row')}."
         announce([Notice("data", text)])
     results: dict[str, list[Finding]] = {}
-    each = list(_examinations(state, rows, usable_rows.weights, from_training(request, table)))
+    own = from_training(state, table)
+    each = list(_examinations(state, rows, usable_rows.weights, own))
+    dispersion = _dispersion_of_trials(each[0]) if design.has_trials else 1.0
     dates = {name for name, kind in table.schema.kinds.items() if kind == "date"}
     for one in each:
-        one.chance = CHANCE / sum(other.of_class == one.of_class for other in each)
+        one.chance = CHANCE / len(each)
         for check in _checks(one, dates):
             if (finding := check()) is not None:
                 results.setdefault(finding[0], []).append(finding)
+    if design.classes:
+        complete, whole = usable_rows.within(LocalParts.of([rows])), table.n_read == len(table.rows)
+        if finding := calibration(state, complete, own=own, whole=whole, dispersion=dispersion):
+            results[finding[0]] = [finding]
     sums = risk_sums(state, each[0].block) if each and design.censored else None
     if sums is not None and (finding := proportional_hazards(state, rows, sums)):
         results[finding[0]] = [finding]

@@ -10,7 +10,6 @@ import numpy as np
 from scipy.special import ndtri
 
 from linbayes.core.common.columns import Categories, Chunk
-from linbayes.core.fits.stacked import StackedFit
 from linbayes.core.inference.misfit import Pattern, Residuals, bends, ranked
 from linbayes.core.inference.studies import heterogeneity
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, dense
@@ -18,7 +17,7 @@ from linbayes.core.summaries.blocks import Block, less_offset
 from linbayes.errors import listing
 from linbayes.formula.expressions import column_node
 from linbayes.model.checking.outcomes import determines
-from linbayes.model.state import State, is_logistic
+from linbayes.model.state import State
 
 CHANCE = 0.007  # for each check, over all the columns that it tries
 _DISAGREE = 0.05
@@ -45,7 +44,6 @@ class Examination:
     fitted: Vector
     leverage: Vector | None  # where the rows are those that it was fitted on
     trials: Vector | None = None
-    of_class: bool = False  # whether `fitted` is the chance of one class
     shape: Vector | None = None  # of any uneven noise that was found, as a log sd
     chance: float = CHANCE
 
@@ -315,26 +313,3 @@ class Examination:
             if self.in_units and not self.state.fit.known_errors
             else f"Check {'row' if len(found) == 1 else 'rows'} {names}.",
         )
-
-    def calibration(self) -> Finding | None:
-        # On its own rows, a model's group effects make it look more timid than it is.
-        own = self.leverage is not None or isinstance(self.state.fit, StackedFit)
-        if not self.of_class or (self.design.groups and own):
-            return None
-        basis = np.column_stack([np.ones(len(self.fitted)), bends(self.fitted, self.counts, 3)])
-        if not self.matters(self.residuals.pattern(basis, basis[:, :0], robust=True), 1):
-            return "calibration", True, "The stated probabilities can be believed.", None
-        text = (
-            f"{self.subject} is not what the model states, so decisions that rest on it cost more "
-            "than they should."
-        )
-        terms = " + ".join(column_node(name).text for name in sorted(self.design.moving))
-        if not is_logistic(self.state.name):
-            remedy = 'model="bayes-logistic"'
-        elif self.leverage is None:
-            remedy = "Refit on rows like these."
-        elif len(self.design.moving) > 1:
-            remedy = f"({terms})**2"
-        else:
-            remedy = f"s({terms})"
-        return "calibration", False, text, remedy

@@ -12,47 +12,43 @@ from typing import Any, Generic, TypeVar, cast
 import numpy as np
 
 from linbayes.core.common.columns import Chunk
-from linbayes.core.common.labels import find_label, sorted_labels
 from linbayes.core.common.notices import Notice
-from linbayes.core.fits.fit import Fit, of_numbers
+from linbayes.core.decision.loss import log_of
+from linbayes.core.decision.survival_scores import concordance_within
+from linbayes.core.families.family import Law
+from linbayes.core.fits.fit import of_numbers
+from linbayes.core.inference.calibration import ranking_figures
 from linbayes.core.inference.leave_one_out import (
+    LeftOut,
     fixed_parameters,
     is_maximised,
     left_out,
     removed_weight,
 )
-from linbayes.core.linalg.arrays import Indices, Matrix
-from linbayes.core.methods.method import Method
-from linbayes.core.summaries.average import Average
-from linbayes.core.summaries.blocks import Block, Source, add_each, weighted_block
-from linbayes.engine.parts import Parts, merge_all
-from linbayes.errors import InputError, quoted
-from linbayes.formula.evaluate import is_boolean
-from linbayes.formula.survey import survey
+from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector, log_softmax
+from linbayes.core.summaries.blocks import Block, Source, weighted_block
+from linbayes.display.results import plain
+from linbayes.engine.parts import LocalParts, Parts, merge_all
+from linbayes.errors import InputError
+from linbayes.formula import trials
+from linbayes.formula.design import Design
 from linbayes.model.checking import scoring
-from linbayes.model.fitting.events import with_baseline
-from linbayes.model.fitting.imputing import FOR_A_FOLD, Imputer
-from linbayes.model.fitting.series import with_timelines
+from linbayes.model.checking.dealing import FOLD, PLACE, Deal, counts_of, placed, with_column
+from linbayes.model.checking.refitting import OneClassLeft, plain_method, refitted, with_extents_of
 from linbayes.model.predicting.request import Request
 from linbayes.model.rows import UsableRows
+from linbayes.model.sampling import all_rows, in_own_order
 from linbayes.model.state import State
 
 S = TypeVar("S")
 Summarise = Callable[[Request, Chunk, Block, Any, Matrix | None], S]
 """Takes rows, their forecast and, where that is only a summary of it, their own log densities."""
 
-# No column of a table can have these names, as names are stripped.
-PLACE, FOLD = " place", " fold"
 _MOST_OPTIMISM = 0.004  # in the mean log score
 _MOST_REFITS, _BATCHES = 300, 30  # rows refitted one by one; else, or if Bayesian, in batches
-
-
-def with_column(chunk: Chunk, name: str, values: Any) -> Chunk:
-    return replace(chunk, columns={**chunk.columns, name: values})
-
-
-def _placed(chunk: Chunk, before: int) -> Chunk:
-    return with_column(chunk, PLACE, before + np.arange(len(chunk)))
+DEALT_FOLDS, _MOST_SORTED = 10, 20_000  # up to these rows, their order doesn't change a deal
+_MOST_LEVERAGE, _FEW_ROWS = 0.5, 300
+_LARGE_TIE = 0.01  # of the rows
 
 
 def _only(fold: int, wanted: bool, chunk: Chunk) -> Chunk | None:
@@ -65,58 +61,6 @@ def _before(fold: int, chunk: Chunk) -> Chunk | None:
     return rows if len(rows) else None
 
 
-def _plain_method(state: State) -> Method[Any]:
-    return replace(state.method, errors="classical", cluster=None)
-
-
-def refitted(state: State, rows: UsableRows) -> State:
-    """The same model, with all that it learned from rows learned again from these."""
-    design, method = state.design, _plain_method(state)
-    imputer = None
-    if state.imputation is not None:
-        imputer = Imputer.of(design, rows, counts=not (state.precisions or design.proportion))
-        rows = imputer.rows
-    wanted = design.wanted()
-    nodes, response = wanted.labelled, []
-    if design.classes and not (design.has_trials or state.ordinal):
-        response = [design.formula.responses[0]]
-    counts = design.row_counts(None if state.precisions else rows.weights)
-    wanted = replace(wanted, labelled=nodes + response)
-    found, extents = survey(rows.parts, design.kinds, counts, wanted)
-    if found is None:
-        raise rows.none_left()
-    for node in response:
-        if absent := [
-            label for label in design.classes if find_label(label, list(found.levels[node])) is None
-        ]:
-            raise InputError(f"No row to fit on has the class {quoted(absent[0])}.")
-    levels = {}
-    for node in nodes:
-        order = dict.fromkeys([*design.levels[node.text], *sorted_labels(found.levels[node])])
-        fixed = is_boolean(node, design.kinds)
-        levels[node.text] = tuple(x for x in order if fixed or x in found.levels[node])
-    design = with_timelines(replace(design, levels=levels, extents=extents, timelines={}), rows)
-    design = with_baseline(design, method, rows)
-
-    def fit_to(own: UsableRows) -> tuple[Fit, None]:
-        return method.run(own.source(design, method.response_family)), None
-
-    if imputer is None:
-        return replace(state, design=design, method=method, fit=fit_to(rows)[0])
-    fit, imputation, _ = imputer.fitted(design, method, fit_to, FOR_A_FOLD)
-    return replace(state, design=design, method=method, fit=fit, imputation=imputation)
-
-
-def are_training_rows(state: State, rows: UsableRows) -> bool:
-    if state.average is None or rows.new_levels(state.design):
-        return False
-    source, average = rows.averaged_source(
-        state.design, state.method.response_family, state.precisions
-    )
-    source.fold(len, operator.add)
-    return state.average.matches(cast(Average, average()))
-
-
 @dataclass
 class HeldOut(Generic[S]):
     """Sums something over the rows, each with a forecast that was made without it."""
@@ -125,21 +69,28 @@ class HeldOut(Generic[S]):
     rows: UsableRows
     summarise: Summarise[S]
     merge: Callable[[S, S], S]
-    total: S | None = None
+    by_fit: list[S] = field(default_factory=list)  # a formula's rows count as those of one fit
     n_unpredicted: int = 0
     warnings: list[Notice] = field(default_factory=list)
+
+    @property
+    def total(self) -> S | None:
+        return merge_all(self.merge, self.by_fit)
 
     def _add(self, parts: Parts[Chunk], work: Callable[[Chunk], tuple[S | None, int]]) -> int:
         merge = self.merge
         found = parts.fold(work, lambda a, b: (merge_all(merge, [a[0], b[0]]), a[1] + b[1]))
-        self.total = merge_all(merge, [self.total, found[0] if found else None])
+        if found and found[0] is not None:
+            self.by_fit.append(found[0])
         return found[1] if found else 0
 
     def _score(self, state: State, pieces: Parts[Chunk]) -> None:
         self.warnings += (notice for notice in state.fit.notices if notice.kind == "convergence")
-        request = replace(self.request, state=state)
-        work = partial(_scored, request, self.rows.weights, self.summarise, self.merge)
-        self.n_unpredicted += self._add(pieces, work)
+        how = self.rows.weights, self.summarise, self.merge
+        self.n_unpredicted += self._add(pieces, partial(_scored, self.request, state, *how))
+
+    def _pieces(self, rows: UsableRows) -> Parts[Chunk]:
+        return rows.pieces(self.request.state.design, self.request.state.method.response_family)
 
     def in_folds(self, count: int, tagged: Parts[Chunk], *, forward: bool = False) -> None:
         """Going `forward`, each is predicted from those before it, and from any rows of fold -1."""
@@ -151,19 +102,43 @@ class HeldOut(Generic[S]):
             )
             try:
                 own = refitted(state, kept)
+            except OneClassLeft:
+                self.n_unpredicted += self._pieces(held).fold(len, operator.add) or 0
             except InputError as error:
                 rows = "On the rows before" if forward else "Without"
                 raise InputError(
                     f"{rows} fold {fold + 1} of {count}, the fit fails. {error}"
                 ) from error
-            self._score(own, held.pieces(own.design, own.method.response_family))
+            else:
+                self._score(own, held.pieces(own.design, own.method.response_family))
+
+    def _refit_and_score(self, design: Design, blocks: Parts[Block], held: Parts[Chunk]) -> None:
+        state = self.request.state
+        method = plain_method(state)
+        try:
+            fit = method.run(Source(blocks, design.layout, design.sparse))
+        except InputError:  # such as classes that only these rows kept from being separated
+            self.n_unpredicted += held.fold(len, operator.add) or 0
+        else:
+            self._score(replace(state, design=design, method=method, fit=fit), held)
+
+    def in_dealt_folds(self, seed: int = 0) -> None:
+        """Split the counts of complete rows into folds that keep the model's levels and knots."""
+        design, rows = self.request.state.design, self.rows
+        if (rows.parts.fold(len, operator.add) or 0) <= _MOST_SORTED:
+            whole = all_rows(rows.parts, _MOST_SORTED, "A deal")
+            rows = rows.within(LocalParts.of([whole.take(in_own_order(whole))]))
+        pieces = self._pieces(rows).numbered(len, placed).kept()
+        deal = Deal.of(pieces, design, rows.weights, DEALT_FOLDS, seed)
+        for fold in range(int(min(DEALT_FOLDS, deal.sizes.max()))):
+            blocks = pieces.map(partial(_without_fold, deal, fold))
+            self._refit_and_score(design, blocks, pieces.map(partial(_of_fold, deal, fold)))
 
     def one_by_one(self, *, refits: bool = True) -> None:
         """The request's model must be a fit to these rows or, without `refits`, to more."""
         state, weights = self.request.state, self.rows.weights
-        pieces = self.rows.pieces(state.design, state.method.response_family).numbered(len, _placed)
-        pieces = pieces.kept()
-        if not refits or fixed_parameters(state.fit) <= _MOST_OPTIMISM * state.fit.n:
+        pieces = self._pieces(self.rows).numbered(len, placed).kept()
+        if not refits or n_held_fixed(state) <= _MOST_OPTIMISM * state.fit.n:
             work = partial(_by_formula, self.request, weights, self.summarise, self.merge, refits)
             if not self._add(pieces, work):
                 return
@@ -177,14 +152,67 @@ class HeldOut(Generic[S]):
             partial(_in_batches, batches, None if unsafe is None else np.array(unsafe))
         )
         for batch in range(batches):
-            blocks = tagged.map(partial(_without_one, state, weights, batch))
-            held = tagged.map(partial(_only, batch, True))
-            try:
-                fit = state.method.run(Source(blocks, state.design.layout, state.design.sparse))
-            except InputError:  # such as classes that only these rows kept from being separated
-                self.n_unpredicted += held.fold(len, operator.add) or 0
-                continue
-            self._score(replace(state, fit=fit), held)
+            design = state.design
+            if not design.has_trials:
+                others = tagged.map(partial(_still_there, state, weights, batch))
+                design = with_extents_of(design, self.rows.within(others), state.precisions)
+            blocks = tagged.map(partial(_without_one, design, state.precisions, weights, batch))
+            self._refit_and_score(design, blocks, tagged.map(partial(_only, batch, True)))
+
+
+def has_unsafe_rows(state: State, rows: UsableRows) -> bool:
+    """Say whether a formula would misjudge some of the rows that a model was fitted on."""
+    if math.isinf(fixed_parameters(state.fit)) or not _minds_leverage(state):
+        return False
+    pieces = rows.pieces(state.design, state.method.response_family).numbered(len, placed)
+    return bool(pieces.fold(partial(_unsafe_places, state, rows.weights), operator.add))
+
+
+def n_held_fixed(state: State) -> float:
+    """Count the estimates that a formula for leaving a row out would hold fixed."""
+    options, stats = state.options, state.fit.statistics(state.layout)[0]
+    chosen = isinstance(options.get("alpha"), str) or isinstance(options.get("C"), str)
+    return fixed_parameters(state.fit) + (chosen or "slope_sd" in stats)
+
+
+def ranking_scores(fits: list[scoring.Tally], *, censored: bool) -> dict[str, Any]:
+    """Return the AUC or the concordance, from the pairs of rows that one and the same fit scored.
+
+    Each refit is tilted against the rows that it lacks, so pairs across refits are misordered.
+    """
+    if censored:
+        runs = [fit.censored for fit in fits if fit.censored]
+        return {"concordance": plain(concordance_within(runs)) if runs else None}
+    figures = ranking_figures([fit.classes for fit in fits if fit.classes])
+    return {name: plain(value) for name, value in figures.items()}
+
+
+def tally_of(
+    request: Request, chunk: Chunk, block: Block, forecast: Any, logs: Matrix | None
+) -> scoring.Tally:
+    if logs is not None and not request.state.design.classes:
+        forecast = [_KnownDensity(law, own) for law, own in zip(forecast, logs.T, strict=True)]
+    return scoring.Tally.of(request, chunk, block, forecast)
+
+
+@dataclass(frozen=True)
+class _KnownDensity:
+    """A law whose density at the rows' own responses is known better than it gives it."""
+
+    law: Law
+    logs: Vector
+
+    def log_density(self, y: Vector) -> Vector:
+        return self.logs
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.law, name)
+
+
+def dealt_tallies(request: Request, rows: UsableRows, seed: int = 0) -> list[scoring.Tally]:
+    held = HeldOut(request, rows, tally_of, scoring.Tally.merge)
+    held.in_dealt_folds(seed)
+    return held.by_fit
 
 
 def _in_batches(count: int, unsafe: Indices | None, chunk: Chunk) -> Chunk:
@@ -196,14 +224,40 @@ def _in_batches(count: int, unsafe: Indices | None, chunk: Chunk) -> Chunk:
     )
 
 
-def _without_one(state: State, weights: str | None, batch: int, chunk: Chunk) -> Block | None:
-    block, held = state.design.encode(chunk, weights, labelled=True), chunk.columns[FOLD] == batch
-    if block.weight is None:
-        block = block.take(np.flatnonzero(~held))
-    else:
-        removed = np.ravel(removed_weight(block.weight, state.precisions))
-        block = replace(block, weight=block.weight - held * removed)
-    kept = weighted_block(block)
+def _remaining(precisions: bool, weights: str | None, batch: int, chunk: Chunk) -> Vector:
+    """Return each row's weight, less one count of those in the batch."""
+    counts = counts_of(chunk, weights)
+    return counts - (chunk.columns[FOLD] == batch) * np.ravel(removed_weight(counts, precisions))
+
+
+def _still_there(state: State, weights: str | None, batch: int, chunk: Chunk) -> Chunk | None:
+    remaining = _remaining(state.precisions, weights, batch, chunk)
+    rows = chunk if weights is None or state.precisions else with_column(chunk, weights, remaining)
+    return rows.filter(remaining > 0) if remaining.any() else None
+
+
+def _without_one(
+    design: Design, precisions: bool, weights: str | None, batch: int, chunk: Chunk
+) -> Block | None:
+    return _reweighted(design, weights, chunk, _remaining(precisions, weights, batch, chunk))
+
+
+def _without_fold(deal: Deal, fold: int, chunk: Chunk) -> Block | None:
+    remaining = counts_of(chunk, deal.weights) - deal.held(fold, chunk)
+    return _reweighted(deal.design, deal.weights, chunk, remaining)
+
+
+def _of_fold(deal: Deal, fold: int, chunk: Chunk) -> Chunk | None:
+    held = deal.held(fold, chunk)
+    return with_column(chunk, trials.COUNT, held).filter(held > 0) if held.any() else None
+
+
+def _reweighted(design: Design, weights: str | None, chunk: Chunk, new: Vector) -> Block | None:
+    block = design.encode(chunk, weights, labelled=True)
+    weighted = block.weight is not None
+    kept = weighted_block(
+        replace(block, weight=new) if weighted else block.take(np.flatnonzero(new))
+    )
     return kept and replace(kept.piece(slice(None)), x_low=kept.x_low)
 
 
@@ -220,74 +274,106 @@ def _by_formula(
     chunk: Chunk,
 ) -> tuple[S | None, int]:
     """The sum over the rows for which it is safe, and the count of the others."""
-    sums, n_unsafe, fit = [], 0, request.state.fit
-    for rows, block in _tiles(request.state, weights, chunk):
-        found = left_out(fit, block)
-        safe = ~found.unsafe if refits else np.isfinite(found.log_density.sum(axis=1))
+    sums, n_unsafe, state = [], 0, request.state
+    for rows, block in _tiles(state, weights, chunk):
+        found = left_out(state.fit, block)
+        safe = ~_unsafe(state, found) if refits else np.isfinite(found.log_density.sum(axis=1))
         if refits:
             n_unsafe += int((~safe).sum())
         if safe.any() and not safe.all():
             rows, block = rows.filter(safe), block.take(np.flatnonzero(safe)).piece(slice(None))
-            found = left_out(fit, block)
+            found = left_out(state.fit, block)
         if safe.any():
-            sums.append(summarise(request, rows, block, found.forecast, found.log_density))
+            forecast = found.forecast
+            if state.design.classes:
+                forecast = forecast if refits else _with_ties_kept(state, block, forecast)
+                forecast = _under_priors(request, block, forecast)
+            sums.append(summarise(request, rows, block, forecast, found.log_density))
     return merge_all(merge, sums), n_unsafe
+
+
+def _minds_leverage(state: State) -> bool:
+    """Say whether a row of high leverage must be refitted, even where a formula is exact.
+
+    The formula holds the knots, the scalings and the prior's shape, which such a row helped to set.
+    They matter little where a table is so wide, or its groups so small, that all rows are such.
+    """
+    layout, design = state.layout, state.design
+    # Without a prior or a penalty, powers span the same curves however they are scaled.
+    has_basis = any(term.basis and node.op != "poly" for node, term in design.factors.items())
+    has_basis |= bool(layout.smooths)
+    has_basis |= not state.fit.classical and any(owner.basis for owner in layout.owners)
+    narrow = state.bayesian and not layout.groups and 4 * layout.n_slopes < state.fit.n
+    return narrow or (has_basis and (not layout.groups or state.fit.n <= _FEW_ROWS))
+
+
+def _unsafe(state: State, found: LeftOut) -> Mask:
+    return found.unsafe | (_minds_leverage(state) & (found.leverage > _MOST_LEVERAGE))
+
+
+def _with_ties_kept(state: State, block: Block, log_proba: Matrix) -> Matrix:
+    """Give rows that tie with many others their fitted probabilities, so that they still tie."""
+    fitted = Request(state).log_proba(block)
+    _, places, sizes = np.unique(fitted[:, 0].round(12), return_inverse=True, return_counts=True)
+    in_large_tie = sizes[places] >= max(_LARGE_TIE * len(block), 50)
+    return np.where(in_large_tie[:, None], fitted, log_proba)
+
+
+def _under_priors(request: Request, block: Block, log_proba: Matrix) -> Matrix:
+    """Reweight left-out probabilities from the class frequencies that each row's refit has."""
+    if request.priors is None:
+        return log_proba
+    own = np.eye(len(request.priors))[block.y] * removed_weight(block.weight, False)
+    return log_softmax(
+        log_proba + log_of(request.priors / np.maximum(request.class_weights - own, 0.1))
+    )
 
 
 def _unsafe_places(state: State, weights: str | None, chunk: Chunk) -> list[int]:
     tiles = _tiles(state, weights, chunk)
-    found = (rows.filter(left_out(state.fit, block).unsafe) for rows, block in tiles)
+    found = (rows.filter(_unsafe(state, left_out(state.fit, block))) for rows, block in tiles)
     return [place for rows in found for place in np.asarray(rows.columns[PLACE]).tolist()]
 
 
 def _scored(
-    request: Request, weights: str | None, summarise: Summarise[S], merge: Any, chunk: Chunk
+    whole: Request,
+    state: State,
+    weights: str | None,
+    summarise: Summarise[S],
+    merge: Any,
+    chunk: Chunk,
 ) -> tuple[S | None, int]:
-    """Rows of a level that the fit never saw are counted, and left out."""
-    state = request.state
+    """Score rows by a refit. Those of a level or a class that it never saw are only counted."""
     known = chunk.filter(state.design.knows(state.standing_in(chunk)))
-    if len(known) and not state.design.classes and any(n.kind == "rank" for n in state.fit.notices):
+    if len(known) and state.design.classes:
+        sums, n_scored = _scored_classes(whole, state, weights, summarise, known)
+        return merge_all(merge, sums), len(chunk) - n_scored
+    if len(known) and any(notice.kind == "rank" for notice in state.fit.notices):
         law: Any = of_numbers(state.fit).laws(state.encode(known))[0]
         ends = law.eta if state.method.has_baseline else law.mean_interval(0.5)[0]
         known = known.filter(np.isfinite(ends) | bool(state.fit.no_intervals))
-    tiles = _tiles(state, weights, known) if len(known) else ()
-    sums = (summarise(request, c, b, scoring.forecast(request, b), None) for c, b in tiles)
+    request, tiles = (
+        replace(whole, state=state),
+        _tiles(state, weights, known) if len(known) else (),
+    )
+    sums = [summarise(request, c, b, scoring.forecast(request, b), None) for c, b in tiles]
     return merge_all(merge, sums), len(chunk) - len(known)
 
 
-def _by_row(
-    request: Request, chunk: Chunk, block: Block, forecast: Any, logs: Matrix | None
-) -> tuple[list[Matrix], list[scoring.Tally]]:
-    squares, tallies = np.full(len(block), np.nan), []
-    if request.state.design.classes:
-        logs = forecast[np.arange(len(block)), block.y, None]
-    elif block.bounds is not None:
-        tallies = [scoring.Tally.of(request, chunk, block, forecast)]
-        logs = forecast[0].log_density(block.bounds)[:, None] if logs is None else logs
-    else:
-        pairs = list(zip(forecast, block.y.T, strict=True))
-        logs = np.column_stack([law.log_density(y) for law, y in pairs]) if logs is None else logs
-        squares = np.sum([(y - law.mean) ** 2 for law, y in pairs], axis=0)
-    counts = (
-        np.ones(len(block)) if block.weight is None or request.state.precisions else block.weight
-    )
-    return [np.array([chunk.columns[PLACE], counts, logs.sum(axis=1), squares])], tallies
-
-
-def scores_by_row(request: Request, rows: UsableRows) -> tuple[Matrix | None, dict[str, Any]]:
-    """By leave-one-out: counts, log scores and squared errors. None if any lacks one.
-
-    Also the scores of a censored response.
-    """
-    state = request.state
-    if state.fit.no_intervals and not state.design.classes:
-        return None, {}
-    if math.isinf(fixed_parameters(state.fit)) and state.fit.n_rows > 20_000:
-        return None, {}  # it would take many times the fit itself
-    request = replace(request, state=refitted(state, rows)) if state.method.sandwiched else request
-    held: HeldOut[Any] = HeldOut(request, rows, _by_row, add_each)
-    held.one_by_one()
-    if held.total is None or held.n_unpredicted:
-        return None, {}
-    found, tally = np.hstack(held.total[0]), merge_all(scoring.Tally.merge, held.total[1])
-    return found[1:, found[0].argsort()], tally.report(request) if tally else {}
+def _scored_classes(
+    whole: Request, state: State, weights: str | None, summarise: Summarise[S], chunk: Chunk
+) -> tuple[list[S], int]:
+    """The refit may lack some of the whole model's classes, which then have a probability of 0."""
+    classes, request = whole.state.design.classes, replace(whole, state=state)
+    places = np.array([classes.index(label) for label in state.design.classes])
+    # Ordered classes give even an unseen one a little probability.
+    seen = places if state.ordinal else places[cast(Any, state.fit).class_weights > 0]
+    if whole.priors is not None:
+        priors = whole.priors[places] * np.isin(places, seen)
+        request = replace(request, priors=priors / priors.sum())
+    chunk, sums = chunk.filter(np.isin(whole.state.design.response(chunk), seen)), []
+    for rows, block in _tiles(state, weights, chunk) if len(chunk) else ():
+        log_proba = np.full((len(rows), len(classes)), -np.inf)
+        log_proba[:, places] = request.log_proba(block)
+        sums.append(summarise(whole, rows, replace(block, y=places[block.y]), log_proba, None))
+    return sums, len(chunk)

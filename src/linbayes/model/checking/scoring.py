@@ -15,15 +15,17 @@ from linbayes.core.common.notices import announce
 from linbayes.core.decision.amounts import best_amount, realised_cost
 from linbayes.core.decision.ranking import Ranking
 from linbayes.core.decision.regression_scores import score_report, score_sums
-from linbayes.core.decision.scores import ClassScores
+from linbayes.core.decision.scores import ClassScores, prior_factors
 from linbayes.core.decision.survival_scores import CensoredScores
 from linbayes.core.fits.fit import Fit
-from linbayes.core.linalg.arrays import Matrix
+from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.summaries.blocks import Block, add_each, weighted_sum
 from linbayes.display.evaluation import Scores
 from linbayes.display.results import by_response, plain
 from linbayes.errors import InputError
+from linbayes.formula.design import Design
 from linbayes.formula.evaluate import numbers
+from linbayes.model.checking.dealing import counts_of
 from linbayes.model.predicting.costs import unit_costs
 from linbayes.model.predicting.outside import new_groups
 from linbayes.model.predicting.request import Request
@@ -70,6 +72,29 @@ def fold_labelled(
     return found
 
 
+def with_row_factors(request: Request, rows: UsableRows) -> Request:
+    """Return the request with what reweights these rows to its priors, if it has any."""
+    if request.priors is None:
+        return request
+    state = request.state
+    pieces = rows.pieces(state.design, state.method.response_family)
+    totals = pieces.fold(partial(_class_totals, state.design, rows.weights), operator.add)
+    if totals is None:
+        raise rows.none_left()
+    return replace(request, row_factors=prior_factors(request.priors, totals, state.design.classes))
+
+
+def _class_totals(design: Design, weights: str | None, chunk: Chunk) -> Vector:
+    totals = np.bincount(design.response(chunk), counts_of(chunk, weights), len(design.classes))
+    return totals.astype(np.float64)
+
+
+def row_weights(request: Request, block: Block) -> Vector:
+    """Return the weights of rows of classes, reweighted to any priors."""
+    factors = request.row_factors
+    return block.weighted(np.ones(len(block)) if factors is None else factors[block.y])
+
+
 @dataclass(frozen=True)
 class Tally:
     """Sums over scored rows: of a number's errors, of its costs, and of classes or ranges."""
@@ -85,11 +110,8 @@ class Tally:
         """`forecast` is a law for each response, or the log probabilities."""
         counts = None if request.state.fit.precisions else block.weight
         if request.state.design.classes:
-            table = request.cost_table(chunk)
-            return Tally(
-                len(block),
-                classes=ClassScores.of(forecast, block.y, counts, table, request.threshold),
-            )
+            how = request.cost_table(chunk), request.threshold, request.row_factors
+            return Tally(len(block), classes=ClassScores.of(forecast, block.y, counts, *how))
         if block.bounds is not None:
             (law,) = forecast
             risk = law.eta if request.state.method.has_baseline else -law.eta
@@ -129,14 +151,21 @@ class Tally:
             scores = {name: plain(value) for name, value in found.items()}
         if self.classes is not None:
             scores |= self.classes.report(
-                state.classes or request.classes, request.loss, ordered=state.ordinal
+                state.classes or request.classes,
+                request.loss,
+                request.level or 0.95,
+                ordered=state.ordinal,
             )
         names = ("loss", "loss_at_mean", "risk")
         scores |= {
             name: plain(total / self.errors[0])
             for name, total in zip(names, self.costs, strict=False)
         }
-        return scores | ({} if request.threshold is None else {"threshold": request.threshold})
+        if request.priors is not None:
+            scores["priors"] = dict(zip(state.classes, request.priors.tolist(), strict=True))
+        if request.threshold is not None:
+            scores["threshold"] = float(request.threshold)
+        return scores
 
 
 def _original(request: Request, chunk: Chunk) -> Matrix:
@@ -198,18 +227,26 @@ def evaluate(request: Request, table: Table) -> Scores:
     rows = labelled_rows(request, table, holes=True)
     design = request.state.design
     announce(new_groups(design.new_groups(rows.new_levels(design))))
+    request = with_row_factors(request, rows)
     return finished(
         request, rows, fold_labelled(request, rows, partial(_tally, request), Tally.merge)[1]
     )
 
 
-def event_ranking(request: Request, table: Table) -> Ranking:
-    """The rows ranked by the probability of the event."""
+def require_two_classes(request: Request) -> None:
     if len(request.state.design.classes) != 2:
         raise InputError("A threshold needs a classifier with two classes.")
 
+
+def ranked_events(block: Block, log_proba: Matrix) -> Ranking:
+    return Ranking.of(np.exp(log_proba[:, 1]), block.y == 1, block.weighted(np.ones(len(block))))
+
+
+def event_ranking(request: Request, table: Table) -> Ranking:
+    """Rank the rows by the probability of the event. Their weights stay counts."""
+    require_two_classes(request)
+
     def rank(_: Chunk, block: Block) -> Ranking:
-        weight = np.ones(len(block)) if block.weight is None else block.weight
-        return Ranking.of(np.exp(request.log_proba(block)[:, 1]), block.y == 1, weight)
+        return ranked_events(block, request.log_proba(block))
 
     return fold_labelled(request, labelled_rows(request, table, holes=True), rank, operator.add)[1]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,23 +13,25 @@ import numpy as np
 from linbayes.core.common import checks
 from linbayes.core.common.columns import Categories, Chunk, Kind, resolve_name
 from linbayes.core.common.notices import Notice, announce
-from linbayes.core.families.family import Law
-from linbayes.core.inference.calibration import validation_figures
-from linbayes.core.linalg.arrays import Matrix, Vector
-from linbayes.core.summaries.blocks import Block
+from linbayes.core.inference.calibration import calibration_figures
+from linbayes.core.linalg.arrays import Vector
 from linbayes.display.evaluation import Scores
 from linbayes.display.results import plain
-from linbayes.errors import InputError, counted
+from linbayes.engine.parts import merge_all
+from linbayes.errors import InputError, counted, quoted
 from linbayes.formula.evaluate import label_places
 from linbayes.formula.knots import Counts
 from linbayes.model.checking import scoring
-from linbayes.model.checking.held_out import FOLD, HeldOut, refitted, with_column
+from linbayes.model.checking.dealing import FOLD, with_column
+from linbayes.model.checking.held_out import DEALT_FOLDS, HeldOut, ranking_scores, tally_of
+from linbayes.model.checking.refitting import refitted
 from linbayes.model.predicting.request import Request
 from linbayes.model.rows import UsableRows, label_kind, ordered_kind
 from linbayes.model.sampling import tickets
 from linbayes.sources.tables import Table
 
 _MOST_FOLDS, _WITH_HOLES, _IN_TIME = 1000, 10, 5
+_FEWEST_TO_RANK = 10  # rows in a fold
 
 
 def _by_place(count: int, seed: int, chunk: Chunk, before: int) -> Chunk:
@@ -50,6 +52,11 @@ def _by_label(by: str, folds: Mapping[str, int], chunk: Chunk) -> Chunk:
 def _by_time(after: str, starts: Vector, chunk: Chunk) -> Chunk:
     times = np.asarray(chunk.columns[after])
     return with_column(chunk, FOLD, np.searchsorted(starts, times, "right") - 1)
+
+
+def _from_time(after: str, start: float, chunk: Chunk) -> Chunk | None:
+    rows = chunk.filter(np.asarray(chunk.columns[after]) >= start)
+    return rows if len(rows) else None
 
 
 def _starts_in_time(rows: UsableRows, counts: Counts, after: str, folds: int | str) -> Vector:
@@ -78,30 +85,69 @@ def _starts_in_time(rows: UsableRows, counts: Counts, after: str, folds: int | s
     return times[first + np.arange(count) * later // count]
 
 
-def _has_holes(chunk: Chunk) -> bool:
-    return not chunk.complete().all()
+def _has_holes(rows: UsableRows) -> bool:
+    if not rows.optional:
+        return False
+    return bool(rows.parts.fold(lambda chunk: not chunk.complete().all(), operator.or_))
 
 
-def _tally(
-    request: Request, chunk: Chunk, block: Block, forecast: Any, logs: Matrix | None
-) -> scoring.Tally:
-    if logs is not None and not request.state.design.classes:
-        forecast = [_KnownDensity(law, own) for law, own in zip(forecast, logs.T, strict=True)]
-    return scoring.Tally.of(request, chunk, block, forecast)
+def leave_each_out(held: HeldOut[Any], seed: int = 0, *, refits: bool = True) -> int | str:
+    """Score each row by a fit without it. Return "loo", or the number of folds that stood in."""
+    rows, state = held.rows, held.request.state
+    if _has_holes(rows):
+        count = min(_WITH_HOLES, rows.parts.fold(len, operator.add) or 0)
+        text = (
+            f"Holes are filled anew in each fold, so {count} folds take the place of leave-one-out."
+        )
+        announce([Notice("data", text)])
+        held.in_folds(count, rows.parts.numbered(len, partial(_by_place, count, seed)))
+        return count
+    if refits:
+        own = refitted(state, rows)
+        if own.design.classes != state.design.classes:
+            absent = set(state.design.classes) - set(own.design.classes)
+            raise InputError(f"No row to fit on has the class {quoted(min(absent))}.")
+        held.request = replace(held.request, state=own)
+    held.one_by_one(refits=refits)
+    return "loo"
 
 
-@dataclass(frozen=True)
-class _KnownDensity:
-    """A law whose density at the rows' own responses is known better than it gives it."""
+def _in_folds_by(held: HeldOut[Any], by: str, folds: int | str, seed: int) -> None:
+    rows = held.rows
+    labels = rows.parts.fold(
+        lambda c: Categories.of(c.columns[by], boolean=False).present(), operator.or_
+    )
+    count = _fold_count(folds, len(labels or ()), f"levels of {by}", rows)
+    order = np.random.default_rng(seed).permutation(len(labels or ())) % count
+    by_label = dict(zip(sorted(labels or ()), order.tolist(), strict=True))
+    held.in_folds(count, rows.parts.map(partial(_by_label, by, by_label)))
 
-    law: Law
-    logs: Vector
 
-    def log_density(self, y: Vector) -> Vector:
-        return self.logs
+def _mostly_paired(fits: list[scoring.Tally]) -> bool:
+    """Say whether folds hold enough rows of differing classes, or with events, to rank them."""
+    if all(fit.classes is None for fit in fits):
+        return sum(fit.n_rows for fit in fits) >= _FEWEST_TO_RANK * len(fits)
+    totals = np.array([fit.classes.counts.sum(axis=1) for fit in fits if fit.classes])
+    mixed = (np.count_nonzero(totals, axis=1) > 1) & (totals.sum(axis=1) >= _FEWEST_TO_RANK)
+    return bool(totals[mixed].sum() >= 0.8 * totals.sum())
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.law, name)
+
+def _ranked_fits(
+    held: HeldOut[scoring.Tally], folds: int | str, by: str | None, seed: int
+) -> list[scoring.Tally]:
+    """Return tallies that each hold the rows of one fit: these folds' own, or fewer and larger."""
+    each_alone = folds == "loo" and by is None
+    if not each_alone and (len(held.by_fit) <= DEALT_FOLDS or _mostly_paired(held.by_fit)):
+        return held.by_fit
+    larger = replace(held, by_fit=[], warnings=[])
+    if by is not None:
+        _in_folds_by(larger, by, DEALT_FOLDS, seed)
+    elif _has_holes(held.rows):
+        tagged = held.rows.parts.numbered(len, partial(_by_place, DEALT_FOLDS, seed))
+        larger.in_folds(DEALT_FOLDS, tagged)
+    else:
+        larger.in_dealt_folds(seed)
+    return larger.by_fit
 
 
 def validate(
@@ -136,37 +182,24 @@ def validate(
         resolve_name(name, table.schema.kinds, ", which fitting needs")
     rows = scoring.labelled_rows(request, table, also, holes=True)
     rows.keep()
-    if folds == "loo" and not also and rows.optional and rows.parts.fold(_has_holes, operator.or_):
-        folds = min(_WITH_HOLES, rows.parts.fold(len, operator.add) or 0)
-        text = (
-            f"Holes are filled anew in each fold, so {folds} folds take the place of leave-one-out."
-        )
-        announce([Notice("data", text)])
-    held = HeldOut(request, rows, _tally, scoring.Tally.merge)
+    scored = rows
     if after is not None:
         counts = state.design.row_counts(None if state.precisions else rows.weights)
         starts = _starts_in_time(rows, counts, after, folds)
+        scored = rows.within(rows.parts.map(partial(_from_time, after, starts[0])))
+    request = scoring.with_row_factors(request, scored)
+    held = HeldOut(request, rows, tally_of, scoring.Tally.merge)
+    if after is not None:
         folds = len(starts)
         held.in_folds(folds, rows.parts.map(partial(_by_time, after, starts)), forward=True)
     elif by is not None:
-        labels = rows.parts.fold(
-            lambda c: Categories.of(c.columns[by], boolean=False).present(), operator.or_
-        )
-        count = _fold_count(folds, len(labels or ()), f"levels of {by}", rows)
-        order = np.random.default_rng(seed).permutation(len(labels or ())) % count
-        held.in_folds(
-            count,
-            rows.parts.map(
-                partial(_by_label, by, dict(zip(sorted(labels or ()), order.tolist(), strict=True)))
-            ),
-        )
+        _in_folds_by(held, by, folds, seed)
     elif folds != "loo":
         count = _fold_count(folds, rows.parts.fold(len, operator.add) or 0, "rows", rows)
         held.in_folds(count, rows.parts.numbered(len, partial(_by_place, count, seed)))
     else:
-        held.request = replace(request, state=refitted(state, rows)) if refits else request
-        held.one_by_one(refits=refits)
-    if held.total is None:
+        folds = leave_each_out(held, seed, refits=refits)
+    if (total := held.total) is None:
         raise InputError(
             "No row can be predicted from the others: each has a level of its own, or is needed "
             "for the fit. If the folds are by a category of the model, make it a group term."
@@ -181,12 +214,15 @@ def validate(
     more: dict[str, Any] = {"folds": folds, "by": by, "n_unpredicted": held.n_unpredicted}
     if after is not None:
         more["after"] = after
-    if held.total.classes is not None:
-        more |= {k: plain(v) for k, v in validation_figures(held.total.classes.rankings).items()}
-    scores = scoring.finished(request, rows, held.total, **more)
+    if total.classes is not None or total.censored is not None:
+        as_scored = after is not None or not refits
+        fits = held.by_fit if as_scored else _ranked_fits(held, folds, by, seed)
+        more |= ranking_scores(fits, censored=total.censored is not None)
+        if (ranked := (merge_all(scoring.Tally.merge, fits) or total).classes) is not None:
+            more |= {k: plain(v) for k, v in calibration_figures(ranked.rankings).items()}
+    scores = scoring.finished(request, rows, total, **more)
     if after is not None and state.design.has_trials:  # only the later rows were split by outcome
-        later = rows.parts.map(lambda c: c.filter(c.columns[after] >= starts[0]))
-        scores["n_rows"] = held.total.n_rows - rows.within(later).trials(state.design)[0]
+        scores["n_rows"] = total.n_rows - scored.trials(state.design)[0]
     return scores
 
 

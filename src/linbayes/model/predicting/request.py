@@ -50,6 +50,7 @@ class Request:
     times: tuple[float, ...] = ()  # at which to give the chance of lasting
     since: str | None = None  # the column of times that the rows have already lasted
     worth: tuple[str, ...] = ()  # the predictors whose measurement is to be valued
+    row_factors: Vector | None = None  # by class: they bring the rows being scored to the priors
 
     @staticmethod
     def checked(

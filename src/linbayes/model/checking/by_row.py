@@ -1,0 +1,98 @@
+"""Each row's own score by leave-one-out, for comparing models and for a fit's statistics."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.common.columns import Chunk
+from linbayes.core.fits.fit import linear
+from linbayes.core.inference.leave_one_out import fixed_parameters
+from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.core.summaries.blocks import Block, add_each
+from linbayes.engine.parts import merge_all
+from linbayes.model.checking import scoring
+from linbayes.model.checking.dealing import PLACE
+from linbayes.model.checking.held_out import HeldOut, dealt_tallies, has_unsafe_rows, ranking_scores
+from linbayes.model.checking.refitting import refitted
+from linbayes.model.predicting.request import Request
+from linbayes.model.rows import UsableRows
+from linbayes.model.state import State
+from linbayes.sources.tables import Table
+
+
+@dataclass(frozen=True)
+class RowScores:
+    """The rows' left-out scores, in their order."""
+
+    counts: Vector
+    weights: Vector  # the same, unless they are precisions
+    logs: Matrix  # log scores, by response
+    squares: Matrix  # squared errors, likewise
+    of_censored: dict[str, Any]
+
+    @property
+    def mean_logs(self) -> Vector:
+        return self.counts @ self.logs / self.counts.sum()
+
+    @property
+    def mean_squares(self) -> Vector:
+        return self.weights @ self.squares / self.weights.sum()
+
+
+def _by_row(
+    request: Request, chunk: Chunk, block: Block, forecast: Any, logs: Matrix | None
+) -> tuple[list[Matrix], list[scoring.Tally]]:
+    squares, tallies = np.full((len(block), 1), np.nan), []
+    if request.state.design.classes:
+        logs = forecast[np.arange(len(block)), block.y, None]
+    elif block.bounds is not None:
+        tallies = [scoring.Tally.of(request, chunk, block, forecast)]
+        logs = forecast[0].log_density(block.bounds)[:, None] if logs is None else logs
+    else:
+        pairs = list(zip(forecast, block.y.T, strict=True))
+        logs = np.column_stack([law.log_density(y) for law, y in pairs]) if logs is None else logs
+        squares = np.column_stack([(y - law.mean) ** 2 for law, y in pairs])
+    weights = block.weighted(np.ones(len(block)))
+    return [np.column_stack([np.asarray(chunk.columns[PLACE]), weights, logs, squares])], tallies
+
+
+def scores_by_row(request: Request, rows: UsableRows) -> RowScores | None:
+    """Return None if any row lacks a score."""
+    state = request.state
+    if state.fit.no_intervals and not state.design.classes:
+        return None
+    if math.isinf(fixed_parameters(state.fit)) and state.fit.n_rows > 20_000:
+        return None  # it would take many times the fit itself
+    request = replace(request, state=refitted(state, rows)) if state.method.sandwiched else request
+    held: HeldOut[Any] = HeldOut(request, rows, _by_row, add_each)
+    held.one_by_one()
+    if (total := held.total) is None or held.n_unpredicted:
+        return None
+    table, censored = np.vstack(total[0]), {}
+    if (tally := merge_all(scoring.Tally.merge, total[1])) is not None:
+        ranked = ranking_scores(dealt_tallies(request, rows), censored=True)
+        censored = tally.report(request) | ranked
+    table = table[table[:, 0].argsort()]
+    counts = np.ones(len(table)) if state.precisions else table[:, 1]
+    logs, squares = np.split(table[:, 2:], 2, axis=1)
+    return RowScores(counts, table[:, 1], logs, squares, censored)
+
+
+def with_refitted_leave_one_out(state: State, table: Table) -> State:
+    """Mend a fit's leave-one-out statistics, where their formula misjudges some of its rows."""
+    request = Request(state)
+    rows = scoring.labelled_rows(request, table)
+    if state.method.sandwiched or not has_unsafe_rows(state, rows):
+        return state
+    unknown = np.full(len(state.layout.outcomes), np.nan)
+    scores = scores_by_row(request, rows)
+    logs, squares = (scores.mean_logs, scores.mean_squares) if scores else (unknown, unknown)
+    each = [
+        {"press": square * state.fit.weight, "loo_rmse": math.sqrt(square), "loo_log_score": log}
+        for log, square in zip(logs.tolist(), squares.tolist(), strict=True)
+    ]
+    return replace(state, fit=linear(state.fit).with_statistics(each))

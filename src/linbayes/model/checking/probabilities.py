@@ -1,0 +1,118 @@
+"""The check of a classifier's probabilities: do things happen as often as it says?"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from linbayes.core.common.columns import Chunk
+from linbayes.core.decision.ranking import Ranking
+from linbayes.core.fits.densities import GaussianFit
+from linbayes.core.inference.calibration import Miscalibration, miscalibration
+from linbayes.core.inference.leave_one_out import fixed_parameters
+from linbayes.core.linalg.arrays import Matrix
+from linbayes.core.summaries.blocks import Block, add_each
+from linbayes.errors import quoted
+from linbayes.formula.expressions import column_node
+from linbayes.model.checking import scoring
+from linbayes.model.checking.examination import CHANCE, Finding
+from linbayes.model.checking.held_out import HeldOut
+from linbayes.model.predicting.request import Request
+from linbayes.model.rows import UsableRows
+from linbayes.model.state import State, is_logistic
+
+# What recalibrating must save, of the log loss of the frequencies alone. Timidity costs less.
+_IF_TOO_SURE, _IF_TIMID = 0.005, 0.03
+_SLIGHT_OPTIMISM = 0.02  # coefficients for each row outside the commonest class
+
+
+def calibration(
+    state: State, rows: UsableRows, *, own: bool, whole: bool, dispersion: float
+) -> Finding | None:
+    """Judge complete rows, which may be the model's `own` and, of those, the `whole` set.
+
+    Its own rows flatter a model, so they are left out in turn wherever that could matter. The
+    `dispersion` of trials about their probabilities is another check's finding.
+    """
+    request = Request(replace(state, imputation=None))
+    if own and isinstance(state.fit, GaussianFit):  # it may have been given other priors
+        request = replace(request, priors=state.fit.class_weights / state.fit.weight)
+    as_fitted = scoring.fold_labelled(
+        request, rows, lambda c, b: _rankings(request, c, b, request.log_proba(b), None), add_each
+    )[1]
+    rankings = _left_out(request, rows, whole=whole) if own and _is_flattered(state) else as_fitted
+    if rankings is None and state.design.groups:
+        return None  # on their own rows, group effects make a model look more timid than it is
+    faults = _faults(rankings or as_fitted, dispersion)
+    if not faults:
+        return "calibration", True, "The stated probabilities can be believed.", None
+    at, classes = max(faults, key=lambda place: faults[place].deviance), state.design.classes
+    subject = "The chance that the predicted class is right"
+    if at < len(classes):
+        subject = f"The chance of {quoted(classes[1 if len(classes) == 2 else at])}"
+    manner = "sure" if faults[at].too_sure else "timid"
+    text = (
+        f"{subject} is not what the model states: it is too {manner}. So its risks are wrong, and "
+        "decisions that rest on it cost more than they should."
+    )
+    flattered = rankings is not as_fitted and not _faults(as_fitted, dispersion)
+    by_prior = flattered or not faults[at].too_sure
+    return "calibration", False, text, _remedy(state, own=own, by_prior=by_prior)
+
+
+def _rankings(
+    request: Request, chunk: Chunk, block: Block, log_proba: Matrix, _: object
+) -> tuple[Ranking, ...]:
+    """Rank by the event's probability; or by each class's, and last by the predicted class's."""
+    if log_proba.shape[1] == 2:
+        return (scoring.ranked_events(block, log_proba),)
+    proba, weight = np.exp(log_proba), block.weighted(np.ones(len(block)))
+    each = [Ranking.of(own, block.y == at, weight) for at, own in enumerate(proba.T)]
+    return *each, Ranking.of(proba.max(axis=1), block.y == proba.argmax(axis=1), weight)
+
+
+def _is_flattered(state: State) -> bool:
+    layout, weights = state.layout, Request(state).class_weights
+    size = (len(weights) - 1) * (layout.n_slopes + 1)
+    if isinstance(state.fit, GaussianFit) and not state.fit.shared:
+        size *= layout.n_slopes
+    return layout.has_scales or size > _SLIGHT_OPTIMISM * (weights.sum() - weights.max())
+
+
+def _left_out(request: Request, rows: UsableRows, *, whole: bool) -> tuple[Ranking, ...] | None:
+    state, held = request.state, HeldOut(request, rows, _rankings, add_each)
+    binary = len(state.design.classes) == 2
+    by_formula = math.isfinite(fixed_parameters(state.fit)) and not state.method.sandwiched
+    if by_formula and ((binary and state.bayesian) or not whole):
+        held.one_by_one(refits=False)
+    elif whole and not state.layout.has_scales:  # with scales, ten refits would take too long
+        held.in_dealt_folds()
+    return held.total
+
+
+def _faults(rankings: tuple[Ranking, ...], dispersion: float) -> dict[int, Miscalibration]:
+    tests = dict(enumerate(map(miscalibration, rankings)))
+    # The predicted class has half of the chance, and the classes share the rest.
+    n_tried = [1] if len(tests) == 1 else [*[2 * (len(tests) - 1)] * (len(tests) - 1), 2]
+    return {
+        at: test
+        for at, test in tests.items()
+        if test.p_value(dispersion) * n_tried[at] < CHANCE
+        and test.share > (_IF_TOO_SURE if test.too_sure else _IF_TIMID)
+    }
+
+
+def _remedy(state: State, *, own: bool, by_prior: bool) -> str:
+    """A fault that the model's own rows hide, or timidity, comes from the size of its slopes."""
+    if isinstance(state.fit, GaussianFit) and by_prior and state.fit.tuning is None and own:
+        return 'model="gaussian"'
+    if not is_logistic(state.name):
+        return 'model="bayes-logistic"'
+    if not own:
+        return "Refit on rows like these."
+    if by_prior and not state.method.learns_scales(state.fit, state.layout):
+        return 'prior="shrink"' + ("" if state.bayesian else ', with model="bayes-logistic"')
+    terms = " + ".join(column_node(name).text for name in sorted(state.design.moving))
+    return f"({terms})**2" if len(state.design.moving) > 1 else f"s({terms})"

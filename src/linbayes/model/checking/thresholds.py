@@ -1,0 +1,45 @@
+"""`threshold`: a cut on the event's probability that meets a target on new rows."""
+
+from __future__ import annotations
+
+import operator
+
+from linbayes.core.common.columns import Chunk
+from linbayes.core.decision.ranking import Ranking
+from linbayes.core.decision.thresholds import Threshold, threshold_for
+from linbayes.core.linalg.arrays import Matrix
+from linbayes.core.summaries.blocks import Block
+from linbayes.errors import InputError
+from linbayes.model.checking import scoring
+from linbayes.model.checking.held_out import HeldOut
+from linbayes.model.checking.training_rows import from_training
+from linbayes.model.checking.validation import leave_each_out
+from linbayes.model.predicting.request import Request
+from linbayes.sources.tables import Table
+
+
+def threshold(
+    request: Request,
+    table: Table,
+    precision: float | None,
+    recall: float | None,
+    confidence: float | None,
+) -> Threshold:
+    """The model's own training rows are scored as if each were left out."""
+    scoring.require_two_classes(request)
+    rows = scoring.labelled_rows(request, table, holes=True)
+    factors = scoring.with_row_factors(request, rows).row_factors
+    if from_training(request.state, table):
+        rows.keep()
+        held = HeldOut(request, rows, _ranking, operator.add)
+        leave_each_out(held)
+        if held.total is None:
+            raise InputError("These training rows are too few to leave any out. Give other rows.")
+        ranking = held.total
+    else:
+        ranking = scoring.event_ranking(request, table)
+    return threshold_for(ranking, precision, recall, confidence, factors)
+
+
+def _ranking(request: Request, chunk: Chunk, block: Block, log_proba: Matrix, _: object) -> Ranking:
+    return scoring.ranked_events(block, log_proba)

@@ -1,0 +1,40 @@
+"""Telling whether some rows are those that a model was fitted on."""
+
+from __future__ import annotations
+
+import operator
+from functools import partial
+from typing import cast
+
+from linbayes.core.common.columns import Chunk
+from linbayes.core.summaries.average import Average
+from linbayes.core.summaries.blocks import add_each
+from linbayes.model.checking.scoring import labelled_rows
+from linbayes.model.predicting.request import Request
+from linbayes.model.sampling import SampledTable
+from linbayes.model.state import State
+from linbayes.sources.tables import Table
+
+
+def from_training(state: State, table: Table) -> bool:
+    """A sample can't show it, so for one the count of rows has to do."""
+    if isinstance(table, SampledTable) and table.n_read > len(table.rows):
+        allowed = 0 if state.weights is None else table.n_read / 2
+        return abs(table.n_read - state.fit.n_rows - state.n_dropped) <= allowed
+    if state.imputation and state.imputation.n_filled:  # its average row has filled values
+        filled = state.imputation.n_filled
+        rows = labelled_rows(Request(state), table, holes=True)
+        n_rows, *holes = rows.parts.fold(partial(_holes, list(filled)), add_each) or (0,)
+        return n_rows >= state.fit.n_rows and holes == list(filled.values())
+    rows = labelled_rows(Request(state), table)
+    if state.average is None or rows.new_levels(state.design):
+        return False
+    family = state.method.response_family
+    source, average = rows.averaged_source(state.design, family, state.precisions)
+    source.fold(len, operator.add)
+    return state.average.matches(cast(Average, average()))
+
+
+def _holes(names: list[str], chunk: Chunk) -> tuple[int, ...]:
+    """Count the rows, and then each column's holes."""
+    return len(chunk), *(int((~chunk.complete([name])).sum()) for name in names)
