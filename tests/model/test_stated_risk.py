@@ -72,9 +72,10 @@ def test_a_stated_risk_is_the_real_cost(model, count):
 
 @pytest.mark.parametrize("model", ["bayes-logistic", "bayes-ordinal", "gaussian"])
 def test_the_defaults_are_not_too_sure_of_a_wide_table(model):
-    new, gaps = classes(1500, 100, width=60), []
+    gaps = []
     for seed in range(20):
         fit = lb.fit("y ~ . - site", classes(90, seed, width=60), model)
+        new = classes(500, 100 + seed, width=60)
         gaps.append(np.subtract(*stated_and_real(fit, new, lb.Loss(1 - np.eye(2), [0, 1]))))
     assert abs(np.mean(gaps)) < 0.05
 

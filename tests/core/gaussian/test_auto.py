@@ -76,8 +76,8 @@ def test_the_probabilities_are_those_of_the_stated_choices():
 
 
 def test_the_boundary_is_a_conic_on_which_the_classes_tie():
-    x, y = skewed(400, 2, 2)
-    x[y == 1, 0] *= 3
+    rng, y = np.random.default_rng(0), np.arange(400) % 2
+    x = rng.standard_t(6, (400, 2)) * np.where(y, 4, 1)[:, None] + y[:, None]
     model = lb.GaussianClassifier().fit(x, y)
     boundary = model.boundary(1, 0)
     assert model.stats_["power"] != 1 and boundary.kind in ("ellipse", "hyperbola")

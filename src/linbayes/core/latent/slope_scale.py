@@ -12,6 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from linbayes.core.linalg.arrays import Mask, Matrix, Vector, log_sum_exp
+from linbayes.core.linalg.factor import triangularise
 from linbayes.core.priors.scale import log_half_t
 
 _STEP = 0.02
@@ -54,8 +55,8 @@ class SlopeScale:
 
     @property
     def learned_sd(self) -> float:
-        """The root of the posterior mean of the slopes' prior variance."""
-        return float(np.exp((log_sum_exp(self._log_weights + 2 * _LOG_SDS) - self.log_gain) / 2))
+        """The slopes' prior sd at the posterior mean of its log."""
+        return float(np.exp(np.exp(self._log_weights - self.log_gain) @ _LOG_SDS))
 
     def log_gain_at(self, sd: float) -> float:
         """Return what a prior of this sd adds to the log evidence."""
@@ -64,9 +65,32 @@ class SlopeScale:
 
     def under(self, sd: float) -> tuple[Vector, Matrix]:
         """Return the mean and the root under a prior of this sd, in the same coordinates."""
-        (variances, axes), factors = self._axes, self._shrinkage((sd / self.sd) ** 2)
-        # In z, these directions move the slopes along their axes. The intercepts follow.
+        return self._shrunk_by(self._shrinkage((sd / self.sd) ** 2))
+
+    def integrated(self) -> tuple[Vector, Matrix]:
+        """Return the mean and a root of the covariance, over the posterior of the sd."""
+        weights = np.exp(self._log_weights - self.log_gain)
+        each = self._shrinkage(np.exp(2 * _LOG_SDS) / self.sd**2)
+        mean, root = self._shrunk_by(weights @ each)
+        _, moves, along = self._along_axes
+        between = triangularise(np.sqrt(weights)[:, None] * (each - weights @ each) * along)
+        return mean, triangularise(root.T, between @ moves.T).T
+
+    @cached_property
+    def _along_axes(self) -> tuple[Matrix, Matrix, Vector]:
+        """The directions of z that move the slopes along their axes; those moves; the mean in them.
+
+        The intercepts follow the slopes.
+        """
+        variances, axes = self._axes
         directions = self.root[self.is_slope].T @ axes / np.sqrt(variances)
-        moves, along = self.root @ directions, self.mean[self.is_slope] @ axes / np.sqrt(variances)
+        return (
+            directions,
+            self.root @ directions,
+            self.mean[self.is_slope] @ axes / np.sqrt(variances),
+        )
+
+    def _shrunk_by(self, factors: Vector) -> tuple[Vector, Matrix]:
+        directions, moves, along = self._along_axes
         root = self.root + (moves * (np.sqrt(factors) - 1)) @ directions.T
         return self.mean + moves @ ((factors - 1) * along), root

@@ -14,6 +14,7 @@ from linbayes.core.integration.mixture import t_log_density
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, log_softmax
 from linbayes.core.solvers.blends import Blends
 from linbayes.core.summaries.class_rows import ClassRows
+from linbayes.core.summaries.moments import is_wide
 from linbayes.engine.threads import ordered_map, threaded_pass
 
 # A saved scorecard is laid out by these, so a change to them needs a migration.
@@ -27,7 +28,6 @@ _POWER_SDS = (2.0, 0.7)  # of the log of the power, below 0 and above it
 _OFFSET_SD = 1.0
 _TIE = 1e-3  # in log loss, added for each step along a list of candidates
 _TILE = 2**15  # numbers, so that a tile stays in the cache while it is squared
-_MOST_POOLED_CELLS = 2e7
 _MOST_WEIGHT = 1e8  # beyond this, rounding would hide the priors
 _THREADED = 20_000  # rows x classes
 
@@ -49,7 +49,7 @@ def poolings_for(blends: Blends) -> tuple[float, ...]:
     Each lends every class a fixed number of rows, so its scores stay relevant as rows are added.
     """
     n_rows, n_columns = sum(len(own.root) for own in blends.scatters), len(blends.sd)
-    if n_rows < n_columns and len(blends.scatters) * n_rows * n_columns > _MOST_POOLED_CELLS:
+    if is_wide(n_rows, n_columns):
         return 1.0, 0.0  # between those, every class needs a root as large as the whole table
     lent = np.array(_BORROWED) * blends.n_columns
     return 1.0, *(lent / (lent + blends.weights.mean())).tolist(), 0.0

@@ -48,8 +48,9 @@ def _one_spelling(content: Any) -> Any:
 def checksum(content: Any, version: int = VERSION) -> str:
     """Of the content, so that re-indenting the file or respelling its numbers does no harm."""
     content = content if version < _ANY_SPELLING else _one_spelling(content)
-    text = json.dumps(content, sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(text.encode()).hexdigest()
+    # Each form replaces the last, since a model may be large.
+    content = json.dumps(content, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(content.encode()).hexdigest()
 
 
 def _respelled(content: Any) -> bool:
@@ -68,7 +69,8 @@ def write(state: State, path: Path) -> None:
         "model": content,
     }
     with replacing(path) as file:
-        file.write(json.dumps(document, allow_nan=False).encode() + b"\n")
+        file.write(json.dumps(document, allow_nan=False).encode())
+        file.write(b"\n")
 
 
 @contextmanager
