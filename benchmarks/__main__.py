@@ -21,6 +21,7 @@ GROUPS = [
     "growth",
     "questions",
     "gaussian",
+    "classes",
     "shapes",
     "small",
     "wide",

@@ -78,8 +78,11 @@ def test_thresholds_and_scores_against_scikit_learn():
     assert (model.predict(X) == (p > 0.2)).all()
     precision, recall, cuts = metrics.precision_recall_curve(Y, p)
     frozen = lb.MinimumRiskClassifier(FrozenEstimator(model.estimator_)).fit(X, Y)
-    close(frozen.threshold(X, Y, precision=0.8), cuts[precision[:-1] >= 0.8].min())
-    close(frozen.threshold(X, Y, recall=0.9), cuts[recall[:-1] >= 0.9].max())
+    caught = recall[:-1] * Y.sum()
+    with_an_alarm = caught / (caught / precision[:-1] + 1)
+    close(frozen.threshold(X, Y, precision=0.8), cuts[with_an_alarm >= 0.8 - 1e-12].min())
+    close(frozen.threshold(X, Y, recall=0.9), cuts[caught / (Y.sum() + 1) >= 0.9].max())
+    assert frozen.threshold(X, Y, recall=0.9, confidence=0.95) < frozen.threshold(X, Y, recall=0.9)
     found = model.evaluate(X, Y, weight)
     peers = {
         "log_loss": metrics.log_loss,

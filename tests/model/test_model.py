@@ -72,7 +72,8 @@ def test_decisions_with_costs_by_row_priors_and_thresholds():
     close(model.predict(data, priors={"yes": 0.1, "no": 0.9})["p_yes"], odds / (1 + odds))
     cut = model.threshold(DATA, recall=0.9)
     hits = model.evaluate(DATA, threshold=cut)["confusion"]["yes"]
-    assert 0.9 <= hits["yes"] / (hits["yes"] + hits["no"]) < 0.92
+    # A threshold for new rows may miss 6 of 75 left-out events, which the fit itself scores higher.
+    assert 4 <= hits["no"] <= 6 and hits["yes"] + hits["no"] == cut.n_events == 75
     assert (model.predict(DATA, threshold=cut)["predicted"] == "yes").equals(found["p_yes"] >= cut)
 
 

@@ -141,13 +141,13 @@ def test_the_auc_interval_and_calibration():
     line = sm.Logit(y, sm.add_constant(logit(p))).fit(disp=0).params
     level = sm.Logit(y, np.ones(400), offset=logit(p)).fit(disp=0).params
     close([found["calibration_slope"], found["calibration_intercept"]], [line[1], level[0]], 1e-6)
+    paired = np.any([np.outer(rows[y], rows[~y]) for rows in held], axis=0)
     wins = p[y][:, None] > p[~y]
-    error = np.sqrt(sum(wins.mean(axis).var(ddof=1) / wins.shape[1 - axis] for axis in (0, 1)))
-    close(
-        logit(found["auc_upper"]) - logit(found["auc"]),
-        1.959964 * error / (wins.mean() * (1 - wins.mean())),
-        1e-6,
-    )
+    auc = wins[paired].mean()
+    sums = [(paired * (wins - auc)).sum(axis) for axis in (0, 1)]
+    error = np.sqrt(sum(len(own) * own.var(ddof=1) for own in sums)) / paired.sum()
+    close(found["auc"], auc)
+    close(logit(found["auc_upper"]) - logit(auc), 1.959964 * error / (auc * (1 - auc)), 1e-6)
     three = lb.fit("k ~ a + b", data).validate(data)
     assert (
         three["auc_lower"] < three["auc"] < three["auc_upper"]
