@@ -21,7 +21,7 @@ from linbayes.engine.threads import ordered_map, threaded_pass
 _BORROWED = (20.0, 6.0, 2.0, 0.6)  # rows of the pooled covariance, for each column
 SHRINKAGES = (1e-6, 1e-4, 1e-3, 0.01, 0.03, 0.1, 0.25, 0.5, 0.75, 0.95)
 TAIL_DOFS = (100.0, 30.0, 10.0, 5.0, 3.0)
-_LOG_POWERS = math.log(2) * np.arange(-12, 4, dtype=np.float64)
+_LOG_POWERS = math.log(2) * np.arange(-8, 4, dtype=np.float64)
 
 # Weak priors keep the choices finite where no left-out row is wrong.
 _POWER_SDS = (2.0, 0.7)  # of the log of the power, below 0 and above it
