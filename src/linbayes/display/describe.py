@@ -142,7 +142,7 @@ def _coefficients(fit: Fit, layout: Layout, level: float) -> Table:
             "ratio",
             "sd",
         }
-    if "df_residual" in fit.statistics(layout)[0]:  # then all rows have the same
+    if np.isfinite(fit.statistics(layout)[0].get("df_residual", np.nan)):  # all rows have those
         left_out.add("df")
     # One column of a basis can't move while the others stay, so its ratio means nothing.
     bound = {layout.names[at] for owner in layout.owners if owner.basis for at in owner.columns}

@@ -81,7 +81,7 @@ class AcceleratedLaw(AveragedLaw):
         squares = np.maximum(((up - down) / (2 * z)) ** 2, 1e-20)  # of a log, which may be flat
         found = Mixture(spread.weights, middles - centre[:, None], squares, np.inf)
         if self.errors is not None:
-            found = Mixture.single(found.std() ** 2)
+            found = Mixture.single(found.std() ** 2, spread.dof)
         return np.array(found.interval(level, centre))
 
     def survival_interval(self, time: float, since: Vector, level: float) -> tuple[Vector, Vector]:

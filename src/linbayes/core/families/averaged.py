@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.special import expit, ndtri
 
-from linbayes.core.integration.mixture import Mixture
+from linbayes.core.integration.mixture import Mixture, Satterthwaite
 from linbayes.core.integration.roots import least_whole, rising_root
 from linbayes.core.integration.row_rules import FEW_COMPONENTS, RowRule, row_rules
 from linbayes.core.integration.rules import chi_square
 from linbayes.core.integration.several import FAR
+from linbayes.core.integration.widening import widening
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, log_sum_exp
 
 if TYPE_CHECKING:
@@ -62,6 +63,16 @@ class AveragedLaw:
         lower, upper = self.spread.interval(level, self.eta)
         return self.family.link.inverse(lower), self.family.link.inverse(upper)
 
+    @property
+    def _noise_dof(self) -> float:
+        """The dispersion's degrees of freedom. Those of η are the same, or each row's own."""
+        if not np.ndim(self.spread.dof):
+            return float(self.spread.dof)
+        if not isinstance(self.spread, Satterthwaite) or self.family.of_times:
+            return math.inf
+        variance = float(self.spread.noise_changes @ self.spread.noise_changes)
+        return max(2 / variance, 1.0) if variance else math.inf
+
     def _components(self, rows: Indices) -> tuple[Vector, Matrix, Matrix, Matrix]:
         """Their weights and, by row, the means and variances of η and their dispersions."""
         spread, dof, eta = self.spread.take(rows), self.spread.dof, self.eta[rows, None]
@@ -69,10 +80,12 @@ class AveragedLaw:
         spread, dispersions = spread.pooled(
             dispersions, self.family.at(dispersions).link_variance(eta)
         )
-        if math.isfinite(dof):
-            shares, weights = chi_square(dof)
+        if math.isfinite(noise_dof := self._noise_dof):
+            shares, weights = chi_square(noise_dof)
             spread, dispersions = spread.repeated(weights), dispersions / shares
-            spread = replace(spread, squares=spread.squares / shares)
+            spread = spread if np.ndim(dof) else replace(spread, squares=spread.squares / shares)
+        if np.ndim(dof) and not self.family.of_times:  # the chances of a time are at the estimates
+            spread = replace(spread, squares=spread.squares * widening(spread.dof)[:, None])
         return spread.weights, eta + spread.offsets, spread.squares, dispersions
 
     def log_density(self, y: Vector) -> Vector:

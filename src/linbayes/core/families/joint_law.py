@@ -19,6 +19,7 @@ from scipy.special import expit, ndtri
 from linbayes.core.common import checks
 from linbayes.core.families.joint import Compound
 from linbayes.core.families.links import LOG, Link
+from linbayes.core.integration.mixture import t_quantile
 from linbayes.core.integration.points import normal_points
 from linbayes.core.integration.roots import least_whole, rising_root
 from linbayes.core.integration.rules import hermite
@@ -41,6 +42,7 @@ class JointLaw:
     # In a classical fit: what its mean is averaged over, and the errors of the estimates.
     unseen: RowGaussians | None = None
     errors: RowGaussians | None = None
+    dof: Any = math.inf  # of those errors, for all rows or by row
 
     @property
     def eta(self) -> Vector:
@@ -131,7 +133,8 @@ class JointLaw:
             step = np.ones_like(step) if scale.linear else step
             values = centre + step * moves
             up, down = np.split(scale(function(self._at(values), values[:-1], rows)), 2)
-            half = ndtri(tail) * np.linalg.norm((up - down) / (2 * step[:size]), axis=0)
+            quantile = t_quantile(tail, self.dof[rows] if np.ndim(self.dof) else self.dof)
+            half = quantile * np.linalg.norm((up - down) / (2 * step[:size]), axis=0)
             found[:, rows] = scale.inverse((up + down).mean(axis=0) / 2 + np.array([half, -half]))
         return found[0], found[1]
 

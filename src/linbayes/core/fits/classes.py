@@ -19,6 +19,7 @@ from linbayes.core.fits.logistic import mixed_log_proba
 from linbayes.core.fits.stacked import StackedFit
 from linbayes.core.integration.points import normal_points
 from linbayes.core.integration.several import RowGaussians
+from linbayes.core.integration.widening import widening
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, log_softmax, log_sum_exp, row_squares
 from linbayes.core.summaries.blocks import Block, map_rows
 from linbayes.core.summaries.layout import Layout, labelled
@@ -70,13 +71,13 @@ class ClassesFit(StackedFit):
     def _seen_weights(self) -> Vector:
         return np.maximum(self.class_weights, 0.1)
 
-    def _drawn_proba(self, rows: Block) -> Array:
-        """At fixed points: shape (rows, classes, points)."""
+    def _drawn_proba(self, rows: Block, factors: Matrix) -> Array:
+        """Draw at fixed points, with variances times `factors`: (rows, classes, points)."""
         spread, found = (
             self._gaussians(rows)[0].merged(),
             np.empty((len(rows), len(self.class_weights), _POINTS)),
         )
-        parts = spread.means[0], spread.covariances[0], self.whole_family.coding
+        parts = spread.means[0], spread.covariances[0] * factors[:, None], self.whole_family.coding
         for run, draws in eta_draws(*parts, _POINTS, few_below=-1.0):
             found[run] = np.exp(log_softmax(draws, axis=1))
         return found
@@ -85,7 +86,8 @@ class ClassesFit(StackedFit):
         tail = (1 - checks.interval_level(level)) / 2
 
         def of_piece(piece: Block) -> Array:
-            drawn = self._drawn_proba(piece)
+            factors = np.reshape(widening(self._error_dof(piece), level), (-1, 1))
+            drawn = self._drawn_proba(piece, factors)
             if priors is not None:
                 drawn *= np.exp(prior_shifts(priors, self._seen_weights))[:, None]
                 drawn /= drawn.sum(axis=1, keepdims=True)
@@ -137,6 +139,11 @@ class OrdinalFit(ClassesFit):
         event = {"event": layout.outcomes[1]} if len(layout.outcomes) == 2 else {}
         return [stats | event for stats in super().statistics(layout)]
 
+    @property
+    def _leading_sums(self) -> Matrix:
+        each = np.eye(len(self.stacking.widths))
+        return each[:1] + each[1:]
+
     def _passing(self, rows: Block) -> tuple[Array, Array, Array]:
         """By node, row and cut point: the mean and variance of the log odds of passing it.
 
@@ -151,7 +158,8 @@ class OrdinalFit(ClassesFit):
             posterior.gaussians.loadings(own, columns),
             posterior.gaussians.root[:, cuts],
         )
-        common = (row_squares(shared) + alone + posterior.new_variances(rows))[:, :, None]
+        new = np.atleast_2d(posterior.for_errors.new_variances(rows))[: len(shared)]
+        common = (row_squares(shared) + alone + new)[:, :, None]
         mixed, next_to = shared @ roots.swapaxes(1, 2), (roots[:, 1:] * roots[:, :-1]).sum(axis=2)
         variances = np.maximum(common + 2 * mixed + row_squares(roots)[:, None], 0.0)
         return means, variances, common + mixed[..., 1:] + mixed[..., :-1] + next_to[:, None]
@@ -174,9 +182,10 @@ class OrdinalFit(ClassesFit):
             found[:, present] += own
         return log_softmax(found)
 
-    def _drawn_proba(self, rows: Block) -> Array:
+    def _drawn_proba(self, rows: Block, factors: Matrix) -> Array:
         """Each class has points of its own, for the two cut points around it."""
         means, variances, next_to = self._passing(rows)
+        variances, next_to = variances * factors, next_to * factors
         size, found = means.shape[2], []
         for at in range(size + 1):
             pair = [max(at - 1, 0), min(at, size - 1)]

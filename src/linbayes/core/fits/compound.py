@@ -17,6 +17,7 @@ from linbayes.core.fits.fit import Columns
 from linbayes.core.fits.stacked import StackedFit
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.several import RowGaussians
+from linbayes.core.integration.widening import widening
 from linbayes.core.linalg.arrays import Array, Matrix
 from linbayes.core.summaries.blocks import Block, map_rows
 from linbayes.core.summaries.layout import Layout, labelled
@@ -83,14 +84,14 @@ class CompoundFit(StackedFit):
             return [JointLaw(self.whole_family, spread, self._counts)]
         # As elsewhere, a new row allows for the error of η. The rest are at their estimates.
         unseen = self._with_dispersion(rows, new, errors=False)
-        covariances = unseen.covariances.copy()
+        covariances, dof = unseen.covariances.copy(), self._error_dof(rows)
         if not self.family.of_times:
-            covariances[..., 0, 0] = whole.covariances[..., 0, 0]
+            covariances[..., 0, 0] = whole.covariances[..., 0, 0] * widening(dof)
         spread, errors = (
             replace(unseen, covariances=covariances),
             self._with_dispersion(rows, whole, errors=True),
         )
-        return [JointLaw(self.whole_family, spread, self._counts, unseen, errors)]
+        return [JointLaw(self.whole_family, spread, self._counts, unseen, errors, dof)]
 
     def predict(self, rows: Block) -> Matrix:
         return map_rows(lambda piece: self.laws(piece)[0].mean[:, None], rows, width=self.width)

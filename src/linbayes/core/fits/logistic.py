@@ -27,6 +27,7 @@ from linbayes.core.linalg.arrays import (
     log_softmax,
     row_squares,
 )
+from linbayes.core.posterior.imputations import Imputations
 from linbayes.core.posterior.levels import LevelSpread, own_variances, whole_root
 from linbayes.core.posterior.posterior import Posterior, estimate_table
 from linbayes.core.posterior.predictor import Predictor
@@ -66,7 +67,8 @@ class LogisticFit(Fit):
     # The raw coefficients, and the directions, that the data leaves undetermined.
     unknown: Indices = field(default_factory=lambda: np.zeros(0, np.intp))
     null_space: NullSpace | None = None
-    dof: float = math.inf  # finite with clustered errors
+    dof: float = math.inf  # finite with clustered errors; after imputation, the least of any
+    imputations: Imputations | None = None
     prior: Normal | None = None  # the first one, in a Bayesian fit
     own: Vector | None = None  # sds apart from the root, which a large category's levels have
     few_points_below: float = FEW_POINTS_BELOW  # kept, so that a saved model's answers stay
@@ -94,7 +96,8 @@ class LogisticFit(Fit):
         if self.root is None:
             return None
         if self.own is None:
-            return SharedBasis.single(self.root, 1.0, self.dof)
+            single = SharedBasis.single(self.root, 1.0, self.dof)
+            return replace(single, imputations=self.imputations)
         return LevelSpread.single(self.root, self.own)
 
     @property
@@ -170,7 +173,12 @@ class LogisticFit(Fit):
         def of_piece(piece: Block) -> Array:
             means, covariances = self._score_moments(piece)
             if len(self.coding) == 2:
-                half = np.sqrt(covariances[:, 0]) * t_quantile([tail, 1 - tail], self.dof)
+                dof = self.dof
+                if self.imputations is not None:
+                    dof = (
+                        cast(Posterior, self._posterior()).of_rows(piece, self.centre).dof[:, None]
+                    )
+                half = np.sqrt(covariances[:, 0]) * t_quantile([tail, 1 - tail], dof)
                 ends = means + np.diff(shifts) + half
                 return np.stack([expit(-ends[:, ::-1]), expit(ends)], axis=1)
             found = np.empty((len(means), len(self.coding), 2))
@@ -214,11 +222,15 @@ class LogisticFit(Fit):
             squares = (squares if self.own is None else squares + self.own**2)[:, layout.reported]
             squares[squares == 0] = np.nan
         test = ("z" if math.isinf(self.dof) else "t") if self.tested else ""
+        dofs: Any = [self.dof] * len(estimates)
+        if self.imputations is not None:
+            (predictor,), each = self.predictors(), np.eye(layout.n_slopes + 1)[layout.reported]
+            dofs = predictor.spread(predictor.of_raw(layout, each)).dof.reshape(estimates.shape)
         tables = [
             estimate_table(
-                estimate, Mixture.single(square, self.dof), level, test=test, ratio="odds_ratio"
+                estimate, Mixture.single(square, dof), level, test=test, ratio="odds_ratio"
             )
-            for estimate, square in zip(estimates, squares, strict=True)
+            for estimate, square, dof in zip(estimates, squares, dofs, strict=True)
         ]
         return stacked(layout.terms, tables, "class", layout.outcomes[-len(tables) :])
 

@@ -189,9 +189,8 @@ class RegressionFit(Fit):
         centre = self.centre if is_sparse(rows.x) else 0 * self.centre
         moves = affine(rows.x, centre, root @ self.dispersion_root / sd)[:, None]
         squares = np.repeat(np.maximum(spread.squares - moves**2, 0.0), 2, axis=1)
-        return Mixture(np.full(2, 0.5), moves * signs, squares, np.inf), dispersion * np.exp(
-            sd * signs
-        )
+        errors = Mixture(np.full(2, 0.5), moves * signs, squares, spread.dof)
+        return errors, dispersion * np.exp(sd * signs)
 
     def curves(self, rows: Block, at: int, n: int, rng: np.random.Generator) -> Matrix:
         if self.classical or (posterior := self.responses[at].posterior) is None:

@@ -163,7 +163,8 @@ class ScaledFit(RegressionFit):
         )
         if isinstance(spread, Satterthwaite):  # the noise's root holds the same moves of the scales
             changes = 2 * affine(rows.noise.x, centre, own.root(classical=True))
-            spread = replace(spread, noise_changes=changes[:, : spread.changes.shape[1]])
+            count = spread.changes.shape[1]  # after imputation, one more than it may have
+            spread = replace(spread, noise_changes=np.pad(changes, ((0, 0), (0, 1)))[:, :count])
         if self.classical:
             return super()._law(rows, eta, spread, dispersion)
         # In format 2 the nodes hold a factor that all rows share, and already allow for it.

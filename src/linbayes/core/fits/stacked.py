@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,8 +13,11 @@ import numpy as np
 from linbayes.core.families.family import Family
 from linbayes.core.fits.fit import Columns
 from linbayes.core.fits.scaled import ScaledFit
+from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.several import RowGaussians
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, row_squares
+from linbayes.core.posterior.factored import Estimated, Factored
+from linbayes.core.posterior.imputations import allowing_for_imputations
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.posterior.stacked import StackedPredictor
 from linbayes.core.summaries.blocks import Block
@@ -98,11 +102,11 @@ class StackedFit(ScaledFit):
                     eta[owner] += self.posterior.forecasts([between.of_terms(owners == owner)])[0]
         return eta
 
-    def _new_covariances(self, rows: Block) -> Array:
+    def _new_covariances(self, rows: Block, posterior: Factored) -> Array:
         """What the rows' new groups add: shape (nodes, rows, predictors, predictors)."""
         size = len(self.stacking.widths)
-        found = np.zeros((len(self.posterior.weights), len(rows), size, size))
-        for at, z, root in self.posterior.new_loadings(self.stacking.joined(rows)):
+        found = np.zeros((len(posterior.gaussians.root), len(rows), size, size))
+        for at, z, root in posterior.new_loadings(self.stacking.joined(rows)):
             masks = self.stacking.of_terms[at] == np.arange(size)[:, None]
             loadings = (z[..., None, :] * masks) @ root[:, None]
             found += loadings @ loadings.swapaxes(2, 3)
@@ -113,11 +117,27 @@ class StackedFit(ScaledFit):
         posterior, arranged = self.posterior, self._arranged(rows)
         each = enumerate(self._owners.columns)
         moves = [posterior.offsets_of(self._owners.rows_of(arranged, at), own) for at, own in each]
-        means, new = self._eta_of(rows).T + np.stack(moves, axis=2), self._new_covariances(rows)
-        known = posterior.gaussians.covariances(arranged, self._owners)
-        return RowGaussians(posterior.weights, means, known + new), RowGaussians(
-            posterior.weights, means, new
+        means, new = (
+            self._eta_of(rows).T + np.stack(moves, axis=2),
+            self._new_covariances(rows, posterior),
         )
+        weights = posterior.weights
+        whole = posterior.gaussians.covariances(arranged, self._owners)
+        whole += self._new_covariances(rows, posterior.for_errors)[: len(weights)]
+        return RowGaussians(weights, means, whole), RowGaussians(weights, means, new)
+
+    @property
+    def _leading_sums(self) -> Matrix:
+        """The sums of predictors, by row, whose errors make a row's interval."""
+        return np.eye(len(self.stacking.widths))
+
+    def _error_dof(self, rows: Block) -> Any:
+        """Return each row's degrees of freedom: the least of any of those sums."""
+        errors, sums = self.posterior.for_errors, self._leading_sums
+        if errors.imputations is None and not isinstance(errors, Estimated):
+            return math.inf
+        dof = _spread_of_sums(errors, self, rows, sums).dof
+        return np.broadcast_to(dof, len(rows) * len(sums)).reshape(len(rows), len(sums)).min(axis=1)
 
     @cached_property
     def _pools(self) -> Indices:
@@ -153,3 +173,14 @@ class StackedFit(ScaledFit):
         places = np.arange(place.start, place.stop)[own.reported]
         table = self._estimates(whole, self.responses[0], level, ratio)
         return {"term": list(own.terms)} | {name: table[name][places] for name in table}
+
+
+@allowing_for_imputations
+def _spread_of_sums(posterior: Factored, fit: StackedFit, rows: Block, sums: Matrix) -> Mixture:
+    """Return the errors of some sums of a classical fit's predictors, row by row."""
+    covariances = posterior.gaussians.covariances(fit._arranged(rows), fit._owners)
+    covariances += fit._new_covariances(rows, posterior)
+    squares = np.einsum("sj,nrjk,sk->rsn", sums, covariances, sums).reshape(-1, len(covariances))
+    if isinstance(posterior, Estimated):
+        return posterior.of_variances(squares)
+    return Mixture.single(squares[:, 0])

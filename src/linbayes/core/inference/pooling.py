@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from linbayes.core.fits.classes import OrdinalFit
 from linbayes.core.fits.fit import Fit
 from linbayes.core.fits.hazards import CoxFit
 from linbayes.core.fits.logistic import LogisticFit
@@ -20,7 +21,8 @@ from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.fits.stacked import StackedFit
 from linbayes.core.integration.mixture import t_variance
 from linbayes.core.linalg.arrays import Matrix, Vector, or_one, row_squares
-from linbayes.core.posterior.factored import Estimated, Factored
+from linbayes.core.posterior.factored import Factored
+from linbayes.core.posterior.imputations import Imputations
 from linbayes.core.posterior.scales import Scales
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.summaries.cross import Coefficients
@@ -72,6 +74,7 @@ class _Rubin:
 
     moves: Matrix  # of each fit's estimates, from that one's
     further: Matrix  # columns for the root of its covariance
+    between: Matrix  # the root of what the fits' differences add to it
     shares: Vector  # of missing information, by raw coefficient
 
     @property
@@ -87,7 +90,10 @@ class _Rubin:
 def _about(fit: Any, kept: Any, coefficients: Matrix) -> Matrix:
     """Some columns of one fit's dense coefficients, about the centre of another."""
     found, gap = coefficients.copy(), kept.centre - fit.centre
-    if isinstance(fit, StackedFit):
+    if isinstance(fit, OrdinalFit):  # its level is in the cut points
+        own = fit.stacking.places[0]
+        found[own.stop :] += gap[: own.stop - 1] @ found[own][1:]
+    elif isinstance(fit, StackedFit):
         for place in fit.stacking.places:
             found[place.start] += gap[place.start : place.stop - 1] @ found[place][1:]
     elif not isinstance(fit, CoxFit):
@@ -112,10 +118,11 @@ def _rubin(fits: Sequence[Any], kept: Any, at: int, layout: Layout) -> _Rubin:
     lacking, turn = np.linalg.eigh(np.eye(len(values)) - whitened @ whitened.T)
     whole_root = sds[:, None] * axes * np.sqrt(values)
     further = whole_root @ turn[:, lacking > 0] * np.sqrt(lacking[lacking > 0])
+    raw = [between, whole_root]
     if not isinstance(kept, LogisticFit):
-        between, whole_root = (layout.raw(each, kept.centre) for each in (between, whole_root))
-    shares = row_squares(between) / or_one(row_squares(whole_root))
-    return _Rubin(means.T - own.centred.ravel(), np.ascontiguousarray(further), shares)
+        raw = [layout.raw(each, kept.centre) for each in raw]
+    shares = row_squares(raw[0]) / or_one(row_squares(raw[1]))
+    return _Rubin(means.T - own.centred.ravel(), np.ascontiguousarray(further), between, shares)
 
 
 def _statistics(each: Sequence[dict[str, float]]) -> dict[str, float]:
@@ -152,6 +159,7 @@ def pooled(fits: Sequence[Any], layout: Layout) -> Any:
             root=np.hstack([kept.require_root(), rubin.further]),
             stats=_statistics([fit.stats for fit in fits]),
             dof=float(rubin.degrees(kept.dof).min()) if kept.classical else kept.dof,
+            imputations=Imputations(rubin.between, kept.dof) if kept.classical else None,
         )
     whole = kept.stacking.whole(layout) if isinstance(kept, StackedFit) else layout
     rubins = [_rubin(fits, kept, at, whole) for at in range(len(kept.responses))]
@@ -178,16 +186,16 @@ def _response(
     sizes = [float(one.weights @ one.dispersions) for one in (own, *each)]
     dispersions = own.dispersions * np.mean(sizes[1:]) / (sizes[0] or 1.0)
     if isinstance(own, SharedBasis):
-        count, stretch = rubin.further.shape[1], 1.0 if kept.classical else t_variance(own.dof)
-        posterior: Any = replace(
-            own,
-            basis=np.hstack([own.basis, rubin.further]),
-            offsets=np.pad(own.offsets, ((0, 0), (0, count))),
-            variances=np.pad(own.variances, ((0, 0), (0, count)), constant_values=1 / stretch),
-            dof=float(rubin.degrees(own.dof)[layout.reported].min()) if kept.classical else own.dof,
-        )
+        stretch = 1.0 if kept.classical else t_variance(own.dof)
+        posterior: Any = own.with_columns(rubin.further, 1 / stretch)
+        if kept.classical:
+            least = float(rubin.degrees(own.dof)[layout.reported].min())
+            imputations = Imputations(rubin.between, own.dof)
+            posterior = replace(posterior, dof=least, imputations=imputations)
     else:
         posterior = _factored(each, own, rubin)
+        if kept.classical:
+            posterior = replace(posterior, imputations=Imputations(rubin.between))
     centred, stats = kept.responses[at].centred + rubin.shift, [f.responses[at].stats for f in fits]
     posterior = replace(posterior, dispersions=dispersions)
     return ResponseFit(centred, layout.raw(centred, kept.centre), _statistics(stats), posterior)
@@ -207,12 +215,7 @@ def _factored(each: Sequence[Factored], own: Factored, rubin: _Rubin) -> Factore
         within = own.weights @ (block.root[: len(own.weights)] ** 2).sum(axis=(1, 2, 3))
         factors.append(math.sqrt(1 + (levels**2).sum() / within) if within else 1.0)
     nodes = own.nodes.with_mean(own.nodes.mean + shift)
-    found = replace(own, nodes=nodes, further=further, level_factors=tuple(factors))
-    return (
-        replace(found, degrees=rubin.degrees(found.degrees))
-        if isinstance(found, Estimated)
-        else found
-    )
+    return replace(own, nodes=nodes, further=further, level_factors=tuple(factors))
 
 
 def _scales(each: Sequence[Scales], classical: bool) -> Scales:

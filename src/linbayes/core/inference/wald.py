@@ -12,6 +12,7 @@ from scipy.special import betaincinv, chdtrc, fdtrc
 from linbayes.core.linalg.arrays import Matrix, dense, or_one, row_squares
 from linbayes.core.linalg.factor import solve, triangularise
 from linbayes.core.linalg.span import OUTSIDE
+from linbayes.core.posterior.factored import Estimated, Factored
 from linbayes.core.posterior.predictor import Predictor
 
 
@@ -87,4 +88,24 @@ def smooth_test(predictor: Predictor, curve: Matrix, rank: float, residual_dof: 
 
 def _of_whitened(predictor: Predictor, rows: Matrix) -> Test:
     z = rows @ predictor.centred.ravel()
-    return Test(len(z), float(z @ z), predictor.spread(predictor.padded(rows)).joint_dof())
+    return Test(len(z), float(z @ z), _denominator(predictor, rows))
+
+
+def _denominator(predictor: Predictor, rows: Matrix) -> float:
+    """Return the error degrees of freedom of a test of these uncorrelated sums of unit variance.
+
+    They are lmerTest's (Fai and Cornelius, 1996): the F has the mean of its squared t's, each on
+    its own Satterthwaite's degrees of freedom. lmerTest picks those t's by the coding of the term.
+    Here they are the directions whose variance is best and worst known, which no coding changes.
+    """
+    posterior = predictor.posterior
+    posterior = posterior.for_errors if isinstance(posterior, Factored) else posterior
+    if not (isinstance(posterior, Estimated) and posterior.tests_by_axis):
+        return predictor.spread(predictor.padded(rows)).joint_dof()
+    loadings = rows @ posterior.gaussians.root[:, : rows.shape[1]]
+    changes = posterior.changes(loadings @ loadings.swapaxes(1, 2))
+    directions = np.linalg.eigh((changes @ changes).sum(axis=0))[1].T
+    dofs = np.atleast_1d(predictor.spread(predictor.padded(directions @ rows)).dof)
+    if dofs.min() <= 2:  # a squared t then has no mean
+        return min(float(dofs.mean()), 2.0)
+    return 2 + 1 / float(np.mean(1 / (dofs - 2)))

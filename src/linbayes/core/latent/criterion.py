@@ -68,6 +68,7 @@ class MaximumLikelihood(Reml):
 
     unit: float = 1.0
     integrated: int = 0  # how many of the first flat coordinates are as in REML all the same
+    adjusted: int = 0  # how many are at their best, but cost their information (Cox and Reid)
 
     def profiled(self, precision: Vector) -> Indices:
         return np.flatnonzero(precision == 0)[self.integrated :]
@@ -75,9 +76,7 @@ class MaximumLikelihood(Reml):
     def roots(self, prior: LearnedPrior, theta: Matrix, learned: float, fixed: Vector) -> Roots:
         return prior.free_roots(theta, self.weight, fixed).scaled(np.full(len(theta), self.unit))
 
-    def log_prior(self, prior: LearnedPrior, theta: Matrix, log_spread: Vector | None) -> Vector:
-        return np.zeros(len(theta))
-
     def flat_volume(self, prior: LearnedPrior, factor: Factor) -> Vector:
-        root = factor.inverse[:, self.profiled(factor.roots.precision)]
+        flat = np.flatnonzero(factor.roots.precision == 0)
+        root = factor.inverse[:, flat[max(self.integrated, self.adjusted) :]]
         return np.linalg.slogdet(root @ root.swapaxes(1, 2))[1] / -2

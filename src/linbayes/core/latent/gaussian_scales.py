@@ -183,7 +183,7 @@ class GaussianScales(ScaleProblem):
         return maximise(search, start, 0.02, length)
 
     def unresolved(self, mode: Mode) -> list[Notice]:
-        """Where the noise is below what cross-products can tell from zero."""
+        """Refuse a noise below what cross-products can tell from zero, unless the fit is exact."""
         misfit = self.n * self.dispersions(mode.point[None])[0]
         if not self.learns_dispersion or self.rows.resolves(misfit):
             return []
@@ -192,12 +192,12 @@ class GaussianScales(ScaleProblem):
             return [FITTED_EXACTLY]
         text = (
             "The groups differ by about a million times the noise or more, which leaves too few "
-            "digits to measure it. Don't rely on sigma or the intervals. Take a round value for "
-            "each group from the response, or fit the groups as a category."
+            "digits to measure it. Take a round value for each group from the response, or fit the "
+            "groups as a category."
         )
         if misfit < 1e-14 * self.rows.squares / 4:
-            text += " There may be no noise at all."
-        return [Notice("data", text)]
+            text += " If the response never varies within a group, fit one row for each."
+        raise InputError(text)
 
 
 def require_replicates(layout: Layout, n: float, *, repeats_left_out: bool = False) -> None:

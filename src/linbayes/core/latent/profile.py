@@ -29,6 +29,8 @@ SPACING = 4e-3  # of differences in the scales
 
 @dataclass(frozen=True, kw_only=True)
 class Profile(FamilyScales):
+    gain: float = _GAIN  # in the log likelihood of 100 rows, at which the coefficients have settled
+
     @property
     def start(self) -> Vector:
         typical = np.arcsinh(0.5 / self.prior.resolutions(self.n))
@@ -71,14 +73,14 @@ class Profile(FamilyScales):
             whitened = Coefficients(whitened.border + along[:, 0], whitened.levels)
             gain = whitened.squared_length / 2
             log_mass = -loss - roots.penalty(point) - factor.log_determinant / 2
-            if (gain < _GAIN * (1 + self.n / 100)).all():
+            if (gain < self.gain * (1 + self.n / 100)).all():
                 break
             lengths, before = np.where(gain > before, 0.5 * lengths, lengths), gain
             point = point + factor.step(whitened).scaled(lengths)
         parts = {"factor": factor, "point": point, "log_mass": log_mass, "information": cross}
         return replace(found, **parts, converged=gain < 1e-6)
 
-    def maximum(self) -> tuple[Profile, Mode]:
+    def maximum(self, start: Vector | None = None) -> tuple[Profile, Mode]:
         """Also itself, with the sites there to start from."""
         problem = self
 
@@ -87,5 +89,6 @@ class Profile(FamilyScales):
             values, problem = problem.warmed(points)
             return values
 
-        mode = maximise(FromValues(log_density, SPACING), self.start, 1e-11, 1e-4)
+        start = self.start if start is None else start
+        mode = maximise(FromValues(log_density, SPACING), start, 1e-11, 1e-4)
         return problem, mode

@@ -11,13 +11,15 @@ import numpy as np
 from linbayes.core.common.notices import Notice
 from linbayes.core.fits.regression import ResponseFit
 from linbayes.core.fits.scaled import ScaledFit
-from linbayes.core.integration.lattice import Nodes, Proposal
+from linbayes.core.integration.lattice import Nodes, Proposal, weighted_quantiles
 from linbayes.core.integration.mixture import Satterthwaite
 from linbayes.core.integration.mode import Mode
-from linbayes.core.latent.criterion import Reml
 from linbayes.core.latent.gaussian_scales import GaussianRows, GaussianScales
-from linbayes.core.latent.integral import by_smooth, reported_scales, sampled_scales, scale_notices
+from linbayes.core.latent.integral import by_smooth, reported_scales, scale_notices
+from linbayes.core.latent.meta_analysis import of_studies
 from linbayes.core.latent.restricted import Restricted
+from linbayes.core.latent.scale_intervals import confidence_scales, likelihood_sample
+from linbayes.core.latent.variance_errors import coordinates_of
 from linbayes.core.linalg.arrays import Matrix, Vector, row_squares
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.posterior.factor import Factor
@@ -101,7 +103,20 @@ class RemlEstimate:
         # With a formula for the noise, its own fit holds σ.
         dispersions = np.ones(1) if likelihood.noise else self.sigmas[:1] ** 2
         parts = _STEP, self.noise_changes, degrees, np.pad(smooths, ((0, 0), (0, 1)))
-        return Estimated(problem.structure, np.ones(1), dispersions, nodes, *parts)
+        return Estimated(
+            problem.structure, np.ones(1), dispersions, nodes, *parts, tests_by_axis=True
+        )
+
+    def posterior_of_studies(self, degrees: Vector) -> Estimated:
+        """Return the posterior of a meta-analysis. `degrees` is NaN for what is undetermined."""
+        problem, sample, theta = self.likelihood.problem, self._sample, self.points[0]
+        medians = [weighted_quantiles(each, sample.weights, 0.5) for each in sample.points.T]
+        uncorrelated = coordinates_of(problem.prior, lambda group: bool(group.is_sd.all()))
+        plausible = np.where(uncorrelated, medians, 0.0)
+        roots = self.likelihood.roots(theta[None])
+        estimate = Conditionals(self.rows[0].sites.cross, roots, np.ones(1), self.mean)
+        posterior = of_studies(problem, theta, plausible, estimate)
+        return replace(posterior, degrees=np.where(np.isnan(degrees), np.nan, posterior.degrees))
 
     def noise_fit(self, layout: Layout, null_space: NullSpace | None) -> ScaledFit:
         """Of log σ. The columns of its root are the same moves."""
@@ -131,19 +146,20 @@ class RemlEstimate:
         moves = np.vstack([self.noise_changes / 2, np.pad(self.axes[count:], ((0, 0), (0, 1)))])
         if not problem.learns_dispersion:
             point, moves = point[1:], moves[1:]
-        weight = problem.prior.predictors[0].column_summary.moments.weight
-        orthant = np.where(problem.prior.is_sd, np.copysign(1.0, theta), 0.0)
-        problem = replace(problem, rows=self.rows[0], criterion=Reml(weight, orthant))
+        problem = replace(problem, rows=self.rows[0])
         return problem, Mode(
             point, np.asarray(np.linalg.inv(moves @ moves.T), float), self.mode.converged
         )
+
+    @cached_property
+    def _sample(self) -> Nodes:
+        return likelihood_sample(*self._joint)
 
     def notices(self) -> list[Notice]:
         problem, mode = self._joint
         return problem.unresolved(mode) or scale_notices(problem, mode)
 
     def scales(self) -> Scales:
-        """Intervals come from the restricted likelihood itself, taken as a density in θ."""
         (problem, mode), dense = self._joint, self.factor.roots.border[0][2]
         edf, ranks = {}, {}
         if problem.layout.smooths:
@@ -151,11 +167,5 @@ class RemlEstimate:
             ranks = by_smooth(problem.layout, self.factor.test_shares(dense)[0])
         nodes = Nodes(mode.point[None], np.ones(1), 0.0)
         estimates, shares = reported_scales(problem, nodes)
-        proposal = Proposal.around(mode, problem.is_sd)
-        if proposal.n_free and problem.layout.groups:
-            nodes = sampled_scales(problem, proposal)
-        else:
-            proposal = replace(proposal, n_free=0)
-        fine = proposal.filled_in(nodes)
-        found = Scales.of_sample(reported_scales(problem, fine)[0], fine.weights, edf, shares)
-        return replace(found, estimates=estimates[:, 0], test_ranks=ranks)
+        scales = confidence_scales(problem, mode, self._sample)
+        return replace(scales, estimates=estimates[:, 0], edf=edf, shares=shares, test_ranks=ranks)

@@ -8,10 +8,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 
 from linbayes.core.integration.mode import FromGradients, FromInformation, Mode, maximise
+from linbayes.core.latent.criterion import Reml
 from linbayes.core.latent.gaussian_scales import GaussianRows, GaussianScales
 from linbayes.core.latent.problem import average_information, chained
 from linbayes.core.linalg.arrays import Mask, Matrix, Vector, affine, capped_exp
@@ -128,8 +130,7 @@ class Restricted:
         problem = self.problem
         typical = 0.6 * problem.prior.predictors[0].unit / problem.unit
         theta = np.arcsinh(
-            typical
-            / problem.prior.resolutions(problem.prior.predictors[0].column_summary.moments.weight)
+            typical / problem.prior.resolutions(cast(Reml, problem.criterion).weight)
         )
         start = np.append(np.zeros(self.n_noise), np.where(problem.prior.is_sd, theta, 0.0))
         # The last step bounds the error of the degrees of freedom, and its square the rest.

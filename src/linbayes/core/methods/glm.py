@@ -20,6 +20,7 @@ from linbayes.core.latent.gaussian_scales import require_replicates
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine
 from linbayes.core.linalg.factor import damped_cholesky, invert
 from linbayes.core.methods.family_method import FamilyMethod
+from linbayes.core.methods.laplace import few_groups_sentences, with_errors
 from linbayes.core.methods.method import (
     BY_LAPLACE,
     count_events,
@@ -65,7 +66,8 @@ class MaximumLikelihood(FamilyMethod):
         return True
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
-        return [*super().describe(fit, layout), *scale_sentences(layout, BY_LAPLACE)]
+        scales = [*scale_sentences(layout, BY_LAPLACE), *few_groups_sentences(fit)]
+        return [*super().describe(fit, layout), *scales]
 
     def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
         if previous is not None:
@@ -81,7 +83,8 @@ class MaximumLikelihood(FamilyMethod):
             if self.family.link.linear:
                 require_replicates(layout, weight)
             counts = count_events(source)
-            return model.estimate(restricted=self.is_restricted).with_statistics([counts])
+            fit = model.estimate(restricted=self.is_restricted).with_statistics([counts])
+            return with_errors(fit, self.errors)
         source = source.map(with_flat_response)
         tally, history = Tally(np.array([n_rows], float), np.array([weight])), History()
         sample, limit = draw_sample(source, tally), self.family.limit()
@@ -193,7 +196,8 @@ class JointRestricted(JointLikelihood):
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
         how = "maximise the restricted likelihood, by Laplace's approximation"
-        return [*FamilyMethod.describe(self, fit, layout), *scale_sentences(layout, how)]
+        scales = [*scale_sentences(layout, how), *few_groups_sentences(fit)]
+        return [*FamilyMethod.describe(self, fit, layout), *scales]
 
 
 def _under(objective: Objective, family: Family) -> Objective:

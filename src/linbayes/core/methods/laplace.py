@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -22,7 +22,9 @@ from linbayes.core.latent.criterion import MaximumLikelihood
 from linbayes.core.latent.family_scales import conditionals_of
 from linbayes.core.latent.integral import by_smooth, reported_scales, scale_notices
 from linbayes.core.latent.profile import SPACING, Profile
+from linbayes.core.latent.scale_intervals import confidence_scales, likelihood_sample
 from linbayes.core.latent.sites import Solution
+from linbayes.core.latent.variance_errors import with_variance_errors
 from linbayes.core.linalg.arrays import Indices, Mask, Matrix, row_squares
 from linbayes.core.methods.latent import (
     LatentModel,
@@ -32,7 +34,7 @@ from linbayes.core.methods.latent import (
     summarise_columns,
 )
 from linbayes.core.posterior.components import VarianceComponents
-from linbayes.core.posterior.factored import Maximised
+from linbayes.core.posterior.factored import Estimated, Maximised
 from linbayes.core.posterior.scales import Scales
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.learned import DensePrior, PredictorPrior
@@ -42,7 +44,12 @@ from linbayes.core.summaries.layout import labelled
 from linbayes.errors import InputError, SeparationError, counted, listing
 
 _ZERO = 2e-3  # of the least scale that the rows could show
+_MANY_GROUPS = 200  # degrees of freedom, past which allowing for them widens an interval by 1%
+_ROUGH_GAIN = 1e-8  # which is enough for the quantiles of the scales
+_OFF_ZERO = 0.3  # the least θ to start from, since an sd of 0 is always a stationary point
 UNBOUNDED = 300.0  # a standard error, for one sd of a column and in the unit of η
+
+F = TypeVar("F")
 
 
 def flat_prior(source: Source, *, in_units: bool = False) -> tuple[PredictorPrior, Problem]:
@@ -120,6 +127,10 @@ class Maximum:
             if label != "zeros":  # where a rate of 0 is a finding
                 require_finite(name, design, root[start:], 1.0 if start else first.unit, label)
             notices += _dependent(label, design)
+        for_errors = self
+        if self._has_few_groups:
+            for_errors = self._restricted(designs[0][1], root)
+            posterior = replace(posterior, restricted=for_errors._with_variance_errors())
         flat = problem.criterion.flat_volume(problem.prior, found.factor)
         value = float((found.log_mass + problem.constant(at) + flat)[0])
         stats = {spread.name: float(spread.value(posterior.dispersions[0]))} if spread else {}
@@ -133,13 +144,44 @@ class Maximum:
             cast(Regression, problem.family),
             method="maximum likelihood",
             dispersion_root=np.pad(2 * axes[0], (root.shape[1] - len(axes), 0)) if spread else None,
-            scales=self._scales(found),
+            scales=self._scales(found, for_errors),
             null_space=designs[0][1].null_space,
             n_rows=moments.n_rows,
             weight=moments.weight,
             notices=tuple(dict.fromkeys(notices)),
             classical=True,
         )
+
+    @property
+    def _has_few_groups(self) -> bool:
+        problem = self.problem
+        fewest = min((group.n_levels for group in problem.layout.plain_groups), default=math.inf)
+        return fewest - problem.prior.n_flat < _MANY_GROUPS
+
+    def _restricted(self, design: Problem, root: Matrix) -> Maximum:
+        """Maximise the likelihood that allows for the plain coefficients being estimated."""
+        problem, point = self.problem, self.mode.point
+        count, unit = problem.prior.n_flat, problem.prior.predictors[0].unit
+        start = design.layout.n_slopes + 1
+        further = row_squares(root[start:])
+        if (further > (UNBOUNDED * max(unit, 1.0)) ** 2).any():  # their information is rounding
+            count = design.span.rank + design.layout.intercept
+        criterion = replace(cast(MaximumLikelihood, problem.criterion), adjusted=count)
+        is_scale = problem.is_sd & (np.arange(len(point)) >= problem.learns_dispersion)
+        point = np.where(is_scale & (np.abs(point) < _OFF_ZERO), _OFF_ZERO, point)
+        return Maximum(*replace(problem, criterion=criterion).maximum(point))
+
+    @property
+    def _row_sd(self) -> float:
+        """The error with which a typical row measures η, in the unit of the scales."""
+        problem, first = self.problem, self.problem.prior.predictors[0]
+        typical = problem.family.starting_eta(first.column_summary.moments.mean[-1:])
+        family = problem.family.at(problem.dispersions(self.mode.point[None]))
+        return math.sqrt(float(np.mean(family.link_variance(typical)))) / first.unit
+
+    def _with_variance_errors(self) -> Estimated:
+        estimate = conditionals_of(self.problem.solve(self.mode.point[None], np.zeros(1)))
+        return with_variance_errors(self.problem, self.mode.point, estimate)
 
     def _moves(self, axes: Matrix) -> Matrix | None:
         """How the border's estimates move, as the scales do by one standard error on each axis."""
@@ -157,8 +199,7 @@ class Maximum:
         near = VarianceComponents(self.problem.dispersions(points), groups)
         return near.take(slice(1)).towards(near, 1e6)
 
-    def _scales(self, found: Solution) -> Scales:
-        """Their intervals take θ as Gaussian."""
+    def _scales(self, found: Solution, for_errors: Maximum) -> Scales:
         problem, point = self.problem, self.mode.point.copy()
         layout, factor, dense = problem.layout, found.factor, found.factor.roots.border[0][2]
         edf = by_smooth(layout, np.nan_to_num(factor.learned_shares(dense)[0]))
@@ -167,9 +208,27 @@ class Maximum:
         theta[np.abs(theta) < _ZERO] = 0.0
         nodes = Nodes(point[None], np.ones(1), 0.0)
         estimates, shares = reported_scales(problem, nodes)
-        fine = replace(Proposal.around(self.mode, problem.is_sd), n_free=0).filled_in(nodes)
-        scales = Scales.of_sample(reported_scales(problem, fine)[0], fine.weights, edf, shares)
-        return replace(scales, estimates=estimates[:, 0], test_ranks=ranks)
+        rough, mode = replace(for_errors.problem, gain=_ROUGH_GAIN), for_errors.mode
+        sample = likelihood_sample(rough, mode, for_errors._row_sd)
+        scales = confidence_scales(rough, mode, sample)
+        return replace(scales, estimates=estimates[:, 0], edf=edf, shares=shares, test_ranks=ranks)
+
+
+def with_errors(fit: F, errors: str) -> F:
+    """Return the fit itself or, for "classical" errors, with those of its own scales and z."""
+    if errors != "classical" or not isinstance(fit, ScaledFit):
+        return fit
+    if not isinstance(fit.posterior, Maximised):
+        return fit
+    response = replace(fit.responses[0], posterior=replace(fit.posterior, restricted=None))
+    return replace(fit, responses=(response,))
+
+
+def few_groups_sentences(fit: Any) -> list[str]:
+    """Return what a summary says of errors that allow for the number of groups."""
+    if not (isinstance(fit, ScaledFit) and getattr(fit.posterior, "restricted", None)):
+        return []
+    return ["Errors are at the scales' restricted estimates, and tests take Satterthwaite's t."]
 
 
 def _unknown(design: Problem) -> Indices:

@@ -19,6 +19,7 @@ from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, column_norms, is_sparse
 from linbayes.core.linalg.factor import invert, singular_decomposition
 from linbayes.core.methods.classes import classes_fit, classes_model, needs_stacking
+from linbayes.core.methods.laplace import few_groups_sentences, with_errors
 from linbayes.core.methods.method import (
     BY_LAPLACE,
     ClassMethod,
@@ -123,7 +124,8 @@ class Logistic(ClassMethod[LogisticFit]):
 
     def describe(self, fit: Any, layout: Layout) -> list[str]:
         if isinstance(fit, ScaledFit):
-            return [odds_sentence(layout), *scale_sentences(layout, BY_LAPLACE)]
+            scales = [*scale_sentences(layout, BY_LAPLACE), *few_groups_sentences(fit)]
+            return [odds_sentence(layout), *scales]
         name = {0.0: "L2", 1.0: "L1"}.get(
             self.l1_ratio, f"elastic net, l1_ratio = {self.l1_ratio:g}"
         )
@@ -163,7 +165,7 @@ class Logistic(ClassMethod[LogisticFit]):
         if needs_stacking(source.layout):
             self.require_own_errors()
             model = classes_model(source, None, "laplace", flat=True)
-            fit = model.estimated(self.name, model.maximum())
+            fit = with_errors(model.estimated(self.name, model.maximum()), self.errors)
             return classes_fit(fit, model.stacking, tally.weights, "quadrature")
         if not self.standardized:
             return self._fit_columns(source, tally, fold_of)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -22,12 +22,16 @@ from linbayes.core.methods.method import require_one_response
 from linbayes.core.priors.learned import DensePrior, LearnedPrior, PredictorPrior, weak_prior
 from linbayes.core.priors.stated import Prior
 from linbayes.core.solvers.problem import Problem
-from linbayes.core.summaries.blocks import Source
+from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.fingerprints import with_fingerprints
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.level_sums import ColumnSummary, LevelSums, sum_levels
 from linbayes.core.summaries.moments import Moments
 from linbayes.core.summaries.repeats import Repeats, track_repeats
+
+# Known errors, as shares of the median one. Scales need more digits, for their derivatives.
+_LEAST_ERROR, _LEAST_ERROR_WITHOUT_SCALES = 1e-4, 1e-6
+_OCTAVES = 2200  # enough for every float
 
 
 @dataclass(frozen=True)
@@ -94,6 +98,25 @@ def _integrated(problem: GaussianScales) -> Integrated:
     return replace(found, notices=problem.unresolved(mode) or found.notices)
 
 
+def _count_by_octave(block: Block) -> tuple[Vector]:
+    weight = np.ones(len(block)) if block.weight is None else block.weight
+    return (np.bincount(np.frexp(weight)[1] + _OCTAVES // 2, minlength=_OCTAVES).astype(float),)
+
+
+def _capped(most: float, block: Block) -> Block:
+    return block if block.weight is None else replace(block, weight=np.minimum(block.weight, most))
+
+
+def _with_precisions_capped(source: Source, earlier: LevelSums | None) -> Source:
+    """Keep a row with a tiny known error from taking the others' digits in the cross-products."""
+    counts = np.cumsum(source.total(_count_by_octave)[0])
+    median = math.ldexp(1.0, int(np.searchsorted(counts, counts[-1] / 2)) - _OCTAVES // 2)
+    if earlier is not None and earlier.column_summary.moments.n_rows > counts[-1]:
+        median = earlier.typical_weight(source.layout)
+    least_error = _LEAST_ERROR if source.layout.has_scales else _LEAST_ERROR_WITHOUT_SCALES
+    return source.map(partial(_capped, median / least_error**2))
+
+
 def sums_for(
     source: Source, previous: Any, precisions: bool, sigma: float | None
 ) -> tuple[LevelSums, Repeats | None]:
@@ -103,6 +126,7 @@ def sums_for(
     earlier: Repeats | None = previous and previous.repeats
     earlier_sums: Any = (earlier and earlier.all_rows) or (previous and previous.sums)
     if sigma is not None:
+        source = _with_precisions_capped(source.kept(), earlier_sums) if precisions else source
         return sum_levels(source, earlier_sums, known=precisions), None
     all_rows, distinct = with_fingerprints(source, lambda rows: sum_levels(rows, earlier_sums))
     repeats = track_repeats(

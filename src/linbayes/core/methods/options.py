@@ -132,7 +132,11 @@ LOGISTIC = (
     Option("max_iter", None, "the most iterations.", whole_number, int),
 )
 CLUSTER = Option("cluster", None, "the column within whose levels rows may be alike.", _column)
-ROBUST = (_choice("errors", "classical", "robust", help="the standard errors"), CLUSTER)
+ROBUST = (_choice("errors", "auto", "classical", "robust", help="the standard errors"), CLUSTER)
+# With groups, "auto" allows for how few they are, and "classical" is as in glmer or metafor.
+OWN_ERRORS = Option(
+    "errors", "auto", ROBUST[0].help, partial(choice, choices=("auto", "classical"))
+)
 METHOD = _choice("method", "auto", "laplace", "corrected", "ep", help="the approximation")
 AVERAGING = _choice("predictive", "quadrature", "probit", "plugin", help="the averaging")
 

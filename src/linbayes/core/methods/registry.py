@@ -49,7 +49,7 @@ def _both(
     """A family by maximum likelihood and with a prior."""
     heading, errors = (
         f"{title[0].upper()}{title[1:]} regression",
-        o.ROBUST if method == _PLAIN else (),
+        o.ROBUST if method == _PLAIN else (o.OWN_ERRORS,),
     )
     classical = Entry(heading, method, (*errors, *options), family=family)
     return {name: classical, f"bayes-{name}": _bayesian(title, family, *options)}
@@ -75,7 +75,9 @@ MODELS = {
         o.NOISE,
         o.SE,
     ),
-    "reml": _linear("Restricted maximum likelihood", "reml.RestrictedLikelihood", o.NOISE, o.SE),
+    "reml": _linear(
+        "Restricted maximum likelihood", "reml.RestrictedLikelihood", o.NOISE, o.SE, o.OWN_ERRORS
+    ),
     **_both("poisson", "Poisson", "poisson.Poisson", o.ZEROS, o.HURDLE),
     **_both("negbin", "negative binomial", "negbin.NegativeBinomial", *o.FORMULAS),
     **_both("gamma", "gamma", "gamma.Gamma", o.NOISE, o.HURDLE),
@@ -83,7 +85,7 @@ MODELS = {
     **_both("tweedie", "Tweedie", "tweedie.Tweedie", o.NOISE, method=_JOINT),
     **_both("weibull", "Weibull", "weibull.Weibull", o.NOISE, method=_JOINT),
     **_both("lognormal", "log-normal", "lognormal.LogNormal", o.NOISE, o.HURDLE, method=_JOINT),
-    "tobit": Entry("Censored regression", _JOINT, (o.NOISE,), family="normal.Normal"),
+    "tobit": Entry("Censored regression", _JOINT, (o.OWN_ERRORS, o.NOISE), family="normal.Normal"),
     "cox": Entry("Cox regression", "hazards.Cox", (o.CLUSTER,)),
     "bayes-hazard": Entry("Bayesian hazard regression", "hazards.BayesHazard", (o.PRIOR,)),
     "bayes-student": _bayesian("Student t", "student.StudentT", o.DF, o.NOISE),
@@ -94,7 +96,9 @@ MODELS = {
         (o.CLASS_PRIOR, o.METHOD, o.AVERAGING),
         True,
     ),
-    "ordinal": Entry("Ordinal regression", "classes.OrdinalLikelihood", (o.ORDER,), True),
+    "ordinal": Entry(
+        "Ordinal regression", "classes.OrdinalLikelihood", (o.ORDER, o.OWN_ERRORS), True
+    ),
     "bayes-ordinal": Entry(
         "Bayesian ordinal regression", "classes.BayesOrdinal", (o.CLASS_PRIOR, o.ORDER), True
     ),

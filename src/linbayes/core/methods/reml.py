@@ -24,6 +24,8 @@ from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError
 
+_FINEST = 0.01  # of the estimates' sd: the least unit in which a spread of studies is sought
+
 
 @dataclass(frozen=True)
 class RestrictedLikelihood(LinearMethod):
@@ -52,13 +54,13 @@ class RestrictedLikelihood(LinearMethod):
         from linbayes.core.families.normal import Normal
         from linbayes.core.methods.glm import JointRestricted
 
-        return JointRestricted(self.name, Normal(), noise=self.noise)
+        return JointRestricted(self.name, Normal(), noise=self.noise, errors=self.errors)
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
         return [
             *scale_sentences(layout, "maximise the restricted likelihood"),
             *([f"The log of the noise sd follows {self.noise}."] if self.noise else []),
-            "Tests and intervals take Satterthwaite's degrees of freedom.",
+            _errors_sentence(fit),
             *super().describe(fit, layout),
         ]
 
@@ -74,13 +76,17 @@ class RestrictedLikelihood(LinearMethod):
         if design.n - rank < 1:
             raise InputError(design.too_few_rows(rank).text)
         model = GaussianModel(layout, sums.column_summary, self.precisions, None, self.known_sigma)
+        model = replace(model, unweighted=next(iter(sums.reweighted), None))
         flat = DensePrior(np.zeros(len(basis)), basis, np.zeros(rank), (None,) * rank)
         prior, mean = model.prior(flat, sums.shift)
         prior = replace(prior, over_noise=self.se is None)
         problem = model.problem(
             prior, GaussianRows.of_sums(sums, mean), sums.typical_weight(layout)
         )
-        problem = replace(problem, criterion=Reml(design.moments.weight))
+        weight = design.moments.weight
+        if self.se is not None:  # the most precise rows alone don't say what spread could show
+            weight = design.n * min(problem.typical_weight, (_FINEST * model.size) ** -2)
+        problem = replace(problem, criterion=Reml(weight))
         noise = None if layout.noise is None else _noise_design(source, self.precisions)
         found = RemlEstimate.of(
             Restricted(problem, source, _noise_columns(noise) if noise else None)
@@ -92,7 +98,10 @@ class RestrictedLikelihood(LinearMethod):
                 notices.append(dependent_columns(np.array(each.layout.names)[each.span.dependent]))
         if design.span.directions is not None:
             degrees[undetermined(design)] = np.nan
-        posterior = found.posterior(degrees)
+        if self.se is not None and layout.plain_groups and self.errors != "classical":
+            posterior = found.posterior_of_studies(degrees)
+        else:
+            posterior = found.posterior(degrees)
         centred = prior.dense.mean + posterior.mean.border[0, : len(mean)]
         # The criterion is in the measure of the raw coefficients, as R has it.
         raw = layout.plain.raw(basis, design.centre)[layout.reported]
@@ -117,6 +126,12 @@ class RestrictedLikelihood(LinearMethod):
             precisions=self.precisions,
         )
         return with_repeats_said(fit, repeats)
+
+
+def _errors_sentence(fit: RegressionFit) -> str:
+    if getattr(fit.responses[0].posterior, "studies", None):
+        return "Tests and intervals are Knapp and Hartung's, and never below a common effect's."
+    return "Tests and intervals take Satterthwaite's degrees of freedom."
 
 
 def _noise_design(source: Source, precisions: bool) -> Problem:

@@ -79,7 +79,8 @@ class Conditionals:
         factor = self.factor(structure)
         root = factor.border_root
         if self.moves is not None:
-            root = np.concatenate([root, self.moves[None]], axis=2)
+            moves = np.broadcast_to(self.moves, (len(root), *self.moves.shape))
+            root = np.concatenate([root, moves], axis=2)
         return Gaussians(self.mean, root, factor.inner.nest).widened(self.unit)
 
     def with_mean(self, mean: Coefficients) -> Conditionals:

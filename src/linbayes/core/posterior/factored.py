@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -15,9 +15,10 @@ from linbayes.core.integration.mixture import Mixture, Satterthwaite
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, row_squares
 from linbayes.core.linalg.factor import triangularise
 from linbayes.core.posterior.components import VarianceComponents
-from linbayes.core.posterior.conditionals import NodeLaws
+from linbayes.core.posterior.conditionals import Conditionals, NodeLaws
 from linbayes.core.posterior.forecast import Forecast
 from linbayes.core.posterior.gaussians import Gaussians
+from linbayes.core.posterior.imputations import Imputations, allowing_for_imputations
 from linbayes.core.summaries.blocks import SERIAL_COLUMNS, Block, LevelRows
 from linbayes.core.summaries.cross import Coefficients
 from linbayes.core.summaries.layout import Layout
@@ -35,16 +36,32 @@ class Factored:
     # After imputation: more columns for the border's root, and what widens each nested grouping.
     further: Matrix | None = field(default=None, kw_only=True)
     level_factors: tuple[float, ...] = field(default=(), kw_only=True)
+    imputations: Imputations | None = field(default=None, kw_only=True)
     # By the place of a path: the points that its levels past the known ones are, in flat vectors.
     ahead: Mapping[int, NewPoints] = field(default_factory=dict, kw_only=True)
 
     @cached_property
     def gaussians(self) -> Gaussians:
         with serial_blas() if self.structure.width < SERIAL_COLUMNS else nullcontext():
-            found = self.nodes.gaussians(self.structure)
+            found = self._of_complete_rows()
         return (
             found if self.further is None else found.with_further(self.further, self.level_factors)
         )
+
+    def _of_complete_rows(self) -> Gaussians:
+        return self.nodes.gaussians(self.structure)
+
+    @cached_property
+    def imputed_pair(self) -> tuple[Self, Self]:
+        assert self.imputations is not None and self.further is not None
+        root, pooled = self.imputations.root, replace(self, imputations=None)
+        more = np.pad(root, ((0, len(self.further) - len(root)), (0, 0)))
+        return pooled, replace(pooled, further=np.hstack([self.further, more]))
+
+    @property
+    def for_errors(self) -> Factored:
+        """The posterior whose scales the errors are taken at."""
+        return self
 
     @cached_property
     def group_roots(self) -> tuple[Array, ...]:
@@ -123,6 +140,7 @@ class Factored:
     def _mixture(self, offsets: Matrix, squares: Matrix) -> Mixture:
         return Mixture(self.weights, offsets, squares, math.inf)
 
+    @allowing_for_imputations
     def of_rows(self, rows: Block, centre: Vector, one: float = 1.0) -> Mixture:
         arranged = self.arranged(rows, centre, one)
         squares = self.gaussians.variances(arranged) + self.new_variances(rows)
@@ -196,6 +214,7 @@ class Factored:
             unseen = (root[node].T @ each for root, each in pairs)
             yield [own.reshape(len(dense), -1) for own in (found.border, *found.levels, *unseen)]
 
+    @allowing_for_imputations
     def of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Mixture:
         squares = [sum(map(row_squares, each)) for each in self._loadings_of_sums(dense, groups)]
         return self._mixture(self._offsets_of_sums(dense, groups), np.array(squares).T)
@@ -240,6 +259,7 @@ class Factored:
         groups = tuple(root @ root.swapaxes(-1, -2) for root in self.group_roots)
         return VarianceComponents(self.dispersions, groups)
 
+    @allowing_for_imputations
     def of_coefficients(self, layout: Layout, centre: Vector) -> Mixture:
         size = self.structure.n_dense
         offsets = layout.raw(self.offsets.border[:, :size].T, centre)
@@ -273,40 +293,91 @@ class Factored:
 
 
 @dataclass(frozen=True)
-class Estimated(Factored):
-    """At estimated scales. Further nodes, of no weight, serve for derivatives in those.
+class KnappHartung:
+    """The correction of a meta-analysis for its estimated spread."""
 
-    Each is `difference_step` standard errors away, along one of the scales' independent axes.
+    q: float  # the factor on the covariance of the coefficients
+    new_study_dof: float
+
+
+@dataclass(frozen=True)
+class Estimated(Factored):
+    """A posterior at estimated scales. Further nodes, of no weight, serve for derivatives in those.
+
+    Each is `difference_step` standard errors away, along one of the scales' independent axes. Or,
+    with `axes`, that matrix takes the derivatives towards the nodes to those along such axes.
     """
 
     difference_step: float
     noise_changes: Vector
-    degrees: Vector  # of freedom, of each raw coefficient
+    degrees: Vector  # of freedom, of each raw coefficient; with `axes`, the most that it may have
     smooth_moves: Matrix | None = None  # how far each of those moves takes each smooth's scale
+    axes: Matrix | None = None
+    studies: KnappHartung | None = None
+    # Whether an F test has lmerTest's degrees of freedom. Up to format 3, a mean variance's served.
+    tests_by_axis: bool = False
+
+    def changes(self, by_node: Array) -> Array:
+        """Return the changes in some values as the scales move. Nodes are on the first axis."""
+        changes = (by_node[1:] - by_node[:1]) / self.difference_step
+        return changes if self.axes is None else np.tensordot(self.axes.T, changes, 1)
 
     def estimated_components(self) -> VarianceComponents:
         groups = super().estimated_components().groups
-        moved = tuple(each[:1] + (each - each[:1]) / self.difference_step for each in groups)
+        moved = tuple(np.concatenate([each[:1], each[:1] + self.changes(each)]) for each in groups)
         changes = np.append(0.0, self.noise_changes)[: len(self.gaussians.root)]
         return VarianceComponents(self.dispersions * (1 + changes), moved)
+
+    def _of_complete_rows(self) -> Gaussians:
+        gaussians = super()._of_complete_rows()
+        if self.studies is None:
+            return gaussians
+        return replace(gaussians, root=gaussians.root * math.sqrt(self.studies.q))
 
     @cached_property
     def mean(self) -> Coefficients:
         return self.nodes.mean.take(np.zeros(1, np.intp))
 
-    def _mixture(self, offsets: Matrix, squares: Matrix) -> Mixture:
+    def of_variances(self, squares: Matrix) -> Mixture:
+        """Return the t laws of some errors, from their variances by row and node."""
+        most = float(np.nanmax(self.degrees))
         # A fit too large to keep the others has scales that are well known.
         if squares.shape[1] == 1:
-            return Mixture.single(squares[:, 0], float(np.nanmax(self.degrees)))
-        changes = (squares[:, 1:] - squares[:, :1]) / self.difference_step
-        found = Satterthwaite.of(squares[:, 0], changes, self.noise_changes)
-        return replace(found, smooth_moves=self.smooth_moves)
+            return Mixture.single(squares[:, 0], most)
+        spread = Satterthwaite.of(squares[:, 0], self.changes(squares.T).T, self.noise_changes)
+        dof = spread.dof if self.axes is None else np.minimum(spread.dof, most)
+        return replace(spread, dof=dof, smooth_moves=self.smooth_moves)
+
+    def _mixture(self, offsets: Matrix, squares: Matrix) -> Mixture:
+        return self.of_variances(squares)
+
+    def _with_new_studies(self, spread: Mixture, is_new: Any) -> Mixture:
+        """Give a new study's true value t on k - 2, after Higgins, Thompson and Spiegelhalter."""
+        if self.studies is None or not np.any(is_new):
+            return spread
+        dof = np.where(is_new, self.studies.new_study_dof, spread.dof)
+        changes = spread.squares * np.sqrt(2 / dof)[:, None]
+        return replace(Satterthwaite.of(spread.squares[:, 0], changes, np.zeros(1)), dof=dof)
+
+    def of_rows(self, rows: Block, centre: Vector, one: float = 1.0) -> Mixture:
+        spread = super().of_rows(rows, centre, one)
+        if self.studies is None:
+            return spread
+        return self._with_new_studies(spread, self._new_rows(0, rows.groups[0])[1].any(axis=1))
+
+    def of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Mixture:
+        spread = super().of_sums(dense, groups)
+        if self.studies is None:
+            return spread
+        new = groups[0][:, :, self.structure.n_levels[0] :]
+        return self._with_new_studies(spread, new.any(axis=(1, 2)))
 
     def of_coefficients(self, layout: Layout, centre: Vector) -> Mixture:
-        squares = super().of_coefficients(layout, centre).squares[:, 0]
-        squares = np.where(np.isnan(self.degrees), np.nan, squares)
-        found = Satterthwaite.of(squares, np.zeros((len(squares), 0)), np.zeros(0))
-        return replace(found, dof=self.degrees)
+        spread, unknown = super().of_coefficients(layout, centre), np.isnan(self.degrees)
+        squares = np.where(unknown, np.nan, spread.squares[:, 0])
+        from_nodes = self.axes is not None or self.imputations is not None
+        dof = np.where(unknown, np.nan, spread.dof) if from_nodes else self.degrees
+        return replace(Satterthwaite.of(squares, np.zeros((len(squares), 0)), np.zeros(0)), dof=dof)
 
     def root(self, *, classical: bool) -> Matrix:
         return self.gaussians.root[0, : self.structure.n_dense]
@@ -314,20 +385,54 @@ class Estimated(Factored):
 
 @dataclass(frozen=True)
 class Maximised(Factored):
-    """At the greatest likelihood. Its root ends with a column for each move of the scales."""
+    """A posterior at the greatest likelihood. Its root ends with a column for each scale's move.
+
+    With few groups their scales come out too small. The estimates then stay where they are, and
+    their errors are those of `restricted`, which is at the greatest restricted likelihood.
+    """
 
     components: VarianceComponents  # the estimate, and then after each of those moves
     unknown: Indices  # the raw coefficients that the rows leave undetermined
+    restricted: Estimated | None = None
+
+    @cached_property
+    def for_errors(self) -> Factored:
+        if self.restricted is None:
+            return self
+        ours, theirs = cast(Conditionals, self.nodes), cast(Conditionals, self.restricted.nodes)
+        return replace(
+            self.restricted,
+            nodes=replace(theirs, mean=ours.mean, moves=ours.moves),
+            further=self.further,
+            level_factors=self.level_factors,
+            imputations=self.imputations,
+            ahead=self.ahead,
+        )
+
+    def _of_complete_rows(self) -> Gaussians:
+        nodes = self.for_errors.nodes
+        if isinstance(nodes, Conditionals) and self.restricted is not None:
+            nodes = replace(nodes.take(np.zeros(1, np.intp)), moves=nodes.moves)
+        return nodes.gaussians(self.structure)
 
     def estimated_components(self) -> VarianceComponents:
         return self.components
 
+    def of_rows(self, rows: Block, centre: Vector, one: float = 1.0) -> Mixture:
+        return Factored.of_rows(self.for_errors, rows, centre, one)
+
+    def of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Mixture:
+        return Factored.of_sums(self.for_errors, dense, groups)
+
+    def covariance_of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Matrix:
+        return Factored.covariance_of_sums(self.for_errors, dense, groups)
+
     def of_coefficients(self, layout: Layout, centre: Vector) -> Mixture:
-        found = super().of_coefficients(layout, centre)
-        found.squares[self.unknown] = np.nan
-        return found
+        spread = Factored.of_coefficients(self.for_errors, layout, centre)
+        spread.squares[self.unknown] = np.nan
+        return spread
 
     def with_moves(self, dense: Matrix) -> Matrix:
-        """How weighted sums of the dense coefficients change in each move."""
+        """Return how weighted sums of the dense coefficients change in each move."""
         root = self.root(classical=True)
         return dense @ root[:, root.shape[1] + 1 - len(self.components) :]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +13,7 @@ from linbayes.core.integration.mixture import Mixture, t_variance
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine, dense, row_squares
 from linbayes.core.linalg.span import OUTSIDE, Span
 from linbayes.core.posterior.components import VarianceComponents, of_estimated_noise
+from linbayes.core.posterior.imputations import Imputations, allowing_for_imputations
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout
 
@@ -53,6 +54,7 @@ class SharedBasis:
     dispersions: Vector
     dof: float
     null_space: NullSpace | None = None
+    imputations: Imputations | None = None  # with them, `dof` is the least of any coefficient's
 
     @staticmethod
     def single(
@@ -68,6 +70,22 @@ class SharedBasis:
             dof,
             null_space,
         )
+
+    def with_columns(self, columns: Matrix, variance: float = 1.0) -> SharedBasis:
+        """Return the same with more coordinates, which every component gives this variance."""
+        room = (0, 0), (0, columns.shape[1])
+        return replace(
+            self,
+            basis=np.hstack([self.basis, columns]),
+            offsets=np.pad(self.offsets, room),
+            variances=np.pad(self.variances, room, constant_values=variance),
+        )
+
+    @cached_property
+    def imputed_pair(self) -> tuple[SharedBasis, SharedBasis]:
+        assert self.imputations is not None
+        pooled = replace(self, imputations=None, dof=self.imputations.complete_dof)
+        return pooled, pooled.with_columns(self.imputations.root)
 
     @property
     def sigma(self) -> float:
@@ -102,6 +120,7 @@ class SharedBasis:
     def group_eta(self, rows: Block) -> float:
         return 0.0
 
+    @allowing_for_imputations
     def of_rows(self, rows: Block, centre: Vector) -> Mixture:
         if self.null_space is None:
             return self._mixture(affine(rows.x, centre, self.basis))
@@ -111,6 +130,7 @@ class SharedBasis:
     def level_means(self) -> list[Matrix]:
         return []
 
+    @allowing_for_imputations
     def of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Mixture:
         return self._of_sums(dense[:, 0], dense[:, 1:])
 
@@ -133,6 +153,7 @@ class SharedBasis:
         outside = whole - row_squares(standardised @ self.null_space.seen)
         return self._mixture(z, outside, whole + constant**2)
 
+    @allowing_for_imputations
     def of_coefficients(self, layout: Layout, centre: Vector) -> Mixture:
         if self.null_space is None:
             mixture = self._mixture(self.basis)
