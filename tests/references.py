@@ -212,9 +212,10 @@ def averaged_softmax(model, x, draws=2**16):
     return np.array(found)
 
 
-def wider_fit(case):
+def wider_fit(case, **more):
     data = pl.read_csv(SHARED / "wider" / case["file"], infer_schema_length=None)
-    return lb.fit(case["formula"], data, case["model"], **case["options"] or {}), data
+    options = (case["options"] or {}) | more
+    return lb.fit(case["formula"], data, case["model"], **options), data
 
 
 def by_key(model, key):

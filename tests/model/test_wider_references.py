@@ -39,7 +39,8 @@ def beta_errors(model, data, result):
 @pytest.mark.parametrize("case", cases("wider/classical.json"))
 def test_classical_fits_agree_with_r(case):
     """R's optimisers stop early, which sets the tolerances."""
-    (model, data), result = wider_fit(case), case["result"]
+    errors = {"errors": "classical"} if "|" in case["formula"] else {}
+    (model, data), result = wider_fit(case, **errors), case["result"]
     for key, estimate in result.get("coef", {}).items():
         row = by_key(model, key)
         close(row["estimate"], estimate, 0, 0.01 * row["std_error"])

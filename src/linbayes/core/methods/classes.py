@@ -21,7 +21,7 @@ from linbayes.core.methods.class_prior import (
     shrinks,
     with_one_scale,
 )
-from linbayes.core.methods.laplace import flat_prior
+from linbayes.core.methods.laplace import few_groups_sentences, flat_prior, with_errors
 from linbayes.core.methods.latent import (
     WAYS,
     as_kind,
@@ -102,6 +102,7 @@ class OrdinalLikelihood(ClassMethod[OrdinalFit]):
             "Each odds ratio is the factor on the odds of a higher class for one unit, at any cut "
             "point.",
             *(scale_sentences(layout, BY_LAPLACE) if fit.classical else ()),
+            *few_groups_sentences(fit),
         ]
 
     def _model(self, source: Source, asked: ClassPrior, method: str, *, flat: bool) -> StackedModel:
@@ -118,7 +119,7 @@ class OrdinalLikelihood(ClassMethod[OrdinalFit]):
 
     def _fitted(self, source: Source) -> tuple[ScaledFit, StackedModel]:
         model = self._model(source, None, "laplace", flat=True)
-        return model.estimated(self.name, model.maximum()), model
+        return with_errors(model.estimated(self.name, model.maximum()), self.errors), model
 
     def fit(self, source: Source, previous: OrdinalFit | None = None) -> OrdinalFit:
         if previous is not None:

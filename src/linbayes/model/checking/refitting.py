@@ -25,7 +25,8 @@ class OneClassLeft(InputError):
 
 
 def plain_method(state: State) -> Method[Any]:
-    return replace(state.method, errors="classical", cluster=None)
+    method = state.method
+    return replace(method, errors="auto", cluster=None) if method.sandwiched else method
 
 
 def refitted(state: State, rows: UsableRows) -> State:

@@ -10,8 +10,9 @@ from linbayes.core.linalg.arrays import Array
 from linbayes.core.linalg.stacks import Stack
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.conditionals import Conditionals, StoredFactors
-from linbayes.core.posterior.factored import Estimated, Factored, Maximised
+from linbayes.core.posterior.factored import Estimated, Factored, KnappHartung, Maximised
 from linbayes.core.posterior.gaussians import Gaussians
+from linbayes.core.posterior.imputations import Imputations
 from linbayes.core.posterior.level_blocks import LevelBlocks
 from linbayes.core.posterior.nest import Nest
 from linbayes.core.priors.paths import PathRoot
@@ -134,6 +135,18 @@ _COMPONENTS = {
     Conditionals: viewed(_FROM_INFORMATION, _of_conditionals),
     StoredFactors: viewed(_STORED, _of_stored),
 }
+IMPUTATIONS = Key(
+    "imputations",
+    optional(
+        record(
+            "imputations",
+            Imputations,
+            root=ARRAY,
+            complete_degrees_of_freedom=Key("complete_dof", NUMBER),
+        )
+    ),
+    False,
+)
 _MIXTURE: dict[str, Shape | Key] = {
     "structure": STRUCTURE,
     "weights": ARRAY,
@@ -141,7 +154,23 @@ _MIXTURE: dict[str, Shape | Key] = {
     "components": Key("nodes", one_of(_COMPONENTS)),
     "between_imputations": Key("further", optional(ARRAY), False),
     "level_factors": Key("level_factors", listed(NUMBER), False),
+    "imputations": IMPUTATIONS,
 }
+_STUDIES = record(
+    "studies", KnappHartung, q=NUMBER, new_study_degrees_of_freedom=Key("new_study_dof", NUMBER)
+)
+_ESTIMATED = record(
+    "estimated_scales",
+    Estimated,
+    **_MIXTURE,
+    difference_step=NUMBER,
+    noise_changes=ARRAY,
+    degrees_of_freedom=Key("degrees", ARRAY),
+    smooth_moves=Key("smooth_moves", optional(ARRAY), False),
+    axes=Key("axes", optional(ARRAY), False),
+    studies=Key("studies", optional(_STUDIES), False),
+    tests_by_axis=Key("tests_by_axis", FLAG, False),
+)
 MIXTURES: dict[type, Shape] = {
     Factored: record("mixture", Factored, **_MIXTURE),
     Maximised: record(
@@ -153,14 +182,7 @@ MIXTURES: dict[type, Shape] = {
             record("variances", VarianceComponents, dispersions=ARRAY, groups=listed(ARRAY)),
         ),
         undetermined=Key("unknown", INDICES),
+        restricted=Key("restricted", optional(_ESTIMATED), False),
     ),
-    Estimated: record(
-        "estimated_scales",
-        Estimated,
-        **_MIXTURE,
-        difference_step=NUMBER,
-        noise_changes=ARRAY,
-        degrees_of_freedom=Key("degrees", ARRAY),
-        smooth_moves=Key("smooth_moves", optional(ARRAY), False),
-    ),
+    Estimated: _ESTIMATED,
 }

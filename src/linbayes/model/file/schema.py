@@ -44,7 +44,7 @@ from linbayes.display.results import plain
 from linbayes.formula.design import Design
 from linbayes.formula.evaluate import Extent
 from linbayes.formula.weights import ErrorColumn
-from linbayes.model.file.posteriors import CROSS_PRODUCTS, MIXTURES, STRUCTURE
+from linbayes.model.file.posteriors import CROSS_PRODUCTS, IMPUTATIONS, MIXTURES, STRUCTURE
 from linbayes.model.file.shapes import (
     ARRAY,
     COUNT,
@@ -166,6 +166,7 @@ _SHARED_BASIS = record(
     dispersions=ARRAY,
     degrees_of_freedom=Key("dof", NUMBER),
     unseen=Key("null_space", _UNSEEN),
+    imputations=IMPUTATIONS,
 )
 _POSTERIORS = {
     SharedBasis: _SHARED_BASIS,
@@ -348,6 +349,7 @@ _LOGISTIC = record(
     undetermined=Key("unknown", INDICES),
     unseen=Key("null_space", _UNSEEN, False),
     degrees_of_freedom=Key("dof", NUMBER, False),
+    imputations=IMPUTATIONS,
     predictive=_PREDICTIVE,
     class_weights=ARRAY,
     statistics=Key("stats", _NUMBERS),
