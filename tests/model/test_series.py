@@ -1,5 +1,6 @@
 """Paths in time, against the dense Gaussian process that they are."""
 
+from dataclasses import replace
 from datetime import date, timedelta
 
 import numpy as np
@@ -106,7 +107,12 @@ def test_reml_and_its_forecasts_are_the_dense_ones(terms, shape):
         for factor in 0.99, 1.01:
             moved = scales | {key: min(scales[key] * factor, 1 - 1e-7)}
             assert dense_fit(model, moved, sigma, data, new)[0] < value + 1e-4
+    # Errors that allow for the scales are tested beside their prior. These are at the estimates.
     state = model._state
+    (response,) = state.fit.responses
+    response = replace(response, posterior=replace(response.posterior, integrated=None))
+    close(model.predict(new)["mean"], mean, 0, 1e-8)
+    model._state = state = replace(state, fit=replace(state.fit, responses=(response,)))
     (law,) = state.fit.laws(state.design.encode(state.table(new).head(state.design.predictors)))
     close(law.mean, mean, 0, 1e-8)
     close(law.of_mean.squares[:, 0], np.diag(spread), 1e-7)
@@ -155,7 +161,7 @@ def test_a_new_row_never_depends_on_the_others():
 
 
 def test_a_forecast_widens_towards_that_of_a_new_series():
-    model = lb.fit("y ~ ar1(t | g)", panel())
+    model = lb.fit("y ~ ar1(t | g)", panel(n_series=40))  # enough to rule out a random walk
     found = model.predict({"t": [60, 62, 70, 1e5, 0], "g": ["s1"] * 4 + ["new"]})
     assert (np.diff(found["std"][:4]) > 0).all()
     close(found.row(3), found.row(4), 1e-9)

@@ -3,13 +3,16 @@
 import numpy as np
 import polars as pl
 import pytest
+from scipy.stats import binom
 
 import linbayes as lb
-from tests.model.test_series import path
+from tests.model.test_series_prior import series
 from tests.model.test_surfaces import field, scattered
 from tests.support import quick_and_long
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
+
+LENGTH = 60
 
 
 def holds(table, truth, prefix=""):
@@ -18,36 +21,75 @@ def holds(table, truth, prefix=""):
     )
 
 
-def series_coverage(name, repeats):
-    """Of the slope, forecasts 1 and 10 steps ahead, and the total of those ten."""
-    found, t = [], np.arange(110.0)
-    for seed in range(repeats):
-        rng = np.random.default_rng(seed)
-        x = path(rng, t, 0.7)
-        eta = 0.5 * x + path(rng, t, 0.8)
-        y = rng.poisson(np.exp(3 + eta / 2)) if "poisson" in name else eta + rng.normal(0, 0.5, 110)
-        data = pl.DataFrame({"t": t, "x": x, "y": y})
-        model = lb.fit("y ~ x + ar1(t)", data[:100], name)
-        slope = holds(model.coefficients()[1], 0.25 if "poisson" in name else 0.5)
-        ahead = holds(model.predict(data[100:]), y[100:])[[0, 9]]
-        found.append([*slope, *ahead, *holds(model.predict(data[100:], total=True), y[100:].sum())])
-    return np.mean(found, axis=0)
+def assert_cover(shares, repeats):
+    """Require 95%, within the binomial error of so many independent trials."""
+    lowest, highest = np.array(binom.interval(0.999, repeats, 0.95)) / repeats
+    assert highest < 1
+    assert all(lowest <= share <= highest for share in shares.values()), shares
+
+
+def series_trial(name, correlation, n_series, length, seed):
+    """Fit all but the last 60 times. The questions are about the first series."""
+    rng = np.random.default_rng(seed)
+    g, t = np.indices((n_series, length + 60)).reshape(2, -1)
+    x = series(rng, length + 60, 0.7, n_series).ravel()
+    eta = 0.5 * x + series(rng, length + 60, correlation, n_series).ravel()
+    if "poisson" in name:
+        slope, (y, again) = 0.15, rng.poisson(np.exp(3 + 0.3 * eta), (2, len(t)))
+    else:
+        slope, (y, again) = 0.5, rng.normal(eta, 0.6, (2, len(t)))
+    data = pl.DataFrame({"g": g, "t": t, "x": x, "y": y})
+    model = lb.fit("y ~ x + ar1(t | g)", data.filter(t < length), name)
+    seen = seed % length
+    held = holds(model.predict(data[: length + 60]), again[: length + 60])
+    ten = slice(length, length + 10)
+    return {
+        "slope": holds(model.coefficients()[1], slope)[0],
+        "a seen time": held[seen],
+        "1 ahead": held[length],
+        "10 ahead": held[length + 9],
+        "60 ahead": held[-1],
+        "total of 10": holds(model.predict(data[ten], total=True), y[ten].sum())[0],
+    }
 
 
 @pytest.mark.calibration
-@pytest.mark.parametrize("name", ["bayes-linear", "reml", "bayes-poisson"])
-def test_slopes_forecasts_and_totals_cover(name):
-    found = series_coverage(name, 200 if "poisson" in name else 400)
-    print(f"{name}: {found}")
-    assert ((found > 0.915) & (found < 0.98)).all(), found
+@pytest.mark.parametrize("name", ["bayes-linear", "reml", "bayes-poisson", "poisson"])
+@pytest.mark.parametrize(
+    "correlation, n_series, length", [(0.8, 1, 300), (1, 1, 60), (-0.8, 1, 60), (1, 6, 60)]
+)
+def test_slopes_forecasts_and_totals_cover(name, correlation, n_series, length):
+    """The stationary series is long enough to rule out a walk, for which intervals are wider."""
+    trials = [series_trial(name, correlation, n_series, length, seed) for seed in range(150)]
+    shares = pl.DataFrame(trials).mean().row(0, named=True)
+    print(name, correlation, n_series, shares)
+    assert_cover(shares, len(trials))
 
 
-@quick_and_long("repeats, slack", (6, 0.04), (150, 0.015))
-@pytest.mark.parametrize("name, expected", [("bayes-linear", 0.95), ("reml", 0.91)])
-def test_a_surface_covers(name, expected, repeats, slack):
-    """REML often takes a slight bend for none, and its fit is mgcv's, which covers no better."""
-    found = []
+def assert_mean_share(shares):
+    """Require 95%, where each share is of one fit's rows, which err together."""
+    error = np.std(shares, ddof=1) / np.sqrt(len(shares))
+    assert abs(np.mean(shares) - 0.95) < 3 * error < 0.04, (np.mean(shares), error)
+
+
+@quick_and_long("repeats", (30,), (150,))
+def test_reml_covers_new_rows_at_seen_times_where_it_finds_no_noise(repeats):
+    shares, sigmas, t = [], [], np.arange(LENGTH)
+    for rng in map(np.random.default_rng, range(repeats)):
+        y, again = rng.normal(series(rng, LENGTH, 0.5), 0.7, (2, LENGTH))
+        model = lb.fit("y ~ ar1(t)", {"t": t, "y": y}, "reml")
+        shares.append(holds(model.predict({"t": t}), again).mean())
+        sigmas.append(model.stats["sigma"])
+    assert np.mean(np.array(sigmas) < 0.05) > 0.1
+    assert_mean_share(shares)
+
+
+@quick_and_long("repeats", (25,), (150,))
+@pytest.mark.parametrize("name", ["bayes-linear", "reml"])
+def test_a_surface_covers(name, repeats):
+    shares = []
     for data in map(scattered, range(repeats)):
         truth = field(data["x"].to_numpy(), data["z"].to_numpy())
-        found.append(holds(lb.fit("y ~ te(x, z)", data, name).predict(data), truth, "mean_"))
-    assert abs(np.mean(found) - expected) < slack
+        table = lb.fit("y ~ te(x, z)", data, name).predict(data)
+        shares.append(holds(table, truth, "mean_").mean())
+    assert_mean_share(shares)

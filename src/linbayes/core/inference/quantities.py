@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import ndtr, ndtri
@@ -14,8 +14,9 @@ from linbayes.core.fits.fit import Columns
 from linbayes.core.inference.averages import MeanResponse, Totals
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.linalg.arrays import Matrix, Vector, row_squares
-from linbayes.core.posterior.factored import Maximised
+from linbayes.core.posterior.factored import Estimated, Maximised
 from linbayes.core.posterior.predictor import Predictor
+from linbayes.core.posterior.scale_errors import for_sums
 from linbayes.errors import InputError
 
 _RANKS = np.linspace(-4, 4, 33)  # normal scores
@@ -67,11 +68,13 @@ class Quantity:
 
     def spread(self, predictor: Predictor) -> Mixture:
         """Of its linear part, on the unbounded scale."""
+        dense, *groups = predictor.split(self.gradient)
+        predictor = replace(predictor, posterior=for_sums(predictor.posterior, dense, groups))
         found = predictor.spread(self.gradient / self._slope[:, None])
         if self.changes is not None and self.changes.size:
-            found.squares[:, 0] += row_squares(self.changes / self._slope[:, None])
+            found.squares[:] += row_squares(self.changes / self._slope[:, None])[:, None]
             if self.aligned and isinstance(predictor.posterior, Maximised):
-                moves = predictor.posterior.with_moves(predictor.split(self.gradient)[0])
+                moves = predictor.posterior.with_moves(dense)
                 found.squares[:, 0] += 2 * (moves * self.changes).sum(axis=1) / self._slope**2
         return found
 
@@ -81,7 +84,8 @@ class Quantity:
         centre, spread = scale(self.value), self.spread(predictor)
         gradient = self.gradient / self._slope[:, None]
         if self.drawn is None:
-            error = np.sqrt(spread.squares[:, 0]) if predictor.classical else spread.std()
+            is_t = predictor.classical and len(spread.weights) == 1
+            error = np.sqrt(spread.squares[:, 0]) if is_t else spread.std()
             estimate, error = self.value, error * self._slope
             lower, upper = spread.interval(level, centre)
             below, above = spread.cdf_and_sf(-centre)
@@ -100,7 +104,7 @@ class Quantity:
         if not predictor.classical:
             return table | {"p_positive": above}
         table["p_value"] = np.minimum(2 * np.minimum(below, above), 1.0)
-        if np.isfinite(spread.dof).any():
+        if np.isfinite(spread.dof).any() or isinstance(predictor.posterior, Estimated):
             table["df"] = np.where(np.isnan(error), np.nan, spread.dof)
         return table
 

@@ -16,6 +16,7 @@ from linbayes.core.families.mixed import Shares
 from linbayes.core.inference.simulation import Simulation
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.core.posterior.predictor import Predictor
+from linbayes.core.posterior.scale_errors import for_new_rows
 from linbayes.core.summaries.blocks import Block
 from linbayes.engine.threads import ordered_map, threaded_pass
 
@@ -72,6 +73,7 @@ def laws_of_sums(
 
     With `shares`, the rows are versions of fewer, and each draw takes one of each.
     """
+    predictor = replace(predictor, posterior=for_new_rows(predictor.posterior))
     cells = [slice(*ends) for ends in pairwise(edges)]
     if shift is not None or shares is not None or not isinstance(predictor.family, Gaussian):
         return [_simulated(predictor, rows, edges, means, shift, shares)]

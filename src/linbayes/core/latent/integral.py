@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 
@@ -26,20 +27,23 @@ from linbayes.core.integration.row_rules import FEW_COMPONENTS
 from linbayes.core.integration.thinning import thinned
 from linbayes.core.latent.problem import CELLS, Evaluated, ScaleProblem
 from linbayes.core.latent.sites import in_bases, without_bases
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector, runs
+from linbayes.core.latent.walks import modes_with_walks, with_path_sds
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector, log_softmax, log_sum_exp, runs
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.posterior.factor import Factor
 from linbayes.core.posterior.factored import Factored
 from linbayes.core.posterior.scales import Scales, scale_values
 from linbayes.core.priors.learned import PredictorPrior
-from linbayes.core.priors.paths import rates_of
+from linbayes.core.priors.paths import Dynamics, dynamics_of
 from linbayes.core.priors.roots import ColumnRoot
 from linbayes.core.summaries.cross import CrossProducts
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import listing
 
 _SURVEY = 1021  # nodes, where they are cheap and the groups' scales want intervals of their own
+_ALONG_PATH = 251  # and where they are not, but a path has the only scales
 _MANY_SCALES, _FEW_EFFECTIVE = 5, 0.1
+_LEAST_SHARE = 1e-3  # of the posterior, for a part of it to be kept
 _KEPT_CELLS = 2**24  # of all the kept nodes' factors
 _POOLED_CELLS = 8000  # and of the different informations that they may have
 
@@ -64,6 +68,33 @@ class Integrated:
         return reported_scales(problem, self.sample)[1]
 
 
+@dataclass(frozen=True)
+class _Sample:
+    """The weighted nodes around one mode of the posterior."""
+
+    problem: ScaleProblem
+    mode: Mode
+    proposal: Proposal
+    nodes: Nodes
+    evaluated: Evaluated
+
+    @property
+    def converged(self) -> float:
+        """The share of its weight at which the coefficients converged."""
+        weights = self.nodes.weights
+        return float(weights @ np.broadcast_to(self.evaluated.converged, len(weights)))
+
+    def thinned(self, share: float) -> tuple[Nodes, Conditionals]:
+        """Keep a few nodes, and fewer where the part has a small share of the posterior."""
+        n_free, nodes = self.proposal.n_free, self.nodes
+        wanted = max(round(min(8 + 5 * n_free, FEW_COMPONENTS) * math.sqrt(share)), n_free + 4)
+        most = min(wanted, max(_KEPT_CELLS // self.problem.cells, n_free + 2))
+        points = with_path_sds(self.problem, nodes.points)
+        kept, weights = thinned(points, nodes.weights, self.problem.is_sd, most)
+        few = Nodes(nodes.points[kept], weights, nodes.log_integral)
+        return few, self.evaluated.conditionals(kept)
+
+
 def _adapted(problem: ScaleProblem, mode: Mode) -> tuple[Proposal, Nodes, Evaluated]:
     """Adaptive importance sampling, on a lattice."""
     # A scale that is known this well widens no interval by more than 0.4%.
@@ -80,8 +111,11 @@ def _adapted(problem: ScaleProblem, mode: Mode) -> tuple[Proposal, Nodes, Evalua
         nodes = weighed(points, found.log_density + log_volumes)
         if rounds and (better := proposal.adapted(nodes)):
             proposal, rounds = better, rounds - 1
-        elif size < _SURVEY and _surveys(problem, proposal):
-            size, rounds = _SURVEY, 0
+        elif size < (last := _last_size(problem, proposal)):
+            size, rounds = last, 0
+            # Towards ρ = 1 a path's posterior has a long, bent tail, which sets the intercept's.
+            if problem.layout.paths and proposal.n_free < 4:
+                proposal = _stretched(proposal, 1.5)
         else:
             return _widened(problem, proposal, nodes, found, size)
 
@@ -93,16 +127,26 @@ def _widened(
     for _ in range(3 if size == _SURVEY and problem.layout.paths else 0):
         if nodes.effective > _FEW_EFFECTIVE * size:
             break
-        wider = proposal.adapted(nodes) or proposal
-        wider = replace(
-            wider, axes=wider.axes * np.where(np.arange(len(wider.centre)) < wider.n_free, 1.3, 1.0)
-        )
+        wider = _stretched(proposal.adapted(nodes) or proposal, 1.3)
         points, log_volumes = wider.placed(size)
         again = problem.evaluate(points)
         if (tried := weighed(points, again.log_density + log_volumes)).effective <= nodes.effective:
             break
         proposal, nodes, found = wider, tried, again
     return proposal, nodes, found
+
+
+def _stretched(proposal: Proposal, factor: float) -> Proposal:
+    is_free = np.arange(len(proposal.centre)) < proposal.n_free
+    return replace(proposal, axes=proposal.axes * np.where(is_free, factor, 1.0))
+
+
+def _last_size(problem: ScaleProblem, proposal: Proposal) -> int:
+    """Return how many nodes to place once the proposal is adapted, if more are worth having."""
+    if _surveys(problem, proposal):
+        return _SURVEY
+    has_bent_tail = bool(problem.layout.paths) and proposal.n_free == 2
+    return _ALONG_PATH if has_bent_tail and problem.most_nodes >= _ALONG_PATH else 0
 
 
 def _surveys(problem: ScaleProblem, proposal: Proposal) -> bool:
@@ -115,19 +159,38 @@ def sampled_scales(problem: ScaleProblem, proposal: Proposal) -> Nodes:
 
 
 def integrate_scales(problem: ScaleProblem, mode: Mode) -> Integrated:
-    proposal, nodes, found = _adapted(problem, mode)
-    converged = float(nodes.weights @ np.broadcast_to(found.converged, len(nodes.weights))) >= 0.99
-    wanted = max(min(8 + 5 * proposal.n_free, FEW_COMPONENTS), proposal.n_free + 4)
-    most = min(wanted, max(_KEPT_CELLS // problem.cells, proposal.n_free + 2))
-    kept, weights = thinned(nodes.points, nodes.weights, problem.is_sd, most)
-    few = Nodes(nodes.points[kept], weights, nodes.log_integral)
-    conditionals = found.conditionals(kept).pooled(weights, pools_of(problem, few.points))
-    posterior = Factored(problem.structure, weights, problem.dispersions(few.points), conditionals)
-    fine = proposal.filled_in(nodes)
-    values, shares = reported_scales(problem, fine)
-    scales = Scales.of_sample(values, fine.weights, _edf(problem, conditionals, weights), shares)
-    notices = scale_notices(problem, mode, nodes, converged)
-    return Integrated(posterior, few, scales, nodes.log_integral, notices, converged, fine)
+    modes = [mode, *modes_with_walks(problem, mode)]
+    samples = [_Sample(problem, each, *_adapted(problem, each)) for each in modes]
+    masses = np.array([sample.nodes.log_integral for sample in samples])
+    log_evidence = float(log_sum_exp(masses))
+    samples = list(compress(samples, ~(masses < log_evidence + math.log(_LEAST_SHARE))))
+    shares = np.exp(log_softmax(np.array([sample.nodes.log_integral for sample in samples])))
+
+    def mixed(each: Sequence[Nodes]) -> Nodes:
+        weights = [share * own.weights for share, own in zip(shares, each, strict=True)]
+        return Nodes(np.vstack([own.points for own in each]), np.hstack(weights), log_evidence)
+
+    kept, laws = zip(*map(_Sample.thinned, samples, shares), strict=True)
+    few, fine = mixed(kept), mixed([sample.proposal.filled_in(sample.nodes) for sample in samples])
+    conditionals = _joined(laws).pooled(few.weights, pools_of(problem, few.points))
+    dispersions = problem.dispersions(few.points)
+    posterior = Factored(problem.structure, few.weights, dispersions, conditionals)
+    values, of_variance = reported_scales(problem, fine)
+    edf = _edf(problem, conditionals, few.weights)
+    scales = Scales.of_sample(values, fine.weights, edf, of_variance)
+    converged = float(shares @ [sample.converged for sample in samples]) >= 0.99
+    main = samples[shares.argmax()]
+    notices = scale_notices(problem, main.mode, main.nodes, converged)
+    return Integrated(posterior, few, scales, log_evidence, notices, converged, fine)
+
+
+def _joined(parts: Sequence[Conditionals]) -> Conditionals:
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    whole = Conditionals.joined(parts)
+    shared = all(part.information is first.information for part in parts)
+    return replace(whole, information=first.information) if shared else whole
 
 
 def pools_of(problem: ScaleProblem, points: Matrix) -> Indices:
@@ -158,9 +221,11 @@ def reported_scales(problem: ScaleProblem, nodes: Nodes) -> tuple[Matrix, dict[s
         for group, own in zip(first.layout.groups, between, strict=True)
     }
     batches = runs(nodes.points, CELLS // len(first.dense.precision)) if first.layout.paths else ()
-    parts = [rates_of(problem.roots(batch)) for batch in batches]
-    rates = {at: np.concatenate([own[at] for own in parts]) for at in (parts[0] if parts else ())}
-    return np.array([*scale_values(first.layout, roots, rates), dispersions]), shares
+    parts = [dynamics_of(problem.roots(batch)) for batch in batches]
+    dynamics = {
+        at: Dynamics.joined([own[at] for own in parts]) for at in (parts[0] if parts else ())
+    }
+    return np.array([*scale_values(first.layout, roots, dynamics), dispersions]), shares
 
 
 def _edf(problem: ScaleProblem, nodes: Conditionals, weights: Vector) -> dict[str, float]:

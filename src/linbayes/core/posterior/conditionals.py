@@ -15,7 +15,7 @@ import numpy as np
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
 from linbayes.core.posterior.factor import Factor
 from linbayes.core.posterior.gaussians import Gaussians
-from linbayes.core.priors.paths import rates_of
+from linbayes.core.priors.paths import Dynamics, dynamics_of
 from linbayes.core.priors.roots import Roots
 from linbayes.core.summaries.cross import Coefficients, CrossProducts
 from linbayes.core.summaries.structure import BlockStructure
@@ -31,7 +31,7 @@ class NodeLaws(Protocol):
         """Of each grouping's prior, which a new level has."""
 
     @property
-    def rates(self) -> dict[int, Vector]:
+    def dynamics(self) -> dict[int, Dynamics]:
         """Of each path, by its place among the groupings."""
 
     def gaussians(self, structure: BlockStructure) -> Gaussians: ...
@@ -66,8 +66,8 @@ class Conditionals:
         return tuple(root.values * self.unit[:, None, None] for root in self.roots.groups)
 
     @property
-    def rates(self) -> dict[int, Vector]:
-        return rates_of(self.roots)
+    def dynamics(self) -> dict[int, Dynamics]:
+        return dynamics_of(self.roots)
 
     def factor(self, structure: BlockStructure) -> Factor:
         if not isinstance(self.information, CrossProducts):
@@ -134,7 +134,7 @@ class StoredFactors:
         return self.stored.mean
 
     @property
-    def rates(self) -> dict[int, Vector]:
+    def dynamics(self) -> dict[int, Dynamics]:
         return {}
 
     def gaussians(self, structure: BlockStructure) -> Gaussians:

@@ -1,5 +1,8 @@
 """A path at times that were not seen: a mean from the two seen points around each, and the rest.
 
+A path of negative correlation is cos(πt) a(t) + sin(πt) b(t), where t is in steps, and a and b are
+independent paths of positive correlation. At whole steps only a is seen, with alternating signs.
+
 Arrays have the nodes first and the new points last.
 """
 
@@ -13,7 +16,7 @@ import numpy as np
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
 from linbayes.core.linalg.chains import backwards, forwards
 from linbayes.core.linalg.stacks import by_level
-from linbayes.core.priors.paths import kept_and_fresh
+from linbayes.core.priors.paths import Dynamics, alternation, kept_and_fresh
 from linbayes.core.summaries.timeline import NewPoints
 
 
@@ -27,13 +30,30 @@ def bridge(rates: Vector, since: Vector, until: Vector) -> tuple[Array, Matrix]:
 @dataclass(frozen=True)
 class Forecast:
     new: NewPoints
-    rates: Vector
+    dynamics: Dynamics
 
     def take(self, nodes: Indices) -> Forecast:
-        return Forecast(self.new, self.rates[nodes])
+        return Forecast(self.new, self.dynamics.take(nodes))
+
+    def _bridge(self, since: Vector, chosen: Indices | slice) -> tuple[Array, Matrix]:
+        """Bridge to these points as if ρ were positive. A lone point has the sd of its age."""
+        until, dynamics = self.new.until[chosen], self.dynamics
+        weights, left = bridge(dynamics.rates, since, until)
+        left *= dynamics.limiting_sds[:, None]
+        alone = np.isinf(since) & np.isinf(until)
+        left[:, alone] = dynamics.sds_at(self.new.ages[chosen][alone])
+        return weights, left
 
     def of_points(self, chosen: Indices | slice) -> tuple[Array, Matrix]:
-        return bridge(self.rates, self.new.since[chosen], self.new.until[chosen])
+        """Return the weights of the seen points around these, and the share of the sd left."""
+        since, rates = self.new.since[chosen], self.dynamics.rates
+        weights, left = self._bridge(since, chosen)
+        if (negative := rates < 0).any():
+            wave = np.cos(np.pi * self.new.phases[chosen])
+            weights[:, negative] *= wave
+            weights[1] *= alternation(rates, since + self.new.until[chosen])
+            left[negative] = np.sqrt(1 - wave**2 + (wave * left[negative]) ** 2)
+        return weights, left
 
     def means(self, known: Array) -> Array:
         """Given the effects at the seen points: shape (nodes, terms, levels)."""
@@ -50,14 +70,24 @@ class Forecast:
     def _chain(self) -> tuple[Array, Array]:
         """Given the seen points, each new one follows the last new one between the same two."""
         new = self.new
-        (kept, _), fresh = bridge(self.rates, np.minimum(new.since, new.gaps), new.until)
+        (kept, _), fresh = self._bridge(np.minimum(new.since, new.gaps), slice(None))
         return np.where(np.isfinite(new.gaps), kept, 0.0)[:, None, None], fresh[:, None, None]
+
+    @cached_property
+    def _factors(self) -> Array:
+        """What multiplies that chain where the correlation is negative.
+
+        Between whole steps, a point has its own variance and the sign of the nearest step.
+        """
+        new = self.new
+        widening = self.of_points(slice(None))[1] / self._bridge(new.since, slice(None))[1]
+        return (alternation(self.dynamics.rates, new.phases) * widening)[:, None]
 
     def rests(self, z: Array) -> Array:
         """From independent values, what the new points have beyond their `means`."""
         kept, fresh = self._chain
-        return forwards(kept, fresh * z[:, None])[:, 0]
+        return self._factors * forwards(kept, fresh * z[:, None])[:, 0]
 
     def transposed_rests(self, weights: Array) -> Array:
         kept, fresh = self._chain
-        return (fresh * backwards(kept, weights[:, None]))[:, 0]
+        return (fresh * backwards(kept, (self._factors * weights)[:, None]))[:, 0]

@@ -6,12 +6,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import expit, logit
 
+from linbayes.core.families.zeros import ExtraZeros
 from linbayes.core.linalg.arrays import Array, Matrix, Rows, Vector, affine, is_sparse, shifted
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import Block, LevelRows
 from linbayes.core.summaries.stacking import Stacking
 from linbayes.core.summaries.structure import indicator
+
+_LEAST_RATE = 1e-12
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +52,24 @@ class StackedPredictor(Predictor):
         if rows.offset is not None:
             found[: None if self.stacking.shared else 1] += rows.offset
         return found
+
+    def eta_at(self, rows: Block, offsets: Matrix) -> Array:
+        """In a classical fit, the rate of extra zeros moves in a straight line with its errors.
+
+        That is the delta method. Near a rate of 0 the error of its log odds grows without bound,
+        and Gaussian draws of those would make every row a zero half of the time.
+        """
+        drawn = super().eta_at(rows, offsets)
+        if not (self.classical and isinstance(self.family, ExtraZeros)) or self.family.hurdle:
+            return drawn
+        at = self.family.n_predictors - 1
+        x, shift, place = list(self._dense(rows))[at]
+        errors, estimate = affine(x, shift, offsets[place]), self.eta(rows)[at][:, None]
+        rates = expit(estimate) * (1 + expit(-estimate) * errors)
+        drawn[at] += logit(np.clip(rates, _LEAST_RATE, 1 - _LEAST_RATE)) - estimate - errors
+        # What a rate can't take below 0 goes to the mean, whose error was drawn to offset it.
+        drawn[0] += np.log1p(np.maximum(-rates, 0.0))
+        return drawn
 
     def gradient_of(self, rows: Block, gradients: Array) -> Matrix:
         found = np.zeros((len(gradients), len(self.mean)))

@@ -19,15 +19,18 @@ from linbayes.core.linalg.arrays import (
     or_one,
     row_squares,
 )
-from linbayes.core.priors.paths import PathRoot
+from linbayes.core.priors.paths import Dynamics, PathRoot, kept_and_fresh
 from linbayes.core.priors.roots import LevelRoot
 from linbayes.core.priors.scale import log_half_t
 from linbayes.core.summaries.layout import Grouping
+from linbayes.core.summaries.timeline import Timeline
 
 _LKJ = 2.0
 # Where a likelihood is greatest at a limit, these stand for it.
 _LEAST_ODDS, _LEAST_DECAY = -7.0, 1e-3  # of a correlation, as a log; over a whole series
 _MOST_FRESH = 1000.0  # a path's step, against the least that the rows could show
+WALKS = 100.0  # in θ, the centre of the random walks: so far out that no other ρ is near
+_WALK_RATE = 1e-20  # which is 0 to rounding, over any gap
 
 
 @dataclass(frozen=True)
@@ -138,7 +141,13 @@ class GroupPrior:
 
 @dataclass(frozen=True)
 class PathPrior(GroupPrior):
-    """Half-t on a path's sd, and uniform on its correlation, whose log odds come last in θ."""
+    """The sd of a path's step is half-t. Its correlation ρ is uniform, or is a random walk's.
+
+    θ holds the log of that sd, and the log odds of ρ's place in its range: (-1, 1) where every gap
+    is a whole number of steps, and otherwise (0, 1). Around `WALKS`, which has half of the
+    prior, ρ is 1. That coordinate is then free to hold how far apart the walks start: the log odds
+    of the start's share, also uniform, in the variance at the end of the longest series.
+    """
 
     floors_noise: bool = False  # the path could take the noise's place, and the fit is in its unit
 
@@ -146,23 +155,57 @@ class PathPrior(GroupPrior):
     def is_sd(self) -> Mask:
         return np.array([True, False])
 
+    @property
+    def timeline(self) -> Timeline:
+        assert self.grouping.timeline is not None
+        return self.grouping.timeline
+
+    def log_odds(self, decay: float) -> float:
+        """Return those at which the correlation over the longest series is about exp(-decay)."""
+        width = 2 if self.timeline.has_whole_steps else 1
+        return math.log(width * self.timeline.span / decay)
+
+    def _rates(self, log_odds: Vector) -> Vector:
+        if not self.timeline.has_whole_steps:
+            return np.logaddexp(0, -log_odds)
+        sizes = np.clip(np.abs(log_odds), 1e-12, 100.0)  # ρ = tanh(log odds / 2)
+        return np.copysign(np.log1p(2 / np.expm1(sizes)), log_odds)
+
     def log_density(self, theta: Matrix) -> Vector:
-        return (
-            log_half_t(theta[:, 0]) - np.logaddexp(0, theta[:, 1]) - np.logaddexp(0, -theta[:, 1])
-        )
+        halves = _log_logistic(theta[:, 1]), _log_logistic(theta[:, 1] - WALKS)
+        return log_half_t(theta[:, 0]) + np.logaddexp(*halves) - math.log(2)
 
     def root(self, theta: Matrix, unit: float, fixed: Vector) -> PathRoot:
-        return self._along(super().root(theta, unit, fixed).values, np.logaddexp(0, -theta[:, 1]))
+        is_walk, span = theta[:, 1] > WALKS / 2, self.timeline.span
+        rates = np.where(is_walk, _WALK_RATE, self._rates(theta[:, 1]))
+        # These sds are in steps' sds. A walk's typical one is that halfway along.
+        limiting = 1 / _fresh_in_a_step(rates)[:, 0]
+        # No rows can tell a lone walk's start from the intercept, so it starts one step from that.
+        is_lone = len(self.grouping.levels) == 1
+        start = 1.0 if is_lone else np.sqrt(span * np.exp(theta[:, 1] - WALKS))
+        first = np.where(is_walk, start, limiting)
+        typical = np.where(is_walk, np.sqrt(first**2 + span / 2), limiting)
+        values = super().root(theta, unit, fixed).values * typical[:, None, None]
+        return self._along(values, Dynamics(rates, first / typical, limiting / typical))
 
     def free_root(self, theta: Matrix, resolution: float, fixed: Vector) -> PathRoot:
-        assert self.grouping.timeline is not None
-        most = math.log(self.grouping.timeline.span / _LEAST_DECAY)
-        rates = np.logaddexp(0, -np.clip(theta[:, 1], _LEAST_ODDS, most))
+        most = self.log_odds(_LEAST_DECAY)
+        least = -most if self.timeline.has_whole_steps else _LEAST_ODDS
+        rates = self._rates(np.clip(theta[:, 1], least, most))
         if self.floors_noise:
-            reach = np.arcsinh(_MOST_FRESH / np.sqrt(-np.expm1(-2 * rates)))[:, None]
+            reach = np.arcsinh(_MOST_FRESH / _fresh_in_a_step(rates))
             theta = np.clip(theta, -reach, reach)
-        return self._along(super().free_root(theta, resolution, fixed).values, rates)
+        values = super().free_root(theta, resolution, fixed).values
+        return self._along(values, Dynamics.stationary(rates))
 
-    def _along(self, values: Array, rates: Vector) -> PathRoot:
-        assert self.grouping.timeline is not None
-        return PathRoot(values, self.grouping.n_levels, rates, self.grouping.timeline.gaps)
+    def _along(self, values: Array, dynamics: Dynamics) -> PathRoot:
+        return PathRoot(values, self.grouping.n_levels, dynamics, self.timeline.gaps)
+
+
+def _log_logistic(log_odds: Vector) -> Vector:
+    """Return the log density of the log odds of a uniform variable."""
+    return -np.logaddexp(0, log_odds) - np.logaddexp(0, -log_odds)
+
+
+def _fresh_in_a_step(rates: Vector) -> Matrix:
+    return kept_and_fresh(rates, np.ones(1))[1]

@@ -1,12 +1,15 @@
-"""The root of a stationary path, whose correlation over a gap is exp(-rate x gap).
+"""The root of a path in time, which keeps exp(-rate x gap) of its value over a gap.
 
-In units of its sd, x[i] = kept[i] x[i - 1] + fresh[i] u[i], with kept² + fresh² = 1.
+In units of its sd, x[i] = kept[i] x[i - 1] + fresh[i] u[i]. Where it is stationary,
+kept² + fresh² = 1. A negative rate stands for a negative correlation, which decays as the rate's
+size says and changes sign at every step. A random walk has a rate of all but 0, and an sd of its
+own at its start.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -18,41 +21,92 @@ from linbayes.core.priors.roots import LevelRoot, Roots
 
 
 def kept_and_fresh(rates: Vector, gaps: Vector) -> tuple[Matrix, Matrix]:
-    """By node and gap."""
-    decays = np.outer(rates, gaps)
+    """Return the size of the correlation and the share of the sd that is new, by node and gap."""
+    decays = np.outer(np.abs(rates), gaps)
     return np.exp(-decays), np.sqrt(-np.expm1(-2 * decays))
+
+
+def alternation(rates: Vector, steps: Vector) -> Matrix:
+    """Return -1 where the rate is negative and the nearest whole step is odd, and otherwise 1."""
+    is_odd = np.rint(np.nan_to_num(steps, posinf=0.0)) % 2 == 1
+    return np.where(np.outer(rates < 0, is_odd), -1.0, 1.0)
+
+
+@dataclass(frozen=True)
+class Dynamics:
+    """How a path moves, by node. Its sds are over its typical one, so 1 if it is stationary."""
+
+    rates: Vector
+    first_sds: Vector  # at the first time of a series
+    limiting_sds: Vector  # long after that
+
+    @staticmethod
+    def stationary(rates: Vector) -> Dynamics:
+        return Dynamics(rates, np.ones(len(rates)), np.ones(len(rates)))
+
+    @staticmethod
+    def joined(parts: Sequence[Dynamics]) -> Dynamics:
+        return Dynamics(*np.hstack([astuple(part) for part in parts]))
+
+    def take(self, nodes: Indices) -> Dynamics:
+        return Dynamics(self.rates[nodes], self.first_sds[nodes], self.limiting_sds[nodes])
+
+    @property
+    def correlations(self) -> Vector:
+        """Over one step."""
+        return np.copysign(np.exp(-np.abs(self.rates)), self.rates)
+
+    def sds_at(self, ages: Vector) -> Matrix:
+        """Return the sd so many steps after the start of a series, by node and age."""
+        kept, fresh = kept_and_fresh(self.rates, ages)
+        return np.hypot(self.first_sds[:, None] * kept, self.limiting_sds[:, None] * fresh)
 
 
 @dataclass(frozen=True)
 class PathRoot(LevelRoot):
     """Each level has the covariance that `values` is the root of. Its series lie end to end."""
 
-    rates: Vector  # by node
+    dynamics: Dynamics
     gaps: Vector  # back from each level, and infinite where a series starts
 
     @property
+    def rates(self) -> Vector:
+        return self.dynamics.rates
+
+    @property
     def parameters(self) -> Array:
-        return np.column_stack([self.values.reshape(len(self.values), -1), np.log(self.rates)])
+        """The last is atanh of the correlation, which is smooth where that changes sign.
+
+        Gradients in these hold for a stationary path only.
+        """
+        fisher_z = np.copysign(np.log1p(2 / np.expm1(np.abs(self.rates))) / 2, self.rates)
+        return np.column_stack([self.values.reshape(len(self.values), -1), fisher_z])
 
     def take(self, nodes: Indices) -> Self:
-        return replace(self, values=self.values[nodes], rates=self.rates[nodes])
+        return replace(self, values=self.values[nodes], dynamics=self.dynamics.take(nodes))
 
     def joined(self, others: Sequence[Self]) -> Self:
-        rates = np.concatenate([each.rates for each in (self, *others)])
-        return replace(super().joined(others), rates=rates)
+        dynamics = Dynamics.joined([each.dynamics for each in (self, *others)])
+        return replace(super().joined(others), dynamics=dynamics)
 
     @cached_property
     def transitions(self) -> tuple[Array, Array]:
         """What is kept and what is fresh, as blocks of one number."""
         kept, fresh = kept_and_fresh(self.rates, self.gaps)
+        fresh *= self.dynamics.limiting_sds[:, None]
+        fresh[:, np.isinf(self.gaps)] = self.dynamics.first_sds[:, None]
+        if (self.rates < 0).any():
+            kept *= alternation(self.rates, self.gaps)
         return kept[:, None, None], fresh[:, None, None]
 
     @property
     def _slopes(self) -> tuple[Array, Array]:
-        """Of those two in the log of the rate, each over what is fresh."""
+        """Of those two in atanh of the correlation, each over what is fresh."""
         kept, fresh = self.transitions
-        decays = np.outer(self.rates, np.nan_to_num(self.gaps, posinf=0.0))[:, None, None]
-        return -decays * kept / fresh, decays * (kept / fresh) ** 2
+        # The slope of log |ρ| is (1 - ρ²) / ρ, which is 2 sinh(rate).
+        steps = np.nan_to_num(self.gaps, posinf=0.0)
+        of_log_kept = np.outer(2 * np.sinh(self.rates), steps)[:, None, None]
+        return of_log_kept * kept / fresh, -of_log_kept * (kept / fresh) ** 2
 
     def _along(self, matrix: Array) -> Array:
         """From a row for each term of each level, to the shape (nodes, 1, any, levels)."""
@@ -108,6 +162,6 @@ class PathRoot(LevelRoot):
         return np.column_stack([of_values, (of_kept * products + of_fresh * excess).sum(axis=1)])
 
 
-def rates_of(roots: Roots) -> dict[int, Vector]:
+def dynamics_of(roots: Roots) -> dict[int, Dynamics]:
     """By the place of each path among the groupings."""
-    return {at: own.rates for at, own in enumerate(roots.groups) if isinstance(own, PathRoot)}
+    return {at: own.dynamics for at, own in enumerate(roots.groups) if isinstance(own, PathRoot)}

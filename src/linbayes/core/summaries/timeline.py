@@ -10,6 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from linbayes.core.linalg.arrays import Array, Indices, Mask, Vector
+from linbayes.core.summaries.months import MEAN_MONTH, MonthlyDates
+
+_NEARLY_WHOLE = 0.1  # of a step, which allows for summer time and for rounded fractions of a year
 
 Points = NDArray[np.complex128]
 """A series' number and a time, as one complex number: NumPy sorts those by their first part."""
@@ -34,6 +37,8 @@ class NewPoints:
     since: Vector
     until: Vector
     gaps: Vector  # back to the last new point, where no seen one lies between
+    phases: Vector  # on from the first of its neighbours, or from the start of a new series
+    ages: Vector  # that a new series would have, if it began when the first seen one did
 
     def __len__(self) -> int:
         return len(self.points)
@@ -50,9 +55,7 @@ class Timeline:
     @staticmethod
     def of(points: Points, step: float | None = None) -> Timeline:
         """From sorted, distinct points. By default, the step is their median gap."""
-        gaps = gaps_between(points)
-        step = step or float(np.median(gaps[np.isfinite(gaps)]))
-        return Timeline(points.real.astype(np.intp), points.imag.copy(), step)
+        return Timeline(points.real.astype(np.intp), points.imag.copy(), step or _step(points))
 
     def __len__(self) -> int:
         return len(self.times)
@@ -63,12 +66,39 @@ class Timeline:
 
     @cached_property
     def gaps(self) -> Vector:
-        return gaps_between(self.points) / self.step
+        return gaps_between(self._evened(self.points)) / self.step
+
+    @cached_property
+    def has_whole_steps(self) -> bool:
+        """Whether every gap is a whole number of steps, so that a correlation can be negative."""
+        gaps = self.gaps[np.isfinite(self.gaps)]
+        return bool((np.abs(gaps - np.maximum(np.rint(gaps), 1)) < _NEARLY_WHOLE).all())
+
+    @cached_property
+    def _dates(self) -> MonthlyDates | None:
+        """Its calendar, if its step is in months. A median of those may end in a half."""
+        halves = 2 * self.step / MEAN_MONTH
+        return (
+            MonthlyDates.of(self.times) if abs(halves / max(round(halves), 1) - 1) < 1e-12 else None
+        )
+
+    def _evened(self, points: Points) -> Points:
+        """Move the points to a clock on which its steps are equally long."""
+        return points if self._dates is None else points.real + 1j * self._dates.evened(points.imag)
 
     @cached_property
     def span(self) -> float:
         """Of its longest series, in steps."""
         return float(np.bincount(self.series, np.nan_to_num(self.gaps, posinf=0.0)).max())
+
+    @cached_property
+    def _ends(self) -> Vector:
+        return np.array([self.times.min(), self.times.max()])
+
+    @property
+    def typical_time(self) -> float:
+        """The time at which a new series is half as old as the longest."""
+        return float(self._ends[0] + self.span * self.step / 2)
 
     def find(self, points: Points) -> tuple[Indices, Mask]:
         """The place of each, and whether it was seen at all."""
@@ -81,11 +111,32 @@ class Timeline:
         """Of sorted, distinct points that were not seen."""
         after = np.searchsorted(self.points, points)
         neighbours = np.clip([after - 1, after], 0, len(self) - 1)
-        away = (points - self.points[neighbours]) * [[1], [-1]]
+        evened = self._evened(points)
+        away = (evened - self._evened(self.points[neighbours])) * [[1], [-1]]
         found = (away.real == 0) & (away.imag > 0)
         since, until = np.where(found, away.imag / self.step, np.inf)
-        gaps = np.where(np.diff(after, prepend=-1) == 0, gaps_between(points) / self.step, np.inf)
-        return NewPoints(points, np.where(found, neighbours, neighbours[::-1]), since, until, gaps)
+        gaps = np.where(np.diff(after, prepend=-1) == 0, gaps_between(evened) / self.step, np.inf)
+        starts = evened.imag[np.searchsorted(points.real, points.real)]
+        phases = np.select(list(found), [since, -until], (evened.imag - starts) / self.step)
+        neighbours = np.where(found, neighbours, neighbours[::-1])
+        first, last = self._evened(as_points(np.zeros(2, np.intp), self._ends)).imag / self.step
+        steps = evened.imag / self.step
+        # Where the series began at different times, none is older than the longest.
+        ages = np.clip(steps - first, 0, self.span) + np.maximum(steps - last, 0)
+        return NewPoints(points, neighbours, since, until, gaps, phases, ages)
+
+
+def _step(points: Points) -> float:
+    """Return the median gap, in mean months where only the calendar makes the gaps uneven."""
+    gaps = gaps_between(points)
+    within = np.isfinite(gaps)
+    step = float(np.median(gaps[within]))
+    if step < 28 or not (gaps[within] % step).any():
+        return step
+    if (dates := MonthlyDates.of(points.imag)) is None:
+        return step
+    months = np.diff(np.rint(dates.evened(points.imag) / MEAN_MONTH), prepend=0)
+    return float(np.median(months[within])) * MEAN_MONTH
 
 
 @dataclass(frozen=True)

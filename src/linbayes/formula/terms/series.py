@@ -46,7 +46,8 @@ class Times(Levels):
         """Each row's, and the labels of the new series, which are numbered on from the known."""
         time = self.node.children[0]
         if not chunk.columns.keys() >= set(time.columns()):
-            return as_points(np.full(len(chunk), len(self.levels)), np.zeros(len(chunk))), (ABSENT,)
+            times = np.full(len(chunk), self.timeline.typical_time)
+            return as_points(np.full(len(chunk), len(self.levels)), times), (ABSENT,)
         series, new = self.series.labels_of(chunk) if self.series else (np.zeros(1, np.intp), ())
         return as_points(series, evaluate.numbers(time, chunk, self.learned.extents)), new
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,7 +15,7 @@ from linbayes.core.posterior.factored import Estimated, Factored, Maximised
 from linbayes.core.posterior.gaussians import Gaussians
 from linbayes.core.posterior.level_blocks import LevelBlocks
 from linbayes.core.posterior.nest import Nest
-from linbayes.core.priors.paths import PathRoot
+from linbayes.core.priors.paths import Dynamics, PathRoot
 from linbayes.core.priors.roots import ColumnRoot, LevelRoot, Roots
 from linbayes.core.summaries.cross import Coefficients, CrossProducts, NestProducts
 from linbayes.core.summaries.structure import BlockStructure
@@ -58,14 +59,32 @@ CROSS_PRODUCTS = record(
 _COEFFICIENTS = record(
     "coefficients", Coefficients, columns=Key("border", ARRAY), levels=listed(ARRAY)
 )
+
+
+def _path_root(values: Array, n_levels: int, gaps: Array, rates: Array, **sds: Array) -> PathRoot:
+    return PathRoot(values, n_levels, replace(Dynamics.stationary(rates), **sds), gaps)
+
+
+def _of_path_root(root: PathRoot) -> SimpleNamespace:
+    return SimpleNamespace(**vars(root), **vars(root.dynamics))
+
+
+_PATH_PRIOR = record(
+    "path_prior",
+    _path_root,
+    roots=Key("values", ARRAY),
+    n_levels=COUNT,
+    rates=ARRAY,
+    gaps=ARRAY,
+    first_sds=Key("first_sds", ARRAY, False),
+    limiting_sds=Key("limiting_sds", ARRAY, False),
+)
 _PRIOR_ROOTS = {
     ColumnRoot: record(
         "column_prior", ColumnRoot, basis=ARRAY, scales=Key("values", ARRAY), precision=ARRAY
     ),
     LevelRoot: record("group_prior", LevelRoot, roots=Key("values", ARRAY), n_levels=COUNT),
-    PathRoot: record(
-        "path_prior", PathRoot, roots=Key("values", ARRAY), n_levels=COUNT, rates=ARRAY, gaps=ARRAY
-    ),
+    PathRoot: viewed(_PATH_PRIOR, _of_path_root),
 }
 
 
@@ -142,12 +161,14 @@ _MIXTURE: dict[str, Shape | Key] = {
     "between_imputations": Key("further", optional(ARRAY), False),
     "level_factors": Key("level_factors", listed(NUMBER), False),
 }
+_INTEGRATED = record("mixture", Factored, **_MIXTURE)
+_CLASSICAL = _MIXTURE | {"integrated_scales": Key("integrated", optional(_INTEGRATED), False)}
 MIXTURES: dict[type, Shape] = {
-    Factored: record("mixture", Factored, **_MIXTURE),
+    Factored: _INTEGRATED,
     Maximised: record(
         "maximised_scales",
         Maximised,
-        **_MIXTURE,
+        **_CLASSICAL,
         variances=Key(
             "components",
             record("variances", VarianceComponents, dispersions=ARRAY, groups=listed(ARRAY)),
@@ -157,7 +178,7 @@ MIXTURES: dict[type, Shape] = {
     Estimated: record(
         "estimated_scales",
         Estimated,
-        **_MIXTURE,
+        **_CLASSICAL,
         difference_step=NUMBER,
         noise_changes=ARRAY,
         degrees_of_freedom=Key("degrees", ARRAY),

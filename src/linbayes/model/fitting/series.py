@@ -83,7 +83,7 @@ def random_walks(design: Design, fit: Fit) -> Iterator[Notice]:
         if estimate > 0.9 and upper > max(_NEAR_ONE, _OVER_SPAN ** (1 / path.timeline.span)):
             text = (
                 f"The correlation of {path.name} reaches 1, or can't be told from it: the series "
-                "may wander like a random walk, with no level to return to. Predictions for it "
-                "stand, but its sd and the intercept mean little."
+                "may wander like a random walk, with no level to return to. Forecasts allow for "
+                "that. If it has a trend or a season instead, put that in the formula."
             )
             yield Notice("data", text)

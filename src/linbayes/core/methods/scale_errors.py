@@ -1,0 +1,54 @@
+"""What a classical fit with a path or a surface needs, for predictions to allow for its scales."""
+
+from __future__ import annotations
+
+from dataclasses import fields, replace
+from typing import TypeVar
+
+from linbayes.core.families.response import CLASS
+from linbayes.core.integration.lattice import Proposal
+from linbayes.core.integration.mode import Mode
+from linbayes.core.latent.criterion import Bayes
+from linbayes.core.latent.family_scales import FamilyScales
+from linbayes.core.latent.integral import integrate_scales
+from linbayes.core.latent.problem import ScaleProblem
+from linbayes.core.latent.reml_estimate import RemlEstimate
+from linbayes.core.latent.walks import may_wander
+from linbayes.core.methods.latent import LatentModel
+from linbayes.core.posterior.factored import Factored
+
+F = TypeVar("F", bound=Factored)
+
+_WELL_KNOWN = 0.1  # a standard error of a log scale, below which derivatives allow for it well
+
+
+def _needs_integral(problem: ScaleProblem, mode: Mode) -> bool:
+    has_surface = any(smooth.shares is not None for smooth in problem.layout.smooths)
+    if not (problem.layout.paths or has_surface):
+        return False
+    is_loose = Proposal.around(mode, mode.point != 0, _WELL_KNOWN).n_free > 0
+    return is_loose or may_wander(problem, mode.point)
+
+
+def with_reml_scale_errors(posterior: F, estimate: RemlEstimate) -> F:
+    """Attach the posterior of the same rows under the scales' priors, if those are in doubt."""
+    problem = estimate.likelihood.problem
+    if not _needs_integral(problem, estimate.mode):
+        return posterior
+    problem = replace(problem, criterion=Bayes(), rows=estimate.rows[0])
+    integrated = integrate_scales(problem, problem.mode()).posterior
+    # Where the noise has a formula, that holds σ and a dispersion is a factor on it.
+    unit = posterior.dispersions[0] / estimate.sigmas[0] ** 2
+    integrated = replace(integrated, dispersions=unit * integrated.dispersions)
+    return replace(posterior, integrated=integrated)
+
+
+def with_scale_errors(posterior: F, problem: FamilyScales, mode: Mode) -> F:
+    """Do the same for a maximum of Laplace's approximation, in a family of plain numbers."""
+    family = problem.family
+    is_of_numbers = family.n_predictors == 1 and not (family.of_times or family.response is CLASS)
+    if not is_of_numbers or not _needs_integral(problem, mode):
+        return posterior
+    parts = {part.name: getattr(problem, part.name) for part in fields(FamilyScales)}
+    bayesian = replace(FamilyScales(**parts), criterion=Bayes(), method="corrected")
+    return replace(posterior, integrated=LatentModel(bayesian).integrated().posterior)

@@ -1,0 +1,47 @@
+"""Dates that fall on one day of the month, and a clock on which all months are equally long."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from linbayes.core.linalg.arrays import Indices, Vector
+
+MEAN_MONTH = 365.2425 / 12  # days, in the Gregorian calendar
+_FARTHEST = 1e9  # days from 1970, beyond which a number is no date
+
+
+def _months(days: Vector) -> Indices:
+    whole = np.floor(np.clip(days, -_FARTHEST, _FARTHEST)).astype(np.int64)
+    return whole.astype("datetime64[D]").astype("datetime64[M]").astype(np.intp)
+
+
+def _first_days(months: Indices) -> Vector:
+    return months.astype("datetime64[M]").astype("datetime64[D]").astype(np.float64)
+
+
+@dataclass(frozen=True)
+class MonthlyDates:
+    """One moment in each month. A month that is too short for it has it on its last day."""
+
+    offset: float  # in days, from the start of the month
+
+    @staticmethod
+    def of(days: Vector) -> MonthlyDates | None:
+        """Find the moment that all these days since 1970 fall on, if there is one."""
+        months = _months(days)
+        dates = MonthlyDates(float((days - _first_days(months)).max()))
+        on_time = np.abs(dates._days(months) - days) < 1e-6
+        return dates if dates.offset < 31 and on_time.all() else None
+
+    def _days(self, months: Indices) -> Vector:
+        last = _first_days(months + 1) - 1 + self.offset % 1
+        return np.minimum(_first_days(months) + self.offset, last)
+
+    def evened(self, days: Vector) -> Vector:
+        """Convert days to a clock on which these moments are a mean month apart."""
+        months = _months(days)
+        months = months - (days < self._days(months))
+        start, end = self._days(months), self._days(months + 1)
+        return (months + (days - start) / (end - start)) * MEAN_MONTH
