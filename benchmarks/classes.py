@@ -27,7 +27,6 @@ def run() -> None:
             print(
                 f"| {model} | {name} | {figures} | {row['ours_s']:.3f} s | {row['peer_s']:.2f} s |"
             )
-        mean, totals = np.exp(np.log(scores["ratio"]).mean()), scores[["ours_s", "peer_s"]].sum()
-        print(
-            f"| {model} | all | | | {mean:.3f} | | {totals.iloc[0]:.2f} s | {totals.iloc[1]:.2f} s |"
-        )
+        mean = np.exp(np.log(scores["ratio"]).mean())
+        ours, peer = scores[["ours_s", "peer_s"]].sum()
+        print(f"| {model} | all | | | {mean:.3f} | | {ours:.2f} s | {peer:.2f} s |")

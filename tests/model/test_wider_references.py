@@ -9,6 +9,7 @@ from scipy.special import digamma, expit, logit, softmax
 
 import linbayes as lb
 from linbayes.core.integration.lattice import weighted_quantiles
+from linbayes.core.priors.scale import log_half_t
 from tests.references import by_key, wider_errors, wider_fit
 from tests.support import cases, close, shared
 
@@ -65,8 +66,22 @@ def test_classical_fits_agree_with_r(case):
         close(model.predict(data[result["rows"]])["mean"], result["mean"], 1e-3)
 
 
+def use_the_sampled_path_prior(monkeypatch):
+    """NUTS ran with a half-t on a path's own sd, and a correlation that is uniform on (0, 1)."""
+
+    def log_density(prior, theta):
+        rho = expit(theta[:, 1])
+        return log_half_t(theta[:, 0] - np.log1p(-(rho**2)) / 2) + np.log(rho * (1 - rho))
+
+    monkeypatch.setattr("linbayes.core.priors.groups.PathPrior.log_density", log_density)
+    monkeypatch.setattr("linbayes.core.summaries.timeline.Timeline.has_whole_steps", False)
+    monkeypatch.setattr("linbayes.core.latent.integral.modes_with_walks", lambda *_: ())
+
+
 @pytest.mark.parametrize("case", cases("wider/posterior.json"))
-def test_posteriors_agree_with_nuts(case):
+def test_posteriors_agree_with_nuts(case, monkeypatch):
+    if "ar1" in case["formula"]:
+        use_the_sampled_path_prior(monkeypatch)
     limits = {"mean": 0.1, "ends": 0.08, "scale": 0.08, "p_below": 0.015}
     errors = wider_errors(case, *wider_fit(case))
     if case["id"] == "discoveries-bayes-poisson":  # its chains diverged, and missed a long tail
@@ -74,12 +89,11 @@ def test_posteriors_agree_with_nuts(case):
     assert all(errors[kind] < limits[kind] for kind in errors), errors
 
 
-def test_the_tail_that_nuts_missed_is_there():
+def test_the_tail_that_nuts_missed_is_there(monkeypatch):
     """A level is ever less known as the correlation nears 1. This samples each node exactly."""
     data = pl.read_csv(shared("wider/discoveries.csv"))
     y, years = data["count"].to_numpy(), data["year"].to_numpy()
-    z = np.random.default_rng(0).standard_normal((100, len(y) + 1))
-    z, prior, logs, levels = np.vstack([z, -z]), np.append(0.0, np.ones(len(y))), [], []
+    rng, prior, logs, levels = np.random.default_rng(0), np.append(0.0, np.ones(len(y))), [], []
     for sd, rho in product(np.exp(np.arange(-2.2, 2.6, 0.3)), expit(np.arange(-2, 10, 0.7))):
         root = sd * np.linalg.cholesky(rho ** np.abs(years[:, None] - years))
         x, u = np.column_stack([np.ones(len(y)), root]), 1 - prior
@@ -88,11 +102,13 @@ def test_the_tail_that_nuts_missed_is_there():
             step = np.linalg.solve(precision, x.T @ (y - np.exp(x @ u)) - prior * u)
             u = u + step / max(1, np.abs(x @ step).max())
         spread = np.linalg.cholesky(np.linalg.inv(precision))
+        z = rng.standard_normal((1000, len(u)))
         draws = u + z @ spread.T
         fit = (y * (draws @ x.T) - np.exp(draws @ x.T)).sum(axis=1) - draws**2 @ prior / 2
         fit += (z**2).sum(axis=1) / 2 + np.log(spread.diagonal()).sum()
         logs.append(fit + np.log(sd * rho * (1 - rho)) - 2 * np.log1p(sd**2 / 3))
         levels.append(draws[:, 0])
     ends = weighted_quantiles(np.ravel(levels), softmax(np.ravel(logs)), [0.025, 0.975])
+    use_the_sampled_path_prior(monkeypatch)
     found = lb.fit("count ~ ar1(year)", data, "bayes-poisson").coefficients()
     close(found["lower", "upper"].row(0), ends, 0, 0.04 * np.ptp(ends))

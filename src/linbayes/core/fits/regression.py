@@ -17,6 +17,7 @@ from linbayes.core.integration.mixture import Mixture
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine, is_sparse
 from linbayes.core.posterior.posterior import Posterior, estimate_table
 from linbayes.core.posterior.predictor import Predictor
+from linbayes.core.posterior.scale_errors import for_new_rows
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.stated import NormalInverseGamma
 from linbayes.core.summaries.blocks import Block, map_rows
@@ -164,7 +165,7 @@ class RegressionFit(Fit):
         for response, eta in zip(self.responses, self._eta(rows, centre).T, strict=True):
             spread, dispersion = Mixture.single(np.full(len(rows), np.nan)), np.ones(1)
             if (posterior := response.posterior) is not None:
-                posterior = posterior.pooled if pooled else posterior
+                posterior = for_new_rows(posterior.pooled if pooled else posterior)
                 spread, dispersion = posterior.of_rows(rows, centre), posterior.dispersions
             if self.precisions and rows.weight is not None:
                 dispersion = dispersion / rows.weight[:, None]

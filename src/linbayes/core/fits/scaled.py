@@ -225,7 +225,7 @@ class ScaledFit(RegressionFit):
             + self.responses[0].coefficients[layout.reported]
         )
         at_nodes = [
-            *scale_values(layout, posterior.group_roots, posterior.nodes.rates),
+            *scale_values(layout, posterior.group_roots, posterior.nodes.dynamics),
             posterior.dispersions,
         ]
         *scales, dispersions = (

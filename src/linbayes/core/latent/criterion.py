@@ -79,4 +79,5 @@ class MaximumLikelihood(Reml):
     def flat_volume(self, prior: LearnedPrior, factor: Factor) -> Vector:
         flat = np.flatnonzero(factor.roots.precision == 0)
         root = factor.inverse[:, flat[max(self.integrated, self.adjusted) :]]
-        return np.linalg.slogdet(root @ root.swapaxes(1, 2))[1] / -2
+        # Squares would overflow where a coefficient has no finite estimate.
+        return -np.linalg.slogdet(np.linalg.qr(root.swapaxes(1, 2), mode="r"))[1]

@@ -33,6 +33,7 @@ from linbayes.core.methods.latent import (
     response_size,
     summarise_columns,
 )
+from linbayes.core.methods.scale_errors import with_scale_errors
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.factored import Estimated, Maximised
 from linbayes.core.posterior.scales import Scales
@@ -131,6 +132,7 @@ class Maximum:
         if self._has_few_groups:
             for_errors = self._restricted(designs[0][1], root)
             posterior = replace(posterior, restricted=for_errors._with_variance_errors())
+        posterior = with_scale_errors(posterior, problem, mode)
         flat = problem.criterion.flat_volume(problem.prior, found.factor)
         value = float((found.log_mass + problem.constant(at) + flat)[0])
         stats = {spread.name: float(spread.value(posterior.dispersions[0]))} if spread else {}

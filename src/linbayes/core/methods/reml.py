@@ -18,6 +18,7 @@ from linbayes.core.latent.restricted import NoiseColumns, Restricted
 from linbayes.core.methods.method import LinearMethod, Method, refuse_update, scale_sentences
 from linbayes.core.methods.multilevel import GaussianModel, sums_for, with_repeats_said
 from linbayes.core.methods.noise import require_rows, summarise_noise
+from linbayes.core.methods.scale_errors import with_reml_scale_errors
 from linbayes.core.priors.learned import DensePrior
 from linbayes.core.solvers.problem import Problem, undetermined
 from linbayes.core.summaries.blocks import Source
@@ -102,6 +103,7 @@ class RestrictedLikelihood(LinearMethod):
             posterior = found.posterior_of_studies(degrees)
         else:
             posterior = found.posterior(degrees)
+        posterior = with_reml_scale_errors(posterior, found)
         centred = prior.dense.mean + posterior.mean.border[0, : len(mean)]
         # The criterion is in the measure of the raw coefficients, as R has it.
         raw = layout.plain.raw(basis, design.centre)[layout.reported]

@@ -39,6 +39,8 @@ class Factored:
     imputations: Imputations | None = field(default=None, kw_only=True)
     # By the place of a path: the points that its levels past the known ones are, in flat vectors.
     ahead: Mapping[int, NewPoints] = field(default_factory=dict, kw_only=True)
+    # Of a classical fit with a path or a surface: the same model with its scales integrated out.
+    integrated: Factored | None = field(default=None, kw_only=True)
 
     @cached_property
     def gaussians(self) -> Gaussians:
@@ -91,7 +93,7 @@ class Factored:
         return replace(self, ahead=ahead) if ahead else self
 
     def forecast(self, at: int, new: NewPoints) -> Forecast:
-        return Forecast(new, self.nodes.rates[at])
+        return Forecast(new, self.nodes.dynamics[at])
 
     def between(self, at: int, group: LevelRows) -> Neighbours:
         """Of one path's rows."""

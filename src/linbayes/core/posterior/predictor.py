@@ -33,6 +33,7 @@ from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.factored import Factored
 from linbayes.core.posterior.levels import LevelSpread
 from linbayes.core.posterior.posterior import Posterior
+from linbayes.core.posterior.scale_errors import for_new_rows
 from linbayes.core.posterior.several import eta_covariances
 from linbayes.core.posterior.shared_basis import NullSpace
 from linbayes.core.summaries.blocks import Block
@@ -167,7 +168,7 @@ class Predictor:
         """Flat offsets from the mean, by column, and the variance components that go with them."""
         assert self.posterior is not None
         n_levels = [means.shape[1] for means in self.level_means]
-        parts, components = self.posterior.draw_with_levels(n, rng, n_levels)
+        parts, components = for_new_rows(self.posterior).draw_with_levels(n, rng, n_levels)
         flat = np.hstack([part.reshape(n, -1) for part in parts])
         return np.ascontiguousarray(flat.T), components
 

@@ -13,6 +13,7 @@ from scipy.special import ndtr
 from linbayes.core.common import checks
 from linbayes.core.integration.lattice import weighted_quantiles
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, row_squares
+from linbayes.core.priors.paths import Dynamics
 from linbayes.core.summaries.layout import Grouping, Layout
 
 _EDGES = np.linspace(-3.6, 3.6, 120)  # normal scores, between which each kept quantile stands
@@ -35,7 +36,7 @@ def _pairs(group: Grouping) -> list[tuple[int, int]]:
 
 
 def scale_values(
-    layout: Layout, roots: Sequence[Array], rates: Mapping[int, Vector]
+    layout: Layout, roots: Sequence[Array], dynamics: Mapping[int, Dynamics]
 ) -> list[Vector]:
     """For each name, its value at each node. They are those of the raw columns."""
     found = []
@@ -43,7 +44,7 @@ def scale_values(
         raw = group.to_raw @ root
         sds = np.sqrt(row_squares(raw))
         if group.timeline:
-            found += [sds[:, 0], np.where(sds[:, 0] > 0, np.exp(-rates[at]), np.nan)]
+            found += [sds[:, 0], np.where(sds[:, 0] > 0, dynamics[at].correlations, np.nan)]
             continue
         unit = raw / np.where(sds > 0, sds, np.nan)[:, :, None]
         found += list(sds.T)
