@@ -32,7 +32,7 @@ from linbayes.formula.terms.kinds import term_for
 from linbayes.formula.terms.series import Times
 from linbayes.formula.terms.smooth import Smooth
 from linbayes.formula.terms.surface import Smoothing
-from linbayes.formula.terms.symmetry import has_own_prior, term_priors
+from linbayes.formula.terms.symmetry import term_priors, with_own_priors
 from linbayes.formula.terms.term import Learned, Term, standardised
 from linbayes.formula.weights import weights_of
 
@@ -251,13 +251,13 @@ class Design:
         alone = [(piece.factors[0], piece.start) for piece in pieces if len(piece.factors) == 1]
         starts = {piece.owner: piece.start for piece in reversed(pieces)}
         stops = {piece.owner: piece.start + piece.size for piece in pieces}
-        own_priors = any(map(has_own_prior, stops))
+        own_priors = with_own_priors(coding.terms, coding.intercept)
         n_constants = 0 if self.breaks is None else (len(self.breaks) + 1) * (len(self.strata) or 1)
         return Layout(
             (*coding.names, *(f"baseline[{at + 1}]" for at in range(n_constants))),
             formula.intercept,
             self.classes or tuple(response.name for response in formula.responses),
-            partial(term_priors, coding.terms, pieces) if own_priors else None,
+            partial(term_priors, own_priors, pieces, coding.intercept) if own_priors else None,
             recoding([powers for term, start in alone if (powers := term.recoding(start))]),
             formula.responses[0].name,
             tuple(

@@ -200,7 +200,7 @@ class BayesLinear(LinearMethod):
             ]
             return absorbed.result(each, improper=improper)
         problem = _expanded(summary)
-        root = unit_root(problem.moments, layout)
+        root = unit_root(problem.moments, layout, problem.n)
         warnings: list[Notice] = []
         if self.shrinks(problem.n, layout):
             responses = _fit_shrinking(problem, root, self.known_sigma)

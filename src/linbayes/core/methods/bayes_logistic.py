@@ -24,6 +24,7 @@ from linbayes.core.linalg.factor import triangularise
 from linbayes.core.methods.class_prior import (
     ClassPrior,
     class_prior_sentence,
+    outside_commonest,
     shrinks,
     with_learned_sd,
     with_sd_learned_again,
@@ -144,7 +145,7 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
         learns, sd = shrinks(self.prior, layout, seen), None
         if previous is None:
             centre = moments.mean if layout.intercept else np.zeros(layout.n_slopes)
-            first = self._first_prior(moments, layout, centre)
+            first = self._first_prior(moments, layout, centre, outside_commonest(seen))
             if learns:
                 found, first, sd = with_learned_sd(partial(solve, centre), first)
             else:
@@ -224,10 +225,10 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
                 "them, so its mean must be 0."
             )
 
-    def _first_prior(self, moments: Moments, layout: Layout, centre: Vector) -> Normal:
+    def _first_prior(self, moments: Moments, layout: Layout, centre: Vector, rarer: float) -> Normal:
         """Return the prior, with the root of just one predictor."""
         slopes, n_intercepts = (
-            SLOPE_SD * as_matrix(unit_root(moments, layout)),
+            SLOPE_SD * as_matrix(unit_root(moments, layout, rarer)),
             int(layout.intercept),
         )
         root = np.zeros((len(slopes) + 1, slopes.shape[1] + n_intercepts))
@@ -245,8 +246,8 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
         why = too_wide(n_predictors * (layout.n_slopes + 1))
         if self.prior not in (None, "weak") or layout.priors is not None:
             raise InputError(
-                'With a Prior, "shrink", categories or powers, this model takes at most '
-                f"{_WIDEST_POSTERIOR:,} coefficients. Use penalised logistic regression."
+                'With a Prior, "shrink", categories, interactions or powers, this model takes at '
+                f"most {_WIDEST_POSTERIOR:,} coefficients. Use penalised logistic regression."
             )
         mean, sd = column_moments(source)
         centre = mean if layout.intercept else np.zeros(len(mean))

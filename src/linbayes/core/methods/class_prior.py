@@ -27,6 +27,11 @@ _FEWEST_COLUMNS = 10  # from which the default may learn a scale
 _SETTLED, _MOST_FITS = 0.05, 12  # a change in the log of the sd
 
 
+def outside_commonest(class_weights: Vector) -> float:
+    """Count the rows outside the commonest class, which are what tells of the slopes."""
+    return float(class_weights.sum() - class_weights.max())
+
+
 def shrinks(prior: ClassPrior, layout: Layout, class_weights: Vector) -> bool:
     """Say whether the slopes share one learned scale: as asked, or because the rows are few.
 
@@ -34,10 +39,7 @@ def shrinks(prior: ClassPrior, layout: Layout, class_weights: Vector) -> bool:
     """
     if prior is not None:
         return prior == "shrink" and layout.n_plain > 0
-    rarer, plain = (
-        class_weights.sum() - class_weights.max(),
-        not (layout.has_scales or layout.large),
-    )
+    rarer, plain = outside_commonest(class_weights), not (layout.has_scales or layout.large)
     return plain and layout.n_plain >= _FEWEST_COLUMNS and 2 * layout.n_plain > rarer
 
 

@@ -1,70 +1,159 @@
-"""The shape of the default prior on slopes, which regression and logistic models share."""
+"""The shape of the default prior on slopes, which every Bayesian model shares."""
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from itertools import compress
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, column_norms, or_one
+from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector, column_norms, or_one
 from linbayes.core.linalg.factor import triangularise
-from linbayes.core.linalg.span import find_span, varies
+from linbayes.core.linalg.span import find_span, rounding_norms
+from linbayes.core.priors.centring import Columns, centred_effects
+from linbayes.core.priors.collinear import flooring, flooring_between, variance_floor, whitening
 from linbayes.core.priors.stated import Prior, by_coefficient
 from linbayes.core.summaries.layout import Layout, TermPrior
-from linbayes.core.summaries.moments import Moments, check_square_fits
+from linbayes.core.summaries.moments import MAX_COLUMNS, Moments, check_square_fits
 
 SLOPE_SD = 2.5
 LEVEL_SD = SLOPE_SD / math.sqrt(2)  # which puts SLOPE_SD on the difference of any two levels
 
+_MOST_COMPARED = 1000  # coordinates, up to which numbers are compared with categories
+_NUMBERS = "numbers"
 
-def unit_root(moments: Moments, layout: Layout) -> Array:
-    """W such that slopes W @ z, with z ~ N(0, I), have unit sd in standardised terms.
+
+@dataclass(frozen=True)
+class _Block:
+    """Some coordinates of the prior: the slopes at `places` gain `root` @ z."""
+
+    places: Indices
+    root: Matrix
+    terms: list[str]  # by coordinate
+    kind: Hashable  # what it is floored with. None for bumps, whose overlap is their smoothness.
+
+
+def unit_root(moments: Moments, layout: Layout, n_informative: float | None = None) -> Array:
+    """Return W such that slopes W @ z, with z ~ N(0, I), have unit sd in standardised terms.
 
     A vector stands for a diagonal W. A constant column gets no variance, so its slope stays
-    zero, unless it does the work of a missing intercept.
+    zero, unless it does the work of a missing intercept. `n_informative` counts the rows, the
+    events or the rarer class, and is the total weight by default.
     """
-    return owned_root(moments, layout)[0]
+    return owned_root(moments, layout, n_informative)[0]
 
 
-def owned_root(moments: Moments, layout: Layout) -> tuple[Array, list[str]]:
-    """The same and, where there is a formula, the term that each column of W belongs to."""
-    n_slopes, size = layout.n_slopes, math.sqrt(moments.weight)
-    root, mean = moments.factor[:, :n_slopes] / size, moments.mean[:n_slopes]
-    diagonal = _inverse_sd(root, mean, layout.intercept)
-    owners = [owner.name for owner in layout.owners for _ in owner.columns][:n_slopes]
+def owned_root(
+    moments: Moments, layout: Layout, n_informative: float | None = None
+) -> tuple[Array, list[str]]:
+    """Return `unit_root`, and the term that each of its columns belongs to."""
+    n_slopes, n = layout.n_slopes, moments.weight if n_informative is None else n_informative
+    root, mean = moments.factor[:, :n_slopes] / math.sqrt(moments.weight), moments.mean[:n_slopes]
+    columns = Columns(root, mean, rounding_norms(root, mean))
+    in_model = columns if layout.intercept else columns.about_zero()
+    diagonal, names = _inverse_sd(columns, layout.intercept), [""] * n_slopes
+    in_basis = np.zeros(n_slopes, bool)
+    for owner in (owner for owner in layout.owners if owner.columns.stop <= n_slopes):
+        place = slice(owner.columns.start, owner.columns.stop)
+        names[place], in_basis[place] = [owner.name] * len(owner.columns), owner.basis
     if layout.priors is None:
-        return diagonal, owners
-    check_square_fits(n_slopes, "The default prior on categories or powers")
-    groups = layout.priors()
-    for group in groups:
-        diagonal[group.columns] = 0.0
-    pieces, owners = [np.diag(diagonal)[:, diagonal > 0]], list(compress(owners, diagonal > 0))
-    for group in groups:
-        effects = _group_root(group, root[:, group.columns], mean[group.columns], layout.intercept)
-        pieces.append(np.zeros((n_slopes, effects.shape[1])))
-        pieces[-1][group.columns] = effects
-        owners += [group.term] * effects.shape[1]
-    return np.hstack(pieces), owners
+        return _floored_diagonal(diagonal, names, in_basis, in_model, n)
+
+    check_square_fits(n_slopes, "The default prior on categories, interactions or powers")
+    terms = layout.priors()
+    alone = (diagonal > 0) & ~np.isin(names, [term.term for term in terms])
+    blocks = [
+        _Block(np.flatnonzero(own), np.diag(diagonal[own]), list(compress(names, own)), kind)
+        for own, kind in ((alone & ~in_basis, _NUMBERS), (alone & in_basis, None))
+    ]
+    blocks += [_block_of(alike, columns, layout.intercept) for alike in _made_alike(terms)]
+    return _floored_blocks(blocks, in_model, n), [name for own in blocks for name in own.terms]
 
 
-def _inverse_sd(root: Matrix, mean: Vector, intercept: bool) -> Vector:
-    sd = np.where(varies(root, mean), column_norms(root), 0.0 if intercept else np.abs(mean))
-    return (sd > 0) / or_one(sd)
+def _inverse_sd(columns: Columns, intercept: bool) -> Vector:
+    sd = column_norms(columns.root)
+    size = np.where(sd > columns.rounding, sd, 0.0 if intercept else np.abs(columns.mean))
+    return (size > columns.rounding) / or_one(size)
 
 
-def _group_root(group: TermPrior, root: Matrix, mean: Vector, intercept: bool) -> Matrix:
-    numeric, numeric_mean = root @ group.numeric, mean @ group.numeric
-    if not group.numeric.shape[1]:
-        standardise = np.ones((1, 1))
-    elif group.whiten:
-        standardise = find_span(numeric, numeric_mean).basis
+def _floored_diagonal(
+    diagonal: Vector, names: list[str], in_basis: Mask, columns: Columns, n: float
+) -> tuple[Array, list[str]]:
+    """Floor a prior of one sd for each column. It stays a vector unless some nearly agree."""
+    live = diagonal > 0
+    numbers = live & ~in_basis
+    floor = variance_floor(n, int(numbers.sum()))
+    if not floor or len(diagonal) > MAX_COLUMNS:
+        return diagonal, names
+    scales = diagonal[numbers]
+    parts = columns.root, columns.mean, columns.rounding
+    stretch = flooring(Columns(*(part[..., numbers] * scales for part in parts)), floor)
+    if stretch is None:
+        return diagonal, names
+    root = np.diag(diagonal)
+    root[np.ix_(numbers, numbers)] = scales[:, None] * stretch
+    return root[:, live], list(compress(names, live))
+
+
+def _made_alike(terms: Sequence[TermPrior]) -> list[list[TermPrior]]:
+    """Gather the terms that are made from the same numbers, as x and I(x**2) are."""
+    alike = defaultdict(list)
+    for term in terms:
+        alike[term.term if term.basis else (term.sources, term.categories)].append(term)
+    return list(alike.values())
+
+
+def _block_of(alike: Sequence[TermPrior], columns: Columns, intercept: bool) -> _Block:
+    first, effects = alike[0], centred_effects(alike, columns)
+    numeric = columns.combined(effects.columns, effects.numeric)
+    if not first.factors:
+        standardise = np.eye(len(alike))
+    elif first.whiten:
+        offsets = np.abs(columns.mean[effects.columns]) @ np.abs(effects.numeric)
+        standardise = find_span(numeric.root, offsets).basis
     else:
-        standardise = np.diag(_inverse_sd(numeric, numeric_mean, intercept))
-    effects = np.einsum("ikc,kj->ijc", group.cells, standardise).reshape(len(group.columns), -1)
-    # Independent effects of variance 1/2 put unit sd on the difference of any two cells.
-    result: Matrix = effects / math.sqrt(2) if group.cells.shape[2] > 1 else effects
-    return result
+        scales = _inverse_sd(numeric, intercept)
+        standardise = np.diag(scales)[:, scales > 0]
+        if len(alike) > 1 and scales.any():
+            standardised = numeric.combined(np.arange(len(scales)), standardise)
+            standardise = standardise @ whitening(standardised)
+    n_places, _, n_cells = effects.cells.shape
+    root = np.einsum("ikc,kj->ijc", effects.cells, standardise)
+    root = root.reshape(n_places, standardise.shape[1] * n_cells)
+    if n_cells > 1:  # independent effects of variance 1/2 put unit sd on the difference of any two
+        root = root / math.sqrt(2)
+    kind: Hashable = first.sources if first.categories else _NUMBERS
+    is_bumps = first.basis and not first.whiten
+    return _Block(effects.columns, root, [first.term] * root.shape[1], None if is_bumps else kind)
+
+
+def _floored_blocks(blocks: Sequence[_Block], columns: Columns, n: float) -> Matrix:
+    """Join the blocks, floor the numbers, and then floor whatever cancels between kinds of term.
+
+    The second floor is for a number that a category nearly determines, as a city does a latitude,
+    and for numbers that nearly agree within an interaction.
+    """
+    root = np.zeros((len(columns.mean), sum(len(block.terms) for block in blocks)))
+    by_kind, start = defaultdict(list), 0
+    for block in blocks:
+        coordinates = range(start, start := start + len(block.terms))
+        root[block.places, coordinates.start : coordinates.stop] = block.root
+        by_kind[block.kind] += coordinates
+    every, numbers = np.arange(len(root)), by_kind[_NUMBERS]
+    if floor := variance_floor(n, len(numbers)):
+        stretch = flooring(columns.combined(every, root[:, numbers]), floor)
+        if stretch is not None:
+            root[:, numbers] = root[:, numbers] @ stretch
+    kinds = [np.array(own) for kind, own in by_kind.items() if own and kind is not None]
+    if len(kinds) < 2 or root.shape[1] > _MOST_COMPARED:
+        return root
+    # Half the floor leaves alone any number of which categories explain less than 85%.
+    floor = variance_floor(n, len(root)) / 2
+    stretch = flooring_between(columns.combined(every, root), kinds, floor) if floor else None
+    return root if stretch is None else root @ stretch
 
 
 def as_matrix(root: Array) -> Matrix:

@@ -140,13 +140,14 @@ def weak_prior(
     size: float = 1.0,
     intercept_sd: float = math.inf,
     learn_bases: bool = False,
+    n_informative: float | None = None,
 ) -> DensePrior:
     """Of the plain terms. `size` is the unit of η."""
-    unit, names = owned_root(moments, layout)
+    unit, names = owned_root(moments, layout, n_informative)
     if unit.ndim == 1:
         unit, names = as_matrix(unit), list(compress(names, unit > 0))
     bases = {owner.name for owner in layout.owners if owner.basis and learn_bases}
-    owners = [name if name in bases else None for name in names or [""] * unit.shape[1]]
+    owners = [name if name in bases else None for name in names]
     root = np.pad(unit * [1.0 if name else SLOPE_SD * size for name in owners], ((1, 0), (0, 0)))
     mean, default = np.zeros(len(root)), layout.intercept
     if stated is not None:

@@ -117,7 +117,7 @@ class Absorbed:
         """The mean, the spread and the log evidence under the weak prior."""
         moments = self.pooled.moments
         size = moments.sd[self.large.rest.n_slopes + response]
-        prior = SLOPE_SD * size * as_matrix(unit_root(moments, self.large.rest))
+        prior = SLOPE_SD * size * as_matrix(unit_root(moments, self.large.rest, self.pooled.n))
         given = partial(self._given, response, prior, LEVEL_SD * size)
         variances, logs = np.array([(sigma or 0.0) ** 2]), np.zeros(1)
         if sigma is None:

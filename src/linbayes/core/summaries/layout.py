@@ -29,17 +29,38 @@ class TermColumns:
 
 
 @dataclass(frozen=True)
-class TermPrior:
-    """A term whose columns share one default prior.
+class Effects:
+    """A product of numbers, crossed with the cells of some categories, in the design's columns.
 
-    The term is some numeric columns (or none) crossed with the cells of some categories (or none).
+    The product has k columns, with the last factor's changing fastest. With no numbers it is 1.
     """
 
     columns: Indices  # the slopes that it touches
-    numeric: Matrix  # (columns, k): the numeric part alone, as combinations of those columns
-    cells: Array  # (columns, max(k, 1), cells): the slopes that add one unit in one cell only
-    whiten: bool  # the numeric columns are powers, which only make sense together
+    numeric: Matrix  # (columns, k): the product alone, as combinations of those columns
+    cells: Array  # (columns, k, cells): the slopes that add one unit of it in one cell only
+
+
+@dataclass(frozen=True, eq=False)
+class NumericFactor:
+    """A number or a basis within a term, and the columns that tell where its centre is."""
+
+    width: int
+    product: Effects | None = None  # the smallest that holds it, as its first factor
+    others: Effects | None = None  # that product without it, unless it stands alone
+
+
+@dataclass(frozen=True)
+class TermPrior:
+    """A term whose default prior is more than one sd for each of its columns."""
+
     term: str
+    factors: tuple[NumericFactor, ...]
+    # By the places of the factors left out: the term, and the lower ones that centring it brings.
+    expansion: Mapping[frozenset[int], Effects]
+    categories: frozenset[str]
+    sources: frozenset[frozenset[str]]  # the data's columns that each factor is made from
+    basis: bool  # its columns mean nothing one at a time
+    whiten: bool  # they are powers, which only make sense together
 
 
 @dataclass(frozen=True)

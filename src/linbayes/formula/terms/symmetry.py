@@ -1,35 +1,89 @@
-"""Each term's effects with no baseline, so that a default prior can treat levels alike."""
+"""Each term's effects with no baseline and no origin, which a default prior must not depend on."""
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import cache, partial
 
 import numpy as np
 
 from linbayes.core.linalg.arrays import Array, Indices
-from linbayes.core.summaries.layout import TermPrior
+from linbayes.core.summaries.layout import Effects, NumericFactor, TermPrior
 from linbayes.formula.terms.interaction import Atom, Factors, Piece, name_of, subsets
 from linbayes.formula.terms.term import Term
 
 
-def has_own_prior(term: Factors) -> bool:
-    return any(factor.levels or factor.whitened for factor in term)
+def with_own_priors(terms: Sequence[Factors], intercept: bool) -> list[Factors]:
+    """Select the terms whose default prior is more than one sd for each of their columns."""
+    plain = [term for term in terms if all(f.levels or not f.indexed for f in term)]  # no smooths
+    if not intercept and any(not _numbers(term) for term in plain):
+        return plain  # a category stands in for the intercept, so numbers are centred through it
+    repeats = Counter(_sources(term) for term in plain if len(term) == 1)
+    return [
+        term
+        for term in plain
+        if len(term) > 1 or term[0].levels or term[0].whitened or repeats[_sources(term)] > 1
+    ]
 
 
-def term_priors(terms: Sequence[Factors], pieces: Sequence[Piece]) -> tuple[TermPrior, ...]:
+def term_priors(
+    terms: Sequence[Factors], pieces: Sequence[Piece], intercept: bool
+) -> tuple[TermPrior, ...]:
+    """Describe these terms of a design, each with the lower terms that centring it would bring."""
     owners: dict[Atom, Piece] = {}
     for piece in pieces:
         for subset in subsets([f for f in piece.factors if f.levels and f not in piece.reduced]):
             owners[frozenset(piece.numeric), piece.reduced | subset] = piece
-    priors = [_prior(term, owners) for term in terms if has_own_prior(term)]
-    # A numeric term keeps its own effect where an interaction with a category also reaches it.
-    reached = {int(column) for prior in priors for column in prior.columns}
-    plain = (term for term in terms if not has_own_prior(term))
-    priors += [
-        _prior(t, owners) for t in plain if owners[frozenset(t), frozenset()].start in reached
-    ]
-    return tuple(prior for prior in priors if len(prior.columns))
+    spanned = {*owners, (frozenset(), frozenset())} if intercept else set(owners)
+    effects = cache(partial(_effects, owners=owners))
+
+    def spans(numbers: frozenset[Term], grouping: Factors) -> bool:
+        return all((numbers, subset) in spanned for subset in subsets(grouping))
+
+    @cache
+    def located(factor: Term) -> NumericFactor:
+        rests = (numbers - {factor} for numbers, _ in owners if factor in numbers)
+        smallest = min((rest for rest in rests if not rest or spans(rest, ())), key=len)
+        others = _by_name(tuple(smallest))
+        return NumericFactor(
+            factor.width, effects((factor, *others), ()), effects(others, ()) if others else None
+        )
+
+    def described(term: Factors) -> TermPrior:
+        numbers, grouping = _numbers(term), _by_name(tuple(f for f in term if f.levels))
+        centred = [f for f in numbers if spans(frozenset(numbers) - {f}, grouping)]
+        expansion = {
+            frozenset(map(numbers.index, left_out)): effects(
+                tuple(f for f in numbers if f not in left_out), grouping
+            )
+            for left_out in subsets(centred)
+            if spans(frozenset(numbers) - left_out, grouping)
+        }
+        return TermPrior(
+            name_of(term),
+            tuple(located(f) if f in centred else NumericFactor(f.width) for f in numbers),
+            expansion,
+            frozenset(factor.node.name for factor in grouping),
+            _sources(term),
+            any(factor.basis for factor in numbers),
+            any(factor.whitened for factor in numbers),
+        )
+
+    return tuple(described(term) for term in terms if all(factor.width for factor in term))
+
+
+def _numbers(term: Factors) -> Factors:
+    return tuple(factor for factor in term if not factor.levels)
+
+
+def _sources(term: Factors) -> frozenset[frozenset[str]]:
+    return frozenset(frozenset(factor.node.columns()) for factor in _numbers(term))
+
+
+def _by_name(factors: Factors) -> Factors:
+    return tuple(sorted(factors, key=lambda factor: factor.node.text))
 
 
 def _places(factors: Factors, widths: Sequence[int]) -> dict[Term, Indices]:
@@ -37,10 +91,8 @@ def _places(factors: Factors, widths: Sequence[int]) -> dict[Term, Indices]:
     return dict(zip(factors, found, strict=True))
 
 
-def _prior(term: Factors, owners: Mapping[Atom, Piece]) -> TermPrior:
+def _effects(numeric: Factors, grouping: Factors, owners: Mapping[Atom, Piece]) -> Effects:
     """A cell's indicator is a sum over atoms: for each factor, "is the baseline" or a contrast."""
-    grouping = tuple(factor for factor in term if factor.levels)
-    numeric = tuple(factor for factor in term if not factor.levels)
     counts, widths = [f.width for f in grouping], [f.width for f in numeric]
     cell_levels, numeric_places = _places(grouping, counts), _places(numeric, widths)
     n_cells, n_numeric = math.prod(counts), math.prod(widths)
@@ -68,14 +120,11 @@ def _prior(term: Factors, owners: Mapping[Atom, Piece]) -> TermPrior:
         if not subset:
             alone[piece] = same_numeric
     if not effects:
-        return TermPrior(
-            np.zeros(0, np.intp), np.zeros((0, 0)), np.zeros((0, 1, n_cells)), False, ""
+        return Effects(
+            np.zeros(0, np.intp), np.zeros((0, n_numeric)), np.zeros((0, n_numeric, n_cells))
         )
-    combos = np.vstack([alone.get(piece, np.zeros((piece.size, n_numeric))) for piece in effects])
-    return TermPrior(
+    return Effects(
         np.concatenate([np.arange(piece.start, piece.start + piece.size) for piece in effects]),
-        combos if numeric else combos[:, :0],
+        np.vstack([alone.get(piece, np.zeros((piece.size, n_numeric))) for piece in effects]),
         np.concatenate(list(effects.values())),
-        any(factor.whitened for factor in numeric),
-        name_of(term),
     )
