@@ -54,10 +54,15 @@ def announce(
         warnings.warn(notice.text, categories[notice.kind], stacklevel=level)
 
 
-def dependent_columns(names: Iterable[str]) -> Notice:
+def dependent_columns(names: Iterable[str], *, settled: bool = False) -> Notice:
+    """Name aliased columns. They are `settled` where a prior or a penalty picks their fit."""
+    outcome = (
+        "the prior or the penalty alone decides each one. Drop one."
+        if settled
+        else "this is the minimum-norm fit, with no tests or intervals for them. Drop one."
+    )
     return Notice(
         "rank",
         f"These columns are constant or linearly dependent: {listing(names)}. Their effects "
-        "can't be told apart, so this is the minimum-norm fit, with no tests or intervals for "
-        "them. Drop one, or use a Bayesian model.",
+        f"can't be told apart, so {outcome}",
     )

@@ -20,6 +20,7 @@ from linbayes.core.methods.family_method import FamilyMethod
 from linbayes.core.methods.latent import (
     WAYS,
     LatentModel,
+    has_shrunk,
     prior_sentence,
     summarise_columns,
     with_level_columns,
@@ -51,7 +52,7 @@ class BayesFamily(FamilyMethod):
             and self.prior is None
             and any(own.basis for own in layout.owners)
         )
-        return layout.has_scales or bases
+        return layout.has_scales or bases or has_shrunk(fit)
 
     def centres_powers(self, layout: Layout) -> bool:
         return self.prior is None or not names_a_power(self.prior, layout)
@@ -59,7 +60,7 @@ class BayesFamily(FamilyMethod):
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
         return [
             *super().describe(fit, layout),
-            prior_sentence(self.prior, " and response" if self.family.link.linear else ""),
+            prior_sentence(self.prior, " and response" if self.family.link.linear else "", fit),
             *scale_sentences(layout),
             f"The posterior is given by {WAYS[fit.method]}.",
         ]
@@ -146,11 +147,11 @@ class BayesFamily(FamilyMethod):
         limit = self.family.limit()
         if limit and sums[0] <= 0 and not source.layout.groups:
             texts.append("The counts show no overdispersion, so this is close to the Poisson fit.")
-        if loose:
+        if loose and self.prior is not None:  # the default is narrowed where that would happen
             texts.append(
                 f"The terms single out {counted(loose, 'row')} whose counts are all zero. The "
-                "posterior is far from Gaussian there, so their means and upper ends are too high. "
-                "State a tighter Prior for those terms."
+                "Prior leaves their posterior far from Gaussian, so their means and upper ends are "
+                "too high. State a tighter one for those terms, or take the default."
             )
         return replace(fit, notices=(*fit.notices, *(Notice("data", t) for t in texts if t)))
 

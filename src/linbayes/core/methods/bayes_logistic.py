@@ -21,6 +21,7 @@ from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.inference.importance import check_posterior
 from linbayes.core.linalg.arrays import Vector, column_norms, or_one
 from linbayes.core.linalg.factor import triangularise
+from linbayes.core.methods.aliased import aliased_columns, aliased_with_levels
 from linbayes.core.methods.class_prior import (
     ClassPrior,
     class_prior_sentence,
@@ -29,7 +30,7 @@ from linbayes.core.methods.class_prior import (
     with_learned_sd,
     with_sd_learned_again,
 )
-from linbayes.core.methods.classes import classes_fit, classes_model, needs_stacking
+from linbayes.core.methods.classes import class_summary, classes_fit, classes_model, needs_stacking
 from linbayes.core.methods.latent import (
     WAYS,
     LatentModel,
@@ -53,6 +54,7 @@ from linbayes.core.solvers.objective import Objective
 from linbayes.core.solvers.start import Tally
 from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.layout import LargeCategory, Layout
+from linbayes.core.summaries.levels import summarise_levels
 from linbayes.core.summaries.moments import Moments, column_moments, summarise, without_response
 from linbayes.errors import InputError, counted
 
@@ -159,6 +161,8 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
                 found, first, sd = with_sd_learned_again(found, first, previous, learns=learns)
         weights, n_rows, evidence = tally.weights, int(tally.rows.sum()), found.log_evidence
         notices = list(found.notices)
+        if previous is None and not more_follow:
+            notices += aliased_columns(moments, layout)
         if previous is not None:
             notices += _order_notices(previous.class_weights, weights)
             weights, n_rows = weights + previous.class_weights, n_rows + previous.n_rows
@@ -188,12 +192,13 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
         )
 
     def _fit_by_level(self, source: Source, large: LargeCategory, tally: Tally) -> LogisticFit:
-        model = LatentModel.by_level(Binomial(), source, self.method)
+        model = LatentModel.by_level(Binomial(), source, self.method, class_summary(tally.weights))
         fit, first = (
             with_level_columns(model.fit(), source.layout),
             model.problem.prior.predictors[0].dense.basis,
         )
         (response,), spread = fit.responses, cast(LevelSpread, fit.posterior)
+        by_level = summarise_levels(source.map(without_response), large)
         levels = np.zeros((large.n_levels, first.shape[1])), np.full(large.n_levels, LEVEL_SD)
         return LogisticFit(
             fit.centre,
@@ -210,7 +215,7 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
             own=spread.own[0],
             n_rows=fit.n_rows,
             weight=fit.weight,
-            notices=fit.notices,
+            notices=(*fit.notices, *aliased_with_levels(by_level, source.layout)),
         )
 
     def check_classes(self, n_classes: int) -> None:
@@ -225,7 +230,9 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
                 "them, so its mean must be 0."
             )
 
-    def _first_prior(self, moments: Moments, layout: Layout, centre: Vector, rarer: float) -> Normal:
+    def _first_prior(
+        self, moments: Moments, layout: Layout, centre: Vector, rarer: float
+    ) -> Normal:
         """Return the prior, with the root of just one predictor."""
         slopes, n_intercepts = (
             SLOPE_SD * as_matrix(unit_root(moments, layout, rarer)),

@@ -17,7 +17,6 @@ from linbayes.core.methods.latent import prior_sentence
 from linbayes.core.methods.no_scales import PlainPosterior
 from linbayes.core.posterior.several import for_each_predictor
 from linbayes.core.priors.default import SLOPE_SD
-from linbayes.core.priors.learned import DensePrior
 from linbayes.core.priors.stated import Prior
 from linbayes.core.summaries.layout import Layout
 
@@ -48,14 +47,6 @@ def class_prior_sentence(prior: ClassPrior, *, learned: bool) -> str:
         return prior_sentence(prior if isinstance(prior, Prior) else None)
     why = " It was chosen as the columns outnumber half the rows outside the commonest class."
     return "Prior: shrink, which learns one scale for all the slopes." + (why if not prior else "")
-
-
-def with_one_scale(prior: DensePrior, *, level: bool) -> DensePrior:
-    """Give one learned scale to every slope that has the weak prior. `level` comes first."""
-    weak = np.array([owner is None for owner in prior.owners])
-    weak[: int(level)] = False
-    owners = tuple("slopes" if own else name for own, name in zip(weak, prior.owners, strict=True))
-    return replace(prior, basis=prior.basis / np.where(weak, SLOPE_SD, 1.0), owners=owners)
 
 
 def with_learned_sd(

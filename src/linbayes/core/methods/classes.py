@@ -18,15 +18,14 @@ from linbayes.core.linalg.arrays import Vector
 from linbayes.core.methods.class_prior import (
     ClassPrior,
     class_prior_sentence,
+    outside_commonest,
     shrinks,
-    with_one_scale,
 )
 from linbayes.core.methods.laplace import flat_prior
 from linbayes.core.methods.latent import (
     WAYS,
     as_kind,
-    default_prior,
-    summarise_columns,
+    prior_for_rows,
 )
 from linbayes.core.methods.method import (
     BY_LAPLACE,
@@ -35,7 +34,9 @@ from linbayes.core.methods.method import (
     require_two_classes,
     scale_sentences,
 )
+from linbayes.core.methods.response_summary import ResponseSummary
 from linbayes.core.methods.stacked import Part, StackedModel
+from linbayes.core.priors.learned import with_one_scale
 from linbayes.core.priors.stated import Prior, names_a_power
 from linbayes.core.solvers.start import Tally
 from linbayes.core.summaries.blocks import Source
@@ -44,12 +45,17 @@ from linbayes.core.summaries.stacking import Stacking
 from linbayes.errors import InputError, listing, quoted
 
 
+def class_summary(class_weights: Vector) -> ResponseSummary:
+    return ResponseSummary(outside_commonest(class_weights))
+
+
 def _first_part(family: Any, source: Source, asked: ClassPrior, *, flat: bool, level: bool) -> Part:
     if flat:
         return Part.of(*flat_prior(source), level=level)
     stated = asked if isinstance(asked, Prior) else None
-    prior = default_prior(family, source.layout, summarise_columns(source), stated, source.sparse)
-    if shrinks(asked, source.layout, Tally.of(source).weights):
+    weights = Tally.of(source).weights
+    prior = prior_for_rows(family, source, stated, class_summary(weights))
+    if shrinks(asked, source.layout, weights):
         prior = replace(prior, dense=with_one_scale(prior.dense, level=source.layout.intercept))
     return Part.of(prior, level=level)
 

@@ -20,6 +20,7 @@ from linbayes.core.fits.compound import CompoundFit
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.linalg.arrays import row_squares
+from linbayes.core.methods.aliased import further_rows
 from linbayes.core.methods.laplace import (
     UNBOUNDED,
     flat_prior,
@@ -27,7 +28,7 @@ from linbayes.core.methods.laplace import (
     unbounded,
     without_scales,
 )
-from linbayes.core.methods.latent import as_kind, default_prior, placed, summarise_columns
+from linbayes.core.methods.latent import as_kind, placed, prior_for_rows, summarise_columns
 from linbayes.core.methods.stacked import Part, StackedModel
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.posterior.factored import Maximised
@@ -49,10 +50,6 @@ def _ends(response: Response, block: Block) -> tuple[float, ...]:
     y = block.y.reshape(len(block))
     each = np.array([np.ones(len(y)), y == response.low, y == response.high, y])
     return tuple(block.weighted(each).sum(axis=1).tolist())
-
-
-def _further(at: int, block: Block) -> Block:
-    return replace(block.further[at], y=np.zeros(len(block)), weight=block.weight)
 
 
 @dataclass(frozen=True)
@@ -101,9 +98,7 @@ class CompoundModel:
         if flat:
             mean, design = flat_prior(source, in_units=base.link.linear)
         else:
-            mean = default_prior(
-                base, source.layout, summarise_columns(source), stated, source.sparse
-            )
+            mean = prior_for_rows(base, source, stated)
         parts = [Part.of(mean, design)]
         parts += (
             self._part(at, *own, flat) for at, own in enumerate(source.layout.formulas.items())
@@ -120,13 +115,19 @@ class CompoundModel:
 
     def _part(self, at: int, name: str, layout: Layout, flat: bool) -> Part:
         """The level of the noise is the family's own dispersion, which has its own prior."""
-        rows, design = replace(self.source.map(partial(_further, at)), layout=layout), None
+        rows, design = replace(self.source.map(partial(further_rows, at)), layout=layout), None
         if flat:
             prior, design = flat_prior(rows)
         else:
             columns, (slope, intercept) = summarise_columns(rows), _SDS[name]
+            weight, zeros = self._sums[:2]
             dense = weak_prior(
-                columns.moments, layout.plain, None, size=slope / SLOPE_SD, intercept_sd=intercept
+                columns.moments,
+                layout.plain,
+                None,
+                size=slope / SLOPE_SD,
+                intercept_sd=intercept,
+                n_informative=weight if name == "noise" else min(zeros, weight - zeros),
             )
             prior = placed(dense, layout, columns, rows.sparse)
         return Part.of(prior, design, level=name != "noise")

@@ -14,7 +14,7 @@ from linbayes.core.common.notices import Notice
 from linbayes.core.families.family import Family, Regression, Tiltable
 from linbayes.core.families.joint import Joint
 from linbayes.core.families.softmax import Softmax
-from linbayes.core.fits.regression import ResponseFit
+from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.inference.importance import OTHER_ROWS, check_integrated
@@ -32,13 +32,25 @@ from linbayes.core.latent.sites import Solution
 from linbayes.core.latent.skew import MOST_COEFFICIENTS, with_skew
 from linbayes.core.latent.variational import closest_gaussian
 from linbayes.core.linalg.arrays import column_norms
-from linbayes.core.linalg.span import varies
+from linbayes.core.methods.response_summary import (
+    ResponseSummary,
+    response_size,
+    summarise_response,
+)
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.posterior.levels import LevelSpread
 from linbayes.core.posterior.scales import Scales
 from linbayes.core.priors.default import LEVEL_SD
-from linbayes.core.priors.learned import DensePrior, LearnedPrior, PredictorPrior, weak_prior
-from linbayes.core.priors.stated import Prior, stated_sentence
+from linbayes.core.priors.learned import (
+    SHARED_SCALE,
+    DensePrior,
+    LearnedPrior,
+    PredictorPrior,
+    weak_prior,
+    with_one_scale,
+)
+from linbayes.core.priors.stated import Prior, prior_positions, stated_sentence
+from linbayes.core.priors.unbounded import narrowed
 from linbayes.core.solvers.likelihood import needed_shift
 from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.layout import Layout
@@ -51,6 +63,7 @@ F = TypeVar("F", bound=ScaledFit)
 
 MOST_EP_WEIGHT, _MOST_EP_COEFFICIENTS = 10_000, 500
 _SMALL_GROUPS, _MOST_IN_SMALL_GROUPS = 30, 500_000  # rows for each effect, and in all
+_FEWEST_SHARING = 3  # columns, from which the default may learn one scale for them all
 _MOST_REFITTING = 2e7  # rows x (columns x scales)², up to which every node fits the rows again
 
 EP_FAILED = Notice(
@@ -66,21 +79,22 @@ WAYS = {
 }
 
 
-def prior_sentence(prior: Prior | None, of: str = "") -> str:
+def has_shrunk(fit: RegressionFit) -> bool:
+    return "slope_sd" in fit.responses[0].stats
+
+
+def prior_sentence(prior: Prior | None, of: str = "", fit: RegressionFit | None = None) -> str:
+    if fit is not None and has_shrunk(fit):
+        return (
+            "Prior: shrink, which learns one scale for all the slopes. It was chosen as the "
+            "columns outnumber half the events, or half the rows above zero."
+        )
     default = f"Prior: the default, sd 2.5 on the slopes of standardised columns{of}."
     return stated_sentence(prior) if prior else default
 
 
 def summarise_columns(source: Source) -> ColumnSummary:
     return source.fold(partial(ColumnSummary.of, source.layout), ColumnSummary.merge)
-
-
-def response_size(column_summary: ColumnSummary, layout: Layout, response: int = 0) -> float:
-    """With no intercept the terms must carry the response's level, so that counts too."""
-    moments, at = column_summary.moments, layout.n_plain + response
-    if not varies(moments.factor[:, at : at + 1], moments.mean[at : at + 1] * moments.weight**0.5):
-        return 0.0
-    return math.hypot(moments.sd[at], 0.0 if layout.intercept else moments.mean[at])
 
 
 def constant_response(layout: Layout) -> InputError:
@@ -93,22 +107,61 @@ def constant_response(layout: Layout) -> InputError:
 def default_prior(
     family: Family, layout: Layout, columns: ColumnSummary, stated: Prior | None, sparse: bool
 ) -> PredictorPrior:
-    """Of the mean's predictor."""
-    moments, link = columns.moments, family.link
-    unit = response_size(columns, layout) if link.linear else 1.0
-    if not unit:
+    """Return the prior of the mean's predictor, where every row is seen exactly."""
+    size = response_size(columns, layout) if family.link.linear else 1.0
+    response = ResponseSummary(columns.moments.weight, size)
+    plain = _plain_prior(family, layout, columns, stated, response)
+    return placed(plain, layout, columns, sparse, size)
+
+
+def prior_for_rows(
+    family: Family, source: Source, stated: Prior | None, response: ResponseSummary | None = None
+) -> PredictorPrior:
+    """Return the prior of the mean's predictor. A response of classes brings its own summary."""
+    layout, columns = source.layout, summarise_columns(source)
+    response = response or summarise_response(family, source, columns)
+    plain = _plain_prior(family, layout, columns, stated, response)
+    if stated is None and _shares_one_scale(family, layout, response.n_informative):
+        plain = with_one_scale(plain, level=layout.intercept)
+    elif stated is None and response.informative is not None:
+        plain = narrowed(plain, source, columns.moments, response.informative)
+    return placed(plain, layout, columns, source.sparse, response.size)
+
+
+def _plain_prior(
+    family: Family,
+    layout: Layout,
+    columns: ColumnSummary,
+    stated: Prior | None,
+    response: ResponseSummary,
+) -> DensePrior:
+    if not response.size:
         raise constant_response(layout)
-    dense = weak_prior(
-        moments,
+    level, level_sd = response.level or (0.0, family.link.intercept_sd)
+    prior = weak_prior(
+        columns.moments,
         layout.plain,
         stated,
-        size=unit,
-        intercept_sd=link.intercept_sd,
+        size=response.size,
+        intercept_sd=level_sd,
         learn_bases=family.learns_bases and stated is None,
+        n_informative=response.n_informative,
     )
-    if link.linear and not dense.precision.all():  # flat, so its mean is free to save digits
-        dense.mean[0] = moments.mean[-1]
-    return placed(dense, layout, columns, sparse, unit)
+    if family.link.linear and not prior.precision.all():  # flat, so its mean is free to save digits
+        prior.mean[0] = columns.moments.mean[-1]
+    elif level and layout.intercept and not (stated and 0 in prior_positions(stated, layout.plain)):
+        prior.mean[0] = level
+    return prior
+
+
+def _shares_one_scale(family: Family, layout: Layout, n_informative: float) -> bool:
+    """Say whether the slopes under a log link learn one scale, because the rows are few.
+
+    Each direction that the rows leave to the weak prior multiplies a new row's mean by about 20.
+    """
+    bases = (own for own in layout.owners if own.basis and own.columns.start < layout.n_plain)
+    n_weak = layout.n_plain - family.learns_bases * sum(len(own.columns) for own in bases)
+    return family.link.mean_can_diverge and n_weak >= _FEWEST_SHARING and 2 * n_weak > n_informative
 
 
 def placed(
@@ -142,9 +195,14 @@ class LatentModel:
     problem: FamilyScales
 
     @staticmethod
-    def of(family: Family, source: Source, stated: Prior | None, method: str) -> LatentModel:
-        columns = summarise_columns(source)
-        prior = default_prior(family, source.layout, columns, stated, source.sparse)
+    def of(
+        family: Family,
+        source: Source,
+        stated: Prior | None,
+        method: str,
+        response: ResponseSummary | None = None,
+    ) -> LatentModel:
+        prior = prior_for_rows(family, source, stated, response)
         return LatentModel.under(family, source, [prior], method)
 
     @staticmethod
@@ -186,11 +244,13 @@ class LatentModel:
         return LatentModel(problem)
 
     @staticmethod
-    def by_level(family: Family, source: Source, method: str) -> LatentModel:
+    def by_level(
+        family: Family, source: Source, method: str, response: ResponseSummary | None = None
+    ) -> LatentModel:
         """With the large category as a grouping, under the default prior."""
         assert source.layout.large is not None
         rows = as_grouping(source, source.layout.large, LEVEL_SD).kept()
-        return LatentModel.of(family, rows, None, method)
+        return LatentModel.of(family, rows, None, method, response)
 
     def integrated(self) -> Integrated:
         problem, size = self.problem, len(self.problem.is_sd)
@@ -292,6 +352,9 @@ def scaled_fit(problem: ScaleProblem, found: Integrated, **more: Any) -> ScaledF
     centred = mean + found.posterior.mean.border[0, : len(mean)]
     stats = {spread.name: float(spread.value(found.scales.estimates[-1]))} if spread else {}
     stats["log_evidence"] = found.log_evidence
+    if SHARED_SCALE in first.dense.scale_names and problem.family.link.mean_can_diverge:
+        log_sds = problem.theta(found.sample.points)[:, first.dense.scale_names.index(SHARED_SCALE)]
+        stats["slope_sd"] = math.exp(found.sample.weights @ log_sds)
     return ScaledFit(
         first.shift,
         (ResponseFit(centred, first.layout.raw(centred, first.shift), stats, found.posterior),),

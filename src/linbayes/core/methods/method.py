@@ -16,6 +16,7 @@ from linbayes.core.fits.fit import Fit
 from linbayes.core.fits.regression import PenaltyPath, RegressionFit
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.linalg.arrays import Vector
+from linbayes.core.methods.aliased import aliased_in_fit
 from linbayes.core.solvers.absorbed import Absorbed
 from linbayes.core.solvers.problem import Problem
 from linbayes.core.solvers.start import Tally
@@ -114,7 +115,14 @@ class Method(ABC, Generic[F]):
                 fit = self._fit_distinct_rows(source.kept(), **how)
             else:
                 fit = self.fit(source, previous, **how)
+            fit = self._with_aliases_named(fit, source)
             return self._with_leave_one_out(fit, source) if loo else fit
+
+    def _with_aliases_named(self, fit: Any, source: Source) -> Any:
+        if any(notice.kind == "rank" for notice in fit.notices):
+            return fit
+        named = tuple(aliased_in_fit(fit, source))
+        return replace(fit, notices=(*fit.notices, *named)) if named else fit
 
     @property
     def precisions(self) -> bool:

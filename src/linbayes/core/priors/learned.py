@@ -29,6 +29,8 @@ from linbayes.core.summaries.layout import Layout, SmoothColumns, labelled
 from linbayes.core.summaries.level_sums import ColumnSummary
 from linbayes.core.summaries.moments import Moments
 
+SHARED_SCALE = "slopes"
+
 
 class Blend(NamedTuple):
     """Of a coordinate whose precision is the sum of share / scale², over these scales."""
@@ -160,6 +162,16 @@ def weak_prior(
     first[0] = 1.0 if flat else intercept_sd
     precision = np.append(0.0 if flat else 1.0, np.ones(len(owners)))
     return DensePrior(mean, np.hstack([first, root]), precision, (None, *owners))
+
+
+def with_one_scale(prior: DensePrior, *, level: bool) -> DensePrior:
+    """Give one learned scale to every slope that has the weak prior. `level` comes first."""
+    weak = np.array([owner is None for owner in prior.owners])
+    weak[: int(level)] = False
+    owners = tuple(
+        SHARED_SCALE if own else name for own, name in zip(weak, prior.owners, strict=True)
+    )
+    return replace(prior, basis=prior.basis / np.where(weak, SLOPE_SD, 1.0), owners=owners)
 
 
 @dataclass(frozen=True)
