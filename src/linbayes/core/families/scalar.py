@@ -83,7 +83,9 @@ class OnePredictor(Family):
         every = np.broadcast_arrays(y, mean, variance, power, self.dispersion)
         y, mean, variance, power, dispersion = (each.ravel() for each in every)
         family, found = self.at(dispersion), np.empty((3, len(y)))
-        variance = np.maximum(variance, 1e-12 / (family.irls(y, mean)[1] + self.link.bending))
+        # A row far inside its censored range has no curvature, so that alone gives no scale.
+        least = family.information(mean) if self.link.linear else self.link.bending
+        variance = np.maximum(variance, 1e-12 / (family.irls(y, mean)[1] + least))
         centre, width = family._mode(y, mean, variance, power)
         gentle = (width**2 * (1 + _GENTLE) > variance) & (variance * self.link.bending < _GENTLE)
         for rule, n, chosen in ((moved_hermite, 9, gentle), (sinh_rule, 36, ~gentle)):
