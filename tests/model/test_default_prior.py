@@ -72,3 +72,38 @@ def test_huge_weights_give_least_squares(prior, weight):
     found = lb.fit("y ~ a + b", data, weights="w", prior=prior).coefficients()
     expected = lb.fit("y ~ a + b", data, "ols", weights="w").coefficients()
     close(found["estimate", "std_error"], expected["estimate", "std_error"], 1e-7)
+
+
+def known_noise_posterior(x, y, covariance):
+    """The slopes' mean for σ = 1, under a flat intercept."""
+    x = x - x.mean(axis=0)
+    return np.linalg.solve(x.T @ x + np.linalg.inv(covariance), x.T @ y)
+
+
+def test_an_interaction_has_the_prior_of_its_centred_product():
+    x, y = regression(12, 2)
+    x += [30, -8]
+    centred = np.column_stack([x, (x - x.mean(axis=0)).prod(axis=1)])
+    sds = 2.5 * y.std() / centred.std(axis=0)
+    first, second, both = known_noise_posterior(centred, y, np.diag(sds**2))
+    expected = [first - both * x[:, 1].mean(), second - both * x[:, 0].mean(), both]
+    model = lb.fit("y ~ a * b", {"a": x[:, 0], "b": x[:, 1], "y": y}, sigma=1)
+    close(model.coefficients()["estimate"][1:], expected)
+
+
+@pytest.mark.parametrize("n", [40, 400])
+def test_the_floor_on_columns_that_nearly_agree_against_dense_algebra(n):
+    x, y = regression(n, 3)
+    x[:, 1] = x[:, 0] + x[:, 1] / 50
+    values, axes = np.linalg.eigh(np.corrcoef(x.T))
+    root = axes * 2.5 * y.std() / x.std(axis=0)[:, None]
+    covariance = root * np.maximum(1, 0.16 * min(1, (n / 150) ** 2) / values) @ root.T
+    model = lb.fit("y ~ .", as_table(x, y), sigma=1)
+    close(model.coefficients()["estimate"][1:], known_noise_posterior(x, y, covariance))
+
+
+def test_two_spellings_of_a_parabola_and_an_update_agree():
+    data = DATA.with_columns(pl.col("a") + 2000)
+    by_hand = lb.fit("y ~ a + I(a**2)", data[:60], prior="shrink").update(data[60:])
+    by_poly = lb.fit("y ~ poly(a, 2)", data, prior="shrink")
+    close(by_hand.predict(data)["lower"], by_poly.predict(data)["lower"], 0, 1e-6)

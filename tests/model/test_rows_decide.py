@@ -23,7 +23,9 @@ class Twins:
     more: str = ""
 
     def __str__(self):
-        return "-".join([self.default, self.response[:7], *self.options]) + "-groups" * bool(self.more)
+        return "-".join([self.default, self.response[:7], *self.options]) + "-groups" * bool(
+            self.more
+        )
 
     def fit(self, model, terms, data):
         options = {name: value.format(terms) for name, value in self.options.items()}
@@ -99,6 +101,8 @@ SIGNALS = {
     "lat * lon": LAT * LON + LAT,
     "before + after + bonus": CHANGE + BONUS / 2,
     "(before + after) * arm": CHANGE * TREATED,
+    "lat * lon * arm": LAT * LON * TREATED,
+    "poly(year, 3) * arm": YEAR**3 * TREATED,
     "stars + stars:year": pl.col("stars") * YEAR,
     "year + stars + year:stars:arm": YEAR * STARS,
     "north + city": pl.col("north") - pl.col("north").mean().over("city"),
@@ -132,7 +136,9 @@ def with_responses(data, signal, rng):
 
 def tables_of(model, twins):
     parts = [None, *(twins.options.keys() - {"prior"})]
-    return pl.concat(model.coefficients(part=part)["term", "estimate", "std_error"] for part in parts)
+    return pl.concat(
+        model.coefficients(part=part)["term", "estimate", "std_error"] for part in parts
+    )
 
 
 @every_pair
@@ -156,15 +162,15 @@ def test_with_plenty_of_rows_the_default_agrees_with_its_classical_twin(twins, s
 @pytest.mark.parametrize(
     ("ours", "theirs", "response"),
     [
-        (lb.BayesianLinearRegression, lb.LinearRegression, "y"),
-        (lb.BayesianLogisticRegression, lb.LogisticRegression, "yes"),
+        (lb.BayesianLinearRegression(), lb.LinearRegression(), "y"),
+        (lb.BayesianLogisticRegression(), lb.LogisticRegression(C=np.inf), "yes"),
     ],
 )
 def test_the_estimators_follow_columns_that_nearly_agree(ours, theirs, response):
     rng = np.random.default_rng(0)
     data = with_responses(everyday_columns(2000, rng), CHANGE, rng)
     x, y = data["before", "after"].to_numpy(), data[response].to_numpy()
-    close(ours().fit(x, y).coef_, theirs().fit(x, y).coef_, 0.03)
+    close(ours.fit(x, y).coef_, theirs.fit(x, y).coef_, 0.03)
 
 
 # In each, a shift of t, or of t and u, leaves the model as it is.
@@ -202,7 +208,9 @@ def applies(twins, terms):
     has_scales = any(mark in terms for mark in ("s(t, k", "te(", "|"))
     if has_scales and (twins.options or twins.more or twins.response == "kind"):
         return False
-    has_level = twins.default in ("bayes-ordinal", "bayes-hazard") or "noise" in twins.options
+    has_level = (
+        twins.default in ("bayes-ordinal", "bayes-hazard") or "~ {}" in twins.options.values()
+    )
     return not (has_level and terms.startswith("0"))
 
 

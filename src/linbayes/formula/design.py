@@ -29,6 +29,7 @@ from linbayes.formula.terms.coding import Coding
 from linbayes.formula.terms.group import GroupTerm, Levels, nesting
 from linbayes.formula.terms.interaction import name_of
 from linbayes.formula.terms.kinds import term_for
+from linbayes.formula.terms.origins import movable, with_origins
 from linbayes.formula.terms.series import Times
 from linbayes.formula.terms.smooth import Smooth
 from linbayes.formula.terms.surface import Smoothing
@@ -56,6 +57,7 @@ class Design:
     breaks: tuple[float, ...] | None = None  # between its pieces, where it has those
     timelines: dict[str, Timeline] = field(default_factory=dict)  # by series term
     ahead: Mapping[str, frozenset[Any]] = field(default_factory=dict)  # see `expecting`
+    origins: dict[str, float] = field(default_factory=dict)  # by factor; see `movable`
     is_further: bool = False  # it is one of those, whose group terms the first formula holds
 
     @cached_property
@@ -158,7 +160,21 @@ class Design:
         learned = Learned(
             self.kinds, self.levels, self.extents, centred, self.timelines, self.ahead
         )
+        if self.origins:
+            moved = {factor.node.text for factor in replace(self, origins={}).movable}
+            learned = replace(
+                learned, origins={t: self.origins[t] for t in moved & {*self.origins}}
+            )
         return {node: term_for(node, learned) for node in self.formula.factors()}
+
+    @cached_property
+    def movable(self) -> set[Term]:
+        """The factors of interactions that may be fitted about any origin, and reported raw."""
+        if not self.formula.intercept:
+            return set()
+        fixed = {factor for each in self.formula.varying for term in each.terms for factor in term}
+        fixed |= {node for smooth in self.smooths for node in smooth.node.children}
+        return movable(self.coding.terms, self.coding.pieces, fixed)
 
     @cached_property
     def factors(self) -> dict[Node, Term]:
@@ -252,13 +268,14 @@ class Design:
         starts = {piece.owner: piece.start for piece in reversed(pieces)}
         stops = {piece.owner: piece.start + piece.size for piece in pieces}
         own_priors = with_own_priors(coding.terms, coding.intercept)
+        polynomials = [powers for term, start in alone if (powers := term.recoding(start))]
         n_constants = 0 if self.breaks is None else (len(self.breaks) + 1) * (len(self.strata) or 1)
         return Layout(
             (*coding.names, *(f"baseline[{at + 1}]" for at in range(n_constants))),
             formula.intercept,
             self.classes or tuple(response.name for response in formula.responses),
             partial(term_priors, own_priors, pieces, coding.intercept) if own_priors else None,
-            recoding([powers for term, start in alone if (powers := term.recoding(start))]),
+            with_origins(recoding(polynomials), pieces),
             formula.responses[0].name,
             tuple(
                 TermColumns(name_of(term), range(starts[term], stop), any(f.basis for f in term))

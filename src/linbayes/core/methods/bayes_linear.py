@@ -89,6 +89,9 @@ class BayesLinear(LinearMethod):
             raise InputError(f"With {what}, bayes-linear doesn't take {listing(refused)}.")
         return BayesFamily(self.name, Normal(), self._stated, "auto", noise=self.noise)
 
+    def uses_cross_products(self, layout: Layout) -> bool:
+        return layout.has_scales or layout.noise is not None
+
     def has_leave_one_out(self) -> bool:
         return self.noise is None
 

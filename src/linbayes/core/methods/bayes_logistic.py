@@ -46,7 +46,14 @@ from linbayes.core.methods.method import (
 from linbayes.core.methods.no_scales import plain_posterior
 from linbayes.core.posterior.levels import LevelSpread, contrast_root
 from linbayes.core.posterior.several import for_each_predictor
-from linbayes.core.priors.default import LEVEL_SD, SLOPE_SD, as_matrix, unit_root, with_stated
+from linbayes.core.priors.default import (
+    LEVEL_SD,
+    SLOPE_SD,
+    as_matrix,
+    owned_root,
+    require_digits,
+    with_stated,
+)
 from linbayes.core.priors.stated import Prior, names_a_power
 from linbayes.core.solvers.likelihood import Likelihood, needed_shift
 from linbayes.core.solvers.newton import scaled_descent
@@ -234,10 +241,10 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
         self, moments: Moments, layout: Layout, centre: Vector, rarer: float
     ) -> Normal:
         """Return the prior, with the root of just one predictor."""
-        slopes, n_intercepts = (
-            SLOPE_SD * as_matrix(unit_root(moments, layout, rarer)),
-            int(layout.intercept),
-        )
+        unit, terms = owned_root(moments, layout, rarer)
+        if self._stated is None:
+            require_digits(unit, terms, moments, layout)
+        slopes, n_intercepts = SLOPE_SD * as_matrix(unit), int(layout.intercept)
         root = np.zeros((len(slopes) + 1, slopes.shape[1] + n_intercepts))
         root[0, :n_intercepts], root[1:, n_intercepts:] = INTERCEPT_SD, slopes
         mean = np.zeros(len(root))

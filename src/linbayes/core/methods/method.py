@@ -177,6 +177,10 @@ class Method(ABC, Generic[F]):
         """Whether the fit is the same in centred powers as in raw ones."""
         return False
 
+    def uses_cross_products(self, layout: Layout) -> bool:
+        """Whether it squares the design's condition number, as every latent model does."""
+        return self.takes_scales()
+
     def has_leave_one_out(self) -> bool:
         return False
 

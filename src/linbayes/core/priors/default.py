@@ -18,11 +18,13 @@ from linbayes.core.priors.collinear import flooring, flooring_between, variance_
 from linbayes.core.priors.stated import Prior, by_coefficient
 from linbayes.core.summaries.layout import Layout, TermPrior
 from linbayes.core.summaries.moments import MAX_COLUMNS, Moments, check_square_fits
+from linbayes.errors import InputError, listing
 
 SLOPE_SD = 2.5
 LEVEL_SD = SLOPE_SD / math.sqrt(2)  # which puts SLOPE_SD on the difference of any two levels
 
 _MOST_COMPARED = 1000  # coordinates, up to which numbers are compared with categories
+_MOST_CANCELLING = 3e7  # about one over the root of EPS
 _NUMBERS = "numbers"
 
 
@@ -154,6 +156,19 @@ def _floored_blocks(blocks: Sequence[_Block], columns: Columns, n: float) -> Mat
     floor = variance_floor(n, len(root)) / 2
     stretch = flooring_between(columns.combined(every, root), kinds, floor) if floor else None
     return root if stretch is None else root @ stretch
+
+
+def require_digits(root: Array, terms: Sequence[str], moments: Moments, layout: Layout) -> None:
+    """Refuse plain terms whose combinations cancel by more than cross-products can hold."""
+    if root.ndim == 1:
+        return
+    bases = {owner.name for owner in layout.owners if owner.basis}
+    cancelling = column_norms(moments.sd[: len(root), None] * root) > _MOST_CANCELLING
+    if lost := [term for term in dict.fromkeys(compress(terms, cancelling)) if term not in bases]:
+        raise InputError(
+            f"The columns made from {listing(lost)} agree to over seven digits, which is more than "
+            "this model can tell apart. Write powers as poly(x, degree), or use center(x) for x."
+        )
 
 
 def as_matrix(root: Array) -> Matrix:

@@ -20,7 +20,13 @@ from linbayes.core.linalg.arrays import (
     Matrix,
     Vector,
 )
-from linbayes.core.priors.default import SLOPE_SD, as_matrix, owned_root, with_stated
+from linbayes.core.priors.default import (
+    SLOPE_SD,
+    as_matrix,
+    owned_root,
+    require_digits,
+    with_stated,
+)
 from linbayes.core.priors.groups import GroupPrior, PathPrior
 from linbayes.core.priors.roots import ColumnRoot, Roots
 from linbayes.core.priors.scale import ScalePrior, log_half_t
@@ -146,6 +152,8 @@ def weak_prior(
 ) -> DensePrior:
     """Of the plain terms. `size` is the unit of η."""
     unit, names = owned_root(moments, layout, n_informative)
+    if stated is None:
+        require_digits(unit, names, moments, layout)
     if unit.ndim == 1:
         unit, names = as_matrix(unit), list(compress(names, unit > 0))
     bases = {owner.name for owner in layout.owners if owner.basis and learn_bases}

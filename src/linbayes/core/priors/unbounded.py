@@ -37,7 +37,9 @@ def narrowed(
     n_idle = _null_space(_root(moments, layout) @ slopes).shape[1]  # directions that move no row
     # A few rows of each block usually see all the others, which saves a full pass.
     for most in (5 * len(slopes) + 100, None):
-        (seen,) = source.fold(partial(_informative_moments, layout, informative, most), merge_groups)
+        (seen,) = source.fold(
+            partial(_informative_moments, layout, informative, most), merge_groups
+        )
         unseen = _null_space(_root(seen, layout) @ slopes) if seen else np.eye(slopes.shape[1])
         if unseen.shape[1] <= n_idle:
             return prior

@@ -61,10 +61,14 @@ class Polynomial(Basis):
     def width(self) -> int:
         return int(self.node.options["degree"])
 
+    @property
+    def degree(self) -> int:
+        return self.width
+
     def recoding(self, start: int) -> Powers:
         if self.node in self.learned.centred:
             return Powers.centred(start, self.width, self.extent)
-        return Powers(start, self.width)
+        return Powers(start, self.width, self.origin or 0.0)
 
     def functions(self, x: Vector) -> Matrix:
         return Powers(0, self.width).columns(x)[0]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache, partial
 
 import numpy as np
@@ -18,7 +18,7 @@ from linbayes.formula.terms.term import Term
 def with_own_priors(terms: Sequence[Factors], intercept: bool) -> list[Factors]:
     """Select the terms whose default prior is more than one sd for each of their columns."""
     plain = [term for term in terms if all(f.levels or not f.indexed for f in term)]  # no smooths
-    if not intercept and any(not _numbers(term) for term in plain):
+    if not intercept and any(not numbers_of(term) for term in plain):
         return plain  # a category stands in for the intercept, so numbers are centred through it
     repeats = Counter(_sources(term) for term in plain if len(term) == 1)
     return [
@@ -32,34 +32,28 @@ def term_priors(
     terms: Sequence[Factors], pieces: Sequence[Piece], intercept: bool
 ) -> tuple[TermPrior, ...]:
     """Describe these terms of a design, each with the lower terms that centring it would bring."""
-    owners: dict[Atom, Piece] = {}
-    for piece in pieces:
-        for subset in subsets([f for f in piece.factors if f.levels and f not in piece.reduced]):
-            owners[frozenset(piece.numeric), piece.reduced | subset] = piece
+    owners = atom_owners(pieces)
     spanned = {*owners, (frozenset(), frozenset())} if intercept else set(owners)
-    effects = cache(partial(_effects, owners=owners))
-
-    def spans(numbers: frozenset[Term], grouping: Factors) -> bool:
-        return all((numbers, subset) in spanned for subset in subsets(grouping))
+    effects = cache(partial(effects_of, owners=owners))
 
     @cache
     def located(factor: Term) -> NumericFactor:
         rests = (numbers - {factor} for numbers, _ in owners if factor in numbers)
-        smallest = min((rest for rest in rests if not rest or spans(rest, ())), key=len)
+        smallest = min((rest for rest in rests if not rest or spans(spanned, rest, ())), key=len)
         others = _by_name(tuple(smallest))
         return NumericFactor(
             factor.width, effects((factor, *others), ()), effects(others, ()) if others else None
         )
 
     def described(term: Factors) -> TermPrior:
-        numbers, grouping = _numbers(term), _by_name(tuple(f for f in term if f.levels))
-        centred = [f for f in numbers if spans(frozenset(numbers) - {f}, grouping)]
+        numbers, grouping = numbers_of(term), _by_name(tuple(f for f in term if f.levels))
+        centred = [f for f in numbers if spans(spanned, frozenset(numbers) - {f}, grouping)]
         expansion = {
             frozenset(map(numbers.index, left_out)): effects(
                 tuple(f for f in numbers if f not in left_out), grouping
             )
             for left_out in subsets(centred)
-            if spans(frozenset(numbers) - left_out, grouping)
+            if spans(spanned, frozenset(numbers) - left_out, grouping)
         }
         return TermPrior(
             name_of(term),
@@ -74,12 +68,26 @@ def term_priors(
     return tuple(described(term) for term in terms if all(factor.width for factor in term))
 
 
-def _numbers(term: Factors) -> Factors:
+def atom_owners(pieces: Sequence[Piece]) -> dict[Atom, Piece]:
+    """Find the piece whose columns span each atom of the design."""
+    return {
+        (frozenset(piece.numeric), piece.reduced | subset): piece
+        for piece in pieces
+        for subset in subsets([f for f in piece.factors if f.levels and f not in piece.reduced])
+    }
+
+
+def spans(atoms: Collection[Atom], numbers: frozenset[Term], grouping: Sequence[Term]) -> bool:
+    """Say whether these atoms hold the product of the numbers in every cell of the categories."""
+    return all((numbers, subset) in atoms for subset in subsets(grouping))
+
+
+def numbers_of(term: Factors) -> Factors:
     return tuple(factor for factor in term if not factor.levels)
 
 
 def _sources(term: Factors) -> frozenset[frozenset[str]]:
-    return frozenset(frozenset(factor.node.columns()) for factor in _numbers(term))
+    return frozenset(frozenset(factor.node.columns()) for factor in numbers_of(term))
 
 
 def _by_name(factors: Factors) -> Factors:
@@ -91,7 +99,7 @@ def _places(factors: Factors, widths: Sequence[int]) -> dict[Term, Indices]:
     return dict(zip(factors, found, strict=True))
 
 
-def _effects(numeric: Factors, grouping: Factors, owners: Mapping[Atom, Piece]) -> Effects:
+def effects_of(numeric: Factors, grouping: Factors, owners: Mapping[Atom, Piece]) -> Effects:
     """A cell's indicator is a sum over atoms: for each factor, "is the baseline" or a contrast."""
     counts, widths = [f.width for f in grouping], [f.width for f in numeric]
     cell_levels, numeric_places = _places(grouping, counts), _places(numeric, widths)

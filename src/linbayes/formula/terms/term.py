@@ -30,6 +30,7 @@ class Learned:
     centred: Collection[Node] = ()  # the terms that may recode their columns about the mean
     timelines: Mapping[str, Timeline] = field(default_factory=dict)
     ahead: Mapping[str, Collection[Any]] = field(default_factory=dict)  # new points, by series term
+    origins: Mapping[str, float] = field(default_factory=dict)  # by factor, where it is not 0
 
 
 class Entries(NamedTuple):
@@ -109,6 +110,16 @@ class Term:
         return 1
 
     @property
+    def degree(self) -> int:
+        """The highest power, if its columns are the powers of one number, and otherwise 0."""
+        return int(type(self) is Term)
+
+    @property
+    def origin(self) -> float | None:
+        """What is taken from that number before fitting, if anything."""
+        return self.learned.origins.get(self.node.text)
+
+    @property
     def filled(self) -> int:
         """The most entries that a row can have."""
         return self.width
@@ -118,7 +129,8 @@ class Term:
         return [f"{name}[{at + 1}]" for at in range(self.width)] if self.basis else [name]
 
     def entries(self, chunk: Chunk) -> Entries:
-        return numbers_as_entries(evaluate.term_values(self.node, chunk, self.learned.extents))
+        values = evaluate.term_values(self.node, chunk, self.learned.extents)
+        return numbers_as_entries(values if self.origin is None else values - self.origin)
 
     def recoding(self, start: int) -> Powers | None:
         """How its fitted columns, from design column `start` on, stand for the reported ones."""
@@ -135,7 +147,9 @@ class Offset(Term):
         return self.node.children[0]
 
     def entries(self, chunk: Chunk) -> Entries:
-        return Term(self.node.children[0], self.learned).entries(chunk)
+        return numbers_as_entries(
+            evaluate.term_values(self.argument(), chunk, self.learned.extents)
+        )
 
 
 def standardised(node: Node) -> list[Node]:

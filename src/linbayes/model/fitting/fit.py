@@ -27,6 +27,7 @@ from linbayes.model.fitting.aliasing import too_few_for_slopes
 from linbayes.model.fitting.events import require_events, with_baseline
 from linbayes.model.fitting.fillables import mostly_empty
 from linbayes.model.fitting.levels import TooManyClasses
+from linbayes.model.fitting.origins import with_near_origins
 from linbayes.model.fitting.planning import Plan
 from linbayes.model.fitting.series import random_walks
 from linbayes.model.fitting.small_weights import blaming_small_weights, with_small_weights_said
@@ -118,6 +119,8 @@ def fit_plan(
     layouts = design.layout, *design.layout.formulas.values()
     if any(own.recoding is not None for own in layouts) and plan.formula.intercept:
         design = replace(design, centre_powers=method.centres_powers(design.layout))
+    row_counts = design.row_counts(plan.weights if counts else None)
+    design = with_near_origins(design, method, rows, row_counts)
     require_room(method, design.layout, plan.n_rows)
     loo = loo or (also is not None and method.has_leave_one_out())
     doubled, empty, log_ways = rows.trials(design)
