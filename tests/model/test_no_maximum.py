@@ -151,4 +151,5 @@ def test_a_number_that_a_large_category_determines_is_named(model):
         "x": rng.normal(size=3000),
     }
     data["y"] = rng.integers(2, size=3000)
-    assert named_as_dependent("y ~ shop + area + x", data, model) == ["area"]
+    (named,) = named_as_dependent("y ~ area + shop + x", data, model)
+    assert named.startswith("area") and "x" not in named

@@ -14,6 +14,8 @@ from tests.support import cases, close, shared
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 
+NUTS_LIMITS = {"mean": 0.1, "ends": 0.08, "scale": 0.08, "p_below": 0.015}
+
 
 def beta_errors(model, data, result):
     """R differences its gradient by 0.001, which is too far for a column that runs to 444."""
@@ -66,11 +68,24 @@ def test_classical_fits_agree_with_r(case):
 
 @pytest.mark.parametrize("case", cases("wider/posterior.json"))
 def test_posteriors_agree_with_nuts(case):
-    limits = {"mean": 0.1, "ends": 0.08, "scale": 0.08, "p_below": 0.015}
     errors = wider_errors(case, *wider_fit(case))
     if case["id"] == "discoveries-bayes-poisson":  # its chains diverged, and missed a long tail
         del errors["ends"]
-    assert all(errors[kind] < limits[kind] for kind in errors), errors
+    assert all(errors[kind] < NUTS_LIMITS[kind] for kind in errors), errors
+
+
+@pytest.mark.parametrize(
+    "case",
+    cases("wider/posterior.json", lambda every: [c for c in every if "between" in c["formula"]]),
+)
+def test_a_censored_posterior_agrees_with_nuts_under_the_prior_it_was_sampled_with(case):
+    """That prior took the response's size from the rows' finite ends, as if they were exact."""
+    data, terms = wider_fit(case)[1], case["formula"].split(" ~ ")[1].split(" + ")
+    ends = data.select(pl.col("lo", "hi").cast(float).replace([-np.inf, np.inf], None))
+    size = ends.mean_horizontal().std(ddof=0)
+    prior = lb.Prior({term: (0, 2.5 * size / data[term].std(ddof=0)) for term in terms})
+    errors = wider_errors(case, lb.fit(case["formula"], data, prior=prior), data)
+    assert all(errors[kind] < NUTS_LIMITS[kind] for kind in errors), errors
 
 
 def test_the_tail_that_nuts_missed_is_there():

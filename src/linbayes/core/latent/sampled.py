@@ -36,7 +36,8 @@ def resampled(problem: FamilyScales, found: Integrated) -> Factored:
     posterior, top = found.posterior, int(found.posterior.weights.argmax())
     prior, nodes = problem.roots(found.nodes.points[[top]]), posterior.gaussians
     # A category's prior has more coordinates than coefficients, which would waste the points.
-    square = lower_roots(nodes.root @ nodes.root.swapaxes(1, 2))
+    # Last coefficient first: a shift adds later terms to earlier ones, and so moves no point.
+    square = lower_roots((nodes.root @ nodes.root.swapaxes(1, 2))[:, ::-1, ::-1])[:, ::-1]
     nodes = replace(nodes, root=square[:, :, square[top].any(axis=0)])
     sds, size = or_one(np.sqrt(row_squares(nodes.root[top]))), nodes.root.shape[2]
     basis = prior.times(np.eye(len(prior.precision))[None])[0] / sds[:, None]

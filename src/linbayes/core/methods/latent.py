@@ -105,11 +105,16 @@ def constant_response(layout: Layout) -> InputError:
 
 
 def default_prior(
-    family: Family, layout: Layout, columns: ColumnSummary, stated: Prior | None, sparse: bool
+    family: Family,
+    layout: Layout,
+    columns: ColumnSummary,
+    stated: Prior | None,
+    sparse: bool,
+    n_rows: float | None = None,
 ) -> PredictorPrior:
-    """Return the prior of the mean's predictor, where every row is seen exactly."""
+    """Return the mean's prior from its columns alone. Give `n_rows` if weights are not counts."""
     size = response_size(columns, layout) if family.link.linear else 1.0
-    response = ResponseSummary(columns.moments.weight, size)
+    response = ResponseSummary(n_rows or columns.moments.weight, size)
     plain = _plain_prior(family, layout, columns, stated, response)
     return placed(plain, layout, columns, sparse, size)
 

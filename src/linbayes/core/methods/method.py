@@ -179,7 +179,7 @@ class Method(ABC, Generic[F]):
 
     def uses_cross_products(self, layout: Layout) -> bool:
         """Whether it squares the design's condition number, as every latent model does."""
-        return self.takes_scales()
+        return self.takes_scales() or self.has_baseline
 
     def has_leave_one_out(self) -> bool:
         return False

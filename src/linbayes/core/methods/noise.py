@@ -72,7 +72,7 @@ def fit_with_noise(source: Source, stated: Prior | None, precisions: bool) -> Sc
     require_one_response(layout, "A model of the noise")
     columns, own = summarise_columns(source), summarise_noise(source, precisions)
     require_rows(layout, own.moments.weight)
-    mean = default_prior(Gaussian(), layout, columns, stated, source.sparse)
+    mean = default_prior(Gaussian(), layout, columns, stated, source.sparse, own.moments.weight)
     noise = placed(weak_prior(own.moments, layout.noise.plain, None), layout.noise, own, False)
     priors = [mean, noise := replace(noise, label=LABEL)]
     # Precisions have units of their own, so this is for a row of average weight.
