@@ -147,3 +147,11 @@ def capped_exp(values: Array) -> Array:
 def runs(values: Any, size: int) -> Iterator[Any]:
     """Consecutive slices, none longer than `size` or shorter than one."""
     return (values[at : at + max(size, 1)] for at in range(0, len(values), max(size, 1)))
+
+
+def kronecker(matrices: list[Matrix]) -> Matrix:
+    """Return the Kronecker product of any number of matrices, which is [[1]] for none."""
+    product: Any = np.eye(1)
+    for matrix in matrices:
+        product = np.kron(product, matrix)
+    return np.asarray(product)

@@ -32,11 +32,8 @@ from linbayes.core.latent.sites import Solution
 from linbayes.core.latent.skew import MOST_COEFFICIENTS, with_skew
 from linbayes.core.latent.variational import closest_gaussian
 from linbayes.core.linalg.arrays import column_norms
-from linbayes.core.methods.response_summary import (
-    ResponseSummary,
-    response_size,
-    summarise_response,
-)
+from linbayes.core.methods.response_summary import ResponseSummary, summarise_response
+from linbayes.core.methods.response_summary import response_size as response_size
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.posterior.levels import LevelSpread
 from linbayes.core.posterior.scales import Scales

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector, or_one
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector, kronecker, or_one
 from linbayes.core.summaries.layout import Effects, NumericFactor, TermPrior
 
 
@@ -65,7 +64,7 @@ def centred_effects(terms: Sequence[TermPrior], columns: Columns) -> Effects:
                 -centre_of(factor, columns)[None] if at in left_out else np.eye(factor.width)
                 for at, factor in enumerate(term.factors)
             ]
-            weights, rows = reduce(np.kron, by_factor, np.eye(1)), places.searchsorted(part.columns)
+            weights, rows = kronecker(by_factor), places.searchsorted(part.columns)
             numeric[rows] += part.numeric @ weights
             cells[rows] += np.einsum("ikc,kj->ijc", part.cells, weights)
         each.append((numeric, cells))

@@ -139,7 +139,8 @@ def _floored_blocks(blocks: Sequence[_Block], columns: Columns, n: float) -> Mat
     and for numbers that nearly agree within an interaction.
     """
     root = np.zeros((len(columns.mean), sum(len(block.terms) for block in blocks)))
-    by_kind, start = defaultdict(list), 0
+    by_kind: dict[Hashable, list[int]] = defaultdict(list)
+    start = 0
     for block in blocks:
         coordinates = range(start, start := start + len(block.terms))
         root[block.places, coordinates.start : coordinates.stop] = block.root

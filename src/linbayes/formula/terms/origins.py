@@ -7,11 +7,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from functools import reduce
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Matrix
+from linbayes.core.linalg.arrays import Matrix, kronecker
 from linbayes.core.summaries.layout import Recoding
 from linbayes.formula.expressions import Node
 from linbayes.formula.terms.interaction import Factors, Piece, subsets
@@ -62,7 +61,7 @@ def _in_raw_columns(piece: Piece, pieces: Sequence[Piece], size: int) -> Matrix:
     raw = np.zeros((size, piece.size))
     for left_out in subsets([factor for factor in numbers if factor.origin is not None]):
         by_factor = [_binomials(f)[:1] if f in left_out else _binomials(f)[1:] for f in numbers]
-        weights = reduce(np.kron, by_factor)[:, product]
+        weights = kronecker(by_factor)[:, product]
         lower = effects_of(tuple(f for f in numbers if f not in left_out), grouping, owners)
         raw[1 + lower.columns] += np.einsum("ikj,kj->ij", lower.cells[:, :, cell], weights)
         if len(left_out) == len(numbers):  # the intercept is the cell of all the baselines
