@@ -154,7 +154,8 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
         learns, sd = shrinks(self.prior, layout, seen), None
         if previous is None:
             centre = moments.mean if layout.intercept else np.zeros(layout.n_slopes)
-            first = self._first_prior(moments, layout, centre, outside_commonest(seen))
+            rarer = outside_commonest(seen) / n_predictors
+            first = self._first_prior(moments, layout, centre, rarer)
             if learns:
                 found, first, sd = with_learned_sd(partial(solve, centre), first)
             else:

@@ -45,8 +45,9 @@ from linbayes.core.summaries.stacking import Stacking
 from linbayes.errors import InputError, listing, quoted
 
 
-def class_summary(class_weights: Vector) -> ResponseSummary:
-    return ResponseSummary(outside_commonest(class_weights))
+def class_summary(class_weights: Vector, n_predictors: int = 1) -> ResponseSummary:
+    """Count the rows outside the commonest class that there are for each set of slopes."""
+    return ResponseSummary(outside_commonest(class_weights) / n_predictors)
 
 
 def _first_part(family: Any, source: Source, asked: ClassPrior, *, flat: bool, level: bool) -> Part:
@@ -54,7 +55,8 @@ def _first_part(family: Any, source: Source, asked: ClassPrior, *, flat: bool, l
         return Part.of(*flat_prior(source), level=level)
     stated = asked if isinstance(asked, Prior) else None
     weights = Tally.of(source).weights
-    prior = prior_for_rows(family, source, stated, class_summary(weights))
+    n_predictors = 1 if isinstance(family, Ordinal) else len(weights) - 1
+    prior = prior_for_rows(family, source, stated, class_summary(weights, n_predictors))
     if shrinks(asked, source.layout, weights):
         prior = replace(prior, dense=with_one_scale(prior.dense, level=source.layout.intercept))
     return Part.of(prior, level=level)
