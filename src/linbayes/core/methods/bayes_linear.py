@@ -89,6 +89,9 @@ class BayesLinear(LinearMethod):
             raise InputError(f"With {what}, bayes-linear doesn't take {listing(refused)}.")
         return BayesFamily(self.name, Normal(), self._stated, "auto", noise=self.noise)
 
+    def uses_cross_products(self, layout: Layout) -> bool:
+        return layout.has_scales or layout.noise is not None
+
     def has_leave_one_out(self) -> bool:
         return self.noise is None
 
@@ -200,7 +203,7 @@ class BayesLinear(LinearMethod):
             ]
             return absorbed.result(each, improper=improper)
         problem = _expanded(summary)
-        root = unit_root(problem.moments, layout)
+        root = unit_root(problem.moments, layout, problem.n)
         warnings: list[Notice] = []
         if self.shrinks(problem.n, layout):
             responses = _fit_shrinking(problem, root, self.known_sigma)

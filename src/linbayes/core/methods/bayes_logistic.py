@@ -21,14 +21,16 @@ from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.inference.importance import check_posterior
 from linbayes.core.linalg.arrays import Vector, column_norms, or_one
 from linbayes.core.linalg.factor import triangularise
+from linbayes.core.methods.aliased import aliased_columns, aliased_with_levels
 from linbayes.core.methods.class_prior import (
     ClassPrior,
     class_prior_sentence,
+    outside_commonest,
     shrinks,
     with_learned_sd,
     with_sd_learned_again,
 )
-from linbayes.core.methods.classes import classes_fit, classes_model, needs_stacking
+from linbayes.core.methods.classes import class_summary, classes_fit, classes_model, needs_stacking
 from linbayes.core.methods.latent import (
     WAYS,
     LatentModel,
@@ -44,7 +46,14 @@ from linbayes.core.methods.method import (
 from linbayes.core.methods.no_scales import plain_posterior
 from linbayes.core.posterior.levels import LevelSpread, contrast_root
 from linbayes.core.posterior.several import for_each_predictor
-from linbayes.core.priors.default import LEVEL_SD, SLOPE_SD, as_matrix, unit_root, with_stated
+from linbayes.core.priors.default import (
+    LEVEL_SD,
+    SLOPE_SD,
+    as_matrix,
+    owned_root,
+    require_digits,
+    with_stated,
+)
 from linbayes.core.priors.stated import Prior, names_a_power
 from linbayes.core.solvers.likelihood import Likelihood, needed_shift
 from linbayes.core.solvers.newton import scaled_descent
@@ -52,6 +61,7 @@ from linbayes.core.solvers.objective import Objective
 from linbayes.core.solvers.start import Tally
 from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.layout import LargeCategory, Layout
+from linbayes.core.summaries.levels import summarise_levels
 from linbayes.core.summaries.moments import Moments, column_moments, summarise, without_response
 from linbayes.errors import InputError, counted
 
@@ -144,7 +154,8 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
         learns, sd = shrinks(self.prior, layout, seen), None
         if previous is None:
             centre = moments.mean if layout.intercept else np.zeros(layout.n_slopes)
-            first = self._first_prior(moments, layout, centre)
+            rarer = outside_commonest(seen) / n_predictors
+            first = self._first_prior(moments, layout, centre, rarer)
             if learns:
                 found, first, sd = with_learned_sd(partial(solve, centre), first)
             else:
@@ -158,6 +169,8 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
                 found, first, sd = with_sd_learned_again(found, first, previous, learns=learns)
         weights, n_rows, evidence = tally.weights, int(tally.rows.sum()), found.log_evidence
         notices = list(found.notices)
+        if previous is None and not more_follow:
+            notices += aliased_columns(moments, layout)
         if previous is not None:
             notices += _order_notices(previous.class_weights, weights)
             weights, n_rows = weights + previous.class_weights, n_rows + previous.n_rows
@@ -187,12 +200,13 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
         )
 
     def _fit_by_level(self, source: Source, large: LargeCategory, tally: Tally) -> LogisticFit:
-        model = LatentModel.by_level(Binomial(), source, self.method)
+        model = LatentModel.by_level(Binomial(), source, self.method, class_summary(tally.weights))
         fit, first = (
             with_level_columns(model.fit(), source.layout),
             model.problem.prior.predictors[0].dense.basis,
         )
         (response,), spread = fit.responses, cast(LevelSpread, fit.posterior)
+        by_level = summarise_levels(source.map(without_response), large)
         levels = np.zeros((large.n_levels, first.shape[1])), np.full(large.n_levels, LEVEL_SD)
         return LogisticFit(
             fit.centre,
@@ -209,7 +223,7 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
             own=spread.own[0],
             n_rows=fit.n_rows,
             weight=fit.weight,
-            notices=fit.notices,
+            notices=(*fit.notices, *aliased_with_levels(by_level, source.layout)),
         )
 
     def check_classes(self, n_classes: int) -> None:
@@ -224,12 +238,14 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
                 "them, so its mean must be 0."
             )
 
-    def _first_prior(self, moments: Moments, layout: Layout, centre: Vector) -> Normal:
+    def _first_prior(
+        self, moments: Moments, layout: Layout, centre: Vector, rarer: float
+    ) -> Normal:
         """Return the prior, with the root of just one predictor."""
-        slopes, n_intercepts = (
-            SLOPE_SD * as_matrix(unit_root(moments, layout)),
-            int(layout.intercept),
-        )
+        unit, terms = owned_root(moments, layout, rarer)
+        if self._stated is None:
+            require_digits(unit, terms, moments, layout)
+        slopes, n_intercepts = SLOPE_SD * as_matrix(unit), int(layout.intercept)
         root = np.zeros((len(slopes) + 1, slopes.shape[1] + n_intercepts))
         root[0, :n_intercepts], root[1:, n_intercepts:] = INTERCEPT_SD, slopes
         mean = np.zeros(len(root))
@@ -245,8 +261,8 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
         why = too_wide(n_predictors * (layout.n_slopes + 1))
         if self.prior not in (None, "weak") or layout.priors is not None:
             raise InputError(
-                'With a Prior, "shrink", categories or powers, this model takes at most '
-                f"{_WIDEST_POSTERIOR:,} coefficients. Use penalised logistic regression."
+                'With a Prior, "shrink", categories, interactions or powers, this model takes at '
+                f"most {_WIDEST_POSTERIOR:,} coefficients. Use penalised logistic regression."
             )
         mean, sd = column_moments(source)
         centre = mean if layout.intercept else np.zeros(len(mean))

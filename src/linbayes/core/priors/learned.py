@@ -20,7 +20,13 @@ from linbayes.core.linalg.arrays import (
     Matrix,
     Vector,
 )
-from linbayes.core.priors.default import SLOPE_SD, as_matrix, owned_root, with_stated
+from linbayes.core.priors.default import (
+    SLOPE_SD,
+    as_matrix,
+    owned_root,
+    require_digits,
+    with_stated,
+)
 from linbayes.core.priors.groups import GroupPrior, PathPrior
 from linbayes.core.priors.roots import ColumnRoot, Roots
 from linbayes.core.priors.scale import ScalePrior, log_half_t
@@ -28,6 +34,8 @@ from linbayes.core.priors.stated import Prior
 from linbayes.core.summaries.layout import Layout, SmoothColumns, labelled
 from linbayes.core.summaries.level_sums import ColumnSummary
 from linbayes.core.summaries.moments import Moments
+
+SHARED_SCALE = "slopes"
 
 
 class Blend(NamedTuple):
@@ -140,13 +148,16 @@ def weak_prior(
     size: float = 1.0,
     intercept_sd: float = math.inf,
     learn_bases: bool = False,
+    n_informative: float | None = None,
 ) -> DensePrior:
     """Of the plain terms. `size` is the unit of η."""
-    unit, names = owned_root(moments, layout)
+    unit, names = owned_root(moments, layout, n_informative)
+    if stated is None:
+        require_digits(unit, names, moments, layout)
     if unit.ndim == 1:
         unit, names = as_matrix(unit), list(compress(names, unit > 0))
     bases = {owner.name for owner in layout.owners if owner.basis and learn_bases}
-    owners = [name if name in bases else None for name in names or [""] * unit.shape[1]]
+    owners = [name if name in bases else None for name in names]
     root = np.pad(unit * [1.0 if name else SLOPE_SD * size for name in owners], ((1, 0), (0, 0)))
     mean, default = np.zeros(len(root)), layout.intercept
     if stated is not None:
@@ -159,6 +170,16 @@ def weak_prior(
     first[0] = 1.0 if flat else intercept_sd
     precision = np.append(0.0 if flat else 1.0, np.ones(len(owners)))
     return DensePrior(mean, np.hstack([first, root]), precision, (None, *owners))
+
+
+def with_one_scale(prior: DensePrior, *, level: bool) -> DensePrior:
+    """Give one learned scale to every slope that has the weak prior. `level` comes first."""
+    weak = np.array([owner is None for owner in prior.owners])
+    weak[: int(level)] = False
+    owners = tuple(
+        SHARED_SCALE if own else name for own, name in zip(weak, prior.owners, strict=True)
+    )
+    return replace(prior, basis=prior.basis / np.where(weak, SLOPE_SD, 1.0), owners=owners)
 
 
 @dataclass(frozen=True)
