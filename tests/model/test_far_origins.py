@@ -56,3 +56,10 @@ def test_powers_that_cancel_beyond_rounding_are_refused():
     data, powers = DATA.with_columns(a=2000 + 3 * pl.col("a")), "a + I(a**2) + I(a**3) + I(a**4)"
     with pytest.raises(lb.InputError, match=r"poly\(x, degree\)"):
         lb.fit(f"m ~ {powers}", data, "bayes-poisson")
+
+
+def test_a_saved_model_keeps_its_origins(tmp_path):
+    data = DATA.with_columns(pl.col("a", "b") + 2000)
+    model = lb.fit("m ~ a * b * g", data, "bayes-poisson")
+    model.save(tmp_path / "far.json")
+    same_tables(lb.load(tmp_path / "far.json").predict(data), model.predict(data))

@@ -145,8 +145,10 @@ def test_the_golden_files_hold_every_kind_of_fit_and_posterior():
 
 
 @pytest.mark.parametrize("name", FORMAT_1)
-def test_a_migrated_file_is_whole_and_updates_as_a_fresh_fit_does(name, tmp_path):
+def test_a_migrated_file_is_whole_and_updates_as_a_fresh_fit_does(name, tmp_path, monkeypatch):
     formula, model, options = SAVED[name]
+    if name == "multinomial":  # that release's prior was on the raw product of a and g
+        monkeypatch.setattr("linbayes.core.priors.centring.centre_of", lambda *_: np.zeros(1))
     then = {"bayes-linear": {"prior": "shrink"}, "gaussian": {"covariance": "full"}}
     old, fresh = (
         lb.load(GOLDEN / "1" / f"{name}.json"),

@@ -62,7 +62,9 @@ class GaussianModel:
 
     def weak(self) -> DensePrior:
         moments, plain, learn = self.column_summary.moments, self.layout.plain, self.stated is None
-        return weak_prior(moments, plain, self.stated, size=self.size, learn_bases=learn)
+        return weak_prior(
+            moments, plain, self.stated, size=self.size, learn_bases=learn, n_informative=self.n
+        )
 
     def prior(self, plain: DensePrior, shift: Vector) -> tuple[PredictorPrior, Vector]:
         """About `shift`, whose last entry is the response's. Also its mean, less that entry."""

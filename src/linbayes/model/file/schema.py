@@ -120,6 +120,7 @@ _DESIGN = record(
     ),
     classes=_NAMES,
     centred_powers=Key("centre_powers", FLAG),
+    origins=Key("origins", by_name(NUMBER), False),
     further_formulas=Key("further", by_name(TEXT), False),
     proportion=Key("proportion", FLAG, False),
     redundant_groupings=Key("redundant", _NAMES, False),
