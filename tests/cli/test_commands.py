@@ -88,7 +88,8 @@ def test_boolean_classes_are_spelled_as_in_the_header():
 
 
 def test_update_compare_evaluate_and_demo():
-    assert "Fitted on 300 rows" in run("update", "m.json", "data.csv", "-o", "m.json").stdout
+    table(seed=1).write_csv("more.csv")
+    assert "Fitted on 300 rows" in run("update", "m.json", "more.csv", "-o", "m.json").stdout
     assert lb.load("m.json").stats["n_rows"] == 300
     compared = json.loads(run("compare", "data.csv", "y ~ a", "y ~ a + b", "--json").stdout)
     close(compared[1]["probability"], 1)

@@ -42,7 +42,7 @@ def works(model, column):
         "`effects`": [lambda: fit().effects("a", DATA, **asked)],
         "`anova`": [lambda: fit().anova()],
         "`best`": [lambda: fit().best({"a": (0, 1)}, **asked)],
-        "`update`": [lambda: fit().update(DATA)],
+        "`update`": [lambda: fit().update(DATA[::2])],
     }[column]
     found = set()
     for call in calls:

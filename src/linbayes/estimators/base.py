@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 from linbayes import errors
 from linbayes.core.common.labels import label_of
 from linbayes.core.common.notices import CATEGORIES, announce
+from linbayes.core.inference.drift import is_approximate
 from linbayes.core.linalg.arrays import Array, Matrix
 from linbayes.core.methods import registry
 from linbayes.core.methods.method import Method
@@ -24,6 +25,7 @@ from linbayes.display.results import as_frame, statistics
 from linbayes.display.summary import Summary
 from linbayes.estimators import inputs, routing
 from linbayes.estimators.inputs import Input
+from linbayes.estimators.updating import Stream
 
 
 class ConvergenceWarning(errors.ConvergenceWarning, exceptions.ConvergenceWarning):
@@ -34,6 +36,7 @@ class Estimator(BaseEstimator):
     _fit: Any
     _layout: Layout
     _fitted_by: Any
+    _stream = Stream()
     _model: ClassVar[str]  # its name in the registry
 
     def _method(self, **changed: Any) -> Method[Any]:
@@ -56,7 +59,12 @@ class Estimator(BaseEstimator):
 
     def _run(self, source: Source, *, resume: bool, **how: Any) -> Self:
         method = self._method()
-        self._fit = method.run(source, self._fit if resume else None, **how)
+        if resume and is_approximate(self._fit):
+            self._fit, self._stream = self._stream.continued(method, self._fit, source, **how)
+        else:
+            self._fit = method.run(source, self._fit if resume else None, **how)
+            if hasattr(self, "partial_fit") and is_approximate(self._fit):
+                self._stream = Stream.of(source)
         self._layout, self._fitted_by = source.layout, method
         announce(self._fit.notices, {**CATEGORIES, "convergence": ConvergenceWarning})
         return self

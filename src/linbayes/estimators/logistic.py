@@ -191,7 +191,11 @@ class BayesianLogisticRegression(LogisticClassifier):
     def partial_fit(
         self, X: Input, y: Input, classes: Any = None, sample_weight: Input = None
     ) -> Self:
-        """Take the posterior as the prior for these rows. That only approximates one fit."""
+        """Take the posterior as the prior for these rows.
+
+        Where that would be far from one fit to all the rows, as after a batch of one class, it
+        refits if the earlier rows were few enough to keep, and otherwise refuses.
+        """
         return self._continue(X, y, classes, sample_weight)
 
     def sample(self, n: int, seed: int | None = None) -> Array:

@@ -24,6 +24,7 @@ from linbayes.core.summaries.moments import Moments
 from linbayes.core.summaries.scatter import Reach
 from linbayes.formula.design import Design
 from linbayes.formula.evaluate import is_boolean
+from linbayes.model.batches import Batches
 from linbayes.model.holes import COARSE, Imputation
 from linbayes.sources.opening import open_table
 from linbayes.sources.reading import Habits, Reading
@@ -44,6 +45,7 @@ class State:
     average: Average | None = None  # of the training rows, if known
     habits: Habits = field(default_factory=Habits)
     imputation: Imputation | None = None
+    batches: Batches = field(default_factory=Batches)
 
     def table(self, data: Any, reading: Reading | None = None) -> Table:
         """New data, read as the model's own was wherever it leaves a doubt."""

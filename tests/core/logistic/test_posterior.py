@@ -174,13 +174,6 @@ def test_updates_stay_near_the_batch_fit(classes):
     assert model.check(x, y, draws=2000).reliable
 
 
-def test_updates_sorted_by_class_get_a_warning():
-    x, y = classification(200, 2)
-    model = lb.BayesianLogisticRegression().partial_fit(x[y == 0], y[y == 0], classes=[0, 1])
-    with pytest.warns(lb.DataWarning, match="sorted by class"):
-        model.partial_fit(x[y == 1], y[y == 1])
-
-
 @pytest.mark.parametrize("shape", [0.3, 0.9])
 def test_pareto_shape_is_recovered(shape):
     draws = stats.genpareto(shape).rvs(200_000, random_state=0)

@@ -7,9 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from linbayes.core.common.notices import announce
+from linbayes.core.inference.drift import is_approximate, measure_step
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
 from linbayes.model.fitting.series import with_timelines
+from linbayes.model.fitting.update_checks import Beyond, require_unseen, rows_beyond
 from linbayes.model.rows import UsableRows, no_trials
 from linbayes.model.state import State
 
@@ -20,15 +22,23 @@ def updated(state: State, rows: UsableRows) -> State:
             "A model that imputes can't be updated: each hole is filled from all the rows at once. "
             "Refit on them."
         )
+    from_prior, drift = not state.fit.n_rows, state.batches.drift
+    if approximate := is_approximate(state.fit):
+        rows.keep()
+    beyond = Beyond() if from_prior else rows_beyond(state, rows)
     design = with_timelines(state.design.with_levels(rows.new_levels(state.design)), rows)
     state = _with_room_for_times(state, design)
     source, average = rows.averaged_source(design, state.method.response_family, state.precisions)
-    from_prior = not state.fit.n_rows
     fit = state.method.run(source, None if from_prior else state.fit)
+    seen, new = rows.census(), average()
+    require_unseen(state, rows, seen)
+    if approximate:
+        step = measure_step(drift, state.fit, fit, source)
+        step.require_right()
+        drift = step.drift
     doubled, empty, log_ways = rows.trials(design)
     fit = fit.with_trials(doubled, log_ways) if design.has_trials else fit
     announce([*no_trials(empty), *fit.notices])
-    seen, new = rows.census(), average()
     return replace(
         state,
         design=design,
@@ -37,7 +47,14 @@ def updated(state: State, rows: UsableRows) -> State:
         check=None,
         average=new if from_prior else state.average and new and state.average.merge(new),
         missing=dict(Counter(state.missing) + seen.missing),
-        reach={name: old.merge(seen.extents[name].reach()) for name, old in state.reach.items()},
+        # Where a basis can't follow the new rows, predictions there must still be warned of.
+        reach={
+            name: old if name in beyond.columns else old.merge(seen.extents[name].reach())
+            for name, old in state.reach.items()
+        },
+        batches=state.batches.added(
+            seen.n_used, seen.checksum, state.batches.n_beyond + beyond.n_rows, drift
+        ),
     )
 
 

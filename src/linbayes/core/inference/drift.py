@@ -1,0 +1,122 @@
+"""How far updates that take the posterior as the next prior have strayed from one fit.
+
+Such an update replaces the earlier rows' log likelihood by a quadratic, which holds only near the
+coefficients at which it was made. Two things break it. One update may cross a wall that the
+quadratic doesn't show, as after rows of one class, separated classes or counts that are all zero.
+Or many small updates may walk a long way, as when the rows are sorted by their response.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.fits.fit import Fit, linear
+from linbayes.core.integration.rules import hermite
+from linbayes.core.linalg.arrays import Matrix, Vector, column_norms, or_one
+from linbayes.core.posterior.predictor import Predictor
+from linbayes.core.summaries.blocks import Block, Source
+from linbayes.errors import InputError
+
+MOST_ERROR = 0.5  # in posterior sds
+# The error is half the third derivative times the squared move. That derivative is at most the
+# second, and the rows' signs partly cancel: simulations of sorted rows give about this share.
+_CUBIC_SHARE = 0.15
+# Shuffled rows move the coefficients too. A strain is put down to that up to this bound.
+_CHANCE_FACTOR, _CHANCE_SLACK = 3.0, 15.0
+
+
+@dataclass(frozen=True)
+class Drift:
+    """Sums over the batches b, each of which added the precision H_b at the coefficients θ_b."""
+
+    gradient: Vector  # Σ H_b (θ - θ_b), at the present coefficients θ
+    strain: float = 0.0  # Σ (θ - θ_b)' H_b (θ - θ_b)
+    by_chance: float = 0.0  # the strain that shuffled rows would be expected to have
+
+
+@dataclass(frozen=True)
+class Step:
+    """One update: the drift after it, and estimates of its error in posterior sds."""
+
+    drift: Drift
+    error: float
+    beyond_chance: bool
+
+    def require_right(self) -> None:
+        if self.beyond_chance and self.error > MOST_ERROR:
+            raise InputError(
+                "These rows are so unlike the earlier ones that an update would be far from one "
+                "fit to them all. That happens where rows are sorted by their response, or where "
+                "the earlier ones had one class, separated classes or only zeros. Refit on all "
+                "the rows, or shuffle them before they are split into batches."
+            )
+
+
+def is_approximate(fit: Fit) -> bool:
+    """Whether an update of this fit takes a Gaussian in the place of a posterior that isn't one."""
+    if not fit.n_rows or fit.no_intervals or not hasattr(fit, "predictors"):
+        return False
+    return not linear(fit).predictors()[0].family.link.linear
+
+
+def measure_step(drift: Drift | None, before: Fit, after: Fit, new_rows: Source) -> Step:
+    """Estimate the error of the update that led from one fit to the other."""
+    (old,), (new,) = linear(before).predictors(), linear(after).predictors()
+    move = new.mean - old.mean
+    drift = drift or Drift(np.zeros(len(move)))
+    pull = _precision_times(old.root, move)
+    old_squares, new_squares = move @ pull, move @ _precision_times(new.root, move)
+    drift = Drift(
+        drift.gradient + pull,
+        float(drift.strain + 2 * drift.gradient @ move + old_squares),
+        drift.by_chance + len(move) * math.log(after.weight / before.weight),
+    )
+    if not min(old_squares, new_squares) > 0:
+        return Step(drift, 0.0, False)
+    weight, *sums = new_rows.total(partial(_sums_along, old, new, float(old_squares) ** -0.5))
+    old_slope, old_curvature, new_slope, new_curvature = before.weight / weight * np.array(sums)
+    # The new rows stand in for the earlier ones, as far as those can have held their information.
+    share = min(1.0, old_squares / old_curvature) if old_curvature > 0 else 0.0
+    missed = share * abs(new_slope - old_slope - old_curvature)
+    wall = missed / math.sqrt(new_squares + share * max(new_curvature - old_curvature, 0.0))
+    spread = np.linalg.norm(new.root[:: new.centred.shape[1]]) / math.sqrt(len(new.centred))
+    walk = _CUBIC_SHARE * drift.strain * spread
+    unusual = drift.strain + missed > _CHANCE_FACTOR * drift.by_chance + _CHANCE_SLACK
+    return Step(drift, float(max(wall, walk)), bool(unusual))
+
+
+def _precision_times(root: Matrix, move: Vector) -> Vector:
+    """Multiply by the inverse of root @ root.T, in the directions that this root spans."""
+    sds = or_one(column_norms(root.T))
+    scaled = root / sds[:, None]
+    return np.linalg.lstsq(scaled @ scaled.T, move / sds, rcond=1e-13)[0] / sds
+
+
+def _sums_along(old: Predictor, new: Predictor, sd: float, rows: Block) -> tuple[Any, ...]:
+    """Sum the rows' weight, and their loss's first two derivatives at both ends of the move.
+
+    The move runs from t = 0 to 1. At 0 the derivatives are averaged over the old posterior of t,
+    which has this sd, since those averages are what its Gaussian holds.
+    """
+    nodes, weights = hermite(5)
+    totals = np.zeros(4)
+    for piece in rows.pieces(width=new.centred.size):
+        start = old.eta(piece)
+        change = new.eta(piece) - start
+        slope = partial(_slope_along, new, replace(piece, y=piece.y.ravel()), start, change)
+        near, end = np.array([slope(sd * node) for node in nodes]), slope(1.0)
+        bend = (slope(1.0 + 1e-4) - end) / 1e-4
+        totals += weights @ near, (weights * nodes) @ near / sd, end, bend
+    return rows.total_weight, *totals
+
+
+def _slope_along(
+    predictor: Predictor, rows: Block, start: Matrix, change: Matrix, t: float
+) -> float:
+    gradients = predictor.family.terms(rows.y, start + t * change, False)[1]
+    return float(rows.weighted((gradients * change).sum(axis=0)).sum())

@@ -1,0 +1,134 @@
+"""Refusing new rows that an update would get wrong: those it has seen, and those past a basis."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from linbayes.core.common.columns import Categories, Chunk
+from linbayes.errors import InputError, counted, listing
+from linbayes.formula import evaluate
+from linbayes.formula.design import Design
+from linbayes.formula.terms.basis import Bumps
+from linbayes.formula.terms.smooth import Smooth
+from linbayes.model.batches import row_hashes
+from linbayes.model.rows import Census, UsableRows
+from linbayes.model.state import State
+
+_SURPRISE_BITS = 10.0  # a coincidence of one in a thousand
+_ENOUGH_ROWS = 1000  # distinct ones, to judge a coincidence by
+_MARGIN = 0.1  # the most of its range that a basis is trusted past either end
+
+
+def require_unseen(state: State, rows: UsableRows, census: Census) -> None:
+    """Refuse the very rows of an earlier batch, unless new rows could equal them by chance."""
+    runs = state.batches.runs_of(census.n_used)
+    if census.checksum not in runs:
+        return
+    responses = [name for node in state.design.formula.responses for name in node.columns()]
+    cells = rows.parts.fold(partial(_cells, responses), _merge_cells) or Counter()
+    # Among many batches of one size, any pair may coincide.
+    if _surprise(cells) > _SURPRISE_BITS + 2 * math.log2(len(runs)):
+        raise InputError(
+            f"The model has already seen these very rows ({census.n_used:,} of them), and an "
+            "update would count them twice. Give only new rows. If these are new, refit on all "
+            "the rows together."
+        )
+
+
+Cells = Counter[tuple[int, int, bool]]
+"""Counts of distinct rows: a row's hash, its response's, and whether that has many digits."""
+
+
+def _cells(responses: list[str], chunk: Chunk) -> Cells:
+    precise = np.zeros(len(chunk), dtype=bool)
+    for name in responses:
+        if not isinstance(values := chunk.columns[name], Categories):
+            precise |= np.abs(values - values.round(4)) > 1e-9 * np.abs(values)
+    hashes = (row_hashes(chunk, names).tolist() for names in (sorted(chunk.columns), responses))
+    return Counter(zip(*hashes, precise.tolist(), strict=True))
+
+
+def _merge_cells(left: Cells, right: Cells) -> Cells:
+    return Counter(dict(sorted((left + right).items())[:_ENOUGH_ROWS]))
+
+
+def _surprise(cells: Cells) -> float:
+    """Return roughly the bits of surprise if new rows of the same design had the same responses.
+
+    Each distinct row brings the entropy of the response, and a count c brings log2(√c).
+    """
+    if any(precise for _, _, precise in cells):
+        return math.inf
+    by_response: Counter[int] = Counter()
+    for (_, response, _), count in cells.items():
+        by_response[response] += count
+    if len(by_response) == 1:
+        return 0.0
+    shares = np.array(list(by_response.values())) / cells.total()
+    return float(-len(cells) * shares @ np.log2(shares) + np.log2(list(cells.values())).sum() / 2)
+
+
+@dataclass(frozen=True)
+class Beyond:
+    """The rows that lie further past the range of a basis than its functions are spaced."""
+
+    n_rows: int = 0
+    n_far: int = 0  # those that are past it by more than its whole width
+    columns: frozenset[str] = frozenset()
+
+    def __add__(self, other: Beyond) -> Beyond:
+        return Beyond(
+            self.n_rows + other.n_rows, self.n_far + other.n_far, self.columns | other.columns
+        )
+
+
+def _ranged_bases(design: Design) -> list[Smooth | Bumps]:
+    """Return the bases whose functions were placed over the range of the first fit's rows."""
+    parts = (part for term in design.factors.values() for part in term.parts())
+    return [
+        part
+        for part in parts
+        if isinstance(part, Smooth | Bumps) and not part.node.options.keys() & {"period", "centres"}
+    ]
+
+
+def _beyond(design: Design, chunk: Chunk) -> Beyond:
+    outside, far = np.zeros((2, len(chunk)), bool)
+    columns: set[str] = set()
+    for basis in _ranged_bases(design):
+        x = evaluate.term_values(basis.argument(), chunk, design.extents)
+        low, high = basis.extent.low, basis.extent.high
+        distance = np.maximum(low - x, x - high)
+        n_functions = basis.k if isinstance(basis, Smooth) else basis.width
+        past = distance > (high - low) * min(1 / max(n_functions, 1), _MARGIN)
+        outside, far = outside | past, far | (distance > high - low)
+        columns.update(basis.argument().columns() if past.any() else ())
+    return Beyond(int(outside.sum()), int(far.sum()), frozenset(columns))
+
+
+def rows_beyond(state: State, rows: UsableRows) -> Beyond:
+    """Find the new rows past the bases, and refuse more of them than a tail would bring."""
+    design, batches = state.design, state.batches
+    if not (bases := _ranged_bases(design)):
+        return Beyond()
+    rows.keep()
+    beyond = rows.parts.fold(partial(_beyond, design), operator.add) or Beyond()
+    n_first = batches.sizes[0] if batches.sizes else state.fit.n_rows
+    n_added = sum(batches.sizes[1:]) + (rows.parts.fold(len, operator.add) or 0)
+    # A new row like the first n lies outside their range with probability 2 / (n + 1).
+    expected = n_added * 2 * len(bases) / (n_first + 1)
+    allowed = min(3 + 3 * expected, 3 + 0.1 * (n_first + n_added))
+    if beyond.n_far or (beyond.n_rows and batches.n_beyond + beyond.n_rows > allowed):
+        raise InputError(
+            f"The curve in {listing(sorted(beyond.columns))} was laid out over the range of the "
+            "first fit's rows, and can't bend beyond it. With this update, "
+            f"{counted(batches.n_beyond + beyond.n_rows, 'row')} would lie there. Refit on all "
+            "the rows."
+        )
+    return beyond
