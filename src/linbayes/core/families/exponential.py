@@ -48,8 +48,11 @@ class ExponentialLaw:
     @property
     def noise(self) -> Vector:
         """The variance of a log about its own mean."""
-        own = np.diff(self.logs.mean_interval(2 * ndtr(1) - 1), axis=0)[0] / 2
-        return np.maximum(self._sd**2 - own**2, 0.0)
+        if (of_mean := getattr(self.logs, "of_mean", None)) is not None:
+            mean_sd = of_mean.std()  # with few groups, far more than its central interval shows
+        else:
+            mean_sd = np.diff(self.logs.mean_interval(2 * ndtr(1) - 1), axis=0)[0] / 2
+        return np.maximum(self._sd**2 - mean_sd**2, 0.0)
 
     def mean_interval(self, level: float) -> tuple[Vector, Vector]:
         """The log of the mean is the mean of the log plus half the noise variance."""

@@ -16,6 +16,7 @@ from linbayes.core.summaries.blocks import Block
 
 _RANGES, _DRAWS_IN_EACH = 48, 6
 _STEP = 1e-4
+_BEFORE_THE_END = np.linspace(0, 2.5, 26) ** 2  # in sds of a response on the scale of its link
 
 
 def information_roots(
@@ -41,6 +42,23 @@ def information_roots(
     return _from_chances(lambda own: _of_classes(family.means(own)), eta, steps)
 
 
+def roots_with_scale(predictor: Predictor, rows: Block, dispersion: float, watched: float) -> Array:
+    """Return the same roots for the linear predictor and the log of the dispersion together."""
+    family: Any = predictor.family.at(dispersion)
+    eta = predictor.eta(rows)
+    cuts = _cuts(family, eta, watched, lambda each: each[0])
+
+    def chances(moved: Matrix) -> Matrix:
+        moved_family = family.at(dispersion * np.exp(moved[1, 0]))
+        below = moved_family.cdf(cuts, np.repeat(moved[:1], len(cuts), axis=0))
+        return np.diff(below, axis=0, prepend=0.0, append=1.0)
+
+    steps = np.full((2, len(rows)), _STEP)
+    if family.link.linear:
+        steps[0] *= family.reach(eta)
+    return _from_chances(chances, np.vstack([eta, np.zeros(len(rows))]), steps)
+
+
 def _of_one(family: Any, eta: Matrix) -> Matrix:
     if isinstance(family, OnePredictor):
         return np.broadcast_to(family.information(eta), eta.shape)
@@ -52,17 +70,27 @@ def _of_classes(means: Matrix) -> Matrix:
     return np.vstack([1 - means, means]) if len(means) == 1 else means
 
 
-def _of_ranges(
-    family: Any, eta: Matrix, watched: float | None, own: Callable[[Array], Array]
-) -> Callable[[Matrix], Matrix]:
-    """A response tells almost all by which of many ranges it falls in, censored or not."""
+def _cuts(family: Any, eta: Matrix, watched: float | None, own: Callable[[Array], Array]) -> Matrix:
+    """Return, for each row, the cuts between many ranges of its response."""
     repeated = np.repeat(eta[:, None], _RANGES * _DRAWS_IN_EACH, axis=1)
     drawn = np.sort(family.simulated(own(repeated), np.random.default_rng(0)), axis=0)
     cuts = drawn[np.r_[0, 2, _DRAWS_IN_EACH : len(drawn) - 3 : _DRAWS_IN_EACH, -3, -1]]
     if family.response.high == 1:  # a share of exactly 1 is an outcome of its own
         cuts = np.minimum(cuts, 1 - 1e-12)
     if watched is not None:
-        cuts = np.vstack([np.minimum(cuts, watched), np.full(cuts.shape[1], watched)])
+        # Under heavy censoring few draws come so early, yet the events' times tell of the scale.
+        low, high = family.link(drawn[[len(drawn) // 6, -len(drawn) // 6]])
+        last = family.link(np.full(cuts.shape[1], watched))
+        early = family.link.inverse(last - _BEFORE_THE_END[:, None] * (high - low) / 2)
+        cuts = np.sort(np.minimum(np.vstack([cuts, early]), watched), axis=0)
+    return np.asarray(cuts)
+
+
+def _of_ranges(
+    family: Any, eta: Matrix, watched: float | None, own: Callable[[Array], Array]
+) -> Callable[[Matrix], Matrix]:
+    """A response tells almost all by which of many ranges it falls in, censored or not."""
+    cuts = _cuts(family, eta, watched, own)
 
     def chances(moved: Matrix) -> Matrix:
         below = family.cdf(cuts, own(np.repeat(moved[:, None], len(cuts), axis=1)))

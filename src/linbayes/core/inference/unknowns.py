@@ -11,13 +11,16 @@ import numpy as np
 
 from linbayes.core.decision.goals import Goal, Prospects
 from linbayes.core.families.ordinal import Ordinal
+from linbayes.core.fits.fit import Fit
 from linbayes.core.inference.averages import MeanResponse, Part
-from linbayes.core.inference.information import information_roots
+from linbayes.core.inference.information import information_roots, roots_with_scale
 from linbayes.core.integration.mixture import t_variance
 from linbayes.core.integration.rules import hermite
-from linbayes.core.linalg.arrays import Array, Mask, Matrix, Vector, capped_exp, row_squares
+from linbayes.core.linalg.arrays import Array, Mask, Matrix, Vector, capped_exp, or_one, row_squares
 from linbayes.core.posterior.components import VarianceComponents
+from linbayes.core.posterior.factored import Factored
 from linbayes.core.posterior.predictor import Predictor
+from linbayes.core.posterior.stacked import StackedPredictor
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
 
@@ -41,15 +44,49 @@ def touched(predictor: Predictor, rows: Block) -> Mask:
     return np.concatenate([np.ones(dense.size, bool), *whole_levels])
 
 
+def _scale_loadings(fit: Fit, predictor: Predictor, root: Matrix) -> Vector | None:
+    """Return how the log dispersion loads on the normals of this root, and then on one more.
+
+    The result is None where no single dispersion is learned.
+    """
+    posterior, size = predictor.posterior, predictor.centred.size
+    if isinstance(predictor, StackedPredictor):
+        return None
+    if (estimated := getattr(fit, "dispersion_root", None)) is not None:
+        covariance, variance = (
+            predictor.root[:, : len(estimated)] @ estimated,
+            estimated @ estimated,
+        )
+    elif predictor.classical or not isinstance(posterior, Factored):
+        return None
+    else:
+        logs = np.log(posterior.dispersions)
+        logs -= posterior.weights @ logs
+        covariance = (posterior.weights * logs) @ posterior.offsets.border[:, :size]
+        variance = posterior.weights @ logs**2
+    if not variance > 0:
+        return None
+    sds = or_one(np.sqrt(row_squares(root[:size])))
+    shared = np.linalg.lstsq(root[:size] / sds[:, None], covariance / sds, rcond=None)[0]
+    return np.append(shared, np.sqrt(max(variance - shared @ shared, 0.0)))
+
+
 @dataclass(frozen=True)
 class Unknowns:
     mean: MeanResponse
     root: Matrix  # the offsets of the flat vector, and then of any further normals, are root @ ξ
     spans: tuple[slice, ...]  # of ξ, for each of some independent sets of places
+    scale: Vector | None = None  # the log dispersion's loadings, where new rows are to teach it
 
     @staticmethod
-    def of(mean: MeanResponse, sets: Sequence[Mask], n_rows: int) -> Unknowns:
-        """The first set has the dense coefficients, and any further normals join it."""
+    def of(
+        mean: MeanResponse, sets: Sequence[Mask], n_rows: int, *, censored: Fit | None = None
+    ) -> Unknowns:
+        """The first set has the dense coefficients, and any further normals join it.
+
+        What censored rows tell of the coefficients is entangled with what they tell of the
+        dispersion, so that of a `censored` fit joins it too.
+        """
         predictor, extra = mean.predictor, mean.n_further
         size, count = len(predictor.mean), int(sum(own.sum() for own in sets))
         if count * max(size, n_rows, 8 * count) > MOST_CELLS:
@@ -67,8 +104,13 @@ class Unknowns:
         blocks[0] = np.hstack([blocks[0], np.eye(size + extra, extra, -size)])
         if not np.isfinite(root := np.hstack(blocks)).all():
             raise InputError("The model has seen too few rows for its errors to have a variance.")
+        scale = None if censored is None else _scale_loadings(censored, predictor, blocks[0])
+        if scale is not None:
+            blocks[0] = np.pad(blocks[0], ((0, 0), (0, 1)))
+            root = np.hstack(blocks)
+            scale = np.pad(scale, (0, root.shape[1] - len(scale)))
         edges = np.cumsum([0, *(own.shape[1] for own in blocks)])
-        return Unknowns(mean, root, tuple(map(slice, edges[:-1], edges[1:])))
+        return Unknowns(mean, root, tuple(map(slice, edges[:-1], edges[1:])), scale)
 
     @cached_property
     def components(self) -> VarianceComponents:
@@ -131,6 +173,9 @@ class Unknowns:
             events = weights @ -np.expm1(-capped_exp(logs))
             return (np.sqrt(events)[:, None] * loadings)[:, None]
         loadings = self._of_eta(rows).swapaxes(0, 1)
-        variances = row_squares(loadings[:, 0])
         predictor = self.mean.predictor
+        if self.scale is not None and watched is not None:
+            both = np.hstack([loadings, np.broadcast_to(self.scale, loadings.shape)])
+            return roots_with_scale(predictor, rows, self.dispersion, watched) @ both
+        variances = row_squares(loadings[:, 0])
         return information_roots(predictor, rows, variances, self.dispersion, watched) @ loadings

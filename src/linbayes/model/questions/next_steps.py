@@ -117,7 +117,9 @@ class _Study:
         scene.require_determined(rows.rows)
         sets = shared, used & ~shared & ~unnamed, used & ~shared & unnamed
         n_rows = max(len(rows), len(options or ()))
-        return _Study(scene, Unknowns.of(scene.mean, sets, n_rows), rows, options)
+        censored = state.fit if state.design.censored and not state.method.has_baseline else None
+        unknowns = Unknowns.of(scene.mean, sets, n_rows, censored=censored)
+        return _Study(scene, unknowns, rows, options)
 
     @property
     def _watched(self) -> float | None:

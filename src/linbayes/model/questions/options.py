@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+from scipy.interpolate import PchipInterpolator
 
 from linbayes.core.common.columns import Chunk, Kind, match_name
 from linbayes.core.common.labels import label_of
@@ -21,6 +22,7 @@ from linbayes.model.predicting import costs
 from linbayes.model.predicting.request import Request
 from linbayes.model.questions.averaging import counting
 from linbayes.model.questions.settings import Lever, Setting
+from linbayes.model.questions.spacing import spacing
 from linbayes.model.sampling import all_rows
 from linbayes.sources.frames import to_polars
 from linbayes.sources.reading import Reading
@@ -103,6 +105,7 @@ class Range:
     lever: Lever
     low: float
     high: float
+    spacing: PchipInterpolator | None  # from shares to values, where steps are uneven
 
     @staticmethod
     def of(request: Request, name: str, ends: Sequence[Any]) -> Range:
@@ -115,15 +118,25 @@ class Range:
                 f"The range of {name}, from {ends[0]} to {ends[1]}, is empty or has no end. Give "
                 "(low, high), or a list of values."
             )
-        return Range(lever, low, high)
+        return Range(lever, low, high, spacing(design, lever, low, high))
+
+    def _values(self, shares: Vector) -> Vector:
+        if self.spacing is None:
+            return self.low + shares * (self.high - self.low)
+        return np.asarray(self.spacing(shares))
 
     def at(self, shares: Vector, *, rounded: bool) -> pl.Series:
-        values = self.low + shares * (self.high - self.low)
-        if rounded:  # to what could be set on a dial
-            digits = 3 - math.floor(math.log10(self.high - self.low))
+        values = self._values(shares)
+        if rounded:  # to what could be set on a dial: a step of at most a thousandth of the way
+            widths = np.full(len(shares), self.high - self.low)
+            if self.spacing is not None:
+                up, down = np.minimum(shares + 1e-3, 1.0), np.maximum(shares - 1e-3, 0.0)
+                widths = (self._values(up) - self._values(down)) / (up - down)
+            digits = 3 - np.floor(np.log10(np.maximum(widths, 1e-300))).astype(int)
             if self.lever.kind == "date" and self.high - self.low >= 7:
-                digits = 0
-            values = np.clip(values.round(digits) + 0.0, self.low, self.high)
+                digits[:] = 0
+            values = np.array(list(map(round, values.tolist(), digits.tolist()))) + 0.0
+        values = np.clip(values, self.low, self.high)
         values = np.select([shares <= 0, shares >= 1], [self.low, self.high], values)
         if self.lever.kind != "date":
             return pl.Series(self.lever.name, values)

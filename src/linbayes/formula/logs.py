@@ -1,0 +1,27 @@
+"""Recognising a response that is written as a logarithm."""
+
+from __future__ import annotations
+
+from linbayes.formula.expressions import Node
+
+
+def logged_response(response: Node) -> tuple[str, float] | None:
+    """Return y's name and the shift, for log(y + shift) or for bounds that are both logged so."""
+    if response.op == "Surv":
+        return _logged(response.children[-2].bare)
+    if response.op != "between":
+        return _logged(response.bare)
+    lower, upper = (_logged(side.bare) for side in response.children)
+    if lower is None or upper is None or lower[1] != upper[1]:
+        return None
+    return lower if lower == upper else (f"the value from {lower[0]} to {upper[0]}", lower[1])
+
+
+def _logged(node: Node) -> tuple[str, float] | None:
+    if node.op != "log":
+        return None
+    inner = node.children[0].bare
+    parts = {part.bare.op: part.bare for part in inner.children}
+    if inner.op == "+" and "number" in parts and len(parts) == 2:
+        return next(v.name for op, v in parts.items() if op != "number"), parts["number"].value
+    return inner.name, 0.0
