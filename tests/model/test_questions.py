@@ -104,15 +104,17 @@ def test_the_expansion_for_tight_rows_is_as_good_as_draws(model, classes, monkey
 
 
 @pytest.mark.parametrize("model", ["logistic", "bayes-logistic"])
-@quick_and_long("repeats, low, high", (50, 0.85, 1.0), (500, 0.93, 0.97))
-def test_a_risk_difference_is_covered(model, repeats, low, high):
+@quick_and_long("repeats, level", (120, 0.8), (1000, 0.95))
+def test_a_risk_difference_is_covered(model, repeats, level):
     rng, covered = np.random.default_rng(0), []
     for _ in range(repeats):
         x, t = rng.normal(size=200), rng.random(200) < 0.5
         data = {"x": x, "t": t, "y": rng.random(200) < expit(x + 0.8 * t - 1)}
-        lower, upper = lb.fit("y ~ x + t", data, model).effects("t", data)["lower", "upper"].row(0)
+        effect = lb.fit("y ~ x + t", data, model).effects("t", data, level=level)
+        lower, upper = effect["lower", "upper"].row(0)
         covered.append(lower < np.mean(expit(x - 0.2) - expit(x - 1)) < upper)
-    assert low <= np.mean(covered) <= high
+    low, high = stats.binom.interval(0.99, repeats, level)
+    assert low <= sum(covered) <= high < repeats
 
 
 @every_case
