@@ -1,10 +1,12 @@
 """The code in the README, the manual and the examples runs."""
 
+import ast
 import inspect
 import re
 import runpy
 import shlex
 import typing
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import polars as pl
@@ -14,7 +16,7 @@ import linbayes as lb
 from tests.support import ROOT, run
 
 PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
-SHOWS_OUTPUT = ("tutorial.md", "README.md")
+SHOWS_OUTPUT = ("tutorial.md", "README.md", "README.zh.md")
 NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 CODE = re.compile(r"^```(python|sh|text)\n(.*?)^```", re.M | re.S)
 
@@ -28,6 +30,66 @@ def same_but_for_draws(printed, shown):
         assert abs(float(ours) - float(theirs)) <= max(2.01 * unit, 0.01 * float(theirs))
 
 
+def check_answer(answer, statement, comment):
+    """Check a table or a model, and the columns that a comment beside it promises."""
+    if isinstance(answer, lb.Model):
+        assert answer.stats["n_rows"] or "prior alone" in answer.summary(), statement
+        assert answer.stats.get("converged", True), statement
+        return True
+    if not isinstance(answer, pl.DataFrame):
+        return False
+    assert answer.height, statement
+    for column in answer.select(pl.selectors.float()):
+        assert column.drop_nulls().is_finite().all(), (statement, column.name)
+    if {"lower", "upper"} <= set(answer.columns):
+        assert (answer["lower"] <= answer["upper"]).all(ignore_nulls=True), statement
+        assert answer["lower"].count(), statement
+    promised = [part for part in comment.split(", ") if re.fullmatch(r"\w[\w.]*", part)]
+    assert set(promised) <= set(answer.columns), statement
+    return True
+
+
+def run_and_check(code, namespace):
+    """Run a block a statement at a time, and count the answers that were checked."""
+    n_checked, lines = 0, code.splitlines()
+    for node in ast.parse(code).body:
+        statement = ast.unparse(node)
+        if isinstance(node, ast.Expr):
+            answer = eval(statement, namespace)
+        else:
+            exec(statement, namespace)
+            targets = getattr(node, "targets", [])
+            answer = namespace.get(getattr(targets[0], "id", None)) if targets else None
+        comment = lines[node.end_lineno - 1].partition("  # ")[2]
+        if "pl.DataFrame(" not in statement:  # which makes the page's data
+            n_checked += check_answer(answer, statement, comment)
+    return n_checked
+
+
+def check_command(words):
+    """A command must write the file that it names, or else print its answer."""
+    result = run(*words)
+    if "-o" in words:
+        assert Path(words[words.index("-o") + 1]).stat().st_size, words
+    else:
+        assert result.output.strip(), words
+    return True
+
+
+def test_a_false_promise_on_a_page_is_caught():
+    code = "model = lb.fit('y ~ 1', {'y': [1.2, 2.5, 4.1]})\nmodel.coefficients()  # term, %s"
+    assert run_and_check(code % "estimate", {"lb": lb}) == 2
+    with pytest.raises(AssertionError):
+        run_and_check(code % "p_value", {"lb": lb})
+
+
+def test_the_demo_shows_no_negative_intake():
+    shown = run("demo").stdout
+    for title in "Predictions, with 95% intervals", "The order (action)":
+        numbers = NUMBER.findall(shown.partition(title)[2].split("\n\n")[0])
+        assert len(numbers) > 10 and min(map(float, numbers)) > 0
+
+
 @pytest.mark.parametrize(
     "page",
     [p for p in PAGES if re.search(r"```python|\nlinbayes ", p.read_text("utf-8"))],
@@ -36,18 +98,23 @@ def same_but_for_draws(printed, shown):
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     run("demo", "--save", ".")
-    namespace, commands = {}, []
+    namespace, n_checked = {}, 0
     for language, code in CODE.findall(page.read_text("utf-8")):
         if language == "python":
-            exec(code, namespace)
+            n_checked += run_and_check(code, namespace)
         elif language == "text" and page.name in SHOWS_OUTPUT:
             assert code in capsys.readouterr().out
         elif language == "text" and page.parent.name == "gallery":
             same_but_for_draws(capsys.readouterr().out, code)
         else:
             lines = (shlex.split(line, comments=True) for line in code.splitlines())
-            commands += [run(*words[1:]) for words in lines if words[:1] == ["linbayes"]]
-    assert namespace or commands
+            n_checked += sum(
+                check_command(words[1:]) for words in lines if words[:1] == ["linbayes"]
+            )
+    if page.name == "model-file.md":  # it reads a file without linbayes
+        assert re.search(r"intake ~ .*'term': 'Intercept', 'estimate': \d", capsys.readouterr().out)
+    else:
+        assert n_checked
 
 
 # By example: how many panels it draws, and patterns for the lesson that it must print.

@@ -61,13 +61,14 @@ def save_data(folder: str) -> list[str]:
 def _order_bamboo() -> None:
     click.echo("\n\n3. How much bamboo should be ordered for a panda that we have never fed?\n")
     with as_file(_BAMBOO) as path:
-        model = lb.fit("intake ~ sex + s(month) + (1 | panda)", path)
+        model = lb.fit("log(intake) ~ s(month) + (1 | panda)", path)
     click.echo(model.summary())
-    animals = {"panda": ["Lili", "new"] * 2, "sex": ["female"] * 4, "month": [6, 6, 9, 9]}
+    animals = {"panda": ["Lili", "new"] * 2, "month": [6, 6, 9, 9]}
     with warnings.catch_warnings(action="ignore", category=lb.DataWarning):  # that one is new
-        orders = model.predict(animals, loss=lb.UnitLoss(under=5, over=1), keep=["panda", "month"])
+        loss = lb.UnitLoss(under=5, over=1)
+        orders = model.predict(animals, loss=loss, units="original", keep=list(animals))
     _show(
-        "The order (action), if a kg too few costs 5 and a kg too many costs 1",
+        "The order (action) in kg, if a kg too few costs 5 and a kg too many costs 1",
         orders.select("panda", "month", "mean", "lower", "upper", "action", "risk"),
     )
 
@@ -75,7 +76,7 @@ def _order_bamboo() -> None:
 def run_demo() -> None:
     click.echo("1. How much bamboo (kg) does a giant panda eat in a night?\n")
     with as_file(_BAMBOO) as path:
-        model = lb.fit("intake ~ sex + age + month + I(month > 6)", path)
+        model = lb.fit("intake ~ sex + age + month + I(month > 6)", path, "bayes-gamma")
     click.echo(model.summary())
     animals = {"sex": ["female", "male"], "age": [10.5, 13.5], "month": [2, 11]}
     predicted = model.predict(animals, keep=list(animals))
