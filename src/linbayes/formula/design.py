@@ -22,6 +22,7 @@ from linbayes.formula import censoring, evaluate, trials
 from linbayes.formula.evaluate import Extent
 from linbayes.formula.expressions import CENSORED, GROUPINGS, SMOOTHS, Node
 from linbayes.formula.knots import Counts
+from linbayes.formula.logs import logged_response
 from linbayes.formula.parser import Formula, Product, Varying, parse
 from linbayes.formula.powers import recoding
 from linbayes.formula.survey import Wanted
@@ -84,14 +85,8 @@ class Design:
     @property
     def logged(self) -> tuple[str, float] | None:
         """Where the one response is log(y + shift): y's name, and the shift."""
-        node, *others = (response.bare for response in self.formula.responses)
-        if others or self.classes or node.op != "log":
-            return None
-        inner = node.children[0].bare
-        parts = {part.bare.op: part.bare for part in inner.children}
-        if inner.op == "+" and "number" in parts and len(parts) == 2:
-            return next(v.name for op, v in parts.items() if op != "number"), parts["number"].value
-        return inner.name, 0.0
+        response, *others = self.formula.responses
+        return None if others or self.classes else logged_response(response)
 
     @property
     def has_trials(self) -> bool:

@@ -23,7 +23,10 @@ class CensoredScores:
     runs: tuple[tuple[Any, ...], ...]
 
     @staticmethod
-    def of(law: Law, risk: Vector, rows: Block, times: Sequence[float]) -> CensoredScores:
+    def of(
+        law: Law, risk: Vector, rows: Block, times: Sequence[float], *, unlogged: bool = False
+    ) -> CensoredScores:
+        """Score the rows. With `unlogged`, the law is of a log, and densities are of its exp."""
         assert rows.bounds is not None
         entry, lasting = rows.bounds["entry"], np.zeros((len(rows), len(times)))
         for at, time in enumerate(times):
@@ -31,6 +34,8 @@ class CensoredScores:
         if times and (late := entry > 0).any():
             lasting[late] /= or_one(law.cdf_and_sf(np.maximum(entry, 0.0))[1][late, None])
         weight, logs = rows.weighted(np.ones(len(rows))), law.log_density(rows.bounds)
+        if unlogged:
+            logs = logs - np.where(is_exact(rows.bounds), rows.bounds["low"], 0.0)
         return CensoredScores(((rows.bounds, rows.stratum, weight, risk, logs, lasting),))
 
     def merge(self, other: CensoredScores) -> CensoredScores:

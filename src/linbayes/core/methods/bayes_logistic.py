@@ -172,7 +172,6 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
         if previous is None and not more_follow:
             notices += aliased_columns(moments, layout)
         if previous is not None:
-            notices += _order_notices(previous.class_weights, weights)
             weights, n_rows = weights + previous.class_weights, n_rows + previous.n_rows
             evidence += previous.stats["log_evidence"]
         if weights.sum() < min(n_rows, 3):
@@ -293,19 +292,6 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
             notices=(notice, *history.notices(mode.converged)),
             no_intervals=why,
         )
-
-
-def _order_notices(before: Vector, now: Vector) -> list[Notice]:
-    """A batch that lacks a class leaves a skewed posterior, which a Gaussian can't carry on."""
-    batches = np.array([before, now])
-    expected = np.outer(batches.sum(axis=1), batches.sum(axis=0)) / batches.sum()
-    if not (expected[batches == 0] >= 10).any():
-        return []
-    text = (
-        "The rows seem to come sorted by class, so this update may be far from a fit to all of "
-        "them. Refit, or shuffle the rows."
-    )
-    return [Notice("data", text)]
 
 
 def _carry_forward(

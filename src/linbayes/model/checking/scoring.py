@@ -115,7 +115,9 @@ class Tally:
         if block.bounds is not None:
             (law,) = forecast
             risk = law.eta if request.state.method.has_baseline else -law.eta
-            return Tally(len(block), censored=CensoredScores.of(law, risk, block, request.times))
+            unlogged = request.shift is not None
+            scores = CensoredScores.of(law, risk, block, request.times, unlogged=unlogged)
+            return Tally(len(block), censored=scores)
         laws, y, classes = request.in_units(forecast), block.y, None
         costs: tuple[Any, ...] = ()
         if request.shift is not None:

@@ -24,6 +24,7 @@ from linbayes.core.fits.regression import PenaltyPath, RegressionFit, ResponseFi
 from linbayes.core.fits.scaled import EventFit, ScaledFit
 from linbayes.core.fits.tuning import Scorecard, Tuning
 from linbayes.core.inference.check import PosteriorCheck
+from linbayes.core.inference.drift import Drift
 from linbayes.core.linalg.arrays import Matrix
 from linbayes.core.methods import registry
 from linbayes.core.posterior.conditionals import Conditionals
@@ -44,6 +45,7 @@ from linbayes.display.results import plain
 from linbayes.formula.design import Design
 from linbayes.formula.evaluate import Extent
 from linbayes.formula.weights import ErrorColumn
+from linbayes.model.batches import Batches
 from linbayes.model.file.posteriors import CROSS_PRODUCTS, IMPUTATIONS, MIXTURES, STRUCTURE
 from linbayes.model.file.shapes import (
     ARRAY,
@@ -399,6 +401,15 @@ _FIGURES = dict.fromkeys(
     ["pareto_k", "effective_draws", "log_evidence", "mean_shift", "sd_error"], NUMBER
 )
 _REACH = record("reach", Reach, low=NUMBER, high=NUMBER, far_below=NUMBER, far_above=NUMBER)
+_DRIFT = record("drift", Drift, gradient=ARRAY, strain=NUMBER, by_chance=NUMBER)
+_BATCHES = record(
+    "batches",
+    Batches,
+    sizes=listed(COUNT),
+    checksums=listed(COUNT),
+    n_beyond=COUNT,
+    drift=optional(_DRIFT),
+)
 _AVERAGE = record(
     "average_row",
     Average,
@@ -465,6 +476,7 @@ MODEL = record(
     missing=Key("missing", by_name(COUNT), False),
     reach=Key("reach", by_name(_REACH), False),
     average_row=Key("average", optional(_AVERAGE), False),
+    batches=Key("batches", _BATCHES, False),
     reading=Key("habits", _HABITS, False),
     imputation=Key("imputation", optional(_IMPUTATION), False),
     warnings=_NOTICES,

@@ -23,6 +23,7 @@ from linbayes.core.summaries.blocks import Source
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
 from linbayes.formula.weights import ErrorColumn
+from linbayes.model.batches import Batches
 from linbayes.model.fitting.aliasing import too_few_for_slopes
 from linbayes.model.fitting.events import require_events, with_baseline
 from linbayes.model.fitting.fillables import mostly_empty
@@ -170,6 +171,7 @@ def fit_plan(
         average,
         plan.table.habits(design.kinds),
         imputation,
+        Batches((seen.n_used,), (seen.checksum,)),
     )
 
 
