@@ -19,7 +19,7 @@ from linbayes.core.inference.lifetimes import Horizon
 from linbayes.core.inference.quantities import Quantity
 from linbayes.core.inference.stacked_means import mean_response
 from linbayes.core.linalg.arrays import Matrix, Vector
-from linbayes.core.summaries.bounds import Bounds, bounds_of, is_exact
+from linbayes.core.summaries.bounds import Bounds, bounds_of, is_exact, with_ties
 from linbayes.errors import InputError
 from linbayes.model.checking.scoring import labelled_rows
 from linbayes.model.fitted import Fitted, state_of
@@ -92,7 +92,7 @@ def survival(
 
 def _bounds(state: State, chunk: Chunk) -> Bounds:
     if (bounds := state.design.bounds(chunk)) is not None:
-        return bounds
+        return with_ties(bounds)
     times = state.design.response(chunk)[:, 0]
     return bounds_of(times, times)
 

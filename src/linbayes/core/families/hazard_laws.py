@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.families.piecewise import exposures
+from linbayes.core.families.piecewise import survived
 from linbayes.core.families.poisson import Poisson
 from linbayes.core.integration.mixture import Mixture, t_quantile
 from linbayes.core.integration.roots import rising_root
@@ -18,15 +18,18 @@ from linbayes.core.integration.rules import hermite
 from linbayes.core.linalg.arrays import (
     Array,
     Indices,
+    Mask,
     Matrix,
     Vector,
     capped_exp,
     log_sum_exp,
     row_squares,
 )
-from linbayes.core.summaries.bounds import Bounds, are_bounds, bounds_of, is_exact
+from linbayes.core.summaries.bounds import ROUNDING, Bounds, are_bounds, bounds_of, is_exact
+from linbayes.core.summaries.clock import Pieces
 
 _ALL_GONE = 1e-3  # a chance to outlast the last time that a cost may leave out
+_AT_MEDIAN = np.log(np.log(2))  # the log of the cumulative hazard
 _STEPS = 96  # of an integral over time
 
 
@@ -44,15 +47,18 @@ class HazardLaw(ABC):
         """The ends of the interval for the log of the hazard between two times."""
 
     @abstractmethod
-    def _first(self, miss: Callable[[Vector, Indices], Vector], since: Vector) -> Vector:
-        """The time after `since` at which a rising function reaches 0."""
+    def typical_interval(self, since: Vector, level: float) -> tuple[Vector, Vector]:
+        """Return the times at which the ends of the interval for survival pass a half."""
 
     @abstractmethod
     def quantile(self, probability: Any) -> Vector: ...
 
+    def _watched(self, time: Vector | float) -> Mask:
+        return np.less_equal(time, self.last * (1 + ROUNDING))
+
     def cdf_and_sf(self, y: Vector) -> tuple[Vector, Vector]:
         below, above = self._tails(y)
-        return np.where(y <= self.last, below, np.nan), np.where(y <= self.last, above, np.nan)
+        return np.where(self._watched(y), below, np.nan), np.where(self._watched(y), above, np.nan)
 
     @property
     def mean(self) -> Vector:
@@ -71,26 +77,15 @@ class HazardLaw(ABC):
         alive = np.where(since > 0, self.cdf_and_sf(since)[1], 1.0)
         return self.quantile(1 - alive / 2), self.std()
 
-    def typical_interval(self, since: Vector, level: float) -> tuple[Vector, Vector]:
-        """The times at which the ends of the interval for survival pass a half."""
-
-        def passing(end: int) -> Vector:
-            def miss(time: Vector, rows: Indices) -> Vector:
-                return self._log_hazard(since[rows], time, level, rows)[end] - np.log(np.log(2))
-
-            return self._first(miss, since)
-
-        return passing(1), passing(0)
-
     def survival_interval(self, time: float, since: Vector, level: float) -> tuple[Vector, Vector]:
         ends = self._log_hazard(since, np.full(len(since), time), level, np.arange(len(since)))
-        upper, lower = np.where(time <= self.last, np.exp(-capped_exp(ends)), np.nan)
+        upper, lower = np.where(self._watched(time), np.exp(-capped_exp(ends)), np.nan)
         return lower, upper
 
     def partial_expectations(self, amount: Vector) -> tuple[Vector, Vector]:
         """The second is unknown, unless next to no row outlasts the last time."""
         shares = (np.arange(_STEPS) + 0.5) / _STEPS
-        known = np.where(amount <= self.last, amount, np.nan)
+        known = np.where(self._watched(amount), amount, np.nan)
         start, rest = np.nan_to_num(known), self.last - np.nan_to_num(known)
         below = sum(self._tails(start * share)[0] for share in shares) * known / _STEPS
         above = sum(2 * share * self._tails(start + rest * share**2)[1] for share in shares)
@@ -107,9 +102,14 @@ class StepBaseline:
     variances: Vector  # of those, given the coefficients
     slopes: Matrix  # minus their derivatives in the coefficients
     last: float
+    rounding: float = 0.0  # the share by which a time may fall short of an event, and be tied to it
+
+    def passed(self, times: Vector) -> Indices:
+        """Return how many times of events come at or before each of these."""
+        return np.searchsorted(self.times, times * (1 + self.rounding), side="right")
 
     def at(self, times: Vector) -> tuple[Vector, Vector, Matrix]:
-        places = np.searchsorted(self.times, times, side="right")
+        places = self.passed(times)
         hazards, variances, slopes = self._padded
         return hazards[places], variances[places], slopes[places]
 
@@ -153,8 +153,18 @@ class CoxLaw(HazardLaw):
             found[:, at] = self.eta[rows[at]] + np.log(hazard) + np.outer([-z, z], sd)
         return found
 
-    def _first(self, miss: Callable[[Vector, Indices], Vector], since: Vector) -> Vector:
-        found = np.full(len(since), np.nan)
+    def typical_interval(self, since: Vector, level: float) -> tuple[Vector, Vector]:
+        def passing(end: int) -> Vector:
+            def miss(time: Vector, rows: Indices) -> Vector:
+                return self._log_hazard(since[rows], time, level, rows)[end] - _AT_MEDIAN
+
+            return self._first(miss)
+
+        return passing(1), passing(0)
+
+    def _first(self, miss: Callable[[Vector, Indices], Vector]) -> Vector:
+        """Return the first time of an event at which a rising function reaches 0."""
+        found = np.full(len(self.eta), np.nan)
         for stratum, rows in _by_stratum(self.strata):
             times = np.append(self.baselines[stratum].times, np.nan)
             low, high = np.zeros(len(rows), np.intp), np.full(len(rows), len(times) - 1)
@@ -179,20 +189,31 @@ class CoxLaw(HazardLaw):
 
 @dataclass(frozen=True)
 class PiecewiseLaw(HazardLaw):
-    """In each component, the log of a cumulative hazard is taken as Gaussian."""
+    """In each component, the log of a cumulative hazard is taken as Gaussian.
+
+    It works in readings of the baseline's clock, in which the cumulative hazard is continuous.
+    """
 
     eta: Vector
     last: Vector
     spread: Mixture  # of η
-    breaks: Vector
+    pieces: Pieces
     strata: Indices
     means: Array  # of the pieces' constants: (components, strata, pieces)
     among: Array  # their covariances: (components, strata, pieces, pieces)
     mixed: Array  # and those with each row's η: (components, rows, pieces)
 
-    def _moments(self, since: Vector, time: Vector, rows: Indices) -> tuple[Matrix, Matrix, Array]:
-        """Of the log of the hazard between two times, and its covariance with each piece's own."""
-        strata, spent = self.strata[rows], exposures(self.breaks, since, time)
+    def _read(self, time: Vector, rows: Indices | slice = slice(None)) -> Vector:
+        return self.pieces.clock.read(time, self.strata[rows])
+
+    def _start(self, since: Vector, rows: Indices | slice = slice(None)) -> Vector:
+        """Return the reading at `since`, where 0 comes before any event at time 0."""
+        return np.where(since > 0, self._read(since, rows), 0.0)
+
+    def _moments(self, start: Vector, stop: Vector, rows: Indices) -> tuple[Matrix, Matrix, Array]:
+        """Of the log hazard between two readings, and its covariance with each piece's own."""
+        strata = self.strata[rows]
+        spent = np.ascontiguousarray(self.pieces.exposures(start, stop, strata))
         shares = np.exp(self.means)[:, strata] * spent
         totals = np.maximum(shares.sum(axis=2), 1e-300)
         shares /= totals[:, :, None]
@@ -208,8 +229,8 @@ class PiecewiseLaw(HazardLaw):
         with_pieces += mixed + (shared + with_eta)[:, :, None]
         return means, np.maximum(shared + own + 2 * with_eta, 0.0), with_pieces
 
-    def _below(self, time: Vector, rows: Indices) -> tuple[Vector, Vector]:
-        means, variances, _ = self._moments(np.zeros(len(rows)), time, rows)
+    def _below(self, reading: Vector, rows: Indices) -> tuple[Vector, Vector]:
+        means, variances, _ = self._moments(np.zeros(len(rows)), reading, rows)
         tails = np.empty((2, *means.shape))
         for n, at in (9, variances < 0.3), (48, ~(variances < 0.3)):
             nodes, weights = hermite(n)
@@ -219,18 +240,34 @@ class PiecewiseLaw(HazardLaw):
         return below, above
 
     def _tails(self, time: Vector) -> tuple[Vector, Vector]:
-        return self._below(time, np.arange(len(time)))
+        return self._below(self._read(time), np.arange(len(time)))
 
     def _log_hazard(self, since: Vector, time: Vector, level: float, rows: Indices) -> Matrix:
-        means, variances, _ = self._moments(since, time, rows)
+        return self._interval(self._start(since, rows), self._read(time, rows), level, rows)
+
+    def _interval(self, start: Vector, stop: Vector, level: float, rows: Indices) -> Matrix:
+        means, variances, _ = self._moments(start, stop, rows)
         centre = self.spread.weights @ means
         found = Mixture(self.spread.weights, (means - centre).T, variances.T, np.inf)
         return np.array(found.interval(level, centre))
 
+    def typical_interval(self, since: Vector, level: float) -> tuple[Vector, Vector]:
+        start = self._start(since)
+
+        def passing(end: int) -> Vector:
+            def miss(reading: Vector, rows: Indices) -> Vector:
+                return self._interval(start[rows], reading, level, rows)[end] - _AT_MEDIAN
+
+            return self._first(miss, start)
+
+        return passing(1), passing(0)
+
     def _first(self, miss: Callable[[Vector, Indices], Vector], since: Vector) -> Vector:
-        found, rows = np.full(len(since), np.nan), np.flatnonzero(since < self.last)
-        rows = rows[miss(self.last[rows], rows) >= 0]
-        start, length = since[rows], (self.last - since)[rows]
+        """Return the time at which a rising function of the readings after `since` reaches 0."""
+        last = self._read(self.last)
+        found, rows = np.full(len(since), np.nan), np.flatnonzero(since < last)
+        rows = rows[miss(last[rows], rows) >= 0]
+        start, length = since[rows], (last - since)[rows]
 
         def in_logs(z: Vector, at: Indices) -> Vector:
             return miss(start[at] + length[at] * np.exp(np.clip(z, -600.0, 5.0)), rows[at])
@@ -238,14 +275,14 @@ class PiecewiseLaw(HazardLaw):
         found[rows] = start + length * np.exp(
             np.minimum(rising_root(in_logs, np.full(len(rows), -1.0)), 0.0)
         )
-        return found
+        return self.pieces.clock.time_at(found, self.strata)
 
     def quantile(self, probability: Any) -> Vector:
         with np.errstate(divide="ignore"):
             target = np.broadcast_to(np.log(-np.log1p(-probability)), len(self.eta))
 
-        def miss(time: Vector, rows: Indices) -> Vector:
-            below, above = self._below(time, rows)
+        def miss(reading: Vector, rows: Indices) -> Vector:
+            below, above = self._below(reading, rows)
             hazard = np.where(
                 below < 0.5, -np.log1p(-np.minimum(below, 0.5)), -np.log(above + 1e-300)
             )
@@ -256,12 +293,20 @@ class PiecewiseLaw(HazardLaw):
     def log_density(self, y: Bounds) -> Vector:
         """Past the last time, the last piece goes on, so that every row has a score."""
         y = y if are_bounds(y) else bounds_of(y, y)
-        rows, seen, pieces = np.arange(len(y)), is_exact(y), np.searchsorted(self.breaks, y["low"])
-        means, variances, with_pieces = self._moments(y["entry"], y["low"], rows)
+        rows, pieces = np.arange(len(y)), self.pieces.of_events(y["low"])
+        start, stop, lengths = survived(self.pieces, y, self.strata)
+        seen = is_exact(y) & (lengths == 0)
+        means, variances, with_pieces = self._moments(start, stop, rows)
         # An event multiplies the chance of lasting by the hazard, which tilts the Gaussian.
         shared, mixed = self.spread.squares.T, self.mixed[:, rows, pieces]
         own = shared + 2 * mixed + self.among[:, self.strata, pieces, pieces]
         log_hazard = self.eta + self.spread.offsets.T + self.means[:, self.strata, pieces] + own / 2
         tilt = with_pieces[:, rows, pieces]
         lasting = Poisson().tilted(np.zeros(len(y)), means + seen * tilt, variances, 1.0)[0]
+        if len(at := np.flatnonzero(lengths)):
+            # An event within a step has the chance of reaching it, less that of outlasting it.
+            means, variances, _ = self._moments(start[at], (stop + lengths)[at], at)
+            outlasting = Poisson().tilted(np.zeros(len(at)), means, variances, 1.0)[0]
+            chances = -np.expm1(np.minimum(outlasting - lasting[:, at], -1e-12))
+            lasting[:, at] += np.log(chances / lengths[at])
         return log_sum_exp((lasting + seen * log_hazard).T + np.log(self.spread.weights))

@@ -9,12 +9,14 @@ import numpy as np
 
 from linbayes.core.families.family import Law
 from linbayes.core.families.hazard_laws import CoxLaw, PiecewiseLaw, StepBaseline
-from linbayes.core.families.piecewise import Hazard, exposures
+from linbayes.core.families.piecewise import Hazard, event_terms, survived
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, capped_exp, dense, or_one
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.summaries.blocks import Block
+from linbayes.core.summaries.bounds import is_exact
+from linbayes.core.summaries.clock import Clock, Pieces
 from linbayes.core.summaries.cross import Coefficients
 from linbayes.core.summaries.risk_sets import RowGradients
 
@@ -42,12 +44,15 @@ class CoxFit(RegressionFit):
         for stratum in np.unique(rows.stratum):
             own, at = self.baselines[stratum], rows.stratum == stratum
             steps = np.append(0.0, _steps(own, gap))
-            entry, end = (
-                np.searchsorted(own.times, rows.bounds[key][at], "right")
-                for key in ("entry", "low")
-            )
+            entry, end = (own.passed(rows.bounds[key][at]) for key in ("entry", "low"))
             found[at] = np.maximum(steps[end] - steps[entry], 0.0)
         return found
+
+    def log_likelihood(self, rows: Block, eta: Matrix, coefficients: Matrix) -> Matrix:
+        """Return each row's log likelihood by draw, without the baseline at its event."""
+        assert rows.bounds is not None
+        baselines = np.column_stack([self.baseline_over(rows, draw) for draw in coefficients])
+        return is_exact(rows.bounds)[:, None] * eta - baselines * capped_exp(eta)
 
     def times_at(self, strata: Indices, hazards: Matrix, coefficients: Matrix) -> Matrix:
         """By row and draw: when the baseline's cumulative hazard reaches these. NaN if never."""
@@ -93,7 +98,12 @@ class PiecewiseFit(ScaledFit):
 
     breaks: Vector
     last_times: Vector  # by stratum
+    clock: Clock = field(default_factory=Clock)
     family: Any = field(default_factory=Hazard)
+
+    @property
+    def pieces(self) -> Pieces:
+        return Pieces(self.breaks, self.clock)
 
     @property
     def width(self) -> int:
@@ -105,10 +115,18 @@ class PiecewiseFit(ScaledFit):
         size, count = len(self.centre) + 1, len(self.last_times) * (len(self.breaks) + 1)
         return np.arange(size - count, size).reshape(len(self.last_times), -1)
 
-    def baseline_over(self, rows: Block, coefficients: Vector) -> Vector:
+    def log_likelihood(self, rows: Block, eta: Matrix, coefficients: Matrix) -> Matrix:
+        """Return each row's log likelihood by draw."""
         assert rows.bounds is not None
-        spent = exposures(self.breaks, rows.bounds["entry"], rows.bounds["low"])
-        return (spent * capped_exp(coefficients[self.places])[rows.stratum]).sum(axis=1)
+        pieces, strata = self.pieces, rows.stratum
+        start, stop, lengths = survived(pieces, rows.bounds, strata)
+        spent, baselines = pieces.exposures(start, stop, strata), np.empty_like(eta)
+        for stratum in np.unique(strata):
+            rates = capped_exp(coefficients[:, self.places[stratum]])
+            baselines[strata == stratum] = spent[strata == stratum] @ rates.T
+        places = self.places[strata, pieces.of_events(rows.bounds["low"])]
+        at_event = event_terms(eta + coefficients[:, places].T, lengths[:, None])[0]
+        return is_exact(rows.bounds)[:, None] * at_event - baselines * capped_exp(eta)
 
     def laws(self, rows: Block, *, pooled: bool = False) -> list[Law]:
         posterior, places, strata = self.posterior, self.places, rows.stratum
@@ -124,7 +142,7 @@ class PiecewiseFit(ScaledFit):
             ].swapaxes(1, 2)
         parts = nodes.mean.border[:, places], roots @ roots.swapaxes(2, 3), mixed
         eta, spread = self.linear_predictor(rows, 0), posterior.of_rows(rows, self.centre)
-        return [PiecewiseLaw(eta, self.last_times[strata], spread, self.breaks, strata, *parts)]
+        return [PiecewiseLaw(eta, self.last_times[strata], spread, self.pieces, strata, *parts)]
 
     def predict(self, rows: Block) -> Matrix:
         return self.linear_predictor(rows, 0)[:, None]
@@ -134,12 +152,13 @@ class PiecewiseFit(ScaledFit):
         return self.times_at(rows.stratum, np.log(2) * capped_exp(-eta), effects.border)
 
     def times_at(self, strata: Indices, hazards: Matrix, coefficients: Matrix) -> Matrix:
-        edges = np.concatenate([[0.0], self.breaks, [self.last_times.max()]])
-        found = np.empty_like(hazards)
+        pieces, times = self.pieces, np.empty_like(hazards)
         for stratum in np.unique(strata):
+            last = self.clock.read(self.last_times[[stratum]], np.array([stratum]))
+            edges, at = np.minimum(pieces.edges(stratum), last), strata == stratum
             rates = capped_exp(coefficients[:, self.places[stratum]])
-            totals = rates @ exposures(self.breaks, 0 * edges, edges).T
-            at = strata == stratum
+            totals = np.pad((rates * np.diff(edges)).cumsum(axis=1), ((0, 0), (1, 0)))
             for draw, wanted in enumerate(hazards[at].T):
-                found[at, draw] = np.interp(wanted, totals[draw], edges, right=np.nan)
-        return np.where(found <= self.last_times[strata, None], found, np.nan)
+                times[at, draw] = np.interp(wanted, totals[draw], edges, right=np.nan)
+        by_draw = np.repeat(strata, times.shape[1])
+        return self.clock.time_at(times.ravel(), by_draw).reshape(times.shape)

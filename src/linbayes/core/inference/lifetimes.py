@@ -16,7 +16,6 @@ import numpy as np
 
 from linbayes.core.families.accelerated import Accelerated
 from linbayes.core.families.links import LOG, LOGIT, Link
-from linbayes.core.families.piecewise import exposures
 from linbayes.core.fits.hazards import CoxFit, PiecewiseFit
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.averages import MeanResponse, Part, Totals
@@ -25,6 +24,7 @@ from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp, or_on
 from linbayes.core.linalg.stacks import by_level
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.predictor import Predictor
+from linbayes.core.summaries.bounds import ROUNDING
 from linbayes.errors import InputError
 
 _NODES, _MOST_STEPS = 32, 256  # of an integral over time, for a smooth curve and for one in steps
@@ -116,11 +116,17 @@ def _curves(
     times, weights = horizon.rule()
     if isinstance(fit, PiecewiseFit):
         assert draws is not None
-        spent, mean = exposures(fit.breaks, 0 * times, times), predictor.mean[fit.places]
+        if horizon.within is not None and not fit.clock.is_plain:
+            times, weights = fit.clock.quadrature(horizon.within)
+        mean = predictor.mean[fit.places]
+        strata = np.repeat(np.arange(len(mean)), len(times))
+        readings = fit.clock.read(np.tile(times, len(mean)), strata)
+        spent = fit.pieces.exposures(0 * readings, readings, strata)
+        spent = spent.reshape(len(mean), len(times), -1)
         drawn = _log(spent @ capped_exp(mean[:, :, None] + draws[fit.places]))
         parts = np.exp(mean)[:, None] * spent
         totals = parts.sum(axis=2)
-        slopes = (parts / totals[:, :, None]) @ np.eye(predictor.centred.size)[fit.places]
+        slopes = (parts / or_one(totals)[:, :, None]) @ np.eye(predictor.centred.size)[fit.places]
         return Curves(
             _proportional, np.tile(weights, (len(mean), 1)), _log(totals), slopes, draws=drawn
         )
@@ -189,7 +195,7 @@ class MeanLifetime(MeanResponse):
     def _require_watched(self, part: Part) -> None:
         if self.last_times is None:
             return
-        if (last := self.last_times[part.rows.stratum].min()) < self.reach:
+        if (last := self.last_times[part.rows.stratum].min()) * (1 + ROUNDING) < self.reach:
             raise InputError(
                 f"No row{' of some stratum' if len(self.last_times) > 1 else ''} was watched "
                 f"for longer than {max(last, 0):g}, so nothing is known at {self.reach:g}."

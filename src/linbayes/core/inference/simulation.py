@@ -21,7 +21,6 @@ from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.posterior.stacked import StackedPredictor
 from linbayes.core.summaries.blocks import Block
-from linbayes.core.summaries.bounds import is_exact
 
 
 @dataclass(frozen=True)
@@ -97,12 +96,7 @@ class Simulation:
         """Of each row's response, by draw. Cox's lacks the baseline at an event."""
         eta, y = self.eta(rows), rows.y
         if isinstance(fit, CoxFit | PiecewiseFit):
-            drawn, log_hazards = self.coefficients, eta[0]
-            baselines = np.column_stack([fit.baseline_over(rows, own) for own in drawn])
-            if isinstance(fit, PiecewiseFit):
-                places = fit.places[rows.stratum, np.searchsorted(fit.breaks, y["low"])]
-                log_hazards = eta[0] + drawn[:, places].T
-            return is_exact(y)[:, None] * log_hazards - baselines * capped_exp(eta[0])
+            return fit.log_likelihood(rows, eta[0], self.coefficients)
         if isinstance(family := self.predictor.family, Ordinal):
             return np.log(np.maximum(self.chances(rows)[y, np.arange(len(y))], 1e-300))
         dispersions = self.components.dispersions[:, None] / self.predictor.precision(rows)

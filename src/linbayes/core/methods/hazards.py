@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 from scipy.special import chdtrc
@@ -21,6 +21,12 @@ from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.latent.shifted import ShiftedDesign
 from linbayes.core.linalg.arrays import Matrix, Vector, dense
 from linbayes.core.linalg.factor import damped_cholesky, invert, solve_gram
+from linbayes.core.methods.baseline import (
+    PieceTotals,
+    baseline_clock,
+    require_one_stretch,
+    with_random_walk,
+)
 from linbayes.core.methods.laplace import likelihood_statistics, require_finite
 from linbayes.core.methods.latent import (
     WAYS,
@@ -35,12 +41,13 @@ from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.stated import Prior, names_a_power
 from linbayes.core.solvers.problem import Problem
 from linbayes.core.summaries.blocks import Block, Source
-from linbayes.core.summaries.bounds import is_exact
+from linbayes.core.summaries.bounds import ROUNDING
+from linbayes.core.summaries.clock import Clock, Pieces
 from linbayes.core.summaries.concordance import concordance
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.risk_sets import RiskSets, RiskSums
 from linbayes.engine.parts import LocalParts
-from linbayes.errors import InputError, quoted
+from linbayes.errors import InputError, listing, quoted
 
 MOST_CELLS = 50_000_000  # rows x (columns + 5), which cox holds in memory
 _MOST_STEPS = 60
@@ -199,7 +206,9 @@ def _baselines(sums: RiskSums, to_columns: Matrix, last_times: Vector) -> tuple[
     steps = np.vstack([sums.efron(0, 1), sums.efron(0, 2), to_columns.T @ sums.means(0, 1)])
     parts = np.split(times.running(steps), times.edges[1:-1], axis=1)
     each = zip(times.times, parts, last_times.tolist(), strict=True)
-    return tuple(StepBaseline(own, part[0], part[1], part[2:].T, last) for own, part, last in each)
+    return tuple(
+        StepBaseline(own, part[0], part[1], part[2:].T, last, ROUNDING) for own, part, last in each
+    )
 
 
 @dataclass(frozen=True)
@@ -222,34 +231,29 @@ class BayesHazard(HazardMethod):
         return [
             *super().describe(fit, layout),
             f"The baseline is level in each of {pieces} spans, and a random walk across them.",
+            *_clock_sentences(cast(PiecewiseFit, fit).clock, layout),
             prior_sentence(self.prior),
             *scale_sentences(layout),
             f"The posterior is given by {WAYS[fit.method]}.",
         ]
 
-    def _model(self, source: Source) -> LatentModel:
+    def _model(self, source: Source, pieces: Pieces) -> LatentModel:
         layout = source.layout
         if self.prior is not None and "Intercept" in self.prior.terms:
             raise InputError(
                 "bayes-hazard has a baseline hazard, and no Intercept to take a prior."
             )
-        events, spent = source.total(partial(_by_stratum, len(layout.strata) or 1))
+        totals = PieceTotals.of(source, pieces)
+        events = totals.events.sum(axis=1)
         for at in np.flatnonzero(events == 0) if layout.strata else ():
             raise InputError(
                 f"The stratum {quoted(layout.strata[at])} has no events, so its hazard has no "
                 "estimate above 0. Join it to another."
             )
-        family = Hazard(layout.breaks or (), events.sum() / (spent or 1.0))
+        require_one_stretch(pieces, totals, _last_times(source))
+        family = Hazard(pieces, events.sum() / (totals.exposure.sum() or 1.0))
         prior = default_prior(family, layout, summarise_columns(source), self.prior, source.sparse)
-        n_pieces, n_strata = family.n_predictors, len(events)
-        steps = np.tri(n_pieces, n_pieces - 1, -1) / math.sqrt(n_pieces)
-        walks = np.kron(np.eye(n_strata), steps - steps.mean(axis=0))
-        # The first stratum's level is the intercept.
-        levels = np.kron(np.eye(n_strata), np.ones((n_pieces, 1)))[:, 1:]
-        before = (layout.constants.start + 1, 0), (0, 0)
-        dense_prior = prior.dense.after(np.pad(walks, before), 1.0, "baseline").after(
-            np.pad(levels, before), 0.0
-        )
+        dense_prior = with_random_walk(prior, totals)
         designs = partial(ShiftedDesign, family=family, columns=layout.constants, independent=True)
         return LatentModel.under(
             family, source, [replace(prior, dense=dense_prior)], "corrected", designs
@@ -259,21 +263,33 @@ class BayesHazard(HazardMethod):
         if previous is not None:
             raise refuse_update(self.name, "the baseline's scale is")
         counts = count_events(source := source.kept())
-        fit = self._model(source).fit().with_statistics([counts])
-        own = {"breaks": np.array(source.layout.breaks), "last_times": _last_times(source)}
+        pieces = Pieces(np.array(source.layout.breaks), baseline_clock(source))
+        fit = self._model(source, pieces).fit().with_statistics([counts])
+        own = {"breaks": pieces.breaks, "clock": pieces.clock, "last_times": _last_times(source)}
         return as_kind(PiecewiseFit, fit, family=Hazard(), **own)
 
     def check(
         self, fit: RegressionFit, source: Source, draws: int, seed: int | None
     ) -> PosteriorCheck:
-        return self._model(source.kept()).check(fit, draws, seed)
+        return self._model(source.kept(), cast(PiecewiseFit, fit).pieces).check(fit, draws, seed)
 
 
-def _by_stratum(n_strata: int, block: Block) -> tuple[Vector, float]:
-    """The events in each, and the time at risk in all."""
-    assert block.bounds is not None
-    events = np.bincount(
-        block.stratum, block.weighted(is_exact(block.bounds).astype(float)), n_strata
-    )
-    spans = block.bounds["low"] - np.maximum(block.bounds["entry"], 0.0)
-    return np.asarray(events, float), float(block.weighted(spans).sum())
+def _clock_sentences(clock: Clock, layout: Layout) -> list[str]:
+    sentences = []
+    if not clock.continuous:
+        sentences.append(
+            "The times are whole periods, so an event is taken to have come within its period, as "
+            "in a complementary log-log model."
+        )
+    elif len(clock.steps):
+        times = listing([f"{time:g}" for time in clock.steps])
+        sentences.append(f"Many events are tied at {times}, where the curves drop at once.")
+    starts, stops = clock.unwatched[:, 1:].T
+    if (starts < 0).any():
+        where = " in each stratum" if layout.strata else f", at {stops[0]:g}"
+        sentences.append(f"Chances and times are given survival to the first entry{where}.")
+    if gaps := [f"{start:g} to {stop:g}" for _, start, stop in clock.unwatched[starts >= 0]]:
+        sentences.append(
+            f"No row was at risk from {listing(gaps)}, so chances are given survival through that."
+        )
+    return sentences

@@ -7,13 +7,16 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from linbayes.core.linalg.arrays import Array, Mask, Vector
+from linbayes.core.linalg.arrays import Array, Indices, Mask, Vector
 
 Bounds: TypeAlias = NDArray[Any]
 """A response is above `low` and at most `high`, or equal to both. It was seen as it passed `entry`.
 
 An open side is infinite, and so is the entry of a row that was watched from the start.
 """
+
+ROUNDING = 2.0**-26
+"""Times that differ by less than this share are tied. It is the tolerance of R's `coxph`."""
 
 _RECORD = np.dtype([("low", np.float64), ("high", np.float64), ("entry", np.float64)])
 
@@ -36,6 +39,25 @@ def midpoints(bounds: Bounds) -> Array:
     """A row's finite end, where the other is open."""
     low, high = bounds["low"], bounds["high"]
     return (np.where(np.isinf(low), high, low) + np.where(np.isinf(high), low, high)) / 2
+
+
+def starts_of_ties(times: Vector) -> Indices:
+    """Return where each run begins, among sorted times, of those that differ only by rounding."""
+    return np.flatnonzero(np.diff(times, prepend=-np.inf) > ROUNDING * np.abs(times))
+
+
+def with_ties(bounds: Bounds) -> Bounds:
+    """Return the bounds with values that differ only by rounding set to the least of them."""
+    values = np.array([bounds["low"], bounds["high"], bounds["entry"]])
+    finite = np.isfinite(values)
+    distinct = np.unique(values[finite])
+    least = distinct[starts_of_ties(distinct)]
+    if len(least) == len(distinct):
+        return bounds
+    values[finite] = least[np.searchsorted(least, values[finite], side="right") - 1]
+    low, high, entry = values
+    # A span that is shorter than the rounding still begins before it ends.
+    return bounds_of(low, high, np.minimum(entry, np.nextafter(low, -np.inf)))
 
 
 def less(bounds: Bounds, offset: Vector) -> Bounds:

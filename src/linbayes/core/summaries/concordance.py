@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from linbayes.core.linalg.arrays import Indices, Vector
-from linbayes.core.summaries.bounds import Bounds, is_exact
+from linbayes.core.summaries.bounds import Bounds, is_exact, with_ties
 
 
 def concordance(risk: Vector, bounds: Bounds, strata: Indices, weight: Vector) -> float:
@@ -15,6 +15,7 @@ def concordance(risk: Vector, bounds: Bounds, strata: Indices, weight: Vector) -
 
     A tie in risk counts as a half.
     """
+    bounds = with_ties(bounds)
     exact, rows = is_exact(bounds), np.arange(len(risk))
     late, banded = rows[np.isfinite(bounds["entry"])], rows[~exact & np.isfinite(bounds["high"])]
     # A row that enters late is one that was always at risk, less one that left at its entry.

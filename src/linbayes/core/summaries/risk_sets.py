@@ -1,6 +1,7 @@
 """Cox's partial likelihood with Efron's ties, from sums over the rows at risk at each event.
 
-A weight is a count, so an event of weight 2 is two tied events.
+A weight is a count, so an event of weight 2 is two tied events. Times that differ only by
+rounding are tied too.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import numpy as np
 
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, capped_exp
 from linbayes.core.linalg.stacks import by_level
-from linbayes.core.summaries.bounds import Bounds, is_exact
+from linbayes.core.summaries.bounds import ROUNDING, Bounds, is_exact, starts_of_ties
 
 _MOST_TERMS = 2**22  # past which a long run of ties is summed by the midpoint rule
 
@@ -29,6 +30,7 @@ class EventTimes:
 
     def passed(self, times: Vector, strata: Indices) -> Indices:
         """How many of them come at or before each time, with those of earlier strata."""
+        times = times * (1 + ROUNDING)
         if len(self.times) == 1:
             return np.searchsorted(self.times[0], times, side="right")
         found, order = np.empty(len(times), np.intp), np.argsort(strata, kind="stable")
@@ -63,7 +65,13 @@ class Spans:
 
         late = np.isfinite(bounds["entry"]).any()
         before = within_stratum(bounds["entry"]) if late else np.zeros(0, np.intp)
-        return Spans(before, within_stratum(bounds["low"]), np.flatnonzero(is_exact(bounds)))
+        last, events = within_stratum(bounds["low"]), np.flatnonzero(is_exact(bounds))
+        if late:  # a span that is shorter than the rounding is still at risk of its own event
+            brief = events[(before[events] == last[events]) & (last[events] > 0)]
+            before[brief] = np.where(
+                last[brief] - 1 > times.edges[strata[brief]], last[brief] - 1, 0
+            )
+        return Spans(before, last, events)
 
     def over(self, running: Array) -> Array:
         """For each row, the sum over its span, from running totals on the last axis."""
@@ -90,7 +98,7 @@ class RiskSets:
         runs = np.split(
             bounds["low"][order], np.searchsorted(strata[order], np.arange(1, n_strata))
         )
-        times = EventTimes(tuple(map(np.unique, runs)))
+        times = EventTimes(tuple(run[starts_of_ties(run)] for run in map(np.unique, runs)))
         spans, size = Spans.of(times, bounds, strata), times.edges[-1]
         places, own = spans.last[seen] - 1, weight[seen]
         totals = np.bincount(places, own, size)

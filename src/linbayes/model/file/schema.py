@@ -32,6 +32,7 @@ from linbayes.core.posterior.scales import Scales
 from linbayes.core.posterior.shared_basis import NullSpace, SharedBasis
 from linbayes.core.priors.stated import NormalInverseGamma, Prior
 from linbayes.core.summaries.average import Average
+from linbayes.core.summaries.clock import Clock
 from linbayes.core.summaries.fingerprints import Fingerprints
 from linbayes.core.summaries.level_sums import ColumnSummary, LevelSums
 from linbayes.core.summaries.levels import LevelMoments
@@ -326,6 +327,11 @@ _PIECEWISE = record(
     scales=_SCALES,
     breaks=ARRAY,
     last_times=ARRAY,
+    clock=Key(
+        "clock",
+        record("clock", Clock, steps=ARRAY, lengths=ARRAY, continuous=FLAG, unwatched=ARRAY),
+        False,
+    ),
 )
 _BASELINE = record(
     "baseline",
@@ -335,6 +341,7 @@ _BASELINE = record(
     variances=ARRAY,
     slopes=ARRAY,
     last_time=Key("last", NUMBER),
+    rounding=Key("rounding", NUMBER, False),
 )
 _COX = record("cox", CoxFit, **_ANY_REGRESSION, baselines=listed(_BASELINE))
 _LOGISTIC = record(

@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 import math
+import zlib
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
+from linbayes.core.common.columns import Categories, Chunk
 from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.methods.method import Method
 from linbayes.core.summaries.blocks import add_each
 from linbayes.core.summaries.bounds import is_exact
+from linbayes.core.summaries.event_times import (
+    breaks_for,
+    merged_tallies,
+    tallied,
+    with_ties_joined,
+)
 from linbayes.errors import InputError, SeparationError, quoted
 from linbayes.formula.design import Design
 from linbayes.formula.terms.term import Term
 from linbayes.model.rows import UsableRows
 
-_MOST_PIECES, _EVENTS_IN_PIECE = 20, 5
+_MOST_PIECES, _MOST_CONSTANTS = 64, 600  # in one baseline, and in all the strata's
+_MOST_CUTS = 24
 MOST_STRATA = {False: 20_000, True: 25}  # by whether the baseline is in pieces
 
 
@@ -39,42 +47,52 @@ def with_baseline(design: Design, method: Method[Any], rows: UsableRows) -> Desi
         return replace(design, relative=True)
     rows.keep()
     pieces = rows.pieces(design, method.response_family)
-    if (found := pieces.fold(partial(_event_times, design, rows.weights), _merged)) is None:
+    tally = pieces.fold(partial(_comings_and_goings, design, rows.weights), merged_tallies)
+    if tally is None:
         raise rows.none_left()
-    return replace(design, relative=True, breaks=_breaks(*found))
+    breaks = _breaks(with_ties_joined(tally), min(_MOST_PIECES, _MOST_CONSTANTS // count))
+    return replace(design, relative=True, breaks=tuple(breaks.tolist()))
 
 
-def _tallied(times: Vector, counts: Vector) -> Matrix:
-    distinct, places = np.unique(times, return_inverse=True)
-    return np.array([distinct, np.bincount(places, counts, len(distinct))])
+def _comings_and_goings(design: Design, weights: str | None, chunk: Chunk) -> Matrix:
+    """Tally by time the events, the spans that end, those that begin, and a change in columns.
 
-
-def _event_times(design: Design, weights: str | None, chunk: Chunk) -> Matrix:
+    The last is 0 where each span that ends without an event goes on with the same predictors.
+    """
     bounds = design.bounds(chunk)
     assert bounds is not None
-    counts, seen = (
-        np.asarray(chunk.columns[weights]) if weights else np.ones(len(chunk)),
-        is_exact(bounds),
-    )
-    return _tallied(bounds["low"][seen], counts[seen])
+    counts = np.asarray(chunk.columns[weights]) if weights else np.ones(len(chunk))
+    seen, late = is_exact(bounds), np.isfinite(bounds["entry"])
+    marks = counts * _fingerprints(design, chunk) if late.any() else 0 * counts
+    ends = np.array([bounds["low"], counts * seen, counts, 0 * counts, -marks * ~seen])
+    starts = np.array([bounds["entry"], 0 * counts, 0 * counts, counts, marks])
+    return tallied(*np.hstack([ends, starts[:, late]]))
 
 
-def _merged(left: Matrix, right: Matrix) -> Matrix:
-    return _tallied(*np.hstack([left, right]))
+def _fingerprints(design: Design, chunk: Chunk) -> Vector:
+    """Return a number from 0 to 1 for each row, which rows share if their predictors are equal."""
+    hashes = np.zeros(len(chunk), np.uint64)
+    for name in sorted(design.predictors):
+        values = chunk.columns[name]
+        if isinstance(values, Categories):
+            labels = [zlib.crc32(label.encode()) for label in values.labels]
+            bits = np.array([*labels, 0], np.uint64)[values.codes]
+        else:
+            bits = (np.nan_to_num(values) + 0.0).view(np.uint64)
+        hashes = (hashes ^ bits ^ (bits >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
+    return hashes / 2.0**64
 
 
-def _breaks(times: Vector, counts: Vector) -> tuple[float, ...]:
-    """At even quantiles of the times of the events, as NumPy has them for the rows repeated."""
-    total, running = counts.sum(), counts.cumsum()
-    n_pieces = int(min(_MOST_PIECES, total // _EVENTS_IN_PIECE))
-    if n_pieces < 2:
-        return ()
-    ranks, shares = np.divmod(np.arange(1, n_pieces) * (total - 1), n_pieces)
-    below, above = (
-        times[np.searchsorted(running[:-1], ranks + more, side="right")] for more in (0, 1)
-    )
-    found = np.unique(below + (above - below) * shares / n_pieces)
-    return tuple(found[found > 0].tolist())
+def _breaks(tally: Matrix, most: int) -> Vector:
+    """Return the breaks, with one wherever many spans begin that change who is at risk."""
+    times, events, ending, beginning, change = tally
+    if not events.any():
+        return np.zeros(0)
+    at_risk_after = np.append((ending - beginning)[:0:-1].cumsum()[::-1], 0.0)
+    many = (beginning >= np.maximum(0.1 * at_risk_after, 10)) & (times > 0)
+    cuts = np.flatnonzero(many & (np.abs(change) > 1e-9 * beginning))
+    cuts = cuts[np.argsort(-beginning[cuts], kind="stable")[: min(_MOST_CUTS, most // 2)]]
+    return breaks_for(times, events, ending - beginning, times[cuts], most)
 
 
 def require_events(design: Design, method: Method[Any], rows: UsableRows) -> None:

@@ -1,0 +1,148 @@
+"""The baseline of `bayes-hazard`: its clock, and the random walk that is its prior."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from scipy.linalg import block_diag
+from scipy.special import logit
+
+from linbayes.core.families.piecewise import Hazard
+from linbayes.core.linalg.arrays import Array, Matrix, Vector, or_one
+from linbayes.core.priors.learned import DensePrior, PredictorPrior
+from linbayes.core.summaries.blocks import Block, Source
+from linbayes.core.summaries.bounds import is_exact
+from linbayes.core.summaries.clock import Clock, Pieces
+from linbayes.core.summaries.event_times import (
+    clock_for,
+    covered,
+    merged_tallies,
+    split_gain,
+    tallied,
+    with_ties_joined,
+)
+from linbayes.errors import InputError
+
+# The log likelihood by which two neighbours' rates must differ for a jump: p is about 0.002.
+_JUMP = 5.0
+_LEAST_JUMP_SD = 2.0
+_SHORT_GAP = 0.02  # of the time that was watched. The baseline runs on through a shorter one.
+_LONG_GAP, _MANY_EVENTS = 0.1, 20  # a gap this long, with so many on each side, parts two studies
+
+
+def baseline_clock(source: Source) -> Clock:
+    """Return the clock that suits the rows' events, and that stops where nobody was watched."""
+    tally, spans = source.fold(_times, _merged_times)
+    times, counts = with_ties_joined(tally)
+    clock, unwatched = clock_for(times, counts, spans[:, 2].max()), []
+    for stratum in np.unique(spans[:, 0]):
+        starts, stops = spans[spans[:, 0] == stratum, 1:].T
+        if starts[0] > 0:
+            unwatched.append([stratum, -1.0, starts[0]])
+        shares = (clock.read(starts[1:]) - clock.read(stops[:-1])) / or_one(
+            (clock.read(stops) - clock.read(starts)).sum()
+        )
+        for at in np.flatnonzero(shares > _SHORT_GAP):
+            unwatched.append([stratum, stops[at], starts[at + 1]])
+    return replace(clock, unwatched=np.reshape(unwatched, (-1, 3)))
+
+
+def _times(block: Block) -> tuple[Matrix, Matrix]:
+    assert block.bounds is not None
+    bounds, weight = block.bounds, block.weighted(np.ones(len(block)))
+    spans = np.column_stack([block.stratum, bounds["entry"], bounds["low"]])
+    seen = is_exact(bounds)
+    return tallied(bounds["low"][seen], weight[seen]), covered(spans)
+
+
+def _merged_times(left: tuple[Matrix, Matrix], right: tuple[Matrix, Matrix]) -> tuple[Matrix, ...]:
+    return merged_tallies(left[0], right[0]), covered(np.vstack([left[1], right[1]]))
+
+
+@dataclass(frozen=True)
+class PieceTotals:
+    """Sums over the rows at risk, by stratum and piece."""
+
+    events: Matrix
+    exposure: Matrix
+    columns: Array  # times the exposure, on a last axis
+
+    @staticmethod
+    def of(source: Source, pieces: Pieces) -> PieceTotals:
+        n_strata = len(source.layout.strata) or 1
+        return PieceTotals(*source.total(partial(_piece_sums, Hazard(pieces), n_strata)))
+
+
+def _piece_sums(family: Hazard, n_strata: int, block: Block) -> tuple[Array, ...]:
+    shape = n_strata, family.n_predictors
+    events, exposure = np.zeros((2, *shape))
+    columns = np.zeros((*shape, block.x.shape[1]))
+    for rows in block.pieces(2**18, width=family.n_predictors):
+        seen, spent = (rows.weighted(each.T) for each in family.counted(rows))
+        for stratum in np.unique(rows.stratum):
+            within = np.flatnonzero(rows.stratum == stratum) if n_strata > 1 else slice(None)
+            events[stratum] += seen[:, within].sum(axis=1)
+            exposure[stratum] += spent[:, within].sum(axis=1)
+            columns[stratum] += spent[:, within] @ rows.x[within]
+    return events, exposure, columns
+
+
+def require_one_stretch(pieces: Pieces, totals: PieceTotals, last_times: Vector) -> None:
+    """Refuse a long gap between two stretches of events, as no curve is known across it."""
+    for stratum, start, stop in pieces.clock.unwatched:
+        events, piece = totals.events[int(stratum)], np.searchsorted(pieces.breaks, start)
+        watched = pieces.clock.read(last_times[[int(stratum)]], np.array([stratum]))[0]
+        gap = np.diff(pieces.clock.read(np.array([start, stop])))[0]
+        fewest = min(events[:piece].sum(), events[piece + 1 :].sum())
+        if start >= 0 and gap > _LONG_GAP * watched and fewest >= _MANY_EVENTS:
+            raise InputError(
+                f"No row was at risk between {start:g} and {stop:g}, so the chance of lasting "
+                "through that time is unknown. Give the later rows a baseline of their own, as "
+                f"in strata(start > {start:g}), where start is their time of entry."
+            )
+
+
+def with_random_walk(prior: PredictorPrior, totals: PieceTotals) -> DensePrior:
+    """Add the pieces' constants to the prior of the other coefficients.
+
+    What walks is the log hazard of the average row at risk. So the prior has no origin in the
+    columns, and says next to nothing of a slope when those change with time. A step has the
+    variance τ² times its width, unless the rates on its two sides clearly differ. It is then a
+    jump, with a wide prior that does not depend on τ.
+    """
+    (n_strata, n_pieces), dense = totals.events.shape, prior.dense
+    constants = slice(prior.layout.constants.start + 1, None)
+    exposure = totals.exposure.reshape(-1, 1)
+    averages = totals.columns.reshape(len(exposure), -1) / or_one(exposure) - prior.shift
+    averages *= exposure > 0
+    basis, mean = dense.basis.copy(), dense.mean.copy()
+    basis[constants] -= averages @ dense.basis[1:]
+    mean[constants] -= averages @ dense.mean[1:]
+
+    sds, jumps = _step_sds(totals.events, totals.exposure)
+    steps = np.tri(n_pieces, n_pieces - 1, -1)
+    shares = totals.events / totals.events.sum(axis=1, keepdims=True)
+    walks = block_diag(
+        *((steps - share @ steps) * sd for share, sd in zip(shares, sds, strict=True))
+    )
+    # The first stratum's level is the intercept.
+    levels = np.kron(np.eye(n_strata), np.ones((n_pieces, 1)))[:, 1:]
+    before, jumps = ((constants.start, 0), (0, 0)), jumps.ravel()
+    return (
+        replace(dense, basis=basis, mean=mean)
+        .after(np.pad(walks[:, ~jumps], before), 1.0, "baseline")
+        .after(np.pad(walks[:, jumps], before), 1.0)
+        .after(np.pad(levels, before), 0.0)
+    )
+
+
+def _step_sds(events: Matrix, exposure: Matrix) -> tuple[Matrix, Array]:
+    """Return each step's sd, which is at τ = 1 unless it is a jump, and which steps are jumps."""
+    jumps = split_gain(events[:, :-1], exposure[:, :-1], events[:, 1:], exposure[:, 1:]) > _JUMP
+    changes = np.abs(np.diff(np.log((events + 0.5) / or_one(exposure)), axis=1))
+    # In the tails, a Weibull's log hazard is about straight in the logit of the share of events.
+    middles = (events.cumsum(axis=1) - events / 2 + 0.5) / (events.sum(axis=1, keepdims=True) + 1)
+    widths = np.diff(logit(middles), axis=1) / 8 + 0.5 / events.shape[1]
+    return np.where(jumps, np.maximum(changes, _LEAST_JUMP_SD), np.sqrt(widths)), jumps

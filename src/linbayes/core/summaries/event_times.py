@@ -1,0 +1,162 @@
+"""What the times of some rows say of a baseline hazard: its clock, and where its pieces break."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from itertools import pairwise
+
+import numpy as np
+from scipy.special import xlogy
+
+from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, or_one
+from linbayes.core.summaries.bounds import ROUNDING, starts_of_ties
+from linbayes.core.summaries.clock import Clock
+
+_MOST_STEPS = 20_000  # past which periods are so short that times are as good as exact
+_MOST_HEAPS = 12  # times at which many events are tied, among exact ones
+_FEWEST_EVENTS = 3  # in a piece that has any
+_THINNEST_TAIL = 1e-3  # the share of the events below which a tail is not divided unasked
+# The log likelihood that a further break must gain. Chance gives that to about 1 piece in 50.
+_GAIN = 7.0
+
+
+def tallied(times: Vector, *values: Vector) -> Matrix:
+    """Return the distinct times as a first row, and the sum of each value by time as the others."""
+    distinct, places = np.unique(times, return_inverse=True)
+    return np.array([distinct, *(np.bincount(places, each, len(distinct)) for each in values)])
+
+
+def merged_tallies(left: Matrix, right: Matrix) -> Matrix:
+    return tallied(*np.hstack([left, right]))
+
+
+def with_ties_joined(tally: Matrix) -> Matrix:
+    """Return a tally in which times that differ only by rounding are one, the least of them."""
+    starts = starts_of_ties(tally[0])
+    return np.vstack([tally[0, starts], np.add.reduceat(tally[1:], starts, axis=1)])
+
+
+def covered(spans: Matrix) -> Matrix:
+    """Return the union of spans in each stratum. Each is a row of stratum, start and stop."""
+    unions = []
+    for stratum in np.unique(spans[:, 0]):
+        starts, stops = np.sort(spans[spans[:, 0] == stratum, 1:], axis=0).T
+        apart = starts[1:] > stops[:-1] * (1 + ROUNDING)
+        ends = starts[np.append(True, apart)], stops[np.append(apart, True)]
+        unions.append(np.column_stack([np.full(len(ends[0]), stratum), *ends]))
+    return np.vstack(unions)
+
+
+def clock_for(times: Vector, counts: Vector, last: float) -> Clock:
+    """Return the clock for these distinct times of events, among rows watched until `last`."""
+    total, gaps = counts.sum(), np.diff(times)
+    nearly_all_tied = counts[counts >= 3].sum() >= 0.9 * total
+    period = _period(times, last) if 1.5 * len(times) <= total else None
+    # Visits at 1, 3, 6 and 12 months lie on a grid, but no event can be recorded between them.
+    if period and not (nearly_all_tied and np.median(gaps) > 1.5 * period):
+        places = np.rint((times - times[0]) / period).astype(np.intp)
+        before = max(math.ceil(times[0] / period - 1e-3) - 1, 0)
+        after = max(math.floor((last - times[0]) / period + 1e-3), places[-1])
+        steps = times[0] + period * np.arange(-before, after + 1)
+        steps[before + places] = times
+        return Clock(steps, np.full(len(steps), period), continuous=False)
+    if nearly_all_tied and len(times) <= _MOST_STEPS:
+        steps = np.append(times, last) if last > times[-1] * (1 + 4 * ROUNDING) else times
+        first = steps[1] - steps[0] if len(steps) > 1 else steps[0] or 1.0
+        return Clock(steps, np.append(min(steps[0], first) or first, np.diff(steps)), False)
+    # A heap stands out from the usual count, which is above 1 where the rows have weights.
+    least = max(5 * np.median(counts), 0.002 * total)
+    largest = np.sort(np.argsort(-counts, kind="stable")[:_MOST_HEAPS])
+    heaps = largest[counts[largest] >= least]
+    return Clock(times[heaps], counts[heaps] / total * (times[-1] - times[0]))
+
+
+def _period(times: Vector, last: float) -> float | None:
+    """Return the spacing of the even grid that the times lie on, if there is one."""
+    if len(times) < 2 or last > _MOST_STEPS * (least := np.diff(times).min()):
+        return None
+    multiples = np.diff(times) / least
+    if np.abs(multiples - np.rint(multiples)).max() > 0.02:  # as in twelfths to three decimals
+        return None
+    return float((times[-1] - times[0]) / np.rint(multiples).sum())
+
+
+def split_gain(events: Array, exposure: Array, other_events: Array, other_exposure: Array) -> Array:
+    """Return the Poisson log likelihood that two rates gain over one."""
+
+    def at_best(count: Array, spent: Array) -> Array:
+        return np.asarray(xlogy(count, count / or_one(spent)))
+
+    together = at_best(events + other_events, exposure + other_exposure)
+    gain = at_best(events, exposure) + at_best(other_events, other_exposure) - together
+    return np.where((exposure > 0) & (other_exposure > 0), gain, 0.0)
+
+
+def breaks_for(times: Vector, events: Vector, net: Vector, cuts: Vector, most: int) -> Vector:
+    """Return the breaks of about `most` pieces at most, which include `cuts`.
+
+    At each distinct time, `events` came, and `net` more rows left the risk set than joined it.
+    Pieces begin as quantiles of the events, and are then split wherever the rate within one
+    clearly changes (binary segmentation).
+    """
+    event_times, counts = times[events > 0], events[events > 0]
+    clock = clock_for(event_times, counts, times[-1])
+    # A piece may end with an event or just before one, as a plateau does.
+    ends = np.unique(np.concatenate([event_times, event_times * (1 - 4 * ROUNDING), cuts]))
+    ends = np.concatenate([[-np.inf], ends[ends < times[-1]], times[-1:]])
+    passed = np.append(0.0, counts.cumsum())[np.searchsorted(event_times, ends, side="right")]
+    readings = clock.read(times)
+    at_risk = np.maximum(net[::-1].cumsum()[::-1], 0.0)
+    exposure = np.append(0.0, (at_risk * np.diff(readings, prepend=0.0)).cumsum())
+    spent = np.interp(clock.read(ends), np.append(0.0, readings), exposure)
+
+    if clock.continuous:
+        wanted = [_quantiles(event_times, counts, most), clock.steps * (1 - 4 * ROUNDING)]
+        wanted.append(clock.steps)
+    elif len(event_times) <= most and counts.sum() >= 5 * len(event_times):
+        wanted = [event_times[counts >= _FEWEST_EVENTS], _quantiles(event_times, counts, most)]
+    else:
+        wanted = [_quantiles(event_times, counts, most)]
+    places = np.searchsorted(ends, np.concatenate([*wanted, cuts]))
+    places = _refined(np.unique([0, *places, len(ends) - 1]), passed, spent, most)
+    # A piece in which nobody is at risk would have nothing to estimate.
+    inner, slack = places[1:-1], 1e-13 * spent[-1]
+    useful = (np.diff(spent[places[:-1]]) > slack) & (spent[inner] < spent[-1] - slack)
+    return ends[inner[useful]]
+
+
+def _quantiles(times: Vector, counts: Vector, most: int) -> Vector:
+    """Return even quantiles of the events, and finer ones in both tails."""
+    total = counts.sum()
+    n_even = int(min(1.6 * total ** (1 / 3), total / 5, most / 2))
+    if n_even < 2:
+        return np.zeros(0)
+    tail = total / n_even / 2.5 ** np.arange(1, most // 8 + 1)
+    tail = tail[tail >= max(_FEWEST_EVENTS - 1, _THINNEST_TAIL * total)]
+    ranks = np.concatenate([tail, total * np.arange(1, n_even) / n_even, total - tail])
+    return times[np.searchsorted(counts.cumsum()[:-1], ranks * (1 - 1e-9))]
+
+
+def _refined(places: Indices, passed: Vector, spent: Vector, most: int) -> Indices:
+    """Add breaks to those at `places`, given running totals of events and exposure at each end."""
+
+    def best_split(start: int, stop: int) -> tuple[float, int, int, int]:
+        inner = slice(start + 1, stop)
+        before, after = passed[inner] - passed[start], passed[stop] - passed[inner]
+        gains = split_gain(before, spent[inner] - spent[start], after, spent[stop] - spent[inner])
+        for side in before, after:
+            gains[(side > 0) & (side < _FEWEST_EVENTS)] = 0.0
+        if not len(gains):
+            return 0.0, start, start, stop
+        best = int((gains >= gains.max() - 1e-6).argmax())  # rounding breaks no tie
+        return -float(gains[best]), start, start + 1 + best, stop
+
+    splits, chosen = [best_split(*piece) for piece in pairwise(places)], list(places)
+    heapq.heapify(splits)
+    while len(chosen) <= most and -splits[0][0] > _GAIN:
+        _, start, middle, stop = heapq.heappop(splits)
+        chosen.append(middle)
+        heapq.heappush(splits, best_split(start, middle))
+        heapq.heappush(splits, best_split(middle, stop))
+    return np.sort(chosen)
