@@ -28,6 +28,8 @@ from linbayes.errors import InputError
 # The log likelihood by which two neighbours' rates must differ for a jump: p is about 0.002.
 _JUMP = 5.0
 _LEAST_JUMP_SD = 2.0
+_TREND_SD, _EARLY_TREND_SD = 3.0, 1.0  # the slope is a Weibull's shape less 1
+_EARLY_SHARE = 0.2001  # of the events. It is no round share, so that rounding moves no piece.
 _SHORT_GAP = 0.02  # of the time that was watched. The baseline runs on through a shorter one.
 _LONG_GAP, _MANY_EVENTS = 0.1, 20  # a gap this long, with so many on each side, parts two studies
 
@@ -104,13 +106,14 @@ def require_one_stretch(pieces: Pieces, totals: PieceTotals, last_times: Vector)
             )
 
 
-def with_random_walk(prior: PredictorPrior, totals: PieceTotals) -> DensePrior:
+def with_random_walk(prior: PredictorPrior, pieces: Pieces, totals: PieceTotals) -> DensePrior:
     """Add the pieces' constants to the prior of the other coefficients.
 
     What walks is the log hazard of the average row at risk. So the prior has no origin in the
     columns, and says next to nothing of a slope when those change with time. A step has the
     variance τ² times its width, unless the rates on its two sides clearly differ. It is then a
-    jump, with a wide prior that does not depend on τ.
+    jump, with a wide prior that does not depend on τ. The walk is about a trend in the log of
+    the time, as a Weibull's hazard has, so that the tails are not pulled level.
     """
     (n_strata, n_pieces), dense = totals.events.shape, prior.dense
     constants = slice(prior.layout.constants.start + 1, None)
@@ -127,6 +130,7 @@ def with_random_walk(prior: PredictorPrior, totals: PieceTotals) -> DensePrior:
     walks = block_diag(
         *((steps - share @ steps) * sd for share, sd in zip(shares, sds, strict=True))
     )
+    trends = block_diag(*(_trends(pieces, at, share) for at, share in enumerate(shares)))
     # The first stratum's level is the intercept.
     levels = np.kron(np.eye(n_strata), np.ones((n_pieces, 1)))[:, 1:]
     before, jumps = ((constants.start, 0), (0, 0)), jumps.ravel()
@@ -134,8 +138,21 @@ def with_random_walk(prior: PredictorPrior, totals: PieceTotals) -> DensePrior:
         replace(dense, basis=basis, mean=mean)
         .after(np.pad(walks[:, ~jumps], before), 1.0, "baseline")
         .after(np.pad(walks[:, jumps], before), 1.0)
+        .after(np.pad(trends, before), 1.0)
         .after(np.pad(levels, before), 0.0)
     )
+
+
+def _trends(pieces: Pieces, stratum: int, shares: Vector) -> Matrix:
+    """Return the prior root of a slope in log time, and of its change among the early events."""
+    edges = pieces.edges(stratum)[:-1]
+    if not edges.any():
+        return np.zeros((len(edges), 0))
+    ends = np.append(edges[1:], 2 * edges[-1] - edges[-2])
+    logs = np.log(np.maximum(edges + ends, ends[ends > 0].min()))
+    early = np.minimum(logs - logs[np.searchsorted(shares.cumsum(), _EARLY_SHARE)], 0.0)
+    trends = np.column_stack([_TREND_SD * logs, _EARLY_TREND_SD * early])
+    return trends - shares @ trends
 
 
 def _step_sds(events: Matrix, exposure: Matrix) -> tuple[Matrix, Array]:

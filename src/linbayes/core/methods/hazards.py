@@ -253,7 +253,7 @@ class BayesHazard(HazardMethod):
         require_one_stretch(pieces, totals, _last_times(source))
         family = Hazard(pieces, events.sum() / (totals.exposure.sum() or 1.0))
         prior = default_prior(family, layout, summarise_columns(source), self.prior, source.sparse)
-        dense_prior = with_random_walk(prior, totals)
+        dense_prior = with_random_walk(prior, pieces, totals)
         designs = partial(ShiftedDesign, family=family, columns=layout.constants, independent=True)
         return LatentModel.under(
             family, source, [replace(prior, dense=dense_prior)], "corrected", designs

@@ -17,6 +17,7 @@ _MOST_STEPS = 20_000  # past which periods are so short that times are as good a
 _MOST_HEAPS = 12  # times at which many events are tied, among exact ones
 _FEWEST_EVENTS = 3  # in a piece that has any
 _THINNEST_TAIL = 1e-3  # the share of the events below which a tail is not divided unasked
+_TAIL_RATIO = 1.7  # of the events beyond one break in a tail, to those beyond the next
 # The log likelihood that a further break must gain. Chance gives that to about 1 piece in 50.
 _GAIN = 7.0
 
@@ -102,6 +103,9 @@ def breaks_for(times: Vector, events: Vector, net: Vector, cuts: Vector, most: i
     """
     event_times, counts = times[events > 0], events[events > 0]
     clock = clock_for(event_times, counts, times[-1])
+    if clock.continuous:
+        origin = times[0] if net[0] < 0 else 0.0
+        cuts = np.append(cuts, _towards_origin(event_times, counts, origin)[: most // 12])
     # A piece may end with an event or just before one, as a plateau does.
     ends = np.unique(np.concatenate([event_times, event_times * (1 - 4 * ROUNDING), cuts]))
     ends = np.concatenate([[-np.inf], ends[ends < times[-1]], times[-1:]])
@@ -129,13 +133,34 @@ def breaks_for(times: Vector, events: Vector, net: Vector, cuts: Vector, most: i
 def _quantiles(times: Vector, counts: Vector, most: int) -> Vector:
     """Return even quantiles of the events, and finer ones in both tails."""
     total = counts.sum()
-    n_even = int(min(1.6 * total ** (1 / 3), total / 5, most / 2))
+    n_even = int(min(1.5 * total ** (1 / 3), total / 5, most / 3))
     if n_even < 2:
         return np.zeros(0)
-    tail = total / n_even / 2.5 ** np.arange(1, most // 8 + 1)
-    tail = tail[tail >= max(_FEWEST_EVENTS - 1, _THINNEST_TAIL * total)]
-    ranks = np.concatenate([tail, total * np.arange(1, n_even) / n_even, total - tail])
+    # Each tail takes the place of the two outermost pieces.
+    n_outer = 2 if n_even >= 4 else 1
+    fewest = max(_FEWEST_EVENTS, _THINNEST_TAIL * total)
+    widest = n_outer * total / n_even
+    count = min(math.ceil(math.log(widest / fewest) / math.log(_TAIL_RATIO)), most // 6)
+    tail = np.geomspace(fewest, widest, count + 1)[:-1]
+    even = total * np.arange(n_outer, n_even - n_outer + 1) / n_even
+    ranks = np.concatenate([tail, even, total - tail])
     return times[np.searchsorted(counts.cumsum()[:-1], ranks * (1 - 1e-9))]
+
+
+def _towards_origin(times: Vector, counts: Vector, origin: float) -> Vector:
+    """Return times by which a third, a ninth and so on of the first events would have come.
+
+    They go on from two early quantiles as a Weibull's would, and let the hazard follow its trend.
+    """
+    first = max(_FEWEST_EVENTS, _THINNEST_TAIL * counts.sum())
+    if counts.sum() < 4 * first:
+        return np.zeros(0)
+    ranks = np.array([first, min(16 * first, counts.sum() / 2)])
+    early, later = times[np.searchsorted(counts.cumsum(), ranks * (1 - 1e-9))] - origin
+    if not 0 < early < later:
+        return np.zeros(0)
+    ratio = (early / later) ** (math.log(3) / math.log(ranks[1] / ranks[0]))
+    return np.asarray(origin + early * ratio ** np.arange(1, 5))
 
 
 def _refined(places: Indices, passed: Vector, spent: Vector, most: int) -> Indices:
