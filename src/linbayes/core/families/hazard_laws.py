@@ -229,8 +229,39 @@ class PiecewiseLaw(HazardLaw):
         with_pieces += mixed + (shared + with_eta)[:, :, None]
         return means, np.maximum(shared + own + 2 * with_eta, 0.0), with_pieces
 
+    @cached_property
+    def _running(self) -> tuple[Matrix, Array, Array]:
+        """Return the pieces' first readings by stratum, and `_moments`'s sums up to each of them.
+
+        The last of those sums is by row. The others are by component, stratum and piece.
+        """
+
+        def before(values: Array) -> Array:
+            return np.pad(values[..., :-1].cumsum(axis=-1), ((0, 0), (0, 0), (1, 0)))
+
+        edges = np.array([self.pieces.edges(at)[:-1] for at in range(self.means.shape[1])])
+        rates, variances = np.exp(self.means), np.einsum("nskk->nsk", self.among)
+        whole = rates * np.diff(edges, append=edges[:, -1:])
+        with_earlier = np.einsum("nsj,nsjk->nsk", whole, np.triu(self.among, 1))
+        squares = before(whole * (2 * with_earlier + whole * variances))
+        sums = rates, variances, before(whole), before(whole * variances), with_earlier, squares
+        return edges, np.array(sums), before(whole[:, self.strata] * self.mixed)
+
+    def _from_start(self, stop: Vector, rows: Indices) -> tuple[Matrix, Matrix]:
+        """Return the mean and variance of `_moments` from 0, by running totals."""
+        (edges, sums, with_rows), strata = self._running, self.strata[rows]
+        piece = (edges[strata, 1:] < stop[:, None]).sum(axis=1)
+        rate, variance, total, each, with_earlier, squares = sums[:, :, strata, piece]
+        part = rate * (stop - edges[strata, piece])
+        total = np.maximum(total + part, 1e-300)
+        own = (squares + part * (2 * with_earlier + part * variance)) / total / total
+        rise = ((each + part * variance) / total - own) / 2
+        with_eta = (with_rows[:, rows, piece] + part * self.mixed[:, rows, piece]) / total
+        means = self.eta[rows] + self.spread.offsets[rows].T + np.log(total) + rise
+        return means, np.maximum(self.spread.squares[rows].T + own + 2 * with_eta, 0.0)
+
     def _below(self, reading: Vector, rows: Indices) -> tuple[Vector, Vector]:
-        means, variances, _ = self._moments(np.zeros(len(rows)), reading, rows)
+        means, variances = self._from_start(reading, rows)
         tails = np.empty((2, *means.shape))
         for n, at in (9, variances < 0.3), (48, ~(variances < 0.3)):
             nodes, weights = hermite(n)
@@ -246,7 +277,10 @@ class PiecewiseLaw(HazardLaw):
         return self._interval(self._start(since, rows), self._read(time, rows), level, rows)
 
     def _interval(self, start: Vector, stop: Vector, level: float, rows: Indices) -> Matrix:
-        means, variances, _ = self._moments(start, stop, rows)
+        if start.any():
+            means, variances, _ = self._moments(start, stop, rows)
+        else:
+            means, variances = self._from_start(stop, rows)
         centre = self.spread.weights @ means
         found = Mixture(self.spread.weights, (means - centre).T, variances.T, np.inf)
         return np.array(found.interval(level, centre))

@@ -7,10 +7,12 @@ the complementary log-log model (Prentice and Gloeckler, 1978).
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from linbayes.core.families.family import Family, RowTerms
 from linbayes.core.families.links import LOG_HAZARD
@@ -20,7 +22,8 @@ from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import Bounds, is_exact
 from linbayes.core.summaries.clock import Pieces
 
-_LENGTH, _PIECE, _STRATUM = -3, -2, -1  # the columns of prepared rows, after their exposures
+# The columns of prepared rows. The first two and `_END` number the constants of all the strata.
+_FIRST, _LAST, _IN_FIRST, _IN_LAST, _END, _SEEN, _LENGTH = range(7)
 
 
 def survived(pieces: Pieces, bounds: Bounds, strata: Indices) -> tuple[Vector, Vector, Vector]:
@@ -54,64 +57,103 @@ def event_terms(log_hazard: Array, lengths: Vector) -> tuple[Array, Array, Array
 
 @dataclass(frozen=True)
 class Hazard(Family):
-    """What every model of a hazard ratio shares. It has a linear predictor for each piece."""
+    """What every model of a hazard ratio shares.
 
-    pieces: Pieces = field(default_factory=Pieces, compare=False)
-    rate: float = 1.0  # to start from
+    A row has two predictors: the log of the events that it expects, and its log hazard at its end.
+    """
+
+    log_rate: float = 0.0  # a typical log hazard, which keeps the loss free of the unit of time
 
     response, link, of_times = EVENT_TIME, LOG_HAZARD, True
-
-    @property
-    def n_predictors(self) -> int:
-        return len(self.pieces)
-
-    def prepared(self, rows: Block) -> Matrix:
-        """By row: its exposures, its event's step length, its event's piece or -1, its stratum."""
-        assert rows.bounds is not None
-        start, stop, lengths = survived(self.pieces, rows.bounds, rows.stratum)
-        piece = np.where(is_exact(rows.bounds), self.pieces.of_events(rows.bounds["low"]), -1)
-        spent = self.pieces.exposures(start, stop, rows.stratum)
-        return np.vstack([spent.T, lengths, piece, rows.stratum]).T
-
-    def counted(self, rows: Block) -> tuple[Matrix, Matrix]:
-        """Return the events and the exposure by row and piece. An event takes half of its step."""
-        y = self.prepared(rows)
-        events = 1.0 * (y[:, _PIECE, None] == np.arange(self.n_predictors))
-        return events, y[:, :_LENGTH] + events * y[:, _LENGTH, None] / 2
-
-    def constants_of(self, y: Matrix) -> Indices:
-        pieces, strata = np.arange(self.n_predictors)[:, None], y[:, _STRATUM]
-        return pieces + self.n_predictors * strata.astype(np.intp) if strata.any() else pieces
-
-    def starting_eta(self, y: Any) -> Array:
-        return np.full((self.n_predictors, len(y)), math.log(self.rate))
 
     def link_variance(self, eta: Array) -> float:
         return math.pi**2 / 6
 
-    def _expected(self, y: Matrix, eta: Array) -> Array:
-        expected = capped_exp(eta)
-        expected *= y.T[:_LENGTH, None]
-        return expected
-
-    def _events(self, y: Matrix) -> tuple[Indices, slice, Indices]:
-        """Return the index of the events' own predictors."""
-        rows = np.flatnonzero(y[:, _PIECE] >= 0)
-        return y[rows, _PIECE].astype(np.intp), slice(None), rows
-
     def terms(self, y: Matrix, eta: Array, hessian: bool) -> RowTerms:
-        expected, events = self._expected(y, eta), self._events(y)
-        log_density, slope, curvature, _ = event_terms(eta[events], y[events[2], _LENGTH, None])
-        loss, gradient = expected.sum(axis=0), expected.copy()
-        loss[:, events[2]] -= log_density.T - math.log(self.rate)
-        gradient[events] -= slope
-        expected[events] += curvature
-        return loss, gradient, expected
+        expected, seen = capped_exp(eta[0]), y[:, _SEEN]
+        log_density, slope, curvature, _ = event_terms(eta[1], y[:, _LENGTH])
+        loss = expected - seen * (log_density - self.log_rate)
+        return loss, np.array([expected, -seen * slope]), np.array([expected, seen * curvature])
 
     def log_saturated(self, y: Matrix) -> Vector:
-        return np.where(y[:, _PIECE] >= 0, math.log(self.rate), 0.0)
+        return y[:, _SEEN] * self.log_rate
 
-    def skew(self, y: Matrix, eta: Array, covariances: Array) -> Array:
-        third, events = self._expected(y, eta), self._events(y)
-        third[events] += event_terms(eta[events], y[events[2], _LENGTH, None])[3]
-        return third * np.moveaxis(covariances[..., 0], -1, 0)
+
+@dataclass(frozen=True)
+class Spans:
+    """Some rows' exposures to each constant, as a product of two sparse matrices.
+
+    A row has a part of its first piece, a part of its last, and the run of whole pieces between.
+    Differences of running totals would do too, but lose all their digits where a baseline drops.
+    """
+
+    segments: Any  # by row, and by piece and then run
+    pieces: Any  # by piece and then run, and by piece
+    ends: Indices  # the constant at each row's end
+    seen: Vector  # 1 where that is an event
+    lengths: Vector  # of the step that the event came within
+
+    def over(self, values: Matrix) -> Matrix:
+        """Return exposures @ values, for values by constant."""
+        return np.asarray(self.segments @ (self.pieces @ values))
+
+    def summed(self, values: Any) -> Any:
+        """Return exposures.T @ values, for values by row."""
+        return self.pieces.T @ (self.segments.T @ values)
+
+    @cached_property
+    def events(self) -> Any:
+        """By row and constant, with a 1 for each event."""
+        parts = self.seen, self.ends, np.arange(len(self.ends) + 1)
+        return sparse.csr_array(parts, (len(self.ends), self.pieces.shape[1]))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PieceLikelihood(Hazard):
+    """A hazard model's likelihood when its baseline is level within each piece."""
+
+    pieces: Pieces
+    rates: Vector  # by constant, to start from
+
+    @cached_property
+    def _edges(self) -> Matrix:
+        """The readings at which the pieces begin, by stratum."""
+        n_strata = len(self.rates) // len(self.pieces)
+        return np.array([self.pieces.edges(stratum)[:-1] for stratum in range(n_strata)])
+
+    def prepared(self, rows: Block) -> Matrix:
+        assert rows.bounds is not None
+        start, stop, lengths = survived(self.pieces, rows.bounds, rows.stratum)
+        stop, before = np.maximum(stop, start), rows.stratum * len(self.pieces)
+        first, last = np.empty((2, len(rows)), np.intp)
+        for stratum in np.flatnonzero(np.bincount(rows.stratum)):
+            at = rows.stratum == stratum
+            for places, readings in (first, start), (last, stop):
+                places[at] = np.searchsorted(self._edges[stratum, 1:], readings[at], side="right")
+        first, last, edges = first + before, last + before, self._edges.ravel()
+        in_first = np.where(first < last, edges[np.minimum(first + 1, last)] - start, 0.0)
+        in_last = stop - np.maximum(edges[last], start)
+        ends = before + self.pieces.of_events(rows.bounds["low"])
+        return np.array([first, last, in_first, in_last, ends, is_exact(rows.bounds), lengths]).T
+
+    def spans(self, y: Matrix) -> Spans:
+        """Return the exposures of prepared rows."""
+        first, last, ends = y.T[[_FIRST, _LAST, _END]].astype(np.intp)
+        size, n_pieces = len(self.rates), len(self.pieces)
+        # A run is known by the piece before it and its length.
+        keys = first * n_pieces + np.maximum(last - first - 1, 0)
+        present = np.bincount(keys) > 0
+        before, counts = np.divmod(np.flatnonzero(present), n_pieces)
+        starts = np.append(0, counts.cumsum())
+        within = np.arange(starts[-1]) + np.repeat(before + 1 - starts[:-1], counts)
+        parts = (
+            np.append(np.ones(size), np.diff(self._edges.ravel())[within]),
+            np.append(np.arange(size), within),
+            np.append(np.arange(size), size + starts),
+        )
+        pieces = sparse.csr_array(parts, (size + len(counts), size))
+        values = np.column_stack([y[:, _IN_FIRST], y[:, _IN_LAST], np.ones(len(y))])
+        places = np.column_stack([first, last, size - 1 + present.cumsum()[keys]])
+        parts = values.ravel(), places.ravel(), 3 * np.arange(len(y) + 1)
+        segments = sparse.csr_array(parts, (len(y), pieces.shape[0]))
+        return Spans(segments, pieces, ends, np.ascontiguousarray(y[:, _SEEN]), y[:, _LENGTH])

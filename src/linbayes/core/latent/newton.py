@@ -12,6 +12,7 @@ import numpy as np
 from linbayes.core.families.family import Family, Heteroscedastic, RowTerms
 from linbayes.core.fits.history import History
 from linbayes.core.latent.designs import Designs
+from linbayes.core.latent.pieces import PieceDesign
 from linbayes.core.latent.rows import LatentRows, summed_terms
 from linbayes.core.latent.sites import Sites, Solution
 from linbayes.core.linalg.arrays import Array, Vector
@@ -48,6 +49,8 @@ class _Step:
 def expansion(
     family: Family, terms: Terms | None, at: Coefficients, designs: Designs, rows: Block
 ) -> tuple[Any, ...]:
+    if isinstance(designs, PieceDesign):
+        return designs.expansion(rows, at)
     eta = designs.eta(rows, at)
     found = family.terms(rows.y, eta, True) if terms is None else terms(designs, rows, eta)
     return summed_terms(designs, rows, family, found)

@@ -11,6 +11,7 @@ import numpy as np
 
 from linbayes.core.families.family import Family, RowTerms
 from linbayes.core.latent.designs import Designs
+from linbayes.core.latent.pieces import PieceDesign
 from linbayes.core.latent.sites import Sites
 from linbayes.core.linalg.arrays import Array, Vector
 from linbayes.core.summaries.blocks import Block, Source, add_each, with_flat_response
@@ -84,6 +85,8 @@ def sites_of(
 
 
 def _at_start(family: Family, designs: Designs, rows: Block) -> tuple[Sites]:
+    if isinstance(designs, PieceDesign):
+        return (designs.first_sites(rows),)
     eta = family.starting_eta(rows.y).reshape(-1, 1, len(rows))
     _, gradient, curvatures = family.terms(rows.y, eta, True)
     assert curvatures is not None

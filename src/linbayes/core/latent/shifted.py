@@ -19,25 +19,26 @@ from linbayes.core.summaries.cross import Coefficients, CrossProducts, NestProdu
 from linbayes.core.summaries.structure import BlockStructure
 
 
-class WithConstants(Protocol):
-    @property
-    def n_predictors(self) -> int: ...
-
+class Prepares(Protocol):
     def prepared(self, rows: Block) -> Any:
         """The responses, as its other methods take them."""
+
+
+class WithConstants(Prepares, Protocol):
+    @property
+    def n_predictors(self) -> int: ...
 
     def constants_of(self, y: Any) -> Indices:
         """Which each predictor adds, by row or once for all rows."""
 
 
 @dataclass(frozen=True)
-class ShiftedDesign:
+class ConstantsDesign:
     """The constants are columns of the border that are 0 in every row. Its rows leave them out."""
 
     plain: OneDesign
-    family: WithConstants
+    family: Prepares
     columns: range  # of the slopes
-    independent: bool  # whether each row's Hessian in its predictors is diagonal
 
     @property
     def structure(self) -> BlockStructure:
@@ -65,6 +66,31 @@ class ShiftedDesign:
     def tiles(self, rows: Block, n_nodes: int) -> Iterator[Block]:
         return self.plain.tiles(rows, n_nodes)
 
+    def _assembled(
+        self, border: Array, shared: CrossProducts, mixed: Array, with_levels: Array | None
+    ) -> CrossProducts:
+        """Fill in a border that has the constants' own block, given their sums with the rest."""
+        own, others = self._own, self._others
+        border[:, others[:, None], others] = shared.border
+        border[:, own[:, None], others] = mixed
+        border[:, others[:, None], own] = mixed.swapaxes(1, 2)
+        if shared.nest is None or with_levels is None:
+            return CrossProducts(border)
+        stack: Stack = DenseStack(with_levels)
+        if self.structure.sparse:
+            first, *rest = (stack_of(each, sparse=True) for each in with_levels)
+            stack = first.joined(rest)
+        coupling, order = shared.nest.coupling.over([stack]), np.argsort(np.append(others, own))
+        return CrossProducts(border, NestProducts(shared.nest.own, coupling.of_rows(order)))
+
+
+@dataclass(frozen=True)
+class ShiftedDesign(ConstantsDesign):
+    """Each predictor is η plus one of the constants."""
+
+    family: WithConstants
+    independent: bool  # whether each row's Hessian in its predictors is diagonal
+
     def eta(self, rows: Block, coefficients: Coefficients) -> Array:
         shared = self.plain.eta(
             rows, replace(coefficients, border=coefficients.border[:, self._others])
@@ -90,7 +116,7 @@ class ShiftedDesign:
         return Coefficients(border, shared.levels)
 
     def cross(self, rows: Block, family: Family, curvatures: Array) -> CrossProducts:
-        own, others, n_nodes = self._own, self._others, curvatures.shape[1]
+        own, n_nodes = self._own, curvatures.shape[1]
         border, curvatures = np.zeros((n_nodes, self.width, self.width)), rows.weighted(curvatures)
         totals = curvatures  # of each predictor's row of the Hessian
         if not self.independent:
@@ -109,23 +135,13 @@ class ShiftedDesign:
         if self.independent:
             border[:, own, own] = by_constant.sum(axis=2)
         mixed = (by_constant.reshape(-1, len(rows)) @ rows.x).reshape(n_nodes, len(own), -1)
-        border[:, others[:, None], others] = shared.border
-        border[:, own[:, None], others] = mixed
-        border[:, others[:, None], own] = mixed.swapaxes(1, 2)
-        if shared.nest is None:
-            return CrossProducts(border)
-        coupling = shared.nest.coupling.over([self._with_levels(rows, by_constant)])
-        order = np.argsort(np.append(others, own))
-        return CrossProducts(border, NestProducts(shared.nest.own, coupling.of_rows(order)))
+        levels = None if shared.nest is None else self._with_levels(rows, by_constant)
+        return self._assembled(border, shared, mixed, levels)
 
-    def _with_levels(self, rows: Block, by_constant: Array) -> Stack:
+    def _with_levels(self, rows: Block, by_constant: Array) -> Array:
         nest, n_levels = innermost(rows), self.structure.nest_shape[1]
         sums = by_level(nest.codes, n_levels, by_constant[:, :, None] * nest.z.T)
-        sums = sums.reshape(*by_constant.shape[:2], -1)
-        if not self.structure.sparse:
-            return DenseStack(sums)
-        first, *others = (stack_of(each, sparse=True) for each in sums)
-        return first.joined(others)
+        return sums.reshape(*by_constant.shape[:2], -1)
 
     def covariances(self, rows: Block, gaussians: Gaussians) -> Array:
         """Of independent predictors only the variances, on a last axis of one."""

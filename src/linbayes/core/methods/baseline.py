@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+from scipy import sparse
 from scipy.linalg import block_diag
 from scipy.special import logit
 
-from linbayes.core.families.piecewise import Hazard
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, or_one
+from linbayes.core.families.piecewise import PieceLikelihood
+from linbayes.core.linalg.arrays import Array, Matrix, Vector, dense, or_one
 from linbayes.core.priors.learned import DensePrior, PredictorPrior
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.bounds import is_exact
@@ -69,26 +71,29 @@ class PieceTotals:
 
     events: Matrix
     exposure: Matrix
-    columns: Array  # times the exposure, on a last axis
+    columns: Matrix  # times the exposure, with a row for each constant
 
     @staticmethod
     def of(source: Source, pieces: Pieces) -> PieceTotals:
         n_strata = len(source.layout.strata) or 1
-        return PieceTotals(*source.total(partial(_piece_sums, Hazard(pieces), n_strata)))
+        family = PieceLikelihood(pieces=pieces, rates=np.ones(n_strata * len(pieces)))
+        events, exposure, columns = source.total(partial(_piece_sums, family))
+        return PieceTotals(events.reshape(n_strata, -1), exposure.reshape(n_strata, -1), columns)
+
+    def likelihood(self, pieces: Pieces) -> PieceLikelihood:
+        """Return the family, with each piece's own rate to start from."""
+        rate = self.events.sum() / (self.exposure.sum() or 1.0)
+        rates = np.where(self.exposure > 0, (self.events + 0.5) / or_one(self.exposure), rate)
+        return PieceLikelihood(math.log(rate), pieces=pieces, rates=rates.ravel())
 
 
-def _piece_sums(family: Hazard, n_strata: int, block: Block) -> tuple[Array, ...]:
-    shape = n_strata, family.n_predictors
-    events, exposure = np.zeros((2, *shape))
-    columns = np.zeros((*shape, block.x.shape[1]))
-    for rows in block.pieces(2**18, width=family.n_predictors):
-        seen, spent = (rows.weighted(each.T) for each in family.counted(rows))
-        for stratum in np.unique(rows.stratum):
-            within = np.flatnonzero(rows.stratum == stratum) if n_strata > 1 else slice(None)
-            events[stratum] += seen[:, within].sum(axis=1)
-            exposure[stratum] += spent[:, within].sum(axis=1)
-            columns[stratum] += spent[:, within] @ rows.x[within]
-    return events, exposure, columns
+def _piece_sums(family: PieceLikelihood, rows: Block) -> tuple[Array, ...]:
+    """An event within a step is exposed for half of it."""
+    spans, weight = family.spans(family.prepared(rows)), rows.weighted(np.ones(len(rows)))
+    whole, half = (sparse.diags_array(each) for each in (weight, weight * spans.lengths / 2))
+    exposure = spans.summed(weight) + spans.events.T @ half.diagonal()
+    columns = spans.pieces.T @ (spans.segments.T @ whole @ rows.x) + spans.events.T @ half @ rows.x
+    return spans.events.T @ weight, exposure, dense(columns)
 
 
 def require_one_stretch(pieces: Pieces, totals: PieceTotals, last_times: Vector) -> None:
@@ -115,14 +120,14 @@ def with_random_walk(prior: PredictorPrior, pieces: Pieces, totals: PieceTotals)
     jump, with a wide prior that does not depend on τ. The walk is about a trend in the log of
     the time, as a Weibull's hazard has, so that the tails are not pulled level.
     """
-    (n_strata, n_pieces), dense = totals.events.shape, prior.dense
+    (n_strata, n_pieces), others = totals.events.shape, prior.dense
     constants = slice(prior.layout.constants.start + 1, None)
     exposure = totals.exposure.reshape(-1, 1)
-    averages = totals.columns.reshape(len(exposure), -1) / or_one(exposure) - prior.shift
+    averages = totals.columns / or_one(exposure) - prior.shift
     averages *= exposure > 0
-    basis, mean = dense.basis.copy(), dense.mean.copy()
-    basis[constants] -= averages @ dense.basis[1:]
-    mean[constants] -= averages @ dense.mean[1:]
+    basis, mean = others.basis.copy(), others.mean.copy()
+    basis[constants] -= averages @ others.basis[1:]
+    mean[constants] -= averages @ others.mean[1:]
 
     sds, jumps = _step_sds(totals.events, totals.exposure)
     steps = np.tri(n_pieces, n_pieces - 1, -1)
@@ -135,7 +140,7 @@ def with_random_walk(prior: PredictorPrior, pieces: Pieces, totals: PieceTotals)
     levels = np.kron(np.eye(n_strata), np.ones((n_pieces, 1)))[:, 1:]
     before, jumps = ((constants.start, 0), (0, 0)), jumps.ravel()
     return (
-        replace(dense, basis=basis, mean=mean)
+        replace(others, basis=basis, mean=mean)
         .after(np.pad(walks[:, ~jumps], before), 1.0, "baseline")
         .after(np.pad(walks[:, jumps], before), 1.0)
         .after(np.pad(trends, before), 1.0)

@@ -18,7 +18,7 @@ from linbayes.core.fits.hazards import CoxFit, PiecewiseFit
 from linbayes.core.fits.history import History
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.inference.check import PosteriorCheck
-from linbayes.core.latent.shifted import ShiftedDesign
+from linbayes.core.latent.pieces import PieceDesign
 from linbayes.core.linalg.arrays import Matrix, Vector, dense
 from linbayes.core.linalg.factor import damped_cholesky, invert, solve_gram
 from linbayes.core.methods.baseline import (
@@ -251,10 +251,10 @@ class BayesHazard(HazardMethod):
                 "estimate above 0. Join it to another."
             )
         require_one_stretch(pieces, totals, _last_times(source))
-        family = Hazard(pieces, events.sum() / (totals.exposure.sum() or 1.0))
+        family = totals.likelihood(pieces)
         prior = default_prior(family, layout, summarise_columns(source), self.prior, source.sparse)
         dense_prior = with_random_walk(prior, pieces, totals)
-        designs = partial(ShiftedDesign, family=family, columns=layout.constants, independent=True)
+        designs = partial(PieceDesign, family=family, columns=layout.constants)
         return LatentModel.under(
             family, source, [replace(prior, dense=dense_prior)], "corrected", designs
         )

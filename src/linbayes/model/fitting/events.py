@@ -26,7 +26,7 @@ from linbayes.formula.design import Design
 from linbayes.formula.terms.term import Term
 from linbayes.model.rows import UsableRows
 
-_MOST_PIECES, _MOST_CONSTANTS = 64, 600  # in one baseline, and in all the strata's
+_MOST_PIECES, _MOST_CONSTANTS = 64, 400  # in one baseline, and in all the strata's
 _MOST_CUTS = 24
 MOST_STRATA = {False: 20_000, True: 25}  # by whether the baseline is in pieces
 
