@@ -121,8 +121,8 @@ def _curves(
         mean = predictor.mean[fit.places]
         strata = np.repeat(np.arange(len(mean)), len(times))
         readings = fit.clock.read(np.tile(times, len(mean)), strata)
-        spent = fit.pieces.exposures(0 * readings, readings, strata)
-        spent = spent.reshape(len(mean), len(times), -1)
+        shape = len(mean), len(times), -1
+        spent = fit.pieces.exposures(0 * readings, readings, strata).reshape(shape)
         drawn = _log(spent @ capped_exp(mean[:, :, None] + draws[fit.places]))
         parts = np.exp(mean)[:, None] * spent
         totals = parts.sum(axis=2)

@@ -12,7 +12,7 @@ from scipy.linalg import block_diag
 from scipy.special import logit
 
 from linbayes.core.families.piecewise import PieceLikelihood
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, dense, or_one
+from linbayes.core.linalg.arrays import Array, Mask, Matrix, Vector, dense, or_one
 from linbayes.core.priors.learned import DensePrior, PredictorPrior
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.bounds import is_exact
@@ -61,7 +61,9 @@ def _times(block: Block) -> tuple[Matrix, Matrix]:
     return tallied(bounds["low"][seen], weight[seen]), covered(spans)
 
 
-def _merged_times(left: tuple[Matrix, Matrix], right: tuple[Matrix, Matrix]) -> tuple[Matrix, ...]:
+def _merged_times(
+    left: tuple[Matrix, Matrix], right: tuple[Matrix, Matrix]
+) -> tuple[Matrix, Matrix]:
     return merged_tallies(left[0], right[0]), covered(np.vstack([left[1], right[1]]))
 
 
@@ -70,15 +72,27 @@ class PieceTotals:
     """Sums over the rows at risk, by stratum and piece."""
 
     events: Matrix
-    exposure: Matrix
+    exposure: Matrix  # with half of the step that an event came within
+    survived: Matrix  # the exposure without that
     columns: Matrix  # times the exposure, with a row for each constant
+    squares: Matrix  # of the columns, likewise
 
     @staticmethod
     def of(source: Source, pieces: Pieces) -> PieceTotals:
         n_strata = len(source.layout.strata) or 1
         family = PieceLikelihood(pieces=pieces, rates=np.ones(n_strata * len(pieces)))
-        events, exposure, columns = source.total(partial(_piece_sums, family))
-        return PieceTotals(events.reshape(n_strata, -1), exposure.reshape(n_strata, -1), columns)
+        *counts, columns, squares = source.total(partial(_piece_sums, family))
+        events, exposure, survived = (each.reshape(n_strata, -1) for each in counts)
+        return PieceTotals(events, exposure, survived, columns, squares)
+
+    def changes_of_columns(self) -> Mask:
+        """Return the steps at which a column starts or stops varying, as `x:late` does at a cut."""
+        exposure, shape = or_one(self.exposure.reshape(-1, 1)), (*self.events.shape, -1)
+        squares = (self.squares / exposure).reshape(shape)
+        variances = squares - (self.columns / exposure).reshape(shape) ** 2
+        varies = variances > 1e-12 * squares
+        supported = np.minimum(self.events[:, 1:], self.events[:, :-1]) > 0
+        return np.asarray((varies[:, 1:] != varies[:, :-1]).any(axis=2) & supported)
 
     def likelihood(self, pieces: Pieces) -> PieceLikelihood:
         """Return the family, with each piece's own rate to start from."""
@@ -88,12 +102,15 @@ class PieceTotals:
 
 
 def _piece_sums(family: PieceLikelihood, rows: Block) -> tuple[Array, ...]:
-    """An event within a step is exposed for half of it."""
     spans, weight = family.spans(family.prepared(rows)), rows.weighted(np.ones(len(rows)))
     whole, half = (sparse.diags_array(each) for each in (weight, weight * spans.lengths / 2))
-    exposure = spans.summed(weight) + spans.events.T @ half.diagonal()
-    columns = spans.pieces.T @ (spans.segments.T @ whole @ rows.x) + spans.events.T @ half @ rows.x
-    return spans.events.T @ weight, exposure, dense(columns)
+    survived = spans.summed(weight)
+    exposure = survived + spans.events.T @ half.diagonal()
+    columns = (
+        dense(spans.pieces.T @ (spans.segments.T @ whole @ x) + spans.events.T @ half @ x)
+        for x in (rows.x, rows.x * rows.x)
+    )
+    return spans.events.T @ weight, exposure, survived, *columns
 
 
 def require_one_stretch(pieces: Pieces, totals: PieceTotals, last_times: Vector) -> None:
@@ -116,9 +133,9 @@ def with_random_walk(prior: PredictorPrior, pieces: Pieces, totals: PieceTotals)
 
     What walks is the log hazard of the average row at risk. So the prior has no origin in the
     columns, and says next to nothing of a slope when those change with time. A step has the
-    variance τ² times its width, unless the rates on its two sides clearly differ. It is then a
-    jump, with a wide prior that does not depend on τ. The walk is about a trend in the log of
-    the time, as a Weibull's hazard has, so that the tails are not pulled level.
+    variance τ² times its width, unless the rates on its two sides clearly differ, or the columns
+    do. It is then a jump, with a wide prior that does not depend on τ. The walk is about a trend
+    in log time, as a Weibull's hazard has, so that the tails are not pulled level.
     """
     (n_strata, n_pieces), others = totals.events.shape, prior.dense
     constants = slice(prior.layout.constants.start + 1, None)
@@ -129,7 +146,7 @@ def with_random_walk(prior: PredictorPrior, pieces: Pieces, totals: PieceTotals)
     basis[constants] -= averages @ others.basis[1:]
     mean[constants] -= averages @ others.mean[1:]
 
-    sds, jumps = _step_sds(totals.events, totals.exposure)
+    sds, jumps = _step_sds(totals)
     steps = np.tri(n_pieces, n_pieces - 1, -1)
     shares = totals.events / totals.events.sum(axis=1, keepdims=True)
     walks = block_diag(
@@ -138,11 +155,11 @@ def with_random_walk(prior: PredictorPrior, pieces: Pieces, totals: PieceTotals)
     trends = block_diag(*(_trends(pieces, at, share) for at, share in enumerate(shares)))
     # The first stratum's level is the intercept.
     levels = np.kron(np.eye(n_strata), np.ones((n_pieces, 1)))[:, 1:]
-    before, jumps = ((constants.start, 0), (0, 0)), jumps.ravel()
+    before, free = ((constants.start, 0), (0, 0)), jumps.ravel()
     return (
         replace(others, basis=basis, mean=mean)
-        .after(np.pad(walks[:, ~jumps], before), 1.0, "baseline")
-        .after(np.pad(walks[:, jumps], before), 1.0)
+        .after(np.pad(walks[:, ~free], before), 1.0, "baseline")
+        .after(np.pad(walks[:, free], before), 1.0)
         .after(np.pad(trends, before), 1.0)
         .after(np.pad(levels, before), 0.0)
     )
@@ -160,9 +177,11 @@ def _trends(pieces: Pieces, stratum: int, shares: Vector) -> Matrix:
     return trends - shares @ trends
 
 
-def _step_sds(events: Matrix, exposure: Matrix) -> tuple[Matrix, Array]:
+def _step_sds(totals: PieceTotals) -> tuple[Matrix, Mask]:
     """Return each step's sd, which is at τ = 1 unless it is a jump, and which steps are jumps."""
+    events, exposure = totals.events, totals.exposure
     jumps = split_gain(events[:, :-1], exposure[:, :-1], events[:, 1:], exposure[:, 1:]) > _JUMP
+    jumps |= totals.changes_of_columns()
     changes = np.abs(np.diff(np.log((events + 0.5) / or_one(exposure)), axis=1))
     # In the tails, a Weibull's log hazard is about straight in the logit of the share of events.
     middles = (events.cumsum(axis=1) - events / 2 + 0.5) / (events.sum(axis=1, keepdims=True) + 1)

@@ -250,11 +250,18 @@ class BayesHazard(HazardMethod):
                 f"The stratum {quoted(layout.strata[at])} has no events, so its hazard has no "
                 "estimate above 0. Join it to another."
             )
+        for at in np.flatnonzero(totals.survived.sum(axis=1) <= 1e-9 * totals.exposure.sum(axis=1)):
+            where = f" of the stratum {quoted(layout.strata[at])}" if layout.strata else ""
+            raise InputError(
+                f"Every row{where} has its event at the first time that it could, so the hazard "
+                "has no finite estimate. Record finer times, or add rows that lasted longer."
+            )
         require_one_stretch(pieces, totals, _last_times(source))
         family = totals.likelihood(pieces)
         prior = default_prior(family, layout, summarise_columns(source), self.prior, source.sparse)
         dense_prior = with_random_walk(prior, pieces, totals)
-        designs = partial(PieceDesign, family=family, columns=layout.constants)
+        # It makes each pass's sums itself, so it needs only a part of `Designs`.
+        designs: Any = partial(PieceDesign, family=family, columns=layout.constants)
         return LatentModel.under(
             family, source, [replace(prior, dense=dense_prior)], "corrected", designs
         )

@@ -103,11 +103,19 @@ def breaks_for(times: Vector, events: Vector, net: Vector, cuts: Vector, most: i
     """
     event_times, counts = times[events > 0], events[events > 0]
     clock = clock_for(event_times, counts, times[-1])
+    quantiles = _quantiles(event_times, counts, most)
     if clock.continuous:
-        origin = times[0] if net[0] < 0 else 0.0
-        cuts = np.append(cuts, _towards_origin(event_times, counts, origin)[: most // 12])
+        # A piece that ended with an event would owe its length to that row, and bias the ratios.
+        following = np.minimum(np.searchsorted(event_times, quantiles) + 1, len(counts) - 1)
+        early = _towards_origin(event_times, counts, times[0] if net[0] < 0 else 0.0)[: most // 12]
+        heaps = clock.steps * (1 - 4 * ROUNDING), clock.steps
+        wanted = np.concatenate([cuts, (quantiles + event_times[following]) / 2, early, *heaps])
+    elif len(event_times) <= most and counts.sum() >= 5 * len(event_times):
+        wanted = np.concatenate([cuts, quantiles, event_times[counts >= _FEWEST_EVENTS]])
+    else:
+        wanted = np.concatenate([cuts, quantiles])
     # A piece may end with an event or just before one, as a plateau does.
-    ends = np.unique(np.concatenate([event_times, event_times * (1 - 4 * ROUNDING), cuts]))
+    ends = np.unique(np.concatenate([event_times, event_times * (1 - 4 * ROUNDING), wanted]))
     ends = np.concatenate([[-np.inf], ends[ends < times[-1]], times[-1:]])
     passed = np.append(0.0, counts.cumsum())[np.searchsorted(event_times, ends, side="right")]
     readings = clock.read(times)
@@ -115,14 +123,7 @@ def breaks_for(times: Vector, events: Vector, net: Vector, cuts: Vector, most: i
     exposure = np.append(0.0, (at_risk * np.diff(readings, prepend=0.0)).cumsum())
     spent = np.interp(clock.read(ends), np.append(0.0, readings), exposure)
 
-    if clock.continuous:
-        wanted = [_quantiles(event_times, counts, most), clock.steps * (1 - 4 * ROUNDING)]
-        wanted.append(clock.steps)
-    elif len(event_times) <= most and counts.sum() >= 5 * len(event_times):
-        wanted = [event_times[counts >= _FEWEST_EVENTS], _quantiles(event_times, counts, most)]
-    else:
-        wanted = [_quantiles(event_times, counts, most)]
-    places = np.searchsorted(ends, np.concatenate([*wanted, cuts]))
+    places = np.minimum(np.searchsorted(ends, wanted), len(ends) - 1)
     places = _refined(np.unique([0, *places, len(ends) - 1]), passed, spent, most)
     # A piece in which nobody is at risk would have nothing to estimate.
     inner, slack = places[1:-1], 1e-13 * spent[-1]
