@@ -126,9 +126,9 @@ def _curves(
         drawn = _log(spent @ capped_exp(mean[:, :, None] + draws[fit.places]))
         parts = np.exp(mean)[:, None] * spent
         totals = parts.sum(axis=2)
-        slopes = (parts / or_one(totals)[:, :, None]) @ np.eye(predictor.centred.size)[fit.places]
+        by_piece = (parts / or_one(totals)[:, :, None]) @ np.eye(predictor.centred.size)[fit.places]
         return Curves(
-            _proportional, np.tile(weights, (len(mean), 1)), _log(totals), slopes, draws=drawn
+            _proportional, np.tile(weights, (len(mean), 1)), _log(totals), by_piece, draws=drawn
         )
     assert isinstance(predictor.family, Accelerated)
     function = partial(_accelerated, predictor.family, times)
