@@ -12,7 +12,7 @@ from scipy.linalg import block_diag
 from scipy.special import logit
 
 from linbayes.core.families.piecewise import PieceLikelihood
-from linbayes.core.linalg.arrays import Array, Mask, Matrix, Vector, dense, or_one
+from linbayes.core.linalg.arrays import Array, Mask, Matrix, Rows, Vector, dense, or_one
 from linbayes.core.priors.learned import DensePrior, PredictorPrior
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.bounds import is_exact
@@ -74,14 +74,14 @@ class PieceTotals:
     events: Matrix
     exposure: Matrix  # with half of the step that an event came within
     survived: Matrix  # the exposure without that
-    columns: Matrix  # times the exposure, with a row for each constant
+    columns: Matrix  # less a centre, times the exposure, with a row for each constant
     squares: Matrix  # of the columns, likewise
 
     @staticmethod
-    def of(source: Source, pieces: Pieces) -> PieceTotals:
+    def of(source: Source, pieces: Pieces, centre: Vector) -> PieceTotals:
         n_strata = len(source.layout.strata) or 1
         family = PieceLikelihood(pieces=pieces, rates=np.ones(n_strata * len(pieces)))
-        *counts, columns, squares = source.total(partial(_piece_sums, family))
+        *counts, columns, squares = source.total(partial(_piece_sums, family, centre))
         events, exposure, survived = (each.reshape(n_strata, -1) for each in counts)
         return PieceTotals(events, exposure, survived, columns, squares)
 
@@ -90,8 +90,8 @@ class PieceTotals:
         exposure, shape = or_one(self.exposure.reshape(-1, 1)), (*self.events.shape, -1)
         squares = (self.squares / exposure).reshape(shape)
         variances = squares - (self.columns / exposure).reshape(shape) ** 2
-        varies = variances > 1e-12 * squares
-        supported = np.minimum(self.events[:, 1:], self.events[:, :-1]) > 0
+        varies = variances > 1e-10 * squares.max(axis=1, keepdims=True)
+        supported = np.minimum(self.exposure[:, 1:], self.exposure[:, :-1]) > 0
         return np.asarray((varies[:, 1:] != varies[:, :-1]).any(axis=2) & supported)
 
     def likelihood(self, pieces: Pieces) -> PieceLikelihood:
@@ -101,16 +101,21 @@ class PieceTotals:
         return PieceLikelihood(math.log(rate), pieces=pieces, rates=rates.ravel())
 
 
-def _piece_sums(family: PieceLikelihood, rows: Block) -> tuple[Array, ...]:
+def _piece_sums(family: PieceLikelihood, centre: Vector, rows: Block) -> tuple[Array, ...]:
     spans, weight = family.spans(family.prepared(rows)), rows.weighted(np.ones(len(rows)))
     whole, half = (sparse.diags_array(each) for each in (weight, weight * spans.lengths / 2))
     survived = spans.summed(weight)
     exposure = survived + spans.events.T @ half.diagonal()
-    columns = (
-        dense(spans.pieces.T @ (spans.segments.T @ whole @ x) + spans.events.T @ half @ x)
-        for x in (rows.x, rows.x * rows.x)
-    )
-    return spans.events.T @ weight, exposure, survived, *columns
+
+    def summed(x: Rows) -> Matrix:
+        return dense(spans.pieces.T @ (spans.segments.T @ whole @ x) + spans.events.T @ half @ x)
+
+    # Only the columns with a centre are filled in, so that sparse ones stay sparse.
+    moved = np.flatnonzero(centre)
+    centred = dense(rows.x[:, moved]) - centre[moved]
+    columns, squares = summed(rows.x), summed(rows.x * rows.x)
+    columns[:, moved], squares[:, moved] = summed(centred), summed(centred**2)
+    return spans.events.T @ weight, exposure, survived, columns, squares
 
 
 def require_one_stretch(pieces: Pieces, totals: PieceTotals, last_times: Vector) -> None:
@@ -140,8 +145,7 @@ def with_random_walk(prior: PredictorPrior, pieces: Pieces, totals: PieceTotals)
     (n_strata, n_pieces), others = totals.events.shape, prior.dense
     constants = slice(prior.layout.constants.start + 1, None)
     exposure = totals.exposure.reshape(-1, 1)
-    averages = totals.columns / or_one(exposure) - prior.shift
-    averages *= exposure > 0
+    averages = totals.columns / or_one(exposure)
     basis, mean = others.basis.copy(), others.mean.copy()
     basis[constants] -= averages @ others.basis[1:]
     mean[constants] -= averages @ others.mean[1:]

@@ -243,7 +243,9 @@ class BayesHazard(HazardMethod):
             raise InputError(
                 "bayes-hazard has a baseline hazard, and no Intercept to take a prior."
             )
-        totals = PieceTotals.of(source, pieces)
+        columns = summarise_columns(source)
+        prior = default_prior(Hazard(), layout, columns, self.prior, source.sparse)
+        totals = PieceTotals.of(source, pieces, prior.shift)
         events = totals.events.sum(axis=1)
         for at in np.flatnonzero(events == 0) if layout.strata else ():
             raise InputError(
@@ -258,7 +260,6 @@ class BayesHazard(HazardMethod):
             )
         require_one_stretch(pieces, totals, _last_times(source))
         family = totals.likelihood(pieces)
-        prior = default_prior(family, layout, summarise_columns(source), self.prior, source.sparse)
         dense_prior = with_random_walk(prior, pieces, totals)
         # It makes each pass's sums itself, so it needs only a part of `Designs`.
         designs: Any = partial(PieceDesign, family=family, columns=layout.constants)
