@@ -1,73 +1,159 @@
-"""A hazard of exp(η + γ) in each piece of time, which is a Poisson likelihood by row and piece."""
+"""A hazard of exp(η + γ) in each piece of time, which is a Poisson likelihood by row and piece.
+
+An event within a step of the clock has the chance 1 - exp(-hazard over the step) instead. That is
+the complementary log-log model (Prentice and Gloeckler, 1978).
+"""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from linbayes.core.families.family import Family, RowTerms
 from linbayes.core.families.links import LOG_HAZARD
 from linbayes.core.families.response import EVENT_TIME
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, capped_exp
+from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, capped_exp, or_one
 from linbayes.core.summaries.blocks import Block
-from linbayes.core.summaries.bounds import is_exact
+from linbayes.core.summaries.bounds import Bounds, is_exact
+from linbayes.core.summaries.clock import Pieces
+
+# The columns of prepared rows. The first two and `_END` number the constants of all the strata.
+_FIRST, _LAST, _IN_FIRST, _IN_LAST, _END, _SEEN, _LENGTH = range(7)
 
 
-def exposures(breaks: Vector, start: Vector, stop: Vector) -> Matrix:
-    """The time that each span has in each piece: shape (rows, pieces)."""
-    edges = np.concatenate([[0.0], breaks, [np.inf]])
-    return np.maximum(
-        np.minimum(stop[:, None], edges[1:]) - np.maximum(start[:, None], edges[:-1]), 0.0
-    )
+def survived(pieces: Pieces, bounds: Bounds, strata: Indices) -> tuple[Vector, Vector, Vector]:
+    """Return the readings between which each row had no event, and the length of its event's step.
+
+    That length is 0 for a censored row, and for an event at an exact time.
+    """
+    clock, seen = pieces.clock, is_exact(bounds)
+    times, lengths = clock.periods(bounds["low"])
+    lengths = lengths * seen
+    stop = clock.read(np.where(seen, times, bounds["low"]), strata) - lengths
+    return clock.read(bounds["entry"], strata), np.maximum(stop, 0.0), lengths
+
+
+def event_terms(log_hazard: Array, lengths: Vector) -> tuple[Array, Array, Array, Array]:
+    """Return an event's log density, its slope in the log hazard, and minus the next two slopes.
+
+    Within a step, the density is the chance of an event over the step's length.
+    """
+    if not lengths.any():
+        zeros = np.zeros_like(log_hazard)
+        return log_hazard, zeros + 1.0, zeros, zeros
+    hazard = np.maximum(capped_exp(log_hazard) * lengths, 1e-300)
+    chance = -np.expm1(-hazard)
+    slope = hazard * np.exp(-hazard) / chance
+    excess = np.maximum(hazard + slope - 1, 0.0)
+    curvature = slope * excess
+    log_density = np.where(hazard > 1e-300, np.log(chance / or_one(lengths)), log_hazard)
+    return log_density, slope, curvature, slope * (hazard - curvature) - curvature * excess
 
 
 @dataclass(frozen=True)
 class Hazard(Family):
-    """What every model of a hazard ratio shares. It has a linear predictor for each piece."""
+    """What every model of a hazard ratio shares.
 
-    breaks: tuple[float, ...] = ()
-    rate: float = 1.0  # to start from
+    A row has two predictors: the log of the events that it expects, and its log hazard at its end.
+    """
+
+    log_rate: float = 0.0  # a typical log hazard, which keeps the loss free of the unit of time
 
     response, link, of_times = EVENT_TIME, LOG_HAZARD, True
-
-    @property
-    def n_predictors(self) -> int:
-        return len(self.breaks) + 1
-
-    def prepared(self, rows: Block) -> Matrix:
-        """By row: its exposures, the piece of its event or -1, and its stratum."""
-        assert rows.bounds is not None
-        breaks, stop = np.array(self.breaks), rows.bounds["low"]
-        piece = np.where(is_exact(rows.bounds), np.searchsorted(breaks, stop), -1)
-        spent = exposures(breaks, rows.bounds["entry"], stop)
-        return np.asfortranarray(np.column_stack([spent, piece, rows.stratum]))
-
-    def constants_of(self, y: Matrix) -> Indices:
-        pieces = np.arange(self.n_predictors)[:, None]
-        return pieces + self.n_predictors * y[:, -1].astype(np.intp) if y[:, -1].any() else pieces
-
-    def starting_eta(self, y: Any) -> Array:
-        return np.full((self.n_predictors, len(y)), math.log(self.rate))
 
     def link_variance(self, eta: Array) -> float:
         return math.pi**2 / 6
 
-    def _expected(self, y: Matrix, eta: Array) -> Array:
-        return capped_exp(eta) * y.T[:-2, None]
-
     def terms(self, y: Matrix, eta: Array, hessian: bool) -> RowTerms:
-        expected, rows = self._expected(y, eta), np.flatnonzero(y[:, -2] >= 0)
-        events = y[rows, -2].astype(np.intp), slice(None), rows
-        loss, gradient = expected.sum(axis=0), expected.copy()
-        loss[:, rows] -= eta[events].T - math.log(self.rate)
-        gradient[events] -= 1.0
-        return loss, gradient, expected
+        expected, seen = capped_exp(eta[0]), y[:, _SEEN]
+        log_density, slope, curvature, _ = event_terms(eta[1], y[:, _LENGTH])
+        loss = expected - seen * (log_density - self.log_rate)
+        return loss, np.array([expected, -seen * slope]), np.array([expected, seen * curvature])
 
     def log_saturated(self, y: Matrix) -> Vector:
-        return np.where(y[:, -2] >= 0, math.log(self.rate), 0.0)
+        return y[:, _SEEN] * self.log_rate
 
-    def skew(self, y: Matrix, eta: Array, covariances: Array) -> Array:
-        return self._expected(y, eta) * np.moveaxis(covariances[..., 0], -1, 0)
+
+@dataclass(frozen=True)
+class Spans:
+    """Some rows' exposures to each constant, as a product of two sparse matrices.
+
+    A row has a part of its first piece, a part of its last, and the run of whole pieces between.
+    Differences of running totals would do too, but lose all their digits where a baseline drops.
+    """
+
+    segments: Any  # by row, and by piece and then run
+    pieces: Any  # by piece and then run, and by piece
+    ends: Indices  # the constant at each row's end
+    seen: Vector  # 1 where that is an event
+    lengths: Vector  # of the step that the event came within
+
+    def over(self, values: Matrix) -> Matrix:
+        """Return exposures @ values, for values by constant."""
+        return np.asarray(self.segments @ (self.pieces @ values))
+
+    def summed(self, values: Any) -> Any:
+        """Return exposures.T @ values, for values by row."""
+        return self.pieces.T @ (self.segments.T @ values)
+
+    @cached_property
+    def events(self) -> Any:
+        """By row and constant, with a 1 for each event."""
+        parts = self.seen, self.ends, np.arange(len(self.ends) + 1)
+        return sparse.csr_array(parts, (len(self.ends), self.pieces.shape[1]))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PieceLikelihood(Hazard):
+    """A hazard model's likelihood when its baseline is level within each piece."""
+
+    pieces: Pieces
+    rates: Vector  # by constant, to start from
+
+    @cached_property
+    def _edges(self) -> Matrix:
+        """The readings at which the pieces begin, by stratum."""
+        n_strata = len(self.rates) // len(self.pieces)
+        return np.array([self.pieces.edges(stratum)[:-1] for stratum in range(n_strata)])
+
+    def prepared(self, rows: Block) -> Matrix:
+        assert rows.bounds is not None
+        start, stop, lengths = survived(self.pieces, rows.bounds, rows.stratum)
+        stop, before = np.maximum(stop, start), rows.stratum * len(self.pieces)
+        first, last = np.empty((2, len(rows)), np.intp)
+        for stratum in np.flatnonzero(np.bincount(rows.stratum)):
+            at = rows.stratum == stratum
+            for places, readings in (first, start), (last, stop):
+                places[at] = np.searchsorted(self._edges[stratum, 1:], readings[at], side="right")
+        first, last, edges = first + before, last + before, self._edges.ravel()
+        in_first = np.where(first < last, edges[np.minimum(first + 1, last)] - start, 0.0)
+        in_last = stop - np.maximum(edges[last], start)
+        ends = before + self.pieces.of_events(rows.bounds["low"])
+        return np.array([first, last, in_first, in_last, ends, is_exact(rows.bounds), lengths]).T
+
+    def spans(self, y: Matrix) -> Spans:
+        """Return the exposures of prepared rows."""
+        first, last, ends = y.T[[_FIRST, _LAST, _END]].astype(np.intp)
+        size, n_pieces = len(self.rates), len(self.pieces)
+        # A run is known by the piece before it and its length.
+        keys = first * n_pieces + np.maximum(last - first - 1, 0)
+        present = np.bincount(keys) > 0
+        before, counts = np.divmod(np.flatnonzero(present), n_pieces)
+        starts = np.append(0, counts.cumsum())
+        within = np.arange(starts[-1]) + np.repeat(before + 1 - starts[:-1], counts)
+        parts = (
+            np.append(np.ones(size), np.diff(self._edges.ravel())[within]),
+            np.append(np.arange(size), within),
+            np.append(np.arange(size), size + starts),
+        )
+        pieces = sparse.csr_array(parts, (size + len(counts), size))
+        values = np.column_stack([y[:, _IN_FIRST], y[:, _IN_LAST], np.ones(len(y))])
+        places = np.column_stack([first, last, size - 1 + present.cumsum()[keys]])
+        parts = values.ravel(), places.ravel(), 3 * np.arange(len(y) + 1)
+        segments = sparse.csr_array(parts, (len(y), pieces.shape[0]))
+        return Spans(segments, pieces, ends, np.ascontiguousarray(y[:, _SEEN]), y[:, _LENGTH])

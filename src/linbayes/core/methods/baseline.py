@@ -1,0 +1,193 @@
+"""The baseline of `bayes-hazard`: its clock, and the random walk that is its prior."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from scipy import sparse
+from scipy.linalg import block_diag
+from scipy.special import logit
+
+from linbayes.core.families.piecewise import PieceLikelihood
+from linbayes.core.linalg.arrays import Array, Mask, Matrix, Rows, Vector, dense, or_one
+from linbayes.core.priors.learned import DensePrior, PredictorPrior
+from linbayes.core.summaries.blocks import Block, Source
+from linbayes.core.summaries.bounds import is_exact
+from linbayes.core.summaries.clock import Clock, Pieces
+from linbayes.core.summaries.event_times import (
+    clock_for,
+    covered,
+    merged_tallies,
+    split_gain,
+    tallied,
+    with_ties_joined,
+)
+from linbayes.errors import InputError
+
+# The log likelihood by which two neighbours' rates must differ for a jump: p is about 0.002.
+_JUMP = 5.0
+_LEAST_JUMP_SD = 2.0
+_TREND_SD, _EARLY_TREND_SD = 3.0, 1.0  # the slope is a Weibull's shape less 1
+_EARLY_SHARE = 0.2001  # of the events. It is no round share, so that rounding moves no piece.
+_SHORT_GAP = 0.02  # of the time that was watched. The baseline runs on through a shorter one.
+_LONG_GAP, _MANY_EVENTS = 0.1, 20  # a gap this long, with so many on each side, parts two studies
+
+
+def baseline_clock(source: Source) -> Clock:
+    """Return the clock that suits the rows' events, and that stops where nobody was watched."""
+    tally, spans = source.fold(_times, _merged_times)
+    times, counts = with_ties_joined(tally)
+    clock, unwatched = clock_for(times, counts, spans[:, 2].max()), []
+    for stratum in np.unique(spans[:, 0]):
+        starts, stops = spans[spans[:, 0] == stratum, 1:].T
+        if starts[0] > 0:
+            unwatched.append([stratum, -1.0, starts[0]])
+        shares = (clock.read(starts[1:]) - clock.read(stops[:-1])) / or_one(
+            (clock.read(stops) - clock.read(starts)).sum()
+        )
+        for at in np.flatnonzero(shares > _SHORT_GAP):
+            unwatched.append([stratum, stops[at], starts[at + 1]])
+    return replace(clock, unwatched=np.reshape(unwatched, (-1, 3)))
+
+
+def _times(block: Block) -> tuple[Matrix, Matrix]:
+    assert block.bounds is not None
+    bounds, weight = block.bounds, block.weighted(np.ones(len(block)))
+    spans = np.column_stack([block.stratum, bounds["entry"], bounds["low"]])
+    seen = is_exact(bounds)
+    return tallied(bounds["low"][seen], weight[seen]), covered(spans)
+
+
+def _merged_times(
+    left: tuple[Matrix, Matrix], right: tuple[Matrix, Matrix]
+) -> tuple[Matrix, Matrix]:
+    return merged_tallies(left[0], right[0]), covered(np.vstack([left[1], right[1]]))
+
+
+@dataclass(frozen=True)
+class PieceTotals:
+    """Sums over the rows at risk, by stratum and piece."""
+
+    events: Matrix
+    exposure: Matrix  # with half of the step that an event came within
+    survived: Matrix  # the exposure without that
+    columns: Matrix  # less a centre, times the exposure, with a row for each constant
+    squares: Matrix  # of the columns, likewise
+
+    @staticmethod
+    def of(source: Source, pieces: Pieces, centre: Vector) -> PieceTotals:
+        n_strata = len(source.layout.strata) or 1
+        family = PieceLikelihood(pieces=pieces, rates=np.ones(n_strata * len(pieces)))
+        *counts, columns, squares = source.total(partial(_piece_sums, family, centre))
+        events, exposure, survived = (each.reshape(n_strata, -1) for each in counts)
+        return PieceTotals(events, exposure, survived, columns, squares)
+
+    def changes_of_columns(self) -> Mask:
+        """Return the steps at which a column starts or stops varying, as `x:late` does at a cut."""
+        exposure, shape = or_one(self.exposure.reshape(-1, 1)), (*self.events.shape, -1)
+        squares = (self.squares / exposure).reshape(shape)
+        variances = squares - (self.columns / exposure).reshape(shape) ** 2
+        varies = variances > 1e-10 * squares.max(axis=1, keepdims=True)
+        supported = np.minimum(self.exposure[:, 1:], self.exposure[:, :-1]) > 0
+        return np.asarray((varies[:, 1:] != varies[:, :-1]).any(axis=2) & supported)
+
+    def likelihood(self, pieces: Pieces) -> PieceLikelihood:
+        """Return the family, with each piece's own rate to start from."""
+        rate = self.events.sum() / (self.exposure.sum() or 1.0)
+        rates = np.where(self.exposure > 0, (self.events + 0.5) / or_one(self.exposure), rate)
+        return PieceLikelihood(math.log(rate), pieces=pieces, rates=rates.ravel())
+
+
+def _piece_sums(family: PieceLikelihood, centre: Vector, rows: Block) -> tuple[Array, ...]:
+    spans, weight = family.spans(family.prepared(rows)), rows.weighted(np.ones(len(rows)))
+    whole, half = (sparse.diags_array(each) for each in (weight, weight * spans.lengths / 2))
+    survived = spans.summed(weight)
+    exposure = survived + spans.events.T @ half.diagonal()
+
+    def summed(x: Rows) -> Matrix:
+        return dense(spans.pieces.T @ (spans.segments.T @ whole @ x) + spans.events.T @ half @ x)
+
+    # Only the columns with a centre are filled in, so that sparse ones stay sparse.
+    moved = np.flatnonzero(centre)
+    centred = dense(rows.x[:, moved]) - centre[moved]
+    columns, squares = summed(rows.x), summed(rows.x * rows.x)
+    columns[:, moved], squares[:, moved] = summed(centred), summed(centred**2)
+    return spans.events.T @ weight, exposure, survived, columns, squares
+
+
+def require_one_stretch(pieces: Pieces, totals: PieceTotals, last_times: Vector) -> None:
+    """Refuse a long gap between two stretches of events, as no curve is known across it."""
+    for stratum, start, stop in pieces.clock.unwatched:
+        events, piece = totals.events[int(stratum)], np.searchsorted(pieces.breaks, start)
+        watched = pieces.clock.read(last_times[[int(stratum)]], np.array([stratum]))[0]
+        gap = np.diff(pieces.clock.read(np.array([start, stop])))[0]
+        fewest = min(events[:piece].sum(), events[piece + 1 :].sum())
+        if start >= 0 and gap > _LONG_GAP * watched and fewest >= _MANY_EVENTS:
+            raise InputError(
+                f"No row was at risk between {start:g} and {stop:g}, so the chance of lasting "
+                "through that time is unknown. Give the later rows a baseline of their own, as "
+                f"in strata(start > {start:g}), where start is their time of entry."
+            )
+
+
+def with_random_walk(prior: PredictorPrior, pieces: Pieces, totals: PieceTotals) -> DensePrior:
+    """Add the pieces' constants to the prior of the other coefficients.
+
+    What walks is the log hazard of the average row at risk. So the prior has no origin in the
+    columns, and says next to nothing of a slope when those change with time. A step has the
+    variance τ² times its width, unless the rates on its two sides clearly differ, or the columns
+    do. It is then a jump, with a wide prior that does not depend on τ. The walk is about a trend
+    in log time, as a Weibull's hazard has, so that the tails are not pulled level.
+    """
+    (n_strata, n_pieces), others = totals.events.shape, prior.dense
+    constants = slice(prior.layout.constants.start + 1, None)
+    exposure = totals.exposure.reshape(-1, 1)
+    averages = totals.columns / or_one(exposure)
+    basis, mean = others.basis.copy(), others.mean.copy()
+    basis[constants] -= averages @ others.basis[1:]
+    mean[constants] -= averages @ others.mean[1:]
+
+    sds, jumps = _step_sds(totals)
+    steps = np.tri(n_pieces, n_pieces - 1, -1)
+    shares = totals.events / totals.events.sum(axis=1, keepdims=True)
+    walks = block_diag(
+        *((steps - share @ steps) * sd for share, sd in zip(shares, sds, strict=True))
+    )
+    trends = block_diag(*(_trends(pieces, at, share) for at, share in enumerate(shares)))
+    # The first stratum's level is the intercept.
+    levels = np.kron(np.eye(n_strata), np.ones((n_pieces, 1)))[:, 1:]
+    before, free = ((constants.start, 0), (0, 0)), jumps.ravel()
+    return (
+        replace(others, basis=basis, mean=mean)
+        .after(np.pad(walks[:, ~free], before), 1.0, "baseline")
+        .after(np.pad(walks[:, free], before), 1.0)
+        .after(np.pad(trends, before), 1.0)
+        .after(np.pad(levels, before), 0.0)
+    )
+
+
+def _trends(pieces: Pieces, stratum: int, shares: Vector) -> Matrix:
+    """Return the prior root of a slope in log time, and of its change among the early events."""
+    edges = pieces.edges(stratum)[:-1]
+    if not edges.any():
+        return np.zeros((len(edges), 0))
+    ends = np.append(edges[1:], 2 * edges[-1] - edges[-2])
+    logs = np.log(np.maximum(edges + ends, ends[ends > 0].min()))
+    early = np.minimum(logs - logs[np.searchsorted(shares.cumsum(), _EARLY_SHARE)], 0.0)
+    trends = np.column_stack([_TREND_SD * logs, _EARLY_TREND_SD * early])
+    return trends - shares @ trends
+
+
+def _step_sds(totals: PieceTotals) -> tuple[Matrix, Mask]:
+    """Return each step's sd, which is at τ = 1 unless it is a jump, and which steps are jumps."""
+    events, exposure = totals.events, totals.exposure
+    jumps = split_gain(events[:, :-1], exposure[:, :-1], events[:, 1:], exposure[:, 1:]) > _JUMP
+    jumps |= totals.changes_of_columns()
+    changes = np.abs(np.diff(np.log((events + 0.5) / or_one(exposure)), axis=1))
+    # In the tails, a Weibull's log hazard is about straight in the logit of the share of events.
+    middles = (events.cumsum(axis=1) - events / 2 + 0.5) / (events.sum(axis=1, keepdims=True) + 1)
+    widths = np.diff(logit(middles), axis=1) / 8 + 0.5 / events.shape[1]
+    return np.where(jumps, np.maximum(changes, _LEAST_JUMP_SD), np.sqrt(widths)), jumps
