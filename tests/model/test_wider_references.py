@@ -80,7 +80,12 @@ def use_the_sampled_path_prior(monkeypatch):
     monkeypatch.setattr("linbayes.core.latent.integral.modes_with_walks", lambda *_: ())
 
 
-@pytest.mark.parametrize("case", cases("wider/posterior.json"))
+def under_todays_priors(each):
+    """test_baseline_hazard.py has the hazard models, under the prior that NUTS sampled."""
+    return [case for case in each if case["model"] != "bayes-hazard"]
+
+
+@pytest.mark.parametrize("case", cases("wider/posterior.json", under_todays_priors))
 def test_posteriors_agree_with_nuts(case, monkeypatch):
     if "ar1" in case["formula"]:
         use_the_sampled_path_prior(monkeypatch)

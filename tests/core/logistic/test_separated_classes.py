@@ -161,3 +161,19 @@ def test_an_update_learns_the_scale_again(prior):
         np.abs((model.coef_ - whole.coef_) / np.sqrt(whole.covariance_.diagonal()[1:])).max() < 0.4
     )
     close(model.log_evidence_, whole.log_evidence_, 0, 3.0)
+
+
+def test_the_default_prior_widens_for_classes_that_lie_far_apart():
+    rng = np.random.default_rng(0)
+
+    def rows(n, gap):
+        y = rng.integers(4, size=n)
+        return pl.DataFrame({"x": rng.normal(gap * y), "z": rng.normal(size=n), "y": y})
+
+    far, new = rows(1000, 5), rows(20_000, 5)
+    default, weak = (lb.fit("C(y) ~ .", far, prior=prior) for prior in (None, "weak"))
+    assert "further apart" in default.summary() and "slope_sd" not in weak.stats
+    truth = -((new["x"].to_numpy()[:, None] - 5 * np.arange(4)) ** 2) / 2
+    least = -log_softmax(truth, axis=1)[np.arange(len(new)), new["y"]].mean()
+    assert default.evaluate(new)["log_loss"] < 1.25 * least < weak.evaluate(new)["log_loss"]
+    assert "slope_sd" not in lb.fit("C(y) ~ .", rows(1000, 1)).stats

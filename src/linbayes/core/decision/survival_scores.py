@@ -13,7 +13,7 @@ from linbayes.core.common.labels import label_of
 from linbayes.core.families.family import Law
 from linbayes.core.linalg.arrays import Matrix, Vector, or_one
 from linbayes.core.summaries.blocks import Block
-from linbayes.core.summaries.bounds import Bounds, is_exact
+from linbayes.core.summaries.bounds import ROUNDING, Bounds, is_exact, with_ties
 from linbayes.core.summaries.concordance import concordance
 
 
@@ -84,7 +84,11 @@ def brier(time: float, lasting: Vector, bounds: Bounds, weight: Vector) -> float
 
     It is undefined where an event is known only to lie in a band, or no row is watched so long.
     """
+    bounds = with_ties(bounds)
     seen, stop = is_exact(bounds), bounds["low"]
+    ends = np.append(stop, bounds["entry"])
+    if len(tied := ends[np.abs(ends - time) <= ROUNDING * time]):
+        time = tied.min()
     if (~seen & np.isfinite(bounds["high"])).any() or not (stop >= time).any():
         return math.nan
     times, watched = product_limit(bounds, weight, of_censoring=True)

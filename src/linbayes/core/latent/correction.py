@@ -12,6 +12,7 @@ from linbayes.core.families.family import Averageable, Family, Heteroscedastic, 
 from linbayes.core.families.softmax import Softmax
 from linbayes.core.latent.designs import Designs
 from linbayes.core.latent.newton import find_mode
+from linbayes.core.latent.pieces import PieceDesign
 from linbayes.core.latent.rows import LatentRows, summed_terms
 from linbayes.core.latent.sites import Solution
 from linbayes.core.latent.variational import closest_gaussian
@@ -70,6 +71,8 @@ def skew_gradient(
     family: Family, gaussians: Gaussians, whole: bool, designs: Designs, rows: Block
 ) -> tuple[Coefficients] | tuple[Coefficients, CrossProducts]:
     """Minus half the gradient of trace(Hessian @ S), with S held fixed."""
+    if isinstance(designs, PieceDesign):
+        return (designs.skew_gradient(rows, gaussians),)
     eta, covariances = designs.eta(rows, gaussians.mean), designs.covariances(rows, gaussians)
     if isinstance(family, Heteroscedastic):
         terms = np.zeros(eta.shape[1:]), *family.averaged_terms(rows.y, eta, covariances)

@@ -89,7 +89,6 @@ class ShiftedDesign(ConstantsDesign):
     """Each predictor is η plus one of the constants."""
 
     family: WithConstants
-    independent: bool  # whether each row's Hessian in its predictors is diagonal
 
     def eta(self, rows: Block, coefficients: Coefficients) -> Array:
         shared = self.plain.eta(
@@ -118,22 +117,16 @@ class ShiftedDesign(ConstantsDesign):
     def cross(self, rows: Block, family: Family, curvatures: Array) -> CrossProducts:
         own, n_nodes = self._own, curvatures.shape[1]
         border, curvatures = np.zeros((n_nodes, self.width, self.width)), rows.weighted(curvatures)
-        totals = curvatures  # of each predictor's row of the Hessian
-        if not self.independent:
-            totals, places = (
-                np.zeros((self.family.n_predictors, *curvatures.shape[1:])),
-                self.family.constants_of(rows.y),
-            )
-            for (j, k), entry in family.hessian_entries(curvatures).items():
-                for a, b in {(j, k), (k, j)}:
-                    totals[a] += entry
-                    pairs = np.broadcast_to(places[a] * len(own) + places[b], len(rows))
-                    block = by_level(pairs, len(own) ** 2, entry).reshape(n_nodes, len(own), -1)
-                    border[:, own[:, None], own] += block
+        totals = np.zeros((self.family.n_predictors, *curvatures.shape[1:]))
+        places = self.family.constants_of(rows.y)
+        for (j, k), entry in family.hessian_entries(curvatures).items():
+            for a, b in {(j, k), (k, j)}:
+                totals[a] += entry
+                pairs = np.broadcast_to(places[a] * len(own) + places[b], len(rows))
+                block = by_level(pairs, len(own) ** 2, entry).reshape(n_nodes, len(own), -1)
+                border[:, own[:, None], own] += block
         shared = CrossProducts.of(rows, self.structure, totals.sum(axis=0))
         by_constant = self._by_constant(rows, totals)
-        if self.independent:
-            border[:, own, own] = by_constant.sum(axis=2)
         mixed = (by_constant.reshape(-1, len(rows)) @ rows.x).reshape(n_nodes, len(own), -1)
         levels = None if shared.nest is None else self._with_levels(rows, by_constant)
         return self._assembled(border, shared, mixed, levels)
@@ -144,7 +137,6 @@ class ShiftedDesign(ConstantsDesign):
         return sums.reshape(*by_constant.shape[:2], -1)
 
     def covariances(self, rows: Block, gaussians: Gaussians) -> Array:
-        """Of independent predictors only the variances, on a last axis of one."""
         shared, alone = gaussians.loadings(rows, self._others)
         constants, places = gaussians.root[:, self._own], self.family.constants_of(rows.y).T
         mixed = np.take_along_axis(shared @ constants.swapaxes(1, 2), places[None], axis=2)
@@ -152,7 +144,5 @@ class ShiftedDesign(ConstantsDesign):
             (row_squares(shared) + alone)[:, :, None],
             constants @ constants.swapaxes(1, 2),
         )
-        if self.independent:
-            return (variances + 2 * mixed + among[:, places, places])[..., None]
         pairs = among[:, places[:, :, None], places[:, None]]
         return (variances + mixed)[..., None] + mixed[:, :, None] + pairs

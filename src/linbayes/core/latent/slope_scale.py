@@ -15,6 +15,7 @@ from linbayes.core.linalg.arrays import Mask, Matrix, Vector, log_sum_exp
 from linbayes.core.linalg.factor import triangularise
 from linbayes.core.priors.scale import log_half_t
 
+_DECISIVE = 5.0  # a log Bayes factor, about 150 to 1
 _STEP = 0.02
 _LOG_SDS = np.arange(-10.0, 5.0, _STEP)
 
@@ -33,11 +34,16 @@ class SlopeScale:
         """The slopes' posterior variances along their principal axes, and those axes."""
         slopes = self.root[self.is_slope]
         variances, axes = np.linalg.eigh(slopes @ slopes.T)
-        return np.clip(variances, 1e-15, 1.0), axes
+        return np.maximum(variances, 1e-15), axes
+
+    @property
+    def _unlearned(self) -> Vector:
+        """The share of the prior's variance that is left on each axis, which is at most all."""
+        return np.minimum(self._axes[0], 1.0)
 
     def _shrinkage(self, ratio: Vector | float) -> Matrix:
         """Return the factor on each axis's mean and variance, for a prior variance of `ratio`."""
-        return 1 / (1 + np.multiply.outer(1 / ratio - 1, self._axes[0]))
+        return 1 / (1 + np.multiply.outer(1 / ratio - 1, self._unlearned))
 
     @cached_property
     def _log_weights(self) -> Vector:
@@ -62,6 +68,14 @@ class SlopeScale:
         """Return what a prior of this sd adds to the log evidence."""
         gains = self._log_weights - log_half_t(_LOG_SDS) - np.log(_STEP)
         return float(np.interp(np.log(sd), _LOG_SDS, gains))
+
+    def outgrows(self, sd: float) -> bool:
+        """Say whether the rows show decisively that the slopes are larger than this sd allows."""
+        squares = float((self.mean[self.is_slope] ** 2).sum())
+        n_learned = self.is_slope.sum() - (self.root[self.is_slope] ** 2).sum()
+        if squares * self.sd**2 <= n_learned * sd**2:  # MacKay's estimate, which needs no axes
+            return False
+        return self.learned_sd > sd and self.log_gain - self.log_gain_at(sd) > _DECISIVE
 
     def under(self, sd: float) -> tuple[Vector, Matrix]:
         """Return the mean and the root under a prior of this sd, in the same coordinates."""

@@ -27,6 +27,7 @@ from linbayes.core.methods.class_prior import (
     class_prior_sentence,
     outside_commonest,
     shrinks,
+    under_default_prior,
     with_learned_sd,
     with_sd_learned_again,
 )
@@ -100,7 +101,11 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
     def describe(self, fit: LogisticFit | EventFit, layout: Layout) -> list[str]:
         return [
             odds_sentence(layout),
-            class_prior_sentence(self.prior, learned=self._has_shrunk(fit, layout)),
+            class_prior_sentence(
+                self.prior,
+                learned=self._has_shrunk(fit, layout),
+                few_rows=shrinks(None, layout, fit.class_weights),
+            ),
             *scale_sentences(layout),
             f"The posterior is given by {WAYS[fit.method]}.",
         ]
@@ -158,6 +163,8 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
             first = self._first_prior(moments, layout, centre, rarer)
             if learns:
                 found, first, sd = with_learned_sd(partial(solve, centre), first)
+            elif self.prior is None:
+                found, first, sd = under_default_prior(partial(solve, centre), first)
             else:
                 found = solve(centre, first)
             first = Normal(first.mean, for_each_predictor(first.root, n_predictors))

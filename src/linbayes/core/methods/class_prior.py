@@ -42,24 +42,42 @@ def shrinks(prior: ClassPrior, layout: Layout, class_weights: Vector) -> bool:
     return plain and layout.n_plain >= _FEWEST_COLUMNS and 2 * layout.n_plain > rarer
 
 
-def class_prior_sentence(prior: ClassPrior, *, learned: bool) -> str:
+def class_prior_sentence(prior: ClassPrior, *, learned: bool, few_rows: bool = True) -> str:
     if not learned:
         return prior_sentence(prior if isinstance(prior, Prior) else None)
-    why = " It was chosen as the columns outnumber half the rows outside the commonest class."
-    return "Prior: shrink, which learns one scale for all the slopes." + (why if not prior else "")
+    sentence = "Prior: shrink, which learns one scale for all the slopes."
+    if prior is not None:
+        return sentence
+    if few_rows:
+        why = "the columns outnumber half the rows outside the commonest class"
+    else:
+        why = "the classes lie further apart than the weak prior allows"
+    return f"{sentence} It was chosen as {why}."
+
+
+def under_default_prior(
+    solve: Callable[[Normal], PlainPosterior], weak: Normal
+) -> tuple[PlainPosterior, Normal, float | None]:
+    """Fit under the weak prior, or with a learned sd where the rows show that it is too narrow."""
+    posterior, n_predictors = solve(weak), len(weak.mean) // len(weak.root)
+    whole = Normal(weak.mean, for_each_predictor(_of_full_rank(weak.root), n_predictors))
+    scale = _scale_of(posterior.mean, posterior.root, whole, n_predictors, SLOPE_SD)
+    if not scale.outgrows(SLOPE_SD):
+        return posterior, weak, None
+    return with_learned_sd(solve, weak, start=scale.learned_sd)
 
 
 def with_learned_sd(
-    solve: Callable[[Normal], PlainPosterior], weak: Normal
+    solve: Callable[[Normal], PlainPosterior], weak: Normal, start: float | None = None
 ) -> tuple[PlainPosterior, Normal, float]:
-    """Return the posterior, the prior and the slopes' sd, at the sd that this posterior implies.
+    """Return the posterior over the slopes' sd, the prior at a typical sd, and that sd.
 
-    The prior's root is that of one predictor. The secant method finds the fixed point in log sd.
+    The prior's root is that of one predictor. The secant method finds the sd which implies itself.
     """
     n_predictors = len(weak.mean) // len(weak.root)
     weak = replace(weak, root=_of_full_rank(weak.root))
     is_slope = _slope_coordinates(weak.root, 1)
-    log_sd, last = math.log(2 / math.sqrt(max(is_slope.sum(), 1))), None
+    log_sd, last = math.log(start or 2 / math.sqrt(max(is_slope.sum(), 1))), None
     for _ in range(_MOST_FITS):
         sd = math.exp(log_sd)
         prior = replace(weak, root=weak.root * np.where(is_slope, sd / SLOPE_SD, 1.0))
@@ -71,7 +89,9 @@ def with_learned_sd(
         if abs(change) < _SETTLED * rate:
             break
         last, log_sd = (log_sd, change), log_sd + float(np.clip(change / rate, -2.0, 1.0))
-    return replace(posterior, log_evidence=posterior.log_evidence + scale.log_gain), prior, sd
+    mean, root = (whole.root @ part for part in scale.integrated())
+    evidence = posterior.log_evidence + scale.log_gain
+    return replace(posterior, mean=whole.mean + mean, root=root, log_evidence=evidence), prior, sd
 
 
 def with_sd_learned_again(
@@ -79,12 +99,14 @@ def with_sd_learned_again(
 ) -> tuple[PlainPosterior, Normal, float | None]:
     """Return an updated posterior, its first prior and its sd, with that sd learned from all rows.
 
-    Once the rows are so many that the default no longer `learns` it, the prior is the weak one.
+    Once the rows are so many that the default no longer `learns` it, the prior is the weak one,
+    unless the slopes have outgrown that.
     """
     n_predictors, old_sd = len(previous.centred), previous.stats["slope_sd"]
     assert previous.prior is not None
     before = previous.centred.ravel(), previous.require_root(), previous.prior
     scale = _scale_of(posterior.mean, posterior.root, first, n_predictors, old_sd)
+    learns = learns or scale.outgrows(SLOPE_SD)
     sd = scale.learned_sd if learns else SLOPE_SD
     gain = scale.log_gain if learns else scale.log_gain_at(sd)
     evidence = posterior.log_evidence + gain - _scale_of(*before, n_predictors, old_sd).log_gain

@@ -32,7 +32,7 @@ from linbayes.core.methods.latent import (
     WAYS,
     LatentModel,
     as_kind,
-    default_prior,
+    prior_for_rows,
     prior_sentence,
     summarise_columns,
 )
@@ -232,7 +232,7 @@ class BayesHazard(HazardMethod):
             *super().describe(fit, layout),
             f"The baseline is level in each of {pieces} spans, and a random walk across them.",
             *_clock_sentences(cast(PiecewiseFit, fit).clock, layout),
-            prior_sentence(self.prior),
+            prior_sentence(self.prior, fit=fit),
             *scale_sentences(layout),
             f"The posterior is given by {WAYS[fit.method]}.",
         ]
@@ -243,8 +243,7 @@ class BayesHazard(HazardMethod):
             raise InputError(
                 "bayes-hazard has a baseline hazard, and no Intercept to take a prior."
             )
-        columns = summarise_columns(source)
-        prior = default_prior(Hazard(), layout, columns, self.prior, source.sparse)
+        prior = prior_for_rows(Hazard(), source, self.prior)
         totals = PieceTotals.of(source, pieces, prior.shift)
         events = totals.events.sum(axis=1)
         for at in np.flatnonzero(events == 0) if layout.strata else ():

@@ -103,7 +103,6 @@ class StackedModel:
                 ShiftedDesign,
                 family=cast(Ordinal, family),
                 columns=layout.constants,
-                independent=False,
             )
         return StackedModel(
             LatentModel.under(family, rows, [prior], method, designs), stacking, parts
