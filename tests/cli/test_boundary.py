@@ -19,6 +19,6 @@ def test_the_threshold_under_a_loss(tmp_path):
 
 def test_more_classes_need_a_pair(tmp_path):
     lb.fit("y ~ x", DATA, "lda").save(path := tmp_path / "m.json")
-    assert "Thresholds: 5\n" in run("boundary", path, "b", "c").stdout
+    assert "Thresholds of x: 5\n" in run("boundary", path, "b", "c").stdout
     assert "two of the classes" in run("boundary", path, status=2).stderr
     assert "two classes" in run("boundary", path, "a", status=2).stderr

@@ -136,3 +136,45 @@ def test_compare_shows_no_criterion_that_cannot_be_compared():
     assert mixed["bic"].is_null().to_list() == [True, False]
     times = ["Surv(u, e) ~ a", "Surv(u, e) ~ a + strata(g)"]
     assert lb.compare(times, wide_table(60), "cox")["aic"].null_count() == 2
+
+
+def admissions():
+    """Each cell of a table of counts has both classes, and a strong effect of department."""
+    cells = pl.DataFrame({"dept": list("aabbccdd"), "y": ["in", "out"] * 4})
+    return cells.with_columns(n=pl.Series([160, 40, 120, 80, 60, 140, 20, 180]))
+
+
+@pytest.mark.parametrize("model", ["lda", "gaussian", "bayes-logistic", "logistic"])
+def test_folds_share_the_counts_of_a_row(model):
+    cells = admissions()
+    single = cells[np.repeat(np.arange(8), cells["n"])]
+    weighted = lb.fit("y ~ dept", cells, model, weights="n").validate(cells, folds=10)
+    expected = lb.fit("y ~ dept", single, model).validate(single, folds=10)
+    for score in "accuracy", "log_loss", "auc", "calibration_slope":
+        close(weighted[score], expected[score], 1e-5)
+    assert weighted["n_rows"] == 8 and weighted["accuracy"] == pytest.approx(0.75)
+
+
+def test_folds_share_the_trials_of_a_row():
+    cells = admissions().pivot("y", index="dept", values="n").rename({"in": "won"})
+    model = lb.fit("cbind(won, out) ~ dept", cells)
+    scores = model.validate(cells, folds=10)
+    assert (scores["n_rows"], scores["n_unpredicted"]) == (4, 0)
+    close(scores["log_loss"], model.validate(cells)["log_loss"], 0.01)
+
+
+def test_the_report_of_a_table_of_counts_scores_its_counts(tmp_path):
+    cells = admissions()
+    lb.fit("y ~ dept", cells, "lda", weights="n").report(cells, tmp_path / "r.html")
+    page = (tmp_path / "r.html").read_text(encoding="utf-8")
+    assert "8 rows, whose weights count as 800" in page and "75% of the time" in page
+
+
+@pytest.mark.parametrize("folds", [10, "loo"])
+def test_sorted_rows_do_not_flatter_a_model_of_noise(folds):
+    """Folds that each mirrored the sorted table would give back the score in sample."""
+    rng, cell = np.random.default_rng(0), np.repeat(np.arange(20), 300)
+    rows = pl.DataFrame({"cell": cell, "y": rng.random(6000) < 0.5}).sort("cell", "y")
+    model = lb.fit("y ~ C(cell)", rows, "lda")
+    optimism = model.validate(rows, folds=folds)["log_loss"] - model.evaluate(rows)["log_loss"]
+    assert 0.6 < optimism / (20 / 6000) < 1.7

@@ -138,3 +138,15 @@ def test_confidence_that_its_own_rows_hide_is_found_and_mended(model, remedy, op
 def test_stated_class_priors_are_no_fault():
     rows = classes(1000, 0)
     assert not failed(lb.fit("y ~ . - site", rows, "lda", priors=[0.97, 0.03]), rows)
+
+
+@pytest.mark.parametrize("model", ["lda", "gaussian"])
+@quick_and_long("repeats", (3,), (25,))
+def test_a_true_model_of_thirty_classes_passes(model, repeats):
+    alarms = []
+    for seed in range(repeats):
+        rng = np.random.default_rng(seed)
+        means, y = rng.normal(size=(30, 8)) * 1.5, rng.integers(30, size=3000)
+        rows = pl.DataFrame(means[y] + rng.normal(size=(3000, 8))).with_columns(y=y)
+        alarms.append(bool(failed(lb.fit("C(y) ~ .", rows, model), rows)))
+    assert np.mean(alarms) <= 0.08

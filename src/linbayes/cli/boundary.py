@@ -55,4 +55,6 @@ def boundary(model_file: str, classes: Sequence[str], loss: str | None, as_json:
     where = f"{winner} wins" if loss is None else f"the action that suits {winner} costs less"
     click.echo(f"The left side is positive where {where}.")
     if surface.roots is not None and len(surface.roots):
-        click.echo(f"Thresholds: {', '.join(f'{root:.10g}' for root in surface.roots)}")
+        (column,) = state_of(model).layout.names
+        roots = ", ".join(f"{root:.10g}" for root in surface.roots)
+        click.echo(f"Thresholds of {visible(column)}: {roots}")

@@ -249,12 +249,14 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         precision: float | None = None,
         recall: float | None = None,
         confidence: float | None = None,
+        sample_weight: Input = None,
     ) -> float:
         """A threshold on the second class's probability.
 
         With no arguments, the one that the loss implies. With rows, a `Threshold` that gives new
         rows the wanted precision or recall: on average, or with that `confidence`. The rows that
         `fit` saw are scored by refits that leave them out. A frozen estimator needs new rows.
+        Weights are counts.
         """
         loss = self._loss()
         if len(self.classes_) != 2:
@@ -264,7 +266,7 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         if X is None:
             raise InputError("A threshold for a precision or a recall needs rows, X and y.")
         proba = self.predict_proba(X)
-        numbers, counts, factors = self._scored_rows(y, None, len(proba))
+        numbers, counts, factors = self._scored_rows(y, sample_weight, len(proba))
         if self._training_rows is not None and self._training_rows.are(X, numbers):
             proba = self._left_out_proba(X, numbers)
         ranking = Ranking.of(proba[:, 1], numbers == 1, counts)

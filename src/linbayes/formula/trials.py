@@ -32,6 +32,9 @@ def _outcomes(
     response: Node, chunk: Chunk, extents: Mapping[str, Extent], weights: str | None
 ) -> tuple[Vector, Vector, Vector]:
     """By row: the failures, the successes, and how many times the row counts."""
+    if COUNT in chunk.columns:  # the rows are already split by outcome
+        successes = np.asarray(chunk.columns[CLASS])
+        return 1 - successes, successes, np.asarray(chunk.columns[COUNT])
     weight = np.ones(len(chunk)) if weights is None else np.asarray(chunk.columns[weights])
     if response.op == "cbind":
         successes, failures = (evaluate.numbers(node, chunk, extents) for node in response.children)

@@ -61,6 +61,8 @@ def what_was_fitted(state: State) -> list[str]:
     used = [name for name in design.predictors if name in design.moving]
     source = f" from {listing(used, most=8)}" if used else ""
     rows = counted(state.fit.n_rows, "row")
+    if state.weights and not design.has_trials and state.fit.n != state.fit.n_rows:
+        rows += f", whose weights count as {state.fit.n:,.12g}"
     sentences = [f"The model predicts {_subject(state)}{source}. It learned from {rows}."]
     if state.n_dropped:
         sentences[0] += f" Another {state.n_dropped:,} had missing values, and could not be used."

@@ -43,7 +43,7 @@ def usual_scores(request: Request, table: SampledTable) -> tuple[Scores, str]:
     try:
         filled = bool(state.imputation and state.imputation.n_filled)
         if filled or math.isinf(fixed) or (fixed > 0.01 * state.fit.n and not sampled_only):
-            found = validate(request, table, min(_FOLDS, state.fit.n_rows), None, 0)
+            found = validate(request, table, min(_FOLDS, math.ceil(state.fit.n)), None, 0)
             return found, "Each row was predicted by a fit to the other nine tenths of the rows."
         # Errors of another kind leave no leverages to go by, so that fit is made again.
         found = validate(

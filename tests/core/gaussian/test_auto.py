@@ -50,7 +50,7 @@ def test_left_out_distances_are_those_of_refits(width, pooling):
     groups = list(lb.GaussianClassifier().fit(x, y)._fitted.groups)
     means, sd = np.array([group.mean for group in groups]), x.std(axis=0)
     blends = Blends(means, scatters(groups, "full"), np.ones(3), sd, 0, width)
-    rows = ClassRows(x, y, np.ones(24), np.ones(24))
+    rows = ClassRows(x, y, *np.ones((3, 24)))
     distances, volumes = blends.left_out(rows, pooling, np.array([1e-3, 0.3]))
     for at, shrinkage in enumerate([1e-3, 0.3]):
         for row in range(0, 24, 5):

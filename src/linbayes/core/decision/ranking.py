@@ -11,32 +11,32 @@ import numpy as np
 from linbayes.core.linalg.arrays import Mask, Matrix, Vector
 
 _MOST_DISTINCT = 200_000
+_MOST_IN_ALL, _FEWEST_EACH = 2_000_000, 10_000  # distinct scores, where many classes are ranked
 
 
 class Ranking:
     """The weight of other rows and of events at each distinct score, in rising order.
 
-    Past `_MOST_DISTINCT` scores, neighbours are pooled under the lowest, so memory stays flat.
+    Past `most` scores, neighbours are pooled under the lowest, so memory stays flat.
     """
 
-    def __init__(self, scores: Vector, weights: Matrix) -> None:
+    def __init__(self, scores: Vector, weights: Matrix, most: int = _MOST_DISTINCT) -> None:
+        self.most = most
         self.scores, place = np.unique(scores, return_inverse=True)
         self.weights: Any = np.stack([np.bincount(place, row, len(self.scores)) for row in weights])
-        if len(self.scores) > _MOST_DISTINCT:
-            starts = np.linspace(0, len(self.scores), _MOST_DISTINCT // 2, endpoint=False).astype(
-                int
-            )
+        if len(self.scores) > most:
+            starts = np.linspace(0, len(self.scores), most // 2, endpoint=False).astype(int)
             self.scores = self.scores[starts]
             self.weights = np.add.reduceat(self.weights, starts, axis=1)
 
     @staticmethod
-    def of(scores: Vector, is_event: Mask, weight: Vector) -> Ranking:
-        return Ranking(scores, np.stack([weight * ~is_event, weight * is_event]))
+    def of(scores: Vector, is_event: Mask, weight: Vector, n_classes: int = 2) -> Ranking:
+        most = min(max(_MOST_IN_ALL // n_classes, _FEWEST_EACH), _MOST_DISTINCT)
+        return Ranking(scores, np.stack([weight * ~is_event, weight * is_event]), most)
 
     def __add__(self, other: Ranking) -> Ranking:
-        return Ranking(
-            np.append(self.scores, other.scores), np.hstack([self.weights, other.weights])
-        )
+        weights = np.hstack([self.weights, other.weights])
+        return Ranking(np.append(self.scores, other.scores), weights, self.most)
 
     def auc(self) -> float:
         return auc_within([self])[0]

@@ -163,7 +163,8 @@ def class_rankings(log_proba: Matrix, y: Indices, weight: Vector) -> tuple[Ranki
     """Rank the rows by the event's log odds or, of more classes, by each one's log probability."""
     if log_proba.shape[1] == 2:
         return (Ranking.of(log_proba[:, 1] - log_proba[:, 0], y == 1, weight),)
-    return tuple(Ranking.of(scores, y == at, weight) for at, scores in enumerate(log_proba.T))
+    each = enumerate(log_proba.T)
+    return tuple(Ranking.of(scores, y == at, weight, log_proba.shape[1]) for at, scores in each)
 
 
 def prior_factors(priors: Vector, counts: Vector, classes: Sequence[Any]) -> Vector:

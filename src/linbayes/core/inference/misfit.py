@@ -77,7 +77,11 @@ class Residuals:
         if robust:
             each = left * (residual / roots)[:, None]
             statistic = along @ np.linalg.lstsq(each.T @ each, along)[0]
-            p_value = p_value if chdtrc(size, statistic) < 0.1 else 1.0
+            robust_p = float(chdtrc(size, statistic))
+            if self.least_variance:  # a few surprises would make the plain test far too sure
+                p_value = max(p_value, robust_p)
+            elif robust_p >= 0.1:
+                p_value = 1.0
         return Pattern(p_value, (along @ along - size * rest) / total, left @ along / roots)
 
     def in_eta(self, share: float) -> float:

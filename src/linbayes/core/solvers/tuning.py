@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -26,6 +26,7 @@ _LOG_POWERS = math.log(2) * np.arange(-8, 4, dtype=np.float64)
 # Weak priors keep the choices finite where no left-out row is wrong.
 _POWER_SDS = (2.0, 0.7)  # of the log of the power, below 0 and above it
 _OFFSET_SD = 1.0
+_DECISIVE = 5.0  # a log Bayes factor
 _TIE = 1e-3  # in log loss, added for each step along a list of candidates
 _TILE = 2**15  # numbers, so that a tile stays in the cache while it is squared
 _MOST_WEIGHT = 1e8  # beyond this, rounding would hide the priors
@@ -153,9 +154,19 @@ def calibrated(
     that has only the share `seen` of the columns gets that share of the offsets.
     """
     seen = np.ones(len(rows)) if seen is None else seen
-    rows = replace(rows, weight=rows.weight * min(_MOST_WEIGHT / rows.weight.sum(), 1.0))
-    objective = partial(_calibration_terms, logs, rows, np.log(shares), seen)
-    point = np.append(math.log(tuning.power), tuning.offsets)
+    total = min(rows.effective_weight, _MOST_WEIGHT)
+    rows = replace(rows, weight=rows.weight * (total / rows.weight.sum()))
+    terms = partial(_calibration_terms, logs, rows, np.log(shares), seen)
+    start = np.append(math.log(tuning.power), tuning.offsets)
+    point, hessian = _minimise(partial(terms, _OFFSET_SD), start)
+    if (sd := _narrower_offset_sd(point[1:], hessian)) is not None:
+        point = _minimise(partial(terms, sd), point)[0]
+    return replace(tuning, power=math.exp(point[0]), offsets=point[1:])
+
+
+def _minimise(
+    objective: Callable[[Vector], tuple[float, Vector, Matrix]], point: Vector
+) -> tuple[Vector, Matrix]:
     value, gradient, hessian = objective(point)
     for _ in range(100):
         step = -np.linalg.solve(hessian, gradient)
@@ -165,11 +176,24 @@ def calibrated(
         point, (value, gradient, hessian) = point + step, trial
         if np.abs(step).max() < 1e-8:
             break
-    return replace(tuning, power=math.exp(point[0]), offsets=point[1:])
+    return point, hessian
+
+
+def _narrower_offset_sd(offsets: Vector, hessian: Matrix) -> float | None:
+    """Return the offsets' sd of most evidence, if that is decisively better than the usual one.
+
+    Many classes that are truly Gaussian need no offsets, and would otherwise get their noise.
+    """
+    variances, axes = np.linalg.eigh(np.linalg.inv(hessian)[1:, 1:])
+    information = np.maximum(1 / variances - _OFFSET_SD**-2, 0.0)
+    pulls, sds = offsets @ axes / variances, _OFFSET_SD * np.geomspace(0.01, 1.0, 40)[:, None]
+    gains = pulls**2 / (information + sds**-2.0) - np.log1p(information * sds**2)
+    evidence = gains.sum(axis=1) / 2
+    return float(sds[evidence.argmax(), 0]) if evidence.max() > evidence[-1] + _DECISIVE else None
 
 
 def _calibration_terms(
-    logs: Matrix, rows: ClassRows, log_shares: Vector, seen: Vector, point: Vector
+    logs: Matrix, rows: ClassRows, log_shares: Vector, seen: Vector, offset_sd: float, point: Vector
 ) -> tuple[float, Vector, Matrix]:
     """Return the penalised log loss, its gradient, and a positive definite Hessian."""
     tempered, places, weight = math.exp(point[0]) * logs, np.arange(len(rows)), rows.weight
@@ -179,7 +203,7 @@ def _calibration_terms(
     slope = -weight @ centred[places, rows.y]
     errors = p.copy()
     errors[places, rows.y] -= 1
-    precisions = np.full(len(point), _OFFSET_SD**-2)
+    precisions = np.full(len(point), offset_sd**-2)
     precisions[0] = _POWER_SDS[int(point[0] >= 0)] ** -2
     hessian, squares = np.diag(precisions), weight * seen**2
     curvature = weight @ (p * centred**2).sum(axis=1)

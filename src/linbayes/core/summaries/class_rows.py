@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 import numpy as np
@@ -24,11 +24,13 @@ class ClassRows:
     y: Indices
     weight: Vector  # of the rows that each stands for
     count: Vector  # what leaving it out removes: one, or its own weight if that is less
+    chance: Vector  # with which it was drawn
 
     @staticmethod
     def of(block: Block) -> ClassRows:
         weight = block.weighted(np.ones(len(block)))
-        return ClassRows(dense(block.read()), block.y, weight, np.minimum(weight, 1.0))
+        count, chance = np.minimum(weight, 1.0), np.ones(len(block))
+        return ClassRows(dense(block.read()), block.y, weight, count, chance)
 
     def __len__(self) -> int:
         return len(self.y)
@@ -39,10 +41,17 @@ class ClassRows:
             np.append(self.y, other.y),
             np.append(self.weight, other.weight),
             np.append(self.count, other.count),
+            np.append(self.chance, other.chance),
         )
 
     def take(self, chosen: Indices) -> ClassRows:
-        return ClassRows(self.x[chosen], self.y[chosen], self.weight[chosen], self.count[chosen])
+        amounts = (part[chosen] for part in (self.weight, self.count, self.chance))
+        return ClassRows(self.x[chosen], self.y[chosen], *amounts)
+
+    @property
+    def effective_weight(self) -> float:
+        """The weight of rows that would tell as much as these do, if none had been passed over."""
+        return float(self.weight.sum() ** 2 / (self.weight / self.chance).sum())
 
 
 def sample_by_value(
@@ -96,7 +105,7 @@ def _drawn(means: Matrix, sd: Vector, chances: Vector, block: Block) -> ClassRow
     chance = chances[_bins(means, sd, block)[0]]
     chosen = np.flatnonzero(chance)
     rows = ClassRows.of(block.take(chosen))
-    rows = ClassRows(rows.x, rows.y, rows.weight / chance[chosen], rows.count)
+    rows = replace(rows, weight=rows.weight / chance[chosen], chance=chance[chosen])
     return _without_repeats(rows, means, sd)
 
 
@@ -105,7 +114,7 @@ def _without_repeats(rows: ClassRows, means: Matrix, sd: Vector) -> ClassRows:
     keys = (values * np.random.default_rng(1).normal(size=values.shape[1])).sum(axis=1)
     _, first, places = np.unique(keys, return_index=True, return_inverse=True)
     weight = np.bincount(places, rows.weight).astype(np.float64)
-    return ClassRows(rows.x[first], rows.y[first], weight, rows.count[first])
+    return replace(rows.take(first), weight=weight)
 
 
 def stand_ins(groups: Sequence[Moments | None], weights: Vector) -> ClassRows:
@@ -125,5 +134,6 @@ def stand_ins(groups: Sequence[Moments | None], weights: Vector) -> ClassRows:
         moves = z * np.sqrt((1 - 1 / n) / np.maximum(squares, 1e-300))[:, None]
         each = np.ones(_STAND_INS)
         y = np.full(_STAND_INS, at)
-        parts.append(ClassRows(group.mean + moves @ root, y, each * weights[at] / _STAND_INS, each))
+        weight = each * weights[at] / _STAND_INS
+        parts.append(ClassRows(group.mean + moves @ root, y, weight, each, each))
     return reduce(ClassRows.__add__, parts)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from linbayes.core.common.columns import Chunk
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector
+from linbayes.core.linalg.arrays import Indices, Vector
 from linbayes.core.summaries.bounds import is_exact
 from linbayes.engine.parts import Parts
 from linbayes.formula import trials
@@ -38,6 +38,66 @@ def counts_of(chunk: Chunk, weights: str | None) -> Vector:
 
 
 @dataclass(frozen=True)
+class Deck:
+    """Shuffled cards that each name a fold, of which rows take one for each count."""
+
+    n_cards: float
+    n_folds: int
+    seed: int
+
+    @property
+    def _folds(self) -> Indices:
+        return _shuffled(int(min(self.n_cards, _DECK)), self.n_folds, self.seed)
+
+    def folds_at(self, places: Indices) -> Indices:
+        return self._folds[places % len(self._folds)]
+
+    def n_of_fold(self, fold: int, start: float, cards: Vector) -> Vector:
+        """Count this fold's cards in each of some successive hands."""
+        own = np.flatnonzero(self._folds == fold)
+        rounds, places = np.divmod(start + np.append(0.0, cards.cumsum()), len(self._folds))
+        return np.diff(rounds * len(own) + np.searchsorted(own, places))
+
+
+@dataclass(frozen=True)
+class RowCounts:
+    """Says how many counts each row has, so that folds can share a row of several."""
+
+    design: Design
+    weights: str | None
+    precisions: bool
+
+    @property
+    def name(self) -> str | None:
+        """The column of the counts, once any trials are split by outcome."""
+        if self.design.has_trials:
+            return trials.COUNT
+        return None if self.precisions else self.weights
+
+    def _by_outcome(self, chunk: Chunk) -> Chunk:
+        return self.design.by_outcome(chunk, self.weights) if self.design.has_trials else chunk
+
+    def n_cards(self, chunk: Chunk) -> int:
+        return int(np.ceil(counts_of(self._by_outcome(chunk), self.name)).sum())
+
+    def in_folds(self, deck: Deck, chunk: Chunk, before: int) -> Chunk:
+        """Give each row its fold. One of several counts is repeated, with each fold's share."""
+        if self.name is None:
+            return with_column(chunk, FOLD, deck.folds_at(before + np.arange(len(chunk))))
+        chunk = self._by_outcome(chunk)
+        counts = counts_of(chunk, self.name)
+        cards, rows, folds, shares = np.ceil(counts), [], [], []
+        for fold in range(deck.n_folds):
+            held = deck.n_of_fold(fold, before, cards)
+            rows.append(own := np.flatnonzero(held))
+            folds.append(np.full(len(own), fold))
+            shares.append(held[own] * (counts[own] / cards[own]))
+        order = np.argsort(places := np.concatenate(rows), kind="stable")
+        chunk = with_column(chunk.take(places[order]), FOLD, np.concatenate(folds)[order])
+        return with_column(chunk, self.name, np.concatenate(shares)[order])
+
+
+@dataclass(frozen=True)
 class Deal:
     """A shuffled deck for each class, or for events and for censored rows.
 
@@ -49,9 +109,8 @@ class Deal:
     weights: str | None
     n_folds: int
     seed: int
-    starts: Mapping[
-        int, Vector
-    ]  # by each chunk's first place, the cards already taken of each deck
+    # By each chunk's first place, the cards already taken of each deck.
+    starts: Mapping[int, Vector]
     sizes: Vector
 
     @staticmethod
@@ -69,11 +128,8 @@ class Deal:
         counts, decks = counts_of(chunk, self.weights), _decks(self.design, chunk)
         cards, held = np.ceil(counts), np.zeros(len(chunk))
         for deck in np.unique(decks):
-            own, size = decks == deck, int(min(self.sizes[deck], _DECK))
-            so_far = _dealt_so_far(size, self.n_folds, self.seed)[fold]
-            edges = self.starts[_first(chunk)][deck] + np.append(0.0, cards[own].cumsum())
-            rounds, places = np.divmod(edges, size)
-            held[own] = np.diff(rounds * so_far[-1] + so_far[places.astype(np.intp)])
+            own, shuffled = decks == deck, Deck(self.sizes[deck], self.n_folds, self.seed)
+            held[own] = shuffled.n_of_fold(fold, self.starts[_first(chunk)][deck], cards[own])
         return np.minimum(held / cards, 1.0) * counts
 
 
@@ -92,7 +148,5 @@ def _cards_taken(design: Design, weights: str | None, chunk: Chunk) -> dict[int,
 
 
 @lru_cache(maxsize=64)
-def _dealt_so_far(size: int, n_folds: int, seed: int) -> Matrix:
-    """Return for each fold how many of a deck's first 0, 1, ... cards are its."""
-    folds = np.random.default_rng(seed).permutation(size) % n_folds
-    return np.pad((folds == np.arange(n_folds)[:, None]).cumsum(axis=1), ((0, 0), (1, 0)))
+def _shuffled(size: int, n_folds: int, seed: int) -> Indices:
+    return np.random.default_rng(seed).permutation(size) % n_folds

@@ -33,7 +33,7 @@ from linbayes.errors import InputError
 from linbayes.formula import trials
 from linbayes.formula.design import Design
 from linbayes.model.checking import scoring
-from linbayes.model.checking.dealing import FOLD, PLACE, Deal, counts_of, placed, with_column
+from linbayes.model.checking.dealing import FOLD, PLACE, Deal, Deck, counts_of, placed, with_column
 from linbayes.model.checking.refitting import OneClassLeft, plain_method, refitted, with_extents_of
 from linbayes.model.predicting.request import Request
 from linbayes.model.rows import UsableRows
@@ -148,9 +148,11 @@ class HeldOut(Generic[S]):
         count = (pieces.fold(len, operator.add) or 0) if unsafe is None else len(unsafe)
         cheap = state.fit.classical and not is_maximised(state.fit)
         batches = count if count <= (_MOST_REFITS if cheap else _BATCHES) else _BATCHES
-        tagged = pieces.map(
-            partial(_in_batches, batches, None if unsafe is None else np.array(unsafe))
-        )
+        if self.rows.table.remote and (pieces.fold(len, operator.add) or 0) <= _MOST_SORTED:
+            # So few rows are refitted far faster here than by a scheduler.
+            pieces = LocalParts.of(pieces.fold(lambda chunk: [chunk], operator.add) or [])
+        places = None if unsafe is None else np.array(unsafe)
+        tagged = pieces.map(partial(_in_batches, Deck(count, batches, 0), places))
         for batch in range(batches):
             design = state.design
             if not design.has_trials:
@@ -215,13 +217,12 @@ def dealt_tallies(request: Request, rows: UsableRows, seed: int = 0) -> list[sco
     return held.by_fit
 
 
-def _in_batches(count: int, unsafe: Indices | None, chunk: Chunk) -> Chunk:
+def _in_batches(deck: Deck, unsafe: Indices | None, chunk: Chunk) -> Chunk:
     places = np.asarray(chunk.columns[PLACE])
     if unsafe is None:
-        return with_column(chunk, FOLD, places % count)
-    return with_column(
-        chunk, FOLD, np.where(np.isin(places, unsafe), np.searchsorted(unsafe, places) % count, -1)
-    )
+        return with_column(chunk, FOLD, deck.folds_at(places))
+    batches = deck.folds_at(np.searchsorted(unsafe, places))
+    return with_column(chunk, FOLD, np.where(np.isin(places, unsafe), batches, -1))
 
 
 def _remaining(precisions: bool, weights: str | None, batch: int, chunk: Chunk) -> Vector:

@@ -197,9 +197,12 @@ def forecast(request: Request, block: Block) -> Any:
 
 
 def _tally(request: Request, chunk: Chunk, block: Block) -> Tally:
-    parts = (
-        [(chunk, block)] if request.state.design.classes else tiles(request.state.fit, chunk, block)
-    )
+    parts: Iterator[tuple[Chunk, Block]]
+    if n_classes := len(request.state.design.classes):
+        spans = block.spans(2**21, width=n_classes)
+        parts = ((chunk.take(span), block.piece(span)) for span in spans)
+    else:
+        parts = tiles(request.state.fit, chunk, block)
     return reduce(Tally.merge, (Tally.of(request, c, b, forecast(request, b)) for c, b in parts))
 
 

@@ -22,26 +22,26 @@ from linbayes.errors import InputError, counted, quoted
 from linbayes.formula.evaluate import label_places
 from linbayes.formula.knots import Counts
 from linbayes.model.checking import scoring
-from linbayes.model.checking.dealing import FOLD, with_column
+from linbayes.model.checking.dealing import FOLD, Deck, RowCounts, with_column
 from linbayes.model.checking.held_out import DEALT_FOLDS, HeldOut, ranking_scores, tally_of
 from linbayes.model.checking.refitting import refitted
 from linbayes.model.predicting.request import Request
 from linbayes.model.rows import UsableRows, label_kind, ordered_kind
-from linbayes.model.sampling import tickets
 from linbayes.sources.tables import Table
 
 _MOST_FOLDS, _WITH_HOLES, _IN_TIME = 1000, 10, 5
 _FEWEST_TO_RANK = 10  # rows in a fold
 
 
-def _by_place(count: int, seed: int, chunk: Chunk, before: int) -> Chunk:
-    """Each run of `count` rows goes to all the folds, in an order of its own."""
-    start = before - before % count
-    n_runs = -(-(before + len(chunk) - start) // count)
-    folds = (
-        tickets(start + np.arange(n_runs * count), seed).reshape(n_runs, count).argsort().ravel()
-    )
-    return with_column(chunk, FOLD, folds[before - start :][: len(chunk)])
+def _in_random_folds(held: HeldOut[Any], folds: int, seed: int, *, or_fewer: bool = False) -> int:
+    """Deal the rows' counts to folds, and return the number of those."""
+    state, rows = held.request.state, held.rows
+    counts = RowCounts(state.design, rows.weights, state.precisions)
+    n_cards = rows.parts.fold(counts.n_cards, operator.add) or 0
+    count = _fold_count(min(folds, n_cards) if or_fewer else folds, n_cards, "rows", rows)
+    deal = partial(counts.in_folds, Deck(n_cards, count, seed))
+    held.in_folds(count, rows.parts.numbered(counts.n_cards, deal))
+    return count
 
 
 def _by_label(by: str, folds: Mapping[str, int], chunk: Chunk) -> Chunk:
@@ -95,12 +95,11 @@ def leave_each_out(held: HeldOut[Any], seed: int = 0, *, refits: bool = True) ->
     """Score each row by a fit without it. Return "loo", or the number of folds that stood in."""
     rows, state = held.rows, held.request.state
     if _has_holes(rows):
-        count = min(_WITH_HOLES, rows.parts.fold(len, operator.add) or 0)
+        count = _in_random_folds(held, _WITH_HOLES, seed, or_fewer=True)
         text = (
             f"Holes are filled anew in each fold, so {count} folds take the place of leave-one-out."
         )
         announce([Notice("data", text)])
-        held.in_folds(count, rows.parts.numbered(len, partial(_by_place, count, seed)))
         return count
     if refits:
         own = refitted(state, rows)
@@ -143,8 +142,7 @@ def _ranked_fits(
     if by is not None:
         _in_folds_by(larger, by, DEALT_FOLDS, seed)
     elif _has_holes(held.rows):
-        tagged = held.rows.parts.numbered(len, partial(_by_place, DEALT_FOLDS, seed))
-        larger.in_folds(DEALT_FOLDS, tagged)
+        _in_random_folds(larger, DEALT_FOLDS, seed, or_fewer=True)
     else:
         larger.in_dealt_folds(seed)
     return larger.by_fit
@@ -195,14 +193,14 @@ def validate(
     elif by is not None:
         _in_folds_by(held, by, folds, seed)
     elif folds != "loo":
-        count = _fold_count(folds, rows.parts.fold(len, operator.add) or 0, "rows", rows)
-        held.in_folds(count, rows.parts.numbered(len, partial(_by_place, count, seed)))
+        _in_random_folds(held, int(folds), seed)
     else:
         folds = leave_each_out(held, seed, refits=refits)
     if (total := held.total) is None:
         raise InputError(
-            "No row can be predicted from the others: each has a level of its own, or is needed "
-            "for the fit. If the folds are by a category of the model, make it a group term."
+            "No row can be predicted from the others: each has a level or a class that only its "
+            "fold has, or is needed for the fit. If the folds are by a category of the model, "
+            "make it a group term."
         )
     if held.n_unpredicted:
         text = (
@@ -223,6 +221,9 @@ def validate(
     scores = scoring.finished(request, rows, total, **more)
     if after is not None and state.design.has_trials:  # only the later rows were split by outcome
         scores["n_rows"] = total.n_rows - scored.trials(state.design)[0]
+    elif after is None and by is None and folds != "loo":  # folds may share a row of many counts
+        n_rows = (rows.parts.fold(len, operator.add) or 0) - rows.trials(state.design)[1]
+        scores["n_rows"] = n_rows - held.n_unpredicted
     return scores
 
 
