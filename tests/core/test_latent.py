@@ -193,14 +193,6 @@ def test_small_student_fits_have_their_skew(n, p, outliers, repeats):
         assert (gaps.max(axis=1) < 0.03 * np.ptp(true, axis=1)).all()
 
 
-@pytest.mark.parametrize(("sd", "poor"), [(1.0, False), (4.0, True)])
-def test_few_binary_rows_in_widely_spread_groups_are_named(sd, poor):
-    rng = np.random.default_rng(0)
-    y = rng.logistic(size=(150, 3)) < sd * rng.normal(size=(150, 1))
-    model = lb.fit("y ~ (1 | g)", {"y": y.ravel(), "g": np.repeat(np.arange(150), 3)})
-    assert ("Test it with check" in " ".join(model.summary().warnings)) == poor
-
-
 def test_a_design_that_is_too_large_is_refused():
     rng = np.random.default_rng(0)
     data = {name: rng.integers(7000, size=60_000) for name in "ygh"}

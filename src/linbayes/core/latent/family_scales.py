@@ -122,10 +122,10 @@ class FamilyScales(ScaleProblem):
         # Along the axes that get nodes, these follow any shift from Laplace's mode by themselves.
         if self.method == "ep" and Proposal.around(mode, self.is_sd).n_free < len(mode.point):
             mode = maximise(FromValues(log_density, spacing), mode.point, 0.02, spacing / 2)
-        return problem, _rounded(mode)
+        return problem, rounded(mode)
 
 
-def _rounded(mode: Mode) -> Mode:
+def rounded(mode: Mode) -> Mode:
     """So that the noise of differences, which depends on the order of the rows, moves no node."""
     step = 2.0 ** np.floor(-np.log2(np.maximum(np.abs(mode.curvature.diagonal()), 1.0)) / 2)
     sizes = 2.0**-12 / np.outer(step, step)

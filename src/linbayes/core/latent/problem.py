@@ -105,6 +105,14 @@ class ScaleProblem(ABC):
         """That it can afford to integrate over."""
         return CELLS / self.cells
 
+    @property
+    def moves_coefficients(self) -> bool:
+        """Whether the coefficients move with a scale by much of their sd, however well it is known.
+
+        They do with σ under censoring.
+        """
+        return bool(self.layout.censored) and self.learns_dispersion
+
     def batches(self, points: Matrix) -> Iterator[Matrix]:
         done = 0
         for batch in runs(points, CELLS // self.cells):

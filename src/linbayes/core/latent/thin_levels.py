@@ -1,0 +1,234 @@
+"""Groupings whose levels say little about their effects, such as a few binary rows each.
+
+Expectation propagation, and Laplace's approximation still more, then shrinks the grouping's sd, and
+the slopes with it. Where that would show, the fit is made again by quadrature over each level.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from functools import partial
+
+import numpy as np
+
+from linbayes.core.integration.lattice import Nodes
+from linbayes.core.integration.mode import FromGradients, Mode, maximise
+from linbayes.core.integration.points import normal_points
+from linbayes.core.latent import ep
+from linbayes.core.latent.family_scales import FamilyScales, rounded
+from linbayes.core.latent.integral import Integrated, integrate_scales, reported_scales
+from linbayes.core.latent.level_quadrature import Rule, integrate_levels
+from linbayes.core.latent.problem import CELLS, chained, differenced
+from linbayes.core.latent.sites import Solution
+from linbayes.core.linalg.arrays import Matrix, Vector, or_one, row_squares, runs
+from linbayes.core.linalg.chains import identity, inverse_factors, product, transposed
+from linbayes.core.posterior.conditionals import Conditionals
+from linbayes.core.posterior.scales import Scales
+from linbayes.core.summaries.cross import CrossProducts
+from linbayes.core.summaries.layout import Grouping
+from linbayes.errors import InputError
+
+QUADRATURE = "quadrature"
+_TOLERATED = 0.15  # a bias in the grouping's sd, in its posterior sds, for each effect of a level
+_MISLEADING, _MISLEADING_SHARE = 1.0, 0.03  # a bias that is refused: in those sds, and of the sd
+_FEWEST_MISLEADING, _MOST_MISLEADING_ROWS = 100, 50  # levels, and rows in each, for such a bias
+_MOST_EFFECTS = 8  # of a level, which a few hundred points can still integrate over
+_SPACING = 0.04  # of differences in the log scales
+_MOST_EVALUATIONS = 2**23  # rows x points x nodes
+_FEW_NODES = 61
+_FEW_OTHERS = 0.06  # coefficients over the root of the rows, below which their mode is their mean
+
+
+@dataclass(frozen=True, kw_only=True)
+class ThinScales(FamilyScales):
+    """The density of the scales, with the innermost levels integrated by quadrature at each node.
+
+    Sites can't be held here: they would hide how the slopes grow with the grouping's sd.
+    """
+
+    rule: Rule
+
+    @property
+    def most_nodes(self) -> float:
+        return min(super().most_nodes, max(_MOST_EVALUATIONS / self.n / len(self.rule.weights), 3))
+
+    @property
+    def moves_coefficients(self) -> bool:
+        return True
+
+    def batches(self, points: Matrix) -> Iterator[Matrix]:
+        sums = len(self.rule.weights) * self.structure.nest_shape[1]
+        for batch in super().batches(points):
+            yield from runs(batch, CELLS // sums)
+
+    def solve(
+        self,
+        points: Matrix,
+        rest: Vector,
+        tolerance: float = 0.0,
+        ep_tolerance: float = ep.TOLERANCE,
+    ) -> Solution:
+        n_others = self.rows.designs.width + sum(self.structure.nest_levels[1:])
+        averages = n_others > _FEW_OTHERS * math.sqrt(self.n)
+        family, start = self.family.at(self.dispersions(points)[:, None]), self.first_guess(points)
+        return integrate_levels(self.rows, family, self.rule, start, rest, averages=averages)
+
+    def _slopes(self, points: Matrix) -> tuple[Vector, Matrix, Solution]:
+        """Return the log density, its gradient, and the solution at the first batch of points."""
+        values, solutions = zip(*self.solved(points), strict=True)
+        in_roots = (each.factor.evidence_gradients(each.point) for each in solutions)
+        by_batch = map(partial(chained, self.roots), self.batches(points), in_roots)
+        gradient = np.vstack(list(by_batch)) + differenced(self.log_prior, points)
+        if self.learns_dispersion:
+            move = _SPACING * np.eye(points.shape[1])[0]
+            up, down = np.split(self.log_density(np.vstack([points + move, points - move])), 2)
+            gradient[:, 0] = (up - down) / (2 * _SPACING)
+        return np.concatenate(values), gradient, solutions[0]
+
+    def climbed(self, start: Vector) -> tuple[ThinScales, Mode]:
+        """Return the mode, and this problem with the sites near there to start from."""
+        problem = self
+
+        def slopes(points: Matrix) -> tuple[Vector, Matrix]:
+            nonlocal problem  # each step starts from the sites of the last
+            values, gradients, solution = problem._slopes(points)
+            problem = replace(problem, warm=solution.sites.take(np.zeros(1, np.intp)))
+            return values, gradients
+
+        mode = maximise(FromGradients(slopes, len(start) <= 3, _SPACING), start, 0.05, _SPACING / 4)
+        return problem, rounded(mode)
+
+
+@dataclass(frozen=True)
+class _Levels:
+    """How much the rows say about each level of one grouping."""
+
+    variances: Vector  # that its effects leave in a linear predictor
+    shares: Vector  # of its effects' precision that the rows gave, summed over those effects
+
+    @staticmethod
+    def of(problem: FamilyScales, node: Conditionals, at: int, variances: Matrix) -> _Levels:
+        """Summarise the posterior variances of a grouping's effects, by term and level."""
+        group, prior = problem.prior.predictors[0].groups[at], row_squares(node.group_roots[at][0])
+        n_predictors = max(len(set(group.grouping.labels)), 1)
+        shares = np.maximum(prior[:, None] - variances, 0.0) / or_one(prior[:, None])
+        return _Levels((group.mean**2 + group.sd**2) @ variances / n_predictors, shares.sum(axis=0))
+
+    @property
+    def precision(self) -> float:
+        """About one over the posterior sd of the log of the grouping's sd."""
+        return math.sqrt(2 * self.shares @ self.shares + 1)
+
+    def bias(self, method: str) -> float:
+        """Estimate an approximation's bias in the grouping's sd, in its posterior sds.
+
+        The factors were measured against quadrature for binary, ordinal and count rows, with 2 to
+        50 to a level. They are mostly right within a factor of two.
+        """
+        factors = 0.09 * np.minimum(3 * self.variances, 1.0) if method == "corrected" else 0.025
+        return float((factors * self.variances) @ self.shares / self.precision)
+
+    def misleads(self, method: str) -> bool:
+        return self.bias(method) > max(_MISLEADING, _MISLEADING_SHARE * self.precision)
+
+
+def _innermost_variances(node: Conditionals) -> Matrix:
+    """Return the variances given all other coefficients, which need no factor of the border."""
+    assert isinstance(node.information, CrossProducts)
+    assert node.information.nest is not None
+    own, prior = node.information.nest.own, node.roots.nested[0].values[..., None]
+    own, size = own if node.shared is None else own[node.shared], prior.shape[1]
+    information = product(product(transposed(prior), own[:, :size, :size]), prior)
+    root = product(prior, inverse_factors(information + identity(size)))[0] * node.unit[0]
+    return np.asarray((root**2).sum(axis=1))
+
+
+def _refuse_other_thin_groupings(problem: FamilyScales, node: Conditionals, method: str) -> None:
+    """Only the innermost grouping's levels are independent, so quadrature can't mend another."""
+    structure, groups = problem.structure, problem.layout.groups
+    suspects = [
+        at
+        for at, group in enumerate(groups)
+        if at != structure.nest[0]
+        and _learns_levels(group)
+        and group.n_levels >= _FEWEST_MISLEADING
+        and problem.n < _MOST_MISLEADING_ROWS * group.n_levels
+    ]
+    if not suspects:
+        return
+    gaussians = node.gaussians(structure)
+    for at in suspects:
+        if at in structure.nest:
+            variances = (gaussians.nest.blocks[structure.nest.index(at)].root[0] ** 2).sum(axis=1)
+        else:
+            variances = row_squares(gaussians.root[0, structure.places[at]])
+        by_term = variances.reshape(-1, groups[at].n_levels)
+        if _Levels.of(problem, node, at, by_term).misleads(method):
+            name, inner = groups[at].name, groups[structure.nest[0]].name
+            raise InputError(
+                f"The levels of {name} differ widely and have too few rows each. Beside {inner}, "
+                f"their sd and the slopes would come out too small. Drop {name} or {inner} from "
+                f"the formula, or merge the levels of {name} into larger ones."
+            )
+
+
+def _learns_levels(grouping: Grouping) -> bool:
+    return grouping.timeline is None and bool(grouping.sets)
+
+
+def refined(problem: FamilyScales, approximate: Integrated) -> tuple[FamilyScales, Integrated]:
+    """Return a problem and its posterior: by quadrature, unless the approximate one will do."""
+    nest, nodes = problem.structure.nest, approximate.posterior.nodes
+    if not nest or not problem.family.response.whole or problem.method == "laplace":
+        return problem, approximate
+    assert isinstance(nodes, Conditionals)
+    node = nodes.take(np.array([approximate.posterior.weights.argmax()]))
+    grouping, rule = problem.layout.groups[nest[0]], None
+    if _learns_levels(grouping):
+        levels = _Levels.of(problem, node, nest[0], _innermost_variances(node))
+        rule = _rule_for(grouping, levels, problem.method)
+    _refuse_other_thin_groupings(problem, node, problem.method if rule is None else QUADRATURE)
+    if rule is None:
+        return problem, approximate
+    start = approximate.nodes.weights @ approximate.nodes.points
+    warm = replace(problem, method="laplace").solve(start[None], np.zeros(1), 0.05).sites
+    parts = {part.name: getattr(problem, part.name) for part in fields(problem)}
+    parts.update(method=QUADRATURE, warm=warm, rule=rule)
+    thin, mode = ThinScales(**parts).climbed(start)
+    return thin, _with_smooth_scales(thin, integrate_scales(thin, mode))
+
+
+def _with_smooth_scales(problem: ThinScales, integrated: Integrated) -> Integrated:
+    """Read the scales' intervals from a kernel estimate, where the nodes are too few for tails.
+
+    Each node is drawn towards the mean and given a Gaussian kernel, so the covariance is kept.
+    """
+    points, weights = integrated.sample.points, integrated.sample.weights
+    if len(points) > _FEW_NODES:
+        return integrated
+    mean = weights @ points
+    variances, axes = np.linalg.eigh(((points - mean).T * weights) @ (points - mean))
+    kernel = normal_points(64, len(mean)) @ (axes * np.sqrt(np.maximum(variances, 0.0)) @ axes.T)
+    spread = mean + ((points - mean)[:, None] + kernel) / math.sqrt(2)
+    repeated = np.repeat(weights, len(kernel)) / len(kernel)
+    sample = Nodes(spread.reshape(-1, len(mean)), repeated, integrated.log_evidence)
+    values, shares = reported_scales(problem, sample)
+    scales = Scales.of_sample(values, sample.weights, integrated.scales.edf, shares)
+    return replace(integrated, scales=scales, sample=sample)
+
+
+def _rule_for(grouping: Grouping, levels: _Levels, method: str) -> Rule | None:
+    """Return a rule for the innermost grouping, if it needs one."""
+    n_effects = len(grouping.terms)
+    if n_effects > _MOST_EFFECTS and levels.misleads(method):
+        raise InputError(
+            f"Each level of {grouping.name} has {n_effects} effects and too few rows for them, so "
+            f"their sds and the slopes would come out too small. Such levels can have at most "
+            f"{_MOST_EFFECTS} effects. Use fewer varying slopes, or merge classes."
+        )
+    if n_effects > _MOST_EFFECTS or not levels.bias(method) > _TOLERATED * n_effects:
+        return None
+    # The approximation makes the levels seem narrower than they are.
+    return Rule.of(n_effects, 1.3 * math.sqrt(np.quantile(levels.variances, 0.9)))
