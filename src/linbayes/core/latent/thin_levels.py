@@ -17,10 +17,10 @@ from linbayes.core.integration.lattice import Nodes
 from linbayes.core.integration.mode import FromGradients, Mode, maximise
 from linbayes.core.integration.points import normal_points
 from linbayes.core.latent import ep
-from linbayes.core.latent.family_scales import FamilyScales, rounded
+from linbayes.core.latent.family_scales import FamilyScales, conditionals_of, rounded
 from linbayes.core.latent.integral import Integrated, integrate_scales, reported_scales
 from linbayes.core.latent.level_quadrature import Rule, integrate_levels
-from linbayes.core.latent.problem import CELLS, chained, differenced
+from linbayes.core.latent.problem import CELLS, ScaleProblem, chained, differenced
 from linbayes.core.latent.sites import Solution
 from linbayes.core.linalg.arrays import Matrix, Vector, or_one, row_squares, runs
 from linbayes.core.linalg.chains import identity, inverse_factors, product, transposed
@@ -145,7 +145,7 @@ def _innermost_variances(node: Conditionals) -> Matrix:
     return np.asarray((root**2).sum(axis=1))
 
 
-def _refuse_other_thin_groupings(problem: FamilyScales, node: Conditionals, method: str) -> None:
+def _refuse_other_thin_groupings(problem: FamilyScales, node: Conditionals) -> None:
     """Only the innermost grouping's levels are independent, so quadrature can't mend another."""
     structure, groups = problem.structure, problem.layout.groups
     suspects = [
@@ -165,7 +165,7 @@ def _refuse_other_thin_groupings(problem: FamilyScales, node: Conditionals, meth
         else:
             variances = row_squares(gaussians.root[0, structure.places[at]])
         by_term = variances.reshape(-1, groups[at].n_levels)
-        if _Levels.of(problem, node, at, by_term).misleads(method):
+        if _Levels.of(problem, node, at, by_term).misleads(problem.method):
             name, inner = groups[at].name, groups[structure.nest[0]].name
             raise InputError(
                 f"The levels of {name} differ widely and have too few rows each. Beside {inner}, "
@@ -178,26 +178,40 @@ def _learns_levels(grouping: Grouping) -> bool:
     return grouping.timeline is None and bool(grouping.sets)
 
 
-def refined(problem: FamilyScales, approximate: Integrated) -> tuple[FamilyScales, Integrated]:
-    """Return a problem and its posterior: by quadrature, unless the approximate one will do."""
-    nest, nodes = problem.structure.nest, approximate.posterior.nodes
-    if not nest or not problem.family.response.whole or problem.method == "laplace":
-        return problem, approximate
-    assert isinstance(nodes, Conditionals)
-    node = nodes.take(np.array([approximate.posterior.weights.argmax()]))
-    grouping, rule = problem.layout.groups[nest[0]], None
-    if _learns_levels(grouping):
-        levels = _Levels.of(problem, node, nest[0], _innermost_variances(node))
-        rule = _rule_for(grouping, levels, problem.method)
-    _refuse_other_thin_groupings(problem, node, problem.method if rule is None else QUADRATURE)
+def refined(
+    problem: FamilyScales, searched: ScaleProblem, mode: Mode
+) -> tuple[FamilyScales, Integrated]:
+    """Return a problem and its posterior: by quadrature, unless the approximation will do.
+
+    `searched` and `mode` are what the search under that approximation gave.
+    """
+    if (
+        not problem.structure.nest
+        or not problem.family.response.whole
+        or problem.method == "laplace"
+    ):
+        return problem, integrate_scales(searched, mode)
+    rule, start = None, mode.point
+    if isinstance(searched, FamilyScales):  # refitting every node would be wasted on thin levels
+        rule = _rule_for(problem, conditionals_of(searched.first_guess(start[None])))
     if rule is None:
-        return problem, approximate
-    start = approximate.nodes.weights @ approximate.nodes.points
-    warm = replace(problem, method="laplace").solve(start[None], np.zeros(1), 0.05).sites
-    parts = {part.name: getattr(problem, part.name) for part in fields(problem)}
-    parts.update(method=QUADRATURE, warm=warm, rule=rule)
-    thin, mode = ThinScales(**parts).climbed(start)
-    return thin, _with_smooth_scales(thin, integrate_scales(thin, mode))
+        integrated = integrate_scales(searched, mode)
+        rule = _rule_for(problem, _likeliest(integrated))
+        start = integrated.nodes.weights @ integrated.nodes.points
+    if rule is not None:
+        warm = replace(problem, method="laplace").solve(start[None], np.zeros(1), 0.05).sites
+        parts = {part.name: getattr(problem, part.name) for part in fields(problem)}
+        parts.update(method=QUADRATURE, warm=warm, rule=rule)
+        problem, mode = ThinScales(**parts).climbed(start)
+        integrated = _with_smooth_scales(problem, integrate_scales(problem, mode))
+    _refuse_other_thin_groupings(problem, _likeliest(integrated))
+    return problem, integrated
+
+
+def _likeliest(integrated: Integrated) -> Conditionals:
+    posterior = integrated.posterior
+    assert isinstance(posterior.nodes, Conditionals)
+    return posterior.nodes.take(np.array([posterior.weights.argmax()]))
 
 
 def _with_smooth_scales(problem: ThinScales, integrated: Integrated) -> Integrated:
@@ -219,8 +233,12 @@ def _with_smooth_scales(problem: ThinScales, integrated: Integrated) -> Integrat
     return replace(integrated, scales=scales, sample=sample)
 
 
-def _rule_for(grouping: Grouping, levels: _Levels, method: str) -> Rule | None:
+def _rule_for(problem: FamilyScales, node: Conditionals) -> Rule | None:
     """Return a rule for the innermost grouping, if it needs one."""
+    at, method = problem.structure.nest[0], problem.method
+    if not _learns_levels(grouping := problem.layout.groups[at]):
+        return None
+    levels = _Levels.of(problem, node, at, _innermost_variances(node))
     n_effects = len(grouping.terms)
     if n_effects > _MOST_EFFECTS and levels.misleads(method):
         raise InputError(
@@ -231,4 +249,4 @@ def _rule_for(grouping: Grouping, levels: _Levels, method: str) -> Rule | None:
     if n_effects > _MOST_EFFECTS or not levels.bias(method) > _TOLERATED * n_effects:
         return None
     # The approximation makes the levels seem narrower than they are.
-    return Rule.of(n_effects, 1.3 * math.sqrt(np.quantile(levels.variances, 0.9)))
+    return Rule.of(n_effects, 1.6 * math.sqrt(np.quantile(levels.variances, 0.9)))
