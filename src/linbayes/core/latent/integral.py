@@ -99,8 +99,8 @@ def _adapted(problem: ScaleProblem, mode: Mode) -> tuple[Proposal, Nodes, Evalua
     """Adaptive importance sampling, on a lattice."""
     # A scale that is known this well widens no interval by more than 0.4%.
     known = KNOWN if problem.most_nodes >= 3 else 2 * KNOWN
-    if problem.layout.censored and problem.learns_dispersion:
-        known = 1e-5  # under censoring the coefficients move with σ, however well it is known
+    if problem.moves_coefficients:
+        known = 1e-5
     proposal = Proposal.around(mode, problem.is_sd, known)
     if proposal.n_free >= _MANY_SCALES:
         proposal = Profiled.of(problem.log_density, mode, problem.is_sd)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
@@ -16,7 +15,7 @@ from linbayes.core.families.links import LOGIT
 from linbayes.core.families.softmax import class_family
 from linbayes.core.fits.history import History
 from linbayes.core.fits.logistic import LogisticFit, Normal, too_wide
-from linbayes.core.fits.scaled import EventFit, ScaledFit
+from linbayes.core.fits.scaled import EventFit
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.inference.importance import check_posterior
 from linbayes.core.linalg.arrays import Vector, column_norms, or_one
@@ -136,7 +135,6 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
         self.check_classes(len(source.layout.outcomes))
         stacked = classes_model(source, self.prior, self.method)
         fit = stacked.model.fit()
-        fit = replace(fit, notices=(*fit.notices, *_thin_groups(fit, source.layout)))
         return classes_fit(fit, stacked.stacking, tally.weights, self.predictive)
 
     def _fit_plain(
@@ -320,18 +318,3 @@ def _carry_forward(
         Normal(first.mean, np.hstack([first.root, added])),
         Normal(previous.centred.ravel(), np.hstack([root, added])),
     )
-
-
-def _thin_groups(fit: ScaledFit, layout: Layout) -> Iterator[Notice]:
-    """Where quadrature shows that the approximation takes over about 7% from a grouping's sd."""
-    shares = fit.scales.shares
-    noise = Binomial().link_variance(np.zeros(1)) / max(1 - sum(shares.values()), 1e-3)
-    for group in layout.plain_groups:
-        rows, variance = fit.weight / group.n_levels, shares[group.name] * noise
-        if variance > 3.5 + rows / 2 or (fit.method != "ep" and rows < 5 and variance > 0.25):
-            yield Notice(
-                "data",
-                f"The levels of {group.name} have about {rows:.2g} rows each and differ widely, so "
-                "many are all of one class. The approximation is poor there: their sd and the "
-                "coefficients are likely too small. Test it with check.",
-            )

@@ -30,6 +30,7 @@ from linbayes.core.latent.problem import EXACT, ScaleProblem, can_interpolate, n
 from linbayes.core.latent.rows import LatentRows
 from linbayes.core.latent.sites import Solution
 from linbayes.core.latent.skew import MOST_COEFFICIENTS, with_skew
+from linbayes.core.latent.thin_levels import QUADRATURE, refined
 from linbayes.core.latent.variational import closest_gaussian
 from linbayes.core.linalg.arrays import column_norms
 from linbayes.core.methods.response_summary import ResponseSummary, summarise_response
@@ -70,6 +71,7 @@ WAYS = {
     "ep": "expectation propagation",
     "corrected": "the Laplace approximation with a corrected mean",
     "variational": "the closest Gaussian, since the classes are nearly separated",
+    QUADRATURE: "quadrature over each level's effects, since the levels have little data",
     "laplace": "the Laplace approximation",
     "mode": "its mode alone",
     "prior": "the prior",
@@ -181,7 +183,7 @@ def placed(
 
 def chosen_method(asked: str, family: Family, weight: float, structure: BlockStructure) -> str:
     """By the rows' total weight, and never their source."""
-    if asked != "auto":
+    if asked not in ("auto", QUADRATURE):
         return asked
     small = weight <= MOST_EP_WEIGHT and structure.width <= _MOST_EP_COEFFICIENTS
     # Laplace's approximation shrinks the sd of groups that have few small counts.
@@ -255,16 +257,21 @@ class LatentModel:
         return LatentModel.of(family, rows, None, method, response)
 
     def integrated(self) -> Integrated:
+        return integrate_scales(*self._searched())
+
+    def _searched(self) -> tuple[ScaleProblem, Mode]:
         problem, size = self.problem, len(self.problem.is_sd)
         work = problem.n * ((problem.rows.designs.width + 30) * (size + 1)) ** 2
         if not size:
-            return integrate_scales(problem, Mode(np.zeros(0), np.zeros((0, 0)), True))
+            return problem, Mode(np.zeros(0), np.zeros((0, 0)), True)
         if work <= _MOST_REFITTING:
-            return integrate_scales(*problem.searched())
-        return integrate_scales(*searched_by_holding(problem))
+            return problem.searched()
+        return searched_by_holding(problem)
 
     def fit(self) -> ScaledFit:
-        found = self.integrated()
+        problem, found = refined(self.problem, *self._searched())
+        if problem.method == QUADRATURE:
+            return scaled_fit(problem, found, method=QUADRATURE)
         if self.problem.method == "ep" and not found.converged:
             fit = LatentModel(replace(self.problem, method="corrected")).fit()
             return replace(fit, notices=(*dict.fromkeys([*found.notices, *fit.notices]), EP_FAILED))
@@ -326,11 +333,11 @@ class LatentModel:
         move = np.eye(len(first.shift) + 1)
         move[0, 1:] = first.shift - fit.centre
         mean, root = move @ fit.responses[0].centred, move @ fit.posterior.root(classical=False)
-        nodes = self.integrated().nodes
+        problem, found = refined(self.problem, *self._searched())
         sds = column_norms(root.T)
         if first.layout.noise:  # its level is a scale, and no coefficient here
             sds[first.layout.further[0][1].start] = 0.0
-        return check_integrated(self.problem, nodes, mean, sds, draws, seed)
+        return check_integrated(problem, found.nodes, mean, sds, draws, seed)
 
 
 def improper_parts(problem: ScaleProblem) -> str:
