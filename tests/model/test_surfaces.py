@@ -79,7 +79,7 @@ def test_a_varying_slope_is_recovered_in_any_units():
         ("y ~ te(a, I(1 * (b > 0)))", "at least three values"),
         ("y ~ te(a)", "a second column"),
         ("y ~ te(a, a)", "two different columns"),
-        ("y ~ te(a, b, k=2)", "from 4 to 40"),
+        ("y ~ te(a, b, k=2)", "from 4 to 50"),
         ("y ~ te(a, b):g", "can't be in an interaction"),
         ("y ~ s(a, by=b)", r"s\(a\):b"),
     ],

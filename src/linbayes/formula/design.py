@@ -15,7 +15,7 @@ from linbayes.core.common.labels import sorted_labels
 from linbayes.core.linalg.arrays import Mask, Matrix, Vector, with_zero_columns
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import Bounds, midpoints
-from linbayes.core.summaries.layout import INTERCEPT, LargeCategory, Layout, TermColumns
+from linbayes.core.summaries.layout import INTERCEPT, LargeCategory, Layout, TermColumns, labelled
 from linbayes.core.summaries.timeline import Timeline
 from linbayes.errors import InputError, quoted
 from linbayes.formula import censoring, evaluate, trials
@@ -60,6 +60,8 @@ class Design:
     ahead: Mapping[str, frozenset[Any]] = field(default_factory=dict)  # see `expecting`
     origins: dict[str, float] = field(default_factory=dict)  # by factor; see `movable`
     is_further: bool = False  # it is one of those, whose group terms the first formula holds
+    # Of the smooths that grew, by name. In a further formula, that starts as in "noise: ".
+    basis_sizes: dict[str, int] = field(default_factory=dict)
 
     @cached_property
     def formula(self) -> Formula:
@@ -79,8 +81,13 @@ class Design:
             replace(self, further={}, is_further=True),
         )
         return {
-            name: replace(shared, text=f"{response} {own}") for name, own in self.further.items()
+            name: replace(shared, text=f"{response} {own}", basis_sizes=self._sizes_in(name))
+            for name, own in self.further.items()
         }
+
+    def _sizes_in(self, formula: str) -> dict[str, int]:
+        label, sizes = labelled(formula, ""), self.basis_sizes.items()
+        return {name.removeprefix(label): k for name, k in sizes if name.startswith(label)}
 
     @property
     def logged(self) -> tuple[str, float] | None:
@@ -155,6 +162,7 @@ class Design:
         learned = Learned(
             self.kinds, self.levels, self.extents, centred, self.timelines, self.ahead
         )
+        learned = replace(learned, basis_sizes=self.basis_sizes)
         if self.origins:
             moved = {factor.node.text for factor in replace(self, origins={}).movable}
             learned = replace(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -22,6 +23,9 @@ from linbayes.formula.terms.term import Entries, Term, numbers_as_entries, whole
 MOST_KNOTS = 200
 _MOST_OWN_SCALES = 8  # levels; more of them share one scale, as each costs a dimension to integrate
 _RANK_LINE = 3.0  # in units of τ: the next in the series of the bends' own sds
+# The sd of a grown basis's second differences, in units of τ. A fast wave gives τ two modes, and
+# this starts the search on the side of the one that follows the rows.
+_GROWN_BEND = 3.0
 # The four B-splines that cover an interval, by the power of the position within it.
 _CUBICS = np.array([[1, -3, 3, -1], [4, 0, -6, 3], [1, 3, 3, -3], [0, 0, 0, 1]]) / 6
 
@@ -29,10 +33,11 @@ _CUBICS = np.array([[1, -3, 3, -1], [4, 0, -6, 3], [1, 3, 3, -3], [0, 0, 0, 1]])
 class Smooth(Term):
     arguments = ("k", "by", "period")
     basis = indexed = True
+    most_splines = MOST_KNOTS
 
     @staticmethod
     def checked(options: dict[str, Any]) -> dict[str, Any]:
-        options = options | {"k": options.get("k", 20)}
+        options = options | {"k": options.get("k", 20), "grows": "k" not in options}
         whole(options["k"], "k, the number of B-splines,", MOST_KNOTS, 4)
         if "period" in options:
             checks.number("period", options["period"], strict=True)
@@ -71,7 +76,20 @@ class Smooth(Term):
         distinct = self.extent.distinct
         if distinct <= (1 if self.period else 2):
             return 0
-        return int(min(self.node.options["k"], 2 * distinct))
+        return self._grown_size or int(min(self.node.options["k"], 2 * distinct))
+
+    @property
+    def _grown_size(self) -> int | None:
+        return self.learned.basis_sizes.get(self.node.text)
+
+    @property
+    def grows(self) -> bool:
+        """Whether a fit may give it more splines."""
+        return bool(self.node.options["grows"] and self.k)
+
+    def sized(self, k: int) -> Smooth:
+        """Return this smooth as it would be, had it grown to k splines."""
+        return replace(self, learned=replace(self.learned, basis_sizes={self.node.text: k}))
 
     @property
     def width(self) -> int:
@@ -85,7 +103,8 @@ class Smooth(Term):
     def rank(self) -> SmoothRank | None:
         """Where the rows crowd together, the knots are even in this."""
         extent = self.extent
-        if self.period or not extent.quantiles or extent.distinct <= self.node.options["k"]:
+        few_values = extent.distinct <= self.node.options["k"] and not self._grown_size
+        if self.period or not extent.quantiles or few_values:
             return None
         return SmoothRank(extent.quantiles)
 
@@ -115,10 +134,11 @@ class Smooth(Term):
             _, values, right = np.linalg.svd(np.diff(wrapped, 2, axis=0), full_matrices=False)
             rank = k - (1 if self.period else 2)
             root = right[:rank].T / values[:rank]  # the pseudo-inverse, up to a rotation
-            root *= math.sqrt(k) / np.linalg.norm(root)
+            root *= _GROWN_BEND if self._grown_size else math.sqrt(k) / np.linalg.norm(root)
         if self.rank is not None:  # a line in the rank is a bend in x, which no plain term gives
             line = np.arange(k) - (k - 1) / 2
-            root = np.column_stack([root, _RANK_LINE * line / line.std()])
+            size = np.linalg.norm(root) / math.sqrt(k) if self._grown_size else 1.0
+            root = np.column_stack([root, _RANK_LINE * size * line / line.std()])
         return root
 
     def smooths(self, start: int) -> list[SmoothColumns]:
@@ -145,24 +165,30 @@ class Smooth(Term):
         found = {self.node: self.at(x, level), line: numbers_as_entries(x)}
         return found | {g: Entries(np.ones((len(x), 1)), np.full((len(x), 1), level)) for g in by}
 
-    def at(self, x: Vector, levels: Indices | int) -> Entries:
-        k, low, high = self.k, self.extent.low, self.extent.high
-        if not k:
-            return Entries(np.zeros((len(x), 0)), np.zeros((1, 0), np.intp))
+    def share(self, x: Vector) -> Vector:
+        """Return how far along the knots each value lies, from 0 at the first to 1 at the last."""
+        low, high = self.extent.low, self.extent.high
         if self.period:
-            position = inside = np.mod((x - low) / self.period, 1.0) * k
-        else:
-            share = (x - low) / (high - low) if self.rank is None else self.rank(x)
-            position = share * (k - 3)
-            inside = np.clip(position, 0, k - 3)
-        interval = np.minimum(inside.astype(np.intp), k - (1 if self.period else 4))
-        t, powers = inside - interval, np.ones((4, len(x)))
-        for degree in range(1, 4):
-            np.multiply(powers[degree - 1], t, out=powers[degree])
-        if (beyond := position - inside).any():  # it goes on along its tangent
-            powers[1:] += np.arange(1, 4)[:, None] * powers[:-1] * beyond
-        places = interval + np.arange(4)[:, None]
-        places = places % k if self.period else places
-        if self.by:
-            places += k * levels
-        return Entries((_CUBICS @ powers).T, places.T)
+            return np.mod((x - low) / self.period, 1.0)
+        return (x - low) / (high - low) if self.rank is None else self.rank(x)
+
+    def at(self, x: Vector, levels: Indices | int) -> Entries:
+        if not self.k:
+            return Entries(np.zeros((len(x), 0)), np.zeros((1, 0), np.intp))
+        values, places, _ = b_splines(self.share(x), self.k, cyclic=bool(self.period))
+        return Entries(values, (places.T + self.k * levels).T if self.by else places)
+
+
+def b_splines(share: Vector, k: int, *, cyclic: bool) -> Entries:
+    """Return the four of k cubic B-splines, on even knots from 0 to 1, that cover each share."""
+    n_intervals = k if cyclic else k - 3
+    position = share * n_intervals
+    inside = np.clip(position, 0, n_intervals)
+    interval = np.minimum(inside.astype(np.intp), n_intervals - 1)
+    t, powers = inside - interval, np.ones((4, len(share)))
+    for degree in range(1, 4):
+        np.multiply(powers[degree - 1], t, out=powers[degree])
+    if (beyond := position - inside).any():  # it goes on along its tangent
+        powers[1:] += np.arange(1, 4)[:, None] * powers[:-1] * beyond
+    places = interval + np.arange(4)[:, None]
+    return Entries((_CUBICS @ powers).T, (places % k if cyclic else places).T)

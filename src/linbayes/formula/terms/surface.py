@@ -15,10 +15,10 @@ from linbayes.core.linalg.arrays import Matrix, Vector, dense
 from linbayes.core.summaries.layout import SmoothColumns
 from linbayes.errors import InputError
 from linbayes.formula.expressions import Node, branch
-from linbayes.formula.terms.smooth import Smooth
+from linbayes.formula.terms.smooth import MOST_KNOTS, Smooth
 from linbayes.formula.terms.term import Entries, Term, numbers_as_entries, whole
 
-_MOST_KNOTS = 40  # in each direction
+_MOST_KNOTS = 50  # in each direction
 
 
 def _centred(node: Node) -> Node:
@@ -63,10 +63,11 @@ class Surface(Product):
     """Each direction has the B-splines of `s`, and a smoothness of its own."""
 
     arguments, n_inputs = ("k",), 2
+    most_splines = _MOST_KNOTS
 
     @staticmethod
     def checked(options: dict[str, Any]) -> dict[str, Any]:
-        options = options | {"k": options.get("k", 8)}
+        options = options | {"k": options.get("k", 8), "grows": "k" not in options}
         whole(options["k"], "k, the number of B-splines in each direction,", _MOST_KNOTS, 4)
         return options
 
@@ -76,7 +77,8 @@ class Surface(Product):
 
     @cached_property
     def margins(self) -> list[Smooth]:
-        nodes = (branch(f"s({x.text})", "s", x, **self.node.options) for x in self.node.children)
+        text, options = self.node.text, self.node.options
+        nodes = (branch(f"{text} along {x.text}", "s", x, **options) for x in self.node.children)
         return [Smooth(node, self.learned) for node in nodes]
 
     def parts(self) -> list[Term]:
@@ -126,6 +128,8 @@ def _eigenbasis(root: Matrix) -> tuple[Matrix, Vector]:
 
 class VaryingSlope(Product):
     """A number times a constant and a smooth. Its node's children are the smooth's x, and z."""
+
+    most_splines = MOST_KNOTS
 
     @staticmethod
     def node_of(smooth: Node, z: Node) -> Node:

@@ -31,6 +31,7 @@ class Learned:
     timelines: Mapping[str, Timeline] = field(default_factory=dict)
     ahead: Mapping[str, Collection[Any]] = field(default_factory=dict)  # new points, by series term
     origins: Mapping[str, float] = field(default_factory=dict)  # by factor, where it is not 0
+    basis_sizes: Mapping[str, int] = field(default_factory=dict)  # of the smooths that grew
 
 
 class Entries(NamedTuple):

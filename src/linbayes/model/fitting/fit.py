@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ from linbayes.model.batches import Batches
 from linbayes.model.fitting.aliasing import too_few_for_slopes
 from linbayes.model.fitting.events import require_events, with_baseline
 from linbayes.model.fitting.fillables import mostly_empty
+from linbayes.model.fitting.growth import can_grow, fit_growing
 from linbayes.model.fitting.levels import TooManyClasses
 from linbayes.model.fitting.origins import with_near_origins
 from linbayes.model.fitting.planning import Plan
@@ -82,7 +84,7 @@ def fit_plan(
     counts = options.get("weight_type", "count") == "count" and options.get(SE.name) is None
     imputer = None
     if impute:
-        from linbayes.model.fitting.imputing import Imputer
+        from linbayes.model.fitting.imputing import MOST_COLUMNS, Imputer
 
         trials = is_logistic(name) and plan.is_proportion(rows)
         imputer = Imputer.of(plan.blank(), rows, counts=counts and not trials)
@@ -126,12 +128,12 @@ def fit_plan(
     loo = loo or (also is not None and method.has_leave_one_out())
     doubled, empty, log_ways = rows.trials(design)
 
-    def source_of(own: UsableRows) -> tuple[Source, Callable[[], Average | None]]:
+    def source_of(design: Design, own: UsableRows) -> tuple[Source, Callable[[], Average | None]]:
         source, average = own.averaged_source(design, method.response_family, not counts)
         return source.kept() if loo or check or method.rereads() else source, average
 
-    def fit_to(own: UsableRows) -> tuple[Fit, Average | None]:
-        source, average = source_of(own)
+    def fit_to(design: Design, own: UsableRows) -> tuple[Fit, Average | None]:
+        source, average = source_of(design, own)
         found = method.run(source, loo=loo)
         if method.sandwiched:
             from linbayes.model.fitting.robust import with_robust_errors
@@ -139,16 +141,21 @@ def fit_plan(
             found = with_robust_errors(found, method, design, own)
         return found.with_trials(doubled, log_ways) if design.has_trials else found, average()
 
-    imputation = None
+    imputation, too_coarse = None, list[Notice]()
     counted_rows = counts and plan.weights is not None
     with blaming_small_weights(design, rows) if counted_rows else nullcontext():
+        fit_with = partial(fit_to, own=rows)
         if imputer is None:
-            found, average = fit_to(rows)
+            design, (found, average), too_coarse = fit_growing(design, method, rows, fit_with)
         else:
-            found, imputation, average = imputer.fitted(design, method, fit_to)
+            if can_grow(design):
+                design, _, too_coarse = fit_growing(design, method, rows, fit_with, MOST_COLUMNS)
+            found, imputation, average = imputer.fitted(design, method, partial(fit_to, design))
     found = with_small_weights_said(design, found) if counted_rows else found
     seen = rows.census()
-    checked = checkable(method).check(found, source_of(rows)[0], CHECK_DRAWS, 0) if check else None
+    checked = None
+    if check:
+        checked = checkable(method).check(found, source_of(design, rows)[0], CHECK_DRAWS, 0)
     return State(
         design,
         plan.weights,
@@ -161,6 +168,7 @@ def fit_plan(
             *(mostly_empty(imputer.n_filled, imputer.n_rows) if imputer else ()),
             *_idle_options(options, plan.weights),
             *no_trials(empty),
+            *too_coarse,
             *random_walks(design, found),
             *_unreplicated_slopes(design, method, found),
             *_counts_below_zero(design, method, found, seen),

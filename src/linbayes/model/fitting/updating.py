@@ -10,6 +10,7 @@ from linbayes.core.common.notices import announce
 from linbayes.core.inference.drift import is_approximate, measure_step
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
+from linbayes.model.fitting.growth import can_grow, require_fine_enough
 from linbayes.model.fitting.series import with_timelines
 from linbayes.model.fitting.update_checks import Beyond, require_unseen, rows_beyond
 from linbayes.model.rows import UsableRows, no_trials
@@ -23,7 +24,7 @@ def updated(state: State, rows: UsableRows) -> State:
             "Refit on them."
         )
     from_prior, drift = not state.fit.n_rows, state.batches.drift
-    if approximate := is_approximate(state.fit):
+    if (approximate := is_approximate(state.fit)) or can_grow(state.design):
         rows.keep()
     beyond = Beyond() if from_prior else rows_beyond(state, rows)
     design = with_timelines(state.design.with_levels(rows.new_levels(state.design)), rows)
@@ -32,6 +33,7 @@ def updated(state: State, rows: UsableRows) -> State:
     fit = state.method.run(source, None if from_prior else state.fit)
     seen, new = rows.census(), average()
     require_unseen(state, rows, seen)
+    require_fine_enough(design, state.method, rows, fit)
     if approximate:
         step = measure_step(drift, state.fit, fit, source)
         step.require_right()
