@@ -14,7 +14,7 @@ from linbayes.core.common.notices import Notice
 from linbayes.core.fits.fit import Fit
 from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.inference.missed_bends import Bends, judged, missed_bends, row_scores, summands
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
+from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, dense
 from linbayes.core.methods.method import Method
 from linbayes.core.summaries.blocks import add_each
 from linbayes.core.summaries.layout import labelled
@@ -128,7 +128,8 @@ def _nested_bases(sizes: tuple[int, ...], cyclic: bool) -> tuple[Matrix, list[Ma
         bases.append(np.zeros((n_cells, k)))
         np.put_along_axis(bases[-1], places, values, axis=1)
     finest = bases[-1]
-    return finest, [np.linalg.solve(finest.T @ finest, finest.T @ basis) for basis in bases]
+    gram = finest.T @ finest
+    return finest, [dense(np.linalg.solve(gram, finest.T @ basis)) for basis in bases]
 
 
 def _directions(design: Design) -> list[_Direction]:
