@@ -167,7 +167,7 @@ def test_the_report_of_a_table_of_counts_scores_its_counts(tmp_path):
     cells = admissions()
     lb.fit("y ~ dept", cells, "lda", weights="n").report(cells, tmp_path / "r.html")
     page = (tmp_path / "r.html").read_text(encoding="utf-8")
-    assert "8 rows, whose weights count as 800" in page and "75% of the time" in page
+    assert "8 rows, whose weights count as 800" in page and "75.0% of the time" in page
 
 
 @pytest.mark.parametrize("folds", [10, "loo"])

@@ -134,6 +134,7 @@ _DESIGN = record(
         False,
     ),
     baseline_breaks=Key("breaks", optional(listed(NUMBER)), False),
+    basis_sizes=Key("basis_sizes", by_name(COUNT), False),
 )
 
 _moments = record(
