@@ -138,6 +138,15 @@ def test_files_of_later_formats_still_open_whole(path, tmp_path):
         assert model.update(golden["rows"]).stats["n_rows"] > model.stats["n_rows"]
 
 
+def test_a_series_saved_without_fingerprints_counts_a_repeat_once(tmp_path):
+    golden = json.loads(gzip.decompress((GOLDEN / "3" / "series.json.gz").read_bytes()))
+    (tmp_path / "m.json").write_text(json.dumps(golden["file"]))
+    model = lb.load(tmp_path / "m.json")
+    with pytest.warns(lb.DataWarning, match="count once"):
+        updated = model.update(golden["rows"])
+    assert 0.5 < updated.stats["sigma"] / model.stats["sigma"] < 2
+
+
 def test_the_golden_files_hold_every_kind_of_fit_and_posterior():
     kinds = set(re.findall(r'"const": "(\w+)"', json.dumps(SCHEMA["$defs"])))
     text = b"".join(gzip.decompress(path.read_bytes()) for path in GOLDEN.glob("[23]/*")).decode()

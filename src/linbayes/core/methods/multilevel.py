@@ -27,7 +27,7 @@ from linbayes.core.summaries.fingerprints import with_fingerprints
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.level_sums import ColumnSummary, LevelSums, sum_levels
 from linbayes.core.summaries.moments import Moments
-from linbayes.core.summaries.repeats import Repeats, track_repeats
+from linbayes.core.summaries.repeats import Repeats, recovered_repeats, track_repeats
 
 # Known errors, as shares of the median one. Scales need more digits, for their derivatives.
 _LEAST_ERROR, _LEAST_ERROR_WITHOUT_SCALES = 1e-4, 1e-6
@@ -130,6 +130,8 @@ def sums_for(
     if sigma is not None:
         source = _with_precisions_capped(source.kept(), earlier_sums) if precisions else source
         return sum_levels(source, earlier_sums, known=precisions), None
+    if earlier_sums and not earlier:
+        earlier = recovered_repeats(source := source.kept(), earlier_sums)
     all_rows, distinct = with_fingerprints(source, lambda rows: sum_levels(rows, earlier_sums))
     repeats = track_repeats(
         source,

@@ -133,7 +133,7 @@ class LevelSums:
             return moments.weight / moments.n_rows
         return float(moments.weight - (solved**2).sum()) / (moments.n_rows - int(rank))
 
-    def _places(self, at: int) -> Indices:
+    def places(self, at: int) -> Indices:
         return self.moved.get(at, np.arange(self.structure.n_levels[at]))
 
     def about(self, shift: Vector, there: BlockStructure) -> LevelSums:
@@ -142,7 +142,7 @@ class LevelSums:
         places = [np.arange(here.n_dense)]
         for at, place in there.places.items():
             terms = there.n_levels[at] * np.arange(here.n_terms[at])
-            places.append((place.start + terms[:, None] + self._places(at)).ravel())
+            places.append((place.start + terms[:, None] + self.places(at)).ravel())
         # A change of shift adds a multiple of the column of ones to each column.
         rows = np.concatenate([*places, np.arange(1, here.n_dense)])
         columns = np.append(np.arange(here.width), np.zeros(here.n_dense - 1, np.intp))
@@ -156,7 +156,7 @@ class LevelSums:
             change[rows, columns] = values
         moved = self.cross.mapped(change, sparse=there.sparse)
         if here.nest and there.nest_shape != here.nest_shape:
-            moved = moved.spread_out(self._places(here.nest[0]), there.nest_shape[1])
+            moved = moved.spread_out(self.places(here.nest[0]), there.nest_shape[1])
         return LevelSums(self.column_summary, shift, there, moved)
 
 

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from linbayes.core.common.notices import Notice
-from linbayes.core.summaries.blocks import Source
+from linbayes.core.linalg.arrays import Vector
+from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.fingerprints import (
     Fingerprints,
+    fingerprints,
     first_copies,
     merge_fingerprints,
     n_coefficients,
@@ -66,6 +70,33 @@ def track_repeats(
     if added.any():
         distinct_rows = summarise(first_copies(source, new, added), distinct_rows)
     return Repeats(merged, all_rows(), distinct_rows)
+
+
+def recovered_repeats(source: Source, sums: LevelSums) -> Repeats | None:
+    """Stand in for the fingerprints that a file of format 3 lacks, where its levels have one row.
+
+    Such a level's sums are that row's own, so they show which of the new rows repeat it.
+    """
+    n_earlier, layout = sums.column_summary.moments.n_rows, source.layout
+    for at, group in enumerate(layout.groups):
+        if sums.structure.n_levels[at] != n_earlier or len(group.terms) != 1:
+            continue
+        responses = np.full(group.n_levels, np.nan)
+        responses[sums.places(at)] = sums.of_levels(at)[:, -1]
+        copies = source.map(partial(_same_response, at, responses, np.nanstd(responses)))
+        if not copies.parts.fold(len, operator.add) or not (seen := fingerprints(copies)):
+            return None
+        # The other earlier rows get hashes that no row is likely to have.
+        columns = np.append(seen.columns, np.arange(n_earlier - len(seen), dtype=np.float64))
+        order, ones = np.argsort(columns), np.ones(n_earlier)
+        values = np.pad(seen.responses, (0, n_earlier - len(seen)))
+        return Repeats(Fingerprints(columns[order], values[order], ones, ones, ones.cumsum() - 1))
+    return None
+
+
+def _same_response(at: int, responses: Vector, sd: float, block: Block) -> Block | None:
+    same = np.abs(block.y.ravel() - responses[block.groups[at].codes]) <= 1e-9 * sd
+    return block.take(np.flatnonzero(same)) if same.any() else None
 
 
 def repeats_notice(distinct: Fingerprints, precisions: bool) -> Notice:
