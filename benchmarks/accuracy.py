@@ -75,10 +75,10 @@ def coverage() -> None:
     rng = np.random.default_rng(0)
     for n, p in [(6, 2), (10, 2), (30, 5), (30, 60)]:
         found = default_coverage(n, p, 3000, rng), simulated_coverage(n, p, 3000, rng)
-        print(f"| {n}, {p} | {found[0]:.1%} | {found[1]:.1%} |")
+        print(f"| {n}, {p} | {found[0].mean():.1%} | {found[1].mean():.1%} |")
     print("\n| Unrelated columns | Mean estimate of 0.6 | Coverage |\n|---|---|---|")
     for p in (0, 5, 15):
-        estimate, covered = treatment_coverage(p, 3000, rng)
+        estimate, covered = treatment_coverage(p, 3000, rng).mean(axis=1)
         print(f"| {p} | {estimate:.3f} | {covered:.1%} |")
 
 
@@ -113,7 +113,7 @@ def family_and_group_coverage() -> None:
         ("6 groups of 8", group_coverage, ["bayes-linear", "reml"]),
     ]:
         for model in models:
-            found = simulate(model, 1000, rng)
+            found = simulate(model, 1000, rng).mean(axis=1)
             print(f"| {design} | `{model}` | {found[0]:.1%} | {found[1]:.1%} |", flush=True)
     thirds = ", ".join(f"{share:.1%}" for share in noise_coverage(300, rng))
     print(f"\nWith noise=, by thirds of x: {thirds}.")

@@ -9,6 +9,7 @@ from scipy import optimize, stats
 from scipy.special import log_softmax, logit, logsumexp, softmax
 
 import linbayes as lb
+from tests.rates import holds
 from tests.support import SHARED
 
 
@@ -31,7 +32,7 @@ def simulated_coverage(n, p, repeats, rng):
         y = 2 + x @ rng.normal(size=p) + rng.normal(size=n + 20)
         lower, upper = lb.BayesianLinearRegression().fit(x[:n], y[:n]).predict_interval(x[n:]).T
         covered.append((lower <= y[n:]) & (y[n:] <= upper))
-    return np.mean(covered)
+    return np.mean(covered, axis=1)
 
 
 def as_table(x, y):
@@ -39,24 +40,24 @@ def as_table(x, y):
 
 
 def default_coverage(n, p, repeats, rng):
-    """Of the prediction intervals of `lb.fit`."""
+    """Return, for each fit by `lb.fit`, the share of new rows that its intervals hold."""
     covered = []
     for _ in range(repeats):
         x = rng.normal(size=(n + 20, p))
         y = 2 + x @ rng.normal(size=p) + rng.normal(size=n + 20)
         model = lb.fit("y ~ .", as_table(x[:n], y[:n]))
         covered.append(model.evaluate(as_table(x[n:], y[n:]))["coverage"])
-    return np.mean(covered)
+    return np.array(covered)
 
 
 def treatment_coverage(n_unrelated, repeats, rng):
-    """The mean estimate of an effect of 0.6 in 100 rows, and how often its interval holds it."""
+    """Return each estimate of an effect of 0.6 in 100 rows, and whether its interval holds it."""
     found = []
     for _ in range(repeats):
         x = np.column_stack([rng.integers(0, 2, 100), rng.normal(size=(100, n_unrelated))])
         row = lb.fit("y ~ .", as_table(x, 0.6 * x[:, 0] + rng.normal(size=100))).coefficients()[1]
         found.append([row["estimate"][0], row["lower"][0] < 0.6 < row["upper"][0]])
-    return np.mean(found, axis=0)
+    return np.transpose(found)
 
 
 def spread_rows(x):
@@ -150,16 +151,17 @@ RESPONSES = {
 
 
 def family_coverage(model, repeats, rng):
-    """At 40 rows: of the coefficients, and of new rows."""
+    """Return the shares held by each fit: of coefficients, new rows, and those without the ends."""
     truth, found = np.array([1.5, 0.5, -0.3]), []
     for _ in range(repeats):
         x = rng.normal(size=(60, 2))
         y = RESPONSES[model.removeprefix("bayes-")](truth[0] + x @ truth[1:], rng)
         fitted = lb.fit("y ~ .", as_table(x[:40], y[:40]), model)
-        table, new = fitted.coefficients(), fitted.evaluate(as_table(x[40:], y[40:]))
-        held = (table["lower"].to_numpy() < truth) & (truth < table["upper"].to_numpy())
-        found.append([held.mean(), new["coverage"]])
-    return np.mean(found, axis=0)
+        new = fitted.predict(as_table(x[40:], y[40:]))
+        held = [holds(fitted.coefficients(), truth)]
+        held += [holds(new, y[40:], closed=closed) for closed in (True, False)]
+        found.append([each.mean() for each in held])
+    return np.transpose(found)
 
 
 def noise_coverage(repeats, rng):
@@ -183,7 +185,7 @@ def group_coverage(model, repeats, rng):
         fitted = lb.fit("y ~ x + (1 | g)", rows[:48], model)
         lower, upper = fitted.coefficients()["lower", "upper"].row(1)
         found.append([lower < 0.7 < upper, fitted.evaluate(rows[48:])["coverage"]])
-    return np.mean(found, axis=0)
+    return np.transpose(found)
 
 
 def false_alarms(model, n, repeats, rng):

@@ -46,26 +46,38 @@ def searched(monkeypatch, module, *arguments, **options):
     return seen[0]
 
 
+def flatten_trees(monkeypatch):
+    monkeypatch.setattr(structure, "_largest_nest", lambda nesting, sizes: (2,))
+
+
+def test_a_tree_of_groupings_fits_as_dense_blocks_do(monkeypatch):
+    data, formula = nested(), "y ~ x + (1 | a/b/c)"
+    new = pl.concat([data[:20], data[:5].with_columns(c=-pl.col("c") - 1)])
+    tree = lb.fit(formula, data, "reml")
+    flatten_trees(monkeypatch)
+    flat = lb.fit(formula, data, "reml")
+    assert [len(fit._state.fit.posterior.structure.nest) for fit in (tree, flat)] == [3, 1]
+    same_models(tree, flat, new, 1e-4)
+    same_tables(tree.groups(), flat.groups(), 1e-4)
+
+
 @pytest.mark.parametrize(
-    ("formula", "model"),
+    ("formula", "model", "module"),
     [
-        ("y ~ x + (1 | a/b/c)", "reml"),
-        ("y ~ x + (1 | a) + (1 + x | a:b) + (1 | a:b:c) + (1 | k)", "bayes-linear"),
-        ("m ~ x + (1 | a/b/c)", "bayes-poisson"),
+        ("y ~ x + (1 | a) + (1 + x | a:b) + (1 | a:b:c) + (1 | k)", "bayes-linear", multilevel),
+        ("m ~ x + (1 | a/b/c)", "bayes-poisson", latent),
     ],
 )
-def test_a_tree_of_groupings_equals_dense_blocks(formula, model, monkeypatch):
-    data = nested()
-    new = pl.concat([data[:20], data[:5].with_columns(c=-pl.col("c") - 1)])
-    tree = lb.fit(formula, data, model)
-    monkeypatch.setattr(structure, "_largest_nest", lambda nesting, sizes: (2,))
-    flat = lb.fit(formula, data, model)
-    assert len(tree._state.fit.posterior.structure.nest) == 3
-    assert len(flat._state.fit.posterior.structure.nest) == 1
-    # The two may integrate over different numbers of nodes.
-    rtol = 1e-4 if model == "reml" else 0.03
-    same_models(tree, flat, new, rtol)
-    same_tables(tree.groups(), flat.groups(), rtol)
+def test_a_tree_factors_as_dense_blocks_do(formula, model, module, monkeypatch):
+    """At the same scales both are exact, so the density and its gradient must agree."""
+    monkeypatch.setattr(latent, "_MOST_REFITTING", 0)
+    tree, mode = searched(monkeypatch, module, formula, nested(), model)
+    flatten_trees(monkeypatch)
+    flat, _ = searched(monkeypatch, module, formula, nested(), model)
+    assert [len(each.structure.nest) for each in (tree, flat)] == [3, 1]
+    points = mode.point + np.random.default_rng(0).normal(0, 0.1, (3, len(mode.point)))
+    close(tree.log_density(points), flat.log_density(points), 1e-10)
+    close(tree.slopes(points)[1], flat.slopes(points)[1], 0, 1e-7)
 
 
 def test_reml_likelihood_of_a_tree_against_the_whole_covariance():

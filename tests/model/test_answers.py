@@ -13,6 +13,7 @@ from scipy.special import expit
 
 import linbayes as lb
 from linbayes.formula import design
+from tests.rates import assert_covers, holds
 from tests.support import (
     MODELS,
     WITH_SCALES,
@@ -175,8 +176,8 @@ def test_means_in_the_original_units_are_those_of_predict(response, model, terms
 
 
 @pytest.mark.parametrize("model", ["ols", "bayes-linear", "reml"])
-@quick_and_long("repeats, low, high", (100, 0.88, 1.0), (1000, 0.93, 0.97))
-def test_a_mean_in_the_original_units_is_covered(model, repeats, low, high):
+@quick_and_long("repeats", (120,), (1000,))
+def test_a_mean_in_the_original_units_is_covered(model, repeats):
     rng, covered, group = np.random.default_rng(0), [], np.arange(120) // 4
     sd, terms = (0.7, " + (1 | h)") if model == "reml" else (0.0, "")
     for _ in range(repeats):
@@ -185,7 +186,7 @@ def test_a_mean_in_the_original_units_is_covered(model, repeats, low, high):
         rows = {"x": x, "h": group, "y": np.exp(logs)}
         found = lb.fit(f"log(y) ~ x{terms}", rows, model).means("x", rows, at=[1], units="original")
         covered.append(found["lower"][0] < np.exp(0.5 + (1 + sd**2) / 2) < found["upper"][0])
-    assert low <= np.mean(covered) <= high
+    assert_covers(covered)
 
 
 def test_units_reach_the_plots_and_the_report(tmp_path):
@@ -535,14 +536,13 @@ def varying_slopes(rng):
 
 @pytest.mark.parametrize("model", ["reml", "bayes-linear"])
 @pytest.mark.parametrize("study", [split_plot, varying_slopes])
-@quick_and_long("repeats, low, high", (60, 0.86, 1.0), (1000, 0.93, 0.97))
-def test_effects_cover_in_grouped_designs(model, study, repeats, low, high):
+@quick_and_long("repeats, level", (60, 0.8), (1000, 0.95))
+def test_effects_cover_in_grouped_designs(model, study, repeats, level):
     rng, covered = np.random.default_rng(0), []
     for _ in range(repeats):
         formula, rows = study(rng)
-        lower, upper = lb.fit(formula, rows, model).effects("x", rows)["lower", "upper"].row(0)
-        covered.append(lower < 0 < upper)
-    assert low <= np.mean(covered) <= high
+        covered.append(holds(lb.fit(formula, rows, model).effects("x", rows, level=level), 0))
+    assert_covers(covered, level)
 
 
 @pytest.mark.parametrize(

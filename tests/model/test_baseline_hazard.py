@@ -12,6 +12,7 @@ import linbayes as lb
 from linbayes.core.methods import hazards
 from linbayes.core.summaries.clock import Clock
 from linbayes.model.fitting import events
+from tests.rates import assert_covers
 from tests.references import wider_errors, wider_fit
 from tests.support import HAZARDS, cases, close, quick_and_long, same_tables
 
@@ -68,18 +69,18 @@ def test_the_curve_and_its_area_are_kaplan_meiers(shape):
 
 
 @pytest.mark.parametrize("shape", ["periods", "weeks", "visits", "heap", "wear", "plateau"])
-@quick_and_long("repeats, low, high", (40, 0.88, 0.995), (400, 0.925, 0.975))
-def test_intervals_cover_the_curve_and_the_ratio(shape, repeats, low, high):
+@quick_and_long("n, repeats", (500, 50), (150, 400))
+def test_intervals_cover_the_curve_and_the_ratio(shape, n, repeats):
     time_at, _, times = SHAPES[shape]
     hazards_ = np.linspace(0, 12, 1_200_001)[1:]
     truth, covered = np.exp(-hazards_[np.searchsorted(time_at(hazards_), times, "right")]), []
     for seed in range(repeats):
-        model = lb.fit("Surv(t, e) ~ x", lives(shape, 500, seed))
+        model = lb.fit("Surv(t, e) ~ x", lives(shape, n, seed))
         _, lower, upper = curve(model, {"x": [0]}, times)
         ends = model.coefficients()["lower", "upper"].row(0)
         inside = ((lower < truth) & (truth < upper))[~np.isnan(lower)]
-        covered += [ends[0] < 0.6 < ends[1], *inside]
-    assert low < np.mean(covered) < high
+        covered.append([ends[0] < 0.6 < ends[1], *inside])
+    assert_covers(covered)
 
 
 @pytest.mark.parametrize("shape", ["periods", "tenths from zero", "weeks", "visits"])

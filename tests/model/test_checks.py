@@ -126,17 +126,21 @@ SOUND = {
 }
 
 
-@pytest.mark.parametrize("model", SOUND)
-@quick_and_long("repeats, most", (10, 0.3), (200, 0.1))
-def test_the_whole_table_seldom_faults_a_right_model(model, repeats, most):
-    (formula, response), rng, found = SOUND[model], np.random.default_rng(1), []
+def false_alarms(model, repeats, rng):
+    (formula, response), alarms = SOUND[model], []
     for _ in range(repeats):
         data = panel(rng)
         y = response(rng, (0.3 + 0.5 * data["x"] - 0.3 * data["z"]).to_numpy())
-        found.append(faults(formula, data.with_columns(y=y), model))
-    faulted = np.mean([bool(each) for each in found])
-    print(f"{model}: faulted in {faulted:.1%}")
-    assert faulted <= most
+        alarms.append(bool(faults(formula, data.with_columns(y=y), model)))
+    print(f"{model}: faulted in {np.mean(alarms):.1%}")
+    return np.mean(alarms)
+
+
+@quick_and_long("repeats, most", (15, 0.2), (200, 0.1))
+def test_the_whole_table_seldom_faults_a_right_model(repeats, most):
+    """A finding must also be large enough to matter, so alarms have no lower bound."""
+    shares = [false_alarms(model, repeats, np.random.default_rng(1)) for model in SOUND]
+    assert max(shares) <= most and np.mean(shares) <= 0.06
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from scipy import stats
 from scipy.special import logsumexp, softmax
 
 import linbayes as lb
+from tests.rates import assert_covers
 from tests.references import as_table, default_coverage, treatment_coverage
 from tests.support import ROOT, close, quick_and_long, regression, same_models, table
 
@@ -14,17 +15,17 @@ DATA = table()
 
 
 @pytest.mark.parametrize("n_unrelated", [0, 5, 15])
-@quick_and_long("repeats, bias, low, high", (120, 0.06, 0.89, 0.995), (800, 0.025, 0.93, 0.97))
-def test_a_real_effect_is_not_pulled_towards_the_null_ones(n_unrelated, repeats, bias, low, high):
-    estimate, covered = treatment_coverage(n_unrelated, repeats, np.random.default_rng(n_unrelated))
-    assert abs(estimate - 0.6) < bias and low <= covered <= high
+@quick_and_long("repeats, bias", (120, 0.06), (800, 0.025))
+def test_a_real_effect_is_not_pulled_towards_the_null_ones(n_unrelated, repeats, bias):
+    estimates, held = treatment_coverage(n_unrelated, repeats, np.random.default_rng(n_unrelated))
+    assert abs(estimates.mean() - 0.6) < bias
+    assert_covers(held)
 
 
 @pytest.mark.parametrize(("n", "p", "repeats"), [(6, 2, 600), (30, 5, 200), (30, 60, 200)])
-@quick_and_long("share, low, high", (0.2, 0.91, 0.99), (1, 0.93, 0.97))
-def test_prediction_intervals_cover(n, p, repeats, share, low, high):
-    covered = default_coverage(n, p, round(share * repeats), np.random.default_rng(n + p))
-    assert low <= covered <= high
+@quick_and_long("share", (0.2,), (1,))
+def test_prediction_intervals_cover(n, p, repeats, share):
+    assert_covers(default_coverage(n, p, round(share * repeats), np.random.default_rng(n + p)))
 
 
 def test_the_weak_posterior_against_dense_algebra():

@@ -9,6 +9,7 @@ from scipy import stats
 from scipy.special import logit, logsumexp
 
 import linbayes as lb
+from tests.rates import assert_covers, holds
 from tests.references import family_coverage, noise_coverage
 from tests.support import (
     AMOUNTS,
@@ -32,11 +33,11 @@ quiet = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 
 @quiet
 @pytest.mark.parametrize("model", FAMILIES)
-@quick_and_long("repeats, low, high", (50, 0.89, 0.995), (300, 0.93, 0.97))
-def test_intervals_cover_at_40_rows(model, repeats, low, high):
-    coefficients, new = family_coverage(model, repeats, np.random.default_rng(0))
-    assert low <= coefficients <= high
-    assert low <= new <= (1 if model in COUNTS else high)
+@quick_and_long("repeats", (60,), (300,))
+def test_intervals_cover_at_40_rows(model, repeats):
+    coefficients, new, strictly = family_coverage(model, repeats, np.random.default_rng(0))
+    assert_covers(coefficients)
+    assert_covers(new, strictly=strictly)
 
 
 @quiet
@@ -226,14 +227,13 @@ def test_a_far_node_that_diverges_takes_no_weight():
 
 
 @pytest.mark.parametrize("model", ["bayes-linear", "reml"])
-@quick_and_long("repeats, low, high", (40, 0.87, 1.0), (600, 0.93, 0.97))
-def test_coefficients_allow_for_the_noise_that_was_learned(model, repeats, low, high):
+@quick_and_long("repeats", (50,), (600,))
+def test_coefficients_allow_for_the_noise_that_was_learned(model, repeats):
     rng, covered = np.random.default_rng(0), []
     for _ in range(repeats):
         x = rng.normal(size=25)
         rows = {"x": x, "y": 1 + 2 * x + np.exp(0.7 * x) * rng.normal(size=25)}
         found = lb.fit("y ~ x", rows, model, noise="~ x")
         ends = pl.concat([found.coefficients(part=p)["lower", "upper"] for p in (None, "noise")])
-        truth = pl.Series([1.0, 2, 0, 0.7])
-        covered.append((ends["lower"] < truth) & (truth < ends["upper"]))
-    assert low <= np.mean(covered) <= high
+        covered.append(holds(ends, [1, 2, 0, 0.7]))
+    assert_covers(covered)

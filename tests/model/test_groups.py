@@ -9,6 +9,7 @@ import pytest
 
 import linbayes as lb
 from linbayes.formula import design
+from tests.rates import assert_covers
 from tests.references import group_coverage
 from tests.support import (
     BAMBOO,
@@ -91,10 +92,11 @@ def test_reml_is_generalised_least_squares_at_its_scales(levels):
 
 
 @gaussian
-@quick_and_long("repeats, low, high", (120, 0.89, 0.995), (400, 0.93, 0.985))
-def test_intervals_cover_with_six_groups(model, repeats, low, high):
+@quick_and_long("repeats", (120,), (400,))
+def test_intervals_cover_with_six_groups(model, repeats):
     effect, new_rows = group_coverage(model, repeats, np.random.default_rng(1))
-    assert low <= effect <= high and low <= new_rows <= high
+    assert_covers(effect)
+    assert_covers(new_rows)
 
 
 @every_model

@@ -94,13 +94,6 @@ def test_a_slope_is_unbiased_and_covers(kind, repeats):
     assert abs(bias) < 0.03 and 0.92 <= coverage <= 0.975
 
 
-@pytest.mark.calibration
-def test_the_two_hazard_models_impute_alike():
-    """Too slow to repeat often, the Bayesian one is held to Cox's on the same rows."""
-    each = [[slope(k, seed, impute=True)[0] for k in ("hazard", "cox")] for seed in range(8)]
-    assert abs(np.diff(each).mean()) < 0.03
-
-
 def cox_by_em(data):
     """The slope that maximises the likelihood of what is seen, with x given z on a fine rule."""
     x, z, event = data.sort("y")["x", "z", "e"].to_numpy().T
@@ -129,13 +122,18 @@ def cox_by_em(data):
 
 
 @pytest.mark.parametrize(
-    "seeds", [[4], pytest.param(range(30), marks=pytest.mark.calibration)], ids=["quick", "long"]
+    ("kind", "seeds"),
+    [
+        ("cox", [4]),
+        pytest.param("cox", range(30), marks=pytest.mark.calibration),
+        pytest.param("hazard", range(8), marks=pytest.mark.calibration),
+    ],
 )
-def test_a_chain_with_a_long_memory_still_finds_the_answer(seeds):
+def test_a_chain_with_a_long_memory_still_finds_the_answer(kind, seeds):
     """Each sweep keeps 0.7 of the last, so 40 in a row would be up to 0.9 errors off."""
     gaps = []
     for seed in seeds:
-        formula, data, name, *_ = simulated("cox", seed)
+        formula, data, name, *_ = simulated(kind, seed)
         found = lb.fit(formula, data, name, impute=True).coefficients().row(0, named=True)
         gaps.append((found["estimate"] - cox_by_em(data)) / found["std_error"])
     typical, worst = np.sqrt(np.mean(np.square(gaps))), np.abs(gaps).max()

@@ -9,6 +9,7 @@ from scipy import stats
 
 import linbayes as lb
 from linbayes.core.methods import latent
+from tests.rates import assert_covers
 from tests.support import (
     CENSORED,
     GAUSSIAN_CLASSIFIERS,
@@ -33,14 +34,14 @@ def below_a_limit(y, limit):
     return {"lo": np.where(y < limit, -np.inf, y), "hi": np.maximum(y, limit)}
 
 
-@quick_and_long("repeats, low, high", (60, 0.85, 0.99), (500, 0.91, 0.98))
-def test_a_slope_is_covered_when_most_rows_are_below_a_limit(repeats, low, high):
+@quick_and_long("repeats", (120,), (500,))
+def test_a_slope_is_covered_when_most_rows_are_below_a_limit(repeats):
     rng, held = np.random.default_rng(0), []
     for _ in range(repeats):
         x = rng.normal(size=120)
         data = below_a_limit(50 + 6 * x + rng.normal(0, 4, 120), 58) | {"x": x}
         held.append(holds(lb.fit("between(lo, hi) ~ x", data), "x", 6))
-    assert low <= np.mean(held) <= high
+    assert_covers(held)
 
 
 def test_the_size_of_a_censored_response_is_that_of_the_uncensored_one(monkeypatch):

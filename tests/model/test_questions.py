@@ -16,6 +16,7 @@ from statsmodels.stats.multitest import multipletests
 import linbayes as lb
 from linbayes.core.inference import averages
 from linbayes.formula import design
+from tests.rates import assert_covers
 from tests.support import (
     MODELS,
     WITH_SCALES,
@@ -113,8 +114,7 @@ def test_a_risk_difference_is_covered(model, repeats, level):
         effect = lb.fit("y ~ x + t", data, model).effects("t", data, level=level)
         lower, upper = effect["lower", "upper"].row(0)
         covered.append(lower < np.mean(expit(x - 0.2) - expit(x - 1)) < upper)
-    low, high = stats.binom.interval(0.99, repeats, level)
-    assert low <= sum(covered) <= high < repeats
+    assert_covers(covered, level)
 
 
 @every_case

@@ -10,6 +10,7 @@ from scipy import sparse
 
 import linbayes as lb
 from linbayes.formula import design
+from tests.rates import assert_covers
 from tests.support import close
 
 pytestmark = pytest.mark.filterwarnings("ignore:Exact repeats")
@@ -167,7 +168,7 @@ def test_intervals_cover_new_rows_of_a_wide_table(model, copies):
         y = x @ rng.normal(0, 0.1, 200) + rng.normal(size=160)
         lower, upper = model.fit(x[rows], y[rows]).predict_interval(x[60:]).T
         held.append((lower < y[60:]) & (y[60:] < upper))
-    assert 0.93 < np.mean(held) < 0.97
+    assert_covers(held)
 
 
 @pytest.mark.calibration
@@ -178,4 +179,4 @@ def test_forecasts_cover_after_a_repeat_in_a_series(copies):
     for rows, new in map(series, range(150)):
         model = lb.fit("y ~ ar1(t)", pl.concat([rows, rows[:copies]]))
         held.append(model.evaluate(new)["coverage"])
-    assert 0.92 < np.mean(held) < 0.98
+    assert_covers(held)

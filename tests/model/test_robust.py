@@ -9,6 +9,7 @@ from scipy import stats
 
 import linbayes as lb
 from linbayes.formula import design
+from tests.rates import assert_covers
 from tests.support import (
     close,
     formula_for,
@@ -122,8 +123,8 @@ def test_a_row_of_trials_is_one_unit():
     same_tables(shares.covariance(), found.covariance())
 
 
-@quick_and_long("repeats, low, high", (150, 0.895, 0.995), (1000, 0.93, 0.97))
-def test_a_clustered_slope_is_covered(repeats, low, high):
+@quick_and_long("repeats", (150,), (1000,))
+def test_a_clustered_slope_is_covered(repeats):
     rng, g, covered = np.random.default_rng(0), np.repeat(np.arange(50), 8), []
     for _ in range(repeats):
         x, noise = rng.normal(size=(2, 50))[:, g] + rng.normal(size=(2, 400))
@@ -133,7 +134,7 @@ def test_a_clustered_slope_is_covered(repeats, low, high):
             .row(1)
         )
         covered.append(lower < 1 < upper)
-    assert low <= np.mean(covered) <= high
+    assert_covers(covered)
 
 
 def test_few_clusters_missing_labels_and_wrong_models():

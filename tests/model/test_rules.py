@@ -14,6 +14,7 @@ from threadpoolctl import threadpool_limits
 
 import linbayes as lb
 from linbayes.formula import design
+from tests.rates import assert_covers, holds
 from tests.support import (
     AMOUNTS,
     CENSORED,
@@ -141,6 +142,11 @@ units = st.tuples(st.integers(-12, 12), st.sampled_from([1, -1.7]), st.sampled_f
 def fitted(case, terms="a + b + g", **options):
     """To DATA, once for all the rules that compare with it."""
     return case.fit(DATA, terms, **options)
+
+
+@cache
+def many_rows():
+    return wide_table(60_000)
 
 
 def _columns_named(warning):
@@ -352,6 +358,24 @@ def test_any_split_order_or_thread_count_gives_the_whole(case, seed, rows, threa
         same_models(case.fit(shuffled, terms, weights="w"), expected, DATA, case.tolerance())
 
 
+@parameters(
+    [
+        *map(Case, ["ols", "bayes-linear", "logistic", "bayes-logistic", "qda", "poisson"]),
+        Case("reml", structure="(1 | h)"),
+        Case("bayes-poisson", structure="(1 | h)"),
+        Case("bayes-hazard"),
+    ]
+)
+def test_order_and_threads_change_nothing_where_large_data_has_its_own_route(case):
+    """With so many rows, fits start from a sample, search coarsely, and share out their passes."""
+    data = many_rows()
+    with threadpool_limits(1):
+        expected = case.fit(data)
+    with pytest.MonkeyPatch.context() as patch, threadpool_limits(3):
+        patch.setattr(design.Design, "block_rows", 7001)
+        same_models(case.fit(data.sort("c", "g")), expected, DATA, case.tolerance())
+
+
 @pytest.mark.parametrize("model", [*LINEAR, "reml", "lda", "qda"])
 def test_an_update_equals_one_fit(model, tmp_path):
     terms = "poly(a, 3) + gauss(b, centres=[-1, 1]) + g"
@@ -446,13 +470,9 @@ def estimates_and_truth(model, n_rows, seed):
 
 
 @with_intervals
-@quick_and_long("repeats, low, high", (40, 0.89, 0.995), (200, 0.93, 0.97))
-def test_intervals_for_coefficients_cover(model, repeats, low, high):
-    covered = []
-    for seed in range(1, repeats + 1):
-        found, truth = estimates_and_truth(model, 300, seed)
-        covered.append((found["lower"].to_numpy() < truth) & (truth < found["upper"].to_numpy()))
-    assert low <= np.mean(covered) <= high
+@quick_and_long("repeats", (50,), (200,))
+def test_intervals_for_coefficients_cover(model, repeats):
+    assert_covers([holds(*estimates_and_truth(model, 300, seed)) for seed in range(1, repeats + 1)])
 
 
 @with_intervals

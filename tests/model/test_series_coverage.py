@@ -3,29 +3,16 @@
 import numpy as np
 import polars as pl
 import pytest
-from scipy.stats import binom
 
 import linbayes as lb
 from tests.model.test_series_prior import series
 from tests.model.test_surfaces import field, scattered
+from tests.rates import assert_covers, holds
 from tests.support import quick_and_long
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 
 LENGTH = 60
-
-
-def holds(table, truth, prefix=""):
-    return (table[f"{prefix}lower"].to_numpy() <= truth) & (
-        truth <= table[f"{prefix}upper"].to_numpy()
-    )
-
-
-def assert_cover(shares, repeats):
-    """Require 95%, within the binomial error of so many independent trials."""
-    lowest, highest = np.array(binom.interval(0.999, repeats, 0.95)) / repeats
-    assert highest < 1
-    assert all(lowest <= share <= highest for share in shares.values()), shares
 
 
 def series_trial(name, correlation, n_series, length, seed):
@@ -61,15 +48,9 @@ def series_trial(name, correlation, n_series, length, seed):
 def test_slopes_forecasts_and_totals_cover(name, correlation, n_series, length):
     """The stationary series is long enough to rule out a walk, for which intervals are wider."""
     trials = [series_trial(name, correlation, n_series, length, seed) for seed in range(150)]
-    shares = pl.DataFrame(trials).mean().row(0, named=True)
-    print(name, correlation, n_series, shares)
-    assert_cover(shares, len(trials))
-
-
-def assert_mean_share(shares):
-    """Require 95%, where each share is of one fit's rows, which err together."""
-    error = np.std(shares, ddof=1) / np.sqrt(len(shares))
-    assert abs(np.mean(shares) - 0.95) < 3 * error < 0.04, (np.mean(shares), error)
+    for question in trials[0]:
+        print(question)
+        assert_covers([trial[question] for trial in trials])
 
 
 @quick_and_long("repeats", (30,), (150,))
@@ -81,7 +62,7 @@ def test_reml_covers_new_rows_at_seen_times_where_it_finds_no_noise(repeats):
         shares.append(holds(model.predict({"t": t}), again).mean())
         sigmas.append(model.stats["sigma"])
     assert np.mean(np.array(sigmas) < 0.05) > 0.1
-    assert_mean_share(shares)
+    assert_covers(shares)
 
 
 @quick_and_long("repeats", (25,), (150,))
@@ -92,4 +73,4 @@ def test_a_surface_covers(name, repeats):
         truth = field(data["x"].to_numpy(), data["z"].to_numpy())
         table = lb.fit("y ~ te(x, z)", data, name).predict(data)
         shares.append(holds(table, truth, "mean_").mean())
-    assert_mean_share(shares)
+    assert_covers(shares)

@@ -10,6 +10,7 @@ from scipy.special import expit
 from sklearn.base import clone
 
 import linbayes as lb
+from tests.rates import assert_covers, holds
 from tests.support import SEVERAL, close, numbers, quick_and_long, run, same_tables, wide_table
 
 DATA = wide_table()
@@ -66,8 +67,8 @@ long = pytest.mark.calibration
         pytest.param("classes", "bayes-logistic", False, marks=long),
     ],
 )
-@quick_and_long("repeats, low, high", (20, 0.85, 1.0), (120, 0.915, 0.985))
-def test_coefficients_and_means_cover(kind, model, groups, repeats, low, high):
+@quick_and_long("repeats, level", (25, 0.8), (160, 0.95))
+def test_coefficients_and_means_cover(kind, model, groups, repeats, level):
     options = {kind: "~ z"} if kind in ("zeros", "hurdle", "noise") else {}
     rng, many, covered, sizes = np.random.default_rng(0), np.ones(400_000), [], []
     far = simulate(kind, rng, many, many, groups * rng.normal(0, 0.5, len(many)))
@@ -77,16 +78,15 @@ def test_coefficients_and_means_cover(kind, model, groups, repeats, low, high):
         (x, z), g = rng.normal(size=(2, 240)), np.arange(240) % 30
         y = simulate(kind, rng, x, z, groups * rng.normal(0, 0.5, 30)[g])
         found = lb.fit(formula, {"y": y, "x": x, "z": z, "g": g}, model, **options)
-        rows = [(found.coefficients().filter(term="x")[0], 0.6)]
-        rows += [(found.means("x", {"x": [0], "z": [1], "g": [0]}, at=[1])[-1], mean)]
+        means = found.means("x", {"x": [0], "z": [1], "g": [0]}, at=[1], level=level)
+        rows = [(found.coefficients(level=level).filter(term="x")[0], 0.6), (means[-1], mean)]
         if options:
-            rows += [
-                (found.coefficients(part=kind)[at], true) for at, true in enumerate([-0.8, 0.7])
-            ]
-        covered += [row["lower"].item() < true < row["upper"].item() for row, true in rows]
+            second = found.coefficients(level=level, part=kind)
+            rows += [(second[0], -0.8), (second[1], 0.7)]
+        covered.append([holds(row, true) for row, true in rows])
         del rows[1]  # a mean is skewed, so its error says less than its interval
         sizes += [(row["estimate"].item() - true) / row["std_error"].item() for row, true in rows]
-    assert low <= np.mean(covered) <= high
+    assert_covers(covered, level)
     close(np.sqrt(np.mean(np.square(sizes))), 1, 3 / np.sqrt(2 * len(sizes)) + 0.03)
 
 

@@ -7,6 +7,7 @@ from scipy import stats
 from scipy.special import expit
 
 import linbayes as lb
+from tests.rates import assert_covers
 from tests.support import close, quick_and_long, same_tables
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
@@ -41,12 +42,6 @@ def row(table, term="arm[T.b]"):
 
 def covers(interval, truth):
     return interval["lower"] <= truth <= interval["upper"]
-
-
-def assert_near_95(held):
-    """From both sides, at a chance of 1 in 500 each."""
-    low, high = stats.binom.ppf([0.002, 0.998], len(held), 0.95)
-    assert low <= sum(held) <= min(high, len(held) - 1), np.mean(held)
 
 
 @pytest.mark.parametrize("name", sorted(RESPONSES.keys() - {"reml"}))
@@ -113,8 +108,8 @@ def test_two_ordered_classes_have_a_new_groups_logistic_interval(name):
 def test_eight_groups_cover(names, repeats):
     for name in names:
         models = [lb.fit(GROUPED, clusters(name, seed), name) for seed in range(repeats)]
-        assert_near_95([covers(row(model.coefficients()), 0) for model in models])
-        assert_near_95([covers(row(model.scales(), "Intercept"), 0.8) for model in models])
+        assert_covers([covers(row(model.coefficients()), 0) for model in models])
+        assert_covers([covers(row(model.scales(), "Intercept"), 0.8) for model in models])
 
 
 @pytest.mark.parametrize("spread", [0.0, 0.3, 1.0, 3.0])
@@ -192,7 +187,7 @@ def test_a_meta_analysis_is_knapp_and_hartungs_or_the_common_effects(seed):
 def test_a_meta_analysis_covers_even_where_one_study_is_all_but_exact(first, repeats):
     each = (studies([first] + [0.2] * 7, 0.15, seed) for seed in range(repeats))
     tables = (lb.fit("y ~ (1 | study)", data, "reml", se="s").coefficients() for data in each)
-    assert_near_95([covers(row(table, "Intercept"), 0) for table in tables])
+    assert_covers([covers(row(table, "Intercept"), 0) for table in tables])
 
 
 @pytest.mark.parametrize("name", ["reml", "bayes-linear"])

@@ -8,6 +8,7 @@ from scipy import integrate, stats
 
 import linbayes as lb
 from linbayes.core.methods import hazards
+from tests.rates import assert_covers
 from tests.support import (
     HAZARDS,
     TIMES,
@@ -48,8 +49,8 @@ def cohort(seed, n=300, *, late=False, groups=False):
         pytest.param("bayes-weibull", True, marks=pytest.mark.calibration),
     ],
 )
-@quick_and_long("repeats, low, high", (30, 0.85, 1.0), (400, 0.92, 0.975))
-def test_intervals_cover_with_late_entry_and_groups(model, groups, repeats, low, high):
+@quick_and_long("repeats, level", (50, 0.8), (400, 0.95))
+def test_intervals_cover_with_late_entry_and_groups(model, groups, repeats, level):
     ratio = np.exp(LOG_RATIO if model in HAZARDS else -LOG_RATIO / SHAPE)
     name = "hazard_ratio" if model in HAZARDS else "time_ratio"
     frailties = np.exp(groups * FRAILTY * stats.norm.ppf((np.arange(2000) + 0.5) / 2000))
@@ -57,18 +58,20 @@ def test_intervals_cover_with_late_entry_and_groups(model, groups, repeats, low,
     for seed in range(repeats):
         data = cohort(seed, late=True, groups=groups)
         found = lb.fit("Surv(start, stop, e) ~ x" + groups * " + (1 | g)", data, model)
-        row = found.coefficients().row(-1, named=True)
+        row = found.coefficients(level=level).row(-1, named=True)
         if groups:
-            ends = found.means("x", data.head(1), at=[1], time=0.6)["lower", "upper"].row(0)
+            means = found.means("x", data.head(1), at=[1], time=0.6, level=level)
+            ends = means["lower", "upper"].row(0)
         else:
-            ends = found.predict({"x": [1]}, times=[0.6])["lower_after_0.6", "upper_after_0.6"]
-            ends = ends.row(0)
+            chances = found.predict({"x": [1]}, level, times=[0.6])
+            ends = chances["lower_after_0.6", "upper_after_0.6"].row(0)
         covered.append(
             [row[f"{name}_lower"] < ratio < row[f"{name}_upper"], ends[0] < alive < ends[1]]
         )
         widths.append([row["estimate"], row["std_error"]])
-    shares, (estimates, errors) = np.mean(covered, axis=0), np.transpose(widths)
-    assert (low <= shares).all() and (shares <= high).all(), shares
+    for held in np.transpose(covered):
+        assert_covers(held, level)
+    estimates, errors = np.transpose(widths)
     close(errors.mean(), estimates.std(), 2.5 / np.sqrt(2 * repeats))
 
 

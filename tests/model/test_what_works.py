@@ -17,6 +17,18 @@ HEADER, _, *ROWS = (
     [cell.strip() for cell in line.split("|")[1:-1]] for line in LINES if line.startswith("|")
 )
 CELLS = {name: row[1:] for row in ROWS for name in re.findall("`(.+?)`", row[0])}
+# By column: what a refusal must say. Any other error is a fault.
+REFUSALS = {
+    "Groups, `s`, `te`, `ar1`": "takes no (offset, )?(groups or smooths|series)",
+    "`noise`": 'has no option "noise"',
+    "`hurdle`": 'has no option "hurdle"',
+    "`impute`": "impute is for a fit that has intervals",
+    "`cluster`": 'has no option "cluster"',
+    "`effects`": "has no linear predictor to ask",
+    "`anova`": "has no linear predictor to ask|has no tests|anova is for classical fits",
+    "`best`": "has no linear predictor to ask|needs intervals|no one mean or probability",
+    "`update`": "can't be updated.*Refit on all the rows",
+}
 
 
 def works(model, column):
@@ -49,7 +61,8 @@ def works(model, column):
         try:
             call()
             found.add("yes")
-        except lb.InputError:
+        except lb.InputError as error:
+            assert re.search(REFUSALS[column], str(error)), column
             found.add("")
     return found
 
