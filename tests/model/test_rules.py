@@ -373,7 +373,12 @@ def test_order_and_threads_change_nothing_where_large_data_has_its_own_route(cas
         expected = case.fit(data)
     with pytest.MonkeyPatch.context() as patch, threadpool_limits(3):
         patch.setattr(design.Design, "block_rows", 7001)
-        same_models(case.fit(data.sort("c", "g")), expected, DATA, case.tolerance())
+        actual = case.fit(data.sort("c", "g"))
+    close(
+        actual.coefficients()["estimate"], expected.coefficients()["estimate"], 0, case.tolerance()
+    )
+    # Poisson's errors come from the Hessian one step before the end, where the start still shows.
+    same_models(actual, expected, DATA, 1e-6 if case.model == "poisson" else case.tolerance())
 
 
 @pytest.mark.parametrize("model", [*LINEAR, "reml", "lda", "qda"])

@@ -10,7 +10,6 @@ from scipy.special import log_expit, log_softmax, logsumexp, softmax
 
 import linbayes as lb
 from linbayes.formula import design
-from tests.rates import assert_covers, holds
 from tests.support import classification, close, numbers, quick_and_long, same_tables, table
 
 
@@ -121,8 +120,11 @@ def test_intervals_under_one_scale_cover(repeats):
         model = lb.BayesianLogisticRegression(prior="shrink").fit(
             x, rng.logistic(size=150) < x @ slopes
         )
-        covered.append(holds(model.coefficients()[1:], slopes))
-    assert_covers(covered)
+        found = model.coefficients()[1:]
+        covered.append(
+            np.mean((found["lower"].to_numpy() <= slopes) & (slopes <= found["upper"].to_numpy()))
+        )
+    assert abs(np.mean(covered) - 0.95) < 0.01 + 3 * stats.sem(covered)
 
 
 @pytest.mark.parametrize(
