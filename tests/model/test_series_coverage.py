@@ -50,7 +50,8 @@ def test_slopes_forecasts_and_totals_cover(name, correlation, n_series, length):
     trials = [series_trial(name, correlation, n_series, length, seed) for seed in range(150)]
     for question in trials[0]:
         print(question)
-        assert_covers([trial[question] for trial in trials])
+        # Among 96 such checks, one would often fail by chance at the usual confidence.
+        assert_covers([trial[question] for trial in trials], confidence=0.999)
 
 
 @quick_and_long("repeats", (30,), (150,))
