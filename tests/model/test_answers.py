@@ -278,14 +278,14 @@ SKEWED = {
 
 
 @pytest.mark.parametrize("name", SKEWED)
-@quick_and_long("repeats", (12,), (200,))
+@quick_and_long("repeats", (30,), (200,))
 def test_bands_cover_on_skewed_columns(name, repeats):
     rng, (column, curve), found = np.random.default_rng(0), SKEWED[name], []
     for _ in range(repeats):
         truth = curve(x := column(rng))
         rows = pl.DataFrame({"x": x, "truth": truth, "y": truth + rng.normal(0, 0.3, 300)})
         found.append(held_by_band("bayes-linear", rows))
-    assert 0.88 <= np.mean(found) <= 0.995
+    assert 0.92 <= np.mean(found) <= 0.99
 
 
 def test_knots_follow_the_rows_from_any_source_in_any_order(tmp_path, monkeypatch):
@@ -315,7 +315,7 @@ def test_the_test_of_a_straight_smooth():
 
 
 @pytest.mark.parametrize("grouped", [False, True])
-@quick_and_long("repeats, low, high", (150, 0.0, 0.11), (2000, 0.035, 0.07))
+@quick_and_long("repeats, low, high", (150, 0.013, 0.1), (2000, 0.035, 0.07))
 def test_the_test_of_a_smooth_keeps_its_size(grouped, repeats, low, high):
     if grouped:
         high = max(high, 0.087)  # mgcv's size on the same 2,000 tables

@@ -10,6 +10,7 @@ from scipy.special import log_expit, log_softmax, logsumexp, softmax
 
 import linbayes as lb
 from linbayes.formula import design
+from tests.rates import assert_covers, holds
 from tests.support import classification, close, numbers, quick_and_long, same_tables, table
 
 
@@ -102,7 +103,8 @@ def test_one_scale_against_importance_sampling_over_it():
     by_sd = -(draws[:, 1:] ** 2).sum(axis=1)[:, None] / (2 * sds**2) - 5 * np.log(
         sds * np.sqrt(2 * np.pi)
     )
-    logs += logsumexp(by_sd, axis=1, b=2 * stats.t.pdf(sds, 3) * sds * np.log(sds[1] / sds[0]))
+    prior = stats.t.pdf(sds, 3) * sds * np.pi / np.sqrt(3)
+    logs += logsumexp(by_sd, axis=1, b=prior * sds * np.log(sds[1] / sds[0]))
     logs += stats.norm.logpdf(draws[:, 0], 0, 10) - proposal.logpdf(draws)
     mean = softmax(logs) @ draws[:, 1:]
     sd = np.sqrt(softmax(logs) @ (draws[:, 1:] - mean) ** 2)
@@ -120,11 +122,8 @@ def test_intervals_under_one_scale_cover(repeats):
         model = lb.BayesianLogisticRegression(prior="shrink").fit(
             x, rng.logistic(size=150) < x @ slopes
         )
-        found = model.coefficients()[1:]
-        covered.append(
-            np.mean((found["lower"].to_numpy() <= slopes) & (slopes <= found["upper"].to_numpy()))
-        )
-    assert abs(np.mean(covered) - 0.95) < 0.01 + 3 * stats.sem(covered)
+        covered.append(holds(model.coefficients()[1:], slopes))
+    assert_covers(covered)
 
 
 @pytest.mark.parametrize(

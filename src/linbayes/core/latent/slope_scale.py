@@ -18,6 +18,9 @@ from linbayes.core.priors.scale import log_half_t
 _DECISIVE = 5.0  # a log Bayes factor, about 150 to 1
 _STEP = 0.02
 _LOG_SDS = np.arange(-10.0, 5.0, _STEP)
+# The prior is a half-t(3) times the sd, over that law's mean. The half-t alone has so much mass
+# near zero that intervals for small slopes are too narrow.
+_LOG_PRIOR = log_half_t(_LOG_SDS) + _LOG_SDS - np.log(2 * np.sqrt(3) / np.pi) + np.log(_STEP)
 
 
 @dataclass(frozen=True)
@@ -47,12 +50,12 @@ class SlopeScale:
 
     @cached_property
     def _log_weights(self) -> Vector:
-        """The half-t prior times the evidence over the present one, at each sd of the grid."""
+        """The prior times the evidence over the present one, at each sd of the grid."""
         (variances, axes), ratios = self._axes, np.exp(2 * _LOG_SDS) / self.sd**2
         factors, squares = self._shrinkage(ratios), (self.mean[self.is_slope] @ axes) ** 2
         fits = (1 - 1 / ratios) * (factors @ squares)
         volumes = np.log(factors).sum(axis=1) - len(variances) * np.log(ratios)
-        return (fits + volumes) / 2 + log_half_t(_LOG_SDS) + np.log(_STEP)
+        return (fits + volumes) / 2 + _LOG_PRIOR
 
     @property
     def log_gain(self) -> float:
@@ -66,7 +69,7 @@ class SlopeScale:
 
     def log_gain_at(self, sd: float) -> float:
         """Return what a prior of this sd adds to the log evidence."""
-        gains = self._log_weights - log_half_t(_LOG_SDS) - np.log(_STEP)
+        gains = self._log_weights - _LOG_PRIOR
         return float(np.interp(np.log(sd), _LOG_SDS, gains))
 
     def outgrows(self, sd: float) -> bool:
