@@ -176,17 +176,3 @@ class Tiltable(Protocol):
 
     def tilted(self, y: Any, mean: Vector, variance: Vector, power: Vector | float) -> Matrix:
         """Three rows: log E density ** power, its derivative in the mean, and minus its second."""
-
-
-@runtime_checkable
-class Heteroscedastic(Protocol):
-    """A family whose second predictor is of its spread, and so needs the first's leverages.
-
-    At the joint mode, rows that the mean can follow would seem to have no noise.
-    """
-
-    def restricted_terms(self, y: Any, eta: Array, before: Array, covariances: Array) -> RowTerms:
-        """With the mean integrated out. The covariances are those found at the η `before`."""
-
-    def averaged_terms(self, y: Any, eta: Array, covariances: Array) -> tuple[Array, Array]:
-        """At that mode: the gradient that leads to the mean, and curvatures for its spread."""

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
-from linbayes.core.families.family import SIGMA, Family, Law, Regression, RowTerms
+from linbayes.core.families.family import SIGMA, Law, Regression, RowTerms
 from linbayes.core.families.links import IDENTITY
 from linbayes.core.families.response import NUMBER
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.rules import hermite
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp
 
-_LEAST_NOISE = 1e-7  # of the typical one
 _MOST_VARIANCE = 0.25  # of log σ on two degrees of freedom, at which σ² ceases to have a mean
 
 
@@ -88,53 +86,3 @@ class Gaussian(Regression):
 
     def law(self, eta: Vector, spread: Mixture, dispersion: Array, *, plug_in: bool) -> Law:
         return GaussianLaw(eta, spread, spread.plus_noise(dispersion))
-
-
-@dataclass(frozen=True)
-class GaussianNoise(Family):
-    """Its second linear predictor is log σ. The two are orthogonal, so its Hessian is diagonal."""
-
-    typical: float  # a σ to start from
-
-    response, link = NUMBER, IDENTITY
-    learns_bases = False
-
-    @property
-    def n_predictors(self) -> int:
-        return 2
-
-    def starting_eta(self, y: Vector) -> Array:
-        return np.array([y, np.full(len(y), math.log(self.typical))])
-
-    def link_variance(self, eta: Array) -> float:
-        return self.typical**2
-
-    def log_saturated(self, y: Vector) -> Vector:
-        return np.full(len(y), -math.log(math.tau) / 2 - math.log(_LEAST_NOISE * self.typical))
-
-    def terms(self, y: Vector, eta: Array, hessian: bool, leverage: Any = 0.0) -> RowTerms:
-        error, precision = eta[0] - y, capped_exp(-2 * eta[1])
-        # The floor keeps a level whose rows are all alike from having no noise at all.
-        least = _LEAST_NOISE * self.typical
-        square, left = (error**2 + least**2) * precision, 1 - leverage
-        loss = eta[1] - math.log(least) + square / 2
-        # Halfway between the observed and the expected curvature, no step in log σ passes 1.
-        return (
-            loss,
-            np.array([error * precision, left - square]),
-            np.array([precision, left + square]),
-        )
-
-    def restricted_terms(
-        self, y: Vector, eta: Array, before: Array, covariances: Array
-    ) -> RowTerms:
-        leverage = np.minimum(covariances[..., 0, 0] * capped_exp(-2 * before[1]), 1 - 1e-6)
-        return self.terms(y, eta, True, leverage)
-
-    def averaged_terms(self, y: Vector, eta: Array, covariances: Array) -> tuple[Array, Array]:
-        """If log σ has variance v, its mean is v past its mode, and σ²'s is exp(4v) times its."""
-        _, _, curvatures = self.restricted_terms(y, eta, eta, covariances)
-        assert curvatures is not None
-        variance = np.minimum(covariances[..., 1, 1], _MOST_VARIANCE)
-        curvatures[0] *= np.exp(-4 * variance)
-        return np.array([np.zeros_like(variance), -curvatures[1] * variance]), curvatures

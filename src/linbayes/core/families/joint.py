@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from dataclasses import dataclass, field, replace
 from itertools import combinations
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 import numpy as np
 
@@ -56,10 +56,10 @@ class Joint(Family):
         for at, pair in enumerate(self._pairs):
             curvatures[at] = -found.second.get(pair, 0.0)
         if self.curvature == "irls" and not self.log_concave:
-            self._make_positive(eta, gradient, curvatures)
+            self.make_positive(eta, gradient, curvatures)
         return -found.value, gradient, curvatures
 
-    def _make_positive(self, eta: Array, gradient: Array, curvatures: Array) -> None:
+    def make_positive(self, eta: Array, gradient: Array, curvatures: Array) -> None:
         """To step by from far away: no row's own step is long, and its diagonal dominates."""
         size, least = len(eta), np.abs(gradient) / 2
         least[0] /= self.reach(eta)
@@ -87,6 +87,9 @@ class Joint(Family):
 @dataclass(frozen=True)
 class Compound(Joint):
     """A law of numbers, built around a family of one predictor."""
+
+    # For a posterior whose second predictor is the log of the spread: the size of that spread.
+    noise_unit: float = field(default=0.0, kw_only=True)
 
     def __post_init__(self) -> None:
         for name in ("response", "link", "spread", "of_times", "flat_spread"):
@@ -141,3 +144,8 @@ class Wrapper(Compound):
 
     def scalar(self, eta: Array) -> Any:
         return self.inner.scalar(eta)
+
+
+def has_noise(family: Family) -> TypeGuard[Compound]:
+    """Say whether a family has a formula for its spread, to be fitted with the mean integrated."""
+    return isinstance(family, Compound) and family.noise_unit > 0

@@ -11,13 +11,14 @@ import numpy as np
 from linbayes.core.families.family import SIGMA, Family
 from linbayes.core.families.jet import Jet
 from linbayes.core.families.joint import STEP, Compound
+from linbayes.core.families.normal import Normal
 from linbayes.core.families.scalar import OnePredictor
 from linbayes.core.linalg.arrays import Array
 
 
 @dataclass(frozen=True)
 class Varying(Compound):
-    """Derivatives in those parameters are by differences, so a family need not give them."""
+    """Derivatives in those parameters are by differences, except for Gaussian noise."""
 
     family: OnePredictor
     names: tuple[str, ...] = ()
@@ -55,7 +56,29 @@ class Varying(Compound):
         family = self.scalar(eta)
         return (family.log_saturated(y) if self.names else 0.0) - family.loss(y, eta[0])
 
+    @property
+    def is_gaussian(self) -> bool:
+        return isinstance(self.family, Normal) and self.names == ("noise",)
+
+    def _gaussian_jet(self, y: Array, eta: Array) -> Jet:
+        family = self.scalar(eta)
+        error, precision = self.link(y) - eta[0], 1 / family.dispersion
+        slope = error * precision
+        square = error * slope
+        second = {(0, 0): -precision, (1, 1): -2 * square, (0, 1): -2 * slope}
+        return Jet(family.log_saturated(y) - square / 2, {0: slope, 1: square - 1}, second)
+
+    def skew(self, y: Any, eta: Array, covariances: Array) -> Array:
+        if not self.is_gaussian:
+            return super().skew(y, eta, covariances)
+        error, precision = self.link(y) - eta[0], 1 / self.scalar(eta).dispersion
+        of_mean, mixed, of_noise = (covariances[..., j, k] for j, k in ((0, 0), (0, 1), (1, 1)))
+        in_mean = mixed + error * of_noise
+        return -4 * precision * np.array([in_mean, of_mean / 2 + error * (mixed + in_mean)])
+
     def log_density(self, y: Any, eta: Array, derivatives: bool) -> Jet:
+        if derivatives and self.is_gaussian:
+            return self._gaussian_jet(y, eta)
         value, further = self._value(y, eta), range(1, self.n_predictors)
         if not derivatives:
             return Jet(value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -10,15 +11,17 @@ import numpy as np
 
 from linbayes.core.families.composed import composed
 from linbayes.core.families.family import Law
+from linbayes.core.families.gaussian import Gaussian, heteroscedastic_law
 from linbayes.core.families.joint import Compound
 from linbayes.core.families.joint_law import JointLaw
+from linbayes.core.families.normal import Normal
 from linbayes.core.families.tweedie import power_of
 from linbayes.core.fits.fit import Columns
 from linbayes.core.fits.stacked import StackedFit
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.several import RowGaussians
 from linbayes.core.integration.widening import widening
-from linbayes.core.linalg.arrays import Array, Matrix
+from linbayes.core.linalg.arrays import Array, Matrix, capped_exp
 from linbayes.core.summaries.blocks import Block, map_rows
 from linbayes.core.summaries.layout import Layout, labelled
 
@@ -42,7 +45,7 @@ class CompoundFit(StackedFit):
     @cached_property
     def whole_family(self) -> Compound:
         """A power is at its estimate, as the mean doesn't depend on it."""
-        base: Any = self.family
+        base: Any = Normal() if isinstance(self.family, Gaussian) else self.family
         dispersions = self.posterior.dispersions
         if self.power is not None:
             base = replace(base, power=self.power, typical=self.typical)
@@ -77,8 +80,18 @@ class CompoundFit(StackedFit):
             found.append(7 if grouped else 1 if self.classical else 5 if name in TITLES else 3)
         return *found, 3 if np.ptp(self.posterior.dispersions) else 1
 
+    def _gaussian_law(self, rows: Block, predictors: RowGaussians) -> Law:
+        """Return the law in closed form, from the mean and the log σ of each row."""
+        weights, (means, log_sds) = predictors.weights, predictors.means.T
+        eta, variances = means @ weights, np.einsum("nrii->irn", predictors.covariances)
+        spread = Mixture(weights, means - eta[:, None], variances[0], math.inf)
+        dispersions = capped_exp(2 * log_sds) / np.reshape(self._precision(rows), (-1, 1))
+        return heteroscedastic_law(eta, spread, dispersions, variances[1] @ weights, joint=True)
+
     def laws(self, rows: Block, *, pooled: bool = False) -> list[Law]:
         whole, new = self._gaussians(rows)
+        if isinstance(self.family, Gaussian):
+            return [self._gaussian_law(rows, whole)]
         if not self.classical:
             spread = self._with_dispersion(rows, whole, errors=False)
             return [JointLaw(self.whole_family, spread, self._counts)]
@@ -94,6 +107,8 @@ class CompoundFit(StackedFit):
         return [JointLaw(self.whole_family, spread, self._counts, unseen, errors, dof)]
 
     def predict(self, rows: Block) -> Matrix:
+        if isinstance(self.family, Gaussian):
+            return map_rows(lambda piece: self._eta_of(piece)[:1].T, rows, width=self.width)
         return map_rows(lambda piece: self.laws(piece)[0].mean[:, None], rows, width=self.width)
 
     def _spread_of(self, layout: Layout, response: Any) -> Mixture:

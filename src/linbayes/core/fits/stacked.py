@@ -60,6 +60,7 @@ class StackedFit(ScaledFit):
             self.classical,
             np.eye(count),
             self.null_space,
+            self._precision,
             stacking=stacking,
             shift=self.centre,
         )

@@ -8,18 +8,20 @@ from typing import cast
 
 import numpy as np
 
-from linbayes.core.families.family import Averageable, Family, Heteroscedastic, RowTerms, Skewed
+from linbayes.core.families.family import Averageable, Family, RowTerms, Skewed
+from linbayes.core.families.joint import has_noise
 from linbayes.core.families.softmax import Softmax
 from linbayes.core.latent.designs import Designs
+from linbayes.core.latent.leverage import information_at_mean, towards_mean
 from linbayes.core.latent.newton import find_mode
 from linbayes.core.latent.pieces import PieceDesign
-from linbayes.core.latent.rows import LatentRows, summed_terms
+from linbayes.core.latent.rows import LatentRows
 from linbayes.core.latent.sites import Solution
 from linbayes.core.latent.variational import closest_gaussian
 from linbayes.core.linalg.arrays import Array, Vector, or_one, row_squares
 from linbayes.core.posterior.gaussians import Gaussians
 from linbayes.core.summaries.blocks import Block
-from linbayes.core.summaries.cross import Coefficients, CrossProducts
+from linbayes.core.summaries.cross import Coefficients
 
 _NEAR = 5e-7  # a gain in log density, which is 0.001 sd; the last step leaves about its square
 
@@ -34,7 +36,7 @@ def corrected(rows: LatentRows, family: Family, dispersions: Vector, mode: Solut
     factor, at_nodes = mode.factor, family.at(dispersions[:, None])
     plain = not rows.source.layout.has_scales
     averages = plain and isinstance(family, Averageable | Softmax)
-    gradient, *cross = rows.total(
+    (gradient,) = rows.total(
         len(dispersions), partial(skew_gradient, at_nodes, mode.gaussians, averages)
     )
     in_sds = factor.whitened(gradient)
@@ -49,7 +51,12 @@ def corrected(rows: LatentRows, family: Family, dispersions: Vector, mode: Solut
     moved = gradient.dot(mode.gaussians.mean) + in_sds.squared_length / 2
     natural, constant = mode.sites.natural + gradient, mode.sites.constant - moved
     sites = replace(mode.sites, natural=natural, constant=constant)
-    return replace(mode, sites=sites, point=point, information=cross[0] if cross else None)
+    information = None
+    if has_noise(at_nodes):
+        shift = factor.roots.coefficients(factor.step(in_sds))
+        work = partial(information_at_mean, at_nodes, mode.gaussians, shift)
+        (information,) = rows.total(len(dispersions), work)
+    return replace(mode, sites=sites, point=point, information=information)
 
 
 def _growth(mode: Solution, in_sds: Coefficients) -> float:
@@ -69,14 +76,13 @@ def closest_if_separated(rows: LatentRows, family: Softmax, mode: Solution) -> S
 
 def skew_gradient(
     family: Family, gaussians: Gaussians, whole: bool, designs: Designs, rows: Block
-) -> tuple[Coefficients] | tuple[Coefficients, CrossProducts]:
+) -> tuple[Coefficients]:
     """Minus half the gradient of trace(Hessian @ S), with S held fixed."""
     if isinstance(designs, PieceDesign):
         return (designs.skew_gradient(rows, gaussians),)
+    if has_noise(family):
+        return (towards_mean(family, gaussians, designs, rows),)
     eta, covariances = designs.eta(rows, gaussians.mean), designs.covariances(rows, gaussians)
-    if isinstance(family, Heteroscedastic):
-        terms = np.zeros(eta.shape[1:]), *family.averaged_terms(rows.y, eta, covariances)
-        return summed_terms(designs, rows, cast(Family, family), terms)[1:]
     if not (whole or family.link.linear):
         covariances = covariances * 2 / np.sqrt(np.maximum(covariances[..., :1, :1], 4.0))
     skew = cast(Skewed, family).skew(rows.y, eta, covariances)

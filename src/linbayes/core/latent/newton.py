@@ -9,15 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.families.family import Family, Heteroscedastic, RowTerms
+from linbayes.core.families.family import Family, RowTerms
+from linbayes.core.families.joint import has_noise
 from linbayes.core.fits.history import History
 from linbayes.core.latent.designs import Designs
+from linbayes.core.latent.leverage import restricted_expansion
 from linbayes.core.latent.pieces import PieceDesign
 from linbayes.core.latent.rows import LatentRows, summed_terms
 from linbayes.core.latent.sites import Sites, Solution
 from linbayes.core.linalg.arrays import Array, Vector
 from linbayes.core.posterior.factor import Factor
-from linbayes.core.posterior.gaussians import Gaussians
 from linbayes.core.priors.roots import Roots
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.cross import Coefficients, CrossProducts
@@ -25,6 +26,7 @@ from linbayes.engine.progress import report_step
 
 _NEAR = 0.05  # the gain in log density below which the observed curvature is safe to step by
 _MOST_PASSES = 200
+_LAG = 0.1  # the loss that a step may add, where the leverages have changed since it was chosen
 
 Terms = Callable[[Designs, Block, Array], RowTerms]
 """Of some rows at their η, in place of the family's own."""
@@ -56,11 +58,6 @@ def expansion(
     return summed_terms(designs, rows, family, found)
 
 
-def _restricted(family: Any, before: Gaussians, designs: Designs, rows: Block, eta: Array) -> Any:
-    covariances = designs.covariances(rows, before)
-    return family.restricted_terms(rows.y, eta, designs.eta(rows, before.mean), covariances)
-
-
 def find_mode(
     rows: LatentRows,
     family: Family,
@@ -76,25 +73,26 @@ def find_mode(
 
     It also stops at a Newton `decrement` relative to the objective. A node that overshoots
     shortens its step, and the others wait. `terms` give no loss, so with them a step must instead
-    leave less to gain, by the same Hessian.
+    leave less to gain, by the same Hessian. Where the spread has a formula, its mode is that with
+    the mean integrated out, by the leverages of the step before.
     """
     point = start.point if isinstance(start, Solution) else start
     structure, lengths, history = rows.designs.structure, np.ones(len(roots)), History()
     curvature = "observed" if family.log_concave else "irls"
-    restricted, step = isinstance(family, Heteroscedastic), None
+    step, last = None, start.gaussians if has_noise(family) and isinstance(start, Solution) else None
+    slack = _LAG if has_noise(family) else 1e-3
     for _ in range(_MOST_PASSES):
-        if restricted and step is not None:
-            terms = partial(_restricted, family, step.factor.gaussians(step.start))
-        elif restricted and isinstance(start, Solution):
-            terms = partial(_restricted, family, start.gaussians)
         report_step("Fitting the coefficients")
-        at_nodes = family.at(dispersions[:, None], curvature)
-        work = partial(expansion, at_nodes, terms, roots.coefficients(point))
-        loss, gradient, cross = rows.total(len(roots), work)
+        at_nodes, at = family.at(dispersions[:, None], curvature), roots.coefficients(point)
+        if has_noise(at_nodes):
+            work = partial(restricted_expansion, at_nodes, last, at)
+        else:
+            work = partial(expansion, at_nodes, terms, at)
+        loss, gradient, cross, *change = rows.total(len(roots), work)
         value = loss + roots.penalty(point)
-        if step is not None and not restricted:
+        if step is not None:
             if terms is None:
-                better = value <= step.value + 1e-3 + 1e-9 * np.abs(step.value)
+                better = value + sum(change) <= step.value + slack + 1e-9 * np.abs(step.value)
             else:
                 better = step.factor.whitened(gradient, point).squared_length < 2 * step.gain
             if not better.all():
@@ -112,9 +110,11 @@ def find_mode(
         # Where rounding sets the floor, the gain stops falling.
         stalled = (step.gain > 0.9 * before) & (step.gain < 1e-14 * (1 + np.abs(value)))
         converged = (step.gain <= tolerance + decrement**2 * value / 2) | stalled
-        # The leverages lag a step behind, so a restricted fit is damped and not searched.
-        damped = np.clip(lengths * np.where(step.gain > before, 0.6, 1.2), 0.1, 1.0)
-        lengths = damped if restricted else np.ones(len(roots))
+        if has_noise(family):  # the leverages lag a step behind, so steps that swing are damped
+            lengths = np.clip(lengths * np.where(step.gain > before, 0.6, 1.5), 0.1, 1.0)
+            last = factor.gaussians(point)
+        else:
+            lengths = np.ones(len(roots))
         point = step.end(lengths)
         if curvature == "observed" and converged.all():
             break

@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import ndtr, stdtrit
 
+from linbayes.core.families.varying import Varying
 from linbayes.core.integration.points import normal_points
 from linbayes.core.integration.several import lower_roots
 from linbayes.core.latent.family_scales import FamilyScales
@@ -30,10 +31,14 @@ from linbayes.core.summaries.cross import Coefficients
 
 MOST_COEFFICIENTS, MOST_WEIGHT = 20, 2000
 _ROUNDS, _DOF, _ENOUGH, _EM_STEPS = (512, 2048), 6, 40, 12
+_PLENTY = 40  # rows for each coefficient, from which Gaussian noise leaves nothing to mend
 
 
 def resampled(problem: FamilyScales, found: Integrated) -> Factored:
     posterior, top = found.posterior, int(found.posterior.weights.argmax())
+    gaussian = isinstance(problem.family, Varying) and problem.family.is_gaussian
+    if gaussian and problem.n > _PLENTY * problem.rows.designs.width:
+        return posterior
     prior, nodes = problem.roots(found.nodes.points[[top]]), posterior.gaussians
     # A category's prior has more coordinates than coefficients, which would waste the points.
     # Last coefficient first: a shift adds later terms to earlier ones, and so moves no point.

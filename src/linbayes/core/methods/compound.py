@@ -6,12 +6,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from linbayes.core.common.notices import Notice
 from linbayes.core.families.composed import composed
+from linbayes.core.families.joint import Compound
 from linbayes.core.families.ordinal import CUT_SD, LOWER_CUT, UPPER_CUT
 from linbayes.core.families.response import Response
 from linbayes.core.families.scalar import OnePredictor, Scalar
@@ -19,6 +20,7 @@ from linbayes.core.families.tweedie import Tweedie
 from linbayes.core.fits.compound import CompoundFit
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.fits.scaled import ScaledFit
+from linbayes.core.latent.gaussian_scales import require_replicates
 from linbayes.core.linalg.arrays import row_squares
 from linbayes.core.methods.aliased import further_rows
 from linbayes.core.methods.laplace import (
@@ -29,6 +31,7 @@ from linbayes.core.methods.laplace import (
     without_scales,
 )
 from linbayes.core.methods.latent import as_kind, placed, prior_for_rows, summarise_columns
+from linbayes.core.methods.method import require_one_response
 from linbayes.core.methods.stacked import Part, StackedModel
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.posterior.factored import Maximised
@@ -38,7 +41,7 @@ from linbayes.core.priors.stated import Prior
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.stacking import Stacking
-from linbayes.errors import InputError, listing
+from linbayes.errors import InputError, counted, listing
 
 # The sds of a slope and of the intercept. Rows say little about a rate of extra zeros near 0.
 _SDS = {"noise": (SLOPE_SD, math.inf), "hurdle": (SLOPE_SD, 10.0), "zeros": (1.5, 1.5)}
@@ -50,6 +53,31 @@ def _ends(response: Response, block: Block) -> tuple[float, ...]:
     y = block.y.reshape(len(block))
     each = np.array([np.ones(len(y)), y == response.low, y == response.high, y])
     return tuple(block.weighted(each).sum(axis=1).tolist())
+
+
+def _rows_and_weight(block: Block) -> tuple[int, float]:
+    return len(block), block.total_weight
+
+
+def _precisions_as_offsets(typical: float, block: Block) -> Block:
+    if block.weight is None or block.noise is None:
+        return block
+    noise = replace(block.noise, offset=np.log(typical / block.weight) / 2, weight=None)
+    return replace(block, weight=None, further=(noise,))
+
+
+def require_rows_for_noise(source: Source, precisions: bool) -> None:
+    """Refuse rows that are too few for a Gaussian response's mean and its noise."""
+    layout, (n_rows, weight) = source.layout, source.total(_rows_and_weight)
+    assert layout.noise is not None
+    n = n_rows if precisions else weight
+    require_one_response(layout, "A model of the noise")
+    require_replicates(layout, n)
+    if n <= len(layout.terms) + len(layout.noise.terms):
+        raise InputError(
+            f"{counted(n, 'row')} is too few for {len(layout.terms)} coefficients of the mean and "
+            f"{len(layout.noise.terms)} of the noise."
+        )
 
 
 @dataclass(frozen=True)
@@ -111,6 +139,8 @@ class CompoundModel:
         family = (
             composed(base, self.stacking.names) if len(parts) > 1 or not base.log_concave else base
         )
+        if "noise" in self.stacking.names and not flat:
+            family = replace(cast(Compound, family), noise_unit=mean.unit)
         return StackedModel.of(family, source, self.stacking, parts, method, mean.unit)
 
     def _part(self, at: int, name: str, layout: Layout, flat: bool) -> Part:
@@ -134,6 +164,16 @@ class CompoundModel:
 
     def posterior(self, stated: Prior | None, method: str) -> CompoundFit:
         return self._finished(self.model(stated, method).model.fit())
+
+    def posterior_with_precisions(self, stated: Prior | None) -> CompoundFit:
+        """Fit a Gaussian response whose rows' weights divide the variance that `noise=` gives."""
+        n_rows, weight = self.source.total(_rows_and_weight)
+        typical = weight / n_rows  # precisions have units of their own, which the prior mustn't see
+        rows = self.source.map(partial(_precisions_as_offsets, typical)).kept()
+        model = replace(self, source=rows)
+        fit = model._finished(model.model(stated, "auto").model.fit(), typical)
+        sigma = fit.responses[0].stats["sigma"] * math.sqrt(typical)
+        return replace(fit.with_statistics([{"sigma": sigma}]), precisions=True, weight=weight)
 
     def estimate(self, *, restricted: bool = False) -> RegressionFit:
         stacked, limit = self.model(None, "laplace", flat=True), self.family.limit()
@@ -196,12 +236,13 @@ class CompoundModel:
                         f"shorten that formula, or use bayes-{self.name}.",
                     )
 
-    def _finished(self, fit: ScaledFit) -> CompoundFit:
+    def _finished(self, fit: ScaledFit, factor: float = 1.0) -> CompoundFit:
+        """Return the fit as users read it. `factor` takes its dispersion to their units."""
         names, typical = self.stacking.names, self._typical
         found = as_kind(
             CompoundFit, fit, family=self.family, stacking=self.stacking, typical=typical
         )
-        stats, factor = {}, 1.0
+        stats = {}
         if found.power is not None:
             factor = typical ** (2 - found.power)
             stats = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,14 @@ from linbayes.core.latent.criterion import Reml
 from linbayes.core.latent.gaussian_scales import GaussianRows
 from linbayes.core.latent.reml_estimate import RemlEstimate
 from linbayes.core.latent.restricted import NoiseColumns, Restricted
+from linbayes.core.methods.compound import require_rows_for_noise
+from linbayes.core.methods.latent import summarise_columns
 from linbayes.core.methods.method import LinearMethod, Method, refuse_update, scale_sentences
 from linbayes.core.methods.multilevel import GaussianModel, sums_for, with_repeats_said
-from linbayes.core.methods.noise import require_rows, summarise_noise
 from linbayes.core.methods.scale_errors import with_reml_scale_errors
 from linbayes.core.priors.learned import DensePrior
 from linbayes.core.solvers.problem import Problem, undetermined
-from linbayes.core.summaries.blocks import Source
+from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError
 
@@ -138,9 +140,16 @@ def _errors_sentence(fit: RegressionFit) -> str:
 
 def _noise_design(source: Source, precisions: bool) -> Problem:
     assert source.layout.noise is not None
-    moments = summarise_noise(source, precisions).moments
-    require_rows(source.layout, moments.weight)
-    return Problem(moments, source.layout.noise)
+    require_rows_for_noise(source, precisions)
+    rows = source.map(partial(_noise_rows, precisions))
+    columns = summarise_columns(replace(rows, layout=source.layout.noise, sparse=False))
+    return Problem(columns.moments, source.layout.noise)
+
+
+def _noise_rows(precisions: bool, block: Block) -> Block:
+    """Return the rows in the design of log σ, each with its count."""
+    assert block.noise is not None
+    return replace(block.noise, y=np.zeros(len(block)), weight=None if precisions else block.weight)
 
 
 def _noise_columns(design: Problem) -> NoiseColumns:

@@ -1,0 +1,120 @@
+"""The rows' terms where the spread has a formula, with the mean's coefficients integrated out.
+
+At the joint mode, rows that the mean can follow would seem to have no noise. Integrating the mean
+out adds half the log determinant of its precision to the loss. In a row's log spread ζ that has
+the slope -κh, where h is the row's leverage and its information about the mean goes as exp(-2κζ).
+For a Gaussian response κ is 1, and this is the score of the restricted likelihood (Smyth 2002).
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.families.family import SIGMA
+from linbayes.core.families.joint import Compound
+from linbayes.core.latent.designs import Designs
+from linbayes.core.latent.rows import summed_terms
+from linbayes.core.linalg.arrays import Array, Vector, capped_exp, or_one
+from linbayes.core.posterior.gaussians import Gaussians
+from linbayes.core.summaries.blocks import Block
+from linbayes.core.summaries.cross import Coefficients, CrossProducts
+
+_LEAST_NOISE = 1e-6  # of the response's own size
+_MOST_VARIANCE = 0.5  # of κζ, which it has on one degree of freedom
+_TAILS = 1.96**2 - 1  # what a variance of the log of its scale adds to a Gaussian's 95% interval
+_STEP = 0.01
+
+
+def _exponents(family: Compound, eta: Array) -> Any:
+    """Return each row's κ, which is 1 where the spread is the scale of a location family."""
+    if family.spread is SIGMA:
+        return 1.0
+    moved = eta.copy()
+    moved[1] += _STEP
+    here, there = (family.scalar(each).information(eta[0]) + 1e-300 for each in (eta, moved))
+    return np.log(here / there) / (2 * _STEP)
+
+
+def _leverages(covariances: Array, curvatures: Array) -> Array:
+    """Return each row's leverage in the mean, given its spread."""
+    explained = covariances[..., 0, 1] ** 2 / or_one(covariances[..., 1, 1])
+    return np.clip((covariances[..., 0, 0] - explained) * curvatures, -1.0, 1.0)
+
+
+def _adjust(family: Compound, eta: Array, curvatures: Array, leverages: Array) -> Array:
+    """Adjust the curvatures in place, and return the loss that keeps ζ above a floor.
+
+    A level whose rows are all alike would otherwise have no noise at all.
+    """
+    # The determinant's own curvature offsets part of what joins the mean to the spread.
+    curvatures[family.n_predictors] *= 1 - np.maximum(leverages, 0.0)
+    least = (_LEAST_NOISE * family.noise_unit) ** 2 / family.base.dispersion
+    floor: Array = least / 2 * capped_exp(-2 * eta[1])
+    curvatures[1] += 4 * floor
+    return floor
+
+
+def restricted_expansion(
+    family: Compound, before: Gaussians | None, at: Coefficients, designs: Designs, rows: Block
+) -> tuple[Vector, Coefficients, CrossProducts, Vector]:
+    """Return the loss, its expansion with the determinant's, and that one's change since `before`.
+
+    The leverages are those of the Gaussian `before`, whose mean is where it was expanded.
+    """
+    eta = designs.eta(rows, at)
+    loss, gradient, curvatures = replace(family, curvature="observed").terms(rows.y, eta, True)
+    assert curvatures is not None
+    leverages = change = np.zeros_like(loss)
+    if before is not None:
+        rise, exponents = eta[1] - designs.eta(rows, before.mean)[1], _exponents(family, eta)
+        earlier = curvatures[0] * capped_exp(2 * exponents * rise)
+        leverages = _leverages(designs.covariances(rows, before), earlier)
+        gradient[1] -= exponents * leverages
+        change = -exponents * leverages * rise
+    floor = _adjust(family, eta, curvatures, leverages)
+    gradient[1] -= 2 * floor
+    if family.curvature == "irls":
+        family.make_positive(eta, gradient, curvatures)
+    sums = summed_terms(designs, rows, family, (loss + floor, gradient, curvatures))
+    return *sums, rows.weighted(change).sum(axis=-1)
+
+
+def towards_mean(family: Compound, mode: Gaussians, designs: Designs, rows: Block) -> Coefficients:
+    """Return the gradient that leads from that mode to the mean, to first order."""
+    eta, covariances = designs.eta(rows, mode.mean), designs.covariances(rows, mode)
+    curvatures: Any = family.terms(rows.y, eta, True)[2]
+    exponents = _exponents(family, eta)
+    # The first order overshoots where a row is loose, so such a row counts for less.
+    if not family.link.linear:
+        covariances = covariances * 2 / np.sqrt(np.maximum(covariances[..., :1, :1], 4.0))
+    in_mode = exponents * _leverages(covariances, curvatures[0])
+    excess = np.maximum(exponents**2 * covariances[..., 1, 1] / _MOST_VARIANCE, 1.0)
+    covariances[..., 1, :] /= np.sqrt(excess)[..., None]
+    covariances[..., :, 1] /= np.sqrt(excess)[..., None]
+    uphill = family.skew(rows.y, eta, covariances) / -2
+    uphill[1] -= in_mode
+    return designs.summed(rows, rows.weighted(uphill))
+
+
+def information_at_mean(
+    family: Compound, mode: Gaussians, shift: Coefficients, designs: Designs, rows: Block
+) -> tuple[CrossProducts]:
+    """Return the rows' information, allowing for the error of their spread.
+
+    If κζ has the variance v, and its mean is δ past its mode, the mean's variance grows by
+    exp(2δ + 2v), and its tails are a t's. For those, z² - 1 takes the place of the second 2, which
+    gives a Gaussian the same 95% interval to first order.
+    """
+    eta, covariances = designs.eta(rows, mode.mean), designs.covariances(rows, mode)
+    curvatures: Any = family.terms(rows.y, eta, True)[2]
+    _adjust(family, eta, curvatures, _leverages(covariances, curvatures[0]))
+    exponents = _exponents(family, eta)
+    rise = exponents * (designs.eta(rows, mode.mean + shift)[1] - eta[1])
+    variances = np.minimum(exponents**2 * covariances[..., 1, 1], 2 * _MOST_VARIANCE)
+    factors = np.exp(-np.clip(rise, -1.0, 1.0) - _TAILS * variances / 2)
+    for (j, k), entry in family.hessian_entries(curvatures).items():
+        entry *= factors ** ((j == 0) + (k == 0))
+    return (designs.cross(rows, family, curvatures),)
