@@ -101,6 +101,8 @@ def _adapted(problem: ScaleProblem, mode: Mode) -> tuple[Proposal, Nodes, Evalua
     known = KNOWN if problem.most_nodes >= 3 else 2 * KNOWN
     if problem.layout.censored and problem.learns_dispersion:
         known = 1e-5  # under censoring the coefficients move with σ, however well it is known
+    elif problem.layout.noise and problem.learns_dispersion:
+        known = 1e-5  # it is the noise's intercept, which needs an interval of its own
     proposal = Proposal.around(mode, problem.is_sd, known)
     if proposal.n_free >= _MANY_SCALES:
         proposal = Profiled.of(problem.log_density, mode, problem.is_sd)

@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import ndtr, stdtrit
 
+from linbayes.core.families.joint import has_noise
 from linbayes.core.families.varying import Varying
 from linbayes.core.integration.points import normal_points
 from linbayes.core.integration.several import lower_roots
@@ -31,6 +32,7 @@ from linbayes.core.summaries.cross import Coefficients
 
 MOST_COEFFICIENTS, MOST_WEIGHT = 20, 2000
 _ROUNDS, _DOF, _ENOUGH, _EM_STEPS = (512, 2048), 6, 40, 12
+_ENOUGH_FOR_TAILS = 120  # effective points, to improve on a mean widened for its spread's error
 _PLENTY = 40  # rows for each coefficient, from which Gaussian noise leaves nothing to mend
 
 
@@ -74,6 +76,9 @@ def resampled(problem: FamilyScales, found: Integrated) -> Factored:
             return posterior
         mean = weights @ z
         root = np.linalg.cholesky((z - mean).T * weights @ (z - mean))
+    measured = has_noise(problem.family) and not problem.family.response.whole
+    if measured and 1 / (weights @ weights) < _ENOUGH_FOR_TAILS:
+        return posterior
     shares, steps, roots = _mixture(np.linalg.solve(root, (z - mean).T).T, weights)
     return split(
         posterior, nodes, shares, (mean + steps @ root.T) * signs, signs[:, None] * (root @ roots)
