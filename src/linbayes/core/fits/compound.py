@@ -30,6 +30,7 @@ TITLES = {
     "zeros": "Log odds of an extra zero",
     "hurdle": "Log odds of a zero",
 }
+_OF_GAUSSIAN = "Log of the noise sd"
 _SMOOTHED = 0.3  # the share of the variance between nodes that is spread within each
 
 
@@ -127,7 +128,8 @@ class CompoundFit(StackedFit):
         }
 
     def tables(self, layout: Layout, level: float) -> dict[str, Columns]:
-        own = {TITLES[name]: table for name, table in self.parts(layout, level).items()}
+        titles = TITLES | ({"noise": _OF_GAUSSIAN} if isinstance(self.family, Gaussian) else {})
+        own = {titles[name]: table for name, table in self.parts(layout, level).items()}
         return super().tables(self.stacking.whole(layout), level) | own
 
     def statistics(self, layout: Layout) -> list[dict[str, Any]]:

@@ -123,7 +123,7 @@ class OwnDesigns:
     def arranged(self, rows: Block) -> Block:
         found = self.plain.arranged(rows)
         if self.noise is None or rows.noise is None:
-            return found
+            return replace(found, further=rows.further)  # which hold only offsets
         own = self.noise.arranged(rows.noise)
         offsets = replace(own, x=np.zeros((len(rows), 0)))
         return replace(found, x=side_by_side([found.x, own.x]), further=(offsets,))

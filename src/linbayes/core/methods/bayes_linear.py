@@ -153,9 +153,11 @@ class BayesLinear(LinearMethod):
     def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
         layout, stated = source.layout, self._stated
         if layout.noise:
+            from linbayes.core.methods.uneven import fit_uneven
+
             if previous is not None:
                 raise refuse_update(self.name, "the model of the noise is")
-            return self._fit_with_noise(source.kept())
+            return fit_uneven(self.name, source.kept(), stated, self.precisions)
         if layout.has_scales:
             from linbayes.core.methods.multilevel import (
                 GaussianModel,
@@ -182,18 +184,6 @@ class BayesLinear(LinearMethod):
         if previous is not None:
             _require_known_repeats(previous, fit, layout)
         return fit
-
-    def _fit_with_noise(self, source: Source) -> RegressionFit:
-        from linbayes.core.families.normal import Normal
-        from linbayes.core.methods.compound import CompoundModel, require_rows_for_noise
-
-        require_rows_for_noise(source, self.precisions)
-        model = CompoundModel(self.name, Normal(), Normal(), source)
-        if self.precisions:
-            fit = model.posterior_with_precisions(self._stated)
-        else:
-            fit = model.posterior(self._stated, "auto")
-        return replace(fit, family=self.response_family)
 
     def _summary(self, previous: RegressionFit | None, source: Source) -> Absorbed | Problem:
         absorbed = self.absorbed(source, previous) if self.prior == "weak" else None

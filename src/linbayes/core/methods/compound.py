@@ -20,7 +20,6 @@ from linbayes.core.families.tweedie import Tweedie
 from linbayes.core.fits.compound import CompoundFit
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.fits.scaled import ScaledFit
-from linbayes.core.latent.gaussian_scales import require_replicates
 from linbayes.core.linalg.arrays import row_squares
 from linbayes.core.methods.aliased import further_rows
 from linbayes.core.methods.laplace import (
@@ -30,8 +29,7 @@ from linbayes.core.methods.laplace import (
     unbounded,
     without_scales,
 )
-from linbayes.core.methods.latent import as_kind, placed, prior_for_rows, summarise_columns
-from linbayes.core.methods.method import require_one_response
+from linbayes.core.methods.latent import LatentModel, as_kind, placed, prior_for_rows, summarise_columns
 from linbayes.core.methods.stacked import Part, StackedModel
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.posterior.factored import Maximised
@@ -41,7 +39,7 @@ from linbayes.core.priors.stated import Prior
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.stacking import Stacking
-from linbayes.errors import InputError, counted, listing
+from linbayes.errors import InputError, listing
 
 # The sds of a slope and of the intercept. Rows say little about a rate of extra zeros near 0.
 _SDS = {"noise": (SLOPE_SD, math.inf), "hurdle": (SLOPE_SD, 10.0), "zeros": (1.5, 1.5)}
@@ -55,37 +53,14 @@ def _ends(response: Response, block: Block) -> tuple[float, ...]:
     return tuple(block.weighted(each).sum(axis=1).tolist())
 
 
-def _rows_and_weight(block: Block) -> tuple[int, float]:
-    return len(block), block.total_weight
-
-
-def _precisions_as_offsets(typical: float, block: Block) -> Block:
-    if block.weight is None or block.noise is None:
-        return block
-    noise = replace(block.noise, offset=np.log(typical / block.weight) / 2, weight=None)
-    return replace(block, weight=None, further=(noise,))
-
-
-def require_rows_for_noise(source: Source, precisions: bool) -> None:
-    """Refuse rows that are too few for a Gaussian response's mean and its noise."""
-    layout, (n_rows, weight) = source.layout, source.total(_rows_and_weight)
-    assert layout.noise is not None
-    n = n_rows if precisions else weight
-    require_one_response(layout, "A model of the noise")
-    require_replicates(layout, n)
-    if n <= len(layout.terms) + len(layout.noise.terms):
-        raise InputError(
-            f"{counted(n, 'row')} is too few for {len(layout.terms)} coefficients of the mean and "
-            f"{len(layout.noise.terms)} of the noise."
-        )
-
-
 @dataclass(frozen=True)
 class CompoundModel:
     name: str
     family: Scalar
     likelihood: OnePredictor  # the same, or censored
     source: Source
+    # Whether the level of the noise is a coefficient with a flat prior, in place of a scale.
+    free_level: bool = False
 
     @cached_property
     def _sums(self) -> tuple[float, ...]:
@@ -141,7 +116,11 @@ class CompoundModel:
         )
         if "noise" in self.stacking.names and not flat:
             family = replace(cast(Compound, family), noise_unit=mean.unit)
-        return StackedModel.of(family, source, self.stacking, parts, method, mean.unit)
+        stacked = StackedModel.of(family, source, self.stacking, parts, method, mean.unit)
+        if not self.free_level:
+            return stacked
+        problem = replace(stacked.model.problem, learns_dispersion=False)
+        return replace(stacked, model=LatentModel(problem))
 
     def _part(self, at: int, name: str, layout: Layout, flat: bool) -> Part:
         """The level of the noise is the family's own dispersion, which has its own prior."""
@@ -160,20 +139,13 @@ class CompoundModel:
                 n_informative=weight if name == "noise" else min(zeros, weight - zeros),
             )
             prior = placed(dense, layout, columns, rows.sparse)
-        return Part.of(prior, design, level=name != "noise")
+        return Part.of(prior, design, level=name != "noise" or self.free_level)
 
-    def posterior(self, stated: Prior | None, method: str) -> CompoundFit:
-        return self._finished(self.model(stated, method).model.fit())
-
-    def posterior_with_precisions(self, stated: Prior | None) -> CompoundFit:
-        """Fit a Gaussian response whose rows' weights divide the variance that `noise=` gives."""
-        n_rows, weight = self.source.total(_rows_and_weight)
-        typical = weight / n_rows  # precisions have units of their own, which the prior mustn't see
-        rows = self.source.map(partial(_precisions_as_offsets, typical)).kept()
-        model = replace(self, source=rows)
-        fit = model._finished(model.model(stated, "auto").model.fit(), typical)
-        sigma = fit.responses[0].stats["sigma"] * math.sqrt(typical)
-        return replace(fit.with_statistics([{"sigma": sigma}]), precisions=True, weight=weight)
+    def posterior(self, stated: Prior | None, method: str, factor: float = 1.0) -> CompoundFit:
+        """Return the Bayesian fit. `factor` takes its dispersion to the user's units."""
+        stacked = self.model(stated, method)
+        fit = stacked.model.fit()
+        return self._finished(_as_if_a_scale(fit, stacked) if self.free_level else fit, factor)
 
     def estimate(self, *, restricted: bool = False) -> RegressionFit:
         stacked, limit = self.model(None, "laplace", flat=True), self.family.limit()
@@ -237,7 +209,6 @@ class CompoundModel:
                     )
 
     def _finished(self, fit: ScaledFit, factor: float = 1.0) -> CompoundFit:
-        """Return the fit as users read it. `factor` takes its dispersion to their units."""
         names, typical = self.stacking.names, self._typical
         found = as_kind(
             CompoundFit, fit, family=self.family, stacking=self.stacking, typical=typical
@@ -259,6 +230,25 @@ class CompoundModel:
         return _with_noise_level(
             replace(found, typical=1.0), self.stacking.whole(self.source.layout), factor
         )
+
+
+def _as_if_a_scale(fit: ScaledFit, stacked: StackedModel) -> ScaledFit:
+    """Give a fit with a free level the statistics that it would have with σ as a scale."""
+    (response,), noise = fit.responses, stacked.parts[1]
+    layout = stacked.model.problem.layout.further[0][0]
+    assert noise.columns is not None
+    level, *slopes = response.centred[stacked.stacking.places[1]]
+    ratio = math.exp(level + (noise.columns.means(layout) - noise.shift) @ slopes)
+    between = sum(fit.scales.shares.values())
+    total = between + (1 - between) * ratio**2
+    shares = {name: share / total for name, share in fit.scales.shares.items()}
+    stats = {
+        "sigma": ratio * response.stats["sigma"],
+        "log_evidence": response.stats["log_evidence"] + math.log(2),  # dσ²/σ² = 2 d log σ
+    }
+    improper = " and ".join(filter(None, [fit.improper, "a 1/σ² prior on the noise"]))
+    fit = replace(fit, scales=replace(fit.scales, shares=shares), improper=improper)
+    return fit.with_statistics([stats])
 
 
 def _with_noise_level(fit: CompoundFit, layout: Layout, factor: float) -> CompoundFit:

@@ -16,11 +16,11 @@ from linbayes.core.latent.criterion import Reml
 from linbayes.core.latent.gaussian_scales import GaussianRows
 from linbayes.core.latent.reml_estimate import RemlEstimate
 from linbayes.core.latent.restricted import NoiseColumns, Restricted
-from linbayes.core.methods.compound import require_rows_for_noise
 from linbayes.core.methods.latent import summarise_columns
 from linbayes.core.methods.method import LinearMethod, Method, refuse_update, scale_sentences
 from linbayes.core.methods.multilevel import GaussianModel, sums_for, with_repeats_said
 from linbayes.core.methods.scale_errors import with_reml_scale_errors
+from linbayes.core.methods.uneven import require_rows
 from linbayes.core.priors.learned import DensePrior
 from linbayes.core.solvers.problem import Problem, undetermined
 from linbayes.core.summaries.blocks import Block, Source
@@ -140,9 +140,9 @@ def _errors_sentence(fit: RegressionFit) -> str:
 
 def _noise_design(source: Source, precisions: bool) -> Problem:
     assert source.layout.noise is not None
-    require_rows_for_noise(source, precisions)
     rows = source.map(partial(_noise_rows, precisions))
     columns = summarise_columns(replace(rows, layout=source.layout.noise, sparse=False))
+    require_rows(source.layout, columns.moments.weight)
     return Problem(columns.moments, source.layout.noise)
 
 

@@ -137,14 +137,17 @@ def as_prior(state: State) -> Prior:
             "This model learned some of its prior from the rows (groups, smooths, bases or "
             "shrink), so its posterior is no Prior. Use update, or refit."
         )
-    if isinstance(fit, StackedFit):
+    if isinstance(fit, StackedFit) and not isinstance(fit.family, Gaussian):
         raise AbsentError("This model has several linear predictors, and a Prior is of one.")
     most_outcomes = 2 if state.design.classes else 1
     if len(layout.outcomes) > most_outcomes:
         raise AbsentError("posterior needs one response, or two classes. Use update.")
     (predictor,) = linear(fit).predictors()
-    root = layout.raw(predictor.root, predictor.centre)[layout.reported]
-    mean = layout.raw(predictor.centred[0], predictor.centre)[layout.reported]
+    width = layout.n_slopes + 1  # those of the noise come after the mean's
+    root, mean = (
+        layout.raw(each[:width], predictor.centre[: width - 1])[layout.reported]
+        for each in (predictor.root, predictor.centred[0])
+    )
     learned = row_squares(root) > 0  # a constant column has had no prior
     try:
         terms = list(compress(layout.terms, learned))
