@@ -1,0 +1,160 @@
+"""`noise=`: against quadrature, in levels of three rows, among many small groups, with weights."""
+
+import numpy as np
+import polars as pl
+import pytest
+from scipy.special import expit, logsumexp, ndtr
+from tests.support import close, quick_and_long
+
+import linbayes as lb
+from linbayes.core.families.normal import Normal
+from linbayes.core.families.varying import Varying
+
+
+def drawn(rng, family, eta, log_spread):
+    """Return responses and their means. The log spread is against the family's entry in LEVELS."""
+    spread = np.exp(LEVELS[family] + log_spread)
+    if family == "linear":
+        return rng.normal(eta, spread), eta
+    if family == "student":
+        return eta + spread * rng.standard_t(4, len(eta)), eta
+    if family == "beta":
+        mean = expit(eta)
+        return np.clip(rng.beta(mean / spread**2, (1 - mean) / spread**2), 1e-9, 1 - 1e-9), mean
+    mean = np.exp(eta + 3)
+    amounts = rng.gamma(spread**-2, mean * spread**2)
+    return (np.maximum(amounts, 1e-200) if family == "gamma" else rng.poisson(amounts)), mean
+
+
+LEVELS = {"linear": 0.0, "student": 0.0, "gamma": -0.8, "negbin": -0.8, "beta": -1.7}
+
+
+def fanning(seed, n):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=n)
+    return x, x + np.exp(0.7 * x) * rng.normal(size=n)
+
+
+def slope_cdf(x, y, values):
+    """By quadrature over the noise's two coefficients, with the mean's integrated exactly."""
+    z = (x - x.mean()) / x.std(ddof=1)
+    level, slope = (a.reshape(-1, 1) for a in np.meshgrid(*[np.linspace(-2, 2.5, 181)] * 2))
+    log_sd = level + slope * z
+    w = np.exp(-2 * log_sd)
+    total = w.sum(axis=1)
+    dx, dy = (v - (w @ v / total)[:, None] for v in (x, y))
+    precision = (w * dx**2).sum(axis=1) + (x.std() / (2.5 * y.std())) ** 2
+    mean = (w * dx * dy).sum(axis=1) / precision
+    misfit = (w * dy**2).sum(axis=1) - precision * mean**2 + (slope[:, 0] / 2.5) ** 2
+    logs = -log_sd.sum(axis=1) - (misfit + np.log(total * precision)) / 2
+    return ndtr((np.array(values)[:, None] - mean) * precision**0.5) @ np.exp(logs - logsumexp(logs))
+
+
+@pytest.mark.parametrize("n", [40, 180, 400])
+@pytest.mark.parametrize("formula", ["y ~ x", "between(y, copy) ~ x"])
+def test_the_slope_has_the_interval_that_quadrature_gives(formula, n):
+    for seed in range(3):
+        x, y = fanning(seed, n)
+        table = lb.fit(formula, {"x": x, "y": y, "copy": y}, noise="~ x").coefficients()
+        close(slope_cdf(x, y, table["lower", "upper"].row(1)), [0.025, 0.975], 0, 0.005)
+
+
+def test_equal_bounds_give_the_plain_response_s_interval():
+    for seed in range(8):
+        x, y = fanning(seed, 40)
+        fits = (
+            lb.fit(formula, {"x": x, "y": y, "copy": y}, noise="~ x")
+            for formula in ("y ~ x", "between(y, copy) ~ x")
+        )
+        plain, bounded = (fit.coefficients()["lower", "upper"].row(1) for fit in fits)
+        close(plain, bounded, 0, 0.02 * np.ptp(bounded))
+
+
+@pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
+@pytest.mark.parametrize("family", ["linear", "gamma", "student"])
+@quick_and_long("repeats, low, high", (30, 0.89, 0.995), (300, 0.92, 0.975))
+def test_levels_of_three_rows_are_covered(family, repeats, low, high):
+    rng, of_means, of_rows = np.random.default_rng(0), [], []
+    level = np.repeat(list("abcdef"), [40, 40, 3, 3, 3, 3])
+    for _ in range(repeats):
+        y, means = drawn(rng, family, *np.zeros((2, len(level))))
+        model = lb.fit("y ~ level", {"level": level, "y": y}, f"bayes-{family}", noise="~ level")
+        ends = model.predict({"level": list("cdef")})
+        new = drawn(rng, family, *np.zeros((2, 400)))[0].reshape(-1, 4)
+        truth = float(means[0])
+        of_means.append((ends["mean_lower"] < truth) & (ends["mean_upper"] > truth))
+        of_rows.append((ends["lower"].to_numpy() < new) & (new < ends["upper"].to_numpy()))
+    assert low <= np.mean(of_means) <= high
+    assert low <= np.mean(of_rows) <= high
+
+
+@pytest.mark.parametrize("family", LEVELS)
+def test_groups_of_three_rows_do_not_bias_the_noise(family):
+    rng, group = np.random.default_rng(1), np.arange(6000) // 3
+    x, w, effect = rng.normal(size=6000), *rng.normal(size=(2, 2000))[:, group]
+    eta = 0.3 * x + (1.5 if family in ("linear", "student") else 0.6) * effect
+    rows = {"group": group, "x": x, "w": w, "y": drawn(rng, family, eta, 0.3 * (x + w))[0]}
+    model = lb.fit("y ~ x + (1 | group)", rows, f"bayes-{family}", noise="~ x + w")
+    table = model.coefficients(part="noise")
+    close(table["estimate"], [LEVELS[family], 0.3, 0.3], 0, 0.05)
+    # A log sd from m degrees of freedom has the variance 1 / 2m, and other families say less.
+    assert table["std_error"].is_between(12_000**-0.5, 0.025).all()
+
+
+@pytest.mark.parametrize("n", [30, 300])
+def test_a_level_of_one_row_learns_nothing_of_its_noise(n):
+    level = ["alone"] + ["a", "b"] * (n // 2)
+    y = np.random.default_rng(0).normal(size=len(level))
+    table = lb.fit("y ~ level", {"level": level, "y": y}, noise="~ level").coefficients(part="noise")
+    alone = table.filter(pl.col("term").str.contains("alone"))
+    assert abs(alone["estimate"][0]) < 1 < alone["std_error"][0]
+
+
+@pytest.mark.parametrize("n", [60, 600])
+def test_a_precision_scales_its_row(n):
+    """Without an intercept in the mean, multiplying a row by √w undoes its weight."""
+    x, y = fanning(0, n)
+    root = np.random.default_rng(1).uniform(5, 20, n)
+    rows = pl.DataFrame({"x": x, "y": y, "u": x / root, "v": y / root, "w": root**2})
+    plain = lb.fit("y ~ 0 + x", rows, noise="~ x")
+    weighted = lb.fit("v ~ 0 + u", rows, noise="~ x", weights="w", weight_type="precision")
+    for part in None, "noise":
+        one, other = (m.coefficients(part=part)["lower", "upper"] for m in (plain, weighted))
+        close(one.to_numpy(), other.to_numpy(), 0, 0.01)
+    close(weighted.stats["sigma"], plain.stats["sigma"], 0.005)
+    close(weighted.predict(rows)["std"] * root, plain.predict(rows)["std"], 0.01)
+
+
+def test_the_answer_does_not_jump_where_the_level_becomes_a_coefficient():
+    x, y = fanning(0, 200)
+    group = np.arange(200) % 10
+    rows = pl.DataFrame({"x": x, "y": y + np.sin(group), "group": group})
+    below, above = (
+        lb.fit("y ~ x + (1 | group)", rows.with_columns(k=count), noise="~ x", weights="k")
+        for count in (1 - 1e-6, 1.0)
+    )
+    close(below.stats["log_evidence"], above.stats["log_evidence"], 0, 0.1)
+    close(below.stats["sigma"], above.stats["sigma"], 0.01)
+    close(*(m.stats["variance_share"]["group"] for m in (below, above)), 0.03)
+    close(below.predict(rows).to_numpy(), above.predict(rows).to_numpy(), 0, 0.05)
+
+
+def test_the_posterior_of_the_mean_is_a_prior():
+    x, y = fanning(0, 60)
+    model = lb.fit("y ~ x", {"x": x, "y": y}, noise="~ x")
+    again = lb.fit("y ~ x", {"x": x[:3], "y": y[:3]}, prior=model.posterior, sigma=1e6)
+    columns = "estimate", "std_error"
+    close(again.coefficients()[columns].to_numpy(), model.coefficients()[columns].to_numpy(), 1e-3)
+
+
+def test_gaussian_derivatives_are_those_of_differences():
+    class ByDifferences(Varying):
+        is_gaussian = False
+
+    rng = np.random.default_rng(0)
+    y, eta, roots = rng.normal(size=9), rng.normal(size=(2, 1, 9)), rng.normal(size=(1, 9, 2, 2))
+    exact, rough = (kind(Normal(2.0), ("noise",)) for kind in (Varying, ByDifferences))
+    for one, other in zip(exact.terms(y, eta, True), rough.terms(y, eta, True), strict=True):
+        close(one, other, 1e-6, 1e-6)
+    covariances = roots @ roots.swapaxes(2, 3)
+    close(exact.skew(y, eta, covariances), rough.skew(y, eta, covariances), 1e-3, 1e-3)
