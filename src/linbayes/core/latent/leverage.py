@@ -44,13 +44,16 @@ def _leverages(covariances: Array, curvatures: Array) -> Array:
     return np.clip((covariances[..., 0, 0] - explained) * curvatures, -1.0, 1.0)
 
 
-def _adjust(family: Compound, eta: Array, curvatures: Array, leverages: Array) -> Array:
+def _adjust(family: Compound, eta: Array, curvatures: Array, leverages: Array, exponents: Any) -> Array:
     """Adjust the curvatures in place, and return the loss that keeps ζ above a floor.
 
     A level whose rows are all alike would otherwise have no noise at all.
     """
     # The determinant's own curvature offsets part of what joins the mean to the spread.
-    curvatures[family.n_predictors] *= 1 - np.maximum(leverages, 0.0)
+    # It is about 2κ²h(1 - h), and takes the place of as much of a row's own, on average.
+    slack = 1 - np.maximum(leverages, 0.0)
+    curvatures[family.n_predictors] *= slack
+    curvatures[1] = slack * (curvatures[1] + 2 * exponents**2 * (1 - slack))
     least = (_LEAST_NOISE * family.noise_unit) ** 2 / family.base.dispersion
     floor: Array = least / 2 * capped_exp(-2 * eta[1])
     curvatures[1] += 4 * floor
@@ -68,13 +71,14 @@ def restricted_expansion(
     loss, gradient, curvatures = replace(family, curvature="observed").terms(rows.y, eta, True)
     assert curvatures is not None
     leverages = change = np.zeros_like(loss)
+    exponents = _exponents(family, eta)
     if before is not None:
-        rise, exponents = eta[1] - designs.eta(rows, before.mean)[1], _exponents(family, eta)
+        rise = eta[1] - designs.eta(rows, before.mean)[1]
         earlier = curvatures[0] * capped_exp(2 * exponents * rise)
         leverages = _leverages(designs.covariances(rows, before), earlier)
         gradient[1] -= exponents * leverages
         change = -exponents * leverages * rise
-    floor = _adjust(family, eta, curvatures, leverages)
+    floor = _adjust(family, eta, curvatures, leverages, exponents)
     gradient[1] -= 2 * floor
     if family.curvature == "irls":
         family.make_positive(eta, gradient, curvatures)
@@ -110,8 +114,8 @@ def information_at_mean(
     """
     eta, covariances = designs.eta(rows, mode.mean), designs.covariances(rows, mode)
     curvatures: Any = family.terms(rows.y, eta, True)[2]
-    _adjust(family, eta, curvatures, _leverages(covariances, curvatures[0]))
     exponents = _exponents(family, eta)
+    _adjust(family, eta, curvatures, _leverages(covariances, curvatures[0]), exponents)
     rise = exponents * (designs.eta(rows, mode.mean + shift)[1] - eta[1])
     variances = np.minimum(exponents**2 * covariances[..., 1, 1], 2 * _MOST_VARIANCE)
     factors = np.exp(-np.clip(rise, -1.0, 1.0) - _TAILS * variances / 2)
