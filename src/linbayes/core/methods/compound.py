@@ -104,7 +104,8 @@ class CompoundModel:
             mean = prior_for_rows(base, source, stated)
         parts = [Part.of(mean, design)]
         parts += (
-            self._part(at, *own, flat) for at, own in enumerate(source.layout.formulas.items())
+            self._part(at, *own, flat, mean.unit)
+            for at, own in enumerate(source.layout.formulas.items())
         )
         for name in self.stacking.names[len(parts) - 1 :]:
             parts.append(Part.constant(_POWER_SD if name == "power" else CUT_SD, flat=flat))
@@ -122,7 +123,7 @@ class CompoundModel:
         problem = replace(stacked.model.problem, learns_dispersion=False)
         return replace(stacked, model=LatentModel(problem))
 
-    def _part(self, at: int, name: str, layout: Layout, flat: bool) -> Part:
+    def _part(self, at: int, name: str, layout: Layout, flat: bool, unit: float) -> Part:
         """The level of the noise is the family's own dispersion, which has its own prior."""
         rows, design = replace(self.source.map(partial(further_rows, at)), layout=layout), None
         if flat:
@@ -139,6 +140,9 @@ class CompoundModel:
                 n_informative=weight if name == "noise" else min(zeros, weight - zeros),
             )
             prior = placed(dense, layout, columns, rows.sparse)
+            # All the learned scales are multiplied by the mean's unit, which isn't this one's.
+            units = [1.0 if owner is None else unit for owner in prior.dense.owners]
+            prior = replace(prior, dense=replace(prior.dense, basis=prior.dense.basis / units))
         return Part.of(prior, design, level=name != "noise" or self.free_level)
 
     def posterior(self, stated: Prior | None, method: str, factor: float = 1.0) -> CompoundFit:
