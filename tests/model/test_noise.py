@@ -158,3 +158,13 @@ def test_gaussian_derivatives_are_those_of_differences():
         close(one, other, 1e-6, 1e-6)
     covariances = roots @ roots.swapaxes(2, 3)
     close(exact.skew(y, eta, covariances), rough.skew(y, eta, covariances), 1e-3, 1e-3)
+
+
+@pytest.mark.parametrize("noise", ["~ s(x)", "~ (1 | group)"])
+def test_the_response_s_units_play_no_part_in_the_noise(noise):
+    rng, group = np.random.default_rng(0), np.arange(120) % 8
+    x = group + rng.uniform(size=120)
+    y = np.exp(np.sin(x) / 2) * rng.normal(size=120)
+    tables = [{"x": x, "group": group, "y": unit * y} for unit in (1.0, 1e-3)]
+    plain, small = (lb.fit("y ~ 1", rows, noise=noise).predict(rows)["std"] for rows in tables)
+    close(1e3 * small, plain, 1e-3)

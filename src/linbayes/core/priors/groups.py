@@ -107,9 +107,11 @@ class GroupPrior:
         return total
 
     def root(self, theta: Matrix, unit: float, fixed: Vector) -> LevelRoot:
-        factors = []
+        factors, labels = [], self.grouping.labels or ("",) * len(self.mean)
+        of_noise = (np.array(labels) == "noise") & (self.grouping.mixing is None)
+        units = np.where(of_noise, 1.0, unit)  # the log of a spread has none
         for each in self._sets:
-            factor = unit * np.exp(theta[:, each.sds, None])
+            factor = units[each.terms, None] * np.exp(theta[:, each.sds, None])
             if len(each.terms) > 1:
                 partials = np.tile(np.eye(len(each.terms)), (len(theta), 1, 1))
                 partials[:, *each.below] = np.tanh(theta[:, each.pairs])
