@@ -4,11 +4,11 @@ import numpy as np
 import polars as pl
 import pytest
 from scipy.special import expit, logsumexp, ndtr
-from tests.support import close, quick_and_long
 
 import linbayes as lb
 from linbayes.core.families.normal import Normal
 from linbayes.core.families.varying import Varying
+from tests.support import close, quick_and_long
 
 
 def drawn(rng, family, eta, log_spread):
@@ -47,7 +47,9 @@ def slope_cdf(x, y, values):
     mean = (w * dx * dy).sum(axis=1) / precision
     misfit = (w * dy**2).sum(axis=1) - precision * mean**2 + (slope[:, 0] / 2.5) ** 2
     logs = -log_sd.sum(axis=1) - (misfit + np.log(total * precision)) / 2
-    return ndtr((np.array(values)[:, None] - mean) * precision**0.5) @ np.exp(logs - logsumexp(logs))
+    return ndtr((np.array(values)[:, None] - mean) * precision**0.5) @ np.exp(
+        logs - logsumexp(logs)
+    )
 
 
 @pytest.mark.parametrize("n", [40, 180, 400])
@@ -105,7 +107,9 @@ def test_groups_of_three_rows_do_not_bias_the_noise(family):
 def test_a_level_of_one_row_learns_nothing_of_its_noise(n):
     level = ["alone"] + ["a", "b"] * (n // 2)
     y = np.random.default_rng(0).normal(size=len(level))
-    table = lb.fit("y ~ level", {"level": level, "y": y}, noise="~ level").coefficients(part="noise")
+    table = lb.fit("y ~ level", {"level": level, "y": y}, noise="~ level").coefficients(
+        part="noise"
+    )
     alone = table.filter(pl.col("term").str.contains("alone"))
     assert abs(alone["estimate"][0]) < 1 < alone["std_error"][0]
 

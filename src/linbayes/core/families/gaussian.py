@@ -12,9 +12,10 @@ from linbayes.core.families.links import IDENTITY
 from linbayes.core.families.response import NUMBER
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.rules import hermite
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp
+from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp, or_one
 
-_MOST_VARIANCE = 0.25  # of log σ on two degrees of freedom, at which σ² ceases to have a mean
+MOST_VARIANCE = 0.5  # of log σ, which it has on one degree of freedom
+TAILS = 1.96**2 - 1  # a variance v of log σ widens a 95% interval as exp(TAILS v) on σ² would
 
 
 @dataclass(frozen=True)
@@ -47,20 +48,29 @@ class GaussianLaw:
 
 
 def heteroscedastic_law(
-    eta: Vector, spread: Mixture, dispersion: Array, log_sd_variance: Vector, *, joint: bool
+    eta: Vector,
+    spread: Mixture,
+    dispersion: Array,
+    log_sd_variance: Vector,
+    widened: Vector | None,
+    covariance: Any = 0.0,
 ) -> Law:
-    """Where each row's noise sd is itself uncertain, by a log-normal factor.
+    """Return the law of rows whose noise sd is itself uncertain, by a log-normal factor.
 
-    In a `joint` fit the mean's variance is an average over that factor, and so moves with it.
+    Where the mean's variance was `widened` by some multiple to allow for that factor, it moves
+    with the factor instead. The mean moves too, by its `covariance` with log σ.
     """
     nodes, weights = hermite(5)
     dispersion = np.broadcast_to(dispersion, spread.squares.shape)
     few, dispersion = spread.pooled(dispersion, dispersion)
     factors = np.tile(capped_exp(2 * np.sqrt(log_sd_variance)[:, None] * nodes), len(few.weights))
     few, noise = few.repeated(weights), np.repeat(dispersion, len(nodes), axis=1) * factors
-    if joint:
-        average = np.exp(2 * np.minimum(log_sd_variance, _MOST_VARIANCE))[:, None]
-        few = replace(few, squares=few.squares * factors / average)
+    along = (covariance / or_one(np.sqrt(log_sd_variance)))[:, None]
+    offsets = few.offsets + np.tile(along * nodes, factors.shape[1] // len(nodes))
+    squares = np.maximum(few.squares - along**2, 0.0)
+    if widened is not None:
+        squares = squares * factors / widened[:, None]
+    few = replace(few, offsets=offsets, squares=squares)
     return GaussianLaw(eta, spread, few.plus_noise(noise))
 
 

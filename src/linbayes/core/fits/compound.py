@@ -11,7 +11,7 @@ import numpy as np
 
 from linbayes.core.families.composed import composed
 from linbayes.core.families.family import Law
-from linbayes.core.families.gaussian import Gaussian, heteroscedastic_law
+from linbayes.core.families.gaussian import MOST_VARIANCE, TAILS, Gaussian, heteroscedastic_law
 from linbayes.core.families.joint import Compound
 from linbayes.core.families.joint_law import JointLaw
 from linbayes.core.families.normal import Normal
@@ -84,10 +84,13 @@ class CompoundFit(StackedFit):
     def _gaussian_law(self, rows: Block, predictors: RowGaussians) -> Law:
         """Return the law in closed form, from the mean and the log σ of each row."""
         weights, (means, log_sds) = predictors.weights, predictors.means.T
-        eta, variances = means @ weights, np.einsum("nrii->irn", predictors.covariances)
-        spread = Mixture(weights, means - eta[:, None], variances[0], math.inf)
+        eta, within = means @ weights, np.tensordot(weights, predictors.covariances, 1)
+        squares = predictors.covariances[..., 0, 0].T
+        spread = Mixture(weights, means - eta[:, None], squares, math.inf)
         dispersions = capped_exp(2 * log_sds) / np.reshape(self._precision(rows), (-1, 1))
-        return heteroscedastic_law(eta, spread, dispersions, variances[1] @ weights, joint=True)
+        covariance, variance = within[:, 1].T
+        widened = np.exp(TAILS * np.minimum(variance, MOST_VARIANCE))
+        return heteroscedastic_law(eta, spread, dispersions, variance, widened, covariance)
 
     def laws(self, rows: Block, *, pooled: bool = False) -> list[Law]:
         whole, new = self._gaussians(rows)

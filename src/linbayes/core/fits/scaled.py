@@ -41,7 +41,7 @@ class ScaledFit(RegressionFit):
 
     scales: Scales
     sums: LevelSums | None = None  # what the update of a Gaussian response starts from
-    noise: ScaledFit | None = None  # of log σ
+    noise: ScaledFit | None = None  # of log σ: in reml, and in a posterior of format 2 or 3
     null_space: NullSpace | None = None
 
     @property
@@ -172,8 +172,10 @@ class ScaledFit(RegressionFit):
         variance = (
             own.of_rows(rows.noise, centre).std() ** 2 - weights @ (logs - weights @ logs) ** 2
         )
+        variance = np.maximum(variance, 0.0)
         joint = not isinstance(self.posterior.nodes, StoredFactors)
-        return heteroscedastic_law(eta, spread, dispersion, np.maximum(variance, 0.0), joint=joint)
+        widened = np.exp(2 * np.minimum(variance, 0.25)) if joint else None
+        return heteroscedastic_law(eta, spread, dispersion, variance, widened)
 
     def curves(self, rows: Block, at: int, n: int, rng: np.random.Generator) -> Matrix:
         if self.classical or self.levels:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from linbayes.core.families.family import SIGMA
+from linbayes.core.families.gaussian import MOST_VARIANCE, TAILS
 from linbayes.core.families.joint import Compound
 from linbayes.core.latent.designs import Designs
 from linbayes.core.latent.rows import summed_terms
@@ -23,8 +24,6 @@ from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.cross import Coefficients, CrossProducts
 
 _LEAST_NOISE = 1e-6  # of the response's own size
-_MOST_VARIANCE = 0.5  # of κζ, which it has on one degree of freedom
-_TAILS = 1.96**2 - 1  # what a variance of the log of its scale adds to a Gaussian's 95% interval
 _STEP = 0.01
 
 
@@ -44,7 +43,9 @@ def _leverages(covariances: Array, curvatures: Array) -> Array:
     return np.clip((covariances[..., 0, 0] - explained) * curvatures, -1.0, 1.0)
 
 
-def _adjust(family: Compound, eta: Array, curvatures: Array, leverages: Array, exponents: Any) -> Array:
+def _adjust(
+    family: Compound, eta: Array, curvatures: Array, leverages: Array, exponents: Any
+) -> Array:
     """Adjust the curvatures in place, and return the loss that keeps ζ above a floor.
 
     A level whose rows are all alike would otherwise have no noise at all.
@@ -95,7 +96,7 @@ def towards_mean(family: Compound, mode: Gaussians, designs: Designs, rows: Bloc
     if not family.link.linear:
         covariances = covariances * 2 / np.sqrt(np.maximum(covariances[..., :1, :1], 4.0))
     in_mode = exponents * _leverages(covariances, curvatures[0])
-    excess = np.maximum(exponents**2 * covariances[..., 1, 1] / _MOST_VARIANCE, 1.0)
+    excess = np.maximum(exponents**2 * covariances[..., 1, 1] / MOST_VARIANCE, 1.0)
     covariances[..., 1, :] /= np.sqrt(excess)[..., None]
     covariances[..., :, 1] /= np.sqrt(excess)[..., None]
     uphill = family.skew(rows.y, eta, covariances) / -2
@@ -117,8 +118,8 @@ def information_at_mean(
     exponents = _exponents(family, eta)
     _adjust(family, eta, curvatures, _leverages(covariances, curvatures[0]), exponents)
     rise = exponents * (designs.eta(rows, mode.mean + shift)[1] - eta[1])
-    variances = np.minimum(exponents**2 * covariances[..., 1, 1], 2 * _MOST_VARIANCE)
-    factors = np.exp(-np.clip(rise, -1.0, 1.0) - _TAILS * variances / 2)
+    variances = np.minimum(exponents**2 * covariances[..., 1, 1], 2 * MOST_VARIANCE)
+    factors = np.exp(-np.clip(rise, -1.0, 1.0) - TAILS * variances / 2)
     for (j, k), entry in family.hessian_entries(curvatures).items():
         entry *= factors ** ((j == 0) + (k == 0))
     return (designs.cross(rows, family, curvatures),)

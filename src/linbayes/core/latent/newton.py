@@ -79,7 +79,10 @@ def find_mode(
     point = start.point if isinstance(start, Solution) else start
     structure, lengths, history = rows.designs.structure, np.ones(len(roots)), History()
     curvature = "observed" if family.log_concave else "irls"
-    step, last = None, start.gaussians if has_noise(family) and isinstance(start, Solution) else None
+    step, last = (
+        None,
+        start.gaussians if has_noise(family) and isinstance(start, Solution) else None,
+    )
     slack = _LAG if has_noise(family) else 1e-3
     for _ in range(_MOST_PASSES):
         report_step("Fitting the coefficients")

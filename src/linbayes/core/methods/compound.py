@@ -29,7 +29,13 @@ from linbayes.core.methods.laplace import (
     unbounded,
     without_scales,
 )
-from linbayes.core.methods.latent import LatentModel, as_kind, placed, prior_for_rows, summarise_columns
+from linbayes.core.methods.latent import (
+    LatentModel,
+    as_kind,
+    placed,
+    prior_for_rows,
+    summarise_columns,
+)
 from linbayes.core.methods.stacked import Part, StackedModel
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.posterior.factored import Maximised
