@@ -15,7 +15,7 @@ from linbayes.core.decision.loss import prior_shifts, reweight
 from linbayes.core.families.averaged import AveragedLaw
 from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.family import Law
-from linbayes.core.families.gaussian import heteroscedastic_law
+from linbayes.core.families.gaussian import MOST_VARIANCE, heteroscedastic_law
 from linbayes.core.fits.fit import Columns, drawn, with_constant
 from linbayes.core.fits.logistic import mixed_log_proba
 from linbayes.core.fits.regression import RegressionFit
@@ -174,7 +174,7 @@ class ScaledFit(RegressionFit):
         )
         variance = np.maximum(variance, 0.0)
         joint = not isinstance(self.posterior.nodes, StoredFactors)
-        widened = np.exp(2 * np.minimum(variance, 0.25)) if joint else None
+        widened = np.exp(2 * np.minimum(variance, MOST_VARIANCE)) if joint else None
         return heteroscedastic_law(eta, spread, dispersion, variance, widened)
 
     def curves(self, rows: Block, at: int, n: int, rng: np.random.Generator) -> Matrix:

@@ -63,10 +63,6 @@ class Integrated:
     converged: bool  # whether the coefficients did
     sample: Nodes  # many more of them
 
-    def shares(self, problem: ScaleProblem) -> dict[str, float]:
-        """Each grouping's share of the variance, beside the dispersion that this problem has."""
-        return reported_scales(problem, self.sample)[1]
-
 
 @dataclass(frozen=True)
 class _Sample:

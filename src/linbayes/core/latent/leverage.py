@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from linbayes.core.families.family import SIGMA
-from linbayes.core.families.gaussian import MOST_VARIANCE, TAILS
+from linbayes.core.families.gaussian import TAILS
 from linbayes.core.families.joint import Compound
 from linbayes.core.latent.designs import Designs
 from linbayes.core.latent.rows import summed_terms
@@ -24,6 +24,7 @@ from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.cross import Coefficients, CrossProducts
 
 _LEAST_NOISE = 1e-6  # of the response's own size
+_MOST_VARIANCE = 0.5  # of κζ, which it has on one degree of freedom
 _STEP = 0.01
 
 
@@ -96,7 +97,7 @@ def towards_mean(family: Compound, mode: Gaussians, designs: Designs, rows: Bloc
     if not family.link.linear:
         covariances = covariances * 2 / np.sqrt(np.maximum(covariances[..., :1, :1], 4.0))
     in_mode = exponents * _leverages(covariances, curvatures[0])
-    excess = np.maximum(exponents**2 * covariances[..., 1, 1] / MOST_VARIANCE, 1.0)
+    excess = np.maximum(exponents**2 * covariances[..., 1, 1] / _MOST_VARIANCE, 1.0)
     covariances[..., 1, :] /= np.sqrt(excess)[..., None]
     covariances[..., :, 1] /= np.sqrt(excess)[..., None]
     uphill = family.skew(rows.y, eta, covariances) / -2
@@ -118,7 +119,7 @@ def information_at_mean(
     exponents = _exponents(family, eta)
     _adjust(family, eta, curvatures, _leverages(covariances, curvatures[0]), exponents)
     rise = exponents * (designs.eta(rows, mode.mean + shift)[1] - eta[1])
-    variances = np.minimum(exponents**2 * covariances[..., 1, 1], 2 * MOST_VARIANCE)
+    variances = np.minimum(exponents**2 * covariances[..., 1, 1], 2 * _MOST_VARIANCE)
     factors = np.exp(-np.clip(rise, -1.0, 1.0) - TAILS * variances / 2)
     for (j, k), entry in family.hessian_entries(curvatures).items():
         entry *= factors ** ((j == 0) + (k == 0))

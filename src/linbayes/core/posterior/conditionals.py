@@ -95,21 +95,6 @@ class Conditionals:
         parts = self.roots.take(nodes), self.unit[nodes], self.mean.take(nodes)
         return Conditionals(information, *parts, shared)
 
-    def split(self, n_blocks: int) -> tuple[Conditionals, Conditionals]:
-        """After this many blocks of the prior, where no information joins the two parts."""
-        assert isinstance(self.information, CrossProducts)
-        first = Roots(self.roots.blocks[:n_blocks], self.roots.nest)
-        before, after = np.split(np.arange(self.mean.border.shape[1]), [first.border[-1][1].stop])
-        mean = Coefficients(self.mean.border.take(before, axis=1), self.mean.levels)
-        rest = CrossProducts(self.information.of_columns(after).border)
-        # Only the first part's information follows the unit.
-        second = Roots(self.roots.blocks[n_blocks:]).scaled(self.unit)
-        ones, later = np.ones(len(self.unit)), Coefficients(self.mean.border.take(after, axis=1))
-        return (
-            Conditionals(self.information.of_columns(before), first, self.unit, mean, self.shared),
-            Conditionals(rest, second, ones, later, self.shared),
-        )
-
     def pooled(self, weights: Vector, pools: Indices) -> Conditionals:
         """With the average information of each pool of nodes. Each keeps its own size of it."""
         if not isinstance(self.information, CrossProducts) or len(self.information.border) == 1:
