@@ -21,7 +21,7 @@ from linbayes.core.fits.stacked import StackedFit
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.several import RowGaussians
 from linbayes.core.integration.widening import widening
-from linbayes.core.linalg.arrays import Array, Matrix, capped_exp
+from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp
 from linbayes.core.summaries.blocks import Block, map_rows
 from linbayes.core.summaries.layout import Layout, labelled
 
@@ -81,21 +81,26 @@ class CompoundFit(StackedFit):
             found.append(7 if grouped else 1 if self.classical else 5 if name in TITLES else 3)
         return *found, 3 if np.ptp(self.posterior.dispersions) else 1
 
-    def _gaussian_law(self, rows: Block, predictors: RowGaussians) -> Law:
-        """Return the law in closed form, from the mean and the log σ of each row."""
+    def gaussian_rows(self, rows: Block) -> tuple[Vector, Mixture, Matrix, Array]:
+        """Return each row's mean and its spread, σ² by node, and its covariance with log σ."""
+        predictors = self._gaussians(rows)[0]
         weights, (means, log_sds) = predictors.weights, predictors.means.T
-        eta, within = means @ weights, np.tensordot(weights, predictors.covariances, 1)
-        squares = predictors.covariances[..., 0, 0].T
+        eta, squares = means @ weights, predictors.covariances[..., 0, 0].T
         spread = Mixture(weights, means - eta[:, None], squares, math.inf)
         dispersions = capped_exp(2 * log_sds) / np.reshape(self._precision(rows), (-1, 1))
+        return eta, spread, dispersions, np.tensordot(weights, predictors.covariances, 1)
+
+    def _gaussian_law(self, rows: Block) -> Law:
+        """Return the law in closed form."""
+        eta, spread, dispersions, within = self.gaussian_rows(rows)
         covariance, variance = within[:, 1].T
         widened = np.exp(TAILS * np.minimum(variance, MOST_VARIANCE))
         return heteroscedastic_law(eta, spread, dispersions, variance, widened, covariance)
 
     def laws(self, rows: Block, *, pooled: bool = False) -> list[Law]:
-        whole, new = self._gaussians(rows)
         if isinstance(self.family, Gaussian):
-            return [self._gaussian_law(rows, whole)]
+            return [self._gaussian_law(rows)]
+        whole, new = self._gaussians(rows)
         if not self.classical:
             spread = self._with_dispersion(rows, whole, errors=False)
             return [JointLaw(self.whole_family, spread, self._counts)]
