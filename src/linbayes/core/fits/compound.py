@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -10,15 +11,17 @@ import numpy as np
 
 from linbayes.core.families.composed import composed
 from linbayes.core.families.family import Law
+from linbayes.core.families.gaussian import MOST_VARIANCE, TAILS, Gaussian, heteroscedastic_law
 from linbayes.core.families.joint import Compound
 from linbayes.core.families.joint_law import JointLaw
+from linbayes.core.families.normal import Normal
 from linbayes.core.families.tweedie import power_of
 from linbayes.core.fits.fit import Columns
 from linbayes.core.fits.stacked import StackedFit
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.several import RowGaussians
 from linbayes.core.integration.widening import widening
-from linbayes.core.linalg.arrays import Array, Matrix
+from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp
 from linbayes.core.summaries.blocks import Block, map_rows
 from linbayes.core.summaries.layout import Layout, labelled
 
@@ -27,6 +30,7 @@ TITLES = {
     "zeros": "Log odds of an extra zero",
     "hurdle": "Log odds of a zero",
 }
+_OF_GAUSSIAN = "Log of the noise sd"
 _SMOOTHED = 0.3  # the share of the variance between nodes that is spread within each
 
 
@@ -42,7 +46,7 @@ class CompoundFit(StackedFit):
     @cached_property
     def whole_family(self) -> Compound:
         """A power is at its estimate, as the mean doesn't depend on it."""
-        base: Any = self.family
+        base: Any = Normal() if isinstance(self.family, Gaussian) else self.family
         dispersions = self.posterior.dispersions
         if self.power is not None:
             base = replace(base, power=self.power, typical=self.typical)
@@ -77,7 +81,25 @@ class CompoundFit(StackedFit):
             found.append(7 if grouped else 1 if self.classical else 5 if name in TITLES else 3)
         return *found, 3 if np.ptp(self.posterior.dispersions) else 1
 
+    def gaussian_rows(self, rows: Block) -> tuple[Vector, Mixture, Matrix, Array]:
+        """Return each row's mean and its spread, σ² by node, and its covariance with log σ."""
+        predictors = self._gaussians(rows)[0]
+        weights, (means, log_sds) = predictors.weights, predictors.means.T
+        eta, squares = means @ weights, predictors.covariances[..., 0, 0].T
+        spread = Mixture(weights, means - eta[:, None], squares, math.inf)
+        dispersions = capped_exp(2 * log_sds) / np.reshape(self._precision(rows), (-1, 1))
+        return eta, spread, dispersions, np.tensordot(weights, predictors.covariances, 1)
+
+    def _gaussian_law(self, rows: Block) -> Law:
+        """Return the law in closed form."""
+        eta, spread, dispersions, within = self.gaussian_rows(rows)
+        covariance, variance = within[:, 1].T
+        widened = np.exp(TAILS * np.minimum(variance, MOST_VARIANCE))
+        return heteroscedastic_law(eta, spread, dispersions, variance, widened, covariance)
+
     def laws(self, rows: Block, *, pooled: bool = False) -> list[Law]:
+        if isinstance(self.family, Gaussian):
+            return [self._gaussian_law(rows)]
         whole, new = self._gaussians(rows)
         if not self.classical:
             spread = self._with_dispersion(rows, whole, errors=False)
@@ -94,6 +116,8 @@ class CompoundFit(StackedFit):
         return [JointLaw(self.whole_family, spread, self._counts, unseen, errors, dof)]
 
     def predict(self, rows: Block) -> Matrix:
+        if isinstance(self.family, Gaussian):
+            return map_rows(lambda piece: self._eta_of(piece)[:1].T, rows, width=self.width)
         return map_rows(lambda piece: self.laws(piece)[0].mean[:, None], rows, width=self.width)
 
     def _spread_of(self, layout: Layout, response: Any) -> Mixture:
@@ -112,7 +136,8 @@ class CompoundFit(StackedFit):
         }
 
     def tables(self, layout: Layout, level: float) -> dict[str, Columns]:
-        own = {TITLES[name]: table for name, table in self.parts(layout, level).items()}
+        titles = TITLES | ({"noise": _OF_GAUSSIAN} if isinstance(self.family, Gaussian) else {})
+        own = {titles[name]: table for name, table in self.parts(layout, level).items()}
         return super().tables(self.stacking.whole(layout), level) | own
 
     def statistics(self, layout: Layout) -> list[dict[str, Any]]:

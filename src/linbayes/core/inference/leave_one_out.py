@@ -13,6 +13,7 @@ import numpy as np
 from linbayes.core.decision.loss import log_of
 from linbayes.core.families.family import Law, Regression
 from linbayes.core.families.gaussian import Gaussian
+from linbayes.core.fits.compound import CompoundFit
 from linbayes.core.fits.hazards import CoxFit, PiecewiseFit
 from linbayes.core.fits.logistic import LogisticFit, averaged_log_proba
 from linbayes.core.fits.regression import RegressionFit
@@ -57,6 +58,8 @@ def fixed_parameters(fit: Any) -> float:
     """How many estimates `left_out` holds fixed. Each adds an optimism of about 1 / N."""
     if not isinstance(fit, RegressionFit | LogisticFit) or fit.no_intervals:
         return math.inf
+    if isinstance(fit, CompoundFit) and isinstance(fit.family, Gaussian):
+        return fit.stacking.widths[1] + 1
     if isinstance(fit, CoxFit | PiecewiseFit | StackedFit) or is_maximised(fit):
         return math.inf
     if (
@@ -86,7 +89,12 @@ def left_out(fit: Any, rows: Block) -> LeftOut:
 def _of_response(fit: Any, predictor: Predictor, rows: Block) -> LeftOut:
     removed = 1.0 if fit.precisions else removed_weight(rows.weight, False)
     if isinstance(predictor.family, Gaussian):
-        return _exactly(predictor, rows, removed)
+        posterior = cast(Posterior, predictor.posterior)
+        spread = posterior.of_rows(rows, predictor.centre)
+        dispersion = posterior.dispersions / np.reshape(predictor.precision(rows), (-1, 1))
+        return _exactly(predictor.eta(rows)[0], spread, dispersion, rows, removed)
+    if isinstance(fit, CompoundFit):  # of a Gaussian response, whose noise is held fixed
+        return _exactly(*fit.gaussian_rows(rows)[:3], rows, removed)
     if fit.classical or len(predictor.centred) > 1:
         return _by_one_step(fit, predictor, rows, removed)
     return _by_cavities(fit, predictor, rows, removed)
@@ -105,11 +113,10 @@ def _law(family: Any, means: Matrix, spread: Mixture, dispersions: Matrix, weigh
     return family.law(eta, few, pooled, plug_in=False)
 
 
-def _exactly(predictor: Predictor, rows: Block, removed: Any) -> LeftOut:
-    posterior = cast(Posterior, predictor.posterior)
-    spread = posterior.of_rows(rows, predictor.centre)
-    dispersion = posterior.dispersions / np.reshape(predictor.precision(rows), (-1, 1))
-    residual = (rows.y - predictor.eta(rows)[0])[:, None] - spread.offsets
+def _exactly(
+    eta: Vector, spread: Mixture, dispersion: Matrix, rows: Block, removed: Any
+) -> LeftOut:
+    residual = (rows.y - eta)[:, None] - spread.offsets
     leverage = spread.squares / dispersion
     slack = 1 - removed * leverage
     # In a mixture, components that interpolate the rows have next to no weight.
@@ -126,7 +133,7 @@ def _exactly(predictor: Predictor, rows: Block, removed: Any) -> LeftOut:
         weights, logs = _reweighted(spread.weights, densities)
         weights = weights if len(spread.weights) > 1 else np.ones_like(errors)
         own = Mixture(spread.weights, errors, square - noise, dof)
-        law = _law(predictor.family, rows.y[:, None] - errors, own, noise, weights)
+        law = _law(Gaussian(), rows.y[:, None] - errors, own, noise, weights)
     return LeftOut(law, logs, np.zeros(len(rows), dtype=bool), removed * leverage @ spread.weights)
 
 

@@ -27,7 +27,7 @@ from linbayes.core.summaries.cross import (
     innermost,
     products,
 )
-from linbayes.core.summaries.stacking import Owners, side_by_side
+from linbayes.core.summaries.stacking import Owners
 from linbayes.core.summaries.structure import BlockStructure
 
 
@@ -104,13 +104,6 @@ class OwnDesigns:
     plain: OneDesign
     owners: Owners
     shares_offset: bool = False  # otherwise it is the first predictor's
-    noise: OneDesign | None = None  # of a Gaussian's log σ, which comes after the whole structure
-
-    @staticmethod
-    def with_noise(mean: OneDesign, noise: OneDesign) -> OwnDesigns:
-        nest = tuple(np.zeros(mean.structure.n_terms[at], np.intp) for at in mean.structure.nest)
-        border = np.repeat([0, 1], [mean.width, noise.width])
-        return OwnDesigns(mean, Owners(border, nest), noise=noise)
 
     @property
     def structure(self) -> BlockStructure:
@@ -121,12 +114,7 @@ class OwnDesigns:
         return len(self.owners.border)
 
     def arranged(self, rows: Block) -> Block:
-        found = self.plain.arranged(rows)
-        if self.noise is None or rows.noise is None:
-            return found
-        own = self.noise.arranged(rows.noise)
-        offsets = replace(own, x=np.zeros((len(rows), 0)))
-        return replace(found, x=side_by_side([found.x, own.x]), further=(offsets,))
+        return replace(self.plain.arranged(rows), further=rows.further)  # which hold only offsets
 
     def tiles(self, rows: Block, n_nodes: int) -> Iterator[Block]:
         return self.structure.tiles(rows, n_nodes * len(self.owners.columns))

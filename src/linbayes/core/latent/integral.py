@@ -63,10 +63,6 @@ class Integrated:
     converged: bool  # whether the coefficients did
     sample: Nodes  # many more of them
 
-    def shares(self, problem: ScaleProblem) -> dict[str, float]:
-        """Each grouping's share of the variance, beside the dispersion that this problem has."""
-        return reported_scales(problem, self.sample)[1]
-
 
 @dataclass(frozen=True)
 class _Sample:
@@ -101,6 +97,8 @@ def _adapted(problem: ScaleProblem, mode: Mode) -> tuple[Proposal, Nodes, Evalua
     known = KNOWN if problem.most_nodes >= 3 else 2 * KNOWN
     if problem.moves_coefficients:
         known = 1e-5
+    elif problem.layout.noise and problem.learns_dispersion:
+        known = 1e-5  # it is the noise's intercept, which needs an interval of its own
     proposal = Proposal.around(mode, problem.is_sd, known)
     if proposal.n_free >= _MANY_SCALES:
         proposal = Profiled.of(problem.log_density, mode, problem.is_sd)

@@ -153,11 +153,11 @@ class BayesLinear(LinearMethod):
     def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
         layout, stated = source.layout, self._stated
         if layout.noise:
-            from linbayes.core.methods.noise import fit_with_noise
+            from linbayes.core.methods.uneven import fit_uneven
 
             if previous is not None:
                 raise refuse_update(self.name, "the model of the noise is")
-            return fit_with_noise(source, stated, self.precisions)
+            return fit_uneven(self.name, source.kept(), stated, self.precisions)
         if layout.has_scales:
             from linbayes.core.methods.multilevel import (
                 GaussianModel,

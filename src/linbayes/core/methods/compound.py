@@ -6,12 +6,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from linbayes.core.common.notices import Notice
 from linbayes.core.families.composed import composed
+from linbayes.core.families.joint import Compound
 from linbayes.core.families.ordinal import CUT_SD, LOWER_CUT, UPPER_CUT
 from linbayes.core.families.response import Response
 from linbayes.core.families.scalar import OnePredictor, Scalar
@@ -28,7 +29,13 @@ from linbayes.core.methods.laplace import (
     unbounded,
     without_scales,
 )
-from linbayes.core.methods.latent import as_kind, placed, prior_for_rows, summarise_columns
+from linbayes.core.methods.latent import (
+    LatentModel,
+    as_kind,
+    placed,
+    prior_for_rows,
+    summarise_columns,
+)
 from linbayes.core.methods.stacked import Part, StackedModel
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.posterior.factored import Maximised
@@ -58,6 +65,8 @@ class CompoundModel:
     family: Scalar
     likelihood: OnePredictor  # the same, or censored
     source: Source
+    # Whether the level of the noise is a coefficient with a flat prior, in place of a scale.
+    free_level: bool = False
 
     @cached_property
     def _sums(self) -> tuple[float, ...]:
@@ -101,7 +110,8 @@ class CompoundModel:
             mean = prior_for_rows(base, source, stated)
         parts = [Part.of(mean, design)]
         parts += (
-            self._part(at, *own, flat) for at, own in enumerate(source.layout.formulas.items())
+            self._part(at, *own, flat, mean.unit)
+            for at, own in enumerate(source.layout.formulas.items())
         )
         for name in self.stacking.names[len(parts) - 1 :]:
             parts.append(Part.constant(_POWER_SD if name == "power" else CUT_SD, flat=flat))
@@ -111,9 +121,15 @@ class CompoundModel:
         family = (
             composed(base, self.stacking.names) if len(parts) > 1 or not base.log_concave else base
         )
-        return StackedModel.of(family, source, self.stacking, parts, method, mean.unit)
+        if "noise" in self.stacking.names and not flat:
+            family = replace(cast(Compound, family), noise_unit=mean.unit)
+        stacked = StackedModel.of(family, source, self.stacking, parts, method, mean.unit)
+        if not self.free_level:
+            return stacked
+        problem = replace(stacked.model.problem, learns_dispersion=False)
+        return replace(stacked, model=LatentModel(problem))
 
-    def _part(self, at: int, name: str, layout: Layout, flat: bool) -> Part:
+    def _part(self, at: int, name: str, layout: Layout, flat: bool, unit: float) -> Part:
         """The level of the noise is the family's own dispersion, which has its own prior."""
         rows, design = replace(self.source.map(partial(further_rows, at)), layout=layout), None
         if flat:
@@ -130,10 +146,16 @@ class CompoundModel:
                 n_informative=weight if name == "noise" else min(zeros, weight - zeros),
             )
             prior = placed(dense, layout, columns, rows.sparse)
-        return Part.of(prior, design, level=name != "noise")
+            # All the learned scales are multiplied by the mean's unit, which isn't this one's.
+            units = [1.0 if owner is None else unit for owner in prior.dense.owners]
+            prior = replace(prior, dense=replace(prior.dense, basis=prior.dense.basis / units))
+        return Part.of(prior, design, level=name != "noise" or self.free_level)
 
-    def posterior(self, stated: Prior | None, method: str) -> CompoundFit:
-        return self._finished(self.model(stated, method).model.fit())
+    def posterior(self, stated: Prior | None, method: str, factor: float = 1.0) -> CompoundFit:
+        """Return the Bayesian fit. `factor` takes its dispersion to the user's units."""
+        stacked = self.model(stated, method)
+        fit = stacked.model.fit()
+        return self._finished(_as_if_a_scale(fit, stacked) if self.free_level else fit, factor)
 
     def estimate(self, *, restricted: bool = False) -> RegressionFit:
         stacked, limit = self.model(None, "laplace", flat=True), self.family.limit()
@@ -196,12 +218,12 @@ class CompoundModel:
                         f"shorten that formula, or use bayes-{self.name}.",
                     )
 
-    def _finished(self, fit: ScaledFit) -> CompoundFit:
+    def _finished(self, fit: ScaledFit, factor: float = 1.0) -> CompoundFit:
         names, typical = self.stacking.names, self._typical
         found = as_kind(
             CompoundFit, fit, family=self.family, stacking=self.stacking, typical=typical
         )
-        stats, factor = {}, 1.0
+        stats = {}
         if found.power is not None:
             factor = typical ** (2 - found.power)
             stats = {
@@ -218,6 +240,25 @@ class CompoundModel:
         return _with_noise_level(
             replace(found, typical=1.0), self.stacking.whole(self.source.layout), factor
         )
+
+
+def _as_if_a_scale(fit: ScaledFit, stacked: StackedModel) -> ScaledFit:
+    """Give a fit with a free level the statistics that it would have with σ as a scale."""
+    (response,), noise = fit.responses, stacked.parts[1]
+    layout = stacked.model.problem.layout.further[0][0]
+    assert noise.columns is not None
+    level, *slopes = response.centred[stacked.stacking.places[1]]
+    ratio = math.exp(level + (noise.columns.means(layout) - noise.shift) @ slopes)
+    between = sum(fit.scales.shares.values())
+    total = between + (1 - between) * ratio**2
+    shares = {name: share / total for name, share in fit.scales.shares.items()}
+    stats = {
+        "sigma": ratio * response.stats["sigma"],
+        "log_evidence": response.stats["log_evidence"] + math.log(2),  # dσ²/σ² = 2 d log σ
+    }
+    improper = " and ".join(filter(None, [fit.improper, "a 1/σ² prior on the noise"]))
+    fit = replace(fit, scales=replace(fit.scales, shares=shares), improper=improper)
+    return fit.with_statistics([stats])
 
 
 def _with_noise_level(fit: CompoundFit, layout: Layout, factor: float) -> CompoundFit:

@@ -22,7 +22,7 @@ from linbayes.core.integration.mode import Mode
 from linbayes.core.latent import sampled
 from linbayes.core.latent.correction import closest_if_separated
 from linbayes.core.latent.criterion import Bayes
-from linbayes.core.latent.designs import Designs, OneDesign, OwnDesigns
+from linbayes.core.latent.designs import Designs, OneDesign
 from linbayes.core.latent.family_scales import FamilyScales, conditionals_of
 from linbayes.core.latent.held_sites import searched_by_holding
 from linbayes.core.latent.integral import Integrated, integrate_scales, pools_of
@@ -217,16 +217,11 @@ class LatentModel:
         method: str,
         widened: Callable[[OneDesign], Designs] | None = None,
     ) -> LatentModel:
-        """With a prior for each formula. `widened` gives several predictors from one design."""
-        first, parts = priors[0], []
-        sparse = source.sparse
-        for prior in priors:
-            structure = BlockStructure.of(prior.layout, sparse)
-            linear = prior is first and family.link.linear
-            parts.append(OneDesign(structure, prior.shift, prior.dense.mean, linear))
-            sparse = False
-        designs: Designs = parts[0] if len(parts) == 1 else OwnDesigns.with_noise(*parts)
-        designs = designs if widened is None else widened(parts[0])
+        """Return the model under one prior. `widened` gives several predictors from its design."""
+        (first,) = priors
+        structure = BlockStructure.of(first.layout, source.sparse)
+        plain = OneDesign(structure, first.shift, first.dense.mean, family.link.linear)
+        designs: Designs = plain if widened is None else widened(plain)
         weight, structure = first.column_summary.moments.weight, designs.structure
         # Under heavy tails, it is enough that half the rows can be fitted exactly.
         proper = not family.link.linear or needs_proper_noise(first.layout, weight / 2)
@@ -345,7 +340,7 @@ def improper_parts(problem: ScaleProblem) -> str:
     if not problem.prior.predictors[0].dense.precision.all():
         parts.append(f"a flat intercept on the {scale} scale" if scale else "a flat intercept")
     flat_spread = problem.learns_dispersion and problem.criterion == Bayes(proper_spread=False)
-    if flat_spread or len(problem.prior.predictors) > 1:
+    if flat_spread:
         parts.append("a 1/σ² prior on the noise")
     return " and ".join(parts)
 
