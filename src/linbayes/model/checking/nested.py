@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from scipy.special import chdtrc
+from scipy.special import chdtrc, comb
 
 from linbayes.core.common.columns import Chunk
 from linbayes.core.linalg.arrays import Matrix, Vector, dense, or_one
@@ -21,6 +21,7 @@ from linbayes.model.state import State
 
 _WIDER = {"poisson": ("negbin",), "ols": ("reml",), "reml": ("ols",)}
 _MOST_COLUMNS = 1000
+_NO_GAIN = 1e-6  # a likelihood-ratio statistic that is only the error of two searches
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,36 @@ def _holds(wide: State, narrow: State, rows: UsableRows) -> bool:
     return alike and _spans(ours, theirs, rows) and all(_spans(*pair, rows) for pair in further)
 
 
+def _variances(state: State) -> set[object]:
+    """Name the parameters that can't be negative: variances, and a rate of extra zeros."""
+    layout = state.fit.laid_out(state.layout)
+    names: set[object] = {
+        (group, term)
+        for group, term, other in scale_names(layout)
+        if other is None and term != "correlation"
+    }
+    names |= {scale for smooth in layout.smooths for scale in smooth.scales}
+    return names | ({"zeros"} & state.design.further.keys()) | ({"negbin"} & {state.name})
+
+
+def _n_at_limit(wide: State, narrow: State) -> int:
+    return len(_variances(wide) - _variances(narrow))
+
+
+def _tail(statistic: float, df: float, n_at_limit: int) -> float:
+    """Return the p-value under Self and Liang's mixture of chi-squares.
+
+    Under the smaller model, each parameter that it sets to its limit is estimated at that limit
+    half of the time, and then takes no degree of freedom.
+    """
+    if statistic < _NO_GAIN:
+        return 1.0
+    count = min(n_at_limit, int(df))
+    held = np.arange(count + 1)
+    tails = np.where(held < df, chdtrc(np.maximum(df - held, 1), statistic), 0.0)
+    return float(comb(count, held) @ tails / 2**count)
+
+
 def p_values(states: Sequence[State], each: Sequence[Likelihood], rows: UsableRows) -> Vector:
     """Each against the nearest before it that holds it, or that it holds."""
     found = np.full(len(states), np.nan)
@@ -103,6 +134,7 @@ def p_values(states: Sequence[State], each: Sequence[Likelihood], rows: UsableRo
             narrow, wide = sorted([at, before], key=lambda own: each[own].n_parameters)
             df = each[wide].n_parameters - each[narrow].n_parameters
             if df > 0 and _holds(states[wide], states[narrow], rows):
-                found[at] = chdtrc(df, max(2 * (each[wide].value - each[narrow].value), 0.0))
+                statistic = 2 * (each[wide].value - each[narrow].value)
+                found[at] = _tail(statistic, df, _n_at_limit(states[wide], states[narrow]))
                 break
     return found
