@@ -83,6 +83,8 @@ class ClassesFit(StackedFit):
         return found
 
     def proba_interval(self, rows: Block, level: float, priors: Vector | None = None) -> Array:
+        if self.over_scales is not None:
+            return self.over_scales.proba_interval(rows, level, priors)
         tail = (1 - checks.interval_level(level)) / 2
 
         def of_piece(piece: Block) -> Array:

@@ -19,6 +19,7 @@ from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.several import RowGaussians
 from linbayes.core.integration.widening import widening
 from linbayes.core.linalg.arrays import Array, Matrix
+from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import Block, map_rows
 from linbayes.core.summaries.layout import Layout, labelled
 
@@ -77,7 +78,14 @@ class CompoundFit(StackedFit):
             found.append(7 if grouped else 1 if self.classical else 5 if name in TITLES else 3)
         return *found, 3 if np.ptp(self.posterior.dispersions) else 1
 
-    def laws(self, rows: Block, *, pooled: bool = False) -> list[Law]:
+    @property
+    def _has_own_errors(self) -> bool:
+        return True
+
+    def predictors(self) -> list[Predictor]:
+        return [replace(self._stacked, median_of_mean=self.median_of_mean)]
+
+    def _laws(self, rows: Block, pooled: bool) -> list[Law]:
         whole, new = self._gaussians(rows)
         if not self.classical:
             spread = self._with_dispersion(rows, whole, errors=False)

@@ -73,6 +73,10 @@ class Fit(ABC):
     def predict(self, rows: Block) -> Matrix:
         """The mean of each response, or the log probability of each class."""
 
+    def as_fitted(self, rows: Block) -> Block:
+        """Return the rows with their responses as the likelihood reads them."""
+        return rows
+
     def laid_out(self, layout: Layout) -> Layout:
         """The formula's layout, with any coefficients that the fit has added to it."""
         return layout

@@ -12,21 +12,30 @@ import numpy as np
 from linbayes.core.decision.loss import log_of
 from linbayes.core.families.family import Law, Regression
 from linbayes.core.families.gaussian import Gaussian
+from linbayes.core.families.lifetime_laws import InPeriods, MeanAtEstimates, MedianOfMean
 from linbayes.core.fits.fit import Columns, Fit, drawn, stacked
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine, is_sparse
 from linbayes.core.posterior.posterior import Posterior, estimate_table
 from linbayes.core.posterior.predictor import Predictor
-from linbayes.core.posterior.scale_errors import for_new_rows
+from linbayes.core.posterior.scale_errors import AboutEstimate, for_new_rows
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.stated import NormalInverseGamma
 from linbayes.core.summaries.blocks import Block, map_rows
+from linbayes.core.summaries.clock import Clock
 from linbayes.core.summaries.fingerprints import Fingerprints
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.levels import LevelMoments
 from linbayes.core.summaries.moments import Moments, check_square_fits
 from linbayes.core.summaries.repeats import Repeats, repeats_notice
 from linbayes.errors import InputError
+
+
+def in_periods(clock: Clock, rows: Block) -> Block:
+    """Return the rows with each event known only to have come within its period."""
+    if rows.bounds is None:
+        return rows
+    return replace(rows, bounds=clock.within_periods(rows.bounds)[0])
 
 
 @dataclass(frozen=True)
@@ -60,6 +69,8 @@ class RegressionFit(Fit):
     # Where the dispersion was estimated with the rest: its log's row of their covariance's root.
     dispersion_root: Vector | None = None
     repeats: Repeats | None = None
+    periods: Clock | None = None  # of times whose events are known only to within one
+    median_of_mean: bool = False  # whether the mean time is reported by its posterior median
 
     def statistics(self, layout: Layout) -> list[dict[str, Any]]:
         more: dict[str, Any] = {}
@@ -90,7 +101,12 @@ class RegressionFit(Fit):
         null_space = getattr(posterior, "null_space", None)
         null_space = None if null_space is None or null_space.variances is not None else null_space
         parts = self.centre, response.centred[None], posterior, self.classical, np.ones((1, 1))
-        return Predictor(family, *parts, null_space, self._precision)
+        return Predictor(
+            family, *parts, null_space, self._precision, median_of_mean=self.median_of_mean
+        )
+
+    def as_fitted(self, rows: Block) -> Block:
+        return rows if self.periods is None else in_periods(self.periods, rows)
 
     def _precision(self, rows: Block) -> Any:
         if self.precisions and rows.weight is not None:
@@ -159,13 +175,40 @@ class RegressionFit(Fit):
 
     def laws(self, rows: Block, *, pooled: bool = False) -> list[Law]:
         """`pooled` laws are cheaper, and right in their mean and sd alone."""
+        laws: list[Any] = self._laws(rows, pooled)
+        if self._has_own_errors and (averaged := self.over_scales) is not None:
+            laws = [MeanAtEstimates(averaged.laws(rows)[0], laws[0])]
+        if self.periods is not None:
+            laws = [InPeriods(laws[0], self.periods)]
+        return [MedianOfMean(laws[0])] if self.median_of_mean else laws
+
+    @property
+    def _has_own_errors(self) -> bool:
+        """Whether a classical law takes its errors at the estimates, whatever its posterior."""
+        return self.family.of_times
+
+    @cached_property
+    def over_scales(self) -> Self | None:
+        """The same model averaged over its scales, for a classical fit that leaves them in doubt."""
+        response = self.responses[0]
+        estimate, averaged = response.posterior, for_new_rows(response.posterior)
+        if averaged is estimate:
+            return None
+        assert isinstance(averaged, AboutEstimate)
+        gap = (averaged.mean - averaged.estimate.mean).border[0, : len(response.centred)]
+        response = replace(response, centred=response.centred + gap, posterior=averaged)
+        return replace(self, responses=(response,), classical=False, dispersion_root=None)
+
+    def _laws(self, rows: Block, pooled: bool) -> list[Law]:
         centre, laws = self.centre, []
         if not is_sparse(rows.x):  # dense rows are centred once, for the mean and the spread
             rows, centre = replace(rows, x=rows.x - centre), 0 * centre
         for response, eta in zip(self.responses, self._eta(rows, centre).T, strict=True):
             spread, dispersion = Mixture.single(np.full(len(rows), np.nan)), np.ones(1)
             if (posterior := response.posterior) is not None:
-                posterior = for_new_rows(posterior.pooled if pooled else posterior)
+                posterior = posterior.pooled if pooled else posterior
+                if not self._has_own_errors:
+                    posterior = for_new_rows(posterior)
                 spread, dispersion = posterior.of_rows(rows, centre), posterior.dispersions
             if self.precisions and rows.weight is not None:
                 dispersion = dispersion / rows.weight[:, None]

@@ -111,7 +111,7 @@ class Quantity:
     def _centre_and_error(
         self, predictor: Predictor, values: Matrix, heavy_tailed: bool
     ) -> tuple[Vector, Vector]:
-        if heavy_tailed:
+        if heavy_tailed or (predictor.median_of_mean and predictor.family.link.mean_can_diverge):
             lower, median, upper = self.scale.inverse(_at_ranks(values, np.array([-_Z, 0, _Z])))
             return median, (upper - lower) / (2 * _Z)
         if predictor.family.link.mean_can_diverge:

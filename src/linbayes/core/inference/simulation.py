@@ -16,11 +16,13 @@ from linbayes.core.families.response import CLASS
 from linbayes.core.families.softmax import Softmax
 from linbayes.core.fits.fit import Fit
 from linbayes.core.fits.hazards import CoxFit, PiecewiseFit
+from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.posterior.stacked import StackedPredictor
 from linbayes.core.summaries.blocks import Block
+from linbayes.core.summaries.bounds import are_bounds
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,8 @@ class Simulation:
     def log_likelihood(self, fit: Fit, rows: Block) -> Matrix:
         """Of each row's response, by draw. Cox's lacks the baseline at an event."""
         eta, y = self.eta(rows), rows.y
+        if isinstance(fit, RegressionFit) and fit.periods is not None and are_bounds(y):
+            y = fit.periods.within_periods(y)[0]
         if isinstance(fit, CoxFit | PiecewiseFit):
             return fit.log_likelihood(rows, eta[0], self.coefficients)
         if isinstance(family := self.predictor.family, Ordinal):

@@ -24,6 +24,7 @@ from linbayes.core.posterior.factor import Factor
 from linbayes.core.summaries.cross import Coefficients
 
 _GAIN, _MOST_STEPS = 1e-15, 60
+_OVERSHOOT = 100.0  # a step is shortened if it doubles the loss, and adds this much more
 SPACING = 4e-3  # of differences in the scales
 
 
@@ -60,9 +61,14 @@ class Profile(FamilyScales):
         roots, point, family = found.factor.roots, found.point, self.family.at(dispersions[:, None])
         lengths, before = np.ones(len(roots)), np.full(len(roots), np.inf)
         profiled = cast(MaximumLikelihood, self.criterion).profiled(roots.precision)
+        last, ceiling = point, np.full(len(roots), np.inf)
         for _ in range(_MOST_STEPS):
             work = partial(expansion, family, None, roots.coefficients(point))
             loss, gradient, cross = self.rows.total(len(roots), work)
+            if (overshot := np.isfinite(ceiling) & ~(loss < ceiling)).any():
+                point = last + (point - last).scaled(np.where(overshot, 0.1, 1.0))
+                continue
+            last, ceiling = point, loss + np.abs(loss) + _OVERSHOOT
             factor = Factor.of(self.structure, roots, cross)
             flat = np.linalg.qr(factor.inverse[:, profiled].swapaxes(1, 2))[0]
             joint = factor.gaussians(point)

@@ -11,7 +11,7 @@ from linbayes.core.common.notices import Notice
 from linbayes.core.families.scalar import Scalar
 from linbayes.core.fits.compound import CompoundFit
 from linbayes.core.fits.fit import with_constant
-from linbayes.core.fits.regression import RegressionFit
+from linbayes.core.fits.regression import RegressionFit, in_periods
 from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.latent.gaussian_scales import require_replicates
@@ -24,6 +24,12 @@ from linbayes.core.methods.latent import (
     prior_sentence,
     summarise_columns,
     with_level_columns,
+)
+from linbayes.core.methods.lifetimes import (
+    has_long_tail,
+    lifetime_sentences,
+    whole_periods,
+    with_periods,
 )
 from linbayes.core.methods.method import count_events, refuse_update, scale_sentences
 from linbayes.core.priors.learned import DensePrior, PredictorPrior
@@ -61,6 +67,7 @@ class BayesFamily(FamilyMethod):
         return [
             *super().describe(fit, layout),
             prior_sentence(self.prior, " and response" if self.family.link.linear else "", fit),
+            *lifetime_sentences(fit),
             *scale_sentences(layout),
             f"The posterior is given by {WAYS[fit.method]}.",
         ]
@@ -71,6 +78,7 @@ class BayesFamily(FamilyMethod):
     def check(
         self, fit: RegressionFit, source: Source, draws: int, seed: int | None
     ) -> PosteriorCheck:
+        source = source.map(fit.as_fitted) if fit.periods else source
         if fit.levels is not None:
             model = LatentModel.by_level(self.family, self.rows(source), fit.method)
             return model.check(replace(model.fit(), moments=fit.levels.pooled()), draws, seed)
@@ -91,25 +99,34 @@ class BayesFamily(FamilyMethod):
         weight = self.checked_sums(source, zeros=previous is not None or names_intercept)[1]
         if previous is not None:
             return self._updated(source, previous)
+        counts = count_events(source)
+        if not self.family.of_times:
+            return self._first_fit(source, weight).with_statistics([counts])
+        if (periods := whole_periods(source)) is None:
+            fit = self._first_fit(source, weight)
+        else:
+            fit = self._first_fit(source.map(partial(in_periods, periods)), weight)
+            fit = with_periods(fit, source, periods)
+        return replace(fit.with_statistics([counts]), median_of_mean=has_long_tail(fit, source))
+
+    def _first_fit(self, source: Source, weight: float) -> RegressionFit:
+        layout = source.layout
         if (compound := self.compound(source)).stacking.names:
             if self.method == "ep":
                 raise InputError('method="ep" is for a model of one linear predictor.')
             if self.family.link.linear:
                 require_replicates(layout, weight)
-            counts = count_events(source)
-            return compound.posterior(self.prior, self.method).with_statistics([counts])
+            return compound.posterior(self.prior, self.method)
         if layout.large and self.prior is None:
             fit = with_level_columns(
                 LatentModel.by_level(self.family, source, self.method).fit(), layout
             )
             levels = summarise_levels(source, layout.large)
             return self._with_warnings(replace(fit, moments=None, levels=levels), source)
-        counts = count_events(source)
         model = LatentModel.of(self.likelihood_family(layout), source, self.prior, self.method)
         if self.family.link.linear:
             require_replicates(layout, model.problem.n)
-        fit = replace(model.fit(), family=self.family).with_statistics([counts])
-        return self._with_warnings(fit, source)
+        return self._with_warnings(replace(model.fit(), family=self.family), source)
 
     def _updated(self, source: Source, previous: RegressionFit) -> RegressionFit:
         """The posterior so far is the prior."""

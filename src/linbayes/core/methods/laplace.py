@@ -83,6 +83,16 @@ def unbounded(design: Problem, root: Matrix, unit: float) -> Mask:
     return ~(np.sqrt(row_squares(root[1 : len(sds) + 1])) * sds / unit < UNBOUNDED)
 
 
+def _has_unbounded_rest(design: Problem, root: Matrix, unit: float) -> bool:
+    """Say whether any coefficient after the design's own has no finite estimate."""
+    further = row_squares(root[design.layout.n_slopes + 1 :])
+    return bool((further > (UNBOUNDED * max(unit, 1.0)) ** 2).any())
+
+
+def _n_flat(design: Problem) -> int:
+    return design.span.rank + design.layout.intercept
+
+
 def require_finite(name: str, design: Problem, root: Matrix, unit: float, label: str = "") -> None:
     layout = design.layout
     if (loose := unbounded(design, root, unit)).any():
@@ -132,7 +142,9 @@ class Maximum:
         if self._has_few_groups:
             for_errors = self._restricted(designs[0][1], root)
             posterior = replace(posterior, restricted=for_errors._with_variance_errors())
-        posterior = with_scale_errors(posterior, problem, mode)
+        design = designs[0][1]
+        if not _has_unbounded_rest(design, root, first.unit):
+            posterior = with_scale_errors(posterior, problem, mode, _n_flat(design))
         flat = problem.criterion.flat_volume(problem.prior, found.factor)
         value = float((found.log_mass + problem.constant(at) + flat)[0])
         stats = {spread.name: float(spread.value(posterior.dispersions[0]))} if spread else {}
@@ -164,10 +176,8 @@ class Maximum:
         """Maximise the likelihood that allows for the plain coefficients being estimated."""
         problem, point = self.problem, self.mode.point
         count, unit = problem.prior.n_flat, problem.prior.predictors[0].unit
-        start = design.layout.n_slopes + 1
-        further = row_squares(root[start:])
-        if (further > (UNBOUNDED * max(unit, 1.0)) ** 2).any():  # their information is rounding
-            count = design.span.rank + design.layout.intercept
+        if _has_unbounded_rest(design, root, unit):  # their information is rounding
+            count = _n_flat(design)
         criterion = replace(cast(MaximumLikelihood, problem.criterion), adjusted=count)
         is_scale = problem.is_sd & (np.arange(len(point)) >= problem.learns_dispersion)
         point = np.where(is_scale & (np.abs(point) < _OFF_ZERO), _OFF_ZERO, point)

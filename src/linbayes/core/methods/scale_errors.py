@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import fields, replace
 from typing import TypeVar
 
-from linbayes.core.families.response import CLASS
+import numpy as np
+
+from linbayes.core.families.joint import Joint
 from linbayes.core.integration.lattice import Proposal
 from linbayes.core.integration.mode import Mode
 from linbayes.core.latent.criterion import Bayes
@@ -20,6 +22,7 @@ from linbayes.core.posterior.factored import Factored
 F = TypeVar("F", bound=Factored)
 
 _WELL_KNOWN = 0.1  # a standard error of a log scale, below which derivatives allow for it well
+_FURTHER_SD = 3.0  # of the standardised coefficients of a second predictor, which are log odds
 
 
 def _needs_integral(problem: ScaleProblem, mode: Mode) -> bool:
@@ -43,12 +46,20 @@ def with_reml_scale_errors(posterior: F, estimate: RemlEstimate) -> F:
     return replace(posterior, integrated=integrated)
 
 
-def with_scale_errors(posterior: F, problem: FamilyScales, mode: Mode) -> F:
-    """Do the same for a maximum of Laplace's approximation, in a family of plain numbers."""
-    family = problem.family
-    is_of_numbers = family.n_predictors == 1 and not (family.of_times or family.response is CLASS)
-    if not is_of_numbers or not _needs_integral(problem, mode):
+def with_scale_errors(posterior: F, problem: FamilyScales, mode: Mode, n_first: int) -> F:
+    """Do the same for a maximum of Laplace's approximation.
+
+    The first `n_first` flat coordinates are those of the first formula.
+    """
+    if problem.layout.noise or not _needs_integral(problem, mode):
         return posterior
     parts = {part.name: getattr(problem, part.name) for part in fields(FamilyScales)}
+    if isinstance(problem.family, Joint):
+        # At some scales a path explains the extra zeros, and a flat prior has no posterior.
+        (first,) = problem.prior.predictors
+        precision = first.dense.precision.copy()
+        precision[np.flatnonzero(precision == 0)[n_first:]] = _FURTHER_SD**-2
+        first = replace(first, dense=replace(first.dense, precision=precision))
+        parts["prior"] = replace(problem.prior, predictors=(first,))
     bayesian = replace(FamilyScales(**parts), criterion=Bayes(), method="corrected")
     return replace(posterior, integrated=LatentModel(bayesian).integrated().posterior)

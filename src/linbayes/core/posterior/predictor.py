@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence, Sized
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -57,6 +57,7 @@ class Predictor:
     null_space: NullSpace | None = None
     precision: Callable[[Block], Any] = _alike  # of each row, against the dispersion
     n_new: tuple[int, ...] = ()  # levels of each grouping, numbered on from the known ones
+    median_of_mean: bool = field(default=False, kw_only=True)  # as a mean has too long a tail
 
     @cached_property
     def level_means(self) -> list[Matrix]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector
-from linbayes.core.summaries.bounds import ROUNDING
+from linbayes.core.summaries.bounds import ROUNDING, Bounds, bounds_of, is_exact
 
 _NODES, _MOST_CELLS = 48, 64  # of an integral over time, for a curve and for steps
 
@@ -74,6 +74,13 @@ class Clock:
             return steps, lengths
         on_step = np.abs(times - steps) <= 2 * ROUNDING * steps
         return np.where(on_step, steps, times), lengths * on_step
+
+    def within_periods(self, bounds: Bounds) -> tuple[Bounds, Vector]:
+        """Return the bounds with each event spread over its period, and the logs of those spans."""
+        seen, times, entry = is_exact(bounds), bounds["low"], bounds["entry"]
+        starts = np.maximum(times - self.periods(times)[1], np.maximum(entry, 0.0))
+        spans = bounds_of(np.where(seen, starts, times), bounds["high"], entry)
+        return spans, np.log(np.where(seen, times - starts, 1.0))
 
     def quadrature(self, end: float) -> tuple[Vector, Vector]:
         """Return nodes and weights for the area under a survival curve from 0 to `end`."""
