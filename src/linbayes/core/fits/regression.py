@@ -189,7 +189,7 @@ class RegressionFit(Fit):
 
     @cached_property
     def over_scales(self) -> Self | None:
-        """The same model averaged over its scales, for a classical fit that leaves them in doubt."""
+        """The same model averaged over its scales, where a classical fit leaves those in doubt."""
         response = self.responses[0]
         estimate, averaged = response.posterior, for_new_rows(response.posterior)
         if averaged is estimate:

@@ -21,14 +21,13 @@ from linbayes.core.methods.class_prior import (
     outside_commonest,
     shrinks,
 )
-from linbayes.core.methods.laplace import few_groups_sentences, flat_prior, with_errors
+from linbayes.core.methods.laplace import estimated_scale_sentences, flat_prior, with_errors
 from linbayes.core.methods.latent import (
     WAYS,
     as_kind,
     prior_for_rows,
 )
 from linbayes.core.methods.method import (
-    BY_LAPLACE,
     ClassMethod,
     refuse_update,
     require_two_classes,
@@ -109,8 +108,7 @@ class OrdinalLikelihood(ClassMethod[OrdinalFit]):
             f"The order is {' < '.join(map(quoted, layout.outcomes))}.",
             "Each odds ratio is the factor on the odds of a higher class for one unit, at any cut "
             "point.",
-            *(scale_sentences(layout, BY_LAPLACE) if fit.classical else ()),
-            *few_groups_sentences(fit),
+            *(estimated_scale_sentences(fit, layout) if fit.classical else ()),
         ]
 
     def _model(self, source: Source, asked: ClassPrior, method: str, *, flat: bool) -> StackedModel:
@@ -127,7 +125,8 @@ class OrdinalLikelihood(ClassMethod[OrdinalFit]):
 
     def _fitted(self, source: Source) -> tuple[ScaledFit, StackedModel]:
         model = self._model(source, None, "laplace", flat=True)
-        return with_errors(model.estimated(self.name, model.maximum()), self.errors), model
+        fit = model.estimated(self.name, model.maximum(errors=self.errors))
+        return with_errors(fit, self.errors), model
 
     def fit(self, source: Source, previous: OrdinalFit | None = None) -> OrdinalFit:
         if previous is not None:

@@ -20,11 +20,9 @@ from linbayes.core.latent.gaussian_scales import require_replicates
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine
 from linbayes.core.linalg.factor import damped_cholesky, invert
 from linbayes.core.methods.family_method import FamilyMethod
-from linbayes.core.methods.laplace import few_groups_sentences, with_errors
+from linbayes.core.methods.laplace import estimated_scale_sentences, with_errors
 from linbayes.core.methods.method import (
-    BY_LAPLACE,
     count_events,
-    scale_sentences,
 )
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.solvers.likelihood import Likelihood, needed_shift
@@ -66,7 +64,7 @@ class MaximumLikelihood(FamilyMethod):
         return True
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
-        scales = [*scale_sentences(layout, BY_LAPLACE), *few_groups_sentences(fit)]
+        scales = estimated_scale_sentences(fit, layout)
         return [*super().describe(fit, layout), *scales]
 
     def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
@@ -196,7 +194,7 @@ class JointRestricted(JointLikelihood):
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
         how = "maximise the restricted likelihood, by Laplace's approximation"
-        scales = [*scale_sentences(layout, how), *few_groups_sentences(fit)]
+        scales = estimated_scale_sentences(fit, layout, how)
         return [*FamilyMethod.describe(self, fit, layout), *scales]
 
 

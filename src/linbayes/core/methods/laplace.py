@@ -1,6 +1,6 @@
 """Maximum likelihood in all of a model's parameters at once, with their observed information.
 
-Groups and smooths are integrated out by Laplace's approximation.
+Groups and smooths are integrated out by Laplace's approximation, and thin levels by quadrature.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from linbayes.core.latent.integral import by_smooth, reported_scales, scale_noti
 from linbayes.core.latent.profile import SPACING, Profile
 from linbayes.core.latent.scale_intervals import confidence_scales, likelihood_sample
 from linbayes.core.latent.sites import Solution
+from linbayes.core.latent.thin_profile import by_quadrature
 from linbayes.core.latent.variance_errors import with_variance_errors
 from linbayes.core.linalg.arrays import Indices, Mask, Matrix, row_squares
 from linbayes.core.methods.latent import (
@@ -33,6 +34,7 @@ from linbayes.core.methods.latent import (
     response_size,
     summarise_columns,
 )
+from linbayes.core.methods.method import BY_LAPLACE, scale_sentences
 from linbayes.core.methods.scale_errors import with_scale_errors
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.factored import Estimated, Maximised
@@ -41,7 +43,7 @@ from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.learned import DensePrior, PredictorPrior
 from linbayes.core.solvers.problem import Problem
 from linbayes.core.summaries.blocks import Source
-from linbayes.core.summaries.layout import labelled
+from linbayes.core.summaries.layout import Layout, labelled
 from linbayes.errors import InputError, SeparationError, counted, listing
 
 _ZERO = 2e-3  # of the least scale that the rows could show
@@ -49,6 +51,8 @@ _MANY_GROUPS = 200  # degrees of freedom, past which allowing for them widens an
 _ROUGH_GAIN = 1e-8  # which is enough for the quantiles of the scales
 _OFF_ZERO = 0.3  # the least θ to start from, since an sd of 0 is always a stationary point
 UNBOUNDED = 300.0  # a standard error, for one sd of a column and in the unit of η
+
+_BY_QUADRATURE = "maximum likelihood by quadrature"
 
 F = TypeVar("F")
 
@@ -108,9 +112,12 @@ def require_finite(name: str, design: Problem, root: Matrix, unit: float, label:
 class Maximum:
     problem: Profile
     mode: Mode
+    # After quadrature: Laplace's maximum, whose value compares with those of other formulas.
+    laplace: Maximum | None = None
 
     @staticmethod
-    def of(model: LatentModel, integrated: int = 0, **changed: Any) -> Maximum:
+    def of(model: LatentModel, integrated: int = 0, *, errors: str = "", **changed: Any) -> Maximum:
+        """Find the maximum, which for "classical" errors is always that of Laplace's method."""
         parts = {part.name: getattr(model.problem, part.name) for part in fields(model.problem)}
         first, n = model.problem.prior.predictors[0], model.problem.n
         parts |= {"criterion": MaximumLikelihood(n, unit=first.unit, integrated=integrated)}
@@ -121,7 +128,11 @@ class Maximum:
                 f"{counted(problem.prior.n_flat, 'coefficient')} and {spread.name}. Use a Bayesian "
                 "model."
             )
-        return Maximum(*problem.maximum())
+        laplace = Maximum(*problem.maximum())
+        if errors == "classical":
+            return laplace
+        problem, mode = by_quadrature(laplace.problem, laplace.mode)
+        return laplace if problem is laplace.problem else Maximum(problem, mode, laplace)
 
     def fit(self, name: str, designs: Mapping[int, tuple[str, Problem]]) -> ScaledFit:
         """`designs` has each formula's label and plain columns, by the place of its intercept."""
@@ -145,8 +156,7 @@ class Maximum:
         design = designs[0][1]
         if not _has_unbounded_rest(design, root, first.unit):
             posterior = with_scale_errors(posterior, problem, mode, _n_flat(design))
-        flat = problem.criterion.flat_volume(problem.prior, found.factor)
-        value = float((found.log_mass + problem.constant(at) + flat)[0])
+        value = self._log_likelihood(found)
         stats = {spread.name: float(spread.value(posterior.dispersions[0]))} if spread else {}
         stats |= likelihood_statistics(value, problem.prior.n_flat + len(mode.point), problem.n)
         centred = first.dense.mean + posterior.mean.border[0, : len(first.dense.mean)]
@@ -156,7 +166,7 @@ class Maximum:
             (ResponseFit(centred, first.layout.raw(centred, first.shift), stats, posterior),),
             None,
             cast(Regression, problem.family),
-            method="maximum likelihood",
+            method=_BY_QUADRATURE if self.laplace else "maximum likelihood",
             dispersion_root=np.pad(2 * axes[0], (root.shape[1] - len(axes), 0)) if spread else None,
             scales=self._scales(found, for_errors),
             null_space=designs[0][1].null_space,
@@ -165,6 +175,14 @@ class Maximum:
             notices=tuple(dict.fromkeys(notices)),
             classical=True,
         )
+
+    def _log_likelihood(self, solution: Solution) -> float:
+        problem, at = self.problem, self.mode.point[None]
+        if self.laplace is not None:
+            problem, at = self.laplace.problem, self.laplace.mode.point[None]
+            solution = problem.solve(at, np.zeros(1))
+        flat = problem.criterion.flat_volume(problem.prior, solution.factor)
+        return float((solution.log_mass + problem.constant(at) + flat)[0])
 
     @property
     def _has_few_groups(self) -> bool:
@@ -236,11 +254,16 @@ def with_errors(fit: F, errors: str) -> F:
     return replace(fit, responses=(response,))
 
 
-def few_groups_sentences(fit: Any) -> list[str]:
-    """Return what a summary says of errors that allow for the number of groups."""
-    if not (isinstance(fit, ScaledFit) and getattr(fit.posterior, "restricted", None)):
-        return []
-    return ["Errors are at the scales' restricted estimates, and tests take Satterthwaite's t."]
+def estimated_scale_sentences(fit: Any, layout: Layout, how: str = BY_LAPLACE) -> list[str]:
+    """Return what a summary says of how the scales were estimated, and of the errors."""
+    if getattr(fit, "method", "") == _BY_QUADRATURE:
+        how = "maximise the likelihood, by adaptive quadrature, since the levels have little data"
+    sentences = scale_sentences(layout, how)
+    if isinstance(fit, ScaledFit) and getattr(fit.posterior, "restricted", None):
+        sentences.append(
+            "Errors are at the scales' restricted estimates, and tests take Satterthwaite's t."
+        )
+    return sentences
 
 
 def _unknown(design: Problem) -> Indices:

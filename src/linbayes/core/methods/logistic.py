@@ -19,12 +19,10 @@ from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, column_norms, is_sparse
 from linbayes.core.linalg.factor import invert, singular_decomposition
 from linbayes.core.methods.classes import classes_fit, classes_model, needs_stacking
-from linbayes.core.methods.laplace import few_groups_sentences, with_errors
+from linbayes.core.methods.laplace import estimated_scale_sentences, with_errors
 from linbayes.core.methods.method import (
-    BY_LAPLACE,
     ClassMethod,
     require_two_classes,
-    scale_sentences,
 )
 from linbayes.core.methods.penalty import (
     choice_sentences,
@@ -124,7 +122,7 @@ class Logistic(ClassMethod[LogisticFit]):
 
     def describe(self, fit: Any, layout: Layout) -> list[str]:
         if isinstance(fit, ScaledFit):
-            scales = [*scale_sentences(layout, BY_LAPLACE), *few_groups_sentences(fit)]
+            scales = estimated_scale_sentences(fit, layout)
             return [odds_sentence(layout), *scales]
         name = {0.0: "L2", 1.0: "L1"}.get(
             self.l1_ratio, f"elastic net, l1_ratio = {self.l1_ratio:g}"
@@ -165,7 +163,8 @@ class Logistic(ClassMethod[LogisticFit]):
         if needs_stacking(source.layout):
             self.require_own_errors()
             model = classes_model(source, None, "laplace", flat=True)
-            fit = with_errors(model.estimated(self.name, model.maximum()), self.errors)
+            maximum = model.maximum(errors=self.errors)
+            fit = with_errors(model.estimated(self.name, maximum), self.errors)
             return classes_fit(fit, model.stacking, tally.weights, "quadrature")
         if not self.standardized:
             return self._fit_columns(source, tally, fold_of)

@@ -1,0 +1,90 @@
+"""Maximum likelihood for levels of a few binary or count rows, by adaptive quadrature.
+
+Laplace's approximation makes the sd of such levels too small, and the slopes with it. Its maximum
+is lme4's estimate, so that stays unless quadrature would move it by much of a standard error.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+
+import numpy as np
+
+from linbayes.core.integration.lattice import Proposal
+from linbayes.core.integration.mode import Mode
+from linbayes.core.latent import ep
+from linbayes.core.latent.family_scales import conditionals_of
+from linbayes.core.latent.level_quadrature import Rule, integrate_levels
+from linbayes.core.latent.problem import CELLS
+from linbayes.core.latent.profile import Profile
+from linbayes.core.latent.sites import Solution
+from linbayes.core.latent.thin_levels import _innermost_variances, _Levels
+from linbayes.core.linalg.arrays import Matrix, Vector, runs
+from linbayes.errors import InputError
+
+# Biases, in standard errors: the estimate that calls for a closer look, and the most that may stay.
+_SUSPECT, _TOLERATED = 0.2, 0.75
+_MOST_EFFECTS = 2  # of a level, for which a product of Hermite rules is small
+_MOST_ROUNDS = 40
+_STEP = 0.25  # of differences, in standard errors
+
+
+@dataclass(frozen=True, kw_only=True)
+class ThinProfile(Profile):
+    """The likelihood of the scales, with the innermost levels integrated by quadrature."""
+
+    rule: Rule
+
+    def batches(self, points: Matrix) -> Iterator[Matrix]:
+        sums = len(self.rule.weights) * self.structure.nest_shape[1]
+        for batch in super().batches(points):
+            yield from runs(batch, CELLS // sums)
+
+    def solve(
+        self,
+        points: Matrix,
+        rest: Vector,
+        tolerance: float = 0.0,
+        ep_tolerance: float = ep.TOLERANCE,
+    ) -> Solution:
+        family = self.family.at(self.dispersions(points)[:, None])
+        solution, settled = self.first_guess(points), math.sqrt(self.gain * (1 + self.n / 100))
+        for _ in range(_MOST_ROUNDS):
+            before = solution.log_mass
+            solution = integrate_levels(
+                self.rows, family, self.rule, solution, rest, averages=False
+            )
+            if not (np.abs(solution.log_mass - before) > settled)[solution.converged].any():
+                break
+        return solution
+
+
+def by_quadrature(problem: Profile, mode: Mode) -> tuple[Profile, Mode]:
+    """Return the maximum by quadrature, or this one of Laplace's if it is close enough."""
+    nest = problem.structure.nest
+    if not nest or not problem.family.response.whole or problem.layout.groups[nest[0]].timeline:
+        return problem, mode
+    grouping = problem.layout.groups[nest[0]]
+    node = conditionals_of(problem.solve(mode.point[None], np.zeros(1)))
+    levels = _Levels.of(problem, node, nest[0], _innermost_variances(node))
+    if len(grouping.terms) > _MOST_EFFECTS and levels.misleads("corrected"):
+        raise InputError(
+            f"Each level of {grouping.name} has {len(grouping.terms)} effects and too few rows "
+            "for them, so Laplace's approximation would make their sds and the slopes too small. "
+            'Use the Bayesian model, or fewer varying slopes. errors="classical" gives that '
+            "approximation all the same."
+        )
+    if len(grouping.terms) > _MOST_EFFECTS or not levels.bias("corrected") > _SUSPECT:
+        return problem, mode
+    rule = Rule.of(len(grouping.terms), 1.3 * math.sqrt(np.quantile(levels.variances, 0.9)))
+    parts = {part.name: getattr(problem, part.name) for part in fields(problem)}
+    thin = ThinProfile(**parts, rule=rule)
+    # Along axes of one standard error each, the gradient is Newton's step.
+    moves = _STEP * Proposal.around(mode, problem.is_sd).axes.T
+    rough = replace(thin, gain=1e-6)
+    up, down = np.split(rough.log_density(mode.point + np.vstack([moves, -moves])), 2)
+    if np.linalg.norm(up - down) / (2 * _STEP) > _TOLERATED:
+        return thin.maximum(mode.point)
+    return problem, mode
