@@ -1,7 +1,7 @@
-"""Maximum likelihood for levels of a few binary or count rows, by adaptive quadrature.
+"""Maximum likelihood where each level, or each point of a path, has a few binary or count rows.
 
 Laplace's approximation makes the sd of such levels too small, and the slopes with it. Its maximum
-is lme4's estimate, so that stays unless quadrature would move it by much of a standard error.
+is lme4's estimate, so that stays unless a better integral moves it by much of a standard error.
 """
 
 from __future__ import annotations
@@ -9,18 +9,20 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import numpy as np
 
+from linbayes.core.families.family import Tiltable
 from linbayes.core.integration.lattice import Proposal
 from linbayes.core.integration.mode import Mode
 from linbayes.core.latent import ep
-from linbayes.core.latent.family_scales import conditionals_of
+from linbayes.core.latent.family_scales import FamilyScales, conditionals_of
 from linbayes.core.latent.level_quadrature import Rule, integrate_levels
 from linbayes.core.latent.problem import CELLS
 from linbayes.core.latent.profile import Profile
 from linbayes.core.latent.sites import Solution
-from linbayes.core.latent.thin_levels import _innermost_variances, _Levels
+from linbayes.core.latent.thin_levels import QUADRATURE, _innermost_variances, _Levels
 from linbayes.core.linalg.arrays import Matrix, Vector, runs
 from linbayes.errors import InputError
 
@@ -28,6 +30,7 @@ from linbayes.errors import InputError
 _SUSPECT, _TOLERATED = 0.2, 0.75
 _MOST_EFFECTS = 2  # of a level, for which a product of Hermite rules is small
 _MOST_ROUNDS = 40
+_FEWEST_POINTS = 100  # of a path, below which its scales' errors dwarf the bias
 _STEP = 0.25  # of differences, in standard errors
 
 
@@ -61,14 +64,54 @@ class ThinProfile(Profile):
         return solution
 
 
-def by_quadrature(problem: Profile, mode: Mode) -> tuple[Profile, Mode]:
-    """Return the maximum by quadrature, or this one of Laplace's if it is close enough."""
+@dataclass(frozen=True, kw_only=True)
+class PathProfile(Profile):
+    """The likelihood of the scales by expectation propagation, as a path's points are linked."""
+
+    def solve(
+        self,
+        points: Matrix,
+        rest: Vector,
+        tolerance: float = 0.0,
+        ep_tolerance: float = ep.TOLERANCE,
+    ) -> Solution:
+        tight = min(ep.TOLERANCE, self.gain**0.25)
+        return FamilyScales.solve(self, points, rest, ep_tolerance=tight)
+
+
+def closer_maximum(problem: Profile, mode: Mode) -> tuple[Profile, Mode]:
+    """Return the maximum of a better integral, or this one of Laplace's if it is close enough."""
     nest = problem.structure.nest
-    if not nest or not problem.family.response.whole or problem.layout.groups[nest[0]].timeline:
+    if not nest or not problem.family.response.whole:
         return problem, mode
-    grouping = problem.layout.groups[nest[0]]
+    along_path = problem.layout.groups[nest[0]].timeline is not None
+    closer = _by_propagation(problem) if along_path else _by_quadrature(problem, mode)
+    if closer is None:
+        return problem, mode
+    # Along axes of one standard error each, the gradient is Newton's step.
+    moves = _STEP * Proposal.around(mode, problem.is_sd).axes.T
+    rough = replace(closer, gain=1e-6)
+    up, down = np.split(rough.log_density(mode.point + np.vstack([moves, -moves])), 2)
+    if np.linalg.norm(up - down) / (2 * _STEP) > _TOLERATED:
+        return closer.maximum(mode.point)
+    return problem, mode
+
+
+def _parts(problem: Profile) -> dict[str, Any]:
+    return {part.name: getattr(problem, part.name) for part in fields(problem)}
+
+
+def _by_propagation(problem: Profile) -> Profile | None:
+    if not isinstance(problem.family, Tiltable) or problem.structure.nest_shape[1] < _FEWEST_POINTS:
+        return None
+    return PathProfile(**_parts(problem) | {"method": "ep"})
+
+
+def _by_quadrature(problem: Profile, mode: Mode) -> Profile | None:
+    innermost = problem.structure.nest[0]
+    grouping = problem.layout.groups[innermost]
     node = conditionals_of(problem.solve(mode.point[None], np.zeros(1)))
-    levels = _Levels.of(problem, node, nest[0], _innermost_variances(node))
+    levels = _Levels.of(problem, node, innermost, _innermost_variances(node))
     if len(grouping.terms) > _MOST_EFFECTS and levels.misleads("corrected"):
         raise InputError(
             f"Each level of {grouping.name} has {len(grouping.terms)} effects and too few rows "
@@ -77,14 +120,6 @@ def by_quadrature(problem: Profile, mode: Mode) -> tuple[Profile, Mode]:
             "approximation all the same."
         )
     if len(grouping.terms) > _MOST_EFFECTS or not levels.bias("corrected") > _SUSPECT:
-        return problem, mode
+        return None
     rule = Rule.of(len(grouping.terms), 1.3 * math.sqrt(np.quantile(levels.variances, 0.9)))
-    parts = {part.name: getattr(problem, part.name) for part in fields(problem)}
-    thin = ThinProfile(**parts, rule=rule)
-    # Along axes of one standard error each, the gradient is Newton's step.
-    moves = _STEP * Proposal.around(mode, problem.is_sd).axes.T
-    rough = replace(thin, gain=1e-6)
-    up, down = np.split(rough.log_density(mode.point + np.vstack([moves, -moves])), 2)
-    if np.linalg.norm(up - down) / (2 * _STEP) > _TOLERATED:
-        return thin.maximum(mode.point)
-    return problem, mode
+    return ThinProfile(**_parts(problem) | {"method": QUADRATURE}, rule=rule)

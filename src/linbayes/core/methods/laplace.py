@@ -1,6 +1,6 @@
 """Maximum likelihood in all of a model's parameters at once, with their observed information.
 
-Groups and smooths are integrated out by Laplace's approximation, and thin levels by quadrature.
+Groups and smooths are integrated out by Laplace's approximation, or more closely if it is biased.
 """
 
 from __future__ import annotations
@@ -24,7 +24,8 @@ from linbayes.core.latent.integral import by_smooth, reported_scales, scale_noti
 from linbayes.core.latent.profile import SPACING, Profile
 from linbayes.core.latent.scale_intervals import confidence_scales, likelihood_sample
 from linbayes.core.latent.sites import Solution
-from linbayes.core.latent.thin_profile import by_quadrature
+from linbayes.core.latent.thin_levels import QUADRATURE
+from linbayes.core.latent.thin_profile import closer_maximum
 from linbayes.core.latent.variance_errors import with_variance_errors
 from linbayes.core.linalg.arrays import Indices, Mask, Matrix, row_squares
 from linbayes.core.methods.latent import (
@@ -52,7 +53,8 @@ _ROUGH_GAIN = 1e-8  # which is enough for the quantiles of the scales
 _OFF_ZERO = 0.3  # the least θ to start from, since an sd of 0 is always a stationary point
 UNBOUNDED = 300.0  # a standard error, for one sd of a column and in the unit of η
 
-_BY_QUADRATURE = "maximum likelihood by quadrature"
+_CLOSER = {QUADRATURE: "adaptive quadrature", "ep": "expectation propagation"}
+_BY = "maximum likelihood by "
 
 F = TypeVar("F")
 
@@ -112,7 +114,7 @@ def require_finite(name: str, design: Problem, root: Matrix, unit: float, label:
 class Maximum:
     problem: Profile
     mode: Mode
-    # After quadrature: Laplace's maximum, whose value compares with those of other formulas.
+    # After a closer integral: Laplace's maximum, whose value compares with those of other formulas.
     laplace: Maximum | None = None
 
     @staticmethod
@@ -131,7 +133,7 @@ class Maximum:
         laplace = Maximum(*problem.maximum())
         if errors == "classical":
             return laplace
-        problem, mode = by_quadrature(laplace.problem, laplace.mode)
+        problem, mode = closer_maximum(laplace.problem, laplace.mode)
         return laplace if problem is laplace.problem else Maximum(problem, mode, laplace)
 
     def fit(self, name: str, designs: Mapping[int, tuple[str, Problem]]) -> ScaledFit:
@@ -166,7 +168,7 @@ class Maximum:
             (ResponseFit(centred, first.layout.raw(centred, first.shift), stats, posterior),),
             None,
             cast(Regression, problem.family),
-            method=_BY_QUADRATURE if self.laplace else "maximum likelihood",
+            method=_BY + _CLOSER[problem.method] if self.laplace else "maximum likelihood",
             dispersion_root=np.pad(2 * axes[0], (root.shape[1] - len(axes), 0)) if spread else None,
             scales=self._scales(found, for_errors),
             null_space=designs[0][1].null_space,
@@ -256,8 +258,8 @@ def with_errors(fit: F, errors: str) -> F:
 
 def estimated_scale_sentences(fit: Any, layout: Layout, how: str = BY_LAPLACE) -> list[str]:
     """Return what a summary says of how the scales were estimated, and of the errors."""
-    if getattr(fit, "method", "") == _BY_QUADRATURE:
-        how = "maximise the likelihood, by adaptive quadrature, since the levels have little data"
+    if (method := getattr(fit, "method", "")).startswith(_BY):
+        how = f"maximise the likelihood, by {method.removeprefix(_BY)}, as their rows say little"
     sentences = scale_sentences(layout, how)
     if isinstance(fit, ScaledFit) and getattr(fit.posterior, "restricted", None):
         sentences.append(

@@ -267,7 +267,7 @@ class LatentModel:
         found = self.integrated()
         if self.problem.method == "ep" and not found.converged:
             fit = LatentModel(replace(self.problem, method="corrected")).fit()
-            return replace(fit, notices=(*dict.fromkeys([*found.notices, *fit.notices]), EP_FAILED))
+            return replace(fit, notices=(*fit.notices, EP_FAILED))
         if self._is_skewed:
             skewed = with_skew(self.problem.rows, self.problem.family, found.posterior)
             found = replace(found, posterior=skewed)
