@@ -1,4 +1,4 @@
-"""Classical fits where Laplace's approximation, or errors at the estimated scales, would mislead."""
+"""Classical fits that Laplace's method, or errors at the estimated scales, would mislead."""
 
 import numpy as np
 import pytest
@@ -7,6 +7,7 @@ from scipy.special import expit, logsumexp
 from scipy.stats import chi2
 
 import linbayes as lb
+from linbayes.model.checking.nested import _tail
 from tests.support import close
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
@@ -101,24 +102,22 @@ def test_a_forecast_allows_for_the_scales_as_a_bayesian_one_does(model, options,
 
 
 def test_a_test_of_no_spread_between_groups_has_its_size():
-    rng, g = np.random.default_rng(0), np.repeat(np.arange(30), 4)
-    p_values = np.array(
-        [
-            lb.compare(["y ~ 1", "y ~ (1 | g)"], {"y": rng.normal(size=120), "g": g}, "reml")[
-                "p_value"
-            ][1]
-            for _ in range(120)
-        ]
-    )
-    assert 0.21 < (p_values < 0.3).mean() < 0.39
+    rng, g, p_values = np.random.default_rng(0), np.repeat(np.arange(60), 4), []
+    for _ in range(150):
+        rows = {"y": rng.normal(size=240), "g": g}
+        narrow, wide = (lb.fit(f, rows, "tobit").stats for f in ("y ~ 1", "y ~ (1 | g)"))
+        p_values.append(_tail(2 * (wide["log_likelihood"] - narrow["log_likelihood"]), 1, 1))
+    assert 0.22 < np.mean(np.array(p_values) < 0.3) < 0.38
 
 
-def test_overdispersion_takes_half_the_tail_and_a_slope_all_of_it():
+def test_a_variance_takes_half_the_tail_and_a_slope_all_of_it():
     rng = np.random.default_rng(0)
     rows = {"y": rng.poisson(3 * rng.gamma(8, 1 / 8, 200)), "x": rng.normal(size=200)}
+    rows["g"] = np.argsort(np.argsort(rows["y"] + 30 * rng.random(200))) // 20
     for formulas, models, share in [
         ("y ~ x", ["poisson", "negbin"], 0.5),
         (["y ~ 1", "y ~ x"], "negbin", 1.0),
+        (["y ~ 1", "y ~ (1 | g)"], "poisson", 0.5),
     ]:
         table = lb.compare(formulas, rows, models)
         statistic = table["aic"][0] - table["aic"][1] + 2
