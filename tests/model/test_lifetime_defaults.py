@@ -77,6 +77,8 @@ def test_few_events_give_the_median_of_the_mean_life(model, count):
     assert abs((draws < row["mean"]).mean() - 0.5) < 0.03
     average = fit.means("x", new, at=[0.0])["estimate"][0]
     assert abs((draws < average).mean() - 0.5) < 0.03
+    total = fit.predict(new, total=True).row(0, named=True)
+    assert total["std"] is None and abs((draws < total["mean"]).mean() - 0.5) < 0.03
     assert "posterior median" in str(fit.summary())
 
 

@@ -86,7 +86,7 @@ class MedianOfMean(_Like):
         return np.mean(self.law.mean_interval(_NARROW), axis=0)
 
     def std(self) -> Any:
-        return np.full(len(self.eta), np.nan)
+        return np.full(len(self.law.mean), np.nan)
 
     def typical(self, since: Vector) -> Any:
         return np.mean(self.law.typical_interval(since, _NARROW), axis=0), self.std()

@@ -14,6 +14,7 @@ from linbayes.core.common.labels import sorted_labels
 from linbayes.core.common.notices import Notice, announce
 from linbayes.core.decision.loss import cost_columns
 from linbayes.core.families.family import Law
+from linbayes.core.families.lifetime_laws import MedianOfMean
 from linbayes.core.fits.fit import linear, of_numbers
 from linbayes.core.inference.sums import laws_of_sums
 from linbayes.core.linalg.arrays import Array, Indices
@@ -181,7 +182,8 @@ def _figures(answer: Prediction, rows: Chunk, firsts: Chunk, edges: Indices) -> 
         parts, start = [], 0
         for law in laws_of_sums(predictor.expecting(new), block, edges, own, request.shift, shares):
             span = slice(start, start + len(law.mean))
-            parts.append(answer.figures(cast(Law, law), None if costs is None else costs[:, span]))
+            reported = cast(Law, MedianOfMean(law) if predictor.median_of_mean else law)
+            parts.append(answer.figures(reported, None if costs is None else costs[:, span]))
             start = span.stop
         found.append(np.vstack(parts))
     return np.stack(found, axis=1)
