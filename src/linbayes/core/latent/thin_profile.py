@@ -97,14 +97,14 @@ def closer_maximum(problem: Profile, mode: Mode) -> tuple[Profile, Mode]:
     return problem, mode
 
 
-def _parts(problem: Profile) -> dict[str, Any]:
-    return {part.name: getattr(problem, part.name) for part in fields(problem)}
+def _parts(problem: Profile, method: str) -> dict[str, Any]:
+    return {part.name: getattr(problem, part.name) for part in fields(problem)} | {"method": method}
 
 
 def _by_propagation(problem: Profile) -> Profile | None:
     if not isinstance(problem.family, Tiltable) or problem.structure.nest_shape[1] < _FEWEST_POINTS:
         return None
-    return PathProfile(**_parts(problem) | {"method": "ep"})
+    return PathProfile(**_parts(problem, "ep"))
 
 
 def _by_quadrature(problem: Profile, mode: Mode) -> Profile | None:
@@ -122,4 +122,4 @@ def _by_quadrature(problem: Profile, mode: Mode) -> Profile | None:
     if len(grouping.terms) > _MOST_EFFECTS or not levels.bias("corrected") > _SUSPECT:
         return None
     rule = Rule.of(len(grouping.terms), 1.3 * math.sqrt(np.quantile(levels.variances, 0.9)))
-    return ThinProfile(**_parts(problem) | {"method": QUADRATURE}, rule=rule)
+    return ThinProfile(**_parts(problem, QUADRATURE), rule=rule)
