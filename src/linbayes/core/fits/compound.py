@@ -22,6 +22,7 @@ from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.several import RowGaussians
 from linbayes.core.integration.widening import widening
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp
+from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import Block, map_rows
 from linbayes.core.summaries.layout import Layout, labelled
 
@@ -97,7 +98,14 @@ class CompoundFit(StackedFit):
         widened = np.exp(TAILS * np.minimum(variance, MOST_VARIANCE))
         return heteroscedastic_law(eta, spread, dispersions, variance, widened, covariance)
 
-    def laws(self, rows: Block, *, pooled: bool = False) -> list[Law]:
+    @property
+    def _has_own_errors(self) -> bool:
+        return True
+
+    def predictors(self) -> list[Predictor]:
+        return [replace(self._stacked, median_of_mean=self.median_of_mean)]
+
+    def _laws(self, rows: Block, pooled: bool) -> list[Law]:
         if isinstance(self.family, Gaussian):
             return [self._gaussian_law(rows)]
         whole, new = self._gaussians(rows)
