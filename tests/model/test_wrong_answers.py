@@ -38,7 +38,7 @@ def test_prediction_uses_the_rows_precisions():
         ((1, 2.5), {}, "bayes-linear"),
         ((1.0, 3.0), {}, "bayes-logistic"),
         ((0, 1), {"sigma": 1}, "bayes-linear"),
-        ((0, 1), {"prior": "shrink"}, "bayes-linear"),
+        ((0, 1), {"prior": "shrink"}, "bayes-logistic"),
         ((0, 1), {"prior": lb.Prior({"a": (0, 1)})}, "bayes-logistic"),
         ((1.2, 3.4), {"event": 1.2}, "bayes-logistic"),
         ((1.2, 3.4), {"method": "ep"}, "bayes-logistic"),

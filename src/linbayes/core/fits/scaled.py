@@ -298,6 +298,8 @@ class EventFit(ScaledFit):
         return found if priors is None else reweight(found, priors, self.class_weights)
 
     def proba_interval(self, rows: Block, level: float, priors: Vector | None = None) -> Array:
+        if self.over_scales is not None:
+            return self.over_scales.proba_interval(rows, level, priors)
         shift = np.diff(prior_shifts(priors, self.class_weights))
 
         def of_piece(piece: Block) -> Array:

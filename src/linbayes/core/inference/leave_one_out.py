@@ -13,6 +13,7 @@ import numpy as np
 from linbayes.core.decision.loss import log_of
 from linbayes.core.families.family import Law, Regression
 from linbayes.core.families.gaussian import Gaussian
+from linbayes.core.families.lifetime_laws import InPeriods
 from linbayes.core.fits.compound import CompoundFit
 from linbayes.core.fits.hazards import CoxFit, PiecewiseFit
 from linbayes.core.fits.logistic import LogisticFit, averaged_log_proba
@@ -79,6 +80,11 @@ def fixed_parameters(fit: Any) -> float:
 
 def left_out(fit: Any, rows: Block) -> LeftOut:
     """The rows must be among those that it was fitted on, and its errors the model's own."""
+    if isinstance(fit, RegressionFit) and fit.periods is not None and rows.bounds is not None:
+        spanned = left_out(replace(fit, periods=None), fit.as_fitted(rows))
+        logs = spanned.log_density - fit.periods.within_periods(rows.bounds)[1][:, None]
+        laws = [InPeriods(law, fit.periods) for law in spanned.forecast]
+        return replace(spanned, forecast=laws, log_density=logs)
     each = [_of_response(fit, p, one_response(rows, at)) for at, p in enumerate(fit.predictors())]
     forecast = each[0].forecast if rows.y.ndim == 1 else [own.forecast for own in each]
     logs = np.column_stack([own.log_density for own in each])

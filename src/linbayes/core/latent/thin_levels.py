@@ -102,19 +102,23 @@ class ThinScales(FamilyScales):
 
 
 @dataclass(frozen=True)
-class _Levels:
+class InnermostLevels:
     """How much the rows say about each level of one grouping."""
 
     variances: Vector  # that its effects leave in a linear predictor
     shares: Vector  # of its effects' precision that the rows gave, summed over those effects
 
     @staticmethod
-    def of(problem: FamilyScales, node: Conditionals, at: int, variances: Matrix) -> _Levels:
+    def of(
+        problem: FamilyScales, node: Conditionals, at: int, variances: Matrix
+    ) -> InnermostLevels:
         """Summarise the posterior variances of a grouping's effects, by term and level."""
         group, prior = problem.prior.predictors[0].groups[at], row_squares(node.group_roots[at][0])
         n_predictors = max(len(set(group.grouping.labels)), 1)
         shares = np.maximum(prior[:, None] - variances, 0.0) / or_one(prior[:, None])
-        return _Levels((group.mean**2 + group.sd**2) @ variances / n_predictors, shares.sum(axis=0))
+        return InnermostLevels(
+            (group.mean**2 + group.sd**2) @ variances / n_predictors, shares.sum(axis=0)
+        )
 
     @property
     def precision(self) -> float:
@@ -134,7 +138,7 @@ class _Levels:
         return self.bias(method) > max(_MISLEADING, _MISLEADING_SHARE * self.precision)
 
 
-def _innermost_variances(node: Conditionals) -> Matrix:
+def innermost_variances(node: Conditionals) -> Matrix:
     """Return the variances given all other coefficients, which need no factor of the border."""
     assert isinstance(node.information, CrossProducts)
     assert node.information.nest is not None
@@ -165,7 +169,7 @@ def _refuse_other_thin_groupings(problem: FamilyScales, node: Conditionals) -> N
         else:
             variances = row_squares(gaussians.root[0, structure.places[at]])
         by_term = variances.reshape(-1, groups[at].n_levels)
-        if _Levels.of(problem, node, at, by_term).misleads(problem.method):
+        if InnermostLevels.of(problem, node, at, by_term).misleads(problem.method):
             name, inner = groups[at].name, groups[structure.nest[0]].name
             raise InputError(
                 f"The levels of {name} differ widely and have too few rows each. Beside {inner}, "
@@ -238,7 +242,7 @@ def _rule_for(problem: FamilyScales, node: Conditionals) -> Rule | None:
     at, method = problem.structure.nest[0], problem.method
     if not _learns_levels(grouping := problem.layout.groups[at]):
         return None
-    levels = _Levels.of(problem, node, at, _innermost_variances(node))
+    levels = InnermostLevels.of(problem, node, at, innermost_variances(node))
     n_effects = len(grouping.terms)
     if n_effects > _MOST_EFFECTS and levels.misleads(method):
         raise InputError(

@@ -22,7 +22,7 @@ from linbayes.core.latent.level_quadrature import Rule, integrate_levels
 from linbayes.core.latent.problem import CELLS
 from linbayes.core.latent.profile import Profile
 from linbayes.core.latent.sites import Solution
-from linbayes.core.latent.thin_levels import QUADRATURE, _innermost_variances, _Levels
+from linbayes.core.latent.thin_levels import QUADRATURE, InnermostLevels, innermost_variances
 from linbayes.core.linalg.arrays import Matrix, Vector, runs
 from linbayes.errors import InputError
 
@@ -111,7 +111,7 @@ def _by_quadrature(problem: Profile, mode: Mode) -> Profile | None:
     innermost = problem.structure.nest[0]
     grouping = problem.layout.groups[innermost]
     node = conditionals_of(problem.solve(mode.point[None], np.zeros(1)))
-    levels = _Levels.of(problem, node, innermost, _innermost_variances(node))
+    levels = InnermostLevels.of(problem, node, innermost, innermost_variances(node))
     if len(grouping.terms) > _MOST_EFFECTS and levels.misleads("corrected"):
         raise InputError(
             f"Each level of {grouping.name} has {len(grouping.terms)} effects and too few rows "

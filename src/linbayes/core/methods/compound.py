@@ -157,16 +157,17 @@ class CompoundModel:
         fit = stacked.model.fit()
         return self._finished(_as_if_a_scale(fit, stacked) if self.free_level else fit, factor)
 
-    def estimate(self, *, restricted: bool = False) -> RegressionFit:
+    def estimate(self, *, restricted: bool = False, errors: str = "") -> RegressionFit:
         stacked, limit = self.model(None, "laplace", flat=True), self.family.limit()
         if limit is None:
             found = stacked.maximum(
-                integrated=restricted * int((stacked.parts[0].dense.precision == 0).sum())
+                integrated=restricted * int((stacked.parts[0].dense.precision == 0).sum()),
+                errors=errors,
             )
         else:
             least = math.log(_NO_DISPERSION / (1 + self._sums[3] / self._sums[0])) / 2
-            if (found := stacked.maximum(exact=least)).mode.point[0] < least + 1:
-                return self._at_limit(*limit)
+            if (found := stacked.maximum(exact=least, errors=errors)).mode.point[0] < least + 1:
+                return self._at_limit(*limit, errors)
         fit = replace(stacked.estimated(self.name, found), family=self.family)
         if restricted:  # its likelihood is then in units of its own, and compares with no other
             sigma = {"sigma": fit.responses[0].stats["sigma"]}
@@ -176,10 +177,10 @@ class CompoundModel:
             return self._finished(fit)
         return fit if self.source.layout.has_scales else without_scales(fit)
 
-    def _at_limit(self, family: Scalar, text: str) -> RegressionFit:
+    def _at_limit(self, family: Scalar, text: str, errors: str) -> RegressionFit:
         if "noise" in self.stacking.names:
             raise InputError("The counts show no overdispersion, so noise= has nothing to model.")
-        fit: Any = replace(self, family=family, likelihood=family).estimate()
+        fit: Any = replace(self, family=family, likelihood=family).estimate(errors=errors)
         (response,), posterior = fit.responses, replace(fit.posterior, dispersions=np.zeros(1))
         assert self.family.spread is not None
         stats = response.stats | {self.family.spread.name: math.inf}

@@ -81,8 +81,8 @@ class MaximumLikelihood(FamilyMethod):
             if self.family.link.linear:
                 require_replicates(layout, weight)
             counts = count_events(source)
-            fit = model.estimate(restricted=self.is_restricted).with_statistics([counts])
-            return with_errors(fit, self.errors)
+            fit = model.estimate(restricted=self.is_restricted, errors=self.errors)
+            return with_errors(fit.with_statistics([counts]), self.errors)
         source = source.map(with_flat_response)
         tally, history = Tally(np.array([n_rows], float), np.array([weight])), History()
         sample, limit = draw_sample(source, tally), self.family.limit()

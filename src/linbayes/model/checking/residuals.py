@@ -103,7 +103,7 @@ def spans_of(state: State, rows: Chunk, which: int = 0, *, held_out: bool = Fals
     def spans(piece: Block, forecast: Any) -> Matrix:
         if design.classes:
             return _of_classes(np.exp(forecast), piece)
-        return _of_numbers(forecast[which], piece, which, response)
+        return _of_numbers(forecast[which], fit.as_fitted(piece), which, response)
 
     found = []
     for piece in block.pieces(width=fit.width):

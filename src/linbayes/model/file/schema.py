@@ -231,6 +231,7 @@ _REPEATS = record(
     distinct_rows=optional(_SUMMARY),
 )
 
+_CLOCK = record("clock", Clock, steps=ARRAY, lengths=ARRAY, continuous=FLAG, unwatched=ARRAY)
 _ANY_FIT: dict[str, Shape | Key] = {
     "n_rows": COUNT,
     "total_weight": Key("weight", NUMBER),
@@ -252,6 +253,8 @@ _ANY_REGRESSION: dict[str, Shape | Key] = {
     "level_moments": Key("levels", optional(_LEVELS), False),
     "dispersion_root": Key("dispersion_root", optional(ARRAY), False),
     "repeats": Key("repeats", optional(_REPEATS), False),
+    "periods": Key("periods", optional(_CLOCK), False),
+    "median_of_mean": Key("median_of_mean", FLAG, False),
 }
 _SCALES = record(
     "scales",
@@ -332,11 +335,7 @@ _PIECEWISE = record(
     scales=_SCALES,
     breaks=ARRAY,
     last_times=ARRAY,
-    clock=Key(
-        "clock",
-        record("clock", Clock, steps=ARRAY, lengths=ARRAY, continuous=FLAG, unwatched=ARRAY),
-        False,
-    ),
+    clock=Key("clock", _CLOCK, False),
 )
 _BASELINE = record(
     "baseline",
