@@ -236,3 +236,11 @@ def test_bad_times_are_named():
     ):
         with pytest.raises(lb.InputError):
             lb.fit(formula, data)
+
+
+def test_reml_converges_on_a_smooth_wandering_series():
+    """It has no noise and a correlation of 1, so the search ends on a ridge."""
+    y = np.random.default_rng(0).normal(size=100).cumsum().cumsum()
+    model = lb.fit("y ~ ar1(t)", {"t": np.arange(100), "y": y}, "reml")
+    assert model.stats["converged"]
+    close(model.predict({"t": [100]})["mean"], y[-1:], 1e-3)

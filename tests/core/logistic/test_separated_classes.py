@@ -171,7 +171,9 @@ def test_the_default_prior_widens_for_classes_that_lie_far_apart():
 
     far, new = rows(1000, 5), rows(20_000, 5)
     default, weak = (lb.fit("C(y) ~ .", far, prior=prior) for prior in (None, "weak"))
-    assert "further apart" in " ".join(default.summary().split()) and "slope_sd" not in weak.stats
+    assert (
+        "decisively larger" in " ".join(default.summary().split()) and "slope_sd" not in weak.stats
+    )
     truth = -((new["x"].to_numpy()[:, None] - 5 * np.arange(4)) ** 2) / 2
     least = -log_softmax(truth, axis=1)[np.arange(len(new)), new["y"]].mean()
     assert default.evaluate(new)["log_loss"] < 1.25 * least < weak.evaluate(new)["log_loss"]

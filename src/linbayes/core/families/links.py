@@ -13,6 +13,19 @@ from linbayes.core.integration.sigmoid import log_mean_sigmoid, rough_mean_sigmo
 from linbayes.core.linalg.arrays import Array, capped_exp
 
 _TINY = 1e-300
+_TRUSTED_SDS = 4.0
+
+
+def log_mean_factor(variance: Array | float) -> Array:
+    """Return the log of the mean of exp(e), for e ~ N(0, variance), up to four sds out.
+
+    Past that sd the exact mean comes from a tail where no Gaussian describes a posterior: a row
+    whose interval ends at 1e-200 would have a mean of 1e90.
+    """
+    if np.all(variance <= _TRUSTED_SDS**2):
+        return np.asarray(variance / 2)
+    excess = np.maximum(np.sqrt(np.maximum(variance, 0.0)) - _TRUSTED_SDS, 0.0)
+    return np.asarray((variance - excess**2) / 2)
 
 
 class Link(Protocol):
@@ -97,14 +110,16 @@ class Log:
         return capped_exp(eta) - self.shift if self.shift else capped_exp(eta)
 
     def mean(self, eta: Array, variance: Array | float) -> Array:
-        return self.inverse(eta + variance / 2 if np.any(variance) else eta)
+        return self.inverse(eta + log_mean_factor(variance) if np.any(variance) else eta)
 
     def derivatives(self, eta: Array, variance: Array | float = 0.0) -> tuple[Array, Array]:
-        slope = capped_exp(eta + variance / 2)
+        slope = capped_exp(eta + log_mean_factor(variance))
         return slope, slope
 
     def moments(self, eta: Array, variance: Array) -> tuple[Array, Array]:
-        first, second = capped_exp(eta + variance / 2), capped_exp(2 * (eta + variance))
+        first = capped_exp(eta + log_mean_factor(variance))
+        reach = np.minimum(variance, _TRUSTED_SDS * np.sqrt(np.maximum(variance, 0.0)))
+        second = capped_exp(2 * (eta + reach))
         return first - self.shift, second - self.shift * (2 * first - self.shift)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.families.links import LOG, LOGIT, Log
+from linbayes.core.families.links import LOG, LOGIT, Log, log_mean_factor
 from linbayes.core.inference.averages import MeanResponse, Part, Totals
 from linbayes.core.inference.lifetimes import Horizon, MeanLifetime
 from linbayes.core.integration.points import normal_points
@@ -32,7 +32,7 @@ def _means(family: Any, eta: Array) -> Array:
 
 def _unlogged(shift: float, family: Any, eta: Array) -> Array:
     mean, variance = family.moments(eta)
-    return capped_exp(mean + variance / 2)[None] - shift
+    return capped_exp(mean + log_mean_factor(variance))[None] - shift
 
 
 def _lasting(times: Vector, weights: Vector, family: Any, eta: Array) -> Array:

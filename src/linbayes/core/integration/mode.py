@@ -18,6 +18,7 @@ Batched = Callable[[Matrix], Vector]
 MOST_STEPS = 200
 _LONGEST_STEP = 2.0
 _LEVEL, _LEVEL_STEPS = 1e-6, 4  # a rise that counts for nothing, and how many end a search
+_NEGLIGIBLE = 1e-4  # a gain that is still promised when the steps run out
 _FRESH = 5  # steps for which a costly curvature is updated, and not found again
 
 
@@ -143,4 +144,6 @@ def maximise(
             if found is not None:
                 return Mode(point + step, curvature, True)
             age = _FRESH
-    return Mode(point, curvature, False)
+    # Rounding can keep a search creeping along a ridge, where nothing is left to gain.
+    is_level = best > -math.inf and gradient @ newton_step(gradient, curvature) < 2 * _NEGLIGIBLE
+    return Mode(point, curvature, bool(is_level and steps is None))

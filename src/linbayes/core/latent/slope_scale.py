@@ -6,6 +6,7 @@ one eigendecomposition gives the evidence and the posterior under any other sd.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,9 +16,9 @@ from linbayes.core.linalg.arrays import Mask, Matrix, Vector, log_sum_exp
 from linbayes.core.linalg.factor import triangularise
 from linbayes.core.priors.scale import log_half_t
 
-_DECISIVE = 5.0  # a log Bayes factor, about 150 to 1
+DECISIVE = 5.0  # a log Bayes factor, about 150 to 1
 _STEP = 0.02
-_LOG_SDS = np.arange(-10.0, 5.0, _STEP)
+_LOG_SDS = np.arange(-10.0, 14.0, _STEP)  # one far value can make a standardised slope thousands
 # The prior is a half-t(3) times the sd, over that law's mean. The half-t alone has so much mass
 # near zero that intervals for small slopes are too narrow.
 _LOG_PRIOR = log_half_t(_LOG_SDS) + _LOG_SDS - np.log(2 * np.sqrt(3) / np.pi) + np.log(_STEP)
@@ -72,13 +73,16 @@ class SlopeScale:
         gains = self._log_weights - _LOG_PRIOR
         return float(np.interp(np.log(sd), _LOG_SDS, gains))
 
+    @property
+    def implied_sd(self) -> float:
+        """MacKay's estimate of the sd, which needs no axes."""
+        squares = float((self.mean[self.is_slope] ** 2).sum())
+        n_learned = float(self.is_slope.sum() - (self.root[self.is_slope] ** 2).sum())
+        return self.sd * math.sqrt(squares / n_learned) if n_learned > 1e-6 else 0.0
+
     def outgrows(self, sd: float) -> bool:
         """Say whether the rows show decisively that the slopes are larger than this sd allows."""
-        squares = float((self.mean[self.is_slope] ** 2).sum())
-        n_learned = self.is_slope.sum() - (self.root[self.is_slope] ** 2).sum()
-        if squares * self.sd**2 <= n_learned * sd**2:  # MacKay's estimate, which needs no axes
-            return False
-        return self.learned_sd > sd and self.log_gain - self.log_gain_at(sd) > _DECISIVE
+        return self.learned_sd > sd and self.log_gain - self.log_gain_at(sd) > DECISIVE
 
     def under(self, sd: float) -> tuple[Vector, Matrix]:
         """Return the mean and the root under a prior of this sd, in the same coordinates."""

@@ -32,6 +32,7 @@ from linbayes.core.methods.lifetimes import (
     with_periods,
 )
 from linbayes.core.methods.method import count_events, refuse_update, scale_sentences
+from linbayes.core.methods.strain import fit_or_widen
 from linbayes.core.priors.learned import DensePrior, PredictorPrior
 from linbayes.core.priors.stated import Prior, names_a_power, prior_positions
 from linbayes.core.summaries.blocks import (
@@ -86,7 +87,8 @@ class BayesFamily(FamilyMethod):
             model = self.compound(self.rows(source)).model(self.prior, fit.method).model
             return model.check(fit, draws, seed)
         family = self.likelihood_family(source.layout)
-        model = LatentModel.of(family, self.rows(source), self.prior, fit.method)
+        rows, shrunk = self.rows(source), has_shrunk(fit)
+        model = LatentModel.of(family, rows, self.prior, fit.method, one_scale=shrunk)
         return model.check(fit, draws, seed)
 
     def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
@@ -123,10 +125,16 @@ class BayesFamily(FamilyMethod):
             )
             levels = summarise_levels(source, layout.large)
             return self._with_warnings(replace(fit, moments=None, levels=levels), source)
-        model = LatentModel.of(self.likelihood_family(layout), source, self.prior, self.method)
+        family = self.likelihood_family(layout)
+        model_under = partial(LatentModel.of, family, source, self.prior, self.method)
+        model = model_under()
         if self.family.link.linear:
             require_replicates(layout, model.problem.n)
-        return self._with_warnings(replace(model.fit(), family=self.family), source)
+        if self.prior is None and self.family.link.mean_can_diverge:
+            fit = fit_or_widen(model, partial(model_under, one_scale=True))
+        else:
+            fit = model.fit()
+        return self._with_warnings(replace(fit, family=self.family), source)
 
     def _updated(self, source: Source, previous: RegressionFit) -> RegressionFit:
         """The posterior so far is the prior."""

@@ -44,6 +44,7 @@ from linbayes.core.methods.method import (
     scale_sentences,
 )
 from linbayes.core.methods.no_scales import plain_posterior
+from linbayes.core.methods.strain import fit_or_widen
 from linbayes.core.posterior.levels import LevelSpread, contrast_root
 from linbayes.core.posterior.several import for_each_predictor
 from linbayes.core.priors.default import (
@@ -87,8 +88,6 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
         return layout.has_scales or self._has_shrunk(fit, layout)
 
     def _has_shrunk(self, fit: LogisticFit | EventFit, layout: Layout) -> bool:
-        if needs_stacking(layout):
-            return shrinks(self.prior, layout, fit.class_weights)
         return "slope_sd" in fit.statistics(layout)[0]
 
     def n_predictors(self, layout: Layout) -> int:
@@ -119,9 +118,8 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
 
     def check(self, fit: Any, source: Source, draws: int, seed: int | None) -> PosteriorCheck:
         if needs_stacking(source.layout):
-            return classes_model(source.kept(), self.prior, self.method).model.check(
-                fit, draws, seed
-            )
+            prior = "shrink" if self._has_shrunk(fit, source.layout) else self.prior
+            return classes_model(source.kept(), prior, self.method).model.check(fit, draws, seed)
         return check_posterior(class_family(len(fit.coding)), fit, source, draws, seed)
 
     def fit(self, source: Source, previous: Any = None, *, partial: bool = False) -> Any:
@@ -134,7 +132,12 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
         require_two_classes(source, tally)
         self.check_classes(len(source.layout.outcomes))
         stacked = classes_model(source, self.prior, self.method)
-        fit = stacked.model.fit()
+        if self.prior is None:
+            fit = fit_or_widen(
+                stacked.model, lambda: classes_model(source, "shrink", self.method).model
+            )
+        else:
+            fit = stacked.model.fit()
         return classes_fit(fit, stacked.stacking, tally.weights, self.predictive)
 
     def _fit_plain(

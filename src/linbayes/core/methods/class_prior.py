@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from linbayes.core.fits.logistic import LogisticFit, Normal
-from linbayes.core.latent.slope_scale import SlopeScale
+from linbayes.core.latent.slope_scale import DECISIVE, SlopeScale
 from linbayes.core.linalg.arrays import Mask, Matrix, Vector, column_norms, or_one
 from linbayes.core.linalg.factor import singular_decomposition
 from linbayes.core.methods.latent import prior_sentence
@@ -23,7 +23,8 @@ from linbayes.core.summaries.layout import Layout
 ClassPrior: TypeAlias = Prior | str | None
 
 _FEWEST_COLUMNS = 10  # from which the default may learn a scale
-_SETTLED, _MOST_FITS = 0.05, 12  # a change in the log of the sd
+_STRAINED = 1.5  # the sd that the slopes imply, over that of their prior
+_SETTLED, _MOST_FITS = 0.05, 20  # a change in the log of the sd
 
 
 def outside_commonest(class_weights: Vector) -> float:
@@ -42,7 +43,7 @@ def shrinks(prior: ClassPrior, layout: Layout, class_weights: Vector) -> bool:
     return plain and layout.n_plain >= _FEWEST_COLUMNS and 2 * layout.n_plain > rarer
 
 
-def class_prior_sentence(prior: ClassPrior, *, learned: bool, few_rows: bool = True) -> str:
+def class_prior_sentence(prior: ClassPrior, *, learned: bool, few_rows: bool) -> str:
     if not learned:
         return prior_sentence(prior if isinstance(prior, Prior) else None)
     sentence = "Prior: shrink, which learns one scale for all the slopes."
@@ -51,7 +52,7 @@ def class_prior_sentence(prior: ClassPrior, *, learned: bool, few_rows: bool = T
     if few_rows:
         why = "the columns outnumber half the rows outside the commonest class"
     else:
-        why = "the classes lie further apart than the weak prior allows"
+        why = "the slopes are decisively larger than the weak prior allows"
     return f"{sentence} It was chosen as {why}."
 
 
@@ -62,9 +63,12 @@ def under_default_prior(
     posterior, n_predictors = solve(weak), len(weak.mean) // len(weak.root)
     whole = Normal(weak.mean, for_each_predictor(_of_full_rank(weak.root), n_predictors))
     scale = _scale_of(posterior.mean, posterior.root, whole, n_predictors, SLOPE_SD)
-    if not scale.outgrows(SLOPE_SD):
-        return posterior, weak, None
-    return with_learned_sd(solve, weak, start=scale.learned_sd)
+    # A Gaussian understates what wider slopes would gain, so only a refit can tell.
+    if scale.implied_sd > _STRAINED * SLOPE_SD:
+        wider = with_learned_sd(solve, weak, start=scale.implied_sd)
+        if wider[0].log_evidence > posterior.log_evidence + DECISIVE:
+            return wider
+    return posterior, weak, None
 
 
 def with_learned_sd(
@@ -80,7 +84,9 @@ def with_learned_sd(
     log_sd, last = math.log(start or 2 / math.sqrt(max(is_slope.sum(), 1))), None
     for _ in range(_MOST_FITS):
         sd = math.exp(log_sd)
-        prior = replace(weak, root=weak.root * np.where(is_slope, sd / SLOPE_SD, 1.0))
+        # Steep slopes need a wide intercept too, as the classes may part far from the centre.
+        factors = np.where(is_slope, sd / SLOPE_SD, max(sd / SLOPE_SD, 1.0))
+        prior = replace(weak, root=weak.root * factors)
         whole = Normal(prior.mean, for_each_predictor(prior.root, n_predictors))
         posterior = solve(prior)
         scale = _scale_of(posterior.mean, posterior.root, whole, n_predictors, sd)

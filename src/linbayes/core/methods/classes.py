@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import compress, pairwise
 from typing import Any, Self, cast
 
@@ -25,6 +26,7 @@ from linbayes.core.methods.laplace import estimated_scale_sentences, flat_prior,
 from linbayes.core.methods.latent import (
     WAYS,
     as_kind,
+    has_shrunk,
     prior_for_rows,
 )
 from linbayes.core.methods.method import (
@@ -35,6 +37,7 @@ from linbayes.core.methods.method import (
 )
 from linbayes.core.methods.response_summary import ResponseSummary
 from linbayes.core.methods.stacked import Part, StackedModel
+from linbayes.core.methods.strain import fit_or_widen
 from linbayes.core.priors.learned import with_one_scale
 from linbayes.core.priors.stated import Prior, names_a_power
 from linbayes.core.solvers.start import Tally
@@ -150,21 +153,27 @@ class BayesOrdinal(OrdinalLikelihood):
         return not (isinstance(self.prior, Prior) and names_a_power(self.prior, layout))
 
     def learns_scales(self, fit: OrdinalFit, layout: Layout) -> bool:
-        return layout.has_scales or shrinks(self.prior, layout, fit.class_weights)
+        return layout.has_scales or has_shrunk(fit)
 
     def describe(self, fit: OrdinalFit, layout: Layout) -> list[str]:
         return [
             *super().describe(fit, layout),
             class_prior_sentence(
-                self.prior, learned=shrinks(self.prior, layout, fit.class_weights)
+                self.prior,
+                learned=has_shrunk(fit),
+                few_rows=shrinks(None, layout, fit.class_weights),
             ),
             *scale_sentences(layout),
             f"The posterior is given by {WAYS[fit.method]}.",
         ]
 
     def _fitted(self, source: Source) -> tuple[ScaledFit, StackedModel]:
-        model = self._model(source, self.prior, "corrected", flat=False)
-        fit = model.model.fit()
+        model_under = partial(self._model, source, method="corrected", flat=False)
+        model = model_under(self.prior)
+        if self.prior is None:
+            fit = fit_or_widen(model.model, lambda: model_under("shrink").model)
+        else:
+            fit = model.model.fit()
         # The prior is of cut points in order, which is one of their arrangements.
         evidence = fit.responses[0].stats["log_evidence"] + math.lgamma(model.stacking.n_cuts + 1)
         return fit.with_statistics([{"log_evidence": evidence}]), model
@@ -172,7 +181,8 @@ class BayesOrdinal(OrdinalLikelihood):
     def check(
         self, fit: OrdinalFit, source: Source, draws: int, seed: int | None
     ) -> PosteriorCheck:
-        found = self._model(source.kept(), self.prior, "corrected", flat=False).model.check(
+        prior = "shrink" if has_shrunk(fit) else self.prior
+        found = self._model(source.kept(), prior, "corrected", flat=False).model.check(
             fit, draws, seed
         )
         return replace(

@@ -85,8 +85,8 @@ def has_shrunk(fit: RegressionFit) -> bool:
 def prior_sentence(prior: Prior | None, of: str = "", fit: RegressionFit | None = None) -> str:
     if fit is not None and has_shrunk(fit):
         return (
-            "Prior: shrink, which learns one scale for all the slopes. It was chosen as the "
-            "columns outnumber half the events, or half the rows above zero."
+            "Prior: shrink, which learns one scale for all the slopes. The default does so "
+            "where the rows say little for so many columns, or show slopes too large for sd 2.5."
         )
     default = f"Prior: the default, sd 2.5 on the slopes of standardised columns{of}."
     return stated_sentence(prior) if prior else default
@@ -119,13 +119,18 @@ def default_prior(
 
 
 def prior_for_rows(
-    family: Family, source: Source, stated: Prior | None, response: ResponseSummary | None = None
+    family: Family,
+    source: Source,
+    stated: Prior | None,
+    response: ResponseSummary | None = None,
+    *,
+    one_scale: bool = False,
 ) -> PredictorPrior:
     """Return the prior of the mean's predictor. A response of classes brings its own summary."""
     layout, columns = source.layout, summarise_columns(source)
     response = response or summarise_response(family, source, columns)
     plain = _plain_prior(family, layout, columns, stated, response)
-    if stated is None and _shares_one_scale(family, layout, response.n_informative):
+    if one_scale or (stated is None and _shares_one_scale(family, layout, response.n_informative)):
         plain = with_one_scale(plain, level=layout.intercept)
     elif stated is None and response.informative is not None:
         plain = narrowed(plain, source, columns.moments, response.informative)
@@ -205,8 +210,10 @@ class LatentModel:
         stated: Prior | None,
         method: str,
         response: ResponseSummary | None = None,
+        *,
+        one_scale: bool = False,
     ) -> LatentModel:
-        prior = prior_for_rows(family, source, stated, response)
+        prior = prior_for_rows(family, source, stated, response, one_scale=one_scale)
         return LatentModel.under(family, source, [prior], method)
 
     @staticmethod
@@ -356,7 +363,7 @@ def scaled_fit(problem: ScaleProblem, found: Integrated, **more: Any) -> ScaledF
     centred = mean + found.posterior.mean.border[0, : len(mean)]
     stats = {spread.name: float(spread.value(found.scales.estimates[-1]))} if spread else {}
     stats["log_evidence"] = found.log_evidence
-    if SHARED_SCALE in first.dense.scale_names and problem.family.link.mean_can_diverge:
+    if SHARED_SCALE in first.dense.scale_names:
         log_sds = problem.theta(found.sample.points)[:, first.dense.scale_names.index(SHARED_SCALE)]
         stats["slope_sd"] = math.exp(found.sample.weights @ log_sds)
     return ScaledFit(
