@@ -13,7 +13,7 @@ from linbayes.core.integration.lattice import weigh
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.mode import FromValues, maximise
 from linbayes.core.integration.profiled import Profiled
-from linbayes.core.latent import integral, problem
+from linbayes.core.latent import integral, problem, thin_levels
 from linbayes.core.methods import latent, multilevel, registry
 from linbayes.core.posterior.gaussians import Gaussians
 from linbayes.core.summaries import structure
@@ -65,7 +65,7 @@ def test_a_tree_of_groupings_fits_as_dense_blocks_do(monkeypatch):
     ("formula", "model", "module"),
     [
         ("y ~ x + (1 | a) + (1 + x | a:b) + (1 | a:b:c) + (1 | k)", "bayes-linear", multilevel),
-        ("m ~ x + (1 | a/b/c)", "bayes-poisson", latent),
+        ("m ~ x + (1 | a/b/c)", "bayes-poisson", thin_levels),
     ],
 )
 def test_a_tree_factors_as_dense_blocks_do(formula, model, module, monkeypatch):
@@ -98,7 +98,7 @@ def test_reml_likelihood_of_a_tree_against_the_whole_covariance():
 
 
 @pytest.mark.parametrize("terms", ["s(x) + (1 + x | b)", "(1 | a/b/c) + (1 + x || k)"])
-@pytest.mark.parametrize(("response", "module"), [("y", multilevel), ("m", latent)])
+@pytest.mark.parametrize(("response", "module"), [("y", multilevel), ("m", thin_levels)])
 def test_gradients_in_the_scales_are_exact(terms, response, module, monkeypatch):
     monkeypatch.setattr(latent, "_MOST_REFITTING", 0)
     model = "bayes-linear" if response == "y" else "bayes-negbin"
