@@ -108,6 +108,33 @@ def test_far_values_do_not_hide_the_curve_of_the_rest(few_values):
     assert 0.91 < np.mean([covered(seed) for seed in range(12)]) < 0.985
 
 
+def cycles(n, count, sd, seed):
+    x = np.arange(n) / n
+    truth = np.sin(2 * np.pi * count * x) + 0.6 * np.sin(7 * x)
+    y = truth + np.random.default_rng(seed).normal(0, sd, n)
+    return pl.DataFrame({"x": x, "truth": truth, "y": y})
+
+
+@pytest.mark.parametrize("model", ["bayes-linear", "reml"])
+@pytest.mark.parametrize(("n", "count"), [(140, 13), (200, 14), (290, 27)])
+def test_growth_goes_past_a_basis_that_only_just_resolves_a_cycle(n, count, model):
+    for seed in range(3):
+        data = cycles(n, count, 0.3, seed)
+        with no_warnings():
+            fitted = lb.fit("y ~ s(x)", data, model)
+        assert (fitted.predict(data)["mean"] - data["truth"]).std() < 0.25  # the cycle's is 0.71
+
+
+@pytest.mark.parametrize("model", ["bayes-linear", "reml"])
+def test_a_cycle_that_no_size_follows_gets_a_warning_whose_remedy_works(model):
+    data = cycles(290, 45, 0.3, 0)
+    with pytest.warns(lb.DataWarning, match=r"s\(x\) takes a fast pattern along x for noise"):
+        lb.fit("y ~ s(x)", data, model)
+    with no_warnings():
+        fitted = lb.fit(f"y ~ s(x) + s(x, period={1 / 45})", data, model)
+    assert (fitted.predict(data)["mean"] - data["truth"]).std() < 0.1
+
+
 def test_a_given_k_is_kept():
     model = lb.fit("y ~ s(x, k=20)", wave(60))
     assert state_of(model).design.smooths[0].k == 20

@@ -39,6 +39,8 @@ _CHANCE_TO_TRY, _CHANCE_TO_INSIST = 0.005, 1e-5
 # Where a fit uses nearly all of its basis, a small misfit already makes the band too narrow.
 _LEAST_SLACK, _CHANCE_WHEN_FULL = 0.15, 0.15
 _LEAST_GAIN = 1.0  # in degrees of freedom, for which a larger basis is kept
+# A much finer basis has another prior, which alone can add a degree of freedom or two.
+_LEAST_GAIN_PER_SPLINE = 0.05
 
 
 @dataclass(frozen=True)
@@ -172,6 +174,11 @@ def _tests(
             yield direction, direction.bends(each, inflation)
 
 
+def _plainly_missed(bends: Bends) -> Indices:
+    """Return the places of the sizes whose bases plainly follow the residuals."""
+    return np.flatnonzero(bends.p_values < _CHANCE_TO_INSIST)
+
+
 def _wanted_sizes(direction: _Direction, bends: Bends, tried: _Tried) -> list[int]:
     """Return the sizes that the residuals call for and no fit has had, the most promising first."""
     sizes = direction.sizes
@@ -182,7 +189,11 @@ def _wanted_sizes(direction: _Direction, bends: Bends, tried: _Tried) -> list[in
     elif failed or bends.slack < _LEAST_SLACK:
         chances[1:2] = _CHANCE_WHEN_FULL
     order = [*(1 + np.argsort(-bends.strengths[1:])), 0]
-    wanted = (sizes[at] for at in order if bends.p_values[at] < chances[at])
+    wanted = [sizes[at] for at in order if bends.p_values[at] < chances[at]]
+    # A basis that only just resolves a wave needs huge second differences for it, so its fit may
+    # take the wave for noise. A finer one follows it, though its own test shows nothing more.
+    if len(missed := _plainly_missed(bends)):
+        wanted += sizes[missed[0] + 1 :]
     return [k for k in wanted if k not in failed]
 
 
@@ -210,6 +221,13 @@ def _n_columns(design: Design) -> int:
     return n_predictors * sum(len(part.coding.names) for part in parts)
 
 
+def _least_gain(design: Design, larger: Design) -> float:
+    """Return the degrees of freedom that the larger design must add to be kept."""
+    pairs = zip(_directions(design), _directions(larger), strict=True)
+    added = max(new.curve.k - old.curve.k for old, new in pairs)
+    return max(_LEAST_GAIN, _LEAST_GAIN_PER_SPLINE * added)
+
+
 def _is_stuck(direction: _Direction, bends: Bends, tried: _Tried) -> bool:
     """Tell whether the residuals plainly call for a size that there was no room for."""
     best = int(np.argmax(bends.strengths))
@@ -226,6 +244,25 @@ def _at_limit(direction: _Direction) -> Notice:
         "smooth with a period. For a jump, add a term for it. Otherwise give k (at most "
         f"{direction.term.most_splines}), or fit parts of the range one at a time.",
     )
+
+
+def _taken_for_noise(direction: _Direction) -> Notice:
+    x = direction.curve.argument().text
+    return Notice(
+        "data",
+        f"{direction.name} takes a fast pattern along {x} for noise, even with more B-splines, so "
+        f"its curve and band leave that pattern out. If it repeats, add a smooth of {x} with a "
+        f"period. If {x} is a time, add ar1({x}).",
+    )
+
+
+def _notices(tests: _Tests, tried: _Tried) -> Iterator[Notice]:
+    """Yield a warning for each smooth whose residuals still bend when growth has ended."""
+    for direction, bends in tests:
+        if _is_stuck(direction, bends, tried):
+            yield _at_limit(direction)
+        elif direction.curve.grows and len(_plainly_missed(bends)):
+            yield _taken_for_noise(direction)
 
 
 def require_fine_enough(design: Design, method: Method[Any], rows: UsableRows, fit: Fit) -> None:
@@ -256,9 +293,9 @@ def fit_growing(
     while (larger := _enlarged(design, tests, tried, most_columns)) is not design:
         trial = fit_with(larger)
         gain = _degrees_of_freedom(larger, trial[0]) - _degrees_of_freedom(design, result[0])
-        if gain < _LEAST_GAIN:
+        if gain < _least_gain(design, larger):
             tried |= larger.basis_sizes.items() - design.basis_sizes.items()
         else:
             design, result, tried = larger, trial, _Tried()
             tests = list(_tests(design, method, rows, result[0]))
-    return design, result, [_at_limit(way) for way, bends in tests if _is_stuck(way, bends, tried)]
+    return design, result, list(_notices(tests, tried))
