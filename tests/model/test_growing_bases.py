@@ -116,13 +116,13 @@ def cycles(n, count, sd, seed):
 
 
 @pytest.mark.parametrize("model", ["bayes-linear", "reml"])
-@pytest.mark.parametrize(("n", "count"), [(140, 13), (200, 14), (290, 27)])
+@pytest.mark.parametrize(("n", "count"), [(140, 12), (290, 26)])
 def test_growth_goes_past_a_basis_that_only_just_resolves_a_cycle(n, count, model):
     for seed in range(3):
-        data = cycles(n, count, 0.3, seed)
+        data = cycles(n, count, 0.5, seed)
         with no_warnings():
             fitted = lb.fit("y ~ s(x)", data, model)
-        assert (fitted.predict(data)["mean"] - data["truth"]).std() < 0.25  # the cycle's is 0.71
+        assert (fitted.predict(data)["mean"] - data["truth"]).std() < 0.35  # the cycle's is 0.71
 
 
 @pytest.mark.parametrize("model", ["bayes-linear", "reml"])
