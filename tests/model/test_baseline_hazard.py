@@ -273,3 +273,63 @@ def test_the_posterior_agrees_with_nuts_under_the_prior_that_it_sampled(case, mo
     limits = {"mean": 0.1, "ends": 0.08, "scale": 0.08, "p_below": 0.015}
     errors = wider_errors(case, *wider_fit(case))
     assert all(errors[kind] < limits[kind] for kind in errors), errors
+
+
+def assert_curves_are_kaplan_meiers(data, times_of):
+    model = lb.fit("Surv(t, e) ~ strata(s)", data)
+    for (stratum,), rows in data.group_by("s"):
+        times = times_of(stratum)
+        expected = kaplan_meier(rows, times)
+        errors = np.sqrt(expected * (1 - expected) / len(rows))
+        assert (np.abs(curve(model, rows, times)[0] - expected) < 2 * errors + 0.002).all()
+
+
+def test_each_stratum_drops_at_its_own_heaps():
+    rng, strata = np.random.default_rng(0), []
+    heaps = {"a": np.linspace(0.1, 2, 12), "b": np.array([0.35, 0.9])}
+    for stratum, n in ("a", 6000), ("b", 400):
+        time = rng.exponential(size=n)
+        time = np.where(rng.random(n) < 0.4, rng.choice(heaps[stratum], n), time)
+        strata.append(pl.DataFrame({"t": time, "e": True, "s": stratum}))
+    assert_curves_are_kaplan_meiers(pl.concat(strata), lambda s: [*heaps[s] - 1e-6, *heaps[s]])
+
+
+def test_strata_that_end_at_different_ones_of_many_tied_times():
+    rng = np.random.default_rng(0)
+    times = dict(zip("abc", rng.permutation(np.arange(10, 610, 5.0)).reshape(3, -1), strict=True))
+    strata = [
+        pl.DataFrame({"t": rng.choice(own, 2000), "e": True, "s": stratum})
+        for stratum, own in times.items()
+    ]
+    assert_curves_are_kaplan_meiers(pl.concat(strata), lambda s: np.sort(times[s]))
+
+
+def strong(n, seed=0):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=n)
+    return pl.DataFrame({"t": (rng.exponential(size=n) * np.exp(-7 * x)) ** 0.1, "e": True, "x": x})
+
+
+@pytest.mark.parametrize("n", [600, 6000])
+def test_a_very_strong_ratio_is_near_coxs(n, tmp_path):
+    data = strong(n)
+    model = lb.fit("Surv(t, e) ~ x", data)
+    assert apart(model, lb.fit("Surv(t, e) ~ x", data, "cox")) < 0.8
+    model.save(tmp_path / "m.json")
+    same_tables(lb.load(tmp_path / "m.json").predict(data.head(3)), model.predict(data.head(3)))
+
+
+@quick_and_long("repeats", (80,), (300,))
+def test_intervals_cover_a_very_strong_ratio(repeats):
+    tables = (lb.fit("Surv(t, e) ~ x", strong(300, seed)).coefficients() for seed in range(repeats))
+    assert_covers([[table["lower"][0] < 7 < table["upper"][0]] for table in tables])
+
+
+def test_the_weak_prior_gives_way_for_a_very_skewed_column():
+    rng = np.random.default_rng(0)
+    x = np.append(rng.exponential(size=297), [300, 500, 2000])
+    time = rng.exponential(size=300) * np.exp(np.minimum(0.7 * x, 50))
+    data = pl.DataFrame({"t": time.clip(0, 5), "e": time < 5, "x": x})
+    model = lb.fit("Surv(t, e) ~ x", data)
+    assert apart(model, lb.fit("Surv(t, e) ~ x", data.head(297), "cox")) < 0.5
+    assert "learns one scale" in str(model.summary())

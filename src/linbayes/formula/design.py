@@ -12,7 +12,7 @@ import numpy as np
 
 from linbayes.core.common.columns import Chunk, Kind
 from linbayes.core.common.labels import sorted_labels
-from linbayes.core.linalg.arrays import Mask, Matrix, Vector, with_zero_columns
+from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector, with_zero_columns
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import Bounds, midpoints
 from linbayes.core.summaries.layout import INTERCEPT, LargeCategory, Layout, TermColumns, labelled
@@ -316,11 +316,8 @@ class Design:
         x, low = self.coding.matrix(chunk, found)
         offsets = [found[own[node]].values[:, 0] for node in self.formula.offsets]
         weights = trials.COUNT if trials.COUNT in chunk.columns else weights
-        bounds, strata = self.bounds(chunk) if labelled else None, None
+        bounds = self.bounds(chunk) if labelled else None
         y = self.response(chunk) if labelled and bounds is None else np.empty((len(chunk), 0))
-        for node in self.formula.strata:
-            codes = found[own[node]].places[:, 0]
-            strata = codes if strata is None else strata * own[node].width + codes
         return Block(
             with_zero_columns(x, len(self.layout.constants)),
             y if bounds is None else midpoints(bounds)[:, None],
@@ -330,8 +327,16 @@ class Design:
             groups=tuple(group.rows(chunk, found) for group in self.groups),
             further=tuple(own.encode(chunk) for own in self.of_further.values()),
             bounds=bounds,
-            strata=strata,
+            strata=self.strata_of(chunk),
         )
+
+    def strata_of(self, chunk: Chunk) -> Indices | None:
+        """Return each row's place among the strata, or None if there are none."""
+        strata = None
+        for term in (self._own_factors[node] for node in self.formula.strata):
+            codes = term.entries(chunk).places[:, 0]
+            strata = codes if strata is None else strata * term.width + codes
+        return strata
 
     def bounds(self, chunk: Chunk) -> Bounds | None:
         return censoring.bounds(self.formula.responses[0], chunk) if self.censored else None

@@ -99,6 +99,8 @@ class PiecewiseFit(ScaledFit):
     breaks: Vector
     last_times: Vector  # by stratum
     clock: Clock = field(default_factory=Clock)
+    # It says how fine the pieces must be. It is not saved, as they are settled at once.
+    risk_drift: float = field(default=0.0, compare=False)
     family: Any = field(default_factory=Hazard)
 
     @property

@@ -20,10 +20,10 @@ from linbayes.core.summaries.clock import Clock, Pieces
 from linbayes.core.summaries.event_times import (
     clock_for,
     covered,
-    merged_tallies,
+    merged_by_stratum,
+    pooled_and_apart,
     split_gain,
     tallied,
-    with_ties_joined,
 )
 from linbayes.errors import InputError
 
@@ -35,12 +35,14 @@ _EARLY_SHARE = 0.2001  # of the events. It is no round share, so that rounding m
 _SHORT_GAP = 0.02  # of the time that was watched. The baseline runs on through a shorter one.
 _LONG_GAP, _MANY_EVENTS = 0.1, 20  # a gap this long, with so many on each side, parts two studies
 
+_Times = tuple[list[Matrix], Matrix]  # each stratum's tally of events, and the spans watched
+
 
 def baseline_clock(source: Source) -> Clock:
     """Return the clock that suits the rows' events, and that stops where nobody was watched."""
-    tally, spans = source.fold(_times, _merged_times)
-    times, counts = with_ties_joined(tally)
-    clock, unwatched = clock_for(times, counts, spans[:, 2].max()), []
+    tallies, spans = source.fold(partial(_times, len(source.layout.strata) or 1), _merged_times)
+    (times, counts), strata = pooled_and_apart(tallies)
+    clock, unwatched = clock_for(times, counts, spans[:, 2].max(), strata), []
     for stratum in np.unique(spans[:, 0]):
         starts, stops = spans[spans[:, 0] == stratum, 1:].T
         if starts[0] > 0:
@@ -53,18 +55,16 @@ def baseline_clock(source: Source) -> Clock:
     return replace(clock, unwatched=np.reshape(unwatched, (-1, 3)))
 
 
-def _times(block: Block) -> tuple[Matrix, Matrix]:
+def _times(n_strata: int, block: Block) -> _Times:
     assert block.bounds is not None
     bounds, weight = block.bounds, block.weighted(np.ones(len(block)))
     spans = np.column_stack([block.stratum, bounds["entry"], bounds["low"]])
-    seen = is_exact(bounds)
-    return tallied(bounds["low"][seen], weight[seen]), covered(spans)
+    events = (is_exact(bounds) & (block.stratum == stratum) for stratum in range(n_strata))
+    return [tallied(bounds["low"][seen], weight[seen]) for seen in events], covered(spans)
 
 
-def _merged_times(
-    left: tuple[Matrix, Matrix], right: tuple[Matrix, Matrix]
-) -> tuple[Matrix, Matrix]:
-    return merged_tallies(left[0], right[0]), covered(np.vstack([left[1], right[1]]))
+def _merged_times(left: _Times, right: _Times) -> _Times:
+    return merged_by_stratum(left[0], right[0]), covered(np.vstack([left[1], right[1]]))
 
 
 @dataclass(frozen=True)
@@ -93,6 +93,20 @@ class PieceTotals:
         varies = variances > 1e-10 * squares.max(axis=1, keepdims=True)
         supported = np.minimum(self.exposure[:, 1:], self.exposure[:, :-1]) > 0
         return np.asarray((varies[:, 1:] != varies[:, :-1]).any(axis=2) & supported)
+
+    def with_one_average(self) -> PieceTotals:
+        """Return the totals with each piece's columns moved to one mean, and their spread kept."""
+        exposure = self.exposure.reshape(-1, 1)
+        means = self.columns / or_one(exposure)
+        common = np.average(means, axis=0, weights=self.events.ravel())
+        squares = self.squares + exposure * (common**2 - means**2)
+        return replace(self, columns=exposure * common, squares=squares)
+
+    def risk_drift(self, constants: Matrix) -> float:
+        """Return how far the log of the mean risk of those at risk moves, as an sd over events."""
+        drifts = constants - np.log(or_one(self.events) / or_one(self.exposure))
+        means = np.average(drifts, axis=1, weights=self.events, keepdims=True)
+        return math.sqrt(np.average((drifts - means) ** 2, weights=self.events))
 
     def likelihood(self, pieces: Pieces) -> PieceLikelihood:
         """Return the family, with each piece's own rate to start from."""

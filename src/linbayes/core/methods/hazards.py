@@ -32,11 +32,13 @@ from linbayes.core.methods.latent import (
     WAYS,
     LatentModel,
     as_kind,
+    has_shrunk,
     prior_for_rows,
     prior_sentence,
     summarise_columns,
 )
 from linbayes.core.methods.method import Method, count_events, refuse_update, scale_sentences
+from linbayes.core.methods.strain import fit_or_widen
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.stated import Prior, names_a_power
 from linbayes.core.solvers.problem import Problem
@@ -237,13 +239,15 @@ class BayesHazard(HazardMethod):
             f"The posterior is given by {WAYS[fit.method]}.",
         ]
 
-    def _model(self, source: Source, pieces: Pieces) -> LatentModel:
+    def _model(
+        self, source: Source, pieces: Pieces, *, one_scale: bool = False
+    ) -> tuple[LatentModel, PieceTotals]:
         layout = source.layout
         if self.prior is not None and "Intercept" in self.prior.terms:
             raise InputError(
                 "bayes-hazard has a baseline hazard, and no Intercept to take a prior."
             )
-        prior = prior_for_rows(Hazard(), source, self.prior)
+        prior = prior_for_rows(Hazard(), source, self.prior, one_scale=one_scale)
         totals = PieceTotals.of(source, pieces, prior.shift)
         events = totals.events.sum(axis=1)
         for at in np.flatnonzero(events == 0) if layout.strata else ():
@@ -259,26 +263,37 @@ class BayesHazard(HazardMethod):
             )
         require_one_stretch(pieces, totals, _last_times(source))
         family = totals.likelihood(pieces)
-        dense_prior = with_random_walk(prior, pieces, totals)
+        # Slopes too large for the weak prior come with far rows, which drag the average row about.
+        walked = totals.with_one_average() if one_scale else totals
+        dense_prior = with_random_walk(prior, pieces, walked)
         # It makes each pass's sums itself, so it needs only a part of `Designs`.
         designs: Any = partial(PieceDesign, family=family, columns=layout.constants)
-        return LatentModel.under(
+        model = LatentModel.under(
             family, source, [replace(prior, dense=dense_prior)], "corrected", designs
         )
+        return model, totals
 
     def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
         if previous is not None:
             raise refuse_update(self.name, "the baseline's scale is")
         counts = count_events(source := source.kept())
         pieces = Pieces(np.array(source.layout.breaks), baseline_clock(source))
-        fit = self._model(source, pieces).fit().with_statistics([counts])
+        weak, totals = self._model(source, pieces)
+        if self.prior is None and source.layout.n_plain:
+            fit = fit_or_widen(weak, lambda: self._model(source, pieces, one_scale=True)[0])
+        else:
+            fit = weak.fit()
+        constants = fit.responses[0].centred[-totals.events.size :].reshape(totals.events.shape)
         own = {"breaks": pieces.breaks, "clock": pieces.clock, "last_times": _last_times(source)}
-        return as_kind(PiecewiseFit, fit, family=Hazard(), **own)
+        fit, drift = fit.with_statistics([counts]), totals.risk_drift(constants)
+        return as_kind(PiecewiseFit, fit, family=Hazard(), risk_drift=drift, **own)
 
     def check(
         self, fit: RegressionFit, source: Source, draws: int, seed: int | None
     ) -> PosteriorCheck:
-        return self._model(source.kept(), cast(PiecewiseFit, fit).pieces).check(fit, draws, seed)
+        pieces = cast(PiecewiseFit, fit).pieces
+        model, _ = self._model(source.kept(), pieces, one_scale=has_shrunk(fit))
+        return model.check(fit, draws, seed)
 
 
 def _clock_sentences(clock: Clock, layout: Layout) -> list[str]:

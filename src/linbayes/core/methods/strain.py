@@ -16,13 +16,17 @@ _MOST_COEFFICIENTS = 1000
 
 
 def _is_strained(model: LatentModel, fit: ScaledFit) -> bool:
-    prior = model.problem.prior.predictors[0].dense
+    predictor = model.problem.prior.predictors[0]
+    prior, layout = predictor.dense, predictor.layout
     weak = np.array([owner is None for owner in prior.owners], bool)
     if not 0 < weak.sum() <= _MOST_COEFFICIENTS:
         return False
-    units = or_one(column_norms(prior.basis[:, weak].T))
-    moves = fit.responses[0].centred[: len(prior.mean)] - prior.mean
-    z = np.linalg.lstsq(prior.basis[:, weak] / units[:, None], moves / units, rcond=1e-12)[0]
+    # A baseline hazard's constants follow a random walk, which says nothing of the slopes' prior.
+    judged = slice(None) if layout.breaks is None else slice(1, layout.constants.start + 1)
+    basis = prior.basis[judged, weak]
+    units = or_one(column_norms(basis.T))
+    moves = (fit.responses[0].centred[: len(prior.mean)] - prior.mean)[judged]
+    z = np.linalg.lstsq(basis / units[:, None], moves / units, rcond=1e-12)[0]
     return bool((np.abs(z) * np.sqrt(prior.precision[weak]) > _FAR).any())
 
 

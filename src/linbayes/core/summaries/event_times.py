@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import math
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -15,6 +16,7 @@ from linbayes.core.summaries.clock import Clock
 
 _MOST_STEPS = 20_000  # past which periods are so short that times are as good as exact
 _MOST_HEAPS = 12  # times at which many events are tied, among exact ones
+_LEAST_STRATUM_HEAP = 0.01  # of a stratum's events, since every stratum pays for the pieces
 _FEWEST_EVENTS = 3  # in a piece that has any
 _THINNEST_TAIL = 1e-3  # the share of the events below which a tail is not divided unasked
 _TAIL_RATIO = 1.7  # of the events beyond one break in a tail, to those beyond the next
@@ -30,6 +32,18 @@ def tallied(times: Vector, *values: Vector) -> Matrix:
 
 def merged_tallies(left: Matrix, right: Matrix) -> Matrix:
     return tallied(*np.hstack([left, right]))
+
+
+def merged_by_stratum(left: list[Matrix], right: list[Matrix]) -> list[Matrix]:
+    return [merged_tallies(*pair) for pair in zip(left, right, strict=True)]
+
+
+def pooled_and_apart(tallies: list[Matrix]) -> tuple[Matrix, list[Matrix]]:
+    """Return the tally of all the strata, and that of each with events if there are several."""
+    if len(tallies) == 1:
+        return with_ties_joined(tallies[0]), []
+    apart = [with_ties_joined(tally) for tally in tallies if tally[1].any()]
+    return with_ties_joined(tallied(*np.hstack(tallies))), apart
 
 
 def with_ties_joined(tally: Matrix) -> Matrix:
@@ -49,8 +63,11 @@ def covered(spans: Matrix) -> Matrix:
     return np.vstack(unions)
 
 
-def clock_for(times: Vector, counts: Vector, last: float) -> Clock:
-    """Return the clock for these distinct times of events, among rows watched until `last`."""
+def clock_for(times: Vector, counts: Vector, last: float, strata: Sequence[Matrix] = ()) -> Clock:
+    """Return the clock for these distinct times of events, among rows watched until `last`.
+
+    `strata` tally the same events by stratum, where a heap may stand out that the whole hides.
+    """
     total, gaps = counts.sum(), np.diff(times)
     nearly_all_tied = counts[counts >= 3].sum() >= 0.9 * total
     period = _period(times, last) if 1.5 * len(times) <= total else None
@@ -66,11 +83,24 @@ def clock_for(times: Vector, counts: Vector, last: float) -> Clock:
         steps = np.append(times, last) if last > times[-1] * (1 + 4 * ROUNDING) else times
         first = steps[1] - steps[0] if len(steps) > 1 else steps[0] or 1.0
         return Clock(steps, np.append(min(steps[0], first) or first, np.diff(steps)), False)
-    # A heap stands out from the usual count, which is above 1 where the rows have weights.
-    least = max(5 * np.median(counts), 0.002 * total)
-    largest = np.sort(np.argsort(-counts, kind="stable")[:_MOST_HEAPS])
-    heaps = largest[counts[largest] >= least]
+    shares = np.zeros(len(times))  # of its stratum's events, for each heap
+    for tally in strata:
+        own_times, own_counts = tally[:2, tally[1] > 0]
+        own = _heaps(own_counts)
+        places = np.searchsorted(times, own_times[own] * (1 + ROUNDING), side="right") - 1
+        np.maximum.at(shares, places, own_counts[own] / own_counts.sum())
+    shares[heaps := _heaps(counts)] = 0.0
+    further = np.argsort(-shares, kind="stable")[:_MOST_HEAPS]
+    heaps = np.union1d(heaps, further[shares[further] >= _LEAST_STRATUM_HEAP])
     return Clock(times[heaps], counts[heaps] / total * (times[-1] - times[0]))
+
+
+def _heaps(counts: Vector) -> Indices:
+    """Return the places of the largest counts that stand out from the usual one."""
+    # The usual count is above 1 where the rows have weights.
+    least = max(5 * np.median(counts), 0.002 * counts.sum())
+    largest = np.argsort(-counts, kind="stable")[:_MOST_HEAPS]
+    return largest[counts[largest] >= least]
 
 
 def _period(times: Vector, last: float) -> float | None:
@@ -114,6 +144,53 @@ def breaks_for(times: Vector, events: Vector, net: Vector, cuts: Vector, most: i
         wanted = np.concatenate([cuts, quantiles, event_times[counts >= _FEWEST_EVENTS]])
     else:
         wanted = np.concatenate([cuts, quantiles])
+    return _split_where_needed(times, events, net, clock, wanted, most, _GAIN)
+
+
+def with_breaks_of_strata(
+    breaks: Vector, pooled: Matrix, strata: list[Matrix], most: int
+) -> Vector:
+    """Add the breaks that single strata need, for their heaps and their own changes of rate.
+
+    A tally's rows are the times, the events, the spans that end and those that begin.
+    """
+    if not strata:
+        return breaks
+    times, counts = pooled[:2, pooled[1] > 0]
+    clock, last = clock_for(times, counts, pooled[0, -1], strata), pooled[0, -1]
+    if clock.continuous:
+        heaps = np.setdiff1d(clock.steps, clock_for(times, counts, last).steps)
+        breaks = np.union1d(breaks, np.append(heaps * (1 - 4 * ROUNDING), heaps[heaps < last]))
+    gain = _GAIN + math.log(len(strata))
+    for done, (own, events, ending, beginning, *_) in enumerate(strata):
+        room = math.ceil((most - len(breaks) - 1) / (len(strata) - done))
+        # Tied times must be the same number in every stratum.
+        own = pooled[0, np.searchsorted(pooled[0], own * (1 + ROUNDING), side="right") - 1]
+        limit = int((breaks < own[-1]).sum()) + 1 + room
+        needed = _split_where_needed(own, events, ending - beginning, clock, breaks, limit, gain)
+        breaks = np.union1d(breaks, needed)
+    return breaks
+
+
+def subdivided(breaks: Vector, times: Vector, counts: Vector, parts: int) -> Vector:
+    """Return the breaks with each piece divided into at most `parts`, of about equal events."""
+    passed = np.append(0.0, counts.cumsum())
+    edges = np.searchsorted(times, breaks * (1 + ROUNDING), side="right")
+    further = []
+    for start, stop in pairwise([0, *edges, len(times)]):
+        n_parts = max(min(parts, int(passed[stop] - passed[start])), 1)
+        ranks = np.linspace(passed[start], passed[stop], n_parts + 1)[1:-1]
+        places = np.searchsorted(passed, ranks * (1 - 1e-9))
+        places = places[places < stop]
+        further.append((times[places - 1] + times[places]) / 2)
+    return np.union1d(breaks, np.concatenate(further))
+
+
+def _split_where_needed(
+    times: Vector, events: Vector, net: Vector, clock: Clock, wanted: Vector, most: int, gain: float
+) -> Vector:
+    """Return the `wanted` breaks, and further ones that each gain so much log likelihood."""
+    event_times, counts = times[events > 0], events[events > 0]
     # A piece may end with an event or just before one, as a plateau does.
     ends = np.unique(np.concatenate([event_times, event_times * (1 - 4 * ROUNDING), wanted]))
     ends = np.concatenate([[-np.inf], ends[ends < times[-1]], times[-1:]])
@@ -124,7 +201,7 @@ def breaks_for(times: Vector, events: Vector, net: Vector, cuts: Vector, most: i
     spent = np.interp(clock.read(ends), np.append(0.0, readings), exposure)
 
     places = np.minimum(np.searchsorted(ends, wanted), len(ends) - 1)
-    places = _refined(np.unique([0, *places, len(ends) - 1]), passed, spent, most)
+    places = _refined(np.unique([0, *places, len(ends) - 1]), passed, spent, most, gain)
     # A piece in which nobody is at risk would have nothing to estimate.
     inner, slack = places[1:-1], 1e-13 * spent[-1]
     useful = (np.diff(spent[places[:-1]]) > slack) & (spent[inner] < spent[-1] - slack)
@@ -164,7 +241,7 @@ def _towards_origin(times: Vector, counts: Vector, origin: float) -> Vector:
     return np.asarray(origin + early * ratio ** np.arange(1, 5))
 
 
-def _refined(places: Indices, passed: Vector, spent: Vector, most: int) -> Indices:
+def _refined(places: Indices, passed: Vector, spent: Vector, most: int, gain: float) -> Indices:
     """Add breaks to those at `places`, given running totals of events and exposure at each end."""
 
     def best_split(start: int, stop: int) -> tuple[float, int, int, int]:
@@ -180,7 +257,7 @@ def _refined(places: Indices, passed: Vector, spent: Vector, most: int) -> Indic
 
     splits, chosen = [best_split(*piece) for piece in pairwise(places)], list(places)
     heapq.heapify(splits)
-    while len(chosen) <= most and -splits[0][0] > _GAIN:
+    while len(chosen) <= most and -splits[0][0] > gain:
         _, start, middle, stop = heapq.heappop(splits)
         chosen.append(middle)
         heapq.heappush(splits, best_split(start, middle))

@@ -13,7 +13,7 @@ from linbayes.errors import InputError
 from linbayes.formula.design import Design
 from linbayes.formula.evaluate import is_boolean
 from linbayes.formula.survey import survey
-from linbayes.model.fitting.events import with_baseline
+from linbayes.model.fitting.events import with_baseline, with_finer_baseline
 from linbayes.model.fitting.imputing import FOR_A_FOLD, Imputer
 from linbayes.model.fitting.series import with_timelines
 from linbayes.model.rows import UsableRows
@@ -59,13 +59,18 @@ def refitted(state: State, rows: UsableRows) -> State:
     design = with_timelines(replace(design, levels=levels, extents=extents, timelines={}), rows)
     design = with_baseline(design, method, rows)
 
-    def fit_to(own: UsableRows) -> tuple[Fit, None]:
-        return method.run(own.source(design, method.response_family)), None
+    def fitted(design: Design) -> State:
+        def fit_to(own: UsableRows) -> tuple[Fit, None]:
+            return method.run(own.source(design, method.response_family)), None
 
-    if imputer is None:
-        return replace(state, design=design, method=method, fit=fit_to(rows)[0])
-    fit, imputation, _ = imputer.fitted(design, method, fit_to, FOR_A_FOLD)
-    return replace(state, design=design, method=method, fit=fit, imputation=imputation)
+        if imputer is None:
+            return replace(state, design=design, method=method, fit=fit_to(rows)[0])
+        fit, imputation, _ = imputer.fitted(design, method, fit_to, FOR_A_FOLD)
+        return replace(state, design=design, method=method, fit=fit, imputation=imputation)
+
+    first = fitted(design)
+    finer = with_finer_baseline(design, method, rows, first.fit)
+    return first if finer is None else fitted(finer)
 
 
 def _of_classes(design: Design, method: Any, seen: list[bool]) -> tuple[Design, Method[Any]]:

@@ -11,15 +11,19 @@ from typing import Any
 import numpy as np
 
 from linbayes.core.common.columns import Categories, Chunk
+from linbayes.core.fits.fit import Fit
+from linbayes.core.fits.hazards import PiecewiseFit
 from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.methods.method import Method
 from linbayes.core.summaries.blocks import add_each
 from linbayes.core.summaries.bounds import is_exact
 from linbayes.core.summaries.event_times import (
     breaks_for,
-    merged_tallies,
+    merged_by_stratum,
+    pooled_and_apart,
+    subdivided,
     tallied,
-    with_ties_joined,
+    with_breaks_of_strata,
 )
 from linbayes.errors import InputError, SeparationError, quoted
 from linbayes.formula.design import Design
@@ -27,6 +31,9 @@ from linbayes.formula.terms.term import Term
 from linbayes.model.rows import UsableRows
 
 _MOST_PIECES, _MOST_CONSTANTS = 64, 400  # in one baseline, and in all the strata's
+_MOST_NEEDED = 600  # constants, where single strata or strong ratios show a need for more
+_STRONG_DRIFT = 1.5  # below it, the first pieces weaken a ratio by about 1% or less
+_PIECES_PER_DRIFT = 6.0
 _MOST_CUTS = 24
 MOST_STRATA = {False: 20_000, True: 25}  # by whether the baseline is in pieces
 
@@ -46,16 +53,43 @@ def with_baseline(design: Design, method: Method[Any], rows: UsableRows) -> Desi
     if not method.has_pieces:
         return replace(design, relative=True)
     rows.keep()
-    pieces = rows.pieces(design, method.response_family)
-    tally = pieces.fold(partial(_comings_and_goings, design, rows.weights), merged_tallies)
-    if tally is None:
-        raise rows.none_left()
-    breaks = _breaks(with_ties_joined(tally), min(_MOST_PIECES, _MOST_CONSTANTS // count))
+    pooled, strata = _tallies(design, method, rows)
+    breaks = _breaks(pooled, min(_MOST_PIECES, _MOST_CONSTANTS // count))
+    breaks = with_breaks_of_strata(breaks, pooled, strata, _MOST_NEEDED // count)
     return replace(design, relative=True, breaks=tuple(breaks.tolist()))
 
 
-def _comings_and_goings(design: Design, weights: str | None, chunk: Chunk) -> Matrix:
-    """Tally by time the events, the spans that end, those that begin, and a change in columns.
+def with_finer_baseline(
+    design: Design, method: Method[Any], rows: UsableRows, fit: Fit
+) -> Design | None:
+    """Return the design with more pieces, if the fit's ratios are too strong for those it has.
+
+    A level piece weakens the ratios by about the square of the drift in risk within it. To keep
+    that below a standard error, the pieces grow as the drift times the fourth root of the events.
+    """
+    if not isinstance(fit, PiecewiseFit) or fit.risk_drift < _STRONG_DRIFT:
+        return None
+    n_pieces = len(fit.breaks) + 1
+    wanted = _PIECES_PER_DRIFT * fit.risk_drift * fit.responses[0].stats["n_events"] ** 0.25
+    parts = min(round(wanted / n_pieces), _MOST_NEEDED // fit.places.size)
+    if parts < 2:
+        return None
+    pooled, _ = _tallies(design, method, rows)
+    times, counts = pooled[:2, pooled[1] > 0]
+    breaks = subdivided(fit.breaks, times, counts, parts)
+    return replace(design, breaks=tuple(breaks.tolist())) if len(breaks) >= n_pieces else None
+
+
+def _tallies(design: Design, method: Method[Any], rows: UsableRows) -> tuple[Matrix, list[Matrix]]:
+    pieces = rows.pieces(design, method.response_family)
+    tallies = pieces.fold(partial(_comings_and_goings, design, rows.weights), merged_by_stratum)
+    if tallies is None:
+        raise rows.none_left()
+    return pooled_and_apart(tallies)
+
+
+def _comings_and_goings(design: Design, weights: str | None, chunk: Chunk) -> list[Matrix]:
+    """Tally each stratum's events, spans that end, spans that begin, and change in columns.
 
     The last is 0 where each span that ends without an event goes on with the same predictors.
     """
@@ -66,7 +100,10 @@ def _comings_and_goings(design: Design, weights: str | None, chunk: Chunk) -> Ma
     marks = counts * _fingerprints(design, chunk) if late.any() else 0 * counts
     ends = np.array([bounds["low"], counts * seen, counts, 0 * counts, -marks * ~seen])
     starts = np.array([bounds["entry"], 0 * counts, 0 * counts, counts, marks])
-    return tallied(*np.hstack([ends, starts[:, late]]))
+    if (strata := design.strata_of(chunk)) is None:
+        return [tallied(*np.hstack([ends, starts[:, late]]))]
+    members = (strata == stratum for stratum in range(len(design.strata)))
+    return [tallied(*np.hstack([ends[:, at], starts[:, at & late]])) for at in members]
 
 
 def _fingerprints(design: Design, chunk: Chunk) -> Vector:

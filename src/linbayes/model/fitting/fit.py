@@ -26,7 +26,7 @@ from linbayes.formula.design import Design
 from linbayes.formula.weights import ErrorColumn
 from linbayes.model.batches import Batches
 from linbayes.model.fitting.aliasing import too_few_for_slopes
-from linbayes.model.fitting.events import require_events, with_baseline
+from linbayes.model.fitting.events import require_events, with_baseline, with_finer_baseline
 from linbayes.model.fitting.fillables import mostly_empty
 from linbayes.model.fitting.growth import can_grow, fit_growing
 from linbayes.model.fitting.levels import TooManyClasses
@@ -147,10 +147,15 @@ def fit_plan(
         fit_with = partial(fit_to, own=rows)
         if imputer is None:
             design, (found, average), too_coarse = fit_growing(design, method, rows, fit_with)
+            if (finer := with_finer_baseline(design, method, rows, found)) is not None:
+                design, (found, average) = finer, fit_with(finer)
         else:
             if can_grow(design):
                 design, _, too_coarse = fit_growing(design, method, rows, fit_with, MOST_COLUMNS)
             found, imputation, average = imputer.fitted(design, method, partial(fit_to, design))
+            if (finer := with_finer_baseline(design, method, rows, found)) is not None:
+                design = finer
+                found, imputation, average = imputer.fitted(design, method, partial(fit_to, design))
     found = with_small_weights_said(design, found) if counted_rows else found
     seen = rows.census()
     checked = None
