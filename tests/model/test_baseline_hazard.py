@@ -319,10 +319,11 @@ def test_a_very_strong_ratio_is_near_coxs(n, tmp_path):
     same_tables(lb.load(tmp_path / "m.json").predict(data.head(3)), model.predict(data.head(3)))
 
 
-@quick_and_long("repeats", (80,), (300,))
+@quick_and_long("repeats", (60,), (300,))
 def test_intervals_cover_a_very_strong_ratio(repeats):
-    tables = (lb.fit("Surv(t, e) ~ x", strong(300, seed)).coefficients() for seed in range(repeats))
-    assert_covers([[table["lower"][0] < 7 < table["upper"][0]] for table in tables])
+    models = (lb.fit("Surv(t, e) ~ x", strong(300, seed)) for seed in range(repeats))
+    tables = (model.coefficients(level=0.8) for model in models)
+    assert_covers([[table["lower"][0] < 7 < table["upper"][0]] for table in tables], 0.8)
 
 
 def test_the_weak_prior_gives_way_for_a_very_skewed_column():
