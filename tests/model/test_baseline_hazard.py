@@ -199,8 +199,10 @@ def test_one_early_row_brings_no_hazard_for_the_years_after_it():
     data = entering(60, 65, 20)
     stray = data.head(1).with_columns(start=20.0, t=20.5, e=False)
     model = lb.fit("Surv(start, t, e) ~ x", pl.concat([data, stray]))
-    before, after = curve(model, {"x": [0]}, [21, 59])[0]
-    assert before == after > 0.9 and "No row was at risk from 20.5" in str(model.summary())
+    (before, after), lower, upper = curve(model, {"x": [0]}, [21, 59])
+    truth = np.exp(-0.5 / 12)  # of lasting the half year that was watched
+    assert before == after == pytest.approx(truth, abs=0.1) and lower[1] < truth < upper[1]
+    assert "No row was at risk from 20.5" in str(model.summary())
 
 
 @pytest.mark.parametrize("name", HAZARDS)

@@ -228,6 +228,11 @@ def test_degenerate_columns_leave_predictions_finite_and_are_named(case, extra):
 
 
 COLUMNS = {"a + b + g": 5, "1": 1, "0 + a": 1, "poly(a, 6)": 7}
+# By model, the (rows, terms) whose posterior is too flat, or has too many modes, to settle.
+UNSETTLED = {
+    "bayes-student": {(2, "1"), (2, "0 + a")},
+    "bayes-negbin": {(1, "a + b + g"), (1, "1"), (1, "poly(a, 6)")},
+}
 
 
 def refusal(model, n_rows, terms):
@@ -244,6 +249,8 @@ def refusal(model, n_rows, terms):
         return lb.InputError, "too few to estimate the noise"
     if model == "bayes-student" and n_rows == 1:
         return lb.InputError, "y is constant"
+    if (n_rows, terms) in UNSETTLED.get(model, ()):
+        return lb.ConvergenceWarning, "did not settle"
     return None
 
 

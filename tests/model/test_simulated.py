@@ -95,7 +95,8 @@ def arviz():
 
 
 @pytest.mark.parametrize("case", ["linear", "logistic", "trials", "hazard", "weibull", "inflated"])
-def test_arviz_agrees_on_the_summary_and_leave_one_out(case, arviz):
+def test_arviz_agrees_on_the_summary_and_leave_one_out(case, arviz, monkeypatch):
+    monkeypatch.setattr("linbayes.model.checking.held_out._BATCHES", 200)  # a refit for each row
     model = fitted(case)
     found, ours = model.to_arviz(DATA), model.coefficients()
     summary = arviz.summary(found, round_to="none").loc[ours["term"].to_list()]

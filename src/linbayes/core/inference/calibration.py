@@ -37,8 +37,8 @@ def _logistic(x: Matrix, offset: Vector, counts: Matrix, precision: float = 0.0)
     return found.point if found.converged else np.full(size + 1, np.nan)
 
 
-def ranking_figures(fits: Sequence[ClassScores]) -> dict[str, float]:
-    """Return the AUC with its 95% interval, comparing only rows that one and the same fit scored.
+def ranking_figures(fits: Sequence[ClassScores], level: float = 0.95) -> dict[str, float]:
+    """Return the AUC with its interval, comparing only rows that one and the same fit scored.
 
     With more than two classes, it is the mean of each one's against the rest.
     """
@@ -49,7 +49,7 @@ def ranking_figures(fits: Sequence[ClassScores]) -> dict[str, float]:
         each = [pair for pair in map(auc_within, by_class, counts) if not math.isnan(pair[0])]
     # The mean of the errors is the most that the error of a mean can be.
     auc, error = np.mean(each, axis=0) if each else (math.nan, math.nan)
-    half = ndtri(0.975) * error / (auc * (1 - auc)) if 0 < auc < 1 else math.nan
+    half = ndtri((1 + level) / 2) * error / (auc * (1 - auc)) if 0 < auc < 1 else math.nan
     lower, upper = expit(logit(auc) + np.array([-half, half]))
     return {"auc": float(auc), "auc_lower": float(lower), "auc_upper": float(upper)}
 

@@ -177,7 +177,9 @@ def n_held_fixed(state: State) -> float:
     return fixed_parameters(state.fit) + (chosen or "slope_sd" in stats)
 
 
-def ranking_scores(fits: list[scoring.Tally], *, censored: bool) -> dict[str, Any]:
+def ranking_scores(
+    fits: list[scoring.Tally], *, censored: bool, level: float = 0.95
+) -> dict[str, Any]:
     """Return the AUC or the concordance, from the pairs of rows that one and the same fit scored.
 
     Each refit is tilted against the rows that it lacks, so pairs across refits are misordered.
@@ -185,7 +187,7 @@ def ranking_scores(fits: list[scoring.Tally], *, censored: bool) -> dict[str, An
     if censored:
         runs = [fit.censored for fit in fits if fit.censored]
         return {"concordance": plain(concordance_within(runs)) if runs else None}
-    figures = ranking_figures([fit.classes for fit in fits if fit.classes])
+    figures = ranking_figures([fit.classes for fit in fits if fit.classes], level)
     return {name: plain(value) for name, value in figures.items()}
 
 

@@ -215,7 +215,9 @@ def validate(
     if total.classes is not None or total.censored is not None:
         as_scored = after is not None or not refits
         fits = held.by_fit if as_scored else _ranked_fits(held, folds, by, seed)
-        more |= ranking_scores(fits, censored=total.censored is not None)
+        more |= ranking_scores(
+            fits, censored=total.censored is not None, level=request.level or 0.95
+        )
         if (ranked := (merge_all(scoring.Tally.merge, fits) or total).classes) is not None:
             more |= {k: plain(v) for k, v in calibration_figures(ranked.rankings).items()}
     scores = scoring.finished(request, rows, total, **more)
