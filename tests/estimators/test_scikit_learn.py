@@ -142,8 +142,9 @@ def test_training_priors_follow_the_weights_that_the_classifier_was_given(asked)
         )
         alias = {"exposure": WEIGHT**2} if asked == "exposure" else {}
         model = lb.MinimumRiskClassifier(make_pipeline(*steps)).fit(X, Y, WEIGHT, **alias)
+        undecided = LogisticRegression().set_fit_request(sample_weight=None)
         with pytest.raises(UnsetMetadataPassedError):
-            lb.MinimumRiskClassifier(LogisticRegression()).fit(X, Y, WEIGHT)
+            lb.MinimumRiskClassifier(undecided).fit(X, Y, WEIGHT)
     used = {True: WEIGHT, "exposure": WEIGHT**2, False: None}[asked]
     close(model.training_priors_[1], np.average(Y, weights=used))
     close(model.training_priors_[1], np.average(model.predict_proba(X)[:, 1], weights=used), 1e-2)

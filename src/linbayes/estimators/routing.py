@@ -10,10 +10,8 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import check_cv
 from sklearn.pipeline import Pipeline
 from sklearn.utils.metadata_routing import (
-    MetadataRequest,
     MetadataRouter,
     MethodMapping,
-    get_routing_for_object,
     process_routing,
 )
 
@@ -62,11 +60,11 @@ def training_weight(estimator: Any, params: dict[str, Any]) -> Input:
     inner, prefix = _innermost(estimator)
     if not _routing_is_on():
         return params.get(f"{prefix}sample_weight")
-    request = get_routing_for_object(inner)
-    if inner is estimator or not isinstance(request, MetadataRequest):
+    if inner is estimator:
         return params.get("sample_weight")
-    alias = request.fit.requests.get("sample_weight")
-    return params.get("sample_weight" if alias is True else alias)
+    mapping = MethodMapping().add(caller="fit", callee="fit")
+    routes = MetadataRouter(owner=type(estimator).__name__).add(method_mapping=mapping, last=inner)
+    return routes.route_params(caller="fit", params=params).last.fit.get("sample_weight")
 
 
 def splitter_of(estimator: Any) -> Any:

@@ -11,14 +11,17 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from linbayes.core.fits.fit import Fit, linear
+from linbayes.core.fits.logistic import LogisticFit
+from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.integration.rules import hermite
 from linbayes.core.linalg.arrays import Matrix, Vector, column_norms, or_one
 from linbayes.core.posterior.predictor import Predictor
+from linbayes.core.priors.default import SLOPE_SD
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.errors import InputError
 
@@ -76,6 +79,8 @@ def measure_step(drift: Drift | None, before: Fit, after: Fit, new_rows: Source)
         float(drift.strain + 2 * drift.gradient @ move + old_squares),
         drift.by_chance + len(move) * math.log(after.weight / before.weight),
     )
+    if _slope_sd(after) < _slope_sd(before) / 2:
+        return Step(drift, math.inf, True)  # the earlier classes were separated, and these aren't
     if not min(old_squares, new_squares) > 0:
         return Step(drift, 0.0, False)
     weight, *sums = new_rows.total(partial(_sums_along, old, new, float(old_squares) ** -0.5))
@@ -88,6 +93,14 @@ def measure_step(drift: Drift | None, before: Fit, after: Fit, new_rows: Source)
     walk = _CUBIC_SHARE * drift.strain * spread
     unusual = drift.strain + missed > _CHANCE_FACTOR * drift.by_chance + _CHANCE_SLACK
     return Step(drift, float(max(wall, walk)), bool(unusual))
+
+
+def _slope_sd(fit: Fit) -> float:
+    """Return the slopes' prior sd, where it was learned to be wider than the weak prior's."""
+    stats = (
+        fit.stats if isinstance(fit, LogisticFit) else cast(RegressionFit, fit).responses[0].stats
+    )
+    return float(max(stats.get("slope_sd", SLOPE_SD), SLOPE_SD))
 
 
 def _precision_times(root: Matrix, move: Vector) -> Vector:
