@@ -128,7 +128,9 @@ class HeldSites(ScaleProblem):
     def climbed(self, start: Vector, length: float) -> Mode:
         """Where factors are costly, only until new sites would be worth more than another step."""
         if self.cheap:
-            return maximise(self.by_gradients(self.slopes), start, _SETTLED / 3, length)
+            # Finer differences would magnify rounding, and so let the rows' blocks show.
+            search = replace(self.by_gradients(self.slopes), spacing=1e-3)
+            return maximise(search, start, _SETTLED / 3, length)
         return maximise(FromInformation(self._expansion), start, _BEFORE_EP, length)
 
     def evaluate(self, points: Matrix) -> Evaluated:
