@@ -292,7 +292,9 @@ def test_knots_follow_the_rows_from_any_source_in_any_order(tmp_path, monkeypatc
     rows = DATA.with_columns(x=(3 * pl.col("a")).exp().round(2))
     repeated = rows[np.repeat(np.arange(150), rows["w"])]
     expected = lb.fit("y ~ s(x)", repeated)
-    same_models(lb.fit("y ~ s(x)", rows, weights="w"), expected, repeated, 1e-6)
+    same_models(
+        lb.fit("y ~ s(x)", rows, weights="w", weight_type="count"), expected, repeated, 1e-6
+    )
     moved = repeated.with_columns(x=5e6 - 1e3 * pl.col("x"))
     same_tables(lb.fit("y ~ s(x)", moved).predict(moved), expected.predict(repeated), 1e-6)
     repeated.sort("x").write_csv(tmp_path / "rows.csv")

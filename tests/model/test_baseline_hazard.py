@@ -138,7 +138,7 @@ def test_weights_sources_and_units_change_nothing(shape):
         start=pl.col("t").clip(0, 1) * pl.Series(rng.choice([0.0, 0.1], 600)),
     )
     formula = "Surv(start, t, e) ~ x + strata(s) + (1 | g)"
-    expected = curve(lb.fit(formula, data, weights="w"), data, times)
+    expected = curve(lb.fit(formula, data, weights="w", weight_type="count"), data, times)
     repeated = data[np.repeat(np.arange(600), data["w"])]
     close(curve(lb.fit(formula, repeated), data, times), expected, 1e-5)
     parted = dd.from_pandas(repeated.reverse().to_pandas(), npartitions=3)

@@ -68,13 +68,15 @@ def test_the_printed_options_repeat_the_fit_after_saving(name, standardize, tmp_
     model, options, n_classes = CHOSEN[name]
     x, y = arrays(n_classes)
     data = table(x * [1, 5, 0.2, 1, 1, 3], y).with_columns(w=1 + np.arange(len(y)) % 3)
-    lb.fit("y ~ .", data, model, weights="w", standardize=standardize, **options).save(
-        tmp_path / "m"
-    )
+    lb.fit(
+        "y ~ .", data, model, weights="w", weight_type="count", standardize=standardize, **options
+    ).save(tmp_path / "m")
     chosen, key = lb.load(tmp_path / "m"), next(iter(options))
     assert (key in chosen.stats) == (standardize is False)
     assert (f"standardized_{key}" in chosen.stats) == (standardize is None)
-    again = lb.fit("y ~ .", data, model, weights="w", **printed_options(chosen))
+    again = lb.fit(
+        "y ~ .", data, model, weights="w", weight_type="count", **printed_options(chosen)
+    )
     close(estimates(again), estimates(chosen), 1e-7, 1e-7)
 
 
@@ -169,7 +171,9 @@ def test_counts_blocks_and_storage_do_not_change_the_chosen_c(monkeypatch):
     close(lb.LogisticRegression(C="cv").fit(sparse.csr_array(x), y, counts).C_, expected, 1e-6)
     monkeypatch.setattr(design.Design, "block_rows", 13)
     data = table(x, y).with_columns(w=counts)
-    in_blocks = lb.fit("y ~ .", data, "logistic", C="cv", weights="w", standardize=False)
+    in_blocks = lb.fit(
+        "y ~ .", data, "logistic", C="cv", weights="w", weight_type="count", standardize=False
+    )
     close(in_blocks.stats["C"], expected, 1e-6)
 
 

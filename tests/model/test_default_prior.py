@@ -70,8 +70,8 @@ def test_a_file_of_format_1_goes_on_under_the_prior_that_it_had():
 @pytest.mark.parametrize("weight", [1e16, 1e20])
 def test_huge_weights_give_least_squares(prior, weight):
     data = DATA.with_columns(w=weight)
-    found = lb.fit("y ~ a + b", data, weights="w", prior=prior).coefficients()
-    expected = lb.fit("y ~ a + b", data, "ols", weights="w").coefficients()
+    found = lb.fit("y ~ a + b", data, weights="w", weight_type="count", prior=prior).coefficients()
+    expected = lb.fit("y ~ a + b", data, "ols", weights="w", weight_type="count").coefficients()
     close(found["estimate", "std_error"], expected["estimate", "std_error"], 1e-7)
 
 

@@ -89,7 +89,7 @@ def test_a_misfit_too_small_to_matter_is_no_finding():
 def test_weights_are_counts_in_every_model(model):
     data = table()["a", "b", "y", "c", "m", "o", "v", "w", "h", "s"]
     repeated, formula = data[np.repeat(np.arange(150), data["w"])], formula_for(model, "a")
-    found = lb.fit(formula, data, model, weights="w").diagnose(data)
+    found = lb.fit(formula, data, model, weights="w", weight_type="count").diagnose(data)
     assert found.height >= 3
     assert found.equals(lb.fit(formula, repeated, model).diagnose(repeated))
 
@@ -98,7 +98,7 @@ def test_weights_are_counts_in_every_model(model):
 def test_weights_are_counts_with_censored_rows(model):
     data = with_bounds(table()).drop("y", "v", "m", "o", "s")
     repeated, formula = data[np.repeat(np.arange(150), data["w"])], formula_for(model, "a")
-    found = lb.fit(formula, data, model, weights="w").diagnose(data)
+    found = lb.fit(formula, data, model, weights="w", weight_type="count").diagnose(data)
     assert found.height >= 2
     assert found.equals(lb.fit(formula, repeated, model).diagnose(repeated))
 

@@ -51,7 +51,7 @@ def test_integer_squares():
 
 
 def test_zero_weights():
-    model = lb.fit("y ~ x1", fault("zero_weights"), "ols", weights="w")
+    model = lb.fit("y ~ x1", fault("zero_weights"), "ols", weights="w", weight_type="count")
     close(model.coefficients()["std_error"][1], 0.278135, 1e-5)
     assert model.stats["df_residual"] == 18
 
@@ -59,7 +59,9 @@ def test_zero_weights():
 @pytest.mark.parametrize("model", ["ols", "bayes-linear"])
 def test_unit_total_weights(model):
     with pytest.warns(lb.DataWarning, match="total 1 row"):
-        counted = lb.fit("y ~ x1 + x2", fault("unit_total_weights"), model, weights="w")
+        counted = lb.fit(
+            "y ~ x1 + x2", fault("unit_total_weights"), model, weights="w", weight_type="count"
+        )
     assert counted.coefficients()["std_error"].is_null().all()
     precise = lb.fit(
         "y ~ x1 + x2", fault("unit_total_weights"), model, weights="w", weight_type="precision"

@@ -47,7 +47,7 @@ def crossed(n, levels, seed=0):
 def test_weights_blocks_order_and_units_change_nothing(model, monkeypatch):
     repeated = DATA[np.repeat(np.arange(150), DATA["w"])]
     expected = fit(model, repeated)
-    same_models(fit(model, weights="w"), expected, repeated, 1e-6)
+    same_models(fit(model, weights="w", weight_type="count"), expected, repeated, 1e-6)
     moved = repeated.with_columns(pl.col("a") * -1e5 + 3e7)
     same_tables(fit(model, moved).predict(moved), expected.predict(repeated), 1e-6)
     monkeypatch.setattr(design.Design, "block_rows", 97)

@@ -185,7 +185,7 @@ def test_frames_files_dask_and_counted_rows_grow_alike(tmp_path):
     data = wave(70).with_columns(w=pl.lit(2))
     twice = pl.concat([data, data.reverse()])
     twice.write_csv(tmp_path / "rows.csv")
-    expected = lb.fit("y ~ s(x)", data, "reml", weights="w")
+    expected = lb.fit("y ~ s(x)", data, "reml", weights="w", weight_type="count")
     assert sizes(expected)["s(x)"] <= 71  # a repeated row's noise is no bend
     dask = pytest.importorskip("dask.dataframe").from_pandas(twice.to_pandas(), npartitions=3)
     for source in twice, tmp_path / "rows.csv", dask:

@@ -207,7 +207,10 @@ def test_row_order_source_and_weights_change_nothing(tmp_path):
     copies.sample(fraction=1, shuffle=True, seed=0).write_csv(tmp_path / "rows.csv")
     expected = lb.fit(formula, copies, impute=True).coefficients()
     same_tables(lb.fit(formula, tmp_path / "rows.csv", impute=True).coefficients(), expected)
-    same_tables(lb.fit(formula, data, weights="w", impute=True).coefficients(), expected)
+    same_tables(
+        lb.fit(formula, data, weights="w", weight_type="count", impute=True).coefficients(),
+        expected,
+    )
 
 
 def gaussian_rows(n=20_000, seed=0):
@@ -277,7 +280,14 @@ def test_near_copies_fill_each_other():
 
 def test_what_can_not_be_filled_is_dropped_counted_or_named():
     data = holed(WHOLE.with_columns(w=pl.col("w") + 1), ["a", "m", "w", "v", "h"], 0.05)
-    model = lb.fit("m ~ a + offset(log(v)) + (1 | h)", data, "reml", weights="w", impute=True)
+    model = lb.fit(
+        "m ~ a + offset(log(v)) + (1 | h)",
+        data,
+        "reml",
+        weights="w",
+        weight_type="count",
+        impute=True,
+    )
     assert model.stats["n_dropped"] == 120 - len(data.drop_nulls(["m", "w", "v", "h"]))
     with pytest.warns(lb.DataWarning, match=r"a is empty in \d+ of 120 rows"):
         lb.fit("y ~ a + b", holed(WHOLE, "a", 0.8), "ols", impute=True)

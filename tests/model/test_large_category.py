@@ -58,8 +58,8 @@ def assert_same(found, expected, data, tolerance=1e-7):
         ("ols", {"loo": True}),
         ("ols", {"weights": "w", "weight_type": "precision"}),
         ("ols", {"cluster": "site"}),
-        ("ols", {"errors": "robust", "weights": "w"}),
-        ("bayes-linear", {"weights": "w", "loo": True}),
+        ("ols", {"errors": "robust", "weights": "w", "weight_type": "count"}),
+        ("bayes-linear", {"weights": "w", "weight_type": "count", "loo": True}),
         ("bayes-linear", {"weights": "w", "weight_type": "precision"}),
         ("bayes-linear", {"sigma": 1.5}),
     ],
@@ -119,7 +119,9 @@ def test_other_families_give_the_dense_answer(model, response, both, tmp_path):
 @pytest.mark.parametrize(("model", "response"), [("logistic", "event"), ("poisson", "count")])
 def test_the_check_samples_the_same_evidence(model, response):
     data = rows(20_000).with_columns(w=20)
-    found = lb.fit(f"{response} ~ a + site", data, f"bayes-{model}", weights="w")
+    found = lb.fit(
+        f"{response} ~ a + site", data, f"bayes-{model}", weights="w", weight_type="count"
+    )
     close(found.check(data, draws=400, seed=0).log_evidence, found.stats["log_evidence"], 0, 5)
     with pytest.raises(lb.InputError, match="same rows"):
         found.check(data[1:])

@@ -39,7 +39,9 @@ def test_check_on_a_measurement():
     ],
 )
 def test_very_small_weights(formula, model, weight):
-    text = said(formula, DATA.with_columns(w=pl.lit(weight)), model, weights="w")
+    text = said(
+        formula, DATA.with_columns(w=pl.lit(weight)), model, weights="w", weight_type="count"
+    )
     assert text.startswith("Weights are counts") and "exactly" not in text
 
 

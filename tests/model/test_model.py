@@ -145,7 +145,7 @@ def test_many_levels_build_no_dense_table():
         ({"model": "ols", "alpha": 1}, "belongs to ridge and lasso"),
         ({"model": "logistic", "l1_ratio": 0.5}, "finite C"),
         ({"model": "logistic"}, "too many for classes"),
-        ({"weights": "a"}, r"a is -[\d.]+ in row \d"),
+        ({"weights": "a", "weight_type": "count"}, r"a is -[\d.]+ in row \d"),
         ({"baseline": {"g": "west"}}, "not a value of g"),
     ],
 )

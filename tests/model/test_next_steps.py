@@ -255,7 +255,7 @@ def test_trials_and_weights_are_counts_and_ratings_can_be_planned():
     model = lb.fit("cbind(m, o) ~ a", data)
     once = model.plan({"a": [-1, 1], "m": [4, 4], "o": [6, 6]}, 1, term="a")
     same_tables(once.drop("copies"), model.plan({"a": [-1, 1]}, 10, term="a").drop("copies"))
-    model = lb.fit("r ~ a", data, "ordinal", weights="w")
+    model = lb.fit("r ~ a", data, "ordinal", weights="w", weight_type="count")
     error = model.coefficients().filter(term="a")["std_error"][0]
     close(model.plan(data, 3, term="a")["std_error"], [error / 2], rtol=0.03)
 

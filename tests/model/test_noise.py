@@ -134,7 +134,13 @@ def test_the_answer_does_not_jump_where_the_level_becomes_a_coefficient():
     group = np.arange(200) % 10
     rows = pl.DataFrame({"x": x, "y": y + np.sin(group), "group": group})
     below, above = (
-        lb.fit("y ~ x + (1 | group)", rows.with_columns(k=count), noise="~ x", weights="k")
+        lb.fit(
+            "y ~ x + (1 | group)",
+            rows.with_columns(k=count),
+            noise="~ x",
+            weights="k",
+            weight_type="count",
+        )
         for count in (1 - 1e-6, 1.0)
     )
     close(below.stats["log_evidence"], above.stats["log_evidence"], 0, 0.1)

@@ -83,7 +83,7 @@ def test_the_auc_is_that_of_new_rows_and_its_interval_covers(width, slope, repea
 def test_the_dealt_folds_follow_neither_order_nor_source_nor_counts(monkeypatch):
     repeated = DATA[np.repeat(np.arange(120), DATA["w"])]
     expected = lb.fit("k ~ a + b", repeated, "lda").validate(repeated)
-    model = lb.fit("k ~ a + b", DATA, "lda", weights="w")
+    model = lb.fit("k ~ a + b", DATA, "lda", weights="w", weight_type="count")
     monkeypatch.setattr(design.Design, "block_rows", 50)
     for rows in DATA.reverse(), dd.from_pandas(DATA.to_pandas(), 2):
         found = model.validate(rows)
@@ -151,7 +151,9 @@ def admissions():
 def test_folds_share_the_counts_of_a_row(model):
     cells = admissions()
     single = cells[np.repeat(np.arange(8), cells["n"])]
-    weighted = lb.fit("y ~ dept", cells, model, weights="n").validate(cells, folds=10)
+    weighted = lb.fit("y ~ dept", cells, model, weights="n", weight_type="count").validate(
+        cells, folds=10
+    )
     expected = lb.fit("y ~ dept", single, model).validate(single, folds=10)
     for score in "accuracy", "log_loss", "auc", "calibration_slope":
         close(weighted[score], expected[score], 1e-5)
@@ -168,7 +170,9 @@ def test_folds_share_the_trials_of_a_row():
 
 def test_the_report_of_a_table_of_counts_scores_its_counts(tmp_path):
     cells = admissions()
-    lb.fit("y ~ dept", cells, "lda", weights="n").report(cells, tmp_path / "r.html")
+    lb.fit("y ~ dept", cells, "lda", weights="n", weight_type="count").report(
+        cells, tmp_path / "r.html"
+    )
     page = (tmp_path / "r.html").read_text(encoding="utf-8")
     assert "8 rows, whose weights count as 800" in page and "75.0% of the time" in page
 

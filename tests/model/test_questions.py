@@ -119,7 +119,7 @@ def test_a_risk_difference_is_covered(model, repeats, level):
 
 @every_case
 def test_blocks_weights_and_sources_change_no_answer(model, classes, terms, monkeypatch):
-    found = fit(model, classes, terms, weights="w")
+    found = fit(model, classes, terms, weights="w", weight_type="count")
     repeated = DATA[np.repeat(np.arange(150), DATA["w"])]
     ones = repeated.with_columns(w=1) if "offset" not in terms else DATA
     expected = found.effects("b", ones, by="g")

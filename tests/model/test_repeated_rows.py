@@ -68,7 +68,9 @@ def test_a_repeat_or_a_count_gives_the_fit_of_the_distinct_rows(name):
     counts = np.full(len(rows), 2) if name == "smooths" else 1 + 2 * (np.arange(len(rows)) == 3)
     with pytest.warns(lb.DataWarning, match="count once"):
         repeated = lb.fit(formula, rows[np.repeat(np.arange(len(rows)), counts)], model, **options)
-    counted = lb.fit(formula, rows.with_columns(w=counts), model, weights="w", **options)
+    counted = lb.fit(
+        formula, rows.with_columns(w=counts), model, weights="w", weight_type="count", **options
+    )
     assert repeated.stats["n_rows"] == counts.sum() and "count once" in repeated.summary()
     tolerance = 0.1 if name == "smooths" else 1e-6
     assert_same_predictions(repeated, expected, new, tolerance)
@@ -148,7 +150,9 @@ def test_copies_are_held_out_together(model, alpha):
     close(twice.predict(new)["mean"], once.predict(new)["mean"], 0, 1e-5)
     if model == "ridge":
         assert_same_predictions(twice, once, new, 1e-4)
-        counted = lb.fit("y ~ .", rows.with_columns(w=2), model, alpha=alpha, weights="w")
+        counted = lb.fit(
+            "y ~ .", rows.with_columns(w=2), model, alpha=alpha, weights="w", weight_type="count"
+        )
         assert_same_predictions(counted, once, new, 1e-4)
 
 

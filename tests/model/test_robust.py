@@ -42,9 +42,14 @@ def test_weights_blocks_dask_and_saving(model, classes, options, monkeypatch, tm
     )
     expected = lb.fit(formula, repeated, model, **options)
     monkeypatch.setattr(design.Design, "block_rows", 17)
-    lb.fit(formula, dd.from_pandas(DATA.to_pandas(), 2), model, weights="w", **options).save(
-        tmp_path / "m.json"
-    )
+    lb.fit(
+        formula,
+        dd.from_pandas(DATA.to_pandas(), 2),
+        model,
+        weights="w",
+        weight_type="count",
+        **options,
+    ).save(tmp_path / "m.json")
     same_models(loaded := lb.load(tmp_path / "m.json"), expected, DATA, 1e-7)
     close(
         loaded.contrast({"a": 1})["p_value"],
@@ -150,7 +155,7 @@ def test_few_clusters_missing_labels_and_wrong_models():
     for data, model, options, message in [
         (DATA.with_columns(h=1), "logistic", {}, "only one level"),
         (DATA, "logistic", {"C": 1}, "no penalty"),
-        (DATA, "auto", {}, "belongs to ols"),
+        (DATA, "lda", {}, "belongs to ols"),
         (DATA.drop("h"), "logistic", {}, 'no column "h" for cluster'),
     ]:
         with pytest.raises(lb.InputError, match=message):

@@ -199,7 +199,7 @@ def test_weights_are_counts(case):
     )
     repeated, terms = data[np.repeat(np.arange(150), data["w"])], "scale(a) + gauss(b, 3) + g"
     weighted, plain = (
-        case.fit(data, terms, weights="w"),
+        case.fit(data, terms, weights="w", weight_type="count"),
         case.fit(repeated, terms),
     )
     same_models(weighted, plain, repeated, case.tolerance())
@@ -349,13 +349,18 @@ def test_tails_are_computed_in_log_space(model, classes):
 @given(st.integers(0, 2**31), st.integers(8, 60), st.integers(1, 4))
 def test_any_split_order_or_thread_count_gives_the_whole(case, seed, rows, threads):
     terms = "poly(a, 2) + scale(b) + g"
-    expected = fitted(case, terms, weights="w")
+    expected = fitted(case, terms, weights="w", weight_type="count")
     shuffled = DATA.sample(fraction=1, shuffle=True, seed=seed).sort(
         case.classes if seed % 2 else "g"
     )
     with pytest.MonkeyPatch.context() as patch, threadpool_limits(threads):
         patch.setattr(design.Design, "block_rows", rows)
-        same_models(case.fit(shuffled, terms, weights="w"), expected, DATA, case.tolerance())
+        same_models(
+            case.fit(shuffled, terms, weights="w", weight_type="count"),
+            expected,
+            DATA,
+            case.tolerance(),
+        )
 
 
 @parameters(
@@ -410,9 +415,12 @@ def test_models_that_need_their_rows_refuse_an_update(model, options):
 
 
 def test_cv_folds_go_by_row_number_not_by_block(monkeypatch):
-    expected = Case("lasso").fit(DATA, alpha="cv", weights="w").stats
+    expected = Case("lasso").fit(DATA, alpha="cv", weights="w", weight_type="count").stats
     monkeypatch.setattr(design.Design, "block_rows", 13)
-    close(Case("lasso").fit(DATA, alpha="cv", weights="w").stats["cv_rmse"], expected["cv_rmse"])
+    close(
+        Case("lasso").fit(DATA, alpha="cv", weights="w", weight_type="count").stats["cv_rmse"],
+        expected["cv_rmse"],
+    )
 
 
 @parameters([*PLAIN, *BOUNDED, *STRUCTURED, *(c for c in STACKED if not SEVERAL[c.name][3])])
@@ -438,7 +446,7 @@ def has_groups(case):
 )
 def test_huge_weights_are_still_counts(case):
     heavy, huge = (DATA.with_columns(pl.col("w") * size) for size in (1e12, 1e16))
-    found, expected = (case.fit(rows, weights="w") for rows in (huge, heavy))
+    found, expected = (case.fit(rows, weights="w", weight_type="count") for rows in (huge, heavy))
     close(found.coefficients()["estimate"], expected.coefficients()["estimate"], 1e-6)
 
 
@@ -446,7 +454,9 @@ def test_huge_weights_are_still_counts(case):
 def test_large_weights_are_counts_beside_a_group_or_a_smooth(case):
     """The prior's pull falls as 1 / weight. Far beyond these, rounding hides the scales."""
     heavy, heavier = (DATA.with_columns(pl.col("w") * size) for size in (1e4, 1e6))
-    found, expected = (case.fit(rows, weights="w") for rows in (heavier, heavy))
+    found, expected = (
+        case.fit(rows, weights="w", weight_type="count") for rows in (heavier, heavy)
+    )
     close(found.coefficients()["estimate"], expected.coefficients()["estimate"], 1e-3)
 
 

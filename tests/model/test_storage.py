@@ -51,7 +51,7 @@ FORMAT_1 = {name: (formula_for(name, TERMS), name, {}) for name in LINEAR + CLAS
     "stated": (
         "y ~ a + scale(b)",
         "bayes-linear",
-        {"prior": lb.Prior({"a": (3, 1)}), "weights": "w"},
+        {"prior": lb.Prior({"a": (3, 1)}), "weights": "w", "weight_type": "count"},
     ),
     "deficient": ("y ~ a + I(2 * a)", "ols", {}),
     "multinomial": ("k ~ a * g", "bayes-logistic", {"check": True}),

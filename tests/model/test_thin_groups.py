@@ -146,7 +146,7 @@ def test_dask_weights_and_a_saved_file_give_the_same_model(tmp_path):
     data = grouped("bayes-logistic", 150, 2, 4.0).with_columns(n=1 + (pl.col("x") > 0))
     repeated = pl.concat([data, data.filter(n=2)]).sample(fraction=1, shuffle=True, seed=0)
     formula = "y ~ x + w + (1 | g)"
-    expected = lb.fit(formula, data, "bayes-logistic", weights="n")
+    expected = lb.fit(formula, data, "bayes-logistic", weights="n", weight_type="count")
     assert "quadrature over each level" in " ".join(str(expected.summary()).split())
     expected.save(tmp_path / "model.json")
     in_parts = lb.fit(

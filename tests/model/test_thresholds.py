@@ -119,7 +119,7 @@ def test_training_rows_are_scored_as_refits_would_score_them(priors):
 def test_counts_trials_and_dask_give_one_threshold():
     repeated = DATA[np.repeat(np.arange(400), DATA["w"])]
     expected = lb.fit("c ~ a + b", repeated).threshold(repeated, recall=0.9)
-    weighted = lb.fit("c ~ a + b", DATA, weights="w")
+    weighted = lb.fit("c ~ a + b", DATA, weights="w", weight_type="count")
     trials = DATA.with_columns(s=pl.col("w") * (pl.col("c") == "yes"))
     trials = trials.with_columns(f=pl.col("w") - pl.col("s")).filter(pl.col("w") > 0)
     for cut in (

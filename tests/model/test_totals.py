@@ -55,7 +55,10 @@ def test_simulated_responses_follow_their_family(name, further):
 
 @pytest.mark.parametrize("formula, name", [("y ~ a + (1 | h)", "reml"), ("v ~ a", "bayes-gamma")])
 def test_by_order_and_weights(formula, name):
-    model, new = lb.fit(formula, DATA, name, weights="w"), DATA[:12].filter(pl.col("w") > 0)
+    model, new = (
+        lb.fit(formula, DATA, name, weights="w", weight_type="count"),
+        DATA[:12].filter(pl.col("w") > 0),
+    )
     found = model.predict(new, total=True, by="g")
     assert found["g"].to_list() == ["east", "north", "south"]
     same_tables(model.predict(new.reverse(), total=True, by="g"), found)

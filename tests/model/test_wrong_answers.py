@@ -119,8 +119,8 @@ def test_a_year_beside_a_date_gets_a_warning_and_a_count_of_days_does_not():
 def test_compare_adds_the_jacobian():
     data = DATA.with_columns(y=(pl.col("y") / 6).exp()).filter(pl.col("w") > 0)
     formulas = ["y ~ a", "log(y) ~ a", "I(-3 * y + 1) ~ a", "I(y ** 0.5) ~ a"]
-    found = lb.compare(formulas, data, "ols", weights="w")
-    logs = lb.fit("log(y) ~ a", data, "ols", weights="w")
+    found = lb.compare(formulas, data, "ols", weights="w", weight_type="count")
+    logs = lb.fit("log(y) ~ a", data, "ols", weights="w", weight_type="count")
     median, sd = logs.predict(data)["mean"].exp(), np.sqrt(logs.stats["ml_variance"])
     close(
         found["aic"][1],

@@ -68,9 +68,9 @@ def dask_frame(read=lambda piece: piece):
 def check_against_memory(model, options, sources):
     terms = "poly(a, 2) + gauss(b, 3)" if model == "logistic" else "poly(a, 2) + gauss(b, 3) + g"
     formula = formula_for(model, terms, "c" if model == "bayes-logistic" else "k")
-    expected = lb.fit(formula, DATA, model, weights="w", **options)
+    expected = lb.fit(formula, DATA, model, weights="w", weight_type="count", **options)
     for data in sources:
-        found = lb.fit(formula, data, model, weights="w", **options)
+        found = lb.fit(formula, data, model, weights="w", weight_type="count", **options)
         same_models(found, expected, DATA)
         for name, value in expected.stats.items():
             assert found.stats[name] == (

@@ -434,7 +434,7 @@ class Model(Asked):
         return UsableRows(
             self._state.table(data, Reading.of(reading)),
             state.labelled_kinds(state.weights),
-            state.weights,
+            state.row_design,
             measure=True,
         )
 

@@ -107,7 +107,8 @@ def describe(
 
 def _errors(method: Method[Any], stats: Mapping[str, Any]) -> list[str]:
     if "n_clusters" in stats:
-        return [f"Errors are clustered by {method.cluster}, in {stats['n_clusters']:,} clusters."]
+        cluster = method.row_design.cluster
+        return [f"Errors are clustered by {cluster}, in {stats['n_clusters']:,} clusters."]
     if method.sandwiched:
         return ["Errors are robust to uneven noise (HC3)."]
     return []

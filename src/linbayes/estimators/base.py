@@ -12,6 +12,7 @@ from sklearn.model_selection import check_cv
 from sklearn.utils.validation import check_is_fitted
 
 from linbayes import errors
+from linbayes.core.common import checks
 from linbayes.core.common.labels import label_of
 from linbayes.core.common.notices import CATEGORIES, announce
 from linbayes.core.inference.drift import is_approximate
@@ -46,6 +47,7 @@ class Estimator(BaseEstimator):
             for option in options
             if hasattr(self, option.name)
         }
+        checks.choice("weight_type", given.get("weight_type", "count"), ("count", "precision"))
         return registry.make_method(self._model, given | changed)
 
     def get_metadata_routing(self) -> Any:

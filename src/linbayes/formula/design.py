@@ -36,7 +36,6 @@ from linbayes.formula.terms.smooth import Smooth
 from linbayes.formula.terms.surface import Smoothing
 from linbayes.formula.terms.symmetry import term_priors, with_own_priors
 from linbayes.formula.terms.term import Learned, Term, standardised
-from linbayes.formula.weights import weights_of
 
 _BLOCK_CELLS = 2**21
 
@@ -321,7 +320,7 @@ class Design:
         return Block(
             with_zero_columns(x, len(self.layout.constants)),
             y if bounds is None else midpoints(bounds)[:, None],
-            None if weights is None else weights_of(weights, chunk),
+            None if weights is None else np.asarray(chunk.columns[weights]),
             x_low=low,
             offset=reduce(np.add, offsets) if offsets else None,
             groups=tuple(group.rows(chunk, found) for group in self.groups),

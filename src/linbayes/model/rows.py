@@ -8,11 +8,13 @@ from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from threading import Lock
+from typing import Any
 
 import numpy as np
 
 from linbayes.core.common.columns import Chunk, Kind, match_name, resolve_name
 from linbayes.core.common.notices import Notice
+from linbayes.core.common.row_design import RowDesign
 from linbayes.core.families.family import Family
 from linbayes.core.summaries.average import Average
 from linbayes.core.summaries.blocks import Block, Source, add_each
@@ -22,7 +24,7 @@ from linbayes.engine.parts import Parts, merge_all
 from linbayes.errors import InputError, counted, listing
 from linbayes.formula import censoring, evaluate, trials
 from linbayes.formula.design import Design
-from linbayes.formula.weights import checked_weights
+from linbayes.formula.knots import Counts
 from linbayes.model.batches import HASH_RANGE, checksum_of
 from linbayes.sources.tables import Table
 
@@ -60,18 +62,28 @@ class Census:
         )
 
 
-def usable(weights: str | None, chunk: Chunk, optional: Collection[str] = ()) -> Chunk | None:
-    """The rows of positive weight that have every column but the `optional` ones."""
+def usable(row_design: RowDesign, chunk: Chunk, optional: Collection[str] = ()) -> Chunk | None:
+    """Return the rows of positive weight that have every column but the `optional` ones."""
     wanted = chunk.complete(chunk.columns.keys() - set(optional))
-    if weights is not None:
-        wanted &= checked_weights(weights, chunk) > 0
+    if row_design.weights is not None:
+        wanted &= row_design.weights_of(chunk) > 0
     return chunk.filter(wanted) if wanted.any() else None
 
 
+def _weight_and_count(row_design: RowDesign, optional: Collection[str], chunk: Chunk) -> Any:
+    rows = usable(row_design, chunk, optional)
+    return (0.0, 0) if rows is None else (float(row_design.weights_of(rows).sum()), len(rows))
+
+
 def _sift(
-    weights: str | None, measure: bool, watched: str | None, optional: Collection[str], chunk: Chunk
+    row_design: RowDesign,
+    measure: bool,
+    watched: str | None,
+    optional: Collection[str],
+    chunk: Chunk,
 ) -> tuple[Chunk | None, Census]:
-    rows, census = usable(weights, chunk, optional), Census(len(chunk))
+    rows, census = usable(row_design, chunk, optional), Census(len(chunk))
+    weights = row_design.weights
     if rows is not chunk:
         needed = [name for name in chunk.columns if name not in optional]
         incomplete = ~chunk.complete(needed)
@@ -103,7 +115,7 @@ class UsableRows:
 
     table: Table
     kinds: Mapping[str, Kind]
-    weights: str | None
+    row_design: RowDesign
     measure: bool = False  # also find the extent of each numeric column
     watched: str | None = None  # a response that may be a count
     optional: Sequence[str] = ()  # the predictors that a row may lack
@@ -111,22 +123,37 @@ class UsableRows:
 
     def __post_init__(self) -> None:
         self._chunks = self.table.chunks(self.kinds)
-        if self.table.remote:
+        scaled = self.row_design.sampled and self.weights is not None
+        if self.table.remote or scaled:
             self._chunks = self._chunks.kept()
         # Local rows are counted as they pass, so that a file is read only once.
         prepare = (
-            partial(usable, self.weights, optional=self.optional)
+            partial(usable, self.row_design, optional=self.optional)
             if self.table.remote
             else self._counted
         )
         self.parts: Parts[Chunk] = self._chunks.map(prepare)
+        if self.weights != self.row_design.weights:
+            unit = self._mean_weight() if scaled else 1.0
+            self.parts = self.parts.map(partial(self.row_design.with_working_weights, unit=unit))
+
+    @property
+    def weights(self) -> str | None:
+        """The column of each part that holds the weights to fit with."""
+        return self.row_design.working_weights
+
+    def _mean_weight(self) -> float:
+        """Sampling weights are divided by this, since their size means nothing."""
+        work = partial(_weight_and_count, self.row_design, self.optional)
+        total, count = self._chunks.fold(work, add_each) or (0.0, 0)
+        return float(total / count) if count else 1.0
 
     def _counted(self, chunk: Chunk) -> Chunk | None:
         if not len(chunk):
             return None
         key = chunk.where, int(chunk.numbers[0])
         rows, self._counts[key] = _sift(
-            self.weights, self.measure, self.watched, self.optional, chunk
+            self.row_design, self.measure, self.watched, self.optional, chunk
         )
         return rows
 
@@ -143,7 +170,7 @@ class UsableRows:
     def census(self) -> Census:
         """For a local table, this is known once a pass has been made."""
         if self.table.remote:
-            sift = partial(_sift, self.weights, self.measure, self.watched, self.optional)
+            sift = partial(_sift, self.row_design, self.measure, self.watched, self.optional)
             return self._chunks.fold(lambda chunk: sift(chunk)[1], Census.merge) or Census()
         return merge_all(Census.merge, map(self._counts.get, sorted(self._counts))) or Census()
 
@@ -169,11 +196,11 @@ class UsableRows:
         )
 
     def averaged_source(
-        self, design: Design, family: Family, precisions: bool
+        self, design: Design, family: Family
     ) -> tuple[Source, Callable[[], Average | None]]:
         """And what gives the average row once a pass has been made, which locally is free."""
         source = self.source(design, family)
-        average = partial(_average, design.layout, precisions)
+        average = partial(_average, design.layout, self.row_design.precisions)
         if self.table.remote:
             return source, partial(source.fold, average, Average.merge)
         seen: set[tuple[str, int]] = set()
@@ -191,6 +218,10 @@ class UsableRows:
 
         parts = self.pieces(design, family).map(encode)
         return replace(source, parts=parts), lambda: next(iter(running), None)
+
+    def row_counts(self, design: Design) -> Counts:
+        """Return what gives each row's share in an average, in which a precision has no say."""
+        return design.row_counts(None if self.row_design.precisions else self.weights)
 
     def trials(self, design: Design) -> tuple[int, int, float]:
         """The rows that splitting doubles, those with no trials, and the log count of orderings."""

@@ -12,8 +12,10 @@ import numpy as np
 from linbayes.core.common.columns import Chunk, Kind
 from linbayes.core.common.labels import as_number
 from linbayes.core.common.notices import Notice
+from linbayes.core.common.row_design import RowDesign
 from linbayes.core.fits.fit import Fit
 from linbayes.core.inference.check import PosteriorCheck
+from linbayes.core.linalg.arrays import Vector
 from linbayes.core.methods import registry
 from linbayes.core.methods.method import Method
 from linbayes.core.priors.stated import NormalInverseGamma, Prior
@@ -34,7 +36,6 @@ from linbayes.sources.tables import Table
 @dataclass(frozen=True)
 class State:
     design: Design
-    weights: str | None
     method: Method[Any]
     fit: Fit
     n_dropped: int
@@ -69,12 +70,27 @@ class State:
         return block if whole is rows else replace(block, incomplete=rows)
 
     @property
-    def precisions(self) -> bool:
-        return self.weights is not None and self.fit.precisions
+    def row_design(self) -> RowDesign:
+        return self.method.row_design
 
-    def precisions_in(self, rows: Chunk) -> str | None:
-        """The column of precisions, if the model has one and these rows do too."""
-        return self.weights if self.precisions and self.weights in rows.columns else None
+    @property
+    def weights(self) -> str | None:
+        """The table's column of weights, or of standard errors."""
+        return self.row_design.weights
+
+    @property
+    def precisions(self) -> bool:
+        return self.row_design.precisions
+
+    def precisions_of(self, rows: Chunk) -> Vector | None:
+        """Return the rows' precisions, if the model has such weights and these rows do too."""
+        given = self.precisions and self.weights in rows.columns
+        return self.row_design.weights_of(rows) if given else None
+
+    def with_precisions(self, block: Block, rows: Chunk) -> Block:
+        """Give the block of some new rows their precisions, if they have any."""
+        precisions = self.precisions_of(rows)
+        return block if precisions is None else replace(block, weight=precisions)
 
     @cached_property
     def layout(self) -> Layout:

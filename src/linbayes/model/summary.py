@@ -60,7 +60,7 @@ def _imputed(state: State) -> list[Table]:
 def holes_sentence(state: State) -> list[str]:
     """What was filled in or, where many rows were dropped, that it could be."""
     if (imputation := state.imputation) is None:
-        fillable = fillable_names(state.design, [state.weights, state.method.cluster])
+        fillable = fillable_names(state.design, state.row_design.columns)
         lost = min(sum(state.missing.get(name, 0) for name in fillable), state.n_dropped)
         many = lost and 10 * state.n_dropped > state.fit.n_rows + state.n_dropped
         remedy = "To keep those that lack only a predictor, give impute=True (--impute)."

@@ -170,12 +170,16 @@ def test_leave_one_out_against_refitting(options):
     errors, scores = [], []
     for at in range(14):
         refit = lb.fit(
-            "y ~ a + b", data | {"w": data["w"] - (np.arange(14) == at)}, weights="w", **options
+            "y ~ a + b",
+            data | {"w": data["w"] - (np.arange(14) == at)},
+            weights="w",
+            weight_type="count",
+            **options,
         )
         found = refit.evaluate({name: data[name][at : at + 1] for name in "aby"})
         errors.append(found["rmse"] ** 2)
         scores.append(found["log_score"])
-    found = lb.fit("y ~ a + b", data, weights="w", loo=True, **options).stats
+    found = lb.fit("y ~ a + b", data, weights="w", weight_type="count", loo=True, **options).stats
     close(found["press"], data["w"] @ errors, 1e-7)
     close(found["loo_log_score"], np.average(scores, weights=data["w"]), 1e-7)
 

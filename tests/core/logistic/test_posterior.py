@@ -155,7 +155,9 @@ def test_a_stated_prior_and_weights_against_quadrature(weight):
 def test_the_default_prior_puts_the_same_sd_on_any_two_levels():
     data = table().with_columns(w=pl.lit(1e-9))
     with pytest.warns(lb.DataWarning, match="Weights are counts"):
-        draws = lb.fit("c ~ g", data, weights="w", method="laplace").sample(100_000, seed=0)
+        draws = lb.fit("c ~ g", data, weights="w", weight_type="count", method="laplace").sample(
+            100_000, seed=0
+        )
     north, south = draws["g[T.north]"], draws["g[T.south]"]
     close([north.std(), south.std(), (north - south).std()], 2.5, 0.01)
 

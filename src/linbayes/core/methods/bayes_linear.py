@@ -82,12 +82,20 @@ class BayesLinear(LinearMethod):
         given: dict[str, object] = {
             "sigma": self.sigma,
             "se": self.se,
-            "weight_type": self.weight_type == "precision",
+            "weight_type": self.row_design.weight_type == "precision",
         }
         given["this prior"] = self.prior != "weak" and self._stated is None
         if refused := [name for name, value in given.items() if value]:
             raise InputError(f"With {what}, bayes-linear doesn't take {listing(refused)}.")
-        return BayesFamily(self.name, Normal(), self._stated, "auto", noise=self.noise)
+        return BayesFamily(
+            self.name,
+            Normal(),
+            self._stated,
+            "auto",
+            noise=self.noise,
+            errors=self.errors,
+            row_design=self.row_design,
+        )
 
     def uses_cross_products(self, layout: Layout) -> bool:
         return layout.has_scales or layout.noise is not None

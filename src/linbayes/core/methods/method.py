@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar, runtime_chec
 
 import numpy as np
 
+from linbayes.core.common.row_design import RowDesign
 from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.family import Family
 from linbayes.core.families.gaussian import Gaussian
@@ -38,7 +39,7 @@ BY_LAPLACE = "maximise the likelihood, by Laplace's approximation"
 class Method(ABC, Generic[F]):
     name: str
     errors: str = field(default="classical", kw_only=True)
-    cluster: str | None = field(default=None, kw_only=True)
+    row_design: RowDesign = field(default=RowDesign(), kw_only=True)
 
     with_scales: ClassVar[str] = "reml or bayes-linear"  # what to use for groups and smooths
     has_baseline: ClassVar[bool] = False  # of the hazard, in place of an intercept
@@ -51,7 +52,7 @@ class Method(ABC, Generic[F]):
 
     @property
     def sandwiched(self) -> bool:
-        return self.errors == "robust" or self.cluster is not None
+        return self.errors == "robust" or self.row_design.sets_errors
 
     @property
     def known_sigma(self) -> float | None:
@@ -127,7 +128,7 @@ class Method(ABC, Generic[F]):
     @property
     def precisions(self) -> bool:
         """Whether its weights are precisions, where by default they are counts."""
-        return False
+        return self.row_design.precisions
 
     def _fits_noise_to_rows(self, layout: Layout) -> bool:
         """Whether it learns the spread of a measurement from the rows, and keeps no summary.
@@ -234,8 +235,10 @@ class ClassMethod(Method[F]):
 class LinearMethod(Method[RegressionFit]):
     """A Gaussian response, fitted from the moments of the rows."""
 
-    weight_type: str
-    se: str | None = field(default=None, kw_only=True)  # its rows' weights are then 1 / se²
+    @property
+    def se(self) -> str | None:
+        """The column of known standard errors, which makes the rows' weights 1 / se²."""
+        return self.row_design.weights if self.row_design.weight_type == "se" else None
 
     @property
     def known_sigma(self) -> float | None:
@@ -249,10 +252,6 @@ class LinearMethod(Method[RegressionFit]):
     @property
     def response_family(self) -> Family:
         return Gaussian()
-
-    @property
-    def precisions(self) -> bool:
-        return self.weight_type == "precision" or self.se is not None
 
     def run(self, source: Source, previous: Any = None, *, loo: bool = False, **how: Any) -> Any:
         source = source.map(less_offset) if source.layout.offset else source

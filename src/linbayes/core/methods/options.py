@@ -88,7 +88,27 @@ SHARED = (
     Option("check", False, "Test an approximate posterior by importance sampling.", typed=bool),
 )
 
-WEIGHT_TYPE = _choice("weight_type", "count", "precision", help="what a weight is")
+WEIGHT_TYPE = Option(
+    "weight_type",
+    None,
+    "what a weight is: count, precision or sampling.",
+    partial(choice, choices=("count", "precision", "sampling")),
+)
+
+
+def _no_precision(name: str, value: object) -> None:
+    WEIGHT_TYPE.check(name, value)
+    if value == "precision":
+        raise InputError(
+            "A precision divides a row's variance, and this model has no dispersion to divide. For "
+            "a rate, model the count with offset(log(exposure)); for a share, give "
+            'cbind(successes, failures); for rows that repeat, give weight_type="count".'
+        )
+
+
+WEIGHT_TYPE_WITHOUT_DISPERSION = Option(
+    "weight_type", None, "what a weight is: count or sampling.", _no_precision
+)
 RIDGE_ALPHA = Option("alpha", 1.0, "the penalty, or loo.", _number_or("loo"), object)
 LASSO_ALPHA = Option("alpha", 1.0, "the penalty, or cv.", _number_or("cv"), object)
 LASSO_RATIO = Option("l1_ratio", 1.0, "the L1 share of the penalty.", _SHARE, float)
@@ -131,11 +151,11 @@ LOGISTIC = (
     Option("tol", 1e-9, "the relative Newton decrement to reach.", _SHARE, float),
     Option("max_iter", None, "the most iterations.", whole_number, int),
 )
-CLUSTER = Option("cluster", None, "the column within whose levels rows may be alike.", _column)
-ROBUST = (_choice("errors", "auto", "classical", "robust", help="the standard errors"), CLUSTER)
 # With groups, "auto" allows for how few they are, and "classical" is as in glmer or metafor.
-OWN_ERRORS = Option(
-    "errors", "auto", ROBUST[0].help, partial(choice, choices=("auto", "classical"))
+ERRORS = (
+    _choice("errors", "auto", "classical", "robust", help="the standard errors"),
+    Option("cluster", None, "the column within whose levels rows may be alike.", _column),
+    Option("survey_strata", None, "the column within whose levels a survey sampled.", _column),
 )
 METHOD = _choice("method", "auto", "laplace", "corrected", "ep", help="the approximation")
 AVERAGING = _choice("predictive", "quadrature", "probit", "plugin", help="the averaging")

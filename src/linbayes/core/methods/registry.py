@@ -12,6 +12,7 @@ from linbayes.core.methods import options as o
 from linbayes.errors import InputError, listing, quoted, suggestion
 
 if TYPE_CHECKING:
+    from linbayes.core.common.row_design import RowDesign
     from linbayes.core.methods.method import Method
 
 
@@ -34,38 +35,71 @@ class Entry:
 _PLAIN, _JOINT = "glm.MaximumLikelihood", "glm.JointLikelihood"
 
 
-def _linear(title: str, method: str, *options: o.Option) -> Entry:
-    return Entry(title, method, (*options, o.WEIGHT_TYPE))
+def _entry(
+    title: str,
+    method: str,
+    *options: o.Option,
+    classifies: bool = False,
+    family: str = "",
+    precisions: bool = False,
+    intervals: bool = True,
+) -> Entry:
+    """Add the options about rows that follow from having a dispersion, and having intervals."""
+    weight_type = o.WEIGHT_TYPE if precisions else o.WEIGHT_TYPE_WITHOUT_DISPERSION
+    errors = o.ERRORS if intervals else ()
+    return Entry(title, method, (*options, weight_type, *errors), classifies, family)
 
 
-def _bayesian(title: str, family: str, *options: o.Option) -> Entry:
+def _linear(title: str, method: str, *options: o.Option, intervals: bool = True) -> Entry:
+    return _entry(title, method, *options, precisions=True, intervals=intervals)
+
+
+def _bayesian(title: str, family: str, *options: o.Option, precisions: bool = False) -> Entry:
     every = (o.PRIOR, o.METHOD, *options)
-    return Entry(f"Bayesian {title} regression", "bayes_glm.BayesFamily", every, family=family)
+    heading = f"Bayesian {title} regression"
+    return _entry(heading, "bayes_glm.BayesFamily", *every, family=family, precisions=precisions)
 
 
 def _both(
-    name: str, title: str, family: str, *options: o.Option, method: str = _PLAIN
+    name: str,
+    title: str,
+    family: str,
+    *options: o.Option,
+    method: str = _PLAIN,
+    precisions: bool = False,
 ) -> dict[str, Entry]:
-    """A family by maximum likelihood and with a prior."""
-    heading, errors = (
-        f"{title[0].upper()}{title[1:]} regression",
-        o.ROBUST if method == _PLAIN else (o.OWN_ERRORS,),
-    )
-    classical = Entry(heading, method, (*errors, *options), family=family)
-    return {name: classical, f"bayes-{name}": _bayesian(title, family, *options)}
+    """Return a family's two models: by maximum likelihood, and with a prior."""
+    heading = f"{title[0].upper()}{title[1:]} regression"
+    return {
+        name: _entry(heading, method, *options, family=family, precisions=precisions),
+        f"bayes-{name}": _bayesian(title, family, *options, precisions=precisions),
+    }
 
 
 def _densities(covariance: o.Option) -> Entry:
-    return Entry(
-        "Gaussian classifier", "gaussian.GaussianClasses", (covariance, *o.DENSITIES), True
+    options = (covariance, *o.DENSITIES)
+    return _entry(
+        "Gaussian classifier",
+        "gaussian.GaussianClasses",
+        *options,
+        classifies=True,
+        intervals=False,
     )
 
 
 MODELS = {
-    "ols": _linear("Least squares", "ols.LeastSquares", *o.ROBUST),
-    "ridge": _linear("Ridge regression", "ridge.RidgePenalty", o.RIDGE_ALPHA, o.STANDARDIZE),
+    "ols": _linear("Least squares", "ols.LeastSquares"),
+    "ridge": _linear(
+        "Ridge regression", "ridge.RidgePenalty", o.RIDGE_ALPHA, o.STANDARDIZE, intervals=False
+    ),
     "lasso": _linear(
-        "Lasso", "lasso.LassoPenalty", o.LASSO_ALPHA, o.LASSO_RATIO, o.FOLDS, o.STANDARDIZE
+        "Lasso",
+        "lasso.LassoPenalty",
+        o.LASSO_ALPHA,
+        o.LASSO_RATIO,
+        o.FOLDS,
+        o.STANDARDIZE,
+        intervals=False,
     ),
     "bayes-linear": _linear(
         "Bayesian linear regression",
@@ -75,9 +109,7 @@ MODELS = {
         o.NOISE,
         o.SE,
     ),
-    "reml": _linear(
-        "Restricted maximum likelihood", "reml.RestrictedLikelihood", o.NOISE, o.SE, o.OWN_ERRORS
-    ),
+    "reml": _linear("Restricted maximum likelihood", "reml.RestrictedLikelihood", o.NOISE, o.SE),
     **_both("poisson", "Poisson", "poisson.Poisson", o.ZEROS, o.HURDLE),
     **_both("negbin", "negative binomial", "negbin.NegativeBinomial", *o.FORMULAS),
     **_both("gamma", "gamma", "gamma.Gamma", o.NOISE, o.HURDLE),
@@ -85,22 +117,26 @@ MODELS = {
     **_both("tweedie", "Tweedie", "tweedie.Tweedie", o.NOISE, method=_JOINT),
     **_both("weibull", "Weibull", "weibull.Weibull", o.NOISE, method=_JOINT),
     **_both("lognormal", "log-normal", "lognormal.LogNormal", o.NOISE, o.HURDLE, method=_JOINT),
-    "tobit": Entry("Censored regression", _JOINT, (o.OWN_ERRORS, o.NOISE), family="normal.Normal"),
-    "cox": Entry("Cox regression", "hazards.Cox", (o.CLUSTER,)),
-    "bayes-hazard": Entry("Bayesian hazard regression", "hazards.BayesHazard", (o.PRIOR,)),
+    "tobit": _entry("Censored regression", _JOINT, o.NOISE, family="normal.Normal"),
+    "cox": _entry("Cox regression", "hazards.Cox"),
+    "bayes-hazard": _entry("Bayesian hazard regression", "hazards.BayesHazard", o.PRIOR),
     "bayes-student": _bayesian("Student t", "student.StudentT", o.DF, o.NOISE),
-    "logistic": Entry("Logistic regression", "logistic.Logistic", (*o.LOGISTIC, *o.ROBUST), True),
-    "bayes-logistic": Entry(
+    "logistic": _entry("Logistic regression", "logistic.Logistic", *o.LOGISTIC, classifies=True),
+    "bayes-logistic": _entry(
         "Bayesian logistic regression",
         "bayes_logistic.BayesLogistic",
-        (o.CLASS_PRIOR, o.METHOD, o.AVERAGING),
-        True,
+        o.CLASS_PRIOR,
+        o.METHOD,
+        o.AVERAGING,
+        classifies=True,
     ),
-    "ordinal": Entry(
-        "Ordinal regression", "classes.OrdinalLikelihood", (o.ORDER, o.OWN_ERRORS), True
-    ),
-    "bayes-ordinal": Entry(
-        "Bayesian ordinal regression", "classes.BayesOrdinal", (o.CLASS_PRIOR, o.ORDER), True
+    "ordinal": _entry("Ordinal regression", "classes.OrdinalLikelihood", o.ORDER, classifies=True),
+    "bayes-ordinal": _entry(
+        "Bayesian ordinal regression",
+        "classes.BayesOrdinal",
+        o.CLASS_PRIOR,
+        o.ORDER,
+        classifies=True,
     ),
     "gaussian": _densities(o.COVARIANCE),
     "lda": _densities(o.fixed_covariance("shared")),
@@ -130,7 +166,12 @@ def _imported(path: str) -> Any:
     return getattr(import_module(f"linbayes.core.{module}"), name)
 
 
-def make_method(name: str, given: Mapping[str, Any]) -> Method[Any]:
+def make_method(
+    name: str, given: Mapping[str, Any], row_design: RowDesign | None = None
+) -> Method[Any]:
+    """Check the options, and build the method. A `row_design` stands for the options about rows."""
+    from linbayes.core.common.row_design import ROW_OPTIONS, RowDesign
+
     options = {option.name: option for option in MODELS[name].options}
     values = {key: option.default for key, option in options.items()}
     for key, value in given.items():
@@ -145,11 +186,13 @@ def make_method(name: str, given: Mapping[str, Any]) -> Method[Any]:
         family = _imported(f"families.{MODELS[name].family}")
         own = {part.name: values.pop(part.name) for part in fields(family) if part.name in values}
         values["family"] = family(**own)
-    return _imported(f"methods.{MODELS[name].method}")(name, **values)
+    row_design = row_design or RowDesign.of(None, values)
+    values = {key: value for key, value in values.items() if key not in ROW_OPTIONS}
+    return _imported(f"methods.{MODELS[name].method}")(name, row_design=row_design, **values)
 
 
 def options_of(method: Method[Any]) -> dict[str, Any]:
-    values = vars(method.response_family) | vars(method)
+    values = vars(method.response_family) | vars(method) | method.row_design.options
     return {
         option.name: values.get(option.name, option.default)
         for option in MODELS[method.name].options
@@ -164,6 +207,6 @@ def classifies(name: str, given: Mapping[str, Any]) -> bool | None:
         return not given.get("loo")
     for key, value in given.items():
         takers = [kind for kind, model in AUTO.items() if MODELS[model].takes(key, value)]
-        if len(takers) == 1 and value != o.WEIGHT_TYPE.default:
+        if len(takers) == 1:
             return takers[0]
     return None

@@ -57,7 +57,9 @@ class RestrictedLikelihood(LinearMethod):
         from linbayes.core.families.normal import Normal
         from linbayes.core.methods.glm import JointRestricted
 
-        return JointRestricted(self.name, Normal(), noise=self.noise, errors=self.errors)
+        return JointRestricted(
+            self.name, Normal(), noise=self.noise, errors=self.errors, row_design=self.row_design
+        )
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
         return [

@@ -82,7 +82,7 @@ class RidgePenalty(LinearMethod):
         if choose and previous is not None:
             raise InputError('alpha="loo" needs all the rows at once. Refit, or fix alpha.')
         if self.alpha == 0:
-            fit = LeastSquares(self.name, self.weight_type).fit(source, previous)
+            fit = LeastSquares(self.name, row_design=self.row_design).fit(source, previous)
             return replace(self._with_penalty(fit, {self.alpha_name: 0.0}), classical=False)
         if not choose and previous is None and is_too_wide(source):
             wide, alpha = WideProblem.of(source), float(self.alpha)

@@ -59,7 +59,7 @@ def comparison(
             for notice in state.fit.notices
         )
 
-    rows = UsableRows(table, needed, plans[0].weights)
+    rows = UsableRows(table, needed, plans[0].row_design)
     rows.keep()
     by_row, unlike = _jacobians(states, rows)
     requests = [Request.checked(state, times=times) for state in states]

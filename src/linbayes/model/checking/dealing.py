@@ -16,7 +16,6 @@ from linbayes.core.summaries.bounds import is_exact
 from linbayes.engine.parts import Parts
 from linbayes.formula import trials
 from linbayes.formula.design import Design
-from linbayes.formula.weights import weights_of
 
 # No column of a table can have these names, as names are stripped.
 PLACE, FOLD = " place", " fold"
@@ -34,7 +33,7 @@ def placed(chunk: Chunk, before: int) -> Chunk:
 def counts_of(chunk: Chunk, weights: str | None) -> Vector:
     """Return the weights of rows whose trials have been split by outcome."""
     name = trials.COUNT if trials.COUNT in chunk.columns else weights
-    return np.ones(len(chunk)) if name is None else weights_of(name, chunk)
+    return np.ones(len(chunk)) if name is None else np.asarray(chunk.columns[name])
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ MOST_ROWS = 20_000
 
 def unused_text(state: State, table: Table) -> dict[str, Kind]:
     """The columns of labels that the model leaves out."""
-    used = dict.fromkeys([*state.design.kinds, state.method.cluster or ""])
+    used = dict.fromkeys([*state.design.kinds, *state.row_design.columns])
     kinds = table.schema.kinds.items()
     found = [
         (name, kind)

@@ -178,7 +178,7 @@ class Examination:
         z = self.residuals.z
         if self.trials is not None and (self.trials > 1).any():
             skew = 1 - 2 * self.fitted
-            if self.state.takes("errors"):
+            if self.state.fit.classical and not self.state.layout.groups:
                 remedy = 'errors="robust"'
             else:
                 remedy = "(1 | row), where row is a column that numbers the rows"

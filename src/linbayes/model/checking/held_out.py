@@ -157,7 +157,7 @@ class HeldOut(Generic[S]):
             design = state.design
             if not design.has_trials:
                 others = tagged.map(partial(_still_there, state, weights, batch))
-                design = with_extents_of(design, self.rows.within(others), state.precisions)
+                design = with_extents_of(design, self.rows.within(others))
             blocks = tagged.map(partial(_without_one, design, state.precisions, weights, batch))
             self._refit_and_score(design, blocks, tagged.map(partial(_only, batch, True)))
 

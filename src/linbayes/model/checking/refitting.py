@@ -26,7 +26,9 @@ class OneClassLeft(InputError):
 
 def plain_method(state: State) -> Method[Any]:
     method = state.method
-    return replace(method, errors="auto", cluster=None) if method.sandwiched else method
+    if not method.sandwiched:
+        return method
+    return replace(method, errors="auto", row_design=replace(method.row_design, cluster=None))
 
 
 def refitted(state: State, rows: UsableRows) -> State:
@@ -37,13 +39,13 @@ def refitted(state: State, rows: UsableRows) -> State:
     design, method = state.design, plain_method(state)
     imputer = None
     if state.imputation is not None:
-        imputer = Imputer.of(design, rows, counts=not (state.precisions or design.proportion))
+        imputer = Imputer.of(design, rows, counts=rows.row_design.copies and not design.proportion)
         rows = imputer.rows
     wanted = design.wanted()
     nodes, response = wanted.labelled, []
     if design.classes and not (design.has_trials or state.ordinal):
         response = [design.formula.responses[0]]
-    counts = design.row_counts(None if state.precisions else rows.weights)
+    counts = rows.row_counts(design)
     wanted = replace(wanted, labelled=nodes + response)
     found, extents = survey(rows.parts, design.kinds, counts, wanted)
     if found is None:
@@ -84,11 +86,11 @@ def _of_classes(design: Design, method: Any, seen: list[bool]) -> tuple[Design, 
     return replace(design, classes=tuple(compress(design.classes, seen))), method
 
 
-def with_extents_of(design: Design, rows: UsableRows, precisions: bool) -> Design:
+def with_extents_of(design: Design, rows: UsableRows) -> Design:
     """Return the design with its knots, centres and scalings learned from these rows alone."""
     wanted = replace(design.wanted(), labelled=[])
     if not wanted:
         return design
-    counts = design.row_counts(None if precisions else rows.weights)
+    counts = rows.row_counts(design)
     found, extents = survey(rows.parts, design.kinds, counts, wanted)
     return design if found is None else replace(design, extents=extents)

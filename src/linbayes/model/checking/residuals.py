@@ -91,8 +91,7 @@ def spans_of(state: State, rows: Chunk, which: int = 0, *, held_out: bool = Fals
     design, fit = state.design, state.fit
     if fit.no_intervals and not design.classes:
         raise InputError(f"That needs the law of a row, and this fit has none. {fit.no_intervals}")
-    weights = state.precisions_in(rows)
-    block = design.encode(rows, weights, labelled=not design.has_trials)
+    block = state.with_precisions(design.encode(rows, labelled=not design.has_trials), rows)
     if (size := trials_of(state, rows)) is not None:
         chance = np.exp(of_classes(fit).log_proba(block)[:, 1])
         wins, size = np.rint(design.observed_share(rows) * size), np.rint(size).astype(int)

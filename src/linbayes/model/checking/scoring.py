@@ -48,8 +48,9 @@ def labelled_rows(
     kinds = request.present(state.labelled_kinds(weights), table)
     others = {**(also or {}), **request.cost_kinds(table)}
     optional = [name for name in state.design.predictors if name in state.fillable and holes]
+    row_design = state.row_design.within(others | kinds)
     return UsableRows(
-        table, others | kinds, weights, optional=[n for n in optional if n not in others]
+        table, others | kinds, row_design, optional=[n for n in optional if n not in others]
     )
 
 

@@ -40,7 +40,7 @@ def unused_orders(state: State, table: Table) -> dict[str, Kind]:
     ]
     names.sort(key=lambda name: not (schema.kinds[name] == "date" or _TIMELIKE.search(name)))
     for name in names[:MOST_COLUMNS]:
-        if not match_name(name, state.design.kinds) and name != state.method.cluster:
+        if not match_name(name, state.design.kinds) and name not in state.row_design.columns:
             found[name] = schema.kinds[name]
     return found
 
@@ -87,7 +87,7 @@ def _columns(one: Examination) -> dict[str, Vector]:
 
 
 def serial(one: Examination, dates: set[str]) -> Finding | None:
-    if one.state.method.cluster or one.state.layout.paths:
+    if one.state.row_design.cluster or one.state.layout.paths:
         return None
     columns, tried, scores = _columns(one), [], None
     for series, codes in _series(one).items():

@@ -30,7 +30,7 @@ def from_training(state: State, table: Table) -> bool:
     if state.average is None or rows.new_levels(state.design):
         return False
     family = state.method.response_family
-    source, average = rows.averaged_source(state.design, family, state.precisions)
+    source, average = rows.averaged_source(state.design, family)
     source.fold(len, operator.add)
     return state.average.matches(cast(Average, average()))
 

@@ -182,7 +182,7 @@ def validate(
     rows.keep()
     scored = rows
     if after is not None:
-        counts = state.design.row_counts(None if state.precisions else rows.weights)
+        counts = rows.row_counts(state.design)
         starts = _starts_in_time(rows, counts, after, folds)
         scored = rows.within(rows.parts.map(partial(_from_time, after, starts[0])))
     request = scoring.with_row_factors(request, scored)

@@ -11,6 +11,7 @@ from typing import Any, get_args
 
 from linbayes.core.common.columns import Kind
 from linbayes.core.common.notices import CATEGORIES, Notice
+from linbayes.core.common.row_design import RowDesign
 from linbayes.core.families.hazard_laws import StepBaseline
 from linbayes.core.families.predictors import PredictorLaw
 from linbayes.core.families.scalar import Scalar
@@ -45,7 +46,6 @@ from linbayes.core.summaries.timeline import Timeline
 from linbayes.display.results import plain
 from linbayes.formula.design import Design
 from linbayes.formula.evaluate import Extent
-from linbayes.formula.weights import ErrorColumn
 from linbayes.model.batches import Batches
 from linbayes.model.file.posteriors import CROSS_PRODUCTS, IMPUTATIONS, MIXTURES, STRUCTURE
 from linbayes.model.file.shapes import (
@@ -460,14 +460,12 @@ _CELL = Shape(plain, plain, {"type": ["string", "number", "null"]})
 def _state(name: str, options: dict[str, Any], estimates: object = (), **parts: Any) -> State:
     whole = [option.name for option in registry.MODELS[name].options if option.typed is int]
     options |= {key: COUNT.read(options[key]) for key in whole if options.get(key) is not None}
-    method = registry.make_method(name, options)
+    method = registry.make_method(name, options, RowDesign.of(parts.pop("weights"), options))
     if parts["design"].censored:
         method = method.for_censored(parts["design"].censored)
     method = method.for_terms(parts["design"].layout)
     if isinstance(method.response_family, Scalar):  # the model's name and options say which it is
         parts["fit"] = replace(parts["fit"], family=method.response_family)
-    if options.get("se") is not None:
-        parts["weights"] = ErrorColumn(parts["weights"])
     return State(method=method, **parts)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from linbayes.core.common.columns import Kind
 from linbayes.core.common.notices import Notice
+from linbayes.core.common.row_design import RowDesign, unknown_weight_type
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.fits.fit import Fit, of_numbers
 from linbayes.core.inference.check import CHECK_DRAWS
@@ -23,7 +24,6 @@ from linbayes.core.summaries.average import Average
 from linbayes.core.summaries.blocks import Source
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
-from linbayes.formula.weights import ErrorColumn
 from linbayes.model.batches import Batches
 from linbayes.model.fitting.aliasing import too_few_for_slopes
 from linbayes.model.fitting.events import require_events, with_baseline, with_finer_baseline
@@ -49,8 +49,10 @@ def plan_for(formula: str, table: Table, weights: str | None, options: Mapping[s
             raise InputError(
                 "se already says how much each row counts. Give it or weights, not both."
             )
-        weights = ErrorColumn(errors)
-    return Plan(formula, table, weights, further, options.get("cluster"))
+    row_design = RowDesign.of(weights, options)
+    if row_design.weights is None:
+        row_design = replace(row_design, weight_type="count")
+    return Plan(formula, table, row_design, further)
 
 
 def fit_plan(
@@ -68,26 +70,28 @@ def fit_plan(
             "compare needs the same complete rows for each formula. With impute, use validate."
         )
     if not options.pop("fit_intercept", True) and plan.formula.intercept:
-        plan = Plan(f"{plan.text} - 1", plan.table, plan.weights, plan.further, plan.cluster)
-    options |= {"cluster": plan.cluster} if plan.cluster else {}
+        plan = Plan(f"{plan.text} - 1", plan.table, plan.row_design, plan.further)
+    row_design = plan.row_design
     # A bad option is refused before any rows are read.
-    sandwiched = name != "auto" and registry.make_method(name, options).sandwiched
+    sandwiched = name != "auto" and registry.make_method(name, options, row_design).sandwiched
     response, *others = plan.formula.responses
     may_count = not (classify or others) and plan.kinds.get(response.name) == "number"
     kinds, watched = {**(also or {}), **plan.needed}, response.name if may_count else None
-    optional = fillable_names(plan.blank(), [plan.weights, plan.cluster]) if impute else []
+    optional = fillable_names(plan.blank(), row_design.columns) if impute else []
     rows = UsableRows(
-        plan.table, kinds, plan.weights, measure=True, watched=watched, optional=optional
+        plan.table, kinds, row_design, measure=True, watched=watched, optional=optional
     )
+    unsaid = options.get("weight_type") is None and options.get(SE.name) is None
+    if row_design.weights and unsaid and not (is_logistic(name) and plan.is_proportion(rows)):
+        raise unknown_weight_type(row_design.weights)
     if sandwiched:
         rows.keep()
-    counts = options.get("weight_type", "count") == "count" and options.get(SE.name) is None
     imputer = None
     if impute:
         from linbayes.model.fitting.imputing import MOST_COLUMNS, Imputer
 
         trials = is_logistic(name) and plan.is_proportion(rows)
-        imputer = Imputer.of(plan.blank(), rows, counts=counts and not trials)
+        imputer = Imputer.of(plan.blank(), rows, counts=row_design.copies and not trials)
         rows = imputer.rows
         if imputer.n_filled and (loo or check):
             raise InputError("loo and check need complete rows. With impute, use validate.")
@@ -95,7 +99,6 @@ def fit_plan(
         design = plan.settle(
             rows,
             classify,
-            counts=counts,
             baseline=baseline or {},
             event=event,
             proportions=is_logistic(name),
@@ -112,7 +115,7 @@ def fit_plan(
         raise
     if name == "auto":
         name = registry.automatic(classes=bool(design.classes), censored=design.censored)
-    method = registry.make_method(name, options).for_classes(design.classes)
+    method = registry.make_method(name, options, row_design).for_classes(design.classes)
     if design.censored:
         method = method.for_censored(design.censored)
         design = with_baseline(design, method, rows)
@@ -122,14 +125,13 @@ def fit_plan(
     layouts = design.layout, *design.layout.formulas.values()
     if any(own.recoding is not None for own in layouts) and plan.formula.intercept:
         design = replace(design, centre_powers=method.centres_powers(design.layout))
-    row_counts = design.row_counts(plan.weights if counts else None)
-    design = with_near_origins(design, method, rows, row_counts)
+    design = with_near_origins(design, method, rows, rows.row_counts(design))
     require_room(method, design.layout, plan.n_rows)
     loo = loo or (also is not None and method.has_leave_one_out())
     doubled, empty, log_ways = rows.trials(design)
 
     def source_of(design: Design, own: UsableRows) -> tuple[Source, Callable[[], Average | None]]:
-        source, average = own.averaged_source(design, method.response_family, not counts)
+        source, average = own.averaged_source(design, method.response_family)
         return source.kept() if loo or check or method.rereads() else source, average
 
     def fit_to(design: Design, own: UsableRows) -> tuple[Fit, Average | None]:
@@ -142,7 +144,7 @@ def fit_plan(
         return found.with_trials(doubled, log_ways) if design.has_trials else found, average()
 
     imputation, too_coarse = None, list[Notice]()
-    counted_rows = counts and plan.weights is not None
+    counted_rows = row_design.copies and plan.weights is not None
     with blaming_small_weights(design, rows) if counted_rows else nullcontext():
         fit_with = partial(fit_to, own=rows)
         if imputer is None:
@@ -163,7 +165,6 @@ def fit_plan(
         checked = checkable(method).check(found, source_of(design, rows)[0], CHECK_DRAWS, 0)
     return State(
         design,
-        plan.weights,
         method,
         found,
         seen.n_dropped,
@@ -215,5 +216,5 @@ def _counts_below_zero(design: Design, method: Method[Any], fit: Fit, seen: Cens
 def _idle_options(options: Mapping[str, Any], weights: str | None) -> Iterator[Notice]:
     if options.get("cv") is not None and "cv" not in (options.get("alpha"), options.get("C")):
         yield Notice("data", 'cv has no effect, because alpha is not "cv".')
-    if options.get("weight_type") == "precision" and weights is None:
+    if options.get("weight_type") not in (None, "count") and weights is None:
         yield Notice("data", "weight_type has no effect, because no weights were given.")

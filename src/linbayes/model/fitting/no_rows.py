@@ -83,6 +83,7 @@ def from_prior(plan: Plan, name: str, options: Mapping[str, Any]) -> State:
         extents={node.text: Extent(0.0, 1.0, 0.0, 1.0) for node in design.arguments()},
         classes=classes,
     )
-    method = registry.make_method(registry.AUTO[classify] if name == "auto" else name, options)
+    name = registry.AUTO[classify] if name == "auto" else name
+    method = registry.make_method(name, options, plan.row_design)
     method.require_terms(design.layout)
-    return State(design, plan.weights, method, prior_alone(method, design.layout), 0, (), None)
+    return State(design, method, prior_alone(method, design.layout), 0, (), None)

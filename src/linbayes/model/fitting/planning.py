@@ -13,6 +13,7 @@ import numpy as np
 from linbayes.core.common.columns import Kind, resolve_name
 from linbayes.core.common.labels import find_label, label_of
 from linbayes.core.common.notices import Notice
+from linbayes.core.common.row_design import RowDesign
 from linbayes.core.summaries.blocks import add_each
 from linbayes.errors import InputError, counted, listing
 from linbayes.formula import censoring, evaluate, trials
@@ -24,7 +25,6 @@ from linbayes.formula.parser import Formula, parse
 from linbayes.formula.survey import Survey, Wanted, survey
 from linbayes.formula.terms.kinds import TERMS
 from linbayes.formula.terms.term import Term, standardised
-from linbayes.formula.weights import ErrorColumn
 from linbayes.model.fitting.aliasing import told_apart
 from linbayes.model.fitting.levels import Ordering, baselines
 from linbayes.model.fitting.series import lone_times, with_timelines
@@ -40,9 +40,8 @@ class Plan:
 
     text: str
     table: Table
-    weights: str | None
+    row_design: RowDesign
     further: dict[str, str] = field(default_factory=dict)  # formulas, by their option
-    cluster: str | None = None
     notices: list[Notice] = field(default_factory=list)
     n_rows: int | None = None  # once a survey has counted them
 
@@ -50,23 +49,28 @@ class Plan:
         with self.table.hinting():
             self._read()
 
-    def _read(self) -> None:
-        schema = self.table.schema
-        if self.weights is not None:
-            if not isinstance(self.weights, str):
+    @property
+    def weights(self) -> str | None:
+        return self.row_design.weights
+
+    def _bind_row_design(self) -> dict[str, Kind]:
+        """Give the row design the table's own names, and return how to read its labels."""
+        given, kinds = self.row_design, {}
+        names: dict[str, Any] = {}
+        if given.weights is not None:
+            if not isinstance(given.weights, str):
                 raise InputError("weights must be the name of a column.")
-            if isinstance(self.weights, ErrorColumn):
-                self.weights = ErrorColumn(resolve_name(self.weights, schema.kinds, " for se"))
-            else:
-                self.weights = resolve_name(self.weights, schema.kinds, " for the weights")
-        clusters = {}
-        if self.cluster is not None:
-            self.cluster, kind = label_kind(self.table, self.cluster, {}, "cluster")
-            clusters[self.cluster] = kind
-        self.not_in_dot = (
-            *sorted(schema.empty | schema.row_labels),
-            *filter(None, [self.weights, self.cluster]),
-        )
+            role = " for se" if given.weight_type == "se" else " for the weights"
+            names["weights"] = resolve_name(given.weights, self.table.schema.kinds, role)
+        for option, name in given.label_columns.items():
+            names[option], kind = label_kind(self.table, name, {}, option)
+            kinds[names[option]] = kind
+        self.row_design = replace(given, **names)
+        return kinds
+
+    def _read(self) -> None:
+        schema, labels = self.table.schema, self._bind_row_design()
+        self.not_in_dot = (*sorted(schema.empty | schema.row_labels), *self.row_design.columns)
         self.formula = parse(self.text, list(schema.kinds), self.not_in_dot)
         self.formulas = [self.formula, *map(self._further, self.further)]
         nodes = [node for each in self.formulas for node in (*each.responses, *each.factors())]
@@ -79,7 +83,7 @@ class Plan:
         self.kinds |= censoring.bound_kinds(self.formula.responses[0], needed)
         if self.weights is not None:
             self.kinds[self.weights] = "number"
-        self.needed = clusters | self.kinds  # what a row must have
+        self.needed = labels | self.kinds  # what a row must have
         for response in self.formula.responses:
             if TERMS.get(response.op, Term).basis:
                 raise InputError(
@@ -162,7 +166,7 @@ class Plan:
         """In the first rows, which spares most regressions a pass."""
         response = self.formula.responses[0]
         head = None if standardised(response) else self.table.head(self.kinds)
-        rows = None if head is None else usable(self.weights, head)
+        rows = None if head is None else usable(self.row_design, head)
         return rows is not None and len(np.unique(evaluate.numbers(response, rows, {}))) > 2
 
     def _survey(
@@ -199,7 +203,6 @@ class Plan:
         rows: UsableRows,
         classify: bool | None,
         *,
-        counts: bool,
         baseline: Mapping[str, Any],
         event: Any,
         proportions: bool,
@@ -222,8 +225,7 @@ class Plan:
         wanted = replace(
             wanted, labelled=labelled, undecided=undecided, splitting=self._numbers_as_by()
         )
-        row_counts = blank.row_counts(self.weights if counts else None)
-        found, extents = self._survey(rows, row_counts, wanted)
+        found, extents = self._survey(rows, rows.row_counts(blank), wanted)
         two_whole = len(found.few_values) == 2 and all(v.is_integer() for v in found.few_values)
         if undecided and (two_whole or found.few_values <= {0.0, 1.0}):
             classify, found.levels[response] = True, set(map(label_of, found.few_values))

@@ -39,10 +39,12 @@ def with_robust_errors(fit: Fit, method: Method[Any], design: Design, rows: Usab
     if not all(predictor.root.any() for predictor in predictors):
         return fit  # it is exact, and its errors are zero by any rule
     own = fit.row_gradients if isinstance(fit, CoxFit) else None
-    work = partial(_sums, own, predictors, design, rows.weights, fit.precisions, method.cluster)
+    work = partial(
+        _sums, own, predictors, design, rows.weights, fit.precisions, method.row_design.cluster
+    )
     sums = rows.pieces(design, method.response_family).fold(work, add_each) or ()
     dof, stats = None, {}
-    if method.cluster is None:
+    if method.row_design.cluster is None:
         meats, n_alone = sums[::2], sums[1]
         texts = []
         if n_alone:
@@ -52,7 +54,11 @@ def with_robust_errors(fit: Fit, method: Method[Any], design: Design, rows: Usab
             )
     else:
         count = stats["n_clusters"] = len(sums[0].labels)
-        texts, dof, factor = _few_clusters(method.cluster, count), count - 1, count / (count - 1)
+        texts, dof, factor = (
+            _few_clusters(method.row_design.cluster, count),
+            count - 1,
+            count / (count - 1),
+        )
         if predictors[0].family.link.linear:
             factor *= (fit.n - 1) / fit.statistics(design.layout)[0]["df_residual"]
         meats = tuple(factor * each.sums.T @ each.sums for each in sums)
@@ -61,7 +67,8 @@ def with_robust_errors(fit: Fit, method: Method[Any], design: Design, rows: Usab
             # In these coordinates the model's own covariance is the identity.
             meats = tuple(m + axes @ axes.T for m, axes in zip(meats, lacking, strict=True))
             texts.append(
-                f"{listing(names)} is nested in the clusters of {method.cluster}: some of its "
+                f"{listing(names)} is nested in the clusters of {method.row_design.cluster}: "
+                "some of its "
                 "coefficients rest on one cluster alone, and have no clustered error. The "
                 "model's own variance stands in there, so don't rely on their tests."
             )
@@ -76,7 +83,7 @@ def with_robust_errors(fit: Fit, method: Method[Any], design: Design, rows: Usab
 
 def _within_one_cluster(method: Method[Any], design: Design, rows: UsableRows) -> list[str]:
     """The terms with a column, or a baseline, that only one cluster has."""
-    work = partial(_cluster_ranges, design, str(method.cluster))
+    work = partial(_cluster_ranges, design, str(method.row_design.cluster))
     found = rows.pieces(design, method.response_family).fold(work, add_each) or ()
     columns, baselines = (each.confined for each in found)
     owners = zip(design.layout.owners, baselines, strict=True)

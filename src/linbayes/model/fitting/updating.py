@@ -29,7 +29,7 @@ def updated(state: State, rows: UsableRows) -> State:
     beyond = Beyond() if from_prior else rows_beyond(state, rows)
     design = with_timelines(state.design.with_levels(rows.new_levels(state.design)), rows)
     state = _with_room_for_times(state, design)
-    source, average = rows.averaged_source(design, state.method.response_family, state.precisions)
+    source, average = rows.averaged_source(design, state.method.response_family)
     fit = state.method.run(source, None if from_prior else state.fit)
     seen, new = rows.census(), average()
     require_unseen(state, rows, seen)

@@ -56,9 +56,9 @@ def simulated(
     state: State, design: Design, simulation: Simulation, rows: Chunk, rng: np.random.Generator
 ) -> tuple[Matrix, Matrix]:
     """What `Simulation.responses` gives, for complete rows. A share of trials stays a share."""
-    weights = state.precisions_in(rows)
+    block = state.with_precisions(design.encode(rows), rows)
     counts = trials_of(state, rows)
-    typical, drawn = simulation.responses(state.fit, design.encode(rows, weights), rng, counts)
+    typical, drawn = simulation.responses(state.fit, block, rng, counts)
     if design.proportion and counts is not None:
         drawn /= np.maximum(np.rint(counts), 1.0)[:, None]
     return typical, drawn

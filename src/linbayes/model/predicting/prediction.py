@@ -24,7 +24,6 @@ from linbayes.core.linalg.arrays import Array, Matrix, Vector, runs
 from linbayes.core.summaries.blocks import TILE_CELLS, Block, map_rows
 from linbayes.engine.parts import LocalParts
 from linbayes.errors import InputError
-from linbayes.formula.weights import checked_weights
 from linbayes.model.predicting.costs import costed, unit_costs
 from linbayes.model.predicting.outside import Outside
 from linbayes.model.predicting.request import Request
@@ -110,9 +109,8 @@ class Prediction:
     def precisions(self, rows: Chunk) -> Vector | None:
         """A row with no precision, or none above zero, has a mean but no interval of its own."""
         state = self.request.state
-        if (name := state.precisions_in(rows)) is None:
+        if (weight := state.precisions_of(rows)) is None:
             return None
-        weight = checked_weights(name, rows)
         return np.where(weight > 0, weight, np.inf if state.fit.known_errors else np.nan)
 
     def _of_numbers(self, costs: Matrix | None, since: Vector | None, rows: Block) -> Array:

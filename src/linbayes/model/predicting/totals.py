@@ -12,6 +12,7 @@ import polars as pl
 from linbayes.core.common.columns import Categories, Chunk, typed_labels
 from linbayes.core.common.labels import sorted_labels
 from linbayes.core.common.notices import Notice, announce
+from linbayes.core.common.row_design import RowDesign
 from linbayes.core.decision.loss import cost_columns
 from linbayes.core.families.family import Law
 from linbayes.core.families.lifetime_laws import MedianOfMean
@@ -19,7 +20,6 @@ from linbayes.core.fits.fit import linear, of_numbers
 from linbayes.core.inference.sums import laws_of_sums
 from linbayes.core.linalg.arrays import Array, Indices
 from linbayes.errors import InputError, counted
-from linbayes.formula.weights import checked_weights
 from linbayes.model.holes import COARSE
 from linbayes.model.predicting.costs import cost_values, costed, unit_costs
 from linbayes.model.predicting.outside import Outside
@@ -81,7 +81,7 @@ def totals(
     order = order[~unknown[cells[order]]]
     order = order[np.argsort(cells[order], kind="stable")]
     if counted_by:
-        order = np.repeat(order, _copies(counted_by, rows.take(order)))
+        order = np.repeat(order, _copies(state.row_design, rows.take(order)))
     announce(Outside.of(state, state.standing_in(rows.take(order))).notices(state))
     present, starts = np.unique(cells[order], return_index=True)
     frame, repeats = _frame(answer, rows.take(order), np.append(starts, len(order)))
@@ -123,8 +123,8 @@ def _cells(
     return [*places, *([] if labelled.all() else [None])], cells
 
 
-def _copies(weights: str, rows: Chunk) -> Indices:
-    counts = checked_weights(weights, rows)
+def _copies(row_design: RowDesign, rows: Chunk) -> Indices:
+    counts, weights = row_design.weights_of(rows), row_design.weights
     if (counts % 1).any() or counts.sum() > MOST_ROWS:
         raise InputError(
             f"In a total, {weights} counts the copies of each row, so it needs whole numbers that "

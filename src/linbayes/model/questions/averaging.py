@@ -24,7 +24,6 @@ from linbayes.formula import trials
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import Node
 from linbayes.formula.knots import Counts
-from linbayes.formula.weights import weights_of
 from linbayes.model.holes import COARSE
 from linbayes.model.predicting.outside import Outside
 from linbayes.model.predicting.request import Request
@@ -109,7 +108,7 @@ class Averaging:
         self.absent = {name for name in set_columns if not match_name(name, table.schema.kinds)}
         read = {name: kind for name, kind in self.kinds.items() if name not in self.absent}
         optional = [name for name in state.fillable if name != self.by]
-        self.rows = UsableRows(table, read, weights if weights in read else None, optional=optional)
+        self.rows = UsableRows(table, read, state.row_design.within(read), optional=optional)
         if optional:
             self.rows.parts = self.rows.parts.split(partial(_filled, state))
             self.counts = partial(_with_shares, self.counts)
@@ -245,7 +244,11 @@ class _Pass:
         for at, setting in enumerate(self.rule.settings):
             parts = []
             for rows, block, factor in self._versions(setting, chunk):
-                parts.append(as_part(self._with_precisions(block, rows), weight * factor, averaged))
+                parts.append(
+                    as_part(
+                        self.request.state.with_precisions(block, rows), weight * factor, averaged
+                    )
+                )
                 if self.predicts:
                     predicted[at] += parts[-1].weight @ self._predicted(rows)
             totals += [mean.summed(parts) for mean in self.means]
@@ -258,13 +261,9 @@ class _Pass:
             return [(rows, self.design.encode(rows), 1.0)]
         return self.slope.versions(rows)
 
-    def _with_precisions(self, block: Block, rows: Chunk) -> Block:
-        name = self.request.state.precisions_in(rows)
-        return block if name is None else replace(block, weight=weights_of(name, rows))
-
     def _predicted(self, rows: Chunk) -> Vector:
         state = self.request.state
-        block = self._with_precisions(state.design.encode(rows), rows)
+        block = state.with_precisions(state.design.encode(rows), rows)
         pieces = block.pieces(width=state.fit.width)
         return np.concatenate(
             [self.request.in_units(of_numbers(state.fit).laws(p))[0].mean for p in pieces]

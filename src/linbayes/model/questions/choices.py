@@ -161,7 +161,7 @@ class Scene:
         return Scene(choice, design, mean)
 
     def block(self, rows: Chunk) -> Block:
-        return self.design.encode(rows, self.choice.state.precisions_in(rows))
+        return self.choice.state.with_precisions(self.design.encode(rows), rows)
 
     def part(self, rows: Chunk) -> Part:
         """The groups that the rows don't name stand for their population."""

@@ -17,7 +17,6 @@ from linbayes.core.common.labels import label_of
 from linbayes.core.common.notices import Notice, announce
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.errors import InputError, counted, listing, quoted, suggestion
-from linbayes.formula.weights import checked_weights
 from linbayes.model.predicting import costs
 from linbayes.model.predicting.request import Request
 from linbayes.model.questions.averaging import counting
@@ -67,7 +66,7 @@ def listed(
         raise InputError("The options set none of the model's predictors, so all are alike.")
     rows = _complete(rows, strict=shown)
     if weights:
-        checked_weights(weights, rows)
+        request.state.row_design.weights_of(rows)
     own, frame = counts(rows), pl.DataFrame()
     if shown:
         frame = pl.concat(
