@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from itertools import accumulate
 from typing import Any, TypeVar
 
-from linbayes.engine.parts import Parts, merge_all, then, unchanged
+from linbayes.engine.parts import Parts, merge_all
 from linbayes.errors import InputError
 
 T = TypeVar("T")
@@ -57,42 +57,74 @@ def _merge_group(merge: Callable[[U, U], U], *summaries: U | None) -> U | None:
     return merge_all(merge, summaries)
 
 
+Pieces = Callable[[Any], Iterable[T]]
+
+
+def _alone(part: T | None) -> list[T]:
+    """An earlier task may have dropped its part, and left None."""
+    return [] if part is None else [part]
+
+
+def _each_split(before: Pieces[T], pieces: Callable[[T], Iterable[U]], value: Any) -> Iterator[U]:
+    for part in before(value):
+        yield from pieces(part)
+
+
+def _changed(change: Callable[[T], U | None], part: T) -> list[U]:
+    return _alone(change(part))
+
+
+def _placed(
+    before: Pieces[T], size: Callable[[T], int], place: Callable[[T, int], U], pair: tuple[Any, int]
+) -> Iterator[U]:
+    value, start = pair
+    for part in before(value):
+        yield place(part, start)
+        start += size(part)
+
+
+def _paired(value: Any, start: int) -> tuple[Any, int]:
+    return value, start
+
+
+def _reduced(pieces: Pieces[T], reduce: Callable[[Iterable[T]], U], value: Any) -> U:
+    return reduce(pieces(value))
+
+
 @dataclass(frozen=True)
 class DaskParts(Parts[T]):
-    """Delayed parts. Tasks are pure, so a lost worker's share is simply made again."""
+    """Delayed values, each of which a task turns into parts, one at a time.
+
+    Tasks are pure, so a lost worker's share is simply made again.
+    """
 
     delayed: Sequence[Any]
-    change: Callable[[Any], T | None] = unchanged
+    pieces: Pieces[T] = _alone
 
-    def tasks(self, work: Callable[[T], Any] = unchanged) -> list[Any]:
-        # An earlier task may have dropped its part, which `then` passes on as None.
-        step = partial(then, unchanged, partial(then, self.change, work))
-        return [task(step, part) for part in self.delayed]
+    def _tasks(self, reduce: Callable[[Iterable[T]], Any]) -> list[Any]:
+        return [task(partial(_reduced, self.pieces, reduce), value) for value in self.delayed]
 
     def fold(self, summarise: Callable[[T], U | None], merge: Callable[[U, U], U]) -> U | None:
-        level = self.tasks(summarise)
+        level = self.map(summarise)._tasks(partial(merge_all, merge))
         while len(level) > 1:
             groups = (level[at : at + _FAN_IN] for at in range(0, len(level), _FAN_IN))
             level = [task(partial(_merge_group, merge), *group) for group in groups]
         return level[0].compute() if level else None
 
     def map(self, change: Callable[[T], U | None]) -> DaskParts[U]:
-        return DaskParts(self.delayed, partial(then, self.change, change))
+        return DaskParts(self.delayed, partial(_each_split, self.pieces, partial(_changed, change)))
+
+    def split(self, pieces: Callable[[T], Iterable[T]]) -> DaskParts[T]:
+        return DaskParts(self.delayed, partial(_each_split, self.pieces, pieces))
 
     def numbered(self, size: Callable[[T], int], place: Callable[[T, int], U]) -> DaskParts[U]:
         parts = self.kept()
-        sizes = import_dask().compute(*parts.tasks(size))
-        starts = accumulate((count or 0 for count in sizes), initial=0)
-        placed = [
-            task(place, part, start)
-            for part, start, count in zip(parts.tasks(), starts, sizes, strict=False)
-            if count is not None
-        ]
-        return DaskParts(placed)
+        starts = accumulate(import_dask().compute(*parts.map(size)._tasks(sum)), initial=0)
+        pairs = [task(_paired, *pair) for pair in zip(parts.delayed, starts, strict=False)]
+        return DaskParts(pairs, partial(_placed, parts.pieces, size, place))
 
     def kept(self) -> DaskParts[T]:
         # Workers spill what they keep to disk. Dask's local schedulers can't, so they read again.
-        return DaskParts(import_dask().persist(*self.tasks())) if has_cluster() else self
-
-    def split(self, pieces: Callable[[T], Iterable[T]]) -> DaskParts[T]:
-        return self
+        if not has_cluster():
+            return self
+        return DaskParts(import_dask().persist(*self._tasks(list)), iter)

@@ -39,7 +39,7 @@ class Parts(ABC, Generic[T]):
 
     @abstractmethod
     def split(self, pieces: Callable[[T], Iterable[T]]) -> Parts[T]:
-        """Smaller parts, where their size is ours to choose."""
+        """Put any number of parts in the place of each, lazily."""
 
 
 def then(first: Callable[[Any], T | None], second: Callable[[T], U], part: Any) -> U | None:

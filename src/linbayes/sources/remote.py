@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from graphlib import CycleError, TopologicalSorter
+from itertools import pairwise
+from typing import Any, cast
 
 import polars as pl
 
 from linbayes.core.common.columns import Chunk, Kind
+from linbayes.core.common.labels import label_of
 from linbayes.engine.cluster import DaskParts, task
 from linbayes.engine.parts import Parts
 from linbayes.errors import InputError
@@ -113,6 +117,59 @@ def _file_chunk(path: str, converter: Converter) -> Chunk | None:
     return converter.chunk(pl.concat(frames), 0) if frames else None
 
 
+class _Orders(Mapping[str, list[str]]):
+    """The levels of a Dask frame's categories, in order.
+
+    Dask seldom knows them ahead, so a column's partitions are read when it is first asked about.
+    """
+
+    def __init__(self, frame: Any, labels: Mapping[str, Any]) -> None:
+        self._frame, self._labels = frame, labels
+        self._known: dict[str, list[str]] = {}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._labels)
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def __getitem__(self, name: str) -> list[str]:
+        if name not in self._known:
+            column = self._frame[self._labels[name]]
+            if column.cat.known:
+                lists = {tuple(column.dtype.categories)}
+            else:
+                lists = DaskParts(column.to_delayed()).fold(_levels, set.union) or set()
+            levels = _in_one_order(name, lists, ordered=column.dtype.ordered)
+            self._known[name] = list(dict.fromkeys(map(label_of, levels)))
+        return self._known[name]
+
+
+def _levels(partition: Any) -> set[tuple[Any, ...]] | None:
+    return {tuple(partition.astype("category").cat.categories)} if len(partition) else None
+
+
+def _in_one_order(name: str, lists: set[tuple[Any, ...]], *, ordered: bool) -> list[Any]:
+    """Join the partitions' lists of levels, of which each may lack some."""
+    steps = {pair for levels in lists for pair in pairwise(levels)}
+    sorter = TopologicalSorter({level: () for levels in lists for level in levels})
+    for earlier, later in steps:
+        sorter.add(later, earlier)
+    with suppress(CycleError):
+        joined = list(sorter.static_order())
+        if steps.issuperset(pairwise(joined)):  # then no other order fits them all
+            return joined
+    if not ordered:  # pandas sorts the levels that it finds by itself
+        with suppress(TypeError):
+            if all(earlier < later for earlier, later in steps):
+                return sorted({level for levels in lists for level in levels})
+        return []
+    raise InputError(
+        f"The partitions don't agree on one order for the levels of {name}. State it, as in "
+        f"frame[{name!r}].cat.set_categories([...], ordered=True)."
+    )
+
+
 class DaskTable(Table):
     remote = True
 
@@ -123,24 +180,29 @@ class DaskTable(Table):
             )
         self.frame, self.reading = frame, reading
         declared = infer_schema(to_polars(frame._meta), reading, typed=True)
-        self.schema = declared
-        for partition in frame.to_delayed():
-            if (
-                found := task(partial(_partition_schema, reading), partition).compute()
-            ) is not None:
-                # Only categories that are known ahead are the same in every partition.
-                orders = {
-                    name: order
-                    for name, order in declared.orders.items()
-                    if order == found.orders.get(name)
-                }
-                self.schema = replace(found, orders=orders, empty=set())
-                break
+        self._labels = dict(zip(declared.kinds, frame.columns, strict=True))
+        schemas = (
+            task(partial(_partition_schema, reading), partition).compute()
+            for partition in frame.to_delayed()
+        )
+        first = next(filter(None, schemas), declared)
+        self._plain = replace(first, orders={}, empty=set())
+        categories = {name: self._labels[name] for name in declared.orders}
+        self.schema = replace(self._plain, orders=cast(Any, _Orders(frame, categories)))
+
+    def converter(
+        self,
+        kinds: Mapping[str, Kind],
+        keep: Sequence[str],
+        schema: Schema | None = None,
+        where: str = "",
+    ) -> Converter:
+        """It travels to the workers, so it must not hold the frame, as the orders do."""
+        return super().converter(kinds, keep, schema or self._plain, where)
 
     def chunks(self, kinds: Mapping[str, Kind], keep: Sequence[str] = ()) -> Parts[Chunk]:
         converter = self.converter(kinds, keep)
-        labels = dict(zip(self.schema.kinds, self.frame.columns, strict=True))
-        partitions = self.frame[[labels[name] for name in converter.columns]].to_delayed()
+        partitions = self.frame[[self._labels[name] for name in converter.columns]].to_delayed()
         return DaskParts(
             [
                 task(

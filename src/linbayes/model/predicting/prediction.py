@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any, cast
 
 import numpy as np
@@ -222,12 +222,15 @@ def _frame(answer: Prediction, chunk: Chunk) -> tuple[pl.DataFrame, Outside]:
     return frame, Outside.of(state, rows)
 
 
+def _pieces(answer: Prediction, chunk: Chunk) -> Iterator[Chunk]:
+    return chunk.pieces(min(answer.request.state.design.block_rows, 2**16))
+
+
 def predicted_frames(
     answer: Prediction, table: Table, keep: Sequence[str]
 ) -> Iterator[pl.DataFrame]:
     chunks, request = table.chunks(answer.kinds(table), keep), answer.request
-    most_rows = min(request.state.design.block_rows, 2**16)
-    pieces = chunks.split(partial(Chunk.pieces, most_rows=most_rows)).map(partial(_frame, answer))
+    pieces = chunks.split(partial(_pieces, answer)).map(partial(_frame, answer))
     assert isinstance(pieces, LocalParts)
     outside = Outside()
     for frame, more in pieces:
@@ -247,8 +250,10 @@ def predicted_lazily(answer: Prediction, table: Table, keep: Sequence[str], data
     converter = replace(table.converter(answer.kinds(table), keep), where=" of a partition")
 
     def of_partition(partition: Any) -> Any:
-        frame, outside = _frame(answer, converter.chunk(to_polars(partition), 0))
-        announce(outside.notices(answer.request.state))
+        pieces = _pieces(answer, converter.chunk(to_polars(partition), 0))
+        frames, outside = zip(*(_frame(answer, piece) for piece in pieces), strict=True)
+        announce(reduce(Outside.merge, outside).notices(answer.request.state))
+        frame = pl.concat(frames, how="vertical_relaxed")
         return aligned_pandas(frame, partition, nullable=True)
 
     return data.map_partitions(of_partition, meta=of_partition(data._meta))
