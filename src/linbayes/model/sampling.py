@@ -1,18 +1,24 @@
-"""A uniform sample of rows, the same however they are split, and a table that holds one."""
+"""A uniform sample of rows, the same however they are split or ordered, and a table that holds one."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import numpy as np
 
 from linbayes.core.common.columns import Categories, Chunk, Column, Kind
-from linbayes.core.linalg.arrays import Indices
+from linbayes.core.common.row_design import WORKING_WEIGHT
+from linbayes.core.linalg.arrays import Indices, Mask
+from linbayes.core.summaries.fingerprints import Hashes
 from linbayes.engine.parts import LocalParts, Parts
 from linbayes.errors import InputError
+from linbayes.model.batches import row_hashes
 from linbayes.sources.tables import Table
+
+_FIRST_BITS, _FURTHER_BITS = 18, 6  # of the hashes, by which the first and later passes count rows
+_ROWS_PER_PREFIX = 16  # up to which the rows that share a marked row's prefix are all gathered
 
 
 def tickets(places: Indices, seed: int = 0) -> Any:
@@ -36,25 +42,125 @@ def _joined(*parts: Column) -> Column:
     return Categories(np.concatenate(list(codes)), tuple(labels))
 
 
-def _lowest(most: int, chunk: Chunk) -> Chunk:
-    if len(chunk) <= most:
-        return chunk
-    return chunk.take(np.sort(np.argpartition(tickets(chunk.numbers), most)[:most]))
+def _concatenated(chunks: Sequence[Chunk]) -> Chunk:
+    columns = {name: _joined(*(c.columns[name] for c in chunks)) for name in chunks[0].columns}
+    return Chunk(columns, np.concatenate([chunk.numbers for chunk in chunks]))
 
 
 def _renumbered(chunk: Chunk, before: int) -> Chunk:
     return Chunk(chunk.columns, before + 1 + np.arange(len(chunk)))
 
 
+def _hashes(chunk: Chunk) -> Hashes:
+    """Hash the rows' values. Working weights are left out, as their last digits follow a sum."""
+    columns = {
+        name: v if isinstance(v, Categories) else np.where(v == v, v + 0.0, np.nan)
+        for name, v in chunk.columns.items()
+        if name != WORKING_WEIGHT
+    }
+    return row_hashes(replace(chunk, columns=columns), list(columns))
+
+
+@dataclass(frozen=True)
+class _Marks:
+    """The rows to sample, which are evenly spaced once all rows are in the order of their hashes.
+
+    Each pass over the rows tells more of the leading bits of those rows' hashes.
+    """
+
+    n_bits: int
+    prefixes: Hashes  # the distinct leading bits, sorted
+    ranks: Indices  # of the marked rows, among all the rows that have those prefixes
+    quotas: Indices  # how many marked rows have each prefix
+
+    def find(self, hashes: Hashes) -> tuple[Indices, Mask]:
+        """Return the place of each hash's prefix, and whether it is a marked one at all."""
+        leading = hashes >> np.uint64(64 - self.n_bits)
+        places = np.minimum(np.searchsorted(self.prefixes, leading), len(self.prefixes) - 1)
+        return places, self.prefixes[places] == leading
+
+    def counts(self, chunk: Chunk) -> Indices:
+        """Count the rows by marked prefix and by the bits that follow it."""
+        places, marked = self.find(hashes := _hashes(chunk))
+        following = (hashes << np.uint64(self.n_bits)) >> np.uint64(64 - _FURTHER_BITS)
+        bins = (places << _FURTHER_BITS) + following.astype(np.intp)
+        return np.bincount(bins[marked], minlength=len(self.prefixes) << _FURTHER_BITS)
+
+    def narrowed(self, counts: Indices, n_bits: int) -> _Marks:
+        """Lengthen the prefixes by so many bits, given such counts."""
+        ends = counts.cumsum()
+        bins = np.searchsorted(ends, self.ranks, "right")
+        marked, places, quotas = np.unique(bins, return_inverse=True, return_counts=True)
+        old, following = np.divmod(marked, 2**n_bits)
+        prefixes = (self.prefixes[old] << np.uint64(n_bits)) | following.astype(np.uint64)
+        ranks = self.ranks - ends[bins] + counts[marked].cumsum()[places]
+        return _Marks(self.n_bits + n_bits, prefixes, ranks, quotas)
+
+
+@dataclass(frozen=True)
+class _Candidates:
+    """Rows in the order of their hashes. Of identical rows, a random few stand for all."""
+
+    rows: Chunk
+    hashes: Hashes
+    copies: Indices  # that each stands for
+
+    def at_most(self, quotas: Indices) -> _Candidates:
+        """Keep no more copies of each row than its quota."""
+        order = np.lexsort((tickets(self.rows.numbers), self.hashes))
+        hashes = self.hashes[order]
+        firsts = np.searchsorted(hashes, hashes)
+        copies = np.bincount(firsts, self.copies[order], len(order)).astype(np.intp)
+        kept = np.arange(len(order)) - firsts < quotas[order]
+        return _Candidates(self.rows.take(order[kept]), hashes[kept], copies[kept])
+
+
+def _marked_rows(parts: Parts[Chunk], marks: _Marks) -> Chunk:
+    def of_chunk(chunk: Chunk) -> _Candidates:
+        places, marked = marks.find(hashes := _hashes(chunk))
+        ones = np.ones(int(marked.sum()), np.intp)
+        candidates = _Candidates(chunk.filter(marked), hashes[marked], ones)
+        return candidates.at_most(marks.quotas[places[marked]])
+
+    def merge(left: _Candidates, right: _Candidates) -> _Candidates:
+        rows, hashes = _concatenated([left.rows, right.rows]), np.append(left.hashes, right.hashes)
+        both = _Candidates(rows, hashes, np.append(left.copies, right.copies))
+        return both.at_most(marks.quotas[marks.find(hashes)[0]])
+
+    candidates = parts.fold(of_chunk, merge)
+    assert candidates is not None
+    firsts = np.searchsorted(candidates.hashes, candidates.hashes)
+    hits = np.searchsorted(candidates.copies.cumsum(), marks.ranks, "right")
+    rows = candidates.at_most(np.bincount(hits, minlength=len(firsts))[firsts]).rows
+    return rows.take(np.argsort(rows.numbers))
+
+
 def sample_rows(parts: Parts[Chunk], most: int) -> tuple[Chunk, int] | None:
-    """In order, and numbered through all the parts. Also how many there were."""
+    """Return at most so many rows, in order and numbered through all the parts, and their total.
 
-    def merge(left: tuple[Chunk, int], right: tuple[Chunk, int]) -> tuple[Chunk, int]:
-        columns = {name: _joined(v, right[0].columns[name]) for name, v in left[0].columns.items()}
-        both = Chunk(columns, np.append(left[0].numbers, right[0].numbers))
-        return _lowest(most, both), left[1] + right[1]
+    The rows' values alone decide which are taken, so their order and their source don't. A row
+    that comes many times is taken in proportion.
+    """
 
-    return parts.numbered(len, _renumbered).fold(lambda c: (_lowest(most, c), len(c)), merge)
+    def first_look(chunk: Chunk) -> tuple[Indices, list[Chunk]]:
+        bins = (_hashes(chunk) >> np.uint64(64 - _FIRST_BITS)).astype(np.intp)
+        return np.bincount(bins, minlength=2**_FIRST_BITS), [chunk] if len(chunk) <= most else []
+
+    def merge(left: Any, right: Any) -> tuple[Indices, list[Chunk]]:
+        counts = left[0] + right[0]
+        return counts, left[1] + right[1] if counts.sum() <= most else []
+
+    parts = parts.numbered(len, _renumbered)
+    if (seen := parts.fold(first_look, merge)) is None:
+        return None
+    counts, chunks = seen
+    if (n_rows := int(counts.sum())) <= most:
+        return _concatenated(chunks), n_rows
+    ranks = (2 * np.arange(most) + 1) * n_rows // (2 * most)
+    marks = _Marks(0, np.zeros(1, np.uint64), ranks, np.array([most])).narrowed(counts, _FIRST_BITS)
+    while n_rows > _ROWS_PER_PREFIX << marks.n_bits:
+        marks = marks.narrowed(cast(Indices, parts.fold(marks.counts, np.add)), _FURTHER_BITS)
+    return _marked_rows(parts, marks), n_rows
 
 
 def all_rows(parts: Parts[Chunk], most: int, purpose: str) -> Chunk:
@@ -70,8 +176,7 @@ def all_rows(parts: Parts[Chunk], most: int, purpose: str) -> Chunk:
         raise InputError("The data has no rows.")
     if len(chunks) == 1:
         return chunks[0]
-    columns = {name: _joined(*(c.columns[name] for c in chunks)) for name in chunks[0].columns}
-    return Chunk(columns, np.arange(1, sum(map(len, chunks)) + 1))
+    return _renumbered(_concatenated(chunks), 0)
 
 
 def in_own_order(rows: Chunk) -> Indices:
