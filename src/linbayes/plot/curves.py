@@ -310,7 +310,7 @@ def _of_population(
     """One curve, whose every point is what `means` gives for that row, and draws of it."""
     state, design = request.state, request.state.design
     part, (predictor,) = rows.part_at(design, sample, columns), linear(state.fit).predictors()
-    n_rows = len(part.rows)
+    n_rows, predictor = len(part.rows), predictor.for_rows(part.rows)
     mean = mean_response(
         state.fit, predictor, lambda: 10 * n_rows, shift=request.shift, population=True
     )

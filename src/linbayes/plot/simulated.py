@@ -22,7 +22,7 @@ from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.predicting.draws import simulated, simulation_for, trials_of
 from linbayes.model.predicting.request import Request
 from linbayes.model.rows import ordered_kind
-from linbayes.model.sampling import sample_rows
+from linbayes.model.sampling import in_own_order, sample_rows
 from linbayes.model.state import State
 from linbayes.plot.rows import MOST_POINTS
 from linbayes.plot.style import (
@@ -48,7 +48,8 @@ def _rows(state: State, table: Table, also: dict[str, Any] | None = None) -> tup
     usable = labelled_rows(Request(state), table, also)
     if (found := sample_rows(usable.parts, MOST_POINTS)) is None:
         raise usable.none_left()
-    rows, size = found[0], trials_of(state, found[0])
+    rows = found[0].take(in_own_order(found[0]))
+    size = trials_of(state, rows)
     rows = rows if size is None else rows.filter(size > 0)
     if usable.weights is None or state.precisions or state.design.proportion:
         return rows, np.ones(len(rows))
@@ -159,7 +160,7 @@ def simulations(
         checks.whole_number("n", n, low=20, high=5000),
         _rows(state, state.table(data)),
     )
-    design, simulation = simulation_for(state, state.design.new_levels(rows), n, rng)
+    design, simulation = simulation_for(state, rows, n, rng)
     drawn = simulated(state, design, simulation, rows, rng)[1]
     places, names = _binned(state, np.column_stack([_completed(state, rows, rng), drawn]))
     seen, *others = (np.bincount(own, counts, len(names)) for own in places.T)

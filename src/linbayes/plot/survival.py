@@ -126,7 +126,7 @@ def _curve(
     chosen = np.unique(np.linspace(0, len(chunk) - 1, _AVERAGED_ROWS).round().astype(np.intp))
     rows, fit = state.design.encode(chunk.take(chosen)), cast(RegressionFit, state.fit)
     (predictor,) = linear(fit).predictors()
-    predictor = predictor.expecting([group.new for group in rows.groups])
+    predictor = predictor.for_rows(rows)
     if state.method.has_baseline:
         end = min(end, float(cast(Any, fit).last_times[rows.stratum].min()))
     times, found = end * np.linspace(0, 1, _STEPS + 1) ** 1.5, [np.ones(3)]

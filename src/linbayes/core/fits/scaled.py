@@ -23,6 +23,7 @@ from linbayes.core.integration.mixture import Mixture, Satterthwaite
 from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector, affine, capped_exp
 from linbayes.core.posterior.conditionals import StoredFactors
 from linbayes.core.posterior.factored import Factored
+from linbayes.core.posterior.kept_levels import KeptLevels, levels_in
 from linbayes.core.posterior.posterior import estimate_table
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.posterior.scales import Scales, scale_names, scale_values
@@ -180,6 +181,17 @@ class ScaledFit(RegressionFit):
     def curves(self, rows: Block, at: int, n: int, rng: np.random.Generator) -> Matrix:
         if self.classical or self.levels:
             return super().curves(rows, at, n, rng)
+        new = [group.new for group in rows.groups]
+        if kept := KeptLevels.of(self.posterior.structure, levels_in(rows), new, n):
+            return self.of_levels(kept)._curves(kept.renumbered(rows), at, n, rng)
+        return self._curves(rows, at, n, rng)
+
+    def of_levels(self, kept: KeptLevels) -> Self:
+        """Return this fit with the marginal posterior of some levels, to draw from."""
+        response = replace(self.responses[0], posterior=self.posterior.of_levels(kept))
+        return replace(self, responses=(response,))
+
+    def _curves(self, rows: Block, at: int, n: int, rng: np.random.Generator) -> Matrix:
         effects, nodes = self.posterior.draw_all(n, rng)
         new = self._new_effects(rows, effects, nodes, int(rng.integers(2**63)))
         return self._typical(self._drawn_eta(rows, at, effects, new), rows, effects, nodes)
@@ -220,7 +232,12 @@ class ScaledFit(RegressionFit):
         if self.levels:  # among so many rows, the dispersion is all but independent of the rest
             named = self._named(self.scales.quantiles(-1, rng.random(n)))
             return drawn(layout.terms, self.draws(layout, n, rng)[0], "", (), **named)
-        posterior, (effects, nodes) = self.posterior, self.posterior.draw_all(n, rng)
+        posterior = self.posterior
+        if layout.paths and posterior.marginal_of is None:  # whose points are not in the table
+            levels = [np.arange(0 if g.timeline else g.n_levels) for g in layout.groups]
+            if kept := KeptLevels.of(posterior.structure, levels, [()] * len(levels), n):
+                posterior = posterior.of_levels(kept)
+        effects, nodes = posterior.draw_all(n, rng)
         offsets = (effects.border - posterior.mean.border)[:, : layout.n_slopes + 1]
         raw = (
             self._raw(layout, posterior, offsets.T).T

@@ -46,7 +46,9 @@ def tamed(mean: MeanResponse, means: Matrix) -> Matrix:
     floor = mean.link.inverse(np.array(-np.inf))
     tops = means.max(axis=0) - floor
     limit = np.quantile(tops, 1 - _TAIL)
-    return floor + (means - floor) * (limit / np.maximum(tops, limit))
+    scaled = means - floor
+    scaled *= limit / np.maximum(tops, limit)
+    return np.add(scaled, floor, out=scaled)
 
 
 def _drawn_means(
@@ -89,10 +91,12 @@ def contest(mean: MeanResponse, part: Part, goal: Goal, cost: Vector, level: flo
     whole = _drawn_means(mean, part, min(n, _DRAWS_FOR_ENDS), None)[0] if heavy else means
     lower, upper = _ends(mean, part, whole, level)
     central, drifted = mean.moved(part, np.outer(drift, [0.0, 1.0]), typical).T
+    medians = np.array([np.median(draws) for draws in whole]) if heavy else None
+    del whole  # as large as the draws, of which two copies are enough
     means = tamed(mean, means)
     # The draws' own mean is a little off, which would decide between options that nearly tie.
     error = drifted - central
-    estimate = np.median(whole, axis=1) if heavy else means.mean(axis=1) - error
+    estimate = means.mean(axis=1) - error if medians is None else medians
     if mean.link.linear:
         means -= error[:, None]
     values = goal.value(means)

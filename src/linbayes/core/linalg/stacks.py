@@ -44,6 +44,8 @@ class Stack(Protocol):
 
     def of_rows(self, kept: Indices) -> Self: ...
 
+    def of_columns(self, kept: Indices) -> Self: ...
+
     def times(self, vectors: Matrix) -> Matrix: ...
 
     def transposed_times(self, matrices: Array, columns: Indices | None = None) -> Array:
@@ -89,6 +91,9 @@ class DenseStack:
 
     def of_rows(self, kept: Indices) -> DenseStack:
         return DenseStack(self.values.take(kept, axis=1))
+
+    def of_columns(self, kept: Indices) -> DenseStack:
+        return DenseStack(self.values.take(kept, axis=2))
 
     def times(self, vectors: Matrix) -> Matrix:
         if len(self.values) == 1:
@@ -150,6 +155,9 @@ class SparseStack:
 
     def of_rows(self, kept: Indices) -> SparseStack:
         return SparseStack(tuple(matrix[kept] for matrix in self.matrices))
+
+    def of_columns(self, kept: Indices) -> SparseStack:
+        return SparseStack(tuple(matrix[:, kept] for matrix in self.matrices))
 
     def times(self, vectors: Matrix) -> Matrix:
         if len(self.matrices) == 1:

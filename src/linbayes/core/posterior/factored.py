@@ -12,13 +12,14 @@ from typing import Any, Self, cast
 import numpy as np
 
 from linbayes.core.integration.mixture import Mixture, Satterthwaite
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, row_squares
+from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, row_squares, runs
 from linbayes.core.linalg.factor import triangularise
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.conditionals import Conditionals, NodeLaws
 from linbayes.core.posterior.forecast import Forecast
 from linbayes.core.posterior.gaussians import Gaussians
 from linbayes.core.posterior.imputations import Imputations, allowing_for_imputations
+from linbayes.core.posterior.kept_levels import MOST_DRAWN_CELLS, KeptLevels
 from linbayes.core.summaries.blocks import SERIAL_COLUMNS, Block, LevelRows
 from linbayes.core.summaries.cross import Coefficients
 from linbayes.core.summaries.layout import Layout
@@ -41,13 +42,31 @@ class Factored:
     ahead: Mapping[int, NewPoints] = field(default_factory=dict, kw_only=True)
     # Of a classical fit with a path or a surface: the same model with its scales integrated out.
     integrated: Factored | None = field(default=None, kw_only=True)
+    # Where this is the marginal of some levels: the posterior of them all, and which are kept.
+    marginal_of: tuple[Factored, KeptLevels] | None = field(default=None, kw_only=True)
 
     @cached_property
     def gaussians(self) -> Gaussians:
+        if self.further is None:
+            return self._before_imputation
+        return self._before_imputation.with_further(self.further, self.level_factors)
+
+    @cached_property
+    def _before_imputation(self) -> Gaussians:
+        if self.marginal_of is not None:
+            whole, kept = self.marginal_of
+            return whole._before_imputation.of_levels(kept)
         with serial_blas() if self.structure.width < SERIAL_COLUMNS else nullcontext():
-            found = self._of_complete_rows()
-        return (
-            found if self.further is None else found.with_further(self.further, self.level_factors)
+            return self._of_complete_rows()
+
+    def of_levels(self, kept: KeptLevels) -> Self:
+        """Return the marginal posterior of the border and these levels, which it numbers anew."""
+        return replace(
+            self,
+            structure=kept.structure,
+            nodes=self.nodes.with_mean(kept.coefficients(self.nodes.mean)),
+            integrated=self.integrated and self.integrated.of_levels(kept),
+            marginal_of=(self, kept),
         )
 
     def _of_complete_rows(self) -> Gaussians:
@@ -90,7 +109,12 @@ class Factored:
         return [found[at] for at in range(len(found))]
 
     def expecting(self, ahead: Mapping[int, NewPoints]) -> Self:
-        return replace(self, ahead=ahead) if ahead else self
+        if not ahead:
+            return self
+        expecting = replace(self, ahead=ahead)
+        if "_before_imputation" in vars(self):  # the factors are large, and stay the same
+            vars(expecting)["_before_imputation"] = self._before_imputation
+        return expecting
 
     def forecast(self, at: int, new: NewPoints) -> Forecast:
         return Forecast(new, self.nodes.dynamics[at])
@@ -254,7 +278,7 @@ class Factored:
             else:
                 z = rng.standard_normal((n, known.shape[1], size - known.shape[2]))
                 new = self.group_roots[at][nodes] @ z
-            found.append(np.concatenate([known, new], axis=2))
+            found.append(np.concatenate([known, new], axis=2) if new.size else known)
         return found, self.estimated_components().take(nodes)
 
     def estimated_components(self) -> VarianceComponents:
@@ -281,11 +305,11 @@ class Factored:
         nodes = rng.choice(len(self.weights), size=n, p=self.weights)
         found = self.mean.take(np.zeros(n, np.intp))
         for node in np.unique(nodes):
-            at = np.flatnonzero(nodes == node)
-            drawn = self.gaussians.draws(node, len(at), rng)
-            found.border[at] = drawn.border
-            for whole, part in zip(found.levels, drawn.levels, strict=True):
-                whole[at] = part
+            for at in runs(np.flatnonzero(nodes == node), MOST_DRAWN_CELLS // self.mean.flat.size):
+                drawn = self.gaussians.draws(node, len(at), rng)
+                found.border[at] = drawn.border
+                for whole, part in zip(found.levels, drawn.levels, strict=True):
+                    whole[at] = part
         return found, nodes
 
     def draw(self, n: int, rng: np.random.Generator) -> tuple[Matrix, Vector]:
@@ -402,8 +426,11 @@ class Maximised(Factored):
         if self.restricted is None:
             return self
         ours, theirs = cast(Conditionals, self.nodes), cast(Conditionals, self.restricted.nodes)
+        marginal_of = self.marginal_of and (self.marginal_of[0].for_errors, self.marginal_of[1])
         return replace(
             self.restricted,
+            structure=self.structure,
+            marginal_of=marginal_of,
             nodes=replace(theirs, mean=ours.mean, moves=ours.moves),
             further=self.further,
             level_factors=self.level_factors,

@@ -21,6 +21,7 @@ from linbayes.core.linalg.arrays import (
 )
 from linbayes.core.linalg.chains import times, transposed_times
 from linbayes.core.linalg.stacks import SparseStack, by_level
+from linbayes.core.posterior.kept_levels import KeptLevels
 from linbayes.core.posterior.nest import Nest
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.cross import Coefficients
@@ -49,6 +50,13 @@ class Gaussians:
         more = np.broadcast_to(columns, (len(self.root), *columns.shape))
         root = np.concatenate([more, self.root], axis=2)
         return Gaussians(self.mean, root, Nest(blocks, self.nest.parents))
+
+    def of_levels(self, kept: KeptLevels) -> Gaussians:
+        """Return the marginal Gaussians of the border and these levels."""
+        pairs = zip(self.nest.blocks, kept.by_depth, strict=True)
+        blocks = tuple(block.of_levels(levels) for block, levels in pairs)
+        nest = Nest(blocks, kept.structure.parents)
+        return Gaussians(kept.coefficients(self.mean), self.root, nest)
 
     @cached_property
     def _carried(self) -> list[Array | None]:

@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Array, Indices, Vector
+from linbayes.core.linalg.arrays import EPS, Array, Indices, Vector
 from linbayes.core.linalg.chains import (
     backwards,
     carried_covariances,
@@ -73,6 +73,13 @@ class LevelBlocks:
 
     def take(self, nodes: Indices) -> LevelBlocks:
         return LevelBlocks(self.root[nodes], self.to_border.take(nodes), self.to_outer[nodes])
+
+    def of_levels(self, kept: Indices) -> LevelBlocks:
+        """Return the blocks of these sorted levels, with the others integrated out."""
+        _, n_terms, _, n_levels = self.root.shape
+        columns = (n_levels * np.arange(n_terms)[:, None] + kept).ravel()
+        to_border = self.to_border.of_columns(columns)
+        return LevelBlocks(self.root[..., kept], to_border, self.to_outer[..., kept])
 
     def widened(self, sigma: Vector) -> Self:
         by_node = sigma[:, None, None, None]
@@ -149,6 +156,33 @@ class PathBlocks(LevelBlocks):
         parts = self.root[nodes], self.to_border.take(nodes), self.to_outer[nodes]
         return PathBlocks(*parts, self.steps[nodes], self.pulls[nodes])
 
+    def of_levels(self, kept: Indices) -> PathBlocks:
+        """Return the shorter chain that these sorted levels form, which is Markov too.
+
+        It serves for questions. It has no `pulls`, which only a fit needs.
+        """
+        by_node = (self._shortened(node, kept) for node in range(len(self.root)))
+        root, to_border, to_outer, steps = map(np.concatenate, zip(*by_node, strict=True))
+        return PathBlocks(root, _as_stack(to_border), to_outer, steps, np.zeros_like(steps))
+
+    def _shortened(self, node: int, kept: Indices) -> tuple[Array, Array, Array, Array]:
+        """Cut the chain after each kept level, and carry each run's inputs to its end."""
+        span = np.s_[node : node + 1, :, :, : kept[-1] + 1]
+        root, steps = self.root[span], self.steps[span]
+        starts_run = np.zeros(root.shape[3], dtype=bool)
+        starts_run[kept[:-1] + 1] = True
+        within = np.where(starts_run, 0.0, steps)
+        added = carried_covariances(within, product(root, transposed(root)))[..., kept]
+        new_root, inverse = _roots_and_inverses(added)
+
+        def carried(loadings: Array) -> Array:
+            effects = forwards(within, product(root, transposed(loadings[span])))[..., kept]
+            return transposed(product(inverse, effects))
+
+        to_border = carried(_by_term(self.to_border, root.shape[1]))
+        to_outer = carried(self.to_outer) if self.to_outer.size else self.to_outer[span][..., kept]
+        return new_root, to_border, to_outer, forwards(within, steps - within)[..., kept]
+
     def widened(self, sigma: Vector) -> Self:
         return replace(super().widened(sigma), pulls=self.pulls / sigma[:, None, None, None])
 
@@ -219,6 +253,17 @@ class PathBlocks(LevelBlocks):
             found.append(transposed_times(square_roots(self._covariances[..., before]), both))
             found.append(transposed_times(self.root[..., after], later * apart))
         return found
+
+
+def _roots_and_inverses(covariances: Array) -> tuple[Array, Array]:
+    """Return a root of each block and its pseudo-inverse, since a scale may be zero."""
+    sds = np.sqrt(np.einsum("niil->nil", covariances))
+    sds = np.where(sds > 0, sds, 1.0)
+    correlations = covariances / sds[:, :, None] / sds[:, None]
+    axes = square_roots(correlations)  # whose columns are orthogonal
+    variances = (axes**2).sum(axis=1, keepdims=True)
+    inverse = transposed(axes / np.where(variances > 16 * EPS, variances, np.inf))
+    return sds[:, :, None] * axes, inverse / sds[:, None]
 
 
 def _by_term(stack: Stack, n_terms: int) -> Array:

@@ -18,6 +18,7 @@ from linbayes.core.families.family import Family
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.linalg.arrays import (
     Array,
+    Indices,
     Mask,
     Matrix,
     Rows,
@@ -31,6 +32,7 @@ from linbayes.core.linalg.arrays import (
 from linbayes.core.linalg.span import OUTSIDE
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.factored import Factored
+from linbayes.core.posterior.kept_levels import USUAL_DRAWS, KeptLevels, levels_in
 from linbayes.core.posterior.levels import LevelSpread
 from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.posterior.scale_errors import for_new_rows
@@ -58,6 +60,7 @@ class Predictor:
     precision: Callable[[Block], Any] = _alike  # of each row, against the dispersion
     n_new: tuple[int, ...] = ()  # levels of each grouping, numbered on from the known ones
     median_of_mean: bool = field(default=False, kw_only=True)  # as a mean has too long a tail
+    kept: KeptLevels | None = field(default=None, kw_only=True)  # if its vector lacks some levels
 
     @cached_property
     def level_means(self) -> list[Matrix]:
@@ -70,13 +73,30 @@ class Predictor:
             for own, n in zip(known, sizes, strict=True)
         ]
 
-    def expecting(self, new: Sequence[Sized]) -> Self:
-        """With room in its vector for each grouping's new levels, or a path's new points."""
-        posterior = self.posterior
+    def expecting(
+        self,
+        new: Sequence[Sized],
+        levels: Sequence[Indices] | None = None,
+        n_draws: int = USUAL_DRAWS,
+    ) -> Self:
+        """With room in its vector for each grouping's new levels, or a path's new points.
+
+        Given the `levels` that it will be asked about, its vector may leave out the others.
+        """
+        posterior, kept = self.posterior, None
         if isinstance(posterior, Factored):
             ahead = {at: own for at, own in enumerate(new) if isinstance(own, NewPoints)}
+            if levels is not None:
+                kept = KeptLevels.of(posterior.structure, levels, new, n_draws)
+            if kept is not None:
+                posterior = posterior.of_levels(kept)
+                ahead = {at: kept.points(at, points) for at, points in ahead.items()}
             posterior = posterior.expecting(ahead)
-        return replace(self, posterior=posterior, n_new=tuple(map(len, new)))
+        return replace(self, posterior=posterior, n_new=tuple(map(len, new)), kept=kept)
+
+    def for_rows(self, rows: Block) -> Self:
+        """Return the predictor for questions about these rows alone."""
+        return self.expecting([group.new for group in rows.groups], levels_in(rows))
 
     @cached_property
     def mean(self) -> Vector:
@@ -95,8 +115,11 @@ class Predictor:
         shapes = (own.shape for own in self.level_means)
         return [dense, *(g.reshape(len(flat), *s) for g, s in zip(groups, shapes, strict=True))]
 
+    def _renumbered(self, rows: Block) -> Block:
+        return rows if self.kept is None else self.kept.renumbered(rows)
+
     def _indicators(self, rows: Block) -> Iterator[Rows]:
-        for group, own in zip(rows.groups, self.level_means, strict=True):
+        for group, own in zip(self._renumbered(rows).groups, self.level_means, strict=True):
             yield indicator(group, own.shape[1])
 
     def times(self, rows: Block, vectors: Matrix) -> Array:
@@ -170,8 +193,9 @@ class Predictor:
         assert self.posterior is not None
         n_levels = [means.shape[1] for means in self.level_means]
         parts, components = for_new_rows(self.posterior).draw_with_levels(n, rng, n_levels)
-        flat = np.hstack([part.reshape(n, -1) for part in parts])
-        return np.ascontiguousarray(flat.T), components
+        by_column = [part.reshape(n, -1).T for part in parts]
+        flat = np.empty((sum(map(len, by_column)), n))
+        return np.concatenate(by_column, out=flat), components
 
     def loadings(self, weights: Matrix) -> Matrix:
         """Rows whose products are the covariances of these weighted sums."""

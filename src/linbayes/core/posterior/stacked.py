@@ -30,9 +30,8 @@ class StackedPredictor(Predictor):
     def _grouped(self, rows: Block) -> Iterator[tuple[int, Rows, slice]]:
         """A predictor, its columns in one grouping, and that grouping's place."""
         start = self.centred.size
-        parts = zip(
-            self.stacking.groups(rows), self.stacking.of_terms, self.level_means, strict=True
-        )
+        groups = self.stacking.groups(self._renumbered(rows))
+        parts = zip(groups, self.stacking.of_terms, self.level_means, strict=True)
         for group, owners, own in parts:
             known = group.codes < own.shape[1]  # any other level has no effect here
             for at in np.unique(owners):

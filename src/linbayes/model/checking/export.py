@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from scipy.special import betaln, xlogy
@@ -11,7 +11,8 @@ from scipy.special import betaln, xlogy
 from linbayes.core.common import checks
 from linbayes.core.common.columns import Chunk
 from linbayes.core.common.notices import Notice, announce
-from linbayes.core.fits.fit import ClassLabels, linear
+from linbayes.core.fits.fit import ClassLabels
+from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.inference.simulation import Simulation
 from linbayes.core.linalg.arrays import Array, Matrix
 from linbayes.core.summaries.blocks import one_response
@@ -38,7 +39,10 @@ def _posterior(state: State, simulation: Simulation, n: int, entropy: int) -> di
         t: own[0] if len(own) == 1 else own.T for t, own in zip(layout.terms, by_term, strict=True)
     }
     # From the same seed, the scales are those of the same draws.
-    for name, own in state.fit.sample(layout, n, np.random.default_rng(entropy)).items():
+    fit = state.fit
+    if predictor.kept is not None:
+        fit = cast(ScaledFit, fit).of_levels(predictor.kept)
+    for name, own in fit.sample(layout, n, np.random.default_rng(entropy)).items():
         if name not in found and not isinstance(own, ClassLabels):
             found[name] = own[:: len(own) // n]
     return found
@@ -72,7 +76,8 @@ def to_arviz(state: State, table: Table, draws: int, seed: int | None) -> Any:
         raise InputError(
             f"to_arviz needs a Bayesian regression or logistic model, and this is {state.name}."
         )
-    size = len(linear(state.fit).predictors()[0].mean)
+    layout = state.layout
+    size = layout.n_slopes + 1 + sum(g.n_levels * len(g.terms) for g in layout.plain_groups)
     n = _CHAINS * checks.whole_number("draws", draws, high=_MOST_CELLS / _CHAINS / size)
     usable = labelled_rows(Request(state), table)
     rows = all_rows(usable.parts, int(_MOST_CELLS / n), f"With {n:,} draws, to_arviz")
@@ -83,7 +88,7 @@ def to_arviz(state: State, table: Table, draws: int, seed: int | None) -> Any:
         announce([Notice("data", f"Left out as incomplete: {counted(dropped, 'row')}.")])
     entropy: Any = np.random.SeedSequence(seed).entropy
     rng = np.random.default_rng(entropy)
-    design, simulation = simulation_for(state, state.design.new_levels(rows), n, rng)
+    design, simulation = simulation_for(state, rows, n, rng, every_group=True)
     name = state.layout.response if design.classes else state.layout.outcomes[0]
     by_draw = {
         "posterior": _posterior(state, simulation, n, entropy),

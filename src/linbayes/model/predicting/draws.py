@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable
-from functools import reduce
 from typing import cast
 
 import numpy as np
@@ -14,18 +11,19 @@ from linbayes.core.common.columns import Chunk
 from linbayes.core.common.notices import announce
 from linbayes.core.fits.fit import Columns, linear
 from linbayes.core.inference.simulation import Simulation
-from linbayes.core.linalg.arrays import Array, Mask, Matrix, Vector
+from linbayes.core.linalg.arrays import Array, Vector, runs
 from linbayes.errors import InputError
 from linbayes.formula import evaluate, trials
 from linbayes.formula.design import Design
 from linbayes.model.predicting.outside import Outside
 from linbayes.model.predicting.prediction import gathered
 from linbayes.model.predicting.request import Request
-from linbayes.model.rows import merge_levels
+from linbayes.model.sampling import all_rows, in_own_order
 from linbayes.model.state import State
 from linbayes.sources.tables import Table
 
-Drawer = Callable[[Chunk], Array]
+_MOST_CELLS = 10**8  # draws times rows, which is the length of the answer
+_PIECE_CELLS, _PIECE_ROWS = 2**20, 4096  # that are simulated at once
 
 
 def trials_of(state: State, rows: Chunk) -> Vector | None:
@@ -39,51 +37,54 @@ def trials_of(state: State, rows: Chunk) -> Vector | None:
 
 
 def simulation_for(
-    state: State, new: dict[str, frozenset[str]], n: int, rng: np.random.Generator
+    state: State, rows: Chunk, n: int, rng: np.random.Generator, *, every_group: bool = False
 ) -> tuple[Design, Simulation]:
-    """With a design that numbers these new levels as the draws do."""
+    """Draw what these rows depend on. The design numbers their new levels as the draws do."""
     predictor, *others = linear(state.fit).predictors()
     if state.fit.no_intervals or others:
         reason = state.fit.no_intervals or ""
         raise InputError(
             f"Simulating needs a model of one response, with intervals. {reason}".strip()
         )
-    design, room = state.design.foreseeing(new)
-    return design, Simulation.of(predictor.expecting(room), n, rng)
+    design, room = state.design.foreseeing(state.design.new_levels(rows))
+    levels = [
+        np.arange(group.grouping.n_levels)
+        if every_group and not group.is_path
+        else group.levels.codes(rows)[0]
+        for group in design.groups
+    ]
+    return design, Simulation.of(predictor.expecting(room, levels, n), n, rng)
 
 
 def simulated(
     state: State, design: Design, simulation: Simulation, rows: Chunk, rng: np.random.Generator
-) -> tuple[Matrix, Matrix]:
-    """What `Simulation.responses` gives, for complete rows. A share of trials stays a share."""
-    block = state.with_precisions(design.encode(rows), rows)
-    counts = trials_of(state, rows)
-    typical, drawn = simulation.responses(state.fit, block, rng, counts)
-    if design.proportion and counts is not None:
-        drawn /= np.maximum(np.rint(counts), 1.0)[:, None]
-    return typical, drawn
+) -> Array:
+    """Return what `Simulation.responses` gives, for complete rows. A share stays a share.
+
+    The rows take their random numbers in an order that their values decide.
+    """
+    n = simulation.offsets.shape[1]
+    typical, drawn = both = np.empty((2, len(rows), n))
+    for at in runs(in_own_order(rows), min(_PIECE_CELLS // n, _PIECE_ROWS)):
+        piece = rows.take(at)
+        block = state.with_precisions(design.encode(piece), piece)
+        counts = trials_of(state, piece)
+        typical[at], drawn[at] = simulation.responses(state.fit, block, rng, counts)
+        if design.proportion and counts is not None:
+            drawn[at] /= np.maximum(np.rint(counts), 1.0)[:, None]
+    return both
 
 
-def _of_means(state: State, design: Design, n: int, entropy: int) -> Drawer:
-    def draw(rows: Chunk) -> Array:
-        found = state.fit.curves(design.encode(rows), 0, n, np.random.default_rng(entropy))
-        if not found.shape[1] or len(design.formula.responses) > 1:
-            raise InputError("Draws for rows need a Bayesian model of one response or two classes.")
-        return found[None]
-
-    return draw
-
-
-def _of_responses(state: State, new: dict[str, frozenset[str]], n: int, entropy: int) -> Drawer:
-    design, simulation = simulation_for(state, new, n, np.random.default_rng(entropy))
-
-    def draw(rows: Chunk) -> Array:
-        rng = np.random.default_rng(
-            [entropy, 1, *rows.numbers[:1], *rows.where.encode(errors="replace")]
-        )
-        return np.array(simulated(state, design, simulation, rows, rng))
-
-    return draw
+def _drawn(state: State, rows: Chunk, n: int, entropy: int, *, responses: bool) -> Array:
+    """Return the means, and any responses, of complete rows: shape (1 or 2, rows, draws)."""
+    rng = np.random.default_rng(entropy)
+    if responses:
+        design, simulation = simulation_for(state, rows, n, rng)
+        return simulated(state, design, simulation, rows, np.random.default_rng([entropy, 1]))
+    means = state.fit.curves(state.design.encode(rows), 0, n, rng)
+    if not means.shape[1] or len(state.design.formula.responses) > 1:
+        raise InputError("Draws for rows need a Bayesian model of one response or two classes.")
+    return means[None]
 
 
 def _further_columns(request: Request, table: Table) -> list[str]:
@@ -102,45 +103,25 @@ def _further_columns(request: Request, table: Table) -> list[str]:
 
 
 def drawn_rows(state: State, table: Table, n: int, seed: int | None, *, responses: bool) -> Columns:
-    """One row for each draw of each row. Every block gets the same draws of the coefficients."""
+    """Return one row for each draw of each row. The rows' order and source change no draw."""
     design, request = state.design, Request(state)
-    entropy, kinds = (
-        cast(int, np.random.SeedSequence(seed).entropy),
-        request.present(design.predictors, table),
-    )
-    kinds |= (
-        {name: design.kinds[name] for name in _further_columns(request, table)} if responses else {}
-    )
-    chunks = table.chunks(kinds)
-
-    def usable(chunk: Chunk) -> Mask:
-        return chunk.complete(chunk.columns.keys() - set(state.fillable))
-
-    new: dict[str, frozenset[str]] = {}
-    if design.layout.paths or (responses and design.groups):
-        chunks = chunks.kept()
-        new = chunks.fold(lambda c: design.new_levels(c.filter(usable(c))), merge_levels) or {}
+    entropy = cast(int, np.random.SeedSequence(seed).entropy)
+    kinds = request.present(design.predictors, table)
     if responses:
-        draw = _of_responses(state, new, n, entropy)
+        kinds |= {name: design.kinds[name] for name in _further_columns(request, table)}
+    every = all_rows(table.chunks(kinds), _MOST_CELLS // n, f"With {n:,} draws, sample")
+    places = in_own_order(every)
+    places = places[every.complete(every.columns.keys() - set(state.fillable))[places]]
+    rows, whole = every.take(places), np.full((1 + responses, len(every), n), np.nan)
+    if state.imputation and state.imputation.incomplete(rows).any():
+        filled, shares = state.imputation.fillings(design, rows)
+        chosen = shares.drawn(np.random.default_rng([entropy, 2]), n)
+        versions = _drawn(state, filled, n, entropy, responses=responses)
+        whole[:, places] = np.take_along_axis(versions, chosen[None], axis=1)
     else:
-        draw = _of_means(state, design.expecting(new), n, entropy)
-
-    def of_chunk(chunk: Chunk) -> list[tuple[Array, Outside]]:
-        if n * len(chunk) > 1e8:
-            raise InputError("sample takes at most 100,000,000 draws times rows. Ask for fewer.")
-        complete, whole = usable(chunk), np.full((1 + responses, len(chunk), n), np.nan)
-        rows = chunk.filter(complete)
-        if state.imputation and state.imputation.incomplete(rows).any():
-            filled, shares = state.imputation.fillings(design, rows)
-            chosen = shares.drawn(np.random.default_rng([entropy, chunk.numbers[0]]), n)
-            whole[:, complete] = np.take_along_axis(draw(filled), chosen[None], axis=1)
-        else:
-            whole[:, complete] = draw(rows)
-        return [(whole, Outside.of(state, state.standing_in(rows)))]
-
-    parts, outside = zip(*(chunks.fold(of_chunk, operator.add) or ()), strict=True)
-    announce(reduce(Outside.merge, outside).notices(state))
-    typical, *drawn = np.concatenate(parts, axis=1).swapaxes(1, 2)
+        whole[:, places] = _drawn(state, rows, n, entropy, responses=responses)
+    announce(Outside.of(state, state.standing_in(rows)).notices(state))
+    typical, *drawn = whole.swapaxes(1, 2)
     found: Columns = dict(
         zip(("draw", "row"), np.indices(typical.shape).reshape(2, -1), strict=True)
     )

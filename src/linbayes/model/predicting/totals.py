@@ -19,6 +19,7 @@ from linbayes.core.families.lifetime_laws import MedianOfMean
 from linbayes.core.fits.fit import linear, of_numbers
 from linbayes.core.inference.sums import laws_of_sums
 from linbayes.core.linalg.arrays import Array, Indices
+from linbayes.core.posterior.kept_levels import levels_in
 from linbayes.errors import InputError, counted
 from linbayes.model.holes import COARSE
 from linbayes.model.predicting.costs import cost_values, costed, unit_costs
@@ -180,7 +181,8 @@ def _figures(answer: Prediction, rows: Chunk, firsts: Chunk, edges: Indices) -> 
     found = []
     for predictor, own in zip(linear(state.fit).predictors(), means, strict=True):
         parts, start = [], 0
-        for law in laws_of_sums(predictor.expecting(new), block, edges, own, request.shift, shares):
+        asked = predictor.expecting(new, levels_in(block))
+        for law in laws_of_sums(asked, block, edges, own, request.shift, shares):
             span = slice(start, start + len(law.mean))
             reported = cast(Law, MedianOfMean(law) if predictor.median_of_mean else law)
             parts.append(answer.figures(reported, None if costs is None else costs[:, span]))

@@ -21,6 +21,7 @@ from linbayes.core.inference.lifetimes import Horizon
 from linbayes.core.inference.stacked_means import mean_response
 from linbayes.core.inference.unknowns import typical_components
 from linbayes.core.linalg.arrays import Mask, Matrix
+from linbayes.core.posterior.kept_levels import levels_in
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
@@ -152,7 +153,7 @@ class Scene:
         (predictor,) = linear(state.fit).predictors()
         mean = mean_response(
             state.fit,
-            predictor.expecting(room),
+            predictor.expecting(room, levels_in(*map(design.encode, every))),
             lambda: 10**9,  # so that it makes few draws of its own, which go unused
             choice.horizon,
             shift=choice.request.shift,
