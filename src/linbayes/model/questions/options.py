@@ -16,6 +16,7 @@ from linbayes.core.common.columns import Chunk, Kind, match_name
 from linbayes.core.common.labels import label_of
 from linbayes.core.common.notices import Notice, announce
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector
+from linbayes.engine.forks import require_polars
 from linbayes.errors import InputError, counted, listing, quoted, suggestion
 from linbayes.model.predicting import costs
 from linbayes.model.predicting.request import Request
@@ -180,6 +181,7 @@ def space_of(request: Request, options: Any, cost: str | None) -> Space | None:
     """None where the options are a table."""
     if not isinstance(options, Mapping):
         return None
+    require_polars()
     state = request.state
     if not options or not all(isinstance(name, str) for name in options):
         raise InputError('options is a table, or values by column, as in {"dose": (0, 10)}.')
