@@ -79,7 +79,7 @@ def describe(
 ) -> Summary:
     stats, warned = statistics(fit, layout), [notice.text for notice in fit.notices]
     rows = f"Fitted on {counted(fit.n_rows, 'row')}"
-    if fit.weight != fit.n_rows and not fit.known_errors:
+    if fit.weight != fit.n_rows and not (fit.known_errors or method.row_design.sampled):
         rows += f" with weights that total {fit.weight:,.6g}"
     from_prior = stats.get("method") == "prior"
     unfitted = (
@@ -89,7 +89,7 @@ def describe(
     sentences = [
         " ".join([f"{rows}." if fit.n_rows else unfitted, *notes]),
         *method.describe(fit, layout),
-        *_errors(method, fit.statistics(layout)[0]),
+        *_errors(method, fit, layout),
         *(why for why in reasons if why and not any(why in text for text in warned)),
     ]
     # In a model of times σ multiplies the error of the log, and for Weibull it is no sd.
@@ -105,13 +105,30 @@ def describe(
     return Summary(title, sentences, shown, warned)
 
 
-def _errors(method: Method[Any], stats: Mapping[str, Any]) -> list[str]:
+def _errors(method: Method[Any], fit: Fit, layout: Layout) -> list[str]:
+    rows, stats, sentences = method.row_design, fit.statistics(layout)[0], []
+    if rows.sampled:
+        sentences.append(f"The weights in {rows.weights} are sampling weights, of any scale.")
+    if fit.no_intervals or not method.sandwiched:
+        return sentences
+    within = (
+        f", within {stats['n_strata']:,} strata of {rows.survey_strata}"
+        if rows.survey_strata
+        else ""
+    )
     if "n_clusters" in stats:
-        cluster = method.row_design.cluster
-        return [f"Errors are clustered by {cluster}, in {stats['n_clusters']:,} clusters."]
-    if method.sandwiched:
-        return ["Errors are robust to uneven noise (HC3)."]
-    return []
+        unit = (
+            min(layout.groups, key=lambda group: group.n_levels).name
+            if layout.groups
+            else rows.unit
+        )
+        return [
+            *sentences,
+            f"Errors are clustered by {unit}, in {stats['n_clusters']:,} clusters{within}.",
+        ]
+    if within or layout.censored == "Surv":
+        return [*sentences, f"Errors are the sandwich over rows{within}."]
+    return [*sentences, "Errors are robust to uneven noise (HC3)."]
 
 
 def fact_table(

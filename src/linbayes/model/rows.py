@@ -70,9 +70,10 @@ def usable(row_design: RowDesign, chunk: Chunk, optional: Collection[str] = ()) 
     return chunk.filter(wanted) if wanted.any() else None
 
 
-def _weight_and_count(row_design: RowDesign, optional: Collection[str], chunk: Chunk) -> Any:
+def _weight_moments(row_design: RowDesign, optional: Collection[str], chunk: Chunk) -> Any:
     rows = usable(row_design, chunk, optional)
-    return (0.0, 0) if rows is None else (float(row_design.weights_of(rows).sum()), len(rows))
+    weights = np.zeros(0) if rows is None else row_design.weights_of(rows)
+    return len(weights), float(weights.sum()), float(weights @ weights)
 
 
 def _sift(
@@ -119,6 +120,8 @@ class UsableRows:
     measure: bool = False  # also find the extent of each numeric column
     watched: str | None = None  # a response that may be a count
     optional: Sequence[str] = ()  # the predictors that a row may lack
+    # Sampling weights add up to Kish's effective number of rows, as tests need, and not to theirs.
+    effective: bool = False
     _counts: dict[tuple[str, int], Census] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -133,20 +136,23 @@ class UsableRows:
             else self._counted
         )
         self.parts: Parts[Chunk] = self._chunks.map(prepare)
+        unit = self._unit_of_weight() if scaled else 1.0
+        self.weighted = partial(self.row_design.with_working_weights, unit=unit)
         if self.weights != self.row_design.weights:
-            unit = self._mean_weight() if scaled else 1.0
-            self.parts = self.parts.map(partial(self.row_design.with_working_weights, unit=unit))
+            self.parts = self.parts.map(self.weighted)
 
     @property
     def weights(self) -> str | None:
         """The column of each part that holds the weights to fit with."""
         return self.row_design.working_weights
 
-    def _mean_weight(self) -> float:
+    def _unit_of_weight(self) -> float:
         """Sampling weights are divided by this, since their size means nothing."""
-        work = partial(_weight_and_count, self.row_design, self.optional)
-        total, count = self._chunks.fold(work, add_each) or (0.0, 0)
-        return float(total / count) if count else 1.0
+        work = partial(_weight_moments, self.row_design, self.optional)
+        count, total, squares = self._chunks.fold(work, add_each) or (0, 0.0, 0.0)
+        if not count:
+            return 1.0
+        return float(squares / total if self.effective else total / count)
 
     def _counted(self, chunk: Chunk) -> Chunk | None:
         if not len(chunk):

@@ -81,6 +81,11 @@ class RowDesign:
         return self.sampled or bool(self.cluster or self.survey_strata)
 
     @property
+    def unit(self) -> str | None:
+        """The column whose levels are independent of each other, where rows are not."""
+        return self.cluster or self.subject or None
+
+    @property
     def working_weights(self) -> str | None:
         """The column in which `with_working_weights` leaves the weights that a fit uses."""
         transformed = self.weights is not None and self.weight_type in ("se", "sampling")

@@ -44,6 +44,12 @@ class Joint(Family):
     def hessian_entries(self, curvatures: Array) -> dict[tuple[int, int], Array]:
         return dict(zip(self._pairs, curvatures, strict=True))
 
+    def row_hessians(self, curvatures: Array) -> Array:
+        hessians = np.empty((*curvatures.shape[1:], self.n_predictors, self.n_predictors))
+        for (j, k), entry in self.hessian_entries(curvatures).items():
+            hessians[..., j, k] = hessians[..., k, j] = entry
+        return hessians
+
     def log_likelihood(self, y: Any, eta: Array) -> Array:
         return self.log_saturated(y) + self.log_density(y, eta, False).value
 

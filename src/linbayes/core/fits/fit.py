@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any, ClassVar, Protocol, Self, cast, runtime_checkable
 
 import numpy as np
+from scipy.special import gammaincinv
 
 from linbayes.core.common.notices import Notice
 from linbayes.core.families.family import Law
@@ -22,6 +23,8 @@ from linbayes.errors import InputError
 Columns = dict[str, Any]
 """A table, by column. What is undefined is NaN."""
 
+_LEAST_RATIO = 1.05  # of variances, below which a 95% interval still covers 94.4%
+
 
 def with_constant(stats: dict[str, float], constant: float) -> dict[str, float]:
     """The statistics, once a constant is added to the log likelihood."""
@@ -31,6 +34,43 @@ def with_constant(stats: dict[str, float], constant: float) -> dict[str, float]:
 
 class ClassLabels(list[str]):
     """A column of classes, which the caller may give back the type that the response had."""
+
+
+@dataclass(frozen=True)
+class NewRows:
+    """How much rows yet to be measured will tell, where a fit's errors are not the model's own.
+
+    Their information counts as the training rows' did. `root` is of the covariance that the model
+    would give those, were each cluster to have an effect of sd `cluster_sd` on the linear
+    predictor. A model with groups has only the `share` of their information that counts.
+    """
+
+    root: Matrix | None = None
+    cluster_sd: float = 0.0
+    share: float = 1.0
+
+
+@dataclass(frozen=True)
+class VarianceTest:
+    """The rows' variance over that which their family allows, and that ratio's own variance."""
+
+    weight: float = 0.0
+    ratio: float = 1.0
+    variance: float = 0.0  # if the family is right
+
+    @property
+    def denies(self) -> bool:
+        """Whether the ratio matters, and passes the 99th percentile of a scaled chi-square."""
+        if not self.variance > 0:
+            return False
+        half_dof = 1 / self.variance
+        return bool(self.ratio > max(gammaincinv(half_dof, 0.99) / half_dof, _LEAST_RATIO))
+
+    def merge(self, other: VarianceTest) -> VarianceTest:
+        share = other.weight / ((self.weight + other.weight) or 1.0)
+        ratio = self.ratio + share * (other.ratio - self.ratio)
+        variance = (1 - share) ** 2 * self.variance + share**2 * other.variance
+        return VarianceTest(self.weight + other.weight, ratio, variance)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +84,7 @@ class Fit(ABC):
     classical: bool = False  # its intervals are confidence intervals, and it has no prior
     precisions: bool = False  # its weights are, where by default they are counts
     known_errors: bool = False  # those are all its noise, so a row without one is a true value
+    new_rows: NewRows | None = None
 
     estimates: ClassVar[str] = "Coefficients"
 
@@ -51,6 +92,11 @@ class Fit(ABC):
     def n(self) -> float:
         """The number of observations."""
         return self.n_rows if self.precisions else self.weight
+
+    @property
+    def is_widened(self) -> bool:
+        """Whether the rows denied its family's variance, so that it has taken theirs."""
+        return False
 
     @property
     def width(self) -> int:
@@ -111,8 +157,8 @@ class Linear(Protocol):
     def predictors(self) -> list[Predictor]:
         """One for each response."""
 
-    def with_roots(self, roots: Sequence[Matrix], dof: float | None) -> Fit:
-        """With other covariances for its predictors and, if given, other degrees of freedom."""
+    def with_root(self, at: int, root: Matrix, dof: float | None) -> Fit:
+        """Give one response another covariance and, if given, other degrees of freedom."""
 
     def with_statistics(self, each: Sequence[dict[str, float]]) -> Fit:
         """With these added or replaced, for each response."""

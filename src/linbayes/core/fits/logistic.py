@@ -117,10 +117,8 @@ class LogisticFit(Fit):
         parts = self.centre, self.centred, self._posterior(), self.classical
         return [Predictor(family, *parts, self.contrasts(baseline=True), null_space)]
 
-    def with_roots(self, roots: Sequence[Matrix], dof: float | None) -> Self:
-        # The likelihood ratio's law rests on the assumptions that these errors give up.
-        stats = self.stats | {"lr_p_value": math.nan}
-        return replace(self, root=roots[0], dof=dof or self.dof, stats=stats)
+    def with_root(self, at: int, root: Matrix, dof: float | None) -> Self:
+        return replace(self, root=root, own=None, dof=dof or self.dof)
 
     def with_statistics(self, each: Sequence[dict[str, float]]) -> Self:
         return replace(self, stats=self.stats | each[0])

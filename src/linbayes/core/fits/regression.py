@@ -13,8 +13,10 @@ from linbayes.core.decision.loss import log_of
 from linbayes.core.families.family import Law, Regression
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.families.lifetime_laws import InPeriods, MeanAtEstimates, MedianOfMean
-from linbayes.core.fits.fit import Columns, Fit, drawn, stacked
+from linbayes.core.families.row_effects import RowEffects
+from linbayes.core.fits.fit import Columns, Fit, VarianceTest, drawn, stacked
 from linbayes.core.integration.mixture import Mixture
+from linbayes.core.integration.several import RowGaussians
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine, is_sparse
 from linbayes.core.posterior.posterior import Posterior, estimate_table
 from linbayes.core.posterior.predictor import Predictor
@@ -71,11 +73,19 @@ class RegressionFit(Fit):
     repeats: Repeats | None = None
     periods: Clock | None = None  # of times whose events are known only to within one
     median_of_mean: bool = False  # whether the mean time is reported by its posterior median
+    variance_test: VarianceTest | None = None
+    row_effects: RowEffects | None = None  # of new rows, where that test denies the family
+
+    @property
+    def is_widened(self) -> bool:
+        return self.row_effects is not None
 
     def statistics(self, layout: Layout) -> list[dict[str, Any]]:
         more: dict[str, Any] = {}
         if not layout.intercept and "r_squared" in self.responses[0].stats:
             more["r_squared_centred"] = self.spans_constant
+        if self.variance_test is not None and self.is_widened:
+            more["variance_ratio"] = self.variance_test.ratio
         if self.method:
             converged = all(notice.kind != "convergence" for notice in self.notices)
             more |= {"converged": converged, "method": self.method}
@@ -102,7 +112,12 @@ class RegressionFit(Fit):
         null_space = None if null_space is None or null_space.variances is not None else null_space
         parts = self.centre, response.centred[None], posterior, self.classical, np.ones((1, 1))
         return Predictor(
-            family, *parts, null_space, self._precision, median_of_mean=self.median_of_mean
+            family,
+            *parts,
+            null_space,
+            self._precision,
+            median_of_mean=self.median_of_mean,
+            row_effects=self.row_effects,
         )
 
     def as_fitted(self, rows: Block) -> Block:
@@ -113,12 +128,13 @@ class RegressionFit(Fit):
             return rows.weight
         return np.inf if self.known_errors else 1.0
 
-    def with_roots(self, roots: Sequence[Matrix], dof: float | None) -> Self:
-        responses = []
-        for response, root in zip(self.responses, roots, strict=True):
-            old = cast(SharedBasis, response.posterior)
-            new = SharedBasis.single(root, 1.0, dof or old.dof, old.null_space)
-            responses.append(replace(response, posterior=replace(new, dispersions=old.dispersions)))
+    def with_root(self, at: int, root: Matrix, dof: float | None) -> Self:
+        responses, old = list(self.responses), cast(SharedBasis, self.responses[at].posterior)
+        # A prior's spread in the directions that no row reaches is in the root already.
+        unseen = old.null_space if old.null_space and old.null_space.variances is None else None
+        new = SharedBasis.single(root, 1.0, dof or old.dof, unseen)
+        new = replace(new, dispersions=np.array([old.weights @ old.dispersions]))
+        responses[at] = replace(responses[at], posterior=new, conjugate=None)
         return replace(self, responses=tuple(responses))
 
     def with_statistics(self, each: Sequence[dict[str, float]]) -> Self:
@@ -176,11 +192,20 @@ class RegressionFit(Fit):
     def laws(self, rows: Block, *, pooled: bool = False) -> list[Law]:
         """`pooled` laws are cheaper, and right in their mean and sd alone."""
         laws: list[Any] = self._laws(rows, pooled)
+        if self.row_effects is not None:
+            family, precisions = self.predictors()[0].family, self._precision(rows)
+            return [self.row_effects.law(family, self.row_gaussians(rows), precisions, laws[0])]
         if self._has_own_errors and (averaged := self.over_scales) is not None:
             laws = [MeanAtEstimates(averaged.laws(rows)[0], laws[0])]
         if self.periods is not None:
             laws = [InPeriods(laws[0], self.periods)]
         return [MedianOfMean(laws[0])] if self.median_of_mean else laws
+
+    def row_gaussians(self, rows: Block) -> RowGaussians:
+        """Return the posterior of each row's predictors, for a fit of one response."""
+        spread = self.require_posteriors()[0].of_rows(rows, self.centre)
+        means = self.linear_predictor(rows, 0) + spread.offsets.T
+        return RowGaussians(spread.weights, means[..., None], spread.squares.T[..., None, None])
 
     @property
     def _has_own_errors(self) -> bool:

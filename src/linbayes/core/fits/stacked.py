@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from abc import abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
@@ -63,6 +62,7 @@ class StackedFit(ScaledFit):
             self._precision,
             stacking=stacking,
             shift=self.centre,
+            row_effects=self.row_effects,
         )
 
     def predictors(self) -> list[Predictor]:
@@ -127,6 +127,9 @@ class StackedFit(ScaledFit):
         whole += self._new_covariances(rows, posterior.for_errors)[: len(weights)]
         return RowGaussians(weights, means, whole), RowGaussians(weights, means, new)
 
+    def row_gaussians(self, rows: Block) -> RowGaussians:
+        return self._gaussians(rows)[0]
+
     @property
     def _leading_sums(self) -> Matrix:
         """The sums of predictors, by row, whose errors make a row's interval."""
@@ -136,7 +139,7 @@ class StackedFit(ScaledFit):
         """Return each row's degrees of freedom: the least of any of those sums."""
         errors, sums = self.posterior.for_errors, self._leading_sums
         if errors.imputations is None and not isinstance(errors, Estimated):
-            return math.inf
+            return errors.design_dof
         dof = _spread_of_sums(errors, self, rows, sums).dof
         return np.broadcast_to(dof, len(rows) * len(sums)).reshape(len(rows), len(sums)).min(axis=1)
 
@@ -184,4 +187,4 @@ def _spread_of_sums(posterior: Factored, fit: StackedFit, rows: Block, sums: Mat
     squares = np.einsum("sj,nrjk,sk->rsn", sums, covariances, sums).reshape(-1, len(covariances))
     if isinstance(posterior, Estimated):
         return posterior.of_variances(squares)
-    return Mixture.single(squares[:, 0])
+    return Mixture.single(squares[:, 0], posterior.design_dof)

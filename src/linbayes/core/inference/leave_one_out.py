@@ -57,7 +57,7 @@ def is_maximised(fit: Any) -> bool:
 
 def fixed_parameters(fit: Any) -> float:
     """How many estimates `left_out` holds fixed. Each adds an optimism of about 1 / N."""
-    if not isinstance(fit, RegressionFit | LogisticFit) or fit.no_intervals:
+    if not isinstance(fit, RegressionFit | LogisticFit) or fit.no_intervals or fit.is_widened:
         return math.inf
     if isinstance(fit, CompoundFit) and isinstance(fit.family, Gaussian):
         return fit.stacking.widths[1] + 1

@@ -1,171 +1,284 @@
-"""Errors that don't assume the model's own variance: HC3 for rows, and the sandwich for clusters.
+"""Errors that don't assume the model's own variance: HC3 for rows, and the design's for a survey.
 
-Rows are seen in the coordinates where the model's own covariance is the identity.
+All is done in coordinates where the model's own covariance is the identity. There the rows have an
+information H, whose scores have a variance J, and a prior or a penalty has the rest, P = I - H.
+The sandwich is (H + P)⁻¹ (J + P) (H + P)⁻¹, which for a fit without either is H⁻¹ J H⁻¹.
 """
 
 from __future__ import annotations
 
-import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from operator import add
 from typing import Any
 
 import numpy as np
 
-from linbayes.core.common.columns import Categories
-from linbayes.core.linalg.arrays import (
-    Array,
-    Indices,
-    Mask,
-    Matrix,
-    Rows,
-    Vector,
-    dense,
-    gram,
-    shifted,
-)
-from linbayes.core.linalg.stacks import by_level
+from linbayes.core.families.gaussian import Gaussian
+from linbayes.core.fits.fit import Fit, NewRows, linear
+from linbayes.core.fits.hazards import CoxFit, PiecewiseFit
+from linbayes.core.fits.stacked import StackedFit
+from linbayes.core.inference.cox_scores import CoxScorer
+from linbayes.core.inference.influence import HazardInfluence, Influence
+from linbayes.core.inference.score_sums import Scorer, ScoreSums, Units
+from linbayes.core.integration.widening import widening
+from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.core.posterior.directions import Directions, dispersion_loadings, symmetric_root
+from linbayes.core.posterior.factored import Factored, Maximised
 from linbayes.core.posterior.levels import LevelSpread
 from linbayes.core.posterior.predictor import Predictor
-from linbayes.core.summaries.blocks import TILE_CELLS, Block
-from linbayes.core.summaries.risk_sets import RowGradients
+from linbayes.core.summaries.blocks import one_response
+from linbayes.core.summaries.layout import Layout
+from linbayes.engine.parts import Parts
 
-_FULL_LEVERAGE = 1 - 1e-8
-
-
-def _loadings(predictor: Predictor, rows: Block) -> Array:
-    """Shape (rows, predictors, coordinates)."""
-    return predictor.times(rows, predictor.root).transpose(1, 0, 2)
-
-
-def _tiles(predictor: Predictor, rows: Block) -> Iterator[tuple[slice, Array]]:
-    for span in rows.spans(4 * TILE_CELLS, width=predictor.root.shape[1] * len(predictor.centred)):
-        yield span, _loadings(predictor, rows.piece(span))
-
-
-def row_meat(
-    predictor: Predictor, rows: Block, copies: Vector, starts: Indices | None
-) -> tuple[Matrix, int]:
-    """Also the count of rows that alone fix a coefficient, for which the model's variance stands.
-
-    Each row counts `copies` times. Given `starts`, each run of rows is one row's trials.
-    """
-    slopes, bends = predictor.row_terms(rows)
-    if starts is not None:
-        trials = np.asarray(rows.weight) / copies
-        slopes = np.add.reduceat(slopes * trials[:, None], starts)
-        bends = np.add.reduceat(bends * trials[:, None, None], starts)
-        rows, copies = rows.take(starts), copies[starts]
-    if isinstance(predictor.posterior, LevelSpread):
-        return _meat_of_sparse(predictor, rows, slopes[:, 0], bends[:, 0, 0], copies)
-    meat, n_alone = np.zeros((predictor.root.shape[1],) * 2), 0
-    for span, z in _tiles(predictor, rows):
-        leverage = (
-            bends[span] @ (z @ z.swapaxes(-1, -2)) * np.minimum(copies[span], 1.0)[:, None, None]
-        )
-        alone = leverage.trace(axis1=1, axis2=2) > _FULL_LEVERAGE * z.shape[1]
-        slack = np.eye(z.shape[1]) - leverage * ~alone[:, None, None]
-        own = slopes[span, :, None]
-        gradients = own / slack if z.shape[1] == 1 else np.linalg.solve(slack, own)
-        moves = (gradients * z).sum(axis=1) * np.sqrt(copies[span])[:, None]
-        meat += moves.T @ moves + np.einsum(
-            "nki,nkl,nlj->ij", z[alone], bends[span][alone], z[alone], optimize=True
-        )
-        n_alone += int(alone.sum())
-    return meat, n_alone
-
-
-def _meat_of_sparse(
-    predictor: Predictor, rows: Block, slopes: Vector, bends: Vector, copies: Vector
-) -> tuple[Matrix, int]:
-    """Summed in the design's own columns, where a row has few entries, and only then turned."""
-    leverage = bends * predictor.covariances(rows)[:, 0, 0] * np.minimum(copies, 1.0)
-    alone = leverage > _FULL_LEVERAGE
-    weights = copies * (slopes / (1 - leverage * ~alone)) ** 2 + bends * alone
-    sums = gram(shifted(rows.read(), predictor.centre), weights)
-    return predictor.root.T @ sums @ predictor.root, int(alone.sum())
+APART = "\x1f"  # between a stratum's label and its cluster's
+_MOST_CORRELATION = 0.95  # of two rows of one cluster
 
 
 @dataclass(frozen=True)
-class ClusterSums:
-    labels: Any
-    sums: Matrix
+class Sampling:
+    """What is known of the units before their scores are."""
 
-    @staticmethod
-    def of(predictor: Predictor, rows: Block, copies: Vector, clusters: Categories) -> ClusterSums:
-        from scipy.sparse import csr_array
-
-        used, codes = np.unique(clusters.codes, return_inverse=True)
-        slopes = predictor.row_terms(rows)[0] * copies[:, None]
-        labels = np.array(clusters.labels, dtype=object)[used]
-        if isinstance(predictor.posterior, LevelSpread):
-            gradients = csr_array((slopes[:, 0], (codes, np.arange(len(rows)))))
-            by_column = gradients @ shifted(rows.read(), predictor.centre) @ predictor.root[1:]
-            return ClusterSums(
-                labels, by_column + np.outer(gradients.sum(axis=1), predictor.root[0])
-            )
-        sums = np.zeros((len(used), predictor.root.shape[1]))
-        for span, z in _tiles(predictor, rows):
-            here, places = np.unique(codes[span], return_inverse=True)
-            members = csr_array((np.ones(len(z)), (places, np.arange(len(z)))))
-            sums[here] += members @ (slopes[span, :, None] * z).sum(axis=1)
-        return ClusterSums(labels, sums)
-
-    @staticmethod
-    def of_risk_sets(
-        own: RowGradients, predictor: Predictor, rows: Block, copies: Vector, clusters: Categories
-    ) -> ClusterSums:
-        """For a partial likelihood, in which a row's gradient depends on the others."""
-        used, codes = np.unique(clusters.codes, return_inverse=True)
-        each = own.of(
-            dense(rows.x) - predictor.centre, predictor.eta(rows)[0], rows.y, rows.stratum
-        )
-        sums = by_level(codes, len(used), each.T * copies).T @ predictor.root[1:]
-        return ClusterSums(np.array(clusters.labels, dtype=object)[used], sums)
-
-    def __add__(self, other: ClusterSums) -> ClusterSums:
-        labels, codes = np.unique(np.append(self.labels, other.labels), return_inverse=True)
-        sums = np.zeros((len(labels), self.sums.shape[1]))
-        sums[codes[: len(self.labels)]] = self.sums
-        sums[codes[len(self.labels) :]] += other.sums
-        return ClusterSums(labels, sums)
+    units: Parts[Units]
+    # Where the units are rows within strata: how many each stratum has.
+    stratum_sizes: Mapping[str, float] = field(default_factory=dict)
+    # By grouping that the clusters hold whole: the mean sampling weight in each of its levels.
+    level_weights: Mapping[int, Vector] = field(default_factory=dict)
 
 
-def sandwich_root(predictor: Predictor, meat: Matrix) -> Matrix:
-    values, vectors = np.linalg.eigh(meat)
-    return predictor.root @ (
-        vectors * np.sqrt(np.where(values > 1e-13 * values.max(), values, 0.0))
-    )
+def at_least(covariance: Matrix, floor: float) -> Matrix:
+    """Return a symmetric matrix with every eigenvalue raised to the floor."""
+    values, axes = np.linalg.eigh((covariance + covariance.T) / 2)
+    return np.asarray((axes * np.maximum(values, floor)) @ axes.T)
 
 
-def unmeasured(meat: Matrix) -> Matrix:
-    """The directions that no cluster's gradient has a part in, as orthonormal columns."""
-    values, vectors = np.linalg.eigh(meat)
-    return vectors[:, values <= 1e-11 * max(values.max(), 1.0)]
+def at_own_scales(fit: Fit) -> Fit:
+    """Drop a classical fit's allowance for few groups, whose place the sandwich's own takes."""
+    responses: Any = getattr(fit, "responses", ())
+    if not (responses and isinstance(responses[0].posterior, Maximised)):
+        return fit
+    posterior = replace(responses[0].posterior, restricted=None)
+    return replace(fit, responses=(replace(responses[0], posterior=posterior),))  # type: ignore[call-arg]
 
 
 @dataclass(frozen=True)
-class ClusterRange:
-    """For each of some columns, the least and the greatest cluster in which it is not zero."""
+class Sandwich:
+    """The sandwich of one response's coefficients."""
 
-    low: Vector
-    high: Vector
+    fit: Fit
+    at: int
+    sampling: Sampling
 
-    @staticmethod
-    def of(columns: Rows, clusters: Categories) -> ClusterRange:
-        # A number for each label, which is the same in every block.
-        numbers = np.array(
-            [zlib.crc32(label.encode(errors="replace")) for label in clusters.labels]
+    @cached_property
+    def predictor(self) -> Predictor:
+        return linear(self.fit).predictors()[self.at]
+
+    @cached_property
+    def _dispersion(self) -> Vector | None:
+        """The loadings of the log dispersion, where the coefficients' errors depend on it."""
+        family, predictor = self.predictor.family, self.predictor
+        if family.spread is None or family.flat_spread or isinstance(family, Gaussian):
+            return None
+        if predictor.level_means or isinstance(predictor.posterior, LevelSpread):
+            return None
+        return dispersion_loadings(
+            predictor, getattr(self.fit, "dispersion_root", None), predictor.root
         )
-        rows, places = columns.nonzero()
-        low, high = np.full((2, columns.shape[1]), [[np.inf], [-np.inf]])
-        np.minimum.at(low, places, numbers[clusters.codes[rows]])
-        np.maximum.at(high, places, numbers[clusters.codes[rows]])
-        return ClusterRange(low, high)
 
-    def __add__(self, other: ClusterRange) -> ClusterRange:
-        return ClusterRange(np.minimum(self.low, other.low), np.maximum(self.high, other.high))
+    @cached_property
+    def directions(self) -> Directions:
+        return Directions.of(self.predictor, self._dispersion)
 
     @property
-    def confined(self) -> Mask:
-        return self.low == self.high
+    def _is_textbook(self) -> bool:
+        """Whether its own covariance is the inverse of the rows' expected information."""
+        joint = getattr(self.fit, "dispersion_root", None) is not None
+        return self.fit.classical and not (joint or isinstance(self.predictor.posterior, Factored))
+
+    @cached_property
+    def _scorer(self) -> Callable[[Units], ScoreSums]:
+        sizes, directions = self.sampling.stratum_sizes, self.directions
+        factors = {label: size / (size - 1) for label, size in sizes.items()}
+        if isinstance(self.fit, CoxFit):
+            return CoxScorer(self.fit, directions.root[:-1], factors)
+        influence = Influence(self.predictor, self._is_textbook, self._dispersion is not None)
+        if isinstance(self.fit, PiecewiseFit):
+            influence = HazardInfluence(self.predictor, fit=self.fit)
+        if isinstance(self.predictor.posterior, LevelSpread):
+            return Scorer(influence, None, None, factors)
+        whitening = directions.flat()
+        last = np.eye(len(whitening), 1)
+        if not (weights := self.sampling.level_weights):
+            return Scorer(influence, np.hstack([whitening, last]), None, factors)
+        # A cluster's score is marginal over its own effects, whose prior takes their weight.
+        groupings = range(len(self.predictor.level_means))
+        weighted = directions.flat([1 - weights.get(at, 0.0) for at in groupings])
+        unweighted = directions.flat([float(at not in weights) for at in groupings])
+        scored = np.hstack([weighted, unweighted, last])
+        return Scorer(influence, scored, np.hstack([whitening, last]), factors)
+
+    @cached_property
+    def sums(self) -> ScoreSums:
+        scorer, at, fit = self._scorer, self.at, self.fit
+
+        def of_part(units: Units) -> ScoreSums:
+            return scorer(replace(units, rows=one_response(fit.as_fitted(units.rows), at)))
+
+        sums = self.sampling.units.fold(of_part, add)
+        assert sums is not None
+        if isinstance(self.predictor.posterior, LevelSpread):
+            root = self.directions.root[:-1]
+            return sums.turned(np.hstack([root, np.eye(len(root), 1)]))
+        return sums
+
+    @property
+    def n_clusters(self) -> int:
+        return len(self.sums.pulls.labels)
+
+    @cached_property
+    def clusters_by_stratum(self) -> dict[str, Any]:
+        """The places of each stratum's clusters among the sums."""
+        strata = np.array(
+            [label.rpartition(APART)[0] for label in self.sums.by_label.labels], object
+        )
+        names, codes = np.unique(strata, return_inverse=True)
+        places = np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum()[:-1])
+        return dict(zip(names, places, strict=True))
+
+    @property
+    def design_dof(self) -> float:
+        """The units less the strata or, for HC3, the rows less the coefficients."""
+        if self.n_clusters:
+            return self.n_clusters - len(self.clusters_by_stratum)
+        return self.sums.n_units - (len(self.sampling.stratum_sizes) or self.directions.size)
+
+    @cached_property
+    def _variance_of_scores(self) -> Matrix:
+        """In each stratum, n / (n - 1) times the scatter of its units' scores about their mean."""
+        sums = self.sums.by_label
+        if self.n_clusters:
+            gaps = sums.sums.copy()
+            for places in self.clusters_by_stratum.values():
+                count = len(places)
+                gaps[places] = (gaps[places] - gaps[places].mean(axis=0)) * math.sqrt(
+                    count / (count - 1)
+                )
+            return np.asarray(gaps.T @ gaps)
+        if not len(sums.labels):
+            return np.asarray(self.sums.scatter)
+        sizes = np.array([self.sampling.stratum_sizes[label] for label in sums.labels])
+        return np.asarray(self.sums.scatter - (sums.sums.T / (sizes - 1)) @ sums.sums)
+
+    @property
+    def meat(self) -> Matrix:
+        size = self.directions.size
+        return self._variance_of_scores[:size, :size]
+
+    @cached_property
+    def _information(self) -> tuple[Matrix, Matrix]:
+        """The slope of the estimating equations, H + P, and the prior's part of it."""
+        size = self.directions.size
+        if self._is_textbook:
+            return np.eye(size), np.zeros((size, size))
+        information = self.sums.information[:-1, :size]
+        prior = at_least(np.eye(size) - information[-size:], 0.0)
+        return information[:size] + prior, prior
+
+    def covariance(self, meat: Matrix) -> Matrix:
+        slope, prior = self._information
+        return np.asarray(np.linalg.solve(slope, np.linalg.solve(slope, meat + prior).T))
+
+    @property
+    def shift(self) -> Vector | None:
+        """The Newton step to the estimate that weights each group's prior as its rows are."""
+        if not self.sampling.level_weights:
+            return None
+        weighted, unweighted = np.split(self.sums.total[:-1], 2)
+        return np.asarray(np.linalg.solve(self._information[0], weighted - unweighted), float)
+
+    def new_rows(self) -> NewRows:
+        """Return what `plan` needs to count new rows as these were counted.
+
+        The rows of a cluster are taken to share an effect on the linear predictor, whose variance
+        is estimated from the products of their scores.
+        """
+        size, sums = self.directions.size, self.sums
+        precision, variance = at_least(self._information[0], 1e-6), 0.0
+        if self.n_clusters:
+            scores, pulls = sums.by_label.sums[:, -1], sums.pulls.sums
+            pairs, total = pulls[:, -1] @ pulls[:, -1] - sums.squares[1], pulls[:, -1].sum()
+            if pairs > 1e-9 * sums.squares[1] and sums.squares[0] > 0:
+                typical, scale = sums.squares[1] / total, sums.squares[0] / total
+                correlation = (scores @ scores - sums.squares[0]) / pairs * typical / scale
+                correlation = min(max(correlation, 0.0), _MOST_CORRELATION)
+                variance = correlation / (1 - correlation) / typical
+            shares = variance / (1 + variance * np.maximum(pulls[:, -1], 0.0))
+            precision = at_least(precision - (pulls[:, :size].T * shares) @ pulls[:, :size], 1e-6)
+        root = self.directions.root[:-1] @ np.linalg.inv(symmetric_root(precision))
+        return NewRows(root, math.sqrt(variance))
+
+    def applied(self, fit: Any, covariance: Matrix, dof: float | None, layout: Layout) -> Any:
+        """Give a fit this covariance, in the coordinates of `directions`, and t on `dof`.
+
+        A posterior keeps its own shape, and is widened to the 95% interval of that t.
+        """
+        posterior, directions = self.predictor.posterior, self.directions
+        if not fit.classical and dof is not None:
+            factor = widening(dof) / widening(getattr(posterior, "dof", math.inf))
+            covariance, dof = covariance * max(float(factor), 1.0), None
+        change = directions.change_to(covariance)
+        root = directions.root @ change
+        if isinstance(posterior, Factored):
+            fit = self._stretched(fit, posterior, change, dof or math.inf, layout)
+        else:
+            fit = fit.with_root(self.at, root[:-1], dof)
+        if fit.classical and self._dispersion is not None:
+            fit = replace(fit, dispersion_root=self._dispersion_root(fit, root))
+        if isinstance(scorer := self._scorer, CoxScorer):
+            variances = self._variance_of_scores.diagonal()[directions.size : -1]
+            fit = replace(fit, baselines=scorer.baselines(variances), row_gradients=None)
+        return fit
+
+    def _dispersion_root(self, fit: Any, root: Matrix) -> Vector:
+        """Return the log dispersion's row, for the columns of the root that the fit now has."""
+        if not isinstance(self.predictor.posterior, Factored):
+            return root[-1]
+        # A stretch leaves the columns as they were, so the whitened ones are turned back to those.
+        whole = np.vstack([self.predictor.root, np.zeros(self.predictor.root.shape[1])])
+        whole[-1, : len(fit.dispersion_root)] = fit.dispersion_root
+        return np.asarray(root[-1] @ self.directions.coordinates(whole))
+
+    def _stretched(
+        self, fit: Any, posterior: Factored, change: Matrix, dof: float, layout: Layout
+    ) -> Any:
+        (response,), stretched = fit.responses, self.directions.stretched(posterior, change, dof)
+        if (shift := self.shift) is not None:
+            stretched, step = (
+                self.directions.moved(stretched, shift[None]),
+                self.directions.root[:-1] @ shift,
+            )
+            whole = fit.stacking.whole(layout) if isinstance(fit, StackedFit) else layout
+            centred = response.centred + step
+            response = replace(
+                response, centred=centred, coefficients=whole.raw(centred, fit.centre)
+            )
+        if stretched.integrated is not None:
+            assert stretched.stretch is not None
+            integrated = replace(
+                stretched.integrated, stretch=replace(stretched.stretch, dof=math.inf)
+            )
+            if shift is not None:
+                integrated = self.directions.moved(integrated, shift[None])
+            stretched = replace(stretched, integrated=integrated)
+        return replace(fit, responses=(replace(response, posterior=stretched),))
+
+
+def unmeasured(meat: Matrix, *, classical: bool) -> Matrix:
+    """Return the directions that no cluster's score has a part in, as orthonormal columns.
+
+    A prior's pull leaves the scores of a cluster's own coefficient a little way from zero.
+    """
+    values, vectors = np.linalg.eigh(meat)
+    return vectors[:, values <= (1e-11 * max(values.max(), 1.0) if classical else 1e-2)]

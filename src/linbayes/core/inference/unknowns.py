@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,14 +11,24 @@ import numpy as np
 
 from linbayes.core.decision.goals import Goal, Prospects
 from linbayes.core.families.ordinal import Ordinal
-from linbayes.core.fits.fit import Fit
+from linbayes.core.fits.fit import Fit, NewRows
 from linbayes.core.inference.averages import MeanResponse, Part
 from linbayes.core.inference.information import information_roots, roots_with_scale
 from linbayes.core.integration.mixture import t_variance
 from linbayes.core.integration.rules import hermite
-from linbayes.core.linalg.arrays import Array, Mask, Matrix, Vector, capped_exp, or_one, row_squares
+from linbayes.core.linalg.arrays import (
+    Array,
+    Indices,
+    Mask,
+    Matrix,
+    Vector,
+    capped_exp,
+    or_one,
+    row_squares,
+)
+from linbayes.core.linalg.stacks import by_level
 from linbayes.core.posterior.components import VarianceComponents
-from linbayes.core.posterior.factored import Factored
+from linbayes.core.posterior.directions import dispersion_loadings, normals_for
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.posterior.stacked import StackedPredictor
 from linbayes.core.summaries.blocks import Block
@@ -42,33 +52,6 @@ def touched(predictor: Predictor, rows: Block) -> Mask:
     dense, *groups = predictor.split(predictor.gradient_of(rows, weights))
     whole_levels = (np.broadcast_to(own[0].any(axis=0), own.shape[1:]).ravel() for own in groups)
     return np.concatenate([np.ones(dense.size, bool), *whole_levels])
-
-
-def _scale_loadings(fit: Fit, predictor: Predictor, root: Matrix) -> Vector | None:
-    """Return how the log dispersion loads on the normals of this root, and then on one more.
-
-    The result is None where no single dispersion is learned.
-    """
-    posterior, size = predictor.posterior, predictor.centred.size
-    if isinstance(predictor, StackedPredictor):
-        return None
-    if (estimated := getattr(fit, "dispersion_root", None)) is not None:
-        covariance, variance = (
-            predictor.root[:, : len(estimated)] @ estimated,
-            estimated @ estimated,
-        )
-    elif predictor.classical or not isinstance(posterior, Factored):
-        return None
-    else:
-        logs = np.log(posterior.dispersions)
-        logs -= posterior.weights @ logs
-        covariance = (posterior.weights * logs) @ posterior.offsets.border[:, :size]
-        variance = posterior.weights @ logs**2
-    if not variance > 0:
-        return None
-    sds = or_one(np.sqrt(row_squares(root[:size])))
-    shared = np.linalg.lstsq(root[:size] / sds[:, None], covariance / sds, rcond=None)[0]
-    return np.append(shared, np.sqrt(max(variance - shared @ shared, 0.0)))
 
 
 @dataclass(frozen=True)
@@ -104,7 +87,10 @@ class Unknowns:
         blocks[0] = np.hstack([blocks[0], np.eye(size + extra, extra, -size)])
         if not np.isfinite(root := np.hstack(blocks)).all():
             raise InputError("The model has seen too few rows for its errors to have a variance.")
-        scale = None if censored is None else _scale_loadings(censored, predictor, blocks[0])
+        scale = None
+        if censored is not None and not isinstance(predictor, StackedPredictor):
+            estimated = getattr(censored, "dispersion_root", None)
+            scale = dispersion_loadings(predictor, estimated, blocks[0])
         if scale is not None:
             blocks[0] = np.pad(blocks[0], ((0, 0), (0, 1)))
             root = np.hstack(blocks)
@@ -179,3 +165,28 @@ class Unknowns:
             return roots_with_scale(predictor, rows, self.dispersion, watched) @ both
         variances = row_squares(loadings[:, 0])
         return information_roots(predictor, rows, variances, self.dispersion, watched) @ loadings
+
+    def with_cluster_effect(self, sd: float) -> Unknowns:
+        """Add a last unknown: a small share of an effect of this sd on every row's predictor."""
+        column = _STEP * sd * np.eye(len(self.root), 1)
+        scale = None if self.scale is None else np.append(self.scale, 0.0)
+        return replace(self, root=np.hstack([self.root, column]), scale=scale)
+
+    def as_counted(self, measured: Array, clusters: Indices, new_rows: NewRows) -> Array:
+        """Discount what rows measure `with_cluster_effect` as the training rows' was discounted.
+
+        Each cluster's effect is integrated out, as in generalised least squares. The result is
+        scaled so that as many rows again, like the first, halve the sandwich.
+        """
+        measured, effect = measured[:, :, :-1], measured[:, :, -1] / _STEP
+        n_clusters = int(clusters.max()) + 1
+        sizes = np.bincount(clusters, row_squares(effect), n_clusters)
+        shares = (1 - 1 / np.sqrt(1 + sizes)) / or_one(sizes)
+        means = by_level(clusters, n_clusters, np.einsum("rq,rqd->dr", effect, measured)) * shares
+        measured = measured - effect[:, :, None] * means.T[clusters, None]
+        if new_rows.root is None:
+            return measured * np.sqrt(new_rows.share)
+        in_own = normals_for(new_rows.root, self.root[: len(new_rows.root)])
+        _, stretches, axes = np.linalg.svd(in_own, full_matrices=False)
+        axes, stretches = axes[stretches > 1e-6], stretches[stretches > 1e-6]
+        return np.asarray(measured + (measured @ axes.T * (1 / stretches - 1)) @ axes)

@@ -100,7 +100,7 @@ def _denominator(predictor: Predictor, rows: Matrix) -> float:
     """
     posterior = predictor.posterior
     posterior = posterior.for_errors if isinstance(posterior, Factored) else posterior
-    if not (isinstance(posterior, Estimated) and posterior.tests_by_axis):
+    if not (isinstance(posterior, Estimated) and posterior.tests_by_axis) or posterior.stretch:
         return predictor.spread(predictor.padded(rows)).joint_dof()
     loadings = rows @ posterior.gaussians.root[:, : rows.shape[1]]
     changes = posterior.changes(loadings @ loadings.swapaxes(1, 2))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from linbayes.core.fits.fit import with_constant
 from linbayes.core.fits.regression import RegressionFit, in_periods
 from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.inference.check import PosteriorCheck
+from linbayes.core.inference.excess_variance import has_variance_function
 from linbayes.core.latent.gaussian_scales import require_replicates
 from linbayes.core.linalg.span import varies
 from linbayes.core.methods.family_method import FamilyMethod
@@ -33,6 +35,7 @@ from linbayes.core.methods.lifetimes import (
 )
 from linbayes.core.methods.method import count_events, refuse_update, scale_sentences
 from linbayes.core.methods.strain import fit_or_widen
+from linbayes.core.methods.widened import widened_if_denied, widening_sentences, with_own_errors
 from linbayes.core.priors.learned import DensePrior, PredictorPrior
 from linbayes.core.priors.stated import Prior, names_a_power, prior_positions
 from linbayes.core.summaries.blocks import (
@@ -68,6 +71,7 @@ class BayesFamily(FamilyMethod):
         return [
             *super().describe(fit, layout),
             prior_sentence(self.prior, " and response" if self.family.link.linear else "", fit),
+            *widening_sentences(fit, self),
             *lifetime_sentences(fit),
             *scale_sentences(layout),
             f"The posterior is given by {WAYS[fit.method]}.",
@@ -76,9 +80,26 @@ class BayesFamily(FamilyMethod):
     def largest_array(self, layout: Layout, n_rows: int | None) -> int:
         return 0 if layout.large and self.prior is None else layout.n_slopes**2
 
+    def _tests_variance(self, layout: Layout) -> bool:
+        plain = has_variance_function(self.family) and not layout.censored
+        return plain and self.errors != "classical"
+
+    def run(self, source: Source, previous: Any = None, *, loo: bool = False, **how: Any) -> Any:
+        if not self._tests_variance(source.layout):
+            return super().run(source, previous, loo=loo, **how)
+        if previous is not None and previous.is_widened and previous.levels is not None:
+            raise refuse_update(self.name, "the rows' own variance is")
+        source = source.kept()
+        fit = super().run(source, with_own_errors(previous), loo=loo, **how)
+        with source.blas_threads():
+            return widened_if_denied(fit, self, source, previous, self.fit)
+
     def check(
         self, fit: RegressionFit, source: Source, draws: int, seed: int | None
     ) -> PosteriorCheck:
+        if fit.is_widened:  # it is the approximation that is tested, and not the family
+            own: Any = self.fit(source)
+            fit = replace(own, moments=fit.moments, levels=fit.levels)
         source = source.map(fit.as_fitted) if fit.periods else source
         if fit.levels is not None:
             model = LatentModel.by_level(self.family, self.rows(source), fit.method)
@@ -168,7 +189,9 @@ class BayesFamily(FamilyMethod):
         if not self.family.response.whole:
             return fit
         *sums, loose = source.total(partial(_warning_sums, self.family, fit))
-        texts = [self.family.dispersion_warning(*sums)]
+        texts = (
+            [] if self._tests_variance(source.layout) else [self.family.dispersion_warning(*sums)]
+        )
         limit = self.family.limit()
         if limit and sums[0] <= 0 and not source.layout.groups:
             texts.append("The counts show no overdispersion, so this is close to the Poisson fit.")

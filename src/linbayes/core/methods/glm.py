@@ -77,7 +77,6 @@ class MaximumLikelihood(FamilyMethod):
         check_square_fits(layout.n_slopes, f"The {self.name} model")
         (n_rows, weight, level), model = self.checked_sums(source), self.compound(source)
         if self.is_joint or layout.has_scales or model.stacking.names:
-            self.require_own_errors()
             if self.family.link.linear:
                 require_replicates(layout, weight)
             counts = count_events(source)

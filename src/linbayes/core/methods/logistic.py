@@ -95,6 +95,10 @@ class Logistic(ClassMethod[LogisticFit]):
             )
         super().require_terms(layout)
 
+    @property
+    def sandwiched(self) -> bool:
+        return super().sandwiched and not self.penalised
+
     def __post_init__(self) -> None:
         if self.l1_ratio and not self.penalised:
             raise InputError(
@@ -104,7 +108,7 @@ class Logistic(ClassMethod[LogisticFit]):
             raise InputError('standardize is about a penalty, so it needs a finite C, or C="cv".')
         if self.cv is not None and self.C != "cv":
             raise InputError('Unless C is "cv", the logistic model has no option "cv".')
-        if self.penalised and self.sandwiched:
+        if self.penalised and self.asks_for_sandwich:
             raise InputError("Robust and clustered errors are for a fit with no penalty. Drop C.")
         if self.l1_ratio and self.solver == "gd":
             raise InputError('An L1 penalty has no gradient at zero. Use solver="auto".')
@@ -161,7 +165,6 @@ class Logistic(ClassMethod[LogisticFit]):
         tally = Tally.of(source)
         require_two_classes(source, tally)
         if needs_stacking(source.layout):
-            self.require_own_errors()
             model = classes_model(source, None, "laplace", flat=True)
             maximum = model.maximum(errors=self.errors)
             fit = with_errors(model.estimated(self.name, maximum), self.errors)

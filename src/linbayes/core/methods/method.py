@@ -51,8 +51,15 @@ class Method(ABC, Generic[F]):
     def response_family(self) -> Family: ...
 
     @property
+    def asks_for_sandwich(self) -> bool:
+        """Whether an option names robust or clustered errors."""
+        rows = self.row_design
+        return self.errors == "robust" or bool(rows.cluster or rows.survey_strata)
+
+    @property
     def sandwiched(self) -> bool:
-        return self.errors == "robust" or self.row_design.sets_errors
+        """Whether its errors are a sandwich, as they are by default under sampling weights."""
+        return self.asks_for_sandwich or (self.row_design.sampled and self.errors == "auto")
 
     @property
     def known_sigma(self) -> float | None:
@@ -70,11 +77,23 @@ class Method(ABC, Generic[F]):
         """Whether some of its prior is learned from the rows."""
         return layout.has_scales
 
-    def require_own_errors(self) -> None:
-        if self.sandwiched:
+    def _require_errors(self, layout: Layout) -> None:
+        """Refuse the errors that these terms, or another option, rule out."""
+        rows = self.row_design
+        if self.errors == "classical" and self.asks_for_sandwich:
             raise InputError(
-                "Robust and clustered errors are for a model of one formula, with no groups, "
-                "smooths or cut points. For rows that are alike, use a group term alone."
+                'errors="classical" are the model\'s own, so cluster and survey_strata would have '
+                "no effect. Drop one or the other."
+            )
+        if layout.paths and self.sandwiched:
+            raise InputError(
+                "A series has no robust, clustered or survey errors. For many series, drop ar1() "
+                "and give their column as cluster."
+            )
+        if layout.groups and (rows.cluster or (self.asks_for_sandwich and not rows.sampled)):
+            raise InputError(
+                "Robust and clustered errors are for a model with no groups. For rows that are "
+                "alike, use group terms or cluster, but not both."
             )
 
     def require_terms(self, layout: Layout) -> None:
@@ -83,8 +102,7 @@ class Method(ABC, Generic[F]):
             instead = self.with_scales.format(self.name)
             what = "series" if layout.paths else "groups or smooths"
             raise InputError(f"The {self.name} model takes no {what}. Use {instead}.")
-        if layout.has_scales or layout.formulas:
-            self.require_own_errors()
+        self._require_errors(layout)
         if layout.strata and not self.has_baseline:
             raise InputError(
                 f"strata() is for cox and bayes-hazard. In {self.name}, name the column as a "
@@ -109,7 +127,7 @@ class Method(ABC, Generic[F]):
         self.require_terms(source.layout)
         if previous is not None and self.sandwiched:
             raise InputError(
-                "Robust and clustered errors need all the rows at once. Refit on them."
+                "Robust, clustered and survey errors need all the rows at once. Refit on them."
             )
         with source.blas_threads(self.n_predictors(source.layout)):
             if previous is None and self._fits_noise_to_rows(source.layout):
@@ -188,6 +206,10 @@ class Method(ABC, Generic[F]):
     def _with_leave_one_out(self, fit: Any, source: Source) -> Any:
         from linbayes.core.inference.leave_one_out import with_leave_one_out
 
+        if self.row_design.sampled:
+            raise InputError(
+                "Under sampling weights, leave-one-out has no exact form. Use validate."
+            )
         if source.layout.noise:
             raise InputError("With a model of the noise, leave-one-out has no exact form.")
         if not self.has_leave_one_out():
@@ -213,6 +235,11 @@ class Penalised(Protocol):
 def checkable(method: Method[Any]) -> Checkable:
     if not isinstance(method, Checkable):
         raise InputError(f"check tests an approximate posterior, and {method.name} has none.")
+    if method.sandwiched:
+        raise InputError(
+            "check tests the model's own posterior, and this one has a sandwich in its place. "
+            'Check the fit that has errors="classical".'
+        )
     return method
 
 

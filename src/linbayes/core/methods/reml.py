@@ -48,11 +48,12 @@ class RestrictedLikelihood(LinearMethod):
 
     def for_terms(self, layout: Layout) -> Method[Any]:
         grouped = any("noise" in group.labels for group in layout.groups)
-        if not (layout.noise and (grouped or layout.noise.smooths)):
+        if not (layout.noise and (grouped or layout.noise.smooths or self.sandwiched)):
             return self
         if self.precisions:
             raise InputError(
-                "With groups or smooths in the noise, reml takes weights as counts only."
+                "With robust errors, or groups or smooths in the noise, reml takes no precisions "
+                "beside noise. Put log(weights) in the noise's formula."
             )
         from linbayes.core.families.normal import Normal
         from linbayes.core.methods.glm import JointRestricted

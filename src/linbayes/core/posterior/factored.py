@@ -28,6 +28,21 @@ from linbayes.engine.threads import serial_blas
 
 
 @dataclass(frozen=True)
+class Stretch:
+    """The linear map that takes a posterior's own covariance to a sandwich.
+
+    The border's root gains `matrix` times the dense coefficients' rows of it.
+    """
+
+    matrix: Matrix
+    dof: float  # of a classical fit's t
+
+    def of(self, gaussians: Gaussians) -> Gaussians:
+        gain = self.matrix @ gaussians.root[:, : self.matrix.shape[1]]
+        return replace(gaussians, root=gaussians.root + gain)
+
+
+@dataclass(frozen=True)
 class Factored:
     structure: BlockStructure
     weights: Vector
@@ -41,11 +56,13 @@ class Factored:
     ahead: Mapping[int, NewPoints] = field(default_factory=dict, kw_only=True)
     # Of a classical fit with a path or a surface: the same model with its scales integrated out.
     integrated: Factored | None = field(default=None, kw_only=True)
+    stretch: Stretch | None = field(default=None, kw_only=True)
 
     @cached_property
     def gaussians(self) -> Gaussians:
         with serial_blas() if self.structure.width < SERIAL_COLUMNS else nullcontext():
             found = self._of_complete_rows()
+        found = found if self.stretch is None else self.stretch.of(found)
         return (
             found if self.further is None else found.with_further(self.further, self.level_factors)
         )
@@ -64,6 +81,20 @@ class Factored:
     def for_errors(self) -> Factored:
         """The posterior whose scales the errors are taken at."""
         return self
+
+    @property
+    def design_dof(self) -> float:
+        """The degrees of freedom of a sandwich, if its errors are one."""
+        return math.inf if self.stretch is None else self.stretch.dof
+
+    @property
+    def likeliest(self) -> Factored:
+        """A cheap stand-in, with the same mean and the spread at the likeliest of its nodes."""
+        if len(self.weights) == 1 or not isinstance(self.nodes, Conditionals):
+            return self
+        node = np.array([self.weights.argmax()])
+        nodes = self.nodes.take(node).with_mean(self.mean)
+        return replace(self, weights=np.ones(1), dispersions=self.dispersions[node], nodes=nodes)
 
     @cached_property
     def group_roots(self) -> tuple[Array, ...]:
@@ -140,7 +171,7 @@ class Factored:
         return total
 
     def _mixture(self, offsets: Matrix, squares: Matrix) -> Mixture:
-        return Mixture(self.weights, offsets, squares, math.inf)
+        return Mixture(self.weights, offsets, squares, self.design_dof)
 
     @allowing_for_imputations
     def of_rows(self, rows: Block, centre: Vector, one: float = 1.0) -> Mixture:
@@ -342,6 +373,8 @@ class Estimated(Factored):
 
     def of_variances(self, squares: Matrix) -> Mixture:
         """Return the t laws of some errors, from their variances by row and node."""
+        if self.stretch is not None:
+            return Mixture.single(squares[:, 0], self.design_dof)
         most = float(np.nanmax(self.degrees))
         # A fit too large to keep the others has scales that are well known.
         if squares.shape[1] == 1:
@@ -377,7 +410,7 @@ class Estimated(Factored):
     def of_coefficients(self, layout: Layout, centre: Vector) -> Mixture:
         spread, unknown = super().of_coefficients(layout, centre), np.isnan(self.degrees)
         squares = np.where(unknown, np.nan, spread.squares[:, 0])
-        from_nodes = self.axes is not None or self.imputations is not None
+        from_nodes = any(own is not None for own in (self.axes, self.imputations, self.stretch))
         dof = np.where(unknown, np.nan, spread.dof) if from_nodes else self.degrees
         return replace(Satterthwaite.of(squares, np.zeros((len(squares), 0)), np.zeros(0)), dof=dof)
 

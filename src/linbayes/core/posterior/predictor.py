@@ -15,6 +15,7 @@ from typing import Any, Self
 import numpy as np
 
 from linbayes.core.families.family import Family
+from linbayes.core.families.row_effects import RowEffects
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.linalg.arrays import (
     Array,
@@ -58,6 +59,7 @@ class Predictor:
     precision: Callable[[Block], Any] = _alike  # of each row, against the dispersion
     n_new: tuple[int, ...] = ()  # levels of each grouping, numbered on from the known ones
     median_of_mean: bool = field(default=False, kw_only=True)  # as a mean has too long a tail
+    row_effects: RowEffects | None = field(default=None, kw_only=True)
 
     @cached_property
     def level_means(self) -> list[Matrix]:
@@ -137,6 +139,17 @@ class Predictor:
             spread = self.posterior.of_rows(rows, self.centre)
             return (spread.squares if self.classical else spread.std() ** 2).reshape(-1, 1, 1)
         return eta_covariances(rows.x, self.centre, self.root)
+
+    def first_variances(self, rows: Block) -> Vector:
+        """Return the posterior variance of each row's first predictor, with its groups' effects."""
+        assert self.posterior is not None
+        return self.posterior.of_rows(rows, self.centre).std() ** 2
+
+    def at_likeliest_scales(self) -> Self:
+        """Return the same with a posterior that is cheaper to ask, and about as wide."""
+        if not isinstance(self.posterior, Factored):
+            return self
+        return replace(self, posterior=self.posterior.likeliest)
 
     def row_terms(self, rows: Block, curvature: str = "expected") -> tuple[Matrix, Array]:
         """For one count of each row: its loss's slope in each predictor, and its Hessian."""

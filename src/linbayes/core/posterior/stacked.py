@@ -9,7 +9,17 @@ import numpy as np
 from scipy.special import expit, logit
 
 from linbayes.core.families.zeros import ExtraZeros
-from linbayes.core.linalg.arrays import Array, Matrix, Rows, Vector, affine, is_sparse, shifted
+from linbayes.core.linalg.arrays import (
+    Array,
+    Matrix,
+    Rows,
+    Vector,
+    affine,
+    is_sparse,
+    row_squares,
+    shifted,
+)
+from linbayes.core.posterior.factored import Factored
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import Block, LevelRows
 from linbayes.core.summaries.stacking import Stacking
@@ -70,6 +80,15 @@ class StackedPredictor(Predictor):
         # What a rate can't take below 0 goes to the mean, whose error was drawn to offset it.
         drawn[0] += np.log1p(np.maximum(-rates, 0.0))
         return drawn
+
+    def first_variances(self, rows: Block) -> Vector:
+        posterior = self.posterior
+        assert isinstance(posterior, Factored)
+        owners = self.stacking.owners(posterior.structure)
+        own = owners.rows_of(posterior.arranged(self.stacking.joined(rows), self.shift), 0)
+        shared, alone = posterior.gaussians.loadings(own, owners.columns[0])
+        moves = posterior.offsets_of(own, owners.columns[0])
+        return posterior.weights @ (row_squares(shared) + alone + moves**2)
 
     def gradient_of(self, rows: Block, gradients: Array) -> Matrix:
         found = np.zeros((len(gradients), len(self.mean)))

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from linbayes.core.common.columns import Chunk
+from linbayes.core.common.row_design import RowDesign
 from linbayes.core.linalg.arrays import Indices, Vector
 from linbayes.core.summaries.bounds import is_exact
 from linbayes.engine.parts import Parts
@@ -64,19 +65,21 @@ class RowCounts:
 
     design: Design
     weights: str | None
-    precisions: bool
+    copies: bool  # the weights are counts
 
     @property
     def name(self) -> str | None:
         """The column of the counts, once any trials are split by outcome."""
-        if self.design.has_trials:
-            return trials.COUNT
-        return None if self.precisions else self.weights
+        if not self.copies:
+            return None
+        return trials.COUNT if self.design.has_trials else self.weights
 
     def _by_outcome(self, chunk: Chunk) -> Chunk:
         return self.design.by_outcome(chunk, self.weights) if self.design.has_trials else chunk
 
     def n_cards(self, chunk: Chunk) -> int:
+        if self.name is None:
+            return len(chunk)
         return int(np.ceil(counts_of(self._by_outcome(chunk), self.name)).sum())
 
     def in_folds(self, deck: Deck, chunk: Chunk, before: int) -> Chunk:
@@ -105,7 +108,7 @@ class Deal:
     """
 
     design: Design
-    weights: str | None
+    row_design: RowDesign
     n_folds: int
     seed: int
     # By each chunk's first place, the cards already taken of each deck.
@@ -114,18 +117,22 @@ class Deal:
 
     @staticmethod
     def of(
-        pieces: Parts[Chunk], design: Design, weights: str | None, n_folds: int, seed: int
+        pieces: Parts[Chunk], design: Design, row_design: RowDesign, n_folds: int, seed: int
     ) -> Deal:
         """The pieces must know their places."""
-        taken = pieces.fold(partial(_cards_taken, design, weights), operator.or_) or {}
+        taken = pieces.fold(partial(_cards_taken, design, row_design), operator.or_) or {}
         ends = np.cumsum([taken[first] for first in sorted(taken)], axis=0)
         starts = {first: end - taken[first] for first, end in zip(sorted(taken), ends, strict=True)}
-        return Deal(design, weights, n_folds, seed, starts, ends[-1])
+        return Deal(design, row_design, n_folds, seed, starts, ends[-1])
+
+    @property
+    def weights(self) -> str | None:
+        return self.row_design.working_weights
 
     def held(self, fold: int, chunk: Chunk) -> Vector:
         """Return the weight of each row that is in this fold."""
         counts, decks = counts_of(chunk, self.weights), _decks(self.design, chunk)
-        cards, held = np.ceil(counts), np.zeros(len(chunk))
+        cards, held = _cards(self.row_design, chunk), np.zeros(len(chunk))
         for deck in np.unique(decks):
             own, shuffled = decks == deck, Deck(self.sizes[deck], self.n_folds, self.seed)
             held[own] = shuffled.n_of_fold(fold, self.starts[_first(chunk)][deck], cards[own])
@@ -141,8 +148,14 @@ def _decks(design: Design, chunk: Chunk) -> Indices:
     return design.response(chunk) if bounds is None else is_exact(bounds).astype(np.intp)
 
 
-def _cards_taken(design: Design, weights: str | None, chunk: Chunk) -> dict[int, Vector]:
-    cards, size = np.ceil(counts_of(chunk, weights)), max(len(design.classes), 2)
+def _cards(row_design: RowDesign, chunk: Chunk) -> Vector:
+    """A row takes a card for each count, or just one if its weight is of another kind."""
+    counts = counts_of(chunk, row_design.working_weights)
+    return np.ceil(counts) if row_design.copies else np.ones(len(chunk))
+
+
+def _cards_taken(design: Design, row_design: RowDesign, chunk: Chunk) -> dict[int, Vector]:
+    cards, size = _cards(row_design, chunk), max(len(design.classes), 2)
     return {_first(chunk): np.bincount(_decks(design, chunk), cards, size).astype(np.float64)}
 
 

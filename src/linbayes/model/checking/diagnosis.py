@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import polars as pl
@@ -20,6 +20,7 @@ from linbayes.core.fits.fit import Columns, Fit, Linear, linear, of_classes
 from linbayes.core.fits.stacked import StackedFit
 from linbayes.core.inference.misfit import Residuals, bends
 from linbayes.core.linalg.arrays import Matrix, Vector, or_one
+from linbayes.core.methods.widened import with_own_errors
 from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import Block, one_response
@@ -192,16 +193,25 @@ def _dispersion_of_trials(one: Examination) -> float:
     return max(float(left @ left) / free, 1.0) if free >= 3 else 1.0
 
 
+def _with_its_family(state: State) -> State:
+    """The checks are of the family itself, since one that suits the rows uses them better."""
+    fit: Any = with_own_errors(state.fit)
+    return replace(state, fit=replace(fit, row_effects=None)) if fit.is_widened else state
+
+
 def diagnose(state: State, table: Table) -> Columns:
+    state = _with_its_family(state)
     request, design = Request(state), state.design
     table = sampled(request, table)
-    usable_rows = labelled_rows(request, table, holes=isinstance(state.fit, Linear))
+    usable_rows = labelled_rows(request, table, holes=isinstance(state.fit, Linear), effective=True)
     found = usable_rows.parts.fold(lambda chunk: [chunk], operator.add)
     if not found:
         raise usable_rows.none_left()
     # This pass is only to check the responses.
     usable_rows.pieces(design, state.method.response_family).fold(len, operator.add)
-    rows = table.rows.take(np.searchsorted(table.rows.numbers, found[0].numbers))
+    rows = usable_rows.weighted(
+        table.rows.take(np.searchsorted(table.rows.numbers, found[0].numbers))
+    )
     if design.has_trials:
         rows = rows.filter(
             trials.total(design.formula.responses[0], rows, design.extents, usable_rows.weights) > 0

@@ -34,7 +34,7 @@ from linbayes.formula import trials
 from linbayes.formula.design import Design
 from linbayes.model.checking import scoring
 from linbayes.model.checking.dealing import FOLD, PLACE, Deal, Deck, counts_of, placed, with_column
-from linbayes.model.checking.refitting import OneClassLeft, plain_method, refitted, with_extents_of
+from linbayes.model.checking.refitting import OneClassLeft, refitted, with_extents_of
 from linbayes.model.predicting.request import Request
 from linbayes.model.rows import UsableRows
 from linbayes.model.sampling import all_rows, in_own_order
@@ -114,7 +114,7 @@ class HeldOut(Generic[S]):
 
     def _refit_and_score(self, design: Design, blocks: Parts[Block], held: Parts[Chunk]) -> None:
         state = self.request.state
-        method = plain_method(state)
+        method = state.method
         try:
             fit = method.run(Source(blocks, design.layout, design.sparse))
         except InputError:  # such as classes that only these rows kept from being separated
@@ -129,7 +129,7 @@ class HeldOut(Generic[S]):
             whole = all_rows(rows.parts, _MOST_SORTED, "A deal")
             rows = rows.within(LocalParts.of([whole.take(in_own_order(whole))]))
         pieces = self._pieces(rows).numbered(len, placed).kept()
-        deal = Deal.of(pieces, design, rows.weights, DEALT_FOLDS, seed)
+        deal = Deal.of(pieces, design, rows.row_design, DEALT_FOLDS, seed)
         for fold in range(int(min(DEALT_FOLDS, deal.sizes.max()))):
             blocks = pieces.map(partial(_without_fold, deal, fold))
             self._refit_and_score(design, blocks, pieces.map(partial(_of_fold, deal, fold)))
@@ -158,7 +158,9 @@ class HeldOut(Generic[S]):
             if not design.has_trials:
                 others = tagged.map(partial(_still_there, state, weights, batch))
                 design = with_extents_of(design, self.rows.within(others))
-            blocks = tagged.map(partial(_without_one, design, state.precisions, weights, batch))
+            blocks = tagged.map(
+                partial(_without_one, design, not state.row_design.copies, weights, batch)
+            )
             self._refit_and_score(design, blocks, tagged.map(partial(_only, batch, True)))
 
 
@@ -172,6 +174,8 @@ def has_unsafe_rows(state: State, rows: UsableRows) -> bool:
 
 def n_held_fixed(state: State) -> float:
     """Count the estimates that a formula for leaving a row out would hold fixed."""
+    if state.row_design.sampled:  # the formulas leave out one count, and not a whole weight
+        return math.inf
     options, stats = state.options, state.fit.statistics(state.layout)[0]
     chosen = isinstance(options.get("alpha"), str) or isinstance(options.get("C"), str)
     return fixed_parameters(state.fit) + (chosen or "slope_sd" in stats)
@@ -227,22 +231,22 @@ def _in_batches(deck: Deck, unsafe: Indices | None, chunk: Chunk) -> Chunk:
     return with_column(chunk, FOLD, np.where(np.isin(places, unsafe), batches, -1))
 
 
-def _remaining(precisions: bool, weights: str | None, batch: int, chunk: Chunk) -> Vector:
-    """Return each row's weight, less one count of those in the batch."""
+def _remaining(whole: bool, weights: str | None, batch: int, chunk: Chunk) -> Vector:
+    """Return each row's weight, less one count, or the `whole`, of those in the batch."""
     counts = counts_of(chunk, weights)
-    return counts - (chunk.columns[FOLD] == batch) * np.ravel(removed_weight(counts, precisions))
+    return counts - (chunk.columns[FOLD] == batch) * np.ravel(removed_weight(counts, whole))
 
 
 def _still_there(state: State, weights: str | None, batch: int, chunk: Chunk) -> Chunk | None:
-    remaining = _remaining(state.precisions, weights, batch, chunk)
+    remaining = _remaining(not state.row_design.copies, weights, batch, chunk)
     rows = chunk if weights is None or state.precisions else with_column(chunk, weights, remaining)
     return rows.filter(remaining > 0) if remaining.any() else None
 
 
 def _without_one(
-    design: Design, precisions: bool, weights: str | None, batch: int, chunk: Chunk
+    design: Design, whole: bool, weights: str | None, batch: int, chunk: Chunk
 ) -> Block | None:
-    return _reweighted(design, weights, chunk, _remaining(precisions, weights, batch, chunk))
+    return _reweighted(design, weights, chunk, _remaining(whole, weights, batch, chunk))
 
 
 def _without_fold(deal: Deal, fold: int, chunk: Chunk) -> Block | None:

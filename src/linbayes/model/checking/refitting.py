@@ -24,19 +24,12 @@ class OneClassLeft(InputError):
     """The rows to fit on have fewer than two classes."""
 
 
-def plain_method(state: State) -> Method[Any]:
-    method = state.method
-    if not method.sandwiched:
-        return method
-    return replace(method, errors="auto", row_design=replace(method.row_design, cluster=None))
-
-
 def refitted(state: State, rows: UsableRows) -> State:
     """Return the same model, with all that it learned from rows learned again from these.
 
     It has only the classes that these rows have.
     """
-    design, method = state.design, plain_method(state)
+    design, method = state.design, state.method
     imputer = None
     if state.imputation is not None:
         imputer = Imputer.of(design, rows, counts=rows.row_design.copies and not design.proportion)

@@ -36,7 +36,12 @@ S = TypeVar("S")
 
 
 def labelled_rows(
-    request: Request, table: Table, also: Mapping[str, Kind] | None = None, *, holes: bool = False
+    request: Request,
+    table: Table,
+    also: Mapping[str, Kind] | None = None,
+    *,
+    holes: bool = False,
+    effective: bool = False,
 ) -> UsableRows:
     """Weighted as in the fit, if the table has that column. They may have `holes` that it fills."""
     state = request.state
@@ -50,7 +55,11 @@ def labelled_rows(
     optional = [name for name in state.design.predictors if name in state.fillable and holes]
     row_design = state.row_design.within(others | kinds)
     return UsableRows(
-        table, others | kinds, row_design, optional=[n for n in optional if n not in others]
+        table,
+        others | kinds,
+        row_design,
+        optional=[n for n in optional if n not in others],
+        effective=effective,
     )
 
 
@@ -230,7 +239,7 @@ def finished(request: Request, rows: UsableRows, tally: Tally, **more: Any) -> S
 
 def evaluate(request: Request, table: Table) -> Scores:
     require_one_to_decide(request)
-    rows = labelled_rows(request, table, holes=True)
+    rows = labelled_rows(request, table, holes=True, effective=True)
     design = request.state.design
     announce(new_groups(design.new_groups(rows.new_levels(design))))
     request = with_row_factors(request, rows)
@@ -255,4 +264,6 @@ def event_ranking(request: Request, table: Table) -> Ranking:
     def rank(_: Chunk, block: Block) -> Ranking:
         return ranked_events(block, request.log_proba(block))
 
-    return fold_labelled(request, labelled_rows(request, table, holes=True), rank, operator.add)[1]
+    return fold_labelled(
+        request, labelled_rows(request, table, holes=True, effective=True), rank, operator.add
+    )[1]

@@ -27,7 +27,7 @@ def threshold(
 ) -> Threshold:
     """The model's own training rows are scored as if each were left out."""
     scoring.require_two_classes(request)
-    rows = scoring.labelled_rows(request, table, holes=True)
+    rows = scoring.labelled_rows(request, table, holes=True, effective=True)
     factors = scoring.with_row_factors(request, rows).row_factors
     if from_training(request.state, table):
         rows.keep()

@@ -36,7 +36,7 @@ _FEWEST_TO_RANK = 10  # rows in a fold
 def _in_random_folds(held: HeldOut[Any], folds: int, seed: int, *, or_fewer: bool = False) -> int:
     """Deal the rows' counts to folds, and return the number of those."""
     state, rows = held.request.state, held.rows
-    counts = RowCounts(state.design, rows.weights, state.precisions)
+    counts = RowCounts(state.design, rows.weights, rows.row_design.copies)
     n_cards = rows.parts.fold(counts.n_cards, operator.add) or 0
     count = _fold_count(min(folds, n_cards) if or_fewer else folds, n_cards, "rows", rows)
     deal = partial(counts.in_folds, Deck(n_cards, count, seed))

@@ -136,6 +136,10 @@ def _from_format_3(old: Json) -> Json:
         options["standardize"] = False  # even a chosen penalty had the columns' units
     if old["name"] in ("bayes-logistic", "bayes-ordinal") and options.get("prior") is None:
         options["prior"] = "weak"  # however few the rows
+    if options.get("cluster") is not None:
+        options["errors"] = "auto"  # a cluster then overruled this option
+    elif old["name"] in ("bayes-poisson", "bayes-negbin", "bayes-gamma", "bayes-tweedie"):
+        options["errors"] = "classical"  # none was then widened
     return old | {"options": options}
 
 

@@ -11,7 +11,7 @@ from linbayes.core.linalg.arrays import Array
 from linbayes.core.linalg.stacks import Stack
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.conditionals import Conditionals, StoredFactors
-from linbayes.core.posterior.factored import Estimated, Factored, KnappHartung, Maximised
+from linbayes.core.posterior.factored import Estimated, Factored, KnappHartung, Maximised, Stretch
 from linbayes.core.posterior.gaussians import Gaussians
 from linbayes.core.posterior.imputations import Imputations
 from linbayes.core.posterior.level_blocks import LevelBlocks
@@ -166,6 +166,7 @@ IMPUTATIONS = Key(
     ),
     False,
 )
+_STRETCH = record("stretch", Stretch, matrix=ARRAY, degrees_of_freedom=Key("dof", NUMBER))
 _MIXTURE: dict[str, Shape | Key] = {
     "structure": STRUCTURE,
     "weights": ARRAY,
@@ -174,6 +175,7 @@ _MIXTURE: dict[str, Shape | Key] = {
     "between_imputations": Key("further", optional(ARRAY), False),
     "level_factors": Key("level_factors", listed(NUMBER), False),
     "imputations": IMPUTATIONS,
+    "stretch": Key("stretch", optional(_STRETCH), False),
 }
 _INTEGRATED = record("mixture", Factored, **_MIXTURE)
 _CLASSICAL = _MIXTURE | {"integrated_scales": Key("integrated", optional(_INTEGRATED), False)}

@@ -14,10 +14,12 @@ from linbayes.core.common.notices import CATEGORIES, Notice
 from linbayes.core.common.row_design import RowDesign
 from linbayes.core.families.hazard_laws import StepBaseline
 from linbayes.core.families.predictors import PredictorLaw
+from linbayes.core.families.row_effects import RowEffects
 from linbayes.core.families.scalar import Scalar
 from linbayes.core.fits.classes import ClassesFit, OrdinalFit
 from linbayes.core.fits.compound import CompoundFit
 from linbayes.core.fits.densities import STRUCTURES, FourthMoments, GaussianFit, Student
+from linbayes.core.fits.fit import NewRows, VarianceTest
 from linbayes.core.fits.hazards import CoxFit, PiecewiseFit
 from linbayes.core.fits.history import History
 from linbayes.core.fits.logistic import LogisticFit, Normal
@@ -232,6 +234,11 @@ _REPEATS = record(
 )
 
 _CLOCK = record("clock", Clock, steps=ARRAY, lengths=ARRAY, continuous=FLAG, unwatched=ARRAY)
+_NEW_ROWS = record("new_rows", NewRows, root=optional(ARRAY), cluster_sd=NUMBER, share=NUMBER)
+_VARIANCE_TEST = record("variance_test", VarianceTest, weight=NUMBER, ratio=NUMBER, variance=NUMBER)
+_ROW_EFFECTS = record(
+    "row_effects", RowEffects, log_factors=ARRAY, chances=ARRAY, dispersion=NUMBER
+)
 _ANY_FIT: dict[str, Shape | Key] = {
     "n_rows": COUNT,
     "total_weight": Key("weight", NUMBER),
@@ -241,6 +248,7 @@ _ANY_FIT: dict[str, Shape | Key] = {
     "improper": Key("improper", TEXT, False),
     "classical": FLAG,
     "weights_are_precisions": Key("precisions", FLAG),
+    "new_rows": Key("new_rows", optional(_NEW_ROWS), False),
 }
 _ANY_REGRESSION: dict[str, Shape | Key] = {
     **_ANY_FIT,
@@ -255,6 +263,8 @@ _ANY_REGRESSION: dict[str, Shape | Key] = {
     "repeats": Key("repeats", optional(_REPEATS), False),
     "periods": Key("periods", optional(_CLOCK), False),
     "median_of_mean": Key("median_of_mean", FLAG, False),
+    "variance_test": Key("variance_test", optional(_VARIANCE_TEST), False),
+    "row_effects": Key("row_effects", optional(_ROW_EFFECTS), False),
 }
 _SCALES = record(
     "scales",

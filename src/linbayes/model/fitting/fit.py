@@ -73,7 +73,8 @@ def fit_plan(
         plan = Plan(f"{plan.text} - 1", plan.table, plan.row_design, plan.further)
     row_design = plan.row_design
     # A bad option is refused before any rows are read.
-    sandwiched = name != "auto" and registry.make_method(name, options, row_design).sandwiched
+    if name != "auto":
+        registry.make_method(name, options, row_design)
     response, *others = plan.formula.responses
     may_count = not (classify or others) and plan.kinds.get(response.name) == "number"
     kinds, watched = {**(also or {}), **plan.needed}, response.name if may_count else None
@@ -84,7 +85,7 @@ def fit_plan(
     unsaid = options.get("weight_type") is None and options.get(SE.name) is None
     if row_design.weights and unsaid and not (is_logistic(name) and plan.is_proportion(rows)):
         raise unknown_weight_type(row_design.weights)
-    if sandwiched:
+    if row_design.sets_errors or options.get("errors") == "robust":  # which take a second pass
         rows.keep()
     imputer = None
     if impute:
@@ -134,23 +135,30 @@ def fit_plan(
         source, average = own.averaged_source(design, method.response_family)
         return source.kept() if loo or check or method.rereads() else source, average
 
-    def fit_to(design: Design, own: UsableRows) -> tuple[Fit, Average | None]:
+    def own_fit(design: Design, own: UsableRows) -> tuple[Fit, Average | None]:
         source, average = source_of(design, own)
-        found = method.run(source, loo=loo)
-        if method.sandwiched:
-            from linbayes.model.fitting.robust import with_robust_errors
+        return method.run(source, loo=loo), average()
 
-            found = with_robust_errors(found, method, design, own)
-        return found.with_trials(doubled, log_ways) if design.has_trials else found, average()
+    def finished(fit: Fit, design: Design, own: UsableRows) -> Fit:
+        if row_design.sampled or method.sandwiched:
+            from linbayes.model.fitting.robust import under_design
+
+            fit = under_design(fit, method, design, own)
+        return fit.with_trials(doubled, log_ways) if design.has_trials else fit
+
+    def fit_to(design: Design, own: UsableRows) -> tuple[Fit, Average | None]:
+        fit, average = own_fit(design, own)
+        return finished(fit, design, own), average
 
     imputation, too_coarse = None, list[Notice]()
     counted_rows = row_design.copies and plan.weights is not None
     with blaming_small_weights(design, rows) if counted_rows else nullcontext():
-        fit_with = partial(fit_to, own=rows)
+        fit_with = partial(own_fit, own=rows)
         if imputer is None:
             design, (found, average), too_coarse = fit_growing(design, method, rows, fit_with)
             if (finer := with_finer_baseline(design, method, rows, found)) is not None:
                 design, (found, average) = finer, fit_with(finer)
+            found = finished(found, design, rows)
         else:
             if can_grow(design):
                 design, _, too_coarse = fit_growing(design, method, rows, fit_with, MOST_COLUMNS)

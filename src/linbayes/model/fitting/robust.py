@@ -1,115 +1,294 @@
-"""Robust and clustered errors, from one more pass over the rows."""
+"""Robust errors, and those of a sampling design, from one more pass over the rows."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from collections import Counter
+from dataclasses import dataclass, replace
 from functools import partial
+from operator import add
 from typing import Any
 
 import numpy as np
 
 from linbayes.core.common.columns import Categories, Chunk
 from linbayes.core.common.notices import Notice
-from linbayes.core.fits.fit import Fit, linear
-from linbayes.core.fits.hazards import CoxFit
-from linbayes.core.inference.sandwich import (
-    ClusterRange,
-    ClusterSums,
-    row_meat,
-    sandwich_root,
-    unmeasured,
-)
+from linbayes.core.common.row_design import RowDesign
+from linbayes.core.fits.fit import Fit, NewRows, linear
+from linbayes.core.inference.sandwich import APART, Sampling, Sandwich, at_own_scales, unmeasured
+from linbayes.core.inference.score_sums import ClusterRange, Units
 from linbayes.core.inference.wald import wald
+from linbayes.core.linalg.arrays import Vector, or_one
 from linbayes.core.methods.method import Method
+from linbayes.core.posterior.factored import Factored
 from linbayes.core.posterior.predictor import Predictor
-from linbayes.core.summaries.blocks import add_each, one_response
-from linbayes.core.summaries.risk_sets import RowGradients
-from linbayes.errors import InputError, counted, listing
+from linbayes.core.summaries.blocks import add_each
+from linbayes.core.summaries.moments import check_square_fits
+from linbayes.engine.parts import Parts
+from linbayes.errors import InputError, counted, listing, quoted
 from linbayes.formula.design import Design
 from linbayes.model.rows import UsableRows
 
 _FEW_CLUSTERS = 30
+_OF_LIKELIHOOD = ("log_likelihood", "reml_log_likelihood", "log_evidence", "aic", "bic")
+NO_LIKELIHOOD = "Sampling weights give no likelihood or evidence. Compare models by validate."
 
 
-def with_robust_errors(fit: Fit, method: Method[Any], design: Design, rows: UsableRows) -> Fit:
+@dataclass(frozen=True)
+class _UnitReader:
+    """Reads, from labelled rows, the units that were sampled and the strata that hold them."""
+
+    design: Design
+    row_design: RowDesign
+
+    @property
+    def grouping(self) -> int | None:
+        """The place of the coarsest grouping, whose levels are then the clusters."""
+        sizes = [group.n_levels for group in self.design.layout.groups]
+        return int(np.argmin(sizes)) if sizes else None
+
+    @property
+    def name(self) -> str | None:
+        """What the clusters are called, if there are any."""
+        if self.grouping is not None:
+            return self.design.layout.groups[self.grouping].name
+        return self.row_design.unit
+
+    @property
+    def rows_in_strata(self) -> bool:
+        """Whether each row is a cluster. A time to an event is, as its spans together would be."""
+        return not self.name and bool(
+            self.row_design.survey_strata or self.design.censored == "Surv"
+        )
+
+    def strata(self, chunk: Chunk) -> Categories:
+        if (name := self.row_design.survey_strata) is None:
+            return Categories(np.zeros(len(chunk), np.intp), ("",))
+        return Categories.of(chunk.columns[name], boolean=False)
+
+    def __call__(self, chunk: Chunk) -> Units:
+        weights = self.row_design.working_weights
+        units = Units.of(self.row_design, self.design.encode(chunk, weights, labelled=True))
+        if self.name:
+            return replace(units, clusters=self._clusters(chunk, units))
+        if self.design.has_trials:
+            copies = self._copies_of_trials(chunk)
+            starts = np.flatnonzero(np.diff(chunk.numbers, prepend=-1))
+            units = Units(units.rows, copies, np.asarray(units.rows.weight) / copies, starts)
+        return replace(units, strata=self.strata(chunk)) if self.rows_in_strata else units
+
+    def _copies_of_trials(self, chunk: Chunk) -> Vector:
+        weights = self.row_design.weights
+        if weights is None or self.design.proportion or not self.row_design.copies:
+            return np.ones(len(chunk))
+        return np.asarray(chunk.columns[weights])
+
+    def _clusters(self, chunk: Chunk, units: Units) -> Categories:
+        """Label each cluster within its stratum, since surveys number them afresh in each."""
+        if self.grouping is None:
+            own = Categories.of(chunk.columns[str(self.name)], boolean=False)
+        else:
+            own = Categories.of(
+                units.rows.groups[self.grouping].codes.astype(np.float64), boolean=False
+            )
+        strata = self.strata(chunk)
+        pairs, codes = np.unique(strata.codes * len(own.labels) + own.codes, return_inverse=True)
+        labels = (
+            f"{strata.labels[stratum]}{APART}{own.labels[cluster].replace(APART, ' ')}"
+            for stratum, cluster in zip(*np.divmod(pairs, len(own.labels)), strict=True)
+        )
+        return Categories(codes, tuple(labels))
+
+    def stratum_sizes(self, chunk: Chunk) -> Counter[str]:
+        strata, weights = self.strata(chunk), self.row_design.weights
+        if self.design.has_trials:
+            copies = self._copies_of_trials(chunk) * (np.diff(chunk.numbers, prepend=-1) != 0)
+        elif weights is not None and self.row_design.copies:
+            copies = np.asarray(chunk.columns[weights])
+        else:
+            copies = np.ones(len(chunk))
+        sizes = np.bincount(strata.codes, copies, len(strata.labels))
+        return Counter(dict(zip(strata.labels, sizes.tolist(), strict=True)))
+
+    def weights_by_level(self, places: list[int], chunk: Chunk) -> tuple[Any, ...]:
+        """For each of these groupings, return the total weight and the rows of each level."""
+        block, groups = self.design.encode(chunk), self.design.layout.groups
+        weights = np.asarray(chunk.columns[str(self.row_design.working_weights)])
+        return tuple(
+            np.array(
+                [
+                    np.bincount(block.groups[at].codes, own, groups[at].n_levels)
+                    for own in (weights, None)
+                ]
+            )
+            for at in places
+        )
+
+
+def _sampling(reader: _UnitReader, pieces: Parts[Chunk], predictor: Predictor) -> Sampling:
+    sampling = Sampling(pieces.map(reader))
+    if reader.rows_in_strata:
+        sizes = +(pieces.fold(reader.stratum_sizes, add) or Counter())
+        _require_two_each(reader, sizes)
+        return replace(sampling, stratum_sizes=sizes)
+    if reader.grouping is None:
+        return sampling
+    assert isinstance(predictor.posterior, Factored)
+    nest = predictor.posterior.structure.nest
+    held = list(nest) if reader.grouping in nest else [reader.grouping]
+    sums = pieces.fold(partial(reader.weights_by_level, held), add_each) or ()
+    means = {at: totals / or_one(counts) for at, (totals, counts) in zip(held, sums, strict=True)}
+    return replace(sampling, level_weights=means)
+
+
+def _require_two_each(reader: _UnitReader, sizes: Any) -> None:
+    strata, unit = (
+        reader.row_design.survey_strata,
+        f"level of {reader.name}" if reader.name else "row",
+    )
+    for stratum in sorted(label for label, size in sizes.items() if size < 2)[:1]:
+        if strata is None:
+            raise InputError(
+                f"{reader.name} has only one level, and clustered errors need many clusters."
+                if reader.name
+                else "Robust errors need more than one row."
+            )
+        raise InputError(
+            f"The stratum {quoted(stratum)} of {strata} has only one {unit}, which can't show how "
+            "they vary. Join it to a stratum that is like it."
+        )
+
+
+def under_design(fit: Fit, method: Method[Any], design: Design, rows: UsableRows) -> Fit:
+    """Give a fit the errors and the statistics that its rows' design calls for."""
+    fit = _with_sandwich(fit, method, design, rows) if method.sandwiched else fit
+    return _without_likelihood(fit, design) if rows.row_design.sampled else fit
+
+
+def _with_sandwich(fit: Fit, method: Method[Any], design: Design, rows: UsableRows) -> Fit:
+    row_design = rows.row_design
     if fit.no_intervals:
-        raise InputError(f"This fit can have no robust or clustered errors. {fit.no_intervals}")
+        if method.asks_for_sandwich:
+            raise InputError(f"This fit can have no robust or clustered errors. {fit.no_intervals}")
+        return fit
+    fit = at_own_scales(fit)
     predictors = linear(fit).predictors()
+    check_square_fits(predictors[0].centred.size, "A sandwich covariance")
+    if not all(np.isfinite(predictor.root).all() for predictor in predictors):
+        raise InputError("There are too few rows for robust, clustered or survey errors.")
     if not all(predictor.root.any() for predictor in predictors):
         return fit  # it is exact, and its errors are zero by any rule
-    own = fit.row_gradients if isinstance(fit, CoxFit) else None
-    work = partial(
-        _sums, own, predictors, design, rows.weights, fit.precisions, method.row_design.cluster
-    )
-    sums = rows.pieces(design, method.response_family).fold(work, add_each) or ()
-    dof, stats = None, {}
-    if method.row_design.cluster is None:
-        meats, n_alone = sums[::2], sums[1]
-        texts = []
-        if n_alone:
-            texts.append(
-                f"Robust errors are undefined for {counted(n_alone, 'row')} that alone fix a "
-                "coefficient, so the model's own variance stands in there."
-            )
-    else:
-        count = stats["n_clusters"] = len(sums[0].labels)
-        texts, dof, factor = (
-            _few_clusters(method.row_design.cluster, count),
-            count - 1,
-            count / (count - 1),
+    reader, pieces = _UnitReader(design, row_design), rows.pieces(design, method.response_family)
+    sampling = _sampling(reader, pieces, predictors[0])
+    sandwiches = [Sandwich(fit, at, sampling) for at in range(len(predictors))]
+    first, stats = sandwiches[0], {"lr_p_value": math.nan}
+    if (
+        reader.grouping is not None
+        and first.n_clusters > design.layout.groups[reader.grouping].n_levels
+    ):
+        raise InputError(
+            f"Some levels of {reader.name} lie in several strata of {row_design.survey_strata}, so "
+            "they are not the units that were sampled. Drop the group term, or survey_strata."
         )
-        if predictors[0].family.link.linear:
-            factor *= (fit.n - 1) / fit.statistics(design.layout)[0]["df_residual"]
-        meats = tuple(factor * each.sums.T @ each.sums for each in sums)
-        lacking = list(map(unmeasured, meats))
-        if lacking[0].size and (names := _within_one_cluster(method, design, rows)):
-            # In these coordinates the model's own covariance is the identity.
-            meats = tuple(m + axes @ axes.T for m, axes in zip(meats, lacking, strict=True))
-            texts.append(
-                f"{listing(names)} is nested in the clusters of {method.row_design.cluster}: "
-                "some of its "
-                "coefficients rest on one cluster alone, and have no clustered error. The "
-                "model's own variance stands in there, so don't rely on their tests."
-            )
-    fit = linear(fit).with_roots(list(map(sandwich_root, predictors, meats)), dof)
-    notices = (*fit.notices, *(Notice("data", text) for text in texts))
+    if first.n_clusters:
+        _require_two_each(reader, {k: len(v) for k, v in first.clusters_by_stratum.items()})
+    meats, texts = _meats(sandwiches, reader, pieces)
+    from_design = row_design.sets_errors or reader.name or reader.rows_in_strata
+    dof = max(first.design_dof, 1.0) if from_design else None
+    for sandwich, meat in zip(sandwiches, meats, strict=True):
+        fit = sandwich.applied(fit, sandwich.covariance(meat), dof, design.layout)
+    counts = {"n_clusters": first.n_clusters} if first.n_clusters else {}
+    if row_design.survey_strata:
+        counts["n_strata"] = len(sampling.stratum_sizes or first.clusters_by_stratum)
     each = [
-        stats | _overall_test(p, old | stats, design)
+        counts
+        | {name: v for name, v in stats.items() if name in old}
+        | _overall_test(p, old | counts, design)
         for p, old in zip(linear(fit).predictors(), fit.statistics(design.layout), strict=True)
     ]
-    return replace(linear(fit).with_statistics(each), notices=notices)
+    new_rows = _discounted(row_design, pieces) if design.groups else first.new_rows()
+    notices = (*fit.notices, *(Notice("data", text) for text in texts))
+    return replace(linear(fit).with_statistics(each), notices=notices, new_rows=new_rows)
 
 
-def _within_one_cluster(method: Method[Any], design: Design, rows: UsableRows) -> list[str]:
-    """The terms with a column, or a baseline, that only one cluster has."""
-    work = partial(_cluster_ranges, design, str(method.row_design.cluster))
-    found = rows.pieces(design, method.response_family).fold(work, add_each) or ()
-    columns, baselines = (each.confined for each in found)
+def _discounted(row_design: RowDesign, pieces: Parts[Chunk]) -> NewRows:
+    """With groups, new rows count for Kish's effective share of their number."""
+
+    def moments(chunk: Chunk) -> tuple[float, ...]:
+        weights = np.asarray(chunk.columns[str(row_design.working_weights)])
+        return len(weights), float(weights.sum()), float(weights @ weights)
+
+    count, total, squares = pieces.fold(moments, add_each) or (1, 1, 1)
+    return NewRows(share=total**2 / (count * squares))
+
+
+def _without_likelihood(fit: Any, design: Design) -> Fit:
+    """Under sampling weights, what was maximised is no likelihood, and no test can rest on it."""
+    each = [
+        {name: math.nan for name in _OF_LIKELIHOOD if name in stats}
+        for stats in fit.statistics(design.layout)
+    ]
+    if hasattr(fit, "with_statistics"):
+        fit = fit.with_statistics(each)
+    else:
+        fit = replace(fit, stats=fit.stats | each[0])
+    return replace(fit, no_evidence=NO_LIKELIHOOD)
+
+
+def _meats(
+    sandwiches: list[Sandwich], reader: _UnitReader, pieces: Parts[Chunk]
+) -> tuple[list[Any], list[str]]:
+    """Return the variance of each response's scores, and what is to be said of them."""
+    first, meats, texts = sandwiches[0], [each.meat for each in sandwiches], []
+    fit, design, row_design = first.fit, reader.design, reader.row_design
+    if count := first.sums.n_alone:
+        texts.append(
+            f"Robust errors are undefined for {counted(count, 'row')} that alone fix a "
+            "coefficient, so the model's own variance stands in there."
+        )
+    if not first.n_clusters:
+        return meats, texts
+    if first.n_clusters < _FEW_CLUSTERS and row_design.cluster:
+        texts.append(
+            f"{reader.name} has only {first.n_clusters} clusters. With fewer than {_FEW_CLUSTERS}, "
+            f"clustered errors tend to be too small. A group term, (1 | {reader.name}), suits few "
+            "clusters better."
+        )
+    residual_dof = fit.statistics(design.layout)[0].get("df_residual")
+    surveyed = row_design.sampled or row_design.survey_strata
+    if first.predictor.family.link.linear and not (surveyed or design.layout.has_scales):
+        residual_dof = residual_dof or fit.n - first.directions.size
+        meats = [meat * (fit.n - 1) / max(residual_dof, 1) for meat in meats]
+    lacking = [unmeasured(meat, classical=fit.classical) for meat in meats]
+    if lacking[0].size and not design.groups and (names := _within_one_cluster(reader, pieces)):
+        # In these coordinates the model's own covariance is the identity.
+        meats = [meat + axes @ axes.T for meat, axes in zip(meats, lacking, strict=True)]
+        texts.append(
+            f"{listing(names)} is nested in the clusters of {reader.name}: some of its "
+            "coefficients rest on one cluster alone, and have no clustered error. The model's own "
+            "variance stands in there, so don't rely on their tests."
+        )
+    return meats, texts
+
+
+def _within_one_cluster(reader: _UnitReader, pieces: Parts[Chunk]) -> list[str]:
+    """Name the terms with a column, or a baseline, that only one cluster has."""
+    design = reader.design
+    ranges = pieces.fold(partial(_cluster_ranges, reader), add_each) or ()
+    columns, baselines = (each.confined for each in ranges)
     owners = zip(design.layout.owners, baselines, strict=True)
     return [owner.name for owner, alone in owners if alone or columns[owner.columns].any()]
 
 
-def _cluster_ranges(design: Design, cluster: str, chunk: Chunk) -> tuple[ClusterRange, ...]:
-    x, labels = design.encode(chunk).x, Categories.of(chunk.columns[cluster], boolean=False)
-    baselines = np.zeros((len(chunk), len(design.layout.owners)), dtype=bool)
-    for at, owner in enumerate(design.layout.owners):
+def _cluster_ranges(reader: _UnitReader, chunk: Chunk) -> tuple[ClusterRange, ...]:
+    units, owners = reader(chunk), reader.design.layout.owners
+    assert units.clusters is not None
+    x, baselines = units.rows.x, np.zeros((len(chunk), len(owners)), dtype=bool)
+    for at, owner in enumerate(owners):
         own = x[:, owner.columns.start : owner.columns.stop]
         if (own != 0).sum() == (own == 1).sum():  # dummies, and not a measurement
             baselines[:, at] = np.ravel((own != 0).sum(axis=1)) == 0
-    return ClusterRange.of(x, labels), ClusterRange.of(baselines, labels)
-
-
-def _few_clusters(name: str, count: int) -> list[str]:
-    if count < 2:
-        raise InputError(f"{name} has only one level, and clustered errors need many clusters.")
-    if count >= _FEW_CLUSTERS:
-        return []
-    text = (
-        f"{name} has only {count} clusters. With fewer than {_FEW_CLUSTERS}, clustered errors tend "
-        f"to be too small. A group term, (1 | {name}), suits few clusters better."
-    )
-    return [text]
+    return ClusterRange.of(x, units.clusters), ClusterRange.of(baselines, units.clusters)
 
 
 def _overall_test(predictor: Predictor, stats: dict[str, Any], design: Design) -> dict[str, float]:
@@ -123,35 +302,3 @@ def _overall_test(predictor: Predictor, stats: dict[str, Any], design: Design) -
     if not test.df or stats.get("r_squared_centred"):  # then the constant is among the slopes
         return {"f_statistic": math.nan, "f_p_value": math.nan}
     return {"f_statistic": test.chi_square / test.df, "f_p_value": test.p_value}
-
-
-def _sums(
-    own: RowGradients | None,
-    predictors: list[Predictor],
-    design: Design,
-    weights: str | None,
-    precisions: bool,
-    cluster: str | None,
-    chunk: Chunk,
-) -> tuple[Any, ...]:
-    block = design.encode(chunk, weights, labelled=True)
-    found: list[Any] = []
-    copies, starts = np.ones(len(block)), None
-    if design.has_trials and cluster is None:
-        starts = np.flatnonzero(np.diff(chunk.numbers, prepend=-1))
-        copies = (
-            copies if design.proportion or weights is None else np.asarray(chunk.columns[weights])
-        )
-    elif block.weight is not None and not precisions:
-        copies = block.weight
-    for at, predictor in enumerate(predictors):
-        rows = one_response(block, at)
-        if cluster is None:
-            found += row_meat(predictor, rows, copies, starts)
-        else:
-            labels = Categories.of(chunk.columns[cluster], boolean=False)
-            if own is None:
-                found.append(ClusterSums.of(predictor, rows, copies, labels))
-            else:
-                found.append(ClusterSums.of_risk_sets(own, predictor, rows, copies, labels))
-    return tuple(found)

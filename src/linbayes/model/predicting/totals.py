@@ -64,6 +64,12 @@ def totals(
     _require_summable(request)
     state, answer = request.state, Prediction(request)
     kinds, counted_by = answer.kinds(table), None if state.precisions else request.weights_in(table)
+    if counted_by and state.row_design.sampled:
+        raise InputError(
+            f"A total is of the rows as they stand, and {counted_by} holds sampling weights, whose "
+            "size means nothing. Drop that column to count each row once, or multiply a weighted "
+            "mean, from means, by the size of the population."
+        )
     if counted_by:
         kinds[counted_by] = "number"
     if by is not None:

@@ -136,10 +136,17 @@ class _Study:
         """What each row would measure: of the shared unknowns, and of its copy's."""
         shared, of_copy, of_row = self.unknowns.spans
         watched = self._watched if self.scene.design.censored else None
-        found = self.unknowns.measured(self.scene.block(self.rows.rows), self._lasting, watched)
+        unknowns, new_rows = self.unknowns, self.scene.choice.state.fit.new_rows
+        if new_rows is not None:
+            unknowns = unknowns.with_cluster_effect(new_rows.cluster_sd)
+        found = unknowns.measured(self.scene.block(self.rows.rows), self._lasting, watched)
         # Trials share their row's group, where a weight stands for as many rows.
-        counts, together = np.sqrt(self.rows.counts)[:, None, None], self.scene.design.has_trials
+        counts = np.sqrt(self.rows.counts)[:, None, None]
+        together = self.scene.design.has_trials or self.rows.clusters is not None
         found = found * counts if together else found
+        if new_rows is not None:
+            clusters = np.arange(len(found)) if self.rows.clusters is None else self.rows.clusters
+            found = self.unknowns.as_counted(found, clusters, new_rows)
         found = learning.without_own(found[:, :, : of_row.start], found[:, :, of_row])
         found = found if together else found * counts
         return found[:, :, shared], found[:, :, of_copy]
@@ -158,7 +165,10 @@ class _Study:
     def announce(self, more: list[Notice]) -> None:
         design, request = self.scene.design, self.scene.choice.request
         pairs = zip(design.groups, named_groups(design, self.rows.rows), strict=True)
-        if names := [group.name for group, named in pairs if not named]:
+        names = [group.name for group, named in pairs if not named]
+        if (cluster := request.state.row_design.cluster) and self.rows.clusters is None:
+            names.append(cluster)
+        if names:
             text = (
                 f"The new rows name no level of {listing(names)}, so each is taken to bring one "
                 "of its own. For rows that share one, give that column."

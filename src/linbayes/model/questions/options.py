@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 from scipy.interpolate import PchipInterpolator
 
-from linbayes.core.common.columns import Chunk, Kind, match_name
+from linbayes.core.common.columns import Categories, Chunk, Kind, match_name
 from linbayes.core.common.labels import label_of
 from linbayes.core.common.notices import Notice, announce
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector
@@ -22,6 +22,7 @@ from linbayes.model.predicting.request import Request
 from linbayes.model.questions.averaging import counting
 from linbayes.model.questions.settings import Lever, Setting
 from linbayes.model.questions.spacing import spacing
+from linbayes.model.rows import label_kind
 from linbayes.model.sampling import all_rows
 from linbayes.sources.frames import to_polars
 from linbayes.sources.reading import Reading
@@ -39,6 +40,7 @@ class Listed:
     rows: Chunk
     counts: Vector
     cost: Vector
+    clusters: Indices | None = None  # of planned rows, where the model has clusters
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -59,6 +61,10 @@ def listed(
     kinds |= counted_by | _cost_kinds(request, cost, table)
     if weights := request.weights_in(table):
         kinds[weights] = "number"
+    cluster = None if shown else state.row_design.cluster
+    if cluster and match_name(cluster, table.schema.kinds):
+        cluster, kind = label_kind(table, cluster, kinds, "cluster")
+        kinds[cluster] = kind
     parts = table.chunks(kinds, list(table.schema.kinds) if shown else ())
     most, what = (MOST_OPTIONS, "A choice among options") if shown else (_MOST_PLANNED, "plan")
     rows = all_rows(parts, most, what)
@@ -73,9 +79,13 @@ def listed(
             parts.fold(lambda c: [c.kept], operator.add) or [], how="vertical_relaxed"
         )
     spent = np.zeros(len(rows)) if cost is None else costs.cost_values(cost, rows)
-    return Listed(
-        frame, replace(rows, kept=None), np.ones(len(rows)) if own is None else own, spent
-    )
+    own = np.ones(len(rows)) if own is None else own
+    if weights and state.row_design.sampled:
+        own = own / state.row_design.weights_of(rows).mean()
+    clusters = None
+    if cluster in rows.columns:
+        clusters = Categories.of(rows.columns[str(cluster)], boolean=False).codes
+    return Listed(frame, replace(rows, kept=None), own, spent, clusters)
 
 
 def _cost_kinds(request: Request, cost: str | None, table: Table) -> dict[str, Kind]:

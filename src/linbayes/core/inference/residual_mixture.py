@@ -1,0 +1,155 @@
+"""Estimating the residuals' own distribution, from a table of cells that one pass makes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from operator import add
+
+import numpy as np
+
+from linbayes.core.families.joint import Compound
+from linbayes.core.families.row_effects import RowEffects, kernel_of
+from linbayes.core.families.zeros import ExtraZeros
+from linbayes.core.inference.influence import typical_dispersion
+from linbayes.core.inference.score_sums import Units
+from linbayes.core.integration.roots import rising_root
+from linbayes.core.linalg.arrays import Matrix, Vector, capped_exp, or_one
+from linbayes.core.posterior.predictor import Predictor
+from linbayes.engine.parts import Parts
+
+_CELL = 0.5  # its width in each predictor, and in the log of a precision
+_CELLS_IN_SD = 8  # of the log of a residual
+_SMALL_COUNT = 12  # up to which each count has cells of its own
+_NARROWER = 3.0 ** -np.arange(4)  # the dispersions that are tried, as shares of the widest
+_SPACING = 1.5  # between two factors' logs, in sds of the family about each
+_MOST_FACTORS, _STEPS = 24, 80
+_RARE = 2e-4  # a factor with less than this of the rows, and of the mean, is dropped
+
+
+@dataclass(frozen=True)
+class Cells:
+    """Rows that are alike in their predictors, their precision and their residual."""
+
+    keys: Matrix
+    sums: Matrix  # of the weight, and of it times each of: y > 0, log y, log precision, predictors
+
+    @staticmethod
+    def gathered(keys: Matrix, values: Matrix) -> Cells:
+        order = np.lexsort(keys.T)
+        starts = np.flatnonzero(np.diff(keys[order], axis=0, prepend=np.inf).any(axis=1))
+        return Cells(keys[order[starts]], np.add.reduceat(values[order], starts))
+
+    def __add__(self, other: Cells) -> Cells:
+        return Cells.gathered(
+            np.vstack([self.keys, other.keys]), np.vstack([self.sums, other.sums])
+        )
+
+
+def _cells(predictor: Predictor, step: float, units: Units) -> Cells:
+    rows = units.rows
+    y, eta = rows.y.reshape(len(rows)), predictor.eta(rows)
+    log_y, log_precisions = np.log(or_one(y)), np.log(predictor.precision(rows)) + 0 * y
+    own_cells = np.minimum(y, _SMALL_COUNT + 1) if predictor.family.response.whole else y > 0
+    residuals = np.where(y > 0, log_y - eta[0], 0.0)
+    keys = np.column_stack([own_cells, residuals / step, log_precisions / _CELL, eta.T / _CELL])
+    values = np.column_stack([1 + 0 * y, y > 0, log_y, log_precisions, eta.T])
+    # The odd offset keeps round values, such as a predictor of 0, away from the cells' edges.
+    return Cells.gathered(np.floor(keys + 0.382), values * (units.copies * units.power)[:, None])
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """The average row of each cell."""
+
+    weights: Vector
+    y: Vector
+    precisions: Vector
+    eta: Matrix
+
+    @staticmethod
+    def of(cells: Cells, family: Compound) -> _Rows:
+        sums = cells.sums
+        if isinstance(family, ExtraZeros) and family.hurdle:  # its zeros say nothing of the rest
+            sums = sums[sums[:, 1] > 0]
+        positive, log_y, log_precisions, *eta = (sums[:, 1:] / sums[:, :1]).T
+        return _Rows(
+            sums[:, 0], (positive > 0) * np.exp(log_y), np.exp(log_precisions), np.array(eta)
+        )
+
+    def range_of_factors(self, whole: bool) -> tuple[float, float]:
+        """Return the logs of the least and the greatest factor that these rows could call for."""
+        residuals = np.log((self.y + whole / 2 + 1e-300) / (capped_exp(self.eta[0]) + whole / 2))
+        order = np.argsort(residuals)
+        order = order[self.y[order] > 0]
+        first = np.searchsorted(self.weights[order].cumsum(), 0.002 * self.weights[order].sum())
+        low, high = residuals[order[first]], residuals[order[-1]]
+        return min(low, -3.0 if (self.y == 0).any() else 0.0), max(high, 0.0) + whole * 0.7
+
+
+def _chances(likelihoods: Matrix, weights: Vector, means: Vector, chances: Vector) -> Vector:
+    """Run the EM algorithm, with a Lagrange multiplier that holds `chances @ means` at 1."""
+    total, gaps = weights.sum(), means - 1
+    low, high, position = -1 / gaps.max(), -1 / gaps.min(), np.zeros(1)
+
+    def held(shares: Vector, z: Vector) -> Vector:
+        multiplier = low + (high - low) * (0.5 + 0.5 * math.tanh(float(z[0]) / 2) * (1 - 1e-12))
+        return np.asarray(shares / (1 + multiplier * gaps))
+
+    def miss(shares: Vector, z: Vector, _: object) -> Vector:
+        each = held(shares, z) * gaps
+        return np.log([-each[gaps < 0].sum() / each[gaps > 0].sum()])
+
+    for _ in range(_STEPS):
+        shares = chances * ((weights / (likelihoods @ chances)) @ likelihoods) / total + 1e-10
+        position = rising_root(partial(miss, shares), position)
+        chances = held(shares, position)
+        chances /= chances.sum()
+    return chances
+
+
+def _candidates(rows: _Rows, family: Compound, widest: float) -> Iterator[tuple[float, RowEffects]]:
+    """Fit a mixture for each dispersion, and give its log likelihood less its effective size."""
+    low, high = rows.range_of_factors(family.response.whole)
+    for number, dispersion in enumerate(widest * _NARROWER):
+        kernel = family.at(dispersion / rows.precisions)
+        spacing = _SPACING * math.sqrt(_log_variance(kernel, rows))
+        if (high - low) / spacing > _MOST_FACTORS and number:
+            return
+        spacing = max(spacing, (high - low) / _MOST_FACTORS)
+        steps = np.arange(min(math.floor(low / spacing), -1), max(math.ceil(high / spacing), 1) + 1)
+        eta = np.repeat(rows.eta[:, None], len(steps), axis=1)
+        eta[0] += spacing * steps[:, None]
+        logs = kernel.log_likelihood(rows.y, eta).T
+        top, means = logs.max(axis=1), kernel.mean(eta) @ rows.weights
+        means /= means[steps == 0]
+        likelihoods, start = np.exp(logs - top[:, None]) + 1e-300, np.exp(-np.abs(steps))
+        chances = _chances(likelihoods, rows.weights, means, start / start.sum())
+        size = math.exp(-chances @ np.log(chances))
+        score = rows.weights @ (np.log(likelihoods @ chances) + top) - size
+        kept = np.maximum(chances, chances * means) > _RARE
+        chances = chances[kept] / chances[kept].sum()
+        log_factors = spacing * steps[kept] - math.log(chances @ means[kept])
+        yield float(score), RowEffects(log_factors, chances, float(dispersion))
+
+
+def _log_variance(kernel: Compound, rows: _Rows) -> float:
+    """Return the typical variance of the log of a row about its mean, but for a count's own."""
+    means, family = capped_exp(rows.eta[0]), kernel.scalar(rows.eta)
+    ratios = (family.variance(means, means**2) - family.response.whole * means) / means**2
+    logs = np.log(np.log1p(np.maximum(ratios, 1e-12)))
+    return math.exp(np.average(logs, weights=rows.weights))
+
+
+def row_effects(predictor: Predictor, units: Parts[Units], relative_variance: float) -> RowEffects:
+    """Estimate them. `relative_variance` is about the squared coefficient of variation of a row."""
+    family = kernel_of(predictor.family)
+    step = math.sqrt(min(relative_variance, 1.0)) / _CELLS_IN_SD
+    cells = units.fold(partial(_cells, predictor, step), add)
+    assert cells is not None
+    rows, widest = _Rows.of(cells, family), float(typical_dispersion(predictor.family))
+    if predictor.family.spread is None:  # a Poisson model has none to start from
+        widest = min(relative_variance, 4.0)
+    return max(_candidates(rows, family, widest), key=lambda pair: pair[0])[1]
