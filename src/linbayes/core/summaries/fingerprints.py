@@ -21,6 +21,7 @@ S = TypeVar("S")
 Hashes = NDArray[np.uint64]
 
 _ROUNDED_BITS = np.uint64(12)  # a basis may round a row's last bits differently in another block
+_KEY_SEED = 2**32  # past any column's number, so that no column has the same salt twice
 _FIRST_LOOK = 64  # rows past the limit, among which most tall tables show that they are tall
 
 
@@ -29,6 +30,7 @@ class Fingerprints:
     """The distinct rows of a table, in the order of their `columns` hashes.
 
     Hashes are whole numbers of 52 bits, held as floats so that a model file keeps them exactly.
+    A hash of one number could be undone, so a response is hashed with its row's columns.
     """
 
     columns: Vector
@@ -36,6 +38,13 @@ class Fingerprints:
     weights: Vector  # the total over each row's copies
     copies: Vector
     first_rows: Vector  # the number of each row's first copy
+
+    @staticmethod
+    def in_any_order(
+        columns: Vector, responses: Vector, weights: Vector, copies: Vector
+    ) -> Fingerprints:
+        """Make those of an earlier fit, for which the order of the rows no longer matters."""
+        return Fingerprints(columns, responses, weights, copies, copies.cumsum() - copies)
 
     def __len__(self) -> int:
         return len(self.columns)
@@ -129,7 +138,7 @@ def _of_block(layout: Layout, limit: int, block: Block) -> Fingerprints | None:
     ones = np.ones(len(block))
     every_row = Fingerprints(
         _column_hashes(layout, block),
-        _as_floats(_row_hashes(block.y.reshape(len(block), -1))),
+        _response_hashes(layout, block),
         ones if block.weight is None else block.weight,
         ones,
         np.arange(len(block), dtype=np.float64),
@@ -146,8 +155,14 @@ def _distinct(rows: Fingerprints, limit: int) -> Fingerprints | None:
     return Fingerprints(columns, rows.responses[first], weights, copies, rows.first_rows[first])
 
 
-def _column_hashes(layout: Layout, block: Block) -> Vector:
-    hashes = np.concatenate([_row_hashes(block.read(span), True) for span in block.spans()])
+def _response_hashes(layout: Layout, block: Block) -> Vector:
+    """Hash the responses under a key: a second hash of the columns, which is kept nowhere."""
+    key = _column_hashes(layout, block, _KEY_SEED).view(np.uint64)
+    return _as_floats(_mixed(_mixed(key) + _row_hashes(block.y.reshape(len(block), -1))))
+
+
+def _column_hashes(layout: Layout, block: Block, seed: int = 0) -> Vector:
+    hashes = np.concatenate([_row_hashes(block.read(span), True, seed) for span in block.spans()])
     others: list[NDArray[Any]] = [] if block.offset is None else [block.offset[:, None]]
     for group, rows in zip(layout.groups, block.groups, strict=True):
         if group.timeline is None:
@@ -158,13 +173,13 @@ def _column_hashes(layout: Layout, block: Block) -> Vector:
             ]
         others.append(rows.z)
     if others:
-        hashes = _mixed(hashes) + _row_hashes(np.hstack(others))
+        hashes = _mixed(hashes) + _row_hashes(np.hstack(others), seed=seed)
     return _as_floats(hashes)
 
 
-def _row_hashes(rows: Rows, rounded: bool = False) -> Hashes:
+def _row_hashes(rows: Rows, rounded: bool = False, seed: int = 0) -> Hashes:
     """Hash each row. A zero adds nothing, so that sparse and dense rows agree."""
-    salts = _mixed(np.arange(1, rows.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
+    salts = _mixed(np.arange(seed + 1, seed + rows.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
     values: Any = rows.data if is_sparse(rows) else rows
     bits = np.add(values, 0.0, dtype=np.float64).view(np.uint64)  # adding 0 turns -0 into 0
     if rounded:
