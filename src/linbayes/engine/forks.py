@@ -32,9 +32,9 @@ def require_polars() -> None:
     if _polars.lost:
         raise InputError(
             "This process was forked after polars had started its threads, and polars would hang "
-            "in it. Before a fork, a model may be loaded and its coefficients read, but nothing may "
-            "be fitted or predicted. Do that in each worker (in gunicorn, drop --preload), or start "
-            'the workers with spawn: multiprocessing.get_context("spawn").'
+            "in it. Before a fork, a model may be loaded and its coefficients read, but nothing "
+            "may be fitted or predicted. Do that in each worker (in gunicorn, drop --preload), or "
+            'start the workers with spawn: multiprocessing.get_context("spawn").'
         )
     _polars.started = True
 

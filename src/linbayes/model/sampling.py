@@ -1,4 +1,4 @@
-"""A uniform sample of rows, the same however they are split or ordered, and a table that holds one."""
+"""A uniform sample of rows, the same in any order or split, and a table that holds one."""
 
 from __future__ import annotations
 

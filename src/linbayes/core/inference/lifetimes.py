@@ -164,7 +164,7 @@ class MeanLifetime(MeanResponse):
             work = n_rows * len(horizon.rule()[0]) * (7 if population else 1)
             count = int(np.clip(_DRAWN_CELLS / work, 512, 16_384))
             count = max(min(count, 2**24 // len(predictor.mean)), 128)
-            draws, components = predictor.draws(count, np.random.default_rng(0))
+            draws, components = predictor.draws_in_batches(count, np.random.default_rng(0))
         plain_mean = horizon == Horizon()
         return MeanLifetime(
             predictor,

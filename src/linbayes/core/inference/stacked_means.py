@@ -85,7 +85,7 @@ class StackedMeans(MeanResponse):
             least = 256 if n_rows > 2000 else 1024
             count = int(np.clip(_DRAWN_CELLS / (n_rows * work), least, 16_384))
             count = max(min(count, 2**24 // len(predictor.mean)), 128)
-            draws, others = predictor.draws(count, np.random.default_rng(0))
+            draws, others = predictor.draws_in_batches(count, np.random.default_rng(0))
             estimate = others.median()
         heavy = estimate if (population or shift is not None) and horizon == Horizon() else None
         return StackedMeans(

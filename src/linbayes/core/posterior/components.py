@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,12 @@ class VarianceComponents:
 
     dispersions: Vector
     groups: tuple[Array, ...] = ()  # (values, terms, terms)
+
+    @staticmethod
+    def joined(parts: Sequence[VarianceComponents]) -> VarianceComponents:
+        groups = zip(*(part.groups for part in parts), strict=True)
+        dispersions = np.concatenate([part.dispersions for part in parts])
+        return VarianceComponents(dispersions, tuple(map(np.concatenate, groups)))
 
     def __len__(self) -> int:
         return len(self.dispersions)

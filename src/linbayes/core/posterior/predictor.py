@@ -28,12 +28,13 @@ from linbayes.core.linalg.arrays import (
     is_sparse,
     or_one,
     row_squares,
+    runs,
     shifted,
 )
 from linbayes.core.linalg.span import OUTSIDE
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.factored import Factored
-from linbayes.core.posterior.kept_levels import USUAL_DRAWS, KeptLevels, levels_in
+from linbayes.core.posterior.kept_levels import MOST_DRAWN_CELLS, USUAL_DRAWS, KeptLevels, levels_in
 from linbayes.core.posterior.levels import LevelSpread
 from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.posterior.scale_errors import for_new_rows
@@ -43,6 +44,8 @@ from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.structure import indicator
 from linbayes.core.summaries.timeline import NewPoints
+
+_MOST_COPIED = 2**24  # draws times coefficients: 128 MB
 
 
 def _alike(rows: Block) -> float:
@@ -209,6 +212,18 @@ class Predictor:
         by_column = [part.reshape(n, -1).T for part in parts]
         flat = np.empty((sum(map(len, by_column)), n))
         return np.concatenate(by_column, out=flat), components
+
+    def draws_in_batches(
+        self, n: int, rng: np.random.Generator
+    ) -> tuple[Matrix, VarianceComponents]:
+        """Return what `draws` does, without holding a second copy where that would be large."""
+        if n * len(self.mean) <= _MOST_COPIED:
+            return self.draws(n, rng)
+        offsets, components = np.empty((len(self.mean), n)), []
+        for at in runs(np.arange(n), MOST_DRAWN_CELLS // len(self.mean)):
+            offsets[:, at], drawn = self.draws(len(at), rng)
+            components.append(drawn)
+        return offsets, VarianceComponents.joined(components)
 
     def loadings(self, weights: Matrix) -> Matrix:
         """Rows whose products are the covariances of these weighted sums."""

@@ -1,0 +1,307 @@
+"""Neither the source of the rows, their order nor the size of their blocks changes any answer.
+
+Every kind of model is asked every question, from each source in two orders. The quick form takes
+a share of those, in which the sources take turns along each question and each kind of model.
+"""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise, product
+from pathlib import Path
+
+import dask
+import dask.dataframe as dd
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from distributed import Client, LocalCluster
+
+import linbayes as lb
+from linbayes.core.inference import contest
+from linbayes.core.methods import tuned_classes
+from linbayes.core.posterior import kept_levels
+from linbayes.formula import design
+from linbayes.model import sampling
+from linbayes.model.checking import diagnosis
+from linbayes.model.predicting import draws
+from linbayes.model.questions import averaging
+from linbayes.plot import rows as plotted_rows
+from linbayes.plot import simulated
+from linbayes.report import findings
+from linbayes.sources import delimited
+from tests.support import CENSORED, MODELS, SEVERAL, formula_for, wide_table
+
+pytestmark = pytest.mark.filterwarnings("ignore::linbayes.errors.DataWarning")
+
+N = 160
+DATA = wide_table(N).with_columns(
+    t=np.random.default_rng(0).permutation(N),
+    holed=pl.when(pl.int_range(N) % 7 > 0).then("b"),
+    w=pl.col("w") + 1,
+)
+# Sorted, the last class and level are first met in the last block.
+ORDERS = {"given": np.arange(N), "sorted": DATA.select(pl.arg_sort_by("k", "g"))["k"].to_numpy()}
+SOURCES = ["frame", "csv", "folder", "dask"]
+VARIANTS = list(product(SOURCES, ORDERS))[1:]
+
+KINDS = {name: (formula_for(name), name, {}) for name in MODELS + CENSORED}
+KINDS |= {
+    f"{name}*": (f"{y} ~ a + b + g{more}", model, options)
+    for name, (y, more, model, options) in SEVERAL.items()
+}
+KINDS |= {
+    "groups": ("y ~ a + g + (1 | h)", "bayes-linear", {}),
+    "smooth": ("y ~ s(a) + g", "reml", {}),
+    "series": ("y ~ a + g + ar1(t)", "bayes-linear", {}),
+    "trials": ("cbind(m, o) ~ a + g", "logistic", {}),
+    "classes": ("k ~ a + g", "bayes-logistic", {}),
+    "imputed": ("y ~ a + holed + g", "ols", {"impute": True}),
+    "counted": ("m ~ a + g", "poisson", {"weights": "w", "weight_type": "count"}),
+    "surveyed": ("y ~ a + g", "ols", {"weights": "v", "weight_type": "sampling", "cluster": "h"}),
+}
+QUICK_KINDS = [
+    *["bayes-linear", "bayes-poisson", "logistic", "gaussian", "cox", "bayes-weibull"],
+    *["ordinal*", "hurdle*", "groups", "series", "trials", "imputed", "counted", "surveyed"],
+]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The table from one source and in one order."""
+
+    source: str
+    order: str
+    folder: Path
+
+    def served(self, table, name):
+        cuts = [0, 0, len(table) // 16, len(table) // 2, len(table) // 2 + 1, len(table)]
+        pieces = [table[start:stop] for start, stop in pairwise(cuts)]
+        path = self.folder / f"{name}-{self.order}"
+        if self.source == "frame":
+            return table
+        if self.source == "dask":
+            lazy = [dask.delayed(piece.to_pandas()) for piece in pieces]
+            return dd.from_delayed(lazy, meta=table.clear().to_pandas())
+        if self.source == "csv":
+            table.write_csv(path.with_suffix(".csv"))
+            return path.with_suffix(".csv")
+        path.mkdir(exist_ok=True)
+        for at, piece in enumerate(pieces):
+            piece.write_parquet(path / f"part-{at}.parquet")
+        return path
+
+    @property
+    def all(self):
+        return self.served(DATA[ORDERS[self.order]], "all")
+
+    @property
+    def few(self):
+        places = ORDERS[self.order]
+        return self.served(DATA[places[places < 6]].select("a", "b", "holed", "g", "h", "t"), "few")
+
+    def as_given(self, table):
+        """Put a table that has lines for each row back in the first order."""
+        table = as_polars(table)
+        places = np.repeat(ORDERS[self.order], len(table) // N)
+        return table[np.argsort(places, kind="stable")]
+
+
+def as_polars(table):
+    table = table.compute() if isinstance(table, dd.DataFrame) else table
+    return pl.from_pandas(table) if isinstance(table, pd.DataFrame) else table
+
+
+def horizon(model):
+    return {"time": 2.0} if "Surv" in model.formula else {}
+
+
+def by_option(table):
+    """The options' own columns come back as their source wrote them, which in a CSV is text."""
+    return table.drop("b", "holed", "g", "h", "t").cast({"a": pl.Float64}).sort("a")
+
+
+def drawn(model, rows, **options):
+    table = model.sample(3, 0, data=rows.all, **options)
+    return rows.as_given(table.sort("row", "draw").drop("row"))
+
+
+def without_row_numbers(text):
+    return re.sub(r"\b[Rr]ows? \d[\d, and]*", "rows ", text)
+
+
+def diagnosed(model, rows):
+    return without_row_numbers(str(model.diagnose(rows.all).rows()))
+
+
+def reported(model, rows):
+    model.report(rows.all, rows.folder / "page.html")
+    page = (rows.folder / "page.html").read_text("utf-8")
+    return without_row_numbers(re.sub(r"base64,[^\"]*", "", page)).splitlines()
+
+
+def exported(model, rows):
+    data = model.to_arviz(rows.all, draws=2)
+    groups = data.posterior_predictive, data.log_likelihood
+    return [np.sort(values.to_numpy()) for group in groups for values in group.values()]
+
+
+def marks(ax):
+    """The coordinates of every line and dot, in no order."""
+    points = [line.get_xydata() for line in ax.lines] + [c.get_offsets() for c in ax.collections]
+    plt.close("all")
+    return [np.sort(np.asarray(each, float), axis=0) for each in points]
+
+
+def refitted(kind, rows):
+    formula, name, options = KINDS[kind]
+    model = lb.fit(formula, rows.all, name, **options)
+    return model.coefficients(), model.predict(DATA)
+
+
+QUESTIONS = {
+    "fit": None,
+    "update": lambda m, rows: m.update(rows.served(LATER[ORDERS[rows.order]], "new")).predict(DATA),
+    "predict": lambda m, rows: rows.as_given(m.predict(rows.all)),
+    "explain": lambda m, rows: rows.as_given(m.explain(rows.all)),
+    "total": lambda m, rows: m.predict(rows.few, total=True, by="g"),
+    "drawn means": drawn,
+    "drawn responses": lambda m, rows: drawn(m, rows, responses=True),
+    "means": lambda m, rows: m.means("g", rows.all, **horizon(m)),
+    "effects": lambda m, rows: m.effects("a", rows.all, by="g", groups="known", **horizon(m)),
+    "best": lambda m, rows: m.best(rows.few, **horizon(m)).pipe(by_option),
+    "suggest": lambda m, rows: m.suggest(rows.few, 2, **horizon(m)).pipe(by_option),
+    "plan": lambda m, rows: m.plan(rows.few, [1, 9], term="a", **horizon(m)),
+    "evaluate": lambda m, rows: dict(m.evaluate(rows.all)),
+    "threshold": lambda m, rows: float(m.threshold(rows.all, recall=0.8)),
+    "check": lambda m, rows: vars(m.check(rows.all, draws=500)),
+    "diagnose": diagnosed,
+    "curve": lambda m, rows: marks(lb.plot.curve(m, rows.all, "a")),
+    "simulations": lambda m, rows: marks(lb.plot.simulations(m, rows.all, n=20)),
+    "residuals": lambda m, rows: marks(lb.plot.quantile_residuals(m, rows.all)),
+    "survival": lambda m, rows: marks(lb.plot.survival(m, rows.all, "g")),
+    "arviz": exported,
+    "validate": lambda m, rows: dict(m.validate(rows.all)),
+    "validate by": lambda m, rows: dict(m.validate(rows.all, by="h", folds=2)),
+    "validate after": lambda m, rows: dict(m.validate(rows.all, after="t", folds=2)),
+    "report": reported,
+}
+LATER = wide_table(N, seed=1).with_columns(t=DATA["t"] + N, holed="b", w=DATA["w"])
+# The quick form asks a question of every other kind above, unless it is slow or few answer it.
+CHOSEN = {
+    "fit": [kind for kind in QUICK_KINDS if kind != "imputed"],
+    "threshold": ["logistic", "gaussian", "trials"],
+    "check": ["bayes-poisson", "bayes-weibull"],
+    "survival": ["cox", "bayes-weibull"],
+    "validate": ["logistic", "groups", "counted", "bayes-linear"],
+    "validate by": ["cox", "trials", "gaussian", "surveyed"],
+    "validate after": ["series", "ordinal*", "logistic", "bayes-linear"],
+    "report": ["logistic", "counted"],
+}
+
+
+def quick_kinds(question):
+    return CHOSEN.get(question, QUICK_KINDS[list(QUESTIONS).index(question) % 2 :: 2])
+
+
+def assert_same(actual, expected):
+    if isinstance(expected, pl.DataFrame):
+        assert actual.columns == expected.columns
+        for found, wanted in zip(actual, expected, strict=True):
+            as_values = pl.Series.to_numpy if wanted.dtype.is_float() else pl.Series.to_list
+            assert_same(as_values(found), as_values(wanted))
+    elif isinstance(expected, dict):
+        assert list(actual) == list(expected)
+        for key in expected:
+            assert_same(actual[key], expected[key])
+    elif isinstance(expected, list | tuple):
+        for pair in zip(actual, expected, strict=True):
+            assert_same(*pair)
+    elif isinstance(expected, float | np.ndarray):
+        # Against a column's largest value, as a search for the scales ends within a tolerance.
+        size = np.abs(np.nan_to_num(expected, posinf=0, neginf=0)).max(initial=0)
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-6 * size + 1e-9)
+    else:
+        assert actual == expected
+
+
+@pytest.fixture(scope="module", autouse=True)
+def small_samples():
+    with pytest.MonkeyPatch.context() as patch, dask.config.set(scheduler="synchronous"):
+        patch.setattr(diagnosis, "MOST_ROWS", 120)
+        patch.setattr(tuned_classes, "_MOST_ROWS", 120)
+        patch.setattr(findings, "_AVERAGED_ROWS", 40)
+        patch.setattr(plotted_rows, "MOST_POINTS", 70)
+        patch.setattr(simulated, "MOST_POINTS", 70)
+        patch.setattr(kept_levels, "MOST_DRAWN_CELLS", 0)
+        patch.setattr(contest, "_CELLS", 2**16)
+        patch.setattr(draws, "_PIECE_ROWS", 50)
+        yield
+
+
+def small_blocks(patch):
+    patch.setattr(design, "_BLOCK_CELLS", 8 * 45)
+    patch.setattr(delimited, "_run_size", lambda _: 20_000)
+    patch.setattr(sampling, "_FIRST_BITS", 2)
+    patch.setattr(averaging, "_MOST_GRADIENTS", 1)
+
+
+@pytest.fixture(scope="module")
+def answer(tmp_path_factory):
+    """Ask a model that was fitted in memory. A refusal counts as an answer."""
+    folder = tmp_path_factory.mktemp("sources")
+
+    @cache
+    def fitted(kind):
+        formula, name, options = KINDS[kind]
+        return lb.fit(formula, DATA, name, **options)
+
+    @cache
+    def ask(kind, question, source, order):
+        rows = Rows(source, order, folder)
+        if question == "fit":
+            return refitted(kind, rows)
+        try:
+            return QUESTIONS[question](fitted(kind), rows)
+        except lb.InputError as error:
+            return f"Refused: {without_row_numbers(str(error))}"
+
+    return ask
+
+
+def combinations():
+    for kind, (shift, question) in product(KINDS, enumerate(QUESTIONS)):
+        kinds = quick_kinds(question)
+        turn = 2 * kinds.index(kind) + shift if kind in kinds else None
+        for at, variant in enumerate(VARIANTS):
+            quick = turn is not None and at == turn % len(VARIANTS)
+            marks = () if quick else pytest.mark.calibration
+            yield pytest.param(kind, question, *variant, marks=marks)
+
+
+@pytest.mark.parametrize(("kind", "question", "source", "order"), list(combinations()))
+def test_one_answer(kind, question, source, order, answer, monkeypatch):
+    expected = answer(kind, question, "frame", "given")
+    small_blocks(monkeypatch)
+    assert_same(answer(kind, question, source, order), expected)
+
+
+@pytest.mark.parametrize("question", QUESTIONS)
+def test_each_question_gets_more_than_refusals(question, answer):
+    each = (answer(kind, question, "frame", "given") for kind in quick_kinds(question))
+    assert not all(isinstance(given, str) and given.startswith("Refused") for given in each)
+
+
+def test_one_answer_on_a_cluster(answer, tmp_path, monkeypatch):
+    questions = ["effects", "drawn responses", "diagnose"]
+    expected = [answer("imputed", question, "frame", "given") for question in questions]
+    formula, name, options = KINDS["imputed"]
+    model, rows = lb.fit(formula, DATA, name, **options), Rows("dask", "sorted", tmp_path)
+    small_blocks(monkeypatch)
+    # Workers in this process see the lowered sizes too.
+    settings = {"protocol": "tcp://", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    cluster = LocalCluster(n_workers=2, processes=False, silence_logs=50, **settings)
+    with cluster, Client(cluster):
+        assert_same([QUESTIONS[question](model, rows) for question in questions], expected)
