@@ -39,12 +39,13 @@ def fit(
         "bayes-logistic" for a response of text, booleans, trials or two whole numbers, and
         otherwise "bayes-linear". An option that only one of them takes settles it.
     weights : str or None
-        The column of weights, which are counts.
+        The column of weights. Say what they are with ``weight_type``: "count", "precision" or
+        "sampling". A proportion's trials need no kind.
     **options
         The matching estimator's options (but `C` is infinite by default); ``baseline={column:
         level}``; ``event=label``; ``order=[lowest, ...]``; ``noise="~ x"`` for noise that varies;
         ``zeros="~ x"`` or ``hurdle="~ x"`` for extra zeros; ``errors="robust"`` or
-        ``cluster=column``; ``se=column`` for known errors; ``impute=True`` to keep rows that
+        ``"classical"``; ``cluster=column`` and ``survey_strata=column``; ``se=column`` for known errors; ``impute=True`` to keep rows that
         lack a predictor; ``check=True`` to test an approximate posterior; and the reading options
         `sheet`, `encoding`, `separator`, `decimal`, `date_format`, `skip_rows`, `missing`, `names`
         and `comment`.

@@ -48,6 +48,7 @@ class Estimator(BaseEstimator):
             if hasattr(self, option.name)
         }
         checks.choice("weight_type", given.get("weight_type", "count"), ("count", "precision"))
+        checks.choice("errors", given.get("errors", "auto"), ("auto", "classical"))
         return registry.make_method(self._model, given | changed)
 
     def get_metadata_routing(self) -> Any:

@@ -73,6 +73,21 @@ class BayesianFamilyRegressor(FamilyRegressor):
         return checkable(self._fitted_by).check(fit, source, draws, seed)
 
 
+class WidenedFamilyRegressor(BayesianFamilyRegressor):
+    """Its errors and its new rows' intervals widen where the rows deny the family's variance."""
+
+    def __init__(
+        self,
+        *,
+        prior: Prior | None = None,
+        method: str = "auto",
+        errors: str = "auto",
+        fit_intercept: bool = True,
+    ) -> None:
+        super().__init__(prior=prior, method=method, fit_intercept=fit_intercept)
+        self.errors = errors
+
+
 class PoissonRegression(FamilyRegressor):
     """Counts under the log link, by maximum likelihood, with standard errors and intervals.
 
@@ -133,7 +148,7 @@ class GammaRegression(FamilyRegressor):
         return float(self._statistic("shape"))
 
 
-class BayesianPoissonRegression(BayesianFamilyRegressor):
+class BayesianPoissonRegression(WidenedFamilyRegressor):
     """Counts under the log link, with a posterior. `partial_fit` takes it as the next prior.
 
     Parameters
@@ -142,6 +157,8 @@ class BayesianPoissonRegression(BayesianFamilyRegressor):
         By default, sd 2.5 on the slopes of standardised columns, and a flat intercept.
     method : {"auto", "ep", "corrected", "laplace"}
         The approximation. "auto" is expectation propagation on small data.
+    errors : {"auto", "classical"}
+        "auto" widens the intervals where the rows vary more than the family allows.
     fit_intercept : bool
 
     Examples
@@ -155,12 +172,12 @@ class BayesianPoissonRegression(BayesianFamilyRegressor):
     _can_update = True
 
 
-class BayesianNegativeBinomialRegression(BayesianFamilyRegressor):
+class BayesianNegativeBinomialRegression(WidenedFamilyRegressor):
     """Counts with variance μ + μ²/θ, with θ integrated out.
 
     Parameters
     ----------
-    prior, method, fit_intercept
+    prior, method, errors, fit_intercept
         As in `BayesianPoissonRegression`.
 
     Examples
@@ -179,12 +196,12 @@ class BayesianNegativeBinomialRegression(BayesianFamilyRegressor):
         return float(self._statistic("theta"))
 
 
-class BayesianGammaRegression(BayesianFamilyRegressor):
+class BayesianGammaRegression(WidenedFamilyRegressor):
     """Positive amounts with variance μ²/shape, with the shape integrated out.
 
     Parameters
     ----------
-    prior, method, fit_intercept
+    prior, method, errors, fit_intercept
         As in `BayesianPoissonRegression`.
 
     Examples
@@ -311,12 +328,12 @@ class TweedieRegression(WithPower):
     _model = "tweedie"
 
 
-class BayesianTweedieRegression(WithPower, BayesianFamilyRegressor):
+class BayesianTweedieRegression(WithPower, WidenedFamilyRegressor):
     """Amounts with exact zeros and a variance of φ μ ** p, with φ and p integrated out.
 
     Parameters
     ----------
-    prior, method, fit_intercept
+    prior, method, errors, fit_intercept
         As in `BayesianPoissonRegression`, but with no expectation propagation.
 
     Examples

@@ -61,7 +61,9 @@ def what_was_fitted(state: State) -> list[str]:
     used = [name for name in design.predictors if name in design.moving]
     source = f" from {listing(used, most=8)}" if used else ""
     rows = counted(state.fit.n_rows, "row")
-    if state.weights and not design.has_trials and state.fit.n != state.fit.n_rows:
+    if state.row_design.sampled:
+        rows += f", weighted by {state.weights} to stand for the population that they came from"
+    elif state.weights and not design.has_trials and state.fit.n != state.fit.n_rows:
         rows += f", whose weights count as {state.fit.n:,.12g}"
     sentences = [f"The model predicts {_subject(state)}{source}. It learned from {rows}."]
     if state.n_dropped:
@@ -81,6 +83,13 @@ def what_was_fitted(state: State) -> list[str]:
             f"It lets {x} and {z} act together, as a smooth surface."
             if node.op == "te"
             else f"It lets the slope of {z} change smoothly with {x}."
+        )
+    if cluster := state.row_design.cluster:
+        sentences.append(f"Its intervals allow for the rows of one {cluster} being alike.")
+    if "variance_ratio" in stats:
+        sentences.append(
+            f"The rows vary {stats['variance_ratio']:.2g} times as much as this kind of model "
+            "expects, and its intervals are widened to match."
         )
     if state.fit.known_errors:
         sentences.append(f"Each row is an estimate, with the standard error in {state.weights}.")

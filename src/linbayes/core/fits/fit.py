@@ -98,6 +98,10 @@ class Fit(ABC):
         """Whether the rows denied its family's variance, so that it has taken theirs."""
         return False
 
+    def before_widening(self) -> Self:
+        """Return the fit with its family's own law, and own covariance as far as that is kept."""
+        return self
+
     @property
     def width(self) -> int:
         """About how many numbers a prediction works with, for each row."""

@@ -48,6 +48,14 @@ class ScaledFit(RegressionFit):
     def posterior(self) -> Factored:
         return cast(Factored, self.responses[0].posterior)
 
+    def before_widening(self) -> Self:
+        if not self.is_widened:
+            return self
+        (response,) = self.responses
+        if isinstance(response.posterior, Factored):
+            response = replace(response, posterior=replace(response.posterior, stretch=None))
+        return replace(self, responses=(response,), row_effects=None)
+
     def statistics(self, layout: Layout) -> list[dict[str, Any]]:
         (found,) = super().statistics(layout)
         edf = dict(self.scales.edf)

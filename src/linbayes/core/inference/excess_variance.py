@@ -69,6 +69,9 @@ def _moments(family: Any, mean: Vector, *, above_zero: bool) -> Matrix:
 def _sums(predictor: Predictor, by_leverage: bool, units: Units) -> tuple[Any, ...]:
     totals, family = np.zeros(7), predictor.family
     above_zero = isinstance(family, ExtraZeros)
+    # Such rows are rates or shares of a row, whose variance is not that of one count.
+    if (units.copies % 1).any() or (family.response.whole and (units.rows.y % 1).any()):
+        return (totals * np.nan,)
     for span in units.rows.spans(width=64):
         rows = units.rows.piece(span)
         y, eta = rows.y.reshape(len(rows)), predictor.eta(rows)

@@ -11,7 +11,7 @@ from operator import add
 import numpy as np
 
 from linbayes.core.families.joint import Compound
-from linbayes.core.families.row_effects import RowEffects, kernel_of
+from linbayes.core.families.row_effects import Kernel, RowEffects
 from linbayes.core.families.zeros import ExtraZeros
 from linbayes.core.inference.influence import typical_dispersion
 from linbayes.core.inference.score_sums import Units
@@ -50,8 +50,9 @@ class Cells:
 
 def _cells(predictor: Predictor, step: float, units: Units) -> Cells:
     rows = units.rows
-    y, eta = rows.y.reshape(len(rows)), predictor.eta(rows)
-    log_y, log_precisions = np.log(or_one(y)), np.log(predictor.precision(rows)) + 0 * y
+    kernel = Kernel.of(predictor.family, predictor.eta(rows), predictor.precision(rows))
+    y, eta = rows.y.reshape(len(rows)), kernel.eta
+    log_y, log_precisions = np.log(or_one(y)), np.log(kernel.precisions) + 0 * y
     own_cells = np.minimum(y, _SMALL_COUNT + 1) if predictor.family.response.whole else y > 0
     residuals = np.where(y > 0, log_y - eta[0], 0.0)
     keys = np.column_stack([own_cells, residuals / step, log_precisions / _CELL, eta.T / _CELL])
@@ -145,11 +146,11 @@ def _log_variance(kernel: Compound, rows: _Rows) -> float:
 
 def row_effects(predictor: Predictor, units: Parts[Units], relative_variance: float) -> RowEffects:
     """Estimate them. `relative_variance` is about the squared coefficient of variation of a row."""
-    family = kernel_of(predictor.family)
+    family = Kernel.of(predictor.family, np.zeros((3, 1)), 1.0).family
     step = math.sqrt(min(relative_variance, 1.0)) / _CELLS_IN_SD
     cells = units.fold(partial(_cells, predictor, step), add)
     assert cells is not None
-    rows, widest = _Rows.of(cells, family), float(typical_dispersion(predictor.family))
+    rows, widest = _Rows.of(cells, family), float(typical_dispersion(family))
     if predictor.family.spread is None:  # a Poisson model has none to start from
         widest = min(relative_variance, 4.0)
     return max(_candidates(rows, family, widest), key=lambda pair: pair[0])[1]

@@ -35,7 +35,7 @@ from linbayes.core.methods.lifetimes import (
 )
 from linbayes.core.methods.method import count_events, refuse_update, scale_sentences
 from linbayes.core.methods.strain import fit_or_widen
-from linbayes.core.methods.widened import widened_if_denied, widening_sentences, with_own_errors
+from linbayes.core.methods.widened import widened_if_denied, widening_sentences
 from linbayes.core.priors.learned import DensePrior, PredictorPrior
 from linbayes.core.priors.stated import Prior, names_a_power, prior_positions
 from linbayes.core.summaries.blocks import (
@@ -90,7 +90,7 @@ class BayesFamily(FamilyMethod):
         if previous is not None and previous.is_widened and previous.levels is not None:
             raise refuse_update(self.name, "the rows' own variance is")
         source = source.kept()
-        fit = super().run(source, with_own_errors(previous), loo=loo, **how)
+        fit = super().run(source, previous and previous.before_widening(), loo=loo, **how)
         with source.blas_threads():
             return widened_if_denied(fit, self, source, previous, self.fit)
 

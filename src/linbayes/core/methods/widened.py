@@ -17,17 +17,8 @@ from linbayes.core.inference.residual_mixture import row_effects
 from linbayes.core.inference.sandwich import Sampling, Sandwich, at_least
 from linbayes.core.inference.score_sums import Units
 from linbayes.core.methods.method import Method
-from linbayes.core.posterior.factored import Factored, Stretch
+from linbayes.core.posterior.factored import Stretch
 from linbayes.core.summaries.blocks import Block, Source
-
-
-def with_own_errors(fit: Any) -> Any:
-    """Undo the widening of a posterior that has no scales, which is the kind that is updated."""
-    posterior = fit.responses[0].posterior if getattr(fit, "is_widened", False) else None
-    if not isinstance(posterior, Factored):
-        return fit
-    response = replace(fit.responses[0], posterior=replace(posterior, stretch=None))
-    return replace(fit, responses=(response,))
 
 
 def widened_if_denied(

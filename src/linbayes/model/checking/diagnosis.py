@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import polars as pl
@@ -20,7 +20,6 @@ from linbayes.core.fits.fit import Columns, Fit, Linear, linear, of_classes
 from linbayes.core.fits.stacked import StackedFit
 from linbayes.core.inference.misfit import Residuals, bends
 from linbayes.core.linalg.arrays import Matrix, Vector, or_one
-from linbayes.core.methods.widened import with_own_errors
 from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import Block, one_response
@@ -193,14 +192,9 @@ def _dispersion_of_trials(one: Examination) -> float:
     return max(float(left @ left) / free, 1.0) if free >= 3 else 1.0
 
 
-def _with_its_family(state: State) -> State:
-    """The checks are of the family itself, since one that suits the rows uses them better."""
-    fit: Any = with_own_errors(state.fit)
-    return replace(state, fit=replace(fit, row_effects=None)) if fit.is_widened else state
-
-
 def diagnose(state: State, table: Table) -> Columns:
-    state = _with_its_family(state)
+    # The checks are of the family itself, since one that suits the rows uses them better.
+    state = replace(state, fit=state.fit.before_widening())
     request, design = Request(state), state.design
     table = sampled(request, table)
     usable_rows = labelled_rows(request, table, holes=isinstance(state.fit, Linear), effective=True)

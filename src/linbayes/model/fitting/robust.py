@@ -182,10 +182,8 @@ def _with_sandwich(fit: Fit, method: Method[Any], design: Design, rows: UsableRo
     sampling = _sampling(reader, pieces, predictors[0])
     sandwiches = [Sandwich(fit, at, sampling) for at in range(len(predictors))]
     first, stats = sandwiches[0], {"lr_p_value": math.nan}
-    if (
-        reader.grouping is not None
-        and first.n_clusters > design.layout.groups[reader.grouping].n_levels
-    ):
+    levels = [group.n_levels for group in design.layout.groups]
+    if levels and first.n_clusters > min(levels):
         raise InputError(
             f"Some levels of {reader.name} lie in several strata of {row_design.survey_strata}, so "
             "they are not the units that were sampled. Drop the group term, or survey_strata."

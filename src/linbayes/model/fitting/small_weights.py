@@ -26,8 +26,8 @@ def _finding(design: Design, weight: float, n_rows: int) -> str | None:
         return None
     return (
         f"{_OPENING}, and these total {counted(weight, 'row')}: too few for inference. Scale them "
-        "to add up to the number of observations or, for a Gaussian response, set "
-        'weight_type="precision" (--weight-type precision).'
+        "to add up to the number of observations or, if they are no counts, set "
+        'weight_type="sampling" or weight_type="precision" (--weight-type).'
     )
 
 
