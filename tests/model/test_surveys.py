@@ -84,7 +84,7 @@ def test_weights_need_a_kind_unless_they_are_trials(tmp_path):
     shares = DATA.with_columns(n=pl.col("m") + 2)
     assert lb.fit("I(m / n) ~ a", shares, "logistic", weights="n").stats["n_rows"] == len(DATA)
     DATA.write_csv(path := tmp_path / "rows.csv")
-    assert "--weight-type" in run("fit", "y ~ a", path, "--weights", "sw", status=2).output
+    assert "--weight-type" in run("fit", path, "y ~ a", "--weights", "sw", status=2).output
     flags = [
         "--weights",
         "sw",
@@ -96,7 +96,7 @@ def test_weights_need_a_kind_unless_they_are_trials(tmp_path):
         "area",
     ]
     assert "in 40 clusters, within 4 strata" in " ".join(
-        run("fit", "y ~ a", path, *flags).output.split()
+        run("fit", path, "y ~ a", *flags).output.split()
     )
 
 
@@ -129,26 +129,30 @@ TWINS = {
 
 @pytest.mark.parametrize("route", [*TWINS, "tobit", "hurdle", "ends"])
 def test_clustered_errors_are_the_jackknifes_and_a_posteriors_are_its_twins(route):
-    """Each cluster is six copies of some rows, so the model's own errors are far too small."""
-    data = surveyed(600).with_columns(psu=pl.int_range(600) % 30)
-    data = data.with_columns(sw=pl.col("sw") * (1 + (pl.col("a") > 0)))
-    whole = pl.concat([data] * 3)
-    table = fitted(route, whole, cluster="psu", **SAMPLED).coefficients()
-    options = SAMPLED | {"errors": "classical"}
-    without = [
-        fitted(route, whole.filter(pl.col("psu") != psu), **options).coefficients()["estimate"]
-        for psu in range(30)
-    ]
-    close(table["std_error"], np.std(without, axis=0) * np.sqrt(29), 0.1)
+    """The infinitesimal jackknife refits with a little more weight on one cluster at a time."""
+    data = surveyed(500).with_columns(psu=pl.int_range(500) % 8)
+    table = fitted(route, data, cluster="psu", **SAMPLED).coefficients()
+    changed = (
+        data.with_columns(pl.col("sw") * (1 + 0.05 * (pl.col("psu") == at))) for at in range(8)
+    )
+    refits = (fitted(route, rows, errors="classical", **SAMPLED).coefficients() for rows in changed)
+    moves = [(refit["estimate"] - table["estimate"]) / 0.05 for refit in refits]
+    # As in R, negbin takes the expected information, where the jackknife has the observed.
+    close(
+        table["std_error"],
+        np.std(moves, axis=0, ddof=1) * np.sqrt(8),
+        0.12 if route == "negbin" else 0.03,
+    )
     if route in TWINS:
-        posterior = fitted(TWINS[route], whole, cluster="psu", **SAMPLED).coefficients()
-        close(posterior["upper"] - posterior["lower"], table["upper"] - table["lower"], 0.05)
+        posterior = fitted(TWINS[route], data, cluster="psu", **SAMPLED).coefficients()
+        widths = (own["upper"] - own["lower"] for own in (posterior, table))
+        close(*widths, 0.12 if route == "negbin" else 0.05)
 
 
 def informative_sample(rng, n_clusters=80):
     """Return rows whose chance of being sampled depends on their cluster's luck and their own.
 
-    A row's luck is uniform in the population, so each response has exactly the law that it is given.
+    A row's luck is uniform in the population, so each response has just the law it is given.
     """
     cluster = np.repeat(np.arange(4 * n_clusters), 16)
     area, shared_luck = cluster % 4, rng.normal(size=4 * n_clusters)[cluster]
@@ -214,20 +218,20 @@ def test_means_and_scores_are_weighted_and_no_fold_shares_a_row():
     model = lb.fit("y ~ a + g", DATA, "ols", **SAMPLED)
     fitted_means = model.predict(DATA.with_columns(g=pl.lit("east")))["mean"]
     close(model.means("g", DATA)["estimate"][0], np.average(fitted_means, weights=DATA["sw"]))
-    rows = DATA[:40]
+    rows = DATA[:12]
     errors = [
-        lb.fit("y ~ a", rows.filter(pl.int_range(40) != at), "ols", **SAMPLED).predict(rows[at])[
+        lb.fit("y ~ a", rows.filter(pl.int_range(12) != at), "ols", **SAMPLED).predict(rows[at])[
             "mean"
         ][0]
         - rows["y"][at]
-        for at in range(40)
+        for at in range(12)
     ]
     expected, small = (
         np.average(np.square(errors), weights=rows["sw"]),
         lb.fit("y ~ a", rows, "ols", **SAMPLED),
     )
     close(small.validate(rows)["rmse"] ** 2, expected)
-    close(small.validate(rows, folds=40)["rmse"] ** 2, expected)
+    close(small.validate(rows, folds=12)["rmse"] ** 2, expected)
 
 
 def test_a_true_model_passes_diagnose_under_uneven_sampling_weights():

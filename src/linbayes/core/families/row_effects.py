@@ -7,22 +7,22 @@ JASA, 1978), held to a mean of 1 so that the model's own mean stands.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from linbayes.core.families.family import Family, Law
 from linbayes.core.families.gamma import Gamma
-from linbayes.core.families.joint import Compound, Wrapper
+from linbayes.core.families.joint import Compound
 from linbayes.core.families.joint_law import JointLaw
 from linbayes.core.families.negbin import NegativeBinomial
 from linbayes.core.families.poisson import Poisson
 from linbayes.core.families.tweedie import Tweedie
 from linbayes.core.families.varying import Varying
 from linbayes.core.families.zeros import ExtraZeros
-from linbayes.core.integration.several import RowGaussians
-from linbayes.core.linalg.arrays import Array, Vector, capped_exp
+from linbayes.core.integration.several import RowGaussians, lower_roots
+from linbayes.core.linalg.arrays import Array, Vector
 
 _VALUES = 3  # that each further predictor takes in a law
 
@@ -34,33 +34,49 @@ class Kernel:
     family: Compound
     eta: Array  # by predictor, before any factor
     precisions: Any
+    means: Array  # in the rows' own family
 
     @staticmethod
     def of(family: Any, eta: Array, precisions: Any) -> Kernel:
-        """Take the rows' own family, with a dispersion even if it is Poisson.
+        """Take the family at its rows' dispersions, and give it one even if it is Poisson.
 
-        A Tweedie's amounts can't spread without changing its zeros. So its chance of a zero is
-        kept as a hurdle, and its amounts are gamma with their own mean and variance.
+        Where zeros have a chance of their own, spreading the other rows must not change it. So it
+        is kept as a hurdle, above which the rows have their own mean.
         """
-        compound = _with_dispersion(family)
-        if not isinstance(compound.base, Tweedie):
-            return Kernel(compound, eta[: compound.n_predictors], precisions)
-        own = compound.at(compound.base.dispersion / precisions).scalar(eta)
-        mean, log_zero = capped_exp(eta[0]), np.clip(-own.loss(0 * eta[0], eta[0]), -30.0, -1e-12)
-        log_some = np.log(-np.expm1(log_zero))
-        relative_variance = (1 + own.variance(mean, mean**2) / mean**2) * np.exp(log_some) - 1
-        hurdle = ExtraZeros(Varying(Gamma()), hurdle=True)
-        predictors = np.array([eta[0] - log_some, log_zero - log_some])
-        return Kernel(hurdle, predictors, 1 / np.maximum(relative_variance, 1e-12))
+        own = family if isinstance(family, Compound) else Varying(family)
+        eta, whole = eta[: own.n_predictors], own.response.whole
+        means, variances = own.moments(eta)
+        if not (isinstance(own.base, Tweedie) or (whole and isinstance(own, ExtraZeros))):
+            if isinstance(own, Varying) and type(own.base) is Poisson:
+                own = Varying(NegativeBinomial())
+            return Kernel(own, eta, precisions, means)
+        log_zero = np.clip(own.log_density(0 * eta[0], eta, False).value, -30.0, -1e-12)
+        some = -np.expm1(log_zero)
+        if not whole:
+            precisions = 1 / np.maximum((1 + variances / means**2) * some - 1, 1e-12)
+        above = np.log(np.maximum(means / some - whole, 1e-6 * whole + 1e-300))
+        hurdle = ExtraZeros(Varying(NegativeBinomial() if whole else Gamma()), hurdle=True)
+        return Kernel(hurdle, np.array([above, log_zero - np.log(some)]), precisions, means)
 
 
-def _with_dispersion(family: Any) -> Compound:
-    if isinstance(family, Wrapper):
-        return replace(family, inner=_with_dispersion(family.inner))
-    varying = family if isinstance(family, Varying) else Varying(family)
-    if type(varying.family) is Poisson:
-        return replace(varying, family=NegativeBinomial())
-    return varying
+def _through_kernel(
+    family: Family, predictors: RowGaussians, dispersions: Vector, precisions: Any
+) -> tuple[Compound, Array, Array]:
+    """Return the kernel, and each row's mean and covariance of its predictors and log precision.
+
+    This is the unscented transform: two points for each predictor, at each node.
+    """
+    size = predictors.means.shape[2]
+    steps = np.sqrt(size) * lower_roots(predictors.covariances)
+    points = predictors.means[..., None] + np.concatenate([steps, -steps], axis=3)
+    family = family.at(dispersions[:, None, None] / precisions)
+    kernel = Kernel.of(family, points.transpose(2, 0, 3, 1), precisions)
+    values = np.concatenate([kernel.eta, np.log(kernel.precisions) + 0 * kernel.eta[:1]])
+    weights = predictors.weights / (2 * size)
+    means = np.einsum("n,knpr->rk", weights, values)
+    gaps = values - means.T[:, None, None]
+    gaps[-1] = 0.0
+    return kernel.family, means, np.einsum("n,jnpr,knpr->rjk", weights, gaps, gaps)
 
 
 @dataclass(frozen=True)
@@ -69,20 +85,24 @@ class RowEffects:
     chances: Vector
     dispersion: float  # of a row, given its factor
 
-    def law(self, family: Family, predictors: RowGaussians, precisions: Any, own: Law) -> Law:
+    def law(
+        self,
+        family: Family,
+        predictors: RowGaussians,
+        dispersions: Vector,
+        precisions: Any,
+        own: Law,
+    ) -> Law:
         """Return the law of rows with these predictors, whose mean is that of their `own` law."""
-        single = predictors.without_far_scales().merged()
-        kernel = Kernel.of(family, single.means[0].T, precisions)
-        size, count = len(kernel.eta), len(self.chances)
-        log_dispersions = np.log(self.dispersion / kernel.precisions) + 0 * kernel.eta[0]
-        means = np.repeat(np.vstack([kernel.eta, log_dispersions]).T[None], count, axis=0)
+        spread, count = predictors.without_far_scales(), len(self.chances)
+        kernel, *moments = _through_kernel(family, spread, dispersions, precisions)
+        means, covariances = (np.repeat(each[None], count, axis=0) for each in moments)
         means[..., 0] += self.log_factors[:, None]
-        kept = 1 if isinstance(_with_dispersion(family).base, Tweedie) else size
-        covariances = np.zeros((count, len(log_dispersions), size + 1, size + 1))
-        covariances[..., :kept, :kept] = single.covariances[..., :kept, :kept]
-        values = (*[_VALUES if kept > 1 else 1] * (size - 1), 1)
-        law = JointLaw(kernel.family, RowGaussians(self.chances, means, covariances), values)
-        return AboutOwnMean(law, own)
+        means[..., -1] = np.log(self.dispersion) - means[..., -1]
+        values = (*[_VALUES] * (kernel.n_predictors - 1), 1)
+        return AboutOwnMean(
+            JointLaw(kernel, RowGaussians(self.chances, means, covariances), values), own
+        )
 
     def simulated(
         self, family: Family, eta: Array, precisions: Any, rng: np.random.Generator

@@ -193,8 +193,12 @@ class RegressionFit(Fit):
         """`pooled` laws are cheaper, and right in their mean and sd alone."""
         laws: list[Any] = self._laws(rows, pooled)
         if self.row_effects is not None:
-            family, precisions = self.predictors()[0].family, self._precision(rows)
-            return [self.row_effects.law(family, self.row_gaussians(rows), precisions, laws[0])]
+            family, dispersions = (
+                self.predictors()[0].family,
+                self.require_posteriors()[0].dispersions,
+            )
+            parts = self.row_gaussians(rows), dispersions, self._precision(rows), laws[0]
+            return [self.row_effects.law(family, *parts)]
         if self._has_own_errors and (averaged := self.over_scales) is not None:
             laws = [MeanAtEstimates(averaged.laws(rows)[0], laws[0])]
         if self.periods is not None:

@@ -15,7 +15,6 @@ from linbayes.core.families.row_effects import Kernel, RowEffects
 from linbayes.core.families.zeros import ExtraZeros
 from linbayes.core.inference.influence import typical_dispersion
 from linbayes.core.inference.score_sums import Units
-from linbayes.core.integration.roots import rising_root
 from linbayes.core.linalg.arrays import Matrix, Vector, capped_exp, or_one
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.engine.parts import Parts
@@ -24,6 +23,7 @@ _CELL = 0.5  # its width in each predictor, and in the log of a precision
 _CELLS_IN_SD = 8  # of the log of a residual
 _SMALL_COUNT = 12  # up to which each count has cells of its own
 _NARROWER = 3.0 ** -np.arange(4)  # the dispersions that are tried, as shares of the widest
+_WIDEST = 2.0
 _SPACING = 1.5  # between two factors' logs, in sds of the family about each
 _MOST_FACTORS, _STEPS = 24, 80
 _RARE = 2e-4  # a factor with less than this of the rows, and of the mean, is dropped
@@ -34,7 +34,7 @@ class Cells:
     """Rows that are alike in their predictors, their precision and their residual."""
 
     keys: Matrix
-    sums: Matrix  # of the weight, and of it times each of: y > 0, log y, log precision, predictors
+    sums: Matrix  # of the weight, and of it times each of: y > 0, log y, mean, log precision, η
 
     @staticmethod
     def gathered(keys: Matrix, values: Matrix) -> Cells:
@@ -50,13 +50,15 @@ class Cells:
 
 def _cells(predictor: Predictor, step: float, units: Units) -> Cells:
     rows = units.rows
-    kernel = Kernel.of(predictor.family, predictor.eta(rows), predictor.precision(rows))
+    precisions = predictor.precision(rows)
+    family = predictor.family.at(typical_dispersion(predictor.family) / precisions)
+    kernel = Kernel.of(family, predictor.eta(rows), precisions)
     y, eta = rows.y.reshape(len(rows)), kernel.eta
     log_y, log_precisions = np.log(or_one(y)), np.log(kernel.precisions) + 0 * y
     own_cells = np.minimum(y, _SMALL_COUNT + 1) if predictor.family.response.whole else y > 0
     residuals = np.where(y > 0, log_y - eta[0], 0.0)
     keys = np.column_stack([own_cells, residuals / step, log_precisions / _CELL, eta.T / _CELL])
-    values = np.column_stack([1 + 0 * y, y > 0, log_y, log_precisions, eta.T])
+    values = np.column_stack([1 + 0 * y, y > 0, log_y, kernel.means, log_precisions, eta.T])
     # The odd offset keeps round values, such as a predictor of 0, away from the cells' edges.
     return Cells.gathered(np.floor(keys + 0.382), values * (units.copies * units.power)[:, None])
 
@@ -67,6 +69,7 @@ class _Rows:
 
     weights: Vector
     y: Vector
+    means: Vector
     precisions: Vector
     eta: Matrix
 
@@ -75,9 +78,9 @@ class _Rows:
         sums = cells.sums
         if isinstance(family, ExtraZeros) and family.hurdle:  # its zeros say nothing of the rest
             sums = sums[sums[:, 1] > 0]
-        positive, log_y, log_precisions, *eta = (sums[:, 1:] / sums[:, :1]).T
+        positive, log_y, means, log_precisions, *eta = (sums[:, 1:] / sums[:, :1]).T
         return _Rows(
-            sums[:, 0], (positive > 0) * np.exp(log_y), np.exp(log_precisions), np.array(eta)
+            sums[:, 0], (positive > 0) * np.exp(log_y), means, np.exp(log_precisions), np.array(eta)
         )
 
     def range_of_factors(self, whole: bool) -> tuple[float, float]:
@@ -87,28 +90,33 @@ class _Rows:
         order = order[self.y[order] > 0]
         first = np.searchsorted(self.weights[order].cumsum(), 0.002 * self.weights[order].sum())
         low, high = residuals[order[first]], residuals[order[-1]]
-        return min(low, -3.0 if (self.y == 0).any() else 0.0), max(high, 0.0) + whole * 0.7
+        return min(low, -3.0 if whole and self.y.min() <= 1 else 0.0), max(high, 0.0) + whole * 0.7
 
 
 def _chances(likelihoods: Matrix, weights: Vector, means: Vector, chances: Vector) -> Vector:
     """Run the EM algorithm, with a Lagrange multiplier that holds `chances @ means` at 1."""
-    total, gaps = weights.sum(), means - 1
-    low, high, position = -1 / gaps.max(), -1 / gaps.min(), np.zeros(1)
-
-    def held(shares: Vector, z: Vector) -> Vector:
-        multiplier = low + (high - low) * (0.5 + 0.5 * math.tanh(float(z[0]) / 2) * (1 - 1e-12))
-        return np.asarray(shares / (1 + multiplier * gaps))
-
-    def miss(shares: Vector, z: Vector, _: object) -> Vector:
-        each = held(shares, z) * gaps
-        return np.log([-each[gaps < 0].sum() / each[gaps > 0].sum()])
-
+    gaps, multiplier = means - 1, 0.0
     for _ in range(_STEPS):
-        shares = chances * ((weights / (likelihoods @ chances)) @ likelihoods) / total + 1e-10
-        position = rising_root(partial(miss, shares), position)
-        chances = held(shares, position)
+        shares = chances * ((weights / (likelihoods @ chances)) @ likelihoods) / weights.sum()
+        shares += 1e-10
+        if gaps.min() < 0 < gaps.max():
+            multiplier = _multiplier(shares, gaps, multiplier)
+        chances = shares / (1 + multiplier * gaps)
         chances /= chances.sum()
     return chances
+
+
+def _multiplier(shares: Vector, gaps: Vector, start: float) -> float:
+    """Solve Σ shares gaps / (1 + λ gaps) = 0 by Newton's method, within the range of λ."""
+    low, high, multiplier = -1 / gaps.max(), -1 / gaps.min(), start
+    for _ in range(60):
+        ratios = gaps / (1 + multiplier * gaps)
+        if abs(miss := float(shares @ ratios)) < 1e-9:
+            break
+        low, high = (multiplier, high) if miss > 0 else (low, multiplier)
+        proposed = multiplier + miss / float(shares @ ratios**2)
+        multiplier = proposed if low < proposed < high else (low + high) / 2
+    return float(multiplier)
 
 
 def _candidates(rows: _Rows, family: Compound, widest: float) -> Iterator[tuple[float, RowEffects]]:
@@ -120,12 +128,12 @@ def _candidates(rows: _Rows, family: Compound, widest: float) -> Iterator[tuple[
         if (high - low) / spacing > _MOST_FACTORS and number:
             return
         spacing = max(spacing, (high - low) / _MOST_FACTORS)
-        steps = np.arange(min(math.floor(low / spacing), -1), max(math.ceil(high / spacing), 1) + 1)
+        steps = np.arange(math.floor(low / spacing) - 1, math.ceil(high / spacing) + 2)
         eta = np.repeat(rows.eta[:, None], len(steps), axis=1)
         eta[0] += spacing * steps[:, None]
         logs = kernel.log_likelihood(rows.y, eta).T
         top, means = logs.max(axis=1), kernel.mean(eta) @ rows.weights
-        means /= means[steps == 0]
+        means /= rows.means @ rows.weights
         likelihoods, start = np.exp(logs - top[:, None]) + 1e-300, np.exp(-np.abs(steps))
         chances = _chances(likelihoods, rows.weights, means, start / start.sum())
         size = math.exp(-chances @ np.log(chances))
@@ -151,6 +159,10 @@ def row_effects(predictor: Predictor, units: Parts[Units], relative_variance: fl
     cells = units.fold(partial(_cells, predictor, step), add)
     assert cells is not None
     rows, widest = _Rows.of(cells, family), float(typical_dispersion(family))
-    if predictor.family.spread is None:  # a Poisson model has none to start from
-        widest = min(relative_variance, 4.0)
+    if family.response.whole and (
+        predictor.family.spread is None or isinstance(family, ExtraZeros)
+    ):
+        widest = min(
+            relative_variance, _WIDEST
+        )  # as the kernel's dispersion is not the model's own
     return max(_candidates(rows, family, widest), key=lambda pair: pair[0])[1]

@@ -58,7 +58,7 @@ class Simulation:
             variance = 0.0 if shift is None else family.link_variance(eta[0])
         if (effects := self.predictor.row_effects) is not None:
             precision = np.reshape(self.predictor.precision(rows), (-1, 1))
-            drawn = effects.simulated(self.predictor.family, eta, precision, rng)
+            drawn = effects.simulated(family, eta, precision, rng)
         if shift is None:
             return mean, drawn
         return Log(shift).mean(mean, variance), Log(shift).inverse(drawn)
