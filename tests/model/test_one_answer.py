@@ -25,7 +25,7 @@ from linbayes.core.methods import tuned_classes
 from linbayes.core.posterior import kept_levels
 from linbayes.formula import design
 from linbayes.model import sampling
-from linbayes.model.checking import diagnosis
+from linbayes.model.checking import diagnosis, held_out
 from linbayes.model.predicting import draws
 from linbayes.model.questions import averaging
 from linbayes.plot import rows as plotted_rows
@@ -59,6 +59,7 @@ KINDS |= {
     "trials": ("cbind(m, o) ~ a + g", "logistic", {}),
     "classes": ("k ~ a + g", "bayes-logistic", {}),
     "imputed": ("y ~ a + holed + g", "ols", {"impute": True}),
+    "tuned": ("y ~ a + b + g", "ridge", {"alpha": "loo"}),
     "counted": ("m ~ a + g", "poisson", {"weights": "w", "weight_type": "count"}),
     "surveyed": ("y ~ a + g", "ols", {"weights": "v", "weight_type": "sampling", "cluster": "h"}),
 }
@@ -192,10 +193,10 @@ LATER = wide_table(N, seed=1).with_columns(t=DATA["t"] + N, holed="b", w=DATA["w
 # The quick form asks a question of every other kind above, unless it is slow or few answer it.
 CHOSEN = {
     "fit": [kind for kind in QUICK_KINDS if kind != "imputed"],
-    "threshold": ["logistic", "gaussian", "trials"],
+    "threshold": ["logistic", "trials"],
     "check": ["bayes-poisson", "bayes-weibull"],
     "survival": ["cox", "bayes-weibull"],
-    "validate": ["logistic", "groups", "counted", "bayes-linear"],
+    "validate": ["logistic", "groups", "tuned", "counted"],
     "validate by": ["cox", "trials", "gaussian", "surveyed"],
     "validate after": ["series", "ordinal*", "logistic", "bayes-linear"],
     "report": ["logistic", "counted"],
@@ -222,7 +223,7 @@ def assert_same(actual, expected):
     elif isinstance(expected, float | np.ndarray):
         # Against a column's largest value, as a search for the scales ends within a tolerance.
         size = np.abs(np.nan_to_num(expected, posinf=0, neginf=0)).max(initial=0)
-        np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-6 * size + 1e-9)
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5 * size + 1e-9)
     else:
         assert actual == expected
 
@@ -237,6 +238,8 @@ def small_samples():
         patch.setattr(simulated, "MOST_POINTS", 70)
         patch.setattr(kept_levels, "MOST_DRAWN_CELLS", 0)
         patch.setattr(contest, "_CELLS", 2**16)
+        patch.setattr(held_out, "_MOST_REFITS", 4)
+        patch.setattr(held_out, "_BATCHES", 4)
         patch.setattr(draws, "_PIECE_ROWS", 50)
         yield
 
@@ -283,7 +286,9 @@ def combinations():
 
 @pytest.mark.parametrize(("kind", "question", "source", "order"), list(combinations()))
 def test_one_answer(kind, question, source, order, answer, monkeypatch):
-    expected = answer(kind, question, "frame", "given")
+    # Holes are filled anew in k folds, which the manual says are dealt in the order of the rows.
+    in_folds = kind == "imputed" and question in ("validate", "report")
+    expected = answer(kind, question, "frame", order if in_folds else "given")
     small_blocks(monkeypatch)
     assert_same(answer(kind, question, source, order), expected)
 

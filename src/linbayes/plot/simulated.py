@@ -84,7 +84,8 @@ def quantile_residuals(
     z, ax = ndtri(spans_of(state, rows, held_out=own).drawn(rng)), axes(ax)
     if also:
         ((name, kind),) = also.items()
-        at = np.asarray(rows.columns[name])
+        as_given = np.argsort(rows.numbers, kind="stable")
+        at, z = np.asarray(rows.columns[name])[as_given], z[as_given]
         ax.axhline(0, color=GREY, linewidth=0.8)
         dots(ax, at, z, color=BLUE)
         local_average(ax, at, z)
