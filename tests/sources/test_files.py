@@ -41,7 +41,6 @@ SAME = {
     "bom and crlf": text().replace("\n", "\r\n").encode("utf-8-sig"),
     "old mac": text().replace("\n", "\r"),
     "utf-16 tabs": text("\t").encode("utf-16"),
-    "windows-1252": text().encode("cp1252"),
     "gzip": gzip.compress(text().encode()),
     "decimal commas": text(";", lambda v: str(v).replace(".", ",")),
     "quoted decimal commas": text(",", lambda v: str(v).replace(".", ",")),

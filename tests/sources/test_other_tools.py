@@ -1,13 +1,9 @@
 """Files and platforms as other tools leave them."""
 
-import bz2
-import gzip
-import lzma
 import ntpath
 import os
 import subprocess
 import sys
-import zipfile
 
 import polars as pl
 import pyarrow as pa
@@ -83,37 +79,6 @@ def test_an_output_that_would_belie_its_name_is_refused(name, tmp_path):
     with pytest.raises(lb.InputError, match="are written as"):
         lb.fit("y ~ a", DATA).predict(DATA, output=tmp_path / name)
     assert not list(tmp_path.iterdir())
-
-
-def zipped(path):
-    with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("rows.csv", CSV)
-
-
-def stata(version):
-    rows = DATA.drop("c").to_dict(as_series=False)
-    return lambda path: (
-        pytest.importorskip("pandas").DataFrame(rows).to_stata(path, version=version)
-    )
-
-
-@pytest.mark.parametrize(
-    "kind, write",
-    [
-        ("Feather", DATA.write_ipc),
-        ("Arrow", DATA.write_ipc_stream),
-        ("Stata", stata(114)),
-        ("Stata", stata(118)),
-        ("RDS", lambda path: path.write_bytes(gzip.compress(b"X\n\0\0\0\3\0\4\2\2"))),
-        ("zip", zipped),
-        ("bz2", lambda path: path.write_bytes(bz2.compress(CSV))),
-        ("xz", lambda path: path.write_bytes(lzma.compress(CSV))),
-    ],
-)
-def test_other_formats_are_refused_by_name(kind, write, tmp_path):
-    write(tmp_path / "rows")
-    with pytest.raises(lb.InputError, match=f"rows is an? .*{kind}"):
-        lb.fit("y ~ a", tmp_path / "rows")
 
 
 def test_windows_expands_no_argument(monkeypatch, capsys, tmp_path):

@@ -13,7 +13,7 @@ from linbayes.formula.tokens import tokenise
 
 _YEAR, _PART = r"(?:19|2[01])\d\d", r"\d\d?"
 _BARE = re.compile(rf"\b(?:{_YEAR}[-/]{_PART}|{_PART}[-/]{_PART}[-/](?:{_YEAR}|\d\d))\b(?!\.)")
-_DIGITS_ALONE = re.compile(rf"{_YEAR}(?:[01]\d[0-3]\d)?")
+_DIGITS_ALONE = re.compile(rf"{_YEAR}(?:\d\d){{1,2}}")  # as days, these lie past the year 2400
 _EXAMPLE = 'Put a date in quotes, year first: "2024-03-01".'
 
 
@@ -43,7 +43,12 @@ def check_dates(nodes: Sequence[Node], kinds: Mapping[str, Kind]) -> Iterator[st
                         f'In {node.name}, a date such as "2024-03-01" needs a date column beside '
                         "it. If that is one, give --date-format (date_format in Python)."
                     )
-            elif part.op in COMPARISONS and {side.op for side in sides} == {"column", "number"}:
+            elif {side.op for side in sides} == {"column", "number"}:
                 number = next(side.text for side in sides if side.op == "number")
                 if _DIGITS_ALONE.fullmatch(number):
+                    raise InputError(
+                        f"In {node.name}, {number} would count days since 1970-01-01, as the "
+                        f"column beside it holds dates. {_EXAMPLE}"
+                    )
+                if part.op in COMPARISONS and re.fullmatch(_YEAR, number):
                     yield f"In {node.name}, {number} counts days since 1970-01-01. {_EXAMPLE}"

@@ -12,6 +12,7 @@ import polars as pl
 
 from linbayes.core.common.columns import OPEN_SIDES, Categories, Chunk, Column, Kind
 from linbayes.core.common.labels import FALSE_WORDS, NO_WORDS, TRUE_WORDS, YES_WORDS, label_of
+from linbayes.core.common.notices import Notice
 from linbayes.core.linalg.arrays import Vector
 from linbayes.errors import InputError, listing, quoted
 from linbayes.sources.dates import as_text, day_first, day_formats, days, parse_dates
@@ -44,6 +45,9 @@ class Converter:
     def chunk(self, raw: pl.DataFrame, before: int) -> Chunk:
         rows = Chunk({}, np.arange(before + 1, before + raw.height + 1), self.where)
         cells = {values.name: values for values in raw.get_columns()}
+        for name in self.schema.casts.keys() & cells.keys():
+            if cells[name].dtype.is_temporal():
+                cells[name] = unnamed(cells[name]).cast(self.schema.casts[name]).alias(name)
         columns = {
             name: self._column(
                 here, unnamed(cells[here]), "number" if kind in OPEN_SIDES else kind, rows
@@ -54,8 +58,24 @@ class Converter:
             columns | self._bounds(columns),
             rows.numbers,
             self.where,
-            pl.DataFrame([cells[name] for name in self.keep]) if self.keep else None,
+            pl.DataFrame([self._kept(cells[name]) for name in self.keep]) if self.keep else None,
         )
+
+    def notices(self) -> list[Notice]:
+        """Say what becomes of value labels in the columns that are read as numbers."""
+        labelled = self.schema.value_labels
+        return [
+            notice
+            for name, kind in self.wanted.values()
+            if name in labelled and kind not in ("text", "code")
+            for notice in labelled[name].notices(name)
+        ]
+
+    def _kept(self, values: pl.Series) -> pl.Series:
+        labels = self.schema.value_labels.get(values.name)
+        if labels is None or not labels.are_levels:
+            return values
+        return labels.levels(unnamed(values)).alias(values.name)
 
     def _bounds(self, columns: Mapping[str, Column]) -> dict[str, Column]:
         """An empty one is open, unless both sides are: that row says nothing, and is incomplete."""
@@ -73,7 +93,12 @@ class Converter:
         return {name: np.where(both, np.nan, own) for name, own in found.items()}
 
     def _column(self, name: str, values: pl.Series, kind: Kind, rows: Chunk) -> Column:
-        values, dtype = without_marks(values, self.reading.marks), values.dtype
+        values = without_marks(values, self.reading.marks)
+        if (labels := self.schema.value_labels.get(name)) and kind == "text":
+            values = without_marks(labels.levels(values), self.reading.marks)
+        elif labels and kind != "code":
+            values = labels.numbers(values)
+        dtype = values.dtype
         if kind == "date" and dtype.is_numeric() and self._date_formats(name):
             values, dtype = (
                 as_text(values.fill_nan(None) if dtype.is_float() else values),
@@ -120,9 +145,9 @@ class Converter:
         return next(own for own, (here, _) in self.wanted.items() if here == name)
 
     def _date_formats(self, name: str) -> list[str]:
-        if self.reading.date_format:
-            return [self.reading.date_format]
         found = self.schema.date_formats.get(name, [])
+        if self.reading.date_format:  # which may be meant for another column
+            return found or [self.reading.date_format]
         known = self.reading.habits.date_formats.get(self._own_name(name))
         if known is None or len(found) == 1 or (found and known.startswith("%Y")):
             return found

@@ -3,21 +3,41 @@
 from __future__ import annotations
 
 import re
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 
 import polars as pl
 
 from linbayes.errors import InputError, quoted
 from linbayes.sources.numbers import is_missing
+from linbayes.sources.periods import period_format
 
 _TIME = r"(?:[T ]+\d{1,2}:\d\d(?::\d\d(?:\.\d+)?)?\s*(?:Z|[-+]\d\d:?\d\d|[AaPp][Mm])?)?"
 _DAY = (
     r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](?:\d{4}|\d\d)|\d{4}年\d\d?月\d\d?日"
     r"|\d\d?[- ][A-Za-z]{3,9}[- ](?:\d{4}|\d\d)|[A-Za-z]{3,9} \d\d?, \d{4}"
+    r"|\d\d(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)\d{4}"
 )
 DATE_PATTERN = rf"^(?:{_DAY}){_TIME}$"
-MONTH_PATTERN = r"^(?:1[89]|2[01])\d\d(?:[-/](?:0[1-9]|1[0-2])|年(?:0?[1-9]|1[0-2])月)$"
 _TIMES = (" %H:%M:%S%.f", " %H:%M", " %H:%M:%S%.f%#z", " %I:%M:%S %p", " %I:%M %p", "")
+_DIGITS_IN = {"%Y%m": 6, "%G%V": 6, "%Y%m%d": 8}
+_BIRTH = re.compile(r"birth|born|dob\b|bday|gebur|naiss|nacim|nasc|出生|生日|生年", re.IGNORECASE)
+_YEARS_AHEAD = 5  # that a year of two digits may be, so that the dates of a forecast read
+
+
+def from_days(days: pl.Series) -> pl.Series:
+    """Convert days since 1970 to dates."""
+    return days.floor().cast(pl.Int32, strict=False).cast(pl.Date)
+
+
+def from_seconds(seconds: pl.Series) -> pl.Series:
+    """Convert seconds since 1970 to times."""
+    return (seconds * 1e6).round().cast(pl.Int64, strict=False).cast(pl.Datetime("us"))
+
+
+def from_months(months: pl.Series) -> pl.Series:
+    """Convert months since January 1970 to their first days."""
+    whole = pl.lit(months.floor().cast(pl.Int32, strict=False))
+    return pl.select(pl.date(1970 + whole // 12, whole % 12 + 1, 1)).to_series()
 
 
 def days(values: pl.Series) -> pl.Series:
@@ -42,7 +62,17 @@ def _parse(text: pl.Series, day_format: str, times: tuple[str, ...] = _TIMES) ->
     day_format = day_format.replace(".%f", "%.f")
     if "%Y" in day_format:  # or a year of two digits would be in the first century
         text = text.set(~text.str.contains(r"\d{4}").fill_null(False), None)
-    if not re.search("%[djeFDs]", day_format):  # a month stands for its first day
+    if day_format in _DIGITS_IN:  # or 202312 would be the second of January
+        text = text.set((text.str.len_bytes() != _DIGITS_IN[day_format]).fill_null(False), None)
+    if "%q" in day_format:
+        quarters = (
+            _parse(f"{3 * n - 2}|" + text, "%m|" + day_format.replace("%q", str(n)), ("",))
+            for n in range(1, 5)
+        )
+        return pl.select(pl.coalesce(quarters)).to_series()
+    if "%V" in day_format and not re.search("%[uaAw]", day_format):  # a week stands for its Monday
+        text, day_format = "1|" + text, "%u|" + day_format
+    elif not re.search("%[djeFDsV]", day_format):  # a month stands for its first day
         text, day_format = "1|" + text, "%d|" + day_format
     found = pl.Series([None] * len(text), dtype=pl.Float64)
     for time in times:
@@ -92,9 +122,8 @@ def _tidy(text: pl.Series) -> pl.Series:
 def day_formats(text: pl.Series) -> list[str]:
     """The formats that read the most of these cells: two, if day and month could swap."""
     text = _tidy(text).drop_nulls()
-    if len(months := text.filter(text.str.contains(MONTH_PATTERN))) > len(text) / 2:
-        ending = "月" if "月" in months[0] else ""
-        return [f"%Y{months[0][4]}%m{ending}"]
+    if period := period_format(text):
+        return [period]
     text = text.filter(text.str.contains(DATE_PATTERN))
     if text.is_empty():
         return ["%Y-%m-%d"]
@@ -105,6 +134,8 @@ def day_formats(text: pl.Series) -> list[str]:
         return ["%Y年%m月%d日"]
     if first[0].isalpha():
         return ["%B %d, %Y"]
+    if first[2].isalpha() and first[1].isdigit():
+        return ["%d%B%Y"]
     shape = re.match(r"\d+(.)(\w+).(\d+)", first)
     assert shape is not None
     mark, year = shape[1], "%Y" if len(shape[3]) == 4 else "%y"
@@ -121,6 +152,10 @@ def day_formats(text: pl.Series) -> list[str]:
 def parse_dates(name: str, text: pl.Series, formats: list[str]) -> pl.Series:
     """Null where a cell doesn't read."""
     text = text if "T" in formats[0] else _tidy(text)
+    if formats[0].endswith("/"):  # a week of pandas, from one date to another
+        text = text.str.replace(r"/[-0-9]+$", "/")
+    elif "%B" in formats[0]:
+        text = text.str.replace(r"(?i)\bSept\b", "Sep")
     times = ("",) if "%H" in formats[0] or "%I" in formats[0] else _TIMES
     first, *others = (_parse(text, day_format, times) for day_format in formats)
     for other in others:
@@ -130,4 +165,17 @@ def parse_dates(name: str, text: pl.Series, formats: list[str]) -> pl.Series:
                 f"or the month first. Give --date-format (date_format in Python) as {formats[0]} "
                 f"or {formats[1]}."
             )
+    if re.search("%[yD]", formats[0]):
+        _require_century(name, text, first)
     return first
+
+
+def _require_century(name: str, text: pl.Series, read: pl.Series) -> None:
+    """Years up to 68 are read in this century. One that then lies ahead may be of the last."""
+    ahead = 0 if _BIRTH.search(name) else _YEARS_AHEAD * 365
+    if (late := read > (date.today() - date(1970, 1, 1)).days + 1 + ahead).any():
+        year = from_days(read.filter(late)).dt.year()[0]
+        raise InputError(
+            f"{name} has the date {quoted(text.filter(late)[0])}, whose year could be "
+            f"{year - 100} or {year}. Write its years with four digits."
+        )

@@ -7,17 +7,23 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from linbayes.core.common.notices import Notice
+from linbayes.core.linalg.arrays import Indices
 from linbayes.engine.threads import ordered_map
-from linbayes.errors import InputError
-from linbayes.sources.header import empty_rows, without_footer
-from linbayes.sources.text import TextFile, reading_errors
+from linbayes.errors import InputError, counted, quoted
+from linbayes.sources.escaping import unescaped
+from linbayes.sources.header import ROW_NAMES, empty_rows, without_footer
+from linbayes.sources.kinds import Schema, infer_schema
+from linbayes.sources.reading import Reading
+from linbayes.sources.short_rows import example_rows, first_unsound_row
+from linbayes.sources.text import TextFile, count_byte, reading_errors
 
 csv.field_size_limit(2**31 - 1)  # polars has no such limit, and the two must read alike
 
@@ -33,6 +39,7 @@ class Dialect:
     spaced_quotes: bool = False  # a space before an opening quote, which polars would keep
     comment: str | None = None
     quotes_text: bool = False  # as R does, so that a bare NA is no label
+    examples: pl.DataFrame | None = field(default=None, compare=False)  # of its first rows
 
     def records(self, text: str, *, strict: bool = False) -> Any:
         lines = io.StringIO(text, newline=None)
@@ -48,8 +55,13 @@ class Dialect:
         inside = b"[^" + re.escape(self.separator.encode()) + rb"\r\n]"
         return re.sub(_QUOTED + rb"|(?<!" + inside + rb")NA(?!" + inside + rb")", rb"\1", run)
 
-    def by_polars(self, run: bytes, floats: set[str]) -> pl.DataFrame | None:
-        """Numbers are typed if they are all plain. None if the rows are irregular."""
+    def by_polars(
+        self, run: bytes, floats: set[str], only: list[str] | None = None
+    ) -> pl.DataFrame | None:
+        """Numbers are typed if they are all plain. None if the rows are irregular.
+
+        With `only`, it gives the cells of those columns, and doesn't check the rows.
+        """
         run, nulls = self._uncommented(run), None
         aligned = self.separator == " " and any(s in b"\n" + run for s in (b"  ", b"\n "))
         if self.spaced_quotes or aligned or not run:
@@ -58,11 +70,13 @@ class Dialect:
             run, nulls = (self._without_bare_na(run), None) if b'"NA"' in run else (run, "NA")
         quote = '"' if b'"' in run else None  # polars is faster when it needn't look for any
         options: Any = {"separator": self.separator, "quote_char": quote, "null_values": nulls}
+        if only:
+            options["columns"] = sorted(map(self.columns.index, only))
         for typed in (floats, set()) if floats else (floats,):
             schema = {name: pl.Float64 if name in typed else pl.String for name in self.columns}
             with suppress(pl.exceptions.PolarsError):
                 raw = pl.read_csv(run, has_header=False, schema=schema, **options)
-                return self._by_lines(run, raw, quoted=bool(quote))
+                return raw if only else self._by_lines(run, raw, quoted=bool(quote))
         return None
 
     def _by_lines(self, run: bytes, raw: pl.DataFrame, *, quoted: bool) -> pl.DataFrame | None:
@@ -70,14 +84,14 @@ class Dialect:
         empty = raw.width > 1 and empty_rows(raw).any()
         if not empty and not quoted:
             return raw
-        n_lines = run.count(b"\n")
+        n_lines = count_byte(run, b"\n")
         if not run.endswith(b"\n"):
             n_lines += 1
-        if raw.height != n_lines or run.count(b'"') % 2:
+        if raw.height != n_lines or count_byte(run, b'"') % 2:
             return None
         if not empty:
             return raw
-        blank = b" \r" if self.separator == "\t" else b" \r\t"
+        blank = self._blanks.encode()
         return raw.filter([bool(line.strip(blank)) for line in run.split(b"\n")[: raw.height]])
 
     def cells(
@@ -85,17 +99,77 @@ class Dialect:
     ) -> tuple[pl.DataFrame, list[Notice]]:
         """What polars refused goes to a slower reader, which forgives more and names the row."""
         notices: list[Notice] = []
+        run = self._uncommented(run)
         if raw is None:
-            run = self._uncommented(run)
             with reading_errors(self.name, "UTF-8"):
                 text = (self._without_bare_na(run) if self.quotes_text else run).decode()
             rows, notices = self._rows(text.removeprefix("\ufeff"), before)
+            n_fields: Indices | None = np.array(list(map(len, rows)), np.intp)
             raw = self.frame(rows, before)
+        else:
+            n_fields = self._field_counts(run, raw)
+        n_rows = raw.height
         raw, more = without_footer(raw, self.name) if last else (raw, [])
+        if n_fields is not None and raw.width > 1:
+            cut = last and raw.height == n_rows and not run.rstrip(b" \t").endswith((b"\n", b"\r"))
+            self._refuse_short_rows(raw, n_fields[: raw.height], before, cut=cut)
+        if b"'" in run:
+            raw = pl.DataFrame(list(map(unescaped, raw)))
         return raw, notices + more
+
+    def _field_counts(self, run: bytes, raw: pl.DataFrame) -> Indices | None:
+        """Count each row's fields, since polars pads a short row. None if no row is short."""
+        if raw.width < 2 or not raw.to_series(raw.width - 1).null_count():
+            return None
+        separator = self.separator.encode()
+        n_separators = count_byte(run, separator)
+        if has_quotes := b'"' in run:
+            within = pl.col(pl.String).str.count_matches(self.separator, literal=True).sum()
+            n_separators -= sum(values.item() for values in raw.select(within))
+        # A spare separator at the very end, which polars allows, could make up for a lost one.
+        if n_separators == raw.height * (raw.width - 1) and not run.endswith(separator):
+            return None
+        lines = pl.Series(run.split(b"\n")).cast(pl.String)
+        lines = lines.filter(lines.str.strip_chars(self._blanks) != "")
+        if has_quotes:
+            start = f"(^|\\x{separator.hex()})"
+            lines = lines.str.replace_all(start + r'(?:"[^"]*")+', "${1}")
+        return lines.str.count_matches(self.separator, literal=True).to_numpy().astype(np.intp) + 1
+
+    @property
+    def _blanks(self) -> str:
+        """Return the characters that a line can hold and still be no row."""
+        return " \r" if self.separator == "\t" else " \r\t"
+
+    def _refuse_short_rows(
+        self, raw: pl.DataFrame, n_fields: Indices, before: int, *, cut: bool
+    ) -> None:
+        if (at := first_unsound_row(raw, n_fields, self.examples, cut=cut)) is None:
+            return
+        usual = (
+            f"the header has {raw.width}" if n_fields[at] < raw.width else "the others have more"
+        )
+        if cut and at == raw.height - 1:
+            remedy = "It is the last, and has no line end, so the file may have been cut off."
+        elif n_fields[at] == 1:
+            remedy = (
+                f"It holds {quoted(raw[at, 0])}. Complete it or remove it. If such lines are "
+                "remarks, give their first mark to --comment (comment in Python)."
+            )
+        else:
+            remedy = (
+                "Its values may have moved to the wrong columns. Write every cell, with a "
+                "separator for each empty one."
+            )
+        raise InputError(
+            f"In {self.name}, row {before + at + 1} has {counted(n_fields[at], 'field')}, and "
+            f"{usual}. {remedy}"
+        )
 
     def _rows(self, text: str, before: int) -> tuple[list[list[str]], list[Notice]]:
         """With a notice of the first row that quotes may have joined by mistake."""
+        if text and not text.endswith(("\n", "\r")):
+            text += "\n"  # which a quote that is left open then swallows
         lines, reader = io.StringIO(text, newline=None).readlines(), self.records(text)
         rows, start, width = list[list[str]](), 0, len(self.columns)
         notices: list[Notice] = []
@@ -154,11 +228,29 @@ class Dialect:
 class DelimitedFile:
     """Its first run of rows is the sample that settles the types, and is not parsed again."""
 
+    options = ("skip_rows", "names", "encoding", "separator", "comment")
+    typed = False
+
     def __init__(self, text: TextFile, dialect: Dialect, notices: list[Notice]) -> None:
         self.text, self.dialect = text, dialect
         _, run, self._whole = next(self.runs(), (0, b"", True))
         self.sample, more = dialect.cells(run, dialect.by_polars(run, set()), 0, last=self._whole)
         self.notices = notices + more
+        if not self._whole:
+            self.dialect = replace(dialect, examples=example_rows(self.sample))
+
+    def schema(self, reading: Reading) -> Schema:
+        schema = infer_schema(self.sample, reading, typed=False, separator=self.dialect.separator)
+        if self.sample.columns[:1] == [ROW_NAMES]:
+            schema.row_labels.add(ROW_NAMES)
+        return schema
+
+    def glance(self, columns: list[str]) -> Iterator[pl.DataFrame]:
+        """Yield the cells of a few columns, faster than `frames` and with no check of the rows."""
+        yield self.sample
+        for _, run, last in () if self._whole else islice(self.runs(), 1, None):
+            raw = self.dialect.by_polars(run, set(), columns)
+            yield self.dialect.cells(run, None, 0, last=last)[0] if raw is None else raw
 
     def runs(self) -> Iterator[tuple[int, bytes, bool]]:
         return self.text.runs(self.dialect.n_lines_above, _run_size(len(self.dialect.columns)))

@@ -1,4 +1,4 @@
-"""Finding files, and telling their formats apart by their first bytes."""
+"""Finding files, and opening each with the reader of its format."""
 
 from __future__ import annotations
 
@@ -9,23 +9,34 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
-import polars as pl
-
-from linbayes.core.common.notices import Notice
 from linbayes.engine.spill import scratch_file
-from linbayes.errors import InputError, quoted, suggestion
+from linbayes.errors import InputError, suggestion
+from linbayes.sources.archives import UNPACKERS, Content
+from linbayes.sources.columnar import ArrowStream, ColumnarFile, FeatherFile
 from linbayes.sources.delimited import DelimitedFile
-from linbayes.sources.formats import refuse_foreign, refuse_logged_table
-from linbayes.sources.frames import SAMPLE_ROWS
+from linbayes.sources.folders import parquet_files, refuse_logged_table, with_partitions
+from linbayes.sources.formats import format_of
+from linbayes.sources.json_lines import is_json, read_json_lines
 from linbayes.sources.layout import lay_out
-from linbayes.sources.parquet import ParquetFile, with_partitions
+from linbayes.sources.parquet import ParquetFile
+from linbayes.sources.r_files import read_r_file
 from linbayes.sources.reading import Reading
+from linbayes.sources.stat_files import read_stat_file
 from linbayes.sources.text import TextFile
+from linbayes.sources.whole import WholeFile
+
+Reader = DelimitedFile | ColumnarFile | WholeFile
+
+_COLUMNAR: dict[str, type[ColumnarFile]] = {
+    "parquet": ParquetFile,
+    "feather": FeatherFile,
+    "arrow stream": ArrowStream,
+}
+_MOST_LAYERS = 2  # a zip archive of an RDS file, which R compresses
 
 
 def is_path(data: object) -> bool:
@@ -40,17 +51,7 @@ def find_files(data: Any) -> list[str]:
         return [path for item in data for path in find_files(item)]
     name = os.path.expanduser(os.fspath(data))
     if os.path.isdir(name):
-        refuse_logged_table([os.path.join(name, "*.parquet")])
-        found = glob.glob("**/*.parquet", root_dir=name, recursive=True)
-        # Below the top, only partitions such as year=2024 belong to the table.
-        parts = (
-            p for p in found if all("=" in part for part in Path(p).parts[:-1]) and p[0] != "_"
-        )
-        if paths := [os.path.join(name, part) for part in sorted(parts)]:
-            return with_partitions(list(filter(os.path.isfile, paths)), name)
-        raise InputError(
-            f'{quoted(name)} is a folder. Name a file, or a pattern such as "{name}/*.csv".'
-        )
+        return parquet_files(name)
     if name == "-" or os.path.exists(name):
         return [name]
     if matches := sorted(filter(os.path.isfile, glob.glob(name, recursive=True))):
@@ -63,28 +64,14 @@ def find_files(data: Any) -> list[str]:
     raise InputError(f'There is no file "{name}". {near if near.startswith("Did") else ""}'.strip())
 
 
-class Sheet:
-    """A table that is already whole in memory."""
+class Copy:
+    """A pipe's or an archive's bytes, kept aside so that they can be read more than once."""
 
-    def __init__(self, frame: pl.DataFrame, notices: list[Notice]) -> None:
-        self._frame, self.notices = frame, notices
-        self.sample = frame.head(SAMPLE_ROWS)
-
-    def frames(self, columns: list[str], floats: set[str]) -> Iterator[pl.DataFrame]:
-        yield self._frame
-
-
-Reader = DelimitedFile | ParquetFile | Sheet
-
-
-class Pipe:
-    """Standard input or another pipe, copied aside so that it can be read more than once."""
-
-    def __init__(self, path: str) -> None:
+    def __init__(self, stream: IO[bytes]) -> None:
         self._copy = scratch_file(self)
-        with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as stream:
-            shutil.copyfileobj(stream, self._copy)
+        shutil.copyfileobj(stream, self._copy)
         self._copy.flush()
+        self.size = self._copy.tell()
 
     def __call__(self) -> IO[bytes]:
         file = open(os.dup(self._copy.fileno()), "rb")  # noqa: SIM115
@@ -124,21 +111,45 @@ class Stamp:
 def open_file(path: str, reading: Reading) -> Reader:
     name = "standard input" if path == "-" else path
     try:
-        opener: Any = (
-            partial(open, path, "rb") if os.path.isfile(path) and path != "-" else Pipe(path)
-        )
-        with opener() as file:
-            refuse_foreign(name, file)
-            magic = file.read(4)
-            file.seek(0)
-            if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
-                from linbayes.sources.workbook import read_sheet
+        content, kind = _unpacked(_content(path, name))
+        if kind == "text":
+            text = TextFile(content, reading.encoding)
+            if is_json(text):
+                return read_json_lines(text)
+            return DelimitedFile(text, *lay_out(text, reading))
+        if kind in _COLUMNAR:
+            return _COLUMNAR[kind](name, content.source(), getattr(path, "keys", {}))
+        if kind == "workbook":
+            from linbayes.sources.workbook import read_sheet
 
-                return Sheet(*read_sheet(name, file.read(), reading))
-            if magic == b"PAR1":
-                source = file.read() if isinstance(opener, Pipe) else os.path.abspath(path)
-                return ParquetFile(name, source, getattr(path, "keys", {}))
-        text = TextFile(name, opener, reading.encoding, gzipped=magic[:2] == b"\x1f\x8b")
-        return DelimitedFile(text, *lay_out(text, reading))
+            frame, notices = read_sheet(name, content.read(), reading)
+            return WholeFile(frame, ("sheet", "skip_rows", "names"), notices, typed=False)
+        if kind == "r":
+            return read_r_file(content, reading)
+        return read_stat_file(content, kind, reading)
     except OSError as error:
         raise InputError(f"{name} can't be read: {error.strerror}.") from error
+
+
+def _content(path: str, name: str) -> Content:
+    if path != "-" and os.path.isfile(path):
+        return Content(name, lambda: open(path, "rb"), path=os.path.abspath(path))
+    with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as stream:
+        return Content(name, Copy(stream))
+
+
+def _unpacked(content: Content) -> tuple[Content, str]:
+    """Look through any compression, and return what is under it with its format."""
+    kind = format_of(content)
+    for _ in range(_MOST_LAYERS):
+        if kind not in UNPACKERS:
+            break
+        content = replace(content, packing=kind, path=None)
+        if (kind := format_of(content)) in UNPACKERS:
+            with content.open() as (file, stream):
+                copy = Copy(stream)
+                shrinkage = content.shrinkage * file.tell() / copy.size
+            kind = format_of(content := Content(content.name, copy, shrinkage=shrinkage))
+    if kind in UNPACKERS:
+        raise InputError(f"{content.name} has archives within archives. Unpack it first.")
+    return content, kind

@@ -1,78 +1,88 @@
-"""Formats that are not read or written, so that each can be refused by its name."""
+"""Telling formats apart by their first bytes, and naming those that aren't read or written."""
 
 from __future__ import annotations
 
-import gzip
 import os
 import re
 import zipfile
-import zlib
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
-from typing import IO
+from typing import Any
 
 from linbayes.errors import InputError
+from linbayes.sources.archives import Content
 
-_UNPACK = "Unpack it first: of the packed files, only a CSV under gzip is read."
-_EXPORT = "Save the table as CSV or Parquet."
-_SIGNATURES = (
-    (rb"ARROW1\0\0|FEA1|\xff{4}..\0\0", "a Feather or Arrow file", _EXPORT),
-    (rb"<stata_dta>|[\x69-\x73][\x01\x02]\x01", "a Stata file", _EXPORT),
-    (rb"X\n\0\0\0|A\n[23]\n\d{6}\n|RD[XA][23]\n", "an RDS or RData file from R", _EXPORT),
-    (rb"\$FL[23]", "an SPSS file", _EXPORT),
-    (rb"\0{12}\xc2\xea\x81\x60|HEADER RECORD\*{7}", "a SAS file", _EXPORT),
+_SIGNATURES = {
+    "gzip": rb"\x1f\x8b",
+    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P)",
+    "xz": rb"\xfd7zXZ\0",
+    "zip": rb"PK(\x03\x04|\x05\x06)",
+    "workbook": rb"\xd0\xcf\x11\xe0",
+    "parquet": rb"PAR1",
+    "feather": rb"ARROW1\0\0",
+    "arrow stream": rb"\xff{4}..\0\0",
+    "dta": rb"<stata_dta>|[\x69-\x73][\x01\x02]\x01",
+    "sav": rb"\$FL[23]",
+    "por": rb".{40}ASCII SPSS PORT FILE",
+    "sas7bdat": rb"\0{12}\xc2\xea\x81\x60",
+    "xport": rb"HEADER RECORD\*{7}",
+    "r": rb"X\n\0\0\0|B\n[\2\3]\0\0\0|A\r?\n[23]\r?\n\d{6}\r?\n|RD[XAB][23]\n",
+}
+_UNPACK, _EXPORT = "Unpack it first.", "Save the table as CSV or Parquet."
+_FOREIGN = (
+    (rb"FEA1", "a Feather file of version 1", "Save it again with a current Arrow."),
+    (rb"\0{12}\xc2\xea\x81\x63", "a SAS catalog of formats", "Name the .sas7bdat file beside it."),
+    (rb"\*\*COMPRESSED\*\* ", "a SAS CPORT file", "Save the table as .sas7bdat or .xpt."),
     (rb"\x89HDF", "an HDF5 file", _EXPORT),
     (rb"SQLite format 3\0", "an SQLite database", _EXPORT),
-    (rb"BZh[1-9]1AY&SY", "a bz2 file", _UNPACK),
-    (rb"\xfd7zXZ\0", "an xz file", _UNPACK),
     (rb"\x28\xb5\x2f\xfd", "a Zstandard file", _UNPACK),
     (rb"7z\xbc\xaf", "a 7z archive", _UNPACK),
+    (rb"Rar!\x1a\x07", "a RAR archive", _UNPACK),
     (rb".{257}ustar[\0 ]", "a tar archive", _UNPACK),
 )
 _NOT_CSV = {
     *(".tsv", ".tab", ".psv", ".json", ".jsonl", ".ndjson", ".html", ".xml", ".md", ".tex", ".pdf"),
-    *(".xlsx", ".xls", ".xlsm", ".xlsb", ".ods", ".feather", ".arrow", ".ipc", ".orc", ".avro"),
+    *(".xls", ".xlsm", ".xlsb", ".ods", ".feather", ".arrow", ".ipc", ".orc", ".avro"),
     *(".dta", ".sav", ".sas7bdat", ".xpt", ".rds", ".rda", ".rdata", ".mat", ".npy", ".npz"),
     *(".pkl", ".pickle", ".h5", ".hdf5", ".nc", ".db", ".sqlite", ".duckdb"),
     *(".zip", ".bz2", ".xz", ".zst", ".lz4", ".7z", ".tar", ".tgz"),
 }
 PARQUET_SUFFIXES = (".parquet", ".pq")
-_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 
 
-def refuse_foreign(name: str, file: IO[bytes]) -> None:
-    """It leaves the file at its start. Damage is for the reader of its format to name."""
-    head = file.read(512)
-    file.seek(0)
-    if head.startswith(b"\x1f\x8b"):
-        with suppress(EOFError, zlib.error, gzip.BadGzipFile):
-            if (head := gzip.GzipFile(fileobj=file).read(512)).startswith((b"PAR1", b"PK\3\4")):
-                raise InputError(f"{name} is a Parquet or Excel file under gzip. {_UNPACK}")
-    elif head.startswith(b"PK\3\4"):
-        with suppress(zipfile.BadZipFile, NotImplementedError):
-            parts = zipfile.ZipFile(file).namelist()
-            if not any(part.startswith("xl/") or part == "content.xml" for part in parts):
-                raise InputError(f"{name} is a zip archive, and not an Excel workbook. {_UNPACK}")
-    file.seek(0)
-    for signature, kind, remedy in _SIGNATURES:
+def format_of(content: Content) -> str:
+    """Return a key of the signatures, or "text"."""
+    head = content.head()
+    for signature, kind, remedy in _FOREIGN:
         if re.match(signature, head, re.DOTALL):
-            raise InputError(f"{name} is {kind}, which can't be read. {remedy}")
+            raise InputError(f"{content.name} is {kind}, which can't be read. {remedy}")
+    fits = (kind for kind, signature in _SIGNATURES.items() if re.match(signature, head, re.DOTALL))
+    kind = next(fits, "text")
+    return "workbook" if kind == "zip" and not content.packing and _is_workbook(content) else kind
 
 
-def refuse_logged_table(paths: list[str]) -> None:
-    """Such a folder keeps the files of deleted rows, and only its log tells which those are."""
-    for folder in {own for path in paths for own in Path(os.path.abspath(path)).parents}:
-        for log, kind in _LOGS.items():
-            if os.path.isdir(folder / log) and any(path.endswith(".parquet") for path in paths):
-                raise InputError(
-                    f'"{folder}" is a {kind} table, whose files still hold its deleted rows. Read '
-                    "it with its own library, and pass the frame or save that as Parquet."
-                )
+def _is_workbook(content: Content) -> bool:
+    with content.open() as (file, _), suppress(zipfile.BadZipFile, NotImplementedError):
+        parts = zipfile.ZipFile(file).namelist()
+        return any(part.startswith("xl/") or part == "content.xml" for part in parts)
+    return not content.name.lower().endswith(".zip")  # its name decides which damage to report
+
+
+def import_reader(module: str, name: str, kind: str) -> Any:
+    """Import a library of the "formats" extra, for the file of this name and kind."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f'{name} is {kind}, which needs the "formats" extra. From a copy of linbayes, run: '
+            'pip install ".[formats]"'
+        ) from error
 
 
 def require_writable(output: str | os.PathLike[str]) -> None:
     name = Path(output).name.lower()
     inner = Path(name.removesuffix(".gz")).suffix
-    if inner in _NOT_CSV or (inner in PARQUET_SUFFIXES and name.endswith(".gz")):
+    if inner in _NOT_CSV or (inner in (*PARQUET_SUFFIXES, ".xlsx") and name.endswith(".gz")):
         ending = name[name.rindex(inner) :]
-        raise InputError(f"Tables are written as .csv, .csv.gz or .parquet, not {ending}.")
+        raise InputError(f"Tables are written as .csv, .csv.gz, .parquet or .xlsx, not {ending}.")

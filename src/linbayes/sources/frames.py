@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 import threading
@@ -16,6 +17,8 @@ import polars as pl
 from linbayes.core.common.labels import label_of
 from linbayes.errors import InputError
 from linbayes.sources.header import require_distinct
+from linbayes.sources.kinds import SAMPLE_ROWS as SAMPLE_ROWS
+from linbayes.sources.periods import from_ordinals
 
 if TYPE_CHECKING:
     from pandas import DataFrame as PandasFrame
@@ -31,31 +34,52 @@ Data: TypeAlias = object
 """A path, a pattern or a list of them; a dict of columns; a polars, pandas, Arrow or Dask frame."""
 
 
-SAMPLE_ROWS = 20_000
-_ZONE_CHECK, _zone_lock = "POLARS_IGNORE_TIMEZONE_PARSE_ERROR", threading.RLock()
+_LENIENT = {
+    "POLARS_IGNORE_TIMEZONE_PARSE_ERROR": "1",
+    "POLARS_UNKNOWN_EXTENSION_TYPE_BEHAVIOR": "load_as_extension",
+}
+_settings_lock = threading.RLock()
 
 
 @contextmanager
-def any_time_zone() -> Iterator[None]:
-    """Arrow allows an offset such as +05:30 for a zone, and polars must be told to let it pass."""
-    with _zone_lock:
-        unset = _ZONE_CHECK not in os.environ
-        os.environ.setdefault(_ZONE_CHECK, "1")
+def any_arrow_type() -> Iterator[None]:
+    """Have polars keep extension types, and let an offset such as +05:30 pass for a zone."""
+    with _settings_lock:
+        unset = {name: value for name, value in _LENIENT.items() if name not in os.environ}
+        os.environ.update(unset)
         try:
             yield
         finally:
-            if unset:
-                del os.environ[_ZONE_CHECK]
+            for name in unset:
+                del os.environ[name]
 
 
-def in_utc(frame: pl.DataFrame) -> pl.DataFrame:
-    """Times whose zone is an offset are already counted in UTC, and need only say so."""
-    zoned = [
-        values.to_physical().cast(pl.Datetime(values.dtype.time_unit, "UTC"))
-        for values in frame
-        if isinstance(values.dtype, pl.Datetime) and (values.dtype.time_zone or " ")[0] in "+-"
-    ]
-    return frame.with_columns(zoned) if zoned else frame
+def with_plain_types(frame: pl.DataFrame) -> pl.DataFrame:
+    """Replace extension types, and zones that are offsets, whose times count in UTC already."""
+    changed = []
+    for values in frame:
+        dtype = values.dtype
+        if isinstance(dtype, pl.Datetime) and (dtype.time_zone or " ")[0] in "+-":
+            changed.append(values.to_physical().cast(pl.Datetime(dtype.time_unit, "UTC")))
+        elif isinstance(dtype, pl.BaseExtension):
+            stored = values.alias("").ext.storage()
+            if dtype.ext_name() == "pandas.period":
+                stored = from_ordinals(stored, json.loads(dtype.ext_metadata() or "{}")["freq"])
+            changed.append(stored.alias(values.name))
+    return frame.with_columns(changed) if changed else frame
+
+
+def index_columns(data: Any) -> list[pl.Series]:
+    """Return a pandas index of dates or periods as columns, with any named levels beside it."""
+    levels = [data.index.get_level_values(at) for at in range(data.index.nlevels)]
+    dated = [level.dtype.kind == "M" or level.dtype.name.startswith("period") for level in levels]
+    columns, taken = [], set(map(label_of, data.columns))
+    for level, is_dated in zip(levels, dated, strict=True):
+        name = "index" if level.name is None else label_of(level.name)
+        if any(dated) and (is_dated or level.name is not None) and name not in taken:
+            columns.append(_from_pandas(name, level.to_series()))
+            taken.add(name)
+    return columns
 
 
 def as_one_row(data: Any) -> Any:
@@ -111,12 +135,12 @@ def _from_arrow(data: Any) -> pl.DataFrame:
         for name in ordered_fields(schema):
             values = data[name].combine_chunks()
             codes = values.indices.cast("int64").fill_null(-1).to_numpy()
-            columns.append(_in_order(name, values.dictionary.to_pylist(), codes))
-    with any_time_zone():
-        return in_utc(pl.DataFrame(data)).with_columns(columns)
+            columns.append(in_order(name, values.dictionary.to_pylist(), codes))
+    with any_arrow_type():
+        return with_plain_types(pl.DataFrame(data)).with_columns(columns)
 
 
-def _in_order(name: str, levels: Any, codes: Any) -> pl.Series:
+def in_order(name: str, levels: Any, codes: Any) -> pl.Series:
     """A code of -1 is missing."""
     labels = [None if level is None else label_of(level) for level in levels]
     dtype = pl.Enum([label for label in dict.fromkeys(labels) if label is not None])
@@ -157,7 +181,10 @@ def with_tidy_names(frame: pl.DataFrame) -> pl.DataFrame:
 def _from_pandas(name: str, values: Any) -> pl.Series:
     dtype = values.dtype
     if dtype.name == "category":
-        return _in_order(name, dtype.categories, values.cat.codes.to_numpy().astype(np.int64))
+        return in_order(name, dtype.categories, values.cat.codes.to_numpy().astype(np.int64))
+    if dtype.name.startswith("period"):
+        ordinals = pl.Series(values.array.asi8).set(pl.Series(values.isna().to_numpy()), None)
+        return from_ordinals(ordinals, values.array.freqstr).alias(name)
     if dtype.kind == "f" and not isinstance(dtype, np.dtype):
         return pl.Series(name, values.to_numpy(np.float64, na_value=np.nan))
     in_arrow = getattr(dtype, "pyarrow_dtype", None)

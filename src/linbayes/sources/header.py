@@ -12,12 +12,13 @@ import polars as pl
 from linbayes.core.common.labels import label_of
 from linbayes.core.common.notices import Notice
 from linbayes.errors import InputError, quoted
+from linbayes.sources.escaping import unescaped
 from linbayes.sources.numbers import MISSING_WORDS, unnamed
 from linbayes.sources.reading import Reading
 
 Cells = Sequence[Sequence[str]]
 
-UNNAMED = "unnamed_"
+UNNAMED, ROW_NAMES = "unnamed_", "row_names"
 _VALUE = re.compile(r"[-+−(]?\W?[0-9][-+0-9.,/: eE%)]*")
 _TOTAL = re.compile(
     r"(grand )?totals?|totaux|totale?|sum|summe|gesamt\w*|insgesamt|合计|总计|總計|合計|小计", re.I
@@ -51,6 +52,7 @@ def read_header(top: Cells, reading: Reading, what: str) -> Header:
         if len(reading.names) < width or len(reading.names) > max(map(len, top)):
             raise InputError(f"{what} has {width} columns, and names has {len(reading.names)}.")
     cells = top[at] if reading.names is None else reading.names
+    cells = unescaped(pl.Series(cells, dtype=pl.String)).to_list()
     names = [" ".join(label_of(cell).split()) or f"{UNNAMED}{n}" for n, cell in enumerate(cells, 1)]
     require_distinct(names)
     if reading.names is not None:
@@ -117,7 +119,7 @@ def require_distinct(names: Sequence[str]) -> None:
             )
 
 
-def _blank(values: pl.Series) -> pl.Series:
+def is_blank(values: pl.Series) -> pl.Series:
     if values.dtype != pl.String:
         return values.is_null()
     return (values.str.strip_chars() == "").fill_null(True)
@@ -126,10 +128,10 @@ def _blank(values: pl.Series) -> pl.Series:
 def empty_rows(raw: pl.DataFrame) -> pl.Series:
     for values in raw.iter_columns():
         if values.dtype != pl.String and not values.null_count():  # numbers with no gap settle it
-            return _blank(unnamed(values))
+            return is_blank(unnamed(values))
     empty = pl.repeat(True, raw.height, eager=True)
     for values in raw.get_columns():
-        if not (empty := empty & _blank(unnamed(values))).any():
+        if not (empty := empty & is_blank(unnamed(values))).any():
             break
     return empty
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,14 +20,17 @@ from linbayes.core.common.labels import (
     label_of,
 )
 from linbayes.errors import quoted
-from linbayes.sources.dates import DATE_PATTERN, MONTH_PATTERN, day_formats, has_format
+from linbayes.sources.dates import DATE_PATTERN, day_formats, has_format
 from linbayes.sources.header import UNNAMED, is_value
 from linbayes.sources.numbers import Spelling, is_missing, unnamed, without_marks
+from linbayes.sources.periods import digits_format, dotted_months, period_format
 from linbayes.sources.reading import Reading
+from linbayes.sources.value_labels import ValueLabels
 
 _WITH_UNIT = r"^[<>≤≥~≈]?\s*[-+−]?[0-9][0-9.,]*\s*[^0-9\s]{0,8}[23]?$"
 _IDENTIFIER = re.compile(r"(?i:(^|[_. ])(id|index|row|no|nr)\.?$|^unnamed)|[a-z]I[Dd]$|编号|序号")
 _WORD_START = r"^[a-hj-mo-zA-HJ-MO-Z]"  # no number starts so, though "inf" and "nan" do
+SAMPLE_ROWS = 20_000
 _MOST_CODES = 12  # "10mg", "20mg" are levels; many such values are numbers with a unit
 
 
@@ -45,6 +48,25 @@ class Schema:
     spelled: set[str] = field(default_factory=set)  # columns with codes such as 2.1 and 2.10
     separator: str | None = None  # of a delimited file
     hint: str = ""  # for a column that isn't found, where the header may be the wrong line
+    undecided: set[str] = field(default_factory=set)  # columns in which no value has been seen
+    value_labels: dict[str, ValueLabels] = field(default_factory=dict)
+    dtypes: dict[str, pl.DataType] = field(default_factory=dict)  # as stored
+    casts: dict[str, pl.DataType] = field(default_factory=dict)  # to the type that files share
+    conflicts: dict[str, str] = field(default_factory=dict)  # why a column's files can't be joined
+
+    def adopt(self, name: str, other: Schema) -> None:
+        """Describe a column as the schema of other rows does, which have values in it."""
+        self.undecided.discard(name)
+        self.empty.discard(name)
+        if name in self.value_labels or self.kinds[name] == "code":  # the file has said what it is
+            return
+        self.kinds[name] = other.kinds[name]
+        if name in other.marks:
+            self.marks[name] = other.marks[name]
+        if name in other.date_formats:
+            self.date_formats[name] = other.date_formats[name]
+        self.digits_as_text |= other.digits_as_text & {name}
+        self.spelled |= other.spelled & {name}
 
 
 @dataclass(frozen=True)
@@ -57,6 +79,7 @@ class _Column:
     counts_rows: bool = False
     digits_as_text: bool = False
     empty: bool = False
+    undecided: bool = False
 
 
 def infer_schema(
@@ -68,7 +91,9 @@ def infer_schema(
         name, dtype = values.name, values.dtype
         values = without_marks(unnamed(values), reading.marks)
         column = _judge(name, dtype, values, reading, typed)
-        schema.kinds[name] = column.kind
+        schema.kinds[name], schema.dtypes[name] = column.kind, dtype
+        if column.undecided or _is_null(values):
+            schema.undecided.add(name)
         if column.date_formats is not None:
             schema.date_formats[name] = column.date_formats
         if column.decimal_mark:
@@ -94,6 +119,37 @@ def infer_schema(
     return schema
 
 
+def _is_null(values: pl.Series) -> bool:
+    if values.dtype.is_float() and len(values) and values[0] != values[0]:
+        values = values.fill_nan(None)
+    return values.null_count() == len(values)
+
+
+def awaited(schema: Schema) -> list[str]:
+    """List the columns whose first values lie past the sample, if they have any."""
+    return [n for n in schema.kinds if n in schema.undecided and not n.startswith(UNNAMED)]
+
+
+def judge_late_columns(
+    schema: Schema, frames: Iterable[pl.DataFrame], reading: Reading, *, typed: bool
+) -> None:
+    """Judge each awaited column by its first values, reading no more frames than that takes."""
+    for frame in frames:
+        for name in set(awaited(schema)) & set(frame.columns):
+            values = unnamed(frame.get_column(name)).drop_nulls()
+            values = without_marks(values, reading.marks).drop_nulls()
+            if values.dtype == pl.String:
+                distinct = values.unique()
+                values = values.filter(
+                    ~values.is_in(distinct.filter(is_missing(distinct)).implode())
+                )
+            if not _is_null(values):
+                first = values.head(SAMPLE_ROWS).alias(name).to_frame()
+                schema.adopt(name, infer_schema(first, reading, typed=typed))
+        if not awaited(schema):
+            return
+
+
 def _is_row_names(first: pl.Series, schema: Schema) -> bool:
     """As R's write.csv and pandas' to_csv leave them, and as pandas and polars read those back."""
     if first.name not in (f"{UNNAMED}1", "Unnamed: 0", ""):
@@ -112,7 +168,7 @@ def _judge(
     if dtype == pl.String:
         return _judge_text(name, values, reading, typed)
     if dtype.is_numeric() or dtype == pl.Null:
-        return _Column("number", counts_rows=_counts_rows(name, values))
+        return _judge_numbers(name, values)
     if isinstance(dtype, pl.Enum):
         order = dtype.categories.to_list()
         if order and all(label_of(as_number(label)) == label != "None" for label in order):
@@ -122,6 +178,17 @@ def _judge(
     if dtype == pl.Boolean:
         return _Column("boolean")
     return _Column("date" if dtype.is_temporal() else "text")
+
+
+def _digits_format(name: str, values: pl.Series) -> str | None:
+    date_format = digits_format(name, values)
+    return None if date_format is None or _IDENTIFIER.search(name) else date_format
+
+
+def _judge_numbers(name: str, numbers: pl.Series, decimal_mark: str | None = None) -> _Column:
+    if date_format := _digits_format(name, numbers):
+        return _Column("date", date_formats=[date_format])
+    return _Column("number", decimal_mark=decimal_mark, counts_rows=_counts_rows(name, numbers))
 
 
 def _is_words(row: Sequence[Any], schema: Schema) -> bool:
@@ -160,20 +227,22 @@ def _judge_text(name: str, text: pl.Series, reading: Reading, typed: bool) -> _C
         return _Column("text")
     plain = text.cast(pl.Float64, strict=False)
     clean = plain.null_count() == text.null_count() < len(text)
+    if clean and (date_format := dotted_months(text)):
+        return _Column("date", date_formats=[date_format])
     if clean and typed and not text.str.contains(r"[^-0-9]").any():
         return _Column("text", digits_as_text=True)
     if clean and not text.str.contains(r"^[-+]?[1-9][0-9]{0,2}\.[0-9]{3}$").any():
         mark = "." if text.str.contains(".", literal=True).any() else None
-        return _Column("number", decimal_mark=mark, counts_rows=_counts_rows(name, plain))
+        return _judge_numbers(name, plain, mark)
     filled = text.filter(~is_missing(text)).str.strip_chars()
     if filled.is_empty():
-        return _Column("number", empty=text.fill_null("").str.strip_chars().n_unique() == 1)
-    if (
-        2 * filled.str.contains(DATE_PATTERN).sum() > len(filled)
-        or filled.str.contains(MONTH_PATTERN).all()
-    ):
+        empty = text.fill_null("").str.strip_chars().n_unique() == 1
+        return _Column("text" if typed else "number", empty=empty, undecided=True)
+    if 2 * filled.str.contains(DATE_PATTERN).sum() > len(filled):
         formats = [reading.date_format] if reading.date_format else day_formats(filled)
         return _Column("date", date_formats=formats)
+    if date_format := period_format(filled) or _digits_format(name, filled):
+        return _Column("date", date_formats=[date_format])
     if len(unlike_words := filled.filter(~filled.str.contains(_WORD_START))):
         spelling = Spelling.of(unlike_words)
         # One word, such as "ND", may fill most of a column whose other values are all numbers.

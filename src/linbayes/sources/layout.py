@@ -14,13 +14,12 @@ from linbayes.core.common.notices import Notice
 from linbayes.errors import InputError
 from linbayes.sources.dates import DATE_PATTERN
 from linbayes.sources.delimited import Dialect
-from linbayes.sources.header import TOP_ROWS, is_value, read_header
+from linbayes.sources.header import ROW_NAMES, TOP_ROWS, is_value, read_header
 from linbayes.sources.numbers import Spelling
 from linbayes.sources.reading import Reading
 from linbayes.sources.text import TextFile
 
 _SEPARATORS = "\t;,|"
-ROW_NAMES = "row_names"
 _BARE_IN_R = {"NA", "NaN", "Inf", "TRUE", "FALSE", "e", "E"}
 
 
@@ -60,7 +59,7 @@ def lay_out(file: TextFile, reading: Reading) -> tuple[Dialect, list[Notice]]:
         columns=tuple(header.names),
         spaced_quotes=separator != " " and bool(re.search(re.escape(separator) + ' +"', text)),
         quotes_text=text.startswith('"') and bare <= _BARE_IN_R,
-    ), header.notices
+    ), [*file.notices, *header.notices]
 
 
 def _is_prose(lines: list[str]) -> bool:

@@ -13,16 +13,13 @@ from linbayes.core.common.labels import label_of
 from linbayes.core.common.notices import Notice, announce
 from linbayes.engine.cluster import is_dask
 from linbayes.errors import InputError, listing
-from linbayes.sources.delimited import DelimitedFile
-from linbayes.sources.files import (
-    Sheet,
-    find_files,
-    is_path,
-)
-from linbayes.sources.frames import to_polars
+from linbayes.sources.files import find_files, is_path
+from linbayes.sources.frames import as_one_row, index_columns, is_pandas, to_polars
 from linbayes.sources.reading import Reading
 from linbayes.sources.remote import ClusterFiles, DaskTable
 from linbayes.sources.tables import FileTable, FrameTable, LazyTable, Table
+
+_FOR_SOME_FORMATS = ("sheet", "skip_rows", "names", "encoding", "separator", "comment")
 
 
 @dataclass(frozen=True)
@@ -51,13 +48,9 @@ def open_table(data: Any, reading: Reading) -> Table:
             name for name, own in cast(Any, dtypes).items() if not getattr(own, "ordered", True)
         )
         table.schema.unordered = set(map(label_of, lists))
-    first = getattr(table, "first", None)
-    applying = {
-        "sheet": isinstance(first, Sheet),
-        "date_format": bool(table.schema.date_formats),
-        **dict.fromkeys(("skip_rows", "names"), isinstance(first, Sheet | DelimitedFile)),
-        **dict.fromkeys(("encoding", "separator", "comment"), isinstance(first, DelimitedFile)),
-    }
+    taken = table.first.options if isinstance(table, FileTable) else ()
+    applying = {name: name in taken for name in _FOR_SOME_FORMATS}
+    applying["date_format"] = bool(table.schema.date_formats)
     idle = [
         name
         for name, applies in applying.items()
@@ -75,8 +68,10 @@ def _open(data: Any, reading: Reading) -> Table:
         return FileTable(find_files(data), reading)
     if is_dask(data):
         return DaskTable(data, reading)
-    return (
-        LazyTable(data, reading)
-        if isinstance(data, pl.LazyFrame)
-        else FrameTable(to_polars(data), reading)
-    )
+    if isinstance(data, pl.LazyFrame):
+        return LazyTable(data, reading)
+    data = as_one_row(data)
+    frame, index = to_polars(data), index_columns(data) if is_pandas(data) else []
+    table = FrameTable(pl.DataFrame([*frame, *index]) if index else frame, reading)
+    table.schema.row_labels |= {values.name for values in index}
+    return table

@@ -16,12 +16,10 @@ from typing import IO, Any
 import polars as pl
 
 from linbayes.errors import InputError, visible
+from linbayes.sources.escaping import escaped
 from linbayes.sources.formats import PARQUET_SUFFIXES, require_writable
 from linbayes.sources.numbers import unnamed
 
-# A spreadsheet runs a cell that starts like a formula. A signed number is left as it is.
-_FORMULA = r"^\s*[=+\-@]"
-_NUMBER = r"^\s*[-+]?([0-9]+[.,]?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?\s*$|^-$"
 _CONTROL = r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]"
 
 
@@ -80,8 +78,7 @@ def _as_text(values: pl.Series) -> pl.Series:
     if (odd := text.str.contains(_CONTROL)).any():
         distinct = text.filter(odd).unique().to_list()
         text = text.replace(distinct, [visible(cell) for cell in distinct])
-    risky = (text.str.contains(_FORMULA) & ~text.str.contains(_NUMBER)).fill_null(False)
-    return ("'" + text).zip_with(risky, text).alias(values.name)
+    return escaped(text).alias(values.name)
 
 
 def write_csv(frames: Iterable[pl.DataFrame], file: Any) -> None:
@@ -105,7 +102,7 @@ def write_csv(frames: Iterable[pl.DataFrame], file: Any) -> None:
 
 
 def write_table(frames: Iterable[pl.DataFrame], output: str | os.PathLike[str]) -> None:
-    """Parquet, CSV or gzipped CSV by the file's extension, a frame at a time."""
+    """Write Parquet, a workbook, CSV or gzipped CSV by the file's extension, a frame at a time."""
     suffix = Path(output).suffix.lower()
     require_writable(output)
     with replacing(output) as file:
@@ -116,6 +113,10 @@ def write_table(frames: Iterable[pl.DataFrame], output: str | os.PathLike[str]) 
                     frame.write_ipc(part := Path(folder, f"{at}.arrow"))
                     parts.append(pl.scan_ipc(part))
                 pl.concat(parts, how="vertical_relaxed", parallel=False).sink_parquet(file)
+        elif suffix == ".xlsx":
+            from linbayes.sources.xlsx_output import write_xlsx
+
+            write_xlsx(frames, file)
         elif suffix == ".gz":
             with gzip.GzipFile("", "wb", 6, file) as packed:
                 write_csv(frames, packed)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 
 import polars as pl
 
@@ -12,6 +13,7 @@ from linbayes.core.common.columns import Chunk, Kind, resolve_name
 from linbayes.core.common.notices import Notice, announce
 from linbayes.engine.parts import LocalParts, Parts
 from linbayes.errors import InputError
+from linbayes.sources.columnar import ColumnarFile
 from linbayes.sources.convert import Converter
 from linbayes.sources.delimited import DelimitedFile
 from linbayes.sources.files import (
@@ -20,9 +22,8 @@ from linbayes.sources.files import (
     open_file,
 )
 from linbayes.sources.frames import SAMPLE_ROWS, with_tidy_names
-from linbayes.sources.kinds import Schema, infer_schema
-from linbayes.sources.layout import ROW_NAMES
-from linbayes.sources.parquet import ParquetFile
+from linbayes.sources.joining import join
+from linbayes.sources.kinds import Schema, awaited, infer_schema, judge_late_columns
 from linbayes.sources.reading import Habits, Reading
 
 
@@ -49,13 +50,13 @@ class Table(ABC):
 
     @contextmanager
     def hinting(self, schema: Schema | None = None) -> Iterator[None]:
-        """A column that isn't found may be under a title, or in a file with no header."""
+        """A column that isn't found may be under a title, in a file with no header, or garbled."""
         try:
             yield
         except InputError as error:
             hints = [
                 (schema or self.schema).hint,
-                *(n.text for n in self.notices if "--names" in n.text),
+                *(n.text for n in self.notices if "--names" in n.text or "--encoding" in n.text),
             ]
             if "has no column" not in str(error) or not any(hints):
                 raise
@@ -89,6 +90,9 @@ class Table(ABC):
                     f"and the data{role} has only {here}."
                 )
         kept = list(dict.fromkeys(resolve_name(name, schema.kinds, role) for name in keep))
+        for name in (*taken, *kept):
+            if conflict := self.schema.conflicts.get(name) or schema.conflicts.get(name):
+                raise InputError(conflict)
         return Converter(wanted, kept, schema, self.reading, where)
 
 
@@ -97,9 +101,7 @@ class FrameTable(Table):
         self.frame, self.reading = frame, reading
         self.schema = infer_schema(frame.head(SAMPLE_ROWS), reading, typed=True)
         if frame.height > SAMPLE_ROWS:
-            self.schema.empty = {
-                name for name in self.schema.empty if frame[name].null_count() == frame.height
-            }
+            judge_late_columns(self.schema, [frame], reading, typed=True)
 
     def chunks(self, kinds: Mapping[str, Kind], keep: Sequence[str] = ()) -> Parts[Chunk]:
         return LocalParts.of([self.converter(kinds, keep).chunk(self.frame, 0)])
@@ -112,19 +114,22 @@ class LazyTable(FrameTable):
     def __init__(self, query: pl.LazyFrame, reading: Reading) -> None:
         super().__init__(with_tidy_names(query.head(SAMPLE_ROWS).collect()), reading)
         self._query = query
+        if self.frame.height == SAMPLE_ROWS and (names := awaited(self.schema)):
+            judge_late_columns(self.schema, self._batches(names), reading, typed=True)
+
+    def _batches(self, names: list[str]) -> Iterator[pl.DataFrame]:
+        query = self._query.select(pl.nth([self.frame.columns.index(n) for n in names] or [0]))
+        return map(with_tidy_names, query.collect_batches())
 
     def chunks(self, kinds: Mapping[str, Kind], keep: Sequence[str] = ()) -> Parts[Chunk]:
         converter = self.converter(kinds, keep)
-        query = self._query.select(
-            pl.nth([self.frame.columns.index(name) for name in converter.columns] or [0])
-        )
         return LocalParts(
-            lambda: _numbered(converter, map(with_tidy_names, query.collect_batches()), self.frame)
+            lambda: _numbered(converter, self._batches(converter.columns), lambda: self.frame)
         )
 
 
 def _numbered(
-    converter: Converter, frames: Iterator[pl.DataFrame], sample: pl.DataFrame
+    converter: Converter, frames: Iterator[pl.DataFrame], sample: Callable[[], pl.DataFrame]
 ) -> Iterator[Chunk]:
     """At least one chunk, so that a table with no rows still gives a result with columns."""
     before = 0
@@ -133,7 +138,7 @@ def _numbered(
             yield converter.chunk(raw, before)
         before += raw.height
     if not before:
-        yield converter.chunk(sample.clear(), 0)
+        yield converter.chunk(sample().clear(), 0)
 
 
 class FileTable(Table):
@@ -143,25 +148,42 @@ class FileTable(Table):
         self.paths, self.reading = paths, reading
         self.stamps = {path: Stamp.of(path) for path in paths}
         self.notices: list[Notice] = []
-        self._opened: dict[str, tuple[Reader, Schema]] = {}
+        self._readers: dict[str, Reader] = {}
+        self._schemas: dict[str, Schema] = {}
         for path in paths:
-            self._opened[path] = self.first, self.schema = self._open(path)
+            self.first, self.schema = self._open(path)
+            self._readers[path] = self.first
             if self.first.sample.height:
                 break
+        if self.first.typed and len(paths) > 1:
+            join(self.schema, {path: self._open(path)[1] for path in paths})
+        if awaited(self.schema):
+            with suppress(InputError):  # the full read reports it, with the right row
+                judge_late_columns(self.schema, self._awaited(), reading, typed=self.first.typed)
 
     def _open(self, path: str) -> tuple[Reader, Schema]:
-        if path in self._opened:
-            return self._opened[path]
-        reader = open_file(path, self.reading)
-        separator = reader.dialect.separator if isinstance(reader, DelimitedFile) else None
-        typed = isinstance(reader, ParquetFile)
-        schema = infer_schema(reader.sample, self.reading, typed=typed, separator=separator)
-        if isinstance(reader, ParquetFile):
-            schema = reader.as_written(schema)
-        elif reader.sample.columns[:1] == [ROW_NAMES]:
-            schema.row_labels.add(ROW_NAMES)
+        with self.stamps[path].unchanged():
+            reader = self._readers.get(path) or open_file(path, self.reading)
+            if path not in self._schemas:
+                self._schemas[path] = reader.schema(self.reading)
+                if self.stamps[path].marks is None:  # a pipe can be opened only once
+                    self._readers[path] = reader
+                elif isinstance(reader, ColumnarFile) and reader.is_on_disk and self._readers:
+                    del reader.sample  # and what is left is small, however many files there are
+                    self._readers[path] = reader
         self.note(reader.notices)
-        return reader, schema
+        return reader, self._schemas[path]
+
+    def _awaited(self) -> Iterator[pl.DataFrame]:
+        """Yield the rows of those columns that have shown no value yet."""
+        for path in self.paths:
+            reader, schema = self._open(path)
+            if not (names := [name for name in awaited(self.schema) if name in schema.kinds]):
+                continue
+            if isinstance(reader, DelimitedFile):
+                yield from reader.glance(names)
+            else:
+                yield from reader.frames(names, set())
 
     def note(self, notices: Sequence[Notice]) -> None:
         new = [notice for notice in dict.fromkeys(notices) if notice not in self.notices]
@@ -172,17 +194,18 @@ class FileTable(Table):
         self, kinds: Mapping[str, Kind], keep: Sequence[str]
     ) -> Iterator[tuple[str, Reader, Converter]]:
         for path in self.paths:
-            with self.stamps[path].unchanged():
-                reader, schema = self._open(path)
+            reader, schema = self._open(path)
             where = f" of {path}" if len(self.paths) > 1 else ""
-            yield path, reader, self.converter(kinds, keep, schema, where)
+            converter = self.converter(kinds, keep, schema, where)
+            self.note(converter.notices())
+            yield path, reader, converter
 
     def chunks(self, kinds: Mapping[str, Kind], keep: Sequence[str] = ()) -> Parts[Chunk]:
         def read() -> Iterator[Chunk]:
             for path, reader, converter in self.readers(kinds, keep):
                 with self.stamps[path].unchanged():
                     frames = reader.frames(converter.columns, converter.plain_numbers)
-                    yield from _numbered(converter, frames, reader.sample)
+                    yield from _numbered(converter, frames, partial(getattr, reader, "sample"))
                 self.note(reader.notices)
 
         return LocalParts(read)

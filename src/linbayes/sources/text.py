@@ -2,72 +2,82 @@
 
 from __future__ import annotations
 
-import gzip
+import codecs
 import io
-import math
+import os
 import re
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import IO, Any
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
-from charset_normalizer import from_bytes
+import numpy as np
 
+from linbayes.core.common.notices import Notice
 from linbayes.engine.progress import report_progress
-from linbayes.errors import InputError
+from linbayes.errors import InputError, quoted
+from linbayes.sources.archives import Content
 
 SAMPLE_BYTES = 2**20
-_ENCODINGS = ["utf_8", "utf_16", "gb18030", "cp1252"]
 
 _NO_CELLS = re.compile(rb'[\s,;|"]*')
-Opener = Callable[[], IO[bytes]]
+_GIVE_ENCODING = "--encoding (encoding= in Python)"
 
 
 @contextmanager
-def reading_errors(name: str, encoding: str = "text") -> Iterator[None]:
+def reading_errors(name: str, encoding: str) -> Iterator[None]:
     try:
         yield
     except UnicodeError as error:
         raise InputError(
-            f"{name} is not valid {encoding} throughout. Give its encoding with --encoding "
-            "(encoding in Python), for example cp1252 or gb18030."
+            f"{name} is not valid {encoding} throughout. Give its encoding with "
+            f"{_GIVE_ENCODING}, for example cp1252 or gb18030."
         ) from error
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{name} is a damaged or incomplete gzip file.") from error
+
+
+def count_byte(run: bytes, byte: bytes) -> int:
+    """Count one byte, several times as fast as bytes.count, in pieces that stay in the cache."""
+    codes, step = np.frombuffer(run, np.uint8), 2**17
+    pieces = (codes[at : at + step] for at in range(0, len(codes), step))
+    return sum(int(np.count_nonzero(piece == byte[0])) for piece in pieces)
 
 
 class TextFile:
-    def __init__(self, name: str, opener: Opener, encoding: str | None, *, gzipped: bool) -> None:
-        self.name, self._opener, self._gzipped = name, opener, gzipped
-        with reading_errors(name, encoding or "text"), self._open() as (_, stream):
+    def __init__(self, content: Content, encoding: str | None) -> None:
+        self.name, self._content = content.name, content
+        with content.open() as (_, stream):
             head = stream.read(SAMPLE_BYTES)
             while (
-                head.count(b"\n") + head.count(b"\r") < 20
+                count_byte(head, b"\n") + count_byte(head, b"\r") < 20
                 and len(head) < 64 * SAMPLE_BYTES
                 and (more := stream.read(SAMPLE_BYTES))
             ):
                 head += more
             whole = not stream.read(1)
-            head = head if whole else _whole_characters(head)
-            self.encoding, self._head_size = encoding or _encoding(head), max(len(head), 1)
-            text = head.decode(self.encoding).removeprefix("\ufeff")
-        # Whether the bytes can go to the parser untouched.
-        self.as_is = (
-            not gzipped and self.encoding in ("utf_8", "utf-8") and not re.search("\r[^\n]", text)
-        )
+        with reading_errors(self.name, encoding or "text"):
+            self.encoding = codecs.lookup(encoding or _encoding(head, whole=whole)).name
+            text = _decoded(head, self.encoding, whole=whole).removeprefix("\ufeff")
+        self._head_size = max(len(head), 1)
+        # Python's own names for these two are those of text with a byte order mark.
+        certain = encoding or self.encoding in ("utf-8", "utf-16", "utf-32")
+        self.notices = [] if certain else [self._guessed(text)]
+        self._is_plain = self.encoding == "utf-8" and not re.search("\r[^\n]", text)
+        self.as_is = self._is_plain and content.packing is None  # so it can be read by offsets
         self.lines = io.StringIO(text, newline=None).readlines()[: None if whole else -1]
 
-    @contextmanager
-    def _open(self) -> Iterator[tuple[IO[bytes], Any]]:
-        with self._opener() as file:
-            yield file, gzip.GzipFile(fileobj=file) if self._gzipped else file
+    def _guessed(self, text: str) -> Notice:
+        word = re.search(r"\w{0,20}[^\0-\x7f][\w ]{0,20}", text)
+        example = f", which gives {quoted(word[0])}" if word else ""
+        return Notice(
+            "data",
+            f"{self.name} is not UTF-8, and was read as {self.encoding}{example}. If that is "
+            f"wrong, or to confirm it, give {_GIVE_ENCODING}.",
+        )
 
     def runs(self, n_skipped: int, run_size: int) -> Iterator[tuple[int, bytes, bool]]:
         """Whole rows as UTF-8, their offset (if read as is), and whether they are the last."""
-        with reading_errors(self.name, self.encoding), self._open() as (file, stream):
-            size = file.seek(0, io.SEEK_END)
-            file.seek(0)
-            stream = stream if self.as_is else io.TextIOWrapper(stream, self.encoding)
+        with reading_errors(self.name, self.encoding), self._content.open() as (file, raw):
+            size = os.fstat(file.fileno()).st_size
+            stream = raw if self._is_plain else io.TextIOWrapper(raw, self.encoding)
             offset = sum(len(stream.readline()) for _ in range(n_skipped))
             run = self._run(stream, min(self._head_size, run_size))
             while run:
@@ -86,24 +96,36 @@ class TextFile:
             stream.seek(start)
             run = stream.read(wanted)
         else:
-            run = (stream.read(wanted) + stream.readline()).encode()
+            run = stream.read(wanted) + stream.readline()
+            run = run if self._is_plain else run.encode()
         # An odd number of quotes means that a value with a line break has been cut.
-        open_quote = b'"' in run and run.count(b'"') % 2
+        open_quote = b'"' in run and count_byte(run, b'"') % 2
         extra: list[bytes] = []
         while open_quote and len(extra) < 1000 and (line := stream.readline()):
-            extra.append(line if self.as_is else line.encode())
+            extra.append(line if self._is_plain else line.encode())
             open_quote ^= extra[-1].count(b'"') % 2
         return b"".join([run, *extra]) if extra else run
 
 
-def _whole_characters(head: bytes) -> bytes:
-    """Cut at a byte that can't be in the middle of a character."""
-    return head[: next((at for at in range(len(head) - 2 & ~1, 0, -2) if head[at] < 0x30), None)]
+def _decoded(head: bytes, encoding: str, *, whole: bool) -> str:
+    """Decode the start of a file, which may end within a character."""
+    return codecs.getincrementaldecoder(encoding)().decode(head, whole)
 
 
-def _encoding(head: bytes) -> str:
-    # Tables look like noise beside prose, so the library's bar is lifted, and UTF-8 ranks first.
-    fits = from_bytes(head, 1, 2**14, math.inf, _ENCODINGS, preemptive_behaviour=False)
-    if not fits:
+def _encoding(head: bytes, *, whole: bool) -> str:
+    """Return UTF-8 for all that is valid as such, and otherwise the library's guess."""
+    is_wide = 10 * count_byte(head, b"\0") > len(head)  # as UTF-16 is, whose ASCII is valid UTF-8
+    if not is_wide:
+        with suppress(UnicodeError):
+            _decoded(head, "utf-8", whole=whole)
+            return "utf-8"
+    import chardet
+
+    if not is_wide and not head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        # The library expects prose, and is misled by numbers and by a label that repeats.
+        cells = dict.fromkeys(re.split(rb"[,;\t\r\n]", head))
+        head = b"\n".join(cell for cell in cells if not cell.isascii())
+    guess = chardet.detect(head, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True)
+    if guess["encoding"] is None:
         raise UnicodeError
-    return min((fit.encoding for fit in fits), key=lambda encoding: encoding != "utf_8")
+    return guess["encoding"]

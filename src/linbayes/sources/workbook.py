@@ -16,7 +16,9 @@ import polars as pl
 
 from linbayes.core.common.notices import Notice
 from linbayes.errors import InputError, listing, quoted, suggestion
+from linbayes.sources.archives import require_bounded
 from linbayes.sources.dates import days
+from linbayes.sources.escaping import unescaped
 from linbayes.sources.header import (
     TOP_ROWS,
     empty_rows,
@@ -32,7 +34,7 @@ _MERGED = re.compile(rb'mergeCell ref="([A-Z]+)(\d+):([A-Z]+)(\d+)"')
 
 def read_sheet(name: str, content: bytes, reading: Reading) -> tuple[pl.DataFrame, list[Notice]]:
     try:
-        content, parts = _checked(content)
+        content, parts = _checked(name, content)
         book = fastexcel.read_excel(content)
         sheet = _choose(name, book, reading.sheet)
         skipped = reading.skip_rows or 0
@@ -59,22 +61,23 @@ def read_sheet(name: str, content: bytes, reading: Reading) -> tuple[pl.DataFram
         ) from error
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError) as error:
         raise InputError(f"{name} is a damaged Excel workbook: {error}.") from error
-    frame, footer = without_footer(pl.DataFrame(columns), name)
+    frame, footer = without_footer(pl.DataFrame(list(map(unescaped, columns))), name)
     return frame, [*header.notices, *notices, *footer]
 
 
-def _checked(content: bytes) -> tuple[bytes, dict[str, bytes]]:
+def _checked(name: str, content: bytes) -> tuple[bytes, dict[str, bytes]]:
     """The workbook and its parts. Reading them tests their checksums, which the library skips."""
     if not content.startswith(b"PK"):
         return content, {}
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
-        parts = {name: archive.read(name) for name in archive.namelist()}
+        require_bounded(name, sum(part.file_size for part in archive.infolist()), len(content))
+        parts = {path: archive.read(path) for path in archive.namelist()}
     if not any(b't="e"' in part for part in parts.values()):
         return content, parts
     with zipfile.ZipFile(mended := io.BytesIO(), "w") as archive:
-        for name, part in parts.items():
+        for path, part in parts.items():
             archive.writestr(
-                name, _ERROR_CELL.sub(rb"\1#N/A", part) if name.endswith(".xml") else part
+                path, _ERROR_CELL.sub(rb"\1#N/A", part) if path.endswith(".xml") else part
             )
     return mended.getvalue(), parts
 

@@ -1,0 +1,206 @@
+"""Parquet and Feather files, with what pandas and partitioned folders add to them."""
+
+from __future__ import annotations
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from importlib import import_module
+from itertools import islice
+from typing import Any
+
+import polars as pl
+
+from linbayes.core.common.labels import label_of
+from linbayes.core.common.notices import Notice
+from linbayes.engine.progress import report_progress
+from linbayes.errors import InputError, listing
+from linbayes.sources.frames import (
+    SAMPLE_ROWS,
+    any_arrow_type,
+    ordered_fields,
+    with_plain_types,
+    with_tidy_names,
+)
+from linbayes.sources.joining import merged_order
+from linbayes.sources.kinds import Schema, infer_schema
+from linbayes.sources.reading import Reading
+
+_CELLS = 2**22
+
+
+class ColumnarFile(ABC):
+    """Polars reads it, by spans of rows. Only pyarrow can tell the order of its categories."""
+
+    format: str
+    options: tuple[str, ...] = ()
+    typed = True
+
+    def __init__(self, name: str, source: str | bytes, keys: dict[str, pl.Series]) -> None:
+        self.name, self.keys, self._source = name, keys, source
+        self.is_on_disk = isinstance(source, str) and self.format != "Arrow"
+        self.notices: list[Notice] = []
+        with self._reading():
+            self._scan = self._scanned()
+            self._types = self._scan.collect_schema()
+            self.n_rows = int(self._scan.select(pl.len()).collect().item())
+        self._names = list(map(label_of, self._types))
+
+    @abstractmethod
+    def _scanned(self) -> pl.LazyFrame: ...
+
+    @abstractmethod
+    def _pandas_notes(self) -> str | bytes:
+        """Return the JSON in which pandas describes the frame that it saved, or "{}"."""
+
+    @abstractmethod
+    def _arrow_parts(self, fields: list[str]) -> tuple[Any, Iterator[Any]]:
+        """Return pyarrow's schema, and a batch from each part that has dictionaries of its own."""
+
+    def _may_be_ordered(self) -> list[str]:
+        return [field for field, dtype in self._types.items() if dtype == pl.Categorical]
+
+    def _arrow_source(self) -> Any:
+        arrow = import_module("pyarrow")
+        opener = arrow.memory_map if isinstance(self._source, str) else arrow.BufferReader
+        return opener(self._source)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            with any_arrow_type():
+                yield
+        except (
+            pl.exceptions.PolarsError,
+            pl.exceptions.PanicException,
+            OSError,
+            ValueError,
+        ) as error:
+            raise InputError(
+                f"{self.name} is a damaged or incomplete {self.format} file."
+            ) from error
+
+    @cached_property
+    def sample(self) -> pl.DataFrame:
+        return self.rows(None, 0, min(SAMPLE_ROWS, _CELLS // max(len(self._types), 1)))
+
+    def rows(self, columns: list[str] | None, start: int, count: int) -> pl.DataFrame:
+        scan = self._scan.slice(start, count)
+        if columns is not None:
+            scan = scan.select(
+                pl.nth([self._names.index(n) for n in columns if n in self._names] or [0])
+            )
+        with self._reading():
+            frame = with_plain_types(scan.collect())
+            if frame.height != min(count, self.n_rows - start):
+                raise ValueError("its rows are not those that its footer counts")
+        frame = with_tidy_names(frame)
+        added = (
+            v.new_from_index(0, frame.height) for k, v in self.keys.items() if k not in self._names
+        )
+        return frame.hstack(list(added))
+
+    def spans(self, columns: list[str]) -> list[tuple[int, int]]:
+        step = max(_CELLS // max(len(columns), 8), 1000)
+        return [(start, step) for start in range(0, self.n_rows, step)]
+
+    def frames(self, columns: list[str], floats: set[str]) -> Iterator[pl.DataFrame]:
+        for start, count in self.spans(columns):
+            report_progress(self.name, min((start + count) / self.n_rows, 1.0))
+            yield self.rows(columns, start, count)
+
+    def schema(self, reading: Reading) -> Schema:
+        """The index of pandas is no predictor. Its categories have an order, as Arrow's may."""
+        schema = infer_schema(self.sample, reading, typed=True)
+        with self._reading():
+            notes = json.loads(self._pandas_notes())
+            others = self._may_be_ordered()
+        schema.row_labels |= {label_of(x) for x in notes.get("index_columns", ()) if type(x) is str}
+        schema.row_labels |= {name for name in self._names if name.startswith("__index_level_")}
+        schema.unordered |= self.keys.keys() - set(self._names)
+        listed = []
+        for column in notes.get("columns", ()):
+            if column.get("pandas_type") == "categorical":
+                name = label_of(field := column.get("field_name"))
+                if schema.dtypes.get(name, pl.String()).is_numeric():
+                    schema.kinds[name] = "code"
+                elif name in self._names:
+                    listed.append(field)
+                elif name in self.keys and (column.get("metadata") or {}).get("ordered"):
+                    self._say_sorted(
+                        f"{name} is an ordered category, but names of folders lose that"
+                    )
+        if fields := list(dict.fromkeys([*listed, *others])):
+            self._read_orders(schema, fields, listed)
+        return schema
+
+    def _say_sorted(self, cause: str, remedy: str = "Give") -> None:
+        text = f"{cause}, so the levels are sorted. {remedy} baseline, event or order."
+        self.notices.append(Notice("data", text))
+
+    def _read_orders(self, schema: Schema, fields: list[str], listed: list[str]) -> None:
+        """Read the dictionaries of those fields that are ordered, or that pandas has `listed`."""
+        try:
+            with self._reading():
+                ordered = ordered_fields(self._arrow_parts([])[0])
+                fields = [field for field in fields if field in listed or field in ordered]
+                parts = self._arrow_parts(fields)[1]
+                batches = list(islice(parts, None if ordered and fields else min(len(fields), 1)))
+        except ImportError:
+            cause = f"{self.name} may order {listing(fields)}, which only pyarrow can read"
+            self._say_sorted(cause, "Install pyarrow, or give")
+            return
+        for field in fields:
+            name = label_of(field)
+            if orders := [_levels(batch, field) for batch in batches if _levels(batch, field)]:
+                merged = merged_order(orders, strict=field in ordered)
+                schema.orders[name] = merged or orders[0]
+                if merged is None and field in ordered:
+                    schema.conflicts[name] = (
+                        f"{name} is an ordered category, and the parts of {self.name} don't settle "
+                        "one order. Save each with all the levels."
+                    )
+            if field not in ordered:
+                schema.unordered.add(name)
+
+
+def _levels(batch: Mapping[str, Any], field: str) -> list[str]:
+    dictionary = getattr(batch[field], "dictionary", None)
+    return [] if dictionary is None else list(map(label_of, dictionary.to_pylist()))
+
+
+class FeatherFile(ColumnarFile):
+    format = "Feather"
+
+    def _scanned(self) -> pl.LazyFrame:
+        return pl.scan_ipc(self._source, glob=False)
+
+    def _batches(self) -> tuple[Any, Iterator[Any]]:
+        file = import_module("pyarrow.ipc").open_file(self._arrow_source())
+        return file.schema, map(file.get_batch, range(file.num_record_batches))
+
+    def _pandas_notes(self) -> str | bytes:
+        try:
+            return (self._batches()[0].metadata or {}).get(b"pandas", "{}")
+        except ImportError:
+            return "{}"
+
+    def _arrow_parts(self, fields: list[str]) -> tuple[Any, Iterator[Any]]:
+        schema, batches = self._batches()
+        return schema, islice(batches, 1)  # the format has one dictionary for all of them
+
+
+class ArrowStream(FeatherFile):
+    format = "Arrow"
+
+    def _scanned(self) -> pl.LazyFrame:
+        return pl.read_ipc_stream(self._source).lazy()
+
+    def _batches(self) -> tuple[Any, Iterator[Any]]:
+        stream = import_module("pyarrow.ipc").open_stream(self._arrow_source())
+        return stream.schema, iter(stream)
+
+    def _arrow_parts(self, fields: list[str]) -> tuple[Any, Iterator[Any]]:
+        return self._batches()

@@ -1,0 +1,122 @@
+"""Months, quarters and weeks, and dates in digits alone: finding the format that reads them.
+
+A period stands for its first day. Formats are those of strptime, with %q for the quarter.
+"""
+
+from __future__ import annotations
+
+import re
+
+import polars as pl
+
+_YEAR, _MONTH = r"(?P<Y>(?:1[6-9]|2[01])\d\d)", r"(?P<m>0?[1-9]|1[0-2])"
+_NAME = (
+    r"(?P<B>(?i:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
+    r"|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?))"
+)
+_NAME_AND_TWO_DIGITS = rf"{_NAME}[-/ ]?(?P<y>\d\d)"
+# Each group is named for its directive. Most cells must fit one of these, so that a stray is named.
+_LETTERED = (
+    rf"{_YEAR}[-/ :.]?[Qq](?P<q>[1-4])",
+    rf"[Qq](?P<q>[1-4])[-/ ]?{_YEAR}",
+    rf"{_YEAR}-?[Mm]{_MONTH}",
+    rf"{_YEAR}年{_MONTH}月",
+    r"(?P<G>(?:19|20)\d\d)[- ]?W(?P<V>[0-5]?\d)(?:-(?P<u>[1-7]))?",
+    rf"{_NAME}[-/ ]?{_YEAR}",
+    rf"{_YEAR}[-/ ]{_NAME}",
+    _NAME_AND_TWO_DIGITS,
+    rf"{_YEAR}-(?P<m>\d\d)-(?P<d>\d\d)/(?P<until>\d{{4}}-\d\d-\d\d)",
+)
+# Every cell must fit these, since 2011-12 may be a season and 12/2019 a case number.
+_NUMERIC = (rf"{_YEAR}[-/](?P<m>0[1-9]|1[0-2])", rf"{_MONTH}[-/]{_YEAR}")
+_DOTTED = r"^(0[1-9]|1[0-2])\.(19|20)\d\d$"
+
+_TIMELIKE = re.compile(r"date|day|month|period|time|yyyy|ym|monat|datum|mois|fecha|日|月", re.I)
+_MONTH_DIGITS = r"^(19|20)\d\d(0[1-9]|1[0-2])"
+# A format, what it looks like, and what the column's name must hold.
+_DIGITS = (
+    ("%Y%m%d", _MONTH_DIGITS + r"(0[1-9]|[12]\d|3[01])$", ""),
+    ("%G%V", r"^(19|20)\d\d(0[1-9]|[1-4]\d|5[0-3])$", "week|wk|woche|周"),
+    ("%Y0%q", r"^(19|20)\d\d0[1-4]$", "quart|qtr|季"),
+    ("%Y%m", _MONTH_DIGITS + "$", ""),
+)
+_LEAST_DISTINCT = 4  # amounts near 200,000 all end in 01 to 12 with a chance of 1 in 5,000
+
+
+def period_format(text: pl.Series) -> str | None:
+    """Return the format of filled cells such as 2005Q1, 2020-W01, Jan-19 or 01/2019."""
+    first_cells = text.head(20).to_list()
+    for pattern in (*_LETTERED, *_NUMERIC):
+        shape = next(filter(None, (re.fullmatch(pattern, cell) for cell in first_cells)), None)
+        if shape is None:
+            continue
+        fits = text.str.contains(f"^{pattern}$")
+        if not (fits.all() if pattern in _NUMERIC else 2 * fits.sum() > len(text)):
+            continue
+        if pattern == _NAME_AND_TWO_DIGITS and _are_days(text.filter(fits)):
+            return None
+        date_format = shape[0]
+        for name, cell in reversed(shape.groupdict().items()):
+            if cell is not None:
+                directive, (start, end) = "" if name == "until" else f"%{name}", shape.span(name)
+                date_format = date_format[:start] + directive + date_format[end:]
+        return date_format
+    return None
+
+
+def _are_days(text: pl.Series) -> bool:
+    """Say whether cells such as Jan-19 run through a month's days, and so have no year."""
+    numbers = text.str.slice(-2).cast(pl.Int64)
+    return bool(numbers.is_between(1, 31).all() and (numbers <= 7).any() and (numbers >= 28).any())
+
+
+def dotted_months(text: pl.Series) -> str | None:
+    """Return the format of months such as 01.2019, whose leading zero no number has."""
+    if not re.match(_DOTTED, text[0] or ""):
+        return None
+    return "%m.%Y" if text.str.contains(_DOTTED).all() and text.str.starts_with("0").any() else None
+
+
+def digits_format(name: str, values: pl.Series) -> str | None:
+    """Return the format of dates such as 202312 or 20231201, whose gaps as numbers are false."""
+    values = values.drop_nulls() if values.null_count() else values
+    if not any(re.match(r"(19|20)\d{4}(\d\d)?(\.0)?$", str(x)) for x in values.head(10).to_list()):
+        return None
+    numbers = values.cast(pl.Float64, strict=False).drop_nans().drop_nulls()
+    text = numbers.cast(pl.String).str.strip_suffix(".0")
+    for date_format, pattern, word in _DIGITS:
+        # A stray such as 99999999 is then an error that names its row.
+        dates = text.filter(text.str.contains(pattern))
+        enough = dates.n_unique() >= _LEAST_DISTINCT or word or _TIMELIKE.search(name)
+        if len(dates) > 0.9 * len(text) and enough and re.search(word, name, re.IGNORECASE):
+            return date_format
+    return None
+
+
+def from_ordinals(ordinals: pl.Series, frequency: str) -> pl.Series:
+    """Spell periods as pandas does, from its count since 1970. Years become plain numbers."""
+    unit, _, anchor = frequency.lstrip("0123456789").partition("-")
+    if unit in ("Y", "A"):
+        return ordinals + 1970
+    if unit == "Q":
+        return (ordinals // 4 + 1970).cast(pl.String) + "Q" + (ordinals % 4 + 1).cast(pl.String)
+    if unit == "M":
+        months = (ordinals % 12 + 1).cast(pl.String).str.zfill(2)
+        return (ordinals // 12 + 1970).cast(pl.String) + "-" + months
+    if unit == "W":
+        # Week 1 is the one that ends on the first anchor day from Sunday, 4 January 1970.
+        ends = 7 * ordinals - 4 + "SUNMONTUEWEDTHUFRISAT".index(anchor or "SUN") // 3
+        return _as_text(ends - 6) + "/" + _as_text(ends)
+    if unit == "B":  # business days, of which the first is a Thursday
+        return _as_text((ordinals + 3) // 5 * 7 + (ordinals + 3) % 5 - 3)
+    if unit == "D":
+        return _as_text(ordinals)
+    if unit in ("h", "H", "min", "T"):
+        minutes = ordinals * (60 if unit in "hH" else 1)
+        return (minutes * 60_000).cast(pl.Datetime("ms")).dt.to_string("%Y-%m-%d %H:%M")
+    nanoseconds = {"s": 10**9, "ms": 10**6, "l": 10**6, "us": 1000, "u": 1000}.get(unit.lower(), 1)
+    return (ordinals * nanoseconds).cast(pl.Datetime("ns"))
+
+
+def _as_text(days: pl.Series) -> pl.Series:
+    return days.cast(pl.Int32).cast(pl.Date).cast(pl.String)
