@@ -159,4 +159,6 @@ def test_a_text_column_that_starts_empty_is_text(source, tmp_path, monkeypatch):
         "csvs": tmp_path / "*.csv",
     }
     model = lb.fit("y ~ .", others.get(source, tmp_path / source), "ols")
-    same_models(model, lb.fit("y ~ .", rows.drop_nulls(), "ols"), rows.drop_nulls())
+    expected = lb.fit("y ~ .", rows.drop_nulls(), "ols")
+    assert terms(model) == terms(expected)
+    close(model.coefficients()["estimate"], expected.coefficients()["estimate"])

@@ -72,10 +72,15 @@ class Dialect:
         options: Any = {"separator": self.separator, "quote_char": quote, "null_values": nulls}
         if only:
             options["columns"] = sorted(map(self.columns.index, only))
+        # Polars refuses a run whose first row is short, so a full one goes ahead of it.
+        full = self.separator.encode() * (len(self.columns) - 1)
+        starts_short = run.count(self.separator.encode(), 0, run.find(b"\n")) < len(full)
+        source = full + b"\n" + run if starts_short else run
         for typed in (floats, set()) if floats else (floats,):
             schema = {name: pl.Float64 if name in typed else pl.String for name in self.columns}
             with suppress(pl.exceptions.PolarsError):
-                raw = pl.read_csv(run, has_header=False, schema=schema, **options)
+                raw = pl.read_csv(source, has_header=False, schema=schema, **options)
+                raw = raw.slice(1) if starts_short else raw
                 return raw if only else self._by_lines(run, raw, quoted=bool(quote))
         return None
 

@@ -90,9 +90,10 @@ def infer_schema(
     for values in sample.get_columns():
         name, dtype = values.name, values.dtype
         values = without_marks(unnamed(values), reading.marks)
+        is_null = values.null_count() == len(values)
         column = _judge(name, dtype, values, reading, typed)
         schema.kinds[name], schema.dtypes[name] = column.kind, dtype
-        if column.undecided or _is_null(values):
+        if column.undecided or is_null or (dtype.is_float() and _is_nan(values)):
             schema.undecided.add(name)
         if column.date_formats is not None:
             schema.date_formats[name] = column.date_formats
@@ -102,7 +103,7 @@ def infer_schema(
             schema.row_numbers.add(name)
         if column.digits_as_text:
             schema.digits_as_text.add(name)
-        if column.empty or (len(values) and values.null_count() == len(values)):
+        if column.empty or (is_null and len(values)):
             schema.empty.add(name)
         if dtype == pl.String and column.kind == "number" and alike_codes(values):
             schema.spelled.add(name)
@@ -119,10 +120,10 @@ def infer_schema(
     return schema
 
 
-def _is_null(values: pl.Series) -> bool:
-    if values.dtype.is_float() and len(values) and values[0] != values[0]:
-        values = values.fill_nan(None)
-    return values.null_count() == len(values)
+def _is_nan(floats: pl.Series) -> bool:
+    """Say whether a column has only NaN, which is how pandas leaves a number out."""
+    highest = floats.max()
+    return highest != highest
 
 
 def awaited(schema: Schema) -> list[str]:
@@ -143,7 +144,7 @@ def judge_late_columns(
                 values = values.filter(
                     ~values.is_in(distinct.filter(is_missing(distinct)).implode())
                 )
-            if not _is_null(values):
+            if len(values) and not (values.dtype.is_float() and _is_nan(values)):
                 first = values.head(SAMPLE_ROWS).alias(name).to_frame()
                 schema.adopt(name, infer_schema(first, reading, typed=typed))
         if not awaited(schema):
@@ -231,13 +232,15 @@ def _judge_text(name: str, text: pl.Series, reading: Reading, typed: bool) -> _C
         return _Column("date", date_formats=[date_format])
     if clean and typed and not text.str.contains(r"[^-0-9]").any():
         return _Column("text", digits_as_text=True)
-    if clean and not text.str.contains(r"^[-+]?[1-9][0-9]{0,2}\.[0-9]{3}$").any():
+    if clean and _is_point_decimal(text):
         mark = "." if text.str.contains(".", literal=True).any() else None
         return _judge_numbers(name, plain, mark)
     filled = text.filter(~is_missing(text)).str.strip_chars()
     if filled.is_empty():
         empty = text.fill_null("").str.strip_chars().n_unique() == 1
         return _Column("text" if typed else "number", empty=empty, undecided=True)
+    if not filled.str.contains(r"\d|∞|(?i:inf)").any():  # which spares words the slow patterns
+        return _Column("boolean" if _is_boolean(filled) else "text")
     if 2 * filled.str.contains(DATE_PATTERN).sum() > len(filled):
         formats = [reading.date_format] if reading.date_format else day_formats(filled)
         return _Column("date", date_formats=formats)
@@ -253,6 +256,12 @@ def _judge_text(name: str, text: pl.Series, reading: Reading, typed: bool) -> _C
     if 2 * filled.str.contains(_WITH_UNIT).sum() > len(filled) and filled.n_unique() > _MOST_CODES:
         return _Column("number")
     return _Column("boolean" if _is_boolean(filled) else "text")
+
+
+def _is_point_decimal(numbers: pl.Series) -> bool:
+    """Say that no cell could be in thousands, as 1.234 could, or that another cell settles it."""
+    doubtful = numbers.str.contains(r"^[-+]?[1-9][0-9]{0,2}\.[0-9]{3}$").sum()
+    return not doubtful or numbers.str.contains(r"^[-+]?[0-9]+\.[0-9]+$").sum() > doubtful
 
 
 def _is_boolean(filled: pl.Series) -> bool:

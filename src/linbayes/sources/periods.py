@@ -6,6 +6,7 @@ A period stands for its first day. Formats are those of strptime, with %q for th
 from __future__ import annotations
 
 import re
+from typing import cast
 
 import polars as pl
 
@@ -29,6 +30,7 @@ _LETTERED = (
 )
 # Every cell must fit these, since 2011-12 may be a season and 12/2019 a case number.
 _NUMERIC = (rf"{_YEAR}[-/](?P<m>0[1-9]|1[0-2])", rf"{_MONTH}[-/]{_YEAR}")
+_ANY_PERIOD = re.compile(re.sub(r"\?P<\w+>", "?:", "|".join(_LETTERED + _NUMERIC)))
 _DOTTED = r"^(0[1-9]|1[0-2])\.(19|20)\d\d$"
 
 _TIMELIKE = re.compile(r"date|day|month|period|time|yyyy|ym|monat|datum|mois|fecha|日|月", re.I)
@@ -45,7 +47,7 @@ _LEAST_DISTINCT = 4  # amounts near 200,000 all end in 01 to 12 with a chance of
 
 def period_format(text: pl.Series) -> str | None:
     """Return the format of filled cells such as 2005Q1, 2020-W01, Jan-19 or 01/2019."""
-    first_cells = text.head(20).to_list()
+    first_cells = [cell for cell in text.head(20).to_list() if _ANY_PERIOD.fullmatch(cell)]
     for pattern in (*_LETTERED, *_NUMERIC):
         shape = next(filter(None, (re.fullmatch(pattern, cell) for cell in first_cells)), None)
         if shape is None:
@@ -79,6 +81,8 @@ def dotted_months(text: pl.Series) -> str | None:
 
 def digits_format(name: str, values: pl.Series) -> str | None:
     """Return the format of dates such as 202312 or 20231201, whose gaps as numbers are false."""
+    if values.dtype != pl.String and not cast(float, values.max() or 0) >= 190_001:
+        return None
     values = values.drop_nulls() if values.null_count() else values
     if not any(re.match(r"(19|20)\d{4}(\d\d)?(\.0)?$", str(x)) for x in values.head(10).to_list()):
         return None
