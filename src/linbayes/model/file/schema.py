@@ -11,12 +11,15 @@ from typing import Any, get_args
 
 from linbayes.core.common.columns import Kind
 from linbayes.core.common.notices import CATEGORIES, Notice
+from linbayes.core.common.row_design import RowDesign
 from linbayes.core.families.hazard_laws import StepBaseline
 from linbayes.core.families.predictors import PredictorLaw
+from linbayes.core.families.row_effects import RowEffects
 from linbayes.core.families.scalar import Scalar
 from linbayes.core.fits.classes import ClassesFit, OrdinalFit
 from linbayes.core.fits.compound import CompoundFit
 from linbayes.core.fits.densities import STRUCTURES, FourthMoments, GaussianFit, Student
+from linbayes.core.fits.fit import NewRows, VarianceTest
 from linbayes.core.fits.hazards import CoxFit, PiecewiseFit
 from linbayes.core.fits.history import History
 from linbayes.core.fits.logistic import LogisticFit, Normal
@@ -45,7 +48,6 @@ from linbayes.core.summaries.timeline import Timeline
 from linbayes.display.results import plain
 from linbayes.formula.design import Design
 from linbayes.formula.evaluate import Extent
-from linbayes.formula.weights import ErrorColumn
 from linbayes.model.batches import Batches
 from linbayes.model.file.posteriors import CROSS_PRODUCTS, IMPUTATIONS, MIXTURES, STRUCTURE
 from linbayes.model.file.shapes import (
@@ -232,6 +234,11 @@ _REPEATS = record(
 )
 
 _CLOCK = record("clock", Clock, steps=ARRAY, lengths=ARRAY, continuous=FLAG, unwatched=ARRAY)
+_NEW_ROWS = record("new_rows", NewRows, root=optional(ARRAY), cluster_sd=NUMBER, share=NUMBER)
+_VARIANCE_TEST = record("variance_test", VarianceTest, weight=NUMBER, ratio=NUMBER, variance=NUMBER)
+_ROW_EFFECTS = record(
+    "row_effects", RowEffects, log_factors=ARRAY, chances=ARRAY, dispersion=NUMBER
+)
 _ANY_FIT: dict[str, Shape | Key] = {
     "n_rows": COUNT,
     "total_weight": Key("weight", NUMBER),
@@ -241,6 +248,7 @@ _ANY_FIT: dict[str, Shape | Key] = {
     "improper": Key("improper", TEXT, False),
     "classical": FLAG,
     "weights_are_precisions": Key("precisions", FLAG),
+    "new_rows": Key("new_rows", optional(_NEW_ROWS), False),
 }
 _ANY_REGRESSION: dict[str, Shape | Key] = {
     **_ANY_FIT,
@@ -255,6 +263,8 @@ _ANY_REGRESSION: dict[str, Shape | Key] = {
     "repeats": Key("repeats", optional(_REPEATS), False),
     "periods": Key("periods", optional(_CLOCK), False),
     "median_of_mean": Key("median_of_mean", FLAG, False),
+    "variance_test": Key("variance_test", optional(_VARIANCE_TEST), False),
+    "row_effects": Key("row_effects", optional(_ROW_EFFECTS), False),
 }
 _SCALES = record(
     "scales",
@@ -460,14 +470,12 @@ _CELL = Shape(plain, plain, {"type": ["string", "number", "null"]})
 def _state(name: str, options: dict[str, Any], estimates: object = (), **parts: Any) -> State:
     whole = [option.name for option in registry.MODELS[name].options if option.typed is int]
     options |= {key: COUNT.read(options[key]) for key in whole if options.get(key) is not None}
-    method = registry.make_method(name, options)
+    method = registry.make_method(name, options, RowDesign.of(parts.pop("weights"), options))
     if parts["design"].censored:
         method = method.for_censored(parts["design"].censored)
     method = method.for_terms(parts["design"].layout)
     if isinstance(method.response_family, Scalar):  # the model's name and options say which it is
         parts["fit"] = replace(parts["fit"], family=method.response_family)
-    if options.get("se") is not None:
-        parts["weights"] = ErrorColumn(parts["weights"])
     return State(method=method, **parts)
 
 
