@@ -84,7 +84,7 @@ def _protect_results(state: Any, output: str) -> None:
 @question
 @_choices
 @click.option("-n", "--n", type=int, default=1, help="How many rows. The default is 1.")
-@click.option("-o", "--output", metavar="FILE", help="Write .csv, .csv.gz or .parquet.")
+@click.option("-o", "--output", metavar="FILE", help="Write .csv, .csv.gz, .parquet or .xlsx.")
 @_aim
 def suggest(
     model_file: str, choices: Sequence[str], output: str | None, as_json: bool, **rest: Any

@@ -125,7 +125,7 @@ def _encoding(head: bytes, *, whole: bool) -> str:
         # The library expects prose, and is misled by numbers and by a label that repeats.
         cells = dict.fromkeys(re.split(rb"[,;\t\r\n]", head))
         head = b"\n".join(cell for cell in cells if not cell.isascii())
-    guess = chardet.detect(head, encoding_era=chardet.EncodingEra.MODERN_WEB, prefer_superset=True)
+    guess = chardet.detect(head, prefer_superset=True)
     if guess["encoding"] is None:
         raise UnicodeError
     return guess["encoding"]
