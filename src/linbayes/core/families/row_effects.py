@@ -7,31 +7,76 @@ JASA, 1978), held to a mean of 1 so that the model's own mean stands.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from linbayes.core.families.family import Family, Law
-from linbayes.core.families.joint import Compound, Wrapper
+from linbayes.core.families.gamma import Gamma
+from linbayes.core.families.joint import Compound
 from linbayes.core.families.joint_law import JointLaw
 from linbayes.core.families.negbin import NegativeBinomial
 from linbayes.core.families.poisson import Poisson
+from linbayes.core.families.tweedie import Tweedie
 from linbayes.core.families.varying import Varying
-from linbayes.core.integration.several import RowGaussians
+from linbayes.core.families.zeros import ExtraZeros
+from linbayes.core.integration.several import RowGaussians, lower_roots
 from linbayes.core.linalg.arrays import Array, Vector
 
 _VALUES = 3  # that each further predictor takes in a law
 
 
-def kernel_of(family: Any) -> Compound:
-    """Return the family as a compound one, with a dispersion even if it is Poisson."""
-    if isinstance(family, Wrapper):
-        return replace(family, inner=kernel_of(family.inner))
-    varying = family if isinstance(family, Varying) else Varying(family)
-    if type(varying.family) is Poisson:
-        return replace(varying, family=NegativeBinomial())
-    return varying
+@dataclass(frozen=True)
+class Kernel:
+    """The law of some rows given their factors, which lacks only its dispersion."""
+
+    family: Compound
+    eta: Array  # by predictor, before any factor
+    precisions: Any
+    means: Array  # in the rows' own family
+
+    @staticmethod
+    def of(family: Any, eta: Array, precisions: Any) -> Kernel:
+        """Take the family at its rows' dispersions, and give it one even if it is Poisson.
+
+        Where zeros have a chance of their own, spreading the other rows must not change it. So it
+        is kept as a hurdle, above which the rows have their own mean.
+        """
+        own = family if isinstance(family, Compound) else Varying(family)
+        eta, whole = eta[: own.n_predictors], own.response.whole
+        means, variances = own.moments(eta)
+        if not (isinstance(own.base, Tweedie) or (whole and isinstance(own, ExtraZeros))):
+            if isinstance(own, Varying) and type(own.base) is Poisson:
+                own = Varying(NegativeBinomial())
+            return Kernel(own, eta, precisions, means)
+        log_zero = np.clip(own.log_density(0 * eta[0], eta, False).value, -30.0, -1e-12)
+        some = -np.expm1(log_zero)
+        if not whole:
+            precisions = 1 / np.maximum((1 + variances / means**2) * some - 1, 1e-12)
+        above = np.log(np.maximum(means / some - whole, 1e-6 * whole + 1e-300))
+        hurdle = ExtraZeros(Varying(NegativeBinomial() if whole else Gamma()), hurdle=True)
+        return Kernel(hurdle, np.array([above, log_zero - np.log(some)]), precisions, means)
+
+
+def _through_kernel(
+    family: Family, predictors: RowGaussians, dispersions: Vector, precisions: Any
+) -> tuple[Compound, Array, Array]:
+    """Return the kernel, and each row's mean and covariance of its predictors and log precision.
+
+    This is the unscented transform: two points for each predictor, at each node.
+    """
+    size = predictors.means.shape[2]
+    steps = np.sqrt(size) * lower_roots(predictors.covariances)
+    points = predictors.means[..., None] + np.concatenate([steps, -steps], axis=3)
+    family = family.at(dispersions[:, None, None] / precisions)
+    kernel = Kernel.of(family, points.transpose(2, 0, 3, 1), precisions)
+    values = np.concatenate([kernel.eta, np.log(kernel.precisions) + 0 * kernel.eta[:1]])
+    weights = predictors.weights / (2 * size)
+    means = np.einsum("n,knpr->rk", weights, values)
+    gaps = values - means.T[:, None, None]
+    gaps[-1] = 0.0
+    return kernel.family, means, np.einsum("n,jnpr,knpr->rjk", weights, gaps, gaps)
 
 
 @dataclass(frozen=True)
@@ -40,26 +85,33 @@ class RowEffects:
     chances: Vector
     dispersion: float  # of a row, given its factor
 
-    def law(self, family: Family, predictors: RowGaussians, precisions: Any, own: Law) -> Law:
+    def law(
+        self,
+        family: Family,
+        predictors: RowGaussians,
+        dispersions: Vector,
+        precisions: Any,
+        own: Law,
+    ) -> Law:
         """Return the law of rows with these predictors, whose mean is that of their `own` law."""
-        kernel, single = kernel_of(family), predictors.without_far_scales().merged()
-        size, count = kernel.n_predictors, len(self.chances)
-        means = np.repeat(np.pad(single.means[..., :size], ((0, 0), (0, 0), (0, 1))), count, axis=0)
+        spread, count = predictors.without_far_scales(), len(self.chances)
+        kernel, *moments = _through_kernel(family, spread, dispersions, precisions)
+        means, covariances = (np.repeat(each[None], count, axis=0) for each in moments)
         means[..., 0] += self.log_factors[:, None]
-        means[..., -1] = np.log(self.dispersion / precisions)
-        covariances = np.pad(
-            single.covariances[..., :size, :size], ((0, 0), (0, 0), (0, 1), (0, 1))
+        means[..., -1] = np.log(self.dispersion) - means[..., -1]
+        values = (*[_VALUES] * (kernel.n_predictors - 1), 1)
+        return AboutOwnMean(
+            JointLaw(kernel, RowGaussians(self.chances, means, covariances), values), own
         )
-        spread = RowGaussians(self.chances, means, np.repeat(covariances, count, axis=0))
-        return AboutOwnMean(JointLaw(kernel, spread, (*[_VALUES] * (size - 1), 1)), own)
 
     def simulated(
         self, family: Family, eta: Array, precisions: Any, rng: np.random.Generator
     ) -> Array:
         """Draw a response at each value of the predictors, which are on the first axis."""
-        moved = eta.copy()
+        kernel = Kernel.of(family, eta, precisions)
+        moved = kernel.eta.copy()
         moved[0] += rng.choice(self.log_factors, eta.shape[1:], p=self.chances)
-        return kernel_of(family).at(self.dispersion / precisions).simulated(moved, rng)
+        return kernel.family.at(self.dispersion / kernel.precisions).simulated(moved, rng)
 
 
 @dataclass(frozen=True)
