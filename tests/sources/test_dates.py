@@ -62,6 +62,12 @@ def test_months_as_numbers_give_the_series_that_dates_give(tmp_path):
         lb.fit("y ~ t", {"y": Y, "t": [*numbers[:29], 999_999]})
 
 
+def test_a_question_takes_months_as_the_data_has_them():
+    rows = {"y": Y, "t": (MONTHS.year * 100 + MONTHS.month).to_numpy()}
+    means = lb.fit("y ~ t", rows).means("t", rows, at=[201901, 20190101, "2019-01-01"])["estimate"]
+    close(means, [means[2]] * 3)
+
+
 def test_a_name_tells_weeks_and_quarters_in_digits():
     weeks = [int(f"{week:%G%V}") for week in WEEKS]
     assert read({"week": weeks}, "week") == since_1970(WEEKS)

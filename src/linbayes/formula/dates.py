@@ -26,6 +26,11 @@ def as_days(text: str) -> float | None:
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() / 86_400
 
 
+def as_typed_days(label: str) -> float | None:
+    """Read a value that was given for a date column, which may be a month such as 202312."""
+    return as_days(f"{label}01" if re.fullmatch(rf"{_YEAR}\d\d", label) else label)
+
+
 def check_dates(nodes: Sequence[Node], kinds: Mapping[str, Kind]) -> Iterator[str]:
     """Refuse a date that would be misread, and yield a warning for a number that may be one."""
     for node in nodes:

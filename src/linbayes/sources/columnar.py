@@ -19,8 +19,9 @@ from linbayes.engine.progress import report_progress
 from linbayes.errors import InputError, listing
 from linbayes.sources.frames import (
     SAMPLE_ROWS,
-    any_arrow_type,
+    any_time_zone,
     ordered_fields,
+    period_fields,
     with_plain_types,
     with_tidy_names,
 )
@@ -46,7 +47,9 @@ class ColumnarFile(ABC):
             self._scan = self._scanned()
             self._types = self._scan.collect_schema()
             self.n_rows = int(self._scan.select(pl.len()).collect().item())
+            self._pandas = json.loads(self._pandas_notes())
         self._names = list(map(label_of, self._types))
+        self._periods = period_fields(self._pandas)
 
     @abstractmethod
     def _scanned(self) -> pl.LazyFrame: ...
@@ -70,7 +73,7 @@ class ColumnarFile(ABC):
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
-            with any_arrow_type():
+            with any_time_zone():
                 yield
         except (
             pl.exceptions.PolarsError,
@@ -93,7 +96,7 @@ class ColumnarFile(ABC):
                 pl.nth([self._names.index(n) for n in columns if n in self._names] or [0])
             )
         with self._reading():
-            frame = with_plain_types(scan.collect())
+            frame = with_plain_types(scan.collect(), self._periods)
             if frame.height != min(count, self.n_rows - start):
                 raise ValueError("its rows are not those that its footer counts")
         frame = with_tidy_names(frame)
@@ -113,9 +116,8 @@ class ColumnarFile(ABC):
 
     def schema(self, reading: Reading) -> Schema:
         """The index of pandas is no predictor. Its categories have an order, as Arrow's may."""
-        schema = infer_schema(self.sample, reading, typed=True)
+        schema, notes = infer_schema(self.sample, reading, typed=True), self._pandas
         with self._reading():
-            notes = json.loads(self._pandas_notes())
             others = self._may_be_ordered()
         schema.row_labels |= {label_of(x) for x in notes.get("index_columns", ()) if type(x) is str}
         schema.row_labels |= {name for name in self._names if name.startswith("__index_level_")}

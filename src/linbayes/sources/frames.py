@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 import threading
@@ -34,37 +33,39 @@ Data: TypeAlias = object
 """A path, a pattern or a list of them; a dict of columns; a polars, pandas, Arrow or Dask frame."""
 
 
-_LENIENT = {
-    "POLARS_IGNORE_TIMEZONE_PARSE_ERROR": "1",
-    "POLARS_UNKNOWN_EXTENSION_TYPE_BEHAVIOR": "load_as_extension",
-}
-_settings_lock = threading.RLock()
+_ZONE_CHECK, _zone_lock = "POLARS_IGNORE_TIMEZONE_PARSE_ERROR", threading.RLock()
 
 
 @contextmanager
-def any_arrow_type() -> Iterator[None]:
-    """Have polars keep extension types, and let an offset such as +05:30 pass for a zone."""
-    with _settings_lock:
-        unset = {name: value for name, value in _LENIENT.items() if name not in os.environ}
-        os.environ.update(unset)
+def any_time_zone() -> Iterator[None]:
+    """Arrow allows an offset such as +05:30 for a zone, and polars must be told to let it pass."""
+    with _zone_lock:
+        unset = _ZONE_CHECK not in os.environ
+        os.environ.setdefault(_ZONE_CHECK, "1")
         try:
             yield
         finally:
-            for name in unset:
-                del os.environ[name]
+            if unset:
+                del os.environ[_ZONE_CHECK]
 
 
-def with_plain_types(frame: pl.DataFrame) -> pl.DataFrame:
-    """Replace extension types, and zones that are offsets, whose times count in UTC already."""
+def period_fields(pandas_notes: Mapping[str, Any]) -> dict[str, str]:
+    """Return the frequency of each column of periods that pandas has saved in Arrow's form."""
+    types = {c.get("field_name"): str(c.get("numpy_type")) for c in pandas_notes.get("columns", ())}
+    return {name: text[7:-1] for name, text in types.items() if text.startswith("period[")}
+
+
+def with_plain_types(frame: pl.DataFrame, periods: Mapping[str, str]) -> pl.DataFrame:
+    """Replace periods, other extension types, and zones that are offsets, which count in UTC."""
     changed = []
     for values in frame:
         dtype = values.dtype
         if isinstance(dtype, pl.Datetime) and (dtype.time_zone or " ")[0] in "+-":
             changed.append(values.to_physical().cast(pl.Datetime(dtype.time_unit, "UTC")))
-        elif isinstance(dtype, pl.BaseExtension):
-            stored = values.alias("").ext.storage()
-            if dtype.ext_name() == "pandas.period":
-                stored = from_ordinals(stored, json.loads(dtype.ext_metadata() or "{}")["freq"])
+        elif (is_extension := isinstance(dtype, pl.BaseExtension)) or values.name in periods:
+            stored = values.alias("").ext.storage() if is_extension else values.alias("")
+            if values.name in periods and stored.dtype == pl.Int64:
+                stored = from_ordinals(stored, periods[values.name])
             changed.append(stored.alias(values.name))
     return frame.with_columns(changed) if changed else frame
 
@@ -129,15 +130,16 @@ def ordered_fields(schema: Any) -> list[str]:
 
 
 def _from_arrow(data: Any) -> pl.DataFrame:
-    arrow, columns = sys.modules.get("pyarrow"), []
+    arrow, columns, periods = sys.modules.get("pyarrow"), [], {}
     if arrow and isinstance(schema := getattr(data, "schema", None), arrow.Schema):
+        periods = period_fields(schema.pandas_metadata or {})
         data = arrow.table(data) if ordered_fields(schema) else data
         for name in ordered_fields(schema):
             values = data[name].combine_chunks()
             codes = values.indices.cast("int64").fill_null(-1).to_numpy()
             columns.append(in_order(name, values.dictionary.to_pylist(), codes))
-    with any_arrow_type():
-        return with_plain_types(pl.DataFrame(data)).with_columns(columns)
+    with any_time_zone():
+        return with_plain_types(pl.DataFrame(data), periods).with_columns(columns)
 
 
 def in_order(name: str, levels: Any, codes: Any) -> pl.Series:

@@ -13,7 +13,7 @@ from linbayes.core.common.labels import as_number, find_label, label_of
 from linbayes.core.common.notices import Notice
 from linbayes.errors import InputError, listing, quoted, suggestion
 from linbayes.formula import evaluate
-from linbayes.formula.dates import as_days
+from linbayes.formula.dates import as_typed_days
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import COMPARISONS, LABELLERS, Node
 from linbayes.model.state import State
@@ -72,7 +72,7 @@ class Lever:
     def number(self, label: str) -> float | None:
         if self.kind == "boolean":
             return 1.0 if label == "True" else 0.0
-        days = as_days(label) if self.kind == "date" else None
+        days = as_typed_days(label) if self.kind == "date" else None
         return as_number(label) if days is None else days
 
     def set_to(self, label: str, chunk: Chunk) -> Chunk:
