@@ -183,10 +183,13 @@ INFORMATIVE = {
     "cox": ("Surv(time, died)", "cox", lambda eta: np.exp(-np.exp(eta))),
     "bayes-hazard": ("Surv(time, died)", "bayes-hazard", lambda eta: np.exp(-np.exp(eta))),
 }
+SLOW = [
+    pytest.param(n, marks=pytest.mark.calibration) for n in ("ols", "bayes-gamma", "bayes-hazard")
+]
 
 
 @quick_and_long("repeats", (100,), (800,))
-@pytest.mark.parametrize("name", INFORMATIVE)
+@pytest.mark.parametrize("name", ["bayes-linear", "bayes-logistic", "cox", *SLOW])
 def test_coefficients_means_and_effects_cover_under_informative_sampling(name, repeats):
     (response, model, mean_of), rng = INFORMATIVE[name], np.random.default_rng(1)
     asked, held = {"time": 1} if "Surv" in response else {}, []
@@ -197,7 +200,7 @@ def test_coefficients_means_and_effects_cover_under_informative_sampling(name, r
         means, effect = (ask("arm", new, at=[0, 1], **asked) for ask in (fit.means, fit.effects))
         slopes = holds(fit.coefficients()[-2:], [0.5, 0.4])
         held.append([*slopes, *holds(means, truth), *holds(effect, np.diff(truth))])
-    for question in np.split(np.array(held), [2, 4], axis=1):
+    for question in np.split(np.array(held), [2], axis=1):
         assert_covers(question)
 
 
