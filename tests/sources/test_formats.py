@@ -281,3 +281,13 @@ def test_json_lines_as_programs_write_them(encoding, tmp_path, monkeypatch):
 def test_json_that_is_not_lines_names_the_row(text, row, tmp_path):
     with pytest.raises(lb.InputError, match=f"row {row} is not one whole JSON object"):
         read(saved(tmp_path, text), "x")
+
+
+def test_a_labelled_status_goes_by_its_codes(tmp_path):
+    frame = FRAME.assign(T=np.exp(FRAME["Y"] / 9), E=(np.arange(40) % 3 > 0).astype(int))
+    labels = {"E": {0: "alive", 1: "dead"}}
+    pyreadstat.write_dta(frame, tmp_path / "rows", variable_value_labels=labels)
+    expected = lb.fit("Surv(T, E) ~ A", frame, "cox").coefficients()["estimate"]
+    for status in "E", 'E == "dead"':
+        model = lb.fit(f"Surv(T, {status}) ~ A", tmp_path / "rows", "cox")
+        close(model.coefficients()["estimate"], expected)

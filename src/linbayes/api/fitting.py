@@ -27,8 +27,9 @@ def fit(
         Such as ``"low ~ age + poly(weight, 2) + race * smoke"``, or with a smooth and a group,
         ``"y ~ s(age) + (1 | site)"``.
     data : path, glob, frame or dict of columns
-        CSV, Parquet or Excel files; a polars, pandas, Arrow or Dask frame. With a stated `prior`,
-        None or a table with no rows gives the model of that prior alone.
+        CSV, Parquet, Excel, Feather, JSON lines, Stata, SPSS, SAS or RDS files; a polars, pandas,
+        Arrow or Dask frame. With a stated `prior`, None or a table with no rows gives the model
+        of that prior alone.
     model : str
         For numbers: "bayes-linear", "ols", "ridge", "lasso", "reml" or "bayes-student". For counts,
         amounts, shares and times: "poisson", "negbin", "gamma", "tweedie", "beta", "weibull" or

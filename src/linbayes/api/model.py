@@ -218,7 +218,7 @@ class Model(Asked):
         keep : sequence of str
             Columns to copy to the result.
         output : path
-            Stream the result to this CSV or Parquet file, and return None.
+            Stream the result to this CSV, Parquet or Excel file, and return None.
         """
         if self.classes:
             loss, priors = _given_once(in_order, loss=loss, priors=priors)

@@ -36,8 +36,9 @@ class _Commands(click.Group):
 def commands() -> None:
     """From a table to a posterior, to honest predictions, to the decision that costs least.
 
-    DATA is a CSV, TSV, Parquet or Excel file, a quoted pattern such as "2026-*.csv", or "-" for
-    standard input. Start with: linbayes demo
+    DATA is a file (CSV, Parquet, Excel, Feather, JSON lines, Stata, SPSS, SAS or RDS), a folder of
+    Parquet files, a quoted pattern such as "2026-*.csv", or "-" for standard input.
+    Start with: linbayes demo
     """
 
 

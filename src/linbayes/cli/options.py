@@ -141,7 +141,7 @@ by_row = together(
         "-o",
         "--output",
         metavar="FILE",
-        help="Write .csv, .csv.gz or .parquet, not standard output.",
+        help="Write .csv, .csv.gz, .parquet or .xlsx, not standard output.",
     ),
     click.option(
         "--keep",

@@ -36,7 +36,7 @@ class ClusterFiles(FileTable):
         tasks = []
         for path, reader, converter in self.readers(kinds, keep):
             stamp, path = self.stamps[path], _shared_path(path)
-            if isinstance(reader, ParquetFile):
+            if isinstance(reader, ParquetFile) and reader.is_on_disk:
                 tasks += [
                     task(
                         partial(

@@ -76,7 +76,9 @@ class Plan:
         nodes = [node for each in self.formulas for node in (*each.responses, *each.factors())]
         self.kinds = column_kinds(nodes, schema.kinds)
         _require_numbers(nodes, schema)
-        censoring.require_status(self.formula.responses[0], schema.kinds)
+        # A status with value labels goes by its codes.
+        coded: dict[str, Kind] = dict.fromkeys(schema.value_labels, "number")
+        censoring.require_status(self.formula.responses[0], schema.kinds | coded)
         needed = {
             name for each in self.formulas for node in each.factors() for name in node.columns()
         }
