@@ -180,7 +180,7 @@ class Unknowns:
         """
         measured, effect = measured[:, :, :-1], measured[:, :, -1] / _STEP
         n_clusters = int(clusters.max()) + 1
-        sizes = np.bincount(clusters, row_squares(effect), n_clusters)
+        sizes = by_level(clusters, n_clusters, row_squares(effect))
         shares = (1 - 1 / np.sqrt(1 + sizes)) / or_one(sizes)
         means = by_level(clusters, n_clusters, np.einsum("rq,rqd->dr", effect, measured)) * shares
         measured = measured - effect[:, :, None] * means.T[clusters, None]
