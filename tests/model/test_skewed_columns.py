@@ -3,14 +3,16 @@
 import numpy as np
 import polars as pl
 import pytest
+from scipy.special import expit
 
 import linbayes as lb
-from tests.support import close
+from linbayes.model.fitted import state_of
+from tests.support import close, no_warnings
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 
 
-def skewed_rows(n=3000):
+def skewed_rows(n=1500):
     rng = np.random.default_rng(0)
     x, group = rng.lognormal(0, 2.5, n), rng.integers(12, size=n)
     liking = 1 - x + rng.logistic(size=n)
@@ -21,6 +23,15 @@ def skewed_rows(n=3000):
             "event": liking > 0,
             "grade": np.digitize(liking, [-1, 1]),
             "count": rng.poisson(np.exp(0.5 - x)),
+            "visits": rng.poisson(3, n) * (liking > 0),
+            "inflated": rng.poisson(np.exp(2 - x)) * (rng.random(n) < 0.7),
+            "low": np.where(liking > 0, liking, -np.inf),
+            "high": np.maximum(liking, 0),
+            "time": np.minimum(lifetime := rng.exponential(np.exp(np.minimum(x, 50))), 3),
+            "died": lifetime < 3,
+            "arm": rng.choice(["a", "b"], n),
+            "store": [f"s{at // 5}" for at in range(n)],
+            **{name: rng.normal(size=n) for name in "uvw"},
         }
     )
 
@@ -44,7 +55,7 @@ def test_the_default_prior_yields(formula, model, tmp_path):
     )
     assert abs(ours[0] - classical[0]) < 0.5 * classical[1]
     fit.save(tmp_path / "m.json")
-    assert "Prior: shrink" in lb.load(tmp_path / "m.json").summary()
+    assert "steeper slopes" in " ".join(lb.load(tmp_path / "m.json").summary().split())
 
 
 @pytest.mark.parametrize("model", ["bayes-poisson", "poisson", "bayes-negbin"])
@@ -54,3 +65,99 @@ def test_a_far_row_whose_interval_is_at_zero_has_a_mean_there(model):
     fit = lb.fit("count ~ x", rows, model)
     assert fit.predict(far)["mean", "std"].to_numpy().max() < 1e-6
     close(fit.predict(rows)["mean"].sum(), rows["count"].sum(), 0.01)
+
+
+def slope(model, part=None):
+    return model.coefficients(part=part).filter(term="x")["estimate", "std_error"].row(0)
+
+
+@pytest.mark.parametrize(
+    ("formula", "ours", "classical", "options", "part"),
+    [
+        ("visits ~ u", "bayes-poisson", "poisson", {"hurdle": "~ x"}, "hurdle"),
+        ("inflated ~ x", "bayes-poisson", "poisson", {"zeros": "~ 1"}, None),
+        ("between(low, high) ~ x", "bayes-linear", "tobit", {}, None),
+        ("Surv(time, died) ~ x", "bayes-hazard", "cox", {}, None),
+        ("event ~ x * arm", "bayes-logistic", "logistic", {}, None),
+    ],
+)
+def test_it_yields_in_every_formula_and_family(formula, ours, classical, options, part):
+    rows = skewed_rows(600)
+    estimate, error = slope(lb.fit(formula, rows, classical, **options), part)
+    assert abs(slope(lb.fit(formula, rows, ours, **options), part)[0] - estimate) < 0.5 * error
+
+
+@pytest.mark.parametrize(("response", "model"), [("event", "auto"), ("count", "bayes-poisson")])
+def test_it_yields_beside_a_large_category(response, model):
+    fit = lb.fit(f"{response} ~ x + store", skewed_rows(2600), model)
+    assert state_of(fit).layout.large
+    assert -1.6 < slope(fit)[0] < -0.85  # 520 levels of five rows inflate the true -1
+
+
+def body_sizes():
+    """Return few rows, of which two dwarf the rest, and classes that part among the smallest."""
+    rng = np.random.default_rng(3)
+    x = np.append(rng.lognormal(1, 2.5, 58), [2500, 6500])
+    others = {name: rng.normal(size=60) for name in "uv"}
+    return pl.DataFrame({"x": x, "y": 1.5 * (x - 3) + rng.logistic(size=60) > 0, **others})
+
+
+@pytest.mark.parametrize("formula", ["y ~ x", "y ~ x + u + v"])
+def test_it_yields_to_few_rows_and_beside_other_columns(formula):
+    rows = body_sizes()
+    with no_warnings():
+        fit = lb.fit(formula, rows)
+    estimate, error = slope(lb.fit(formula, rows, "logistic"))
+    assert abs(slope(fit)[0] - estimate) < error
+    assert (
+        np.abs(
+            fit.predict(rows)["p_True"].to_numpy() - expit(1.5 * (rows["x"].to_numpy() - 3))
+        ).mean()
+        < 0.07
+    )
+    assert slope(lb.fit(formula, rows, prior="weak"))[0] < 0.05 * estimate
+
+
+def with_one_far_value(far):
+    rows = skewed_rows(600).filter(pl.col("x") < 5)
+    return pl.concat([rows, skewed_rows(600).sort("x").tail(1).with_columns(x=far)]), rows
+
+
+@pytest.mark.parametrize(
+    ("formula", "model"),
+    [("event ~ x + u", "auto"), ("grade ~ x", "bayes-ordinal"), ("count ~ x", "bayes-poisson")],
+)
+def test_one_far_row_that_agrees_with_the_rest_changes_nothing(formula, model):
+    whole, near = (slope(lb.fit(formula, rows, model)) for rows in with_one_far_value(1e6))
+    assert abs(whole[0] - near[0]) < 0.2 * near[1]
+    close(whole[1], near[1], 0.05)
+
+
+def test_a_far_row_that_overflows_a_baseline_hazard_is_refused():
+    with pytest.raises(lb.InputError, match="A few values of x lie so far"):
+        lb.fit("Surv(time, died) ~ x", with_one_far_value(1e6)[0].tail(100))
+
+
+@pytest.mark.parametrize(
+    ("formula", "baseline"),
+    [("event ~ x * arm", {"arm": "b"}), ("C(grade) ~ x + u", {"grade": "2"})],
+)
+def test_a_widened_prior_has_no_units_origin_baseline_or_row_order(formula, baseline):
+    rows = skewed_rows(400)
+    moved = rows.with_columns(x=2000 - 7 * pl.col("x"))
+    fit, other = (
+        lb.fit(formula, rows),
+        lb.fit(formula, moved.reverse(), baseline=baseline),
+    )
+    assert fit.stats["prior_widening"] == other.stats["prior_widening"]
+    expected = fit.predict(rows).drop("predicted")
+    close(other.predict(moved)[expected.columns].to_numpy(), expected.to_numpy(), 0, 2e-3)
+
+
+@pytest.mark.parametrize(
+    ("formula", "model"), [("event ~ x", "auto"), ("count ~ x", "bayes-poisson")]
+)
+def test_the_check_samples_under_the_widened_prior(formula, model):
+    rows = skewed_rows(400)
+    fit = lb.fit(formula, rows, model)
+    close(fit.check(rows, draws=2000).log_evidence, fit.stats["log_evidence"], 0, 0.2)

@@ -49,8 +49,11 @@ def by_metropolis(x, y, new):
 
 def test_the_closest_gaussian_predicts_as_mcmc_does():
     (x, y), (new, _) = blobs(40, width=3), blobs(200, seed=1, width=3)
-    expected, model = by_metropolis(x, y, new), lb.BayesianLogisticRegression().fit(x, y)
-    laplace = lb.BayesianLogisticRegression(method="laplace").fit(x, y)
+    expected, model = (
+        by_metropolis(x, y, new),
+        lb.BayesianLogisticRegression(prior="weak").fit(x, y),
+    )
+    laplace = lb.BayesianLogisticRegression(prior="weak", method="laplace").fit(x, y)
     ours, theirs = (np.abs(own.predict_proba(new) - expected).max() for own in (model, laplace))
     assert model.stats_["method"] == "variational" and model.converged_
     assert ours < 0.04 < theirs / 2
@@ -172,9 +175,10 @@ def test_the_default_prior_widens_for_classes_that_lie_far_apart():
     far, new = rows(1000, 5), rows(20_000, 5)
     default, weak = (lb.fit("C(y) ~ .", far, prior=prior) for prior in (None, "weak"))
     assert (
-        "decisively larger" in " ".join(default.summary().split()) and "slope_sd" not in weak.stats
+        "steeper slopes" in " ".join(default.summary().split())
+        and "prior_widening" not in weak.stats
     )
     truth = -((new["x"].to_numpy()[:, None] - 5 * np.arange(4)) ** 2) / 2
     least = -log_softmax(truth, axis=1)[np.arange(len(new)), new["y"]].mean()
     assert default.evaluate(new)["log_loss"] < 1.25 * least < weak.evaluate(new)["log_loss"]
-    assert "slope_sd" not in lb.fit("C(y) ~ .", rows(1000, 1)).stats
+    assert "prior_widening" not in lb.fit("C(y) ~ .", rows(1000, 1)).stats

@@ -6,7 +6,6 @@ one eigendecomposition gives the evidence and the posterior under any other sd.
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,9 +13,9 @@ import numpy as np
 
 from linbayes.core.linalg.arrays import Mask, Matrix, Vector, log_sum_exp
 from linbayes.core.linalg.factor import triangularise
+from linbayes.core.priors.default import DECISIVE
 from linbayes.core.priors.scale import log_half_t
 
-DECISIVE = 5.0  # a log Bayes factor, about 150 to 1
 _STEP = 0.02
 _LOG_SDS = np.arange(-10.0, 14.0, _STEP)  # one far value can make a standardised slope thousands
 # The prior is a half-t(3) times the sd, over that law's mean. The half-t alone has so much mass
@@ -72,13 +71,6 @@ class SlopeScale:
         """Return what a prior of this sd adds to the log evidence."""
         gains = self._log_weights - _LOG_PRIOR
         return float(np.interp(np.log(sd), _LOG_SDS, gains))
-
-    @property
-    def implied_sd(self) -> float:
-        """MacKay's estimate of the sd, which needs no axes."""
-        squares = float((self.mean[self.is_slope] ** 2).sum())
-        n_learned = float(self.is_slope.sum() - (self.root[self.is_slope] ** 2).sum())
-        return self.sd * math.sqrt(squares / n_learned) if n_learned > 1e-6 else 0.0
 
     def outgrows(self, sd: float) -> bool:
         """Say whether the rows show decisively that the slopes are larger than this sd allows."""

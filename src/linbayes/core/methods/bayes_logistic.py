@@ -19,11 +19,11 @@ from linbayes.core.fits.scaled import EventFit
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.inference.importance import check_posterior
 from linbayes.core.linalg.arrays import Vector, column_norms, or_one
-from linbayes.core.linalg.factor import triangularise
 from linbayes.core.methods.aliased import aliased_columns, aliased_with_levels
 from linbayes.core.methods.class_prior import (
     ClassPrior,
     class_prior_sentence,
+    compact,
     outside_commonest,
     shrinks,
     under_default_prior,
@@ -44,7 +44,7 @@ from linbayes.core.methods.method import (
     scale_sentences,
 )
 from linbayes.core.methods.no_scales import plain_posterior
-from linbayes.core.methods.strain import fit_or_widen
+from linbayes.core.methods.widening import WIDENING
 from linbayes.core.posterior.levels import LevelSpread, contrast_root
 from linbayes.core.posterior.several import for_each_predictor
 from linbayes.core.priors.default import (
@@ -99,11 +99,7 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
     def describe(self, fit: LogisticFit | EventFit, layout: Layout) -> list[str]:
         return [
             odds_sentence(layout),
-            class_prior_sentence(
-                self.prior,
-                learned=self._has_shrunk(fit, layout),
-                few_rows=shrinks(None, layout, fit.class_weights),
-            ),
+            class_prior_sentence(self.prior, fit.statistics(layout)[0]),
             *scale_sentences(layout),
             f"The posterior is given by {WAYS[fit.method]}.",
         ]
@@ -132,12 +128,7 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
         require_two_classes(source, tally)
         self.check_classes(len(source.layout.outcomes))
         stacked = classes_model(source, self.prior, self.method)
-        if self.prior is None:
-            fit = fit_or_widen(
-                stacked.model, lambda: classes_model(source, "shrink", self.method).model
-            )
-        else:
-            fit = stacked.model.fit()
+        fit = stacked.model.fit(widen=self.prior is None)
         return classes_fit(fit, stacked.stacking, tally.weights, self.predictive)
 
     def _fit_plain(
@@ -158,21 +149,26 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
         solve = partial(plain_posterior, family, source, moments, tally, method=self.method)
         seen = tally.weights + (0.0 if previous is None else previous.class_weights)
         learns, sd = shrinks(self.prior, layout, seen), None
+        widening: dict[str, float] = {}
         if previous is None:
             centre = moments.mean if layout.intercept else np.zeros(layout.n_slopes)
             rarer = outside_commonest(seen) / n_predictors
             first = self._first_prior(moments, layout, centre, rarer)
             if learns:
-                found, first, sd = with_learned_sd(partial(solve, centre), first)
+                found, first, sd = with_learned_sd(partial(solve, centre), compact(first))
             elif self.prior is None:
-                found, first, sd = under_default_prior(partial(solve, centre), first)
+                (found, first), widening = under_default_prior(
+                    partial(solve, centre), first, source, centre
+                )
             else:
-                found = solve(centre, first)
+                found = solve(centre, first := compact(first))
             first = Normal(first.mean, for_each_predictor(first.root, n_predictors))
         else:
             centre = previous.centre
             first, prior = _carry_forward(previous, moments, layout)
             found = solve(centre, prior)
+            if WIDENING in previous.stats:
+                widening = {WIDENING: previous.stats[WIDENING]}
             if "slope_sd" in previous.stats:
                 found, first, sd = with_sd_learned_again(found, first, previous, learns=learns)
         weights, n_rows, evidence = tally.weights, int(tally.rows.sum()), found.log_evidence
@@ -195,7 +191,8 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
             found.root,
             weights,
             {"log_evidence": evidence, "n_iter": found.history.n_iter}
-            | ({} if sd is None else {"slope_sd": sd}),
+            | ({} if sd is None else {"slope_sd": sd})
+            | widening,
             found.history,
             found.converged,
             found.method,
@@ -208,10 +205,9 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
 
     def _fit_by_level(self, source: Source, large: LargeCategory, tally: Tally) -> LogisticFit:
         model = LatentModel.by_level(Binomial(), source, self.method, class_summary(tally.weights))
-        fit, first = (
-            with_level_columns(model.fit(), source.layout),
-            model.problem.prior.predictors[0].dense.basis,
-        )
+        model, grouped = model.widened() if self.prior is None else (model, model.fit())
+        fit = with_level_columns(grouped, source.layout)
+        first = model.problem.prior.predictors[0].dense.basis
         (response,), spread = fit.responses, cast(LevelSpread, fit.posterior)
         by_level = summarise_levels(source.map(without_response), large)
         levels = np.zeros((large.n_levels, first.shape[1])), np.full(large.n_levels, LEVEL_SD)
@@ -258,9 +254,6 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
         mean = np.zeros(len(root))
         if self._stated is not None:
             mean, root, _ = with_stated(self._stated, layout, centre, root)
-        if root.shape[1] > len(root):
-            root = triangularise(root.T).T
-            root = root[:, root.any(axis=0)]
         return Normal(np.tile(mean, len(layout.outcomes) - 1), root)
 
     def _mode_only(self, source: Source, tally: Tally) -> LogisticFit:

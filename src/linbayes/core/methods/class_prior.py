@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from linbayes.core.fits.logistic import LogisticFit, Normal
-from linbayes.core.latent.slope_scale import DECISIVE, SlopeScale
+from linbayes.core.latent.slope_scale import SlopeScale
 from linbayes.core.linalg.arrays import Mask, Matrix, Vector, column_norms, or_one
-from linbayes.core.linalg.factor import singular_decomposition
+from linbayes.core.linalg.factor import singular_decomposition, triangularise
 from linbayes.core.methods.latent import prior_sentence
 from linbayes.core.methods.no_scales import PlainPosterior
+from linbayes.core.methods.widening import Trial, WeakPrior, fit_or_widen, widening_sentence
 from linbayes.core.posterior.several import for_each_predictor
 from linbayes.core.priors.default import SLOPE_SD
 from linbayes.core.priors.stated import Prior
+from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.layout import Layout
 
 ClassPrior: TypeAlias = Prior | str | None
 
 _FEWEST_COLUMNS = 10  # from which the default may learn a scale
-_STRAINED = 1.5  # the sd that the slopes imply, over that of their prior
 _SETTLED, _MOST_FITS = 0.05, 20  # a change in the log of the sd
 
 
@@ -43,36 +44,44 @@ def shrinks(prior: ClassPrior, layout: Layout, class_weights: Vector) -> bool:
     return plain and layout.n_plain >= _FEWEST_COLUMNS and 2 * layout.n_plain > rarer
 
 
-def class_prior_sentence(prior: ClassPrior, *, learned: bool, few_rows: bool) -> str:
-    if not learned:
-        return prior_sentence(prior if isinstance(prior, Prior) else None)
+def class_prior_sentence(prior: ClassPrior, stats: Mapping[str, Any]) -> str:
+    if "slope_sd" not in stats:
+        stated = prior if isinstance(prior, Prior) else None
+        return prior_sentence(stated) + widening_sentence(stats)
     sentence = "Prior: shrink, which learns one scale for all the slopes."
     if prior is not None:
         return sentence
-    if few_rows:
-        why = "the columns outnumber half the rows outside the commonest class"
-    else:
-        why = "the slopes are decisively larger than the weak prior allows"
+    why = "the columns outnumber half the rows outside the commonest class"
     return f"{sentence} It was chosen as {why}."
 
 
+def compact(prior: Normal) -> Normal:
+    """Return the same prior, with no more coordinates than one predictor has coefficients."""
+    if prior.root.shape[1] <= len(prior.root):
+        return prior
+    root = triangularise(prior.root.T).T
+    return replace(prior, root=root[:, root.any(axis=0)])
+
+
 def under_default_prior(
-    solve: Callable[[Normal], PlainPosterior], weak: Normal
-) -> tuple[PlainPosterior, Normal, float | None]:
-    """Fit under the weak prior, or with a learned sd where the rows show that it is too narrow."""
-    posterior, n_predictors = solve(weak), len(weak.mean) // len(weak.root)
-    whole = Normal(weak.mean, for_each_predictor(_of_full_rank(weak.root), n_predictors))
-    scale = _scale_of(posterior.mean, posterior.root, whole, n_predictors, SLOPE_SD)
-    # A Gaussian understates what wider slopes would gain, so only a refit can tell.
-    if scale.implied_sd > _STRAINED * SLOPE_SD:
-        wider = with_learned_sd(solve, weak, start=scale.implied_sd)
-        if wider[0].log_evidence > posterior.log_evidence + DECISIVE:
-            return wider
-    return posterior, weak, None
+    solve: Callable[[Normal], PlainPosterior], weak: Normal, source: Source, centre: Vector
+) -> tuple[tuple[PlainPosterior, Normal], dict[str, float]]:
+    """Return the posterior and its prior, which is the weak one or wider, and any statistic."""
+    n_predictors = len(weak.mean) // len(weak.root)
+
+    def fit_under(widths: Vector | float) -> Trial[tuple[PlainPosterior, Normal]]:
+        prior = compact(replace(weak, root=weak.root * widths))
+        posterior = solve(prior)
+        evidence, move = posterior.log_evidence, posterior.mean - weak.mean
+        return Trial((posterior, prior), evidence, posterior.converged, move, posterior.root)
+
+    basis = for_each_predictor(weak.root, n_predictors)
+    whole = WeakPrior(basis, source.layout, source, centre, n_predictors)
+    return fit_or_widen(whole, fit_under(1.0), fit_under)
 
 
 def with_learned_sd(
-    solve: Callable[[Normal], PlainPosterior], weak: Normal, start: float | None = None
+    solve: Callable[[Normal], PlainPosterior], weak: Normal
 ) -> tuple[PlainPosterior, Normal, float]:
     """Return the posterior over the slopes' sd, the prior at a typical sd, and that sd.
 
@@ -81,7 +90,7 @@ def with_learned_sd(
     n_predictors = len(weak.mean) // len(weak.root)
     weak = replace(weak, root=_of_full_rank(weak.root))
     is_slope = _slope_coordinates(weak.root, 1)
-    log_sd, last = math.log(start or 2 / math.sqrt(max(is_slope.sum(), 1))), None
+    log_sd, last = math.log(2 / math.sqrt(max(is_slope.sum(), 1))), None
     for _ in range(_MOST_FITS):
         sd = math.exp(log_sd)
         # Steep slopes need a wide intercept too, as the classes may part far from the centre.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import compress, pairwise
 from typing import Any, Self, cast
 
@@ -37,7 +36,6 @@ from linbayes.core.methods.method import (
 )
 from linbayes.core.methods.response_summary import ResponseSummary
 from linbayes.core.methods.stacked import Part, StackedModel
-from linbayes.core.methods.strain import fit_or_widen
 from linbayes.core.priors.learned import with_one_scale
 from linbayes.core.priors.stated import Prior, names_a_power
 from linbayes.core.solvers.start import Tally
@@ -158,22 +156,14 @@ class BayesOrdinal(OrdinalLikelihood):
     def describe(self, fit: OrdinalFit, layout: Layout) -> list[str]:
         return [
             *super().describe(fit, layout),
-            class_prior_sentence(
-                self.prior,
-                learned=has_shrunk(fit),
-                few_rows=shrinks(None, layout, fit.class_weights),
-            ),
+            class_prior_sentence(self.prior, fit.responses[0].stats),
             *scale_sentences(layout),
             f"The posterior is given by {WAYS[fit.method]}.",
         ]
 
     def _fitted(self, source: Source) -> tuple[ScaledFit, StackedModel]:
-        model_under = partial(self._model, source, method="corrected", flat=False)
-        model = model_under(self.prior)
-        if self.prior is None:
-            fit = fit_or_widen(model.model, lambda: model_under("shrink").model)
-        else:
-            fit = model.model.fit()
+        model = self._model(source, self.prior, "corrected", flat=False)
+        fit = model.model.fit(widen=self.prior is None)
         # The prior is of cut points in order, which is one of their arrangements.
         evidence = fit.responses[0].stats["log_evidence"] + math.lgamma(model.stacking.n_cuts + 1)
         return fit.with_statistics([{"log_evidence": evidence}]), model

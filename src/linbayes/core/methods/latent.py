@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import partial
+from functools import cache, cached_property, partial
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -24,17 +24,25 @@ from linbayes.core.latent.correction import closest_if_separated
 from linbayes.core.latent.criterion import Bayes
 from linbayes.core.latent.designs import Designs, OneDesign
 from linbayes.core.latent.family_scales import FamilyScales, conditionals_of
-from linbayes.core.latent.held_sites import searched_by_holding
+from linbayes.core.latent.held_sites import HeldSites, searched_by_holding
 from linbayes.core.latent.integral import Integrated, integrate_scales, pools_of
 from linbayes.core.latent.problem import EXACT, ScaleProblem, can_interpolate, needs_proper_noise
+from linbayes.core.latent.rough_modes import rougher_by
 from linbayes.core.latent.rows import LatentRows
 from linbayes.core.latent.sites import Solution
 from linbayes.core.latent.skew import MOST_COEFFICIENTS, with_skew
 from linbayes.core.latent.thin_levels import QUADRATURE, refined
 from linbayes.core.latent.variational import closest_gaussian
-from linbayes.core.linalg.arrays import column_norms
+from linbayes.core.linalg.arrays import Mask, Vector, column_norms
 from linbayes.core.methods.response_summary import ResponseSummary, summarise_response
 from linbayes.core.methods.response_summary import response_size as response_size
+from linbayes.core.methods.widening import (
+    WIDENING,
+    Trial,
+    WeakPrior,
+    fit_or_widen,
+    widening_sentence,
+)
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.posterior.levels import LevelSpread
 from linbayes.core.posterior.scales import Scales
@@ -86,9 +94,11 @@ def prior_sentence(prior: Prior | None, of: str = "", fit: RegressionFit | None 
     if fit is not None and has_shrunk(fit):
         return (
             "Prior: shrink, which learns one scale for all the slopes. The default does so "
-            "where the rows say little for so many columns, or show slopes too large for sd 2.5."
+            "where the rows say little for so many columns."
         )
     default = f"Prior: the default, sd 2.5 on the slopes of standardised columns{of}."
+    if fit is not None:
+        default += widening_sentence(fit.responses[0].stats)
     return stated_sentence(prior) if prior else default
 
 
@@ -103,34 +113,17 @@ def constant_response(layout: Layout) -> InputError:
     )
 
 
-def default_prior(
-    family: Family,
-    layout: Layout,
-    columns: ColumnSummary,
-    stated: Prior | None,
-    sparse: bool,
-    n_rows: float | None = None,
-) -> PredictorPrior:
-    """Return the mean's prior from its columns alone. Give `n_rows` if weights are not counts."""
-    size = response_size(columns, layout) if family.link.linear else 1.0
-    response = ResponseSummary(n_rows or columns.moments.weight, size)
-    plain = _plain_prior(family, layout, columns, stated, response)
-    return placed(plain, layout, columns, sparse, size)
-
-
 def prior_for_rows(
     family: Family,
     source: Source,
     stated: Prior | None,
     response: ResponseSummary | None = None,
-    *,
-    one_scale: bool = False,
 ) -> PredictorPrior:
     """Return the prior of the mean's predictor. A response of classes brings its own summary."""
     layout, columns = source.layout, summarise_columns(source)
     response = response or summarise_response(family, source, columns)
     plain = _plain_prior(family, layout, columns, stated, response)
-    if one_scale or (stated is None and _shares_one_scale(family, layout, response.n_informative)):
+    if stated is None and _shares_one_scale(family, layout, response.n_informative):
         plain = with_one_scale(plain, level=layout.intercept)
     elif stated is None and response.informative is not None:
         plain = narrowed(plain, source, columns.moments, response.informative)
@@ -202,6 +195,8 @@ class LatentModel:
     """A family's rows and priors, and the way to approximate their posterior."""
 
     problem: FamilyScales
+    source: Source | None = None  # with a column for each dense slope; widening reads it
+    n_copies: int = 1  # of one formula's coefficients, as for several classes
 
     @staticmethod
     def of(
@@ -210,10 +205,8 @@ class LatentModel:
         stated: Prior | None,
         method: str,
         response: ResponseSummary | None = None,
-        *,
-        one_scale: bool = False,
     ) -> LatentModel:
-        prior = prior_for_rows(family, source, stated, response, one_scale=one_scale)
+        prior = prior_for_rows(family, source, stated, response)
         return LatentModel.under(family, source, [prior], method)
 
     @staticmethod
@@ -247,7 +240,7 @@ class LatentModel:
             rows=LatentRows(source, designs).kept(),
             method=chosen_method(method, family, weight, structure),
         )
-        return LatentModel(problem)
+        return LatentModel(problem, source)
 
     @staticmethod
     def by_level(
@@ -262,20 +255,99 @@ class LatentModel:
         return integrate_scales(*self._searched())
 
     def _searched(self) -> tuple[ScaleProblem, Mode]:
+        """Find the scales' mode, or the higher of two where a smooth has a rougher one."""
+        first = problem, mode = self._climbed(self.problem.start)
+        if not problem.layout.smooths:
+            return first
+        at = mode.point[None]
+        if isinstance(problem, HeldSites):
+            sites = problem.sites.take(np.array([len(problem.anchors) // 2]))
+            solution = sites.solved(problem.structure, problem.roots(at))
+        else:
+            solution = problem.first_guess(at)
+        n = problem.n if problem.learns_dispersion else None
+        moves = rougher_by(problem.prior, solution.factor, solution.point.border[0], n)
+        if not moves.any():
+            return first
+        second = self._climbed(mode.point + np.pad(moves, (int(problem.learns_dispersion), 0)))
+        heights = [own.log_density(top.point[None])[0] for own, top in (first, second)]
+        return second if second[1].converged and heights[1] > heights[0] else first
+
+    def _climbed(self, start: Vector) -> tuple[FamilyScales | HeldSites, Mode]:
         problem, size = self.problem, len(self.problem.is_sd)
         work = problem.n * ((problem.rows.designs.width + 30) * (size + 1)) ** 2
         if not size:
             return problem, Mode(np.zeros(0), np.zeros((0, 0)), True)
         if work <= _MOST_REFITTING:
-            return problem.searched()
-        return searched_by_holding(problem)
+            return problem.searched(start)
+        return searched_by_holding(problem, start)
 
-    def fit(self) -> ScaledFit:
+    def fit(self, *, widen: bool = False) -> ScaledFit:
+        """Fit the model. With `widen`, a weak prior gives way where it would overrule the rows."""
+        return self.widened()[1] if widen else self._fit()
+
+    def widened(
+        self, for_steep: Callable[[], LatentModel] | None = None
+    ) -> tuple[LatentModel, ScaledFit]:
+        """Return the model under the weak prior or a wider one, and its fit.
+
+        `for_steep` gives the model to widen, where that is another with the same weak prior.
+        """
+        steep = cache(for_steep or (lambda: self))
+        (model, fit), stats = fit_or_widen(
+            self._weak_prior(), self._trial(), lambda widths: steep()._stretched(widths)._trial()
+        )
+        return model, fit.with_statistics([stats])
+
+    @cached_property
+    def _is_weak(self) -> Mask:
+        """Mark the dense coordinates that have the weak prior, which a baseline's steps don't."""
+        first = self.problem.prior.predictors[0]
+        is_fixed = np.array([owner is None for owner in first.dense.owners], bool)
+        in_formulas = np.any(first.dense.basis[self._weak_rows], axis=0)
+        return is_fixed & (first.dense.precision > 0) & in_formulas
+
+    @property
+    def _weak_rows(self) -> Mask:
+        layout = self.problem.layout
+        places = np.arange(layout.n_slopes + 1)
+        return (layout.breaks is None) | ((places > 0) & (places <= layout.constants.start))
+
+    def _weak_prior(self) -> WeakPrior:
+        first, layout = self.problem.prior.predictors[0], self.problem.layout
+        basis = first.dense.basis[:, self._is_weak] * self._weak_rows[:, None]
+        assert self.source is not None
+        return WeakPrior(basis, layout, self.source, first.shift, self.n_copies)
+
+    def _stretched(self, widths: Vector) -> LatentModel:
+        (first,), factors = self.problem.prior.predictors, np.ones(len(self._is_weak))
+        factors[self._is_weak] = np.tile(widths, self.n_copies)
+        first = replace(first, dense=replace(first.dense, basis=first.dense.basis * factors))
+        prior = replace(self.problem.prior, predictors=(first,))
+        return replace(self, problem=replace(self.problem, prior=prior))
+
+    def _trial(self) -> Trial[tuple[LatentModel, ScaledFit]]:
+        fit, mean = self._fit(), self.problem.prior.predictors[0].dense.mean
+        (response,), posterior = fit.responses, fit.posterior
+        nodes, likeliest = posterior.nodes, posterior.weights.argmax(keepdims=True)
+        if isinstance(nodes, Conditionals) and len(posterior.weights) > 1:
+            root = nodes.take(likeliest).gaussians(posterior.structure).root[0]
+        else:
+            root = posterior.gaussians.root[likeliest[0]]
+        return Trial(
+            (self, fit),
+            response.stats["log_evidence"],
+            all(notice.kind != "convergence" or notice == EP_FAILED for notice in fit.notices),
+            response.centred - mean,
+            root[: len(mean)],
+        )
+
+    def _fit(self) -> ScaledFit:
         problem, found = refined(self.problem, *self._searched())
         if problem.method == QUADRATURE:
             return scaled_fit(problem, found, method=QUADRATURE)
         if self.problem.method == "ep" and not found.converged:
-            fit = LatentModel(replace(self.problem, method="corrected")).fit()
+            fit = replace(self, problem=replace(self.problem, method="corrected")).fit()
             return replace(fit, notices=(*fit.notices, EP_FAILED))
         if self._is_skewed:
             skewed = with_skew(self.problem.rows, self.problem.family, found.posterior)
@@ -335,7 +407,8 @@ class LatentModel:
         move = np.eye(len(first.shift) + 1)
         move[0, 1:] = first.shift - fit.centre
         mean, root = move @ fit.responses[0].centred, move @ fit.posterior.root(classical=False)
-        problem, found = refined(self.problem, *self._searched())
+        model = self.widened()[0] if WIDENING in fit.responses[0].stats else self
+        problem, found = refined(model.problem, *model._searched())
         sds = column_norms(root.T)
         if first.layout.noise:  # its level is a scale, and no coefficient here
             sds[first.layout.further[0][1].start] = 0.0

@@ -18,7 +18,7 @@ from linbayes.core.latent.designs import Designs, OneDesign, SharedDesign
 from linbayes.core.latent.ep import propagate
 from linbayes.core.latent.newton import find_mode
 from linbayes.core.latent.rows import LatentRows
-from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.core.linalg.arrays import Matrix, Vector, column_norms
 from linbayes.core.methods.latent import EP_FAILED, MOST_EP_WEIGHT, chosen_method
 from linbayes.core.posterior.several import for_each_predictor
 from linbayes.core.priors.roots import ColumnRoot, RepeatedRoot, Roots
@@ -32,6 +32,7 @@ from linbayes.core.summaries.structure import BlockStructure
 
 _DECREMENT = 1e-9  # relative to the objective, at which Newton's method stops
 _BEFORE_EP = 3.0  # a gain in log density: one more step ends well within an sd of the mode
+_WIDE = 9.0  # a standardised slope's prior sd
 _MOST_KEPT = 2**23  # cells of the design, up to which a copy of it is kept for the passes
 
 
@@ -88,7 +89,9 @@ def plain_posterior(
     kind, one = RepeatedRoot if repeats > 1 else ColumnRoot, np.ones(1)
     block = kind(np.ones((1, size)), np.ones(size), basis)
     roots, about_centre = Roots((block,)), replace(block, basis=prior.root)
-    gain, notices = _BEFORE_EP if method == "ep" else 0.0, []
+    # Under a wide prior, far rows can keep Newton's steps short while the mode is still far off.
+    is_wide = (spread * column_norms(prior.root[1 : len(spread) + 1].T) > _WIDE).any()
+    gain, notices = _BEFORE_EP if method == "ep" and not is_wide else 0.0, []
     found = mode = find_mode(
         rows, family, one, roots, Coefficients(start[None]), gain, decrement=decrement
     )

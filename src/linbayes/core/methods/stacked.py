@@ -104,9 +104,9 @@ class StackedModel:
                 family=cast(Ordinal, family),
                 columns=layout.constants,
             )
-        return StackedModel(
-            LatentModel.under(family, rows, [prior], method, designs), stacking, parts
-        )
+        model = LatentModel.under(family, rows, [prior], method, designs)
+        n_copies = len(parts) if stacking.shared else 1
+        return StackedModel(replace(model, n_copies=n_copies), stacking, parts)
 
     def maximum(self, **changed: Any) -> Maximum:
         return Maximum.of(self.model, **changed)

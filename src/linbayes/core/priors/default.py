@@ -22,6 +22,7 @@ from linbayes.errors import InputError, listing
 
 SLOPE_SD = 2.5
 LEVEL_SD = SLOPE_SD / math.sqrt(2)  # which puts SLOPE_SD on the difference of any two levels
+DECISIVE = 5.0  # a log Bayes factor, about 150 to 1, for which a default prior gives way
 
 _MOST_COMPARED = 1000  # coordinates, up to which numbers are compared with categories
 _MOST_CANCELLING = 3e7  # about one over the root of EPS

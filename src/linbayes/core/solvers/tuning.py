@@ -12,6 +12,7 @@ import numpy as np
 from linbayes.core.fits.tuning import Scorecard, Tuning
 from linbayes.core.integration.mixture import t_log_density
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, log_softmax
+from linbayes.core.priors.default import DECISIVE
 from linbayes.core.solvers.blends import Blends
 from linbayes.core.summaries.class_rows import ClassRows
 from linbayes.core.summaries.moments import is_wide
@@ -26,7 +27,6 @@ _LOG_POWERS = math.log(2) * np.arange(-8, 4, dtype=np.float64)
 # Weak priors keep the choices finite where no left-out row is wrong.
 _POWER_SDS = (2.0, 0.7)  # of the log of the power, below 0 and above it
 _OFFSET_SD = 1.0
-_DECISIVE = 5.0  # a log Bayes factor
 _TIE = 1e-3  # in log loss, added for each step along a list of candidates
 _TILE = 2**15  # numbers, so that a tile stays in the cache while it is squared
 _MOST_WEIGHT = 1e8  # beyond this, rounding would hide the priors
@@ -189,7 +189,7 @@ def _narrower_offset_sd(offsets: Vector, hessian: Matrix) -> float | None:
     pulls, sds = offsets @ axes / variances, _OFFSET_SD * np.geomspace(0.01, 1.0, 40)[:, None]
     gains = pulls**2 / (information + sds**-2.0) - np.log1p(information * sds**2)
     evidence = gains.sum(axis=1) / 2
-    return float(sds[evidence.argmax(), 0]) if evidence.max() > evidence[-1] + _DECISIVE else None
+    return float(sds[evidence.argmax(), 0]) if evidence.max() > evidence[-1] + DECISIVE else None
 
 
 def _calibration_terms(

@@ -1,0 +1,220 @@
+"""Widening the weak prior along the coordinates in which it would overrule the rows.
+
+That happens where classes lie far apart, and where a few far rows set a column's sd while its
+effect lies among the rest. Each wider prior is judged by a refit, since a Gaussian posterior
+understates what steeper slopes would gain.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from linbayes.core.linalg.arrays import (
+    Indices,
+    Mask,
+    Matrix,
+    Vector,
+    column_norms,
+    or_one,
+    row_squares,
+)
+from linbayes.core.priors.default import DECISIVE
+from linbayes.core.summaries.blocks import Source
+from linbayes.core.summaries.bulk import spread_over_bulk
+from linbayes.core.summaries.layout import Layout
+from linbayes.errors import InputError
+
+T = TypeVar("T")
+
+WIDENING = "prior_widening"  # the statistic that holds the largest factor on a slope's prior sd
+
+_FELT = 0.1  # posterior sds by which the prior moves a coordinate, below which the rows decide
+_STILL_STRAINED = 1.25  # prior sds; the evidence is greatest at about 1
+_SKEWED = 5.0  # a column's sd over that of its bulk
+_HIDDEN = 100.0  # the same, past which the weak prior hides whatever effect there is in the bulk
+_LEVEL_SLACK = 4.0  # an intercept's weak sd over a slope's
+_WIDEST = 2.0**22  # past this, cross-products lose the bulk of the rows in rounding
+_MOST_FITS = 10
+_RIDGE = 1e-11  # which picks the shortest of redundant coordinates, as a category has
+
+
+@dataclass(frozen=True)
+class Trial(Generic[T]):
+    """A fit under one prior. Its coefficients are the prior's mean + move + root @ ξ."""
+
+    result: T
+    log_evidence: float
+    converged: bool
+    move: Vector
+    root: Matrix
+
+
+@dataclass(frozen=True)
+class WeakPrior:
+    """The weak part of a prior, in which coefficients are basis @ z for a standard normal z.
+
+    With several classes the coordinates come in `n_copies` runs, which are widened alike.
+    """
+
+    basis: Matrix
+    layout: Layout
+    source: Source
+    centre: Vector
+    n_copies: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.basis.shape[1] // self.n_copies
+
+    @cached_property
+    def _is_intercept(self) -> Mask:
+        """Mark the coefficients that are intercepts or cut points."""
+        starts = [0, *(place.start for _, place in self.layout.further)]
+        return np.isin(np.arange(len(self.basis)) % (self.layout.n_slopes + 1), starts)
+
+    @cached_property
+    def is_slope(self) -> Mask:
+        return np.any(self.basis[~self._is_intercept, : self.size], axis=0)
+
+    def strain(self, trial: Trial[Any], widths: Vector) -> tuple[Vector, Vector]:
+        """Return the size of each coordinate's posterior mean and its sd, in widened prior sds."""
+        basis = self.basis * np.tile(widths, self.n_copies)
+        units = or_one(column_norms(basis.T))[:, None]
+        basis /= units
+        gram = basis.T @ basis
+        gram[np.diag_indices_from(gram)] *= 1 + _RIDGE
+        posterior = np.column_stack([trial.move, trial.root]) / units
+        z = np.linalg.solve(gram, basis.T @ posterior)
+        means, variances = (
+            squares.reshape(self.n_copies, -1).mean(axis=0)
+            for squares in (z[:, 0] ** 2, row_squares(z[:, 1:]))
+        )
+        return np.sqrt(means), np.sqrt(variances)
+
+    def skews(self, chosen: Mask) -> Vector:
+        """Return the widths that standardise the chosen coordinates by the bulk of the rows."""
+        ratios, places = np.ones(self.size), np.flatnonzero(chosen)
+        slopes = self.basis[1 : len(self.centre) + 1, places]
+        ratios[places] = spread_over_bulk(self.source, self.centre, slopes)
+        return _greatest_by(self._owners[1], np.where(ratios > _SKEWED, ratios, 1.0))
+
+    @cached_property
+    def _owners(self) -> tuple[Indices, Indices]:
+        """Number each coordinate's formula, and its set of terms that interact."""
+        formulas, sets = np.zeros(len(self.basis), np.intp), np.arange(len(self.basis))
+        whole = self.layout, slice(0, self.layout.n_own + 1)
+        for number, (layout, place) in enumerate([whole, *self.layout.further]):
+            formulas[place] = 0 if place.start in self.layout.cuts else number
+            sets[place] = place.start + _interacting(layout)[: place.stop - place.start]
+        return formulas[self._main_rows], sets[self._main_rows]
+
+    @cached_property
+    def _main_rows(self) -> Indices:
+        """Find the coefficient of whose variance each coordinate gives the greatest share."""
+        shares = np.abs(self.basis[:, : self.size]) / or_one(column_norms(self.basis.T))[:, None]
+        shares[self._is_intercept] *= ~self.is_slope
+        return np.asarray(shares.argmax(axis=0))
+
+    def too_skewed(self, coordinate: int) -> InputError:
+        name = self.layout.names[(self._main_rows[coordinate] - 1) % (self.layout.n_slopes + 1)]
+        return InputError(
+            f"A few values of {name} lie so far from the rest that this model can't fit its effect "
+            "among them. Check those rows, take a logarithm, or give it a Prior."
+        )
+
+    def completed(self, widths: Vector) -> Vector:
+        """Widen terms that interact alike, and intercepts, as a slope may act far from the centre.
+
+        The results are powers of two, so that rounding in a fit doesn't change the next prior.
+        """
+        widths = 2.0 ** np.rint(np.log2(np.minimum(widths, _WIDEST)))
+        formulas, sets = self._owners
+        widths = _greatest_by(sets, widths)
+        widest = _greatest_by(formulas, np.where(self.is_slope, widths, 1.0))
+        intercepts = np.where(widest > 1, np.maximum(widths, widest / _LEVEL_SLACK), 1.0)
+        return np.where(self.is_slope, widths, intercepts)
+
+    def handicap(self, widths: Vector, is_skewed: Mask) -> float:
+        """Return the log evidence that these widths must gain over the weak prior.
+
+        A skewed column's sd is no better a unit than any other, so it is widened at even odds.
+        What wider intercepts then cost is given back, as they stand in for moving the centre.
+        """
+        is_plain = (widths[self.is_slope & ~is_skewed] > 1).any()
+        intercepts = self.n_copies * float(np.log(widths[~self.is_slope]).sum())
+        return DECISIVE * is_plain - intercepts * is_skewed.any()
+
+
+def _interacting(layout: Layout) -> Indices:
+    """Label the coefficients, alike for those of one term and of terms that share a factor."""
+    labels = np.arange(layout.n_slopes + 1)
+    first_with: dict[str, int] = {}
+    for term in (term for term in layout.owners if term.columns):
+        start, stop = term.columns.start + 1, term.columns.stop + 1
+        labels[start:stop] = start
+        for factor in term.name.split(":"):
+            labels[labels == labels[start]] = labels[first_with.setdefault(factor, start)]
+    return labels
+
+
+def _greatest_by(labels: Indices, widths: Vector) -> Vector:
+    greatest = np.ones(labels.max() + 1)
+    np.maximum.at(greatest, labels, widths)
+    return greatest[labels]
+
+
+def _if_converged(fit_under: Callable[[Vector], Trial[T]], widths: Vector) -> Trial[T] | None:
+    """Fit under a wider prior, in which a far row's predictor may overflow."""
+    with suppress(FloatingPointError), np.errstate(all="ignore"):
+        if (trial := fit_under(widths)).converged:
+            return trial
+    return None
+
+
+def fit_or_widen(
+    prior: WeakPrior, weak: Trial[T], fit_under: Callable[[Vector], Trial[T]]
+) -> tuple[T, dict[str, float]]:
+    """Return the `weak` fit or a better one under a wider prior, and the statistic that says so.
+
+    `fit_under` takes a factor for each coordinate of one copy. The evidence says whether to widen,
+    and the prior then widens until it holds nothing back.
+    """
+    if not prior.is_slope.any():
+        return weak.result, {}
+    widths, trial, is_better = np.ones(prior.size), weak, False
+    sizes, sds = prior.strain(weak, widths)
+    if not (is_felt := prior.is_slope & (sds * np.maximum(sizes, 1.0) > _FELT)).any():
+        return weak.result, {}
+    skews, far = prior.skews(is_felt), 1 + 1 / math.sqrt(prior.n_copies)
+    for _ in range(_MOST_FITS):
+        strained = (sizes > np.where(widths > 1, _STILL_STRAINED, far)) & (sizes * sds > _FELT)
+        wider = prior.completed(np.maximum(skews, widths * np.where(strained, 2.5 * sizes, 1.0)))
+        if (wider == widths).all():
+            break
+        if (again := _if_converged(fit_under, wider)) is None:
+            if trial is weak and weak.converged and skews.max() > _HIDDEN:
+                raise prior.too_skewed(int(skews.argmax()))
+            break
+        widths, trial = wider, again
+        is_better |= trial.log_evidence - weak.log_evidence > prior.handicap(widths, skews > 1)
+        sizes, sds = prior.strain(trial, widths)
+    if not is_better:
+        return weak.result, {}
+    return trial.result, {WIDENING: float(widths[prior.is_slope].max())}
+
+
+def widening_sentence(stats: Mapping[str, Any]) -> str:
+    """Return what a summary adds about a prior that was widened, or nothing."""
+    if WIDENING not in stats:
+        return ""
+    return (
+        f" The rows show steeper slopes than that allows, so for those it is up to "
+        f"{stats[WIDENING]:,.0f} times as wide."
+    )
