@@ -126,13 +126,41 @@ def test_growth_goes_past_a_basis_that_only_just_resolves_a_cycle(n, count, mode
 
 
 @pytest.mark.parametrize("model", ["bayes-linear", "reml"])
-def test_a_cycle_that_no_size_follows_gets_a_warning_whose_remedy_works(model):
-    data = cycles(290, 45, 0.3, 0)
-    with pytest.warns(lb.DataWarning, match=r"s\(x\) takes a fast pattern along x for noise"):
-        lb.fit("y ~ s(x)", data, model)
+@pytest.mark.parametrize(("n", "count", "sd"), [(290, 45, 0.3), (200, 20.4, 1.0), (400, 57.7, 1.0)])
+def test_a_fast_or_noisy_cycle_is_followed(n, count, sd, model):
+    data = cycles(n, count, sd, 0)
     with no_warnings():
-        fitted = lb.fit(f"y ~ s(x) + s(x, period={1 / 45})", data, model)
-    assert (fitted.predict(data)["mean"] - data["truth"]).std() < 0.1
+        fitted = lb.fit("y ~ s(x)", data, model)
+    assert (fitted.predict(data)["mean"] - data["truth"]).std() < 0.3  # the cycle's is 0.71
+
+
+def test_the_band_of_a_noisy_cycle_covers():
+    tables = [cycles(250, 12 + seed / 4, 1.0, seed) for seed in range(30)]
+    assert 0.9 < np.mean([coverage(lb.fit("y ~ s(x)", d, "reml"), d) for d in tables]) < 0.99
+
+
+def test_a_cycle_in_noisy_counts_is_followed():
+    data = cycles(300, 31.3, 0.0, 0)
+    data = data.with_columns(y=np.random.default_rng(0).poisson(np.exp(data["truth"])))
+    means = lb.fit("y ~ s(x)", data, "bayes-poisson").predict(data)["mean"]
+    assert (means.log() - data["truth"]).std() < 0.35
+
+
+def test_a_rough_smooth_is_saved_and_updated(tmp_path):
+    first, more = cycles(200, 20.4, 1.0, 0), cycles(200, 20.4, 1.0, 1)
+    model = lb.fit("y ~ s(x)", first)
+    model.save(tmp_path / "model.json")
+    loaded = lb.load(tmp_path / "model.json")
+    assert state_of(loaded).design.rough_smooths == {"s(x)": pytest.approx(20.4, abs=0.3)}
+    same_tables(loaded.predict(first), model.predict(first), 1e-12)
+    assert (loaded.update(more).predict(first)["mean"] - first["truth"]).std() < 0.22
+
+
+@pytest.mark.parametrize("model", ["bayes-linear", "reml", "bayes-gamma", "gamma"])
+def test_the_search_finds_the_mode_that_follows_a_cycle_with_a_given_k(model):
+    data = cycles(290, 26, 0.2, 0).with_columns(pl.col("y", "truth") / 10 + 1)
+    fitted = lb.fit("y ~ s(x, k=71)", data, model)
+    assert (fitted.predict(data)["mean"] - data["truth"]).std() < 0.025  # the cycle's is 0.071
 
 
 def test_a_given_k_is_kept():
@@ -168,8 +196,17 @@ def test_a_basis_leaves_serial_correlation_to_the_path(correlation):
 
 
 def test_past_the_limit_the_fit_says_what_to_do():
-    with pytest.warns(lb.DataWarning, match=r"s\(x\) can't follow the rows with 139.*ar1\(x\)"):
-        lb.fit("y ~ s(x)", wave(380, n=4000), "reml")
+    with pytest.warns(lb.DataWarning, match=r"s\(x\) can't follow the rows with 275.*ar1\(x\)"):
+        lb.fit("y ~ s(x)", wave(760, n=4000), "reml")
+
+
+def test_a_cycle_that_no_basis_could_resolve_gets_a_warning_whose_remedy_works():
+    data = cycles(1000, 170, 0.5, 0)
+    with pytest.warns(lb.DataWarning, match=r"s\(x\) takes a fast pattern along x for noise"):
+        lb.fit("y ~ s(x)", data, "reml")
+    with no_warnings():
+        fitted = lb.fit(f"y ~ s(x) + s(x, period={1 / 170})", data, "reml")
+    assert (fitted.predict(data)["mean"] - data["truth"]).std() < 0.1
 
 
 def test_a_grown_basis_is_saved(tmp_path):

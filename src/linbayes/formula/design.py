@@ -41,6 +41,12 @@ from linbayes.formula.weights import weights_of
 _BLOCK_CELLS = 2**21
 
 
+def _of_formula(formula: str, by_name: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the entries of one further formula, without the label that starts their names."""
+    label = labelled(formula, "")
+    return {name.removeprefix(label): v for name, v in by_name.items() if name.startswith(label)}
+
+
 @dataclass(frozen=True)
 class Design:
     text: str
@@ -62,6 +68,8 @@ class Design:
     is_further: bool = False  # it is one of those, whose group terms the first formula holds
     # Of the smooths that grew, by name. In a further formula, that starts as in "noise: ".
     basis_sizes: dict[str, int] = field(default_factory=dict)
+    # Those of them with the rough prior, and the number of cycles that stands out in each, or 0.
+    rough_smooths: dict[str, float] = field(default_factory=dict)
 
     @cached_property
     def formula(self) -> Formula:
@@ -81,13 +89,14 @@ class Design:
             replace(self, further={}, is_further=True),
         )
         return {
-            name: replace(shared, text=f"{response} {own}", basis_sizes=self._sizes_in(name))
+            name: replace(
+                shared,
+                text=f"{response} {own}",
+                basis_sizes=_of_formula(name, self.basis_sizes),
+                rough_smooths=_of_formula(name, self.rough_smooths),
+            )
             for name, own in self.further.items()
         }
-
-    def _sizes_in(self, formula: str) -> dict[str, int]:
-        label, sizes = labelled(formula, ""), self.basis_sizes.items()
-        return {name.removeprefix(label): k for name, k in sizes if name.startswith(label)}
 
     @property
     def logged(self) -> tuple[str, float] | None:
@@ -162,7 +171,7 @@ class Design:
         learned = Learned(
             self.kinds, self.levels, self.extents, centred, self.timelines, self.ahead
         )
-        learned = replace(learned, basis_sizes=self.basis_sizes)
+        learned = replace(learned, basis_sizes=self.basis_sizes, rough_smooths=self.rough_smooths)
         if self.origins:
             moved = {factor.node.text for factor in replace(self, origins={}).movable}
             learned = replace(

@@ -20,13 +20,16 @@ from linbayes.core.fits.compound import CompoundFit
 from linbayes.core.fits.hazards import PiecewiseFit
 from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.fits.stacked import StackedFit
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, or_one
+from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, or_one
 from linbayes.core.summaries.blocks import Block, one_response
 
 _STEP = 1e-3  # in a log hazard
 _RIDGE = 1e-8  # for the splines that no row informs
 _LARGEST_SQUARE = 10.0  # of a row's score, against the information that it is credited with
 _FEWEST_CELLS = 10  # beyond what the finest basis can fit, to judge their scatter by
+_SLOWEST_CYCLE = 4.0  # turns along the curve; any basis follows slower ones
+_OVERSAMPLING = 8  # frequencies in a periodogram for each turn
+_TRIES_PER_TURN = 4.0  # about how many independent tests those amount to, at a high peak
 _ROUNDING = 1e-12  # a sum of squares this small, against the predictor's, is no misfit
 
 
@@ -38,12 +41,20 @@ class RowScores(NamedTuple):
     eta: Matrix
 
 
+class Cycle(NamedTuple):
+    """The highest peak in the periodogram of the residuals."""
+
+    count: float  # of its turns along the curve
+    p_value: float
+
+
 class Bends(NamedTuple):
     """How far the residuals follow the present basis, and what each finer one adds to it."""
 
     p_values: Vector
     strengths: Vector  # in standard deviations, which tell apart p-values that are all 0
     slack: float  # about the share of the present basis that the fit leaves unused
+    cycle: Cycle
 
 
 def _hazard_terms(fit: PiecewiseFit, rows: Block, eta: Matrix) -> tuple[Matrix, Array]:
@@ -114,58 +125,107 @@ def summands(scores: RowScores, counts: Vector | None, typical_eta: float) -> Ar
     return each if counts is None else each * counts
 
 
-def _overdispersion(
-    sums: Array, inverse: Array, gradient: Matrix, gram: Array, variance: Array
-) -> float:
+class NestedBases(NamedTuple):
+    """A constant, the present basis and then finer ones, at the cells along a curve."""
+
+    values: Matrix  # of the four splines of the finest basis that cover each cell
+    places: Indices  # and which those are
+    coarser: Sequence[Matrix]  # each basis but the finest, in terms of that one
+
+    def cross(self, weights: Matrix) -> Array:
+        """Return the finest basis's banded cross-products, for each curve's weights by cell."""
+        size = len(self.coarser[0])
+        pairs = (self.places[:, :, None] * size + self.places[:, None]).ravel()
+        products = self.values[:, :, None] * self.values[:, None]
+        each = [np.bincount(pairs, (w[:, None, None] * products).ravel(), size**2) for w in weights]
+        return np.reshape(each, (-1, size, size))
+
+
+class _Projection(NamedTuple):
+    """What one basis can follow, by curve. P is the inverse information within it."""
+
+    statistic: Vector  # gᵀPg, for the gradient g
+    rank: Vector
+    mean: Vector  # tr(PV), for the variance V of g
+    square: Vector  # tr(PVPV)
+    basis: Matrix | None
+    inverse: Array
+
+    @staticmethod
+    def onto(
+        basis: Matrix | None, gram: Array, variance: Array, ridge: Vector, gradient: Matrix
+    ) -> _Projection:
+        if basis is not None:
+            gram, variance = basis.T @ gram @ basis, basis.T @ variance @ basis
+            gradient = gradient @ basis
+        size = gram.shape[1]
+        inverse = np.linalg.inv(gram + ridge[:, None, None] / size * np.eye(size))
+        spread = inverse @ variance
+        return _Projection(
+            ((inverse @ gradient[:, :, None])[:, :, 0] * gradient).sum(axis=1),
+            np.einsum("cij,cij->c", inverse, gram),
+            np.einsum("cii->c", spread),
+            np.einsum("cij,cji->c", spread, spread),
+            basis,
+            inverse,
+        )
+
+    def overlap(self, coarse: _Projection, variance: Array) -> Vector:
+        """Return tr(PVQV), where Q is the P of a coarser basis."""
+        assert coarse.basis is not None
+        between = variance @ coarse.basis
+        between = between if self.basis is None else self.basis.T @ between
+        return np.einsum("cij,cij->c", self.inverse @ between, between @ coarse.inverse)
+
+
+def _overdispersion(sums: Array, finest: _Projection) -> float:
     """Return how much more the cells scatter about the finest basis than their rows explain.
 
     That is noise which rows at one place share, as repeated rows and overdispersed trials do.
     """
     score, information, squares, _ = sums
-    dof = np.count_nonzero(information) - np.vdot(inverse, gram)
-    seen = (score**2 / or_one(information)).sum()
-    seen -= np.einsum("ci,cij,cj->", gradient, inverse, gradient)
-    expected = (squares / or_one(information)).sum() - np.vdot(inverse, variance)
+    dof = np.count_nonzero(information) - finest.rank.sum()
+    seen = (score**2 / or_one(information)).sum() - finest.statistic.sum()
+    expected = (squares / or_one(information)).sum() - finest.mean.sum()
     is_plain = dof >= _FEWEST_CELLS and expected > 0 and chdtrc(dof, dof * seen / expected) < 0.01
     return float(seen / expected) if is_plain else 1.0
 
 
-def missed_bends(sums: Array, finest: Matrix, nested: Sequence[Matrix], inflation: float) -> Array:
+def missed_bends(sums: Array, bases: NestedBases, inflation: float) -> Array:
     """Return the statistic, its mean and variance, and its rank: shape (4, bases, curves).
 
-    `sums` has shape (4, curves, cells), and `finest` holds the finest basis at the cells. Each of
-    `nested` gives a basis in terms of that one: a constant, the present basis, then finer ones.
-    The present basis is tested beyond the constant, and the others beyond it. `inflation` makes up
-    for what the fit took from the squared scores. The results add up over independent curves.
+    `sums` has shape (4, curves, cells). The present basis is tested beyond the constant, and the
+    others beyond it. `inflation` makes up for what the fit took from the squared scores. The
+    results add up over independent curves.
     """
     score, information, squares, signal = sums
-    gram, variance = (finest.T * each[:, None] @ finest for each in (information, squares))
-    gradient = score @ finest
-    ridge = _RIDGE * or_one(information.sum(axis=1))[:, None, None]
-
-    def inverse(basis: Matrix) -> Array:
-        size = basis.shape[1]
-        return basis @ np.linalg.inv(basis.T @ gram @ basis + ridge / size * np.eye(size)) @ basis.T
-
-    constant, present, *finer = map(inverse, nested)
+    gram, variance = bases.cross(information), bases.cross(squares)
+    places, size = bases.places.ravel(), gram.shape[1]
+    gradient = np.array(
+        [np.bincount(places, (s[:, None] * bases.values).ravel(), size) for s in score]
+    )
+    ridge = _RIDGE * or_one(information.sum(axis=1))
+    constant, present, *finer = (
+        _Projection.onto(basis, gram, variance, ridge, gradient) for basis in (*bases.coarser, None)
+    )
     if finer:
-        inflation *= _overdispersion(sums, finer[-1], gradient, gram, variance)
+        inflation *= _overdispersion(sums, finer[-1])
     moments = []
-    for added in present - constant, *(each - present for each in finer):
-        spread = inflation * added @ variance
-        statistic = np.einsum("ci,cij,cj->c", gradient, added, gradient)
+    for fine, coarse in (present, constant), *((each, present) for each in finer):
+        statistic = fine.statistic - coarse.statistic
+        square = fine.square - 2 * fine.overlap(coarse, variance) + coarse.square
         moments.append(
             [
                 statistic * (statistic > _ROUNDING * signal.sum(axis=1)),
-                np.einsum("cii->c", spread),
-                2 * np.einsum("cij,cji->c", spread, spread),
-                np.einsum("cij,cij->c", added, gram),
+                inflation * (fine.mean - coarse.mean),
+                2 * inflation**2 * square,
+                fine.rank - coarse.rank,
             ]
         )
     return np.swapaxes(moments, 0, 1)
 
 
-def judged(moments: Array) -> Bends:
+def judged(moments: Array, cycle: Cycle) -> Bends:
     """Return the strongest sign for each basis, allowing for the number of tests."""
     statistic, mean, variance, rank = moments
     testable = (rank > 0.5) & (mean > 0) & (variance > 0)
@@ -173,4 +233,25 @@ def judged(moments: Array) -> Bends:
     statistic, scale = np.where(testable, statistic, 0.0), variance / (2 * mean)
     p_values = chdtrc(mean / scale, statistic / scale).min(axis=1) * moments.shape[2]
     strengths = ((statistic - mean) / np.sqrt(variance)).max(axis=1)
-    return Bends(p_values, strengths, float(np.where(testable, statistic / mean, 1.0)[0].min()))
+    return Bends(
+        p_values, strengths, float(np.where(testable, statistic / mean, 1.0)[0].min()), cycle
+    )
+
+
+def strongest_cycle(sums: Array, most: float, inflation: float) -> Cycle:
+    """Return the clearest cycle of up to `most` turns, from sums of shape (4, curves, cells).
+
+    One frequency stands out long before the many directions of a finer basis do together.
+    """
+    score, _, squares, signal = sums
+    powers = np.abs(np.fft.rfft(score, _OVERSAMPLING * score.shape[1])) ** 2
+    counts = np.arange(powers.shape[1]) / _OVERSAMPLING
+    if not (tested := (counts >= _SLOWEST_CYCLE) & (counts <= most)).any():
+        return Cycle(0.0, 1.0)
+    powers = powers[:, tested]
+    # Noise that neighbours share raises the whole periodogram, and so its median.
+    noise = np.maximum(inflation * squares.sum(axis=1), np.median(powers, axis=1) / np.log(2))
+    noise += _ROUNDING * signal.sum(axis=1) * sums[1].sum(axis=1)
+    peaks = (powers / or_one(noise)[:, None]).max(axis=0)
+    n_tries = len(powers) * _TRIES_PER_TURN * max(most - _SLOWEST_CYCLE, 1.0)
+    return Cycle(float(counts[tested][peaks.argmax()]), float(n_tries * np.exp(-peaks.max())))

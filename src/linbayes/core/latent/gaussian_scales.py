@@ -21,6 +21,7 @@ from linbayes.core.latent.problem import (
     chained,
     differenced,
 )
+from linbayes.core.latent.rough_modes import rougher_by
 from linbayes.core.latent.sites import Sites, without_bases
 from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.posterior.conditionals import Conditionals
@@ -174,7 +175,18 @@ class GaussianScales(ScaleProblem):
         return Conditionals(self.rows.information, roots, np.sqrt(self.dispersions(points)), mean)
 
     def mode(self) -> Mode:
-        start = np.where(self.is_sd, math.log(0.6), 0.0)
+        mode = self._climbed(np.where(self.is_sd, math.log(0.6), 0.0))
+        if not self.layout.smooths:
+            return mode
+        (height,), factor, whitened, _ = self._solve(at := mode.point[None])
+        u = factor.step(whitened).border[0] / math.sqrt(self.dispersions(at)[0])
+        moves = rougher_by(self.prior, factor, u, self.n if self.learns_dispersion else None)
+        if not moves.any():
+            return mode
+        rough = self._climbed(mode.point + np.pad(moves, (int(self.learns_dispersion), 0)))
+        return rough if rough.converged and self._solve(rough.point[None])[0][0] > height else mode
+
+    def _climbed(self, start: Vector) -> Mode:
         if self.learns_dispersion:
             start[0] = 0.0
             start[0] = max(math.log(self._solve(start[None])[3][0] / self.n + 1e-300) / 2, -10.0)

@@ -16,6 +16,7 @@ from linbayes.core.integration.mode import FromGradients, FromInformation, Mode,
 from linbayes.core.latent.criterion import Reml
 from linbayes.core.latent.gaussian_scales import GaussianRows, GaussianScales
 from linbayes.core.latent.problem import average_information, chained
+from linbayes.core.latent.rough_modes import off_zero, rougher_by, scaled_by
 from linbayes.core.linalg.arrays import Mask, Matrix, Vector, affine, capped_exp
 from linbayes.core.posterior.factor import Factor
 from linbayes.core.posterior.gaussians import Gaussians
@@ -27,6 +28,7 @@ from linbayes.core.summaries.structure import BlockStructure
 
 _MANY_ROWS = 20_000
 _SHARP = 400.0  # an information in the scales, past which its average is as good as the observed
+_HIGHER = 1e-6  # in log likelihood, by which a second mode must differ from the first
 _NEARLY_ZERO = 1e-5  # a scale's gradient is found this far from 0, where it has no digits
 
 
@@ -133,6 +135,29 @@ class Restricted:
             typical / problem.prior.resolutions(cast(Reml, problem.criterion).weight)
         )
         start = np.append(np.zeros(self.n_noise), np.where(problem.prior.is_sd, theta, 0.0))
+        mode = self._climbed(start)
+        if (rough_start := self._rough_start(mode.point)) is None:
+            return mode
+        rough = self._climbed(rough_start)
+        first, second = (self.solve(each.point[None]).value[0] for each in (mode, rough))
+        return rough if rough.converged and second > first + _HIGHER else mode
+
+    def _rough_start(self, point: Vector) -> Vector | None:
+        """Return a point near another mode, at which some smooth is rougher, if there is one."""
+        problem, noise = self.problem, point[: self.n_noise]
+        if not problem.layout.smooths:
+            return None
+        theta = off_zero(problem.prior, point[self.n_noise :])
+        solved = self.solve(np.append(noise, theta)[None])
+        u, n = (
+            solved.point.border[0] / solved.sigma[0],
+            self.dof if problem.learns_dispersion else None,
+        )
+        moves = rougher_by(problem.prior, solved.factor, u, n)
+        return np.append(noise, scaled_by(theta, moves)) if moves.any() else None
+
+    def _climbed(self, start: Vector) -> Mode:
+        problem = self.problem
         # The last step bounds the error of the degrees of freedom, and its square the rest.
         length = 2e-4 if problem.n < _MANY_ROWS else 5e-3
         if self.noise is None and not problem.cheap:

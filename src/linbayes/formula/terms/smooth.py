@@ -20,12 +20,16 @@ from linbayes.formula.knots import SmoothRank
 from linbayes.formula.terms.category import Category
 from linbayes.formula.terms.term import Entries, Term, numbers_as_entries, whole
 
-MOST_KNOTS = 200
+MOST_KNOTS = 320
 _MOST_OWN_SCALES = 8  # levels; more of them share one scale, as each costs a dimension to integrate
 _RANK_LINE = 3.0  # in units of τ: the next in the series of the bends' own sds
 # The sd of a grown basis's second differences, in units of τ. A fast wave gives τ two modes, and
 # this starts the search on the side of the one that follows the rows.
 _GROWN_BEND = 3.0
+# How many of a rough smooth's slowest bends keep a larger prior sd. There are two to a turn. Beside
+# a cycle the fast bends may hold nothing, and they must not then drag down the others' τ.
+_SLOW_BENDS, _SLOW_BENDS_BESIDE_CYCLE = 7, 16
+_CYCLE_SD = 60.0  # of that cycle's amplitude, in units of τ
 # The four B-splines that cover an interval, by the power of the position within it.
 _CUBICS = np.array([[1, -3, 3, -1], [4, 0, -6, 3], [1, 3, 3, -3], [0, 0, 0, 1]]) / 6
 
@@ -87,6 +91,11 @@ class Smooth(Term):
         """Whether a fit may give it more splines."""
         return bool(self.node.options["grows"] and self.k)
 
+    @property
+    def is_rough(self) -> bool:
+        """Whether its fast bends all have the prior sd τ, which otherwise falls as they quicken."""
+        return self.node.text in self.learned.rough_smooths
+
     def sized(self, k: int) -> Smooth:
         """Return this smooth as it would be, had it grown to k splines."""
         return replace(self, learned=replace(self.learned, basis_sizes={self.node.text: k}))
@@ -126,19 +135,29 @@ class Smooth(Term):
 
     @cached_property
     def root(self) -> Matrix:
-        """Of the prior on one curve's bends, for a τ of 1. Its columns are orthogonal."""
+        """Of the prior on one curve's bends, for a τ of 1. Only a cycle's columns overlap."""
         k = self.k
         identity, root = np.eye(k), np.zeros((k, 0))
+        cycles = self.learned.rough_smooths.get(self.node.text)
         if k:
             wrapped = np.vstack([identity, identity[:2]]) if self.period else identity
             _, values, right = np.linalg.svd(np.diff(wrapped, 2, axis=0), full_matrices=False)
             rank = k - (1 if self.period else 2)
             root = right[:rank].T / values[:rank]  # the pseudo-inverse, up to a rotation
-            root *= _GROWN_BEND if self._grown_size else math.sqrt(k) / np.linalg.norm(root)
+            if self.is_rough:
+                n_slow = _SLOW_BENDS_BESIDE_CYCLE if cycles else _SLOW_BENDS
+                root *= np.maximum(values[:rank], values[max(rank - n_slow, 0)])
+            else:
+                root *= _GROWN_BEND if self._grown_size else math.sqrt(k) / np.linalg.norm(root)
         if self.rank is not None:  # a line in the rank is a bend in x, which no plain term gives
             line = np.arange(k) - (k - 1) / 2
             size = np.linalg.norm(root) / math.sqrt(k) if self._grown_size else 1.0
             root = np.column_stack([root, _RANK_LINE * size * line / line.std()])
+        if cycles:
+            angles = math.tau * cycles * np.arange(k) / (k if self.period else k - 3)
+            waves = _CYCLE_SD * np.column_stack([np.cos(angles), np.sin(angles)])
+            # A drift in the wave lets the rows correct its frequency and amplitude.
+            root = np.hstack([root, waves, waves * np.linspace(-1, 1, k)[:, None]])
         return root
 
     def smooths(self, start: int) -> list[SmoothColumns]:

@@ -32,6 +32,7 @@ class Learned:
     ahead: Mapping[str, Collection[Any]] = field(default_factory=dict)  # new points, by series term
     origins: Mapping[str, float] = field(default_factory=dict)  # by factor, where it is not 0
     basis_sizes: Mapping[str, int] = field(default_factory=dict)  # of the smooths that grew
+    rough_smooths: Mapping[str, float] = field(default_factory=dict)  # see `Design`
 
 
 class Entries(NamedTuple):
