@@ -59,6 +59,17 @@ def _plain(layout: Layout, block: Block) -> Block:
     return replace(block, x=x, y=block.y.reshape(len(block), -1).astype(np.float64, copy=False))
 
 
+def level_totals(cross: CrossProducts, order: BlockStructure, at: int) -> Matrix:
+    """Return each dense column's total by level, in a grouping whose first term is an intercept."""
+    dense = np.arange(order.n_dense)
+    if at in order.places:
+        return cross.border[0, dense, order.places[at]][:, : order.n_levels[at]]
+    assert cross.nest is not None
+    inner = cross.nest.coupling.of_rows(dense).filled()
+    inner = inner.reshape(-1, len(dense), *order.nest_shape)[0]
+    return by_grouping(inner, order)[order.nest.index(at)][:, 0]
+
+
 @dataclass(frozen=True)
 class LevelSums:
     """Cross-products about a shift, with the response as one more slope, after the others."""
@@ -101,13 +112,7 @@ class LevelSums:
 
     def of_levels(self, at: int) -> Matrix:
         """By level, where the first term is an intercept: weight, then mean slopes and response."""
-        order, dense, nest = self.structure, np.arange(self.structure.n_dense), self.cross.nest
-        if at in order.places:
-            sums = self.cross.border[0, dense, order.places[at]][:, : order.n_levels[at]]
-        else:
-            assert nest is not None
-            inner = nest.coupling.of_rows(dense).filled().reshape(len(dense), *order.nest_shape)
-            sums = by_grouping(inner, order)[order.nest.index(at)][:, 0]
+        sums = level_totals(self.cross, self.structure, at)
         return np.column_stack([sums[0], self.shift + (sums[1:] / sums[0]).T])
 
     def typical_weight(self, layout: Layout) -> float:

@@ -14,6 +14,7 @@ from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.fits.fit import ClassLabels, Columns, df_last, linear
 from linbayes.core.fits.stacked import StackedFit
 from linbayes.core.inference.quantities import Quantity
+from linbayes.core.inference.strata import between_group_dofs
 from linbayes.core.inference.wald import Test, smooth_test, wald
 from linbayes.core.linalg.arrays import row_squares
 from linbayes.core.posterior.predictor import Predictor
@@ -118,13 +119,15 @@ def _tests(state: State, predictor: Predictor) -> Iterator[tuple[str, Test]]:
     edf, ranks = state.fit.statistics(state.layout)[0].get("edf", {}), state.fit.test_ranks()
     lines = sum(len(smooth.lines) for smooth in state.layout.smooths)
     residual_dof = max(state.fit.n - len(state.layout.terms) - sum(edf.values()) + lines, 1.0)
+    between = between_group_dofs(predictor.posterior, state.layout, ranks)
     for smooth in smooths:
         grid = smooth.grid(100)
         for level, part in enumerate(smooth.smooths(0)):
             curve = design.smooth_columns(smooth, grid, level)
             if smooth.node.op != "s:":  # a varying slope is tested against no slope at all
                 curve -= curve.mean(axis=0)
-            yield part.name, smooth_test(predictor, curve, ranks[part.name], residual_dof)
+            most_dof = min(residual_dof, between.get(part.name, math.inf))
+            yield part.name, smooth_test(predictor, curve, ranks[part.name], most_dof)
 
 
 def as_prior(state: State) -> Prior:
