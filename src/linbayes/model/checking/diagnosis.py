@@ -45,7 +45,7 @@ MOST_ROWS = 20_000
 
 def unused_text(state: State, table: Table) -> dict[str, Kind]:
     """The columns of labels that the model leaves out."""
-    used = dict.fromkeys([*state.design.kinds, state.method.cluster or ""])
+    used = dict.fromkeys([*state.design.kinds, *state.row_design.columns])
     kinds = table.schema.kinds.items()
     found = [
         (name, kind)
@@ -193,15 +193,19 @@ def _dispersion_of_trials(one: Examination) -> float:
 
 
 def diagnose(state: State, table: Table) -> Columns:
+    # The checks are of the family itself, since one that suits the rows uses them better.
+    state = replace(state, fit=state.fit.before_widening())
     request, design = Request(state), state.design
     table = sampled(request, table)
-    usable_rows = labelled_rows(request, table, holes=isinstance(state.fit, Linear))
+    usable_rows = labelled_rows(request, table, holes=isinstance(state.fit, Linear), effective=True)
     found = usable_rows.parts.fold(lambda chunk: [chunk], operator.add)
     if not found:
         raise usable_rows.none_left()
     # This pass is only to check the responses.
     usable_rows.pieces(design, state.method.response_family).fold(len, operator.add)
-    rows = table.rows.take(np.searchsorted(table.rows.numbers, found[0].numbers))
+    rows = usable_rows.weighted(
+        table.rows.take(np.searchsorted(table.rows.numbers, found[0].numbers))
+    )
     if design.has_trials:
         rows = rows.filter(
             trials.total(design.formula.responses[0], rows, design.extents, usable_rows.weights) > 0
