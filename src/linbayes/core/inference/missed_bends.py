@@ -44,7 +44,7 @@ class RowScores(NamedTuple):
 class Cycle(NamedTuple):
     """The highest peak in the periodogram of the residuals."""
 
-    count: float  # of its turns along the curve
+    turns: float  # along the whole curve
     p_value: float
 
 
@@ -201,7 +201,7 @@ def missed_bends(sums: Array, bases: NestedBases, inflation: float) -> Array:
     score, information, squares, signal = sums
     gram, variance = bases.cross(information), bases.cross(squares)
     places, size = bases.places.ravel(), gram.shape[1]
-    gradient = np.array(
+    gradient: Matrix = np.array(
         [np.bincount(places, (s[:, None] * bases.values).ravel(), size) for s in score]
     )
     ridge = _RIDGE * or_one(information.sum(axis=1))

@@ -44,7 +44,7 @@ from linbayes.core.methods.method import (
     scale_sentences,
 )
 from linbayes.core.methods.no_scales import plain_posterior
-from linbayes.core.methods.widening import WIDENING
+from linbayes.core.methods.wider_prior import WIDENING
 from linbayes.core.posterior.levels import LevelSpread, contrast_root
 from linbayes.core.posterior.several import for_each_predictor
 from linbayes.core.priors.default import (
@@ -205,7 +205,7 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
 
     def _fit_by_level(self, source: Source, large: LargeCategory, tally: Tally) -> LogisticFit:
         model = LatentModel.by_level(Binomial(), source, self.method, class_summary(tally.weights))
-        model, grouped = model.widened() if self.prior is None else (model, model.fit())
+        model, grouped = model.fit_or_widen() if self.prior is None else (model, model.fit())
         fit = with_level_columns(grouped, source.layout)
         first = model.problem.prior.predictors[0].dense.basis
         (response,), spread = fit.responses, cast(LevelSpread, fit.posterior)

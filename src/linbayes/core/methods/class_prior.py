@@ -15,7 +15,7 @@ from linbayes.core.linalg.arrays import Mask, Matrix, Vector, column_norms, or_o
 from linbayes.core.linalg.factor import singular_decomposition, triangularise
 from linbayes.core.methods.latent import prior_sentence
 from linbayes.core.methods.no_scales import PlainPosterior
-from linbayes.core.methods.widening import Trial, WeakPrior, fit_or_widen, widening_sentence
+from linbayes.core.methods.wider_prior import Trial, WeakPrior, fit_or_widen, wider_prior_sentence
 from linbayes.core.posterior.several import for_each_predictor
 from linbayes.core.priors.default import SLOPE_SD
 from linbayes.core.priors.stated import Prior
@@ -47,7 +47,7 @@ def shrinks(prior: ClassPrior, layout: Layout, class_weights: Vector) -> bool:
 def class_prior_sentence(prior: ClassPrior, stats: Mapping[str, Any]) -> str:
     if "slope_sd" not in stats:
         stated = prior if isinstance(prior, Prior) else None
-        return prior_sentence(stated) + widening_sentence(stats)
+        return prior_sentence(stated) + wider_prior_sentence(stats)
     sentence = "Prior: shrink, which learns one scale for all the slopes."
     if prior is not None:
         return sentence

@@ -36,12 +36,12 @@ from linbayes.core.latent.variational import closest_gaussian
 from linbayes.core.linalg.arrays import Mask, Vector, column_norms
 from linbayes.core.methods.response_summary import ResponseSummary, summarise_response
 from linbayes.core.methods.response_summary import response_size as response_size
-from linbayes.core.methods.widening import (
+from linbayes.core.methods.wider_prior import (
     WIDENING,
     Trial,
     WeakPrior,
     fit_or_widen,
-    widening_sentence,
+    wider_prior_sentence,
 )
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.posterior.levels import LevelSpread
@@ -98,7 +98,7 @@ def prior_sentence(prior: Prior | None, of: str = "", fit: RegressionFit | None 
         )
     default = f"Prior: the default, sd 2.5 on the slopes of standardised columns{of}."
     if fit is not None:
-        default += widening_sentence(fit.responses[0].stats)
+        default += wider_prior_sentence(fit.responses[0].stats)
     return stated_sentence(prior) if prior else default
 
 
@@ -284,9 +284,9 @@ class LatentModel:
 
     def fit(self, *, widen: bool = False) -> ScaledFit:
         """Fit the model. With `widen`, a weak prior gives way where it would overrule the rows."""
-        return self.widened()[1] if widen else self._fit()
+        return self.fit_or_widen()[1] if widen else self._fit()
 
-    def widened(
+    def fit_or_widen(
         self, for_steep: Callable[[], LatentModel] | None = None
     ) -> tuple[LatentModel, ScaledFit]:
         """Return the model under the weak prior or a wider one, and its fit.
@@ -329,7 +329,7 @@ class LatentModel:
     def _trial(self) -> Trial[tuple[LatentModel, ScaledFit]]:
         fit, mean = self._fit(), self.problem.prior.predictors[0].dense.mean
         (response,), posterior = fit.responses, fit.posterior
-        nodes, likeliest = posterior.nodes, posterior.weights.argmax(keepdims=True)
+        nodes, likeliest = posterior.nodes, np.array([posterior.weights.argmax()])
         if isinstance(nodes, Conditionals) and len(posterior.weights) > 1:
             root = nodes.take(likeliest).gaussians(posterior.structure).root[0]
         else:
@@ -407,7 +407,7 @@ class LatentModel:
         move = np.eye(len(first.shift) + 1)
         move[0, 1:] = first.shift - fit.centre
         mean, root = move @ fit.responses[0].centred, move @ fit.posterior.root(classical=False)
-        model = self.widened()[0] if WIDENING in fit.responses[0].stats else self
+        model = self.fit_or_widen()[0] if WIDENING in fit.responses[0].stats else self
         problem, found = refined(model.problem, *model._searched())
         sds = column_norms(root.T)
         if first.layout.noise:  # its level is a scale, and no coefficient here

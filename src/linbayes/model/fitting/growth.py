@@ -97,8 +97,8 @@ def _roughened(design: Design, tests: _Tests, tried: _Tried, most_columns: int) 
             continue
         order = np.argsort(-bends.strengths)
         wanted = [(direction.sizes[at], 0.0) for at in order if bends.p_values[at] < _CHANCE_TO_TRY]
-        if bends.cycle.p_value < _CHANCE_OF_CYCLE and direction.resolves(bends.cycle.count):
-            wanted.insert(0, (direction.size_for(bends.cycle.count), bends.cycle.count))
+        if bends.cycle.p_value < _CHANCE_OF_CYCLE and direction.resolves(bends.cycle.turns):
+            wanted.insert(0, (direction.size_for(bends.cycle.turns), bends.cycle.turns))
         for k, cycles in wanted:
             sizes, rough = design.basis_sizes | {name: k}, design.rough_smooths | {name: cycles}
             trial = replace(design, basis_sizes=sizes, rough_smooths=rough)

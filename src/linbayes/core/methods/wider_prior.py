@@ -210,7 +210,7 @@ def fit_or_widen(
     return trial.result, {WIDENING: float(widths[prior.is_slope].max())}
 
 
-def widening_sentence(stats: Mapping[str, Any]) -> str:
+def wider_prior_sentence(stats: Mapping[str, Any]) -> str:
     """Return what a summary adds about a prior that was widened, or nothing."""
     if WIDENING not in stats:
         return ""
