@@ -16,6 +16,8 @@ import polars as pl
 from linbayes.core.common.labels import label_of
 from linbayes.errors import InputError
 from linbayes.sources.header import require_distinct
+from linbayes.sources.kinds import SAMPLE_ROWS as SAMPLE_ROWS
+from linbayes.sources.periods import from_ordinals
 
 if TYPE_CHECKING:
     from pandas import DataFrame as PandasFrame
@@ -31,7 +33,6 @@ Data: TypeAlias = object
 """A path, a pattern or a list of them; a dict of columns; a polars, pandas, Arrow or Dask frame."""
 
 
-SAMPLE_ROWS = 20_000
 _ZONE_CHECK, _zone_lock = "POLARS_IGNORE_TIMEZONE_PARSE_ERROR", threading.RLock()
 
 
@@ -48,14 +49,38 @@ def any_time_zone() -> Iterator[None]:
                 del os.environ[_ZONE_CHECK]
 
 
-def in_utc(frame: pl.DataFrame) -> pl.DataFrame:
-    """Times whose zone is an offset are already counted in UTC, and need only say so."""
-    zoned = [
-        values.to_physical().cast(pl.Datetime(values.dtype.time_unit, "UTC"))
-        for values in frame
-        if isinstance(values.dtype, pl.Datetime) and (values.dtype.time_zone or " ")[0] in "+-"
-    ]
-    return frame.with_columns(zoned) if zoned else frame
+def period_fields(pandas_notes: Mapping[str, Any]) -> dict[str, str]:
+    """Return the frequency of each column of periods that pandas has saved in Arrow's form."""
+    types = {c.get("field_name"): str(c.get("numpy_type")) for c in pandas_notes.get("columns", ())}
+    return {name: text[7:-1] for name, text in types.items() if text.startswith("period[")}
+
+
+def with_plain_types(frame: pl.DataFrame, periods: Mapping[str, str]) -> pl.DataFrame:
+    """Replace periods, other extension types, and zones that are offsets, which count in UTC."""
+    changed = []
+    for values in frame:
+        dtype = values.dtype
+        if isinstance(dtype, pl.Datetime) and (dtype.time_zone or " ")[0] in "+-":
+            changed.append(values.to_physical().cast(pl.Datetime(dtype.time_unit, "UTC")))
+        elif (is_extension := isinstance(dtype, pl.BaseExtension)) or values.name in periods:
+            stored = values.alias("").ext.storage() if is_extension else values.alias("")
+            if values.name in periods and stored.dtype == pl.Int64:
+                stored = from_ordinals(stored, periods[values.name])
+            changed.append(stored.alias(values.name))
+    return frame.with_columns(changed) if changed else frame
+
+
+def index_columns(data: Any) -> list[pl.Series]:
+    """Return a pandas index of dates or periods as columns, with any named levels beside it."""
+    levels = [data.index.get_level_values(at) for at in range(data.index.nlevels)]
+    dated = [level.dtype.kind == "M" or level.dtype.name.startswith("period") for level in levels]
+    columns, taken = [], set(map(label_of, data.columns))
+    for level, is_dated in zip(levels, dated, strict=True):
+        name = "index" if level.name is None else label_of(level.name)
+        if any(dated) and (is_dated or level.name is not None) and name not in taken:
+            columns.append(_from_pandas(name, level.to_series()))
+            taken.add(name)
+    return columns
 
 
 def as_one_row(data: Any) -> Any:
@@ -105,18 +130,19 @@ def ordered_fields(schema: Any) -> list[str]:
 
 
 def _from_arrow(data: Any) -> pl.DataFrame:
-    arrow, columns = sys.modules.get("pyarrow"), []
+    arrow, columns, periods = sys.modules.get("pyarrow"), [], {}
     if arrow and isinstance(schema := getattr(data, "schema", None), arrow.Schema):
+        periods = period_fields(schema.pandas_metadata or {})
         data = arrow.table(data) if ordered_fields(schema) else data
         for name in ordered_fields(schema):
             values = data[name].combine_chunks()
             codes = values.indices.cast("int64").fill_null(-1).to_numpy()
-            columns.append(_in_order(name, values.dictionary.to_pylist(), codes))
+            columns.append(in_order(name, values.dictionary.to_pylist(), codes))
     with any_time_zone():
-        return in_utc(pl.DataFrame(data)).with_columns(columns)
+        return with_plain_types(pl.DataFrame(data), periods).with_columns(columns)
 
 
-def _in_order(name: str, levels: Any, codes: Any) -> pl.Series:
+def in_order(name: str, levels: Any, codes: Any) -> pl.Series:
     """A code of -1 is missing."""
     labels = [None if level is None else label_of(level) for level in levels]
     dtype = pl.Enum([label for label in dict.fromkeys(labels) if label is not None])
@@ -157,7 +183,10 @@ def with_tidy_names(frame: pl.DataFrame) -> pl.DataFrame:
 def _from_pandas(name: str, values: Any) -> pl.Series:
     dtype = values.dtype
     if dtype.name == "category":
-        return _in_order(name, dtype.categories, values.cat.codes.to_numpy().astype(np.int64))
+        return in_order(name, dtype.categories, values.cat.codes.to_numpy().astype(np.int64))
+    if dtype.name.startswith("period"):
+        ordinals = pl.Series(values.array.asi8).set(pl.Series(values.isna().to_numpy()), None)
+        return from_ordinals(ordinals, values.array.freqstr).alias(name)
     if dtype.kind == "f" and not isinstance(dtype, np.dtype):
         return pl.Series(name, values.to_numpy(np.float64, na_value=np.nan))
     in_arrow = getattr(dtype, "pyarrow_dtype", None)
