@@ -28,6 +28,7 @@ LABELS = {
     "precision": "Precision (variance is mean (1 - mean) / (1 + precision))",
     "dispersion": "Dispersion (variance is that times mean ** power)",
     "power": "Power",
+    "prior_widening": "Largest factor on a slope's prior sd",
     "slope_sd": "Prior sd of a standardised slope, as learned",
     "ml_variance": "Maximum-likelihood variance",
     "df_residual": "Residual degrees of freedom",

@@ -79,7 +79,7 @@ def measure_step(drift: Drift | None, before: Fit, after: Fit, new_rows: Source)
         float(drift.strain + 2 * drift.gradient @ move + old_squares),
         drift.by_chance + len(move) * math.log(after.weight / before.weight),
     )
-    if _slope_sd(after) < _slope_sd(before) / 2:
+    if _slope_sd(after) < _slope_sd(before) / 2 or _has_flattened(before, old, new):
         return Step(drift, math.inf, True)  # the earlier classes were separated, and these aren't
     if not min(old_squares, new_squares) > 0:
         return Step(drift, 0.0, False)
@@ -93,6 +93,15 @@ def measure_step(drift: Drift | None, before: Fit, after: Fit, new_rows: Source)
     walk = _CUBIC_SHARE * drift.strain * spread
     unusual = drift.strain + missed > _CHANCE_FACTOR * drift.by_chance + _CHANCE_SLACK
     return Step(drift, float(max(wall, walk)), bool(unusual))
+
+
+def _has_flattened(before: Fit, old: Predictor, new: Predictor) -> bool:
+    """Say whether slopes that were too steep for the weak prior have lost half their size."""
+    if not (isinstance(before, LogisticFit) and "prior_widening" in before.stats):
+        return False
+    old_slopes, new_slopes = (each.centred[:, 1:] for each in (old, new))
+    sds = or_one(column_norms(old.root.T)).reshape(old.centred.shape)[:, 1:]
+    return bool(np.linalg.norm(new_slopes / sds) < np.linalg.norm(old_slopes / sds) / 2)
 
 
 def _slope_sd(fit: Fit) -> float:

@@ -105,7 +105,7 @@ class FamilyScales(ScaleProblem):
             values[0][0]
         ) else self
 
-    def searched(self) -> tuple[FamilyScales, Mode]:
+    def searched(self, start: Vector) -> tuple[FamilyScales, Mode]:
         """Its mode, and itself with the sites near there to start from."""
         spacing, problem = (
             min(max(1 / math.sqrt(self.n), 0.02), 0.2),
@@ -117,7 +117,7 @@ class FamilyScales(ScaleProblem):
             values, problem = problem.warmed(points)
             return values
 
-        mode = maximise(FromValues(log_density, spacing), self.start, 0.02, spacing / 2)
+        mode = maximise(FromValues(log_density, spacing), start, 0.02, spacing / 2)
         problem = replace(problem, method=self.method)
         # Along the axes that get nodes, these follow any shift from Laplace's mode by themselves.
         if self.method == "ep" and Proposal.around(mode, self.is_sd).n_free < len(mode.point):

@@ -199,10 +199,10 @@ def _anchors(problem: FamilyScales, point: Vector, moves: Any) -> Matrix:
     return point + np.outer(moves, np.eye(len(point))[0])
 
 
-def searched_by_holding(problem: FamilyScales) -> tuple[HeldSites, Mode]:
+def searched_by_holding(problem: FamilyScales, start: Vector) -> tuple[HeldSites, Mode]:
     """In rounds: the sites at a point, and then the point that is best for those sites."""
     spacing = min(max(1 / math.sqrt(problem.n), 0.02), 0.2)
-    moves, point, best = spacing * np.array([-1.0, 0.0, 1.0]), problem.start, -math.inf
+    moves, point, best = spacing * np.array([-1.0, 0.0, 1.0]), start, -math.inf
     # The dispersion's own gradient comes from the anchors, and needs no mean correction.
     method, before = "corrected" if len(problem.prior.is_sd) else "laplace", point
     if not problem.cheap:

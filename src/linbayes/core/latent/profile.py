@@ -18,6 +18,7 @@ from linbayes.core.latent.correction import skew_gradient
 from linbayes.core.latent.criterion import MaximumLikelihood
 from linbayes.core.latent.family_scales import FamilyScales
 from linbayes.core.latent.newton import expansion, find_mode
+from linbayes.core.latent.rough_modes import off_zero, rougher_by, scaled_by
 from linbayes.core.latent.sites import Solution
 from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.posterior.factor import Factor
@@ -85,6 +86,23 @@ class Profile(FamilyScales):
             point = point + factor.step(whitened).scaled(lengths)
         parts = {"factor": factor, "point": point, "log_mass": log_mass, "information": cross}
         return replace(found, **parts, converged=gain < 1e-6)
+
+    def highest_maximum(self) -> tuple[Profile, Mode]:
+        """Return `maximum`, or the higher of two where a smooth has a rougher one."""
+        first = problem, mode = self.maximum()
+        if not self.layout.smooths:
+            return first
+        spread, theta = np.split(mode.point, [int(self.learns_dispersion)])
+        theta = off_zero(self.prior, theta)
+        solution = problem.first_guess(np.append(spread, theta)[None])
+        n = self.n if self.learns_dispersion else None
+        if not (
+            moves := rougher_by(self.prior, solution.factor, solution.point.border[0], n)
+        ).any():
+            return first
+        second = problem.maximum(np.append(spread, scaled_by(theta, moves)))
+        heights = [own.log_density(top.point[None])[0] for own, top in (first, second)]
+        return second if second[1].converged and heights[1] > heights[0] + 1e-6 else first
 
     def maximum(self, start: Vector | None = None) -> tuple[Profile, Mode]:
         """Also itself, with the sites there to start from."""

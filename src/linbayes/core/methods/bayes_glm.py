@@ -34,7 +34,6 @@ from linbayes.core.methods.lifetimes import (
     with_periods,
 )
 from linbayes.core.methods.method import count_events, refuse_update, scale_sentences
-from linbayes.core.methods.strain import fit_or_widen
 from linbayes.core.methods.widened import widened_if_denied, widening_sentences
 from linbayes.core.priors.learned import DensePrior, PredictorPrior
 from linbayes.core.priors.stated import Prior, names_a_power, prior_positions
@@ -103,13 +102,14 @@ class BayesFamily(FamilyMethod):
         source = source.map(fit.as_fitted) if fit.periods else source
         if fit.levels is not None:
             model = LatentModel.by_level(self.family, self.rows(source), fit.method)
-            return model.check(replace(model.fit(), moments=fit.levels.pooled()), draws, seed)
+            return model.check(
+                replace(model.fit(widen=True), moments=fit.levels.pooled()), draws, seed
+            )
         if isinstance(fit, CompoundFit):
             model = self.compound(self.rows(source)).model(self.prior, fit.method).model
             return model.check(fit, draws, seed)
         family = self.likelihood_family(source.layout)
-        rows, shrunk = self.rows(source), has_shrunk(fit)
-        model = LatentModel.of(family, rows, self.prior, fit.method, one_scale=shrunk)
+        model = LatentModel.of(family, self.rows(source), self.prior, fit.method)
         return model.check(fit, draws, seed)
 
     def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
@@ -142,19 +142,15 @@ class BayesFamily(FamilyMethod):
             return compound.posterior(self.prior, self.method)
         if layout.large and self.prior is None:
             fit = with_level_columns(
-                LatentModel.by_level(self.family, source, self.method).fit(), layout
+                LatentModel.by_level(self.family, source, self.method).fit(widen=True), layout
             )
             levels = summarise_levels(source, layout.large)
             return self._with_warnings(replace(fit, moments=None, levels=levels), source)
         family = self.likelihood_family(layout)
-        model_under = partial(LatentModel.of, family, source, self.prior, self.method)
-        model = model_under()
+        model = LatentModel.of(family, source, self.prior, self.method)
         if self.family.link.linear:
             require_replicates(layout, model.problem.n)
-        if self.prior is None and self.family.link.mean_can_diverge:
-            fit = fit_or_widen(model, partial(model_under, one_scale=True))
-        else:
-            fit = model.fit()
+        fit = model.fit(widen=self.prior is None)
         return self._with_warnings(replace(fit, family=self.family), source)
 
     def _updated(self, source: Source, previous: RegressionFit) -> RegressionFit:

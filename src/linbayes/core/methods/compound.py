@@ -30,7 +30,6 @@ from linbayes.core.methods.laplace import (
     without_scales,
 )
 from linbayes.core.methods.latent import (
-    LatentModel,
     as_kind,
     placed,
     prior_for_rows,
@@ -127,7 +126,7 @@ class CompoundModel:
         if not self.free_level:
             return stacked
         problem = replace(stacked.model.problem, learns_dispersion=False)
-        return replace(stacked, model=LatentModel(problem))
+        return replace(stacked, model=replace(stacked.model, problem=problem))
 
     def _part(self, at: int, name: str, layout: Layout, flat: bool, unit: float) -> Part:
         """The level of the noise is the family's own dispersion, which has its own prior."""
@@ -154,7 +153,7 @@ class CompoundModel:
     def posterior(self, stated: Prior | None, method: str, factor: float = 1.0) -> CompoundFit:
         """Return the Bayesian fit. `factor` takes its dispersion to the user's units."""
         stacked = self.model(stated, method)
-        fit = stacked.model.fit()
+        fit = stacked.model.fit(widen=stated is None)
         return self._finished(_as_if_a_scale(fit, stacked) if self.free_level else fit, factor)
 
     def estimate(self, *, restricted: bool = False, errors: str = "") -> RegressionFit:

@@ -32,13 +32,12 @@ from linbayes.core.methods.latent import (
     WAYS,
     LatentModel,
     as_kind,
-    has_shrunk,
     prior_for_rows,
     prior_sentence,
     summarise_columns,
 )
 from linbayes.core.methods.method import Method, count_events, refuse_update, scale_sentences
-from linbayes.core.methods.strain import fit_or_widen
+from linbayes.core.methods.wider_prior import WIDENING
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.stated import Prior, names_a_power
 from linbayes.core.solvers.problem import Problem
@@ -240,14 +239,14 @@ class BayesHazard(HazardMethod):
         ]
 
     def _model(
-        self, source: Source, pieces: Pieces, *, one_scale: bool = False
+        self, source: Source, pieces: Pieces, *, steep: bool = False
     ) -> tuple[LatentModel, PieceTotals]:
         layout = source.layout
         if self.prior is not None and "Intercept" in self.prior.terms:
             raise InputError(
                 "bayes-hazard has a baseline hazard, and no Intercept to take a prior."
             )
-        prior = prior_for_rows(Hazard(), source, self.prior, one_scale=one_scale)
+        prior = prior_for_rows(Hazard(), source, self.prior)
         totals = PieceTotals.of(source, pieces, prior.shift)
         events = totals.events.sum(axis=1)
         for at in np.flatnonzero(events == 0) if layout.strata else ():
@@ -264,7 +263,7 @@ class BayesHazard(HazardMethod):
         require_one_stretch(pieces, totals, _last_times(source))
         family = totals.likelihood(pieces)
         # Slopes too large for the weak prior come with far rows, which drag the average row about.
-        walked = totals.with_one_average() if one_scale else totals
+        walked = totals.with_one_average() if steep else totals
         dense_prior = with_random_walk(prior, pieces, walked)
         # It makes each pass's sums itself, so it needs only a part of `Designs`.
         designs: Any = partial(PieceDesign, family=family, columns=layout.constants)
@@ -279,8 +278,8 @@ class BayesHazard(HazardMethod):
         counts = count_events(source := source.kept())
         pieces = Pieces(np.array(source.layout.breaks), baseline_clock(source))
         weak, totals = self._model(source, pieces)
-        if self.prior is None and source.layout.n_plain:
-            fit = fit_or_widen(weak, lambda: self._model(source, pieces, one_scale=True)[0])
+        if self.prior is None:
+            _, fit = weak.fit_or_widen(lambda: self._model(source, pieces, steep=True)[0])
         else:
             fit = weak.fit()
         constants = fit.responses[0].centred[-totals.events.size :].reshape(totals.events.shape)
@@ -292,7 +291,7 @@ class BayesHazard(HazardMethod):
         self, fit: RegressionFit, source: Source, draws: int, seed: int | None
     ) -> PosteriorCheck:
         pieces = cast(PiecewiseFit, fit).pieces
-        model, _ = self._model(source.kept(), pieces, one_scale=has_shrunk(fit))
+        model, _ = self._model(source.kept(), pieces, steep=WIDENING in fit.responses[0].stats)
         return model.check(fit, draws, seed)
 
 

@@ -130,7 +130,7 @@ class Maximum:
                 f"{counted(problem.prior.n_flat, 'coefficient')} and {spread.name}. Use a Bayesian "
                 "model."
             )
-        laplace = Maximum(*problem.maximum())
+        laplace = Maximum(*problem.highest_maximum())
         if errors == "classical":
             return laplace
         problem, mode = closer_maximum(laplace.problem, laplace.mode)

@@ -178,7 +178,9 @@ def n_held_fixed(state: State) -> float:
         return math.inf
     options, stats = state.options, state.fit.statistics(state.layout)[0]
     chosen = isinstance(options.get("alpha"), str) or isinstance(options.get("C"), str)
-    return fixed_parameters(state.fit) + (chosen or "slope_sd" in stats)
+    return fixed_parameters(state.fit) + (
+        chosen or "slope_sd" in stats or "prior_widening" in stats
+    )
 
 
 def ranking_scores(

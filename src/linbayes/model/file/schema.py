@@ -137,6 +137,7 @@ _DESIGN = record(
     ),
     baseline_breaks=Key("breaks", optional(listed(NUMBER)), False),
     basis_sizes=Key("basis_sizes", by_name(COUNT), False),
+    rough_smooths=Key("rough_smooths", by_name(NUMBER), False),
 )
 
 _moments = record(
