@@ -217,6 +217,7 @@ def averaged_softmax(model, x, draws=2**16):
 def wider_fit(case, **more):
     data = pl.read_csv(SHARED / "wider" / case["file"], infer_schema_length=None)
     options = (case["options"] or {}) | more
+    options |= {"weight_type": "count"} if "weights" in options else {}
     return lb.fit(case["formula"], data, case["model"], **options), data
 
 

@@ -21,9 +21,9 @@ def without_options(every):
     return [case for case in every if not case["options"]]
 
 
-def fitted(case):
+def fitted(case, **options):
     data = reference_rows(case)
-    return lb.fit(case["formula"], data, case["model"]), data
+    return lb.fit(case["formula"], data, case["model"], **options), data
 
 
 def same_by_term(model, column, expected, rtol):
@@ -76,7 +76,7 @@ def test_reml_agrees_with_mgcv(case):
 )
 def test_posteriors_agree_with_nuts(case):
     limits = {"mean": 0.08, "ends": 0.05, "row": 0.09, "new": 0.09, "sd": 0.07, "dispersion": 0.07}
-    errors = posterior_errors(case, *fitted(case))
+    errors = posterior_errors(case, *fitted(case, errors="classical"))
     assert "row" in errors and all(errors[kind] < limits[kind] for kind in errors), errors
 
 

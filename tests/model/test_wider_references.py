@@ -89,7 +89,7 @@ def under_todays_priors(each):
 def test_posteriors_agree_with_nuts(case, monkeypatch):
     if "ar1" in case["formula"]:
         use_the_sampled_path_prior(monkeypatch)
-    errors = wider_errors(case, *wider_fit(case))
+    errors = wider_errors(case, *wider_fit(case, errors="classical"))
     if case["id"] == "discoveries-bayes-poisson":  # its chains diverged, and missed a long tail
         del errors["ends"]
     assert all(errors[kind] < NUTS_LIMITS[kind] for kind in errors), errors
