@@ -105,3 +105,9 @@ def test_partitions_of_different_orders_are_refused_by_name():
     turned = data.assign(r=data["r"].cat.reorder_categories(LEVELS[::-1]))
     with pytest.raises(lb.InputError, match="one order for the levels of r"):
         lb.fit("x ~ r", of_unknown_levels(data, turned))
+
+
+def test_text_that_is_empty_in_the_first_partition_is_still_text():
+    data = ratings().astype({"r": "string"})
+    data.loc[:150, "r"] = None
+    same_fit("x ~ r", dd.from_pandas(data, 3), data)

@@ -73,3 +73,9 @@ def test_draws_in_batches_give_the_same_average(monkeypatch):
     monkeypatch.setattr(predictor, "MOST_DRAWN_CELLS", 10_000)
     for name in "estimate", "lower", "upper":
         close(model.effects("x", data)[name], expected[name], 0, 0.1 * expected["std_error"][0])
+
+
+@pytest.mark.parametrize("responses", [False, True])
+def test_no_rows_have_no_draws(responses):
+    data = long_table(60)
+    assert lb.fit("y ~ x", data).sample(5, data=data.clear(), responses=responses).is_empty()

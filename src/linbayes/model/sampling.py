@@ -163,7 +163,7 @@ def sample_rows(parts: Parts[Chunk], most: int) -> tuple[Chunk, int] | None:
     return _marked_rows(parts, marks), n_rows
 
 
-def all_rows(parts: Parts[Chunk], most: int, purpose: str) -> Chunk:
+def all_rows(parts: Parts[Chunk], most: int, purpose: str, *, may_be_empty: bool = False) -> Chunk:
     """In one chunk, for what needs them together."""
 
     def merge(left: list[Chunk], right: list[Chunk]) -> list[Chunk]:
@@ -172,7 +172,7 @@ def all_rows(parts: Parts[Chunk], most: int, purpose: str) -> Chunk:
         return left + right
 
     chunks = parts.fold(lambda chunk: merge([chunk], []), merge)
-    if not chunks or not any(map(len, chunks)):
+    if not chunks or not (may_be_empty or any(map(len, chunks))):
         raise InputError("The data has no rows.")
     if len(chunks) == 1:
         return chunks[0]

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from graphlib import CycleError, TopologicalSorter
-from itertools import pairwise
 from typing import Any, cast
 
 import polars as pl
@@ -25,7 +22,8 @@ from linbayes.sources.files import (
     open_file,
 )
 from linbayes.sources.frames import SAMPLE_ROWS, to_polars
-from linbayes.sources.kinds import Schema, infer_schema
+from linbayes.sources.joining import merged_order
+from linbayes.sources.kinds import Schema, awaited, infer_schema
 from linbayes.sources.parquet import ParquetFile
 from linbayes.sources.reading import Reading
 from linbayes.sources.tables import FileTable, FrameTable, Table
@@ -140,34 +138,19 @@ class _Orders(Mapping[str, list[str]]):
                 lists = {tuple(column.dtype.categories)}
             else:
                 lists = DaskParts(column.to_delayed()).fold(_levels, set.union) or set()
-            levels = _in_one_order(name, lists, ordered=column.dtype.ordered)
-            self._known[name] = list(dict.fromkeys(map(label_of, levels)))
+            orders = [list(dict.fromkeys(map(label_of, levels))) for levels in lists]
+            merged = merged_order(orders, strict=column.dtype.ordered)
+            if merged is None and column.dtype.ordered:
+                raise InputError(
+                    f"The partitions don't agree on one order for the levels of {name}. State it, "
+                    f"as in frame[{name!r}].cat.set_categories([...], ordered=True)."
+                )
+            self._known[name] = merged or []
         return self._known[name]
 
 
 def _levels(partition: Any) -> set[tuple[Any, ...]] | None:
     return {tuple(partition.astype("category").cat.categories)} if len(partition) else None
-
-
-def _in_one_order(name: str, lists: set[tuple[Any, ...]], *, ordered: bool) -> list[Any]:
-    """Join the partitions' lists of levels, of which each may lack some."""
-    steps = {pair for levels in lists for pair in pairwise(levels)}
-    sorter = TopologicalSorter({level: () for levels in lists for level in levels})
-    for earlier, later in steps:
-        sorter.add(later, earlier)
-    with suppress(CycleError):
-        joined = list(sorter.static_order())
-        if steps.issuperset(pairwise(joined)):  # then no other order fits them all
-            return joined
-    if not ordered:  # pandas sorts the levels that it finds by itself
-        with suppress(TypeError):
-            if all(earlier < later for earlier, later in steps):
-                return sorted({level for levels in lists for level in levels})
-        return []
-    raise InputError(
-        f"The partitions don't agree on one order for the levels of {name}. State it, as in "
-        f"frame[{name!r}].cat.set_categories([...], ordered=True)."
-    )
 
 
 class DaskTable(Table):
@@ -186,6 +169,9 @@ class DaskTable(Table):
             for partition in frame.to_delayed()
         )
         first = next(filter(None, schemas), declared)
+        for name in list(awaited(first)):
+            if frame.dtypes[self._labels[name]].kind in "OU":
+                _judge_late(first, name, frame[[self._labels[name]]], reading)
         self._plain = replace(first, orders={}, empty=set())
         categories = {name: self._labels[name] for name in declared.orders}
         self.schema = replace(self._plain, orders=cast(Any, _Orders(frame, categories)))
@@ -220,6 +206,15 @@ def _partition_schema(reading: Reading, partition: Any) -> Schema | None:
         if len(partition)
         else None
     )
+
+
+def _judge_late(schema: Schema, name: str, column: Any, reading: Reading) -> None:
+    """Judge a column of text that starts empty by the first partition in which it has values."""
+    for partition in column.dropna().to_delayed():
+        later = task(partial(_partition_schema, reading), partition).compute()
+        if later is not None and name not in awaited(later):
+            schema.adopt(name, later)
+            return
 
 
 def _partition_chunk(converter: Converter, partition: Any) -> Chunk | None:

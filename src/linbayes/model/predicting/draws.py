@@ -109,7 +109,8 @@ def drawn_rows(state: State, table: Table, n: int, seed: int | None, *, response
     kinds = request.present(design.predictors, table)
     if responses:
         kinds |= {name: design.kinds[name] for name in _further_columns(request, table)}
-    every = all_rows(table.chunks(kinds), _MOST_CELLS // n, f"With {n:,} draws, sample")
+    purpose = f"With {n:,} draws, sample"
+    every = all_rows(table.chunks(kinds), _MOST_CELLS // n, purpose, may_be_empty=True)
     places = in_own_order(every)
     places = places[every.complete(every.columns.keys() - set(state.fillable))[places]]
     rows, whole = every.take(places), np.full((1 + responses, len(every), n), np.nan)
