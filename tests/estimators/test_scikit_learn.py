@@ -163,6 +163,19 @@ def test_groups_reach_the_lassos_splitter(routed):
     close(pipeline[-1].stats_["cv_rmse"], expected.stats_["cv_rmse"])
 
 
+@pytest.mark.parametrize("routed", [False, True])
+def test_groups_reach_the_logistic_splitter(routed):
+    splits = list(GroupKFold(3).split(X, Y, GROUPS))
+    expected = lb.LogisticRegression(C="cv", cv=splits).fit(X, Y)
+    with config_context(enable_metadata_routing=routed):
+        pipeline = make_pipeline(lb.LogisticRegression(C="cv", cv=GroupKFold(3)))
+        pipeline.fit(X, Y, **{"groups" if routed else "logisticregression__groups": GROUPS})
+        with pytest.raises(lb.InputError, match="no use for groups"):
+            lb.LogisticRegression(C="cv").fit(X, Y, groups=GROUPS)
+    close(pipeline[-1].C_, expected.C_)
+    assert expected.C_ != lb.LogisticRegression(C="cv", cv=3).fit(X, Y).C_
+
+
 CONTAINERS = {
     "objects": lambda table: table.to_pandas(),
     "arrow in pandas": lambda table: table.to_pandas(types_mapper=pd.ArrowDtype),

@@ -15,10 +15,9 @@ from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
 from linbayes.core.methods.method import Method, checkable
 from linbayes.core.priors.stated import Prior
 from linbayes.display.results import plain
-from linbayes.estimators import inputs
+from linbayes.estimators import inputs, routing
 from linbayes.estimators.base import Classifier
 from linbayes.estimators.inputs import Input
-from linbayes.estimators.splits import fold_of_rows, has_splits
 
 
 class LogisticClassifier(Classifier):
@@ -127,17 +126,15 @@ class LogisticRegression(LogisticClassifier):
         self.cv = cv
 
     def _method(self, **changed: Any) -> Method[Any]:
-        deals_folds = self.C == "cv" and not has_splits(self.cv)
+        deals_folds = self.C == "cv" and not routing.has_splits(self.cv)
         return super()._method(cv=self.cv if deals_folds else None, standardize=False)
 
-    def fit(self, X: Input, y: Input, sample_weight: Input = None) -> Self:
-        """Fit to the rows. Weights are counts."""
-        if self.C != "cv" or not has_splits(self.cv):
-            return super().fit(X, y, sample_weight)
+    def fit(self, X: Input, y: Input, sample_weight: Input = None, **params: Any) -> Self:
+        """Fit to the rows. Weights are counts. `params`, such as `groups`, go to a splitter."""
         self._start_over()
         source = self._source(X, y, sample_weight, None, reset=True)
-        fold_of = fold_of_rows(self.cv, X, inputs.checked_labels(y), sample_weight)
-        return self._run(source, resume=False, fold_of=fold_of)
+        fold_of = routing.fold_numbers(self, X, y, sample_weight, params)
+        return self._run(source, resume=False, **({} if fold_of is None else {"fold_of": fold_of}))
 
     @property
     def C_(self) -> float:

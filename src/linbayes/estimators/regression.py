@@ -12,9 +12,9 @@ from sklearn.base import MultiOutputMixin
 from linbayes.core.linalg.arrays import Array
 from linbayes.core.methods.method import Method
 from linbayes.core.priors.stated import NormalInverseGamma, Prior
+from linbayes.estimators import routing
 from linbayes.estimators.inputs import Input
 from linbayes.estimators.regressor import Regressor, UncertainRegressor
-from linbayes.estimators.splits import has_splits
 
 
 class GaussianRegressor(MultiOutputMixin, UncertainRegressor):
@@ -129,7 +129,7 @@ class Lasso(MultiOutputMixin, Regressor):
         self.weight_type = weight_type
 
     def _method(self, **changed: Any) -> Method[Any]:
-        return super()._method(cv=2 if has_splits(self.cv) else self.cv, standardize=False)
+        return super()._method(cv=2 if routing.has_splits(self.cv) else self.cv, standardize=False)
 
     def _how(self, x: Any, y: Input, weight: Any) -> dict[str, Any]:
         return {}

@@ -67,11 +67,16 @@ def training_weight(estimator: Any, params: dict[str, Any]) -> Input:
     return routes.route_params(caller="fit", params=params).last.fit.get("sample_weight")
 
 
+def has_splits(cv: Any) -> bool:
+    """Say whether `cv` is a splitter or a list of splits, and not a number of folds."""
+    return isinstance(cv, list) or hasattr(cv, "get_n_splits")
+
+
 def splitter_of(estimator: Any) -> Any:
     """Give the splitter, or list of splits, by which an estimator chooses its penalty, if any."""
     cv = getattr(estimator, "cv", None)
     chooses = "cv" in (getattr(estimator, "alpha", None), getattr(estimator, "C", None))
-    return cv if chooses and (isinstance(cv, list) or hasattr(cv, "get_n_splits")) else None
+    return cv if chooses and has_splits(cv) else None
 
 
 def fold_numbers(

@@ -135,7 +135,9 @@ def _curves(
     values = np.full((1, len(times)), math.log(predictor.family.dispersion))
     if fit.dispersion_root is None:
         return Curves(function, weights[None], values, draws=np.log(dispersions)[None, None])
-    slopes = np.linalg.lstsq(predictor.root.T[: len(fit.dispersion_root)], fit.dispersion_root)[0]
+    slopes = np.linalg.lstsq(
+        predictor.root.T[: len(fit.dispersion_root)], fit.dispersion_root, rcond=None
+    )[0]
     rest = np.linalg.norm(
         fit.dispersion_root - slopes @ predictor.root[:, : len(fit.dispersion_root)]
     )

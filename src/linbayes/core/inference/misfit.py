@@ -76,7 +76,7 @@ class Residuals:
         p_value = float(fdtrc(size, dof, along @ along / size / rest))
         if robust:
             each = left * (residual / roots)[:, None]
-            statistic = along @ np.linalg.lstsq(each.T @ each, along)[0]
+            statistic = along @ np.linalg.lstsq(each.T @ each, along, rcond=None)[0]
             robust_p = float(chdtrc(size, statistic))
             if self.least_variance:  # a few surprises would make the plain test far too sure
                 p_value = max(p_value, robust_p)

@@ -83,7 +83,7 @@ class Proposal:
     def adapted(self, nodes: Nodes) -> Proposal | None:
         """One that fits these nodes better. None if this one will do."""
         free = self.axes[:, : self.n_free]
-        z = np.linalg.lstsq(free, (nodes.points - self.centre).T)[0].T
+        z = np.linalg.lstsq(free, (nodes.points - self.centre).T, rcond=None)[0].T
         mean = nodes.weights @ z
         # Few effective nodes say little about the spread.
         trust = nodes.effective / (nodes.effective + 1 + self.n_free)

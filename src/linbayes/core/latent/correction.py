@@ -8,13 +8,12 @@ from typing import cast
 
 import numpy as np
 
-from linbayes.core.families.family import Averageable, Family, RowTerms, Skewed
+from linbayes.core.families.family import Averageable, Family, RowTerms
 from linbayes.core.families.joint import has_noise
 from linbayes.core.families.softmax import Softmax
 from linbayes.core.latent.designs import Designs
 from linbayes.core.latent.leverage import information_at_mean, towards_mean
 from linbayes.core.latent.newton import find_mode
-from linbayes.core.latent.pieces import PieceDesign
 from linbayes.core.latent.rows import LatentRows
 from linbayes.core.latent.sites import Solution
 from linbayes.core.latent.variational import closest_gaussian
@@ -78,15 +77,9 @@ def skew_gradient(
     family: Family, gaussians: Gaussians, whole: bool, designs: Designs, rows: Block
 ) -> tuple[Coefficients]:
     """Minus half the gradient of trace(Hessian @ S), with S held fixed."""
-    if isinstance(designs, PieceDesign):
-        return (designs.skew_gradient(rows, gaussians),)
     if has_noise(family):
         return (towards_mean(family, gaussians, designs, rows),)
-    eta, covariances = designs.eta(rows, gaussians.mean), designs.covariances(rows, gaussians)
-    if not (whole or family.link.linear):
-        covariances = covariances * 2 / np.sqrt(np.maximum(covariances[..., :1, :1], 4.0))
-    skew = cast(Skewed, family).skew(rows.y, eta, covariances)
-    return (designs.summed(rows, rows.weighted(skew / -2)),)
+    return (designs.skew_gradient(rows, family, gaussians, whole),)
 
 
 def _averaged(

@@ -9,11 +9,11 @@ import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Protocol
+from typing import Protocol, cast
 
 import numpy as np
 
-from linbayes.core.families.family import Family
+from linbayes.core.families.family import Family, Skewed
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, combine_rows
 from linbayes.core.linalg.stacks import by_level
 from linbayes.core.posterior.gaussians import Gaussians
@@ -56,13 +56,34 @@ class Designs(Protocol):
     def covariances(self, rows: Block, gaussians: Gaussians) -> Array:
         """Of each row's predictors: shape (nodes, rows, predictors, predictors)."""
 
+    def skew_gradient(
+        self, rows: Block, family: Family, gaussians: Gaussians, whole: bool
+    ) -> Coefficients:
+        """Return minus half the gradient of trace(Hessian @ S), with the covariance S held fixed.
+
+        Unless it is wanted `whole`, a row whose η is loose may count for less.
+        """
+
+
+class SkewByRow:
+    """A design whose rows' losses depend only on their own predictors takes their skew from it."""
+
+    def skew_gradient(
+        self: Designs, rows: Block, family: Family, gaussians: Gaussians, whole: bool
+    ) -> Coefficients:
+        eta, covariances = self.eta(rows, gaussians.mean), self.covariances(rows, gaussians)
+        if not (whole or family.link.linear):
+            covariances = covariances * 2 / np.sqrt(np.maximum(covariances[..., :1, :1], 4.0))
+        skew = cast(Skewed, family).skew(rows.y, eta, covariances)
+        return self.summed(rows, rows.weighted(skew / -2))
+
 
 def _with_offset(eta: Array, rows: Block) -> Array:
     return eta if rows.offset is None else np.add(eta, rows.offset, out=eta)
 
 
 @dataclass(frozen=True)
-class OneDesign:
+class OneDesign(SkewByRow):
     structure: BlockStructure
     shift: Vector
     prior_mean: Vector  # of [1, slopes], which goes into the offset
@@ -98,7 +119,7 @@ class OneDesign:
 
 
 @dataclass(frozen=True)
-class OwnDesigns:
+class OwnDesigns(SkewByRow):
     """Each coefficient belongs to one predictor."""
 
     plain: OneDesign
@@ -168,7 +189,7 @@ class OwnDesigns:
 
 
 @dataclass(frozen=True)
-class SharedDesign:
+class SharedDesign(SkewByRow):
     """The same columns for every predictor, as with classes. It has no groups or scales."""
 
     structure: BlockStructure

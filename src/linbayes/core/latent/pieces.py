@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from linbayes.core.families.family import Family
 from linbayes.core.families.piecewise import PieceLikelihood, Spans, event_terms
 from linbayes.core.latent.shifted import ConstantsDesign
 from linbayes.core.latent.sites import Sites
@@ -114,7 +115,9 @@ class PieceDesign(ConstantsDesign):
         gradient = self._expected(rows, spans, -risks, rates, slope * seen)
         return loss, gradient, self._cross(rows, spans, risks, rates, curvature * seen)
 
-    def skew_gradient(self, rows: Block, gaussians: Gaussians) -> Coefficients:
+    def skew_gradient(
+        self, rows: Block, family: Family, gaussians: Gaussians, whole: bool
+    ) -> Coefficients:
         """Return minus half the gradient of trace(Hessian @ S), with the covariance S held fixed.
 
         Each cell counts by the variance of η_i + γ_k, which is the sum of three terms.

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from linbayes.core.families.family import Family
-from linbayes.core.latent.designs import OneDesign
+from linbayes.core.latent.designs import OneDesign, SkewByRow
 from linbayes.core.linalg.arrays import Array, Indices, is_sparse, row_squares
 from linbayes.core.linalg.stacks import DenseStack, Stack, by_level, stack_of
 from linbayes.core.posterior.gaussians import Gaussians
@@ -85,7 +85,7 @@ class ConstantsDesign:
 
 
 @dataclass(frozen=True)
-class ShiftedDesign(ConstantsDesign):
+class ShiftedDesign(ConstantsDesign, SkewByRow):
     """Each predictor is η plus one of the constants."""
 
     family: WithConstants

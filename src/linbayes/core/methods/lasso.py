@@ -14,12 +14,10 @@ from linbayes.core.common import checks
 from linbayes.core.common.notices import Notice
 from linbayes.core.fits.regression import PenaltyPath, RegressionFit
 from linbayes.core.linalg.arrays import EPS, Indices, Matrix, Vector, column_norms, finite_array
-from linbayes.core.methods.method import LinearMethod
 from linbayes.core.methods.penalty import (
+    PenalisedRegression,
     alpha_sentences,
     column_scales,
-    is_standardized,
-    penalty_name,
     repeats_in_wide_table,
 )
 from linbayes.core.solvers.l1 import SparseOptimum, minimise_l1
@@ -205,19 +203,9 @@ def _is_flat(errors: Vector) -> bool:
 
 
 @dataclass(frozen=True)
-class LassoPenalty(LinearMethod):
-    alpha: float | str
+class LassoPenalty(PenalisedRegression):
     l1_ratio: float
     cv: int
-    standardize: bool | None
-
-    @property
-    def standardized(self) -> bool:
-        return is_standardized(self.standardize, self.alpha)
-
-    @property
-    def alpha_name(self) -> str:
-        return penalty_name("alpha", self.standardized)
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
         stats = [response.stats for response in fit.responses]

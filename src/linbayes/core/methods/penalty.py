@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from linbayes.core.linalg.arrays import EPS, Vector, or_one
+from linbayes.core.methods.method import LinearMethod
 from linbayes.core.solvers.limits import AT_LIMIT, INFINITE_PENALTY, INTERIOR, NO_PENALTY
 from linbayes.core.summaries.fingerprints import Fingerprints, n_coefficients
 from linbayes.core.summaries.layout import Layout
@@ -38,6 +40,22 @@ def column_scales(mean: Vector, sd: Vector) -> Vector:
 def penalty_name(option: str, standardized: bool) -> str:
     """Name the statistic, so that a standardised penalty can't be mistaken for a plain one."""
     return f"standardized_{option}" if standardized else option
+
+
+@dataclass(frozen=True)
+class PenalisedRegression(LinearMethod):
+    """A regression whose penalty `alpha` is a number, or the name of a way to choose one."""
+
+    alpha: float | str
+    standardize: bool | None
+
+    @property
+    def standardized(self) -> bool:
+        return is_standardized(self.standardize, self.alpha)
+
+    @property
+    def alpha_name(self) -> str:
+        return penalty_name("alpha", self.standardized)
 
 
 def repeats_in_wide_table(

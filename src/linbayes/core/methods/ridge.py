@@ -14,13 +14,11 @@ from linbayes.core.inference.leave_one_out import removed_weight
 from linbayes.core.linalg.arrays import Vector, row_squares
 from linbayes.core.linalg.factor import invert, solve, triangularise
 from linbayes.core.methods.bayes_linear import mixture_spread
-from linbayes.core.methods.method import LinearMethod
 from linbayes.core.methods.ols import LeastSquares
 from linbayes.core.methods.penalty import (
+    PenalisedRegression,
     alpha_sentences,
     column_scales,
-    is_standardized,
-    penalty_name,
     repeats_in_wide_table,
 )
 from linbayes.core.posterior.shared_basis import SharedBasis
@@ -39,18 +37,7 @@ _ZOOM_CELLS = 2e6  # on data larger than this, one pass and an interpolation cho
 
 
 @dataclass(frozen=True)
-class RidgePenalty(LinearMethod):
-    alpha: float | str
-    standardize: bool | None
-
-    @property
-    def standardized(self) -> bool:
-        return is_standardized(self.standardize, self.alpha)
-
-    @property
-    def alpha_name(self) -> str:
-        return penalty_name("alpha", self.standardized)
-
+class RidgePenalty(PenalisedRegression):
     def rereads(self) -> bool:
         return self.alpha in ("loo", 0)
 
