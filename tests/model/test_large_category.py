@@ -111,7 +111,8 @@ def test_other_families_give_the_dense_answer(model, response, both, tmp_path):
     assert all(draws[name].n_unique() > 1000 for name in draws.columns[-2:])
     assert str(found.summary())
     if model in ("logistic", "poisson"):
-        more = data[:700]  # an update refuses rows whose sites have other effects
+        # An update refuses the same rows, and rows whose sites have other effects.
+        more = data[:700].with_columns(pl.col("a") + 1e-3)
         ours, theirs = (m.update(more).coefficients() for m in (found, expected))
         close((ours["estimate"] - theirs["estimate"]) / theirs["std_error"], 0, 0, 0.005)
 

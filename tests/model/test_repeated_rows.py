@@ -82,7 +82,7 @@ def test_a_repeat_or_a_count_gives_the_fit_of_the_distinct_rows(name):
 def test_an_update_knows_a_row_that_comes_again_after_saving(name, tmp_path):
     formula, model, options, (rows, new) = UPDATED[name]
     fitted, path = lb.fit(formula, rows[2:], model, **options), tmp_path / "model.json"
-    for batch in (rows[5:6], rows[:4], rows):  # the second puts new times before the old
+    for batch in (rows[5:6], rows[:4], rows[1:8:3]):  # the second puts new times before the old
         fitted.save(path)
         fitted = lb.load(path).update(batch)
     assert_same_predictions(fitted, lb.fit(formula, rows, model, **options), new, 1e-3)

@@ -152,7 +152,7 @@ WALLS = {
 @pytest.mark.parametrize("name", WALLS)
 def test_what_a_gaussian_cannot_carry_is_refused(name):
     formula, model, data, first, size = WALLS[name]
-    with pytest.raises(lb.InputError, match="unlike the earlier"):
+    with pytest.raises(lb.InputError, match=r"far from one fit|differ from one fit"):
         streamed(formula, data, first, size, model)
 
 
@@ -161,11 +161,22 @@ def test_what_a_gaussian_cannot_carry_is_refused(name):
 )
 def test_a_shuffled_stream_of_small_batches_stays_near_one_fit(formula, model):
     """The first twenty rows are nearly separated in some of these, and leave their mark."""
-    gaps = [
-        sds_apart(streamed(formula, data, 20, 10, model), lb.fit(formula, data, model))
-        for data in (table(200, seed) for seed in range(5))
-    ]
-    assert np.median(gaps) < 0.3 and max(gaps) < 1
+    gaps = []
+    for data in (table(200, seed) for seed in range(10)):
+        try:
+            updated = streamed(formula, data, 20, 10, model)
+        except lb.InputError as error:
+            assert "Refit on all the rows" in str(error)
+        else:
+            gaps.append(sds_apart(updated, lb.fit(formula, data, model)))
+    assert len(gaps) >= 5 and max(gaps) < 0.4, gaps
+
+
+@pytest.mark.parametrize(("formula", "model"), [("c ~ x + z", "auto"), ("m ~ x", "bayes-poisson")])
+def test_a_first_fit_of_a_few_hundred_rows_goes_on(formula, model):
+    for data in (table(1000, seed) for seed in range(4)):
+        updated = streamed(formula, data, 250, 250, model)
+        assert sds_apart(updated, lb.fit(formula, data, model)) < 0.25
 
 
 def test_partial_fit_of_small_batches_stays_nearer():

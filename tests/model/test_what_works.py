@@ -54,7 +54,7 @@ def works(model, column):
         "`effects`": [lambda: fit().effects("a", DATA, **asked)],
         "`anova`": [lambda: fit().anova()],
         "`best`": [lambda: fit().best({"a": (0, 1)}, **asked)],
-        "`update`": [lambda: fit().update(DATA[::2])],
+        "`update`": [lambda: fit().update(DATA[::2].with_columns(pl.col("a") + 1e-3))],
     }[column]
     found = set()
     for call in calls:

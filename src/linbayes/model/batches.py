@@ -3,41 +3,76 @@
 from __future__ import annotations
 
 import zlib
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
 
 import numpy as np
-from numpy.typing import NDArray
 
-from linbayes.core.common.columns import Categories, Chunk
+from linbayes.core.common.columns import Categories, Chunk, Column
+from linbayes.core.common.hashing import HASH_RANGE, Hashes, column_salts, mixed, salted, shortened
 from linbayes.core.inference.drift import Drift
+from linbayes.core.linalg.arrays import Indices, Vector
 
-HASH_RANGE = 2**52  # so that a model file keeps a hash exactly
+N_COUNTERS = 1024
+N_MADE_UP = 128  # rows that pad a model's sketch, so that a guess can't be checked against it
+_FEWEST_SUMMED = 3  # rows, below which a checksum could be undone by guessing
 _MOST_BATCHES = 1000
 _TILE_ROWS = 2**14  # so that the hashes stay in cache
-_MULTIPLIER, _HALF = np.uint64(0x9E3779B97F4A7C15), np.uint64(32)
 
 
-def row_hashes(chunk: Chunk, names: list[str]) -> NDArray[np.uint64]:
+def as_numbers(column: Column) -> Vector:
+    """Return a column's numbers, or for each label a number that depends only on its text."""
+    if not isinstance(column, Categories):
+        return np.asarray(column, np.float64)
+    labels = [zlib.crc32(label.encode(errors="replace")) + 1.0 for label in column.labels]
+    return np.array([*labels, 0.0])[column.codes]
+
+
+def row_hashes(chunk: Chunk, names: Sequence[str]) -> Hashes:
     """Hash each row's values in these columns."""
-    hashes = np.ones(len(chunk), np.uint64)
-    for name in names:
-        column = chunk.columns[name]
-        if isinstance(column, Categories):
-            labels = [zlib.crc32(label.encode(errors="replace")) for label in column.labels]
-            hashes += np.array([*labels, 0], np.uint64)[column.codes]
-        else:
-            hashes += np.asarray(column, np.float64).view(np.uint64)
-        hashes ^= hashes >> _HALF
-        hashes *= _MULTIPLIER
-    hashes ^= hashes >> _HALF
-    return hashes * _MULTIPLIER
+    columns, salts = [as_numbers(chunk.columns[name]) for name in names], column_salts(len(names))
+    hashes, buffer = np.ones(len(chunk), np.uint64), np.empty(_TILE_ROWS, np.uint64)
+    for start in range(0, len(chunk), _TILE_ROWS):
+        tile = hashes[rows := slice(start, start + _TILE_ROWS)]
+        for values, salt in zip(columns, salts, strict=True):
+            tile += salted(values[rows], salt, buffer[: len(tile)])
+        tile[:] = mixed(tile)
+    return hashes
 
 
-def checksum_of(chunk: Chunk) -> int:
-    """Add up the rows' hashes, so that neither their order nor their blocks matter."""
-    names = sorted(chunk.columns)
-    tiles = (row_hashes(tile, names) >> np.uint64(12) for tile in chunk.pieces(_TILE_ROWS))
-    return sum(int(hashes.sum()) for hashes in tiles) % HASH_RANGE
+def sketch_of(hashes: Hashes) -> Indices:
+    """Return the count sketch of some rows: each adds 1 or -1 to the counter that its hash picks.
+
+    The dot product of two sketches estimates the number of pairs of equal rows between them.
+    """
+    picks = (hashes & np.uint64(2 * N_COUNTERS - 1)).view(np.int64)
+    up, down = np.bincount(picks, minlength=2 * N_COUNTERS).reshape(2, -1)
+    return np.asarray(up - down)
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Sums over some rows' hashes, in which neither their order nor their blocks matter."""
+
+    n_rows: int = 0
+    checksum: int = 0
+    sketch: Indices = field(default_factory=lambda: np.zeros(N_COUNTERS, np.intp))
+
+    @staticmethod
+    def of(chunk: Chunk) -> Trace:
+        hashes = row_hashes(chunk, sorted(chunk.columns))
+        return Trace(len(chunk), int(shortened(hashes).sum()) % HASH_RANGE, sketch_of(hashes))
+
+    def merge(self, other: Trace) -> Trace:
+        checksum = (self.checksum + other.checksum) % HASH_RANGE
+        return Trace(self.n_rows + other.n_rows, checksum, self.sketch + other.sketch)
+
+
+def _made_up(first: Trace) -> Indices:
+    """Return a sketch of random rows, whose seed only the true rows can give."""
+    seed = np.random.SeedSequence(np.abs(first.sketch).tolist())
+    return sketch_of(seed.generate_state(N_MADE_UP).astype(np.uint64))
 
 
 @dataclass(frozen=True)
@@ -48,6 +83,11 @@ class Batches:
     checksums: tuple[int, ...] = ()
     n_beyond: int = 0  # rows that updates have brought from beyond the range of a basis
     drift: Drift | None = None
+    sketch: Indices | None = None  # of all the rows, and the made-up ones
+
+    def __post_init__(self) -> None:
+        if self.sketch is not None and self.sketch.shape != (N_COUNTERS,):
+            raise ValueError(f"a sketch has {N_COUNTERS} counters")
 
     def runs_of(self, size: int) -> list[int]:
         """Return the checksum of each run of successive batches that has this many rows."""
@@ -60,9 +100,21 @@ class Batches:
                 runs.append((total - totals[n_rows - size]) % HASH_RANGE)
         return runs
 
-    def added(self, size: int, checksum: int, n_beyond: int, drift: Drift | None) -> Batches:
+    def outer_runs(self) -> set[tuple[int, int]]:
+        """Return the size and checksum of each run that has the first batch or the latest."""
+        return {
+            (size, total % HASH_RANGE)
+            for step in (1, -1)
+            for size, total in zip(
+                accumulate(self.sizes[::step]), accumulate(self.checksums[::step]), strict=True
+            )
+        }
+
+    def added(self, rows: Trace, n_beyond: int = 0, drift: Drift | None = None) -> Batches:
         """Add a batch. Past a limit, the oldest updates are recorded as one."""
-        sizes, checksums = [*self.sizes, size], [*self.checksums, checksum]
+        sizes = [*self.sizes, rows.n_rows]
+        checksums = [*self.checksums, rows.checksum if rows.n_rows >= _FEWEST_SUMMED else 0]
         if len(sizes) > _MOST_BATCHES:
             sizes[1:3], checksums[1:3] = [sum(sizes[1:3])], [sum(checksums[1:3]) % HASH_RANGE]
-        return Batches(tuple(sizes), tuple(checksums), n_beyond, drift)
+        sketch = rows.sketch + (_made_up(rows) if self.sketch is None else self.sketch)
+        return Batches(tuple(sizes), tuple(checksums), n_beyond, drift, sketch)

@@ -3,7 +3,8 @@
 Such an update replaces the earlier rows' log likelihood by a quadratic, which holds only near the
 coefficients at which it was made. Two things break it. One update may cross a wall that the
 quadratic doesn't show, as after rows of one class, separated classes or counts that are all zero.
-Or many small updates may walk a long way, as when the rows are sorted by their response.
+Or many small updates may walk a long way, as when the rows are sorted by their response, or the
+first fit had so few that it lay far from the last.
 """
 
 from __future__ import annotations
@@ -25,7 +26,9 @@ from linbayes.core.priors.default import SLOPE_SD
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.errors import InputError
 
-MOST_ERROR = 0.5  # in posterior sds
+# In posterior sds: of any combination of the coefficients, and of a single one.
+_MOST_ERROR, _MOST_COEFFICIENT_ERROR = 0.5, 0.35
+_FEW_COEFFICIENTS = 4  # past which an error is spread over them
 # The error is half the third derivative times the squared move. That derivative is at most the
 # second, and the rows' signs partly cancel: simulations of sorted rows give about this share.
 _CUBIC_SHARE = 0.15
@@ -49,14 +52,21 @@ class Step:
     drift: Drift
     error: float
     beyond_chance: bool
+    coefficient_error: float = 0.0
 
     def require_right(self) -> None:
-        if self.beyond_chance and self.error > MOST_ERROR:
+        if self.beyond_chance and self.error > _MOST_ERROR:
             raise InputError(
                 "These rows are so unlike the earlier ones that an update would be far from one "
                 "fit to them all. That happens where rows are sorted by their response, or where "
                 "the earlier ones had one class, separated classes or only zeros. Refit on all "
                 "the rows, or shuffle them before they are split into batches."
+            )
+        if not self.coefficient_error <= _MOST_COEFFICIENT_ERROR:
+            raise InputError(
+                "The earliest rows were too few to pin the coefficients down, and later ones have "
+                "moved them so far that an update would differ from one fit to them all. Refit on "
+                "all the rows. A larger first fit updates more safely."
             )
 
 
@@ -92,7 +102,11 @@ def measure_step(drift: Drift | None, before: Fit, after: Fit, new_rows: Source)
     spread = np.linalg.norm(new.root[:: new.centred.shape[1]]) / math.sqrt(len(new.centred))
     walk = _CUBIC_SHARE * drift.strain * spread
     unusual = drift.strain + missed > _CHANCE_FACTOR * drift.by_chance + _CHANCE_SLACK
-    return Step(drift, float(max(wall, walk)), bool(unusual))
+    error = float(max(wall, walk))
+    of_one = error * math.sqrt(min(1.0, _FEW_COEFFICIENTS / len(move)))
+    if new.family.link.mean_can_diverge:  # under a log link no signs cancel
+        of_one = max(of_one, (drift.strain - drift.by_chance) * float(spread) / 2)
+    return Step(drift, error, bool(unusual), of_one)
 
 
 def _slope_sd(fit: Fit) -> float:

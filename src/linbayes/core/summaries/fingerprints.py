@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from linbayes.core.common.hashing import Hashes, column_salts, mixed, salted, shortened
 from linbayes.core.linalg.arrays import Indices, Rows, Vector, is_sparse
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.layout import Layout
 
 S = TypeVar("S")
-Hashes = NDArray[np.uint64]
 
 _ROUNDED_BITS = np.uint64(12)  # a basis may round a row's last bits differently in another block
 _FIRST_LOOK = 64  # rows past the limit, among which most tall tables show that they are tall
@@ -158,31 +158,23 @@ def _column_hashes(layout: Layout, block: Block) -> Vector:
             ]
         others.append(rows.z)
     if others:
-        hashes = _mixed(hashes) + _row_hashes(np.hstack(others))
+        hashes = mixed(hashes) + _row_hashes(np.hstack(others))
     return _as_floats(hashes)
 
 
 def _row_hashes(rows: Rows, rounded: bool = False) -> Hashes:
-    """Hash each row. A zero adds nothing, so that sparse and dense rows agree."""
-    salts = _mixed(np.arange(1, rows.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
+    """Hash each row, alike whether it is sparse or dense."""
+    salts = column_salts(rows.shape[1])
     values: Any = rows.data if is_sparse(rows) else rows
     bits = np.add(values, 0.0, dtype=np.float64).view(np.uint64)  # adding 0 turns -0 into 0
     if rounded:
         bits += np.uint64(1) << (_ROUNDED_BITS - np.uint64(1))
         bits >>= _ROUNDED_BITS
-    bits ^= bits >> np.uint64(32)
     if not is_sparse(rows):
-        return np.asarray(_mixed(bits * salts).sum(axis=1))
-    running = np.cumsum(_mixed(bits * salts[rows.indices]))
-    return np.diff(np.append(np.uint64(0), running)[rows.indptr])
-
-
-def _mixed(bits: Hashes) -> Hashes:
-    """Scramble the bits by the finaliser of SplitMix64."""
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
+        return mixed(salted(bits, salts).sum(axis=1))
+    running = np.cumsum(salted(bits, salts[rows.indices]))
+    return mixed(np.diff(np.append(np.uint64(0), running)[rows.indptr]))
 
 
 def _as_floats(hashes: Hashes) -> Vector:
-    return (hashes >> np.uint64(12)).astype(np.float64)
+    return shortened(hashes).astype(np.float64)

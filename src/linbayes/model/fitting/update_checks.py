@@ -1,77 +1,23 @@
-"""Refusing new rows that an update would get wrong: those it has seen, and those past a basis."""
+"""Refusing new rows that an update would get wrong, as they lie past the range of a basis."""
 
 from __future__ import annotations
 
-import math
 import operator
-from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from linbayes.core.common.columns import Categories, Chunk
+from linbayes.core.common.columns import Chunk
 from linbayes.errors import InputError, counted, listing
 from linbayes.formula import evaluate
 from linbayes.formula.design import Design
 from linbayes.formula.terms.basis import Bumps
 from linbayes.formula.terms.smooth import Smooth
-from linbayes.model.batches import row_hashes
-from linbayes.model.rows import Census, UsableRows
+from linbayes.model.rows import UsableRows
 from linbayes.model.state import State
 
-_SURPRISE_BITS = 10.0  # a coincidence of one in a thousand
-_ENOUGH_ROWS = 1000  # distinct ones, to judge a coincidence by
 _MARGIN = 0.1  # the most of its range that a basis is trusted past either end
-
-
-def require_unseen(state: State, rows: UsableRows, census: Census) -> None:
-    """Refuse the very rows of an earlier batch, unless new rows could equal them by chance."""
-    runs = state.batches.runs_of(census.n_used)
-    if census.checksum not in runs:
-        return
-    responses = [name for node in state.design.formula.responses for name in node.columns()]
-    cells = rows.parts.fold(partial(_cells, responses), _merge_cells) or Counter()
-    # Among many batches of one size, any pair may coincide.
-    if _surprise(cells) > _SURPRISE_BITS + 2 * math.log2(len(runs)):
-        raise InputError(
-            f"The model has already seen these very rows ({census.n_used:,} of them), and an "
-            "update would count them twice. Give only new rows. If these are new, refit on all "
-            "the rows together."
-        )
-
-
-Cells = Counter[tuple[int, int, bool]]
-"""Counts of distinct rows: a row's hash, its response's, and whether that has many digits."""
-
-
-def _cells(responses: list[str], chunk: Chunk) -> Cells:
-    precise = np.zeros(len(chunk), dtype=bool)
-    for name in responses:
-        if not isinstance(values := chunk.columns[name], Categories):
-            precise |= np.abs(values - values.round(4)) > 1e-9 * np.abs(values)
-    hashes = (row_hashes(chunk, names).tolist() for names in (sorted(chunk.columns), responses))
-    return Counter(zip(*hashes, precise.tolist(), strict=True))
-
-
-def _merge_cells(left: Cells, right: Cells) -> Cells:
-    return Counter(dict(sorted((left + right).items())[:_ENOUGH_ROWS]))
-
-
-def _surprise(cells: Cells) -> float:
-    """Return roughly the bits of surprise if new rows of the same design had the same responses.
-
-    Each distinct row brings the entropy of the response, and a count c brings log2(√c).
-    """
-    if any(precise for _, _, precise in cells):
-        return math.inf
-    by_response: Counter[int] = Counter()
-    for (_, response, _), count in cells.items():
-        by_response[response] += count
-    if len(by_response) == 1:
-        return 0.0
-    shares = np.array(list(by_response.values())) / cells.total()
-    return float(-len(cells) * shares @ np.log2(shares) + np.log2(list(cells.values())).sum() / 2)
 
 
 @dataclass(frozen=True)

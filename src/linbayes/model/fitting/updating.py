@@ -11,8 +11,9 @@ from linbayes.core.inference.drift import is_approximate, measure_step
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
 from linbayes.model.fitting.growth import can_grow, require_fine_enough
+from linbayes.model.fitting.seen_rows import require_unseen
 from linbayes.model.fitting.series import with_timelines
-from linbayes.model.fitting.update_checks import Beyond, require_unseen, rows_beyond
+from linbayes.model.fitting.update_checks import Beyond, rows_beyond
 from linbayes.model.rows import UsableRows, no_trials
 from linbayes.model.state import State
 
@@ -32,7 +33,7 @@ def updated(state: State, rows: UsableRows) -> State:
     source, average = rows.averaged_source(design, state.method.response_family)
     fit = state.method.run(source, None if from_prior else state.fit)
     seen, new = rows.census(), average()
-    require_unseen(state, rows, seen)
+    require_unseen(state, rows, seen.trace)
     require_fine_enough(design, state.method, rows, fit)
     if approximate:
         step = measure_step(drift, state.fit, fit, source)
@@ -54,9 +55,7 @@ def updated(state: State, rows: UsableRows) -> State:
             name: old if name in beyond.columns else old.merge(seen.extents[name].reach())
             for name, old in state.reach.items()
         },
-        batches=state.batches.added(
-            seen.n_used, seen.checksum, state.batches.n_beyond + beyond.n_rows, drift
-        ),
+        batches=state.batches.added(seen.trace, state.batches.n_beyond + beyond.n_rows, drift),
     )
 
 
