@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 from scipy.special import expit, logsumexp, ndtr
+from scipy.stats import nbinom
 
 import linbayes as lb
 from linbayes.core.families.normal import Normal
@@ -27,6 +28,7 @@ def drawn(rng, family, eta, log_spread):
 
 
 LEVELS = {"linear": 0.0, "student": 0.0, "gamma": -0.8, "negbin": -0.8, "beta": -1.7}
+SLOW = [pytest.param(family, marks=pytest.mark.calibration) for family in ("negbin", "beta")]
 
 
 def fanning(seed, n):
@@ -73,7 +75,7 @@ def test_equal_bounds_give_the_plain_response_s_interval():
 
 
 @pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
-@pytest.mark.parametrize("family", ["linear", "gamma", "student"])
+@pytest.mark.parametrize("family", ["linear", "gamma", "student", *SLOW])
 @quick_and_long("repeats, low, high", (30, 0.89, 0.995), (300, 0.92, 0.975))
 def test_levels_of_three_rows_are_covered(family, repeats, low, high):
     rng, of_means, of_rows = np.random.default_rng(0), [], []
@@ -85,9 +87,29 @@ def test_levels_of_three_rows_are_covered(family, repeats, low, high):
         new = drawn(rng, family, *np.zeros((2, 400)))[0].reshape(-1, 4)
         truth = float(means[0])
         of_means.append((ends["mean_lower"] < truth) & (ends["mean_upper"] > truth))
-        of_rows.append((ends["lower"].to_numpy() < new) & (new < ends["upper"].to_numpy()))
+        of_rows.append((ends["lower"].to_numpy() <= new) & (new <= ends["upper"].to_numpy()))
     assert low <= np.mean(of_means) <= high
     assert low <= np.mean(of_rows) <= high
+
+
+def width_for_counts(counts):
+    """Of the log mean's interval, on a grid. Both priors are about those of a small level."""
+    eta, spread = np.linspace(-4, 4, 321)[:, None], np.linspace(-7, 4, 45)
+    theta = np.exp(-2 * (LEVELS["negbin"] + spread))
+    logs = sum(nbinom.logpmf(y, theta, theta / (theta + np.exp(3 + eta))) for y in counts)
+    weights = np.exp(logs - (eta**2 + spread**2) / 8).sum(axis=1)
+    return np.ptp(np.interp([0.025, 0.975], weights.cumsum() / weights.sum(), eta[:, 0]))
+
+
+def test_a_level_of_three_counts_is_as_wide_as_its_exact_posterior():
+    rng, level, ratios = np.random.default_rng(0), np.repeat(list("abcdef"), [40, 40, *[3] * 4]), []
+    for _ in range(8):
+        y = drawn(rng, "negbin", *np.zeros((2, len(level))))[0]
+        model = lb.fit("y ~ level", {"level": level, "y": y}, "bayes-negbin", noise="~ level")
+        ends = model.predict({"level": list("cdef")})
+        widths = np.log(ends["mean_upper"] / ends["mean_lower"]).to_numpy()
+        ratios += list(widths / [width_for_counts(y[level == name]) for name in "cdef"])
+    assert 0.95 < np.median(ratios) < 1.08
 
 
 @pytest.mark.parametrize("family", LEVELS)

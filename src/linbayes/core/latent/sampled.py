@@ -7,6 +7,7 @@ are fitted to them. The other nodes take the same ones, in their own standard co
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from scipy.special import ndtr, stdtrit
@@ -15,6 +16,7 @@ from linbayes.core.families.joint import has_noise
 from linbayes.core.families.varying import Varying
 from linbayes.core.integration.points import normal_points
 from linbayes.core.integration.several import lower_roots
+from linbayes.core.latent.designs import Designs
 from linbayes.core.latent.family_scales import FamilyScales
 from linbayes.core.latent.integral import Integrated
 from linbayes.core.latent.skew import SLIGHT, split
@@ -28,11 +30,14 @@ from linbayes.core.linalg.arrays import (
     runs,
 )
 from linbayes.core.posterior.factored import Factored
+from linbayes.core.posterior.gaussians import Gaussians
+from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.cross import Coefficients
 
 MOST_COEFFICIENTS, MOST_WEIGHT = 20, 2000
 _ROUNDS, _DOF, _ENOUGH, _EM_STEPS = (512, 2048), 6, 40, 12
 _ENOUGH_FOR_TAILS = 120  # effective points, to improve on a mean widened for its spread's error
+_LOOSE = 0.16  # the variance of a log spread, which it has on three degrees of freedom
 _PLENTY = 40  # rows for each coefficient, from which Gaussian noise leaves nothing to mend
 
 
@@ -80,9 +85,29 @@ def resampled(problem: FamilyScales, found: Integrated) -> Factored:
     if measured and 1 / (weights @ weights) < _ENOUGH_FOR_TAILS:
         return posterior
     shares, steps, roots = _mixture(np.linalg.solve(root, (z - mean).T).T, weights)
-    return split(
-        posterior, nodes, shares, (mean + steps @ root.T) * signs, signs[:, None] * (root @ roots)
-    )
+    mean, root = signs * mean, signs[:, None] * root
+    if has_noise(problem.family):
+        (n_loose,) = problem.rows.total(len(nodes.root), partial(_n_loose, nodes))
+        if n_loose[top]:
+            root = _no_narrower(root, nodes.root[top, : problem.layout.further[0][1].start])
+    return split(posterior, nodes, shares, mean + steps @ root.T, root @ roots)
+
+
+def _n_loose(nodes: Gaussians, designs: Designs, rows: Block) -> tuple[Vector]:
+    """Count, by node, the rows whose spread rests on only a few rows."""
+    return ((designs.covariances(rows, nodes)[..., 1, 1] > _LOOSE).sum(axis=1),)
+
+
+def _no_narrower(root: Matrix, loadings: Matrix) -> Matrix:
+    """Stretch a root until the coefficients with these loadings are as wide as at the node.
+
+    Where a few rows set their own spread, the mean has tails that the points seldom reach. The
+    node's Gaussian has been widened for those.
+    """
+    basis = np.linalg.qr(loadings[loadings.any(axis=1)].T)[0]
+    axes, sds, _ = np.linalg.svd(basis.T @ root, full_matrices=False)
+    axes = basis @ axes
+    return np.asarray(root + (axes * np.maximum(1 / sds - 1, 0.0)) @ (axes.T @ root))
 
 
 def _mixture(z: Matrix, weights: Vector) -> tuple[Vector, Matrix, Array]:
