@@ -69,6 +69,39 @@ def test_a_binary_path_is_not_shrunk():
     assert laplace.scales()["upper"][0] < 1.5
 
 
+def ratings(n, sd, correlation):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=n)
+    y = np.digitize(x + sd * path(rng, n, correlation) + rng.logistic(size=n), [-1, 1.5])
+    return {"y": y, "x": x, "t": np.arange(n)}
+
+
+@pytest.mark.parametrize("model", ["ordinal", "bayes-ordinal", "logistic", "bayes-logistic"])
+def test_a_path_of_three_classes_that_would_be_shrunk_is_refused(model):
+    with pytest.raises(lb.InputError, match=r"ar1\(t\) moves far.*round the times"):
+        lb.fit("y ~ x + ar1(t)", ratings(600, 2.5, 0.7), model)
+
+
+def test_a_path_of_three_classes_is_fitted_where_it_is_slow_or_has_rows_enough():
+    slow = lb.fit("y ~ x + ar1(t)", ratings(400, 1.0, 0.97), "bayes-ordinal").scales()
+    assert slow["lower"][0] < 1 < slow["upper"][0]
+    rows = ratings(600, 2.5, 0.7)
+    assert len(lb.fit("y ~ x + ar1(t)", rows | {"t": rows["t"] // 10}, "bayes-ordinal").scales())
+
+
+def test_a_second_thin_grouping_does_not_shrink_the_slope():
+    """The Bayesian fit of such rows agrees with a Gibbs sampler's."""
+    rng, row = np.random.default_rng(0), np.arange(450)
+    x, a, b = rng.normal(size=450), row // 3, rng.permutation(row) * 31 // 96
+    eta = x + rng.normal(0, 2, 150)[a] + rng.normal(0, 2, 150)[b]
+    rows = {"y": rng.logistic(size=450) < eta, "x": x, "a": a, "b": b}
+    classical, bayesian = (
+        lb.fit("y ~ x + (1 | a) + (1 | b)", rows, model) for model in ("logistic", "bayes-logistic")
+    )
+    close(*(each.coefficients()["estimate"][1] for each in (classical, bayesian)), 0.08)
+    close(classical.scales()["estimate"], bayesian.scales()["estimate"], 0.1)
+
+
 def series(model, seed):
     rng, t = np.random.default_rng(seed), np.repeat(np.arange(25), 3)
     level = path(rng, 25, 0.9)[t]
@@ -97,8 +130,27 @@ def test_a_forecast_allows_for_the_scales_as_a_bayesian_one_does(model, options,
         )
         ratios = np.diff(ends(classical)) / np.diff(ends(bayesian))
         assert ((ratios > 0.85) & (ratios < 1.35)).all(), ratios
+        shifts = (ends(classical) - ends(bayesian)).mean(axis=1) / np.diff(ends(bayesian))[:, 0]
+        assert np.abs(shifts).max() < 0.1, shifts
     classical.save(tmp_path / "model.json")
     close(ends(lb.load(tmp_path / "model.json")), ends(classical), 1e-9)
+
+
+def test_a_forecast_with_a_formula_for_the_noise_allows_for_the_scales(tmp_path):
+    rng, t, side = np.random.default_rng(0), np.repeat(np.arange(15), 4), np.resize([0, 1], 60)
+    y = 50 + 10 * (path(rng, 15, 0.9)[t] + rng.normal(size=60) * (0.5 + side / 2))
+    ahead = {"t": [14, 14, 25], "side": [0, 1, 0]}
+    classical, bayesian = (
+        lb.fit("y ~ ar1(t)", {"y": y, "t": t, "side": side}, model, noise="~ side")
+        for model in ("tobit", "bayes-linear")
+    )
+    classical.save(tmp_path / "model.json")
+    ours, saved, theirs = (
+        each.predict(ahead)["lower", "upper"].to_numpy()
+        for each in (classical, lb.load(tmp_path / "model.json"), bayesian)
+    )
+    close(ours, theirs, 0, 1.0)  # a tenth of the noise
+    close(saved, ours, 1e-9)
 
 
 def test_a_test_of_no_spread_between_groups_has_its_size():

@@ -225,6 +225,7 @@ class RegressionFit(Fit):
             return None
         assert isinstance(averaged, AboutEstimate)
         gap = (averaged.mean - averaged.estimate.mean).border[0, : len(response.centred)]
+        averaged = replace(averaged, recentred=True)
         response = replace(response, centred=response.centred + gap, posterior=averaged)
         return replace(self, responses=(response,), classical=False, dispersion_root=None)
 

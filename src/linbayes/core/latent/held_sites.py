@@ -8,7 +8,7 @@ The dispersion does change them, so they are found at a few of its values and in
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -182,9 +182,8 @@ def _held(problem: FamilyScales, anchors: Matrix) -> tuple[HeldSites, Solution]:
     found = problem.solve(anchors, constant + problem.log_prior(anchors), _TOLERANCE, _EP_TOLERANCE)
     if not problem.family.log_concave and problem.family.n_predictors > 1:
         found = _made_concave(found, problem.structure)
-    shared: dict[str, Any] = {f.name: getattr(problem, f.name) for f in fields(ScaleProblem)}
-    held = HeldSites(
-        **shared,
+    held = problem.as_kind(
+        HeldSites,
         anchors=anchors,
         sites=replace(found.sites, constant=found.sites.constant + constant),
         information=found.information or found.sites.cross,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -26,6 +26,7 @@ from linbayes.engine.progress import report_step
 from linbayes.engine.threads import ordered_map, threaded_pass
 
 T = TypeVar("T")
+P = TypeVar("P", bound="ScaleProblem")
 
 CELLS = 2**21  # of all the nodes that are worked on at once
 _CHEAP_CELLS = 2**16  # and of those that cost little more than one
@@ -58,6 +59,11 @@ class ScaleProblem(ABC):
 
     @abstractmethod
     def evaluate(self, points: Matrix) -> Evaluated: ...
+
+    def as_kind(self, kind: type[P], **changed: Any) -> P:
+        """Return a problem of another class, with the fields that it shares with this one."""
+        shared = {part.name for part in fields(self)} & {part.name for part in fields(kind)}
+        return kind(**{name: getattr(self, name) for name in shared} | changed)
 
     def log_density(self, points: Matrix) -> Vector:
         return self.evaluate(points).log_density

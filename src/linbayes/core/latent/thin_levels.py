@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -22,6 +22,7 @@ from linbayes.core.latent.integral import Integrated, integrate_scales, reported
 from linbayes.core.latent.level_quadrature import Rule, integrate_levels
 from linbayes.core.latent.problem import CELLS, ScaleProblem, chained, differenced
 from linbayes.core.latent.sites import Solution
+from linbayes.core.latent.thin_paths import require_rows_along_paths
 from linbayes.core.linalg.arrays import Matrix, Vector, or_one, row_squares, runs
 from linbayes.core.linalg.chains import identity, inverse_factors, product, transposed
 from linbayes.core.posterior.conditionals import Conditionals
@@ -34,6 +35,7 @@ QUADRATURE = "quadrature"
 _TOLERATED = 0.15  # a bias in the grouping's sd, in its posterior sds, for each effect of a level
 _MISLEADING, _MISLEADING_SHARE = 1.0, 0.03  # a bias that is refused: in those sds, and of the sd
 _FEWEST_MISLEADING, _MOST_MISLEADING_ROWS = 100, 50  # levels, and rows in each, for such a bias
+_MODE_SHARE = 0.05  # of another grouping's sd: the bias at which its mode no longer serves
 _MOST_EFFECTS = 8  # of a level, which a few hundred points can still integrate over
 _SPACING = 0.04  # of differences in the log scales
 _MOST_EVALUATIONS = 2**23  # rows x points x nodes
@@ -42,13 +44,23 @@ _FEW_OTHERS = 0.06  # coefficients over the root of the rows, below which their 
 
 
 @dataclass(frozen=True, kw_only=True)
-class ThinScales(FamilyScales):
+class ByQuadrature(FamilyScales):
+    """A problem that places a rule on each innermost level, at each node."""
+
+    rule: Rule
+
+    def batches(self, points: Matrix) -> Iterator[Matrix]:
+        sums = len(self.rule.weights) * self.structure.nest_shape[1]
+        for batch in super().batches(points):
+            yield from runs(batch, CELLS // sums)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ThinScales(ByQuadrature):
     """The density of the scales, with the innermost levels integrated by quadrature at each node.
 
     Sites can't be held here: they would hide how the slopes grow with the grouping's sd.
     """
-
-    rule: Rule
 
     @property
     def most_nodes(self) -> float:
@@ -57,11 +69,6 @@ class ThinScales(FamilyScales):
     @property
     def moves_coefficients(self) -> bool:
         return True
-
-    def batches(self, points: Matrix) -> Iterator[Matrix]:
-        sums = len(self.rule.weights) * self.structure.nest_shape[1]
-        for batch in super().batches(points):
-            yield from runs(batch, CELLS // sums)
 
     def solve(
         self,
@@ -149,8 +156,8 @@ def innermost_variances(node: Conditionals) -> Matrix:
     return np.asarray((root**2).sum(axis=1))
 
 
-def _refuse_other_thin_groupings(problem: FamilyScales, node: Conditionals) -> None:
-    """Only the innermost grouping's levels are independent, so quadrature can't mend another."""
+def other_thin_levels(problem: FamilyScales, node: Conditionals) -> dict[str, InnermostLevels]:
+    """Summarise, by name, each grouping but the innermost that has many levels of few rows."""
     structure, groups = problem.structure, problem.layout.groups
     suspects = [
         at
@@ -161,16 +168,29 @@ def _refuse_other_thin_groupings(problem: FamilyScales, node: Conditionals) -> N
         and problem.n < _MOST_MISLEADING_ROWS * group.n_levels
     ]
     if not suspects:
-        return
-    gaussians = node.gaussians(structure)
+        return {}
+    gaussians, by_name = node.gaussians(structure), {}
     for at in suspects:
         if at in structure.nest:
             variances = (gaussians.nest.blocks[structure.nest.index(at)].root[0] ** 2).sum(axis=1)
         else:
             variances = row_squares(gaussians.root[0, structure.places[at]])
         by_term = variances.reshape(-1, groups[at].n_levels)
-        if InnermostLevels.of(problem, node, at, by_term).misleads(problem.method):
-            name, inner = groups[at].name, groups[structure.nest[0]].name
+        by_name[groups[at].name] = InnermostLevels.of(problem, node, at, by_term)
+    return by_name
+
+
+def needs_averaging(problem: FamilyScales, node: Conditionals) -> bool:
+    """Say whether another grouping's levels are too thin to be taken at their mode."""
+    others = other_thin_levels(problem, node).values()
+    return any(each.bias("corrected") > _MODE_SHARE * each.precision for each in others)
+
+
+def refuse_other_thin_groupings(problem: FamilyScales, node: Conditionals) -> None:
+    """Refuse what averaging leaves biased. Only the innermost levels can have quadrature."""
+    inner = problem.layout.groups[problem.structure.nest[0]].name
+    for name, levels in other_thin_levels(problem, node).items():
+        if levels.misleads(problem.method):
             raise InputError(
                 f"The levels of {name} differ widely and have too few rows each. Beside {inner}, "
                 f"their sd and the slopes would come out too small. Drop {name} or {inner} from "
@@ -195,6 +215,7 @@ def refined(
         or problem.method == "laplace"
     ):
         return problem, integrate_scales(searched, mode)
+    require_rows_along_paths(problem, mode)
     rule, start = None, mode.point
     if isinstance(searched, FamilyScales):  # refitting every node would be wasted on thin levels
         rule = _rule_for(problem, conditionals_of(searched.first_guess(start[None])))
@@ -204,11 +225,10 @@ def refined(
         start = integrated.nodes.weights @ integrated.nodes.points
     if rule is not None:
         warm = replace(problem, method="laplace").solve(start[None], np.zeros(1), 0.05).sites
-        parts = {part.name: getattr(problem, part.name) for part in fields(problem)}
-        parts.update(method=QUADRATURE, warm=warm, rule=rule)
-        problem, mode = ThinScales(**parts).climbed(start)
+        thin = problem.as_kind(ThinScales, method=QUADRATURE, warm=warm, rule=rule)
+        problem, mode = thin.climbed(start)
         integrated = _with_smooth_scales(problem, integrate_scales(problem, mode))
-    _refuse_other_thin_groupings(problem, _likeliest(integrated))
+    refuse_other_thin_groupings(problem, _likeliest(integrated))
     return problem, integrated
 
 
@@ -250,7 +270,10 @@ def _rule_for(problem: FamilyScales, node: Conditionals) -> Rule | None:
             f"their sds and the slopes would come out too small. Such levels can have at most "
             f"{_MOST_EFFECTS} effects. Use fewer varying slopes, or merge classes."
         )
-    if n_effects > _MOST_EFFECTS or not levels.bias(method) > _TOLERATED * n_effects:
+    biased = levels.bias(method) > _TOLERATED * n_effects
+    if n_effects > _MOST_EFFECTS or not (
+        biased or (method == "corrected" and needs_averaging(problem, node))
+    ):
         return None
     # The approximation makes the levels seem narrower than they are.
     return Rule.of(n_effects, 1.6 * math.sqrt(np.quantile(levels.variances, 0.9)))

@@ -7,9 +7,7 @@ is lme4's estimate, so that stays unless a better integral moves it by much of a
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,11 +17,18 @@ from linbayes.core.integration.mode import Mode
 from linbayes.core.latent import ep
 from linbayes.core.latent.family_scales import FamilyScales, conditionals_of
 from linbayes.core.latent.level_quadrature import Rule, integrate_levels
-from linbayes.core.latent.problem import CELLS
 from linbayes.core.latent.profile import Profile
 from linbayes.core.latent.sites import Solution
-from linbayes.core.latent.thin_levels import QUADRATURE, InnermostLevels, innermost_variances
-from linbayes.core.linalg.arrays import Matrix, Vector, runs
+from linbayes.core.latent.thin_levels import (
+    QUADRATURE,
+    ByQuadrature,
+    InnermostLevels,
+    innermost_variances,
+    needs_averaging,
+    refuse_other_thin_groupings,
+)
+from linbayes.core.latent.thin_paths import require_rows_along_paths
+from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.errors import InputError
 
 # Biases, in standard errors: the estimate that calls for a closer look, and the most that may stay.
@@ -35,15 +40,10 @@ _STEP = 0.25  # of differences, in standard errors
 
 
 @dataclass(frozen=True, kw_only=True)
-class ThinProfile(Profile):
+class ThinProfile(Profile, ByQuadrature):
     """The likelihood of the scales, with the innermost levels integrated by quadrature."""
 
-    rule: Rule
-
-    def batches(self, points: Matrix) -> Iterator[Matrix]:
-        sums = len(self.rule.weights) * self.structure.nest_shape[1]
-        for batch in super().batches(points):
-            yield from runs(batch, CELLS // sums)
+    averages: bool  # over the effects of a second thin grouping, in place of their mode
 
     def solve(
         self,
@@ -57,7 +57,7 @@ class ThinProfile(Profile):
         for _ in range(_MOST_ROUNDS):
             before = solution.log_mass
             solution = integrate_levels(
-                self.rows, family, self.rule, solution, rest, averages=False
+                self.rows, family, self.rule, solution, rest, averages=self.averages
             )
             if not (np.abs(solution.log_mass - before) > settled)[solution.converged].any():
                 break
@@ -84,6 +84,7 @@ def closer_maximum(problem: Profile, mode: Mode) -> tuple[Profile, Mode]:
     nest = problem.structure.nest
     if not nest or not problem.family.response.whole:
         return problem, mode
+    require_rows_along_paths(problem, mode)
     along_path = problem.layout.groups[nest[0]].timeline is not None
     closer = _by_propagation(problem) if along_path else _by_quadrature(problem, mode)
     if closer is None:
@@ -93,18 +94,16 @@ def closer_maximum(problem: Profile, mode: Mode) -> tuple[Profile, Mode]:
     rough = replace(closer, gain=1e-6)
     up, down = np.split(rough.log_density(mode.point + np.vstack([moves, -moves])), 2)
     if np.linalg.norm(up - down) / (2 * _STEP) > _TOLERATED:
-        return closer.maximum(mode.point)
+        problem, mode = closer.maximum(mode.point)
+        node = conditionals_of(problem.solve(mode.point[None], np.zeros(1)))
+        refuse_other_thin_groupings(problem, node)
     return problem, mode
-
-
-def _parts(problem: Profile, method: str) -> dict[str, Any]:
-    return {part.name: getattr(problem, part.name) for part in fields(problem)} | {"method": method}
 
 
 def _by_propagation(problem: Profile) -> Profile | None:
     if not isinstance(problem.family, Tiltable) or problem.structure.nest_shape[1] < _FEWEST_POINTS:
         return None
-    return PathProfile(**_parts(problem, "ep"))
+    return problem.as_kind(PathProfile, method="ep")
 
 
 def _by_quadrature(problem: Profile, mode: Mode) -> Profile | None:
@@ -119,7 +118,8 @@ def _by_quadrature(problem: Profile, mode: Mode) -> Profile | None:
             'Use the Bayesian model, or fewer varying slopes. errors="classical" gives that '
             "approximation all the same."
         )
-    if len(grouping.terms) > _MOST_EFFECTS or not levels.bias("corrected") > _SUSPECT:
+    averages = needs_averaging(problem, node)
+    if len(grouping.terms) > _MOST_EFFECTS or not (averages or levels.bias("corrected") > _SUSPECT):
         return None
     rule = Rule.of(len(grouping.terms), 1.3 * math.sqrt(np.quantile(levels.variances, 0.9)))
-    return ThinProfile(**_parts(problem, QUADRATURE), rule=rule)
+    return problem.as_kind(ThinProfile, method=QUADRATURE, rule=rule, averages=averages)

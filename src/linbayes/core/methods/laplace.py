@@ -120,10 +120,9 @@ class Maximum:
     @staticmethod
     def of(model: LatentModel, integrated: int = 0, *, errors: str = "", **changed: Any) -> Maximum:
         """Find the maximum, which for "classical" errors is always that of Laplace's method."""
-        parts = {part.name: getattr(model.problem, part.name) for part in fields(model.problem)}
         first, n = model.problem.prior.predictors[0], model.problem.n
-        parts |= {"criterion": MaximumLikelihood(n, unit=first.unit, integrated=integrated)}
-        problem = Profile(**parts | changed)
+        criterion = MaximumLikelihood(n, unit=first.unit, integrated=integrated)
+        problem = model.problem.as_kind(Profile, criterion=criterion, **changed)
         if (spread := problem.family.spread) and n <= problem.prior.n_flat:
             raise InputError(
                 f"{counted(n, 'row')} is too few for "

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
 
-from linbayes.core.families.joint import Joint
+from linbayes.core.families.joint import Compound, Joint
 from linbayes.core.integration.lattice import Proposal
 from linbayes.core.integration.mode import Mode
 from linbayes.core.latent.criterion import Bayes
@@ -51,15 +51,16 @@ def with_scale_errors(posterior: F, problem: FamilyScales, mode: Mode, n_first: 
 
     The first `n_first` flat coordinates are those of the first formula.
     """
-    if problem.layout.noise or not _needs_integral(problem, mode):
+    if not _needs_integral(problem, mode):
         return posterior
-    parts = {part.name: getattr(problem, part.name) for part in fields(FamilyScales)}
+    bayesian = problem.as_kind(FamilyScales, criterion=Bayes(), method="corrected")
     if isinstance(problem.family, Joint):
         # At some scales a path explains the extra zeros, and a flat prior has no posterior.
         (first,) = problem.prior.predictors
         precision = first.dense.precision.copy()
         precision[np.flatnonzero(precision == 0)[n_first:]] = _FURTHER_SD**-2
         first = replace(first, dense=replace(first.dense, precision=precision))
-        parts["prior"] = replace(problem.prior, predictors=(first,))
-    bayesian = replace(FamilyScales(**parts), criterion=Bayes(), method="corrected")
+        bayesian = replace(bayesian, prior=replace(problem.prior, predictors=(first,)))
+    if problem.layout.noise and isinstance(problem.family, Compound):
+        bayesian = replace(bayesian, family=replace(problem.family, noise_unit=problem.unit))
     return replace(posterior, integrated=LatentModel(bayesian).integrated().posterior)

@@ -1,0 +1,85 @@
+"""Refusing a path of several classes whose points have too few rows for Laplace's approximation.
+
+Quadrature needs independent levels, and expectation propagation one predictor, so neither can mend
+it. The next term of Laplace's expansion says how far the scales would move if one could.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from linbayes.core.families.family import Family
+from linbayes.core.families.response import CLASS
+from linbayes.core.integration.lattice import Proposal
+from linbayes.core.integration.mode import Mode
+from linbayes.core.integration.points import normal_points
+from linbayes.core.integration.several import lower_roots
+from linbayes.core.latent.correction import skew_gradient
+from linbayes.core.latent.designs import Designs
+from linbayes.core.latent.family_scales import FamilyScales
+from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.core.posterior.gaussians import Gaussians
+from linbayes.core.summaries.blocks import Block
+from linbayes.errors import InputError
+
+_TOLERATED, _TOLERATED_SHARE = 0.75, 0.05  # a bias: in the scales' standard errors, and of an sd
+_LOOSE = 0.33  # a standard error of a log sd, past which the rows hardly show a path at all
+_STEP = 0.5  # of differences, in standard errors
+_POINTS = 32
+
+
+def require_rows_along_paths(problem: FamilyScales, mode: Mode) -> None:
+    """Refuse a model of several classes if Laplace's approximation would shrink its path."""
+    family, layout = problem.family, problem.layout
+    if not layout.paths or family.response is not CLASS or family.n_predictors == 1:
+        return
+    if _misleads(problem, mode):
+        names = " and ".join(group.name for group in layout.groups if group.timeline is not None)
+        raise InputError(
+            f"The path {names} moves far between times that have few rows each. With ordered "
+            "classes, or more than two, its sd and the slopes would come out too small. Merge the "
+            "classes into two and use a logistic model, or round the times so that each has ten "
+            "rows or more."
+        )
+
+
+def _misleads(problem: FamilyScales, mode: Mode) -> bool:
+    """Say whether the scales' mode is far from the one that a closer integral would have."""
+    laplace = problem.as_kind(FamilyScales, method="laplace")
+    axes = Proposal.around(mode, problem.is_sd).axes.T
+    errors = np.linalg.norm(axes[:, problem.is_sd], axis=1)
+    if not (known := errors < _LOOSE).any():
+        return False
+    points = mode.point + _STEP * np.vstack([axes[known], -axes[known]])
+    terms = np.concatenate([_next_term(laplace, batch) for batch in laplace.batches(points)])
+    # Along axes of one standard error each, the gradient is Newton's step.
+    step = np.subtract(*np.split(terms, 2)) / (2 * _STEP)
+    in_log_sds = np.abs(step @ axes[known])[problem.is_sd].max()
+    return bool(np.linalg.norm(step) > _TOLERATED and in_log_sds > _TOLERATED_SHARE)
+
+
+def _next_term(problem: FamilyScales, points: Matrix) -> Vector:
+    """Return what Laplace's log evidence lacks, from the loss's third and fourth derivatives."""
+    solution = problem.solve(points, np.zeros(len(points)), 1e-4)
+    family, whole = problem.family.at(problem.dispersions(points)[:, None]), solution.gaussians
+    # The dense coefficients are held, as a Gaussian would let cut points cross.
+    dense = whole.root[:, : problem.structure.n_dense]
+    spread = replace(whole, root=whole.root - whole.root @ np.linalg.pinv(dense, 1e-10) @ dense)
+    (skew,) = problem.rows.total(len(points), partial(skew_gradient, family, spread, True))
+    (excess,) = problem.rows.total(len(points), partial(_excess_loss, family, spread))
+    return np.asarray(solution.factor.whitened(skew).squared_length / 2 - excess)
+
+
+def _excess_loss(family: Family, spread: Gaussians, designs: Designs, rows: Block) -> tuple[Vector]:
+    """Sum the rows' mean loss under the Gaussian, less that of its quadratic expansion."""
+    eta, covariances = designs.eta(rows, spread.mean), designs.covariances(rows, spread)
+    loss, _, curvatures = family.terms(rows.y, eta, True)
+    assert curvatures is not None
+    for (j, k), entry in family.hessian_entries(curvatures).items():
+        loss = loss + entry * covariances[..., j, k] * (0.5 if j == k else 1.0)
+    roots, points = np.moveaxis(lower_roots(covariances), 2, 0), normal_points(_POINTS, len(eta))
+    total = sum(family.terms(rows.y, eta + roots @ point, False)[0] for point in points)
+    return (rows.weighted(total / len(points) - loss).sum(axis=-1),)
