@@ -109,7 +109,7 @@ def test_a_level_of_three_counts_is_as_wide_as_its_exact_posterior():
         ends = model.predict({"level": list("cdef")})
         widths = np.log(ends["mean_upper"] / ends["mean_lower"]).to_numpy()
         ratios += list(widths / [width_for_counts(y[level == name]) for name in "cdef"])
-    assert 0.95 < np.median(ratios) < 1.08
+    assert abs(np.median(ratios) - 1) < 0.07
 
 
 @pytest.mark.parametrize("family", LEVELS)

@@ -38,6 +38,7 @@ MOST_COEFFICIENTS, MOST_WEIGHT = 20, 2000
 _ROUNDS, _DOF, _ENOUGH, _EM_STEPS = (512, 2048), 6, 40, 12
 _ENOUGH_FOR_TAILS = 120  # effective points, to improve on a mean widened for its spread's error
 _LOOSE = 0.16  # the variance of a log spread, which it has on three degrees of freedom
+_FOR_LOOSE_COUNTS = 16384  # points of a further round
 _PLENTY = 40  # rows for each coefficient, from which Gaussian noise leaves nothing to mend
 
 
@@ -72,7 +73,12 @@ def resampled(problem: FamilyScales, found: Integrated) -> Factored:
     up, down = np.split(log_density(2 * np.vstack([np.eye(size), -np.eye(size)])), 2)
     signs = np.where(up >= down, 1.0, -1.0)
     mean, root = np.zeros(size), np.eye(size)
-    for count in _ROUNDS:
+    is_loose = False
+    if has_noise(problem.family):
+        is_loose = problem.rows.total(len(nodes.root), partial(_n_loose, nodes))[0][top] > 0
+    # Counts near the Poisson limit hide the mean's tails from the node's Gaussian.
+    last = [_FOR_LOOSE_COUNTS] if is_loose and problem.family.response.whole else []
+    for count in (*_ROUNDS, *last):
         points = stdtrit(_DOF, ndtr(normal_points(count, size)))
         z = mean + points @ root.T
         logs = log_density(z * signs) + (_DOF + 1) / 2 * np.log1p(points**2 / _DOF).sum(axis=1)
@@ -86,10 +92,8 @@ def resampled(problem: FamilyScales, found: Integrated) -> Factored:
         return posterior
     shares, steps, roots = _mixture(np.linalg.solve(root, (z - mean).T).T, weights)
     mean, root = signs * mean, signs[:, None] * root
-    if has_noise(problem.family):
-        (n_loose,) = problem.rows.total(len(nodes.root), partial(_n_loose, nodes))
-        if n_loose[top]:
-            root = _no_narrower(root, nodes.root[top, : problem.layout.further[0][1].start])
+    if is_loose:
+        root = _no_narrower(root, nodes.root[top, : problem.layout.further[0][1].start])
     return split(posterior, nodes, shares, mean + steps @ root.T, root @ roots)
 
 
