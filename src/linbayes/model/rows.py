@@ -25,7 +25,7 @@ from linbayes.errors import InputError, counted, listing
 from linbayes.formula import censoring, evaluate, trials
 from linbayes.formula.design import Design
 from linbayes.formula.knots import Counts
-from linbayes.model.batches import HASH_RANGE, checksum_of
+from linbayes.model.batches import Trace
 from linbayes.sources.tables import Table
 
 _WATCHED_ROWS = 100
@@ -41,8 +41,7 @@ class Census:
     extents: dict[str, ColumnScatter] = field(default_factory=dict)
     whole: bool = True  # the watched column holds counts
     lowest: tuple[tuple[float, Chunk], ...] = ()  # some rows where it is least, and its mean there
-    n_used: int = 0  # like the extents, these two are only for rows that are measured
-    checksum: int = 0
+    trace: Trace = field(default_factory=Trace)  # like the extents, only of rows that are measured
 
     def merge(self, other: Census) -> Census:
         both = {
@@ -57,8 +56,7 @@ class Census:
             self.extents | other.extents | both,
             self.whole and other.whole,
             tuple(sorted(self.lowest + other.lowest, key=lambda pair: pair[0])[:1]),
-            self.n_used + other.n_used,
-            (self.checksum + other.checksum) % HASH_RANGE,
+            self.trace.merge(other.trace),
         )
 
 
@@ -94,7 +92,7 @@ def _sift(
         missing = Counter({name: int((~lost.complete([name])).sum()) for name in needed})
         census = Census(len(chunk), len(lost), +missing)
     if rows is not None and measure:
-        census = replace(census, n_used=len(rows), checksum=checksum_of(rows))
+        census = replace(census, trace=Trace.of(rows))
         numeric = ((name, v) for name, v in rows.columns.items() if isinstance(v, np.ndarray))
         seen = ((name, v[v == v] if name in optional else v) for name, v in numeric)
         with np.errstate(invalid="ignore"):  # an open bound is infinite

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from linbayes.core.common.columns import Categories, Chunk, Column, Kind
+from linbayes.core.common.hashing import mixed
 from linbayes.core.linalg.arrays import Indices
 from linbayes.engine.parts import LocalParts, Parts
 from linbayes.errors import InputError
@@ -19,9 +20,7 @@ def tickets(places: Indices, seed: int = 0) -> Any:
     """Random whole numbers that depend only on the places and the seed: SplitMix64."""
     x = (places.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     x += np.random.SeedSequence(seed).generate_state(1, np.uint64)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        x = (x ^ (x >> np.uint64(shift))) * np.uint64(factor)
-    return x ^ (x >> np.uint64(31))
+    return mixed(x)
 
 
 def _joined(*parts: Column) -> Column:

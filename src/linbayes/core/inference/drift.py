@@ -79,6 +79,7 @@ def is_approximate(fit: Fit) -> bool:
 
 def measure_step(drift: Drift | None, before: Fit, after: Fit, new_rows: Source) -> Step:
     """Estimate the error of the update that led from one fit to the other."""
+    before, after = before.before_widening(), after.before_widening()
     (old,), (new,) = linear(before).predictors(), linear(after).predictors()
     move = new.mean - old.mean
     drift = drift or Drift(np.zeros(len(move)))

@@ -37,7 +37,7 @@ from linbayes.core.methods.latent import (
 )
 from linbayes.core.methods.stacked import Part, StackedModel
 from linbayes.core.posterior.conditionals import Conditionals
-from linbayes.core.posterior.factored import Maximised
+from linbayes.core.posterior.factored import Factored, Maximised
 from linbayes.core.priors.default import SLOPE_SD
 from linbayes.core.priors.learned import weak_prior
 from linbayes.core.priors.stated import Prior
@@ -261,26 +261,30 @@ def _as_if_a_scale(fit: ScaledFit, stacked: StackedModel) -> ScaledFit:
     return fit.with_statistics([stats])
 
 
+def _level_as_intercept(posterior: Factored, at: int, factor: float) -> Factored:
+    """Move each node's dispersion, times this factor, into the coefficient at this place."""
+    border = posterior.nodes.mean.border.copy()
+    border[:, at] += np.log(factor * posterior.dispersions) / 2
+    return replace(
+        posterior,
+        nodes=posterior.nodes.with_mean(replace(posterior.nodes.mean, border=border)),
+        dispersions=np.ones(len(posterior.dispersions)),
+        integrated=posterior.integrated and _level_as_intercept(posterior.integrated, at, factor),
+    )
+
+
 def _with_noise_level(fit: CompoundFit, layout: Layout, factor: float) -> CompoundFit:
     """With the dispersion, times this factor, as the intercept of the noise."""
-    posterior, (response,), at = fit.posterior, fit.responses, fit.stacking.places[1].start
-    levels, border = np.log(factor * posterior.dispersions) / 2, posterior.nodes.mean.border.copy()
-    border[:, at] += levels
-    nodes, root = (
-        posterior.nodes.with_mean(replace(posterior.nodes.mean, border=border)),
-        fit.dispersion_root,
-    )
-    if isinstance(posterior, Maximised) and isinstance(nodes, Conditionals):
+    (response,), at, root = fit.responses, fit.stacking.places[1].start, fit.dispersion_root
+    posterior = _level_as_intercept(fit.posterior, at, factor)
+    if isinstance(posterior, Maximised) and isinstance(nodes := posterior.nodes, Conditionals):
         assert nodes.moves is not None and root is not None
         moves, components = nodes.moves.copy(), posterior.components
         moves[at] += root[-moves.shape[1] :] / 2
-        nodes, root = replace(nodes, moves=moves), 0 * root
-        posterior = replace(
-            posterior, components=replace(components, dispersions=np.ones(len(components)))
-        )
-    posterior = replace(posterior, nodes=nodes, dispersions=np.ones(len(levels)))
+        components, root = replace(components, dispersions=np.ones(len(components))), 0 * root
+        posterior = replace(posterior, nodes=replace(nodes, moves=moves), components=components)
     centred = response.centred.copy()
-    centred[at] += posterior.weights @ levels
+    centred[at] += posterior.weights @ np.log(factor * fit.posterior.dispersions) / 2
     response = replace(
         response, centred=centred, coefficients=layout.raw(centred, fit.centre), posterior=posterior
     )

@@ -33,6 +33,7 @@ class AboutEstimate(Factored):
     """A posterior with its scales integrated out, whose spreads are about a classical estimate."""
 
     estimate: Factored
+    recentred: bool = False  # whether the fit that holds it has moved to the posterior mean
 
     @cached_property
     def gaussians(self) -> Gaussians:
@@ -48,7 +49,7 @@ class AboutEstimate(Factored):
 
     @property
     def level_means(self) -> list[Matrix]:
-        return self.estimate.level_means
+        return super().level_means if self.recentred else self.estimate.level_means
 
     @property
     def _gaps(self) -> list[Array]:

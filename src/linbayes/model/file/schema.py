@@ -427,6 +427,7 @@ _BATCHES = record(
     checksums=listed(COUNT),
     n_beyond=COUNT,
     drift=optional(_DRIFT),
+    sketch=optional(INDICES),
 )
 _AVERAGE = record(
     "average_row",

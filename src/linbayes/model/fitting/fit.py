@@ -193,7 +193,7 @@ def fit_plan(
         average,
         plan.table.habits(design.kinds),
         imputation,
-        Batches((seen.n_used,), (seen.checksum,)),
+        Batches().added(seen.trace),
     )
 
 
