@@ -161,3 +161,44 @@ def test_the_check_samples_under_the_widened_prior(formula, model):
     rows = skewed_rows(400)
     fit = lb.fit(formula, rows, model)
     close(fit.check(rows, draws=2000).log_evidence, fit.stats["log_evidence"], 0, 0.2)
+
+
+def few_rows_and_many_columns():
+    rng, rows = np.random.default_rng(4), body_sizes()["x", "y"]
+    x = rows["x"].to_numpy()
+    return rows.with_columns(
+        grade=np.digitize(1.5 * (x - 3) + rng.logistic(size=60), [-2, 2]),
+        count=rng.poisson(np.exp(2 - 1.5 * x)),
+        arm=rng.choice(["a", "b", "c"], 60),
+        **{f"z{at}": rng.normal(size=60) for at in range(18)},
+    )
+
+
+@pytest.mark.parametrize(
+    ("response", "model", "truth"),
+    [
+        ("y", "bayes-logistic", 1.5),
+        ("grade", "bayes-ordinal", 1.5),
+        ("count", "bayes-poisson", -1.5),
+    ],
+)
+def test_a_scale_that_the_default_shares_does_not_hide_a_skewed_column(response, model, truth):
+    rows = few_rows_and_many_columns()
+    fit = lb.fit(f"{response} ~ x + arm + " + " + ".join(rows.columns[5:]), rows, model)
+    estimate, error = slope(fit)
+    assert fit.stats["slope_sd"] < 1
+    assert abs(estimate - truth) < 2.5 * error < 1.5 * abs(estimate)
+
+
+def test_a_skewed_column_keeps_its_slope_in_any_units_and_through_saving(tmp_path):
+    rows = few_rows_and_many_columns().drop("grade", "count")
+    lb.fit("y ~ .", rows.with_columns(x=2000 - 7 * pl.col("x"))).save(tmp_path / "m.json")
+    close(-7 * slope(lb.load(tmp_path / "m.json"))[0], slope(lb.fit("y ~ .", rows))[0], 0.01)
+
+
+def test_several_classes_keep_a_skewed_column_apart():
+    rows = few_rows_and_many_columns().drop("y", "count")
+    fit = lb.fit("C(grade) ~ .", rows)
+    assert "slope_sd" in fit.stats
+    assert (fit.predict(rows)["predicted"].cast(str) == rows["grade"].cast(str)).mean() > 0.8
+    assert fit.coefficients().filter(term="x")["estimate"].max() > 1

@@ -27,6 +27,7 @@ from linbayes.core.methods.class_prior import (
     outside_commonest,
     shrinks,
     under_default_prior,
+    under_default_scale,
     with_learned_sd,
     with_sd_learned_again,
 )
@@ -114,8 +115,8 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
 
     def check(self, fit: Any, source: Source, draws: int, seed: int | None) -> PosteriorCheck:
         if needs_stacking(source.layout):
-            prior = "shrink" if self._has_shrunk(fit, source.layout) else self.prior
-            return classes_model(source.kept(), prior, self.method).model.check(fit, draws, seed)
+            stacked = classes_model(source.kept(), self.prior, self.method)
+            return stacked.model.check(fit, draws, seed)
         return check_posterior(class_family(len(fit.coding)), fit, source, draws, seed)
 
     def fit(self, source: Source, previous: Any = None, *, partial: bool = False) -> Any:
@@ -154,7 +155,11 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
             centre = moments.mean if layout.intercept else np.zeros(layout.n_slopes)
             rarer = outside_commonest(seen) / n_predictors
             first = self._first_prior(moments, layout, centre, rarer)
-            if learns:
+            if learns and self.prior is None:
+                (found, first, sd), widening = under_default_scale(
+                    partial(solve, centre), first, source, centre, rarer
+                )
+            elif learns:
                 found, first, sd = with_learned_sd(partial(solve, centre), compact(first))
             elif self.prior is None:
                 (found, first), widening = under_default_prior(

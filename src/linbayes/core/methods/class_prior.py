@@ -15,7 +15,13 @@ from linbayes.core.linalg.arrays import Mask, Matrix, Vector, column_norms, or_o
 from linbayes.core.linalg.factor import singular_decomposition, triangularise
 from linbayes.core.methods.latent import prior_sentence
 from linbayes.core.methods.no_scales import PlainPosterior
-from linbayes.core.methods.wider_prior import Trial, WeakPrior, fit_or_widen, wider_prior_sentence
+from linbayes.core.methods.wider_prior import (
+    Trial,
+    WeakPrior,
+    fit_or_widen,
+    kept_apart,
+    wider_prior_sentence,
+)
 from linbayes.core.posterior.several import for_each_predictor
 from linbayes.core.priors.default import SLOPE_SD
 from linbayes.core.priors.stated import Prior
@@ -52,7 +58,7 @@ def class_prior_sentence(prior: ClassPrior, stats: Mapping[str, Any]) -> str:
     if prior is not None:
         return sentence
     why = "the columns outnumber half the rows outside the commonest class"
-    return f"{sentence} It was chosen as {why}."
+    return f"{sentence} It was chosen as {why}.{wider_prior_sentence(stats)}"
 
 
 def compact(prior: Normal) -> Normal:
@@ -80,25 +86,62 @@ def under_default_prior(
     return fit_or_widen(whole, fit_under(1.0), fit_under)
 
 
+def under_default_scale(
+    solve: Callable[[Normal], PlainPosterior],
+    weak: Normal,
+    source: Source,
+    centre: Vector,
+    n_informative: float,
+) -> tuple[tuple[PlainPosterior, Normal, float], dict[str, float]]:
+    """Return what `with_learned_sd` does, and any statistic, with skewed columns kept apart.
+
+    Those have the weak prior, or a wider one.
+    """
+    n_predictors, is_slope = len(weak.mean) // len(weak.root), _slope_coordinates(weak.root, 1)
+    slopes = weak.root[:, is_slope]
+    is_skewed = kept_apart(source, centre, slopes[1:], n_informative)
+    is_apart = np.any(slopes[:, is_skewed], axis=1)[:, None]  # by coefficient
+    apart, shared = (part[:, part.any(axis=0)] for part in (slopes * is_apart, slopes * ~is_apart))
+    if not apart.size:
+        return with_learned_sd(solve, compact(weak)), {}
+    intercept = weak.root[:, ~is_slope]
+    unshared = np.hstack([intercept, apart])
+
+    def fit_under(widths: Vector | float) -> Trial[tuple[PlainPosterior, Normal, float]]:
+        level, wider = np.hsplit(unshared * widths, [intercept.shape[1]])
+        rest = compact(replace(weak, root=np.hstack([level, shared])))
+        posterior, *_ = result = with_learned_sd(solve, rest, _of_full_rank(wider))
+        evidence, move = posterior.log_evidence, posterior.mean - weak.mean
+        return Trial(result, evidence, posterior.converged, move, posterior.root)
+
+    basis = for_each_predictor(unshared, n_predictors)
+    whole = WeakPrior(basis, source.layout, source, centre, n_predictors)
+    return fit_or_widen(whole, fit_under(1.0), fit_under)
+
+
 def with_learned_sd(
-    solve: Callable[[Normal], PlainPosterior], weak: Normal
+    solve: Callable[[Normal], PlainPosterior], weak: Normal, apart: Matrix | None = None
 ) -> tuple[PlainPosterior, Normal, float]:
     """Return the posterior over the slopes' sd, the prior at a typical sd, and that sd.
 
     The prior's root is that of one predictor. The secant method finds the sd which implies itself.
+    `apart` has further columns of that root, which don't share the sd.
     """
     n_predictors = len(weak.mean) // len(weak.root)
     weak = replace(weak, root=_of_full_rank(weak.root))
     is_slope = _slope_coordinates(weak.root, 1)
+    apart = weak.root[:, :0] if apart is None else apart
+    is_shared = np.tile(np.pad(is_slope, (0, apart.shape[1])), n_predictors)
     log_sd, last = math.log(2 / math.sqrt(max(is_slope.sum(), 1))), None
     for _ in range(_MOST_FITS):
         sd = math.exp(log_sd)
         # Steep slopes need a wide intercept too, as the classes may part far from the centre.
         factors = np.where(is_slope, sd / SLOPE_SD, max(sd / SLOPE_SD, 1.0))
-        prior = replace(weak, root=weak.root * factors)
+        prior = replace(weak, root=np.hstack([weak.root * factors, apart]))
         whole = Normal(prior.mean, for_each_predictor(prior.root, n_predictors))
         posterior = solve(prior)
         scale = _scale_of(posterior.mean, posterior.root, whole, n_predictors, sd)
+        scale = replace(scale, is_slope=is_shared)
         change = math.log(scale.learned_sd) - log_sd
         rate = 1.0 if last is None else np.clip((last[1] - change) / (log_sd - last[0]), 0.25, 1.5)
         if abs(change) < _SETTLED * rate:

@@ -27,6 +27,7 @@ from linbayes.core.methods.latent import (
     as_kind,
     has_shrunk,
     prior_for_rows,
+    with_skewed_apart,
 )
 from linbayes.core.methods.method import (
     ClassMethod,
@@ -56,9 +57,12 @@ def _first_part(family: Any, source: Source, asked: ClassPrior, *, flat: bool, l
     stated = asked if isinstance(asked, Prior) else None
     weights = Tally.of(source).weights
     n_predictors = 1 if isinstance(family, Ordinal) else len(weights) - 1
-    prior = prior_for_rows(family, source, stated, class_summary(weights, n_predictors))
+    summary = class_summary(weights, n_predictors)
+    prior = prior_for_rows(family, source, stated, summary)
     if shrinks(asked, source.layout, weights):
         prior = replace(prior, dense=with_one_scale(prior.dense, level=source.layout.intercept))
+        if asked is None:
+            prior = with_skewed_apart(prior, source, summary.n_informative)
     return Part.of(prior, level=level)
 
 
@@ -171,8 +175,7 @@ class BayesOrdinal(OrdinalLikelihood):
     def check(
         self, fit: OrdinalFit, source: Source, draws: int, seed: int | None
     ) -> PosteriorCheck:
-        prior = "shrink" if has_shrunk(fit) else self.prior
-        found = self._model(source.kept(), prior, "corrected", flat=False).model.check(
+        found = self._model(source.kept(), self.prior, "corrected", flat=False).model.check(
             fit, draws, seed
         )
         return replace(

@@ -41,12 +41,13 @@ from linbayes.core.methods.wider_prior import (
     Trial,
     WeakPrior,
     fit_or_widen,
+    kept_apart,
     wider_prior_sentence,
 )
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.posterior.levels import LevelSpread
 from linbayes.core.posterior.scales import Scales
-from linbayes.core.priors.default import LEVEL_SD
+from linbayes.core.priors.default import LEVEL_SD, SLOPE_SD
 from linbayes.core.priors.learned import (
     SHARED_SCALE,
     DensePrior,
@@ -95,7 +96,7 @@ def prior_sentence(prior: Prior | None, of: str = "", fit: RegressionFit | None 
         return (
             "Prior: shrink, which learns one scale for all the slopes. The default does so "
             "where the rows say little for so many columns."
-        )
+        ) + wider_prior_sentence(fit.responses[0].stats)
     default = f"Prior: the default, sd 2.5 on the slopes of standardised columns{of}."
     if fit is not None:
         default += wider_prior_sentence(fit.responses[0].stats)
@@ -125,9 +126,26 @@ def prior_for_rows(
     plain = _plain_prior(family, layout, columns, stated, response)
     if stated is None and _shares_one_scale(family, layout, response.n_informative):
         plain = with_one_scale(plain, level=layout.intercept)
-    elif stated is None and response.informative is not None:
+        shared = placed(plain, layout, columns, source.sparse, response.size)
+        return with_skewed_apart(shared, source, response.n_informative)
+    if stated is None and response.informative is not None:
         plain = narrowed(plain, source, columns.moments, response.informative)
     return placed(plain, layout, columns, source.sparse, response.size)
+
+
+def with_skewed_apart(
+    prior: PredictorPrior, source: Source, n_informative: float
+) -> PredictorPrior:
+    """Return skewed columns from the shared scale to the weak prior, which can be widened."""
+    dense = prior.dense
+    is_shared = np.array([owner == SHARED_SCALE for owner in dense.owners], bool)
+    if not is_shared.any():
+        return prior
+    is_apart = is_shared.copy()
+    is_apart[is_shared] = kept_apart(source, prior.shift, dense.basis[1:, is_shared], n_informative)
+    owners = tuple(None if is_apart[at] else owner for at, owner in enumerate(dense.owners))
+    basis = dense.basis * np.where(is_apart, SLOPE_SD, 1.0)
+    return replace(prior, dense=replace(dense, basis=basis, owners=owners))
 
 
 def _plain_prior(

@@ -27,7 +27,7 @@ from linbayes.core.linalg.arrays import (
 )
 from linbayes.core.priors.default import DECISIVE
 from linbayes.core.summaries.blocks import Source
-from linbayes.core.summaries.bulk import spread_over_bulk
+from linbayes.core.summaries.bulk import SKEWED, most_skewed, spread_over_bulk
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError
 
@@ -37,11 +37,11 @@ WIDENING = "prior_widening"  # the statistic that holds the largest factor on a 
 
 _FELT = 0.1  # posterior sds by which the prior moves a coordinate, below which the rows decide
 _STILL_STRAINED = 1.25  # prior sds; the evidence is greatest at about 1
-_SKEWED = 5.0  # a column's sd over that of its bulk
-_HIDDEN = 100.0  # the same, past which the weak prior hides whatever effect there is in the bulk
+_HIDDEN = 100.0  # a column's sd over its bulk's, past which the weak prior hides any effect there
 _LEVEL_SLACK = 4.0  # an intercept's weak sd over a slope's
 _WIDEST = 2.0**22  # past this, cross-products lose the bulk of the rows in rounding
 _MOST_FITS = 10
+_ROWS_FOR_EACH = 5  # informative rows for each coordinate that is kept out of a shared scale
 _RIDGE = 1e-11  # which picks the shortest of redundant coordinates, as a category has
 
 
@@ -103,7 +103,7 @@ class WeakPrior:
         ratios, places = np.ones(self.size), np.flatnonzero(chosen)
         slopes = self.basis[1 : len(self.centre) + 1, places]
         ratios[places] = spread_over_bulk(self.source, self.centre, slopes)
-        return _greatest_by(self._owners[1], np.where(ratios > _SKEWED, ratios, 1.0))
+        return _greatest_by(self._owners[1], np.where(ratios > SKEWED, ratios, 1.0))
 
     @cached_property
     def _owners(self) -> tuple[Indices, Indices]:
@@ -168,6 +168,15 @@ def _greatest_by(labels: Indices, widths: Vector) -> Vector:
     greatest = np.ones(labels.max() + 1)
     np.maximum.at(greatest, labels, widths)
     return greatest[labels]
+
+
+def kept_apart(source: Source, centre: Vector, slopes: Matrix, n_informative: float) -> Mask:
+    """Mark the coordinates that keep the weak prior where the default learns one scale.
+
+    A skewed column's standardised slope may be thousands of times the others', so a shared scale
+    would hide it. Only as many are kept apart as the rows can bear.
+    """
+    return most_skewed(source, centre, slopes, max(int(n_informative / _ROWS_FOR_EACH), 1))
 
 
 def _if_converged(fit_under: Callable[[Vector], Trial[T]], widths: Vector) -> Trial[T] | None:

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Matrix, Vector, affine, or_one
+from linbayes.core.linalg.arrays import Mask, Matrix, Vector, affine, or_one
 from linbayes.core.summaries.blocks import Block, Source
+
+SKEWED = 5.0  # a column's sd over that of its bulk, from which far rows have set it
 
 _REACH = 2.0  # sds from the mean, past which a row is far
 _STILL_FALLING = 0.6  # of the last sd; cutting off a Gaussian's tails leaves 0.88
@@ -36,11 +38,22 @@ def spread_over_bulk(source: Source, centre: Vector, slopes: Matrix) -> Vector:
         low = np.maximum((least - mean)[falling], -reach)
         high = np.minimum((most - mean)[falling], reach)
         shift, sd, *_ = _within(source, centre, about_mean, low, high)
-        fell = (sd < _STILL_FALLING * bulk[falling]) & (sd > 1e-6 * np.abs(shift) + margin[falling])
+        if (sd < 1e-6 * np.abs(shift)).any():  # rounding has swamped it, so take it about its mean
+            about_mean[0] -= shift
+            sd = _within(source, centre, about_mean, low - shift, high - shift)[1]
+        floor = _TIED * np.abs(shift) + margin[falling]
+        fell = (sd < _STILL_FALLING * bulk[falling]) & (sd > floor)
         falling = falling[fell]
         mean[falling] += shift[fell]
         bulk[falling] = sd[fell]
     return np.maximum(whole / or_one(bulk), 1.0)
+
+
+def most_skewed(source: Source, centre: Vector, slopes: Matrix, most: int) -> Mask:
+    """Mark the columns of (x - centre) @ slopes whose sd far rows have set, up to so many."""
+    ratios = spread_over_bulk(source, centre, slopes)
+    next_greatest = np.sort(ratios)[::-1][most:].max(initial=SKEWED)
+    return np.asarray(ratios > next_greatest * (1 + 1e-6))
 
 
 def _within(
