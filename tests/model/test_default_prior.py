@@ -53,6 +53,19 @@ def test_shrink_is_the_estimators_default_and_serves_where_columns_are_many(n, o
     assert ("half the rows" in model.summary()) == (not options)
 
 
+@pytest.mark.parametrize("n_columns", [25, 60])
+def test_a_slope_that_stands_out_of_many_columns_is_not_shrunk(n_columns):
+    rng, estimates = np.random.default_rng(0), []
+    for _ in range(12):
+        x = rng.normal(size=(40, n_columns))
+        data = as_table(x, 1.5 * x[:, 0] + rng.normal(size=40))
+        fits = (lb.fit("y ~ .", data, **options) for options in ({}, {"prior": "shrink"}))
+        estimates.append([fit.coefficients()["estimate"][1] for fit in fits])
+    by_default, shrunk = np.mean(estimates, axis=0)
+    assert abs(by_default - 1.5) < 0.12
+    assert shrunk < 1.25
+
+
 def test_with_no_intercept_a_large_mean_is_not_shrunk():
     data = DATA.with_columns(pl.col("y") + 1e4)
     expected = lb.fit("y ~ 0 + g", data, "ols").coefficients()["estimate"]

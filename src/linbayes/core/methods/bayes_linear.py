@@ -19,6 +19,7 @@ from linbayes.core.methods.method import LinearMethod, Method, refuse_update, sc
 from linbayes.core.methods.ols import fit_least_squares
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.default import SLOPE_SD, as_matrix, unit_root, with_stated
+from linbayes.core.priors.outstanding import with_outstanding_apart
 from linbayes.core.priors.stated import (
     NormalInverseGamma,
     Prior,
@@ -121,6 +122,7 @@ class BayesLinear(LinearMethod):
             prior = "Prior: shrink, which learns one scale for all the slopes."
             if self.prior == "weak":
                 prior += " It was chosen as the columns outnumber half the rows."
+                prior += " Any slope that stands far out from the rest has a wider prior."
         elif self.prior == "weak":
             prior = "Prior: weak, sd 2.5 on the slopes of standardised columns and response."
             if self._learns_bases(layout):
@@ -214,7 +216,7 @@ class BayesLinear(LinearMethod):
         root = unit_root(problem.moments, layout, problem.n)
         warnings: list[Notice] = []
         if self.shrinks(problem.n, layout):
-            responses = _fit_shrinking(problem, root, self.known_sigma)
+            responses = _fit_shrinking(problem, root, self.known_sigma, self.prior == "weak")
         else:
             responses = []
             for at in range(len(layout.outcomes)):
@@ -272,14 +274,22 @@ def _has_noise(problem: Problem, response: int, sigma: float | None) -> bool:
     return sigma is not None or rss > 1e-14 * problem.total_squares(response)
 
 
-def _fit_shrinking(problem: Problem, root: Array, sigma: float | None) -> list[ResponseFit]:
-    """Standardised slopes ~ N(0, τ²σ²), with τ half-Cauchy."""
+def _fit_shrinking(
+    problem: Problem, root: Array, sigma: float | None, by_default: bool
+) -> list[ResponseFit]:
+    """Standardised slopes ~ N(0, τ²σ²), with τ half-Cauchy. By default, some may stand apart."""
     # Precisions have units of their own, so σ here is that of a row of average weight.
     root = root * math.sqrt(problem.n / problem.moments.weight)
     spectrum = diagonalise(problem.root, problem.targets, root)
+
+    def spectrum_of(response: int) -> Spectrum:
+        if by_default:
+            return with_outstanding_apart(problem, root, spectrum, response, sigma)
+        return spectrum
+
     return [
         (None if sigma else _limit(problem, response, spectrum, response))
-        or _integrate_tau(problem, response, spectrum, sigma)
+        or _integrate_tau(problem, response, spectrum_of(response), sigma)
         for response in range(problem.targets.shape[1])
     ]
 

@@ -20,6 +20,7 @@ class Spectrum:
     projections: Matrix  # one column for each response
     rss: Vector  # what no z can explain
     scale: Vector | None  # a diagonal prior root, where the basis leaves directions out
+    axes: Matrix  # the prior's own coordinates are axes @ z
 
     def shrink(self, response: int, ratios: Vector) -> tuple[Matrix, Matrix, Vector, Vector]:
         """For each ratio v / σ²: the mean of z, its variance over σ², the misfit beyond `rss`, and
@@ -54,4 +55,4 @@ def diagonalise(root: Matrix, targets: Matrix, prior_root: Array) -> Spectrum:
     residual = targets - left @ projections
     rss = (residual**2).sum(axis=0) * (seen.sum() < n_rows)
     basis = right * prior_root[:, None] if diagonal else prior_root @ right
-    return Spectrum(basis, values * seen, projections, rss, prior_root if dual else None)
+    return Spectrum(basis, values * seen, projections, rss, prior_root if dual else None, right)
