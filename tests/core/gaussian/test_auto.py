@@ -163,6 +163,20 @@ def test_batches_sorted_by_class_are_not_overconfident():
     close(model.means_, lb.GaussianClassifier().fit(x, y).means_)
 
 
+@pytest.mark.parametrize("shift", [0.0, 1.5])
+def test_sorted_classes_that_cannot_share_a_covariance_are_refused(shift):
+    rng = np.random.default_rng(0)
+    tight, wide = rng.normal(size=(300, 4)), rng.normal(shift, 3, (300, 4))
+
+    def in_turn(**options):
+        model = lb.GaussianClassifier(**options).partial_fit(tight, [0] * 300, classes=[0, 1])
+        return model.partial_fit(wide, [1] * 300)
+
+    with pytest.raises(lb.InputError, match='name covariance="full"'):
+        in_turn()
+    assert in_turn(covariance="full").score(np.vstack([tight, wide]), np.repeat([0, 1], 300)) > 0.9
+
+
 def test_stand_ins_have_their_classes_moments(monkeypatch):
     monkeypatch.setattr("linbayes.core.summaries.class_rows._STAND_INS", 100_000)
     x, y = skewed(30, 3, 2)

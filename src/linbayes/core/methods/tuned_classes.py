@@ -23,6 +23,7 @@ from linbayes.core.solvers.tuning import (
 from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.class_rows import ClassRows, sample_by_value, stand_ins
 from linbayes.core.summaries.moments import Groups, Moments
+from linbayes.errors import InputError
 
 _MOST_ROWS, _MOST_SCORES = 10_000, 400_000  # that are scored: rows, and rows x classes
 _FEWEST_IN_A_CLASS = 20
@@ -30,6 +31,8 @@ _FEWEST_IN_A_CLASS = 20
 # fit to fewer rows. Small batches then leave scores for 1 / (1 + _FADING) of each class's rows.
 _FADING = 3.0
 _SORTED_ROWS = 8  # in a shuffled stream, a class of this many rows lacks scores 1 time in 500
+# The log loss that a shared covariance may cost such classes: for each row, or else in all.
+_MOST_LOSS_FOR_A_ROW, _LOSS_BY_CHANCE = 0.15, 10.0
 _SORTED = Notice(
     "data",
     "Some classes' rows all came before the others', so they could not be scored against them, "
@@ -122,6 +125,14 @@ class Tuner:
         if not (weights[lacking] >= _SORTED_ROWS).any():
             return best_tuning(card, candidates), []
         # Stand-ins flatter a class's own covariance, and say nothing sound of the offsets.
+        losses = card.losses.sum(axis=-1)
+        allowed = max(_MOST_LOSS_FOR_A_ROW * card.weights.sum(), _LOSS_BY_CHANCE)
+        if losses[0].min() - losses.min() > allowed:
+            raise InputError(
+                "Some classes' rows all came before the others', so no covariance can be chosen "
+                "for them, and they differ too much in spread to share one. Refit on all the rows, "
+                'shuffle them before they are split into batches, or name covariance="full".'
+            )
         most_pooled = Scorecard(card.weights, card.losses[:1], card.missed[:1], card.missed[:1])
         return best_tuning(most_pooled, candidates), [_SORTED]
 
