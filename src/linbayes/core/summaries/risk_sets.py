@@ -6,16 +6,27 @@ rounding are tied too.
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, capped_exp
+from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector, capped_exp
 from linbayes.core.linalg.stacks import by_level
 from linbayes.core.summaries.bounds import ROUNDING, Bounds, is_exact, starts_of_ties
 
 _MOST_TERMS = 2**22  # past which a long run of ties is summed by the midpoint rule
+FARTHEST = 300.0  # the largest size of a log risk, so that the square of a risk is still a float
+_SAFE = 260.0  # the size of the log of a total risk that clipping at FARTHEST hasn't touched
+_BAND = 16.0  # the span of logs within which a difference of running totals keeps enough digits
+
+
+def _bands(logs: Vector) -> Iterator[Mask]:
+    """Split terms into sets of like size, so that a vast one doesn't swamp the rest."""
+    numbers = ((logs - logs.min()) / _BAND).astype(np.intp)
+    return (numbers == number for number in np.flatnonzero(np.bincount(numbers)))
 
 
 @dataclass(frozen=True)
@@ -112,13 +123,26 @@ class RiskSets:
 
     def at(self, eta: Vector) -> RiskSums:
         spans, size = self.spans, self.times.edges[-1] + 1
-        risks = self.weight * capped_exp(eta)
+        clipped = np.clip(eta, -FARTHEST, FARTHEST)
+        risks = self.weight * np.exp(clipped)
         weighted = self.columns * risks
-        leaving = by_level(spans.last, size, weighted)
-        if len(spans.before):
-            leaving -= by_level(spans.before, size, weighted)
+        if len(spans.before) and np.ptp(clipped) > _BAND:
+            at_risk = np.zeros((len(weighted), size - 1))
+            for band in _bands(clipped):
+                sums = self._at_risk(np.vstack([weighted * band, band]))
+                at_risk += sums[:-1] * (sums[-1] > 0)  # with none at risk, the sum is rounding
+        else:
+            at_risk = self._at_risk(weighted)
         tied = by_level(spans.last[spans.events], size, weighted.take(spans.events, axis=1))[:, 1:]
-        return RiskSums(self, eta, risks, self.times.running(leaving[:, 1:], backwards=True), tied)
+        return RiskSums(self, eta, risks, at_risk, tied)
+
+    def _at_risk(self, values: Matrix) -> Matrix:
+        """Return the sums of these values over the rows at risk, by time."""
+        spans, size = self.spans, self.times.edges[-1] + 1
+        leaving = by_level(spans.last, size, values)
+        if len(spans.before):
+            leaving -= by_level(spans.before, size, values)
+        return self.times.running(leaving[:, 1:], backwards=True)
 
 
 @dataclass(frozen=True)
@@ -143,10 +167,20 @@ class RiskSums:
 
     @property
     def log_likelihood(self) -> float:
-        events = self.sets.spans.events
-        return float(
-            self.sets.weight[events] @ self.eta[events] - self.sets.counts @ np.log(self._totals)
-        )
+        """The log partial likelihood, or -inf where clipping the risks would falsify it.
+
+        Clipping is harmless where the row that has the event holds all of the risk at that time.
+        """
+        spans = self.sets.spans
+        eta = self.eta[spans.events]
+        if np.abs(self.eta).max() > FARTHEST:
+            totals = self.at_risk[0, spans.last[spans.events] - 1]
+            holds_all = self.risks[spans.events] >= (1 - 1e-12) * totals
+            is_safe = (totals > math.exp(-_SAFE)) & (totals < math.exp(_SAFE))
+            if not (holds_all | is_safe).all():
+                return -math.inf
+            eta = np.where(holds_all, np.clip(eta, -FARTHEST, FARTHEST), eta)
+        return float(self.sets.weight[spans.events] @ eta - self.sets.counts @ np.log(self._totals))
 
     def means(self, of_gone: int, of_total: int) -> Matrix:
         """The same times the mean of x over the rows at risk."""
@@ -155,8 +189,10 @@ class RiskSums:
 
     def expected(self, by_time: Vector | float = 1.0) -> Vector:
         """Each row's events, with each time counting for so much."""
-        spans = self.sets.spans
-        found = spans.over(self.sets.times.running(by_time * self.efron(0, 1)))
+        spans, steps = self.sets.spans, self.efron(0, 1)
+        found = np.zeros(len(self.risks))
+        for band in _bands(np.log(steps)):
+            found += spans.over(self.sets.times.running(by_time * steps * band))
         found[spans.events] -= (by_time * self.efron(1, 1))[spans.last[spans.events] - 1]
         return found * self.risks
 
