@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,6 +31,45 @@ from linbayes.core.summaries.clock import Pieces
 _ALL_GONE = 1e-3  # a chance to outlast the last time that a cost may leave out
 _AT_MEDIAN = np.log(np.log(2))  # the log of the cumulative hazard
 _STEPS = 96  # of an integral over time
+_MOST_PEAKS = 64  # times, in a stratum of `cox`, from which the end of an interval may fall
+_MARGIN = 1.15  # by which an interval is widened to find those points
+
+
+class Peaks(NamedTuple):
+    """Points from which an end of some rows' intervals for the log cumulative hazard may fall.
+
+    A cumulative hazard never falls, so neither do its quantiles. But the Gaussian that stands for
+    its log forgets a long tail once better-known hazard is added, as happens after a stretch in
+    which few rows were at risk. So each end is held at the highest that it has been.
+    """
+
+    rows: Indices
+    points: Vector
+    ends: Matrix  # the lower and the upper one, at each
+
+    @staticmethod
+    def of(each: list[tuple[Indices, Vector, Matrix]]) -> Peaks:
+        none = np.zeros(0, np.intp), np.zeros(0), np.zeros((2, 0))
+        return Peaks(*(np.concatenate(parts, axis=-1) for parts in zip(none, *each, strict=True)))
+
+    def held(self, ends: Matrix, points: Vector, rows: Indices) -> Matrix:
+        """Return the ends of some rows, in rising order, raised to those at any earlier peak."""
+        if not (len(self.rows) and len(rows)):
+            return ends
+        places = np.minimum(np.searchsorted(rows, self.rows), len(rows) - 1)
+        passed = (rows[places] == self.rows) & (self.points <= points[places])
+        for end, earlier in zip(ends, self.ends, strict=True):
+            np.maximum.at(end, places[passed], earlier[passed])
+        return ends
+
+
+def _some(places: Indices) -> Indices:
+    """Return at most so many places, preferring those early in a run of successive ones."""
+    starts = np.diff(places, prepend=-2) > 1
+    depths = np.arange(len(places)) - np.flatnonzero(starts)[starts.cumsum() - 1]
+    # Far into a run, every second place comes first, or every fourth, and so on.
+    spacings = np.maximum(depths & -depths, 1)
+    return np.sort(places[np.argsort(depths / spacings, kind="stable")[:_MOST_PEAKS]])
 
 
 class HazardLaw(ABC):
@@ -43,8 +82,8 @@ class HazardLaw(ABC):
     def _tails(self, time: Vector) -> tuple[Vector, Vector]: ...
 
     @abstractmethod
-    def _log_hazard(self, since: Vector, time: Vector, level: float, rows: Indices) -> Matrix:
-        """The ends of the interval for the log of the hazard between two times."""
+    def _log_hazard(self, since: Vector, time: Vector, level: float) -> Matrix:
+        """Return the ends of the interval for the log of the hazard between two times."""
 
     @abstractmethod
     def typical_interval(self, since: Vector, level: float) -> tuple[Vector, Vector]:
@@ -78,7 +117,7 @@ class HazardLaw(ABC):
         return self.quantile(1 - alive / 2), self.std()
 
     def survival_interval(self, time: float, since: Vector, level: float) -> tuple[Vector, Vector]:
-        ends = self._log_hazard(since, np.full(len(since), time), level, np.arange(len(since)))
+        ends = self._log_hazard(since, np.full(len(since), time), level)
         upper, lower = np.where(self._watched(time), np.exp(-capped_exp(ends)), np.nan)
         return lower, upper
 
@@ -113,10 +152,27 @@ class StepBaseline:
         hazards, variances, slopes = self._padded
         return hazards[places], variances[places], slopes[places]
 
+    def peaks(self, z: float, *, from_start: bool) -> Vector:
+        """Return the times of events after which an end of an interval of z errors may fall."""
+        if from_start:
+            logs, errors = np.log(self.hazards), np.sqrt(self.variances) / self.hazards
+            falls = _MARGIN * z * np.abs(np.diff(errors)) > np.diff(logs)
+        else:  # wherever the rows at risk change in number by much
+            steps = np.diff(self.variances, prepend=0.0) / np.diff(self.hazards, prepend=0.0)
+            falls = np.abs(np.diff(np.log(steps))) > 0.3
+        return self.times[_some(np.flatnonzero(falls))]
+
     @cached_property
     def _padded(self) -> tuple[Vector, Vector, Matrix]:
         slopes = np.pad(self.slopes, ((1, 0), (0, 0)))
         return np.append(0.0, self.hazards), np.append(0.0, self.variances), slopes
+
+
+def _before(values: Array) -> Array:
+    """Return the sum of the values before each, along the last axis."""
+    sums = np.zeros_like(values)
+    np.cumsum(values[..., :-1], axis=-1, out=sums[..., 1:])
+    return sums
 
 
 def _by_stratum(strata: Indices) -> Iterator[tuple[int, Indices]]:
@@ -141,7 +197,24 @@ class CoxLaw(HazardLaw):
             hazard[rows] *= self.baselines[stratum].at(time[rows])[0]
         return -np.expm1(-hazard), np.exp(-hazard)
 
-    def _log_hazard(self, since: Vector, time: Vector, level: float, rows: Indices) -> Matrix:
+    def _peaks(self, since: Vector, level: float) -> Peaks:
+        z, each = float(t_quantile((1 + level) / 2, self.dof)), []
+        for stratum, rows in _by_stratum(self.strata):
+            baseline = self.baselines[stratum]
+            with np.errstate(divide="ignore", invalid="ignore"):
+                early = baseline.peaks(z, from_start=True)
+                later = baseline.peaks(z, from_start=False) if since.any() else early
+            for time in np.union1d(early, later):
+                at = rows[(since[rows] < time) & ((since[rows] > 0) | (time in early))]
+                times = np.full(len(at), time)
+                each.append((at, times, self._interval(since[at], times, level, at)))
+        return Peaks.of(each)
+
+    def _log_hazard(self, since: Vector, time: Vector, level: float) -> Matrix:
+        rows = np.arange(len(since))
+        return self._peaks(since, level).held(self._interval(since, time, level, rows), time, rows)
+
+    def _interval(self, since: Vector, time: Vector, level: float, rows: Indices) -> Matrix:
         found, z = np.empty((2, len(rows))), t_quantile((1 + level) / 2, self.dof)
         for stratum, at in _by_stratum(self.strata[rows]):
             own = self.baselines[stratum]
@@ -154,9 +227,12 @@ class CoxLaw(HazardLaw):
         return found
 
     def typical_interval(self, since: Vector, level: float) -> tuple[Vector, Vector]:
+        peaks = self._peaks(since, level)
+
         def passing(end: int) -> Vector:
             def miss(time: Vector, rows: Indices) -> Vector:
-                return self._log_hazard(since[rows], time, level, rows)[end] - _AT_MEDIAN
+                ends = self._interval(since[rows], time, level, rows)
+                return peaks.held(ends, time, rows)[end] - _AT_MEDIAN
 
             return self._first(miss)
 
@@ -235,17 +311,13 @@ class PiecewiseLaw(HazardLaw):
 
         The last of those sums is by row. The others are by component, stratum and piece.
         """
-
-        def before(values: Array) -> Array:
-            return np.pad(values[..., :-1].cumsum(axis=-1), ((0, 0), (0, 0), (1, 0)))
-
         edges = np.array([self.pieces.edges(at)[:-1] for at in range(self.means.shape[1])])
         rates, variances = np.exp(self.means), np.einsum("nskk->nsk", self.among)
         whole = rates * np.diff(edges, append=edges[:, -1:])
         with_earlier = np.einsum("nsj,nsjk->nsk", whole, np.triu(self.among, 1))
-        squares = before(whole * (2 * with_earlier + whole * variances))
-        sums = rates, variances, before(whole), before(whole * variances), with_earlier, squares
-        return edges, np.array(sums), before(whole[:, self.strata] * self.mixed)
+        squares = _before(whole * (2 * with_earlier + whole * variances))
+        sums = rates, variances, _before(whole), _before(whole * variances), with_earlier, squares
+        return edges, np.array(sums), _before(whole[:, self.strata] * self.mixed)
 
     def _from_start(self, stop: Vector, rows: Indices) -> tuple[Matrix, Matrix]:
         """Return the mean and variance of `_moments` from 0, by running totals."""
@@ -273,8 +345,43 @@ class PiecewiseLaw(HazardLaw):
     def _tails(self, time: Vector) -> tuple[Vector, Vector]:
         return self._below(self._read(time), np.arange(len(time)))
 
-    def _log_hazard(self, since: Vector, time: Vector, level: float, rows: Indices) -> Matrix:
-        return self._interval(self._start(since, rows), self._read(time, rows), level, rows)
+    def _log_hazard(self, since: Vector, time: Vector, level: float) -> Matrix:
+        start, stop, rows = self._start(since), self._read(time), np.arange(len(since))
+        return self._peaks(start, level).held(self._interval(start, stop, level, rows), stop, rows)
+
+    def _peaks(self, start: Vector, level: float) -> Peaks:
+        """An end can turn downward only where a new piece begins."""
+        z, each, last = float(t_quantile((1 + level) / 2, np.inf)), [], self._read(self.last)
+        for stratum, rows in _by_stratum(self.strata):
+            edges = np.minimum(self.pieces.edges(stratum), last[rows[0]])
+            falling = self._falling(stratum, edges, start[rows], _MARGIN * z, rows)
+            for piece in np.flatnonzero(falling.any(axis=0)):
+                at = rows[falling[:, piece]]
+                stop = np.full(len(at), edges[piece])
+                each.append((at, stop, self._interval(start[at], stop, level, at)))
+        return Peaks.of(each)
+
+    def _falling(self, stratum: int, edges: Vector, start: Vector, z: float, rows: Indices) -> Mask:
+        """Say, by row and piece, whether an end of an interval of z errors falls as it begins.
+
+        These are the derivatives of `_moments` in the log hazard, for components taken as one.
+        """
+        weights, offsets = self.spread.weights, self.spread.offsets[rows]
+        means = weights @ self.means[:, stratum]
+        gaps = self.means[:, stratum] - means
+        among = np.tensordot(weights, self.among[:, stratum], 1) + (gaps.T * weights) @ gaps
+        mixed = np.tensordot(weights, self.mixed[:, rows], 1) + (offsets * weights) @ gaps
+        shared = ((self.spread.squares[rows] + offsets**2) @ weights)[:, None]
+        parts = np.exp(means) * np.maximum(edges[1:] - np.maximum(edges[:-1], start[:, None]), 0.0)
+        totals, each = _before(parts), np.diag(among)
+        useful, totals = (totals > 0) & (parts > 0), np.maximum(totals, 1e-150)
+        with_earlier = parts @ np.triu(among, 1)
+        own = _before(parts * (2 * with_earlier + parts * each)) / totals**2
+        with_eta = _before(parts * mixed) / totals
+        sd = np.sqrt(np.maximum(shared + own + 2 * with_eta, 1e-150))
+        own_slope = with_earlier / totals - own
+        mean_slope = 1 + (each - _before(parts * each) / totals) / 2 - own_slope
+        return np.asarray(useful & (z * np.abs(own_slope + mixed - with_eta) > sd * mean_slope))
 
     def _interval(self, start: Vector, stop: Vector, level: float, rows: Indices) -> Matrix:
         if start.any():
@@ -287,10 +394,12 @@ class PiecewiseLaw(HazardLaw):
 
     def typical_interval(self, since: Vector, level: float) -> tuple[Vector, Vector]:
         start = self._start(since)
+        peaks = self._peaks(start, level)
 
         def passing(end: int) -> Vector:
             def miss(reading: Vector, rows: Indices) -> Vector:
-                return self._interval(start[rows], reading, level, rows)[end] - _AT_MEDIAN
+                ends = self._interval(start[rows], reading, level, rows)
+                return peaks.held(ends, reading, rows)[end] - _AT_MEDIAN
 
             return self._first(miss, start)
 
