@@ -206,6 +206,22 @@ def test_one_early_row_brings_no_hazard_for_the_years_after_it():
 
 
 @pytest.mark.parametrize("name", HAZARDS)
+@pytest.mark.parametrize("since", [0, 20.2])
+def test_no_end_of_an_interval_for_survival_rises_after_a_gap(name, since):
+    data = entering(60, 65, 20, n=200)
+    strays = data.head(2).with_columns(
+        start=20.0, t=pl.Series([20.5, 23]), e=pl.Series([True, False])
+    )
+    model, times = lb.fit("Surv(start, t, e) ~ x", pl.concat([data, strays]), name), range(21, 80)
+    table = model.predict({"x": [0, 2], "age": [since] * 2}, times=list(times), since="age")
+    for end in "lower", "upper":
+        ends = table.select(f"{end}_after_{time}" for time in times).to_numpy()
+        assert (np.diff(ends) < 1e-9).all()
+    # The median's interval begins where the lower end passes a half.
+    assert ((table["lower_after_59"] < 0.5) == (table["median_lower"] < 59)).all()
+
+
+@pytest.mark.parametrize("name", HAZARDS)
 def test_times_that_differ_by_rounding_are_tied(name):
     rng, typed = np.random.default_rng(0), lives("periods", 400)
     typed = typed.with_columns(t=pl.col("t") / 10, e=pl.col("e") & pl.Series(rng.random(400) < 0.8))
@@ -316,9 +332,19 @@ def strong(n, seed=0):
 def test_a_very_strong_ratio_is_near_coxs(n, tmp_path):
     data = strong(n)
     model = lb.fit("Surv(t, e) ~ x", data)
-    assert apart(model, lb.fit("Surv(t, e) ~ x", data, "cox")) < 0.8
+    assert apart(model, lb.fit("Surv(t, e) ~ x", data, "cox")) < 0.3
     model.save(tmp_path / "m.json")
     same_tables(lb.load(tmp_path / "m.json").predict(data.head(3)), model.predict(data.head(3)))
+
+
+@pytest.mark.parametrize("terms", ["x", "x + strata(g)"])
+def test_a_strong_ratio_of_a_clumped_column_is_near_coxs(terms):
+    """As a diamond's weight settles its price: in clumps, and with a baseline that is no power."""
+    rng = np.random.default_rng(0)
+    x = rng.choice([0.3, 0.5, 0.7, 1, 1.5, 2], 2000) + rng.exponential(0.04, 2000)
+    price = 4000 * x**1.7 * np.exp(0.25 * rng.normal(size=2000))
+    data = pl.DataFrame({"t": price, "e": True, "x": x, "g": rng.choice(["a", "b", "c"], 2000)})
+    assert apart(*(lb.fit(f"Surv(t, e) ~ {terms}", data, name) for name in HAZARDS[::-1])) < 0.3
 
 
 @quick_and_long("repeats", (60,), (300,))

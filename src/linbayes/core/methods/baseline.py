@@ -96,11 +96,18 @@ class PieceTotals:
 
     def with_one_average(self) -> PieceTotals:
         """Return the totals with each piece's columns moved to one mean, and their spread kept."""
+        return self.with_averages(np.average(self.averages, axis=0, weights=self.events.ravel()))
+
+    @property
+    def averages(self) -> Matrix:
+        """The mean of each column, less its centre, among the rows at risk in each piece."""
+        return self.columns / or_one(self.exposure.reshape(-1, 1))
+
+    def with_averages(self, averages: Matrix) -> PieceTotals:
+        """Return the totals with each piece's columns moved to these means, at the same spread."""
         exposure = self.exposure.reshape(-1, 1)
-        means = self.columns / or_one(exposure)
-        common = np.average(means, axis=0, weights=self.events.ravel())
-        squares = self.squares + exposure * (common**2 - means**2)
-        return replace(self, columns=exposure * common, squares=squares)
+        squares = self.squares + exposure * (averages**2 - self.averages**2)
+        return replace(self, columns=exposure * averages, squares=squares)
 
     def risk_drift(self, constants: Matrix) -> float:
         """Return how far the log of the mean risk of those at risk moves, as an sd over events."""
@@ -158,8 +165,7 @@ def with_random_walk(prior: PredictorPrior, pieces: Pieces, totals: PieceTotals)
     """
     (n_strata, n_pieces), others = totals.events.shape, prior.dense
     constants = slice(prior.layout.constants.start + 1, None)
-    exposure = totals.exposure.reshape(-1, 1)
-    averages = totals.columns / or_one(exposure)
+    averages = totals.averages
     basis, mean = others.basis.copy(), others.mean.copy()
     basis[constants] -= averages @ others.basis[1:]
     mean[constants] -= averages @ others.mean[1:]

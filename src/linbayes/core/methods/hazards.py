@@ -17,6 +17,7 @@ from linbayes.core.families.piecewise import Hazard
 from linbayes.core.fits.hazards import CoxFit, PiecewiseFit
 from linbayes.core.fits.history import History
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
+from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.latent.pieces import PieceDesign
 from linbayes.core.linalg.arrays import Matrix, Vector, dense
@@ -52,6 +53,7 @@ from linbayes.engine.parts import LocalParts
 from linbayes.errors import InputError, listing, quoted
 
 MOST_CELLS = 50_000_000  # rows x (columns + 5), which cox holds in memory
+_STRONG_DRIFT = 1.5  # of the mean risk over time, past which the walk holds the slopes back
 _MOST_STEPS = 60
 _WIDEST = 400.0  # a log hazard ratio between two rows that have events
 _RATIOS = "Each hazard ratio is the factor on the rate of events for one unit, at any time."
@@ -240,7 +242,12 @@ class BayesHazard(HazardMethod):
         ]
 
     def _model(
-        self, source: Source, pieces: Pieces, *, one_scale: bool = False
+        self,
+        source: Source,
+        pieces: Pieces,
+        pilot: RegressionFit | None = None,
+        *,
+        one_scale: bool = False,
     ) -> tuple[LatentModel, PieceTotals]:
         layout = source.layout
         if self.prior is not None and "Intercept" in self.prior.terms:
@@ -265,6 +272,9 @@ class BayesHazard(HazardMethod):
         family = totals.likelihood(pieces)
         # Slopes too large for the weak prior come with far rows, which drag the average row about.
         walked = totals.with_one_average() if one_scale else totals
+        if pilot is not None:
+            at_risk = source.map(partial(_weighted_by_risk, pilot))
+            walked = totals.with_averages(PieceTotals.of(at_risk, pieces, prior.shift).averages)
         dense_prior = with_random_walk(prior, pieces, walked)
         # It makes each pass's sums itself, so it needs only a part of `Designs`.
         designs: Any = partial(PieceDesign, family=family, columns=layout.constants)
@@ -278,22 +288,43 @@ class BayesHazard(HazardMethod):
             raise refuse_update(self.name, "the baseline's scale is")
         counts = count_events(source := source.kept())
         pieces = Pieces(np.array(source.layout.breaks), baseline_clock(source))
-        weak, totals = self._model(source, pieces)
+        fit, drift = self._fitted(source, pieces)
+        if drift >= _STRONG_DRIFT:
+            fit, _ = self._fitted(source, pieces, fit)
+        own = {"breaks": pieces.breaks, "clock": pieces.clock, "last_times": _last_times(source)}
+        fit = fit.with_statistics([counts])
+        return as_kind(PiecewiseFit, fit, family=Hazard(), risk_drift=drift, **own)
+
+    def _fitted(
+        self, source: Source, pieces: Pieces, pilot: RegressionFit | None = None
+    ) -> tuple[ScaledFit, float]:
+        """Return the fit, and how far the mean risk of those at risk drifts over time.
+
+        Where it drifts far, the hazard of the plain average row is the rougher the larger the
+        slopes are, so a walk on it holds them back. The average that is weighted by a `pilot`
+        fit's risks has a hazard that the slopes, near the pilot's, don't move.
+        """
+        weak, totals = self._model(source, pieces, pilot)
         if self.prior is None and source.layout.n_plain:
-            fit = fit_or_widen(weak, lambda: self._model(source, pieces, one_scale=True)[0])
+            fit = fit_or_widen(weak, lambda: self._model(source, pieces, pilot, one_scale=True)[0])
         else:
             fit = weak.fit()
         constants = fit.responses[0].centred[-totals.events.size :].reshape(totals.events.shape)
-        own = {"breaks": pieces.breaks, "clock": pieces.clock, "last_times": _last_times(source)}
-        fit, drift = fit.with_statistics([counts]), totals.risk_drift(constants)
-        return as_kind(PiecewiseFit, fit, family=Hazard(), risk_drift=drift, **own)
+        return fit, totals.risk_drift(constants)
 
     def check(
         self, fit: RegressionFit, source: Source, draws: int, seed: int | None
     ) -> PosteriorCheck:
-        pieces = cast(PiecewiseFit, fit).pieces
-        model, _ = self._model(source.kept(), pieces, one_scale=has_shrunk(fit))
+        pieces, source = cast(PiecewiseFit, fit).pieces, source.kept()
+        first, drift = self._fitted(source, pieces)
+        pilot = first if drift >= _STRONG_DRIFT else None
+        model, _ = self._model(source, pieces, pilot, one_scale=has_shrunk(fit))
         return model.check(fit, draws, seed)
+
+
+def _weighted_by_risk(fit: RegressionFit, block: Block) -> Block:
+    eta = fit.linear_predictor(block, 0) - fit.responses[0].centred[0]
+    return replace(block, weight=block.weighted(np.exp(np.clip(eta, -_WIDEST, _WIDEST))))
 
 
 def _clock_sentences(clock: Clock, layout: Layout) -> list[str]:

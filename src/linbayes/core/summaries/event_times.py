@@ -172,20 +172,6 @@ def with_breaks_of_strata(
     return breaks
 
 
-def subdivided(breaks: Vector, times: Vector, counts: Vector, parts: int) -> Vector:
-    """Return the breaks with each piece divided into at most `parts`, of about equal events."""
-    passed = np.append(0.0, counts.cumsum())
-    edges = np.searchsorted(times, breaks * (1 + ROUNDING), side="right")
-    further = []
-    for start, stop in pairwise([0, *edges, len(times)]):
-        n_parts = max(min(parts, int(passed[stop] - passed[start])), 1)
-        ranks = np.linspace(passed[start], passed[stop], n_parts + 1)[1:-1]
-        places = np.searchsorted(passed, ranks * (1 - 1e-9))
-        places = places[places < stop]
-        further.append((times[places - 1] + times[places]) / 2)
-    return np.union1d(breaks, np.concatenate(further))
-
-
 def _split_where_needed(
     times: Vector, events: Vector, net: Vector, clock: Clock, wanted: Vector, most: int, gain: float
 ) -> Vector:

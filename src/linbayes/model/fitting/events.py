@@ -15,13 +15,13 @@ from linbayes.core.fits.fit import Fit
 from linbayes.core.fits.hazards import PiecewiseFit
 from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.methods.method import Method
-from linbayes.core.summaries.blocks import add_each
+from linbayes.core.summaries.blocks import Block, add_each
 from linbayes.core.summaries.bounds import is_exact
+from linbayes.core.summaries.coarseness import finer_breaks, risk_tallies
 from linbayes.core.summaries.event_times import (
     breaks_for,
     merged_by_stratum,
     pooled_and_apart,
-    subdivided,
     tallied,
     with_breaks_of_strata,
 )
@@ -32,8 +32,7 @@ from linbayes.model.rows import UsableRows
 
 _MOST_PIECES, _MOST_CONSTANTS = 64, 400  # in one baseline, and in all the strata's
 _MOST_NEEDED = 600  # constants, where single strata or strong ratios show a need for more
-_STRONG_DRIFT = 1.5  # below it, the first pieces weaken a ratio by about 1% or less
-_PIECES_PER_DRIFT = 6.0
+_STRONG_DRIFT = 1.0  # below it, the first pieces weaken a ratio by well under 1%
 _MOST_CUTS = 24
 MOST_STRATA = {False: 20_000, True: 25}  # by whether the baseline is in pieces
 
@@ -62,22 +61,18 @@ def with_baseline(design: Design, method: Method[Any], rows: UsableRows) -> Desi
 def with_finer_baseline(
     design: Design, method: Method[Any], rows: UsableRows, fit: Fit
 ) -> Design | None:
-    """Return the design with more pieces, if the fit's ratios are too strong for those it has.
-
-    A level piece weakens the ratios by about the square of the drift in risk within it. To keep
-    that below a standard error, the pieces grow as the drift times the fourth root of the events.
-    """
+    """Return the design with more pieces, if the fit's ratios are too strong for those it has."""
     if not isinstance(fit, PiecewiseFit) or fit.risk_drift < _STRONG_DRIFT:
         return None
-    n_pieces = len(fit.breaks) + 1
-    wanted = _PIECES_PER_DRIFT * fit.risk_drift * fit.responses[0].stats["n_events"] ** 0.25
-    parts = min(round(wanted / n_pieces), _MOST_NEEDED // fit.places.size)
-    if parts < 2:
-        return None
-    pooled, _ = _tallies(design, method, rows)
-    times, counts = pooled[:2, pooled[1] > 0]
-    breaks = subdivided(fit.breaks, times, counts, parts)
-    return replace(design, breaks=tuple(breaks.tolist())) if len(breaks) >= n_pieces else None
+    source = rows.source(design, method.response_family)
+    tallies = source.fold(partial(_risk_tallies, fit), merged_by_stratum)
+    breaks = finer_breaks(fit.breaks, tallies, fit.clock, _MOST_NEEDED // len(tallies))
+    return replace(design, breaks=tuple(breaks.tolist())) if len(breaks) > len(fit.breaks) else None
+
+
+def _risk_tallies(fit: PiecewiseFit, block: Block) -> list[Matrix]:
+    eta = fit.linear_predictor(block, 0) - fit.responses[0].centred[0]
+    return risk_tallies(len(fit.last_times), block, eta)
 
 
 def _tallies(design: Design, method: Method[Any], rows: UsableRows) -> tuple[Matrix, list[Matrix]]:
