@@ -2,17 +2,97 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk, Kind
+from linbayes.core.common.columns import Categories, Chunk, Column, Kind
+from linbayes.core.common.labels import find_label, label_of
 from linbayes.core.families.response import Response
 from linbayes.core.linalg.arrays import Mask, Vector
 from linbayes.core.summaries.bounds import Bounds, bounds_of
-from linbayes.errors import InputError, quoted
+from linbayes.errors import InputError, listing, quoted
 from linbayes.formula import evaluate
-from linbayes.formula.expressions import Node
+from linbayes.formula.expressions import COMPARISONS, Node
+from linbayes.formula.nulls import Nullable, has_value
+
+# A row that stands for several joined spans has its bounds in these columns.
+ENTRY, STOP, EVENT = " entry", " stop", " event"
+EMPTY = ""  # the label of an empty status
+
+
+@dataclass(frozen=True)
+class Statuses:
+    """The labels in a column that mean censored, and those that have meant the event."""
+
+    column: str
+    censored: tuple[str, ...]
+    events: tuple[str, ...] = ()
+
+    @staticmethod
+    def among(column: str, listed: Sequence[str], labels: Sequence[str]) -> Statuses:
+        """Find the listed values among a column's labels. Every other label is an event."""
+        places = ((value, find_label(value, labels)) for value in listed)
+        censored = dict.fromkeys(value if at is None else labels[at] for value, at in places)
+        return Statuses(column, tuple(censored), tuple(x for x in labels if x not in censored))
+
+
+def status_column(response: Node, kinds: Mapping[str, Kind]) -> str | None:
+    """Return the column that is the status of `Surv`, or that the status compares with a value."""
+    if response.op != "Surv":
+        return None
+    *times, status = response.children
+    if status.bare.op == "column":
+        return str(status.bare.value)
+    timed = {name for node in times for name in node.columns()}
+    compared = (part for part in status.walk() if part.op in COMPARISONS)
+    for part in sorted(compared, key=lambda part: part.op not in ("==", "!=")):
+        names = part.columns()
+        if len(names) == 1 and names[0] not in timed and kinds[names[0]] != "date":
+            return names[0]
+    return None
+
+
+def listed_statuses(
+    response: Node, kinds: Mapping[str, Kind], censored: Iterable[object] | str | None
+) -> Statuses | None:
+    """Return what the option `censored` says. Without it, a status of words is refused."""
+    column = status_column(response, kinds)
+    if censored is None:
+        if column and response.children[-1].bare.op == "column" and kinds[column] == "text":
+            raise InputError(
+                f"{column} holds words, and which of them is the event is never guessed. Write "
+                f"{response.children[-1].text} == {quoted('its word')} in Surv(), or list the "
+                "words that mean censored in censored (--censored)."
+            )
+        return None
+    if column is None:
+        raise InputError(
+            "censored lists the values of a status that mean censored, so it needs a response "
+            "such as Surv(time, status)."
+        )
+    values = censored if np.iterable(censored) and not isinstance(censored, str) else [censored]
+    # None and NaN both stand for an empty cell.
+    labels = tuple(EMPTY if x is None or x != x else label_of(x) for x in values)
+    return Statuses(column, labels)
+
+
+def nullable(nodes: Iterable[Node], statuses: Statuses | None) -> Nullable:
+    """Return what a row may lack: what `coalesce` fills, and a status that is censored if empty."""
+    filled = Nullable.of(nodes)
+    if statuses is None or EMPTY not in statuses.censored:
+        return filled
+    return replace(filled, columns=filled.columns | {statuses.column})
+
+
+def status_labels(values: Column, *, boolean: bool) -> Categories:
+    """Return a status as categories, one of which is `EMPTY`."""
+    present = values.codes >= 0 if isinstance(values, Categories) else ~np.isnan(values)
+    known = Categories.of(values[present], boolean=boolean)
+    codes = np.full(len(present), len(known.labels))
+    codes[present] = known.codes
+    return Categories(codes, (*known.labels, EMPTY))
 
 
 def bound_kinds(response: Node, needed: set[str]) -> dict[str, Kind]:
@@ -24,32 +104,56 @@ def bound_kinds(response: Node, needed: set[str]) -> dict[str, Kind]:
     return lower | dict.fromkeys(high - low - needed, "upper_bound")
 
 
-def require_status(response: Node, kinds: Mapping[str, Kind]) -> None:
-    """Before any rows are read, as the column would otherwise be read as numbers."""
-    status = response.children[-1].bare if response.op == "Surv" else None
-    if status is not None and status.op == "column" and kinds[status.value] == "text":
-        raise InputError(
-            f"{status.name} holds words, and which of them is the event is never guessed. Write "
-            f"{status.text} == {quoted('its word')} in Surv()."
-        )
-
-
-def bounds(response: Node, chunk: Chunk) -> Bounds:
-    """Of complete rows."""
+def bounds(response: Node, chunk: Chunk, statuses: Statuses | None = None) -> Bounds:
+    """Return the bounds of complete rows."""
     if response.op == "between":
         return _between(response, chunk)
-    *times, status = response.children
+    if STOP in chunk.columns:
+        entry, stop, seen = (np.asarray(chunk.columns[name]) for name in (ENTRY, STOP, EVENT))
+        return bounds_of(stop, np.where(seen > 0, stop, np.inf), entry)
+    *times, _ = response.children
     *start, stop = (evaluate.numbers(node, chunk, {}) for node in times)
+    seen = events(response, chunk, statuses)
+    if start:
+        _refuse(start[0] >= stop, times[1], stop, chunk, f"it must come after {times[0].name}")
+    return bounds_of(stop, np.where(seen, stop, np.inf), *start)
+
+
+def events(response: Node, chunk: Chunk, statuses: Statuses | None) -> Mask:
+    """Return the rows that end in an event. A status that the fit never saw is refused."""
+    status = response.children[-1]
+    if statuses is None:
+        return _true_or_false(status, chunk)
+    known = (*statuses.censored, *statuses.events)
+    boolean = bool({"True", "False"} & set(known))
+    labels = status_labels(chunk.columns[statuses.column], boolean=boolean)
+    numbered = {label: at for at, label in enumerate(known)}
+    places = evaluate.label_places(labels.labels, numbered)[labels.codes]
+    if status.bare.op == "column":
+        seen = places >= len(statuses.censored)
+    else:
+        present, seen = has_value(status, chunk), np.zeros(len(chunk), dtype=bool)
+        seen[present] = _true_or_false(status, chunk.filter(present))
+    if (unknown := ~seen & (places < 0)).any():
+        at = int(unknown.argmax())
+        raise InputError(
+            f"{statuses.column} is {quoted(labels.labels[labels.codes[at]])} in {chunk.row(at)}, "
+            f"and the model knows only {listing(map(quoted, known))}. Correct it or, if it means "
+            "censored, fit again with it in censored (--censored)."
+        )
+    return seen
+
+
+def _true_or_false(status: Node, chunk: Chunk) -> Mask:
     seen = evaluate.numbers(status, chunk, {})
     if (bad := (seen != 0) & (seen != 1)).any():
         at, written = int(bad.argmax()), status.text if status.op == "column" else "status"
         raise InputError(
             f"{status.name} is {seen[at]:g} in {evaluate.row_of(status, chunk, at)}, but an event "
-            f"is 0 or 1, or true or false. Say which value is the event, as in {written} == 2."
+            f"is 0 or 1, or true or false. Say which value is the event, as in {written} == 2, or "
+            "list those that mean censored in censored (--censored)."
         )
-    if start:
-        _refuse(start[0] >= stop, times[1], stop, chunk, f"it must come after {times[0].name}")
-    return bounds_of(stop, np.where(seen > 0, stop, np.inf), *start)
+    return seen > 0
 
 
 def _between(response: Node, chunk: Chunk) -> Bounds:
@@ -65,18 +169,18 @@ def _between(response: Node, chunk: Chunk) -> Bounds:
 def _side(node: Node, chunk: Chunk, open_: float) -> Vector:
     if node.bare.op == "column":
         return np.asarray(chunk.columns[node.bare.value])
-    known, found = np.ones(len(chunk), dtype=bool), np.full(len(chunk), open_)
-    for name in node.columns():
-        known &= np.isfinite(np.asarray(chunk.columns[name]))
+    cells = {name: np.asarray(chunk.columns[name]) for name in node.columns()}
+    chunk = replace(chunk, columns={n: np.where(np.isinf(v), np.nan, v) for n, v in cells.items()})
+    known, found = has_value(node, chunk), np.full(len(chunk), open_)
     if node.bare.op == "log" and open_ < 0:
         known[known] = evaluate.numbers(node.bare.children[0], chunk.filter(known), {}) != 0
     found[known] = evaluate.numbers(node, chunk.filter(known), {})
     return found
 
 
-def require_valid(node: Node, response: Response, chunk: Chunk) -> None:
+def require_valid(node: Node, response: Response, chunk: Chunk, statuses: Statuses | None) -> None:
     """For a family of positive values, in which a lower bound of 0 is an open one."""
-    found, first, last = bounds(node, chunk), node.children[0], node.children[1]
+    found, first, last = bounds(node, chunk, statuses), node.children[0], node.children[1]
     if node.op == "Surv":
         last = node.children[-2]
         earliest = found["entry" if len(node.children) > 2 else "low"]

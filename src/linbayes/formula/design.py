@@ -21,8 +21,10 @@ from linbayes.errors import InputError, quoted
 from linbayes.formula import censoring, evaluate, trials
 from linbayes.formula.evaluate import Extent
 from linbayes.formula.expressions import CENSORED, GROUPINGS, SMOOTHS, Node
+from linbayes.formula.functions import RESTRICTED
 from linbayes.formula.knots import Counts
 from linbayes.formula.logs import logged_response
+from linbayes.formula.nulls import Nullable
 from linbayes.formula.parser import Formula, Product, Varying, parse
 from linbayes.formula.powers import recoding
 from linbayes.formula.survey import Wanted
@@ -61,6 +63,7 @@ class Design:
     is_further: bool = False  # it is one of those, whose group terms the first formula holds
     # Of the smooths that grew, by name. In a further formula, that starts as in "noise: ".
     basis_sizes: dict[str, int] = field(default_factory=dict)
+    statuses: censoring.Statuses | None = None  # of `Surv`, unless its status is plainly 0 or 1
 
     @cached_property
     def formula(self) -> Formula:
@@ -121,6 +124,11 @@ class Design:
         return {name: self.kinds[name] for node in self.factors for name in node.columns()}
 
     @cached_property
+    def nullable(self) -> Nullable:
+        """The columns that a row may lack, as the formula says what stands in for them."""
+        return censoring.nullable([*self.formula.responses, *self.factors], self.statuses)
+
+    @cached_property
     def dispensable(self) -> set[str]:
         """The columns of groups and series alone, without which a row is in a new one."""
         needed = {
@@ -142,7 +150,8 @@ class Design:
     def partial_functions(self) -> list[Node]:
         """The parts of its terms that some values of the predictors leave undefined."""
         parts = (part for node in self.factors for part in node.walk())
-        return list(dict.fromkeys(p for p in parts if p.op in ("log", "sqrt", "/", "**", "exp")))
+        parts = (part for part in parts if self.nullable.columns.isdisjoint(part.columns()))
+        return list(dict.fromkeys(p for p in parts if p.op in RESTRICTED))
 
     def sources(self) -> list[set[str]]:
         """For each of its columns, the predictors that it is made from."""
@@ -338,7 +347,8 @@ class Design:
         return strata
 
     def bounds(self, chunk: Chunk) -> Bounds | None:
-        return censoring.bounds(self.formula.responses[0], chunk) if self.censored else None
+        response = self.formula.responses[0]
+        return censoring.bounds(response, chunk, self.statuses) if self.censored else None
 
     def by_outcome(self, chunk: Chunk, weights: str | None) -> Chunk:
         """Trials as one weighted row for each class. Other rows stay as they are."""

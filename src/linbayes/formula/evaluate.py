@@ -17,28 +17,10 @@ from linbayes.core.linalg.arrays import Indices, Mask, Vector
 from linbayes.errors import InputError, listing, quoted
 from linbayes.formula.dates import as_days
 from linbayes.formula.expressions import COMPARISONS, LABELLERS, STANDARDISERS, Node
+from linbayes.formula.functions import FUNCTIONS
+from linbayes.formula.nulls import has_value
 
 _SEPARATOR = re.compile(r"(?<!\\):")
-_OPERATIONS: dict[str, Callable[..., Any]] = {
-    "+": np.add,
-    "-": np.subtract,
-    "*": np.multiply,
-    "/": np.divide,
-    "**": np.power,
-    "neg": np.negative,
-    "<": np.less,
-    "<=": np.less_equal,
-    ">": np.greater,
-    ">=": np.greater_equal,
-    "==": np.equal,
-    "!=": np.not_equal,
-    "log": np.log,
-    "exp": np.exp,
-    "sqrt": np.sqrt,
-    "abs": np.abs,
-    "sin": np.sin,
-    "cos": np.cos,
-}
 
 
 @dataclass(frozen=True)
@@ -163,9 +145,34 @@ def _values(
         values = np.asarray(_values(node.children[0], chunk, extents, check)) - extent.mean
         values = values / (extent.sd or 1.0) if node.op == "scale" else values
     else:
-        inner = [_values(child, chunk, extents, check) for child in node.children]
-        values = _OPERATIONS[node.op](*inner).astype(np.float64, copy=False)
+        function = FUNCTIONS[node.op]
+        if function.accepts_nulls:
+            inner: Sequence[Column] = arguments(node, chunk, extents)
+        else:
+            inner = [_values(child, chunk, extents, check) for child in node.children]
+        values = function.value(*inner).astype(np.float64, copy=False)
     (check or require_finite)(node, values, chunk)
+    return values
+
+
+def arguments(node: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> list[Vector]:
+    """Return the values that a function is given. Only one that accepts nulls gets NaN."""
+    if not FUNCTIONS[node.op].accepts_nulls:
+        return [numbers(child, chunk, extents) for child in node.children]
+    return [_with_nulls(child, chunk, extents) for child in node.children]
+
+
+def _with_nulls(node: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Vector:
+    """Return NaN where an expression is empty, and infinity where it is undefined.
+
+    So the log of a negative number is never taken for a hole, and is an error only if it is used.
+    """
+    present, values = has_value(node, chunk), np.full(len(chunk), np.nan)
+    rows = chunk.filter(present)
+    usable = defined([node], rows, extents)
+    places = np.flatnonzero(present)
+    values[places[~usable]] = np.inf
+    values[places[usable]] = numbers(node, rows.filter(usable), extents)
     return values
 
 
@@ -203,9 +210,8 @@ def _equals_text(side: Node, text: str, chunk: Chunk) -> Vector:
     values = chunk.columns[side.value] if side.op == "column" else None
     if not isinstance(values, Categories):
         raise InputError(f"{side.name} is not a column of text, so it can't equal {quoted(text)}.")
-    return np.array([label == label_of(text) for label in values.labels], dtype=np.float64)[
-        values.codes
-    ]
+    equal = np.array([label == label_of(text) for label in values.labels], dtype=np.float64)
+    return equal[values.codes]
 
 
 def label_places(labels: Sequence[str], places: Mapping[str, int]) -> Indices:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
-ELEMENTWISE = ("I", "log", "exp", "sqrt", "abs", "sin", "cos")
 CENSORED = ("Surv", "between")
 LABELLERS = ("C", "strata")
 SMOOTHS = ("s", "s:", "te")
@@ -20,9 +19,7 @@ class Node:
     """Two nodes are the same if they read the same."""
 
     text: str
-    op: str = field(
-        compare=False
-    )  # "column", "number", "text", "()", "neg", an operator or a function
+    op: str = field(compare=False)  # "column", "number", "text", "()", an operator or a function
     children: tuple[Node, ...] = field(default=(), compare=False)
     value: Any = field(default=None, compare=False)
     options: Mapping[str, Any] = field(default_factory=dict, compare=False)

@@ -13,12 +13,12 @@ from linbayes.formula.dates import as_days
 from linbayes.formula.expressions import (
     CENSORED,
     COMPARISONS,
-    ELEMENTWISE,
     STANDARDISERS,
     Node,
     branch,
     column_node,
 )
+from linbayes.formula.functions import ACCEPTING_NULLS, FUNCTIONS
 from linbayes.formula.terms.kinds import TERMS
 from linbayes.formula.terms.term import Term
 from linbayes.formula.tokens import Token, fail_at, tokenise
@@ -26,7 +26,7 @@ from linbayes.formula.tokens import Token, fail_at, tokenise
 MAX_NESTING = 40
 _MAX_HEIGHT = 200
 
-_FUNCTIONS = (*ELEMENTWISE, *STANDARDISERS, *filter(str.isidentifier, TERMS))
+_CALLABLE = tuple(filter(str.isidentifier, [*FUNCTIONS, *STANDARDISERS, *TERMS]))
 _SPELLINGS = {"centers": "centres", "centre": "center", "ref": "baseline", "factor": "C"}
 
 
@@ -108,11 +108,13 @@ class FactorParser:
         function = _SPELLINGS.get(token.value, token.value)
         if function in ("cbind", *CENSORED):
             self.fail(f"{function}() can only be the whole response.", token)
-        if function not in _FUNCTIONS:
+        if function not in _CALLABLE:
             self.fail(
-                f"there is no function {quoted(function)}. {suggestion(function, _FUNCTIONS)}",
+                f"there is no function {quoted(function)}. {suggestion(function, _CALLABLE)}",
                 token,
             )
+        if function in FUNCTIONS:
+            return self.row_function(function, token)
         if function == "ar1":
             self.fail("ar1() is a term of its own, on the right of the formula.", token)
         kind, inputs = TERMS.get(function, Term), [self.expression()]
@@ -142,6 +144,23 @@ class FactorParser:
         with self.blaming(token):
             options = kind.checked(options)
         return self.join(f"{function}({', '.join(texts)})", function, *inputs, *by, **options)
+
+    def row_function(self, name: str, token: Token) -> Node:
+        function, inputs = FUNCTIONS[name], [self.expression()]
+        least = function.n_arguments
+        takes = "a column" if least == 1 else f"{least}{' or more' * function.variadic} values"
+        while self.take(","):
+            if len(inputs) == least and not function.variadic:
+                self.fail(f"{name}() takes {takes}.")
+            inputs.append(self.expression())
+        self.expect(")", '")"')
+        if len(inputs) < least:
+            self.fail(f"{name}() takes {takes}.", token)
+        node = self.join(f"{name}({', '.join(each.text for each in inputs)})", name, *inputs)
+        learned = [part.op for part in node.walk() if part.op in STANDARDISERS]
+        if function.accepts_nulls and learned:
+            self.fail(f"{learned[0]}() goes outside, as in {learned[0]}({name}(x, 0)).", token)
+        return node
 
     def literal(self) -> Any:
         if text := self.take("text"):
@@ -179,7 +198,9 @@ class FactorParser:
                 self.fail(f"{child.op}() {what}, so it can't be used inside an expression.")
             if child.op != "text" or op in ("==", "!="):
                 continue
-            if op not in (*COMPARISONS, "-") or as_days(child.value) is None:
+            if op in ACCEPTING_NULLS and as_days(child.value) is None:
+                self.fail(f'{op}() takes numbers, and dates such as "2024-03-01", but no text.')
+            if op not in (*COMPARISONS, "-", *ACCEPTING_NULLS) or as_days(child.value) is None:
                 self.fail(
                     "text can only be compared, with == or !=. Names go in `backticks`, and a "
                     'date is written as "2024-03-01".'
@@ -204,7 +225,7 @@ class FactorParser:
         if sign := self.take("-", "+"):
             with self.nested():
                 inner = self.signed()
-            return self.join(f"-{inner.text}", "neg", inner) if sign.kind == "-" else inner
+            return self.join(f"-{inner.text}", "unary -", inner) if sign.kind == "-" else inner
         base = self.atom()
         if not self.take("**"):
             return base

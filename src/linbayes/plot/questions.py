@@ -159,7 +159,7 @@ def explanation(model: Fitted, data: Data, row: int = 0, *, ax: Axes | None = No
         return [chunk.take([row - before])] if before <= row < before + len(chunk) else []
 
     found = table.chunks(request.kinds(table)).numbered(len, wanted).fold(list, operator.add)
-    if not found or not found[0].complete().all():
+    if not found or not state.design.nullable.complete(found[0]).all():
         raise InputError(f"Row {row} (from 0) is {'incomplete' if found else 'past the last row'}.")
     parts = contributions(state, linear(state.fit).predictors()[-1], state.design.encode(found[0]))
     (_, baseline), *terms = ((name, float(part[0, -1])) for name, part in parts.items())

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from linbayes.core.fits.fit import Columns
 from linbayes.core.inference.averages import Part
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
-from linbayes.formula import trials
+from linbayes.formula import evaluate, trials
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import LABELLERS
 from linbayes.model.checking.scoring import labelled_rows
@@ -21,6 +22,7 @@ from linbayes.model.predicting.request import Request
 from linbayes.model.questions.population import as_part
 from linbayes.model.sampling import sample_rows
 from linbayes.model.state import State
+from linbayes.model.subjects.spans import as_subjects
 from linbayes.plot.style import label
 from linbayes.sources.frames import Data
 from linbayes.sources.tables import Table
@@ -44,17 +46,28 @@ def thinned(state: State, data: Data) -> Columns:
 
 def thinned_chunk(state: State, table: Table, also: Mapping[str, Kind] | None = None) -> Chunk:
     """Sample the rows to draw, with the model's columns and those in `also`."""
-    rows = labelled_rows(Request(state), table, also)
+    rows = as_subjects(labelled_rows(Request(state), table, also))
     parts = rows.pieces(state.design, state.method.response_family)
     drawn = sample_rows(parts if state.design.has_trials else rows.parts, MOST_POINTS)
     if drawn is None:
         raise rows.none_left()
-    return drawn[0]
+    return _with_fallbacks(state.design, drawn[0])
+
+
+def _with_fallbacks(design: Design, rows: Chunk) -> Chunk:
+    """Give x the value of coalesce(x, ...), where that is its only use, so that it can be drawn."""
+    nullable, columns = design.nullable, dict(rows.columns)
+    uses = Counter(name for call in nullable.calls for name in call.columns())
+    for call in nullable.calls:
+        first = call.children[0].bare
+        if first.op == "column" and first.value in nullable.columns and uses[first.value] == 1:
+            columns[first.value] = evaluate.numbers(call, rows, design.extents)
+    return replace(rows, columns=columns)
 
 
 def as_columns(chunk: Chunk) -> Columns:
     return {
-        name: np.array(v.labels, dtype=object)[v.codes] if isinstance(v, Categories) else v
+        name: np.array([*v.labels, ""], dtype=object)[v.codes] if isinstance(v, Categories) else v
         for name, v in chunk.columns.items()
     }
 
@@ -64,7 +77,7 @@ def as_chunk(columns: Columns) -> Chunk:
         if values.dtype != object:
             return values
         labels, codes = np.unique(values, return_inverse=True)
-        return Categories(codes, tuple(labels))
+        return Categories(np.where(values == "", -1, codes), tuple(labels))
 
     n_rows = len(next(iter(columns.values())))
     return Chunk(
@@ -107,6 +120,8 @@ def _typical(sample: Columns, name: str) -> Any:
     """The column's median or commonest value, as an array of one."""
     distinct, places = np.unique(sample[name], return_inverse=True)
     weights = np.bincount(places, sample.get(trials.COUNT))
+    if len(distinct) > 1:
+        weights = weights * (distinct != "" if distinct.dtype == object else ~np.isnan(distinct))
     middle = np.searchsorted(weights.cumsum(), weights.sum() / 2, side="right")
     return distinct[[weights.argmax() if distinct.dtype == object else middle]]
 

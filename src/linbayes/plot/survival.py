@@ -27,6 +27,7 @@ from linbayes.model.predicting.request import Request, require_times
 from linbayes.model.rows import label_kind
 from linbayes.model.sampling import sample_rows
 from linbayes.model.state import State
+from linbayes.model.subjects.spans import as_subjects
 from linbayes.plot.style import COLOURS, axes, colour, finish, label, line_style
 from linbayes.sources.frames import Data
 
@@ -39,7 +40,8 @@ def survival(
     """The model's mean chance of lasting with its band, over the Kaplan-Meier steps.
 
     `by` gives a curve for the rows at each level of a column, or for three ranges of a number.
-    The rows still at risk are counted under the curves.
+    The rows still at risk are counted under the curves. A subject with several spans counts once,
+    with the columns of its first, until its first event.
 
     Examples
     --------
@@ -54,7 +56,7 @@ def survival(
     if by is not None:
         by, kind = label_kind(table, by, state.design.kinds, "by")
         also = {by: kind}
-    usable = labelled_rows(Request(state), table, also)
+    usable = as_subjects(labelled_rows(Request(state), table, also))
     found = sample_rows(usable.pieces(state.design, state.method.response_family), _MOST_ROWS)
     if found is None:
         raise usable.none_left()

@@ -38,7 +38,7 @@ class Categories:
         return Categories(codes, tuple(map(label_of, distinct.tolist())))
 
     def present(self) -> set[str]:
-        used = np.flatnonzero(np.bincount(self.codes, minlength=len(self.labels)))
+        used = np.flatnonzero(np.bincount(self.codes + 1, minlength=len(self.labels) + 1)[1:])
         return {self.labels[at] for at in used}
 
 

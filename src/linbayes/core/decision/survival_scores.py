@@ -5,26 +5,42 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from linbayes.core.common.labels import label_of
 from linbayes.core.families.family import Law
-from linbayes.core.linalg.arrays import Matrix, Vector, or_one
+from linbayes.core.linalg.arrays import Mask, Matrix, Vector, or_one
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import ROUNDING, Bounds, is_exact, with_ties
 from linbayes.core.summaries.concordance import concordance
 
 
+class FollowUp(NamedTuple):
+    """Which rows are their subject's first span, and for those, the subject's own bounds."""
+
+    first: Mask
+    bounds: Bounds
+
+
 @dataclass(frozen=True)
 class CensoredScores:
-    # By run of rows: bounds, strata, weights, risks, log scores, and chances to outlast each time.
+    """A subject's log score is the sum over its spans. Its Brier score is from its first span."""
+
+    # By run of rows: bounds, strata, weights, risks, log scores, chances to outlast each time,
+    # and the parts of a `FollowUp`.
     runs: tuple[tuple[Any, ...], ...]
 
     @staticmethod
     def of(
-        law: Law, risk: Vector, rows: Block, times: Sequence[float], *, unlogged: bool = False
+        law: Law,
+        risk: Vector,
+        rows: Block,
+        times: Sequence[float],
+        follow_up: FollowUp | None = None,
+        *,
+        unlogged: bool = False,
     ) -> CensoredScores:
         """Score the rows. With `unlogged`, the law is of a log, and densities are of its exp."""
         assert rows.bounds is not None
@@ -36,23 +52,29 @@ class CensoredScores:
         weight, logs = rows.weighted(np.ones(len(rows))), law.log_density(rows.bounds)
         if unlogged:
             logs = logs - np.where(is_exact(rows.bounds), rows.bounds["low"], 0.0)
-        return CensoredScores(((rows.bounds, rows.stratum, weight, risk, logs, lasting),))
+        subjects = follow_up or FollowUp(np.ones(len(rows), dtype=bool), rows.bounds)
+        run = rows.bounds, rows.stratum, weight, risk, logs, lasting, *subjects
+        return CensoredScores((run,))
+
+    @property
+    def n_subjects(self) -> int:
+        return sum(int(first.sum()) for *_, first, _ in self.runs)
 
     def merge(self, other: CensoredScores) -> CensoredScores:
         return CensoredScores(self.runs + other.runs)
 
     def report(self, times: Sequence[float], *, events: bool) -> dict[str, float]:
-        bounds, strata, weight, risk, logs, lasting = map(
+        bounds, strata, weight, risk, logs, lasting, first, followed = map(
             np.concatenate, zip(*self.runs, strict=True)
         )
         count = float(weight @ (is_exact(bounds) == events))
         found = {
             "n_events" if events else "n_censored": int(count) if count.is_integer() else count,
-            "log_score": float(weight @ logs / weight.sum()),
+            "log_score": float(weight @ logs / weight[first].sum()),
             "concordance": concordance(risk, bounds, strata, weight),
         }
-        for time, chances in zip(times, lasting.T, strict=True):
-            found[f"brier_{label_of(time)}"] = brier(time, chances, bounds, weight)
+        for time, chances in zip(times, lasting[first].T, strict=True):
+            found[f"brier_{label_of(time)}"] = brier(time, chances, followed[first], weight[first])
         return found
 
 

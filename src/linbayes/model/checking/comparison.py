@@ -21,6 +21,7 @@ from linbayes.core.methods import registry
 from linbayes.core.methods.laplace import likelihood_statistics
 from linbayes.core.summaries.blocks import add_each, weighted_sum
 from linbayes.formula.jacobian import slope
+from linbayes.formula.nulls import Nullable
 from linbayes.model.checking.by_row import RowScores, scores_by_row
 from linbayes.model.checking.nested import Likelihood, likelihood_of, p_values
 from linbayes.model.checking.scoring import require_one_to_decide
@@ -28,6 +29,8 @@ from linbayes.model.fitting.fit import fit_plan, plan_for
 from linbayes.model.predicting.request import Request
 from linbayes.model.rows import UsableRows
 from linbayes.model.state import State
+from linbayes.model.subjects.asking import subject_kinds
+from linbayes.model.subjects.spans import joined
 from linbayes.sources.tables import Table
 
 
@@ -47,6 +50,9 @@ def comparison(
         plan_for(text, table, weights, own) for (text, _), own in zip(pairs, given, strict=True)
     ]
     needed: dict[str, Kind] = {name: kind for plan in plans for name, kind in plan.needed.items()}
+    nullable = Nullable.shared([(plan.nullable, plan.needed) for plan in plans])
+    for plan in plans:
+        plan.nullable = nullable
     states = [fit_plan(*each, needed) for each in zip(plans, names, given, strict=True)]
     announce(
         dict.fromkeys(
@@ -59,12 +65,14 @@ def comparison(
             for notice in state.fit.notices
         )
 
-    rows = UsableRows(table, needed, plans[0].row_design)
+    rows = UsableRows(table, needed, plans[0].row_design, nullable=nullable)
     rows.keep()
     by_row, unlike = _jacobians(states, rows)
     requests = [Request.checked(state, times=times) for state in states]
     require_one_to_decide(requests[0])
-    each = [scores_by_row(request, rows) for request in requests]
+    for state in {state.design.formula.responses: state for state in states}.values():
+        subject_kinds(state, table)  # refuses spans whose subjects are unknown
+    each = [scores_by_row(request, joined(request.state.design, rows)) for request in requests]
     weight, name = None, rows.weights
     if name is not None and len(by_row) > 1 and not states[0].precisions:
         weight = np.concatenate(
@@ -95,7 +103,7 @@ def comparison(
             "formula": [state.design.text for state in states],
             **({"model": [state.name for state in states]} if name_models else {}),
             "n_terms": [len(state.design.layout.terms) for state in states],
-            "n_rows": [state.fit.n_rows for state in states],
+            "n_rows": list(map(_n_rows, states)),
             "log_evidence": evidence,
             "probability": probability,
             "loo_rmse": np.sqrt(squares) if alike else np.full(len(states), np.nan),
@@ -116,6 +124,11 @@ def comparison(
         },
         nan_to_null=True,
     )
+
+
+def _n_rows(state: State) -> int:
+    """Count subjects where there are any, as formulas may join their spans differently."""
+    return int(state.fit.statistics(state.layout)[0].get("n_subjects", state.fit.n_rows))
 
 
 def _unlike_likelihood(states: list[State], state: State) -> str | None:

@@ -38,6 +38,7 @@ from linbayes.model.fitting.imputing import completed
 from linbayes.model.predicting.request import Request
 from linbayes.model.sampling import SampledTable
 from linbayes.model.state import State
+from linbayes.model.subjects.asking import sample_of_subjects, subject_kinds
 from linbayes.sources.tables import Table
 
 MOST_ROWS = 20_000
@@ -61,14 +62,15 @@ def sampled(request: Request, table: Table, also: dict[str, Kind] | None = None)
     state = request.state
     needed = request.present(state.labelled_kinds(request.weights_in(table)), table)
     kinds = unused_text(state, table) | request.cost_kinds(table) | needed | (also or {})
+    kinds |= subject_kinds(state, table)
     orders = unused_orders(state, table)
     # No one asked for those columns, so one that can't be read is only passed over.
     for tried in orders, {name: kind for name, kind in orders.items() if kind == "date"}:
         with suppress(InputError), kept_notices() as notices:
-            found = SampledTable(table, tried | kinds, MOST_ROWS)
+            found = sample_of_subjects(state, table, tried | kinds, MOST_ROWS)
             break
     else:
-        return SampledTable(table, kinds, MOST_ROWS)
+        return sample_of_subjects(state, table, kinds, MOST_ROWS)
     announce(notices)
     return found
 
@@ -203,9 +205,8 @@ def diagnose(state: State, table: Table) -> Columns:
         raise usable_rows.none_left()
     # This pass is only to check the responses.
     usable_rows.pieces(design, state.method.response_family).fold(len, operator.add)
-    rows = usable_rows.weighted(
-        table.rows.take(np.searchsorted(table.rows.numbers, found[0].numbers))
-    )
+    rows = table.rows.take(np.searchsorted(table.rows.numbers, found[0].numbers))
+    rows = replace(rows, columns={**rows.columns, **found[0].columns})
     if design.has_trials:
         rows = rows.filter(
             trials.total(design.formula.responses[0], rows, design.extents, usable_rows.weights) > 0

@@ -55,9 +55,9 @@ class Examination:
             spent = np.maximum(self.counts, 1.0) @ self.leverage - self.state.layout.n_plain - 1
             self.residuals = replace(self.residuals, spent=max(float(spent), 0.0))
         self.which = outcomes.index(self.subject) if self.subject in outcomes else 0
-        self.numbers = [name for name in self.design.measured if name in self.design.moving][
-            :MOST_COLUMNS
-        ]
+        # No pattern can be sought along a column that the formula lets be empty.
+        self.moving = self.design.moving - self.design.nullable.columns
+        self.numbers = [name for name in self.design.measured if name in self.moving][:MOST_COLUMNS]
 
     def matters(self, found: Pattern, n_tried: int) -> bool:
         large = found.share > SHARE or (
@@ -123,7 +123,7 @@ class Examination:
             spread.span(np.zeros((len(sizes), 0))),
             {n: self.bends(n, 3) for n in self.numbers},
         )
-        for name in sorted(self.design.moving - set(self.design.measured))[:MOST_COLUMNS]:
+        for name in sorted(self.moving - set(self.design.measured))[:MOST_COLUMNS]:
             labels = Categories.of(self.rows.columns[name], boolean=False)
             if len(labels.labels) <= 30:
                 bases[name] = np.eye(len(labels.labels))[labels.codes]

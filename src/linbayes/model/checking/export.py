@@ -23,6 +23,7 @@ from linbayes.model.predicting.draws import simulated, simulation_for, trials_of
 from linbayes.model.predicting.request import Request
 from linbayes.model.sampling import all_rows
 from linbayes.model.state import State
+from linbayes.model.subjects.spans import one_row_each, subject_numbers, summed_by_subject
 from linbayes.sources.tables import Table
 
 _CHAINS = 4  # the draws are independent, but ArviZ's diagnostics want several chains
@@ -85,12 +86,12 @@ def to_arviz(state: State, table: Table, draws: int, seed: int | None) -> Any:
     rng = np.random.default_rng(entropy)
     design, simulation = simulation_for(state, state.design.new_levels(rows), n, rng)
     name = state.layout.response if design.classes else state.layout.outcomes[0]
+    logs = _log_likelihood(state, design, simulation, rows, usable.weights)
+    logs, rows = summed_by_subject(subject_numbers(rows), logs), one_row_each(rows) or rows
     by_draw = {
         "posterior": _posterior(state, simulation, n, entropy),
         "posterior_predictive": {name: simulated(state, design, simulation, rows, rng)[1].T},
-        "log_likelihood": {
-            name: _log_likelihood(state, design, simulation, rows, usable.weights).T
-        },
+        "log_likelihood": {name: logs.T},
     }
     # ArviZ keeps these names for its axes.
     groups = {

@@ -108,7 +108,7 @@ def _contrasts(one: Examination, name: str) -> Matrix | None:
 
 def _leading(one: Examination) -> dict[str, Matrix]:
     """Those of the predictors that the fit follows most."""
-    names = [name for name in one.design.predictors if name in one.design.moving]
+    names = [name for name in one.design.predictors if name in one.moving]
     each = {n: own for n in names[: 8 * _MOST_PAIRED] if (own := _contrasts(one, n)) is not None}
     gaps = one.fitted - one.counts @ one.fitted / one.counts.sum()
     sizes = {name: np.abs((one.counts * gaps) @ own).max() for name, own in each.items()}

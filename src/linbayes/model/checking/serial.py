@@ -83,7 +83,9 @@ def _columns(one: Examination) -> dict[str, Vector]:
         | (design.predictors.keys() - design.moving)
     )
     numeric = ((n, v) for n, v in one.rows.columns.items() if isinstance(v, np.ndarray))
-    return {n: v for n, v in numeric if n not in skipped and np.isfinite(v).mean() > 0.9}
+    # Only the columns that a fit adds for its own use have names that start with a space.
+    named = ((n, v) for n, v in numeric if n not in skipped and not n.startswith(" "))
+    return {n: v for n, v in named if np.isfinite(v).mean() > 0.9}
 
 
 def serial(one: Examination, dates: set[str]) -> Finding | None:

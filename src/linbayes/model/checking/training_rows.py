@@ -20,7 +20,8 @@ def from_training(state: State, table: Table) -> bool:
     """A sample can't show it, so for one the count of rows has to do."""
     if isinstance(table, SampledTable) and table.n_read > len(table.rows):
         allowed = 0 if state.weights is None else table.n_read / 2
-        return abs(table.n_read - state.fit.n_rows - state.n_dropped) <= allowed
+        n_fitted = state.fit.statistics(state.layout)[0].get("n_spans", state.fit.n_rows)
+        return abs(table.n_read - n_fitted - state.n_dropped) <= allowed
     if state.imputation and state.imputation.n_filled:  # its average row has filled values
         filled = state.imputation.n_filled
         rows = labelled_rows(Request(state), table, holes=True)

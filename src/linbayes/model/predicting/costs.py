@@ -16,6 +16,7 @@ from linbayes.formula import evaluate
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import STANDARDISERS, Node, branch, column_node
 from linbayes.formula.factor_parser import FactorParser
+from linbayes.formula.nulls import Nullable
 from linbayes.formula.terms.kinds import TERMS
 from linbayes.model.fitting.planning import column_kinds
 from linbayes.sources.tables import Table
@@ -77,5 +78,5 @@ def unit_costs(loss: UnitLoss, chunk: Chunk) -> Matrix:
 
 
 def costed(loss: Loss | UnitLoss, chunk: Chunk) -> Mask:
-    nodes = (_parsed(text, tuple(chunk.columns)) for text in cost_columns(loss))
-    return chunk.complete([name for node in nodes for name in node.columns()])
+    costs = [_parsed(text, tuple(chunk.columns)) for text in cost_columns(loss)]
+    return Nullable.of(costs).complete(chunk, (name for node in costs for name in node.columns()))

@@ -45,8 +45,8 @@ class Outside:
             low, high = (
                 (reach.low, reach.high) if name in smoothed else (reach.far_below, reach.far_above)
             )
-            if values.min() < low or values.max() > high:
-                excess, columns = np.maximum(excess, reach.excess(values)), columns | {name}
+            if np.fmin.reduce(values) < low or np.fmax.reduce(values) > high:
+                excess, columns = np.fmax(excess, reach.excess(values)), columns | {name}
                 far |= (values < low) | (values > high)
         return Outside(len(rows), int(far.sum()), excess.max(initial=0.0), columns)
 

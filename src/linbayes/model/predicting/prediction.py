@@ -189,7 +189,8 @@ def _frame(answer: Prediction, chunk: Chunk) -> tuple[pl.DataFrame, Outside]:
     state = answer.request.state
     chunk = with_empty_columns(answer.request, chunk)
     needed = state.design.predictors.keys() & chunk.columns.keys()
-    complete, usable = chunk.complete(needed), chunk.complete(needed - set(state.fillable))
+    complete = state.design.nullable.complete(chunk, needed)
+    usable = state.design.nullable.complete(chunk, needed - set(state.fillable))
     # A row with holes is predicted at many values of them, so such rows go a few at a time.
     parts = list(runs(np.flatnonzero(usable & ~complete), _WITH_HOLES))
     rows = chunk.filter(complete)

@@ -17,6 +17,7 @@ from linbayes.core.common.labels import label_of
 from linbayes.core.common.notices import Notice, announce
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.errors import InputError, counted, listing, quoted, suggestion
+from linbayes.formula.nulls import Nullable
 from linbayes.model.predicting import costs
 from linbayes.model.predicting.request import Request
 from linbayes.model.questions.averaging import counting
@@ -70,7 +71,7 @@ def listed(
     rows = all_rows(parts, most, what)
     if not kinds.keys() & state.design.predictors.keys() and shown:
         raise InputError("The options set none of the model's predictors, so all are alike.")
-    rows = _complete(rows, strict=shown)
+    rows = _complete(rows, state.design.nullable, strict=shown)
     if weights:
         request.state.row_design.weights_of(rows)
     own, frame = counts(rows), pl.DataFrame()
@@ -97,12 +98,12 @@ def _cost_kinds(request: Request, cost: str | None, table: Table) -> dict[str, K
         raise InputError(str(error).replace("The loss has", "The goal has", 1)) from error
 
 
-def _complete(rows: Chunk, *, strict: bool) -> Chunk:
-    if (complete := rows.complete()).all():
+def _complete(rows: Chunk, nullable: Nullable, *, strict: bool) -> Chunk:
+    if (complete := nullable.complete(rows)).all():
         return rows
     if strict or not complete.any():
         at = int(complete.argmin())
-        name = next(name for name in rows.columns if not rows.complete([name])[at])
+        name = next(name for name in rows.columns if not nullable.complete(rows, [name])[at])
         raise InputError(f"{name} is empty in {rows.row(at)}. Every option needs a value for it.")
     text = f"Left out of the plan as incomplete: {counted(int((~complete).sum()), 'row')}."
     announce([Notice("data", text)])

@@ -82,7 +82,7 @@ class Slope:
     def _sides(
         self, chunk: Chunk, tangents: dict[Node, tuple[Vector, Vector]], step: Vector
     ) -> list[tuple[Chunk, Block, Vector]]:
-        x = np.asarray(chunk.columns[self.column])
+        x = np.nan_to_num(np.asarray(chunk.columns[self.column]))  # an empty cell has no slope
         step = (x + np.maximum(step, 4 * np.spacing(np.abs(x)))) - x  # one that x can take exactly
         found = []
         for signed in (step, -step):

@@ -13,12 +13,12 @@ from linbayes.errors import InputError
 from linbayes.formula import evaluate
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import Node
+from linbayes.formula.functions import BENDING
 from linbayes.formula.terms.smooth import Smooth
 from linbayes.model.questions.settings import Lever
 
 _GRID = 1024
 _ROUNDING = 1e-9
-_BENDING = ("log", "exp", "sqrt", "/", "**")
 
 
 def spacing(design: Design, lever: Lever, low: float, high: float) -> PchipInterpolator | None:
@@ -71,7 +71,7 @@ def _bends(node: Node) -> bool:
     """Whether it changes a scale. A whole power doesn't: it is a term of a polynomial."""
     if node.op == "**" and (power := node.children[1].bare).op == "number":
         return bool(power.value % 1 or power.value < 0)
-    return node.op in _BENDING
+    return node.op in BENDING
 
 
 def _evaluated(design: Design, node: Node, chunk: Chunk) -> Vector:

@@ -1,0 +1,68 @@
+"""The functions and operators that an expression may apply to each row's own values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from scipy.special import xlogy
+
+from linbayes.core.linalg.arrays import Vector
+
+
+@dataclass(frozen=True)
+class Function:
+    """All that the parser, the evaluator and the slopes know of one function or operator."""
+
+    value: Callable[..., Any]
+    # The partial derivative in each argument, at their values. It is None for a step.
+    derivative: Callable[..., tuple[Any, ...]] | None
+    n_arguments: int = 1
+    variadic: bool = False  # it also takes more arguments than that
+    # Its arguments are NaN where they are empty, and it has a value wherever one of them has.
+    accepts_nulls: bool = False
+    restricted: bool = False  # some finite arguments leave it undefined or infinite
+    bends: bool = False  # it is monotone, and stretches its argument unevenly
+
+
+def _first_present(*arguments: Vector) -> Vector:
+    return reduce(lambda first, other: np.where(np.isnan(first), other, first), arguments)
+
+
+def _is_first_present(*arguments: Vector) -> tuple[Vector, ...]:
+    present = ~np.isnan(arguments)
+    return tuple(1.0 * (present & (present.cumsum(axis=0) == 1)))
+
+
+FUNCTIONS: Mapping[str, Function] = {
+    "+": Function(np.add, lambda a, b: (1, 1), 2),
+    "-": Function(np.subtract, lambda a, b: (1, -1), 2),
+    "*": Function(np.multiply, lambda a, b: (b, a), 2),
+    "/": Function(np.divide, lambda a, b: (1 / b, -a / b**2), 2, restricted=True, bends=True),
+    "**": Function(
+        np.power, lambda a, b: (b * a ** (b - 1), xlogy(a**b, a)), 2, restricted=True, bends=True
+    ),
+    "unary -": Function(np.negative, lambda a: (-1,)),
+    "<": Function(np.less, None, 2),
+    "<=": Function(np.less_equal, None, 2),
+    ">": Function(np.greater, None, 2),
+    ">=": Function(np.greater_equal, None, 2),
+    "==": Function(np.equal, None, 2),
+    "!=": Function(np.not_equal, None, 2),
+    "I": Function(np.positive, lambda a: (1,)),
+    "log": Function(np.log, lambda a: (1 / a,), restricted=True, bends=True),
+    "exp": Function(np.exp, lambda a: (np.exp(a),), restricted=True, bends=True),
+    "sqrt": Function(np.sqrt, lambda a: (0.5 / np.sqrt(a),), restricted=True, bends=True),
+    "abs": Function(np.abs, lambda a: (np.sign(a),)),
+    "sin": Function(np.sin, lambda a: (np.cos(a),)),
+    "cos": Function(np.cos, lambda a: (-np.sin(a),)),
+    "coalesce": Function(_first_present, _is_first_present, 2, variadic=True, accepts_nulls=True),
+}
+"""By the name that a formula calls it, which is also its node's `op`."""
+
+ACCEPTING_NULLS = frozenset(name for name, each in FUNCTIONS.items() if each.accepts_nulls)
+RESTRICTED = frozenset(name for name, each in FUNCTIONS.items() if each.restricted)
+BENDING = frozenset(name for name, each in FUNCTIONS.items() if each.bends)

@@ -1,0 +1,81 @@
+"""Which rows a formula can use, when a function such as `coalesce` fills some empty cells."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from linbayes.core.common.columns import Chunk, Kind
+from linbayes.core.linalg.arrays import Mask
+from linbayes.errors import InputError
+from linbayes.formula.expressions import Node
+from linbayes.formula.functions import ACCEPTING_NULLS
+
+
+def has_value(node: Node, chunk: Chunk) -> Mask:
+    """Return the rows in which an expression is not empty. A column yet to be set is not."""
+    if node.op == "column":
+        return chunk.complete([node.value] if node.value in chunk.columns else [])
+    if not node.children:
+        return np.ones(len(chunk), dtype=bool)
+    each = np.array([has_value(child, chunk) for child in node.children])
+    return np.asarray(each.any(axis=0) if node.op in ACCEPTING_NULLS else each.all(axis=0))
+
+
+def needed_parts(node: Node) -> Iterator[Node]:
+    """Yield the columns and the outermost calls that accept nulls, which must each have a value."""
+    if node.op == "column" or node.op in ACCEPTING_NULLS:
+        yield node
+    else:
+        for child in node.children:
+            yield from needed_parts(child)
+
+
+def require_no_text(nodes: Iterable[Node], kinds: Mapping[str, Kind], digits: set[str]) -> None:
+    """Refuse a column of text, unless it holds `digits`, as an argument that may be empty."""
+    for call in (part for node in nodes for part in node.walk() if part.op in ACCEPTING_NULLS):
+        for argument in (child.bare for child in call.children if child.bare.op == "column"):
+            if kinds[argument.value] == "text" and argument.value not in digits:
+                raise InputError(
+                    f"{call.op}() takes numbers and dates, and {argument.name} holds text. Give "
+                    "its empty cells a label in the table, or compare it with one, as in "
+                    f'{call.op}({argument.text} == "a word", 0).'
+                )
+
+
+@dataclass(frozen=True)
+class Nullable:
+    """The columns that may be empty in a usable row, and the calls that must then have a value."""
+
+    columns: frozenset[str] = frozenset()
+    calls: tuple[Node, ...] = ()
+
+    @staticmethod
+    def of(nodes: Iterable[Node]) -> Nullable:
+        parts = dict.fromkeys(part for node in nodes for part in needed_parts(node))
+        calls = tuple(part for part in parts if part.op != "column")
+        within = Nullable(frozenset(name for call in calls for name in call.columns()), calls)
+        return within.without(part.value for part in parts if part.op == "column")
+
+    @staticmethod
+    def shared(each: Sequence[tuple[Nullable, Iterable[str]]]) -> Nullable:
+        """Combine those of several formulas, each of which comes with all the columns it reads."""
+        columns = frozenset(name for own, _ in each for name in own.columns)
+        calls = tuple(dict.fromkeys(call for own, _ in each for call in own.calls))
+        needed = (name for own, names in each for name in names if name not in own.columns)
+        return Nullable(columns, calls).without(needed)
+
+    def without(self, needed: Iterable[str | None]) -> Nullable:
+        """Return the same, where these columns must have values for another purpose."""
+        return replace(self, columns=self.columns - set(needed))
+
+    def complete(self, chunk: Chunk, names: Iterable[str] | None = None) -> Mask:
+        """Return the rows that have all that is needed of these columns, or of all columns."""
+        wanted = set(chunk.columns if names is None else names)
+        complete = chunk.complete(wanted - self.columns)
+        for call in self.calls:
+            if wanted & self.columns & set(call.columns()):
+                complete &= has_value(call, chunk)
+        return complete

@@ -1,0 +1,152 @@
+"""Which values of a status mean censored. A third value is never taken to, unless it is listed."""
+
+from __future__ import annotations
+
+import json
+import operator
+import shlex
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+import numpy as np
+
+from linbayes.core.common.columns import Chunk, Kind
+from linbayes.core.common.labels import as_number, sorted_labels
+from linbayes.core.common.notices import Notice
+from linbayes.errors import InputError, counted, listing, quoted, visible
+from linbayes.formula import censoring
+from linbayes.formula.censoring import EMPTY, Statuses
+from linbayes.formula.expressions import Node, column_node
+from linbayes.model.fitting.planning import Plan
+from linbayes.model.rows import UsableRows
+
+_MOST_VALUES = 200  # past which a column is a measurement, and no status
+
+_Tally = Counter[tuple[str, bool]]  # rows, by their status and whether the formula made it an event
+
+
+def learn_statuses(plan: Plan, rows: UsableRows) -> None:
+    """Give the plan the values of its status that mean censored, and those that mean the event."""
+    response = plan.formula.responses[0]
+    column = censoring.status_column(response, plan.kinds)
+    if column is None or (plan.statuses is None and response.children[-1].bare.op == "column"):
+        return
+    rows.keep()
+    tally = rows.parts.fold(partial(_tally, response, column, plan.kinds[column]), operator.add)
+    if tally is None:
+        raise rows.none_left()
+    counts: Counter[str] = Counter()
+    for (label, _), count in tally.items():
+        counts[label] += count
+    if plan.statuses is None and _is_cut_measurement(response, plan.kinds[column], list(counts)):
+        return
+    listed = plan.statuses.censored if plan.statuses else ()
+    statuses = Statuses.among(column, listed, sorted_labels(counts))
+    wording = _Wording(response, column, plan.kinds[column], counts)
+    if response.children[-1].bare.op != "column":
+        events = sorted_labels({label for label, is_event in tally if is_event})
+        filled = column in plan.nullable.columns
+        plan.statuses = _of_comparison(wording, statuses.censored, events, filled=filled)
+    elif len(statuses.events) > 1:
+        raise wording.several_causes(statuses)
+    else:
+        plan.statuses = statuses
+    if absent := [label for label in statuses.censored if label not in counts]:
+        text = f"censored lists {listing(map(quoted, absent))}, which {column} never is."
+        plan.notices.append(Notice("data", text))
+
+
+def _tally(response: Node, column: str, kind: Kind, chunk: Chunk) -> _Tally:
+    values, compared = chunk.columns[column], response.children[-1].bare.op != "column"
+    if isinstance(values, np.ndarray) and len(distinct := np.unique(values)) > _MOST_VALUES:
+        chunk = chunk.filter(np.isin(values, distinct[:: len(distinct) // _MOST_VALUES]))
+    labels = censoring.status_labels(chunk.columns[column], boolean=kind == "boolean")
+    seen = censoring.events(response, chunk, None) if compared else np.zeros(len(chunk), bool)
+    keys, counts = np.unique(2 * labels.codes + seen, return_counts=True)
+    pairs = ((labels.labels[key // 2], bool(key % 2)) for key in keys.tolist())
+    return Counter(dict(zip(pairs, counts.tolist(), strict=True)))
+
+
+def _is_cut_measurement(response: Node, kind: Kind, labels: list[str]) -> bool:
+    """Say whether the event is a measurement's passing a limit, as in wear > 0.8."""
+    if kind != "number" or any(part.op in ("==", "!=") for part in response.children[-1].walk()):
+        return False
+    return len(labels) > 12 or any((as_number(label) or 0.0) % 1 for label in labels)
+
+
+def _of_comparison(
+    wording: _Wording, listed: Sequence[str], events: list[str], *, filled: bool
+) -> Statuses | None:
+    """Check the censored side. An empty status needs no listing if the formula has `filled` it."""
+    if wrong := [label for label in listed if label in events]:
+        raise InputError(
+            f"censored lists {listing(map(quoted, wrong))}, but "
+            f"{wording.response.children[-1].text} makes that an event. Take it out of one."
+        )
+    side = [label for label in sorted_labels(wording.counts) if label not in events]
+    unlisted = [label for label in side if label not in listed and not (filled and label == EMPTY)]
+    if events and len(unlisted) > (0 if listed else 1):
+        raise wording.third_status(side, events)
+    censored = tuple(dict.fromkeys([*listed, *side]))
+    return Statuses(wording.column, censored, tuple(events)) if censored else None
+
+
+class _Wording:
+    """The refusals of one status column, whose remedies can be pasted."""
+
+    def __init__(self, response: Node, column: str, kind: Kind, counts: Counter[str]) -> None:
+        self.response, self.column, self.kind, self.counts = response, column, kind, counts
+
+    def _counted(self, labels: Iterable[str]) -> str:
+        return listing(
+            f"{'empty' if label == EMPTY else self._literal(label)} in "
+            f"{counted(self.counts[label], 'row')}"
+            for label in labels
+        )
+
+    def _literal(self, label: str) -> str:
+        is_number = self.kind == "number" and as_number(label) is not None
+        return label if is_number else visible(json.dumps(label, ensure_ascii=False))
+
+    def _option(self, labels: Sequence[str]) -> str:
+        if len(labels) > 30 or any("," in label for label in labels):
+            return f"censored=[{', '.join(map(self._literal, labels[:30]))}]"
+        flag = visible(shlex.quote(",".join(labels)))
+        return f"censored=[{', '.join(map(self._literal, labels))}] (--censored {flag})"
+
+    def _with_status(self, status: str) -> str:
+        times = (node.text for node in self.response.children[:-1])
+        return f"Surv({', '.join([*times, status])})"
+
+    def third_status(self, side: list[str], events: list[str]) -> InputError:
+        status, written = self.response.children[-1], self.response.text
+        if len(events) == 1 and set(status.columns()) == {self.column}:
+            written = self._with_status(column_node(self.column).text)
+        return InputError(
+            f"{status.text} would censor the rows where {self.column} is {self._counted(side)}. "
+            "One of those may be a misspelling, or another kind of event. If all do mean "
+            f"censored, write {written} with {self._option(side)}."
+        )
+
+    def several_causes(self, statuses: Statuses) -> InputError:
+        causes = sorted(statuses.events, key=lambda label: -self.counts[label])
+        text = (
+            f"Apart from the values in censored, {self.column} is {self._counted(causes)}, and a "
+            "model takes one kind of event. Correct any misspelling. For the hazard of "
+            f"{self._literal(causes[0])} alone, give "
+            f"{self._option([*statuses.censored, *causes[1:]])}: its chances are then those of a "
+            "world without the other events."
+        )
+        name = column_node(self.column).text
+        present = [label for label in statuses.censored if label in self.counts]
+        tests = [f"{name} != {self._literal(label)}" for label in present if label != EMPTY]
+        if not tests:
+            return InputError(text)
+        any_event = tests[0] if len(tests) == 1 else " * ".join(f"({test})" for test in tests)
+        if EMPTY in present:
+            any_event = f"coalesce({any_event}, 0)"
+        return InputError(
+            f"{text} For the first event of any kind, keep censored and write "
+            f"{self._with_status(any_event)}."
+        )

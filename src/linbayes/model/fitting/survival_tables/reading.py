@@ -1,0 +1,107 @@
+"""A `Surv` formula beside a sample of its table, holes and all, for the checks to look at."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from linbayes.core.common.columns import Chunk, Kind
+from linbayes.core.common.notices import kept_notices
+from linbayes.core.linalg.arrays import Mask, Vector
+from linbayes.errors import InputError
+from linbayes.formula import censoring, evaluate
+from linbayes.formula.expressions import Node
+from linbayes.formula.nulls import has_value
+from linbayes.formula.rewriting import right_side
+from linbayes.model.fitting.planning import Plan
+from linbayes.model.rows import UsableRows
+from linbayes.model.sampling import sample_rows
+
+_MOST_ROWS, _MOST_SPARE = 20_000, 200
+_MOST_USABLE = 2000
+
+
+@dataclass(frozen=True)
+class Fault:
+    reason: str
+    formula: str | None = None  # without the fault, where the table shows what that is
+
+
+@dataclass
+class SurvivalTable:
+    plan: Plan
+    rows: UsableRows
+
+    def __post_init__(self) -> None:
+        self.response = self.plan.formula.responses[0]
+        *self.times, self.status = self.response.children
+        self.stop, self.start = self.times[-1], self.times[0] if len(self.times) > 1 else None
+        self.right = right_side(self.plan.text)
+
+    def formula(self, *parts: str) -> str:
+        """Return the formula with other arguments of `Surv`."""
+        return f"Surv({', '.join(parts)}) ~ {self.right}"
+
+    def is_calendar(self, name: str) -> bool:
+        schema = self.plan.table.schema
+        return self.plan.kinds.get(name, schema.kinds[name]) == "date" and (
+            name not in schema.durations
+        )
+
+    @cached_property
+    def usable(self) -> Chunk | None:
+        """Some of the rows that would be fitted."""
+        self.rows.keep()
+        sample = sample_rows(self.rows.parts, _MOST_USABLE)
+        return sample[0] if sample else None
+
+    @property
+    def has_holes(self) -> bool:
+        return self.usable is None or bool(self.rows.census().n_dropped or self.rows.optional)
+
+    @cached_property
+    def sample(self) -> Chunk:
+        """Some of all the rows, in the formula's columns."""
+        return self._sampled(self.plan.kinds)
+
+    def spare(self, kind: Kind) -> dict[str, Vector]:
+        """Return the columns of one kind that the response doesn't use, in the same rows."""
+        schema, used = self.plan.table.schema, {*self.response.columns(), self.plan.weights}
+        names = [name for name, own in schema.kinds.items() if own == kind and name not in used]
+        with suppress(InputError), kept_notices():
+            if names:
+                columns = self._sampled(dict.fromkeys(names[:_MOST_SPARE], kind)).columns
+                return {name: np.asarray(values) for name, values in columns.items()}
+        return {}
+
+    def _sampled(self, kinds: dict[str, Kind]) -> Chunk:
+        sample = sample_rows(self.plan.table.chunks(kinds), _MOST_ROWS)
+        if sample is None or not len(sample[0]):
+            raise InputError("The data has no rows.")
+        return sample[0]
+
+    def values(self, node: Node) -> Vector:
+        """Return an expression's values in the sample, which are NaN where it is empty."""
+        present, values = has_value(node, self.sample), np.full(len(self.sample), np.nan)
+        values[present] = evaluate.numbers(node, self.sample.filter(present), {})
+        return values
+
+    def events(self, rows: Chunk) -> Mask:
+        """Return which of some rows with a status have an event, before any status is learned."""
+        if (statuses := self.plan.statuses) is not None:
+            boolean = self.plan.kinds[statuses.column] == "boolean"
+            labels = censoring.status_labels(rows.columns[statuses.column], boolean=boolean)
+            statuses = statuses.among(statuses.column, statuses.censored, labels.labels)
+        return censoring.events(self.response, rows, statuses)
+
+    @cached_property
+    def outcomes(self) -> tuple[Mask, Mask]:
+        """The rows of the sample that have an event, and those that are censored."""
+        known, statuses = has_value(self.status, self.sample), self.plan.statuses
+        known |= statuses is not None and censoring.EMPTY in statuses.censored
+        events = np.zeros(len(known), dtype=bool)
+        events[known] = self.events(self.sample.filter(known))
+        return events, known & ~events

@@ -1,0 +1,43 @@
+"""One refusal that names all of a survival formula's faults, and the formula that has none."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from linbayes.errors import InputError, visible
+from linbayes.model.fitting.planning import Plan
+from linbayes.model.fitting.survival_tables import predictors, times
+from linbayes.model.fitting.survival_tables.reading import SurvivalTable
+from linbayes.model.rows import UsableRows
+
+_CHECKS = (
+    times.status_is_a_date,
+    times.status_is_empty,
+    times.end_is_empty,
+    times.times_are_dates,
+    predictors.response_is_a_predictor,
+    predictors.filled_by_outcome,
+    predictors.copies_the_response,
+)
+_MOST_FAULTS = 10
+
+
+def require_sound_survival(plan: Plan, rows: UsableRows) -> None:
+    """Mend one fault at a time, as the mended formula may use other rows and show the next."""
+    if plan.formula.responses[0].op != "Surv":
+        return
+    reasons: list[str] = []
+    for _ in range(_MOST_FAULTS):
+        table = SurvivalTable(plan, rows)
+        if (fault := next(filter(None, (check(table) for check in _CHECKS)), None)) is None:
+            break
+        reasons.append(fault.reason)
+        if fault.formula is None:
+            raise InputError(" ".join(reasons))
+        try:
+            plan = replace(plan, text=fault.formula, notices=[])
+        except InputError as error:  # as when too little is left for a formula
+            raise InputError(" ".join(reasons)) from error
+        rows = UsableRows(plan.table, plan.needed, plan.row_design, nullable=plan.nullable)
+    if reasons:
+        raise InputError(f"{' '.join(reasons)} Write: {visible(plan.text)}")

@@ -1,0 +1,1 @@
+"""Subjects whose follow-up is written as several spans of time."""
