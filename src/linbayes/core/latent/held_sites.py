@@ -8,7 +8,7 @@ The dispersion does change them, so they are found at a few of its values and in
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -182,9 +182,8 @@ def _held(problem: FamilyScales, anchors: Matrix) -> tuple[HeldSites, Solution]:
     found = problem.solve(anchors, constant + problem.log_prior(anchors), _TOLERANCE, _EP_TOLERANCE)
     if not problem.family.log_concave and problem.family.n_predictors > 1:
         found = _made_concave(found, problem.structure)
-    shared: dict[str, Any] = {f.name: getattr(problem, f.name) for f in fields(ScaleProblem)}
-    held = HeldSites(
-        **shared,
+    held = problem.as_kind(
+        HeldSites,
         anchors=anchors,
         sites=replace(found.sites, constant=found.sites.constant + constant),
         information=found.information or found.sites.cross,
@@ -199,10 +198,10 @@ def _anchors(problem: FamilyScales, point: Vector, moves: Any) -> Matrix:
     return point + np.outer(moves, np.eye(len(point))[0])
 
 
-def searched_by_holding(problem: FamilyScales) -> tuple[HeldSites, Mode]:
+def searched_by_holding(problem: FamilyScales, start: Vector) -> tuple[HeldSites, Mode]:
     """In rounds: the sites at a point, and then the point that is best for those sites."""
     spacing = min(max(1 / math.sqrt(problem.n), 0.02), 0.2)
-    moves, point, best = spacing * np.array([-1.0, 0.0, 1.0]), problem.start, -math.inf
+    moves, point, best = spacing * np.array([-1.0, 0.0, 1.0]), start, -math.inf
     # The dispersion's own gradient comes from the anchors, and needs no mean correction.
     method, before = "corrected" if len(problem.prior.is_sd) else "laplace", point
     if not problem.cheap:

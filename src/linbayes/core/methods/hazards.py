@@ -33,13 +33,12 @@ from linbayes.core.methods.latent import (
     WAYS,
     LatentModel,
     as_kind,
-    has_shrunk,
     prior_for_rows,
     prior_sentence,
     summarise_columns,
 )
 from linbayes.core.methods.method import Method, count_events, refuse_update, scale_sentences
-from linbayes.core.methods.strain import fit_or_widen
+from linbayes.core.methods.wider_prior import WIDENING
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.stated import Prior, names_a_power
 from linbayes.core.solvers.problem import Problem
@@ -247,14 +246,14 @@ class BayesHazard(HazardMethod):
         pieces: Pieces,
         pilot: RegressionFit | None = None,
         *,
-        one_scale: bool = False,
+        steep: bool = False,
     ) -> tuple[LatentModel, PieceTotals]:
         layout = source.layout
         if self.prior is not None and "Intercept" in self.prior.terms:
             raise InputError(
                 "bayes-hazard has a baseline hazard, and no Intercept to take a prior."
             )
-        prior = prior_for_rows(Hazard(), source, self.prior, one_scale=one_scale)
+        prior = prior_for_rows(Hazard(), source, self.prior)
         totals = PieceTotals.of(source, pieces, prior.shift)
         events = totals.events.sum(axis=1)
         for at in np.flatnonzero(events == 0) if layout.strata else ():
@@ -271,7 +270,7 @@ class BayesHazard(HazardMethod):
         require_one_stretch(pieces, totals, _last_times(source))
         family = totals.likelihood(pieces)
         # Slopes too large for the weak prior come with far rows, which drag the average row about.
-        walked = totals.with_one_average() if one_scale else totals
+        walked = totals.with_one_average() if steep else totals
         if pilot is not None:
             at_risk = source.map(partial(_weighted_by_risk, pilot))
             walked = totals.with_averages(PieceTotals.of(at_risk, pieces, prior.shift).averages)
@@ -305,8 +304,8 @@ class BayesHazard(HazardMethod):
         fit's risks has a hazard that the slopes, near the pilot's, don't move.
         """
         weak, totals = self._model(source, pieces, pilot)
-        if self.prior is None and source.layout.n_plain:
-            fit = fit_or_widen(weak, lambda: self._model(source, pieces, pilot, one_scale=True)[0])
+        if self.prior is None:
+            _, fit = weak.fit_or_widen(lambda: self._model(source, pieces, pilot, steep=True)[0])
         else:
             fit = weak.fit()
         constants = fit.responses[0].centred[-totals.events.size :].reshape(totals.events.shape)
@@ -318,7 +317,7 @@ class BayesHazard(HazardMethod):
         pieces, source = cast(PiecewiseFit, fit).pieces, source.kept()
         first, drift = self._fitted(source, pieces)
         pilot = first if drift >= _STRONG_DRIFT else None
-        model, _ = self._model(source, pieces, pilot, one_scale=has_shrunk(fit))
+        model, _ = self._model(source, pieces, pilot, steep=WIDENING in fit.responses[0].stats)
         return model.check(fit, draws, seed)
 
 
