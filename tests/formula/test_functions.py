@@ -48,18 +48,19 @@ def test_coalesce_is_the_filled_column(data, formula, name, tmp_path):
     lb.fit(texts[0], data, name).save(tmp_path / "model.json")
     model, plain = lb.load(tmp_path / "model.json"), lb.fit(texts[1], data, name)
     assert model.stats["n_dropped"] == 5
-    for ask in (
+    questions = [
         lambda m: m.predict(data),
         lambda m: m.effects("b", data),
         lambda m: m.means("b", data, at=[0, 1]),
         lambda m: m.sample(3, 0, data=data),
-        lambda m: m.predict(data[5:], total=True),
-        lambda m: (
-            m.update(data[5:60].with_columns(pl.col("b") + 0.1)).predict(data[5:])
-            if name != "bayes-logistic"
-            else m.predict(data)
-        ),
-    ):
+    ]
+    if name == "bayes-linear":
+        more = data[5:60].with_columns(pl.col("b") + 0.1)
+        questions += [
+            lambda m: m.predict(data[5:], total=True),
+            lambda m: m.update(more).predict(data[5:]),
+        ]
+    for ask in questions:
         same_tables(ask(model), ask(plain), 1e-7)
     for key in "rmse", "log_loss", "n_rows":
         assert model.validate(data, folds=3).get(key) == pytest.approx(

@@ -220,7 +220,7 @@ def with_subjects_counted(fit: Fit, rows: UsableRows) -> Fit:
     if not (rows.row_design.subject and isinstance(fit, RegressionFit)):
         return fit
     stats = fit.responses[0].stats
-    counts = {"n_subjects": count_subjects(rows), "n_spans": rows.census().n_used}
+    counts = {"n_subjects": count_subjects(rows), "n_spans": rows.census().trace.n_rows}
     more: dict[str, float] = {}
     # The BIC of a partial likelihood counts events, and any other counts subjects.
     if "bic" in stats and fit.method != "maximum partial likelihood" and has_spans(rows):
