@@ -78,7 +78,7 @@ def totals(
     rows = all_rows(table.chunks(kinds), MOST_ROWS, "A total")
     labels, cells = _cells(rows, by, by is not None and kinds[by] == "boolean", table)
     needed = (state.design.predictors.keys() | {counted_by}) - set(state.fillable)
-    complete = state.design.nullable.complete(rows, needed & rows.columns.keys())
+    complete = state.design.nullable.complete(rows, (n for n in rows.columns if n in needed))
     if not complete.all():
         lacking = counted(int((~complete).sum()), "row")
         announce([Notice("data", f"A total is null if any of its rows is incomplete: {lacking}.")])
