@@ -45,7 +45,7 @@ Path = str | os.PathLike[str]
 
 
 class Model(Asked):
-    """A fitted formula. It holds no rows, and never changes. Get one from `fit` or `load`.
+    """A fitted formula, which never changes. Get one from `fit` or `load`.
 
     Methods that take `data` also take the reading options of `fit`. Tables come back as polars
     frames, or as pandas frames if the data was one.
@@ -476,7 +476,11 @@ class Model(Asked):
         from linbayes.model.predicting.draws import drawn_rows
 
         state, options = self._state, Reading.of(reading)
-        effects = sum(group.n_levels * len(group.terms) for group in state.layout.groups)
+        groups = state.layout.groups
+        sizes = [group.n_levels * len(group.terms) for group in groups]
+        # Of the largest grouping, only the levels that the answer needs are drawn.
+        is_partial = data is not None or bool(groups and groups[np.argmax(sizes)].timeline)
+        effects = sum(sizes) - (max(sizes, default=0) if is_partial else 0)
         n = checks.whole_number("n", n, high=2e8 / (state.layout.n_slopes + effects + 1))
         if data is not None:
             table = state.table(data, options)

@@ -24,7 +24,7 @@ class Asked(Fitted):
         typed = {
             name: self._state.typed(v) for name, v in columns.items() if type(v) is ClassLabels
         }
-        return self._frame(as_frame(columns | typed).fill_nan(None))
+        return self._frame(as_frame(columns | typed))
 
     def _frame(self, frame: pl.DataFrame) -> Frame:
         return to_pandas(frame) if self._pandas else frame

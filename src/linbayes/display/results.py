@@ -16,10 +16,18 @@ if TYPE_CHECKING:
 
 
 def as_frame(columns: Mapping[str, Any]) -> pl.DataFrame:
-    """A polars frame, with null for whatever is undefined."""
+    """A polars frame, with null for whatever is undefined.
+
+    This starts none of polars' threads, as `fill_nan` would, so the process can still fork.
+    """
     import polars as pl
 
-    return pl.DataFrame(dict(columns), nan_to_null=True)
+    def with_nulls(column: pl.Series) -> pl.Series:
+        if not column.dtype.is_float():
+            return column
+        return pl.Series(column.name, column.to_numpy(), nan_to_null=True)
+
+    return pl.DataFrame(list(map(with_nulls, pl.DataFrame(dict(columns)).get_columns())))
 
 
 def plain(value: Any) -> Any:

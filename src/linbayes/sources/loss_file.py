@@ -11,6 +11,7 @@ import polars as pl
 from linbayes.core.common.columns import Categories
 from linbayes.core.common.labels import label_of
 from linbayes.core.decision.loss import Cost, Loss
+from linbayes.engine.forks import require_polars
 from linbayes.errors import InputError, quoted, visible
 from linbayes.sources.files import find_files
 from linbayes.sources.header import UNNAMED, empty_rows
@@ -32,6 +33,7 @@ _MOST_SHOWN = 6
 
 
 def read_loss(path: str | os.PathLike[str], reading: Reading) -> Loss:
+    require_polars()
     # The data's sheet, layout and encoding say nothing about this file, but its locale may.
     table = FileTable(find_files(path)[:1], Reading(decimal=reading.decimal))
     frames = list(table.first.frames(list(table.schema.kinds), set()))

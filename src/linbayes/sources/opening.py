@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, cast
 
 import polars as pl
@@ -12,7 +10,8 @@ import polars as pl
 from linbayes.core.common.labels import label_of
 from linbayes.core.common.notices import Notice, announce
 from linbayes.engine.cluster import is_dask
-from linbayes.errors import InputError, listing
+from linbayes.engine.forks import require_polars
+from linbayes.errors import listing
 from linbayes.sources.files import find_files, is_path
 from linbayes.sources.frames import as_one_row, index_columns, is_pandas, to_polars
 from linbayes.sources.reading import Reading
@@ -29,19 +28,10 @@ class OnCluster:
     files: Any
 
 
-@cache
-def _first_process() -> int:
-    return os.getpid()
-
-
 def open_table(data: Any, reading: Reading) -> Table:
     if isinstance(data, Table):
         return data
-    if _first_process() != os.getpid():
-        raise InputError(
-            "This process was forked after a table was read, and polars would hang in it. Start it "
-            'with spawn: multiprocessing.get_context("spawn").'
-        )
+    require_polars()
     table = _open(data, reading)
     if hasattr(dtypes := getattr(data, "dtypes", None), "items"):  # pandas, or Dask's
         lists = (

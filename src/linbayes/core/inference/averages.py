@@ -109,7 +109,7 @@ class MeanResponse:
             return MeanResponse(predictor, link, logged, None, estimate, moves)
         wanted = next(count for most, count in _DRAWS if n_rows() <= most)
         count = max(min(wanted, _MOST_DRAWN_CELLS // len(predictor.mean)), 128)
-        draws, components = predictor.draws(count, np.random.default_rng(0))
+        draws, components = predictor.draws_in_batches(count, np.random.default_rng(0))
         if not needs_variances:
             return MeanResponse(predictor, link, logged, draws)
         return MeanResponse(

@@ -148,11 +148,13 @@ class HeldOut(Generic[S]):
         count = (pieces.fold(len, operator.add) or 0) if unsafe is None else len(unsafe)
         cheap = state.fit.classical and not is_maximised(state.fit)
         batches = count if count <= (_MOST_REFITS if cheap else _BATCHES) else _BATCHES
-        if self.rows.table.remote and (pieces.fold(len, operator.add) or 0) <= _MOST_SORTED:
-            # So few rows are refitted far faster here than by a scheduler.
-            pieces = LocalParts.of(pieces.fold(lambda chunk: [chunk], operator.add) or [])
-        places = None if unsafe is None else np.array(unsafe)
-        tagged = pieces.map(partial(_in_batches, Deck(count, batches, 0), places))
+        deck, places = Deck(count, batches, 0), None if unsafe is None else np.array(unsafe)
+        if (pieces.fold(len, operator.add) or 0) <= _MOST_SORTED:
+            # So few rows are refitted far faster here than by a scheduler, and in any order alike.
+            whole = _in_batches_by_value(deck, places, all_rows(pieces, _MOST_SORTED, "A deal"))
+            tagged: Parts[Chunk] = LocalParts.of(list(whole.pieces(state.design.block_rows)))
+        else:
+            tagged = pieces.map(partial(_in_batches, deck, places))
         for batch in range(batches):
             design = state.design
             if not design.has_trials:
@@ -231,6 +233,15 @@ def _in_batches(deck: Deck, unsafe: Indices | None, chunk: Chunk) -> Chunk:
         return with_column(chunk, FOLD, deck.folds_at(places))
     batches = deck.folds_at(np.searchsorted(unsafe, places))
     return with_column(chunk, FOLD, np.where(np.isin(places, unsafe), batches, -1))
+
+
+def _in_batches_by_value(deck: Deck, unsafe: Indices | None, whole: Chunk) -> Chunk:
+    """Deal all the rows in an order that their values decide."""
+    order, batches = in_own_order(whole), np.full(len(whole), -1)
+    if unsafe is not None:
+        order = order[np.isin(np.asarray(whole.columns[PLACE])[order], unsafe)]
+    batches[order] = deck.folds_at(np.arange(len(order)))
+    return with_column(whole, FOLD, batches)
 
 
 def _remaining(whole: bool, weights: str | None, batch: int, chunk: Chunk) -> Vector:

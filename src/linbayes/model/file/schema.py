@@ -223,12 +223,11 @@ _REPEATS = record(
     Repeats,
     fingerprints=record(
         "fingerprints",
-        Fingerprints,
+        Fingerprints.in_any_order,
         columns=ARRAY,
         responses=ARRAY,
         weights=ARRAY,
         copies=ARRAY,
-        first_rows=ARRAY,
     ),
     all_rows=optional(_SUMMARY),
     distinct_rows=optional(_SUMMARY),

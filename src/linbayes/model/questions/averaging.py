@@ -17,7 +17,7 @@ from linbayes.core.fits.fit import Columns, linear, of_numbers
 from linbayes.core.inference.averages import MeanResponse, Totals
 from linbayes.core.inference.lifetimes import Horizon
 from linbayes.core.inference.stacked_means import mean_response
-from linbayes.core.linalg.arrays import Vector
+from linbayes.core.linalg.arrays import Vector, runs
 from linbayes.core.summaries.blocks import Block, add_each
 from linbayes.errors import InputError, counted
 from linbayes.formula import trials
@@ -35,6 +35,7 @@ from linbayes.model.state import State
 from linbayes.sources.tables import Table
 
 MOST_CELLS = 2000
+_MOST_GRADIENTS = 2**23  # numbers, of all the averages of one pass
 _SHARE = " share"
 
 
@@ -154,10 +155,27 @@ class Averaging:
             seen = self.rows.parts.fold(rule.seen, GroupsSeen.merge) or seen
         work = self._work(rule, seen, slope_of, ratio)
         pieces = self.rows.parts.split(partial(Chunk.pieces, most_rows=work.design.block_rows))
-        if (found := pieces.fold(work.sums, _merge)) is None:
-            raise self.rows.none_left()
-        sums, outside, n_empty = found
-        if not sums:
+        # Each average has a gradient for every level in play, so many take several passes.
+        size = len(settings) * len(work.means[0].predictor.mean)
+        per_pass = _MOST_GRADIENTS // size if state.design.groups else len(names)
+        values = dict(zip(names, typed_labels(names, self.kinds[by]) if by else names, strict=True))
+        outside, n_empty, any_sums = Outside(), 0, False
+        for batch in runs(names, per_pass):
+            if (found := pieces.fold(partial(work.sums, frozenset(batch)), _merge)) is None:
+                raise self.rows.none_left()
+            sums, more, n_empty = found
+            outside, any_sums = outside.merge(more), any_sums or bool(sums)
+            for at, mean in enumerate(work.means):
+                for name in filter(sums.__contains__, batch):
+                    weight, predicted, *totals = sums[name]
+                    labels: Columns = {by: values[name]} if by else {}
+                    if len(work.means) > 1:
+                        labels["response"] = state.layout.outcomes[at]
+                    if state.design.groups:
+                        labels["groups"] = str(seen)
+                    each = [own * (1 / weight) for own in totals[at :: len(work.means)]]
+                    yield Cell(mean, each, predicted / weight if work.predicts else None, labels)
+        if not any_sums:
             raise InputError("No rows are left: none has any trials.")
         if dropped := self.rows.census().n_dropped:
             text = f"Left out of the average as incomplete: {counted(dropped, 'row')}."
@@ -168,19 +186,6 @@ class Averaging:
                 *replace(outside, new=state.design.new_groups(seen.new)).notices(state),
             ]
         )
-        values = typed_labels(names, self.kinds[by]) if by else names
-        for at, mean in enumerate(work.means):
-            for name, value in zip(names, values, strict=True):
-                if name not in sums:
-                    continue
-                weight, predicted, *totals = sums[name]
-                labels: Columns = {by: value} if by else {}
-                if len(work.means) > 1:
-                    labels["response"] = state.layout.outcomes[at]
-                if state.design.groups:
-                    labels["groups"] = str(seen)
-                each = [own * (1 / weight) for own in totals[at :: len(work.means)]]
-                yield Cell(mean, each, predicted / weight if work.predicts else None, labels)
 
     def _work(self, rule: GroupRule, seen: GroupsSeen, slope_of: str | None, ratio: bool) -> _Pass:
         request, design = self.request, self.request.state.design
@@ -189,7 +194,7 @@ class Averaging:
         means = [
             mean_response(
                 request.state.fit,
-                predictor.expecting(new),
+                predictor.expecting(new, seen.levels(design)),
                 n_rows,
                 self.horizon,
                 shift=request.shift,
@@ -221,14 +226,16 @@ class _Pass:
     slope: Slope | None
     predicts: bool
 
-    def sums(self, chunk: Chunk) -> tuple[dict[str, tuple[Any, ...]], Outside, int]:
+    def sums(
+        self, wanted: frozenset[str], chunk: Chunk
+    ) -> tuple[dict[str, tuple[Any, ...]], Outside, int]:
         """By value of `by`. Also what lies outside the training rows, and the rows of no trials."""
         counts = self.counts(chunk)
         rows = chunk if counts is None else chunk.filter(counts > 0)
         cells, sums, outside = {"": rows} if len(rows) else {}, {}, Outside()
         if self.by is not None:
             labels = _labels(*self.by, rows)
-            codes = np.unique(labels.codes)
+            codes = [code for code in np.unique(labels.codes) if labels.labels[code] in wanted]
             cells = {labels.labels[code]: rows.filter(labels.codes == code) for code in codes}
         for name, own in cells.items():
             sums[name] = self._of_cell(own)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import combinations, product
@@ -117,23 +117,23 @@ class _Asked:
             raise InputError(text)
         return list(lever.levels) or self.averaging.present(lever.name, most, text)
 
-    def cells(self, values: Sequence[tuple[str, ...]], **how: Any) -> list[Cell]:
+    def cells(self, values: Sequence[tuple[str, ...]], **how: Any) -> Iterator[Cell]:
         settings = [
             Setting((*self.given, *zip(self.levers, each, strict=False))) for each in values
         ]
         population = self.question.groups == "population"
-        cells = list(self.averaging.cells(settings, population=population, **how))
+        cells = self.averaging.cells(settings, population=population, **how)
         if (first := self.question.at_least) is None:
             return cells
-        return [
+        return (
             replace(cell, totals=[own.added_from(first) for own in cell.totals]) for cell in cells
-        ]
+        )
 
-    def table(self, keys: Columns, answers: list[_Answer], n_paired: int = 0) -> Columns:
+    def table(self, keys: Columns, answers: Iterable[_Answer], n_paired: int = 0) -> Columns:
         """`n_paired` counts the means, where the rows are all pairs of them."""
         level, largest = self.question.level, None
         if self.question.simultaneous:
-            largest = _largest(answers, n_paired)
+            largest = _largest(answers := list(answers), n_paired)
         level_for = cache(partial(multiplicity.level_for_each, largest, level)) if largest else None
         tables = []
         for answer in answers:
@@ -231,14 +231,14 @@ def _rows(state: State, keys: Columns, tables: list[Columns], more: Columns) -> 
 def means(state: State, table: Table, question: Question) -> Columns:
     asked = _Asked(state, table, question)
     values = asked.combinations()
-    answers = [
+    answers = (
         _Answer(
             cell,
             [Quantity.of(each, cell.mean, cell.mean.link) for each in cell.totals],
             cell.predicted,
         )
         for cell in asked.cells(values)
-    ]
+    )
     keys = {
         lever.name: typed_labels(labels, lever.kind)
         for lever, labels in zip(asked.levers, zip(*values, strict=True), strict=True)
@@ -258,11 +258,11 @@ def effects(
             raise InputError(f"{lever.name} is a number, so ratio and pairs need values in at.")
         resolve_name(lever.name, table.schema.kinds)
         announce(lever.jumps())
-        answers = [
+        slopes = (
             _Answer(cell, [Quantity.of(cell.totals[0], cell.mean)], cell.predicted)
             for cell in asked.cells([()], slope_of=lever.name)
-        ]
-        return asked.table({"contrast": ["slope"]}, answers)
+        )
+        return asked.table({"contrast": ["slope"]}, slopes)
     values = asked.combinations()
     if len(set(values)) < max(len(values), 2):
         names = listing(lever.name for lever in asked.levers)
@@ -270,7 +270,7 @@ def effects(
     compared = [(a, b) for a, b in combinations(range(len(values)), 2) if pairs or not a]
     if len(compared) > MOST_CELLS:
         raise InputError(f"That is more than {MOST_CELLS:,} pairs. Choose some levels with at.")
-    answers = [_compared(cell, compared, ratio) for cell in asked.cells(values, ratio=ratio)]
+    answers = (_compared(cell, compared, ratio) for cell in asked.cells(values, ratio=ratio))
     labels, sign = [", ".join(each) for each in values], "/" if ratio else "-"
     keys = {"contrast": [f"{labels[b]} {sign} {labels[a]}" for a, b in compared]}
     return asked.table(keys, answers, len(values) if pairs else 0)

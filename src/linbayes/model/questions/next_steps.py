@@ -29,6 +29,7 @@ from linbayes.errors import InputError, listing
 from linbayes.model.questions import search
 from linbayes.model.questions.choices import Choice, Scene, named_groups
 from linbayes.model.questions.options import Listed, listed
+from linbayes.model.sampling import in_own_order
 from linbayes.model.state import State
 from linbayes.sources.frames import as_one_row
 
@@ -139,7 +140,9 @@ class _Study:
         unknowns, new_rows = self.unknowns, self.scene.choice.state.fit.new_rows
         if new_rows is not None:
             unknowns = unknowns.with_cluster_effect(new_rows.cluster_sd)
-        found = unknowns.measured(self.scene.block(self.rows.rows), self._lasting, watched)
+        order = in_own_order(self.rows.rows)  # as some families' information is simulated
+        rows = self.scene.block(self.rows.rows.take(order))
+        found = unknowns.measured(rows, self._lasting, watched)[np.argsort(order)]
         # Trials share their row's group, where a weight stands for as many rows.
         counts = np.sqrt(self.rows.counts)[:, None, None]
         together = self.scene.design.has_trials or self.rows.clusters is not None
@@ -188,7 +191,7 @@ def _new_places(scene: Scene, rows: Chunk) -> tuple[Mask, Mask]:
     )
     each = zip(before, predictor.level_means, named_groups(scene.design, rows), strict=True)
     for at, (group, means, named) in enumerate(each):
-        new = np.arange(means.shape[1]) >= group.n_levels
+        new = np.arange(means.shape[1]) >= means.shape[1] - predictor.n_new[at]
         if group.timeline is not None and new.any():
             new[new] = predictor.posterior.ahead[at].points.real >= len(group.levels)  # type: ignore[union-attr]
         unseen.append(np.tile(new, len(means)))

@@ -10,7 +10,7 @@ import numpy as np
 
 from linbayes.core.common.columns import Chunk
 from linbayes.core.inference.averages import Part
-from linbayes.core.linalg.arrays import Mask, Vector
+from linbayes.core.linalg.arrays import Indices, Mask, Vector
 from linbayes.core.summaries.blocks import Block, LevelRows
 from linbayes.formula.design import Design
 from linbayes.formula.terms.group import GroupTerm
@@ -24,9 +24,16 @@ _WAYS = ("population", "known", "new")
 class GroupsSeen:
     ways: frozenset[str] = frozenset()
     new: dict[str, frozenset[str]] = field(default_factory=dict)  # levels, by grouping
+    held: dict[str, Indices] = field(default_factory=dict)  # the levels that keep their effects
 
     def merge(self, other: GroupsSeen) -> GroupsSeen:
-        return GroupsSeen(self.ways | other.ways, merge_levels(self.new, other.new))
+        shared = self.held.keys() & other.held.keys()
+        both = {name: np.union1d(self.held[name], other.held[name]) for name in shared}
+        new = merge_levels(self.new, other.new)
+        return GroupsSeen(self.ways | other.ways, new, self.held | other.held | both)
+
+    def levels(self, design: Design) -> list[Indices]:
+        return [self.held.get(g.grouping.name, np.zeros(0, np.intp)) for g in design.groups]
 
     @property
     def population(self) -> bool:
@@ -79,7 +86,9 @@ class GroupRule:
             new: set[Any] = set()
             for rows in [] if averaged.all() else self._versions(group, chunk.filter(~averaged)):
                 new.update(group.levels.unseen(rows))
-                if group.levels.codes(rows)[0].min() < group.grouping.n_levels:
+                codes = np.unique(group.levels.codes(rows)[0])
+                found = found.merge(GroupsSeen(held={group.grouping.name: codes}))
+                if codes[0] < group.grouping.n_levels:
                     ways.add("known")
             if new:
                 found = found.merge(
