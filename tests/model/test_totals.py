@@ -25,7 +25,7 @@ def test_least_squares_gives_the_textbook_t_law():
 
 
 def test_a_total_of_counts_is_the_count_of_the_whole_exposure():
-    model = lb.fit("m ~ a + offset(log(v)) + (1 | h)", DATA, "bayes-poisson")
+    model = lb.fit("m ~ a + offset(log(v)) + (1 | h)", DATA, "bayes-poisson", errors="classical")
     asked = {"quantiles": [0.1, 0.5, 0.9], "loss": lb.UnitLoss(4, 1)}
     parts = {"a": [0.5] * 3, "v": [10, 20, 30], "h": ["new"] * 3}
     whole = model.predict({"a": [0.5], "v": [60], "h": ["new"]}, **asked)
