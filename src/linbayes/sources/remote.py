@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import polars as pl
 
 from linbayes.core.common.columns import Chunk, Kind
+from linbayes.core.common.labels import label_of
 from linbayes.engine.cluster import DaskParts, task
 from linbayes.engine.parts import Parts
 from linbayes.errors import InputError
@@ -21,7 +22,8 @@ from linbayes.sources.files import (
     open_file,
 )
 from linbayes.sources.frames import SAMPLE_ROWS, to_polars
-from linbayes.sources.kinds import Schema, infer_schema
+from linbayes.sources.joining import merged_order
+from linbayes.sources.kinds import Schema, awaited, infer_schema
 from linbayes.sources.parquet import ParquetFile
 from linbayes.sources.reading import Reading
 from linbayes.sources.tables import FileTable, FrameTable, Table
@@ -113,6 +115,44 @@ def _file_chunk(path: str, converter: Converter) -> Chunk | None:
     return converter.chunk(pl.concat(frames), 0) if frames else None
 
 
+class _Orders(Mapping[str, list[str]]):
+    """The levels of a Dask frame's categories, in order.
+
+    Dask seldom knows them ahead, so a column's partitions are read when it is first asked about.
+    """
+
+    def __init__(self, frame: Any, labels: Mapping[str, Any]) -> None:
+        self._frame, self._labels = frame, labels
+        self._known: dict[str, list[str]] = {}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._labels)
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def __getitem__(self, name: str) -> list[str]:
+        if name not in self._known:
+            column = self._frame[self._labels[name]]
+            if column.cat.known:
+                lists = {tuple(column.dtype.categories)}
+            else:
+                lists = DaskParts(column.to_delayed()).fold(_levels, set.union) or set()
+            orders = [list(dict.fromkeys(map(label_of, levels))) for levels in lists]
+            merged = merged_order(orders, strict=column.dtype.ordered)
+            if merged is None and column.dtype.ordered:
+                raise InputError(
+                    f"The partitions don't agree on one order for the levels of {name}. State it, "
+                    f"as in frame[{name!r}].cat.set_categories([...], ordered=True)."
+                )
+            self._known[name] = merged or []
+        return self._known[name]
+
+
+def _levels(partition: Any) -> set[tuple[Any, ...]] | None:
+    return {tuple(partition.astype("category").cat.categories)} if len(partition) else None
+
+
 class DaskTable(Table):
     remote = True
 
@@ -123,24 +163,32 @@ class DaskTable(Table):
             )
         self.frame, self.reading = frame, reading
         declared = infer_schema(to_polars(frame._meta), reading, typed=True)
-        self.schema = declared
-        for partition in frame.to_delayed():
-            if (
-                found := task(partial(_partition_schema, reading), partition).compute()
-            ) is not None:
-                # Only categories that are known ahead are the same in every partition.
-                orders = {
-                    name: order
-                    for name, order in declared.orders.items()
-                    if order == found.orders.get(name)
-                }
-                self.schema = replace(found, orders=orders, empty=set())
-                break
+        self._labels = dict(zip(declared.kinds, frame.columns, strict=True))
+        schemas = (
+            task(partial(_partition_schema, reading), partition).compute()
+            for partition in frame.to_delayed()
+        )
+        first = next(filter(None, schemas), declared)
+        for name in list(awaited(first)):
+            if frame.dtypes[self._labels[name]].kind in "OU":
+                _judge_late(first, name, frame[[self._labels[name]]], reading)
+        self._plain = replace(first, orders={}, empty=set())
+        categories = {name: self._labels[name] for name in declared.orders}
+        self.schema = replace(self._plain, orders=cast(Any, _Orders(frame, categories)))
+
+    def converter(
+        self,
+        kinds: Mapping[str, Kind],
+        keep: Sequence[str],
+        schema: Schema | None = None,
+        where: str = "",
+    ) -> Converter:
+        """It travels to the workers, so it must not hold the frame, as the orders do."""
+        return super().converter(kinds, keep, schema or self._plain, where)
 
     def chunks(self, kinds: Mapping[str, Kind], keep: Sequence[str] = ()) -> Parts[Chunk]:
         converter = self.converter(kinds, keep)
-        labels = dict(zip(self.schema.kinds, self.frame.columns, strict=True))
-        partitions = self.frame[[labels[name] for name in converter.columns]].to_delayed()
+        partitions = self.frame[[self._labels[name] for name in converter.columns]].to_delayed()
         return DaskParts(
             [
                 task(
@@ -158,6 +206,15 @@ def _partition_schema(reading: Reading, partition: Any) -> Schema | None:
         if len(partition)
         else None
     )
+
+
+def _judge_late(schema: Schema, name: str, column: Any, reading: Reading) -> None:
+    """Judge a column of text that starts empty by the first partition in which it has values."""
+    for partition in column.dropna().to_delayed():
+        later = task(partial(_partition_schema, reading), partition).compute()
+        if later is not None and name not in awaited(later):
+            schema.adopt(name, later)
+            return
 
 
 def _partition_chunk(converter: Converter, partition: Any) -> Chunk | None:
