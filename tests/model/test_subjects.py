@@ -185,10 +185,9 @@ def test_a_hole_is_filled_once_for_each_subject():
 
 def test_a_sample_holds_whole_subjects(monkeypatch, tmp_path):
     monkeypatch.setattr(diagnosis, "MOST_ROWS", 70)
-    whole = patients()
-    spans, pages = split(whole), []
-    for text, rows, options in (SPANS, spans, {"subject": "id"}), (WHOLE, whole, {}):
-        lb.fit(text + "z", rows, "weibull", **options).report(rows, tmp_path / "page.html")
+    spans, pages = split(patients()), []
+    for rows in spans, split(patients(), [1, 3]):
+        lb.fit(SPANS + "z", rows, "weibull", subject="id").report(rows, tmp_path / "page.html")
         pages.append((tmp_path / "page.html").read_text())
     for pattern in r"Where z is [^<]*", r"Given two rows[^<]*":
         assert re.search(pattern, pages[0])[0] == re.search(pattern, pages[1])[0]

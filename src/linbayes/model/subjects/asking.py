@@ -18,7 +18,7 @@ from linbayes.formula.censoring import ENTRY
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import Node
 from linbayes.model.rows import UsableRows, label_kind
-from linbayes.model.sampling import SampledTable, tickets
+from linbayes.model.sampling import SampledTable
 from linbayes.model.state import State
 from linbayes.model.subjects.adjoining import find_adjoining
 from linbayes.model.subjects.spans import gathered, marks_of, with_rows
@@ -138,10 +138,10 @@ def sample_of_subjects(
         return sample
     named = cast(Chunk, gathered(table.chunks({subject: kinds[subject]})))
     labelled = np.flatnonzero(named.complete())
-    codes = Categories.of(named.columns[subject][labelled], boolean=False).codes
-    _, firsts, places, sizes = np.unique(codes, True, True, True)
-    # A subject draws the ticket that its row would, in a table with one row for each.
-    order = np.argsort(tickets(firsts.argsort().argsort() + 1))[:most]
+    # The marks are hashes, so their order is a random one that the labels alone decide.
+    marks = marks_of(named.take(labelled), [subject])
+    _, places, sizes = np.unique(marks, return_inverse=True, return_counts=True)
+    order = np.arange(min(len(sizes), most))
     chosen = order[sizes[order].cumsum() - sizes[order] < _MOST_SPANS * most]
     kept = np.zeros(len(named), dtype=bool)
     kept[labelled] = np.isin(places, chosen)
