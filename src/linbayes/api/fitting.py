@@ -47,7 +47,8 @@ def fit(
         level}``; ``event=label``; ``order=[lowest, ...]``; ``noise="~ x"`` for noise that varies;
         ``zeros="~ x"`` or ``hurdle="~ x"`` for extra zeros; ``errors="robust"`` or
         ``"classical"``; ``cluster=column`` and ``survey_strata=column``; ``se=column`` for known
-        errors; ``impute=True`` to keep rows that lack a predictor; ``check=True`` to test an
+        errors; ``subject=column`` for spans of ``Surv``, and ``censored=[value, ...]`` for its
+        status; ``impute=True`` to keep rows that lack a predictor; ``check=True`` to test an
         approximate posterior; and the reading options `sheet`, `encoding`, `separator`, `decimal`,
         `date_format`, `skip_rows`, `missing`, `names` and `comment`.
 

@@ -34,6 +34,8 @@ from linbayes.model.predicting.prediction import Prediction
 from linbayes.model.predicting.request import LossLike, Request
 from linbayes.model.rows import UsableRows
 from linbayes.model.state import State
+from linbayes.model.subjects.asking import label_of_subjects
+from linbayes.model.subjects.spans import joined
 from linbayes.model.summary import statistics_of, summary_of
 from linbayes.sources.files import find_files, is_path
 from linbayes.sources.frames import Data, Frame, as_one_row, is_pandas, to_pandas
@@ -430,13 +432,12 @@ class Model(Asked):
         return threshold(request, self._state.table(data, options), precision, recall, confidence)
 
     def _rows(self, data: Data, reading: dict[str, Any]) -> UsableRows:
-        state = self._state
-        return UsableRows(
-            self._state.table(data, Reading.of(reading)),
-            state.labelled_kinds(state.weights),
-            state.row_design,
-            measure=True,
+        state, table = self._state, self._state.table(data, Reading.of(reading))
+        kinds = label_of_subjects(state, table) | state.labelled_kinds(state.weights)
+        rows = UsableRows(
+            table, kinds, state.row_design, measure=True, nullable=state.design.nullable
         )
+        return joined(state.design, rows)
 
     def update(self, data: Data, **reading: Any) -> Model:
         """A new model that has also seen these rows, with the same levels and bases.

@@ -65,6 +65,7 @@ _SPELLINGS: dict[str, tuple[list[str], dict[str, Any]]] = {
     "priors": (["--class-priors"], {"metavar": "A=P,B=P"}),
     "prior": (["--prior"], {"multiple": True, "metavar": "TERM=MEAN,SD"}),
     "missing": (["--missing"], {"multiple": True, "metavar": "MARK"}),
+    "censored": (["--censored"], {"multiple": True, "metavar": "VALUES"}),
     "baseline": (["--baseline"], {"multiple": True, "metavar": "COLUMN=LEVEL"}),
 }
 
@@ -174,8 +175,10 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
         typed[name] = (
             values if name == "labels" else [number_or_word(None, None, v) for v in values]
         )
-    if "worth" in typed:
-        typed["worth"] = listed(typed["worth"])
+    for name in typed.keys() & {"worth", "censored"}:
+        typed[name] = listed(typed[name])
+    if typed.get("subject") in ("false", "False"):
+        typed["subject"] = False
     if "order" in typed:
         typed["order"] = listed([typed["order"]])
     if "missing" in typed:

@@ -23,6 +23,10 @@ class Scores(dict[str, Any]):
         return describe_evaluation(self)._repr_html_()
 
 
+def _unit(scores: Mapping[str, Any]) -> str:
+    return "subject" if "n_subjects" in scores else "row"
+
+
 def _method(scores: Mapping[str, Any]) -> str:
     if "folds" not in scores:
         return ""
@@ -33,7 +37,9 @@ def _method(scores: Mapping[str, Any]) -> str:
             "predicted from earlier rows alone."
         )
     if folds == "loo":
-        return f" Each {f'level of {by}' if by else 'row'} was predicted by a fit without it."
+        return (
+            f" Each {f'level of {by}' if by else _unit(scores)} was predicted by a fit without it."
+        )
     apart = f", with no level of {by} in two" if by else ""
     return f" They were split into {folds} folds{apart}, and each was predicted from the others."
 
@@ -44,7 +50,7 @@ def class_shares(priors: Mapping[Any, float]) -> str:
 
 def describe_evaluation(scores: Mapping[str, Any]) -> Summary:
     responses = list(scores["rmse"]) if isinstance(scores.get("rmse"), dict) else []
-    sentence = f"Scored on {counted(scores['n_rows'], 'row')}."
+    sentence = f"Scored on {counted(scores.get('n_subjects', scores['n_rows']), _unit(scores))}."
     sentence += _method(scores)
     if scores.get("n_unpredicted"):
         sentence += (

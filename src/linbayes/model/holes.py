@@ -252,4 +252,5 @@ def fillable_names(design: Design, others: Sequence[str | None] = ()) -> list[st
     """The predictors that a row may lack. Not labels of groups, offsets or times of series."""
     fixed = [n for n in design.factors if n.op in ("|", "ar1", "offset", "strata")]
     needed = {name for node in (*fixed, *design.formula.responses) for name in node.columns()}
+    needed |= design.nullable.columns
     return [name for name in design.predictors if name not in needed and name not in others]

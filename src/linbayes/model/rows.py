@@ -8,7 +8,6 @@ from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from threading import Lock
-from typing import Any
 
 import numpy as np
 
@@ -25,6 +24,7 @@ from linbayes.errors import InputError, counted, listing
 from linbayes.formula import censoring, evaluate, trials
 from linbayes.formula.design import Design
 from linbayes.formula.knots import Counts
+from linbayes.formula.nulls import Nullable
 from linbayes.model.batches import Trace
 from linbayes.sources.tables import Table
 
@@ -60,41 +60,49 @@ class Census:
         )
 
 
-def usable(row_design: RowDesign, chunk: Chunk, optional: Collection[str] = ()) -> Chunk | None:
+def usable(
+    row_design: RowDesign, nullable: Nullable, chunk: Chunk, optional: Collection[str] = ()
+) -> Chunk | None:
     """Return the rows of positive weight that have every column but the `optional` ones."""
-    wanted = chunk.complete(chunk.columns.keys() - set(optional))
+    wanted = nullable.complete(chunk, chunk.columns.keys() - set(optional))
     if row_design.weights is not None:
         wanted &= row_design.weights_of(chunk) > 0
     return chunk.filter(wanted) if wanted.any() else None
 
 
-def _weight_moments(row_design: RowDesign, optional: Collection[str], chunk: Chunk) -> Any:
-    rows = usable(row_design, chunk, optional)
-    weights = np.zeros(0) if rows is None else row_design.weights_of(rows)
+def _weight_moments(row_design: RowDesign, rows: Chunk) -> tuple[int, float, float]:
+    weights = row_design.weights_of(rows)
     return len(weights), float(weights.sum()), float(weights @ weights)
 
 
 def _sift(
     row_design: RowDesign,
+    nullable: Nullable,
     measure: bool,
     watched: str | None,
     optional: Collection[str],
     chunk: Chunk,
 ) -> tuple[Chunk | None, Census]:
-    rows, census = usable(row_design, chunk, optional), Census(len(chunk))
+    rows, census = usable(row_design, nullable, chunk, optional), Census(len(chunk))
     weights = row_design.weights
     if rows is not chunk:
         needed = [name for name in chunk.columns if name not in optional]
-        incomplete = ~chunk.complete(needed)
+        incomplete = ~nullable.complete(chunk, needed)
         if weights is not None:
             incomplete &= np.asarray(chunk.columns[weights]) != 0
         lost = chunk.filter(incomplete)
-        missing = Counter({name: int((~lost.complete([name])).sum()) for name in needed})
+        missing = Counter(
+            {
+                name: int((~nullable.complete(lost, [name]) & ~lost.complete([name])).sum())
+                for name in needed
+            }
+        )
         census = Census(len(chunk), len(lost), +missing)
     if rows is not None and measure:
         census = replace(census, trace=Trace.of(rows))
         numeric = ((name, v) for name, v in rows.columns.items() if isinstance(v, np.ndarray))
-        seen = ((name, v[v == v] if name in optional else v) for name, v in numeric)
+        holed = {*optional, *nullable.columns}
+        seen = ((name, v[v == v] if name in holed else v) for name, v in numeric)
         with np.errstate(invalid="ignore"):  # an open bound is infinite
             census.extents.update(
                 {name: ColumnScatter.of(values) for name, values in seen if len(values)}
@@ -118,36 +126,41 @@ class UsableRows:
     measure: bool = False  # also find the extent of each numeric column
     watched: str | None = None  # a response that may be a count
     optional: Sequence[str] = ()  # the predictors that a row may lack
+    nullable: Nullable = field(default_factory=Nullable)
     # Sampling weights add up to Kish's effective number of rows, as tests need, and not to theirs.
     effective: bool = False
     _counts: dict[tuple[str, int], Census] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._chunks = self.table.chunks(self.kinds)
+        self.nullable = self.nullable.without(self.row_design.columns)
         scaled = self.row_design.sampled and self.weights is not None
         if self.table.remote or scaled:
             self._chunks = self._chunks.kept()
         # Local rows are counted as they pass, so that a file is read only once.
         prepare = (
-            partial(usable, self.row_design, optional=self.optional)
+            partial(usable, self.row_design, self.nullable, optional=self.optional)
             if self.table.remote
             else self._counted
         )
         self.parts: Parts[Chunk] = self._chunks.map(prepare)
-        unit = self._unit_of_weight() if scaled else 1.0
-        self.weighted = partial(self.row_design.with_working_weights, unit=unit)
+        self.scale_weights(self)
+
+    def scale_weights(self, counted: UsableRows) -> None:
+        """Add the weights to fit with. Sampled ones are scaled to suit the `counted` rows."""
         if self.weights != self.row_design.weights:
-            self.parts = self.parts.map(self.weighted)
+            unit = self._unit_of_weight(counted) if self.row_design.sampled else 1.0
+            self.parts = self.parts.map(partial(self.row_design.with_working_weights, unit=unit))
 
     @property
     def weights(self) -> str | None:
         """The column of each part that holds the weights to fit with."""
         return self.row_design.working_weights
 
-    def _unit_of_weight(self) -> float:
+    def _unit_of_weight(self, counted: UsableRows) -> float:
         """Sampling weights are divided by this, since their size means nothing."""
-        work = partial(_weight_moments, self.row_design, self.optional)
-        count, total, squares = self._chunks.fold(work, add_each) or (0, 0.0, 0.0)
+        work = partial(_weight_moments, self.row_design)
+        count, total, squares = counted.parts.fold(work, add_each) or (0, 0.0, 0.0)
         if not count:
             return 1.0
         return float(squares / total if self.effective else total / count)
@@ -157,7 +170,7 @@ class UsableRows:
             return None
         key = chunk.where, int(chunk.numbers[0])
         rows, self._counts[key] = _sift(
-            self.row_design, self.measure, self.watched, self.optional, chunk
+            self.row_design, self.nullable, self.measure, self.watched, self.optional, chunk
         )
         return rows
 
@@ -174,7 +187,9 @@ class UsableRows:
     def census(self) -> Census:
         """For a local table, this is known once a pass has been made."""
         if self.table.remote:
-            sift = partial(_sift, self.row_design, self.measure, self.watched, self.optional)
+            sift = partial(
+                _sift, self.row_design, self.nullable, self.measure, self.watched, self.optional
+            )
             return self._chunks.fold(lambda chunk: sift(chunk)[1], Census.merge) or Census()
         return merge_all(Census.merge, map(self._counts.get, sorted(self._counts))) or Census()
 
@@ -280,7 +295,9 @@ def _labelled(design: Design, family: Family, weights: str | None, chunk: Chunk)
         rows = design.by_outcome(chunk, weights)
         return rows if len(rows) else None
     if design.censored:
-        censoring.require_valid(design.formula.responses[0], family.response, chunk)
+        censoring.require_valid(
+            design.formula.responses[0], family.response, chunk, design.statuses
+        )
         return chunk
     node, y = design.formula.responses[0], design.response(chunk)[:, 0]
     if family.response.whole:

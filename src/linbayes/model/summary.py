@@ -85,13 +85,22 @@ def _studies(state: State, level: float) -> list[Table]:
 
 
 def _notes(state: State) -> list[str]:
-    design, notes = state.design, []
+    design, notes, stats = state.design, [], state.fit.statistics(state.layout)[0]
+    if "n_subjects" in stats:
+        spans, subjects = counted(stats["n_spans"], "span"), counted(stats["n_subjects"], "subject")
+        joined = (
+            ", joined where they adjoin and are alike"
+            if stats["n_spans"] > state.fit.n_rows
+            else ""
+        )
+        notes.append(f"They are {spans} of {subjects}{joined}.")
     if state.n_dropped:
         causes = listing(f"{name} in {count:,}" for name, count in state.missing.items())
         why = f" (no value for {causes})" if causes else ""
         notes.append(f"Left out as incomplete: {counted(state.n_dropped, 'row')}{why}.")
     notes += holes_sentence(state)
-    if dates := [name for name, kind in design.kinds.items() if kind == "date"]:
+    dated = design.predictors if design.censored == "Surv" else design.kinds
+    if dates := [name for name, kind in dated.items() if kind == "date"]:
         notes.append(f"Dates ({listing(dates)}) count in days since 1970-01-01.")
     if design.logged:
         notes.append(

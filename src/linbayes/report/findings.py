@@ -26,6 +26,7 @@ from linbayes.model.questions.explain import Explanation
 from linbayes.model.questions.settings import Lever
 from linbayes.model.sampling import SampledTable
 from linbayes.model.state import State
+from linbayes.model.subjects.asking import first_spans_of
 from linbayes.model.summary import holes_sentence, statistics_of
 from linbayes.report.scores import Harder
 
@@ -61,6 +62,8 @@ def what_was_fitted(state: State) -> list[str]:
     used = [name for name in design.predictors if name in design.moving]
     source = f" from {listing(used, most=8)}" if used else ""
     rows = counted(state.fit.n_rows, "row")
+    if "n_subjects" in stats:
+        rows = f"{counted(stats['n_subjects'], 'subject')} in {counted(stats['n_spans'], 'span')}"
     if state.row_design.sampled:
         rows += f", weighted by {state.weights} to stand for the population that they came from"
     elif state.weights and not design.has_trials and state.fit.n != state.fit.n_rows:
@@ -160,7 +163,9 @@ def with_a_time(request: Request, table: SampledTable) -> Request:
     design = request.state.design
     if request.times or not (design.censored and request.state.method.response_family.of_times):
         return request
-    rows = table.rows.filter(table.rows.complete(design.formula.responses[0].columns()))
+    rows = table.rows.filter(
+        design.nullable.complete(table.rows, design.formula.responses[0].columns())
+    )
     ends = cast(Any, design.bounds(rows))["high"]
     ends = ends[np.isfinite(ends) & (ends > 0)]
     if not len(ends):
@@ -196,6 +201,7 @@ def _largest(request: Request, table: SampledTable, question: Question) -> list[
 
 def largest_effects(request: Request, table: SampledTable, level: float) -> list[dict[str, Any]]:
     """One for each column, largest first. A few rows choose them, and all the rows give them."""
+    table = first_spans_of(request.state, table)
     state, few = request.state, SampledTable(table, table.schema.kinds, _AVERAGED_ROWS)
     names = [name for name in state.design.predictors if name in state.design.moving]
     found: list[dict[str, Any]] = []

@@ -46,6 +46,7 @@ class Schema:
     digits_as_text: set[str] = field(default_factory=set)
     row_labels: set[str] = field(default_factory=set)  # an index, which "." leaves out
     spelled: set[str] = field(default_factory=set)  # columns with codes such as 2.1 and 2.10
+    durations: set[str] = field(default_factory=set)  # read as dates are, but not of the calendar
     separator: str | None = None  # of a delimited file
     hint: str = ""  # for a column that isn't found, where the header may be the wrong line
     undecided: set[str] = field(default_factory=set)  # columns in which no value has been seen
@@ -107,6 +108,8 @@ def infer_schema(
             schema.empty.add(name)
         if dtype == pl.String and column.kind == "number" and alike_codes(values):
             schema.spelled.add(name)
+        if dtype in (pl.Duration, pl.Time):
+            schema.durations.add(name)
         if isinstance(dtype, pl.Enum):
             schema.orders[name] = dtype.categories.to_list()
     if sample.width > 1 and _is_row_names(sample.to_series(0), schema):

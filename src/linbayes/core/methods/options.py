@@ -77,6 +77,11 @@ def _column(name: str, value: object) -> None:
         raise InputError(f"{name} must be the name of one column.")
 
 
+def _column_or_false(name: str, value: object) -> None:
+    if value is not False:
+        _column(f"{name}, unless it is False,", value)
+
+
 _SHARE = partial(number, high=1.0)
 
 # These are about the table or the run, so every model takes them.
@@ -86,6 +91,7 @@ SHARED = (
     Option("loo", False, "Add the exact leave-one-out error.", typed=bool),
     Option("impute", False, "Keep rows that lack a predictor, and fill it in.", typed=bool),
     Option("check", False, "Test an approximate posterior by importance sampling.", typed=bool),
+    Option("censored", None, "In Surv(time, status), the values that mean censored."),
 )
 
 WEIGHT_TYPE = Option(
@@ -156,6 +162,12 @@ ERRORS = (
     _choice("errors", "auto", "classical", "robust", help="the standard errors"),
     Option("cluster", None, "the column within whose levels rows may be alike.", _column),
     Option("survey_strata", None, "the column within whose levels a survey sampled.", _column),
+)
+SUBJECT = Option(
+    "subject",
+    None,
+    "the column that says whose each span of Surv() is, or false if each row is its own subject.",
+    _column_or_false,
 )
 METHOD = _choice("method", "auto", "laplace", "corrected", "ep", help="the approximation")
 AVERAGING = _choice("predictive", "quadrature", "probit", "plugin", help="the averaging")

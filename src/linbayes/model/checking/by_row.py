@@ -21,6 +21,7 @@ from linbayes.model.checking.refitting import refitted
 from linbayes.model.predicting.request import Request
 from linbayes.model.rows import UsableRows
 from linbayes.model.state import State
+from linbayes.model.subjects.spans import SUBJECT, is_first, summed_by_subject
 from linbayes.sources.tables import Table
 
 
@@ -57,7 +58,18 @@ def _by_row(
         logs = np.column_stack([law.log_density(y) for law, y in pairs]) if logs is None else logs
         squares = np.column_stack([(y - law.mean) ** 2 for law, y in pairs])
     weights = block.weighted(np.ones(len(block)))
-    return [np.column_stack([np.asarray(chunk.columns[PLACE]), weights, logs, squares])], tallies
+    places = np.asarray(chunk.columns.get(SUBJECT, chunk.columns[PLACE]))
+    return [np.column_stack([places, weights, logs, squares, is_first(chunk)])], tallies
+
+
+def _by_subject(table: Matrix) -> Matrix:
+    """Add up each subject's log scores, over the weight of its first span."""
+    first, table = table[:, -1] > 0, table[:, :-1]
+    if not first.all():
+        subjects = table[:, 0].astype(np.intp)
+        sums = summed_by_subject(subjects, table[:, 1:2] * table[:, 2:])
+        table[:, 2:] = sums[subjects] / table[:, 1:2]
+    return table[first]
 
 
 def scores_by_row(request: Request, rows: UsableRows) -> RowScores | None:
@@ -72,7 +84,7 @@ def scores_by_row(request: Request, rows: UsableRows) -> RowScores | None:
     held.one_by_one()
     if (total := held.total) is None or held.n_unpredicted:
         return None
-    table, censored = np.vstack(total[0]), {}
+    table, censored = _by_subject(np.vstack(total[0])), {}
     if (tally := merge_all(scoring.Tally.merge, total[1])) is not None:
         ranked = ranking_scores(dealt_tallies(request, rows), censored=True)
         censored = tally.report(request) | ranked

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from linbayes.core.summaries.bounds import is_exact
 from linbayes.engine.parts import Parts
 from linbayes.formula import trials
 from linbayes.formula.design import Design
+from linbayes.model.subjects.spans import is_first, subject_numbers
 
 # No column of a table can have these names, as names are stripped.
 PLACE, FOLD = " place", " fold"
@@ -57,6 +58,11 @@ class Deck:
         own = np.flatnonzero(self._folds == fold)
         rounds, places = np.divmod(start + np.append(0.0, cards.cumsum()), len(self._folds))
         return np.diff(rounds * len(own) + np.searchsorted(own, places))
+
+
+def by_subject(deck: Deck, chunk: Chunk) -> Chunk:
+    """Give all of a subject's spans one fold."""
+    return with_column(chunk, FOLD, deck.folds_at(cast(Indices, subject_numbers(chunk))))
 
 
 @dataclass(frozen=True)
@@ -132,6 +138,9 @@ class Deal:
     def held(self, fold: int, chunk: Chunk) -> Vector:
         """Return the weight of each row that is in this fold."""
         counts, decks = counts_of(chunk, self.weights), _decks(self.design, chunk)
+        if (subjects := subject_numbers(chunk)) is not None:
+            folds = Deck(self.sizes[0], self.n_folds, self.seed).folds_at(subjects)
+            return counts * (folds == fold)
         cards, held = _cards(self.row_design, chunk), np.zeros(len(chunk))
         for deck in np.unique(decks):
             own, shuffled = decks == deck, Deck(self.sizes[deck], self.n_folds, self.seed)
@@ -155,6 +164,8 @@ def _cards(row_design: RowDesign, chunk: Chunk) -> Vector:
 
 
 def _cards_taken(design: Design, row_design: RowDesign, chunk: Chunk) -> dict[int, Vector]:
+    if subject_numbers(chunk) is not None:  # one card for each subject, from one deck
+        return {_first(chunk): np.array([is_first(chunk).sum()], np.float64)}
     cards, size = _cards(row_design, chunk), max(len(design.classes), 2)
     return {_first(chunk): np.bincount(_decks(design, chunk), cards, size).astype(np.float64)}
 

@@ -33,12 +33,28 @@ from linbayes.errors import InputError
 from linbayes.formula import trials
 from linbayes.formula.design import Design
 from linbayes.model.checking import scoring
-from linbayes.model.checking.dealing import FOLD, PLACE, Deal, Deck, counts_of, placed, with_column
+from linbayes.model.checking.dealing import (
+    FOLD,
+    PLACE,
+    Deal,
+    Deck,
+    by_subject,
+    counts_of,
+    placed,
+    with_column,
+)
 from linbayes.model.checking.refitting import OneClassLeft, refitted, with_extents_of
 from linbayes.model.predicting.request import Request
 from linbayes.model.rows import UsableRows
 from linbayes.model.sampling import all_rows, in_own_order
 from linbayes.model.state import State
+from linbayes.model.subjects.spans import (
+    as_at_first_span,
+    count_subjects,
+    has_spans,
+    renumbered,
+    subject_numbers,
+)
 
 S = TypeVar("S")
 Summarise = Callable[[Request, Chunk, Block, Any, Matrix | None], S]
@@ -94,7 +110,7 @@ class HeldOut(Generic[S]):
 
     def in_folds(self, count: int, tagged: Parts[Chunk], *, forward: bool = False) -> None:
         """Going `forward`, each is predicted from those before it, and from any rows of fold -1."""
-        state, tagged = self.request.state, tagged.kept()
+        state, tagged = self.request.state, as_at_first_span(self.rows, tagged.kept(), FOLD)
         for fold in range(count):
             others = partial(_before, fold) if forward else partial(_only, fold, False)
             kept, held = (
@@ -127,7 +143,7 @@ class HeldOut(Generic[S]):
         design, rows = self.request.state.design, self.rows
         if (rows.parts.fold(len, operator.add) or 0) <= _MOST_SORTED:
             whole = all_rows(rows.parts, _MOST_SORTED, "A deal")
-            rows = rows.within(LocalParts.of([whole.take(in_own_order(whole))]))
+            rows = rows.within(LocalParts.of([renumbered(whole.take(in_own_order(whole)))]))
         pieces = self._pieces(rows).numbered(len, placed).kept()
         deal = Deal.of(pieces, design, rows.row_design, DEALT_FOLDS, seed)
         for fold in range(int(min(DEALT_FOLDS, deal.sizes.max()))):
@@ -138,14 +154,15 @@ class HeldOut(Generic[S]):
         """The request's model must be a fit to these rows or, without `refits`, to more."""
         state, weights = self.request.state, self.rows.weights
         pieces = self._pieces(self.rows).numbered(len, placed).kept()
-        if not refits or n_held_fixed(state) <= _MOST_OPTIMISM * state.fit.n:
+        spanned = has_spans(self.rows)  # no formula leaves out several rows together
+        if not spanned and (not refits or n_held_fixed(state) <= _MOST_OPTIMISM * state.fit.n):
             work = partial(_by_formula, self.request, weights, self.summarise, self.merge, refits)
             if not self._add(pieces, work):
                 return
             unsafe = pieces.fold(partial(_unsafe_places, state, weights), operator.add) or []
         else:
             unsafe = None
-        count = (pieces.fold(len, operator.add) or 0) if unsafe is None else len(unsafe)
+        count = count_subjects(self.rows.within(pieces)) if unsafe is None else len(unsafe)
         cheap = state.fit.classical and not is_maximised(state.fit)
         batches = count if count <= (_MOST_REFITS if cheap else _BATCHES) else _BATCHES
         deck, places = Deck(count, batches, 0), None if unsafe is None else np.array(unsafe)
@@ -168,6 +185,8 @@ class HeldOut(Generic[S]):
 
 def has_unsafe_rows(state: State, rows: UsableRows) -> bool:
     """Say whether a formula would misjudge some of the rows that a model was fitted on."""
+    if has_spans(rows):
+        return True
     if math.isinf(fixed_parameters(state.fit)) or not _minds_leverage(state):
         return False
     pieces = rows.pieces(state.design, state.method.response_family).numbered(len, placed)
@@ -228,6 +247,8 @@ def dealt_tallies(request: Request, rows: UsableRows, seed: int = 0) -> list[sco
 
 
 def _in_batches(deck: Deck, unsafe: Indices | None, chunk: Chunk) -> Chunk:
+    if subject_numbers(chunk) is not None:
+        return by_subject(deck, chunk)
     places = np.asarray(chunk.columns[PLACE])
     if unsafe is None:
         return with_column(chunk, FOLD, deck.folds_at(places))

@@ -30,6 +30,8 @@ from linbayes.model.predicting.costs import unit_costs
 from linbayes.model.predicting.outside import new_groups
 from linbayes.model.predicting.request import Request
 from linbayes.model.rows import UsableRows, no_trials
+from linbayes.model.subjects.asking import subject_kinds
+from linbayes.model.subjects.spans import follow_up, joined
 from linbayes.sources.tables import Table
 
 S = TypeVar("S")
@@ -53,14 +55,16 @@ def labelled_rows(
     kinds = request.present(state.labelled_kinds(weights), table)
     others = {**(also or {}), **request.cost_kinds(table)}
     optional = [name for name in state.design.predictors if name in state.fillable and holes]
-    row_design = state.row_design.within(others | kinds)
-    return UsableRows(
+    kinds = subject_kinds(state, table) | others | kinds
+    rows = UsableRows(
         table,
-        others | kinds,
-        row_design,
+        kinds,
+        state.row_design.within(kinds),
         optional=[n for n in optional if n not in others],
+        nullable=state.design.nullable.without(others),
         effective=effective,
     )
+    return joined(state.design, rows)
 
 
 def fold_labelled(
@@ -126,7 +130,9 @@ class Tally:
             (law,) = forecast
             risk = law.eta if request.state.method.has_baseline else -law.eta
             unlogged = request.shift is not None
-            scores = CensoredScores.of(law, risk, block, request.times, unlogged=unlogged)
+            scores = CensoredScores.of(
+                law, risk, block, request.times, follow_up(chunk), unlogged=unlogged
+            )
             return Tally(len(block), censored=scores)
         laws, y, classes = request.in_units(forecast), block.y, None
         costs: tuple[Any, ...] = ()
@@ -234,6 +240,8 @@ def finished(request: Request, rows: UsableRows, tally: Tally, **more: Any) -> S
     if rows.weights is None:
         announce(request.assumed_weight())
     counts = {"n_rows": tally.n_rows - doubled, "n_dropped": rows.census().n_dropped}
+    if rows.row_design.subject and tally.censored:
+        counts["n_subjects"] = tally.censored.n_subjects
     return Scores(counts | tally.report(request) | more)
 
 

@@ -22,11 +22,12 @@ from linbayes.errors import InputError, counted, quoted
 from linbayes.formula.evaluate import label_places
 from linbayes.formula.knots import Counts
 from linbayes.model.checking import scoring
-from linbayes.model.checking.dealing import FOLD, Deck, RowCounts, with_column
+from linbayes.model.checking.dealing import FOLD, Deck, RowCounts, by_subject, with_column
 from linbayes.model.checking.held_out import DEALT_FOLDS, HeldOut, ranking_scores, tally_of
 from linbayes.model.checking.refitting import refitted
 from linbayes.model.predicting.request import Request
 from linbayes.model.rows import UsableRows, label_kind, ordered_kind
+from linbayes.model.subjects.spans import as_subjects, count_subjects, has_spans
 from linbayes.sources.tables import Table
 
 _MOST_FOLDS, _WITH_HOLES, _IN_TIME = 1000, 10, 5
@@ -36,6 +37,13 @@ _FEWEST_TO_RANK = 10  # rows in a fold
 def _in_random_folds(held: HeldOut[Any], folds: int, seed: int, *, or_fewer: bool = False) -> int:
     """Deal the rows' counts to folds, and return the number of those."""
     state, rows = held.request.state, held.rows
+    if has_spans(rows):
+        n_subjects = count_subjects(rows)
+        count = _fold_count(
+            min(folds, n_subjects) if or_fewer else folds, n_subjects, "subjects", rows
+        )
+        held.in_folds(count, rows.parts.map(partial(by_subject, Deck(n_subjects, count, seed))))
+        return count
     counts = RowCounts(state.design, rows.weights, rows.row_design.copies)
     n_cards = rows.parts.fold(counts.n_cards, operator.add) or 0
     count = _fold_count(min(folds, n_cards) if or_fewer else folds, n_cards, "rows", rows)
@@ -113,7 +121,7 @@ def leave_each_out(held: HeldOut[Any], seed: int = 0, *, refits: bool = True) ->
 
 def _in_folds_by(held: HeldOut[Any], by: str, folds: int | str, seed: int) -> None:
     rows = held.rows
-    labels = rows.parts.fold(
+    labels = as_subjects(rows).parts.fold(
         lambda c: Categories.of(c.columns[by], boolean=False).present(), operator.or_
     )
     count = _fold_count(folds, len(labels or ()), f"levels of {by}", rows)
@@ -183,7 +191,7 @@ def validate(
     scored = rows
     if after is not None:
         counts = rows.row_counts(state.design)
-        starts = _starts_in_time(rows, counts, after, folds)
+        starts = _starts_in_time(as_subjects(rows), counts, after, folds)
         scored = rows.within(rows.parts.map(partial(_from_time, after, starts[0])))
     request = scoring.with_row_factors(request, scored)
     held = HeldOut(request, rows, tally_of, scoring.Tally.merge)
@@ -226,6 +234,8 @@ def validate(
     elif after is None and by is None and folds != "loo":  # folds may share a row of many counts
         n_rows = (rows.parts.fold(len, operator.add) or 0) - rows.trials(state.design)[1]
         scores["n_rows"] = n_rows - held.n_unpredicted
+        if "n_subjects" in scores and not has_spans(rows):
+            scores["n_subjects"] = scores["n_rows"]
     return scores
 
 

@@ -46,6 +46,7 @@ from linbayes.core.summaries.scatter import Reach
 from linbayes.core.summaries.stacking import Stacking
 from linbayes.core.summaries.timeline import Timeline
 from linbayes.display.results import plain
+from linbayes.formula.censoring import Statuses
 from linbayes.formula.design import Design
 from linbayes.formula.evaluate import Extent
 from linbayes.model.batches import Batches
@@ -138,6 +139,11 @@ _DESIGN = record(
     baseline_breaks=Key("breaks", optional(listed(NUMBER)), False),
     basis_sizes=Key("basis_sizes", by_name(COUNT), False),
     rough_smooths=Key("rough_smooths", by_name(NUMBER), False),
+    statuses=Key(
+        "statuses",
+        optional(record("statuses", Statuses, column=TEXT, censored=_NAMES, events=_NAMES)),
+        False,
+    ),
 )
 
 _moments = record(

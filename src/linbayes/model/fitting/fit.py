@@ -34,9 +34,12 @@ from linbayes.model.fitting.origins import with_near_origins
 from linbayes.model.fitting.planning import Plan
 from linbayes.model.fitting.series import random_walks
 from linbayes.model.fitting.small_weights import blaming_small_weights, with_small_weights_said
+from linbayes.model.fitting.statuses import learn_statuses
+from linbayes.model.fitting.survival_tables.refusal import require_sound_survival
 from linbayes.model.holes import fillable_names
 from linbayes.model.rows import Census, UsableRows, no_trials
 from linbayes.model.state import State, is_logistic
+from linbayes.model.subjects.spans import joined, with_subjects_counted
 from linbayes.sources.tables import Table
 
 
@@ -52,7 +55,7 @@ def plan_for(formula: str, table: Table, weights: str | None, options: Mapping[s
     row_design = RowDesign.of(weights, options)
     if row_design.weights is None:
         row_design = replace(row_design, weight_type="count")
-    return Plan(formula, table, row_design, further)
+    return Plan(formula, table, row_design, further, options.get("censored"))
 
 
 def fit_plan(
@@ -62,7 +65,9 @@ def fit_plan(
     if name == "auto" and options.get("order") is not None:
         name = "bayes-ordinal"
     classify, options = registry.classifies(name, options), dict(options)
-    baseline, event, loo, impute, check = (options.pop(each.name, each.default) for each in SHARED)
+    baseline, event, loo, impute, check, _ = (
+        options.pop(each.name, each.default) for each in SHARED
+    )
     if not isinstance(impute, bool | np.bool_):
         raise InputError("impute must be True or False.")
     if impute and also is not None:
@@ -70,7 +75,7 @@ def fit_plan(
             "compare needs the same complete rows for each formula. With impute, use validate."
         )
     if not options.pop("fit_intercept", True) and plan.formula.intercept:
-        plan = Plan(f"{plan.text} - 1", plan.table, plan.row_design, plan.further)
+        plan = replace(plan, text=f"{plan.text} - 1", notices=[])
     row_design = plan.row_design
     # A bad option is refused before any rows are read.
     if name != "auto":
@@ -80,11 +85,20 @@ def fit_plan(
     kinds, watched = {**(also or {}), **plan.needed}, response.name if may_count else None
     optional = fillable_names(plan.blank(), row_design.columns) if impute else []
     rows = UsableRows(
-        plan.table, kinds, row_design, measure=True, watched=watched, optional=optional
+        plan.table,
+        kinds,
+        row_design,
+        measure=True,
+        watched=watched,
+        optional=optional,
+        nullable=plan.nullable,
     )
     unsaid = options.get("weight_type") is None and options.get(SE.name) is None
     if row_design.weights and unsaid and not (is_logistic(name) and plan.is_proportion(rows)):
         raise unknown_weight_type(row_design.weights)
+    require_sound_survival(plan, rows)
+    learn_statuses(plan, rows)
+    rows = joined(plan.blank(), rows) if row_design.subject else rows
     if row_design.sets_errors or options.get("errors") == "robust":  # which take a second pass
         rows.keep()
     imputer = None
@@ -167,7 +181,7 @@ def fit_plan(
                 design = finer
                 found, imputation, average = imputer.fitted(design, method, partial(fit_to, design))
     found = with_small_weights_said(design, found) if counted_rows else found
-    seen = rows.census()
+    found, seen = with_subjects_counted(found, rows), rows.census()
     checked = None
     if check:
         checked = checkable(method).check(found, source_of(design, rows)[0], CHECK_DRAWS, 0)
@@ -189,7 +203,7 @@ def fit_plan(
         ),
         checked and replace(checked, log_evidence=checked.log_evidence + log_ways),
         dict(seen.missing),
-        {column: seen.extents[column].reach() for column in design.measured},
+        {name: seen.extents[name].reach() for name in design.measured if name in seen.extents},
         average,
         plan.table.habits(design.kinds),
         imputation,
@@ -207,7 +221,7 @@ def _counts_below_zero(design: Design, method: Method[Any], fit: Fit, seen: Cens
     if design.classes or method.response_family != Gaussian() or not (seen.whole and seen.lowest):
         return []
     name, rows = design.layout.outcomes[0], seen.lowest[0][1]
-    rows = rows.filter(rows.complete())
+    rows = rows.filter(design.nullable.complete(rows))
     if not len(rows) or seen.extents[name].high < 2 or fit.no_intervals or fit.precisions:
         return []
     if seen.extents[name].low > 20 or seen.extents[name].high > 10_000:  # such as prices

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from linbayes.core.common.columns import Kind, resolve_name
-from linbayes.core.common.labels import find_label, label_of
+from linbayes.core.common.labels import as_number, find_label, label_of
 from linbayes.core.common.notices import Notice
 from linbayes.core.common.row_design import RowDesign
 from linbayes.core.summaries.blocks import add_each
@@ -21,6 +21,7 @@ from linbayes.formula.dates import as_days, check_dates
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import CENSORED, LABELLERS, Node
 from linbayes.formula.knots import Counts
+from linbayes.formula.nulls import require_no_text
 from linbayes.formula.parser import Formula, parse
 from linbayes.formula.survey import Survey, Wanted, survey
 from linbayes.formula.terms.kinds import TERMS
@@ -42,6 +43,7 @@ class Plan:
     table: Table
     row_design: RowDesign
     further: dict[str, str] = field(default_factory=dict)  # formulas, by their option
+    censored: Any = None  # as the option was given
     notices: list[Notice] = field(default_factory=list)
     n_rows: int | None = None  # once a survey has counted them
 
@@ -76,9 +78,14 @@ class Plan:
         nodes = [node for each in self.formulas for node in (*each.responses, *each.factors())]
         self.kinds = column_kinds(nodes, schema.kinds)
         _require_numbers(nodes, schema)
-        # A status with value labels goes by its codes.
+        # A status with value labels goes by its codes, unless censored lists its labels.
         coded: dict[str, Kind] = dict.fromkeys(schema.value_labels, "number")
-        censoring.require_status(self.formula.responses[0], schema.kinds | coded)
+        self.statuses = censoring.listed_statuses(nodes[0], schema.kinds | coded, self.censored)
+        if self.statuses is not None and nodes[0].children[-1].bare.op == "column":
+            status = self.statuses.column
+            by_code = status in coded and None not in map(as_number, self.statuses.censored)
+            self.kinds[status] = "number" if by_code else schema.kinds[status]
+        self.nullable = censoring.nullable(nodes, self.statuses)
         needed = {
             name for each in self.formulas for node in each.factors() for name in node.columns()
         }
@@ -168,7 +175,7 @@ class Plan:
         """In the first rows, which spares most regressions a pass."""
         response = self.formula.responses[0]
         head = None if standardised(response) else self.table.head(self.kinds)
-        rows = None if head is None else usable(self.row_design, head)
+        rows = None if head is None else usable(self.row_design, self.nullable, head)
         return rows is not None and len(np.unique(evaluate.numbers(response, rows, {}))) > 2
 
     def _survey(
@@ -198,7 +205,8 @@ class Plan:
         visible = {name for each in self.formulas for name in (*each.named, *each.swept)}
         columns = tuple(name for name in self.table.schema.kinds if name in visible)
         hidden = tuple(name for name in self.not_in_dot if name in visible)
-        return Design(self.text, columns, hidden, self.kinds, {}, {}, (), False, self.further)
+        design = Design(self.text, columns, hidden, self.kinds, {}, {}, (), False, self.further)
+        return replace(design, statuses=self.statuses)
 
     def settle(
         self,
@@ -270,6 +278,7 @@ def trial_classes(response: Node, event: Any, has_baseline: bool) -> tuple[str, 
 
 def _require_numbers(nodes: list[Node], schema: Schema) -> None:
     """Where a term's own remedy says more than the message of any text that is no number."""
+    require_no_text(nodes, schema.kinds, schema.digits_as_text)
     for node in (node for node in nodes if node.op in ("ar1", "te", "s:")):
         first, *others = node.children
         for each in {"ar1": [first], "te": node.children, "s:": others}[node.op]:

@@ -52,7 +52,9 @@ def updated(state: State, rows: UsableRows) -> State:
         missing=dict(Counter(state.missing) + seen.missing),
         # Where a basis can't follow the new rows, predictions there must still be warned of.
         reach={
-            name: old if name in beyond.columns else old.merge(seen.extents[name].reach())
+            name: old
+            if name in beyond.columns or name not in seen.extents
+            else old.merge(seen.extents[name].reach())
             for name, old in state.reach.items()
         },
         batches=state.batches.added(seen.trace, state.batches.n_beyond + beyond.n_rows, drift),

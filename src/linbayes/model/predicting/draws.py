@@ -112,7 +112,8 @@ def drawn_rows(state: State, table: Table, n: int, seed: int | None, *, response
     purpose = f"With {n:,} draws, sample"
     every = all_rows(table.chunks(kinds), _MOST_CELLS // n, purpose, may_be_empty=True)
     places = in_own_order(every)
-    places = places[every.complete(every.columns.keys() - set(state.fillable))[places]]
+    needed = every.columns.keys() - set(state.fillable)
+    places = places[design.nullable.complete(every, needed)[places]]
     rows, whole = every.take(places), np.full((1 + responses, len(every), n), np.nan)
     if state.imputation and state.imputation.incomplete(rows).any():
         filled, shares = state.imputation.fillings(design, rows)

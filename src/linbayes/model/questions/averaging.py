@@ -30,8 +30,9 @@ from linbayes.model.predicting.request import Request
 from linbayes.model.questions.population import GroupRule, GroupsSeen, as_part
 from linbayes.model.questions.settings import Setting
 from linbayes.model.questions.slopes import Slope
-from linbayes.model.rows import UsableRows, label_kind, no_trials
+from linbayes.model.rows import label_kind, no_trials
 from linbayes.model.state import State
+from linbayes.model.subjects.asking import one_row_for_each_subject
 from linbayes.sources.tables import Table
 
 MOST_CELLS = 2000
@@ -109,7 +110,7 @@ class Averaging:
         self.absent = {name for name in set_columns if not match_name(name, table.schema.kinds)}
         read = {name: kind for name, kind in self.kinds.items() if name not in self.absent}
         optional = [name for name in state.fillable if name != self.by]
-        self.rows = UsableRows(table, read, state.row_design.within(read), optional=optional)
+        self.rows = one_row_for_each_subject(state, table, read, optional, needed=self.by)
         if optional:
             self.rows.parts = self.rows.parts.split(partial(_filled, state))
             self.counts = partial(_with_shares, self.counts)
