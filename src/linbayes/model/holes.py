@@ -3,23 +3,32 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 
-from linbayes.core.common.columns import Categories, Chunk, Column
+from linbayes.core.common.columns import Chunk
 from linbayes.core.families.mixed import Shares
+from linbayes.core.families.predictor_levels import Clue, GroupMeans, SeriesEnds, narrowed
 from linbayes.core.families.predictors import PredictorLaw, normal_grid
 from linbayes.core.integration.points import normal_points
-from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector, capped_exp, log_softmax
+from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector, log_softmax
 from linbayes.errors import InputError, listing
 from linbayes.formula import evaluate
 from linbayes.formula.design import Design
+from linbayes.formula.fillable import Fillable, Fillables
+from linbayes.formula.terms.group import Levels
+from linbayes.formula.terms.series import Times
 
 _MOST_TRIED = 20_000  # combinations of the categories that one row lacks
+_FEW_VERSIONS = 4  # combinations of them, each of which can afford a fine rule for the numbers
+
+Tilt = Callable[[Indices, Indices], Vector]
+"""From some rows and codes for them, to what their groups add to the log chance of those."""
 
 
 class Fineness(NamedTuple):
@@ -34,91 +43,6 @@ FINE, COARSE = Fineness(49, 128, 64), Fineness(7, 16, 16)
 
 
 @dataclass(frozen=True)
-class Fillable:
-    """A predictor: some labels, a few values, or else a number that is Gaussian on some scale."""
-
-    name: str
-    labels: tuple[str, ...] = ()
-    values: tuple[float, ...] = ()
-    origin: float = 0.0
-    side: float = 0.0  # 1 or -1 where that scale is the log of its distance from the origin
-    mean: float = 0.0  # on that scale
-    sd: float = 1.0
-
-    @property
-    def n_levels(self) -> int:
-        return len(self.labels or self.values)
-
-    def coded(self, column: Column) -> Indices:
-        """A value that it doesn't know counts as the nearest one, and a label as missing."""
-        if isinstance(column, Categories):
-            places = {label: at for at, label in enumerate(self.labels)}
-            return np.append(evaluate.label_places(column.labels, places), -1)[column.codes]
-        middles = np.convolve(self.values, [0.5, 0.5])[1:-1]
-        return np.where(np.isnan(column), -1, np.searchsorted(middles, column))
-
-    def standardised(self, column: Vector) -> Vector:
-        if self.side:
-            least = math.exp(self.mean - 6 * self.sd)
-            column = np.log(np.maximum(self.side * (column - self.origin), least))
-        return (column - self.mean) / self.sd
-
-    def filled(self, column: Column, holes: Mask, new: Indices | Vector) -> Column:
-        """With these codes or standardised numbers in its holes."""
-        if isinstance(column, Categories):
-            labels = tuple(dict.fromkeys([*self.labels, *column.labels]))
-            places = {label: at for at, label in enumerate(labels)}
-            codes = np.array([*map(places.get, column.labels), -1], np.intp)[column.codes]
-            return Categories(np.where(holes, new, codes).astype(np.intp), labels)
-        if self.values:
-            return np.where(holes, np.array(self.values)[new.astype(np.intp)], column)
-        values = self.mean + self.sd * new
-        return np.where(
-            holes, self.origin + self.side * capped_exp(values) if self.side else values, column
-        )
-
-
-@dataclass(frozen=True)
-class Fillables:
-    """The categories come first."""
-
-    columns: tuple[Fillable, ...]
-
-    @cached_property
-    def names(self) -> list[str]:
-        return [column.name for column in self.columns]
-
-    @cached_property
-    def n_levels(self) -> tuple[int, ...]:
-        return tuple(column.n_levels for column in self.columns if column.n_levels)
-
-    def read(self, rows: Chunk) -> tuple[Indices, Matrix]:
-        """As their law takes them. A column that the rows lack is missing."""
-        count = len(self.n_levels)
-        codes, values = (
-            np.full((len(rows), count), -1),
-            np.full((len(rows), len(self.columns) - count), np.nan),
-        )
-        for at, own in enumerate(self.columns):
-            if (column := rows.columns.get(own.name)) is not None and at < count:
-                codes[:, at] = own.coded(column)
-            elif column is not None:
-                values[:, at - count] = own.standardised(np.asarray(column))
-        return codes, values
-
-    def written(
-        self, rows: Chunk, codes: Indices, values: Matrix, only: str | None = None
-    ) -> Chunk:
-        """With their holes filled from these."""
-        columns = dict(rows.columns)
-        for own, new in zip(self.columns, [*codes.T, *values.T], strict=True):
-            wanted = own.name in columns and only in (None, own.name)
-            if wanted and (holes := ~rows.complete([own.name])).any():
-                columns[own.name] = own.filled(columns[own.name], holes, new)
-        return replace(rows, columns=columns)
-
-
-@dataclass(frozen=True)
 class Imputation:
     """What a model keeps of the rows' holes: the law of its predictors, and no rows."""
 
@@ -127,6 +51,8 @@ class Imputation:
     n_filled: dict[str, int] = field(default_factory=dict)  # in training, by column
     n_imputations: int = 0
     missing_information: dict[str, float] = field(default_factory=dict)  # by coefficient
+    groups: dict[str, GroupMeans] = field(default_factory=dict)  # by the grouping's text
+    series: dict[str, SeriesEnds] = field(default_factory=dict)
 
     @cached_property
     def fillables(self) -> Fillables:
@@ -135,24 +61,51 @@ class Imputation:
     def incomplete(self, rows: Chunk) -> Mask:
         return ~rows.complete(rows.columns.keys() & self.fillables.names)
 
+    def _clues(self, design: Design, rows: Chunk) -> tuple[list[Clue], Tilt]:
+        """Find what the rows' groups and series say of their numbers and of their categories."""
+        groupings, paths = groupings_and_paths(design)
+        known = [(own, groupings[text].labels_of(rows)[0]) for text, own in self.groups.items()]
+        clues = [means.clue(levels) for means, levels in known]
+        for text, ends in self.series.items():
+            points, step = paths[text].points(rows)[0], paths[text].timeline.step
+            clues.append(ends.clue(points.real.astype(np.intp), points.imag, step))
+
+        def tilt(owners: Indices, codes: Indices) -> Vector:
+            each = (means.tilt(levels[owners], codes) for means, levels in known)
+            return sum(each, np.zeros(len(owners)))
+
+        return clues, tilt
+
     def fillings(
         self, design: Design, rows: Chunk, fineness: Fineness = FINE, only: str | None = None
     ) -> tuple[Chunk, Shares]:
         """Versions of each row that stand for the law of what it lacks, or `only` of one column."""
-        codes, values = self.fillables.read(rows)
-        owners, codes, weights = self._categories(codes, values, fineness.combinations)
-        if only is not None and only not in self.fillables.names[len(self.fillables.n_levels) :]:
-            parts = [(np.arange(len(owners)), values[owners], weights)]
-        else:
-            parts = list(
-                self._numbers(
-                    codes, values[owners], weights, np.bincount(owners)[owners], fineness, only
-                )
+        seen_codes, seen_values = self.fillables.read(rows)
+        clues, tilt = self._clues(design, rows)
+        offsets = sum((clue.offsets for clue in clues), np.zeros_like(seen_values))
+        centred, parts = seen_values - offsets, []
+        for alike, law in narrowed(self.law, clues, len(rows)):
+            owners, codes, weights = self._categories(
+                law, alike, seen_codes, centred, tilt, fineness.combinations
             )
-        places, values, weights = map(np.concatenate, zip(*parts, strict=True))
-        order = np.argsort(places, kind="stable")
-        places, owners = places[order], owners[places[order]]
-        filled = self.fillables.written(rows.take(owners), codes[places], values[order], only)
+            wanted = self.fillables.off_heap(codes)
+            if only is not None:
+                numbers = [own.name for own in self.columns if own.is_number]
+                wanted &= np.array([name == only for name in numbers], dtype=bool)
+            crowded = np.bincount(owners)[owners] > _FEW_VERSIONS
+            versions = _numbers(law, codes, centred[owners], wanted, crowded, fineness)
+            places, values, shares = map(np.concatenate, zip(*versions, strict=True))
+            order = np.argsort(places, kind="stable")
+            places = places[order]
+            parts.append(
+                (owners[places], codes[places], values[order], weights[places] * shares[order])
+            )
+        owners, codes, values, weights = map(np.concatenate, zip(*parts, strict=True))
+        order = np.argsort(owners, kind="stable")
+        owners = owners[order]
+        filled = self.fillables.written(
+            rows.take(owners), codes[order], values[order] + offsets[owners], only
+        )
         nodes = [
             n
             for n in design.partial_functions
@@ -166,18 +119,25 @@ class Imputation:
         return filled.filter(kept), shares.times(np.ones(int(kept.sum())))
 
     def _categories(
-        self, codes: Indices, values: Matrix, most: int
+        self,
+        law: PredictorLaw,
+        chosen_rows: Indices,
+        codes: Indices,
+        values: Matrix,
+        tilt: Tilt,
+        most: int,
     ) -> tuple[Indices, Indices, Vector]:
-        """Each row with every combination of the categories that it lacks, and its chance."""
-        patterns, which = np.unique(codes < 0, axis=0, return_inverse=True)
+        """Give these rows with every combination of the categories that they lack, by chance."""
+        patterns, which = np.unique(codes[chosen_rows] < 0, axis=0, return_inverse=True)
         found = []
         for at, pattern in enumerate(patterns):
             rows, counts = (
-                np.flatnonzero(which.ravel() == at),
+                chosen_rows[which.ravel() == at],
                 np.array(self.fillables.n_levels, int)[pattern],
             )
             if (size := math.prod(counts.tolist())) > _MOST_TRIED:
-                names = listing(np.array(self.fillables.names)[np.flatnonzero(pattern)])
+                categories = (own.name for own in self.columns if own.n_levels)
+                names = listing(compress(categories, pattern))
                 raise InputError(
                     f"A row lacks {names}, whose combinations are too many to average over."
                 )
@@ -185,7 +145,8 @@ class Imputation:
             every[:, pattern] = np.tile(
                 np.indices(counts).reshape(len(counts), size).T, (len(rows), 1)
             )
-            logs = self.law.log_density(every, np.repeat(values[rows], size, axis=0))
+            logs = law.log_density(every, np.repeat(values[rows], size, axis=0))
+            logs += tilt(np.repeat(rows, size), every)
             weights, chosen = np.exp(log_softmax(logs.reshape(len(rows), size))), np.arange(size)
             if size > most:  # evenly spaced along their running total
                 running = weights.cumsum(axis=1) + np.arange(len(rows))[:, None]
@@ -206,35 +167,26 @@ class Imputation:
         order = np.argsort(owners, kind="stable")
         return owners[order], codes[order], weights[order]
 
-    def _numbers(
-        self,
-        codes: Indices,
-        values: Matrix,
-        weights: Vector,
-        n_versions: Indices,
-        fineness: Fineness,
-        only: str | None,
-    ) -> Iterator[tuple[Indices, Matrix, Vector]]:
-        wanted = -1 if only is None else self.fillables.names.index(only) - codes.shape[1]
-        for law in self.law.conditionals(codes, values, np.isnan(values)):
-            root = law.root
-            if only is not None:
-                root = (
-                    np.sqrt((root**2).sum(axis=2, keepdims=True))
-                    * (law.columns == wanted)[:, :, None]
-                )
-            for divisor, at in ((1, n_versions[law.rows] <= 4), (4, n_versions[law.rows] > 4)):
-                z, own = _rule(root.shape[2] * bool(root.shape[1]), fineness, divisor)
-                moved = law.mean[at, None] + np.einsum(
-                    "nij,qj->nqi", root[at][:, :, : z.shape[1]], z
-                )
-                rows, columns = (
-                    np.repeat(law.rows[at], len(own)),
-                    np.repeat(law.columns[at], len(own), axis=0),
-                )
-                found = values[rows]
-                np.put_along_axis(found, columns, moved.reshape(columns.shape), axis=1)
-                yield rows, found, np.outer(weights[law.rows[at]], own).ravel()
+
+def _numbers(
+    law: PredictorLaw,
+    codes: Indices,
+    values: Matrix,
+    wanted: Mask,
+    crowded: Mask,
+    fineness: Fineness,
+) -> Iterator[tuple[Indices, Matrix, Vector]]:
+    """Spread the `wanted` numbers that rows lack over a rule, a coarser one for `crowded` rows."""
+    for joint in law.conditionals(codes, values, np.isnan(values)):
+        for given in joint.marginals(wanted):
+            for divisor, at in ((1, ~crowded[given.rows]), (4, crowded[given.rows])):
+                z, shares = _rule(given.columns.shape[1], fineness, divisor)
+                moved = given.mean[at, None] + np.einsum("nij,qj->nqi", given.root[at], z)
+                rows = np.repeat(given.rows[at], len(shares))
+                columns = np.repeat(given.columns[at], len(shares), axis=0)
+                versions = values[rows]
+                np.put_along_axis(versions, columns, moved.reshape(columns.shape), axis=1)
+                yield rows, versions, np.tile(shares, at.sum())
 
 
 def _rule(size: int, fineness: Fineness, divisor: int) -> tuple[Matrix, Vector]:
@@ -246,6 +198,14 @@ def _rule(size: int, fineness: Fineness, divisor: int) -> tuple[Matrix, Vector]:
         )
     points = normal_points(fineness.several // divisor, size)
     return points, np.full(len(points), 1 / len(points))
+
+
+def groupings_and_paths(design: Design) -> tuple[dict[str, Levels], dict[str, Times]]:
+    """Give a design's groupings and its paths by their text. Series are a grouping too."""
+    every = [group.levels for group in design.groups]
+    paths = {term.node.text: term for term in every if isinstance(term, Times)}
+    plain = (term.series if isinstance(term, Times) else term for term in every)
+    return {term.node.text: term for term in plain if term is not None}, paths
 
 
 def fillable_names(design: Design, others: Sequence[str | None] = ()) -> list[str]:

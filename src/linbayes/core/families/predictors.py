@@ -42,6 +42,21 @@ class Conditional:
     root: Array
     log_density: Vector  # of the numbers that they have, but for a constant
 
+    def marginals(self, wanted: Mask) -> Iterator[Conditional]:
+        """Keep the numbers that are wanted, which is said of all the rows and all the numbers."""
+        kept = wanted[self.rows[:, None], self.columns]
+        if kept.all():
+            yield self
+            return
+        counts = kept.sum(axis=1)
+        for count in np.unique(counts):
+            at = np.flatnonzero(counts == count)
+            places = at[:, None], np.nonzero(kept[at])[1].reshape(len(at), count)
+            root = np.linalg.cholesky(self.root[places] @ self.root[places].swapaxes(1, 2))
+            yield Conditional(
+                self.rows[at], self.columns[places], self.mean[places], root, self.log_density[at]
+            )
+
 
 @dataclass(frozen=True)
 class PredictorLaw:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from linbayes.core.families.predictor_levels import within_limits
 from linbayes.core.families.predictors import MOST_LEVELS, PredictorLaw, dummies, numbers_given
 from linbayes.core.fits.fit import linear
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, dense
@@ -18,13 +19,46 @@ def learn_law(
     values: Matrix,
     weight: Vector,
     rng: np.random.Generator | None = None,
+    settled: tuple[Matrix, ...] = (),
 ) -> PredictorLaw:
-    """With `rng` a draw from its posterior, and otherwise the estimate."""
+    """Draw the law from its posterior, or without `rng` estimate it.
+
+    A number is NaN where its row is at a heap. The first categories keep any `settled` logits.
+    """
     logits = tuple(
-        _logits(dummies(codes[:, :at], n_levels[:at]), codes[:, at], count, weight, rng)
-        for at, count in enumerate(n_levels)
+        _logits(dummies(codes[:, :at], n_levels[:at]), codes[:, at], n_levels[at], weight, rng)
+        for at in range(len(settled), len(n_levels))
     )
-    return PredictorLaw(logits, *numbers_given(dummies(codes, n_levels), values, weight, rng))
+    numbers = _numbers(dummies(codes, n_levels), values, weight, rng)
+    return PredictorLaw(settled + logits, *numbers)
+
+
+def _numbers(
+    x: Matrix, values: Matrix, weight: Vector, rng: np.random.Generator | None
+) -> tuple[Matrix, Matrix]:
+    """A number with a heap is regressed on those without one, in the rows where it is off it."""
+    seen = ~np.isnan(values)
+    if seen.all():
+        return numbers_given(x, values, weight, rng)
+    plain, heaped = np.flatnonzero(seen.all(axis=0)), np.flatnonzero(~seen.all(axis=0))
+    slopes, covariance = np.zeros((x.shape[1], len(seen.T))), np.zeros((len(seen.T),) * 2)
+    slopes[:, plain], covariance[np.ix_(plain, plain)] = numbers_given(
+        x, values[:, plain], weight, rng
+    )
+    given, loadings = np.hstack([x, values[:, plain]]), np.eye(len(seen.T))
+    residuals, sds = np.zeros((len(x), len(heaped))), np.empty(len(heaped))
+    for at, column in enumerate(heaped):
+        rows = seen[:, column]
+        own, variance = numbers_given(given[rows], values[rows][:, [column]], weight[rows], rng)
+        slopes[:, column], loadings[plain, column] = np.split(own[:, 0], [x.shape[1]])
+        sds[at] = np.sqrt(variance[0, 0])
+        residuals[rows, at] = (values[rows, column] - given[rows] @ own[:, 0]) / sds[at]
+    shared = (seen[:, heaped].T * weight) @ seen[:, heaped]
+    correlations = (residuals.T * weight) @ residuals / (shared + 2)
+    np.fill_diagonal(correlations, 1.0)
+    correlations = within_limits(correlations, np.eye(len(heaped)), 0.01, np.inf)
+    covariance[np.ix_(heaped, heaped)] = correlations * np.outer(sds, sds)
+    return slopes @ loadings, loadings.T @ covariance @ loadings
 
 
 def _logits(

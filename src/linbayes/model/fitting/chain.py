@@ -7,69 +7,23 @@ row's numbers move together by elliptical slice sampling, which needs no tuning.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from linbayes.core.common.columns import Chunk
 from linbayes.core.families.predictors import PredictorLaw
-from linbayes.core.fits.fit import Fit, linear
-from linbayes.core.inference.simulation import Simulation
-from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector, runs
-from linbayes.core.summaries.blocks import one_response
-from linbayes.formula import evaluate
-from linbayes.formula.design import Design
-from linbayes.model.holes import Fillables
+from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector, runs
+from linbayes.core.methods.predictor_law import learn_law
+from linbayes.formula.fillable import Fillables
+from linbayes.model.fitting.likelihood import Likelihood
 
-_OWNER = " owner"
-_BATCH, _MOST_AT_ONCE, _MOST_ROUNDS = 4000, 2**17, 30  # rows that a step may as well try
+MOST_AT_ONCE = 2**17
+"""The most rows that are tried in one step."""
 
-
-@dataclass(frozen=True)
-class Likelihood:
-    """Of each row's response, at one draw of a fit's parameters."""
-
-    design: Design
-    weights: str | None
-    fit: Fit
-    draws: list[Simulation]
-
-    @staticmethod
-    def drawn(
-        design: Design,
-        weights: str | None,
-        fit: Fit,
-        rng: np.random.Generator,
-        new: Sequence[Sized] = (),
-    ) -> Likelihood:
-        draws = [
-            Simulation.of(predictor.expecting(new), 1, rng)
-            for predictor in linear(fit).predictors()
-        ]
-        return Likelihood(design, weights, fit, draws)
-
-    def __call__(self, rows: Chunk) -> Vector:
-        """Minus infinity where the formula is undefined."""
-        design = self.design
-        possible = evaluate.defined(design.partial_functions, rows, design.extents)
-        numbered = replace(
-            rows, columns={**rows.columns, _OWNER: np.arange(len(rows), dtype=float)}
-        )
-        split = design.by_outcome(numbered.filter(possible), self.weights)
-        if not len(split):
-            return np.where(possible, 0.0, -np.inf)
-        block = design.encode(split, self.weights, labelled=True)
-        with np.errstate(all="ignore"):
-            logs = sum(
-                own.log_likelihood(self.fit, one_response(block, at))[:, 0]
-                for at, own in enumerate(self.draws)
-            )
-        owners = np.asarray(split.columns[_OWNER]).astype(np.intp)
-        found = np.bincount(
-            owners, block.weighted(np.asarray(logs)) if design.has_trials else logs, len(rows)
-        )
-        return np.where(possible & ~np.isnan(found), found, -np.inf)
+_BATCH, _MOST_ROUNDS = 4000, 30  # the first is the rows that a step may as well try
 
 
 @dataclass(frozen=True)
@@ -86,11 +40,28 @@ class Filling:
     @staticmethod
     def of(fillables: Fillables, rows: Chunk, filled: Chunk) -> Filling:
         codes, values = fillables.read(rows)
-        return Filling(fillables, rows, *fillables.read(filled), codes < 0, np.isnan(values))
+        filled_codes, filled_values = fillables.read(filled)
+        filled_values[~fillables.off_heap(filled_codes)] = 0.0
+        return Filling(fillables, rows, filled_codes, filled_values, codes < 0, np.isnan(values))
 
     @property
     def filled(self) -> Chunk:
         return self.fillables.written(self.rows, self.codes, self.values)
+
+    def law(
+        self,
+        weight: Vector,
+        rng: np.random.Generator | None = None,
+        earlier: PredictorLaw | None = None,
+    ) -> PredictorLaw:
+        """Learn the predictors' joint law: a draw of it, or without `rng` an estimate.
+
+        The categories before the first with a hole keep the logits of an `earlier` law.
+        """
+        n_settled = int(np.argmax([*self.lacks_code.any(axis=0), True]))
+        settled = earlier.logits[:n_settled] if earlier else ()
+        values = np.where(self.fillables.off_heap(self.codes), self.values, np.nan)
+        return learn_law(self.codes, self.fillables.n_levels, values, weight, rng, settled)
 
     def swept(self, law: PredictorLaw, likelihood: Likelihood, rng: np.random.Generator) -> Filling:
         """With every hole drawn again."""
@@ -100,16 +71,14 @@ class Filling:
             return likelihood(self.fillables.written(self.rows.take(at), codes, values))
 
         for column, count in enumerate(law.n_levels):
-            for rows in runs(
-                np.flatnonzero(self.lacks_code[:, column]), _MOST_AT_ONCE // count + 1
-            ):
+            for rows in runs(np.flatnonzero(self.lacks_code[:, column]), MOST_AT_ONCE // count + 1):
                 tried = codes[at := np.repeat(rows, count)]
                 tried[:, column] = np.tile(np.arange(count), len(rows))
                 logs = law.log_density(tried, values[at]) + of_rows(at, tried, values[at])
                 codes[rows, column] = (
                     (logs + rng.gumbel(size=len(at))).reshape(-1, count).argmax(axis=1)
                 )
-        for rows in runs(np.flatnonzero(self.lacks_value.any(axis=1)), _MOST_AT_ONCE):
+        for rows in runs(np.flatnonzero(self.lacks_value.any(axis=1)), MOST_AT_ONCE):
             centre, fresh = values[rows], np.zeros((len(rows), values.shape[1]))
             for each in law.conditionals(codes[rows], values[rows], self.lacks_value[rows]):
                 places = each.rows[:, None], each.columns
@@ -117,39 +86,66 @@ class Filling:
                 fresh[places] = np.einsum(
                     "nij,nj->ni", each.root, rng.standard_normal(each.mean.shape)
                 )
+            turned = partial(turned_by, centre, values[rows] - centre, fresh)
 
-            def tried_at(at: Indices, tried: Matrix, rows: Indices = rows) -> Vector:
-                return of_rows(rows[at], codes[rows[at]], tried)
+            def at_angles(
+                at: Indices, angles: Vector, rows: Indices = rows, turned: Turned = turned
+            ) -> Vector:
+                return of_rows(rows[at], codes[rows[at]], turned(at, angles))
 
-            values[rows] = _along_ellipses(tried_at, values[rows], centre, fresh, rng)
+            values[rows] = turned(np.arange(len(rows)), slice_angles(at_angles, len(rows), rng))
         return replace(self, codes=codes, values=values)
 
 
-def _along_ellipses(
-    log_likelihood: Callable[[Indices, Matrix], Vector],
-    now: Matrix,
-    centre: Matrix,
-    fresh: Matrix,
+class JointChain:
+    """The state of the chain for independent rows, whose predictors have one joint law."""
+
+    def __init__(self, start: Filling, weight: Vector) -> None:
+        self.filling, self.weight, self.filled = start, weight, start.filled
+        self.law: PredictorLaw | None = None
+
+    def sweep(self, likelihood: Likelihood, rng: np.random.Generator) -> None:
+        """Draw the law again, and then every hole."""
+        self.law = self.filling.law(self.weight, rng, self.law)
+        self.filling = self.filling.swept(self.law, likelihood, rng)
+        self.filled = self.filling.filled
+
+
+Turned = Callable[[Indices, Vector], Matrix]
+
+
+def turned_by(centre: Array, deviations: Array, fresh: Array, at: Indices, angles: Vector) -> Array:
+    """Give the points at these angles on some ellipses, which are along the first axis."""
+    return centre[at] + (deviations[at].T * np.cos(angles) + fresh[at].T * np.sin(angles)).T
+
+
+def slice_angles(
+    log_likelihood: Callable[[Indices, Vector], Vector],
+    count: int,
     rng: np.random.Generator,
-) -> Matrix:
-    """One step for each row, under a Gaussian prior of this centre, from which `fresh` is drawn."""
-    waiting, found = np.arange(len(now)), now.copy()
-    heights = log_likelihood(waiting, now) - rng.exponential(size=len(now))
-    angle = rng.uniform(0, math.tau, len(now))
+    sizes: Indices | None = None,
+) -> Vector:
+    """Take a step of elliptical slice sampling on each of `count` ellipses, from an angle of 0.
+
+    `log_likelihood` takes some of them and an angle for each. `sizes` counts the rows of each.
+    """
+    waiting, chosen = np.arange(count), np.zeros(count)
+    heights = log_likelihood(waiting, chosen) - rng.exponential(size=count)
+    angle = rng.uniform(0, math.tau, count)
     low, high = angle - math.tau, angle
     for _ in range(_MOST_ROUNDS):
         # The angles that would follow refusals are known ahead, so few rows try several at once.
-        angles = np.empty((len(waiting), int(np.clip(_BATCH // len(waiting), 1, 10))))
+        n_rows = len(waiting) if sizes is None else sizes[waiting].sum()
+        angles = np.empty((len(waiting), int(np.clip(_BATCH // n_rows, 1, 10))))
         for column in angles.T:
             column[:] = angle
             low, high = np.where(angle < 0, angle, low), np.where(angle < 0, high, angle)
             angle = rng.uniform(low, high)
-        at, turn = np.repeat(waiting, angles.shape[1]), angles.reshape(-1, 1)
-        tried = centre[at] + (now - centre)[at] * np.cos(turn) + fresh[at] * np.sin(turn)
-        accepted = (log_likelihood(at, tried) > heights[at]).reshape(angles.shape)
+        at = np.repeat(waiting, angles.shape[1])
+        accepted = (log_likelihood(at, angles.ravel()) > heights[at]).reshape(angles.shape)
         done, firsts = accepted.any(axis=1), accepted.argmax(axis=1)
-        found[waiting[done]] = tried.reshape(*angles.shape, -1)[done, firsts[done]]
+        chosen[waiting[done]] = angles[done, firsts[done]]
         waiting, angle, low, high = waiting[~done], angle[~done], low[~done], high[~done]
         if not len(waiting):
             break
-    return found
+    return chosen

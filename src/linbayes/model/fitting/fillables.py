@@ -1,67 +1,146 @@
-"""Deciding on which scale each predictor is filled in, and a first filling to start from."""
+"""Finding each predictor's shape, which its imputations keep, and a first filling to start from."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+from scipy.special import ndtri
 
 from linbayes.core.common.columns import Categories, Chunk
 from linbayes.core.common.labels import sorted_labels
 from linbayes.core.common.notices import Notice
 from linbayes.core.linalg.arrays import Vector
+from linbayes.core.methods.mixed_draws import LevelIndex
 from linbayes.errors import InputError, counted
 from linbayes.formula import evaluate
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import LABELLERS, column_node
+from linbayes.formula.fillable import Fillable, Fillables
 from linbayes.formula.terms.term import standardised
-from linbayes.model.holes import Fillable, Fillables
 
 _FEW_VALUES, _SKEWED = 6, 1.0
 _LEAST_VALUES, _MOSTLY_EMPTY = 3, 0.6
+_COMMON, _MANY_ZEROS = 0.02, 0.15  # shares of the rows: at any one value, and at a count's zero
+# What a curved scale must add to the log likelihood: in all, and by row. The second is the gain
+# at a skewness of 0.7, which is more than holes at random leave in a Gaussian column.
+_LEAST_GAIN, _LEAST_GAIN_BY_ROW = 6.0, 0.04
 
 
-def fillables_of(design: Design, rows: Chunk, names: Sequence[str]) -> Fillables:
-    columns = [
-        _fillable(design, rows.filter(rows.complete([name])), name, len(rows)) for name in names
-    ]
-    return Fillables(tuple(sorted(columns, key=lambda column: not column.n_levels)))
+def fillables_of(
+    design: Design, rows: Chunk, names: Sequence[str], traits: Mapping[str, LevelIndex]
+) -> Fillables:
+    """Find each column's shape. A trait counts once for each group."""
+    columns = []
+    for name in names:
+        seen = np.flatnonzero(rows.complete([name]))
+        if len(seen) < min(_LEAST_VALUES, len(rows)):
+            raise InputError(
+                f"{name} has a value in {len(seen)} of {counted(len(rows), 'row')}, too few to "
+                "fill the others from. Drop it from the formula."
+            )
+        if name in traits:
+            seen = seen[np.unique(traits[name].codes[seen], return_index=True)[1]]
+        columns.append(_fillable(design, rows.take(seen), name))
+    return Fillables(tuple(sorted(columns, key=lambda column: column.is_number)))
 
 
-def _fillable(design: Design, seen: Chunk, name: str, n_rows: int) -> Fillable:
+def _fillable(design: Design, seen: Chunk, name: str) -> Fillable:
     column = seen.columns[name]
-    if len(seen) < min(_LEAST_VALUES, n_rows):
-        raise InputError(
-            f"{name} has a value in {len(seen)} of {counted(n_rows, 'row')}, too few to fill the "
-            "others from. Drop it from the formula."
-        )
     if isinstance(column, Categories):
         return Fillable(name, labels=tuple(sorted_labels(column.present())))
     evaluate.require_finite(column_node(name), column, seen)
     parts = (part for node in design.factors for part in node.walk() if len(part.children) == 1)
     uses = {part.op for part in parts if part.children[0].bare == column_node(name)}
-    distinct = np.unique(column)
+    distinct, counts = np.unique(column, return_counts=True)
     if len(distinct) <= min(_FEW_VALUES, max(len(seen) / 4, 2)) or uses & set(LABELLERS):
         return Fillable(name, values=tuple(distinct.tolist()))
-    origin, side = (0.0, 1.0) if "log" in uses and distinct[0] > 0 else _log_scale(column)
-    scaled = np.log(side * (column - origin)) if side else column
-    return Fillable(
-        name, origin=origin, side=side, mean=float(scaled.mean()), sd=float(scaled.std())
-    )
+    whole = not (distinct % 1).any()
+    if (heap := _heap(distinct, counts, whole)) is not None:
+        off_heap = distinct != heap
+        column, distinct, counts = column[column != heap], distinct[off_heap], counts[off_heap]
+    low, high = _bounds(distinct, counts, whole)
+    shape = Fillable(name, low=low, high=high, whole=whole, heap=heap)
+    if "log" in uses and distinct[0] > 0:
+        shape = replace(shape, side=1.0)
+    else:
+        shape = _on_best_scale(shape, column)
+    scaled = _scaled(shape, column)
+    return replace(shape, mean=float(scaled.mean()), sd=float(scaled.std()))
 
 
-def _log_scale(x: Vector) -> tuple[float, float]:
-    """For a clearly skewed column: the origin from which its log is most nearly Gaussian."""
+def _is_common(count: int, counts: Vector) -> bool:
+    return bool(count >= max(_LEAST_VALUES, _COMMON * counts.sum()))
+
+
+def _heap(distinct: Vector, counts: Vector, whole: bool) -> float | None:
+    """Find a value that far more rows have than its neighbours do, which is most often zero."""
+    if len(distinct) <= _LEAST_VALUES:
+        return None
+    if whole and distinct[0] == 0 and counts[0] >= _MANY_ZEROS * counts.sum():
+        return 0.0
+    zero = np.flatnonzero(distinct == 0).tolist()
+    for at in *zero, int(counts.argmax()):
+        nearby = np.concatenate([counts[max(at - 3, 0) : at], counts[at + 1 : at + 4]])
+        if _is_common(counts[at], counts) and counts[at] > 3 * nearby.max():
+            return float(distinct[at])
+    return None
+
+
+def _bounds(distinct: Vector, counts: Vector, whole: bool) -> tuple[float, float]:
+    """A column keeps its sign, a share or a percentage its range, and any other a common end."""
+    least, most = float(distinct[0]), float(distinct[-1])
+    low, high = -math.inf, math.inf
+    if least >= 0:
+        low = min(least, 1.0) if whole else 0.0
+        high = next((top for top in (1.0, 100.0) if 0.9 * top < most <= top), high)
+    elif most <= 0:
+        high = max(most, -1.0) if whole else 0.0
+    # The ends of a bell of whole numbers are common in a small table, but less so than the next.
+    if _is_common(counts[0], counts) and 2 * counts[0] > counts[1]:
+        low = least
+    if _is_common(counts[-1], counts) and 2 * counts[-1] > counts[-2]:
+        high = most
+    return low, high
+
+
+def _scaled(shape: Fillable, x: Vector) -> Vector:
+    if shape.side:
+        return np.log(shape.side * (x - shape.origin))
+    return ndtri((x - shape.origin) / shape.width) if shape.width else x
+
+
+def _misfit(shape: Fillable, x: Vector) -> float:
+    """Minus a row's mean log density if x is Gaussian on this scale, but for a constant."""
+    scaled, log_stretch = _scaled(shape, x), 0.0
+    if shape.side:
+        log_stretch = scaled.mean()
+    elif shape.width:
+        log_stretch = math.log(shape.width / math.sqrt(math.tau)) - (scaled**2).mean() / 2
+    return float(np.log(scaled.std()) + log_stretch)
+
+
+def _on_best_scale(shape: Fillable, x: Vector) -> Fillable:
+    """Take a log or a probit, where the column is clearly skewed or pressed against a bound."""
     skew = float((((x - x.mean()) / x.std()) ** 3).mean())
-    if abs(skew) < max(_SKEWED, 3 * (6 / len(x)) ** 0.5):
-        return 0.0, 0.0
-    side = np.sign(skew)
-    gaps = side * x - (side * x).min()
-    # No nearer than the next value lies, or a heap of rows at the end would draw it in.
-    tried = np.geomspace(max(gaps[gaps > 0].min(), 1e-3 * np.median(gaps)), 3 * gaps.std(), 12)
-    misfits = [np.log((logs := np.log(gaps + away)).std()) + logs.mean() for away in tried]
-    return float(side * ((side * x).min() - tried[np.argmin(misfits)])), float(side)
+    skewed = abs(skew) >= max(_SKEWED, 3 * (6 / len(x)) ** 0.5)
+    side, curved = math.copysign(1.0, skew), []
+    if skewed or math.isfinite(shape.low if side > 0 else shape.high):
+        end = (side * x).min()
+        gaps = side * x - end
+        # No nearer than the next value lies, or many rows at the end would draw it in.
+        nearest = max(gaps[gaps > 0].min(), 1e-3 * np.median(gaps))
+        for away in np.geomspace(nearest, 3 * gaps.std(), 12):
+            curved.append(replace(shape, side=side, origin=float(side * (end - away))))
+    if math.isfinite(span := shape.high - shape.low):
+        for margin in [0.5] if shape.whole else span * np.array([1e-4, 1e-3, 1e-2]):
+            origin, width = float(shape.low - margin), float(span + 2 * margin)
+            curved.append(replace(shape, origin=origin, width=width))
+    best = min(curved, key=lambda each: _misfit(each, x), default=shape)
+    gain = _misfit(shape, x) - _misfit(best, x)
+    return best if skewed or gain > max(_LEAST_GAIN / len(x), _LEAST_GAIN_BY_ROW) else shape
 
 
 def mostly_empty(n_filled: dict[str, int], n_rows: int) -> Iterator[Notice]:
@@ -75,9 +154,16 @@ def mostly_empty(n_filled: dict[str, int], n_rows: int) -> Iterator[Notice]:
 
 
 def first_filling(
-    design: Design, rows: Chunk, names: Sequence[str], rng: np.random.Generator
+    design: Design,
+    rows: Chunk,
+    names: Sequence[str],
+    traits: Mapping[str, LevelIndex],
+    rng: np.random.Generator,
 ) -> Chunk:
-    """Each hole takes a value from another row, for which the formula is defined."""
+    """Each hole takes a value from another row, for which the formula is defined.
+
+    The rows of a group that lacks a trait all take the same one.
+    """
     nodes = [node for node in design.partial_functions if not standardised(node)]
     donors = {name: np.arange(len(rows)) for name in names}
     found, waiting = rows, np.ones(len(rows), dtype=bool)
@@ -85,6 +171,10 @@ def first_filling(
         for name, own in donors.items():
             holes = waiting & ~(seen := rows.complete([name]))
             own[holes] = rng.choice(np.flatnonzero(seen), holes.sum())
+            if (groups := traits.get(name)) is not None:
+                drawn = np.full(len(groups), -1)
+                drawn[groups.codes[holes]] = own[holes]
+                np.copyto(own, drawn[groups.codes], where=drawn[groups.codes] >= 0)
         found = replace(
             rows, columns={**rows.columns, **{n: rows.columns[n][at] for n, at in donors.items()}}
         )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from linbayes.core.common.columns import Chunk
-from linbayes.core.families.predictors import PredictorLaw, averaged
+from linbayes.core.families.predictors import PredictorLaw
 from linbayes.core.fits.densities import densities
 from linbayes.core.fits.fit import Fit
 from linbayes.core.inference.pooling import cost_of_memory, missing_information, pooled
@@ -18,14 +18,17 @@ from linbayes.core.linalg.arrays import Vector
 from linbayes.core.methods.em import by_em
 from linbayes.core.methods.gaussian import GaussianClasses
 from linbayes.core.methods.method import Method
-from linbayes.core.methods.predictor_law import learn_law
 from linbayes.core.summaries.average import Average
 from linbayes.engine.parts import LocalParts
 from linbayes.engine.progress import report_step
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
-from linbayes.model.fitting.chain import Filling, Likelihood
+from linbayes.model.fitting.belonging import Belonging
+from linbayes.model.fitting.chain import Filling, JointChain
+from linbayes.model.fitting.column_chain import ColumnChain
 from linbayes.model.fitting.fillables import fillables_of, first_filling
+from linbayes.model.fitting.kept_law import law_with_levels, merged_laws
+from linbayes.model.fitting.likelihood import Likelihood
 from linbayes.model.holes import Imputation
 from linbayes.model.rows import UsableRows
 from linbayes.model.sampling import all_rows, in_own_order
@@ -50,6 +53,7 @@ class Imputer:
 
     whole: UsableRows
     start: Filling
+    belonging: Belonging
     weight: Vector  # of each row in the law of the predictors
     n_rows: int  # before any were repeated
     n_filled: dict[str, int]
@@ -70,21 +74,32 @@ class Imputer:
                 weight = np.ones(len(table))
                 table = replace(table, columns={**table.columns, rows.weights: weight})
                 table = table.take(in_own_order(table))
-        fillables = fillables_of(design, table, names)
-        filled = first_filling(design, table, list(n_filled), np.random.default_rng(0))
-        return Imputer(rows, Filling.of(fillables, table, filled), weight, n_rows, n_filled)
+        elif rows.row_design.sampled and rows.weights is not None:
+            weight = np.asarray(table.columns[rows.weights])
+            weight = weight * weight.sum() / (weight @ weight)  # Kish's effective number of rows
+        belonging = Belonging.of(design, rows.row_design, table, names)
+        fillables = fillables_of(design, table, names, belonging.traits)
+        table, rng = belonging.with_traits_shared(table), np.random.default_rng(0)
+        filled = first_filling(design, table, list(n_filled), belonging.traits, rng)
+        start = Filling.of(fillables, table, filled)
+        return Imputer(rows, start, belonging, weight, n_rows, n_filled)
 
     @property
     def rows(self) -> UsableRows:
         """For the design to learn from."""
-        return self._completed(self.start) if self.n_filled else self.whole
+        return self._completed(self.start.filled) if self.n_filled else self.whole
 
-    def _completed(self, filling: Filling) -> UsableRows:
-        return self.whole.within(LocalParts.of([filling.filled]))
+    def _completed(self, filled: Chunk) -> UsableRows:
+        return self.whole.within(LocalParts.of([filled]))
 
-    def _law(self, filling: Filling, rng: np.random.Generator | None = None) -> PredictorLaw:
-        levels = filling.fillables.n_levels
-        return learn_law(filling.codes, levels, filling.values, self.weight, rng)
+    def _kept_law(
+        self, design: Design, filling: Filling, law: PredictorLaw | None = None
+    ) -> Imputation:
+        """Learn from one completed table what new rows need. A subject's spans count as one row."""
+        weight, subjects = self.weight, self.belonging.subjects
+        if subjects is not None:
+            weight = weight / subjects.sizes[subjects.codes]
+        return law_with_levels(design, filling, law or filling.law(weight), self.belonging.traits)
 
     def fitted(
         self,
@@ -99,7 +114,7 @@ class Imputer:
                 f"impute takes at most {MOST_COLUMNS} columns, and this design has "
                 f"{design.layout.n_slopes:,}. For a category of many levels, use a group term."
             )
-        columns, (fit, average) = self.start.fillables.columns, fit_to(self.rows)
+        fit, average = fit_to(self.rows)
         if isinstance(method, GaussianClasses) and self.n_filled:
             rows, filled = (
                 self.start.rows,
@@ -111,28 +126,39 @@ class Imputer:
             )
         elif fit.no_intervals:
             raise InputError(f"impute is for a fit that has intervals. {fit.no_intervals}")
-        elif self.n_filled:
+        elif not self.start.rows.complete(self.n_filled).all():
             return self._by_chain(design, fit, fit_to, count)
-        return Imputed(fit, Imputation(columns, self._law(self.start), self.n_filled), average)
+        else:  # any holes were traits that other rows of their groups had
+            fit = self._of_given_rows(fit)
+        law = merged_laws([self._kept_law(design, self.start)])
+        return Imputed(fit, replace(law, n_filled=self.n_filled), average)
+
+    def _of_given_rows(self, fit: Any) -> Fit:
+        """Count the rows as they were before any were repeated."""
+        return replace(fit, n_rows=fit.n_rows - len(self.start.rows) + self.n_rows)
 
     def _by_chain(
         self, design: Design, fit: Fit, fit_to: Callable[[UsableRows], tuple[Fit, Any]], count: int
     ) -> Imputed:
-        rng, filling, layout = np.random.default_rng(1), self.start, fit.laid_out(design.layout)
+        rng, layout = np.random.default_rng(1), fit.laid_out(design.layout)
+        chain: JointChain | ColumnChain
+        if self.belonging.terms or self.start.fillables.has_heaps:
+            chain = ColumnChain(design, self.start, self.belonging, self.weight, rng)
+            fit = fit_to(self._completed(chain.filled))[0]
+        else:
+            chain = JointChain(self.start, self.weight)
 
-        def run(n_kept: int, spacing: int) -> list[tuple[Fit, Average, PredictorLaw]]:
-            nonlocal filling, fit
-            found = []
+        def run(n_kept: int, spacing: int) -> list[tuple[Fit, Average, Imputation]]:
+            nonlocal fit
+            kept = []
             for step in range(n_kept * spacing):
                 report_step("Filling in the missing values", step / (n_kept * spacing))
-                law = self._law(filling, rng)
-                filling = filling.swept(
-                    law, Likelihood.drawn(design, self.whole.weights, fit, rng), rng
-                )
-                fit, average = fit_to(self._completed(filling))
+                chain.sweep(Likelihood.drawn(design, self.whole.weights, fit, rng), rng)
+                fit, average = fit_to(self._completed(chain.filled))
                 if (step + 1) % spacing == 0:
-                    found.append((fit, average, law))
-            return found
+                    drawn = chain.law if isinstance(chain, JointChain) else None
+                    kept.append((fit, average, self._kept_law(design, chain.filling, drawn)))
+            return kept
 
         run(1, min(_WARM_UP, 2 * count))
         kept, spacing = run(count, 1), 1
@@ -144,15 +170,16 @@ class Imputer:
             spacing *= 2  # every other fit so far is already that far apart
             kept = kept[1::2] + run(count // 2, spacing)
         fits, averages, laws = zip(*kept, strict=True)
-        shares = missing_information(fits, layout)
-        found = pooled(fits, design.layout)
-        found = replace(found, n_rows=found.n_rows - len(self.start.rows) + self.n_rows)
-        law = averaged(list(laws))
-        imputation = Imputation(filling.fillables.columns, law, self.n_filled, count, shares)
+        imputation = replace(
+            merged_laws(laws),
+            n_filled=self.n_filled,
+            n_imputations=count,
+            missing_information=missing_information(fits, layout),
+        )
         average = averages[0] and replace(
             reduce(Average.merge, averages), weight=averages[0].weight
         )
-        return Imputed(found, imputation, average)
+        return Imputed(self._of_given_rows(pooled(fits, design.layout)), imputation, average)
 
 
 def completed(state: State, rows: Chunk, weights: str | None) -> Chunk:

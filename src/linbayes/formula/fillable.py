@@ -1,0 +1,169 @@
+"""Predictors as their law sees them: category codes, and numbers on a Gaussian scale."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+
+from linbayes.core.common.columns import Categories, Chunk, Column
+from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector, capped_exp
+from linbayes.formula import evaluate
+
+
+@dataclass(frozen=True)
+class Fillable:
+    """A predictor: some labels, a few values, or else a number that is Gaussian on some scale.
+
+    A number with a `heap`, such as an amount that is often zero, has two parts: a category that
+    is 0 at the heap and 1 elsewhere, and the number that it is elsewhere.
+    """
+
+    name: str
+    labels: tuple[str, ...] = ()
+    values: tuple[float, ...] = ()
+    origin: float = 0.0
+    side: float = 0.0  # 1 or -1 where that scale is the log of its distance from the origin
+    mean: float = 0.0  # on that scale
+    sd: float = 1.0
+    width: float = 0.0  # above 0 where that scale is the probit of (x - origin) / width
+    low: float = -math.inf
+    high: float = math.inf
+    whole: bool = False
+    heap: float | None = None
+
+    @property
+    def is_number(self) -> bool:
+        return not (self.labels or self.values)
+
+    @property
+    def n_levels(self) -> int:
+        return len(self.labels or self.values) if self.heap is None else 2
+
+    def coded(self, column: Column) -> Indices:
+        """A value that it doesn't know counts as the nearest one, and a label as missing."""
+        if isinstance(column, Categories):
+            places = {label: at for at, label in enumerate(self.labels)}
+            return np.append(evaluate.label_places(column.labels, places), -1)[column.codes]
+        if self.heap is not None:
+            return np.where(np.isnan(column), -1, column != self.heap)
+        middles = np.convolve(self.values, [0.5, 0.5])[1:-1]
+        return np.where(np.isnan(column), -1, np.searchsorted(middles, column))
+
+    def standardised(self, column: Vector) -> Vector:
+        """Take numbers to their Gaussian scale. Those at the heap have no place on it."""
+        if self.heap is not None:
+            column = np.where(column == self.heap, np.nan, column)
+        if self.side:
+            least = math.exp(self.mean - 6 * self.sd)
+            column = np.log(np.maximum(self.side * (column - self.origin), least))
+        elif self.width:
+            column = ndtri(np.clip((column - self.origin) / self.width, 1e-9, 1 - 1e-9))
+        return (column - self.mean) / self.sd
+
+    def _numbers(self, standardised: Vector) -> Vector:
+        x = self.mean + self.sd * standardised
+        if self.side:
+            x = self.origin + self.side * capped_exp(x)
+        elif self.width:
+            x = self.origin + self.width * ndtr(x)
+        if self.whole:
+            return np.clip(np.rint(x), self.low, self.high)
+        # Reflection keeps a number within its bounds without heaping any on them.
+        x = np.where(x < self.low, 2 * self.low - x, x)
+        return np.maximum(np.where(x > self.high, 2 * self.high - x, x), self.low)
+
+    def filled(self, column: Column, holes: Mask, codes: Indices, values: Vector) -> Column:
+        """Put these codes, these standardised numbers or both in a column's holes."""
+        if isinstance(column, Categories):
+            labels = tuple(dict.fromkeys([*self.labels, *column.labels]))
+            places = {label: at for at, label in enumerate(labels)}
+            seen = np.array([*map(places.get, column.labels), -1], np.intp)[column.codes]
+            return Categories(np.where(holes, codes, seen).astype(np.intp), labels)
+        if self.values:
+            return np.where(holes, np.array(self.values)[codes], column)
+        filled = column.copy()
+        filled[holes] = self._numbers(values[holes])
+        if self.heap is not None:
+            filled[holes & (codes == 0)] = self.heap
+        return filled
+
+
+class Place(NamedTuple):
+    """Where a predictor stands among the codes and among the numbers, if it does."""
+
+    code: int | None
+    value: int | None
+
+    def parts(self, codes: Indices, values: Matrix) -> tuple[Indices, Vector]:
+        """Take its own columns. A part that it doesn't have is all zeros."""
+        return (
+            np.zeros(len(codes), np.intp) if self.code is None else codes[:, self.code],
+            np.zeros(len(codes)) if self.value is None else values[:, self.value],
+        )
+
+
+@dataclass(frozen=True)
+class Fillables:
+    """Some predictors, which rows hold as a matrix of codes and a matrix of numbers."""
+
+    columns: tuple[Fillable, ...]
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [column.name for column in self.columns]
+
+    @cached_property
+    def n_levels(self) -> tuple[int, ...]:
+        return tuple(column.n_levels for column in self.columns if column.n_levels)
+
+    @cached_property
+    def places(self) -> list[Place]:
+        codes, values = count(), count()
+        return [
+            Place(next(codes) if own.n_levels else None, next(values) if own.is_number else None)
+            for own in self.columns
+        ]
+
+    @cached_property
+    def has_heaps(self) -> bool:
+        return any(column.heap is not None for column in self.columns)
+
+    def off_heap(self, codes: Indices) -> Mask:
+        """By row and number: whether the row's value is that number, and not a heap's."""
+        numbers = [place for place in self.places if place.value is not None]
+        counts = np.ones((len(codes), len(numbers)), dtype=bool)
+        for code, value in numbers:
+            if code is not None:
+                counts[:, value] = codes[:, code] != 0
+        return counts
+
+    def read(self, rows: Chunk) -> tuple[Indices, Matrix]:
+        """Give the rows as their law takes them. A column that they lack is missing."""
+        codes = np.full((len(rows), len(self.n_levels)), -1)
+        values = np.full((len(rows), sum(own.is_number for own in self.columns)), np.nan)
+        for own, place in zip(self.columns, self.places, strict=True):
+            if (column := rows.columns.get(own.name)) is None:
+                continue
+            if place.code is not None:
+                codes[:, place.code] = own.coded(column)
+            if place.value is not None:
+                values[:, place.value] = own.standardised(np.asarray(column))
+        return codes, values
+
+    def written(
+        self, rows: Chunk, codes: Indices, values: Matrix, only: str | None = None
+    ) -> Chunk:
+        """Fill the rows' holes from these codes and numbers."""
+        columns = dict(rows.columns)
+        for own, place in zip(self.columns, self.places, strict=True):
+            wanted = own.name in columns and only in (None, own.name)
+            if wanted and (holes := ~rows.complete([own.name])).any():
+                parts = place.parts(codes, values)
+                columns[own.name] = own.filled(columns[own.name], holes, *parts)
+        return replace(rows, columns=columns)

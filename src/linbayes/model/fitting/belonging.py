@@ -1,0 +1,119 @@
+"""Which rows belong together when holes are filled, and which columns are traits of groups."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from linbayes.core.common.columns import Categories, Chunk, Column
+from linbayes.core.common.row_design import RowDesign
+from linbayes.core.linalg.arrays import Indices, Mask, Vector
+from linbayes.core.methods.mixed_draws import LevelIndex
+from linbayes.core.summaries.timeline import Timeline, as_points, gaps_between
+from linbayes.formula import evaluate
+from linbayes.formula.design import Design
+from linbayes.formula.terms.series import series_node
+
+_COINCIDENCE = 1e-3  # the greatest chance that a column which is no trait looks like one
+
+
+@dataclass(frozen=True)
+class Belonging:
+    """The groupings and paths of a table's rows."""
+
+    terms: tuple[LevelIndex, ...]  # those that a column may follow, the coarsest first
+    clusters: tuple[LevelIndex, ...]  # those among them that the model has no effects for
+    subjects: LevelIndex | None
+    traits: dict[str, LevelIndex]  # by column: the coarsest levels within which it is constant
+    times: tuple[LevelIndex, ...]  # those that several series share, which a trait may follow
+
+    @staticmethod
+    def of(design: Design, row_design: RowDesign, rows: Chunk, names: Sequence[str]) -> Belonging:
+        """Find them for rows that are in their own order. The design need have learned nothing."""
+        groupings, paths, times = [], [], []
+        for node in design.factors:
+            grouping = series_node(node) if node.op == "ar1" else node if node.op == "|" else None
+            codes = np.zeros(len(rows), np.intp)
+            if grouping is not None:
+                codes = _numbered(evaluate.categories(grouping, rows, design.extents, design.kinds))
+                groupings.append(LevelIndex.of_groups(codes))
+            if node.op == "ar1":
+                time = evaluate.numbers(node.children[0], rows, design.extents)
+                paths += _path(codes, time)
+                times += _path(np.zeros_like(codes), time) if codes.any() else []
+        labelled = {
+            option: LevelIndex.of_groups(_numbered(rows.columns[name]))
+            for option, name in row_design.label_columns.items()
+            if option != "survey_strata" and name in rows.columns
+        }
+        modelled = _distinct(groupings)
+        every = _distinct([*modelled, *labelled.values()])
+        terms = (*sorted(every, key=len), *paths)
+        traits = {}
+        for name in names:
+            seen, column = rows.complete([name]), rows.columns[name]
+            holding = [each for each in (*terms, *times) if _is_trait(column, seen, each)]
+            if holding:
+                traits[name] = min(holding, key=len)
+        clusters = tuple(every[len(modelled) :])
+        return Belonging(terms, clusters, labelled.get("subject"), traits, tuple(times))
+
+    def with_traits_shared(self, rows: Chunk) -> Chunk:
+        """Fill each trait from any row of the same group that has it."""
+        columns = dict(rows.columns)
+        for name, groups in self.traits.items():
+            seen, donors = np.flatnonzero(rows.complete([name])), np.full(len(groups), -1)
+            donors[groups.codes[seen]] = seen
+            donors = donors[groups.codes]
+            columns[name] = columns[name][np.where(donors < 0, np.arange(len(rows)), donors)]
+        return replace(rows, columns=columns)
+
+    def terms_above(self, units: LevelIndex) -> list[LevelIndex]:
+        """Give the groupings and paths that a trait of these units may follow."""
+        return [
+            term
+            for term in (*self.terms, *(time for time in self.times if time is units))
+            if units.is_constant(term.codes) and (term.is_path or len(term) < len(units))
+        ]
+
+
+def _numbered(column: Column) -> Indices:
+    """Number the values as they first appear, whatever the source called them."""
+    values = column.codes if isinstance(column, Categories) else column
+    _, firsts, codes = np.unique(values, return_index=True, return_inverse=True)
+    return np.argsort(np.argsort(firsts))[codes]
+
+
+def _path(series: Indices, times: Vector) -> list[LevelIndex]:
+    points, codes = np.unique(as_points(series, times), return_inverse=True)
+    if not np.isfinite(gaps_between(points)).any():
+        return []
+    timeline = Timeline.of(points)
+    return [LevelIndex(codes, timeline.gaps, timeline.has_whole_steps)]
+
+
+def _distinct(groupings: Iterable[LevelIndex]) -> list[LevelIndex]:
+    """Leave out repeats, and any that holds all the rows or one row in each level."""
+    kept: list[LevelIndex] = []
+    for each in groupings:
+        repeated = any(np.array_equal(each.codes, other.codes) for other in kept)
+        if 1 < len(each) < len(each.codes) and not repeated:
+            kept.append(each)
+    return kept
+
+
+def _is_trait(column: Column, seen: Mask, groups: LevelIndex) -> bool:
+    """Whether a column is constant within groups, in too many rows for that to be chance."""
+    values = (column.codes if isinstance(column, Categories) else column)[seen]
+    groups = groups.take(np.flatnonzero(seen))
+    if not len(values) or not groups.is_constant(values):
+        return False
+    firsts = np.unique(groups.codes, return_index=True)[1]
+    counts = np.unique(values[firsts], return_counts=True)[1]
+    if len(counts) < 2:
+        return False
+    agreement = (counts @ (counts - 1) + 1) / (len(firsts) * (len(firsts) - 1) + 1)
+    return (len(values) - len(firsts)) * math.log(agreement) < math.log(_COINCIDENCE)

@@ -1,0 +1,116 @@
+"""The law that a model keeps for new rows with holes, learned from completed tables."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from linbayes.core.families.predictor_levels import ROUNDING, GroupMeans, SeriesEnds, within_limits
+from linbayes.core.families.predictors import MOST_LEVELS, PredictorLaw, averaged, dummies
+from linbayes.core.linalg.arrays import Matrix, Vector, or_one
+from linbayes.core.methods.mixed_draws import LevelIndex
+from linbayes.core.summaries.timeline import Points, gaps_between
+from linbayes.formula.design import Design
+from linbayes.model.fitting.chain import Filling
+from linbayes.model.holes import Imputation, groupings_and_paths
+
+_LEAST_ROWS = 5  # of a level whose shares of a category are kept
+
+
+def law_with_levels(
+    design: Design, filling: Filling, law: PredictorLaw, traits: Collection[str]
+) -> Imputation:
+    """Add what each group and series leaves of one completed table's residuals, coarsest first."""
+    fillables, rows = filling.fillables, filling.rows
+    groupings, paths = groupings_and_paths(design)
+    if not (groupings or paths):
+        return Imputation(fillables.columns, law)
+    residuals = filling.values - dummies(filling.codes, law.n_levels) @ law.slopes
+    residuals *= fillables.off_heap(filling.codes)
+    categories = [column for column in fillables.columns if column.n_levels]
+    # A group's share of a trait would be its rows' own value.
+    indicators = {
+        at: 1.0 * (filling.codes[:, [at]] == np.arange(column.n_levels))
+        for at, column in enumerate(categories)
+        if column.name not in traits and column.n_levels <= MOST_LEVELS
+    }
+    chances = {at: np.tile(own.mean(axis=0), (len(rows), 1)) for at, own in indicators.items()}
+    groups, series = {}, {}
+    for text, grouping in sorted(groupings.items(), key=lambda item: len(item[1].levels)):
+        index = LevelIndex.of_groups(grouping.labels_of(rows)[0])
+        tilts = [np.zeros((0, 0))] * len(categories)
+        for at, own in indicators.items():
+            tilts[at] = _tilts(index, own, chances[at])
+            chances[at] = chances[at] * np.exp(tilts[at][index.codes])
+            chances[at] /= chances[at].sum(axis=1, keepdims=True)
+        groups[text] = _group_means(index, residuals, tuple(tilts))
+        residuals = residuals - groups[text].clue(index.codes).offsets
+    for text, path in paths.items():
+        series[text] = _series_ends(path.points(rows)[0], path.timeline.step, residuals)
+    return Imputation(fillables.columns, law, groups=groups, series=series)
+
+
+def _components(index: LevelIndex, values: Matrix) -> tuple[Matrix, Matrix]:
+    """Split the covariance of columns of mean 0 between and within levels, by its moments."""
+    whole = values.T @ values / len(values) + 1e-9 * np.eye(values.shape[1])
+    deviations, dof = values - index.means(values)[index.codes], len(values) - len(index)
+    within = within_limits(deviations.T @ deviations / dof, whole, 0.0, 1.0) if dof > 0 else whole
+    return whole - within, within
+
+
+def _group_means(index: LevelIndex, residuals: Matrix, tilts: tuple[Matrix, ...]) -> GroupMeans:
+    counts = index.sizes.astype(float)
+    return GroupMeans(*_components(index, residuals), counts, index.means(residuals), tilts)
+
+
+def _tilts(index: LevelIndex, indicators: Matrix, chances: Matrix) -> Matrix:
+    """Give the log of each level's shares over those expected, shrunk as by a Dirichlet prior."""
+    between, within = map(np.trace, _components(index, indicators - chances))
+    prior_rows, sizes = max(within / max(between, 1e-9), 0.5), index.sizes[:, None]
+    ratios = index.means(indicators) / or_one(index.means(chances))
+    return np.log((sizes * ratios + prior_rows) / (sizes + prior_rows)) * (sizes >= _LEAST_ROWS)
+
+
+def _series_ends(points: Points, step: float, residuals: Matrix) -> SeriesEnds:
+    distinct, codes = np.unique(points, return_inverse=True)
+    means = LevelIndex.of_groups(codes).means(residuals)
+    later = np.flatnonzero(gaps_between(distinct) < 1.5 * step)
+    before, after = means[later - 1], means[later]
+    sizes = np.sqrt((before**2).sum(axis=0) * (after**2).sum(axis=0))
+    correlations: Vector = np.maximum((before * after).sum(axis=0) / or_one(sizes), 0.0)
+    last = np.searchsorted(distinct.real, np.arange(distinct.real[-1] + 1), side="right") - 1
+    return SeriesEnds(means.T @ means / len(means), correlations, distinct.imag[last], means[last])
+
+
+def merged_laws(each: Sequence[Imputation]) -> Imputation:
+    """Average the laws of several completed tables, and round what they say of each level."""
+
+    def mean(parts: Sequence[object], name: str) -> Matrix:
+        return np.mean([getattr(part, name) for part in parts], axis=0)
+
+    def rounded(values: Matrix) -> Matrix:
+        return ROUNDING * np.rint(values / ROUNDING) + 0.0  # which also drops the sign of a zero
+
+    groups, series = {}, {}
+    for text, first in each[0].groups.items():
+        parts = [law.groups[text] for law in each]
+        tilts = zip(*(part.tilts for part in parts), strict=True)
+        groups[text] = GroupMeans(
+            mean(parts, "between"),
+            mean(parts, "within"),
+            first.counts,
+            rounded(mean(parts, "means")),
+            tuple(rounded(np.mean(own, axis=0)) for own in tilts),
+        )
+    for text, first_ends in each[0].series.items():
+        ends = [law.series[text] for law in each]
+        series[text] = SeriesEnds(
+            mean(ends, "covariance"),
+            mean(ends, "correlations"),
+            first_ends.times,
+            rounded(mean(ends, "means")),
+        )
+    law = averaged([own.law for own in each])
+    return replace(each[0], law=law, groups=groups, series=series)
