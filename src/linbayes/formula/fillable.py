@@ -59,19 +59,27 @@ class Fillable:
         """Take numbers to their Gaussian scale. Those at the heap have no place on it."""
         if self.heap is not None:
             column = np.where(column == self.heap, np.nan, column)
+        # A number beyond the origin of a log is only as far out as any could plausibly be.
+        return np.maximum(self.scaled(column), -6.0) if self.side else self.scaled(column)
+
+    def scaled(self, column: Vector) -> Vector:
+        """Invert `unscaled`."""
         if self.side:
-            least = math.exp(self.mean - 6 * self.sd)
-            column = np.log(np.maximum(self.side * (column - self.origin), least))
+            column = np.log(np.maximum(self.side * (column - self.origin), 1e-300))
         elif self.width:
             column = ndtri(np.clip((column - self.origin) / self.width, 1e-9, 1 - 1e-9))
         return (column - self.mean) / self.sd
 
-    def _numbers(self, standardised: Vector) -> Vector:
+    def unscaled(self, standardised: Vector) -> Vector:
+        """Take numbers back from their Gaussian scale, whatever their bounds."""
         x = self.mean + self.sd * standardised
         if self.side:
-            x = self.origin + self.side * capped_exp(x)
-        elif self.width:
-            x = self.origin + self.width * ndtr(x)
+            return self.origin + self.side * capped_exp(x)
+        return self.origin + self.width * ndtr(x) if self.width else x
+
+    def numbers(self, standardised: Vector) -> Vector:
+        """Take numbers back from their Gaussian scale to values that the column could have."""
+        x = self.unscaled(standardised)
         if self.whole:
             return np.clip(np.rint(x), self.low, self.high)
         # Reflection keeps a number within its bounds without heaping any on them.
@@ -88,7 +96,7 @@ class Fillable:
         if self.values:
             return np.where(holes, np.array(self.values)[codes], column)
         filled = column.copy()
-        filled[holes] = self._numbers(values[holes])
+        filled[holes] = self.numbers(values[holes])
         if self.heap is not None:
             filled[holes & (codes == 0)] = self.heap
         return filled

@@ -15,7 +15,15 @@ from functools import cached_property
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector, log_softmax, log_sum_exp, or_one
+from linbayes.core.linalg.arrays import (
+    Indices,
+    Mask,
+    Matrix,
+    Vector,
+    log_softmax,
+    log_sum_exp,
+    or_one,
+)
 from linbayes.core.linalg.factor import damped_cholesky
 from linbayes.core.linalg.tridiagonal import Tridiagonal
 
@@ -184,7 +192,7 @@ class _Collapsed:
         return slopes, posterior.solve(pull) + np.sqrt(self.powers) * posterior.noise(rng)
 
 
-def _sliced(
+def sliced(
     log_density: Callable[[Vector], float],
     point: Vector,
     coordinates: Sequence[int],
@@ -238,14 +246,14 @@ class MixedDraw:
         if not given.terms:
             # One level that holds every row, at the least sd there is, is no term at all.
             alone = _Collapsed.of(LevelIndex.of_groups(np.zeros(len(y), int)), given, y, precision)
-            point = _sliced(alone.log_posterior, np.array([log_noise, _LOG_SDS[0], 0]), noise, rng)
+            point = sliced(alone.log_posterior, np.array([log_noise, _LOG_SDS[0], 0]), noise, rng)
             return MixedDraw(given.x @ alone.drawn(point, rng)[0], (), (), point[0])
         left = y - self.mean(given.terms) + self.fixed
         for at, term in enumerate(given.terms):
             left = left + effects[at][term.codes]
             collapsed = _Collapsed.of(term, given, left, precision)
             free = [*noise, 1, 2] if term.is_path else [*noise, 1]
-            point = _sliced(collapsed.log_posterior, np.array([log_noise, *scales[at]]), free, rng)
+            point = sliced(collapsed.log_posterior, np.array([log_noise, *scales[at]]), free, rng)
             log_noise, scales[at] = point[0], (point[1], point[2])
             slopes, effects[at] = collapsed.drawn(point, rng)
             left = left - effects[at][term.codes]

@@ -38,14 +38,14 @@ class Belonging:
             grouping = series_node(node) if node.op == "ar1" else node if node.op == "|" else None
             codes = np.zeros(len(rows), np.intp)
             if grouping is not None:
-                codes = _numbered(evaluate.categories(grouping, rows, design.extents, design.kinds))
+                codes = numbered(evaluate.categories(grouping, rows, design.extents, design.kinds))
                 groupings.append(LevelIndex.of_groups(codes))
             if node.op == "ar1":
                 time = evaluate.numbers(node.children[0], rows, design.extents)
                 paths += _path(codes, time)
                 times += _path(np.zeros_like(codes), time) if codes.any() else []
         labelled = {
-            option: LevelIndex.of_groups(_numbered(rows.columns[name]))
+            option: LevelIndex.of_groups(numbered(rows.columns[name]))
             for option, name in row_design.label_columns.items()
             if option != "survey_strata" and name in rows.columns
         }
@@ -80,7 +80,7 @@ class Belonging:
         ]
 
 
-def _numbered(column: Column) -> Indices:
+def numbered(column: Column) -> Indices:
     """Number the values as they first appear, whatever the source called them."""
     values = column.codes if isinstance(column, Categories) else column
     _, firsts, codes = np.unique(values, return_index=True, return_inverse=True)

@@ -124,6 +124,7 @@ def slice_angles(
     count: int,
     rng: np.random.Generator,
     sizes: Indices | None = None,
+    most_tries: int = 10,
 ) -> Vector:
     """Take a step of elliptical slice sampling on each of `count` ellipses, from an angle of 0.
 
@@ -136,7 +137,7 @@ def slice_angles(
     for _ in range(_MOST_ROUNDS):
         # The angles that would follow refusals are known ahead, so few rows try several at once.
         n_rows = len(waiting) if sizes is None else sizes[waiting].sum()
-        angles = np.empty((len(waiting), int(np.clip(_BATCH // n_rows, 1, 10))))
+        angles = np.empty((len(waiting), int(np.clip(_BATCH // n_rows, 1, most_tries))))
         for column in angles.T:
             column[:] = angle
             low, high = np.where(angle < 0, angle, low), np.where(angle < 0, high, angle)

@@ -1,4 +1,4 @@
-"""Imputation one column at a time, for rows in groups or series and for columns with a heap.
+"""Imputation one column at a time, for rows in groups or series and columns far from Gaussian.
 
 Each column with holes has its own regression on the other predictors and on their group means,
 with an effect for every grouping and a path for every series. A trait has one value for each of
@@ -13,21 +13,59 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from scipy.special import ndtri
 
-from linbayes.core.common.columns import Chunk
+from linbayes.core.common.columns import Categories, Chunk
 from linbayes.core.families.predictors import MOST_LEVELS, dummies
 from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector, runs
 from linbayes.core.methods.mixed_draws import ClassDraw, Covariates, LevelIndex, MixedDraw
 from linbayes.formula import evaluate
 from linbayes.formula.design import Design
-from linbayes.model.fitting.belonging import Belonging
+from linbayes.formula.fillable import Fillables
+from linbayes.model.fitting.belonging import Belonging, numbered
 from linbayes.model.fitting.chain import MOST_AT_ONCE, Filling, slice_angles, turned_by
 from linbayes.model.fitting.joint_moves import Move, Responses
+from linbayes.model.fitting.lent_effects import FamilyLender, GaussianLender, lender_for
 from linbayes.model.fitting.likelihood import Likelihood
+from linbayes.model.fitting.shape_draws import Shaping
 
 _FIRST_ROUNDS, _CLASS_ROUNDS = 15, 2  # of a regression's own chain: at the start, and in a sweep
 _CUTS = 0.0, 0.4  # the shares of a gap's times that are held still, to cut it into shorter ones
 _LOGIT_SD = 2.5  # of the prior on a standardised slope; that of a number is 1
+
+
+def shaping_of(filling: Filling, at: int, rows: Indices | slice = slice(None)) -> Shaping | None:
+    """Give what is unknown of a number's shape, judged from these rows."""
+    if not (shape := filling.fillables.columns[at]).is_number:
+        return None
+    x = np.asarray(filling.rows.columns[shape.name])[rows]
+    return Shaping(shape, x[~np.isnan(shape.standardised(x))])
+
+
+def _with_holes(filling: Filling) -> list[int]:
+    names = filling.fillables.names
+    return [at for at, name in enumerate(names) if not filling.rows.complete([name]).all()]
+
+
+def needs_columns(filling: Filling, belonging: Belonging) -> bool:
+    """Whether one Gaussian law of independent rows would misstate what they lack."""
+    shapings = (shaping_of(filling, at) for at in _with_holes(filling))
+    return bool(belonging.terms or filling.fillables.has_heaps) or any(
+        shaping.matters for shaping in shapings if shaping
+    )
+
+
+def _response_scores(design: Design, rows: Chunk) -> Matrix:
+    """Give the response's columns as covariates: dummies, or the normal scores of numbers."""
+    scores = []
+    for name in dict.fromkeys(c for node in design.formula.responses for c in node.columns()):
+        if isinstance(column := rows.columns[name], Categories):
+            codes = numbered(column)
+            scores.append(dummies(codes[:, None], (int(codes.max()) + 1,))[:, 1:])
+            continue
+        _, places, counts = np.unique(column, return_inverse=True, return_counts=True)
+        scores.append(ndtri((counts.cumsum() - counts / 2) / len(rows))[places, None])
+    return np.hstack(scores)
 
 
 class ColumnChain:
@@ -43,20 +81,25 @@ class ColumnChain:
     ) -> None:
         self.filling = replace(start, codes=start.codes.copy(), values=start.values.copy())
         self.belonging, self.weight, self.filled = belonging, weight, start.filled
-        self.responses = Responses(belonging.clusters, weight)
-        self._columns = [
-            _Column(self, at, rng)
-            for at, name in enumerate(start.fillables.names)
-            if not start.rows.complete([name]).all()
-        ]
+        self._lender: GaussianLender | FamilyLender | None = None
+        self._columns = [_Column(self, at, rng) for at in _with_holes(start)]
+        scores = _response_scores(design, start.rows)
         for column in self._columns:
-            column.begin(design)
+            column.begin(design, scores)
 
     def sweep(self, likelihood: Likelihood, rng: np.random.Generator) -> None:
         """Draw every column's regression again, and then its holes."""
-        self.responses.begin(likelihood, self.filled, rng)
+        if self.belonging.clusters and self._lender is None:
+            self._lender = lender_for(likelihood, self.belonging.clusters, self.weight)
+        self.responses = Responses(likelihood, self.filled, self._lender, rng)
         for column in self._columns:
             column.sweep()
+
+    def settle(self) -> None:
+        """End the warm-up: the law that is kept takes the shapes that the chain has come to."""
+        shapes = {column.shape.name: column.shape for column in self._columns}
+        columns = tuple(shapes.get(own.name, own) for own in self.filling.fillables.columns)
+        self.filling = Filling.of(Fillables(columns), self.filling.rows, self.filled)
 
 
 class _Column:
@@ -65,7 +108,8 @@ class _Column:
     def __init__(self, chain: ColumnChain, at: int, rng: np.random.Generator) -> None:
         filling, belonging = chain.filling, chain.belonging
         self.chain, self.rng = chain, rng
-        self.shape, self.place = filling.fillables.columns[at], filling.fillables.places[at]
+        self.at, self.place = at, filling.fillables.places[at]
+        self.shape = filling.fillables.columns[at]
         groups = belonging.traits.get(self.shape.name)
         self.units = groups or LevelIndex.of_groups(np.arange(len(filling.rows)))
         firsts = np.unique(self.units.codes, return_index=True)[1]
@@ -75,6 +119,12 @@ class _Column:
         self.holes = ~filling.rows.complete([self.shape.name])[firsts]
         codes, values = self.place.parts(filling.codes, filling.values)
         self.codes, self.values = codes[firsts], values[firsts]
+        self.shaping = shaping_of(filling, at, firsts)
+        if self.shaping is not None:
+            self.shape = self.shaping.start
+            self.seen = np.asarray(filling.rows.columns[self.shape.name])[firsts]
+            filled = np.asarray(chain.filled.columns[self.shape.name])[firsts]
+            self.values = np.where(self._off_heap, self.shape.scaled(filled), 0.0)
         self.number_law = MixedDraw.first(self.terms, len(firsts))
         self.class_law: ClassDraw | None = None
 
@@ -82,7 +132,7 @@ class _Column:
     def _off_heap(self) -> Mask:
         return (self.codes != 0) | (self.shape.heap is None)
 
-    def _covariates(self) -> Matrix:
+    def _covariates(self, *further: Matrix) -> Matrix:
         """A constant and, standardised, the other predictors and their means in each grouping."""
         filling = self.chain.filling
         fillables = filling.fillables
@@ -90,7 +140,8 @@ class _Column:
         numbers = [at for at in range(filling.values.shape[1]) if at != self.place.value]
         levels = tuple(fillables.n_levels[at] for at in categories)
         amounts = (filling.values * fillables.off_heap(filling.codes))[:, numbers]
-        others = np.hstack([dummies(filling.codes[:, categories], levels)[:, 1:], amounts])
+        indicators = dummies(filling.codes[:, categories], levels)[:, 1:]
+        others = np.hstack([indicators, amounts, *further])
         if len(self.units) < len(others):
             others = self.units.means(others)
         columns = [others]
@@ -107,9 +158,21 @@ class _Column:
         prior = np.append(0.01, np.full(x.shape[1] - 1, crowding / slope_sd**2))
         return Covariates(x, prior, self.terms, self.weight * counted)
 
-    def _learn(self, counted: Mask, rounds: int) -> tuple[Matrix, Vector]:
+    def _reshape(self) -> None:
+        """Draw how skewed the number is, and where its whole values lie on that scale."""
+        if (shaping := self.shaping) is None or not (shaping.side or shaping.is_rounded):
+            return
+        shape, off_heap = self.shape, self._off_heap
+        drawn = shape.numbers(self.values) if shaping.is_rounded else shape.unscaled(self.values)
+        x = np.where(self.holes, drawn, self.seen)[off_heap]
+        law = self.number_law.mean(self.terms)[off_heap], math.exp(self.number_law.log_noise)
+        self.shape, self.values[off_heap] = shaping.redrawn(
+            shape, x, law, self.weight[off_heap], self.rng
+        )
+
+    def _learn(self, x: Matrix, counted: Mask, rounds: int) -> tuple[Matrix, Vector]:
         """Redraw the regressions. Give the holes' log chances, and a fresh number for each."""
-        x, rng, n_levels = self._covariates(), self.rng, self.shape.n_levels
+        rng, n_levels = self.rng, self.shape.n_levels
         logs, fresh = np.zeros((self.holes.sum(), 1)), self.values[self.holes]
         if self.shape.is_number:
             given = self._given(x, counted & self._off_heap, 1.0)
@@ -137,29 +200,43 @@ class _Column:
         return replace(table, columns={**table.columns, name: column})
 
     def _write(self) -> None:
+        """Put its holes in the table, and in what the other columns are regressed on."""
         chain, name, units = self.chain, self.shape.name, self.units.codes
-        codes, values = self.codes[units], self.values[units]
-        if self.place.code is not None:
-            chain.filling.codes[:, self.place.code] = codes
-        if self.place.value is not None:
-            chain.filling.values[:, self.place.value] = values
-        column = self.shape.filled(chain.filled.columns[name], self.holes[units], codes, values)
+        codes, holes, filling = self.codes[units], self.holes[units], chain.filling
+        column = self.shape.filled(chain.filled.columns[name], holes, codes, self.values[units])
         chain.filled = replace(chain.filled, columns={**chain.filled.columns, name: column})
+        if self.place.code is not None:
+            filling.codes[:, self.place.code] = codes
+        if self.place.value is not None:
+            values = filling.fillables.columns[self.at].standardised(np.asarray(column)[holes])
+            filling.values[holes, self.place.value] = np.nan_to_num(values)
 
-    def begin(self, design: Design) -> None:
-        """Start from the law of the units that have a value, wherever the formula allows."""
-        logs, fresh = self._learn(~self.holes, _FIRST_ROUNDS)
+    def begin(self, design: Design, response: Matrix) -> None:
+        """Start from a regression on the response too, in the units that have a value.
+
+        That is close to where the chain is bound. A unit stays as it was if the formula would be
+        undefined in it.
+        """
+        logs, fresh = self._learn(self._covariates(response), ~self.holes, _FIRST_ROUNDS)
         codes, values, units = self.codes.copy(), self.values.copy(), self.units.codes
         codes[self.holes] = (logs + self.rng.gumbel(size=logs.shape)).argmax(axis=1)
         values[self.holes] = fresh
         tried = self._tried(np.arange(len(units)), codes[units], values[units])
         undefined = ~evaluate.defined(design.partial_functions, tried, design.extents)
         allowed = self.units.sums(1.0 * undefined) == 0
+        allowed &= self.holes
         self.codes[allowed], self.values[allowed] = codes[allowed], values[allowed]
         self._write()
+        self._learn(self._covariates(), np.ones(len(self.holes), bool), _FIRST_ROUNDS // 3)
 
     def sweep(self) -> None:
-        logs, fresh = self._learn(np.ones(len(self.holes), bool), 1)
+        """A skewed or heaped column goes round twice, since its tail is slow to settle."""
+        x = self._covariates()
+        for _ in range(2 if self.shape.side or self.shape.heap is not None else 1):
+            self._reshape()
+            self._draw_holes(*self._learn(x, np.ones(len(self.holes), bool), 1))
+
+    def _draw_holes(self, logs: Matrix, fresh: Vector) -> None:
         # At the heap a number has no bearing on anything, so it is drawn from its law alone.
         self.values[self.holes & ~self._off_heap] = fresh[~self._off_heap[self.holes]]
         each_hole = np.where(self.holes, self.holes.cumsum() - 1, -1)
@@ -185,7 +262,7 @@ class _Column:
             blocks, codes = np.repeat(some, count), np.tile(np.arange(count), len(some))
             trials, rows = move.rows_of(blocks)
             tried = self._tried(rows, codes[trials], self.values[self.units.codes[rows]])
-            logs = move.log_likelihood(blocks, trials, rows, tried).reshape(-1, count)
+            logs = move.log_likelihood(trials, rows, tried).reshape(-1, count)
             logs += log_chances[some] + self.rng.gumbel(size=logs.shape)
             self.codes[holes[some]] = logs.argmax(axis=1)
         self._write()
@@ -217,7 +294,7 @@ class _Column:
         trials, rows = move.rows_of(blocks)
         units = self.units.codes[rows]
         tried = self._tried(rows, self.codes[units], values_at(units, angles[trials]))
-        return move.log_likelihood(blocks, trials, rows, tried)
+        return move.log_likelihood(trials, rows, tried)
 
     def _move_unseen_levels(self, at: int, cut: float) -> None:
         """Move the effects of the levels in which no number was seen, and their holes with them.

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import ndtri
 
 from linbayes.core.common.columns import Categories, Chunk
 from linbayes.core.common.labels import sorted_labels
@@ -22,6 +21,7 @@ from linbayes.formula.fillable import Fillable, Fillables
 from linbayes.formula.terms.term import standardised
 
 _FEW_VALUES, _SKEWED = 6, 1.0
+_GOLDEN = (math.sqrt(5) - 1) / 2  # whose multiples fill the unit interval evenly
 _LEAST_VALUES, _MOSTLY_EMPTY = 3, 0.6
 _COMMON, _MANY_ZEROS = 0.02, 0.15  # shares of the rows: at any one value, and at a count's zero
 # What a curved scale must add to the log likelihood: in all, and by row. The second is the gain
@@ -66,8 +66,10 @@ def _fillable(design: Design, seen: Chunk, name: str) -> Fillable:
     if "log" in uses and distinct[0] > 0:
         shape = replace(shape, side=1.0)
     else:
-        shape = _on_best_scale(shape, column)
-    scaled = _scaled(shape, column)
+        # Whole numbers are spread over what rounds to them, or ties would pass for density.
+        spread = (np.arange(len(column)) * _GOLDEN % 1 - 0.5) * 0.99 if whole else 0.0
+        shape = _on_best_scale(shape, column + spread)
+    scaled = shape.scaled(column)
     return replace(shape, mean=float(scaled.mean()), sd=float(scaled.std()))
 
 
@@ -106,15 +108,9 @@ def _bounds(distinct: Vector, counts: Vector, whole: bool) -> tuple[float, float
     return low, high
 
 
-def _scaled(shape: Fillable, x: Vector) -> Vector:
-    if shape.side:
-        return np.log(shape.side * (x - shape.origin))
-    return ndtri((x - shape.origin) / shape.width) if shape.width else x
-
-
 def _misfit(shape: Fillable, x: Vector) -> float:
     """Minus a row's mean log density if x is Gaussian on this scale, but for a constant."""
-    scaled, log_stretch = _scaled(shape, x), 0.0
+    scaled, log_stretch = shape.scaled(x), 0.0
     if shape.side:
         log_stretch = scaled.mean()
     elif shape.width:

@@ -25,7 +25,7 @@ from linbayes.errors import InputError
 from linbayes.formula.design import Design
 from linbayes.model.fitting.belonging import Belonging
 from linbayes.model.fitting.chain import Filling, JointChain
-from linbayes.model.fitting.column_chain import ColumnChain
+from linbayes.model.fitting.column_chain import ColumnChain, needs_columns
 from linbayes.model.fitting.fillables import fillables_of, first_filling
 from linbayes.model.fitting.kept_law import law_with_levels, merged_laws
 from linbayes.model.fitting.likelihood import Likelihood
@@ -37,6 +37,7 @@ from linbayes.model.state import State
 MOST_ROWS, MOST_COLUMNS = 1_000_000, 500
 IMPUTATIONS, FOR_A_FOLD = 40, 6
 _WARM_UP = 12  # sweeps, or twice the imputations if that is less
+_OUTGROWN = 2  # imputations that join the warm-up when their spacing doubles
 _WIDEST_SPACING = 8  # sweeps between imputations
 _BEARABLE_MEMORY = 0.1  # with 40 imputations, a further error of 0.05 sds
 
@@ -142,7 +143,7 @@ class Imputer:
     ) -> Imputed:
         rng, layout = np.random.default_rng(1), fit.laid_out(design.layout)
         chain: JointChain | ColumnChain
-        if self.belonging.terms or self.start.fillables.has_heaps:
+        if needs_columns(self.start, self.belonging):
             chain = ColumnChain(design, self.start, self.belonging, self.weight, rng)
             fit = fit_to(self._completed(chain.filled))[0]
         else:
@@ -161,14 +162,18 @@ class Imputer:
             return kept
 
         run(1, min(_WARM_UP, 2 * count))
+        if isinstance(chain, ColumnChain):
+            chain.settle()
         kept, spacing = run(count, 1), 1
         while (
             count == IMPUTATIONS
             and spacing < _WIDEST_SPACING
             and cost_of_memory([each[0] for each in kept], layout, spacing) > _BEARABLE_MEMORY
         ):
-            spacing *= 2  # every other fit so far is already that far apart
-            kept = kept[1::2] + run(count // 2, spacing)
+            # Every other fit so far is already that far apart. A long memory needs a longer
+            # warm-up too, so the first of them go.
+            spacing, kept = 2 * spacing, kept[1::2][_OUTGROWN:]
+            kept += run(count - len(kept), spacing)
         fits, averages, laws = zip(*kept, strict=True)
         imputation = replace(
             merged_laws(laws),

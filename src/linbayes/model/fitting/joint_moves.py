@@ -5,44 +5,29 @@ and so would a path at a time that has one row. So when a block of rows changes 
 predictor by d, the effects that belong to that block alone change by -λd, and their prior has its
 say. That is a change of variables with a unit Jacobian, so any λ is valid. With λ the rows' share
 of the effect's precision, a Gaussian model's hole moves as if the effect were integrated out.
-
-Clusters have no effects in the model, whose likelihood would count their rows as independent. A
-Gaussian model is lent effects for them. Any other has a block's log likelihood divided by its
-design effect.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from linbayes.core.common.columns import Chunk
-from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.inference.simulation import Simulation
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, or_one
 from linbayes.core.linalg.tridiagonal import Tridiagonal
-from linbayes.core.methods.mixed_draws import Covariates, LevelIndex, MixedDraw
+from linbayes.core.methods.mixed_draws import LevelIndex
 from linbayes.formula.design import Design
+from linbayes.model.fitting.lent_effects import Effects, FamilyLender, GaussianLender
 from linbayes.model.fitting.likelihood import Encoded, Likelihood
-
-_FIRST_ROUNDS = 8  # of the lent effects' own chain
-
-
-@dataclass
-class _Effects:
-    """The intercepts of one grouping, or one path, under a Gaussian prior."""
-
-    index: LevelIndex
-    precision: Tridiagonal
-    pull: Vector  # the gradient of minus their log prior
 
 
 def _effects_in(
     design: Design, draw: Simulation, rows: Chunk, rng: np.random.Generator
-) -> Iterator[_Effects]:
+) -> Iterator[Effects]:
     """Give the effects that are added to the first linear predictor and to nothing else."""
     if not design.groups:
         return
@@ -62,104 +47,50 @@ def _effects_in(
             ridge = np.diag(1e-9 * or_one(covariance.diagonal()))
             inverse = np.linalg.inv(covariance + ridge)[0]
             precision = Tridiagonal(np.full(len(index), inverse[0]), np.zeros(len(index)))
-            yield _Effects(index, precision, inverse @ values)
+            yield Effects(index, precision, inverse @ values)
         elif len(values) == 1:
             index = LevelIndex(codes, timeline.gaps, timeline.has_whole_steps)
             precision = index.precision_behind(values[0], rng)
-            yield _Effects(index, precision, precision.times(values[0]))
-
-
-def _clear_excess(terms: Vector) -> float:
-    """Return the sum of independent terms if it is two standard errors above 0, and else 0."""
-    return float(terms.sum()) if terms.sum() > 2 * terms.std() * math.sqrt(len(terms)) else 0.0
+            yield Effects.of(index, precision, values[0])
 
 
 class Responses:
-    """The model's view of all the rows during a sweep, in which its effects may move."""
+    """The model's view of all the rows during one sweep, in which its effects may move."""
 
-    def __init__(self, clusters: Sequence[LevelIndex], weight: Vector) -> None:
-        self.clusters, self.weight = clusters, weight
-        self._lent: dict[int, MixedDraw] = {}
-
-    def begin(self, likelihood: Likelihood, rows: Chunk, rng: np.random.Generator) -> None:
-        """Start a sweep, at a new draw of the model."""
+    def __init__(
+        self,
+        likelihood: Likelihood,
+        rows: Chunk,
+        lender: GaussianLender | FamilyLender | None,
+        rng: np.random.Generator,
+    ) -> None:
         self.likelihood, design = likelihood, likelihood.design
         self.effects = [list(_effects_in(design, draw, rows, rng)) for draw in likelihood.draws]
         self.shifts = np.zeros((len(self.effects), len(rows)))
-        self.information = np.zeros(len(self.effects))
-        self.dispersion, self.correlations = 1.0, list[tuple[LevelIndex, float]]()
-        if not (self.clusters or any(self.effects)):
+        self.information = [0.0] * len(self.effects)
+        if lender is None and not any(self.effects):
             return
         encoded = likelihood.encoded(rows)
-        gaussian = isinstance(likelihood.draws[0].predictor.family, Gaussian)
-        lends = bool(self.clusters) and gaussian and not design.censored
-        for response in range(len(self.effects)):
-            if lends:
-                self._lend_effects(response, encoded, rng)
-            scores, information = self._derivatives(response, encoded)
-            self.information[response] = max(information.mean(), 0.0)
-            if self.clusters and not lends and information.sum() > 0:
-                self._measure_design_effect(scores, information)
-
-    def _derivatives(self, response: int, rows: Encoded) -> tuple[Vector, Vector]:
-        """Difference each row's log likelihood in its linear predictor: score and information."""
-        step = np.zeros((len(self.shifts), 1))
-        step[response] = size = 0.02 * (rows.eta(response).std() or 1.0)
-        logs = np.array([self.likelihood.logs(rows, self.shifts + k * step) for k in (-1, 0, 1)])
-        down, here, up = np.where(np.isfinite(logs).all(axis=0), logs, 0.0)
-        return (up - down) / (2 * size), (2 * here - up - down) / size**2
-
-    def _lend_effects(self, response: int, rows: Encoded, rng: np.random.Generator) -> None:
-        """Split a Gaussian model's residuals into the clusters' effects and a smaller noise."""
-        assert rows.block is not None
-        draws = list(self.likelihood.draws)
-        residuals = rows.block.y[:, response] - rows.eta(response)
-        if not (unit := float(residuals.std())):
-            return
-        precision = draws[response].predictor.precision(rows.block) * np.ones(len(residuals))
-        typical = float(precision.mean())
-        given = Covariates(np.empty((len(residuals), 0)), np.empty(0), self.clusters, self.weight)
-        lent = self._lent.get(response) or MixedDraw.first(self.clusters, len(residuals))
-        for _ in range(1 if response in self._lent else _FIRST_ROUNDS):
-            lent = lent.redrawn(given, residuals / unit, rng, precision / typical)
-        self._lent[response], self.shifts[response] = lent, unit * lent.mean(self.clusters)
-        for index, effects, scales in zip(self.clusters, lent.effects, lent.scales, strict=True):
-            prior = index.precision(scales[0] + math.log(unit))
-            self.effects[response].append(_Effects(index, prior, prior.times(unit * effects)))
-        dispersion = np.array([typical * (unit * math.exp(lent.log_noise)) ** 2])
-        components = replace(draws[response].components, dispersions=dispersion)
-        draws[response] = replace(draws[response], components=components)
-        self.likelihood = replace(self.likelihood, draws=draws)
-
-    def _measure_design_effect(self, scores: Vector, information: Vector) -> None:
-        """Compare the scores' squares and their products within clusters with the information."""
-        excess = self.clusters[0].sums(scores**2 - information)
-        self.dispersion = 1 + _clear_excess(excess) / information.sum()
-        for index in self.clusters:
-            products = _clear_excess(index.sums(scores) ** 2 - index.sums(scores**2))
-            n_pairs = index.sizes @ (index.sizes - 1)
-            self.correlations.append((index, products / (n_pairs * information.mean())))
-
-    def design_effects(self, rows: Indices, blocks: Indices) -> Vector:
-        """By block: how many times too much its rows' likelihood claims to know."""
-        sizes, largest = np.bincount(blocks), np.zeros(blocks.max() + 1)
-        for index, correlation in self.correlations:
-            cells, counts = np.unique(blocks * len(index) + index.codes[rows], return_counts=True)
-            n_pairs = np.bincount(cells // len(index), counts * (counts - 1))
-            largest = np.maximum(largest, correlation * n_pairs / sizes)
-        return self.dispersion + largest
+        if lender is not None:
+            self.likelihood, self.shifts, lent = lender.lend(likelihood, encoded, rng)
+            if self.likelihood.stretch != 1:
+                self.effects, encoded = [[]], self.likelihood.encoded(rows)
+            self.effects = list(map(operator.add, self.effects, lent))
+        self.information = [
+            self.likelihood.information(encoded, self.shifts, at) for at in range(len(self.effects))
+        ]
 
 
 @dataclass(frozen=True)
 class _Slack:
     """How far the levels of one term give way to the blocks that hold them."""
 
-    effects: _Effects
+    effects: Effects
     shares: Vector  # λ, by level
 
     @staticmethod
     def of(
-        effects: _Effects, block_of_row: Indices, information: float, rng: np.random.Generator
+        effects: Effects, block_of_row: Indices, information: float, rng: np.random.Generator
     ) -> _Slack:
         index, prior = effects.index, effects.precision
         block = np.full(len(index), -1)
@@ -200,7 +131,6 @@ class Move:
         self.blocks = block_of_row[self.rows]
         self.sizes = np.bincount(self.blocks)
         self._starts = self.sizes.cumsum() - self.sizes
-        self._design_effects = responses.design_effects(self.rows, self.blocks)
         self._slacks: dict[int, _Slack] = {}
         for response, effects in enumerate(responses.effects):
             information = responses.information[response]
@@ -230,14 +160,12 @@ class Move:
             log_priors += logs
         return shifts, log_priors
 
-    def log_likelihood(
-        self, blocks: Indices, trials: Indices, rows: Indices, tried: Chunk
-    ) -> Vector:
+    def log_likelihood(self, trials: Indices, rows: Indices, tried: Chunk) -> Vector:
         """Weigh each trial, as `rows_of` laid them out, if its rows were as in `tried`."""
         encoded = self.responses.likelihood.encoded(tried)
         shifts, log_priors = self._shifts(trials, rows, encoded)
         logs = np.bincount(trials, self.responses.likelihood.logs(encoded, shifts))
-        totals = logs / self._design_effects[blocks] + log_priors
+        totals = logs + log_priors
         return np.where(np.isnan(totals), -np.inf, totals)
 
     def accept(self, now: Chunk) -> None:

@@ -53,6 +53,7 @@ class Likelihood:
     weights: str | None
     fit: Fit
     draws: list[Simulation]  # by response
+    stretch: float = 1.0  # a factor on the first linear predictor
 
     @staticmethod
     def drawn(
@@ -86,7 +87,20 @@ class Likelihood:
         block = design.encode(split, self.weights, labelled=True)
         with np.errstate(all="ignore"):
             etas = [draw.eta(one_response(block, at)) for at, draw in enumerate(self.draws)]
+        etas[0][0] *= self.stretch
         return Encoded(possible, owners, block, etas)
+
+    def derivatives(self, rows: Encoded, shifts: Matrix, response: int) -> tuple[Vector, Vector]:
+        """Difference each row's log likelihood in its linear predictor: score and information."""
+        step = np.zeros((len(shifts), 1))
+        step[response] = size = 0.02 * (rows.eta(response).std() or 1.0)
+        logs = np.array([self.logs(rows, shifts + k * step) for k in (-1, 0, 1)])
+        down, here, up = np.where(np.isfinite(logs).all(axis=0), logs, 0.0)
+        return (up - down) / (2 * size), (2 * here - up - down) / size**2
+
+    def information(self, rows: Encoded, shifts: Matrix, response: int) -> float:
+        """Return a typical row's information about its linear predictor."""
+        return max(float(self.derivatives(rows, shifts, response)[1].mean()), 0.0)
 
     def logs(self, rows: Encoded, shifts: Matrix | None = None) -> Vector:
         """The `shifts`, by response and row, are added to the first linear predictors."""

@@ -1,0 +1,179 @@
+"""Effects for clusters, lent to a model that has none while its holes are filled.
+
+Such a model's likelihood counts a cluster's rows as independent, so it would explain their common
+residual by whatever they lack. Its fits stay as they are. Only the likelihood that weighs an
+imputation becomes that of a mixed model, built around each draw of the fit.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from linbayes.core.families.gaussian import Gaussian
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector
+from linbayes.core.linalg.tridiagonal import Tridiagonal
+from linbayes.core.methods.mixed_draws import Covariates, LevelIndex, MixedDraw, sliced
+from linbayes.model.fitting.chain import slice_angles, turned_by
+from linbayes.model.fitting.likelihood import Encoded, Likelihood
+
+_FIRST_ROUNDS = 10  # of the effects' own chain
+_TURNS = 3  # of each effect in a round, as a new draw of the fit has displaced it
+_LEVEL_SD, _LOG_STRETCH_SD = 3.0, 0.5  # of the priors on what makes a mean a conditional one
+
+
+@dataclass
+class Effects:
+    """The intercepts of one grouping, or one path, under a Gaussian prior."""
+
+    index: LevelIndex
+    precision: Tridiagonal
+    pull: Vector  # the gradient of minus their log prior
+
+    @staticmethod
+    def of(index: LevelIndex, precision: Tridiagonal, values: Vector) -> Effects:
+        return Effects(index, precision, precision.times(values))
+
+
+Loan = tuple[Likelihood, Matrix, list[list[Effects]]]
+"""The mixed model's likelihood, what it adds to each response's η, and each one's effects."""
+
+
+class GaussianLender:
+    """Splits a Gaussian model's residuals into the clusters' effects and a smaller noise."""
+
+    def __init__(self, clusters: Sequence[LevelIndex], weight: Vector) -> None:
+        self.given = Covariates(np.empty((len(weight), 0)), np.empty(0), clusters, weight)
+        self._draws: dict[int, MixedDraw] = {}
+
+    def lend(self, likelihood: Likelihood, rows: Encoded, rng: np.random.Generator) -> Loan:
+        assert rows.block is not None
+        clusters, draws, shifts, effects = self.given.terms, [], [], []
+        for at, draw in enumerate(likelihood.draws):
+            residuals = rows.block.y[:, at] - rows.eta(at)
+            unit = float(residuals.std()) or 1.0
+            precision = draw.predictor.precision(rows.block) * np.ones(len(residuals))
+            mixed = self._draws.get(at) or MixedDraw.first(clusters, len(residuals))
+            for _ in range(1 if at in self._draws else _FIRST_ROUNDS):
+                mixed = mixed.redrawn(
+                    self.given, residuals / unit, rng, precision / precision.mean()
+                )
+            self._draws[at] = mixed
+            shifts.append(unit * mixed.mean(clusters))
+            terms = zip(clusters, mixed.scales, mixed.effects, strict=True)
+            effects.append(
+                [
+                    Effects.of(index, index.precision(log_sd + math.log(unit)), unit * values)
+                    for index, (log_sd, _), values in terms
+                ]
+            )
+            dispersion = np.array([precision.mean() * (unit * math.exp(mixed.log_noise)) ** 2])
+            draws.append(replace(draw, components=replace(draw.components, dispersions=dispersion)))
+        return replace(likelihood, draws=draws), np.array(shifts), effects
+
+
+class FamilyLender:
+    """Gives any other model the predictor level + stretch (η - its mean) + the clusters' effects.
+
+    The stretch is for log odds and log hazards, whose slopes are steeper within a cluster than
+    across the population. It stays 1 for other links.
+    """
+
+    def __init__(self, clusters: Sequence[LevelIndex], weight: Vector) -> None:
+        self.clusters, self.weight = clusters, weight
+        self.level, self.log_stretch, self.unit = 0.0, 0.0, 1.0
+        self.log_sds = [-1.0] * len(clusters)
+        self.effects: list[Effects] = []
+
+    def lend(self, likelihood: Likelihood, rows: Encoded, rng: np.random.Generator) -> Loan:
+        self._likelihood, self._rows, eta = likelihood, rows, rows.eta(0)
+        self._eta = eta - eta.mean()
+        self._information = likelihood.information(rows, np.zeros((1, len(eta))), 0)
+        if likelihood.draws[0].predictor.family.link.linear and self._information:
+            self.unit = self._information**-0.5
+        # Holes have moved the effects since the last loan.
+        values = [each.precision.solve(each.pull) for each in self.effects]
+        self._values = values or [np.zeros(len(index)) for index in self.clusters]
+        for _ in range(1 if values else _FIRST_ROUNDS):
+            for at in range(len(self.clusters)):
+                self._draw_effects(at, rng)
+                self._draw_parameters(at, rng)
+        self.effects = [
+            Effects.of(index, index.precision(log_sd + math.log(self.unit)), values)
+            for index, log_sd, values in zip(self.clusters, self.log_sds, self._values, strict=True)
+        ]
+        stretch = math.exp(self.log_stretch)
+        shifts = self._shifts() - (stretch - 1) * eta
+        return replace(likelihood, stretch=stretch), shifts[None], [self.effects]
+
+    def _shifts(self) -> Vector:
+        line = self.level + math.expm1(self.log_stretch) * self._eta
+        pairs = zip(self._values, self.clusters, strict=True)
+        return sum((values[index.codes] for values, index in pairs), line)
+
+    def _by_cluster(self, index: LevelIndex, shifts: Vector) -> Vector:
+        return index.sums(self._likelihood.logs(self._rows, shifts[None]))
+
+    def _draw_effects(self, at: int, rng: np.random.Generator) -> None:
+        index, sd = self.clusters[at], self.unit * math.exp(self.log_sds[at])
+        others, every = self._shifts() - self._values[at][index.codes], np.arange(len(index))
+        for _ in range(_TURNS):
+            ellipses = np.zeros(len(index)), self._values[at], rng.normal(0, sd, len(index))
+            log_likelihood = partial(self._at_angles, index, others, ellipses)
+            angles = slice_angles(log_likelihood, len(index), rng, most_tries=1)
+            self._values[at] = turned_by(*ellipses, every, angles)
+
+    def _at_angles(
+        self,
+        index: LevelIndex,
+        others: Vector,
+        ellipses: tuple[Vector, Vector, Vector],
+        chosen: Indices,
+        angles: Vector,
+    ) -> Vector:
+        values = np.zeros(len(index))
+        values[chosen] = turned_by(*ellipses, chosen, angles)
+        return self._by_cluster(index, others + values[index.codes])[chosen]
+
+    def _draw_parameters(self, at: int, rng: np.random.Generator) -> None:
+        """Draw the level, the stretch and one sd, with the effects giving way as far as fits.
+
+        An effect that its rows pin down keeps its total, and one that they don't keeps its size
+        in sds. The shares that say which depend on nothing that is being drawn.
+        """
+        index, values, design = self.clusters[at], self._values[at], self._likelihood.design
+        powers, mean_eta = (index.sums(v) / index.sizes for v in (self.weight, self._eta))
+        pinned = 1 - 1 / (1 + self._information * index.sizes * (self.unit / 2) ** 2)
+        others, stretch = self._shifts() - values[index.codes], math.exp(self.log_stretch)
+        start = np.array([self.level / self.unit, self.log_stretch, self.log_sds[at]])
+
+        def moved(point: Vector) -> tuple[Vector, Vector]:
+            rise, steepening = self.unit * (point[0] - start[0]), math.exp(point[1]) - stretch
+            given_way = values - pinned * (rise + steepening * mean_eta)
+            rescaled = given_way * np.exp((1 - pinned) * (point[2] - start[2]))
+            return rescaled, others + rise + steepening * self._eta + rescaled[index.codes]
+
+        def log_posterior(point: Vector) -> float:
+            log_prior = index.log_prior(point[2], 0.0)
+            log_prior -= ((point[0] / _LEVEL_SD) ** 2 + (point[1] / _LOG_STRETCH_SD) ** 2) / 2
+            effects, shifts = moved(point)
+            # The Jacobian of the rescaling cancels that share of the prior's own factor.
+            of_effects = -((effects / self.unit / math.exp(point[2])) ** 2) / 2 - pinned * point[2]
+            return log_prior + float(powers @ (self._by_cluster(index, shifts) + of_effects))
+
+        free = [0, 1, 2] if design.classes or design.relative else [0, 2]
+        point = sliced(log_posterior, start, free, rng)
+        self._values[at] = moved(point)[0]
+        self.level, self.log_stretch, self.log_sds[at] = self.unit * point[0], point[1], point[2]
+
+
+def lender_for(
+    likelihood: Likelihood, clusters: Sequence[LevelIndex], weight: Vector
+) -> GaussianLender | FamilyLender:
+    gaussian = isinstance(likelihood.draws[0].predictor.family, Gaussian)
+    kind = GaussianLender if gaussian and not likelihood.design.censored else FamilyLender
+    return kind(clusters, weight)

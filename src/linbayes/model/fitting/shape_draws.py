@@ -1,0 +1,128 @@
+"""Drawing how skewed a column is, and where its whole numbers lie on their Gaussian scale.
+
+Rows that lack a column are often those in its tail, so the values that are left understate its
+skew. The origin of its log scale is therefore one more unknown of the chain. A whole number is a
+rounded Gaussian one (Kowal and Canale 2020), and so stands for an interval on that scale.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from scipy.special import log_ndtr, ndtri_exp
+
+from linbayes.core.linalg.arrays import Vector
+from linbayes.core.methods.mixed_draws import sliced
+from linbayes.formula.fillable import Fillable
+
+_PRESSED = 2.5  # sds from a column's mean to a bound that may bend it
+_COARSE = 3.0  # an sd of whole numbers under which their rounding matters
+_WIDEST_ROUNDED = 1e6  # the range past which they are as good as continuous
+_STRAIGHT = 50.0  # sds from a column's end to an origin that makes its log all but a line
+
+
+@dataclass(frozen=True)
+class Shaping:
+    """What is unknown of one number's shape."""
+
+    first: Fillable
+    seen: Vector  # the values that it has, but for those at a heap
+
+    @cached_property
+    def side(self) -> float:
+        """That of its log scale, if the origin is to be drawn. The formula's own log stays."""
+        shape, x = self.first, self.seen
+        if shape.width or (shape.side and shape.origin == 0):
+            return 0.0
+        rooms = {1.0: x.mean() - shape.low, -1.0: shape.high - x.mean()}
+        nearer = min(rooms, key=rooms.__getitem__)
+        return shape.side or nearer * bool(rooms[nearer] < _PRESSED * x.std())
+
+    @cached_property
+    def is_rounded(self) -> bool:
+        return self.first.whole and bool(np.ptp(self.seen) < _WIDEST_ROUNDED)
+
+    @property
+    def matters(self) -> bool:
+        """Whether a fixed scale would misstate the column."""
+        return bool(self.side) or (self.is_rounded and bool(self.seen.std() < _COARSE))
+
+    @cached_property
+    def _end(self) -> float:
+        return float((self.side * self.seen).min())
+
+    @cached_property
+    def _log_distances(self) -> tuple[float, float]:
+        """The range of the log of the origin's distance from the nearest value."""
+        gaps = self.side * self.seen - self._end
+        nearest = 0.1 if self.is_rounded else 1e-3 * float(np.median(gaps[gaps > 0]))
+        return math.log(nearest), math.log(max(_STRAIGHT * self.seen.std(), 2 * nearest))
+
+    def _at(self, log_distance: float) -> Fillable:
+        origin = self._end - math.exp(log_distance)
+        logs = np.log(self.side * self.seen - origin)
+        mean, sd = float(logs.mean()), float(logs.std())
+        return replace(self.first, side=self.side, origin=self.side * origin, mean=mean, sd=sd)
+
+    def _log_distance(self, shape: Fillable) -> float:
+        distance = self._end - shape.side * shape.origin if shape.side else 3 * self.seen.std()
+        low, high = self._log_distances
+        return min(max(math.log(distance), low), high)
+
+    @property
+    def start(self) -> Fillable:
+        return self._at(self._log_distance(self.first)) if self.side else self.first
+
+    def redrawn(
+        self,
+        shape: Fillable,
+        x: Vector,
+        law: tuple[Vector, float],
+        weight: Vector,
+        rng: np.random.Generator,
+    ) -> tuple[Fillable, Vector]:
+        """Draw the shape, and the standardised values of x, whose `law` is their means and sd."""
+        means, sd = law
+
+        def log_likelihood(point: Vector) -> float:
+            if not self._log_distances[0] <= point[0] <= self._log_distances[1]:
+                return -math.inf
+            tried = self._at(point[0])
+            distances = self.side * (x - tried.origin)
+            if distances.min() + 0.5 * self.is_rounded <= 0:
+                return -math.inf
+            if self.is_rounded:
+                return float(weight @ _log_chances(*_intervals(tried, x, means, sd)[:2]))
+            logs = np.log(distances)
+            squares = (((logs - tried.mean) / tried.sd - means) / sd) ** 2
+            return -float(weight @ (squares / 2 + logs + math.log(tried.sd)))
+
+        if self.side:
+            point = sliced(log_likelihood, np.array([self._log_distance(shape)]), [0], rng)
+            shape = self._at(point[0])
+        if not self.is_rounded:
+            return shape, shape.scaled(x)
+        low, high, signs = _intervals(shape, x, means, sd)
+        within = _log_chances(low, high) - rng.exponential(size=len(x))
+        z = np.clip(ndtri_exp(np.minimum(np.logaddexp(log_ndtr(low), within), -1e-16)), low, high)
+        return shape, means + sd * signs * z
+
+
+def _intervals(
+    shape: Fillable, x: Vector, means: Vector, sd: float
+) -> tuple[Vector, Vector, Vector]:
+    """Give the residuals that round to x, mirrored by the signs to lie mostly below 0."""
+    direction = shape.side or 1.0
+    below = np.where(x <= shape.low, -direction * np.inf, shape.scaled(x - 0.5))
+    above = np.where(x >= shape.high, direction * np.inf, shape.scaled(x + 0.5))
+    low, high = ((ends - means) / sd for ends in (below, above)[:: int(direction)])
+    mirrored = low > -high
+    return np.where(mirrored, -high, low), np.where(mirrored, -low, high), 1.0 - 2 * mirrored
+
+
+def _log_chances(low: Vector, high: Vector) -> Vector:
+    top = log_ndtr(high)
+    return top + np.log(np.maximum(-np.expm1(log_ndtr(low) - top), 1e-300))
