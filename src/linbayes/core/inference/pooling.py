@@ -76,10 +76,7 @@ class _Rubin:
     further: Matrix  # columns for the root of its covariance
     between: Matrix  # the root of what the fits' differences add to it
     shares: Vector  # of missing information, by raw coefficient
-
-    @property
-    def shift(self) -> Vector:
-        return self.moves.mean(axis=0)
+    shift: Vector  # from that fit's estimates to the pooled ones
 
     def degrees(self, complete: Any) -> Vector:
         """Barnard and Rubin's, from those that complete rows would have."""
@@ -102,7 +99,19 @@ def _about(fit: Any, kept: Any, coefficients: Matrix) -> Matrix:
     return found
 
 
-def _rubin(fits: Sequence[Any], kept: Any, at: int, layout: Layout) -> _Rubin:
+def estimates_about(fit: Any, other: Any, estimates: Matrix | None = None) -> Matrix:
+    """Move a fit's dense coefficients, or these in their place, to the centre of another fit.
+
+    They have a column for each response.
+    """
+    if estimates is None:
+        estimates = np.column_stack([each.centred.ravel() for each in fit.predictors()])
+    return _about(fit, other, estimates)
+
+
+def _rubin(
+    fits: Sequence[Any], kept: Any, at: int, layout: Layout, estimates: Matrix | None
+) -> _Rubin:
     predictors, own = [fit.predictors()[at] for fit in fits], kept.predictors()[at]
     pairs = list(zip(fits, predictors, strict=True))
     means = np.hstack([_about(fit, kept, each.centred.reshape(-1, 1)) for fit, each in pairs])
@@ -122,7 +131,11 @@ def _rubin(fits: Sequence[Any], kept: Any, at: int, layout: Layout) -> _Rubin:
     if not isinstance(kept, LogisticFit):
         raw = [layout.raw(each, kept.centre) for each in raw]
     shares = row_squares(raw[0]) / or_one(row_squares(raw[1]))
-    return _Rubin(means.T - own.centred.ravel(), np.ascontiguousarray(further), between, shares)
+    moves = means.T - own.centred.ravel()
+    shift = moves.mean(axis=0)
+    if estimates is not None:
+        shift = _about(fits[-1], kept, estimates)[:, at] - own.centred.ravel()
+    return _Rubin(moves, np.ascontiguousarray(further), between, shares, shift)
 
 
 def _statistics(each: Sequence[dict[str, float]]) -> dict[str, float]:
@@ -142,8 +155,11 @@ def _most_typical(fits: Sequence[Any]) -> Any:
     return fits[int(np.nanargmin(row_squares(np.nan_to_num(logs - logs.mean(axis=0)))))]
 
 
-def pooled(fits: Sequence[Any], layout: Layout) -> Any:
-    """`layout` is the formula's."""
+def pooled(fits: Sequence[Any], layout: Layout, estimates: Matrix | None = None) -> Any:
+    """Pool these fits of the formula whose `layout` this is.
+
+    `estimates`, about the centre of the last fit, are a mean over more imputations than these.
+    """
     kept = _most_typical(fits)
     common = (
         n
@@ -152,7 +168,7 @@ def pooled(fits: Sequence[Any], layout: Layout) -> Any:
     )
     found = replace(kept, notices=tuple(common), no_evidence=NO_EVIDENCE)
     if isinstance(kept, LogisticFit):
-        rubin = _rubin(fits, kept, 0, layout)
+        rubin = _rubin(fits, kept, 0, layout, estimates)
         return replace(
             found,
             centred=kept.centred + rubin.shift.reshape(kept.centred.shape),
@@ -162,7 +178,7 @@ def pooled(fits: Sequence[Any], layout: Layout) -> Any:
             imputations=Imputations(rubin.between, kept.dof) if kept.classical else None,
         )
     whole = kept.stacking.whole(layout) if isinstance(kept, StackedFit) else layout
-    rubins = [_rubin(fits, kept, at, whole) for at in range(len(kept.responses))]
+    rubins = [_rubin(fits, kept, at, whole, estimates) for at in range(len(kept.responses))]
     responses = (_response(fits, kept, at, rubin, whole) for at, rubin in enumerate(rubins))
     found = replace(found, responses=tuple(responses))
     if isinstance(kept, CoxFit):
@@ -207,6 +223,7 @@ def _factored(each: Sequence[Factored], own: Factored, rubin: _Rubin) -> Factore
     moves.border[:, :n_dense] = rubin.moves
     shift = moves.averaged(np.full(count, 1 / count))
     gaps = (moves - shift).scaled(np.full(count, math.sqrt((1 + 1 / count) / (count - 1))))
+    shift.border[:, :n_dense] = rubin.shift
     further = np.pad(rubin.further, ((0, own.structure.width - n_dense), (0, 0)))
     if own.structure.places:
         further = np.hstack([further, np.pad(gaps.border[:, n_dense:].T, ((n_dense, 0), (0, 0)))])

@@ -106,14 +106,23 @@ def _distinct(groupings: Iterable[LevelIndex]) -> list[LevelIndex]:
 
 
 def _is_trait(column: Column, seen: Mask, groups: LevelIndex) -> bool:
-    """Whether a column is constant within groups, in too many rows for that to be chance."""
+    """Whether no group has two values of a column, and that is too much to be chance.
+
+    Either many rows agree with their group, or the column was recorded once for each group, where
+    holes at random would have left several values in some.
+    """
     values = (column.codes if isinstance(column, Categories) else column)[seen]
-    groups = groups.take(np.flatnonzero(seen))
-    if not len(values) or not groups.is_constant(values):
+    with_values = groups.take(np.flatnonzero(seen))
+    if not len(values) or not with_values.is_constant(values):
         return False
-    firsts = np.unique(groups.codes, return_index=True)[1]
+    firsts = np.unique(with_values.codes, return_index=True)[1]
     counts = np.unique(values[firsts], return_counts=True)[1]
     if len(counts) < 2:
         return False
     agreement = (counts @ (counts - 1) + 1) / (len(firsts) * (len(firsts) - 1) + 1)
-    return (len(values) - len(firsts)) * math.log(agreement) < math.log(_COINCIDENCE)
+    given_the_holes = (len(values) - len(firsts)) * math.log(agreement)
+    # For each group: the mean of agreement ** (values - 1), over a binomial number of values.
+    empty = (1 - seen.mean()) ** groups.sizes
+    agreeing = ((1 - seen.mean() * (1 - agreement)) ** groups.sizes - empty) / agreement
+    with_holes_at_random = np.log(np.maximum(empty + agreeing, 1e-300)).sum()
+    return min(given_the_holes, with_holes_at_random) < math.log(_COINCIDENCE)

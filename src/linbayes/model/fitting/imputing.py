@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, NamedTuple
@@ -12,12 +12,19 @@ import numpy as np
 from linbayes.core.common.columns import Chunk
 from linbayes.core.families.predictors import PredictorLaw
 from linbayes.core.fits.densities import densities
-from linbayes.core.fits.fit import Fit
-from linbayes.core.inference.pooling import cost_of_memory, missing_information, pooled
-from linbayes.core.linalg.arrays import Vector
+from linbayes.core.fits.fit import Fit, linear
+from linbayes.core.inference.excess_variance import has_variance_function
+from linbayes.core.inference.pooling import (
+    cost_of_memory,
+    estimates_about,
+    missing_information,
+    pooled,
+)
+from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.methods.em import by_em
 from linbayes.core.methods.gaussian import GaussianClasses
 from linbayes.core.methods.method import Method
+from linbayes.core.methods.mixed_draws import LevelIndex
 from linbayes.core.summaries.average import Average
 from linbayes.engine.parts import LocalParts
 from linbayes.engine.progress import report_step
@@ -28,6 +35,7 @@ from linbayes.model.fitting.chain import Filling, JointChain
 from linbayes.model.fitting.column_chain import ColumnChain, needs_columns
 from linbayes.model.fitting.fillables import fillables_of, first_filling
 from linbayes.model.fitting.kept_law import law_with_levels, merged_laws
+from linbayes.model.fitting.lent_effects import is_overdispersed
 from linbayes.model.fitting.likelihood import Likelihood
 from linbayes.model.holes import Imputation
 from linbayes.model.rows import UsableRows
@@ -40,6 +48,8 @@ _WARM_UP = 12  # sweeps, or twice the imputations if that is less
 _OUTGROWN = 2  # imputations that join the warm-up when their spacing doubles
 _WIDEST_SPACING = 8  # sweeps between imputations
 _BEARABLE_MEMORY = 0.1  # with 40 imputations, a further error of 0.05 sds
+
+FitTo = Callable[[UsableRows], tuple[Fit, Average | None]]
 
 
 class Imputed(NamedTuple):
@@ -88,12 +98,12 @@ class Imputer:
     @property
     def rows(self) -> UsableRows:
         """For the design to learn from."""
-        return self._completed(self.start.filled) if self.n_filled else self.whole
+        return self.completed_rows(self.start.filled) if self.n_filled else self.whole
 
-    def _completed(self, filled: Chunk) -> UsableRows:
+    def completed_rows(self, filled: Chunk) -> UsableRows:
         return self.whole.within(LocalParts.of([filled]))
 
-    def _kept_law(
+    def kept_law(
         self, design: Design, filling: Filling, law: PredictorLaw | None = None
     ) -> Imputation:
         """Learn from one completed table what new rows need. A subject's spans count as one row."""
@@ -106,7 +116,7 @@ class Imputer:
         self,
         design: Design,
         method: Method[Any],
-        fit_to: Callable[[UsableRows], tuple[Fit, Average | None]],
+        fit_to: FitTo,
         count: int = IMPUTATIONS,
     ) -> Imputed:
         """`fit_to` fits complete rows, and gives their average too."""
@@ -131,60 +141,100 @@ class Imputer:
             return self._by_chain(design, fit, fit_to, count)
         else:  # any holes were traits that other rows of their groups had
             fit = self._of_given_rows(fit)
-        law = merged_laws([self._kept_law(design, self.start)])
+        law = merged_laws([self.kept_law(design, self.start)])
         return Imputed(fit, replace(law, n_filled=self.n_filled), average)
 
     def _of_given_rows(self, fit: Any) -> Fit:
         """Count the rows as they were before any were repeated."""
         return replace(fit, n_rows=fit.n_rows - len(self.start.rows) + self.n_rows)
 
-    def _by_chain(
-        self, design: Design, fit: Fit, fit_to: Callable[[UsableRows], tuple[Fit, Any]], count: int
-    ) -> Imputed:
-        rng, layout = np.random.default_rng(1), fit.laid_out(design.layout)
-        chain: JointChain | ColumnChain
-        if needs_columns(self.start, self.belonging):
-            chain = ColumnChain(design, self.start, self.belonging, self.weight, rng)
-            fit = fit_to(self._completed(chain.filled))[0]
-        else:
-            chain = JointChain(self.start, self.weight)
-
-        def run(n_kept: int, spacing: int) -> list[tuple[Fit, Average, Imputation]]:
-            nonlocal fit
-            kept = []
-            for step in range(n_kept * spacing):
-                report_step("Filling in the missing values", step / (n_kept * spacing))
-                chain.sweep(Likelihood.drawn(design, self.whole.weights, fit, rng), rng)
-                fit, average = fit_to(self._completed(chain.filled))
-                if (step + 1) % spacing == 0:
-                    drawn = chain.law if isinstance(chain, JointChain) else None
-                    kept.append((fit, average, self._kept_law(design, chain.filling, drawn)))
-            return kept
-
-        run(1, min(_WARM_UP, 2 * count))
-        if isinstance(chain, ColumnChain):
-            chain.settle()
-        kept, spacing = run(count, 1), 1
+    def _by_chain(self, design: Design, fit: Fit, fit_to: FitTo, count: int) -> Imputed:
+        run, layout = _Run(self, design, fit, fit_to), fit.laid_out(design.layout)
+        run.warm_up(min(_WARM_UP, 2 * count))
+        kept, spacing = run.imputations(count, 1), 1
         while (
             count == IMPUTATIONS
             and spacing < _WIDEST_SPACING
-            and cost_of_memory([each[0] for each in kept], layout, spacing) > _BEARABLE_MEMORY
+            and cost_of_memory([each.fit for each in kept], layout, spacing) > _BEARABLE_MEMORY
         ):
             # Every other fit so far is already that far apart. A long memory needs a longer
             # warm-up too, so the first of them go.
             spacing, kept = 2 * spacing, kept[1::2][_OUTGROWN:]
-            kept += run(count - len(kept), spacing)
-        fits, averages, laws = zip(*kept, strict=True)
+            kept += run.imputations(count - len(kept), spacing)
+        fits, laws, averages = zip(*kept, strict=True)
         imputation = replace(
             merged_laws(laws),
             n_filled=self.n_filled,
             n_imputations=count,
             missing_information=missing_information(fits, layout),
         )
+        # The sweeps between imputations were fitted too. Groups' effects are averaged over the
+        # imputations alone, so there the coefficients that go with them must be.
+        estimates = None if design.groups else run.mean_of_last(count * spacing)
         average = averages[0] and replace(
             reduce(Average.merge, averages), weight=averages[0].weight
         )
-        return Imputed(self._of_given_rows(pooled(fits, design.layout)), imputation, average)
+        fit = pooled(fits, design.layout, estimates)
+        return Imputed(self._of_given_rows(fit), imputation, average)
+
+
+class _Run:
+    """A chain that alternates between filling the holes and fitting the model."""
+
+    def __init__(self, imputer: Imputer, design: Design, fit: Fit, fit_to: FitTo) -> None:
+        self.imputer, self.design, self.fit_to = imputer, design, fit_to
+        self.first = self.fit = fit
+        self.rng, self.estimates = np.random.default_rng(1), list[Matrix]()
+        self.chain: JointChain | ColumnChain = JointChain(imputer.start, imputer.weight)
+        if needs_columns(imputer.start, imputer.belonging):
+            self._by_columns(imputer.belonging)
+
+    def _by_columns(self, belonging: Belonging) -> None:
+        start, weight = self.imputer.start, self.imputer.weight
+        self.chain = ColumnChain(self.design, start, belonging, weight, self.rng)
+        self._refit()
+
+    def _refit(self) -> None:
+        self.fit, self.average = self.fit_to(self.imputer.completed_rows(self.chain.filled))
+        self.estimates.append(estimates_about(self.fit, self.first))
+
+    def _likelihood(self) -> Likelihood:
+        return Likelihood.drawn(self.design, self.imputer.whole.weights, self.fit, self.rng)
+
+    def _sweeps(self, count: int) -> Iterator[int]:
+        for step in range(count):
+            report_step("Filling in the missing values", step / count)
+            self.chain.sweep(self._likelihood(), self.rng)
+            self._refit()
+            yield step + 1
+
+    def warm_up(self, count: int) -> None:
+        """Sweep, and start again with an effect lent to each row if the rows deny the variance."""
+        list(self._sweeps(count))
+        rows, belonging = self.imputer.start.rows, self.imputer.belonging
+        complete = self.chain.filled.filter(rows.complete(self.imputer.n_filled))
+        if has_variance_function(linear(self.fit).predictors()[0].family) and (
+            self.fit.is_widened or is_overdispersed(self._likelihood(), complete)
+        ):
+            each_row = LevelIndex.of_groups(np.arange(len(rows)))
+            self._by_columns(replace(belonging, clusters=(*belonging.clusters, each_row)))
+            list(self._sweeps(count))
+        if isinstance(self.chain, ColumnChain):
+            self.chain.settle()
+
+    def imputations(self, count: int, spacing: int) -> list[Imputed]:
+        """Give the fit to each of the next imputations, which are so many sweeps apart."""
+        kept, chain = [], self.chain
+        for step in self._sweeps(count * spacing):
+            if step % spacing == 0:
+                drawn = chain.law if isinstance(chain, JointChain) else None
+                law = self.imputer.kept_law(self.design, chain.filling, drawn)
+                kept.append(Imputed(self.fit, law, self.average))
+        return kept
+
+    def mean_of_last(self, count: int) -> Matrix:
+        """Average the estimates of so many sweeps, about the centre of the last."""
+        return estimates_about(self.first, self.fit, np.mean(self.estimates[-count:], axis=0))
 
 
 def completed(state: State, rows: Chunk, weights: str | None) -> Chunk:

@@ -74,6 +74,7 @@ class Responses:
         if lender is not None:
             self.likelihood, self.shifts, lent = lender.lend(likelihood, encoded, rng)
             if self.likelihood.stretch != 1:
+                # The model's own effects are then stretched too, and so are left where they are.
                 self.effects, encoded = [[]], self.likelihood.encoded(rows)
             self.effects = list(map(operator.add, self.effects, lent))
         self.information = [

@@ -2,7 +2,8 @@
 
 Such a model's likelihood counts a cluster's rows as independent, so it would explain their common
 residual by whatever they lack. Its fits stay as they are. Only the likelihood that weighs an
-imputation becomes that of a mixed model, built around each draw of the fit.
+imputation becomes that of a mixed model, built around each draw of the fit. Counts or amounts
+that vary more than their family allows are treated alike, with each row as a cluster.
 """
 
 from __future__ import annotations
@@ -13,7 +14,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+from scipy.special import log_ndtr, ndtri_exp
 
+from linbayes.core.common.columns import Chunk
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.core.linalg.tridiagonal import Tridiagonal
@@ -23,6 +26,8 @@ from linbayes.model.fitting.likelihood import Encoded, Likelihood
 
 _FIRST_ROUNDS = 10  # of the effects' own chain
 _TURNS = 3  # of each effect in a round, as a new draw of the fit has displaced it
+_CLEAR, _MATERIAL = 2.5, 0.1  # an excess of variance: in standard errors, and as a share
+_SHARES = 0.02, 0.9  # the range of the sd of an effect's skewed part, over that of the whole
 _LEVEL_SD, _LOG_STRETCH_SD = 3.0, 0.5  # of the priors on what makes a mean a conditional one
 
 
@@ -76,17 +81,59 @@ class GaussianLender:
         return replace(likelihood, draws=draws), np.array(shifts), effects
 
 
+@dataclass(frozen=True)
+class _SkewedNormal:
+    """share (an exponential - 1) + a Gaussian, with a variance of 1 in all."""
+
+    share: float
+
+    @property
+    def _size(self) -> float:
+        return max(abs(self.share), _SHARES[0])
+
+    @property
+    def rest(self) -> float:
+        """The sd of the Gaussian."""
+        return math.sqrt(1 - self._size**2)
+
+    def _margins(self, values: Vector) -> Vector:
+        """Give how many sds the exponential's Gaussian factor lies above 0, given each value."""
+        exponential = math.copysign(1, self.share) * values + self._size
+        return exponential / self.rest - self.rest / self._size
+
+    def log_density(self, values: Vector) -> Vector:
+        margins, ratio = self._margins(values), self.rest / self._size
+        return log_ndtr(margins) - ratio * (margins + ratio / 2) - math.log(self._size)
+
+    def centres(self, values: Vector, rng: np.random.Generator) -> Vector:
+        """Draw the part of each value that is not Gaussian."""
+        margins = self._margins(values)
+        cut = ndtri_exp(log_ndtr(margins) - rng.exponential(size=len(values)))
+        return math.copysign(1, self.share) * (self.rest * (margins - cut) - self._size)
+
+    def redrawn(self, values: Vector, powers: Vector, rng: np.random.Generator) -> _SkewedNormal:
+        def log_likelihood(point: Vector) -> float:
+            if abs(point[0]) > _SHARES[1]:
+                return -math.inf
+            return float(powers @ _SkewedNormal(point[0]).log_density(values))
+
+        return _SkewedNormal(sliced(log_likelihood, np.array([self.share]), [0], rng)[0])
+
+
 class FamilyLender:
     """Gives any other model the predictor level + stretch (η - its mean) + the clusters' effects.
 
     The stretch is for log odds and log hazards, whose slopes are steeper within a cluster than
-    across the population. It stays 1 for other links.
+    across the population. It stays 1 for other links. The effects may be skewed, as the log of a
+    gamma is, since a wrong tail would take the blame for the rows that lack most.
     """
 
     def __init__(self, clusters: Sequence[LevelIndex], weight: Vector) -> None:
         self.clusters, self.weight = clusters, weight
         self.level, self.log_stretch, self.unit = 0.0, 0.0, 1.0
         self.log_sds = [-1.0] * len(clusters)
+        self.skews = [_SkewedNormal(0.0)] * len(clusters)
+        self._centres = [np.zeros(len(index)) for index in clusters]
         self.effects: list[Effects] = []
 
     def lend(self, likelihood: Likelihood, rows: Encoded, rng: np.random.Generator) -> Loan:
@@ -96,16 +143,15 @@ class FamilyLender:
         if likelihood.draws[0].predictor.family.link.linear and self._information:
             self.unit = self._information**-0.5
         # Holes have moved the effects since the last loan.
-        values = [each.precision.solve(each.pull) for each in self.effects]
+        moved = zip(self.effects, self._centres, strict=False)
+        values = [centres + each.precision.solve(each.pull) for each, centres in moved]
         self._values = values or [np.zeros(len(index)) for index in self.clusters]
         for _ in range(1 if values else _FIRST_ROUNDS):
+            self.effects = []
             for at in range(len(self.clusters)):
                 self._draw_effects(at, rng)
                 self._draw_parameters(at, rng)
-        self.effects = [
-            Effects.of(index, index.precision(log_sd + math.log(self.unit)), values)
-            for index, log_sd, values in zip(self.clusters, self.log_sds, self._values, strict=True)
-        ]
+                self.effects.append(self._as_gaussian(at, rng))
         stretch = math.exp(self.log_stretch)
         shifts = self._shifts() - (stretch - 1) * eta
         return replace(likelihood, stretch=stretch), shifts[None], [self.effects]
@@ -118,11 +164,19 @@ class FamilyLender:
     def _by_cluster(self, index: LevelIndex, shifts: Vector) -> Vector:
         return index.sums(self._likelihood.logs(self._rows, shifts[None]))
 
+    def _as_gaussian(self, at: int, rng: np.random.Generator) -> Effects:
+        """Draw the skewed part of each effect, about which the rest has a Gaussian prior."""
+        index, skew, sd = self.clusters[at], self.skews[at], self.unit * math.exp(self.log_sds[at])
+        self._centres[at] = sd * skew.centres(self._values[at] / sd, rng)
+        precision = index.precision(math.log(sd * skew.rest))
+        return Effects.of(index, precision, self._values[at] - self._centres[at])
+
     def _draw_effects(self, at: int, rng: np.random.Generator) -> None:
-        index, sd = self.clusters[at], self.unit * math.exp(self.log_sds[at])
+        index = self.clusters[at]
         others, every = self._shifts() - self._values[at][index.codes], np.arange(len(index))
         for _ in range(_TURNS):
-            ellipses = np.zeros(len(index)), self._values[at], rng.normal(0, sd, len(index))
+            fresh = self._as_gaussian(at, rng).precision.noise(rng)
+            ellipses = self._centres[at], self._values[at] - self._centres[at], fresh
             log_likelihood = partial(self._at_angles, index, others, ellipses)
             angles = slice_angles(log_likelihood, len(index), rng, most_tries=1)
             self._values[at] = turned_by(*ellipses, every, angles)
@@ -162,13 +216,27 @@ class FamilyLender:
             log_prior -= ((point[0] / _LEVEL_SD) ** 2 + (point[1] / _LOG_STRETCH_SD) ** 2) / 2
             effects, shifts = moved(point)
             # The Jacobian of the rescaling cancels that share of the prior's own factor.
-            of_effects = -((effects / self.unit / math.exp(point[2])) ** 2) / 2 - pinned * point[2]
+            standardised = effects / self.unit / math.exp(point[2])
+            of_effects = self.skews[at].log_density(standardised) - pinned * point[2]
             return log_prior + float(powers @ (self._by_cluster(index, shifts) + of_effects))
 
         free = [0, 1, 2] if design.classes or design.relative else [0, 2]
         point = sliced(log_posterior, start, free, rng)
         self._values[at] = moved(point)[0]
         self.level, self.log_stretch, self.log_sds[at] = self.unit * point[0], point[1], point[2]
+        standardised = self._values[at] / self.unit / math.exp(point[2])
+        self.skews[at] = self.skews[at].redrawn(standardised, powers, rng)
+
+
+def is_overdispersed(likelihood: Likelihood, rows: Chunk) -> bool:
+    """Whether these rows' squared scores clearly exceed the information that the model claims."""
+    if len(rows) < 2:
+        return False
+    shifts = np.zeros((len(likelihood.draws), len(rows)))
+    scores, information = likelihood.derivatives(likelihood.encoded(rows), shifts, 0)
+    excess = scores**2 - information
+    least = max(_CLEAR * excess.std() / math.sqrt(len(rows)), _MATERIAL * information.mean())
+    return bool(excess.mean() > least)
 
 
 def lender_for(
