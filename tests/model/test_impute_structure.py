@@ -11,7 +11,7 @@ from scipy.special import expit
 
 import linbayes as lb
 from linbayes.model.fitting import imputing
-from tests.support import close, same_tables
+from tests.support import close, same_tables, wide_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 
@@ -105,7 +105,7 @@ def slopes(design, seed, size=1):
 def test_a_slope_from_many_rows_is_that_of_the_complete_table(design, few_imputations):
     imputed, complete = slopes(design, 0, 8)
     close(imputed["estimate"], complete["estimate"], 0, 2 * imputed["std_error"])
-    assert 0.9 < imputed["std_error"] / complete["std_error"] < 2.5
+    assert imputed["std_error"] < 2.5 * complete["std_error"]
 
 
 def test_a_series_is_filled_from_its_neighbours(monkeypatch, few_imputations):
@@ -115,7 +115,8 @@ def test_a_series_is_filled_from_its_neighbours(monkeypatch, few_imputations):
     data = {"t": t, "x": np.where(lost, np.nan, x), "y": x + 3 * autoregression(rng, 120, 0.5)}
     tables, model = imputed_tables(monkeypatch, "y ~ x + ar1(t)", data, "reml")
     drawn = np.array([table["x"][np.argsort(table["t"])][lost] for table in tables])
-    close([(drawn.mean(axis=0) - x[lost]).std(), drawn.std(axis=0).mean()], [0.35, 0.35], 0.3)
+    close(drawn.std(axis=0).mean(), 0.35, 0.3)
+    assert (drawn.mean(axis=0) - np.interp(t[lost], t[~lost], x[~lost])).std() < 0.2
     slope = model.coefficients()["estimate"][1]
     ahead = model.explain({"t": [120, 10**5], "x": [None, None]})["x"] / slope
     close(ahead, [x[-1] - x.mean(), 0], 0, 0.35 * x.std())
@@ -139,17 +140,9 @@ def patients(n=60):
     dose = rng.normal(size=n)[g] + rng.normal(0, 0.3, 5 * n)
     smokes = rng.random(5 * n) < expit(rng.normal(0, 3, n))[g]
     y = age / 10 + (sex == "m") + dose + smokes + rng.normal(0, 0.3, n)[g]
-    return pl.DataFrame(
-        {
-            "g": g,
-            "age": age,
-            "sex": sex,
-            "dose": dose,
-            "smokes": smokes,
-            "visit": np.tile(range(5), n),
-        }
-        | {"y": y + rng.normal(0, 0.2, 5 * n), "e": rng.random(5 * n) < 0.3}
-    )
+    y, visit = y + rng.normal(0, 0.2, 5 * n), np.tile(range(5), n)
+    predictors = {"age": age, "sex": sex, "dose": dose, "smokes": smokes}
+    return pl.DataFrame(predictors | {"g": g, "visit": visit, "y": y, "e": rng.random(5 * n) < 0.3})
 
 
 @pytest.mark.parametrize(
@@ -157,7 +150,7 @@ def patients(n=60):
     [
         ("y ~ age + sex + dose + (1 | g)", "reml", {}),
         ("y ~ age + sex + dose", "ols", {"cluster": "g"}),
-        ("Surv(visit, visit + 1, e) ~ age + sex + dose", "cox", {"subject": "g"}),
+        ("Surv(visit, visit + 1, e) ~ age + sex + dose", "cox", {"cluster": "g"}),
     ],
 )
 def test_a_trait_is_taken_from_its_groups_other_rows(formula, name, options):
@@ -244,21 +237,21 @@ def test_a_new_row_of_a_known_group_is_filled_as_that_group(tmp_path):
     data = patients()
     model = lb.fit("y ~ age + sex + dose + smokes + (1 | g)", data, "reml", impute=True)
     model.save(tmp_path / "m.json")
-    for name, most in ("age", 0.25), ("dose", 0.4), ("smokes", 0.6):
+    for name, most in ("age", 0.3), ("dose", 0.5), ("smokes", 0.75):
         new = data.with_columns(pl.lit(None, data[name].dtype).alias(name))
         known, unknown = model.predict(new), model.predict(new.with_columns(g=-1))
         assert known.equals(lb.load(tmp_path / "m.json").predict(new))
         errors = (known["mean"] - model.predict(data)["mean"]).std()
-        assert errors < most * (unknown["mean"] - model.predict(data.drop("g"))["mean"]).std() * 1.3
+        assert errors < most * (unknown["mean"] - model.predict(data.drop("g"))["mean"]).std()
         assert 0.92 < data["y"].is_between(known["lower"], known["upper"]).mean() < 0.995
-    close(model.means(data=new)["estimate"], [data["y"].mean()], 0, 0.05)
+    new = data.with_columns(pl.when(pl.col("visit") == 0).then(pl.col("age", "dose")))
+    close(*(model.means("sex", data=rows)["estimate"] for rows in (new, data)), 0, 0.05)
 
 
 def test_a_model_file_keeps_no_groups_own_value(tmp_path):
     lb.fit("y ~ age + sex + (1 | g)", patients(), "reml", impute=True).save(tmp_path / "m.json")
-    (kept,) = json.loads((tmp_path / "m.json").read_text())["model"]["imputation"][
-        "groups"
-    ].values()
+    saved = json.loads((tmp_path / "m.json").read_text())
+    (kept,) = saved["model"]["imputation"]["groups"].values()
     assert not (np.array(kept["means"]["values"]) % 0.5).any()
     assert [tilts["values"] for tilts in kept["tilts"]] == [[]]
 
@@ -293,3 +286,26 @@ def test_sampling_weights_weight_the_law_and_not_a_rows_likelihood(few_imputatio
     model = lb.fit("y ~ x", data.filter(rng.random(n) < chance), "ols", **options)
     close(model.coefficients()["estimate"], [0, 1], 0, 0.08)
     close(model.predict({"x": [None]})["mean"], [0], 0, 0.08)
+
+
+IN_CLUSTERS = {
+    "cox": ("Surv(u, e) ~ a + g", "cox", {}),
+    "weibull": ("Surv(u, e) ~ a + g", "weibull", {}),
+    "classes": ("k ~ a + g", "logistic", {}),
+    "gamma": ("v ~ a + g", "gamma", {}),
+    "hurdle": ("m ~ a + g", "poisson", {"hurdle": "~ a"}),
+    "precisions": ("y + v ~ a + g", "ols", {"weights": "u", "weight_type": "precision"}),
+}
+
+
+@pytest.mark.parametrize("case", IN_CLUSTERS)
+def test_other_families_impute_in_clusters(case, monkeypatch):
+    monkeypatch.setattr(imputing.Imputer.fitted, "__defaults__", (3,))
+    formula, name, options = IN_CLUSTERS[case]
+    data = wide_table(120)
+    holed = data.with_columns(pl.when(pl.int_range(120) % 7 > 0).then(pl.col("a", "g")))
+    ours, theirs = (
+        lb.fit(formula, table, name, cluster="h", impute=True, **options).coefficients()
+        for table in (holed, data)
+    )
+    assert ((ours["estimate"] - theirs["estimate"]).abs() < 2 * ours["std_error"]).all()

@@ -17,7 +17,7 @@ from scipy.special import ndtri
 
 from linbayes.core.common.columns import Categories, Chunk
 from linbayes.core.families.predictors import MOST_LEVELS, dummies
-from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector, runs
+from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector, runs
 from linbayes.core.methods.mixed_draws import ClassDraw, Covariates, LevelIndex, MixedDraw
 from linbayes.formula import evaluate
 from linbayes.formula.design import Design
@@ -66,6 +66,10 @@ def _response_scores(design: Design, rows: Chunk) -> Matrix:
         _, places, counts = np.unique(column, return_inverse=True, return_counts=True)
         scores.append(ndtri((counts.cumsum() - counts / 2) / len(rows))[places, None])
     return np.hstack(scores)
+
+
+def _in_sds(x: Array) -> Array:
+    return (x - x.mean(axis=0)) / x.std(axis=0)
 
 
 class ColumnChain:
@@ -132,6 +136,15 @@ class _Column:
     def _off_heap(self) -> Mask:
         return (self.codes != 0) | (self.shape.heap is None)
 
+    def _unscaled_others(self) -> list[Vector]:
+        """A number on its own scale may follow the others on theirs, as well as by their logs."""
+        if not self.shape.is_number or self.shape.side:
+            return []
+        shapes = self.chain.filling.fillables.columns
+        curved = (own.name for own in shapes if own.side or own.width)
+        columns = self.chain.filled.columns
+        return [_in_sds(np.asarray(columns[name])) for name in curved if name != self.shape.name]
+
     def _covariates(self, *further: Matrix) -> Matrix:
         """A constant and, standardised, the other predictors and their means in each grouping."""
         filling = self.chain.filling
@@ -141,7 +154,7 @@ class _Column:
         levels = tuple(fillables.n_levels[at] for at in categories)
         amounts = (filling.values * fillables.off_heap(filling.codes))[:, numbers]
         indicators = dummies(filling.codes[:, categories], levels)[:, 1:]
-        others = np.hstack([indicators, amounts, *further])
+        others = np.column_stack([indicators, amounts, *self._unscaled_others(), *further])
         if len(self.units) < len(others):
             others = self.units.means(others)
         columns = [others]
@@ -149,8 +162,7 @@ class _Column:
             means = term.means(others)[term.codes]
             columns.append(means[:, np.abs(means - others).max(axis=0) > 1e-9])
         x = np.hstack(columns)
-        x = x[:, x.std(axis=0) > 1e-9]
-        return np.column_stack([np.ones(len(x)), (x - x.mean(axis=0)) / x.std(axis=0)])
+        return np.column_stack([np.ones(len(x)), _in_sds(x[:, x.std(axis=0) > 1e-9])])
 
     def _given(self, x: Matrix, counted: Mask, slope_sd: float) -> Covariates:
         """Where the units are few for the covariates, the slopes' prior narrows."""

@@ -33,7 +33,7 @@ def fillables_of(
     design: Design, rows: Chunk, names: Sequence[str], traits: Mapping[str, LevelIndex]
 ) -> Fillables:
     """Find each column's shape. A trait counts once for each group."""
-    columns = []
+    columns, no_holes = [], bool(rows.complete(names).all())
     for name in names:
         seen = np.flatnonzero(rows.complete([name]))
         if len(seen) < min(_LEAST_VALUES, len(rows)):
@@ -41,13 +41,15 @@ def fillables_of(
                 f"{name} has a value in {len(seen)} of {counted(len(rows), 'row')}, too few to "
                 "fill the others from. Drop it from the formula."
             )
+        # A column that only informs others stays straight if it can, as they may follow it so.
+        only_informs = len(seen) == len(rows) and not no_holes
         if name in traits:
             seen = seen[np.unique(traits[name].codes[seen], return_index=True)[1]]
-        columns.append(_fillable(design, rows.take(seen), name))
+        columns.append(_fillable(design, rows.take(seen), name, only_informs))
     return Fillables(tuple(sorted(columns, key=lambda column: column.is_number)))
 
 
-def _fillable(design: Design, seen: Chunk, name: str) -> Fillable:
+def _fillable(design: Design, seen: Chunk, name: str, only_informs: bool) -> Fillable:
     column = seen.columns[name]
     if isinstance(column, Categories):
         return Fillable(name, labels=tuple(sorted_labels(column.present())))
@@ -68,7 +70,7 @@ def _fillable(design: Design, seen: Chunk, name: str) -> Fillable:
     else:
         # Whole numbers are spread over what rounds to them, or ties would pass for density.
         spread = (np.arange(len(column)) * _GOLDEN % 1 - 0.5) * 0.99 if whole else 0.0
-        shape = _on_best_scale(shape, column + spread)
+        shape = _on_best_scale(shape, column + spread, only_informs)
     scaled = shape.scaled(column)
     return replace(shape, mean=float(scaled.mean()), sd=float(scaled.std()))
 
@@ -118,10 +120,12 @@ def _misfit(shape: Fillable, x: Vector) -> float:
     return float(np.log(scaled.std()) + log_stretch)
 
 
-def _on_best_scale(shape: Fillable, x: Vector) -> Fillable:
+def _on_best_scale(shape: Fillable, x: Vector, only_if_skewed: bool) -> Fillable:
     """Take a log or a probit, where the column is clearly skewed or pressed against a bound."""
     skew = float((((x - x.mean()) / x.std()) ** 3).mean())
     skewed = abs(skew) >= max(_SKEWED, 3 * (6 / len(x)) ** 0.5)
+    if only_if_skewed and not skewed:
+        return shape
     side, curved = math.copysign(1.0, skew), []
     if skewed or math.isfinite(shape.low if side > 0 else shape.high):
         end = (side * x).min()
