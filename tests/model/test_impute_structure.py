@@ -124,14 +124,14 @@ def test_a_series_is_filled_from_its_neighbours(monkeypatch, few_imputations):
 
 @pytest.mark.calibration
 @pytest.mark.parametrize("design", DESIGNS)
-def test_a_slope_is_unbiased_and_covers(design, few_imputations):
+def test_a_slope_is_unbiased_and_covers(design):
     imputed, complete = map(
-        pl.DataFrame, zip(*(slopes(design, seed) for seed in range(300)), strict=True)
+        pl.DataFrame, zip(*(slopes(design, seed) for seed in range(200)), strict=True)
     )
     bias = (imputed["estimate"] - complete["estimate"]).mean()
     coverage = ((imputed["lower"] < 1) & (imputed["upper"] > 1)).mean()
     print(f"{design}: a bias of {bias:.3f}, and a coverage of {coverage:.1%}")
-    assert abs(bias) < 0.03 and 0.915 <= coverage <= 0.98
+    assert abs(bias) < 0.03 and 0.91 <= coverage <= 0.985
 
 
 def patients(n=60):

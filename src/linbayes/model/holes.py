@@ -94,11 +94,11 @@ class Imputation:
                 wanted &= np.array([name == only for name in numbers], dtype=bool)
             crowded = np.bincount(owners)[owners] > _FEW_VERSIONS
             versions = _numbers(law, codes, centred[owners], wanted, crowded, fineness)
-            places, values, shares = map(np.concatenate, zip(*versions, strict=True))
+            places, values, on_rule = map(np.concatenate, zip(*versions, strict=True))
             order = np.argsort(places, kind="stable")
             places = places[order]
             parts.append(
-                (owners[places], codes[places], values[order], weights[places] * shares[order])
+                (owners[places], codes[places], values[order], weights[places] * on_rule[order])
             )
         owners, codes, values, weights = map(np.concatenate, zip(*parts, strict=True))
         order = np.argsort(owners, kind="stable")

@@ -52,7 +52,8 @@ class Conditional:
         for count in np.unique(counts):
             at = np.flatnonzero(counts == count)
             places = at[:, None], np.nonzero(kept[at])[1].reshape(len(at), count)
-            root = np.linalg.cholesky(self.root[places] @ self.root[places].swapaxes(1, 2))
+            rows = self.root[places]
+            root = np.asarray(np.linalg.cholesky(rows @ rows.swapaxes(1, 2)), float)
             yield Conditional(
                 self.rows[at], self.columns[places], self.mean[places], root, self.log_density[at]
             )

@@ -68,7 +68,7 @@ class LevelIndex:
     def take(self, rows: Indices) -> LevelIndex:
         return replace(self, codes=self.codes[rows])
 
-    def sums(self, values: Vector) -> Vector:
+    def sums(self, values: Vector | Mask) -> Vector:
         return np.bincount(self.codes, values, len(self)).astype(float)
 
     def means(self, columns: Matrix, weight: Vector | None = None) -> Matrix:
@@ -113,7 +113,7 @@ class LevelIndex:
         squares, logs = np.empty((2, len(grid)))
         for at, fisher_z in enumerate(grid):
             unit = self.precision(0.0, fisher_z)
-            squares[at] = max(effects @ unit.times(effects), 1e-200)
+            squares[at] = max(float(effects @ unit.times(effects)), 1e-200)
             logs[at] = (unit.log_pivots.sum() - len(self) * math.log(squares[at])) / 2
         at = int(np.argmax(logs - np.log(np.cosh(grid)) + rng.gumbel(size=len(grid))))
         return self.precision(math.log(squares[at] / rng.chisquare(len(self))) / 2, grid[at])
@@ -155,7 +155,7 @@ class _Collapsed:
         within = columns - means[index.codes]
         powers = np.ones(len(index))
         if not index.is_path:
-            powers = or_one(index.sums(given.weight) / or_one(index.sums(1.0 * (weight > 0))))
+            powers = or_one(index.sums(given.weight) / or_one(index.sums(weight > 0)))
         scatter = (within.T * weight) @ within
         count = float(given.weight.sum())
         return _Collapsed(index, given.prior, count, index.sums(weight), powers, means, scatter)

@@ -58,7 +58,7 @@ class Filling:
 
         The categories before the first with a hole keep the logits of an `earlier` law.
         """
-        n_settled = int(np.argmax([*self.lacks_code.any(axis=0), True]))
+        n_settled = int(np.append(self.lacks_code.any(axis=0), True).argmax())
         settled = earlier.logits[:n_settled] if earlier else ()
         values = np.where(self.fillables.off_heap(self.codes), self.values, np.nan)
         return learn_law(self.codes, self.fillables.n_levels, values, weight, rng, settled)

@@ -235,7 +235,7 @@ class _Column:
         values[self.holes] = fresh
         tried = self._tried(np.arange(len(units)), codes[units], values[units])
         undefined = ~evaluate.defined(design.partial_functions, tried, design.extents)
-        allowed = self.units.sums(1.0 * undefined) == 0
+        allowed = self.units.sums(undefined) == 0
         allowed &= self.holes
         self.codes[allowed], self.values[allowed] = codes[allowed], values[allowed]
         self._write()
@@ -315,8 +315,8 @@ class _Column:
         moves as one block, between the times on either side of it.
         """
         term, law = self.terms[at], self.number_law
-        seen = term.sums(1.0 * (~self.holes & self._off_heap))
-        free = (seen == 0) & (term.sums(1.0 * self.holes) > 0)
+        seen = term.sums(~self.holes & self._off_heap)
+        free = (seen == 0) & (term.sums(self.holes) > 0)
         if cut and not (free & term.linked & np.roll(free, 1)).any():
             return
         if not (free := free & (self.rng.random(len(term)) >= cut)).any():

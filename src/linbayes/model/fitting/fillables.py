@@ -11,7 +11,7 @@ import numpy as np
 from linbayes.core.common.columns import Categories, Chunk
 from linbayes.core.common.labels import sorted_labels
 from linbayes.core.common.notices import Notice
-from linbayes.core.linalg.arrays import Vector
+from linbayes.core.linalg.arrays import Indices, Vector
 from linbayes.core.methods.mixed_draws import LevelIndex
 from linbayes.errors import InputError, counted
 from linbayes.formula import evaluate
@@ -75,11 +75,11 @@ def _fillable(design: Design, seen: Chunk, name: str, only_informs: bool) -> Fil
     return replace(shape, mean=float(scaled.mean()), sd=float(scaled.std()))
 
 
-def _is_common(count: int, counts: Vector) -> bool:
+def _is_common(count: int, counts: Indices) -> bool:
     return bool(count >= max(_LEAST_VALUES, _COMMON * counts.sum()))
 
 
-def _heap(distinct: Vector, counts: Vector, whole: bool) -> float | None:
+def _heap(distinct: Vector, counts: Indices, whole: bool) -> float | None:
     """Find a value that far more rows have than its neighbours do, which is most often zero."""
     if len(distinct) <= _LEAST_VALUES:
         return None
@@ -93,7 +93,7 @@ def _heap(distinct: Vector, counts: Vector, whole: bool) -> float | None:
     return None
 
 
-def _bounds(distinct: Vector, counts: Vector, whole: bool) -> tuple[float, float]:
+def _bounds(distinct: Vector, counts: Indices, whole: bool) -> tuple[float, float]:
     """A column keeps its sign, a share or a percentage its range, and any other a common end."""
     least, most = float(distinct[0]), float(distinct[-1])
     low, high = -math.inf, math.inf

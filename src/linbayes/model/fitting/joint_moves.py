@@ -96,14 +96,14 @@ class _Slack:
         index, prior = effects.index, effects.precision
         block = np.full(len(index), -1)
         block[index.codes] = block_of_row
-        block[index.sums(1.0 * (block[index.codes] != block_of_row)) > 0] = -1
+        block[index.sums(block[index.codes] != block_of_row) > 0] = -1
         # Blocks move independently, so of two neighbours on a path in two blocks, one stays.
         before = np.roll(block, 1)
         clashes = np.flatnonzero(index.linked & (block >= 0) & (before >= 0) & (block != before))
         block[clashes - (clashes + rng.integers(2)) % 2] = -1
         held, shares = block >= 0, np.zeros(len(index))
         stiffness = prior.diagonal + 2 * prior.links * (block == np.roll(block, 1))
-        of_rows = np.bincount(block[held], information * index.sizes[held])
+        of_rows = np.bincount(block[held], information * index.sizes[held]).astype(float)
         of_prior = np.bincount(block[held], stiffness[held])
         shares[held] = (of_rows / or_one(of_rows + of_prior))[block[held]]
         return _Slack(effects, shares)
@@ -116,7 +116,8 @@ class _Slack:
         moves = -self.shares[levels] * np.bincount(places, changes) / index.sizes[levels]
         before = np.where(np.diff(cells, prepend=-2) == 1, np.roll(moves, 1), 0.0)
         slopes = self.effects.pull[levels] + prior.diagonal[levels] * moves / 2
-        return moves[places], -np.bincount(owners, moves * (slopes + prior.links[levels] * before))
+        rises = np.bincount(owners, moves * (slopes + prior.links[levels] * before))
+        return moves[places], -rises.astype(float)
 
 
 class Move:
