@@ -135,7 +135,9 @@ def _curves(
     values = np.full((1, len(times)), math.log(predictor.family.dispersion))
     if fit.dispersion_root is None:
         return Curves(function, weights[None], values, draws=np.log(dispersions)[None, None])
-    slopes = np.linalg.lstsq(predictor.root.T[: len(fit.dispersion_root)], fit.dispersion_root)[0]
+    slopes = np.linalg.lstsq(
+        predictor.root.T[: len(fit.dispersion_root)], fit.dispersion_root, rcond=None
+    )[0]
     rest = np.linalg.norm(
         fit.dispersion_root - slopes @ predictor.root[:, : len(fit.dispersion_root)]
     )
@@ -164,7 +166,7 @@ class MeanLifetime(MeanResponse):
             work = n_rows * len(horizon.rule()[0]) * (7 if population else 1)
             count = int(np.clip(_DRAWN_CELLS / work, 512, 16_384))
             count = max(min(count, 2**24 // len(predictor.mean)), 128)
-            draws, components = predictor.draws(count, np.random.default_rng(0))
+            draws, components = predictor.draws_in_batches(count, np.random.default_rng(0))
         plain_mean = horizon == Horizon()
         return MeanLifetime(
             predictor,

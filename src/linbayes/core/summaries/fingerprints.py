@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from linbayes.core.common.hashing import Hashes, column_salts, mixed, salted, shortened
 from linbayes.core.linalg.arrays import Indices, Rows, Vector, is_sparse
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.layout import Layout
 
 S = TypeVar("S")
-Hashes = NDArray[np.uint64]
 
 _ROUNDED_BITS = np.uint64(12)  # a basis may round a row's last bits differently in another block
 _FIRST_LOOK = 64  # rows past the limit, among which most tall tables show that they are tall
@@ -29,6 +29,7 @@ class Fingerprints:
     """The distinct rows of a table, in the order of their `columns` hashes.
 
     Hashes are whole numbers of 52 bits, held as floats so that a model file keeps them exactly.
+    A hash of one number could be undone, so a response is hashed with its row's columns.
     """
 
     columns: Vector
@@ -36,6 +37,13 @@ class Fingerprints:
     weights: Vector  # the total over each row's copies
     copies: Vector
     first_rows: Vector  # the number of each row's first copy
+
+    @staticmethod
+    def in_any_order(
+        columns: Vector, responses: Vector, weights: Vector, copies: Vector
+    ) -> Fingerprints:
+        """Make those of an earlier fit, for which the order of the rows no longer matters."""
+        return Fingerprints(columns, responses, weights, copies, copies.cumsum() - copies)
 
     def __len__(self) -> int:
         return len(self.columns)
@@ -129,7 +137,7 @@ def _of_block(layout: Layout, limit: int, block: Block) -> Fingerprints | None:
     ones = np.ones(len(block))
     every_row = Fingerprints(
         _column_hashes(layout, block),
-        _as_floats(_row_hashes(block.y.reshape(len(block), -1))),
+        _response_hashes(layout, block),
         ones if block.weight is None else block.weight,
         ones,
         np.arange(len(block), dtype=np.float64),
@@ -146,8 +154,14 @@ def _distinct(rows: Fingerprints, limit: int) -> Fingerprints | None:
     return Fingerprints(columns, rows.responses[first], weights, copies, rows.first_rows[first])
 
 
-def _column_hashes(layout: Layout, block: Block) -> Vector:
-    hashes = np.concatenate([_row_hashes(block.read(span), True) for span in block.spans()])
+def _response_hashes(layout: Layout, block: Block) -> Vector:
+    """Hash the responses under a key: a second hash of the columns, which is kept nowhere."""
+    key = _column_hashes(layout, block, seed=1).view(np.uint64)
+    return _as_floats(mixed(mixed(key) + _row_hashes(block.y.reshape(len(block), -1))))
+
+
+def _column_hashes(layout: Layout, block: Block, seed: int = 0) -> Vector:
+    hashes = np.concatenate([_row_hashes(block.read(span), True, seed) for span in block.spans()])
     others: list[NDArray[Any]] = [] if block.offset is None else [block.offset[:, None]]
     for group, rows in zip(layout.groups, block.groups, strict=True):
         if group.timeline is None:
@@ -158,31 +172,25 @@ def _column_hashes(layout: Layout, block: Block) -> Vector:
             ]
         others.append(rows.z)
     if others:
-        hashes = _mixed(hashes) + _row_hashes(np.hstack(others))
+        hashes = mixed(hashes) + _row_hashes(np.hstack(others), seed=seed)
     return _as_floats(hashes)
 
 
-def _row_hashes(rows: Rows, rounded: bool = False) -> Hashes:
-    """Hash each row. A zero adds nothing, so that sparse and dense rows agree."""
-    salts = _mixed(np.arange(1, rows.shape[1] + 1, dtype=np.uint64)) | np.uint64(1)
+def _row_hashes(rows: Rows, rounded: bool = False, seed: int = 0) -> Hashes:
+    """Hash each row, alike whether it is sparse or dense. Another seed gives other salts."""
+    salts = column_salts(rows.shape[1])
+    if seed:
+        salts = mixed(salts + np.uint64(seed)) | np.uint64(1)
     values: Any = rows.data if is_sparse(rows) else rows
     bits = np.add(values, 0.0, dtype=np.float64).view(np.uint64)  # adding 0 turns -0 into 0
     if rounded:
         bits += np.uint64(1) << (_ROUNDED_BITS - np.uint64(1))
         bits >>= _ROUNDED_BITS
-    bits ^= bits >> np.uint64(32)
     if not is_sparse(rows):
-        return np.asarray(_mixed(bits * salts).sum(axis=1))
-    running = np.cumsum(_mixed(bits * salts[rows.indices]))
-    return np.diff(np.append(np.uint64(0), running)[rows.indptr])
-
-
-def _mixed(bits: Hashes) -> Hashes:
-    """Scramble the bits by the finaliser of SplitMix64."""
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
+        return mixed(salted(bits, salts).sum(axis=1))
+    running = np.cumsum(salted(bits, salts[rows.indices]))
+    return mixed(np.diff(np.append(np.uint64(0), running)[rows.indptr]))
 
 
 def _as_floats(hashes: Hashes) -> Vector:
-    return (hashes >> np.uint64(12)).astype(np.float64)
+    return shortened(hashes).astype(np.float64)
