@@ -68,6 +68,8 @@ def holes_sentence(state: State) -> list[str]:
     if not imputation.n_filled:
         return ["Nothing was missing, and a new row may lack a predictor."]
     filled = listing(f"{name} in {counted(n, 'row')}" for name, n in imputation.n_filled.items())
+    if not (imputation.n_imputations or state.takes("covariance")):
+        return [f"Filled in from other rows of the same group: {filled}."]
     how = f"{imputation.n_imputations} imputations" if imputation.n_imputations else "EM"
     return [
         f"Filled in by {how}: {filled}. Rows are taken to be missing at random: given the response "

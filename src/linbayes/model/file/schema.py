@@ -13,6 +13,7 @@ from linbayes.core.common.columns import Kind
 from linbayes.core.common.notices import CATEGORIES, Notice
 from linbayes.core.common.row_design import RowDesign
 from linbayes.core.families.hazard_laws import StepBaseline
+from linbayes.core.families.predictor_levels import GroupMeans, SeriesEnds
 from linbayes.core.families.predictors import PredictorLaw
 from linbayes.core.families.row_effects import RowEffects
 from linbayes.core.families.scalar import Scalar
@@ -49,6 +50,7 @@ from linbayes.display.results import plain
 from linbayes.formula.censoring import Statuses
 from linbayes.formula.design import Design
 from linbayes.formula.evaluate import Extent
+from linbayes.formula.fillable import Fillable
 from linbayes.model.batches import Batches
 from linbayes.model.file.posteriors import CROSS_PRODUCTS, IMPUTATIONS, MIXTURES, STRUCTURE
 from linbayes.model.file.shapes import (
@@ -69,7 +71,7 @@ from linbayes.model.file.shapes import (
     viewed,
     word,
 )
-from linbayes.model.holes import Fillable, Imputation
+from linbayes.model.holes import Imputation
 from linbayes.model.state import State
 from linbayes.sources.reading import Habits
 
@@ -461,6 +463,23 @@ _FILLABLE = record(
     side=NUMBER,
     mean=NUMBER,
     sd=NUMBER,
+    width=Key("width", NUMBER, False),
+    low=Key("low", NUMBER, False),
+    high=Key("high", NUMBER, False),
+    whole=Key("whole", FLAG, False),
+    heap=Key("heap", optional(NUMBER), False),
+)
+_GROUP_MEANS = record(
+    "group_means",
+    GroupMeans,
+    between=ARRAY,
+    within=ARRAY,
+    counts=ARRAY,
+    means=ARRAY,
+    tilts=listed(ARRAY),
+)
+_SERIES_ENDS = record(
+    "series_ends", SeriesEnds, covariance=ARRAY, correlations=ARRAY, times=ARRAY, means=ARRAY
 )
 _IMPUTATION = record(
     "imputation",
@@ -470,6 +489,8 @@ _IMPUTATION = record(
     n_filled=by_name(COUNT),
     n_imputations=COUNT,
     missing_information=_NUMBERS,
+    groups=Key("groups", by_name(_GROUP_MEANS), False),
+    series=Key("series", by_name(_SERIES_ENDS), False),
 )
 _CELL = Shape(plain, plain, {"type": ["string", "number", "null"]})
 
