@@ -68,6 +68,8 @@ def holes_sentence(state: State) -> list[str]:
     if not imputation.n_filled:
         return ["Nothing was missing, and a new row may lack a predictor."]
     filled = listing(f"{name} in {counted(n, 'row')}" for name, n in imputation.n_filled.items())
+    if not (imputation.n_imputations or state.takes("covariance")):
+        return [f"Filled in from other rows of the same group: {filled}."]
     how = f"{imputation.n_imputations} imputations" if imputation.n_imputations else "EM"
     return [
         f"Filled in by {how}: {filled}. Rows are taken to be missing at random: given the response "
@@ -85,13 +87,22 @@ def _studies(state: State, level: float) -> list[Table]:
 
 
 def _notes(state: State) -> list[str]:
-    design, notes = state.design, []
+    design, notes, stats = state.design, [], state.fit.statistics(state.layout)[0]
+    if "n_subjects" in stats:
+        spans, subjects = counted(stats["n_spans"], "span"), counted(stats["n_subjects"], "subject")
+        joined = (
+            ", joined where they adjoin and are alike"
+            if stats["n_spans"] > state.fit.n_rows
+            else ""
+        )
+        notes.append(f"They are {spans} of {subjects}{joined}.")
     if state.n_dropped:
         causes = listing(f"{name} in {count:,}" for name, count in state.missing.items())
         why = f" (no value for {causes})" if causes else ""
         notes.append(f"Left out as incomplete: {counted(state.n_dropped, 'row')}{why}.")
     notes += holes_sentence(state)
-    if dates := [name for name, kind in design.kinds.items() if kind == "date"]:
+    dated = design.predictors if design.censored == "Surv" else design.kinds
+    if dates := [name for name, kind in dated.items() if kind == "date"]:
         notes.append(f"Dates ({listing(dates)}) count in days since 1970-01-01.")
     if design.logged:
         notes.append(
