@@ -17,9 +17,9 @@ from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.methods.conjugate import fit_conjugate
 from linbayes.core.methods.method import LinearMethod, Method, refuse_update, scale_sentences
 from linbayes.core.methods.ols import fit_least_squares
+from linbayes.core.methods.outstanding import with_outstanding_apart
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.default import SLOPE_SD, as_matrix, unit_root, with_stated
-from linbayes.core.priors.outstanding import with_outstanding_apart
 from linbayes.core.priors.stated import (
     NormalInverseGamma,
     Prior,
