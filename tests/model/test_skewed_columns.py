@@ -133,6 +133,11 @@ def test_one_far_row_that_agrees_with_the_rest_changes_nothing(formula, model):
     close(whole[1], near[1], 0.05)
 
 
+def test_a_row_too_far_for_the_widest_prior_is_refused():
+    with pytest.raises(lb.InputError, match="A few values of x lie so far"):
+        lb.fit("event ~ x + u", with_one_far_value(2e9)[0])
+
+
 def test_a_far_row_that_overflows_a_baseline_hazard_is_refused():
     with pytest.raises(lb.InputError, match="A few values of x lie so far"):
         lb.fit("Surv(time, died) ~ x", with_one_far_value(1e6)[0].tail(100))

@@ -216,6 +216,8 @@ def fit_or_widen(
         sizes, sds = prior.strain(trial, widths)
     if not is_better:
         return weak.result, {}
+    if (is_held_back := (skews > _WIDEST) & (sizes > _STILL_STRAINED)).any():
+        raise prior.too_skewed(int(is_held_back.argmax()))
     return trial.result, {WIDENING: float(widths[prior.is_slope].max())}
 
 
