@@ -298,3 +298,26 @@ def test_classical_errors_under_sampling_weights_are_those_of_counts_that_averag
     scaled = DATA.with_columns(pl.col("sw") / pl.col("sw").mean())
     expected = lb.fit("y ~ a", scaled, "ols", weights="sw", weight_type="count")
     same_models(lb.fit("y ~ a", DATA, "ols", errors="classical", **SAMPLED), expected, DATA)
+
+
+def test_folds_hold_out_whole_clusters_unless_a_term_is_nested_in_them():
+    data = DATA.with_columns(unit=pl.int_range(240) % 40)
+    model = lb.fit("y ~ a", data, "ols", **DESIGN)
+    expected = lb.fit("y ~ a", data, "ols", **SAMPLED).validate(data, by="unit")["rmse"]
+    close(model.validate(data)["rmse"], expected)
+    close(model.validate(data, folds=40)["rmse"], expected)
+    close(lb.compare(["y ~ a", "y ~ b"], data, "ols", **DESIGN)["loo_rmse"][0], expected)
+    nested, plain = (lb.fit("y ~ a + h", data, "ols", **own) for own in ({"cluster": "h"}, {}))
+    close(nested.validate(data)["rmse"], plain.validate(data)["rmse"])
+
+
+def test_a_sandwich_takes_each_subject_whole():
+    whole = DATA.with_row_index("id")
+    first = whole.with_columns(start=0.0, u=pl.col("u") / 2, e=False)
+    spans = pl.concat([first, whole.with_columns(start=pl.col("u") / 2)])
+    for model in "cox", "bayes-weibull":
+        expected = lb.fit("Surv(u, e) ~ a", whole, model, **SAMPLED).coefficients()
+        fit = lb.fit("Surv(start, u, e) ~ a", spans, model, subject="id", **SAMPLED)
+        same_tables(fit.coefficients(), expected, 1e-6)
+    with pytest.raises(lb.InputError, match='subject="'):
+        lb.fit("Surv(start, u, e) ~ a", spans, "cox", errors="robust")

@@ -12,7 +12,7 @@ from linbayes.core.common.columns import Categories, Kind
 from linbayes.core.inference.leave_one_out import fixed_parameters
 from linbayes.display.evaluation import Scores
 from linbayes.errors import InputError
-from linbayes.model.checking.scoring import evaluate
+from linbayes.model.checking.scoring import cluster_kinds, evaluate
 from linbayes.model.checking.training_rows import from_training
 from linbayes.model.checking.validation import validate
 from linbayes.model.predicting.request import Request
@@ -39,8 +39,12 @@ def usual_scores(request: Request, table: SampledTable) -> tuple[Scores, str]:
     state, sampled_only = request.state, table.n_read > len(table.rows)
     if not from_training(state, table):
         return evaluate(request, table), "These are not the very rows that the model learned from."
-    fixed = fixed_parameters(state.fit)
+    fixed, new_rows = fixed_parameters(state.fit), state.fit.new_rows
     try:
+        if new_rows and new_rows.new_clusters and cluster_kinds(state, table):
+            folds = min(_FOLDS, state.fit.statistics(state.layout)[0]["n_clusters"])
+            how = f"Each row was predicted by a fit that never saw its {state.row_design.cluster}."
+            return validate(request, table, folds, None, 0), how
         filled = bool(state.imputation and state.imputation.n_filled)
         if filled or math.isinf(fixed) or (fixed > 0.01 * state.fit.n and not sampled_only):
             found = validate(request, table, min(_FOLDS, math.ceil(state.fit.n)), None, 0)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
+from linbayes.core.common.columns import Categories, Chunk
 from linbayes.core.linalg.arrays import Vector
 from linbayes.errors import InputError
 
@@ -20,6 +20,7 @@ LABEL_OPTIONS = ("cluster", "survey_strata", "subject")
 
 # No column of a table can have this name, as names are stripped.
 WORKING_WEIGHT = " weight"
+APART = "\x1f"  # between a stratum's label and its cluster's
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,23 @@ class RowDesign:
         names = {"weights": self.weights, **self.label_columns}
         lacking: dict[str, Any] = {key: None for key, name in names.items() if name not in columns}
         return replace(self, **lacking)
+
+    def strata_of(self, chunk: Chunk) -> Categories:
+        """Return each row's stratum. Without any, all the rows are in one."""
+        if self.survey_strata is None:
+            return Categories(np.zeros(len(chunk), np.intp), ("",))
+        return Categories.of(chunk.columns[self.survey_strata], boolean=False)
+
+    def clusters_of(self, chunk: Chunk, units: Categories | None = None) -> Categories:
+        """Label each cluster within its stratum, since surveys number them afresh in each."""
+        units = units or Categories.of(chunk.columns[str(self.unit)], boolean=False)
+        strata, count = self.strata_of(chunk), len(units.labels)
+        pairs, codes = np.unique(strata.codes * count + units.codes, return_inverse=True)
+        labels = (
+            f"{strata.labels[stratum]}{APART}{units.labels[unit].replace(APART, ' ')}"
+            for stratum, unit in zip(*np.divmod(pairs, count), strict=True)
+        )
+        return Categories(codes, tuple(labels))
 
     def weights_of(self, chunk: Chunk) -> Vector:
         """Return each row's weight, checked. It is NaN where the cell is empty."""

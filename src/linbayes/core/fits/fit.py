@@ -48,6 +48,7 @@ class NewRows:
     root: Matrix | None = None
     cluster_sd: float = 0.0
     share: float = 1.0
+    new_clusters: bool = False  # it has clusters, and no term that only a known one has
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from linbayes.core.common.row_design import APART
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.fits.fit import Fit, NewRows, linear
 from linbayes.core.fits.hazards import CoxFit, PiecewiseFit
@@ -33,7 +34,6 @@ from linbayes.core.summaries.blocks import one_response
 from linbayes.core.summaries.layout import Layout
 from linbayes.engine.parts import Parts
 
-APART = "\x1f"  # between a stratum's label and its cluster's
 _MOST_CORRELATION = 0.95  # of two rows of one cluster
 
 

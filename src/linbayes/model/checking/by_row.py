@@ -15,7 +15,7 @@ from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.summaries.blocks import Block, add_each
 from linbayes.engine.parts import merge_all
 from linbayes.model.checking import scoring
-from linbayes.model.checking.dealing import PLACE
+from linbayes.model.checking.dealing import FOLD, PLACE, Clusters
 from linbayes.model.checking.held_out import HeldOut, dealt_tallies, has_unsafe_rows, ranking_scores
 from linbayes.model.checking.refitting import refitted
 from linbayes.model.predicting.request import Request
@@ -34,6 +34,7 @@ class RowScores:
     logs: Matrix  # log scores, by response
     squares: Matrix  # squared errors, likewise
     of_censored: dict[str, Any]
+    units: Vector | None = None  # labels of independent sets of rows, unless each count is one
 
     @property
     def mean_logs(self) -> Vector:
@@ -59,7 +60,8 @@ def _by_row(
         squares = np.column_stack([(y - law.mean) ** 2 for law, y in pairs])
     weights = block.weighted(np.ones(len(block)))
     places = np.asarray(chunk.columns.get(SUBJECT, chunk.columns[PLACE]))
-    return [np.column_stack([places, weights, logs, squares, is_first(chunk)])], tallies
+    batches = np.asarray(chunk.columns.get(FOLD, places))
+    return [np.column_stack([places, weights, logs, squares, batches, is_first(chunk)])], tallies
 
 
 def _by_subject(table: Matrix) -> Matrix:
@@ -67,8 +69,8 @@ def _by_subject(table: Matrix) -> Matrix:
     first, table = table[:, -1] > 0, table[:, :-1]
     if not first.all():
         subjects = table[:, 0].astype(np.intp)
-        sums = summed_by_subject(subjects, table[:, 1:2] * table[:, 2:])
-        table[:, 2:] = sums[subjects] / table[:, 1:2]
+        sums = summed_by_subject(subjects, table[:, 1:2] * table[:, 2:-1])
+        table[:, 2:-1] = sums[subjects] / table[:, 1:2]
     return table[first]
 
 
@@ -90,8 +92,10 @@ def scores_by_row(request: Request, rows: UsableRows) -> RowScores | None:
         censored = tally.report(request) | ranked
     table = table[table[:, 0].argsort()]
     counts = np.ones(len(table)) if state.precisions else table[:, 1]
-    logs, squares = np.split(table[:, 2:], 2, axis=1)
-    return RowScores(counts, table[:, 1], logs, squares, censored)
+    logs, squares = np.split(table[:, 2:-1], 2, axis=1)
+    units = table[:, 0] if state.row_design.sampled else None
+    units = table[:, -1] if Clusters.of(state, rows) else units
+    return RowScores(counts, table[:, 1], logs, squares, censored, units)
 
 
 def with_refitted_leave_one_out(state: State, table: Table) -> State:

@@ -193,9 +193,12 @@ def _differences(
                 own.logs.sum(axis=1) - top.logs.sum(axis=1) + jacobians[:, at] - jacobians[:, best]
             )
             counts, n = own.counts, own.counts.sum()
-            errors[at] = math.sqrt(
-                counts @ (gaps - counts @ gaps / n) ** 2 / (n * max(n - 1, 1e-9))
-            )
+            gaps -= counts @ gaps / n
+            if own.units is None:
+                errors[at] = math.sqrt(counts @ gaps**2 / (n * max(n - 1, 1e-9)))
+            else:
+                sums = np.bincount(np.unique(own.units, return_inverse=True)[1], counts * gaps)
+                errors[at] = math.sqrt(sums @ sums * len(sums) / max(len(sums) - 1, 1)) / n
     return {"loo_difference": scores - scores[best], "loo_difference_se": errors}
 
 

@@ -17,6 +17,8 @@ from linbayes.core.summaries.bounds import is_exact
 from linbayes.engine.parts import Parts
 from linbayes.formula import trials
 from linbayes.formula.design import Design
+from linbayes.model.rows import UsableRows
+from linbayes.model.state import State
 from linbayes.model.subjects.spans import is_first, subject_numbers
 
 # No column of a table can have these names, as names are stripped.
@@ -63,6 +65,33 @@ class Deck:
 def by_subject(deck: Deck, chunk: Chunk) -> Chunk:
     """Give all of a subject's spans one fold."""
     return with_column(chunk, FOLD, deck.folds_at(cast(Indices, subject_numbers(chunk))))
+
+
+@dataclass(frozen=True)
+class Clusters:
+    """The clusters of some rows, each of which a fold takes whole."""
+
+    row_design: RowDesign
+    places: Mapping[str, int]
+
+    @staticmethod
+    def of(state: State, rows: UsableRows) -> Clusters | None:
+        """Return None unless the rows name clusters, and the model can predict a new one."""
+        row_design, new_rows = rows.row_design, state.fit.new_rows
+        if not (row_design.cluster and new_rows and new_rows.new_clusters):
+            return None
+        labels = rows.parts.fold(lambda c: row_design.clusters_of(c).present(), operator.or_)
+        return Clusters(row_design, {label: at for at, label in enumerate(sorted(labels or ()))})
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def in_folds(self, count: int, seed: int, chunk: Chunk) -> Chunk:
+        clusters = self.row_design.clusters_of(chunk)
+        places = np.array([self.places[label] for label in clusters.labels], np.intp)
+        return with_column(
+            chunk, FOLD, Deck(len(self), count, seed).folds_at(places[clusters.codes])
+        )
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ from linbayes.model.checking.examination import CHANCE, MOST_COLUMNS, Examinatio
 from linbayes.model.checking.hazards import martingale_residuals, proportional_hazards, risk_sums
 from linbayes.model.checking.odds import proportional_odds
 from linbayes.model.checking.probabilities import calibration
-from linbayes.model.checking.scoring import labelled_rows
+from linbayes.model.checking.scoring import cluster_kinds, labelled_rows
 from linbayes.model.checking.serial import serial, unused_orders
 from linbayes.model.checking.training_rows import from_training
 from linbayes.model.fitting.imputing import completed
@@ -62,7 +62,7 @@ def sampled(request: Request, table: Table, also: dict[str, Kind] | None = None)
     state = request.state
     needed = request.present(state.labelled_kinds(request.weights_in(table)), table)
     kinds = unused_text(state, table) | request.cost_kinds(table) | needed | (also or {})
-    kinds |= subject_kinds(state, table)
+    kinds |= subject_kinds(state, table) | cluster_kinds(state, table)
     orders = unused_orders(state, table)
     # No one asked for those columns, so one that can't be read is only passed over.
     for tried in orders, {name: kind for name, kind in orders.items() if kind == "date"}:

@@ -36,6 +36,7 @@ from linbayes.model.checking import scoring
 from linbayes.model.checking.dealing import (
     FOLD,
     PLACE,
+    Clusters,
     Deal,
     Deck,
     by_subject,
@@ -141,6 +142,8 @@ class HeldOut(Generic[S]):
     def in_dealt_folds(self, seed: int = 0) -> None:
         """Split the counts of complete rows into folds that keep the model's levels and knots."""
         design, rows = self.request.state.design, self.rows
+        if clusters := Clusters.of(self.request.state, rows):
+            return self._in_clusters(clusters, min(DEALT_FOLDS, len(clusters)), seed)
         if (rows.parts.fold(len, operator.add) or 0) <= _MOST_SORTED:
             whole = all_rows(rows.parts, _MOST_SORTED, "A deal")
             rows = rows.within(LocalParts.of([renumbered(whole.take(in_own_order(whole)))]))
@@ -153,6 +156,9 @@ class HeldOut(Generic[S]):
     def one_by_one(self, *, refits: bool = True) -> None:
         """The request's model must be a fit to these rows or, without `refits`, to more."""
         state, weights = self.request.state, self.rows.weights
+        most = _MOST_REFITS if state.fit.classical and not is_maximised(state.fit) else _BATCHES
+        if clusters := Clusters.of(state, self.rows):
+            return self._in_clusters(clusters, len(clusters) if len(clusters) <= most else _BATCHES)
         pieces = self._pieces(self.rows).numbered(len, placed).kept()
         spanned = has_spans(self.rows)  # no formula leaves out several rows together
         if not spanned and (not refits or n_held_fixed(state) <= _MOST_OPTIMISM * state.fit.n):
@@ -163,8 +169,7 @@ class HeldOut(Generic[S]):
         else:
             unsafe = None
         count = count_subjects(self.rows.within(pieces)) if unsafe is None else len(unsafe)
-        cheap = state.fit.classical and not is_maximised(state.fit)
-        batches = count if count <= (_MOST_REFITS if cheap else _BATCHES) else _BATCHES
+        batches = count if count <= most else _BATCHES
         deck, places = Deck(count, batches, 0), None if unsafe is None else np.array(unsafe)
         if (pieces.fold(len, operator.add) or 0) <= _MOST_SORTED:
             # So few rows are refitted far faster here than by a scheduler, and in any order alike.
@@ -172,14 +177,23 @@ class HeldOut(Generic[S]):
             tagged: Parts[Chunk] = LocalParts.of(list(whole.pieces(state.design.block_rows)))
         else:
             tagged = pieces.map(partial(_in_batches, deck, places))
-        for batch in range(batches):
+        self._in_batches(tagged, batches, whole=not state.row_design.copies)
+
+    def _in_clusters(self, clusters: Clusters, count: int, seed: int = 0) -> None:
+        pieces = self._pieces(self.rows).numbered(len, placed)
+        self._in_batches(
+            pieces.map(partial(clusters.in_folds, count, seed)).kept(), count, whole=True
+        )
+
+    def _in_batches(self, tagged: Parts[Chunk], count: int, *, whole: bool) -> None:
+        """Leave out each batch's rows `whole`, or else one count of each."""
+        state, weights = self.request.state, self.rows.weights
+        for batch in range(count):
             design = state.design
             if not design.has_trials:
-                others = tagged.map(partial(_still_there, state, weights, batch))
+                others = tagged.map(partial(_still_there, whole, weights, batch))
                 design = with_extents_of(design, self.rows.within(others))
-            blocks = tagged.map(
-                partial(_without_one, design, not state.row_design.copies, weights, batch)
-            )
+            blocks = tagged.map(partial(_without_one, design, whole, weights, batch))
             self._refit_and_score(design, blocks, tagged.map(partial(_only, batch, True)))
 
 
@@ -271,9 +285,9 @@ def _remaining(whole: bool, weights: str | None, batch: int, chunk: Chunk) -> Ve
     return counts - (chunk.columns[FOLD] == batch) * np.ravel(removed_weight(counts, whole))
 
 
-def _still_there(state: State, weights: str | None, batch: int, chunk: Chunk) -> Chunk | None:
-    remaining = _remaining(not state.row_design.copies, weights, batch, chunk)
-    rows = chunk if weights is None or state.precisions else with_column(chunk, weights, remaining)
+def _still_there(whole: bool, weights: str | None, batch: int, chunk: Chunk) -> Chunk | None:
+    remaining = _remaining(whole, weights, batch, chunk)
+    rows = chunk if weights is None or whole else with_column(chunk, weights, remaining)
     return rows.filter(remaining > 0) if remaining.any() else None
 
 

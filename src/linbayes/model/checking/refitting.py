@@ -56,7 +56,8 @@ def refitted(state: State, rows: UsableRows) -> State:
 
     def fitted(design: Design) -> State:
         def fit_to(own: UsableRows) -> tuple[Fit, None]:
-            return method.run(own.source(design, method.response_family)), None
+            fit = method.run(own.source(design, method.response_family))
+            return replace(fit, new_rows=state.fit.new_rows), None
 
         if imputer is None:
             return replace(state, design=design, method=method, fit=fit_to(rows)[0])

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk, Kind
+from linbayes.core.common.columns import Chunk, Kind, match_name
 from linbayes.core.common.notices import announce
 from linbayes.core.decision.amounts import best_amount, realised_cost
 from linbayes.core.decision.ranking import Ranking
@@ -29,7 +29,8 @@ from linbayes.model.checking.dealing import counts_of
 from linbayes.model.predicting.costs import unit_costs
 from linbayes.model.predicting.outside import new_groups
 from linbayes.model.predicting.request import Request
-from linbayes.model.rows import UsableRows, no_trials
+from linbayes.model.rows import UsableRows, label_kind, no_trials
+from linbayes.model.state import State
 from linbayes.model.subjects.asking import subject_kinds
 from linbayes.model.subjects.spans import follow_up, joined
 from linbayes.sources.tables import Table
@@ -65,6 +66,15 @@ def labelled_rows(
         effective=effective,
     )
     return joined(state.design, rows)
+
+
+def cluster_kinds(state: State, table: Table) -> dict[str, Kind]:
+    """Return how to read the table's clusters, where folds are to hold those out whole."""
+    row_design = state.row_design
+    names = [name for name in (row_design.cluster, row_design.survey_strata) if name]
+    if not (row_design.cluster and all(match_name(name, table.schema.kinds) for name in names)):
+        return {}
+    return {name: label_kind(table, name, state.design.kinds, "cluster")[1] for name in names}
 
 
 def fold_labelled(

@@ -27,7 +27,8 @@ def threshold(
 ) -> Threshold:
     """The model's own training rows are scored as if each were left out."""
     scoring.require_two_classes(request)
-    rows = scoring.labelled_rows(request, table, holes=True, effective=True)
+    clusters = scoring.cluster_kinds(request.state, table)
+    rows = scoring.labelled_rows(request, table, clusters, holes=True, effective=True)
     factors = scoring.with_row_factors(request, rows).row_factors
     if from_training(request.state, table):
         rows.keep()

@@ -22,7 +22,7 @@ from linbayes.errors import InputError, counted, quoted
 from linbayes.formula.evaluate import label_places
 from linbayes.formula.knots import Counts
 from linbayes.model.checking import scoring
-from linbayes.model.checking.dealing import FOLD, Deck, RowCounts, by_subject, with_column
+from linbayes.model.checking.dealing import FOLD, Clusters, Deck, RowCounts, by_subject, with_column
 from linbayes.model.checking.held_out import DEALT_FOLDS, HeldOut, ranking_scores, tally_of
 from linbayes.model.checking.refitting import refitted
 from linbayes.model.predicting.request import Request
@@ -37,6 +37,12 @@ _FEWEST_TO_RANK = 10  # rows in a fold
 def _in_random_folds(held: HeldOut[Any], folds: int, seed: int, *, or_fewer: bool = False) -> int:
     """Deal the rows' counts to folds, and return the number of those."""
     state, rows = held.request.state, held.rows
+    if clusters := Clusters.of(state, rows):
+        count = _fold_count(
+            min(folds, len(clusters)) if or_fewer else folds, len(clusters), "clusters", rows
+        )
+        held.in_folds(count, rows.parts.map(partial(clusters.in_folds, count, seed)))
+        return count
     if has_spans(rows):
         n_subjects = count_subjects(rows)
         count = _fold_count(
@@ -186,6 +192,7 @@ def validate(
         also = {after: kind}
     for name in state.design.dispensable:
         resolve_name(name, table.schema.kinds, ", which fitting needs")
+    also |= {} if by or after else scoring.cluster_kinds(state, table)
     rows = scoring.labelled_rows(request, table, also, holes=True)
     rows.keep()
     scored = rows

@@ -242,7 +242,9 @@ _REPEATS = record(
 )
 
 _CLOCK = record("clock", Clock, steps=ARRAY, lengths=ARRAY, continuous=FLAG, unwatched=ARRAY)
-_NEW_ROWS = record("new_rows", NewRows, root=optional(ARRAY), cluster_sd=NUMBER, share=NUMBER)
+_NEW_ROWS = record(
+    "new_rows", NewRows, root=optional(ARRAY), cluster_sd=NUMBER, share=NUMBER, new_clusters=FLAG
+)
 _VARIANCE_TEST = record("variance_test", VarianceTest, weight=NUMBER, ratio=NUMBER, variance=NUMBER)
 _ROW_EFFECTS = record(
     "row_effects", RowEffects, log_factors=ARRAY, chances=ARRAY, dispersion=NUMBER

@@ -142,7 +142,7 @@ def fit_plan(
         design = replace(design, centre_powers=method.centres_powers(design.layout))
     design = with_near_origins(design, method, rows, rows.row_counts(design))
     require_room(method, design.layout, plan.n_rows)
-    loo = loo or (also is not None and method.has_leave_one_out())
+    loo = loo or (also is not None and method.has_leave_one_out() and not row_design.sampled)
     doubled, empty, log_ways = rows.trials(design)
 
     def source_of(design: Design, own: UsableRows) -> tuple[Source, Callable[[], Average | None]]:

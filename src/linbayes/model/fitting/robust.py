@@ -15,7 +15,7 @@ from linbayes.core.common.columns import Categories, Chunk
 from linbayes.core.common.notices import Notice
 from linbayes.core.common.row_design import RowDesign
 from linbayes.core.fits.fit import Fit, NewRows, linear
-from linbayes.core.inference.sandwich import APART, Sampling, Sandwich, at_own_scales, unmeasured
+from linbayes.core.inference.sandwich import Sampling, Sandwich, at_own_scales, unmeasured
 from linbayes.core.inference.score_sums import ClusterRange, Units
 from linbayes.core.inference.wald import wald
 from linbayes.core.linalg.arrays import Vector, or_one
@@ -28,6 +28,7 @@ from linbayes.engine.parts import Parts
 from linbayes.errors import InputError, counted, listing, quoted
 from linbayes.formula.design import Design
 from linbayes.model.rows import UsableRows
+from linbayes.model.subjects.adjoining import find_adjoining
 
 _FEW_CLUSTERS = 30
 _OF_LIKELIHOOD = ("log_likelihood", "reml_log_likelihood", "log_evidence", "aic", "bic")
@@ -61,11 +62,6 @@ class _UnitReader:
             self.row_design.survey_strata or self.design.censored == "Surv"
         )
 
-    def strata(self, chunk: Chunk) -> Categories:
-        if (name := self.row_design.survey_strata) is None:
-            return Categories(np.zeros(len(chunk), np.intp), ("",))
-        return Categories.of(chunk.columns[name], boolean=False)
-
     def __call__(self, chunk: Chunk) -> Units:
         weights = self.row_design.working_weights
         units = Units.of(self.row_design, self.design.encode(chunk, weights, labelled=True))
@@ -75,7 +71,11 @@ class _UnitReader:
             copies = self._copies_of_trials(chunk)
             starts = np.flatnonzero(np.diff(chunk.numbers, prepend=-1))
             units = Units(units.rows, copies, np.asarray(units.rows.weight) / copies, starts)
-        return replace(units, strata=self.strata(chunk)) if self.rows_in_strata else units
+        return (
+            replace(units, strata=self.row_design.strata_of(chunk))
+            if self.rows_in_strata
+            else units
+        )
 
     def _copies_of_trials(self, chunk: Chunk) -> Vector:
         weights = self.row_design.weights
@@ -84,23 +84,13 @@ class _UnitReader:
         return np.asarray(chunk.columns[weights])
 
     def _clusters(self, chunk: Chunk, units: Units) -> Categories:
-        """Label each cluster within its stratum, since surveys number them afresh in each."""
         if self.grouping is None:
-            own = Categories.of(chunk.columns[str(self.name)], boolean=False)
-        else:
-            own = Categories.of(
-                units.rows.groups[self.grouping].codes.astype(np.float64), boolean=False
-            )
-        strata = self.strata(chunk)
-        pairs, codes = np.unique(strata.codes * len(own.labels) + own.codes, return_inverse=True)
-        labels = (
-            f"{strata.labels[stratum]}{APART}{own.labels[cluster].replace(APART, ' ')}"
-            for stratum, cluster in zip(*np.divmod(pairs, len(own.labels)), strict=True)
-        )
-        return Categories(codes, tuple(labels))
+            return self.row_design.clusters_of(chunk)
+        codes = units.rows.groups[self.grouping].codes.astype(np.float64)
+        return self.row_design.clusters_of(chunk, Categories.of(codes, boolean=False))
 
     def stratum_sizes(self, chunk: Chunk) -> Counter[str]:
-        strata, weights = self.strata(chunk), self.row_design.weights
+        strata, weights = self.row_design.strata_of(chunk), self.row_design.weights
         if self.design.has_trials:
             copies = self._copies_of_trials(chunk) * (np.diff(chunk.numbers, prepend=-1) != 0)
         elif weights is not None and self.row_design.copies:
@@ -171,6 +161,7 @@ def _with_sandwich(fit: Fit, method: Method[Any], design: Design, rows: UsableRo
         if method.asks_for_sandwich:
             raise InputError(f"This fit can have no robust or clustered errors. {fit.no_intervals}")
         return fit
+    _require_subjects(design, rows)
     fit = at_own_scales(fit)
     predictors = linear(fit).predictors()
     check_square_fits(predictors[0].centred.size, "A sandwich covariance")
@@ -190,7 +181,8 @@ def _with_sandwich(fit: Fit, method: Method[Any], design: Design, rows: UsableRo
         )
     if first.n_clusters:
         _require_two_each(reader, {k: len(v) for k, v in first.clusters_by_stratum.items()})
-    meats, texts = _meats(sandwiches, reader, pieces)
+    nested = _nested_terms(first, reader, pieces)
+    meats, texts = _meats(sandwiches, reader, nested)
     from_design = row_design.sets_errors or reader.name or reader.rows_in_strata
     dof = max(first.design_dof, 1.0) if from_design else None
     for sandwich, meat in zip(sandwiches, meats, strict=True):
@@ -205,8 +197,23 @@ def _with_sandwich(fit: Fit, method: Method[Any], design: Design, rows: UsableRo
         for p, old in zip(linear(fit).predictors(), fit.statistics(design.layout), strict=True)
     ]
     new_rows = _discounted(row_design, pieces) if design.groups else first.new_rows()
+    new_rows = replace(new_rows, new_clusters=bool(row_design.cluster) and not nested)
     notices = (*fit.notices, *(Notice("data", text) for text in texts))
     return replace(linear(fit).with_statistics(each), notices=notices, new_rows=new_rows)
+
+
+def _require_subjects(design: Design, rows: UsableRows) -> None:
+    """Refuse spans that go on from each other, which a sandwich over rows would take apart."""
+    response, row_design = design.formula.responses[0], rows.row_design
+    spanned = design.censored == "Surv" and len(response.children) == 3
+    if not spanned or row_design.cluster or row_design.subject is not None or design.groups:
+        return
+    if (adjoining := find_adjoining(design, rows.table)) is not None:
+        raise InputError(
+            "These rows look like spans of the same subjects, and robust errors must take each "
+            f"subject whole. Give its column, as in subject={quoted(adjoining.label or 'id')}, or "
+            "subject=False if each row is a subject of its own."
+        )
 
 
 def _discounted(row_design: RowDesign, pieces: Parts[Chunk]) -> NewRows:
@@ -234,7 +241,7 @@ def _without_likelihood(fit: Any, design: Design) -> Fit:
 
 
 def _meats(
-    sandwiches: list[Sandwich], reader: _UnitReader, pieces: Parts[Chunk]
+    sandwiches: list[Sandwich], reader: _UnitReader, nested: list[str]
 ) -> tuple[list[Any], list[str]]:
     """Return the variance of each response's scores, and what is to be said of them."""
     first, meats, texts = sandwiches[0], [each.meat for each in sandwiches], []
@@ -257,21 +264,25 @@ def _meats(
     if first.predictor.family.link.linear and not (surveyed or design.layout.has_scales):
         residual_dof = residual_dof or fit.n - first.directions.size
         meats = [meat * (fit.n - 1) / max(residual_dof, 1) for meat in meats]
-    lacking = [unmeasured(meat, classical=fit.classical) for meat in meats]
-    if lacking[0].size and not design.groups and (names := _within_one_cluster(reader, pieces)):
+    if nested:
+        lacking = [unmeasured(meat, classical=fit.classical) for meat in meats]
         # In these coordinates the model's own covariance is the identity.
         meats = [meat + axes @ axes.T for meat, axes in zip(meats, lacking, strict=True)]
         texts.append(
-            f"{listing(names)} is nested in the clusters of {reader.name}: some of its "
+            f"{listing(nested)} is nested in the clusters of {reader.name}: some of its "
             "coefficients rest on one cluster alone, and have no clustered error. The model's own "
             "variance stands in there, so don't rely on their tests."
         )
     return meats, texts
 
 
-def _within_one_cluster(reader: _UnitReader, pieces: Parts[Chunk]) -> list[str]:
+def _nested_terms(sandwich: Sandwich, reader: _UnitReader, pieces: Parts[Chunk]) -> list[str]:
     """Name the terms with a column, or a baseline, that only one cluster has."""
-    design = reader.design
+    design, classical = reader.design, sandwich.fit.classical
+    if design.groups or not (
+        sandwich.n_clusters and unmeasured(sandwich.meat, classical=classical).size
+    ):
+        return []
     ranges = pieces.fold(partial(_cluster_ranges, reader), add_each) or ()
     columns, baselines = (each.confined for each in ranges)
     owners = zip(design.layout.owners, baselines, strict=True)
