@@ -22,11 +22,10 @@ from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.linalg.arrays import row_squares
 from linbayes.core.methods.aliased import further_rows
+from linbayes.core.methods.finite import UNBOUNDED
 from linbayes.core.methods.laplace import (
-    UNBOUNDED,
     flat_prior,
     likelihood_statistics,
-    unbounded,
     without_scales,
 )
 from linbayes.core.methods.latent import (
@@ -199,17 +198,16 @@ class CompoundModel:
         for name, place, part in zip(
             self.stacking.names, self.stacking.places[1:], stacked.parts[1:], strict=True
         ):
-            loose = row_squares(root[place.start]) > UNBOUNDED**2
-            if name == "power" and loose:
+            if name == "power" and row_squares(root[place.start]) > UNBOUNDED**2:
                 yield Notice(
                     "data",
                     "The power is at an end of its range. Try another model.",
                 )
             if name == "zeros" and part.design is not None:
                 columns = np.array(part.design.layout.names)[
-                    unbounded(part.design, root[place], 1.0)
+                    part.design.unbounded(root[place], 1.0)
                 ]
-                if loose or len(columns):
+                if len(columns) or part.design.has_unbounded_intercept(root[place]):
                     yield Notice(
                         "data",
                         "The fit lands on no extra zeros"

@@ -28,7 +28,8 @@ from linbayes.core.methods.baseline import (
     require_one_stretch,
     with_random_walk,
 )
-from linbayes.core.methods.laplace import likelihood_statistics, require_finite
+from linbayes.core.methods.finite import FlatDesign
+from linbayes.core.methods.laplace import likelihood_statistics
 from linbayes.core.methods.latent import (
     WAYS,
     LatentModel,
@@ -41,19 +42,19 @@ from linbayes.core.methods.method import Method, count_events, refuse_update, sc
 from linbayes.core.methods.wider_prior import WIDENING
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.stated import Prior, names_a_power
-from linbayes.core.solvers.problem import Problem
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.bounds import ROUNDING
 from linbayes.core.summaries.clock import Clock, Pieces
 from linbayes.core.summaries.concordance import concordance
 from linbayes.core.summaries.layout import Layout
-from linbayes.core.summaries.risk_sets import RiskSets, RiskSums
+from linbayes.core.summaries.risk_sets import FARTHEST, RiskSets, RiskSums
 from linbayes.engine.parts import LocalParts
 from linbayes.errors import InputError, listing, quoted
 
 MOST_CELLS = 50_000_000  # rows x (columns + 5), which cox holds in memory
 _STRONG_DRIFT = 1.5  # of the mean risk over time, past which the walk holds the slopes back
-_MOST_STEPS = 60
+_MOST_STEPS, _MOST_HALVINGS = 60, 40
+_OFF_CENTRE = 10.0  # a log hazard ratio between the average row and the median one
 _WIDEST = 400.0  # a log hazard ratio between two rows that have events
 _RATIOS = "Each hazard ratio is the factor on the rate of events for one unit, at any time."
 
@@ -119,21 +120,24 @@ class Cox(HazardMethod):
             raise refuse_update(self.name, "the order of the events is")
         layout, rows = source.layout, _in_memory(source)
         held = replace(source, parts=LocalParts.of([rows]))
-        counts, design = count_events(held), Problem(summarise_columns(held).moments, layout)
+        counts = count_events(held)
+        design = FlatDesign(summarise_columns(held).moments, layout, source=held)
         basis = design.span.basis * math.sqrt(design.moments.weight)
-        x, weight = (rows.x - design.centre) @ basis, rows.weighted(np.ones(len(rows)))
+        # One far row can drag the mean so far that every other row's risk would overflow.
+        median = np.median(rows.x, axis=0)
+        x, weight = (rows.x - median) @ basis, rows.weighted(np.ones(len(rows)))
         assert rows.bounds is not None
         sets = RiskSets.of(x, rows.bounds, rows.stratum, len(layout.strata) or 1, weight)
         offset, history = rows.plus_offset(np.zeros(len(rows))), History()
-        point, sums, null, information = _maximised(
+        point, sums, null, information, converged = _maximised(
             sets, offset - (level := weight @ offset / weight.sum()), history
         )
         root = np.pad(basis @ invert(damped_cholesky(information)), ((1, 0), (0, 0)))
         centred, size = np.append(-level, basis @ point), len(point)
-        if np.ptp(sums.eta[sets.spans.events]) > _WIDEST:
+        if not converged and np.abs(sums.eta).max() > FARTHEST - 1:
             # Only the range of a float has stopped the column with the largest effect.
             root[1 + np.abs(centred[1:] * design.moments.sd[: layout.n_slopes]).argmax()] = np.inf
-        require_finite(self.name, design, root, 1.0)
+        design.require_finite(self.name, root, 1.0, converged=converged)
         stats = counts | likelihood_statistics(sums.log_likelihood, size, counts["n_events"])
         statistic = max(2 * (sums.log_likelihood - null), 0.0)
         stats |= {
@@ -142,15 +146,21 @@ class Cox(HazardMethod):
             "lr_df": size,
             "lr_p_value": float(chdtrc(size, statistic)) if size else math.nan,
         }
-        notices = list(history.notices(history.n_iter < _MOST_STEPS, "Try bayes-hazard."))
+        notices = list(history.notices(converged, "Try bayes-hazard."))
         if design.span.directions is not None:
             notices.append(dependent_columns(np.array(layout.names)[design.span.dependent]))
         sds = design.moments.sd[: layout.n_slopes]
         to_columns = dense(np.linalg.pinv(basis * sds[:, None])) * sds
+        centre, gap = design.centre, (median - design.centre) @ basis
+        if abs(gap @ point) > _OFF_CENTRE:
+            centre = centre + gap @ to_columns
+        else:  # the baselines are those of the average row
+            about_mean = replace(sets, columns=sets.columns + np.append(0.0, gap)[:, None])
+            sums = about_mean.at(sums.eta + gap @ point)
         posterior = SharedBasis.single(root, 1.0, math.inf, design.null_space)
         return CoxFit(
-            design.centre,
-            (ResponseFit(centred, layout.raw(centred, design.centre), stats, posterior),),
+            centre,
+            (ResponseFit(centred, layout.raw(centred, centre), stats, posterior),),
             None,
             method="maximum partial likelihood",
             baselines=_baselines(sums, to_columns, _last_times(held)),
@@ -185,8 +195,11 @@ def _in_memory(source: Source) -> Block:
 
 def _maximised(
     sets: RiskSets, offset: Vector, history: History
-) -> tuple[Vector, RiskSums, float, Matrix]:
-    """By Newton's method. Also the log likelihood with no slopes, and the information."""
+) -> tuple[Vector, RiskSums, float, Matrix, bool]:
+    """Return the maximum by Newton's method, and the sums there.
+
+    After them come the log likelihood with no slopes, the information, and whether it converged.
+    """
     x, point, sums = sets.columns[1:], np.zeros(len(sets.columns) - 1), sets.at(offset)
     null = value = sums.log_likelihood
     # For a column that no risk set varies in.
@@ -196,12 +209,16 @@ def _maximised(
         step = solve_gram(damped_cholesky(information), gradient)
         history.record(-value, gain := float(step @ gradient))
         if gain < 1e-18 * sets.counts.sum():
-            break
+            return point, sums, null, information, True
         least = value - 1e-11 * abs(value)
-        while (trial := sets.at(offset + (point + step) @ x)).log_likelihood < least:
+        for _ in range(_MOST_HALVINGS):
+            if (trial := sets.at(offset + (point + step) @ x)).log_likelihood >= least:
+                break
             step /= 2
+        else:
+            break
         point, sums, value = point + step, trial, trial.log_likelihood
-    return point, sums, null, information
+    return point, sums, null, information, False
 
 
 def _baselines(sums: RiskSums, to_columns: Matrix, last_times: Vector) -> tuple[StepBaseline, ...]:

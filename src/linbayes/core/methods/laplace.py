@@ -27,7 +27,8 @@ from linbayes.core.latent.sites import Solution
 from linbayes.core.latent.thin_levels import QUADRATURE
 from linbayes.core.latent.thin_profile import closer_maximum
 from linbayes.core.latent.variance_errors import with_variance_errors
-from linbayes.core.linalg.arrays import Indices, Mask, Matrix, row_squares
+from linbayes.core.linalg.arrays import Indices, Matrix, row_squares
+from linbayes.core.methods.finite import UNBOUNDED, FlatDesign
 from linbayes.core.methods.latent import (
     LatentModel,
     constant_response,
@@ -45,13 +46,12 @@ from linbayes.core.priors.learned import DensePrior, PredictorPrior
 from linbayes.core.solvers.problem import Problem
 from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.layout import Layout, labelled
-from linbayes.errors import InputError, SeparationError, counted, listing
+from linbayes.errors import InputError, counted
 
 _ZERO = 2e-3  # of the least scale that the rows could show
 _MANY_GROUPS = 200  # degrees of freedom, past which allowing for them widens an interval by 1%
 _ROUGH_GAIN = 1e-8  # which is enough for the quantiles of the scales
 _OFF_ZERO = 0.3  # the least θ to start from, since an sd of 0 is always a stationary point
-UNBOUNDED = 300.0  # a standard error, for one sd of a column and in the unit of η
 
 _CLOSER = {QUADRATURE: "adaptive quadrature", "ep": "expectation propagation"}
 _BY = "maximum likelihood by "
@@ -59,10 +59,10 @@ _BY = "maximum likelihood by "
 F = TypeVar("F")
 
 
-def flat_prior(source: Source, *, in_units: bool = False) -> tuple[PredictorPrior, Problem]:
+def flat_prior(source: Source, *, in_units: bool = False) -> tuple[PredictorPrior, FlatDesign]:
     """On the plain coefficients that the rows span. `in_units`, η has the response's."""
     layout, columns = source.layout, summarise_columns(source)
-    design = Problem(columns.moments, layout.plain)
+    design = FlatDesign(columns.moments, layout.plain, source=source)
     unit = response_size(columns, layout) if in_units else 1.0
     if not unit:
         raise constant_response(layout)
@@ -83,12 +83,6 @@ def likelihood_statistics(value: float, n_parameters: float, n: float) -> dict[s
     }
 
 
-def unbounded(design: Problem, root: Matrix, unit: float) -> Mask:
-    """Towards an infinite maximum the information vanishes, and so the errors tell it."""
-    sds = design.moments.sd[: design.layout.n_slopes]
-    return ~(np.sqrt(row_squares(root[1 : len(sds) + 1])) * sds / unit < UNBOUNDED)
-
-
 def _has_unbounded_rest(design: Problem, root: Matrix, unit: float) -> bool:
     """Say whether any coefficient after the design's own has no finite estimate."""
     further = row_squares(root[design.layout.n_slopes + 1 :])
@@ -97,17 +91,6 @@ def _has_unbounded_rest(design: Problem, root: Matrix, unit: float) -> bool:
 
 def _n_flat(design: Problem) -> int:
     return design.span.rank + design.layout.intercept
-
-
-def require_finite(name: str, design: Problem, root: Matrix, unit: float, label: str = "") -> None:
-    layout = design.layout
-    if (loose := unbounded(design, root, unit)).any():
-        twin = "bayes-hazard" if layout.relative and layout.censored else "a Bayesian model"
-        names = [labelled(label, own) for own in np.array(layout.names)[loose]]
-        raise SeparationError(
-            f"The {name} model has no finite estimate for {listing(names)}: the rows are fitted "
-            f"ever better as it grows, or say nothing of it. Drop it, or use {twin}."
-        )
 
 
 @dataclass(frozen=True)
@@ -135,7 +118,7 @@ class Maximum:
         problem, mode = closer_maximum(laplace.problem, laplace.mode)
         return laplace if problem is laplace.problem else Maximum(problem, mode, laplace)
 
-    def fit(self, name: str, designs: Mapping[int, tuple[str, Problem]]) -> ScaledFit:
+    def fit(self, name: str, designs: Mapping[int, tuple[str, FlatDesign]]) -> ScaledFit:
         """`designs` has each formula's label and plain columns, by the place of its intercept."""
         problem, mode = self.problem, self.mode
         first, spread, at = problem.prior.predictors[0], problem.family.spread, mode.point[None]
@@ -145,10 +128,12 @@ class Maximum:
         parts = np.ones(1), problem.dispersions(at), nodes, self._components(axes), unknown
         posterior = Maximised(problem.structure, *parts)
         root = posterior.root(classical=True)
-        notices = scale_notices(problem, mode, converged=bool(np.all(found.converged)))
+        converged = bool(np.all(found.converged))
+        notices = scale_notices(problem, mode, converged=converged)
         for start, (label, design) in designs.items():
             if label != "zeros":  # where a rate of 0 is a finding
-                require_finite(name, design, root[start:], 1.0 if start else first.unit, label)
+                unit = 1.0 if start else first.unit
+                design.require_finite(name, root[start:], unit, label, converged=converged)
             notices += _dependent(label, design)
         for_errors = self
         if self._has_few_groups:

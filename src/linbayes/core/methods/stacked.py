@@ -16,10 +16,10 @@ from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.latent.designs import Designs, OneDesign, OwnDesigns
 from linbayes.core.latent.shifted import ShiftedDesign
 from linbayes.core.linalg.arrays import Vector
+from linbayes.core.methods.finite import FlatDesign
 from linbayes.core.methods.laplace import Maximum
 from linbayes.core.methods.latent import LatentModel, summarise_columns
 from linbayes.core.priors.learned import DensePrior, PredictorPrior, relabelled
-from linbayes.core.solvers.problem import Problem
 from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.level_sums import ColumnSummary
 from linbayes.core.summaries.stacking import Stacking, class_mixing
@@ -32,11 +32,11 @@ class Part:
     dense: DensePrior
     shift: Vector
     n_smooth: int = 0  # of its coordinates
-    design: Problem | None = None  # of its plain columns, in a classical fit
+    design: FlatDesign | None = None  # of its plain columns, in a classical fit
     columns: ColumnSummary | None = None
 
     @staticmethod
-    def of(prior: PredictorPrior, design: Problem | None = None, *, level: bool = True) -> Part:
+    def of(prior: PredictorPrior, design: FlatDesign | None = None, *, level: bool = True) -> Part:
         dense = prior.dense if level else prior.dense.without_level()
         return Part(
             dense,

@@ -38,7 +38,7 @@ def risk_sums(state: State, block: Block) -> RiskSums | None:
     x = x - weight @ x / weight.sum()
     x /= or_one(np.sqrt(weight @ x**2 / weight.sum()))
     sets = RiskSets.of(x, block.bounds, block.stratum, len(state.layout.strata) or 1, weight)
-    return sets.at(eta - eta.mean())
+    return sets.at(eta - np.median(eta))
 
 
 def martingale_residuals(sums: RiskSums) -> Residuals:
