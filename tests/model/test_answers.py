@@ -305,9 +305,9 @@ def test_knots_follow_the_rows_from_any_source_in_any_order(tmp_path, monkeypatc
     assert lb.load(tmp_path / "m.json").predict(rows).equals(expected.predict(rows))
     beyond = expected.predict({"x": repeated["x"].max() * np.array([1, 2, 3])})["mean"]
     close(np.diff(beyond, 2), [0], 0, 1e-7)
-    up, down = (expected.predict(rows.with_columns(pl.col("x") + h))["mean"] for h in (1e-7, -1e-7))
+    up, down = (expected.predict(rows.with_columns(pl.col("x") + h))["mean"] for h in (1e-8, -1e-8))
     slope = expected.effects("x", rows.drop("w"))["estimate"]
-    close(slope, [(up - down).mean() / 2e-7], 1e-4)
+    close(slope, [(up - down).mean() / 2e-8], 1e-4)
 
 
 def test_the_test_of_a_straight_smooth():

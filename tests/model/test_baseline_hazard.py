@@ -361,4 +361,4 @@ def test_the_weak_prior_gives_way_for_a_very_skewed_column():
     data = pl.DataFrame({"t": time.clip(0, 5), "e": time < 5, "x": x})
     model = lb.fit("Surv(t, e) ~ x", data)
     assert apart(model, lb.fit("Surv(t, e) ~ x", data.head(297), "cox")) < 0.5
-    assert "learns one scale" in str(model.summary())
+    assert model.stats["prior_widening"] > 1

@@ -44,11 +44,11 @@ def split(y):
     return pl.DataFrame({"y": y, "arm": np.resize(["a", "b"], len(y))})
 
 
-@quick_and_long("repeats", (100,), (600,))
+@quick_and_long("repeats", (110,), (600,))
 @pytest.mark.parametrize("name", [*list(HEAVY)[:4], *SLOW])
 def test_random_splits_seldom_find_a_winner(name, repeats):
     (draw, model, options), rng, held = HEAVY[name], np.random.default_rng(0), []
-    for _ in range(repeats // (4 if name == "tweedie" and repeats > 100 else 1)):
+    for _ in range(repeats // (4 if name == "tweedie" and repeats > 110 else 1)):
         fit = lb.fit("y ~ arm", split(draw(rng, 1000)), model, **options)
         held.append(holds(fit.effects("arm", ARMS), 0.0))
     assert_covers(held)

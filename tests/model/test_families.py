@@ -113,9 +113,12 @@ def test_a_bad_response_is_named_with_its_row(formula, model, value, message):
 
 
 def test_the_wrong_model_for_counts_says_so():
+    assert "residuals' own" in " ".join(
+        lb.fit("o ~ a + b + g", DATA, "bayes-poisson").summary().split()
+    )
     for model in ("poisson", "bayes-poisson"):
         with pytest.warns(lb.DataWarning, match="overdispersed.*negbin"):
-            lb.fit("o ~ a + b + g", DATA, model)
+            lb.fit("o ~ a + b + g", DATA, model, errors="classical")
         with no_warnings():
             lb.fit("m ~ a + b + g", DATA, model)
     with pytest.warns(lb.DataWarning, match="go below zero.*poisson, negbin"):

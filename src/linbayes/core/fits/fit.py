@@ -24,6 +24,7 @@ Columns = dict[str, Any]
 """A table, by column. What is undefined is NaN."""
 
 _LEAST_RATIO = 1.05  # of variances, below which a 95% interval still covers 94.4%
+_FEWEST_TO_TEST = 5  # residual degrees of freedom
 
 
 def with_constant(stats: dict[str, float], constant: float) -> dict[str, float]:
@@ -55,14 +56,14 @@ class NewRows:
 class VarianceTest:
     """The rows' variance over that which their family allows, and that ratio's own variance."""
 
-    weight: float = 0.0
+    weight: float = 0.0  # the residual degrees of freedom that it rests on
     ratio: float = 1.0
     variance: float = 0.0  # if the family is right
 
     @property
     def denies(self) -> bool:
         """Whether the ratio matters, and passes the 99th percentile of a scaled chi-square."""
-        if not self.variance > 0:
+        if not self.variance > 0 or self.weight < _FEWEST_TO_TEST:
             return False
         half_dof = 1 / self.variance
         return bool(self.ratio > max(gammaincinv(half_dof, 0.99) / half_dof, _LEAST_RATIO))

@@ -90,7 +90,10 @@ def _sums(predictor: Predictor, by_leverage: bool, units: Units) -> tuple[Any, .
         by_dispersion = (moved[1] - second - skew * (moved[0] - centre)) / second / _STEP
         information = second * (mean / own.variance(mean, mean**2)) ** 2  # type: ignore[attr-defined]
         copies, power = units.copies[span] * (y > 0 if above_zero else 1), units.power[span]
-        leverage = np.minimum(spread * information * power, _MOST_LEVERAGE)
+        leverage = spread * information * power
+        copies = copies * (
+            leverage < _MOST_LEVERAGE
+        )  # past which a row has no residual to speak of
         weights = power * information * (spread if by_leverage else 1.0)
         variance = np.maximum((fourth - third * skew) / second**2 - 1, 0.0)
         each = [
@@ -100,7 +103,7 @@ def _sums(predictor: Predictor, by_leverage: bool, units: Units) -> tuple[Any, .
             weights * by_dispersion,
             power * (y - mean) ** 2 / (mean**2 + family.response.whole * mean),
             power * mean**2 / (mean**2 + family.response.whole * mean),
-            power,
+            power * (1 - leverage),
         ]
         totals += np.array(each) @ copies
     return (totals,)

@@ -241,10 +241,13 @@ def completed(state: State, rows: Chunk, weights: str | None) -> Chunk:
     """One imputation under a fitted model, as the complete rows alone would mislead a check."""
     if state.imputation is None or not state.imputation.incomplete(rows).any():
         return rows
+    # In an order of their own, the same rows meet the same random numbers from any source.
+    modelled = {name: rows.columns[name] for name in state.design.kinds if name in rows.columns}
+    rows = rows.take(order := in_own_order(replace(rows, columns=modelled)))
     filling = Filling.of(state.imputation.fillables, rows, state.standing_in(rows))
     rng = np.random.default_rng(0)
     design, new = state.design.foreseeing(state.design.new_levels(rows))
     likelihood = Likelihood.drawn(design, weights, state.fit, rng, new)
     for _ in range(_WARM_UP):
         filling = filling.swept(state.imputation.law, likelihood, rng)
-    return filling.filled
+    return filling.filled.take(np.argsort(order))
