@@ -93,7 +93,7 @@ def _sums(predictor: Predictor, by_leverage: bool, units: Units) -> tuple[Any, .
         leverage = spread * information * power
         copies = copies * (
             leverage < _MOST_LEVERAGE
-        )  # past which a row has no residual to speak of
+        )  # the others have no residual left
         weights = power * information * (spread if by_leverage else 1.0)
         variance = np.maximum((fourth - third * skew) / second**2 - 1, 0.0)
         each = [
