@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from linbayes.formula.expressions import Node
+from linbayes.formula.expressions import CENSORED, Node
 
 
 def logged_response(response: Node) -> tuple[str, float] | None:
@@ -20,8 +20,25 @@ def logged_response(response: Node) -> tuple[str, float] | None:
 def _logged(node: Node) -> tuple[str, float] | None:
     if node.op != "log":
         return None
+    amount, shift = _amount(node)
+    return amount.name, shift
+
+
+def _amount(node: Node) -> tuple[Node, float]:
+    """Return y and the shift, of log(y + shift)."""
     inner = node.children[0].bare
     parts = {part.bare.op: part.bare for part in inner.children}
     if inner.op == "+" and "number" in parts and len(parts) == 2:
-        return next(v.name for op, v in parts.items() if op != "number"), parts["number"].value
-    return inner.name, 0.0
+        return next(v for op, v in parts.items() if op != "number"), parts["number"].value
+    return inner, 0.0
+
+
+def unlogged_response(response: Node) -> str:
+    """Return the response as it would be written without its logs, if it has any."""
+    if logged_response(response) is None:
+        return response.text
+    if response.op not in CENSORED:
+        amount = _amount(response.bare)[0]
+        return amount.text if amount.op == "column" else f"I({amount.text})"
+    parts = (_amount(own.bare)[0] if own.bare.op == "log" else own for own in response.children)
+    return f"{response.op}({', '.join(part.text for part in parts)})"

@@ -82,6 +82,7 @@ def curve(
     checks.choice("groups", groups, ("population", "known"))
     design, (sample, x) = state.design, sample_along(state, data, x)
     if (time := _time_of_series(state, x)) is not None:
+        request.require_mean([])
         return _along_series(request, sample, time, by, ahead, (level, draws, response), axes(ax))
     if ahead is not None:
         raise InputError("ahead is for a plot along the time of an ar1 term.")
@@ -104,6 +105,7 @@ def curve(
             }
             for i, text in enumerate(value_names(state, lever.name, values))
         }
+    request.require_mean(varied)
     which = 0 if design.classes else rows.response_place(state, response)
     # Under a curved link, the population's mean is not that of an average group.
     curved = (
@@ -314,6 +316,7 @@ def _of_population(
     mean = mean_response(
         state.fit, predictor, lambda: 10 * n_rows, shift=request.shift, population=True
     )
+    mean = request.smeared(mean)
     each = [mean.summed([part.take(np.array([at]))]) for at in range(n_rows)]
     tables = [Quantity.of(totals, mean, mean.link).table(predictor, level) for totals in each]
     estimate, lower, upper = (
@@ -347,9 +350,10 @@ def _drawn_means(request: Request, along: Block, which: int, n: int) -> Matrix:
     found = fit.curves(along, which, n, np.random.default_rng(0))
     if request.shift is None:
         return found
-    return request.as_response(
-        found + ExponentialLaw(of_numbers(fit).laws(along)[0], 0, 1).noise[:, None] / 2
-    )
+    noise = ExponentialLaw(of_numbers(fit).laws(along)[0], 0, 1).noise[:, None]
+    if (smearing := request.smearing) is None:
+        return request.as_response(found + noise / 2)
+    return request.as_response(found + smearing.noise.log_factor(np.sqrt(noise)))
 
 
 def _curves(request: Request, along: Block, which: int, level: float, name: str) -> list[Any]:

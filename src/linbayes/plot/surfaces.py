@@ -63,6 +63,7 @@ def surface(
     names, ax = rows.choose_axes(state, sample, [x, z]), axes(ax)
     if names[0] == names[1]:
         raise InputError("This plot needs two different columns.")
+    request.require_mean(names)
     top = {} if best is None else _columns(state, answer_of(best, "best", "regret").head(1), names)
     runs = {} if suggested is None else _columns(state, answer_of(suggested, "suggest"), names)
     spans = (np.concatenate([own[name] for own in (sample, top, runs) if own]) for name in names)

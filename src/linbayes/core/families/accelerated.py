@@ -65,7 +65,7 @@ class AcceleratedLaw(AveragedLaw):
     @property
     def mean(self) -> Vector:
         if self.plug_in:
-            return capped_exp(self.eta + self.family.mean_shift())
+            return capped_exp(self.eta + np.ravel(self.family.mean_shift()))
         return self._moments[0] @ self.spread.weights
 
     def mean_interval(self, level: float) -> tuple[Vector, Vector]:

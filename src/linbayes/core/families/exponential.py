@@ -10,7 +10,8 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from linbayes.core.families.family import Law
-from linbayes.core.linalg.arrays import Vector, capped_exp
+from linbayes.core.families.residual_law import ResidualLaw
+from linbayes.core.linalg.arrays import Vector, capped_exp, runs
 
 
 @dataclass(frozen=True)
@@ -76,3 +77,48 @@ class ExponentialLaw:
         z, mean = (self._log(amount) - self.logs.mean) / self._sd, self.mean + self.shift
         below = (amount + self.shift) * ndtr(z) - mean * ndtr(z - self._sd)
         return below, below + self.mean - amount
+
+
+@dataclass(frozen=True, kw_only=True)
+class SmearedLaw(ExponentialLaw):
+    """Its means are over the residuals' own distribution. Its quantiles are still the model's."""
+
+    residuals: ResidualLaw
+    level_change: float  # what smearing adds to the variance of the log of a mean
+
+    @cached_property
+    def _noise_sd(self) -> Vector:
+        return np.sqrt(self.noise)
+
+    @cached_property
+    def _doubt(self) -> Vector:
+        """The variance of the log of each row's mean."""
+        return np.maximum(self._sd**2 - self._noise_sd**2 + self.level_change, 1e-20)
+
+    @cached_property
+    def _log_mean(self) -> Vector:
+        return self.logs.mean + self.residuals.log_factor(self._noise_sd)
+
+    @property
+    def mean(self) -> Vector:
+        return self._back(self._log_mean + self._doubt / 2)
+
+    def std(self) -> Vector:
+        square = (1 + self.residuals.relative_variance(self._noise_sd)) * capped_exp(self._doubt)
+        return (self.mean + self.shift) * np.sqrt(square - 1)
+
+    def mean_interval(self, level: float) -> tuple[Vector, Vector]:
+        ends, z = np.array(self.logs.mean_interval(level)), ndtri((1 + level) / 2)
+        reach = np.sqrt(np.maximum((ends - self.logs.mean) ** 2 + z**2 * self.level_change, 0.0))
+        return self._back(self._log_mean - reach[0]), self._back(self._log_mean + reach[1])
+
+    def partial_expectations(self, amount: Vector) -> tuple[Vector, Vector]:
+        """Given its residual, a row is log-normal, by what is unknown of its mean."""
+        values, below = self.residuals.values, np.empty(len(amount))
+        for at in runs(np.arange(len(amount)), 2**16 // len(values)):
+            logs = self.logs.mean[at] + np.outer(values, self._noise_sd[at])
+            sd = np.sqrt(self._doubt[at])
+            z, means = (self._log(amount[at]) - logs) / sd, capped_exp(logs + sd**2 / 2)
+            each = (amount[at] + self.shift) * ndtr(z) - means * ndtr(z - sd)
+            below[at] = self.residuals.shares @ each
+        return below, np.maximum(below + self.mean - amount, 0.0)

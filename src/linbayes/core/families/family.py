@@ -94,6 +94,10 @@ class Family(ABC):
         """With a dispersion, which broadcasts against the rows."""
         return self
 
+    def with_precisions(self, precision: Any) -> Self:
+        """Return the family of rows with these precisions, which divide any dispersion it has."""
+        return self
+
     def for_responses(self, y: Any) -> Family:
         """The family that gives their likelihood, which is another where they are censored."""
         return self

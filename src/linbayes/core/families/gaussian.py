@@ -84,6 +84,9 @@ class Gaussian(Regression):
     def at(self, dispersion: Any, curvature: str = "observed") -> Self:
         return replace(self, dispersion=dispersion)
 
+    def with_precisions(self, precision: Any) -> Self:
+        return self.at(self.dispersion / precision)
+
     def link_variance(self, eta: Array) -> Any:
         return self.dispersion
 

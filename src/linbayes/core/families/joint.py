@@ -103,6 +103,9 @@ class Compound(Joint):
     def scalar(self, eta: Array) -> Any:
         """The base, with each row's own parameters."""
 
+    def with_precisions(self, precision: Any) -> Self:
+        return self.at(self.base.with_precisions(precision).dispersion, self.curvature)
+
     def mean(self, eta: Array) -> Array:
         return self.moments(eta)[0]
 

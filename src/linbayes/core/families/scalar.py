@@ -55,6 +55,13 @@ class OnePredictor(Family):
     def at(self, dispersion: Any, curvature: str = "observed") -> Self:
         return replace(self, dispersion=dispersion, curvature=curvature)
 
+    def with_precisions(self, precision: Any) -> Self:
+        return self.at(self.dispersion / precision, self.curvature) if self.spread else self
+
+    def of_rows(self, y: Any) -> tuple[OnePredictor, Any]:
+        """Return the family of these responses and their values, apart from any precisions."""
+        return self, y
+
     def moved(self, name: str, eta: Array) -> Self:
         """With the parameter of this name following a predictor. For all, "noise" is one."""
         return self.at(self.dispersion * np.exp(2 * np.clip(eta, -100.0, 100.0)))

@@ -12,6 +12,7 @@ from linbayes.core.families.family import SIGMA, Family
 from linbayes.core.families.jet import Jet
 from linbayes.core.families.joint import STEP, Compound
 from linbayes.core.families.normal import Normal
+from linbayes.core.families.precise import WithPrecisions
 from linbayes.core.families.scalar import OnePredictor
 from linbayes.core.linalg.arrays import Array
 
@@ -58,10 +59,11 @@ class Varying(Compound):
 
     @property
     def is_gaussian(self) -> bool:
-        return isinstance(self.family, Normal) and self.names == ("noise",)
+        family = self.family.base if isinstance(self.family, WithPrecisions) else self.family
+        return isinstance(family, Normal) and self.names == ("noise",)
 
     def _gaussian_jet(self, y: Array, eta: Array) -> Jet:
-        family = self.scalar(eta)
+        family, y = self.scalar(eta).of_rows(y)
         error, precision = self.link(y) - eta[0], 1 / family.dispersion
         slope = error * precision
         square = error * slope
@@ -71,7 +73,8 @@ class Varying(Compound):
     def skew(self, y: Any, eta: Array, covariances: Array) -> Array:
         if not self.is_gaussian:
             return super().skew(y, eta, covariances)
-        error, precision = self.link(y) - eta[0], 1 / self.scalar(eta).dispersion
+        family, y = self.scalar(eta).of_rows(y)
+        error, precision = self.link(y) - eta[0], 1 / family.dispersion
         of_mean, mixed, of_noise = (covariances[..., j, k] for j, k in ((0, 0), (0, 1), (1, 1)))
         in_mean = mixed + error * of_noise
         return -4 * precision * np.array([in_mean, of_mean / 2 + error * (mixed + in_mean)])

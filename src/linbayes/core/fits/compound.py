@@ -71,7 +71,9 @@ class CompoundFit(StackedFit):
                 mixed[:, at] = self.posterior.gaussians.loadings(of_rows, columns)[0][0] @ own
             covariances[0, :, -1, :-1] = covariances[0, :, :-1, -1] = mixed
             covariances[..., -1, -1] = own @ own
-        return RowGaussians(spread.weights, means, covariances).merged(self._pools)
+        pooled = RowGaussians(spread.weights, means, covariances).merged(self._pools)
+        pooled.means[..., -1] -= np.log(self._precision(rows))
+        return pooled
 
     @cached_property
     def _counts(self) -> tuple[int, ...]:
@@ -163,7 +165,7 @@ class CompoundFit(StackedFit):
         if self.power is not None:
             found["power"] = power_of(raw[:, -1])
             if not layout.noise:
-                found["dispersion"] = dispersions * self.typical ** (2 - found["power"])
+                found["dispersion"] = found["dispersion"] * self.typical ** (2 - found["power"])
         for (name, own), place in zip(
             layout.formulas.items(), self.stacking.places[1:], strict=False
         ):

@@ -71,6 +71,7 @@ class RegressionFit(Fit):
     repeats: Repeats | None = None
     periods: Clock | None = None  # of times whose events are known only to within one
     median_of_mean: bool = False  # whether the mean time is reported by its posterior median
+    weight_unit: float = 1.0  # the precision of the row whose dispersion the posterior holds
 
     def statistics(self, layout: Layout) -> list[dict[str, Any]]:
         more: dict[str, Any] = {}
@@ -95,7 +96,8 @@ class RegressionFit(Fit):
         family, posterior = self.family, response.posterior
         if self.classical and family.spread and not family.link.linear:
             # The likelihood's own, which its errors rest on.
-            family = family.at(family.spread.dispersion(response.stats[family.spread.name]))
+            reported = family.spread.dispersion(response.stats[family.spread.name])
+            family = family.at(reported / self.weight_unit)
         elif posterior is not None:
             family = family.at(float(np.exp(posterior.weights @ log_of(posterior.dispersions))))
         null_space = getattr(posterior, "null_space", None)
@@ -110,8 +112,13 @@ class RegressionFit(Fit):
 
     def _precision(self, rows: Block) -> Any:
         if self.precisions and rows.weight is not None:
-            return rows.weight
-        return np.inf if self.known_errors else 1.0
+            return rows.weight / self.weight_unit
+        return np.inf if self.known_errors else 1 / self.weight_unit
+
+    def _row_dispersions(self, dispersions: Vector, rows: Block) -> Array:
+        """Divide the posterior's dispersions by the precisions: by row, if the rows have any."""
+        precision = RegressionFit._precision(self, rows)
+        return dispersions / (precision[:, None] if np.ndim(precision) else precision)
 
     def with_roots(self, roots: Sequence[Matrix], dof: float | None) -> Self:
         responses = []
@@ -210,11 +217,7 @@ class RegressionFit(Fit):
                 if not self._has_own_errors:
                     posterior = for_new_rows(posterior)
                 spread, dispersion = posterior.of_rows(rows, centre), posterior.dispersions
-            if self.precisions and rows.weight is not None:
-                dispersion = dispersion / rows.weight[:, None]
-            elif self.known_errors:
-                dispersion = 0 * dispersion
-            laws.append(self._law(rows, eta, spread, dispersion))
+            laws.append(self._law(rows, eta, spread, self._row_dispersions(dispersion, rows)))
         return laws
 
     def _law(self, rows: Block, eta: Vector, spread: Mixture, dispersion: Array) -> Law:
@@ -303,7 +306,7 @@ class RegressionFit(Fit):
     def _named(self, dispersions: Array) -> Columns:
         spread = self.family.spread
         return (
-            {spread.name: spread.value(dispersions.ravel())}
+            {spread.name: spread.value(self.weight_unit * dispersions.ravel())}
             if spread and not self.known_errors
             else {}
         )

@@ -213,8 +213,8 @@ class ScaledFit(RegressionFit):
 
     def _typical(self, eta: Matrix, rows: Block, effects: Coefficients, nodes: Indices) -> Array:
         """Each row's mean, at these draws of its η."""
-        shift = self.family.at(self.posterior.dispersions[nodes]).mean_shift()
-        return self.family.link.inverse(eta + shift)
+        family = self.family.at(self._row_dispersions(self.posterior.dispersions[nodes], rows))
+        return family.link.inverse(eta + family.mean_shift())
 
     def sample(self, layout: Layout, n: int, rng: np.random.Generator) -> Columns:
         if self.levels:  # among so many rows, the dispersion is all but independent of the rest

@@ -163,8 +163,8 @@ class StackedFit(ScaledFit):
         return eta + self._eta_of(rows)[:, :, None]
 
     def _typical(self, eta: Matrix, rows: Block, effects: Coefficients, nodes: Indices) -> Array:
-        family = cast(Any, self.whole_family).at(self.posterior.dispersions[nodes])
-        means = family.means(eta)
+        dispersions = self._row_dispersions(self.posterior.dispersions[nodes], rows)
+        means = cast(Any, self.whole_family).at(dispersions).means(eta)
         return np.asarray(means[0] if len(means) == 1 else np.zeros((len(rows), 0)))
 
     def _part_table(self, layout: Layout, level: float, at: int, ratio: str) -> Columns:

@@ -14,6 +14,7 @@ from linbayes.core.decision.loss import log_of
 from linbayes.core.families.family import Law, Regression
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.families.lifetime_laws import InPeriods
+from linbayes.core.families.precise import WithPrecisions
 from linbayes.core.fits.compound import CompoundFit
 from linbayes.core.fits.hazards import CoxFit, PiecewiseFit
 from linbayes.core.fits.logistic import LogisticFit, averaged_log_proba
@@ -28,6 +29,7 @@ from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.summaries.blocks import Block, Source, one_response, weighted_sum
+from linbayes.core.summaries.precisions import packed
 
 _MOST_LEVERAGE, _MOST_STEP = 0.7, 0.3  # past these, one step is no guide to a refit
 _SLIGHT = 0.02  # the leverage below which Laplace's site is as good as EP's
@@ -158,7 +160,8 @@ def _by_one_step(fit: Any, predictor: Predictor, rows: Block, removed: Any) -> L
         return LeftOut(log_proba, log_proba[np.arange(len(rows)), rows.y], unsafe, traces)
     posterior = cast(SharedBasis, predictor.posterior)
     spread = Mixture.single(covariances[:, 0, 0], posterior.dof)
-    law = fit.family.law(eta[:, 0], spread, posterior.dispersions, plug_in=True)
+    dispersions = posterior.dispersions / np.reshape(predictor.precision(rows), (-1, 1))
+    law = fit.family.law(eta[:, 0], spread, dispersions, plug_in=True)
     return LeftOut(law, law.log_density(rows.y), unsafe, traces)
 
 
@@ -166,8 +169,11 @@ def _by_cavities(fit: Any, predictor: Predictor, rows: Block, removed: Any) -> L
     """Each row's site is the one whose cavity, times the likelihood, has the row's marginal."""
     posterior = cast(Posterior, predictor.posterior)
     spread = posterior.of_rows(rows, predictor.centre)
-    family, y = cast(Any, predictor.family).at(posterior.dispersions[:, None]), rows.y
-    family = family.for_responses(y)
+    family, y = cast(Any, predictor.family).for_responses(rows.y), rows.y
+    row_precisions = np.broadcast_to(predictor.precision(rows), len(y))
+    if fit.precisions:
+        family, y = WithPrecisions(base=family), packed(y, row_precisions)
+    family = family.at(posterior.dispersions[:, None])
     mean, variance = spread.offsets.T + predictor.eta(rows), np.maximum(spread.squares.T, 1e-300)
     power = np.broadcast_to(np.ravel(removed), len(y))
     precision, natural = opening_sites(family, y, mean, variance, power)
@@ -187,7 +193,8 @@ def _by_cavities(fit: Any, predictor: Predictor, rows: Block, removed: Any) -> L
         each = averaged_log_proba(means.T.ravel(), variances.T.ravel(), fit.predictive)
         log_proba = log_sum_exp(each.reshape(len(y), -1, 2) + log_of(weights)[:, :, None], axis=1)
         return LeftOut(log_proba, log_proba[np.arange(len(y)), y], unsafe, leverage)
-    own, dispersions = replace(spread, squares=variances.T), posterior.dispersions + 0 * weights
+    own = replace(spread, squares=variances.T)
+    dispersions = posterior.dispersions / row_precisions[:, None]
     return LeftOut(
         _law(predictor.family, means.T, own, dispersions, weights), logs, unsafe, leverage
     )

@@ -229,9 +229,14 @@ class MeanLifetime(MeanResponse):
         for stratum in np.unique(part.rows.stratum):
             rows = np.flatnonzero(part.rows.stratum == stratum)
             for at in runs(rows, 2**18 // (eta.shape[1] * curves.weights.shape[1])):
-                own = np.asarray(variances)[at]
-                found[at] = curves.weights[stratum] @ self._averaged(eta[at], own, values[stratum])
+                own = np.asarray(variances)[at], self._of_each_row(values[stratum], part.take(at))
+                found[at] = curves.weights[stratum] @ self._averaged(eta[at], *own)
         return found
+
+    def _of_each_row(self, values: Matrix, part: Part) -> Array:
+        """Return the further numbers for these rows, whose precisions divide their σ²."""
+        precision = self.predictor.precision(part.rows)
+        return values - np.log(precision[:, None, None] if np.ndim(precision) else precision)
 
     def _averaged(self, eta: Matrix, variances: Matrix | float, values: Matrix) -> Array:
         """Over the population's groups: shape (rows, times, draws)."""
@@ -250,7 +255,7 @@ class MeanLifetime(MeanResponse):
         predictor, curves, weight = self.predictor, self.curves, part.weight
         eta, values, weights = (
             predictor.eta(part.rows).T,
-            curves.values[stratum][:, None],
+            self._of_each_row(curves.values[stratum][:, None], part),
             curves.weights[stratum],
         )
         variances = self._variances(part, self.others)
@@ -267,9 +272,8 @@ class MeanLifetime(MeanResponse):
             gradient += predictor.padded(by_time[None] @ curves.slopes[stratum])
         if self.draws is not None and curves.draws is not None:
             moved = eta + predictor.times(part.rows, self.draws)[0]
-            drawn = weights @ np.tensordot(
-                weight, self._averaged(moved, variances, curves.draws[stratum]), 1
-            )
+            each = self._averaged(moved, variances, self._of_each_row(curves.draws[stratum], part))
+            drawn = weights @ np.tensordot(weight, each, 1)
             return Totals(np.array([value]), gradient, drawn - value - gradient @ self.draws)
         assert curves.errors is not None
         rest = np.zeros((len(curves.errors), curves.errors.shape[2]))

@@ -76,16 +76,8 @@ def _row_terms(fit: ScaledFit, rows: Block, eta: Matrix) -> tuple[Matrix, Array]
     rows = one_response(rows, 0)
     if not isinstance(fit, CompoundFit):
         return fit.predictors()[0].row_terms(rows)
-    family = fit.whole_family.for_responses(rows.y)
-    slopes, hessians = _joint_terms(family, rows.y, eta[: family.n_predictors])
-    if not fit.precisions or rows.weight is None:
-        return slopes, hessians
-    # A row of precision w is as one of precision 1 whose error is √w times as large.
-    roots = np.sqrt(rows.weight)
-    y = eta[0] + roots * (rows.y - eta[0])
-    slopes, hessians = _joint_terms(family, y, eta)
-    factors = np.column_stack([roots, np.ones((len(roots), len(eta) - 1))])
-    return slopes * factors, hessians * factors[:, None] * factors[:, :, None]
+    family = fit.whole_family.with_precisions(fit.predictors()[0].precision(rows))
+    return _joint_terms(family.for_responses(rows.y), rows.y, eta[: family.n_predictors])
 
 
 def row_scores(fit: ScaledFit, rows: Block, formulas: Sequence[str]) -> dict[str, RowScores]:

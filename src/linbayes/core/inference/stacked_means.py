@@ -112,8 +112,9 @@ class StackedMeans(MeanResponse):
 
     def _averaged(self, part: Part, eta: Array, components: VarianceComponents) -> Array:
         """Over the population's groups. η has shape (predictors, rows, components' values)."""
-        family, stacking = self.predictor.family.at(components.dispersions), self.predictor.stacking
-        varying = _varying(self.predictor)
+        precision = np.reshape(self.predictor.precision(part.rows), (-1, 1))
+        family = self.predictor.family.at(components.dispersions).with_precisions(precision)
+        stacking, varying = self.predictor.stacking, _varying(self.predictor)
         if not part.population or self.link.linear:
             return self.function(family, eta)
         alike = all((z == z[:1]).all() for z in part.population)

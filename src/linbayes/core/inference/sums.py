@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -14,6 +14,7 @@ from linbayes.core.families.family import Law
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.families.mixed import Shares
 from linbayes.core.inference.simulation import Simulation
+from linbayes.core.inference.smearing import Smearing
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.posterior.scale_errors import for_new_rows
@@ -68,6 +69,7 @@ def laws_of_sums(
     means: Vector,
     shift: float | None,
     shares: Shares | None,
+    smearing: Smearing | None,
 ) -> Sequence[Law | DrawnLaw]:
     """Of the rows between each two edges, a run of sums at a time. `means` are those sums'.
 
@@ -76,7 +78,7 @@ def laws_of_sums(
     predictor = replace(predictor, posterior=for_new_rows(predictor.posterior))
     cells = [slice(*ends) for ends in pairwise(edges)]
     if shift is not None or shares is not None or not isinstance(predictor.family, Gaussian):
-        return [_simulated(predictor, rows, edges, means, shift, shares)]
+        return [_simulated(predictor, rows, edges, means, shift, shares, smearing)]
     size = max(_CELLS // len(predictor.mean), 1)
     return [
         _exact(
@@ -101,6 +103,7 @@ def _simulated(
     means: Vector,
     shift: float | None,
     shares: Shares | None,
+    smearing: Smearing | None,
 ) -> DrawnLaw:
     n = int(np.clip(_WORK / (len(rows) + len(predictor.mean)), _LEAST_DRAWS, _MOST_DRAWS))
     batch = int(
@@ -111,12 +114,16 @@ def _simulated(
     def of_batch(seed: int) -> Matrix:
         rng, sums = np.random.default_rng(seed), np.zeros((2, len(means), batch))
         simulation = Simulation.of(predictor, batch, rng)
+        numbers = partial(simulation.numbers, shift=shift)
+        if smearing is not None:
+            offsets = smearing.stretched(predictor, simulation.offsets)
+            numbers = partial(smearing.numbers, predictor, offsets)
         taken = np.full((len(rows), batch if shares else 1), shares is None)
         if shares is not None:
             np.put_along_axis(taken, shares.drawn(rng, batch), True, axis=0)
         for span in rows.spans(2**18, width=batch):
             own, starts = np.unique(cell_of[span], return_index=True)
-            each = np.where(taken[span], simulation.numbers(rows.piece(span), rng, shift), 0.0)
+            each = np.where(taken[span], numbers(rows.piece(span), rng), 0.0)
             sums[:, own] += np.add.reduceat(each, starts, axis=1)
         return sums
 

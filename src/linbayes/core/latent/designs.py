@@ -27,6 +27,7 @@ from linbayes.core.summaries.cross import (
     innermost,
     products,
 )
+from linbayes.core.summaries.precisions import packed, unpacked
 from linbayes.core.summaries.stacking import Owners
 from linbayes.core.summaries.structure import BlockStructure
 
@@ -77,8 +78,9 @@ class OneDesign:
         if not self.prior_mean.any():
             return rows
         offset = rows.plus_offset(rows.x[:, : len(self.prior_mean)] @ self.prior_mean)
-        if self.linear and not are_bounds(rows.y):
-            return replace(rows, y=rows.y - offset, offset=None)
+        y, precision = unpacked(rows.y)
+        if self.linear and not are_bounds(y):
+            return replace(rows, y=packed(y - offset, precision), offset=None)
         return replace(rows, offset=offset)
 
     def tiles(self, rows: Block, n_nodes: int) -> Iterator[Block]:
@@ -114,7 +116,7 @@ class OwnDesigns:
         return len(self.owners.border)
 
     def arranged(self, rows: Block) -> Block:
-        return replace(self.plain.arranged(rows), further=rows.further)  # which hold only offsets
+        return self.plain.arranged(rows)
 
     def tiles(self, rows: Block, n_nodes: int) -> Iterator[Block]:
         return self.structure.tiles(rows, n_nodes * len(self.owners.columns))
@@ -123,8 +125,7 @@ class OwnDesigns:
         found = self.owners.eta(rows, coefficients)
         if self.shares_offset:
             return _with_offset(found, rows)
-        for eta, own in zip(found, (rows, *rows.further), strict=False):
-            _with_offset(eta, own)
+        _with_offset(found[0], rows)
         return found
 
     def summed(self, rows: Block, values: Array) -> Coefficients:

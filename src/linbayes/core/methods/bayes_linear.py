@@ -79,11 +79,7 @@ class BayesLinear(LinearMethod):
         from linbayes.core.families.normal import Normal
         from linbayes.core.methods.bayes_glm import BayesFamily
 
-        given: dict[str, object] = {
-            "sigma": self.sigma,
-            "se": self.se,
-            "weight_type": self.row_design.weight_type == "precision",
-        }
+        given: dict[str, object] = {"sigma": self.sigma, "se": self.se}
         given["this prior"] = self.prior != "weak" and self._stated is None
         if refused := [name for name, value in given.items() if value]:
             raise InputError(f"With {what}, bayes-linear doesn't take {listing(refused)}.")

@@ -14,6 +14,7 @@ from linbayes.core.common.notices import Notice
 from linbayes.core.families.composed import composed
 from linbayes.core.families.joint import Compound
 from linbayes.core.families.ordinal import CUT_SD, LOWER_CUT, UPPER_CUT
+from linbayes.core.families.precise import WithPrecisions
 from linbayes.core.families.response import Response
 from linbayes.core.families.scalar import OnePredictor, Scalar
 from linbayes.core.families.tweedie import Tweedie
@@ -67,6 +68,7 @@ class CompoundModel:
     source: Source
     # Whether the level of the noise is a coefficient with a flat prior, in place of a scale.
     free_level: bool = False
+    precisions: bool = False  # whether the rows have them
 
     @cached_property
     def _sums(self) -> tuple[float, ...]:
@@ -95,6 +97,12 @@ class CompoundModel:
                     f"{layout.outcomes[0]} has no zeros, so {option}= has nothing to model. "
                     "Drop it."
                 )
+        if self.precisions and self.stacking.n_cuts:
+            raise InputError(
+                f"{layout.outcomes[0]} is exactly 0 or 1 in some rows, and a precision can't say "
+                "how likely that is. For successes out of trials, give cbind(successes, failures) "
+                'to bayes-logistic. Otherwise drop the weights, and put their log in noise="...".'
+            )
         if low + high >= weight and self.stacking.names:
             what = "0 or 1" if high else "zero"
             raise InputError(
@@ -117,6 +125,8 @@ class CompoundModel:
             parts.append(Part.constant(_POWER_SD if name == "power" else CUT_SD, flat=flat))
         if isinstance(base, Tweedie):
             base = replace(base, typical=self._typical)
+        if self.precisions:
+            base = WithPrecisions(base=base)
         # Alone, a family gives only the positive part of its curvature.
         family = (
             composed(base, self.stacking.names) if len(parts) > 1 or not base.log_concave else base
@@ -151,11 +161,11 @@ class CompoundModel:
             prior = replace(prior, dense=replace(prior.dense, basis=prior.dense.basis / units))
         return Part.of(prior, design, level=name != "noise" or self.free_level)
 
-    def posterior(self, stated: Prior | None, method: str, factor: float = 1.0) -> CompoundFit:
-        """Return the Bayesian fit. `factor` takes its dispersion to the user's units."""
+    def posterior(self, stated: Prior | None, method: str) -> CompoundFit:
+        """Return the Bayesian fit."""
         stacked = self.model(stated, method)
         fit = stacked.model.fit()
-        return self._finished(_as_if_a_scale(fit, stacked) if self.free_level else fit, factor)
+        return self._finished(_as_if_a_scale(fit, stacked) if self.free_level else fit)
 
     def estimate(self, *, restricted: bool = False, errors: str = "") -> RegressionFit:
         stacked, limit = self.model(None, "laplace", flat=True), self.family.limit()
@@ -219,12 +229,12 @@ class CompoundModel:
                         f"shorten that formula, or use bayes-{self.name}.",
                     )
 
-    def _finished(self, fit: ScaledFit, factor: float = 1.0) -> CompoundFit:
+    def _finished(self, fit: ScaledFit) -> CompoundFit:
         names, typical = self.stacking.names, self._typical
         found = as_kind(
             CompoundFit, fit, family=self.family, stacking=self.stacking, typical=typical
         )
-        stats = {}
+        stats, factor = {}, 1.0
         if found.power is not None:
             factor = typical ** (2 - found.power)
             stats = {

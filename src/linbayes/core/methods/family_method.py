@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from linbayes.core.families.censored import Location
 from linbayes.core.families.family import Family
+from linbayes.core.families.precise import WithPrecisions
 from linbayes.core.families.scalar import OnePredictor, Scalar
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.methods.compound import CompoundModel
@@ -17,6 +19,7 @@ from linbayes.core.methods.method import (
     Method,
     require_one_response,
 )
+from linbayes.core.methods.precisions import as_precisions, fit_with_precisions
 from linbayes.core.summaries.blocks import (
     Block,
     Source,
@@ -43,6 +46,32 @@ class FamilyMethod(Method[RegressionFit]):
     def __post_init__(self) -> None:
         if self.zeros is not None and self.hurdle is not None:
             raise InputError("Give zeros or hurdle, not both.")
+        if self.precisions:
+            self._require_one_dispersion(self.row_design.weights or "weight")
+
+    def _require_one_dispersion(self, weights: str) -> None:
+        """Refuse precisions where a row's variance has a part that the dispersion doesn't set."""
+        tweedie = "bayes-tweedie" if self.name.startswith("bayes-") else "tweedie"
+        if self.family.response.whole:
+            raise InputError(
+                f"{self.name} takes no precisions, since an average of counts is not a count. Fit "
+                f"{tweedie} to the averages, with the same weights. Or drop the weights, and model "
+                f'the totals with offset(log({weights})) and noise="log({weights})".'
+            )
+        if self.hurdle is not None:
+            raise InputError(
+                "hurdle takes no precisions, since an average of more rows is less often zero. "
+                f"Drop hurdle and use {tweedie}, which allows for that. Or drop the weights, and "
+                f'give hurdle="log({weights})" and noise="log({weights})".'
+            )
+
+    def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
+        fit_family = partial(self.fit_family, previous=previous)
+        return fit_with_precisions(fit_family, source) if self.precisions else fit_family(source)
+
+    @abstractmethod
+    def fit_family(self, source: Source, previous: RegressionFit | None) -> RegressionFit:
+        """Fit the source's `rows`, in which any precisions have a mean of 1."""
 
     def takes_scales(self) -> bool:
         return True
@@ -57,11 +86,13 @@ class FamilyMethod(Method[RegressionFit]):
         return isinstance(self.family, Location)
 
     def compound(self, source: Source) -> CompoundModel:
-        return CompoundModel(self.name, self.family, self.likelihood_family(source.layout), source)
+        likelihood = self._censored_family(source.layout)
+        return CompoundModel(self.name, self.family, likelihood, source, precisions=self.precisions)
 
     def rows(self, source: Source) -> Source:
         in_units = source.layout.offset and self.family.link.linear
-        return (source.map(less_offset) if in_units else source).kept()
+        source = source.map(less_offset) if in_units else source
+        return (as_precisions(source) if self.precisions else source).kept()
 
     @property
     def response_family(self) -> Family:
@@ -72,6 +103,11 @@ class FamilyMethod(Method[RegressionFit]):
         super().require_terms(layout)
 
     def likelihood_family(self, layout: Layout) -> OnePredictor:
+        """Return the family as the `rows` need it, where they are censored or have precisions."""
+        family = self._censored_family(layout)
+        return WithPrecisions(base=family) if self.precisions else family
+
+    def _censored_family(self, layout: Layout) -> OnePredictor:
         if layout.censored and isinstance(self.family, Location):
             return self.family.censored()
         return self.family
@@ -83,6 +119,8 @@ class FamilyMethod(Method[RegressionFit]):
                 f"Coefficients are on the {link.scale} scale: each {link.ratio.replace('_', ' ')} "
                 f"is the factor on the {link.multiplies} for one unit."
             )
+        if fit.precisions and (spread := self.family.spread):
+            found.append(f"Weights are precisions, so {spread.name} is that of a row of weight 1.")
         if self.zeros or self.hurdle or layout.cuts:
             found.append(
                 "They are of one part of the response. means and effects are of the whole."

@@ -50,10 +50,6 @@ class RestrictedLikelihood(LinearMethod):
         grouped = any("noise" in group.labels for group in layout.groups)
         if not (layout.noise and (grouped or layout.noise.smooths)):
             return self
-        if self.precisions:
-            raise InputError(
-                "With groups or smooths in the noise, reml takes weights as counts only."
-            )
         from linbayes.core.families.normal import Normal
         from linbayes.core.methods.glm import JointRestricted
 

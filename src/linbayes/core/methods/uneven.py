@@ -1,12 +1,8 @@
-"""What a Gaussian response with `noise=` adds to the fit that every family shares: precisions."""
+"""What a Gaussian response with `noise=` adds to the fit that every family shares."""
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
-from functools import partial
-
-import numpy as np
 
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.families.normal import Normal
@@ -15,8 +11,9 @@ from linbayes.core.latent.gaussian_scales import require_replicates
 from linbayes.core.latent.problem import needs_proper_noise
 from linbayes.core.methods.compound import CompoundModel
 from linbayes.core.methods.method import require_one_response
+from linbayes.core.methods.precisions import as_precisions, fit_with_precisions, rows_and_weight
 from linbayes.core.priors.stated import Prior
-from linbayes.core.summaries.blocks import Block, Source
+from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError, counted
 
@@ -37,25 +34,14 @@ def require_rows(layout: Layout, n: float) -> None:
 
 def fit_uneven(name: str, source: Source, stated: Prior | None, precisions: bool) -> CompoundFit:
     """Return the posterior. Weights that are precisions divide the variance of `noise=`."""
-    n_rows, weight = source.total(_rows_and_weight)
+    n_rows, weight = rows_and_weight(source)
     n = n_rows if precisions else weight
     require_rows(source.layout, n)
-    typical = weight / n  # precisions have units of their own, which the prior mustn't see
-    if precisions:
-        source = source.map(partial(_precisions_as_offsets, typical)).kept()
     free_level = n >= _MANY_ROWS and not needs_proper_noise(source.layout, n / 2)
-    model = CompoundModel(name, Normal(), Normal(), source, free_level)
-    fit = model.posterior(stated, "auto", typical)
-    fit = fit.with_statistics([{"sigma": fit.responses[0].stats["sigma"] * math.sqrt(typical)}])
-    return replace(fit, family=Gaussian(), precisions=precisions, weight=weight)
 
+    def posterior(rows: Source) -> CompoundFit:
+        rows = as_precisions(rows).kept() if precisions else rows
+        model = CompoundModel(name, Normal(), Normal(), rows, free_level, precisions)
+        return replace(model.posterior(stated, "auto"), family=Gaussian())
 
-def _rows_and_weight(block: Block) -> tuple[int, float]:
-    return len(block), block.total_weight
-
-
-def _precisions_as_offsets(typical: float, block: Block) -> Block:
-    if block.weight is None or block.noise is None:
-        return block
-    noise = replace(block.noise, offset=np.log(typical / block.weight) / 2, weight=None)
-    return replace(block, weight=None, further=(noise,))
+    return fit_with_precisions(posterior, source) if precisions else posterior(source)

@@ -16,6 +16,7 @@ from linbayes.core.common.columns import Chunk
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Rows, Vector, dense, is_sparse
 from linbayes.core.summaries.bounds import Bounds, less
 from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.precisions import packed
 from linbayes.core.summaries.timeline import Neighbours, NewPoints
 from linbayes.engine.parts import LocalParts, Parts
 from linbayes.engine.threads import ordered_map, serial_blas, thread_count, threaded_pass
@@ -60,6 +61,7 @@ class Block:
     strata: Indices | None = None
     incomplete: Chunk | None = None  # the rows as they were read, if `x` only stands in for some
     between: tuple[Neighbours, ...] = ()  # of arranged rows, for each path that has new times
+    precision: Vector | None = None  # of rows that a family is fitted to, which then have no weight
 
     @staticmethod
     def of(x: Rows) -> Block:
@@ -90,6 +92,7 @@ class Block:
             strata=None if self.strata is None else self.strata[chosen],
             incomplete=self.incomplete and self.incomplete.take(chosen),
             between=tuple(own[chosen] for own in self.between),
+            precision=None if self.precision is None else self.precision[chosen],
         )
 
     def read(self, span: slice = slice(None)) -> Rows:
@@ -113,6 +116,7 @@ class Block:
             strata=None if self.strata is None else self.strata[span],
             incomplete=self.incomplete and self.incomplete.take(span),
             between=tuple(own[span] for own in self.between),
+            precision=None if self.precision is None else self.precision[span],
         )
 
     @property
@@ -221,7 +225,8 @@ def less_offset(block: Block) -> Block:
 
 def with_flat_response(block: Block) -> Block:
     """One response as a vector, which is how families take it."""
-    return replace(block, y=block.y.reshape(len(block)) if block.bounds is None else block.bounds)
+    y = block.y.reshape(len(block)) if block.bounds is None else block.bounds
+    return replace(block, y=packed(y, block.precision), precision=None)
 
 
 def one_response(block: Block, at: int) -> Block:

@@ -77,16 +77,11 @@ class Stacking:
         return np.tile(z, len(self.widths)) if self.shared else z
 
     def joined(self, rows: Block) -> Block:
-        """In the one design. Of the further formulas' rows, only any offsets remain."""
+        """Return the rows in the one design."""
         first, *others = self.columns(rows)
         ones = np.ones((len(rows), 1))
         x = side_by_side([first, *(part for own in others for part in (ones, own))])
-        further: tuple[Block, ...] = ()
-        if any(own.offset is not None for own in rows.further):
-            none = np.zeros((len(rows), 0))
-            further = tuple(Block(none, none, offset=own.offset) for own in rows.further)
-        groups = self.groups(rows)
-        return replace(rows, x=x, rows=None, x_low=None, further=further, groups=groups)
+        return replace(rows, x=x, rows=None, x_low=None, further=(), groups=self.groups(rows))
 
     def whole(self, layout: Layout) -> Layout:
         """That design's layout, from the formula's."""

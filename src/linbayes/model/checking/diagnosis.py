@@ -144,7 +144,8 @@ def _of_ordered(
 
 def _of_compound(fit: CompoundFit, rows: Block, counts: Vector) -> tuple[Residuals, Vector]:
     """Pearson's or, where the noise alone has a formula, those of each row's own family."""
-    eta, family = fit.predictors()[0].eta(rows), fit.whole_family
+    (predictor,) = fit.predictors()
+    eta, family = predictor.eta(rows), fit.whole_family.with_precisions(predictor.precision(rows))
     if fit.stacking.names == ("noise",):
         own = family.scalar(eta)
         slope, sharpness = (

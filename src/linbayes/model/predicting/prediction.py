@@ -34,6 +34,7 @@ from linbayes.sources.tables import Table
 _WITH_HOLES = 64
 _HAZARD_COLUMNS = ("median", "lower", "upper", "median_lower", "median_upper")
 _REGRESSION_COLUMNS = ("mean", "std", "lower", "upper", "mean_lower", "mean_upper")
+_OF_MEANS = {"mean", "std", "mean_lower", "mean_upper"}
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,12 @@ class Prediction:
         values = map_rows(work, block, width=width, cells=cells)
         if since is not None:
             values[np.isnan(since)] = np.nan
-        return self.named(values, rows)
+        columns, repeats = self.named(values, rows)
+        if request.denied_mean:
+            denied = request.denied_rows(rows)
+            for name in [*_OF_MEANS, "risk"] if request.unit_loss else _OF_MEANS:
+                columns[name] = np.where(denied, np.nan, columns[name])
+        return columns, repeats
 
     def named(self, values: Array, rows: Chunk) -> tuple[Columns, int]:
         """From `figures`, by row and response."""
@@ -226,6 +232,7 @@ def predicted_frames(
     answer: Prediction, table: Table, keep: Sequence[str]
 ) -> Iterator[pl.DataFrame]:
     chunks, request = table.chunks(answer.kinds(table), keep), answer.request
+    announce(request.null_means())
     most_rows = min(request.state.design.block_rows, 2**16)
     pieces = chunks.split(partial(Chunk.pieces, most_rows=most_rows)).map(partial(_frame, answer))
     assert isinstance(pieces, LocalParts)
@@ -245,6 +252,8 @@ def aligned_pandas(frame: pl.DataFrame, data: Any, *, nullable: bool = False) ->
 
 def predicted_lazily(answer: Prediction, table: Table, keep: Sequence[str], data: Any) -> Any:
     converter = replace(table.converter(answer.kinds(table), keep), where=" of a partition")
+
+    announce(answer.request.null_means())
 
     def of_partition(partition: Any) -> Any:
         frame, outside = _frame(answer, converter.chunk(to_polars(partition), 0))

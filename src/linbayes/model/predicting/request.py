@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, cast
 
 import numpy as np
@@ -18,16 +18,24 @@ from linbayes.core.common.notices import Notice, announce
 from linbayes.core.decision import loss as losses
 from linbayes.core.decision.amounts import Ranges, UnitLoss, number_list
 from linbayes.core.decision.loss import ClassPriors, Loss, reweight
-from linbayes.core.families.exponential import ExponentialLaw
+from linbayes.core.families.exponential import ExponentialLaw, SmearedLaw
 from linbayes.core.families.family import Law
 from linbayes.core.families.links import Log
 from linbayes.core.families.mixed import MixedLaw, Shares
 from linbayes.core.fits.densities import GaussianFit
 from linbayes.core.fits.fit import of_classes, of_numbers, with_proba_intervals
+from linbayes.core.inference.averages import MeanResponse
+from linbayes.core.inference.smearing import Smearing
 from linbayes.core.linalg.arrays import Array, Mask, Matrix, Vector, dense
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError, listing
 from linbayes.model.predicting import costs
+from linbayes.model.predicting.denied_means import (
+    denial_of_mean,
+    denied_rows,
+    denies_all_rows,
+    require_mean,
+)
 from linbayes.model.state import State
 from linbayes.sources.loss_file import read_loss
 from linbayes.sources.reading import Reading
@@ -132,6 +140,8 @@ class Request:
                     f'{logged[0]}. For those, give units="original" (--units original).'
                 )
                 announce([Notice("data", text)])
+            if denies_all_rows(self.state):
+                found.require_mean()
             return replace(found, unit_loss=loss)
         if loss is not None and cuts is None:
             raise InputError(
@@ -159,7 +169,46 @@ class Request:
         known = self.state.method.known_sigma or not self.state.fit.n
         if isinstance(mixed := laws[0], MixedLaw):
             return [replace(mixed, each=self.in_units([mixed.each])[0])]
-        return [ExponentialLaw(laws[0], self.shift, math.inf if known else self.state.fit.n)]
+        law = laws[0], self.shift, math.inf if known else self.state.fit.n
+        if (own := self.state.own_means) is None or own.smeared_noise is None:
+            return [ExponentialLaw(*law)]
+        change = own.smeared_variance - own.level_variance
+        return [SmearedLaw(*law, residuals=own.smeared_noise, level_change=change)]
+
+    @property
+    def smearing(self) -> Smearing | None:
+        """What averages the answers over the residuals' own distribution, if they need that."""
+        return None if self.shift is None else Smearing.of(self.state.own_means, self.state.average)
+
+    def smeared(self, mean: MeanResponse) -> MeanResponse:
+        return mean if (smearing := self.smearing) is None else smearing.applied(mean)
+
+    @property
+    def _means_come_from_logs(self) -> bool:
+        return self.shift is not None or not self.state.design.logged
+
+    @cached_property
+    def denied_mean(self) -> str | None:
+        """Why a row has no mean in the units that were asked for, if the training rows deny it."""
+        return denial_of_mean(self.state) if self._means_come_from_logs else None
+
+    def null_means(self) -> list[Notice]:
+        """Say which rows of a prediction have no mean, and why."""
+        if not self.denied_mean:
+            return []
+        rows = "every row" if denies_all_rows(self.state) else "rows like those that deny it"
+        return [Notice("data", f"The mean is null in {rows}. {self.denied_mean}")]
+
+    def denied_rows(self, rows: Chunk) -> Mask:
+        """Return which of these rows have no mean, for that reason."""
+        return denied_rows(self.state, rows) if self.denied_mean else np.zeros(len(rows), bool)
+
+    def require_mean(
+        self, columns: Iterable[str] | None = None, *, effects_of: Iterable[str] = ()
+    ) -> None:
+        """Refuse means that the training rows deny along these columns, or by default any."""
+        if self._means_come_from_logs:
+            require_mean(self.state, columns, effects_of=effects_of)
 
     def _filled(self, rows: Block) -> tuple[Block, Shares]:
         state = self.state

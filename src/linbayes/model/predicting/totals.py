@@ -22,6 +22,7 @@ from linbayes.core.linalg.arrays import Array, Indices
 from linbayes.errors import InputError, counted
 from linbayes.model.holes import COARSE
 from linbayes.model.predicting.costs import cost_values, costed, unit_costs
+from linbayes.model.predicting.denied_means import FEW_ROWS
 from linbayes.model.predicting.outside import Outside
 from linbayes.model.predicting.prediction import Prediction
 from linbayes.model.predicting.request import Request
@@ -82,6 +83,10 @@ def totals(
     order = order[np.argsort(cells[order], kind="stable")]
     if counted_by:
         order = np.repeat(order, _copies(state.row_design, rows.take(order)))
+    if request.denied_mean:
+        denied = np.bincount(cells[order], request.denied_rows(rows)[order] - FEW_ROWS)
+        if (denied > 0).any():  # in some total, more than a few rows have no mean
+            request.require_mean()
     announce(Outside.of(state, state.standing_in(rows.take(order))).notices(state))
     present, starts = np.unique(cells[order], return_index=True)
     frame, repeats = _frame(answer, rows.take(order), np.append(starts, len(order)))
@@ -180,7 +185,8 @@ def _figures(answer: Prediction, rows: Chunk, firsts: Chunk, edges: Indices) -> 
     found = []
     for predictor, own in zip(linear(state.fit).predictors(), means, strict=True):
         parts, start = [], 0
-        for law in laws_of_sums(predictor.expecting(new), block, edges, own, request.shift, shares):
+        how = request.shift, shares, request.smearing
+        for law in laws_of_sums(predictor.expecting(new), block, edges, own, *how):
             span = slice(start, start + len(law.mean))
             reported = cast(Law, MedianOfMean(law) if predictor.median_of_mean else law)
             parts.append(answer.figures(reported, None if costs is None else costs[:, span]))

@@ -103,7 +103,8 @@ class Averaging:
             self.kinds[self.by] = kind
         self.kinds |= counted_by
         weights = request.weights_in(table)
-        if weights and request.shift is not None:  # a row's noise is part of its mean
+        noise_moves_mean = request.shift is not None or state.method.response_family.of_times
+        if weights and noise_moves_mean:
             self.kinds[weights] = "number"
         self.absent = {name for name in set_columns if not match_name(name, table.schema.kinds)}
         read = {name: kind for name, kind in self.kinds.items() if name not in self.absent}
@@ -198,6 +199,7 @@ class Averaging:
             )
             for predictor in self.predictors
         ]
+        means = list(map(request.smeared, means))
         link, slope = means[0].link, None
         if slope_of is not None:
             slopes = None if link.linear else means[0].predictor.centred[:, 1:]

@@ -72,6 +72,8 @@ class Choice:
                 "What a new row tells depends on how long it is watched. Give that as time=."
             )
         horizon = horizon_of(state, time, within)
+        if goal is not None and horizon == Horizon():
+            request.require_mean(effects_of=state.design.predictors)
         return Choice(request, reading, _goal(request, horizon, goal), cost, horizon)
 
     @property
@@ -158,7 +160,7 @@ class Scene:
             shift=choice.request.shift,
             population=valued is not None and not all(named_groups(design, valued)),
         )
-        return Scene(choice, design, mean)
+        return Scene(choice, design, choice.request.smeared(mean))
 
     def block(self, rows: Chunk) -> Block:
         return self.choice.state.with_precisions(self.design.encode(rows), rows)

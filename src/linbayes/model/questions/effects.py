@@ -87,6 +87,13 @@ class _Asked:
         if self.averaging.by in every[len(names) :]:
             raise InputError(f"{self.averaging.by} can't be both given and the column of by.")
 
+    def require_mean(self, *, of_effects: bool) -> None:
+        """Refuse means that the training rows deny, along any column that the question names."""
+        names, averaging = [lever.name for lever in self.levers], self.averaging
+        if averaging.horizon == Horizon():
+            columns = [*names, *sorted(averaging.asked.difference(names))]
+            averaging.request.require_mean(columns, effects_of=names if of_effects else ())
+
     def combinations(self) -> list[tuple[str, ...]]:
         """Of the columns' values, the first column's changing fastest."""
         at = self.question.at
@@ -230,6 +237,7 @@ def _rows(state: State, keys: Columns, tables: list[Columns], more: Columns) -> 
 
 def means(state: State, table: Table, question: Question) -> Columns:
     asked = _Asked(state, table, question)
+    asked.require_mean(of_effects=False)
     values = asked.combinations()
     answers = [
         _Answer(
@@ -252,6 +260,7 @@ def effects(
     state: State, table: Table, question: Question, *, ratio: bool = False, pairs: bool = False
 ) -> Columns:
     asked = _Asked(state, table, question, ratio)
+    asked.require_mean(of_effects=True)
     lever, *others = asked.levers
     if question.at is None and not (lever.is_category or others):
         if ratio or pairs:

@@ -1,0 +1,58 @@
+"""Fitting any family with a dispersion to rows whose weights are precisions.
+
+Precisions have units of their own, which no prior or search may see. So the fit is made with each
+weight divided by their mean, and its dispersion is then restated for a row of weight 1.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from linbayes.core.fits.compound import CompoundFit
+from linbayes.core.fits.regression import RegressionFit
+from linbayes.core.summaries.blocks import Block, Source
+
+F = TypeVar("F", bound=RegressionFit)
+
+
+def rows_and_weight(source: Source) -> tuple[int, float]:
+    n_rows, weight = source.total(_rows_and_weight)
+    return n_rows, weight
+
+
+def _rows_and_weight(block: Block) -> tuple[int, float]:
+    return len(block), block.total_weight
+
+
+def as_precisions(source: Source) -> Source:
+    """Return the rows with each counted once, and with its weight over their mean as precision."""
+    source = source.kept()
+    n_rows, weight = rows_and_weight(source)
+    return source.map(partial(_as_precisions, weight / n_rows))
+
+
+def _as_precisions(unit: float, block: Block) -> Block:
+    assert block.weight is not None
+    further = tuple(replace(own, weight=None) for own in block.further)
+    return replace(block, weight=None, precision=block.weight / unit, further=further)
+
+
+def fit_with_precisions(fit_rows: Callable[[Source], F], source: Source) -> F:
+    """Return the fit of `fit_rows`, which takes its rows `as_precisions`, in the weights' units."""
+    source = source.kept()
+    (n_rows, weight), fit = rows_and_weight(source), fit_rows(source)
+    (response,), spread, unit = fit.responses, fit.family.spread, weight / n_rows
+    assert spread is not None
+    restated = {spread.name: response.stats[spread.name] * unit**spread.power}
+    response = replace(response, stats=response.stats | restated)
+    if isinstance(fit, CompoundFit) and "noise" in fit.stacking.names:
+        # The dispersion is then the intercept of the noise, which can take the unit itself.
+        centred, raw = response.centred.copy(), response.coefficients.copy()
+        for coefficients in centred, raw:
+            coefficients[fit.stacking.places[1].start] += math.log(unit) / 2
+        response, unit = replace(response, centred=centred, coefficients=raw), 1.0
+    return replace(fit, responses=(response,), precisions=True, weight=weight, weight_unit=unit)

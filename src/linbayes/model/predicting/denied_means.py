@@ -1,0 +1,108 @@
+"""Refusing a mean that comes from logs where the training rows deny it, with a model that won't."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+
+import numpy as np
+
+from linbayes.core.common.columns import Chunk
+from linbayes.core.inference.own_means import Cells, Denial
+from linbayes.core.linalg.arrays import Mask
+from linbayes.errors import InputError, quoted
+from linbayes.formula.expressions import column_node
+from linbayes.formula.logs import unlogged_response
+from linbayes.model.state import State
+
+_FIFTHS = 4  # a number with this many cells has values enough for a smooth
+FEW_ROWS = 0.1  # the share of the rows that may deny their mean, and leave the others theirs
+
+
+def denial_of_mean(
+    state: State, columns: Iterable[str] | None = None, *, effects_of: Iterable[str] = ()
+) -> str | None:
+    """Return why means have no answer, if the rows deny them in all or along one of the columns.
+
+    By default those are all the model's. The differences along `effects_of` must be right too.
+    """
+    if (own_means := state.own_means) is None:
+        return None
+    names, compared = own_means.columns if columns is None else ["", *columns], set(effects_of)
+    denials = (own_means.denial(name, of_effect=name in compared) for name in names)
+    if (denial := max(filter(None, denials), key=lambda d: bool(d.column), default=None)) is None:
+        return None
+    response = unlogged_response(state.design.formula.responses[0])
+    return (
+        f"The rows deny this model's mean of {response}: {_where(own_means.columns, denial)}, "
+        f"theirs is {denial.own:.4g} and the model's is {denial.expected:.4g}. A mean that is "
+        "worked out from logs needs them to fit, with the same noise in every row. Medians and "
+        f"quantiles stand. For means, use {_remedy(state, response)}."
+    )
+
+
+def require_mean(
+    state: State, columns: Iterable[str] | None = None, *, effects_of: Iterable[str] = ()
+) -> None:
+    """Refuse what `denial_of_mean` finds."""
+    if (text := denial_of_mean(state, columns, effects_of=effects_of)) is not None:
+        raise InputError(text)
+
+
+def denies_all_rows(state: State) -> bool:
+    """Say whether so many training rows deny their means that no row is to have one."""
+    return state.own_means is not None and state.own_means.denied_share > FEW_ROWS
+
+
+def denied_rows(state: State, rows: Chunk) -> Mask:
+    """Return which of these rows are like the training rows that deny their mean."""
+    own_means, denied = state.own_means, np.full(len(rows), denies_all_rows(state))
+    if own_means is None or not own_means.denied_share or denied.all():
+        return denied
+    for name in own_means.columns.keys() & rows.columns.keys():
+        if (chosen := own_means.denied_cells(name)).any():
+            known, boolean = rows.complete([name]), state.design.kinds[name] == "boolean"
+            values = rows.columns[name][known]
+            denied[known] |= own_means.columns[name].holding(values, chosen, boolean=boolean)
+    return denied
+
+
+def _where(columns: dict[str, Cells], denial: Denial) -> str:
+    cells, at = columns[denial.column], denial.cell
+    if cells.labels:
+        return f"where {denial.column} is {quoted(cells.labels[at])}"
+    ends = [f"at least {cells.edges[at - 1]:.4g}"] if at else []
+    ends += [f"under {cells.edges[at]:.4g}"] if at < len(cells.edges) else []
+    return f"where {denial.column} is {' and '.join(ends)}" if ends else "over all of them"
+
+
+def _remedy(state: State, response: str) -> str:
+    """Return a call that fits the mean itself, with the same terms and the same rows."""
+    own_means, design, row_design = state.own_means, state.design, state.row_design
+    assert own_means is not None
+    denied = [name for name in design.predictors if own_means.denial(name, of_effect=True)]
+    smoothed = {name for term in design.smooths for name in term.node.columns()}
+    bent = [
+        f" + s({column_node(name).text})"
+        for name in denied
+        if len(own_means.columns[name].edges) + 1 >= _FIFTHS and name not in smoothed
+    ]
+    terms = design.text.partition("~")[2].strip()
+    terms += "" if state.method.sandwiched else "".join(bent)
+    options: dict[str, object] = dict(design.further)
+    if design.censored and denied:  # what a bound hides is then filled in by the right spread
+        options.setdefault("noise", " + ".join(column_node(name).text for name in denied))
+    if row_design.weights is not None:
+        options |= {"weights": row_design.weights, "weight_type": row_design.weight_type}
+    options |= row_design.label_columns
+    model = "bayes-gamma"
+    if own_means.least <= 0:
+        model = "bayes-linear" if own_means.least < 0 or design.censored else "bayes-tweedie"
+    given = [f"{name}={_literal(value)}" for name, value in options.items()]
+    given += ["impute=True"] if state.imputation else []
+    arguments = [_literal(f"{response} ~ {terms}"), "data", _literal(model), *given]
+    return f"lb.fit({', '.join(arguments)})"
+
+
+def _literal(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
