@@ -19,26 +19,34 @@ from linbayes.core.summaries.blocks import Block, Source
 F = TypeVar("F", bound=RegressionFit)
 
 
+def weights_as_precisions(block: Block) -> Block:
+    """Return the rows with their weights moved to `precision`, unless that is done already."""
+    if block.precision is not None:
+        return block
+    further = tuple(replace(own, weight=None) for own in block.further)
+    return replace(block, weight=None, precision=block.weight, further=further)
+
+
 def rows_and_weight(source: Source) -> tuple[int, float]:
+    """Return the number of rows, and the total of their precisions or else of their weights."""
     n_rows, weight = source.total(_rows_and_weight)
     return n_rows, weight
 
 
 def _rows_and_weight(block: Block) -> tuple[int, float]:
-    return len(block), block.total_weight
+    return len(block), block.total_weight if block.precision is None else float(block.precision.sum())
 
 
 def as_precisions(source: Source) -> Source:
-    """Return the rows with each counted once, and with its weight over their mean as precision."""
-    source = source.kept()
+    """Return the rows with each weight, over the mean of them all, as the row's precision."""
+    source = source.map(weights_as_precisions).kept()
     n_rows, weight = rows_and_weight(source)
-    return source.map(partial(_as_precisions, weight / n_rows))
+    return source.map(partial(_in_unit, weight / n_rows))
 
 
-def _as_precisions(unit: float, block: Block) -> Block:
-    assert block.weight is not None
-    further = tuple(replace(own, weight=None) for own in block.further)
-    return replace(block, weight=None, precision=block.weight / unit, further=further)
+def _in_unit(unit: float, block: Block) -> Block:
+    assert block.precision is not None
+    return replace(block, precision=block.precision / unit)
 
 
 def fit_with_precisions(fit_rows: Callable[[Source], F], source: Source) -> F:

@@ -48,7 +48,7 @@ class RestrictedLikelihood(LinearMethod):
 
     def for_terms(self, layout: Layout) -> Method[Any]:
         grouped = any("noise" in group.labels for group in layout.groups)
-        if not (layout.noise and (grouped or layout.noise.smooths)):
+        if not (layout.noise and (grouped or layout.noise.smooths or self.sandwiched)):
             return self
         from linbayes.core.families.normal import Normal
         from linbayes.core.methods.glm import JointRestricted

@@ -61,7 +61,7 @@ class Block:
     strata: Indices | None = None
     incomplete: Chunk | None = None  # the rows as they were read, if `x` only stands in for some
     between: tuple[Neighbours, ...] = ()  # of arranged rows, for each path that has new times
-    precision: Vector | None = None  # of rows that a family is fitted to, which then have no weight
+    precision: Vector | None = None  # in a family's fit, where `weight` always counts the rows
 
     @staticmethod
     def of(x: Rows) -> Block:
