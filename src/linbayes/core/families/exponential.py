@@ -10,7 +10,9 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from linbayes.core.families.family import Law
+from linbayes.core.families.gaussian import GaussianLaw
 from linbayes.core.families.residual_law import ResidualLaw
+from linbayes.core.integration.mixture import Mixture
 from linbayes.core.linalg.arrays import Vector, capped_exp, runs
 
 
@@ -24,10 +26,20 @@ class ExponentialLaw:
     logs: Law
     shift: float
     n: float  # of the rows that the noise was learned from
+    plug_in: bool = False  # whether means leave out what a t law's tails add to the variances
+
+    @cached_property
+    def _for_means(self) -> Law:
+        if not (self.plug_in and isinstance(self.logs, GaussianLaw)):
+            return self.logs
+        each = self.logs.of_mean, self.logs.of_new
+        return GaussianLaw(
+            self.logs.mean, *(Mixture(m.weights, m.offsets, m.squares, np.inf) for m in each)
+        )
 
     @cached_property
     def _sd(self) -> Vector:
-        return self.logs.std()
+        return self._for_means.std()
 
     def _back(self, logs: Vector) -> Vector:
         return capped_exp(logs) - self.shift
@@ -49,7 +61,7 @@ class ExponentialLaw:
     @property
     def noise(self) -> Vector:
         """The variance of a log about its own mean."""
-        if (of_mean := getattr(self.logs, "of_mean", None)) is not None:
+        if (of_mean := getattr(self._for_means, "of_mean", None)) is not None:
             mean_sd = of_mean.std()  # with few groups, far more than its central interval shows
         else:
             mean_sd = np.diff(self.logs.mean_interval(2 * ndtr(1) - 1), axis=0)[0] / 2
@@ -83,6 +95,7 @@ class ExponentialLaw:
 class SmearedLaw(ExponentialLaw):
     """Its means are over the residuals' own distribution. Its quantiles are still the model's."""
 
+    plug_in: bool = True
     residuals: ResidualLaw
     level_change: float  # what smearing adds to the variance of the log of a mean
 

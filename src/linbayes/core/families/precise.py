@@ -82,9 +82,7 @@ class WithPrecisions(OnePredictor):
         return family.tilted(values, mean, variance, power)
 
     def excess(self, y: Any, mean: Vector) -> tuple[Vector, Vector]:
-        """Return Pearson's terms. A row of low precision counts for less, as its term is wild."""
         values, precision = unpacked(y)
         assert precision is not None
         squares, counts = cast(Scalar, self.base).excess(values, mean)
-        shares = np.minimum(precision, 1.0)
-        return shares * precision * squares, shares * counts
+        return precision * squares, counts

@@ -34,7 +34,9 @@ def rows_and_weight(source: Source) -> tuple[int, float]:
 
 
 def _rows_and_weight(block: Block) -> tuple[int, float]:
-    return len(block), block.total_weight if block.precision is None else float(block.precision.sum())
+    return len(block), block.total_weight if block.precision is None else float(
+        block.precision.sum()
+    )
 
 
 def as_precisions(source: Source) -> Source:
@@ -47,6 +49,17 @@ def as_precisions(source: Source) -> Source:
 def _in_unit(unit: float, block: Block) -> Block:
     assert block.precision is not None
     return replace(block, precision=block.precision / unit)
+
+
+def mean_variance_factor(source: Source) -> float:
+    """Return the mean of what the precisions of rows `as_precisions` multiply the dispersion by."""
+    n_rows, total = source.total(_rows_and_inverses)
+    return float(total / n_rows)
+
+
+def _rows_and_inverses(block: Block) -> tuple[int, float]:
+    assert block.precision is not None
+    return len(block), float((1 / block.precision).sum())
 
 
 def fit_with_precisions(fit_rows: Callable[[Source], F], source: Source) -> F:

@@ -171,7 +171,8 @@ class Request:
             return [replace(mixed, each=self.in_units([mixed.each])[0])]
         law = laws[0], self.shift, math.inf if known else self.state.fit.n
         if (own := self.state.own_means) is None or own.smeared_noise is None:
-            return [ExponentialLaw(*law)]
+            # The few degrees of freedom of clustered errors say nothing of the noise.
+            return [ExponentialLaw(*law, plug_in=own is not None and self.state.method.sandwiched)]
         change = own.smeared_variance - own.level_variance
         return [SmearedLaw(*law, residuals=own.smeared_noise, level_change=change)]
 
