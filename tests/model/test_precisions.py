@@ -54,8 +54,10 @@ def tweedie_logs(eta, dispersion, power):
     y, counts = DATA["premium"].to_numpy(), np.arange(1, 900)[:, None]
     rate = np.exp((2 - power) * eta) / (dispersion * (2 - power))
     shape, scale = (2 - power) / (power - 1), dispersion * (power - 1) * np.exp((power - 1) * eta)
-    each = stats.poisson.logpmf(counts, rate) + stats.gamma.logpdf(y, counts * shape, scale=scale)
-    return np.where(y > 0, logsumexp(np.nan_to_num(each), axis=0), -rate)
+    each = stats.poisson.logpmf(counts, rate) + stats.gamma.logpdf(
+        y + (y == 0), counts * shape, scale=scale
+    )
+    return np.where(y > 0, logsumexp(each, axis=0), -rate)
 
 
 def beta_logs(eta, dispersion, _):
@@ -189,7 +191,7 @@ def test_the_intercept_of_the_noise_and_draws_are_for_a_row_of_weight_one():
     close(draws["shape"].mean(), 1, 0.1)
 
 
-@quick_and_long("repeats", [70], [600])
+@quick_and_long("repeats", [100], [600])
 @pytest.mark.parametrize(
     ("response", "model"),
     [("severity", "gamma"), ("severity", "bayes-gamma"), ("wild", "bayes-student")],
@@ -227,6 +229,31 @@ def test_a_row_has_the_law_of_its_own_weight_in_every_answer(response, model):
         close(fit.means("x", new[at], at=[0])["estimate"], predicted["mean"][at], 0.005)
     with pytest.warns(UserWarning, match="for a row of weight 1"):
         same_tables(fit.predict(new.drop("w")), fit.predict(new.with_columns(w=1.0)), 1e-3)
+
+
+def test_draws_of_new_rows_follow_their_weights():
+    fit = lb.fit("severity ~ x", cells(800), "bayes-gamma", **PRECISION)
+    new = pl.DataFrame({"x": [0.0, 0.0], "w": [2.0, 50.0]})
+    draws = fit.sample(4000, seed=0, data=new, responses=True)
+    sds = draws.group_by("row").agg(pl.col("response").std()).sort("row")["response"]
+    close(sds, fit.predict(new)["std"], 0.05)
+
+
+@pytest.mark.parametrize(("response", "model"), [("severity", "gamma"), ("premium", "tweedie")])
+def test_a_planned_row_of_weight_four_tells_as_much_as_four_rows(response, model):
+    fit = lb.fit(f"{response} ~ x", DATA, model, **PRECISION)
+    heavy, many = (
+        fit.plan({"x": [-1.0, 1.0], "w": [w, w]}, copies, term="x")
+        for w, copies in [(40, 10), (10, 40)]
+    )
+    close(heavy["std_error"], many["std_error"], 0.02)
+    gain = heavy["std_error"][0] ** -2 - fit.coefficients()["std_error"][1] ** -2
+    close(gain, 800 / spread_of(fit), 0.05)
+
+
+def test_true_gamma_averages_are_seldom_said_not_to_be_gamma():
+    fits = (lb.fit("severity ~ x", cells(60, seed), "gamma", **PRECISION) for seed in range(100))
+    assert sum("Pearson" in str(fit.summary()) for fit in fits) <= 7
 
 
 @pytest.mark.parametrize("model", ["gamma", "bayes-gamma"])

@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, cast
 
-import numpy as np
-
 from linbayes.core.families.family import RowTerms
 from linbayes.core.families.scalar import OnePredictor, Scalar
 from linbayes.core.linalg.arrays import Array, Matrix, Vector

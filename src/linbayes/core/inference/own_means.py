@@ -172,8 +172,8 @@ class OwnMeans:
 
     def denied_cells(self, column: str) -> Mask:
         """Return the cells of a column whose own means are clearly not the model's, and by much."""
-        gaussian_alone = self._keeps_wrong_factor and not column
-        return self._comparisons[column].is_far(_OF_SHAPE if gaussian_alone else _TOLERANCE)
+        tolerance = _OF_SHAPE if self._judges_factor(column) else _TOLERANCE
+        return self._comparisons[column].is_far(tolerance)
 
     @cached_property
     def denied_share(self) -> float:
@@ -196,30 +196,31 @@ class OwnMeans:
         at = int(np.argmax(np.where(denied, comparison.scores, -1.0)))
         return Denial(column, at, float(comparison.own[at]), float(comparison.expected[at]))
 
-    @property
-    def _keeps_wrong_factor(self) -> bool:
-        return not (self.can_smear or self._is_gaussian)
+    def _judges_factor(self, column: str) -> bool:
+        """Say whether these are all the rows, of a model that keeps a factor which they deny."""
+        return not (column or self.can_smear or self._is_gaussian)
 
     @cached_property
     def _comparisons(self) -> dict[str, _Comparison]:
         n_cells = sum(cells.sums.shape[1] for cells in self.columns.values())
         clear = -float(ndtri(_FALSE_ALARMS / n_cells / 2))
-        return {name: self._compared(Sums(*own.sums), clear) for name, own in self.columns.items()}
+        return {name: self._compared(name, clear) for name in self.columns}
 
-    def _compared(self, sums: Sums, clear: float) -> _Comparison:
+    def _compared(self, column: str, clear: float) -> _Comparison:
         """Compare each cell's totals. A score past `clear` is beyond chance.
 
         An amount's tail makes the gap a weak test, and the larger of two variances keeps it safe.
         The logs make a strong one, and where they show a fault a modest gap bears it out.
         """
+        sums, of_factor = Sums(*self.columns[column].sums), self._judges_factor(column)
         weight, every = or_one(sums.weight), self._all
         # Shrinkage leaves a row's residual correlated with its fitted value.
         centred = every.eta_by_residual - every.eta * every.residual / every.weight
-        expected = sums.gaussian if self._keeps_wrong_factor else sums.smeared
+        expected = sums.gaussian if of_factor else sums.smeared
         expected = expected * capped_exp(centred / every.weight)
         gap = np.abs(sums.seen - expected)
         scores = gap / np.sqrt(or_one(np.maximum(sums.squared_gap, sums.variance)))
-        has_fault = self._keeps_wrong_factor | (self._log_scores(sums) > clear)
+        has_fault = of_factor | (self._log_scores(sums) > clear)
         is_borne_out = gap > 2 * np.sqrt(np.minimum(sums.squared_gap, sums.variance))
         misfit = sums.residual / weight - every.residual / every.weight
         shape = sums.ratio / weight * capped_exp(-misfit) / (every.ratio / every.weight)

@@ -51,10 +51,13 @@ def _in_unit(unit: float, block: Block) -> Block:
     return replace(block, precision=block.precision / unit)
 
 
-def mean_variance_factor(source: Source) -> float:
-    """Return the mean of what the precisions of rows `as_precisions` multiply the dispersion by."""
+def pearson_factor(source: Source) -> float:
+    """Return the multiple of the dispersion at which equal rows give as noisy a Pearson estimate.
+
+    For gamma rows `as_precisions`, its relative variance is 2 + (6 mean(1 / w) - 4) × dispersion.
+    """
     n_rows, total = source.total(_rows_and_inverses)
-    return float(total / n_rows)
+    return float(3 * total / n_rows - 2)
 
 
 def _rows_and_inverses(block: Block) -> tuple[int, float]:

@@ -76,8 +76,8 @@ def with_own_means(state: State, rows: UsableRows) -> State:
 def _has_means_from_logs(state: State) -> bool:
     family, response = state.method.response_family, state.design.formula.responses[0]
     from_logs = family.link.linear if state.design.logged else isinstance(family, LogNormal)
-    # A stated noise is not the rows' to deny, and rows that enter late are not a sample of times.
-    exempt = state.method.known_sigma or len(response.children) == 3
+    # Beside known errors a new row has no noise, and rows that enter late are no sample of times.
+    exempt = state.fit.known_errors or len(response.children) == 3
     return from_logs and not (exempt or state.fit.no_intervals or state.average is None)
 
 
