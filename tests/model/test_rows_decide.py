@@ -155,9 +155,7 @@ def test_with_plenty_of_rows_the_default_agrees_with_its_classical_twin(twins, s
         )
         assert ours["term"].equals(theirs["term"])
         gaps[terms] = ((ours["estimate"] - theirs["estimate"]) / theirs["std_error"]).abs().max()
-        if (
-            "variance_ratio" in default.stats
-        ):  # as far rows can, where the signal is clipped
+        if "variance_ratio" in default.stats:  # as far rows can, where the signal is clipped
             assert (ours["std_error"] > 0.9 * theirs["std_error"]).all()
             ours = tables_of(twins.fit(twins.default, terms, data, errors="classical"), twins)
         close(ours["std_error"], theirs["std_error"], 0.1)

@@ -205,7 +205,8 @@ class Model(Asked):
         cuts, labels : sequences
             Adds ``p_<label>`` for each range. A cut belongs to the range below it.
         units : "original"
-            For ``log(y) ~ ...``, gives everything in the units of y.
+            For ``log(y) ~ ...``, gives everything in the units of y. A mean is smeared if the
+            residuals are not Gaussian, and is null where the training rows deny it.
         times : sequence of float
             For a model of times, adds ``p_after_<time>, lower_after_<time>, upper_after_<time>``.
         since : str

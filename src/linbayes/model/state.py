@@ -15,6 +15,7 @@ from linbayes.core.common.notices import Notice
 from linbayes.core.common.row_design import RowDesign
 from linbayes.core.fits.fit import Fit
 from linbayes.core.inference.check import PosteriorCheck
+from linbayes.core.inference.own_means import OwnMeans
 from linbayes.core.linalg.arrays import Vector
 from linbayes.core.methods import registry
 from linbayes.core.methods.method import Method
@@ -47,6 +48,7 @@ class State:
     habits: Habits = field(default_factory=Habits)
     imputation: Imputation | None = None
     batches: Batches = field(default_factory=Batches)
+    own_means: OwnMeans | None = None  # of the training rows, where means come from logs
 
     def table(self, data: Any, reading: Reading | None = None) -> Table:
         """New data, read as the model's own was wherever it leaves a doubt."""

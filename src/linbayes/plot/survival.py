@@ -62,7 +62,8 @@ def survival(
         raise usable.none_left()
     (chunk, n_read), ax = found, axes(ax, 4.8)
     series, bounds = _series(state, chunk, by), _bounds(state, chunk)
-    weight = np.asarray(chunk.columns[usable.weights]) if usable.weights else np.ones(len(chunk))
+    counts = None if state.precisions else usable.weights
+    weight = np.asarray(chunk.columns[counts]) if counts else np.ones(len(chunk))
     end = float(np.max(np.where(np.isinf(bounds["high"]), bounds["low"], bounds["high"])))
     ticks = np.asarray(MaxNLocator(6).tick_values(0, end))
     ticks = ticks[(ticks >= 0) & (ticks <= end)]
@@ -126,7 +127,8 @@ def _curve(
 ) -> tuple[Vector, Matrix]:
     """Over these rows, each in its own groups."""
     chosen = np.unique(np.linspace(0, len(chunk) - 1, _AVERAGED_ROWS).round().astype(np.intp))
-    rows, fit = state.design.encode(chunk.take(chosen)), cast(RegressionFit, state.fit)
+    sample, fit = chunk.take(chosen), cast(RegressionFit, state.fit)
+    rows = state.with_precisions(state.design.encode(sample), sample)
     (predictor,) = linear(fit).predictors()
     predictor = predictor.for_rows(rows)
     if state.method.has_baseline:

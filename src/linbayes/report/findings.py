@@ -17,6 +17,7 @@ from linbayes.core.decision.loss import Loss, cost_columns, cost_table, least_ri
 from linbayes.core.linalg.arrays import Vector, or_one
 from linbayes.display.results import as_frame
 from linbayes.errors import InputError, counted, listing, quoted
+from linbayes.model.predicting.denied_means import denial_of_mean
 from linbayes.model.predicting.prediction import predicted_frames
 from linbayes.model.predicting.request import Request
 from linbayes.model.questions import effects
@@ -124,6 +125,8 @@ def what_was_fitted(state: State) -> list[str]:
         sentences.append("It lets the scatter differ from row to row.")
     if design.logged:
         sentences.append("It works on the log scale, where a step of 0.1 is a change of about 10%.")
+    if denial := denial_of_mean(state, effects_of=design.predictors):
+        sentences.append(f"Any effect on the mean that the rows deny is left out. {denial}")
     return sentences
 
 

@@ -91,9 +91,7 @@ def _sums(predictor: Predictor, by_leverage: bool, units: Units) -> tuple[Any, .
         information = second * (mean / own.variance(mean, mean**2)) ** 2  # type: ignore[attr-defined]
         copies, power = units.copies[span] * (y > 0 if above_zero else 1), units.power[span]
         leverage = spread * information * power
-        copies = copies * (
-            leverage < _MOST_LEVERAGE
-        )  # the others have no residual left
+        copies = copies * (leverage < _MOST_LEVERAGE)  # the others have no residual left
         weights = power * information * (spread if by_leverage else 1.0)
         variance = np.maximum((fourth - third * skew) / second**2 - 1, 0.0)
         each = [

@@ -33,23 +33,23 @@ def information_roots(
         nodes, weights = hermite(9)
         each = _of_one(family, eta[0] + nodes[:, None] * np.sqrt(variances))
         return np.sqrt(precision * (weights @ each)[:, None, None])
-    steps = np.full(eta.shape, _STEP)
+    family, steps = family.with_precisions(predictor.precision(rows)), np.full(eta.shape, _STEP)
     if family.link.linear:
         steps[0] *= family.reach(eta)
     if hasattr(family, "cdf"):
         chances = _of_ranges(family, eta, watched, lambda own: own if stacked else own[0])
-        return np.sqrt(precision) * _from_chances(chances, eta, steps)
+        return _from_chances(chances, eta, steps)
     return _from_chances(lambda own: _of_classes(family.means(own)), eta, steps)
 
 
 def roots_with_scale(predictor: Predictor, rows: Block, dispersion: float, watched: float) -> Array:
     """Return the same roots for the linear predictor and the log of the dispersion together."""
-    family: Any = predictor.family.at(dispersion)
+    family: Any = predictor.family.at(dispersion).with_precisions(predictor.precision(rows))
     eta = predictor.eta(rows)
     cuts = _cuts(family, eta, watched, lambda each: each[0])
 
     def chances(moved: Matrix) -> Matrix:
-        moved_family = family.at(dispersion * np.exp(moved[1, 0]))
+        moved_family = family.at(family.dispersion * np.exp(moved[1, 0]))
         below = moved_family.cdf(cuts, np.repeat(moved[:1], len(cuts), axis=0))
         return np.diff(below, axis=0, prepend=0.0, append=1.0)
 

@@ -101,7 +101,8 @@ class BayesFamily(FamilyMethod):
             fit = replace(own, moments=fit.moments, levels=fit.levels)
         source = source.map(fit.as_fitted) if fit.periods else source
         if fit.levels is not None:
-            model = LatentModel.by_level(self.family, self.rows(source), fit.method)
+            family = self.likelihood_family(source.layout)
+            model = LatentModel.by_level(family, self.rows(source), fit.method)
             return model.check(
                 replace(model.fit(widen=True), moments=fit.levels.pooled()), draws, seed
             )
@@ -112,7 +113,7 @@ class BayesFamily(FamilyMethod):
         model = LatentModel.of(family, self.rows(source), self.prior, fit.method)
         return model.check(fit, draws, seed)
 
-    def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
+    def fit_family(self, source: Source, previous: RegressionFit | None) -> RegressionFit:
         layout = source.layout
         if previous is not None and (layout.has_scales or layout.formulas or self.family.spread):
             learned = self.family.spread.name if self.family.spread else "each part"
@@ -140,13 +141,12 @@ class BayesFamily(FamilyMethod):
             if self.family.link.linear:
                 require_replicates(layout, weight)
             return compound.posterior(self.prior, self.method)
+        family = self.likelihood_family(layout)
         if layout.large and self.prior is None:
-            fit = with_level_columns(
-                LatentModel.by_level(self.family, source, self.method).fit(widen=True), layout
-            )
+            fit = LatentModel.by_level(family, source, self.method).fit(widen=True)
+            fit = replace(with_level_columns(fit, layout), family=self.family)
             levels = summarise_levels(source, layout.large)
             return self._with_warnings(replace(fit, moments=None, levels=levels), source)
-        family = self.likelihood_family(layout)
         model = LatentModel.of(family, source, self.prior, self.method)
         if self.family.link.linear:
             require_replicates(layout, model.problem.n)

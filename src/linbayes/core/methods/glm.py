@@ -24,6 +24,7 @@ from linbayes.core.methods.laplace import estimated_scale_sentences, with_errors
 from linbayes.core.methods.method import (
     count_events,
 )
+from linbayes.core.methods.precisions import pearson_factor
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.solvers.likelihood import Likelihood, needed_shift
 from linbayes.core.solvers.newton import Optimum, newton
@@ -67,7 +68,7 @@ class MaximumLikelihood(FamilyMethod):
         scales = estimated_scale_sentences(fit, layout)
         return [*super().describe(fit, layout), *scales]
 
-    def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
+    def fit_family(self, source: Source, previous: RegressionFit | None) -> RegressionFit:
         if previous is not None:
             raise InputError(
                 f"A {self.name} fit keeps no summary of its rows, so it can't be updated. Refit on "
@@ -82,10 +83,12 @@ class MaximumLikelihood(FamilyMethod):
             counts = count_events(source)
             fit = model.estimate(restricted=self.is_restricted, errors=self.errors)
             return with_errors(fit.with_statistics([counts]), self.errors)
+        factor = pearson_factor(source) if self.precisions else 1.0
         source = source.map(with_flat_response)
         tally, history = Tally(np.array([n_rows], float), np.array([weight])), History()
         sample, limit = draw_sample(source, tally), self.family.limit()
-        design, objective = _setup(limit[0] if limit else self.family, source, sample, weight)
+        likelihood: Any = self.likelihood_family(layout)
+        design, objective = _setup(limit[0] if limit else likelihood, source, sample, weight)
         point = np.zeros(len(objective.precision))
         point[: layout.intercept] = level
         tol = _TOLERANCE
@@ -122,16 +125,18 @@ class MaximumLikelihood(FamilyMethod):
             notices.append(Notice("data", no_intervals))
         else:
             dispersion, optimum = self._with_dispersion(
-                objective, optimum, excess / square, history
+                objective, optimum, likelihood.at(excess / square), history
             )
-            family = self.family.at(dispersion, "expected")
+            family = likelihood.at(dispersion, "expected")
             found = _under(objective, family).at(optimum.point, hessian=True)
             information = found.hessian
             if not parameter.orthogonal:
                 information = _joint_information(objective, optimum, family)
             optimum = replace(optimum, factor=damped_cholesky(np.asarray(information)))
             dof, log_likelihood = weight - size, eta.sums(family)[3] - found.loss
-            if not self.sandwiched and (text := family.dispersion_warning(excess, square, total)):
+            as_if_equal = self.family.at(factor * dispersion)
+            text = as_if_equal.dispersion_warning(factor * excess, square, total)
+            if text and not self.sandwiched:
                 notices.append(Notice("data", text))
 
         if design.span.directions is not None:
@@ -164,14 +169,14 @@ class MaximumLikelihood(FamilyMethod):
         )
 
     def _with_dispersion(
-        self, objective: Objective, optimum: Optimum, dispersion: float, history: History
+        self, objective: Objective, optimum: Optimum, family: Scalar, history: History
     ) -> tuple[float, Optimum]:
         """In turn, which is quick since the two parts are nearly independent."""
-        point = np.log([dispersion])
+        point = np.log([family.dispersion])
         for _ in range(50):
-            function = partial(_FixedEta.of(objective, optimum).log_likelihoods, self.family)
+            function = partial(_FixedEta.of(objective, optimum).log_likelihoods, family)
             before, point = point, maximise(FromValues(function, 2e-3), point, 1e-11, 1e-5).point
-            family = self.family.at(math.exp(point[0]))
+            family = family.at(math.exp(point[0]))
             moved = newton(_under(objective, family), optimum.point, history, _TOLERANCE, 200)
             assert moved.factor is not None
             optimum, step = moved, moved.factor @ (moved.point - optimum.point)

@@ -45,6 +45,8 @@ def _entry(
     intervals: bool = True,
 ) -> Entry:
     """Add the options about rows that follow from having a dispersion, and having intervals."""
+    # Each family but Poisson's has a dispersion, and says itself what it can't take beside one.
+    precisions = precisions or family not in ("", "poisson.Poisson")
     weight_type = o.WEIGHT_TYPE if precisions else o.WEIGHT_TYPE_WITHOUT_DISPERSION
     errors = o.ERRORS if intervals else ()
     return Entry(title, method, (*options, weight_type, *errors), classifies, family)
@@ -54,10 +56,10 @@ def _linear(title: str, method: str, *options: o.Option, intervals: bool = True)
     return _entry(title, method, *options, precisions=True, intervals=intervals)
 
 
-def _bayesian(title: str, family: str, *options: o.Option, precisions: bool = False) -> Entry:
+def _bayesian(title: str, family: str, *options: o.Option) -> Entry:
     every = (o.PRIOR, o.METHOD, *options)
     heading = f"Bayesian {title} regression"
-    return _entry(heading, "bayes_glm.BayesFamily", *every, family=family, precisions=precisions)
+    return _entry(heading, "bayes_glm.BayesFamily", *every, family=family)
 
 
 def _both(
@@ -66,13 +68,12 @@ def _both(
     family: str,
     *options: o.Option,
     method: str = _PLAIN,
-    precisions: bool = False,
 ) -> dict[str, Entry]:
     """Return a family's two models: by maximum likelihood, and with a prior."""
     heading = f"{title[0].upper()}{title[1:]} regression"
     return {
-        name: _entry(heading, method, *options, family=family, precisions=precisions),
-        f"bayes-{name}": _bayesian(title, family, *options, precisions=precisions),
+        name: _entry(heading, method, *options, family=family),
+        f"bayes-{name}": _bayesian(title, family, *options),
     }
 
 

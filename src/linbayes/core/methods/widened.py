@@ -17,6 +17,7 @@ from linbayes.core.inference.residual_mixture import row_effects
 from linbayes.core.inference.sandwich import Sampling, Sandwich, at_least
 from linbayes.core.inference.score_sums import Units
 from linbayes.core.methods.method import Method
+from linbayes.core.methods.precisions import weights_as_precisions
 from linbayes.core.posterior.factored import Stretch
 from linbayes.core.summaries.blocks import Block, Source
 
@@ -67,6 +68,7 @@ def _tempered(
     fit: RegressionFit, source: Source, ratio: float, refit: Callable[[Source], RegressionFit]
 ) -> RegressionFit:
     """Fit again with the likelihood to the power 1 / ratio, as quasi-likelihood does."""
+    source = source.map(weights_as_precisions) if fit.precisions else source
     tempered = refit(source.map(partial(_discounted, 1 / ratio)))
     evidence = {"log_evidence": fit.responses[0].stats["log_evidence"]}
     counts = {name: v for name, v in fit.responses[0].stats.items() if name.startswith("n_")}

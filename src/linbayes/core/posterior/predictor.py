@@ -182,10 +182,10 @@ class Predictor:
         family = self.family.at(getattr(self.family, "dispersion", None), curvature)
         if (censored := family.for_responses(rows.y)) is not family:
             family = censored.at(getattr(family, "dispersion", None))  # its expected one is unknown
+        family = family.with_precisions(self.precision(rows))
         _, slopes, curvatures = family.terms(rows.y, self.eta(rows), True)
         assert curvatures is not None
-        own = self.precision(rows)
-        return (own * slopes).T, np.reshape(own, (-1, 1, 1)) * family.row_hessians(curvatures)
+        return slopes.T, family.row_hessians(curvatures)
 
     def spread(self, weights: Matrix) -> Mixture:
         """Of weighted sums of the flat coefficients. NaN where the rows leave one undetermined."""

@@ -30,7 +30,7 @@ def risk_sums(state: State, block: Block) -> RiskSums | None:
     if state.design.censored != "Surv" or block.bounds is None or not is_exact(block.bounds).any():
         return None
     eta, weight = predictor.eta(block)[0], block.weighted(np.ones(len(block)))
-    if isinstance(predictor.family, Weibull):
+    if isinstance(predictor.family, Weibull) and not state.precisions:  # which vary its shape
         eta = -eta / math.sqrt(predictor.family.dispersion)
     elif not state.method.has_baseline:
         return None

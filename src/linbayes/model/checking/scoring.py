@@ -140,6 +140,7 @@ class Tally:
             (law,) = forecast
             risk = law.eta if request.state.method.has_baseline else -law.eta
             unlogged = request.shift is not None
+            block = replace(block, weight=counts)
             scores = CensoredScores.of(
                 law, risk, block, request.times, follow_up(chunk), unlogged=unlogged
             )

@@ -15,6 +15,7 @@ from linbayes.core.common.row_design import RowDesign
 from linbayes.core.families.hazard_laws import StepBaseline
 from linbayes.core.families.predictor_levels import GroupMeans, SeriesEnds
 from linbayes.core.families.predictors import PredictorLaw
+from linbayes.core.families.residual_law import ResidualLaw
 from linbayes.core.families.row_effects import RowEffects
 from linbayes.core.families.scalar import Scalar
 from linbayes.core.fits.classes import ClassesFit, OrdinalFit
@@ -29,6 +30,7 @@ from linbayes.core.fits.scaled import EventFit, ScaledFit
 from linbayes.core.fits.tuning import Scorecard, Tuning
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.inference.drift import Drift
+from linbayes.core.inference.own_means import Cells, OwnMeans
 from linbayes.core.linalg.arrays import Matrix
 from linbayes.core.methods import registry
 from linbayes.core.posterior.conditionals import Conditionals
@@ -275,6 +277,7 @@ _ANY_REGRESSION: dict[str, Shape | Key] = {
     "median_of_mean": Key("median_of_mean", FLAG, False),
     "variance_test": Key("variance_test", optional(_VARIANCE_TEST), False),
     "row_effects": Key("row_effects", optional(_ROW_EFFECTS), False),
+    "weight_unit": Key("weight_unit", NUMBER, False),
 }
 _SCALES = record(
     "scales",
@@ -447,6 +450,18 @@ _AVERAGE = record(
     responses=ARRAY,
     groups=listed(ARRAY),
 )
+_OWN_MEANS = record(
+    "own_means",
+    OwnMeans,
+    residuals=record("residual_law", ResidualLaw, values=ARRAY, weights=ARRAY),
+    columns=by_name(record("cells", Cells, labels=_NAMES, edges=ARRAY, sums=ARRAY)),
+    shift=NUMBER,
+    least=NUMBER,
+    level_variance=NUMBER,
+    gaussian_fit=FLAG,
+    centred=FLAG,
+    can_smear=FLAG,
+)
 _HABITS = record(
     "reading",
     Habits,
@@ -521,6 +536,7 @@ MODEL = record(
     missing=Key("missing", by_name(COUNT), False),
     reach=Key("reach", by_name(_REACH), False),
     average_row=Key("average", optional(_AVERAGE), False),
+    own_means=Key("own_means", optional(_OWN_MEANS), False),
     batches=Key("batches", _BATCHES, False),
     reading=Key("habits", _HABITS, False),
     imputation=Key("imputation", optional(_IMPUTATION), False),

@@ -31,6 +31,7 @@ from linbayes.model.fitting.fillables import mostly_empty
 from linbayes.model.fitting.growth import can_grow, fit_growing
 from linbayes.model.fitting.levels import TooManyClasses
 from linbayes.model.fitting.origins import with_near_origins
+from linbayes.model.fitting.own_means import with_own_means
 from linbayes.model.fitting.planning import Plan
 from linbayes.model.fitting.series import random_walks
 from linbayes.model.fitting.small_weights import blaming_small_weights, with_small_weights_said
@@ -185,7 +186,7 @@ def fit_plan(
     checked = None
     if check:
         checked = checkable(method).check(found, source_of(design, rows)[0], CHECK_DRAWS, 0)
-    return State(
+    state = State(
         design,
         method,
         found,
@@ -209,6 +210,7 @@ def fit_plan(
         imputation,
         Batches().added(seen.trace),
     )
+    return with_own_means(state, rows)
 
 
 def _unreplicated_slopes(design: Design, method: Method[Any], fit: Fit) -> list[Notice]:

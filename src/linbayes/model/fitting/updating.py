@@ -11,6 +11,7 @@ from linbayes.core.inference.drift import is_approximate, measure_step
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
 from linbayes.model.fitting.growth import can_grow, require_fine_enough
+from linbayes.model.fitting.own_means import with_own_means
 from linbayes.model.fitting.seen_rows import require_unseen
 from linbayes.model.fitting.series import with_timelines
 from linbayes.model.fitting.update_checks import Beyond, rows_beyond
@@ -42,7 +43,7 @@ def updated(state: State, rows: UsableRows) -> State:
     doubled, empty, log_ways = rows.trials(design)
     fit = fit.with_trials(doubled, log_ways) if design.has_trials else fit
     announce([*no_trials(empty), *fit.notices])
-    return replace(
+    state = replace(
         state,
         design=design,
         fit=fit,
@@ -59,6 +60,7 @@ def updated(state: State, rows: UsableRows) -> State:
         },
         batches=state.batches.added(seen.trace, state.batches.n_beyond + beyond.n_rows, drift),
     )
+    return with_own_means(state, rows)
 
 
 def _with_room_for_times(state: State, design: Design) -> State:
