@@ -321,7 +321,7 @@ def test_a_basis_learns_its_scale_in_the_newer_families(formula, model):
         ("vz ~ a", "gamma", {}, "hurdle= or tweedie"),
         ("mz ~ a", "poisson", {"zeros": "~ 1", "hurdle": "~ 1"}, "not both"),
         ("mz ~ a", "poisson", {"zeros": "~ offset(b)"}, "takes no offset"),
-        ("m ~ a + (1 | h)", "poisson", {"errors": "robust"}, "a model of one formula"),
+        ("m ~ a + (1 | h)", "poisson", {"errors": "robust"}, "a model with no groups"),
         ("c ~ a + (1 | h)", "logistic", {"C": 1.0}, "With a penalty"),
     ],
 )

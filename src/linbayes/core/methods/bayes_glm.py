@@ -90,8 +90,10 @@ class BayesFamily(FamilyMethod):
             raise refuse_update(self.name, "the rows' own variance is")
         source = source.kept()
         fit = super().run(source, previous and previous.before_widening(), loo=loo, **how)
+        # EP would take a discounted count of 2 otherwise than the same row twice.
+        again = replace(self, method="corrected") if fit.method == "ep" else self
         with source.blas_threads():
-            return widened_if_denied(fit, self, source, previous, self.fit)
+            return widened_if_denied(fit, self, source, previous, again.fit)
 
     def check(
         self, fit: RegressionFit, source: Source, draws: int, seed: int | None
