@@ -273,6 +273,9 @@ def _in_batches(deck: Deck, unsafe: Indices | None, chunk: Chunk) -> Chunk:
 def _in_batches_by_value(deck: Deck, unsafe: Indices | None, whole: Chunk) -> Chunk:
     """Deal all the rows in an order that their values decide."""
     order, batches = in_own_order(whole), np.full(len(whole), -1)
+    if subject_numbers(whole) is not None:
+        dealt = by_subject(deck, renumbered(whole.take(order)))
+        return with_column(whole, FOLD, np.asarray(dealt.columns[FOLD])[order.argsort()])
     if unsafe is not None:
         order = order[np.isin(np.asarray(whole.columns[PLACE])[order], unsafe)]
     batches[order] = deck.folds_at(np.arange(len(order)))
