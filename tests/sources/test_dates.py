@@ -38,16 +38,19 @@ def column(folder, name, cells):
 @pytest.mark.parametrize("moments, how", SPELLINGS, ids=[how for _, how in SPELLINGS])
 def test_a_period_stands_for_its_first_day(moments, how, tmp_path):
     cells = [moment.strftime(how).format(moment.quarter) for moment in moments]
-    path = column(tmp_path, "t", cells)
-    assert read(path, "t") == since_1970(moments)
-    model = lb.fit("y ~ t", path, "ols")
-    alone = model.predict(column(tmp_path, "t", cells[1:2]))["mean"]
-    close(alone, model.predict({"t": [moments[1].date()]})["mean"])
+    name = "date" if cells[0].isdecimal() else "t"
+    path = column(tmp_path, name, cells)
+    assert read(path, name) == since_1970(moments)
+    model = lb.fit(f"y ~ {name}", path, "ols")
+    alone = model.predict(column(tmp_path, name, cells[1:2]))["mean"]
+    close(alone, model.predict({name: [moments[1].date()]})["mean"])
 
 
 def test_months_as_numbers_give_the_series_that_dates_give(tmp_path):
     numbers = (MONTHS.year * 100 + MONTHS.month).to_numpy()
-    lb.fit("y ~ ar1(t)", {"y": Y[:28], "t": numbers[:28]}).save(tmp_path / "m.json")
+    lb.fit("y ~ ar1(t)", {"y": Y[:28], "t": numbers[:28]}, date_format="%Y%m").save(
+        tmp_path / "m.json"
+    )
     expected = lb.fit("y ~ ar1(t)", {"y": Y[:28], "t": MONTHS[:28].to_numpy()})
     upper = expected.predict({"t": MONTHS[28:29].to_numpy()})["upper"]
     assert numbers[28] == 202101
@@ -57,14 +60,16 @@ def test_months_as_numbers_give_the_series_that_dates_give(tmp_path):
         terms(lb.fit("y ~ C(t)", {"y": Y, "t": np.resize(numbers[:5], 30)}))[1] == "C(t)[T.201810]"
     )
     with pytest.raises(lb.InputError, match="202001 would count days"):
-        lb.fit("y ~ I(t >= 202001)", {"y": Y, "t": numbers})
+        lb.fit("y ~ I(month >= 202001)", {"y": Y, "month": numbers})
     with pytest.raises(lb.InputError, match=r'"999999" \(row 30\)'):
-        lb.fit("y ~ t", {"y": Y, "t": [*numbers[:29], 999_999]})
+        lb.fit("y ~ month", {"y": Y, "month": [*numbers[:29], 999_999]})
 
 
 def test_a_question_takes_months_as_the_data_has_them():
-    rows = {"y": Y, "t": (MONTHS.year * 100 + MONTHS.month).to_numpy()}
-    means = lb.fit("y ~ t", rows).means("t", rows, at=[201901, 20190101, "2019-01-01"])["estimate"]
+    rows = {"y": Y, "ym": (MONTHS.year * 100 + MONTHS.month).to_numpy()}
+    means = lb.fit("y ~ ym", rows).means("ym", rows, at=[201901, 20190101, "2019-01-01"])[
+        "estimate"
+    ]
     close(means, [means[2]] * 3)
 
 

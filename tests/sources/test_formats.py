@@ -158,10 +158,11 @@ def test_value_labels_are_levels_in_the_order_of_their_codes(kind, tmp_path):
 
 @pytest.mark.parametrize("kind", ["dta", "sav"])
 def test_a_measurement_with_a_few_labels_stays_a_number(kind, tmp_path):
-    with pytest.warns(lb.DataWarning) as caught:
-        model = lb.fit("y ~ age", survey(kind, tmp_path / "rows"), "ols")
-    assert "age is missing where it is 999" in str(caught[0].message)
-    assert "89 or older" in str(caught[1].message)
+    path = survey(kind, tmp_path / "rows")
+    with pytest.warns(lb.DataWarning, match="89 or older"):
+        with pytest.raises(lb.InputError, match=r"999 .* may stand for no answer"):
+            lb.fit("y ~ age", path, "ols")
+        model = lb.fit("y ~ age", path, "ols", missing="Don't know")
     assert (model.stats["n_dropped"], terms(model)) == (1, ["Intercept", "age"])
     alone = survey(kind, tmp_path / "one", slice(4, 5))
     close(model.predict(alone)["mean"], model.predict({"age": [89]})["mean"])

@@ -14,7 +14,7 @@ RNG = np.random.default_rng(0)
 ENTERED = pl.Series([date(2019, 1, 14) + timedelta(11 * at) for at in range(40)])
 TRIAL = pl.DataFrame(
     {
-        "entered": ENTERED,
+        "entry_date": ENTERED,
         "time": (RNG.exponential(900, 40) + 1).round(1),
         "died": RNG.random(40) < 0.6,
         "site": RNG.choice(["Lima", "São Paulo"], 40),
@@ -47,7 +47,8 @@ WAYS = {
 @pytest.mark.filterwarnings("ignore:.*is not UTF-8")
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize(
-    "formula, frame", [("Surv(time, died) ~ site + entered", TRIAL), ("sales ~ ar1(month)", SALES)]
+    "formula, frame",
+    [("Surv(time, died) ~ site + entry_date", TRIAL), ("sales ~ ar1(month)", SALES)],
 )
 def test_they_give_the_clean_result(formula, frame, way, tmp_path):
     model, clean = lb.fit(formula, saved(tmp_path, WAYS[way](frame))), lb.fit(formula, frame)

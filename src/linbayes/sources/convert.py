@@ -97,7 +97,7 @@ class Converter:
         if (labels := self.schema.value_labels.get(name)) and kind == "text":
             values = without_marks(labels.levels(values), self.reading.marks)
         elif labels and kind != "code":
-            values = labels.numbers(values)
+            values = labels.numbers(name, values, self.reading.marks)
         dtype = values.dtype
         if kind == "date" and dtype.is_numeric() and self._date_formats(name):
             values, dtype = (

@@ -19,7 +19,7 @@ _DAY = (
 )
 DATE_PATTERN = rf"^(?:{_DAY}){_TIME}$"
 _TIMES = (" %H:%M:%S%.f", " %H:%M", " %H:%M:%S%.f%#z", " %I:%M:%S %p", " %I:%M %p", "")
-_DIGITS_IN = {"%Y%m": 6, "%G%V": 6, "%Y%m%d": 8}
+_DIGITS_IN = {"%Y%m": 6, "%G%V": 6, "%Y0%q": 6, "%Y%m%d": 8}
 _BIRTH = re.compile(r"birth|born|dob\b|bday|gebur|naiss|nacim|nasc|出生|生日|生年", re.IGNORECASE)
 _YEARS_AHEAD = 5  # that a year of two digits may be, so that the dates of a forecast read
 
@@ -63,6 +63,7 @@ def _parse(text: pl.Series, day_format: str, times: tuple[str, ...] = _TIMES) ->
     if "%Y" in day_format:  # or a year of two digits would be in the first century
         text = text.set(~text.str.contains(r"\d{4}").fill_null(False), None)
     if day_format in _DIGITS_IN:  # or 202312 would be the second of January
+        text = as_text(text)
         text = text.set((text.str.len_bytes() != _DIGITS_IN[day_format]).fill_null(False), None)
     if "%q" in day_format:
         quarters = (
@@ -70,9 +71,9 @@ def _parse(text: pl.Series, day_format: str, times: tuple[str, ...] = _TIMES) ->
             for n in range(1, 5)
         )
         return pl.select(pl.coalesce(quarters)).to_series()
-    if "%V" in day_format and not re.search("%[uaAw]", day_format):  # a week stands for its Monday
+    if re.search("%[VW]", day_format) and not re.search("%[uaAw]", day_format):  # from Monday
         text, day_format = "1|" + text, "%u|" + day_format
-    elif not re.search("%[djeFDsV]", day_format):  # a month stands for its first day
+    elif not re.search("%[djeFDsVWU]", day_format):  # a month stands for its first day
         text, day_format = "1|" + text, "%d|" + day_format
     found = pl.Series([None] * len(text), dtype=pl.Float64)
     for time in times:
@@ -86,6 +87,8 @@ def _parse(text: pl.Series, day_format: str, times: tuple[str, ...] = _TIMES) ->
 
 
 def _moment(cell: str, date_format: str) -> datetime | None:
+    if "%V" in date_format and not re.search("%[uaAw]", date_format):  # Python needs a weekday
+        cell, date_format = f"1|{cell.strip()}", f"%u|{date_format}"
     try:
         found = datetime.strptime(cell.strip(), date_format)
     except (ValueError, re.error):
@@ -95,13 +98,27 @@ def _moment(cell: str, date_format: str) -> datetime | None:
 
 def as_text(values: pl.Series) -> pl.Series:
     """Numbers such as 20211230, as they were typed."""
-    return values.cast(pl.String).str.strip_suffix(".0") if values.dtype != pl.String else values
+    return values.cast(pl.String).str.replace(r"^(\d+)\.0$", "${1}")
+
+
+def _split_century(date_format: str) -> tuple[str, int | None]:
+    """Split a format such as "%d/%m/%y from 1930", which gives the first of its hundred years."""
+    stated = re.fullmatch(r"(.*%[yD].*) from (\d{4})", date_format)
+    return (stated[1], int(stated[2])) if stated else (date_format, None)
+
+
+def _from_year(read: pl.Series, first_year: int) -> pl.Series:
+    """Move days by whole centuries, into the hundred years that start with `first_year`."""
+    dates = from_days(read)
+    shift = -((dates.dt.year() - first_year) // 100) * 100
+    return read + days(dates.dt.offset_by(shift.cast(pl.String) + "y")) - days(dates)
 
 
 def has_format(values: pl.Series, date_format: str | None) -> bool:
     """A format of digits alone must give them back, or any number would pass for a date."""
     if not date_format:
         return False
+    date_format = _split_century(date_format)[0]
     text = as_text(values.head(200))
     cells = text.filter(~is_missing(text)).str.strip_chars().to_list()
     moments = [(cell, _moment(cell, date_format)) for cell in cells]
@@ -151,6 +168,8 @@ def day_formats(text: pl.Series) -> list[str]:
 
 def parse_dates(name: str, text: pl.Series, formats: list[str]) -> pl.Series:
     """Null where a cell doesn't read."""
+    first_year = _split_century(formats[0])[1]
+    formats = [_split_century(each)[0] for each in formats]
     text = text if "T" in formats[0] else _tidy(text)
     if formats[0].endswith("/"):  # a week of pandas, from one date to another
         text = text.str.replace(r"/[-0-9]+$", "/")
@@ -165,17 +184,21 @@ def parse_dates(name: str, text: pl.Series, formats: list[str]) -> pl.Series:
                 f"or the month first. Give --date-format (date_format in Python) as {formats[0]} "
                 f"or {formats[1]}."
             )
+    if first_year is not None:
+        return _from_year(first, first_year)
     if re.search("%[yD]", formats[0]):
-        _require_century(name, text, first)
+        _require_century(name, text, first, formats[0])
     return first
 
 
-def _require_century(name: str, text: pl.Series, read: pl.Series) -> None:
+def _require_century(name: str, text: pl.Series, read: pl.Series, date_format: str) -> None:
     """Years up to 68 are read in this century. One that then lies ahead may be of the last."""
     ahead = 0 if _BIRTH.search(name) else _YEARS_AHEAD * 365
     if (late := read > (date.today() - date(1970, 1, 1)).days + 1 + ahead).any():
         year = from_days(read.filter(late)).dt.year()[0]
         raise InputError(
             f"{name} has the date {quoted(text.filter(late)[0])}, whose year could be "
-            f"{year - 100} or {year}. Write its years with four digits."
+            f"{year - 100} or {year}. Give --date-format (date_format in Python) with the "
+            f'earliest year that it could hold: "{date_format} from {date.today().year - 99}" for '
+            f'dates in the past, or "{date_format} from 2000".'
         )

@@ -23,7 +23,13 @@ from linbayes.errors import quoted
 from linbayes.sources.dates import DATE_PATTERN, day_formats, has_format
 from linbayes.sources.header import UNNAMED, is_value
 from linbayes.sources.numbers import Spelling, is_missing, unnamed, without_marks
-from linbayes.sources.periods import digits_format, dotted_months, period_format
+from linbayes.sources.periods import (
+    could_be_dates,
+    digits_format,
+    dotted_months,
+    named_unit,
+    period_format,
+)
 from linbayes.sources.reading import Reading
 from linbayes.sources.value_labels import ValueLabels
 
@@ -44,6 +50,7 @@ class Schema:
     date_formats: dict[str, list[str]] = field(default_factory=dict)
     row_numbers: set[str] = field(default_factory=set)  # columns that count the rows
     digits_as_text: set[str] = field(default_factory=set)
+    maybe_dates: set[str] = field(default_factory=set)  # which only all the rows can settle
     row_labels: set[str] = field(default_factory=set)  # an index, which "." leaves out
     spelled: set[str] = field(default_factory=set)  # columns with codes such as 2.1 and 2.10
     durations: set[str] = field(default_factory=set)  # read as dates are, but not of the calendar
@@ -67,6 +74,7 @@ class Schema:
         if name in other.date_formats:
             self.date_formats[name] = other.date_formats[name]
         self.digits_as_text |= other.digits_as_text & {name}
+        self.maybe_dates |= other.maybe_dates & {name}
         self.spelled |= other.spelled & {name}
 
 
@@ -100,6 +108,8 @@ def infer_schema(
             schema.date_formats[name] = column.date_formats
         if column.decimal_mark:
             schema.marks[name] = column.decimal_mark
+        if column.kind in ("number", "text") and _could_be_dates(values):
+            schema.maybe_dates.add(name)
         if column.counts_rows:
             schema.row_numbers.add(name)
         if column.digits_as_text:
@@ -121,6 +131,15 @@ def infer_schema(
             "--skip-rows (skip_rows in Python) to pass the title."
         )
     return schema
+
+
+def _could_be_dates(values: pl.Series) -> bool:
+    if values.dtype != pl.String:
+        return values.dtype.is_numeric() and could_be_dates(values)
+    first = values.drop_nulls().head(200).str.strip_chars()
+    if not first.str.contains(r"^(\d{6}|[A-Za-z]{3,9}[-/ ]?\d\d$)").any():
+        return False
+    return could_be_dates(first.filter(~is_missing(first)))
 
 
 def _is_nan(floats: pl.Series) -> bool:
@@ -247,7 +266,7 @@ def _judge_text(name: str, text: pl.Series, reading: Reading, typed: bool) -> _C
     if 2 * filled.str.contains(DATE_PATTERN).sum() > len(filled):
         formats = [reading.date_format] if reading.date_format else day_formats(filled)
         return _Column("date", date_formats=formats)
-    if date_format := period_format(filled) or _digits_format(name, filled):
+    if date_format := period_format(filled, named_unit(name)) or _digits_format(name, filled):
         return _Column("date", date_formats=[date_format])
     if len(unlike_words := filled.filter(~filled.str.contains(_WORD_START))):
         spelling = Spelling.of(unlike_words)

@@ -31,21 +31,39 @@ _LETTERED = (
 # Every cell must fit these, since 2011-12 may be a season and 12/2019 a case number.
 _NUMERIC = (rf"{_YEAR}[-/](?P<m>0[1-9]|1[0-2])", rf"{_MONTH}[-/]{_YEAR}")
 _ANY_PERIOD = re.compile(re.sub(r"\?P<\w+>", "?:", "|".join(_LETTERED + _NUMERIC)))
+_MONTH_NUMBERS = {
+    name: at + 1
+    for at, name in enumerate(re.findall("...", "JANFEBMARAPRMAYJUNJULAUGSEPOCTNOVDEC"))
+}
 _DOTTED = r"^(0[1-9]|1[0-2])\.(19|20)\d\d$"
 
-_TIMELIKE = re.compile(r"date|day|month|period|time|yyyy|ym|monat|datum|mois|fecha|日|月", re.I)
+# What a column's name may end in. "time" and "period" could mean any unit, or an amount.
+_UNITS = {
+    "week": r"(year|yr|iso|epi)?(week|wk)|(kalender)?woche|yyyyww|\w*周",
+    "quarter": r"(year|yr)?(quarter|qtr)|quartal|\w*(季|季度)",
+    "month": r"(year|yr)?(month|mon|mth)|ym|yyyymm|monat|mois|mes|\w*(月|月份)",
+    "day": r"(birth|start|end|order)?date|day|dob|ymd|yyyymmdd|datum|fecha|\w*(日|日期)",
+}
 _MONTH_DIGITS = r"^(19|20)\d\d(0[1-9]|1[0-2])"
-# A format, what it looks like, and what the column's name must hold.
+# A format, what it looks like, and the units that the column's name may give.
 _DIGITS = (
-    ("%Y%m%d", _MONTH_DIGITS + r"(0[1-9]|[12]\d|3[01])$", ""),
-    ("%G%V", r"^(19|20)\d\d(0[1-9]|[1-4]\d|5[0-3])$", "week|wk|woche|周"),
-    ("%Y0%q", r"^(19|20)\d\d0[1-4]$", "quart|qtr|季"),
-    ("%Y%m", _MONTH_DIGITS + "$", ""),
+    ("%Y%m%d", _MONTH_DIGITS + r"(0[1-9]|[12]\d|3[01])$", tuple(_UNITS)),
+    ("%G%V", r"^(19|20)\d\d(0[1-9]|[1-4]\d|5[0-3])$", ("week",)),
+    ("%Y0%q", r"^(19|20)\d\d0[1-4]$", ("quarter",)),
+    ("%Y%m", _MONTH_DIGITS + "$", ("month", "day")),
 )
-_LEAST_DISTINCT = 4  # amounts near 200,000 all end in 01 to 12 with a chance of 1 in 5,000
 
 
-def period_format(text: pl.Series) -> str | None:
+def named_unit(name: str) -> str | None:
+    """Return the unit of time that a name such as order_month or date_of_sale stands for."""
+    words = re.findall(r"[^\W\d_]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", name).lower())
+    if not words or {"per", "by", "to", "last", "this"} & set(words):  # as in sales_per_month
+        return None
+    head = words[0] if words[1:2] == ["of"] or words[0] == "date" else words[-1]
+    return next((unit for unit, pattern in _UNITS.items() if re.fullmatch(pattern, head)), None)
+
+
+def period_format(text: pl.Series, unit: str | None = None) -> str | None:
     """Return the format of filled cells such as 2005Q1, 2020-W01, Jan-19 or 01/2019."""
     first_cells = [cell for cell in text.head(20).to_list() if _ANY_PERIOD.fullmatch(cell)]
     for pattern in (*_LETTERED, *_NUMERIC):
@@ -55,21 +73,55 @@ def period_format(text: pl.Series) -> str | None:
         fits = text.str.contains(f"^{pattern}$")
         if not (fits.all() if pattern in _NUMERIC else 2 * fits.sum() > len(text)):
             continue
-        if pattern == _NAME_AND_TWO_DIGITS and _are_days(text.filter(fits)):
+        if (
+            pattern == _NAME_AND_TWO_DIGITS
+            and unit != "month"
+            and not _run_by_month(text.filter(fits))
+        ):
+            return None
+        if pattern in _NUMERIC and unit == "week":  # which has several numberings
             return None
         date_format = shape[0]
         for name, cell in reversed(shape.groupdict().items()):
             if cell is not None:
                 directive, (start, end) = "" if name == "until" else f"%{name}", shape.span(name)
                 date_format = date_format[:start] + directive + date_format[end:]
+        if pattern == _NUMERIC[0] and unit == "quarter":
+            return date_format.replace("%m", "0%q")
         return date_format
     return None
 
 
-def _are_days(text: pl.Series) -> bool:
-    """Say whether cells such as Jan-19 run through a month's days, and so have no year."""
-    numbers = text.str.slice(-2).cast(pl.Int64)
-    return bool(numbers.is_between(1, 31).all() and (numbers <= 7).any() and (numbers >= 28).any())
+def _run_by_month(text: pl.Series) -> bool:
+    """Say whether cells such as Jan-19 step by months or quarters, as days and codes don't."""
+    cells = text.unique()
+    years = cells.str.slice(-2).cast(pl.Int64)
+    if years.is_between(1, 31).all() and (years <= 7).any() and (years >= 28).any():
+        return False  # they run through a month's days
+    months = cells.str.slice(0, 3).str.to_uppercase().replace_strict(_MONTH_NUMBERS)
+    steps = (12 * years + months).unique().sort().diff().drop_nulls()
+    return len(steps) > 1 and 2 * steps.is_in([1, 3]).sum() > len(steps)
+
+
+def could_be_dates(values: pl.Series) -> bool:
+    """Say whether every value looks like 202312, 20231201 or Jan-19. Then so does any subset."""
+    values = values.drop_nans() if values.dtype.is_float() else values
+    values = values.drop_nulls() if values.null_count() else values
+    pattern = rf"{_MONTH_DIGITS}(0[1-9]|[12]\d|3[01])?(\.0*)?$|^{_NAME_AND_TWO_DIGITS}$"
+    if values.is_empty() or not re.match(pattern, str(values[0])):
+        return False
+    return values.unique().cast(pl.String).str.contains(pattern).all()
+
+
+def overlooked_format(cells: pl.Series) -> str | None:
+    """Return the format of a whole column's distinct cells, if they may be dates and it matters."""
+    if len(cells) < 3 or not could_be_dates(cells):
+        return None
+    if not cells.str.contains(r"^\d").all():
+        return period_format(cells)
+    if cells.str.head(-2).n_unique() == 1:  # within one year or month, the gaps are true
+        return None
+    return "%Y%m" if len(cells[0]) == 6 else "%Y%m%d"
 
 
 def dotted_months(text: pl.Series) -> str | None:
@@ -81,6 +133,8 @@ def dotted_months(text: pl.Series) -> str | None:
 
 def digits_format(name: str, values: pl.Series) -> str | None:
     """Return the format of dates such as 202312 or 20231201, whose gaps as numbers are false."""
+    if (unit := named_unit(name)) is None:
+        return None
     if values.dtype != pl.String and not cast(float, values.max() or 0) >= 190_001:
         return None
     values = values.drop_nulls() if values.null_count() else values
@@ -88,11 +142,10 @@ def digits_format(name: str, values: pl.Series) -> str | None:
         return None
     numbers = values.cast(pl.Float64, strict=False).drop_nans().drop_nulls()
     text = numbers.cast(pl.String).str.strip_suffix(".0")
-    for date_format, pattern, word in _DIGITS:
+    for date_format, pattern, units in _DIGITS:
         # A stray such as 99999999 is then an error that names its row.
         dates = text.filter(text.str.contains(pattern))
-        enough = dates.n_unique() >= _LEAST_DISTINCT or word or _TIMELIKE.search(name)
-        if len(dates) > 0.9 * len(text) and enough and re.search(word, name, re.IGNORECASE):
+        if unit in units and len(dates) > 0.9 * len(text):
             return date_format
     return None
 
@@ -102,6 +155,8 @@ def from_ordinals(ordinals: pl.Series, frequency: str) -> pl.Series:
     unit, _, anchor = frequency.lstrip("0123456789").partition("-")
     if unit in ("Y", "A"):
         return ordinals + 1970
+    if unit == "Q" and anchor not in ("", "DEC"):  # a fiscal year is named for its end
+        return from_ordinals(3 * ordinals + _MONTH_NUMBERS[anchor] - 12, "M") + "-01"
     if unit == "Q":
         return (ordinals // 4 + 1970).cast(pl.String) + "Q" + (ordinals % 4 + 1).cast(pl.String)
     if unit == "M":

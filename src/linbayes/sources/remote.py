@@ -21,7 +21,7 @@ from linbayes.sources.files import (
     Stamp,
     open_file,
 )
-from linbayes.sources.frames import SAMPLE_ROWS, to_polars
+from linbayes.sources.frames import SAMPLE_ROWS, index_columns, to_polars
 from linbayes.sources.joining import merged_order
 from linbayes.sources.kinds import Schema, awaited, infer_schema
 from linbayes.sources.parquet import ParquetFile
@@ -161,6 +161,9 @@ class DaskTable(Table):
             raise InputError(
                 "A formula needs named columns. Pass a Dask array to an estimator instead."
             )
+        index = [values.name for values in index_columns(frame._meta)]
+        if index := index if frame._meta.index.nlevels == 1 else []:
+            frame = frame.assign(**{index[0]: frame.index.to_series()})
         self.frame, self.reading = frame, reading
         declared = infer_schema(to_polars(frame._meta), reading, typed=True)
         self._labels = dict(zip(declared.kinds, frame.columns, strict=True))
@@ -172,6 +175,7 @@ class DaskTable(Table):
         for name in list(awaited(first)):
             if frame.dtypes[self._labels[name]].kind in "OU":
                 _judge_late(first, name, frame[[self._labels[name]]], reading)
+        first.row_labels |= set(index)
         self._plain = replace(first, orders={}, empty=set())
         categories = {name: self._labels[name] for name in declared.orders}
         self.schema = replace(self._plain, orders=cast(Any, _Orders(frame, categories)))

@@ -15,6 +15,7 @@ from linbayes.engine.parts import LocalParts, Parts
 from linbayes.errors import InputError
 from linbayes.sources.columnar import ColumnarFile
 from linbayes.sources.convert import Converter
+from linbayes.sources.dates import day_formats
 from linbayes.sources.delimited import DelimitedFile
 from linbayes.sources.files import (
     Reader,
@@ -141,6 +142,16 @@ def _numbered(
         yield converter.chunk(sample().clear(), 0)
 
 
+def _settle_day_order(reader: DelimitedFile, converter: Converter) -> None:
+    """Read on until a date shows whether the day or the month is first, if none has yet."""
+    formats = converter.schema.date_formats
+    for name, kind in converter.wanted.values():
+        if kind == "date" and len(formats.get(name, ())) > 1:
+            later = (day_formats(frame[name].alias("").unique()) for frame in reader.glance([name]))
+            settled = (each for each in later if len(each) == 1 and each[0] in formats[name])
+            formats[name] = next(settled, formats[name])
+
+
 class FileTable(Table):
     """The first file with rows decides each column's kind. Each file has its own dialect."""
 
@@ -197,6 +208,9 @@ class FileTable(Table):
             reader, schema = self._open(path)
             where = f" of {path}" if len(self.paths) > 1 else ""
             converter = self.converter(kinds, keep, schema, where)
+            if isinstance(reader, DelimitedFile) and self.stamps[path].marks is not None:
+                with suppress(InputError):  # the full read reports it, with the right row
+                    _settle_day_order(reader, converter)
             self.note(converter.notices())
             yield path, reader, converter
 

@@ -12,16 +12,17 @@ import polars as pl
 
 from linbayes.core.common.labels import label_of
 from linbayes.core.common.notices import Notice
-from linbayes.errors import listing, quoted
+from linbayes.errors import InputError, listing, quoted
 from linbayes.sources.numbers import unnamed, without_marks
 
-_NO_ANSWER = re.compile(
-    r"\b(missing|refus\w+|declined|unknown|(do ?n[o'’]?t|does ?n[o'’]?t) know|no (answer|response)"
+_PHRASE = (
+    r"(missing|refused|refusal|declined|unknown|(do ?n[o'’]?t|does ?n[o'’]?t) know"
     r"|not (applicable|answered|asked|ascertained|available|known|stated|reported|in universe)"
-    r"|inapplicable|keine angabe|weiß nicht|verweigert|ne sait pas|no sabe|no contesta)\b"
-    r"|^(n/?a|dk|niu|iap)$|缺失|不知道|拒绝回答|不适用",
-    re.IGNORECASE,
+    r"|no (answer|response)|inapplicable|keine angabe|weiß nicht|verweigert|ne sait pas|no sabe"
+    r"|no contesta|n/?a|dk|niu|iap|缺失|不知道|拒绝回答|不适用)( to (answer|say))?"
 )
+# The whole label must say so: "Refused treatment" is an answer.
+_NO_ANSWER = re.compile(rf"^\W*{_PHRASE}((\W+| or ){_PHRASE})*( \(-?\d+\))?\W*$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -52,26 +53,35 @@ class ValueLabels:
         labels = pl.Series([self.names.get(c, label_of(c)) for c in distinct], dtype=pl.String)
         return codes.replace_strict(distinct, labels, default=None, return_dtype=pl.String)
 
-    def numbers(self, codes: pl.Series) -> pl.Series:
-        """Null the codes whose labels say that there is no number, as 999 for "Refused" does."""
-        unanswered = [label_of(c) for name, c in self.present.items() if _NO_ANSWER.search(name)]
-        return without_marks(codes, unanswered)
+    def numbers(self, column: str, codes: pl.Series, marks: Sequence[str]) -> pl.Series:
+        """Null the codes whose labels are among `marks`, and refuse one like 999 for "Refused"."""
+        marked = [label_of(code) for code, name in self.names.items() if name in marks]
+        codes = without_marks(codes, marked)
+        doubtful = {
+            name: code
+            for code, name in self.names.items()
+            if _NO_ANSWER.search(name) and code in self.present.values() and (codes == code).any()
+        }
+        if doubtful:
+            shown = listing(f"{label_of(code)} ({quoted(name)})" for name, code in doubtful.items())
+            raise InputError(
+                f"{column} is used as a number, but {shown} may stand for no answer. Give such "
+                "labels to --missing (missing in Python), or use the column as levels, with C()."
+            )
+        return codes
 
     def notices(self, column: str) -> list[Notice]:
-        """Say what becomes of the labelled codes when the column is read as numbers."""
-        missing, kept = [], []
-        for name, code in self.present.items():
-            if _NO_ANSWER.search(name):
-                missing.append(f"{label_of(code)} ({quoted(name)})")
-            elif not self.are_levels:
-                kept.append(f"{label_of(code)} ({quoted(name)})")
-        texts = []
-        if missing:
-            texts.append(f"As a number, {column} is missing where it is {listing(missing)}.")
-        if kept:
-            texts.append(
-                f"Most values of {column} have no label, so it is read as numbers, with "
-                f"{listing(kept, most=5)} among them. Give any code that means missing to "
-                "--missing (missing in Python)."
-            )
-        return [Notice("data", text) for text in texts]
+        """Say which labelled codes count as they are when the column is read as numbers."""
+        kept = [
+            f"{label_of(code)} ({quoted(name)})"
+            for name, code in self.present.items()
+            if not _NO_ANSWER.search(name)
+        ]
+        if self.are_levels or not kept:
+            return []
+        text = (
+            f"Most values of {column} have no label, so it is read as numbers, with "
+            f"{listing(kept, most=5)} among them. Give any code that means missing to "
+            "--missing (missing in Python)."
+        )
+        return [Notice("data", text)]

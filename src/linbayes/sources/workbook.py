@@ -163,7 +163,8 @@ def _fill_merged(
 def _column(text: pl.Series, numbers: pl.Series, native: pl.Series) -> pl.Series:
     is_number = native.is_not_null() & ~text.is_in(["true", "false"]).fill_null(False)
     if is_number.sum() == len(text) - text.null_count():
-        return numbers
+        whole = ((numbers % 1 == 0) & (numbers.abs() < 2**53)).all()
+        return numbers.cast(pl.Int64) if whole and is_number.any() else numbers
     # With an exponent, a number reads the same under either decimal mark.
     exact = numbers.cast(pl.String).str.strip_suffix(".0").str.replace(r"^(-?\d+\.\d+)$", "${1}e0")
     return exact.zip_with(is_number, text.str.strip_suffix(" 00:00:00"))

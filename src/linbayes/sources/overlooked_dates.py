@@ -1,0 +1,37 @@
+"""Refusing a predictor that may hold dates, where neither its name nor a format says so."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+
+import polars as pl
+
+from linbayes.core.common.columns import Categories, Chunk
+from linbayes.errors import InputError, listing
+from linbayes.sources.periods import could_be_dates, overlooked_format
+from linbayes.sources.tables import Table
+
+
+def require_no_overlooked_dates(table: Table, names: Iterable[str]) -> None:
+    """Judge these columns on all their rows, so that neither order nor source can matter."""
+    for name in sorted(table.schema.maybe_dates.intersection(names)):
+        is_number = table.schema.kinds[name] == "number"
+        chunks = table.chunks({name: "code" if is_number else "text"})
+        cells = sorted(chunks.fold(partial(_distinct_cells, name), set.union) or ())
+        if date_format := overlooked_format(pl.Series(cells, dtype=pl.String)):
+            written = name if name.isidentifier() else f"`{name}`"
+            other = f"numbers, write I({written})" if is_number else f"levels, write C({written})"
+            raise InputError(
+                f"Every value of {name} could be a month or a date: {listing(cells, most=4)}. If "
+                f'they are, give --date-format "{date_format}" (date_format in Python). If they '
+                f"are {other}."
+            )
+
+
+def _distinct_cells(name: str, chunk: Chunk) -> set[str]:
+    """Return a chunk's labels, or one that is no date in place of many that aren't all dates."""
+    column = chunk.columns[name]
+    assert isinstance(column, Categories)
+    labels = set(column.labels)
+    return labels if not labels or could_be_dates(pl.Series(list(labels))) else {""}
