@@ -17,6 +17,7 @@ from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.methods.conjugate import fit_conjugate
 from linbayes.core.methods.method import LinearMethod, Method, refuse_update, scale_sentences
 from linbayes.core.methods.ols import fit_least_squares
+from linbayes.core.methods.outstanding import with_outstanding_apart
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.default import SLOPE_SD, as_matrix, unit_root, with_stated
 from linbayes.core.priors.stated import (
@@ -79,11 +80,7 @@ class BayesLinear(LinearMethod):
         from linbayes.core.families.normal import Normal
         from linbayes.core.methods.bayes_glm import BayesFamily
 
-        given: dict[str, object] = {
-            "sigma": self.sigma,
-            "se": self.se,
-            "weight_type": self.row_design.weight_type == "precision",
-        }
+        given: dict[str, object] = {"sigma": self.sigma, "se": self.se}
         given["this prior"] = self.prior != "weak" and self._stated is None
         if refused := [name for name, value in given.items() if value]:
             raise InputError(f"With {what}, bayes-linear doesn't take {listing(refused)}.")
@@ -121,6 +118,7 @@ class BayesLinear(LinearMethod):
             prior = "Prior: shrink, which learns one scale for all the slopes."
             if self.prior == "weak":
                 prior += " It was chosen as the columns outnumber half the rows."
+                prior += " Any slope that stands far out from the rest has a wider prior."
         elif self.prior == "weak":
             prior = "Prior: weak, sd 2.5 on the slopes of standardised columns and response."
             if self._learns_bases(layout):
@@ -214,7 +212,7 @@ class BayesLinear(LinearMethod):
         root = unit_root(problem.moments, layout, problem.n)
         warnings: list[Notice] = []
         if self.shrinks(problem.n, layout):
-            responses = _fit_shrinking(problem, root, self.known_sigma)
+            responses = _fit_shrinking(problem, root, self.known_sigma, self.prior == "weak")
         else:
             responses = []
             for at in range(len(layout.outcomes)):
@@ -272,14 +270,22 @@ def _has_noise(problem: Problem, response: int, sigma: float | None) -> bool:
     return sigma is not None or rss > 1e-14 * problem.total_squares(response)
 
 
-def _fit_shrinking(problem: Problem, root: Array, sigma: float | None) -> list[ResponseFit]:
-    """Standardised slopes ~ N(0, τ²σ²), with τ half-Cauchy."""
+def _fit_shrinking(
+    problem: Problem, root: Array, sigma: float | None, by_default: bool
+) -> list[ResponseFit]:
+    """Standardised slopes ~ N(0, τ²σ²), with τ half-Cauchy. By default, some may stand apart."""
     # Precisions have units of their own, so σ here is that of a row of average weight.
     root = root * math.sqrt(problem.n / problem.moments.weight)
     spectrum = diagonalise(problem.root, problem.targets, root)
+
+    def spectrum_of(response: int) -> Spectrum:
+        if by_default:
+            return with_outstanding_apart(problem, root, spectrum, response, sigma)
+        return spectrum
+
     return [
         (None if sigma else _limit(problem, response, spectrum, response))
-        or _integrate_tau(problem, response, spectrum, sigma)
+        or _integrate_tau(problem, response, spectrum_of(response), sigma)
         for response in range(problem.targets.shape[1])
     ]
 

@@ -30,7 +30,7 @@ def risk_sums(state: State, block: Block) -> RiskSums | None:
     if state.design.censored != "Surv" or block.bounds is None or not is_exact(block.bounds).any():
         return None
     eta, weight = predictor.eta(block)[0], block.weighted(np.ones(len(block)))
-    if isinstance(predictor.family, Weibull):
+    if isinstance(predictor.family, Weibull) and not state.precisions:  # which vary its shape
         eta = -eta / math.sqrt(predictor.family.dispersion)
     elif not state.method.has_baseline:
         return None
@@ -38,7 +38,7 @@ def risk_sums(state: State, block: Block) -> RiskSums | None:
     x = x - weight @ x / weight.sum()
     x /= or_one(np.sqrt(weight @ x**2 / weight.sum()))
     sets = RiskSets.of(x, block.bounds, block.stratum, len(state.layout.strata) or 1, weight)
-    return sets.at(eta - eta.mean())
+    return sets.at(eta - np.median(eta))
 
 
 def martingale_residuals(sums: RiskSums) -> Residuals:
