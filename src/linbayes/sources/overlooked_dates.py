@@ -18,7 +18,8 @@ def require_no_overlooked_dates(table: Table, names: Iterable[str]) -> None:
     for name in sorted(table.schema.maybe_dates.intersection(names)):
         is_number = table.schema.kinds[name] == "number"
         chunks = table.chunks({name: "code" if is_number else "text"})
-        cells = sorted(chunks.fold(partial(_distinct_cells, name), set.union) or ())
+        distinct: set[str] | None = chunks.fold(partial(_distinct_cells, name), _union)
+        cells = sorted(distinct or ())
         if date_format := overlooked_format(pl.Series(cells, dtype=pl.String)):
             written = name if name.isidentifier() else f"`{name}`"
             other = f"numbers, write I({written})" if is_number else f"levels, write C({written})"
@@ -29,9 +30,13 @@ def require_no_overlooked_dates(table: Table, names: Iterable[str]) -> None:
             )
 
 
-def _distinct_cells(name: str, chunk: Chunk) -> set[str]:
+def _distinct_cells(name: str, chunk: Chunk) -> set[str] | None:
     """Return a chunk's labels, or one that is no date in place of many that aren't all dates."""
     column = chunk.columns[name]
     assert isinstance(column, Categories)
     labels = set(column.labels)
     return labels if not labels or could_be_dates(pl.Series(list(labels))) else {""}
+
+
+def _union(first: set[str], second: set[str]) -> set[str]:
+    return first | second
