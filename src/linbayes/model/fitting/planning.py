@@ -23,6 +23,7 @@ from linbayes.formula.expressions import CENSORED, LABELLERS, Node
 from linbayes.formula.knots import Counts
 from linbayes.formula.nulls import require_no_text
 from linbayes.formula.parser import Formula, parse
+from linbayes.formula.plain_columns import plain_columns
 from linbayes.formula.survey import Survey, Wanted, survey
 from linbayes.formula.terms.kinds import TERMS
 from linbayes.formula.terms.term import Term, standardised
@@ -32,6 +33,7 @@ from linbayes.model.fitting.series import lone_times, with_timelines
 from linbayes.model.rows import UsableRows, label_kind, usable
 from linbayes.sources.header import UNNAMED
 from linbayes.sources.kinds import Schema
+from linbayes.sources.overlooked_dates import require_no_overlooked_dates
 from linbayes.sources.tables import Table
 
 
@@ -77,6 +79,9 @@ class Plan:
         self.formulas = [self.formula, *map(self._further, self.further)]
         nodes = [node for each in self.formulas for node in (*each.responses, *each.factors())]
         self.kinds = column_kinds(nodes, schema.kinds)
+        predictors = [node for each in self.formulas for node in each.factors()]
+        plain = set(plain_columns(predictors))
+        require_no_overlooked_dates(self.table, (n for n in plain if self.kinds[n] != "code"))
         _require_numbers(nodes, schema)
         # A status with value labels goes by its codes, unless censored lists its labels.
         coded: dict[str, Kind] = dict.fromkeys(schema.value_labels, "number")
