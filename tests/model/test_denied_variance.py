@@ -169,3 +169,40 @@ def test_a_model_that_passes_is_the_family_itself():
     data = split(np.random.default_rng(9).gamma(2, 1, 500))
     own = lb.fit("y ~ arm", data, "bayes-gamma", errors="classical")
     same_models(lb.fit("y ~ arm", data, "bayes-gamma"), own, data, 1e-12)
+
+
+def test_sums_of_many_vary_less_for_their_size(tmp_path):
+    rng, sizes = np.random.default_rng(0), np.resize([1, 10, 100], 3000)
+    train, new = (
+        pl.DataFrame({"n": sizes, "y": [visits(rng, n).sum() for n in sizes]}) for _ in range(2)
+    )
+    fit = lb.fit("y ~ 1 + offset(log(n))", train, "bayes-poisson")
+    found = fit.predict(new, level=0.8)
+    inside = (new["y"] >= found["lower"]) & (new["y"] <= found["upper"])
+    for size in (10, 100):
+        assert 0.72 < inside.filter(sizes == size).mean() < 0.9
+    ratios = found["std"] / found["mean"]
+    close(ratios[1] / ratios[2], 10**0.5, 0.1)
+    draws = fit.sample(4000, 0, data=new[2], responses=True)["response"]
+    close(draws.std(), found["std"][2], 0.15)
+    fit.save(tmp_path / "model.json")
+    same_tables(lb.load(tmp_path / "model.json").predict(new, level=0.8), found)
+
+
+def test_with_groups_an_arm_that_varies_more_has_errors_to_match():
+    rng, n = np.random.default_rng(0), 4000
+    wild = rng.random(n) < 0.1
+    sds, site = np.where(wild, 1.1, 0.4), rng.integers(0, 20, n)
+    y = rng.lognormal(rng.normal(0, 0.1, 20)[site] - sds**2 / 2, sds)
+    fit = lb.fit("y ~ wild + (1 | site)", {"y": y, "wild": wild, "site": site}, "bayes-gamma")
+    welch = np.hypot(*(stats.sem(y[own]) / y[own].mean() for own in (wild, ~wild)))
+    close(fit.coefficients()["std_error"][1], welch, 0.1)
+
+
+def test_the_evidence_of_a_denied_family_chooses_no_terms():
+    rng = np.random.default_rng(0)
+    data = {"y": 20 * visits(rng, 500), "noise": rng.normal(size=500)}
+    table = lb.compare(["y ~ 1", "y ~ noise"], data, "bayes-poisson")
+    assert table["probability"].is_null().all() and "loo_difference" in table["note"][0]
+    data["y"] = rng.poisson(3, 500)
+    close(lb.compare(["y ~ 1", "y ~ noise"], data, "bayes-poisson")["probability"].sum(), 1.0)

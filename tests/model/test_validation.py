@@ -87,9 +87,11 @@ def test_a_row_that_one_step_would_misjudge_is_refitted():
 @pytest.mark.parametrize("model", ["ols", "bayes-poisson", "logistic", "lda"])
 def test_one_count_is_left_out_and_the_source_changes_nothing(model, monkeypatch):
     formula, repeated = formula_for(model, "a + b"), DATA[np.repeat(np.arange(60), DATA["w"])]
-    fitted = lb.fit(formula, DATA, model, weights="w", weight_type="count")
+    # A widened fit is refitted in batches, which is exact for neither table.
+    own = {"errors": "classical"} if model == "bayes-poisson" else {}
+    fitted = lb.fit(formula, DATA, model, weights="w", weight_type="count", **own)
     expected, folded = (
-        log_score(lb.fit(formula, repeated, model).validate(repeated)),
+        log_score(lb.fit(formula, repeated, model, **own).validate(repeated)),
         fitted.validate(DATA, folds=4),
     )
     monkeypatch.setattr(design.Design, "block_rows", 17)

@@ -70,6 +70,11 @@ def usable(
     return chunk.filter(wanted) if wanted.any() else None
 
 
+def _outside(row_design: RowDesign, chunk: Chunk) -> Chunk | None:
+    wanted = (row_design.weights_of(chunk) == 0) & chunk.complete(row_design.columns)
+    return chunk.filter(wanted) if wanted.any() else None
+
+
 def _weight_moments(row_design: RowDesign, rows: Chunk) -> tuple[int, float, float]:
     weights = row_design.weights_of(rows)
     return len(weights), float(weights.sum()), float(weights @ weights)
@@ -165,6 +170,14 @@ class UsableRows:
             return 1.0
         return float(squares / total if self.effective else total / count)
 
+    def effective_share(self) -> float:
+        """Return Kish's effective number of rows over their number, which is 1 unless sampled."""
+        if not (self.row_design.sampled and self.weights):
+            return 1.0
+        work = partial(_weight_moments, self.row_design)
+        count, total, squares = self.parts.fold(work, add_each) or (1, 1.0, 1.0)
+        return float(total**2 / (count * squares))
+
     def _counted(self, chunk: Chunk) -> Chunk | None:
         if not len(chunk):
             return None
@@ -179,6 +192,10 @@ class UsableRows:
         chosen = copy(self)
         chosen.parts = parts
         return chosen
+
+    def outside(self) -> Parts[Chunk]:
+        """Return a survey's rows of weight 0, which were sampled but are not of those studied."""
+        return self._chunks.map(partial(_outside, self.row_design))
 
     def keep(self) -> None:
         if not self.table.remote:

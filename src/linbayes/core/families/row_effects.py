@@ -2,7 +2,8 @@
 
 A new row's mean is multiplied by one of a few factors, and the row is then drawn from a narrower
 form of the family. The factors' chances are the nonparametric maximum-likelihood estimate (Laird,
-JASA, 1978), held to a mean of 1 so that the model's own mean stands.
+JASA, 1978), held to a mean of 1 so that the model's own mean stands. A large count is often a sum
+of many small ones, and varies less for its size, so the factors may near 1 as the mean grows.
 """
 
 from __future__ import annotations
@@ -80,10 +81,28 @@ def _through_kernel(
 
 
 @dataclass(frozen=True)
+class Narrowing:
+    """Above some mean, a row's squared coefficient of variation falls as a power of its mean."""
+
+    power: float = 0.0
+    log_start: float = 0.0
+
+    def shares(self, eta: Array) -> Array:
+        """Return the share of that square which rows of these log means keep."""
+        return np.exp(-self.power * np.clip(eta - self.log_start, 0.0, 30.0))
+
+    def moved(self, eta: Array, log_factors: Any) -> Array:
+        """Multiply the means by the factors, drawn towards 1 in a way that keeps their average."""
+        kept = np.sqrt(self.shares(eta))
+        return eta + np.log(1 - kept + kept * np.exp(log_factors))
+
+
+@dataclass(frozen=True)
 class RowEffects:
     log_factors: Vector
     chances: Vector
     dispersion: float  # of a row, given its factor
+    narrowing: Narrowing
 
     def law(
         self,
@@ -97,8 +116,9 @@ class RowEffects:
         spread, count = predictors.without_far_scales(), len(self.chances)
         kernel, *moments = _through_kernel(family, spread, dispersions, precisions)
         means, covariances = (np.repeat(each[None], count, axis=0) for each in moments)
-        means[..., 0] += self.log_factors[:, None]
-        means[..., -1] = np.log(self.dispersion) - means[..., -1]
+        eta = moments[0][:, 0]
+        means[..., 0] = self.narrowing.moved(eta, self.log_factors[:, None])
+        means[..., -1] = np.log(self.dispersion * self.narrowing.shares(eta)) - means[..., -1]
         values = (*[_VALUES] * (kernel.n_predictors - 1), 1)
         return AboutOwnMean(
             JointLaw(kernel, RowGaussians(self.chances, means, covariances), values), own
@@ -110,8 +130,10 @@ class RowEffects:
         """Draw a response at each value of the predictors, which are on the first axis."""
         kernel = Kernel.of(family, eta, precisions)
         moved = kernel.eta.copy()
-        moved[0] += rng.choice(self.log_factors, eta.shape[1:], p=self.chances)
-        return kernel.family.at(self.dispersion / kernel.precisions).simulated(moved, rng)
+        log_factors = rng.choice(self.log_factors, eta.shape[1:], p=self.chances)
+        moved[0] = self.narrowing.moved(kernel.eta[0], log_factors)
+        dispersions = self.dispersion * self.narrowing.shares(kernel.eta[0]) / kernel.precisions
+        return kernel.family.at(dispersions).simulated(moved, rng)
 
 
 @dataclass(frozen=True)

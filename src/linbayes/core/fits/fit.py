@@ -50,6 +50,7 @@ class NewRows:
     cluster_sd: float = 0.0
     share: float = 1.0
     new_clusters: bool = False  # it has clusters, and no term that only a known one has
+    largest_cluster: float = 0.0  # about how many rows it had; 0 without clusters
 
 
 @dataclass(frozen=True)

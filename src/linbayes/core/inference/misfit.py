@@ -46,6 +46,7 @@ class Residuals:
     # Of classes, z has a variance of 1 however small its usual value. Where they lie far apart that
     # rests on rare surprises, and the spread of the rows that were seen is no yardstick.
     least_variance: float = 0.0
+    clusters: Indices | None = None  # within which they may be alike in any way
 
     def _scaled(self, columns: Matrix) -> Matrix:
         return columns * (self.sharpness * np.sqrt(self.counts))[:, None]
@@ -74,7 +75,12 @@ class Residuals:
         total = max(total, self.least_variance * self.counts.sum())
         rest = max(total - along @ along, 1e-300) / dof
         p_value = float(fdtrc(size, dof, along @ along / size / rest))
-        if robust:
+        if self.clusters is not None:
+            scores = left * residual[:, None]
+            each = np.column_stack([np.bincount(self.clusters, own) for own in scores.T])
+            statistic = along @ np.linalg.lstsq(each.T @ each, along, rcond=None)[0]
+            p_value = max(p_value, float(chdtrc(size, statistic)))
+        elif robust:
             each = left * (residual / roots)[:, None]
             statistic = along @ np.linalg.lstsq(each.T @ each, along, rcond=None)[0]
             robust_p = float(chdtrc(size, statistic))

@@ -11,7 +11,7 @@ from operator import add
 import numpy as np
 
 from linbayes.core.families.joint import Compound
-from linbayes.core.families.row_effects import Kernel, RowEffects
+from linbayes.core.families.row_effects import Kernel, Narrowing, RowEffects
 from linbayes.core.families.zeros import ExtraZeros
 from linbayes.core.inference.influence import typical_dispersion
 from linbayes.core.inference.score_sums import Units
@@ -24,6 +24,8 @@ _CELLS_IN_SD = 8  # of the log of a residual
 _SMALL_COUNT = 12  # up to which each count has cells of its own
 _NARROWER = 3.0 ** -np.arange(4)  # the dispersions that are tried, as shares of the widest
 _WIDEST = 2.0
+_POWERS = (0.5, 1.0)  # of a narrowing; the last is that of sums
+_PRICE_OF_POWER = 3.0  # in log likelihood
 _SPACING = 1.5  # between two factors' logs, in sds of the family about each
 _MOST_FACTORS, _STEPS = 24, 80
 _RARE = 2e-4  # a factor with less than this of the rows, and of the mean, is dropped
@@ -83,6 +85,14 @@ class _Rows:
             sums[:, 0], (positive > 0) * np.exp(log_y), means, np.exp(log_precisions), np.array(eta)
         )
 
+    def narrowings(self) -> list[Narrowing]:
+        """Return those to try. None can show unless the means differ, by half or more."""
+        order = np.argsort(self.eta[0])
+        ranks = self.weights[order].cumsum() / self.weights.sum()
+        low, high = self.eta[0, order[np.searchsorted(ranks, [0.02, 0.98])]]
+        powers = _POWERS if high - low > math.log(1.5) else ()
+        return [Narrowing(), *(Narrowing(power, float(low)) for power in powers)]
+
     def range_of_factors(self, whole: bool) -> tuple[float, float]:
         """Return the logs of the least and the greatest factor that these rows could call for."""
         residuals = np.log((self.y + whole / 2 + 1e-300) / (capped_exp(self.eta[0]) + whole / 2))
@@ -119,29 +129,33 @@ def _multiplier(shares: Vector, gaps: Vector, start: float) -> float:
     return float(multiplier)
 
 
-def _candidates(rows: _Rows, family: Compound, widest: float) -> Iterator[tuple[float, RowEffects]]:
+def _candidates(
+    rows: _Rows, family: Compound, widest: float, narrowing: Narrowing
+) -> Iterator[tuple[float, RowEffects]]:
     """Fit a mixture for each dispersion, and give its log likelihood less its effective size."""
     low, high = rows.range_of_factors(family.response.whole)
+    shares = narrowing.shares(rows.eta[0])
+    widest = min(widest / np.average(shares, weights=rows.weights), max(widest, _WIDEST))
     for number, dispersion in enumerate(widest * _NARROWER):
-        kernel = family.at(dispersion / rows.precisions)
-        spacing = _SPACING * math.sqrt(_log_variance(kernel, rows))
+        kernel = family.at(dispersion * shares / rows.precisions)
+        spacing = _SPACING * math.sqrt(_log_variance(family.at(dispersion / rows.precisions), rows))
         if (high - low) / spacing > _MOST_FACTORS and number:
             return
         spacing = max(spacing, (high - low) / _MOST_FACTORS)
         steps = np.arange(math.floor(low / spacing) - 1, math.ceil(high / spacing) + 2)
         eta = np.repeat(rows.eta[:, None], len(steps), axis=1)
-        eta[0] += spacing * steps[:, None]
+        eta[0] = narrowing.moved(rows.eta[0], spacing * steps[:, None])
         logs = kernel.log_likelihood(rows.y, eta).T
         top, means = logs.max(axis=1), kernel.mean(eta) @ rows.weights
         means /= rows.means @ rows.weights
         likelihoods, start = np.exp(logs - top[:, None]) + 1e-300, np.exp(-np.abs(steps))
         chances = _chances(likelihoods, rows.weights, means, start / start.sum())
-        size = math.exp(-chances @ np.log(chances))
+        size = math.exp(-chances @ np.log(chances)) + _PRICE_OF_POWER * bool(narrowing.power)
         score = rows.weights @ (np.log(likelihoods @ chances) + top) - size
         kept = np.maximum(chances, chances * means) > _RARE
         chances = chances[kept] / chances[kept].sum()
         log_factors = spacing * steps[kept] - math.log(chances @ means[kept])
-        yield float(score), RowEffects(log_factors, chances, float(dispersion))
+        yield float(score), RowEffects(log_factors, chances, float(dispersion), narrowing)
 
 
 def _log_variance(kernel: Compound, rows: _Rows) -> float:
@@ -159,10 +173,8 @@ def row_effects(predictor: Predictor, units: Parts[Units], relative_variance: fl
     cells = units.fold(partial(_cells, predictor, step), add)
     assert cells is not None
     rows, widest = _Rows.of(cells, family), float(typical_dispersion(family))
-    if family.response.whole and (
-        predictor.family.spread is None or isinstance(family, ExtraZeros)
-    ):
-        widest = min(
-            relative_variance, _WIDEST
-        )  # as the kernel's dispersion is not the model's own
-    return max(_candidates(rows, family, widest), key=lambda pair: pair[0])[1]
+    has_own_dispersion = predictor.family.spread is None or isinstance(family, ExtraZeros)
+    if family.response.whole and has_own_dispersion:
+        widest = min(relative_variance, _WIDEST)
+    each = (pair for own in rows.narrowings() for pair in _candidates(rows, family, widest, own))
+    return max(each, key=lambda pair: pair[0])[1]

@@ -8,6 +8,7 @@ The sandwich is (H + P)⁻¹ (J + P) (H + P)⁻¹, which for a fit without eithe
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -46,6 +47,8 @@ class Sampling:
     stratum_sizes: Mapping[str, float] = field(default_factory=dict)
     # By grouping that the clusters hold whole: the mean sampling weight in each of its levels.
     level_weights: Mapping[int, Vector] = field(default_factory=dict)
+    # The clusters with rows outside the subpopulation. They were sampled, even if all are outside.
+    outside: frozenset[str] = frozenset()
 
 
 def at_least(covariance: Matrix, floor: float) -> Matrix:
@@ -147,6 +150,13 @@ class Sandwich:
         places = np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum()[:-1])
         return dict(zip(names, places, strict=True))
 
+    @cached_property
+    def n_sampled(self) -> dict[str, int]:
+        """The number of clusters in each stratum, with those that have no row to fit."""
+        empty = self.sampling.outside.difference(self.sums.by_label.labels)
+        counts = Counter(label.rpartition(APART)[0] for label in empty)
+        return {name: len(own) + counts[name] for name, own in self.clusters_by_stratum.items()}
+
     @property
     def design_dof(self) -> float:
         """The units less the strata or, for HC3, the rows less the coefficients."""
@@ -159,12 +169,12 @@ class Sandwich:
         """In each stratum, n / (n - 1) times the scatter of its units' scores about their mean."""
         sums = self.sums.by_label
         if self.n_clusters:
-            gaps = sums.sums.copy()
-            for places in self.clusters_by_stratum.values():
-                count = len(places)
-                gaps[places] = (gaps[places] - gaps[places].mean(axis=0)) * math.sqrt(
-                    count / (count - 1)
-                )
+            each = []
+            for name, places in self.clusters_by_stratum.items():
+                count = self.n_sampled[name]
+                own = np.pad(sums.sums[places], ((0, count - len(places)), (0, 0)))
+                each.append((own - own.mean(axis=0)) * math.sqrt(count / (count - 1)))
+            gaps = np.vstack(each)
             return np.asarray(gaps.T @ gaps)
         if not len(sums.labels):
             return np.asarray(self.sums.scatter)
@@ -205,10 +215,11 @@ class Sandwich:
         is estimated from the products of their scores.
         """
         size, sums = self.directions.size, self.sums
-        precision, variance = at_least(self._information[0], 1e-6), 0.0
+        precision, variance, largest = at_least(self._information[0], 1e-6), 0.0, 0.0
         if self.n_clusters:
             scores, pulls = sums.by_label.sums[:, -1], sums.pulls.sums
             pairs, total = pulls[:, -1] @ pulls[:, -1] - sums.squares[1], pulls[:, -1].sum()
+            largest = float(sums.n_units * pulls[:, -1].max() / total) if total > 0 else 0.0
             if pairs > 1e-9 * sums.squares[1] and sums.squares[0] > 0:
                 typical, scale = sums.squares[1] / total, sums.squares[0] / total
                 correlation = (scores @ scores - sums.squares[0]) / pairs * typical / scale
@@ -217,7 +228,7 @@ class Sandwich:
             shares = variance / (1 + variance * np.maximum(pulls[:, -1], 0.0))
             precision = at_least(precision - (pulls[:, :size].T * shares) @ pulls[:, :size], 1e-6)
         root = self.directions.root[:-1] @ np.linalg.inv(symmetric_root(precision))
-        return NewRows(root, math.sqrt(variance))
+        return NewRows(root, math.sqrt(variance), largest_cluster=largest)
 
     def applied(self, fit: Any, covariance: Matrix, dof: float | None, layout: Layout) -> Any:
         """Give a fit this covariance, in the coordinates of `directions`, and t on `dof`.

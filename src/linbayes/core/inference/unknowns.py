@@ -172,11 +172,15 @@ class Unknowns:
         scale = None if self.scale is None else np.append(self.scale, 0.0)
         return replace(self, root=np.hstack([self.root, column]), scale=scale)
 
-    def as_counted(self, measured: Array, clusters: Indices, new_rows: NewRows) -> Array:
+    def as_counted(
+        self, measured: Array, clusters: Indices, counts: Vector, new_rows: NewRows
+    ) -> Array:
         """Discount what rows measure `with_cluster_effect` as the training rows' was discounted.
 
         Each cluster's effect is integrated out, as in generalised least squares. The result is
-        scaled so that as many rows again, like the first, halve the sandwich.
+        scaled so that as many rows again, like the first, halve the sandwich. What the sandwich
+        adds to the model's variance may be each cluster's own slopes, so more rows in one cluster
+        don't lessen that part, past the size of the largest that was fitted.
         """
         measured, effect = measured[:, :, :-1], measured[:, :, -1] / _STEP
         n_clusters = int(clusters.max()) + 1
@@ -189,4 +193,9 @@ class Unknowns:
         in_own = normals_for(new_rows.root, self.root[: len(new_rows.root)])
         _, stretches, axes = np.linalg.svd(in_own, full_matrices=False)
         axes, stretches = axes[stretches > 1e-6], stretches[stretches > 1e-6]
-        return np.asarray(measured + (measured @ axes.T * (1 / stretches - 1)) @ axes)
+        factors = 1 / stretches
+        if new_rows.largest_cluster:
+            excess = np.maximum(np.bincount(clusters, counts) / new_rows.largest_cluster - 1, 0.0)
+            beyond = excess[clusters, None, None] * np.maximum(1 - stretches**-2.0, 0.0)
+            factors = factors / np.sqrt(1 + beyond)
+        return np.asarray(measured + (measured @ axes.T * (factors - 1)) @ axes)

@@ -45,14 +45,25 @@ def widened_if_denied(
         fit = _scaled(fit, test.ratio)
     elif by_level and not method.sandwiched:
         fit = _tempered(fit, source, test.ratio, refit)
+        if source.layout.groups:  # one ratio is too little for the rows that vary most
+            discounted = units.map(partial(_with_less_power, 1 / test.ratio))
+            fit = _sandwiched(Sandwich(fit, 0, Sampling(discounted)), source)
     elif not method.sandwiched:
         sandwich = Sandwich(fit, 0, Sampling(units))
-        covariance = at_least(sandwich.covariance(sandwich.meat), 1.0)
-        fit = sandwich.applied(fit, covariance, max(sandwich.design_dof, 1.0), source.layout)
-        fit = replace(fit, new_rows=sandwich.new_rows())
+        fit = replace(_sandwiched(sandwich, source), new_rows=sandwich.new_rows())
     effects = previous.row_effects if previous else None
     effects = effects or row_effects(fit.predictors()[0], units, relative_variance)
     return replace(fit, variance_test=test, row_effects=effects)
+
+
+def _sandwiched(sandwich: Sandwich, source: Source) -> Any:
+    """Give its fit the sandwich, in each direction where that is wider than its own errors."""
+    covariance = at_least(sandwich.covariance(sandwich.meat), 1.0)
+    return sandwich.applied(sandwich.fit, covariance, max(sandwich.design_dof, 1.0), source.layout)
+
+
+def _with_less_power(share: float, units: Units) -> Units:
+    return replace(units, power=share * units.power)
 
 
 def _scaled(fit: Any, ratio: float) -> Any:

@@ -87,11 +87,16 @@ def comparison(
     flat = np.array(["flat" in state.fit.improper for state in states])
     odds = evidence - np.where(flat, jacobians / counts, 0.0)
     known, probability = np.isfinite(evidence), np.full(len(states), np.nan)
-    if known.any():
+    overstated = _overstated(states, odds) if known.any() else None
+    if known.any() and not overstated:
         probability[known] = np.exp(log_softmax(odds[known]))
     # An error in log(y) and one in y are in different units, and no Jacobian mends that.
     alike = len({frozenset(state.design.formula.responses) for state in states}) == 1
     rescaled = None if alike else "Scores include the Jacobian of each response's transform."
+    remarks = [
+        (rescaled, overstated) if ok else (mismatch or _why_none(state),)
+        for state, ok in zip(states, known, strict=True)
+    ]
     unlike_likelihoods = list(map(partial(_unlike_likelihood, states), states))
     no_criteria = np.array([np.nan if why else 0.0 for why in unlike_likelihoods])
     likelihoods = [likelihood_of(state, rows) for state in states]
@@ -112,9 +117,8 @@ def comparison(
             "bic": bic - 2 * jacobians + no_criteria,
             "note": pl.Series(
                 [
-                    " ".join(filter(None, [rescaled if ok else mismatch or _why_none(s), why]))
-                    or None
-                    for s, ok, why in zip(states, known, unlike_likelihoods, strict=True)
+                    " ".join(filter(None, [*own, why])) or None
+                    for own, why in zip(remarks, unlike_likelihoods, strict=True)
                 ],
                 dtype=pl.String,
             ),
@@ -123,6 +127,18 @@ def comparison(
             **(tests if any(state.fit.classical for state in states) else {}),
         },
         nan_to_null=True,
+    )
+
+
+def _overstated(states: list[State], odds: Vector) -> str | None:
+    """Say why the evidence can't choose terms, if the best model's errors are not its own."""
+    best = states[int(np.nanargmax(odds))]
+    doubted = best.method.sandwiched or getattr(best.fit, "is_widened", False)
+    if not doubted or sum(state.name == best.name for state in states) < 2:
+        return None
+    return (
+        "There are no probabilities, because the evidence takes the rows to be independent and to "
+        "vary as the family says, and so would favour noise. Go by loo_difference and its error."
     )
 
 

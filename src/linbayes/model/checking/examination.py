@@ -54,6 +54,11 @@ class Examination:
         if self.leverage is not None and self.state.layout.has_scales:
             spent = np.maximum(self.counts, 1.0) @ self.leverage - self.state.layout.n_plain - 1
             self.residuals = replace(self.residuals, spent=max(float(spent), 0.0))
+        row_design = self.state.row_design.within(self.rows.columns)
+        if row_design.cluster and len(self.counts) == len(self.rows):
+            units = Categories.of(self.rows.columns[row_design.cluster], boolean=False)
+            clusters = row_design.clusters_of(self.rows, units).codes
+            self.residuals = replace(self.residuals, clusters=clusters)
         self.which = outcomes.index(self.subject) if self.subject in outcomes else 0
         # No pattern can be sought along a column that the formula lets be empty.
         self.moving = self.design.moving - self.design.nullable.columns
@@ -118,7 +123,9 @@ class Examination:
         ):
             return None
         sizes = ndtri(ranked(np.abs(self._studentised()), self.counts))
-        spread = Residuals(sizes, np.ones(len(sizes)), self.counts)
+        spread = Residuals(
+            sizes, np.ones(len(sizes)), self.counts, clusters=self.residuals.clusters
+        )
         given, bases = (
             spread.span(np.zeros((len(sizes), 0))),
             {n: self.bends(n, 3) for n in self.numbers},
@@ -234,7 +241,8 @@ class Examination:
 
     @cached_property
     def _labels(self) -> dict[str, Indices]:
-        columns = ((n, v) for n, v in self.rows.columns.items() if n not in self.design.kinds)
+        used = {*self.design.kinds, *self.state.row_design.columns}
+        columns = ((n, v) for n, v in self.rows.columns.items() if n not in used)
         return {
             name: values.codes + 1 for name, values in columns if isinstance(values, Categories)
         }

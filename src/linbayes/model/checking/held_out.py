@@ -240,6 +240,17 @@ def tally_of(
     return scoring.Tally.of(request, chunk, block, forecast)
 
 
+def effective_tally(rows: UsableRows) -> Callable[..., scoring.Tally]:
+    """Return a `tally_of` whose sampling weights add up to the number that intervals rest on."""
+    share = rows.effective_share()
+
+    def tally(request: Request, chunk: Chunk, block: Block, *forecast: Any) -> scoring.Tally:
+        counted = replace(block, weight=share * block.weighted(np.ones(len(block))))
+        return tally_of(request, chunk, counted, *forecast)
+
+    return tally_of if share == 1 else tally
+
+
 @dataclass(frozen=True)
 class _KnownDensity:
     """A law whose density at the rows' own responses is known better than it gives it."""
@@ -255,7 +266,7 @@ class _KnownDensity:
 
 
 def dealt_tallies(request: Request, rows: UsableRows, seed: int = 0) -> list[scoring.Tally]:
-    held = HeldOut(request, rows, tally_of, scoring.Tally.merge)
+    held = HeldOut(request, rows, effective_tally(rows), scoring.Tally.merge)
     held.in_dealt_folds(seed)
     return held.by_fit
 

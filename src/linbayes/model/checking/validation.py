@@ -23,7 +23,7 @@ from linbayes.formula.evaluate import label_places
 from linbayes.formula.knots import Counts
 from linbayes.model.checking import scoring
 from linbayes.model.checking.dealing import FOLD, Clusters, Deck, RowCounts, by_subject, with_column
-from linbayes.model.checking.held_out import DEALT_FOLDS, HeldOut, ranking_scores, tally_of
+from linbayes.model.checking.held_out import DEALT_FOLDS, HeldOut, effective_tally, ranking_scores
 from linbayes.model.checking.refitting import refitted
 from linbayes.model.predicting.request import Request
 from linbayes.model.rows import UsableRows, label_kind, ordered_kind
@@ -201,7 +201,7 @@ def validate(
         starts = _starts_in_time(as_subjects(rows), counts, after, folds)
         scored = rows.within(rows.parts.map(partial(_from_time, after, starts[0])))
     request = scoring.with_row_factors(request, scored)
-    held = HeldOut(request, rows, tally_of, scoring.Tally.merge)
+    held = HeldOut(request, rows, effective_tally(scored), scoring.Tally.merge)
     if after is not None:
         folds = len(starts)
         held.in_folds(folds, rows.parts.map(partial(_by_time, after, starts)), forward=True)

@@ -16,7 +16,7 @@ from linbayes.core.families.hazard_laws import StepBaseline
 from linbayes.core.families.predictor_levels import GroupMeans, SeriesEnds
 from linbayes.core.families.predictors import PredictorLaw
 from linbayes.core.families.residual_law import ResidualLaw
-from linbayes.core.families.row_effects import RowEffects
+from linbayes.core.families.row_effects import Narrowing, RowEffects
 from linbayes.core.families.scalar import Scalar
 from linbayes.core.fits.classes import ClassesFit, OrdinalFit
 from linbayes.core.fits.compound import CompoundFit
@@ -245,11 +245,23 @@ _REPEATS = record(
 
 _CLOCK = record("clock", Clock, steps=ARRAY, lengths=ARRAY, continuous=FLAG, unwatched=ARRAY)
 _NEW_ROWS = record(
-    "new_rows", NewRows, root=optional(ARRAY), cluster_sd=NUMBER, share=NUMBER, new_clusters=FLAG
+    "new_rows",
+    NewRows,
+    root=optional(ARRAY),
+    cluster_sd=NUMBER,
+    share=NUMBER,
+    new_clusters=FLAG,
+    largest_cluster=NUMBER,
 )
 _VARIANCE_TEST = record("variance_test", VarianceTest, weight=NUMBER, ratio=NUMBER, variance=NUMBER)
+_NARROWING = record("narrowing", Narrowing, power=NUMBER, log_start=NUMBER)
 _ROW_EFFECTS = record(
-    "row_effects", RowEffects, log_factors=ARRAY, chances=ARRAY, dispersion=NUMBER
+    "row_effects",
+    RowEffects,
+    log_factors=ARRAY,
+    chances=ARRAY,
+    dispersion=NUMBER,
+    narrowing=_NARROWING,
 )
 _ANY_FIT: dict[str, Shape | Key] = {
     "n_rows": COUNT,

@@ -115,14 +115,30 @@ class _UnitReader:
         )
 
 
-def _sampling(reader: _UnitReader, pieces: Parts[Chunk], predictor: Predictor) -> Sampling:
+def _outside(reader: _UnitReader, rows: UsableRows) -> Counter[str]:
+    """Count the rows of weight 0 in each cluster or, without clusters, in each stratum."""
+    row_design = reader.row_design
+    if not (row_design.sampled and row_design.survey_strata) or reader.grouping is not None:
+        return Counter()
+
+    def of_chunk(chunk: Chunk) -> Counter[str]:
+        own = row_design.clusters_of(chunk) if reader.name else row_design.strata_of(chunk)
+        return Counter(np.array(own.labels, object)[own.codes].tolist())
+
+    return rows.outside().fold(of_chunk, add) or Counter()
+
+
+def _sampling(
+    reader: _UnitReader, pieces: Parts[Chunk], outside: Counter[str], predictor: Predictor
+) -> Sampling:
     sampling = Sampling(pieces.map(reader))
     if reader.rows_in_strata:
         sizes = +(pieces.fold(reader.stratum_sizes, add) or Counter())
+        sizes += Counter({stratum: outside[stratum] for stratum in sizes})
         _require_two_each(reader, sizes)
         return replace(sampling, stratum_sizes=sizes)
     if reader.grouping is None:
-        return sampling
+        return replace(sampling, outside=frozenset(outside))
     assert isinstance(predictor.posterior, Factored)
     nest = predictor.posterior.structure.nest
     held = list(nest) if reader.grouping in nest else [reader.grouping]
@@ -170,7 +186,7 @@ def _with_sandwich(fit: Fit, method: Method[Any], design: Design, rows: UsableRo
     if not all(predictor.root.any() for predictor in predictors):
         return fit  # it is exact, and its errors are zero by any rule
     reader, pieces = _UnitReader(design, row_design), rows.pieces(design, method.response_family)
-    sampling = _sampling(reader, pieces, predictors[0])
+    sampling = _sampling(reader, pieces, _outside(reader, rows), predictors[0])
     sandwiches = [Sandwich(fit, at, sampling) for at in range(len(predictors))]
     first, stats = sandwiches[0], {"lr_p_value": math.nan}
     levels = [group.n_levels for group in design.layout.groups]
@@ -180,7 +196,7 @@ def _with_sandwich(fit: Fit, method: Method[Any], design: Design, rows: UsableRo
             "they are not the units that were sampled. Drop the group term, or survey_strata."
         )
     if first.n_clusters:
-        _require_two_each(reader, {k: len(v) for k, v in first.clusters_by_stratum.items()})
+        _require_two_each(reader, first.n_sampled)
     nested = _nested_terms(first, reader, pieces)
     meats, texts = _meats(sandwiches, reader, nested)
     from_design = row_design.sets_errors or reader.name or reader.rows_in_strata
@@ -196,7 +212,7 @@ def _with_sandwich(fit: Fit, method: Method[Any], design: Design, rows: UsableRo
         | _overall_test(p, old | counts, design)
         for p, old in zip(linear(fit).predictors(), fit.statistics(design.layout), strict=True)
     ]
-    new_rows = _discounted(row_design, pieces) if design.groups else first.new_rows()
+    new_rows = NewRows(share=rows.effective_share()) if design.groups else first.new_rows()
     new_rows = replace(new_rows, new_clusters=bool(row_design.cluster) and not nested)
     notices = (*fit.notices, *(Notice("data", text) for text in texts))
     return replace(linear(fit).with_statistics(each), notices=notices, new_rows=new_rows)
@@ -214,17 +230,6 @@ def _require_subjects(design: Design, rows: UsableRows) -> None:
             f"subject whole. Give its column, as in subject={quoted(adjoining.label or 'id')}, or "
             "subject=False if each row is a subject of its own."
         )
-
-
-def _discounted(row_design: RowDesign, pieces: Parts[Chunk]) -> NewRows:
-    """With groups, new rows count for Kish's effective share of their number."""
-
-    def moments(chunk: Chunk) -> tuple[float, ...]:
-        weights = np.asarray(chunk.columns[str(row_design.working_weights)])
-        return len(weights), float(weights.sum()), float(weights @ weights)
-
-    count, total, squares = pieces.fold(moments, add_each) or (1, 1, 1)
-    return NewRows(share=total**2 / (count * squares))
 
 
 def _without_likelihood(fit: Any, design: Design) -> Fit:

@@ -48,6 +48,11 @@ def _require_summable(request: Request) -> None:
         raise InputError(
             f"A total needs intervals, and this fit has none. {state.fit.no_intervals}"
         )
+    if (cluster := state.row_design.cluster) is not None:
+        raise InputError(
+            f"A total's interval needs to know how alike the rows of one {cluster} are, and "
+            f"clustered errors don't say. Fit a group term, (1 | {cluster}), in place of cluster."
+        )
     if state.design.logged and request.shift is None:
         text = (
             f"This total is a sum of logs. For the total of {state.design.logged[0]}, give "

@@ -149,7 +149,9 @@ class _Study:
         found = found * counts if together else found
         if new_rows is not None:
             clusters = np.arange(len(found)) if self.rows.clusters is None else self.rows.clusters
-            found = self.unknowns.as_counted(found, clusters, new_rows)
+            found = self.unknowns.as_counted(
+                found, clusters, self.rows.counts if together else np.ones(len(found)), new_rows
+            )
         found = learning.without_own(found[:, :, : of_row.start], found[:, :, of_row])
         found = found if together else found * counts
         return found[:, :, shared], found[:, :, of_copy]
