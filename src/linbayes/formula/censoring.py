@@ -20,6 +20,10 @@ from linbayes.formula.nulls import Nullable, has_value
 # A row that stands for several joined spans has its bounds in these columns.
 ENTRY, STOP, EVENT = " entry", " stop", " event"
 EMPTY = ""  # the label of an empty status
+NO_LENGTH = (
+    "Such a row has no time at risk. Drop it if it is censored. If it has an event, add a little "
+    "to its end, such as half the unit in which times were recorded."
+)
 
 
 @dataclass(frozen=True)
@@ -115,7 +119,9 @@ def bounds(response: Node, chunk: Chunk, statuses: Statuses | None = None) -> Bo
     *start, stop = (evaluate.numbers(node, chunk, {}) for node in times)
     seen = events(response, chunk, statuses)
     if start:
-        _refuse(start[0] >= stop, times[1], stop, chunk, f"it must come after {times[0].name}")
+        rule = f"it must come after {times[0].name}"
+        _refuse(start[0] > stop, times[1], stop, chunk, rule)
+        _refuse(start[0] == stop, times[1], stop, chunk, f"{rule}. {NO_LENGTH}")
     return bounds_of(stop, np.where(seen, stop, np.inf), *start)
 
 

@@ -53,6 +53,8 @@ class Imputation:
     missing_information: dict[str, float] = field(default_factory=dict)  # by coefficient
     groups: dict[str, GroupMeans] = field(default_factory=dict)  # by the grouping's text
     series: dict[str, SeriesEnds] = field(default_factory=dict)
+    traits: dict[str, tuple[str, ...]] = field(default_factory=dict)  # their groups' columns
+    n_shared: dict[str, int] = field(default_factory=dict)  # holes that the group's rows filled
 
     @cached_property
     def fillables(self) -> Fillables:

@@ -40,7 +40,7 @@ def _joined(*parts: Column) -> Column:
     return Categories(np.concatenate(list(codes)), tuple(labels))
 
 
-def _concatenated(chunks: Sequence[Chunk]) -> Chunk:
+def concatenated(chunks: Sequence[Chunk]) -> Chunk:
     columns = {name: _joined(*(c.columns[name] for c in chunks)) for name in chunks[0].columns}
     return Chunk(columns, np.concatenate([chunk.numbers for chunk in chunks]))
 
@@ -121,7 +121,7 @@ def _marked_rows(parts: Parts[Chunk], marks: _Marks) -> Chunk:
         return candidates.at_most(marks.quotas[places[marked]])
 
     def merge(left: _Candidates, right: _Candidates) -> _Candidates:
-        rows, hashes = _concatenated([left.rows, right.rows]), np.append(left.hashes, right.hashes)
+        rows, hashes = concatenated([left.rows, right.rows]), np.append(left.hashes, right.hashes)
         both = _Candidates(rows, hashes, np.append(left.copies, right.copies))
         return both.at_most(marks.quotas[marks.find(hashes)[0]])
 
@@ -153,7 +153,7 @@ def sample_rows(parts: Parts[Chunk], most: int) -> tuple[Chunk, int] | None:
         return None
     counts, chunks = seen
     if (n_rows := int(counts.sum())) <= most:
-        return _concatenated(chunks), n_rows
+        return concatenated(chunks), n_rows
     ranks = (2 * np.arange(most) + 1) * n_rows // (2 * most)
     marks = _Marks(0, np.zeros(1, np.uint64), ranks, np.array([most])).narrowed(counts, _FIRST_BITS)
     while n_rows > _ROWS_PER_PREFIX << marks.n_bits:
@@ -174,7 +174,7 @@ def all_rows(parts: Parts[Chunk], most: int, purpose: str, *, may_be_empty: bool
         raise InputError("The data has no rows.")
     if len(chunks) == 1:
         return chunks[0]
-    return _renumbered(_concatenated(chunks), 0)
+    return _renumbered(concatenated(chunks), 0)
 
 
 def in_own_order(rows: Chunk) -> Indices:

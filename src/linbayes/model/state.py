@@ -29,6 +29,8 @@ from linbayes.formula.design import Design
 from linbayes.formula.evaluate import is_boolean
 from linbayes.model.batches import Batches
 from linbayes.model.holes import COARSE, Imputation
+from linbayes.model.sampling import SampledTable
+from linbayes.model.traits import TraitTable
 from linbayes.sources.opening import open_table
 from linbayes.sources.reading import Habits, Reading
 from linbayes.sources.tables import Table
@@ -51,8 +53,12 @@ class State:
     own_means: OwnMeans | None = None  # of the training rows, where means come from logs
 
     def table(self, data: Any, reading: Reading | None = None) -> Table:
-        """New data, read as the model's own was wherever it leaves a doubt."""
-        return open_table(data, replace(reading or Reading(), habits=self.habits))
+        """Open new data, read as the model's own was, with its groups' traits filled in."""
+        table = open_table(data, replace(reading or Reading(), habits=self.habits))
+        traits = self.imputation.traits if self.imputation else {}
+        if not traits or isinstance(table, TraitTable | SampledTable):
+            return table
+        return TraitTable(table, traits, self.design.kinds)
 
     @property
     def fillable(self) -> list[str]:

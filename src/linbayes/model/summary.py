@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
@@ -21,7 +22,7 @@ def statistics_of(state: State) -> dict[str, Any]:
     if state.check is not None:
         found["check"] = {name: plain(value) for name, value in asdict(state.check).items()}
     if (imputation := state.imputation) is not None:
-        found["n_imputed"] = dict(imputation.n_filled)
+        found["n_imputed"] = dict(Counter(imputation.n_shared) + Counter(imputation.n_filled))
         if imputation.n_imputations:
             found["n_imputations"] = imputation.n_imputations
             found["missing_information"] = {
@@ -65,16 +66,22 @@ def holes_sentence(state: State) -> list[str]:
         many = lost and 10 * state.n_dropped > state.fit.n_rows + state.n_dropped
         remedy = "To keep those that lack only a predictor, give impute=True (--impute)."
         return [remedy] if many and not state.fit.no_intervals else []
-    if not imputation.n_filled:
-        return ["Nothing was missing, and a new row may lack a predictor."]
-    filled = listing(f"{name} in {counted(n, 'row')}" for name, n in imputation.n_filled.items())
+    shared, drawn, sentences = Counter(imputation.n_shared), Counter(imputation.n_filled), []
     if not (imputation.n_imputations or state.takes("covariance")):
-        return [f"Filled in from other rows of the same group: {filled}."]
-    how = f"{imputation.n_imputations} imputations" if imputation.n_imputations else "EM"
-    return [
-        f"Filled in by {how}: {filled}. Rows are taken to be missing at random: given the response "
-        "and the other columns, a hole says nothing of its value."
-    ]
+        shared, drawn = shared + drawn, Counter()
+    if shared:
+        sentences.append(f"Filled in from other rows of the same group: {_by_column(shared)}.")
+    if drawn:
+        how = f"{imputation.n_imputations} imputations" if imputation.n_imputations else "EM"
+        sentences.append(
+            f"Filled in by {how}: {_by_column(drawn)}. Rows are taken to be missing at random: "
+            "given the response and the other columns, a hole says nothing of its value."
+        )
+    return sentences or ["Nothing was missing, and a new row may lack a predictor."]
+
+
+def _by_column(counts: Counter[str]) -> str:
+    return listing(f"{name} in {counted(n, 'row')}" for name, n in counts.items())
 
 
 def _studies(state: State, level: float) -> list[Table]:

@@ -508,6 +508,8 @@ _IMPUTATION = record(
     missing_information=_NUMBERS,
     groups=Key("groups", by_name(_GROUP_MEANS), False),
     series=Key("series", by_name(_SERIES_ENDS), False),
+    traits=Key("traits", by_name(listed(TEXT)), False),
+    n_shared=Key("n_shared", by_name(COUNT), False),
 )
 _CELL = Shape(plain, plain, {"type": ["string", "number", "null"]})
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.special import betaln
 
 from linbayes.core.common.columns import Categories, Chunk, Column
 from linbayes.core.common.row_design import RowDesign
@@ -29,26 +30,37 @@ class Belonging:
     subjects: LevelIndex | None
     traits: dict[str, LevelIndex]  # by column: the coarsest levels within which it is constant
     times: tuple[LevelIndex, ...]  # those that several series share, which a trait may follow
+    trait_labels: dict[str, tuple[str, ...]]  # by trait: the columns that name its levels
 
     @staticmethod
     def of(design: Design, row_design: RowDesign, rows: Chunk, names: Sequence[str]) -> Belonging:
         """Find them for rows that are in their own order. The design need have learned nothing."""
         groupings, paths, times = [], [], []
+        labels: dict[int, tuple[str, ...]] = {}  # by the identity of a grouping or path
         for node in design.factors:
             grouping = series_node(node) if node.op == "ar1" else node if node.op == "|" else None
             codes = np.zeros(len(rows), np.intp)
             if grouping is not None:
                 codes = numbered(evaluate.categories(grouping, rows, design.extents, design.kinds))
                 groupings.append(LevelIndex.of_groups(codes))
+                labels[id(groupings[-1])] = tuple(grouping.columns())
             if node.op == "ar1":
                 time = evaluate.numbers(node.children[0], rows, design.extents)
                 paths += _path(codes, time)
                 times += _path(np.zeros_like(codes), time) if codes.any() else []
-        labelled = {
-            option: LevelIndex.of_groups(numbered(rows.columns[name]))
-            for option, name in row_design.label_columns.items()
-            if option != "survey_strata" and name in rows.columns
-        }
+                for path in paths:
+                    labels.setdefault(id(path), tuple(node.columns()))
+                for path in times:
+                    labels.setdefault(id(path), tuple(node.children[0].columns()))
+        labelled, present = {}, row_design.within(rows.columns)
+        for option, name in present.label_columns.items():
+            # Surveys number their clusters afresh in each stratum.
+            if option == "cluster" and present.survey_strata:
+                labelled[option] = LevelIndex.of_groups(numbered(present.clusters_of(rows)))
+                labels[id(labelled[option])] = present.survey_strata, name
+            elif option != "survey_strata":
+                labelled[option] = LevelIndex.of_groups(numbered(rows.columns[name]))
+                labels[id(labelled[option])] = (name,)
         modelled = _distinct(groupings)
         every = _distinct([*modelled, *labelled.values()])
         terms = (*sorted(every, key=len), *paths)
@@ -59,7 +71,8 @@ class Belonging:
             if holding:
                 traits[name] = min(holding, key=len)
         clusters = tuple(every[len(modelled) :])
-        return Belonging(terms, clusters, labelled.get("subject"), traits, tuple(times))
+        named = {name: labels[id(levels)] for name, levels in traits.items()}
+        return Belonging(terms, clusters, labelled.get("subject"), traits, tuple(times), named)
 
     def with_traits_shared(self, rows: Chunk) -> Chunk:
         """Fill each trait from any row of the same group that has it."""
@@ -105,11 +118,26 @@ def _distinct(groupings: Iterable[LevelIndex]) -> list[LevelIndex]:
     return kept
 
 
+def _log_choose(n: int, k: int) -> float:
+    return float(-math.log(n + 1) - betaln(n - k + 1, k + 1))
+
+
+def _log_chance_of_spread(n_values: int, n_reached: int, groups: LevelIndex) -> float:
+    """Bound the log chance that values in rows taken at random reach at least so many groups.
+
+    Some `n_reached` of them must then lie in different groups, which is likeliest where the groups
+    are of one size (Maclaurin's inequality).
+    """
+    n_rows = len(groups.codes)
+    apart = _log_choose(len(groups), n_reached) + n_reached * math.log(n_rows / len(groups))
+    return min(_log_choose(n_values, n_reached) + apart - _log_choose(n_rows, n_reached), 0.0)
+
+
 def _is_trait(column: Column, seen: Mask, groups: LevelIndex) -> bool:
     """Whether no group has two values of a column, and that is too much to be chance.
 
-    Either many rows agree with their group, or the column was recorded once for each group, where
-    holes at random would have left several values in some.
+    Many rows agree with their group, or the values are spread over more groups than holes at random
+    would leave. A column that was recorded once for each group is a trait, however few they are.
     """
     values = (column.codes if isinstance(column, Categories) else column)[seen]
     with_values = groups.take(np.flatnonzero(seen))
@@ -119,8 +147,11 @@ def _is_trait(column: Column, seen: Mask, groups: LevelIndex) -> bool:
     counts = np.unique(values[firsts], return_counts=True)[1]
     if len(counts) < 2:
         return False
+    if len(values) == len(firsts) == len(groups) < len(seen):
+        return True
     agreement = (counts @ (counts - 1) + 1) / (len(firsts) * (len(firsts) - 1) + 1)
     given_the_holes = (len(values) - len(firsts)) * math.log(agreement)
+    given_the_holes += _log_chance_of_spread(len(values), len(firsts), groups)
     # For each group: the mean of agreement ** (values - 1), over a binomial number of values.
     empty = (1 - seen.mean()) ** groups.sizes
     agreeing = ((1 - seen.mean() * (1 - agreement)) ** groups.sizes - empty) / agreement

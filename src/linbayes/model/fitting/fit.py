@@ -36,6 +36,7 @@ from linbayes.model.fitting.planning import Plan
 from linbayes.model.fitting.series import random_walks
 from linbayes.model.fitting.small_weights import blaming_small_weights, with_small_weights_said
 from linbayes.model.fitting.statuses import learn_statuses
+from linbayes.model.fitting.survival_tables.lengths import require_events_after_zero
 from linbayes.model.fitting.survival_tables.refusal import require_sound_survival
 from linbayes.model.holes import fillable_names
 from linbayes.model.rows import Census, UsableRows, no_trials
@@ -97,6 +98,11 @@ def fit_plan(
     unsaid = options.get("weight_type") is None and options.get(SE.name) is None
     if row_design.weights and unsaid and not (is_logistic(name) and plan.is_proportion(rows)):
         raise unknown_weight_type(row_design.weights)
+    if impute:
+        from linbayes.model.fitting.finding_traits import with_traits_shared
+
+        rows, traits, n_shared = with_traits_shared(plan.blank(), rows)
+        plan.table = rows.table
     require_sound_survival(plan, rows)
     learn_statuses(plan, rows)
     rows = joined(plan.blank(), rows) if row_design.subject else rows
@@ -134,6 +140,7 @@ def fit_plan(
     method = registry.make_method(name, options, row_design).for_classes(design.classes)
     if design.censored:
         method = method.for_censored(design.censored)
+        require_events_after_zero(design, method.response_family.response, rows)
         design = with_baseline(design, method, rows)
         if name not in registry.owners("prior"):
             require_events(design, method, rows)
@@ -207,7 +214,7 @@ def fit_plan(
         {name: seen.extents[name].reach() for name in design.measured if name in seen.extents},
         average,
         plan.table.habits(design.kinds),
-        imputation,
+        imputation and replace(imputation, traits=traits, n_shared=n_shared),
         Batches().added(seen.trace),
     )
     return with_own_means(state, rows)

@@ -28,6 +28,7 @@ from linbayes.model.predicting.costs import costed, unit_costs
 from linbayes.model.predicting.outside import Outside
 from linbayes.model.predicting.request import Request
 from linbayes.model.predicting.worth import with_empty_columns, worth_of
+from linbayes.model.traits import sharing_of
 from linbayes.sources.frames import to_pandas, to_polars
 from linbayes.sources.tables import Table
 
@@ -255,12 +256,13 @@ def aligned_pandas(frame: pl.DataFrame, data: Any, *, nullable: bool = False) ->
 
 
 def predicted_lazily(answer: Prediction, table: Table, keep: Sequence[str], data: Any) -> Any:
-    converter = replace(table.converter(answer.kinds(table), keep), where=" of a partition")
+    sharing = sharing_of(table, answer.kinds(table))
+    converter = replace(table.converter(sharing.kinds, keep), where=" of a partition")
 
     announce(answer.request.null_means())
 
     def of_partition(partition: Any) -> Any:
-        pieces = _pieces(answer, converter.chunk(to_polars(partition), 0))
+        pieces = _pieces(answer, sharing.applied(converter.chunk(to_polars(partition), 0)))
         frames, outside = zip(*(_frame(answer, piece) for piece in pieces), strict=True)
         announce(reduce(Outside.merge, outside).notices(answer.request.state))
         frame = pl.concat(frames, how="vertical_relaxed")

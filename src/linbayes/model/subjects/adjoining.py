@@ -31,6 +31,7 @@ class Adjoining:
 
     n_rows: int  # that begin when another ends
     label: str | None  # a column that says whose they are
+    linking: str | None  # the same, though it may be a predictor
 
 
 def find_adjoining(design: Design, table: Table) -> Adjoining | None:
@@ -54,8 +55,9 @@ def find_adjoining(design: Design, table: Table) -> Adjoining | None:
     labels = _labels(design, table, kinds, meeting.sum() / (meeting.sum() + n_overlapping))
     if not (labels or _all_go_on(entries, stops) or _meet_too_often(entries, stops)):
         return None
-    unused = (name for name in labels if name != _TOGETHER and name not in design.moving)
-    return Adjoining(int(np.count_nonzero(meeting)), next(unused, None))
+    columns = [name for name in labels if name != _TOGETHER]
+    unused = (name for name in columns if name not in design.moving)
+    return Adjoining(int(np.count_nonzero(meeting)), next(unused, None), next(iter(columns), None))
 
 
 def _with_times(design: Design, with_marks: bool, chunk: Chunk) -> Chunk | None:

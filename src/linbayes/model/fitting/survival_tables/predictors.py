@@ -71,28 +71,51 @@ def filled_by_outcome(table: SurvivalTable) -> Fault | None:
     """A date or a cause of death, as a predictor, would drop all of the living."""
     if not table.has_holes:
         return None
-    events, censored = table.outcomes
-    if min(events.sum(), censored.sum()) < _FEWEST_OF_EACH:
-        return None
-    filled = {name: table.sample.complete([name]) for name in _used(table.plan.formula)}
-    names = [n for n, own in filled.items() if abs(own[events].mean() - own[censored].mean()) > 0.8]
+    used, unit = _used(table.plan.formula), "row"
+    names = _empty_by_outcome(table.sample, used, *table.outcomes)
+    if not names and table.last_spans is not None:
+        events, unit = table.events(last := table.last_spans[0]), "subject"
+        names = _empty_by_outcome(last, used, events, ~events)
     if not names:
         return None
+    harm = f"the {unit}s of one outcome would be dropped"
+    if set(names) <= set(table.rows.optional):
+        harm = f"the {unit}s of one outcome have next to no values to impute from"
     reason = (
-        f"Whether {listing(names, last='or')} is empty says whether a row has its event, and the "
-        "rows of one outcome would be dropped."
+        f"Whether {listing(names, last='or')} is empty says whether a {unit} has its event, and "
+        f"{harm}."
     )
     return _without(table, reason, names)
 
 
+def _empty_by_outcome(rows: Chunk, names: list[str], events: Mask, censored: Mask) -> list[str]:
+    if min(events.sum(), censored.sum()) < _FEWEST_OF_EACH:
+        return []
+    filled = {name: rows.complete([name]) for name in names}
+    return [n for n, own in filled.items() if abs(own[events].mean() - own[censored].mean()) > 0.8]
+
+
 def copies_the_response(table: SurvivalTable) -> Fault | None:
-    if (rows := table.usable) is None or len(rows) < _FEWEST_ROWS:
+    """Spans may repeat their subject's end time and final status, which its last span shows."""
+    if (rows := table.usable) is None:
         return None
-    formula = table.plan.formula
-    whole = [name for name in _used(formula) if rows.complete([name]).all()]
+    used = _used(table.plan.formula)
+    if (fault := _copy_among(table, rows, used)) or table.start is None:
+        return fault
+    if table.last_spans is None:  # a row with an event is most often its subject's last
+        return _copy_among(table, rows.filter(table.events(rows)), used)
+    last, steady = table.last_spans
+    last = last.filter(table.plan.nullable.complete(last, {*used} - {*table.rows.optional}))
+    return _copy_among(table, last, [name for name in used if name in steady])
+
+
+def _copy_among(table: SurvivalTable, rows: Chunk, columns: list[str]) -> Fault | None:
+    if len(rows) < _FEWEST_ROWS:
+        return None
+    whole = [name for name in columns if rows.complete([name]).all()]
     if names := _giving_the_end(table, rows, whole):
         return _without(table, f"The end of follow-up can be read off {listing(names)}.", names)
-    swept = [name for name in whole if name in formula.swept]
+    swept = [name for name in whole if name in table.plan.formula.swept]
     events = table.events(rows) if swept else np.zeros(0, dtype=bool)
     if names := [name for name in swept if _gives_the_status(rows, name, events)]:
         return _without(table, f"The status can be read off {listing(names)}.", names)

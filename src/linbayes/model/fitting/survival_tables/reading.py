@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -16,9 +17,12 @@ from linbayes.formula import censoring, evaluate
 from linbayes.formula.expressions import Node
 from linbayes.formula.nulls import has_value
 from linbayes.formula.rewriting import right_side
+from linbayes.model.batches import row_hashes
 from linbayes.model.fitting.planning import Plan
-from linbayes.model.rows import UsableRows
+from linbayes.model.rows import UsableRows, label_kind
 from linbayes.model.sampling import sample_rows
+from linbayes.model.subjects.adjoining import find_adjoining
+from linbayes.model.subjects.spans import gathered
 
 _MOST_ROWS, _MOST_SPARE = 20_000, 200
 _MOST_USABLE = 2000
@@ -67,6 +71,38 @@ class SurvivalTable:
         """Some of all the rows, in the formula's columns."""
         return self._sampled(self.plan.kinds)
 
+    def _subject(self) -> str | None:
+        """Return the column of subjects. If none is named, a dot makes it worth looking for."""
+        plan = self.plan
+        if plan.row_design.subject is not None or not plan.formula.swept:
+            return plan.row_design.subject or None
+        adjoining = find_adjoining(plan.blank(), plan.table)
+        return adjoining.linking if adjoining else None
+
+    @cached_property
+    def last_spans(self) -> tuple[Chunk, list[str]] | None:
+        """The last row of each of some subjects, and the columns that change within no subject."""
+        if not (self.start and (subject := self._subject())):
+            return None
+        subject, kind = label_kind(self.plan.table, subject, self.plan.needed, "subject")
+        parts = self.plan.table.chunks(self.plan.needed | {subject: kind}).kept()
+        share = _MOST_ROWS / (parts.fold(len, operator.add) or 1)
+        if (spans := gathered(parts.map(partial(_of_some_subjects, subject, share)))) is None:
+            return None
+        spans = spans.filter(self.plan.nullable.complete(spans, self.response.columns()))
+        if not len(spans):
+            return None
+        subjects = row_hashes(spans, [subject])
+        order = np.lexsort((evaluate.numbers(self.stop, spans, {}), subjects))
+        spans, goes_on = spans.take(order), np.diff(subjects[order]) == 0
+        steady = []
+        for name in spans.columns:
+            seen = spans.complete([name])
+            changes = np.diff(row_hashes(spans, [name])) != 0
+            if not (changes & goes_on & seen[1:] & seen[:-1]).any():
+                steady.append(name)
+        return spans.filter(np.append(~goes_on, True)), steady
+
     def spare(self, kind: Kind) -> dict[str, Vector]:
         """Return the columns of one kind that the response doesn't use, in the same rows."""
         schema, used = self.plan.table.schema, {*self.response.columns(), self.plan.weights}
@@ -105,3 +141,9 @@ class SurvivalTable:
         events = np.zeros(len(known), dtype=bool)
         events[known] = self.events(self.sample.filter(known))
         return events, known & ~events
+
+
+def _of_some_subjects(subject: str, share: float, chunk: Chunk) -> Chunk:
+    """Keep all the rows of a share of the subjects, whom their labels alone choose."""
+    chosen = row_hashes(chunk, [subject]) / 2.0**64 < share
+    return chunk.filter(chosen & chunk.complete([subject]))

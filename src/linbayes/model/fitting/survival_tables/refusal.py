@@ -7,6 +7,7 @@ from dataclasses import replace
 from linbayes.errors import InputError, visible
 from linbayes.model.fitting.planning import Plan
 from linbayes.model.fitting.survival_tables import predictors, times
+from linbayes.model.fitting.survival_tables.lengths import require_lengths
 from linbayes.model.fitting.survival_tables.reading import SurvivalTable
 from linbayes.model.rows import UsableRows
 
@@ -38,6 +39,10 @@ def require_sound_survival(plan: Plan, rows: UsableRows) -> None:
             plan = replace(plan, text=fault.formula, notices=[])
         except InputError as error:  # as when too little is left for a formula
             raise InputError(" ".join(reasons)) from error
-        rows = UsableRows(plan.table, plan.needed, plan.row_design, nullable=plan.nullable)
+        optional = [name for name in rows.optional if name in plan.needed]
+        rows = UsableRows(
+            plan.table, plan.needed, plan.row_design, optional=optional, nullable=plan.nullable
+        )
     if reasons:
         raise InputError(f"{' '.join(reasons)} Write: {visible(plan.text)}")
+    require_lengths(plan.formula.responses[0], rows)
