@@ -25,10 +25,12 @@ from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.cross import Coefficients
 from linbayes.core.summaries.level_sums import sum_levels
 from linbayes.core.summaries.structure import BlockStructure
+from linbayes.errors import SeparationError
 
 _MANY_ROWS = 20_000
 _SHARP = 400.0  # an information in the scales, past which its average is as good as the observed
 _HIGHER = 1e-6  # in log likelihood, by which a second mode must differ from the first
+_MOST_UNEVEN = 1e6  # a ratio of two rows' σ, past which sums of squares lose the noisier
 _NEARLY_ZERO = 1e-5  # a scale's gradient is found this far from 0, where it has no digits
 
 
@@ -42,6 +44,11 @@ class NoiseColumns:
     def of(self, rows: Block) -> Matrix:
         assert rows.noise is not None
         return affine(rows.noise.read(), self.centre, np.pad(self.basis, ((1, 0), (0, 0))))
+
+    def reaches(self, slopes: Vector, block: Block) -> Vector:
+        """Return how far log σ goes below its mean in these rows, and how far above."""
+        logs = np.concatenate([self.of(rows) @ slopes for rows in block.pieces()])
+        return np.array([-logs.min(), logs.max()])
 
     def reweighted(self, slopes: Vector, rows: Block) -> Block:
         return replace(rows, weight=rows.weighted(capped_exp(-2 * self.of(rows) @ slopes)))
@@ -136,11 +143,26 @@ class Restricted:
         )
         start = np.append(np.zeros(self.n_noise), np.where(problem.prior.is_sd, theta, 0.0))
         mode = self._climbed(start)
+        self._require_scatter(mode.point[: self.n_noise])
         if (rough_start := self._rough_start(mode.point)) is None:
             return mode
         rough = self._climbed(rough_start)
         first, second = (self.solve(each.point[None]).value[0] for each in (mode, rough))
         return rough if rough.converged and second > first + _HIGHER else mode
+
+    def _require_scatter(self, slopes: Vector) -> None:
+        """Refuse a noise that has run to zero in some rows, whose weight then swamps the rest."""
+        if self.noise is None:
+            return
+        reaches = self.source.fold(
+            partial(self.noise.reaches, slopes), lambda first, second: np.maximum(first, second)
+        )
+        if reaches.sum() > math.log(_MOST_UNEVEN):
+            raise SeparationError(
+                f"The formula fits {self.problem.layout.outcomes[0]} exactly, or nearly so, in "
+                "some rows that noise= gives a spread of their own, so reml has no finite estimate "
+                "for its log. Leave those rows out, shorten noise=, or use bayes-linear."
+            )
 
     def _rough_start(self, point: Vector) -> Vector | None:
         """Return a point near another mode, at which some smooth is rougher, if there is one."""

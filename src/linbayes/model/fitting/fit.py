@@ -30,6 +30,7 @@ from linbayes.model.fitting.events import require_events, with_baseline, with_fi
 from linbayes.model.fitting.fillables import mostly_empty
 from linbayes.model.fitting.growth import can_grow, fit_growing
 from linbayes.model.fitting.levels import TooManyClasses
+from linbayes.model.fitting.noiseless_levels import require_scatter
 from linbayes.model.fitting.origins import with_near_origins
 from linbayes.model.fitting.own_means import with_own_means
 from linbayes.model.fitting.planning import Plan
@@ -137,6 +138,8 @@ def fit_plan(
         design = with_baseline(design, method, rows)
         if name not in registry.owners("prior"):
             require_events(design, method, rows)
+    if name not in registry.owners("prior"):
+        require_scatter(design, method, rows)
     method = method.for_terms(design.layout)
     layouts = design.layout, *design.layout.formulas.values()
     if any(own.recoding is not None for own in layouts) and plan.formula.intercept:
