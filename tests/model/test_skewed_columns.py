@@ -94,6 +94,39 @@ def test_it_yields_beside_a_large_category(response, model):
     assert -1.6 < slope(fit)[0] < -0.85  # 520 levels of five rows inflate the true -1
 
 
+def modest_interaction(n, seed):
+    """Return rows in which a skewed column interacts, and its far rows are all of one class."""
+    rng = np.random.default_rng(seed)
+    x, u = rng.lognormal(0, 0.8, n), rng.normal(size=n)
+    x[: n // 50] = rng.normal(70, 5, n // 50)
+    liking = u - (0.7 + 0.1 * u) * x + rng.logistic(size=n)
+    return pl.DataFrame({"x": x, "u": u, "event": liking > 0, "grade": np.digitize(liking, [0, 1])})
+
+
+@pytest.mark.parametrize(("response", "model"), [("event", "logistic"), ("grade", "ordinal")])
+def test_plenty_of_rows_need_no_gain_in_evidence(response, model):
+    rows, formula = modest_interaction(1500, 0), f"{response} ~ x * u"
+    ours, classical, weak = (
+        lb.fit(formula, rows, name, **options)
+        for name, options in [
+            (f"bayes-{model}", {}),
+            (model, {}),
+            (f"bayes-{model}", {"prior": "weak"}),
+        ]
+    )
+    estimates, errors = classical.coefficients()["estimate", "std_error"].to_numpy().T
+    assert np.abs((ours.coefficients()["estimate"] - estimates) / errors).max() < 0.3
+    assert np.abs((weak.coefficients()["estimate"] - estimates) / errors).max() > 0.5
+    assert ours.stats["log_evidence"] < weak.stats["log_evidence"]
+
+
+def test_plenty_of_rows_leave_a_small_separated_level_to_the_weak_prior():
+    rng = np.random.default_rng(0)
+    level = np.repeat(list("abc"), [500, 500, 8])
+    rows = {"level": level, "event": (rng.random(len(level)) < 0.5) & (level != "c")}
+    assert "prior_widening" not in lb.fit("event ~ level", rows).stats
+
+
 def body_sizes():
     """Return few rows, of which two dwarf the rest, and classes that part among the smallest."""
     rng = np.random.default_rng(3)

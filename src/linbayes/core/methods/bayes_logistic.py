@@ -163,7 +163,7 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
                 found, first, sd = with_learned_sd(partial(solve, centre), compact(first))
             elif self.prior is None:
                 (found, first), widening = under_default_prior(
-                    partial(solve, centre), first, source, centre
+                    partial(solve, centre), first, source, centre, rarer
                 )
             else:
                 found = solve(centre, first := compact(first))

@@ -70,7 +70,11 @@ def compact(prior: Normal) -> Normal:
 
 
 def under_default_prior(
-    solve: Callable[[Normal], PlainPosterior], weak: Normal, source: Source, centre: Vector
+    solve: Callable[[Normal], PlainPosterior],
+    weak: Normal,
+    source: Source,
+    centre: Vector,
+    n_informative: float,
 ) -> tuple[tuple[PlainPosterior, Normal], dict[str, float]]:
     """Return the posterior and its prior, which is the weak one or wider, and any statistic."""
     n_predictors = len(weak.mean) // len(weak.root)
@@ -82,7 +86,7 @@ def under_default_prior(
         return Trial((posterior, prior), evidence, posterior.converged, move, posterior.root)
 
     basis = for_each_predictor(weak.root, n_predictors)
-    whole = WeakPrior(basis, source.layout, source, centre, n_predictors)
+    whole = WeakPrior(basis, source.layout, source, centre, n_informative, n_predictors)
     return fit_or_widen(whole, fit_under(1.0), fit_under)
 
 
@@ -115,7 +119,7 @@ def under_default_scale(
         return Trial(result, evidence, posterior.converged, move, posterior.root)
 
     basis = for_each_predictor(unshared, n_predictors)
-    whole = WeakPrior(basis, source.layout, source, centre, n_predictors)
+    whole = WeakPrior(basis, source.layout, source, centre, n_informative, n_predictors)
     return fit_or_widen(whole, fit_under(1.0), fit_under)
 
 

@@ -335,7 +335,8 @@ class LatentModel:
         first, layout = self.problem.prior.predictors[0], self.problem.layout
         basis = first.dense.basis[:, self._is_weak] * self._weak_rows[:, None]
         assert self.source is not None
-        return WeakPrior(basis, layout, self.source, first.shift, self.n_copies)
+        n_informative = first.dense.n_informative
+        return WeakPrior(basis, layout, self.source, first.shift, n_informative, self.n_copies)
 
     def _stretched(self, widths: Vector) -> LatentModel:
         (first,), factors = self.problem.prior.predictors, np.ones(len(self._is_weak))

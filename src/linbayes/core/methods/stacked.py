@@ -67,7 +67,9 @@ def _joined(stacking: Stacking, parts: Sequence[Part]) -> DensePrior:
     mean, precision = (
         np.concatenate([getattr(own, name) for own in each]) for name in ("mean", "precision")
     )
-    return DensePrior(mean, basis[:, order], precision[order], tuple(owners[at] for at in order))
+    fewest = min((part.dense.n_informative for part in parts if len(part.shift)), default=0.0)
+    ordered = tuple(owners[at] for at in order)
+    return DensePrior(mean, basis[:, order], precision[order], ordered, fewest)
 
 
 def _own(stacking: Stacking, plain: OneDesign) -> Designs:

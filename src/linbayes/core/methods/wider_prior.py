@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
@@ -36,6 +36,10 @@ T = TypeVar("T")
 WIDENING = "prior_widening"  # the statistic that holds the largest factor on a slope's prior sd
 
 _FELT = 0.1  # posterior sds by which the prior moves a coordinate, below which the rows decide
+_MATERIAL = 0.2  # posterior sds by which the prior may move what plenty of rows determine
+_DETERMINED = 0.2  # a posterior sd in prior sds, below which the rows alone bound a coordinate
+_MOSTLY_ROWS = 0.6  # the same under the weak prior, below which they give most of the precision
+_PLENTY, _PLENTY_FOR_EACH = 100, 10  # informative rows in all, and for each coordinate
 _STILL_STRAINED = 1.25  # prior sds; the evidence is greatest at about 1
 _HIDDEN = 100.0  # a column's sd over its bulk's, past which the weak prior hides any effect there
 _LEVEL_SLACK = 4.0  # an intercept's weak sd over a slope's
@@ -67,11 +71,16 @@ class WeakPrior:
     layout: Layout
     source: Source
     centre: Vector
+    n_informative: float  # for each copy: the rows, the events or the rarer class
     n_copies: int = 1
 
     @property
     def size(self) -> int:
         return self.basis.shape[1] // self.n_copies
+
+    @property
+    def has_plenty_of_rows(self) -> bool:
+        return self.n_informative >= max(_PLENTY, _PLENTY_FOR_EACH * self.size)
 
     @cached_property
     def _is_intercept(self) -> Mask:
@@ -97,6 +106,21 @@ class WeakPrior:
             for squares in (z[:, 0] ** 2, row_squares(z[:, 1:]))
         )
         return np.sqrt(means), np.sqrt(variances)
+
+    def overrules(self, weak: Trial[Any], wider: Trial[Any], widths: Vector) -> bool:
+        """Say whether the weak prior moves an estimate that plenty of rows determine without it.
+
+        The evidence can't tell this, as it charges for every coordinate that is widened alike.
+        """
+        if not self.has_plenty_of_rows:
+            return False
+        moves, sds = self.strain(replace(wider, move=wider.move - weak.move), widths)
+        # The root mean square over copies would hide one class that is separated.
+        is_bounded = sds * math.sqrt(self.n_copies) < _DETERMINED
+        # Where the weak prior says about as much as the rows, it cuts a long tail of theirs.
+        is_bounded &= self.strain(weak, np.ones(self.size))[1] < _MOSTLY_ROWS
+        is_moved = self.is_slope & (moves > _MATERIAL * sds)
+        return bool(is_bounded[self.is_slope & (widths > 1)].all() and is_moved.any())
 
     def skews(self, chosen: Mask) -> Vector:
         """Return the widths that standardise the chosen coordinates by the bulk of the rows."""
@@ -193,7 +217,7 @@ def fit_or_widen(
     """Return the `weak` fit or a better one under a wider prior, and the statistic that says so.
 
     `fit_under` takes a factor for each coordinate of one copy. The evidence says whether to widen,
-    and the prior then widens until it holds nothing back.
+    or else plenty of rows do, and the prior then widens until it holds nothing back.
     """
     if not prior.is_slope.any():
         return weak.result, {}
@@ -201,7 +225,10 @@ def fit_or_widen(
     sizes, sds = prior.strain(weak, widths)
     if not (is_felt := prior.is_slope & (sds * np.maximum(sizes, 1.0) > _FELT)).any():
         return weak.result, {}
-    skews, far = prior.skews(is_felt), 1 + 1 / math.sqrt(prior.n_copies)
+    skews, far = prior.skews(is_felt), np.full(prior.size, 1 + 1 / math.sqrt(prior.n_copies))
+    if prior.has_plenty_of_rows:
+        is_held = prior.is_slope & (sizes * sds > _MATERIAL) & (sds < _MOSTLY_ROWS)
+        far = np.where(is_held, 0.0, far)
     for _ in range(_MOST_FITS):
         strained = (sizes > np.where(widths > 1, _STILL_STRAINED, far)) & (sizes * sds > _FELT)
         wider = prior.completed(np.maximum(skews, widths * np.where(strained, 2.5 * sizes, 1.0)))
@@ -214,7 +241,7 @@ def fit_or_widen(
         widths, trial = wider, again
         is_better |= trial.log_evidence - weak.log_evidence > prior.handicap(widths, skews > 1)
         sizes, sds = prior.strain(trial, widths)
-    if not is_better:
+    if trial is weak or not (is_better or prior.overrules(weak, trial, widths)):
         return weak.result, {}
     if (is_held_back := (skews > _WIDEST) & (sizes > _STILL_STRAINED)).any():
         raise prior.too_skewed(int(is_held_back.argmax()))

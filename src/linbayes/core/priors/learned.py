@@ -62,6 +62,7 @@ class DensePrior:
     basis: Matrix
     precision: Vector
     owners: tuple[Owner, ...]  # of each column's scale, where it is learned
+    n_informative: float = 0.0  # the rows that tell of a weak prior's slopes, where that is known
 
     @cached_property
     def scale_names(self) -> list[str]:
@@ -131,7 +132,7 @@ class DensePrior:
         mean[0] += gap @ mean[1:]
         scales = [owner for smooth in layout.smooths for owner in _owners(smooth)]
         precision = np.append(self.precision, np.ones(len(scales)))
-        return DensePrior(mean, root, precision, (*self.owners, *scales))
+        return DensePrior(mean, root, precision, (*self.owners, *scales), self.n_informative)
 
 
 def _owners(smooth: SmoothColumns) -> list[Owner]:
@@ -164,12 +165,13 @@ def weak_prior(
         centre = moments.mean[: layout.n_slopes] if layout.intercept else np.zeros(layout.n_slopes)
         mean, root, unnamed = with_stated(stated, layout, centre, root)
         owners, default = [None] * root.shape[1], default and unnamed
+    n = moments.weight if n_informative is None else n_informative
     if not default:
-        return DensePrior(mean, root, np.ones(len(owners)), tuple(owners))
+        return DensePrior(mean, root, np.ones(len(owners)), tuple(owners), n)
     flat, first = math.isinf(intercept_sd), np.zeros((len(root), 1))
     first[0] = 1.0 if flat else intercept_sd
     precision = np.append(0.0 if flat else 1.0, np.ones(len(owners)))
-    return DensePrior(mean, np.hstack([first, root]), precision, (None, *owners))
+    return DensePrior(mean, np.hstack([first, root]), precision, (None, *owners), n)
 
 
 def with_one_scale(prior: DensePrior, *, level: bool) -> DensePrior:
