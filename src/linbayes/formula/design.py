@@ -71,6 +71,8 @@ class Design:
     basis_sizes: dict[str, int] = field(default_factory=dict)
     # Those of them with the rough prior, and the number of cycles that stands out in each, or 0.
     rough_smooths: dict[str, float] = field(default_factory=dict)
+    # For each end of those in the first formula: its trend's stretch, and its fine part's size.
+    continuations: dict[str, list[float]] = field(default_factory=dict)
     statuses: censoring.Statuses | None = None  # of `Surv`, unless its status is plainly 0 or 1
 
     @cached_property
@@ -96,6 +98,7 @@ class Design:
                 text=f"{response} {own}",
                 basis_sizes=_of_formula(name, self.basis_sizes),
                 rough_smooths=_of_formula(name, self.rough_smooths),
+                continuations={},
             )
             for name, own in self.further.items()
         }
@@ -180,6 +183,7 @@ class Design:
             self.kinds, self.levels, self.extents, centred, self.timelines, self.ahead
         )
         learned = replace(learned, basis_sizes=self.basis_sizes, rough_smooths=self.rough_smooths)
+        learned = replace(learned, continuations=self.continuations)
         if self.origins:
             moved = {factor.node.text for factor in replace(self, origins={}).movable}
             learned = replace(

@@ -18,6 +18,7 @@ from linbayes.formula.evaluate import Extent
 from linbayes.formula.expressions import Node
 from linbayes.formula.knots import SmoothRank
 from linbayes.formula.terms.category import Category
+from linbayes.formula.terms.continuation import N_POINTS, N_UNKNOWN, Continuation
 from linbayes.formula.terms.term import Entries, Term, numbers_as_entries, whole
 
 MOST_KNOTS = 320
@@ -30,6 +31,8 @@ _GROWN_BEND = 3.0
 # a cycle the fast bends may hold nothing, and they must not then drag down the others' τ.
 _SLOW_BENDS, _SLOW_BENDS_BESIDE_CYCLE = 7, 16
 _CYCLE_SD = 60.0  # of that cycle's amplitude, in units of τ
+_STRETCHES = (1 / 17, 1 / 7, 1 / 3, 2 / 3)  # of the knots, over which an end's trend may be taken
+_UNLEARNED_END = [1 / 3, 1.0]  # that stretch, and the fine part's size in units of τ
 # The four B-splines that cover an interval, by the power of the position within it.
 _CUBICS = np.array([[1, -3, 3, -1], [4, 0, -6, 3], [1, 3, 3, -3], [0, 0, 0, 1]]) / 6
 
@@ -101,8 +104,37 @@ class Smooth(Term):
         return replace(self, learned=replace(self.learned, basis_sizes={self.node.text: k}))
 
     @property
+    def _stretches(self) -> tuple[float, ...]:
+        is_continued = self._grown_size and not self.period
+        return self.node.options.get("stretches", _STRETCHES) if is_continued else ()
+
+    @cached_property
+    def continuation(self) -> Continuation | None:
+        """How it goes on beyond its range, unless that is along its tangent."""
+        if not self._stretches:
+            return None
+        shares, grid = np.linspace(0, 1, N_POINTS), self.grid(N_POINTS)
+        x = np.interp(shares, self.share(grid), self._within_range(grid))
+        values, places, _ = b_splines(shares, self.k, cyclic=False)
+        splines = np.zeros((N_POINTS, self.k))
+        np.put_along_axis(splines, places, values, axis=1)
+        return Continuation(x, splines, self._stretches)
+
+    def _within_range(self, x: Vector) -> Vector:
+        return (x - self.extent.low) / (self.extent.high - self.extent.low)
+
+    def extended(self, root: Matrix) -> Matrix:
+        """Return a root for all of one curve's columns, from one for its B-splines."""
+        return root if self.continuation is None else self.continuation.extended(root)
+
+    @property
+    def n_columns(self) -> int:
+        """The number of one curve's columns: its B-splines, and those that continue it."""
+        return self.k + (4 * len(self._stretches) + N_UNKNOWN if self._stretches else 0)
+
+    @property
     def width(self) -> int:
-        return self.k * (self.by.width if self.by else 1)
+        return self.n_columns * (self.by.width if self.by else 1)
 
     @property
     def filled(self) -> int:
@@ -161,13 +193,13 @@ class Smooth(Term):
         return root
 
     def smooths(self, start: int) -> list[SmoothColumns]:
-        k, name = self.k, self.node.name
+        k, name, root = self.n_columns, self.node.name, self.extended(self.root)
         names = [f"{name}[{level}]" for level in self.by.levels] if self.by else [name]
         return [
             SmoothColumns(
                 own,
                 range(start + at * k, start + (at + 1) * k),
-                self.root,
+                root,
                 (own if len(names) <= _MOST_OWN_SCALES else name,),
                 () if self.period else (self.node.children[0].name,),
             )
@@ -194,8 +226,15 @@ class Smooth(Term):
     def at(self, x: Vector, levels: Indices | int) -> Entries:
         if not self.k:
             return Entries(np.zeros((len(x), 0)), np.zeros((1, 0), np.intp))
-        values, places, _ = b_splines(self.share(x), self.k, cyclic=bool(self.period))
-        return Entries(values, (places.T + self.k * levels).T if self.by else places)
+        share = self.share(x)
+        entries = b_splines(share, self.k, cyclic=bool(self.period))
+        if self.continuation is not None and (past := np.abs(share - share.clip(0, 1))).any():
+            choices = self.learned.continuations.get(self.node.text, 2 * _UNLEARNED_END)
+            entries = self.continuation.entries(
+                entries, self._within_range(x), past * (self.k - 3), choices
+            )
+        values, places, _ = entries
+        return Entries(values, (places.T + self.n_columns * levels).T if self.by else places)
 
 
 def b_splines(share: Vector, k: int, *, cyclic: bool) -> Entries:

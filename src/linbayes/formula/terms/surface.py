@@ -19,6 +19,7 @@ from linbayes.formula.terms.smooth import MOST_KNOTS, Smooth
 from linbayes.formula.terms.term import Entries, Term, numbers_as_entries, whole
 
 _MOST_KNOTS = 50  # in each direction
+_STRETCHES = (1 / 3,)  # one alone, as each multiplies the columns; see `Continuation`
 
 
 def _centred(node: Node) -> Node:
@@ -77,7 +78,7 @@ class Surface(Product):
 
     @cached_property
     def margins(self) -> list[Smooth]:
-        text, options = self.node.text, self.node.options
+        text, options = self.node.text, self.node.options | {"stretches": _STRETCHES}
         nodes = (branch(f"{text} along {x.text}", "s", x, **options) for x in self.node.children)
         return [Smooth(node, self.learned) for node in nodes]
 
@@ -92,7 +93,7 @@ class Surface(Product):
                     f"{self.node.text} needs at least three values of {few}. With two, write "
                     f"s({many}, by={few})."
                 )
-        (first, across), (second, along) = (_eigenbasis(each.root) for each in self.margins)
+        (first, across), (second, along) = (_eigenbasis(each) for each in self.margins)
         shares = np.column_stack([np.tile(across, len(along)), np.repeat(along, len(across))])
         bends, (x, z) = shares.any(axis=1), self.node.children
         return [
@@ -120,10 +121,12 @@ class Surface(Product):
         return found
 
 
-def _eigenbasis(root: Matrix) -> tuple[Matrix, Vector]:
+def _eigenbasis(margin: Smooth) -> tuple[Matrix, Vector]:
     """Of a smooth's penalty, with its eigenvalues."""
-    sds, flat = np.linalg.norm(root, axis=0), null_space(root.T)
-    return np.hstack([flat, root / sds]), np.append(np.zeros(flat.shape[1]), sds**-2)
+    sds, flat = np.linalg.norm(margin.root, axis=0), null_space(margin.root.T)
+    basis = margin.extended(np.hstack([flat, margin.root / sds]))
+    unknown = np.ones(basis.shape[1] - flat.shape[1] - len(sds))
+    return basis, np.concatenate([np.zeros(flat.shape[1]), sds**-2, unknown])
 
 
 class VaryingSlope(Product):

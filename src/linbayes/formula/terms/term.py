@@ -33,6 +33,7 @@ class Learned:
     origins: Mapping[str, float] = field(default_factory=dict)  # by factor, where it is not 0
     basis_sizes: Mapping[str, int] = field(default_factory=dict)  # of the smooths that grew
     rough_smooths: Mapping[str, float] = field(default_factory=dict)  # see `Design`
+    continuations: Mapping[str, list[float]] = field(default_factory=dict)  # likewise
 
 
 class Entries(NamedTuple):

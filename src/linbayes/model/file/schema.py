@@ -143,6 +143,7 @@ _DESIGN = record(
     baseline_breaks=Key("breaks", optional(listed(NUMBER)), False),
     basis_sizes=Key("basis_sizes", by_name(COUNT), False),
     rough_smooths=Key("rough_smooths", by_name(NUMBER), False),
+    continuations=Key("continuations", by_name(listed(NUMBER)), False),
     statuses=Key(
         "statuses",
         optional(record("statuses", Statuses, column=TEXT, censored=_NAMES, events=_NAMES)),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, partial
@@ -21,6 +22,7 @@ from linbayes.core.inference.missed_bends import (
     strongest_cycle,
     summands,
 )
+from linbayes.core.inference.tied_rows import N_BUCKETS, buckets_and_signs, clustered
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, dense
 from linbayes.core.methods.method import Method
 from linbayes.core.summaries.blocks import add_each
@@ -53,7 +55,9 @@ class Direction:
         return labelled(self.formula, self.curve.node.text)
 
     def allows(self, k: int) -> bool:
-        width = self.term.width // self.curve.k * k
+        curves = [part for part in self.term.parts() if isinstance(part, Smooth)]
+        n_splines = self.term.width * math.prod(each.k / each.n_columns for each in curves)
+        width = round(n_splines) // self.curve.k * k
         return k == self.curve.k or (k <= self.term.most_splines and width <= _MOST_IN_TERM)
 
     @property
@@ -77,7 +81,7 @@ class Direction:
         return (by.entries(chunk).places[:, 0], by.width) if by else (0, 1)
 
     def sums(self, design: Design, chunk: Chunk, each: Array) -> Array:
-        """Add up the rows' summands: shape (4, predictors, strips, cells)."""
+        """Add up the rows' summands: shape (4 + N_BUCKETS, predictors, strips, cells)."""
         if isinstance(self.term, VaryingSlope):
             z = evaluate.term_values(self.term.node.children[1], chunk, design.extents)
             each = each * np.array([z, z**2, z**2, np.ones(len(z))])[:, None]
@@ -85,11 +89,37 @@ class Direction:
         strips, n_strips = self._strips(design, chunk)
         cells = strips * n_cells + _cells(self.curve.sized(self.curve.k), design, chunk, n_cells)
         sums = [np.bincount(cells, row, n_strips * n_cells) for row in each.reshape(-1, len(cells))]
-        return np.reshape(sums, (*each.shape[:2], n_strips, n_cells))
+        buckets, signs = buckets_and_signs(self._positions(design, chunk))
+        cells += buckets * n_strips * n_cells
+        signed = [np.bincount(cells, signs * s, N_BUCKETS * n_strips * n_cells) for s in each[0]]
+        return np.concatenate(
+            [
+                np.reshape(sums, (*each.shape[:2], n_strips, n_cells)),
+                np.reshape(signed, (-1, N_BUCKETS, n_strips, n_cells)).swapaxes(0, 1),
+            ]
+        )
 
-    def bends(self, sums: Array, inflation: float) -> Bends:
+    def _positions(self, design: Design, chunk: Chunk) -> list[Vector]:
+        curves = (part for part in self.term.parts() if isinstance(part, Smooth))
+        return [evaluate.term_values(each.argument(), chunk, design.extents) for each in curves]
+
+    def _clustered(self, sums: Array, edf: float) -> tuple[Array, float]:
+        """Return the four sums, with the rows at one value as a cluster, and the rise in variance.
+
+        The first basis can already meet each of a few values, and grows only to move its knots.
+        """
+        if self._n_values(sums) <= self.curve.node.options["k"]:
+            return sums[:4], 1.0
+        return clustered(sums, min(edf, self.term.width))
+
+    def _n_values(self, sums: Array) -> int:
+        """Return how many values the rows have at least, as an update may bring new ones."""
+        occupied = sums[1].reshape(-1, sums.shape[-1]).any(axis=0)
+        return max(self.curve.extent.distinct, int(occupied.sum()))
+
+    def bends(self, sums: Array, inflation: float, edf: float) -> Bends:
         bases = _nested_bases(tuple(self.sizes), bool(self.curve.period))
-        tests, n_strips = [], sums.shape[2]
+        tests, rises, n_strips = [], [], sums.shape[2]
         for strips in sums.swapaxes(0, 1):
             pools = [strips, strips.sum(axis=1, keepdims=True)] if n_strips > 1 else [strips]
             if isinstance(self.term, Surface):
@@ -97,21 +127,24 @@ class Direction:
                     strips.reshape(len(strips), _WIDE_STRIPS, -1, sums.shape[3]).sum(axis=2)
                 )
             for pool in pools:
-                moments = missed_bends(pool, bases, inflation)
+                clusters, rise = self._clustered(pool, edf)
+                moments = missed_bends(clusters, bases, inflation)
+                rises.append(rise)
                 tests.append(moments.sum(axis=2, keepdims=True))
                 if self.curve.by and 1 < pool.shape[1] <= _MOST_TESTED_ALONE:
                     tests.append(moments)
         curves = sums.reshape(len(sums), -1, sums.shape[-1])
-        cycle = strongest_cycle(curves, self._most_cycles, inflation)
-        return judged(np.concatenate(tests, axis=2), cycle)
+        most = self._most_cycles(self._n_values(sums))
+        cycle = strongest_cycle(self._clustered(curves, edf)[0], most, inflation)
+        bends = judged(np.concatenate(tests, axis=2), cycle)
+        # The fit weighs rows and not clusters, so the rows tell how much of its basis it uses.
+        return bends._replace(slack=bends.slack * max(rises))
 
-    @property
-    def _most_cycles(self) -> float:
+    def _most_cycles(self, distinct: int) -> float:
         """Return the most turns that its values and its cells could show."""
         if isinstance(self.term, Surface) or not self.curve.grows:
             return 0.0
         n_cells = _n_cells(self.sizes[-1], bool(self.curve.period))
-        distinct = self.curve.extent.distinct
         return (min(distinct, n_cells) if distinct <= MOST_KNOTS else n_cells) / _LEAST_PER_CYCLE
 
     def resolves(self, n_cycles: float) -> bool:
@@ -181,9 +214,10 @@ def bend_tests(
 ) -> Iterator[tuple[Direction, Bends]]:
     work = partial(_sums, design, cast(ScaledFit, fit), rows.weights)
     sums = rows.pieces(design, method.response_family).fold(work, add_each) or ()
-    inflation = fit.n / max(fit.n - smooths_edf(design, fit), 1.0)
+    edf = smooths_edf(design, fit)
+    inflation = fit.n / max(fit.n - edf, 1.0)
     if design.layout.paths:  # what a path leaves can vary up to twice as much at low frequencies
         inflation *= 2
     for direction, each in zip(directions(design), sums, strict=False):
         if np.isfinite(each).all():
-            yield direction, direction.bends(each, inflation)
+            yield direction, direction.bends(each, inflation, edf)

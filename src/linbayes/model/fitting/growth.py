@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from linbayes.core.methods.method import Method
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
 from linbayes.model.fitting.bend_tests import Direction, bend_tests, directions, smooths_edf
+from linbayes.model.fitting.continuing import with_continuations
 from linbayes.model.rows import UsableRows
 
 T = TypeVar("T")
@@ -170,13 +171,21 @@ def _notices(tests: _Tests, tried: _Tried) -> Iterator[Notice]:
             yield _taken_for_noise(direction)
 
 
+def _misses_cycle(direction: Direction, bends: Bends) -> bool:
+    """Tell whether the residuals hold a cycle that the rough prior would let through."""
+    curve, cycle = direction.curve, bends.cycle
+    has_cycle = bool(curve.learned.rough_smooths.get(curve.node.text))
+    return not has_cycle and cycle.p_value < _CHANCE_OF_CYCLE and direction.resolves(cycle.turns)
+
+
 def require_fine_enough(design: Design, method: Method[Any], rows: UsableRows, fit: Fit) -> None:
     """Refuse an update whose rows plainly call for more knots, which only a refit can add."""
     if not (any(way.curve.grows for way in directions(design)) and isinstance(fit, ScaledFit)):
         return
     for direction, bends in bend_tests(design, method, rows, fit):
         finer = zip(direction.sizes[1:], bends.p_values[1:], strict=True)
-        if any(direction.allows(k) and p_value < _CHANCE_TO_INSIST for k, p_value in finer):
+        is_coarse = any(direction.allows(k) and p < _CHANCE_TO_INSIST for k, p in finer)
+        if is_coarse or _misses_cycle(direction, bends):
             raise InputError(
                 f"The new rows bend more finely than the {direction.curve.k} B-splines of "
                 f"{direction.name} can, and an update can't add more. Refit on all the rows."
@@ -201,6 +210,7 @@ def fit_growing(
             larger is design
             and (larger := _roughened(design, tests, tried, most_columns)) is design
         ):
+            design = with_continuations(design, cast(ScaledFit, result[0]))
             return design, result, list(_notices(tests, tried))
         trial = fit_with(larger)
         gain = smooths_edf(larger, trial[0]) - smooths_edf(design, result[0])

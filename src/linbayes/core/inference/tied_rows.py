@@ -1,0 +1,44 @@
+"""The variance of summed scores, where the rows at one value of x may share their noise.
+
+That is the sum, over the values, of the square of each one's total score. It is estimated in one
+pass and fixed memory: a value is hashed to a bucket and a sign, and in the square of a bucket's
+signed total the products of different values cancel on average (Alon, Matias and Szegedy, 1996).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from linbayes.core.linalg.arrays import Array, Indices, Vector
+
+N_BUCKETS = 16  # in each cell
+_LEAST_RISE = 1.15  # in the variance; a smaller one may be the estimate's own error
+_LEAST_LEFT = 0.25  # the share of the clusters' noise that a fit is taken to leave
+_MIXERS = np.array([0xBF58476D1CE4E5B9, 0x94D049BB133111EB], np.uint64)  # those of SplitMix64
+
+
+def buckets_and_signs(coordinates: Sequence[Vector]) -> tuple[Indices, Vector]:
+    """Return a bucket and a sign for each row, which depend on its coordinates alone."""
+    bits = np.zeros(len(coordinates[0]), np.uint64)
+    for values in coordinates:
+        bits ^= (np.asarray(values, np.float64) + 0.0).view(np.uint64)  # -0.0 becomes 0.0
+        for mixer in _MIXERS:
+            bits ^= bits >> np.uint64(31)
+            bits *= mixer
+    top = (bits >> np.uint64(48)).astype(np.intp)
+    return top // 2 % N_BUCKETS, 1.0 - 2 * (top % 2)
+
+
+def clustered(sums: Array, edf: float) -> tuple[Array, float]:
+    """Return the first four sums with the clusters' squares, and how much larger those are.
+
+    The other sums are the buckets'. Unless ties plainly add variance, the rows' squares stay.
+    """
+    score, information, squares, signal = sums[:4]
+    shared = (sums[4:] ** 2).sum(axis=0)
+    if not shared.sum() > _LEAST_RISE * squares.sum() > 0:
+        return sums[:4], 1.0
+    shared /= max(1 - edf / np.count_nonzero(sums[4:]), _LEAST_LEFT)
+    return np.array([score, information, shared, signal]), float(shared.sum() / squares.sum())

@@ -1,0 +1,99 @@
+"""Beyond its range, a grown smooth goes on along its slow trend, and not along its last wiggle.
+
+Each end has columns of its own after the B-splines, which are 0 within the range. Two stand for
+the unknown fine part, close to the end and further out. The others are the level and the slope of
+lines through the last stretch of the curve, which the prior ties to the B-splines' coefficients.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.formula.terms.term import Entries
+
+N_POINTS = 1201  # at which a curve is read, evenly along its knots
+N_UNKNOWN = 4  # the columns for the fine part
+_HORIZON = N_POINTS // 10  # of a trial forecast
+_ORIGINS = range(2 * N_POINTS // 3, N_POINTS - _HORIZON // 2, 13)
+# The trials flatter a short stretch, as the curve at their start was fitted to later rows too.
+_LONGER_IS_WORTH = 1.25  # times the least error
+_DRIFT = 4.0  # how many times the fine part's size a trend may stray by, over a whole range
+
+
+def _line(x: Vector, stop: int, stretch: float) -> Matrix:
+    """Return the weights of a trend's level and slope at the last of the first `stop` points."""
+    n = min(round(stretch * len(x)), stop)
+    # Weights that taper to 0 at both ends keep a cycle out of the line.
+    taper = np.sin(np.pi * (np.arange(n) + 0.5) / n)
+    powers = np.column_stack([np.ones(n), x[stop - n : stop] - x[stop - 1]])
+    weights = np.linalg.pinv(taper[:, None] * powers) * taper
+    return np.pad(weights, ((0, 0), (stop - n, len(x) - stop)))
+
+
+def _forecast_error(x: Vector, curves: Matrix, stretch: float) -> float:
+    """Return the root mean square error of trends that start within the curves' last third."""
+    errors = []
+    for stop in _ORIGINS:
+        level, slope = _line(x, stop, stretch) @ curves
+        ahead = slice(stop, stop + _HORIZON)
+        errors.append(curves[ahead] - level - np.outer(x[ahead] - x[stop - 1], slope))
+    return float(np.sqrt(np.mean(np.vstack(errors) ** 2)))
+
+
+@dataclass(frozen=True)
+class Continuation:
+    x: Vector  # the points, as shares of the range
+    splines: Matrix  # by point
+    stretches: tuple[float, ...]  # that a trend may be taken over, as shares of the knots
+
+    @property
+    def _ends(self) -> list[tuple[Vector, Matrix]]:
+        """The points and the splines, in the order that leads to each end."""
+        return [(1 - self.x[::-1], self.splines[::-1]), (self.x, self.splines)]
+
+    def extended(self, root: Matrix) -> Matrix:
+        """Return a root for all the columns, from one for the B-splines."""
+        lines = [
+            _line(x, len(x), stretch) @ splines
+            for x, splines in self._ends
+            for stretch in self.stretches
+        ]
+        return block_diag(np.vstack([root, np.vstack(lines) @ root]), np.eye(N_UNKNOWN))
+
+    def learned(self, coefficients: Matrix) -> list[float]:
+        """Return the longest stretch that forecasts well and its error, for each end in turn.
+
+        `coefficients` are those of the columns, by curve.
+        """
+        choices = []
+        for x, splines in self._ends:
+            curves, half = splines @ coefficients[:, : splines.shape[1]].T, len(x) // 2
+            errors = {stretch: _forecast_error(x, curves, stretch) for stretch in self.stretches}
+            allowed = _LONGER_IS_WORTH * min(errors.values())
+            stretch = max(each for each, error in errors.items() if error <= allowed)
+            # In a long tail the trials reach much further than the curve itself ever strays.
+            powers = np.vander(x[half:], 2)
+            strays = curves[half:] - powers @ np.linalg.lstsq(powers, curves[half:], rcond=None)[0]
+            choices += [stretch, min(errors[stretch], 2 * float(strays.std()))]
+        return choices
+
+    def entries(self, splines: Entries, x: Vector, past: Vector, choices: list[float]) -> Entries:
+        """Blend the splines into the trend. `past` counts the intervals beyond the nearer end."""
+        k, n_stretches = self.splines.shape[1], len(self.stretches)
+        end, distance = (x > 0.5).astype(np.intp), np.maximum(np.maximum(-x, x - 1), 0)
+        stretches, sizes = np.reshape(choices, (2, 2)).T
+        chosen = np.abs(stretches[:, None] - self.stretches).argmin(axis=1)
+        slow = -np.expm1(-((2 * past) ** 2))
+        fine = slow * sizes[end] * np.hypot(1, _DRIFT * distance)
+        # The rows that an update adds just past an end say nothing of the fine part further out.
+        turn = np.pi / 2 * np.clip(past - 1, 0, 1)
+        values = [slow, slow * distance, fine * np.cos(turn), fine * np.sin(turn)]
+        line, unknown = k + 2 * (end * n_stretches + chosen[end]), k + 4 * n_stretches + 2 * end
+        return Entries(
+            np.column_stack([splines.values * (1 - slow)[:, None], *values]),
+            np.column_stack([splines.places, line, line + 1, unknown, unknown + 1]),
+        )
