@@ -11,12 +11,12 @@ from tests.support import same_tables
 pytestmark = pytest.mark.filterwarnings("ignore:Far outside the training rows")
 
 
-def seasons(seed, sd=0.3):
+def seasons(seed):
     """Return 200 rows of a trend and a cycle, and the 24 rows before and after them."""
     rng, t = np.random.default_rng(seed), np.arange(-24, 224)
     trend = 5 + t / 100
-    y = trend + np.sin(2 * np.pi * (t / 12 + rng.random())) + rng.normal(0, sd, len(t))
-    data = pl.DataFrame({"t": t, "trend": trend, "y": y, "z": rng.random(len(t))})
+    y = trend + np.sin(2 * np.pi * (t / 12 + rng.random())) + rng.normal(0, 0.3, len(t))
+    data = pl.DataFrame({"t": t, "y": y, "z": rng.random(len(t))})
     data = data.with_columns(g=pl.Series(rng.choice(["a", "b"], len(t))), one=1 + pl.col("z") / 50)
     return data[24:-24], pl.concat([data[:24], data[-24:]])
 
@@ -32,16 +32,28 @@ def seasons(seed, sd=0.3):
     ],
 )
 def test_forecasts_follow_the_trend_and_their_intervals_allow_for_the_cycle(formula, model):
-    covered = []
+    covered, errors = [], []
     for seed in range(3):
         seen, beyond = seasons(seed)
         fitted = lb.fit(formula, seen, model)
         assert state_of(fitted).design.basis_sizes
         forecast, y = fitted.predict(beyond), beyond["y"]
-        assert np.median(np.abs(forecast["mean"] - beyond["trend"])) < 0.25
-        assert 2 < (forecast["upper"] - forecast["lower"]).median() < 4.5  # the rows' sd is 0.77
+        errors.append(((forecast["mean"] - y) ** 2).mean())
+        assert (forecast["upper"] - forecast["lower"]).median() < 4.5
         covered.append(((forecast["lower"] < y) & (y < forecast["upper"])).mean())
+    assert np.mean(errors) ** 0.5 < 0.95  # the true trend's is 0.77
     assert np.mean(covered) > 0.9
+
+
+def test_a_season_that_swells_stays_in_the_forecast_beside_a_periodic_term():
+    t = np.arange(108)
+    y = 5 + t / 20 + t / 30 * np.cos(np.pi * t / 2) + np.random.default_rng(0).normal(0, 0.3, 108)
+    data = pl.DataFrame({"t": t, "y": y})
+    grown, fixed = (
+        lb.fit(f"y ~ {trend} + s(t, period=4)", data[:100]).evaluate(data[100:])["rmse"]
+        for trend in ("s(t)", "s(t, k=20)")
+    )
+    assert grown < fixed
 
 
 @pytest.mark.parametrize("formula", ["y ~ te(x, z)", "y ~ te(z, x)"])

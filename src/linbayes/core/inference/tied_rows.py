@@ -28,7 +28,7 @@ def buckets_and_signs(coordinates: Sequence[Vector]) -> tuple[Indices, Vector]:
             bits ^= bits >> np.uint64(31)
             bits *= mixer
     top = (bits >> np.uint64(48)).astype(np.intp)
-    return top // 2 % N_BUCKETS, 1.0 - 2 * (top % 2)
+    return top // 2 % N_BUCKETS, np.where(top % 2, -1.0, 1.0)
 
 
 def clustered(sums: Array, edf: float) -> tuple[Array, float]:

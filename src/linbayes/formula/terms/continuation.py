@@ -3,6 +3,7 @@
 Each end has columns of its own after the B-splines, which are 0 within the range. Two stand for
 the unknown fine part, close to the end and further out. The others are the level and the slope of
 lines through the last stretch of the curve, which the prior ties to the B-splines' coefficients.
+A cycle that stands out goes on with each line, as it may have taken the place of a periodic term.
 """
 
 from __future__ import annotations
@@ -21,27 +22,9 @@ _HORIZON = N_POINTS // 10  # of a trial forecast
 _ORIGINS = range(2 * N_POINTS // 3, N_POINTS - _HORIZON // 2, 13)
 # The trials flatter a short stretch, as the curve at their start was fitted to later rows too.
 _LONGER_IS_WORTH = 1.25  # times the least error
+# The prior makes a fitted cycle regular, so the trials can't show how the real one may change.
+_CYCLE_DOUBT = 0.5  # of its size
 _DRIFT = 4.0  # how many times the fine part's size a trend may stray by, over a whole range
-
-
-def _line(x: Vector, stop: int, stretch: float) -> Matrix:
-    """Return the weights of a trend's level and slope at the last of the first `stop` points."""
-    n = min(round(stretch * len(x)), stop)
-    # Weights that taper to 0 at both ends keep a cycle out of the line.
-    taper = np.sin(np.pi * (np.arange(n) + 0.5) / n)
-    powers = np.column_stack([np.ones(n), x[stop - n : stop] - x[stop - 1]])
-    weights = np.linalg.pinv(taper[:, None] * powers) * taper
-    return np.pad(weights, ((0, 0), (stop - n, len(x) - stop)))
-
-
-def _forecast_error(x: Vector, curves: Matrix, stretch: float) -> float:
-    """Return the root mean square error of trends that start within the curves' last third."""
-    errors = []
-    for stop in _ORIGINS:
-        level, slope = _line(x, stop, stretch) @ curves
-        ahead = slice(stop, stop + _HORIZON)
-        errors.append(curves[ahead] - level - np.outer(x[ahead] - x[stop - 1], slope))
-    return float(np.sqrt(np.mean(np.vstack(errors) ** 2)))
 
 
 @dataclass(frozen=True)
@@ -49,6 +32,34 @@ class Continuation:
     x: Vector  # the points, as shares of the range
     splines: Matrix  # by point
     stretches: tuple[float, ...]  # that a trend may be taken over, as shares of the knots
+    cycles: float  # the turns over the range of the cycle that goes on, or 0
+
+    def _shapes(self, distance: Vector) -> Matrix:
+        """Return the functions that a trend is a sum of, at these distances from its start."""
+        angles = 2 * np.pi * self.cycles * distance
+        waves = [np.cos(angles), np.sin(angles)] if self.cycles else []
+        return np.column_stack([np.ones(len(distance)), distance, *waves])
+
+    def _trend(self, x: Vector, stop: int, stretch: float) -> Matrix:
+        """Return the weights that give the trend at the last of the first `stop` points."""
+        n = min(round(stretch * len(x)), stop)
+        # Weights that taper to 0 at both ends keep the wiggles out of the line.
+        taper = np.sin(np.pi * (np.arange(n) + 0.5) / n)
+        shapes = self._shapes(x[stop - n : stop] - x[stop - 1])
+        weights = np.linalg.pinv(taper[:, None] * shapes) * taper
+        return np.pad(weights, ((0, 0), (stop - n, len(x) - stop)))
+
+    def _forecast_error(self, x: Vector, curves: Matrix, stretch: float) -> float:
+        """Return the root mean square error of trends that start within the curves' last third."""
+        errors = []
+        for stop in _ORIGINS:
+            ahead, trend = slice(stop, stop + _HORIZON), self._trend(x, stop, stretch) @ curves
+            errors.append(curves[ahead] - self._shapes(x[ahead] - x[stop - 1]) @ trend)
+        return float(np.sqrt(np.mean(np.vstack(errors) ** 2)))
+
+    @property
+    def n_columns(self) -> int:
+        return 2 * len(self.stretches) * (4 if self.cycles else 2) + N_UNKNOWN
 
     @property
     def _ends(self) -> list[tuple[Vector, Matrix]]:
@@ -58,7 +69,7 @@ class Continuation:
     def extended(self, root: Matrix) -> Matrix:
         """Return a root for all the columns, from one for the B-splines."""
         lines = [
-            _line(x, len(x), stretch) @ splines
+            self._trend(x, len(x), stretch) @ splines
             for x, splines in self._ends
             for stretch in self.stretches
         ]
@@ -72,13 +83,15 @@ class Continuation:
         choices = []
         for x, splines in self._ends:
             curves, half = splines @ coefficients[:, : splines.shape[1]].T, len(x) // 2
-            errors = {stretch: _forecast_error(x, curves, stretch) for stretch in self.stretches}
+            errors = {each: self._forecast_error(x, curves, each) for each in self.stretches}
             allowed = _LONGER_IS_WORTH * min(errors.values())
             stretch = max(each for each, error in errors.items() if error <= allowed)
             # In a long tail the trials reach much further than the curve itself ever strays.
             powers = np.vander(x[half:], 2)
             strays = curves[half:] - powers @ np.linalg.lstsq(powers, curves[half:], rcond=None)[0]
-            choices += [stretch, min(errors[stretch], 2 * float(strays.std()))]
+            error = min(errors[stretch], 2 * strays.std())
+            doubt = _CYCLE_DOUBT * strays.std() if self.cycles else 0.0
+            choices += [stretch, float(np.hypot(error, doubt))]
         return choices
 
     def entries(self, splines: Entries, x: Vector, past: Vector, choices: list[float]) -> Entries:
@@ -91,9 +104,12 @@ class Continuation:
         fine = slow * sizes[end] * np.hypot(1, _DRIFT * distance)
         # The rows that an update adds just past an end say nothing of the fine part further out.
         turn = np.pi / 2 * np.clip(past - 1, 0, 1)
-        values = [slow, slow * distance, fine * np.cos(turn), fine * np.sin(turn)]
-        line, unknown = k + 2 * (end * n_stretches + chosen[end]), k + 4 * n_stretches + 2 * end
+        shapes = self._shapes(distance)
+        values = [slow[:, None] * shapes, fine * np.cos(turn), fine * np.sin(turn)]
+        first = k + shapes.shape[1] * (end * n_stretches + chosen[end])
+        trend = first[:, None] + np.arange(shapes.shape[1])
+        unknown = k + self.n_columns - N_UNKNOWN + 2 * end
         return Entries(
             np.column_stack([splines.values * (1 - slow)[:, None], *values]),
-            np.column_stack([splines.places, line, line + 1, unknown, unknown + 1]),
+            np.column_stack([splines.places, trend, unknown, unknown + 1]),
         )

@@ -18,7 +18,7 @@ from linbayes.formula.evaluate import Extent
 from linbayes.formula.expressions import Node
 from linbayes.formula.knots import SmoothRank
 from linbayes.formula.terms.category import Category
-from linbayes.formula.terms.continuation import N_POINTS, N_UNKNOWN, Continuation
+from linbayes.formula.terms.continuation import N_POINTS, Continuation
 from linbayes.formula.terms.term import Entries, Term, numbers_as_entries, whole
 
 MOST_KNOTS = 320
@@ -118,7 +118,8 @@ class Smooth(Term):
         values, places, _ = b_splines(shares, self.k, cyclic=False)
         splines = np.zeros((N_POINTS, self.k))
         np.put_along_axis(splines, places, values, axis=1)
-        return Continuation(x, splines, self._stretches)
+        cycles = self.learned.rough_smooths.get(self.node.text, 0.0) if self.rank is None else 0.0
+        return Continuation(x, splines, self._stretches, cycles)
 
     def _within_range(self, x: Vector) -> Vector:
         return (x - self.extent.low) / (self.extent.high - self.extent.low)
@@ -130,7 +131,7 @@ class Smooth(Term):
     @property
     def n_columns(self) -> int:
         """The number of one curve's columns: its B-splines, and those that continue it."""
-        return self.k + (4 * len(self._stretches) + N_UNKNOWN if self._stretches else 0)
+        return self.k + (self.continuation.n_columns if self.continuation else 0)
 
     @property
     def width(self) -> int:

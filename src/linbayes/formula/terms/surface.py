@@ -78,7 +78,7 @@ class Surface(Product):
 
     @cached_property
     def margins(self) -> list[Smooth]:
-        text, options = self.node.text, self.node.options | {"stretches": _STRETCHES}
+        text, options = self.node.text, {**self.node.options, "stretches": _STRETCHES}
         nodes = (branch(f"{text} along {x.text}", "s", x, **options) for x in self.node.children)
         return [Smooth(node, self.learned) for node in nodes]
 

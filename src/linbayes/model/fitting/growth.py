@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -210,7 +210,7 @@ def fit_growing(
             larger is design
             and (larger := _roughened(design, tests, tried, most_columns)) is design
         ):
-            design = with_continuations(design, cast(ScaledFit, result[0]))
+            design = with_continuations(design, result[0])
             return design, result, list(_notices(tests, tried))
         trial = fit_with(larger)
         gain = smooths_edf(larger, trial[0]) - smooths_edf(design, result[0])
