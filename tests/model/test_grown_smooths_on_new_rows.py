@@ -97,3 +97,14 @@ def test_an_update_refuses_a_cycle_that_the_first_rows_did_not_show(seed):
     with pytest.raises(lb.InputError, match="Refit on all the rows"):
         lb.fit("y ~ s(t)", weekly[:30], "reml").update(weekly[30:])
     assert lb.fit("y ~ s(t)", noise[:30], "reml").update(noise[30:]).stats["edf"]["s(t)"] < 5
+
+
+def test_an_update_refuses_a_second_cycle_too():
+    rng, t = np.random.default_rng(0), np.arange(480)
+    t = np.concatenate([[0, 479], rng.permutation(t[1:-1])])
+    rows = pl.DataFrame({"t": t, "y": np.sin(2 * np.pi * t / 16) + rng.normal(0, 1, 480)})
+    first = lb.fit("y ~ s(t)", rows[:160], "reml")
+    assert any(state_of(first).design.rough_smooths.values())
+    first.update(rows[160:])
+    with pytest.raises(lb.InputError, match="Refit on all the rows"):
+        first.update(rows[160:].with_columns(y=pl.col("y") + (2 * np.pi * pl.col("t") / 7).sin()))

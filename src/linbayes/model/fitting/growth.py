@@ -175,7 +175,8 @@ def _misses_cycle(direction: Direction, bends: Bends) -> bool:
     """Tell whether the residuals hold a cycle that the rough prior would let through."""
     curve, cycle = direction.curve, bends.cycle
     has_cycle = bool(curve.learned.rough_smooths.get(curve.node.text))
-    return not has_cycle and cycle.p_value < _CHANCE_OF_CYCLE and direction.resolves(cycle.turns)
+    chance = _CHANCE_TO_INSIST if has_cycle else _CHANCE_OF_CYCLE
+    return cycle.p_value < chance and direction.resolves(cycle.turns)
 
 
 def require_fine_enough(design: Design, method: Method[Any], rows: UsableRows, fit: Fit) -> None:
