@@ -27,7 +27,8 @@ def progress_bar(*, files: bool = True) -> Iterator[None]:
             bar.add_task("")
         (task,) = bar.tasks
         task.total, task.start_time = None if share is None else 1.0, started
-        bar.update(task.id, description=doing, completed=min(share or 0.0, 0.99))
+        done, is_new = min(share or 0.0, 0.99), task.description != doing
+        bar.update(task.id, description=doing, completed=done, refresh=is_new)
 
     def of_file(name: str, share: float) -> None:
         if share < 1:
