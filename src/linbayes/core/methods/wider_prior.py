@@ -36,7 +36,7 @@ T = TypeVar("T")
 WIDENING = "prior_widening"  # the statistic that holds the largest factor on a slope's prior sd
 
 _FELT = 0.1  # posterior sds by which the prior moves a coordinate, below which the rows decide
-_MATERIAL = 0.2  # posterior sds by which the prior may move what plenty of rows determine
+_MATERIAL = 0.3  # posterior sds by which the prior may move what plenty of rows determine
 _DETERMINED = 0.2  # a posterior sd in prior sds, below which the rows alone bound a coordinate
 _MOSTLY_ROWS = 0.6  # the same under the weak prior, below which they give most of the precision
 _PLENTY, _PLENTY_FOR_EACH = 100, 10  # informative rows in all, and for each coordinate
