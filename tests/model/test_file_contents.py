@@ -66,7 +66,8 @@ def test_a_file_has_no_list_by_row_and_no_label_that_the_formula_lacks(kind, tmp
     times = {"cox": {".fit.baselines.times.values"}, "bayes-hazard": BREAKS}.get(kind, set())
     assert places_of(DATA["u"].to_numpy(), content) <= times
     for column in "a", "b", "y", "v", "s":
-        assert all(".extents." in path for path in places_of(DATA[column].to_numpy(), content))
+        places = places_of(DATA[column].to_numpy(), content)
+        assert not {path for path in places if ".extents." not in path}
 
 
 BREAKS = {".design.baseline_breaks", ".fit.breaks.values"}

@@ -96,7 +96,7 @@ class Cells:
     """The rows as one column divides them: by its labels, or from each of its edges to the next."""
 
     labels: tuple[str, ...]
-    edges: Vector  # the least value of each cell but the first
+    edges: Vector  # where each cell but the first begins
     sums: Matrix  # by field of `Sums`, and by cell
 
     def holding(self, values: Column, chosen: Mask, *, boolean: bool) -> Mask:

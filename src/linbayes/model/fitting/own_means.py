@@ -55,7 +55,8 @@ def with_own_means(state: State, rows: UsableRows) -> State:
         law = earlier.residuals.merge(survey.law)
         edges = {name: cells.edges for name, cells in earlier.columns.items() if not cells.labels}
     else:
-        law, edges = survey.law, {name: _edges(bins) for name, bins in survey.bins.items()}
+        law = survey.law
+        edges = {name: _edges(bins, ranges[name]) for name, bins in survey.bins.items()}
     # Where rows come in clusters, chance moves their sums by as much more as it does their level.
     inflation = max(level_variance / survey.level_variance, 1.0) if state.row_design.cluster else 1
     columns = examined.fold(partial(_cells, law, kinds, edges, inflation), _merged) or {}
@@ -170,7 +171,7 @@ class _Survey:
         return self.noise / float(self.law.weights.sum()) ** 2
 
 
-def _edges(bins: Bins) -> Vector:
+def _edges(bins: Bins, grid: Vector) -> Vector:
     """Return where each fifth of a number but the first begins, or each of its few values."""
     filled = np.isfinite(bins.lows)
     starts, weights = bins.lows[filled][1:], bins.weights[filled]
@@ -178,7 +179,19 @@ def _edges(bins: Bins) -> Vector:
         return starts
     below = weights.cumsum()[:-1] / weights.sum()
     # Rounding lets equal distances tie, whatever order the rows were summed in.
-    return np.unique(starts[np.abs(below - _FIFTHS[:, None]).round(9).argmin(axis=1)])
+    starts = starts[np.abs(below - _FIFTHS[:, None]).round(9).argmin(axis=1)]
+    # The edges are saved, so they must not be the rows' own values.
+    floors = grid[np.maximum(np.searchsorted(grid, starts, side="right") - 1, 0)]
+    return np.unique([_roundest(low, high) for low, high in zip(floors, starts, strict=True)])
+
+
+def _roundest(low: float, high: float) -> float:
+    """Return a number between these, with as few digits as can be."""
+    first = math.floor(math.log10(abs(high))) if high else 0
+    for power in range(first, first - 12, -1):
+        if low <= (rounded := float(f"{math.floor(high / 10.0**power)}e{power}")) <= high:
+            return rounded
+    return min(low, high)
 
 
 def _cells(
