@@ -111,10 +111,11 @@ def test_every_answer_of_every_model_is_smeared(terms, model, options):
     close(means["estimate"], truths.mean() * np.array([1, 1.5]), 0.08)
     close((means["lower"] * means["upper"]).sqrt(), means["estimate"], 0.02)
     assert (means["upper"] / means["lower"] < 1.25).all()
-    total = fit.predict(rows.with_columns(arm=pl.lit("a")), total=True, **ORIGINAL)
-    close(total["mean"], truths.sum(), 0.08)
-    close((total["lower"] + total["upper"]) / 2, total["mean"], 0.04)
-    close(total["std"], np.sqrt((truths**2).sum()), 0.25)
+    if "cluster" not in options:  # which has no totals
+        total = fit.predict(rows.with_columns(arm=pl.lit("a")), total=True, **ORIGINAL)
+        close(total["mean"], truths.sum(), 0.08)
+        close((total["lower"] + total["upper"]) / 2, total["mean"], 0.04)
+        close(total["std"], np.sqrt((truths**2).sum()), 0.25)
     best = fit.best({"x": [0.5], "arm": ["a", "b"]}, goal="max")
     close(best["estimate"], TRUTH * np.array([1.5, 1]), 0.1)
 

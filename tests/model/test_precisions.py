@@ -274,7 +274,9 @@ def test_a_large_category_and_a_sampled_start_keep_the_precisions():
         close(lb.fit(formula, data, model, **PRECISION).stats["shape"], 1, 0.05)
 
 
-def test_rows_that_deny_the_variance_widen_a_model_with_groups():
+def test_rows_that_deny_the_variance_widen_a_model_with_groups(monkeypatch):
+    # The discount alone. The sandwich that follows it can only add, and has a test of its own.
+    monkeypatch.setattr("linbayes.core.methods.widened._sandwiched", lambda own, _: own.fit)
     rng, data = np.random.default_rng(0), cells(1500, groups=0.3)
     wild = data.with_columns(pl.col("severity") * np.where(rng.random(1500) < 0.02, 8, 1))
     own, widened = (
