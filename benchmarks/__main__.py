@@ -2,7 +2,7 @@ import argparse
 import warnings
 from importlib import import_module
 
-from benchmarks import versions
+from benchmarks import earlier, versions
 
 GROUPS = [
     "linear",
@@ -33,7 +33,17 @@ GROUPS = [
 def main() -> None:
     parser = argparse.ArgumentParser(description="Print ratios beside the peers, from one run.")
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}")
-    groups = parser.parse_args().groups or GROUPS
+    parser.add_argument(
+        "--beside",
+        metavar="COMMIT",
+        help="time each route beside an earlier commit, in place of the peers. A GROUP is then any "
+        "word in the work's name, such as start-up, small, question, estimator or large.",
+    )
+    arguments = parser.parse_args()
+    if arguments.beside:
+        earlier.run(arguments.beside, arguments.groups)
+        return
+    groups = arguments.groups or GROUPS
     if unknown := set(groups) - set(GROUPS):
         parser.error(f"there is no group {min(unknown)}")
     versions.show()
