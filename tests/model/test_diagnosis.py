@@ -14,6 +14,7 @@ from tests.support import (
     close,
     formula_for,
     quick_and_long,
+    same_tables,
     shared,
     table,
     with_bounds,
@@ -91,7 +92,7 @@ def test_weights_are_counts_in_every_model(model):
     repeated, formula = data[np.repeat(np.arange(150), data["w"])], formula_for(model, "a")
     found = lb.fit(formula, data, model, weights="w", weight_type="count").diagnose(data)
     assert found.height >= 3
-    assert found.equals(lb.fit(formula, repeated, model).diagnose(repeated))
+    same_tables(found, lb.fit(formula, repeated, model).diagnose(repeated), 1e-4)
 
 
 @pytest.mark.parametrize("model", CENSORED)
@@ -100,10 +101,11 @@ def test_weights_are_counts_with_censored_rows(model):
     repeated, formula = data[np.repeat(np.arange(150), data["w"])], formula_for(model, "a")
     found = lb.fit(formula, data, model, weights="w", weight_type="count").diagnose(data)
     assert found.height >= 2
-    assert found.equals(lb.fit(formula, repeated, model).diagnose(repeated))
+    same_tables(found, lb.fit(formula, repeated, model).diagnose(repeated), 1e-4)
 
 
 def test_the_kurtosis_test_is_scipys():
     z = np.random.default_rng(0).standard_t(9, 200)
-    expected = stats.kurtosistest(z, alternative="greater").pvalue, stats.kurtosis(z)
-    close(Residuals(z, np.ones(200), np.ones(200)).kurtosis(), expected)
+    expected = *stats.kurtosistest(z, alternative="greater"), stats.kurtosis(z)
+    test, excess = Residuals(z, np.ones(200), np.ones(200)).kurtosis()
+    close([test.statistic, test.p_value, excess], expected)

@@ -30,7 +30,7 @@ from linbayes.model.predicting import draws
 from linbayes.model.questions import averaging
 from linbayes.plot import rows as plotted_rows
 from linbayes.plot import simulated
-from linbayes.report import findings
+from linbayes.report import effects
 from linbayes.sources import delimited
 from tests.support import CENSORED, MODELS, SEVERAL, formula_for, wide_table
 
@@ -233,7 +233,7 @@ def small_samples():
     with pytest.MonkeyPatch.context() as patch, dask.config.set(scheduler="synchronous"):
         patch.setattr(diagnosis, "MOST_ROWS", 120)
         patch.setattr(tuned_classes, "_MOST_ROWS", 120)
-        patch.setattr(findings, "_AVERAGED_ROWS", 40)
+        patch.setattr(effects, "_AVERAGED_ROWS", 40)
         patch.setattr(plotted_rows, "MOST_POINTS", 70)
         patch.setattr(simulated, "MOST_POINTS", 70)
         patch.setattr(kept_levels, "MOST_DRAWN_CELLS", 0)

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 import linbayes as lb
-from linbayes.report import findings
+from linbayes.report.wording import number
 from tests.support import close, table, wide_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
@@ -47,7 +47,7 @@ def test_the_cost_for_later_rows_and_a_new_group_is_that_of_validate(words):
     text = words(model, data, loss=loss, title="Stock <for> 2026")
     for opening, split in ("For later rows", {"after": "day"}), ("For a new shop", {"by": "shop"}):
         scores = model.validate(data, loss=loss, **split)
-        assert f"{opening}, expect that to cost {findings.number(scores['loss'])} a row" in text
+        assert f"{opening}, expect that to cost {number(scores['loss'])} a row" in text
         assert f"{opening}, predictions of sold typically miss by {scores['rmse']:.3g}" in text
     assert "Stock <for> 2026" in text
     plain = lb.fit("sold ~ 1", data, "ols")

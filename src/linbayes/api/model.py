@@ -358,9 +358,10 @@ class Model(Asked):
         return validate(request, table, folds, by, seed, after=after)
 
     def diagnose(self, data: Data, **reading: Any) -> Frame:
-        """check, passed, finding, remedy: where these rows show that the model is wrong.
+        """check, passed, finding, remedy, statistic, p_value: where the rows show a fault.
 
-        Of more than 20,000 rows, it looks at a sample of that many.
+        Of more than 20,000 rows, it looks at a random sample of that many, and at samples of whole
+        groups and of runs in time.
         """
         from linbayes.model.checking.diagnosis import diagnose
 

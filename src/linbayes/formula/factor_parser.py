@@ -100,9 +100,18 @@ class FactorParser:
 
     def column(self, token: Token | None = None) -> Node:
         token = token or self.take("name", "quoted") or self.unexpected("a column")
+        if token.kind == "name" and not match_name(token.value, self.columns):
+            self._refuse_bare_name(token)
         name = resolve_name(token.value, self.columns)
         self.named[name] = None
         return column_node(name)
+
+    def _refuse_bare_name(self, token: Token) -> None:
+        """Point to backticks, if the text from here on is a name that needs them."""
+        typed = self.text[token.at :].casefold()
+        starts = [name for name in self.columns if typed.startswith(name.casefold())]
+        if len(name := max(starts, key=len, default="")) > len(token.value):
+            self.fail(f"a name such as {quoted(name)} goes in backticks: `{name}`.", token)
 
     def call(self, token: Token) -> Node:
         function = _SPELLINGS.get(token.value, token.value)

@@ -226,6 +226,20 @@ class _Parser(FactorParser):
         node = Node(times.text, "group", value=Varying(times, (), True, True))
         return {frozenset([node]): (node,)}
 
+    def remove_product(self, terms: Terms) -> None:
+        """Remove the next terms. One that isn't there was most likely meant as arithmetic."""
+        start, unwanted = self.next, self.product()
+        has_dot = any(token.kind == "." for token in self.tokens)
+        if not has_dot and not unwanted.keys() & terms.keys():
+            names = " + ".join(":".join(node.text for node in term) for term in unwanted.values())
+            self.fail(
+                f'"-" removes a term, and {names} is not among those before it. A difference of '
+                "columns goes inside I(...), as in I(a - b).",
+                start,
+            )
+        for key in unwanted:
+            terms.pop(key, None)
+
     def sum(self) -> Terms:
         terms: Terms = {}
         sign = self.take("+", "-")
@@ -249,8 +263,7 @@ class _Parser(FactorParser):
                         self.tokens[self.position - 1],
                     )
             elif removing:
-                for key in self.product():
-                    terms.pop(key, None)
+                self.remove_product(terms)
             else:
                 for key, term in self.product().items():
                     terms.setdefault(key, term)

@@ -216,7 +216,14 @@ class UsableRows:
             return InputError("The data has no rows.")
         if empty := sorted(name for name, n in census.missing.items() if n == census.n_read):
             return InputError(f"No row is complete: there are no values in {listing(empty)}.")
-        return InputError("No rows are left: each one is incomplete or has zero weight.")
+        text = "No rows are left: each one is incomplete or has zero weight."
+        by_count = sorted((+census.missing).items(), key=lambda pair: (-pair[1], pair[0]))
+        if emptiest := [f"{name} ({count:,})" for name, count in by_count[:5]]:
+            text += (
+                f" The columns with most empty cells, in {census.n_read:,} rows, are "
+                f"{listing(emptiest)}. Leave out the emptiest."
+            )
+        return InputError(text)
 
     def pieces(self, design: Design, family: Family) -> Parts[Chunk]:
         """Of a size to encode, with responses that the family allows, and trials split."""

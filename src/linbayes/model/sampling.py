@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -195,8 +196,14 @@ class SampledTable(Table):
     def __init__(self, table: Table, kinds: Mapping[str, Kind], most: int) -> None:
         found = sample_rows(table.chunks(kinds), most)
         self.rows, self.n_read = found or (Chunk({}, np.zeros(0, np.intp)), 0)
-        self.reading, self.paths = table.reading, table.paths
+        self.source, self.reading, self.paths = table, table.reading, table.paths
         self.schema = replace(table.schema, kinds=dict(kinds))
+
+    def with_rows(self, rows: Chunk) -> SampledTable:
+        """Return another sample of the same table."""
+        other = copy(self)
+        other.rows = rows
+        return other
 
     def chunks(self, kinds: Mapping[str, Kind], keep: Sequence[str] = ()) -> Parts[Chunk]:
         columns = {name: self.rows.columns[name] for name in kinds if len(self.rows)}

@@ -10,6 +10,7 @@ from linbayes.plot.estimates import coefficients, comparison, path
 from linbayes.plot.next_steps import best, plan
 from linbayes.plot.penalties import penalty
 from linbayes.plot.questions import effects, explanation
+from linbayes.plot.schoenfeld import schoenfeld
 from linbayes.plot.scores import calibration, net_benefit, residuals, roc, thresholds
 from linbayes.plot.simulated import quantile_residuals, simulations
 from linbayes.plot.surfaces import surface
@@ -36,6 +37,7 @@ __all__ = [
     "regions",
     "residuals",
     "roc",
+    "schoenfeld",
     "simulations",
     "smooth",
     "surface",

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
+import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
@@ -18,7 +21,7 @@ from linbayes.core.fits.fit import Fit
 from linbayes.core.inference.laws import is_discrete
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, finite_array, log_sum_exp
 from linbayes.core.summaries.blocks import Block
-from linbayes.errors import InputError
+from linbayes.errors import InputError, listing, quoted
 from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.predicting.request import LossLike, Request
 from linbayes.plot import frame, rows
@@ -73,6 +76,34 @@ def _densities_of(fit: Fit) -> GaussianFit | None:
     return fit if isinstance(fit, GaussianFit) else None
 
 
+def _points_and_labels(data: Any, names: list[str], classes: list[str]) -> tuple[Matrix, Indices]:
+    """Read (X, y), or a frame of an estimator's columns and at most one more, of the classes."""
+    x, y = data if isinstance(data, tuple | list) and len(data) == 2 else (data, None)
+    if set(names) <= set(getattr(x, "columns", ())):
+        others = [name for name in x.columns if name not in names]
+        if y is None and len(others) == 1:
+            y = x[others[0]]
+        x = x[names]
+    points = finite_array("X", x)
+    if points.size != len(points) * len(names):
+        raise InputError(f"With an estimator, data is (X, y), where X has {listing(names)}.")
+    shown = np.random.default_rng(0).permutation(len(points))[: rows.MOST_POINTS]
+    points = points.reshape(-1, len(names))[shown]
+    if y is None:
+        return points, np.full(len(points), -1)
+    labels = list(map(label_of, np.asarray(y)[shown]))
+    if unknown := sorted(set(labels) - set(classes)):
+        raise InputError(f"The classifier has no class {quoted(unknown[0])}. Give data as (X, y).")
+    return points, np.array(list(map(classes.index, labels)))
+
+
+def _peer_log_proba(model: Any, points: Matrix) -> Matrix:
+    """Ask another library's classifier, by the names that it was fitted with if it has any."""
+    if (names := getattr(model, "feature_names_in_", None)) is None:
+        return model.predict_log_proba(points)
+    return model.predict_log_proba(pl.DataFrame(points, list(names), orient="row"))
+
+
 def _view(model: Any, data: Any, named: list[str | None], loss: Any) -> _View:
     size = len(named)
     points, labels = np.zeros((0, size)), np.zeros(0, np.intp)
@@ -83,20 +114,17 @@ def _view(model: Any, data: Any, named: list[str | None], loss: Any) -> _View:
             f"This plot needs a model from linbayes.fit, or a classifier of {size} columns."
         )
     classes = list(map(label_of, model.classes_))
-    if data is not None:
-        points = finite_array("X", data[0]).reshape(-1, size)
-        kept = np.random.default_rng(0).permutation(len(points))[: rows.MOST_POINTS]
-        points = points[kept]
-        labels = np.array([classes.index(label_of(value)) for value in np.asarray(data[1])[kept]])
-    known = getattr(
-        model, "feature_names_in_", [f"x{at}" for at in range(size)] if size > 1 else ["x"]
+    known = list(
+        getattr(model, "feature_names_in_", [f"x{at}" for at in range(size)] if size > 1 else ["x"])
     )
+    if data is not None:
+        points, labels = _points_and_labels(data, known, classes)
     fit = getattr(model, "_fit", None)
     return _View(
         [name or own for name, own in zip(named, known, strict=True)],
         classes,
         None if loss is None else as_loss(loss),
-        (lambda at: fit.predict(Block.of(at))) if fit else model.predict_log_proba,
+        (lambda at: fit.predict(Block.of(at))) if fit else partial(_peer_log_proba, model),
         points,
         labels,
         fit and _densities_of(fit),
@@ -207,6 +235,8 @@ def regions(
                 )
             )
     handles: list[Any] = []
+    if (unlabelled := view.labels < 0).any():
+        ax.plot(*view.points[unlabelled].T, ".", color=GREY, markersize=4)
     for at, name in enumerate(view.classes):
         size = 2.5 if len(view.points) > 500 else 4
         handles += ax.plot(
@@ -284,8 +314,8 @@ def densities(
         rules.append(("Least risk", view.loss, "#222222", "--"))
     for name, costs, shade, dashes in rules:
         cuts = _cuts(view, grid[weighted.any(axis=1)], costs, discrete=discrete)
+        text = textwrap.fill(f"{name}: {', '.join(f'{cut:.4g}' for cut in cuts)}", 44)
         for number, cut in enumerate(cuts):
-            text = f"{name}: {', '.join(f'{value:.4g}' for value in cuts[:3])}"
             ax.axvline(cut, color=shade, linestyle=dashes, label=None if number else text)
     ax.set_ylim(bottom=0)
     return finish(

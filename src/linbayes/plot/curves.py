@@ -13,9 +13,10 @@ from linbayes.core.common import checks
 from linbayes.core.common.columns import Chunk
 from linbayes.core.families.exponential import ExponentialLaw
 from linbayes.core.fits.fit import Columns, linear, of_classes, of_numbers, with_proba_intervals
+from linbayes.core.inference.averages import Part
 from linbayes.core.inference.quantities import Quantity
 from linbayes.core.inference.stacked_means import mean_response
-from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.core.linalg.arrays import Matrix, Vector, or_one
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
 from linbayes.formula.terms.series import Times
@@ -63,9 +64,10 @@ def curve(
 
     Other predictors are held at their median or commonest value, and the data is adjusted to
     match. For a classifier, the curves are the class probabilities. `by` gives a curve for each
-    level of another predictor, or for a low, a middle and a high value of a number. `groups`
-    and `units` are as in `Model.means`, except that "known" draws an average group. A model
-    with no predictors, such as ``y ~ 1``, is drawn along any numeric column, or the row number.
+    level of another predictor, or for a low, a middle and a high value of a number; for ratings,
+    each is then the chance of the middle rating or a higher one. `groups` and `units` are as in
+    `Model.means`, except that "known" draws an average group. A model with no predictors, such as
+    ``y ~ 1``, is drawn along any numeric column, or the row number.
 
     Along the time of an ``ar1`` term, it draws the longest series, or several with `by`, and a
     forecast for `ahead` units of time: by default a fifth of the time seen.
@@ -93,8 +95,10 @@ def curve(
     members = np.zeros(len(seen))
     if by is not None:
         lever = Lever.of(state, by)
-        if lever.name == name or len(design.classes) > 2:
-            raise InputError("by needs another column than the axis, and at most two classes.")
+        if lever.name == name or (len(design.classes) > 2 and not state.has_ratings):
+            raise InputError(
+                "by needs another column than the axis, and two classes or ordered ones."
+            )
         values = chosen_values(state, sample, lever.name, len(COLOURS))
         members = nearest(sample[lever.name], values, exact=lever.is_category)
         varied[lever.name] = values[np.nan_to_num(members).astype(int)]
@@ -113,13 +117,16 @@ def curve(
         or bool(design.classes)
         or not state.method.response_family.link.linear
     )
+    # A series, or a level for each row or two, takes up scatter that the dots must keep.
+    absorbs = any(g.is_path or 3 * g.grouping.n_levels > state.fit.n_rows for g in design.groups)
     averaged = any(not set(g.levels.node.columns()) <= varied.keys() for g in design.groups)
     of_times = state.method.response_family.of_times
-    population = groups == "population" and curved and averaged and not of_times
+    population = groups == "population" and (curved or absorbs) and averaged and not of_times
     note = rows.held_note(
         design, sample, varied, groups="All groups" if population else "An average group"
     )
     heights = _heights(request, sample, varied, which, population)
+    upper = request.middle_rating if by is not None else None
     for number, (text, columns) in enumerate(series.items()):
         alone = by is None
         if heights is not None:
@@ -127,7 +134,10 @@ def curve(
             caption = _ADJUSTED if note and not design.classes else "Data"
             dots(ax, seen[own], heights[own], *((caption,) if alone else (None, colour(number))))
         n_draws = draws if alone and not discrete else 0
-        if population:
+        if upper is not None:
+            curves = [(text, *_of_upper_ratings(request, sample, columns, level, population))]
+            drawn = np.zeros((len(at), 0))
+        elif population:
             curves, drawn = _of_population(request, sample, columns, level, text, n_draws)
         else:
             along = rows.design_at(design, sample, columns)
@@ -140,7 +150,10 @@ def curve(
         _draws(ax, at, drawn)
     if by is not None and note and heights is not None and not design.classes:
         note += ". Dots are data, adjusted to match"
-    return finish(ax, label(name, 50), _side(request, which, ax), note)
+    side = _side(request, which, ax)
+    if upper is not None:
+        side = f"Probability of {label(design.classes[upper], 20)} or above"
+    return finish(ax, label(name, 50), side, note)
 
 
 def errors(
@@ -301,9 +314,48 @@ def _moved_to(request: Request, chunk: Chunk, held: Block, which: int) -> Vector
         return design.observed_share(chunk) if len(design.classes) == 2 else None
     if design.censored:
         return None
-    y, wanted, fitted = design.response(chunk), fit.predict(held), fit.predict(design.encode(chunk))
-    link = state.method.response_family.link
-    return request.as_response(link.inverse(link(y) + link(wanted) - link(fitted))[:, which])
+    y, encoded = design.response(chunk), design.encode(chunk)
+    family = state.method.response_family
+    if family.link.linear and "noise" not in design.further:
+        return request.as_response((y + fit.predict(held) - fit.predict(encoded))[:, which])
+    # A ratio of means would blow up the rows that expect little, and leave every zero at zero.
+    # So each row keeps its standardised residual.
+    here, there = (of_numbers(fit).laws(block)[which] for block in (encoded, held))
+    ratios = np.nan_to_num(there.std() / or_one(here.std()), nan=1.0, posinf=1.0)
+    moved = there.mean + (y[:, which] - here.mean) * ratios
+    return request.as_response(np.clip(moved, family.response.low, family.response.high))
+
+
+def _means_by_row(
+    request: Request, sample: Columns, columns: Columns, population: bool = True
+) -> tuple[Any, list[Any]]:
+    """Return the mean response as `means` takes it, and its totals for each made-up row."""
+    state = request.state
+    part = rows.part_at(state.design, sample, columns)
+    (predictor,) = linear(state.fit).predictors()
+    n_rows, predictor = len(part.rows), predictor.for_rows(part.rows)
+    part = part if population else Part(part.rows, np.ones(n_rows))
+    mean = mean_response(
+        state.fit, predictor, lambda: 10 * n_rows, shift=request.shift, population=population
+    )
+    mean = request.smeared(mean)
+    return mean, [mean.summed([part.take(np.array([row]))]) for row in range(n_rows)]
+
+
+def _estimates_and_ends(mean: Any, by_row: list[Any], level: float) -> list[Vector]:
+    tables = [Quantity.of(sums, mean, mean.link).table(mean.predictor, level) for sums in by_row]
+    keys = "estimate", "lower", "upper"
+    return [np.concatenate([table[key] for table in tables]) for key in keys]
+
+
+def _of_upper_ratings(
+    request: Request, sample: Columns, columns: Columns, level: float, population: bool
+) -> tuple[Vector, list[Any]]:
+    """Return the chance of the middle rating or a higher one, and its band."""
+    mean, by_row = _means_by_row(request, sample, columns, population)
+    by_row = [totals.added_from(request.middle_rating) for totals in by_row]
+    estimate, lower, upper = _estimates_and_ends(mean, by_row, level)
+    return estimate, [(f"{100 * level:g}% interval", (lower, upper))]
 
 
 def _of_population(
@@ -311,17 +363,9 @@ def _of_population(
 ) -> tuple[list[Any], Matrix]:
     """One curve, whose every point is what `means` gives for that row, and draws of it."""
     state, design = request.state, request.state.design
-    part, (predictor,) = rows.part_at(design, sample, columns), linear(state.fit).predictors()
-    n_rows, predictor = len(part.rows), predictor.for_rows(part.rows)
-    mean = mean_response(
-        state.fit, predictor, lambda: 10 * n_rows, shift=request.shift, population=True
-    )
-    mean = request.smeared(mean)
-    each = [mean.summed([part.take(np.array([at]))]) for at in range(n_rows)]
-    tables = [Quantity.of(totals, mean, mean.link).table(predictor, level) for totals in each]
-    estimate, lower, upper = (
-        np.concatenate([table[key] for table in tables]) for key in ("estimate", "lower", "upper")
-    )
+    mean, each = _means_by_row(request, sample, columns)
+    n_rows = len(each)
+    estimate, lower, upper = _estimates_and_ends(mean, each, level)
     draws = [found[0, :n_draws] for found in map(mean.drawn, each) if found is not None]
     percent, drawn = f"{100 * level:g}%", np.array(draws) if draws else np.zeros((n_rows, 0))
     if len(design.classes) > 2:

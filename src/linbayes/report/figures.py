@@ -36,16 +36,14 @@ class Picture:
 
 
 def pictures(
-    model: Fitted, request: Request, table: Table, level: float, effects: list[dict[str, Any]]
+    model: Fitted, request: Request, table: Table, level: float, columns: list[str]
 ) -> Iterator[Picture]:
     state, units = request.state, request.units
     sample = rows.thinned(state, table)
     few = rows.Thinned(sample)
-    axes = dict.fromkeys(
-        [*(row["column"] for row in effects), *rows.continuous_columns(state, sample)]
-    )
+    axes = dict.fromkeys([*columns, *rows.continuous_columns(state, sample)])
     drawings: list[Drawing] = [
-        *_for_times(model, request, table, level, effects),
+        *_for_times(model, request, table, level, columns),
         *_for_series_and_surfaces(model, request, few, level),
         *(
             (
@@ -135,18 +133,22 @@ def _for_series_and_surfaces(
 
 
 def _for_times(
-    model: Fitted, request: Request, table: Table, level: float, effects: list[dict[str, Any]]
+    model: Fitted, request: Request, table: Table, level: float, columns: list[str]
 ) -> list[Drawing]:
     if not request.state.method.response_family.of_times:
         return []
     caption = "Thick lines and bands are the model's, and thin steps are what the rows alone show."
-    each = {"Survival": None} | {
-        f"Survival by {row['column']}": row["column"] for row in effects[:2]
-    }
-    return [
+    titles = {"Survival": None} | {f"Survival by {name}": name for name in columns[:2]}
+    drawings: list[Drawing] = [
         (title, caption, partial(plot.survival, model, table, by, level=level))
-        for title, by in each.items()
+        for title, by in titles.items()
     ]
+    drift = (
+        "Does the hazard ratio hold over time?",
+        "For the term that drifts most. If hazards are proportional, the curve stays level.",
+        partial(plot.schoenfeld, model, table, level=level),
+    )
+    return [*drawings, drift]
 
 
 def _for_regression(model: Fitted, request: Request, few: rows.Thinned) -> list[Drawing]:

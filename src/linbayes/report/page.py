@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from importlib.resources import files
 from typing import Any
 
@@ -15,16 +16,18 @@ from linbayes import __version__
 from linbayes.core.common.notices import kept_notices
 from linbayes.core.decision.loss import Loss
 from linbayes.display.evaluation import Scores, class_shares, describe_evaluation
-from linbayes.display.results import as_frame
 from linbayes.display.summary import Table
 from linbayes.display.text import with_flags
-from linbayes.errors import InputError, visible
-from linbayes.model.checking.diagnosis import diagnose, sampled
+from linbayes.errors import InputError, listing, visible
+from linbayes.model.checking.diagnosis import findings_of, sampled
 from linbayes.model.fitted import Fitted
 from linbayes.model.predicting.request import Request
 from linbayes.model.sampling import SampledTable
 from linbayes.model.summary import summary_of
 from linbayes.report import findings
+from linbayes.report.decision import decision
+from linbayes.report.effect_words import effect_sentences
+from linbayes.report.effects import largest_effects, with_a_time
 from linbayes.report.figures import pictures
 from linbayes.report.scores import harder_scores, split_kinds, usual_scores
 from linbayes.sources.output import replacing
@@ -109,19 +112,21 @@ def write_report(
         raise InputError("title must be some text.")
     state = request.state
     table = sampled(request, data, split_kinds(state, data, by, after))
-    request = findings.with_a_time(request, table)
+    request = with_a_time(request, table)
     with kept_notices() as notices:
         scores, how = usual_scores(request, table)
     with kept_notices():  # each is said above, or is about the folds alone
         harder = harder_scores(request, table, by, after)
-        checked = as_frame(diagnose(state, table)).to_dicts()
-        effects = findings.largest_effects(request, table, level)
-        drawn = list(pictures(model, request, table, level, effects))
+        checked = findings_of(state, table)
+        effects = largest_effects(request, table, level)
+        drawn = list(pictures(model, request, table, level, [e.lever.name for e in effects]))
+        decided = decision(request, table, scores, harder)
+        usual = findings.how_well(request, scores, level, findings.baseline_errors(request, table))
     summary, evaluation = summary_of(state, level), describe_evaluation(scores)
     tables = [*evaluation.tables, *([_loss_table(request.loss)] if request.loss else [])]
-    faults = [row for row in checked if not row["passed"]]
+    faults = [finding for finding in checked if not finding.passed]
     if _for_the_shell.get():
-        faults = [row | {"remedy": with_flags(row["remedy"])} for row in faults]
+        faults = [replace(fault, remedy=with_flags(fault.remedy or "")) for fault in faults]
     words = (
         f"{summary} {evaluation}".casefold()
         .replace("_", " ")
@@ -136,14 +141,18 @@ def write_report(
         formula=state.design.text,
         warnings=dict.fromkeys([*summary.warnings, *(notice.text for notice in notices)]),
         fitted=findings.what_was_fitted(state),
-        effects=[findings.effect_sentence(request, row, level) for row in effects],
+        effects=[effect_sentences(request, effect, level) for effect in effects],
         predicts=[
-            " ".join([*findings.how_well(request, scores, level), how, *_reweighting(scores)]),
+            " ".join([*usual, how, *_reweighting(scores)]),
             *(findings.how_well_when(request, each, level) for each in harder),
         ],
         faults=faults,
-        passed=[row["finding"] for row in checked if row["passed"]],
-        decision=findings.decision(request, scores, harder),
+        doubts=[finding.text for finding in checked if finding.verdict == "doubt"],
+        passed=[finding.text for finding in checked if finding.verdict in ("clear", "note")],
+        tested=listing(
+            [finding.check for finding in checked if finding.verdict == "clear"], most=20
+        ),
+        decision=decided,
         pictures=drawn,
         sections=[
             ("The model in detail", summary.sentences, summary.tables),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -228,8 +229,18 @@ class Converter:
             _stray(name, values[at], rows.row(at), kind)
 
 
+_LIMIT = re.compile(r"[<>≤≥]=?\s*[-+]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE)
+
+
 def _stray(name: str, value: object, row: str, kind: Kind) -> NoReturn:
     written = name if name.replace(".", "_").isidentifier() else f"`{name}`"
+    if kind == "number" and _LIMIT.fullmatch(str(value).strip()):
+        raise InputError(
+            f"{name} has {quoted(value)} ({row}), which is a limit and not a number. Leaving such "
+            f"rows out would bias the fit. If {name} is the response, put its bounds in two "
+            "columns, with an empty cell for an open end, and write between(lo, hi) ~ ... If it "
+            f"is a predictor, give those rows a value and a flag, or write C({written})."
+        )
     expected, remedy = {
         "number": ("a number", f"If {name} is a category, write C({written})."),
         "boolean": ("true or false", ""),

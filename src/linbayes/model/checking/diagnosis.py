@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from itertools import chain
 from typing import cast
 
 import numpy as np
@@ -26,16 +26,21 @@ from linbayes.core.summaries.blocks import Block, one_response
 from linbayes.engine.parts import LocalParts
 from linbayes.errors import InputError, counted, quoted
 from linbayes.formula import trials
-from linbayes.model.checking import omissions
-from linbayes.model.checking.examination import CHANCE, MOST_COLUMNS, Examination, Finding
+from linbayes.model.checking import omissions, scatter
+from linbayes.model.checking.collinearity import collinearity
+from linbayes.model.checking.examination import MOST_COLUMNS, Examination, cluster_codes
+from linbayes.model.checking.findings import CHANCE, Finding
 from linbayes.model.checking.hazards import martingale_residuals, proportional_hazards, risk_sums
+from linbayes.model.checking.neighbours import kept_together
 from linbayes.model.checking.odds import proportional_odds
 from linbayes.model.checking.probabilities import calibration
 from linbayes.model.checking.scoring import cluster_kinds, labelled_rows
-from linbayes.model.checking.serial import serial, unused_orders
+from linbayes.model.checking.serial import serial, times_among, unused_orders
 from linbayes.model.checking.training_rows import from_training
+from linbayes.model.checking.zeros import zeros
 from linbayes.model.fitting.imputing import completed
 from linbayes.model.predicting.request import Request
+from linbayes.model.rows import UsableRows
 from linbayes.model.sampling import SampledTable
 from linbayes.model.state import State
 from linbayes.model.subjects.asking import sample_of_subjects, subject_kinds
@@ -164,30 +169,33 @@ def _predictors(fit: Fit) -> list[Predictor]:
     return fit.predictors() if isinstance(fit, Linear) and not isinstance(fit, StackedFit) else []
 
 
-def _checks(one: Examination, dates: set[str]) -> list[Callable[[], Finding | None]]:
-    """In order, as some allow for what those before them found."""
+def _of_one_response(one: Examination) -> list[Finding | None]:
+    """Make the checks that any random sample of the rows can serve."""
     return [
-        partial(omissions.needs_log, one),
-        one.curve,
-        one.noise,
-        one.tails,
-        partial(omissions.zeros, one),
-        one.dispersion,
-        one.studies,
-        one.groups,
-        partial(omissions.interaction, one),
-        partial(omissions.slopes, one),
-        partial(serial, one, dates),
-        one.influence,
-        one.outcomes,
+        scatter.needs_log(one),
+        omissions.curve(one),
+        scatter.uneven_noise(one),
+        scatter.heavy_tails(one),
+        *zeros(one),
+        scatter.overdispersion(one),
+        scatter.studies(one),
+        omissions.interaction(one),
+        collinearity(one),
+        scatter.influence(one),
+        omissions.outcomes(one),
     ]
+
+
+def _of_related_rows(one: Examination, dates: set[str]) -> list[Finding | None]:
+    """Make the checks that need a group's rows, or neighbours in time, to be together."""
+    return [omissions.groups(one), omissions.slopes(one), serial(one, dates)]
 
 
 def _dispersion_of_trials(one: Examination) -> float:
     """Return the variance of rows of several trials, over the model's, beyond any smooth fault."""
     if one.trials is None or not (one.trials > 1).any():
         return 1.0
-    residuals = one.residuals
+    residuals = one.raw_residuals
     given = residuals.span(bends(one.fitted, one.counts, 3))
     left = residuals.z * np.sqrt(one.counts)
     left = left - given @ (left @ given)
@@ -195,47 +203,99 @@ def _dispersion_of_trials(one: Examination) -> float:
     return max(float(left @ left) / free, 1.0) if free >= 3 else 1.0
 
 
-def diagnose(state: State, table: Table) -> Columns:
+def _complete_rows(request: Request, table: SampledTable) -> tuple[Chunk, UsableRows]:
+    """Return the sample's usable rows, with its unused columns too and any holes filled."""
+    state, design = request.state, request.state.design
+    usable = labelled_rows(request, table, holes=isinstance(state.fit, Linear), effective=True)
+    chunks = usable.parts.fold(lambda chunk: [chunk], operator.add)
+    if not chunks:
+        raise usable.none_left()
+    # This pass is only to check the responses.
+    usable.pieces(design, state.method.response_family).fold(len, operator.add)
+    rows = table.rows.take(np.searchsorted(table.rows.numbers, chunks[0].numbers))
+    rows = replace(rows, columns={**rows.columns, **chunks[0].columns})
+    if design.has_trials:
+        sizes = trials.total(design.formula.responses[0], rows, design.extents, usable.weights)
+        rows = rows.filter(sizes > 0)
+    return completed(state, rows, usable.weights), usable
+
+
+def _examined(state: State, rows: Chunk, weights: str | None, own: bool) -> list[Examination]:
+    """Return an examination of each response or class. They share the chance of a false fault."""
+    examinations, clusters = (
+        list(_examinations(state, rows, weights, own)),
+        cluster_codes(state, rows),
+    )
+    return [
+        replace(one, clusters=clusters, chance=CHANCE / len(examinations)) for one in examinations
+    ]
+
+
+def _samples_of_related_rows(
+    first: Examination, table: SampledTable, dates: set[str], own: bool
+) -> list[list[Examination]]:
+    """Examine samples of whole groups and of runs in time, where the table is too large to hold."""
+    state = first.state
+    if table.n_read <= len(table.rows) or state.row_design.subject:
+        return []
+    in_model = (
+        group.levels.node.columns()[0] for group in state.design.groups if not group.is_path
+    )
+    groupings = [name for name in (*in_model, *first.unused) if name in table.rows.columns]
+    examined = []
+    for sample in kept_together(table, groupings, times_among(first, dates)):
+        with suppress(InputError), kept_notices():  # such as a sample with no complete row
+            rows, usable = _complete_rows(Request(state), sample)
+            examined.append(_examined(state, rows, usable.weights, own))
+    return examined
+
+
+def _of_the_whole_model(
+    examinations: list[Examination], usable: UsableRows, table: SampledTable, own: bool
+) -> list[Finding | None]:
+    first = examinations[0]
+    state, rows, findings = first.state, first.rows, []
+    if state.design.classes:
+        complete, whole = usable.within(LocalParts.of([rows])), table.n_read == len(table.rows)
+        dispersion = _dispersion_of_trials(first)
+        findings.append(calibration(state, complete, own=own, whole=whole, dispersion=dispersion))
+    if state.design.censored and (sums := risk_sums(state, first.block)) is not None:
+        findings.append(proportional_hazards(state, rows, sums))
+    if state.ordinal:
+        findings.append(proportional_odds(state, first.block))
+    return findings
+
+
+def findings_of(state: State, table: Table) -> list[Finding]:
+    """Return the worst finding of each check that applies."""
     # The checks are of the family itself, since one that suits the rows uses them better.
     state = replace(state, fit=state.fit.before_widening())
-    request, design = Request(state), state.design
-    table = sampled(request, table)
-    usable_rows = labelled_rows(request, table, holes=isinstance(state.fit, Linear), effective=True)
-    found = usable_rows.parts.fold(lambda chunk: [chunk], operator.add)
-    if not found:
-        raise usable_rows.none_left()
-    # This pass is only to check the responses.
-    usable_rows.pieces(design, state.method.response_family).fold(len, operator.add)
-    rows = table.rows.take(np.searchsorted(table.rows.numbers, found[0].numbers))
-    rows = replace(rows, columns={**rows.columns, **found[0].columns})
-    if design.has_trials:
-        rows = rows.filter(
-            trials.total(design.formula.responses[0], rows, design.extents, usable_rows.weights) > 0
-        )
-    rows = completed(state, rows, usable_rows.weights)
-    dropped = usable_rows.census().n_dropped
-    if dropped:
+    sample = sampled(Request(state), table)
+    rows, usable = _complete_rows(Request(state), sample)
+    if dropped := usable.census().n_dropped:
         text = f"Left out of the diagnosis as incomplete: {counted(dropped, 'row')}."
         announce([Notice("data", text)])
-    results: dict[str, list[Finding]] = {}
-    own = from_training(state, table)
-    each = list(_examinations(state, rows, usable_rows.weights, own))
-    dispersion = _dispersion_of_trials(each[0]) if design.has_trials else 1.0
-    dates = {name for name, kind in table.schema.kinds.items() if kind == "date"}
-    for one in each:
-        one.chance = CHANCE / len(each)
-        for check in _checks(one, dates):
-            if (finding := check()) is not None:
-                results.setdefault(finding[0], []).append(finding)
-    if design.classes:
-        complete, whole = usable_rows.within(LocalParts.of([rows])), table.n_read == len(table.rows)
-        if finding := calibration(state, complete, own=own, whole=whole, dispersion=dispersion):
-            results[finding[0]] = [finding]
-    sums = risk_sums(state, each[0].block) if each and design.censored else None
-    if sums is not None and (finding := proportional_hazards(state, rows, sums)):
-        results[finding[0]] = [finding]
-    if state.ordinal and (finding := proportional_odds(state, each[0].block)):
-        results[finding[0]] = [finding]
-    chosen = [next((f for f in findings if not f[1]), findings[0]) for findings in results.values()]
+    own = from_training(state, sample)
+    examinations = _examined(state, rows, usable.weights, own)
+    if not examinations:
+        return []
+    dates = {name for name, kind in sample.schema.kinds.items() if kind == "date"}
+    findings = [finding for one in examinations for finding in _of_one_response(one)]
+    samples = [examinations, *_samples_of_related_rows(examinations[0], sample, dates, own)]
+    for one in chain(*samples):
+        findings += _of_related_rows(replace(one, chance=one.chance / len(samples)), dates)
+    findings += _of_the_whole_model(examinations, usable, sample, own)
+    by_check: dict[str, list[Finding]] = {}
+    for finding in filter(None, findings):
+        by_check.setdefault(finding.check, []).append(finding)
+    return [max(same, key=lambda finding: finding.badness) for same in by_check.values()]
+
+
+def diagnose(state: State, table: Table) -> Columns:
+    rows = [
+        (f.check, f.passed, f.text, f.remedy, f.statistic, f.p_value)
+        for f in findings_of(state, table)
+    ]
     schema = {"check": pl.String, "passed": pl.Boolean, "finding": pl.String, "remedy": pl.String}
-    return pl.DataFrame(chosen, schema, orient="row").to_dict()
+    numbers = {"statistic": pl.Float64, "p_value": pl.Float64}
+    return pl.DataFrame(rows, schema | numbers, orient="row").to_dict()

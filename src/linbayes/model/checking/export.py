@@ -68,6 +68,13 @@ def _log_likelihood(
     return found * np.asarray(rows.columns[weights])[:, None]
 
 
+def _variable_name(name: str) -> str:
+    """Avoid the names of ArviZ's axes, and the "/" by which xarray tells paths apart."""
+    if name in ("chain", "draw", "row", "class"):
+        return f"{name}_"
+    return name.replace("/", "∕")  # the division slash, which looks the same
+
+
 def to_arviz(state: State, table: Table, draws: int, seed: int | None) -> Any:
     try:
         arviz = import_module("arviz")
@@ -98,14 +105,8 @@ def to_arviz(state: State, table: Table, draws: int, seed: int | None) -> Any:
         "posterior_predictive": {name: simulated(state, design, simulation, rows, rng)[1].T},
         "log_likelihood": {name: logs.T},
     }
-    # ArviZ keeps these names for its axes.
     groups = {
-        group: {
-            f"{k}_" if k in ("chain", "draw", "row", "class") else k: v.reshape(
-                _CHAINS, -1, *v.shape[1:]
-            )
-            for k, v in own.items()
-        }
+        group: {_variable_name(k): v.reshape(_CHAINS, -1, *v.shape[1:]) for k, v in own.items()}
         for group, own in by_draw.items()
     }
     (name,) = groups["log_likelihood"]

@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from scipy.special import chdtrc
 
 from linbayes.core.common.columns import Chunk
 from linbayes.core.families.weibull import Weibull
 from linbayes.core.fits.fit import linear
-from linbayes.core.inference.misfit import Residuals, ranked, score_statistic
+from linbayes.core.inference.misfit import Residuals, chi_square_test, ranked, score_statistic
 from linbayes.core.linalg.arrays import dense, or_one
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import is_exact
@@ -18,7 +17,8 @@ from linbayes.core.summaries.risk_sets import RiskSets, RiskSums
 from linbayes.errors import listing
 from linbayes.formula.expressions import column_node
 from linbayes.formula.terms.interaction import name_of
-from linbayes.model.checking.examination import CHANCE, MOST_COLUMNS, Finding
+from linbayes.model.checking.examination import MOST_COLUMNS
+from linbayes.model.checking.findings import CHANCE, Evidence, Finding, judged
 from linbayes.model.state import State
 
 _MATTERS = 0.1  # a drift in the log hazard, as its sd over the rows and the events
@@ -49,12 +49,12 @@ def martingale_residuals(sums: RiskSums) -> Residuals:
     return Residuals((events - expected) / np.sqrt(expected), np.sqrt(expected), counts)
 
 
-def proportional_hazards(state: State, rows: Chunk, sums: RiskSums) -> Finding | None:
-    """Grambsch and Therneau's score test of each term, against the rank of the time."""
+def drifts(state: State, sums: RiskSums) -> list[Evidence]:
+    """Return Grambsch and Therneau's score test of each term, against the rank of the time."""
     size = len(sums.sets.columns) - 1
-    owners = [own for own in state.layout.owners if own.columns and own.columns.stop <= size]
+    owners = [term for term in state.layout.owners if term.columns and term.columns.stop <= size]
     if not owners:
-        return None
+        return []
     counts = sums.efron(0, 0)
     drift = ranked(np.concatenate(sums.sets.times.times), counts) - 0.5
     mixed, inverse = (
@@ -63,21 +63,33 @@ def proportional_hazards(state: State, rows: Chunk, sums: RiskSums) -> Finding |
     )
     gradient = sums.gradient(drift) - mixed @ inverse @ sums.gradient()
     information = sums.information(drift**2) - mixed @ inverse @ mixed
-    statistics = {}
-    for own in owners:
-        at = np.array(own.columns)
-        statistic, df = score_statistic(gradient[at], information[np.ix_(at, at)], counts.sum())
-        unlikely = df and chdtrc(df, statistic) * len(owners) < CHANCE
-        if unlikely and (statistic - df) / counts.sum() > _MATTERS**2:
-            statistics[own.name] = statistic
-    if not statistics:
-        return "proportional hazards", True, "No hazard ratio drifts over time.", None
-    names = sorted(statistics, key=lambda name: -statistics[name])
-    text = (
-        f"The hazard ratio of {listing(names, most=3)} changes over time, so one number is only "
-        "its average, and the curves are wrong early or late."
+    evidence = []
+    for term in owners:
+        places = np.array(term.columns)
+        statistic, dof = score_statistic(
+            gradient[places], information[np.ix_(places, places)], counts.sum()
+        )
+        claim = f"the hazard ratio of {term.name} changes over time"
+        is_large = (statistic - dof) / counts.sum() > _MATTERS**2
+        test = chi_square_test(statistic, dof)
+        evidence.append(Evidence(term.name, claim, test, statistic, is_large))
+    return evidence
+
+
+def proportional_hazards(state: State, rows: Chunk, sums: RiskSums) -> Finding | None:
+    def fault(faults: list[Evidence]) -> tuple[str, str]:
+        names = [each.about for each in faults]
+        text = (
+            f"The hazard ratio of {listing(names, most=3)} changes over time, so one number is "
+            "only its average, and the curves are wrong early or late. With strata, ask effects "
+            "for its effect on survival at a time."
+        )
+        return text, _remedy(state, rows, names[0])
+
+    clear = "No hazard ratio is seen to drift over time."
+    return judged(
+        "proportional hazards", drifts(state, sums), CHANCE, if_clear=clear, if_fault=fault
     )
-    return "proportional hazards", False, text, _remedy(state, rows, names[0])
 
 
 def _remedy(state: State, rows: Chunk, term: str) -> str:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import numpy as np
-from scipy.special import chdtrc, expit
+from scipy.special import expit
 
 from linbayes.core.fits.classes import OrdinalFit
-from linbayes.core.inference.misfit import score_statistic
+from linbayes.core.inference.misfit import chi_square_test, score_statistic
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, dense, or_one
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import listing
-from linbayes.model.checking.examination import CHANCE, MOST_COLUMNS, Finding
+from linbayes.model.checking.examination import MOST_COLUMNS
+from linbayes.model.checking.findings import CHANCE, Evidence, Finding, judged
 from linbayes.model.state import State
 
 _MOST_DEGREE = 3  # of the polynomial in the cut point's rank that an effect may follow
@@ -55,21 +56,24 @@ def proportional_odds(state: State, rows: Block) -> Finding | None:
     taken = information[fitted:, :fitted] @ np.linalg.pinv(information[:fitted, :fitted], 1e-10)
     gradient = gradient[fitted:] - taken @ gradient[:fitted]
     information = information[fitted:, fitted:] - taken @ information[:fitted, fitted:]
-    found = {}
-    for own in owners:
-        at = (np.array(own.columns) + width * np.arange(degree)[:, None]).ravel()
-        statistic, df = score_statistic(gradient[at], information[np.ix_(at, at)], weight.sum())
-        if (
-            df
-            and chdtrc(df, statistic) * len(owners) < CHANCE
-            and statistic - df > _MATTERS * weight.sum()
-        ):
-            found[own.name] = statistic
-    if not found:
-        return "proportional odds", True, "Each term acts alike at every cut point.", None
-    names = listing(sorted(found, key=lambda name: -found[name]), most=3)
-    text = (
-        f"The effect of {names} differs between cut points, so one odds ratio misstates the "
-        "chances of some classes."
+    evidence = []
+    for term in owners:
+        places = (np.array(term.columns) + width * np.arange(degree)[:, None]).ravel()
+        statistic, dof = score_statistic(
+            gradient[places], information[np.ix_(places, places)], weight.sum()
+        )
+        claim = f"the effect of {term.name} differs between cut points"
+        is_large = statistic - dof > _MATTERS * weight.sum()
+        test = chi_square_test(statistic, dof)
+        evidence.append(Evidence(term.name, claim, test, statistic, is_large))
+    return judged(
+        "proportional odds",
+        evidence,
+        CHANCE,
+        if_clear="No term is seen to act differently between cut points.",
+        if_fault=lambda faults: (
+            f"The effect of {listing([each.about for each in faults], most=3)} differs between cut "
+            "points, so one odds ratio misstates the chances of some classes.",
+            'model="bayes-logistic"',
+        ),
     )
-    return "proportional odds", False, text, 'model="bayes-logistic"'

@@ -12,12 +12,13 @@ from linbayes.core.decision.ranking import Ranking
 from linbayes.core.fits.densities import GaussianFit
 from linbayes.core.inference.calibration import Miscalibration, miscalibration
 from linbayes.core.inference.leave_one_out import fixed_parameters
+from linbayes.core.inference.misfit import chi_square_test
 from linbayes.core.linalg.arrays import Matrix
 from linbayes.core.summaries.blocks import Block, add_each
 from linbayes.errors import quoted
 from linbayes.formula.expressions import column_node
 from linbayes.model.checking import scoring
-from linbayes.model.checking.examination import CHANCE, Finding
+from linbayes.model.checking.findings import CHANCE, Evidence, Finding, judged
 from linbayes.model.checking.held_out import HeldOut
 from linbayes.model.predicting.request import Request
 from linbayes.model.rows import UsableRows
@@ -25,6 +26,8 @@ from linbayes.model.state import State, is_logistic
 
 # What recalibrating must save, of the log loss of the frequencies alone. Timidity costs less.
 _IF_TOO_SURE, _IF_TIMID = 0.005, 0.03
+_DEVIANCE_DOF = 4  # the terms of the correction that `miscalibration` fits
+_PREDICTED = "the chance that the predicted class is right"
 _SLIGHT_OPTIMISM = 0.02  # coefficients for each row outside the commonest class
 
 
@@ -45,21 +48,24 @@ def calibration(
     rankings = _left_out(request, rows, whole=whole) if own and _is_flattered(state) else as_fitted
     if rankings is None and state.design.groups:
         return None  # on their own rows, group effects make a model look more timid than it is
-    faults = _faults(rankings or as_fitted, dispersion)
-    if not faults:
-        return "calibration", True, "The stated probabilities can be believed.", None
-    at, classes = max(faults, key=lambda place: faults[place].deviance), state.design.classes
-    subject = "The chance that the predicted class is right"
-    if at < len(classes):
-        subject = f"The chance of {quoted(classes[1 if len(classes) == 2 else at])}"
-    manner = "sure" if faults[at].too_sure else "timid"
-    text = (
-        f"{subject} is not what the model states: it is too {manner}. So its risks are wrong, and "
-        "decisions that rest on it cost more than they should."
-    )
-    flattered = rankings is not as_fitted and not _faults(as_fitted, dispersion)
-    by_prior = flattered or not faults[at].too_sure
-    return "calibration", False, text, _remedy(state, own=own, by_prior=by_prior)
+    tests = _tests(state, rankings or as_fitted)
+
+    def fault(faults: list[Evidence]) -> tuple[str, str]:
+        worst = faults[0]
+        text = (
+            f"T{worst.claim[1:]}. So its risks are wrong, and decisions that rest on it cost more "
+            "than they should."
+        )
+        flattered = rankings is not as_fitted and not any(
+            each.is_large and each.test.p_value * each.n_tried < CHANCE
+            for each in _evidence(_tests(state, as_fitted), dispersion)
+        )
+        by_prior = flattered or not tests[worst.about].too_sure
+        return text, _remedy(state, own=own, by_prior=by_prior)
+
+    clear = "Things happen about as often as the stated probabilities say."
+    evidence = _evidence(tests, dispersion)
+    return judged("calibration", evidence, CHANCE, if_clear=clear, if_fault=fault)
 
 
 def _rankings(
@@ -92,16 +98,25 @@ def _left_out(request: Request, rows: UsableRows, *, whole: bool) -> tuple[Ranki
     return held.total
 
 
-def _faults(rankings: tuple[Ranking, ...], dispersion: float) -> dict[int, Miscalibration]:
-    tests = dict(enumerate(map(miscalibration, rankings)))
-    # The predicted class has half of the chance, and the classes share the rest.
-    n_tried = [1] if len(tests) == 1 else [*[2 * (len(tests) - 1)] * (len(tests) - 1), 2]
-    return {
-        at: test
-        for at, test in tests.items()
-        if test.p_value(dispersion) * n_tried[at] < CHANCE
-        and test.share > (_IF_TOO_SURE if test.too_sure else _IF_TIMID)
-    }
+def _tests(state: State, rankings: tuple[Ranking, ...]) -> dict[str, Miscalibration]:
+    """Test each ranking, under the name of the chance that it ranks by."""
+    classes = state.design.classes
+    names = [f"the chance of {quoted(label)}" for label in classes]
+    names = names[1:] if len(classes) == 2 else [*names, _PREDICTED]
+    return dict(zip(names, map(miscalibration, rankings), strict=True))
+
+
+def _evidence(tests: dict[str, Miscalibration], dispersion: float) -> list[Evidence]:
+    evidence = []
+    for name, result in tests.items():
+        # The predicted class has half of the chance, and the classes share the rest.
+        n_tried = 2 if name == _PREDICTED else max(2 * (len(tests) - 1), 1)
+        manner, least = ("sure", _IF_TOO_SURE) if result.too_sure else ("timid", _IF_TIMID)
+        claim = f"{name} is not what the model states: it is too {manner}"
+        test = chi_square_test(result.deviance / dispersion, _DEVIANCE_DOF, "Deviance")
+        is_large = result.share > least
+        evidence.append(Evidence(name, claim, test, result.deviance, is_large, n_tried))
+    return evidence
 
 
 def _remedy(state: State, *, own: bool, by_prior: bool) -> str:

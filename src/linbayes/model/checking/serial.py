@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtr
 
 from linbayes.core.common.columns import Categories, Kind, match_name
-from linbayes.core.inference.misfit import Residuals, bends, serial_correlation
+from linbayes.core.inference.misfit import Residuals, Test, bends, serial_correlation
 from linbayes.core.linalg.arrays import Indices, Mask, Vector
 from linbayes.errors import listing
 from linbayes.formula.expressions import column_node
-from linbayes.model.checking.examination import MOST_COLUMNS, Examination, Finding
+from linbayes.model.checking.examination import MOST_COLUMNS, Examination
+from linbayes.model.checking.findings import Evidence, Finding, judged
 from linbayes.model.checking.residuals import spans_of
 from linbayes.model.state import State
 from linbayes.sources.tables import Table
@@ -25,11 +25,23 @@ _TIMELIKE = re.compile(
 _MATTERS, _MOST_SERIES = 0.12, 6  # a correlation; columns to try as the series
 
 
-class _Tried(NamedTuple):
-    score: float
-    correlation: float
-    time: str
-    series: str  # as a formula would have it
+_NAMES_A_ROW = re.compile(
+    r"(?i)^(|x\.?|unnamed.*|_*index.*|row.?(names?|labels?|num(ber)?|no)?|obs|case|#|column_?\d*)$|"
+    r"(^|[^a-z])(id|no|nr|num|number|code|key)\.?$|(?-i:[a-z]I[dD])$|^id($|[^a-z])|编号|序号"
+)
+
+
+def _is_named_as_time(name: str) -> bool:
+    return bool(_TIMELIKE.search(name)) and not re.search(r"(?i)(^|[^a-z])id($|[^a-z])", name)
+
+
+def times_among(one: Examination, dates: set[str]) -> list[str]:
+    """Return the columns that are dates or are named as times, or are predictors in order."""
+    no_series = np.zeros(len(one.rows), np.intp)
+    columns = _columns(one)
+    named = [name for name in columns if name in dates or _is_named_as_time(name)]
+    used = (name for name in columns if name in one.design.measured and name not in named)
+    return named + [name for name in used if _runs_one_way(columns[name], no_series)]
 
 
 def unused_orders(state: State, table: Table) -> dict[str, Kind]:
@@ -38,7 +50,7 @@ def unused_orders(state: State, table: Table) -> dict[str, Kind]:
     names = [
         n for n, k in schema.kinds.items() if k in ("date", "number") and n not in schema.empty
     ]
-    names.sort(key=lambda name: not (schema.kinds[name] == "date" or _TIMELIKE.search(name)))
+    names.sort(key=lambda name: not (schema.kinds[name] == "date" or _is_named_as_time(name)))
     for name in names[:MOST_COLUMNS]:
         if not match_name(name, state.design.kinds) and name not in state.row_design.columns:
             found[name] = schema.kinds[name]
@@ -88,51 +100,76 @@ def _columns(one: Examination) -> dict[str, Vector]:
     return {n: v for n, v in named if np.isfinite(v).mean() > 0.9}
 
 
+def _may_be_time(one: Examination, name: str, known: Mask, times: Vector, series: Indices) -> bool:
+    """Say whether a column that is not named as a time behaves as one. An id never does."""
+    if name not in one.design.measured:
+        is_one_to_a_row = len(np.unique(times)) == len(times) and not (times % 1).any()
+        if is_one_to_a_row or _NAMES_A_ROW.search(name):
+            return False
+    in_order = _runs_one_way(times, series) or _counts_steps(times, series)
+    return in_order and not _sorted_by_response(one, known, times, series)
+
+
+def _evidence(
+    one: Examination, scores: Vector, name: str, known: Mask, codes: Indices, series: str
+) -> Evidence | None:
+    """Test the lag-one autocorrelation along a column, from both sides."""
+    times = np.asarray(one.rows.columns[name])[known]
+    score, correlation = serial_correlation(scores, one.counts[known], times, codes[known])
+    if not (score or correlation):
+        return None
+    if correlation < 0:
+        # Each fitted degree of freedom can leave neighbours less alike, by up to 2 / n.
+        smooths = one.state.fit.statistics(one.state.layout)[0].get("edf", {})
+        spent = one.state.layout.n_plain + sum(smooths.values())
+        by_fitting = 2 * spent / len(np.unique(codes[known] + 1j * times))
+        score *= max(1 + by_fitting / correlation, 0.0)
+    within, bar = (f" within each {series}", f" | {series}") if series else ("", "")
+    claim = (
+        f"residuals {'are alike' if correlation > 0 else 'alternate'} along {name}{within}: "
+        f"neighbours have a correlation of {correlation:.2f}"
+    )
+    test = Test(score, float(2 * ndtr(-abs(score))), "Two-sided z")
+    # A column that merely runs in order finds what the time does, and says less.
+    size = abs(score) * (1.2 if _is_named_as_time(name) else 1.0)
+    return Evidence(
+        f"ar1({column_node(name).text}{bar})", claim, test, size, abs(correlation) > _MATTERS
+    )
+
+
 def serial(one: Examination, dates: set[str]) -> Finding | None:
     if one.state.row_design.cluster or one.state.layout.paths:
         return None
-    columns, tried, scores = _columns(one), [], None
+    columns, evidence, names, scores = _columns(one), [], [], None
     for series, codes in _series(one).items():
         for name, values in columns.items():
             known = np.isfinite(values)
-            own, times = codes[known], values[known]
-            named = name in dates or bool(_TIMELIKE.search(name))
-            ordered = _runs_one_way(times, own) or _counts_steps(times, own)
-            if not (named or (ordered and not _sorted_by_response(one, known, times, own))):
+            times = values[known]
+            is_named = name in dates or _is_named_as_time(name)
+            if not (is_named or _may_be_time(one, name, known, times, codes[known])):
                 continue
             scores = _scores(one) if scores is None else scores
             z = scores[known]
-            if not (ordered or name in dates or not (times % 1).any()):
+            if name not in dates and (times % 1).any() and not _runs_one_way(times, codes[known]):
                 z = _without_trend(z, times, one.counts[known])  # it may be a measured duration
-            found = serial_correlation(z, one.counts[known], times, own)
-            tried += [_Tried(*found, name, series)] if any(found) else []
-    if not tried:
-        return None
-    found_any = [
-        t for t in tried if ndtr(-t.score) * len(tried) < one.chance and t.correlation > _MATTERS
-    ]
-    if not found_any:
-        names = listing(dict.fromkeys(each.time for each in tried), most=4)
-        return "serial correlation", True, f"Neighbouring rows along {names} are not alike.", None
-    # A row number finds what the time does, and says less.
-    worst = max(
-        found_any,
-        key=lambda t: t.score * (1.2 if t.time in dates or _TIMELIKE.search(t.time) else 1),
+            if (tested := _evidence(one, z, name, known, codes, series)) is not None:
+                evidence.append(tested)
+                names.append(name)
+
+    def fault(faults: list[Evidence]) -> tuple[str, str]:
+        worst = faults[0]
+        consequence = "So intervals are wider than they need be, and the next row is predictable."
+        if worst.test.statistic > 0:
+            consequence = (
+                "So intervals are too narrow, and later rows will be predicted worse than the "
+                "scores say."
+            )
+        return f"R{worst.claim[1:]}. {consequence}", worst.about + one.with_scales()
+
+    clear = (
+        f"No correlation shows between neighbours along {listing(dict.fromkeys(names), most=4)}."
     )
-    within, bar = (
-        (f" within each {worst.series}", f" | {worst.series}") if worst.series else ("", "")
-    )
-    text = (
-        f"Residuals are alike along {worst.time}{within}: neighbours have a correlation of "
-        f"{worst.correlation:.2f}. So intervals are too narrow, and later rows will be predicted "
-        "worse than the scores say."
-    )
-    return (
-        "serial correlation",
-        False,
-        text,
-        f"ar1({column_node(worst.time).text}{bar}){one.with_scales()}",
-    )
+    return judged("serial correlation", evidence, one.chance, if_clear=clear, if_fault=fault)
 
 
 def _scores(one: Examination) -> Vector:

@@ -26,6 +26,7 @@ from linbayes.errors import InputError
 from linbayes.formula.design import Design
 from linbayes.model.batches import Batches
 from linbayes.model.fitting.aliasing import too_few_for_slopes
+from linbayes.model.fitting.counts import looks_like_count
 from linbayes.model.fitting.events import require_events, with_baseline, with_finer_baseline
 from linbayes.model.fitting.fillables import mostly_empty
 from linbayes.model.fitting.growth import can_grow, fit_growing
@@ -234,9 +235,10 @@ def _counts_below_zero(design: Design, method: Method[Any], fit: Fit, seen: Cens
         return []
     name, rows = design.layout.outcomes[0], seen.lowest[0][1]
     rows = rows.filter(design.nullable.complete(rows))
-    if not len(rows) or seen.extents[name].high < 2 or fit.no_intervals or fit.precisions:
+    extent = seen.extents[name]
+    if not len(rows) or fit.no_intervals or fit.precisions:
         return []
-    if seen.extents[name].low > 20 or seen.extents[name].high > 10_000:  # such as prices
+    if not looks_like_count(name, extent.low, extent.mean, extent.high):
         return []
     if not (of_numbers(fit).laws(design.encode(rows))[0].interval(0.95)[0] < 0).any():
         return []

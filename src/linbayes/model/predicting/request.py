@@ -247,6 +247,14 @@ class Request:
         """In training. A class that had no rows still has a little."""
         return np.maximum(cast(Any, self.state.fit).class_weights, 0.1)
 
+    @property
+    def middle_rating(self) -> int | None:
+        """The rating that splits the training rows most evenly, with those above it."""
+        if not self.state.has_ratings:
+            return None
+        shares = self.class_weights.cumsum()[:-1] / self.class_weights.sum()
+        return int(np.abs(shares - 0.5).argmin()) + 1
+
     def lacking(self, rows: Chunk) -> Mask:
         """By row and column of the design."""
         return np.column_stack([~rows.complete(names) for names in self.state.design.sources()])

@@ -1,0 +1,133 @@
+"""The sentences in which a report tells each effect."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from linbayes.core.common.labels import label_of
+from linbayes.errors import counted
+from linbayes.model.checking.findings import p_value_phrase
+from linbayes.model.predicting.request import Request
+from linbayes.report.effects import MOST_LEGS, Contrast, Effect, Row, Shape
+from linbayes.report.wording import (
+    chance_of,
+    has_interval,
+    number,
+    signed_interval,
+    time_with_unit,
+)
+
+_PROBABLE = 0.85
+
+
+def _subject(request: Request, row: Row) -> str:
+    """Return what the effect is on."""
+    state, classes = request.state, request.state.design.classes
+    if request.times:
+        return f"the chance of surviving past {time_with_unit(state, request.times[0])}"
+    if (upper := request.middle_rating) is not None:
+        return chance_of(state, classes[upper]) + (" or above" if upper + 1 < len(classes) else "")
+    if classes:
+        return chance_of(state, row.get("class", classes[1]))
+    if state.design.logged and request.shift is not None:
+        return state.design.logged[0]
+    return row.get("response", state.layout.outcomes[0])
+
+
+def _doubt(row: Row) -> str:
+    """Say how far to believe the sign of an effect whose interval holds zero."""
+    if not (has_interval(row) and row["lower"] < 0 < row["upper"]):
+        return ""
+    if (above := row.get("p_positive")) is not None:
+        chance, way = (above, "higher") if row["estimate"] >= 0 else (1 - above, "lower")
+        if chance >= _PROBABLE:
+            return f" It is probably {way}, with a chance of {chance:.0%}, but that is not settled."
+    elif (row.get("p_value") or 1.0) / 2 <= 1 - _PROBABLE:
+        return " The rows lean that way, but don't rule out no effect."
+    return " It may well be the other way, or nothing."
+
+
+@dataclass(frozen=True)
+class _Teller:
+    """One effect, and how its values and differences are written."""
+
+    effect: Effect
+    subject: str
+    is_chance: bool
+    level: float
+
+    def value(self, value: Any) -> str:
+        lever = self.effect.lever
+        if lever.kind == "date" and not lever.is_category:
+            return str(np.datetime64(round(value), "D"))
+        return label_of(value)
+
+    def difference(self, contrast: Contrast) -> str:
+        """Write a difference as "2.4 lower", with its interval."""
+        factor, unit = (100, " percentage points") if self.is_chance else (1, "")
+        estimate = factor * contrast.row["estimate"]
+        way = "higher" if estimate >= 0 else "lower"
+        interval = signed_interval(contrast.row, factor, self.level)
+        return f"{number(abs(estimate))}{unit} {way}{interval}"
+
+    def usual_contrast(self) -> str:
+        contrast = self.effect.contrast
+        text = (
+            f"Where {self.effect.lever.name} is {self.value(contrast.end)} rather than "
+            f"{self.value(contrast.start)}, {self.subject} is {self.difference(contrast)}."
+            f"{_doubt(contrast.row)}"
+        )
+        if (ratio := self.effect.hazard_ratio) is None:
+            return text
+        return (
+            f"{text} The hazard ratio is {number(ratio['estimate'])} ({100 * self.level:g}% "
+            f"interval: {number(ratio['lower'])} to {number(ratio['upper'])})."
+        )
+
+    def _leg(self, leg: Contrast) -> str:
+        start, end = self.value(leg.start), self.value(leg.end)
+        return f"At {end} rather than {start}, it is {self.difference(leg)}."
+
+    def turning(self, shape: Shape) -> str:
+        """Describe a curve that has peaks or troughs, leg by leg."""
+        first, last = self.value(shape.turns[0]), self.value(shape.turns[-1])
+        opening = f"As {self.effect.lever.name} goes from {first} to {last}, {self.subject}"
+        if len(shape.turns) > MOST_LEGS + 1:
+            course = (
+                f"rises and falls, with {counted(len(shape.turns) - 2, 'clear turn')}. These are "
+                "its highest and lowest points."
+            )
+        else:
+            ways = ("rises" if leg.row["estimate"] > 0 else "falls" for leg in shape.legs)
+            course = f"{', then '.join(ways)}."
+        return " ".join([opening, course, *map(self._leg, shape.legs)])
+
+    def one_way(self, shape: Shape) -> str:
+        """Describe a curve in which no turn is clear."""
+        (leg,) = shape.legs
+        if _doubt(leg.row):
+            return "The curve has no one rise or fall that is clear, so see its plot."
+        return (
+            f"Over nearly all of its range, the curve has no clear turn. {self._leg(leg)} Half of "
+            f"that has come by about {self.value(shape.halfway)}."
+        )
+
+
+def effect_sentences(request: Request, effect: Effect, level: float) -> str:
+    """Return the few sentences that tell one effect."""
+    is_chance = bool(request.times or request.state.design.classes)
+    teller = _Teller(effect, _subject(request, effect.contrast.row), is_chance, level)
+    shape = effect.shape
+    if shape is None:
+        return teller.usual_contrast()
+    if shape.p_value is None:
+        return teller.turning(shape)
+    test = f"The test of the whole curve gives {p_value_phrase(shape.p_value)}."
+    if shape.has_turns:
+        return f"{teller.turning(shape)} {test}"
+    if shape.is_clear:
+        return f"{teller.usual_contrast()} {teller.one_way(shape)} {test}"
+    return f"The rows show no clear effect of {effect.lever.name}, straight or curved. {test}"

@@ -1,0 +1,294 @@
+"""Finding the effects that a report tells of: a contrast for each column, and a curve's shape."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from linbayes.core.linalg.arrays import Vector, or_one
+from linbayes.display.results import as_frame
+from linbayes.errors import InputError
+from linbayes.model.predicting.prediction import predicted_frames
+from linbayes.model.predicting.request import Request
+from linbayes.model.questions import effects
+from linbayes.model.questions.averaging import counting
+from linbayes.model.questions.coefficients import p_value_of_smooths
+from linbayes.model.questions.effects import Question
+from linbayes.model.questions.explain import Explanation
+from linbayes.model.questions.hazard_ratios import hazard_ratio
+from linbayes.model.questions.settings import Lever
+from linbayes.model.sampling import SampledTable
+from linbayes.model.subjects.asking import first_spans_of
+from linbayes.report.wording import has_interval
+
+Row = dict[str, Any]
+"""One row of the table of `effects`."""
+
+_MOST_TRIED, _MOST_SHOWN, _MOST_LEVELS = 12, 5, 20
+_AVERAGED_ROWS = 300
+_CURVE_SHARES = np.linspace(0.025, 0.975, 21)  # the quantiles at which a curve is read
+_CLEAR = 0.05  # the p-value under which a smooth is said to have a shape
+_TURN_LEVEL = 0.995  # high, as the turns were picked from the same curve
+_LEAST_TURN = 0.1  # of the curve's range
+MOST_LEGS = 4
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """The change in the mean as a column goes from one value to another."""
+
+    start: Any
+    end: Any
+    row: Row
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A curve over all but the rarest values of its column."""
+
+    turns: Vector  # the two ends, and the peaks and troughs between them that the rows support
+    legs: list[Contrast]  # from each turn to the next or, of many, between the lowest and highest
+    halfway: float  # the value by which half of the change from end to end has come
+    p_value: float | None  # of the smooth's own test
+
+    @property
+    def is_clear(self) -> bool:
+        return self.p_value is None or self.p_value < _CLEAR
+
+    @property
+    def has_turns(self) -> bool:
+        return self.is_clear and len(self.turns) > 2
+
+
+@dataclass(frozen=True)
+class Effect:
+    """What the report says of one column."""
+
+    lever: Lever
+    contrast: Contrast  # between usual values
+    size: float  # by which it is ranked
+    shape: Shape | None = None
+    hazard_ratio: Row | None = None
+
+
+def with_a_time(request: Request, table: SampledTable) -> Request:
+    """Give survival a time to be told at: about the median time of an event, unless it has one."""
+    design = request.state.design
+    if request.times or not (design.censored and request.state.method.response_family.of_times):
+        return request
+    rows = table.rows.filter(
+        design.nullable.complete(table.rows, design.formula.responses[0].columns())
+    )
+    bounds = design.bounds(rows)
+    assert bounds is not None
+    ends = bounds["high"][np.isfinite(bounds["high"]) & (bounds["high"] > 0)]
+    if not len(ends):
+        raise InputError(
+            "These rows have no events, so give times at which to tell their survival."
+        )
+    last = getattr(request.state.fit, "last_times", np.array([np.inf]))
+    return replace(
+        request, times=(min(float(f"{np.median(ends):.2g}"), float(last[last > 0].min())),)
+    )
+
+
+def _rounded(values: Vector) -> Vector:
+    """Round to three figures of the values' spacing, and never so far that one nears zero."""
+    scales = np.minimum(np.abs(values), np.ptp(values) or 1.0)
+    digits = 2 - np.floor(np.log10(or_one(scales))).astype(int)
+    return np.unique([round(v, int(n)) for v, n in zip(values.tolist(), digits, strict=True)])
+
+
+@dataclass(frozen=True)
+class _Distribution:
+    """A column's values in order, each with the weight that it has in an average."""
+
+    values: Vector
+    weights: Vector
+
+    @staticmethod
+    def of(request: Request, table: SampledTable, name: str) -> _Distribution:
+        counts, kinds = counting(request, table)
+        rows = table.rows.filter(table.rows.complete([name, *kinds]))
+        values, weights = np.asarray(rows.columns[name]), counts(rows)
+        weights = np.ones(len(rows)) if weights is None else weights
+        order = np.argsort(values)
+        order = order[weights[order] > 0]
+        return _Distribution(values[order], weights[order])
+
+    def quantiles(self, shares: Sequence[float] | Vector) -> Vector:
+        """Return the distinct ones, which are all values that the column has."""
+        running = np.cumsum(self.weights)
+        return np.unique(self.values[np.searchsorted(running, np.multiply(shares, running[-1]))])
+
+    def usual_pair(self) -> Vector:
+        """Return the quartiles or, if they are one value, that and the median of those beyond."""
+        quartiles = self.quantiles([0.25, 0.75])
+        if len(quartiles) > 1:
+            return quartiles
+        sides = self.values > quartiles[0], self.values < quartiles[0]
+        beyond = max(sides, key=lambda side: self.weights[side].sum())
+        if not beyond.any():
+            raise InputError("The column has one value in these rows.")
+        others = _Distribution(self.values[beyond], self.weights[beyond])
+        return np.sort(np.append(quartiles, others.quantiles([0.5])))
+
+
+@dataclass(frozen=True)
+class _Asker:
+    """The questions of one report, averaged over one table."""
+
+    request: Request
+    table: SampledTable
+    level: float
+
+    def _question(self, lever: Lever, values: Any) -> Question:
+        return Question(
+            lever.name,
+            values,
+            level=self.level,
+            units=self.request.units,
+            time=next(iter(self.request.times), None),
+            at_least=self.request.middle_rating,
+        )
+
+    def contrast(self, lever: Lever, values: Any, like: Row | None = None) -> Contrast:
+        """Return the largest contrast with the first value, for the outcome that `like` is of."""
+        question = self._question(lever, values)
+        rows = _of_outcome(effects.effects(self.request.state, self.table, question), like)
+        defined = rows.drop_nans("estimate").drop_nulls("estimate")
+        if not len(defined):
+            raise InputError(f"{lever.name} has no effect that the rows determine.")
+        row = defined.sort(pl.col("estimate").abs()).row(-1, named=True)
+        if not lever.is_category:
+            return Contrast(values[0], values[1], row)
+        first = values[0] if values else row["contrast"].rpartition(" - ")[2]
+        return Contrast(first, row["contrast"].removesuffix(f" - {first}"), row)
+
+    def again(self, lever: Lever, contrast: Contrast) -> Contrast:
+        return self.contrast(lever, [contrast.start, contrast.end], contrast.row)
+
+    def means(self, lever: Lever, values: Vector, like: Row) -> Vector:
+        table = effects.means(self.request.state, self.table, self._question(lever, values))
+        return _of_outcome(table, like)["estimate"].to_numpy()
+
+
+def _of_outcome(table: dict[str, Any], like: Row | None) -> pl.DataFrame:
+    """Keep the rows of one class or response, where the table has several."""
+    rows = as_frame(table)
+    for key in "class", "response":
+        if like is not None and key in like and rows[key].dtype == pl.String:
+            rows = rows.filter(pl.col(key) == like[key])
+    return rows
+
+
+def _supported_turns(
+    asker: _Asker, lever: Lever, grid: Vector, means: Vector, like: Row
+) -> list[int]:
+    """Return the places of the ends, and of the turns whose rise and fall are large and clear."""
+    strict = replace(asker, level=_TURN_LEVEL)
+
+    def is_supported(start: int, end: int) -> bool:
+        if abs(means[end] - means[start]) < _LEAST_TURN * np.ptp(means):
+            return False
+        row = strict.contrast(lever, grid[[start, end]], like).row
+        return not has_interval(row) or row["lower"] * row["upper"] > 0
+
+    is_rising = np.diff(means) > 0
+    turns = [0, *(np.flatnonzero(np.diff(is_rising)) + 1).tolist(), len(grid) - 1]
+    while len(turns) > 2:
+        legs = sorted(pairwise(turns), key=lambda leg: abs(means[leg[1]] - means[leg[0]]))
+        weakest = next((leg for leg in legs if not is_supported(*leg)), None)
+        if weakest is None:
+            break
+        turns = [turn for turn in turns if turn in (0, len(grid) - 1) or turn not in weakest]
+    return turns
+
+
+def _with_shape(asker: _Asker, effect: Effect, distribution: _Distribution) -> Effect:
+    """Add the shape of a smooth, or of any other term that turns within the column's range."""
+    lever, like = effect.lever, effect.contrast.row
+    grid = _rounded(distribution.quantiles(_CURVE_SHARES))
+    if len(grid) < 3 or not np.isfinite(means := asker.means(lever, grid, like)).all():
+        return effect
+    turns = _supported_turns(asker, lever, grid, means, like)
+    p_value = p_value_of_smooths(asker.request.state, lever.name)
+    if p_value is None and len(turns) == 2:
+        return effect
+    told = turns if len(turns) <= MOST_LEGS + 1 else sorted([means.argmin(), means.argmax()])
+    legs = [asker.contrast(lever, grid[list(leg)], like) for leg in pairwise(told)]
+    halfway = grid[np.abs(means - (means[0] + means[-1]) / 2).argmin()]
+    shape = Shape(grid[turns], legs, float(halfway), p_value)
+    usual = means[(grid >= effect.contrast.start) & (grid <= effect.contrast.end)]
+    if shape.has_turns and len(usual):
+        effect = replace(effect, size=max(effect.size, float(np.ptp(usual))))
+    return replace(effect, shape=shape)
+
+
+def _effect_of(asker: _Asker, lever: Lever, all_rows: SampledTable) -> Effect:
+    if lever.is_category:
+        contrast = asker.contrast(lever, list(lever.levels[:_MOST_LEVELS]) or None)
+        return Effect(lever, contrast, abs(contrast.row["estimate"]))
+    distribution = _Distribution.of(asker.request, all_rows, lever.name)
+    contrast = asker.contrast(lever, _rounded(distribution.usual_pair()))
+    effect = Effect(lever, contrast, abs(contrast.row["estimate"]))
+    if all(node.op == "column" for node in lever.nodes):
+        return effect
+    return _with_shape(asker, effect, distribution)
+
+
+def _over_all_rows(asker: _Asker, effect: Effect) -> Effect:
+    lever, shape = effect.lever, effect.shape
+    contrast = asker.again(lever, effect.contrast)
+    if shape is not None:
+        shape = replace(shape, legs=[asker.again(lever, leg) for leg in shape.legs])
+    size = effect.size if shape and shape.has_turns else abs(contrast.row["estimate"])
+    return Effect(lever, contrast, size, shape)
+
+
+def _strongest_columns(request: Request, few: SampledTable) -> list[str]:
+    """Return the columns worth asking about: of many, those whose terms vary most."""
+    design = request.state.design
+    names = [name for name in design.predictors if name in design.moving]
+    if len(names) <= _MOST_TRIED:
+        return names
+    with suppress(InputError):
+        parts = pl.concat(predicted_frames(Explanation(Request(request.state)), few, ()))
+        sds = parts.select(pl.selectors.float().std().fill_null(0.0)).row(0, named=True)
+
+        def sway(name: str) -> float:
+            return sum(
+                sd for term, sd in sds.items() if name in (term, *re.split(r"[^\w.]+", term))
+            )
+
+        names.sort(key=sway, reverse=True)
+    return names[:_MOST_TRIED]
+
+
+def largest_effects(request: Request, table: SampledTable, level: float) -> list[Effect]:
+    """Return the largest effects, one a column. A few rows choose them, and all give them."""
+    state = request.state
+    table = first_spans_of(state, table)
+    few = SampledTable(table, table.schema.kinds, _AVERAGED_ROWS)
+    candidates = []
+    for name in _strongest_columns(request, few):
+        with suppress(InputError):
+            candidates.append(_effect_of(_Asker(request, few, level), Lever.of(state, name), table))
+    chosen = []
+    for effect in sorted(candidates, key=lambda effect: -effect.size)[:_MOST_SHOWN]:
+        if len(few.rows) < len(table.rows):
+            with suppress(InputError):
+                effect = _over_all_rows(_Asker(request, table, level), effect)
+        if state.method.has_baseline:
+            values = effect.contrast.start, effect.contrast.end
+            ratio = hazard_ratio(state, table.rows, effect.lever, values, level)
+            effect = replace(effect, hazard_ratio=ratio)
+        chosen.append(effect)
+    return sorted(chosen, key=lambda effect: -effect.size)
