@@ -6,9 +6,9 @@ import pytest
 from scipy.signal import lfilter
 
 import linbayes as lb
+from linbayes.core.factors import kept_levels
+from linbayes.core.factors.cholesky.state_blocks import StateBlocks
 from linbayes.core.linalg.stacks import DenseStack
-from linbayes.core.posterior import kept_levels
-from linbayes.core.posterior.level_blocks import PathBlocks
 from linbayes.core.posterior.scale_errors import for_new_rows
 from linbayes.model.fitted import state_of
 from linbayes.model.questions import averaging
@@ -141,13 +141,13 @@ def test_a_shortened_chain_of_two_terms_has_the_long_ones_moments(sds):
     rng, n, kept = np.random.default_rng(0), 12, np.array([0, 1, 5, 10])
     sds = np.array(sds, float)[:, None, None]
     root, steps = sds * rng.normal(size=(1, 2, 2, n)), np.eye(2)[None, :, :, None] * rng.random(n)
-    to_border, to_outer = DenseStack(rng.normal(size=(1, 3, 2 * n))), rng.normal(size=(1, 1, 2, n))
-    long = PathBlocks(root, to_border, to_outer, steps, np.zeros_like(steps))
+    to_dense, to_outer = DenseStack(rng.normal(size=(1, 3, 2 * n))), rng.normal(size=(1, 1, 2, n))
+    long = StateBlocks(root, to_dense, to_outer, steps, np.zeros_like(steps))
 
     def moments(chain, levels):
-        """The effects' covariance, and how they follow the border and the outer effects."""
+        """The effects' covariance, and how they follow the dense block and the outer effects."""
         size = chain.root.shape[3]
-        inputs = np.eye(2 * size), chain.to_border.filled()[0], chain.to_outer.reshape(1, -1)
+        inputs = np.eye(2 * size), chain.to_dense.filled()[0], chain.to_outer.reshape(1, -1)
         effects = (chain.times(z.reshape(len(z), 2, size))[..., levels] for z in inputs)
         noise, *means = ((z / np.maximum(sds[:, 0], 1e-9)).reshape(len(z), -1) for z in effects)
         return np.vstack([noise.T @ noise, *means])

@@ -9,14 +9,14 @@ from scipy import stats
 from scipy.special import softmax
 
 import linbayes as lb
+from linbayes.core.factors.cholesky import kinds
+from linbayes.core.factors.cholesky.gaussians import BlockGaussians
 from linbayes.core.integration.lattice import weigh
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.mode import FromValues, maximise
 from linbayes.core.integration.profiled import Profiled
 from linbayes.core.latent import integral, problem, thin_levels
 from linbayes.core.methods import latent, multilevel, registry
-from linbayes.core.posterior.gaussians import Gaussians
-from linbayes.core.summaries import structure
 from tests.support import close, quick_and_long, same_models, same_tables, table
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
@@ -47,7 +47,7 @@ def searched(monkeypatch, module, *arguments, **options):
 
 
 def flatten_trees(monkeypatch):
-    monkeypatch.setattr(structure, "_largest_nest", lambda nesting, sizes: (2,))
+    monkeypatch.setattr(kinds, "_largest_chain", lambda nesting, sizes: (2,))
 
 
 def test_a_tree_of_groupings_fits_as_dense_blocks_do(monkeypatch):
@@ -56,7 +56,7 @@ def test_a_tree_of_groupings_fits_as_dense_blocks_do(monkeypatch):
     tree = lb.fit(formula, data, "reml")
     flatten_trees(monkeypatch)
     flat = lb.fit(formula, data, "reml")
-    assert [len(fit._state.fit.posterior.structure.nest) for fit in (tree, flat)] == [3, 1]
+    assert [len(fit._state.fit.posterior.structure.eliminated) for fit in (tree, flat)] == [3, 1]
     same_models(tree, flat, new, 1e-4)
     same_tables(tree.groups(), flat.groups(), 1e-4)
 
@@ -74,7 +74,7 @@ def test_a_tree_factors_as_dense_blocks_do(formula, model, module, monkeypatch):
     tree, mode = searched(monkeypatch, module, formula, nested(), model)
     flatten_trees(monkeypatch)
     flat, _ = searched(monkeypatch, module, formula, nested(), model)
-    assert [len(each.structure.nest) for each in (tree, flat)] == [3, 1]
+    assert [len(each.structure.eliminated) for each in (tree, flat)] == [3, 1]
     points = mode.point + np.random.default_rng(0).normal(0, 0.1, (3, len(mode.point)))
     close(tree.log_density(points), flat.log_density(points), 1e-10)
     close(tree.slopes(points)[1], flat.slopes(points)[1], 0, 1e-7)
@@ -131,7 +131,7 @@ def test_sparse_rows_get_the_variances_of_the_whole_root(monkeypatch):
     model = lb.fit("y ~ x + (1 + x | c) + (1 | k)", data, "reml")
     quick = model.predict(data)
     assert "_covariances" in vars(model._state.fit.posterior.gaussians)
-    monkeypatch.setattr(Gaussians, "_by_covariance", lambda self, x: False)
+    monkeypatch.setattr(BlockGaussians, "_by_covariance", lambda self, x: False)
     same_tables(quick, model.predict(data), 1e-6)
 
 

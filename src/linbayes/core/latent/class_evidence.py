@@ -4,32 +4,38 @@ from __future__ import annotations
 
 import math
 from functools import partial, reduce
-from typing import Any
 
 import numpy as np
 
+from linbayes.core.factors.coefficients import Coefficients
+from linbayes.core.factors.protocol import Gaussians
 from linbayes.core.families.softmax import Softmax
 from linbayes.core.integration.mixture import t_log_density
 from linbayes.core.integration.points import normal_points
 from linbayes.core.latent.designs import Designs
 from linbayes.core.latent.rows import LatentRows
 from linbayes.core.latent.sites import Solution
-from linbayes.core.linalg.arrays import log_sum_exp, row_squares
-from linbayes.core.posterior.gaussians import Gaussians
+from linbayes.core.linalg.arrays import Array, log_sum_exp, row_squares
 from linbayes.core.summaries.blocks import Block, add_each
-from linbayes.core.summaries.cross import Coefficients
 
 _MOST_SERIES_WORK = 1e10  # rows x classes x coefficients³, which is about half a second
 _MOST_SAMPLED_WORK = 9e4  # rows x classes x coefficients
-_PROPOSAL_DOF, _POINTS = 7.0, 8192
+_PROPOSAL_DOF = 7.0  # of the t that importance sampling draws from
+_POINTS = 8192
 
 
 def closer_evidence(
     rows: LatentRows, family: Softmax, n: float, mode: Solution, posterior: Solution
 ) -> float:
-    """Return Laplace's with the next term of its series, or one from the closest Gaussian."""
+    """Return a log evidence that is closer than Laplace's, where that is affordable.
+
+    With T and Q for the loss's third and fourth derivatives in standard coordinates, the next term
+    of Laplace's series is (|Σⱼ Tᵢⱼⱼ|² - Σ Qᵢᵢⱼⱼ) / 8 + Σ Tᵢⱼₖ² / 12. Where that is large, or the
+    posterior is variational, importance sampling or the variational bound serves instead.
+    """
     mean = posterior.point
-    laplace, cells, size = float(mode.log_mass[0]), n * len(family.coding), mean.border.size
+    laplace = float(mode.log_mass[0])
+    cells, size = n * len(family.coding), mean.flat.size
     if posterior.variational:
         if cells * size > _MOST_SAMPLED_WORK:
             return max(laplace, float(posterior.log_mass[0]))
@@ -45,10 +51,15 @@ def closer_evidence(
     return laplace + term
 
 
-def _cumulants(family: Softmax, mode: Gaussians, designs: Designs, rows: Block) -> tuple[Any, ...]:
-    by_predictor = mode.root[0].reshape(family.n_predictors, rows.x.shape[1], -1)
+def _cumulants(
+    family: Softmax, mode: Gaussians, designs: Designs, rows: Block
+) -> tuple[Array | float, ...]:
+    """Return T and Σ Qᵢᵢⱼⱼ for some rows."""
+    by_predictor = mode.plain_root(designs.width)[0].reshape(
+        family.n_predictors, rows.x.shape[1], -1
+    )
 
-    def of_piece(piece: Block) -> tuple[Any, ...]:
+    def of_piece(piece: Block) -> tuple[Array | float, ...]:
         loadings = np.stack([piece.x @ part for part in by_predictor], axis=1)
         eta = designs.eta(piece, mode.mean)[:, 0]
         return family.cumulants(eta, loadings, piece.weighted(np.ones(len(piece))))
@@ -57,17 +68,21 @@ def _cumulants(family: Softmax, mode: Gaussians, designs: Designs, rows: Block) 
 
 
 def _sampled(rows: LatentRows, family: Softmax, mode: Solution, mean: Coefficients) -> float:
-    """At fixed points about the mean of u.
+    """Estimate the log evidence by importance sampling, from a t about the mean of u.
 
-    They lie along the posterior's own axes, so no label, unit or order of columns moves them.
+    The points are fixed and lie along the posterior's own axes, so no label, unit or order of
+    columns moves them.
     """
-    (centre,), (axes, sds, _) = mean.border, np.linalg.svd(mode.factor.inverse[0])
+    (centre,) = mean.flat
+    axes, sds, _ = np.linalg.svd(mode.factor.plain_root()[0])
     root, size = (axes * sds * np.copysign(1.0, centre @ axes))[:, ::-1], len(centre)
     z = normal_points(_POINTS, size)
     shares = np.random.default_rng(0).chisquare(_PROPOSAL_DOF, len(z) // 2) / _PROPOSAL_DOF
     z = z / np.sqrt(np.tile(shares, 2))[:, None]
     points = centre + z @ root.T
-    logs = rows.log_likelihoods(family, mode.factor.roots.coefficients(Coefficients(points)))
+    logs = rows.log_likelihoods(
+        family, mode.factor.prior.coefficients(Coefficients.of_plain(points))
+    )
     logs += t_log_density(row_squares(points), math.inf, size)
     logs -= t_log_density(row_squares(z), _PROPOSAL_DOF, size) - np.log(sds).sum()
     return float(log_sum_exp(logs)) - math.log(len(z))

@@ -1,4 +1,11 @@
-"""Moving the Laplace approximation from the posterior's mode towards its mean."""
+"""Moving the Laplace approximation from the posterior's mode towards its mean.
+
+With S for Laplace's covariance and H(β) for the loss's Hessian, to first order
+
+    mean = mode - S ∇ trace(H(β) S) / 2,
+
+where S is held fixed in the gradient. That is one Newton step on the loss averaged over N(β, S).
+"""
 
 from __future__ import annotations
 
@@ -8,6 +15,8 @@ from typing import cast
 
 import numpy as np
 
+from linbayes.core.factors.coefficients import Coefficients
+from linbayes.core.factors.protocol import Gaussians, Step
 from linbayes.core.families.family import Averageable, Family, RowTerms
 from linbayes.core.families.joint import has_noise
 from linbayes.core.families.softmax import Softmax
@@ -17,20 +26,19 @@ from linbayes.core.latent.newton import find_mode
 from linbayes.core.latent.rows import LatentRows
 from linbayes.core.latent.sites import Solution
 from linbayes.core.latent.variational import closest_gaussian
-from linbayes.core.linalg.arrays import Array, Vector, or_one, row_squares
-from linbayes.core.posterior.gaussians import Gaussians
+from linbayes.core.linalg.arrays import Array, Vector, or_one
 from linbayes.core.summaries.blocks import Block
-from linbayes.core.summaries.cross import Coefficients
 
 _NEAR = 5e-7  # a gain in log density, which is 0.001 sd; the last step leaves about its square
 
 
 def corrected(rows: LatentRows, family: Family, dispersions: Vector, mode: Solution) -> Solution:
-    """The mode plus the first-order effect of the likelihood's skew.
+    """Return the mode plus the first-order effect of the likelihood's skew.
 
-    That overshoots where rows are loose. A plain model of several classes then takes the closest
-    Gaussian, and one whose family can be averaged takes the least expected loss under N(mean, S).
-    In any other, a loose row counts for less.
+    That overshoots where rows' predictors are loose. If it moves by over one sd and there are no
+    hyperparameters, a model of several classes takes the closest Gaussian, and one whose family can
+    be averaged takes the least expected loss under N(mean, S). In any other model, rows are
+    `damped_where_loose`.
     """
     factor, at_nodes = mode.factor, family.at(dispersions[:, None])
     plain = not rows.source.layout.has_scales
@@ -38,52 +46,53 @@ def corrected(rows: LatentRows, family: Family, dispersions: Vector, mode: Solut
     (gradient,) = rows.total(
         len(dispersions), partial(skew_gradient, at_nodes, mode.gaussians, averages)
     )
-    in_sds = factor.whitened(gradient)
-    overshoots = averages and in_sds.squared_length[0] > 1
+    step = factor.solve(gradient)
+    overshoots = averages and step.squared_length[0] > 1
     if overshoots and isinstance(family, Softmax):
-        return closest_gaussian(rows, family, mode, _growth(mode, in_sds))
-    point = mode.point + factor.step(in_sds)
+        return closest_gaussian(rows, family, mode, _growth(mode, step))
+    point = mode.point + step.move
     if overshoots:
         terms = partial(_averaged, cast(Averageable, family), mode.gaussians)
         point = find_mode(rows, family, dispersions, factor.roots, point, _NEAR, terms=terms).point
     # These sites have that mean, and the evidence that the mode's had.
-    moved = gradient.dot(mode.gaussians.mean) + in_sds.squared_length / 2
+    moved = gradient.dot(mode.gaussians.mean) + step.squared_length / 2
     natural, constant = mode.sites.natural + gradient, mode.sites.constant - moved
     sites = replace(mode.sites, natural=natural, constant=constant)
     information = None
     if has_noise(at_nodes):
-        shift = factor.roots.coefficients(factor.step(in_sds))
+        shift = factor.prior.coefficients(step.move)
         work = partial(information_at_mean, at_nodes, mode.gaussians, shift)
         (information,) = rows.total(len(dispersions), work)
     return replace(mode, sites=sites, point=point, information=information)
 
 
-def _growth(mode: Solution, in_sds: Coefficients) -> float:
+def _growth(mode: Solution, step: Step) -> float:
     """Return the multiple of the mode that a correction comes nearest to, from 1 to 2."""
-    along = mode.factor.step(in_sds).dot(mode.point) / or_one(mode.point.squared_length)
+    along = step.move.dot(mode.point) / or_one(mode.point.squared_length)
     return 1 + float(np.clip(along[0], 0.0, 1.0))
 
 
 def closest_if_separated(rows: LatentRows, family: Softmax, mode: Solution) -> Solution | None:
     """Return the closest Gaussian at one node, if the columns nearly separate the classes."""
     (gradient,) = rows.total(1, partial(skew_gradient, family, mode.gaussians, True))
-    in_sds = mode.factor.whitened(gradient)
-    if row_squares(in_sds.border)[0] <= 1:
+    step = mode.factor.solve(gradient)
+    if mode.factor.marginal_distance(step.move)[0] <= 1:
         return None
-    return closest_gaussian(rows, family, mode, _growth(mode, in_sds))
+    return closest_gaussian(rows, family, mode, _growth(mode, step))
 
 
 def skew_gradient(
     family: Family, gaussians: Gaussians, whole: bool, designs: Designs, rows: Block
 ) -> tuple[Coefficients]:
-    """Minus half the gradient of trace(Hessian @ S), with S held fixed."""
+    """Return minus half the gradient of trace(Hessian @ S), with the covariance S held fixed."""
     if has_noise(family):
         return (towards_mean(family, gaussians, designs, rows),)
     return (designs.skew_gradient(rows, family, gaussians, whole),)
 
 
 def _averaged(
-    family: Averageable, spread: Gaussians, designs: Designs, rows: Block, eta: Array
+    family: Averageable, gaussians: Gaussians, designs: Designs, rows: Block, eta: Array
 ) -> RowTerms:
-    gradient, curvatures = family.mean_terms(rows.y, eta, designs.covariances(rows, spread))
+    """Return the loss's derivatives averaged over each row's Gaussian, and zeros for the loss."""
+    gradient, curvatures = family.mean_terms(rows.y, eta, designs.covariances(rows, gaussians))
     return np.zeros(eta.shape[1:]), gradient, curvatures

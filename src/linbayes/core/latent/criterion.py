@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from linbayes.core.factors.protocol import Factor
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector
-from linbayes.core.posterior.factor import Factor
 from linbayes.core.priors.learned import LearnedPrior
 from linbayes.core.priors.roots import Roots
 from linbayes.core.priors.scale import log_half_t
@@ -77,7 +77,7 @@ class MaximumLikelihood(Reml):
         return prior.free_roots(theta, self.weight, fixed).scaled(np.full(len(theta), self.unit))
 
     def flat_volume(self, prior: LearnedPrior, factor: Factor) -> Vector:
-        flat = np.flatnonzero(factor.roots.precision == 0)
-        root = factor.inverse[:, flat[max(self.integrated, self.adjusted) :]]
+        flat = np.flatnonzero(factor.roots.columns.precision == 0)
+        root = factor.plain_root(flat[max(self.integrated, self.adjusted) :])
         # Squares would overflow where a coefficient has no finite estimate.
         return -np.linalg.slogdet(np.linalg.qr(root.swapaxes(1, 2), mode="r"))[1]

@@ -135,7 +135,8 @@ def rounded(mode: Mode) -> Mode:
 
 def conditionals_of(found: Solution) -> Conditionals:
     roots = found.factor.roots
-    information, mean = found.information or found.sites.cross, roots.coefficients(found.point)
+    information = found.information or found.sites.cross
+    mean = found.factor.prior.coefficients(found.point)
     return Conditionals(information, roots, np.ones(len(roots)), mean)
 
 

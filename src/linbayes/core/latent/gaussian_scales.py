@@ -9,6 +9,12 @@ from functools import cached_property
 import numpy as np
 
 from linbayes.core.common.notices import Notice
+from linbayes.core.factors.coefficients import Coefficients
+from linbayes.core.factors.dense import factor_of_rows, plain_information
+from linbayes.core.factors.level_sums import LevelSums
+from linbayes.core.factors.protocol import Factor, Information, Step
+from linbayes.core.factors.registry import structure_for
+from linbayes.core.factors.structure import Structure
 from linbayes.core.families.family import Family
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.integration.mode import FromInformation, Mode, maximise
@@ -25,13 +31,9 @@ from linbayes.core.latent.rough_modes import rougher_by
 from linbayes.core.latent.sites import Sites, without_bases
 from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.posterior.conditionals import Conditionals
-from linbayes.core.posterior.factor import Factor
 from linbayes.core.priors.roots import Roots
-from linbayes.core.summaries.cross import Coefficients, CrossProducts, by_grouping
 from linbayes.core.summaries.layout import Layout
-from linbayes.core.summaries.level_sums import LevelSums
 from linbayes.core.summaries.moments import Moments
-from linbayes.core.summaries.structure import BlockStructure
 from linbayes.errors import InputError, counted
 
 _RESOLVED = 1e-12  # the least share of the squares that cross-products can tell from zero
@@ -41,26 +43,16 @@ _RESOLVED = 1e-12  # the least share of the squares that cross-products can tell
 class GaussianRows:
     """The rows as sites for a σ of 1, with the prior's mean already taken from the response."""
 
-    structure: BlockStructure
+    structure: Structure
     sites: Sites
     root: Matrix | None = None  # of [columns, response], which keeps the digits of a close fit
 
     @staticmethod
     def of_sums(sums: LevelSums, mean: Vector) -> GaussianRows:
         """`mean` is the prior's, for the response less its shift."""
-        cross, width = sums.cross, sums.structure.width
-        residual = np.pad(np.append(-mean, 1.0), (0, width - len(mean) - 1))
-        natural = cross.border[0] @ residual
-        levels: tuple[Array, ...] = ()
-        if cross.nest is not None:
-            inner = cross.nest.coupling.transposed_times(residual[None, :, None])
-            levels = by_grouping(inner.reshape(1, *sums.structure.nest_shape), sums.structure)
-        sites = Sites(
-            sums.without_response(),
-            Coefficients(np.delete(natural, len(mean))[None], levels),
-            np.array([natural @ residual / -2]),
-        )
-        return GaussianRows(replace(sums.structure, n_dense=len(mean)), sites)
+        natural, squares = sums.with_residual(mean)
+        sites = Sites(sums.without_response(), natural, np.array([squares / -2]))
+        return GaussianRows(replace(sums.structure, n_columns=len(mean)), sites)
 
     @staticmethod
     def of_moments(moments: Moments, layout: Layout, response: int, mean: Vector) -> GaussianRows:
@@ -70,15 +62,17 @@ class GaussianRows:
         root[0] = math.sqrt(moments.weight) * np.append(1.0, centre)
         x = root[:, : len(mean)]
         y = root[:, len(mean) + response] - x @ mean
-        sites = Sites(CrossProducts((x.T @ x)[None]), Coefficients(y[None] @ x), y[None] @ y / -2)
-        return GaussianRows(BlockStructure.of(layout, False), sites, np.column_stack([x, y]))
+        sites = Sites(
+            plain_information((x.T @ x)[None]), Coefficients.of_plain(y[None] @ x), y[None] @ y / -2
+        )
+        return GaussianRows(structure_for(layout, False), sites, np.column_stack([x, y]))
 
     @property
     def squares(self) -> float:
         return -2 * float(self.sites.constant[0])
 
     @property
-    def information(self) -> CrossProducts | Matrix:
+    def information(self) -> Information | Matrix:
         return self.sites.cross if self.root is None else self.root
 
     def in_bases(self, roots: Roots) -> GaussianRows:
@@ -88,16 +82,16 @@ class GaussianRows:
         return replace(self, sites=self.sites.in_bases(self.structure, roots))
 
     def reduced(self, roots: Roots) -> Roots:
-        return without_bases(roots) if self.root is None else roots
+        return without_bases(self.structure, roots) if self.root is None else roots
 
-    def solve(self, roots: Roots) -> tuple[Factor, Coefficients, Vector]:
-        """For roots over σ: the factor, the whitened response and the penalised sum of squares."""
+    def solve(self, roots: Roots) -> tuple[Factor, Step, Vector]:
+        """For roots over σ: the factor, the step to the mean and the penalised sum of squares."""
         if self.root is not None:
-            return Factor.of_rows(roots, self.root)
-        factor = Factor.of(self.structure, roots, self.sites.cross)
-        whitened = factor.whitened(self.sites.natural)
-        misfit = self.squares - whitened.squared_length
-        return factor, whitened, np.maximum(misfit, 1e-15 * self.squares)
+            return factor_of_rows(roots, self.root)
+        factor = self.sites.cross.factor(self.structure, roots)
+        step = factor.solve(self.sites.natural)
+        misfit = self.squares - step.squared_length
+        return factor, step, np.maximum(misfit, 1e-15 * self.squares)
 
     def resolves(self, misfit: float) -> bool:
         return self.root is not None or misfit >= _RESOLVED * self.squares
@@ -127,20 +121,20 @@ class GaussianScales(ScaleProblem):
     def search_rows(self) -> GaussianRows:
         return self.rows.in_bases(self.roots(np.zeros((1, len(self.is_sd)))))
 
-    def _solve(self, points: Matrix) -> tuple[Vector, Factor, Coefficients, Vector]:
-        """The log density, the factor, the whitened response and the squares over σ²."""
-        factor, whitened, misfit = self.search_rows.solve(self.rows.reduced(self.roots(points)))
+    def _solve(self, points: Matrix) -> tuple[Vector, Factor, Step, Vector]:
+        """The log density, the factor, the step to the mean and the squares over σ²."""
+        factor, step, misfit = self.search_rows.solve(self.rows.reduced(self.roots(points)))
         variance = self.dispersions(points)
         fit = self.n * np.log(math.tau * variance) + misfit / variance + factor.log_determinant
         value = self.log_jacobian + self.log_prior(points) - fit / 2
         value += self.criterion.flat_volume(self.prior, factor)
-        return value, factor, whitened, misfit / variance
+        return value, factor, step, misfit / variance
 
     def _likelihood_slopes(
         self, points: Matrix
     ) -> tuple[Vector, Matrix, Factor, Coefficients, Vector]:
-        value, factor, whitened, squares = self._solve(points)
-        u = factor.step(whitened).scaled(self.dispersions(points) ** -0.5)
+        value, factor, step, squares = self._solve(points)
+        u = step.move.scaled(self.dispersions(points) ** -0.5)
         gradient = chained(self.roots, points, factor.evidence_gradients(u))
         if self.learns_dispersion:
             gradient[:, 0] += squares - self.n
@@ -167,19 +161,18 @@ class GaussianScales(ScaleProblem):
 
     def _conditionals(self, points: Matrix) -> Conditionals:
         def of_batch(batch: Matrix) -> Coefficients:
-            _, factor, whitened, _ = self._solve(batch)
-            return factor.step(whitened)
+            return self._solve(batch)[2].move
 
         roots, means = self.roots(points), self.in_threads(of_batch, points)
-        mean = roots.coefficients(Coefficients.joined(means))
+        mean = self.structure.prior(roots).coefficients(Coefficients.joined(means))
         return Conditionals(self.rows.information, roots, np.sqrt(self.dispersions(points)), mean)
 
     def mode(self) -> Mode:
         mode = self._climbed(np.where(self.is_sd, math.log(0.6), 0.0))
         if not self.layout.smooths:
             return mode
-        (height,), factor, whitened, _ = self._solve(at := mode.point[None])
-        u = factor.step(whitened).border[0] / math.sqrt(self.dispersions(at)[0])
+        (height,), factor, step, _ = self._solve(at := mode.point[None])
+        u = step.move.flat[0] / math.sqrt(self.dispersions(at)[0])
         moves = rougher_by(self.prior, factor, u, self.n if self.learns_dispersion else None)
         if not moves.any():
             return mode

@@ -14,6 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from linbayes.core.factors.coefficients import Coefficients
+from linbayes.core.factors.protocol import Information
+from linbayes.core.factors.structure import Structure
 from linbayes.core.integration.mode import FromInformation, Mode, maximise
 from linbayes.core.latent.family_scales import FamilyScales
 from linbayes.core.latent.problem import (
@@ -24,11 +27,8 @@ from linbayes.core.latent.problem import (
     differenced,
 )
 from linbayes.core.latent.sites import Sites, Solution, without_bases
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector, or_one
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.core.posterior.conditionals import Conditionals
-from linbayes.core.posterior.nest import eliminate
-from linbayes.core.summaries.cross import Coefficients, CrossProducts
-from linbayes.core.summaries.structure import BlockStructure
 
 _REACH = 1.5  # how far one round may move the log of the dispersion's root
 _SETTLED, _BEFORE_EP = 0.03, 1.0  # the gain in log density at which the rounds stop
@@ -42,7 +42,7 @@ _EP_TOLERANCE = 0.05  # which is for the worst of many rows
 class HeldSites(ScaleProblem):
     anchors: Matrix  # the points at which the sites were found; only their dispersions differ
     sites: Sites  # with the saturated likelihood in their constant
-    information: CrossProducts
+    information: Information
     converged: bool
 
     @cached_property
@@ -57,7 +57,7 @@ class HeldSites(ScaleProblem):
         return [nearest, nearest + 1, nearest + 2]
 
     def _solutions(self, points: Matrix) -> list[Solution]:
-        roots, sites = without_bases(self.roots(points)), self._search_sites
+        roots, sites = without_bases(self.structure, self.roots(points)), self._search_sites
         if len(self.anchors) == 1:
             return [sites.solved(self.structure, roots)]
         return [sites.take(own).solved(self.structure, roots) for own in self._neighbours(points)]
@@ -146,7 +146,7 @@ class HeldSites(ScaleProblem):
         if len(self.anchors) > 3:  # far out, the rows' fit no longer follows the dispersion
             points = points.copy()
             points[:, 0] = np.clip(points[:, 0], *self.anchors[[0, -1], 0])
-        logs, log_sizes = [], np.log(np.maximum(self.information.border[:, 0, 0], 1e-300))
+        logs, log_sizes = [], np.log(np.maximum(self.information.plain_diagonal(1)[:, 0], 1e-300))
         for batch in self.batches(points):
             found = self._solutions(batch)
             weights = self._lagrange(batch, found)[0]
@@ -154,25 +154,21 @@ class HeldSites(ScaleProblem):
             means.append(sum(others, first))
             logs.append((weights * log_sizes[np.array(self._neighbours(batch))]).sum(axis=0))
         roots, unit = self.roots(points), np.exp((log_sizes[middle] - np.concatenate(logs)) / 2)
-        mean = roots.coefficients(Coefficients.joined(means))
+        mean = self.structure.prior(roots).coefficients(Coefficients.joined(means))
         return Conditionals(self.information.take(middle), roots.scaled(1 / unit), unit, mean)
 
 
-def _made_concave(found: Solution, structure: BlockStructure) -> Solution:
+def _made_concave(found: Solution, structure: Structure) -> Solution:
     """Sites that curve upwards somewhere would promise without limit, under a looser prior.
 
     These are flat in those directions, and have the same mean and evidence where they were found.
     """
     sites, roots = found.sites, found.factor.roots
-    border = eliminate(sites.cross, roots.nested, structure.parents).border
-    values, axes = np.linalg.eigh(roots.on_both_sides(border))
-    if not (upwards := values < -1e-6).any():
+    mean = found.factor.prior.coefficients(found.point)
+    if (flattened := sites.cross.concave_part(structure, roots, mean)) is None:
         return found
-    directions = border @ roots.times(axes) * (upwards / np.sqrt(or_one(np.abs(values))))[:, None]
-    added = directions @ directions.swapaxes(1, 2)
-    pull = (added @ roots.coefficients(found.point).border[:, :, None])[:, :, 0]
-    cross = replace(sites.cross, border=sites.cross.border + added)
-    level = Sites(cross, replace(sites.natural, border=sites.natural.border + pull), sites.constant)
+    cross, gradient = flattened
+    level = Sites(cross, sites.natural + gradient, sites.constant)
     gap = sites.solved(structure, roots).log_mass - level.solved(structure, roots).log_mass
     return replace(found, sites=replace(level, constant=level.constant + gap))
 

@@ -30,13 +30,9 @@ from linbayes.core.latent.sites import in_bases, without_bases
 from linbayes.core.latent.walks import modes_with_walks, with_path_sds
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, log_softmax, log_sum_exp, runs
 from linbayes.core.posterior.conditionals import Conditionals
-from linbayes.core.posterior.factor import Factor
 from linbayes.core.posterior.factored import Factored
 from linbayes.core.posterior.scales import Scales, scale_values
-from linbayes.core.priors.learned import PredictorPrior
 from linbayes.core.priors.paths import Dynamics, dynamics_of
-from linbayes.core.priors.roots import ColumnRoot
-from linbayes.core.summaries.cross import CrossProducts
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import listing
 
@@ -229,28 +225,20 @@ def reported_scales(problem: ScaleProblem, nodes: Nodes) -> tuple[Matrix, dict[s
 def _edf(problem: ScaleProblem, nodes: Conditionals, weights: Vector) -> dict[str, float]:
     if not any(each.layout.smooths for each in problem.prior.predictors):
         return {}
-    if isinstance(nodes.information, CrossProducts):
+    if not isinstance(nodes.information, np.ndarray):
         information = in_bases(nodes.information, problem.structure, nodes.roots)
-        nodes = replace(nodes, information=information, roots=without_bases(nodes.roots))
+        nodes = replace(
+            nodes, information=information, roots=without_bases(problem.structure, nodes.roots)
+        )
 
     def of_run(run: Indices) -> dict[str, float]:
-        factor, found = nodes.take(run).factor(problem.structure), {}
-        for label, layout, own in dense_coordinates(problem.prior.predictors, factor):
-            shares = weights[run] @ np.nan_to_num(factor.learned_shares(own))
-            for name, value in by_smooth(layout, shares, weights[run].sum()).items():
-                found[label + name] = float(value)
-        return found
+        factor = nodes.take(run).factor(problem.structure)
+        shares = weights[run] @ np.nan_to_num(factor.learned_shares())
+        by_name = by_smooth(problem.layout, shares, weights[run].sum())
+        return {name: float(value) for name, value in by_name.items()}
 
     each = problem.in_threads(of_run, np.arange(len(weights)))
     return {name: sum(own[name] for own in each) for name in each[0]}
-
-
-def dense_coordinates(
-    predictors: Sequence[PredictorPrior], factor: Factor
-) -> list[tuple[str, Layout, slice]]:
-    """For each predictor: what starts the names of its terms, its layout and its place in u."""
-    places = [own for block, _, own in factor.roots.border if isinstance(block, ColumnRoot)]
-    return [(p.label, p.layout, own) for p, own in zip(predictors, places, strict=True)]
 
 
 def by_smooth(layout: Layout, shares: Vector, line: float = 1.0) -> dict[str, float]:

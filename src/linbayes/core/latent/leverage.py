@@ -1,57 +1,59 @@
-"""The rows' terms where the spread has a formula, with the mean's coefficients integrated out.
+"""The rows' terms where the noise has a formula, with the mean integrated out.
 
 At the joint mode, rows that the mean can follow would seem to have no noise. Integrating the mean
-out adds half the log determinant of its precision to the loss. In a row's log spread ζ that has
-the slope -κh, where h is the row's leverage and its information about the mean goes as exp(-2κζ).
-For a Gaussian response κ is 1, and this is the score of the restricted likelihood (Smyth 2002).
+out adds half the log determinant of its precision to the loss. In a row's log noise scale ζ that
+has the slope -κh, where h is the row's leverage and its information about the mean goes as
+exp(-2κζ). For a Gaussian response κ is 1, and this is the score of the restricted likelihood (Smyth
+2002).
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
+from linbayes.core.factors.coefficients import Coefficients
+from linbayes.core.factors.protocol import Gaussians, Information
 from linbayes.core.families.family import SIGMA
 from linbayes.core.families.gaussian import TAILS
 from linbayes.core.families.joint import Compound
-from linbayes.core.latent.designs import Designs
+from linbayes.core.latent.designs import Designs, damped_where_loose
 from linbayes.core.latent.rows import summed_terms
 from linbayes.core.linalg.arrays import Array, Vector, capped_exp, or_one
-from linbayes.core.posterior.gaussians import Gaussians
 from linbayes.core.summaries.blocks import Block
-from linbayes.core.summaries.cross import Coefficients, CrossProducts
 
 _LEAST_NOISE = 1e-6  # of the response's own size
 _MOST_VARIANCE = 0.5  # of κζ, which it has on one degree of freedom
-_STEP = 0.01
+_STEP = 0.01  # of the difference in ζ that finds κ
 
 
-def _exponents(family: Compound, eta: Array) -> Any:
-    """Return each row's κ, which is 1 where the spread is the scale of a location family."""
+def _exponents(family: Compound, eta: Array) -> Array | float:
+    """Return each row's κ, which is 1 where the noise is the scale of a location family."""
     if family.spread is SIGMA:
         return 1.0
     moved = eta.copy()
     moved[1] += _STEP
-    here, there = (family.scalar(each).information(eta[0]) + 1e-300 for each in (eta, moved))
+    here, there = (
+        family.scalar(predictors).information(eta[0]) + 1e-300 for predictors in (eta, moved)
+    )
     return np.log(here / there) / (2 * _STEP)
 
 
 def _leverages(covariances: Array, curvatures: Array) -> Array:
-    """Return each row's leverage in the mean, given its spread."""
+    """Return each row's leverage in the mean: its curvature times var(η | ζ)."""
     explained = covariances[..., 0, 1] ** 2 / or_one(covariances[..., 1, 1])
     return np.clip((covariances[..., 0, 0] - explained) * curvatures, -1.0, 1.0)
 
 
 def _adjust(
-    family: Compound, eta: Array, curvatures: Array, leverages: Array, exponents: Any
+    family: Compound, eta: Array, curvatures: Array, leverages: Array, exponents: Array | float
 ) -> Array:
     """Adjust the curvatures in place, and return the loss that keeps ζ above a floor.
 
     A level whose rows are all alike would otherwise have no noise at all.
     """
-    # The determinant's own curvature offsets part of what joins the mean to the spread.
+    # The determinant's own curvature offsets part of what joins the mean to the noise.
     # It is about 2κ²h(1 - h), and takes the place of as much of a row's own, on average.
     slack = 1 - np.maximum(leverages, 0.0)
     curvatures[family.n_predictors] *= slack
@@ -63,13 +65,17 @@ def _adjust(
 
 
 def restricted_expansion(
-    family: Compound, before: Gaussians | None, at: Coefficients, designs: Designs, rows: Block
-) -> tuple[Vector, Coefficients, CrossProducts, Vector]:
+    family: Compound,
+    before: Gaussians | None,
+    coefficients: Coefficients,
+    designs: Designs,
+    rows: Block,
+) -> tuple[Vector, Coefficients, Information, Vector]:
     """Return the loss, its expansion with the determinant's, and that one's change since `before`.
 
     The leverages are those of the Gaussian `before`, whose mean is where it was expanded.
     """
-    eta = designs.eta(rows, at)
+    eta = designs.eta(rows, coefficients)
     loss, gradient, curvatures = replace(family, curvature="observed").terms(rows.y, eta, True)
     assert curvatures is not None
     leverages = change = np.zeros_like(loss)
@@ -91,11 +97,12 @@ def restricted_expansion(
 def towards_mean(family: Compound, mode: Gaussians, designs: Designs, rows: Block) -> Coefficients:
     """Return the gradient that leads from that mode to the mean, to first order."""
     eta, covariances = designs.eta(rows, mode.mean), designs.covariances(rows, mode)
-    curvatures: Any = family.terms(rows.y, eta, True)[2]
+    curvatures = family.terms(rows.y, eta, True)[2]
+    assert curvatures is not None
     exponents = _exponents(family, eta)
     # The first order overshoots where a row is loose, so such a row counts for less.
     if not family.link.linear:
-        covariances = covariances * 2 / np.sqrt(np.maximum(covariances[..., :1, :1], 4.0))
+        covariances = damped_where_loose(covariances)
     in_mode = exponents * _leverages(covariances, curvatures[0])
     excess = np.maximum(exponents**2 * covariances[..., 1, 1] / _MOST_VARIANCE, 1.0)
     covariances[..., 1, :] /= np.sqrt(excess)[..., None]
@@ -107,15 +114,16 @@ def towards_mean(family: Compound, mode: Gaussians, designs: Designs, rows: Bloc
 
 def information_at_mean(
     family: Compound, mode: Gaussians, shift: Coefficients, designs: Designs, rows: Block
-) -> tuple[CrossProducts]:
-    """Return the rows' information, allowing for the error of their spread.
+) -> tuple[Information]:
+    """Return the rows' information, allowing for the error of their noise.
 
     If κζ has the variance v, and its mean is δ past its mode, the mean's variance grows by
     exp(2δ + 2v), and its tails are a t's. For those, z² - 1 takes the place of the second 2, which
     gives a Gaussian the same 95% interval to first order.
     """
     eta, covariances = designs.eta(rows, mode.mean), designs.covariances(rows, mode)
-    curvatures: Any = family.terms(rows.y, eta, True)[2]
+    curvatures = family.terms(rows.y, eta, True)[2]
+    assert curvatures is not None
     exponents = _exponents(family, eta)
     _adjust(family, eta, curvatures, _leverages(covariances, curvatures[0]), exponents)
     rise = exponents * (designs.eta(rows, mode.mean + shift)[1] - eta[1])

@@ -13,8 +13,8 @@ from scipy.special import ndtri, stdtrit
 from linbayes.core.latent.gaussian_scales import GaussianScales
 from linbayes.core.latent.variance_errors import widened, with_variance_errors
 from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.core.posterior.classical import Estimated, KnappHartung
 from linbayes.core.posterior.conditionals import Conditionals
-from linbayes.core.posterior.factored import Estimated, KnappHartung
 from linbayes.core.priors.roots import Roots
 
 _UPPER = 0.975  # the floors are on 95% intervals
@@ -53,7 +53,7 @@ def of_studies(
         factor, dof = _no_narrower(q, dof, float(np.linalg.eigvalsh(common).max(initial=1e-300)))
         parts = np.ones(1), np.ones(1), estimate, 1.0, np.zeros(0)
         degrees, correction = (
-            np.full(problem.structure.n_dense, dof),
+            np.full(problem.structure.n_columns, dof),
             KnappHartung(factor, new_study_dof),
         )
         posterior = Estimated(problem.structure, *parts, degrees, studies=correction)
@@ -62,13 +62,13 @@ def of_studies(
         return posterior
     basis = problem.prior.predictors[0].dense.basis[:, :n_flat]
     columns = basis @ root @ axes[:, short] * np.sqrt(values[short] - 1)
-    moves = np.pad(columns, ((0, problem.structure.width - len(columns)), (0, 0)))
+    moves = problem.structure.plain_root_columns(columns)
     return replace(posterior, nodes=replace(cast(Conditionals, posterior.nodes), moves=moves))
 
 
 def _flat_root(problem: GaussianScales, roots: Roots) -> Matrix:
     """Return an upper triangular root of the covariance of the plain coefficients' coordinates."""
-    rows = problem.rows.solve(roots)[0].dense_root()[0, : problem.prior.n_flat]
+    rows = problem.rows.solve(roots)[0].basis_root()[0, : problem.prior.n_flat]
     upper = np.linalg.qr(rows[::-1].T, mode="r")
     return np.asarray(upper).T[::-1, ::-1]
 

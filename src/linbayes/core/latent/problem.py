@@ -11,17 +11,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from linbayes.core.factors.coefficients import Coefficients
+from linbayes.core.factors.protocol import Factor
+from linbayes.core.factors.structure import Structure
 from linbayes.core.families.family import Family
 from linbayes.core.integration.mode import Batched, FromGradients
 from linbayes.core.latent.criterion import Criterion
 from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector, runs
 from linbayes.core.posterior.conditionals import Conditionals
-from linbayes.core.posterior.factor import Factor
 from linbayes.core.priors.learned import LearnedPrior
 from linbayes.core.priors.roots import Roots
-from linbayes.core.summaries.cross import Coefficients
 from linbayes.core.summaries.layout import Layout
-from linbayes.core.summaries.structure import BlockStructure
 from linbayes.engine.progress import report_step
 from linbayes.engine.threads import ordered_map, threaded_pass
 
@@ -48,7 +48,7 @@ class ScaleProblem(ABC):
     """A point is the log of the dispersion's root over `unit`, if that is learned, and then θ."""
 
     prior: LearnedPrior
-    structure: BlockStructure
+    structure: Structure
     family: Family
     criterion: Criterion
     n: float
@@ -103,8 +103,7 @@ class ScaleProblem(ABC):
     @cached_property
     def cells(self) -> int:
         """About how many numbers one node's factor holds."""
-        further = sum(len(each.dense.mean) for each in self.prior.predictors[1:])
-        return self.structure.cells + further * (further + 2 * self.structure.width)
+        return self.structure.cells
 
     @property
     def most_nodes(self) -> float:

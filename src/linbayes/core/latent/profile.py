@@ -21,8 +21,6 @@ from linbayes.core.latent.newton import expansion, find_mode
 from linbayes.core.latent.rough_modes import off_zero, rougher_by, scaled_by
 from linbayes.core.latent.sites import Solution
 from linbayes.core.linalg.arrays import Matrix, Vector
-from linbayes.core.posterior.factor import Factor
-from linbayes.core.summaries.cross import Coefficients
 
 _GAIN, _MOST_STEPS = 1e-15, 60
 _OVERSHOOT = 100.0  # a step is shortened if it doubles the loss, and adds this much more
@@ -61,29 +59,26 @@ class Profile(FamilyScales):
     def _with_determinant(self, found: Solution, dispersions: Vector) -> Solution:
         roots, point, family = found.factor.roots, found.point, self.family.at(dispersions[:, None])
         lengths, before = np.ones(len(roots)), np.full(len(roots), np.inf)
-        profiled = cast(MaximumLikelihood, self.criterion).profiled(roots.precision)
+        profiled = cast(MaximumLikelihood, self.criterion).profiled(roots.columns.precision)
+        prior = found.factor.prior
         last, ceiling = point, np.full(len(roots), np.inf)
         for _ in range(_MOST_STEPS):
-            work = partial(expansion, family, None, roots.coefficients(point))
+            work = partial(expansion, family, None, prior.coefficients(point))
             loss, gradient, cross = self.rows.total(len(roots), work)
             if (overshot := np.isfinite(ceiling) & ~(loss < ceiling)).any():
                 point = last + (point - last).scaled(np.where(overshot, 0.1, 1.0))
                 continue
             last, ceiling = point, loss + np.abs(loss) + _OVERSHOOT
-            factor = Factor.of(self.structure, roots, cross)
-            flat = np.linalg.qr(factor.inverse[:, profiled].swapaxes(1, 2))[0]
-            joint = factor.gaussians(point)
-            given = replace(joint, root=joint.root - joint.root @ flat @ flat.swapaxes(1, 2))
+            factor = cross.factor(self.structure, roots)
+            given = factor.gaussians(point, profiled)
             (rise,) = self.rows.total(len(roots), partial(skew_gradient, family, given, True))
-            along = factor.whitened(rise).border[:, None] @ flat @ flat.swapaxes(1, 2)
-            whitened = factor.whitened(gradient, point)
-            whitened = Coefficients(whitened.border + along[:, 0], whitened.levels)
-            gain = whitened.squared_length / 2
-            log_mass = -loss - roots.penalty(point) - factor.log_determinant / 2
+            step = factor.solve_profiled(gradient, point, rise, profiled)
+            gain = step.squared_length / 2
+            log_mass = -loss - prior.penalty(point) - factor.log_determinant / 2
             if (gain < self.gain * (1 + self.n / 100)).all():
                 break
             lengths, before = np.where(gain > before, 0.5 * lengths, lengths), gain
-            point = point + factor.step(whitened).scaled(lengths)
+            point = point + step.move.scaled(lengths)
         parts = {"factor": factor, "point": point, "log_mass": log_mass, "information": cross}
         return replace(found, **parts, converged=gain < 1e-6)
 
@@ -96,9 +91,7 @@ class Profile(FamilyScales):
         theta = off_zero(self.prior, theta)
         solution = problem.first_guess(np.append(spread, theta)[None])
         n = self.n if self.learns_dispersion else None
-        if not (
-            moves := rougher_by(self.prior, solution.factor, solution.point.border[0], n)
-        ).any():
+        if not (moves := rougher_by(self.prior, solution.factor, solution.point.flat[0], n)).any():
             return first
         second = problem.maximum(np.append(spread, scaled_by(theta, moves)))
         heights = [own.log_density(top.point[None])[0] for own, top in (first, second)]

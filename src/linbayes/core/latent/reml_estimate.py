@@ -9,6 +9,8 @@ from functools import cached_property
 import numpy as np
 
 from linbayes.core.common.notices import Notice
+from linbayes.core.factors.coefficients import Coefficients
+from linbayes.core.factors.protocol import Factor, joined_information
 from linbayes.core.fits.regression import ResponseFit
 from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.integration.lattice import Nodes, Proposal, weighted_quantiles
@@ -21,12 +23,10 @@ from linbayes.core.latent.restricted import Restricted
 from linbayes.core.latent.scale_intervals import confidence_scales, likelihood_sample
 from linbayes.core.latent.variance_errors import coordinates_of
 from linbayes.core.linalg.arrays import Matrix, Vector, row_squares
+from linbayes.core.posterior.classical import Estimated
 from linbayes.core.posterior.conditionals import Conditionals
-from linbayes.core.posterior.factor import Factor
-from linbayes.core.posterior.factored import Estimated
 from linbayes.core.posterior.scales import Scales
 from linbayes.core.posterior.shared_basis import NullSpace, SharedBasis
-from linbayes.core.summaries.cross import Coefficients, CrossProducts
 from linbayes.core.summaries.layout import Layout
 
 _ZERO = 2e-3  # of the least scale that the rows could show
@@ -58,7 +58,7 @@ class RemlEstimate:
         first, each = likelihood.solve(points[:1]), []
         for at in range(len(points) - 1):
             own = likelihood.solve(points[at : at + 1]) if at else first
-            root = prior.dense.basis @ own.factor.dense_root()[0]
+            root = prior.dense.basis @ own.factor.basis_root()[0]
             each.append((own.rows, own.sigma[0], row_squares(prior.layout.raw(root, prior.shift))))
         rows, sigmas, variances = map(list, zip(*each, each[0], strict=True))
         if likelihood.problem.learns_dispersion:
@@ -71,7 +71,9 @@ class RemlEstimate:
             np.array(sigmas),
             float(first.value[0]),
             rows if likelihood.noise else [likelihood.problem.rows],
-            likelihood.roots(points[:1]).coefficients(first.point),
+            likelihood.problem.structure.prior(likelihood.roots(points[:1])).coefficients(
+                first.point
+            ),
             first.factor,
             np.array(variances).T,
         )
@@ -94,7 +96,7 @@ class RemlEstimate:
         count = len(self.points) if moves else 1
         crosses = [rows.sites.cross for rows in self.rows[:count]]
         nodes = Conditionals(
-            CrossProducts.joined(crosses) if len(crosses) > 1 else crosses[0],
+            joined_information(crosses) if len(crosses) > 1 else crosses[0],
             likelihood.roots(self.points[:count]),
             self.sigmas[:count],
             self.mean,
@@ -160,11 +162,11 @@ class RemlEstimate:
         return problem.unresolved(mode) or scale_notices(problem, mode)
 
     def scales(self) -> Scales:
-        (problem, mode), dense = self._joint, self.factor.roots.border[0][2]
+        problem, mode = self._joint
         edf, ranks = {}, {}
         if problem.layout.smooths:
-            edf = by_smooth(problem.layout, np.nan_to_num(self.factor.learned_shares(dense)[0]))
-            ranks = by_smooth(problem.layout, self.factor.test_shares(dense)[0])
+            edf = by_smooth(problem.layout, np.nan_to_num(self.factor.learned_shares()[0]))
+            ranks = by_smooth(problem.layout, self.factor.test_shares()[0])
         nodes = Nodes(mode.point[None], np.ones(1), 0.0)
         estimates, shares = reported_scales(problem, nodes)
         scales = confidence_scales(problem, mode, self._sample)

@@ -12,19 +12,18 @@ from typing import cast
 
 import numpy as np
 
+from linbayes.core.factors.coefficients import Coefficients
+from linbayes.core.factors.level_sums import sum_levels
+from linbayes.core.factors.protocol import Factor, Gaussians
+from linbayes.core.factors.structure import Structure
 from linbayes.core.integration.mode import FromGradients, FromInformation, Mode, maximise
 from linbayes.core.latent.criterion import Reml
 from linbayes.core.latent.gaussian_scales import GaussianRows, GaussianScales
 from linbayes.core.latent.problem import average_information, chained
 from linbayes.core.latent.rough_modes import off_zero, rougher_by, scaled_by
 from linbayes.core.linalg.arrays import Mask, Matrix, Vector, affine, capped_exp
-from linbayes.core.posterior.factor import Factor
-from linbayes.core.posterior.gaussians import Gaussians
 from linbayes.core.priors.roots import Roots
 from linbayes.core.summaries.blocks import Block, Source
-from linbayes.core.summaries.cross import Coefficients
-from linbayes.core.summaries.level_sums import sum_levels
-from linbayes.core.summaries.structure import BlockStructure
 from linbayes.errors import SeparationError
 
 _MANY_ROWS = 20_000
@@ -99,11 +98,11 @@ class Restricted:
             rows, roots = self.problem.search_rows, self.problem.rows.reduced(self.roots(points))
         else:
             rows, roots = self.rows_at(points[0]), self.roots(points)
-        factor, whitened, misfit = rows.solve(roots)
+        factor, step, misfit = rows.solve(roots)
         variance = misfit / self.dof if self.problem.learns_dispersion else np.ones(len(misfit))
         fit = factor.log_determinant + misfit / variance + self.dof * np.log(math.tau * variance)
         value = self.problem.log_jacobian - fit / 2
-        return Solved(rows, factor, factor.step(whitened), np.sqrt(variance), value)
+        return Solved(rows, factor, step.move, np.sqrt(variance), value)
 
     def _slopes(self, points: Matrix) -> tuple[Vector, Matrix]:
         if self.noise is not None and len(points) > 1:
@@ -172,7 +171,7 @@ class Restricted:
         theta = off_zero(problem.prior, point[self.n_noise :])
         solved = self.solve(np.append(noise, theta)[None])
         u, n = (
-            solved.point.border[0] / solved.sigma[0],
+            solved.point.flat[0] / solved.sigma[0],
             self.dof if problem.learns_dispersion else None,
         )
         moves = rougher_by(problem.prior, solved.factor, u, n)
@@ -196,7 +195,7 @@ class Restricted:
 def _noise_gradient(
     noise: NoiseColumns,
     point: Vector,
-    place: tuple[BlockStructure, Vector, Vector],
+    place: tuple[Structure, Vector, Vector],
     gaussians: Gaussians,
     sigma: float,
     block: Block,

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from linbayes.core.factors.protocol import Factor
 from linbayes.core.linalg.arrays import Matrix, Vector
-from linbayes.core.posterior.factor import Factor
 from linbayes.core.priors.learned import Blend, LearnedPrior
 
 _LOG_FACTORS = np.arange(0.5, 12.0, 0.5)  # on the scale
@@ -45,11 +45,11 @@ def _gains(mean: Vector, root: Matrix, n: float | None) -> Vector:
 def rougher_by(prior: LearnedPrior, factor: Factor, u: Vector, n: float | None) -> Vector:
     """Return the log of the factor on each scale that leads to another peak, or 0 for none.
 
-    `u` is the border's posterior mean. Give the rows' weight `n` if a dispersion is learned.
+    `u` is the flat posterior mean. Give the rows' weight `n` if a dispersion is learned.
     """
     moves = np.zeros(len(prior.is_sd))
     for scales, coordinates in _smooths(prior):
-        gains = _gains(u[coordinates], factor.inverse[0, coordinates], n)
+        gains = _gains(u[coordinates], factor.plain_root()[0, coordinates], n)
         middle = gains[1:-1]
         is_peak = (middle > gains[:-2]) & (middle >= gains[2:]) & (middle > -_SHORTFALL)
         if is_peak.any():

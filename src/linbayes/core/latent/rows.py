@@ -9,42 +9,50 @@ from typing import Any
 
 import numpy as np
 
+from linbayes.core.factors.coefficients import Coefficients
+from linbayes.core.factors.protocol import Information
 from linbayes.core.families.family import Family, RowTerms
 from linbayes.core.latent.designs import Designs
 from linbayes.core.latent.pieces import PieceDesign
 from linbayes.core.latent.sites import Sites
 from linbayes.core.linalg.arrays import Array, Vector
 from linbayes.core.summaries.blocks import Block, Source, add_each, with_flat_response
-from linbayes.core.summaries.cross import Coefficients, CrossProducts
 
 Pass = Callable[[Designs, Block], tuple[Any, ...]]
-"""From a tile of arranged rows to sums. It travels to the rows, so it must hold none."""
+"""A function from arranged rows to sums. It is sent to workers, so it holds no rows."""
 
 
 @dataclass(frozen=True)
 class LatentRows:
+    """A source of rows, with the design that maps the coefficients to their linear predictors."""
+
     source: Source
     designs: Designs
     arranged: bool = False  # otherwise each pass arranges them, a tile at a time
 
     def kept(self) -> LatentRows:
-        """For many passes. Its tiles know their first rows."""
+        """Arrange the rows once and keep them, for many passes. Each tile knows its first row."""
         source = self.source.numbered().map(partial(_arranged, self.designs)).kept()
         return replace(self, source=source, arranged=True)
 
     def total(self, n_nodes: int, work: Pass) -> tuple[Any, ...]:
+        """Run `work` on every tile, and add up each of its results. `n_nodes` sets the tiles'
+        size.
+        """
         return self.source.total(partial(_by_tiles, self.designs, self.arranged, n_nodes, work))
 
     def first_sites(self, family: Family) -> Sites:
-        """From the responses alone."""
+        """Return sites to start from, which come from the responses alone."""
         return self.total(1, partial(_at_start, family))[0]
 
     def log_saturated(self, family: Family, n_nodes: int) -> Vector:
+        """Return the log likelihood of the saturated model, by node."""
         return self.total(n_nodes, partial(_saturated, family))[0]
 
     def log_likelihoods(self, family: Family, coefficients: Coefficients) -> Vector:
+        """Return the log likelihood at each of some vectors of coefficients."""
         work = partial(_log_likelihoods, family, coefficients)
-        return self.total(len(coefficients.border), work)[0]
+        return self.total(coefficients.n_nodes, work)[0]
 
 
 def _arranged(designs: Designs, rows: Block) -> Block:
@@ -54,6 +62,7 @@ def _arranged(designs: Designs, rows: Block) -> Block:
 def _by_tiles(
     designs: Designs, arranged: bool, n_nodes: int, work: Pass, block: Block
 ) -> tuple[Any, ...]:
+    """Add up `work` over one block's tiles. A far node may overflow, which its caller handles."""
     tiles = designs.tiles(block, n_nodes)
     tiles = tiles if arranged else map(partial(_arranged, designs), tiles)
     with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
@@ -62,8 +71,8 @@ def _by_tiles(
 
 def summed_terms(
     designs: Designs, rows: Block, family: Family, terms: RowTerms
-) -> tuple[Vector, Coefficients, CrossProducts]:
-    """The loss, the log likelihood's gradient in the coefficients, and its curvature."""
+) -> tuple[Vector, Coefficients, Information]:
+    """Sum the rows' terms into the loss, and the log likelihood's gradient and information."""
     loss, gradient, curvatures = terms
     assert curvatures is not None
     uphill = designs.summed(rows, rows.weighted(-gradient))
@@ -73,7 +82,10 @@ def summed_terms(
 def sites_of(
     designs: Designs, rows: Block, family: Family, precision: Array, natural: Array, constant: Array
 ) -> Sites:
-    """From each row's site on its one predictor, with the offset still in it."""
+    """Sum each row's site, constant + natural η - precision η² / 2, into sites on the coefficients.
+
+    There is one predictor, and η includes the offset.
+    """
     if rows.offset is not None:
         constant = constant + rows.offset * (natural[0] - precision[0] * rows.offset / 2)
         natural = natural - precision * rows.offset
@@ -85,6 +97,7 @@ def sites_of(
 
 
 def _at_start(family: Family, designs: Designs, rows: Block) -> tuple[Sites]:
+    """Return sites from the loss's expansion about each row's starting η, as in IRLS."""
     if isinstance(designs, PieceDesign):
         return (designs.first_sites(rows),)
     eta = family.starting_eta(rows.y).reshape(-1, 1, len(rows))
@@ -107,5 +120,5 @@ def _saturated(family: Family, designs: Designs, rows: Block) -> tuple[Vector]:
 def _log_likelihoods(
     family: Family, coefficients: Coefficients, designs: Designs, rows: Block
 ) -> tuple[Vector]:
-    each = family.log_likelihood(rows.y, designs.eta(rows, coefficients))
-    return (rows.weighted(each).sum(axis=-1),)
+    by_row = family.log_likelihood(rows.y, designs.eta(rows, coefficients))
+    return (rows.weighted(by_row).sum(axis=-1),)

@@ -6,12 +6,14 @@ are fitted to them. The other nodes take the same ones, in their own standard co
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 from scipy.special import ndtr, stdtrit
 
+from linbayes.core.factors.coefficients import Coefficients
+from linbayes.core.factors.dense import plain_gaussians
+from linbayes.core.factors.protocol import Gaussians
 from linbayes.core.families.joint import has_noise
 from linbayes.core.families.varying import Varying
 from linbayes.core.integration.points import normal_points
@@ -30,44 +32,53 @@ from linbayes.core.linalg.arrays import (
     runs,
 )
 from linbayes.core.posterior.factored import Factored
-from linbayes.core.posterior.gaussians import Gaussians
 from linbayes.core.summaries.blocks import Block
-from linbayes.core.summaries.cross import Coefficients
 
 MOST_COEFFICIENTS, MOST_WEIGHT = 20, 2000
-_ROUNDS, _DOF, _ENOUGH, _EM_STEPS = (512, 2048), 6, 40, 12
-_ENOUGH_FOR_TAILS = 120  # effective points, to improve on a mean widened for its spread's error
-_LOOSE = 0.16  # the variance of a log spread, which it has on three degrees of freedom
+_ROUNDS = (512, 2048)  # points in each round; the first adapts the proposal
+_DOF = 6  # of the t proposal, on each axis
+_ENOUGH = 40  # effective points, below which the weights are not trusted
+_EM_STEPS = 12
+_ENOUGH_FOR_TAILS = 120  # effective points, to improve on a mean widened for its dispersion's error
+_LOOSE = 0.16  # the variance of a log noise sd, which it has on three degrees of freedom
 _FOR_LOOSE_COUNTS = 16384  # points of a further round
 _PLENTY = 40  # rows for each coefficient, from which Gaussian noise leaves nothing to mend
 
 
-def resampled(problem: FamilyScales, found: Integrated) -> Factored:
-    posterior, top = found.posterior, int(found.posterior.weights.argmax())
+def resampled(problem: FamilyScales, integrated: Integrated) -> Factored:
+    """Return a mixture fitted by adaptive importance sampling, or the posterior as it was.
+
+    It stays as it was where there is nothing to mend, or too few points count. The model has no
+    groups. z are the standard coordinates of the heaviest node's Gaussian.
+    """
+    posterior, heaviest = integrated.posterior, int(integrated.posterior.weights.argmax())
     gaussian = isinstance(problem.family, Varying) and problem.family.is_gaussian
     if gaussian and problem.n > _PLENTY * problem.rows.designs.width:
         return posterior
-    prior, nodes = problem.roots(found.nodes.points[[top]]), posterior.gaussians
+    prior = problem.roots(integrated.nodes.points[[heaviest]]).columns
     # A category's prior has more coordinates than coefficients, which would waste the points.
     # Last coefficient first: a shift adds later terms to earlier ones, and so moves no point.
-    square = lower_roots((nodes.root @ nodes.root.swapaxes(1, 2))[:, ::-1, ::-1])[:, ::-1]
-    nodes = replace(nodes, root=square[:, :, square[top].any(axis=0)])
-    sds, size = or_one(np.sqrt(row_squares(nodes.root[top]))), nodes.root.shape[2]
+    covariances = posterior.plain_roots @ posterior.plain_roots.swapaxes(1, 2)
+    square = lower_roots(covariances[:, ::-1, ::-1])[:, ::-1]
+    node_means, node_roots = (
+        posterior.gaussians.mean.flat,
+        square[:, :, square[heaviest].any(axis=0)],
+    )
+    sds, size = or_one(np.sqrt(row_squares(node_roots[heaviest]))), node_roots.shape[2]
     basis = prior.times(np.eye(len(prior.precision))[None])[0] / sds[:, None]
     if np.linalg.matrix_rank(basis) != size:
         return posterior
-    to_prior, family = (
-        np.linalg.pinv(basis, 1e-14) / sds,
-        problem.family.at(posterior.dispersions[top]),
-    )
+    to_prior = np.linalg.pinv(basis, 1e-14) / sds
+    family = problem.family.at(posterior.dispersions[heaviest])
 
     def log_density(z: Matrix) -> Vector:
-        values = nodes.mean.border[top] + z @ nodes.root[top].T
-        each = [
-            problem.rows.log_likelihoods(family, Coefficients(run)) for run in runs(values, 128)
+        values = node_means[heaviest] + z @ node_roots[heaviest].T
+        by_run = [
+            problem.rows.log_likelihoods(family, Coefficients.of_plain(run))
+            for run in runs(values, 128)
         ]
         penalty = (values @ to_prior.T) ** 2 @ prior.precision / 2
-        return np.nan_to_num(np.concatenate(each) - penalty, nan=-np.inf)
+        return np.nan_to_num(np.concatenate(by_run) - penalty, nan=-np.inf)
 
     # Each axis points to its heavier tail, so that the sign of a column plays no part.
     up, down = np.split(log_density(2 * np.vstack([np.eye(size), -np.eye(size)])), 2)
@@ -75,7 +86,8 @@ def resampled(problem: FamilyScales, found: Integrated) -> Factored:
     mean, root = np.zeros(size), np.eye(size)
     is_loose = False
     if has_noise(problem.family):
-        is_loose = problem.rows.total(len(nodes.root), partial(_n_loose, nodes))[0][top] > 0
+        nodes = plain_gaussians(node_means, node_roots)
+        is_loose = problem.rows.total(len(node_roots), partial(_n_loose, nodes))[0][heaviest] > 0
     # Counts near the Poisson limit hide the mean's tails from the node's Gaussian.
     last = [_FOR_LOOSE_COUNTS] if is_loose and problem.family.response.whole else []
     for count in (*_ROUNDS, *last):
@@ -93,19 +105,19 @@ def resampled(problem: FamilyScales, found: Integrated) -> Factored:
     shares, steps, roots = _mixture(np.linalg.solve(root, (z - mean).T).T, weights)
     mean, root = signs * mean, signs[:, None] * root
     if is_loose:
-        root = _no_narrower(root, nodes.root[top, : problem.layout.further[0][1].start])
-    return split(posterior, nodes, shares, mean + steps @ root.T, root @ roots)
+        root = _no_narrower(root, node_roots[heaviest, : problem.layout.further[0][1].start])
+    return split(posterior, node_roots, shares, mean + steps @ root.T, root @ roots)
 
 
 def _n_loose(nodes: Gaussians, designs: Designs, rows: Block) -> tuple[Vector]:
-    """Count, by node, the rows whose spread rests on only a few rows."""
+    """Count, by node, the rows whose noise sd rests on only a few rows."""
     return ((designs.covariances(rows, nodes)[..., 1, 1] > _LOOSE).sum(axis=1),)
 
 
 def _no_narrower(root: Matrix, loadings: Matrix) -> Matrix:
     """Stretch a root until the coefficients with these loadings are as wide as at the node.
 
-    Where a few rows set their own spread, the mean has tails that the points seldom reach. The
+    Where a few rows set their own noise, the mean has tails that the points seldom reach. The
     node's Gaussian has been widened for those.
     """
     basis = np.linalg.qr(loadings[loadings.any(axis=1)].T)[0]
@@ -115,7 +127,10 @@ def _no_narrower(root: Matrix, loadings: Matrix) -> Matrix:
 
 
 def _mixture(z: Matrix, weights: Vector) -> tuple[Vector, Matrix, Array]:
-    """Shares, means and roots for standardised points, by EM from their two most skewed axes."""
+    """Fit a Gaussian mixture to weighted, standardised points, and return shares, means and roots.
+
+    EM starts from six components on the two most skewed axes. A slight skew gets one component.
+    """
     size = z.shape[1]
     cumulants = (z.T * weights) @ (z[:, :, None] * z[:, None]).reshape(len(z), -1)
     squares, axes = np.linalg.eigh(cumulants @ cumulants.T)
@@ -129,11 +144,13 @@ def _mixture(z: Matrix, weights: Vector) -> tuple[Vector, Matrix, Array]:
     )
     logs = -row_squares(z - steps[:, None])
     for _ in range(_EM_STEPS):
-        own = np.exp(log_softmax(logs, axis=0)) * weights
-        shares = own.sum(axis=1)
-        steps = own @ z / shares[:, None]
+        responsibilities = np.exp(log_softmax(logs, axis=0)) * weights
+        shares = responsibilities.sum(axis=1)
+        steps = responsibilities @ z / shares[:, None]
         gaps = z - steps[:, None]
-        covariances = (gaps.swapaxes(1, 2) * own[:, None]) @ gaps / shares[:, None, None]
+        covariances = (
+            (gaps.swapaxes(1, 2) * responsibilities[:, None]) @ gaps / shares[:, None, None]
+        )
         roots = np.linalg.cholesky(covariances + 1e-4 * np.eye(size))
         logs = (np.log(shares) - np.linalg.slogdet(roots)[1])[:, None]
         logs = logs - row_squares(gaps @ np.linalg.inv(roots).swapaxes(1, 2)) / 2

@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 from scipy.special import chdtrc
 
+from linbayes.core.factors.protocol import Factor
 from linbayes.core.integration.lattice import Nodes, Proposal
 from linbayes.core.integration.mode import FromValues, Mode, maximise
 from linbayes.core.latent.integral import reported_scales, sampled_scales
 from linbayes.core.latent.problem import ScaleProblem
 from linbayes.core.latent.variance_errors import coordinates_of
 from linbayes.core.linalg.arrays import Matrix, Vector
-from linbayes.core.posterior.factor import Factor
 from linbayes.core.posterior.scales import Scales, scale_names
 from linbayes.core.priors.learned import LearnedPrior
 from linbayes.core.priors.roots import Roots

@@ -9,27 +9,27 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
-from scipy.linalg import block_diag
 
+from linbayes.core.factors.coefficients import Coefficients
+from linbayes.core.factors.protocol import Factor, Gaussians, Information
+from linbayes.core.factors.structure import Structure
 from linbayes.core.fits.history import History
-from linbayes.core.linalg.arrays import Array, Indices, Vector
-from linbayes.core.posterior.factor import Factor
-from linbayes.core.posterior.gaussians import Gaussians
-from linbayes.core.priors.roots import ColumnRoot, Root, Roots
-from linbayes.core.summaries.cross import Coefficients, CrossProducts
-from linbayes.core.summaries.structure import BlockStructure
+from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector
+from linbayes.core.priors.roots import Roots
 
-_WIDE = 48  # dense columns, past which their basis is best multiplied in once
+_WIDE = 48  # plain coefficients, past which their basis is best multiplied in once
 
 
 @dataclass(frozen=True)
 class Sites:
-    """Their log density is constant + natural·β - β·cross·β / 2, for the coefficients β."""
+    """The product of the rows' Gaussian sites, as a function of the coefficients β.
 
-    cross: CrossProducts
+    Its log is constant + naturalᵀβ - βᵀ cross β / 2, at each node.
+    """
+
+    cross: Information
     natural: Coefficients
     constant: Vector
 
@@ -41,61 +41,53 @@ class Sites:
     def take(self, nodes: Indices) -> Sites:
         return Sites(self.cross.take(nodes), self.natural.take(nodes), self.constant[nodes])
 
-    def solved(self, structure: BlockStructure, roots: Roots) -> Solution:
-        factor = Factor.of(structure, roots, self.cross)
-        whitened = factor.whitened(self.natural)
-        log_mass = self.constant + (whitened.squared_length - factor.log_determinant) / 2
-        return Solution(self, factor, factor.step(whitened), log_mass)
+    def solved(self, structure: Structure, roots: Roots) -> Solution:
+        """Multiply the sites by a prior, and return the Gaussian posterior and its mass."""
+        factor = self.cross.factor(structure, roots)
+        step = factor.solve(self.natural)
+        log_mass = self.constant + (step.squared_length - factor.log_determinant) / 2
+        return Solution(self, factor, step.move, log_mass)
 
-    def in_bases(self, structure: BlockStructure, roots: Roots) -> Sites:
-        """The same for `without_bases(roots)`, which spares each later factor two products."""
-        if not _is_wide(roots):
+    def in_bases(self, structure: Structure, roots: Roots) -> Sites:
+        """Return the sites that go with `without_bases`, which spares each factor two products."""
+        if (basis := _wide_basis(structure, roots)) is None:
             return self
-        natural = replace(self.natural, border=self.natural.border @ _bases(roots))
-        return Sites(in_bases(self.cross, structure, roots), natural, self.constant)
+        natural = self.natural.spliced(0, len(basis), self.natural.plain(len(basis)) @ basis)
+        return Sites(self.cross.in_basis(structure, basis), natural, self.constant)
 
 
-def in_bases(cross: CrossProducts, structure: BlockStructure, roots: Roots) -> CrossProducts:
-    if not _is_wide(roots):
-        return cross
-    from scipy.sparse import csr_array
-
-    change = csr_array(_bases(roots).T)
-    nodes = np.arange(len(cross.border))[:, None]
-    each = [cross.take(node).mapped(change, sparse=structure.sparse) for node in nodes]
-    return CrossProducts.joined(each)
+def in_bases(cross: Information, structure: Structure, roots: Roots) -> Information:
+    """Return the information that goes with `without_bases`."""
+    basis = _wide_basis(structure, roots)
+    return cross if basis is None else cross.in_basis(structure, basis)
 
 
-def _bases(roots: Roots) -> Array:
-    return np.asarray(block_diag(*(_basis(block) for block, _, _ in roots.border)))
-
-
-def _is_wide(roots: Roots) -> bool:
-    dense = sum(block.shape[0] for block in roots.blocks if isinstance(block, ColumnRoot))
-    return dense > max(_WIDE, len(roots.precision) / 8)
-
-
-def _basis(block: Root) -> Array:
-    return np.asarray(block.basis) if isinstance(block, ColumnRoot) else np.eye(block.shape[0])
-
-
-def without_bases(roots: Roots) -> Roots:
-    if not _is_wide(roots):
+def without_bases(structure: Structure, roots: Roots) -> Roots:
+    """Leave out the plain coefficients' basis, where that is best multiplied in just once."""
+    if _wide_basis(structure, roots) is None:
         return roots
-    blocks = (replace(b, basis=None) if isinstance(b, ColumnRoot) else b for b in roots.blocks)
-    return Roots(tuple(blocks), roots.nest)
+    return Roots((replace(roots.columns, basis=None), *roots.groups))
+
+
+def _wide_basis(structure: Structure, roots: Roots) -> Matrix | None:
+    """Return the plain coefficients' basis, if multiplying by it is much of a factor's cost."""
+    n_plain, n_coordinates = roots.columns.shape
+    n_factored = structure.width - structure.n_columns + n_coordinates
+    return roots.columns.basis if n_plain > max(_WIDE, n_factored / 8) else None
 
 
 @dataclass(frozen=True)
 class Solution:
+    """A Gaussian approximation to the coefficients' posterior, at each node."""
+
     sites: Sites
     factor: Factor
     point: Coefficients  # the posterior mean of u
     log_mass: Vector  # the evidence, less the saturated likelihood and any flat prior's volume
-    converged: Any = True  # by node
+    converged: Mask = field(default_factory=lambda: np.ones(1, dtype=bool))  # by node, or for all
     history: History = field(default_factory=History)  # of Newton's method, at the first node
     row_sites: Mapping[int, Array] = field(default_factory=dict)  # EP's, by each tile's first row
-    information: CrossProducts | None = None  # where the posterior is wider than the sites say
+    information: Information | None = None  # where the posterior is wider than the sites say
     variational: bool = False  # whether it is the closest Gaussian, whose log mass is a bound
 
     @cached_property

@@ -13,6 +13,8 @@ from functools import partial
 
 import numpy as np
 
+from linbayes.core.factors.dense import plain_gaussians
+from linbayes.core.factors.protocol import Gaussians
 from linbayes.core.families.family import Family
 from linbayes.core.integration.rules import hermite
 from linbayes.core.latent.designs import Designs
@@ -20,20 +22,22 @@ from linbayes.core.latent.rows import LatentRows
 from linbayes.core.linalg.arrays import Array, Vector, or_one, row_squares
 from linbayes.core.posterior.conditionals import StoredFactors
 from linbayes.core.posterior.factored import Factored
-from linbayes.core.posterior.gaussians import Gaussians
 from linbayes.core.summaries.blocks import Block
-from linbayes.core.summaries.cross import Coefficients
 
-MOST_COEFFICIENTS = 12
+MOST_COEFFICIENTS = 12  # the cumulants cost their cube for each row
 SLIGHT = 0.12  # a skewness, which moves the ends of an interval by 1.5% of its width
-_BETWEEN, _MOST_AXES = 0.3, 4
+_BETWEEN = 0.3  # b: the share of an axis's variance that lies between the components
+_MOST_AXES = 4  # each adds two components
 
 
 def with_skew(rows: LatentRows, family: Family, posterior: Factored) -> Factored:
-    """For a model of one predictor, with no groups or smooths."""
+    """Split each node along its most skewed axes, unless the skew is slight.
+
+    The model has one predictor, and no groups or smooths.
+    """
     nodes, weights = posterior.gaussians, posterior.weights
-    at_nodes, size = family.at(posterior.dispersions[:, None]), nodes.root.shape[2]
-    (cumulants,) = rows.total(len(nodes.root) * size, partial(_cumulants, at_nodes, nodes))
+    at_nodes, size = family.at(posterior.dispersions[:, None]), posterior.plain_roots.shape[2]
+    (cumulants,) = rows.total(nodes.n_nodes * size, partial(_cumulants, at_nodes, nodes))
     flat = cumulants.reshape(len(weights), size, -1)
     squares, axes = np.linalg.eigh(flat @ flat.swapaxes(1, 2))
     if weights @ np.sqrt(np.abs(squares[:, -1])) < SLIGHT:
@@ -45,28 +49,33 @@ def with_skew(rows: LatentRows, family: Family, posterior: Factored) -> Factored
     changes = np.clip(changes, -0.8 * (1 - _BETWEEN), 0.8 * (1 - _BETWEEN))
     covariances = within[:, None] + (turns * changes[:, :, None]) @ turns.swapaxes(2, 3)
     shares = np.full(steps.shape[1], 1 / steps.shape[1])
-    return split(posterior, nodes, shares, steps, np.linalg.cholesky(covariances))
+    return split(posterior, posterior.plain_roots, shares, steps, np.linalg.cholesky(covariances))
 
 
 def split(
-    posterior: Factored, nodes: Gaussians, shares: Vector, steps: Array, roots: Array
+    posterior: Factored, node_roots: Array, shares: Vector, steps: Array, roots: Array
 ) -> Factored:
-    """With these components in place of each node's Gaussian, in its standard coordinates."""
-    mean = Coefficients(
-        np.concatenate(nodes.mean.border[:, None] + steps @ nodes.root.swapaxes(1, 2))
-    )
-    found = Gaussians(mean, np.concatenate(nodes.root[:, None] @ roots), nodes.nest)
+    """Put several components in place of each node's Gaussian, mean + node_root @ z.
+
+    In z, they have the means `steps` and the covariance roots `roots`, and `shares` of the weight.
+    """
+    means = posterior.gaussians.mean.flat[:, None] + steps @ node_roots.swapaxes(1, 2)
+    components = plain_gaussians(np.concatenate(means), np.concatenate(node_roots[:, None] @ roots))
     return replace(
         posterior,
         weights=(posterior.weights[:, None] * shares).ravel(),
         dispersions=np.repeat(posterior.dispersions, len(shares)),
-        nodes=StoredFactors(found, ()),
+        nodes=StoredFactors(components, ()),
     )
 
 
 def _cumulants(family: Family, nodes: Gaussians, designs: Designs, rows: Block) -> tuple[Array]:
-    """By Stein's lemma, which needs only the loss's slope."""
-    eta, loadings = designs.eta(rows, nodes.mean), rows.x @ nodes.root
+    """Return T, of shape (nodes, z, z, z), from some rows.
+
+    By Stein's lemma, the mean third derivative of a row's loss is E[(Z² - 1) slope(η + sZ)] / s²,
+    so only the slope is needed.
+    """
+    eta, loadings = designs.eta(rows, nodes.mean), rows.x @ nodes.plain_root(designs.width)
     variances, (points, weights) = row_squares(loadings), hermite(9)
     moved = eta[:, None] + points[:, None, None] * np.sqrt(variances)
     slopes = family.terms(rows.y, moved, False)[1][0]

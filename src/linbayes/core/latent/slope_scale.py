@@ -18,14 +18,19 @@ from linbayes.core.priors.scale import log_half_t
 
 _STEP = 0.02
 _LOG_SDS = np.arange(-10.0, 14.0, _STEP)  # one far value can make a standardised slope thousands
-# The prior is a half-t(3) times the sd, over that law's mean. The half-t alone has so much mass
+# The prior is a half-t(3) times the sd, over the half-t's mean. The half-t alone has so much mass
 # near zero that intervals for small slopes are too narrow.
 _LOG_PRIOR = log_half_t(_LOG_SDS) + _LOG_SDS - np.log(2 * np.sqrt(3) / np.pi) + np.log(_STEP)
 
 
 @dataclass(frozen=True)
 class SlopeScale:
-    """A posterior, mean + root @ z, in coordinates where its prior was standard normal."""
+    """The evidence and the posterior as functions of the slopes' prior sd.
+
+    The posterior under `sd` is mean + root @ z, in coordinates where that prior is standard normal.
+    On a principal axis of the slopes with the posterior variance v, a prior variance of r in place
+    of 1 multiplies both the mean and the variance by 1 / (1 + v (1 / r - 1)).
+    """
 
     mean: Vector
     root: Matrix
@@ -50,7 +55,9 @@ class SlopeScale:
 
     @cached_property
     def _log_weights(self) -> Vector:
-        """The prior times the evidence over the present one, at each sd of the grid."""
+        """The log of the prior times the evidence, over the present evidence, at each sd of the
+        grid.
+        """
         (variances, axes), ratios = self._axes, np.exp(2 * _LOG_SDS) / self.sd**2
         factors, squares = self._shrinkage(ratios), (self.mean[self.is_slope] @ axes) ** 2
         fits = (1 - 1 / ratios) * (factors @ squares)
@@ -59,7 +66,7 @@ class SlopeScale:
 
     @property
     def log_gain(self) -> float:
-        """What integrating over the sd adds to the log evidence."""
+        """The amount that integrating over the sd adds to the log evidence."""
         return float(log_sum_exp(self._log_weights))
 
     @property
@@ -83,17 +90,17 @@ class SlopeScale:
     def integrated(self) -> tuple[Vector, Matrix]:
         """Return the mean and a root of the covariance, over the posterior of the sd."""
         weights = np.exp(self._log_weights - self.log_gain)
-        each = self._shrinkage(np.exp(2 * _LOG_SDS) / self.sd**2)
-        mean, root = self._shrunk_by(weights @ each)
+        by_sd = self._shrinkage(np.exp(2 * _LOG_SDS) / self.sd**2)
+        mean, root = self._shrunk_by(weights @ by_sd)
         _, moves, along = self._along_axes
-        between = triangularise(np.sqrt(weights)[:, None] * (each - weights @ each) * along)
+        between = triangularise(np.sqrt(weights)[:, None] * (by_sd - weights @ by_sd) * along)
         return mean, triangularise(root.T, between @ moves.T).T
 
     @cached_property
     def _along_axes(self) -> tuple[Matrix, Matrix, Vector]:
-        """The directions of z that move the slopes along their axes; those moves; the mean in them.
+        """The directions of z that move the slopes along their axes, those moves, and the mean.
 
-        The intercepts follow the slopes.
+        The mean is in units of the moves, in which the intercepts follow the slopes.
         """
         variances, axes = self._axes
         directions = self.root[self.is_slope].T @ axes / np.sqrt(variances)
@@ -104,6 +111,7 @@ class SlopeScale:
         )
 
     def _shrunk_by(self, factors: Vector) -> tuple[Vector, Matrix]:
+        """Return the mean and the root after these factors on each axis's mean and variance."""
         directions, moves, along = self._along_axes
         root = self.root + (moves * (np.sqrt(factors) - 1)) @ directions.T
         return self.mean + moves @ ((factors - 1) * along), root

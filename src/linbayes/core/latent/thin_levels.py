@@ -24,10 +24,8 @@ from linbayes.core.latent.problem import CELLS, ScaleProblem, chained, differenc
 from linbayes.core.latent.sites import Solution
 from linbayes.core.latent.thin_paths import require_rows_along_paths
 from linbayes.core.linalg.arrays import Matrix, Vector, or_one, row_squares, runs
-from linbayes.core.linalg.chains import identity, inverse_factors, product, transposed
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.posterior.scales import Scales
-from linbayes.core.summaries.cross import CrossProducts
 from linbayes.core.summaries.layout import Grouping
 from linbayes.errors import InputError
 
@@ -50,7 +48,7 @@ class ByQuadrature(FamilyScales):
     rule: Rule
 
     def batches(self, points: Matrix) -> Iterator[Matrix]:
-        sums = len(self.rule.weights) * self.structure.nest_shape[1]
+        sums = len(self.rule.weights) * self.structure.n_innermost_levels
         for batch in super().batches(points):
             yield from runs(batch, CELLS // sums)
 
@@ -77,7 +75,7 @@ class ThinScales(ByQuadrature):
         tolerance: float = 0.0,
         ep_tolerance: float = ep.TOLERANCE,
     ) -> Solution:
-        n_others = self.rows.designs.width + sum(self.structure.nest_levels[1:])
+        n_others = self.structure.n_beside_innermost
         averages = n_others > _FEW_OTHERS * math.sqrt(self.n)
         family, start = self.family.at(self.dispersions(points)[:, None]), self.first_guess(points)
         return integrate_levels(self.rows, family, self.rule, start, rest, averages=averages)
@@ -145,15 +143,19 @@ class InnermostLevels:
         return self.bias(method) > max(_MISLEADING, _MISLEADING_SHARE * self.precision)
 
 
-def innermost_variances(node: Conditionals) -> Matrix:
-    """Return the variances given all other coefficients, which need no factor of the border."""
-    assert isinstance(node.information, CrossProducts)
-    assert node.information.nest is not None
-    own, prior = node.information.nest.own, node.roots.nested[0].values[..., None]
-    own, size = own if node.shared is None else own[node.shared], prior.shape[1]
-    information = product(product(transposed(prior), own[:, :size, :size]), prior)
-    root = product(prior, inverse_factors(information + identity(size)))[0] * node.unit[0]
-    return np.asarray((root**2).sum(axis=1))
+def innermost_variances(node: Conditionals, grouping: int) -> Matrix:
+    """Return the innermost effects' variances given all else, which need no factor."""
+    information = node.information
+    assert not isinstance(information, np.ndarray)
+    if node.shared is not None:
+        information = information.take(node.shared)
+    return information.innermost_variances(node.roots, grouping)[0] * node.unit[0] ** 2
+
+
+def innermost_of(problem: ScaleProblem) -> int:
+    """Return the number of the innermost grouping, for a problem that has one."""
+    assert problem.structure.innermost is not None
+    return problem.structure.innermost
 
 
 def other_thin_levels(problem: FamilyScales, node: Conditionals) -> dict[str, InnermostLevels]:
@@ -162,7 +164,7 @@ def other_thin_levels(problem: FamilyScales, node: Conditionals) -> dict[str, In
     suspects = [
         at
         for at, group in enumerate(groups)
-        if at != structure.nest[0]
+        if at != structure.innermost
         and _learns_levels(group)
         and group.n_levels >= _FEWEST_MISLEADING
         and problem.n < _MOST_MISLEADING_ROWS * group.n_levels
@@ -171,11 +173,7 @@ def other_thin_levels(problem: FamilyScales, node: Conditionals) -> dict[str, In
         return {}
     gaussians, by_name = node.gaussians(structure), {}
     for at in suspects:
-        if at in structure.nest:
-            variances = (gaussians.nest.blocks[structure.nest.index(at)].root[0] ** 2).sum(axis=1)
-        else:
-            variances = row_squares(gaussians.root[0, structure.places[at]])
-        by_term = variances.reshape(-1, groups[at].n_levels)
+        by_term = gaussians.rough_variances(structure, at)
         by_name[groups[at].name] = InnermostLevels.of(problem, node, at, by_term)
     return by_name
 
@@ -188,7 +186,7 @@ def needs_averaging(problem: FamilyScales, node: Conditionals) -> bool:
 
 def refuse_other_thin_groupings(problem: FamilyScales, node: Conditionals) -> None:
     """Refuse what averaging leaves biased. Only the innermost levels can have quadrature."""
-    inner = problem.layout.groups[problem.structure.nest[0]].name
+    inner = problem.layout.groups[innermost_of(problem)].name
     for name, levels in other_thin_levels(problem, node).items():
         if levels.misleads(problem.method):
             raise InputError(
@@ -210,7 +208,7 @@ def refined(
     `searched` and `mode` are what the search under that approximation gave.
     """
     if (
-        not problem.structure.nest
+        problem.structure.innermost is None
         or not problem.family.response.whole
         or problem.method == "laplace"
     ):
@@ -259,10 +257,10 @@ def _with_smooth_scales(problem: ThinScales, integrated: Integrated) -> Integrat
 
 def _rule_for(problem: FamilyScales, node: Conditionals) -> Rule | None:
     """Return a rule for the innermost grouping, if it needs one."""
-    at, method = problem.structure.nest[0], problem.method
+    at, method = innermost_of(problem), problem.method
     if not _learns_levels(grouping := problem.layout.groups[at]):
         return None
-    levels = InnermostLevels.of(problem, node, at, innermost_variances(node))
+    levels = InnermostLevels.of(problem, node, at, innermost_variances(node, at))
     n_effects = len(grouping.terms)
     if n_effects > _MOST_EFFECTS and levels.misleads(method):
         raise InputError(

@@ -6,11 +6,11 @@ it. The next term of Laplace's expansion says how far the scales would move if o
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from linbayes.core.factors.protocol import Gaussians
 from linbayes.core.families.family import Family
 from linbayes.core.families.response import CLASS
 from linbayes.core.integration.lattice import Proposal
@@ -21,7 +21,6 @@ from linbayes.core.latent.correction import skew_gradient
 from linbayes.core.latent.designs import Designs
 from linbayes.core.latent.family_scales import FamilyScales
 from linbayes.core.linalg.arrays import Matrix, Vector
-from linbayes.core.posterior.gaussians import Gaussians
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
 
@@ -66,11 +65,10 @@ def _next_term(problem: FamilyScales, points: Matrix) -> Vector:
     solution = problem.solve(points, np.zeros(len(points)), 1e-4)
     family, whole = problem.family.at(problem.dispersions(points)[:, None]), solution.gaussians
     # The dense coefficients are held, as a Gaussian would let cut points cross.
-    dense = whole.root[:, : problem.structure.n_dense]
-    spread = replace(whole, root=whole.root - whole.root @ np.linalg.pinv(dense, 1e-10) @ dense)
+    spread = whole.given_plain(problem.structure.n_columns)
     (skew,) = problem.rows.total(len(points), partial(skew_gradient, family, spread, True))
     (excess,) = problem.rows.total(len(points), partial(_excess_loss, family, spread))
-    return np.asarray(solution.factor.whitened(skew).squared_length / 2 - excess)
+    return np.asarray(solution.factor.solve(skew).squared_length / 2 - excess)
 
 
 def _excess_loss(family: Family, spread: Gaussians, designs: Designs, rows: Block) -> tuple[Vector]:

@@ -23,6 +23,7 @@ from linbayes.core.latent.thin_levels import (
     QUADRATURE,
     ByQuadrature,
     InnermostLevels,
+    innermost_of,
     innermost_variances,
     needs_averaging,
     refuse_other_thin_groupings,
@@ -81,11 +82,11 @@ class PathProfile(Profile):
 
 def closer_maximum(problem: Profile, mode: Mode) -> tuple[Profile, Mode]:
     """Return the maximum of a better integral, or this one of Laplace's if it is close enough."""
-    nest = problem.structure.nest
-    if not nest or not problem.family.response.whole:
+    innermost = problem.structure.innermost
+    if innermost is None or not problem.family.response.whole:
         return problem, mode
     require_rows_along_paths(problem, mode)
-    along_path = problem.layout.groups[nest[0]].timeline is not None
+    along_path = problem.layout.groups[innermost].timeline is not None
     closer = _by_propagation(problem) if along_path else _by_quadrature(problem, mode)
     if closer is None:
         return problem, mode
@@ -101,16 +102,19 @@ def closer_maximum(problem: Profile, mode: Mode) -> tuple[Profile, Mode]:
 
 
 def _by_propagation(problem: Profile) -> Profile | None:
-    if not isinstance(problem.family, Tiltable) or problem.structure.nest_shape[1] < _FEWEST_POINTS:
+    if (
+        not isinstance(problem.family, Tiltable)
+        or problem.structure.n_innermost_levels < _FEWEST_POINTS
+    ):
         return None
     return problem.as_kind(PathProfile, method="ep")
 
 
 def _by_quadrature(problem: Profile, mode: Mode) -> Profile | None:
-    innermost = problem.structure.nest[0]
+    innermost = innermost_of(problem)
     grouping = problem.layout.groups[innermost]
     node = conditionals_of(problem.solve(mode.point[None], np.zeros(1)))
-    levels = InnermostLevels.of(problem, node, innermost, innermost_variances(node))
+    levels = InnermostLevels.of(problem, node, innermost, innermost_variances(node, innermost))
     if len(grouping.terms) > _MOST_EFFECTS and levels.misleads("corrected"):
         raise InputError(
             f"Each level of {grouping.name} has {len(grouping.terms)} effects and too few rows "

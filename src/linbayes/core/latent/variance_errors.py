@@ -15,8 +15,8 @@ import numpy as np
 
 from linbayes.core.latent.problem import ScaleProblem
 from linbayes.core.linalg.arrays import Array, Mask, Matrix, Vector
+from linbayes.core.posterior.classical import Estimated
 from linbayes.core.posterior.conditionals import Conditionals
-from linbayes.core.posterior.factored import Estimated
 from linbayes.core.priors.groups import GroupPrior
 from linbayes.core.priors.learned import LearnedPrior
 from linbayes.core.priors.roots import LevelRoot, Roots
@@ -109,7 +109,7 @@ def with_variance_errors(problem: ScaleProblem, point: Vector, estimate: Conditi
     noise_changes = axes[-1] if beside_noise else np.zeros(count)
     roots = widened(estimate.roots, directions, amounts)
     nodes = replace(estimate, roots=roots, unit=units * estimate.unit)
-    most = np.full(problem.structure.n_dense, max(dof, _AS_GOOD_AS_Z))
+    most = np.full(problem.structure.n_columns, max(dof, _AS_GOOD_AS_Z))
     parts = problem.dispersions(point[None]), nodes, _STEP, noise_changes, most
     held = np.zeros((0, len(axes)))  # no move changes a smooth's scale
     return Estimated(problem.structure, np.ones(1), *parts, held, axes=axes, tests_by_axis=True)

@@ -10,20 +10,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
+from linbayes.core.factors.coefficients import Coefficients
+from linbayes.core.factors.protocol import Factor, Gaussians, Information, joined_information
 from linbayes.core.families.softmax import Softmax
 from linbayes.core.latent.designs import Designs
 from linbayes.core.latent.rows import LatentRows, summed_terms
 from linbayes.core.latent.sites import Sites, Solution
-from linbayes.core.linalg.arrays import Array
-from linbayes.core.posterior.factor import Factor
-from linbayes.core.posterior.gaussians import Gaussians
+from linbayes.core.linalg.arrays import Array, Vector
 from linbayes.core.priors.roots import Roots
 from linbayes.core.summaries.blocks import Block
-from linbayes.core.summaries.cross import Coefficients, CrossProducts
 from linbayes.engine.progress import report_step
 
 _TOLERANCE = 5e-4  # in the divergence, for each coefficient: about 0.03 of its sd
@@ -38,38 +36,36 @@ class _Trial:
     """One Gaussian, and the rows' loss, gradient and Hessian averaged over it."""
 
     point: Coefficients
-    cross: CrossProducts
+    cross: Information
     factor: Factor
     divergence: float  # from the posterior, less the log evidence
     gradient: Coefficients
-    mean_cross: CrossProducts
+    mean_cross: Information
 
 
 def closest_gaussian(
     rows: LatentRows, family: Softmax, start: Solution, growth: float = 1.0
 ) -> Solution:
-    """Return that Gaussian at one node. Its log mass is the lower bound on the evidence.
+    """Return the Gaussian of least divergence at one node. Its log mass is a bound on the evidence.
 
     It starts from `growth` times the mean of `start`, with a curvature to match.
     """
     family, roots = family.by_pairs(), start.factor.roots
-    tried = partial(_trial, rows, family, roots, roots.coefficients(start.point))
+    tried = partial(_trial, rows, family, roots, start.factor.prior.coefficients(start.point))
     times = np.full(1, growth)
     best = tried(start.point.scaled(times), start.sites.cross.summed(times**1.5))
     tolerance, rate = _TOLERANCE * start.point.flat.size, _FIRST_RATE
     move, converged = start.point.scaled(np.zeros(1)), False
     for _ in range(_MOST_PASSES):
         report_step("Refining the posterior")
-        cross = CrossProducts.joined([best.cross, best.mean_cross]).summed(
-            np.array([1 - rate, rate])
-        )
-        factor = Factor.of(rows.designs.structure, roots, cross)
-        whitened = factor.whitened(best.gradient, best.point)
-        step = factor.step(whitened).scaled(np.full(1, _MEAN_RATE * rate))
+        cross = joined_information([best.cross, best.mean_cross]).summed(np.array([1 - rate, rate]))
+        factor = cross.factor(rows.designs.structure, roots)
+        newton = factor.solve(best.gradient, best.point)
+        step = newton.move.scaled(np.full(1, _MEAN_RATE * rate))
         move = step + move.scaled(np.full(1, _MOMENTUM))
         trial = tried(best.point + move, cross, factor)
         gain = best.divergence - trial.divergence
-        converged = abs(gain) < tolerance and whitened.squared_length[0] / 2 < 4 * tolerance
+        converged = abs(gain) < tolerance and newton.squared_length[0] / 2 < 4 * tolerance
         if not gain > 0:
             rate, move = 0.6 * rate, move.scaled(np.zeros(1))
         if gain > -10 * tolerance:
@@ -85,13 +81,18 @@ def _trial(
     roots: Roots,
     ranked_by: Coefficients,
     point: Coefficients,
-    cross: CrossProducts,
+    cross: Information,
     factor: Factor | None = None,
 ) -> _Trial:
-    factor = factor or Factor.of(rows.designs.structure, roots, cross)
+    """Evaluate the Gaussian that has this mean of u and this information.
+
+    Its divergence is E loss + (Σ (E u² - 1) + log det A) / 2, for its precision A. `ranked_by`
+    fixes the order of each row's classes, so that trials share their points.
+    """
+    factor = factor or cross.factor(rows.designs.structure, roots)
     work = partial(_averaged, family, factor.gaussians(point), ranked_by)
     loss, gradient, mean_cross = rows.total(1, work)
-    # Each block's gradient in its scales is (E u² - 1) over those scales.
+    # A term's gradient in its prior sds is (E u² - 1) over those sds.
     pairs = zip(roots.blocks, factor.evidence_gradients(point), strict=True)
     excess = sum(np.sum(block.values * gradient) for block, gradient in pairs)
     divergence = loss + (excess + factor.log_determinant) / 2
@@ -99,18 +100,31 @@ def _trial(
 
 
 def _averaged(
-    family: Softmax, spread: Gaussians, ranked_by: Coefficients, designs: Designs, rows: Block
-) -> tuple[Any, ...]:
-    eta, order = (designs.eta(rows, each)[:, 0] for each in (spread.mean, ranked_by))
-    loss, *parts = family.averaged_terms(rows.y, eta, designs.covariances(rows, spread)[0], order)
-    gradient, curvatures = (part[:, None] for part in parts)
+    family: Softmax, gaussians: Gaussians, ranked_by: Coefficients, designs: Designs, rows: Block
+) -> tuple[Vector, Coefficients, Information]:
+    """Sum the rows' loss, gradient and information, each averaged over the Gaussian."""
+    eta, order = (
+        designs.eta(rows, coefficients)[:, 0] for coefficients in (gaussians.mean, ranked_by)
+    )
+    loss, *derivatives = family.averaged_terms(
+        rows.y, eta, designs.covariances(rows, gaussians)[0], order
+    )
+    gradient, curvatures = (part[:, None] for part in derivatives)
     return summed_terms(designs, rows, family, (loss[None], gradient, curvatures))
 
 
 def _solution(rows: LatentRows, start: Solution, best: _Trial, converged: bool) -> Solution:
-    at = best.factor.roots.coefficients(best.point)
-    natural = best.gradient + best.cross.times(at, rows.designs.structure)
+    """Return a trial as a solution, with sites that give its mean and covariance."""
+    mean = best.factor.prior.coefficients(best.point)
+    natural = best.gradient + best.cross.times(mean, rows.designs.structure)
     sites = Sites(best.cross, natural, np.zeros(1))
     log_mass: Array = np.full(1, -best.divergence)
-    parts = best.factor, best.point, log_mass, np.full(1, converged), start.history
-    return Solution(sites, *parts, variational=True)
+    return Solution(
+        sites=sites,
+        factor=best.factor,
+        point=best.point,
+        log_mass=log_mass,
+        converged=np.full(1, converged),
+        history=start.history,
+        variational=True,
+    )

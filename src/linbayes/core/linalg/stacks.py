@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 import numpy as np
 
@@ -13,18 +13,18 @@ from linbayes.core.linalg.arrays import Array, Indices, Matrix, Rows, Vector, de
 
 
 def by_level(codes: Indices, n_levels: int, values: Array) -> Array:
-    """Sums within each level, over the last axis."""
+    """Sum values within each level, over the last axis. `codes` gives each value's level."""
     flat = values.reshape(-1, len(codes))
     if len(flat) > len(codes) / 100:  # a call for each would cost more than its work
         places = n_levels * np.arange(len(flat))[:, None] + codes
         sums = np.bincount(places.ravel(), flat.ravel(), len(flat) * n_levels)
     else:
-        sums = np.array([np.bincount(codes, each, n_levels) for each in flat])
+        sums = np.array([np.bincount(codes, row, n_levels) for row in flat])
     return np.asarray(sums, np.float64).reshape(*values.shape[:-1], n_levels)
 
 
 class Stack(Protocol):
-    """Where it has one matrix, that serves for any number of nodes."""
+    """A matrix for each node. A stack of one matrix serves for any number of nodes."""
 
     def __getitem__(self, node: int) -> Rows: ...
 
@@ -32,40 +32,44 @@ class Stack(Protocol):
 
     def take(self, nodes: Indices) -> Self: ...
 
-    def joined(self, others: Sequence[Self]) -> Self: ...
+    def joined(self, others: Sequence[Self]) -> Self:
+        """Return its nodes, followed by those of the others."""
 
     def scaled(self, factors: Vector) -> Self: ...
 
     def summed(self, weights: Vector) -> Self:
-        """The weighted sum over the nodes."""
+        """Return the weighted sum over the nodes."""
 
     def over(self, others: Sequence[Self]) -> Self:
-        """With the rows of these below its own."""
+        """Put the rows of the others below its own."""
 
     def of_rows(self, kept: Indices) -> Self: ...
 
     def of_columns(self, kept: Indices) -> Self: ...
 
-    def times(self, vectors: Matrix) -> Matrix: ...
+    def times(self, vectors: Matrix) -> Matrix:
+        """Multiply each node's vector by its matrix."""
 
     def transposed_times(self, matrices: Array, columns: Indices | None = None) -> Array:
-        """For shape (nodes, rows, any), and for some of its columns or all."""
+        """Return Mᵀ @ matrices for shape (nodes, rows, any), with some of M's columns or all."""
 
     def filled(self) -> Array:
-        """With its zeros."""
+        """Return it as a dense array of shape (nodes, rows, columns)."""
 
     def gram(self) -> Array:
-        """Each matrix times its transpose."""
+        """Return M Mᵀ for each matrix M."""
 
-    def mixed(self, mixing: Array, parents: Indices | None = None) -> Self:
-        """Each level's columns times its own matrix, and then added up within their parents.
+    def mixed(self, mixing: Array, outer_levels: Indices | None = None) -> Self:
+        """Multiply each level's columns by its own matrix, and add them up within outer levels.
 
-        `mixing` has shape (nodes, terms, new terms, levels).
+        `mixing` has the shape (nodes, terms, new terms, levels).
         """
 
 
 @dataclass(frozen=True)
 class DenseStack:
+    """A `Stack` held as one array of shape (nodes, rows, columns)."""
+
     values: Array
 
     def __getitem__(self, node: int) -> Rows:
@@ -78,7 +82,7 @@ class DenseStack:
         return DenseStack(self.values[nodes])
 
     def joined(self, others: Sequence[DenseStack]) -> DenseStack:
-        return DenseStack(np.concatenate([each.values for each in (self, *others)]))
+        return DenseStack(np.concatenate([stack.values for stack in (self, *others)]))
 
     def scaled(self, factors: Vector) -> DenseStack:
         return DenseStack(self.values * factors[:, None, None])
@@ -87,7 +91,7 @@ class DenseStack:
         return DenseStack(np.tensordot(weights, self.values, 1)[None])
 
     def over(self, others: Sequence[DenseStack]) -> DenseStack:
-        return DenseStack(np.concatenate([each.values for each in (self, *others)], axis=1))
+        return DenseStack(np.concatenate([stack.values for stack in (self, *others)], axis=1))
 
     def of_rows(self, kept: Indices) -> DenseStack:
         return DenseStack(self.values.take(kept, axis=1))
@@ -112,20 +116,23 @@ class DenseStack:
     def gram(self) -> Array:
         return self.values @ self.values.swapaxes(1, 2)
 
-    def mixed(self, mixing: Array, parents: Indices | None = None) -> DenseStack:
+    def mixed(self, mixing: Array, outer_levels: Indices | None = None) -> DenseStack:
         n_nodes, n_terms, _, n_levels = mixing.shape
         by_term = self.values.reshape(*self.values.shape[:2], n_terms, n_levels)
-        found = np.einsum("nmjl,njil->nmil", by_term, mixing)
-        if parents is not None:
-            found = by_level(parents, int(parents.max()) + 1, found)
-        return DenseStack(found.reshape(n_nodes, found.shape[1], -1))
+        mixed = np.einsum("nmjl,njil->nmil", by_term, mixing)
+        if outer_levels is not None:
+            mixed = by_level(outer_levels, int(outer_levels.max()) + 1, mixed)
+        return DenseStack(mixed.reshape(n_nodes, mixed.shape[1], -1))
 
 
 @dataclass(frozen=True)
 class SparseStack:
-    matrices: tuple[Any, ...]  # in compressed rows
+    """A `Stack` held as a sparse matrix for each node."""
 
-    def _for(self, n_nodes: int) -> tuple[Any, ...]:
+    matrices: tuple[Rows, ...]  # in compressed rows
+
+    def _for(self, n_nodes: int) -> tuple[Rows, ...]:
+        """Return a matrix for each node, by repeating a lone one."""
         return self.matrices * (n_nodes // len(self.matrices))
 
     def __getitem__(self, node: int) -> Rows:
@@ -138,7 +145,7 @@ class SparseStack:
         return SparseStack(tuple(self.matrices[node] for node in nodes))
 
     def joined(self, others: Sequence[SparseStack]) -> SparseStack:
-        return SparseStack(tuple(m for each in (self, *others) for m in each.matrices))
+        return SparseStack(tuple(m for stack in (self, *others) for m in stack.matrices))
 
     def scaled(self, factors: Vector) -> SparseStack:
         return SparseStack(tuple(map(operator.mul, self._for(len(factors)), factors)))
@@ -150,8 +157,8 @@ class SparseStack:
     def over(self, others: Sequence[SparseStack]) -> SparseStack:
         from scipy.sparse import vstack
 
-        by_node = zip(*(each.matrices for each in (self, *others)), strict=True)
-        return SparseStack(tuple(vstack(parts, format="csr") for parts in by_node))
+        by_node = zip(*(stack.matrices for stack in (self, *others)), strict=True)
+        return SparseStack(tuple(vstack(matrices, format="csr") for matrices in by_node))
 
     def of_rows(self, kept: Indices) -> SparseStack:
         return SparseStack(tuple(matrix[kept] for matrix in self.matrices))
@@ -168,7 +175,7 @@ class SparseStack:
         if len(self.matrices) == 1 and matrices.shape[2] == 1 and columns is None:
             return np.asarray(self.matrices[0].T @ matrices[:, :, 0].T).T[:, :, None]
         chosen = (m if columns is None else m[:, columns] for m in self._for(len(matrices)))
-        return _stacked([own.T @ other for own, other in zip(chosen, matrices, strict=True)])
+        return _stacked([matrix.T @ other for matrix, other in zip(chosen, matrices, strict=True)])
 
     def filled(self) -> Array:
         return _stacked(list(map(dense, self.matrices)))
@@ -176,33 +183,31 @@ class SparseStack:
     def gram(self) -> Array:
         return _stacked([_sparse_gram(matrix) for matrix in self.matrices])
 
-    def mixed(self, mixing: Array, parents: Indices | None = None) -> SparseStack:
+    def mixed(self, mixing: Array, outer_levels: Indices | None = None) -> SparseStack:
         from scipy.sparse import csr_array
 
         n_nodes, n_terms, n_new, n_levels = mixing.shape
         pairs = zip(self._for(n_nodes), mixing, strict=True)
-        if parents is None and n_terms == n_new == 1:
+        if outer_levels is None and n_terms == n_new == 1:
             scaled = (
-                csr_array((m.data * own.ravel()[m.indices], m.indices, m.indptr), shape=m.shape)
-                for m, own in pairs
+                csr_array((m.data * of_node.ravel()[m.indices], m.indices, m.indptr), shape=m.shape)
+                for m, of_node in pairs
             )
             return SparseStack(tuple(scaled))
-        targets = np.arange(n_levels) if parents is None else parents
+        targets = np.arange(n_levels) if outer_levels is None else outer_levels
         n_targets = int(targets.max()) + 1
         columns = np.tile((targets[:, None] + n_targets * np.arange(n_new)).ravel(), n_terms)
-        starts, shape = (
-            np.arange(0, len(columns) + 1, n_new),
-            (n_terms * n_levels, n_new * n_targets),
-        )
+        starts = np.arange(0, len(columns) + 1, n_new)
+        shape = n_terms * n_levels, n_new * n_targets
         return SparseStack(
             tuple(
-                m @ csr_array((own.swapaxes(1, 2).ravel(), columns, starts), shape=shape)
-                for m, own in pairs
+                m @ csr_array((of_node.swapaxes(1, 2).ravel(), columns, starts), shape=shape)
+                for m, of_node in pairs
             )
         )
 
 
-def _sparse_gram(matrix: Any) -> Matrix:
+def _sparse_gram(matrix: Rows) -> Matrix:
     if matrix.nnz > 0.08 * matrix.shape[0] * matrix.shape[1]:  # BLAS then wins, zeros and all
         filled = dense(matrix)
         return filled @ filled.T
@@ -214,7 +219,7 @@ def _stacked(matrices: list[Matrix]) -> Array:
 
 
 def stack_of(matrix: Rows, *, sparse: bool) -> Stack:
-    """Of one matrix."""
+    """Return the stack of one matrix."""
     if not sparse:
         return DenseStack(np.ascontiguousarray(dense(matrix))[None])
     from scipy.sparse import csr_array

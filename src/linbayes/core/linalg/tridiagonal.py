@@ -24,7 +24,7 @@ class Tridiagonal:
 
     @cached_property
     def _factors(self) -> tuple[Vector, Vector]:
-        """D, and what lies under the unit diagonal of L, in L D Lᵀ."""
+        """The diagonal of D and the subdiagonal of the unit triangular L, in L D Lᵀ."""
         if self._is_diagonal:
             return self.diagonal, self.links[1:]
         pivots, multipliers, _ = dpttrf(self.diagonal, self.links[1:])
@@ -50,7 +50,7 @@ class Tridiagonal:
         return dpttrs(*self._factors, values)[0]
 
     def noise(self, rng: np.random.Generator) -> Vector:
-        """Draw from the Gaussian of mean 0 that has this precision."""
+        """Draw from the Gaussian of mean 0 that has this precision A, as A⁻¹ L √D z."""
         pivots, multipliers = self._factors
         scaled = np.sqrt(pivots) * rng.standard_normal(len(pivots))
         scaled[1:] += multipliers * scaled[:-1]

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from linbayes.core.common.notices import Notice
+from linbayes.core.factors.level_sums import LevelSums, sum_levels
 from linbayes.core.fits.regression import ResponseFit
+from linbayes.core.fits.repeats import Repeats, recovered_repeats, track_repeats
 from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.latent.criterion import Bayes
 from linbayes.core.latent.gaussian_scales import GaussianRows, GaussianScales, require_replicates
@@ -25,9 +27,8 @@ from linbayes.core.solvers.problem import Problem
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.fingerprints import with_fingerprints
 from linbayes.core.summaries.layout import Layout
-from linbayes.core.summaries.level_sums import ColumnSummary, LevelSums, sum_levels
+from linbayes.core.summaries.level_sums import ColumnSummary
 from linbayes.core.summaries.moments import Moments
-from linbayes.core.summaries.repeats import Repeats, recovered_repeats, track_repeats
 
 # Known errors, as shares of the median one. Scales need more digits, for their derivatives.
 _LEAST_ERROR, _LEAST_ERROR_WITHOUT_SCALES = 1e-4, 1e-6
@@ -81,7 +82,7 @@ class GaussianModel:
     ) -> GaussianScales:
         moments = self.column_summary.moments
         return GaussianScales(
-            prior=LearnedPrior((prior,), rows.structure.nest),
+            prior=LearnedPrior((prior,)),
             structure=rows.structure,
             criterion=Bayes(needs_proper_noise(self.layout, self.n)),
             rows=rows,
@@ -180,7 +181,7 @@ def fit_bases(
         model.problem(prior, GaussianRows.of_moments(moments, layout, response, mean))
     )
     posterior = found.posterior
-    centred = prior.dense.mean + posterior.mean.border[0]
+    centred = prior.dense.mean + posterior.mean.flat[0]
     stats = {
         "sigma": math.sqrt(posterior.weights @ posterior.dispersions),
         "r_squared": design.r_squared(response, design.rss(response, centred[1:])),

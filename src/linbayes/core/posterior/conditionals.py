@@ -1,4 +1,4 @@
-"""The coefficients' Gaussians at a few nodes of the scales, in a form that is small to keep.
+"""The coefficients' Gaussians at a few nodes of the hyperparameters, in a form small to keep.
 
 Nodes share the rows' information. Each adds only its prior and its mean, and its factor is found
 again when it is first needed.
@@ -12,50 +12,58 @@ from typing import Protocol
 
 import numpy as np
 
+from linbayes.core.factors.coefficients import Coefficients
+from linbayes.core.factors.dense import factor_of_rows
+from linbayes.core.factors.protocol import Factor, Gaussians, Information, joined_information
+from linbayes.core.factors.structure import Structure
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
-from linbayes.core.posterior.factor import Factor
-from linbayes.core.posterior.gaussians import Gaussians
 from linbayes.core.priors.paths import Dynamics, dynamics_of
 from linbayes.core.priors.roots import Roots
-from linbayes.core.summaries.cross import Coefficients, CrossProducts
-from linbayes.core.summaries.structure import BlockStructure
 
 
 class NodeLaws(Protocol):
+    """The distribution of the coefficients at each node of a mixture."""
+
     @property
     def mean(self) -> Coefficients:
-        """Less the prior's mean."""
+        """The posterior mean, less the prior's."""
 
     @property
     def group_roots(self) -> tuple[Array, ...]:
-        """Of each grouping's prior, which a new level has."""
+        """A root of each grouping's prior covariance, which a new level has: (nodes, terms,
+        terms).
+        """
 
     @property
     def dynamics(self) -> dict[int, Dynamics]:
-        """Of each path, by its place among the groupings."""
+        """How each series moves, by its number among the groupings."""
 
-    def gaussians(self, structure: BlockStructure) -> Gaussians: ...
+    def gaussians(self, structure: Structure) -> Gaussians: ...
 
     def with_mean(self, mean: Coefficients) -> NodeLaws: ...
 
 
 @dataclass(frozen=True)
 class Conditionals:
-    """At a node, the likelihood's precision is the information over the square of its `unit`."""
+    """The conditional posteriors of the coefficients, given the hyperparameters at each node.
 
-    information: CrossProducts | Matrix  # or rows, as `Factor.of_rows` takes them
+    A node's covariance is unit² L (LᵀHL + D)⁻¹ Lᵀ, for the information H and the prior's root L.
+    For a Gaussian response, `unit` is σ.
+    """
+
+    information: Information | Matrix  # or rows, as `factor_of_rows` takes them
     roots: Roots  # in that unit
     unit: Vector
     mean: Coefficients
-    shared: Indices | None = None  # which information each node has, unless one for all or each
-    moves: Matrix | None = None  # further columns of the border's root, as estimated scales err
+    shared: Indices | None = None  # each node's information; None if one serves all, or one each
+    moves: Matrix | None = None  # root columns for the errors of estimated hyperparameters
 
     @staticmethod
     def joined(parts: Sequence[Conditionals]) -> Conditionals:
-        """Of parts that have information for each node."""
-        crosses = [p.information for p in parts if isinstance(p.information, CrossProducts)]
+        """Return the nodes of all these parts, which must each have information for every node."""
+        crosses = [p.information for p in parts if not isinstance(p.information, np.ndarray)]
         return Conditionals(
-            CrossProducts.joined(crosses),
+            joined_information(crosses),
             Roots.joined([part.roots for part in parts]),
             np.concatenate([part.unit for part in parts]),
             Coefficients.joined([part.mean for part in parts]),
@@ -69,48 +77,56 @@ class Conditionals:
     def dynamics(self) -> dict[int, Dynamics]:
         return dynamics_of(self.roots)
 
-    def factor(self, structure: BlockStructure) -> Factor:
-        if not isinstance(self.information, CrossProducts):
-            return Factor.of_rows(self.roots, self.information)[0]
+    def factor(self, structure: Structure) -> Factor:
+        if isinstance(self.information, np.ndarray):
+            return factor_of_rows(self.roots, self.information)[0]
         cross = self.information if self.shared is None else self.information.take(self.shared)
-        return Factor.of(structure, self.roots, cross)
+        return cross.factor(structure, self.roots)
 
-    def gaussians(self, structure: BlockStructure) -> Gaussians:
-        factor = self.factor(structure)
-        root = factor.border_root
+    def gaussians(self, structure: Structure) -> Gaussians:
+        gaussians = self.factor(structure).about(self.mean)
         if self.moves is not None:
-            moves = np.broadcast_to(self.moves, (len(root), *self.moves.shape))
-            root = np.concatenate([root, moves], axis=2)
-        return Gaussians(self.mean, root, factor.inner.nest).widened(self.unit)
+            gaussians = gaussians.with_last_columns(self.moves)
+        return gaussians.widened(self.unit)
 
     def with_mean(self, mean: Coefficients) -> Conditionals:
         return replace(self, mean=mean)
 
     def take(self, nodes: Indices) -> Conditionals:
+        """Return some of the nodes, without any `moves`."""
         information, shared = self.information, self.shared
         if shared is not None:
             shared = shared[nodes]
-        elif isinstance(information, CrossProducts) and len(information.border) > 1:
+        elif not isinstance(information, np.ndarray) and information.n_nodes > 1:
             information = information.take(nodes)
-        parts = self.roots.take(nodes), self.unit[nodes], self.mean.take(nodes)
-        return Conditionals(information, *parts, shared)
+        return Conditionals(
+            information, self.roots.take(nodes), self.unit[nodes], self.mean.take(nodes), shared
+        )
 
     def pooled(self, weights: Vector, pools: Indices) -> Conditionals:
-        """With the average information of each pool of nodes. Each keeps its own size of it."""
-        if not isinstance(self.information, CrossProducts) or len(self.information.border) == 1:
+        """Give each pool of nodes its average information, to save room.
+
+        `pools` numbers each node's pool. A node keeps its own total weight, through its `unit`.
+        """
+        if isinstance(self.information, np.ndarray) or self.information.n_nodes == 1:
             return self
-        sizes = np.maximum(self.information.border[:, 0, 0], 1e-300)
+        sizes = np.maximum(self.information.plain_diagonal(1)[:, 0], 1e-300)
         squares = np.exp(weights @ np.log(sizes)) / sizes
         shares = np.where(pools == np.arange(pools.max() + 1)[:, None], weights, 0.0)
-        each = [self.information.summed(own / own.sum() * squares) for own in shares]
+        by_pool = [self.information.summed(share / share.sum() * squares) for share in shares]
         unit = np.sqrt(squares)
-        parts = self.roots.scaled(1 / unit), self.unit * unit, self.mean
-        return Conditionals(CrossProducts.joined(each), *parts, pools if pools.any() else None)
+        return Conditionals(
+            information=joined_information(by_pool),
+            roots=self.roots.scaled(1 / unit),
+            unit=self.unit * unit,
+            mean=self.mean,
+            shared=pools if pools.any() else None,
+        )
 
 
 @dataclass(frozen=True)
 class StoredFactors:
-    """Every component's own factor: as format 2 held them, and where a small model has skew."""
+    """Nodes that each hold their own Gaussian, as in a skewed small model or a format 2 file."""
 
     stored: Gaussians
     group_roots: tuple[Array, ...]
@@ -123,8 +139,8 @@ class StoredFactors:
     def dynamics(self) -> dict[int, Dynamics]:
         return {}
 
-    def gaussians(self, structure: BlockStructure) -> Gaussians:
+    def gaussians(self, structure: Structure) -> Gaussians:
         return self.stored
 
     def with_mean(self, mean: Coefficients) -> StoredFactors:
-        return replace(self, stored=replace(self.stored, mean=mean))
+        return replace(self, stored=self.stored.with_mean(mean))

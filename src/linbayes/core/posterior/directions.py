@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Matrix, Vector, or_one, row_squares
+from linbayes.core.factors.coefficients import Coefficients
+from linbayes.core.linalg.arrays import Array, Matrix, Vector, or_one, row_squares
 from linbayes.core.posterior.factored import Factored, Stretch
 from linbayes.core.posterior.predictor import Predictor
-from linbayes.core.summaries.cross import Coefficients
 
 _NEGLIGIBLE = 1e-9  # a singular value of a root whose rows have length 1
 
@@ -33,21 +33,23 @@ def dispersion_loadings(
     else:
         logs = np.log(posterior.dispersions)
         logs -= posterior.weights @ logs
-        covariance = (posterior.weights * logs) @ posterior.offsets.border[:, :size]
+        covariance = (posterior.weights * logs) @ posterior.offsets.plain(size)
         variance = posterior.weights @ logs**2
     if not variance > 1e-20:
         return None
     shared = normals_for(root[:size], covariance)
-    return np.append(shared, np.sqrt(max(variance - shared @ shared, 0.0)))
+    return np.append(shared, np.sqrt(max(float(variance - shared @ shared), 0.0)))
 
 
-def normals_for(root: Matrix, offsets: Any) -> Any:
+def normals_for(root: Matrix, offsets: Array) -> Array:
     """Return the shortest normals that a root takes to these offsets, in any units."""
     sds = or_one(np.sqrt(row_squares(root)))
-    return np.linalg.lstsq(root / sds[:, None], (offsets.T / sds).T, rcond=_NEGLIGIBLE)[0]
+    normals = np.linalg.lstsq(root / sds[:, None], (offsets.T / sds).T, rcond=_NEGLIGIBLE)[0]
+    return np.asarray(normals, np.float64)
 
 
 def _row_space(rows: Matrix, sizes: Vector) -> Matrix:
+    """Return an orthonormal basis, by column, of the rows' span. `sizes` are their units."""
     _, values, axes = np.linalg.svd(rows / or_one(sizes)[:, None], full_matrices=False)
     return np.asarray(axes[values > _NEGLIGIBLE].T)
 
@@ -74,7 +76,10 @@ class Directions:
 
     @staticmethod
     def of(predictor: Predictor, dispersion: Vector | None = None) -> Directions:
-        """`dispersion` is from `dispersion_loadings`, where it is to be a coordinate too."""
+        """Return the directions of a predictor's posterior.
+
+        `dispersion` is from `dispersion_loadings`, where it is to be a coordinate too.
+        """
         root = np.pad(predictor.root, ((0, 1), (0, 0 if dispersion is None else 1)))
         if dispersion is None and not isinstance(predictor.posterior, Factored):
             return Directions(predictor, root, 0)
@@ -92,28 +97,29 @@ class Directions:
 
     @cached_property
     def effects(self) -> Coefficients:
-        """How all the coefficients of a posterior with groups follow each direction, on average."""
+        """The mean move of every coefficient, group effects included, along each direction."""
         posterior, dense = self.predictor.posterior, self.root[:-1]
         assert isinstance(posterior, Factored)
         if not posterior.structure.n_levels:
-            return Coefficients(dense.T)
-        nodes, each = posterior.gaussians, []
+            return Coefficients.of_plain(dense.T)
+        nodes, by_node = posterior.gaussians, []
         for node, weight in enumerate(posterior.weights):
-            border = (nodes.root[node] @ normals_for(nodes.root[node, : len(dense)], dense)).T
-            border[:, : len(dense)] = dense.T
-            zeros = [np.zeros((self.size, *own.shape[1:])) for own in nodes.mean.levels]
-            levels = nodes.nest.take(np.array([node])).effects(border, zeros)
-            each.append(Coefficients(border, levels).scaled(np.full(self.size, weight)))
-        return sum(each[1:], each[0])
+            normals = normals_for(nodes.plain_root(len(dense))[node], dense)
+            moves = nodes.along(node, normals, dense.T)
+            by_node.append(moves.scaled(np.full(self.size, weight)))
+        return sum(by_node[1:], by_node[0])
 
-    def flat(self, factors: list[Any] | None = None) -> Matrix:
-        """Return them as `Influence` takes them. `factors` multiply each grouping's, by level."""
+    def flat(self, factors: Sequence[Array | float] | None = None) -> Matrix:
+        """Return the directions as `Influence` takes them, one to a column.
+
+        `factors` multiply each grouping's effects, by level.
+        """
         posterior = self.predictor.posterior
         if not isinstance(posterior, Factored) or not posterior.structure.n_levels:
             return self.root
         groups = posterior.by_grouping(self.effects)
         pairs = zip(groups, factors or [1.0] * len(groups), strict=True)
-        levels = ((own * factor).reshape(self.size, -1).T for own, factor in pairs)
+        levels = ((effects * factor).reshape(self.size, -1).T for effects, factor in pairs)
         return np.vstack([self.root[:-1], *levels, self.root[-1:]])
 
     def coordinates(self, offsets: Matrix) -> Matrix:
@@ -133,25 +139,22 @@ class Directions:
 
     def moved(self, posterior: Factored, steps: Matrix) -> Factored:
         """Move each node's mean, or all of them, by a row of steps in these coordinates."""
-        effects = self.effects
-        levels = tuple(np.tensordot(steps, own, 1) for own in effects.levels)
-        mean = posterior.nodes.mean + Coefficients(steps @ effects.border, levels)
+        mean = posterior.nodes.mean + self.effects.combined(steps)
         return replace(posterior, nodes=posterior.nodes.with_mean(mean))
 
     def stretched(self, posterior: Factored, change: Matrix, dof: float) -> Factored:
         """Return the posterior whose offsets are `change` times its own, in these coordinates."""
         size, growth = len(self.root) - 1, change - np.eye(self.size)
         steps = growth @ self.coordinates(np.eye(size + 1))
+        columns = posterior.structure.root_columns(self.effects)
         if self.predictor.classical:  # the dense coefficients are whole without the last coordinate
             head = slice(self.n_leading)
             by_dense = growth[head, head] @ normals_for(self.root[:-1, head], np.eye(size))
-            stretch = Stretch(self.effects.border[head].T @ by_dense, dof)
+            stretch = Stretch(columns[:, head] @ by_dense, dof)
             return replace(posterior, stretch=stretch)
         logs = np.log(posterior.dispersions)
-        offsets = np.column_stack(
-            [posterior.offsets.border[:, :size], logs - posterior.weights @ logs]
-        )
+        offsets = np.column_stack([posterior.offsets.plain(size), logs - posterior.weights @ logs])
         dispersions = np.exp(logs + offsets @ steps.T @ self.root[-1])
-        stretch = Stretch(self.effects.border.T @ steps[:, :-1], dof)
+        stretch = Stretch(columns @ steps[:, :-1], dof)
         moved = self.moved(posterior, offsets @ steps.T)
         return replace(moved, stretch=stretch, dispersions=dispersions)

@@ -1,4 +1,4 @@
-"""A posterior that is a mixture of Gaussians, one at each of a few nodes of the scales."""
+"""A posterior that is a mixture of Gaussians, one at each of a few nodes of the hyperparameters."""
 
 from __future__ import annotations
 
@@ -7,55 +7,63 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self, cast
+from typing import Self
 
 import numpy as np
 
-from linbayes.core.integration.mixture import Mixture, Satterthwaite
+from linbayes.core.factors.coefficients import Coefficients
+from linbayes.core.factors.kept_levels import MOST_DRAWN_CELLS, KeptLevels
+from linbayes.core.factors.protocol import Gaussians
+from linbayes.core.factors.structure import Structure
+from linbayes.core.integration.mixture import Mixture
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, row_squares, runs
 from linbayes.core.linalg.factor import triangularise
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.conditionals import Conditionals, NodeLaws
 from linbayes.core.posterior.forecast import Forecast
-from linbayes.core.posterior.gaussians import Gaussians
 from linbayes.core.posterior.imputations import Imputations, allowing_for_imputations
-from linbayes.core.posterior.kept_levels import MOST_DRAWN_CELLS, KeptLevels
 from linbayes.core.summaries.blocks import SERIAL_COLUMNS, Block, LevelRows
-from linbayes.core.summaries.cross import Coefficients
 from linbayes.core.summaries.layout import Layout
-from linbayes.core.summaries.structure import BlockStructure
 from linbayes.core.summaries.timeline import Neighbours, NewPoints
 from linbayes.engine.threads import serial_blas
 
 
 @dataclass(frozen=True)
 class Stretch:
-    """The linear map that takes a posterior's own covariance to a sandwich.
+    """The linear map that takes a posterior's own covariance to a sandwich estimate.
 
-    The border's root gains `matrix` times the dense coefficients' rows of it.
+    `matrix` has a root column for each plain coefficient, which that coefficient's offset
+    multiplies.
     """
 
     matrix: Matrix
     dof: float  # of a classical fit's t
 
     def of(self, gaussians: Gaussians) -> Gaussians:
-        gain = self.matrix @ gaussians.root[:, : self.matrix.shape[1]]
-        return replace(gaussians, root=gaussians.root + gain)
+        return gaussians.stretched(self.matrix)
 
 
 @dataclass(frozen=True)
 class Factored:
-    structure: BlockStructure
+    """The mixture Σₖ weightₖ N(meanₖ, covarianceₖ) over all coefficients, with a dispersion at each
+    node.
+
+    Its answers are offsets from the mixture's own mean. A set of weighted sums is given as `dense`,
+    of shape (sums, plain coefficients), and `groups`, with an array (sums, terms, levels) for each
+    grouping. Levels past the known ones are new.
+    """
+
+    structure: Structure
     weights: Vector
     dispersions: Vector
     nodes: NodeLaws
-    # After imputation: more columns for the border's root, and what widens each nested grouping.
+    # After imputation: the arguments of `Gaussians.with_further`.
     further: Matrix | None = field(default=None, kw_only=True)
     level_factors: tuple[float, ...] = field(default=(), kw_only=True)
     imputations: Imputations | None = field(default=None, kw_only=True)
-    # By the place of a path: the points that its levels past the known ones are, in flat vectors.
+    # By the number of a series: the new times that its levels past the known ones stand for.
     ahead: Mapping[int, NewPoints] = field(default_factory=dict, kw_only=True)
-    # Of a classical fit with a path or a surface: the same model with its scales integrated out.
+    # For a classical fit with a series or a surface: the same over all hyperparameters.
     integrated: Factored | None = field(default=None, kw_only=True)
     # Where this is the marginal of some levels: the posterior of them all, and which are kept.
     marginal_of: tuple[Factored, KeptLevels] | None = field(default=None, kw_only=True)
@@ -63,10 +71,11 @@ class Factored:
 
     @cached_property
     def gaussians(self) -> Gaussians:
-        found = self._unwidened if self.stretch is None else self.stretch.of(self._unwidened)
-        return (
-            found if self.further is None else found.with_further(self.further, self.level_factors)
-        )
+        """The nodes' Gaussians, with any sandwich or imputation allowed for."""
+        gaussians = self._unwidened if self.stretch is None else self.stretch.of(self._unwidened)
+        if self.further is None:
+            return gaussians
+        return gaussians.with_further(self.further, self.level_factors)
 
     @cached_property
     def _unwidened(self) -> Gaussians:
@@ -78,7 +87,7 @@ class Factored:
             return self._of_complete_rows()
 
     def of_levels(self, kept: KeptLevels) -> Self:
-        """Return the marginal posterior of the border and these levels, which it numbers anew."""
+        """Return the marginal posterior without the other levels. It numbers the kept ones anew."""
         return replace(
             self,
             structure=kept.structure,
@@ -88,18 +97,20 @@ class Factored:
         )
 
     def _of_complete_rows(self) -> Gaussians:
+        """Return the Gaussians as if no value had been imputed."""
         return self.nodes.gaussians(self.structure)
 
     @cached_property
     def imputed_pair(self) -> tuple[Self, Self]:
+        """This posterior, and the same with the variance between imputations added once more."""
         assert self.imputations is not None and self.further is not None
-        root, pooled = self.imputations.root, replace(self, imputations=None)
-        more = np.pad(root, ((0, len(self.further) - len(root)), (0, 0)))
+        pooled = replace(self, imputations=None)
+        more = self.structure.plain_root_columns(self.imputations.root)
         return pooled, replace(pooled, further=np.hstack([self.further, more]))
 
     @property
     def for_errors(self) -> Factored:
-        """The posterior whose scales the errors are taken at."""
+        """The posterior at whose hyperparameters the standard errors are taken."""
         return self
 
     @property
@@ -109,7 +120,7 @@ class Factored:
 
     @property
     def likeliest(self) -> Factored:
-        """A cheap stand-in, with the same mean and the spread at the likeliest of its nodes."""
+        """A cheap stand-in, with the same mean and the covariance of the heaviest node."""
         if len(self.weights) == 1 or not isinstance(self.nodes, Conditionals):
             return self
         node = np.array([self.weights.argmax()])
@@ -128,19 +139,45 @@ class Factored:
     def mean(self) -> Coefficients:
         return self.nodes.mean.averaged(self.weights)
 
+    @property
+    def plain_roots(self) -> Array:
+        """A root of the plain coefficients' covariance, by node."""
+        return self.gaussians.plain_root(self.structure.n_columns)
+
+    def with_imputations(
+        self, others: Sequence[Factored], moves: Matrix, shift: Vector, further: Matrix
+    ) -> Self:
+        """Pool the posteriors of several imputations, which include this one, by Rubin's rules.
+
+        The caller pools the plain coefficients: `moves` go from this mean to each imputation's,
+        `shift` to the pooled mean, and `further` is a root of the covariance to add.
+        """
+        structure, count = self.structure, len(others)
+        size = structure.n_columns
+        to_others = Coefficients.joined([other.mean - self.mean for other in others])
+        to_others = to_others.with_plain(size, moves)
+        to_average = to_others.averaged(np.full(count, 1 / count))
+        inflation = math.sqrt((1 + 1 / count) / (count - 1))
+        gaps = (to_others - to_average).scaled(np.full(count, inflation))
+        columns, level_factors = self.gaussians.spread_for(gaps, self.weights, size)
+        return replace(
+            self,
+            nodes=self.nodes.with_mean(self.nodes.mean + to_average.with_plain(size, shift)),
+            further=np.hstack([structure.plain_root_columns(further), columns]),
+            level_factors=level_factors,
+        )
+
     @cached_property
     def offsets(self) -> Coefficients:
+        """Each node's mean, less the mixture's."""
         return self.nodes.mean - self.mean
 
     def by_grouping(self, effects: Coefficients) -> list[Array]:
-        """Each of shape (nodes or draws, terms, levels)."""
-        order = self.structure
-        found = dict(zip(order.nest, effects.levels, strict=True))
-        for at, place in order.places.items():
-            found[at] = effects.border[:, place].reshape(-1, order.n_terms[at], order.n_levels[at])
-        return [found[at] for at in range(len(found))]
+        """Return each grouping's effects, in the shape (nodes or draws, terms, levels)."""
+        return self.structure.effects(effects)
 
     def expecting(self, ahead: Mapping[int, NewPoints]) -> Self:
+        """Return this posterior, told which times the new levels of each series stand for."""
         if not ahead:
             return self
         expecting = replace(self, ahead=ahead)
@@ -148,49 +185,56 @@ class Factored:
             vars(expecting)["_unwidened"] = self._unwidened
         return expecting
 
-    def forecast(self, at: int, new: NewPoints) -> Forecast:
-        return Forecast(new, self.nodes.dynamics[at])
+    def forecast(self, grouping: int, new: NewPoints) -> Forecast:
+        return Forecast(new, self.nodes.dynamics[grouping])
 
-    def between(self, at: int, group: LevelRows) -> Neighbours:
-        """Of one path's rows."""
+    def between(self, grouping: int, group: LevelRows) -> Neighbours:
+        """Return the seen points, and their weights, that one series' rows at new times follow."""
         assert isinstance(group.new, NewPoints)
-        (places, z), order, starts = self._new_rows(at, group), self.structure, None
-        weights = self.forecast(at, group.new).of_points(places)[0][:, :, None] * z.T
-        if at in order.places:
-            starts = order.places[at].start + order.n_levels[at] * np.arange(z.shape[1])
-        return Neighbours(group.new.neighbours[:, places], weights, starts)
+        places, z = self._new_rows(grouping, group)
+        weights = self.forecast(grouping, group.new).of_points(places)[0][:, :, None] * z.T
+        return self.structure.neighbours(grouping, group.new.neighbours[:, places], weights)
 
     def _between(self, rows: Block) -> tuple[Neighbours, ...]:
-        each = enumerate(rows.groups)
-        return tuple(self.between(at, own) for at, own in each if isinstance(own.new, NewPoints))
+        numbered = enumerate(rows.groups)
+        return tuple(
+            self.between(grouping, group)
+            for grouping, group in numbered
+            if isinstance(group.new, NewPoints)
+        )
 
-    def _new_rows(self, at: int, group: LevelRows) -> tuple[Indices, Matrix]:
-        """Each row's place among the new levels, and its columns if it is in one."""
-        places = group.codes - self.structure.n_levels[at]
+    def _new_rows(self, grouping: int, group: LevelRows) -> tuple[Indices, Matrix]:
+        """Return each row's place among the new levels, and its columns, or zeros if it isn't
+        new.
+        """
+        places = group.codes - self.structure.n_levels[grouping]
         return np.maximum(places, 0), np.where(places[:, None] >= 0, group.z, 0.0)
 
     def arranged(self, rows: Block, centre: Vector, one: float = 1.0) -> Block:
+        """Return the rows as the Gaussians read them, with the neighbours of any new times."""
         return replace(self.structure.arranged(rows, centre, one), between=self._between(rows))
 
     def forecasts(self, between: Sequence[Neighbours]) -> tuple[Vector | float, Matrix | float]:
-        """What the seen points add to rows at new times: its mean, and each node's offset."""
+        """Return what the seen points add to rows at new times: its mean, and each node's
+        offset.
+        """
         if not between:
             return 0.0, 0.0
-        means = self.nodes.mean
-        each = np.sum([near.read(means.border, means.levels) for near in between], axis=0)
-        mean = self.weights @ each[: len(self.weights)]
-        return mean, each[: len(self.weights)] - mean
+        by_node = np.sum([self.nodes.mean.from_neighbours(near) for near in between], axis=0)
+        mean = self.weights @ by_node[: len(self.weights)]
+        return mean, by_node[: len(self.weights)] - mean
 
     def offsets_of(self, arranged: Block, columns: slice | Indices = slice(None)) -> Matrix:
-        """Each node's mean η less the whole's, for rows of these columns of the border."""
-        levels = self.offsets.levels if arranged.groups else ()
-        own = Coefficients(self.offsets.border[:, columns], levels).eta(arranged)
-        return own + self.forecasts(arranged.between)[1]
+        """Return each node's mean η less the mixture's, for rows that have these arranged
+        columns.
+        """
+        return self.offsets.eta_of_part(arranged, columns) + self.forecasts(arranged.between)[1]
 
     def group_eta(self, rows: Block) -> Vector | float:
+        """Return the posterior mean of what the groupings add to each row's linear predictor."""
         total = self.forecasts(self._between(rows))[0]
-        for at, (effects,) in enumerate(self.by_grouping(self.mean)):
-            group = rows.groups[at]
+        for grouping, (effects,) in enumerate(self.by_grouping(self.mean)):
+            group = rows.groups[grouping]
             codes = np.minimum(group.codes, effects.shape[1] - 1)
             total += (effects[:, codes] * group.z.T).sum(axis=0) * (codes == group.codes)
         return total
@@ -200,302 +244,176 @@ class Factored:
 
     @allowing_for_imputations
     def of_rows(self, rows: Block, centre: Vector, one: float = 1.0) -> Mixture:
+        """Return the distribution of each row's linear predictor about its mean."""
         arranged = self.arranged(rows, centre, one)
         squares = self.gaussians.variances(arranged) + self.new_variances(rows)
         return self._mixture(self.offsets_of(arranged).T, squares.T)
 
     def new_loadings(self, rows: Block) -> Iterator[tuple[int, Matrix, Array]]:
-        """For each grouping that has new levels: its place, those rows' columns, and its roots.
+        """Yield the number, the rows' columns and the prior roots of each grouping with new levels.
 
-        Along a path the columns differ by node, as the seen points leave only a share of its sd.
+        In a series the columns differ by node, as the seen points leave only a share of its sd.
         """
-        for at, (group, root) in enumerate(zip(rows.groups, self.group_roots, strict=True)):
+        for grouping, (group, root) in enumerate(zip(rows.groups, self.group_roots, strict=True)):
             if group.new:
-                places, z = self._new_rows(at, group)
+                places, z = self._new_rows(grouping, group)
                 if isinstance(group.new, NewPoints):
-                    z = z * self.forecast(at, group.new).of_points(places)[1][:, :, None]
-                yield at, z, root
+                    z = z * self.forecast(grouping, group.new).of_points(places)[1][:, :, None]
+                yield grouping, z, root
 
-    def new_variances(self, rows: Block) -> Any:
-        """What the rows' new groups add, by node."""
+    def new_variances(self, rows: Block) -> Matrix | float:
+        """Return the variance that new levels add to each row, by node."""
         return sum(row_squares(z @ root) for _, z, root in self.new_loadings(rows))
 
-    def _means_ahead(self, at: int, new: NewPoints) -> Array:
-        """By node."""
+    def _means_ahead(self, grouping: int, new: NewPoints) -> Array:
+        """Return a series' mean effects at new points, in the shape (nodes, terms, points)."""
         first = np.arange(len(self.weights))
-        return self.forecast(at, new).take(first).means(self.by_grouping(self.nodes.mean)[at])
+        return (
+            self.forecast(grouping, new)
+            .take(first)
+            .means(self.by_grouping(self.nodes.mean)[grouping])
+        )
 
-    def mean_at(self, at: int, new: NewPoints) -> Matrix:
-        """Of a path's effects at new points, by term."""
-        return np.tensordot(self.weights, self._means_ahead(at, new), 1)
+    def mean_at(self, grouping: int, new: NewPoints) -> Matrix:
+        """Return the posterior mean of a series' effects at new points, by term."""
+        return np.tensordot(self.weights, self._means_ahead(grouping, new), 1)
 
     @property
     def level_means(self) -> list[Matrix]:
-        found = [effects[0] for effects in self.by_grouping(self.mean)]
-        for at, new in self.ahead.items():
-            found[at] = np.hstack([found[at], self.mean_at(at, new)])
-        return found
-
-    def _as_coefficients(self, dense: Matrix, known: Sequence[Array]) -> Coefficients:
-        order = self.structure
-        border = np.hstack([dense, *(known[at].reshape(len(dense), -1) for at in order.places)])
-        return Coefficients(border, tuple(known[at] for at in order.nest))
+        """The posterior mean of each grouping's effects, by term and level."""
+        means = [effects[0] for effects in self.by_grouping(self.mean)]
+        for grouping, new in self.ahead.items():
+            means[grouping] = np.hstack([means[grouping], self.mean_at(grouping, new)])
+        return means
 
     def _offsets_of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Matrix:
-        """By sum and node."""
+        """Return each node's mean of some weighted sums less the mixture's: shape (sums, nodes)."""
         sizes, offsets = self.structure.n_levels, self.offsets
-        known = [own[:, :, :size] for own, size in zip(groups, sizes, strict=True)]
-        weights = self._as_coefficients(dense, known)
-        means = weights.border @ offsets.border.T
-        for own, moves in zip(weights.levels, offsets.levels, strict=True):
-            means += own.reshape(len(dense), -1) @ moves.reshape(len(moves), -1).T
-        for at, points in self.ahead.items():
-            moves = self._means_ahead(at, points) - self.mean_at(at, points)
-            means += np.tensordot(groups[at][:, :, sizes[at] :], moves, ((1, 2), (1, 2)))
+        known = [weights[:, :, :size] for weights, size in zip(groups, sizes, strict=True)]
+        means = self.structure.coefficients(dense, known).inner_products(offsets)
+        for grouping, points in self.ahead.items():
+            moves = self._means_ahead(grouping, points) - self.mean_at(grouping, points)
+            means += np.tensordot(
+                groups[grouping][:, :, sizes[grouping] :], moves, ((1, 2), (1, 2))
+            )
         return means
 
     def _loadings_of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Iterator[list[Matrix]]:
-        """At each node: how the sums load on several sets of independent normals."""
+        """Yield, for each node, how the sums load on several sets of independent normals."""
         sizes = self.structure.n_levels
-        known = [own[:, :, :size] for own, size in zip(groups, sizes, strict=True)]
-        new = [own[:, :, size:] for own, size in zip(groups, sizes, strict=True)]
-        weights = self._as_coefficients(dense, known)
-        for node in range(len(self.gaussians.root)):
+        known = [part[:, :, :size] for part, size in zip(groups, sizes, strict=True)]
+        new = [part[:, :, size:] for part, size in zip(groups, sizes, strict=True)]
+        weights = self.structure.coefficients(dense, known)
+        for node in range(self.gaussians.n_nodes):
             seen, rest = list(known), list(new)
-            for at, points in self.ahead.items():
-                forecast = self.forecast(at, points).take(np.array([node]))
-                seen[at] = known[at] + forecast.onto_known(new[at], sizes[at])
-                rest[at] = forecast.transposed_rests(new[at])
-            whole = self._as_coefficients(dense, seen) if self.ahead else weights
-            found = self.gaussians.sum_loadings(node, whole)
+            for grouping, points in self.ahead.items():
+                forecast = self.forecast(grouping, points).take(np.array([node]))
+                seen[grouping] = known[grouping] + forecast.onto_known(
+                    new[grouping], sizes[grouping]
+                )
+                rest[grouping] = forecast.transposed_rests(new[grouping])
+            whole = self.structure.coefficients(dense, seen) if self.ahead else weights
+            loadings = self.gaussians.sum_loadings(node, whole)
             pairs = zip(self.group_roots, rest, strict=True)
-            unseen = (root[node].T @ each for root, each in pairs)
-            yield [own.reshape(len(dense), -1) for own in (found.border, *found.levels, *unseen)]
+            unseen = (root[node].T @ on_new for root, on_new in pairs)
+            yield [*loadings, *(part.reshape(len(dense), -1) for part in unseen)]
 
     @allowing_for_imputations
     def of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Mixture:
-        squares = [sum(map(row_squares, each)) for each in self._loadings_of_sums(dense, groups)]
+        """Return the distribution of each weighted sum about its mean."""
+        squares = [
+            sum(map(row_squares, loadings)) for loadings in self._loadings_of_sums(dense, groups)
+        ]
         return self._mixture(self._offsets_of_sums(dense, groups), np.array(squares).T)
 
     def covariance_of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Matrix:
+        """Return the sums' covariance: that between the nodes, plus the mean of that within
+        them.
+        """
         between = self._offsets_of_sums(dense, groups)[:, : len(self.weights)]
-        found = (between * self.weights) @ between.T
-        for weight, each in zip(self.weights, self._loadings_of_sums(dense, groups), strict=False):
-            for own in each if weight else ():
-                found += weight * (own @ own.T)
-        return found
+        covariance = (between * self.weights) @ between.T
+        for weight, loadings in zip(
+            self.weights, self._loadings_of_sums(dense, groups), strict=False
+        ):
+            for part in loadings if weight else ():
+                covariance += weight * (part @ part.T)
+        return covariance
 
     def drawn_at(
         self,
-        at: int,
+        grouping: int,
         new: NewPoints,
         effects: Coefficients,
         nodes: Indices,
         rng: np.random.Generator,
     ) -> Array:
-        """Offsets of a path from its mean at new points, that go with these draws."""
-        forecast, known = self.forecast(at, new).take(nodes), self.by_grouping(effects)[at]
-        z = self.group_roots[at][nodes] @ rng.standard_normal((*known.shape[:2], len(new)))
-        return forecast.means(known) + forecast.rests(z) - self.mean_at(at, new)
+        """Draw a series' offsets from its mean at new points, given these draws at the seen
+        ones.
+        """
+        forecast, known = (
+            self.forecast(grouping, new).take(nodes),
+            self.by_grouping(effects)[grouping],
+        )
+        z = self.group_roots[grouping][nodes] @ rng.standard_normal((*known.shape[:2], len(new)))
+        return forecast.means(known) + forecast.rests(z) - self.mean_at(grouping, new)
 
     def draw_with_levels(
         self, n: int, rng: np.random.Generator, n_levels: Sequence[int]
     ) -> tuple[list[Array], VarianceComponents]:
+        """Draw offsets of the plain coefficients, and of so many levels of each grouping.
+
+        The variance components of each draw come with them.
+        """
         effects, nodes = self.draw_all(n, rng)
         offsets = effects - self.mean
-        found = [offsets.border[:, : self.structure.n_dense]]
-        for at, (known, size) in enumerate(zip(self.by_grouping(offsets), n_levels, strict=True)):
-            if at in self.ahead:
-                new = self.drawn_at(at, self.ahead[at], effects, nodes, rng)
+        drawn = [offsets.plain(self.structure.n_columns)]
+        for grouping, (known, size) in enumerate(
+            zip(self.by_grouping(offsets), n_levels, strict=True)
+        ):
+            if grouping in self.ahead:
+                new = self.drawn_at(grouping, self.ahead[grouping], effects, nodes, rng)
             else:
                 z = rng.standard_normal((n, known.shape[1], size - known.shape[2]))
-                new = self.group_roots[at][nodes] @ z
-            found.append(np.concatenate([known, new], axis=2) if new.size else known)
-        return found, self.estimated_components().take(nodes)
+                new = self.group_roots[grouping][nodes] @ z
+            drawn.append(np.concatenate([known, new], axis=2) if new.size else known)
+        return drawn, self.estimated_components().take(nodes)
 
     def estimated_components(self) -> VarianceComponents:
+        """Return the dispersion and each grouping's covariance, by node."""
         groups = tuple(root @ root.swapaxes(-1, -2) for root in self.group_roots)
         return VarianceComponents(self.dispersions, groups)
 
     @allowing_for_imputations
     def of_coefficients(self, layout: Layout, centre: Vector) -> Mixture:
-        size = self.structure.n_dense
-        offsets = layout.raw(self.offsets.border[:, :size].T, centre)
-        squares = [row_squares(layout.raw(root[:size], centre)) for root in self.gaussians.root]
+        """Return the distribution of each coefficient, as users read it, about its mean."""
+        size = self.structure.n_columns
+        offsets = layout.raw(self.offsets.plain(size).T, centre)
+        squares = [row_squares(layout.raw(root, centre)) for root in self.plain_roots]
         return self._mixture(offsets, np.array(squares).T)
 
     def root(self, *, classical: bool) -> Matrix:
-        size, sds = self.structure.n_dense, np.sqrt(self.weights)
+        """Return a root of the plain coefficients' covariance under the whole mixture."""
+        size, sds = self.structure.n_columns, np.sqrt(self.weights)
         if len(sds) == 1:
-            return self.gaussians.root[0, :size]
-        within = self.gaussians.root[:, :size].swapaxes(-1, -2) * sds[:, None, None]
-        between = self.offsets.border[:, :size] * sds[:, None]
+            return self.plain_roots[0]
+        within = self.plain_roots.swapaxes(-1, -2) * sds[:, None, None]
+        between = self.offsets.plain(size) * sds[:, None]
         return triangularise(*within, between).T
 
     def draw_all(self, n: int, rng: np.random.Generator) -> tuple[Coefficients, Indices]:
-        """Every coefficient, and the node of each draw."""
+        """Draw every coefficient, and return the node of each draw too."""
         nodes = rng.choice(len(self.weights), size=n, p=self.weights)
-        found = self.mean.take(np.zeros(n, np.intp))
-        for node in np.unique(nodes):
-            for at in runs(np.flatnonzero(nodes == node), MOST_DRAWN_CELLS // self.mean.flat.size):
-                drawn = self.gaussians.draws(node, len(at), rng)
-                found.border[at] = drawn.border
-                for whole, part in zip(found.levels, drawn.levels, strict=True):
-                    whole[at] = part
-        return found, nodes
+        most_at_once = MOST_DRAWN_CELLS // self.mean.flat.size
+        batches = (
+            (positions, self.gaussians.draws(node, len(positions), rng))
+            for node in np.unique(nodes)
+            for positions in runs(np.flatnonzero(nodes == node), most_at_once)
+        )
+        return Coefficients.gathered(self.mean, n, batches), nodes
 
     def draw(self, n: int, rng: np.random.Generator) -> tuple[Matrix, Vector]:
-        found, nodes = self.draw_all(n, rng)
-        offsets = (found.border - self.mean.border)[:, : self.structure.n_dense]
+        """Draw offsets of the plain coefficients, one draw to a column, and their dispersions."""
+        drawn, nodes = self.draw_all(n, rng)
+        size = self.structure.n_columns
+        offsets = drawn.plain(size) - self.mean.plain(size)
         return offsets.T, self.dispersions[nodes]
-
-
-@dataclass(frozen=True)
-class KnappHartung:
-    """The correction of a meta-analysis for its estimated spread."""
-
-    q: float  # the factor on the covariance of the coefficients
-    new_study_dof: float
-
-
-@dataclass(frozen=True)
-class Estimated(Factored):
-    """A posterior at estimated scales. Further nodes, of no weight, serve for derivatives in those.
-
-    Each is `difference_step` standard errors away, along one of the scales' independent axes. Or,
-    with `axes`, that matrix takes the derivatives towards the nodes to those along such axes.
-    """
-
-    difference_step: float
-    noise_changes: Vector
-    degrees: Vector  # of freedom, of each raw coefficient; with `axes`, the most that it may have
-    smooth_moves: Matrix | None = None  # how far each of those moves takes each smooth's scale
-    axes: Matrix | None = None
-    studies: KnappHartung | None = None
-    # Whether an F test has lmerTest's degrees of freedom. Up to format 3, a mean variance's served.
-    tests_by_axis: bool = False
-
-    def changes(self, by_node: Array) -> Array:
-        """Return the changes in some values as the scales move. Nodes are on the first axis."""
-        changes = (by_node[1:] - by_node[:1]) / self.difference_step
-        return changes if self.axes is None else np.tensordot(self.axes.T, changes, 1)
-
-    def estimated_components(self) -> VarianceComponents:
-        groups = super().estimated_components().groups
-        moved = tuple(np.concatenate([each[:1], each[:1] + self.changes(each)]) for each in groups)
-        changes = np.append(0.0, self.noise_changes)[: len(self.gaussians.root)]
-        return VarianceComponents(self.dispersions * (1 + changes), moved)
-
-    def _of_complete_rows(self) -> Gaussians:
-        gaussians = super()._of_complete_rows()
-        if self.studies is None:
-            return gaussians
-        return replace(gaussians, root=gaussians.root * math.sqrt(self.studies.q))
-
-    @cached_property
-    def mean(self) -> Coefficients:
-        return self.nodes.mean.take(np.zeros(1, np.intp))
-
-    def of_variances(self, squares: Matrix) -> Mixture:
-        """Return the t laws of some errors, from their variances by row and node."""
-        if self.stretch is not None:
-            return Mixture.single(squares[:, 0], self.design_dof)
-        most = float(np.nanmax(self.degrees))
-        # A fit too large to keep the others has scales that are well known.
-        if squares.shape[1] == 1:
-            return Mixture.single(squares[:, 0], most)
-        spread = Satterthwaite.of(squares[:, 0], self.changes(squares.T).T, self.noise_changes)
-        dof = spread.dof if self.axes is None else np.minimum(spread.dof, most)
-        return replace(spread, dof=dof, smooth_moves=self.smooth_moves)
-
-    def _mixture(self, offsets: Matrix, squares: Matrix) -> Mixture:
-        return self.of_variances(squares)
-
-    def _with_new_studies(self, spread: Mixture, is_new: Any) -> Mixture:
-        """Give a new study's true value t on k - 2, after Higgins, Thompson and Spiegelhalter."""
-        if self.studies is None or not np.any(is_new):
-            return spread
-        dof = np.where(is_new, self.studies.new_study_dof, spread.dof)
-        changes = spread.squares * np.sqrt(2 / dof)[:, None]
-        return replace(Satterthwaite.of(spread.squares[:, 0], changes, np.zeros(1)), dof=dof)
-
-    def of_rows(self, rows: Block, centre: Vector, one: float = 1.0) -> Mixture:
-        spread = super().of_rows(rows, centre, one)
-        if self.studies is None:
-            return spread
-        return self._with_new_studies(spread, self._new_rows(0, rows.groups[0])[1].any(axis=1))
-
-    def of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Mixture:
-        spread = super().of_sums(dense, groups)
-        if self.studies is None:
-            return spread
-        new = groups[0][:, :, self.structure.n_levels[0] :]
-        return self._with_new_studies(spread, new.any(axis=(1, 2)))
-
-    def of_coefficients(self, layout: Layout, centre: Vector) -> Mixture:
-        spread, unknown = super().of_coefficients(layout, centre), np.isnan(self.degrees)
-        squares = np.where(unknown, np.nan, spread.squares[:, 0])
-        from_nodes = any(own is not None for own in (self.axes, self.imputations, self.stretch))
-        dof = np.where(unknown, np.nan, spread.dof) if from_nodes else self.degrees
-        return replace(Satterthwaite.of(squares, np.zeros((len(squares), 0)), np.zeros(0)), dof=dof)
-
-    def root(self, *, classical: bool) -> Matrix:
-        return self.gaussians.root[0, : self.structure.n_dense]
-
-
-@dataclass(frozen=True)
-class Maximised(Factored):
-    """A posterior at the greatest likelihood. Its root ends with a column for each scale's move.
-
-    With few groups their scales come out too small. The estimates then stay where they are, and
-    their errors are those of `restricted`, which is at the greatest restricted likelihood.
-    """
-
-    components: VarianceComponents  # the estimate, and then after each of those moves
-    unknown: Indices  # the raw coefficients that the rows leave undetermined
-    restricted: Estimated | None = None
-
-    @cached_property
-    def for_errors(self) -> Factored:
-        if self.restricted is None:
-            return self
-        ours, theirs = cast(Conditionals, self.nodes), cast(Conditionals, self.restricted.nodes)
-        marginal_of = self.marginal_of and (self.marginal_of[0].for_errors, self.marginal_of[1])
-        return replace(
-            self.restricted,
-            structure=self.structure,
-            marginal_of=marginal_of,
-            nodes=replace(theirs, mean=ours.mean, moves=ours.moves),
-            further=self.further,
-            level_factors=self.level_factors,
-            imputations=self.imputations,
-            ahead=self.ahead,
-        )
-
-    def _of_complete_rows(self) -> Gaussians:
-        nodes = self.for_errors.nodes
-        if isinstance(nodes, Conditionals) and self.restricted is not None:
-            nodes = replace(nodes.take(np.zeros(1, np.intp)), moves=nodes.moves)
-        return nodes.gaussians(self.structure)
-
-    def estimated_components(self) -> VarianceComponents:
-        return self.components
-
-    def of_rows(self, rows: Block, centre: Vector, one: float = 1.0) -> Mixture:
-        return Factored.of_rows(self.for_errors, rows, centre, one)
-
-    def of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Mixture:
-        return Factored.of_sums(self.for_errors, dense, groups)
-
-    def covariance_of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Matrix:
-        return Factored.covariance_of_sums(self.for_errors, dense, groups)
-
-    def of_coefficients(self, layout: Layout, centre: Vector) -> Mixture:
-        spread = Factored.of_coefficients(self.for_errors, layout, centre)
-        spread.squares[self.unknown] = np.nan
-        return spread
-
-    def with_moves(self, dense: Matrix) -> Matrix:
-        """Return how weighted sums of the dense coefficients change in each move."""
-        root = self.root(classical=True)
-        return dense @ root[:, root.shape[1] + 1 - len(self.components) :]

@@ -1,7 +1,9 @@
-"""A path at times that were not seen: a mean from the two seen points around each, and the rest.
+"""An AR(1) process at times that were not seen, given its values at those that were.
 
-A path of negative correlation is cos(πt) a(t) + sin(πt) b(t), where t is in steps, and a and b are
-independent paths of positive correlation. At whole steps only a is seen, with alternating signs.
+The process is Markov, so a new point's mean comes from the two seen points around it. A process of
+negative correlation is cos(πt) a(t) + sin(πt) b(t), where t is in steps, and a and b are
+independent processes of positive correlation. At whole steps only a is seen, with alternating
+signs.
 
 Arrays have the nodes first and the new points last.
 """
@@ -21,7 +23,12 @@ from linbayes.core.summaries.timeline import NewPoints
 
 
 def bridge(rates: Vector, since: Vector, until: Vector) -> tuple[Array, Matrix]:
-    """The weights of a path's values before and after a time, and the share of its sd left."""
+    """Return the weights of the values before and after a time, and the share of the sd left.
+
+    This is the Ornstein-Uhlenbeck bridge. With correlations a and b to those two values, the
+    weights are a(1 - b²) and b(1 - a²), and the variance left is (1 - a²)(1 - b²), all over 1 -
+    a²b².
+    """
     (before, early), (after, late) = kept_and_fresh(rates, since), kept_and_fresh(rates, until)
     whole = kept_and_fresh(rates, since + until)[1]
     return np.array([before * late**2, after * early**2]) / whole**2, early * late / whole
@@ -29,6 +36,8 @@ def bridge(rates: Vector, since: Vector, until: Vector) -> tuple[Array, Matrix]:
 
 @dataclass(frozen=True)
 class Forecast:
+    """The distribution of one series at some new points, given its effects at the seen ones."""
+
     new: NewPoints
     dynamics: Dynamics
 
@@ -56,26 +65,32 @@ class Forecast:
         return weights, left
 
     def means(self, known: Array) -> Array:
-        """Given the effects at the seen points: shape (nodes, terms, levels)."""
+        """Return the new points' means, given seen effects of shape (nodes, terms, levels)."""
         weights = self.of_points(slice(None))[0]
         return np.einsum("snp,ntsp->ntp", weights, known[:, :, self.new.neighbours])
 
     def onto_known(self, weights: Array, n_levels: int) -> Array:
-        """At one node: the transpose of `means`."""
+        """Apply the transpose of `means` at one node, to weights of shape (sums, terms, points)."""
         pairs = zip(self.new.neighbours, self.of_points(slice(None))[0], strict=True)
-        before, after = (by_level(levels, n_levels, weights * own) for levels, own in pairs)
+        before, after = (by_level(levels, n_levels, weights * share) for levels, share in pairs)
         return before + after
 
     @cached_property
     def _chain(self) -> tuple[Array, Array]:
-        """Given the seen points, each new one follows the last new one between the same two."""
+        """The autocorrelation and innovation sd that link new points between the same two seen
+        ones.
+        """
         new = self.new
-        (kept, _), fresh = self._bridge(np.minimum(new.since, new.gaps), slice(None))
-        return np.where(np.isfinite(new.gaps), kept, 0.0)[:, None, None], fresh[:, None, None]
+        (correlations, _), innovation_sds = self._bridge(
+            np.minimum(new.since, new.gaps), slice(None)
+        )
+        return np.where(np.isfinite(new.gaps), correlations, 0.0)[:, None, None], innovation_sds[
+            :, None, None
+        ]
 
     @cached_property
     def _factors(self) -> Array:
-        """What multiplies that chain where the correlation is negative.
+        """The factors on that chain, which differ from 1 where the correlation is negative.
 
         Between whole steps, a point has its own variance and the sign of the nearest step.
         """
@@ -84,10 +99,11 @@ class Forecast:
         return (alternation(self.dynamics.rates, new.phases) * widening)[:, None]
 
     def rests(self, z: Array) -> Array:
-        """From independent values, what the new points have beyond their `means`."""
-        kept, fresh = self._chain
-        return self._factors * forwards(kept, fresh * z[:, None])[:, 0]
+        """Return the new points' deviations from their `means`, given independent innovations z."""
+        correlations, innovation_sds = self._chain
+        return self._factors * forwards(correlations, innovation_sds * z[:, None])[:, 0]
 
     def transposed_rests(self, weights: Array) -> Array:
-        kept, fresh = self._chain
-        return (fresh * backwards(kept, (self._factors * weights)[:, None]))[:, 0]
+        """Apply the transpose of `rests`."""
+        correlations, innovation_sds = self._chain
+        return (innovation_sds * backwards(correlations, (self._factors * weights)[:, None]))[:, 0]

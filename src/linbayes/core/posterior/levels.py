@@ -17,7 +17,10 @@ from linbayes.core.summaries.layout import Layout
 
 
 def against_baseline(start: int, others: Array, levels: Array) -> Array:
-    """Rows for [value at the centre, slopes], from those of the other terms and of each level."""
+    """Recode rows for the other terms and for each level as [value at the centre, slopes].
+
+    The first level joins the intercept. The others become contrasts with it, after `start` slopes.
+    """
     first = others[:1] + levels[:1]
     return np.concatenate(
         [first, others[1 : start + 1], levels[1:] - levels[0], others[start + 1 :]]
@@ -25,7 +28,11 @@ def against_baseline(start: int, others: Array, levels: Array) -> Array:
 
 
 def contrast_root(start: int, others: Matrix, levels: Matrix, own: Vector) -> tuple[Matrix, Vector]:
-    """The same for a root, given each level's own sd. The baseline's is in every contrast."""
+    """Recode a root in the same way, given each level's independent sd in `own`.
+
+    The baseline's is in every contrast, so it becomes one more column of the root. The second
+    result is each coefficient's independent sd.
+    """
     others, levels = (np.pad(rows, ((0, 0), (0, 1))) for rows in (others, levels))
     levels[0, -1] = own[0]
     return against_baseline(start, others, levels), np.insert(
@@ -34,7 +41,7 @@ def contrast_root(start: int, others: Matrix, levels: Matrix, own: Vector) -> tu
 
 
 def whole_root(root: Matrix, own: Vector | None) -> Matrix:
-    """One matrix, from a shared root and the coefficients' own sds."""
+    """Return one root, from a shared root and each coefficient's independent sd."""
     if own is None:
         return root
     places = np.flatnonzero(own)
@@ -44,13 +51,17 @@ def whole_root(root: Matrix, own: Vector | None) -> Matrix:
 
 
 def own_variances(x: Rows, own: Array) -> Array:
-    """What the own sds add to each row's variance. The centre is 0 wherever there is one."""
+    """Return what the independent sds add to each row's variance. Their columns aren't centred."""
     return np.asarray((x * x) @ own[..., 1:].T ** 2)
 
 
 @dataclass(frozen=True)
 class LevelSpread:
-    """In each component, [value at the centre, slopes] = mean + offset + root @ ξ + own * ζ."""
+    """A mixture whose covariances are of low rank plus a diagonal.
+
+    In each component, [value at the centre, slopes] = mean + offset + root @ ξ + own * ζ, for
+    independent standard normal ξ and ζ. With finite `dof` the components are t.
+    """
 
     weights: Vector
     dispersions: Vector
@@ -63,18 +74,19 @@ class LevelSpread:
 
     @staticmethod
     def single(root: Matrix, own: Vector, noise: float = 1.0, dof: float = math.inf) -> LevelSpread:
+        """Return the mixture of one component."""
         return LevelSpread(np.ones(1), np.array([noise]), 0 * own[None], root[None], own[None], dof)
 
     @staticmethod
     def of(start: int, grouped: Factored) -> tuple[Vector, LevelSpread]:
-        """From a posterior that has the category as its one grouping. Also the mean."""
-        nodes = grouped.gaussians
-        (levels,) = nodes.nest.blocks
-        means = against_baseline(start, nodes.mean.border.T, nodes.mean.levels[0][:, 0].T).T
-        carried = levels.to_border.transposed_times(nodes.root)
-        parts = zip(nodes.root, carried, levels.root[:, 0, 0], strict=True)
-        pairs = [contrast_root(start, root, -sd[:, None] * own, sd) for root, own, sd in parts]
-        mean, (roots, own) = grouped.weights @ means, map(np.array, zip(*pairs, strict=True))
+        """Return the mean and the rest of a posterior that has the category as its one grouping."""
+        nodes, size = grouped.gaussians, grouped.structure.n_columns
+        (effects,) = grouped.by_grouping(nodes.mean)
+        means = against_baseline(start, nodes.mean.plain(size).T, effects[:, 0].T).T
+        by_node = zip(grouped.plain_roots, *nodes.level_loadings(), strict=True)
+        pairs = [contrast_root(start, root, loadings, sds) for root, loadings, sds in by_node]
+        roots, own = map(np.array, zip(*pairs, strict=True))
+        mean = grouped.weights @ means
         return mean, LevelSpread(grouped.weights, grouped.dispersions, means - mean, roots, own)
 
     @property
@@ -103,6 +115,7 @@ class LevelSpread:
         return Mixture(self.weights, offsets, shared + self.own.T**2, self.dof)
 
     def root(self, *, classical: bool) -> Matrix:
+        """Return a root of the mixture's covariance, or with `classical`, of a t's scale matrix."""
         inflation, sds = 1.0 if classical else t_variance(self.dof), np.sqrt(self.weights)
         shared = np.hstack(list(self.roots * sds[:, None, None])) * math.sqrt(inflation)
         if len(sds) > 1:
@@ -110,6 +123,7 @@ class LevelSpread:
         return whole_root(shared, np.sqrt(inflation * self.weights @ self.own**2))
 
     def draw(self, n: int, rng: np.random.Generator) -> tuple[Matrix, Vector]:
+        """Draw offsets of the coefficients, one draw to a column, and their dispersions."""
         nodes = rng.choice(len(self.weights), size=n, p=self.weights)
         draws = rng.standard_normal((n, self.own.shape[1])) * self.own[nodes]
         z = rng.standard_normal((n, self.roots.shape[2]))

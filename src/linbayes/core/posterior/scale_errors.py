@@ -1,9 +1,9 @@
-"""The errors of a classical fit's predictions along a path or over a surface.
+"""The errors of a classical fit's predictions along a series or over a surface.
 
-Their scales are often poorly known, and an estimate may lie at a limit: σ at 0, or a slight bend
-taken for none. Errors taken at those estimates are then far too small, and derivatives there say
-nothing. So the predictions stay, and their errors are averaged over the scales: each is its
-posterior variance, plus the square of its distance from the posterior mean.
+Their hyperparameters are often poorly known, and an estimate may lie at a limit: σ at 0, or a
+slight curve taken for none. Errors taken at those estimates are then far too small, and derivatives
+there say nothing. So the predictions stay, and their errors are averaged over the hyperparameters:
+each squared error is the posterior variance, plus the squared distance from the posterior mean.
 """
 
 from __future__ import annotations
@@ -15,13 +15,12 @@ from typing import Self, TypeVar, cast
 
 import numpy as np
 
+from linbayes.core.factors.protocol import Gaussians
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.posterior.factored import Factored
-from linbayes.core.posterior.gaussians import Gaussians
-from linbayes.core.priors.roots import ColumnRoot
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.timeline import NewPoints
 
@@ -30,7 +29,7 @@ P = TypeVar("P")
 
 @dataclass(frozen=True)
 class AboutEstimate(Factored):
-    """A posterior with its scales integrated out, whose spreads are about a classical estimate."""
+    """A posterior over the hyperparameters too, whose errors are about a classical estimate."""
 
     estimate: Factored
     recentred: bool = False  # whether the fit that holds it has moved to the posterior mean
@@ -53,14 +52,23 @@ class AboutEstimate(Factored):
 
     @property
     def _gaps(self) -> list[Array]:
-        """From the estimate to the posterior mean: the dense part, and then each grouping's."""
-        dense = (self.mean - self.estimate.mean).border[0, : self.structure.n_dense]
+        """The posterior mean less the estimate: of the plain coefficients, then of each
+        grouping.
+        """
+        dense = (self.mean - self.estimate.mean).plain(self.structure.n_columns)[0]
         return [dense, *map(np.subtract, super().level_means, self.estimate.level_means)]
 
     def of_rows(self, rows: Block, centre: Vector, one: float = 1.0) -> Mixture:
-        ours, theirs = (each.arranged(rows, centre, one) for each in (self, self.estimate))
-        gaps = (self.mean - self.estimate.mean).eta(ours)[0]
-        gaps += self.forecasts(ours.between)[0] - self.estimate.forecasts(theirs.between)[0]
+        """Return the rows' posterior errors, widened by their squared distance from the
+        estimate.
+        """
+        integrated, estimated = (
+            posterior.arranged(rows, centre, one) for posterior in (self, self.estimate)
+        )
+        gaps = (self.mean - self.estimate.mean).eta(integrated)[0]
+        gaps += (
+            self.forecasts(integrated.between)[0] - self.estimate.forecasts(estimated.between)[0]
+        )
         return super().of_rows(rows, centre, one).plus_noise(gaps[:, None] ** 2)
 
     def of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Mixture:
@@ -73,11 +81,11 @@ class AboutEstimate(Factored):
     def draw_with_levels(
         self, n: int, rng: np.random.Generator, n_levels: Sequence[int]
     ) -> tuple[list[Array], VarianceComponents]:
-        parts, components = super().draw_with_levels(n, rng, n_levels)
+        drawn, components = super().draw_with_levels(n, rng, n_levels)
         sizes = rng.standard_normal(n)
-        for part, gap in zip(parts, self._gaps, strict=True):
+        for part, gap in zip(drawn, self._gaps, strict=True):
             part[..., : gap.shape[-1]] += np.multiply.outer(sizes, gap)
-        return parts, components
+        return drawn, components
 
 
 def for_new_rows(posterior: P) -> P:
@@ -87,17 +95,27 @@ def for_new_rows(posterior: P) -> P:
     integrated = posterior.integrated
     # A family at its limit, as a negative binomial that is Poisson, stays there.
     dispersions = integrated.dispersions * posterior.dispersions.any()
-    parts = integrated.structure, integrated.weights, dispersions, integrated.nodes, posterior
-    return cast(P, AboutEstimate(*parts, ahead=posterior.ahead))
+    about = AboutEstimate(
+        structure=integrated.structure,
+        weights=integrated.weights,
+        dispersions=dispersions,
+        nodes=integrated.nodes,
+        estimate=posterior,
+        ahead=posterior.ahead,
+    )
+    return cast(P, about)
 
 
 def for_sums(posterior: P, dense: Matrix, groups: Sequence[Array]) -> P:
-    """Do the same for weighted sums. Those of plain coefficients alone keep their own errors."""
+    """Return the posterior that says how far weighted sums err.
+
+    Sums that involve no smooth or series keep the classical errors.
+    """
     if not isinstance(posterior, Factored) or posterior.integrated is None:
         return posterior
     nodes = posterior.nodes
     assert isinstance(nodes, Conditionals)
-    columns = cast(ColumnRoot, nodes.roots.blocks[0])
+    columns = nodes.roots.columns
     assert columns.basis is not None
     in_smooths = dense[:, 1:] @ columns.basis[1:, columns.precision > 0]
     if in_smooths.any() or any(groups[at].any() for at in nodes.dynamics):

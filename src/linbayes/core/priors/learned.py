@@ -193,7 +193,6 @@ class PredictorPrior:
     column_summary: ColumnSummary
     shift: Vector
     unit: float = 1.0  # of η, and so of its learned scales
-    label: str = ""  # what starts the names of its terms, as in "noise: "
     over_noise: bool = False  # its scales are ratios to a σ that is at its best
 
     @cached_property
@@ -215,7 +214,6 @@ class LearnedPrior:
     """Of every linear predictor's coefficients, the mean's first."""
 
     predictors: tuple[PredictorPrior, ...]
-    nest: tuple[int, ...] = ()
 
     @cached_property
     def _terms(self) -> list[tuple[ScalePrior, slice, float]]:
@@ -248,7 +246,7 @@ class LearnedPrior:
 
     def roots(self, theta: Matrix, learned: float, fixed: Vector) -> Roots:
         each = (term.root(theta[:, own], learned * unit, fixed) for term, own, unit in self._terms)
-        return Roots(tuple(each), self.nest)
+        return Roots(tuple(each))
 
     def resolutions(self, weight: float) -> Vector:
         return np.concatenate(
@@ -259,4 +257,4 @@ class LearnedPrior:
         each = (
             t.free_root(theta[:, own], t.resolution(weight), fixed) for t, own, _ in self._terms
         )
-        return Roots(tuple(each), self.nest)
+        return Roots(tuple(each))

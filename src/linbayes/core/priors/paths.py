@@ -16,8 +16,8 @@ from typing import Self
 import numpy as np
 
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
-from linbayes.core.linalg.chains import backwards, forwards, lagged, led
-from linbayes.core.priors.roots import LevelRoot, Roots
+from linbayes.core.linalg.chains import backwards, forwards, identity, lagged, led
+from linbayes.core.priors.roots import LevelRoot, Roots, StateSpaceRoot
 
 
 def kept_and_fresh(rates: Vector, gaps: Vector) -> tuple[Matrix, Matrix]:
@@ -63,7 +63,7 @@ class Dynamics:
 
 
 @dataclass(frozen=True)
-class PathRoot(LevelRoot):
+class PathRoot(StateSpaceRoot):
     """Each level has the covariance that `values` is the root of. Its series lie end to end."""
 
     dynamics: Dynamics
@@ -100,6 +100,14 @@ class PathRoot(LevelRoot):
         return kept[:, None, None], fresh[:, None, None]
 
     @property
+    def transition_matrices(self) -> Array:
+        return self.transitions[0] * identity(self.values.shape[1])
+
+    @property
+    def innovation_roots(self) -> Array:
+        return self.values[..., None] * self.transitions[1]
+
+    @property
     def _slopes(self) -> tuple[Array, Array]:
         """Of those two in atanh of the correlation, each over what is fresh."""
         kept, fresh = self.transitions
@@ -129,32 +137,31 @@ class PathRoot(LevelRoot):
         return self.values @ self._path(u[:, None])[:, 0]
 
     def times(self, matrix: Array) -> Array:
-        return super().times(self._back(self._path(self._along(matrix))))
+        return LevelRoot.times(self, self._back(self._path(self._along(matrix))))
 
     def transposed_times(self, matrix: Array) -> Array:
-        return super().transposed_times(self._back(self._transposed_path(self._along(matrix))))
-
-    @property
-    def diagonal(self) -> Matrix:
-        return np.ones((len(self.values), self.shape[0]))
-
-    def mixed(self, matrix: Array) -> Array:
-        return self.transposed_times(matrix)
+        return LevelRoot.transposed_times(
+            self, self._back(self._transposed_path(self._along(matrix)))
+        )
 
     def stretched(self, changes: Array, u: Array) -> Array:
         (of_kept, of_fresh), along = self._slopes, u.reshape(1, 1, -1, self.n_levels)
         by_rate = of_kept * lagged(self._path(along)) + 2 * of_fresh * along
         by_rate += self._transposed_path(led(of_kept * along))
-        found = super().stretched(changes[:, :-1].reshape(-1, *self.values.shape[1:]), u)
+        found = LevelRoot.stretched(self, changes[:, :-1].reshape(-1, *self.values.shape[1:]), u)
         return found + (changes[:, -1:] * by_rate.ravel()).reshape(found.shape)
 
     def gradient(self, mean: Matrix, root: Array) -> Array:
         u = self._along(np.concatenate([mean[:, :, None], root], axis=2))
         by_term = u.reshape(len(u), self.values.shape[1], -1, self.n_levels)
         squares = np.einsum("nicl,njcl->nijl", by_term, by_term)
-        return self.gradient_from_moments(squares, (u * lagged(self._path(u))).sum(axis=(1, 2)))
+        return self._gradient(squares, (u * lagged(self._path(u))).sum(axis=(1, 2)))
 
-    def gradient_from_moments(self, squares: Array, products: Matrix) -> Array:
+    def gradient_from_moments(self, squares: Array, with_earlier: Array) -> Array:
+        products = np.einsum("nij,nijl->nl", np.linalg.inv(self.values), with_earlier)
+        return self._gradient(squares, products)
+
+    def _gradient(self, squares: Array, products: Matrix) -> Array:
         """From each level's posterior means of u uᵀ, and of u · the x before it."""
         of_kept, of_fresh = (each[:, 0, 0] for each in self._slopes)
         excess = np.einsum("niil->nl", squares) - self.values.shape[1]

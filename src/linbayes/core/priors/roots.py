@@ -1,10 +1,14 @@
-"""A Gaussian prior at some nodes of its scales: coefficients = mean + root @ u.
+"""A Gaussian prior at some nodes of its hyperparameters: coefficients = mean + L u.
 
-u is standard normal, or flat. Each term has one block of the root, and a root may be singular.
+Each coordinate of u is standard normal, or flat. The root L is block-diagonal, with one block for
+each term, and may be singular. A block's `times` and `transposed_times` multiply an array of shape
+(nodes, rows, any) by L and by Lᵀ. For speed, Lᵀ also comes in two parts: Lᵀ M = `diagonal` *
+`mixed`(M).
 """
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,28 +17,30 @@ from typing import Self, TypeAlias
 import numpy as np
 
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
-from linbayes.core.summaries.cross import Coefficients
+from linbayes.core.linalg.chains import backwards, forwards, lagged, product, transposed
 
 
 @dataclass(frozen=True)
 class _ByNode:
+    """The part of a term's root that differs by node, with the nodes on its first axis."""
+
     values: Array
 
     @property
     def parameters(self) -> Array:
-        """All that differs by node. Gradients are in these."""
+        """All the numbers that differ by node. Gradients are taken in these."""
         return self.values
 
     def take(self, nodes: Indices) -> Self:
         return replace(self, values=self.values[nodes])
 
     def joined(self, others: Sequence[Self]) -> Self:
-        return replace(self, values=np.concatenate([each.values for each in (self, *others)]))
+        return replace(self, values=np.concatenate([root.values for root in (self, *others)]))
 
 
 @dataclass(frozen=True)
 class ColumnRoot(_ByNode):
-    """Of dense columns: a fixed basis, with a scale for each of its coordinates."""
+    """The root of the plain coefficients: a fixed basis, times an sd for each coordinate."""
 
     values: Matrix  # (nodes, coordinates)
     precision: Vector  # of each coordinate: 1, or 0 where it is flat
@@ -54,26 +60,32 @@ class ColumnRoot(_ByNode):
 
     @property
     def diagonal(self) -> Matrix:
-        """What is left to multiply by, after `mixed`."""
+        """The diagonal factor of the root, in the shape (nodes, coordinates)."""
         return self.values
 
     def mixed(self, matrix: Array) -> Array:
-        """The transpose of all but its diagonal, times a matrix."""
+        """Multiply by the transpose of the root's other factor."""
         return matrix if self.basis is None else self.basis.T @ matrix
 
     def stretched(self, changes: Array, u: Matrix) -> Matrix:
-        """How each change of one node's values changes the covariance of u, times that u."""
+        """Return L⁻¹ dC L⁻ᵀ u at one node, for each change dC of the covariance C = L Lᵀ.
+
+        `changes` has the changes of `parameters` on its first axis.
+        """
         return 2 * self.precision * changes / self.values * u
 
     def gradient(self, mean: Matrix, root: Array) -> Array:
-        """Of the log evidence in `values`, given u's posterior mean and its covariance's root."""
+        """Return the log evidence's gradient in `parameters`, which is (E u² - 1) / sd.
+
+        `mean` and `root` are the posterior mean of u and a root of its covariance.
+        """
         squares = mean**2 + np.einsum("nij,nij->ni", root, root)
         return (self.precision * squares - 1) / self.values
 
 
 @dataclass(frozen=True)
 class RepeatedRoot(ColumnRoot):
-    """The same basis for each of several predictors, whose block-diagonal whole is never made."""
+    """A root with the same basis for each of several predictors, which is stored once."""
 
     basis: Matrix
 
@@ -93,13 +105,17 @@ class RepeatedRoot(ColumnRoot):
 
 
 def _for_each_predictor(small: Matrix, matrix: Array) -> Array:
+    """Multiply each predictor's rows of a matrix by the same small one."""
     blocks = small @ matrix.reshape(len(matrix), -1, small.shape[1], matrix.shape[2])
     return blocks.reshape(len(matrix), -1, matrix.shape[2])
 
 
 @dataclass(frozen=True)
 class LevelRoot(_ByNode):
-    """Of a grouping: one small matrix that every level shares."""
+    """The root of a grouping with independent levels, which all share one small matrix.
+
+    Its rows and columns run over the levels of the first term, then of the second, and so on.
+    """
 
     values: Array  # (nodes, terms, terms)
     n_levels: int
@@ -114,7 +130,7 @@ class LevelRoot(_ByNode):
         return np.ones(self.shape[0])
 
     def effects(self, u: Array) -> Array:
-        """For shape (nodes, terms, levels)."""
+        """Return L u, for u of shape (nodes, terms, levels)."""
         return self.values @ u
 
     def times(self, matrix: Array) -> Array:
@@ -133,25 +149,95 @@ class LevelRoot(_ByNode):
         return self.transposed_times(matrix) if self.values.shape[1] > 1 else matrix
 
     def stretched(self, changes: Array, u: Array) -> Array:
+        """Return L⁻¹ dC L⁻ᵀ u, as `ColumnRoot.stretched` does."""
         relative = np.linalg.solve(self.values, changes)
         by_term = (relative + relative.swapaxes(1, 2)) @ u.reshape(1, -1, self.n_levels)
         return by_term.reshape(len(changes), *u.shape[1:])
 
     def gradient(self, mean: Matrix, root: Array) -> Array:
+        """Return the log evidence's gradient in `parameters`, as `ColumnRoot.gradient` does."""
         by_term = (part.reshape(len(part), self.values.shape[1], -1) for part in (mean, root))
         return self.gradient_from_squares(sum(part @ part.swapaxes(1, 2) for part in by_term))
 
     def gradient_from_squares(self, squares: Array | int) -> Array:
-        """From the posterior mean of u uᵀ, summed over the levels."""
+        """Return that gradient, R⁻ᵀ Σ (E u uᵀ - I), from the sum of E u uᵀ over the levels.
+
+        R is the shared matrix, `values`.
+        """
         excess = squares - self.n_levels * np.eye(self.values.shape[1])
         return np.asarray(np.linalg.solve(self.values.swapaxes(1, 2), excess))
 
 
 def _for_each_level(small: Array, matrix: Array) -> Array:
+    """Multiply each level's rows of a matrix by the same small one."""
     if small.shape[1] == 1:
         return small * matrix
-    found = small @ matrix.reshape(len(matrix), small.shape[1], -1)
-    return found.reshape(len(found), *matrix.shape[1:])
+    mixed = small @ matrix.reshape(len(matrix), small.shape[1], -1)
+    return mixed.reshape(len(mixed), *matrix.shape[1:])
+
+
+@dataclass(frozen=True)
+class StateSpaceRoot(LevelRoot, ABC):
+    """The root of a Gaussian Markov chain over the levels: x[t] = T[t] x[t - 1] + Q[t] u[t].
+
+    A level's effects are the state x, and rows give a column of zeros to any term that they don't
+    read, such as a trend's slope. T is 0 where a series starts, and Q then holds its start. A
+    subclass gives T and Q, and the derivatives in its own `parameters`.
+    """
+
+    @property
+    @abstractmethod
+    def transition_matrices(self) -> Array:
+        """T, in the shape (nodes, terms, terms, levels)."""
+
+    @property
+    @abstractmethod
+    def innovation_roots(self) -> Array:
+        """Q, in the same shape."""
+
+    @abstractmethod
+    def gradient_from_moments(self, squares: Array, with_earlier: Array) -> Array:
+        """Return the log evidence's gradient, from the posterior means of u uᵀ and u x[t - 1]ᵀ.
+
+        Both have that shape too. The gradient in T is Q⁻ᵀ E[u x[t - 1]ᵀ], and that in Q is
+        Q⁻ᵀ (E[u uᵀ] - I).
+        """
+
+    @abstractmethod
+    def stretched(self, changes: Array, u: Array) -> Array: ...
+
+    def _by_state(self, matrix: Array) -> Array:
+        """Reshape (nodes, terms x levels, any) to (nodes, terms, any, levels)."""
+        return matrix.reshape(len(matrix), self.values.shape[1], self.n_levels, -1).swapaxes(2, 3)
+
+    def _by_effect(self, states: Array) -> Array:
+        return states.swapaxes(2, 3).reshape(len(states), self.shape[0], -1)
+
+    def _states(self, u: Array) -> Array:
+        return forwards(self.transition_matrices, product(self.innovation_roots, u))
+
+    def effects(self, u: Array) -> Array:
+        return self._states(u[:, :, None])[:, :, 0]
+
+    def times(self, matrix: Array) -> Array:
+        return self._by_effect(self._states(self._by_state(matrix)))
+
+    def transposed_times(self, matrix: Array) -> Array:
+        gathered = backwards(self.transition_matrices, self._by_state(matrix))
+        return self._by_effect(product(transposed(self.innovation_roots), gathered))
+
+    @property
+    def diagonal(self) -> Matrix:
+        return np.ones((len(self.values), self.shape[0]))
+
+    def mixed(self, matrix: Array) -> Array:
+        return self.transposed_times(matrix)
+
+    def gradient(self, mean: Matrix, root: Array) -> Array:
+        u = self._by_state(np.concatenate([mean[:, :, None], root], axis=2))
+        earlier = lagged(self._states(u))
+        squares, with_earlier = (np.einsum("nicl,njcl->nijl", u, right) for right in (u, earlier))
+        return self.gradient_from_moments(squares, with_earlier)
 
 
 Root: TypeAlias = ColumnRoot | LevelRoot
@@ -159,88 +245,39 @@ Root: TypeAlias = ColumnRoot | LevelRoot
 
 @dataclass(frozen=True)
 class Roots:
-    """For each linear predictor in turn: its dense columns, and then each of its groupings."""
+    """The whole root: the block of the plain coefficients, and then that of each grouping."""
 
     blocks: tuple[Root, ...]
-    nest: tuple[int, ...] = ()  # the groupings that are not in the border, innermost first
 
     @staticmethod
     def joined(parts: Sequence[Roots]) -> Roots:
+        """Return the nodes of all these parts, in order."""
         by_block = zip(*(part.blocks for part in parts), strict=True)
-        return Roots(tuple(first.joined(others) for first, *others in by_block), parts[0].nest)
+        return Roots(tuple(first.joined(others) for first, *others in by_block))
 
     def __len__(self) -> int:
         return len(self.blocks[0].values)
 
     def with_values(self, values: Sequence[Array]) -> Roots:
         pairs = zip(self.blocks, values, strict=True)
-        return Roots(tuple(replace(block, values=new) for block, new in pairs), self.nest)
+        return Roots(tuple(replace(block, values=new) for block, new in pairs))
 
     def take(self, nodes: Indices) -> Roots:
-        return Roots(tuple(block.take(nodes) for block in self.blocks), self.nest)
+        return Roots(tuple(block.take(nodes) for block in self.blocks))
 
     def scaled(self, factors: Vector) -> Roots:
+        """Multiply each node's root by its factor."""
         return self.with_values(
-            [np.ascontiguousarray((b.values.T * factors).T) for b in self.blocks]
+            [np.ascontiguousarray((block.values.T * factors).T) for block in self.blocks]
         )
+
+    @property
+    def columns(self) -> ColumnRoot:
+        """The root of the plain coefficients."""
+        first = self.blocks[0]
+        assert isinstance(first, ColumnRoot)
+        return first
 
     @cached_property
     def groups(self) -> tuple[LevelRoot, ...]:
         return tuple(block for block in self.blocks if isinstance(block, LevelRoot))
-
-    @cached_property
-    def nested(self) -> tuple[LevelRoot, ...]:
-        return tuple(self.groups[at] for at in self.nest)
-
-    @cached_property
-    def border(self) -> list[tuple[Root, slice, slice]]:
-        """Each block outside the nest, with the places of its coefficients and its coordinates."""
-        found, row, column = [], 0, 0
-        for block in self.blocks:
-            if not any(block is inner for inner in self.nested):
-                rows, columns = block.shape
-                found.append((block, slice(row, row + rows), slice(column, column + columns)))
-                row, column = row + rows, column + columns
-        return found
-
-    @cached_property
-    def precision(self) -> Vector:
-        """Of the border's coordinates."""
-        return np.concatenate([block.precision for block, _, _ in self.border])
-
-    def times(self, matrix: Array) -> Array:
-        """The border's root times shape (nodes, coordinates, any)."""
-        return _stacked([block.times(matrix[:, own]) for block, _, own in self.border])
-
-    def transposed_times(self, matrix: Array) -> Array:
-        return _stacked([block.transposed_times(matrix[:, own]) for block, own, _ in self.border])
-
-    def on_both_sides(self, matrix: Array) -> Array:
-        """Rootᵀ @ matrix @ root, for the border's root and a symmetric matrix."""
-        diagonal = _stacked([block.diagonal for block, _, _ in self.border])
-        mixed = self._mixed(self._mixed(matrix, axis=1), axis=2)
-        found = mixed * diagonal[:, None]
-        found *= diagonal[:, :, None]
-        return found
-
-    def _mixed(self, matrix: Array, axis: int) -> Array:
-        """Each block's `mixed` along one axis, in the layout that the matrix has."""
-        turned = matrix.swapaxes(1, axis)
-        if len(self.border) == 1:
-            return self.border[0][0].mixed(turned).swapaxes(1, axis)
-        parts = [block.mixed(turned[:, own]).swapaxes(1, axis) for block, own, _ in self.border]
-        n_nodes = max(map(len, parts))
-        return np.concatenate([np.broadcast_to(p, (n_nodes, *p.shape[1:])) for p in parts], axis)
-
-    def coefficients(self, point: Coefficients) -> Coefficients:
-        """From u, less the prior's mean."""
-        levels = (root.effects(u) for root, u in zip(self.nested, point.levels, strict=True))
-        return Coefficients(self.times(point.border[:, :, None])[:, :, 0], tuple(levels))
-
-    def penalty(self, point: Coefficients) -> Vector:
-        nested = (np.einsum("njl,njl->n", u, u) for u in point.levels)
-        return sum(nested, point.border**2 @ self.precision) / 2
-
-
-def _stacked(parts: list[Array]) -> Array:
-    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)

@@ -13,19 +13,21 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Rows, dense, is_sparse
+from linbayes.core.linalg.arrays import Indices, Matrix, Rows, dense, is_sparse
 from linbayes.core.summaries.blocks import Block, LevelRows
-from linbayes.core.summaries.cross import Coefficients
 from linbayes.core.summaries.layout import INTERCEPT, Grouping, Layout, labelled
-from linbayes.core.summaries.structure import BlockStructure
 
 
 def class_mixing(n_predictors: int) -> Matrix:
-    """From independent values to log odds against the first class, with all pairs alike."""
+    """Return the matrix that takes independent values to log odds against the first class.
+
+    It is the Cholesky factor of (I + 11ᵀ) / 2, so the log odds of every pair have variance 1.
+    """
     return dense(np.linalg.cholesky((np.eye(n_predictors) + 1) / 2))
 
 
 def side_by_side(parts: Sequence[Rows]) -> Rows:
+    """Join sets of columns. The result is sparse if the first set is."""
     if not is_sparse(parts[0]):
         return np.asfortranarray(np.hstack([dense(part) for part in parts]))
     from scipy.sparse import csr_array, hstack
@@ -35,6 +37,8 @@ def side_by_side(parts: Sequence[Rows]) -> Rows:
 
 @dataclass(frozen=True)
 class Stacking:
+    """The linear predictors that share one design, and the coefficients that each has."""
+
     names: tuple[str, ...]  # of the predictors after the first: formulas, and then constants
     widths: tuple[int, ...]  # of every predictor's slopes
     of_terms: tuple[Indices, ...]  # for each grouping, its terms' predictors
@@ -43,8 +47,9 @@ class Stacking:
 
     @staticmethod
     def of(layout: Layout, constants: Sequence[str], n_cuts: int = 0) -> Stacking:
+        """Return the stacking of a model's formulas, followed by these constant predictors."""
         names = (*layout.formulas, *constants)
-        widths = [own.n_slopes for own in (layout, *layout.formulas.values())]
+        widths = [formula.n_slopes for formula in (layout, *layout.formulas.values())]
         of_terms = (
             np.array([("", *names).index(label) for label in group.labels], np.intp)
             for group in layout.groups
@@ -53,48 +58,52 @@ class Stacking:
 
     @staticmethod
     def of_classes(layout: Layout) -> Stacking:
+        """Return the stacking in which each class after the first repeats the one formula."""
         size = len(layout.outcomes) - 1
         of_terms = tuple(np.repeat(np.arange(size), len(group.terms)) for group in layout.groups)
         return Stacking(layout.outcomes[2:], (layout.n_slopes,) * size, of_terms, True)
 
     @cached_property
     def places(self) -> list[slice]:
+        """The place of each predictor's [intercept, slopes] among the plain coefficients."""
         edges = accumulate((width + 1 for width in self.widths), initial=0)
         return [slice(*ends) for ends in pairwise(edges)]
 
     def columns(self, rows: Block) -> list[Rows]:
-        """Each predictor's own, without its intercept."""
-        own = rows.read()
+        """Return each predictor's columns, without its intercept."""
+        first = rows.read()
         if self.shared:
-            return [own] * len(self.widths)
-        each = [own, *(further.read() for further in rows.further)]
-        return each + [np.zeros((len(rows), 0))] * (len(self.widths) - len(each))
+            return [first] * len(self.widths)
+        of_formulas = [first, *(further.read() for further in rows.further)]
+        return of_formulas + [np.zeros((len(rows), 0))] * (len(self.widths) - len(of_formulas))
 
     def groups(self, rows: Block) -> tuple[LevelRows, ...]:
+        """Return the rows' groupings, with the terms of every predictor."""
         return tuple(replace(group, z=self.tiled(group.z)) for group in rows.groups)
 
     def tiled(self, z: Matrix) -> Matrix:
+        """Repeat a grouping's columns for each predictor, if they share the formula."""
         return np.tile(z, len(self.widths)) if self.shared else z
 
     def joined(self, rows: Block) -> Block:
         """Return the rows in the one design."""
         first, *others = self.columns(rows)
         ones = np.ones((len(rows), 1))
-        x = side_by_side([first, *(part for own in others for part in (ones, own))])
+        x = side_by_side([first, *(part for columns in others for part in (ones, columns))])
         return replace(rows, x=x, rows=None, x_low=None, further=(), groups=self.groups(rows))
 
     def whole(self, layout: Layout) -> Layout:
-        """That design's layout, from the formula's."""
+        """Return the layout of the one design, from that of the first formula."""
         if layout.further or not self.names:
             return layout
         names, smooths, further = list(layout.names), list(layout.smooths), []
         n_constants = len(self.names) - self.n_cuts
-        for at, (name, place) in enumerate(zip(self.names, self.places[1:], strict=True)):
-            own = layout if self.shared else layout.formulas.get(name, Layout(()))
-            names += [labelled(name, INTERCEPT) if at < n_constants else name]
-            names += (labelled(name, column) for column in own.names)
-            further.append((own, place))
-            for smooth in own.smooths:
+        for number, (name, place) in enumerate(zip(self.names, self.places[1:], strict=True)):
+            formula = layout if self.shared else layout.formulas.get(name, Layout(()))
+            names += [labelled(name, INTERCEPT) if number < n_constants else name]
+            names += (labelled(name, column) for column in formula.names)
+            further.append((formula, place))
+            for smooth in formula.smooths:
                 columns = range(
                     place.start + smooth.columns.start, place.start + smooth.columns.stop
                 )
@@ -111,20 +120,16 @@ class Stacking:
         )
 
     def with_class_groups(self, layout: Layout) -> Layout:
+        """Give each grouping its terms once for each class, if the predictors share the formula."""
         if not self.shared:
             return layout
         return replace(
             layout, groups=tuple(_by_class(g, layout.outcomes[1:]) for g in layout.groups)
         )
 
-    def owners(self, structure: BlockStructure) -> Owners:
-        own = np.repeat(np.arange(len(self.widths)), np.add(self.widths, 1))
-        outside = (np.repeat(self.of_terms[at], structure.n_levels[at]) for at in structure.places)
-        nested = tuple(self.of_terms[at] for at in structure.nest)
-        return Owners(np.concatenate([own, *outside]), nested)
-
 
 def _by_class(group: Grouping, classes: Sequence[str]) -> Grouping:
+    """Return a grouping whose terms are repeated for each of these classes."""
     if group.mixing is not None:
         return group
     size, copies = len(group.terms), range(len(classes))
@@ -138,38 +143,3 @@ def _by_class(group: Grouping, classes: Sequence[str]) -> Grouping:
         labels=tuple(label for label in classes for _ in group.terms),
         mixing=class_mixing(len(classes)),
     )
-
-
-@dataclass(frozen=True)
-class Owners:
-    """For arranged rows: the predictor of each column of the border, and each term of the nest."""
-
-    border: Indices
-    nest: tuple[Indices, ...]
-
-    @cached_property
-    def columns(self) -> list[Indices]:
-        return [np.flatnonzero(self.border == at) for at in range(self.border.max() + 1)]
-
-    def rows_of(self, rows: Block, at: int) -> Block:
-        """With one predictor's columns alone, and no groups if none of the nest's terms is its."""
-        columns = self.columns[at]
-        unbroken = columns[-1] - columns[0] + 1 == len(columns)
-        x = rows.x[:, slice(columns[0], columns[-1] + 1) if unbroken else columns]
-        masks = [own == at for own in self.nest]
-        groups = (LevelRows(g.codes, g.z * own) for g, own in zip(rows.groups, masks, strict=True))
-        between = (
-            own.of_terms(masks[0] if own.starts is None else self.border[own.starts] == at)
-            for own in rows.between
-        )
-        nested = tuple(groups) if any(map(np.any, masks)) else ()
-        return replace(rows, x=x, groups=nested, between=tuple(between))
-
-    def eta(self, rows: Block, coefficients: Coefficients) -> Array:
-        """Without offsets: shape (predictors, nodes, rows)."""
-        found = []
-        for at, columns in enumerate(self.columns):
-            own = self.rows_of(rows, at)
-            levels = coefficients.levels if own.groups else ()
-            found.append(Coefficients(coefficients.border[:, columns], levels).eta(own))
-        return np.array(found)

@@ -145,7 +145,7 @@ class Neighbours:
 
     levels: Indices  # (2, rows)
     weights: Array  # (2, nodes, terms, rows), and 0 for the other rows
-    starts: Indices | None  # of each term's effects in the border, unless the path is in the nest
+    starts: Indices | None  # of each term's columns in the arranged rows, if the series has any
 
     def __getitem__(self, rows: Any) -> Neighbours:
         return Neighbours(self.levels[:, rows], self.weights[..., rows], self.starts)
@@ -153,10 +153,12 @@ class Neighbours:
     def of_terms(self, kept: Mask) -> Neighbours:
         return Neighbours(self.levels, self.weights * kept[:, None], self.starts)
 
-    def read(self, border: Array, nested: tuple[Array, ...] = ()) -> Array:
-        """What coefficients add to the rows, by node. The border's may have further axes."""
-        if self.starts is None:
-            values = nested[0][:, :, self.levels]
-        else:
-            values = border[:, self.starts[:, None, None] + self.levels]
+    @property
+    def columns(self) -> Indices:
+        """The arranged columns of those points, in the shape (terms, 2, rows)."""
+        assert self.starts is not None
+        return self.starts[:, None, None] + self.levels
+
+    def weighted(self, values: Array) -> Array:
+        """Sum values of shape (nodes, terms, 2, rows, ...) over the terms and the two points."""
         return np.einsum("sntr,ntsr...->nr...", self.weights, values)

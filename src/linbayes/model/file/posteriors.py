@@ -2,31 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from linbayes.core.linalg.arrays import Array
-from linbayes.core.linalg.stacks import Stack
+from linbayes.core.posterior.classical import Estimated, KnappHartung, Maximised
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.conditionals import Conditionals, StoredFactors
-from linbayes.core.posterior.factored import Estimated, Factored, KnappHartung, Maximised, Stretch
-from linbayes.core.posterior.gaussians import Gaussians
+from linbayes.core.posterior.factored import Factored, Stretch
 from linbayes.core.posterior.imputations import Imputations
-from linbayes.core.posterior.level_blocks import LevelBlocks
-from linbayes.core.posterior.nest import Nest
 from linbayes.core.priors.paths import Dynamics, PathRoot
 from linbayes.core.priors.roots import ColumnRoot, LevelRoot, Roots
-from linbayes.core.summaries.cross import Coefficients, CrossProducts, NestProducts
-from linbayes.core.summaries.structure import BlockStructure
+from linbayes.model.file.factors import COEFFICIENTS, CROSS_PRODUCTS, STORED_FACTORS, STRUCTURE
 from linbayes.model.file.shapes import (
     ARRAY,
     COUNT,
     FLAG,
     INDICES,
     NUMBER,
-    STACK,
     Key,
     Shape,
     listed,
@@ -34,31 +30,6 @@ from linbayes.model.file.shapes import (
     optional,
     record,
     viewed,
-)
-
-STRUCTURE = record(
-    "structure",
-    BlockStructure,
-    n_columns=Key("n_dense", COUNT),
-    n_levels=listed(COUNT),
-    n_terms=listed(COUNT),
-    nested_groupings=Key("nest", listed(COUNT)),
-    outer_levels=Key("parents", listed(INDICES)),
-    sparse=FLAG,
-)
-CROSS_PRODUCTS = record(
-    "cross_products",
-    CrossProducts,
-    columns=Key("border", ARRAY),
-    levels=Key(
-        "nest",
-        optional(
-            record("level_products", NestProducts, own=ARRAY, with_columns=Key("coupling", STACK))
-        ),
-    ),
-)
-_COEFFICIENTS = record(
-    "coefficients", Coefficients, columns=Key("border", ARRAY), levels=listed(ARRAY)
 )
 
 
@@ -89,43 +60,20 @@ _PRIOR_ROOTS = {
 }
 
 
-def _conditionals(cross: Any, rows: Any, priors: Any, nest: Any, **parts: Any) -> Conditionals:
-    return Conditionals(cross if rows is None else rows, Roots(priors, nest), **parts)
+def _conditionals(cross: Any, rows: Any, priors: Any, **parts: Any) -> Conditionals:
+    return Conditionals(cross if rows is None else rows, Roots(priors), **parts)
 
 
 def _of_conditionals(nodes: Conditionals) -> SimpleNamespace:
-    summed = isinstance(nodes.information, CrossProducts)
+    summed = not isinstance(nodes.information, np.ndarray)
     return SimpleNamespace(
         cross=nodes.information if summed else None,
         rows=None if summed else nodes.information,
         priors=nodes.roots.blocks,
-        nest=nodes.roots.nest,
         unit=nodes.unit,
         mean=nodes.mean,
         shared=nodes.shared,
         moves=nodes.moves,
-    )
-
-
-def _stored(
-    mean: Coefficients,
-    root: Array,
-    level_roots: Sequence[Array],
-    to_border: Sequence[Stack],
-    group_roots: tuple[Array, ...],
-) -> StoredFactors:
-    pairs = zip(level_roots, to_border, strict=True)
-    nest = Nest(tuple(LevelBlocks(own, links, own[:, :0]) for own, links in pairs), ())
-    return StoredFactors(Gaussians(mean, root, nest), group_roots)
-
-
-def _of_stored(nodes: StoredFactors) -> SimpleNamespace:
-    return SimpleNamespace(
-        mean=nodes.mean,
-        root=nodes.stored.root,
-        level_roots=[own.root for own in nodes.stored.nest.blocks],
-        to_border=[own.to_border for own in nodes.stored.nest.blocks],
-        group_roots=nodes.group_roots,
     )
 
 
@@ -136,23 +84,13 @@ _FROM_INFORMATION = record(
     information_factor=Key("rows", optional(ARRAY)),
     information_of=Key("shared", optional(INDICES)),
     priors=listed(one_of(_PRIOR_ROOTS)),
-    nested_groupings=Key("nest", listed(COUNT)),
     units=Key("unit", ARRAY),
     moves=Key("moves", optional(ARRAY), False),
-    means=Key("mean", _COEFFICIENTS),
-)
-_STORED = record(
-    "stored_factors",
-    _stored,
-    means=Key("mean", _COEFFICIENTS),
-    root=ARRAY,
-    level_roots=listed(ARRAY),
-    level_loadings=Key("to_border", listed(STACK)),
-    group_roots=listed(ARRAY),
+    means=Key("mean", COEFFICIENTS),
 )
 _COMPONENTS = {
     Conditionals: viewed(_FROM_INFORMATION, _of_conditionals),
-    StoredFactors: viewed(_STORED, _of_stored),
+    StoredFactors: STORED_FACTORS,
 }
 IMPUTATIONS = Key(
     "imputations",

@@ -1,0 +1,274 @@
+"""The posterior Gaussians that a blocked Cholesky factor gives."""
+
+from __future__ import annotations
+
+import math
+import operator
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from itertools import combinations_with_replacement
+
+import numpy as np
+
+from linbayes.core.factors.cholesky.elimination import LevelTree
+from linbayes.core.factors.coefficients import Coefficients, Places, as_index
+from linbayes.core.factors.kept_levels import KeptLevels
+from linbayes.core.factors.owners import Owners
+from linbayes.core.factors.structure import Structure
+from linbayes.core.linalg.arrays import (
+    Array,
+    Indices,
+    Matrix,
+    Rows,
+    Vector,
+    is_sparse,
+    padded_entries,
+    row_squares,
+)
+from linbayes.core.linalg.chains import times, transposed_times
+from linbayes.core.linalg.stacks import SparseStack, by_level
+from linbayes.core.summaries.blocks import Block
+
+_MOST_CARRIED = 2**24  # numbers that are kept between questions: 128 MB
+
+
+@dataclass(frozen=True)
+class BlockGaussians:
+    """The `Gaussians` of a Cholesky factor. That protocol says what the public methods return.
+
+    The dense block is mean + root @ ξ, and the eliminated levels follow from it by `tree`.
+    """
+
+    mean: Coefficients
+    root: Array  # (nodes, width, coordinates)
+    tree: LevelTree
+
+    @property
+    def n_nodes(self) -> int:
+        return len(self.root)
+
+    def with_mean(self, mean: Coefficients) -> BlockGaussians:
+        return replace(self, mean=mean)
+
+    def plain_root(self, places: Places) -> Array:
+        return self.root[:, as_index(places)]
+
+    def given_plain(self, count: int) -> BlockGaussians:
+        plain = self.root[:, :count]
+        return replace(self, root=self.root - self.root @ np.linalg.pinv(plain, 1e-10) @ plain)
+
+    def widened(self, sigma: Vector) -> BlockGaussians:
+        tree = replace(self.tree, blocks=tuple(block.widened(sigma) for block in self.tree.blocks))
+        return BlockGaussians(self.mean, self.root * sigma[:, None, None], tree)
+
+    def plain_widened(self, factor: float) -> BlockGaussians:
+        return replace(self, root=self.root * factor)
+
+    def stretched(self, columns: Matrix) -> BlockGaussians:
+        return replace(self, root=self.root + columns @ self.root[:, : columns.shape[1]])
+
+    def with_last_columns(self, columns: Matrix) -> BlockGaussians:
+        repeated = np.broadcast_to(columns, (self.n_nodes, *columns.shape))
+        return replace(self, root=np.concatenate([self.root, repeated], axis=2))
+
+    def spread_for(
+        self, gaps: Coefficients, weights: Vector, n_plain: int
+    ) -> tuple[Matrix, tuple[float, ...]]:
+        """Return exact columns for the dense block's effects, and a factor for each other set."""
+        columns = np.pad(gaps.dense_block[:, n_plain:].T, ((n_plain, 0), (0, 0)))
+        factors = []
+        for block, effects in zip(self.tree.blocks, gaps.level_blocks, strict=True):
+            within = weights @ (block.root[: len(weights)] ** 2).sum(axis=(1, 2, 3))
+            factors.append(math.sqrt(1 + (effects**2).sum() / within) if within else 1.0)
+        return columns if len(columns) > n_plain else columns[:, :0], tuple(factors)
+
+    def with_further(self, columns: Matrix, level_factors: tuple[float, ...]) -> BlockGaussians:
+        pairs = zip(self.tree.blocks, level_factors, strict=True)
+        blocks = tuple(block.widened(np.full(len(self.root), factor)) for block, factor in pairs)
+        more = np.broadcast_to(columns, (len(self.root), *columns.shape))
+        root = np.concatenate([more, self.root], axis=2)
+        return BlockGaussians(self.mean, root, LevelTree(blocks, self.tree.outer_levels))
+
+    def of_levels(self, kept: KeptLevels) -> BlockGaussians:
+        pairs = zip(self.tree.blocks, kept.levels.values(), strict=True)
+        blocks = tuple(block.of_levels(levels) for block, levels in pairs)
+        tree = LevelTree(blocks, kept.structure.outer_levels)
+        return BlockGaussians(kept.coefficients(self.mean), self.root, tree)
+
+    @cached_property
+    def _carried(self) -> list[Array | None]:
+        """Minus the loadings of each grouping's z on ξ, where there is room to keep them."""
+        return [
+            block.marginal.to_dense.transposed_times(self.root)
+            if block.root[:, 0].size * self.root.shape[2] <= _MOST_CARRIED
+            else None
+            for block in self.tree.blocks
+        ]
+
+    def _carry(self, depth: int, effects: Indices) -> Array:
+        """Return those loadings for some effects of one grouping: (nodes, effects, normals)."""
+        if (kept := self._carried[depth]) is not None:
+            return kept.take(effects, axis=1)
+        return self.tree.blocks[depth].marginal.to_dense.transposed_times(self.root, effects)
+
+    def variances(self, rows: Block) -> Matrix:
+        if is_sparse(rows.x) and not rows.between and self._by_covariance(rows.x):
+            return np.hstack([self._sparse_variances(p) for p in rows.pieces(2**18, width=64)])
+        width = len(self.root) * self.root.shape[2] + 1
+        if len(rows) * width <= 2**18:
+            return self._variances(rows)
+        pieces = rows.pieces(2**18, width=width)
+        return np.hstack([np.zeros((len(self.root), 0)), *map(self._variances, pieces)])
+
+    def _by_covariance(self, x: Rows) -> bool:
+        """Say whether sparse rows are cheaper by the covariance than by its root.
+
+        A row of k entries reads k² numbers of the covariance, and k whole rows of the root.
+        """
+        n_nodes, width, _ = self.root.shape
+        effects = sum(block.root[0, 0].size for block in self.tree.blocks)
+        links = [type(block.to_dense) for block in self.tree.blocks]
+        fits = (
+            links in ([], [SparseStack])
+            and n_nodes * width * (width + effects) <= 2 * _MOST_CARRIED
+        )
+        return fits and x.shape[0] > 0 and 4 * x.nnz < width * x.shape[0]
+
+    @cached_property
+    def _covariances(self) -> tuple[Array, Array, Array]:
+        """The dense block's covariance C, BᵀC, and each level's block of BᵀCB, where B is
+        `to_dense`.
+        """
+        covariance = self.root @ self.root.swapaxes(1, 2)
+        if not self.tree.blocks:
+            return covariance, np.zeros(0), np.zeros(0)
+        (block,) = self.tree.blocks
+        n_nodes, n_terms, _, n_levels = block.root.shape
+        mixed = block.to_dense.transposed_times(covariance).reshape(n_nodes, n_terms, n_levels, -1)
+        passed = np.zeros((n_nodes, n_terms, n_terms, n_levels))
+        for node in range(n_nodes):
+            entries = block.to_dense[node].tocoo()
+            terms, levels = np.divmod(entries.col, n_levels)
+            products = mixed[node][:, levels, entries.row] * entries.data
+            passed[node] = by_level(
+                terms * n_levels + levels, n_terms * n_levels, products
+            ).reshape(passed.shape[1:])
+        return covariance, mixed, passed
+
+    def _sparse_variances(self, rows: Block) -> Matrix:
+        """Return xᵀCx + aᵀ(I + BᵀCB)a - 2aᵀBᵀCx, where a is a row's loading on its level's z."""
+        covariance, mixed, passed = self._covariances
+        places, values = padded_entries(rows.x)
+        pairs = places[:, :, None] * covariance.shape[1] + places[:, None]
+        gathered = covariance.reshape(len(covariance), -1).take(pairs, axis=1)
+        variances = np.einsum("nrj,rj->nr", np.einsum("nrjk,rk->nrj", gathered, values), values)
+        for _, codes, loadings in self._level_readings(rows)[0]:
+            with_dense = np.einsum("ntrj,rj->ntr", mixed[:, :, codes[:, None], places], values)
+            through_dense = np.einsum("ntsr,nsr->ntr", passed.take(codes, axis=3), loadings)
+            variances += (loadings * (loadings + through_dense - 2 * with_dense)).sum(axis=1)
+        return np.maximum(variances, 0.0)
+
+    def _variances(self, rows: Block) -> Matrix:
+        shared, independent = self.loadings(rows, slice(None))
+        return row_squares(shared) + independent
+
+    def loadings(self, rows: Block, columns: slice | Indices) -> tuple[Array, Matrix | float]:
+        x, roots = rows.x, self.root[:, columns]
+        carried, independent = self._level_readings(rows)
+        shared = np.array([x @ root for root in roots]) if is_sparse(x) else x @ roots
+        for neighbours in rows.between:
+            if neighbours.starts is not None:
+                shared += neighbours.weighted(self.root[:, neighbours.columns])
+        for depth, codes, loadings in carried:
+            n_levels = self.tree.blocks[depth].root.shape[3]
+            for term, loading in enumerate(loadings.swapaxes(0, 1)):
+                moved = self._carry(depth, codes + term * n_levels)
+                shared -= np.multiply(moved, loading[:, :, None], out=moved)
+        return shared, sum((np.einsum("ntr,ntr->nr", part, part) for part in independent), 0.0)
+
+    def covariances(self, rows: Block, owners: Owners) -> Array:
+        by_predictor = [owners.rows_of(rows, predictor) for predictor in range(len(owners.columns))]
+        shared = [
+            self.loadings(*part)[0] for part in zip(by_predictor, owners.columns, strict=True)
+        ]
+        independent = [self._level_readings(part)[1] for part in by_predictor]
+        covariances = np.empty((len(self.root), len(rows), len(by_predictor), len(by_predictor)))
+        for j, k in combinations_with_replacement(range(len(by_predictor)), 2):
+            alone = sum(
+                (a * b).sum(axis=1) for a, b in zip(independent[j], independent[k], strict=False)
+            )
+            covariances[..., j, k] = np.einsum("nrc,nrc->nr", shared[j], shared[k]) + alone
+            covariances[..., k, j] = covariances[..., j, k]
+        return covariances
+
+    def _level_readings(self, rows: Block) -> tuple[list[tuple[int, Indices, Array]], list[Array]]:
+        """Return how rows load on the eliminated levels, from the innermost grouping outwards.
+
+        Each item of the first list is a depth in the tree, the level that each row reads there, and
+        its loadings on that level's z. The second list has the rows' loadings on normals that are
+        independent of ξ.
+        """
+        on_levels: list[tuple[int, Indices, Array]] = []
+        alone: list[Array] = []
+        taken, inside, codes = None, np.zeros(len(rows), dtype=bool), np.zeros(0, np.intp)
+        for depth, (block, group) in enumerate(zip(self.tree.blocks, rows.groups, strict=False)):
+            z, size, marginal = group.z.T[None], group.z.shape[1], block.marginal
+            if taken is None:
+                codes, readings = group.codes, [(group.codes, z)]
+                for neighbours in (
+                    neighbours for neighbours in rows.between if neighbours.starts is None
+                ):
+                    readings += zip(neighbours.levels, neighbours.weights, strict=True)
+                    inside = inside | neighbours.weights.any(axis=(0, 1, 2))
+                    codes = np.where(inside, neighbours.levels[0], codes)
+            else:
+                # A row that holds an inner effect is in that level's outer ones, whatever it says.
+                codes = np.where(inside, self.tree.outer_levels[depth - 1][codes], group.codes)
+                readings = [(codes, z - taken[:, :size])]
+            carried = [
+                transposed_times(marginal.root.take(levels, axis=3), w) for levels, w in readings
+            ]
+            pairs = [
+                (levels, loadings) for (levels, _), loadings in zip(readings, carried, strict=True)
+            ]
+            on_levels += [(depth, *pair) for pair in pairs]
+            alone += block.independent_loadings(readings, carried)
+            if depth < len(self.tree.outer_levels):
+                passed = reduce(
+                    operator.add,
+                    (times(marginal.to_outer.take(levels, axis=3), w) for levels, w in pairs),
+                )
+                taken = passed if taken is None else passed + taken[:, size:]
+                inside = inside | group.z.any(axis=1)
+        return on_levels, alone
+
+    def sum_loadings(self, node: int, weights: Coefficients) -> list[Matrix]:
+        reduced = self.tree.take(np.array([node])).forward(weights)
+        on_levels = (block.reshape(len(block), -1) for block in reduced.level_blocks)
+        return [reduced.dense_block @ self.root[node], *on_levels]
+
+    def draws(self, node: int, n: int, rng: np.random.Generator) -> Coefficients:
+        dense_block = rng.standard_normal((n, self.root.shape[2])) @ self.root[node].T
+        zetas = [rng.standard_normal((n, *block.shape[1:])) for block in self.mean.level_blocks]
+        effects = self.tree.take(np.array([node])).effects(dense_block, zetas)
+        return Coefficients(dense_block, effects) + self.mean.take(np.array([node]))
+
+    def along(self, node: int, normals: Matrix, plain: Matrix) -> Coefficients:
+        dense_block = (self.root[node] @ normals).T
+        dense_block[:, : plain.shape[1]] = plain
+        zetas = [np.zeros((len(dense_block), *block.shape[1:])) for block in self.mean.level_blocks]
+        return Coefficients(
+            dense_block, self.tree.take(np.array([node])).effects(dense_block, zetas)
+        )
+
+    def level_loadings(self) -> tuple[Array, Matrix]:
+        (block,) = self.tree.blocks
+        sds = block.root[:, 0, 0]
+        return -sds[:, :, None] * block.to_dense.transposed_times(self.root), sds
+
+    def rough_variances(self, structure: Structure, grouping: int) -> Matrix:
+        if grouping in structure.eliminated:
+            block = self.tree.blocks[structure.eliminated.index(grouping)]
+            return np.asarray((block.root[0] ** 2).sum(axis=1))
+        variances = row_squares(self.root[0, structure.dense_places[grouping]])
+        return variances.reshape(-1, structure.n_levels[grouping])
