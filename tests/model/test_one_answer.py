@@ -20,9 +20,9 @@ import pytest
 from distributed import Client, LocalCluster
 
 import linbayes as lb
+from linbayes.core.factors import kept_levels
 from linbayes.core.inference import contest
 from linbayes.core.methods import tuned_classes
-from linbayes.core.posterior import kept_levels
 from linbayes.formula import design
 from linbayes.model import sampling
 from linbayes.model.checking import diagnosis, held_out

@@ -155,10 +155,10 @@ class OrdinalFit(ClassesFit):
         own, columns = self._owners.rows_of(arranged, 0), self._owners.columns[0]
         cuts, offsets = np.concatenate(self._owners.columns[1:]), posterior.offsets
         moves = posterior.offsets_of(own, columns)
-        means = (eta[0] + moves)[:, :, None] + (eta[1:, :1].T + offsets.border[:, cuts])[:, None]
+        means = (eta[0] + moves)[:, :, None] + (eta[1:, :1].T + offsets.plain(cuts))[:, None]
         (shared, alone), roots = (
             posterior.gaussians.loadings(own, columns),
-            posterior.gaussians.root[:, cuts],
+            posterior.gaussians.plain_root(cuts),
         )
         new = np.atleast_2d(posterior.for_errors.new_variances(rows))[: len(shared)]
         common = (row_squares(shared) + alone + new)[:, :, None]

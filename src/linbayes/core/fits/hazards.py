@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.families.family import Law
 from linbayes.core.families.hazard_laws import CoxLaw, PiecewiseLaw, StepBaseline
 from linbayes.core.families.piecewise import Hazard, event_terms, survived
@@ -17,7 +18,6 @@ from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import is_exact
 from linbayes.core.summaries.clock import Clock, Pieces
-from linbayes.core.summaries.cross import Coefficients
 from linbayes.core.summaries.risk_sets import RowGradients
 
 
@@ -134,7 +134,7 @@ class PiecewiseFit(ScaledFit):
         posterior, places, strata = self.posterior, self.places, rows.stratum
         nodes = posterior.gaussians
         roots, loadings = (
-            nodes.root[:, places],
+            nodes.plain_root(places),
             nodes.loadings(posterior.arranged(rows, self.centre), slice(None))[0],
         )
         mixed = np.empty((len(roots), len(rows), places.shape[1]))
@@ -142,7 +142,7 @@ class PiecewiseFit(ScaledFit):
             mixed[:, strata == stratum] = loadings[:, strata == stratum] @ roots[
                 :, stratum
             ].swapaxes(1, 2)
-        parts = nodes.mean.border[:, places], roots @ roots.swapaxes(2, 3), mixed
+        parts = nodes.mean.plain(places), roots @ roots.swapaxes(2, 3), mixed
         eta, spread = self.linear_predictor(rows, 0), posterior.of_rows(rows, self.centre)
         return [PiecewiseLaw(eta, self.last_times[strata], spread, self.pieces, strata, *parts)]
 
@@ -151,7 +151,11 @@ class PiecewiseFit(ScaledFit):
 
     def _typical(self, eta: Matrix, rows: Block, effects: Coefficients, nodes: Indices) -> Array:
         """Medians."""
-        return self.times_at(rows.stratum, np.log(2) * capped_exp(-eta), effects.border)
+        return self.times_at(
+            rows.stratum,
+            np.log(2) * capped_exp(-eta),
+            effects.plain(self.posterior.structure.n_columns),
+        )
 
     def times_at(self, strata: Indices, hazards: Matrix, coefficients: Matrix) -> Matrix:
         pieces, times = self.pieces, np.empty_like(hazards)

@@ -15,6 +15,7 @@ from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.families.lifetime_laws import InPeriods, MeanAtEstimates, MedianOfMean
 from linbayes.core.families.row_effects import RowEffects
 from linbayes.core.fits.fit import Columns, Fit, VarianceTest, drawn, stacked
+from linbayes.core.fits.repeats import Repeats, repeats_notice
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.several import RowGaussians
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine, is_sparse
@@ -29,7 +30,6 @@ from linbayes.core.summaries.fingerprints import Fingerprints
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.levels import LevelMoments
 from linbayes.core.summaries.moments import Moments, check_square_fits
-from linbayes.core.summaries.repeats import Repeats, repeats_notice
 from linbayes.errors import InputError
 
 
@@ -231,7 +231,7 @@ class RegressionFit(Fit):
         if averaged is estimate:
             return None
         assert isinstance(averaged, AboutEstimate)
-        gap = (averaged.mean - averaged.estimate.mean).border[0, : len(response.centred)]
+        gap = (averaged.mean - averaged.estimate.mean).plain(len(response.centred))[0]
         averaged = replace(averaged, recentred=True)
         response = replace(response, centred=response.centred + gap, posterior=averaged)
         return replace(self, responses=(response,), classical=False, dispersion_root=None)

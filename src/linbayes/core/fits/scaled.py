@@ -12,6 +12,9 @@ from scipy.special import expit
 from linbayes.core.common import checks
 from linbayes.core.common.labels import sorted_labels
 from linbayes.core.decision.loss import prior_shifts, reweight
+from linbayes.core.factors.coefficients import Coefficients
+from linbayes.core.factors.kept_levels import KeptLevels, levels_in
+from linbayes.core.factors.level_sums import LevelSums
 from linbayes.core.families.averaged import AveragedLaw
 from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.family import Law
@@ -23,15 +26,12 @@ from linbayes.core.integration.mixture import Mixture, Satterthwaite
 from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector, affine, capped_exp
 from linbayes.core.posterior.conditionals import StoredFactors
 from linbayes.core.posterior.factored import Factored
-from linbayes.core.posterior.kept_levels import KeptLevels, levels_in
 from linbayes.core.posterior.posterior import estimate_table
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.posterior.scales import Scales, scale_names, scale_values
 from linbayes.core.posterior.shared_basis import NullSpace
 from linbayes.core.summaries.blocks import Block, LevelRows, blank_row, map_rows
-from linbayes.core.summaries.cross import Coefficients
 from linbayes.core.summaries.layout import Layout
-from linbayes.core.summaries.level_sums import LevelSums
 from linbayes.core.summaries.timeline import NewPoints
 from linbayes.errors import InputError
 
@@ -246,7 +246,7 @@ class ScaledFit(RegressionFit):
             if kept := KeptLevels.of(posterior.structure, levels, [()] * len(levels), n):
                 posterior = posterior.of_levels(kept)
         effects, nodes = posterior.draw_all(n, rng)
-        offsets = (effects.border - posterior.mean.border)[:, : layout.n_slopes + 1]
+        offsets = effects.plain(layout.n_slopes + 1) - posterior.mean.plain(layout.n_slopes + 1)
         raw = (
             self._raw(layout, posterior, offsets.T).T
             + self.responses[0].coefficients[layout.reported]

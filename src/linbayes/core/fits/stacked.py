@@ -9,20 +9,22 @@ from typing import Any, cast
 
 import numpy as np
 
+from linbayes.core.factors.coefficients import Coefficients
+from linbayes.core.factors.owners import Owners
 from linbayes.core.families.family import Family
 from linbayes.core.fits.fit import Columns
 from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.several import RowGaussians
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, row_squares
-from linbayes.core.posterior.factored import Estimated, Factored
+from linbayes.core.posterior.classical import Estimated
+from linbayes.core.posterior.factored import Factored
 from linbayes.core.posterior.imputations import allowing_for_imputations
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.posterior.stacked import StackedPredictor
 from linbayes.core.summaries.blocks import Block
-from linbayes.core.summaries.cross import Coefficients
 from linbayes.core.summaries.layout import Layout
-from linbayes.core.summaries.stacking import Owners, Stacking
+from linbayes.core.summaries.stacking import Stacking
 from linbayes.core.summaries.timeline import NewPoints
 
 _POOLS = 5
@@ -88,7 +90,7 @@ class StackedFit(ScaledFit):
 
     @cached_property
     def _owners(self) -> Owners:
-        return self.stacking.owners(self.posterior.structure)
+        return self.posterior.structure.owners(self.stacking)
 
     def _arranged(self, rows: Block) -> Block:
         return self.posterior.arranged(self.stacking.joined(rows), self.centre)
@@ -106,7 +108,7 @@ class StackedFit(ScaledFit):
     def _new_covariances(self, rows: Block, posterior: Factored) -> Array:
         """What the rows' new groups add: shape (nodes, rows, predictors, predictors)."""
         size = len(self.stacking.widths)
-        found = np.zeros((len(posterior.gaussians.root), len(rows), size, size))
+        found = np.zeros((posterior.gaussians.n_nodes, len(rows), size, size))
         for at, z, root in posterior.new_loadings(self.stacking.joined(rows)):
             masks = self.stacking.of_terms[at] == np.arange(size)[:, None]
             loadings = (z[..., None, :] * masks) @ root[:, None]

@@ -28,7 +28,6 @@ from linbayes.core.linalg.arrays import (
 )
 from linbayes.core.solvers.start import Tally
 from linbayes.core.summaries.blocks import Block, Source
-from linbayes.core.summaries.cross import Coefficients
 from linbayes.errors import InputError
 
 OTHER_ROWS = "The check needs the same rows and weights that the model was fitted on."
@@ -131,22 +130,18 @@ def check_integrated(
         constant = problem.constant(at)
         found, dispersion = problem.solve(at, constant), problem.dispersions(at)
         factor, centre = found.factor, found.point
-        dimensions = centre.border.size + sum(each.size for each in centre.levels)
+        dimensions = centre.flat.size
         dof = max(_PROPOSAL_DOF, 2.0 * dimensions)
         # The flat coefficients' volume is in both the joint density and the evidence.
         claimed = found.log_mass + constant + dimensions * math.log(math.tau) / 2
         for run in runs(range(count), 2**19 // dimensions):
-            border, *levels = (
-                rng.standard_normal((len(run), *each.shape[1:]))
-                for each in (centre.border, *centre.levels)
-            )
-            z = Coefficients(border, tuple(levels)).scaled(
-                np.sqrt(dof / rng.chisquare(dof, len(run)))
-            )
-            point = centre + factor.step(z)
-            coefficients = factor.roots.coefficients(point)
+            z = factor.random_steps(len(run), rng)
+            stretch = np.sqrt(dof / rng.chisquare(dof, len(run)))
+            point = centre + z.move.scaled(stretch)
+            coefficients = factor.prior.coefficients(point)
             likelihood = problem.rows.log_likelihoods(problem.family.at(dispersion), coefficients)
-            proposal = t_log_density(z.squared_length, dof, dimensions) + factor.log_determinant / 2
-            logs.append(likelihood - factor.roots.penalty(point) - proposal - claimed)
-            values.append(coefficients.border[:, : len(mean)] + first.dense.mean - mean)
+            proposal = t_log_density(z.squared_length * stretch**2, dof, dimensions)
+            proposal += factor.log_determinant / 2
+            logs.append(likelihood - factor.prior.penalty(point) - proposal - claimed)
+            values.append(coefficients.plain(len(mean)) + first.dense.mean - mean)
     return judged(np.concatenate(logs) + nodes.log_integral, np.concatenate(values), sd)

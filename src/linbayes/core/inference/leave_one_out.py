@@ -24,7 +24,7 @@ from linbayes.core.fits.stacked import StackedFit
 from linbayes.core.integration.mixture import Mixture, t_log_density
 from linbayes.core.latent.ep import cavity, opening_sites, refit_sites
 from linbayes.core.linalg.arrays import Mask, Matrix, Vector, log_softmax, log_sum_exp, row_squares
-from linbayes.core.posterior.factored import Maximised
+from linbayes.core.posterior.classical import Maximised
 from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.posterior.shared_basis import SharedBasis

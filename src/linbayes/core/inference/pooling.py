@@ -21,11 +21,9 @@ from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.fits.stacked import StackedFit
 from linbayes.core.integration.mixture import t_variance
 from linbayes.core.linalg.arrays import Matrix, Vector, or_one, row_squares
-from linbayes.core.posterior.factored import Factored
 from linbayes.core.posterior.imputations import Imputations
 from linbayes.core.posterior.scales import Scales
 from linbayes.core.posterior.shared_basis import SharedBasis
-from linbayes.core.summaries.cross import Coefficients
 from linbayes.core.summaries.layout import Layout, labelled
 
 NO_EVIDENCE = "Rows that were filled in have no likelihood or evidence. Compare models by validate."
@@ -209,30 +207,12 @@ def _response(
             imputations = Imputations(rubin.between, own.dof)
             posterior = replace(posterior, dof=least, imputations=imputations)
     else:
-        posterior = _factored(each, own, rubin)
+        posterior = own.with_imputations(each, rubin.moves, rubin.shift, rubin.further)
         if kept.classical:
             posterior = replace(posterior, imputations=Imputations(rubin.between))
     centred, stats = kept.responses[at].centred + rubin.shift, [f.responses[at].stats for f in fits]
     posterior = replace(posterior, dispersions=dispersions)
     return ResponseFit(centred, layout.raw(centred, kept.centre), _statistics(stats), posterior)
-
-
-def _factored(each: Sequence[Factored], own: Factored, rubin: _Rubin) -> Factored:
-    n_dense, count = own.structure.n_dense, len(each)
-    moves = Coefficients.joined([one.mean - own.mean for one in each])
-    moves.border[:, :n_dense] = rubin.moves
-    shift = moves.averaged(np.full(count, 1 / count))
-    gaps = (moves - shift).scaled(np.full(count, math.sqrt((1 + 1 / count) / (count - 1))))
-    shift.border[:, :n_dense] = rubin.shift
-    further = np.pad(rubin.further, ((0, own.structure.width - n_dense), (0, 0)))
-    if own.structure.places:
-        further = np.hstack([further, np.pad(gaps.border[:, n_dense:].T, ((n_dense, 0), (0, 0)))])
-    factors = []
-    for block, levels in zip(own.gaussians.nest.blocks, gaps.levels, strict=True):
-        within = own.weights @ (block.root[: len(own.weights)] ** 2).sum(axis=(1, 2, 3))
-        factors.append(math.sqrt(1 + (levels**2).sum() / within) if within else 1.0)
-    nodes = own.nodes.with_mean(own.nodes.mean + shift)
-    return replace(own, nodes=nodes, further=further, level_factors=tuple(factors))
 
 
 def _scales(each: Sequence[Scales], classical: bool) -> Scales:

@@ -14,7 +14,7 @@ from linbayes.core.fits.fit import Columns
 from linbayes.core.inference.averages import MeanResponse, Totals
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.linalg.arrays import Matrix, Vector, row_squares
-from linbayes.core.posterior.factored import Estimated, Maximised
+from linbayes.core.posterior.classical import Estimated, Maximised
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.posterior.scale_errors import for_sums
 from linbayes.errors import InputError

@@ -27,8 +27,9 @@ from linbayes.core.inference.influence import HazardInfluence, Influence
 from linbayes.core.inference.score_sums import Scorer, ScoreSums, Units
 from linbayes.core.integration.widening import widening
 from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.core.posterior.classical import Maximised
 from linbayes.core.posterior.directions import Directions, dispersion_loadings, symmetric_root
-from linbayes.core.posterior.factored import Factored, Maximised
+from linbayes.core.posterior.factored import Factored
 from linbayes.core.posterior.levels import LevelSpread
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import one_response

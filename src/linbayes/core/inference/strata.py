@@ -10,9 +10,7 @@ import numpy as np
 from linbayes.core.linalg.arrays import or_one
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.posterior.factored import Factored
-from linbayes.core.summaries.cross import CrossProducts
 from linbayes.core.summaries.layout import Layout
-from linbayes.core.summaries.level_sums import level_totals
 
 _CONSTANT = 1e-8  # the share of a column's squares within levels, below which it is rounding
 
@@ -31,13 +29,13 @@ def between_group_dofs(
     if not (isinstance(posterior, Factored) and isinstance(posterior.nodes, Conditionals)):
         return dofs
     cross, size = posterior.nodes.information, layout.n_own + 1
-    if not isinstance(cross, CrossProducts):
+    if isinstance(cross, np.ndarray):
         return dofs
     for at, group in enumerate(layout.groups):
         if group.timeline or not group.is_intercept(0) or any(group.labels[:1]):
             continue
-        totals = level_totals(cross, posterior.structure, at)[:size]
-        squares = cross.border[0].diagonal()[:size]
+        totals = cross.level_totals(posterior.structure, at)[:size]
+        squares = cross.plain_diagonal(size)[0]
         is_between = totals**2 @ (1 / or_one(totals[0])) >= (1 - _CONSTANT) * squares
         smooths = [s for s in layout.smooths if s.columns and s.columns.stop < size]
         smooths = [s for s in smooths if is_between[1:][s.columns].all()]

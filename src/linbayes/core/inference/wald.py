@@ -12,7 +12,8 @@ from scipy.special import betaincinv, chdtrc, fdtrc
 from linbayes.core.linalg.arrays import Matrix, dense, or_one, row_squares
 from linbayes.core.linalg.factor import solve, triangularise
 from linbayes.core.linalg.span import OUTSIDE
-from linbayes.core.posterior.factored import Estimated, Factored
+from linbayes.core.posterior.classical import Estimated
+from linbayes.core.posterior.factored import Factored
 from linbayes.core.posterior.predictor import Predictor
 
 
@@ -102,7 +103,7 @@ def _denominator(predictor: Predictor, rows: Matrix) -> float:
     posterior = posterior.for_errors if isinstance(posterior, Factored) else posterior
     if not (isinstance(posterior, Estimated) and posterior.tests_by_axis) or posterior.stretch:
         return predictor.spread(predictor.padded(rows)).joint_dof()
-    loadings = rows @ posterior.gaussians.root[:, : rows.shape[1]]
+    loadings = rows @ posterior.gaussians.plain_root(rows.shape[1])
     changes = posterior.changes(loadings @ loadings.swapaxes(1, 2))
     directions = np.linalg.eigh((changes @ changes).sum(axis=0))[1].T
     dofs = np.atleast_1d(predictor.spread(predictor.padded(directions @ rows)).dof)

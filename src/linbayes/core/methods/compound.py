@@ -36,8 +36,9 @@ from linbayes.core.methods.latent import (
     summarise_columns,
 )
 from linbayes.core.methods.stacked import Part, StackedModel
+from linbayes.core.posterior.classical import Maximised
 from linbayes.core.posterior.conditionals import Conditionals
-from linbayes.core.posterior.factored import Factored, Maximised
+from linbayes.core.posterior.factored import Factored
 from linbayes.core.priors.default import SLOPE_SD
 from linbayes.core.priors.learned import weak_prior
 from linbayes.core.priors.stated import Prior
@@ -271,11 +272,11 @@ def _as_if_a_scale(fit: ScaledFit, stacked: StackedModel) -> ScaledFit:
 
 def _level_as_intercept(posterior: Factored, at: int, factor: float) -> Factored:
     """Move each node's dispersion, times this factor, into the coefficient at this place."""
-    border = posterior.nodes.mean.border.copy()
-    border[:, at] += np.log(factor * posterior.dispersions) / 2
+    mean, place = posterior.nodes.mean, slice(at, at + 1)
+    moved = mean.plain(place) + np.log(factor * posterior.dispersions)[:, None] / 2
     return replace(
         posterior,
-        nodes=posterior.nodes.with_mean(replace(posterior.nodes.mean, border=border)),
+        nodes=posterior.nodes.with_mean(mean.with_plain(place, moved)),
         dispersions=np.ones(len(posterior.dispersions)),
         integrated=posterior.integrated and _level_as_intercept(posterior.integrated, at, factor),
     )

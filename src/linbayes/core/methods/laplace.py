@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from linbayes.core.common.notices import Notice, dependent_columns
+from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.families.family import Regression
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.fits.scaled import ScaledFit
@@ -38,8 +39,8 @@ from linbayes.core.methods.latent import (
 )
 from linbayes.core.methods.method import BY_LAPLACE, scale_sentences
 from linbayes.core.methods.scale_errors import with_scale_errors
+from linbayes.core.posterior.classical import Estimated, Maximised
 from linbayes.core.posterior.components import VarianceComponents
-from linbayes.core.posterior.factored import Estimated, Maximised
 from linbayes.core.posterior.scales import Scales
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.learned import DensePrior, PredictorPrior
@@ -145,7 +146,7 @@ class Maximum:
         value = self._log_likelihood(found)
         stats = {spread.name: float(spread.value(posterior.dispersions[0]))} if spread else {}
         stats |= likelihood_statistics(value, problem.prior.n_flat + len(mode.point), problem.n)
-        centred = first.dense.mean + posterior.mean.border[0, : len(first.dense.mean)]
+        centred = first.dense.mean + posterior.mean.plain(len(first.dense.mean))[0]
         moments = first.column_summary.moments
         return ScaledFit(
             first.shift,
@@ -200,13 +201,13 @@ class Maximum:
         return with_variance_errors(self.problem, self.mode.point, estimate)
 
     def _moves(self, axes: Matrix) -> Matrix | None:
-        """How the border's estimates move, as the scales do by one standard error on each axis."""
+        """How the estimates move, as the scales do by one standard error on each axis."""
         if not len(axes):
             return None
         points = self.mode.point + SPACING * np.vstack([axes.T, -axes.T])
-        each = [found.gaussians.mean.border for _, found in self.problem.solved(points)]
-        up, down = np.split(np.vstack(each), 2)
-        return np.ascontiguousarray((up - down).T / (2 * SPACING))
+        each = [found.gaussians.mean for _, found in self.problem.solved(points)]
+        up, down = np.hsplit(self.problem.structure.root_columns(Coefficients.joined(each)), 2)
+        return np.ascontiguousarray((up - down) / (2 * SPACING))
 
     def _components(self, axes: Matrix) -> VarianceComponents:
         """The estimate, and then each move as a straight line from it."""
@@ -217,9 +218,9 @@ class Maximum:
 
     def _scales(self, found: Solution, for_errors: Maximum) -> Scales:
         problem, point = self.problem, self.mode.point.copy()
-        layout, factor, dense = problem.layout, found.factor, found.factor.roots.border[0][2]
-        edf = by_smooth(layout, np.nan_to_num(factor.learned_shares(dense)[0]))
-        ranks = by_smooth(layout, factor.test_shares(dense)[0]) if layout.smooths else {}
+        layout, factor = problem.layout, found.factor
+        edf = by_smooth(layout, np.nan_to_num(factor.learned_shares()[0]))
+        ranks = by_smooth(layout, factor.test_shares()[0]) if layout.smooths else {}
         theta = problem.theta(point[None])
         theta[np.abs(theta) < _ZERO] = 0.0
         nodes = Nodes(point[None], np.ones(1), 0.0)

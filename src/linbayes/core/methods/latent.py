@@ -11,6 +11,8 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from linbayes.core.common.notices import Notice
+from linbayes.core.factors.registry import structure_for
+from linbayes.core.factors.structure import MOST_DENSE_COLUMNS, Structure
 from linbayes.core.families.family import Family, Regression, Tiltable
 from linbayes.core.families.joint import Joint
 from linbayes.core.families.softmax import Softmax
@@ -63,7 +65,6 @@ from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.level_sums import ColumnSummary
 from linbayes.core.summaries.levels import as_grouping
-from linbayes.core.summaries.structure import MOST_DENSE_COLUMNS, BlockStructure
 from linbayes.errors import InputError
 
 F = TypeVar("F", bound=ScaledFit)
@@ -197,13 +198,13 @@ def placed(
     return PredictorPrior(plain.completed(layout, shift - centre), layout, columns, shift, unit)
 
 
-def chosen_method(asked: str, family: Family, weight: float, structure: BlockStructure) -> str:
+def chosen_method(asked: str, family: Family, weight: float, structure: Structure) -> str:
     """By the rows' total weight, and never their source."""
     if asked not in ("auto", QUADRATURE):
         return asked
     small = weight <= MOST_EP_WEIGHT and structure.width <= _MOST_EP_COEFFICIENTS
     # Laplace's approximation shrinks the sd of groups that have few small counts.
-    thin = weight < min(_SMALL_GROUPS * math.prod(structure.nest_shape), _MOST_IN_SMALL_GROUPS)
+    thin = weight < min(_SMALL_GROUPS * structure.n_innermost_effects, _MOST_IN_SMALL_GROUPS)
     suits = small or (thin and family.response.whole)
     return "ep" if suits and isinstance(family, Tiltable) else "corrected"
 
@@ -237,7 +238,7 @@ class LatentModel:
     ) -> LatentModel:
         """Return the model under one prior. `widened` gives several predictors from its design."""
         (first,) = priors
-        structure = BlockStructure.of(first.layout, source.sparse)
+        structure = structure_for(first.layout, source.sparse)
         plain = OneDesign(structure, first.shift, first.dense.mean, family.link.linear)
         designs: Designs = plain if widened is None else widened(plain)
         weight, structure = first.column_summary.moments.weight, designs.structure
@@ -247,7 +248,7 @@ class LatentModel:
         # Where the terms can interpolate, a smaller noise would swamp the prior in rounding.
         swamped = can_interpolate(first.layout, weight) and not family.response.whole
         problem = FamilyScales(
-            prior=LearnedPrior(tuple(priors), structure.nest),
+            prior=LearnedPrior(tuple(priors)),
             structure=structure,
             family=family,
             criterion=Bayes(proper),
@@ -284,7 +285,7 @@ class LatentModel:
         else:
             solution = problem.first_guess(at)
         n = problem.n if problem.learns_dispersion else None
-        moves = rougher_by(problem.prior, solution.factor, solution.point.border[0], n)
+        moves = rougher_by(problem.prior, solution.factor, solution.point.flat[0], n)
         if not moves.any():
             return first
         second = self._climbed(mode.point + np.pad(moves, (int(problem.learns_dispersion), 0)))
@@ -350,15 +351,15 @@ class LatentModel:
         (response,), posterior = fit.responses, fit.posterior
         nodes, likeliest = posterior.nodes, np.array([posterior.weights.argmax()])
         if isinstance(nodes, Conditionals) and len(posterior.weights) > 1:
-            root = nodes.take(likeliest).gaussians(posterior.structure).root[0]
+            root = nodes.take(likeliest).gaussians(posterior.structure).plain_root(len(mean))[0]
         else:
-            root = posterior.gaussians.root[likeliest[0]]
+            root = posterior.plain_roots[likeliest[0]]
         return Trial(
             (self, fit),
             response.stats["log_evidence"],
             all(notice.kind != "convergence" or notice == EP_FAILED for notice in fit.notices),
             response.centred - mean,
-            root[: len(mean)],
+            root,
         )
 
     def _fit(self) -> ScaledFit:
@@ -452,7 +453,7 @@ def as_kind(kind: Callable[..., F], fit: ScaledFit, **more: Any) -> F:
 def scaled_fit(problem: ScaleProblem, found: Integrated, **more: Any) -> ScaledFit:
     first, spread = problem.prior.predictors[0], problem.family.spread
     moments, mean = first.column_summary.moments, first.dense.mean
-    centred = mean + found.posterior.mean.border[0, : len(mean)]
+    centred = mean + found.posterior.mean.plain(len(mean))[0]
     stats = {spread.name: float(spread.value(found.scales.estimates[-1]))} if spread else {}
     stats["log_evidence"] = found.log_evidence
     if SHARED_SCALE in first.dense.scale_names:
@@ -477,7 +478,7 @@ def with_level_columns(fit: ScaledFit, layout: Layout) -> ScaledFit:
     assert layout.large is not None
     (response,), columns = fit.responses, layout.large.columns
     centred, spread = LevelSpread.of(columns.start, fit.posterior)
-    centred[0] += response.centred[0] - fit.posterior.mean.border[0, 0]  # the prior's mean
+    centred[0] += response.centred[0] - fit.posterior.mean.plain(1)[0, 0]  # the prior's mean
     centre = np.insert(fit.centre, columns.start, np.zeros(len(columns)))
     response = ResponseFit(centred, layout.raw(centred, centre), response.stats, spread)
     scales = Scales(fit.scales.estimates[-1:], fit.scales.values[-1:], fit.scales.weights, {}, {})

@@ -15,6 +15,7 @@ from linbayes.core.families.family import Family
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.fits.fit import Fit
 from linbayes.core.fits.regression import PenaltyPath, RegressionFit
+from linbayes.core.fits.repeats import Repeats, track_repeats
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.linalg.arrays import Vector
 from linbayes.core.methods.aliased import aliased_in_fit
@@ -27,7 +28,6 @@ from linbayes.core.summaries.fingerprints import Fingerprints, fingerprints, fir
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.levels import summarise_levels
 from linbayes.core.summaries.moments import Moments, summarise
-from linbayes.core.summaries.repeats import Repeats, track_repeats
 from linbayes.errors import InputError, listing, quoted
 
 F = TypeVar("F", bound=Fit)

@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from linbayes.core.common.notices import Notice
+from linbayes.core.factors.coefficients import Coefficients
+from linbayes.core.factors.registry import structure_for
 from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.softmax import Softmax
 from linbayes.core.fits.history import History
@@ -26,9 +28,7 @@ from linbayes.core.solvers.likelihood import Likelihood, needed_shift
 from linbayes.core.solvers.objective import Objective
 from linbayes.core.solvers.start import Tally, draw_sample, sampled_start
 from linbayes.core.summaries.blocks import Source
-from linbayes.core.summaries.cross import Coefficients
 from linbayes.core.summaries.moments import Moments
-from linbayes.core.summaries.structure import BlockStructure
 
 _DECREMENT = 1e-9  # relative to the objective, at which Newton's method stops
 _BEFORE_EP = 3.0  # a gain in log density: one more step ends well within an sd of the mode
@@ -62,7 +62,7 @@ def plain_posterior(
     """
     repeats = len(prior.mean) // len(prior.root)
     spread, size = np.hypot(moments.sd, moments.mean - centre), repeats * prior.root.shape[1]
-    structure = BlockStructure.of(source.layout, source.sparse)
+    structure = structure_for(source.layout, source.sparse)
     # Sparse columns must stay sparse, so the prior moves to them.
     shift = needed_shift(centre, spread, everything=False) if structure.sparse else centre
     means, basis = (_about(shift - centre, each) for each in (prior.mean, prior.root))
@@ -93,7 +93,7 @@ def plain_posterior(
     is_wide = (spread * column_norms(prior.root[1 : len(spread) + 1].T) > _WIDE).any()
     gain, notices = _BEFORE_EP if method == "ep" and not is_wide else 0.0, []
     found = mode = find_mode(
-        rows, family, one, roots, Coefficients(start[None]), gain, decrement=decrement
+        rows, family, one, roots, Coefficients.of_plain(start[None]), gain, decrement=decrement
     )
     if method == "ep" and not (found := propagate(rows, family, mode, np.zeros(1))).converged:
         mode = find_mode(rows, family, one, roots, mode.point, 0.0, decrement=_DECREMENT)
@@ -108,8 +108,8 @@ def plain_posterior(
     )
     converged = bool(mode.converged[0] and (not found.variational or found.converged[0]))
     return PlainPosterior(
-        prior.mean + about_centre.times(found.point.border[:, :, None])[0, :, 0],
-        about_centre.times(found.factor.inverse)[0],
+        prior.mean + about_centre.times(found.point.flat[:, :, None])[0, :, 0],
+        about_centre.times(found.factor.plain_root())[0],
         evidence,
         history,
         converged,

@@ -104,7 +104,7 @@ class RestrictedLikelihood(LinearMethod):
         else:
             posterior = found.posterior(degrees)
         posterior = with_reml_scale_errors(posterior, found)
-        centred = prior.dense.mean + posterior.mean.border[0, : len(mean)]
+        centred = prior.dense.mean + posterior.mean.plain(len(mean))[0]
         # The criterion is in the measure of the raw coefficients, as R has it.
         raw = layout.plain.raw(basis, design.centre)[layout.reported]
         volume = np.linalg.slogdet(raw)[1] if len(raw) == rank else math.nan

@@ -73,7 +73,7 @@ def _joined(stacking: Stacking, parts: Sequence[Part]) -> DensePrior:
 
 
 def _own(stacking: Stacking, plain: OneDesign) -> Designs:
-    return OwnDesigns(plain, stacking.owners(plain.structure), stacking.shared)
+    return OwnDesigns(plain, plain.structure.owners(stacking), stacking.shared)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit, logit
 
+from linbayes.core.factors.structure import indicator
 from linbayes.core.families.zeros import ExtraZeros
 from linbayes.core.linalg.arrays import (
     Array,
@@ -23,7 +24,6 @@ from linbayes.core.posterior.factored import Factored
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import Block, LevelRows
 from linbayes.core.summaries.stacking import Stacking
-from linbayes.core.summaries.structure import indicator
 
 _LEAST_RATE = 1e-12
 
@@ -83,7 +83,7 @@ class StackedPredictor(Predictor):
     def first_variances(self, rows: Block) -> Vector:
         posterior = self.posterior
         assert isinstance(posterior, Factored)
-        owners = self.stacking.owners(posterior.structure)
+        owners = posterior.structure.owners(self.stacking)
         own = owners.rows_of(posterior.arranged(self.stacking.joined(rows), self.shift), 0)
         shared, alone = posterior.gaussians.loadings(own, owners.columns[0])
         moves = posterior.offsets_of(own, owners.columns[0])

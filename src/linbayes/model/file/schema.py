@@ -12,6 +12,7 @@ from typing import Any, get_args
 from linbayes.core.common.columns import Kind
 from linbayes.core.common.notices import CATEGORIES, Notice
 from linbayes.core.common.row_design import RowDesign
+from linbayes.core.factors.level_sums import LevelSums
 from linbayes.core.families.hazard_laws import StepBaseline
 from linbayes.core.families.predictor_levels import GroupMeans, SeriesEnds
 from linbayes.core.families.predictors import PredictorLaw
@@ -26,6 +27,7 @@ from linbayes.core.fits.hazards import CoxFit, PiecewiseFit
 from linbayes.core.fits.history import History
 from linbayes.core.fits.logistic import LogisticFit, Normal
 from linbayes.core.fits.regression import PenaltyPath, RegressionFit, ResponseFit
+from linbayes.core.fits.repeats import Repeats
 from linbayes.core.fits.scaled import EventFit, ScaledFit
 from linbayes.core.fits.tuning import Scorecard, Tuning
 from linbayes.core.inference.check import PosteriorCheck
@@ -41,10 +43,9 @@ from linbayes.core.priors.stated import NormalInverseGamma, Prior
 from linbayes.core.summaries.average import Average
 from linbayes.core.summaries.clock import Clock
 from linbayes.core.summaries.fingerprints import Fingerprints
-from linbayes.core.summaries.level_sums import ColumnSummary, LevelSums
+from linbayes.core.summaries.level_sums import ColumnSummary
 from linbayes.core.summaries.levels import LevelMoments
 from linbayes.core.summaries.moments import Moments
-from linbayes.core.summaries.repeats import Repeats
 from linbayes.core.summaries.scatter import Reach
 from linbayes.core.summaries.stacking import Stacking
 from linbayes.core.summaries.timeline import Timeline
@@ -54,7 +55,8 @@ from linbayes.formula.design import Design
 from linbayes.formula.evaluate import Extent
 from linbayes.formula.fillable import Fillable
 from linbayes.model.batches import Batches
-from linbayes.model.file.posteriors import CROSS_PRODUCTS, IMPUTATIONS, MIXTURES, STRUCTURE
+from linbayes.model.file.factors import CROSS_PRODUCTS, STRUCTURE
+from linbayes.model.file.posteriors import IMPUTATIONS, MIXTURES
 from linbayes.model.file.shapes import (
     ARRAY,
     COUNT,

@@ -140,8 +140,7 @@ def _sampling(
     if reader.grouping is None:
         return replace(sampling, outside=frozenset(outside))
     assert isinstance(predictor.posterior, Factored)
-    nest = predictor.posterior.structure.nest
-    held = list(nest) if reader.grouping in nest else [reader.grouping]
+    held = predictor.posterior.structure.nested_with(reader.grouping)
     sums = pieces.fold(partial(reader.weights_by_level, held), add_each) or ()
     means = {at: totals / or_one(counts) for at, (totals, counts) in zip(held, sums, strict=True)}
     return replace(sampling, level_weights=means)

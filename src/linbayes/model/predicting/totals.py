@@ -14,12 +14,12 @@ from linbayes.core.common.labels import sorted_labels
 from linbayes.core.common.notices import Notice, announce
 from linbayes.core.common.row_design import RowDesign
 from linbayes.core.decision.loss import cost_columns
+from linbayes.core.factors.kept_levels import levels_in
 from linbayes.core.families.family import Law
 from linbayes.core.families.lifetime_laws import MedianOfMean
 from linbayes.core.fits.fit import linear, of_numbers
 from linbayes.core.inference.sums import laws_of_sums
 from linbayes.core.linalg.arrays import Array, Indices
-from linbayes.core.posterior.kept_levels import levels_in
 from linbayes.errors import InputError, counted
 from linbayes.model.holes import COARSE
 from linbayes.model.predicting.costs import cost_values, costed, unit_costs

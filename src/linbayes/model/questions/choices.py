@@ -14,6 +14,7 @@ from linbayes.core.common import checks
 from linbayes.core.common.columns import Chunk
 from linbayes.core.common.notices import Notice, announce
 from linbayes.core.decision.goals import Goal
+from linbayes.core.factors.kept_levels import levels_in
 from linbayes.core.fits.fit import linear
 from linbayes.core.inference.averages import MeanResponse, Part
 from linbayes.core.inference.contest import eta_spreads, offset_draws, tamed
@@ -21,7 +22,6 @@ from linbayes.core.inference.lifetimes import Horizon
 from linbayes.core.inference.stacked_means import mean_response
 from linbayes.core.inference.unknowns import typical_components
 from linbayes.core.linalg.arrays import Mask, Matrix
-from linbayes.core.posterior.kept_levels import levels_in
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
 from linbayes.formula.design import Design

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from linbayes.core.common.notices import Notice
+from linbayes.core.factors.level_sums import LevelSums
 from linbayes.core.linalg.arrays import Vector
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.fingerprints import (
@@ -20,7 +21,6 @@ from linbayes.core.summaries.fingerprints import (
     merge_fingerprints,
     n_coefficients,
 )
-from linbayes.core.summaries.level_sums import LevelSums
 from linbayes.core.summaries.moments import Moments
 from linbayes.errors import counted
 
