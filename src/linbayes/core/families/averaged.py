@@ -1,4 +1,4 @@
-"""The law of a new row: a family's own, averaged over its η and its dispersion."""
+"""The predictive distribution of a new row: its family's, averaged over η and the dispersion."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.special import expit, ndtri
 
+from linbayes.core.families.jet import Values
 from linbayes.core.integration.mixture import Mixture, Satterthwaite
 from linbayes.core.integration.roots import least_whole, rising_root
 from linbayes.core.integration.row_rules import FEW_COMPONENTS, RowRule, row_rules
@@ -24,19 +25,23 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class AveragedLaw:
-    """A spread with finite degrees of freedom is an estimate's, and its dispersion is one too."""
+    """The predictive distribution under a family of one predictor.
+
+    Each row's η is `eta` plus the mixture `spread`, whose components each have a dispersion. A
+    mixture with finite degrees of freedom is the error of a classical estimate. The dispersion is
+    then an estimate too, and is averaged over its scaled inverse chi-square distribution.
+    """
 
     family: Scalar  # with the dispersion of each component
     eta: Vector
     spread: Mixture
     plug_in: bool
-    unseen: Any = field(
-        default=0.0, kw_only=True
-    )  # of η, from new groups, which even that mean has
+    # The variance that new groups add to η. Even a plug-in mean is averaged over it.
+    unseen: Values = field(default=0.0, kw_only=True)
 
     @cached_property
     def _moments(self) -> tuple[Matrix, Matrix]:
-        """Of each component's mean response: the first and the second."""
+        """The first two moments of the mean response, each with shape (rows, components)."""
         squares, weights = self.spread.squares, self.spread.weights
         if self.family.link.mean_can_diverge:  # from scales that no row supports
             typical = np.exp(np.log(squares + 1e-300) @ weights)[:, None]
@@ -74,7 +79,7 @@ class AveragedLaw:
         return max(2 / variance, 1.0) if variance else math.inf
 
     def _components(self, rows: Indices) -> tuple[Vector, Matrix, Matrix, Matrix]:
-        """Their weights and, by row, the means and variances of η and their dispersions."""
+        """Return each component's weight, mean and variance of η, and dispersion, by row."""
         spread, dof, eta = self.spread.take(rows), self.spread.dof, self.eta[rows, None]
         dispersions = np.broadcast_to(self.family.dispersion, self.spread.squares.shape)[rows]
         spread, dispersions = spread.pooled(
@@ -91,19 +96,16 @@ class AveragedLaw:
     def log_density(self, y: Vector) -> Vector:
         weights, means, variances, dispersions = self._components(np.arange(len(y)))
         family: Any = self.family.at(dispersions).for_responses(y)
-        each = family.tilted(y[:, None], means, variances, 1.0)[0] + family.log_saturated(
+        by_component = family.tilted(y[:, None], means, variances, 1.0)[0] + family.log_saturated(
             y[:, None]
         )
-        return log_sum_exp(each + np.log(weights))
+        return log_sum_exp(by_component + np.log(weights))
 
     @cached_property
     def _rules(self) -> tuple[list[RowRule], Indices]:
-        """And each row's place in its rule's rows. A row may have none."""
-        spread, dispersions, places = (
-            self.spread,
-            self.family.dispersion,
-            np.zeros(len(self.eta), np.intp),
-        )
+        """The rules that serve a row's whole mixture at once, and each row's place in its rule."""
+        spread, dispersions = self.spread, self.family.dispersion
+        places = np.zeros(len(self.eta), np.intp)
         if not 1 < len(spread.weights) <= FEW_COMPONENTS or np.ndim(dispersions) != 1:
             return [], places
         variance = spread.std() ** 2
@@ -120,32 +122,36 @@ class AveragedLaw:
 
     @cached_property
     def _rule_of(self) -> Indices:
-        found = np.full(len(self.eta), -1)
+        """The index of each row's rule, or -1 where it has none."""
+        numbers = np.full(len(self.eta), -1)
         for number, rule in enumerate(self._rules[0]):
-            found[rule.rows] = number
-        return found
+            numbers[rule.rows] = number
+        return numbers
 
     def _averaged(self, function: str, y: Vector, rows: Indices) -> Vector:
-        (rules, places), found = self._rules, np.empty(len(rows))
+        """Average the family's method of this name, at y, over these rows' η and dispersion."""
+        rules, places = self._rules
+        averages = np.empty(len(rows))
         for number in np.unique(numbers := self._rule_of[rows]):
-            at = np.flatnonzero(numbers == number)
+            chosen = np.flatnonzero(numbers == number)
             if number < 0:
-                found[at] = self._by_components(function, y[at], rows[at])
+                averages[chosen] = self._by_components(function, y[chosen], rows[chosen])
                 continue
-            rule, own = rules[number], places[rows[at]]
-            eta = self.eta[rows[at], None] + rule.offsets[own]
+            rule, in_rule = rules[number], places[rows[chosen]]
+            eta = self.eta[rows[chosen], None] + rule.offsets[in_rule]
             at_nodes = getattr(self.family.at(rule.dispersions[:, None]), function)
-            each = at_nodes(y[at, None, None], eta[:, None])
-            found[at] = np.maximum((each * rule.weights[own]).sum(axis=(1, 2)), 0.0)
-        return found
+            values = at_nodes(y[chosen, None, None], eta[:, None])
+            averages[chosen] = np.maximum((values * rule.weights[in_rule]).sum(axis=(1, 2)), 0.0)
+        return averages
 
     def _by_components(self, function: str, y: Vector, rows: Indices) -> Vector:
+        """Return `_averaged` by a rule for each component."""
         weights, *by_row = self._components(rows)
-        means, variances, dispersions = (each.ravel() for each in by_row)
-        each = self.family.at(dispersions).averaged(
+        means, variances, dispersions = (values.ravel() for values in by_row)
+        averages = self.family.at(dispersions).averaged(
             function, np.repeat(y, len(weights)), means, variances
         )
-        return each.reshape(len(rows), len(weights)) @ weights
+        return averages.reshape(len(rows), len(weights)) @ weights
 
     def cdf_and_sf(self, y: Vector) -> tuple[Vector, Vector]:
         response, rows = self.family.response, np.arange(len(y))
@@ -163,8 +169,11 @@ class AveragedLaw:
     def interval(self, level: float) -> tuple[Vector, Vector]:
         return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
 
-    def quantile(self, probability: Any) -> Vector:
-        """For counts, the least whole number with at least this probability at or below it."""
+    def quantile(self, probability: Values) -> Vector:
+        """Return the least value with at least this probability at or below it.
+
+        The search is on the link's scale, where the distribution is nearest to a Gaussian.
+        """
         weights, target = self.spread.weights, np.broadcast_to(ndtri(probability), len(self.eta))
         dispersions = np.broadcast_to(self.family.dispersion, self.spread.squares.shape)
         family = self.family.at(dispersions @ weights)
@@ -174,20 +183,21 @@ class AveragedLaw:
         known = np.flatnonzero(np.isfinite(centre + width + target))
         centre, width, target = centre[known], width[known], target[known]
 
-        def miss(y: Vector, at: Indices) -> Vector:
-            below = self._averaged("cdf", y, known[at])
-            return ndtri(np.clip(below, 1e-300, 1 - 1e-16)) - target[at]
+        def miss(y: Vector, active: Indices) -> Vector:
+            below = self._averaged("cdf", y, known[active])
+            return ndtri(np.clip(below, 1e-300, 1 - 1e-16)) - target[active]
 
-        def value(z: Vector, at: Indices | slice) -> Vector:
-            eta = centre[at] + width[at] * z
+        def value(z: Vector, active: Indices | slice) -> Vector:
+            eta = centre[active] + width[active] * z
             return eta if family.link.linear else family.link.inverse(np.maximum(eta, -700.0))
 
-        found = np.full(len(self.eta), np.nan)
+        quantiles = np.full(len(self.eta), np.nan)
         if family.response.whole:
-            run = np.maximum(width * expit(centre), np.where(centre < 0, 0.1, 0.0))
-            start = np.logaddexp(centre, -math.log(2)) + run * target
-            found[known] = least_whole(miss, start, run)
+            # The search runs in log(y + 1/2), in which η's width shrinks for a small mean.
+            log_width = np.maximum(width * expit(centre), np.where(centre < 0, 0.1, 0.0))
+            start = np.logaddexp(centre, -math.log(2)) + log_width * target
+            quantiles[known] = least_whole(miss, start, log_width)
         else:
-            root = rising_root(lambda z, at: miss(value(z, at), at), target)
-            found[known] = value(root, slice(None))
-        return found
+            root = rising_root(lambda z, active: miss(value(z, active), active), target)
+            quantiles[known] = value(root, slice(None))
+        return quantiles

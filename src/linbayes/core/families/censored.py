@@ -2,58 +2,148 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from linbayes.core.families.family import Family
-from linbayes.core.families.scalar import OnePredictor, Scalar
+from linbayes.core.families.family import LOG_DISPERSION, AroundBase, Family, Responses
+from linbayes.core.families.jet import Jet, Values, partials
+from linbayes.core.families.scalar import ETA, OnePredictor, Scalar
 from linbayes.core.linalg.arrays import Array, Indices, Mask, Vector
 from linbayes.core.summaries.bounds import Bounds, are_bounds, is_exact, midpoints
 
 
 class Location(Scalar):
-    """Moving η moves link(y) by as much, so its density is the slope of its tails."""
+    """A family in which link(Y) - η is free of η, so a tail's derivative in η is the density.
 
-    def log_tail(self, y: Array, eta: Array, *, upper: bool) -> Array:
-        """Of the probability above y, or of that at or below it."""
-        return np.log(np.maximum((self.survival if upper else self.cdf)(y, eta), 1e-300))
+    A band is the event low < Y ≤ high, in which an end of None is open.
+    """
 
-    def tail_terms(self, y: Array, eta: Array) -> Array:
-        """Minus the log probability above y, and two derivatives. A closed form keeps digits."""
-        return _from_densities(self, eta, self.log_tail(y, eta, upper=True), y, None)
-
-    def for_responses(self, y: Any) -> Family:
+    def for_responses(self, y: Responses) -> Family:
         return self.censored() if are_bounds(y) else self
 
     def censored(self) -> Censored:
         return Censored(self.dispersion, self.curvature, base=self)
 
+    def log_tail(self, y: Array, eta: Array, *, upper: bool) -> Array:
+        """Return log P(Y > y) if `upper`, and otherwise log P(Y ≤ y)."""
+        return np.log(np.maximum((self.survival if upper else self.cdf)(y, eta), 1e-300))
+
+    def log_band(self, low: Vector | None, high: Vector | None, eta: Array) -> Array:
+        """Return the log probability of a band."""
+        if low is None or high is None:
+            end = high if low is None else low
+            assert end is not None
+            return self.log_tail(end, eta, upper=high is None)
+        # The difference is taken in the tail that the band lies in, where its digits are.
+        is_upper = self.link(low) > eta
+        above = [self.log_tail(end, eta, upper=True) for end in (low, high)]
+        below = [self.log_tail(end, eta, upper=False) for end in (low, high)]
+        outer = np.where(is_upper, above[0], below[1])
+        inner = np.where(is_upper, above[1], below[0])
+        return outer + np.log(-np.expm1(np.minimum(inner - outer, -1e-300)))
+
+    def band_terms(self, low: Vector | None, high: Vector | None, eta: Array, order: int) -> Array:
+        """Return minus `log_band`, and then its first `order` derivatives in η.
+
+        With P the band's probability, each end adds ± density / P to -P'/P. The derivatives of
+        that density are those of the loss.
+        """
+        log_mass = self.log_band(low, high, eta)
+        if not order:
+            return -log_mass[None]
+        first, second, third = np.zeros((3, *log_mass.shape))
+        for end, share in self._densities_at_ends(low, high, eta, log_mass):
+            gradient, hessian = self.derivatives(end, eta)
+            first += share
+            second -= share * gradient
+            if order > 2:
+                third += share * (gradient**2 - hessian)
+        terms = [-log_mass, first, second + first**2]
+        if order > 2:
+            terms.append(third + first * (3 * second + 2 * first**2))
+        return np.array(terms[: order + 1])
+
+    @abstractmethod
+    def log_band_jet(self, low: Vector | None, high: Vector | None, eta: Array, order: int) -> Jet:
+        """Return `log_band`, with its derivatives in η and the log dispersion."""
+
+    def _densities_at_ends(
+        self, low: Vector | None, high: Vector | None, eta: Array, log_mass: Array
+    ) -> Iterator[tuple[Vector, Array]]:
+        """Yield each closed end, and ± the density of link(Y) there over the band's probability."""
+        for end, sign in (low, -1.0), (high, 1.0):
+            if end is not None:
+                log_density = self.log_saturated(end) - self.loss(end, eta)
+                log_density += np.log(self.link.derivatives(self.link(end))[0])
+                yield end, sign * np.exp(np.minimum(log_density - log_mass, 300.0))
+
+
+class LocationScale(Location):
+    """A family in which link(Y) = η + σ z for standard noise z. The dispersion is σ².
+
+    Its probabilities depend on η and σ through z alone, so derivatives in η give those in σ.
+    """
+
+    def _shift(self, y: Array, eta: Array, order: int) -> Jet:
+        """Return the η that gives the same z at the present σ, as η and the log dispersion move.
+
+        That is link(y) - (link(y) - η) exp(-Δ / 2), where Δ is the change in the log dispersion.
+        """
+        residual = self.link(y) - eta
+        derivatives: dict[tuple[int, ...], Values] = {(ETA,): 1.0}
+        for count in range(1, order + 1):
+            derivatives[(LOG_DISPERSION,) * count] = -((-0.5) ** count) * residual
+            derivatives[(LOG_DISPERSION,) * count + (ETA,)] = (-0.5) ** count
+        return Jet.up_to(order, eta, derivatives)
+
+    def log_density_jet(self, y: Array, eta: Array, order: int) -> Jet:
+        derivatives = [*self.derivatives(y, eta)]
+        if order > 2:
+            derivatives.append(self.third(y, eta))
+        loss = self._shift(y, eta, order).chain(self.loss(y, eta), *derivatives)
+        return Jet(self.log_saturated(y), {(LOG_DISPERSION,): -0.5}, order) - loss
+
+    def log_band_jet(self, low: Vector | None, high: Vector | None, eta: Array, order: int) -> Jet:
+        if low is None or high is None:
+            end = high if low is None else low
+            assert end is not None
+            return self._shift(end, eta, order).chain(*-self.band_terms(low, high, eta, order))
+        log_mass = self.log_band(low, high, eta)
+        relative_mass = Jet(np.ones_like(log_mass))
+        for end, share in self._densities_at_ends(low, high, eta, log_mass):
+            gradient, hessian = self.derivatives(end, eta)
+            relative_mass += self._shift(end, eta, order).chain(
+                np.zeros_like(share), -share, share * gradient, share * (hessian - gradient**2)
+            )
+        return relative_mass.log() + log_mass
+
 
 @dataclass(frozen=True)
-class Censored(OnePredictor):
-    """Its responses are `Bounds`, along the last axis."""
+class Censored(AroundBase, OnePredictor):
+    """The likelihood of `Bounds`, which run along the last axis.
+
+    A row contributes its density or its band's probability, over that of lasting until its entry.
+    """
 
     base: Location = field(kw_only=True)
 
-    def __post_init__(self) -> None:
-        for name in ("response", "link", "spread", "log_concave", "of_times", "learns_bases"):
-            object.__setattr__(self, name, getattr(self.base, name))
-
-    def at(self, dispersion: Any, curvature: str = "observed") -> Self:
+    def at(self, dispersion: Values, curvature: str = "observed") -> Self:
         return replace(
             self, dispersion=dispersion, curvature=curvature, base=self.base.at(dispersion)
         )
 
-    def starting_eta(self, y: Any) -> Vector:
+    def starting_eta(self, y: Responses) -> Vector:
         return self.base.starting_eta(midpoints(y) if are_bounds(y) else y)
 
     def information(self, eta: Array) -> Array:
-        """That of a row that is seen exactly, which no other passes."""
+        """Return the information of a row that is seen exactly, which no other row exceeds."""
         return self.base.information(eta)
 
-    def link_variance(self, eta: Array) -> Any:
+    def link_variance(self, eta: Array) -> Array:
         return self.base.link_variance(eta)
 
     def log_saturated(self, y: Bounds) -> Array:
@@ -61,72 +151,72 @@ class Censored(OnePredictor):
         return np.where(exact, self.base.log_saturated(np.where(exact, y["low"], 1.0)), 0.0)
 
     def loss(self, y: Bounds, eta: Array) -> Array:
-        return self._loss_terms(y, eta, 1)[0]
+        return self._loss_terms(y, eta, 0)[0]
 
     def derivatives(self, y: Bounds, eta: Array) -> tuple[Array, Array]:
-        _, first, second = self._loss_terms(y, eta, 3)
+        _, first, second = self._loss_terms(y, eta, 2)
         return first, second
 
-    def _loss_terms(self, y: Bounds, eta: Array, count: int) -> Array:
-        """The loss and, if `count` is 3, its two derivatives."""
+    def third(self, y: Bounds, eta: Array) -> Array:
+        return self._loss_terms(y, eta, 3)[3]
+
+    def _loss_terms(self, y: Bounds, eta: Array, order: int) -> Array:
+        """Return the loss and then its derivatives in η, up to an order of 0, 2 or 3."""
         eta = np.broadcast_to(eta, np.broadcast_shapes(eta.shape, np.shape(self.dispersion)))
-        found, exact = np.zeros((count, *eta.shape)), is_exact(y)
+        terms = np.zeros((order + 1, *eta.shape))
+        exact = is_exact(y)
+        if len(rows := np.flatnonzero(exact)):
+            base, values, at_rows = self._base_of(rows, len(y)), y["low"][rows], eta.take(rows, -1)
+            terms[0][..., rows] = base.loss(values, at_rows)
+            if order:
+                terms[1:3][..., rows] = base.derivatives(values, at_rows)
+            if order > 2:
+                terms[3][..., rows] = base.third(values, at_rows)
+        for rows, low, high, is_entry in self._bands(y, exact):
+            band = self._base_of(rows, len(y)).band_terms(low, high, eta.take(rows, -1), order)
+            if is_entry:
+                terms[..., rows] -= band
+            else:
+                terms[..., rows] = band
+        return terms
+
+    def log_density_jet(self, y: Bounds, eta: Array, order: int) -> Jet:
+        eta = np.broadcast_to(eta, np.broadcast_shapes(eta.shape, np.shape(self.dispersion)))
+        value = np.zeros(eta.shape)
+        derivatives = {key: np.zeros(eta.shape) for key in partials((LOG_DISPERSION, ETA), order)}
+
+        def add(rows: Indices, jet: Jet) -> None:
+            value[..., rows] += jet.value
+            for key, derivative in jet.derivatives.items():
+                derivatives[key][..., rows] += derivative
+
+        exact = is_exact(y)
+        if len(rows := np.flatnonzero(exact)):
+            base = self._base_of(rows, len(y))
+            add(rows, base.log_density_jet(y["low"][rows], eta.take(rows, -1), order))
+        for rows, low, high, is_entry in self._bands(y, exact):
+            band = self._base_of(rows, len(y)).log_band_jet(low, high, eta.take(rows, -1), order)
+            add(rows, -band if is_entry else band)
+        return Jet(value, derivatives, order)
+
+    def _bands(
+        self, y: Bounds, exact: Mask
+    ) -> Iterator[tuple[Indices, Vector | None, Vector | None, bool]]:
+        """Yield the rows with each kind of band, its two ends, and whether it is a late entry."""
         low, high, entry = y["low"], y["high"], y["entry"]
-        has_low, has_high = low > self.response.low, np.isfinite(high) & ~exact
-        for rows, base, own in self._parts(exact, eta):
-            found[0][..., rows] = base.loss(low[rows], own)
-            if count > 1:
-                found[1:][..., rows] = base.derivatives(low[rows], own)
-        for wanted, ends in [
-            (has_low & ~has_high & ~exact, (low, None)),
-            (~has_low & has_high, (None, high)),
-            (has_low & has_high, (low, high)),
-        ]:
-            for rows, base, own in self._parts(wanted, eta):
-                own_ends = (None if end is None else end[rows] for end in ends)
-                found[..., rows] = _band(base, own, count, *own_ends)
-        for rows, base, own in self._parts(entry > self.response.low, eta):
-            found[..., rows] -= _band(base, own, count, entry[rows], None)
-        return found
+        has_low = low > self.response.low
+        has_high = np.isfinite(high) & ~exact
+        if len(rows := np.flatnonzero(has_low & ~has_high & ~exact)):
+            yield rows, low[rows], None, False
+        if len(rows := np.flatnonzero(~has_low & has_high)):
+            yield rows, None, high[rows], False
+        if len(rows := np.flatnonzero(has_low & has_high)):
+            yield rows, low[rows], high[rows], False
+        if len(rows := np.flatnonzero(entry > self.response.low)):
+            yield rows, entry[rows], None, True
 
-    def _parts(self, wanted: Mask, eta: Array) -> list[tuple[Indices, Location, Array]]:
-        """The wanted rows, with their family and η. Empty if there are none."""
-        rows, dispersion = np.flatnonzero(wanted), self.dispersion
-        if not len(rows):
-            return []
-        if np.shape(dispersion)[-1:] == wanted.shape:
-            dispersion = dispersion.take(rows, axis=-1)
-        return [(rows, self.base.at(dispersion), eta.take(rows, axis=-1))]
-
-
-def _band(base: Location, eta: Array, count: int, low: Vector | None, high: Vector | None) -> Array:
-    """Minus the log probability between two ends, and its derivatives. None is an open end."""
-    if low is not None and high is None and count > 1:
-        return base.tail_terms(low, eta)
-    if low is None or high is None:
-        end = high if low is None else low
-        assert end is not None
-        log_mass = base.log_tail(end, eta, upper=high is None)
-    else:
-        # In the tail that the band lies in, where its digits are.
-        upper = base.link(low) > eta
-        above, below = (
-            [base.log_tail(end, eta, upper=side) for end in (low, high)] for side in (True, False)
-        )
-        outer, inner = np.where(upper, above[0], below[1]), np.where(upper, above[1], below[0])
-        log_mass = outer + np.log(-np.expm1(np.minimum(inner - outer, -1e-300)))
-    return -log_mass[None] if count == 1 else _from_densities(base, eta, log_mass, low, high)
-
-
-def _from_densities(
-    base: Location, eta: Array, log_mass: Array, low: Array | None, high: Array | None
-) -> Array:
-    first, second = np.zeros((2, *log_mass.shape))
-    for end, sign in (low, -1.0), (high, 1.0):
-        if end is not None:
-            log_density = base.log_saturated(end) - base.loss(end, eta)
-            log_density += np.log(base.link.derivatives(base.link(end))[0])
-            share = sign * np.exp(np.minimum(log_density - log_mass, 300.0))
-            first += share
-            second -= share * base.derivatives(end, eta)[0]
-    return np.array([-log_mass, first, second + first**2])
+    def _base_of(self, rows: Indices, n_rows: int) -> Location:
+        """Return the base family with the dispersions of these rows."""
+        if np.shape(self.dispersion)[-1:] == (n_rows,):
+            return self.base.at(self.dispersion.take(rows, axis=-1))
+        return self.base.at(self.dispersion)

@@ -1,4 +1,4 @@
-"""From a family and the names of its further predictors, the family of them all."""
+"""The assembly of a family of several predictors from one of one."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ from linbayes.core.families.zeros import ExtraZeros
 
 
 def composed(family: OnePredictor, names: Sequence[str]) -> Compound:
-    found = Varying(family, tuple(name for name in names if name in ("noise", "power")))
+    """Wrap a family so that it has a predictor for each name, with the zeros or the ends last."""
+    varying = Varying(family, tuple(name for name in names if name in ("noise", "power")))
     if "zeros" in names or "hurdle" in names:
-        return ExtraZeros(found, "hurdle" in names)
+        return ExtraZeros(varying, "hurdle" in names)
     if LOWER_CUT in names or UPPER_CUT in names:
-        return WithEnds(found, LOWER_CUT in names, UPPER_CUT in names)
-    return found
+        return WithEnds(varying, LOWER_CUT in names, UPPER_CUT in names)
+    return varying

@@ -1,16 +1,16 @@
-"""The law of y, from that of log(y + shift)."""
+"""The predictive distribution of y, from that of log(y + shift)."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from scipy.special import ndtr, ndtri
 
 from linbayes.core.families.family import Law
 from linbayes.core.families.gaussian import GaussianLaw
+from linbayes.core.families.jet import Values
 from linbayes.core.families.residual_law import ResidualLaw
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.linalg.arrays import Vector, capped_exp, runs
@@ -18,23 +18,25 @@ from linbayes.core.linalg.arrays import Vector, capped_exp, runs
 
 @dataclass(frozen=True)
 class ExponentialLaw:
-    """Quantiles and probabilities are exact. Means are those of a log-normal of the same log sd.
+    """The distribution of exp(L) - shift, where L has the predictive distribution `logs`.
 
-    The exponential of a t law has no mean, because of tails that no row supports.
+    Quantiles and probabilities are exact. Means are those of a log-normal of the same log sd, since
+    the exponential of a t variable has no mean, because of tails that no row supports.
     """
 
     logs: Law
     shift: float
     n: float  # of the rows that the noise was learned from
-    plug_in: bool = False  # whether means leave out what a t law's tails add to the variances
+    plug_in: bool = False  # whether means leave out what a t's tails add to the variances
 
     @cached_property
     def _for_means(self) -> Law:
+        """The distribution of the logs from which means are taken."""
         if not (self.plug_in and isinstance(self.logs, GaussianLaw)):
             return self.logs
-        each = self.logs.of_mean, self.logs.of_new
+        mixtures = self.logs.of_mean, self.logs.of_new
         return GaussianLaw(
-            self.logs.mean, *(Mixture(m.weights, m.offsets, m.squares, np.inf) for m in each)
+            self.logs.mean, *(Mixture(m.weights, m.offsets, m.squares, np.inf) for m in mixtures)
         )
 
     @cached_property
@@ -68,17 +70,17 @@ class ExponentialLaw:
         return np.maximum(self._sd**2 - mean_sd**2, 0.0)
 
     def mean_interval(self, level: float) -> tuple[Vector, Vector]:
-        """The log of the mean is the mean of the log plus half the noise variance."""
+        """Return the interval for the mean, whose log is η plus half the noise variance."""
         ends, z = np.array(self.logs.mean_interval(level)), ndtri((1 + level) / 2)
         noise = self.noise
-        reach = np.hypot(ends - self.logs.mean, z * noise / np.sqrt(2 * self.n))
+        half_widths = np.hypot(ends - self.logs.mean, z * noise / np.sqrt(2 * self.n))
         centre = self.logs.mean + noise / 2
-        return self._back(centre - reach[0]), self._back(centre + reach[1])
+        return self._back(centre - half_widths[0]), self._back(centre + half_widths[1])
 
     def log_density(self, y: Vector) -> Vector:
         return self.logs.log_density(self._log(y)) - self._log(y)
 
-    def quantile(self, probability: Any) -> Vector:
+    def quantile(self, probability: Values) -> Vector:
         return self._back(self.logs.quantile(probability))
 
     def cdf_and_sf(self, y: Vector) -> tuple[Vector, Vector]:
@@ -93,7 +95,7 @@ class ExponentialLaw:
 
 @dataclass(frozen=True, kw_only=True)
 class SmearedLaw(ExponentialLaw):
-    """Its means are over the residuals' own distribution. Its quantiles are still the model's."""
+    """A distribution whose means are Duan's smearing estimates. Its quantiles are the model's."""
 
     plug_in: bool = True
     residuals: ResidualLaw
@@ -104,7 +106,7 @@ class SmearedLaw(ExponentialLaw):
         return np.sqrt(self.noise)
 
     @cached_property
-    def _doubt(self) -> Vector:
+    def _log_mean_variance(self) -> Vector:
         """The variance of the log of each row's mean."""
         return np.maximum(self._sd**2 - self._noise_sd**2 + self.level_change, 1e-20)
 
@@ -114,24 +116,30 @@ class SmearedLaw(ExponentialLaw):
 
     @property
     def mean(self) -> Vector:
-        return self._back(self._log_mean + self._doubt / 2)
+        return self._back(self._log_mean + self._log_mean_variance / 2)
 
     def std(self) -> Vector:
-        square = (1 + self.residuals.relative_variance(self._noise_sd)) * capped_exp(self._doubt)
+        square = (1 + self.residuals.relative_variance(self._noise_sd)) * capped_exp(
+            self._log_mean_variance
+        )
         return (self.mean + self.shift) * np.sqrt(square - 1)
 
     def mean_interval(self, level: float) -> tuple[Vector, Vector]:
         ends, z = np.array(self.logs.mean_interval(level)), ndtri((1 + level) / 2)
-        reach = np.sqrt(np.maximum((ends - self.logs.mean) ** 2 + z**2 * self.level_change, 0.0))
-        return self._back(self._log_mean - reach[0]), self._back(self._log_mean + reach[1])
+        half_widths = np.sqrt(
+            np.maximum((ends - self.logs.mean) ** 2 + z**2 * self.level_change, 0.0)
+        )
+        return self._back(self._log_mean - half_widths[0]), self._back(
+            self._log_mean + half_widths[1]
+        )
 
     def partial_expectations(self, amount: Vector) -> tuple[Vector, Vector]:
-        """Given its residual, a row is log-normal, by what is unknown of its mean."""
+        """Average over the residuals. Given one, a row is log-normal, as its mean is uncertain."""
         values, below = self.residuals.values, np.empty(len(amount))
-        for at in runs(np.arange(len(amount)), 2**16 // len(values)):
-            logs = self.logs.mean[at] + np.outer(values, self._noise_sd[at])
-            sd = np.sqrt(self._doubt[at])
-            z, means = (self._log(amount[at]) - logs) / sd, capped_exp(logs + sd**2 / 2)
-            each = (amount[at] + self.shift) * ndtr(z) - means * ndtr(z - sd)
-            below[at] = self.residuals.shares @ each
+        for rows in runs(np.arange(len(amount)), 2**16 // len(values)):
+            logs = self.logs.mean[rows] + np.outer(values, self._noise_sd[rows])
+            sd = np.sqrt(self._log_mean_variance[rows])
+            z, means = (self._log(amount[rows]) - logs) / sd, capped_exp(logs + sd**2 / 2)
+            given_residual = (amount[rows] + self.shift) * ndtr(z) - means * ndtr(z - sd)
+            below[rows] = self.residuals.shares @ given_residual
         return below, np.maximum(below + self.mean - amount, 0.0)

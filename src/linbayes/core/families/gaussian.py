@@ -1,14 +1,15 @@
-"""A Gaussian response, whose laws are closed forms. Its dispersion is the noise variance."""
+"""A Gaussian response, whose predictive distributions are closed forms. Its dispersion is σ²."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 
-from linbayes.core.families.family import SIGMA, Law, Regression, RowTerms
-from linbayes.core.families.links import IDENTITY
+from linbayes.core.families.family import SIGMA, EvidenceDerivatives, Law, Regression, RowTerms
+from linbayes.core.families.jet import Values
+from linbayes.core.families.links import IDENTITY, Link
 from linbayes.core.families.response import NUMBER
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.rules import hermite
@@ -20,6 +21,8 @@ TAILS = 1.96**2 - 1  # a variance v of log σ widens a 95% interval as exp(TAILS
 
 @dataclass(frozen=True)
 class GaussianLaw:
+    """A predictive mixture of Gaussian or t distributions, for the mean and for a new row."""
+
     mean: Vector
     of_mean: Mixture
     of_new: Mixture
@@ -36,7 +39,7 @@ class GaussianLaw:
     def log_density(self, y: Vector) -> Vector:
         return self.of_new.log_density(y - self.mean)
 
-    def quantile(self, probability: Any) -> Vector:
+    def quantile(self, probability: Values) -> Vector:
         return self.mean + self.of_new.quantile(probability)
 
     def cdf_and_sf(self, y: Vector) -> tuple[Vector, Vector]:
@@ -53,46 +56,58 @@ def heteroscedastic_law(
     dispersion: Array,
     log_sd_variance: Vector,
     widened: Vector | None,
-    covariance: Any = 0.0,
+    covariance: Values = 0.0,
 ) -> Law:
-    """Return the law of rows whose noise sd is itself uncertain, by a log-normal factor.
+    """Return the predictive distribution of rows whose noise sd has a log-normal uncertainty.
 
     Where the mean's variance was `widened` by some multiple to allow for that factor, it moves
     with the factor instead. The mean moves too, by its `covariance` with log σ.
     """
     nodes, weights = hermite(5)
     dispersion = np.broadcast_to(dispersion, spread.squares.shape)
-    few, dispersion = spread.pooled(dispersion, dispersion)
-    factors = np.tile(capped_exp(2 * np.sqrt(log_sd_variance)[:, None] * nodes), len(few.weights))
-    few, noise = few.repeated(weights), np.repeat(dispersion, len(nodes), axis=1) * factors
+    pooled, dispersion = spread.pooled(dispersion, dispersion)
+    factors = np.tile(
+        capped_exp(2 * np.sqrt(log_sd_variance)[:, None] * nodes), len(pooled.weights)
+    )
+    pooled, noise = pooled.repeated(weights), np.repeat(dispersion, len(nodes), axis=1) * factors
     along = (covariance / or_one(np.sqrt(log_sd_variance)))[:, None]
-    offsets = few.offsets + np.tile(along * nodes, factors.shape[1] // len(nodes))
-    squares = np.maximum(few.squares - along**2, 0.0)
+    offsets = pooled.offsets + np.tile(along * nodes, factors.shape[1] // len(nodes))
+    squares = np.maximum(pooled.squares - along**2, 0.0)
     if widened is not None:
         squares = squares * factors / widened[:, None]
-    few = replace(few, offsets=offsets, squares=squares)
-    return GaussianLaw(eta, spread, few.plus_noise(noise))
+    pooled = replace(pooled, offsets=offsets, squares=squares)
+    return GaussianLaw(eta, spread, pooled.plus_noise(noise))
 
 
 @dataclass(frozen=True)
 class Gaussian(Regression):
-    dispersion: Any = 1.0
+    """The Gaussian family for routes that integrate in closed form. `Normal` serves the others."""
 
-    response, link, spread = NUMBER, IDENTITY, SIGMA
-    learns_bases = False
+    dispersion: Any = 1.0  # a number or an array
+    link: Link = field(default=IDENTITY, kw_only=True)
 
-    def at(self, dispersion: Any, curvature: str = "observed") -> Self:
+    links = (IDENTITY,)
+    response = NUMBER
+    spread = SIGMA
+
+    def at(self, dispersion: Values, curvature: str = "observed") -> Self:
         return replace(self, dispersion=dispersion)
 
-    def with_precisions(self, precision: Any) -> Self:
+    def with_precisions(self, precision: Values) -> Self:
         return self.at(self.dispersion / precision)
 
     def link_variance(self, eta: Array) -> Any:
         return self.dispersion
 
     def terms(self, y: Vector, eta: Matrix, hessian: bool) -> RowTerms:
-        slope = (eta - y) / self.dispersion
-        return slope[0] * (eta[0] - y) / 2, slope, np.ones_like(eta) / self.dispersion
+        gradient = (eta - y) / self.dispersion
+        return gradient[0] * (eta[0] - y) / 2, gradient, np.ones_like(eta) / self.dispersion
+
+    def evidence_derivatives(self, y: Vector, eta: Array) -> EvidenceDerivatives:
+        # A model that never asks for these need not load the families of one predictor.
+        from linbayes.core.families.normal import Normal
+
+        return Normal(self.dispersion).evidence_derivatives(y, eta)
 
     def simulated(self, eta: Array, rng: np.random.Generator) -> Array:
         return eta + np.sqrt(self.dispersion) * rng.standard_normal(eta.shape)

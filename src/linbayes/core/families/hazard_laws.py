@@ -1,4 +1,4 @@
-"""The law of a time whose hazard is a baseline times exp(η). Past the last time, it is unknown."""
+"""Predictive distributions under proportional hazards. Past the last time, they are unknown."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from linbayes.core.families.jet import Values
 from linbayes.core.families.piecewise import survived
 from linbayes.core.families.poisson import Poisson
 from linbayes.core.integration.mixture import Mixture, t_quantile
@@ -48,9 +49,13 @@ class Peaks(NamedTuple):
     ends: Matrix  # the lower and the upper one, at each
 
     @staticmethod
-    def of(each: list[tuple[Indices, Vector, Matrix]]) -> Peaks:
-        none = np.zeros(0, np.intp), np.zeros(0), np.zeros((2, 0))
-        return Peaks(*(np.concatenate(parts, axis=-1) for parts in zip(none, *each, strict=True)))
+    def joined(several: list[Peaks]) -> Peaks:
+        several = [Peaks(np.zeros(0, np.intp), np.zeros(0), np.zeros((2, 0))), *several]
+        return Peaks(
+            rows=np.concatenate([peaks.rows for peaks in several]),
+            points=np.concatenate([peaks.points for peaks in several]),
+            ends=np.concatenate([peaks.ends for peaks in several], axis=1),
+        )
 
     def held(self, ends: Matrix, points: Vector, rows: Indices) -> Matrix:
         """Return the ends of some rows, in rising order, raised to those at any earlier peak."""
@@ -63,8 +68,8 @@ class Peaks(NamedTuple):
         return ends
 
 
-def _some(places: Indices) -> Indices:
-    """Return at most so many places, preferring those early in a run of successive ones."""
+def _thinned(places: Indices) -> Indices:
+    """Return at most `_MOST_PEAKS` places, preferring those early in a run of successive ones."""
     starts = np.diff(places, prepend=-2) > 1
     depths = np.arange(len(places)) - np.flatnonzero(starts)[starts.cumsum() - 1]
     # Far into a run, every second place comes first, or every fourth, and so on.
@@ -73,13 +78,14 @@ def _some(places: Indices) -> Indices:
 
 
 class HazardLaw(ABC):
-    """Its median stands in for its mean."""
+    """The distribution of a time of hazard baseline × exp(η). The median stands for the mean."""
 
     eta: Vector
     last: Vector  # the longest time that was watched, in each row's stratum
 
     @abstractmethod
-    def _tails(self, time: Vector) -> tuple[Vector, Vector]: ...
+    def _tails(self, time: Vector) -> tuple[Vector, Vector]:
+        """Return P(T ≤ time) and P(T > time), whether or not that time was watched."""
 
     @abstractmethod
     def _log_hazard(self, since: Vector, time: Vector, level: float) -> Matrix:
@@ -90,7 +96,7 @@ class HazardLaw(ABC):
         """Return the times at which the ends of the interval for survival pass a half."""
 
     @abstractmethod
-    def quantile(self, probability: Any) -> Vector: ...
+    def quantile(self, probability: Values) -> Vector: ...
 
     def _watched(self, time: Vector | float) -> Mask:
         return np.less_equal(time, self.last * (1 + ROUNDING))
@@ -122,7 +128,10 @@ class HazardLaw(ABC):
         return lower, upper
 
     def partial_expectations(self, amount: Vector) -> tuple[Vector, Vector]:
-        """The second is unknown, unless next to no row outlasts the last time."""
+        """Integrate the two tails over time, by the midpoint rule.
+
+        The upper one is unknown, unless next to no row outlasts the last time.
+        """
         shares = (np.arange(_STEPS) + 0.5) / _STEPS
         known = np.where(self._watched(amount), amount, np.nan)
         start, rest = np.nan_to_num(known), self.last - np.nan_to_num(known)
@@ -134,7 +143,7 @@ class HazardLaw(ABC):
 
 @dataclass(frozen=True)
 class StepBaseline:
-    """Of one stratum, at each time of an event. Each is a running total."""
+    """One stratum's cumulative baseline hazard in a Cox model, at each time of an event."""
 
     times: Vector
     hazards: Vector  # at the centre
@@ -148,6 +157,7 @@ class StepBaseline:
         return np.searchsorted(self.times, times * (1 + self.rounding), side="right")
 
     def at(self, times: Vector) -> tuple[Vector, Vector, Matrix]:
+        """Return the `hazards`, `variances` and `slopes` at any times."""
         places = self.passed(times)
         hazards, variances, slopes = self._padded
         return hazards[places], variances[places], slopes[places]
@@ -160,7 +170,7 @@ class StepBaseline:
         else:  # wherever the rows at risk change in number by much
             steps = np.diff(self.variances, prepend=0.0) / np.diff(self.hazards, prepend=0.0)
             falls = np.abs(np.diff(np.log(steps))) > 0.3
-        return self.times[_some(np.flatnonzero(falls))]
+        return self.times[_thinned(np.flatnonzero(falls))]
 
     @cached_property
     def _padded(self) -> tuple[Vector, Vector, Matrix]:
@@ -176,12 +186,12 @@ def _before(values: Array) -> Array:
 
 
 def _by_stratum(strata: Indices) -> Iterator[tuple[int, Indices]]:
-    return ((int(each), np.flatnonzero(strata == each)) for each in np.unique(strata))
+    return ((int(stratum), np.flatnonzero(strata == stratum)) for stratum in np.unique(strata))
 
 
 @dataclass(frozen=True)
 class CoxLaw(HazardLaw):
-    """Its probabilities are at the estimates, and its intervals by the delta method."""
+    """A Cox model's prediction: probabilities at the estimates, intervals by the delta method."""
 
     eta: Vector
     last: Vector
@@ -198,33 +208,44 @@ class CoxLaw(HazardLaw):
         return -np.expm1(-hazard), np.exp(-hazard)
 
     def _peaks(self, since: Vector, level: float) -> Peaks:
-        z, each = float(t_quantile((1 + level) / 2, self.dof)), []
+        """Return the times from which an end of the interval may fall, and the ends there."""
+        z = float(t_quantile((1 + level) / 2, self.dof))
+        peaks = []
         for stratum, rows in _by_stratum(self.strata):
             baseline = self.baselines[stratum]
             with np.errstate(divide="ignore", invalid="ignore"):
                 early = baseline.peaks(z, from_start=True)
                 later = baseline.peaks(z, from_start=False) if since.any() else early
             for time in np.union1d(early, later):
-                at = rows[(since[rows] < time) & ((since[rows] > 0) | (time in early))]
-                times = np.full(len(at), time)
-                each.append((at, times, self._interval(since[at], times, level, at)))
-        return Peaks.of(each)
+                started = rows[(since[rows] < time) & ((since[rows] > 0) | (time in early))]
+                times = np.full(len(started), time)
+                peaks.append(
+                    Peaks(started, times, self._interval(since[started], times, level, started))
+                )
+        return Peaks.joined(peaks)
 
     def _log_hazard(self, since: Vector, time: Vector, level: float) -> Matrix:
         rows = np.arange(len(since))
         return self._peaks(since, level).held(self._interval(since, time, level, rows), time, rows)
 
     def _interval(self, since: Vector, time: Vector, level: float, rows: Indices) -> Matrix:
-        found, z = np.empty((2, len(rows))), t_quantile((1 + level) / 2, self.dof)
-        for stratum, at in _by_stratum(self.strata[rows]):
-            own = self.baselines[stratum]
-            before, after = own.at(np.where(since[at] > 0, since[at], -1.0)), own.at(time[at])
+        """Return the interval for the log hazard between two times, with shape (2, rows)."""
+        ends = np.empty((2, len(rows)))
+        z = t_quantile((1 + level) / 2, self.dof)
+        for stratum, chosen in _by_stratum(self.strata[rows]):
+            baseline = self.baselines[stratum]
+            before, after = (
+                baseline.at(np.where(since[chosen] > 0, since[chosen], -1.0)),
+                baseline.at(time[chosen]),
+            )
             hazard, variance, slopes = (b - a for a, b in zip(before, after, strict=True))
-            hazard, some = np.maximum(hazard, 1e-150), hazard > 0
-            moves = (self.x[rows[at]] - slopes / hazard[:, None]) * some[:, None] @ self.root
-            sd = np.sqrt(row_squares(moves) + np.where(some, variance, 0.0) / hazard**2)
-            found[:, at] = self.eta[rows[at]] + np.log(hazard) + np.outer([-z, z], sd)
-        return found
+            hazard, any_hazard = np.maximum(hazard, 1e-150), hazard > 0
+            moves = (
+                (self.x[rows[chosen]] - slopes / hazard[:, None]) * any_hazard[:, None] @ self.root
+            )
+            sd = np.sqrt(row_squares(moves) + np.where(any_hazard, variance, 0.0) / hazard**2)
+            ends[:, chosen] = self.eta[rows[chosen]] + np.log(hazard) + np.outer([-z, z], sd)
+        return ends
 
     def typical_interval(self, since: Vector, level: float) -> tuple[Vector, Vector]:
         peaks = self._peaks(since, level)
@@ -240,24 +261,26 @@ class CoxLaw(HazardLaw):
 
     def _first(self, miss: Callable[[Vector, Indices], Vector]) -> Vector:
         """Return the first time of an event at which a rising function reaches 0."""
-        found = np.full(len(self.eta), np.nan)
+        passed_at = np.full(len(self.eta), np.nan)
         for stratum, rows in _by_stratum(self.strata):
             times = np.append(self.baselines[stratum].times, np.nan)
             low, high = np.zeros(len(rows), np.intp), np.full(len(rows), len(times) - 1)
-            while len(at := np.flatnonzero(low < high)):
-                middle = (low[at] + high[at]) // 2
-                reached = miss(times[middle], rows[at]) >= 0
-                high[at[reached]], low[at[~reached]] = middle[reached], middle[~reached] + 1
-            found[rows] = times[low]
-        return found
+            while len(active := np.flatnonzero(low < high)):
+                middle = (low[active] + high[active]) // 2
+                reached = miss(times[middle], rows[active]) >= 0
+                high[active[reached]], low[active[~reached]] = middle[reached], middle[~reached] + 1
+            passed_at[rows] = times[low]
+        return passed_at
 
-    def quantile(self, probability: Any) -> Vector:
+    def quantile(self, probability: Values) -> Vector:
         with np.errstate(divide="ignore"):
-            found = -np.log1p(-probability) * capped_exp(-self.eta) * (1 - 1e-12)
+            values = -np.log1p(-probability) * capped_exp(-self.eta) * (1 - 1e-12)
         for stratum, rows in _by_stratum(self.strata):
-            own = self.baselines[stratum]
-            found[rows] = np.append(own.times, np.nan)[np.searchsorted(own.hazards, found[rows])]
-        return found
+            baseline = self.baselines[stratum]
+            values[rows] = np.append(baseline.times, np.nan)[
+                np.searchsorted(baseline.hazards, values[rows])
+            ]
+        return values
 
     def log_density(self, y: Vector) -> Vector:
         return np.full(len(y), np.nan)
@@ -265,9 +288,10 @@ class CoxLaw(HazardLaw):
 
 @dataclass(frozen=True)
 class PiecewiseLaw(HazardLaw):
-    """In each component, the log of a cumulative hazard is taken as Gaussian.
+    """The prediction of a piecewise exponential model, whose posterior is a Gaussian mixture.
 
-    It works in readings of the baseline's clock, in which the cumulative hazard is continuous.
+    In each component, the log of a cumulative hazard is taken as Gaussian. Times are converted to
+    readings of the baseline's clock, in which the cumulative hazard is continuous.
     """
 
     eta: Vector
@@ -287,23 +311,30 @@ class PiecewiseLaw(HazardLaw):
         return np.where(since > 0, self._read(since, rows), 0.0)
 
     def _moments(self, start: Vector, stop: Vector, rows: Indices) -> tuple[Matrix, Matrix, Array]:
-        """Of the log hazard between two readings, and its covariance with each piece's own."""
+        """Return the mean and variance of the log of the hazard between two readings.
+
+        They have shape (components, rows). The third result is that log's covariance with each
+        piece's log hazard. The log of the sum over the pieces is expanded about their means.
+        """
         strata = self.strata[rows]
         spent = np.ascontiguousarray(self.pieces.exposures(start, stop, strata))
         shares = np.exp(self.means)[:, strata] * spent
         totals = np.maximum(shares.sum(axis=2), 1e-300)
         shares /= totals[:, :, None]
         with_pieces = np.empty_like(shares)
-        for stratum, at in _by_stratum(strata):
-            with_pieces[:, at] = shares[:, at] @ self.among[:, stratum]
-        each, mixed = np.einsum("nskk->nsk", self.among)[:, strata], self.mixed[:, rows]
-        own = np.einsum("nrk,nrk->nr", shares, with_pieces)
+        for stratum, chosen in _by_stratum(strata):
+            with_pieces[:, chosen] = shares[:, chosen] @ self.among[:, stratum]
+        piece_variances, mixed = np.einsum("nskk->nsk", self.among)[:, strata], self.mixed[:, rows]
+        baseline_variance = np.einsum("nrk,nrk->nr", shares, with_pieces)
         # A sum of log-normals has a mean that this keeps.
-        rise = (np.einsum("nrk,nrk->nr", shares, each) - own) / 2
+        rise = (np.einsum("nrk,nrk->nr", shares, piece_variances) - baseline_variance) / 2
         means = self.eta[rows] + self.spread.offsets[rows].T + np.log(totals) + rise
-        shared, with_eta = self.spread.squares[rows].T, np.einsum("nrk,nrk->nr", shares, mixed)
-        with_pieces += mixed + (shared + with_eta)[:, :, None]
-        return means, np.maximum(shared + own + 2 * with_eta, 0.0), with_pieces
+        eta_variance, with_eta = (
+            self.spread.squares[rows].T,
+            np.einsum("nrk,nrk->nr", shares, mixed),
+        )
+        with_pieces += mixed + (eta_variance + with_eta)[:, :, None]
+        return means, np.maximum(eta_variance + baseline_variance + 2 * with_eta, 0.0), with_pieces
 
     @cached_property
     def _running(self) -> tuple[Matrix, Array, Array]:
@@ -311,7 +342,9 @@ class PiecewiseLaw(HazardLaw):
 
         The last of those sums is by row. The others are by component, stratum and piece.
         """
-        edges = np.array([self.pieces.edges(at)[:-1] for at in range(self.means.shape[1])])
+        edges = np.array(
+            [self.pieces.edges(stratum)[:-1] for stratum in range(self.means.shape[1])]
+        )
         rates, variances = np.exp(self.means), np.einsum("nskk->nsk", self.among)
         whole = rates * np.diff(edges, append=edges[:, -1:])
         with_earlier = np.einsum("nsj,nsjk->nsk", whole, np.triu(self.among, 1))
@@ -321,24 +354,28 @@ class PiecewiseLaw(HazardLaw):
 
     def _from_start(self, stop: Vector, rows: Indices) -> tuple[Matrix, Matrix]:
         """Return the mean and variance of `_moments` from 0, by running totals."""
-        (edges, sums, with_rows), strata = self._running, self.strata[rows]
+        edges, sums, with_rows = self._running
+        strata = self.strata[rows]
         piece = (edges[strata, 1:] < stop[:, None]).sum(axis=1)
-        rate, variance, total, each, with_earlier, squares = sums[:, :, strata, piece]
+        rate, variance, total, weighted_variances, with_earlier, squares = sums[:, :, strata, piece]
         part = rate * (stop - edges[strata, piece])
         total = np.maximum(total + part, 1e-300)
-        own = (squares + part * (2 * with_earlier + part * variance)) / total / total
-        rise = ((each + part * variance) / total - own) / 2
+        baseline_variance = (squares + part * (2 * with_earlier + part * variance)) / total / total
+        rise = ((weighted_variances + part * variance) / total - baseline_variance) / 2
         with_eta = (with_rows[:, rows, piece] + part * self.mixed[:, rows, piece]) / total
         means = self.eta[rows] + self.spread.offsets[rows].T + np.log(total) + rise
-        return means, np.maximum(self.spread.squares[rows].T + own + 2 * with_eta, 0.0)
+        return means, np.maximum(
+            self.spread.squares[rows].T + baseline_variance + 2 * with_eta, 0.0
+        )
 
     def _below(self, reading: Vector, rows: Indices) -> tuple[Vector, Vector]:
+        """Return the probabilities of an event by a reading, and of none."""
         means, variances = self._from_start(reading, rows)
         tails = np.empty((2, *means.shape))
-        for n, at in (9, variances < 0.3), (48, ~(variances < 0.3)):
+        for n, chosen in (9, variances < 0.3), (48, ~(variances < 0.3)):
             nodes, weights = hermite(n)
-            hazards = capped_exp(means[at] + nodes[:, None] * np.sqrt(variances[at]))
-            tails[:, at] = weights @ -np.expm1(-hazards), weights @ np.exp(-hazards)
+            hazards = capped_exp(means[chosen] + nodes[:, None] * np.sqrt(variances[chosen]))
+            tails[:, chosen] = weights @ -np.expm1(-hazards), weights @ np.exp(-hazards)
         below, above = self.spread.weights @ tails
         return below, above
 
@@ -350,16 +387,20 @@ class PiecewiseLaw(HazardLaw):
         return self._peaks(start, level).held(self._interval(start, stop, level, rows), stop, rows)
 
     def _peaks(self, start: Vector, level: float) -> Peaks:
-        """An end can turn downward only where a new piece begins."""
-        z, each, last = float(t_quantile((1 + level) / 2, np.inf)), [], self._read(self.last)
+        """Return the points from which an end may fall, which are where a new piece begins."""
+        z = float(t_quantile((1 + level) / 2, np.inf))
+        last = self._read(self.last)
+        peaks = []
         for stratum, rows in _by_stratum(self.strata):
             edges = np.minimum(self.pieces.edges(stratum), last[rows[0]])
             falling = self._falling(stratum, edges, start[rows], _MARGIN * z, rows)
             for piece in np.flatnonzero(falling.any(axis=0)):
-                at = rows[falling[:, piece]]
-                stop = np.full(len(at), edges[piece])
-                each.append((at, stop, self._interval(start[at], stop, level, at)))
-        return Peaks.of(each)
+                chosen = rows[falling[:, piece]]
+                stop = np.full(len(chosen), edges[piece])
+                peaks.append(
+                    Peaks(chosen, stop, self._interval(start[chosen], stop, level, chosen))
+                )
+        return Peaks.joined(peaks)
 
     def _falling(self, stratum: int, edges: Vector, start: Vector, z: float, rows: Indices) -> Mask:
         """Say, by row and piece, whether an end of an interval of z errors falls as it begins.
@@ -371,26 +412,35 @@ class PiecewiseLaw(HazardLaw):
         gaps = self.means[:, stratum] - means
         among = np.tensordot(weights, self.among[:, stratum], 1) + (gaps.T * weights) @ gaps
         mixed = np.tensordot(weights, self.mixed[:, rows], 1) + (offsets * weights) @ gaps
-        shared = ((self.spread.squares[rows] + offsets**2) @ weights)[:, None]
-        parts = np.exp(means) * np.maximum(edges[1:] - np.maximum(edges[:-1], start[:, None]), 0.0)
-        totals, each = _before(parts), np.diag(among)
-        useful, totals = (totals > 0) & (parts > 0), np.maximum(totals, 1e-150)
-        with_earlier = parts @ np.triu(among, 1)
-        own = _before(parts * (2 * with_earlier + parts * each)) / totals**2
-        with_eta = _before(parts * mixed) / totals
-        sd = np.sqrt(np.maximum(shared + own + 2 * with_eta, 1e-150))
-        own_slope = with_earlier / totals - own
-        mean_slope = 1 + (each - _before(parts * each) / totals) / 2 - own_slope
-        return np.asarray(useful & (z * np.abs(own_slope + mixed - with_eta) > sd * mean_slope))
+        eta_variance = ((self.spread.squares[rows] + offsets**2) @ weights)[:, None]
+        hazards = np.exp(means) * np.maximum(
+            edges[1:] - np.maximum(edges[:-1], start[:, None]), 0.0
+        )
+        totals, piece_variances = _before(hazards), np.diag(among)
+        useful, totals = (totals > 0) & (hazards > 0), np.maximum(totals, 1e-150)
+        with_earlier = hazards @ np.triu(among, 1)
+        baseline_variance = (
+            _before(hazards * (2 * with_earlier + hazards * piece_variances)) / totals**2
+        )
+        with_eta = _before(hazards * mixed) / totals
+        sd = np.sqrt(np.maximum(eta_variance + baseline_variance + 2 * with_eta, 1e-150))
+        variance_slope = with_earlier / totals - baseline_variance
+        mean_slope = (
+            1 + (piece_variances - _before(hazards * piece_variances) / totals) / 2 - variance_slope
+        )
+        return np.asarray(
+            useful & (z * np.abs(variance_slope + mixed - with_eta) > sd * mean_slope)
+        )
 
     def _interval(self, start: Vector, stop: Vector, level: float, rows: Indices) -> Matrix:
+        """Return the interval for the log hazard between two readings, with shape (2, rows)."""
         if start.any():
             means, variances, _ = self._moments(start, stop, rows)
         else:
             means, variances = self._from_start(stop, rows)
         centre = self.spread.weights @ means
-        found = Mixture(self.spread.weights, (means - centre).T, variances.T, np.inf)
-        return np.array(found.interval(level, centre))
+        mixture = Mixture(self.spread.weights, (means - centre).T, variances.T, np.inf)
+        return np.array(mixture.interval(level, centre))
 
     def typical_interval(self, since: Vector, level: float) -> tuple[Vector, Vector]:
         start = self._start(since)
@@ -408,19 +458,22 @@ class PiecewiseLaw(HazardLaw):
     def _first(self, miss: Callable[[Vector, Indices], Vector], since: Vector) -> Vector:
         """Return the time at which a rising function of the readings after `since` reaches 0."""
         last = self._read(self.last)
-        found, rows = np.full(len(since), np.nan), np.flatnonzero(since < last)
+        readings = np.full(len(since), np.nan)
+        rows = np.flatnonzero(since < last)
         rows = rows[miss(last[rows], rows) >= 0]
         start, length = since[rows], (last - since)[rows]
 
-        def in_logs(z: Vector, at: Indices) -> Vector:
-            return miss(start[at] + length[at] * np.exp(np.clip(z, -600.0, 5.0)), rows[at])
+        def in_logs(z: Vector, active: Indices) -> Vector:
+            return miss(
+                start[active] + length[active] * np.exp(np.clip(z, -600.0, 5.0)), rows[active]
+            )
 
-        found[rows] = start + length * np.exp(
+        readings[rows] = start + length * np.exp(
             np.minimum(rising_root(in_logs, np.full(len(rows), -1.0)), 0.0)
         )
-        return self.pieces.clock.time_at(found, self.strata)
+        return self.pieces.clock.time_at(readings, self.strata)
 
-    def quantile(self, probability: Any) -> Vector:
+    def quantile(self, probability: Values) -> Vector:
         with np.errstate(divide="ignore"):
             target = np.broadcast_to(np.log(-np.log1p(-probability)), len(self.eta))
 
@@ -434,22 +487,27 @@ class PiecewiseLaw(HazardLaw):
         return self._first(miss, np.zeros(len(target)))
 
     def log_density(self, y: Bounds) -> Vector:
-        """Past the last time, the last piece goes on, so that every row has a score."""
+        """Return log densities. The last piece goes on for ever, so that every row has one."""
         y = y if are_bounds(y) else bounds_of(y, y)
         rows, pieces = np.arange(len(y)), self.pieces.of_events(y["low"])
         start, stop, lengths = survived(self.pieces, y, self.strata)
         seen = is_exact(y) & (lengths == 0)
         means, variances, with_pieces = self._moments(start, stop, rows)
         # An event multiplies the chance of lasting by the hazard, which tilts the Gaussian.
-        shared, mixed = self.spread.squares.T, self.mixed[:, rows, pieces]
-        own = shared + 2 * mixed + self.among[:, self.strata, pieces, pieces]
-        log_hazard = self.eta + self.spread.offsets.T + self.means[:, self.strata, pieces] + own / 2
+        eta_variance, mixed = self.spread.squares.T, self.mixed[:, rows, pieces]
+        hazard_variance = eta_variance + 2 * mixed + self.among[:, self.strata, pieces, pieces]
+        log_hazard = (
+            self.eta
+            + self.spread.offsets.T
+            + self.means[:, self.strata, pieces]
+            + hazard_variance / 2
+        )
         tilt = with_pieces[:, rows, pieces]
         lasting = Poisson().tilted(np.zeros(len(y)), means + seen * tilt, variances, 1.0)[0]
-        if len(at := np.flatnonzero(lengths)):
+        if len(in_step := np.flatnonzero(lengths)):
             # An event within a step has the chance of reaching it, less that of outlasting it.
-            means, variances, _ = self._moments(start[at], (stop + lengths)[at], at)
-            outlasting = Poisson().tilted(np.zeros(len(at)), means, variances, 1.0)[0]
-            chances = -np.expm1(np.minimum(outlasting - lasting[:, at], -1e-12))
-            lasting[:, at] += np.log(chances / lengths[at])
+            means, variances, _ = self._moments(start[in_step], (stop + lengths)[in_step], in_step)
+            outlasting = Poisson().tilted(np.zeros(len(in_step)), means, variances, 1.0)[0]
+            chances = -np.expm1(np.minimum(outlasting - lasting[:, in_step], -1e-12))
+            lasting[:, in_step] += np.log(chances / lengths[in_step])
         return log_sum_exp((lasting + seen * log_hazard).T + np.log(self.spread.weights))

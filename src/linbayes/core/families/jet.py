@@ -1,70 +1,198 @@
-"""A function of a row's predictors with its first two derivatives, so that families compose."""
+"""Functions of a row's predictors that carry their partial derivatives, up to the third.
+
+This is forward-mode automatic differentiation. A family states the derivatives of its own density,
+and whatever is built around it gets exact derivatives from the chain and product rules.
+"""
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from itertools import combinations_with_replacement
-from typing import Any
+from functools import cache
+from itertools import combinations, combinations_with_replacement
+from typing import TypeAlias
 
 import numpy as np
 from scipy.special import expit
 
-from linbayes.core.linalg.arrays import Array, Mask
+from linbayes.core.linalg.arrays import Array, Mask, capped_exp
+
+Values: TypeAlias = Array | float
+"""One number for all rows, or an array that broadcasts against them."""
+
+Partial: TypeAlias = tuple[int, ...]
+"""The variables of a partial derivative, in rising order: (0, 0, 1) is ∂³ / ∂x₀² ∂x₁."""
+
+_Products: TypeAlias = list[tuple[int, tuple[Partial, ...]]]  # a count and the factors of each
 
 
-def _added(left: dict[Any, Any], right: dict[Any, Any]) -> dict[Any, Any]:
-    return left | {key: left[key] + value if key in left else value for key, value in right.items()}
+@cache
+def partials(variables: tuple[int, ...], order: int) -> list[Partial]:
+    """Return every partial derivative in these variables, from the first order to `order`."""
+    ordered, sizes = sorted(set(variables)), range(1, order + 1)
+    return [key for size in sizes for key in combinations_with_replacement(ordered, size)]
+
+
+def _partitions(key: Partial) -> list[tuple[Partial, ...]]:
+    """Return every way to split at most three variables into groups."""
+    if len(key) == 1:
+        return [(key,)]
+    if len(key) == 2:
+        return [(key,), (key[:1], key[1:])]
+    i, j, k = key
+    return [(key,), ((i, j), (k,)), ((i, k), (j,)), ((j, k), (i,)), ((i,), (j,), (k,))]
+
+
+@cache
+def _chain_rule(nonzero: tuple[Partial, ...], order: int) -> dict[Partial, _Products]:
+    """Return the terms of Faà di Bruno's formula in which no factor is 0."""
+    rule = {}
+    for key in partials(sum(nonzero, ()), order):
+        counts = Counter(groups for groups in _partitions(key) if set(groups) <= set(nonzero))
+        if counts:
+            rule[key] = [(count, groups) for groups, count in counts.items()]
+    return rule
+
+
+@cache
+def _product_rule(
+    left: tuple[Partial, ...], right: tuple[Partial, ...], order: int
+) -> dict[Partial, _Products]:
+    """Return the terms of Leibniz's rule in which no factor is 0. The value's key is ()."""
+    rule = {}
+    for key in partials(sum(left + right, ()), order):
+        counts: Counter[tuple[Partial, ...]] = Counter()
+        for size in range(len(key) + 1):
+            for chosen in combinations(range(len(key)), size):
+                of_left = tuple(key[place] for place in chosen)
+                of_right = tuple(key[place] for place in range(len(key)) if place not in chosen)
+                if of_left in left and of_right in right:
+                    counts[of_left, of_right] += 1
+        if counts:
+            rule[key] = [(count, pair) for pair, count in counts.items()]
+    return rule
+
+
+def _times(left: Values, right: Values) -> Values:
+    """Multiply, without a pass over the rows where the left factor is the number 1."""
+    return right if isinstance(left, float) and left == 1.0 else left * right
 
 
 @dataclass(frozen=True)
 class Jet:
-    """Derivatives are by predictor, and by pair in order. Those that are left out are 0."""
+    """A function's value and its partial derivatives up to `order`. Those left out are 0."""
 
     value: Array
-    first: dict[int, Any] = field(default_factory=dict)
-    second: dict[tuple[int, int], Any] = field(default_factory=dict)
+    derivatives: Mapping[Partial, Values] = field(default_factory=dict)
+    order: int = 0
 
     @staticmethod
-    def of(eta: Array, at: int, derivatives: bool) -> Jet:
-        return Jet(eta[at], {at: 1.0} if derivatives else {})
+    def variable(value: Values, index: int, order: int) -> Jet:
+        """Return the independent variable with this index."""
+        return Jet(np.asarray(value), {(index,): 1.0} if order else {}, order)
 
-    def __add__(self, other: Jet) -> Jet:
-        first, second = _added(self.first, other.first), _added(self.second, other.second)
-        return Jet(self.value + other.value, first, second)
+    @staticmethod
+    def up_to(order: int, value: Array, derivatives: Mapping[Partial, Values]) -> Jet:
+        """Return a jet of those derivatives that are of at most this order."""
+        return Jet(value, {key: d for key, d in derivatives.items() if len(key) <= order}, order)
 
-    def __neg__(self) -> Jet:
-        first = {key: -value for key, value in self.first.items()}
-        return Jet(-self.value, first, {key: -value for key, value in self.second.items()})
+    def derivative(self, *variables: int) -> Values:
+        return self.derivatives.get(tuple(sorted(variables)), 0.0)
 
-    def __sub__(self, other: Jet) -> Jet:
-        return self + -other
+    def with_value(self, value: Array) -> Jet:
+        """Return the same derivatives with a value that was computed in a more accurate way."""
+        return Jet(value, self.derivatives, self.order)
+
+    def mapped(self, linear: Callable[[Values], Array]) -> Jet:
+        """Apply a linear map, such as a sum or a choice of rows, to the value and derivatives."""
+        derivatives = {key: linear(d) for key, d in self.derivatives.items()}
+        return Jet(linear(self.value), derivatives, self.order)
 
     def only(self, rows: Mask) -> Jet:
-        """With 0 in the other rows."""
-        first = {key: np.where(rows, value, 0.0) for key, value in self.first.items()}
-        second = {key: np.where(rows, value, 0.0) for key, value in self.second.items()}
-        return Jet(np.where(rows, self.value, 0.0), first, second)
+        """Return the function in these rows, and 0 in the others."""
+        return self.mapped(lambda values: np.where(rows, values, 0.0))
 
-    def _through(self, value: Array, slope: Array, bend: Array) -> Jet:
-        pairs = combinations_with_replacement(sorted(self.first), 2)
-        products = {(j, k): bend * self.first[j] * self.first[k] for j, k in pairs}
-        second = _added(products, {key: slope * own for key, own in self.second.items()})
-        return Jet(value, {key: slope * own for key, own in self.first.items()}, second)
+    def in_terms_of(self, moves: Mapping[int, tuple[int, float]]) -> Jet:
+        """Change variables. Each new one moves one old one, given with its rate."""
+        derivatives = {}
+        for key in partials(tuple(moves), self.order):
+            old_key = tuple(sorted(moves[variable][0] for variable in key))
+            if old_key in self.derivatives:
+                rate = 1.0
+                for variable in key:
+                    rate *= moves[variable][1]
+                derivatives[key] = _times(rate, self.derivatives[old_key])
+        return Jet(self.value, derivatives, self.order)
+
+    def __add__(self, other: Jet | Values) -> Jet:
+        if not isinstance(other, Jet):
+            return self.with_value(self.value + other)
+        sums = dict(self.derivatives)
+        for key, derivative in other.derivatives.items():
+            sums[key] = sums[key] + derivative if key in sums else derivative
+        return Jet(self.value + other.value, sums, max(self.order, other.order))
+
+    def __neg__(self) -> Jet:
+        return Jet(-self.value, {key: -d for key, d in self.derivatives.items()}, self.order)
+
+    def __sub__(self, other: Jet | Values) -> Jet:
+        return self + -other
+
+    def __mul__(self, other: Jet | Values) -> Jet:
+        if not isinstance(other, Jet):
+            scaled = {key: d * other for key, d in self.derivatives.items()}
+            return Jet(self.value * other, scaled, self.order)
+        left: dict[Partial, Values] = {(): self.value, **self.derivatives}
+        right: dict[Partial, Values] = {(): other.value, **other.derivatives}
+        order = max(self.order, other.order)
+        derivatives = {}
+        for key, products in _product_rule(tuple(left), tuple(right), order).items():
+            terms = [_times(_times(float(n), left[a]), right[b]) for n, (a, b) in products]
+            derivatives[key] = sum(terms[1:], terms[0])
+        return Jet(self.value * other.value, derivatives, order)
+
+    def chain(self, value: Array, *outer: Values) -> Jet:
+        """Return f of this function, given f and its first `order` derivatives at `self.value`."""
+        derivatives = {}
+        for key, products in _chain_rule(tuple(self.derivatives), self.order).items():
+            terms = []
+            for count, groups in products:
+                inner: Values = float(count)
+                for group in groups:
+                    inner = _times(inner, self.derivatives[group])
+                terms.append(_times(inner, outer[len(groups) - 1]))
+            derivatives[key] = sum(terms[1:], terms[0])
+        return Jet(value, derivatives, self.order)
+
+    def exp(self) -> Jet:
+        value = capped_exp(self.value)
+        return self.chain(value, value, value, value)
+
+    def log(self) -> Jet:
+        inverse = 1 / self.value
+        return self.chain(np.log(self.value), inverse, -(inverse**2), 2 * inverse**3)
 
     def softplus(self) -> Jet:
-        """log(1 + exp)."""
+        """Return log(1 + exp(x))."""
         small = np.exp(-np.abs(self.value))
         value = np.maximum(self.value, 0.0) + np.log1p(small)
-        if not self.first:
+        if not self.order:
             return Jet(value)
-        return self._through(value, expit(self.value), small / (1 + small) ** 2)
+        second = small / (1 + small) ** 2
+        third = -second * np.tanh(self.value / 2) if self.order > 2 else 0.0
+        return self.chain(value, expit(self.value), second, third)
 
-    def log_rest(self, least: float) -> Jet:
-        """log(1 - exp). Past -`least` it goes on as a parabola, which leads a search back."""
-        inside = np.minimum(self.value, -least)
-        rest, past = -np.expm1(inside), self.value - inside
+    def log_one_minus_exp(self, margin: float) -> Jet:
+        """Return log(1 - exp(x)).
+
+        Above x = -`margin` it goes on as a parabola, which leads a search back to where x < 0.
+        """
+        inside = np.minimum(self.value, -margin)
+        rest = -np.expm1(inside)
+        overshoot = self.value - inside
         odds = np.exp(inside) / rest
-        bend = -odds / rest
-        return self._through(
-            np.log(rest) + past * (past * bend / 2 - odds), past * bend - odds, bend
-        )
+        second = -odds / rest
+        third = np.where(overshoot > 0, 0.0, second * (1 + 2 * odds)) if self.order > 2 else 0.0
+        value = np.log(rest) + overshoot * (overshoot * second / 2 - odds)
+        return self.chain(value, overshoot * second - odds, second, third)

@@ -1,4 +1,4 @@
-"""Families of several predictors. Each gives its log density as a `Jet`, and gets the rest."""
+"""Families of several predictors. Each gives its log density as a `Jet`, and inherits the rest."""
 
 from __future__ import annotations
 
@@ -9,37 +9,54 @@ from typing import Any, Self, TypeGuard
 
 import numpy as np
 
-from linbayes.core.families.family import Family, RowTerms
-from linbayes.core.families.jet import Jet
+from linbayes.core.families.family import (
+    AroundBase,
+    EvidenceDerivatives,
+    Family,
+    Responses,
+    RowTerms,
+)
+from linbayes.core.families.jet import Jet, Values
 from linbayes.core.families.scalar import OnePredictor
 from linbayes.core.linalg.arrays import Array
-
-STEP = 0.01  # of differences, as a share of the distance over which a density bends
 
 
 @dataclass(frozen=True)
 class Joint(Family):
-    """Its curvatures are the Hessian's diagonal and then the entries above it, by row."""
+    """A family whose predictors share a dense Hessian.
+
+    A row's curvatures are that Hessian's diagonal, and then the entries above it, row by row.
+    """
 
     curvature: str = field(default="observed", kw_only=True)
 
     log_concave = False
 
     @abstractmethod
-    def log_density(self, y: Any, eta: Array, derivatives: bool) -> Jet:
-        """Less `log_saturated`."""
+    def log_density(
+        self, y: Responses, eta: Array, order: int, *, in_dispersion: bool = False
+    ) -> Jet:
+        """Return the log density less `log_saturated`, with its derivatives in the predictors.
 
-    def reach(self, eta: Array) -> Any:
-        """The distance in the first predictor over which it bends. In the others that is 1."""
+        With `in_dispersion`, `LOG_DISPERSION` is a variable too. Derivatives in it are those of
+        the whole log density.
+        """
+
+    def reach(self, eta: Array) -> Values:
+        """Return the distance in the first predictor over which the density bends.
+
+        In the other predictors that distance is 1.
+        """
         return 1.0
 
-    def at(self, dispersion: Any, curvature: str = "observed") -> Self:
+    def at(self, dispersion: Values, curvature: str = "observed") -> Self:
         return replace(self, curvature=curvature)
 
     @property
     def _pairs(self) -> list[tuple[int, int]]:
-        each = range(self.n_predictors)
-        return [*zip(each, each, strict=True), *combinations(each, 2)]
+        """The entry of the Hessian that each curvature is."""
+        predictors = range(self.n_predictors)
+        return [*zip(predictors, predictors, strict=True), *combinations(predictors, 2)]
 
     def hessian_entries(self, curvatures: Array) -> dict[tuple[int, int], Array]:
         return dict(zip(self._pairs, curvatures, strict=True))
@@ -50,56 +67,58 @@ class Joint(Family):
             hessians[..., j, k] = hessians[..., k, j] = entry
         return hessians
 
-    def log_likelihood(self, y: Any, eta: Array) -> Array:
-        return self.log_saturated(y) + self.log_density(y, eta, False).value
+    def log_likelihood(self, y: Responses, eta: Array) -> Array:
+        return self.log_saturated(y) + self.log_density(y, eta, 0).value
 
-    def terms(self, y: Any, eta: Array, hessian: bool) -> RowTerms:
-        found = self.log_density(y, eta, True)
-        shape = found.value.shape
-        gradient, curvatures = np.empty((len(eta), *shape)), np.empty((len(self._pairs), *shape))
-        for at in range(len(eta)):
-            gradient[at] = -found.first.get(at, 0.0)
-        for at, pair in enumerate(self._pairs):
-            curvatures[at] = -found.second.get(pair, 0.0)
+    def terms(self, y: Responses, eta: Array, hessian: bool) -> RowTerms:
+        jet = self.log_density(y, eta, 2)
+        gradient = np.empty((len(eta), *jet.value.shape))
+        for k in range(len(eta)):
+            gradient[k] = -jet.derivative(k)
+        curvatures = np.empty((len(self._pairs), *jet.value.shape))
+        for place, pair in enumerate(self._pairs):
+            curvatures[place] = -jet.derivative(*pair)
         if self.curvature == "irls" and not self.log_concave:
             self.make_positive(eta, gradient, curvatures)
-        return -found.value, gradient, curvatures
+        return -jet.value, gradient, curvatures
 
     def make_positive(self, eta: Array, gradient: Array, curvatures: Array) -> None:
-        """To step by from far away: no row's own step is long, and its diagonal dominates."""
-        size, least = len(eta), np.abs(gradient) / 2
+        """Change the curvatures in place into ones that are safe to step by from far away.
+
+        No row's own Newton step is then long, and each Hessian is diagonally dominant.
+        """
+        size = len(eta)
+        least = np.abs(gradient) / 2
         least[0] /= self.reach(eta)
         curvatures[:size] = np.maximum(np.abs(curvatures[:size]), least) + 1e-300
-        sds, totals = np.sqrt(curvatures[:size]), np.zeros_like(gradient)
+        roots = np.sqrt(curvatures[:size])
+        off_diagonal = np.zeros_like(gradient)
         for (j, k), entry in zip(self._pairs[size:], curvatures[size:], strict=True):
-            totals[[j, k]] += np.abs(entry) / sds[j] / sds[k]
-        curvatures[size:] /= np.maximum(totals.max(axis=0), 1.0)
+            off_diagonal[[j, k]] += np.abs(entry) / roots[j] / roots[k]
+        curvatures[size:] /= np.maximum(off_diagonal.max(axis=0), 1.0)
 
-    def skew(self, y: Any, eta: Array, covariances: Array) -> Array:
-        found = np.empty_like(eta)
-        for at in range(len(eta)):
-            step, sides = STEP * (1.0 if at else self.reach(eta)), []
-            for move in step, -step:
-                moved = eta.copy()
-                moved[at] += move
-                entries = self.log_density(y, moved, True).second.items()
-                sides.append(
-                    sum(own * covariances[..., j, k] * (1 + (j < k)) for (j, k), own in entries)
-                )
-            found[at] = (sides[1] - sides[0]) / (2 * step)
-        return found
+    def skew(self, y: Responses, eta: Array, covariances: Array) -> Array:
+        """Return -Σ ℓ[i, j, k] covariance[j, k] for each i, from the third derivatives of ℓ."""
+        jet, skew = self.log_density(y, eta, 3), np.zeros_like(eta)
+        for j, k in self._pairs:
+            covariance = covariances[..., j, k] if j == k else 2 * covariances[..., j, k]
+            for i in range(len(eta)):
+                skew[i] -= jet.derivative(i, j, k) * covariance
+        return skew
+
+    def evidence_derivatives(self, y: Responses, eta: Array) -> EvidenceDerivatives:
+        jet = self.log_density(y, eta, 3, in_dispersion=True)
+        return EvidenceDerivatives.of(jet, self.n_predictors)
 
 
 @dataclass(frozen=True)
-class Compound(Joint):
-    """A law of numbers, built around a family of one predictor."""
+class Compound(AroundBase, Joint):
+    """A distribution of numbers with several predictors, built around a family of one."""
 
-    # For a posterior whose second predictor is the log of the spread: the size of that spread.
+    # In a posterior whose second predictor is the log of the noise: the typical size of that noise.
     noise_unit: float = field(default=0.0, kw_only=True)
 
-    def __post_init__(self) -> None:
-        for name in ("response", "link", "spread", "of_times", "flat_spread"):
-            object.__setattr__(self, name, getattr(self.base, name))
+    log_concave = False
 
     @property
     @abstractmethod
@@ -107,9 +126,9 @@ class Compound(Joint):
 
     @abstractmethod
     def scalar(self, eta: Array) -> Any:
-        """The base, with each row's own parameters."""
+        """Return the base family with each row's own parameters. It is a `Scalar` if that is."""
 
-    def with_precisions(self, precision: Any) -> Self:
+    def with_precisions(self, precision: Values) -> Self:
         return self.at(self.base.with_precisions(precision).dispersion, self.curvature)
 
     def mean(self, eta: Array) -> Array:
@@ -117,7 +136,7 @@ class Compound(Joint):
 
     @abstractmethod
     def moments(self, eta: Array) -> tuple[Array, Array]:
-        """A row's mean and its variance."""
+        """Return each row's mean and variance."""
 
     @abstractmethod
     def cdf(self, y: Array, eta: Array) -> Array: ...
@@ -134,13 +153,13 @@ class Compound(Joint):
     def means(self, eta: Array) -> Array:
         return self.mean(eta)[None]
 
-    def link_variance(self, eta: Array) -> Any:
+    def link_variance(self, eta: Array) -> Array:
         return self.base.link_variance(np.ravel(eta)[:1])
 
 
 @dataclass(frozen=True)
 class Wrapper(Compound):
-    """It adds predictors after those of another."""
+    """A family that adds predictors after those of an `inner` one."""
 
     inner: Compound
 
@@ -148,7 +167,7 @@ class Wrapper(Compound):
     def base(self) -> OnePredictor:
         return self.inner.base
 
-    def at(self, dispersion: Any, curvature: str = "observed") -> Self:
+    def at(self, dispersion: Values, curvature: str = "observed") -> Self:
         return replace(self, inner=self.inner.at(dispersion), curvature=curvature)
 
     def scalar(self, eta: Array) -> Any:
@@ -156,5 +175,5 @@ class Wrapper(Compound):
 
 
 def has_noise(family: Family) -> TypeGuard[Compound]:
-    """Say whether a family has a formula for its spread, to be fitted with the mean integrated."""
+    """Say whether a family has a formula for its noise, to be fitted with the mean integrated."""
     return isinstance(family, Compound) and family.noise_unit > 0

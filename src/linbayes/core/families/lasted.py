@@ -1,14 +1,14 @@
-"""The law of a time, for rows that are known to have lasted a while."""
+"""Conditional survival: the predictive distribution of a time T, given that T > since."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from linbayes.core.families.family import Lifetime
+from linbayes.core.families.jet import Values
 from linbayes.core.linalg.arrays import Vector
 
 _LEAST = 1e-10  # a chance of having lasted, below which what follows has no digits left
@@ -16,11 +16,14 @@ _LEAST = 1e-10  # a chance of having lasted, below which what follows has no dig
 
 @dataclass(frozen=True)
 class Lasted:
+    """A `whole` lifetime's distribution, for rows that are known to have lasted until `since`."""
+
     whole: Lifetime
     since: Vector
 
     @cached_property
     def _alive(self) -> Vector:
+        """P(T > since), or NaN where that is too small to divide by."""
         alive = np.where(self.since > 0, self.whole.cdf_and_sf(self.since)[1], 1.0)
         return np.where(alive > _LEAST, alive, np.nan)
 
@@ -41,7 +44,7 @@ class Lasted:
     def interval(self, level: float) -> tuple[Vector, Vector]:
         return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
 
-    def quantile(self, probability: Any) -> Vector:
+    def quantile(self, probability: Values) -> Vector:
         return np.maximum(self.whole.quantile(1 - (1 - probability) * self._alive), self.since)
 
     def log_density(self, y: Vector) -> Vector:
@@ -52,7 +55,7 @@ class Lasted:
         return 1 - above, above
 
     def partial_expectations(self, amount: Vector) -> tuple[Vector, Vector]:
-        """For an amount that is past `since`."""
+        """Return the mean distances below and above an amount, which must be past `since`."""
         below, above = self.whole.partial_expectations(amount)
         before = self.whole.partial_expectations(self.since)[0] + (amount - self.since) * (
             1 - self._alive

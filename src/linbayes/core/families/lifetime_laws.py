@@ -1,13 +1,14 @@
-"""Laws of a time that answer as another law does, except in one respect."""
+"""Predictive distributions of a time that answer as another does, except in one respect."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import numpy as np
 
-from linbayes.core.families.family import Lifetime
+from linbayes.core.families.family import Law, Lifetime, Responses
+from linbayes.core.families.jet import Values
 from linbayes.core.linalg.arrays import Vector
 from linbayes.core.summaries.bounds import are_bounds
 from linbayes.core.summaries.clock import Clock
@@ -16,57 +17,61 @@ _NARROW = 0.01  # the level of an interval whose two ends are as good as the med
 
 
 @dataclass(frozen=True)
-class _Like:
-    """A law that passes every question on to another."""
+class _Forwarding:
+    """A distribution that passes every question on to another."""
 
-    law: Any
-
-    @property
-    def eta(self) -> Any:
-        return self.law.eta
+    law: Law  # which must be a `Lifetime` if it is asked the last three questions
 
     @property
-    def mean(self) -> Any:
+    def _lifetime(self) -> Lifetime:
+        return cast(Lifetime, self.law)
+
+    @property
+    def eta(self) -> Vector | None:
+        return getattr(self.law, "eta", None)
+
+    @property
+    def mean(self) -> Vector:
         return self.law.mean
 
-    def std(self) -> Any:
+    def std(self) -> Vector:
         return self.law.std()
 
-    def interval(self, level: float) -> Any:
+    def interval(self, level: float) -> tuple[Vector, Vector]:
         return self.law.interval(level)
 
-    def mean_interval(self, level: float) -> Any:
+    def mean_interval(self, level: float) -> tuple[Vector, Vector]:
         return self.law.mean_interval(level)
 
-    def log_density(self, y: Any) -> Any:
+    def log_density(self, y: Responses) -> Vector:
         return self.law.log_density(y)
 
-    def quantile(self, probability: Any) -> Any:
+    def quantile(self, probability: Values) -> Vector:
         return self.law.quantile(probability)
 
-    def cdf_and_sf(self, y: Vector) -> Any:
+    def cdf_and_sf(self, y: Vector) -> tuple[Vector, Vector]:
         return self.law.cdf_and_sf(y)
 
-    def partial_expectations(self, amount: Vector) -> Any:
+    def partial_expectations(self, amount: Vector) -> tuple[Vector, Vector]:
         return self.law.partial_expectations(amount)
 
-    def survival_interval(self, time: float, since: Vector, level: float) -> Any:
-        return self.law.survival_interval(time, since, level)
+    def survival_interval(self, time: float, since: Vector, level: float) -> tuple[Vector, Vector]:
+        return self._lifetime.survival_interval(time, since, level)
 
-    def typical(self, since: Vector) -> Any:
-        return self.law.typical(since)
+    def typical(self, since: Vector) -> tuple[Vector, Vector]:
+        return self._lifetime.typical(since)
 
-    def typical_interval(self, since: Vector, level: float) -> Any:
-        return self.law.typical_interval(since, level)
+    def typical_interval(self, since: Vector, level: float) -> tuple[Vector, Vector]:
+        return self._lifetime.typical_interval(since, level)
 
 
 @dataclass(frozen=True)
-class InPeriods(_Like):
+class InPeriods(_Forwarding):
     """An event that was recorded by period has its probability over the period's length."""
 
     clock: Clock
 
-    def log_density(self, y: Any) -> Any:
+    def log_density(self, y: Responses) -> Vector:
         if not are_bounds(y):
             return self.law.log_density(y)
         spans, log_lengths = self.clock.within_periods(y)
@@ -74,7 +79,7 @@ class InPeriods(_Like):
 
 
 @dataclass(frozen=True)
-class MedianOfMean(_Like):
+class MedianOfMean(_Forwarding):
     """The posterior median of the mean time stands for its posterior mean.
 
     With few events, σ and η have long tails, and the mean of exp(η) Γ(1 + σ) over them is infinite.
@@ -82,32 +87,32 @@ class MedianOfMean(_Like):
     """
 
     @property
-    def mean(self) -> Any:
+    def mean(self) -> Vector:
         return np.mean(self.law.mean_interval(_NARROW), axis=0)
 
-    def std(self) -> Any:
+    def std(self) -> Vector:
         return np.full(len(self.law.mean), np.nan)
 
-    def typical(self, since: Vector) -> Any:
-        return np.mean(self.law.typical_interval(since, _NARROW), axis=0), self.std()
+    def typical(self, since: Vector) -> tuple[Vector, Vector]:
+        return np.mean(self._lifetime.typical_interval(since, _NARROW), axis=0), self.std()
 
-    def partial_expectations(self, amount: Vector) -> Any:
+    def partial_expectations(self, amount: Vector) -> tuple[Vector, Vector]:
         return self.law.partial_expectations(amount)[0], self.std()
 
 
 @dataclass(frozen=True)
-class MeanAtEstimates(_Like):
-    """A classical fit's law is averaged over its scales, and its mean stays at their estimates."""
+class MeanAtEstimates(_Forwarding):
+    """A classical prediction that is averaged over its sds, with the mean at their estimates."""
 
     estimated: Lifetime
 
     @property
-    def eta(self) -> Any:
+    def eta(self) -> Vector | None:
         return getattr(self.estimated, "eta", None)
 
     @property
-    def mean(self) -> Any:
+    def mean(self) -> Vector:
         return self.estimated.mean
 
-    def typical(self, since: Vector) -> Any:
-        return self.estimated.typical(since)[0], self.law.typical(since)[1]
+    def typical(self, since: Vector) -> tuple[Vector, Vector]:
+        return self.estimated.typical(since)[0], self._lifetime.typical(since)[1]

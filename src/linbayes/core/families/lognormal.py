@@ -16,6 +16,8 @@ _WIDEST = 25.0  # a σ² that no row supports, past which the mean is not let gr
 
 @dataclass(frozen=True)
 class LogNormal(Accelerated, Normal):
+    """The log-normal family, in which η is the log of the median."""
+
     def log_saturated(self, y: Array) -> Array:
         return super().log_saturated(y) - self.link(y)
 

@@ -8,35 +8,44 @@ from typing import Any
 import numpy as np
 from scipy.special import betainc, betaln, expit
 
-from linbayes.core.families.family import Parameter
+from linbayes.core.families.family import LOG_DISPERSION, Parameter
+from linbayes.core.families.jet import Jet, Values
+from linbayes.core.families.log_gamma import stirling_remainder
 from linbayes.core.families.poisson import Poisson, counts_at
-from linbayes.core.families.scalar import Scalar
+from linbayes.core.families.scalar import ETA, Scalar
 from linbayes.core.linalg.arrays import Array, capped_exp, or_one
+
+
+def _log_ratio(y: Array, mean: Array, theta: Array) -> Array:
+    """Return log((μ + θ) / (y + θ)), from whichever side keeps its digits."""
+    return np.copysign(np.log1p(np.abs(mean - y) / (np.minimum(mean, y) + theta)), mean - y)
 
 
 @dataclass(frozen=True)
 class NegativeBinomial(Poisson):
+    """The negative binomial family, which is Poisson with a gamma factor on each row's mean."""
+
     spread = Parameter("theta", -1, orthogonal=True)
 
-    def at(self, dispersion: Any, curvature: str = "observed") -> Any:
+    def at(self, dispersion: Values, curvature: str = "observed") -> Any:
+        """Return the family at this dispersion, which is `Poisson` at a dispersion of 0."""
         limit = np.ndim(dispersion) == 0 and dispersion == 0
         return Poisson().at(1.0, curvature) if limit else super().at(dispersion, curvature)
 
     def loss(self, y: Array, eta: Array) -> Array:
         theta, mean = 1 / self.dispersion, capped_exp(eta)
         gap = np.minimum(eta, 300.0) - np.log(or_one(y))
-        # log((μ + θ) / (y + θ)), from whichever side keeps its digits
-        change = np.log1p(np.abs(mean - y) / (np.minimum(mean, y) + theta))
-        return (y + theta) * np.copysign(change, mean - y) - y * gap
+        return (y + theta) * _log_ratio(y, mean, theta) - y * gap
 
     def log_saturated(self, y: Array) -> Array:
         most = y.max(initial=0.0)
         shared = y.ndim == 1 and np.shape(self.dispersion)[-1:] in ((), (1,))
+        # Many rows of small counts take their values from a table.
         if shared and 4 * (most + 1) < len(y) and (y == (counts := y.astype(np.intp))).all():
             return self.log_saturated(np.arange(most + 1)).take(counts, axis=-1)
-        theta, some = 1 / self.dispersion, or_one(y)
-        ways = -np.log(some) - betaln(some, theta)
-        logs = ways - theta * np.log1p(some / theta) - some * np.log1p(theta / some)
+        theta, positive = 1 / self.dispersion, or_one(y)
+        ways = -np.log(positive) - betaln(positive, theta)
+        logs = ways - theta * np.log1p(positive / theta) - positive * np.log1p(theta / positive)
         return np.where(y > 0, logs, 0.0)
 
     def derivatives(self, y: Array, eta: Array) -> tuple[Array, Array]:
@@ -48,19 +57,60 @@ class NegativeBinomial(Poisson):
         damping = 1 / (1 + self.dispersion * capped_exp(eta))
         return self.derivatives(y, eta)[1] * (2 * damping - 1)
 
+    def log_density_jet(self, y: Array, eta: Array, order: int) -> Jet:
+        return self._log_saturated_jet(y, order) - self._loss_in_both(y, eta, order)
+
+    def _log_saturated_jet(self, y: Array, order: int) -> Jet:
+        """Return the jet of R(y + θ) - R(θ) - log(1 + y/θ) / 2, for Stirling's remainder R.
+
+        That is `log_saturated`, up to a function of y.
+        """
+        log_dispersion = Jet.variable(np.log(self.dispersion), LOG_DISPERSION, order)
+        log_growth = (log_dispersion + np.log(or_one(y))).softplus().only(y > 0)
+        jet = stirling_remainder(log_growth - log_dispersion) - stirling_remainder(-log_dispersion)
+        return (jet - log_growth * 0.5).with_value(self.log_saturated(y))
+
+    def _loss_in_both(self, y: Array, eta: Array, order: int) -> Jet:
+        """Return the loss, with its derivatives in η and in s, the log dispersion.
+
+        With u = (y - μ) / (μ + θ), the loss's first two derivatives in θ are u - log(1 + u) and
+        -u² / (y + θ). Those in s follow from ∂/∂s = -θ ∂/∂θ.
+        """
+        s, theta, mean = LOG_DISPERSION, 1 / self.dispersion, capped_exp(eta)
+        damping, rest = theta / (mean + theta), mean / (mean + theta)
+        u = (y - mean) / (mean + theta)
+        gradient, hessian = self.derivatives(y, eta)
+        first = theta * (u + _log_ratio(y, mean, theta))  # θ ∂/∂θ
+        second = -((theta * u) ** 2) / (y + theta)  # θ² ∂²/∂θ²
+        derivatives = {
+            (ETA,): gradient,
+            (s,): -first,
+            (ETA, ETA): hessian,
+            (s, ETA): -gradient * rest,
+            (s, s): first + second,
+        }
+        if order > 2:
+            derivatives |= {
+                (ETA, ETA, ETA): hessian * (damping - rest),
+                (s, ETA, ETA): hessian * (y / (y + theta) - 2 * rest),
+                (s, s, ETA): gradient * rest * (rest - damping),
+                (s, s, s): second * (2 * damping + theta / (y + theta) - 3) - first,
+            }
+        return Jet.up_to(order, self.loss(y, eta), derivatives)
+
     def information(self, eta: Array) -> Array:
         mean = capped_exp(eta)
         return mean / (1 + self.dispersion * mean)
 
     def cdf(self, y: Array, eta: Array) -> Array:
-        chance = expit(eta + np.log(self.dispersion))
-        return 1 - betainc(np.maximum(y + 1, 1e-300), 1 / self.dispersion, chance)
+        probability = expit(eta + np.log(self.dispersion))
+        return 1 - betainc(np.maximum(y + 1, 1e-300), 1 / self.dispersion, probability)
 
     def survival(self, y: Array, eta: Array) -> Array:
         return betainc(y + 1, 1 / self.dispersion, expit(eta + np.log(self.dispersion)))
 
     def shortfall(self, amount: Array, eta: Array) -> Array:
-        # Weighted by y, the law is that of one more than a count of the next θ.
+        # Weighted by y, the distribution is that of one more than a count of the next θ.
         rest = expit(-eta - np.log(self.dispersion))
         weighted = betainc(1 / self.dispersion + 1, np.maximum(amount - 1, 1), rest)
         weighted = np.where(amount > 1, weighted, 0.0)
@@ -75,8 +125,8 @@ class NegativeBinomial(Poisson):
 
     def simulated_above_zero(self, eta: Array, rng: np.random.Generator) -> Array:
         theta, mean = 1 / np.maximum(self.dispersion, 1e-15), capped_exp(eta)
-        chance = -np.expm1(-theta * np.log1p(mean / theta))
-        used = theta * np.expm1(-np.log1p(-rng.random(eta.shape) * chance) / theta)
+        probability = -np.expm1(-theta * np.log1p(mean / theta))
+        used = theta * np.expm1(-np.log1p(-rng.random(eta.shape) * probability) / theta)
         rate = rng.gamma(theta + 1, 1 / (theta + used))  # given when the first event came
         return 1 + counts_at(rate * np.maximum(mean - used, 0.0), rng)
 

@@ -3,24 +3,34 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
 from scipy.special import log_ndtr, ndtr
 
-from linbayes.core.families.censored import Location
-from linbayes.core.families.family import SIGMA
+from linbayes.core.families.censored import LocationScale
+from linbayes.core.families.family import LOG_DISPERSION, SIGMA
+from linbayes.core.families.jet import Jet
 from linbayes.core.families.links import IDENTITY, Link
 from linbayes.core.families.response import NUMBER
+from linbayes.core.families.scalar import ETA
 from linbayes.core.integration.mixture import t_shortfall
 from linbayes.core.linalg.arrays import Array
 
 
 @dataclass(frozen=True)
-class Normal(Location):
-    link: ClassVar[Link] = IDENTITY
-    response, spread = NUMBER, SIGMA
+class Normal(LocationScale):
+    """The Gaussian as a likelihood like any other, for censoring or a formula for the noise.
+
+    Without those, `Gaussian` is the same distribution with closed forms for every integral.
+    """
+
+    link: Link = field(default=IDENTITY, kw_only=True)
+
+    links: ClassVar[tuple[Link, ...]] = (IDENTITY,)
+    response = NUMBER
+    spread = SIGMA
 
     def standardised(self, y: Array, eta: Array) -> Array:
         return (self.link(y) - eta) / np.sqrt(self.dispersion)
@@ -32,8 +42,29 @@ class Normal(Location):
         return np.zeros_like(y) - np.log(math.tau * self.dispersion) / 2
 
     def derivatives(self, y: Array, eta: Array) -> tuple[Array, Array]:
-        slope = (eta - self.link(y)) / self.dispersion
-        return slope, self.information(slope)
+        gradient = (eta - self.link(y)) / self.dispersion
+        return gradient, self.information(gradient)
+
+    def third(self, y: Array, eta: Array) -> Array:
+        return np.zeros_like(self.standardised(y, eta))
+
+    def log_density_jet(self, y: Array, eta: Array, order: int) -> Jet:
+        """Return the jet in closed form. Each derivative in s = log σ² changes the loss's sign."""
+        s, precision = LOG_DISPERSION, 1 / self.dispersion
+        residual = self.link(y) - eta
+        score = residual * precision
+        loss = residual * score / 2
+        derivatives = {
+            (ETA,): score,
+            (s,): loss - 0.5,
+            (ETA, ETA): -precision,
+            (s, ETA): -score,
+            (s, s): -loss,
+            (s, ETA, ETA): precision,
+            (s, s, ETA): score,
+            (s, s, s): loss,
+        }
+        return Jet.up_to(order, self.log_saturated(y) - loss, derivatives)
 
     def information(self, eta: Array) -> Array:
         return np.ones_like(eta) / self.dispersion

@@ -1,43 +1,51 @@
 """Ordered classes, and shares that can be exactly 0 or 1. Both cut one η at a few points.
 
-The chance of lying above a cut point c is σ(η + d). The coefficient is d, which is -c.
+The probability of lying above a cut point c is F(η + d), where F is the link's inverse. The
+coefficient is d, which is -c.
 """
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
-from scipy.special import expit, logit
 
+from linbayes.core.families.family import Responses
 from linbayes.core.families.jet import Jet
 from linbayes.core.families.joint import Joint, Wrapper
-from linbayes.core.families.links import LOGIT
+from linbayes.core.families.links import LOGIT, PROBABILITY_LINKS
+from linbayes.core.families.probability_link import LOGIT_INTERCEPT_SD, ProbabilityLink
 from linbayes.core.families.response import CLASS
 from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector
 from linbayes.core.summaries.blocks import Block
 
 LOWER_CUT, UPPER_CUT = "0|between", "between|1"
-CUT_SD = 10.0  # of the default prior
+CUT_SD = LOGIT_INTERCEPT_SD  # of the default prior, which `link.unit` takes from logits to a link
 _UNSEEN = 0.1  # rows that a declared class counts for, where it has none
-_LEAST_GAP = 1e-9
+_LEAST_GAP = 1e-9  # between two cut points in log odds, below which a search is led back
 
 
-def log_between(lower: Jet, upper: Jet, has_lower: Any, has_upper: Any) -> Jet:
-    """Of the chance of lying between two cut points, given the log odds of passing each."""
-    both = (upper - lower).log_rest(_LEAST_GAP).only(has_lower & has_upper)
-    return both - (-lower).softplus().only(has_lower) - upper.softplus().only(has_upper)
+def log_between(lower: Jet, upper: Jet, has_lower: Mask, has_upper: Mask) -> Jet:
+    """Return the log probability between two cut points, from the log odds of passing each.
+
+    With p and q the chances of passing, p - q = p (1 - q) (1 - odds(q) / odds(p)). No factor
+    cancels in either tail, under any link.
+    """
+    gap = (upper - lower).log_one_minus_exp(_LEAST_GAP).only(has_lower & has_upper)
+    return gap - (-lower).softplus().only(has_lower) - upper.softplus().only(has_upper)
 
 
 @dataclass(frozen=True, eq=False)
 class Ordinal(Joint):
-    """To a solver, a row's two predictors are the log odds of passing the cut points around it."""
+    """The cumulative link model. A row's two predictors are η + d at the cut points around it."""
 
     class_weights: Vector
+    link: ProbabilityLink = field(default=LOGIT, kw_only=True)
 
-    link, response, log_concave = LOGIT, CLASS, True
+    links = PROBABILITY_LINKS
+    response = CLASS
+    log_concave = True
 
     @property
     def n_predictors(self) -> int:
@@ -45,6 +53,7 @@ class Ordinal(Joint):
 
     @property
     def present(self) -> Mask:
+        """Which of the declared classes have rows."""
         return self.class_weights > 0
 
     @property
@@ -52,37 +61,44 @@ class Ordinal(Joint):
         return int(self.present.sum()) - 1
 
     def link_variance(self, eta: Array) -> float:
-        return math.pi**2 / 3
+        return self.link.latent_variance
 
     def prepared(self, rows: Block) -> Indices:
-        """Each row's place among the classes that have rows."""
+        """Return each row's place among the classes that have rows."""
         return np.asarray(self.present.cumsum() - 1)[rows.y]
 
     def constants_of(self, y: Indices) -> Indices:
+        """Return the cut points below and above each row. An end class has its one cut twice."""
         return np.clip([y - 1, y], 0, self.n_cuts - 1)
 
-    def starting_eta(self, y: Any) -> Array:
-        shares = self.class_weights[self.present].cumsum()[:-1] / self.class_weights.sum()
-        return -logit(shares)[self.constants_of(y.astype(np.intp))]
+    def starting_eta(self, y: Responses) -> Array:
+        below = self.class_weights[self.present].cumsum()[:-1] / self.class_weights.sum()
+        return -self.link.mirrored(below)[self.constants_of(y.astype(np.intp))]
 
-    def log_density(self, y: Indices, eta: Array, derivatives: bool) -> Jet:
-        lower, upper = (Jet.of(eta, at, derivatives) for at in (0, 1))
+    def log_density(
+        self, y: Indices, eta: Array, order: int, *, in_dispersion: bool = False
+    ) -> Jet:
+        lower, upper = (self.link.log_odds_jet(Jet.variable(eta[k], k, order)) for k in (0, 1))
         return log_between(lower, upper, y > 0, y < self.n_cuts)
 
     def with_unseen(self, probabilities: Array) -> Array:
-        """From those of the classes that have rows, on the first axis, to every class's."""
+        """Extend the probabilities of the classes that have rows, on the first axis, to all."""
         if self.present.all():
             return probabilities
-        each = _UNSEEN / (self.class_weights.sum() + len(self.present))
-        found = np.full((len(self.present), *probabilities.shape[1:]), each)
-        found[self.present] = probabilities * (1 - each * (~self.present).sum())
-        return found
+        of_unseen = _UNSEEN / (self.class_weights.sum() + len(self.present))
+        of_all = np.full((len(self.present), *probabilities.shape[1:]), of_unseen)
+        of_all[self.present] = probabilities * (1 - of_unseen * (~self.present).sum())
+        return of_all
 
     def means(self, eta: Array) -> Array:
-        """Of each class, or the second of two, from η and then each cut point's coefficient."""
-        above = np.concatenate([np.ones_like(eta[:1]), expit(eta[0] + eta[1:]), 0 * eta[:1]])
-        found = self.with_unseen(above[:-1] - above[1:])
-        return found[1:] if len(found) == 2 else found
+        """Return the probability of each class, or of the second of two.
+
+        The predictors here are η and then each cut point's coefficient.
+        """
+        passing = self.link.inverse(eta[0] + eta[1:])
+        above = np.concatenate([np.ones_like(eta[:1]), passing, 0 * eta[:1]])
+        probabilities = self.with_unseen(above[:-1] - above[1:])
+        return probabilities[1:] if len(probabilities) == 2 else probabilities
 
 
 @dataclass(frozen=True)
@@ -93,59 +109,70 @@ class WithEnds(Wrapper):
     has_one: bool
 
     @property
+    def link(self) -> ProbabilityLink:
+        return cast(ProbabilityLink, self.base.link)
+
+    @property
     def n_predictors(self) -> int:
         return self.inner.n_predictors + self.has_zero + self.has_one
 
     @property
-    def _places(self) -> tuple[int, int]:
+    def _cuts(self) -> tuple[int, int]:
+        """The predictors of the lower and the upper cut point, which are one if only one occurs."""
         return self.inner.n_predictors, self.n_predictors - 1
 
     def _inside(self, y: Vector) -> tuple[Mask, Vector]:
+        """Return which rows lie between the ends, and the responses with 1/2 in the others."""
         inside = (y > 0) & (y < 1)
         return inside, np.where(inside, y, 0.5)
 
     def starting_eta(self, y: Vector) -> Matrix:
-        cuts = np.array([2.0, -2.0])[[self.has_zero, self.has_one]]
+        cuts = self.link.unit * np.array([2.0, -2.0])[[self.has_zero, self.has_one]]
         return np.vstack([self.inner.starting_eta(self._inside(y)[1]), np.outer(cuts, 1 + 0 * y)])
 
-    def log_saturated(self, y: Vector) -> Any:
-        inside, seen = self._inside(y)
+    def log_saturated(self, y: Vector) -> Array:
+        inside, shares = self._inside(y)
         possible = (self.has_zero | (y > 0)) & (self.has_one | (y < 1))
-        return np.where(inside, self.inner.log_saturated(seen), np.where(possible, 0.0, -np.inf))
+        return np.where(inside, self.inner.log_saturated(shares), np.where(possible, 0.0, -np.inf))
 
-    def log_density(self, y: Vector, eta: Array, derivatives: bool) -> Jet:
-        inside, seen = self._inside(y)
+    def log_density(self, y: Vector, eta: Array, order: int, *, in_dispersion: bool = False) -> Jet:
+        inside, shares = self._inside(y)
+        location = Jet.variable(eta[0], 0, order)
         lower, upper = (
-            Jet.of(eta, 0, derivatives) + Jet.of(eta, at, derivatives) for at in self._places
+            self.link.log_odds_jet(location + Jet.variable(eta[k], k, order)) for k in self._cuts
         )
-        found = self.inner.log_density(seen, eta, derivatives).only(inside)
-        found += log_between(lower, upper, inside & self.has_zero, inside & self.has_one)
-        return found - lower.softplus().only(y == 0) - (-upper).softplus().only(y == 1)
+        jet = self.inner.log_density(shares, eta, order, in_dispersion=in_dispersion).only(inside)
+        jet += log_between(lower, upper, inside & self.has_zero, inside & self.has_one)
+        return jet - lower.softplus().only(y == 0) - (-upper).softplus().only(y == 1)
 
     def _masses(self, eta: Array) -> tuple[Array, Array, Array]:
-        """At 0, between the ends, and at 1."""
-        lower, upper = (eta[0] + eta[at] for at in self._places)
-        zero, one = self.has_zero * expit(-lower), self.has_one * expit(upper)
+        """Return the probabilities of 0, of a share between the ends, and of 1."""
+        lower, upper = (eta[0] + eta[k] for k in self._cuts)
+        zero = self.link.complement(lower) if self.has_zero else np.zeros_like(lower)
+        one = self.link.inverse(upper) if self.has_one else np.zeros_like(upper)
         one = np.minimum(one, 1 - zero)
         return zero, 1 - zero - one, one
 
     def moments(self, eta: Array) -> tuple[Array, Array]:
-        (mean, variance), (_, share, one) = self.inner.moments(eta), self._masses(eta)
-        whole = share * mean + one
-        return whole, np.maximum(share * (variance + mean**2) + one - whole**2, 0.0)
+        inner_mean, inner_variance = self.inner.moments(eta)
+        _, between, one = self._masses(eta)
+        mean = between * inner_mean + one
+        return mean, np.maximum(between * (inner_variance + inner_mean**2) + one - mean**2, 0.0)
 
     def simulated(self, eta: Array, rng: np.random.Generator) -> Array:
-        (zero, _, one), u = self._masses(eta), rng.random(eta.shape[1:])
-        return np.select([u < zero, u > 1 - one], [0.0, 1.0], self.inner.simulated(eta, rng))
+        zero, _, one = self._masses(eta)
+        uniform = rng.random(eta.shape[1:])
+        ends = [uniform < zero, uniform > 1 - one]
+        return np.select(ends, [0.0, 1.0], self.inner.simulated(eta, rng))
 
     def cdf(self, y: Array, eta: Array) -> Array:
-        zero, share, _ = self._masses(eta)
-        return zero + share * self.inner.cdf(y, eta)
+        zero, between, _ = self._masses(eta)
+        return zero + between * self.inner.cdf(y, eta)
 
     def survival(self, y: Array, eta: Array) -> Array:
-        _, share, one = self._masses(eta)
-        return one + share * self.inner.survival(y, eta)
+        _, between, one = self._masses(eta)
+        return one + between * self.inner.survival(y, eta)
 
     def shortfall(self, amount: Array, eta: Array) -> Array:
-        zero, share, _ = self._masses(eta)
-        return zero * amount + share * self.inner.shortfall(amount, eta)
+        zero, between, _ = self._masses(eta)
+        return zero * amount + between * self.inner.shortfall(amount, eta)

@@ -7,17 +7,17 @@ the complementary log-log model (Prentice and Gloeckler, 1978).
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from linbayes.core.families.family import Family, RowTerms
-from linbayes.core.families.links import LOG_HAZARD
+from linbayes.core.families.family import EvidenceDerivatives, Family, RowTerms
+from linbayes.core.families.jet import Jet, Partial
+from linbayes.core.families.links import LOG_HAZARD, Link
 from linbayes.core.families.response import EVENT_TIME
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, capped_exp, or_one
+from linbayes.core.linalg.arrays import Array, Indices, Matrix, Rows, Vector, capped_exp, or_one
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import Bounds, is_exact
 from linbayes.core.summaries.clock import Pieces
@@ -39,7 +39,7 @@ def survived(pieces: Pieces, bounds: Bounds, strata: Indices) -> tuple[Vector, V
 
 
 def event_terms(log_hazard: Array, lengths: Vector) -> tuple[Array, Array, Array, Array]:
-    """Return an event's log density, its slope in the log hazard, and minus the next two slopes.
+    """Return an event's log density, its derivative in the log hazard, and minus the next two.
 
     Within a step, the density is the chance of an event over the step's length.
     """
@@ -48,32 +48,43 @@ def event_terms(log_hazard: Array, lengths: Vector) -> tuple[Array, Array, Array
         return log_hazard, zeros + 1.0, zeros, zeros
     hazard = np.maximum(capped_exp(log_hazard) * lengths, 1e-300)
     chance = -np.expm1(-hazard)
-    slope = hazard * np.exp(-hazard) / chance
-    excess = np.maximum(hazard + slope - 1, 0.0)
-    curvature = slope * excess
+    gradient = hazard * np.exp(-hazard) / chance
+    excess = np.maximum(hazard + gradient - 1, 0.0)
+    curvature = gradient * excess
     log_density = np.where(hazard > 1e-300, np.log(chance / or_one(lengths)), log_hazard)
-    return log_density, slope, curvature, slope * (hazard - curvature) - curvature * excess
+    return log_density, gradient, curvature, gradient * (hazard - curvature) - curvature * excess
 
 
 @dataclass(frozen=True)
 class Hazard(Family):
-    """What every model of a hazard ratio shares.
+    """The likelihood that every proportional hazards model shares.
 
     A row has two predictors: the log of the events that it expects, and its log hazard at its end.
     """
 
     log_rate: float = 0.0  # a typical log hazard, which keeps the loss free of the unit of time
+    link: Link = field(default=LOG_HAZARD, kw_only=True)
 
-    response, link, of_times = EVENT_TIME, LOG_HAZARD, True
+    links = (LOG_HAZARD,)
+    response = EVENT_TIME
+    of_times = True
 
     def link_variance(self, eta: Array) -> float:
         return math.pi**2 / 6
 
     def terms(self, y: Matrix, eta: Array, hessian: bool) -> RowTerms:
         expected, seen = capped_exp(eta[0]), y[:, _SEEN]
-        log_density, slope, curvature, _ = event_terms(eta[1], y[:, _LENGTH])
+        log_density, gradient, curvature, _ = event_terms(eta[1], y[:, _LENGTH])
         loss = expected - seen * (log_density - self.log_rate)
-        return loss, np.array([expected, -seen * slope]), np.array([expected, seen * curvature])
+        return loss, np.array([expected, -seen * gradient]), np.array([expected, seen * curvature])
+
+    def evidence_derivatives(self, y: Matrix, eta: Array) -> EvidenceDerivatives:
+        of_event = event_terms(eta[1], y[:, _LENGTH])[3]
+        third: dict[Partial, Array] = {
+            (0, 0, 0): -capped_exp(eta[0]),
+            (1, 1, 1): -y[:, _SEEN] * of_event,
+        }
+        return EvidenceDerivatives.of(Jet(np.zeros(eta.shape[1:]), third, 3), 2)
 
     def log_saturated(self, y: Matrix) -> Vector:
         return y[:, _SEEN] * self.log_rate
@@ -87,8 +98,8 @@ class Spans:
     Differences of running totals would do too, but lose all their digits where a baseline drops.
     """
 
-    segments: Any  # by row, and by piece and then run
-    pieces: Any  # by piece and then run, and by piece
+    segments: sparse.csr_array  # by row, and by piece and then run
+    pieces: sparse.csr_array  # by piece and then run, and by piece
     ends: Indices  # the constant at each row's end
     seen: Vector  # 1 where that is an event
     lengths: Vector  # of the step that the event came within
@@ -97,15 +108,15 @@ class Spans:
         """Return exposures @ values, for values by constant."""
         return np.asarray(self.segments @ (self.pieces @ values))
 
-    def summed(self, values: Any) -> Any:
+    def summed(self, values: Rows) -> Rows:
         """Return exposures.T @ values, for values by row."""
         return self.pieces.T @ (self.segments.T @ values)
 
     @cached_property
-    def events(self) -> Any:
-        """By row and constant, with a 1 for each event."""
-        parts = self.seen, self.ends, np.arange(len(self.ends) + 1)
-        return sparse.csr_array(parts, (len(self.ends), self.pieces.shape[1]))
+    def events(self) -> sparse.csr_array:
+        """A sparse matrix by row and constant, with a 1 for each event."""
+        compressed = self.seen, self.ends, np.arange(len(self.ends) + 1)
+        return sparse.csr_array(compressed, (len(self.ends), self.pieces.shape[1]))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -122,14 +133,17 @@ class PieceLikelihood(Hazard):
         return np.array([self.pieces.edges(stratum)[:-1] for stratum in range(n_strata)])
 
     def prepared(self, rows: Block) -> Matrix:
+        """Return each row's first and last piece, its time in each, and how it ended."""
         assert rows.bounds is not None
         start, stop, lengths = survived(self.pieces, rows.bounds, rows.stratum)
         stop, before = np.maximum(stop, start), rows.stratum * len(self.pieces)
         first, last = np.empty((2, len(rows)), np.intp)
         for stratum in np.flatnonzero(np.bincount(rows.stratum)):
-            at = rows.stratum == stratum
+            in_stratum = rows.stratum == stratum
             for places, readings in (first, start), (last, stop):
-                places[at] = np.searchsorted(self._edges[stratum, 1:], readings[at], side="right")
+                places[in_stratum] = np.searchsorted(
+                    self._edges[stratum, 1:], readings[in_stratum], side="right"
+                )
         first, last, edges = first + before, last + before, self._edges.ravel()
         in_first = np.where(first < last, edges[np.minimum(first + 1, last)] - start, 0.0)
         in_last = stop - np.maximum(edges[last], start)
@@ -146,14 +160,14 @@ class PieceLikelihood(Hazard):
         before, counts = np.divmod(np.flatnonzero(present), n_pieces)
         starts = np.append(0, counts.cumsum())
         within = np.arange(starts[-1]) + np.repeat(before + 1 - starts[:-1], counts)
-        parts = (
+        compressed = (
             np.append(np.ones(size), np.diff(self._edges.ravel())[within]),
             np.append(np.arange(size), within),
             np.append(np.arange(size), size + starts),
         )
-        pieces = sparse.csr_array(parts, (size + len(counts), size))
+        pieces = sparse.csr_array(compressed, (size + len(counts), size))
         values = np.column_stack([y[:, _IN_FIRST], y[:, _IN_LAST], np.ones(len(y))])
         places = np.column_stack([first, last, size - 1 + present.cumsum()[keys]])
-        parts = values.ravel(), places.ravel(), 3 * np.arange(len(y) + 1)
-        segments = sparse.csr_array(parts, (len(y), pieces.shape[0]))
+        compressed = values.ravel(), places.ravel(), 3 * np.arange(len(y) + 1)
+        segments = sparse.csr_array(compressed, (len(y), pieces.shape[0]))
         return Spans(segments, pieces, ends, np.ascontiguousarray(y[:, _SEEN]), y[:, _LENGTH])

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from scipy.special import gammainc, gammaincc, gammaln, xlogy
 
-from linbayes.core.families.links import LOG
+from linbayes.core.families.jet import Jet
+from linbayes.core.families.links import LOG, Link
 from linbayes.core.families.response import COUNT
 from linbayes.core.families.scalar import Scalar
 from linbayes.core.linalg.arrays import Array, Vector, capped_exp, or_one
@@ -17,19 +18,23 @@ _CLEAR, _MATTERS = 2.6, 1.15  # an excess of variance: as a z value, and as a ra
 
 
 def counts_at(means: Array, rng: np.random.Generator) -> Array:
+    """Draw Poisson counts as floats, with the means held to what NumPy accepts."""
     return np.asarray(rng.poisson(np.minimum(means, 1e18)), float)
 
 
 @dataclass(frozen=True)
 class Poisson(Scalar):
-    link = LOG
+    """The Poisson family, in which η is the log of the mean."""
+
+    link: Link = field(default=LOG, kw_only=True)
+
+    links = (LOG,)
     response = COUNT
-    learns_bases = False
 
     def loss(self, y: Array, eta: Array) -> Array:
-        some = or_one(y)
-        gap = np.minimum(eta, 300.0) - np.log(some)
-        return some * np.expm1(gap) - y * gap + (some - y)
+        positive = or_one(y)
+        gap = np.minimum(eta, 300.0) - np.log(positive)
+        return positive * np.expm1(gap) - y * gap + (positive - y)
 
     def log_saturated(self, y: Array) -> Array:
         # Stirling's series, where the direct form would cancel.
@@ -43,6 +48,9 @@ class Poisson(Scalar):
 
     def third(self, y: Array, eta: Array) -> Array:
         return capped_exp(eta)
+
+    def log_density_jet(self, y: Array, eta: Array, order: int) -> Jet:
+        return -self.loss_jet(y, eta, order) + self.log_saturated(y)
 
     def information(self, eta: Array) -> Array:
         return capped_exp(eta)
@@ -63,7 +71,7 @@ class Poisson(Scalar):
         return counts_at(capped_exp(eta), rng)
 
     def simulated_above_zero(self, eta: Array, rng: np.random.Generator) -> Array:
-        """A first event at some share of the exposure, and then any number in the rest of it."""
+        """Draw the time of a first event, and then any number of events in the time left."""
         mean = capped_exp(eta)
         left = mean + np.log1p(rng.random(eta.shape) * np.expm1(-mean))
         return 1 + counts_at(np.maximum(left, 0.0), rng)
@@ -72,7 +80,7 @@ class Poisson(Scalar):
         return (y - mean) ** 2 - y, mean**2
 
     def dispersion_warning(self, excess: float, square: float, total: float) -> str | None:
-        """Dean and Lawless's score test."""
+        """Warn of overdispersion, by Dean and Lawless's score test."""
         ratio = 1 + excess / total
         if excess <= _CLEAR * math.sqrt(2 * square) or ratio < _MATTERS:
             return None

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
+from linbayes.core.families.jet import Values
 from linbayes.core.linalg.arrays import Array, Vector, log_sum_exp
 from linbayes.core.linalg.stacks import by_level
 
@@ -22,13 +22,14 @@ _CLEAR, _CLEARLY_PEAKED = 2.9, 5.0
 
 @dataclass(frozen=True)
 class ResidualLaw:
-    """A histogram, with each bin's weight and the mean of the residuals in it."""
+    """A histogram of residuals, with each bin's weight and the mean of the residuals in it."""
 
     values: Vector
     weights: Vector
 
     @staticmethod
     def of(residuals: Vector, weights: Vector) -> ResidualLaw:
+        """Bin weighted residuals that are in units of their sd."""
         bins = np.rint((np.clip(residuals, -_FARTHEST, _FARTHEST) + _FARTHEST) * _BINS_IN_AN_SD)
         summands = np.array([weights, weights * residuals])
         totals, sums = by_level(bins.astype(np.intp), _N_BINS, summands)
@@ -50,7 +51,7 @@ class ResidualLaw:
         return ResidualLaw(self.values - self.moment(1), self.weights)
 
     def scaled(self) -> ResidualLaw:
-        """Return it with a mean square of 1, which gives back what fitting took from residuals."""
+        """Rescale to a mean square of 1, which gives back what fitting took from residuals."""
         return ResidualLaw(self.values / (math.sqrt(self.moment(2)) or 1.0), self.weights)
 
     def denies_gaussian(self, n: float) -> bool:
@@ -64,11 +65,11 @@ class ResidualLaw:
     def _log_factors(self) -> Vector:
         return log_sum_exp(np.outer(_SDS, self.values) + np.log(self.shares))
 
-    def log_factor(self, sd: Any) -> Array:
+    def log_factor(self, sd: Values) -> Array:
         """Return the log of the mean of exp(sd × residual), which is sd² / 2 for Gaussian ones."""
         return np.asarray(np.interp(sd, _SDS, self._log_factors))
 
-    def relative_variance(self, sd: Any) -> Array:
+    def relative_variance(self, sd: Values) -> Array:
         """Return the variance of exp(sd × residual), over the square of its mean."""
         logs = self.log_factor(2 * sd) - 2 * self.log_factor(sd)
         return np.expm1(np.clip(logs, 0.0, 300.0))

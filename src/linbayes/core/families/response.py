@@ -12,7 +12,7 @@ from linbayes.errors import InputError
 
 @dataclass(frozen=True)
 class Response:
-    """Its values lie strictly between `low` and `high`, unless it is whole or closed."""
+    """The range of a response. It excludes `low` and `high`, unless it is whole or closed."""
 
     noun: str = ""  # as in "the count y"
     low: float = -math.inf
@@ -31,13 +31,13 @@ class Response:
         return (y <= self.low) | (y >= self.high)
 
     def under(self, options: Collection[str]) -> Response:
-        """Given a model's further formulas, of which a hurdle admits zeros."""
+        """Return the range under a model's further formulas, of which a hurdle admits zeros."""
         return replace(self, closed=True) if "hurdle" in options else self
 
     def require_valid(self, y: Vector, name: str, row: Callable[[int], str]) -> None:
         if self.bounded and (bad := self.invalid(y)).any():
-            at = int(bad.argmax())
-            raise InputError(f"{name} is {y[at]:.15g} in {row(at)}, but {self.requirement}")
+            first = int(bad.argmax())
+            raise InputError(f"{name} is {y[first]:.15g} in {row(first)}, but {self.requirement}")
 
 
 NUMBER = Response()

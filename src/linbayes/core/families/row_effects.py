@@ -12,9 +12,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from linbayes.core.families.family import Family, Law
 from linbayes.core.families.gamma import Gamma
+from linbayes.core.families.jet import Values
 from linbayes.core.families.joint import Compound
 from linbayes.core.families.joint_law import JointLaw
 from linbayes.core.families.negbin import NegativeBinomial
@@ -25,43 +27,45 @@ from linbayes.core.families.zeros import ExtraZeros
 from linbayes.core.integration.several import RowGaussians, lower_roots
 from linbayes.core.linalg.arrays import Array, Vector
 
-_VALUES = 3  # that each further predictor takes in a law
+_VALUES = 3  # that each further predictor takes in a predictive distribution
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """The law of some rows given their factors, which lacks only its dispersion."""
+    """The distribution of some rows given their factors, which lacks only its dispersion."""
 
     family: Compound
     eta: Array  # by predictor, before any factor
-    precisions: Any
+    precisions: Values
     means: Array  # in the rows' own family
 
     @staticmethod
-    def of(family: Any, eta: Array, precisions: Any) -> Kernel:
+    def of(family: Any, eta: Array, precisions: Values) -> Kernel:
         """Take the family at its rows' dispersions, and give it one even if it is Poisson.
 
         Where zeros have a chance of their own, spreading the other rows must not change it. So it
         is kept as a hurdle, above which the rows have their own mean.
         """
-        own = family if isinstance(family, Compound) else Varying(family)
-        eta, whole = eta[: own.n_predictors], own.response.whole
-        means, variances = own.moments(eta)
-        if not (isinstance(own.base, Tweedie) or (whole and isinstance(own, ExtraZeros))):
-            if isinstance(own, Varying) and type(own.base) is Poisson:
-                own = Varying(NegativeBinomial())
-            return Kernel(own, eta, precisions, means)
-        log_zero = np.clip(own.log_density(0 * eta[0], eta, False).value, -30.0, -1e-12)
-        some = -np.expm1(log_zero)
+        compound = family if isinstance(family, Compound) else Varying(family)
+        eta, whole = eta[: compound.n_predictors], compound.response.whole
+        means, variances = compound.moments(eta)
+        if not (isinstance(compound.base, Tweedie) or (whole and isinstance(compound, ExtraZeros))):
+            if isinstance(compound, Varying) and type(compound.base) is Poisson:
+                compound = Varying(NegativeBinomial())
+            return Kernel(compound, eta, precisions, means)
+        log_zero = np.clip(compound.log_density(0 * eta[0], eta, 0).value, -30.0, -1e-12)
+        above_zero = -np.expm1(log_zero)
         if not whole:
-            precisions = 1 / np.maximum((1 + variances / means**2) * some - 1, 1e-12)
-        above = np.log(np.maximum(means / some - whole, 1e-6 * whole + 1e-300))
+            precisions = 1 / np.maximum((1 + variances / means**2) * above_zero - 1, 1e-12)
+        log_mean_above = np.log(np.maximum(means / above_zero - whole, 1e-6 * whole + 1e-300))
         hurdle = ExtraZeros(Varying(NegativeBinomial() if whole else Gamma()), hurdle=True)
-        return Kernel(hurdle, np.array([above, log_zero - np.log(some)]), precisions, means)
+        return Kernel(
+            hurdle, np.array([log_mean_above, log_zero - np.log(above_zero)]), precisions, means
+        )
 
 
 def _through_kernel(
-    family: Family, predictors: RowGaussians, dispersions: Vector, precisions: Any
+    family: Family, predictors: RowGaussians, dispersions: Vector, precisions: Values
 ) -> tuple[Compound, Array, Array]:
     """Return the kernel, and each row's mean and covariance of its predictors and log precision.
 
@@ -91,7 +95,7 @@ class Narrowing:
         """Return the share of that square which rows of these log means keep."""
         return np.exp(-self.power * np.clip(eta - self.log_start, 0.0, 30.0))
 
-    def moved(self, eta: Array, log_factors: Any) -> Array:
+    def moved(self, eta: Array, log_factors: NDArray[np.floating[Any]]) -> Array:
         """Multiply the means by the factors, drawn towards 1 in a way that keeps their average."""
         kept = np.sqrt(self.shares(eta))
         return eta + np.log(1 - kept + kept * np.exp(log_factors))
@@ -99,6 +103,8 @@ class Narrowing:
 
 @dataclass(frozen=True)
 class RowEffects:
+    """The factors on a new row's mean, their probabilities, and the dispersion that is left."""
+
     log_factors: Vector
     chances: Vector
     dispersion: float  # of a row, given its factor
@@ -109,13 +115,13 @@ class RowEffects:
         family: Family,
         predictors: RowGaussians,
         dispersions: Vector,
-        precisions: Any,
+        precisions: Values,
         own: Law,
     ) -> Law:
-        """Return the law of rows with these predictors, whose mean is that of their `own` law."""
+        """Return the predictive distribution of some rows, with the mean of the model's `own`."""
         spread, count = predictors.without_far_scales(), len(self.chances)
         kernel, *moments = _through_kernel(family, spread, dispersions, precisions)
-        means, covariances = (np.repeat(each[None], count, axis=0) for each in moments)
+        means, covariances = (np.repeat(moment[None], count, axis=0) for moment in moments)
         eta = moments[0][:, 0]
         means[..., 0] = self.narrowing.moved(eta, self.log_factors[:, None])
         means[..., -1] = np.log(self.dispersion * self.narrowing.shares(eta)) - means[..., -1]
@@ -125,7 +131,7 @@ class RowEffects:
         )
 
     def simulated(
-        self, family: Family, eta: Array, precisions: Any, rng: np.random.Generator
+        self, family: Family, eta: Array, precisions: Values, rng: np.random.Generator
     ) -> Array:
         """Draw a response at each value of the predictors, which are on the first axis."""
         kernel = Kernel.of(family, eta, precisions)
@@ -138,7 +144,7 @@ class RowEffects:
 
 @dataclass(frozen=True)
 class AboutOwnMean:
-    """A law of new rows that leaves all that is said of their mean to the model's own."""
+    """A predictive distribution that leaves the mean and its interval to the model's `own`."""
 
     law: Law
     own: Any
@@ -164,7 +170,7 @@ class AboutOwnMean:
     def log_density(self, y: Vector) -> Vector:
         return self.law.log_density(y)
 
-    def quantile(self, probability: Any) -> Vector:
+    def quantile(self, probability: Values) -> Vector:
         return self.law.quantile(probability)
 
     def cdf_and_sf(self, y: Vector) -> tuple[Vector, Vector]:

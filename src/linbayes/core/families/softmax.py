@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import combinations_with_replacement
-from typing import Any, cast
 
 import numpy as np
 from scipy.linalg import helmert
 
 from linbayes.core.families.binomial import Binomial
-from linbayes.core.families.family import Family, RowTerms
-from linbayes.core.families.links import LOGIT
+from linbayes.core.families.family import EvidenceDerivatives, Family, Responses, RowTerms
+from linbayes.core.families.links import LOGIT, Link
 from linbayes.core.families.response import CLASS
 from linbayes.core.integration.points import normal_points
 from linbayes.core.linalg.arrays import (
@@ -39,30 +38,41 @@ _MANY_PAIRS = 15  # of classes, from which their Gram matrices are quicker all a
 
 @dataclass(frozen=True, eq=False)
 class Softmax(Family):
-    coding: Matrix  # the classes' η = coding @ the free predictors; if square, the identity
+    """The multinomial logit, in which the classes' probabilities are softmax(coding @ η).
 
-    link = LOGIT  # of any two classes' shares
+    A row's Hessian is the sum over pairs of classes of p p' (c - c')(c - c')ᵀ, for their codes c.
+    So its curvatures are the products p p'.
+    """
+
+    coding: Matrix  # the classes' η = coding @ the free predictors; if square, the identity
+    link: Link = field(default=LOGIT, kw_only=True)  # of any two classes' shares
+
+    links = (LOGIT,)
     response = CLASS
-    learns_bases = False
 
     def link_variance(self, eta: Array) -> float:
-        return Binomial().link_variance(eta)
+        return LOGIT.latent_variance
 
-    def starting_eta(self, y: Any) -> Array:
+    def starting_eta(self, y: Responses) -> Array:
         return np.zeros((self.n_predictors, len(y)))
 
     def means(self, eta: Array) -> Array:
-        found = np.tensordot(self.coding, eta, axes=1)
-        found -= found.max(axis=0)
-        return np.divide(np.exp(found, out=found), found.sum(axis=0), out=found)
+        """Return the classes' probabilities, on the first axis."""
+        by_class = np.tensordot(self.coding, eta, axes=1)
+        by_class -= by_class.max(axis=0)
+        return np.divide(np.exp(by_class, out=by_class), by_class.sum(axis=0), out=by_class)
 
     def mean_derivatives(self, eta: Matrix, covariances: Array) -> tuple[Array, Matrix]:
+        """Return the probabilities' gradients in η, and the second-order rise in their means.
+
+        The shapes are (classes, predictors, rows) and (classes, rows).
+        """
         p, gaps, variances = self._gaps(eta, covariances)
         rises = p * (variances - (p * variances).sum(axis=1, keepdims=True)) / 2
         return (p[:, :, None] * gaps).transpose(1, 2, 0), rises.T
 
     def _gaps(self, eta: Matrix, covariances: Array) -> tuple[Matrix, Array, Matrix]:
-        """By row and class: the probability, η less the average one, and its variance."""
+        """Return by row and class p, the code less the mean code, and the variance of that @ η."""
         p = self.means(eta).T
         gaps = self.coding - (p @ self.coding)[:, None, :]
         return p, gaps, ((gaps @ covariances) * gaps).sum(axis=2)
@@ -77,11 +87,11 @@ class Softmax(Family):
 
     @property
     def many_classes(self) -> bool:
-        """Then a row's curvatures are its probabilities, and not their products by pairs."""
+        """Whether a row's curvatures are its probabilities, and not their products by pairs."""
         return len(self.coding) > _MANY_CLASSES
 
     def uncoded(self) -> tuple[Family, Matrix]:
-        """The same family in predictors that it needn't convert, and the map to those."""
+        """Return the same family with a predictor for each class, and the map to those."""
         return replace(self, coding=np.eye(len(self.coding))), self.coding
 
     def by_pairs(self) -> Softmax:
@@ -89,16 +99,17 @@ class Softmax(Family):
         return _ByPairs(self.coding)
 
     def rough(self) -> Family:
-        """The same loss, with a cheap Hessian that is good enough to steer by."""
+        """Return the same loss, with a cheap Hessian that is good enough to steer by."""
         return _ClassByClass(self.coding)
 
     def grams(self, x: Rows, curvatures: Matrix, weight: Vector | None) -> Array:
-        """One for each pair of classes, so that the Hessian is a sum in which nothing cancels."""
-        (first, second), own = self._pairs, 1.0 if weight is None else weight
+        """Return a Gram matrix for each pair of classes, so that nothing cancels in their sum."""
+        first, second = self._pairs
+        row_weight = 1.0 if weight is None else weight
         if not self.many_classes and (len(first) < _MANY_PAIRS or is_sparse(x)):
-            return np.array([gram(x, each * own) for each in curvatures])
+            return np.array([gram(x, of_pair * row_weight) for of_pair in curvatures])
         if not self.many_classes:
-            return _grams_at_once(x, curvatures * own)
+            return _grams_at_once(x, curvatures * row_weight)
         columns, products = _by_class_and_column(x, curvatures, weight)
         by_class = (products @ products.T).reshape(len(curvatures), len(columns), -1, len(columns))
         return by_class[first, :, second]
@@ -108,7 +119,8 @@ class Softmax(Family):
 
         The result has shape (predictors, predictors, columns).
         """
-        n_classes, (first, second) = len(self.coding), self._pairs
+        n_classes = len(self.coding)
+        first, second = self._pairs
         by_class = np.zeros((n_classes, n_classes, by_pair.shape[1]))
         by_class[first, second] = by_class[second, first] = -by_pair
         np.einsum("iin->in", by_class)[:] = -by_class.sum(axis=0)
@@ -131,28 +143,31 @@ class Softmax(Family):
         return {(j, k): whole[:, j, k].reshape(curvatures.shape[1:]) for j, k in pairs}
 
     def terms(self, y: Indices, eta: Array, hessian: bool) -> RowTerms:
-        loss, *parts = self._terms(*_flat(y, eta), hessian)
-        gradient, curvatures = (p if p is None else p.reshape(-1, *eta.shape[1:]) for p in parts)
-        return loss.reshape(eta.shape[1:]), cast(Array, gradient), curvatures
+        shape = eta.shape[1:]
+        loss, gradient, curvatures = self._terms(*_flat(y, eta), hessian)
+        if curvatures is not None:
+            curvatures = curvatures.reshape(-1, *shape)
+        return loss.reshape(shape), gradient.reshape(-1, *shape), curvatures
 
     def _terms(self, y: Indices, eta: Matrix, hessian: bool) -> RowTerms:
+        """Return `terms` for flat rows. The other classes are summed apart, to keep digits."""
         coded = self.n_predictors < len(self.coding)
         eta = self.coding @ eta if coded else eta
         eta = eta - eta.max(axis=0)
-        own = y, np.arange(len(y))
-        own_eta = eta[own]
+        observed = y, np.arange(len(y))
+        observed_eta = eta[observed]
         p = np.exp(eta, out=eta)
-        own_p = p[own]
-        p[own] = 0.0
+        observed_p = p[observed]
+        p[observed] = 0.0
         others = p.sum(axis=0)
-        loss = np.log1p(others + (own_p - 1)) - own_eta
-        inverse = 1 / (others + own_p)
+        loss = np.log1p(others + (observed_p - 1)) - observed_eta
+        inverse = 1 / (others + observed_p)
         p *= inverse
-        p[own] = -others * inverse
+        p[observed] = -others * inverse
         if not hessian:
             return loss, self.coding.T @ p if coded else p, None
         gradients = self.coding.T @ p if coded else p.copy()
-        p[own] = own_p * inverse
+        p[observed] = observed_p * inverse
         first, second = self._pairs
         return loss, gradients, p if self.many_classes else p[first] * p[second]
 
@@ -164,23 +179,27 @@ class Softmax(Family):
         The points meet the classes in the order of `ranked_by`, another η. While that is held, the
         averages are smooth in the mean and the covariance.
         """
-        (first, second), loss = self._pairs, np.empty(len(y))
+        first, second = self._pairs
+        loss = np.empty(len(y))
         means, products = np.empty((len(y), len(self.coding))), np.empty((len(y), len(first)))
         for rows, draws in eta_draws(
             eta.T, covariances, self.coding, _POINTS_IN_A_FIT, ranked_by=ranked_by.T
         ):
             draws -= draws.max(axis=1, keepdims=True)
-            own = draws[np.arange(len(rows)), y[rows]].mean(axis=1)
+            observed_eta = draws[np.arange(len(rows)), y[rows]].mean(axis=1)
             p = np.exp(np.maximum(draws, -300.0, out=draws), out=draws)
             totals = p.sum(axis=1, keepdims=True)
             p /= totals
-            loss[rows], means[rows] = np.log(totals).mean(axis=(1, 2)) - own, p.mean(axis=2)
+            loss[rows], means[rows] = (
+                np.log(totals).mean(axis=(1, 2)) - observed_eta,
+                p.mean(axis=2),
+            )
             products[rows] = (p @ p.transpose(0, 2, 1))[:, first, second] / p.shape[2]
         means[np.arange(len(y)), y] -= 1.0
         return loss, (means @ self.coding).T, products.T
 
     def cumulants(self, eta: Matrix, loadings: Array, weight: Vector) -> tuple[Array, float]:
-        """The loss's third derivatives, and its fourth traced twice, summed over the rows.
+        """Return the loss's third derivatives, and its fourth traced twice, summed over the rows.
 
         `loadings` has shape (rows, predictors, coordinates).
         """
@@ -199,6 +218,18 @@ class Softmax(Family):
         p, gaps, variances = self._gaps(eta.reshape(len(eta), -1), by_row)
         return ((p * variances)[:, :, None] * gaps).sum(axis=1).T.reshape(eta.shape)
 
+    def evidence_derivatives(self, y: Indices, eta: Array) -> EvidenceDerivatives:
+        """Return minus the third central moments of the classes' codes, and no dispersion's."""
+        p = np.moveaxis(self.means(eta), 0, -1)
+        gaps = self.coding - (p @ self.coding)[..., None, :]
+        third = -np.einsum("...c,...ci,...cj,...ck->...ijk", p, gaps, gaps, gaps)
+        return EvidenceDerivatives(
+            log_density_in_dispersion=np.zeros(third.shape[:-3]),
+            gradient_in_dispersion=np.zeros(third.shape[:-2]),
+            hessian_in_dispersion=np.zeros(third.shape[:-1]),
+            hessian_in_eta=third,
+        )
+
     def log_likelihood(self, y: Indices, eta: Array) -> Matrix:
         by_class = np.tensordot(self.coding, eta, axes=1)
         by_class -= by_class.max(axis=0)
@@ -206,16 +237,18 @@ class Softmax(Family):
 
 
 def _flat(y: Indices, eta: Array) -> tuple[Indices, Matrix]:
-    """With the rows of each node after one another."""
+    """Flatten η of shape (predictors, nodes, rows), and repeat the responses to match."""
     return y if eta[0].size == len(y) else np.tile(y, eta.shape[1]), eta.reshape(len(eta), -1)
 
 
 class _ByPairs(Softmax):
+    """A softmax that has a curvature for each pair of classes, however many they are."""
+
     many_classes = False
 
 
 class _ClassByClass(Softmax):
-    """Its Hessian leaves out the products of two classes' probabilities, small among many."""
+    """A softmax whose Hessian leaves out products of two probabilities, small among many."""
 
     def grams(self, x: Rows, curvatures: Matrix, weight: Vector | None) -> Array:
         columns, products = _by_class_and_column(x, curvatures * (1 - curvatures), weight)
@@ -230,19 +263,20 @@ def _grams_at_once(x: Matrix, weights: Matrix) -> Array:
     """Return `gram` for each row of weights, from one product with the columns' own products."""
     columns = np.vstack([np.ones(len(x)), x.T])
     grams = np.empty((len(weights), len(columns), len(columns)))
-    for at, column in enumerate(columns):
-        grams[:, at, at:] = grams[:, at:, at] = weights @ (column * columns[at:]).T
+    for j, column in enumerate(columns):
+        grams[:, j, j:] = grams[:, j:, j] = weights @ (column * columns[j:]).T
     return grams
 
 
 def _by_class_and_column(x: Rows, values: Matrix, weight: Vector | None) -> tuple[Matrix, Matrix]:
-    """[1, x] times the root of the weight, by column; and each class's values times each column."""
+    """Return the columns of √weight × [1, x] as rows, and each class's values times each."""
     columns = np.vstack([np.ones(x.shape[0]), dense(x).T])
     columns = np.ascontiguousarray(columns if weight is None else columns * np.sqrt(weight))
     return columns, (np.ascontiguousarray(values)[:, None, :] * columns).reshape(-1, x.shape[0])
 
 
 def class_family(n_classes: int) -> Binomial | Softmax:
+    """Return the logistic family of this many classes, in Helmert's coding if over two."""
     return Binomial() if n_classes == 2 else Softmax(-helmert(n_classes).T / math.sqrt(2))
 
 
@@ -255,7 +289,7 @@ def eta_draws(
     few_below: float = FEW_POINTS_BELOW,
     ranked_by: Matrix | None = None,
 ) -> Iterator[tuple[Indices, Array]]:
-    """Runs of rows, and their classes' η at fixed points: shape (rows, classes, points).
+    """Yield runs of rows, and their classes' η at fixed points: (rows, classes, points).
 
     Points meet the classes in order of mean η, or of other means that they are `ranked_by`, so a
     class's label plays no part. Rows whose η has a total variance under `few_below` get fewer
@@ -286,7 +320,7 @@ def eta_draws(
 
 
 def log_mean_softmax(draws: Array) -> Matrix:
-    """Over the points of `eta_draws`, in which one class of each row is at 0."""
+    """Return the log of each class's mean probability over the points of `eta_draws`."""
     p = np.exp(draws if draws.max() < 300 else draws - draws.max(axis=1, keepdims=True))
     means = (p @ (1 / p.sum(axis=1))[:, :, None])[:, :, 0] / p.shape[2]
     logs, tiny = np.log(np.maximum(means, 1e-280)), means.min(axis=1) < 1e-280

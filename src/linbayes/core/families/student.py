@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from linbayes.core.families.censored import Location
+from linbayes.core.families.censored import LocationScale
 from linbayes.core.families.family import SIGMA
-from linbayes.core.families.links import IDENTITY
+from linbayes.core.families.links import IDENTITY, Link
 from linbayes.core.families.response import NUMBER
 from linbayes.core.integration.mixture import t_cdf, t_log_density, t_shortfall, t_variance
 from linbayes.core.linalg.arrays import Array
 
 
 @dataclass(frozen=True)
-class StudentT(Location):
+class StudentT(LocationScale):
+    """The family of a location and a scale with t noise, whose degrees of freedom are fixed."""
+
     df: float = 4.0
+    link: Link = field(default=IDENTITY, kw_only=True)
 
-    response, link, spread = NUMBER, IDENTITY, SIGMA
+    links = (IDENTITY,)
+    response = NUMBER
+    spread = SIGMA
     log_concave = False
-    learns_bases = False
 
-    def _parts(self, y: Array, eta: Array) -> tuple[Array, Array, Array]:
-        """The error, its weight in the scale mixture, and its share of the denominator."""
+    def _weighted_error(self, y: Array, eta: Array) -> tuple[Array, Array, Array]:
+        """Return e = η - y, its weight (df + 1) / (df σ² + e²), and e² over that denominator."""
         error = eta - y
         total = self.df * self.dispersion + error**2
         return error, (self.df + 1) / total, error**2 / total
@@ -36,21 +39,21 @@ class StudentT(Location):
         return t_log_density(0 * y, self.df) - np.log(self.dispersion) / 2
 
     def derivatives(self, y: Array, eta: Array) -> tuple[Array, Array]:
-        error, weight, share = self._parts(y, eta)
+        error, weight, share = self._weighted_error(y, eta)
         return weight * error, weight * (1 - 2 * share)
 
     def irls(self, y: Array, eta: Array) -> tuple[Array, Array]:
-        error, weight, _ = self._parts(y, eta)
+        error, weight, _ = self._weighted_error(y, eta)
         return weight * error, weight
 
     def third(self, y: Array, eta: Array) -> Array:
-        error, weight, share = self._parts(y, eta)
+        error, weight, share = self._weighted_error(y, eta)
         return 2 * weight**2 * error * (4 * share - 3) / (self.df + 1)
 
     def information(self, eta: Array) -> Array:
         return np.ones_like(eta) * (self.df + 1) / ((self.df + 3) * self.dispersion)
 
-    def link_variance(self, eta: Array) -> Any:
+    def link_variance(self, eta: Array) -> Array:
         return self.dispersion * (t_variance(self.df) if self.df > 2 else 1.0)
 
     def cdf(self, y: Array, eta: Array) -> Array:

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from itertools import combinations
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
-from linbayes.core.families.family import SIGMA, Family
-from linbayes.core.families.jet import Jet
-from linbayes.core.families.joint import STEP, Compound
+from linbayes.core.families.family import LOG_DISPERSION, SIGMA, Family, Responses
+from linbayes.core.families.jet import Jet, Values
+from linbayes.core.families.joint import Compound
 from linbayes.core.families.normal import Normal
 from linbayes.core.families.precise import WithPrecisions
-from linbayes.core.families.scalar import OnePredictor
+from linbayes.core.families.scalar import ETA, POWER, OnePredictor
 from linbayes.core.linalg.arrays import Array
+
+# The variable of a family's jet that each predictor moves, and the rate at which it does.
+_MOVES = {"noise": (LOG_DISPERSION, 2.0), "power": (POWER, 1.0)}
 
 
 @dataclass(frozen=True)
 class Varying(Compound):
-    """Derivatives in those parameters are by differences, except for Gaussian noise."""
+    """A distributional family: after η comes one predictor for each parameter in `names`.
+
+    With any such parameter the saturated density varies too, so it counts as part of the loss.
+    """
 
     family: OnePredictor
     names: tuple[str, ...] = ()
@@ -32,80 +37,51 @@ class Varying(Compound):
     def n_predictors(self) -> int:
         return 1 + len(self.names)
 
-    def at(self, dispersion: Any, curvature: str = "observed") -> Self:
-        return replace(self, family=self.family.at(dispersion), curvature=curvature)
-
-    def for_responses(self, y: Any) -> Family:
-        return replace(self, family=self.family.for_responses(y))  # type: ignore[arg-type]
-
-    def scalar(self, eta: Array) -> Any:
-        found = self.family
-        for name, own in zip(self.names, eta[1:], strict=False):
-            found = found.moved(name, own)
-        return found
-
-    def reach(self, eta: Array) -> Any:
-        return np.sqrt(self.scalar(eta).dispersion) if self.spread is SIGMA else 1.0
-
-    def starting_eta(self, y: Any) -> Array:
-        return np.array([self.family.starting_eta(y), *(np.zeros(len(y)) for _ in self.names)])
-
-    def log_saturated(self, y: Any) -> Any:
-        return np.zeros(len(y)) if self.names else self.family.log_saturated(y)
-
-    def _value(self, y: Any, eta: Array) -> Array:
-        family = self.scalar(eta)
-        return (family.log_saturated(y) if self.names else 0.0) - family.loss(y, eta[0])
-
     @property
     def is_gaussian(self) -> bool:
+        """Whether the rows are Gaussian and uncensored, with a formula for their noise."""
         family = self.family.base if isinstance(self.family, WithPrecisions) else self.family
         return isinstance(family, Normal) and self.names == ("noise",)
 
-    def _gaussian_jet(self, y: Array, eta: Array) -> Jet:
-        family, y = self.scalar(eta).of_rows(y)
-        error, precision = self.link(y) - eta[0], 1 / family.dispersion
-        slope = error * precision
-        square = error * slope
-        second = {(0, 0): -precision, (1, 1): -2 * square, (0, 1): -2 * slope}
-        return Jet(family.log_saturated(y) - square / 2, {0: slope, 1: square - 1}, second)
+    def at(self, dispersion: Values, curvature: str = "observed") -> Self:
+        return replace(self, family=self.family.at(dispersion), curvature=curvature)
 
-    def skew(self, y: Any, eta: Array, covariances: Array) -> Array:
-        if not self.is_gaussian:
-            return super().skew(y, eta, covariances)
-        family, y = self.scalar(eta).of_rows(y)
-        error, precision = self.link(y) - eta[0], 1 / family.dispersion
-        of_mean, mixed, of_noise = (covariances[..., j, k] for j, k in ((0, 0), (0, 1), (1, 1)))
-        in_mean = mixed + error * of_noise
-        return -4 * precision * np.array([in_mean, of_mean / 2 + error * (mixed + in_mean)])
+    def for_responses(self, y: Responses) -> Family:
+        return replace(self, family=cast(OnePredictor, self.family.for_responses(y)))
 
-    def log_density(self, y: Any, eta: Array, derivatives: bool) -> Jet:
-        if derivatives and self.is_gaussian:
-            return self._gaussian_jet(y, eta)
-        value, further = self._value(y, eta), range(1, self.n_predictors)
-        if not derivatives:
-            return Jet(value)
-        slope, bend = self.scalar(eta).derivatives(y, eta[0])
-        first, second = {0: -slope}, {(0, 0): -bend}
+    def scalar(self, eta: Array) -> Any:
+        family = self.family
+        for name, predictor in zip(self.names, eta[1:], strict=False):
+            family = family.moved(name, predictor)
+        return family
 
-        def along(*places: int) -> list[Array]:
-            direction = np.isin(np.arange(len(eta)), places).reshape(-1, *[1] * (eta.ndim - 1))
-            return [eta + STEP * count * direction for count in (1, -1, 2, -2)]
+    def reach(self, eta: Array) -> Values:
+        return np.sqrt(self.scalar(eta).dispersion) if self.spread is SIGMA else 1.0
 
-        for at in further:
-            moved = along(at)
-            values = [self._value(y, each) for each in moved]
-            first[at], second[at, at] = _slope(*values), _bend(value, *values)
-            second[0, at] = -_slope(*(self.scalar(e).derivatives(y, e[0])[0] for e in moved))
-        for j, k in combinations(further, 2):
-            both = _bend(value, *(self._value(y, each) for each in along(j, k)))
-            second[j, k] = (both - second[j, j] - second[k, k]) / 2
-        return Jet(value, first, second)
+    def starting_eta(self, y: Responses) -> Array:
+        return np.array([self.family.starting_eta(y), *(np.zeros(len(y)) for _ in self.names)])
+
+    def log_saturated(self, y: Responses) -> Array:
+        return np.zeros(len(y)) if self.names else self.family.log_saturated(y)
+
+    def log_density(
+        self, y: Responses, eta: Array, order: int, *, in_dispersion: bool = False
+    ) -> Jet:
+        family: OnePredictor = self.scalar(eta)
+        if not self.names and not in_dispersion:
+            return -family.loss_jet(y, eta[0], order)
+        if not order:
+            return Jet(family.log_saturated(y) - family.loss(y, eta[0]))
+        moves = dict(enumerate([(ETA, 1.0), *(_MOVES[name] for name in self.names)]))
+        if in_dispersion:
+            moves[LOG_DISPERSION] = LOG_DISPERSION, 1.0
+        jet = family.log_density_jet(y, eta[0], order).in_terms_of(moves)
+        return jet if self.names else jet.with_value(-family.loss(y, eta[0]))
 
     def mean(self, eta: Array) -> Array:
-        return self.link.inverse(
-            eta[0] + self.scalar(eta).mean_shift() if self.of_times else eta[0]
-        )
+        if self.of_times:
+            return self.link.inverse(eta[0] + self.scalar(eta).mean_shift())
+        return self.link.inverse(eta[0])
 
     def moments(self, eta: Array) -> tuple[Array, Array]:
         mean = self.mean(eta)
@@ -122,11 +98,3 @@ class Varying(Compound):
 
     def shortfall(self, amount: Array, eta: Array) -> Array:
         return self.scalar(eta).shortfall(amount, eta[0])
-
-
-def _slope(up: Array, down: Array, far_up: Array, far_down: Array) -> Array:
-    return (8 * (up - down) - (far_up - far_down)) / (12 * STEP)
-
-
-def _bend(middle: Array, up: Array, down: Array, far_up: Array, far_down: Array) -> Array:
-    return (16 * (up + down) - (far_up + far_down) - 30 * middle) / (12 * STEP**2)

@@ -9,13 +9,15 @@ import numpy as np
 from scipy.special import gammaincc, gammaln
 
 from linbayes.core.families.accelerated import Accelerated
-from linbayes.core.linalg.arrays import Array, capped_exp
+from linbayes.core.linalg.arrays import Array, Vector, capped_exp
 
 
 @dataclass(frozen=True)
 class Weibull(Accelerated):
+    """The Weibull family, in which η is the log of the scale."""
+
     def _log_hazard(self, y: Array, eta: Array) -> Array:
-        """The cumulative one."""
+        """Return the log of the cumulative hazard, which is the standardised log time."""
         return np.minimum((self.link(y) - eta) / np.sqrt(self.dispersion), 300.0)
 
     def loss(self, y: Array, eta: Array) -> Array:
@@ -28,6 +30,9 @@ class Weibull(Accelerated):
     def derivatives(self, y: Array, eta: Array) -> tuple[Array, Array]:
         hazard = np.exp(self._log_hazard(y, eta))
         return (1 - hazard) / np.sqrt(self.dispersion), hazard / self.dispersion
+
+    def third(self, y: Array, eta: Array) -> Array:
+        return -np.exp(self._log_hazard(y, eta)) / self.dispersion**1.5
 
     def information(self, eta: Array) -> Array:
         return np.ones_like(eta) / self.dispersion
@@ -47,9 +52,14 @@ class Weibull(Accelerated):
             return -np.exp(z)
         return np.where(z < -30, z, np.log(-np.expm1(-np.exp(np.maximum(z, -30)))))
 
-    def tail_terms(self, y: Array, eta: Array) -> Array:
-        hazard = np.exp(self._log_hazard(y, eta))
-        return np.array([hazard, -hazard / np.sqrt(self.dispersion), hazard / self.dispersion])
+    def band_terms(self, low: Vector | None, high: Vector | None, eta: Array, order: int) -> Array:
+        """Return the terms of a band, in a closed form that keeps digits for the upper tail."""
+        if low is None or high is not None:
+            return super().band_terms(low, high, eta, order)
+        terms = [np.exp(self._log_hazard(low, eta))]
+        for _ in range(order):
+            terms.append(terms[-1] / -np.sqrt(self.dispersion))
+        return np.array(terms)
 
     def simulated(self, eta: Array, rng: np.random.Generator) -> Array:
         return capped_exp(eta - np.sqrt(self.dispersion) * rng.gumbel(size=eta.shape))

@@ -1,70 +1,90 @@
-"""Extra zeros, around any family of counts or amounts. The last predictor is their log odds."""
+"""Extra zeros, around any family of counts or amounts.
+
+The last predictor is the log odds of such a zero, whatever the link of the mean.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from scipy.special import expit
 
 from linbayes.core.families.jet import Jet
 from linbayes.core.families.joint import Wrapper
+from linbayes.core.families.links import LOGIT
 from linbayes.core.linalg.arrays import Array, Vector, or_one
 
 
 @dataclass(frozen=True)
 class ExtraZeros(Wrapper):
-    hurdle: bool  # every zero is one of these, so the family describes the positive rows alone
+    """A zero-inflated or hurdle family, in which an extra zero has the probability π.
+
+    Inflated, P(0) = π + (1 - π) f(0), and any other y has (1 - π) f(y). With a hurdle, P(0) = π,
+    and any other y has (1 - π) f(y) / (1 - f(0)), where f(0) is 0 for amounts.
+    """
+
+    hurdle: bool
 
     @property
     def n_predictors(self) -> int:
         return self.inner.n_predictors + 1
 
+    @property
+    def _is_truncated(self) -> bool:
+        """Whether the inner family has zeros of its own, which a hurdle removes."""
+        return self.hurdle and self.response.whole
+
     def starting_eta(self, y: Vector) -> Array:
         seen = y if self.response.whole or not y.any() else np.where(y > 0, y, y[y > 0].mean())
         return np.vstack([self.inner.starting_eta(or_one(seen)), np.full(len(y), -1.0)])
 
-    def log_saturated(self, y: Vector) -> Any:
+    def log_saturated(self, y: Vector) -> Array:
         return np.where(y > 0, self.inner.log_saturated(or_one(y)), 0.0)
 
-    def log_density(self, y: Vector, eta: Array, derivatives: bool) -> Jet:
-        odds, zero = Jet.of(eta, self.n_predictors - 1, derivatives), y == 0
-        if not self.hurdle:
-            own = self.inner.log_density(y, eta, derivatives)
-            return own.only(~zero) + (odds + (own - odds).softplus()).only(zero) - odds.softplus()
-        own = self.inner.log_density(or_one(y), eta, derivatives)
-        if self.response.whole:
-            own -= self.inner.log_density(0 * y, eta, derivatives).log_rest(1e-14)
-        return own.only(~zero) + odds.only(zero) - odds.softplus()
+    def log_density(self, y: Vector, eta: Array, order: int, *, in_dispersion: bool = False) -> Jet:
+        def of_inner(values: Vector) -> Jet:
+            return self.inner.log_density(values, eta, order, in_dispersion=in_dispersion)
+
+        last, is_zero = self.n_predictors - 1, y == 0
+        log_odds = Jet.variable(eta[last], last, order)
+        # Both cases are over 1 - π, whose log is minus the softplus of the log odds.
+        if self.hurdle:
+            if_zero, if_positive = log_odds, of_inner(or_one(y))
+            if self._is_truncated:
+                if_positive -= of_inner(0 * y).log_one_minus_exp(1e-14)
+        else:
+            if_positive = of_inner(y)
+            if_zero = log_odds + (if_positive - log_odds).softplus()
+        return if_positive.only(~is_zero) + if_zero.only(is_zero) - log_odds.softplus()
 
     def _share(self, eta: Array) -> Array:
-        """What multiplies the family's own probabilities, above zero."""
-        share = expit(-eta[self.n_predictors - 1])
-        if self.hurdle and self.response.whole:
-            log_zero = self.inner.log_density(np.zeros(1), eta, False).value
-            return share / np.where(
-                eta[0] < -25, np.exp(np.clip(eta[0], -600, 0)), -np.expm1(log_zero)
-            )
-        return share
+        """Return the factor on the inner family's probabilities above zero."""
+        share = LOGIT.complement(eta[self.n_predictors - 1])
+        if not self._is_truncated:
+            return share
+        log_zero = self.inner.log_density(np.zeros(1), eta, 0).value
+        # A tiny mean is itself the probability of a count above zero.
+        tiny_mean = np.exp(np.clip(eta[0], -600, 0))
+        return share / np.where(eta[0] < -25, tiny_mean, -np.expm1(log_zero))
 
     def mean(self, eta: Array) -> Array:
         return self._share(eta) * self.inner.mean(eta)
 
     def moments(self, eta: Array) -> tuple[Array, Array]:
-        (mean, variance), share = self.inner.moments(eta), self._share(eta)
+        mean, variance = self.inner.moments(eta)
+        share = self._share(eta)
         return share * mean, np.maximum(share * (variance + (1 - share) * mean**2), 0.0)
 
     def simulated(self, eta: Array, rng: np.random.Generator) -> Array:
-        if self.hurdle and self.response.whole:
-            found = self.scalar(eta).simulated_above_zero(eta[0], rng)
+        if self._is_truncated:
+            draws = self.scalar(eta).simulated_above_zero(eta[0], rng)
         else:
-            found = self.inner.simulated(eta, rng)
-        return np.where(rng.logistic(size=found.shape) < eta[self.n_predictors - 1], 0.0, found)
+            draws = self.inner.simulated(eta, rng)
+        return np.where(rng.logistic(size=draws.shape) < eta[self.n_predictors - 1], 0.0, draws)
 
     def cdf(self, y: Array, eta: Array) -> Array:
-        extra = expit(eta[self.n_predictors - 1])
-        if self.hurdle and self.response.whole:
+        extra = LOGIT.inverse(eta[self.n_predictors - 1])
+        if self._is_truncated:
             return np.maximum(1 - self.survival(y, eta), extra)
         return extra + self._share(eta) * self.inner.cdf(y, eta)
 

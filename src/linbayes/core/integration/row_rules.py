@@ -15,7 +15,7 @@ from linbayes.core.integration.rules import hermite
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
 
 FEW_COMPONENTS = 24
-"""The most that a posterior keeps, unless it has about as many scales."""
+"""The most components that a posterior keeps, unless it has about as many hyperparameters."""
 
 # Up to each sharpness, this many nodes average a distribution function to 2e-5.
 _ENOUGH = [(0.05, 3), (0.25, 5), (0.5, 7), (1.2, 11), (2.5, 18), (5.0, 32)]
@@ -24,6 +24,8 @@ _MISMATCH = 5e-4  # in a rule's first moments, at a sharpness of 1
 
 @dataclass(frozen=True)
 class RowRule:
+    """A quadrature rule over η and the dispersion, for some rows that need as many nodes."""
+
     rows: Indices
     offsets: Matrix  # of η from its mean: (rows, nodes)
     dispersions: Vector
@@ -31,7 +33,10 @@ class RowRule:
 
 
 def _gauss_rule(values: Vector, weights: Vector) -> tuple[Vector, Matrix]:
-    """A few values that stand for these, and how much of each of these goes to each of them."""
+    """Return the Gauss rule of at most three nodes for a discrete distribution (Golub and Welsch).
+
+    The second result, with shape (nodes, values), shares each value's weight among the nodes.
+    """
     mean = weights @ values
     sd = np.sqrt(weights @ (values - mean) ** 2)
     size = min(int(np.searchsorted([1e-6, 0.04, 0.17], sd / mean)) + 1, len(np.unique(values)))
@@ -45,9 +50,13 @@ def _gauss_rule(values: Vector, weights: Vector) -> tuple[Vector, Matrix]:
 
 
 def row_rules(spread: Mixture, dispersions: Vector, sharpness: Vector) -> list[RowRule]:
-    """For the rows that have one. `sharpness` is η's variance over that of what it averages."""
+    """Return rules for the rows that one small rule serves well, and leave out the others.
+
+    A row's `sharpness` is η's variance over the squared width of the function to be averaged.
+    """
     roots, shares = _gauss_rule(np.sqrt(dispersions), spread.weights)
-    sd, found = spread.std(), []
+    sd = spread.std()
+    rules = []
     waiting = spread.squares.min(axis=1) > 0
     for most, n in _ENOUGH:
         rows = np.flatnonzero(waiting & (sharpness < most))
@@ -71,6 +80,6 @@ def row_rules(spread: Mixture, dispersions: Vector, sharpness: Vector) -> list[R
         weights += (polynomials.T * standard[:, None] / [1, 1, 2]) @ missed
         good = np.abs(missed).sum(axis=(0, 1)) * np.minimum(sharpness[rows], 1.0) < _MISMATCH
         weights, rows = weights[:, :, good].transpose(2, 0, 1), rows[good]
-        found.append(RowRule(rows, sd[rows, None] * nodes, roots**2, np.ascontiguousarray(weights)))
+        rules.append(RowRule(rows, sd[rows, None] * nodes, roots**2, np.ascontiguousarray(weights)))
         waiting[rows] = False
-    return found
+    return rules

@@ -23,17 +23,17 @@ _PROBITS = [(0.265894, 1.121012), (0.520841, 1.705615), (0.19874, 2.510904), (0.
 
 
 def log_mean_sigmoid(mean: Vector, variance: Vector, *, rough: bool = False) -> Matrix:
-    """Three rows: log E σ(a), its derivative in the mean, and minus its second derivative.
+    """Return three rows: log E σ(a), its derivative in the mean, and minus its second.
 
-    The error is about 1e-9, or 1e-6 if `rough`.
+    Here a ~ N(mean, variance). The error is about 1e-9, or 1e-6 if `rough`.
     """
     # σ(a) = exp(a) σ(-a) turns the far left tail into a value that is not small.
     far = mean < -variance / 2
     centre = np.where(far, -mean - variance, mean)
     sd = np.sqrt(variance)
     widest = sd.max(initial=0.0)
-    rule = _SOME if rough else _FEW if widest <= _TIGHT else _MANY
-    result = _over_gaussian(centre, sd, *rule)
+    exact_rule = _FEW if widest <= _TIGHT else _MANY
+    result = _over_gaussian(centre, sd, *(_SOME if rough else exact_rule))
     if widest > _NARROW:
         wide = sd > _NARROW
         result[:, wide] = _over_logistic(centre[wide], sd[wide])
@@ -43,26 +43,28 @@ def log_mean_sigmoid(mean: Vector, variance: Vector, *, rough: bool = False) -> 
 
 
 def log_mean_sigmoid_alone(mean: Vector, variance: Vector) -> Vector:
-    """The first of those rows, with no more nodes than each value needs."""
+    """Return log E σ(a) alone, with no more nodes than each value needs."""
     far, sd = mean < -variance / 2, np.sqrt(variance)
-    centre, found = np.where(far, -mean - variance, mean), np.empty(len(mean))
+    centre = np.where(far, -mean - variance, mean)
+    logs = np.empty(len(mean))
     limits, counts = zip(*_ENOUGH, strict=True)
     tiers = np.searchsorted(limits, sd)
     for tier in np.flatnonzero(np.bincount(tiers)):
-        at = np.flatnonzero(tiers == tier)
+        rows = np.flatnonzero(tiers == tier)
         if tier == len(limits):
-            found[at] = _over_logistic(centre[at], sd[at])[0]
+            logs[rows] = _over_logistic(centre[rows], sd[rows])[0]
             continue
         nodes, weights = hermite(counts[tier])
-        values = np.multiply.outer(-nodes, sd[at])
-        values -= centre[at]
+        values = np.multiply.outer(-nodes, sd[rows])
+        values -= centre[rows]
         np.exp(values, out=values)
         values += 1
-        found[at] = np.log(weights @ np.reciprocal(values, out=values))
-    return found + np.where(far, mean + variance / 2, 0.0)
+        logs[rows] = np.log(weights @ np.reciprocal(values, out=values))
+    return logs + np.where(far, mean + variance / 2, 0.0)
 
 
 def _over_gaussian(mean: Vector, sd: Vector, nodes: Vector, weights: Vector) -> Matrix:
+    """Return the rows of `log_mean_sigmoid` by a Gauss-Hermite rule, for a narrow Gaussian."""
     odds_against = np.exp(np.minimum(np.multiply.outer(-nodes, sd) - mean, 300.0))
     p = 1 / (1 + odds_against)
     slope = p * p * odds_against
@@ -73,6 +75,7 @@ def _over_gaussian(mean: Vector, sd: Vector, nodes: Vector, weights: Vector) -> 
 
 
 def _over_logistic(mean: Vector, sd: Vector) -> Matrix:
+    """Return the rows of `log_mean_sigmoid` as E Φ((mean - t) / sd), over logistic t."""
     u = (mean[:, None] - _T) / sd[:, None]
     terms = _LOG_T_WEIGHTS + log_ndtr(u)
     top = terms.max(axis=1, keepdims=True)
@@ -83,7 +86,7 @@ def _over_logistic(mean: Vector, sd: Vector) -> Matrix:
 
 
 def log_mean_power(mean: Vector, variance: Vector, power: Vector) -> Matrix:
-    """The same three rows for σ(a) ** power, which a row of fractional weight contributes."""
+    """Return the rows of `log_mean_sigmoid` for σ(a) ** power, as a fractional weight needs."""
     sd = np.sqrt(np.maximum(variance, 1e-12))
     shift = power * variance * expit(-mean)
     ends = np.arcsinh([mean - 8 * sd, np.minimum(mean + shift, np.maximum(mean, 30)) + 8 * sd])
@@ -100,7 +103,7 @@ def log_mean_power(mean: Vector, variance: Vector, power: Vector) -> Matrix:
 
 
 def rough_mean_sigmoid(mean: Array, variance: Array | float) -> Array:
-    """E σ(a), to 2e-4 relative. It is quick at any width."""
+    """Return E σ(a) to a relative 2e-4, from a mixture of probits. It is quick at any width."""
     tilt = mean + variance / 2
     centre = np.abs(tilt) - variance / 2  # σ(a) = exp(a) σ(-a) brings the far left tail near
     value = np.zeros_like(centre)
@@ -110,7 +113,7 @@ def rough_mean_sigmoid(mean: Array, variance: Array | float) -> Array:
 
 
 def rough_sigmoid_terms(mean: Vector, variance: Vector) -> tuple[Vector, Vector]:
-    """The same, and its derivative in the mean."""
+    """Return `rough_mean_sigmoid` and its derivative in the mean."""
     tilt = mean + variance / 2
     far = tilt < 0
     centre = np.where(far, -mean - variance, mean)
