@@ -19,6 +19,7 @@ from tests.support import close
 # Each link is symmetric, and has its inverse in mpmath and in SciPy here.
 EXACT = {
     "logit": (lambda x: 1 / (1 + mp.exp(-x)), stats.logistic),
+    "probit": (mp.ncdf, stats.norm),
 }
 every_link = pytest.mark.parametrize("link", PROBABILITY_LINKS, ids=lambda link: link.name)
 

@@ -11,6 +11,7 @@ from scipy.special import expit, log_expit, logit
 
 from linbayes.core.families.jet import Jet, Values
 from linbayes.core.families.probability_link import ProbabilityLink
+from linbayes.core.families.probit import PROBIT
 from linbayes.core.integration.sigmoid import (
     log_mean_power,
     log_mean_sigmoid,
@@ -233,5 +234,5 @@ IDENTITY, LOG, LOGIT = Identity(), Log(), Logit()
 LOG_TIME = Log(0.0, "log time", "time_ratio", "time")
 LOG_HAZARD = Log(0.0, "log hazard", "hazard_ratio", "hazard")
 
-PROBABILITY_LINKS: tuple[ProbabilityLink, ...] = (LOGIT,)
+PROBABILITY_LINKS: tuple[ProbabilityLink, ...] = (LOGIT, PROBIT)
 """The links that the binomial, ordinal and beta families accept."""
