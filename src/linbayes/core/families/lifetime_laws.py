@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import cast
+from typing import Any
 
 import numpy as np
 
-from linbayes.core.families.family import Law, Lifetime, Responses
+from linbayes.core.families.family import Lifetime, Responses
 from linbayes.core.families.jet import Values
 from linbayes.core.linalg.arrays import Vector
 from linbayes.core.summaries.bounds import are_bounds
@@ -20,11 +20,7 @@ _NARROW = 0.01  # the level of an interval whose two ends are as good as the med
 class _Forwarding:
     """A distribution that passes every question on to another."""
 
-    law: Law  # which must be a `Lifetime` if it is asked the last three questions
-
-    @property
-    def _lifetime(self) -> Lifetime:
-        return cast(Lifetime, self.law)
+    law: Any  # a `Lifetime`, or a drawn distribution of totals that has only some of its methods
 
     @property
     def eta(self) -> Vector | None:
@@ -56,13 +52,13 @@ class _Forwarding:
         return self.law.partial_expectations(amount)
 
     def survival_interval(self, time: float, since: Vector, level: float) -> tuple[Vector, Vector]:
-        return self._lifetime.survival_interval(time, since, level)
+        return self.law.survival_interval(time, since, level)
 
     def typical(self, since: Vector) -> tuple[Vector, Vector]:
-        return self._lifetime.typical(since)
+        return self.law.typical(since)
 
     def typical_interval(self, since: Vector, level: float) -> tuple[Vector, Vector]:
-        return self._lifetime.typical_interval(since, level)
+        return self.law.typical_interval(since, level)
 
 
 @dataclass(frozen=True)
@@ -94,7 +90,7 @@ class MedianOfMean(_Forwarding):
         return np.full(len(self.law.mean), np.nan)
 
     def typical(self, since: Vector) -> tuple[Vector, Vector]:
-        return np.mean(self._lifetime.typical_interval(since, _NARROW), axis=0), self.std()
+        return np.mean(self.law.typical_interval(since, _NARROW), axis=0), self.std()
 
     def partial_expectations(self, amount: Vector) -> tuple[Vector, Vector]:
         return self.law.partial_expectations(amount)[0], self.std()
@@ -115,4 +111,4 @@ class MeanAtEstimates(_Forwarding):
         return self.estimated.mean
 
     def typical(self, since: Vector) -> tuple[Vector, Vector]:
-        return self.estimated.typical(since)[0], self._lifetime.typical(since)[1]
+        return self.estimated.typical(since)[0], self.law.typical(since)[1]
