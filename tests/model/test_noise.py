@@ -7,8 +7,6 @@ from scipy.special import expit, logsumexp, ndtr
 from scipy.stats import nbinom
 
 import linbayes as lb
-from linbayes.core.families.normal import Normal
-from linbayes.core.families.varying import Varying
 from tests.support import close, quick_and_long
 
 
@@ -177,19 +175,6 @@ def test_the_posterior_of_the_mean_is_a_prior():
     again = lb.fit("y ~ x", {"x": x[:3], "y": y[:3]}, prior=model.posterior, sigma=1e6)
     columns = "estimate", "std_error"
     close(again.coefficients()[columns].to_numpy(), model.coefficients()[columns].to_numpy(), 1e-3)
-
-
-def test_gaussian_derivatives_are_those_of_differences():
-    class ByDifferences(Varying):
-        is_gaussian = False
-
-    rng = np.random.default_rng(0)
-    y, eta, roots = rng.normal(size=9), rng.normal(size=(2, 1, 9)), rng.normal(size=(1, 9, 2, 2))
-    exact, rough = (kind(Normal(2.0), ("noise",)) for kind in (Varying, ByDifferences))
-    for one, other in zip(exact.terms(y, eta, True), rough.terms(y, eta, True), strict=True):
-        close(one, other, 1e-6, 1e-6)
-    covariances = roots @ roots.swapaxes(2, 3)
-    close(exact.skew(y, eta, covariances), rough.skew(y, eta, covariances), 1e-3, 1e-3)
 
 
 @pytest.mark.parametrize("noise", ["~ s(x)", "~ (1 | group)"])

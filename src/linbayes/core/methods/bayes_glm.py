@@ -56,12 +56,10 @@ class BayesFamily(FamilyMethod):
     method: str
 
     def learns_scales(self, fit: RegressionFit, layout: Layout) -> bool:
-        bases = (
-            self.family.learns_bases
-            and self.prior is None
-            and any(own.basis for own in layout.owners)
-        )
-        return layout.has_scales or bases or has_shrunk(fit)
+        return layout.has_scales or self._learns_bases(layout) or has_shrunk(fit)
+
+    def _learns_bases(self, layout: Layout) -> bool:
+        return self.prior is None and any(owner.basis for owner in layout.owners)
 
     def centres_powers(self, layout: Layout) -> bool:
         return self.prior is None or not names_a_power(self.prior, layout)
@@ -120,6 +118,10 @@ class BayesFamily(FamilyMethod):
         if previous is not None and (layout.has_scales or layout.formulas or self.family.spread):
             learned = self.family.spread.name if self.family.spread else "each part"
             raise refuse_update(self.name, f"{learned} is")
+        # A posterior of one component has a fixed prior, which an update can carry forward.
+        is_mixture = previous is not None and len(previous.require_posteriors()[0].weights) > 1
+        if is_mixture and self._learns_bases(layout):
+            raise refuse_update(self.name, "each basis term's scale is")
         source = self.rows(source)
         names_intercept = self.prior is not None and 0 in prior_positions(self.prior, layout)
         weight = self.checked_sums(source, zeros=previous is not None or names_intercept)[1]

@@ -165,7 +165,7 @@ def _plain_prior(
         stated,
         size=response.size,
         intercept_sd=level_sd,
-        learn_bases=family.learns_bases and stated is None,
+        learn_bases=stated is None,
         n_informative=response.n_informative,
     )
     if family.link.linear and not prior.precision.all():  # flat, so its mean is free to save digits
@@ -181,7 +181,7 @@ def _shares_one_scale(family: Family, layout: Layout, n_informative: float) -> b
     Each direction that the rows leave to the weak prior multiplies a new row's mean by about 20.
     """
     bases = (own for own in layout.owners if own.basis and own.columns.start < layout.n_plain)
-    n_weak = layout.n_plain - family.learns_bases * sum(len(own.columns) for own in bases)
+    n_weak = layout.n_plain - sum(len(own.columns) for own in bases)
     return family.link.mean_can_diverge and n_weak >= _FEWEST_SHARING and 2 * n_weak > n_informative
 
 
@@ -407,7 +407,7 @@ class LatentModel:
             problem.rows.designs.width <= sampled.MOST_COEFFICIENTS
             and problem.n <= sampled.MOST_WEIGHT
         )
-        suits = isinstance(problem.family, Joint) and not problem.family.flat_spread
+        suits = isinstance(problem.family, Joint) and not problem.family.costly_density
         return small and suits and problem.method == "corrected" and not len(problem.prior.is_sd)
 
     @property
