@@ -1,1 +1,1 @@
-"""From predictions to actions, and the scores that judge both."""
+"""This package turns predictions into actions, and scores both."""

@@ -1,13 +1,13 @@
-"""Decisions about a number: how much, and in which range."""
+"""This module makes decisions about a number: how much to choose, and which range it falls in."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from linbayes.core.common import checks
 from linbayes.core.common.labels import label_of
@@ -45,62 +45,71 @@ class UnitLoss:
 
     @property
     def costs(self) -> tuple[tuple[Cost, Cost]]:
+        """Return the two costs as a table of one row, in the form of `Loss.costs`."""
         return ((self.under, self.over),)
 
 
 def best_amount(law: Law, under: Vector, over: Vector) -> tuple[Vector, Vector]:
-    """The amount of least expected cost, and that cost."""
+    """Return each row's amount of least expected cost, and that cost.
+
+    This is the newsvendor problem. The amount q is the quantile under / (under + over) of the
+    predictive distribution, and it costs under E(y - q)₊ + over E(q - y)₊. All arrays are (rows,).
+    """
     amount = law.quantile(under / (under + over))
     too_many, too_few = law.partial_expectations(amount)
     return amount, under * too_few + over * too_many
 
 
 def realised_cost(amount: Vector, y: Vector, under: Vector, over: Vector) -> Vector:
+    """Return what each row's amount cost, once its response y is known."""
     return np.where(y > amount, under * (y - amount), over * (amount - y))
 
 
-def number_list(name: str, values: Any) -> Vector:
-    found = np.atleast_1d(finite_array(name, values))
-    if found.ndim != 1 or not 0 < len(found) < 200:
+def number_list(name: str, values: ArrayLike) -> Vector:
+    """Return the argument called `name` as a vector of 1 to 199 finite numbers, or refuse it."""
+    numbers = np.atleast_1d(finite_array(name, values))
+    if numbers.ndim != 1 or not 0 < len(numbers) < 200:
         raise InputError(f"{name} takes a list of 1 to 199 numbers.")
-    return found
+    return numbers
 
 
 @dataclass(frozen=True)
 class Ranges:
-    """A cut belongs to the range below it."""
+    """The labelled intervals into which some cuts divide a response. A cut is in the one below."""
 
-    cuts: Vector
-    labels: tuple[str, ...]
+    cuts: Vector  # in rising order
+    labels: tuple[str, ...]  # one more than the cuts
 
     @staticmethod
-    def of(cuts: Any, labels: Sequence[Any] | None) -> Ranges:
-        found = number_list("cuts", cuts)
-        names = list(map(label_of, found))
-        if (np.diff(found) <= 0).any():
+    def of(cuts: ArrayLike, labels: Sequence[object] | None) -> Ranges:
+        """Check a user's cuts and labels. Without labels, a range is named for its ends."""
+        cut_values = number_list("cuts", cuts)
+        names = list(map(label_of, cut_values))
+        if (np.diff(cut_values) <= 0).any():
             raise InputError(f"cuts must rise from left to right, but they are {listing(names)}.")
         if labels is None:
             between = (f"{low}_to_{high}" for low, high in pairwise(names))
-            return Ranges(found, (f"to_{names[0]}", *between, f"above_{names[-1]}"))
-        given = tuple(
-            map(label_of, labels if np.iterable(labels) and type(labels) is not str else [labels])
-        )
-        if not len(set(given) - {""}) == len(given) == len(found) + 1:
+            return Ranges(cut_values, (f"to_{names[0]}", *between, f"above_{names[-1]}"))
+        if not np.iterable(labels) or type(labels) is str:
+            labels = [labels]
+        given = tuple(map(label_of, labels))
+        if not len(set(given) - {""}) == len(given) == len(cut_values) + 1:
             raise InputError(
-                f"The cuts make {len(found) + 1} ranges, so labels needs that "
+                f"The cuts make {len(cut_values) + 1} ranges, so labels needs that "
                 f"many different names. It has {listing(map(quoted, given)) or 'none'}."
             )
-        return Ranges(found, given)
+        return Ranges(cut_values, given)
 
     def of_values(self, y: Vector) -> Indices:
+        """Return the number of the range that each value falls in."""
         return np.searchsorted(self.cuts, y)
 
     def probabilities(self, law: Law) -> Matrix:
+        """Return F(upper cut) - F(lower cut) under the predictive distribution: (rows, ranges)."""
         n = len(law.mean)
-        tails = [law.cdf_and_sf(np.full(n, cut)) for cut in self.cuts]
-        below, above = np.array(
-            [(np.zeros(n), np.ones(n)), *tails, (np.ones(n), np.zeros(n))]
-        ).transpose(1, 2, 0)
+        at_cuts = [law.cdf_and_sf(np.full(n, cut)) for cut in self.cuts]
+        at_edges = [(np.zeros(n), np.ones(n)), *at_cuts, (np.ones(n), np.zeros(n))]
+        below, above = np.array(at_edges).transpose(1, 2, 0)
         # Each difference is taken in the tail where it keeps its digits.
-        found = np.where(below[:, 1:] < above[:, :-1], np.diff(below), -np.diff(above))
-        return np.clip(found, 0.0, 1.0)
+        masses = np.where(below[:, 1:] < above[:, :-1], np.diff(below), -np.diff(above))
+        return np.clip(masses, 0.0, 1.0)

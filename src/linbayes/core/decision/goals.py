@@ -1,4 +1,4 @@
-"""What an option is worth: a goal for its mean response, less its cost."""
+"""This module values an option: by a goal for its mean response, less its cost."""
 
 from __future__ import annotations
 
@@ -10,30 +10,39 @@ import numpy as np
 
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, or_one, row_squares
 
-_SHIFTS = np.linspace(-6, 6, 97)  # in sds, at which a curved value is tabulated
-_NODES = np.linspace(-4.6, 4.6, 40)  # evenly spaced, as the distance from a target has a corner
+# The shifts of an option's centre, in sds, at which a value that is not linear is tabulated.
+_SHIFTS = np.linspace(-6, 6, 97)
+# A quadrature rule for a standard normal. Its nodes are evenly spaced, and not Gauss-Hermite's,
+# because the distance from a target has a corner.
+_NODES = np.linspace(-4.6, 4.6, 40)
 _WEIGHTS = np.exp(-(_NODES**2) / 2) / np.exp(-(_NODES**2) / 2).sum()
 
 
 @dataclass(frozen=True)
 class Goal:
-    sign: float = 1.0
+    """What is wanted of a mean response: that it be high, low, or near a target."""
+
+    sign: float = 1.0  # 1 to maximise and -1 to minimise, where there is no target
     target: float | None = None
 
     def value(self, means: Array) -> Array:
-        """Signed so that more is better."""
+        """Return the utility of each mean: sign × mean, or minus its distance from the target."""
         return self.sign * means if self.target is None else -np.abs(means - self.target)
 
 
 @dataclass(frozen=True)
 class Prospects:
-    """Options whose means are Gaussian on the link's scale: centre + loadings @ ξ."""
+    """The options of a choice, whose means are jointly Gaussian on the link's scale.
 
-    centre: Vector
-    loadings: Matrix
-    cost: Vector
+    On that scale the means are `centre + loadings @ ξ`, for a standard normal vector ξ. An option's
+    value is the goal's utility of its mean, less its cost.
+    """
+
+    centre: Vector  # (options,)
+    loadings: Matrix  # (options, ξ)
+    cost: Vector  # (options,)
     goal: Goal
-    inverse: Callable[[Array], Array] | None  # of the link, unless that is the identity
+    inverse: Callable[[Array], Array] | None  # the inverse link, or None for the identity
 
     def __len__(self) -> int:
         return len(self.centre)
@@ -45,31 +54,41 @@ class Prospects:
 
     @cached_property
     def variances(self) -> Vector:
+        """Return the variance of each option's mean, on the link's scale."""
         return row_squares(self.loadings)
 
     def values(self, shifts: Matrix) -> Matrix:
-        """By option, were its centre known to be off by each of its shifts."""
+        """Return each option's value if its mean on the link's scale were exactly centre + shift.
+
+        The shifts and the result are (options, shifts).
+        """
         moved = self.centre[:, None] + shifts
         means = moved if self.inverse is None else self.inverse(moved)
         return self.goal.value(means) - self.cost[:, None]
 
     def outlook(self, learned: Vector) -> Callable[[Matrix], Matrix]:
-        """From shifts of the centres to the expected values, once these variances are resolved."""
+        """Return the function from shifts of the centres to the options' expected values.
+
+        New rows shift an option's centre, and take `learned` from its variance. The function
+        averages `values` over the variance that remains. It maps (options, shifts) to the same
+        shape, by linear interpolation in a table.
+        """
         if self.inverse is None and self.goal.target is None:
-            return self.values
-        left = np.sqrt(np.maximum(self.variances - learned, 0.0))[:, None]
-        # With nothing resolved, the table still serves for slopes.
-        sds = or_one(np.sqrt(np.where(learned > 0, learned, self.variances)))[:, None]
+            return self.values  # a linear value is its own average
+        remaining_sds = np.sqrt(np.maximum(self.variances - learned, 0.0))[:, None]
+        # Where nothing is learned the table spans the present sd, so that it still gives slopes.
+        shift_sds = or_one(np.sqrt(np.where(learned > 0, learned, self.variances)))[:, None]
         table = np.zeros((len(self), len(_SHIFTS)))
         for node, weight in zip(_NODES, _WEIGHTS, strict=True):
-            table += weight * self.values(sds * _SHIFTS + left * node)
-        starts, rises = np.arange(len(self))[:, None] * len(_SHIFTS), np.diff(table, append=0.0)
+            table += weight * self.values(shift_sds * _SHIFTS + remaining_sds * node)
+        row_starts = np.arange(len(self))[:, None] * len(_SHIFTS)  # in the flattened table
+        rises = np.diff(table, append=0.0)
 
-        def read(shifts: Matrix) -> Matrix:
-            places = (shifts / sds - _SHIFTS[0]) / (_SHIFTS[1] - _SHIFTS[0])
-            below = np.clip(places, 0, len(_SHIFTS) - 2).astype(np.intp)
-            places -= below
-            below += starts
-            return table.take(below) + rises.take(below) * places
+        def interpolate(shifts: Matrix) -> Matrix:
+            steps = (shifts / shift_sds - _SHIFTS[0]) / (_SHIFTS[1] - _SHIFTS[0])
+            below = np.clip(steps, 0, len(_SHIFTS) - 2).astype(np.intp)
+            steps -= below
+            below += row_starts
+            return table.take(below) + rises.take(below) * steps
 
-        return read
+        return interpolate

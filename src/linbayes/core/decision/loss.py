@@ -1,4 +1,8 @@
-"""Losses, class priors, and the action of least risk."""
+"""This module holds losses and class priors, and finds the action of least risk.
+
+For a loss L[true class k, action i], the risk of action i is Σₖ L[k, i] P(k | x). The Bayes action
+is the one of least risk.
+"""
 
 from __future__ import annotations
 
@@ -7,18 +11,36 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from dataclasses import dataclass
 from decimal import Decimal
 from numbers import Real
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from linbayes.core.common import checks, markup
 from linbayes.core.common.labels import find_label, label_of
-from linbayes.core.linalg.arrays import EPS, Indices, Matrix, Vector, finite_array, log_softmax
+from linbayes.core.linalg.arrays import (
+    EPS,
+    Array,
+    Indices,
+    Matrix,
+    Vector,
+    finite_array,
+    log_softmax,
+)
 from linbayes.errors import InputError, listing, quoted
 
 Cost = float | str
+"""A cost is a number, or the text of an expression in the data's columns."""
+
+# A class label may be of any type, and a mapping is invariant in the type of its keys.
 ClassPriors = Mapping[Any, float] | Sequence[float] | Vector
+
+
+class HasCosts(Protocol):
+    """A table of costs, such as a `Loss` or a `UnitLoss`."""
+
+    @property
+    def costs(self) -> Sequence[Sequence[Cost]]: ...
 
 
 @dataclass(frozen=True, init=False)
@@ -84,22 +106,21 @@ class Loss:
     def _repr_html_(self) -> str:
         costs = ([c if isinstance(c, str) else f"{c:g}" for c in row] for row in self.costs)
         rows = [[str(label), *row] for label, row in zip(self.classes, costs, strict=True)]
-        header, words = (
-            ["true class", *map(str, self.actions)],
-            [True] + [False] * len(self.actions),
-        )
-        return markup.for_notebook(markup.table("The cost of each action", [header, *rows], words))
+        header = ["true class", *map(str, self.actions)]
+        is_text = [True] + [False] * len(self.actions)
+        table = markup.table("The cost of each action", [header, *rows], is_text)
+        return markup.for_notebook(table)
 
     def threshold(self, event: Hashable | None = None) -> float:
-        """The probability of `event` (by default the second class) at which the action changes.
+        """Return the probability of `event` at which the action of least risk changes.
 
-        It needs two classes and two actions.
+        The event is by default the second class. The loss needs two classes and two actions.
         """
-        at = 1 if event is None else find_label(event, [label_of(name) for name in self.classes])
+        place = 1 if event is None else find_label(event, [label_of(name) for name in self.classes])
         regrets = switching_costs(self, self.classes)
-        if at is None:
+        if place is None:
             raise InputError(f"The loss has no class {quoted(event)}.")
-        return float(regrets[1 - at] / regrets.sum())
+        return float(regrets[1 - place] / regrets.sum())
 
     def scorer(self) -> Callable[..., float]:
         """Give a scorer for scikit-learn's ``scoring=``: minus the mean cost of least-risk actions.
@@ -122,6 +143,7 @@ class Loss:
 def _labelled_matrix(
     matrix: Any, classes: Iterable[Hashable], actions: Iterable[Hashable] | None
 ) -> dict[Any, dict[Any, Cost]]:
+    """Turn an array, nested lists or a pandas frame into {true class: {action: cost}}."""
     rows = _distinct_labels("classes", classes)
     columns = rows if actions is None else _distinct_labels("actions", actions)
     if hasattr(matrix, "loc"):  # where a frame has these very labels, they say which cell is which
@@ -140,23 +162,25 @@ def _labelled_matrix(
 
 
 def _distinct_labels(name: str, given: Iterable[Hashable]) -> list[Hashable]:
+    """Return the argument called `name` as a list of plain labels, in order and with no repeat."""
     if isinstance(given, str | set | frozenset) or not isinstance(given, Iterable):
         raise InputError(f"{name} must be a list of labels in order, not {given!r}.")
     labels = [label.item() if isinstance(label, np.generic) else label for label in given]
-    for at, label in enumerate(labels):
-        if label in labels[:at]:
+    for place, label in enumerate(labels):
+        if label in labels[:place]:
             raise InputError(f"{name} lists {quoted(label)} twice.")
     return labels
 
 
 def _cost(value: object, label: object, action: object) -> Cost:
+    """Check one cell of a loss table, and return it as a float or as text."""
     if isinstance(value, str) and value:
         return value
     if isinstance(value, Real | Decimal) and math.isfinite(value):
         return float(value)
-    found = "no cost" if value is None or value == "" else f"the cost {value!r}"
+    fault = "no cost" if value is None or value == "" else f"the cost {value!r}"
     raise InputError(
-        f"The loss has {found} for action {quoted(action)} when the true class is {quoted(label)}. "
+        f"The loss has {fault} for action {quoted(action)} when the true class is {quoted(label)}. "
         "Each cell must be a finite number or the name of a column."
     )
 
@@ -166,11 +190,15 @@ def as_loss(loss: object) -> Loss:
 
 
 def zero_one(classes: Sequence[Hashable]) -> Loss:
+    """Return the 0-1 loss, whose risk is the chance of naming the wrong class."""
     return Loss({true: {said: float(said != true) for said in classes} for true in classes})
 
 
 def predicted_class(log_proba: Matrix, threshold: float | None = None) -> Indices:
-    """The most probable class (the first, in a tie), or the event at or above a threshold."""
+    """Return each row's most probable class, or the first of those that tie.
+
+    With a threshold, return 1 where the second of two classes has at least that probability.
+    """
     if threshold is None:
         return log_proba.argmax(axis=1)
     if log_proba.shape[1] != 2:
@@ -180,27 +208,34 @@ def predicted_class(log_proba: Matrix, threshold: float | None = None) -> Indice
 
 
 def match_classes(what: str, given: Sequence[object], classes: Collection[object]) -> list[int]:
-    """For each class, the position of its entry in `given`."""
+    """Return the position in `given` of each class. It must name every class exactly once."""
     labels = [label_of(label) for label in classes]
     places = [find_label(label, labels) for label in given]
-    unknown = [quoted(label) for label, at in zip(given, places, strict=True) if at is None]
-    missing = [quoted(label) for at, label in enumerate(labels) if at not in places]
+    unknown = [quoted(label) for label, place in zip(given, places, strict=True) if place is None]
+    missing = [quoted(label) for place, label in enumerate(labels) if place not in places]
     if unknown or missing or len(given) > len(labels):
-        faults = [f"names {listing(unknown)}"] if unknown else []
-        faults += [f"lacks {listing(missing)}"] if missing else []
+        faults = []
+        if unknown:
+            faults.append(f"names {listing(unknown)}")
+        if missing:
+            faults.append(f"lacks {listing(missing)}")
         raise InputError(
             f"{what} {' and '.join(faults) or 'names a class twice'}, but the model's classes "
             f"are {listing(map(quoted, labels))}."
         )
-    return [places.index(at) for at in range(len(labels))]
+    return [places.index(place) for place in range(len(labels))]
 
 
-def cost_columns(loss: Any) -> list[str]:
+def cost_columns(loss: HasCosts) -> list[str]:
+    """Return the distinct costs that are text, and so must be read from the data's columns."""
     return list(dict.fromkeys(cost for row in loss.costs for cost in row if isinstance(cost, str)))
 
 
 def cost_reader(source: Any, n_rows: int, argument: str) -> Callable[[str], Vector]:
-    """Give the `column` of `cost_table`, for a frame or dict that was passed as `argument`."""
+    """Return a function that reads a cost for each row, by name, from a frame or dict of any kind.
+
+    `argument` is the name under which the user passed that source, for messages.
+    """
 
     def column(name: str) -> Vector:
         if name not in getattr(source, "columns", source if isinstance(source, dict) else ()):
@@ -215,9 +250,12 @@ def cost_reader(source: Any, n_rows: int, argument: str) -> Callable[[str], Vect
 
 def cost_table(
     loss: Loss, classes: Collection[object], column: Callable[[str], Vector] | None = None
-) -> Any:
-    """Shape (classes, actions), or (rows, classes, actions) where costs differ by row."""
-    rows = [loss.costs[at] for at in match_classes("The loss table", loss.classes, classes)]
+) -> Array:
+    """Return the loss as an array, with the classes in the order of `classes`.
+
+    It is (classes, actions), or (rows, classes, actions) if some costs are read by `column`.
+    """
+    rows = [loss.costs[place] for place in match_classes("The loss table", loss.classes, classes)]
     names = cost_columns(loss)
     if not names:
         return np.array(rows, dtype=np.float64)
@@ -231,7 +269,7 @@ def cost_table(
 
 
 def switching_costs(loss: Loss, classes: Collection[object]) -> Vector:
-    """For each of two classes, what it costs to take the other class's best action."""
+    """Return, for each of two true classes, the extra cost of the other class's best action."""
     if len(classes) != 2 or len(loss.actions) != 2 or len(loss.classes) != 2:
         raise InputError("This needs a loss with exactly two classes and two actions.")
     table = cost_table(loss, classes)
@@ -245,44 +283,48 @@ def switching_costs(loss: Loss, classes: Collection[object]) -> Vector:
     return regrets
 
 
-def least_risk(proba: Matrix, table: Any) -> tuple[Indices, Vector]:
-    """The action for each row, and its risk. Ties, to rounding, go to the first action."""
+def least_risk(proba: Matrix, table: Array) -> tuple[Indices, Vector]:
+    """Return each row's Bayes action and its risk. Ties, to rounding, go to the first action.
+
+    `proba` is (rows, classes), and `table` is from `cost_table`.
+    """
     # Regrets are not negative, so a tiny probability isn't lost beside a large common cost.
-    floor = table.min(axis=-1, keepdims=True)
-    regrets = (proba[:, None, :] @ (table - floor))[:, 0]
+    least_costs = table.min(axis=-1, keepdims=True)
+    regrets = (proba[:, None, :] @ (table - least_costs))[:, 0]
     best = (regrets <= regrets.min(axis=1, keepdims=True) * (1 + 8 * EPS)).argmax(axis=1)
-    return best, regrets[np.arange(len(best)), best] + (proba * floor[..., 0]).sum(axis=1)
+    return best, regrets[np.arange(len(best)), best] + (proba * least_costs[..., 0]).sum(axis=1)
 
 
-def mean_cost(table: Any, truth: Indices, action: Indices, weight: Vector) -> float:
+def mean_cost(table: Array, truth: Indices, action: Indices, weight: Vector) -> float:
     """Average what the actions cost, given each row's true class."""
     costs = table[truth, action] if table.ndim == 2 else table[np.arange(len(truth)), truth, action]
     return float(np.average(costs, weights=weight))
 
 
 def class_priors(priors: object, classes: Collection[object], name: str = "priors") -> Vector:
-    """Priors by label, or in the order of the classes, as checked probabilities."""
+    """Check priors that are given by label or in the order of the classes, and return a vector."""
     if hasattr(priors, "items"):
         by_label = dict(priors.items())
         labels, values = list(by_label), list(by_label.values())
-        priors = [values[at] for at in match_classes(f"The list of {name}", labels, classes)]
-    found = finite_array(name, priors)
-    if found.shape != (len(classes),):
+        priors = [values[place] for place in match_classes(f"The list of {name}", labels, classes)]
+    shares = finite_array(name, priors)
+    if shares.shape != (len(classes),):
         raise InputError(f"{name} needs one probability for each of the {len(classes)} classes.")
-    if (found < 0).any():
-        raise InputError(f"Class {name} can't be negative, but one is {found.min():g}.")
-    if abs(found.sum() - 1) > 1e-5:
-        raise InputError(f"Class {name} must sum to 1, but they sum to {found.sum():.6g}.")
-    return found / found.sum()
+    if (shares < 0).any():
+        raise InputError(f"Class {name} can't be negative, but one is {shares.min():g}.")
+    if abs(shares.sum() - 1) > 1e-5:
+        raise InputError(f"Class {name} must sum to 1, but they sum to {shares.sum():.6g}.")
+    return shares / shares.sum()
 
 
-def log_of(probabilities: Any) -> Any:
+def log_of(probabilities: ArrayLike) -> Array:
+    """Return the logarithm, which is -inf at 0, without a warning."""
     with np.errstate(divide="ignore"):
         return np.log(probabilities)
 
 
 def prior_shifts(priors: Vector | None, training: Vector) -> Vector:
-    """What other class priors add to each class's score. `training` may be counts."""
+    """Return log(new prior / training prior) for each class. `training` may be counts."""
     if priors is None:
         return np.zeros(len(training))
     if ((training == 0) & (priors > 0)).any():
@@ -291,5 +333,8 @@ def prior_shifts(priors: Vector | None, training: Vector) -> Vector:
 
 
 def reweight(log_proba: Matrix, priors: Vector, training: Vector) -> Matrix:
-    """The posteriors that other class priors would have given."""
+    """Return the log probabilities under other class priors.
+
+    By Bayes' rule each is multiplied by new prior / training prior, and each row is normalised.
+    """
     return log_softmax(log_proba + prior_shifts(priors, training))

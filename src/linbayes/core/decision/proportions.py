@@ -1,4 +1,4 @@
-"""Precision and recall with their intervals, from a table of true and predicted classes."""
+"""This module gives precision and recall, with intervals, from a confusion matrix."""
 
 from __future__ import annotations
 
@@ -10,30 +10,41 @@ from scipy.special import ndtri
 from linbayes.core.linalg.arrays import Matrix, Vector, or_one
 
 
+def as_count(weight: float) -> float:
+    """Return a total weight as an int if it is whole, so that it is shown as a count."""
+    return int(weight) if float(weight).is_integer() else float(weight)
+
+
 def wilson(hits: Vector, totals: Vector, level: float) -> Matrix:
-    """Return each share, and the two ends of Wilson's interval for it."""
-    z, totals = ndtri((1 + level) / 2), or_one(totals)
+    """Return each share and Wilson's score interval for it, as rows: estimate, lower, upper.
+
+    For h hits in n, the interval is (h + z²/2 ± z sqrt(h (1 - h/n) + z²/4)) / (n + z²).
+    """
+    z = ndtri((1 + level) / 2)
+    totals = or_one(totals)
     centre = (hits + z**2 / 2) / (totals + z**2)
     half = z * np.sqrt(np.maximum(hits * (1 - hits / totals), 0.0) + z**2 / 4) / (totals + z**2)
-    lower, upper = np.where(hits > 0, centre - half, 0.0), np.minimum(centre + half, 1.0)
-    return np.array([hits / totals, lower, np.where(hits < totals, upper, 1.0)])
+    lower = np.where(hits > 0, centre - half, 0.0)
+    upper = np.where(hits < totals, np.minimum(centre + half, 1.0), 1.0)
+    return np.array([hits / totals, lower, upper])
 
 
 def precision_and_recall(
-    counts: Matrix, at: int, level: float, priors: Vector | None
+    counts: Matrix, event: int, level: float, priors: Vector | None
 ) -> dict[str, float | None]:
-    """Return both for one class, with the ends of their intervals. What is undefined is None.
+    """Return the precision and recall of the class numbered `event`, with their intervals.
 
-    `counts` are by true and predicted class. With `priors`, precision is at those frequencies.
+    `counts` is (true class, predicted class). With `priors`, the precision is that among rows of
+    those class frequencies. What is undefined is None.
     """
-    totals, flagged = counts.sum(axis=1), counts[:, at]
+    totals, flagged = counts.sum(axis=1), counts[:, event]
     rates = wilson(flagged, totals, level)
-    recall = rates[:, at] if totals[at] else None
+    recall = rates[:, event] if totals[event] else None
     precision = None
     if priors is None and flagged.any():
-        precision = wilson(flagged[[at]], flagged.sum(keepdims=True), level)[:, 0]
+        precision = wilson(flagged[[event]], flagged.sum(keepdims=True), level)[:, 0]
     elif priors is not None and flagged @ priors:
-        precision = _reweighted_precision(rates * priors, at)
+        precision = _reweighted_precision(rates * priors, event)
     ends = ("", "_lower", "_upper")
     return {
         name + end: None if values is None else float(values[place])
@@ -42,22 +53,37 @@ def precision_and_recall(
     }
 
 
-def _reweighted_precision(masses: Matrix, at: int) -> Vector:
-    """Combine each class's flagged mass and its interval, by Zou and Donner's MOVER."""
-    hits, (alarms, low, high) = masses[:, at], np.delete(masses, at, axis=1)
-    total = alarms.sum()
-    misses = total + np.array([0, -np.linalg.norm(alarms - low), np.linalg.norm(high - alarms)])
-    ends = _least_share(hits, misses), 1 - _least_share(misses, hits)
-    return np.array([hits[0] / (hits[0] + total), *ends])
+def _reweighted_precision(masses: Matrix, event: int) -> Vector:
+    """Return the precision and its interval, by Zou and Donner's MOVER.
 
-
-def _least_share(own: Vector, other: Vector) -> float:
-    """Return the lower end for own / (own + other), from each one's estimate and two ends.
-
-    It is where the lower end for own - odds x other is 0.
+    MOVER, the method of variance estimates recovery, builds an interval for a sum or a ratio from
+    those of independent parts. `masses` is (3, classes): the estimate and the two ends of P(class)
+    P(flagged | class).
     """
-    product, shrunk = own[0] * other[0], own[1] * (2 * own[0] - own[1])
-    if shrunk <= 0:
+    hits = masses[:, event]
+    estimates, lower, upper = np.delete(masses, event, axis=1)
+    total = estimates.sum()
+    margins = [0, -np.linalg.norm(estimates - lower), np.linalg.norm(upper - estimates)]
+    false_alarms = total + np.array(margins)
+    return np.array(
+        [
+            hits[0] / (hits[0] + total),
+            _least_share(hits, false_alarms),
+            1 - _least_share(false_alarms, hits),
+        ]
+    )
+
+
+def _least_share(a: Vector, b: Vector) -> float:
+    """Return the lower end of the interval for a / (a + b). Each is (estimate, lower, upper).
+
+    Its odds r put MOVER's lower end for a - r b at 0, which is a quadratic equation in r:
+
+        (a - r b)² = (a - lower a)² + r² (upper b - b)².
+    """
+    product = a[0] * b[0]
+    constant = a[1] * (2 * a[0] - a[1])
+    if constant <= 0:
         return 0.0
-    root = math.sqrt(max(product**2 - shrunk * other[2] * (2 * other[0] - other[2]), 0.0))
-    return float(shrunk / (shrunk + product + root))
+    root = math.sqrt(max(product**2 - constant * b[2] * (2 * b[0] - b[2]), 0.0))
+    return float(constant / (constant + product + root))

@@ -1,29 +1,32 @@
-"""What follows from ranking rows by probability: the area under the ROC curve, and its error."""
+"""This module ranks rows by a score, and gives the area under the ROC curve with its error."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from linbayes.core.linalg.arrays import Mask, Matrix, Vector
 
-_MOST_DISTINCT = 200_000
-_MOST_IN_ALL, _FEWEST_EACH = 2_000_000, 10_000  # distinct scores, where many classes are ranked
+# Limits on the distinct scores that are kept, which bound the memory.
+_MOST_DISTINCT = 200_000  # in one ranking
+_MOST_IN_ALL = 2_000_000  # in the rankings of all the classes together
+_FEWEST_EACH = 10_000  # that one ranking may keep, however many classes there are
 
 
 class Ranking:
-    """The weight of other rows and of events at each distinct score, in rising order.
+    """The total weight of non-events and of events at each distinct score.
 
-    Past `most` scores, neighbours are pooled under the lowest, so memory stays flat.
+    `scores` is in rising order, and `weights` is (2, scores) with the non-events first. Past `most`
+    scores, neighbours are pooled under the lowest, so memory stays flat.
     """
 
     def __init__(self, scores: Vector, weights: Matrix, most: int = _MOST_DISTINCT) -> None:
         self.most = most
         self.scores, place = np.unique(scores, return_inverse=True)
-        self.weights: Any = np.stack([np.bincount(place, row, len(self.scores)) for row in weights])
+        totals = [np.bincount(place, row, len(self.scores)) for row in weights]
+        self.weights: Matrix = np.stack(totals)
         if len(self.scores) > most:
             starts = np.linspace(0, len(self.scores), most // 2, endpoint=False).astype(int)
             self.scores = self.scores[starts]
@@ -31,6 +34,7 @@ class Ranking:
 
     @staticmethod
     def of(scores: Vector, is_event: Mask, weight: Vector, n_classes: int = 2) -> Ranking:
+        """Rank some rows. `n_classes` says how many rankings share the memory."""
         most = min(max(_MOST_IN_ALL // n_classes, _FEWEST_EACH), _MOST_DISTINCT)
         return Ranking(scores, np.stack([weight * ~is_event, weight * is_event]), most)
 
@@ -42,25 +46,30 @@ class Ranking:
         return auc_within([self])[0]
 
     def at_or_above(self) -> Matrix:
+        """Return the weight of non-events and of events that reach each score: (2, scores)."""
         return np.cumsum(self.weights[:, ::-1], axis=1, dtype=np.float64)[:, ::-1]
 
 
 def auc_within(rankings: Sequence[Ranking], counts: Vector | None = None) -> tuple[float, float]:
     """Return the AUC over the pairs of rows that share a ranking, and DeLong's standard error.
 
-    `counts` are the numbers of other rows and of events, where the weights are not counts.
+    The AUC is the share of pairs of an event and a non-event in which the event scores higher, with
+    a tie as a half. `counts` are the effective numbers of non-events and of events, where the
+    weights are not counts.
     """
     totals = np.array([ranking.weights.sum(axis=1) for ranking in rankings])
     if not (pairs := totals.prod(axis=1).sum()):
         return math.nan, math.nan
+    # The arrays are (2, scores), with the rankings side by side.
     weights = np.hstack([ranking.weights for ranking in rankings])
-    opposite = np.repeat(totals[:, ::-1].T, [len(each.scores) for each in rankings], axis=1)
-    below = np.hstack([each.weights.cumsum(axis=1) for each in rankings]) - weights / 2
+    opposite = np.repeat(totals[:, ::-1].T, [len(ranking.scores) for ranking in rankings], axis=1)
+    below = np.hstack([ranking.weights.cumsum(axis=1) for ranking in rankings]) - weights / 2
     # At each score, the weight of the opposite rows that a row is rightly ordered with.
     wins = np.array([opposite[0] - below[1], below[0]])
-    auc, sizes = float(weights[1] @ wins[1] / pairs), totals.sum(axis=0)
-    counts = sizes if counts is None else counts
+    auc = float(weights[1] @ wins[1] / pairs)
+    class_weights = totals.sum(axis=0)
+    counts = class_weights if counts is None else counts
     if counts.min() <= 1:
         return auc, math.nan
     squares = (weights * (wins - auc * opposite) ** 2).sum(axis=1)
-    return auc, math.sqrt(squares @ (sizes / (counts - 1))) / pairs
+    return auc, math.sqrt(squares @ (class_weights / (counts - 1))) / pairs

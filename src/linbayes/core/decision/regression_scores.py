@@ -1,4 +1,4 @@
-"""How good a regression's predictions were, as sums over rows."""
+"""This module scores a regression's predictions, by sums over rows that can be added."""
 
 from __future__ import annotations
 
@@ -14,17 +14,23 @@ from linbayes.core.summaries.blocks import weighted_sum
 def score_sums(
     laws: list[Law], y: Matrix, counts: Vector | None, level: float
 ) -> tuple[float, Matrix]:
-    """The count, and for each response: squared and absolute error, log density, rows covered."""
+    """Return the total count of the rows, and four sums over them for each response.
+
+    `laws` has a predictive distribution for each column of y. The sums, (responses, 4), are of the
+    squared error, the absolute error, the log density and whether the interval covers y.
+    """
     sums = []
-    for law, seen in zip(laws, y.T, strict=True):
-        error, (lower, upper) = seen - law.mean, law.interval(level)
-        covered = np.where(np.isnan(lower), np.nan, (lower <= seen) & (seen <= upper))
-        each = np.column_stack([error**2, abs(error), law.log_density(seen), covered])
-        sums.append(weighted_sum(each, counts))
+    for law, observed in zip(laws, y.T, strict=True):
+        error = observed - law.mean
+        lower, upper = law.interval(level)
+        covered = np.where(np.isnan(lower), np.nan, (lower <= observed) & (observed <= upper))
+        by_row = np.column_stack([error**2, abs(error), law.log_density(observed), covered])
+        sums.append(weighted_sum(by_row, counts))
     return weighted_sum(np.ones(len(y)), counts), np.array(sums)
 
 
 def score_report(count: float, sums: Matrix) -> list[dict[str, float]]:
+    """Turn the result of `score_sums` into named scores for each response."""
     return [
         {"rmse": math.sqrt(squares), "mae": absolute, "log_score": density, "coverage": covered}
         for squares, absolute, density, covered in (sums / count).tolist()

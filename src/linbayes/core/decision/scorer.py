@@ -1,4 +1,4 @@
-"""A loss as a scorer: it follows scikit-learn's protocol without importing scikit-learn."""
+"""This module makes a loss a scorer, by scikit-learn's protocol but without importing it."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from linbayes.core.common.labels import find_label, label_of
 from linbayes.core.decision.loss import Loss, cost_reader, cost_table, least_risk, mean_cost
@@ -16,12 +17,17 @@ from linbayes.errors import InputError, listing, quoted
 
 @dataclass(eq=False)
 class LossScorer:
-    """Minus the mean cost of the least-risk actions under an estimator's `predict_proba`."""
+    """A scorer that gives minus the mean cost of the Bayes actions under `predict_proba`.
+
+    The estimator and its X may be of any type that scikit-learn accepts.
+    """
 
     loss: Loss
-    weight_request: bool | str | None = True
+    weight_request: bool | str | None = True  # what `set_score_request` was told
 
-    def __call__(self, estimator: Any, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def __call__(
+        self, estimator: Any, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> float:
         if not hasattr(estimator, "predict_proba"):
             raise InputError("The estimator has no predict_proba, and risk needs probabilities.")
         stated = finite_array("The estimator's predict_proba", estimator.predict_proba(X))
@@ -42,9 +48,10 @@ class LossScorer:
             )
         return -mean_cost(table, truth, least_risk(proba, table)[0], weight)
 
-    def _places(self, labels: Any, owner: str) -> Indices:
-        """Each label's place among the classes of the loss."""
-        known, given = list(map(label_of, self.loss.classes)), np.ravel(labels).tolist()
+    def _places(self, labels: ArrayLike, owner: str) -> Indices:
+        """Return each label's place among the classes of the loss. `owner` is for messages."""
+        known = list(map(label_of, self.loss.classes))
+        given = np.ravel(labels).tolist()
         places = {label: find_label(label, known) for label in dict.fromkeys(given)}
         if unknown := [quoted(label) for label, place in places.items() if place is None]:
             raise InputError(
@@ -58,12 +65,12 @@ class LossScorer:
         self.weight_request = sample_weight
         return self
 
-    def get_metadata_routing(self) -> Any:
+    def get_metadata_routing(self) -> object:
         """Tell scikit-learn, which is the only caller and so is loaded, about the weights."""
         request = sys.modules["sklearn.utils.metadata_routing"].MetadataRequest(owner=repr(self))
         request.score.add_request(param="sample_weight", alias=self.weight_request)
         return request
 
     def _accept_sample_weight(self) -> bool:
-        """A search with several scorers asks this of each, where routing is off."""
+        """Say that weights are taken. A search with several scorers asks, where routing is off."""
         return True

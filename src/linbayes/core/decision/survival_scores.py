@@ -1,36 +1,54 @@
-"""How good the predictions of a censored response were. It keeps a few numbers for each row."""
+"""This module scores predictions of a censored response, and keeps a few numbers for each row.
+
+A row is a span of time. A subject whose predictors change has several, one after another.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from linbayes.core.common.labels import label_of
+from linbayes.core.decision.proportions import as_count
 from linbayes.core.families.family import Law
-from linbayes.core.linalg.arrays import Mask, Matrix, Vector, or_one
+from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector, or_one
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import ROUNDING, Bounds, is_exact, with_ties
 from linbayes.core.summaries.concordance import concordance
 
 
 class FollowUp(NamedTuple):
-    """Which rows are their subject's first span, and for those, the subject's own bounds."""
+    """What became of each row's subject."""
 
-    first: Mask
+    first: Mask  # whether the row is its subject's first span
+    bounds: Bounds  # of the subject's whole follow-up; only those of first spans are read
+
+
+class _ScoredRows(NamedTuple):
+    """What the scores need of some rows. Each array has the rows on its first axis."""
+
     bounds: Bounds
+    strata: Indices
+    weight: Vector
+    risk: Vector  # higher for a row whose event is expected sooner
+    log_likelihood: Vector
+    survival: Matrix  # (rows, times): the predicted chance to outlast each time, given the entry
+    is_first_span: Mask
+    subject_bounds: Bounds
 
 
 @dataclass(frozen=True)
 class CensoredScores:
-    """A subject's log score is the sum over its spans. Its Brier score is from its first span."""
+    """Scored rows, from which the log score, the concordance and Brier scores follow.
 
-    # By run of rows: bounds, strata, weights, risks, log scores, chances to outlast each time,
-    # and the parts of a `FollowUp`.
-    runs: tuple[tuple[Any, ...], ...]
+    A subject's log score is the sum over its spans. Its Brier score is from its first span.
+    """
+
+    batches: tuple[_ScoredRows, ...]
 
     @staticmethod
     def of(
@@ -42,84 +60,114 @@ class CensoredScores:
         *,
         unlogged: bool = False,
     ) -> CensoredScores:
-        """Score the rows. With `unlogged`, the law is of a log, and densities are of its exp."""
+        """Score the rows under their predictive distribution, with Brier scores at `times`.
+
+        With `unlogged`, the distribution and the bounds are of log y, and the log score is of y
+        itself. Without `follow_up`, each row is a subject.
+        """
         assert rows.bounds is not None
-        entry, lasting = rows.bounds["entry"], np.zeros((len(rows), len(times)))
-        for at, time in enumerate(times):
-            lasting[:, at] = law.cdf_and_sf(np.full(len(rows), time))[1]
+        survival = np.zeros((len(rows), len(times)))
+        for column, time in enumerate(times):
+            survival[:, column] = law.cdf_and_sf(np.full(len(rows), time))[1]
+        entry = rows.bounds["entry"]
         if times and (late := entry > 0).any():
-            lasting[late] /= or_one(law.cdf_and_sf(np.maximum(entry, 0.0))[1][late, None])
-        weight, logs = rows.weighted(np.ones(len(rows))), law.log_density(rows.bounds)
-        if unlogged:
-            logs = logs - np.where(is_exact(rows.bounds), rows.bounds["low"], 0.0)
-        subjects = follow_up or FollowUp(np.ones(len(rows), dtype=bool), rows.bounds)
-        run = rows.bounds, rows.stratum, weight, risk, logs, lasting, *subjects
-        return CensoredScores((run,))
+            survival[late] /= or_one(law.cdf_and_sf(np.maximum(entry, 0.0))[1][late, None])
+        log_likelihood = law.log_density(rows.bounds)
+        if unlogged:  # a density takes the Jacobian 1 / y, and a probability takes none
+            log_y = np.where(is_exact(rows.bounds), rows.bounds["low"], 0.0)
+            log_likelihood = log_likelihood - log_y
+        if follow_up is None:
+            follow_up = FollowUp(np.ones(len(rows), dtype=bool), rows.bounds)
+        scored = _ScoredRows(
+            bounds=rows.bounds,
+            strata=rows.stratum,
+            weight=rows.weighted(np.ones(len(rows))),
+            risk=risk,
+            log_likelihood=log_likelihood,
+            survival=survival,
+            is_first_span=follow_up.first,
+            subject_bounds=follow_up.bounds,
+        )
+        return CensoredScores((scored,))
 
     @property
     def n_subjects(self) -> int:
-        return sum(int(first.sum()) for *_, first, _ in self.runs)
+        return sum(int(batch.is_first_span.sum()) for batch in self.batches)
 
     def merge(self, other: CensoredScores) -> CensoredScores:
-        return CensoredScores(self.runs + other.runs)
+        return CensoredScores(self.batches + other.batches)
 
     def report(self, times: Sequence[float], *, events: bool) -> dict[str, float]:
-        bounds, strata, weight, risk, logs, lasting, first, followed = map(
-            np.concatenate, zip(*self.runs, strict=True)
-        )
-        count = float(weight @ (is_exact(bounds) == events))
-        found = {
-            "n_events" if events else "n_censored": int(count) if count.is_integer() else count,
-            "log_score": float(weight @ logs / weight[first].sum()),
-            "concordance": concordance(risk, bounds, strata, weight),
-        }
-        for time, chances in zip(times, lasting[first].T, strict=True):
-            found[f"brier_{label_of(time)}"] = brier(time, chances, followed[first], weight[first])
-        return found
+        """Return the scores by name, with a count of the `events` or else of the censored rows."""
+        rows = _joined(self.batches)
+        first, weight = rows.is_first_span, rows.weight
+        if events:
+            scores = {"n_events": as_count(float(weight @ is_exact(rows.bounds)))}
+        else:
+            scores = {"n_censored": as_count(float(weight @ ~is_exact(rows.bounds)))}
+        scores["log_score"] = float(weight @ rows.log_likelihood / weight[first].sum())
+        scores["concordance"] = concordance(rows.risk, rows.bounds, rows.strata, weight)
+        for time, survival in zip(times, rows.survival[first].T, strict=True):
+            name = f"brier_{label_of(time)}"
+            scores[name] = brier(time, survival, rows.subject_bounds[first], weight[first])
+        return scores
+
+
+def _joined(batches: Sequence[_ScoredRows]) -> _ScoredRows:
+    return _ScoredRows._make(map(np.concatenate, zip(*batches, strict=True)))
 
 
 def concordance_within(fits: Sequence[CensoredScores]) -> float:
     """Return the concordance of the pairs of rows that one and the same fit scored."""
-    runs = [(at, *run[:4]) for at, fit in enumerate(fits) for run in fit.runs]
-    places, bounds, strata, weights, risks = zip(*runs, strict=True)
-    apart = [own * len(fits) + at for at, own in zip(places, strata, strict=True)]
-    return concordance(*map(np.concatenate, (risks, bounds, apart, weights)))
+    # Pairs count only within a stratum, so each fit is given strata of its own.
+    batches = [
+        batch._replace(strata=batch.strata * len(fits) + number)
+        for number, fit in enumerate(fits)
+        for batch in fit.batches
+    ]
+    rows = _joined(batches)
+    return concordance(rows.risk, rows.bounds, rows.strata, rows.weight)
 
 
 def product_limit(bounds: Bounds, weight: Vector, *, of_censoring: bool = False) -> Matrix:
-    """Kaplan and Meier's: each time at which a row ends, and the share that outlasts it.
+    """Return Kaplan and Meier's curve as two rows: the times at which rows end, and S(t) there.
 
-    An event comes just before a censoring at the same time.
+    S(t) is the product, over times up to t, of 1 - events / rows at risk. With `of_censoring` it is
+    the chance of remaining uncensored. An event comes just before a censoring at the same time.
     """
     times, places = np.unique(bounds["low"], return_inverse=True)
-    ending, events = np.bincount(places, weight), np.bincount(places, weight * is_exact(bounds))
-    entering = np.bincount(
-        np.searchsorted(times, bounds["entry"], side="right"), weight, len(times) + 1
-    )
+    ending = np.bincount(places, weight)
+    events = np.bincount(places, weight * is_exact(bounds))
+    first_at_risk = np.searchsorted(times, bounds["entry"], side="right")
+    entering = np.bincount(first_at_risk, weight, len(times) + 1)
     at_risk = entering[:-1].cumsum() - ending.cumsum() + ending
-    lost, among = (ending - events, at_risk - events) if of_censoring else (events, at_risk)
-    return np.array([times, np.cumprod(np.maximum(1 - lost / or_one(among), 0.0))])
+    if of_censoring:
+        hazards = (ending - events) / or_one(at_risk - events)
+    else:
+        hazards = events / or_one(at_risk)
+    return np.array([times, np.cumprod(np.maximum(1 - hazards, 0.0))])
 
 
-def brier(time: float, lasting: Vector, bounds: Bounds, weight: Vector) -> float:
-    """Each row whose state is known stands in for those like it that were censored (Graf, 1999).
+def brier(time: float, survival: Vector, bounds: Bounds, weight: Vector) -> float:
+    """Return the Brier score of the rows' predicted chances to outlast a time.
 
-    It is undefined where an event is known only to lie in a band, or no row is watched so long.
+    Rows whose state at that time is known are weighted by the inverse of their chance of remaining
+    uncensored, G(entry) / G(just before min(stop, time)), after Graf and others (1999). The score
+    is NaN if some event is known only to lie in an interval, or no row is watched so long.
     """
     bounds = with_ties(bounds)
-    seen, stop = is_exact(bounds), bounds["low"]
-    ends = np.append(stop, bounds["entry"])
+    had_event, entry, stop = is_exact(bounds), bounds["entry"], bounds["low"]
+    ends = np.append(stop, entry)
     if len(tied := ends[np.abs(ends - time) <= ROUNDING * time]):
         time = tied.min()
-    if (~seen & np.isfinite(bounds["high"])).any() or not (stop >= time).any():
+    if (~had_event & np.isfinite(bounds["high"])).any() or not (stop >= time).any():
         return math.nan
-    times, watched = product_limit(bounds, weight, of_censoring=True)
-    watched = np.append(1.0, watched)
-    failed = seen & (stop <= time)
-    known = (failed | (stop >= time)) & (bounds["entry"] < time)
-    at_entry = watched[np.searchsorted(times, bounds["entry"], side="right")]
-    shares = (weight * at_entry / or_one(watched[np.searchsorted(times, np.minimum(stop, time))]))[
-        known
-    ]
-    errors = np.where(failed, lasting, 1 - lasting)[known] ** 2
+    times, uncensored = product_limit(bounds, weight, of_censoring=True)
+    uncensored = np.append(1.0, uncensored)
+    failed = had_event & (stop <= time)
+    known = (failed | (stop >= time)) & (entry < time)
+    at_entry = uncensored[np.searchsorted(times, entry, side="right")]
+    at_exit = uncensored[np.searchsorted(times, np.minimum(stop, time))]
+    shares = (weight * at_entry / or_one(at_exit))[known]
+    errors = np.where(failed, survival, 1 - survival)[known] ** 2
     return float(shares @ errors / shares.sum()) if shares.any() else math.nan
