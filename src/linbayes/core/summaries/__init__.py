@@ -1,1 +1,1 @@
-"""Blocks of rows, and the mergeable summaries that a fold over them gives."""
+"""This package holds blocks of rows, and the mergeable summaries that a pass over them gives."""

@@ -1,10 +1,10 @@
-"""The average row of a design, which explanations are measured from."""
+"""This module holds the average row of a design, which explanations are measured from."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,20 +13,27 @@ from linbayes.core.linalg.stacks import by_level
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout
 
+V = TypeVar("V", float, Vector)
+
 
 @dataclass(frozen=True)
 class Average:
-    weight: float
-    slopes: Vector
+    """The weighted means of the design's columns, the offset and the responses over some rows."""
+
+    weight: float  # the total
+    slopes: Vector  # the mean of each slope's column
     offset: float
-    responses: Vector  # or the class number
-    groups: tuple[Matrix, ...]  # each grouping's columns, by term and level
+    responses: Vector  # the mean of each response, or of the class number
+    # For each grouping, (terms, levels): the mean over all rows of the column that an effect
+    # multiplies, which is 0 outside its level.
+    groups: tuple[Matrix, ...]
 
     @staticmethod
     def of(layout: Layout, block: Block) -> Average:
-        """The block's weights are counts."""
+        """Average a block whose weights are counts."""
         weight = np.ones(len(block)) if block.weight is None else block.weight
-        shares = weight / (total := float(weight.sum()))
+        total = float(weight.sum())
+        shares = weight / total
         groups = (
             by_level(rows.codes, group.n_levels, shares * rows.z.T)
             for rows, group in zip(block.groups, layout.groups, strict=True)
@@ -36,32 +43,33 @@ class Average:
         return Average(total, shares @ block.x, offset, responses, tuple(groups))
 
     def merge(self, other: Average) -> Average:
-        """`other` may have more levels."""
-        share = other.weight / (weight := self.weight + other.weight)
+        """Return the average of both sets of rows. `other` may have further levels, at the end."""
+        weight = self.weight + other.weight
+        share = other.weight / weight
 
-        def mixed(ours: Any, theirs: Any) -> Any:
-            return ours + share * (theirs - ours)
+        def pooled(first: V, second: V) -> V:
+            return first + share * (second - first)
 
         groups = (
-            mixed(np.pad(ours, ((0, 0), (0, theirs.shape[1] - ours.shape[1]))), theirs)
-            for ours, theirs in zip(self.groups, other.groups, strict=True)
+            pooled(np.pad(first, ((0, 0), (0, second.shape[1] - first.shape[1]))), second)
+            for first, second in zip(self.groups, other.groups, strict=True)
         )
         return Average(
             weight,
-            mixed(self.slopes, other.slopes),
-            mixed(self.offset, other.offset),
-            mixed(self.responses, other.responses),
+            pooled(self.slopes, other.slopes),
+            pooled(self.offset, other.offset),
+            pooled(self.responses, other.responses),
             tuple(groups),
         )
 
     def spread_out(self, layout: Layout, places: Mapping[int, Indices]) -> Average:
-        """With the levels of some groupings at these places, among those that the layout has."""
+        """Renumber the levels for a layout that has more. `places` has new numbers by grouping."""
         groups = list(self.groups)
-        for at, own in places.items():
-            groups[at] = by_level(own, layout.groups[at].n_levels, groups[at])
+        for grouping, numbers in places.items():
+            groups[grouping] = by_level(numbers, layout.groups[grouping].n_levels, groups[grouping])
         return replace(self, groups=tuple(groups))
 
     def matches(self, other: Average) -> bool:
-        """Whether these are, by all signs, the same rows."""
-        ours, theirs = (np.r_[a.weight, a.slopes, a.offset, a.responses] for a in (self, other))
-        return bool(np.allclose(ours, theirs, rtol=1e-9, atol=1e-12 * np.abs(ours[1:]).max()))
+        """Say whether the total weights and the means agree, as they do for the same rows."""
+        first, second = (np.r_[a.weight, a.slopes, a.offset, a.responses] for a in (self, other))
+        return bool(np.allclose(first, second, rtol=1e-9, atol=1e-12 * np.abs(first[1:]).max()))

@@ -1,6 +1,8 @@
-"""The triangular factor of one block: the Gram route where it is safe, QR where it is not.
+"""This module finds the triangular factor R of a block, by Cholesky where safe and else by QR.
 
-The matrix in question is A = sqrt(w) [1, x - shift, y - shift].
+R satisfies RᵀR = AᵀA for the augmented matrix A = sqrt(w) [1, x - shift, y - shift], which is
+(rows, 1 + slopes + responses). Cholesky of AᵀA is the faster, but it squares the condition number,
+so columns that nearly depend on others are finished by QR.
 """
 
 from __future__ import annotations
@@ -27,31 +29,37 @@ from linbayes.core.summaries.blocks import TILE_CELLS, Block
 
 # A column is safe if the safe columns before it leave this share of its sum of squares.
 _SAFE_PIVOT = 1e-5
-_QR_IS_CHEAP = 2e6  # rows x columns²
+_QR_IS_CHEAP = 2e6  # rows × columns², below which the whole block goes by QR
 
 
 def choose_shift(block: Block) -> Vector:
-    """A point near the mean that turns a constant column into exact zeros."""
-    spread_out = slice(0, len(block), max(len(block) // 32, 1))
-    samples = (dense(block.read(spread_out)), block.y[spread_out])
+    """Return a point near the mean of [x, y], from a few dozen evenly spaced rows.
+
+    A constant column gets its exact value, so that it is shifted to exact zeros.
+    """
+    sampled = slice(0, len(block), max(len(block) // 32, 1))
+    samples = (dense(block.read(sampled)), block.y[sampled])
     shift = np.concatenate([rows[0] + (rows - rows[0]).mean(axis=0) for rows in samples])
     if is_sparse(block.x):
-        # A column that is mostly zeros is already near its mean.
-        filled = np.bincount(block.read().indices, minlength=block.x.shape[1])
-        shift[np.flatnonzero(2 * filled <= len(block))] = 0.0
+        # A column that is mostly zeros is already near its mean, and stays sparse if unshifted.
+        n_nonzero = np.bincount(block.read().indices, minlength=block.x.shape[1])
+        shift[np.flatnonzero(2 * n_nonzero <= len(block))] = 0.0
     return shift
 
 
 def augmented_tiles(block: Block, shift: Vector, *, whole: bool = False) -> Iterator[Rows]:
-    """Tiles of A. Dense ones share a buffer, so each is valid until the next."""
+    """Yield A in runs of rows or, with `whole`, as one dense matrix.
+
+    Dense tiles share a buffer, so each is valid only until the next.
+    """
     n_slopes = block.x.shape[1]
-    roots = None if block.weight is None else np.sqrt(block.weight)
+    root_weights = None if block.weight is None else np.sqrt(block.weight)
     if is_sparse(block.x) and not whole:
         from scipy.sparse import hstack
 
         x = shifted(block.read(), shift[:n_slopes])
         pieces = [np.ones((len(block), 1)), x, block.y - shift[n_slopes:]]
-        yield scale_rows(hstack([type(x)(piece) for piece in pieces], format="csr"), roots)
+        yield scale_rows(hstack([type(x)(piece) for piece in pieces], format="csr"), root_weights)
         return
     width = 1 + len(shift)
     cells = len(block) * width if whole else max(TILE_CELLS, 2 * width**2)
@@ -65,14 +73,14 @@ def augmented_tiles(block: Block, shift: Vector, *, whole: bool = False) -> Iter
         tile = buffer[: len(x)]
         np.subtract(x, shift[:n_slopes], out=tile[:, 1 : 1 + n_slopes], dtype=np.float64)
         np.subtract(block.y[span], shift[n_slopes:], out=tile[:, 1 + n_slopes :])
-        if roots is not None:
+        if root_weights is not None:
             tile[:, 0] = 1.0
-            tile *= roots[span, None]
+            tile *= root_weights[span, None]
         yield tile
 
 
 def block_factor(block: Block, shift: Vector) -> Matrix | None:
-    """R with R.T @ R = A.T @ A, or None if A is not finite."""
+    """Return the upper-triangular R with RᵀR = AᵀA, or None if A is not finite."""
     width = 1 + len(shift)
     small = len(block) * width**2 < _QR_IS_CHEAP
     if small or (len(block) < 2 * width and not is_sparse(block.x)):
@@ -87,6 +95,7 @@ def block_factor(block: Block, shift: Vector) -> Matrix | None:
     scale = or_one(norms)
     gram /= scale
     gram /= scale[:, None]
+    # Pivoted Cholesky stops at the first unsafe column, so `rank` counts the safe ones.
     pivoted, order, rank, _ = lapack.dpstrf(gram, tol=_SAFE_PIVOT)
     if rank == np.count_nonzero(norms):
         empty = np.flatnonzero(norms == 0)
@@ -94,13 +103,17 @@ def block_factor(block: Block, shift: Vector) -> Matrix | None:
         unpivoted = cholesky(gram)
         if unpivoted is not None:
             return unpivoted * norms
-    order = order - 1
+    order = order - 1  # LAPACK counts from 1
     upper = np.triu(pivoted[:rank]) * norms[order]
     return _finish_by_qr(block, shift, upper, order)
 
 
 def _finish_by_qr(block: Block, shift: Vector, upper: Matrix, order: Indices) -> Matrix:
-    """Regress the unsafe columns on the safe ones, and factorise their residuals by QR."""
+    """Regress the unsafe columns on the safe ones, and factorise their residuals by QR.
+
+    `upper` is (safe columns, all columns): the first rows of the factor, with its columns in
+    `order`. The regression is corrected, in place, by up to two steps of iterative refinement.
+    """
     rank, width = upper.shape
     leading, coupling = upper[:, :rank], upper[:, rank:]
     # Columns of zeros, such as levels that this block lacks, have nothing left to find.
@@ -109,24 +122,24 @@ def _finish_by_qr(block: Block, shift: Vector, upper: Matrix, order: Indices) ->
     to_residual[order[rank + live], np.arange(len(live))] = 1.0
     for _ in range(2):
         to_residual[order[:rank]] = -solve(leading, coupling[:, live])
-        leftover = np.zeros_like(to_residual)
-        tail = np.zeros((0, len(live)))
+        cross_products = np.zeros_like(to_residual)
+        residual_factor = np.zeros((0, len(live)))
         for tile in _thin_tiles(block, shift, len(live)):
             residual = tile @ to_residual
-            leftover += tile.T @ residual
-            tail = triangularise(tail, residual)
-        correction = solve(leading, leftover[order[:rank]], transposed=True)
+            cross_products += tile.T @ residual
+            residual_factor = triangularise(residual_factor, residual)
+        correction = solve(leading, cross_products[order[:rank]], transposed=True)
         coupling[:, live] += correction
-        if (column_norms(correction) <= 1e-7 * column_norms(tail)).all():
+        if (column_norms(correction) <= 1e-7 * column_norms(residual_factor)).all():
             break
-    factor = np.zeros((rank + len(tail), width))
+    factor = np.zeros((rank + len(residual_factor), width))
     factor[:rank, order] = upper
-    factor[rank:, order[rank + live]] = tail
+    factor[rank:, order[rank + live]] = residual_factor
     return triangularise(factor)
 
 
 def _thin_tiles(block: Block, shift: Vector, width: int) -> Iterator[Rows]:
-    """Tiles of A whose product with `width` columns is small, also where A is sparse."""
+    """Yield tiles of A whose product with `width` columns is small, even where A is sparse."""
     step = max(TILE_CELLS // max(width, 1), 4 * width)
     for tile in augmented_tiles(block, shift):
-        yield from (tile[at : at + step] for at in range(0, tile.shape[0], step))
+        yield from (tile[start : start + step] for start in range(0, tile.shape[0], step))

@@ -1,4 +1,4 @@
-"""Censored responses, as an array with one record for each row."""
+"""This module holds censored responses, as an array with one record for each row."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ from numpy.typing import NDArray
 
 from linbayes.core.linalg.arrays import Array, Indices, Mask, Vector
 
-Bounds: TypeAlias = NDArray[Any]
-"""A response is above `low` and at most `high`, or equal to both. It was seen as it passed `entry`.
+Bounds: TypeAlias = NDArray[Any]  # NumPy's types can't describe a record's fields
+"""Bounds are (rows,) records with the float fields `low`, `high` and `entry`.
 
-An open side is infinite, and so is the entry of a row that was watched from the start.
+A response is above `low` and at most `high`, or equal to both if it is exact. An open side is
+infinite. The row is in the data only because its response passed `entry` (left truncation), which
+is -inf for a row that was watched from the start.
 """
 
 ROUNDING = 2.0**-26
@@ -22,21 +24,22 @@ _RECORD = np.dtype([("low", np.float64), ("high", np.float64), ("entry", np.floa
 
 
 def bounds_of(low: Vector, high: Vector | float, entry: Vector | float = -np.inf) -> Bounds:
-    found = np.empty(len(low), _RECORD)
-    found["low"], found["high"], found["entry"] = low, high, entry
-    return found
+    bounds = np.empty(len(low), _RECORD)
+    bounds["low"], bounds["high"], bounds["entry"] = low, high, entry
+    return bounds
 
 
-def are_bounds(y: Any) -> bool:
+def are_bounds(y: object) -> bool:
     return bool(getattr(y, "dtype", None) == _RECORD)
 
 
 def is_exact(bounds: Bounds) -> Mask:
+    """Mark the rows whose response is known exactly, which for a time means an event."""
     return np.equal(bounds["low"], bounds["high"])
 
 
 def midpoints(bounds: Bounds) -> Array:
-    """A row's finite end, where the other is open."""
+    """Return the middle of each row's bounds, or the finite end where the other is open."""
     low, high = bounds["low"], bounds["high"]
     return (np.where(np.isinf(low), high, low) + np.where(np.isinf(high), low, high)) / 2
 
@@ -61,4 +64,5 @@ def with_ties(bounds: Bounds) -> Bounds:
 
 
 def less(bounds: Bounds, offset: Vector) -> Bounds:
+    """Return the bounds of the response minus an offset."""
     return bounds_of(bounds["low"] - offset, bounds["high"] - offset, bounds["entry"] - offset)

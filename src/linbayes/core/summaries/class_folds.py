@@ -1,4 +1,7 @@
-"""Folds for cross-validating a classifier, which share out each class evenly."""
+"""This module makes stratified folds for cross-validating a classifier.
+
+Every fold has every row: a split only divides a row's weight between training and held out.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,9 @@ from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError
 
 Folds = list[tuple[Source, Source]]
-"""The training rows and the held-out rows of each fold."""
+"""Each fold is a pair of its training rows and its held-out rows."""
+
+_NO_FOLD = -1  # the fold of a row that is never held out
 
 
 def class_folds(source: Source, n_folds: int, repeated: Fingerprints | None) -> Folds:
@@ -30,15 +35,15 @@ def class_folds(source: Source, n_folds: int, repeated: Fingerprints | None) -> 
     n_classes = len(source.layout.outcomes)
     source = source.kept()
     if repeated is not None:
-        (of_distinct,) = source.total(partial(_classes_of_distinct, source.layout, repeated))
-        classes = np.round(of_distinct / repeated.copies).astype(np.intp)
+        (class_sums,) = source.total(partial(_class_sums, source.layout, repeated))
+        classes = np.round(class_sums / repeated.copies).astype(np.intp)
         totals = np.bincount(classes, minlength=n_classes).astype(np.float64)
         order = np.lexsort((repeated.first_rows, classes))
-        folds = np.where(totals[classes] > 1, np.argsort(order) % n_folds, -1)
+        folds = np.where(totals[classes] > 1, np.argsort(order) % n_folds, _NO_FOLD)
         dealt = source.map(partial(_with_shares_of_copies, source.layout, repeated, folds, n_folds))
     else:
-        (fractions,) = source.total(_count_fractions)
-        dealer = _Dealer(n_classes, n_folds, by_count=not fractions)
+        (n_fractional,) = source.total(_count_fractions)
+        dealer = _Dealer(n_classes, n_folds, by_count=not n_fractional)
         source = source.numbered()
         by_block = source.fold(lambda block: {block.first: dealer.counts(block)}, operator.or_)
         *starts, totals = accumulate(by_block.values(), initial=np.zeros(n_classes))
@@ -57,7 +62,7 @@ def given_folds(source: Source, fold_of: Indices) -> Folds:
     n_folds = int(fold_of.max()) + 1
     present = np.zeros((len(source.layout.outcomes), n_folds), dtype=bool)
     present[classes, fold_of] = True
-    fold_of = np.where(present.sum(axis=1)[classes] > 1, fold_of, -1)
+    fold_of = np.where(present.sum(axis=1)[classes] > 1, fold_of, _NO_FOLD)
     if fold_of.max() < 0:
         raise InputError("Each class lies in one fold of cv, so none can be scored. Shuffle them.")
 
@@ -69,6 +74,7 @@ def given_folds(source: Source, fold_of: Indices) -> Folds:
 
 
 def _split(dealt: Source, n_folds: int) -> Folds:
+    """Return the training and held-out rows of each fold, from a source of `_DealtBlock`."""
     dealt = dealt.kept()
     return [
         (dealt.map(partial(_training, fold)), dealt.map(partial(_held_out, fold)))
@@ -78,57 +84,72 @@ def _split(dealt: Source, n_folds: int) -> Folds:
 
 @dataclass(frozen=True)
 class _Dealer:
+    """A dealer of each class's rows to the folds in turn, as cards are dealt to players."""
+
     n_classes: int
     n_folds: int
-    by_count: bool
+    by_count: bool  # whether a row of weight w is w cards, and not one
 
-    def _units(self, block: Block) -> Vector:
+    def _cards(self, block: Block) -> Vector:
+        """Return the number of cards that each row stands for."""
         if self.by_count and block.weight is not None:
             return np.round(block.weight)
         return np.ones(len(block))
 
     def counts(self, block: Block) -> Vector:
-        return np.bincount(block.y, self._units(block), self.n_classes).astype(np.float64)
+        """Return the block's number of cards in each class."""
+        return np.bincount(block.y, self._cards(block), self.n_classes).astype(np.float64)
 
     def deal(self, totals: Vector, before: dict[int, Vector], block: Block) -> Block:
-        """Deal a block, given each class's count in all, and before each block's first row."""
-        units, ends = self._units(block), np.zeros(len(block))
+        """Deal a block, so that card number c goes to the fold c mod `n_folds`.
+
+        `totals` counts each class's cards. `before` counts those in earlier blocks, by
+        `Block.first`.
+        """
+        cards = self._cards(block)
         # Each class starts where the last one ended, so that small classes don't share a fold.
         dealt_totals = np.where(totals > 1, totals, 0.0)
         starts = np.cumsum(dealt_totals) - dealt_totals + before[block.first]
+        ends = np.zeros(len(block))  # a row's cards are numbered from ends - cards, up to ends
         for label in range(self.n_classes):
             members = block.y == label
-            ends[members] = starts[label] + np.cumsum(units[members])
+            ends[members] = starts[label] + np.cumsum(cards[members])
         folds = np.arange(self.n_folds)[:, None]
-        counts = np.ceil((ends - folds) / self.n_folds) - np.ceil(
-            (ends - units - folds) / self.n_folds
-        )
-        return _with_shares(block, counts / units * (totals[block.y] > 1))
+        dealt_after = np.ceil((ends - folds) / self.n_folds)
+        dealt_before = np.ceil((ends - cards - folds) / self.n_folds)
+        shares = np.where(totals[block.y] > 1, (dealt_after - dealt_before) / cards, 0.0)
+        return _with_shares(block, shares)
 
 
 @dataclass(frozen=True, kw_only=True)
 class _DealtBlock(Block):
-    held_weights: Matrix  # by fold, and by row
+    """A block that knows how much of each row's weight each fold holds out."""
+
+    held_weights: Matrix  # (folds, rows)
 
 
 def _with_shares(block: Block, shares: Matrix) -> Block:
-    parts = {name: getattr(block, name) for name in Block.__dataclass_fields__}
-    return _DealtBlock(**parts, held_weights=block.weighted(shares))
+    """Return the block with these shares of its weights held out. They are (folds, rows)."""
+    fields = {name: getattr(block, name) for name in Block.__dataclass_fields__}
+    return _DealtBlock(**fields, held_weights=block.weighted(shares))
 
 
 def _with_shares_of_copies(
     layout: Layout, repeated: Fingerprints, folds: Indices, n_folds: int, block: Block
 ) -> Block:
+    """Hold out each row in the fold of the distinct row that it is a copy of."""
     in_fold = folds[repeated.places(layout, block)] == np.arange(n_folds)[:, None]
     return _with_shares(block, in_fold.astype(np.float64))
 
 
-def _classes_of_distinct(layout: Layout, repeated: Fingerprints, block: Block) -> tuple[Vector]:
+def _class_sums(layout: Layout, repeated: Fingerprints, block: Block) -> tuple[Vector]:
+    """Sum the class numbers over each distinct row's copies, which all have the same class."""
     sums = np.bincount(repeated.places(layout, block), block.y, len(repeated))
     return (sums.astype(np.float64),)
 
 
 def _count_fractions(block: Block) -> tuple[int]:
+    """Count the rows whose weight is not a whole number."""
     if block.weight is None:
         return (0,)
     return (int((np.abs(block.weight - np.round(block.weight)) > 1e-9 * block.weight).sum()),)
@@ -136,8 +157,8 @@ def _count_fractions(block: Block) -> tuple[int]:
 
 def _training(fold: int, block: Block) -> Block:
     # A weight of 0 adds nothing to the likelihood, and costs less than copying the other rows.
-    whole = 1.0 if block.weight is None else block.weight
-    return replace(block, weight=whole - cast(_DealtBlock, block).held_weights[fold])
+    weight = 1.0 if block.weight is None else block.weight
+    return replace(block, weight=weight - cast(_DealtBlock, block).held_weights[fold])
 
 
 def _held_out(fold: int, block: Block) -> Block:

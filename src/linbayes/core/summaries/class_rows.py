@@ -1,4 +1,7 @@
-"""A few rows that stand for all the rows of some classes, whatever their order or units."""
+"""This module picks rows that stand for all the rows of some classes, in any order or units.
+
+A Gaussian classifier is tuned by leaving out each of these in turn.
+"""
 
 from __future__ import annotations
 
@@ -13,21 +16,24 @@ from linbayes.core.linalg.arrays import Indices, Matrix, Vector, dense, row_squa
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.moments import Moments
 
-_BINS = 2**18
-_STEPS = 2**20  # of bins, for each unit of a row's log squared distance from its class's mean
-_STAND_INS = 200  # for each class
+_BINS = 2**18  # into which rows are hashed, and which are drawn whole
+_BINS_PER_UNIT = 2**20  # of a row's log squared distance, so the bins wrap around many times
+_STAND_INS = 200  # simulated rows for each class
 
 
 @dataclass(frozen=True)
 class ClassRows:
-    x: Matrix
-    y: Indices
-    weight: Vector  # of the rows that each stands for
-    count: Vector  # what leaving it out removes: one, or its own weight if that is less
-    chance: Vector  # with which it was drawn
+    """A weighted sample of labelled rows, held in memory."""
+
+    x: Matrix  # (rows, columns)
+    y: Indices  # each row's class
+    weight: Vector  # the total weight of the rows that each stands for
+    count: Vector  # the weight that leaving it out removes: one, or its own if that is less
+    chance: Vector  # its probability of inclusion in the sample
 
     @staticmethod
     def of(block: Block) -> ClassRows:
+        """Take every row of a block."""
         weight = block.weighted(np.ones(len(block)))
         count, chance = np.minimum(weight, 1.0), np.ones(len(block))
         return ClassRows(dense(block.read()), block.y, weight, count, chance)
@@ -45,12 +51,17 @@ class ClassRows:
         )
 
     def take(self, chosen: Indices) -> ClassRows:
-        amounts = (part[chosen] for part in (self.weight, self.count, self.chance))
-        return ClassRows(self.x[chosen], self.y[chosen], *amounts)
+        return ClassRows(
+            self.x[chosen],
+            self.y[chosen],
+            self.weight[chosen],
+            self.count[chosen],
+            self.chance[chosen],
+        )
 
     @property
     def effective_weight(self) -> float:
-        """The weight of rows that would tell as much as these do, if none had been passed over."""
+        """Return the effective sample size, (Σ w)² / Σ (w / chance), which is Σ w if all are in."""
         return float(self.weight.sum() ** 2 / (self.weight / self.chance).sum())
 
 
@@ -61,7 +72,8 @@ def sample_by_value(
 
     A row falls in a bin by the low digits of its distance from its class's mean, in units of `sd`.
     Bins are drawn with a chance in proportion to their mass, in which rare classes and far rows
-    count for more. So the values alone decide which rows are drawn.
+    count for more. So the values alone decide which rows are drawn. A drawn row's weight is divided
+    by its chance, as in Horvitz and Thompson's estimator. `groups` has each class's moments.
     """
     if (n_rows := sum(group.n_rows for group in groups if group)) <= most:
         return source.fold(ClassRows.of, ClassRows.__add__)
@@ -69,7 +81,7 @@ def sample_by_value(
     weights = np.array([group.weight if group else math.inf for group in groups])
     importance = 1 / weights + len(weights) / weights[np.isfinite(weights)].sum()
     (masses,) = source.total(partial(_bin_masses, means, sd, importance))
-    chances = _chances(masses, n_rows, most)
+    chances = _inclusion_chances(masses, n_rows, most)
     chances[np.random.default_rng(0).random(_BINS) >= chances] = 0.0
 
     def merge(left: ClassRows, right: ClassRows) -> ClassRows:
@@ -81,27 +93,31 @@ def sample_by_value(
 def _bins(means: Matrix, sd: Vector, block: Block) -> tuple[Indices, Vector]:
     """Return each row's bin, and its mean squared distance from its class's mean."""
     tiles = block.dense_tiles()
-    squares = np.concatenate([row_squares((x - means[block.y[at]]) / sd) for at, x in tiles])
+    squares = np.concatenate([row_squares((x - means[block.y[span]]) / sd) for span, x in tiles])
     squares /= len(sd)
-    return np.floor(_STEPS * np.log(squares + 1e-9)).astype(np.intp) % _BINS, squares
+    return np.floor(_BINS_PER_UNIT * np.log(squares + 1e-9)).astype(np.intp) % _BINS, squares
 
 
 def _bin_masses(means: Matrix, sd: Vector, importance: Vector, block: Block) -> tuple[Vector]:
+    """Sum weight × the class's importance × (1 + mean squared distance) over each bin's rows."""
     bins, squares = _bins(means, sd, block)
     masses = block.weighted(importance[block.y] * (1 + squares))
     return (np.bincount(bins, masses, _BINS).astype(np.float64),)
 
 
-def _chances(masses: Vector, n_rows: int, most: int) -> Vector:
+def _inclusion_chances(masses: Vector, n_rows: int, most: int) -> Vector:
+    """Return each bin's chance of being drawn, so that about `most` distinct rows are expected."""
     occupied = np.count_nonzero(masses)
     if occupied <= most:
         return np.where(masses > 0, 1.0, 0.0)
-    # The share of empty bins tells how many rows are distinct, until hardly any are left.
+    # The share of empty bins tells how many rows are distinct (linear counting), until hardly any
+    # are left.
     distinct = -_BINS * math.log1p(-occupied / _BINS) if occupied < 0.99 * _BINS else n_rows
     return np.minimum(masses * (most * occupied / distinct / masses.sum()), 1.0)
 
 
 def _drawn(means: Matrix, sd: Vector, chances: Vector, block: Block) -> ClassRows:
+    """Return a block's rows in the drawn bins. `chances` is 0 for every other bin."""
     chance = chances[_bins(means, sd, block)[0]]
     chosen = np.flatnonzero(chance)
     rows = ClassRows.of(block.take(chosen))
@@ -110,6 +126,7 @@ def _drawn(means: Matrix, sd: Vector, chances: Vector, block: Block) -> ClassRow
 
 
 def _without_repeats(rows: ClassRows, means: Matrix, sd: Vector) -> ClassRows:
+    """Merge equal rows, which a random projection finds, and add up their weights."""
     values = np.column_stack([(rows.x - means[rows.y]) / sd, rows.y, rows.count])
     keys = (values * np.random.default_rng(1).normal(size=values.shape[1])).sum(axis=1)
     _, first, places = np.unique(keys, return_index=True, return_inverse=True)
@@ -118,22 +135,24 @@ def _without_repeats(rows: ClassRows, means: Matrix, sd: Vector) -> ClassRows:
 
 
 def stand_ins(groups: Sequence[Moments | None], weights: Vector) -> ClassRows:
-    """Draw rows of these total weights, as Gaussian classes with exactly these moments have them.
+    """Simulate rows of Gaussian classes, given their sample moments, with these total weights.
 
     Given its class's mean and scatter RᵀR, a row is the mean plus sqrt(1 - 1/n) uᵀR, where u is
     the first few coordinates of a random unit vector in n - 1 dimensions. So it can be left out of
     those moments as a real row can.
     """
-    parts = []
-    for at in np.flatnonzero(weights).tolist():
-        group, rng = groups[at], np.random.default_rng(0)
+    by_class = []
+    ones = np.ones(_STAND_INS)
+    for k in np.flatnonzero(weights).tolist():
+        group = groups[k]
         assert group is not None
-        root, n = group.triangular().factor[: max(group.n_rows - 1, 0)], max(group.weight, 1.0)
+        root = group.triangular().factor[: max(group.n_rows - 1, 0)]
+        n = max(group.weight, 1.0)
+        rng = np.random.default_rng(0)
         z = rng.standard_normal((_STAND_INS, len(root)))
         squares = row_squares(z) + rng.chisquare(max(n - 1 - len(root), 1e-9), _STAND_INS)
         moves = z * np.sqrt((1 - 1 / n) / np.maximum(squares, 1e-300))[:, None]
-        each = np.ones(_STAND_INS)
-        y = np.full(_STAND_INS, at)
-        weight = each * weights[at] / _STAND_INS
-        parts.append(ClassRows(group.mean + moves @ root, y, weight, each, each))
-    return reduce(ClassRows.__add__, parts)
+        x, y = group.mean + moves @ root, np.full(_STAND_INS, k)
+        weight = np.full(_STAND_INS, weights[k] / _STAND_INS)
+        by_class.append(ClassRows(x, y, weight, count=ones, chance=ones))
+    return reduce(ClassRows.__add__, by_class)

@@ -1,4 +1,8 @@
-"""The clock that a baseline hazard runs by, which jumps at tied times and stops when unwatched."""
+"""This module holds the time scale of a piecewise-constant baseline hazard, and its pieces.
+
+The cumulative hazard grows with the reading of a clock, and not with time itself. The clock jumps
+where events are tied, and stops while no row is at risk.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,9 @@ import numpy as np
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.core.summaries.bounds import ROUNDING, Bounds, bounds_of, is_exact
 
-_NODES, _MOST_CELLS = 48, 64  # of an integral over time, for a curve and for steps
+# An integral over time is cut into at most so many cells, which share about so many nodes.
+_MOST_CELLS = 64
+_NODES = 48
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,14 +27,15 @@ class Clock:
     alone, and many events at one time make a step in a continuous clock.
     """
 
-    steps: Vector = field(default_factory=lambda: np.zeros(0))
-    lengths: Vector = field(default_factory=lambda: np.zeros(0))
+    steps: Vector = field(default_factory=lambda: np.zeros(0))  # the times of the jumps, rising
+    lengths: Vector = field(default_factory=lambda: np.zeros(0))  # the size of each jump
     continuous: bool = True  # whether it also runs between the steps
     # A row for each span in which nobody was at risk, in order: its stratum, start and stop.
     unwatched: Matrix = field(default_factory=lambda: np.zeros((0, 3)))
 
     @property
     def is_plain(self) -> bool:
+        """Say whether the clock has neither jumps nor stops."""
         return not (len(self.steps) or len(self.unwatched))
 
     def read(self, times: Vector, strata: Indices | None = None) -> Vector:
@@ -44,7 +51,7 @@ class Clock:
         return readings
 
     def time_at(self, readings: Vector, strata: Indices) -> Vector:
-        """Return the first time at which each stratum's clock reaches a reading."""
+        """Return the first time at which each row's clock reaches a reading, or NaN if never."""
         readings = readings.copy()
         for stratum, start, stop in self._stoppages():
             readings[(strata == stratum) & (readings > start)] += stop - start
@@ -73,17 +80,25 @@ class Clock:
         if not self.continuous:
             return steps, lengths
         on_step = np.abs(times - steps) <= 2 * ROUNDING * steps
-        return np.where(on_step, steps, times), lengths * on_step
+        return np.where(on_step, steps, times), np.where(on_step, lengths, 0.0)
 
     def within_periods(self, bounds: Bounds) -> tuple[Bounds, Vector]:
-        """Return the bounds with each event spread over its period, and the logs of those spans."""
-        seen, times, entry = is_exact(bounds), bounds["low"], bounds["entry"]
+        """Censor each event to the period that ends at its time, for a clock of whole periods.
+
+        A period starts no earlier than 0 or the row's entry. The second result is the log of each
+        event's interval, and 0 for a row without an event.
+        """
+        is_event, times, entry = is_exact(bounds), bounds["low"], bounds["entry"]
         starts = np.maximum(times - self.periods(times)[1], np.maximum(entry, 0.0))
-        spans = bounds_of(np.where(seen, starts, times), bounds["high"], entry)
-        return spans, np.log(np.where(seen, times - starts, 1.0))
+        spans = bounds_of(np.where(is_event, starts, times), bounds["high"], entry)
+        return spans, np.log(np.where(is_event, times - starts, 1.0))
 
     def quadrature(self, end: float) -> tuple[Vector, Vector]:
-        """Return nodes and weights for the area under a survival curve from 0 to `end`."""
+        """Return nodes and weights for the area under a survival curve from 0 to `end`.
+
+        The rule is Gauss-Legendre's between the clock's jumps and stops, where the curve has
+        corners.
+        """
         corners = np.concatenate([[0.0], self.steps, self.unwatched[:, 1:].ravel()])
         edges = np.append(np.unique(corners[(corners >= 0) & (corners < end)]), end)
         if len(edges) > _MOST_CELLS:
@@ -96,9 +111,9 @@ class Clock:
 
 @dataclass(frozen=True, eq=False)
 class Pieces:
-    """The pieces of time within which a baseline hazard is level, by its clock."""
+    """The intervals of time within which a baseline hazard is constant, by its clock."""
 
-    breaks: Vector = field(default_factory=lambda: np.zeros(0))
+    breaks: Vector = field(default_factory=lambda: np.zeros(0))  # the times between pieces, rising
     clock: Clock = field(default_factory=Clock)
 
     def __len__(self) -> int:

@@ -1,6 +1,8 @@
-"""Which rows are exact copies of each other, in a table whose terms could interpolate its rows.
+"""This module finds exact copies of rows, in a table whose terms could interpolate its rows.
 
-There, a copy is the only thing that the terms don't explain, and it would show a noise of zero.
+In such a table a copy is the only replication, and it would show a noise of exactly zero. So the
+fit counts copies once. The search is given up, with a result of None, as soon as the distinct rows
+outnumber the coefficients or two rows differ in their responses alone.
 """
 
 from __future__ import annotations
@@ -8,13 +10,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from linbayes.core.common.hashing import Hashes, column_salts, mixed, salted, shortened
-from linbayes.core.linalg.arrays import Indices, Rows, Vector, is_sparse
+from linbayes.core.linalg.arrays import Indices, Matrix, Rows, Vector, is_sparse
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.layout import Layout
 
@@ -32,17 +33,17 @@ class Fingerprints:
     A hash of one number could be undone, so a response is hashed with its row's columns.
     """
 
-    columns: Vector
-    responses: Vector
-    weights: Vector  # the total over each row's copies
-    copies: Vector
+    columns: Vector  # the hash of each row's predictors, offset and levels
+    responses: Vector  # the hash of its responses
+    weights: Vector  # the total over its copies
+    copies: Vector  # how many times it comes
     first_rows: Vector  # the number of each row's first copy
 
     @staticmethod
     def in_any_order(
         columns: Vector, responses: Vector, weights: Vector, copies: Vector
     ) -> Fingerprints:
-        """Make those of an earlier fit, for which the order of the rows no longer matters."""
+        """Rebuild a saved fit's fingerprints, for which the order of the rows no longer matters."""
         return Fingerprints(columns, responses, weights, copies, copies.cumsum() - copies)
 
     def __len__(self) -> int:
@@ -53,15 +54,15 @@ class Fingerprints:
         return int(self.copies.sum())
 
     def has_repeats(self, precisions: bool) -> bool:
-        """Whether some row comes more than once. A count above 1 is a repeat as well."""
+        """Say whether some row comes more than once. A weight above 1 does, if it is a count."""
         return bool((self.copies if precisions else self.weights).max() > 1 + 1e-9)
 
     def counted_once(self, precisions: bool) -> Vector:
-        """Return the weight that each distinct row has when its repeats are left out."""
+        """Return each distinct row's weight without repeats: its mean precision, or at most 1."""
         return self.weights / self.copies if precisions else np.minimum(self.weights, 1.0)
 
     def places(self, layout: Layout, rows: Block) -> Indices:
-        """Find some of the table's own rows among the distinct ones."""
+        """Return the places among the distinct rows of some of the table's own rows."""
         return np.searchsorted(self.columns, _column_hashes(layout, rows))
 
 
@@ -87,12 +88,17 @@ def with_fingerprints(
 def merge_fingerprints(
     limit: int, earlier: Fingerprints | None, later: Fingerprints | None
 ) -> Fingerprints | None:
-    """Join the fingerprints of two runs of rows. `limit` is the most distinct rows to keep."""
+    """Join the fingerprints of two runs of rows. Past `limit` distinct rows, return None."""
     if earlier is None or later is None:
         return None
-    later = replace(later, first_rows=later.first_rows + earlier.n_rows)
-    joined = map(np.append, vars(earlier).values(), vars(later).values())
-    return _distinct(Fingerprints(*joined), limit)
+    joined = Fingerprints(
+        np.append(earlier.columns, later.columns),
+        np.append(earlier.responses, later.responses),
+        np.append(earlier.weights, later.weights),
+        np.append(earlier.copies, later.copies),
+        np.append(earlier.first_rows, later.first_rows + earlier.n_rows),
+    )
+    return _distinct(joined, limit)
 
 
 def first_copies(source: Source, distinct: Fingerprints, weights: Vector) -> Source:
@@ -104,6 +110,7 @@ def first_copies(source: Source, distinct: Fingerprints, weights: Vector) -> Sou
 
 
 def _numbered_rows(numbers: Indices, weights: Vector, block: Block) -> Block | None:
+    """Keep a block's rows that have these sorted numbers in the table, with these weights."""
     start, stop = np.searchsorted(numbers, [block.first, block.first + len(block)])
     if start == stop:
         return None
@@ -112,14 +119,20 @@ def _numbered_rows(numbers: Indices, weights: Vector, block: Block) -> Block | N
 
 @dataclass(frozen=True)
 class _WatchedSource(Source):
-    """A source whose first fold also fingerprints the rows."""
+    """A source whose first fold also fingerprints the rows.
+
+    The caller's function makes that fold and returns only its own summary. So the fingerprints are
+    put in the list `first_pass`, which `with_fingerprints` alone reads.
+    """
 
     first_pass: list[Fingerprints | None] = field(default_factory=list)
 
     def fold(self, summarise: Callable[[Block], S], merge: Callable[[S, S], S]) -> S:
+        """Fold as any source does, and the first time fingerprint the blocks as well."""
         if self.first_pass:
             return super().fold(summarise, merge)
-        layout, limit = self.layout, n_coefficients(self.layout)
+        layout = self.layout
+        limit = n_coefficients(layout)
         summary, distinct = super().fold(
             lambda block: (summarise(block), _of_block(layout, limit, block)),
             lambda a, b: (merge(a[0], b[0]), merge_fingerprints(limit, a[1], b[1])),
@@ -129,10 +142,11 @@ class _WatchedSource(Source):
 
 
 def _of_block(layout: Layout, limit: int, block: Block) -> Fingerprints | None:
-    start = slice(0, 2 * limit + _FIRST_LOOK)
-    if len(np.unique(block.y[start].reshape(min(start.stop, len(block)), -1)[:, 0])) > limit:
+    """Fingerprint a block, or return None. Its first rows are tried first, which is cheap."""
+    head = slice(0, 2 * limit + _FIRST_LOOK)
+    if len(np.unique(block.y[head].reshape(min(head.stop, len(block)), -1)[:, 0])) > limit:
         return None
-    if len(block) > start.stop and _of_block(layout, limit, block.piece(start)) is None:
+    if len(block) > head.stop and _of_block(layout, limit, block.piece(head)) is None:
         return None
     ones = np.ones(len(block))
     every_row = Fingerprints(
@@ -146,6 +160,7 @@ def _of_block(layout: Layout, limit: int, block: Block) -> Fingerprints | None:
 
 
 def _distinct(rows: Fingerprints, limit: int) -> Fingerprints | None:
+    """Merge the entries whose columns agree, or return None if the rows can't be interpolated."""
     columns, first, place = np.unique(rows.columns, return_index=True, return_inverse=True)
     # Two responses at the same columns are true replicates, which no terms can interpolate.
     if len(columns) > limit or (rows.responses != rows.responses[first][place]).any():
@@ -161,27 +176,32 @@ def _response_hashes(layout: Layout, block: Block) -> Vector:
 
 
 def _column_hashes(layout: Layout, block: Block, seed: int = 0) -> Vector:
-    hashes = np.concatenate([_row_hashes(block.read(span), True, seed) for span in block.spans()])
-    others: list[NDArray[Any]] = [] if block.offset is None else [block.offset[:, None]]
+    """Hash all that sets each row's linear predictor: its columns, offset and levels."""
+    hashes = np.concatenate(
+        [_row_hashes(block.read(span), rounded=True, seed=seed) for span in block.spans()]
+    )
+    others: list[Matrix | Indices] = [] if block.offset is None else [block.offset[:, None]]
     for group, rows in zip(layout.groups, block.groups, strict=True):
         if group.timeline is None:
             others.append(rows.codes[:, None])
         else:  # an update renumbers a series' points
-            others += [
-                part[rows.codes, None] for part in (group.timeline.series, group.timeline.times)
-            ]
+            others.append(group.timeline.series[rows.codes, None])
+            others.append(group.timeline.times[rows.codes, None])
         others.append(rows.z)
     if others:
         hashes = mixed(hashes) + _row_hashes(np.hstack(others), seed=seed)
     return _as_floats(hashes)
 
 
-def _row_hashes(rows: Rows, rounded: bool = False, seed: int = 0) -> Hashes:
-    """Hash each row, alike whether it is sparse or dense. Another seed gives other salts."""
+def _row_hashes(rows: Rows, *, rounded: bool = False, seed: int = 0) -> Hashes:
+    """Hash each row, alike whether it is sparse or dense. Another seed gives another hash.
+
+    With `rounded`, the last bits of each value are rounded away first.
+    """
     salts = column_salts(rows.shape[1])
     if seed:
         salts = mixed(salts + np.uint64(seed)) | np.uint64(1)
-    values: Any = rows.data if is_sparse(rows) else rows
+    values = rows.data if is_sparse(rows) else rows
     bits = np.add(values, 0.0, dtype=np.float64).view(np.uint64)  # adding 0 turns -0 into 0
     if rounded:
         bits += np.uint64(1) << (_ROUNDED_BITS - np.uint64(1))

@@ -1,4 +1,7 @@
-"""Dates that fall on one day of the month, and a clock on which all months are equally long."""
+"""This module recognises monthly dates, and puts them on a clock whose months are equally long.
+
+Dates are counted in days since 1970, and months since January 1970.
+"""
 
 from __future__ import annotations
 
@@ -13,17 +16,19 @@ _FARTHEST = 1e9  # days from 1970, beyond which a number is no date
 
 
 def _months(days: Vector) -> Indices:
-    whole = np.floor(np.clip(days, -_FARTHEST, _FARTHEST)).astype(np.int64)
-    return whole.astype("datetime64[D]").astype("datetime64[M]").astype(np.intp)
+    """Return the month that each date falls in."""
+    whole_days = np.floor(np.clip(days, -_FARTHEST, _FARTHEST)).astype(np.int64)
+    return whole_days.astype("datetime64[D]").astype("datetime64[M]").astype(np.intp)
 
 
 def _first_days(months: Indices) -> Vector:
+    """Return the date on which each month starts."""
     return months.astype("datetime64[M]").astype("datetime64[D]").astype(np.float64)
 
 
 @dataclass(frozen=True)
 class MonthlyDates:
-    """One moment in each month. A month that is too short for it has it on its last day."""
+    """A schedule with one moment in each month. A month too short for it has it on its last day."""
 
     offset: float  # in days, from the start of the month
 
@@ -36,6 +41,7 @@ class MonthlyDates:
         return dates if dates.offset < 31 and on_time.all() else None
 
     def _days(self, months: Indices) -> Vector:
+        """Return the date of the scheduled moment in each of these months."""
         last = _first_days(months + 1) - 1 + self.offset % 1
         return np.minimum(_first_days(months) + self.offset, last)
 

@@ -1,7 +1,8 @@
-"""Weights that are precisions, on their way from a table's rows to a family's likelihood.
+"""This module carries weights that are precisions from a table's rows to a family's likelihood.
 
-A block's `weight` counts its rows, so a precision leaves that place for `Block.precision`. Solvers
-hand a family nothing but the responses, so there each response is a record with its precision.
+In a family's fit a block's `weight` counts its rows, so a precision goes in `Block.precision`.
+Solvers hand a family nothing but the responses, so there each response is packed into a record with
+its precision. The responses may be floats, class numbers or bounds, so their type is open.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Exact weighted quantiles of a column that is too long to sort, from a few passes of counting.
+"""This module finds exact weighted quantiles of a column too long to sort, by passes of counting.
 
 They depend on the values and their weights alone, and so not on the rows' order or their source.
 """
@@ -12,13 +12,13 @@ import numpy as np
 
 from linbayes.core.linalg.arrays import Vector
 
-_SPLITS = 512  # of each bin that holds a quantile, in each pass
-_TIE = 1e-9  # of the total weight: a quantile this near to a step lies halfway up it
+_SPLITS = 512  # each pass divides a bin that holds a quantile into about this many
+_TIE = 1e-9  # of the total weight: a probability this near to a flat stretch is on it
 
 
 @dataclass(frozen=True)
 class Bins:
-    """The weight in each bin, and its least and greatest values."""
+    """A histogram with each bin's least and greatest value, which are inf and -inf if empty."""
 
     weights: Vector
     lows: Vector
@@ -26,7 +26,7 @@ class Bins:
 
     @staticmethod
     def of(edges: Vector, values: Vector, weight: Vector | None) -> Bins:
-        """A bin runs from its edge up to the next. No value is below the first edge."""
+        """Count the values from each edge up to the next. None may be below the first edge."""
         if weight is None:
             values, running = np.sort(values), np.arange(len(values) + 1.0)
         else:
@@ -52,7 +52,12 @@ class Bins:
 def quantiles(
     count: Callable[[Vector], Bins], low: float, high: float, probabilities: Vector
 ) -> Vector:
-    """`count` makes one pass over the rows, for the given edges."""
+    """Return the quantiles of a column whose values lie from `low` to `high`.
+
+    `count` makes one pass over the rows, for the given edges. The bins that hold a quantile are
+    divided until each has one distinct value. Where the distribution function is flat at a
+    probability, the quantile is midway between the values on either side.
+    """
     shares = np.concatenate([probabilities - _TIE, probabilities + _TIE]).clip(1e-300, 1.0)
     edges = np.linspace(low, high, 16 * _SPLITS)
     while True:

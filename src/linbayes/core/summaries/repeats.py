@@ -1,4 +1,7 @@
-"""The summary of a table's distinct rows, kept beside that of all its rows through updates."""
+"""This module keeps a summary of a table's distinct rows beside that of all, through updates.
+
+The module `fingerprints` says why repeats must count once where the terms can interpolate the rows.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -24,6 +27,8 @@ from linbayes.core.summaries.level_sums import LevelSums
 from linbayes.core.summaries.moments import Moments
 from linbayes.errors import counted
 
+S = TypeVar("S", bound=Moments | LevelSums)
+
 
 @dataclass(frozen=True)
 class Repeats:
@@ -40,17 +45,18 @@ class Repeats:
 def track_repeats(
     source: Source,
     new: Fingerprints | None,
-    summarise: Callable[[Source, Any], Any],
+    summarise: Callable[[Source, S | None], S],
     *,
     precisions: bool,
-    all_rows: Callable[[], Any],
+    all_rows: Callable[[], S],
     earlier: Repeats | None = None,
-    earlier_summary: Callable[[], Any] = lambda: None,
+    earlier_summary: Callable[[], object] = lambda: None,
 ) -> Repeats | None:
     """Add the source's rows, whose fingerprints are `new`, to the earlier fit's repeats.
 
-    `summarise` adds rows to a summary or to None. `all_rows` gives the summary of every row so
-    far, and `earlier_summary` the earlier fit's own; both are called only where rows repeat.
+    `summarise` adds rows to a summary or to None. `all_rows` gives the summary of every row so far,
+    and `earlier_summary` the earlier fit's own; both are called only where rows repeat. The result
+    is None once the terms can't interpolate the distinct rows.
     """
     if new is None:
         return None
@@ -61,29 +67,35 @@ def track_repeats(
         return None
     if not merged.has_repeats(precisions):
         return Repeats(merged)
-    added, distinct_rows = merged.counted_once(precisions), None
+    # Each distinct row is added with the part of its weight that the earlier summary lacks.
+    to_add = merged.counted_once(precisions)
+    distinct_rows: S | None = None
     if earlier is not None:
         seen = np.searchsorted(merged.columns, earlier.fingerprints.columns)
-        added[seen] -= added[seen] if precisions else earlier.fingerprints.counted_once(False)
-        distinct_rows = earlier.distinct_rows or earlier_summary()
-    added = added[np.searchsorted(merged.columns, new.columns)]
-    if added.any():
-        distinct_rows = summarise(first_copies(source, new, added), distinct_rows)
+        if precisions:
+            to_add[seen] = 0.0
+        else:
+            to_add[seen] -= earlier.fingerprints.counted_once(precisions=False)
+        distinct_rows = cast("S | None", earlier.distinct_rows or earlier_summary())
+    to_add = to_add[np.searchsorted(merged.columns, new.columns)]
+    if to_add.any():
+        distinct_rows = summarise(first_copies(source, new, to_add), distinct_rows)
     return Repeats(merged, all_rows(), distinct_rows)
 
 
 def recovered_repeats(source: Source, sums: LevelSums) -> Repeats | None:
-    """Stand in for the fingerprints that a file of format 3 lacks, where its levels have one row.
+    """Rebuild the fingerprints that a file of format 3 lacks, or return None.
 
-    Such a level's sums are that row's own, so they show which of the new rows repeat it.
+    That is possible if some grouping has one row in each level. Such a level's sums are that row's
+    own, so they show which of the source's new rows repeat it.
     """
-    n_earlier, layout = sums.column_summary.moments.n_rows, source.layout
-    for at, group in enumerate(layout.groups):
-        if sums.structure.n_levels[at] != n_earlier or len(group.terms) != 1:
+    n_earlier = sums.column_summary.moments.n_rows
+    for grouping, group in enumerate(source.layout.groups):
+        if sums.structure.n_levels[grouping] != n_earlier or len(group.terms) != 1:
             continue
         responses = np.full(group.n_levels, np.nan)
-        responses[sums.places(at)] = sums.of_levels(at)[:, -1]
-        copies = source.map(partial(_same_response, at, responses, np.nanstd(responses)))
+        responses[sums.places(grouping)] = sums.of_levels(grouping)[:, -1]
+        copies = source.map(partial(_same_response, grouping, responses, np.nanstd(responses)))
         if not copies.parts.fold(len, operator.add) or not (seen := fingerprints(copies)):
             return None
         # The other earlier rows get hashes that no row is likely to have.
@@ -94,8 +106,9 @@ def recovered_repeats(source: Source, sums: LevelSums) -> Repeats | None:
     return None
 
 
-def _same_response(at: int, responses: Vector, sd: float, block: Block) -> Block | None:
-    same = np.abs(block.y.ravel() - responses[block.groups[at].codes]) <= 1e-9 * sd
+def _same_response(grouping: int, responses: Vector, sd: float, block: Block) -> Block | None:
+    """Keep the rows whose response equals the earlier one of their level, if there are any."""
+    same = np.abs(block.y.ravel() - responses[block.groups[grouping].codes]) <= 1e-9 * sd
     return block.take(np.flatnonzero(same)) if same.any() else None
 
 
