@@ -1,4 +1,7 @@
-"""A term as the product of its centred factors, written in the design's own columns."""
+"""This module writes a term as the product of its centred factors, in the design's own columns.
+
+The default prior is on that product, so a main effect's prior holds at the other factors' means.
+"""
 
 from __future__ import annotations
 
@@ -13,14 +16,14 @@ from linbayes.core.summaries.layout import Effects, NumericFactor, TermPrior
 
 @dataclass(frozen=True)
 class Columns:
-    """The design's columns, as far as a default prior reads them."""
+    """The moments of some columns, which are all that a default prior reads of them."""
 
-    root: Matrix  # of their covariance
+    root: Matrix  # (any number of rows, columns), and root.T @ root is their covariance
     mean: Vector
     rounding: Vector  # how much of each one's sd may be rounding
 
     def combined(self, places: Indices, combinations: Matrix) -> Columns:
-        """Return these combinations of the columns at `places`."""
+        """Return the moments of the new columns `x[:, places] @ combinations`."""
         return Columns(
             self.root[:, places] @ combinations,
             self.mean[places] @ combinations,
@@ -28,7 +31,7 @@ class Columns:
         )
 
     def about_zero(self) -> Columns:
-        """Return them with a root of their second moments, as a model with no intercept needs."""
+        """Return the columns with a root of their moments about zero, as for no intercept."""
         return Columns(np.vstack([self.mean, self.root]), self.mean, self.rounding)
 
 
@@ -50,22 +53,28 @@ def centre_of(factor: NumericFactor, columns: Columns) -> Vector:
 def centred_effects(terms: Sequence[TermPrior], columns: Columns) -> Effects:
     """Return the centred products of terms that have the same categories, side by side.
 
-    (x - a)(z - b) = xz - bx - az + ab, in each cell.
+    In each cell, (x - a)(z - b) = xz - bx - az + ab. So each lower term enters times minus the
+    centre of every factor that it leaves out.
     """
-    touched = [part.columns for term in terms for part in term.expansion.values()]
-    places, each = np.unique(np.concatenate(touched)), []
+    touched = [lower.columns for term in terms for lower in term.expansion.values()]
+    places = np.unique(np.concatenate(touched))
+    numeric_by_term, cells_by_term = [], []
     for term in terms:
         _, width, n_cells = term.expansion[frozenset()].cells.shape
         numeric, cells = np.zeros((len(places), width)), np.zeros((len(places), width, n_cells))
-        for left_out, part in term.expansion.items():
-            if not len(part.columns):  # the intercept, which is taken at the centre anyway
+        for left_out, lower in term.expansion.items():
+            if not len(lower.columns):  # the intercept, which is taken at the centre anyway
                 continue
             by_factor = [
-                -centre_of(factor, columns)[None] if at in left_out else np.eye(factor.width)
-                for at, factor in enumerate(term.factors)
+                -centre_of(factor, columns)[None] if number in left_out else np.eye(factor.width)
+                for number, factor in enumerate(term.factors)
             ]
-            weights, rows = kronecker(by_factor), places.searchsorted(part.columns)
-            numeric[rows] += part.numeric @ weights
-            cells[rows] += np.einsum("ikc,kj->ijc", part.cells, weights)
-        each.append((numeric, cells))
-    return Effects(places, *(np.concatenate(parts, axis=1) for parts in zip(*each, strict=True)))
+            weights = kronecker(by_factor)
+            rows = places.searchsorted(lower.columns)
+            numeric[rows] += lower.numeric @ weights
+            cells[rows] += np.einsum("ikc,kj->ijc", lower.cells, weights)
+        numeric_by_term.append(numeric)
+        cells_by_term.append(cells)
+    return Effects(
+        places, np.concatenate(numeric_by_term, axis=1), np.concatenate(cells_by_term, axis=1)
+    )

@@ -1,7 +1,9 @@
-"""Widening a prior along combinations of columns that nearly cancel.
+"""This module widens a prior along combinations of columns that nearly cancel.
 
 Independent slopes on `before` and `after` pin the effect of their difference near zero, whatever
-the rows say. Each function returns a matrix T, and a prior root W becomes W @ T.
+the rows say. Along an eigenvector of the columns' correlation matrix with eigenvalue λ, such a
+prior gives η a variance of only λ. A floor c multiplies that variance by max(1, c / λ). The result
+is a square matrix T, and a prior root W becomes W @ T.
 """
 
 from __future__ import annotations
@@ -21,46 +23,50 @@ _LEAST_SD = 1e-7  # of a direction that is widened: cross-products lose any belo
 
 
 def variance_floor(n_informative: float, n_columns: int) -> float:
-    """Return the least variance of η along any direction, as a share of one column's."""
+    """Return the floor: the least variance of η along any direction, as a share of one column's.
+
+    For N informative rows and p columns it is 0.16 min(1, N / 50p)². It is 0 if N ≤ p or p = 1.
+    """
     if n_informative <= n_columns or n_columns < 2:
         return 0.0
     return _FLOOR * min(1.0, n_informative / (_PLENTY * n_columns)) ** 2
 
 
 def whitening(standardised: Columns) -> Matrix:
-    """Give every direction of these columns a variance of 1. Aliased ones stay as they are."""
-    sds, axes = _axes(standardised)
+    """Return the T that gives each direction a variance of 1. Aliased ones stay as they are."""
+    sds, axes = _principal_axes(standardised)
     return _stretching(axes, 1 / sds)
 
 
 def flooring(standardised: Columns, floor: float) -> Matrix | None:
-    """Multiply the variance along each eigenvector by max(1, floor / λ), or return None if by 1."""
+    """Return the T that applies a floor to these columns, or None if it would change nothing."""
     if not floor or _is_above(standardised.root, floor):
         return None
-    sds, axes = _axes(standardised)
+    sds, axes = _principal_axes(standardised)
     low = (sds**2 < floor) & (sds > _LEAST_SD)
     return _stretching(axes[:, low], np.sqrt(floor) / sds[low]) if low.any() else None
 
 
 def flooring_between(columns: Columns, blocks: Sequence[Indices], floor: float) -> Matrix | None:
-    """Floor the directions along which blocks of columns cancel each other.
+    """Return the T that floors directions in which blocks of columns cancel each other, or None.
 
-    Each block is whitened first, so nothing within one counts: a rare level keeps its prior.
+    Each block is whitened first, so nothing within one counts: a rare level keeps its prior. For
+    two blocks, the small eigenvalues are then 1 less their canonical correlations.
     """
     order = np.concatenate(blocks)
-    each = [_axes(columns.combined(block, np.eye(len(block)))) for block in blocks]
-    whiten = block_diag(*(axes / sds for sds, axes in each))
+    by_block = [_principal_axes(columns.combined(block, np.eye(len(block)))) for block in blocks]
+    whiten = block_diag(*(axes / sds for sds, axes in by_block))
     stretch = flooring(columns.combined(order, whiten), floor)
     if stretch is None:
         return None
-    back = block_diag(*((axes * sds).T for sds, axes in each))
-    whole = np.eye(len(columns.mean))
-    whole[np.ix_(order, order)] += whiten @ (stretch - np.eye(len(stretch))) @ back
-    return whole
+    unwhiten = block_diag(*((axes * sds).T for sds, axes in by_block))
+    transform = np.eye(len(columns.mean))
+    transform[np.ix_(order, order)] += whiten @ (stretch - np.eye(len(stretch))) @ unwhiten
+    return transform
 
 
 def _is_above(root: Matrix, floor: float) -> bool:
-    """Say whether every eigenvalue passes the floor, at far less cost than finding them."""
+    """Say whether every eigenvalue of rootᵀroot passes the floor, without finding them."""
     try:
         np.linalg.cholesky(root.T @ root - floor * np.eye(root.shape[1]))
     except np.linalg.LinAlgError:
@@ -68,7 +74,7 @@ def _is_above(root: Matrix, floor: float) -> bool:
     return True
 
 
-def _axes(columns: Columns) -> tuple[Vector, Matrix]:
+def _principal_axes(columns: Columns) -> tuple[Vector, Matrix]:
     """Return the sds and the principal axes of the directions that are more than rounding."""
     _, sds, axes = singular_decomposition(columns.root)
     real = sds > column_norms(axes * columns.rounding[:, None]) + 1e-14 * sds.max(initial=0.0)
@@ -76,4 +82,5 @@ def _axes(columns: Columns) -> tuple[Vector, Matrix]:
 
 
 def _stretching(axes: Matrix, factors: Vector) -> Matrix:
+    """Return the matrix that stretches each orthonormal axis by its factor, and nothing else."""
     return np.eye(len(axes)) + (axes * (factors - 1)) @ axes.T

@@ -1,4 +1,9 @@
-"""The shape of the default prior on slopes, which every Bayesian model shares."""
+"""This module builds the shape of the default prior on slopes, which all Bayesian models share.
+
+A Gaussian prior is held as a root W, (slopes, coordinates): the slopes are W z for a standard
+normal z, so their covariance is W Wᵀ. A vector stands for a diagonal W. "Default priors" in
+docs/mathematics.md states the rules, and the module `collinear` says what a floor is.
+"""
 
 from __future__ import annotations
 
@@ -20,31 +25,34 @@ from linbayes.core.summaries.layout import Layout, TermPrior
 from linbayes.core.summaries.moments import MAX_COLUMNS, Moments, check_square_fits
 from linbayes.errors import InputError, listing
 
-SLOPE_SD = 2.5
+SLOPE_SD = 2.5  # the prior sd of a standardised slope, in units of the response's scale
 LEVEL_SD = SLOPE_SD / math.sqrt(2)  # which puts SLOPE_SD on the difference of any two levels
 DECISIVE = 5.0  # a log Bayes factor, about 150 to 1, for which a default prior gives way
 
-_MOST_COMPARED = 1000  # coordinates, up to which numbers are compared with categories
-_MOST_CANCELLING = 3e7  # about one over the root of EPS
-_NUMBERS = "numbers"
+_MOST_COMPARED = 1000  # coordinates, up to which the floor between kinds of term is applied
+_MOST_CANCELLING = 3e7  # about 1 / sqrt(EPS), past which cross-products lose a combination
+_NUMBERS = "numbers"  # the kind of every term that holds no category
 
 
 @dataclass(frozen=True)
-class _Block:
-    """Some coordinates of the prior: the slopes at `places` gain `root` @ z."""
+class _PriorBlock:
+    """Some coordinates z of the prior, which add `root @ z` to the slopes at `places`."""
 
     places: Indices
-    root: Matrix
-    terms: list[str]  # by coordinate
-    kind: Hashable  # what it is floored with. None for bumps, whose overlap is their smoothness.
+    root: Matrix  # (places, coordinates)
+    terms: list[str]  # the term of each coordinate
+    # Blocks of one kind are floored together: the numbers, or the terms with categories that are
+    # made from the same numbers. A basis of bumps has None and no floor, as overlap makes it
+    # smooth.
+    kind: Hashable
 
 
 def unit_root(moments: Moments, layout: Layout, n_informative: float | None = None) -> Array:
-    """Return W such that slopes W @ z, with z ~ N(0, I), have unit sd in standardised terms.
+    """Return the root W that gives standardised slopes an sd of 1, widened where columns cancel.
 
-    A vector stands for a diagonal W. A constant column gets no variance, so its slope stays
-    zero, unless it does the work of a missing intercept. `n_informative` counts the rows, the
-    events or the rarer class, and is the total weight by default.
+    A constant column gets no variance, so its slope stays zero, unless it does the work of a
+    missing intercept. `n_informative` counts the rows, the events or the rarer class, and is the
+    total weight by default.
     """
     return owned_root(moments, layout, n_informative)[0]
 
@@ -53,47 +61,63 @@ def owned_root(
     moments: Moments, layout: Layout, n_informative: float | None = None
 ) -> tuple[Array, list[str]]:
     """Return `unit_root`, and the term that each of its columns belongs to."""
-    n_slopes, n = layout.n_slopes, moments.weight if n_informative is None else n_informative
-    root, mean = moments.factor[:, :n_slopes] / math.sqrt(moments.weight), moments.mean[:n_slopes]
-    columns = Columns(root, mean, rounding_norms(root, mean))
+    n_slopes = layout.n_slopes
+    n = moments.weight if n_informative is None else n_informative
+    covariance_root = moments.factor[:, :n_slopes] / math.sqrt(moments.weight)
+    mean = moments.mean[:n_slopes]
+    columns = Columns(covariance_root, mean, rounding_norms(covariance_root, mean))
     in_model = columns if layout.intercept else columns.about_zero()
-    diagonal, names = _inverse_sd(columns, layout.intercept), [""] * n_slopes
+    diagonal = _inverse_sd(columns, layout.intercept)
+    names = [""] * n_slopes
     in_basis = np.zeros(n_slopes, bool)
-    for owner in (owner for owner in layout.owners if owner.columns.stop <= n_slopes):
-        place = slice(owner.columns.start, owner.columns.stop)
-        names[place], in_basis[place] = [owner.name] * len(owner.columns), owner.basis
+    for owner in layout.owners:
+        if owner.columns.stop <= n_slopes:
+            span = slice(owner.columns.start, owner.columns.stop)
+            names[span] = [owner.name] * len(owner.columns)
+            in_basis[span] = owner.basis
     if layout.priors is None:
         return _floored_diagonal(diagonal, names, in_basis, in_model, n)
 
     check_square_fits(n_slopes, "The default prior on categories, interactions or powers")
     terms = layout.priors()
-    alone = (diagonal > 0) & ~np.isin(names, [term.term for term in terms])
+    simple = (diagonal > 0) & ~np.isin(names, [term.term for term in terms])
     blocks = [
-        _Block(np.flatnonzero(own), np.diag(diagonal[own]), list(compress(names, own)), kind)
-        for own, kind in ((alone & ~in_basis, _NUMBERS), (alone & in_basis, None))
+        _PriorBlock(
+            np.flatnonzero(mask), np.diag(diagonal[mask]), list(compress(names, mask)), kind
+        )
+        for mask, kind in ((simple & ~in_basis, _NUMBERS), (simple & in_basis, None))
     ]
-    blocks += [_block_of(alike, columns, layout.intercept) for alike in _made_alike(terms)]
-    return _floored_blocks(blocks, in_model, n), [name for own in blocks for name in own.terms]
+    blocks += [_block_of(alike, columns, layout.intercept) for alike in _by_source(terms)]
+    owners = [name for block in blocks for name in block.terms]
+    return _floored_blocks(blocks, in_model, n), owners
 
 
 def _inverse_sd(columns: Columns, intercept: bool) -> Vector:
+    """Return 1 / sd for each column. A constant gets 0, or 1 / |mean| if there is no intercept."""
     sd = column_norms(columns.root)
     size = np.where(sd > columns.rounding, sd, 0.0 if intercept else np.abs(columns.mean))
-    return (size > columns.rounding) / or_one(size)
+    return np.where(size > columns.rounding, 1 / or_one(size), 0.0)
 
 
 def _floored_diagonal(
     diagonal: Vector, names: list[str], in_basis: Mask, columns: Columns, n: float
 ) -> tuple[Array, list[str]]:
-    """Floor a prior of one sd for each column. It stays a vector unless some nearly agree."""
+    """Floor a prior that has one sd for each column, and return it with its coordinates' terms.
+
+    The root stays a vector unless some columns nearly agree.
+    """
     live = diagonal > 0
     numbers = live & ~in_basis
     floor = variance_floor(n, int(numbers.sum()))
     if not floor or len(diagonal) > MAX_COLUMNS:
         return diagonal, names
     scales = diagonal[numbers]
-    parts = columns.root, columns.mean, columns.rounding
-    stretch = flooring(Columns(*(part[..., numbers] * scales for part in parts)), floor)
+    standardised = Columns(
+        columns.root[:, numbers] * scales,
+        columns.mean[numbers] * scales,
+        columns.rounding[numbers] * scales,
+    )
+    stretch = flooring(standardised, floor)
     if stretch is None:
         return diagonal, names
     root = np.diag(diagonal)
@@ -101,16 +125,25 @@ def _floored_diagonal(
     return root[:, live], list(compress(names, live))
 
 
-def _made_alike(terms: Sequence[TermPrior]) -> list[list[TermPrior]]:
-    """Gather the terms that are made from the same numbers, as x and I(x**2) are."""
+def _by_source(terms: Sequence[TermPrior]) -> list[list[TermPrior]]:
+    """Group the terms made from the same numbers and categories, as x and I(x**2) are.
+
+    A basis is a group by itself.
+    """
     alike = defaultdict(list)
     for term in terms:
         alike[term.term if term.basis else (term.sources, term.categories)].append(term)
     return list(alike.values())
 
 
-def _block_of(alike: Sequence[TermPrior], columns: Columns, intercept: bool) -> _Block:
-    first, effects = alike[0], centred_effects(alike, columns)
+def _block_of(alike: Sequence[TermPrior], columns: Columns, intercept: bool) -> _PriorBlock:
+    """Return the prior of one such group of terms, in the design's columns.
+
+    Their centred numeric products are standardised, and whitened together if they are powers or
+    there are several terms. Each cell of their categories then gets independent effects on those.
+    """
+    first = alike[0]
+    effects = centred_effects(alike, columns)
     numeric = columns.combined(effects.columns, effects.numeric)
     if not first.factors:
         standardise = np.eye(len(alike))
@@ -128,12 +161,15 @@ def _block_of(alike: Sequence[TermPrior], columns: Columns, intercept: bool) -> 
     root = root.reshape(n_places, standardise.shape[1] * n_cells)
     if n_cells > 1:  # independent effects of variance 1/2 put unit sd on the difference of any two
         root = root / math.sqrt(2)
-    kind: Hashable = first.sources if first.categories else _NUMBERS
-    is_bumps = first.basis and not first.whiten
-    return _Block(effects.columns, root, [first.term] * root.shape[1], None if is_bumps else kind)
+    kind: Hashable = _NUMBERS
+    if first.basis and not first.whiten:
+        kind = None
+    elif first.categories:
+        kind = first.sources
+    return _PriorBlock(effects.columns, root, [first.term] * root.shape[1], kind)
 
 
-def _floored_blocks(blocks: Sequence[_Block], columns: Columns, n: float) -> Matrix:
+def _floored_blocks(blocks: Sequence[_PriorBlock], columns: Columns, n: float) -> Matrix:
     """Join the blocks, floor the numbers, and then floor whatever cancels between kinds of term.
 
     The second floor is for a number that a category nearly determines, as a city does a latitude,
@@ -143,25 +179,31 @@ def _floored_blocks(blocks: Sequence[_Block], columns: Columns, n: float) -> Mat
     by_kind: dict[Hashable, list[int]] = defaultdict(list)
     start = 0
     for block in blocks:
-        coordinates = range(start, start := start + len(block.terms))
-        root[block.places, coordinates.start : coordinates.stop] = block.root
-        by_kind[block.kind] += coordinates
-    every, numbers = np.arange(len(root)), by_kind[_NUMBERS]
+        stop = start + len(block.terms)
+        root[block.places, start:stop] = block.root
+        by_kind[block.kind] += range(start, stop)
+        start = stop
+    all_slopes = np.arange(len(root))
+    numbers = by_kind[_NUMBERS]
     if floor := variance_floor(n, len(numbers)):
-        stretch = flooring(columns.combined(every, root[:, numbers]), floor)
+        stretch = flooring(columns.combined(all_slopes, root[:, numbers]), floor)
         if stretch is not None:
             root[:, numbers] = root[:, numbers] @ stretch
-    kinds = [np.array(own) for kind, own in by_kind.items() if own and kind is not None]
+    kinds = [np.array(members) for kind, members in by_kind.items() if members and kind is not None]
     if len(kinds) < 2 or root.shape[1] > _MOST_COMPARED:
         return root
     # Half the floor leaves alone any number of which categories explain less than 85%.
     floor = variance_floor(n, len(root)) / 2
-    stretch = flooring_between(columns.combined(every, root), kinds, floor) if floor else None
+    stretch = flooring_between(columns.combined(all_slopes, root), kinds, floor) if floor else None
     return root if stretch is None else root @ stretch
 
 
 def require_digits(root: Array, terms: Sequence[str], moments: Moments, layout: Layout) -> None:
-    """Refuse plain terms whose combinations cancel by more than cross-products can hold."""
+    """Refuse plain terms whose combinations cancel by more than cross-products can hold.
+
+    `root` and `terms` are from `owned_root`. A coordinate moves η by about 1, so if its parts in
+    single columns are vast, they cancel by that much.
+    """
     if root.ndim == 1:
         return
     bases = {owner.name for owner in layout.owners if owner.basis}
@@ -174,6 +216,7 @@ def require_digits(root: Array, terms: Sequence[str], moments: Moments, layout: 
 
 
 def as_matrix(root: Array) -> Matrix:
+    """Return a root as a matrix. A diagonal one loses the coordinates that have no variance."""
     check_square_fits(len(root), "A Prior")
     return np.diag(root)[:, root > 0] if root.ndim == 1 else root
 
@@ -181,20 +224,21 @@ def as_matrix(root: Array) -> Matrix:
 def with_stated(
     prior: Prior, layout: Layout, centre: Vector, default_root: Matrix
 ) -> tuple[Vector, Matrix, bool]:
-    """The mean and root over [value at the centre, slopes] once named terms replace their default.
+    """Put a user's prior on its named terms in place of their default, which has a mean of 0.
 
-    Also whether the intercept keeps its default.
+    The result is the mean and root over [η at the centre, slopes], and whether the intercept keeps
+    its default. `default_root` is (1 + slopes, coordinates).
     """
     named, named_mean, named_root = by_coefficient(prior, layout)
     mean = np.zeros(layout.n_slopes + 1)
     mean[named] = named_mean
-    rest = default_root.copy()
-    rest[named] = 0.0
-    rest = triangularise(rest.T).T if rest.shape[1] > len(rest) else rest
+    default = default_root.copy()
+    default[named] = 0.0
+    default = triangularise(default.T).T if default.shape[1] > len(default) else default
     stated = np.zeros((len(mean), len(named)))
     stated[named] = named_root
-    root = np.hstack([stated, rest[:, rest.any(axis=0)]])
-    if 0 in named:  # a named intercept is the raw one
+    root = np.hstack([stated, default[:, default.any(axis=0)]])
+    if 0 in named:  # a named intercept is the raw one: η at the centre + raw @ slopes
         raw = layout.mixed_rows(centre)[1][0, 1:]
         mean[0] -= raw @ mean[1:]
         root[0] -= raw @ root[1:]

@@ -1,4 +1,4 @@
-"""What every prior with a learned scale has, and the half-t prior on such a scale."""
+"""This module holds the protocol of a prior with hyperparameters, and the half-t prior on an sd."""
 
 from __future__ import annotations
 
@@ -17,24 +17,37 @@ from linbayes.core.priors.roots import Root
 
 
 def log_half_t(log_scale: Array) -> Array:
-    """The density of the log of a half-t(3) variable."""
+    """Return the log density of log s, where s is half-t with 3 degrees of freedom and scale 1.
+
+    That is log 2 + log t₃(s) + log s, whose last term is the Jacobian.
+    """
     return math.log(2) + t_log_density(capped_exp(2 * log_scale), 3.0) + log_scale
 
 
 class ScalePrior(Protocol):
-    """Its θ has a row for each node."""
+    """A Gaussian prior on one term's coefficients, given hyperparameters θ that are learned.
+
+    θ is (nodes, hyperparameters), where a node is one value at which the prior is wanted.
+    """
 
     @property
     def is_sd(self) -> Mask:
-        """For each of its coordinates: a standard deviation, or else a correlation."""
+        """Mark the hyperparameters that are standard deviations. The others are correlations."""
 
-    def log_density(self, theta: Matrix) -> Vector: ...
+    def log_density(self, theta: Matrix) -> Vector:
+        """Return the log density of the hyperprior at each node."""
 
     def root(self, theta: Matrix, unit: float, fixed: Vector) -> Root:
-        """θ holds logs of sds, in `unit`. What has no learned scale is multiplied by `fixed`."""
+        """Return a root of the prior covariance at each node, where an sd is unit × exp(θ).
+
+        The sds of coefficients that have no learned scale are multiplied by `fixed`.
+        """
 
     def resolution(self, weight: float) -> float:
-        """About the least ratio to the noise sd that rows of this weight could show."""
+        """Return about the least sd, over that of the noise, that rows of this weight can show."""
 
     def free_root(self, theta: Matrix, resolution: float, fixed: Vector) -> Root:
-        """θ holds asinh of the entries of a Cholesky factor, so that a scale can be exactly 0."""
+        """Return the root in the coordinates of a classical search, where an sd can be exactly 0.
+
+        An sd, or a diagonal entry of a Cholesky factor, is then resolution × sinh(θ).
+        """

@@ -1,12 +1,12 @@
-"""Priors that users state."""
+"""This module holds the priors that users state, and matches them to a model's coefficients."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from linbayes.core.common import checks
 from linbayes.core.linalg.arrays import EPS, Array, Indices, Matrix, Vector, finite_array, or_one
@@ -15,7 +15,8 @@ from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError, listing, quoted, suggestion
 
 
-def symmetric(name: str, values: Any, size: int) -> Matrix:
+def symmetric(name: str, values: ArrayLike, size: int) -> Matrix:
+    """Check that the argument called `name` is a symmetric matrix of this size, and return it."""
     matrix = finite_array(name, values)
     if matrix.shape != (size, size):
         raise InputError(f"{name} must be {size} by {size}, but its shape is {matrix.shape}.")
@@ -25,7 +26,8 @@ def symmetric(name: str, values: Any, size: int) -> Matrix:
     return (matrix + matrix.T) / 2
 
 
-def covariance_factor(name: str, values: Any, size: int) -> Matrix:
+def covariance_factor(name: str, values: ArrayLike, size: int) -> Matrix:
+    """Check that a user's covariance is positive definite, and return its upper Cholesky factor."""
     matrix = symmetric(name, values, size)
     factor = cholesky(matrix)
     if factor is None or (factor.diagonal() ** 2 <= 4 * size * EPS * matrix.diagonal()).any():
@@ -65,9 +67,10 @@ class Prior:
             if pair.shape != (2,) or not 1e-150 < pair[1] < 1e150:
                 raise InputError(f"The prior on {term} must be a mean and a positive sd.")
         mean, sd = np.transpose(pairs)
-        self._set(list(terms), mean, np.diag(sd**2))
+        self._initialise(list(terms), mean, np.diag(sd**2))
 
-    def _set(self, terms: Sequence[str], mean: Any, covariance: Any) -> None:
+    def _initialise(self, terms: Sequence[str], mean: ArrayLike, covariance: ArrayLike) -> None:
+        """Check the fields and set them. Only the two constructors call this."""
         mean = finite_array("The prior mean", mean)
         if mean.shape != (len(terms),) or len(set(terms)) != len(terms):
             raise InputError("A prior needs distinct terms, and one mean for each.")
@@ -77,8 +80,8 @@ class Prior:
         object.__setattr__(self, "covariance", np.array(covariance, dtype=np.float64))
 
     @classmethod
-    def from_covariance(cls, terms: Sequence[str], mean: Any, covariance: Any) -> Prior:
-        """A prior whose terms are correlated.
+    def from_covariance(cls, terms: Sequence[str], mean: ArrayLike, covariance: ArrayLike) -> Prior:
+        """Make a prior whose terms are correlated.
 
         Examples
         --------
@@ -86,7 +89,7 @@ class Prior:
         ('a', 'b')
         """
         prior = cls.__new__(cls)
-        prior._set(list(terms), mean, covariance)
+        prior._initialise(list(terms), mean, covariance)
         return prior
 
     def __repr__(self) -> str:
@@ -98,52 +101,61 @@ class Prior:
 
 
 def term_place(term: object, layout: Layout, who: str) -> int:
-    """Where a named coefficient stands in a coefficient vector."""
-    fits = [name for name in layout.terms if name == term] or [
-        name for name in layout.terms if _loosely(name) == _loosely(str(term))
-    ]
-    if len(fits) != 1:
+    """Return a named coefficient's place in a coefficient vector, where the intercept is 0.
+
+    If no name matches exactly, case and spaces are ignored. `who` starts the error message.
+    """
+    matches = [name for name in layout.terms if name == term]
+    if not matches:
+        matches = [name for name in layout.terms if _normalised(name) == _normalised(str(term))]
+    if len(matches) != 1:
         raise InputError(
             f"{who} names {quoted(term)}, which is not a term of the model. "
             + suggestion(str(term), layout.terms)
         )
-    return int(np.arange(layout.n_slopes + 1)[layout.reported][layout.terms.index(fits[0])])
+    return int(np.arange(layout.n_slopes + 1)[layout.reported][layout.terms.index(matches[0])])
 
 
 def by_coefficient(prior: Prior, layout: Layout) -> tuple[Indices, Vector, Matrix]:
-    """The places that it names, their means, and a root of their covariance.
+    """Return the places of the coefficients that a prior names, their means, and a root.
 
-    A whole term's prior goes to each of its coefficients that has none of its own.
+    The root L is square and lower triangular, and L Lᵀ is their covariance. The prior on a whole
+    term goes, independently, to each of its coefficients that has none of its own.
     """
-    single = set(map(_loosely, layout.terms))
-    owners = {_loosely(owner.name): owner for owner in layout.owners}
-    whole = {
-        at: owners[name]
-        for at, name in enumerate(map(_loosely, prior.terms))
-        if name in owners and name not in single
+    coefficient_names = set(map(_normalised, layout.terms))
+    owners = {_normalised(owner.name): owner for owner in layout.owners}
+    # An entry is a position in `prior.terms`. It names either a whole term or a single coefficient.
+    whole_terms = {
+        entry: owners[name]
+        for entry, name in enumerate(map(_normalised, prior.terms))
+        if name in owners and name not in coefficient_names
     }
-    alone = [at for at in range(len(prior.terms)) if at not in whole]
-    places = [term_place(prior.terms[at], layout, "The prior") for at in alone]
-    if len(set(places)) < len(places) or len(set(whole.values())) < len(whole):
+    singles = [entry for entry in range(len(prior.terms)) if entry not in whole_terms]
+    places = [term_place(prior.terms[entry], layout, "The prior") for entry in singles]
+    if len(set(places)) < len(places) or len(set(whole_terms.values())) < len(whole_terms):
         raise InputError("The prior names one term twice, in different spellings.")
-    sources = list(alone)
-    for at, owner in whole.items():
+    entries = list(singles)  # the entry that each place takes its prior from
+    for entry, owner in whole_terms.items():
         if owner.columns.stop > layout.n_plain:
             raise InputError(f"{owner.name} learns its own scale, so it takes no stated prior.")
-        if np.count_nonzero(prior.covariance[at]) > 1:
+        if np.count_nonzero(prior.covariance[entry]) > 1:
             raise InputError(f"To correlate {owner.name} with other terms, name its coefficients.")
-        own = sorted({column + 1 for column in owner.columns} - set(places))
-        places, sources = places + own, sources + [at] * len(own)
-    root = np.diag(np.sqrt(prior.covariance.diagonal()[sources]))
-    root[: len(alone), : len(alone)] = np.linalg.cholesky(prior.covariance[np.ix_(alone, alone)])
-    return np.array(places, dtype=np.intp), prior.mean[sources], root
+        unnamed = sorted({column + 1 for column in owner.columns} - set(places))
+        places += unnamed
+        entries += [entry] * len(unnamed)
+    root = np.diag(np.sqrt(prior.covariance.diagonal()[entries]))
+    among_singles = prior.covariance[np.ix_(singles, singles)]
+    root[: len(singles), : len(singles)] = np.linalg.cholesky(among_singles)
+    return np.array(places, dtype=np.intp), prior.mean[entries], root
 
 
 def prior_positions(prior: Prior, layout: Layout) -> Indices:
+    """Return the places of the coefficients that a prior names."""
     return by_coefficient(prior, layout)[0]
 
 
 def names_a_power(prior: Prior, layout: Layout) -> bool:
+    """Say whether a prior names a raw power that the layout would recode as a centred one."""
     powers = () if layout.recoding is None else layout.recoding.positions[1:]
     return not set(prior_positions(prior, layout)).isdisjoint(powers)
 
@@ -152,7 +164,7 @@ def stated_sentence(prior: Prior) -> str:
     return f"Prior: as stated for {listing(prior.terms)}, and the default for any other term."
 
 
-def _loosely(name: str) -> str:
+def _normalised(name: str) -> str:
     return "".join(name.casefold().split())
 
 
@@ -196,6 +208,10 @@ class NormalInverseGamma:
 def conjugate_from_root(
     mean: Vector, root: Matrix, shape: float, scale: float
 ) -> NormalInverseGamma:
+    """Make the distribution whose precision is rootᵀroot, and which keeps that root.
+
+    The precision is set after construction, so that it skips the check of its eigenvalues.
+    """
     posterior = NormalInverseGamma(mean, np.zeros(()), shape, scale)
     object.__setattr__(posterior, "precision", root.T @ root)
     object.__setattr__(posterior, "_root", root)
@@ -203,7 +219,10 @@ def conjugate_from_root(
 
 
 def conjugate_rows(prior: NormalInverseGamma, layout: Layout) -> tuple[Vector, Matrix]:
-    """The prior mean, and independent rows P with P.T @ P equal to the precision."""
+    """Return the prior mean, and independent rows P whose PᵀP is the precision: (rank, terms).
+
+    Stacked under the data, those rows make the posterior mean a least-squares solution.
+    """
     size = len(layout.terms)
     for name, values, most in (("mean", prior.mean, 1), ("precision", prior.precision, 2)):
         if values.ndim > most or (values.ndim and len(values) != size):
@@ -216,6 +235,10 @@ def conjugate_rows(prior: NormalInverseGamma, layout: Layout) -> tuple[Vector, M
 
 
 def _precision_rows(precision: Array, size: int) -> Matrix:
+    """Check a precision, and return a root with a row for each positive eigenvalue.
+
+    It is scaled to a unit diagonal first, so that its rank doesn't depend on the columns' units.
+    """
     if precision.ndim < 2:
         precision = np.diag(np.broadcast_to(precision, size))
     precision = symmetric("The prior precision", precision, size)
@@ -226,6 +249,6 @@ def _precision_rows(precision: Array, size: int) -> Matrix:
         raise InputError(
             "The prior precision has a negative eigenvalue. It must be positive semidefinite."
         )
-    kept = values > rounding
-    rows: Matrix = (vectors[:, kept] * np.sqrt(values[kept])).T * scale
+    positive = values > rounding
+    rows: Matrix = (vectors[:, positive] * np.sqrt(values[positive])).T * scale
     return rows
