@@ -1,10 +1,11 @@
-"""The result of checking an approximate posterior."""
+"""This module holds the result of checking an approximate posterior by importance sampling."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-CHECK_DRAWS = 8000
+CHECK_DRAWS = 8000  # the default number of importance draws
+_MOST_PARETO_K = 0.7  # the usual limit in Pareto-smoothed importance sampling (Vehtari and others)
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class PosteriorCheck:
         The tail shape of the importance weights. Above 0.7, the approximation is too far from
         the posterior for the other figures to mean anything.
     effective_draws : float
+        The effective sample size of the weighted draws.
     log_evidence : float
         The sampled estimate, to set beside the model's.
     mean_shift : float
@@ -35,10 +37,11 @@ class PosteriorCheck:
     reliable: bool
 
     def __str__(self) -> str:
-        if self.pareto_k > 0.7:
+        if self.pareto_k > _MOST_PARETO_K:
             return (
-                f"Don't trust the approximation: Pareto k is {self.pareto_k:.2f}, above 0.7. "
-                "The posterior is far from Gaussian. Use a tighter prior, fewer terms or MCMC."
+                f"Don't trust the approximation: Pareto k is {self.pareto_k:.2f}, above "
+                f"{_MOST_PARETO_K}. The posterior is far from Gaussian. Use a tighter prior, "
+                "fewer terms or MCMC."
             )
         verdict = (
             "The approximation can be trusted" if self.reliable else "Don't trust the approximation"

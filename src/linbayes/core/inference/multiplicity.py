@@ -1,4 +1,7 @@
-"""Tests and intervals that hold for a whole table of estimates at once."""
+"""This module adjusts tests and intervals to hold for a whole table of estimates at once.
+
+Each adjustment controls the family-wise error rate.
+"""
 
 from __future__ import annotations
 
@@ -14,11 +17,15 @@ from linbayes.core.integration.mixture import t_cdf, t_quantile
 from linbayes.core.integration.points import halton
 from linbayes.core.linalg.arrays import Matrix, Vector, or_one, row_squares, runs
 
-_DIRECTIONS, _BINS = 2**16, 512
+_DIRECTIONS = 2**16  # the most quasi-random directions over which `Correlated` averages
+_BINS = 512  # into which their results are pooled, so that a tail is cheap to evaluate
 
 
 def holm(p_values: Vector) -> Vector:
-    """Adjusted for being many. Undefined ones don't count."""
+    """Return Holm's step-down adjusted p-values. A NaN stays, and is not counted as a test.
+
+    The j-th least of m is multiplied by m - j + 1, and then raised to any before it.
+    """
     order = np.argsort(p_values)[: int(np.isfinite(p_values).sum())]
     adjusted = p_values.copy()
     adjusted[order] = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1))
@@ -26,18 +33,19 @@ def holm(p_values: Vector) -> Vector:
 
 
 class Largest(Protocol):
-    """The law of the largest |t| in a table, where nothing has any effect."""
+    """The null distribution of the largest |t| statistic in a table of estimates."""
 
     @property
     def count(self) -> int:
-        """Of the table's rows."""
+        """Return the number of estimates."""
 
-    def tail(self, t: float, dof: float) -> float: ...
+    def tail(self, t: float, dof: float) -> float:
+        """Return the chance that the largest |t| passes t, at these degrees of freedom."""
 
 
 @dataclass(frozen=True)
 class AllPairs:
-    """Tukey's: the studentised range of some means."""
+    """The largest |t| among all differences of some means, by Tukey's studentised range."""
 
     n_means: int
 
@@ -53,54 +61,64 @@ class AllPairs:
 
 @dataclass(frozen=True)
 class Correlated:
-    """Dunnett's, for any correlations. Along each direction of the errors, the radius has an F law.
+    """The largest |t| among estimates with any correlations, which generalises Dunnett's test.
 
-    `reaches` are values of the largest |t| at a radius of 1, and `shares` how often they occur.
+    The whitened errors are a radius r times a uniform direction, and r² / rank has an F
+    distribution. If the largest |t| in a direction is r m, its tail there is P(r > t / m). That is
+    averaged over the directions (the spherical-radial method).
     """
 
     count: int
-    rank: int
-    reaches: Vector
-    shares: Vector
+    rank: int  # of the estimates' correlation matrix
+    unit_maxima: Vector  # values of m, the largest |t| at a radius of 1
+    shares: Vector  # the share of the directions that each value stands for
 
     @staticmethod
     def of(loadings: Matrix) -> Correlated:
-        """Products of the rows of `loadings` are the estimates' covariances."""
+        """Tabulate the distribution for estimates whose covariance is `loadings @ loadings.T`."""
         unit = loadings / or_one(np.sqrt(row_squares(loadings)))[:, None]
         values, vectors = np.linalg.eigh(unit @ unit.T)
-        kept = np.flatnonzero(values > 1e-9)[::-1]
-        if not len(kept):
+        positive = np.flatnonzero(values > 1e-9)[::-1]
+        if not (rank := len(positive)):
             return Correlated(len(unit), 1, np.ones(1), np.ones(1))
-        root = vectors[:, kept] * np.sqrt(values[kept])
-        z = ndtri(halton(max(min(_DIRECTIONS, 2**21 // len(kept)), 2048), len(kept)))
+        root = vectors[:, positive] * np.sqrt(values[positive])
+        z = ndtri(halton(max(min(_DIRECTIONS, 2**21 // rank), 2048), rank))
         largest = np.concatenate([np.abs(run @ root.T).max(axis=1) for run in runs(z, 2048)])
         bins = np.array_split(np.sort(largest / np.sqrt(row_squares(z))), _BINS)
-        reaches, sizes = np.array([(each.mean(), len(each)) for each in bins]).T
-        return Correlated(len(unit), len(kept), reaches, sizes / len(z))
+        unit_maxima, sizes = np.array([(members.mean(), len(members)) for members in bins]).T
+        return Correlated(len(unit), rank, unit_maxima, sizes / len(z))
 
     def tail(self, t: float, dof: float) -> float:
-        squares = (t / self.reaches) ** 2
+        squared_radii = (t / self.unit_maxima) ** 2
         if math.isinf(dof):
-            return float(chdtrc(self.rank, squares) @ self.shares)
-        return float(fdtrc(self.rank, dof, squares / self.rank) @ self.shares)
+            return float(chdtrc(self.rank, squared_radii) @ self.shares)
+        return float(fdtrc(self.rank, dof, squared_radii / self.rank) @ self.shares)
 
 
 def adjusted_p_value(largest: Largest, p_value: float, dof: float) -> float:
-    """Far in the tail the integral has few digits, and Bonferroni's bound is all but exact."""
-    bound = min(largest.count * p_value, 1.0)
-    if not bound > 1e-6 or math.isnan(dof):
-        return bound
-    return float(np.clip(largest.tail(-t_quantile(p_value / 2, dof), dof), p_value, bound))
+    """Return the chance that the table's largest |t| passes the one with this two-sided p-value.
+
+    Far in the tail that chance has few digits, so Bonferroni's bound is returned.
+    """
+    bonferroni = min(largest.count * p_value, 1.0)
+    if not bonferroni > 1e-6 or math.isnan(dof):
+        return bonferroni
+    return float(np.clip(largest.tail(-t_quantile(p_value / 2, dof), dof), p_value, bonferroni))
 
 
 def level_for_each(largest: Largest, level: float, dof: float) -> float:
-    """The level of each interval, at which all hold together with this one."""
-    alone, bound = -t_quantile((1 - level) / 2 / np.array([1, largest.count]), dof)
+    """Return the level that each interval needs, for all to hold together at the given level.
+
+    Its critical value lies between the unadjusted one and Bonferroni's.
+    """
+    unadjusted, bonferroni = -t_quantile((1 - level) / 2 / np.array([1, largest.count]), dof)
 
     def excess(t: float) -> float:
         return largest.tail(t, dof) - (1 - level)
 
-    if not excess(alone) > 0:
+    if not excess(unadjusted) > 0:
         return level
-    critical = bound if excess(bound) >= 0 else brentq(excess, alone, bound, xtol=1e-9)
+    critical = (
+        bonferroni if excess(bonferroni) >= 0 else brentq(excess, unadjusted, bonferroni, xtol=1e-9)
+    )
     return float(1 - 2 * t_cdf(np.array(-critical), dof))

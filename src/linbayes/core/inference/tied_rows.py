@@ -1,8 +1,9 @@
-"""The variance of summed scores, where the rows at one value of x may share their noise.
+"""This module estimates the variance of summed scores, where rows at one x may share their noise.
 
-That is the sum, over the values, of the square of each one's total score. It is estimated in one
-pass and fixed memory: a value is hashed to a bucket and a sign, and in the square of a bucket's
-signed total the products of different values cancel on average (Alon, Matias and Szegedy, 1996).
+That is the cluster-robust variance: the sum, over the values of x, of the square of each one's
+total score. It is estimated in one pass and fixed memory. A value is hashed to a bucket and a sign,
+and in the square of a bucket's signed total the products of different values cancel on average
+(Alon, Matias and Szegedy, 1996).
 """
 
 from __future__ import annotations
@@ -13,10 +14,11 @@ import numpy as np
 
 from linbayes.core.linalg.arrays import Array, Indices, Vector
 
-N_BUCKETS = 16  # in each cell
+N_BUCKETS = 16  # in each cell, which is a narrow range of x
 _LEAST_RISE = 1.15  # in the variance; a smaller one may be the estimate's own error
 _LEAST_LEFT = 0.25  # the share of the clusters' noise that a fit is taken to leave
-_MIXERS = np.array([0xBF58476D1CE4E5B9, 0x94D049BB133111EB], np.uint64)  # those of SplitMix64
+# These are SplitMix64's multipliers. The shifts differ, so the hash is not `hashing.mixed`.
+_MIXERS = np.array([0xBF58476D1CE4E5B9, 0x94D049BB133111EB], np.uint64)
 
 
 def buckets_and_signs(coordinates: Sequence[Vector]) -> tuple[Indices, Vector]:
@@ -32,13 +34,18 @@ def buckets_and_signs(coordinates: Sequence[Vector]) -> tuple[Indices, Vector]:
 
 
 def clustered(sums: Array, edf: float) -> tuple[Array, float]:
-    """Return the first four sums with the clusters' squares, and how much larger those are.
+    """Return the sums with the clusters' squared scores in place of the rows', and their ratio.
 
-    The other sums are the buckets'. Unless ties plainly add variance, the rows' squares stay.
+    `sums` is (4 + N_BUCKETS, ..., cells): the four sums of `missed_bends.summands`, and then each
+    bucket's signed total of the scores. The first result is (4, ..., cells). The clusters' squares
+    are raised for the `edf` degrees of freedom that the fit took from them. Unless ties plainly add
+    variance, the rows' squares stay and the ratio is 1.
     """
     score, information, squares, signal = sums[:4]
-    shared = (sums[4:] ** 2).sum(axis=0)
-    if not shared.sum() > _LEAST_RISE * squares.sum() > 0:
+    cluster_squares = (sums[4:] ** 2).sum(axis=0)
+    if not cluster_squares.sum() > _LEAST_RISE * squares.sum() > 0:
         return sums[:4], 1.0
-    shared /= max(1 - edf / np.count_nonzero(sums[4:]), _LEAST_LEFT)
-    return np.array([score, information, shared, signal]), float(shared.sum() / squares.sum())
+    cluster_squares /= max(1 - edf / np.count_nonzero(sums[4:]), _LEAST_LEFT)
+    return np.array([score, information, cluster_squares, signal]), float(
+        cluster_squares.sum() / squares.sum()
+    )
