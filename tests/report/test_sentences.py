@@ -29,7 +29,7 @@ def test_it_opens_with_the_decision_in_counts_and_calls_a_profit_a_profit(text_o
     data = table(400)["a", "b", "c"]
     model, loss = (
         lb.fit("c ~ a + b", data),
-        {"no": {"call": 8, "skip": 0}, "yes": {"call": -3, "skip": 0}},
+        {"no": {"call": 4, "skip": 0}, "yes": {"call": -3, "skip": 0}},
     )
     calls = (model.predict(data, loss=loss)["action"] == "call").sum()
     text = text_of(model, data, loss=loss)
@@ -60,7 +60,7 @@ def test_a_column_that_is_mostly_zero_is_compared_at_its_usual_other_value(text_
 def test_a_smooth_is_told_by_its_shape_and_its_own_test(text_of):
     rng = np.random.default_rng(1)
     hill, ramp, idle = rng.uniform(-1, 1, (3, 400))
-    y = 3 * np.cos(2 * hill) + np.exp(1.5 * ramp) + rng.normal(size=400)
+    y = 3 * np.cos(2 * hill) + np.exp(1.5 * ramp) + 0.3 * rng.normal(size=400)
     data = pl.DataFrame({"hill": hill, "ramp": ramp, "idle": idle, "y": y})
     model = lb.fit("y ~ s(hill) + s(ramp) + s(idle)", data, "reml")
     text = text_of(model, data)

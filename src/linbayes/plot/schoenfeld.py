@@ -24,7 +24,7 @@ def schoenfeld(
     """A coefficient's log hazard ratio over time, from its scaled Schoenfeld residuals.
 
     If hazards are proportional, the curve keeps to the dashed line. The default `term` is the one
-    that drifts most. Events are evenly spaced along the axis, as in `diagnose`'s test.
+    that drifts most. Time is on Kaplan and Meier's scale, as in `diagnose`'s test.
 
     Examples
     --------

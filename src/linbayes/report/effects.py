@@ -222,7 +222,9 @@ def _with_shape(asker: _Asker, effect: Effect, distribution: _Distribution) -> E
     p_value = p_value_of_smooths(asker.request.state, lever.name)
     if p_value is None and len(turns) == 2:
         return effect
-    told = turns if len(turns) <= MOST_LEGS + 1 else sorted([means.argmin(), means.argmax()])
+    told = (
+        turns if len(turns) <= MOST_LEGS + 1 else sorted([int(means.argmin()), int(means.argmax())])
+    )
     legs = [asker.contrast(lever, grid[list(leg)], like) for leg in pairwise(told)]
     halfway = grid[np.abs(means - (means[0] + means[-1]) / 2).argmin()]
     shape = Shape(grid[turns], legs, float(halfway), p_value)

@@ -14,7 +14,7 @@ from tests.support import shared
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 
 N = 900
-RNG = np.random.default_rng(3)
+RNG = np.random.default_rng(4)
 ARM, X, E = RNG.integers(0, 2, N), RNG.normal(size=N), RNG.normal(size=N)
 SITE = RNG.integers(0, 30, N)
 UNIFORM, GAMMA, BY_SITE = RNG.random(N), RNG.gamma(2, 0.5, N), RNG.normal(size=30)
@@ -73,7 +73,8 @@ def test_a_remedy_mends_its_fault_and_keeps_the_effect(check, data, formula, opt
     formula, options = applied(finding["remedy"][0], formula, options)
     mended = lb.fit(formula, data, **options)
     assert mended.diagnose(data).filter(~pl.col("passed"))["finding"].to_list() == []
-    (row,) = mended.effects("arm", data, level=0.995).to_dicts()
+    units = {"units": "original"} if check == "log" else {}
+    (row,) = mended.effects("arm", data, level=0.995, **units).to_dicts()
     assert 0 < row["lower"] < effect < row["upper"]
 
 

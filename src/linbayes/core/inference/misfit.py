@@ -121,7 +121,7 @@ class Residuals:
         if self.clusters is not None:
             by_row = axes * residual[:, None]
             by_cluster = np.column_stack([np.bincount(self.clusters, axis) for axis in by_row.T])
-            test = max(test, _robust_test(score, by_cluster), key=lambda test: test.p_value)
+            test = max(test, _robust_test(score, dense(by_cluster)), key=lambda test: test.p_value)
         elif robust:
             robust_test = _robust_test(score, axes * (residual / root_counts)[:, None])
             # Among classes, a few surprises would make the plain test far too sure.
@@ -203,7 +203,7 @@ def _robust_test(score: Vector, by_unit: Matrix) -> Test:
     freedom.
     """
     statistic = score @ np.linalg.lstsq(by_unit.T @ by_unit, score, rcond=None)[0]
-    return chi_square_test(statistic, len(score), "Robust chi-square")
+    return chi_square_test(float(statistic), len(score), "Robust chi-square")
 
 
 def serial_correlation(

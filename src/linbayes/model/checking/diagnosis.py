@@ -260,7 +260,7 @@ def _of_the_whole_model(
         dispersion = _dispersion_of_trials(first)
         findings.append(calibration(state, complete, own=own, whole=whole, dispersion=dispersion))
     if state.design.censored and (sums := risk_sums(state, first.block)) is not None:
-        findings.append(proportional_hazards(state, rows, sums))
+        findings.append(proportional_hazards(state, rows, first.block, sums))
     if state.ordinal:
         findings.append(proportional_odds(state, first.block))
     return findings

@@ -148,7 +148,8 @@ class Examination:
             labels = Categories.of(self.rows.columns[name], boolean=False)
             if len(labels.labels) <= _MOST_NOISE_LEVELS:
                 bases[name] = np.eye(len(labels.labels))[labels.codes]
-        if len(bases) > 1:
+        # A series takes up part of each row's own noise, which ties the two together.
+        if len(bases) > 1 and not self.state.layout.paths:
             bases[""] = bends(self.fitted, self.counts, 2)
         constant = self.residual_sizes.span(np.zeros((len(self.counts), 0)))
         return {name: self.residual_sizes.pattern(bases[name], constant) for name in bases}

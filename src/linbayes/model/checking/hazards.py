@@ -7,12 +7,13 @@ import math
 import numpy as np
 
 from linbayes.core.common.columns import Chunk
+from linbayes.core.decision.survival_scores import product_limit
 from linbayes.core.families.weibull import Weibull
 from linbayes.core.fits.fit import linear
-from linbayes.core.inference.misfit import Residuals, chi_square_test, ranked, score_statistic
-from linbayes.core.linalg.arrays import dense, or_one
+from linbayes.core.inference.misfit import Residuals, chi_square_test, score_statistic
+from linbayes.core.linalg.arrays import Vector, dense, or_one
 from linbayes.core.summaries.blocks import Block
-from linbayes.core.summaries.bounds import is_exact
+from linbayes.core.summaries.bounds import is_exact, with_ties
 from linbayes.core.summaries.risk_sets import RiskSets, RiskSums
 from linbayes.errors import listing
 from linbayes.formula.expressions import column_node
@@ -49,14 +50,22 @@ def martingale_residuals(sums: RiskSums) -> Residuals:
     return Residuals((events - expected) / np.sqrt(expected), np.sqrt(expected), counts)
 
 
-def drifts(state: State, sums: RiskSums) -> list[Evidence]:
-    """Return Grambsch and Therneau's score test of each term, against the rank of the time."""
+def share_ended_before(block: Block, times: Vector) -> Vector:
+    """Return one less the Kaplan-Meier curve just before each time: R's scale for `cox.zph`."""
+    assert block.bounds is not None
+    steps, lasting = product_limit(with_ties(block.bounds), block.weighted(np.ones(len(block))))
+    return 1 - np.append(1.0, lasting)[np.searchsorted(steps, times * (1 - 1e-12))]
+
+
+def drifts(state: State, block: Block, sums: RiskSums) -> list[Evidence]:
+    """Return Grambsch and Therneau's score test of each term, on that scale of time."""
     size = len(sums.sets.columns) - 1
     owners = [term for term in state.layout.owners if term.columns and term.columns.stop <= size]
     if not owners:
         return []
     counts = sums.efron(0, 0)
-    drift = ranked(np.concatenate(sums.sets.times.times), counts) - 0.5
+    drift = share_ended_before(block, np.concatenate(sums.sets.times.times))
+    drift -= counts @ drift / counts.sum()
     mixed, inverse = (
         sums.information(drift),
         np.linalg.pinv(sums.information(), 1e-10, hermitian=True),
@@ -76,7 +85,7 @@ def drifts(state: State, sums: RiskSums) -> list[Evidence]:
     return evidence
 
 
-def proportional_hazards(state: State, rows: Chunk, sums: RiskSums) -> Finding | None:
+def proportional_hazards(state: State, rows: Chunk, block: Block, sums: RiskSums) -> Finding | None:
     def fault(faults: list[Evidence]) -> tuple[str, str]:
         names = [each.about for each in faults]
         text = (
@@ -88,7 +97,7 @@ def proportional_hazards(state: State, rows: Chunk, sums: RiskSums) -> Finding |
 
     clear = "No hazard ratio is seen to drift over time."
     return judged(
-        "proportional hazards", drifts(state, sums), CHANCE, if_clear=clear, if_fault=fault
+        "proportional hazards", drifts(state, block, sums), CHANCE, if_clear=clear, if_fault=fault
     )
 
 

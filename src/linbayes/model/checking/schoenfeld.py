@@ -12,10 +12,9 @@ import numpy as np
 from scipy.special import ndtri
 
 from linbayes.core.common.columns import resolve_name
-from linbayes.core.inference.misfit import ranked
 from linbayes.core.linalg.arrays import Vector, dense
 from linbayes.errors import InputError
-from linbayes.model.checking.hazards import drifts, risk_sums
+from linbayes.model.checking.hazards import drifts, risk_sums, share_ended_before
 from linbayes.model.checking.scoring import labelled_rows
 from linbayes.model.predicting.request import Request
 from linbayes.model.sampling import sample_rows
@@ -32,7 +31,7 @@ class SchoenfeldResiduals:
     name: str
     coefficient: float
     times: Vector
-    ranks: Vector  # of the times, between 0 and 1
+    ranks: Vector  # the share of rows whose event has come before, by Kaplan and Meier
     values: Vector
     weights: Vector
     variance: float  # of each value, if hazards are proportional
@@ -59,7 +58,7 @@ def schoenfeld_residuals(state: State, table: Table, term: str | None) -> Schoen
     if sample is None:
         raise usable.none_left()
     block = state.design.encode(sample[0], usable.weights, labelled=True)
-    if (sums := risk_sums(state, block)) is None or not (tests := drifts(state, sums)):
+    if (sums := risk_sums(state, block)) is None or not (tests := drifts(state, block, sums)):
         raise InputError("These rows have no events, so they have no Schoenfeld residuals.")
     sets, names = sums.sets, state.layout.names[: len(sums.sets.columns) - 1]
     if term is None:
@@ -82,7 +81,7 @@ def schoenfeld_residuals(state: State, table: Table, term: str | None) -> Schoen
         names[column],
         coefficient,
         times[order],
-        ranked(times, weights)[order],
+        share_ended_before(block, times)[order],
         (coefficient + unit * scaling @ residuals)[order],
         weights[order],
         float(unit**2 * scaling[column]),

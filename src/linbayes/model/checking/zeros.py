@@ -70,9 +70,9 @@ def _new_zero_part(one: Examination) -> str:
 
 
 def _number_of_zeros(one: Examination, is_zero: Vector, chances: Vector) -> Finding | None:
-    seen, expected = one.counts @ is_zero, one.counts @ chances
+    seen, expected = float(one.counts @ is_zero), float(one.counts @ chances)
     score = (seen - 0.5 - expected) / max(math.sqrt(one.counts @ (chances * (1 - chances))), 1e-9)
-    least = max(_FEWEST_ZEROS, _MORE_ZEROS * expected, _LEAST_SHARE * one.counts.sum())
+    least = max(_FEWEST_ZEROS, _MORE_ZEROS * expected, _LEAST_SHARE * float(one.counts.sum()))
     claim = (
         f"{one.subject} has {counted(round(seen), 'zero')}, where the model expects about "
         f"{expected:,.0f}"

@@ -23,7 +23,6 @@ from linbayes.core.summaries.moments import check_square_fits
 from linbayes.errors import AbsentError, InputError
 from linbayes.formula.terms.atoms import type_two
 from linbayes.formula.terms.interaction import name_of
-from linbayes.formula.terms.term import Term
 from linbayes.model.state import State
 
 
@@ -117,7 +116,7 @@ def _tests(state: State, predictor: Predictor) -> Iterator[tuple[str, Test]]:
     plain = [t for t in design.coding.terms if t[0] not in smooths and name_of(t) not in within]
     for term, hypothesis in zip(plain, type_two(design.coding, plain), strict=True):
         yield name_of(term), wald(predictor, *hypothesis)
-    yield from _smooth_tests(state, predictor, smooths)
+    yield from _smooth_tests(state, predictor)
 
 
 def p_value_of_smooths(state: State, column: str) -> float | None:
@@ -125,18 +124,21 @@ def p_value_of_smooths(state: State, column: str) -> float | None:
 
     A Bayesian fit takes the same Wald test, on its posterior covariance (Wood, 2013).
     """
-    smooths = [term for term in state.design.smooths if column in term.node.columns()]
-    if not smooths or state.fit.no_intervals:
+    if state.fit.no_intervals or not any(
+        column in term.node.columns() for term in state.design.smooths
+    ):
         return None
     (predictor,) = linear(state.fit).predictors()
-    p_values = [test.p_value for _, test in _smooth_tests(state, predictor, smooths)]
+    p_values = [test.p_value for _, test in _smooth_tests(state, predictor, column)]
     return min(min(p_values) * len(p_values), 1.0) if np.isfinite(p_values).all() else None
 
 
 def _smooth_tests(
-    state: State, predictor: Predictor, smooths: Sequence[Term]
+    state: State, predictor: Predictor, column: str | None = None
 ) -> Iterator[tuple[str, Test]]:
+    """Test each smooth, or each of those that hold a column."""
     design = state.design
+    smooths = [term for term in design.smooths if column in (None, *term.node.columns())]
     edf, ranks = state.fit.statistics(state.layout)[0].get("edf", {}), state.fit.test_ranks()
     lines = sum(len(smooth.lines) for smooth in state.layout.smooths)
     residual_dof = max(state.fit.n - len(state.layout.terms) - sum(edf.values()) + lines, 1.0)
