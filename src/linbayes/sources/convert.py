@@ -179,8 +179,9 @@ class Converter:
         mark = self.reading.decimal or self.schema.marks.get(name) or spelling.evidence()
         mark = mark or self._mark(name, likely)
         if mark is None and rows is not None and len(doubtful):
+            first_doubtful = spelling.ambiguous.arg_true()[0]
             raise InputError(
-                f"{name} has {quoted(doubtful[0])} ({rows.row(spelling.ambiguous.arg_max())}), "
+                f"{name} has {quoted(doubtful[0])} ({rows.row(first_doubtful)}), "
                 "which could be thousands or a decimal. Say which mark is the decimal one, with "
                 '--decimal "." or --decimal "," (decimal in Python).'
             )

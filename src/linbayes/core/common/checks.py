@@ -1,4 +1,8 @@
-"""Checks on the options that users pass. The command line's help loads this, so it is light."""
+"""Checks on the options that users pass.
+
+Each returns the value if it is valid, and otherwise raises an `InputError` that names the option.
+The command line's help loads this module, so it does not import NumPy.
+"""
 
 from __future__ import annotations
 
@@ -18,15 +22,18 @@ def number(
     strict: bool = False,
     infinite: bool = False,
 ) -> float:
-    """`value` as a float between `low` and `high`, which `strict` excludes."""
+    """Return `value` as a float, if it is a number from `low` to `high`.
+
+    `strict` excludes both ends. Infinity is refused, except that `infinite` allows +∞.
+    """
     if isinstance(value, Real) and not isinstance(value, bool):
-        found = float(value)
-        if math.isinf(found):
-            inside = infinite and found > 0
+        as_float = float(value)
+        if math.isinf(as_float):
+            is_allowed = infinite and as_float > 0
         else:
-            inside = low < found < high if strict else low <= found <= high
-        if inside:
-            return found
+            is_allowed = low < as_float < high if strict else low <= as_float <= high
+        if is_allowed:
+            return as_float
     if math.isfinite(high):
         wanted = f"{'strictly ' if strict else ''}between {low:g} and {high:g}"
     elif low == 0:
@@ -37,6 +44,7 @@ def number(
 
 
 def whole_number(name: str, value: object, *, low: int = 1, high: float = math.inf) -> int:
+    """Return `value` as an int, if it is an integer from `low` to `high`. 2.0 is refused."""
     if isinstance(value, Integral) and not isinstance(value, bool) and low <= int(value) <= high:
         return int(value)
     wanted = f"from {low} to {high:,.0f}" if math.isfinite(high) else f"of at least {low}"
@@ -44,10 +52,12 @@ def whole_number(name: str, value: object, *, low: int = 1, high: float = math.i
 
 
 def choice(name: str, value: object, choices: Collection[str]) -> str:
+    """Return `value`, if it is one of the choices."""
     if isinstance(value, str) and value in choices:
         return value
     raise InputError(f"{name} must be {listing(map(quoted, choices), last='or')}, not {value!r}.")
 
 
 def interval_level(level: object) -> float:
+    """Return the probability that an interval is to hold, if it is strictly between 0 and 1."""
     return number("level", level, high=1.0, strict=True)

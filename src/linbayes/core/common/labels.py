@@ -1,4 +1,4 @@
-"""One spelling for each level or class, whatever type it arrived as."""
+"""Labels give each level or class one spelling as text, whatever type it arrived as."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from numbers import Integral, Real
 
 import numpy as np
 
+# How files spell a boolean in several languages, in lower case.
 TRUE_WORDS = ("true", "wahr", "vrai", "verdadero", "vero", "waar", "t")
 FALSE_WORDS = ("false", "falsch", "faux", "falso", "onwaar", "f")
 YES_WORDS = ("yes", "y", "ja", "oui", "sí", "si", "是")
@@ -16,7 +17,7 @@ NO_WORDS = ("no", "n", "nein", "nee", "non", "否")
 
 
 def label_of(value: object) -> str:
-    """The text for a value: 1, 1.0 and np.int8(1) are all "1"."""
+    """Return the label of a value. For example, 1, 1.0 and np.int8(1) all have the label "1"."""
     if type(value) is str:  # the common case, ahead of the slow checks
         return unicodedata.normalize("NFC", value.strip())
     if isinstance(value, bool | np.bool_):
@@ -30,6 +31,7 @@ def label_of(value: object) -> str:
 
 
 def as_number(label: str) -> float | None:
+    """Return the finite number that a label spells, or None. Python's "1_000" doesn't count."""
     try:
         number = float(label)
     except ValueError:
@@ -38,12 +40,13 @@ def as_number(label: str) -> float | None:
 
 
 def sorted_labels(labels: Iterable[str]) -> list[str]:
-    """By value if all are numbers, else by code point."""
+    """Sort labels by value if they are all numbers, and otherwise by Unicode code point."""
     ordered = sorted(labels)
     return ordered if None in map(as_number, ordered) else sorted(ordered, key=float)
 
 
-def _meaning(label: str) -> object:
+def _meaning(label: str) -> float | str:
+    """Return a key that is equal for labels that mean the same, such as "TRUE", "1" and "1.0"."""
     folded = label.casefold()
     if folded in TRUE_WORDS or folded in FALSE_WORDS:
         return float(folded in TRUE_WORDS)
@@ -52,9 +55,12 @@ def _meaning(label: str) -> object:
 
 
 def find_label(value: object, labels: Sequence[str]) -> int | None:
-    """Where a typed label stands: by its spelling, else by its meaning if only one fits."""
+    """Return the position among `labels` of a value that a user gave, or None if it has none.
+
+    The same spelling comes first. Failing that, the same meaning serves if just one label has it.
+    """
     label = label_of(value)
     if label in labels:
         return labels.index(label)
-    fits = [at for at, known in enumerate(labels) if _meaning(known) == _meaning(label)]
-    return fits[0] if len(fits) == 1 else None
+    matches = [place for place, known in enumerate(labels) if _meaning(known) == _meaning(label)]
+    return matches[0] if len(matches) == 1 else None

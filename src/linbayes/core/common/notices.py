@@ -1,4 +1,4 @@
-"""What a fit wants its user to know. Fits keep these, so a saved model still says them."""
+"""Notices are a fit's warnings. A fit keeps them as values, so a saved model still has them."""
 
 from __future__ import annotations
 
@@ -18,44 +18,54 @@ CATEGORIES: Mapping[str, type[Warning]] = {
     "convergence": ConvergenceWarning,
 }
 
-_OURS = ("linbayes.", "contextlib")  # which runs between our own functions, as a decorator
+# A warning points past the frames of these modules. Our decorators put contextlib among them.
+_INTERNAL_MODULES = ("linbayes.", "contextlib")
 
 
 @dataclass(frozen=True)
 class Notice:
+    """The text of a warning, and the kind that picks its class from `CATEGORIES`."""
+
     kind: Literal["data", "rank", "convergence"]
     text: str
 
 
-_kept: ContextVar[list[Notice] | None] = ContextVar("notices", default=None)
+_collector: ContextVar[list[Notice] | None] = ContextVar("notices", default=None)
 
 
 @contextmanager
 def kept_notices() -> Iterator[list[Notice]]:
-    """In place of warnings, and for this thread alone: the filters of `warnings` are shared."""
-    token = _kept.set(found := list[Notice]())
+    """Collect in a list, instead of warning, the notices that are announced within the block.
+
+    This affects the current thread alone, whereas the filters of `warnings` are shared by all.
+    """
+    collected: list[Notice] = []
+    token = _collector.set(collected)
     try:
-        yield found
+        yield collected
     finally:
-        _kept.reset(token)
+        _collector.reset(token)
 
 
 def announce(
     notices: Iterable[Notice], categories: Mapping[str, type[Warning]] = CATEGORIES
 ) -> None:
-    """Warn, pointing at the user's own line."""
-    if (kept := _kept.get()) is not None:
-        kept += notices
+    """Issue each notice as a warning at the user's own line, unless `kept_notices` is active."""
+    if (collected := _collector.get()) is not None:
+        collected.extend(notices)
         return
     for notice in notices:
         level, frame = 1, sys._getframe()
-        while frame.f_back and frame.f_globals.get("__name__", "").startswith(_OURS):
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith(_INTERNAL_MODULES):
             level, frame = level + 1, frame.f_back
         warnings.warn(notice.text, categories[notice.kind], stacklevel=level)
 
 
 def dependent_columns(names: Iterable[str], *, settled: bool = False) -> Notice:
-    """Name aliased columns. They are `settled` where a prior or a penalty picks their fit."""
+    """Return the notice that names aliased columns, which are constant or linearly dependent.
+
+    `settled` says that a prior or a penalty chooses their coefficients.
+    """
     outcome = (
         "the prior or the penalty alone decides each one. Drop one."
         if settled

@@ -1,8 +1,8 @@
-"""What the rows of a table are: what a weight means, and which rows belong together."""
+"""The row design says what a table's weights mean, and which of its rows belong together."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -20,12 +20,15 @@ LABEL_OPTIONS = ("cluster", "survey_strata", "subject")
 
 # No column of a table can have this name, as names are stripped.
 WORKING_WEIGHT = " weight"
-APART = "\x1f"  # between a stratum's label and its cluster's
+APART = "\x1f"  # ASCII's unit separator, between a stratum's label and its cluster's
 
 
 @dataclass(frozen=True)
 class RowDesign:
-    """The columns that describe the rows themselves. Every fit, average, fold and plot asks it."""
+    """The names of the columns that hold the weights, clusters, survey strata and subjects.
+
+    Every fit, average, fold and plot learns from it how to treat the rows.
+    """
 
     weights: str | None = None
     weight_type: WeightType = "count"
@@ -43,7 +46,7 @@ class RowDesign:
 
     @property
     def options(self) -> dict[str, Any]:
-        """The options that `of` takes back."""
+        """Return the options of a fit from which `of` would make this design again."""
         known_errors = self.weight_type == "se"
         return {
             "weight_type": "count" if known_errors else self.weight_type,
@@ -53,46 +56,46 @@ class RowDesign:
 
     @property
     def label_columns(self) -> dict[str, str]:
-        """By option, the columns whose labels say which rows belong together."""
+        """Return the columns whose labels group the rows, keyed by the option that named each."""
         return {name: getattr(self, name) for name in LABEL_OPTIONS if getattr(self, name)}
 
     @property
     def columns(self) -> list[str]:
-        """Every column that it names. These are never imputed, nor taken in by a formula's dot."""
+        """List the design's columns, which are never imputed nor taken in by a formula's dot."""
         return [*filter(None, [self.weights]), *self.label_columns.values()]
 
     @property
     def copies(self) -> bool:
-        """Whether a row of weight 2 is two rows, which a fold may part."""
+        """Say whether a row of weight 2 is two rows, which cross-validation may part."""
         return self.weight_type == "count"
 
     @property
     def precisions(self) -> bool:
-        """Whether a weight divides its row's variance, and so has no say in an average."""
+        """Say whether a weight divides its row's variance, and so has no say in an average."""
         return self.weight_type in ("precision", "se")
 
     @property
     def sampled(self) -> bool:
-        """Whether a weight says how much of a population its row stands for."""
+        """Say whether a weight is how much of a population its row stands for."""
         return self.weight_type == "sampling"
 
     @property
     def sets_errors(self) -> bool:
-        """Whether standard errors must come from the sampling design, and not from the model."""
+        """Say whether standard errors must come from the sampling design, not from the model."""
         return self.sampled or bool(self.cluster or self.survey_strata)
 
     @property
     def unit(self) -> str | None:
-        """The column whose levels are independent of each other, where rows are not."""
+        """Name the column whose levels are independent units, or None if the rows are."""
         return self.cluster or self.subject or None
 
     @property
     def working_weights(self) -> str | None:
-        """The column in which `with_working_weights` leaves the weights that a fit uses."""
+        """Name the column that holds the weights that a fit uses, after `with_working_weights`."""
         transformed = self.weights is not None and self.weight_type in ("se", "sampling")
         return WORKING_WEIGHT if transformed else self.weights
 
-    def within(self, columns: Any) -> RowDesign:
+    def within(self, columns: Container[str]) -> RowDesign:
         """Return the design without any column that is not among these."""
         names = {"weights": self.weights, **self.label_columns}
         lacking: dict[str, Any] = {key: None for key, name in names.items() if name not in columns}
@@ -105,30 +108,40 @@ class RowDesign:
         return Categories.of(chunk.columns[self.survey_strata], boolean=False)
 
     def clusters_of(self, chunk: Chunk, units: Categories | None = None) -> Categories:
-        """Label each cluster within its stratum, since surveys number them afresh in each."""
-        units = units or Categories.of(chunk.columns[str(self.unit)], boolean=False)
-        strata, count = self.strata_of(chunk), len(units.labels)
-        pairs, codes = np.unique(strata.codes * count + units.codes, return_inverse=True)
+        """Return each row's cluster, which is its pair of stratum and unit.
+
+        Surveys number their units afresh in each stratum. `units` replaces the design's column.
+        """
+        if units is None:
+            units = Categories.of(chunk.columns[str(self.unit)], boolean=False)
+        strata = self.strata_of(chunk)
+        n_units = len(units.labels)
+        pairs, codes = np.unique(strata.codes * n_units + units.codes, return_inverse=True)
         labels = (
             f"{strata.labels[stratum]}{APART}{units.labels[unit].replace(APART, ' ')}"
-            for stratum, unit in zip(*np.divmod(pairs, count), strict=True)
+            for stratum, unit in zip(*np.divmod(pairs, n_units), strict=True)
         )
         return Categories(codes, tuple(labels))
 
     def weights_of(self, chunk: Chunk) -> Vector:
-        """Return each row's weight, checked. It is NaN where the cell is empty."""
+        """Return each row's weight, which is 1 / se² for a standard error and NaN if missing."""
         assert self.weights is not None
-        values, errors = np.asarray(chunk.columns[self.weights]), self.weight_type == "se"
-        if (bad := (values <= 0 if errors else values < 0) | np.isinf(values)).any():
-            at = int(bad.argmax())
+        values = np.asarray(chunk.columns[self.weights])
+        are_errors = self.weight_type == "se"
+        invalid = (values <= 0 if are_errors else values < 0) | np.isinf(values)
+        if invalid.any():
+            row = int(invalid.argmax())
             rule = "Weights must be finite and not negative"
-            if errors:
+            if are_errors:
                 rule = "A standard error must be finite and above zero"
-            raise InputError(f"{rule}, but {self.weights} is {values[at]:g} in {chunk.row(at)}.")
-        return 1 / values**2 if errors else values
+            raise InputError(f"{rule}, but {self.weights} is {values[row]:g} in {chunk.row(row)}.")
+        return 1 / values**2 if are_errors else values
 
     def with_working_weights(self, chunk: Chunk, unit: float = 1.0) -> Chunk:
-        """Add the weights that a fit uses, which are in multiples of `unit` if they are sampled."""
+        """Add a column of the weights that a fit uses, where they are not the table's own.
+
+        Standard errors become precisions, and sampling weights are divided by `unit`.
+        """
         if self.working_weights != WORKING_WEIGHT:
             return chunk
         weights = {WORKING_WEIGHT: self.weights_of(chunk) / unit}

@@ -1,38 +1,44 @@
-"""Sums and products with their rounding errors: about 32 digits, from float64 alone."""
+"""Double-double arithmetic, which gets about 32 digits from float64 alone.
+
+A number is held as a pair (high, low), where high is a float close to it and low is the remainder.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 from linbayes.core.linalg.arrays import Array, Matrix, Vector
 
-_SPLITTER = 2.0**27 + 1
+Value = TypeVar("Value", float, Array)
+
+_SPLITTER = 2.0**27 + 1  # Veltkamp's constant for a significand of 53 bits
 
 
-def add(a: Any, b: Any) -> tuple[Any, Any]:
-    """The rounded sum, and exactly what rounding lost."""
+def add(a: Value, b: Value | float) -> tuple[Value, Value]:
+    """Return the rounded sum, and exactly what rounding lost. This is Knuth's two-sum."""
     total = a + b
     from_b = total - a
     return total, (a - (total - from_b)) + (b - from_b)
 
 
-def _halves(a: Any) -> tuple[Any, Any]:
-    spread = _SPLITTER * a
-    high = spread - (spread - a)
+def _halves(a: Array) -> tuple[Array, Array]:
+    """Split floats into two parts of at most 26 bits, whose products are therefore exact."""
+    scaled = _SPLITTER * a
+    high = scaled - (scaled - a)
     return high, a - high
 
 
-def multiply(a: Any, b: Any) -> tuple[Any, Any]:
-    """The rounded product, and exactly what rounding lost."""
+def multiply(a: Array, b: Array) -> tuple[Array, Array]:
+    """Return the rounded product, and exactly what rounding lost. This is Dekker's product."""
     product = a * b
     (a_high, a_low), (b_high, b_low) = _halves(a), _halves(b)
     return product, ((a_high * b_high - product) + a_high * b_low + a_low * b_high) + a_low * b_low
 
 
-def total(terms: Array) -> tuple[Any, Any]:
-    """Sum along the first axis: a part that is exact, and a small remainder."""
+def total(terms: Array) -> tuple[Array, Array]:
+    """Sum along the first axis, and return a part with no rounding error and a small remainder."""
     # Adding a large power of two rounds every term to one grid, on which sums are exact.
     bound = np.abs(terms).max(axis=0, initial=0.0) * (len(terms) + 2)
     grid = np.ldexp(1.0, np.frexp(bound)[1])
@@ -41,14 +47,14 @@ def total(terms: Array) -> tuple[Any, Any]:
 
 
 def dot(matrix: Matrix, vector: Vector) -> tuple[Vector, Vector]:
-    """`matrix.T @ vector`, as a rounded part and its remainder."""
+    """Return `matrix.T @ vector` as a pair (high, low)."""
     products, errors = multiply(matrix, vector[:, None])
     high, low = total(products)
     return add(high, low + errors.sum(axis=0))
 
 
 def powers(high: Vector, low: Vector, degree: int) -> tuple[Matrix, Matrix]:
-    """Powers 1 to `degree` of high + low, by column: their roundings, and the remainders."""
+    """Return the powers 1 to `degree` of high + low, as a pair of matrices (values, degree)."""
     highs, lows = [high], [low]
     for _ in range(degree - 1):
         product, error = multiply(highs[-1], high)

@@ -1,4 +1,8 @@
-"""Triangular factors, and the decompositions that work on them."""
+"""Triangular factors, and the decompositions that work on them.
+
+A factor of a symmetric matrix A is always the upper-triangular R with RᵀR = A. The functions call
+LAPACK directly, without SciPy's checks of their arguments.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +14,16 @@ from scipy.linalg import bandwidth, lapack, svd
 
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, column_norms
 
-_GRADED = 1e3
+_GRADED = 1e3  # a ratio of column norms at which an ordinary SVD may lose three digits
+_WIDEST_JACOBI = 600  # columns up to which the slower Jacobi SVD is used to keep those digits
 _SMALL = 8  # up to this size, a call to LAPACK costs more than its work
-_WIDEST_JACOBI = 600
 
 
 def triangularise(*pieces: Array) -> Matrix:
-    """The upper-triangular R with R.T @ R equal to the sum of piece.T @ piece."""
+    """Return the factor R with RᵀR = Σ pieceᵀ piece, by Householder QR of the stacked pieces.
+
+    Its diagonal is not negative. Its shape is (min(rows, columns), columns).
+    """
     stacked = np.vstack(pieces)
     n_rows, n_columns = stacked.shape
     if not stacked.size:
@@ -28,11 +35,12 @@ def triangularise(*pieces: Array) -> Matrix:
 
 
 def is_triangular(matrix: Matrix) -> bool:
+    """Say whether every entry below the diagonal is zero."""
     return bool(bandwidth(matrix)[0] == 0) if matrix.size else True
 
 
 def cholesky(matrix: Matrix) -> Matrix | None:
-    """The upper factor, or None if the matrix is not positive definite."""
+    """Return the upper Cholesky factor, or None if the matrix is not positive definite."""
     if not matrix.size:
         return matrix
     factor, failed = lapack.dpotrf(matrix, clean=True)
@@ -40,8 +48,13 @@ def cholesky(matrix: Matrix) -> Matrix | None:
 
 
 def damped_cholesky(matrix: Matrix) -> Matrix:
-    """The factor of a semidefinite matrix, its diagonal raised by as little as will serve."""
-    factor, damping = cholesky(matrix), 1e-15
+    """Return the Cholesky factor of a semidefinite matrix, raising its diagonal if need be.
+
+    The diagonal grows by the least share among 1e-14, 1e-13, ... that makes the matrix positive
+    definite (Marquardt's damping). An entry that is not positive is raised by 1.
+    """
+    factor = cholesky(matrix)
+    damping = 1e-15
     while factor is None:
         damping *= 10
         if damping > 1:
@@ -52,15 +65,15 @@ def damped_cholesky(matrix: Matrix) -> Matrix:
 
 
 def damped_choleskys(matrices: Array) -> list[Matrix]:
-    """`damped_cholesky` of each, which reads the lower triangle."""
+    """Return `damped_cholesky` of each matrix in a stack, reading only its lower triangle."""
     if len(matrices) > 1:  # NumPy's takes them together, and lets other threads run
         with suppress(np.linalg.LinAlgError):
             return list(np.linalg.cholesky(matrices).swapaxes(1, 2))
-    return [damped_cholesky(each.T) for each in matrices]
+    return [damped_cholesky(matrix.T) for matrix in matrices]
 
 
 def solve(factor: Matrix, right: Array, *, transposed: bool = False) -> Array:
-    """R⁻¹ @ right, or R⁻ᵀ @ right."""
+    """Return R⁻¹ @ right for the factor R, or R⁻ᵀ @ right if `transposed`."""
     if not right.size:
         return right
     solution: Array = lapack.dtrtrs(factor, right, trans=int(transposed))[0]
@@ -68,27 +81,30 @@ def solve(factor: Matrix, right: Array, *, transposed: bool = False) -> Array:
 
 
 def solve_each(factors: Sequence[Matrix], rights: Matrix, *, transposed: bool = False) -> Matrix:
-    """`solve` for each factor and row. Many small ones go together, a coordinate at a time."""
+    """Solve one triangular system for each row of `rights`, with the factor in the same place."""
     size = rights.shape[1]
     if len(factors) == 1:  # it then serves for every row
         return solve(factors[0], rights.T, transposed=transposed).T
     if size > _SMALL or len(factors) < 10 * size:
         pairs = zip(factors, rights, strict=True)
         return np.array([solve(*pair, transposed=transposed) for pair in pairs])
-    stacked, found = np.array(factors), np.zeros_like(rights)
+    # Many small systems are solved together by substitution, one coordinate at a time.
+    solutions = np.zeros_like(rights)
+    stacked = np.array(factors)
     stacked = stacked.swapaxes(1, 2) if transposed else stacked
-    for at in range(size) if transposed else reversed(range(size)):
-        known = np.einsum("ni,ni->n", stacked[:, at], found)
-        found[:, at] = (rights[:, at] - known) / stacked[:, at, at]
-    return found
+    for i in range(size) if transposed else reversed(range(size)):
+        known = np.einsum("ni,ni->n", stacked[:, i], solutions)
+        solutions[:, i] = (rights[:, i] - known) / stacked[:, i, i]
+    return solutions
 
 
 def solve_gram(factor: Matrix, right: Array) -> Array:
-    """(R.T @ R)⁻¹ @ right."""
+    """Return (RᵀR)⁻¹ @ right for the factor R."""
     return solve(factor, solve(factor, right, transposed=True))
 
 
 def invert(factor: Matrix) -> Matrix:
+    """Return R⁻¹. If RᵀR is a precision matrix, then R⁻¹R⁻ᵀ is the covariance."""
     if not factor.size:
         return factor
     inverse: Matrix = lapack.dtrtri(factor)[0]
@@ -96,11 +112,12 @@ def invert(factor: Matrix) -> Matrix:
 
 
 def log_determinant(factor: Matrix) -> float:
-    """log |R.T @ R|."""
+    """Return log det(RᵀR), which is twice the log determinant of the factor R itself."""
     return 2 * float(np.log(np.abs(factor.diagonal())).sum())
 
 
 def _thin_svd(matrix: Matrix) -> tuple[Matrix, Vector, Matrix]:
+    """Return U, d and Vᵀ of the ordinary thin singular value decomposition."""
     try:
         return svd(matrix, full_matrices=False, check_finite=False)
     except np.linalg.LinAlgError:  # divide and conquer can fail where many values are equal
@@ -108,7 +125,11 @@ def _thin_svd(matrix: Matrix) -> tuple[Matrix, Vector, Matrix]:
 
 
 def singular_decomposition(matrix: Matrix) -> tuple[Matrix, Vector, Matrix]:
-    """Thin U, d and V with matrix = U diag(d) V.T, small values accurate in any column units."""
+    """Return U, d and V (not Vᵀ) of the thin singular value decomposition, U diag(d) Vᵀ.
+
+    An ordinary SVD loses the small values where columns have very different units. Such a matrix
+    gets LAPACK's preconditioned Jacobi method instead, if it is tall and not too large.
+    """
     n_rows, n_columns = matrix.shape
     if not matrix.size:
         return np.zeros((n_rows, 0)), np.zeros(0), np.zeros((n_columns, 0))
@@ -116,8 +137,8 @@ def singular_decomposition(matrix: Matrix) -> tuple[Matrix, Vector, Matrix]:
         right, values, left = _thin_svd(matrix.T)
         return left.T, values, right
     norms = column_norms(matrix)
-    graded = norms.any() and norms.max() > _GRADED * norms[norms > 0].min()
-    if graded and n_columns <= _WIDEST_JACOBI:
+    is_graded = norms.any() and norms.max() > _GRADED * norms[norms > 0].min()
+    if is_graded and n_columns <= _WIDEST_JACOBI:
         values, left, right, work, _, failed = lapack.dgejsv(matrix, joba=0, jobr=0, jobp=0)
         if not failed:
             return left, values * (work[0] / work[1]), right

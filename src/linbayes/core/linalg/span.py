@@ -1,4 +1,9 @@
-"""Which directions the columns really span, judged without units."""
+"""The numerical rank of a design and the directions that it spans, whatever its units.
+
+Throughout, `root` is any matrix for which rootᵀ root is the columns' scatter matrix, and `offset`
+is each column's mean times the square root of the total weight. A column with a large offset has
+lost digits to it, so its rounding error is larger than its norm alone would suggest.
+"""
 
 from __future__ import annotations
 
@@ -17,25 +22,30 @@ _UNDERFLOW = 1e-150  # below this, squares lose their digits
 
 
 def rounding_norms(root: Matrix, offset: Vector) -> Vector:
-    """How much of each column's norm may be rounding: from our arithmetic, and from its offset.
+    """Return the norm of the rounding error that each column may hold.
 
-    `offset` is the mean times the root of the total weight.
+    It allows 1,000 roundings of the centred column for our arithmetic, and 2 of its offset.
     """
     return EPS * (1000 * column_norms(root) + 2 * np.abs(offset)) + _UNDERFLOW
 
 
 def varies(root: Matrix, offset: Vector) -> Mask:
+    """Mark the columns that vary by more than rounding could explain."""
     return column_norms(root) > rounding_norms(root, offset)
 
 
 @dataclass(frozen=True)
 class Span:
-    """`root @ basis` has orthonormal columns, and spans all that `root` does."""
+    """The column space of a design, of which `root @ basis` is an orthonormal basis.
 
-    basis: Matrix
-    scale: Vector  # the column norms, or the size of the value where a column is constant
-    directions: Matrix | None  # orthonormal, in scaled columns; None at full rank
-    condition: float  # of the scaled columns, to within a small factor
+    So basis @ basis.T is a generalised inverse of the scatter matrix. A scaled column is one that
+    has been divided by its `scale`.
+    """
+
+    basis: Matrix  # (columns, rank)
+    scale: Vector  # each column's norm, or the size of its offset if it is constant
+    directions: Matrix | None  # the scaled columns' right singular vectors; None at full rank
+    condition: float  # the condition number of the scaled columns, to within a small factor
 
     @property
     def rank(self) -> int:
@@ -43,38 +53,59 @@ class Span:
 
     @property
     def dependent(self) -> Mask:
+        """Mark the aliased columns: those that are constant, or part of a linear dependence."""
         if self.directions is None:
             return np.zeros(len(self.scale), dtype=bool)
         return 1 - row_squares(self.directions) > OUTSIDE
 
     def least_squares(self, root: Matrix, target: Matrix) -> Matrix:
-        """The solution that is shortest in scaled columns."""
+        """Return the b that minimises |target - root @ b|, of least norm in scaled columns."""
         if self.directions is None and _is_square_factor(root):
             return solve(root[: self.rank], target[: self.rank])
         return self.basis @ ((root @ self.basis).T @ target)
 
 
 def _is_square_factor(root: Matrix) -> bool:
+    """Say whether the root is an upper-triangular square, with at most rows of zeros below."""
     return len(root) >= root.shape[1] and is_triangular(root)
 
 
 def find_span(root: Matrix, offset: Vector) -> Span:
+    """Find the directions in which the columns vary by more than rounding."""
+    norms = column_norms(root)
+    rounding = rounding_norms(root, offset)
+    span = _span_by_inverse(root, norms, rounding)
+    if span is None:
+        return _span_by_svd(root, offset, norms, rounding)
+    return span
+
+
+def _span_by_inverse(root: Matrix, norms: Vector, rounding: Vector) -> Span | None:
+    """Return the span of a triangular root that is plainly of full rank, and otherwise None.
+
+    The root R counts as such where the Frobenius norm of diag(rounding) R⁻¹ is below 1.
+    """
+    if not (_is_square_factor(root) and (np.abs(root.diagonal()) > rounding).all()):
+        return None
+    inverse = invert(root[: root.shape[1]])
+    with np.errstate(over="ignore", invalid="ignore"):
+        lengths = np.sqrt(row_squares(inverse))
+        if np.linalg.norm(lengths * rounding) < 1:
+            return Span(inverse, norms, None, float((lengths * norms).max(initial=1.0)))
+    return None
+
+
+def _span_by_svd(root: Matrix, offset: Vector, norms: Vector, rounding: Vector) -> Span:
+    """Keep the singular vectors of the scaled columns whose singular values exceed rounding."""
     n_columns = root.shape[1]
-    norms, rounding = column_norms(root), rounding_norms(root, offset)
-    if _is_square_factor(root) and (np.abs(root.diagonal()) > rounding).all():
-        inverse = invert(root[:n_columns])
-        with np.errstate(over="ignore", invalid="ignore"):
-            lengths = np.sqrt(row_squares(inverse))
-            if np.linalg.norm(lengths * rounding) < 1:
-                return Span(inverse, norms, None, float((lengths * norms).max(initial=1.0)))
-    live = norms > rounding
-    scale = np.where(live, norms, or_one(np.abs(offset)))
-    _, values, right = singular_decomposition(np.where(live, root / scale, 0.0))
-    right[~live] = 0.0
+    is_varying = norms > rounding
+    scale = np.where(is_varying, norms, or_one(np.abs(offset)))
+    _, values, right = singular_decomposition(np.where(is_varying, root / scale, 0.0))
+    right[~is_varying] = 0.0
     # Rounding in each column reaches a direction in proportion to the column's part in it.
     noise = column_norms(right * (rounding / scale)[:, None])
-    kept = values > np.maximum(noise, EPS * math.sqrt(n_columns) * values.max(initial=0.0))
-    values, right = values[kept], right[:, kept]
+    is_spanned = values > np.maximum(noise, EPS * math.sqrt(n_columns) * values.max(initial=0.0))
+    values, right = values[is_spanned], right[:, is_spanned]
     basis = right / values / scale[:, None]
     condition = 1 / float(values.min(initial=1.0))
     return Span(basis, scale, None if len(values) == n_columns else right, condition)
