@@ -1,1 +1,1 @@
-"""Quadrature rules, fixed points and mixtures of Student t laws."""
+"""Quadrature rules, quasi-Monte Carlo points, and mixtures of Student t distributions."""

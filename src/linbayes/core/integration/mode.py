@@ -1,10 +1,14 @@
-"""The mode of a function of some log scales, which is cheapest to ask at many points at once."""
+"""Newton's method for the mode of a smooth function of a few hyperparameters.
+
+The function is usually a log posterior or a log likelihood, and is cheapest to evaluate at many
+points at once. Its curvature means minus its Hessian, which is positive definite at a maximum.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -13,73 +17,82 @@ from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.engine.progress import report_step
 
 Batched = Callable[[Matrix], Vector]
-"""From points, by row, to values."""
+"""A function that takes points as the rows of a matrix, and returns its value at each."""
 
 MOST_STEPS = 200
-_LONGEST_STEP = 2.0
-_LEVEL, _LEVEL_STEPS = 1e-6, 4  # a rise that counts for nothing, and how many end a search
-_NEGLIGIBLE = 1e-4  # a gain that is still promised when the steps run out
-_FRESH = 5  # steps for which a costly curvature is updated, and not found again
+_LONGEST_STEP = 2.0  # along each axis; in the log of an sd, that is a factor of about 7
+_LEAST_CURVATURE = 1e-4  # a flatter direction is treated as having this much
+_LEVEL_RISE = 1e-6  # a long step that gains less than this is on a plateau
+_LEVEL_STEPS = 4  # so many such steps in a row end the search
+_NEGLIGIBLE_GAIN = 1e-4  # a search that runs out of steps has converged if it promises less
+_MOST_UPDATES = 5  # of a costly curvature by BFGS, before it is computed afresh
 
 
 @dataclass(frozen=True)
 class Mode:
+    """Where a search for a maximum ended."""
+
     point: Vector
     curvature: Matrix  # minus the Hessian, one short step before the point
     converged: bool
 
 
 class Expansion(Protocol):
+    """A way to get a function's Taylor expansion to second order, at any point."""
+
     @property
     def spacing(self) -> float:
-        """The shortest step that it can judge."""
+        """Return the shortest step whose effect on the value can be trusted."""
 
     def __call__(self, point: Vector, curvature: bool) -> tuple[float, Vector, Matrix | None]:
-        """The value, the gradient and, if that is cheap or asked for, minus the Hessian."""
+        """Return the value, the gradient and the curvature, which may be None unless asked for."""
 
 
 @dataclass(frozen=True)
 class FromValues:
-    """By central differences, at d² + d + 1 points."""
+    """An expansion by central differences of values, at d² + d + 1 points in d dimensions."""
 
     function: Batched
     spacing: float
 
     def __call__(self, point: Vector, curvature: bool) -> tuple[float, Vector, Matrix]:
-        size, moves, step = len(point), np.eye(len(point)), self.spacing
+        size = len(point)
+        units = np.eye(size)
         first, second = np.triu_indices(size, 1)
-        moves = np.vstack([moves, moves[first] + moves[second]])
-        values = self.function(point + step * np.vstack([np.zeros(size), moves, -moves]))
+        moves = np.vstack([units, units[first] + units[second]])
+        values = self.function(point + self.spacing * np.vstack([np.zeros(size), moves, -moves]))
         with np.errstate(invalid="ignore"):
-            up, down = (values[1:] - values[0]).reshape(2, -1)
-            along = -(up + down) / step**2
-            found = np.diag(along[:size])
+            forward, backward = (values[1:] - values[0]).reshape(2, -1)
+            gradient = (forward - backward)[:size] / (2 * self.spacing)
+            # The curvature C along the move eᵢ + eⱼ is Cᵢᵢ + 2 Cᵢⱼ + Cⱼⱼ.
+            along = -(forward + backward) / self.spacing**2
+            matrix = np.diag(along[:size])
             mixed = (along[size:] - along[first] - along[second]) / 2
-            found[first, second] = found[second, first] = mixed
-            return float(values[0]), (up - down)[:size] / (2 * step), found
+            matrix[first, second] = matrix[second, first] = mixed
+        return float(values[0]), gradient, matrix
 
 
 @dataclass(frozen=True)
 class FromGradients:
-    """The gradient is exact, and the Hessian is by its differences, at d more points."""
+    """An expansion with an exact gradient, whose differences at d more points give the Hessian."""
 
-    function: Callable[[Matrix], tuple[Vector, Matrix]]
-    cheap: bool  # whether those cost little more than one
+    function: Callable[[Matrix], tuple[Vector, Matrix]]  # the values and gradients at some points
+    cheap: bool  # whether d + 1 points cost little more than one
     spacing: float = 1e-4
 
     def __call__(self, point: Vector, curvature: bool) -> tuple[float, Vector, Matrix | None]:
         if not (curvature or self.cheap):
             values, gradients = self.function(point[None])
             return float(values[0]), gradients[0], None
-        moves = self.spacing * np.eye(len(point) + 1, len(point), -1)
+        moves = self.spacing * np.eye(len(point) + 1, len(point), -1)  # the first move is none
         values, gradients = self.function(point + moves)
-        changes = (gradients[0] - gradients[1:]) / self.spacing
-        return float(values[0]), gradients[0], (changes + changes.T) / 2
+        differences = (gradients[0] - gradients[1:]) / self.spacing
+        return float(values[0]), gradients[0], (differences + differences.T) / 2
 
 
 @dataclass(frozen=True)
 class FromInformation:
-    """The function gives an exact gradient, and a curvature that is close to minus the Hessian."""
+    """An expansion with an exact gradient, and an information matrix in place of the curvature."""
 
     function: Callable[[Vector], tuple[float, Vector, Matrix]]
     spacing: float = 1e-4
@@ -89,61 +102,104 @@ class FromInformation:
 
 
 def newton_step(gradient: Vector, curvature: Matrix) -> Vector:
-    """Uphill even where the function is convex, and of bounded length along each axis."""
-    values, axes = np.linalg.eigh(curvature)
+    """Return Newton's step, modified so that it always goes uphill and is never long.
+
+    Along each eigenvector of the curvature it is slope / |eigenvalue|, up to `_LONGEST_STEP`.
+    """
+    eigenvalues, axes = np.linalg.eigh(curvature)
     slopes = gradient @ axes
-    return axes @ (slopes / np.maximum(np.abs(values), np.abs(slopes) / _LONGEST_STEP + 1e-4))
+    least_divisors = np.abs(slopes) / _LONGEST_STEP + _LEAST_CURVATURE
+    return axes @ (slopes / np.maximum(np.abs(eigenvalues), least_divisors))
 
 
-def _updated(curvature: Matrix, step: Vector, fall: Vector) -> Matrix:
-    """By BFGS, from how far the gradient fell over a step."""
-    values, axes = np.linalg.eigh(curvature)
-    curvature = (axes * np.maximum(np.abs(values), 1e-4)) @ axes.T
-    expected = curvature @ step
-    if step @ fall <= 1e-3 * (step @ expected):
+def _bfgs_update(curvature: Matrix, step: Vector, fall: Vector) -> Matrix:
+    """Update the curvature C by the BFGS formula, given that the gradient fell by y over a step s.
+
+    C is first made positive definite. It then gains yyᵀ / sᵀy - CssᵀC / sᵀCs, unless sᵀy is so
+    small that the result might not stay so.
+    """
+    eigenvalues, axes = np.linalg.eigh(curvature)
+    curvature = (axes * np.maximum(np.abs(eigenvalues), _LEAST_CURVATURE)) @ axes.T
+    expected_fall = curvature @ step
+    if step @ fall <= 1e-3 * (step @ expected_fall):
         return curvature
     return (
         curvature
         + np.outer(fall, fall) / (step @ fall)
-        - np.outer(expected, expected) / (step @ expected)
+        - np.outer(expected_fall, expected_fall) / (step @ expected_fall)
     )
+
+
+@dataclass(frozen=True)
+class _Iterate:
+    """The latest point that a search has accepted, with the expansion there."""
+
+    point: Vector
+    value: float
+    gradient: Vector
+    curvature: Matrix
+    n_updates: int  # the steps since the curvature was computed, and not merely updated
+
+    def moved(
+        self, step: Vector, value: float, gradient: Vector, curvature: Matrix | None
+    ) -> _Iterate:
+        """Accept a step, given the expansion at its end. A missing curvature comes from BFGS."""
+        if curvature is not None:
+            return _Iterate(self.point + step, value, gradient, curvature, 0)
+        updated = self.curvature
+        if step.any():
+            updated = _bfgs_update(self.curvature, step, self.gradient - gradient)
+        return _Iterate(self.point + step, value, gradient, updated, self.n_updates + 1)
+
+    def newton_step(self) -> Vector:
+        return newton_step(self.gradient, self.curvature)
+
+    def promised_gain(self, step: Vector) -> float:
+        """Return the rise that the quadratic expansion predicts for Newton's step."""
+        return float(self.gradient @ step) / 2
 
 
 def maximise(
     expansion: Expansion, start: Vector, gain: float, length: float, steps: int | None = None
 ) -> Mode:
-    """Newton's method, whose last step is within `length` or promises less than `gain`.
+    """Climb from `start` to a local maximum by Newton's method, with backtracking.
 
-    It also ends on a plateau, where the function is greatest in a limit.
+    The search ends when the next step promises a rise of less than `gain`, or moves no coordinate
+    by as much as `length`. It also ends on a plateau, where the function is greatest in a limit,
+    such as an sd of 0. `steps` limits the number of expansions, and a search that it cuts short is
+    never called converged.
     """
-    if not len(start):
+    size = len(start)
+    if not size:
         return Mode(start, np.zeros((0, 0)), True)
-    point, best, step = start, -math.inf, np.zeros(len(start))
-    curvature, gradient, age = np.eye(len(start)), step, _FRESH
-    level_steps = 0
+    here = _Iterate(start, -math.inf, np.zeros(size), np.eye(size), _MOST_UPDATES)
+    step: Vector = np.zeros(size)
+    n_level_steps = 0
     for _ in range(steps or MOST_STEPS):
         report_step("Searching for the scales")
-        value, new, found = expansion(point + step, age >= _FRESH)
-        short = np.abs(step).max() < expansion.spacing
-        finite = np.isfinite(new if found is None else found).all()
-        if not (finite and (value >= best or short)):
-            if short:
+        value, gradient, curvature = expansion(here.point + step, here.n_updates >= _MOST_UPDATES)
+        step_length = np.abs(step).max()
+        is_finite = np.isfinite(gradient if curvature is None else curvature).all()
+        if step_length < expansion.spacing:  # too short for its value to judge it, or to shorten
+            if not is_finite:
                 break
+        elif not (is_finite and value >= here.value):
             step = step / 3
             continue
-        if found is not None:
-            curvature = found
-        elif step.any():
-            curvature = _updated(curvature, step, gradient - new)
-        level_steps = (
-            level_steps + 1 if value - best < _LEVEL and np.abs(step).max() > 100 * length else 0
-        )
-        point, best, gradient, age = point + step, value, new, age + 1 if found is None else 0
-        step = newton_step(gradient, curvature)
-        if gradient @ step < 2 * gain or np.abs(step).max() < length or level_steps >= _LEVEL_STEPS:
-            if found is not None:
-                return Mode(point + step, curvature, True)
-            age = _FRESH
-    # Rounding can keep a search creeping along a ridge, where nothing is left to gain.
-    is_level = best > -math.inf and gradient @ newton_step(gradient, curvature) < 2 * _NEGLIGIBLE
-    return Mode(point, curvature, bool(is_level and steps is None))
+
+        is_level = value - here.value < _LEVEL_RISE and step_length > 100 * length
+        n_level_steps = n_level_steps + 1 if is_level else 0
+        here = here.moved(step, value, gradient, curvature)
+        step = here.newton_step()
+        is_last = here.promised_gain(step) < gain or np.abs(step).max() < length
+        if is_last or n_level_steps >= _LEVEL_STEPS:
+            if curvature is not None:
+                return Mode(here.point + step, curvature, True)
+            # Callers use the curvature, so a search may end only on one that was computed.
+            here = replace(here, n_updates=_MOST_UPDATES)
+    return Mode(here.point, here.curvature, steps is None and _has_nothing_to_gain(here))
+
+
+def _has_nothing_to_gain(here: _Iterate) -> bool:
+    """Say whether a search is as good as done. Rounding can keep one creeping along a ridge."""
+    return here.value > -math.inf and here.promised_gain(here.newton_step()) < _NEGLIGIBLE_GAIN

@@ -12,26 +12,34 @@ from linbayes.core.linalg.arrays import Matrix
 
 
 def halton(n: int, dimensions: int, seed: int = 0) -> Matrix:
-    """Points in the unit cube, their digits permuted at random by the seed."""
+    """Return a scrambled Halton sequence in the unit cube, with shape (n, dimensions).
+
+    Coordinate j of point i reverses the digits of i in the j-th prime base. The seed fixes a random
+    permutation of each digit, and a jitter within the last one that keeps points off the faces.
+    """
     rng = np.random.default_rng(seed)
     primes = (k for k in count(2) if all(k % j for j in range(2, int(k**0.5) + 1)))
     points = np.zeros((dimensions, n))
     for column, base in zip(points, islice(primes, dimensions), strict=True):
-        rest, place = np.arange(n), 1.0
-        while place * n > 1:
-            place /= base
-            rest, digit = np.divmod(rest, base)
-            column += place * rng.permutation(base)[digit]
-        column += place * rng.uniform(0.01, 0.99, n)
+        quotient = np.arange(n)
+        place_value = 1.0
+        while place_value * n > 1:
+            place_value /= base
+            quotient, digit = np.divmod(quotient, base)
+            column += place_value * rng.permutation(base)[digit]
+        column += place_value * rng.uniform(0.01, 0.99, n)
     return points.T
 
 
 @cache
 def normal_points(n: int, dimensions: int) -> Matrix:
-    """Standard normal points whose first three moments are exact."""
+    """Return about n standard normal points, by row, whose first three moments are exact.
+
+    The second half mirrors the first (antithetic pairs), and the whole is whitened. There are at
+    least eight points for each dimension. The array is cached, so callers must not change it.
+    """
     half = ndtri(halton(max(n // 2, 4 * dimensions), dimensions))
     points = np.vstack([half, -half])
-    whitened: Matrix = np.linalg.solve(
-        np.linalg.cholesky(points.T @ points / len(points)), points.T
-    ).T
+    covariance_root = np.linalg.cholesky(points.T @ points / len(points))
+    whitened: Matrix = np.linalg.solve(covariance_root, points.T).T
     return whitened

@@ -1,4 +1,7 @@
-"""Many roots at once. SciPy's is slow to import, and can't stop at a whole number."""
+"""The roots of many increasing functions at once, as each row's quantile needs.
+
+SciPy's root finders are slow to import, and can't stop at a whole number.
+"""
 
 from __future__ import annotations
 
@@ -8,61 +11,82 @@ import numpy as np
 
 from linbayes.core.linalg.arrays import Indices, Vector
 
-_LARGEST_LOG = 300.0
+Functions = Callable[[Vector, Indices], Vector]
+"""Given points and the numbers of some functions, it returns each one's value at its point."""
+
+_LARGEST_LOG = 300.0  # of a whole number that is tried, which keeps its square finite
 
 
-def rising_root(miss: Callable[[Vector, Indices], Vector], start: Vector) -> Vector:
-    """The secant method within a bracket, for functions whose slope is of order 1.
+def rising_root(miss: Functions, start: Vector) -> Vector:
+    """Find where each increasing function crosses zero, to about 1e-8.
 
-    `miss` takes points and which functions they are for.
+    This is the secant method, with bisection where a secant would leave the bracket. The first
+    step assumes a slope of 1, so the functions should be scaled to have about that.
     """
-    at, open_ = start.copy(), np.arange(len(start))
-    low, high = np.full((2, len(at)), [[-np.inf], [np.inf]])
-    before, last = np.full((2, len(at)), np.nan)
+    roots = start.copy()
+    active = np.arange(len(start))  # the functions that are still being solved
+    low, high = np.full(len(start), -np.inf), np.full(len(start), np.inf)
+    last_x, last_value = np.full((2, len(start)), np.nan)
     for attempt in range(200):
-        if not len(open_):
+        if not len(active):
             break
-        here, value = at[open_], miss(at[open_], open_)
-        low[open_[value < 0]], high[open_[value >= 0]] = here[value < 0], here[value >= 0]
-        lower, upper, reach = low[open_], high[open_], 2.0 ** (attempt + 1)
+        x = roots[active]
+        value = miss(roots[active], active)
+        low[active[value < 0]] = x[value < 0]
+        high[active[value >= 0]] = x[value >= 0]
+        lower, upper = low[active], high[active]
+        longest = 2.0 ** (attempt + 1)  # so a bracket that is open on one side grows by doubling
+        allows_secant = attempt < 12 or attempt % 2 > 0  # a slow search bisects every other time
         with np.errstate(divide="ignore", invalid="ignore"):
-            slope = (value - last[open_]) / (here - before[open_]) if attempt else 1.0
-            step = np.clip(-value / slope, -reach, reach)
-            inside = (
-                (lower <= here + step) & (here + step <= upper) & (attempt < 12 or attempt % 2 > 0)
-            )
-            fallback = np.clip((lower + upper) / 2 - here, -reach, reach)
-        step = np.where(inside, step, fallback)
+            slope = (value - last_value[active]) / (x - last_x[active]) if attempt else 1.0
+            secant = np.clip(-value / slope, -longest, longest)
+            takes_secant = (lower <= x + secant) & (x + secant <= upper) & allows_secant
+            bisection = np.clip((lower + upper) / 2 - x, -longest, longest)
+        step = np.where(takes_secant, secant, bisection)
         # A secant's error is about the product of its last two steps.
-        error = np.abs(step) * np.where(inside, np.fmin(np.abs(here - before[open_]), 1.0), 1.0)
-        before[open_], last[open_], at[open_] = here, value, here + step
-        open_ = open_[~(error <= 1e-8 * np.maximum(np.abs(here), 1.0))]
-    return at
+        previous_step = np.fmin(np.abs(x - last_x[active]), 1.0)
+        error = np.abs(step) * np.where(takes_secant, previous_step, 1.0)
+        last_x[active], last_value[active] = x, value
+        roots[active] = x + step
+        active = active[~(error <= 1e-8 * np.maximum(np.abs(x), 1.0))]
+    return roots
 
 
-def least_whole(miss: Callable[[Vector, Indices], Vector], start: Vector, run: Vector) -> Vector:
-    """The least whole number, from zero up, at which each rising function is not negative.
+def least_whole(miss: Functions, start: Vector, run: Vector) -> Vector:
+    """Find the least whole number y, from 0 up, at which each increasing function is not negative.
 
-    Steps are secants in log(y + 1). That is the scale of `start`, and of `run`, which is about
-    how far the function takes to rise by 1. Only whole numbers are tried, so two may be enough.
+    This is the secant method in x = log(y + 1), with bisection as a safeguard. `start` is a guess
+    of x, and `run` is about how far x must move for the function to rise by 1. Only whole numbers
+    are tried, so two evaluations may be enough.
     """
-    aim, open_ = start.copy(), np.arange(len(start))
-    low, high = np.full((2, len(aim)), [[-1.0], [np.inf]])
-    before, last = np.full((2, len(aim)), np.nan)
+    next_x = start.copy()
+    active = np.arange(len(start))  # the functions that are still being solved
+    # The answer is above `low`, and at most `high`.
+    low, high = np.full(len(start), -1.0), np.full(len(start), np.inf)
+    last_x, last_value = np.full((2, len(start)), np.nan)
     for attempt in range(400):
-        if not len(open_):
+        if not len(active):
             break
-        y = np.ceil(np.expm1(np.minimum(aim[open_], _LARGEST_LOG)))
-        y = np.clip(y, low[open_] + 1, high[open_] - 1)
-        here, value = np.log1p(y), miss(y, open_)
-        short = (value < 0) & (here < _LARGEST_LOG - 1)
-        low[open_[short]], high[open_[~short]] = y[short], y[~short]
-        lower, upper, reach = low[open_], high[open_], run[open_] * 2.0 ** (attempt + 2)
+        y = np.ceil(np.expm1(np.minimum(next_x[active], _LARGEST_LOG)))
+        y = np.clip(y, low[active] + 1, high[active] - 1)
+        x = np.log1p(y)
+        value = miss(y, active)
+        is_below = (value < 0) & (x < _LARGEST_LOG - 1)
+        low[active[is_below]] = y[is_below]
+        high[active[~is_below]] = y[~is_below]
+        lower, upper = low[active], high[active]
+        longest = run[active] * 2.0 ** (attempt + 2)
+        allows_secant = attempt < 8 or attempt % 2 > 0  # a slow search bisects every other time
         with np.errstate(divide="ignore", invalid="ignore"):
-            own = (here - before[open_]) / (value - last[open_]) if attempt else run[open_]
+            if attempt:
+                inverse_slope = (x - last_x[active]) / (value - last_value[active])
+            else:
+                inverse_slope = run[active]
             middle = (np.log1p(lower) + np.log1p(upper)) / 2
-            usable = (own > 0) & np.isfinite(own) & (attempt < 8 or attempt % 2 > 0)
-            step = np.where(usable, -value * own, middle - here)
-        before[open_], last[open_], aim[open_] = here, value, here + np.clip(step, -reach, reach)
-        open_ = open_[lower < np.minimum(upper - 1, upper * (1 - 1e-12))]
+            takes_secant = (inverse_slope > 0) & np.isfinite(inverse_slope) & allows_secant
+            step = np.where(takes_secant, -value * inverse_slope, middle - x)
+        last_x[active], last_value[active] = x, value
+        next_x[active] = x + np.clip(step, -longest, longest)
+        # Vast numbers can't be told from their neighbours, so twelve digits are enough.
+        active = active[lower < np.minimum(upper - 1, upper * (1 - 1e-12))]
     return high

@@ -1,4 +1,4 @@
-"""Nodes and log weights for averages over a Gaussian, as offsets from its mean."""
+"""Quadrature rules for the mean of a function of a Gaussian or a chi-square variable."""
 
 from __future__ import annotations
 
@@ -10,35 +10,45 @@ from scipy.special import gammaincinv, ndtr
 
 from linbayes.core.linalg.arrays import Matrix, Vector
 
-_REACH = 7.5  # sds
+_REACH = 7.5  # in sds; a Gaussian has 6e-14 of its mass further out
 
 
 @cache
 def hermite(n: int) -> tuple[Vector, Vector]:
+    """Return the n Gauss-Hermite nodes and weights for a mean over N(0, 1)."""
     nodes, weights = np.polynomial.hermite_e.hermegauss(n)
     return nodes, weights / weights.sum()
 
 
 def moved_hermite(n: int, sd: Vector, centre: Vector, width: Vector) -> tuple[Matrix, Matrix]:
-    """For an integrand that is close to a Gaussian of this centre and width. Nodes run by row."""
-    nodes, weights = (each[:, None] for each in hermite(n))
+    """Return nodes u and log weights for E f(u), with u ~ N(0, sd²), by adaptive Gauss-Hermite.
+
+    The rule suits an f whose product with that density is close to a Gaussian of mean `centre` and
+    sd `width`. The arguments have one value for each row, and the results have shape (n, rows).
+    """
+    nodes, weights = (values[:, None] for values in hermite(n))
     offsets = centre + width * nodes
     return offsets, np.log(weights) + np.log(width / sd) + (nodes**2 - (offsets / sd) ** 2) / 2
 
 
 def sinh_rule(n: int, sd: Vector, centre: Vector, width: Vector) -> tuple[Matrix, Matrix]:
-    """For a sharp feature under a wide Gaussian: even steps in asinh((offset - centre) / width)."""
+    """Return nodes u and log weights for E f(u), with u ~ N(0, sd²), where f has a sharp feature.
+
+    This is the trapezium rule in t, where u = centre + width sinh(t). Its nodes are close together
+    at the feature, and spread out to cover the Gaussian. The results have shape (n, rows).
+    """
     low = np.arcsinh(np.minimum((-_REACH * sd - centre) / width, -_REACH))
     high = np.arcsinh(np.maximum((_REACH * sd - centre) / width, _REACH))
     step = (high - low) / (n - 1)
-    growth = np.exp(low + step * np.arange(n)[:, None])
-    offsets = centre + width * (growth - 1 / growth) / 2
-    spacing = (growth + 1 / growth) * (step * width / sd / math.sqrt(8 * math.pi))
+    exp_t = np.exp(low + step * np.arange(n)[:, None])
+    offsets = centre + width * (exp_t - 1 / exp_t) / 2
+    # This is du = width cosh(t) dt, times the Gaussian's constant.
+    spacing = (exp_t + 1 / exp_t) * (step * width / sd / math.sqrt(8 * math.pi))
     return offsets, np.log(spacing) - (offsets / sd) ** 2 / 2
 
 
 @cache
 def chi_square(dof: float) -> tuple[Vector, Vector]:
-    """Five values of χ² / dof and their weights."""
+    """Return five nodes and weights for χ² / dof: its quantiles at the Gauss-Hermite nodes."""
     nodes, weights = hermite(5)
     return 2 * gammaincinv(dof / 2, ndtr(nodes)) / dof, weights

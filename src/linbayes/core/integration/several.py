@@ -1,4 +1,4 @@
-"""For each row, a mixture of Gaussians in several quantities."""
+"""Mixtures of multivariate Gaussians, for rows that each have several linear predictors."""
 
 from __future__ import annotations
 
@@ -8,57 +8,90 @@ import numpy as np
 
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, or_one
 
-FAR = 4.0  # how much a component's variance of η may pass the typical one, in a mean
+FAR = 4.0
+"""In a mean under the log link, a component's variance of η may pass the typical one by this."""
+
+_ROUNDING = 1e-13  # of a variance; a pivot that is no larger counts as zero
 
 
 def lower_roots(covariances: Array) -> Array:
-    """Cholesky factors of matrices that may be singular, in any units."""
-    found, sizes = np.zeros_like(covariances), np.einsum("...ii->...i", covariances)
-    for at in range(covariances.shape[-1]):
-        earlier = found[..., at:, :at] @ found[..., at, :at, None]
-        column = covariances[..., at:, at] - earlier[..., 0]
-        pivot = np.where(column[..., :1] > 1e-13 * sizes[..., at, None], column[..., :1], 0.0)
-        found[..., at:, at] = column * (pivot > 0) / or_one(np.sqrt(pivot))
-    return found
+    """Return the lower Cholesky factor L, with L Lᵀ = Σ, of each matrix on the last two axes.
+
+    A matrix may be singular. A variable that the earlier ones determine gets a column of zeros.
+    """
+    roots = np.zeros_like(covariances)
+    variances = np.einsum("...ii->...i", covariances)
+    for j in range(covariances.shape[-1]):
+        explained = roots[..., j:, :j] @ roots[..., j, :j, None]
+        column = covariances[..., j:, j] - explained[..., 0]
+        is_positive = column[..., :1] > _ROUNDING * variances[..., j, None]
+        pivot = np.where(is_positive, column[..., :1], 0.0)
+        roots[..., j:, j] = column * (pivot > 0) / or_one(np.sqrt(pivot))
+    return roots
 
 
 @dataclass(frozen=True)
 class RowGaussians:
-    weights: Vector
+    """The joint distribution of several quantities in each row, as a mixture of Gaussians.
+
+    The rows share the weights. The first quantity is the mean's linear predictor η.
+    """
+
+    weights: Vector  # (components,)
     means: Array  # (components, rows, quantities)
-    covariances: Array
+    covariances: Array  # (components, rows, quantities, quantities)
 
     def merged(self, pools: Indices | None = None) -> RowGaussians:
-        """With one component for each pool, of the same mean and covariance. By default, one."""
-        pools = np.zeros(len(self.weights), np.intp) if pools is None else pools
-        if pools.max() + 1 == len(pools):
+        """Replace each pool of components by one Gaussian with the same mean and covariance.
+
+        `pools` gives each component's pool, numbered from 0. By default they are all in one.
+        """
+        if pools is None:
+            pools = np.zeros(len(self.weights), np.intp)
+        n_pools = pools.max() + 1
+        if n_pools == len(pools):
             return self
-        shares = np.where(pools == np.arange(pools.max() + 1)[:, None], self.weights, 0.0)
-        shares /= (weights := shares.sum(axis=1))[:, None]
+        shares = np.where(pools == np.arange(n_pools)[:, None], self.weights, 0.0)
+        weights = shares.sum(axis=1)
+        shares /= weights[:, None]
+        # Averaging differences from the first component keeps the digits of a large mean.
         means = self.means[:1] + np.tensordot(shares, self.means - self.means[:1], 1)
-        gaps = self.means - means[pools]
-        squares = self.covariances + gaps[..., None] * gaps[..., None, :]
-        return RowGaussians(weights, means, np.tensordot(shares, squares, 1))
+        deviations = self.means - means[pools]
+        second_moments = self.covariances + deviations[..., None] * deviations[..., None, :]
+        return RowGaussians(weights, means, np.tensordot(shares, second_moments, 1))
 
     def without_far_scales(self) -> RowGaussians:
-        """Those that no row supports would leave a mean under the log link to one component."""
-        own = self.covariances[..., 0, 0] + 1e-300
+        """Cap each component's variance of η at `FAR` above their weighted geometric mean.
+
+        Under the log link a mean is exp(η + variance / 2). A component with a vast variance would
+        dominate it, however little the data supports that component. Correlations are kept.
+        """
+        variances = self.covariances[..., 0, 0] + 1e-300
+        cap = np.exp(self.weights @ np.log(variances)) + FAR
         factors = np.ones(self.means.shape)
-        factors[..., 0] = np.sqrt(np.minimum((np.exp(self.weights @ np.log(own)) + FAR) / own, 1.0))
+        factors[..., 0] = np.sqrt(np.minimum(cap / variances, 1.0))
         scaled = self.covariances * factors[..., None] * factors[..., None, :]
         return replace(self, covariances=scaled)
 
     def roots(self, order: Indices) -> Array:
-        """Each quantity moves with its own coordinate and those of the ones before it in order."""
+        """Return square roots L of the covariances, triangular when the rows are taken in `order`.
+
+        In mean + L z, the quantity order[j] then depends only on z[0] to z[j].
+        """
         return lower_roots(self.covariances[..., order[:, None], order])[:, :, np.argsort(order)]
 
     def at(self, points: Matrix, rows: Indices) -> Array:
-        """From standard normal points, shared out by weight: shape (quantities, points, rows)."""
-        half = len(points) // 2  # the second half mirrors the first
-        shares = (np.arange(len(points)) % half + 0.5) / half
-        which = np.searchsorted(self.weights.cumsum()[:-1], shares)
-        found = np.empty((points.shape[1], len(points), len(rows)))
-        for at, roots in enumerate(lower_roots(self.covariances[:, rows])):
-            own = self.means[at, rows, :, None] + roots @ points[which == at].T
-            found[:, which == at] = own.transpose(1, 2, 0)
-        return found
+        """Turn standard normal points into draws for these rows, shaped (quantities, points, rows).
+
+        The components get points in proportion to their weights. The second half of the points
+        must mirror the first, and each such pair goes to one component.
+        """
+        n_pairs = len(points) // 2
+        positions = (np.arange(len(points)) % n_pairs + 0.5) / n_pairs
+        component_of = np.searchsorted(self.weights.cumsum()[:-1], positions)
+        draws = np.empty((points.shape[1], len(points), len(rows)))
+        for component, roots in enumerate(lower_roots(self.covariances[:, rows])):
+            chosen = component_of == component
+            values = self.means[component, rows, :, None] + roots @ points[chosen].T
+            draws[:, chosen] = values.transpose(1, 2, 0)
+        return draws

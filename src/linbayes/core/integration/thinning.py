@@ -1,4 +1,8 @@
-"""A few of many weighted nodes, reweighted so that smooth functions keep their averages."""
+"""Thinning a weighted sample to a few nodes, reweighted so that smooth functions keep their means.
+
+The functions are a fixed set of features. The nodes are chosen greedily and weighted by least
+squares, as in matching pursuit, with any node dropped whose weight is not positive.
+"""
 
 from __future__ import annotations
 
@@ -7,57 +11,70 @@ from scipy.linalg import lapack
 
 from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector, or_one, row_squares
 
-_STEP = 0.55  # between the frequencies of its waves, for each sd of a coordinate
-_DAMPING = np.exp(-((_STEP * np.arange(1, 5)) ** 2) / 3)
-_MOST_PAIRS = 12  # coordinates for which their pairs get more than a covariance
+_FREQUENCY = 0.55  # of the slowest wave, in radians for each sd; the others are 2, 3 and 4 times it
+_AMPLITUDES = np.exp(-((_FREQUENCY * np.arange(1, 5)) ** 2) / 3)  # faster waves matter less
+_MOST_PAIRED = 12  # coordinates; with more, each pair gets one feature instead of four
 
 
 def _features(points: Matrix, weights: Vector, is_sd: Mask) -> Matrix:
-    """Functions whose averages should be kept, each scaled by how much it matters."""
-    gaps = points - weights @ points
-    z = gaps / or_one(np.sqrt(weights @ gaps**2))
-    turns = np.exp(1j * _STEP * z)
-    waves = np.cumprod(np.repeat(turns[:, :, None], len(_DAMPING), axis=2), axis=2) * _DAMPING
-    waves = waves.reshape(len(z), -1)
+    """Evaluate the functions whose means should be kept, as a matrix of shape (nodes, features).
+
+    They are a constant, the standardised coordinates z, sines and cosines of each z and of each
+    pair's sum and difference, and the sds and variances whose logs `is_sd` marks. Each is scaled
+    by how much it matters, and all but the constant are centred.
+    """
+    deviations = points - weights @ points
+    z = deviations / or_one(np.sqrt(weights @ deviations**2))
+    phases = np.exp(1j * _FREQUENCY * z)
+    harmonics = np.cumprod(np.repeat(phases[:, :, None], len(_AMPLITUDES), axis=2), axis=2)
+    waves = (harmonics * _AMPLITUDES).reshape(len(z), -1)
     first, second = np.triu_indices(z.shape[1], 1)
-    if z.shape[1] <= _MOST_PAIRS:
-        left, right = turns[:, first], turns[:, second]
-        pairs = 0.3 * np.hstack([left * right, left * right.conj()])
-        crossed = np.hstack([pairs.real, pairs.imag])
+    if z.shape[1] <= _MOST_PAIRED:
+        left, right = phases[:, first], phases[:, second]
+        pair_waves = 0.3 * np.hstack([left * right, left * right.conj()])
+        of_pairs = np.hstack([pair_waves.real, pair_waves.imag])
     else:
-        crossed = 0.05 * np.tanh(z[:, first] / 2) * np.tanh(z[:, second] / 2)
+        of_pairs = 0.05 * np.tanh(z[:, first] / 2) * np.tanh(z[:, second] / 2)
     # A variance's upper tail sets the ends of intervals, though it has little weight.
-    growing = np.hstack([np.exp(power * gaps[:, is_sd]) for power in (1, 2)])
-    growing -= weights @ growing
-    growing /= or_one(np.sqrt(weights @ growing**2))
-    found = np.hstack([z, waves.real, waves.imag, crossed, growing])
-    return np.column_stack([np.full(len(z), 10.0), found - weights @ found])
+    sd_powers = np.hstack([np.exp(power * deviations[:, is_sd]) for power in (1, 2)])
+    sd_powers -= weights @ sd_powers
+    sd_powers /= or_one(np.sqrt(weights @ sd_powers**2))
+    features = np.hstack([z, waves.real, waves.imag, of_pairs, sd_powers])
+    return np.column_stack([np.full(len(z), 10.0), features - weights @ features])
 
 
 def thinned(points: Matrix, weights: Vector, is_sd: Mask, most: int) -> tuple[Indices, Vector]:
-    """The places and weights of the nodes to keep: a greedy, non-negative least squares fit."""
-    live = np.flatnonzero(weights > 1e-10)
-    weights = weights[live] / weights[live].sum()
-    if len(live) <= most:
-        return live, weights
-    features = _features(points[live], weights, is_sd)
+    """Choose at most `most` nodes, and return their positions and new weights that add up to 1.
+
+    `points` has shape (nodes, coordinates), and `is_sd` marks the coordinates that are log sds.
+    """
+    candidates = np.flatnonzero(weights > 1e-10)
+    weights = weights[candidates] / weights[candidates].sum()
+    if len(candidates) <= most:
+        return candidates, weights
+    features = _features(points[candidates], weights, is_sd)
     target = weights @ features
     directions = features / np.sqrt(row_squares(features))[:, None]
     chosen: list[int] = []
-    own, miss = np.zeros(0), target
+    new_weights = np.zeros(0)
+    residual = target
     for _ in range(2 * most):
-        promise = directions @ miss
-        if len(chosen) == most or promise[best := int(promise.argmax())] < 1e-6:
+        alignment = directions @ residual
+        best = int(alignment.argmax())
+        if len(chosen) == most or alignment[best] < 1e-6:
             break
         chosen.append(best)
-        while (own := _fitted(rows := features[chosen], target)).min() <= 0:
-            del chosen[own.argmin()]
-        miss = target - own @ rows
+        new_weights = _best_weights(features[chosen], target)
+        while new_weights.min() <= 0:
+            del chosen[new_weights.argmin()]
+            new_weights = _best_weights(features[chosen], target)
+        residual = target - new_weights @ features[chosen]
     order = np.argsort(chosen)
-    return live[chosen][order], own[order] / own.sum()
+    return candidates[chosen][order], new_weights[order] / new_weights.sum()
 
 
-def _fitted(rows: Matrix, target: Vector) -> Vector:
-    gram = rows @ rows.T
+def _best_weights(features: Matrix, target: Vector) -> Vector:
+    """Return the w that minimises |w @ features - target|², with a tiny ridge for stability."""
+    gram = features @ features.T
     gram.flat[:: len(gram) + 1] += 1e-9
-    return np.asarray(lapack.dposv(gram, rows @ target)[1])
+    return np.asarray(lapack.dposv(gram, features @ target)[1])
