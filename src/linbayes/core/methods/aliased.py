@@ -1,15 +1,18 @@
-"""Naming the columns that the rows can't tell apart, in a fit whose prior or penalty hides them."""
+"""Notices of aliased columns, which are constant or linearly dependent.
+
+A prior or a penalty gives such columns an answer all the same, so the fit itself doesn't show them.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from linbayes.core.common.notices import Notice, dependent_columns
+from linbayes.core.fits.fit import Fit
 from linbayes.core.solvers.absorbed import Absorbed
 from linbayes.core.solvers.problem import Problem
 from linbayes.core.summaries.blocks import Block, Source
@@ -20,42 +23,52 @@ from linbayes.core.summaries.moments import Moments
 
 
 def aliased_columns(moments: Moments, layout: Layout, label: str = "") -> list[Notice]:
-    """Name the dependent plain columns, unless there are too few rows for any to be otherwise."""
+    """Name the aliased columns outside smooths, unless there are no more rows than columns.
+
+    With so few rows they are bound to be dependent. `label` names a further formula, as "noise".
+    """
     if not layout.n_plain or max(moments.weight, moments.n_rows) <= layout.n_plain:
         return []
-    return _named(Problem(moments, layout.plain), label)
+    return _notices(Problem(moments, layout.plain), label)
 
 
 def aliased_with_levels(levels: LevelMoments, layout: Layout) -> list[Notice]:
     """Name the other columns that are dependent within the levels of a large category."""
     assert layout.large is not None
-    within = Absorbed(levels, layout, layout.large, False).within
-    return _named(within, "") if layout.large.rest.n_slopes else []
+    within = Absorbed(levels, layout, layout.large, precisions=False).within
+    return _notices(within, "") if layout.large.rest.n_slopes else []
 
 
-def aliased_in_fit(fit: Any, source: Source) -> Iterator[Notice]:
-    """Name them from the summary that a fit of numbers keeps, and in its further formulas."""
-    layout, sums = source.layout, getattr(fit, "sums", None)
-    if getattr(fit, "levels", None) is not None:
-        yield from aliased_with_levels(fit.levels, layout)
+def aliased_in_fit(fit: Fit, source: Source) -> Iterator[Notice]:
+    """Name the aliased columns of a regression's main formula, and of each further formula.
+
+    The main formula is judged from whichever summary the fit keeps. One that keeps none is judged
+    by a new pass over the rows, but only if further formulas need such passes anyway.
+    """
+    layout = source.layout
+    levels, sums = getattr(fit, "levels", None), getattr(fit, "sums", None)
+    if levels is not None:
+        yield from aliased_with_levels(levels, layout)
     elif moments := sums.column_summary.moments if sums else getattr(fit, "moments", None):
         yield from aliased_columns(moments, layout)
     elif layout.formulas:
         yield from aliased_columns(_moments(source, layout), layout)
-    for at, (label, own) in enumerate(layout.formulas.items()):
-        yield from aliased_columns(_moments(source.map(partial(further_rows, at)), own), own, label)
+    for number, (label, further_layout) in enumerate(layout.formulas.items()):
+        rows = source.map(partial(further_rows, number))
+        yield from aliased_columns(_moments(rows, further_layout), further_layout, label)
 
 
-def further_rows(at: int, block: Block) -> Block:
-    """Return the rows in the design of one of the further formulas."""
-    return replace(block.further[at], y=np.zeros(len(block)), weight=block.weight)
+def further_rows(number: int, block: Block) -> Block:
+    """Return the rows in the design of one of the further formulas, with a response of zeros."""
+    return replace(block.further[number], y=np.zeros(len(block)), weight=block.weight)
 
 
 def _moments(source: Source, layout: Layout) -> Moments:
     return source.fold(partial(ColumnSummary.of, layout), ColumnSummary.merge).moments
 
 
-def _named(design: Problem, label: str) -> list[Notice]:
+def _notices(design: Problem, label: str) -> list[Notice]:
+    """Return one notice that names the design's dependent columns, or none at full rank."""
     names = np.array(design.layout.names)[design.span.dependent]
     if not len(names):
         return []

@@ -21,11 +21,14 @@ from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.moments import MAX_COLUMNS
 
+_LEAST_DOF = 1e-9  # fewer residual degrees of freedom are the rounding of fractional weights
 _NO_EVIDENCE = "Least squares has no prior, so it has no evidence."
 
 
 @dataclass(frozen=True)
 class LeastSquares(LinearMethod):
+    """The ols model. Where columns are aliased it gives the minimum-norm fit, and names them."""
+
     def rereads(self) -> bool:
         return True
 
@@ -33,65 +36,88 @@ class LeastSquares(LinearMethod):
         return True
 
     def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
-        if (absorbed := self.absorbed(source, previous)) and absorbed.is_regular():
-            each = [_fit_absorbed(absorbed, at) for at in range(len(source.layout.outcomes))]
-            return absorbed.result(each, no_evidence=_NO_EVIDENCE, classical=True)
-        if previous is None and source.sparse and source.layout.n_slopes > MAX_COLUMNS:
+        """Fit by absorbing a large category, by passes over wide sparse rows, or from a factor."""
+        layout = source.layout
+        n_responses = len(layout.outcomes)
+        absorbed = self.absorbed(source, previous)
+        if absorbed is not None and absorbed.is_regular():
+            responses = [_fit_absorbed(absorbed, response) for response in range(n_responses)]
+            return absorbed.result(responses, no_evidence=_NO_EVIDENCE, classical=True)
+        if previous is None and source.sparse and layout.n_slopes > MAX_COLUMNS:
             return replace(ridge_by_passes(WideProblem.of(source), 0.0), classical=True)
         problem = self.summarised(source, previous, absorbed)
-        span, layout = problem.span, source.layout
-        rank = span.rank + layout.intercept
+        span = problem.span
+        rank = span.rank + int(layout.intercept)
         notices = []
         if span.directions is not None:
             notices.append(dependent_columns(np.array(layout.names)[span.dependent]))
-        too_few = problem.too_few_rows(rank) if problem.n - rank < 1e-9 else None
-        responses = [
-            # An update no longer has the earlier rows, so it can't refine.
-            fit_least_squares(problem, response, source if previous is None else None)
-            for response in range(len(layout.outcomes))
-        ]
+        no_intervals = None
+        if problem.n - rank < _LEAST_DOF:
+            too_few = problem.too_few_rows(rank)
+            notices.append(too_few)
+            no_intervals = too_few.text
+        # An update no longer has the earlier rows, so it can't refine.
+        all_rows = source if previous is None else None
         return problem.result(
-            responses,
-            [*notices, too_few] if too_few else notices,
-            no_intervals=too_few and too_few.text,
+            [fit_least_squares(problem, response, all_rows) for response in range(n_responses)],
+            notices,
+            no_intervals=no_intervals,
             no_evidence=_NO_EVIDENCE,
             classical=True,
         )
 
 
 def fit_least_squares(problem: Problem, response: int, source: Source | None) -> ResponseFit:
+    """Fit one response, with the covariance σ̂² (ΦᵀWΦ)⁻¹, where σ̂² = RSS / (N - rank).
+
+    Given the rows as `source`, it refines the solution if rounding may have cost digits. An RSS
+    that rounding alone could explain is reported as exactly 0.
+    """
     span = problem.span
     slopes = span.least_squares(problem.root, problem.targets[:, response])
     basis = problem.with_intercept(span.basis)
     fit = problem.response(problem.centred(response, slopes), {})
-    rss, slack = problem.rss(response, slopes), 100.0
-    varying = problem.targets[:, response].any()
-    if source and varying and needs_refining(problem, fit.coefficients, slopes, basis, rss):
+    rss = problem.rss(response, slopes)
+    n_roundings = 100.0  # that our arithmetic may have left in the residuals
+    is_varying = problem.targets[:, response].any()
+    if source and is_varying and needs_refining(problem, fit.coefficients, slopes, basis, rss):
         centred, raw, rss = refine(source, problem, response, fit.centred, basis)
-        fit, slack = ResponseFit(centred, raw, {}), 1.0
-    if problem.fits_exactly(response, slopes, rss, slack):
+        fit = ResponseFit(centred, raw, {})
+        n_roundings = 1.0
+    if problem.fits_exactly(response, slopes, rss, n_roundings):
         rss = 0.0
-    dof = problem.n - (rank := basis.shape[1])
-    if dof < 1e-9:
+    rank = basis.shape[1]
+    dof = problem.n - rank
+    if dof < _LEAST_DOF:
         return replace(fit, stats=_statistics(problem, response, rss, math.nan, rank))
-    spread = SharedBasis.single(basis, rss / dof, dof, problem.null_space)
-    return replace(fit, stats=_statistics(problem, response, rss, dof, rank), posterior=spread)
+    posterior = SharedBasis.single(basis, rss / dof, dof, problem.null_space)
+    return replace(fit, stats=_statistics(problem, response, rss, dof, rank), posterior=posterior)
 
 
 def _fit_absorbed(absorbed: Absorbed, response: int) -> ResponseFit:
-    found, dof = absorbed.least_squares(response), absorbed.dof
+    """Fit one response of a regression whose large category is absorbed."""
+    estimate = absorbed.least_squares(response)
+    dof = absorbed.dof
     rss = absorbed.within.rss(response, absorbed.slopes(response))
-    stats = _statistics(absorbed.pooled, response, rss, dof, len(found.centred))
-    sd = stats["sigma"]
-    spread = LevelSpread.single(sd * found.root, sd * found.own, rss / dof, dof)
-    return absorbed.response(found.centred, stats, spread)
+    stats = _statistics(absorbed.pooled, response, rss, dof, len(estimate.centred))
+    sigma = stats["sigma"]
+    posterior = LevelSpread.single(
+        sigma * estimate.root, sigma * estimate.level_sds, rss / dof, dof
+    )
+    return absorbed.response(estimate.centred, stats, posterior)
 
 
 def _statistics(
     problem: Problem, response: int, rss: float, dof: float, rank: int
 ) -> dict[str, float]:
+    """Return the usual summary of a linear model, with NaN for whatever is undefined.
+
+    `rank` counts the intercept, and `dof` is the residual degrees of freedom. The F test is that
+    all the slopes are zero, and the likelihood is at its maximum, where σ² = RSS / N.
+    """
     n = problem.n
-    n_slopes = rank - problem.spans_constant
+    n_constants = 1 if problem.spans_constant else 0
+    n_slopes = rank - n_constants
     r_squared = problem.r_squared(response, rss)
     log_likelihood = f_statistic = math.nan
     if rss > 0 and dof > 0:
@@ -107,7 +133,7 @@ def _statistics(
         "rank": rank,
         "df_residual": dof,
         "r_squared": r_squared,
-        "adj_r_squared": 1 - (1 - r_squared) * (n - problem.spans_constant) / dof,
+        "adj_r_squared": 1 - (1 - r_squared) * (n - n_constants) / dof,
         "f_statistic": f_statistic,
         "f_p_value": float(fdtrc(n_slopes, dof, f_statistic)),
         "log_likelihood": log_likelihood,

@@ -1,13 +1,14 @@
-"""What ridge, the lasso and penalised logistic regression share: units, limits and wording."""
+"""The units and the wording of a penalty, for ridge, the lasso and penalised logistic fits."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
+from linbayes.core.fits.regression import PenaltyPath
 from linbayes.core.linalg.arrays import EPS, Vector, or_one
 from linbayes.core.methods.method import LinearMethod
 from linbayes.core.solvers.limits import AT_LIMIT, INFINITE_PENALTY, INTERIOR, NO_PENALTY
@@ -27,8 +28,19 @@ _LIMITS: dict[float, str] = {
 }
 
 
+class ChosenAlpha(NamedTuple):
+    """A regression's penalty, and the search that found it."""
+
+    alpha: float
+    path: PenaltyPath | None  # the alphas that were tried and their errors, if there was a search
+    limit: int  # one of the codes in `solvers.limits`
+
+
 def is_standardized(standardize: bool | None, penalty: float | str) -> bool:
-    """By default, a chosen penalty is on standardised columns and a given number is not."""
+    """Say whether a penalty applies to standardised columns.
+
+    Unless `standardize` says otherwise, one that is chosen does, and a given number does not.
+    """
     return isinstance(penalty, str) if standardize is None else bool(standardize)
 
 
@@ -55,6 +67,7 @@ class PenalisedRegression(LinearMethod):
 
     @property
     def alpha_name(self) -> str:
+        """Name the statistic that reports alpha."""
         return penalty_name("alpha", self.standardized)
 
 
@@ -77,27 +90,34 @@ def alpha_sentences(
     standardized: bool,
     *,
     chosen_by: str,
-    **options: Any,
+    **options: float,
 ) -> list[str]:
-    """State a regression's penalty. `chosen_by` is empty where it was given as a number."""
+    """Write the summary's sentences about a regression's penalty, from each response's `stats`.
+
+    `chosen_by` names the search, and is empty where alpha was given as a number.
+    """
     name = penalty_name("alpha", standardized)
-    values = listing(dict.fromkeys(f"{each[name]:.5g}" for each in stats))
-    parts = [f"Penalty: {name} = {values}", *([f"chosen by {chosen_by}"] if chosen_by else [])]
-    parts += [f"{key} = {value:g}" for key, value in options.items()]
-    sentences = [f"{', '.join(parts)}."]
+    alphas = [of_response[name] for of_response in stats]
+    values = listing(dict.fromkeys(f"{alpha:.5g}" for alpha in alphas))
+    phrases = [f"Penalty: {name} = {values}"]
+    if chosen_by:
+        phrases.append(f"chosen by {chosen_by}")
+    phrases += [f"{key} = {value:g}" for key, value in options.items()]
+    sentences = [f"{', '.join(phrases)}."]
     if not chosen_by:
         return sentences
-    one_penalty = len({each[name] for each in stats}) == 1
-    for response, each in zip(layout.outcomes, stats[:1] if one_penalty else stats, strict=False):
-        whose = "" if one_penalty else f" for {response}"
-        sentences += choice_sentences(each, "alpha", standardized, whose, **options)
+    if len(set(alphas)) == 1:
+        return sentences + choice_sentences(stats[0], "alpha", standardized, "", **options)
+    for response, of_response in zip(layout.outcomes, stats, strict=False):
+        whose = f" for {response}"
+        sentences += choice_sentences(of_response, "alpha", standardized, whose, **options)
     return sentences
 
 
 def choice_sentences(
-    stats: Mapping[str, float], option: str, standardized: bool, whose: str = "", **options: Any
+    stats: Mapping[str, float], option: str, standardized: bool, whose: str = "", **options: float
 ) -> list[str]:
-    """Say whether a chosen penalty is at a limit, and which options repeat the fit."""
+    """Write which options repeat a fit, and that its chosen penalty is at a limit if it is."""
     given = {option: stats[penalty_name(option, standardized)], **options}
     written = [f"{key}={value:.8g}" for key, value in given.items()]
     if standardized:

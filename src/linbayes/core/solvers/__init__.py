@@ -1,1 +1,1 @@
-"""Finding optima and posteriors: closed forms, Newton steps, active sets and EP."""
+"""Solvers for least squares, penalised and plain likelihoods, and Gaussian classifiers."""

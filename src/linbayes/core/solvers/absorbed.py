@@ -1,8 +1,17 @@
-"""A Gaussian regression whose large category is taken out one level at a time."""
+"""Gaussian regression with one category of very many levels, which is absorbed.
+
+Given the other coefficients, the levels' effects are independent. So the other slopes come from a
+small regression, each effect comes from its level's mean residual, and no matrix has a row and a
+column for every level. For least squares this is the within, or fixed-effects, estimator.
+
+Coefficient vectors hold the value at the centre and then the slopes, among which each level after
+the first is a contrast with the first.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -21,139 +30,204 @@ from linbayes.core.solvers.problem import Problem
 from linbayes.core.summaries.layout import LargeCategory, Layout
 from linbayes.core.summaries.levels import LevelMoments
 
-_MOST_CONDITION = 1e4  # beyond which least squares needs refining
+_MOST_CONDITION = 1e4  # the condition number beyond which least squares needs refining
 _NODES = 9  # the rows outnumber the levels by hundreds, so log σ is all but Gaussian
 
 
 @dataclass(frozen=True)
-class Given:
-    """The coefficients, with their spread and the evidence, at one value of the noise."""
+class GivenNoise:
+    """The coefficients' Gaussian distribution, and the log evidence, at one value of σ.
 
-    centred: Vector
+    The covariance is root @ root.T + diag(level_sds²).
+    """
+
+    centred: Vector  # the mean
     root: Matrix
-    own: Vector
+    level_sds: Vector  # of each coefficient's independent part, which only the contrasts have
     log_evidence: float
 
 
 @dataclass(frozen=True)
 class Absorbed:
+    """A regression problem, given by each level's means and the scatter about those means."""
+
     levels: LevelMoments
     layout: Layout
     large: LargeCategory
-    precisions: bool
+    precisions: bool  # whether weights are precisions, and not counts
 
     @cached_property
     def pooled(self) -> Problem:
-        """The regression without the category."""
+        """Return the regression that leaves the category out."""
         return Problem(self.levels.pooled(), self.large.rest, self.precisions)
 
     @cached_property
     def within(self) -> Problem:
-        """The regression within levels. Its rounding is that of the columns as they came."""
+        """Return the regression on the rows' deviations from their levels' means."""
+        # The deviations have the rounding errors of the raw columns. `Problem` judges rounding by
+        # the mean, so the raw columns' size is put in its place.
         size = np.abs(self.pooled.moments.mean) + 1000 * self.pooled.moments.sd
         return Problem(replace(self.levels.within, mean=size), self.large.rest, self.precisions)
 
     @property
     def centre(self) -> Vector:
+        """Return the centre of every column, which is 0 for those of the category."""
         return np.insert(self.pooled.centre, self.levels.start, np.zeros(len(self.large.columns)))
 
     @cached_property
-    def _gaps(self) -> Matrix:
-        """From the centre and the mean response to each level's means."""
+    def _level_means(self) -> Matrix:
+        """Return each level's means less the overall ones, shaped (levels, columns + responses)."""
         return self.levels.means + (self.levels.shift - self.pooled.moments.mean)
 
     def slopes(self, response: int) -> Vector:
+        """Return the least-squares slopes of the columns outside the category."""
         return self.within.span.least_squares(self.within.root, self.within.targets[:, response])
 
     def is_regular(self) -> bool:
-        """Whether least squares has one answer, which rounding spares, with some noise left."""
-        within, span = self.within, self.within.span
-        if span.directions is not None or span.condition > _MOST_CONDITION:
+        """Say whether least squares has one well-conditioned answer, with some noise left over."""
+        within = self.within
+        if within.span.directions is not None or within.span.condition > _MOST_CONDITION:
             return False
-        noisy = (
-            within.rss(at, self.slopes(at)) > 1e-14 * self.pooled.total_squares(at) > 0
-            for at in range(len(self.layout.outcomes))
+        has_noise = (
+            within.rss(response, self.slopes(response))
+            > 1e-14 * self.pooled.total_squares(response)
+            > 0
+            for response in range(len(self.layout.outcomes))
         )
-        return bool(self.levels.weights.all() and self.dof >= 1 and all(noisy))
+        return bool(self.levels.weights.all() and self.dof >= 1 and all(has_noise))
 
     @property
     def dof(self) -> float:
+        """Return the residual degrees of freedom."""
         return self.pooled.n - self.layout.n_slopes - 1
 
-    def least_squares(self, response: int) -> Given:
-        """For a noise of sd 1."""
-        slopes, basis, start = self.slopes(response), self.within.span.basis, self.levels.start
-        x, y = self._gaps[:, : len(slopes)], self._gaps[:, len(slopes) + response]
-        mean = np.append(self.pooled.response_mean(response), slopes)
-        others, own = np.pad(basis, ((1, 0), (0, 0))), self.levels.weights**-0.5
-        root, own = contrast_root(start, others, -x @ basis, own)
-        return Given(against_baseline(start, mean, y - x @ slopes), root, own, math.nan)
+    def least_squares(self, response: int) -> GivenNoise:
+        """Return the least-squares estimate, with the covariance that it has if σ = 1.
 
-    def _given(self, response: int, prior: Matrix, level_sd: float, variance: float) -> Given:
-        """With a flat intercept, slopes `prior` @ z, and levels' effects of this sd."""
-        weights, width, size = self.levels.weights, len(prior), prior.shape[1] + 1
-        kept = 1 / (1 + variance / level_sd**2 / weights)
-        x = np.column_stack([np.ones(len(kept)), self._gaps[:, :width] @ prior])
-        y = self._gaps[:, width + response]
-        within = self.levels.within.factor / math.sqrt(variance)
-        upper = triangularise(
-            np.column_stack(
-                [0 * within[:, 0], within[:, :width] @ prior, within[:, width + response]]
-            ),
-            np.column_stack([x, y]) * (np.sqrt(kept) / level_sd)[:, None],
-            np.eye(size, size + 1)[1:],
+        A level of weight w has the effect ȳ - x̄ᵀβ. Its error is that of ȳ, with variance 1 / w,
+        plus the independent error of x̄ᵀβ.
+        """
+        slopes = self.slopes(response)
+        basis = self.within.span.basis
+        x = self._level_means[:, : len(slopes)]
+        y = self._level_means[:, len(slopes) + response]
+        mean = np.append(self.pooled.response_mean(response), slopes)
+        start = self.levels.start
+        root, level_sds = contrast_root(
+            start, np.pad(basis, ((1, 0), (0, 0))), -x @ basis, self.levels.weights**-0.5
         )
-        factor, back = upper[:size, :size], block_diag(1.0, prior)
-        z, inverse = solve(factor, upper[:size, size]), invert(factor)
-        mean = back @ z + np.eye(width + 1)[0] * self.pooled.response_mean(response)
-        sds, start = np.sqrt(variance * kept / weights), self.levels.start
-        root, own = contrast_root(start, back @ inverse, -kept[:, None] * (x @ inverse), sds)
-        volume = log_determinant(factor) + np.log1p(weights * level_sd**2 / variance).sum()
+        return GivenNoise(against_baseline(start, mean, y - x @ slopes), root, level_sds, math.nan)
+
+    def _posterior(
+        self, response: int, prior_root: Matrix, level_sd: float, variance: float
+    ) -> GivenNoise:
+        """Return the posterior given the noise variance σ².
+
+        The intercept is flat, the slopes are prior_root @ z with z ~ N(0, I), and the effects are
+        N(0, τ²), where τ is `level_sd`. With the effects integrated out, the mean of a level of
+        weight w is one observation of variance τ² + σ² / w. Its effect is then the share
+        w / (w + σ² / τ²) of its mean residual.
+        """
+        weights = self.levels.weights
+        n_slopes = len(prior_root)
+        size = prior_root.shape[1] + 1  # the intercept, and then z
+        shares = 1 / (1 + variance / level_sd**2 / weights)
+        x = np.column_stack([np.ones(len(shares)), self._level_means[:, :n_slopes] @ prior_root])
+        y = self._level_means[:, n_slopes + response]
+
+        # One QR factorisation joins three kinds of rows, each of them [intercept, z, response].
+        within = self.levels.within.factor / math.sqrt(variance)
+        within_rows = np.column_stack(
+            [0 * within[:, 0], within[:, :n_slopes] @ prior_root, within[:, n_slopes + response]]
+        )
+        between_rows = np.column_stack([x, y]) * (np.sqrt(shares) / level_sd)[:, None]
+        prior_rows = np.eye(size, size + 1)[1:]
+        augmented = triangularise(within_rows, between_rows, prior_rows)
+        factor = augmented[:size, :size]
+        solution = solve(factor, augmented[:size, size])
+        inverse = invert(factor)
+
+        to_coefficients = block_diag(1.0, prior_root)
+        mean = to_coefficients @ solution
+        mean[0] += self.pooled.response_mean(response)
+        centred = against_baseline(self.levels.start, mean, shares * (y - x @ solution))
+        root, level_sds = contrast_root(
+            self.levels.start,
+            to_coefficients @ inverse,
+            -shares[:, None] * (x @ inverse),
+            np.sqrt(variance * shares / weights),
+        )
+
+        log_det = log_determinant(factor) + np.log1p(weights * level_sd**2 / variance).sum()
         constant = self.pooled.n * math.log(math.tau * variance) - math.log(math.tau)
-        evidence = self.pooled.log_jacobian - (constant + volume + upper[size, size] ** 2) / 2
-        return Given(against_baseline(start, mean, kept * (y - x @ z)), root, own, evidence)
+        misfit = augmented[size, size] ** 2
+        log_evidence = self.pooled.log_jacobian - (constant + log_det + misfit) / 2
+        return GivenNoise(centred, root, level_sds, log_evidence)
+
+    def _noise_rule(
+        self, response: int, posterior_at: Callable[[float], GivenNoise]
+    ) -> tuple[Vector, Vector]:
+        """Return values of σ², and log weights that integrate the evidence over log σ².
+
+        This is the Gauss-Hermite rule, moved to the mode of log σ² and scaled by its curvature.
+        """
+
+        def log_evidence(points: Matrix) -> Vector:
+            return np.array([posterior_at(math.exp(point)).log_evidence for point in points[:, 0]])
+
+        start = math.log(self.within.rss(response, self.slopes(response)) / self.dof)
+        rough_sd = math.sqrt(2 / self.dof)  # of the log of a chi-square variable
+        mode = maximise(FromValues(log_evidence, rough_sd), np.array([start]), 0.01, rough_sd / 4)
+        sd = mode.curvature[0, 0] ** -0.5
+        nodes, weights = hermite(_NODES)
+        log_weights = np.log(weights * sd * math.sqrt(math.tau)) + nodes**2 / 2
+        return np.exp(mode.point[0] + sd * nodes), log_weights
 
     def weak(self, response: int, sigma: float | None) -> tuple[Vector, LevelSpread, float]:
-        """The mean, the spread and the log evidence under the weak prior."""
-        moments = self.pooled.moments
-        size = moments.sd[self.large.rest.n_slopes + response]
-        prior = SLOPE_SD * size * as_matrix(unit_root(moments, self.large.rest, self.pooled.n))
-        given = partial(self._given, response, prior, LEVEL_SD * size)
-        variances, logs = np.array([(sigma or 0.0) ** 2]), np.zeros(1)
-        if sigma is None:
-            sd = math.sqrt(2 / self.dof)
-            start = math.log(self.within.rss(response, self.slopes(response)) / self.dof)
+        """Return the weak prior's posterior mean, the posterior about it, and the log evidence.
 
-            def log_density(points: Matrix) -> Vector:
-                return np.array([given(math.exp(at)).log_evidence for at in points[:, 0]])
-
-            mode = maximise(FromValues(log_density, sd), np.array([start]), 0.01, sd / 4)
-            (nodes, weights), sd = hermite(_NODES), mode.curvature[0, 0] ** -0.5
-            variances = np.exp(mode.point[0] + sd * nodes)
-            logs = np.log(weights * sd * math.sqrt(math.tau)) + nodes**2 / 2
-        each = list(map(given, variances))
-        logs = logs + [node.log_evidence for node in each]
-        weights, means = np.exp(log_softmax(logs)), np.array([node.centred for node in each])
-        roots, own = np.array([node.root for node in each]), np.array([node.own for node in each])
-        mean = weights @ means
-        return (
-            mean,
-            LevelSpread(weights, variances, means - mean, roots, own),
-            float(log_sum_exp(logs)),
+        Unless `sigma` is given, the noise is integrated out under a flat prior on log σ².
+        """
+        moments, other_terms = self.pooled.moments, self.large.rest
+        response_sd = moments.sd[other_terms.n_slopes + response]
+        standard_root = as_matrix(unit_root(moments, other_terms, self.pooled.n))
+        posterior_at = partial(
+            self._posterior,
+            response,
+            SLOPE_SD * response_sd * standard_root,
+            LEVEL_SD * response_sd,
         )
+        if sigma is None:
+            variances, log_weights = self._noise_rule(response, posterior_at)
+        else:
+            variances, log_weights = np.array([sigma**2], np.float64), np.zeros(1)
+        nodes = list(map(posterior_at, variances))
+        log_masses = log_weights + [node.log_evidence for node in nodes]
+        weights = np.exp(log_softmax(log_masses))
+        means = np.array([node.centred for node in nodes])
+        roots = np.array([node.root for node in nodes])
+        level_sds = np.array([node.level_sds for node in nodes])
+        mean = weights @ means
+        posterior = LevelSpread(weights, variances, means - mean, roots, level_sds)
+        return mean, posterior, float(log_sum_exp(log_masses))
 
     def rss(self, response: int, centred: Vector) -> float:
-        columns, width = self.large.columns, self.large.rest.n_slopes
-        slopes, effects = np.delete(centred[1:], columns), np.append(0.0, centred[1:][columns])
+        """Return the residual sum of squares at these coefficients, within and between levels."""
+        n_slopes = self.large.rest.n_slopes
+        slopes = np.delete(centred[1:], self.large.columns)
+        effects = np.append(0.0, centred[1:][self.large.columns])
         effects += centred[0] - self.pooled.response_mean(response)
-        misses = self._gaps[:, width + response] - self._gaps[:, :width] @ slopes - effects
-        return self.within.rss(response, slopes) + float(self.levels.weights @ misses**2)
+        means = self._level_means
+        residuals = means[:, n_slopes + response] - means[:, :n_slopes] @ slopes - effects
+        return self.within.rss(response, slopes) + float(self.levels.weights @ residuals**2)
 
     def response(
         self, centred: Vector, stats: dict[str, float], spread: LevelSpread
     ) -> ResponseFit:
+        """Return one response's result, with its raw coefficients worked out."""
         return ResponseFit(centred, self.layout.raw(centred, self.centre), stats, spread)
 
-    def result(self, responses: list[ResponseFit], **more: Any) -> RegressionFit:
-        fit = self.pooled.result(responses, [], **more)
+    def result(self, responses: list[ResponseFit], **fields: Any) -> RegressionFit:
+        """Return the fit, which keeps the levels' summary. `fields` go to `RegressionFit`."""
+        fit = self.pooled.result(responses, [], **fields)
         return replace(fit, centre=self.centre, moments=None, levels=self.levels)

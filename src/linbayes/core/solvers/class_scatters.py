@@ -1,9 +1,9 @@
-"""The scatters of the classes that have rows, under each named covariance."""
+"""The scatter matrices of a Gaussian classifier's classes, under each named kind of covariance."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, reduce
 
 import numpy as np
@@ -18,32 +18,46 @@ from linbayes.core.summaries.moments import Moments
 from linbayes.errors import counted, listing, quoted
 
 BY_CLASS = ("full", "diagonal")
-_ALL_BUT_EQUAL = 0.01  # in the log likelihood of a row
+"""The kinds of covariance that differ from class to class."""
+
+_ALL_BUT_EQUAL = 0.01  # a difference between two kinds, in the log likelihood of one row
 
 
 @dataclass(frozen=True)
 class ClassScatters:
-    groups: list[Moments]
-    tails: list[FourthMoments]
+    """The summaries of the classes that have rows, and what can be learned from them alone."""
+
+    groups: list[Moments]  # one for each class
+    tails: list[FourthMoments]  # the same, or empty unless Ledoit-Wolf shrinkage needs them
     labels: list[str]
     columns: tuple[str, ...]
-    _by_kind: dict[str, list[Scatter]] = field(default_factory=dict)
-
-    def scatters(self, covariance: str) -> list[Scatter]:
-        """Return one for each class, or one for all."""
-        if covariance not in self._by_kind:
-            self._by_kind[covariance] = scatters(self.groups, covariance)
-        return self._by_kind[covariance]
 
     @cached_property
-    def _compared(self) -> dict[str, float]:
-        return compare_structures(self.groups, {name: self.scatters(name) for name in COMPARED})
+    def _usual_kinds(self) -> dict[str, list[Scatter]]:
+        return {kind: scatters(self.groups, kind) for kind in COMPARED}
+
+    @cached_property
+    def _spherical(self) -> list[Scatter]:
+        return scatters(self.groups, "spherical")
+
+    def scatters(self, covariance: str) -> list[Scatter]:
+        """Return the scatters under this kind of covariance: one for each class, or one for all."""
+        return self._spherical if covariance == "spherical" else self._usual_kinds[covariance]
+
+    @cached_property
+    def _usual_statistics(self) -> dict[str, float]:
+        return compare_structures(self.groups, self._usual_kinds)
 
     def statistics(self, covariance: str | None) -> dict[str, float]:
-        """Return each named kind's BIC, and Box's M. A chosen covariance, None, has no BIC."""
-        stats = self._compared
-        if covariance not in (None, *COMPARED):
-            stats = compare_structures(self.groups, self._by_kind)
+        """Return this kind's log likelihood and BIC, the usual kinds' BICs, and Box's M test.
+
+        None stands for a covariance that was chosen by leave-one-out, which has no BIC.
+        """
+        if covariance is None or covariance in COMPARED:
+            stats = self._usual_statistics
+        else:
+            kinds = {covariance: self.scatters(covariance), **self._usual_kinds}
+            stats = compare_structures(self.groups, kinds)
         return {
             "log_likelihood": stats.get(f"log_likelihood_{covariance}", math.nan),
             "bic": stats.get(f"bic_{covariance}", math.nan),
@@ -51,13 +65,17 @@ class ClassScatters:
         }
 
     def nearest_kind(self, tuning: Tuning) -> str:
-        """Name the kind that a choice is most like. Of two that are all but equal, the simpler."""
+        """Name the kind of covariance that a chosen pooling and shrinkage are most like.
+
+        A simpler kind is named wherever it fits the rows all but as well as "full" does.
+        """
         weight = sum(group.weight for group in self.groups)
-        per_row = {name: self._compared[f"log_likelihood_{name}"] / weight for name in COMPARED}
-        gaps = {name: per_row["full"] - value for name, value in per_row.items()}
-        if tuning.pooling == 1 or gaps["shared"] < _ALL_BUT_EQUAL:
+        stats = self._usual_statistics
+        per_row = {kind: stats[f"log_likelihood_{kind}"] / weight for kind in COMPARED}
+        shortfalls = {kind: per_row["full"] - value for kind, value in per_row.items()}
+        if tuning.pooling == 1 or shortfalls["shared"] < _ALL_BUT_EQUAL:
             return "shared"
-        if gaps["diagonal"] < _ALL_BUT_EQUAL:
+        if shortfalls["diagonal"] < _ALL_BUT_EQUAL:
             return "diagonal"
         if tuning.pooling > 0.5:
             return "shared"
@@ -65,29 +83,40 @@ class ClassScatters:
 
     @cached_property
     def shrinkage_target(self) -> tuple[Vector, Mask]:
-        """The sd within classes, else between them; and the columns that have neither."""
-        shared, whole = self.scatters("shared")[0], reduce(Moments.merge, self.groups)
-        idle = ~varies(whole.factor, shared.offset)
-        within = shared.norms / math.sqrt(whole.weight)
-        target = np.where(varies(shared.root, shared.offset), within, whole.sd)
-        return np.where(idle, np.maximum(np.abs(whole.mean), 1.0), target), idle
+        """Return a positive sd for each column to shrink towards, and mark the constant columns.
+
+        It is the sd within classes. Failing that it is the sd of all the rows, and for a column
+        that is constant in all of them it is the size of that constant, or 1 if that is more.
+        """
+        (shared,) = self.scatters("shared")
+        all_rows = reduce(Moments.merge, self.groups)
+        is_constant = ~varies(all_rows.factor, shared.offset)
+        within = shared.norms / math.sqrt(all_rows.weight)
+        sd = np.where(varies(shared.root, shared.offset), within, all_rows.sd)
+        return np.where(is_constant, np.maximum(np.abs(all_rows.mean), 1.0), sd), is_constant
 
     def narrowness(self) -> Vector:
-        """Return about the least ratio of each class's sd to the pooled one, in any direction."""
-        (whole,), parts = self.scatters("shared"), self.scatters("full")
-        if any(part.singular_columns.any() for part in parts):
-            return np.ones(len(parts))
-        ratios = [np.linalg.norm(solve(p.root, whole.root.T, transposed=True)) for p in parts]
-        return np.sqrt(whole.weight / np.array([part.weight for part in parts])) / ratios
+        """Return about the least ratio of each class's sd to the pooled sd, in any direction.
 
-    def fault(self, covariance: str, at: int, part: Scatter) -> str:
-        """Say in which columns one of a kind's scatters is singular."""
-        singular, by_class = part.singular_columns, covariance in BY_CLASS
+        It is 1 / √trace(Σₖ⁻¹Σ), which is never above the exact ratio. If any class is singular,
+        every class gets 1.
+        """
+        (shared,) = self.scatters("shared")
+        classes = self.scatters("full")
+        if any(scatter.singular_columns.any() for scatter in classes):
+            return np.ones(len(classes))
+        norms = [np.linalg.norm(solve(c.root, shared.root.T, transposed=True)) for c in classes]
+        return np.sqrt(shared.weight / np.array([scatter.weight for scatter in classes])) / norms
+
+    def fault(self, covariance: str, class_number: int, scatter: Scatter) -> str:
+        """Write the sentence that names the columns in which a scatter is singular."""
+        singular = scatter.singular_columns
+        by_class = covariance in BY_CLASS
         whose = "The shared covariance"
         if by_class:
-            whose = f"The covariance of class {quoted(self.labels[at])}"
+            whose = f"The covariance of class {quoted(self.labels[class_number])}"
         return (
-            f"{whose} ({counted(part.weight, 'row')}) is singular: "
+            f"{whose} ({counted(scatter.weight, 'row')}) is singular: "
             f"{listing(np.array(self.columns)[singular])} {'is' if singular.sum() == 1 else 'are'} "
             f"constant or dependent within {'it' if by_class else 'each class'}."
         )

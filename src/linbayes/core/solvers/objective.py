@@ -1,4 +1,4 @@
-"""The function that solvers minimise: a likelihood in some coordinates, plus a quadratic."""
+"""The function that solvers minimise, which is a model's loss plus a quadratic penalty."""
 
 from __future__ import annotations
 
@@ -13,18 +13,22 @@ from linbayes.core.summaries.blocks import Source
 
 @dataclass(frozen=True)
 class Evaluation:
+    """An objective's value and derivatives at one point."""
+
     point: Vector
     value: float
-    loss: float  # the value without the penalty
+    loss: float  # the value without the penalty and the floor
     gradient: Vector
     hessian: Matrix | None
 
 
 @dataclass(frozen=True)
 class Objective:
-    """loss(origin + push_forward(point)) + Σ precision point² / 2.
+    """The function floor + loss(origin + M point) + Σ precision × point² / 2.
 
-    That map is a matrix, or the positions of the coefficients that are free to move.
+    A point is in the solver's own coordinates, and M maps it to the flattened coefficients.
+    `coordinates` is the matrix M, or else the ascending positions of the coefficients that are free
+    to move. The penalty is that of a Gaussian prior or of ridge regression.
     """
 
     source: Source
@@ -35,7 +39,7 @@ class Objective:
     floor: float = 0.0  # added to the value, so that a perfect fit still has a relative decrement
 
     def push_forward(self, points: Array) -> Array:
-        """From the solver's coordinates (on the first axis) to flattened coefficients."""
+        """Return M @ points, which takes the solver's coordinates to flattened coefficients."""
         if self.coordinates.ndim == 2:
             return self.coordinates @ points
         n_predictors, size = self.likelihood.shape
@@ -44,7 +48,7 @@ class Objective:
         return pushed
 
     def pull_back(self, gradient: Array) -> Array:
-        """The transpose of `push`."""
+        """Return Mᵀ @ gradient, which takes a gradient in the coefficients to the solver's."""
         if self.coordinates.ndim == 2:
             return self.coordinates.T @ gradient
         if len(self.coordinates) == len(gradient):
@@ -52,34 +56,38 @@ class Objective:
         return gradient[self.coordinates.astype(np.intp, copy=False)]
 
     def coefficients(self, point: Vector) -> Matrix:
+        """Return the coefficients at a point, with a row for each linear predictor."""
         return (self.origin + self.push_forward(point)).reshape(self.likelihood.shape)
 
     def at(self, point: Vector, *, hessian: bool = False) -> Evaluation:
-        loss, gradient, curvature = self.likelihood.evaluate(
+        """Evaluate the objective, in one pass over the rows."""
+        loss, loss_gradient, curvature = self.likelihood.evaluate(
             self.source, self.coefficients(point), hessian=hessian
         )
         if curvature is not None:
             curvature = self.pull_back(self.pull_back(curvature).T)
             curvature.flat[:: len(point) + 1] += self.precision
-        of_penalty = self.precision * point
-        value = self.floor + loss + float(of_penalty @ point) / 2
-        return Evaluation(
-            point, value, loss, self.pull_back(gradient.ravel()) + of_penalty, curvature
-        )
+        penalty_gradient = self.precision * point
+        value = self.floor + loss + float(penalty_gradient @ point) / 2
+        gradient = self.pull_back(loss_gradient.ravel()) + penalty_gradient
+        return Evaluation(point, value, loss, gradient, curvature)
 
     def value_and_gradient(self, point: Vector) -> tuple[float, Vector]:
-        found = self.at(point)
-        return found.value, found.gradient
+        evaluation = self.at(point)
+        return evaluation.value, evaluation.gradient
 
     def hessian_on(self, point: Vector, coordinates: Indices) -> Matrix:
-        """A part of the Hessian, from only the columns that it involves."""
-        predictor, place = np.divmod(
+        """Return the Hessian in some coordinates, computed from only the columns that they use.
+
+        The objective's own `coordinates` must be positions, and not a matrix.
+        """
+        predictor, term = np.divmod(
             self.coordinates[coordinates].astype(np.intp), self.likelihood.shape[1]
         )
-        places = np.union1d([0], place)
+        terms = np.union1d([0], term)  # term 0 is the intercept, and term j is column j - 1
         _, _, curvature = self.likelihood.evaluate(
-            self.source, self.coefficients(point), hessian=True, columns=places[1:] - 1
+            self.source, self.coefficients(point), hessian=True, columns=terms[1:] - 1
         )
         assert curvature is not None
-        wanted = predictor * len(places) + np.searchsorted(places, place)
+        wanted = predictor * len(terms) + np.searchsorted(terms, term)
         return curvature[np.ix_(wanted, wanted)] + np.diag(self.precision[coordinates])

@@ -1,9 +1,15 @@
-"""Iterative refinement of least squares, with residuals in doubled precision."""
+"""Iterative refinement of least squares, with residuals in double-double precision.
+
+Each pass over the rows computes g = ΦᵀW(y - Φβ) to about 32 digits. The correction to β is then
+B Bᵀg, where B is the `basis` that the first fit found, for which B Bᵀ is close to (ΦᵀWΦ)⁻¹.
+Coefficient vectors hold the intercept, or the value at the centre, and then the slopes.
+"""
 
 from __future__ import annotations
 
 import math
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,96 +18,115 @@ from linbayes.core.linalg.arrays import EPS, Indices, Matrix, Vector, column_nor
 from linbayes.core.solvers.problem import Problem
 from linbayes.core.summaries.blocks import Block, Source
 
-_CHEAP_CELLS = 200_000
-_Doubled = tuple[Vector, Vector]
+_CHEAP_CELLS = 200_000  # rows × coefficients, up to which a pass is made for a smaller gain
+_Doubled = tuple[Vector, Vector]  # high and low parts
+
+
+class _ResidualSums(NamedTuple):
+    """The products g of [1, x] with the weighted residuals, and their weighted sum of squares."""
+
+    high: Vector
+    low: Vector  # g is high + low
+    rss: float
+
+    def merge(self, other: _ResidualSums) -> _ResidualSums:
+        high, error = doubled.add(self.high, other.high)
+        return _ResidualSums(high, self.low + other.low + error, self.rss + other.rss)
 
 
 def needs_refining(
     problem: Problem, raw: Vector, slopes: Vector, basis: Matrix, rss: float
 ) -> bool:
-    """Whether rounding may have cost digits that are worth another pass over the rows."""
+    """Say whether rounding may have cost digits that are worth another pass over the rows.
+
+    It estimates each raw coefficient's error from the usual perturbation bound of least squares,
+    which has one term for the fitted values and one for the condition number times the residual.
+    """
     condition = problem.span.condition
-    reach = np.sqrt(row_squares(problem.layout.raw(basis, problem.centre)))
+    unit_errors = np.sqrt(row_squares(problem.layout.raw(basis, problem.centre)))  # if σ were 1
     signal = column_norms(problem.root) @ np.abs(slopes)
-    error = EPS * reach * (signal + condition * math.sqrt(rss))
-    error[0] += EPS * np.abs(problem.centre) @ np.abs(slopes)
-    cheap = problem.moments.n_rows * len(raw) <= _CHEAP_CELLS
-    if problem.layout.recoding is not None or condition > (20 if cheap else 1e4):
+    error = EPS * unit_errors * (signal + condition * math.sqrt(rss))
+    error[0] += EPS * np.abs(problem.centre) @ np.abs(slopes)  # from undoing the centring
+    is_cheap = problem.moments.n_rows * len(raw) <= _CHEAP_CELLS
+    if problem.layout.recoding is not None or condition > (20 if is_cheap else 1e4):
         return True
     # A coefficient that is lost in its own standard error has no digits worth keeping.
-    size = np.maximum(np.abs(raw), reach * math.sqrt(rss / problem.n))
-    return bool((error > (2e-13 if cheap else 1e-10) * size).any())
+    size = np.maximum(np.abs(raw), unit_errors * math.sqrt(rss / problem.n))
+    return bool((error > (2e-13 if is_cheap else 1e-10) * size).any())
 
 
 def refine(
     source: Source, problem: Problem, response: int, centred: Vector, basis: Matrix
 ) -> tuple[Vector, Vector, float]:
-    """The centred coefficients, the raw ones and the RSS, each correct to rounding."""
-    centre, recoding = problem.centre, source.layout.recoding
+    """Return the centred coefficients, the raw ones and the RSS, each correct to rounding."""
+    centre, layout = problem.centre, source.layout
+    recoding = layout.recoding
     recoded = np.zeros(0, np.intp) if recoding is None else recoding.positions[1:] - 1
     high, low = centred.copy(), np.zeros_like(centred)
     last_gain = np.inf
     for _ in range(8):
-        uncentred = _uncentre(high, low, centre)
-        gradient, rss = source.fold(partial(_residual_sums, uncentred, response, recoded), _merge)
-        z = basis.T @ _centre_gradient(gradient, centre)
-        gain = float(z @ z)
-        if gain > last_gain / 4:
+        of_block = partial(_residual_sums, _uncentred(high, low, centre), response, recoded)
+        sums = source.fold(of_block, _ResidualSums.merge)
+        rss = sums.rss
+        z = basis.T @ _centred_products(sums, centre)
+        gain = float(z @ z)  # the fall in the RSS that the step will bring
+        if gain > last_gain / 4:  # the steps no longer halve, so they are rounding
             break
         step = basis @ z
         high, low = doubled.add(high, low + step)
-        rss, last_gain = max(rss - gain, 0.0), gain
-        # Each step leaves about condition x eps of itself behind.
-        left = 100 * problem.span.condition**2 * EPS * np.abs(source.layout.raw(step, centre))
-        if (left <= EPS * np.abs(source.layout.raw(high, centre))).all():
+        rss = max(rss - gain, 0.0)
+        last_gain = gain
+        # A step leaves an error of at most about condition² × EPS times itself.
+        remaining = 100 * problem.span.condition**2 * EPS * np.abs(layout.raw(step, centre))
+        if (remaining <= EPS * np.abs(layout.raw(high, centre))).all():
             break
-    raw_high, raw_low = _uncentre(high, low, centre)
+    raw_high, raw_low = _uncentred(high, low, centre)
     raw = raw_high + raw_low if recoding is None else recoding.apply_doubled(raw_high, raw_low)
     return high, raw, rss
 
 
-def _uncentre(high: Vector, low: Vector, centre: Vector) -> _Doubled:
+def _uncentred(high: Vector, low: Vector, centre: Vector) -> _Doubled:
+    """Replace the value at the centre by the intercept, which is that less centre @ slopes."""
     products, errors = doubled.multiply(-centre, high[1:])
-    parts = [high[0], low[0] + errors.sum() - centre @ low[1:], *products.tolist()]
+    terms = [high[0], low[0] + errors.sum() - centre @ low[1:], *products.tolist()]
     high, low = high.copy(), low.copy()
-    high[0] = math.fsum(parts)
-    low[0] = math.fsum([*parts, -high[0]])
+    high[0] = math.fsum(terms)
+    low[0] = math.fsum([*terms, -high[0]])
     return high, low
 
 
-def _centre_gradient(gradient: _Doubled, centre: Vector) -> Vector:
-    high, low = gradient
+def _centred_products(sums: _ResidualSums, centre: Vector) -> Vector:
+    """Convert the residuals' products with [1, x] to those with [1, x - centre], and round them."""
+    high, low = sums.high, sums.low
     product, error = doubled.multiply(centre, high[0])
-    slopes = (high[1:] - product) + (low[1:] - error - centre * low[0])
-    return np.append(high[0] + low[0], slopes)
-
-
-def _merge(a: tuple[_Doubled, float], b: tuple[_Doubled, float]) -> tuple[_Doubled, float]:
-    high, error = doubled.add(a[0][0], b[0][0])
-    return (high, a[0][1] + b[0][1] + error), a[1] + b[1]
+    of_slopes = (high[1:] - product) + (low[1:] - error - centre * low[0])
+    return np.append(high[0] + low[0], of_slopes)
 
 
 def _residual_sums(
     coefficients: _Doubled, response: int, recoded: Indices, block: Block
-) -> tuple[_Doubled, float]:
-    """[1, x].T @ (w r) in doubled precision, and the weighted sum of r²."""
+) -> _ResidualSums:
+    """Sum over one block, at coefficients that are not centred.
+
+    The `recoded` columns hold powers, and `block.x_low` has what rounding took from those.
+    """
     high, low = coefficients
-    sums = (np.zeros_like(high), np.zeros_like(high)), 0.0
+    sums = _ResidualSums(np.zeros_like(high), np.zeros_like(high), 0.0)
     for span, x in block.dense_tiles(2**14):
         design = np.column_stack([np.ones(len(x)), x])
-        fitted, error = doubled.dot(design.T, high)
-        error += design @ low
+        fitted, fitted_low = doubled.dot(design.T, high)
+        fitted_low += design @ low
         if block.x_low is not None:
-            error += block.x_low[span] @ high[1 + recoded]
-        residual, rest = doubled.add(block.y[span, response], -fitted)
-        residual, rest = doubled.add(residual, rest - error)
-        weighted, weighted_low = residual, rest
+            fitted_low += block.x_low[span] @ high[1 + recoded]
+        residual, residual_low = doubled.add(block.y[span, response], -fitted)
+        residual, residual_low = doubled.add(residual, residual_low - fitted_low)
+        weighted, weighted_low = residual, residual_low
         if block.weight is not None:
             weighted, weighted_low = doubled.multiply(block.weight[span], residual)
-            weighted_low += block.weight[span] * rest
-        gradient, gradient_low = doubled.dot(design, weighted)
-        gradient_low += weighted_low @ design
+            weighted_low += block.weight[span] * residual_low
+        products, products_low = doubled.dot(design, weighted)
+        products_low += weighted_low @ design
         if block.x_low is not None:
-            gradient_low[1 + recoded] += weighted @ block.x_low[span]
-        sums = _merge(sums, ((gradient, gradient_low), float(weighted @ residual)))
+            products_low[1 + recoded] += weighted @ block.x_low[span]
+        sums = sums.merge(_ResidualSums(products, products_low, float(weighted @ residual)))
     return sums

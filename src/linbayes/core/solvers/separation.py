@@ -1,100 +1,145 @@
-"""Finding a direction that separates the classes, by linear programming on a few rows at a time.
+"""Detecting separation, under which a logistic or Poisson likelihood has no finite maximum.
 
-A margin is a row's own class's η less another class's. The classes are separated if some
-coefficients make no margin negative and at least one positive.
+A margin is the linear predictor of a row's own class less that of a rival class. The classes are
+separated if some direction of the coefficients makes no margin negative and at least one positive.
+The separation is complete if every margin can be positive, and otherwise quasi-complete.
+
+Such a direction solves a linear program with a constraint for each margin. Few of those bind, so
+the program starts with none, and each pass over the rows adds the most violated (constraint
+generation). A direction is a matrix with one row of [intercept, slopes] for each class.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Mask, Matrix, Rows, Vector, is_sparse, or_one, shifted
+from linbayes.core.linalg.arrays import (
+    Indices,
+    Mask,
+    Matrix,
+    Rows,
+    Vector,
+    is_sparse,
+    or_one,
+    shifted,
+)
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.errors import SeparationError, listing, quoted
 
-_TIE = 1e-10  # a margin this small beside the largest is rounding
-_NEW_ROWS = 300
+_TIE = 1e-10  # a negative margin this small beside the largest is rounding
+_NEW_ROWS = 300  # the most constraints that one pass adds
+
+
+class _Violations(NamedTuple):
+    """The most negative margins that a direction leaves, at most one for each row."""
+
+    margins: Vector
+    constraints: Rows  # sparse; each row times the flattened direction gives one of those margins
+    largest_margin: float  # of all the rows
+
+    def merge(self, other: _Violations) -> _Violations:
+        from scipy import sparse
+
+        margins = np.concatenate([self.margins, other.margins])
+        worst = np.argsort(margins)[:_NEW_ROWS]
+        constraints = sparse.vstack([self.constraints, other.constraints], format="csr")
+        largest = max(self.largest_margin, other.largest_margin)
+        return _Violations(margins[worst], constraints[worst], largest)
+
+
+class _Separator(NamedTuple):
+    """A direction that makes no margin negative."""
+
+    direction: Matrix
+    largest_margin: float
 
 
 @dataclass(frozen=True)
-class _Rows:
-    """Rows of unit length, in columns of typical size 1, so that no wild value sets the scale.
+class _Margins:
+    """The margins in units that no wild value can set.
 
-    A direction has one row of [intercept, slopes] for each class.
+    Each column is shifted and divided by its typical size, and then each row by its L1 norm.
     """
 
     shift: Vector
     scale: Vector
-    intercept: float
+    intercept: float  # the value in the intercept's column: 1, or 0 if the model has none
 
-    def margins(self, direction: Matrix, x: Rows, y: Any) -> Matrix:
+    def of(self, direction: Matrix, x: Rows, y: Indices) -> Matrix:
+        """Return the margins of shifted rows, shaped (rows, classes). A row's own class gets 0."""
         eta = x @ (direction[:, 1:] / self.scale).T + self.intercept * direction[:, 0]
         margins: Matrix = eta[np.arange(len(y)), y][:, None] - eta
-        return margins / self.lengths(x)[:, None]
+        return margins / self._row_norms(x)[:, None]
 
-    def lengths(self, x: Rows) -> Vector:
+    def _row_norms(self, x: Rows) -> Vector:
         return or_one(abs(x) @ (1 / self.scale) + self.intercept)
 
-    def open_margins(self, found: Matrix, floor: float, block: Block) -> tuple[Matrix, Vector]:
-        """The sum of the margins that `found` leaves at zero, as a linear form, and their count."""
-        total, counts = np.zeros_like(found), np.zeros(len(found))
+    def tied(self, direction: Matrix, floor: float, block: Block) -> tuple[Matrix, Vector]:
+        """Find the margins that a direction leaves at or below `floor`.
+
+        Return the gradient of their sum with respect to the direction, and their number among
+        each class's rows.
+        """
+        gradient = np.zeros_like(direction)
+        counts = np.zeros(len(direction))
         for piece in block.pieces():
             x, y = shifted(piece.x, self.shift), piece.y
-            signs = -1.0 * (self.margins(found, x, y) <= floor)
-            signs[np.arange(len(y)), y] = 0.0
-            counts -= np.bincount(y, signs.sum(axis=1), len(found))
-            signs[np.arange(len(y)), y] = -signs.sum(axis=1)
-            signs /= self.lengths(x)[:, None]
-            total[:, 0] += self.intercept * signs.sum(axis=0)
-            total[:, 1:] += (x.T @ signs).T / self.scale
-        return total, counts
+            true_class = np.arange(len(y)), y
+            is_tied = self.of(direction, x, y) <= floor
+            is_tied[true_class] = False
+            n_tied = is_tied.sum(axis=1)
+            counts += np.bincount(y, n_tied, len(direction))
+            # Each tied margin adds the true class's η to the sum, and subtracts its rival's.
+            multipliers = np.where(is_tied, -1.0, 0.0)
+            multipliers[true_class] = n_tied
+            multipliers /= self._row_norms(x)[:, None]
+            gradient[:, 0] += self.intercept * multipliers.sum(axis=0)
+            gradient[:, 1:] += (x.T @ multipliers).T / self.scale
+        return gradient, counts
 
-    def worst(self, direction: Matrix, block: Block) -> tuple[float, Vector, Any]:
-        """The largest margin; the most negative ones, and their constraints."""
+    def violations(self, direction: Matrix, block: Block) -> _Violations:
+        """Find the rows that a direction puts furthest on the wrong side, as new constraints."""
         from scipy import sparse
 
         tiles = ((shifted(piece.x, self.shift), piece.y) for piece in block.pieces())
-        margins = np.concatenate([self.margins(direction, x, y) for x, y in tiles])
+        margins = np.concatenate([self.of(direction, x, y) for x, y in tiles])
         lowest, rival = margins.min(axis=1), margins.argmin(axis=1)
         rows = np.argsort(lowest)[:_NEW_ROWS]
         rows = rows[lowest[rows] < 0]
         x = shifted(block.take(rows).read(), self.shift)
-        lengths = self.lengths(x)[:, None]
+        norms = self._row_norms(x)[:, None]
         x = x.multiply(1 / self.scale) if is_sparse(x) else x / self.scale
-        z = sparse.hstack([np.full((len(rows), 1), self.intercept), sparse.csr_array(x)])
-        signs = (
-            np.eye(len(direction))[block.y[rows]] - np.eye(len(direction))[rival[rows]]
-        ) / lengths
-        by_class = [sparse.diags_array(column, shape=(len(rows),) * 2) @ z for column in signs.T]
-        return float(margins.max()), lowest[rows], sparse.hstack(by_class, format="csr")
-
-
-def _merge_worst(
-    a: tuple[float, Vector, Any], b: tuple[float, Vector, Any]
-) -> tuple[float, Vector, Any]:
-    from scipy import sparse
-
-    lowest = np.concatenate([a[1], b[1]])
-    keep = np.argsort(lowest)[:_NEW_ROWS]
-    return max(a[0], b[0]), lowest[keep], sparse.vstack([a[2], b[2]], format="csr")[keep]
+        design = sparse.hstack([np.full((len(rows), 1), self.intercept), sparse.csr_array(x)])
+        one_hot = np.eye(len(direction))
+        multipliers = (one_hot[block.y[rows]] - one_hot[rival[rows]]) / norms
+        by_class = [
+            sparse.diags_array(column, shape=(len(rows),) * 2) @ design for column in multipliers.T
+        ]
+        constraints = sparse.hstack(by_class, format="csr")
+        return _Violations(lowest[rows], constraints, float(margins.max()))
 
 
 def _sparsest_direction(
-    source: Source, rows: _Rows, goal: Matrix, allowed: Mask
-) -> tuple[Matrix, float] | None:
-    """The least L1 norm on the allowed columns with goal·direction = 1, and its largest margin."""
+    source: Source, margins: _Margins, goal: Matrix, allowed: Mask
+) -> _Separator | None:
+    """Find the direction d of least L1 norm with Σ goal × d = 1 and no negative margin, if any.
+
+    It may use only the `allowed` coefficients of each class. The program's variables are the
+    positive and the negative parts of d.
+    """
     from scipy import sparse
     from scipy.optimize import linprog
 
     cost = np.ones_like(goal)
-    cost[:, 0] = 1e-6
-    bounds = np.outer(np.tile(allowed, 2 * len(goal)), [0.0, 1.0])
-    bounds[bounds > 0] = np.inf
-    constraints, last = sparse.csr_array((0, goal.size)), None
+    cost[:, 0] = 1e-6  # the intercepts are all but free
+    upper_bounds = np.where(np.tile(allowed, 2 * len(goal)), np.inf, 0.0)
+    bounds = np.column_stack([np.zeros(len(upper_bounds)), upper_bounds])
+    constraints = sparse.csr_array((0, goal.size))
+    solution = None
     for _ in range(500):
         result = linprog(
             np.tile(cost.ravel(), 2),
@@ -106,80 +151,102 @@ def _sparsest_direction(
             bounds=bounds,
             options={"primal_feasibility_tolerance": 1e-9},
         )
-        if result.x is None or (last is not None and np.array_equal(result.x, last)):
+        if result.x is None or (solution is not None and np.array_equal(result.x, solution)):
             return None
-        last = result.x
-        direction = (last[: goal.size] - last[goal.size :]).reshape(goal.shape)
-        largest, lowest, new = source.fold(partial(rows.worst, direction), _merge_worst)
-        if lowest.min(initial=0.0) >= -_TIE * largest:
-            return direction, largest
-        constraints = sparse.vstack([constraints, new], format="csr")
+        solution = result.x
+        direction = (solution[: goal.size] - solution[goal.size :]).reshape(goal.shape)
+        violations = source.fold(partial(margins.violations, direction), _Violations.merge)
+        if violations.margins.min(initial=0.0) >= -_TIE * violations.largest_margin:
+            return _Separator(direction, violations.largest_margin)
+        constraints = sparse.vstack([constraints, violations.constraints], format="csr")
     return None
 
 
-def _fewest_columns(
-    source: Source, rows: _Rows, goal: Matrix, named: Mask
-) -> tuple[Matrix, float] | None:
-    """A direction that names no more columns than it needs, beyond those already named."""
-    search = partial(_sparsest_direction, source, rows, goal)
-    named = np.append(True, named[1:])
-    if named[1:].any() and (answer := search(named)):
-        return answer
-    if (answer := search(np.ones_like(named))) is None:
+def _with_fewest_columns(
+    source: Source, margins: _Margins, goal: Matrix, already_used: Mask
+) -> _Separator | None:
+    """Find a separating direction that adds few columns to those that a message already names.
+
+    It tries those alone, and then all the columns. An answer from all of them is tried again
+    without the new columns whose slopes are under a tenth of the largest.
+    """
+    search = partial(_sparsest_direction, source, margins, goal)
+    named = np.append(True, already_used[1:])
+    if named[1:].any() and (separator := search(named)) is not None:
+        return separator
+    separator = search(np.ones_like(named))
+    if separator is None:
         return None
-    sizes = np.append(0.0, np.abs(answer[0][:, 1:]).max(axis=0))
+    sizes = np.append(0.0, np.abs(separator.direction[:, 1:]).max(axis=0))
     leading = named | (sizes > 0.1 * sizes.max())
-    return answer if leading[sizes > 0].all() else search(leading) or answer
+    if leading[sizes > 0].all():
+        return separator
+    simpler = search(leading)
+    return separator if simpler is None else simpler
 
 
 def _log_sizes(shift: Vector, block: Block) -> tuple[Vector, Vector]:
-    """For each column: the sum of log |x| over the values that aren't zero, and their count."""
+    """Return each column's sum of log |x - shift| where that is finite, and the number of terms."""
     logs, counts = np.zeros((2, len(shift)))
     for piece in block.pieces():
         x = abs(shifted(piece.x, shift))
         cells = x.data if is_sparse(x) else x
         counts += (x > 0).sum(axis=0)
-        np.log(cells, out=cells, where=cells > 0)
+        np.log(cells, out=cells, where=cells > 0)  # which changes x
         logs += x.sum(axis=0)
     return logs, counts
 
 
 def typical_sizes(source: Source, shift: Vector) -> Vector:
-    """Each column's geometric mean distance from `shift`, which one wild value barely moves."""
+    """Return each column's geometric mean distance from `shift`, which a wild value barely moves.
+
+    Distances of zero are left out.
+    """
     logs, counts = source.total(partial(_log_sizes, shift))
     return np.exp(logs / or_one(counts))
 
 
-def _separating(source: Source, shift: Vector) -> tuple[Mask, Vector]:
-    """The coefficients that separating directions use, and by class the margins left at zero."""
+def _find_separation(source: Source, shift: Vector) -> tuple[Mask, Vector]:
+    """Add up separating directions, each of which must lift some margins that are still tied.
+
+    Return a mask of the coefficients that they use, which marks none if there is no separation.
+    Also return the number of margins that were last found tied among each class's rows.
+    """
     layout = source.layout
-    rows = _Rows(shift, typical_sizes(source, shift), float(layout.intercept))
-    found, floor = np.zeros((len(layout.outcomes), layout.n_slopes + 1)), 0.0
-    used: Mask = np.zeros(found.shape, dtype=bool)
+    margins = _Margins(shift, typical_sizes(source, shift), float(layout.intercept))
+    combined = np.zeros((len(layout.outcomes), layout.n_slopes + 1))
+    used: Mask = np.zeros(combined.shape, dtype=bool)
+    floor = 0.0
     for _ in range(8):
-        goal, still_open = source.total(partial(rows.open_margins, found, floor))
-        if not still_open.any():
+        gradient, n_tied = source.total(partial(margins.tied, combined, floor))
+        if not n_tied.any():
             break
-        answer = _fewest_columns(source, rows, goal / still_open.sum(), used.sum(axis=0) > 0)
-        if answer is None:
+        goal = gradient / n_tied.sum()
+        separator = _with_fewest_columns(source, margins, goal, used.sum(axis=0) > 0)
+        if separator is None:
             break
-        direction = answer[0] / answer[1]
-        found, floor = found + direction, 1e-8
+        direction = separator.direction / separator.largest_margin
+        combined = combined + direction
+        floor = 1e-8  # margins are no longer exactly zero, so this allows for rounding
         used |= np.abs(direction) > 1e-9 * np.abs(direction).max()
-    return used, still_open
+    return used, n_tied
 
 
-def _as_classes(block: Block) -> Block:
-    """A zero may fall for ever. Any other count must stay put, which is to be in both classes."""
-    some = np.flatnonzero(block.y > 0)
-    both = block.take(np.append(np.arange(len(block)), some))
-    return replace(both, y=np.repeat([0, 1], [len(block), len(some)]))
+def _counts_as_classes(block: Block) -> Block:
+    """Recast counts as two classes that are separated just when the counts have no maximum.
+
+    The η of a zero may fall without end, so its row is in class 0. That of any other count must
+    stay where it is, so its row is in both classes.
+    """
+    positive = np.flatnonzero(block.y > 0)
+    rows = block.take(np.append(np.arange(len(block)), positive))
+    return replace(rows, y=np.repeat([0, 1], [len(block), len(positive)]))
 
 
 def reject_zeros_apart(source: Source, shift: Vector, model: str) -> None:
-    """The same for counts: raise if some columns single out rows that are all zero."""
+    """Raise `SeparationError` if some columns can single out rows whose counts are all zero."""
     layout = replace(source.layout, outcomes=("0", "1"))
-    used, _ = _separating(replace(source.map(_as_classes), layout=layout), shift)
+    used, _ = _find_separation(replace(source.map(_counts_as_classes), layout=layout), shift)
     if used.any():
         raise SeparationError(
             "The counts are all zero in the rows that "
@@ -190,19 +257,19 @@ def reject_zeros_apart(source: Source, shift: Vector, model: str) -> None:
 
 def reject_separation(source: Source, shift: Vector) -> None:
     """Raise `SeparationError` if, and only if, a separating direction exists."""
-    layout, (used, still_open) = source.layout, _separating(source, shift)
+    layout = source.layout
+    used, n_tied = _find_separation(source, shift)
     if not used.any():
         return
     columns = listing(np.array(layout.names)[used[:, 1:].any(axis=0)])
+    all_have_ties = n_tied.all()
     if len(layout.outcomes) == 2:
-        apart = f"The classes {listing(map(quoted, layout.outcomes))} are"
+        subject = f"The classes {listing(map(quoted, layout.outcomes))} are"
     else:
-        alone = np.array(layout.outcomes)[
-            (used[:, 1:].any(axis=1) if still_open.all() else still_open == 0)
-        ]
-        apart = f"Some classes ({listing(map(quoted, alone))}) are"
+        is_named = used[:, 1:].any(axis=1) if all_have_ties else n_tied == 0
+        subject = f"Some classes ({listing(map(quoted, np.array(layout.outcomes)[is_named]))}) are"
     raise SeparationError(
-        f"{apart} separated{', for some rows,' if still_open.all() else ''} by {columns}, so the "
+        f"{subject} separated{', for some rows,' if all_have_ties else ''} by {columns}, so the "
         "likelihood has no finite maximum. Use a prior (the bayes-logistic model, "
         "BayesianLogisticRegression), or a penalty (a finite C)."
     )
