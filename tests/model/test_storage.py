@@ -15,6 +15,7 @@ import pytest
 
 import linbayes as lb
 from linbayes.model.file import schema, storage
+from linbayes.model.file.migrations import MIGRATIONS
 from tests.support import (
     CENSORED,
     CLASSIFIERS,
@@ -33,16 +34,7 @@ GOLDEN = Path(__file__).parent / "golden"
 SCHEMA = json.loads((ROOT / "docs" / "model-file.schema.json").read_text())
 VALIDATOR = jsonschema.Draft202012Validator(SCHEMA)
 DATA = wide_table()
-REGRESSION_RECORDS = (
-    "scaled_regression",
-    "scaled_logistic",
-    "noise",
-    "piecewise_hazard",
-    "cox",
-    "compound",
-    "scaled_classes",
-    "ordinal",
-)
+NOT_IN_NOISE = {"outcome", "predictors", "level_sums", "unseen"}
 TERMS = "poly(a, 2) + gauss(b, 3) + g"
 FORMAT_1 = {name: (formula_for(name, TERMS), name, {}) for name in LINEAR + CLASSIFIERS} | {
     "lasso-cv": ("y ~ a + b", "lasso", {"alpha": "cv", "standardize": False}),
@@ -149,7 +141,13 @@ def test_a_series_saved_without_fingerprints_counts_a_repeat_once(tmp_path):
 
 def test_the_golden_files_hold_every_kind_of_fit_and_posterior():
     kinds = set(re.findall(r'"const": "(\w+)"', json.dumps(SCHEMA["$defs"])))
-    text = b"".join(gzip.decompress(path.read_bytes()) for path in GOLDEN.glob("[23]/*")).decode()
+    text = ""
+    for path in GOLDEN.glob("[23]/*"):
+        file = json.loads(gzip.decompress(path.read_bytes()))["file"]
+        model = file["model"]
+        for version in range(file["version"], schema.VERSION):
+            model = MIGRATIONS[version](model)
+        text += json.dumps(model)
     assert len(kinds) > 8 and not [kind for kind in kinds if f'"kind": "{kind}"' not in text]
 
 
@@ -210,7 +208,8 @@ def test_the_schema_is_the_one_that_is_written_down():
     for name, shape in SCHEMA["$defs"].items():
         if name not in ("number", "array", "indices"):
             shared = documented["fit"] if "classical" in shape["properties"] else set()
-            shared = shared | documented["regression"] if name in REGRESSION_RECORDS else shared
+            if name == "noise":
+                shared = shared | (documented["regression"] - NOT_IN_NOISE)
             assert documented[name] | shared == set(shape["properties"]), name
 
 

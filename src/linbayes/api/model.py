@@ -27,7 +27,7 @@ from linbayes.display.evaluation import Scores
 from linbayes.display.summary import Summary
 from linbayes.engine.cluster import is_dask
 from linbayes.engine.threads import threaded_pass
-from linbayes.errors import ArgumentError, InputError, quoted
+from linbayes.errors import InputError, quoted
 from linbayes.model.fitting.updating import updated
 from linbayes.model.predicting import prediction
 from linbayes.model.predicting.prediction import Prediction
@@ -156,15 +156,15 @@ class Model(Asked):
         return summary_of(self._state, level)
 
     @overload
-    def predict(self, data: Data, *in_order: Any, output: Path, **options: Any) -> None: ...
+    def predict(self, data: Data, *, output: Path, **options: Any) -> None: ...
 
     @overload
-    def predict(self, data: Data, *in_order: Any, **options: Any) -> Frame: ...
+    def predict(self, data: Data, **options: Any) -> Frame: ...
 
     def predict(
         self,
         data: Data,
-        *in_order: Any,
+        *,
         level: float | None = None,
         loss: LossLike | None = None,
         priors: ClassPriors | None = None,
@@ -187,7 +187,6 @@ class Model(Asked):
         Regression gives ``mean, std, lower, upper`` for a new observation, and ``mean_lower,
         mean_upper``. Classifiers give ``predicted`` and ``p_<label>``. A Dask frame stays lazy.
         A hazard model has ``median`` for ``mean`` and no ``std``, and is null past its last time.
-        After `data`, a regression takes `level` by position, and a classifier `loss` and `priors`.
 
         Parameters
         ----------
@@ -223,10 +222,6 @@ class Model(Asked):
         output : path
             Stream the result to this CSV, Parquet or Excel file, and return None.
         """
-        if self.classes:
-            loss, priors = _given_once(in_order, loss=loss, priors=priors)
-        else:
-            (level,) = _given_once(in_order, level=level)
         options = Reading.of(reading)
         of_numbers = {"quantiles": quantiles, "cuts": cuts, "labels": labels, "units": units}
         of_numbers |= {"times": times, "since": since, "worth": worth}
@@ -533,20 +528,6 @@ class Model(Asked):
 
         check_output(path, self._inputs)
         storage.write(self._state, path)
-
-
-def _given_once(in_order: Sequence[Any], **by_name: Any) -> list[Any]:
-    """Each argument's value, whether it came by position or by name."""
-    if len(in_order) > len(by_name):
-        raise ArgumentError("predict got too many positional arguments.")
-    for (name, named), placed in zip(list(by_name.items()), in_order, strict=False):
-        if named is not None and placed is not None:
-            twice = f"predict got {name} twice, by position and by name."
-            if not np.array_equal(named, placed):
-                raise ArgumentError(twice)
-            announce([Notice("data", twice)])
-        by_name[name] = named if placed is None else placed
-    return list(by_name.values())
 
 
 def load(path: Path) -> Model:

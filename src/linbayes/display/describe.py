@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from linbayes.core.fits.fit import Fit
-from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.methods import registry
 from linbayes.core.methods.method import Method
 from linbayes.core.summaries.layout import Layout
@@ -94,8 +93,7 @@ def describe(
         *(why for why in reasons if why and not any(why in text for text in warned)),
     ]
     # In a model of times σ multiplies the error of the log, and for Weibull it is no sd.
-    of_times = isinstance(fit, RegressionFit) and fit.family.of_times
-    labels = LABELS | {"sigma": "Scale of log time (sigma)"} if of_times else LABELS
+    labels = LABELS | {"sigma": "Scale of log time (sigma)"} if fit.of_times else LABELS
     tables = [
         *(Table(title, columns) for title, columns in fit.tables(layout, level).items()),
         _coefficients(fit, layout, level),

@@ -9,6 +9,7 @@ import numpy as np
 
 from linbayes.core.common import checks
 from linbayes.core.decision.loss import Loss
+from linbayes.core.fits.classes import nominal
 from linbayes.core.inference.boundary import Boundary, boundary_of
 from linbayes.core.inference.check import CHECK_DRAWS, PosteriorCheck
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
@@ -27,8 +28,7 @@ class LogisticClassifier(Classifier):
         return tags
 
     def _raw(self) -> Matrix:
-        raw: Matrix = self._fitted.raw(self._layout, baseline=False)
-        return raw
+        return nominal(self._fitted).raw(self._fitted, self._layout, baseline=False)
 
     @property
     def coef_(self) -> Matrix:
@@ -45,22 +45,24 @@ class LogisticClassifier(Classifier):
         fit = self._fitted
         if fit.no_intervals:
             raise AttributeError(fit.no_intervals)
-        root = np.concatenate(fit.raw_root(self._layout, baseline=False)[:, self._layout.reported])
+        root = np.concatenate(
+            nominal(fit).raw_root(fit, self._layout, baseline=False)[:, self._layout.reported]
+        )
         covariance: Matrix = root @ root.T
         return covariance
 
     @property
     def converged_(self) -> bool:
-        return bool(self._fitted.converged)
+        return bool(self._fitted.classes.converged)
 
     @property
     def n_iter_(self) -> Indices:
-        return np.array([max(self._fitted.stats["n_iter"], 1)], dtype=int)
+        return np.array([max(self._fitted.responses[0].stats["n_iter"], 1)], dtype=int)
 
     @property
     def history_(self) -> dict[str, Vector]:
         """By iteration: the objective, and the unit-free Newton decrement that is held to `tol`."""
-        history = self._fitted.history
+        history = self._fitted.classes.history
         return {"objective": np.array(history.objective), "decrement": np.array(history.decrement)}
 
     def boundary(
@@ -139,7 +141,7 @@ class LogisticRegression(LogisticClassifier):
     @property
     def C_(self) -> float:
         """The inverse of the penalty that was used."""
-        return float(self._fitted.stats.get("C", self._fitted_by.C))
+        return float(self._fitted.responses[0].stats.get("C", self._fitted_by.C))
 
 
 class BayesianLogisticRegression(LogisticClassifier):
@@ -182,7 +184,7 @@ class BayesianLogisticRegression(LogisticClassifier):
 
     @property
     def log_evidence_(self) -> float | None:
-        evidence: float | None = plain(self._fitted.stats["log_evidence"])
+        evidence: float | None = plain(self._fitted.responses[0].stats["log_evidence"])
         return evidence
 
     def partial_fit(
@@ -198,7 +200,7 @@ class BayesianLogisticRegression(LogisticClassifier):
     def sample(self, n: int, seed: int | None = None) -> Array:
         """Draws of the coefficients, intercept first: shape (n, terms), or (n, classes, terms)."""
         n, rng = checks.whole_number("n", n), np.random.default_rng(seed)
-        draws: Array = self._fitted.draws(self._layout, n, rng, baseline=False)
+        draws = nominal(self._fitted).draws(self._fitted, self._layout, n, rng, baseline=False)
         return draws[:, 0] if len(self.classes_) == 2 else draws
 
     def check(

@@ -155,8 +155,8 @@ class BayesianLinearRegression(GaussianRegressor):
     Parameters
     ----------
     prior : "shrink", "weak", Prior, NormalInverseGamma or None
-        None is "shrink": standardised slopes share a scale that is integrated out, which suits
-        prediction. "weak", the default of `linbayes.fit`, suits reading the slopes as effects.
+        With "shrink", standardised slopes share a scale that is integrated out. "weak" suits
+        reading the slopes as effects. None is "weak" unless the rows are few, as in `linbayes.fit`.
     sigma : float or None
         The noise sd, if it is known.
     fit_intercept, weight_type, loo
@@ -186,9 +186,6 @@ class BayesianLinearRegression(GaussianRegressor):
         self.fit_intercept = fit_intercept
         self.weight_type = weight_type
         self.loo = loo
-
-    def _method(self, **changed: Any) -> Method[Any]:
-        return super()._method(prior="shrink" if self.prior is None else self.prior)
 
     @property
     def log_evidence_(self) -> float | None:

@@ -126,8 +126,7 @@ class State:
 
     @property
     def bayesian(self) -> bool:
-        # Ridge and lasso fits are not classical either, so `fit.classical` can't tell.
-        return self.takes("prior")
+        return self.method.bayesian
 
     @property
     def estimates(self) -> list[dict[str, Any]]:
@@ -167,15 +166,6 @@ class State:
         responses = {name for node in self.design.formula.responses for name in node.columns()}
         needed = {*responses, *self.design.predictors, weights}
         return {name: kind for name, kind in self.design.kinds.items() if name in needed}
-
-
-def is_logistic(name: str) -> bool:
-    """Whether the model classifies by the log odds of unordered classes."""
-    entry, others = (
-        registry.MODELS.get(name),
-        registry.owners("covariance") + registry.owners("order"),
-    )
-    return entry is not None and entry.classifies and name not in others
 
 
 def contiguous(value: Any) -> Any:

@@ -67,7 +67,7 @@ def holes_sentence(state: State) -> list[str]:
         remedy = "To keep those that lack only a predictor, give impute=True (--impute)."
         return [remedy] if many and not state.fit.no_intervals else []
     shared, drawn, sentences = Counter(imputation.n_shared), Counter(imputation.n_filled), []
-    if not (imputation.n_imputations or state.takes("covariance")):
+    if not (imputation.n_imputations or state.fit.densities):
         shared, drawn = shared + drawn, Counter()
     if shared:
         sentences.append(f"Filled in from other rows of the same group: {_by_column(shared)}.")

@@ -14,7 +14,6 @@ from matplotlib.patches import Patch
 from linbayes.core.common.labels import label_of
 from linbayes.core.decision.loss import Loss, as_loss, cost_table, log_of, zero_one
 from linbayes.core.fits.densities import GaussianFit
-from linbayes.core.fits.fit import Fit
 from linbayes.core.inference.laws import is_discrete
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, finite_array, log_sum_exp
 from linbayes.core.summaries.blocks import Block
@@ -69,10 +68,6 @@ class _View:
         return np.maximum(log_sum_exp(self.log_proba(at)[:, :, None] + log_costs, axis=1), -1e300)
 
 
-def _densities_of(fit: Fit) -> GaussianFit | None:
-    return fit if isinstance(fit, GaussianFit) else None
-
-
 def _view(model: Any, data: Any, named: list[str | None], loss: Any) -> _View:
     size = len(named)
     points, labels = np.zeros((0, size)), np.zeros(0, np.intp)
@@ -99,8 +94,8 @@ def _view(model: Any, data: Any, named: list[str | None], loss: Any) -> _View:
         (lambda at: fit.predict(Block.of(at))) if fit else model.predict_log_proba,
         points,
         labels,
-        fit and _densities_of(fit),
-        straight=fit is not None and _densities_of(fit) is None,
+        fit and fit.densities,
+        straight=fit is not None and fit.densities is None,
     )
 
 
@@ -112,7 +107,7 @@ def _view_of_model(model: Fitted, data: Any, named: list[str | None], loss: Any)
     plain = set(design.layout.names) == set(design.predictors) and len(design.predictors) == len(
         named
     )
-    gaussian = _densities_of(state.fit) if plain else None
+    gaussian = state.fit.densities if plain else None
     if data is None:
         if gaussian is None:
             raise InputError("This plot needs data, to know what range to draw.")
@@ -142,8 +137,7 @@ def _view_of_model(model: Fitted, data: Any, named: list[str | None], loss: Any)
         labels,
         gaussian,
         rows.held_note(design, sample, names),
-        straight=_densities_of(state.fit) is None
-        and set(design.layout.names) <= set(design.predictors),
+        straight=state.fit.densities is None and set(design.layout.names) <= set(design.predictors),
     )
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.methods.method import Penalised
 from linbayes.core.solvers.problem import Problem
@@ -33,8 +32,8 @@ def penalty(model: Any, *, ax: Axes | None = None) -> Axes:
     >>> penalty(model).get_xlabel()
     'Slope of x0'
     """
-    method, fit, layout = parts_of(model)
-    if not (isinstance(method, Penalised) and isinstance(fit, RegressionFit)):
+    method, fitted, layout = parts_of(model)
+    if not isinstance(method, Penalised) or (fit := fitted.regression) is None:
         raise InputError("This plot needs a ridge or lasso fit.")
     if layout.n_slopes != 2 or len(fit.responses) != 1:
         raise InputError(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,7 +13,6 @@ from linbayes.core.common.columns import Categories, Chunk
 from linbayes.core.common.labels import sorted_labels
 from linbayes.core.decision.survival_scores import product_limit
 from linbayes.core.fits.fit import linear
-from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.averages import Part
 from linbayes.core.inference.lifetimes import Horizon
 from linbayes.core.inference.quantities import Quantity
@@ -127,12 +126,12 @@ def _curve(
 ) -> tuple[Vector, Matrix]:
     """Over these rows, each in its own groups."""
     chosen = np.unique(np.linspace(0, len(chunk) - 1, _AVERAGED_ROWS).round().astype(np.intp))
-    sample, fit = chunk.take(chosen), cast(RegressionFit, state.fit)
+    sample, fit = chunk.take(chosen), linear(state.fit)
     rows = state.with_precisions(state.design.encode(sample), sample)
-    (predictor,) = linear(fit).predictors()
+    (predictor,) = fit.predictors()
     predictor = predictor.for_rows(rows)
-    if state.method.has_baseline:
-        end = min(end, float(cast(Any, fit).last_times[rows.stratum].min()))
+    if fit.last_times is not None:
+        end = min(end, float(fit.last_times[rows.stratum].min()))
     times, found = end * np.linspace(0, 1, _STEPS + 1) ** 1.5, [np.ones(3)]
     part = Part(rows, weight[chosen] / weight[chosen].sum())
     for time in times[1:]:

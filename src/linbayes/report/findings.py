@@ -175,7 +175,8 @@ def with_a_time(request: Request, table: SampledTable) -> Request:
         raise InputError(
             "These rows have no events, so give times at which to tell their survival."
         )
-    last = getattr(request.state.fit, "last_times", np.array([np.inf]))
+    if (last := request.state.fit.last_times) is None:
+        last = np.array([np.inf])
     return replace(
         request, times=(min(float(f"{np.median(ends):.2g}"), float(last[last > 0].min())),)
     )

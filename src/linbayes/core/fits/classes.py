@@ -1,221 +1,246 @@
-"""Fits of several predictors to classes: ordered ones, or unordered with groups and smooths."""
+"""The outcome of a classifier with linear predictors, and its simplest case of two classes."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+import math
+from abc import abstractmethod
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, cast
 
 import numpy as np
-from scipy.special import expit
 
 from linbayes.core.common import checks
 from linbayes.core.decision.loss import prior_shifts, reweight
-from linbayes.core.families.binomial import Binomial
-from linbayes.core.families.ordinal import Ordinal
-from linbayes.core.families.softmax import Softmax, eta_draws, log_mean_softmax
-from linbayes.core.fits.fit import ClassLabels, Columns, stacked
-from linbayes.core.fits.logistic import mixed_log_proba
-from linbayes.core.fits.stacked import StackedFit
-from linbayes.core.integration.points import normal_points
-from linbayes.core.integration.several import RowGaussians
-from linbayes.core.integration.widening import widening
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, log_softmax, log_sum_exp, row_squares
+from linbayes.core.families.family import Law
+from linbayes.core.fits.fit import NOT_NUMBERS, Columns, drawn
+from linbayes.core.fits.history import History
+from linbayes.core.fits.outcome import Outcome
+from linbayes.core.fits.probabilities import (
+    Tails,
+    averaged_log_proba,
+    log_proba_at,
+    mixed_log_proba,
+)
+from linbayes.core.fits.regression import RegressionFit
+from linbayes.core.integration.mixture import Mixture
+from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
+from linbayes.core.posterior.levels import LevelSpread, whole_root
 from linbayes.core.summaries.blocks import Block, map_rows
-from linbayes.core.summaries.layout import Layout, labelled
+from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError
 
-_POINTS = 2048
+LATENT_POINTS = 2048  # for each Gaussian that a latent model's probabilities are averaged over
 
 
-def against_first(n_classes: int) -> Softmax:
-    return Softmax(np.eye(n_classes)[:, 1:])
+@dataclass(frozen=True)
+class Normal:
+    """Flattened coefficients = mean + root @ z + own * ζ, with z and ζ standard normal."""
+
+    mean: Vector
+    root: Matrix
+    own: Vector | None = None  # sds apart from the root, which a large category's levels have
+
+    def whole(self) -> Normal:
+        return Normal(self.mean, whole_root(self.root, self.own))
+
+
+def link_of(fit: RegressionFit) -> Tails:
+    """Return the link of a classifier's probabilities."""
+    return cast(Tails, fit.family.link)
+
+
+def gaussian_root(fit: RegressionFit) -> Matrix:
+    """Return the root of the covariance of a posterior that has a single component."""
+    root = fit.require_posteriors()[0].root(classical=True)
+    # A column for the variance between components is then zero.
+    return root if root[:, -1].any() else root[:, :-1]
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClassesFit(StackedFit):
-    """Each predictor is the log odds of a class against the first."""
+class Classes(Outcome):
+    """A classifier, whose probabilities are averaged over the fit's posterior.
 
-    class_weights: Vector
-    predictive: str = "quadrature"
-    family: Any = field(default_factory=Binomial)
+    Subclasses say how the predictors give probabilities: for two, many or ordered classes.
+    """
 
-    @cached_property
-    def whole_family(self) -> Any:
-        return against_first(len(self.class_weights))
+    class_weights: Vector  # of the training rows
+    predictive: str = "quadrature"  # how the probabilities are averaged
+    prior: Normal | None = None  # the first one, where a Bayesian fit can be updated
+    history: History = field(default_factory=History)
+    converged: bool | None = None  # where the solver says so, and not the notices
+    # The raw coefficients that the rows leave undetermined, where the posterior doesn't say.
+    undetermined: Indices = field(default_factory=lambda: np.zeros(0, np.intp))
 
-    def laid_out(self, layout: Layout) -> Layout:
-        return self.stacking.with_class_groups(layout)
+    @property
+    def classes(self) -> Self:
+        return self
 
-    def _log_proba(self, rows: Block) -> Matrix:
-        whole, new = self._gaussians(rows)
-        spread = (new if self.classical or self.predictive == "plugin" else whole).merged(
-            self._pools
-        )
-        found = np.empty((len(rows), len(self.class_weights), len(spread.weights)))
-        for at, parts in enumerate(zip(spread.means, spread.covariances, strict=True)):
-            for run, draws in eta_draws(*parts, self.whole_family.coding, _POINTS):
-                found[run, :, at] = log_mean_softmax(draws)
-        return log_sum_exp(found + np.log(spread.weights))
+    @abstractmethod
+    def log_proba_of_piece(self, fit: RegressionFit, rows: Block) -> Matrix:
+        """Return each class's log probability, for few enough rows to take at once."""
 
-    def predict(self, rows: Block) -> Matrix:
+    @abstractmethod
+    def interval_of_piece(
+        self, fit: RegressionFit, rows: Block, level: float, shifts: Vector
+    ) -> Array:
+        """Return intervals for the probabilities, each multiplied by exp(shift) and normalised."""
+
+    def laws(self, fit: RegressionFit, rows: Block, pooled: bool) -> list[Law]:
+        raise InputError(NOT_NUMBERS)
+
+    def width(self, fit: RegressionFit) -> int:
+        return 32 if fit.scales is None else super().width(fit)
+
+    def averaging_width(self, fit: RegressionFit) -> int:
+        """Return about how many numbers a row takes when it is averaged over the posterior."""
+        if fit.scales is not None:
+            return fit.width
+        if isinstance(posterior := fit.responses[0].posterior, LevelSpread):
+            return int(posterior.roots.shape[2]) + 32
+        return fit.n_predictors * len(fit.centre) + 32
+
+    def interval_width(self, fit: RegressionFit) -> int:
+        """Return about how many numbers a row's intervals take."""
+        if fit.n_predictors > 1 and fit.scales is not None:
+            return LATENT_POINTS * len(self.class_weights) // 8
+        return self.averaging_width(fit)
+
+    def predict(self, fit: RegressionFit, rows: Block) -> Matrix:
         if not len(rows):
             return np.zeros((0, len(self.class_weights)))
-        return map_rows(self._log_proba, rows, width=self.width)
+        width = self.averaging_width(fit)
+        return map_rows(lambda piece: self.log_proba_of_piece(fit, piece), rows, width=width)
 
-    def log_proba(self, rows: Block, priors: Vector | None = None) -> Matrix:
-        found = self.predict(rows)
-        return found if priors is None else reweight(found, priors, self._seen_weights)
+    def training_weights(self, fit: RegressionFit) -> Vector:
+        """Return the class weights that other class frequencies are compared with."""
+        if fit.n_predictors > 1 and fit.scales is not None:  # a class may then have had no rows
+            return np.maximum(self.class_weights, 0.1)
+        return self.class_weights
 
-    @property
-    def _seen_weights(self) -> Vector:
-        return np.maximum(self.class_weights, 0.1)
+    def log_proba(self, fit: RegressionFit, rows: Block, priors: Vector | None) -> Matrix:
+        """Return each class's log probability, under the training frequencies or `priors`."""
+        logs = self.predict(fit, rows)
+        return logs if priors is None else reweight(logs, priors, self.training_weights(fit))
 
-    def _drawn_proba(self, rows: Block, factors: Matrix) -> Array:
-        """Draw at fixed points, with variances times `factors`: (rows, classes, points)."""
-        spread, found = (
-            self._gaussians(rows)[0].merged(),
-            np.empty((len(rows), len(self.class_weights), _POINTS)),
+    def proba_interval(
+        self, fit: RegressionFit, rows: Block, level: float, priors: Vector | None
+    ) -> Array:
+        """Return equal-tailed intervals for each class probability: shape (rows, classes, 2)."""
+        shifts = prior_shifts(priors, self.training_weights(fit))
+        level = checks.interval_level(level)
+        fit.require_posteriors()
+        return map_rows(
+            lambda piece: self.interval_of_piece(fit, piece, level, shifts),
+            rows,
+            width=self.interval_width(fit),
         )
-        parts = spread.means[0], spread.covariances[0] * factors[:, None], self.whole_family.coding
-        for run, draws in eta_draws(*parts, _POINTS, few_below=-1.0):
-            found[run] = np.exp(log_softmax(draws, axis=1))
-        return found
 
-    def proba_interval(self, rows: Block, level: float, priors: Vector | None = None) -> Array:
-        if self.over_scales is not None:
-            return self.over_scales.proba_interval(rows, level, priors)
-        tail = (1 - checks.interval_level(level)) / 2
+    def has_tests(self, fit: RegressionFit) -> bool:
+        # Under a penalty the parameters have no count, and the coefficients have no tests.
+        return fit.classical and not math.isnan(fit.responses[0].stats.get("lr_df", 0.0))
 
-        def of_piece(piece: Block) -> Array:
-            factors = np.reshape(widening(self._error_dof(piece), level), (-1, 1))
-            drawn = self._drawn_proba(piece, factors)
-            if priors is not None:
-                drawn *= np.exp(prior_shifts(priors, self._seen_weights))[:, None]
-                drawn /= drawn.sum(axis=1, keepdims=True)
-            return np.moveaxis(np.quantile(drawn, [tail, 1 - tail], axis=2, method="hazen"), 0, 2)
-
-        return map_rows(of_piece, rows, width=_POINTS * len(self.class_weights) // 8)
-
-    def coefficients(self, layout: Layout, level: float) -> Columns:
-        each = range(len(self.stacking.widths))
-        tables = [self._part_table(layout, level, at, "odds_ratio") for at in each]
-        terms, *_ = [table.pop("term") for table in tables]
-        return stacked(terms, tables, "class", layout.outcomes[1:])
-
-    def _further_draws(
-        self, layout: Layout, raw: Matrix, dispersions: Array, rng: np.random.Generator
-    ) -> Columns:
-        parts = zip(self.stacking.names, layout.further, strict=True)
-        return {
-            labelled(name, term): values
-            for name, (own, place) in parts
-            for term, values in zip(own.terms, raw[:, place][:, own.reported].T, strict=True)
-        }
-
-    def sample(self, layout: Layout, n: int, rng: np.random.Generator) -> Columns:
-        """With a row for each class after the first, in each draw."""
-        wide, labels = super().sample(layout, n, rng), layout.outcomes[1:]
-        found: Columns = {
-            term: np.column_stack(
-                [wide.pop(labelled(own, term)) for own in ("", *labels[1:])]
-            ).ravel()
-            for term in layout.terms
-        }
-        found |= {name: np.repeat(values, len(labels)) for name, values in wide.items()}
-        return found | {"class_" if "class" in found else "class": ClassLabels(labels * n)}
+    def statistics(
+        self, fit: RegressionFit, layout: Layout, stats: dict[str, Any]
+    ) -> dict[str, Any]:
+        converged = {} if self.converged is None else {"converged": self.converged}
+        event = {"event": layout.outcomes[1]} if len(layout.outcomes) == 2 else {}
+        return stats | converged | event
 
 
 @dataclass(frozen=True, kw_only=True)
-class OrdinalFit(ClassesFit):
-    """Its predictors are η, and then minus each cut point."""
+class NominalClasses(Classes):
+    """Classes without an order, whose predictors all have the one formula."""
 
-    @cached_property
-    def whole_family(self) -> Ordinal:
-        return Ordinal(self.class_weights)
+    @abstractmethod
+    def class_contrasts(self, *, baseline: bool) -> Matrix:
+        """Return reported predictors from free ones: against the first class, or summing to 0."""
 
-    def laid_out(self, layout: Layout) -> Layout:
-        return self.stacking.whole(layout)
+    @abstractmethod
+    def log_proba_of_moments(self, fit: RegressionFit, means: Matrix, covariances: Array) -> Matrix:
+        """Return the log probabilities of rows whose free predictors have these moments."""
 
-    def statistics(self, layout: Layout) -> list[dict[str, Any]]:
-        event = {"event": layout.outcomes[1]} if len(layout.outcomes) == 2 else {}
-        return [stats | event for stats in super().statistics(layout)]
+    def contrasts(self) -> Matrix:
+        return self.class_contrasts(baseline=True)
 
-    @property
-    def _leading_sums(self) -> Matrix:
-        each = np.eye(len(self.stacking.widths))
-        return each[:1] + each[1:]
+    def raw(self, fit: RegressionFit, layout: Layout, *, baseline: bool) -> Matrix:
+        """Return raw coefficients, one row for each reported predictor, intercept first."""
+        (predictor,) = fit.predictors()
+        reported = self.class_contrasts(baseline=baseline) @ predictor.centred
+        return layout.raw(reported.T, predictor.centre).T
 
-    def _passing(self, rows: Block) -> tuple[Array, Array, Array]:
-        """By node, row and cut point: the mean and variance of the log odds of passing it.
+    def raw_root(self, fit: RegressionFit, layout: Layout, *, baseline: bool) -> Array:
+        """Return the root of their covariance: shape (reported predictors, coefficients, z)."""
+        (predictor,) = fit.predictors()
+        root = gaussian_root(fit)
+        by_predictor = root.reshape(*predictor.centred.shape, root.shape[1])
+        reported = np.tensordot(self.class_contrasts(baseline=baseline), by_predictor, axes=1)
+        raw = np.stack([layout.raw(part, predictor.centre) for part in reported])
+        raw[:, self.undetermined] = np.nan
+        return raw
 
-        Also the covariance of each with the next.
-        """
-        posterior, arranged, eta = self.posterior, self._arranged(rows), self._eta_of(rows)
-        own, columns = self._owners.rows_of(arranged, 0), self._owners.columns[0]
-        cuts, offsets = np.concatenate(self._owners.columns[1:]), posterior.offsets
-        moves = posterior.offsets_of(own, columns)
-        means = (eta[0] + moves)[:, :, None] + (eta[1:, :1].T + offsets.border[:, cuts])[:, None]
-        (shared, alone), roots = (
-            posterior.gaussians.loadings(own, columns),
-            posterior.gaussians.root[:, cuts],
-        )
-        new = np.atleast_2d(posterior.for_errors.new_variances(rows))[: len(shared)]
-        common = (row_squares(shared) + alone + new)[:, :, None]
-        mixed, next_to = shared @ roots.swapaxes(1, 2), (roots[:, 1:] * roots[:, :-1]).sum(axis=2)
-        variances = np.maximum(common + 2 * mixed + row_squares(roots)[:, None], 0.0)
-        return means, variances, common + mixed[..., 1:] + mixed[..., :-1] + next_to[:, None]
+    def draws(
+        self,
+        fit: RegressionFit,
+        layout: Layout,
+        n: int,
+        rng: np.random.Generator,
+        *,
+        baseline: bool,
+    ) -> Array:
+        """Return Gaussian draws of them: shape (n, reported predictors, terms)."""
+        root = self.raw_root(fit, layout, baseline=baseline)
+        offsets = np.tensordot(rng.standard_normal((n, root.shape[2])), root, axes=(1, 2))
+        return (self.raw(fit, layout, baseline=baseline) + offsets)[:, :, layout.reported]
 
-    def _log_proba(self, rows: Block) -> Matrix:
-        means, variances, _ = self._passing(rows)
-        if self.classical:
-            variances = 0 * variances + np.reshape(self.posterior.new_variances(rows), (1, -1, 1))
-        flat = (each.reshape(len(each), -1).T for each in (means, variances))
-        tails = mixed_log_proba(next(flat), next(flat), self.posterior.weights, "quadrature")
-        below, above = tails.T.reshape(2, len(rows), -1)
-        # Each class from the tail that it lies in, where its digits are.
-        low = below[:, 1:] < above[:, :-1]
-        outer = np.where(low, below[:, 1:], above[:, :-1])
-        gaps = np.minimum(np.where(low, below[:, :-1], above[:, 1:]) - outer, -1e-9)
-        found = np.column_stack([below[:, 0], outer + np.log(-np.expm1(gaps)), above[:, -1]])
-        present = self.whole_family.present
-        if not present.all():
-            found, own = np.log(self.whole_family.with_unseen(np.ones(found.T.shape))).T, found
-            found[:, present] += own
-        return log_softmax(found)
-
-    def _drawn_proba(self, rows: Block, factors: Matrix) -> Array:
-        """Each class has points of its own, for the two cut points around it."""
-        means, variances, next_to = self._passing(rows)
-        variances, next_to = variances * factors, next_to * factors
-        size, found = means.shape[2], []
-        for at in range(size + 1):
-            pair = [max(at - 1, 0), min(at, size - 1)]
-            covariances = variances[..., pair, None] * np.ones(2)
-            if 0 < at < size:
-                covariances[..., 0, 1] = covariances[..., 1, 0] = next_to[..., at - 1]
-            spread = RowGaussians(self.posterior.weights, means[..., pair], covariances)
-            lower, upper = spread.merged(self._pools).at(
-                normal_points(_POINTS, 2), np.arange(len(rows))
-            )
-            if 0 < at < size:
-                found.append(expit(lower) * expit(-upper) * -np.expm1(np.minimum(upper - lower, 0)))
-            else:
-                found.append(expit(lower if at else -upper))
-        return self.whole_family.with_unseen(np.array(found)).transpose(2, 0, 1)
-
-    def proba_interval(self, rows: Block, level: float, priors: Vector | None = None) -> Array:
-        if priors is not None:
-            raise InputError("With priors, an ordinal model gives no intervals. Leave out level.")
-        return super().proba_interval(rows, level)
-
-    def coefficients(self, layout: Layout, level: float) -> Columns:
-        return StackedFit.coefficients(self, layout, level)
-
-    def _further_draws(
-        self, layout: Layout, raw: Matrix, dispersions: Array, rng: np.random.Generator
+    def sample(
+        self, fit: RegressionFit, layout: Layout, n: int, rng: np.random.Generator
     ) -> Columns:
-        return {}
+        if fit.scales is not None:
+            return super().sample(fit, layout, n, rng)
+        draws = self.draws(fit, layout, n, rng, baseline=True)
+        return drawn(layout.terms, draws, "class", layout.outcomes[1:])
 
-    def sample(self, layout: Layout, n: int, rng: np.random.Generator) -> Columns:
-        return StackedFit.sample(self, layout, n, rng)
+
+def nominal(fit: RegressionFit) -> NominalClasses:
+    """Return the outcome of a fit that a logistic method made."""
+    return cast(NominalClasses, fit.classes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TwoClasses(NominalClasses):
+    """The link's inverse of the one predictor is the probability of the second class."""
+
+    def class_contrasts(self, *, baseline: bool) -> Matrix:
+        return np.ones((1, 1))
+
+    def predict(self, fit: RegressionFit, rows: Block) -> Matrix:
+        if self.predictive == "plugin":
+            return log_proba_at(link_of(fit), map_rows(fit.eta, rows)[:, 0])
+        return super().predict(fit, rows)
+
+    def log_proba_of_piece(self, fit: RegressionFit, rows: Block) -> Matrix:
+        errors = fit.require_posteriors()[0].of_rows(rows, fit.centre)
+        variances = errors.squares
+        if fit.classical:  # at the estimates, but a new group's effect is unknown
+            variances = 0 * variances + np.reshape(fit.posterior.new_variances(rows), (-1, 1))
+        means = fit.eta(rows) + errors.offsets
+        return mixed_log_proba(link_of(fit), means, variances, errors.weights, self.predictive)
+
+    def log_proba_of_moments(self, fit: RegressionFit, means: Matrix, covariances: Array) -> Matrix:
+        return averaged_log_proba(link_of(fit), means[:, 0], covariances[:, 0, 0], self.predictive)
+
+    def interval_of_piece(
+        self, fit: RegressionFit, rows: Block, level: float, shifts: Vector
+    ) -> Array:
+        errors = fit.require_posteriors()[0].of_rows(rows, fit.centre)
+        ends = np.column_stack(errors.interval(level, fit.linear_predictor(rows, 0)))
+        logs = log_proba_at(link_of(fit), ends.ravel()) + shifts
+        proba = np.exp(logs - np.logaddexp(logs[:, :1], logs[:, 1:])).reshape(len(rows), 2, 2)
+        return np.stack([proba[:, ::-1, 0], proba[:, :, 1]], axis=1)
+
+    def coefficient_errors(self, fit: RegressionFit, errors: Mixture) -> Mixture:
+        if fit.scales is not None:
+            return errors
+        squares = np.where(errors.squares == 0, np.nan, errors.squares)
+        squares[self.undetermined] = np.nan
+        return replace(errors, squares=squares)

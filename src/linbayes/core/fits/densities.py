@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -67,6 +67,8 @@ class FourthMoments:
 
 @dataclass(frozen=True)
 class GaussianFit(Fit):
+    """A Gaussian or Student density for the columns in each class, and Bayes' rule over them."""
+
     covariance: str
     means: Matrix
     factors: Array  # R with R.T @ R the covariance: one for each class, or one for all
@@ -80,6 +82,17 @@ class GaussianFit(Fit):
     tuning: Tuning | None = None  # where the covariances and their power were chosen
 
     estimates = "Class means"
+
+    @property
+    def densities(self) -> Self:
+        return self
+
+    @property
+    def classifies(self) -> bool:
+        return True
+
+    def with_statistics(self, added: Sequence[dict[str, float]]) -> Self:
+        return replace(self, stats=self.stats | added[0])
 
     def statistics(self, layout: Layout) -> list[dict[str, Any]]:
         chosen = self.tuning.statistics() if self.tuning else {}
@@ -126,7 +139,7 @@ class GaussianFit(Fit):
         }
 
     def sample(self, layout: Layout, n: int, rng: np.random.Generator) -> Columns:
-        """New rows, and their classes."""
+        """Return a table of new rows and their classes."""
         x, numbers = self.draws(n, rng)
         classes = ClassLabels(layout.outcomes[number] for number in numbers.tolist())
         return {**dict(zip(layout.names, x.T, strict=True)), layout.response: classes}
@@ -151,9 +164,9 @@ class GaussianFit(Fit):
 
     @cached_property
     def _thin(self) -> list[Thin]:
-        """For each class, or none."""
-        each = [] if self.own is None else list(map(Thin, self.own, self.factors))
-        return each * (len(self.means) if self.shared else 1)
+        """The low-rank covariance of each class, or nothing where the factors are square."""
+        covariances = [] if self.own is None else list(map(Thin, self.own, self.factors))
+        return covariances * (len(self.means) if self.shared else 1)
 
     @cached_property
     def inverses(self) -> Array:
@@ -202,7 +215,7 @@ class GaussianFit(Fit):
         return map_rows(lambda piece: self._distances(piece.x), rows, width=rows.x.shape[1])
 
     def _eta(self, tile: Rows) -> Matrix:
-        """The log densities, up to a term that all classes share."""
+        """Return the log densities, up to a term that all classes share."""
         if self.student is not None or not self.shared:
             return self.class_log_densities(tile)
         centre, slopes, levels = self.linear_scores
@@ -236,7 +249,7 @@ class GaussianFit(Fit):
         return centre, slopes(whitened.T), -row_squares(whitened) / 2
 
     def _whitening(self, shares: Vector) -> tuple[Callable[[Matrix], Matrix], ...]:
-        """Products with W from the right and from the left. W whitens this blend of covariances."""
+        """Return products with W from the right and left, where W whitens these covariances."""
         root = np.vstack(list(shares[:, None, None] * self.factors))
         if self.own is not None:
             thin = Thin(column_norms(shares[:, None] * self.own), root)
@@ -286,14 +299,14 @@ class GaussianFit(Fit):
         return replace(self, means=self.means[:, kept], factors=factors, own=None, tuning=tuning)
 
     def log_proba_without(self, x: Matrix, lacking: Mask, priors: Vector | None) -> Matrix:
-        """Of rows that each lack some coordinates."""
-        found = np.tile(log_of(self.class_priors if priors is None else priors), (len(x), 1))
+        """Return the log probabilities of rows that each lack some coordinates."""
+        logs = np.tile(log_of(self.class_priors if priors is None else priors), (len(x), 1))
         patterns, which = np.unique(lacking, axis=0, return_inverse=True)
         for at, pattern in enumerate(patterns):
             if len(kept := np.flatnonzero(~pattern)):
                 rows = which.ravel() == at
-                found[rows] = self.of_columns(kept).log_proba(Block.of(x[rows][:, kept]), priors)
-        return found
+                logs[rows] = self.of_columns(kept).log_proba(Block.of(x[rows][:, kept]), priors)
+        return logs
 
     def sds(self) -> Matrix:
         sds = np.hypot(np.linalg.norm(self.factors, axis=1), 0.0 if self.own is None else self.own)
@@ -317,6 +330,6 @@ class GaussianFit(Fit):
 
 
 def densities(fit: Fit) -> GaussianFit:
-    if not isinstance(fit, GaussianFit):
+    if fit.densities is None:
         raise InputError("This needs a Gaussian classifier: gaussian, lda or qda.")
-    return fit
+    return fit.densities

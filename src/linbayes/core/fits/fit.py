@@ -1,24 +1,26 @@
-"""`Fit`: what every fitted model can say. Also the protocols of what only some can."""
+"""`Fit` is what every fitted model can say, whether it is a regression or class densities."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any, ClassVar, Protocol, Self, cast, runtime_checkable
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from scipy.special import gammaincinv
 
 from linbayes.core.common.notices import Notice
-from linbayes.core.families.family import Law
+from linbayes.core.families.family import Family
 from linbayes.core.linalg.arrays import Array, Matrix, Vector
-from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.priors.stated import NormalInverseGamma
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError
+
+if TYPE_CHECKING:
+    from linbayes.core.fits.densities import GaussianFit
+    from linbayes.core.fits.regression import RegressionFit
 
 Columns = dict[str, Any]
 """A table, by column. What is undefined is NaN."""
@@ -28,7 +30,7 @@ _FEWEST_TO_TEST = 5  # residual degrees of freedom
 
 
 def with_constant(stats: dict[str, float], constant: float) -> dict[str, float]:
-    """The statistics, once a constant is added to the log likelihood."""
+    """Return the statistics once a constant is added to the log likelihood."""
     times = {"log_likelihood": 1, "null_log_likelihood": 1, "log_evidence": 1, "aic": -2, "bic": -2}
     return stats | {key: stats[key] + times[key] * constant for key in times if key in stats}
 
@@ -78,6 +80,8 @@ class VarianceTest:
 
 @dataclass(frozen=True, kw_only=True)
 class Fit(ABC):
+    """A fitted model, which knows its rows only as blocks of numbers."""
+
     n_rows: int
     weight: float
     notices: tuple[Notice, ...] = ()
@@ -85,7 +89,7 @@ class Fit(ABC):
     no_evidence: str | None = None
     improper: str = ""  # the improper parts of the prior, which models must share to be compared
     classical: bool = False  # its intervals are confidence intervals, and it has no prior
-    precisions: bool = False  # its weights are, where by default they are counts
+    precisions: bool = False  # its weights are precisions, where by default they are counts
     known_errors: bool = False  # those are all its noise, so a row without one is a true value
     new_rows: NewRows | None = None
 
@@ -97,12 +101,42 @@ class Fit(ABC):
         return self.n_rows if self.precisions else self.weight
 
     @property
+    def regression(self) -> RegressionFit | None:
+        """The model of the response through linear predictors, if there is one."""
+        return None
+
+    @property
+    def densities(self) -> GaussianFit | None:
+        """The model of the columns within each class, if there is one."""
+        return None
+
+    @property
+    @abstractmethod
+    def classifies(self) -> bool:
+        """Whether the response is a class."""
+
+    @property
+    @abstractmethod
+    def class_weights(self) -> Vector:
+        """The training rows' total weight in each class. It is empty for a numeric response."""
+
+    @property
+    def of_times(self) -> bool:
+        """Whether the response is the time until an event."""
+        return False
+
+    @property
+    def last_times(self) -> Vector | None:
+        """By stratum, the time past which a baseline hazard is unknown, if there is one."""
+        return None
+
+    @property
     def is_widened(self) -> bool:
-        """Whether the rows denied its family's variance, so that it has taken theirs."""
+        """Whether the rows denied the family's variance, so that the fit has taken theirs."""
         return False
 
     def before_widening(self) -> Self:
-        """Return the fit with its family's own law, and own covariance as far as that is kept."""
+        """Return the fit with its family's own variance, as far as that is kept."""
         return self
 
     @property
@@ -112,128 +146,106 @@ class Fit(ABC):
 
     @abstractmethod
     def statistics(self, layout: Layout) -> list[dict[str, Any]]:
-        """For each response."""
+        """Return the statistics of each response, by name."""
+
+    @abstractmethod
+    def with_statistics(self, added: Sequence[dict[str, float]]) -> Self:
+        """Return the fit with these statistics added or replaced, for each response."""
 
     @abstractmethod
     def coefficients(self, layout: Layout, level: float) -> Columns:
-        """One row for each term, repeated for each response or class where there are several."""
+        """Return one row for each term, repeated for each response or class if there are more."""
 
     @abstractmethod
     def sample(self, layout: Layout, n: int, rng: np.random.Generator) -> Columns:
-        """Draws, by column."""
+        """Return a table of random draws."""
 
     @abstractmethod
     def predict(self, rows: Block) -> Matrix:
-        """The mean of each response, or the log probability of each class."""
+        """Return the mean of each response, or the log probability of each class."""
+
+    @abstractmethod
+    def log_proba(self, rows: Block, priors: Vector | None = None) -> Matrix:
+        """Return each class's log probability, under the fit's class frequencies or these."""
+
+    def with_family(self, family: Family) -> Self:
+        """Return the fit with the response family that its model's name and options imply."""
+        return self
 
     def as_fitted(self, rows: Block) -> Block:
         """Return the rows with their responses as the likelihood reads them."""
         return rows
 
     def laid_out(self, layout: Layout) -> Layout:
-        """The formula's layout, with any coefficients that the fit has added to it."""
+        """Return the formula's layout, with any coefficients that the fit has added to it."""
         return layout
 
     def tables(self, layout: Layout, level: float) -> dict[str, Columns]:
-        """By title, what a summary shows before the coefficients."""
+        """Return, by title, the tables that a summary shows before the coefficients."""
         return {}
 
     def parts(self, layout: Layout, level: float) -> dict[str, Columns]:
-        """The coefficients of each further formula, by the option that gave it."""
+        """Return the coefficients of each further formula, by the option that gave it."""
         return {}
 
     def test_ranks(self) -> dict[str, float]:
-        """By smooth, the degrees of freedom of its test."""
+        """Return the degrees of freedom of each smooth's test."""
         return {}
 
     def with_trials(self, doubled: int, log_ways: float) -> Self:
-        """Given that some rows were split by outcome, and the log count of their orderings."""
+        """Allow for rows that were split by outcome, and the log count of their orderings."""
         return replace(self, n_rows=self.n_rows - doubled)
 
-    def curves(self, rows: Block, at: int, n: int, rng: np.random.Generator) -> Matrix:
-        """Posterior draws, by column, of one response's mean or the event's probability."""
+    def curves(self, rows: Block, response: int, n: int, rng: np.random.Generator) -> Matrix:
+        """Return posterior draws, by column, of one response's mean or the event's probability."""
         return np.zeros((len(rows), 0))
 
     def conjugates(self) -> list[NormalInverseGamma]:
-        """For each response, the posterior as the next prior. Empty if it isn't one."""
+        """Return each response's posterior as the next prior, or nothing if it isn't one."""
         return []
 
 
-@runtime_checkable
-class Linear(Protocol):
-    def predictors(self) -> list[Predictor]:
-        """One for each response."""
-
-    def with_root(self, at: int, root: Matrix, dof: float | None) -> Fit:
-        """Give one response another covariance and, if given, other degrees of freedom."""
-
-    def with_statistics(self, each: Sequence[dict[str, float]]) -> Fit:
-        """With these added or replaced, for each response."""
+NOT_NUMBERS = "This is for regression, and the model is a classifier."
+NOT_CLASSES = "This is for classifiers, and the model is a regression."
 
 
-@runtime_checkable
-class OfNumbers(Protocol):
-    def laws(self, rows: Block) -> list[Law]:
-        """For each response. The rows' weights count only if they are precisions."""
-
-
-@runtime_checkable
-class OfClasses(Protocol):
-    def log_proba(self, rows: Block, priors: Vector | None = None) -> Matrix:
-        """Under the class priors of the fit, or these."""
-
-
-@runtime_checkable
-class WithProbaIntervals(Protocol):
-    def proba_interval(self, rows: Block, level: float, priors: Vector | None = None) -> Array:
-        """Equal-tailed intervals for each class probability: shape (rows, classes, 2)."""
-
-
-@runtime_checkable
-class Grouped(Protocol):
-    def group_scales(self, layout: Layout, level: float) -> Columns: ...
-
-    def group_effects(self, layout: Layout, level: float) -> Columns: ...
-
-
-@cache
-def _has(kind: type, protocol: type) -> bool:
-    """Asking a protocol costs more than predicting a row does."""
-    return issubclass(kind, protocol)
-
-
-def linear(fit: Fit) -> Linear:
-    if not _has(type(fit), Linear):
+def linear(fit: Fit) -> RegressionFit:
+    """Return the fit, and refuse one that has no linear predictor."""
+    if (regression := fit.regression) is None:
         raise InputError(
             "A Gaussian classifier has no linear predictor to ask this of. Use bayes-logistic."
         )
-    return cast(Linear, fit)
+    return regression
 
 
-def of_numbers(fit: Fit) -> OfNumbers:
-    if _has(type(fit), OfClasses):
-        raise InputError("This is for regression, and the model is a classifier.")
-    return cast(OfNumbers, fit)
+def of_numbers(fit: Fit) -> RegressionFit:
+    """Return the fit, and refuse a classifier."""
+    if fit.classifies:
+        raise InputError(NOT_NUMBERS)
+    return linear(fit)
 
 
-def of_classes(fit: Fit) -> OfClasses:
-    if not _has(type(fit), OfClasses):
-        raise InputError("This is for classifiers, and the model is a regression.")
-    return cast(OfClasses, fit)
+def of_classes(fit: Fit) -> Fit:
+    """Return the fit, and refuse one of a numeric response."""
+    if not fit.classifies:
+        raise InputError(NOT_CLASSES)
+    return fit
 
 
-def with_proba_intervals(fit: Fit) -> WithProbaIntervals:
-    if not _has(type(fit), WithProbaIntervals):
+def with_proba_intervals(fit: Fit) -> RegressionFit:
+    """Return the fit, and refuse one that has no posterior for its class probabilities."""
+    if not fit.classifies or fit.regression is None:
         raise InputError("Intervals for a probability need a logistic model.")
-    return cast(WithProbaIntervals, fit)
+    return fit.regression
 
 
-def grouped(fit: Fit, layout: Layout) -> Grouped:
-    if not (layout.groups and isinstance(fit, Grouped)):
+def grouped(fit: Fit, layout: Layout) -> RegressionFit:
+    """Return the fit, and refuse one that has no group terms."""
+    if not layout.groups:
         raise InputError(
             "This model has no groups. A group term is written as in y ~ x + (1 | site)."
         )
-    return fit
+    return linear(fit)
 
 
 def _labelled(key: str, labels: Iterable[str]) -> Columns:
@@ -241,24 +253,21 @@ def _labelled(key: str, labels: Iterable[str]) -> Columns:
 
 
 def stacked(
-    terms: Sequence[str], tables: Sequence[Columns], key: str, labels: Sequence[Any]
+    terms: Sequence[str], tables: Sequence[Columns], key: str, labels: Sequence[str]
 ) -> Columns:
-    """One table under another, with a column that tells them apart if there are several."""
+    """Put one table under another, with a column that tells them apart if there are several."""
     columns: Columns = {"term": list(terms) * len(tables)}
     columns |= {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
     if len(tables) > 1:
         columns |= _labelled(key, (label for label in labels for _ in terms))
-    return df_last(columns)
-
-
-def df_last(table: Columns) -> Columns:
-    return {name: table[name] for name in sorted(table, key=lambda name: name == "df")}
+    return columns
 
 
 def drawn(
-    terms: Sequence[str], draws: Array, key: str, labels: Sequence[Any], **more: Any
+    terms: Sequence[str], draws: Array, key: str, labels: Sequence[str], **more: Any
 ) -> Columns:
-    """From shape (n, labels, terms). A further column makes way for a term of its name."""
+    """Tabulate draws of shape (n, labels, terms). A term keeps its name against another column."""
     columns = dict(zip(terms, draws.reshape(-1, len(terms)).T, strict=True))
-    more |= _labelled(key, list(labels) * len(draws)) if len(labels) > 1 else {}
+    if len(labels) > 1:
+        more |= _labelled(key, list(labels) * len(draws))
     return columns | {f"{name}_" if name in columns else name: v for name, v in more.items()}

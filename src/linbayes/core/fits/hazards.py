@@ -1,166 +1,245 @@
-"""Fits of a hazard that is a baseline times exp(η)."""
+"""The outcomes of a time to an event, whose hazard is a baseline times exp(η)."""
 
 from __future__ import annotations
 
+import math
+from abc import abstractmethod
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Self
 
 import numpy as np
 
 from linbayes.core.families.family import Law
 from linbayes.core.families.hazard_laws import CoxLaw, PiecewiseLaw, StepBaseline
-from linbayes.core.families.piecewise import Hazard, event_terms, survived
+from linbayes.core.families.piecewise import event_terms, survived
+from linbayes.core.fits.outcome import Outcome
 from linbayes.core.fits.regression import RegressionFit
-from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, capped_exp, dense, or_one
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import is_exact
 from linbayes.core.summaries.clock import Clock, Pieces
-from linbayes.core.summaries.cross import Coefficients
 from linbayes.core.summaries.risk_sets import RowGradients
 
+_STEP = 1e-3  # of central differences in a log hazard
 
-def _steps(baseline: StepBaseline, gap: Vector) -> Vector:
-    """Its cumulative hazards, had the slopes been off by so much."""
+
+class Baseline(Outcome):
+    """A baseline hazard for each stratum. `coefficients` are the dense ones, a row for a draw."""
+
+    @property
+    def baseline(self) -> Self:
+        return self
+
+    @property
+    def steps(self) -> CoxBaseline | None:
+        """The baseline's jumps at the event times, if it is made of those."""
+        return None
+
+    @property
+    def piecewise(self) -> PiecewiseBaseline | None:
+        """The baseline's pieces, if it is constant within spans of time."""
+        return None
+
+    @property
+    @abstractmethod
+    def last_times(self) -> Vector:
+        """The longest time for which a row was watched, by stratum."""
+
+    @abstractmethod
+    def log_likelihood(
+        self, fit: RegressionFit, rows: Block, eta: Matrix, coefficients: Matrix
+    ) -> Matrix:
+        """Return each row's log likelihood by draw."""
+
+    @abstractmethod
+    def times_at(
+        self, fit: RegressionFit, strata: Indices, hazards: Matrix, coefficients: Matrix
+    ) -> Matrix:
+        """Return, by row and draw, when the cumulative baseline reaches these. NaN is never."""
+
+    def predict(self, fit: RegressionFit, rows: Block) -> Matrix:
+        return fit.eta(rows)
+
+    def typical_values(
+        self, fit: RegressionFit, rows: Block, eta: Array, dense: Matrix, dispersions: Vector
+    ) -> Matrix:
+        """Return each row's median time by draw."""
+        return self.times_at(fit, rows.stratum, math.log(2) * capped_exp(-eta[0]), dense)
+
+    def n_held_fixed(self, fit: RegressionFit) -> float:
+        return math.inf
+
+
+def cox_baseline(fit: RegressionFit) -> CoxBaseline | None:
+    """Return a fit's baseline hazard, if it has one that jumps at the event times."""
+    return None if fit.outcome.baseline is None else fit.outcome.baseline.steps
+
+
+def piecewise_baseline(fit: RegressionFit) -> PiecewiseBaseline | None:
+    """Return a fit's baseline hazard, if it has one that is piecewise constant."""
+    return None if fit.outcome.baseline is None else fit.outcome.baseline.piecewise
+
+
+def _cumulative_hazards(baseline: StepBaseline, gap: Vector) -> Vector:
+    """Return a baseline's cumulative hazards, to first order in their logs, at other slopes."""
     return baseline.hazards * np.exp(-(baseline.slopes @ gap) / or_one(baseline.hazards))
 
 
-@dataclass(frozen=True, kw_only=True)
-class CoxFit(RegressionFit):
+@dataclass(frozen=True)
+class CoxBaseline(Baseline):
+    """The step function that goes with the slopes of Cox's partial likelihood."""
+
     baselines: tuple[StepBaseline, ...]  # by stratum
-    family: Any = field(default_factory=Hazard)
-    # What clustered errors need. It is not saved, as they are found at once.
+    # What clustered errors need. It is not saved, as they are computed at once.
     row_gradients: RowGradients | None = field(default=None, compare=False)
 
     @property
+    def steps(self) -> Self:
+        return self
+
+    @property
     def last_times(self) -> Vector:
-        return np.array([own.last for own in self.baselines])
+        return np.array([baseline.last for baseline in self.baselines])
 
-    def baseline_over(self, rows: Block, coefficients: Vector) -> Vector:
-        """The cumulative hazard where η is 0, over the time that each row was watched."""
+    def over_watched_time(self, rows: Block, gap: Vector) -> Vector:
+        """Return the cumulative baseline over each row's span, at slopes `gap` from the fit's."""
         assert rows.bounds is not None
-        found, gap = np.zeros(len(rows)), (coefficients - self.responses[0].centred)[1:]
+        totals = np.zeros(len(rows))
         for stratum in np.unique(rows.stratum):
-            own, at = self.baselines[stratum], rows.stratum == stratum
-            steps = np.append(0.0, _steps(own, gap))
-            entry, end = (own.passed(rows.bounds[key][at]) for key in ("entry", "low"))
-            found[at] = np.maximum(steps[end] - steps[entry], 0.0)
-        return found
+            baseline = self.baselines[stratum]
+            members = rows.stratum == stratum
+            steps = np.append(0.0, _cumulative_hazards(baseline, gap))
+            entry, end = (baseline.passed(rows.bounds[key][members]) for key in ("entry", "low"))
+            totals[members] = np.maximum(steps[end] - steps[entry], 0.0)
+        return totals
 
-    def log_likelihood(self, rows: Block, eta: Matrix, coefficients: Matrix) -> Matrix:
+    def log_likelihood(
+        self, fit: RegressionFit, rows: Block, eta: Matrix, coefficients: Matrix
+    ) -> Matrix:
         """Return each row's log likelihood by draw, without the baseline at its event."""
         assert rows.bounds is not None
-        baselines = np.column_stack([self.baseline_over(rows, draw) for draw in coefficients])
+        gaps = coefficients[:, 1:] - fit.responses[0].centred[1:]
+        baselines = np.column_stack([self.over_watched_time(rows, gap) for gap in gaps])
         return is_exact(rows.bounds)[:, None] * eta - baselines * capped_exp(eta)
 
-    def times_at(self, strata: Indices, hazards: Matrix, coefficients: Matrix) -> Matrix:
-        """By row and draw: when the baseline's cumulative hazard reaches these. NaN if never."""
-        found, gaps = np.empty_like(hazards), coefficients[:, 1:] - self.responses[0].centred[1:]
+    def times_at(
+        self, fit: RegressionFit, strata: Indices, hazards: Matrix, coefficients: Matrix
+    ) -> Matrix:
+        times = np.empty_like(hazards)
+        gaps = coefficients[:, 1:] - fit.responses[0].centred[1:]
         for stratum in np.unique(strata):
-            own, at = self.baselines[stratum], strata == stratum
+            baseline = self.baselines[stratum]
+            members = strata == stratum
             for draw, gap in enumerate(gaps):
-                steps = np.maximum.accumulate(_steps(own, gap))
-                places = np.searchsorted(steps, hazards[at, draw])
-                found[at, draw] = np.append(own.times, np.nan)[places]
-        return found
+                steps = np.maximum.accumulate(_cumulative_hazards(baseline, gap))
+                places = np.searchsorted(steps, hazards[members, draw])
+                times[members, draw] = np.append(baseline.times, np.nan)[places]
+        return times
 
-    def laws(self, rows: Block, *, pooled: bool = False) -> list[Law]:
-        posterior, eta = self.responses[0].posterior, self.linear_predictor(rows, 0)
+    def laws(self, fit: RegressionFit, rows: Block, pooled: bool) -> list[Law]:
+        posterior = fit.responses[0].posterior
         assert isinstance(posterior, SharedBasis)
+        eta = fit.linear_predictor(rows, 0)
         if posterior.null_space is not None:
-            eta = np.where(
-                np.isnan(posterior.of_rows(rows, self.centre).squares[:, 0]), np.nan, eta
-            )
-        x, root = (
-            dense(rows.x) - self.centre,
-            posterior.root(classical=True)[1:, : posterior.basis.shape[1]],
-        )
-        return [
-            CoxLaw(
-                eta,
-                self.last_times[rows.stratum],
-                self.baselines,
-                rows.stratum,
-                x,
-                root,
-                posterior.dof,
-            )
-        ]
+            eta = np.where(np.isnan(posterior.of_rows(rows, fit.centre).squares[:, 0]), np.nan, eta)
+        x = dense(rows.x) - fit.centre
+        root = posterior.root(classical=True)[1:, : posterior.basis.shape[1]]
+        last = self.last_times[rows.stratum]
+        return [CoxLaw(eta, last, self.baselines, rows.stratum, x, root, posterior.dof)]
 
-    def predict(self, rows: Block) -> Matrix:
-        return self.linear_predictor(rows, 0)[:, None]
+    def recentred(self, fit: RegressionFit, gap: Vector, coefficients: Matrix) -> Matrix:
+        """Leave the coefficients, since it is the baseline that depends on the centre."""
+        return coefficients.copy()
 
 
-@dataclass(frozen=True, kw_only=True)
-class PiecewiseFit(ScaledFit):
-    """The last of its dense coefficients are the pieces' constants, stratum by stratum."""
+@dataclass(frozen=True)
+class PiecewiseBaseline(Baseline):
+    """The log hazard in each piece of time is one of the fit's last dense coefficients."""
 
     breaks: Vector
-    last_times: Vector  # by stratum
+    longest: Vector  # the time for which a row was watched, by stratum
     clock: Clock = field(default_factory=Clock)
     # It says how fine the pieces must be. It is not saved, as they are settled at once.
     risk_drift: float = field(default=0.0, compare=False)
-    family: Any = field(default_factory=Hazard)
+
+    @property
+    def piecewise(self) -> Self:
+        return self
+
+    @property
+    def last_times(self) -> Vector:
+        return self.longest
 
     @property
     def pieces(self) -> Pieces:
         return Pieces(self.breaks, self.clock)
 
-    @property
-    def width(self) -> int:
-        return len(self.posterior.weights) * (len(self.breaks) + 1)
+    def width(self, fit: RegressionFit) -> int:
+        return len(fit.posterior.weights) * (len(self.breaks) + 1)
 
-    @property
-    def places(self) -> Indices:
-        """Of the constants among the dense coefficients, by stratum and piece."""
-        size, count = len(self.centre) + 1, len(self.last_times) * (len(self.breaks) + 1)
-        return np.arange(size - count, size).reshape(len(self.last_times), -1)
+    def places(self, fit: RegressionFit) -> Indices:
+        """Return the places of the log hazards among the coefficients, by stratum and piece."""
+        size = len(fit.centre) + 1
+        count = len(self.longest) * (len(self.breaks) + 1)
+        return np.arange(size - count, size).reshape(len(self.longest), -1)
 
-    def log_likelihood(self, rows: Block, eta: Matrix, coefficients: Matrix) -> Matrix:
-        """Return each row's log likelihood by draw."""
+    def log_likelihood(
+        self, fit: RegressionFit, rows: Block, eta: Matrix, coefficients: Matrix
+    ) -> Matrix:
         assert rows.bounds is not None
-        pieces, strata = self.pieces, rows.stratum
+        pieces, strata, places = self.pieces, rows.stratum, self.places(fit)
         start, stop, lengths = survived(pieces, rows.bounds, strata)
-        spent, baselines = pieces.exposures(start, stop, strata), np.empty_like(eta)
+        exposures = pieces.exposures(start, stop, strata)
+        baselines = np.empty_like(eta)
         for stratum in np.unique(strata):
-            rates = capped_exp(coefficients[:, self.places[stratum]])
-            baselines[strata == stratum] = spent[strata == stratum] @ rates.T
-        places = self.places[strata, pieces.of_events(rows.bounds["low"])]
-        at_event = event_terms(eta + coefficients[:, places].T, lengths[:, None])[0]
+            rates = capped_exp(coefficients[:, places[stratum]])
+            baselines[strata == stratum] = exposures[strata == stratum] @ rates.T
+        of_events = places[strata, pieces.of_events(rows.bounds["low"])]
+        at_event = event_terms(eta + coefficients[:, of_events].T, lengths[:, None])[0]
         return is_exact(rows.bounds)[:, None] * at_event - baselines * capped_exp(eta)
 
-    def laws(self, rows: Block, *, pooled: bool = False) -> list[Law]:
-        posterior, places, strata = self.posterior, self.places, rows.stratum
+    def row_terms(self, fit: RegressionFit, rows: Block, eta: Matrix) -> tuple[Matrix, Array]:
+        steps = eta.T + _STEP * np.array([-1.0, 0.0, 1.0])
+        coefficients = np.tile(fit.responses[0].centred, (3, 1))
+        below, middle, above = self.log_likelihood(fit, rows, steps, coefficients).T
+        gradients = (below - above) / (2 * _STEP)
+        curvatures = (2 * middle - above - below) / _STEP**2
+        return gradients[:, None], curvatures[:, None, None]
+
+    def laws(self, fit: RegressionFit, rows: Block, pooled: bool) -> list[Law]:
+        posterior, strata, places = fit.posterior, rows.stratum, self.places(fit)
         nodes = posterior.gaussians
-        roots, loadings = (
-            nodes.root[:, places],
-            nodes.loadings(posterior.arranged(rows, self.centre), slice(None))[0],
+        roots = nodes.root[:, places]
+        loadings = nodes.loadings(posterior.arranged(rows, fit.centre), slice(None))[0]
+        # This is the covariance of each row's η with the log hazards of its stratum.
+        with_eta = np.empty((len(roots), len(rows), places.shape[1]))
+        for stratum in np.unique(strata):
+            members = strata == stratum
+            with_eta[:, members] = loadings[:, members] @ roots[:, stratum].swapaxes(1, 2)
+        law = PiecewiseLaw(
+            fit.linear_predictor(rows, 0),
+            self.longest[strata],
+            posterior.of_rows(rows, fit.centre),
+            self.pieces,
+            strata,
+            nodes.mean.border[:, places],
+            roots @ roots.swapaxes(2, 3),
+            with_eta,
         )
-        mixed = np.empty((len(roots), len(rows), places.shape[1]))
+        return [law]
+
+    def times_at(
+        self, fit: RegressionFit, strata: Indices, hazards: Matrix, coefficients: Matrix
+    ) -> Matrix:
+        readings = np.empty_like(hazards)
         for stratum in np.unique(strata):
-            mixed[:, strata == stratum] = loadings[:, strata == stratum] @ roots[
-                :, stratum
-            ].swapaxes(1, 2)
-        parts = nodes.mean.border[:, places], roots @ roots.swapaxes(2, 3), mixed
-        eta, spread = self.linear_predictor(rows, 0), posterior.of_rows(rows, self.centre)
-        return [PiecewiseLaw(eta, self.last_times[strata], spread, self.pieces, strata, *parts)]
-
-    def predict(self, rows: Block) -> Matrix:
-        return self.linear_predictor(rows, 0)[:, None]
-
-    def _typical(self, eta: Matrix, rows: Block, effects: Coefficients, nodes: Indices) -> Array:
-        """Medians."""
-        return self.times_at(rows.stratum, np.log(2) * capped_exp(-eta), effects.border)
-
-    def times_at(self, strata: Indices, hazards: Matrix, coefficients: Matrix) -> Matrix:
-        pieces, times = self.pieces, np.empty_like(hazards)
-        for stratum in np.unique(strata):
-            last = self.clock.read(self.last_times[[stratum]], np.array([stratum]))
-            edges, at = np.minimum(pieces.edges(stratum), last), strata == stratum
-            rates = capped_exp(coefficients[:, self.places[stratum]])
+            members = strata == stratum
+            last = self.clock.read(self.longest[[stratum]], np.array([stratum]))
+            edges = np.minimum(self.pieces.edges(stratum), last)
+            rates = capped_exp(coefficients[:, self.places(fit)[stratum]])
             totals = np.pad((rates * np.diff(edges)).cumsum(axis=1), ((0, 0), (1, 0)))
-            for draw, wanted in enumerate(hazards[at].T):
-                times[at, draw] = np.interp(wanted, totals[draw], edges, right=np.nan)
-        by_draw = np.repeat(strata, times.shape[1])
-        return self.clock.time_at(times.ravel(), by_draw).reshape(times.shape)
+            for draw, wanted in enumerate(hazards[members].T):
+                readings[members, draw] = np.interp(wanted, totals[draw], edges, right=np.nan)
+        by_draw = np.repeat(strata, readings.shape[1])
+        return self.clock.time_at(readings.ravel(), by_draw).reshape(readings.shape)

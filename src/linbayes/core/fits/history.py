@@ -10,13 +10,13 @@ from linbayes.core.common.notices import Notice
 
 @dataclass(frozen=True)
 class History:
-    """By iteration: the objective, and the decrement relative to it, sqrt(g·H⁻¹g / objective)."""
+    """The objective at each iteration, and the relative decrement sqrt(g·H⁻¹g / objective)."""
 
     objective: list[float] = field(default_factory=list)
     decrement: list[float] = field(default_factory=list)
 
     def record(self, value: float, slope: float) -> float:
-        """With the objective's slope along the whole step."""
+        """Record an objective and its slope along the whole step, and return the decrement."""
         decrement = math.sqrt(abs(slope / (value or 1.0)))
         self.objective.append(value)
         self.decrement.append(decrement)

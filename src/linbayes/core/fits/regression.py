@@ -1,36 +1,49 @@
-"""A fitted regression, whichever method made it."""
+"""A fitted model with K linear predictors, where K may be 1, whichever method made it.
+
+The fit holds the coefficients and their posterior. Its `Outcome` says what those mean for the
+response, which may be a number, a class or the time until an event.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from typing import Any, Self, cast
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
-from linbayes.core.decision.loss import log_of
-from linbayes.core.families.family import Law, Regression
+from linbayes.core.families.family import Family, Law
 from linbayes.core.families.gaussian import Gaussian
-from linbayes.core.families.lifetime_laws import InPeriods, MeanAtEstimates, MedianOfMean
 from linbayes.core.families.row_effects import RowEffects
-from linbayes.core.fits.fit import Columns, Fit, VarianceTest, drawn, stacked
-from linbayes.core.integration.mixture import Mixture
+from linbayes.core.fits import draws, tables
+from linbayes.core.fits.fit import NOT_CLASSES, Columns, Fit, VarianceTest, with_constant
+from linbayes.core.fits.numbers import Numbers
+from linbayes.core.fits.outcome import Outcome
 from linbayes.core.integration.several import RowGaussians
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine, is_sparse
-from linbayes.core.posterior.posterior import Posterior, estimate_table
-from linbayes.core.posterior.predictor import Predictor
+from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine
+from linbayes.core.posterior.factored import Factored
+from linbayes.core.posterior.kept_levels import KeptLevels
+from linbayes.core.posterior.posterior import Posterior
+from linbayes.core.posterior.predictor import Precision, Predictor
 from linbayes.core.posterior.scale_errors import AboutEstimate, for_new_rows
-from linbayes.core.posterior.shared_basis import SharedBasis
+from linbayes.core.posterior.shared_basis import NullSpace, SharedBasis
+from linbayes.core.posterior.stacked import JointPosterior
 from linbayes.core.priors.stated import NormalInverseGamma
-from linbayes.core.summaries.blocks import Block, map_rows
+from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.clock import Clock
 from linbayes.core.summaries.fingerprints import Fingerprints
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.levels import LevelMoments
 from linbayes.core.summaries.moments import Moments, check_square_fits
 from linbayes.core.summaries.repeats import Repeats, repeats_notice
+from linbayes.core.summaries.stacking import Stacking
 from linbayes.errors import InputError
+
+if TYPE_CHECKING:
+    from linbayes.core.fits.classes import Classes
+    from linbayes.core.posterior.scales import Scales
+    from linbayes.core.summaries.level_sums import LevelSums
 
 
 def in_periods(clock: Clock, rows: Block) -> Block:
@@ -42,6 +55,8 @@ def in_periods(clock: Clock, rows: Block) -> Block:
 
 @dataclass(frozen=True)
 class PenaltyPath:
+    """The slopes of a penalised fit along a sequence of penalties."""
+
     alphas: Vector
     slopes: Matrix | None  # one row for each alpha
     errors: Vector | None  # the cross-validated or leave-one-out mean squared error
@@ -51,8 +66,8 @@ class PenaltyPath:
 class ResponseFit:
     """The result for one response. NaN stands for a statistic that is undefined."""
 
-    centred: Vector  # the value at the centre, then the slopes
-    coefficients: Vector  # raw, intercept first
+    centred: Vector  # for each predictor in turn: its value at the centre, then its slopes
+    coefficients: Vector  # the same in the raw columns, so with intercepts
     stats: dict[str, float]
     posterior: Posterior | None = None
     path: PenaltyPath | None = None
@@ -61,13 +76,24 @@ class ResponseFit:
 
 @dataclass(frozen=True)
 class RegressionFit(Fit):
+    """Coefficients about a centre, with their posterior. Only closed forms have several responses.
+
+    With several predictors, `centre` and the coefficients are those of the one design in which
+    `stacking` sets them side by side.
+    """
+
     centre: Vector
     responses: tuple[ResponseFit, ...]
     moments: Moments | None  # what an update starts from
-    family: Regression = field(default_factory=Gaussian)
+    family: Family = field(default_factory=Gaussian)  # of the first predictor
+    outcome: Outcome = field(default_factory=Numbers)
+    several: Stacking | None = None  # given where there is more than one predictor
+    scales: Scales | None = None  # the hyperparameters of a latent model
+    null_space: NullSpace | None = None  # where the posterior itself doesn't hold it
     spans_constant: bool = False  # with no intercept: whether R² is centred all the same
     method: str = ""  # of an iterative fit
     levels: LevelMoments | None = None  # in place of `moments`, where a category is large
+    sums: LevelSums | None = None  # in place of `moments`, for a Gaussian response with groups
     # Where the dispersion was estimated with the rest: its log's row of their covariance's root.
     dispersion_root: Vector | None = None
     repeats: Repeats | None = None
@@ -78,104 +104,75 @@ class RegressionFit(Fit):
     row_effects: RowEffects | None = None  # of new rows, where that test denies the family
 
     @property
+    def regression(self) -> Self:
+        return self
+
+    @property
+    def classifies(self) -> bool:
+        return self.outcome.classes is not None
+
+    @property
+    def classes(self) -> Classes:
+        """The outcome of a classifier."""
+        if (classes := self.outcome.classes) is None:
+            raise InputError(NOT_CLASSES)
+        return classes
+
+    @property
+    def class_weights(self) -> Vector:
+        return self.classes.class_weights if self.classifies else np.zeros(0)
+
+    @property
+    def of_times(self) -> bool:
+        return self.family.of_times
+
+    @property
+    def last_times(self) -> Vector | None:
+        baseline = self.outcome.baseline
+        return None if baseline is None else baseline.last_times
+
+    @property
     def is_widened(self) -> bool:
         return self.row_effects is not None
 
-    def statistics(self, layout: Layout) -> list[dict[str, Any]]:
-        more: dict[str, Any] = {}
-        if not layout.intercept and "r_squared" in self.responses[0].stats:
-            more["r_squared_centred"] = self.spans_constant
-        if self.variance_test is not None and self.is_widened:
-            more["variance_ratio"] = self.variance_test.ratio
-        if self.method:
-            converged = all(notice.kind != "convergence" for notice in self.notices)
-            more |= {"converged": converged, "method": self.method}
-        return [response.stats | more for response in self.responses]
-
-    def conjugates(self) -> list[NormalInverseGamma]:
-        return [response.conjugate for response in self.responses if response.conjugate]
-
-    @cached_property
-    def _centred(self) -> Matrix:
-        return np.column_stack([response.centred for response in self.responses])
-
-    def predictors(self) -> list[Predictor]:
-        return list(map(self._predictor, self.responses))
-
-    def _predictor(self, response: ResponseFit) -> Predictor:
-        family, posterior = self.family, response.posterior
-        if self.classical and family.spread and not family.link.linear:
-            # The likelihood's own, which its errors rest on.
-            reported = family.spread.dispersion(response.stats[family.spread.name])
-            family = family.at(reported / self.weight_unit)
-        elif posterior is not None:
-            family = family.at(float(np.exp(posterior.weights @ log_of(posterior.dispersions))))
-        null_space = getattr(posterior, "null_space", None)
-        null_space = None if null_space is None or null_space.variances is not None else null_space
-        parts = self.centre, response.centred[None], posterior, self.classical, np.ones((1, 1))
-        return Predictor(
-            family,
-            *parts,
-            null_space,
-            self._precision,
-            median_of_mean=self.median_of_mean,
-            row_effects=self.row_effects,
-        )
-
-    def as_fitted(self, rows: Block) -> Block:
-        return rows if self.periods is None else in_periods(self.periods, rows)
-
-    def _precision(self, rows: Block) -> Any:
-        if self.precisions and rows.weight is not None:
-            return rows.weight / self.weight_unit
-        return np.inf if self.known_errors else 1 / self.weight_unit
-
-    def _row_dispersions(self, dispersions: Vector, rows: Block) -> Array:
-        """Divide the posterior's dispersions by the precisions: by row, if the rows have any."""
-        precision = RegressionFit._precision(self, rows)
-        return dispersions / (precision[:, None] if np.ndim(precision) else precision)
-
-    def with_root(self, at: int, root: Matrix, dof: float | None) -> Self:
-        responses, old = list(self.responses), cast(SharedBasis, self.responses[at].posterior)
-        # A prior's spread in the directions that no row reaches is in the root already.
-        unseen = old.null_space if old.null_space and old.null_space.variances is None else None
-        new = SharedBasis.single(root, 1.0, dof or old.dof, unseen)
-        new = replace(new, dispersions=np.array([old.weights @ old.dispersions]))
-        responses[at] = replace(responses[at], posterior=new, conjugate=None)
-        return replace(self, responses=tuple(responses))
-
-    def with_statistics(self, each: Sequence[dict[str, float]]) -> Self:
-        pairs = zip(self.responses, each, strict=True)
-        return replace(self, responses=tuple(replace(r, stats=r.stats | new) for r, new in pairs))
-
-    def linear_predictor(self, rows: Block, at: int) -> Vector:
-        """The mean of one response's linear predictor."""
-        return self._eta(rows, self.centre)[:, at]
-
-    def _eta(self, rows: Block, centre: Vector) -> Matrix:
-        eta = rows.plus_offset(affine(rows.x, centre, self._centred))
-        if rows.groups:
-            eta[:, 0] += self.require_posteriors()[0].group_eta(rows)
-        return eta
-
-    def predict(self, rows: Block) -> Matrix:
-        plug_in = self.family.link.linear or (self.classical and not rows.groups)
-        if self.family.of_times or not plug_in:
-            return map_rows(lambda piece: self.laws(piece)[0].mean[:, None], rows, width=self.width)
-        eta = map_rows(partial(self._eta, centre=self.centre), rows)
-        # An infinite column must show in the result, where the estimators look for it.
-        return self.family.link.inverse(eta if self.family.link.linear else eta + 0 * eta)
-
     @property
     def width(self) -> int:
-        counts = (len(each.posterior.dispersions) for each in self.responses if each.posterior)
-        return max(len(self.levels.shift if self.levels else self.centre), 32, *counts)
+        return self.outcome.width(self)
+
+    @property
+    def n_predictors(self) -> int:
+        return 1 if self.several is None else len(self.several.widths)
+
+    @cached_property
+    def stacking(self) -> Stacking:
+        """How the predictors share the coefficients. A single one has them all."""
+        if self.several is not None:
+            return self.several
+        posterior = self.responses[0].posterior
+        groupings = [] if posterior is None else posterior.level_means
+        owners = tuple(np.zeros(len(means), np.intp) for means in groupings)
+        return Stacking((), (len(self.centre),), owners)
+
+    @cached_property
+    def whole_family(self) -> Any:
+        """The family that takes all the predictors, whose methods depend on the outcome."""
+        return self.outcome.whole_family(self)
+
+    @property
+    def posterior(self) -> Factored:
+        """The posterior of a latent model's one response."""
+        return cast(Factored, self.responses[0].posterior)
+
+    @cached_property
+    def joint(self) -> JointPosterior:
+        """The joint posterior of each row's predictors, in a latent model."""
+        return JointPosterior(self.posterior, self.predictors()[0])
 
     def require_posteriors(self) -> list[Posterior]:
-        found = [response.posterior for response in self.responses if response.posterior]
-        if len(found) < len(self.responses):
+        posteriors = [response.posterior for response in self.responses if response.posterior]
+        if len(posteriors) < len(self.responses):
             raise InputError(self.no_intervals or "This fit has no intervals.")
-        return found
+        return posteriors
 
     def require_moments(self, purpose: str) -> Moments:
         if self.levels is not None:
@@ -190,45 +187,96 @@ class RegressionFit(Fit):
             return self.repeats.all_rows
         return self.require_moments("can't be updated")
 
-    def counting_repeats_once(self, distinct: Fingerprints) -> Self:
-        """Make a fit to the distinct rows say that it is, and report the size of all the rows."""
-        notices = repeats_notice(distinct, self.precisions), *self.notices
-        weight = float(distinct.weights.sum())
-        return replace(self, n_rows=distinct.n_rows, weight=weight, notices=notices)
+    def conjugates(self) -> list[NormalInverseGamma]:
+        return [response.conjugate for response in self.responses if response.conjugate]
 
-    def laws(self, rows: Block, *, pooled: bool = False) -> list[Law]:
-        """`pooled` laws are cheaper, and right in their mean and sd alone."""
-        laws: list[Any] = self._laws(rows, pooled)
-        if self.row_effects is not None:
-            family, dispersions = (
-                self.predictors()[0].family,
-                self.require_posteriors()[0].dispersions,
-            )
-            parts = self.row_gaussians(rows), dispersions, self._precision(rows), laws[0]
-            return [self.row_effects.law(family, *parts)]
-        if self._has_own_errors and (averaged := self.over_scales) is not None:
-            laws = [MeanAtEstimates(averaged.laws(rows)[0], laws[0])]
-        if self.periods is not None:
-            laws = [InPeriods(laws[0], self.periods)]
-        return [MedianOfMean(laws[0])] if self.median_of_mean else laws
+    def predictors(self) -> list[Predictor]:
+        """Return the linear predictors of each response."""
+        return list(map(self._predictor, self.responses))
+
+    def _predictor(self, response: ResponseFit) -> Predictor:
+        null_space = self.null_space or getattr(response.posterior, "null_space", None)
+        if null_space is not None and null_space.variances is not None:
+            null_space = None  # a prior determines those directions
+        centred = response.centred.reshape(self.n_predictors if self.stacking.shared else 1, -1)
+        return Predictor(
+            family=self._typical_family(response),
+            centre=self.centre[: centred.shape[1] - 1],
+            centred=centred,
+            posterior=response.posterior,
+            classical=self.classical,
+            contrasts=self.outcome.contrasts(),
+            stacking=self.stacking,
+            shift=self.centre,
+            null_space=null_space,
+            precision=self.row_precisions,
+            median_of_mean=self.median_of_mean,
+            row_effects=self.row_effects,
+        )
+
+    def _typical_family(self, response: ResponseFit) -> Family:
+        """Return the family of all the predictors, at a typical dispersion."""
+        family: Family = self.whole_family
+        posterior = response.posterior
+        if self.n_predictors > 1:  # the outcome has set it
+            return family
+        if self.classical and family.spread and not family.link.linear:
+            # This is the likelihood's own dispersion, which the errors rest on.
+            reported = family.spread.dispersion(response.stats[family.spread.name])
+            return family.at(reported / self.weight_unit)
+        if posterior is None:
+            return family
+        with np.errstate(divide="ignore"):
+            return family.at(float(np.exp(posterior.weights @ np.log(posterior.dispersions))))
+
+    def weight_precisions(self, rows: Block) -> Precision:
+        """Return what the rows' weights divide the posterior's dispersion by."""
+        if self.precisions and rows.weight is not None:
+            return rows.weight / self.weight_unit
+        return np.inf if self.known_errors else 1 / self.weight_unit
+
+    def row_precisions(self, rows: Block) -> Precision:
+        """Return the same, with any further factor that the outcome gives each row."""
+        return self.outcome.row_precisions(self, rows)
+
+    def row_dispersions(self, dispersions: Vector, rows: Block) -> Array:
+        """Divide the posterior's dispersions by the precisions: by row, if the rows have any."""
+        precision = self.weight_precisions(rows)
+        return dispersions / (np.reshape(precision, (-1, 1)) if np.ndim(precision) else precision)
+
+    @cached_property
+    def _centred(self) -> Matrix:
+        return np.column_stack([response.centred for response in self.responses])
+
+    def eta(self, rows: Block, centre: Vector | None = None) -> Matrix:
+        """Return the mean of a single predictor: shape (rows, responses).
+
+        Rows that are centred already pass a `centre` of zeros.
+        """
+        centre = self.centre if centre is None else centre
+        eta = rows.plus_offset(affine(rows.x, centre, self._centred))
+        if rows.groups:
+            eta[:, 0] += self.require_posteriors()[0].group_eta(rows)
+        return eta
+
+    def linear_predictor(self, rows: Block, response: int) -> Vector:
+        """Return the mean of one response's single predictor."""
+        return self.eta(rows)[:, response]
 
     def row_gaussians(self, rows: Block) -> RowGaussians:
         """Return the posterior of each row's predictors, for a fit of one response."""
-        spread = self.require_posteriors()[0].of_rows(rows, self.centre)
-        means = self.linear_predictor(rows, 0) + spread.offsets.T
-        return RowGaussians(spread.weights, means[..., None], spread.squares.T[..., None, None])
-
-    @property
-    def _has_own_errors(self) -> bool:
-        """Whether a classical law takes its errors at the estimates, whatever its posterior."""
-        return self.family.of_times
+        if self.n_predictors > 1:
+            return self.joint.of_rows(rows)[0]
+        errors = self.require_posteriors()[0].of_rows(rows, self.centre)
+        means = self.linear_predictor(rows, 0) + errors.offsets.T
+        return RowGaussians(errors.weights, means[..., None], errors.squares.T[..., None, None])
 
     @cached_property
     def over_scales(self) -> Self | None:
-        """The same model averaged over its scales, where a classical fit leaves those in doubt."""
+        """The model averaged over its hyperparameters, where a classical fit doubts those."""
         response = self.responses[0]
-        estimate, averaged = response.posterior, for_new_rows(response.posterior)
-        if averaged is estimate:
+        averaged = for_new_rows(response.posterior)
+        if averaged is response.posterior:
             return None
         assert isinstance(averaged, AboutEstimate)
         gap = (averaged.mean - averaged.estimate.mean).border[0, : len(response.centred)]
@@ -236,107 +284,129 @@ class RegressionFit(Fit):
         response = replace(response, centred=response.centred + gap, posterior=averaged)
         return replace(self, responses=(response,), classical=False, dispersion_root=None)
 
-    def _laws(self, rows: Block, pooled: bool) -> list[Law]:
-        centre, laws = self.centre, []
-        if not is_sparse(rows.x):  # dense rows are centred once, for the mean and the spread
-            rows, centre = replace(rows, x=rows.x - centre), 0 * centre
-        for response, eta in zip(self.responses, self._eta(rows, centre).T, strict=True):
-            spread, dispersion = Mixture.single(np.full(len(rows), np.nan)), np.ones(1)
-            if (posterior := response.posterior) is not None:
-                posterior = posterior.pooled if pooled else posterior
-                if not self._has_own_errors:
-                    posterior = for_new_rows(posterior)
-                spread, dispersion = posterior.of_rows(rows, centre), posterior.dispersions
-            laws.append(self._law(rows, eta, spread, self._row_dispersions(dispersion, rows)))
-        return laws
+    def as_fitted(self, rows: Block) -> Block:
+        return rows if self.periods is None else in_periods(self.periods, rows)
 
-    def _law(self, rows: Block, eta: Vector, spread: Mixture, dispersion: Array) -> Law:
-        if not (self.family.of_times and self.dispersion_root is not None):
-            return self.family.law(eta, spread, dispersion, plug_in=self.classical)
-        # As in a Cox model, probabilities are at the estimates. But a new group has its spread.
-        known = spread if rows.groups else Mixture.single(0 * spread.squares[:, 0])
-        law: Any = self.family.law(eta, known, dispersion, plug_in=not rows.groups)
-        return cast(Law, replace(law, errors=self._errors(rows, spread, dispersion)))
+    def predict(self, rows: Block) -> Matrix:
+        return self.outcome.predict(self, rows)
 
-    def _errors(self, rows: Block, spread: Mixture, dispersion: Array) -> tuple[Mixture, Vector]:
-        """Two components, which have the joint errors of η and of the log dispersion."""
-        assert self.dispersion_root is not None
-        sd, signs = float(np.linalg.norm(self.dispersion_root)), np.array([-1.0, 1.0])
-        root = self.require_posteriors()[0].root(classical=True)[:, : len(self.dispersion_root)]
-        centre = self.centre if is_sparse(rows.x) else 0 * self.centre
-        moves = affine(rows.x, centre, root @ self.dispersion_root / sd)[:, None]
-        squares = np.repeat(np.maximum(spread.squares - moves**2, 0.0), 2, axis=1)
-        errors = Mixture(np.full(2, 0.5), moves * signs, squares, spread.dof)
-        return errors, dispersion * np.exp(sd * signs)
+    def laws(self, rows: Block, *, pooled: bool = False) -> list[Law]:
+        """Return each response's predictive distribution. Weights count if they are precisions.
 
-    def curves(self, rows: Block, at: int, n: int, rng: np.random.Generator) -> Matrix:
-        if self.classical or (posterior := self.responses[at].posterior) is None:
-            return super().curves(rows, at, n, rng)
-        offsets = affine(rows.x, self.centre, posterior.draw(n, rng)[0])
-        return self.family.link.inverse(self.linear_predictor(rows, at)[:, None] + offsets)
+        `pooled` distributions are cheaper, and right in their mean and sd alone.
+        """
+        return self.outcome.laws(self, rows, pooled)
 
-    def _spread_of(self, layout: Layout, response: ResponseFit) -> Mixture:
-        """Of each raw coefficient."""
-        if response.posterior is None:
-            return Mixture.single(np.full(len(response.coefficients), np.nan))
-        spread = response.posterior.of_coefficients(layout, self.centre)
-        if not self.classical and response.posterior.dispersions.any():
-            fixed = ~(spread.squares.any(axis=1) | spread.offsets.any(axis=1))
-            spread.squares[fixed] = np.nan  # a constant column
-        return spread
+    def log_proba(self, rows: Block, priors: Vector | None = None) -> Matrix:
+        return self.classes.log_proba(self, rows, priors)
 
-    def _estimates(
-        self, layout: Layout, response: ResponseFit, level: float, ratio: str
-    ) -> Columns:
-        spread, joint = self._spread_of(layout, response), self.dispersion_root is not None
-        by_t = (self.family.spread and not joint) or np.isfinite(spread.dof).any()
-        test = ("t" if by_t else "z") if self.classical else ""
-        table = estimate_table(response.coefficients, spread, level, test=test, ratio=ratio)
-        for name in (name for name in table if ratio and name.startswith(ratio)):
-            table[name][layout.cuts] = np.nan
-        return table
+    def proba_interval(self, rows: Block, level: float, priors: Vector | None = None) -> Array:
+        """Return equal-tailed intervals for each class probability: shape (rows, classes, 2)."""
+        return self.classes.proba_interval(self.over_scales or self, rows, level, priors)
+
+    def curves(self, rows: Block, response: int, n: int, rng: np.random.Generator) -> Matrix:
+        return draws.curves(self, rows, response, n, rng)
+
+    def sample(self, layout: Layout, n: int, rng: np.random.Generator) -> Columns:
+        return self.outcome.sample(self, layout, n, rng)
+
+    def draws(self, layout: Layout, n: int, rng: np.random.Generator) -> tuple[Array, Matrix]:
+        """Return raw coefficients of shape (n, responses, terms), and the dispersion of each."""
+        return draws.coefficient_draws(self, self.stacking.whole(layout), n, rng)
+
+    def laid_out(self, layout: Layout) -> Layout:
+        if self.stacking.shared:  # the classes' coefficients are reported under the same names
+            return self.stacking.with_class_groups(layout) if layout.groups else layout
+        return self.stacking.whole(layout)
+
+    def statistics(self, layout: Layout) -> list[dict[str, Any]]:
+        shared = tables.fit_statistics(self, layout)
+        return [
+            self.outcome.statistics(self, layout, response.stats | shared)
+            for response in self.responses
+        ]
 
     def coefficients(self, layout: Layout, level: float) -> Columns:
-        each = (
-            self._estimates(layout, own, level, self.family.link.ratio) for own in self.responses
-        )
-        tables = [{name: table[name][layout.reported] for name in table} for table in each]
-        return stacked(layout.terms, tables, "response", layout.outcomes)
+        return self.outcome.coefficients(self, layout, level)
 
-    def _raw(self, layout: Layout, posterior: Posterior, centred: Matrix) -> Matrix:
-        """The reported rows of raw coefficients, NaN where the data leaves them undetermined."""
+    def parts(self, layout: Layout, level: float) -> dict[str, Columns]:
+        return self.outcome.parts(self, layout, level)
+
+    def tables(self, layout: Layout, level: float) -> dict[str, Columns]:
+        return tables.summary_tables(self, layout, level)
+
+    def test_ranks(self) -> dict[str, float]:
+        return {} if self.scales is None else self.scales.edf | self.scales.test_ranks
+
+    def group_scales(self, layout: Layout, level: float) -> Columns:
+        """Return the sds and correlations of the groups' effects."""
+        assert self.scales is not None
+        return self.scales.table(layout, level)
+
+    def group_effects(self, layout: Layout, level: float) -> Columns:
+        """Return the effects of each level of each grouping."""
+        return tables.group_effects(self, self.stacking.whole(layout), level)
+
+    def raw_offsets(self, layout: Layout, posterior: Posterior, centred: Matrix) -> Matrix:
+        """Turn columns of centred offsets into the reported raw ones, NaN where undetermined."""
         raw = layout.raw(centred, self.centre)
         raw[np.isnan(posterior.of_coefficients(layout, self.centre).squares[:, 0])] = np.nan
         return raw[layout.reported]
 
     def covariance(self, layout: Layout) -> Array:
-        """Of the raw coefficients: shape (responses, terms, terms)."""
+        """Return the covariance of the raw coefficients: shape (responses, terms, terms)."""
+        layout = self.stacking.whole(layout)
         check_square_fits(layout.n_slopes, "A covariance matrix")
         roots = (
-            self._raw(layout, p, p.root(classical=self.classical))
-            for p in self.require_posteriors()
+            self.raw_offsets(layout, posterior, posterior.root(classical=self.classical))
+            for posterior in self.require_posteriors()
         )
         return np.stack([root @ root.T for root in roots])
 
-    def draws(self, layout: Layout, n: int, rng: np.random.Generator) -> tuple[Array, Matrix]:
-        """Raw coefficients of shape (n, responses, terms), and the dispersion of each."""
-        coefficients, dispersions = [], []
-        for response, posterior in zip(self.responses, self.require_posteriors(), strict=True):
-            offsets, dispersion = posterior.draw(n, rng)
-            coefficients.append(
-                response.coefficients[layout.reported] + self._raw(layout, posterior, offsets).T
-            )
-            dispersions.append(dispersion)
-        return np.stack(coefficients, axis=1), np.column_stack(dispersions)
+    def with_family(self, family: Family) -> Self:
+        return replace(self, family=family)
 
-    def sample(self, layout: Layout, n: int, rng: np.random.Generator) -> Columns:
-        draws, dispersions = self.draws(layout, n, rng)
-        return drawn(layout.terms, draws, "response", layout.outcomes, **self._named(dispersions))
+    def with_posterior(self, posterior: Posterior) -> Self:
+        """Give a fit of one response another posterior."""
+        (response,) = self.responses
+        return replace(self, responses=(replace(response, posterior=posterior),))
 
-    def _named(self, dispersions: Array) -> Columns:
-        spread = self.family.spread
-        return (
-            {spread.name: spread.value(self.weight_unit * dispersions.ravel())}
-            if spread and not self.known_errors
-            else {}
+    def with_root(self, response: int, root: Matrix, dof: float | None) -> Self:
+        """Give one response another covariance and, if given, other degrees of freedom."""
+        responses = list(self.responses)
+        old = cast(SharedBasis, responses[response].posterior)
+        # A prior's variance in the directions that no row reaches is in the root already.
+        unseen = old.null_space if old.null_space and old.null_space.variances is None else None
+        new = SharedBasis.single(root, 1.0, dof or old.dof, unseen)
+        new = replace(new, dispersions=np.array([old.weights @ old.dispersions]))
+        responses[response] = replace(responses[response], posterior=new, conjugate=None)
+        return replace(self, responses=tuple(responses))
+
+    def with_statistics(self, added: Sequence[dict[str, float]]) -> Self:
+        responses = (
+            replace(response, stats=response.stats | stats)
+            for response, stats in zip(self.responses, added, strict=True)
         )
+        return replace(self, responses=tuple(responses))
+
+    def with_trials(self, doubled: int, log_ways: float) -> Self:
+        fit = self.with_statistics([with_constant(self.responses[0].stats, log_ways)])
+        return replace(fit, n_rows=self.n_rows - doubled)
+
+    def of_levels(self, kept: KeptLevels) -> Self:
+        """Return this fit with the marginal posterior of some levels, to draw from."""
+        return self.with_posterior(self.posterior.of_levels(kept))
+
+    def before_widening(self) -> Self:
+        if not self.is_widened:
+            return self
+        fit = replace(self, row_effects=None)
+        if isinstance(self.responses[0].posterior, Factored):
+            return fit.with_posterior(replace(self.posterior, stretch=None))
+        return fit
+
+    def counting_repeats_once(self, distinct: Fingerprints) -> Self:
+        """Make a fit to the distinct rows say that it is, and report the size of all the rows."""
+        notices = repeats_notice(distinct, self.precisions), *self.notices
+        weight = float(distinct.weights.sum())
+        return replace(self, n_rows=distinct.n_rows, weight=weight, notices=notices)

@@ -28,9 +28,13 @@ class Scorecard:
 
     def placed(self, places: Indices, n_classes: int) -> Scorecard:
         """Return the same sums, with the classes at these places among more."""
-        spread = np.eye(n_classes)[places]
+        placing = np.eye(n_classes)[places]
         sums = self.weights, self.losses, self.missed, self.claimed
-        return self if len(places) == n_classes else Scorecard(*(own @ spread for own in sums))
+        return (
+            self
+            if len(places) == n_classes
+            else Scorecard(*(by_class @ placing for by_class in sums))
+        )
 
     def __add__(self, other: Scorecard) -> Scorecard:
         return Scorecard(
@@ -42,10 +46,12 @@ class Scorecard:
 
     def scaled_to(self, weights: Vector) -> Scorecard:
         """Return the sums that classes of these total weights would have had."""
-        own = _ratio(weights, self.weights)
-        weights = own * self.weights
+        factors = _ratio(weights, self.weights)
+        weights = factors * self.weights
         others = _ratio(weights.sum() - weights, self.weights.sum() - self.weights)
-        return Scorecard(weights, self.losses * own, self.missed * own, self.claimed * others)
+        return Scorecard(
+            weights, self.losses * factors, self.missed * factors, self.claimed * others
+        )
 
 
 def _ratio(above: Vector, below: Vector) -> Vector:

@@ -11,7 +11,7 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -83,6 +83,8 @@ class MeanResponse:
     typical: VarianceComponents | None = None  # None where the mean depends on none
     others: VarianceComponents | None = None  # those of the draws, or the moves of an estimate
     of_draw: Indices | None = None  # each draw's place among those
+    # With several predictors: the function of the family and of them that is averaged.
+    function: Callable[[Any, Array], Array] | None = None
 
     aligned: ClassVar[bool] = True  # a classical `rest` has a column for each of those moves
 

@@ -131,12 +131,12 @@ def boundary_of(
     fit: Fit, layout: Layout, classes: Sequence[Any], pair: tuple[Any, Any], loss: Loss | None
 ) -> Boundary:
     a, b, stakes = pair_and_stakes(classes, pair, loss)
-    if isinstance(fit, GaussianFit):
-        return _quadric(fit, classes, layout.names, a, b, stakes)
+    if fit.densities is not None:
+        return _quadric(fit.densities, classes, layout.names, a, b, stakes)
     if layout.offset or layout.has_scales:
         raise InputError("With an offset, groups or smooths, a boundary has no equation. Plot it.")
     (predictor,) = linear(fit).predictors()
-    if stakes[a] != stakes[b] and getattr(fit, "predictive", "plugin") != "plugin":
+    if stakes[a] != stakes[b] and linear(fit).classes.predictive != "plugin":
         text = (
             "This boundary is at the posterior mean. Decisions average over the posterior, so "
             "their "

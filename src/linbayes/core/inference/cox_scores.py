@@ -9,7 +9,8 @@ from functools import cached_property
 import numpy as np
 
 from linbayes.core.families.hazard_laws import StepBaseline
-from linbayes.core.fits.hazards import CoxFit
+from linbayes.core.fits.hazards import CoxBaseline
+from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.score_sums import RowScores, ScoreSums, Units, summed
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, capped_exp, dense, or_one
 from linbayes.core.summaries.blocks import Block
@@ -29,20 +30,21 @@ def _tried(baseline: StepBaseline) -> Indices:
 class CoxScorer:
     """Its scores are the slopes', the cumulative baseline's at a few times, and the martingale."""
 
-    fit: CoxFit
+    fit: RegressionFit
+    cox: CoxBaseline
     root: Matrix  # of the model's own covariance
     stratum_factors: Mapping[str, float] = field(default_factory=dict)
 
     @cached_property
     def _n_apart(self) -> int:
-        return min(len(self.fit.baselines), _MOST_APART)
+        return min(len(self.cox.baselines), _MOST_APART)
 
     def __call__(self, units: Units) -> ScoreSums:
         fit, rows = self.fit, units.rows
-        assert fit.row_gradients is not None and rows.bounds is not None
+        assert self.cox.row_gradients is not None and rows.bounds is not None
         x, eta = dense(rows.x) - fit.centre, fit.linear_predictor(rows, 0)
-        expected = capped_exp(eta) * fit.baseline_over(rows, fit.responses[0].centred)
-        of_slopes = fit.row_gradients.of(x, eta, rows.bounds, rows.stratum) @ self.root[1:]
+        expected = capped_exp(eta) * self.cox.over_watched_time(rows, np.zeros(len(fit.centre)))
+        of_slopes = self.cox.row_gradients.of(x, eta, rows.bounds, rows.stratum) @ self.root[1:]
         of_baselines = self._of_baselines(rows, capped_exp(eta))
         scores = np.column_stack([of_slopes, of_baselines, is_exact(rows.bounds) - expected])
         pulls = np.column_stack([x @ self.root[1:], np.ones(len(x))]) * expected[:, None]
@@ -58,7 +60,7 @@ class CoxScorer:
         assert rows.bounds is not None
         shares = np.zeros((len(rows), self._n_apart, len(_SHARES)))
         for stratum in np.unique(rows.stratum):
-            baseline, at = self.fit.baselines[stratum], np.flatnonzero(rows.stratum == stratum)
+            baseline, at = self.cox.baselines[stratum], np.flatnonzero(rows.stratum == stratum)
             if not len(baseline.times):
                 continue
             bounds, tried = rows.bounds[at], _tried(baseline) + 1
@@ -75,12 +77,11 @@ class CoxScorer:
 
     def baselines(self, variances: Vector) -> tuple[StepBaseline, ...]:
         """Return the baselines with the design's variances, given those of their scores."""
-        fit = self.fit
-        places = np.arange(len(fit.baselines)) % self._n_apart
-        sharing = np.bincount(places, [len(own.times) > 0 for own in fit.baselines])
+        places = np.arange(len(self.cox.baselines)) % self._n_apart
+        sharing = np.bincount(places, [len(own.times) > 0 for own in self.cox.baselines])
         ratios = variances.reshape(self._n_apart, -1) / np.maximum(sharing, 1)[:, None]
         widened = []
-        for baseline, place in zip(fit.baselines, places, strict=True):
+        for baseline, place in zip(self.cox.baselines, places, strict=True):
             if len(baseline.times):
                 factors = np.interp(np.arange(len(baseline.times)), _tried(baseline), ratios[place])
                 rising = np.maximum.accumulate(baseline.variances * factors)

@@ -12,13 +12,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from linbayes.core.fits.fit import Fit, linear
-from linbayes.core.fits.logistic import LogisticFit
-from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.integration.rules import hermite
 from linbayes.core.linalg.arrays import Matrix, Vector, column_norms, or_one
 from linbayes.core.posterior.predictor import Predictor
@@ -72,7 +70,7 @@ class Step:
 
 def is_approximate(fit: Fit) -> bool:
     """Whether an update of this fit takes a Gaussian in the place of a posterior that isn't one."""
-    if not fit.n_rows or fit.no_intervals or not hasattr(fit, "predictors"):
+    if not fit.n_rows or fit.no_intervals or fit.regression is None:
         return False
     return not linear(fit).predictors()[0].family.link.linear
 
@@ -112,7 +110,7 @@ def measure_step(drift: Drift | None, before: Fit, after: Fit, new_rows: Source)
 
 def _has_flattened(before: Fit, old: Predictor, new: Predictor) -> bool:
     """Say whether slopes that were too steep for the weak prior have lost half their size."""
-    if not (isinstance(before, LogisticFit) and "prior_widening" in before.stats):
+    if not (before.classifies and "prior_widening" in linear(before).responses[0].stats):
         return False
     old_slopes, new_slopes = (each.centred[:, 1:] for each in (old, new))
     sds = or_one(column_norms(old.root.T)).reshape(old.centred.shape)[:, 1:]
@@ -121,9 +119,7 @@ def _has_flattened(before: Fit, old: Predictor, new: Predictor) -> bool:
 
 def _slope_sd(fit: Fit) -> float:
     """Return the slopes' prior sd, where it was learned to be wider than the weak prior's."""
-    stats = (
-        fit.stats if isinstance(fit, LogisticFit) else cast(RegressionFit, fit).responses[0].stats
-    )
+    stats = linear(fit).responses[0].stats
     return float(max(stats.get("slope_sd", SLOPE_SD), SLOPE_SD))
 
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from linbayes.core.common import checks
 from linbayes.core.families.family import Family
-from linbayes.core.fits.logistic import LogisticFit
+from linbayes.core.fits.classes import gaussian_root
+from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.integration.lattice import Nodes
 from linbayes.core.integration.mixture import t_log_density
@@ -37,12 +38,13 @@ _MOST_SHIFT, _MOST_STRETCH = 0.2, 0.2
 
 
 def check_posterior(
-    family: Family, fit: LogisticFit, source: Source, draws: int, seed: int | None
+    fit: RegressionFit, source: Source, draws: int, seed: int | None
 ) -> PosteriorCheck:
     """`source` must hold the rows that the model was fitted on."""
     draws = checks.whole_number("draws", draws, low=100, high=1e7)
-    assert fit.prior is not None
-    root, prior = fit.require_root(), fit.prior.whole()
+    assert fit.classes.prior is not None
+    root, prior = gaussian_root(fit), fit.classes.prior.whole()
+    (predictor,) = fit.predictors()
     source = source.kept()
     if not np.allclose(Tally.of(source).weights, fit.class_weights, rtol=1e-9, atol=0):
         raise InputError(OTHER_ROWS)
@@ -53,14 +55,16 @@ def check_posterior(
     offsets = z @ root.T
     # In the prior's own coordinates, where it is standard normal.
     scale = or_one(column_norms(prior.root.T))[:, None]
-    moves = np.column_stack([fit.centred.ravel() - prior.mean, root]) / scale
+    moves = np.column_stack([predictor.mean - prior.mean, root]) / scale
     whitened = np.linalg.lstsq(prior.root / scale, moves, rcond=None)[0]
     unmoved = np.eye(size) - np.linalg.pinv(prior.root / scale) @ (prior.root / scale)
     spread = whitened[:, 1:] + unmoved
     log_prior = t_log_density(row_squares(whitened[:, 0] + z @ spread.T), math.inf, size)
     log_proposal = t_log_density(row_squares(z), _PROPOSAL_DOF, size) - np.linalg.slogdet(spread)[1]
-    coefficients = (fit.centred.ravel() + offsets).reshape(len(z), *fit.centred.shape)
-    log_likelihood = source.total(partial(_log_likelihoods, family, fit.centre, coefficients.T))[0]
+    coefficients = (predictor.mean + offsets).reshape(len(z), *predictor.centred.shape)
+    log_likelihood = source.total(
+        partial(_log_likelihoods, predictor.family, predictor.centre, coefficients.T)
+    )[0]
 
     return judged(log_likelihood + log_prior - log_proposal, offsets, column_norms(root.T))
 

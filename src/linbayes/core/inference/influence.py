@@ -17,10 +17,10 @@ from linbayes.core.families.joint import Compound
 from linbayes.core.families.ordinal import Ordinal
 from linbayes.core.families.piecewise import Hazard, PieceLikelihood
 from linbayes.core.families.scalar import OnePredictor
-from linbayes.core.fits.hazards import PiecewiseFit
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp, or_one
+from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, capped_exp, or_one
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import Block
+from linbayes.core.summaries.clock import Pieces
 
 _STEP = 1e-3  # of the differences in the log of the dispersion
 
@@ -104,31 +104,28 @@ class Influence:
 class HazardInfluence(Influence):
     """The quantities are the log of the events that a row expects, and its last log hazard."""
 
-    fit: PiecewiseFit
-
-    @cached_property
-    def _places(self) -> Any:
-        return self.fit.places.ravel()
+    pieces: Pieces
+    places: Indices  # of the pieces' log hazards among the coefficients
 
     @cached_property
     def _rates(self) -> Vector:
-        return capped_exp(self.predictor.mean[self._places])
+        return capped_exp(self.predictor.mean[self.places])
 
     @cached_property
     def _likelihood(self) -> PieceLikelihood:
-        return PieceLikelihood(pieces=self.fit.pieces, rates=self._rates)
+        return PieceLikelihood(pieces=self.pieces, rates=self._rates)
 
     def _averaged(self, spans: Any, directions: Matrix) -> Matrix:
         """Return the moves of the pieces' constants, averaged over each row's expected events."""
         totals = spans.over(self._rates[:, None])
         return np.asarray(
-            spans.over(self._rates[:, None] * directions[self._places]) / or_one(totals)
+            spans.over(self._rates[:, None] * directions[self.places]) / or_one(totals)
         )
 
     def loadings(self, rows: Block, directions: Matrix) -> Array:
         spans = self._likelihood.spans(self._likelihood.prepared(rows))
         eta = self.predictor.times(rows, directions[:-1])[0]
-        at_ends = directions[self._places[spans.ends]]
+        at_ends = directions[self.places[spans.ends]]
         return np.stack([eta + self._averaged(spans, directions), eta + at_ends], axis=1)
 
     def information_within_rows(self, rows: Block, left: Matrix, right: Matrix) -> Any:
@@ -137,7 +134,7 @@ class HazardInfluence(Influence):
         risks = rows.weighted(capped_exp(self.predictor.eta(rows)[0]))
         by_piece = self._rates * spans.summed(risks)
         by_row = risks * spans.over(self._rates[:, None])[:, 0]
-        whole = (left[self._places].T * by_piece) @ right[self._places]
+        whole = (left[self.places].T * by_piece) @ right[self.places]
         return whole - (self._averaged(spans, left).T * by_row) @ self._averaged(spans, right)
 
     def derivatives(self, rows: Block, shift: Any = 0.0) -> Derivatives:

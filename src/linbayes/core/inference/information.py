@@ -11,7 +11,6 @@ from linbayes.core.families.scalar import OnePredictor
 from linbayes.core.integration.rules import hermite
 from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.posterior.predictor import Predictor
-from linbayes.core.posterior.stacked import StackedPredictor
 from linbayes.core.summaries.blocks import Block
 
 _RANGES, _DRAWS_IN_EACH = 48, 6
@@ -28,7 +27,7 @@ def information_roots(
     """
     family: Any = predictor.family.at(dispersion)
     eta, precision = predictor.eta(rows), np.reshape(predictor.precision(rows), (-1, 1, 1))
-    stacked = isinstance(predictor, StackedPredictor)
+    stacked = predictor.n_predictors > 1
     if not stacked and watched is None:
         nodes, weights = hermite(9)
         each = _of_one(family, eta[0] + nodes[:, None] * np.sqrt(variances))

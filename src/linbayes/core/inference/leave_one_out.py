@@ -11,16 +11,14 @@ from typing import Any, cast
 import numpy as np
 
 from linbayes.core.decision.loss import log_of
-from linbayes.core.families.family import Law, Regression
+from linbayes.core.families.family import Law
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.families.lifetime_laws import InPeriods
 from linbayes.core.families.precise import WithPrecisions
-from linbayes.core.fits.compound import CompoundFit
-from linbayes.core.fits.hazards import CoxFit, PiecewiseFit
-from linbayes.core.fits.logistic import LogisticFit, averaged_log_proba
+from linbayes.core.fits.classes import link_of, nominal
+from linbayes.core.fits.fit import Fit
+from linbayes.core.fits.probabilities import averaged_log_proba
 from linbayes.core.fits.regression import RegressionFit
-from linbayes.core.fits.scaled import ScaledFit
-from linbayes.core.fits.stacked import StackedFit
 from linbayes.core.integration.mixture import Mixture, t_log_density
 from linbayes.core.latent.ep import cavity, opening_sites, refit_sites
 from linbayes.core.linalg.arrays import Mask, Matrix, Vector, log_softmax, log_sum_exp, row_squares
@@ -52,37 +50,22 @@ class LeftOut:
     leverage: Vector
 
 
-def is_maximised(fit: Any) -> bool:
-    """Whether its scales took a search of their own, which makes each refit costly."""
-    return isinstance(fit, ScaledFit) and isinstance(fit.responses[0].posterior, Maximised)
+def is_maximised(fit: Fit) -> bool:
+    """Say whether the hyperparameters took a search of their own, which makes a refit costly."""
+    regression = fit.regression
+    return regression is not None and isinstance(regression.responses[0].posterior, Maximised)
 
 
-def fixed_parameters(fit: Any) -> float:
-    """How many estimates `left_out` holds fixed. Each adds an optimism of about 1 / N."""
-    if not isinstance(fit, RegressionFit | LogisticFit) or fit.no_intervals or fit.is_widened:
+def fixed_parameters(fit: Fit) -> float:
+    """Count the estimates that `left_out` holds fixed. Each adds an optimism of about 1 / N."""
+    if fit.regression is None or fit.no_intervals or fit.is_widened or is_maximised(fit):
         return math.inf
-    if isinstance(fit, CompoundFit) and isinstance(fit.family, Gaussian):
-        return fit.stacking.widths[1] + 1
-    if isinstance(fit, CoxFit | PiecewiseFit | StackedFit) or is_maximised(fit):
-        return math.inf
-    if (
-        isinstance(fit, RegressionFit)
-        and fit.dispersion_root is not None
-        and not isinstance(fit, ScaledFit)
-    ):
-        return 1.0
-    if isinstance(fit, ScaledFit) and fit.noise is not None:
-        return len(fit.noise.responses[0].centred)
-    if isinstance(fit, ScaledFit) and fit.classical:
-        return len(fit.scales.estimates) + len(fit.scales.edf)
-    if isinstance(fit, RegressionFit) and fit.classical and not fit.family.link.linear:
-        return 0.0 if fit.family.spread is None else 1.0
-    return 0.0
+    return fit.regression.outcome.n_held_fixed(fit.regression)
 
 
 def left_out(fit: Any, rows: Block) -> LeftOut:
     """The rows must be among those that it was fitted on, and its errors the model's own."""
-    if isinstance(fit, RegressionFit) and fit.periods is not None and rows.bounds is not None:
+    if fit.periods is not None and rows.bounds is not None:
         spanned = left_out(replace(fit, periods=None), fit.as_fitted(rows))
         logs = spanned.log_density - fit.periods.within_periods(rows.bounds)[1][:, None]
         laws = [InPeriods(law, fit.periods) for law in spanned.forecast]
@@ -96,13 +79,9 @@ def left_out(fit: Any, rows: Block) -> LeftOut:
 
 def _of_response(fit: Any, predictor: Predictor, rows: Block) -> LeftOut:
     removed = 1.0 if fit.precisions else removed_weight(rows.weight, False)
-    if isinstance(predictor.family, Gaussian):
-        posterior = cast(Posterior, predictor.posterior)
-        spread = posterior.of_rows(rows, predictor.centre)
-        dispersion = posterior.dispersions / np.reshape(predictor.precision(rows), (-1, 1))
-        return _exactly(predictor.eta(rows)[0], spread, dispersion, rows, removed)
-    if isinstance(fit, CompoundFit):  # of a Gaussian response, whose noise is held fixed
-        return _exactly(*fit.gaussian_rows(rows)[:3], rows, removed)
+    if isinstance(fit.family, Gaussian):  # any model of its noise is held fixed
+        eta, errors, dispersions = fit.outcome.gaussian_rows(fit, predictor, rows)
+        return _exactly(eta, errors, dispersions, rows, removed)
     if fit.classical or len(predictor.centred) > 1:
         return _by_one_step(fit, predictor, rows, removed)
     return _by_cavities(fit, predictor, rows, removed)
@@ -155,8 +134,9 @@ def _by_one_step(fit: Any, predictor: Predictor, rows: Block, removed: Any) -> L
     covariances = covariances / slack if size == 1 else covariances @ np.linalg.inv(slack)
     step = np.einsum("nij,nj->ni", covariances, removed * slopes)
     eta, unsafe = predictor.eta(rows).T + step, unsafe | (row_squares(step) > _MOST_STEP**2)
-    if isinstance(fit, LogisticFit):
-        log_proba = fit.of_eta(eta, (covariances + covariances.swapaxes(-1, -2)) / 2)
+    if fit.classifies:
+        symmetric = (covariances + covariances.swapaxes(-1, -2)) / 2
+        log_proba = nominal(fit).log_proba_of_moments(fit, eta, symmetric)
         return LeftOut(log_proba, log_proba[np.arange(len(rows)), rows.y], unsafe, traces)
     posterior = cast(SharedBasis, predictor.posterior)
     spread = Mixture.single(covariances[:, 0, 0], posterior.dof)
@@ -189,8 +169,10 @@ def _by_cavities(fit: Any, predictor: Predictor, rows: Block, removed: Any) -> L
     leverage = (weights * (precision * variance).T).sum(axis=1)
     unsafe = leverage > _MOST_LEVERAGE
     unsafe |= row_squares(weights) > max(10 * float(spread.weights @ spread.weights), 0.3)
-    if not isinstance(predictor.family, Regression):
-        each = averaged_log_proba(means.T.ravel(), variances.T.ravel(), fit.predictive)
+    if fit.classifies:
+        each = averaged_log_proba(
+            link_of(fit), means.T.ravel(), variances.T.ravel(), fit.classes.predictive
+        )
         log_proba = log_sum_exp(each.reshape(len(y), -1, 2) + log_of(weights)[:, :, None], axis=1)
         return LeftOut(log_proba, log_proba[np.arange(len(y)), y], unsafe, leverage)
     own = replace(spread, squares=variances.T)

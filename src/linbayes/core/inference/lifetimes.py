@@ -16,7 +16,7 @@ import numpy as np
 
 from linbayes.core.families.accelerated import Accelerated
 from linbayes.core.families.links import LOG, LOGIT, Link
-from linbayes.core.fits.hazards import CoxFit, PiecewiseFit
+from linbayes.core.fits.hazards import CoxBaseline, cox_baseline, piecewise_baseline
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.averages import MeanResponse, Part, Totals
 from linbayes.core.integration.rules import hermite
@@ -82,13 +82,13 @@ def _accelerated(family: Accelerated, times: Vector, eta: Array, log_dispersion:
     return family.survival(times[:, None], eta)
 
 
-def _of_cox(fit: CoxFit, horizon: Horizon) -> Curves:
+def _of_cox(fit: RegressionFit, cox: CoxBaseline, horizon: Horizon) -> Curves:
     """Where it has very many steps, neighbours are taken together."""
     size = 1 if horizon.within is None else _MOST_STEPS
-    shape = len(fit.baselines), size
+    shape = len(cox.baselines), size
     weights, hazards, variances = np.zeros((3, *shape))
     slopes = np.zeros((*shape, len(fit.centre) + 1))
-    for at, own in enumerate(fit.baselines):
+    for at, own in enumerate(cox.baselines):
         starts, lengths = np.array([horizon.time or 0.0]), np.ones(1)
         if horizon.within is not None:
             starts = np.append(0.0, own.times[(own.times > 0) & (own.times < horizon.within)])
@@ -111,22 +111,23 @@ def _curves(
     draws: Matrix | None,
     dispersions: Vector,
 ) -> Curves:
-    if isinstance(fit, CoxFit):
-        return _of_cox(fit, horizon)
+    if (cox := cox_baseline(fit)) is not None:
+        return _of_cox(fit, cox, horizon)
     times, weights = horizon.rule()
-    if isinstance(fit, PiecewiseFit):
+    if (baseline := piecewise_baseline(fit)) is not None:
+        places = baseline.places(fit)
         assert draws is not None
-        if horizon.within is not None and not fit.clock.is_plain:
-            times, weights = fit.clock.quadrature(horizon.within)
-        mean = predictor.mean[fit.places]
+        if horizon.within is not None and not baseline.clock.is_plain:
+            times, weights = baseline.clock.quadrature(horizon.within)
+        mean = predictor.mean[places]
         strata = np.repeat(np.arange(len(mean)), len(times))
-        readings = fit.clock.read(np.tile(times, len(mean)), strata)
+        readings = baseline.clock.read(np.tile(times, len(mean)), strata)
         shape = len(mean), len(times), -1
-        spent = fit.pieces.exposures(0 * readings, readings, strata).reshape(shape)
-        drawn = _log(spent @ capped_exp(mean[:, :, None] + draws[fit.places]))
+        spent = baseline.pieces.exposures(0 * readings, readings, strata).reshape(shape)
+        drawn = _log(spent @ capped_exp(mean[:, :, None] + draws[places]))
         parts = np.exp(mean)[:, None] * spent
         totals = parts.sum(axis=2)
-        by_piece = (parts / or_one(totals)[:, :, None]) @ np.eye(predictor.centred.size)[fit.places]
+        by_piece = (parts / or_one(totals)[:, :, None]) @ np.eye(predictor.centred.size)[places]
         return Curves(
             _proportional, np.tile(weights, (len(mean), 1)), _log(totals), by_piece, draws=drawn
         )
@@ -178,7 +179,7 @@ class MeanLifetime(MeanResponse):
             curves=_curves(fit, predictor, horizon, draws, components.dispersions),
             curves_at=partial(_curves, fit, predictor, horizon),
             population=population,
-            last_times=getattr(fit, "last_times", None),
+            last_times=fit.last_times,
             reach=horizon.time or horizon.within or 0.0,
         )
 
@@ -238,7 +239,9 @@ class MeanLifetime(MeanResponse):
     def _of_each_row(self, values: Matrix, part: Part) -> Array:
         """Return the further numbers for these rows, whose precisions divide their σ²."""
         precision = self.predictor.precision(part.rows)
-        return values - np.log(precision[:, None, None] if np.ndim(precision) else precision)
+        return values - np.log(
+            np.reshape(precision, (-1, 1, 1)) if np.ndim(precision) else precision
+        )
 
     def _averaged(self, eta: Matrix, variances: Matrix | float, values: Matrix) -> Array:
         """Over the population's groups: shape (rows, times, draws)."""

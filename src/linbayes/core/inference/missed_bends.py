@@ -8,22 +8,15 @@ bend, and its law is Satterthwaite's scaled chi-square.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import chdtrc
 
-from linbayes.core.families.family import Family
-from linbayes.core.families.ordinal import Ordinal
-from linbayes.core.fits.classes import OrdinalFit
-from linbayes.core.fits.compound import CompoundFit
-from linbayes.core.fits.hazards import PiecewiseFit
-from linbayes.core.fits.scaled import ScaledFit
-from linbayes.core.fits.stacked import StackedFit
+from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, or_one
-from linbayes.core.summaries.blocks import Block, one_response
+from linbayes.core.summaries.blocks import Block
 
-_STEP = 1e-3  # in a log hazard
 _RIDGE = 1e-8  # for the splines that no row informs
 _LARGEST_SQUARE = 10.0  # of a row's score, against the information that it is credited with
 _FEWEST_CELLS = 10  # beyond what the finest basis can fit, to judge their scatter by
@@ -57,52 +50,18 @@ class Bends(NamedTuple):
     cycle: Cycle
 
 
-def _hazard_terms(fit: PiecewiseFit, rows: Block, eta: Matrix) -> tuple[Matrix, Array]:
-    steps, coefficients = eta.T + _STEP * np.array([-1.0, 0.0, 1.0]), fit.responses[0].centred
-    below, at, above = fit.log_likelihood(rows, steps, np.tile(coefficients, (3, 1))).T
-    slope, bend = (below - above) / (2 * _STEP), (2 * at - above - below) / _STEP**2
-    return slope[:, None], bend[:, None, None]
-
-
-def _joint_terms(family: Family, y: Any, eta: Matrix) -> tuple[Matrix, Array]:
-    _, slopes, curvatures = family.terms(y, eta, True)
-    assert curvatures is not None
-    return slopes.T, family.row_hessians(curvatures)
-
-
-def _ordinal_terms(family: Ordinal, rows: Block, eta: Matrix) -> tuple[Matrix, Array]:
-    """Return the terms in η, which moves the log odds of both cut points around a row."""
-    y = family.prepared(rows)
-    passing = eta[0] + np.take_along_axis(eta[1:], family.constants_of(y), axis=0)
-    slopes, hessians = _joint_terms(family, y, passing)
-    return slopes.sum(axis=1, keepdims=True), hessians.sum(axis=(1, 2), keepdims=True)
-
-
-def _row_terms(fit: ScaledFit, rows: Block, eta: Matrix) -> tuple[Matrix, Array]:
-    """Return each row's slope of the loss in each predictor, and its Hessian."""
-    if isinstance(fit, PiecewiseFit):
-        return _hazard_terms(fit, rows, eta)
-    if isinstance(fit, OrdinalFit):
-        return _ordinal_terms(fit.whole_family, rows, eta)
-    rows = one_response(rows, 0)
-    if not isinstance(fit, CompoundFit):
-        return fit.predictors()[0].row_terms(rows)
-    family = fit.whole_family.with_precisions(fit.predictors()[0].precision(rows))
-    return _joint_terms(family.for_responses(rows.y), rows.y, eta[: family.n_predictors])
-
-
-def row_scores(fit: ScaledFit, rows: Block, formulas: Sequence[str]) -> dict[str, RowScores]:
+def row_scores(fit: RegressionFit, rows: Block, formulas: Sequence[str]) -> dict[str, RowScores]:
     """Return the scores of the first formula, under "", and those of each further formula."""
     eta = fit.predictors()[0].eta(rows)
-    slopes, hessians = _row_terms(fit, rows, eta)
+    slopes, hessians = fit.outcome.row_terms(fit, rows, eta)
     score, information = slopes.T, np.einsum("rjj->jr", hessians)
-    if isinstance(fit, StackedFit) and fit.stacking.shared:
+    if fit.stacking.shared:
         # The baseline class is tested like the others, so that its choice doesn't matter.
         score = np.vstack([-score.sum(axis=0), score])
         information = np.vstack([hessians.sum(axis=(1, 2)), information])
         return {"": RowScores(score, information, np.zeros_like(score))}
     scores = [RowScores(score[[at]], information[[at]], eta[[at]]) for at in range(len(score))]
-    if fit.noise is not None:
+    if fit.outcome.noise is not None:
         squares = score**2 / information
         scores.append(RowScores(1 - squares, np.full_like(squares, 2.0), np.zeros_like(squares)))
     return dict(zip(("", *formulas), scores, strict=False))

@@ -12,13 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.fits.classes import OrdinalFit
 from linbayes.core.fits.fit import Fit
-from linbayes.core.fits.hazards import CoxFit
-from linbayes.core.fits.logistic import LogisticFit
+from linbayes.core.fits.hazards import CoxBaseline, cox_baseline
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
-from linbayes.core.fits.scaled import ScaledFit
-from linbayes.core.fits.stacked import StackedFit
+from linbayes.core.fits.separate_noise import SeparateNoise
 from linbayes.core.integration.mixture import t_variance
 from linbayes.core.linalg.arrays import Matrix, Vector, or_one, row_squares
 from linbayes.core.posterior.factored import Factored
@@ -29,7 +26,20 @@ from linbayes.core.summaries.cross import Coefficients
 from linbayes.core.summaries.layout import Layout, labelled
 
 NO_EVIDENCE = "Rows that were filled in have no likelihood or evidence. Compare models by validate."
-_OF_LIKELIHOOD = ("likelihood", "evidence", "aic", "bic", "deviance", "statistic", "p_value")
+_OF_LIKELIHOOD = {  # the statistics that rows which were filled in don't have
+    "log_likelihood",
+    "null_log_likelihood",
+    "reml_log_likelihood",
+    "log_evidence",
+    "aic",
+    "bic",
+    "deviance",
+    "df_residual",
+    "f_statistic",
+    "f_p_value",
+    "lr_statistic",
+    "lr_p_value",
+}
 
 
 def _by_coefficient(fits: Sequence[Fit], layout: Layout) -> tuple[list[str], Matrix, Vector]:
@@ -85,18 +95,9 @@ class _Rubin:
 
 
 def _about(fit: Any, kept: Any, coefficients: Matrix) -> Matrix:
-    """Some columns of one fit's dense coefficients, about the centre of another."""
-    found, gap = coefficients.copy(), kept.centre - fit.centre
-    if isinstance(fit, OrdinalFit):  # its level is in the cut points
-        own = fit.stacking.places[0]
-        found[own.stop :] += gap[: own.stop - 1] @ found[own][1:]
-    elif isinstance(fit, StackedFit):
-        for place in fit.stacking.places:
-            found[place.start] += gap[place.start : place.stop - 1] @ found[place][1:]
-    elif not isinstance(fit, CoxFit):
-        by_predictor = found.reshape(-1, len(gap) + 1, found.shape[1])
-        by_predictor[:, 0] += gap @ by_predictor[:, 1:]
-    return found
+    """Return some columns of one fit's dense coefficients, about the centre of another."""
+    moved: Matrix = fit.outcome.recentred(fit, kept.centre - fit.centre, coefficients)
+    return moved
 
 
 def estimates_about(fit: Any, other: Any, estimates: Matrix | None = None) -> Matrix:
@@ -127,9 +128,7 @@ def _rubin(
     lacking, turn = np.linalg.eigh(np.eye(len(values)) - whitened @ whitened.T)
     whole_root = sds[:, None] * axes * np.sqrt(values)
     further = whole_root @ turn[:, lacking > 0] * np.sqrt(lacking[lacking > 0])
-    raw = [between, whole_root]
-    if not isinstance(kept, LogisticFit):
-        raw = [layout.raw(each, kept.centre) for each in raw]
+    raw = [layout.raw(root, kept.centre) for root in (between, whole_root)]
     shares = row_squares(raw[0]) / or_one(row_squares(raw[1]))
     moves = means.T - own.centred.ravel()
     shift = moves.mean(axis=0)
@@ -141,7 +140,7 @@ def _rubin(
 def _statistics(each: Sequence[dict[str, float]]) -> dict[str, float]:
     found = dict(each[0])
     for name, first in each[0].items():
-        if any(word in name for word in _OF_LIKELIHOOD) or name == "df_residual":
+        if name in _OF_LIKELIHOOD:
             found[name] = math.nan
         elif any(own[name] != first for own in each):
             found[name] = float(np.median([own[name] for own in each]))
@@ -167,31 +166,22 @@ def pooled(fits: Sequence[Any], layout: Layout, estimates: Matrix | None = None)
         if 2 * sum(n.kind in {o.kind for o in f.notices} for f in fits) > len(fits)
     )
     found = replace(kept, notices=tuple(common), no_evidence=NO_EVIDENCE)
-    if isinstance(kept, LogisticFit):
-        rubin = _rubin(fits, kept, 0, layout, estimates)
-        return replace(
-            found,
-            centred=kept.centred + rubin.shift.reshape(kept.centred.shape),
-            root=np.hstack([kept.require_root(), rubin.further]),
-            stats=_statistics([fit.stats for fit in fits]),
-            dof=float(rubin.degrees(kept.dof).min()) if kept.classical else kept.dof,
-            imputations=Imputations(rubin.between, kept.dof) if kept.classical else None,
-        )
-    whole = kept.stacking.whole(layout) if isinstance(kept, StackedFit) else layout
+    whole = kept.stacking.whole(layout)
     rubins = [_rubin(fits, kept, at, whole, estimates) for at in range(len(kept.responses))]
     responses = (_response(fits, kept, at, rubin, whole) for at, rubin in enumerate(rubins))
     found = replace(found, responses=tuple(responses))
-    if isinstance(kept, CoxFit):
-        return replace(found, baselines=_baselines(fits, kept, rubins[0]))
-    if not isinstance(kept, ScaledFit):
+    if (baseline := cox_baseline(kept)) is not None:
+        baselines = _baselines(fits, kept, baseline, rubins[0])
+        return replace(found, outcome=replace(baseline, baselines=baselines))
+    if kept.scales is None:
         return found
     if kept.dispersion_root is not None:
         root = np.pad(kept.dispersion_root, (found.posterior.further.shape[1], 0))
         found = replace(found, dispersion_root=root)
-    noise = (
-        pooled([fit.noise for fit in fits], layout.noise) if kept.noise and layout.noise else None
-    )
-    return replace(found, scales=_scales([fit.scales for fit in fits], kept.classical), noise=noise)
+    if kept.outcome.noise and layout.noise:
+        log_sd = pooled([fit.outcome.noise for fit in fits], layout.noise)
+        found = replace(found, outcome=SeparateNoise(log_sd))
+    return replace(found, scales=_scales([fit.scales for fit in fits], kept.classical))
 
 
 def _response(
@@ -259,14 +249,19 @@ def _scales(each: Sequence[Scales], classical: bool) -> Scales:
     return replace(found, test_ranks=mean([own.test_ranks for own in each]))
 
 
-def _baselines(fits: Sequence[CoxFit], kept: CoxFit, rubin: _Rubin) -> tuple[Any, ...]:
-    """At the kept fit's centre, and at the pooled slopes."""
+def _baselines(
+    fits: Sequence[Any], kept: RegressionFit, baseline: CoxBaseline, rubin: _Rubin
+) -> tuple[Any, ...]:
+    """Return the mean baselines, at the kept fit's centre and at the pooled slopes."""
     found, gaps = [], rubin.shift[1:] - rubin.moves[:, 1:]
     factors = [math.exp((kept.centre - f.centre) @ f.responses[0].centred[1:]) for f in fits]
-    for at, own in enumerate(kept.baselines):
+    for at, own in enumerate(baseline.baselines):
         parts = zip(fits, factors, gaps, strict=True)
         each = np.array(
-            [f.baselines[at].hazards * factor - own.slopes @ gap for f, factor, gap in parts]
+            [
+                f.outcome.baselines[at].hazards * factor - own.slopes @ gap
+                for f, factor, gap in parts
+            ]
         )
         variances = own.variances + each.var(axis=0, ddof=1)
         found.append(

@@ -20,8 +20,7 @@ import numpy as np
 from linbayes.core.common.row_design import APART
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.fits.fit import Fit, NewRows, linear
-from linbayes.core.fits.hazards import CoxFit, PiecewiseFit
-from linbayes.core.fits.stacked import StackedFit
+from linbayes.core.fits.hazards import CoxBaseline, cox_baseline, piecewise_baseline
 from linbayes.core.inference.cox_scores import CoxScorer
 from linbayes.core.inference.influence import HazardInfluence, Influence
 from linbayes.core.inference.score_sums import Scorer, ScoreSums, Units
@@ -59,11 +58,10 @@ def at_least(covariance: Matrix, floor: float) -> Matrix:
 
 def at_own_scales(fit: Fit) -> Fit:
     """Drop a classical fit's allowance for few groups, whose place the sandwich's own takes."""
-    responses: Any = getattr(fit, "responses", ())
-    if not (responses and isinstance(responses[0].posterior, Maximised)):
+    regression = fit.regression
+    if regression is None or not isinstance(regression.posterior, Maximised):
         return fit
-    posterior = replace(responses[0].posterior, restricted=None)
-    return replace(fit, responses=(replace(responses[0], posterior=posterior),))  # type: ignore[call-arg]
+    return regression.with_posterior(replace(regression.posterior, restricted=None))
 
 
 @dataclass(frozen=True)
@@ -86,9 +84,7 @@ class Sandwich:
             return None
         if predictor.level_means or isinstance(predictor.posterior, LevelSpread):
             return None
-        return dispersion_loadings(
-            predictor, getattr(self.fit, "dispersion_root", None), predictor.root
-        )
+        return dispersion_loadings(predictor, linear(self.fit).dispersion_root, predictor.root)
 
     @cached_property
     def directions(self) -> Directions:
@@ -97,18 +93,21 @@ class Sandwich:
     @property
     def _is_textbook(self) -> bool:
         """Whether its own covariance is the inverse of the rows' expected information."""
-        joint = getattr(self.fit, "dispersion_root", None) is not None
+        joint = linear(self.fit).dispersion_root is not None
         return self.fit.classical and not (joint or isinstance(self.predictor.posterior, Factored))
 
     @cached_property
     def _scorer(self) -> Callable[[Units], ScoreSums]:
         sizes, directions = self.sampling.stratum_sizes, self.directions
         factors = {label: size / (size - 1) for label, size in sizes.items()}
-        if isinstance(self.fit, CoxFit):
-            return CoxScorer(self.fit, directions.root[:-1], factors)
+        fit = linear(self.fit)
+        if (cox := cox_baseline(fit)) is not None:
+            return CoxScorer(fit, cox, directions.root[:-1], factors)
         influence = Influence(self.predictor, self._is_textbook, self._dispersion is not None)
-        if isinstance(self.fit, PiecewiseFit):
-            influence = HazardInfluence(self.predictor, fit=self.fit)
+        if (baseline := piecewise_baseline(fit)) is not None:
+            influence = HazardInfluence(
+                self.predictor, pieces=baseline.pieces, places=baseline.places(fit).ravel()
+            )
         if isinstance(self.predictor.posterior, LevelSpread):
             return Scorer(influence, None, None, factors)
         whitening = directions.flat()
@@ -249,7 +248,7 @@ class Sandwich:
             fit = replace(fit, dispersion_root=self._dispersion_root(fit, root))
         if isinstance(scorer := self._scorer, CoxScorer):
             variances = self._variance_of_scores.diagonal()[directions.size : -1]
-            fit = replace(fit, baselines=scorer.baselines(variances), row_gradients=None)
+            fit = replace(fit, outcome=CoxBaseline(scorer.baselines(variances)))
         return fit
 
     def _dispersion_root(self, fit: Any, root: Matrix) -> Vector:
@@ -270,7 +269,7 @@ class Sandwich:
                 self.directions.moved(stretched, shift[None]),
                 self.directions.root[:-1] @ shift,
             )
-            whole = fit.stacking.whole(layout) if isinstance(fit, StackedFit) else layout
+            whole = fit.stacking.whole(layout)
             centred = response.centred + step
             response = replace(
                 response, centred=centred, coefficients=whole.raw(centred, fit.centre)

@@ -7,20 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import expit
 
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.families.links import Log
 from linbayes.core.families.ordinal import Ordinal
 from linbayes.core.families.response import CLASS
-from linbayes.core.families.softmax import Softmax
-from linbayes.core.fits.fit import Fit
-from linbayes.core.fits.hazards import CoxFit, PiecewiseFit
-from linbayes.core.fits.regression import RegressionFit
+from linbayes.core.fits.fit import Fit, linear
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.predictor import Predictor
-from linbayes.core.posterior.stacked import StackedPredictor
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import are_bounds
 
@@ -48,7 +43,7 @@ class Simulation:
     ) -> tuple[Matrix, Matrix]:
         """By row and draw: the mean and a response. With `shift`, of y, given log(y + shift)."""
         eta, family = self.eta(rows), self.family(rows)
-        if isinstance(self.predictor, StackedPredictor):
+        if self.predictor.n_predictors > 1:
             (mean, variance), drawn = family.moments(eta), family.simulated(eta, rng)
         else:
             mean, drawn = (
@@ -71,8 +66,9 @@ class Simulation:
 
     def chances(self, rows: Block) -> Array:
         """By class, row and draw."""
-        family, eta = self.predictor.family, self.eta(rows)
-        found = family.means(eta) if isinstance(family, Ordinal | Softmax) else expit(eta)
+        family: Any = self.predictor.family
+        eta = self.eta(rows)
+        found = family.link.inverse(eta) if len(eta) == 1 else family.means(eta)
         return np.concatenate([1 - found, found]) if len(found) == 1 else found
 
     def responses(
@@ -83,10 +79,14 @@ class Simulation:
         Those are the last class's chance and a class's number or a count of successes; a median
         and a time, NaN past the last one that was watched; or a mean and a number.
         """
-        if isinstance(fit, CoxFit | PiecewiseFit):
+        regression = linear(fit)
+        if (baseline := regression.outcome.baseline) is not None:
             scale = capped_exp(-self.eta(rows)[0])
             hazards = math.log(2) * scale, rng.standard_exponential(scale.shape) * scale
-            median, time = (fit.times_at(rows.stratum, own, self.coefficients) for own in hazards)
+            median, time = (
+                baseline.times_at(regression, rows.stratum, reached, self.coefficients)
+                for reached in hazards
+            )
             return median, time
         if self.predictor.family.response is not CLASS:
             return self.numbers(rows, rng)
@@ -100,10 +100,11 @@ class Simulation:
     def log_likelihood(self, fit: Fit, rows: Block) -> Matrix:
         """Of each row's response, by draw. Cox's lacks the baseline at an event."""
         eta, y = self.eta(rows), rows.y
-        if isinstance(fit, RegressionFit) and fit.periods is not None and are_bounds(y):
-            y = fit.periods.within_periods(y)[0]
-        if isinstance(fit, CoxFit | PiecewiseFit):
-            return fit.log_likelihood(rows, eta[0], self.coefficients)
+        regression = linear(fit)
+        if regression.periods is not None and are_bounds(y):
+            y = regression.periods.within_periods(y)[0]
+        if (baseline := regression.outcome.baseline) is not None:
+            return baseline.log_likelihood(regression, rows, eta[0], self.coefficients)
         if isinstance(family := self.predictor.family, Ordinal):
             return np.log(np.maximum(self.chances(rows)[y, np.arange(len(y))], 1e-300))
         dispersions = self.components.dispersions[:, None] / self.predictor.precision(rows)

@@ -19,11 +19,9 @@ from linbayes.core.families.links import Log, log_mean_factor
 from linbayes.core.families.residual_law import ResidualLaw
 from linbayes.core.inference.averages import MeanResponse, Part, Totals
 from linbayes.core.inference.own_means import OwnMeans
-from linbayes.core.inference.stacked_means import StackedMeans
 from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.predictor import Predictor
-from linbayes.core.posterior.stacked import StackedPredictor
 from linbayes.core.summaries.average import Average
 from linbayes.core.summaries.blocks import Block
 
@@ -31,7 +29,7 @@ from linbayes.core.summaries.blocks import Block
 def noise_sds(predictor: Predictor, rows: Block, eta: Matrix) -> Vector:
     """Return the sd of each row's noise on the scale of the link, at the estimates."""
     family: Any = predictor.family.with_precisions(predictor.precision(rows))
-    family = family.scalar(eta) if isinstance(predictor, StackedPredictor) else family
+    family = family.scalar(eta) if predictor.n_predictors > 1 else family
     return np.sqrt(family.link_variance(eta[0])) * np.ones(len(rows))
 
 
@@ -42,7 +40,7 @@ def at_average_row(predictor: Predictor, average: Average) -> Vector:
     dense[0, : size + 1] = np.append(1.0, average.slopes - predictor.centre[:size])
     for at, (own, shares) in enumerate(zip(groups, average.groups, strict=True)):
         own[0, :, : shares.shape[1]] = shares
-        if isinstance(predictor, StackedPredictor):
+        if predictor.n_predictors > 1:
             own[0, predictor.stacking.of_terms[at] > 0] = 0.0
     return np.hstack([dense[0], *(own.ravel() for own in groups)])
 
@@ -84,7 +82,7 @@ class Smearing:
     def applied(self, gaussian: MeanResponse) -> SmearedMean:
         """Return a logged response's mean over the residuals, from that over Gaussian noise."""
         predictor, inner = gaussian.predictor, gaussian
-        if isinstance(gaussian, StackedMeans):
+        if predictor.n_predictors > 1:
             inner = replace(gaussian, function=partial(_smeared, self.noise, self.shift))
         else:
             typical, others = (_at_estimate(predictor, c) for c in (inner.typical, inner.others))
@@ -102,7 +100,7 @@ def _smeared(noise: ResidualLaw, shift: float, family: Any, eta: Array) -> Array
 
 def _at_estimate(predictor: Predictor, components: Any) -> Any:
     """Hold σ² at its estimate, as the residuals have their own spread whatever it is."""
-    if components is None or isinstance(predictor, StackedPredictor):
+    if components is None or predictor.n_predictors > 1:
         return components
     family: Any = predictor.family
     return replace(components, dispersions=np.full(len(components), family.dispersion))
@@ -115,7 +113,7 @@ class SmearedMean(MeanResponse):
 
     def _with_factor(self, part: Part) -> Part:
         """Return the rows with an offset that turns the Gaussian factor into the smeared one."""
-        if isinstance(self.inner, StackedMeans):
+        if self.predictor.n_predictors > 1:
             return part
         sd = noise_sds(self.predictor, part.rows, np.zeros((1, len(part.rows))))
         change = self.smearing.noise.log_factor(sd) - log_mean_factor(sd**2)

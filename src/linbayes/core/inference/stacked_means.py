@@ -21,7 +21,6 @@ from linbayes.core.integration.several import lower_roots
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp, runs
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.predictor import Predictor
-from linbayes.core.posterior.stacked import StackedPredictor
 
 _DRAWN_CELLS, _STEP, _SMALL_MOVE = 6e6, 1e-5, 1e-3
 
@@ -55,14 +54,14 @@ def _rule(size: int) -> tuple[Matrix, Vector]:
 
 @dataclass(frozen=True, kw_only=True)
 class StackedMeans(MeanResponse):
-    predictor: StackedPredictor
-    function: Callable[[Any, Array], Array]  # of a family and its predictors
+    """An average of a function of several predictors, by quadrature over their groups."""
+
     estimate: VarianceComponents
     row_effort: int
 
     @staticmethod
     def asked(
-        predictor: StackedPredictor,
+        predictor: Predictor,
         n_rows: int,
         horizon: Horizon,
         *,
@@ -89,12 +88,12 @@ class StackedMeans(MeanResponse):
             estimate = others.median()
         heavy = estimate if (population or shift is not None) and horizon == Horizon() else None
         return StackedMeans(
+            predictor,
             link,
             shift is not None,
             draws,
             heavy,
             others,
-            predictor=predictor,
             function=function,
             estimate=estimate,
             row_effort=work,
@@ -112,6 +111,7 @@ class StackedMeans(MeanResponse):
 
     def _averaged(self, part: Part, eta: Array, components: VarianceComponents) -> Array:
         """Over the population's groups. η has shape (predictors, rows, components' values)."""
+        assert self.function is not None
         precision = np.reshape(self.predictor.precision(part.rows), (-1, 1))
         family = self.predictor.family.at(components.dispersions).with_precisions(precision)
         stacking, varying = self.predictor.stacking, _varying(self.predictor)
@@ -164,7 +164,7 @@ class StackedMeans(MeanResponse):
         return Totals(value, gradient, weight @ changes / _SMALL_MOVE)
 
 
-def _varying(predictor: StackedPredictor) -> Any:
+def _varying(predictor: Predictor) -> Any:
     """The predictors that have groups."""
     return np.unique(np.concatenate([np.zeros(0, np.intp), *predictor.stacking.of_terms]))
 
@@ -181,7 +181,7 @@ def mean_response(
 ) -> MeanResponse:
     """The kind of average that suits the fit."""
     horizon = horizon or Horizon()
-    if isinstance(predictor, StackedPredictor):
+    if predictor.n_predictors > 1 and fit.scales is not None:
         return StackedMeans.asked(predictor, n_rows(), horizon, shift=shift, population=population)
     if predictor.family.of_times:
         return MeanLifetime.asked(fit, predictor, horizon, n_rows(), population=population)

@@ -11,7 +11,7 @@ import numpy as np
 
 from linbayes.core.decision.goals import Goal, Prospects
 from linbayes.core.families.ordinal import Ordinal
-from linbayes.core.fits.fit import Fit, NewRows
+from linbayes.core.fits.fit import Fit, NewRows, linear
 from linbayes.core.inference.averages import MeanResponse, Part
 from linbayes.core.inference.information import information_roots, roots_with_scale
 from linbayes.core.integration.mixture import t_variance
@@ -30,7 +30,6 @@ from linbayes.core.linalg.stacks import by_level
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.directions import dispersion_loadings, normals_for
 from linbayes.core.posterior.predictor import Predictor
-from linbayes.core.posterior.stacked import StackedPredictor
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
 
@@ -88,8 +87,8 @@ class Unknowns:
         if not np.isfinite(root := np.hstack(blocks)).all():
             raise InputError("The model has seen too few rows for its errors to have a variance.")
         scale = None
-        if censored is not None and not isinstance(predictor, StackedPredictor):
-            estimated = getattr(censored, "dispersion_root", None)
+        if censored is not None and predictor.n_predictors == 1:
+            estimated = linear(censored).dispersion_root
             scale = dispersion_loadings(predictor, estimated, blocks[0])
         if scale is not None:
             blocks[0] = np.pad(blocks[0], ((0, 0), (0, 1)))

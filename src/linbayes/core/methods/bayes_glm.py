@@ -10,10 +10,8 @@ import numpy as np
 
 from linbayes.core.common.notices import Notice
 from linbayes.core.families.scalar import Scalar
-from linbayes.core.fits.compound import CompoundFit
 from linbayes.core.fits.fit import with_constant
 from linbayes.core.fits.regression import RegressionFit, in_periods
-from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.inference.excess_variance import has_variance_function
 from linbayes.core.latent.gaussian_scales import require_replicates
@@ -108,7 +106,7 @@ class BayesFamily(FamilyMethod):
             return model.check(
                 replace(model.fit(widen=True), moments=fit.levels.pooled()), draws, seed
             )
-        if isinstance(fit, CompoundFit):
+        if fit.n_predictors > 1:
             model = self.compound(self.rows(source)).model(self.prior, fit.method).model
             return model.check(fit, draws, seed)
         family = self.likelihood_family(source.layout)
@@ -183,7 +181,7 @@ class BayesFamily(FamilyMethod):
             improper=previous.improper,
         )
 
-    def _with_warnings(self, fit: ScaledFit, source: Source) -> ScaledFit:
+    def _with_warnings(self, fit: RegressionFit, source: Source) -> RegressionFit:
         if not self.family.response.whole:
             return fit
         *sums, loose = source.total(partial(_warning_sums, self.family, fit))
@@ -202,7 +200,7 @@ class BayesFamily(FamilyMethod):
         return replace(fit, notices=(*fit.notices, *(Notice("data", t) for t in texts if t)))
 
 
-def _warning_sums(family: Scalar, fit: ScaledFit, block: Block) -> tuple[float, ...]:
+def _warning_sums(family: Scalar, fit: RegressionFit, block: Block) -> tuple[float, ...]:
     totals = np.zeros(4)
     for rows in with_flat_response(block).pieces(width=fit.width):
         mean = family.link.inverse(fit.linear_predictor(rows, 0))

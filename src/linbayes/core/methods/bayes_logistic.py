@@ -13,9 +13,15 @@ from linbayes.core.common.notices import Notice
 from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.links import LOGIT
 from linbayes.core.families.softmax import class_family
+from linbayes.core.fits.classes import Normal, TwoClasses, gaussian_root
 from linbayes.core.fits.history import History
-from linbayes.core.fits.logistic import LogisticFit, Normal, too_wide
-from linbayes.core.fits.scaled import EventFit
+from linbayes.core.fits.logistic import (
+    gaussian_posterior,
+    logistic_fit,
+    too_wide,
+    unordered_classes,
+)
+from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.inference.importance import check_posterior
 from linbayes.core.linalg.arrays import Vector, column_norms, or_one
@@ -73,7 +79,7 @@ _TOLERANCE = 1e-9
 
 
 @dataclass(frozen=True)
-class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
+class BayesLogistic(ClassMethod[RegressionFit]):
     prior: ClassPrior
     method: str
     predictive: str
@@ -85,10 +91,10 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
     def centres_powers(self, layout: Layout) -> bool:
         return self._stated is None or not names_a_power(self._stated, layout)
 
-    def learns_scales(self, fit: LogisticFit | EventFit, layout: Layout) -> bool:
+    def learns_scales(self, fit: RegressionFit, layout: Layout) -> bool:
         return layout.has_scales or self._has_shrunk(fit, layout)
 
-    def _has_shrunk(self, fit: LogisticFit | EventFit, layout: Layout) -> bool:
+    def _has_shrunk(self, fit: RegressionFit, layout: Layout) -> bool:
         return "slope_sd" in fit.statistics(layout)[0]
 
     def n_predictors(self, layout: Layout) -> int:
@@ -97,7 +103,7 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
     def takes_scales(self) -> bool:
         return True
 
-    def describe(self, fit: LogisticFit | EventFit, layout: Layout) -> list[str]:
+    def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
         return [
             odds_sentence(layout),
             class_prior_sentence(self.prior, fit.statistics(layout)[0]),
@@ -117,7 +123,7 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
         if needs_stacking(source.layout):
             stacked = classes_model(source.kept(), self.prior, self.method)
             return stacked.model.check(fit, draws, seed)
-        return check_posterior(class_family(len(fit.coding)), fit, source, draws, seed)
+        return check_posterior(fit, source, draws, seed)
 
     def fit(self, source: Source, previous: Any = None, *, partial: bool = False) -> Any:
         """With `partial`, more rows will follow, so these needn't hold every class."""
@@ -133,8 +139,8 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
         return classes_fit(fit, stacked.stacking, tally.weights, self.predictive)
 
     def _fit_plain(
-        self, source: Source, previous: LogisticFit | None, more_follow: bool
-    ) -> LogisticFit:
+        self, source: Source, previous: RegressionFit | None, more_follow: bool
+    ) -> RegressionFit:
         layout, source = source.layout, source.kept()
         n_predictors, tally = len(layout.outcomes) - 1, Tally.of(source)
         if previous is None and not (more_follow and n_predictors):
@@ -169,12 +175,13 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
                 found = solve(centre, first := compact(first))
             first = Normal(first.mean, for_each_predictor(first.root, n_predictors))
         else:
-            centre = previous.centre
+            centre = previous.predictors()[0].centre
+            earlier_stats = previous.responses[0].stats
             first, prior = _carry_forward(previous, moments, layout)
             found = solve(centre, prior)
-            if WIDENING in previous.stats:
-                widening = {WIDENING: previous.stats[WIDENING]}
-            if "slope_sd" in previous.stats:
+            if WIDENING in earlier_stats:
+                widening = {WIDENING: earlier_stats[WIDENING]}
+            if "slope_sd" in earlier_stats:
                 found, first, sd = with_sd_learned_again(found, first, previous, learns=learns)
         weights, n_rows, evidence = tally.weights, int(tally.rows.sum()), found.log_evidence
         notices = list(found.notices)
@@ -182,33 +189,37 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
             notices += aliased_columns(moments, layout)
         if previous is not None:
             weights, n_rows = weights + previous.class_weights, n_rows + previous.n_rows
-            evidence += previous.stats["log_evidence"]
+            evidence += previous.responses[0].stats["log_evidence"]
         if weights.sum() < min(n_rows, 3):
             text = (
                 f"Weights are counts, and these total {counted(weights.sum(), 'row')}, so the "
                 "posterior is little more than the prior."
             )
             notices.append(Notice("data", text))
-        return LogisticFit(
-            centre,
+        outcome = unordered_classes(
             family.coding,
-            found.mean.reshape(n_predictors, -1),
-            found.root,
-            weights,
-            {"log_evidence": evidence, "n_iter": found.history.n_iter}
-            | ({} if sd is None else {"slope_sd": sd})
-            | widening,
-            found.history,
-            found.converged,
-            found.method,
-            self.predictive,
+            class_weights=weights,
+            predictive=self.predictive,
             prior=first,
+            history=found.history,
+            converged=found.converged,
+        )
+        stats = {"log_evidence": evidence, "n_iter": found.history.n_iter}
+        if sd is not None:
+            stats["slope_sd"] = sd
+        return logistic_fit(
+            layout,
+            outcome,
+            centre,
+            found.mean.reshape(n_predictors, -1),
+            gaussian_posterior(found.root),
+            stats | widening,
+            method=found.method,
             n_rows=n_rows,
-            weight=float(weights.sum()),
             notices=tuple(notices),
         )
 
-    def _fit_by_level(self, source: Source, large: LargeCategory, tally: Tally) -> LogisticFit:
+    def _fit_by_level(self, source: Source, large: LargeCategory, tally: Tally) -> RegressionFit:
         model = LatentModel.by_level(Binomial(), source, self.method, class_summary(tally.weights))
         model, grouped = model.fit_or_widen() if self.prior is None else (model, model.fit())
         fit = with_level_columns(grouped, source.layout)
@@ -216,21 +227,21 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
         (response,), spread = fit.responses, cast(LevelSpread, fit.posterior)
         by_level = summarise_levels(source.map(without_response), large)
         levels = np.zeros((large.n_levels, first.shape[1])), np.full(large.n_levels, LEVEL_SD)
-        return LogisticFit(
-            fit.centre,
-            Binomial().coding,
-            response.centred[None],
-            spread.roots[0],
-            tally.weights,
-            response.stats | {"n_iter": math.nan},
-            History(),
-            all(notice.kind != "convergence" for notice in fit.notices),
-            fit.method,
-            self.predictive,
+        outcome = TwoClasses(
+            class_weights=tally.weights,
+            predictive=self.predictive,
             prior=Normal(0 * response.centred, *contrast_root(large.columns.start, first, *levels)),
-            own=spread.own[0],
+            converged=all(notice.kind != "convergence" for notice in fit.notices),
+        )
+        return logistic_fit(
+            source.layout,
+            outcome,
+            fit.centre,
+            response.centred[None],
+            LevelSpread.single(spread.roots[0], spread.own[0]),
+            response.stats | {"n_iter": math.nan},
+            method=fit.method,
             n_rows=fit.n_rows,
-            weight=fit.weight,
             notices=(*fit.notices, *aliased_with_levels(by_level, source.layout)),
         )
 
@@ -261,7 +272,7 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
             mean, root, _ = with_stated(self._stated, layout, centre, root)
         return Normal(np.tile(mean, len(layout.outcomes) - 1), root)
 
-    def _mode_only(self, source: Source, tally: Tally) -> LogisticFit:
+    def _mode_only(self, source: Source, tally: Tally) -> RegressionFit:
         layout, n_predictors = source.layout, len(tally.rows) - 1
         why = too_wide(n_predictors * (layout.n_slopes + 1))
         if self.prior not in (None, "weak") or layout.priors is not None:
@@ -283,39 +294,44 @@ class BayesLogistic(ClassMethod[LogisticFit | EventFit]):
             objective, start, history, _TOLERANCE, 10_000, squares=squares, memory=15
         )
         notice = Notice("data", why + " Probabilities are those at the posterior mode.")
-        return LogisticFit(
-            centre,
+        outcome = unordered_classes(
             family.coding,
+            class_weights=tally.weights,
+            predictive="plugin",
+            history=history,
+            converged=mode.converged,
+        )
+        return logistic_fit(
+            layout,
+            outcome,
+            centre,
             objective.coefficients(mode.point),
             None,
-            tally.weights,
             {"log_evidence": math.nan, "n_iter": history.n_iter},
-            history,
-            mode.converged,
-            "mode",
+            method="mode",
             n_rows=int(tally.rows.sum()),
-            weight=float(tally.weights.sum()),
             notices=(notice, *history.notices(mode.converged)),
             no_intervals=why,
         )
 
 
 def _carry_forward(
-    previous: LogisticFit, moments: Moments, layout: Layout
+    previous: RegressionFit, moments: Moments, layout: Layout
 ) -> tuple[Normal, Normal]:
-    """The first prior, and the posterior as the next one.
+    """Return the first prior, and the posterior as the next one.
 
     A column that was constant until now has had no prior, so it gets its default here.
     """
-    assert previous.prior is not None
-    root, first = previous.require_root(), previous.prior.whole()
-    spread = np.hypot(moments.sd, moments.mean - previous.centre)
+    assert previous.classes.prior is not None
+    root, first = gaussian_root(previous), previous.classes.prior.whole()
+    (response,), centre = previous.responses, previous.predictors()[0].centre
+    spread = np.hypot(moments.sd, moments.mean - centre)
     asleep = column_norms(root[1 : layout.n_slopes + 1].T) == 0
-    woken = asleep & (spread > 1e-14 * np.abs(previous.centre))
+    woken = asleep & (spread > 1e-14 * np.abs(centre))
     waking = np.append(0.0, np.where(woken, 1 / or_one(spread), 0.0))
-    sd = previous.stats.get("slope_sd", SLOPE_SD)
-    added = for_each_predictor(sd * as_matrix(waking), len(previous.centred))
+    sd = response.stats.get("slope_sd", SLOPE_SD)
+    added = for_each_predictor(sd * as_matrix(waking), previous.n_predictors)
     return (
         Normal(first.mean, np.hstack([first.root, added])),
-        Normal(previous.centred.ravel(), np.hstack([root, added])),
+        Normal(response.centred, np.hstack([root, added])),
     )

@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from linbayes.core.fits.logistic import LogisticFit, Normal
+from linbayes.core.fits.classes import Normal, gaussian_root
+from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.latent.slope_scale import SlopeScale
 from linbayes.core.linalg.arrays import Mask, Matrix, Vector, column_norms, or_one
 from linbayes.core.linalg.factor import singular_decomposition, triangularise
@@ -157,16 +158,18 @@ def with_learned_sd(
 
 
 def with_sd_learned_again(
-    posterior: PlainPosterior, first: Normal, previous: LogisticFit, *, learns: bool
+    posterior: PlainPosterior, first: Normal, previous: RegressionFit, *, learns: bool
 ) -> tuple[PlainPosterior, Normal, float | None]:
     """Return an updated posterior, its first prior and its sd, with that sd learned from all rows.
 
     Once the rows are so many that the default no longer `learns` it, the prior is the weak one,
     unless the slopes have outgrown that.
     """
-    n_predictors, old_sd = len(previous.centred), previous.stats["slope_sd"]
-    assert previous.prior is not None
-    before = previous.centred.ravel(), previous.require_root(), previous.prior
+    (response,) = previous.responses
+    n_predictors = previous.n_predictors
+    old_sd = response.stats["slope_sd"]
+    assert previous.classes.prior is not None
+    before = response.centred, gaussian_root(previous), previous.classes.prior
     scale = _scale_of(posterior.mean, posterior.root, first, n_predictors, old_sd)
     learns = learns or scale.outgrows(SLOPE_SD)
     sd = scale.learned_sd if learns else SLOPE_SD

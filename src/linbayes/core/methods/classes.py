@@ -11,8 +11,10 @@ from typing import Any, Self, cast
 from linbayes.core.common.notices import Notice
 from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.ordinal import CUT_SD, Ordinal
-from linbayes.core.fits.classes import ClassesFit, OrdinalFit, against_first
-from linbayes.core.fits.scaled import EventFit, ScaledFit
+from linbayes.core.fits.logistic import unordered_classes
+from linbayes.core.fits.many_classes import against_first
+from linbayes.core.fits.ordered_classes import OrderedClasses
+from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.linalg.arrays import Vector
 from linbayes.core.methods.class_prior import (
@@ -24,7 +26,6 @@ from linbayes.core.methods.class_prior import (
 from linbayes.core.methods.laplace import estimated_scale_sentences, flat_prior, with_errors
 from linbayes.core.methods.latent import (
     WAYS,
-    as_kind,
     has_shrunk,
     prior_for_rows,
     with_skewed_apart,
@@ -79,17 +80,18 @@ def classes_model(
     return StackedModel.of(family, source, Stacking.of_classes(source.layout), parts, method)
 
 
-def classes_fit(fit: ScaledFit, stacking: Stacking, weights: Vector, predictive: str) -> Any:
-    own: dict[str, Any] = {"predictive": predictive, "class_weights": weights, "family": Binomial()}
-    return (
-        as_kind(ClassesFit, fit, stacking=stacking, **own)
-        if stacking.names
-        else as_kind(EventFit, fit, **own)
-    )
+def classes_fit(
+    fit: RegressionFit, stacking: Stacking, weights: Vector, predictive: str
+) -> RegressionFit:
+    """Make a latent fit a classifier, whose predictors are log odds against the first class."""
+    coding = against_first(len(weights)).coding
+    outcome = unordered_classes(coding, class_weights=weights, predictive=predictive)
+    several = stacking if stacking.names else None
+    return replace(fit, family=Binomial(), outcome=outcome, several=several)
 
 
 @dataclass(frozen=True)
-class OrdinalLikelihood(ClassMethod[OrdinalFit]):
+class OrdinalLikelihood(ClassMethod[RegressionFit]):
     order: Any
 
     is_ordinal = True
@@ -108,7 +110,7 @@ class OrdinalLikelihood(ClassMethod[OrdinalFit]):
         if not layout.intercept:
             raise InputError(f"The {self.name} model has cut points, and no intercept to remove.")
 
-    def describe(self, fit: OrdinalFit, layout: Layout) -> list[str]:
+    def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
         return [
             f"The order is {' < '.join(map(quoted, layout.outcomes))}.",
             "Each odds ratio is the factor on the odds of a higher class for one unit, at any cut "
@@ -128,12 +130,12 @@ class OrdinalLikelihood(ClassMethod[OrdinalFit]):
             family, source, Stacking.of(source.layout, cuts, len(cuts)), parts, method
         )
 
-    def _fitted(self, source: Source) -> tuple[ScaledFit, StackedModel]:
+    def _fitted(self, source: Source) -> tuple[RegressionFit, StackedModel]:
         model = self._model(source, None, "laplace", flat=True)
         fit = model.estimated(self.name, model.maximum(errors=self.errors))
         return with_errors(fit, self.errors), model
 
-    def fit(self, source: Source, previous: OrdinalFit | None = None) -> OrdinalFit:
+    def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
         if previous is not None:
             raise refuse_update(self.name, "each cut point is")
         fit, model = self._fitted(source.kept())
@@ -143,8 +145,10 @@ class OrdinalLikelihood(ClassMethod[OrdinalFit]):
                 f"No row has the class {listing(absent)}, so its probability is taken as nearly 0."
             )
             notices += (Notice("data", text),)
-        own: dict[str, Any] = {"stacking": model.stacking, "class_weights": family.class_weights}
-        return as_kind(OrdinalFit, fit, family=Binomial(), notices=notices, **own)
+        outcome = OrderedClasses(class_weights=family.class_weights)
+        return replace(
+            fit, family=Binomial(), outcome=outcome, several=model.stacking, notices=notices
+        )
 
 
 @dataclass(frozen=True)
@@ -154,10 +158,10 @@ class BayesOrdinal(OrdinalLikelihood):
     def centres_powers(self, layout: Layout) -> bool:
         return not (isinstance(self.prior, Prior) and names_a_power(self.prior, layout))
 
-    def learns_scales(self, fit: OrdinalFit, layout: Layout) -> bool:
+    def learns_scales(self, fit: RegressionFit, layout: Layout) -> bool:
         return layout.has_scales or has_shrunk(fit)
 
-    def describe(self, fit: OrdinalFit, layout: Layout) -> list[str]:
+    def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
         return [
             *super().describe(fit, layout),
             class_prior_sentence(self.prior, fit.responses[0].stats),
@@ -165,7 +169,7 @@ class BayesOrdinal(OrdinalLikelihood):
             f"The posterior is given by {WAYS[fit.method]}.",
         ]
 
-    def _fitted(self, source: Source) -> tuple[ScaledFit, StackedModel]:
+    def _fitted(self, source: Source) -> tuple[RegressionFit, StackedModel]:
         model = self._model(source, self.prior, "corrected", flat=False)
         fit = model.model.fit(widen=self.prior is None)
         # The prior is of cut points in order, which is one of their arrangements.
@@ -173,7 +177,7 @@ class BayesOrdinal(OrdinalLikelihood):
         return fit.with_statistics([{"log_evidence": evidence}]), model
 
     def check(
-        self, fit: OrdinalFit, source: Source, draws: int, seed: int | None
+        self, fit: RegressionFit, source: Source, draws: int, seed: int | None
     ) -> PosteriorCheck:
         found = self._model(source.kept(), self.prior, "corrected", flat=False).model.check(
             fit, draws, seed

@@ -18,9 +18,8 @@ from linbayes.core.families.precise import WithPrecisions
 from linbayes.core.families.response import Response
 from linbayes.core.families.scalar import OnePredictor, Scalar
 from linbayes.core.families.tweedie import Tweedie
-from linbayes.core.fits.compound import CompoundFit
+from linbayes.core.fits.distributional import Distributional, tweedie_power
 from linbayes.core.fits.regression import RegressionFit
-from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.linalg.arrays import row_squares
 from linbayes.core.methods.aliased import further_rows
 from linbayes.core.methods.finite import UNBOUNDED
@@ -30,7 +29,6 @@ from linbayes.core.methods.laplace import (
     without_scales,
 )
 from linbayes.core.methods.latent import (
-    as_kind,
     placed,
     prior_for_rows,
     summarise_columns,
@@ -159,7 +157,7 @@ class CompoundModel:
             prior = replace(prior, dense=replace(prior.dense, basis=prior.dense.basis / units))
         return Part.of(prior, design, level=name != "noise" or self.free_level)
 
-    def posterior(self, stated: Prior | None, method: str) -> CompoundFit:
+    def posterior(self, stated: Prior | None, method: str) -> RegressionFit:
         """Return the Bayesian fit."""
         stacked = self.model(stated, method)
         fit = stacked.model.fit(widen=stated is None)
@@ -203,7 +201,7 @@ class CompoundModel:
             notices=(*fit.notices, Notice("data", text)),
         )
 
-    def _boundaries(self, fit: ScaledFit, stacked: StackedModel) -> Iterator[Notice]:
+    def _boundaries(self, fit: RegressionFit, stacked: StackedModel) -> Iterator[Notice]:
         root = fit.posterior.root(classical=True)
         for name, place, part in zip(
             self.stacking.names, self.stacking.places[1:], stacked.parts[1:], strict=True
@@ -226,17 +224,16 @@ class CompoundModel:
                         f"shorten that formula, or use bayes-{self.name}.",
                     )
 
-    def _finished(self, fit: ScaledFit) -> CompoundFit:
+    def _finished(self, fit: RegressionFit) -> RegressionFit:
         names, typical = self.stacking.names, self._typical
-        found = as_kind(
-            CompoundFit, fit, family=self.family, stacking=self.stacking, typical=typical
-        )
+        outcome = Distributional(1.0 if "noise" in names else typical)
+        found = replace(fit, family=self.family, several=self.stacking, outcome=outcome)
         stats, factor = {}, 1.0
-        if found.power is not None:
-            factor = typical ** (2 - found.power)
+        if (power := tweedie_power(found)) is not None:
+            factor = typical ** (2 - power)
             stats = {
                 "dispersion": factor * fit.responses[0].stats["dispersion"],
-                "power": found.power,
+                "power": power,
             }
         if names != ("noise",) and (count := self._sums[1] + self._sums[2]):
             stats["n_at_ends" if self._sums[2] else "n_zeros"] = (
@@ -245,16 +242,14 @@ class CompoundModel:
         found = found.with_statistics([stats])
         if "noise" not in names:
             return found
-        return _with_noise_level(
-            replace(found, typical=1.0), self.stacking.whole(self.source.layout), factor
-        )
+        return _with_noise_level(found, self.stacking.whole(self.source.layout), factor)
 
 
-def _as_if_a_scale(fit: ScaledFit, stacked: StackedModel) -> ScaledFit:
+def _as_if_a_scale(fit: RegressionFit, stacked: StackedModel) -> RegressionFit:
     """Give a fit with a free level the statistics that it would have with σ as a scale."""
     (response,), noise = fit.responses, stacked.parts[1]
     layout = stacked.model.problem.layout.further[0][0]
-    assert noise.columns is not None
+    assert noise.columns is not None and fit.scales is not None
     level, *slopes = response.centred[stacked.stacking.places[1]]
     ratio = math.exp(level + (noise.columns.means(layout) - noise.shift) @ slopes)
     between = sum(fit.scales.shares.values())
@@ -281,7 +276,7 @@ def _level_as_intercept(posterior: Factored, at: int, factor: float) -> Factored
     )
 
 
-def _with_noise_level(fit: CompoundFit, layout: Layout, factor: float) -> CompoundFit:
+def _with_noise_level(fit: RegressionFit, layout: Layout, factor: float) -> RegressionFit:
     """With the dispersion, times this factor, as the intercept of the noise."""
     (response,), at, root = fit.responses, fit.stacking.places[1].start, fit.dispersion_root
     posterior = _level_as_intercept(fit.posterior, at, factor)

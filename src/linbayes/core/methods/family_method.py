@@ -51,7 +51,7 @@ class FamilyMethod(Method[RegressionFit]):
 
     def _require_one_dispersion(self, weights: str) -> None:
         """Refuse precisions where a row's variance has a part that the dispersion doesn't set."""
-        tweedie = "bayes-tweedie" if self.name.startswith("bayes-") else "tweedie"
+        tweedie = "bayes-tweedie" if self.bayesian else "tweedie"
         if self.family.response.whole:
             raise InputError(
                 f"{self.name} takes no precisions, since an average of counts is not a count. Fit "

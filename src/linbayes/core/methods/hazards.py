@@ -14,10 +14,9 @@ from linbayes.core.common.notices import dependent_columns
 from linbayes.core.families.family import Family
 from linbayes.core.families.hazard_laws import StepBaseline
 from linbayes.core.families.piecewise import Hazard
-from linbayes.core.fits.hazards import CoxFit, PiecewiseFit
+from linbayes.core.fits.hazards import CoxBaseline, PiecewiseBaseline
 from linbayes.core.fits.history import History
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
-from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.latent.pieces import PieceDesign
 from linbayes.core.linalg.arrays import Matrix, Vector, dense
@@ -33,7 +32,6 @@ from linbayes.core.methods.laplace import likelihood_statistics
 from linbayes.core.methods.latent import (
     WAYS,
     LatentModel,
-    as_kind,
     prior_for_rows,
     prior_sentence,
     summarise_columns,
@@ -104,7 +102,7 @@ def _longest(n_strata: int, block: Block) -> Vector:
 
 @dataclass(frozen=True)
 class Cox(HazardMethod):
-    with_scales = "bayes-hazard"
+    with_scales = ("bayes-hazard",)
 
     def centres_powers(self, layout: Layout) -> bool:
         return True
@@ -158,13 +156,14 @@ class Cox(HazardMethod):
             about_mean = replace(sets, columns=sets.columns + np.append(0.0, gap)[:, None])
             sums = about_mean.at(sums.eta + gap @ point)
         posterior = SharedBasis.single(root, 1.0, math.inf, design.null_space)
-        return CoxFit(
+        row_gradients = sums.row_gradients().in_columns(to_columns) if self.sandwiched else None
+        return RegressionFit(
             centre,
             (ResponseFit(centred, layout.raw(centred, centre), stats, posterior),),
             None,
+            Hazard(),
+            CoxBaseline(_baselines(sums, to_columns, _last_times(held)), row_gradients),
             method="maximum partial likelihood",
-            baselines=_baselines(sums, to_columns, _last_times(held)),
-            row_gradients=sums.row_gradients().in_columns(to_columns) if self.sandwiched else None,
             n_rows=len(rows),
             weight=float(weight.sum()),
             notices=tuple(notices),
@@ -251,7 +250,7 @@ class BayesHazard(HazardMethod):
         return [
             *super().describe(fit, layout),
             f"The baseline is level in each of {pieces} spans, and a random walk across them.",
-            *_clock_sentences(cast(PiecewiseFit, fit).clock, layout),
+            *_clock_sentences(cast(PiecewiseBaseline, fit.outcome).clock, layout),
             prior_sentence(self.prior, fit=fit),
             *scale_sentences(layout),
             f"The posterior is given by {WAYS[fit.method]}.",
@@ -307,13 +306,12 @@ class BayesHazard(HazardMethod):
         fit, drift = self._fitted(source, pieces)
         if drift >= _STRONG_DRIFT:
             fit, _ = self._fitted(source, pieces, fit)
-        own = {"breaks": pieces.breaks, "clock": pieces.clock, "last_times": _last_times(source)}
-        fit = fit.with_statistics([counts])
-        return as_kind(PiecewiseFit, fit, family=Hazard(), risk_drift=drift, **own)
+        baseline = PiecewiseBaseline(pieces.breaks, _last_times(source), pieces.clock, drift)
+        return replace(fit.with_statistics([counts]), family=Hazard(), outcome=baseline)
 
     def _fitted(
         self, source: Source, pieces: Pieces, pilot: RegressionFit | None = None
-    ) -> tuple[ScaledFit, float]:
+    ) -> tuple[RegressionFit, float]:
         """Return the fit, and how far the mean risk of those at risk drifts over time.
 
         Where it drifts far, the hazard of the plain average row is the rougher the larger the
@@ -331,7 +329,7 @@ class BayesHazard(HazardMethod):
     def check(
         self, fit: RegressionFit, source: Source, draws: int, seed: int | None
     ) -> PosteriorCheck:
-        pieces, source = cast(PiecewiseFit, fit).pieces, source.kept()
+        pieces, source = cast(PiecewiseBaseline, fit.outcome).pieces, source.kept()
         first, drift = self._fitted(source, pieces)
         pilot = first if drift >= _STRONG_DRIFT else None
         model, _ = self._model(source, pieces, pilot, steep=WIDENING in fit.responses[0].stats)

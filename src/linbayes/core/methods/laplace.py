@@ -7,15 +7,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
-from typing import Any, TypeVar, cast
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import numpy as np
 
 from linbayes.core.common.notices import Notice, dependent_columns
-from linbayes.core.families.family import Regression
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
-from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.integration.lattice import Nodes, Proposal
 from linbayes.core.integration.mode import Mode
 from linbayes.core.latent.criterion import MaximumLikelihood
@@ -54,9 +52,7 @@ _ROUGH_GAIN = 1e-8  # which is enough for the quantiles of the scales
 _OFF_ZERO = 0.3  # the least θ to start from, since an sd of 0 is always a stationary point
 
 _CLOSER = {QUADRATURE: "adaptive quadrature", "ep": "expectation propagation"}
-_BY = "maximum likelihood by "
-
-F = TypeVar("F")
+_CLOSER_BY_METHOD = {f"maximum likelihood by {way}": way for way in _CLOSER.values()}
 
 
 def flat_prior(source: Source, *, in_units: bool = False) -> tuple[PredictorPrior, FlatDesign]:
@@ -118,7 +114,7 @@ class Maximum:
         problem, mode = closer_maximum(laplace.problem, laplace.mode)
         return laplace if problem is laplace.problem else Maximum(problem, mode, laplace)
 
-    def fit(self, name: str, designs: Mapping[int, tuple[str, FlatDesign]]) -> ScaledFit:
+    def fit(self, name: str, designs: Mapping[int, tuple[str, FlatDesign]]) -> RegressionFit:
         """`designs` has each formula's label and plain columns, by the place of its intercept."""
         problem, mode = self.problem, self.mode
         first, spread, at = problem.prior.predictors[0], problem.family.spread, mode.point[None]
@@ -147,12 +143,15 @@ class Maximum:
         stats |= likelihood_statistics(value, problem.prior.n_flat + len(mode.point), problem.n)
         centred = first.dense.mean + posterior.mean.border[0, : len(first.dense.mean)]
         moments = first.column_summary.moments
-        return ScaledFit(
+        method = "maximum likelihood"
+        if self.laplace:
+            method += f" by {_CLOSER[problem.method]}"
+        return RegressionFit(
             first.shift,
             (ResponseFit(centred, first.layout.raw(centred, first.shift), stats, posterior),),
             None,
-            cast(Regression, problem.family),
-            method=_BY + _CLOSER[problem.method] if self.laplace else "maximum likelihood",
+            problem.family,
+            method=method,
             dispersion_root=np.pad(2 * axes[0], (root.shape[1] - len(axes), 0)) if spread else None,
             scales=self._scales(found, for_errors),
             null_space=designs[0][1].null_space,
@@ -230,22 +229,21 @@ class Maximum:
         return replace(scales, estimates=estimates[:, 0], edf=edf, shares=shares, test_ranks=ranks)
 
 
-def with_errors(fit: F, errors: str) -> F:
+def with_errors(fit: RegressionFit, errors: str) -> RegressionFit:
     """Return the fit itself or, for "classical" errors, with those of its own scales and z."""
-    if errors != "classical" or not isinstance(fit, ScaledFit):
+    if errors != "classical" or not isinstance(fit.posterior, Maximised):
         return fit
-    if not isinstance(fit.posterior, Maximised):
-        return fit
-    response = replace(fit.responses[0], posterior=replace(fit.posterior, restricted=None))
-    return replace(fit, responses=(response,))
+    return fit.with_posterior(replace(fit.posterior, restricted=None))
 
 
-def estimated_scale_sentences(fit: Any, layout: Layout, how: str = BY_LAPLACE) -> list[str]:
+def estimated_scale_sentences(
+    fit: RegressionFit, layout: Layout, how: str = BY_LAPLACE
+) -> list[str]:
     """Return what a summary says of how the scales were estimated, and of the errors."""
-    if (method := getattr(fit, "method", "")).startswith(_BY):
-        how = f"maximise the likelihood, by {method.removeprefix(_BY)}, as their rows say little"
+    if way := _CLOSER_BY_METHOD.get(fit.method):
+        how = f"maximise the likelihood, by {way}, as their rows say little"
     sentences = scale_sentences(layout, how)
-    if isinstance(fit, ScaledFit) and getattr(fit.posterior, "restricted", None):
+    if getattr(fit.posterior, "restricted", None):
         sentences.append(
             "Errors are at the scales' restricted estimates, and tests take Satterthwaite's t."
         )
@@ -270,12 +268,9 @@ def _dependent(label: str, design: Problem) -> list[Notice]:
     return [dependent_columns(np.array([labelled(label, name) for name in names]))]
 
 
-def without_scales(fit: ScaledFit) -> RegressionFit:
-    """The same fit of one predictor, where it has no groups or smooths."""
+def without_scales(fit: RegressionFit) -> RegressionFit:
+    """Return a fit of one predictor with a single Gaussian, as it has no groups or smooths."""
     posterior = fit.posterior
     plain = SharedBasis.single(posterior.root(classical=True), 1.0, math.inf, fit.null_space)
-    response = replace(
-        fit.responses[0], posterior=replace(plain, dispersions=posterior.dispersions)
-    )
-    parts = {part.name: getattr(fit, part.name) for part in fields(RegressionFit)}
-    return replace(RegressionFit(**parts), responses=(response,))
+    fit = fit.with_posterior(replace(plain, dispersions=posterior.dispersions))
+    return replace(fit, scales=None, null_space=None)

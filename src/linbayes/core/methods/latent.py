@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
 
 from linbayes.core.common.notices import Notice
-from linbayes.core.families.family import Family, Regression, Tiltable
+from linbayes.core.families.family import Family, Tiltable
 from linbayes.core.families.joint import Joint
 from linbayes.core.families.softmax import Softmax
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
-from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.inference.importance import OTHER_ROWS, check_integrated
 from linbayes.core.integration.mode import Mode
@@ -65,8 +64,6 @@ from linbayes.core.summaries.level_sums import ColumnSummary
 from linbayes.core.summaries.levels import as_grouping
 from linbayes.core.summaries.structure import MOST_DENSE_COLUMNS, BlockStructure
 from linbayes.errors import InputError
-
-F = TypeVar("F", bound=ScaledFit)
 
 MOST_EP_WEIGHT, _MOST_EP_COEFFICIENTS = 10_000, 500
 _SMALL_GROUPS, _MOST_IN_SMALL_GROUPS = 30, 500_000  # rows for each effect, and in all
@@ -300,13 +297,13 @@ class LatentModel:
             return problem.searched(start)
         return searched_by_holding(problem, start)
 
-    def fit(self, *, widen: bool = False) -> ScaledFit:
+    def fit(self, *, widen: bool = False) -> RegressionFit:
         """Fit the model. With `widen`, a weak prior gives way where it would overrule the rows."""
         return self.fit_or_widen()[1] if widen else self._fit()
 
     def fit_or_widen(
         self, for_steep: Callable[[], LatentModel] | None = None
-    ) -> tuple[LatentModel, ScaledFit]:
+    ) -> tuple[LatentModel, RegressionFit]:
         """Return the model under the weak prior or a wider one, and its fit.
 
         `for_steep` gives the model to widen, where that is another with the same weak prior.
@@ -345,7 +342,7 @@ class LatentModel:
         prior = replace(self.problem.prior, predictors=(first,))
         return replace(self, problem=replace(self.problem, prior=prior))
 
-    def _trial(self) -> Trial[tuple[LatentModel, ScaledFit]]:
+    def _trial(self) -> Trial[tuple[LatentModel, RegressionFit]]:
         fit, mean = self._fit(), self.problem.prior.predictors[0].dense.mean
         (response,), posterior = fit.responses, fit.posterior
         nodes, likeliest = posterior.nodes, np.array([posterior.weights.argmax()])
@@ -361,7 +358,7 @@ class LatentModel:
             root[: len(mean)],
         )
 
-    def _fit(self) -> ScaledFit:
+    def _fit(self) -> RegressionFit:
         problem, found = refined(self.problem, *self._searched())
         if problem.method == QUADRATURE:
             return scaled_fit(problem, found, method=QUADRATURE)
@@ -444,12 +441,7 @@ def improper_parts(problem: ScaleProblem) -> str:
     return " and ".join(parts)
 
 
-def as_kind(kind: Callable[..., F], fit: ScaledFit, **more: Any) -> F:
-    """The same fit, in a class that extends its own."""
-    return kind(**{part.name: getattr(fit, part.name) for part in fields(fit)} | more)
-
-
-def scaled_fit(problem: ScaleProblem, found: Integrated, **more: Any) -> ScaledFit:
+def scaled_fit(problem: ScaleProblem, found: Integrated, **more: Any) -> RegressionFit:
     first, spread = problem.prior.predictors[0], problem.family.spread
     moments, mean = first.column_summary.moments, first.dense.mean
     centred = mean + found.posterior.mean.border[0, : len(mean)]
@@ -458,11 +450,11 @@ def scaled_fit(problem: ScaleProblem, found: Integrated, **more: Any) -> ScaledF
     if SHARED_SCALE in first.dense.scale_names:
         log_sds = problem.theta(found.sample.points)[:, first.dense.scale_names.index(SHARED_SCALE)]
         stats["slope_sd"] = math.exp(found.sample.weights @ log_sds)
-    return ScaledFit(
+    return RegressionFit(
         first.shift,
         (ResponseFit(centred, first.layout.raw(centred, first.shift), stats, found.posterior),),
         moments,
-        cast(Regression, problem.family),
+        problem.family,
         scales=found.scales,
         n_rows=moments.n_rows,
         weight=moments.weight,
@@ -472,9 +464,9 @@ def scaled_fit(problem: ScaleProblem, found: Integrated, **more: Any) -> ScaledF
     )
 
 
-def with_level_columns(fit: ScaledFit, layout: Layout) -> ScaledFit:
+def with_level_columns(fit: RegressionFit, layout: Layout) -> RegressionFit:
     """From a fit that took the large category as a grouping, the same in the design's columns."""
-    assert layout.large is not None
+    assert layout.large is not None and fit.scales is not None
     (response,), columns = fit.responses, layout.large.columns
     centred, spread = LevelSpread.of(columns.start, fit.posterior)
     centred[0] += response.centred[0] - fit.posterior.mean.border[0, 0]  # the prior's mean

@@ -13,9 +13,16 @@ from scipy.special import chdtrc, xlogy
 from linbayes.core.common.notices import Notice, dependent_columns
 from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.softmax import Softmax, class_family
+from linbayes.core.fits.classes import gaussian_root
 from linbayes.core.fits.history import History
-from linbayes.core.fits.logistic import LogisticFit, too_wide
-from linbayes.core.fits.scaled import ScaledFit
+from linbayes.core.fits.logistic import (
+    gaussian_posterior,
+    logistic_fit,
+    raw_coefficients,
+    too_wide,
+    unordered_classes,
+)
+from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, column_norms, is_sparse
 from linbayes.core.linalg.factor import invert, singular_decomposition
 from linbayes.core.methods.classes import classes_fit, classes_model, needs_stacking
@@ -73,7 +80,7 @@ class _Setup:
 
 
 @dataclass(frozen=True)
-class Logistic(ClassMethod[LogisticFit]):
+class Logistic(ClassMethod[RegressionFit]):
     C: float | str
     cv: int | None
     standardize: bool | None
@@ -82,7 +89,7 @@ class Logistic(ClassMethod[LogisticFit]):
     tol: float
     max_iter: int | None
 
-    with_scales = "bayes-logistic"
+    with_scales = ("bayes-logistic",)
 
     def takes_scales(self) -> bool:
         return not self.penalised
@@ -124,25 +131,26 @@ class Logistic(ClassMethod[LogisticFit]):
     def centres_powers(self, layout: Layout) -> bool:
         return not self.penalised
 
-    def describe(self, fit: Any, layout: Layout) -> list[str]:
-        if isinstance(fit, ScaledFit):
+    def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
+        if fit.scales is not None:
             scales = estimated_scale_sentences(fit, layout)
             return [odds_sentence(layout), *scales]
+        stats = fit.responses[0].stats
         name = {0.0: "L2", 1.0: "L1"}.get(
             self.l1_ratio, f"elastic net, l1_ratio = {self.l1_ratio:g}"
         )
         penalty, choice = "none (maximum likelihood)", []
         if self.penalised:
             key = penalty_name("C", self.standardized)
-            penalty = f"{name}, {key} = {fit.stats.get(key, self.C):g}"
+            penalty = f"{name}, {key} = {stats.get(key, self.C):g}"
         if self.C == "cv":
             penalty += ", chosen by cross-validated log loss"
             ratio = {"l1_ratio": self.l1_ratio} if self.l1_ratio else {}
-            choice = choice_sentences(fit.stats, "C", self.standardized, "", **ratio)
-        ending = "Converged" if fit.converged else "Did not converge"
-        steps = counted(fit.stats["n_iter"], "iteration")
+            choice = choice_sentences(stats, "C", self.standardized, "", **ratio)
+        ending = "Converged" if fit.classes.converged else "Did not converge"
+        steps = counted(stats["n_iter"], "iteration")
         return [
-            odds_sentence(layout, own_scores=len(fit.centred) == len(layout.outcomes)),
+            odds_sentence(layout, own_scores=fit.n_predictors == len(layout.outcomes)),
             f"Penalty: {penalty}. {ending} in {steps}.",
             *choice,
         ]
@@ -153,7 +161,11 @@ class Logistic(ClassMethod[LogisticFit]):
         return size**2 if dense else 0
 
     def fit(
-        self, source: Source, previous: LogisticFit | None = None, *, fold_of: Indices | None = None
+        self,
+        source: Source,
+        previous: RegressionFit | None = None,
+        *,
+        fold_of: Indices | None = None,
     ) -> Any:
         """Fit the rows. For C="cv", `fold_of` gives each row's fold, in place of dealing them."""
         if previous is not None:
@@ -173,9 +185,10 @@ class Logistic(ClassMethod[LogisticFit]):
             return self._fit_columns(source, tally, fold_of)
         scales = column_scales(*column_moments(source))
         standardized = source.map(partial(_divided, scales)).kept()
-        return _in_original_units(self._fit_columns(standardized, tally, fold_of), scales)
+        fit = self._fit_columns(standardized, tally, fold_of)
+        return _in_original_units(fit, source.layout, scales)
 
-    def _fit_columns(self, source: Source, tally: Tally, fold_of: Indices | None) -> LogisticFit:
+    def _fit_columns(self, source: Source, tally: Tally, fold_of: Indices | None) -> RegressionFit:
         """Fit with the penalty on the columns as they are here, and report that penalty."""
         key = penalty_name("C", self.standardized)
         if self.C != "cv":
@@ -202,7 +215,7 @@ class Logistic(ClassMethod[LogisticFit]):
         path = LogisticPath(setup.objective, self.l1_ratio, setup.squares, scale, folds)
         return path.choose(self._start(setup.objective, tally))
 
-    def _fit_given(self, source: Source, tally: Tally) -> LogisticFit:
+    def _fit_given(self, source: Source, tally: Tally) -> RegressionFit:
         history = History()
         size = (len(tally.rows) - 1) * (source.layout.n_slopes + 1)
         widest = MAX_COLUMNS
@@ -337,7 +350,7 @@ class Logistic(ClassMethod[LogisticFit]):
             return optimum
         return newton(objective, optimum.point, history, tol, steps - first)
 
-    def _fit_l1(self, source: Source, tally: Tally) -> LogisticFit:
+    def _fit_l1(self, source: Source, tally: Tally) -> RegressionFit:
         setup = self._plain_setup(source, tally, *column_moments(source), exact=True)
         objective, likelihood = setup.objective, setup.objective.likelihood
         typical = np.append(1.0, typical_sizes(source, likelihood.shift))
@@ -355,10 +368,7 @@ class Logistic(ClassMethod[LogisticFit]):
         )
         optimum = Optimum(found.point, objective.at(found.point), None, found.converged)
         why = 'An L1 penalty gives point estimates only. For intervals, use model="bayes-logistic".'
-        fit = self._result(setup, tally, optimum, History(found.objectives, found.violations), why)
-        if len(fit.centred) > 1:
-            fit.centred[:, 0] -= (fit.centred[:, 0] - fit.centred[:, 1:] @ fit.centre).mean()
-        return fit
+        return self._result(setup, tally, optimum, History(found.objectives, found.violations), why)
 
     def _result(
         self,
@@ -367,7 +377,7 @@ class Logistic(ClassMethod[LogisticFit]):
         optimum: Optimum,
         history: History,
         no_intervals: str | None = None,
-    ) -> LogisticFit:
+    ) -> RegressionFit:
         objective, likelihood = setup.objective, setup.objective.likelihood
         centred = objective.coefficients(optimum.point)
         root = None if optimum.factor is None else objective.push_forward(invert(optimum.factor))
@@ -375,6 +385,8 @@ class Logistic(ClassMethod[LogisticFit]):
             back = _with_intercept(likelihood.rotation)
             centred = centred @ back.T
             root = None if root is None else for_each_predictor(back, len(centred)) @ root
+        if self.l1_ratio and len(centred) > 1:  # the classes' intercepts are made to sum to 0
+            centred[:, 0] -= (centred[:, 0] - centred[:, 1:] @ likelihood.centre).mean()
         notices = history.notices(optimum.converged)
         layout, unknown = objective.source.layout, np.zeros(0, np.intp)
         if not self.penalised and setup.design and setup.design.span.directions is not None:
@@ -389,21 +401,25 @@ class Logistic(ClassMethod[LogisticFit]):
                 "inference. Scale them to add up to the number of observations."
             )
             notices.append(Notice("data", no_intervals))
-        return LogisticFit(
-            likelihood.centre,
+        outcome = unordered_classes(
             self._family(tally).coding,
+            class_weights=tally.weights,
+            predictive="plugin",
+            history=history,
+            converged=optimum.converged,
+            undetermined=unknown,
+        )
+        stats = self._statistics(objective.source, optimum, tally, constant)
+        return logistic_fit(
+            layout,
+            outcome,
+            likelihood.centre,
             centred,
-            root,
-            tally.weights,
-            self._statistics(objective.source, optimum, tally, constant)
-            | {"n_iter": history.n_iter},
-            history,
-            optimum.converged,
-            "penalised likelihood" if self.penalised else "maximum likelihood",
-            unknown=unknown,
+            gaussian_posterior(root),
+            stats | {"n_iter": history.n_iter},
+            method="penalised likelihood" if self.penalised else "maximum likelihood",
             null_space=setup.design.null_space if setup.design and len(unknown) else None,
             n_rows=n_rows,
-            weight=weight,
             notices=tuple(notices),
             no_intervals=no_intervals,
             classical=True,
@@ -451,13 +467,20 @@ def _divided(scales: Vector, block: Block) -> Block:
     return replace(block, x=x, rows=None)
 
 
-def _in_original_units(fit: LogisticFit, scales: Vector) -> LogisticFit:
+def _in_original_units(fit: RegressionFit, layout: Layout, scales: Vector) -> RegressionFit:
     """Convert a fit to columns that were divided by these scales."""
-    divisors = np.append(1.0, scales)
-    root = fit.root
-    if root is not None:
-        root = root / np.tile(divisors, len(fit.centred))[:, None]
-    return replace(fit, centre=fit.centre * scales, centred=fit.centred / divisors, root=root)
+    (response,) = fit.responses
+    divisors = np.tile(np.append(1.0, scales), fit.n_predictors)
+    centre = fit.centre * divisors[1:]
+    centred = response.centred / divisors
+    root = None if response.posterior is None else gaussian_root(fit) / divisors[:, None]
+    response = replace(
+        response,
+        centred=centred,
+        coefficients=raw_coefficients(layout, centre, centred),
+        posterior=gaussian_posterior(root),
+    )
+    return replace(fit, centre=centre, responses=(response,))
 
 
 def _without_columns(block: Block) -> Block:

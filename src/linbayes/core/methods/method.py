@@ -17,6 +17,7 @@ from linbayes.core.fits.fit import Fit
 from linbayes.core.fits.regression import PenaltyPath, RegressionFit
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.linalg.arrays import Vector
+from linbayes.core.methods import registry
 from linbayes.core.methods.aliased import aliased_in_fit
 from linbayes.core.solvers.absorbed import Absorbed
 from linbayes.core.solvers.problem import Problem
@@ -41,7 +42,8 @@ class Method(ABC, Generic[F]):
     errors: str = field(default="classical", kw_only=True)
     row_design: RowDesign = field(default=RowDesign(), kw_only=True)
 
-    with_scales: ClassVar[str] = "reml or bayes-linear"  # what to use for groups and smooths
+    # The models to use for groups and smooths, with the most general last.
+    with_scales: ClassVar[tuple[str, ...]] = ("reml", "bayes-linear")
     has_baseline: ClassVar[bool] = False  # of the hazard, in place of an intercept
     has_pieces: ClassVar[bool] = False  # of time, within which that is level
     is_ordinal: ClassVar[bool] = False
@@ -49,6 +51,15 @@ class Method(ABC, Generic[F]):
     @property
     @abstractmethod
     def response_family(self) -> Family: ...
+
+    @property
+    def entry(self) -> registry.Entry:
+        """What the registry says of its model."""
+        return registry.MODELS[self.name]
+
+    @property
+    def bayesian(self) -> bool:
+        return self.entry.bayesian
 
     @property
     def asks_for_sandwich(self) -> bool:
@@ -99,7 +110,7 @@ class Method(ABC, Generic[F]):
     def require_terms(self, layout: Layout) -> None:
         """Refuse the terms that it can't fit."""
         if layout.has_scales and not self.takes_scales():
-            instead = self.with_scales.format(self.name)
+            instead = " or ".join(self.with_scales)
             what = "series" if layout.paths else "groups or smooths"
             raise InputError(f"The {self.name} model takes no {what}. Use {instead}.")
         self._require_errors(layout)
@@ -138,7 +149,7 @@ class Method(ABC, Generic[F]):
             return self._with_leave_one_out(fit, source) if loo else fit
 
     def _with_aliases_named(self, fit: Any, source: Source) -> Any:
-        if any(notice.kind == "rank" for notice in fit.notices):
+        if fit.regression is None or any(notice.kind == "rank" for notice in fit.notices):
             return fit
         named = tuple(aliased_in_fit(fit, source))
         return replace(fit, notices=(*fit.notices, *named)) if named else fit
@@ -157,7 +168,7 @@ class Method(ABC, Generic[F]):
         measured = getattr(family, "spread", None) and not (
             family.response.whole or layout.censored
         )
-        return bool(measured and (hasattr(self, "prior") or layout.has_scales))
+        return bool(measured and (self.bayesian or layout.has_scales))
 
     def _fit_distinct_rows(self, source: Source, **how: Any) -> Any:
         """Fit with repeats counted once, if they would otherwise show that there is no noise."""

@@ -10,8 +10,8 @@ import numpy as np
 from linbayes.core.common.notices import Notice
 from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.softmax import Softmax
+from linbayes.core.fits.classes import Normal
 from linbayes.core.fits.history import History
-from linbayes.core.fits.logistic import Normal
 from linbayes.core.latent.class_evidence import closer_evidence
 from linbayes.core.latent.correction import corrected
 from linbayes.core.latent.designs import Designs, OneDesign, SharedDesign

@@ -12,7 +12,6 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from linbayes.core.fits.compound import CompoundFit
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.summaries.blocks import Block, Source
 
@@ -73,7 +72,7 @@ def fit_with_precisions(fit_rows: Callable[[Source], F], source: Source) -> F:
     assert spread is not None
     restated = {spread.name: response.stats[spread.name] * unit**spread.power}
     response = replace(response, stats=response.stats | restated)
-    if isinstance(fit, CompoundFit) and "noise" in fit.stacking.names:
+    if "noise" in fit.stacking.names:
         # The dispersion is then the intercept of the noise, which can take the unit itself.
         centred, raw = response.centred.copy(), response.coefficients.copy()
         for coefficients in centred, raw:

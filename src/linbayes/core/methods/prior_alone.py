@@ -10,9 +10,9 @@ import numpy as np
 from linbayes.core.common.notices import Notice
 from linbayes.core.families.family import Family
 from linbayes.core.families.softmax import class_family
+from linbayes.core.fits.classes import Normal
 from linbayes.core.fits.fit import Fit
-from linbayes.core.fits.history import History
-from linbayes.core.fits.logistic import LogisticFit, Normal
+from linbayes.core.fits.logistic import gaussian_posterior, logistic_fit, unordered_classes
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.integration.mixture import t_quantile
 from linbayes.core.linalg.arrays import Vector
@@ -61,20 +61,16 @@ def prior_alone(method: Any, layout: Layout) -> Fit:
     if classifies:
         method.check_classes(n_classes := len(layout.outcomes))
         first = Normal(np.tile(mean, n_classes - 1), for_each_predictor(root, n_classes - 1))
-        return LogisticFit(
-            centre,
+        outcome = unordered_classes(
             class_family(n_classes).coding,
-            first.mean.reshape(n_classes - 1, -1),
-            first.root,
-            np.zeros(n_classes),
-            stats,
-            History(),
-            True,
-            "prior",
-            method.predictive,
+            class_weights=np.zeros(n_classes),
+            predictive=method.predictive,
             prior=first,
-            n_rows=0,
-            weight=0.0,
+        )
+        centred = first.mean.reshape(n_classes - 1, -1)
+        posterior = gaussian_posterior(first.root)
+        return logistic_fit(
+            layout, outcome, centre, centred, posterior, stats, method="prior", n_rows=0
         )
     family, notices = method.response_family, []
     dispersions = _dispersions(family, sigma)

@@ -23,6 +23,12 @@ class Entry:
     options: tuple[o.Option, ...]
     classifies: bool = False
     family: str = ""  # "module.Class" among the families, where the method serves any
+    bayesian: bool = False
+    logistic: bool = False  # it classifies by the log odds of unordered classes
+    ordinal: bool = False
+    restricted: bool = False  # its likelihood is REML's, which changes with the plain terms
+    special_case_of: tuple[str, ...] = ()  # other models, given the same terms
+    dispersion_can_vanish: bool = False  # and that limit is another model
 
     def takes(self, name: str, value: object) -> bool:
         try:
@@ -43,23 +49,24 @@ def _entry(
     family: str = "",
     precisions: bool = False,
     intervals: bool = True,
+    **traits: Any,
 ) -> Entry:
     """Add the options about rows that follow from having a dispersion, and having intervals."""
     # Each family but Poisson's has a dispersion, and says itself what it can't take beside one.
     precisions = precisions or family not in ("", "poisson.Poisson")
     weight_type = o.WEIGHT_TYPE if precisions else o.WEIGHT_TYPE_WITHOUT_DISPERSION
     errors = o.ERRORS if intervals else ()
-    return Entry(title, method, (*options, weight_type, *errors), classifies, family)
+    return Entry(title, method, (*options, weight_type, *errors), classifies, family, **traits)
 
 
-def _linear(title: str, method: str, *options: o.Option, intervals: bool = True) -> Entry:
-    return _entry(title, method, *options, precisions=True, intervals=intervals)
+def _linear(title: str, method: str, *options: o.Option, **traits: Any) -> Entry:
+    return _entry(title, method, *options, precisions=True, **traits)
 
 
 def _bayesian(title: str, family: str, *options: o.Option) -> Entry:
     every = (o.PRIOR, o.METHOD, *options)
     heading = f"Bayesian {title} regression"
-    return _entry(heading, "bayes_glm.BayesFamily", *every, family=family)
+    return _entry(heading, "bayes_glm.BayesFamily", *every, family=family, bayesian=True)
 
 
 def _both(
@@ -68,11 +75,12 @@ def _both(
     family: str,
     *options: o.Option,
     method: str = _PLAIN,
+    **traits: Any,
 ) -> dict[str, Entry]:
     """Return a family's two models: by maximum likelihood, and with a prior."""
     heading = f"{title[0].upper()}{title[1:]} regression"
     return {
-        name: _entry(heading, method, *options, family=family),
+        name: _entry(heading, method, *options, family=family, **traits),
         f"bayes-{name}": _bayesian(title, family, *options),
     }
 
@@ -89,7 +97,7 @@ def _densities(covariance: o.Option) -> Entry:
 
 
 MODELS = {
-    "ols": _linear("Least squares", "ols.LeastSquares"),
+    "ols": _linear("Least squares", "ols.LeastSquares", special_case_of=("reml",)),
     "ridge": _linear(
         "Ridge regression", "ridge.RidgePenalty", o.RIDGE_ALPHA, o.STANDARDIZE, intervals=False
     ),
@@ -110,10 +118,26 @@ MODELS = {
         o.NOISE,
         o.SE,
         o.SUBJECT,
+        bayesian=True,
     ),
-    "reml": _linear("Restricted maximum likelihood", "reml.RestrictedLikelihood", o.NOISE, o.SE),
-    **_both("poisson", "Poisson", "poisson.Poisson", o.ZEROS, o.HURDLE),
-    **_both("negbin", "negative binomial", "negbin.NegativeBinomial", *o.FORMULAS),
+    "reml": _linear(
+        "Restricted maximum likelihood",
+        "reml.RestrictedLikelihood",
+        o.NOISE,
+        o.SE,
+        restricted=True,
+        special_case_of=("ols",),
+    ),
+    **_both(
+        "poisson", "Poisson", "poisson.Poisson", o.ZEROS, o.HURDLE, special_case_of=("negbin",)
+    ),
+    **_both(
+        "negbin",
+        "negative binomial",
+        "negbin.NegativeBinomial",
+        *o.FORMULAS,
+        dispersion_can_vanish=True,
+    ),
     **_both("gamma", "gamma", "gamma.Gamma", o.NOISE, o.HURDLE),
     **_both("beta", "beta", "beta.Beta", o.NOISE),
     **_both("tweedie", "Tweedie", "tweedie.Tweedie", o.NOISE, method=_JOINT),
@@ -129,23 +153,33 @@ MODELS = {
     ),
     "tobit": _entry("Censored regression", _JOINT, o.NOISE, o.SUBJECT, family="normal.Normal"),
     "cox": _entry("Cox regression", "hazards.Cox", o.SUBJECT),
-    "bayes-hazard": _entry("Bayesian hazard regression", "hazards.BayesHazard", o.PRIOR, o.SUBJECT),
+    "bayes-hazard": _entry(
+        "Bayesian hazard regression", "hazards.BayesHazard", o.PRIOR, o.SUBJECT, bayesian=True
+    ),
     "bayes-student": _bayesian("Student t", "student.StudentT", o.DF, o.NOISE, o.SUBJECT),
-    "logistic": _entry("Logistic regression", "logistic.Logistic", *o.LOGISTIC, classifies=True),
+    "logistic": _entry(
+        "Logistic regression", "logistic.Logistic", *o.LOGISTIC, classifies=True, logistic=True
+    ),
     "bayes-logistic": _entry(
         "Bayesian logistic regression",
         "bayes_logistic.BayesLogistic",
         o.CLASS_PRIOR,
         o.METHOD,
         o.AVERAGING,
+        bayesian=True,
+        logistic=True,
         classifies=True,
     ),
-    "ordinal": _entry("Ordinal regression", "classes.OrdinalLikelihood", o.ORDER, classifies=True),
+    "ordinal": _entry(
+        "Ordinal regression", "classes.OrdinalLikelihood", o.ORDER, classifies=True, ordinal=True
+    ),
     "bayes-ordinal": _entry(
         "Bayesian ordinal regression",
         "classes.BayesOrdinal",
         o.CLASS_PRIOR,
         o.ORDER,
+        bayesian=True,
+        ordinal=True,
         classifies=True,
     ),
     "gaussian": _densities(o.COVARIANCE),
@@ -164,6 +198,11 @@ def check_name(name: object) -> None:
     if not isinstance(name, str) or name not in (*MODELS, "auto"):
         known = [*MODELS, "auto"]
         raise InputError(f"There is no model {quoted(name)}. {suggestion(str(name), known)}")
+
+
+def is_logistic(name: str) -> bool:
+    """Say whether a model classifies by the log odds of unordered classes. "auto" may not."""
+    return name in MODELS and MODELS[name].logistic
 
 
 def owners(option: str) -> list[str]:

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from linbayes.core.common.notices import dependent_columns
+from linbayes.core.fits.numbers import Numbers
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
-from linbayes.core.fits.scaled import ScaledFit
+from linbayes.core.fits.separate_noise import SeparateNoise
 from linbayes.core.latent.criterion import Reml
 from linbayes.core.latent.gaussian_scales import GaussianRows
 from linbayes.core.latent.reml_estimate import RemlEstimate
@@ -109,14 +110,17 @@ class RestrictedLikelihood(LinearMethod):
         raw = layout.plain.raw(basis, design.centre)[layout.reported]
         volume = np.linalg.slogdet(raw)[1] if len(raw) == rank else math.nan
         stats = {"sigma": float(found.sigmas[0]), "reml_log_likelihood": found.value + volume}
-        fit = ScaledFit(
+        outcome = Numbers()
+        if noise is not None:
+            outcome = SeparateNoise(found.noise_fit(noise.layout, noise.null_space))
+        fit = RegressionFit(
             prior.shift,
             (ResponseFit(centred, layout.raw(centred, prior.shift), stats, posterior),),
             None,
             method="restricted maximum likelihood",
             scales=found.scales(),
             sums=None if noise else sums,
-            noise=found.noise_fit(noise.layout, noise.null_space) if noise else None,
+            outcome=outcome,
             null_space=design.null_space,
             n_rows=design.moments.n_rows,
             weight=design.moments.weight,

@@ -12,7 +12,7 @@ from scipy.linalg import block_diag
 
 from linbayes.core.families.family import Family
 from linbayes.core.families.ordinal import Ordinal
-from linbayes.core.fits.scaled import ScaledFit
+from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.latent.designs import Designs, OneDesign, OwnDesigns
 from linbayes.core.latent.shifted import ShiftedDesign
 from linbayes.core.linalg.arrays import Vector
@@ -113,7 +113,7 @@ class StackedModel:
     def maximum(self, **changed: Any) -> Maximum:
         return Maximum.of(self.model, **changed)
 
-    def estimated(self, name: str, maximum: Maximum) -> ScaledFit:
+    def estimated(self, name: str, maximum: Maximum) -> RegressionFit:
         each = zip(self.stacking.places, ("", *self.stacking.names), self.parts, strict=True)
         designs = {place.start: (label, part.design) for place, label, part in each if part.design}
         return maximum.fit(name, designs)

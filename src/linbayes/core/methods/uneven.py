@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.families.normal import Normal
-from linbayes.core.fits.compound import CompoundFit
+from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.latent.gaussian_scales import require_replicates
 from linbayes.core.latent.problem import needs_proper_noise
 from linbayes.core.methods.compound import CompoundModel
@@ -32,14 +32,14 @@ def require_rows(layout: Layout, n: float) -> None:
         )
 
 
-def fit_uneven(name: str, source: Source, stated: Prior | None, precisions: bool) -> CompoundFit:
+def fit_uneven(name: str, source: Source, stated: Prior | None, precisions: bool) -> RegressionFit:
     """Return the posterior. Weights that are precisions divide the variance of `noise=`."""
     n_rows, weight = rows_and_weight(source)
     n = n_rows if precisions else weight
     require_rows(source.layout, n)
     free_level = n >= _MANY_ROWS and not needs_proper_noise(source.layout, n / 2)
 
-    def posterior(rows: Source) -> CompoundFit:
+    def posterior(rows: Source) -> RegressionFit:
         rows = as_precisions(rows).kept() if precisions else rows
         model = CompoundModel(name, Normal(), Normal(), rows, free_level, precisions)
         return replace(model.posterior(stated, "auto"), family=Gaussian())

@@ -12,7 +12,7 @@ from linbayes.core.linalg.arrays import Array, Indices, Vector
 
 @dataclass(frozen=True)
 class VarianceComponents:
-    """Several values of them, on the first axis."""
+    """Several values of the variance components, on the first axis."""
 
     dispersions: Vector
     groups: tuple[Array, ...] = ()  # (values, terms, terms)
@@ -31,25 +31,25 @@ class VarianceComponents:
         return VarianceComponents(self.dispersions[chosen], groups)
 
     def distinct(self) -> tuple[VarianceComponents, Indices]:
-        """Each value once, and where each of these stands among them."""
+        """Return each value once, and where each of these stands among them."""
         flat = np.column_stack([self.dispersions, *(g.reshape(len(g), -1) for g in self.groups)])
         _, first, places = np.unique(flat, axis=0, return_index=True, return_inverse=True)
         return self.take(first), places.ravel()
 
     def towards(self, others: VarianceComponents, share: float) -> VarianceComponents:
-        """From one value, this share of the way to each of the others."""
+        """Move from one value this share of the way to each of the others."""
         pairs = zip(
             (self.dispersions, *self.groups), (others.dispersions, *others.groups), strict=True
         )
-        dispersions, *groups = (ours + share * (theirs - ours) for ours, theirs in pairs)
+        dispersions, *groups = (start + share * (end - start) for start, end in pairs)
         return VarianceComponents(dispersions, tuple(groups))
 
     def median(self) -> VarianceComponents:
-        """Entry by entry."""
+        """Return the median of each entry, as one value."""
         groups = tuple(np.median(covariance, axis=0)[None] for covariance in self.groups)
         return VarianceComponents(np.median(self.dispersions, keepdims=True), groups)
 
 
 def of_estimated_noise(dispersion: float, dof: float) -> VarianceComponents:
-    """An estimate on these degrees of freedom, and the same moved by its standard error."""
+    """Return a variance estimated on these degrees of freedom, and that plus its error."""
     return VarianceComponents(dispersion * np.array([1.0, 1 + np.sqrt(2 / dof)]))

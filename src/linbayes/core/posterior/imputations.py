@@ -50,7 +50,7 @@ class Imputations:
 
 
 def allowing_for_imputations(question: Question) -> Question:
-    """Make a posterior's method give each spread its own degrees of freedom after imputation.
+    """Make a posterior's method give each quantity its own degrees of freedom after imputation.
 
     The posterior's `imputed_pair` is itself without `imputations`, and the same with their
     covariance added once more. The two variances then differ by what the imputations add.
@@ -60,7 +60,7 @@ def allowing_for_imputations(question: Question) -> Question:
     def answer(posterior: Any, *arguments: Any, **named: Any) -> Mixture:
         if posterior.imputations is None:
             return question(posterior, *arguments, **named)
-        pooled, wider = (question(each, *arguments, **named) for each in posterior.imputed_pair)
+        pooled, wider = (question(member, *arguments, **named) for member in posterior.imputed_pair)
         between = wider.squares[:, 0] - pooled.squares[:, 0]
         return cast(Mixture, posterior.imputations.spread(pooled, between))
 

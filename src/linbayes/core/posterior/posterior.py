@@ -16,74 +16,76 @@ from linbayes.core.summaries.layout import Layout
 
 
 class Posterior(Protocol):
-    """The law of [value at the centre, slopes] about its mean: a mixture of Gaussian or t laws.
+    """The distribution of [value at the centre, slopes] about its mean: a Gaussian or t mixture.
 
-    Its components are values of the scales. A classical fit is a mixture of one.
+    Its components are values of the hyperparameters. A classical fit is a mixture of one.
     """
 
     @property
     def weights(self) -> Vector:
-        """Of the components."""
+        """The weights of the components."""
 
     @property
     def dispersions(self) -> Vector:
-        """The family's, in each component."""
+        """The family's dispersion in each component."""
 
     @property
     def pooled(self) -> Posterior:
-        """One with the same covariance that may be cheaper, which is all that an sd needs."""
+        """A posterior with the same covariance, which may be cheaper and is all an sd needs."""
 
     def group_eta(self, rows: Block) -> Vector | float:
-        """What the mean effects of their groups add to the rows' linear predictors."""
+        """Return what the mean effects of their groups add to the rows' linear predictors."""
 
     def of_rows(self, rows: Block, centre: Vector) -> Mixture:
-        """Each row's linear predictor."""
+        """Return the distribution of each row's linear predictor about its mean."""
 
     @property
     def level_means(self) -> list[Matrix]:
-        """For each grouping, the mean effects by term and level."""
+        """The mean effects of each grouping, by term and level."""
 
     def of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Mixture:
-        """Weighted sums of the coefficients. Levels past the known ones are new groups.
+        """Return the distribution of weighted sums of the coefficients, about their means.
 
-        Each grouping's weights have shape (sums, terms, levels).
+        Each grouping's weights have shape (sums, terms, levels). Levels past the known ones are
+        new groups.
         """
 
     def draw_with_levels(
         self, n: int, rng: np.random.Generator, n_levels: Sequence[int]
     ) -> tuple[list[Array], VarianceComponents]:
-        """Offsets from the mean, draws first: the dense ones, then each grouping's."""
+        """Draw offsets from the mean, on the first axis: the dense ones, then each grouping's."""
 
     def estimated_components(self) -> VarianceComponents:
-        """In a classical fit: the estimate, then each independent move by one standard error."""
+        """Return a classical estimate, and then the same perturbed by each independent error."""
 
     def of_coefficients(self, layout: Layout, centre: Vector) -> Mixture:
-        """Each raw coefficient."""
+        """Return the distribution of each raw coefficient about its mean."""
 
     def root(self, *, classical: bool) -> Matrix:
-        """Of the covariance. A classical one is of the estimates, so a t law doesn't widen it."""
+        """Return a root of the covariance. A classical one is not widened by a t distribution."""
 
     def draw(self, n: int, rng: np.random.Generator) -> tuple[Matrix, Vector]:
-        """Offsets from the mean, by column, and the dispersion of each draw."""
+        """Return offsets from the mean, by column, and the dispersion of each draw."""
 
 
 def estimate_table(
-    estimate: Vector, spread: Mixture, level: float, *, test: str = "", ratio: str = ""
+    estimate: Vector, errors: Mixture, level: float, *, test: str = "", ratio: str = ""
 ) -> dict[str, Vector]:
-    """With a `test`, "t" or "z", the error is the classical one; without, the posterior sd.
+    """Tabulate estimates with their errors and intervals.
 
+    With a `test`, "t" or "z", the error is the classical one, and otherwise the posterior sd.
     `ratio` names the exponential of an estimate, where that means something.
     """
-    lower, upper = spread.interval(checks.interval_level(level), estimate)
-    error = np.sqrt(spread.squares[:, 0]) if test else spread.std()
+    lower, upper = errors.interval(checks.interval_level(level), estimate)
+    error = np.sqrt(errors.squares[:, 0]) if test else errors.std()
     table = {"estimate": estimate, "std_error": error, "lower": lower, "upper": upper}
     if test:
         table[f"{test}_value"] = value = estimate / np.where(error > 0, error, np.nan)
-        table["p_value"] = 2 * t_cdf(-np.abs(value), spread.dof)
+        table["p_value"] = 2 * t_cdf(-np.abs(value), errors.dof)
     if ratio:
         with np.errstate(over="ignore"):
             table[ratio] = np.exp(estimate)
             table[f"{ratio}_lower"], table[f"{ratio}_upper"] = np.exp(lower), np.exp(upper)
     if test == "t":
-        table["df"] = np.where(np.isnan(error), np.nan, spread.dof)
+        table["df"] = np.where(np.isnan(error), np.nan, errors.dof)
     return table

@@ -1,4 +1,4 @@
-"""A linear predictor, and the posterior of its coefficients as one flat vector.
+"""K linear predictors, where K may be 1, and their coefficients' posterior as one flat vector.
 
 That vector has [value at the centre, slopes] for each predictor, then each grouping's effects,
 term by term. Every question that is a function of predictions is asked of this.
@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence, Sized
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Self, TypeAlias
 
 import numpy as np
+from scipy.special import expit, logit
 
 from linbayes.core.families.family import Family
 from linbayes.core.families.row_effects import RowEffects
@@ -40,42 +41,52 @@ from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.posterior.scale_errors import for_new_rows
 from linbayes.core.posterior.several import eta_covariances
 from linbayes.core.posterior.shared_basis import NullSpace
-from linbayes.core.summaries.blocks import Block
+from linbayes.core.summaries.blocks import Block, LevelRows
 from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.stacking import Stacking
 from linbayes.core.summaries.structure import indicator
 from linbayes.core.summaries.timeline import NewPoints
 
+Precision: TypeAlias = Vector | float
+"""What each row, or every row, divides the dispersion by."""
+
 _MOST_COPIED = 2**24  # draws times coefficients: 128 MB
+_LEAST_RATE = 1e-12  # of extra zeros, which keeps its log odds finite
 
 
-def _alike(rows: Block) -> float:
-    return 1.0
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Predictor:
-    family: Family  # at its typical dispersion
-    centre: Vector
-    centred: Matrix  # for each free predictor
+    """One response's linear predictors, as linear functions of the flat vector."""
+
+    family: Family  # of all the predictors, at its typical dispersion
+    centre: Vector  # of the columns behind a row of `centred`
+    centred: Matrix  # a row for each predictor if they share one formula, and otherwise one row
     posterior: Posterior | None
     classical: bool
-    contrasts: Matrix  # reported predictors from free ones
+    contrasts: Matrix  # reported predictors from the rows of `centred`
+    stacking: Stacking
+    shift: Vector  # the centre of every column in the one design
+    precision: Callable[[Block], Precision]
     null_space: NullSpace | None = None
-    precision: Callable[[Block], Any] = _alike  # of each row, against the dispersion
     n_new: tuple[int, ...] = ()  # levels of each grouping, numbered on from the known ones
-    median_of_mean: bool = field(default=False, kw_only=True)  # as a mean has too long a tail
-    kept: KeptLevels | None = field(default=None, kw_only=True)  # if its vector lacks some levels
-    row_effects: RowEffects | None = field(default=None, kw_only=True)
+    median_of_mean: bool = False  # as a mean has too long a tail
+    kept: KeptLevels | None = None  # if its vector lacks some levels
+    row_effects: RowEffects | None = None
+
+    @property
+    def n_predictors(self) -> int:
+        return len(self.stacking.widths)
 
     @cached_property
     def level_means(self) -> list[Matrix]:
+        """The mean effects of each grouping, by term and level, with zeros for new levels."""
         if not isinstance(self.posterior, Factored):
             return []
-        known, sizes = self.posterior.level_means, self.posterior.structure.n_levels
+        sizes = self.posterior.structure.n_levels
         sizes = tuple(map(operator.add, sizes, self.n_new)) or sizes
         return [
-            np.pad(own, ((0, 0), (0, n - own.shape[1])))
-            for own, n in zip(known, sizes, strict=True)
+            np.pad(means, ((0, 0), (0, size - means.shape[1])))
+            for means, size in zip(self.posterior.level_means, sizes, strict=True)
         ]
 
     def expecting(
@@ -84,18 +95,20 @@ class Predictor:
         levels: Sequence[Indices] | None = None,
         n_draws: int = USUAL_DRAWS,
     ) -> Self:
-        """With room in its vector for each grouping's new levels, or a path's new points.
+        """Make room in the vector for each grouping's new levels, or a series' new points.
 
         Given the `levels` that it will be asked about, its vector may leave out the others.
         """
         posterior, kept = self.posterior, None
         if isinstance(posterior, Factored):
-            ahead = {at: own for at, own in enumerate(new) if isinstance(own, NewPoints)}
+            ahead = {
+                number: points for number, points in enumerate(new) if isinstance(points, NewPoints)
+            }
             if levels is not None:
                 kept = KeptLevels.of(posterior.structure, levels, new, n_draws)
             if kept is not None:
                 posterior = posterior.of_levels(kept)
-                ahead = {at: kept.points(at, points) for at, points in ahead.items()}
+                ahead = {number: kept.points(number, points) for number, points in ahead.items()}
             posterior = posterior.expecting(ahead)
         return replace(self, posterior=posterior, n_new=tuple(map(len, new)), kept=kept)
 
@@ -105,62 +118,101 @@ class Predictor:
 
     @cached_property
     def mean(self) -> Vector:
-        return np.concatenate([self.centred.ravel(), *(own.ravel() for own in self.level_means)])
+        return np.concatenate(
+            [self.centred.ravel(), *(means.ravel() for means in self.level_means)]
+        )
 
     @cached_property
     def root(self) -> Matrix:
-        """Of the covariance of the coefficients that are not a group's."""
+        """The root of the covariance of the coefficients that are not a group's."""
         assert self.posterior is not None
         return self.posterior.root(classical=self.classical)
 
     def split(self, flat: Matrix) -> list[Array]:
-        """Vectors by row, as their dense part and then each grouping's by term and level."""
-        edges = np.cumsum([self.centred.size, *(own.size for own in self.level_means)])
+        """Split rows of flat vectors into the dense part and each grouping's, by term and level."""
+        edges = np.cumsum([self.centred.size, *(means.size for means in self.level_means)])
         dense, *groups, _ = np.split(flat, edges, axis=1)
-        shapes = (own.shape for own in self.level_means)
+        shapes = (means.shape for means in self.level_means)
         return [dense, *(g.reshape(len(flat), *s) for g, s in zip(groups, shapes, strict=True))]
 
-    def _renumbered(self, rows: Block) -> Block:
-        return rows if self.kept is None else self.kept.renumbered(rows)
+    def _dense_columns(self, rows: Block) -> Iterator[tuple[Rows, Vector, slice]]:
+        """Yield each predictor's columns, their centre, and their coefficients' place."""
+        columns = [rows.x] if self.n_predictors == 1 else self.stacking.columns(rows)
+        for x, place in zip(columns, self.stacking.places, strict=True):
+            yield x, self.shift[place.start : place.stop - 1], place
 
-    def _indicators(self, rows: Block) -> Iterator[Rows]:
-        for group, own in zip(self._renumbered(rows).groups, self.level_means, strict=True):
-            yield indicator(group, own.shape[1])
+    def _group_columns(self, rows: Block) -> Iterator[tuple[int, Rows, slice]]:
+        """Yield a predictor, its sparse columns in one grouping, and that grouping's place."""
+        if not self.level_means:
+            return
+        start = self.centred.size
+        groups = self.stacking.groups(rows if self.kept is None else self.kept.renumbered(rows))
+        for group, owners, means in zip(
+            groups, self.stacking.of_terms, self.level_means, strict=True
+        ):
+            place = slice(start, start + means.size)
+            start = place.stop
+            known = group.codes < means.shape[1]  # any other level has no effect here
+            if self.n_predictors == 1 and known.all():  # there is nothing to mask
+                yield 0, indicator(group, means.shape[1]), place
+                continue
+            for owner in np.unique(owners):
+                masked = LevelRows(group.codes * known, group.z * np.outer(known, owners == owner))
+                yield int(owner), indicator(masked, means.shape[1]), place
 
     def times(self, rows: Block, vectors: Matrix) -> Array:
-        """The design times flat vectors, which are columns: shape (predictors, rows, vectors)."""
-        start = self.centred.size
-        by_predictor = vectors[:start].reshape(*self.centred.shape, -1)
-        each = [affine(rows.x, self.centre, part) for part in by_predictor]
-        found = each[0][None] if len(each) == 1 else np.stack(each)
-        for columns in self._indicators(rows):
-            stop = start + columns.shape[1]
-            found[0] += columns @ vectors[start:stop]
-            start = stop
-        return found
+        """Multiply the design by columns of flat vectors: shape (predictors, rows, vectors)."""
+        dense = [
+            affine(x, centre, vectors[place]) for x, centre, place in self._dense_columns(rows)
+        ]
+        products = dense[0][None] if len(dense) == 1 else np.stack(dense)
+        for owner, columns, place in self._group_columns(rows):
+            products[owner] += columns @ vectors[place]
+        return products
 
     def eta(self, rows: Block) -> Matrix:
-        found = self.times(rows, self.mean[:, None])[:, :, 0]
-        return found if rows.offset is None else found + rows.offset
+        """Return the predictors' means, with any offset: shape (predictors, rows)."""
+        eta = self.times(rows, self.mean[:, None])[:, :, 0]
+        if rows.offset is not None:
+            eta[: len(self.centred)] += rows.offset
+        return eta
 
     def eta_at(self, rows: Block, offsets: Matrix) -> Array:
-        """At offsets from the mean, which are columns: shape (predictors, rows, offsets)."""
-        found = self.times(rows, offsets[: len(self.mean)])
-        found += self.eta(rows)[:, :, None]
-        return found
+        """Return the predictors at columns of offsets from the mean: (predictors, rows, offsets).
+
+        In a classical fit, a rate of extra zeros moves in a straight line with its errors, as in
+        the delta method. Near a rate of 0 the error of its log odds grows without bound, and
+        Gaussian draws of those would make every row a zero half of the time.
+        """
+        eta = self.eta(rows)[:, :, None]
+        moved = self.times(rows, offsets[: len(self.mean)])
+        moved += eta
+        if not self.classical or self.stacking.shared or "zeros" not in self.stacking.names:
+            return moved
+        zeros = 1 + self.stacking.names.index("zeros")
+        x, centre, place = list(self._dense_columns(rows))[zeros]
+        errors = affine(x, centre, offsets[place])
+        rates = expit(eta[zeros]) * (1 + expit(-eta[zeros]) * errors)
+        moved[zeros] += logit(np.clip(rates, _LEAST_RATE, 1 - _LEAST_RATE)) - eta[zeros] - errors
+        # What a rate can't take below 0 goes to the mean, whose error was drawn to offset it.
+        moved[0] += np.log1p(np.maximum(-rates, 0.0))
+        return moved
 
     def gradient_of(self, rows: Block, gradients: Array) -> Matrix:
-        """The design's transpose times gradients of shape (vectors, predictors, rows)."""
-        flat, totals = gradients.reshape(-1, len(rows)), gradients.sum(axis=2).reshape(-1, 1)
-        if is_sparse(rows.x):
-            slopes = flat @ rows.x - totals * self.centre
-        else:
-            slopes = flat @ shifted(rows.x, self.centre)
-        dense = np.hstack([totals, slopes]).reshape(len(gradients), -1)
-        return np.hstack([dense, *(flat @ columns for columns in self._indicators(rows))])
+        """Multiply the design's transpose by gradients of shape (vectors, predictors, rows)."""
+        flat = np.zeros((len(gradients), len(self.mean)))
+        for by_row, (x, centre, place) in zip(
+            gradients.swapaxes(0, 1), self._dense_columns(rows), strict=True
+        ):
+            totals = by_row.sum(axis=1, keepdims=True)
+            slopes = by_row @ x - totals * centre if is_sparse(x) else by_row @ shifted(x, centre)
+            flat[:, place] = np.hstack([totals, slopes])
+        for owner, columns, place in self._group_columns(rows):
+            flat[:, place] += gradients[:, owner] @ columns
+        return flat
 
     def covariances(self, rows: Block) -> Array:
-        """Of each row's predictors, where there are no groups."""
+        """Return the covariance of each row's predictors, where there are no groups."""
         if isinstance(self.posterior, LevelSpread):  # whose whole root would be large
             spread = self.posterior.of_rows(rows, self.centre)
             return (spread.squares if self.classical else spread.std() ** 2).reshape(-1, 1, 1)
@@ -168,8 +220,16 @@ class Predictor:
 
     def first_variances(self, rows: Block) -> Vector:
         """Return the posterior variance of each row's first predictor, with its groups' effects."""
-        assert self.posterior is not None
-        return self.posterior.of_rows(rows, self.centre).std() ** 2
+        posterior = self.posterior
+        assert posterior is not None
+        if self.n_predictors == 1:
+            return posterior.of_rows(rows, self.centre).std() ** 2
+        assert isinstance(posterior, Factored)
+        owners = self.stacking.owners(posterior.structure)
+        first = owners.rows_of(posterior.arranged(self.stacking.joined(rows), self.shift), 0)
+        shared, alone = posterior.gaussians.loadings(first, owners.columns[0])
+        offsets = posterior.offsets_of(first, owners.columns[0])
+        return posterior.weights @ (row_squares(shared) + alone + offsets**2)
 
     def at_likeliest_scales(self) -> Self:
         """Return the same with a posterior that is cheaper to ask, and about as wide."""
@@ -178,7 +238,7 @@ class Predictor:
         return replace(self, posterior=self.posterior.likeliest)
 
     def row_terms(self, rows: Block, curvature: str = "expected") -> tuple[Matrix, Array]:
-        """For one count of each row: its loss's slope in each predictor, and its Hessian."""
+        """Return the gradient and Hessian of one count of each row's loss, in its predictors."""
         family = self.family.at(getattr(self.family, "dispersion", None), curvature)
         if (censored := family.for_responses(rows.y)) is not family:
             family = censored.at(getattr(family, "dispersion", None))  # its expected one is unknown
@@ -188,15 +248,16 @@ class Predictor:
         return slopes.T, family.row_hessians(curvatures)
 
     def spread(self, weights: Matrix) -> Mixture:
-        """Of weighted sums of the flat coefficients. NaN where the rows leave one undetermined."""
+        """Return the posterior of weighted sums of the flat vector, NaN where undetermined."""
         if self.posterior is None:
             return Mixture.single(np.full(len(weights), np.nan))
         dense, *groups = self.split(weights)
-        found = self.posterior.of_sums(dense, groups)
-        found.squares[self.undetermined(weights)] = np.nan
-        return found
+        errors = self.posterior.of_sums(dense, groups)
+        errors.squares[self.undetermined(weights)] = np.nan
+        return errors
 
     def undetermined(self, weights: Matrix) -> Mask:
+        """Mark the weighted sums that reach into a direction which the rows don't span."""
         if self.null_space is None:
             return np.zeros(len(weights), dtype=bool)
         by_predictor = weights[:, : self.centred.size].reshape(-1, self.centred.shape[1])
@@ -205,7 +266,7 @@ class Predictor:
         return np.asarray(loose.reshape(len(weights), -1).any(axis=1))
 
     def draws(self, n: int, rng: np.random.Generator) -> tuple[Matrix, VarianceComponents]:
-        """Flat offsets from the mean, by column, and the variance components that go with them."""
+        """Return flat offsets from the mean, by column, and the variance components of each."""
         assert self.posterior is not None
         n_levels = [means.shape[1] for means in self.level_means]
         parts, components = for_new_rows(self.posterior).draw_with_levels(n, rng, n_levels)
@@ -220,15 +281,15 @@ class Predictor:
         if n * len(self.mean) <= _MOST_COPIED:
             return self.draws(n, rng)
         offsets, components = np.empty((len(self.mean), n)), []
-        for at in runs(np.arange(n), MOST_DRAWN_CELLS // len(self.mean)):
-            offsets[:, at], drawn = self.draws(len(at), rng)
+        for batch in runs(np.arange(n), MOST_DRAWN_CELLS // len(self.mean)):
+            offsets[:, batch], drawn = self.draws(len(batch), rng)
             components.append(drawn)
         return offsets, VarianceComponents.joined(components)
 
     def loadings(self, weights: Matrix) -> Matrix:
-        """Rows whose products are the covariances of these weighted sums."""
+        """Return rows whose products are the covariances of these weighted sums."""
         dense, *groups = self.split(weights)
-        if not any(own.any() for own in groups):
+        if not any(of_group.any() for of_group in groups):
             return dense @ self.root
         assert isinstance(self.posterior, Factored)
         covariance = self.posterior.covariance_of_sums(dense, groups)
@@ -238,7 +299,7 @@ class Predictor:
         return sds[:, None] * vectors[:, kept] * np.sqrt(values[kept])
 
     def of_raw(self, layout: Layout, weights: Matrix) -> Matrix:
-        """Flat weights, for each reported predictor in turn, from those on the raw coefficients."""
+        """Turn weights on the raw coefficients into flat ones, for each reported predictor."""
         positions, mixed = layout.mixed_rows(self.centre)
         rows = weights.copy()
         rows[:, positions] = 0.0
@@ -246,5 +307,5 @@ class Predictor:
         return self.padded(np.asarray(np.kron(self.contrasts, rows)))
 
     def padded(self, dense: Matrix) -> Matrix:
-        """Flat weights from those on the dense coefficients alone."""
+        """Return flat weights from those on the dense coefficients alone."""
         return np.pad(dense, ((0, 0), (0, len(self.mean) - dense.shape[1])))

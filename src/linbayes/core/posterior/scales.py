@@ -1,4 +1,4 @@
-"""What is reported of the learned scales: groups' sds and correlations, and smooths' freedom."""
+"""What is reported of the hyperparameters: groups' sds and correlations, and smooths' edf."""
 
 from __future__ import annotations
 
@@ -20,15 +20,15 @@ _EDGES = np.linspace(-3.6, 3.6, 120)  # normal scores, between which each kept q
 
 
 def scale_names(layout: Layout) -> list[tuple[str, str, str | None]]:
-    """The group, the term, and for a correlation the other term."""
-    found: list[tuple[str, str, str | None]] = []
+    """Name each hyperparameter by its group, its term, and for a correlation the other term."""
+    names: list[tuple[str, str, str | None]] = []
     for group in layout.groups:
         if group.timeline:
-            found += [(group.name, "sd", None), (group.name, "correlation", None)]
+            names += [(group.name, "sd", None), (group.name, "correlation", None)]
             continue
-        found += [(group.name, term, None) for term in group.terms]
-        found += [(group.name, group.terms[a], group.terms[b]) for a, b in _pairs(group)]
-    return found
+        names += [(group.name, term, None) for term in group.terms]
+        names += [(group.name, group.terms[a], group.terms[b]) for a, b in _pairs(group)]
+    return names
 
 
 def _pairs(group: Grouping) -> list[tuple[int, int]]:
@@ -38,23 +38,26 @@ def _pairs(group: Grouping) -> list[tuple[int, int]]:
 def scale_values(
     layout: Layout, roots: Sequence[Array], dynamics: Mapping[int, Dynamics]
 ) -> list[Vector]:
-    """For each name, its value at each node. They are those of the raw columns."""
-    found = []
-    for at, (group, root) in enumerate(zip(layout.groups, roots, strict=True)):
+    """Return each named hyperparameter's value at each node, for the raw columns."""
+    values = []
+    for number, (group, root) in enumerate(zip(layout.groups, roots, strict=True)):
         raw = group.to_raw @ root
         sds = np.sqrt(row_squares(raw))
         if group.timeline:
-            found += [sds[:, 0], np.where(sds[:, 0] > 0, dynamics[at].correlations, np.nan)]
+            values += [sds[:, 0], np.where(sds[:, 0] > 0, dynamics[number].correlations, np.nan)]
             continue
         unit = raw / np.where(sds > 0, sds, np.nan)[:, :, None]
-        found += list(sds.T)
-        found += [np.clip((unit[:, a] * unit[:, b]).sum(axis=1), -1, 1) for a, b in _pairs(group)]
-    return found
+        values += list(sds.T)
+        values += [np.clip((unit[:, a] * unit[:, b]).sum(axis=1), -1, 1) for a, b in _pairs(group)]
+    return values
 
 
 @dataclass(frozen=True)
 class Scales:
-    """Each row of `values` is a weighted sample: one for each name, and last the dispersion's."""
+    """The hyperparameters' estimates, and their marginal distributions.
+
+    Each row of `values` is a weighted sample: one for each name, and last the dispersion's.
+    """
 
     estimates: Vector
     values: Matrix
@@ -67,20 +70,21 @@ class Scales:
     def of_sample(
         values: Matrix, weights: Vector, edf: dict[str, float], shares: dict[str, float]
     ) -> Scales:
-        """With the medians as estimates, and a fixed number of quantiles in place of the sample."""
+        """Summarise a sample by a fixed number of quantiles, with the medians as estimates."""
         kept = np.diff(ndtr(_EDGES), prepend=0.0, append=1.0)
         places = np.cumsum(kept) - kept / 2
-        found = np.array([weighted_quantiles(each, weights, places) for each in values])
-        return Scales(found[:, len(kept) // 2], found, kept, edf, shares)
+        quantiles = np.array([weighted_quantiles(sample, weights, places) for sample in values])
+        return Scales(quantiles[:, len(kept) // 2], quantiles, kept, edf, shares)
 
-    def quantiles(self, at: int, probabilities: Any) -> Vector:
-        return weighted_quantiles(self.values[at], self.weights, probabilities)
+    def quantiles(self, number: int, probabilities: Any) -> Vector:
+        return weighted_quantiles(self.values[number], self.weights, probabilities)
 
     def table(self, layout: Layout, level: float) -> dict[str, Any]:
         tail, names = (1 - checks.interval_level(level)) / 2, scale_names(layout)
-        ends = np.array([self.quantiles(at, [tail, 1 - tail]) for at in range(len(names))])
+        ends = np.array([self.quantiles(number, [tail, 1 - tail]) for number in range(len(names))])
         columns = {
-            key: [name[at] for name in names] for at, key in enumerate(("group", "term", "with"))
+            key: [name[part] for name in names]
+            for part, key in enumerate(("group", "term", "with"))
         }
         lower, upper = ends.reshape(-1, 2).T
         estimate = self.estimates[: len(names)]
@@ -89,10 +93,13 @@ class Scales:
         return columns | {"estimate": estimate, "lower": lower, "upper": upper}
 
     def smoothed(
-        self, at: int, values: Vector, weights: Vector, nodes: Indices, u: Vector
+        self, number: int, values: Vector, weights: Vector, nodes: Indices, u: Vector
     ) -> Vector:
-        """For draws at the nodes, where it has these values: the values of the same rank here."""
+        """Spread draws at the nodes, where a hyperparameter has these values, over its marginal.
+
+        Each draw takes the quantile at its node's rank, and a uniform `u` places it within that.
+        """
         order = np.argsort(values)
         below = np.empty(len(values))
         below[order] = np.cumsum(weights[order]) - weights[order]
-        return self.quantiles(at, below[nodes] + u * weights[nodes])
+        return self.quantiles(number, below[nodes] + u * weights[nodes])

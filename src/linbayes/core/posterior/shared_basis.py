@@ -28,13 +28,13 @@ class NullSpace:
 
     @staticmethod
     def beyond(span: Span, weight: float) -> NullSpace | None:
-        """With no prior. None at full rank."""
+        """Return the directions outside a design's span, with no prior. It is None at full rank."""
         if span.directions is None:
             return None
         return NullSpace(math.sqrt(weight) / span.scale, span.directions, None)
 
     def outside(self, slopes: Matrix) -> tuple[Matrix, Matrix]:
-        """Weights on the slopes, standardised, and the part of them that the data doesn't span."""
+        """Standardise weights on the slopes, and return those and their part outside the span."""
         whole = slopes[:, : len(self.scale)] * self.scale
         return whole, whole - whole @ self.seen @ self.seen.T
 
@@ -60,6 +60,7 @@ class SharedBasis:
     def single(
         basis: Matrix, noise: float, dof: float, null_space: NullSpace | None = None
     ) -> SharedBasis:
+        """Return one t distribution, whose scale matrix is noise * basis @ basis.T."""
         size = (1, basis.shape[1])
         return SharedBasis(
             basis,
@@ -83,6 +84,7 @@ class SharedBasis:
 
     @cached_property
     def imputed_pair(self) -> tuple[SharedBasis, SharedBasis]:
+        """The posterior without `imputations`, and the same with their covariance added again."""
         assert self.imputations is not None
         pooled = replace(self, imputations=None, dof=self.imputations.complete_dof)
         return pooled, pooled.with_columns(self.imputations.root)
@@ -93,7 +95,7 @@ class SharedBasis:
 
     @cached_property
     def pooled(self) -> SharedBasis:
-        """One component with the same covariance, which is all that an sd needs."""
+        """A single component with the same covariance, which is all that an sd needs."""
         if len(self.weights) == 1 or self.basis.shape[1] > 1000 or self.dof <= 2:
             return self
         between = (self.offsets.T * self.weights) @ self.offsets / t_variance(self.dof)
@@ -144,7 +146,7 @@ class SharedBasis:
         return of_estimated_noise(self.dispersions[0], self.dof)
 
     def _of_sums(self, constant: Vector, centred: Matrix) -> Mixture:
-        """The spread of constant * (value at the centre) + centred @ slopes."""
+        """Return the distribution of constant * (value at the centre) + centred @ slopes."""
         z = centred @ self.basis[1:] + np.outer(constant, self.basis[0])
         if self.null_space is None:
             return self._mixture(z)
@@ -169,6 +171,10 @@ class SharedBasis:
     def _mixture(
         self, z: Matrix, outside: Vector | None = None, whole: Vector | None = None
     ) -> Mixture:
+        """Return the distribution of sums whose loadings on the coordinates are the rows of z.
+
+        `outside` and `whole` are each sum's squared length in the null space, and in all.
+        """
         if len(self.weights) == 1:
             squares = (np.square(z) @ self.variances[0])[:, None]
             offsets = np.zeros_like(squares)

@@ -1,100 +1,152 @@
-"""Several linear predictors of one response, as functions of one flat vector."""
+"""The joint posterior of each row's K linear predictors, in a latent model."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
-from scipy.special import expit, logit
 
-from linbayes.core.families.zeros import ExtraZeros
-from linbayes.core.linalg.arrays import (
-    Array,
-    Matrix,
-    Rows,
-    Vector,
-    affine,
-    is_sparse,
-    row_squares,
-    shifted,
-)
-from linbayes.core.posterior.factored import Factored
+from linbayes.core.integration.mixture import Mixture
+from linbayes.core.integration.several import RowGaussians
+from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, row_squares
+from linbayes.core.posterior.factored import Estimated, Factored
+from linbayes.core.posterior.imputations import allowing_for_imputations
 from linbayes.core.posterior.predictor import Predictor
-from linbayes.core.summaries.blocks import Block, LevelRows
-from linbayes.core.summaries.stacking import Stacking
-from linbayes.core.summaries.structure import indicator
+from linbayes.core.summaries.blocks import Block
+from linbayes.core.summaries.cross import Coefficients
+from linbayes.core.summaries.stacking import Owners, Stacking
+from linbayes.core.summaries.timeline import NewPoints
 
-_LEAST_RATE = 1e-12
+_POOLS = 5  # the most Gaussians that the nodes are merged into, for a row's averages
 
 
-@dataclass(frozen=True, kw_only=True)
-class StackedPredictor(Predictor):
-    stacking: Stacking
-    shift: Vector  # of every column in the one design
+@dataclass(frozen=True)
+class JointPosterior:
+    """A mixture of Gaussians over all the coefficients, read one row's predictors at a time."""
 
-    def _dense(self, rows: Block) -> Iterator[tuple[Rows, Vector, slice]]:
-        for x, place in zip(self.stacking.columns(rows), self.stacking.places, strict=True):
-            yield x, self.shift[place.start : place.stop - 1], place
+    posterior: Factored
+    predictor: Predictor
 
-    def _grouped(self, rows: Block) -> Iterator[tuple[int, Rows, slice]]:
-        """A predictor, its columns in one grouping, and that grouping's place."""
-        start = self.centred.size
-        groups = self.stacking.groups(self._renumbered(rows))
-        parts = zip(groups, self.stacking.of_terms, self.level_means, strict=True)
-        for group, owners, own in parts:
-            known = group.codes < own.shape[1]  # any other level has no effect here
-            for at in np.unique(owners):
-                z = group.z * np.outer(known, owners == at)
-                columns = indicator(LevelRows(group.codes * known, z), own.shape[1])
-                yield int(at), columns, slice(start, start + own.size)
-            start += own.size
+    @property
+    def stacking(self) -> Stacking:
+        return self.predictor.stacking
 
-    def times(self, rows: Block, vectors: Matrix) -> Array:
-        found = np.stack([affine(x, shift, vectors[own]) for x, shift, own in self._dense(rows)])
-        for at, columns, place in self._grouped(rows):
-            found[at] += columns @ vectors[place]
-        return found
+    @cached_property
+    def owners(self) -> Owners:
+        return self.stacking.owners(self.posterior.structure)
+
+    def arranged(self, rows: Block) -> Block:
+        """Return the rows in the one design, with their columns in the posterior's order."""
+        joined = self.stacking.joined(rows) if self.stacking.names else rows
+        return self.posterior.arranged(joined, self.predictor.shift)
 
     def eta(self, rows: Block) -> Matrix:
-        found = self.times(rows, self.mean[:, None])[:, :, 0]
-        if rows.offset is not None:
-            found[: None if self.stacking.shared else 1] += rows.offset
-        return found
+        """Return the predictors' means, with the forecasts of series: shape (predictors, rows)."""
+        eta = self.predictor.eta(rows)
+        for number, group in enumerate(self.stacking.groups(rows)):
+            if isinstance(group.new, NewPoints):
+                neighbours = self.posterior.between(number, group)
+                for owner in np.unique(owners := self.stacking.of_terms[number]):
+                    of_owner = neighbours.of_terms(owners == owner)
+                    eta[owner] += self.posterior.forecasts([of_owner])[0]
+        return eta
 
-    def eta_at(self, rows: Block, offsets: Matrix) -> Array:
-        """In a classical fit, the rate of extra zeros moves in a straight line with its errors.
+    def eta_at(self, rows: Block, effects: Coefficients) -> Array:
+        """Return the predictors at some draws, without new levels: (predictors, rows, draws)."""
+        offsets = self.owners.eta(self.arranged(rows), effects - self.posterior.mean)
+        return offsets.swapaxes(1, 2) + self.eta(rows)[:, :, None]
 
-        That is the delta method. Near a rate of 0 the error of its log odds grows without bound,
-        and Gaussian draws of those would make every row a zero half of the time.
+    def new_covariances(self, rows: Block, posterior: Factored) -> Array:
+        """Return what the rows' new groups add: shape (nodes, rows, predictors, predictors)."""
+        size = len(self.stacking.widths)
+        covariances = np.zeros((len(posterior.gaussians.root), len(rows), size, size))
+        for number, z, root in posterior.new_loadings(self.stacking.joined(rows)):
+            masks = self.stacking.of_terms[number] == np.arange(size)[:, None]
+            loadings = (z[..., None, :] * masks) @ root[:, None]
+            covariances += loadings @ loadings.swapaxes(2, 3)
+        return covariances
+
+    def of_rows(self, rows: Block) -> tuple[RowGaussians, RowGaussians]:
+        """Return the posterior of each row's predictors: whole, and from its new groups alone."""
+        posterior, weights = self.posterior, self.posterior.weights
+        arranged = self.arranged(rows)
+        offsets = [
+            posterior.offsets_of(self.owners.rows_of(arranged, number), columns)
+            for number, columns in enumerate(self.owners.columns)
+        ]
+        means = self.eta(rows).T + np.stack(offsets, axis=2)
+        whole = posterior.gaussians.covariances(arranged, self.owners)
+        whole += self.new_covariances(rows, posterior.for_errors)[: len(weights)]
+        of_new_groups = self.new_covariances(rows, posterior)
+        return RowGaussians(weights, means, whole), RowGaussians(weights, means, of_new_groups)
+
+    def covariances_with(self, rows: Block, loadings: Vector, n_predictors: int) -> Matrix:
+        """Return, by row, the covariance of each of the first predictors with another quantity.
+
+        The posterior has one node, and `loadings` is that quantity's row of its root.
         """
-        drawn = super().eta_at(rows, offsets)
-        if not (self.classical and isinstance(self.family, ExtraZeros)) or self.family.hurdle:
-            return drawn
-        at = self.family.n_predictors - 1
-        x, shift, place = list(self._dense(rows))[at]
-        errors, estimate = affine(x, shift, offsets[place]), self.eta(rows)[at][:, None]
-        rates = expit(estimate) * (1 + expit(-estimate) * errors)
-        drawn[at] += logit(np.clip(rates, _LEAST_RATE, 1 - _LEAST_RATE)) - estimate - errors
-        # What a rate can't take below 0 goes to the mean, whose error was drawn to offset it.
-        drawn[0] += np.log1p(np.maximum(-rates, 0.0))
-        return drawn
+        arranged = self.arranged(rows)
+        covariances = np.empty((len(rows), n_predictors))
+        for number, columns in enumerate(self.owners.columns[:n_predictors]):
+            shared, _ = self.posterior.gaussians.loadings(
+                self.owners.rows_of(arranged, number), columns
+            )
+            covariances[:, number] = shared[0] @ loadings
+        return covariances
 
-    def first_variances(self, rows: Block) -> Vector:
+    def of_cut_points(self, rows: Block) -> tuple[Array, Array, Array]:
+        """Return the moments of η + d, for each constant predictor d after the first, η.
+
+        They are the means, the variances and the covariance of each sum with the next, by node,
+        row and constant. This takes time linear in the number of constants.
+        """
         posterior = self.posterior
-        assert isinstance(posterior, Factored)
-        owners = self.stacking.owners(posterior.structure)
-        own = owners.rows_of(posterior.arranged(self.stacking.joined(rows), self.shift), 0)
-        shared, alone = posterior.gaussians.loadings(own, owners.columns[0])
-        moves = posterior.offsets_of(own, owners.columns[0])
-        return posterior.weights @ (row_squares(shared) + alone + moves**2)
+        eta = self.eta(rows)
+        first_rows = self.owners.rows_of(self.arranged(rows), 0)
+        first_columns = self.owners.columns[0]
+        cuts = np.concatenate(self.owners.columns[1:])
+        first_means = eta[0] + posterior.offsets_of(first_rows, first_columns)
+        cut_means = eta[1:, :1].T + posterior.offsets.border[:, cuts]
+        shared, alone = posterior.gaussians.loadings(first_rows, first_columns)
+        roots = posterior.gaussians.root[:, cuts]
+        of_new_groups = np.atleast_2d(posterior.for_errors.new_variances(rows))[: len(shared)]
+        of_first = (row_squares(shared) + alone + of_new_groups)[:, :, None]
+        with_cuts = shared @ roots.swapaxes(1, 2)
+        between_cuts = (roots[:, 1:] * roots[:, :-1]).sum(axis=2)
+        variances = np.maximum(of_first + 2 * with_cuts + row_squares(roots)[:, None], 0.0)
+        with_next = of_first + with_cuts[..., 1:] + with_cuts[..., :-1] + between_cuts[:, None]
+        return first_means[:, :, None] + cut_means[:, None], variances, with_next
 
-    def gradient_of(self, rows: Block, gradients: Array) -> Matrix:
-        found = np.zeros((len(gradients), len(self.mean)))
-        for own, (x, shift, place) in zip(gradients.swapaxes(0, 1), self._dense(rows), strict=True):
-            totals = own.sum(axis=1, keepdims=True)
-            slopes = own @ x - totals * shift if is_sparse(x) else own @ shifted(x, shift)
-            found[:, place] = np.hstack([totals, slopes])
-        for at, columns, place in self._grouped(rows):
-            found[:, place] += gradients[:, at] @ columns
-        return found
+    def error_dof(self, rows: Block, sums: Matrix) -> Vector | float:
+        """Return each row's degrees of freedom: the least of these weighted sums of predictors."""
+        errors = self.posterior.for_errors
+        if errors.imputations is None and not isinstance(errors, Estimated):
+            return errors.design_dof
+        dof = _errors_of_sums(errors, self, rows, sums).dof
+        return np.broadcast_to(dof, len(rows) * len(sums)).reshape(len(rows), len(sums)).min(axis=1)
+
+    @cached_property
+    def pools(self) -> Indices:
+        """The pool of each node, by the total variance that it gives a new group."""
+        posterior = self.posterior
+        if not posterior.group_roots:
+            return np.zeros(len(posterior.weights), np.intp)
+        order = np.argsort(sum(row_squares(root).sum(axis=1) for root in posterior.group_roots))
+        middles = posterior.weights[order].cumsum() - posterior.weights[order] / 2
+        # The last pools are the smallest, as the tail is there.
+        pools = (-np.log2(1 - middles * (1 - 2.0**-_POOLS))).astype(np.intp)
+        return np.unique(pools, return_inverse=True)[1][np.argsort(order)]
+
+
+@allowing_for_imputations
+def _errors_of_sums(
+    posterior: Factored, joint: JointPosterior, rows: Block, sums: Matrix
+) -> Mixture:
+    """Return the errors of some sums of a classical fit's predictors, row by row."""
+    covariances = posterior.gaussians.covariances(joint.arranged(rows), joint.owners)
+    covariances += joint.new_covariances(rows, posterior)
+    squares = np.einsum("sj,nrjk,sk->rsn", sums, covariances, sums).reshape(-1, len(covariances))
+    if isinstance(posterior, Estimated):
+        return posterior.of_variances(squares)
+    return Mixture.single(squares[:, 0], posterior.design_dof)

@@ -15,7 +15,6 @@ import polars as pl
 from linbayes.core.common.columns import Chunk, Kind
 from linbayes.core.common.labels import label_of
 from linbayes.core.common.notices import announce
-from linbayes.core.fits.densities import GaussianFit
 from linbayes.core.linalg.arrays import Matrix, Vector, dense, log_softmax
 from linbayes.core.methods import registry
 from linbayes.core.methods.laplace import likelihood_statistics
@@ -133,7 +132,7 @@ def comparison(
 def _overstated(states: list[State], odds: Vector) -> str | None:
     """Say why the evidence can't choose terms, if the best model's errors are not its own."""
     best = states[int(np.nanargmax(odds))]
-    doubted = best.method.sandwiched or getattr(best.fit, "is_widened", False)
+    doubted = best.method.sandwiched or best.fit.is_widened
     if not doubted or sum(state.name == best.name for state in states) < 2:
         return None
     return (
@@ -151,7 +150,7 @@ def _unlike_likelihood(states: list[State], state: State) -> str | None:
     """Say why a model's AIC and BIC can't be set beside the others', if they can't."""
     if len({_modelled(other) for other in states}) == 1 or not state.fit.classical:
         return None
-    if isinstance(state.fit, GaussianFit):
+    if state.fit.densities is not None:
         return "Its BIC is of the columns as well as the classes, so it can't be compared here."
     if state.method.has_baseline:
         return "Its partial likelihood is of other orderings, so its AIC can't be compared here."
@@ -160,14 +159,14 @@ def _unlike_likelihood(states: list[State], state: State) -> str | None:
 
 def _modelled(state: State) -> object:
     """Return what a model's likelihood is of, besides the response or in place of it."""
-    if isinstance(state.fit, GaussianFit):
+    if state.fit.densities is not None:
         return frozenset(state.layout.names)
     return state.design.strata if state.method.has_baseline else None
 
 
 def _criteria(state: State, own: Likelihood) -> tuple[float, float]:
     """AIC and BIC. Those of `reml` are of its refit."""
-    if state.name != "reml":
+    if not state.method.entry.restricted:
         return _total(state, "aic"), _total(state, "bic")
     found = likelihood_statistics(own.value, own.n_parameters, state.fit.n)
     return found["aic"], found["bic"]

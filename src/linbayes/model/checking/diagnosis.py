@@ -14,10 +14,8 @@ import polars as pl
 
 from linbayes.core.common.columns import Chunk, Kind, match_name
 from linbayes.core.common.notices import Notice, announce, kept_notices
-from linbayes.core.fits.compound import CompoundFit
-from linbayes.core.fits.densities import GaussianFit
-from linbayes.core.fits.fit import Columns, Fit, Linear, linear, of_classes
-from linbayes.core.fits.stacked import StackedFit
+from linbayes.core.fits.fit import Columns, Fit, linear, of_classes
+from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.misfit import Residuals, bends
 from linbayes.core.linalg.arrays import Matrix, Vector, or_one
 from linbayes.core.posterior.posterior import Posterior
@@ -85,7 +83,7 @@ def _examinations(
     predictors = [] if fit.no_intervals or not own or state.method.sandwiched else _predictors(fit)
 
     def leverage(at: int, sharpness: Vector) -> Vector | None:
-        if not predictors or len(predictors[at].centred) > 1:
+        if not predictors:
             return None
         posterior, centre = cast(Posterior, predictors[at].posterior), predictors[at].centre
         spreads = (posterior.of_rows(piece, centre) for piece in block.pieces(width=fit.width))
@@ -93,7 +91,7 @@ def _examinations(
         return np.nan_to_num(np.concatenate(variances)) * sharpness**2 * np.minimum(counts, 1.0)
 
     if design.classes:
-        priors = fit.class_weights / fit.weight if own and isinstance(fit, GaussianFit) else None
+        priors = fit.class_weights / fit.weight if own and fit.densities else None
         proba, n = np.exp(of_classes(fit).log_proba(block, priors)).clip(1e-9, 1 - 1e-9), None
         if design.has_trials:
             n = trials.total(design.formula.responses[0], rows, design.extents, weights)
@@ -117,8 +115,8 @@ def _examinations(
                 state, rows, block, "The hazard", martingale_residuals(sums), sums.eta, None
             )
         return
-    if isinstance(fit, CompoundFit):
-        residuals, fitted = _of_compound(fit, one_response(block, 0), counts)
+    if linear(fit).n_predictors > 1:
+        residuals, fitted = _of_compound(linear(fit), one_response(block, 0), counts)
         yield Examination(state, rows, block, state.layout.outcomes[0], residuals, fitted, None)
         return
     for at, predictor in enumerate(linear(fit).predictors()):
@@ -144,7 +142,7 @@ def _of_ordered(
     return Examination(state, rows, block, state.layout.response, residuals, fitted, None)
 
 
-def _of_compound(fit: CompoundFit, rows: Block, counts: Vector) -> tuple[Residuals, Vector]:
+def _of_compound(fit: RegressionFit, rows: Block, counts: Vector) -> tuple[Residuals, Vector]:
     """Pearson's or, where the noise alone has a formula, those of each row's own family."""
     (predictor,) = fit.predictors()
     eta, family = predictor.eta(rows), fit.whole_family.with_precisions(predictor.precision(rows))
@@ -161,7 +159,9 @@ def _of_compound(fit: CompoundFit, rows: Block, counts: Vector) -> tuple[Residua
 
 
 def _predictors(fit: Fit) -> list[Predictor]:
-    return fit.predictors() if isinstance(fit, Linear) and not isinstance(fit, StackedFit) else []
+    """Return the predictors whose leverage is known: those that stand alone for a response."""
+    regression = fit.regression
+    return regression.predictors() if regression and regression.n_predictors == 1 else []
 
 
 def _checks(one: Examination, dates: set[str]) -> list[Callable[[], Finding | None]]:
@@ -200,7 +200,9 @@ def diagnose(state: State, table: Table) -> Columns:
     state = replace(state, fit=state.fit.before_widening())
     request, design = Request(state), state.design
     table = sampled(request, table)
-    usable_rows = labelled_rows(request, table, holes=isinstance(state.fit, Linear), effective=True)
+    usable_rows = labelled_rows(
+        request, table, holes=state.fit.regression is not None, effective=True
+    )
     found = usable_rows.parts.fold(lambda chunk: [chunk], operator.add)
     if not found:
         raise usable_rows.none_left()

@@ -104,12 +104,10 @@ class Examination:
         )
 
     def with_scales(self) -> str:
-        name = (
-            "bayes-logistic"
-            if self.design.classes
-            else self.state.method.with_scales.format(self.state.name)
-        )
-        return "" if self.state.method.takes_scales() else f', with model="{name.split()[-1]}"'
+        """Return the end of a remedy that needs groups or smooths, if the model takes none."""
+        method = self.state.method
+        name = "bayes-logistic" if self.design.classes else method.with_scales[-1]
+        return "" if method.takes_scales() else f', with model="{name}"'
 
     def _studentised(self) -> Vector:
         slack = 1.0 if self.leverage is None else np.maximum(1 - self.leverage, 0.05)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from importlib import import_module
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from scipy.special import betaln, xlogy
@@ -11,8 +11,7 @@ from scipy.special import betaln, xlogy
 from linbayes.core.common import checks
 from linbayes.core.common.columns import Chunk
 from linbayes.core.common.notices import Notice, announce
-from linbayes.core.fits.fit import ClassLabels
-from linbayes.core.fits.scaled import ScaledFit
+from linbayes.core.fits.fit import ClassLabels, linear
 from linbayes.core.inference.simulation import Simulation
 from linbayes.core.linalg.arrays import Array, Matrix
 from linbayes.core.summaries.blocks import one_response
@@ -42,7 +41,7 @@ def _posterior(state: State, simulation: Simulation, n: int, entropy: int) -> di
     # From the same seed, the scales are those of the same draws.
     fit = state.fit
     if predictor.kept is not None:
-        fit = cast(ScaledFit, fit).of_levels(predictor.kept)
+        fit = linear(fit).of_levels(predictor.kept)
     for name, own in fit.sample(layout, n, np.random.default_rng(entropy)).items():
         if name not in found and not isinstance(own, ClassLabels):
             found[name] = own[:: len(own) // n]

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -436,7 +436,7 @@ def _scored_classes(
     classes, request = whole.state.design.classes, replace(whole, state=state)
     places = np.array([classes.index(label) for label in state.design.classes])
     # Ordered classes give even an unseen one a little probability.
-    seen = places if state.ordinal else places[cast(Any, state.fit).class_weights > 0]
+    seen = places if state.ordinal else places[state.fit.class_weights > 0]
     if whole.priors is not None:
         priors = whole.priors[places] * np.isin(places, seen)
         request = replace(request, priors=priors / priors.sum())

@@ -19,7 +19,6 @@ from linbayes.formula.design import Design
 from linbayes.model.rows import UsableRows
 from linbayes.model.state import State
 
-_WIDER = {"poisson": ("negbin",), "ols": ("reml",), "reml": ("ols",)}
 _MOST_COLUMNS = 1000
 _NO_GAIN = 1e-6  # a likelihood-ratio statistic that is only the error of two searches
 
@@ -35,7 +34,7 @@ def likelihood_of(state: State, rows: UsableRows) -> Likelihood:
     fit = state.fit
     if not fit.classical or state.method.sandwiched or getattr(state.method, "penalised", False):
         return Likelihood()
-    if state.name == "reml" and not state.precisions:
+    if state.method.entry.restricted and not state.precisions:
         method = registry.make_method("tobit", state.design.further)
         fit = method.run(rows.source(state.design, method.response_family))
     each = fit.statistics(fit.laid_out(state.design.layout))
@@ -86,7 +85,7 @@ def _spans(wide: Design, narrow: Design, rows: UsableRows) -> bool:
 def _holds(wide: State, narrow: State, rows: UsableRows) -> bool:
     ours, theirs = wide.design, narrow.design
     alike = (
-        wide.name in (narrow.name, *_WIDER.get(narrow.name, ()))
+        wide.name in (narrow.name, *narrow.method.entry.special_case_of)
         and (ours.formula.responses, ours.strata) == (theirs.formula.responses, theirs.strata)
         and ("hurdle" in ours.further) == ("hurdle" in theirs.further)
         and theirs.further.keys() <= ours.further.keys()
@@ -105,7 +104,9 @@ def _variances(state: State) -> set[object]:
         if other is None and term != "correlation"
     }
     names |= {scale for smooth in layout.smooths for scale in smooth.scales}
-    return names | ({"zeros"} & state.design.further.keys()) | ({"negbin"} & {state.name})
+    if state.method.entry.dispersion_can_vanish:
+        names.add("dispersion")
+    return names | ({"zeros"} & state.design.further.keys())
 
 
 def _n_at_limit(wide: State, narrow: State) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from scipy.special import chdtrc, expit
 
-from linbayes.core.fits.classes import OrdinalFit
+from linbayes.core.fits.fit import linear
 from linbayes.core.inference.misfit import score_statistic
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, dense, or_one
 from linbayes.core.summaries.blocks import Block
@@ -38,8 +38,7 @@ def _score(
 
 
 def proportional_odds(state: State, rows: Block) -> Finding | None:
-    fit, layout = state.fit, state.design.layout
-    assert isinstance(fit, OrdinalFit)
+    fit, layout = linear(state.fit), state.design.layout
     family, width = fit.whole_family, min(layout.n_plain, MOST_COLUMNS)
     owners = [own for own in layout.owners if own.columns and own.columns.stop <= width]
     if family.n_cuts < 2 or not owners:

@@ -9,7 +9,6 @@ import numpy as np
 
 from linbayes.core.common.columns import Chunk
 from linbayes.core.decision.ranking import Ranking
-from linbayes.core.fits.densities import GaussianFit
 from linbayes.core.inference.calibration import Miscalibration, miscalibration
 from linbayes.core.inference.leave_one_out import fixed_parameters
 from linbayes.core.linalg.arrays import Matrix
@@ -21,7 +20,7 @@ from linbayes.model.checking.examination import CHANCE, Finding
 from linbayes.model.checking.held_out import HeldOut
 from linbayes.model.predicting.request import Request
 from linbayes.model.rows import UsableRows
-from linbayes.model.state import State, is_logistic
+from linbayes.model.state import State
 
 # What recalibrating must save, of the log loss of the frequencies alone. Timidity costs less.
 _IF_TOO_SURE, _IF_TIMID = 0.005, 0.03
@@ -37,7 +36,7 @@ def calibration(
     `dispersion` of trials about their probabilities is another check's finding.
     """
     request = Request(replace(state, imputation=None))
-    if own and isinstance(state.fit, GaussianFit):  # it may have been given other priors
+    if own and state.fit.densities:  # it may have been given other priors
         request = replace(request, priors=state.fit.class_weights / state.fit.weight)
     as_fitted = scoring.fold_labelled(
         request, rows, lambda c, b: _rankings(request, c, b, request.log_proba(b), None), add_each
@@ -76,7 +75,7 @@ def _rankings(
 def _is_flattered(state: State) -> bool:
     layout, weights = state.layout, Request(state).class_weights
     size = (len(weights) - 1) * (layout.n_slopes + 1)
-    if isinstance(state.fit, GaussianFit) and not state.fit.shared:
+    if state.fit.densities and not state.fit.densities.shared:
         size *= layout.n_slopes
     return layout.has_scales or size > _SLIGHT_OPTIMISM * (weights.sum() - weights.max())
 
@@ -106,9 +105,9 @@ def _faults(rankings: tuple[Ranking, ...], dispersion: float) -> dict[int, Misca
 
 def _remedy(state: State, *, own: bool, by_prior: bool) -> str:
     """A fault that the model's own rows hide, or timidity, comes from the size of its slopes."""
-    if isinstance(state.fit, GaussianFit) and by_prior and state.fit.tuning is None and own:
+    if state.fit.densities and by_prior and state.fit.densities.tuning is None and own:
         return 'model="gaussian"'
-    if not is_logistic(state.name):
+    if not state.method.entry.logistic:
         return 'model="bayes-logistic"'
     if not own:
         return "Refit on rows like these."

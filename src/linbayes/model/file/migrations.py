@@ -5,6 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from linbayes.model.file.shapes import ARRAY
+
 Json = dict[str, Any]
 
 _RENAMED = {
@@ -128,6 +132,109 @@ def _from_format_2(old: Json) -> Json:
     return old | {"design": design, "fit": _fit_of_format_2(old["fit"])}
 
 
+_OUTCOMES = {
+    "regression": ("numbers",),
+    "scaled_regression": ("numbers",),
+    "compound": ("distributional", "response_unit"),
+    "scaled_logistic": ("two_classes", "class_weights", "predictive"),
+    "scaled_classes": ("many_classes", "class_weights", "predictive"),
+    "ordinal": ("ordered_classes", "class_weights"),
+    "piecewise_hazard": ("piecewise_hazard", "breaks", "last_times", "clock"),
+    "cox": ("cox", "baselines"),
+}
+"""By each kind of fit in format 3: the kind of its outcome, and the keys that move there."""
+
+
+def _logistic_posterior(old: Json) -> Json | None:
+    if old["root"] is None:
+        return None
+    n_coefficients, n_coordinates = old["root"]["shape"]
+    single = {
+        "weights": ARRAY.write(np.ones(1)),
+        "dispersions": ARRAY.write(np.ones(1)),
+        "degrees_of_freedom": old.get("degrees_of_freedom", "inf"),
+    }
+    if old.get("own") is not None:
+        return single | {
+            "kind": "level_spread",
+            "offsets": ARRAY.write(np.zeros((1, n_coefficients))),
+            "roots": old["root"] | {"shape": [1, n_coefficients, n_coordinates]},
+            "own": old["own"] | {"shape": [1, n_coefficients]},
+        }
+    return single | {
+        "kind": "shared_basis",
+        "basis": old["root"],
+        "offsets": ARRAY.write(np.zeros((1, int(n_coordinates)))),
+        "variances": ARRAY.write(np.ones((1, int(n_coordinates)))),
+        "unseen": None,
+        "imputations": old.get("imputations"),
+    }
+
+
+def _logistic_null_space(old: Json, n_slopes: int) -> Json | None:
+    """Return the unseen directions. Format 1 kept only which coefficients are undetermined."""
+    undetermined = [int(place) for place in old["undetermined"]["values"]]
+    if old.get("unseen") is not None or not undetermined:
+        return old.get("unseen")
+    seen = np.delete(np.eye(n_slopes + 1), [0, *undetermined], 1)[1:]
+    return {"scale": ARRAY.write(np.ones(n_slopes)), "seen": ARRAY.write(seen), "variances": None}
+
+
+def _logistic_as_regression(old: Json, classes: list[str]) -> Json:
+    centred, centre = ARRAY.read(old["centred"]), ARRAY.read(old["centre"])
+    count = len(centred)
+    moved = ("class_weights", "predictive", "prior", "history", "converged", "undetermined")
+    outcome = {"kind": "two_classes"} | {key: old[key] for key in moved}
+    predictors = None
+    if count > 1:
+        outcome |= {"kind": "many_classes", "coding": old["coding"]}
+        if "few_points_below" in old:
+            outcome["full_rule_variance"] = old["few_points_below"]
+        predictors = {
+            "further": classes[1 - count :],
+            "n_slopes": [len(centre)] * count,
+            "of_group_terms": [],
+            "one_formula": True,
+            "n_cut_points": 0,
+        }
+    response = {
+        "centred": ARRAY.write(centred.ravel()),
+        "coefficients": None,
+        "statistics": old["statistics"],
+        "posterior": _logistic_posterior(old),
+        "path": None,
+        "conjugate": None,
+    }
+    return old | {
+        "kind": "regression",
+        "centre": ARRAY.write(np.tile(np.append(0.0, centre), count)[1:]),
+        "responses": [response],
+        "moments": None,
+        "outcome": outcome,
+        "predictors": predictors,
+        "unseen": _logistic_null_space(old, len(centre)),
+    }
+
+
+def _fit_of_format_3(old: Json, classes: list[str]) -> Json:
+    """Return any fit that has linear predictors as a regression with an outcome."""
+    if old["kind"] == "class_densities":
+        return old
+    if old["kind"] == "logistic":
+        return _logistic_as_regression(old, classes)
+    kind, *moved = _OUTCOMES[old["kind"]]
+    outcome = {"kind": kind} | {key: old[key] for key in moved if key in old}
+    if kind == "ordered_classes":
+        outcome["predictive"] = "quadrature"
+    elif kind == "many_classes":
+        outcome["coding"] = ARRAY.write(np.eye(len(classes))[:, 1:])
+    elif old.get("noise"):
+        # The nodes of format 2 hold a factor of the noise that all rows share.
+        in_nodes = old["responses"][0]["posterior"]["components"]["kind"] == "stored_factors"
+        outcome = {"kind": "separate_noise", "log_sd": old["noise"], "in_nodes": in_nodes}
+    return old | {"kind": "regression", "outcome": outcome}
+
+
 def _from_format_3(old: Json) -> Json:
     options = dict(old["options"])
     if options.get("covariance") == "auto":  # it then stood for the named kind of lowest BIC
@@ -140,7 +247,8 @@ def _from_format_3(old: Json) -> Json:
         options["errors"] = "auto"  # a cluster then overruled this option
     elif old["name"] in ("bayes-poisson", "bayes-negbin", "bayes-gamma", "bayes-tweedie"):
         options["errors"] = "classical"  # none was then widened
-    return old | {"options": options}
+    fit = _fit_of_format_3(old["fit"], old["design"]["classes"])
+    return old | {"options": options, "fit": fit}
 
 
 MIGRATIONS: dict[int, Callable[[Json], Json]] = {

@@ -17,16 +17,18 @@ from linbayes.core.families.predictor_levels import GroupMeans, SeriesEnds
 from linbayes.core.families.predictors import PredictorLaw
 from linbayes.core.families.residual_law import ResidualLaw
 from linbayes.core.families.row_effects import Narrowing, RowEffects
-from linbayes.core.families.scalar import Scalar
-from linbayes.core.fits.classes import ClassesFit, OrdinalFit
-from linbayes.core.fits.compound import CompoundFit
+from linbayes.core.fits.classes import Normal, TwoClasses
 from linbayes.core.fits.densities import STRUCTURES, FourthMoments, GaussianFit, Student
+from linbayes.core.fits.distributional import Distributional
 from linbayes.core.fits.fit import NewRows, VarianceTest
-from linbayes.core.fits.hazards import CoxFit, PiecewiseFit
+from linbayes.core.fits.hazards import CoxBaseline, PiecewiseBaseline
 from linbayes.core.fits.history import History
-from linbayes.core.fits.logistic import LogisticFit, Normal
+from linbayes.core.fits.logistic import raw_coefficients
+from linbayes.core.fits.many_classes import ManyClasses
+from linbayes.core.fits.numbers import Numbers
+from linbayes.core.fits.ordered_classes import OrderedClasses
 from linbayes.core.fits.regression import PenaltyPath, RegressionFit, ResponseFit
-from linbayes.core.fits.scaled import EventFit, ScaledFit
+from linbayes.core.fits.separate_noise import SeparateNoise
 from linbayes.core.fits.tuning import Scorecard, Tuning
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.inference.drift import Drift
@@ -205,7 +207,7 @@ _RESPONSE = record(
     "response",
     ResponseFit,
     centred=ARRAY,
-    coefficients=ARRAY,
+    coefficients=optional(ARRAY),
     statistics=Key("stats", _NUMBERS),
     posterior=optional(one_of(_POSTERIORS)),
     path=optional(
@@ -304,75 +306,23 @@ _SCALES = record(
 )
 
 
-def _with_information(fit: ScaledFit, information: Any) -> ScaledFit:
+def _with_information(fit: RegressionFit, information: Any) -> RegressionFit:
     nodes = fit.posterior.nodes
     if not isinstance(nodes, Conditionals):
         return fit
-    posterior = replace(fit.posterior, nodes=replace(nodes, information=information))
-    return replace(fit, responses=(replace(fit.responses[0], posterior=posterior),))
+    return fit.with_posterior(replace(fit.posterior, nodes=replace(nodes, information=information)))
 
 
-def _scaled(**parts: Any) -> ScaledFit:
-    fit = ScaledFit(**parts)
+def _regression(**fields: Any) -> RegressionFit:
+    fit = RegressionFit(**fields)
     return fit if fit.sums is None else _with_information(fit, fit.sums.without_response())
 
 
-def _of_scaled(fit: ScaledFit) -> ScaledFit:
-    """Its sums hold the rows' information already, so that is not written twice."""
+def _of_regression(fit: RegressionFit) -> RegressionFit:
+    """Leave out the rows' information where the fit's sums hold it already."""
     return fit if fit.sums is None else _with_information(fit, None)
 
 
-_PREDICTIVE = word("quadrature", "probit", "plugin")
-_REGRESSION = record("regression", RegressionFit, **_ANY_REGRESSION)
-_SCALED = record(
-    "scaled_regression",
-    _scaled,
-    **_ANY_REGRESSION,
-    scales=_SCALES,
-    level_sums=Key("sums", optional(_SUMS)),
-    unseen=Key("null_space", _UNSEEN),
-    noise=optional(record("noise", ScaledFit, **_ANY_REGRESSION, scales=_SCALES)),
-)
-_EVENT = record(
-    "scaled_logistic",
-    EventFit,
-    **_ANY_REGRESSION,
-    scales=_SCALES,
-    unseen=Key("null_space", _UNSEEN, False),
-    predictive=_PREDICTIVE,
-    class_weights=ARRAY,
-)
-_STACKED: dict[str, Shape | Key] = {
-    **_ANY_REGRESSION,
-    "scales": _SCALES,
-    "unseen": Key("null_space", _UNSEEN),
-    "predictors": Key(
-        "stacking",
-        record(
-            "predictors",
-            Stacking,
-            further=Key("names", _NAMES),
-            n_slopes=Key("widths", listed(COUNT)),
-            of_group_terms=Key("of_terms", listed(INDICES)),
-            one_formula=Key("shared", FLAG),
-            n_cut_points=Key("n_cuts", COUNT),
-        ),
-    ),
-}
-_COMPOUND = record("compound", CompoundFit, **_STACKED, response_unit=Key("typical", NUMBER))
-_CLASSES = record(
-    "scaled_classes", ClassesFit, **_STACKED, predictive=_PREDICTIVE, class_weights=ARRAY
-)
-_ORDINAL = record("ordinal", OrdinalFit, **_STACKED, class_weights=ARRAY)
-_PIECEWISE = record(
-    "piecewise_hazard",
-    PiecewiseFit,
-    **_ANY_REGRESSION,
-    scales=_SCALES,
-    breaks=ARRAY,
-    last_times=ARRAY,
-    clock=Key("clock", _CLOCK, False),
-)
 _BASELINE = record(
     "baseline",
     StepBaseline,
@@ -383,30 +333,64 @@ _BASELINE = record(
     last_time=Key("last", NUMBER),
     rounding=Key("rounding", NUMBER, False),
 )
-_COX = record("cox", CoxFit, **_ANY_REGRESSION, baselines=listed(_BASELINE))
-_LOGISTIC = record(
-    "logistic",
-    LogisticFit,
-    **_ANY_FIT,
-    centre=ARRAY,
-    coding=ARRAY,
-    centred=ARRAY,
-    root=optional(ARRAY),
-    undetermined=Key("unknown", INDICES),
-    unseen=Key("null_space", _UNSEEN, False),
-    degrees_of_freedom=Key("dof", NUMBER, False),
-    imputations=IMPUTATIONS,
-    predictive=_PREDICTIVE,
-    class_weights=ARRAY,
-    statistics=Key("stats", _NUMBERS),
-    history=record(
-        "history", History, objective=listed(NUMBER, list), decrement=listed(NUMBER, list)
+_ANY_CLASSES: dict[str, Shape | Key] = {
+    "class_weights": ARRAY,
+    "predictive": word("quadrature", "probit", "plugin"),
+}
+_HISTORY = record(
+    "history", History, objective=listed(NUMBER, list), decrement=listed(NUMBER, list)
+)
+_NORMAL = record("normal", Normal, mean=ARRAY, root=ARRAY, own=_OWN)
+_UNORDERED: dict[str, Shape | Key] = {
+    **_ANY_CLASSES,
+    "prior": Key("prior", optional(_NORMAL), False),
+    "history": Key("history", _HISTORY, False),
+    "converged": Key("converged", optional(FLAG), False),
+    "undetermined": Key("undetermined", INDICES, False),
+}
+_NOISE = record("noise", RegressionFit, **_ANY_REGRESSION, scales=_SCALES)
+_OUTCOMES: dict[type, Shape] = {
+    Numbers: record("numbers", Numbers),
+    SeparateNoise: record(
+        "separate_noise", SeparateNoise, log_sd=_NOISE, in_nodes=Key("in_nodes", FLAG, False)
     ),
-    converged=FLAG,
-    few_points_below=Key("few_points_below", NUMBER, False),
-    method=TEXT,
-    prior=optional(record("normal", Normal, mean=ARRAY, root=ARRAY, own=_OWN)),
-    own=_OWN,
+    Distributional: record("distributional", Distributional, response_unit=NUMBER),
+    TwoClasses: record("two_classes", TwoClasses, **_UNORDERED),
+    ManyClasses: record(
+        "many_classes",
+        ManyClasses,
+        **_UNORDERED,
+        coding=ARRAY,
+        full_rule_variance=Key("full_rule_variance", NUMBER, False),
+    ),
+    OrderedClasses: record("ordered_classes", OrderedClasses, **_ANY_CLASSES),
+    PiecewiseBaseline: record(
+        "piecewise_hazard",
+        PiecewiseBaseline,
+        breaks=ARRAY,
+        last_times=Key("longest", ARRAY),
+        clock=Key("clock", _CLOCK, False),
+    ),
+    CoxBaseline: record("cox", CoxBaseline, baselines=listed(_BASELINE)),
+}
+_PREDICTORS = record(
+    "predictors",
+    Stacking,
+    further=Key("names", _NAMES),
+    n_slopes=Key("widths", listed(COUNT)),
+    of_group_terms=Key("of_terms", listed(INDICES)),
+    one_formula=Key("shared", FLAG),
+    n_cut_points=Key("n_cuts", COUNT),
+)
+_REGRESSION = record(
+    "regression",
+    _regression,
+    **_ANY_REGRESSION,
+    outcome=one_of(_OUTCOMES),
+    predictors=Key("several", optional(_PREDICTORS), False),
+    scales=Key("scales", optional(_SCALES), False),
+    level_sums=Key("sums", optional(_SUMS), False),
+    unseen=Key("null_space", _UNSEEN, False),
 )
 _TUNING = record(
     "tuning",
@@ -527,6 +511,14 @@ _IMPUTATION = record(
 _CELL = Shape(plain, plain, {"type": ["string", "number", "null"]})
 
 
+def _with_raw_coefficients(fit: Any, design: Design) -> Any:
+    """Compute a fit's raw coefficients from its centred ones, where the file lacks them."""
+    if fit.regression is None or (response := fit.responses[0]).coefficients is not None:
+        return fit
+    raw = raw_coefficients(design.layout, fit.centre, response.centred)
+    return replace(fit, responses=(replace(response, coefficients=raw),))
+
+
 def _state(name: str, options: dict[str, Any], estimates: object = (), **parts: Any) -> State:
     whole = [option.name for option in registry.MODELS[name].options if option.typed is int]
     options |= {key: COUNT.read(options[key]) for key in whole if options.get(key) is not None}
@@ -534,8 +526,9 @@ def _state(name: str, options: dict[str, Any], estimates: object = (), **parts: 
     if parts["design"].censored:
         method = method.for_censored(parts["design"].censored)
     method = method.for_terms(parts["design"].layout)
-    if isinstance(method.response_family, Scalar):  # the model's name and options say which it is
-        parts["fit"] = replace(parts["fit"], family=method.response_family)
+    # The model's name and options say which family and link it has.
+    fit = parts["fit"].with_family(method.response_family)
+    parts["fit"] = _with_raw_coefficients(fit, parts["design"])
     return State(method=method, **parts)
 
 
@@ -557,20 +550,7 @@ MODEL = record(
     imputation=Key("imputation", optional(_IMPUTATION), False),
     warnings=_NOTICES,
     check=optional(record("check", PosteriorCheck, **_FIGURES, reliable=FLAG)),
-    fit=one_of(
-        {
-            RegressionFit: _REGRESSION,
-            ScaledFit: viewed(_SCALED, _of_scaled),
-            EventFit: _EVENT,
-            CompoundFit: _COMPOUND,
-            ClassesFit: _CLASSES,
-            OrdinalFit: _ORDINAL,
-            PiecewiseFit: _PIECEWISE,
-            CoxFit: _COX,
-            LogisticFit: _LOGISTIC,
-            GaussianFit: _DENSITIES,
-        }
-    ),
+    fit=one_of({RegressionFit: viewed(_REGRESSION, _of_regression), GaussianFit: _DENSITIES}),
 )
 
 

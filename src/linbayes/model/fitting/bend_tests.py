@@ -6,13 +6,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from linbayes.core.common.columns import Chunk
-from linbayes.core.fits.fit import Fit
-from linbayes.core.fits.scaled import ScaledFit
+from linbayes.core.fits.fit import Fit, linear
+from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.missed_bends import (
     Bends,
     NestedBases,
@@ -196,7 +196,9 @@ def directions(design: Design) -> list[Direction]:
     ]
 
 
-def _sums(design: Design, fit: ScaledFit, weights: str | None, chunk: Chunk) -> tuple[Array, ...]:
+def _sums(
+    design: Design, fit: RegressionFit, weights: str | None, chunk: Chunk
+) -> tuple[Array, ...]:
     block = design.encode(chunk, weights, labelled=True)
     counts, typical = None if fit.precisions else block.weight, fit.responses[0].centred[0]
     with np.errstate(all="ignore"):  # a fit without noise has no finite scores, and no misfit
@@ -212,7 +214,7 @@ def smooths_edf(design: Design, fit: Fit) -> float:
 def bend_tests(
     design: Design, method: Method[Any], rows: UsableRows, fit: Fit
 ) -> Iterator[tuple[Direction, Bends]]:
-    work = partial(_sums, design, cast(ScaledFit, fit), rows.weights)
+    work = partial(_sums, design, linear(fit), rows.weights)
     sums = rows.pieces(design, method.response_family).fold(work, add_each) or ()
     edf = smooths_edf(design, fit)
     inflation = fit.n / max(fit.n - edf, 1.0)

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from linbayes.core.fits.scaled import ScaledFit
+from linbayes.core.fits.regression import RegressionFit
 from linbayes.formula.design import Design
 from linbayes.formula.terms.continuation import N_UNKNOWN
 from linbayes.formula.terms.smooth import Smooth
 from linbayes.formula.terms.surface import Surface
 
 
-def with_continuations(design: Design, fit: ScaledFit) -> Design:
+def with_continuations(design: Design, fit: RegressionFit) -> Design:
     """Return the design with a trend for each end of its grown smooths. No fitted row changes."""
     predictor, choices = fit.predictors()[0], {}
     starts = {piece.owner: piece.start for piece in design.coding.pieces}

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from linbayes.core.common.columns import Categories, Chunk
-from linbayes.core.fits.fit import Fit
-from linbayes.core.fits.hazards import PiecewiseFit
+from linbayes.core.fits.fit import Fit, linear
+from linbayes.core.fits.hazards import piecewise_baseline
+from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.methods.method import Method
 from linbayes.core.summaries.blocks import Block, add_each
@@ -62,17 +63,24 @@ def with_finer_baseline(
     design: Design, method: Method[Any], rows: UsableRows, fit: Fit
 ) -> Design | None:
     """Return the design with more pieces, if the fit's ratios are too strong for those it has."""
-    if not isinstance(fit, PiecewiseFit) or fit.risk_drift < _STRONG_DRIFT:
+    baseline = piecewise_baseline(linear(fit)) if method.has_pieces else None
+    if baseline is None or baseline.risk_drift < _STRONG_DRIFT:
         return None
     source = rows.source(design, method.response_family)
-    tallies = source.fold(partial(_risk_tallies, fit), merged_by_stratum)
-    breaks = finer_breaks(fit.breaks, tallies, fit.clock, _MOST_NEEDED // len(tallies))
-    return replace(design, breaks=tuple(breaks.tolist())) if len(breaks) > len(fit.breaks) else None
+    tallies = source.fold(
+        partial(_risk_tallies, linear(fit), len(baseline.last_times)), merged_by_stratum
+    )
+    breaks = finer_breaks(baseline.breaks, tallies, baseline.clock, _MOST_NEEDED // len(tallies))
+    return (
+        replace(design, breaks=tuple(breaks.tolist()))
+        if len(breaks) > len(baseline.breaks)
+        else None
+    )
 
 
-def _risk_tallies(fit: PiecewiseFit, block: Block) -> list[Matrix]:
+def _risk_tallies(fit: RegressionFit, n_strata: int, block: Block) -> list[Matrix]:
     eta = fit.linear_predictor(block, 0) - fit.responses[0].centred[0]
-    return risk_tallies(len(fit.last_times), block, eta)
+    return risk_tallies(n_strata, block, eta)
 
 
 def _tallies(design: Design, method: Method[Any], rows: UsableRows) -> tuple[Matrix, list[Matrix]]:

@@ -41,7 +41,7 @@ from linbayes.model.fitting.survival_tables.lengths import require_events_after_
 from linbayes.model.fitting.survival_tables.refusal import require_sound_survival
 from linbayes.model.holes import fillable_names
 from linbayes.model.rows import Census, UsableRows, no_trials
-from linbayes.model.state import State, is_logistic
+from linbayes.model.state import State
 from linbayes.model.subjects.spans import joined, with_subjects_counted
 from linbayes.sources.tables import Table
 
@@ -97,7 +97,11 @@ def fit_plan(
         nullable=plan.nullable,
     )
     unsaid = options.get("weight_type") is None and options.get(SE.name) is None
-    if row_design.weights and unsaid and not (is_logistic(name) and plan.is_proportion(rows)):
+    if (
+        row_design.weights
+        and unsaid
+        and not (registry.is_logistic(name) and plan.is_proportion(rows))
+    ):
         raise unknown_weight_type(row_design.weights)
     if impute:
         from linbayes.model.fitting.finding_traits import with_traits_shared
@@ -113,7 +117,7 @@ def fit_plan(
     if impute:
         from linbayes.model.fitting.imputing import MOST_COLUMNS, Imputer
 
-        trials = is_logistic(name) and plan.is_proportion(rows)
+        trials = registry.is_logistic(name) and plan.is_proportion(rows)
         imputer = Imputer.of(plan.blank(), rows, counts=row_design.copies and not trials)
         rows = imputer.rows
         if imputer.n_filled and (loo or check):
@@ -124,8 +128,8 @@ def fit_plan(
             classify,
             baseline=baseline or {},
             event=event,
-            proportions=is_logistic(name),
-            ordinal=name in registry.owners("order"),
+            proportions=registry.is_logistic(name),
+            ordinal=name in registry.MODELS and registry.MODELS[name].ordinal,
             order=options.get("order"),
         )
     except TooManyClasses as error:
@@ -143,9 +147,9 @@ def fit_plan(
         method = method.for_censored(design.censored)
         require_events_after_zero(design, method.response_family.response, rows)
         design = with_baseline(design, method, rows)
-        if name not in registry.owners("prior"):
+        if not registry.MODELS[name].bayesian:
             require_events(design, method, rows)
-    if name not in registry.owners("prior"):
+    if not registry.MODELS[name].bayesian:
         require_scatter(design, method, rows)
     method = method.for_terms(design.layout)
     layouts = design.layout, *design.layout.formulas.values()

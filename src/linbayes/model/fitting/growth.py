@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from linbayes.core.common.notices import Notice
-from linbayes.core.fits.fit import Fit
-from linbayes.core.fits.scaled import ScaledFit
+from linbayes.core.fits.fit import Fit, linear
 from linbayes.core.inference.missed_bends import (
     Bends,
 )
@@ -179,9 +178,13 @@ def _misses_cycle(direction: Direction, bends: Bends) -> bool:
     return cycle.p_value < chance and direction.resolves(cycle.turns)
 
 
+def _is_latent(fit: Fit) -> bool:
+    return fit.regression is not None and fit.regression.scales is not None
+
+
 def require_fine_enough(design: Design, method: Method[Any], rows: UsableRows, fit: Fit) -> None:
     """Refuse an update whose rows plainly call for more knots, which only a refit can add."""
-    if not (any(way.curve.grows for way in directions(design)) and isinstance(fit, ScaledFit)):
+    if not (any(way.curve.grows for way in directions(design)) and _is_latent(fit)):
         return
     for direction, bends in bend_tests(design, method, rows, fit):
         finer = zip(direction.sizes[1:], bends.p_values[1:], strict=True)
@@ -202,7 +205,7 @@ def fit_growing(
 ) -> tuple[Design, tuple[Fit, T], list[Notice]]:
     """Fit, and refit with more knots while the residuals call for them and the fit uses them."""
     result = fit_with(design)
-    if not (can_grow(design) and isinstance(result[0], ScaledFit)):
+    if not (can_grow(design) and _is_latent(result[0])):
         return design, result, []
     tests, tried = list(bend_tests(design, method, rows, result[0])), _Tried()
     while True:
@@ -211,7 +214,7 @@ def fit_growing(
             larger is design
             and (larger := _roughened(design, tests, tried, most_columns)) is design
         ):
-            design = with_continuations(design, result[0])
+            design = with_continuations(design, linear(result[0]))
             return design, result, list(_notices(tests, tried))
         trial = fit_with(larger)
         gain = smooths_edf(larger, trial[0]) - smooths_edf(design, result[0])

@@ -61,7 +61,7 @@ def require_scatter(design: Design, method: Method[Any], rows: UsableRows) -> No
         nodes = {factor.node for factor in term}
         has_own_mean = any(nodes <= set(other) for other in design.formula.terms)
         # A restricted likelihood takes nothing from a row that has a mean to itself.
-        allowed = int(method.name == "reml") if has_own_mean else _TIED_BY_CHANCE
+        allowed = int(method.entry.restricted) if has_own_mean else _TIED_BY_CHANCE
         for values, cell in sorted((cells or {}).items()):
             if cell.is_constant and cell.count > allowed:
                 raise _no_scatter(design.layout.outcomes[0], method.name, term, values)

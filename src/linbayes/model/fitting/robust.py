@@ -232,17 +232,13 @@ def _require_subjects(design: Design, rows: UsableRows) -> None:
         )
 
 
-def _without_likelihood(fit: Any, design: Design) -> Fit:
+def _without_likelihood(fit: Fit, design: Design) -> Fit:
     """Under sampling weights, what was maximised is no likelihood, and no test can rest on it."""
     each = [
         {name: math.nan for name in _OF_LIKELIHOOD if name in stats}
         for stats in fit.statistics(design.layout)
     ]
-    if hasattr(fit, "with_statistics"):
-        fit = fit.with_statistics(each)
-    else:
-        fit = replace(fit, stats=fit.stats | each[0])
-    return replace(fit, no_evidence=NO_LIKELIHOOD)
+    return replace(fit.with_statistics(each), no_evidence=NO_LIKELIHOOD)
 
 
 def _meats(

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from scipy.special import expit, logit
@@ -22,7 +22,6 @@ from linbayes.core.families.exponential import ExponentialLaw, SmearedLaw
 from linbayes.core.families.family import Law
 from linbayes.core.families.links import Log
 from linbayes.core.families.mixed import MixedLaw, Shares
-from linbayes.core.fits.densities import GaussianFit
 from linbayes.core.fits.fit import of_classes, of_numbers, with_proba_intervals
 from linbayes.core.inference.averages import MeanResponse
 from linbayes.core.inference.smearing import Smearing
@@ -234,8 +233,10 @@ class Request:
         fit = self.state.fit
         if rows.incomplete is None:
             return of_classes(fit).log_proba(rows, self.priors)
-        if isinstance(fit, GaussianFit):
-            return fit.log_proba_without(dense(rows.x), self.lacking(rows.incomplete), self.priors)
+        if fit.densities is not None:
+            return fit.densities.log_proba_without(
+                dense(rows.x), self.lacking(rows.incomplete), self.priors
+            )
         if self.priors is not None:  # they reweight each row's average, and not its versions
             own = replace(self, priors=None).log_proba(rows)
             return reweight(own, self.priors, self.class_weights)
@@ -245,7 +246,7 @@ class Request:
     @property
     def class_weights(self) -> Vector:
         """In training. A class that had no rows still has a little."""
-        return np.maximum(cast(Any, self.state.fit).class_weights, 0.1)
+        return np.maximum(self.state.fit.class_weights, 0.1)
 
     def lacking(self, rows: Chunk) -> Mask:
         """By row and column of the design."""

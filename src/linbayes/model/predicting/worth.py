@@ -57,8 +57,8 @@ def _fall_in_risk(
 ) -> Matrix:
     state = request.state
     assert state.imputation is not None
-    if isinstance(state.fit, GaussianFit):
-        proba, shares = _of_gaussian_classes(request, state.fit, rows, name)
+    if state.fit.densities is not None:
+        proba, shares = _of_gaussian_classes(request, state.fit.densities, rows, name)
         return _by_table(request, rows, [proba], shares)
     steps = _STEPS[request.unit_loss is None]
     known, shares = state.imputation.fillings(state.design, rows, steps, only=name)

@@ -134,7 +134,8 @@ def _goal(request: Request, horizon: Horizon, goal: Any) -> Goal | None:
         low, high = 0.0, 1.0
     elif request.shift is not None:
         low = 0.0 - request.shift
-    low = 0.0 if response.noun == "time" else low
+    if request.state.fit.of_times:
+        low = 0.0
     return Goal(target=checks.number("For this model, a goal", goal, low=low, high=high))
 
 

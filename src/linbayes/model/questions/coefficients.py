@@ -11,8 +11,7 @@ import polars as pl
 
 from linbayes.core.common import checks
 from linbayes.core.families.gaussian import Gaussian
-from linbayes.core.fits.fit import ClassLabels, Columns, df_last, linear
-from linbayes.core.fits.stacked import StackedFit
+from linbayes.core.fits.fit import ClassLabels, Columns, linear
 from linbayes.core.inference.quantities import Quantity
 from linbayes.core.inference.strata import between_group_dofs
 from linbayes.core.inference.wald import Test, smooth_test, wald
@@ -58,7 +57,7 @@ def contrast(state: State, weights: Mapping[str, float], level: float) -> Column
     table = joined(tables)
     count = len(table["estimate"])
     labels = outcomes(state, layout.outcomes[-count:], 1)
-    return df_last({"contrast": [name] * count, **table, **labels})
+    return {"contrast": [name] * count, **table, **labels}
 
 
 def covariance(state: State) -> Columns:
@@ -140,7 +139,11 @@ def as_prior(state: State) -> Prior:
             "This model learned some of its prior from the rows (groups, smooths, bases or "
             "shrink), so its posterior is no Prior. Use update, or refit."
         )
-    if isinstance(fit, StackedFit) and not isinstance(fit.family, Gaussian):
+    if (
+        linear(fit).n_predictors > 1
+        and linear(fit).scales
+        and not isinstance(linear(fit).family, Gaussian)
+    ):
         raise AbsentError("This model has several linear predictors, and a Prior is of one.")
     most_outcomes = 2 if state.design.classes else 1
     if len(layout.outcomes) > most_outcomes:

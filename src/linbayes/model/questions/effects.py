@@ -15,7 +15,7 @@ from scipy.linalg import block_diag
 from linbayes.core.common import checks
 from linbayes.core.common.columns import resolve_name, typed_labels
 from linbayes.core.common.notices import announce
-from linbayes.core.fits.fit import ClassLabels, Columns, df_last
+from linbayes.core.fits.fit import ClassLabels, Columns
 from linbayes.core.inference import multiplicity
 from linbayes.core.inference.lifetimes import Horizon
 from linbayes.core.inference.quantities import Quantity
@@ -162,7 +162,7 @@ class _Asked:
             table["p_value"] = list(map(adjust, table["p_value"], dofs))
         if len(self.state.design.classes) > 2 and self.question.at_least is None:
             table["class"] = ClassLabels(table["class"])
-        return df_last(table)
+        return table
 
 
 def horizon_of(state: State, time: float | None, within: float | None) -> Horizon:

@@ -22,8 +22,8 @@ from linbayes.sources.tables import Table
 def _average(state: State, predictor: Predictor) -> Average:
     if state.average is not None:
         return state.average
-    # A file of format 1 has no groups or offset, and its centre is that row where it has one.
-    moments = getattr(state.fit, "moments", None)
+    # Without a recorded average row, the summary's mean or else the centre stands for it.
+    moments = linear(state.fit).moments
     slopes = predictor.centre if moments is None else moments.mean[: len(predictor.centre)]
     return Average(1.0, slopes, 0.0, np.zeros(0), ())
 

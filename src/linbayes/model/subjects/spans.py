@@ -19,7 +19,6 @@ import numpy as np
 from linbayes.core.common.columns import Categories, Chunk
 from linbayes.core.decision.survival_scores import FollowUp
 from linbayes.core.fits.fit import Fit
-from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector
 from linbayes.core.summaries.bounds import ROUNDING, bounds_of, is_exact
 from linbayes.engine.parts import Parts
@@ -217,13 +216,13 @@ def summed_by_subject(numbers: Indices | None, values: Matrix) -> Matrix:
 
 def with_subjects_counted(fit: Fit, rows: UsableRows) -> Fit:
     """Add the counts of subjects and of their spans to a fit's statistics."""
-    if not (rows.row_design.subject and isinstance(fit, RegressionFit)):
+    if not rows.row_design.subject or fit.regression is None:
         return fit
-    stats = fit.responses[0].stats
+    stats = fit.regression.responses[0].stats
     counts = {"n_subjects": count_subjects(rows), "n_spans": rows.census().trace.n_rows}
     more: dict[str, float] = {}
     # The BIC of a partial likelihood counts events, and any other counts subjects.
-    if "bic" in stats and fit.method != "maximum partial likelihood" and has_spans(rows):
+    if "bic" in stats and fit.regression.outcome.baseline is None and has_spans(rows):
         size = as_subjects(rows).parts.fold(partial(_total_weight, rows.weights), operator.add)
         n_parameters = stats["aic"] / 2 + stats["log_likelihood"]
         more["bic"] = stats["aic"] + n_parameters * (math.log(size or 1.0) - 2)

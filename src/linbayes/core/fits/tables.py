@@ -1,0 +1,172 @@
+"""The tables that a regression fit reports: its estimates, its statistics and its groups."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from linbayes.core.common.labels import sorted_labels
+from linbayes.core.families.gaussian import Gaussian
+from linbayes.core.fits.fit import Columns
+from linbayes.core.integration.mixture import Mixture
+from linbayes.core.posterior.posterior import estimate_table
+from linbayes.core.summaries.blocks import Block, LevelRows, blank_row
+from linbayes.core.summaries.layout import Layout
+from linbayes.errors import InputError
+
+if TYPE_CHECKING:
+    from linbayes.core.fits.regression import RegressionFit, ResponseFit
+
+PART_TITLES = {
+    "noise": "Log of the spread",
+    "zeros": "Log odds of an extra zero",
+    "hurdle": "Log odds of a zero",
+}
+_GAUSSIAN_TITLES = PART_TITLES | {"noise": "Log of the noise sd"}
+
+
+def _errors(fit: RegressionFit, layout: Layout, response: ResponseFit) -> Mixture:
+    """Return the posterior of each raw coefficient about its estimate."""
+    if response.posterior is None:
+        return Mixture.single(np.full(len(response.coefficients), np.nan))
+    errors = response.posterior.of_coefficients(layout, fit.centre)
+    if not fit.classical and response.posterior.dispersions.any():
+        of_constant_column = ~(errors.squares.any(axis=1) | errors.offsets.any(axis=1))
+        errors.squares[of_constant_column] = np.nan
+    return fit.outcome.coefficient_errors(fit, errors)
+
+
+def estimates(
+    fit: RegressionFit, layout: Layout, response: ResponseFit, level: float, ratio: str
+) -> Columns:
+    """Tabulate every raw coefficient of a response. `ratio` names their exponentials, if any."""
+    errors = _errors(fit, layout, response)
+    test = ""
+    if fit.outcome.has_tests(fit):
+        plugs_in_dispersion = fit.family.spread is not None and fit.dispersion_root is None
+        test = "t" if plugs_in_dispersion or np.isfinite(errors.dof).any() else "z"
+    table = estimate_table(response.coefficients, errors, level, test=test, ratio=ratio)
+    if ratio:
+        for name in (ratio, f"{ratio}_lower", f"{ratio}_upper"):
+            table[name][layout.cuts] = np.nan
+    return table
+
+
+def predictor_table(
+    fit: RegressionFit, layout: Layout, level: float, number: int, ratio: str
+) -> Columns:
+    """Tabulate the coefficients of one predictor, counted from 0."""
+    whole = fit.stacking.whole(layout)
+    formula = whole.further[number - 1][0] if number else layout.plain
+    place = fit.stacking.places[number]
+    reported = np.arange(place.start, place.stop)[formula.reported]
+    table = estimates(fit, whole, fit.responses[0], level, ratio)
+    return {"term": list(formula.terms)} | {name: table[name][reported] for name in table}
+
+
+def fit_statistics(fit: RegressionFit, layout: Layout) -> dict[str, Any]:
+    """Return the statistics that all a fit's responses share."""
+    stats: dict[str, Any] = {}
+    if not layout.intercept and "r_squared" in fit.responses[0].stats:
+        stats["r_squared_centred"] = fit.spans_constant
+    if fit.variance_test is not None and fit.is_widened:
+        stats["variance_ratio"] = fit.variance_test.ratio
+    if fit.method:
+        stats["converged"] = all(notice.kind != "convergence" for notice in fit.notices)
+        stats["method"] = fit.method
+    if fit.scales is None:
+        return stats
+    if layout.plain_groups:
+        stats["n_groups"] = {group.name: group.n_levels for group in layout.plain_groups}
+    if layout.paths:
+        stats["time_step"] = {g.name: g.timeline.step for g in layout.groups if g.timeline}
+    if layout.groups:
+        shares = fit.scales.shares.items()  # NaN for a grouping that the mean lacks
+        stats["variance_share"] = {name: None if np.isnan(v) else v for name, v in shares}
+    if fit.scales.edf:
+        stats["edf"] = dict(fit.scales.edf)
+    return stats
+
+
+def summary_tables(fit: RegressionFit, layout: Layout, level: float) -> dict[str, Columns]:
+    """Return, by title, the tables of groups, series, smooths and further formulas."""
+    if fit.scales is None:
+        return {}
+    (stats,) = fit.statistics(layout)
+    shares = fit.scales.shares
+    tables: dict[str, Columns] = {}
+    if layout.plain_groups:
+        tables["Groups"] = {
+            "group": list(stats["n_groups"]),
+            "levels": list(stats["n_groups"].values()),
+            "share of variance": [shares[name] for name in stats["n_groups"]],
+        }
+    if layout.paths:
+        tables["Series"] = {
+            "term": [path.name for path in layout.paths],
+            "series": [len(path.levels) for path in layout.paths],
+            "times": [path.n_levels for path in layout.paths],
+            "step": list(stats["time_step"].values()),
+            "share of variance": [shares[path.name] for path in layout.paths],
+        }
+    if layout.groups:
+        kinds = {"between groups": layout.plain_groups, "in time": layout.paths}
+        where = " and ".join(kind for kind, present in kinds.items() if present)
+        title = f"Spread {where}, with {100 * level:.6g}% intervals"
+        tables[title] = _labelled_scales(fit, layout, level)
+    if edf := stats.get("edf"):
+        tables["Smooths"] = {"smooth": list(edf), "degrees of freedom": list(edf.values())}
+    titles = _GAUSSIAN_TITLES if isinstance(fit.family, Gaussian) else PART_TITLES
+    return tables | {titles[name]: table for name, table in fit.parts(layout, level).items()}
+
+
+def _labelled_scales(fit: RegressionFit, layout: Layout, level: float) -> Columns:
+    """Return the groups' sds and correlations, with terms such as sd(x) and cor(x, z)."""
+    table = fit.group_scales(layout, level)
+    series = {path.name for path in layout.paths}
+    labels = []
+    for group, term, other in zip(table["group"], table["term"], table.pop("with"), strict=True):
+        if group in series:
+            labels.append(term)
+        else:
+            labels.append(f"cor({term}, {other})" if other else f"sd({term})")
+    return table | {"term": labels}
+
+
+def group_effects(fit: RegressionFit, layout: Layout, level: float) -> Columns:
+    """Tabulate each effect of each level of the groupings that are not series."""
+    if not layout.plain_groups:
+        raise InputError("This model has a series, and no groups. For its path, use explain.")
+    tables = []
+    for number, group in enumerate(layout.groups):
+        if group.timeline:
+            continue
+        code_of = {name: code for code, name in enumerate(group.levels)}
+        names = sorted_labels(group.levels)
+        codes = np.repeat([code_of[name] for name in names], len(group.terms))
+        # Each of these rows holds nothing but one effect of one level.
+        blank = blank_row(layout).take(np.zeros(len(codes), np.intp))
+        groups = list(blank.groups)
+        groups[number] = LevelRows(codes, np.tile(group.to_raw, (len(names), 1)))
+        rows = replace(blank, groups=tuple(groups))
+        pieces = [_effects(fit, piece, level) for piece in rows.pieces(width=fit.width)]
+        labels = {
+            "group": [group.name] * len(codes),
+            "level": [name for name in names for _ in group.terms],
+            "term": list(group.terms) * len(names),
+        }
+        tables.append(labels | {key: np.concatenate([p[key] for p in pieces]) for key in pieces[0]})
+    return {key: [value for table in tables for value in table[key]] for key in tables[0]}
+
+
+def _effects(fit: RegressionFit, rows: Block, level: float) -> Columns:
+    errors = fit.posterior.of_rows(rows, 0 * fit.centre, one=0.0)
+    table = estimate_table(np.asarray(fit.posterior.group_eta(rows)), errors, level)
+    if not fit.classical:
+        return table
+    return table | {
+        "std_error": np.sqrt(errors.squares[:, 0]),
+        "df": np.broadcast_to(errors.dof, len(rows)),
+    }
