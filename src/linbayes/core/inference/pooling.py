@@ -20,6 +20,7 @@ from linbayes.core.integration.mixture import t_variance
 from linbayes.core.linalg.arrays import Matrix, Vector, or_one, row_squares
 from linbayes.core.posterior.factored import Factored
 from linbayes.core.posterior.imputations import Imputations
+from linbayes.core.posterior.levels import LevelSpread
 from linbayes.core.posterior.scales import Scales
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.summaries.cross import Coefficients
@@ -191,6 +192,9 @@ def _response(
     own: Any = kept.responses[at].posterior
     sizes = [float(one.weights @ one.dispersions) for one in (own, *each)]
     dispersions = own.dispersions * np.mean(sizes[1:]) / (sizes[0] or 1.0)
+    if isinstance(own, LevelSpread) and len(own.weights) == 1:
+        # The imputations correlate the levels, which then need one whole root.
+        own = SharedBasis.single(own.root(classical=True), 1.0, own.dof)
     if isinstance(own, SharedBasis):
         stretch = 1.0 if kept.classical else t_variance(own.dof)
         posterior: Any = own.with_columns(rubin.further, 1 / stretch)
