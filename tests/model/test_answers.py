@@ -42,7 +42,7 @@ def test_a_whole_plot_effect_has_its_coefficients_error():
     model = lb.fit(OATS, oats := read("structured/oats"), "reml")
     found = model.effects("Variety", oats)
     close(found["std_error", "df"], [[7.0789, 10]] * 2, 1e-4)
-    assert found.columns[-2:] == ["groups", "df"] and found["groups"][0] == "population"
+    assert found.columns[-2:] == ["df", "groups"] and found["groups"][0] == "population"
     known = model.effects("Variety", oats, groups="known")
     close(known["std_error"], [3.7144] * 2, 1e-4)
     assert known["groups"][0] == "known"
@@ -467,7 +467,7 @@ def test_simultaneous_credible_intervals_hold_together(model):
     close(inside.all(axis=1).mean(), 0.95, 0, 0.006)
 
 
-def test_tables_that_use_t_or_f_end_with_their_degrees_of_freedom():
+def test_tables_that_use_t_or_f_give_their_degrees_of_freedom():
     for model, options, df in [
         ("ols", {}, 146),
         ("gamma", {}, 146),
@@ -475,7 +475,7 @@ def test_tables_that_use_t_or_f_end_with_their_degrees_of_freedom():
     ]:
         found = lb.fit(formula_for(model, "a + g"), DATA, model, **options)
         tables = [found.coefficients(), found.means("g", DATA, by="c"), found.contrast({"a": 1})]
-        assert all(each.columns[-1] == "df" and (each["df"] == df).all() for each in tables)
+        assert all((each["df"] == df).all() for each in tables)
         assert found.anova()[:, -1].to_list() == [df] * 2
     for model in ("poisson", "bayes-linear"):
         found = lb.fit(formula_for(model, "a + g"), DATA, model)

@@ -45,9 +45,12 @@ def test_the_weak_posterior_against_dense_algebra():
 
 
 @pytest.mark.parametrize(("n", "options"), [(40, {"prior": "shrink"}), (9, {})])
-def test_shrink_is_the_estimators_default_and_serves_where_columns_are_many(n, options):
+def test_shrink_is_asked_for_or_chosen_where_columns_are_many(n, options):
     x, y = regression(n, 5)
-    model, expected = lb.fit("y ~ .", as_table(x, y), **options), lb.BayesianLinearRegression()
+    model, expected = (
+        lb.fit("y ~ .", as_table(x, y), **options),
+        lb.BayesianLinearRegression(**options),
+    )
     close(model.predict(as_table(x, y))["lower"], expected.fit(x, y).predict_interval(x)[:, 0])
     assert "Prior: shrink" in model.summary()
     assert ("half the rows" in model.summary()) == (not options)

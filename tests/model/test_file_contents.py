@@ -63,14 +63,16 @@ def test_a_file_has_no_list_by_row_and_no_label_that_the_formula_lacks(kind, tmp
         path for path, leaf in leaves(content) if path.endswith("shape") and leaf % N == 0 < leaf
     }
     assert not by_row
-    times = {"cox": {".fit.baselines.times.values"}, "bayes-hazard": BREAKS}.get(kind, set())
+    times = {"cox": {".fit.outcome.baselines.times.values"}, "bayes-hazard": BREAKS}.get(
+        kind, set()
+    )
     assert places_of(DATA["u"].to_numpy(), content) <= times
     for column in "a", "b", "y", "v", "s":
         places = places_of(DATA[column].to_numpy(), content)
         assert not {path for path in places if ".extents." not in path}
 
 
-BREAKS = {".design.baseline_breaks", ".fit.breaks.values"}
+BREAKS = {".design.baseline_breaks", ".fit.outcome.breaks.values"}
 
 
 def test_the_predictions_of_a_series_determine_its_responses(tmp_path):

@@ -56,7 +56,7 @@ def test_other_frames(form):
 
 def test_pandas_categories_keep_their_type_and_a_loss_may_go_by_position():
     data = DATA.to_pandas().assign(c=lambda d: pd.Categorical((d["y"] > 0) * 5, [5, 0]))
-    found = lb.fit("c ~ a", data).predict(data, {0: {0: 0, 5: 1}, 5: {0: 1, 5: 0}})
+    found = lb.fit("c ~ a", data).predict(data, loss={0: {0: 0, 5: 1}, 5: {0: 1, 5: 0}})
     assert list(found) == ["predicted", "p_5", "p_0", "action", "risk"]
     assert set(found["predicted"]) == set(found["action"]) == {0, 5}
 

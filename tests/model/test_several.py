@@ -195,7 +195,9 @@ def test_ratings_are_scored_and_decided_as_classes():
     expected = ((proba.cumsum(axis=1) - seen) ** 2).sum(axis=1).mean() / 4
     close(model.evaluate(DATA)["ranked_probability_score"], expected)
     loss = {r: {"keep": 4.0 * (r < 0), "return": 1.0} for r in model.classes}
-    close(model.predict(DATA, lb.Loss(loss))["risk"], np.minimum(4 * proba[:, :2].sum(axis=1), 1))
+    close(
+        model.predict(DATA, loss=lb.Loss(loss))["risk"], np.minimum(4 * proba[:, :2].sum(axis=1), 1)
+    )
     far = model.evaluate({"a": [1e3, -1e3], "b": [0, 0], "g": ["east"] * 2, "r": [0, 0]})
     assert 10 < far["log_loss"] < np.inf
 

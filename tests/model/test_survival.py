@@ -63,7 +63,7 @@ def test_intervals_cover_with_late_entry_and_groups(model, groups, repeats, leve
             means = found.means("x", data.head(1), at=[1], time=0.6, level=level)
             ends = means["lower", "upper"].row(0)
         else:
-            chances = found.predict({"x": [1]}, level, times=[0.6])
+            chances = found.predict({"x": [1]}, level=level, times=[0.6])
             ends = chances["lower_after_0.6", "upper_after_0.6"].row(0)
         covered.append(
             [row[f"{name}_lower"] < ratio < row[f"{name}_upper"], ends[0] < alive < ends[1]]

@@ -25,7 +25,7 @@ def test_prediction_uses_the_rows_precisions():
     for method in (model.predict, model.evaluate):
         with pytest.warns(lb.DataWarning, match="no column w.*weight 1"):
             method(cars.drop("w"))
-    inside = model.predict(cars, 0.5).select(
+    inside = model.predict(cars, level=0.5).select(
         (pl.col("lower") < cars["mpg"]) & (cars["mpg"] < pl.col("upper"))
     )
     close(inside.mean().item(), model.evaluate(cars, level=0.5)["coverage"])
@@ -61,13 +61,7 @@ def test_a_prior_leaves_powers_centred(named, response):
 
 
 def test_an_argument_given_twice(tmp_path):
-    model, loss = lb.fit("y ~ a", DATA), {"no": {0: 0, 1: 1}, "yes": {0: 1, 1: 0}}
-    with pytest.raises(lb.InputError, match="level twice"):
-        model.predict(DATA, 0.5, level=0.99)
-    with pytest.raises(TypeError, match="priors twice"):
-        lb.fit("c ~ a", DATA).predict(DATA, loss, [0.5, 0.5], priors=[0.1, 0.9])
-    with pytest.warns(lb.DataWarning, match="level twice"):
-        assert model.predict(DATA, 0.5, level=0.5).equals(model.predict(DATA, level=0.5))
+    model = lb.fit("y ~ a", DATA)
     model.save(tmp_path / "m.json")
     assert (
         "--level was given twice"

@@ -22,7 +22,7 @@ def test_the_curve_and_its_bands_are_the_predictions():
     model, ax = lb.fit("y ~ poly(a, 3)", DATA), plt.gca()
     assert lb.plot.curve(model, DATA, level=0.8, ax=ax) is ax
     x, y = line(ax, "Fit").T
-    expected = model.predict({"a": x}, 0.8)
+    expected = model.predict({"a": x}, level=0.8)
     close(y, expected["mean"])
     close(ax.collections[2].get_paths()[0].vertices[1:301, 1], expected["lower"])
 

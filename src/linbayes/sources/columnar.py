@@ -18,7 +18,6 @@ from linbayes.core.common.notices import Notice
 from linbayes.engine.progress import report_progress
 from linbayes.errors import InputError, listing
 from linbayes.sources.frames import (
-    SAMPLE_ROWS,
     any_time_zone,
     ordered_fields,
     period_fields,
@@ -26,7 +25,7 @@ from linbayes.sources.frames import (
     with_tidy_names,
 )
 from linbayes.sources.joining import merged_order
-from linbayes.sources.kinds import Schema, infer_schema
+from linbayes.sources.kinds import SAMPLE_ROWS, Schema, infer_schema
 from linbayes.sources.reading import Reading
 
 _CELLS = 2**22

@@ -21,9 +21,9 @@ from linbayes.sources.files import (
     Stamp,
     open_file,
 )
-from linbayes.sources.frames import SAMPLE_ROWS, index_columns, to_polars
+from linbayes.sources.frames import index_columns, to_polars
 from linbayes.sources.joining import merged_order
-from linbayes.sources.kinds import Schema, awaited, infer_schema
+from linbayes.sources.kinds import SAMPLE_ROWS, Schema, awaited, infer_schema
 from linbayes.sources.parquet import ParquetFile
 from linbayes.sources.reading import Reading
 from linbayes.sources.tables import FileTable, FrameTable, Table

@@ -22,9 +22,9 @@ from linbayes.sources.files import (
     Stamp,
     open_file,
 )
-from linbayes.sources.frames import SAMPLE_ROWS, with_tidy_names
+from linbayes.sources.frames import with_tidy_names
 from linbayes.sources.joining import join
-from linbayes.sources.kinds import Schema, awaited, infer_schema, judge_late_columns
+from linbayes.sources.kinds import SAMPLE_ROWS, Schema, awaited, infer_schema, judge_late_columns
 from linbayes.sources.reading import Habits, Reading
 
 

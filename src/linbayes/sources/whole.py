@@ -9,8 +9,7 @@ import polars as pl
 
 from linbayes.core.common.labels import label_of
 from linbayes.core.common.notices import Notice
-from linbayes.sources.frames import SAMPLE_ROWS
-from linbayes.sources.kinds import Schema, infer_schema
+from linbayes.sources.kinds import SAMPLE_ROWS, Schema, infer_schema
 from linbayes.sources.reading import Reading
 from linbayes.sources.value_labels import ValueLabels
 

@@ -51,11 +51,11 @@ def by_brute_force(x, y, new, scale=None):
 
 
 @pytest.mark.parametrize("shape", [(7, 2), (40, 5), (8, 20)])
-def test_default_posterior_against_brute_force(shape):
+def test_shrinking_posterior_against_brute_force(shape):
     x, y = regression(*shape)
     new = np.full(shape[1], 1.3)
     evidence, weights, parts = by_brute_force(x, y, new)
-    model = lb.BayesianLinearRegression().fit(x, y)
+    model = lb.BayesianLinearRegression(prior="shrink").fit(x, y)
     mean, std = model.predict([new], return_std=True)
     close(model.log_evidence_, evidence, 1e-6)
     close(mean, weights @ parts.mean(), 1e-5)

@@ -12,15 +12,11 @@ import numpy as np
 from linbayes.core.common import checks
 from linbayes.core.decision.loss import prior_shifts, reweight
 from linbayes.core.families.family import Law
+from linbayes.core.families.probability_link import ProbabilityLink
 from linbayes.core.fits.fit import NOT_NUMBERS, Columns, drawn
 from linbayes.core.fits.history import History
 from linbayes.core.fits.outcome import Outcome
-from linbayes.core.fits.probabilities import (
-    Tails,
-    averaged_log_proba,
-    log_proba_at,
-    mixed_log_proba,
-)
+from linbayes.core.fits.probabilities import averaged_log_proba, log_proba_at, mixed_log_proba
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
@@ -44,9 +40,9 @@ class Normal:
         return Normal(self.mean, whole_root(self.root, self.own))
 
 
-def link_of(fit: RegressionFit) -> Tails:
+def link_of(fit: RegressionFit) -> ProbabilityLink:
     """Return the link of a classifier's probabilities."""
-    return cast(Tails, fit.family.link)
+    return cast(ProbabilityLink, fit.family.link)
 
 
 def gaussian_root(fit: RegressionFit) -> Matrix:

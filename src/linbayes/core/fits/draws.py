@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from linbayes.core.factors.coefficients import Coefficients
+from linbayes.core.factors.kept_levels import KeptLevels, levels_in
 from linbayes.core.fits.fit import Columns, drawn
 from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, affine
 from linbayes.core.posterior.factored import Factored
-from linbayes.core.posterior.kept_levels import KeptLevels, levels_in
 from linbayes.core.posterior.scales import scale_names, scale_values
 from linbayes.core.summaries.blocks import Block
-from linbayes.core.summaries.cross import Coefficients
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.timeline import NewPoints
 
@@ -43,7 +43,9 @@ def curves(
         for term, predictor in enumerate(fit.stacking.of_terms[number]):
             eta[predictor, is_new] += z[:, term, None] * effect[:, term].T
     dispersions = fit.posterior.dispersions[nodes]
-    return fit.outcome.typical_values(fit, rows, eta, effects.plain(fit.posterior.structure.n_columns), dispersions)
+    return fit.outcome.typical_values(
+        fit, rows, eta, effects.plain(fit.posterior.structure.n_columns), dispersions
+    )
 
 
 def _new_effects(

@@ -24,7 +24,7 @@ class OrderedClasses(Classes):
     """The chance of passing cut point c is F(η - c). The predictors are η, and then each -c."""
 
     def whole_family(self, fit: RegressionFit) -> Ordinal:
-        return Ordinal(self.class_weights)
+        return Ordinal(self.class_weights, link=link_of(fit))
 
     def log_proba_of_piece(self, fit: RegressionFit, rows: Block) -> Matrix:
         means, variances, _ = fit.joint.of_cut_points(rows)

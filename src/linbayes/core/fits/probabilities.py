@@ -7,40 +7,21 @@ space and the other from it, so that both keep their digits far in a tail.
 from __future__ import annotations
 
 import math
-from typing import Protocol
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Array, Matrix, Vector
+from linbayes.core.families.probability_link import ProbabilityLink
+from linbayes.core.linalg.arrays import Matrix, Vector
 
 
-class Tails(Protocol):
-    """What a classifier asks of a link whose inverse F is a probability."""
-
-    def inverse(self, eta: Array) -> Array: ...
-
-    def complement(self, eta: Array) -> Array: ...
-
-    def log_inverse(self, eta: Array) -> Array: ...
-
-    def log_complement(self, eta: Array) -> Array: ...
-
-    def log_mean(self, mean: Array, variance: Array) -> Array:
-        """Return log E[F(η)] for Gaussian η."""
-
-    def log_mean_complement(self, mean: Array, variance: Array) -> Array:
-        """Return log E[1 - F(η)] for Gaussian η."""
-
-    def between(self, larger: Array, smaller: Array) -> Array:
-        """Return F(larger) - F(smaller)."""
-
-
-def log_proba_at(link: Tails, eta: Vector) -> Matrix:
+def log_proba_at(link: ProbabilityLink, eta: Vector) -> Matrix:
     """Return the log probabilities at known values of η."""
     return np.column_stack([link.log_complement(eta), link.log_inverse(eta)])
 
 
-def averaged_log_proba(link: Tails, mean: Vector, variance: Vector, predictive: str) -> Matrix:
+def averaged_log_proba(
+    link: ProbabilityLink, mean: Vector, variance: Vector, predictive: str
+) -> Matrix:
     """Return the logs of the probabilities averaged over Gaussian η, as `predictive` says."""
     if predictive == "plugin":
         return log_proba_at(link, mean)
@@ -62,7 +43,7 @@ def averaged_log_proba(link: Tails, mean: Vector, variance: Vector, predictive: 
 
 
 def mixed_log_proba(
-    link: Tails, means: Matrix, variances: Matrix, weights: Vector, predictive: str
+    link: ProbabilityLink, means: Matrix, variances: Matrix, weights: Vector, predictive: str
 ) -> Matrix:
     """Return the same over a mixture of Gaussians, whose components are on the last axis."""
     logs = averaged_log_proba(link, means.ravel(), variances.ravel(), predictive)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
+from linbayes.core.factors.kept_levels import KeptLevels
 from linbayes.core.families.family import Family, Law
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.families.row_effects import RowEffects
@@ -20,10 +21,10 @@ from linbayes.core.fits import draws, tables
 from linbayes.core.fits.fit import NOT_CLASSES, Columns, Fit, VarianceTest, with_constant
 from linbayes.core.fits.numbers import Numbers
 from linbayes.core.fits.outcome import Outcome
+from linbayes.core.fits.repeats import Repeats, repeats_notice
 from linbayes.core.integration.several import RowGaussians
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine
 from linbayes.core.posterior.factored import Factored
-from linbayes.core.posterior.kept_levels import KeptLevels
 from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.posterior.predictor import Precision, Predictor
 from linbayes.core.posterior.scale_errors import AboutEstimate, for_new_rows
@@ -36,14 +37,13 @@ from linbayes.core.summaries.fingerprints import Fingerprints
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.levels import LevelMoments
 from linbayes.core.summaries.moments import Moments, check_square_fits
-from linbayes.core.summaries.repeats import Repeats, repeats_notice
 from linbayes.core.summaries.stacking import Stacking
 from linbayes.errors import InputError
 
 if TYPE_CHECKING:
+    from linbayes.core.factors.level_sums import LevelSums
     from linbayes.core.fits.classes import Classes
     from linbayes.core.posterior.scales import Scales
-    from linbayes.core.summaries.level_sums import LevelSums
 
 
 def in_periods(clock: Clock, rows: Block) -> Block:

@@ -11,8 +11,7 @@ import numpy as np
 from linbayes.core.common.notices import Notice
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.protocol import Factor, joined_information
-from linbayes.core.fits.regression import ResponseFit
-from linbayes.core.fits.scaled import ScaledFit
+from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.integration.lattice import Nodes, Proposal, weighted_quantiles
 from linbayes.core.integration.mixture import Satterthwaite
 from linbayes.core.integration.mode import Mode
@@ -120,7 +119,7 @@ class RemlEstimate:
         posterior = of_studies(problem, theta, plausible, estimate)
         return replace(posterior, degrees=np.where(np.isnan(degrees), np.nan, posterior.degrees))
 
-    def noise_fit(self, layout: Layout, null_space: NullSpace | None) -> ScaledFit:
+    def noise_fit(self, layout: Layout, null_space: NullSpace | None) -> RegressionFit:
         """Of log σ. The columns of its root are the same moves."""
         noise, count = self.likelihood.noise, self.likelihood.n_noise
         assert noise is not None
@@ -129,7 +128,7 @@ class RemlEstimate:
         root = np.vstack([self.noise_changes / 2, slopes])
         spread = SharedBasis.single(root, 1.0, self.likelihood.dof, null_space)
         moments = self.likelihood.problem.prior.predictors[0].column_summary.moments
-        return ScaledFit(
+        return RegressionFit(
             noise.centre,
             (ResponseFit(centred, layout.raw(centred, noise.centre), {}, spread),),
             None,

@@ -14,7 +14,6 @@ import numpy as np
 
 from linbayes.core.common.notices import Notice, dependent_columns
 from linbayes.core.factors.coefficients import Coefficients
-from linbayes.core.families.family import Regression
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.integration.lattice import Nodes, Proposal
 from linbayes.core.integration.mode import Mode
@@ -29,14 +28,9 @@ from linbayes.core.latent.thin_profile import closer_maximum
 from linbayes.core.latent.variance_errors import with_variance_errors
 from linbayes.core.linalg.arrays import Indices, Matrix, row_squares
 from linbayes.core.methods.finite import UNBOUNDED, FlatDesign
-from linbayes.core.methods.latent import (
-    LatentModel,
-    constant_response,
-    placed,
-    response_size,
-    summarise_columns,
-)
+from linbayes.core.methods.latent import LatentModel, constant_response, placed, summarise_columns
 from linbayes.core.methods.method import BY_LAPLACE, scale_sentences
+from linbayes.core.methods.response_summary import response_size
 from linbayes.core.methods.scale_errors import with_scale_errors
 from linbayes.core.posterior.classical import Estimated, Maximised
 from linbayes.core.posterior.components import VarianceComponents

@@ -13,7 +13,7 @@ import numpy as np
 from linbayes.core.common.notices import Notice
 from linbayes.core.factors.registry import structure_for
 from linbayes.core.factors.structure import MOST_DENSE_COLUMNS, Structure
-from linbayes.core.families.family import Family, Regression, Tiltable
+from linbayes.core.families.family import Family, Tiltable
 from linbayes.core.families.joint import Joint
 from linbayes.core.families.softmax import Softmax
 from linbayes.core.fits.regression import RegressionFit, ResponseFit

@@ -11,16 +11,16 @@ import numpy as np
 
 from linbayes.core.common.notices import Notice
 from linbayes.core.factors.level_sums import LevelSums, sum_levels
-from linbayes.core.fits.regression import ResponseFit
+from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.fits.repeats import Repeats, recovered_repeats, track_repeats
-from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.latent.criterion import Bayes
 from linbayes.core.latent.gaussian_scales import GaussianRows, GaussianScales, require_replicates
 from linbayes.core.latent.integral import Integrated, integrate_scales
 from linbayes.core.latent.problem import needs_proper_noise
 from linbayes.core.linalg.arrays import Vector
-from linbayes.core.methods.latent import constant_response, response_size, scaled_fit
+from linbayes.core.methods.latent import constant_response, scaled_fit
 from linbayes.core.methods.method import require_one_response
+from linbayes.core.methods.response_summary import response_size
 from linbayes.core.priors.learned import DensePrior, LearnedPrior, PredictorPrior, weak_prior
 from linbayes.core.priors.stated import Prior
 from linbayes.core.solvers.problem import Problem
@@ -150,7 +150,7 @@ def sums_for(
     return sums, repeats
 
 
-def with_repeats_said(fit: ScaledFit, repeats: Repeats | None) -> ScaledFit:
+def with_repeats_said(fit: RegressionFit, repeats: Repeats | None) -> RegressionFit:
     """Finish a fit to the sums that `sums_for` gave."""
     fit = replace(fit, repeats=repeats)
     if repeats is None or repeats.distinct_rows is None:
@@ -158,7 +158,7 @@ def with_repeats_said(fit: ScaledFit, repeats: Repeats | None) -> ScaledFit:
     return fit.counting_repeats_once(repeats.fingerprints)
 
 
-def fit_multilevel(model: GaussianModel, sums: LevelSums) -> ScaledFit:
+def fit_multilevel(model: GaussianModel, sums: LevelSums) -> RegressionFit:
     model = replace(model, unweighted=next(iter(sums.reweighted), None))
     prior, mean = model.prior(model.weak(), sums.shift)
     problem = model.problem(

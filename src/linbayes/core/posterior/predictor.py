@@ -15,6 +15,8 @@ from typing import Self, TypeAlias
 import numpy as np
 from scipy.special import expit, logit
 
+from linbayes.core.factors.kept_levels import MOST_DRAWN_CELLS, USUAL_DRAWS, KeptLevels, levels_in
+from linbayes.core.factors.structure import indicator
 from linbayes.core.families.family import Family
 from linbayes.core.families.row_effects import RowEffects
 from linbayes.core.integration.mixture import Mixture
@@ -35,7 +37,6 @@ from linbayes.core.linalg.arrays import (
 from linbayes.core.linalg.span import OUTSIDE
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.factored import Factored
-from linbayes.core.posterior.kept_levels import MOST_DRAWN_CELLS, USUAL_DRAWS, KeptLevels, levels_in
 from linbayes.core.posterior.levels import LevelSpread
 from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.posterior.scale_errors import for_new_rows
@@ -44,7 +45,6 @@ from linbayes.core.posterior.shared_basis import NullSpace
 from linbayes.core.summaries.blocks import Block, LevelRows
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.stacking import Stacking
-from linbayes.core.summaries.structure import indicator
 from linbayes.core.summaries.timeline import NewPoints
 
 Precision: TypeAlias = Vector | float

@@ -7,15 +7,17 @@ from functools import cached_property
 
 import numpy as np
 
+from linbayes.core.factors.coefficients import Coefficients
+from linbayes.core.factors.owners import Owners
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.several import RowGaussians
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, row_squares
-from linbayes.core.posterior.factored import Estimated, Factored
+from linbayes.core.posterior.classical import Estimated
+from linbayes.core.posterior.factored import Factored
 from linbayes.core.posterior.imputations import allowing_for_imputations
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import Block
-from linbayes.core.summaries.cross import Coefficients
-from linbayes.core.summaries.stacking import Owners, Stacking
+from linbayes.core.summaries.stacking import Stacking
 from linbayes.core.summaries.timeline import NewPoints
 
 _POOLS = 5  # the most Gaussians that the nodes are merged into, for a row's averages
