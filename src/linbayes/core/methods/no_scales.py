@@ -12,8 +12,8 @@ from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.registry import structure_for
 from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.softmax import Softmax
+from linbayes.core.fits.classes import Normal
 from linbayes.core.fits.history import History
-from linbayes.core.fits.logistic import Normal
 from linbayes.core.latent.class_evidence import closer_evidence
 from linbayes.core.latent.correction import corrected
 from linbayes.core.latent.designs import Designs, OneDesign, SharedDesign

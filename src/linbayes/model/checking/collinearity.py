@@ -42,7 +42,7 @@ def collinearity(one: Examination) -> Finding | None:
     rows enough, columns that are much alike can still be told apart, and that is no fault.
     """
     state, terms = one.state, _main_effects(one)
-    if len(terms) < 2 or state.fit.no_intervals or hasattr(state.fit, "factors"):
+    if len(terms) < 2 or state.fit.no_intervals or state.fit.densities:
         return None
     places = [place for _, columns in terms.values() for place in columns]
     names = [name for name, (_, columns) in terms.items() for _ in columns]

@@ -191,8 +191,8 @@ class Examination:
         method = self.state.method
         if method.takes_scales():
             return ""
-        name = "bayes-logistic" if self.design.classes else method.with_scales
-        return f', with model="{name.format(self.state.name).split()[-1]}"'
+        name = "bayes-logistic" if self.design.classes else method.with_scales[-1]
+        return f', with model="{name}"'
 
     @cached_property
     def _labels(self) -> dict[str, Indices]:

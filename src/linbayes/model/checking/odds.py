@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import numpy as np
-from scipy.special import expit
 
-from linbayes.core.fits.classes import OrdinalFit
+from linbayes.core.families.links import Link
+from linbayes.core.fits.fit import linear
 from linbayes.core.inference.misfit import chi_square_test, score_statistic
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, dense, or_one
 from linbayes.core.summaries.blocks import Block
@@ -19,13 +19,17 @@ _MATTERS = 0.05**2  # of the statistic for each row
 
 
 def _score(
-    above: Matrix, y: Indices, x: Matrix, weight: Vector, degree: int
+    link: Link, eta: Matrix, y: Indices, x: Matrix, weight: Vector, degree: int
 ) -> tuple[Vector, Matrix]:
-    """And the expected information: in the cut points, then each column times each polynomial."""
-    size = len(above)
+    """Return the score and the expected information, given each row's η at each cut point.
+
+    They are in the cut points, and then in each column times each polynomial.
+    """
+    size = len(eta)
     shapes = np.polynomial.legendre.legvander(np.linspace(-1, 1, size), degree)
-    padded = np.vstack([np.ones(len(x)), above, np.zeros(len(x))])
-    densities, gradient, information = padded * (1 - padded), 0.0, 0.0
+    padded = np.vstack([np.ones(len(x)), link.inverse(eta), np.zeros(len(x))])
+    densities = np.pad(link.derivatives(eta)[0], ((1, 1), (0, 0)))
+    gradient, information = 0.0, 0.0
     for at, chance in enumerate(np.maximum(padded[:-1] - padded[1:], 1e-12)):
         by_cut = np.zeros((size + 2, len(x)))
         by_cut[at : at + 2] = densities[at] / chance, -densities[at + 1] / chance
@@ -39,8 +43,7 @@ def _score(
 
 
 def proportional_odds(state: State, rows: Block) -> Finding | None:
-    fit, layout = state.fit, state.design.layout
-    assert isinstance(fit, OrdinalFit)
+    fit, layout = linear(state.fit), state.design.layout
     family, width = fit.whole_family, min(layout.n_plain, MOST_COLUMNS)
     owners = [own for own in layout.owners if own.columns and own.columns.stop <= width]
     if family.n_cuts < 2 or not owners:
@@ -51,7 +54,7 @@ def proportional_odds(state: State, rows: Block) -> Finding | None:
     x /= or_one(np.sqrt(weight @ x**2 / weight.sum()))
     degree, fitted = min(family.n_cuts - 1, _MOST_DEGREE), family.n_cuts + width
     gradient, information = _score(
-        expit(eta[0] + eta[1:]), family.prepared(rows), x, weight, degree
+        family.link, eta[0] + eta[1:], family.prepared(rows), x, weight, degree
     )
     taken = information[fitted:, :fitted] @ np.linalg.pinv(information[:fitted, :fitted], 1e-10)
     gradient = gradient[fitted:] - taken @ gradient[:fitted]
@@ -73,7 +76,7 @@ def proportional_odds(state: State, rows: Block) -> Finding | None:
         if_clear="No term is seen to act differently between cut points.",
         if_fault=lambda faults: (
             f"The effect of {listing([each.about for each in faults], most=3)} differs between cut "
-            "points, so one odds ratio misstates the chances of some classes.",
+            "points, so one coefficient misstates the chances of some classes.",
             'model="bayes-logistic"',
         ),
     )
