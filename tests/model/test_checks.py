@@ -32,7 +32,7 @@ def test_the_mares_are_alike_in_time():
 
 def test_the_biochemists_have_too_many_zeros():
     data, formula = shared("wider/biochemists.csv"), "art ~ ment + kid5"
-    assert faults(formula, data, "poisson")["zeros"] == 'zeros="~ 1"'
+    assert faults(formula, data, "poisson")["zeros"] == 'zeros="~ ment + kid5"'
     assert "zeros" not in faults(formula, data, "negbin")
 
 
@@ -66,8 +66,8 @@ PLANTED = {
     "zeros": (
         lambda rng, x, z: rng.poisson(np.exp(1 + x / 3)) * (rng.random(200) > 0.2),
         (PLAIN, "poisson"),
-        'zeros="~ 1"',
-        (PLAIN, {"zeros": "~ 1"}),
+        'zeros="~ x + z + kind"',
+        (PLAIN, {"zeros": "~ x + z + kind"}),
     ),
     "serial correlation": (
         lambda rng, x, z: x + by_site(rng, 1) + drifting(rng),
@@ -189,6 +189,6 @@ def test_the_command_line_gets_flags_to_paste(tmp_path):
     wide_table(400)["a", "b", "mz"].write_csv(rows)
     run("fit", rows, "mz ~ a + b", "--model", "poisson", "-o", model)
     said = " ".join(run("diagnose", model, rows).stdout.split())
-    assert "Try: --zeros '~ 1'" in said and "Try: --model negbin" in said
+    assert "Try: --zeros '~ a + b'" in said and "Try: --model negbin" in said
     run("report", model, rows, "-o", page)
     assert "--model negbin" in page.read_text("utf-8")

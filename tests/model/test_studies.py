@@ -89,7 +89,7 @@ def test_a_row_without_an_error_is_a_true_value_and_the_summary_gives_a_new_one(
 
 def test_diagnose_says_when_the_studies_disagree():
     def finding(data):
-        return lb.fit("y ~ x", data, se="s").diagnose(data).filter(check="heterogeneity").row(0)
+        return lb.fit("y ~ x", data, se="s").diagnose(data).filter(check="heterogeneity").row(0)[:4]
 
     data = studies()
     y, (_, passed, text, remedy) = data["y"].to_numpy(), finding(data)
