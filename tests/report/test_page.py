@@ -11,7 +11,6 @@ import linbayes as lb
 from tests.support import (
     CLASSIFIERS,
     GAUSSIAN_CLASSIFIERS,
-    HAZARDS,
     MODELS,
     formula_for,
     run,
@@ -91,7 +90,9 @@ def test_every_model_gets_the_plots_that_suit_it(model, formula, titles, tmp_pat
     simulates = model not in ("lasso", *GAUSSIAN_CLASSIFIERS) and formula[0] != "c"
     checks = ["The data against the model's simulations"] * (simulates and "y + b" not in formula)
     checks += ["Quantile residuals"] * (model != "lasso" and formula[0] != "c")
-    checks += ["Does the hazard ratio hold over time?"] * (model in HAZARDS)
+    checks += ["Does the hazard ratio hold over time?"] * (
+        formula[0] == "S" and "weibull" not in model
+    )
     assert sorted(found) == sorted([*titles, *checks])
     assert estimates in ("Coefficients", "Class means")
     drawings = {base64.b64decode(image).decode() for _, image in images}
