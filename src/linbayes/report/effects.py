@@ -197,9 +197,11 @@ def _supported_turns(
     strict = replace(asker, level=_TURN_LEVEL)
 
     def is_supported(start: int, end: int) -> bool:
-        if abs(means[end] - means[start]) < _LEAST_TURN * np.ptp(means):
+        leg = means[start : end + 1]
+        if np.ptp(leg) < _LEAST_TURN * np.ptp(means):
             return False
-        row = strict.contrast(lever, grid[[start, end]], like).row
+        extremes = start + np.sort([leg.argmin(), leg.argmax()])
+        row = strict.contrast(lever, grid[extremes], like).row
         return not has_interval(row) or row["lower"] * row["upper"] > 0
 
     is_rising = np.diff(means) > 0
