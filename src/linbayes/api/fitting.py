@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import is_dataclass
+from dataclasses import is_dataclass, replace
 from typing import Any
 
 from linbayes.api.model import Model
@@ -74,4 +74,4 @@ def fit(
 
             state = with_refitted_leave_one_out(state, table)
     announce(n for n in (*state.notices, *state.fit.notices) if n not in table.notices)
-    return Model(state, pandas=is_pandas(data), inputs=table.paths)
+    return Model(replace(state, fitted_on_pandas=is_pandas(data)), inputs=table.paths)

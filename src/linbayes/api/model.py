@@ -5,18 +5,22 @@ Its methods import what they alone need, so that a short command starts quickly.
 
 from __future__ import annotations
 
-import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, overload
+from typing import Any, Literal, NamedTuple, Unpack, overload
 
 import numpy as np
 import polars as pl
 
-from linbayes.api.questions import Asked
+from linbayes.api import options as declared
+from linbayes.api.declared import question
+from linbayes.api.frames import answered
+from linbayes.api.options import Path
+from linbayes.api.questions import Questions
 from linbayes.core.common import checks
-from linbayes.core.common.notices import Notice, announce
-from linbayes.core.decision.loss import ClassPriors, cost_table, zero_one
+from linbayes.core.common.columns import Kind
+from linbayes.core.common.flags import flags_of
+from linbayes.core.decision.loss import cost_table, zero_one
 from linbayes.core.fits.densities import densities
 from linbayes.core.fits.fit import grouped, linear
 from linbayes.core.inference.boundary import Boundary, boundary_of
@@ -33,24 +37,42 @@ from linbayes.model.predicting import prediction
 from linbayes.model.predicting.prediction import Prediction
 from linbayes.model.predicting.request import LossLike, Request
 from linbayes.model.rows import UsableRows
-from linbayes.model.state import State
 from linbayes.model.subjects.asking import label_of_subjects
 from linbayes.model.subjects.spans import joined
 from linbayes.model.summary import statistics_of, summary_of
 from linbayes.sources.files import find_files, is_path
-from linbayes.sources.frames import Data, Frame, as_one_row, is_pandas, to_pandas
+from linbayes.sources.frames import Data, Frame, as_one_row, is_pandas
 from linbayes.sources.output import check_output, write_table
 from linbayes.sources.reading import Reading
+from linbayes.sources.reading_options import ReadingOptions
 from linbayes.sources.tables import Table
 
-Path = str | os.PathLike[str]
+_OF_EACH_ROW = flags_of(
+    declared.Level, declared.LossOption, declared.Outcomes, declared.GivenThreshold
+)
 
 
-class Model(Asked):
+def _in_kind_of(data: Data, frames: Iterator[pl.DataFrame]) -> Iterator[Frame]:
+    if is_pandas(data):  # which is in memory already, and whose index the answer takes
+        yield prediction.aligned_pandas(pl.concat(list(frames), how="vertical_relaxed"), data)
+    else:
+        yield from frames
+
+
+class Column(NamedTuple):
+    """A column that a model reads."""
+
+    kind: Kind
+    levels: tuple[str, ...]  # of a category or a grouping
+    is_predictor: bool
+
+
+class Model(Questions):
     """A fitted formula, which never changes. Get one from `fit` or `load`.
 
-    Methods that take `data` also take the reading options of `fit`. Tables come back as polars
-    frames, or as pandas frames if the data was one.
+    Methods that take `data` also take the reading options of `fit`. A call that is given a
+    pandas frame answers with one, and so does a call without data if the model was fitted on one.
+    Any other answers with a polars frame.
 
     Examples
     --------
@@ -60,10 +82,6 @@ class Model(Asked):
     >>> model.predict({"dose": [1, 4]}, loss=loss)["action"].to_list()
     ['home', 'monitor']
     """
-
-    def __init__(self, state: State, *, pandas: bool = False, inputs: Sequence[str] = ()) -> None:
-        super().__init__(state, pandas=pandas)
-        self._inputs = tuple(map(os.path.abspath, inputs))
 
     def __repr__(self) -> str:
         return f"Model({self.kind}: {self.formula!r})"
@@ -84,6 +102,18 @@ class Model(Asked):
     def classes(self) -> list[Any] | None:
         """The class labels; of two, the second is the event. None for a regression."""
         return list(self._state.classes) if self._state.design.classes else None
+
+    @property
+    def columns(self) -> dict[str, Column]:
+        """The columns that the model reads, each with its ``kind, levels, is_predictor``."""
+        from linbayes.model.questions.settings import Lever
+
+        design = self._state.design
+        levels = {name: Lever.of(self._state, name).levels for name in design.predictors}
+        return {
+            name: Column(kind, levels.get(name, ()), name in levels)
+            for name, kind in design.kinds.items()
+        }
 
     @property
     def stats(self) -> dict[str, Any]:
@@ -114,6 +144,7 @@ class Model(Asked):
             raise InputError(f"This model has no formula for {quoted(part)}.")
         return self._table(parts[part])
 
+    @question
     def scales(self, level: float = 0.95) -> Frame:
         """group, term, with, estimate, lower, upper: each group sd, and each correlation.
 
@@ -123,160 +154,133 @@ class Model(Asked):
         table = grouped(self._state.fit, layout).group_scales(layout, level)
         return self._table(table | {"with": pl.Series(table["with"], dtype=pl.String)})
 
+    @question
     def groups(self, level: float = 0.95) -> Frame:
-        """group, level, term, estimate, std_error, lower, upper: how each level differs."""
-        layout = self._state.layout
-        return self._table(grouped(self._state.fit, layout).group_effects(layout, level))
+        """group, level, term, estimate, std_error, lower, upper: how each level differs.
+
+        Levels have the type of the ids, unless they are of several kinds or are nested.
+        """
+        state = self._state
+        table = grouped(state.fit, state.layout).group_effects(state.layout, level)
+        return self._table(table | {"level": state.typed_levels(table["level"])})
 
     @overload
-    def explain(self, data: Data, *, output: Path, **options: Any) -> None: ...
-
+    def explain(self, data: Data, *, output: Path, **options: Unpack[declared.Explain]) -> None: ...
     @overload
-    def explain(self, data: Data, **options: Any) -> Frame: ...
-
     def explain(
-        self, data: Data, *, keep: Sequence[str] = (), output: Path | None = None, **reading: Any
-    ) -> Frame | None:
+        self, data: Data, *, batches: Literal[True], **options: Unpack[declared.Explain]
+    ) -> Iterator[Frame]: ...
+    @overload
+    def explain(self, data: Data, **options: Unpack[declared.Explain]) -> Frame: ...
+    @question
+    def explain(
+        self,
+        data: Data,
+        *,
+        output: Path | None = None,
+        batches: bool = False,
+        **options: Unpack[declared.Explain],
+    ) -> Frame | Iterator[Frame] | None:
         """For each row: ``baseline`` and a column for each term, which add up to its score.
 
         The score is the linear predictor, such as the log odds. The baseline is that of the average
-        training row. `keep` and `output` are as in `predict`.
+        training row.
         """
         from linbayes.model.questions.explain import Explanation
 
-        linear(
-            self._state.fit
-        ).predictors()  # a model that has none is refused before any rows are read
-        return self._by_row(
-            Explanation(Request(self._state)), data, Reading.of(reading), keep, output
-        )
+        linear(self._state.fit)  # a model that has no score is refused before any rows are read
+        answer, reading = Explanation(Request(self._state)), Reading.split(options)[0]
+        table = self._state.table(data := as_one_row(data), reading)
+        return self._by_row(answer, data, table, options["keep"], output, batches)
 
+    @question
     def summary(self, level: float = 0.95) -> Summary:
         """The model in words and tables. In a notebook it shows as HTML."""
         return summary_of(self._state, level)
 
     @overload
-    def predict(self, data: Data, *, output: Path, **options: Any) -> None: ...
-
+    def predict(self, data: Data, *, output: Path, **options: Unpack[declared.Predict]) -> None: ...
     @overload
-    def predict(self, data: Data, **options: Any) -> Frame: ...
-
+    def predict(
+        self, data: Data, *, batches: Literal[True], **options: Unpack[declared.Predict]
+    ) -> Iterator[Frame]: ...
+    @overload
+    def predict(self, data: Data, **options: Unpack[declared.Predict]) -> Frame: ...
+    @question
     def predict(
         self,
         data: Data,
         *,
-        level: float | None = None,
-        loss: LossLike | None = None,
-        priors: ClassPriors | None = None,
-        threshold: float | None = None,
-        quantiles: Sequence[float] | None = None,
-        cuts: Sequence[float] | None = None,
-        labels: Sequence[Any] | None = None,
-        units: str | None = None,
-        times: Sequence[float] | None = None,
-        since: str | None = None,
-        worth: Sequence[str] | None = None,
-        total: bool = False,
-        by: str | None = None,
-        keep: Sequence[str] = (),
         output: Path | None = None,
-        **reading: Any,
-    ) -> Frame | None:
+        batches: bool = False,
+        **options: Unpack[declared.Predict],
+    ) -> Frame | Iterator[Frame] | None:
         """One row for each row of `data`, in order, null if it is incomplete and not imputed.
 
         Regression gives ``mean, std, lower, upper`` for a new observation, and ``mean_lower,
         mean_upper``. Classifiers give ``predicted`` and ``p_<label>``. A Dask frame stays lazy.
         A hazard model has ``median`` for ``mean`` and no ``std``, and is null past its last time.
 
-        Parameters
-        ----------
-        level : float
-            Of the intervals: 0.95 by default in regression. Giving it to a logistic model adds
-            ``lower_<label>`` and ``upper_<label>``.
-        loss : Loss, the path of a loss file, or UnitLoss
-            Adds ``action`` and ``risk``. In regression, a `Loss` is over the `labels`.
-        priors : mapping by class
-            The class frequencies where the model is used.
-        threshold : float
-            Predict the event when its probability is at least this.
-        quantiles : sequence of float
-            Adds ``q_<probability>`` of a new row.
-        cuts, labels : sequences
-            Adds ``p_<label>`` for each range. A cut belongs to the range below it.
-        units : "original"
-            For ``log(y) ~ ...``, gives everything in the units of y. A mean is smeared if the
-            residuals are not Gaussian, and is null where the training rows deny it.
-        times : sequence of float
-            For a model of times, adds ``p_after_<time>, lower_after_<time>, upper_after_<time>``.
-        since : str
-            A column of times that the rows have already lasted. Every answer is given that.
-        worth : sequence of str
-            With a loss and ``impute=True``, adds ``worth_<column>``: how far measuring it would
-            lower the row's risk, on average.
-        total : bool
-            One row for the sum of the rows' responses, allowing for what they share.
-        by : str
-            With `total`, one for each value of this column.
-        keep : sequence of str
-            Columns to copy to the result.
-        output : path
-            Stream the result to this CSV, Parquet or Excel file, and return None.
+        A `loss` adds ``action`` and ``risk``. In regression it is a `UnitLoss`, or a `Loss` over
+        the `labels`. Other options add columns named for their values: ``lower_<label>`` and
+        ``upper_<label>`` for a classifier's `level`, ``q_<probability>``, ``p_<label>`` for each
+        range, ``p_after_<time>`` with its interval, and ``worth_<column>``. With `output`, the
+        result is streamed to that file, and None is returned.
         """
-        options = Reading.of(reading)
-        of_numbers = {"quantiles": quantiles, "cuts": cuts, "labels": labels, "units": units}
-        of_numbers |= {"times": times, "since": since, "worth": worth}
-        request = Request.checked(
-            self._state, level, loss, priors, threshold, options, **of_numbers
-        )
-        inputs = find_files(loss) if is_path(loss) else []
+        reading, asked = Reading.split(options)
+        keep, total, by = (asked.pop(name) for name in ("keep", "total", "by"))
+        request = Request.checked(self._state, reading=reading, **asked)
+        table = self._state.table(data := as_one_row(data), reading)
+        self._protect(output, table, options["loss"])
         if not total and by is None:
-            return self._by_row(Prediction(request), data, options, keep, output, inputs)
+            return self._by_row(Prediction(request), data, table, keep, output, batches)
         from linbayes.model.predicting.totals import totals
 
-        table = self._state.table(as_one_row(data), options)
-        if output is not None:
-            check_output(output, [*table.paths, *self._inputs, *inputs])
         frame = totals(request, table, by, total=total, keep=keep)
         if output is not None:
             write_table(iter([frame]), output)
             return None
-        return to_pandas(frame) if is_pandas(data) else frame
+        frame = answered(frame, self._state, data)
+        return iter([frame]) if batches else frame
 
-    @threaded_pass()
+    def _protect(self, output: Path | None, table: Table, loss: LossLike | None = None) -> None:
+        """Refuse to write over any file that the answer rests on."""
+        if output is not None:
+            losses = find_files(loss) if is_path(loss) else []
+            check_output(output, [*table.paths, *self._inputs, *losses])
+
     def _by_row(
         self,
         answer: Prediction,
         data: Data,
-        reading: Reading,
+        table: Table,
         keep: Sequence[str],
         output: Path | None,
-        inputs: Sequence[str] = (),
-    ) -> Frame | None:
-        data = as_one_row(data)
-        table, keep = self._state.table(data, reading), [keep] if isinstance(keep, str) else keep
+        batches: bool,
+    ) -> Frame | Iterator[Frame] | None:
+        keep = [keep] if isinstance(keep, str) else keep
+        if batches and output is not None:
+            raise InputError("Give batches or output, not both.")
         if is_dask(data):
-            if output is not None:
+            if output is not None or batches:
                 raise InputError(
                     "Predictions for a Dask frame are lazy. Write them with to_parquet or to_csv."
                 )
             return prediction.predicted_lazily(answer, table, keep, data)
         frames = prediction.predicted_frames(answer, table, keep)
-        if output is not None:
-            check_output(output, [*table.paths, *self._inputs, *inputs])
-            write_table(frames, output)
-            return None
-        frame = pl.concat(list(frames), how="vertical_relaxed")
+        if batches:
+            return _in_kind_of(data, frames)
+        with threaded_pass():
+            if output is not None:
+                self._protect(output, table)
+                write_table(frames, output)
+                return None
+            frame = pl.concat(list(frames), how="vertical_relaxed")
         return prediction.aligned_pandas(frame, data) if is_pandas(data) else frame
 
+    @question
     def evaluate(
-        self,
-        data: Data,
-        loss: LossLike | None = None,
-        *,
-        level: float = 0.95,
-        priors: ClassPriors | None = None,
-        threshold: float | None = None,
-        **options: Any,
+        self, data: Data, loss: LossLike | None = None, **options: Unpack[declared.Evaluate]
     ) -> Scores:
         """Scores on labelled rows, each an average over the rows.
 
@@ -288,56 +292,29 @@ class Model(Asked):
         `labels` and `units` are as in `predict`, and a `UnitLoss` adds loss, loss_at_mean and risk.
         A censored response gives log_score, concordance and, with `times`, ``brier_<time>``.
         """
-        from linbayes.model.checking import scoring
+        from linbayes.model.checking import scoring, thresholds
 
-        return scoring.evaluate(*self._scored(data, level, loss, priors, threshold, options))
+        request, table = self._scored(data, {**options, "loss": loss})
+        target = options["precision"], options["recall"], options["confidence"]
+        if any(value is not None for value in target):
+            if request.threshold is not None or loss is not None:
+                raise InputError("Give one of a threshold, a loss, and a precision or a recall.")
+            request = replace(request, threshold=thresholds.threshold(request, table, *target))
+        return scoring.evaluate(request, table)
 
-    def _scored(
-        self,
-        data: Data,
-        level: float,
-        loss: Any,
-        priors: Any,
-        threshold: Any,
-        options: dict[str, Any],
-    ) -> tuple[Request, Table]:
-        of_numbers = {name: options.get(name) for name in ("cuts", "labels", "units", "times")}
-        reading = Reading.of({k: v for k, v in options.items() if k not in of_numbers})
-        request = Request.checked(
-            self._state, level, loss, priors, threshold, reading, **of_numbers
-        )
+    def _scored(self, data: Data, options: Mapping[str, Any]) -> tuple[Request, Table]:
+        """Return what is asked of each labelled row, and those rows."""
+        reading, asked = Reading.split(options)
+        about_rows = {name: asked[name] for name in _OF_EACH_ROW if name in asked}
+        request = Request.checked(self._state, reading=reading, **about_rows)
         return request, self._state.table(data, reading)
 
-    def validate(
-        self,
-        data: Data,
-        *,
-        folds: int | str = "loo",
-        by: str | None = None,
-        after: str | None = None,
-        loss: LossLike | None = None,
-        seed: int | None = 0,
-        level: float = 0.95,
-        priors: ClassPriors | None = None,
-        threshold: float | None = None,
-        **options: Any,
-    ) -> Scores:
+    @question
+    def validate(self, data: Data, **options: Unpack[declared.Validate]) -> Scores:
         """What `evaluate` gives, with each row predicted by this model fitted to the other rows.
 
         For classes it adds auc_lower, auc_upper, calibration_slope and calibration_intercept.
         The AUC and the concordance compare only rows that one and the same fit left out.
-
-        Parameters
-        ----------
-        folds : "loo" or int
-            Leave out one row at a time, or split the rows into this many folds.
-        by : str
-            A column whose levels are never split. With "loo", one level is left out at a time.
-        after : str
-            A column of times. The later half of the rows is scored, in five folds unless `folds` is
-            a number, and each fold is predicted from earlier rows alone.
-        seed : int
-            Of the split.
 
         Examples
         --------
@@ -349,10 +326,12 @@ class Model(Asked):
         """
         from linbayes.model.checking.validation import validate
 
-        request, table = self._scored(data, level, loss, priors, threshold, options)
-        return validate(request, table, folds, by, seed, after=after)
+        request, table = self._scored(data, options)
+        folds, by, seed = options["folds"], options["by"], options["seed"]
+        return validate(request, table, folds, by, seed, after=options["after"])
 
-    def diagnose(self, data: Data, **reading: Any) -> Frame:
+    @question
+    def diagnose(self, data: Data, **reading: Unpack[ReadingOptions]) -> Frame:
         """check, passed, finding, remedy, statistic, p_value: where the rows show a fault.
 
         Of more than 20,000 rows, it looks at a random sample of that many, and at samples of whole
@@ -360,21 +339,10 @@ class Model(Asked):
         """
         from linbayes.model.checking.diagnosis import diagnose
 
-        return self._table(diagnose(self._state, self._state.table(data, Reading.of(reading))))
+        return self._table(diagnose(self._state, self._opened(data, reading)), data)
 
-    def report(
-        self,
-        data: Data,
-        path: Path,
-        *,
-        loss: LossLike | None = None,
-        level: float = 0.95,
-        priors: ClassPriors | None = None,
-        title: str | None = None,
-        by: str | None = None,
-        after: str | None = None,
-        **options: Any,
-    ) -> None:
+    @question
+    def report(self, data: Data, path: Path, **options: Unpack[declared.Report]) -> None:
         """Write one page that works offline. Options are as in `evaluate`.
 
         Beside the usual error and cost, it gives those for a new level of `by` and for rows later
@@ -382,71 +350,68 @@ class Model(Asked):
         """
         from linbayes.report.page import write_report
 
-        request, table = self._scored(data, level, loss, priors, None, options)
-        check_output(
-            path, [*table.paths, *self._inputs, *(find_files(loss) if is_path(loss) else [])]
-        )
-        write_report(self, request, table, path, checks.interval_level(level), title, by, after)
+        request, table = self._scored(data, options)
+        self._protect(path, table, options["loss"])
+        level, title = checks.interval_level(options["level"]), options["title"]
+        write_report(self, request, table, path, level, title, options["by"], options["after"])
 
-    def threshold(
-        self,
-        data: Data = None,
-        *,
-        loss: LossLike | None = None,
-        precision: float | None = None,
-        recall: float | None = None,
-        confidence: float | None = None,
-        priors: ClassPriors | None = None,
-        **reading: Any,
-    ) -> float:
+    @question
+    def threshold(self, data: Data = None, **options: Unpack[declared.FindThreshold]) -> float:
         """A threshold on the event's probability.
 
         It is the one that `loss` implies, or a `Threshold` that meets a target on new rows.
-
-        Parameters
-        ----------
-        data : labelled rows
-            If they are the model's own training rows, each is scored as if it were left out.
-        precision, recall : float
-            The target, which holds on average. Rows that are too few for it are refused.
-        confidence : float
-            The chance with which the target is to hold, in place of on average.
-        priors : mapping by class
-            The class frequencies where the model is used. Give `predict` the same.
+        If `data` is the model's own training rows, each is scored as if it were left out. Rows that
+        are too few for the target are refused. Give `predict` the same `priors`.
         """
         from linbayes.model.checking.thresholds import threshold
 
-        options = Reading.of(reading)
-        request = Request.checked(self._state, None, loss, priors, None, options)
+        reading = Reading.split(options)[0]
+        request = Request.checked(
+            self._state, None, options["loss"], options["priors"], None, reading
+        )
+        target = options["precision"], options["recall"], options["confidence"]
         if (data is None) == (request.loss is None):
             raise InputError("Give either a loss, or data with a wanted precision or recall.")
-        if request.loss is not None:
-            if confidence is not None:
-                raise InputError("confidence is for a precision or a recall, and not for a loss.")
-            if precision is not None or recall is not None:
-                announce([Notice("data", "With a loss, precision and recall have no effect.")])
-            return request.loss.threshold(self._state.design.classes[1])
-        return threshold(request, self._state.table(data, options), precision, recall, confidence)
+        if request.loss is None:
+            return threshold(request, self._state.table(data, reading), *target)
+        if any(value is not None for value in target):
+            raise InputError(
+                "A loss implies its own threshold. Precision, recall and confidence are for data, "
+                "and not for a loss."
+            )
+        return request.loss.threshold(self._state.design.classes[1])
 
-    def _rows(self, data: Data, reading: dict[str, Any]) -> UsableRows:
-        state, table = self._state, self._state.table(data, Reading.of(reading))
+    def _opened(self, data: Data, reading: ReadingOptions) -> Table:
+        return self._state.table(data, Reading.split(reading)[0])
+
+    def _rows(self, data: Data, reading: ReadingOptions) -> UsableRows:
+        state, table = self._state, self._opened(data, reading)
         kinds = label_of_subjects(state, table) | state.labelled_kinds(state.weights)
         rows = UsableRows(
             table, kinds, state.row_design, measure=True, nullable=state.design.nullable
         )
         return joined(state.design, rows)
 
-    def update(self, data: Data, **reading: Any) -> Model:
+    @question
+    def update(self, data: Data, **reading: Unpack[ReadingOptions]) -> Model:
         """A new model that has also seen these rows, with the same levels and bases.
 
         Only groups may have new levels, and series new times.
         """
         state, rows = self._state, self._rows(data, reading)
         inputs = [*self._inputs, *rows.table.paths]
-        return Model(updated(state, rows), pandas=self._pandas, inputs=inputs)
+        return Model(
+            replace(updated(state, rows), fitted_on_pandas=state.fitted_on_pandas), inputs=inputs
+        )
 
+    @question
     def check(
-        self, data: Data, *, draws: int = CHECK_DRAWS, seed: int | None = 0, **reading: Any
+        self,
+        data: Data,
+        *,
+        draws: int = CHECK_DRAWS,
+        seed: int | None = 0,
+        **reading: Unpack[ReadingOptions],
     ) -> PosteriorCheck:
         """Test an approximate posterior by importance sampling, given the rows it was fitted on."""
         state, rows = self._state, self._rows(data, reading)
@@ -456,6 +421,7 @@ class Model(Asked):
         found = checkable(state.method).check(state.fit, source, draws, seed)
         return replace(found, log_evidence=found.log_evidence + rows.trials(state.design)[2])
 
+    @question
     def sample(
         self,
         n: int,
@@ -463,7 +429,7 @@ class Model(Asked):
         *,
         data: Data = None,
         responses: bool = False,
-        **reading: Any,
+        **reading: Unpack[ReadingOptions],
     ) -> Frame:
         """Draws of the coefficients and scales, by column. A Gaussian classifier draws rows.
 
@@ -473,7 +439,7 @@ class Model(Asked):
         """
         from linbayes.model.predicting.draws import drawn_rows
 
-        state, options = self._state, Reading.of(reading)
+        state = self._state
         groups = state.layout.groups
         sizes = [group.n_levels * len(group.terms) for group in groups]
         # Of the largest grouping, only the levels that the answer needs are drawn.
@@ -481,14 +447,20 @@ class Model(Asked):
         effects = sum(sizes) - (max(sizes, default=0) if is_partial else 0)
         n = checks.whole_number("n", n, high=2e8 / (state.layout.n_slopes + effects + 1))
         if data is not None:
-            table = state.table(data, options)
-            return self._table(drawn_rows(state, table, n, seed, responses=bool(responses)))
+            table = self._opened(data, reading)
+            return self._table(drawn_rows(state, table, n, seed, responses=bool(responses)), data)
         if responses:
             raise InputError("responses are simulated for rows, so give those as data.")
         return self._table(state.fit.sample(state.layout, n, np.random.default_rng(seed)))
 
+    @question
     def to_arviz(
-        self, data: Data, *, draws: int = 1000, seed: int | None = 0, **reading: Any
+        self,
+        data: Data,
+        *,
+        draws: int = 1000,
+        seed: int | None = 0,
+        **reading: Unpack[ReadingOptions],
     ) -> Any:
         """For ArviZ: the posterior, with simulated responses and log likelihoods for these rows.
 
@@ -496,8 +468,9 @@ class Model(Asked):
         """
         from linbayes.model.checking.export import to_arviz
 
-        return to_arviz(self._state, self._state.table(data, Reading.of(reading)), draws, seed)
+        return to_arviz(self._state, self._opened(data, reading), draws, seed)
 
+    @question
     def boundary(
         self, a: Hashable = None, b: Hashable = None, loss: LossLike | None = None
     ) -> Boundary:

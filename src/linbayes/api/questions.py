@@ -2,72 +2,58 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack
 
-import polars as pl
-
+from linbayes.api import options as declared
+from linbayes.api.declared import question
+from linbayes.api.frames import answered
 from linbayes.core.fits.fit import ClassLabels, Columns
 from linbayes.display.results import as_frame
 from linbayes.model.fitted import Fitted
 from linbayes.model.state import State
-from linbayes.sources.frames import Data, Frame, to_pandas
+from linbayes.sources.files import find_files, is_path
+from linbayes.sources.frames import Data, Frame
+from linbayes.sources.output import check_output, write_table
 from linbayes.sources.reading import Reading
 
+if TYPE_CHECKING:
+    from linbayes.model.questions.choices import Choice
 
-class Asked(Fitted):
-    def __init__(self, state: State, *, pandas: bool = False) -> None:
+
+def _if_table(options: Data) -> Data:
+    """Return None for a mapping of lists and ranges, which says nothing of a kind of frame."""
+    return None if isinstance(options, Mapping) else options
+
+
+class Questions(Fitted):
+    """The methods of `Model` that average its predictions, test its terms or choose an option."""
+
+    def __init__(self, state: State, *, inputs: Sequence[str] = ()) -> None:
         super().__init__(state)
-        self._pandas = pandas
+        self._inputs = tuple(map(os.path.abspath, inputs))
 
-    def _table(self, columns: Columns) -> Frame:
+    def _table(self, columns: Columns, data: Data = None) -> Frame:
         typed = {
             name: self._state.typed(v) for name, v in columns.items() if type(v) is ClassLabels
         }
-        return self._frame(as_frame(columns | typed))
+        return answered(as_frame(columns | typed), self._state, data)
 
-    def _frame(self, frame: pl.DataFrame) -> Frame:
-        return to_pandas(frame) if self._pandas else frame
+    def _choice(self, options: Mapping[str, Any]) -> Choice:
+        from linbayes.model.questions.choices import Choice
 
+        aim = (options[name] for name in ("goal", "cost", "time", "within"))
+        return Choice.of(self._state, Reading.split(options)[0], *aim)
+
+    @question
     def means(
-        self,
-        column: str | Sequence[str],
-        data: Data,
-        *,
-        at: Any = None,
-        by: str | None = None,
-        given: Mapping[str, Any] | None = None,
-        groups: str = "population",
-        units: str | None = None,
-        time: float | None = None,
-        within: float | None = None,
-        simultaneous: bool = False,
-        level: float = 0.95,
-        **reading: Any,
+        self, column: str | Sequence[str], data: Data, **options: Unpack[declared.Means]
     ) -> Frame:
         """The mean prediction over `data`, with `column` set to each level or each value in `at`.
 
         The table has that column, then ``estimate, std_error, lower, upper``, in the response's
-        units or as a probability.
-
-        Parameters
-        ----------
-        column : str or list of str
-            Several columns give every combination of their values.
-        at : sequence, or mapping by column
-            The levels or values to set.
-        by : str
-            A column within whose values to average.
-        given : mapping by column
-            Values at which to set other columns first.
-        groups : {"population", "known"}
-            Whether the rows' groups stand for their population, or keep their own effects.
-        units : "original"
-            For ``log(y) ~ ...``, gives the means of y.
-        time, within : float
-            For a model of times: the chance to outlast that time, or the mean time lived up to it.
-        simultaneous : bool
-            Intervals that hold for the whole table at once.
+        units or as a probability. Several columns give every combination of their values.
 
         Examples
         --------
@@ -78,45 +64,21 @@ class Asked(Fitted):
         """
         from linbayes.model.questions import effects
 
-        table = self._state.table(data, Reading.of(reading))
-        question = effects.Question(
-            column, at, by, given, groups, units, simultaneous, level, time, within
+        reading, asked = Reading.split(options)
+        table = self._state.table(data, reading)
+        return self._table(
+            effects.means(self._state, table, effects.Question(column, **asked)), data
         )
-        return self._table(effects.means(self._state, table, question))
 
+    @question
     def effects(
-        self,
-        column: str | Sequence[str],
-        data: Data,
-        *,
-        at: Any = None,
-        by: str | None = None,
-        given: Mapping[str, Any] | None = None,
-        groups: str = "population",
-        units: str | None = None,
-        time: float | None = None,
-        within: float | None = None,
-        ratio: bool = False,
-        pairs: bool = False,
-        simultaneous: bool = False,
-        level: float = 0.95,
-        **reading: Any,
+        self, column: str | Sequence[str], data: Data, **options: Unpack[declared.Effects]
     ) -> Frame:
         """Differences between those `means`, each against the first. For a number, its mean slope.
 
         The table has ``contrast, estimate, std_error, lower, upper``, then ``p_value`` or
-        ``p_positive``. Other arguments are as in `means`.
-
-        Parameters
-        ----------
-        ratio : bool
-            Divide the means: for ``log(y) ~ ...``, those of y. ``p_positive`` is then the
-            probability of a ratio above 1.
-        pairs : bool
-            Compare all pairs, with Holm's adjustment of p-values.
-        simultaneous : bool
-            Intervals and p-values that hold for the whole table: Tukey's with `pairs`, and
-            otherwise Dunnett's.
+        ``p_positive``. For a `ratio`, that is the probability of one above 1, and a logged response
+        has the ratio of its own means.
 
         Examples
         --------
@@ -128,24 +90,26 @@ class Asked(Fitted):
         """
         from linbayes.model.questions import effects
 
-        table = self._state.table(data, Reading.of(reading))
-        question = effects.Question(
-            column, at, by, given, groups, units, simultaneous, level, time, within
-        )
-        return self._table(effects.effects(self._state, table, question, ratio=ratio, pairs=pairs))
+        reading, asked = Reading.split(options)
+        how = {name: asked.pop(name) for name in ("ratio", "pairs")}
+        table, question = self._state.table(data, reading), effects.Question(column, **asked)
+        return self._table(effects.effects(self._state, table, question, **how), data)
 
+    @question
     def contrast(self, weights: Mapping[str, float], level: float = 0.95) -> Frame:
         """A weighted sum of coefficients, such as ``{"a": 1, "b": -1}``, as a row of `effects`."""
         from linbayes.model.questions import coefficients
 
         return self._table(coefficients.contrast(self._state, weights, level))
 
+    @question
     def covariance(self) -> Frame:
         """Of the coefficients: term, and then a column for each term."""
         from linbayes.model.questions import coefficients
 
         return self._table(coefficients.covariance(self._state))
 
+    @question
     def anova(self) -> Frame:
         """term, df, statistic, p_value: each term after all the others that don't contain it.
 
@@ -156,35 +120,16 @@ class Asked(Fitted):
 
         return self._table(coefficients.anova(self._state))
 
-    def best(
-        self,
-        options: Data,
-        *,
-        goal: str | float = "max",
-        cost: str | None = None,
-        level: float = 0.95,
-        time: float | None = None,
-        within: float | None = None,
-        **reading: Any,
-    ) -> Frame:
+    @question
+    def best(self, options: Data, **aim: Unpack[declared.Best]) -> Frame:
         """The options, least regret first, with ``estimate, lower, upper, p_best, regret``.
 
         `regret` is what taking an option is expected to lose against the truly best one.
         ``outside`` marks an option beyond the training rows, and ``on_edge`` one at an end of a
         range. Groups stand for their population, unless the options name them.
 
-        Parameters
-        ----------
-        options : table, or mapping by column
-            A mapping gives each column a list of values or a ``(low, high)`` range, and stands for
-            every combination.
-        goal : "max", "min" or float
-            For the mean response, in its own units even if it was logged, or the event's
-            probability. A number is a target.
-        cost : str
-            A column of the options, or arithmetic of them, that counts against the goal.
-        time, within : float
-            As in `means`.
+        `options` is a table, or a mapping that gives each column a list of values or a ``(low,
+        high)`` range, and stands for every combination. The default goal is "max".
 
         Examples
         --------
@@ -193,22 +138,15 @@ class Asked(Fitted):
         >>> round(fit("size ~ poly(heat, 2)", data).best({"heat": (1, 7)})["heat"][0], 1)
         4.0
         """
-        from linbayes.model.questions import choices, next_steps
+        from linbayes.model.questions import next_steps
 
-        choice = choices.Choice.of(self._state, Reading.of(reading), goal, cost, time, within)
-        return self._frame(next_steps.best(choice, options, level))
+        choice = self._choice({**aim, "goal": "max" if aim["goal"] is None else aim["goal"]})
+        return answered(
+            next_steps.best(choice, options, aim["level"]), self._state, _if_table(options)
+        )
 
-    def suggest(
-        self,
-        options: Data,
-        n: int = 1,
-        *,
-        goal: str | float | None = None,
-        cost: str | None = None,
-        time: float | None = None,
-        within: float | None = None,
-        **reading: Any,
-    ) -> Frame:
+    @question
+    def suggest(self, options: Data, n: int = 1, **aim: Unpack[declared.Suggest]) -> Frame | None:
         """The `n` rows to measure next, each with the ``gain`` that it adds to those before it.
 
         With a `goal`, that is the expected rise in the value of the option that will be chosen.
@@ -222,35 +160,30 @@ class Asked(Fitted):
         >>> fit("weight ~ diet", data).suggest({"diet": ["a", "b"]})["diet"][0]
         'b'
         """
-        from linbayes.model.questions import choices, next_steps
+        from linbayes.model.questions import next_steps
 
-        choice = choices.Choice.of(self._state, Reading.of(reading), goal, cost, time, within)
-        return self._frame(next_steps.suggest(choice, options, n))
+        state, output = self._state, aim["output"]
+        if output is not None:
+            check_output(
+                output, [*self._inputs, *(find_files(options) if is_path(options) else [])]
+            )
+            next_steps.require_no_results(state, output)
+        rows = next_steps.suggest(self._choice(aim), options, n)
+        if output is None:
+            return answered(
+                next_steps.as_sheet(state, rows) if aim["blanks"] else rows,
+                state,
+                _if_table(options),
+            )
+        write_table(iter([next_steps.as_sheet(state, rows)]), output)
+        return None
 
-    def plan(
-        self,
-        rows: Data,
-        copies: int | Sequence[int],
-        *,
-        term: str | None = None,
-        options: Data = None,
-        goal: str | float | None = None,
-        cost: str | None = None,
-        time: float | None = None,
-        within: float | None = None,
-        **reading: Any,
-    ) -> Frame:
+    @question
+    def plan(self, rows: Data, copies: int | Sequence[int], **aim: Unpack[declared.Plan]) -> Frame:
         """What each number of `copies` of `rows` would bring, were they collected.
 
-        A group that the model has not seen is a new one in each copy.
-
-        Parameters
-        ----------
-        term : str
-            A coefficient. Gives its ``std_error`` afterwards, and ``p_clear``: the chance that its
-            95% interval will then exclude 0.
-        options, goal, cost, time, within
-            Give the ``gain``, as in `suggest`.
+        A group that the model has not seen is a new one in each copy. A `term` gives ``std_error``
+        and ``p_clear``, and `options` give the ``gain``, as in `suggest`.
 
         Examples
         --------
@@ -260,7 +193,7 @@ class Asked(Fitted):
         >>> found["std_error"][1] < found["std_error"][0] / 2
         True
         """
-        from linbayes.model.questions import choices, next_steps
+        from linbayes.model.questions import next_steps
 
-        choice = choices.Choice.of(self._state, Reading.of(reading), goal, cost, time, within)
-        return self._table(next_steps.plan(choice, rows, copies, term, options))
+        table = next_steps.plan(self._choice(aim), rows, copies, aim["term"], aim["options"])
+        return self._table(table, _if_table(rows))

@@ -11,7 +11,7 @@ import linbayes as lb
 from linbayes.cli import next_steps, options, questions
 from linbayes.cli.console import Command, located, plain_messages, print_json, tell
 from linbayes.cli.options import given
-from linbayes.cli.output import plain_rows, protect, write_frames, write_rows
+from linbayes.cli.output import plain_rows, protect, write_rows
 from linbayes.cli.threshold import threshold, what_it_rests_on
 from linbayes.display.progress import progress_bar
 from linbayes.errors import InputError
@@ -42,18 +42,19 @@ def commands() -> None:
     """
 
 
-def _show(model: Any, level: float, as_json: bool, output: str | None = None) -> None:
+def _show(model: Any, level: float | None, as_json: bool, output: str | None = None) -> None:
+    at_level = given({"level": level})
     if as_json:
         result: Any = {
             "model": model.kind,
             "formula": model.formula,
             "stats": model.stats,
-            "coefficients": plain_rows(model.coefficients(level)),
+            "coefficients": plain_rows(model.coefficients(**at_level)),
         }
         if "variance_share" in model.stats:
-            result["scales"] = plain_rows(model.scales(level))
+            result["scales"] = plain_rows(model.scales(**at_level))
     else:
-        result = model.summary(level)
+        result = model.summary(**at_level)
     if output is not None:
         model.save(output)
     (print_json if as_json else click.echo)(result)
@@ -75,7 +76,7 @@ def fit(
     formula: str,
     output: str | None,
     as_json: bool,
-    level: float,
+    level: float | None,
     workers: int | None,
     scheduler: str | None,
     **rest: Any,
@@ -92,48 +93,10 @@ def fit(
 @commands.command()
 @click.argument("model_file", metavar="MODEL")
 @click.argument("data")
-@options.by_row
-@click.option(
-    "--level",
-    type=float,
-    help="The probability of each interval: 0.95 in regression, none for classes.",
-)
-@options.decision
-@click.option("--quantiles", multiple=True, metavar="VALUES", help="Of a new row, such as 0.1,0.9.")
-@click.option("--since", metavar="COLUMN", help="The times that the rows have already lasted.")
-@click.option(
-    "--worth", multiple=True, metavar="COLUMNS", help="With a loss: value measuring these."
-)
-@click.option("--total", is_flag=True, help="One row for the sum of the rows' responses.")
-@click.option("--by", metavar="COLUMN", help="With --total, one for each value of this column.")
-@options.reading
-def predict(
-    model_file: str,
-    data: str,
-    output: str | None,
-    keep: Sequence[str],
-    total: bool,
-    by: str | None,
-    **rest: Any,
-) -> None:
+@options.of("predict")
+def predict(model_file: str, data: str, **rest: Any) -> None:
     """Predict each row as CSV and, with a loss, choose its action."""
-    from linbayes.model.fitted import state_of
-    from linbayes.model.predicting.prediction import Prediction
-    from linbayes.model.predicting.request import Request
-    from linbayes.sources.reading import Reading
-
-    output, typed = None if output == "-" else output, given(rest)
-    state = state_of(lb.load(model_file))
-    reading, asked = Reading.split(typed)
-    protect(output, data, model_file, rest["loss"])
-    request = Request.checked(state, reading=reading, **asked)
-    table = state.table(data, reading)
-    if total or by is not None:
-        from linbayes.model.predicting.totals import totals
-
-        write_frames(iter([totals(request, table, by, total=total, keep=keep)]), output)
-    else:
-        write_rows(Prediction(request), table, keep, output)
+    write_rows(lb.load(model_file).predict, data, model_file, given(rest))
 
 
 @commands.command()
@@ -144,14 +107,14 @@ def predict(
 )
 @options.as_json
 @options.level
-@options.reading
+@options.of("update")
 @options.cluster
 def update(
     model_file: str,
     data: str,
     output: str | None,
     as_json: bool,
-    level: float,
+    level: float | None,
     workers: int | None,
     scheduler: str | None,
     **rest: Any,
@@ -170,39 +133,24 @@ def update(
 @click.argument("model_file", metavar="MODEL")
 @click.argument("data")
 @options.as_json
-@options.level
-@options.decision
-@options.target
-@options.reading
+@options.of("evaluate")
 @options.cluster
 def evaluate(
     model_file: str,
     data: str,
     as_json: bool,
-    precision: float | None,
-    recall: float | None,
-    confidence: float | None,
     workers: int | None,
     scheduler: str | None,
     **rest: Any,
 ) -> None:
     """Score a model on rows whose response is known."""
     from linbayes.display.evaluation import describe_evaluation
-    from linbayes.model.fitted import state_of
-    from linbayes.sources.reading import Reading
 
     model = lb.load(model_file)
     with located(data, workers, scheduler) as rows:
-        typed = given(rest)
-        reading, _ = Reading.split(typed)
-        table = state_of(model).table(rows, reading)
-        target = given({"precision": precision, "recall": recall, "confidence": confidence})
-        if target:
-            if "threshold" in typed:
-                raise InputError("Give --threshold, or a wanted --precision or --recall, not both.")
-            typed["threshold"] = model.threshold(table, **target, priors=typed.get("priors"))
-            tell(what_it_rests_on(typed["threshold"]))
-        scores = model.evaluate(table, **typed)
+        scores = model.evaluate(rows, **given(rest))
+    if isinstance(scores.get("threshold"), lb.Threshold):
+        tell(what_it_rests_on(scores["threshold"]))
     if as_json:
         print_json(scores)
     else:
@@ -212,23 +160,12 @@ def evaluate(
 @commands.command()
 @click.argument("model_file", metavar="MODEL")
 @click.argument("data")
-@click.option(
-    "--folds", default="loo", metavar="K", help="A number of folds, or loo (the default)."
-)
-@click.option("--by", metavar="COLUMN", help="Keep each level of this column within one fold.")
-@click.option(
-    "--after", metavar="COLUMN", help="Predict later rows from earlier ones, by this time."
-)
-@click.option("--seed", type=int, help="Of the split.")
 @options.as_json
-@options.level
-@options.decision
-@options.reading
+@options.of("validate")
 @options.cluster
 def validate(
     model_file: str,
     data: str,
-    folds: str,
     as_json: bool,
     workers: int | None,
     scheduler: str | None,
@@ -237,9 +174,9 @@ def validate(
     """Score a model on DATA out of sample, by leave-one-out or in folds."""
     from linbayes.display.evaluation import describe_evaluation
 
-    model, count = lb.load(model_file), int(folds) if folds.isdecimal() else folds
+    model = lb.load(model_file)
     with located(data, workers, scheduler) as rows:
-        scores = model.validate(rows, folds=count, **given(rest))
+        scores = model.validate(rows, **given(rest))
     if as_json:
         print_json(scores)
     else:
@@ -250,7 +187,7 @@ def validate(
 @click.argument("model_file", metavar="MODEL")
 @click.argument("data")
 @options.as_json
-@options.reading
+@options.of("diagnose")
 def diagnose(model_file: str, data: str, as_json: bool, **rest: Any) -> None:
     """Say where DATA shows that a model is wrong, and what to change."""
     from linbayes.display.summary import Summary
@@ -318,8 +255,8 @@ def compare(
 @commands.command()
 @click.argument("model_file", metavar="MODEL")
 @options.as_json
-@options.level
-def summary(model_file: str, as_json: bool, level: float) -> None:
+@options.of("summary")
+def summary(model_file: str, as_json: bool, level: float | None) -> None:
     """Describe a saved model."""
     _show(lb.load(model_file), level, as_json)
 
@@ -332,13 +269,7 @@ for question in (threshold, *questions.COMMANDS, *next_steps.COMMANDS):
 @click.argument("model_file", metavar="MODEL")
 @click.argument("data")
 @click.option("-o", "--output", required=True, metavar="REPORT.html", help="The page to write.")
-@click.option("--title", help="The page's heading.")
-@click.option("--by", metavar="COLUMN", help="Also score for a new level of this column.")
-@click.option("--after", metavar="COLUMN", help="Also score for later rows, by this time.")
-@options.loss
-@options.class_priors
-@options.level
-@options.reading
+@options.of("report")
 def report(model_file: str, data: str, output: str, **rest: Any) -> None:
     """Write one self-contained page: effects, validation, diagnosis, the decision and plots."""
     from linbayes.report.page import remedies_as_flags

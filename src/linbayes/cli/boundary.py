@@ -18,21 +18,16 @@ _ARRAYS = ("quadratic", "linear", "w", "x0", "roots")
 @click.command(cls=Command)
 @click.argument("model_file", metavar="MODEL")
 @click.argument("classes", nargs=-1, metavar="[CLASS CLASS]")
-@click.option(
-    "--loss",
-    metavar="FILE",
-    help="Costs: two true classes down the first column, two actions across the header.",
-)
+@options.of("boundary")
 @options.as_json
 def boundary(model_file: str, classes: Sequence[str], loss: str | None, as_json: bool) -> None:
     """Show where two classes tie, or where a loss changes the action."""
-    from linbayes.model.fitted import state_of
-
     if len(classes) not in (0, 2):
         raise InputError("boundary takes two classes, or none if the model has only two.")
     model = lb.load(model_file)
     first, second = classes or (None, None)
     surface = model.boundary(first, second, loss)
+    columns = [term for term in dict.fromkeys(model.coefficients()["term"]) if term != "Intercept"]
     if as_json:
         arrays: dict[str, Any] = {name: getattr(surface, name) for name in _ARRAYS}
         print_json(
@@ -40,7 +35,7 @@ def boundary(model_file: str, classes: Sequence[str], loss: str | None, as_json:
                 "classes": list(surface.classes),
                 "kind": surface.kind,
                 "equation": surface.equation,
-                "columns": list(state_of(model).layout.names),
+                "columns": columns,
                 "constant": surface.constant,
                 **{
                     name: None if array is None else array.tolist()
@@ -55,6 +50,6 @@ def boundary(model_file: str, classes: Sequence[str], loss: str | None, as_json:
     where = f"{winner} wins" if loss is None else f"the action that suits {winner} costs less"
     click.echo(f"The left side is positive where {where}.")
     if surface.roots is not None and len(surface.roots):
-        (column,) = state_of(model).layout.names
+        (column,) = columns
         roots = ", ".join(f"{root:.10g}" for root in surface.roots)
         click.echo(f"Thresholds of {visible(column)}: {roots}")

@@ -5,15 +5,18 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import click
 
 import linbayes as lb
+from linbayes.api.options import QUESTIONS, Level, Times
+from linbayes.core.common.flags import Flag, flags_of
 from linbayes.core.methods import registry
 from linbayes.core.methods.options import SHARED, Option
 from linbayes.errors import InputError, quoted
-from linbayes.sources.reading import READING
+from linbayes.sources.reading_options import ReadingOptions
 
 Decorator = Callable[[Any], Any]
 
@@ -54,6 +57,7 @@ def _flags(options: Iterable[Option]) -> list[Decorator]:
     return list(map(_flag, by_name.values()))
 
 
+_READ_LATER = ("keep", "missing")  # a comma may be part of a name, or of a number
 _READERS: dict[type, dict[str, Any]] = {
     bool: {"is_flag": True},
     object: {"callback": number_or_word},
@@ -64,12 +68,47 @@ _SPELLINGS: dict[str, tuple[list[str], dict[str, Any]]] = {
     "standardize": (["--standardize/--no-standardize"], {"default": None}),
     "priors": (["--class-priors"], {"metavar": "A=P,B=P"}),
     "prior": (["--prior"], {"multiple": True, "metavar": "TERM=MEAN,SD"}),
-    "missing": (["--missing"], {"multiple": True, "metavar": "MARK"}),
+    "output": (["-o", "--output"], {}),
+    "n": (["-n", "--n"], {}),
+    "at": (["--at"], {"multiple": True}),
+    "given": (["--given"], {"multiple": True}),
+    "options": (["--options"], {"multiple": True}),
     "censored": (["--censored"], {"multiple": True, "metavar": "VALUES"}),
     "baseline": (["--baseline"], {"multiple": True, "metavar": "COLUMN=LEVEL"}),
 }
 
-reading = together(*_flags(READING))
+
+def _declared_flag(name: str, flag: Flag) -> Decorator:
+    spellings, how = _SPELLINGS.get(name, ([f"--{name.replace('_', '-')}"], {}))
+    how = {"metavar": flag.metavar} | how
+    if flag.many:
+        how |= {"multiple": True, "metavar": flag.metavar or "VALUES"}
+        how["callback"] = partial(_read_list, flag.typed) if name not in _READ_LATER else None
+    else:
+        how |= _READERS.get(flag.typed, {"type": flag.typed})
+    default = f" The default is {flag.default}." if flag.default else ""
+    return click.option(*spellings, name, help=flag.help + default, **how)
+
+
+def _read_list(typed: type, _: Any, __: Any, texts: Sequence[str]) -> list[Any] | None:
+    values: list[Any] = listed(texts)
+    return [number_or_word(None, None, v) if typed is float else v for v in values] or None
+
+
+def declared(*records: type) -> Decorator:
+    """Return the flags of some sets of options."""
+    flags = flags_of(*records).items()
+    return together(*(_declared_flag(name, flag) for name, flag in flags if not flag.python_only))
+
+
+def of(question: str) -> Decorator:
+    """Return the flags of a method of `Model`. A `UnitLoss` is given by two of its own."""
+    records = QUESTIONS[question]
+    takes_amounts = {"loss", "cuts"} <= flags_of(*records).keys()
+    return together(declared(*records), *([_UNIT_COSTS] if takes_amounts else []))
+
+
+reading = declared(ReadingOptions)
 cluster = together(
     click.option(
         "--workers", type=click.IntRange(1, 256), metavar="N", help="Start a local Dask cluster."
@@ -86,78 +125,22 @@ model = together(
     click.option("--weights", metavar="COLUMN", help="The column of weights."),
     *_flags([*SHARED, *(option for entry in registry.MODELS.values() for option in entry.options)]),
 )
-units = click.option("--units", metavar="original", help="For log(y), answer in the units of y.")
-times = click.option(
-    "--times",
-    multiple=True,
-    metavar="VALUES",
-    help="At which to give or score the chance of lasting.",
-)
-horizon = together(
-    click.option("--time", type=float, help="Answer for the chance to outlast this time."),
-    click.option("--within", type=float, help="Answer for the mean time lived up to this one."),
-)
-
-loss = together(
-    click.option(
-        "--loss",
-        metavar="FILE",
-        help="Costs: true classes down the first column, actions across the header.",
-    ),
+_UNIT_COSTS = together(
     click.option(
         "--under", metavar="COST", help="The cost of each unit too few: a number or a column."
     ),
     click.option("--over", metavar="COST", help="The cost of each unit too many."),
-    click.option(
-        "--cuts", multiple=True, metavar="VALUES", help="Where to split a number into ranges."
-    ),
-    click.option("--labels", multiple=True, metavar="NAMES", help="A name for each range."),
-    units,
-    times,
 )
-class_priors = click.option(
-    "--class-priors",
-    "priors",
-    metavar="A=P,B=P",
-    help="The class frequencies where the model is used.",
-)
-decision = together(
-    loss,
-    class_priors,
-    click.option("--threshold", type=float, help="Predict the event at this probability or more."),
-)
-target = together(
-    click.option("--precision", type=float, help="Find the threshold that has this on new rows."),
-    click.option("--recall", type=float, help="Find the threshold that catches this share."),
-    click.option("--confidence", type=float, help="The chance with which that is to hold."),
-)
-level = click.option(
-    "--level",
-    type=float,
-    default=0.95,
-    help="The probability of each interval. The default is 0.95.",
-)
-by_row = together(
-    click.option(
-        "-o",
-        "--output",
-        metavar="FILE",
-        help="Write .csv, .csv.gz, .parquet or .xlsx, not standard output.",
-    ),
-    click.option(
-        "--keep",
-        multiple=True,
-        metavar="COLUMNS",
-        help="Columns to copy to the output, separated by commas.",
-    ),
-)
+times = declared(Times)
+level = declared(Level)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 def listed(texts: Sequence[str], known: Collection[str] = ()) -> list[str]:
     """The values of a repeatable flag, which commas also separate unless they are in a name."""
-    parts = ([text] if text in known else re.split("[,，]", text) for text in texts)
-    return [value.strip() for values in parts for value in values]
+    from linbayes.core.common.labels import separate_names  # the help loads no NumPy
+
+    return [value for text in texts for value in separate_names(text, known)]
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:
@@ -170,13 +153,10 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
     for name, read in (("prior", _prior), ("priors", _class_priors), ("baseline", _baselines)):
         if name in typed:
             typed[name] = read(typed[name])
-    for name in typed.keys() & {"cuts", "quantiles", "labels", "times"}:
-        values = listed(typed[name])
-        typed[name] = (
-            values if name == "labels" else [number_or_word(None, None, v) for v in values]
-        )
-    for name in typed.keys() & {"worth", "censored"}:
-        typed[name] = listed(typed[name])
+    if "censored" in typed:
+        typed["censored"] = listed(typed["censored"])
+    if isinstance(folds := typed.get("folds"), float) and folds.is_integer():
+        typed["folds"] = int(folds)
     if typed.get("subject") in ("false", "False"):
         typed["subject"] = False
     if "order" in typed:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 from linbayes.cli.console import print_json
-from linbayes.cli.options import listed
 from linbayes.display.progress import progress_bar
 
 
@@ -22,32 +21,34 @@ def protect(output: str | None, data: str, *others: str | None) -> None:
 
 def plain_rows(table: Any) -> list[dict[str, Any]]:
     from linbayes.display.results import plain
+    from linbayes.sources.frames import to_polars
 
-    return [{name: plain(value) for name, value in row.items()} for row in table.to_dicts()]
+    return [
+        {name: plain(value) for name, value in row.items()} for row in to_polars(table).to_dicts()
+    ]
 
 
 def show_table(table: Any, as_json: bool) -> None:
+    from linbayes.sources.frames import to_polars
     from linbayes.sources.output import write_csv
 
     if as_json:
         print_json(plain_rows(table))
     else:
-        write_csv(iter([table]), sys.stdout.buffer)
+        write_csv(iter([to_polars(table)]), sys.stdout.buffer)
 
 
-def write_rows(request: Any, table: Any, keep: Sequence[str], output: str | None) -> None:
-    """One row for each row of the table, to a file or to standard output."""
-    from linbayes.model.predicting.prediction import predicted_frames
-
-    write_frames(predicted_frames(request, table, listed(keep, table.schema.kinds)), output)
-
-
-def write_frames(frames: Any, output: str | None) -> None:
+def write_rows(
+    ask: Callable[..., Any], data: str, model_file: str, options: dict[str, Any]
+) -> None:
+    """Stream the answer of `predict` or `explain` to its file, or else to standard output."""
     from linbayes.engine.threads import threaded_pass
-    from linbayes.sources.output import write_csv, write_table
+    from linbayes.sources.output import write_csv
 
+    output = options.pop("output", "-")
     with progress_bar(), threaded_pass():
-        if output is None:
-            write_csv(frames, sys.stdout.buffer)
+        if output == "-":
+            write_csv(ask(data, batches=True, **options), sys.stdout.buffer)
         else:
-            write_table(frames, output)
+            protect(output, data, model_file)
+            ask(data, output=output, **options)

@@ -13,7 +13,7 @@ from linbayes.cli import options
 from linbayes.cli.boundary import boundary
 from linbayes.cli.console import Command, located
 from linbayes.cli.options import given
-from linbayes.cli.output import protect, show_table, write_rows
+from linbayes.cli.output import show_table, write_rows
 from linbayes.errors import InputError, quoted
 
 
@@ -21,36 +21,18 @@ def question(function: Callable[..., None]) -> click.Command:
     return click.command(cls=Command)(click.argument("model_file", metavar="MODEL")(function))
 
 
-def _averaging(function: Callable[..., None]) -> Callable[..., None]:
+def _averaging(name: str) -> options.Decorator:
     return options.together(
         click.argument("data"),
         click.argument("columns", nargs=-1, required=True, metavar="COLUMN..."),
-        click.option(
-            "--at",
-            multiple=True,
-            metavar="VALUES",
-            help="The levels or values to set. With several columns, COLUMN=VALUES.",
-        ),
-        click.option("--by", metavar="COLUMN", help="Average within each value of this column."),
-        click.option(
-            "--given", multiple=True, metavar="COLUMN=VALUE", help="Set this first. Repeatable."
-        ),
-        click.option(
-            "--groups",
-            metavar="known",
-            help="Hold the rows' groups at their own effects. By default they stand for their "
-            "population.",
-        ),
-        options.units,
-        options.horizon,
-        click.option(
-            "--simultaneous", is_flag=True, help="Intervals and tests for the whole table at once."
-        ),
         options.as_json,
-        options.level,
-        options.reading,
+        options.of(name),
         options.cluster,
-    )(function)
+    )
+
+
+def known_levels(model: lb.Model) -> set[str]:
+    return {level for column in model.columns.values() for level in column.levels}
 
 
 def by_column(flag: str, texts: Sequence[str]) -> list[tuple[str, str]]:
@@ -72,14 +54,12 @@ def _average(
     scheduler: str | None,
     **rest: Any,
 ) -> None:
-    from linbayes.model.fitted import state_of
-
     model = lb.load(model_file)
-    design = state_of(model).design
-    if data in design.predictors and not os.path.exists(data):  # in the order of the Python call
+    predictors = [name for name, column in model.columns.items() if column.is_predictor]
+    if data in predictors and not os.path.exists(data):  # in the order of the Python call
         data, columns = columns[-1], [data, *columns[:-1]]
-    columns = options.listed(columns, design.predictors)
-    known = {level for levels in design.levels.values() for level in levels}
+    columns = options.listed(columns, predictors)
+    known = known_levels(model)
     if len(columns) == 1:
         at: Any = options.listed(rest["at"], known)
     else:
@@ -96,18 +76,14 @@ def _average(
 
 
 @question
-@_averaging
+@_averaging("means")
 def means(**arguments: Any) -> None:
     """Average the predictions, with COLUMN set to each level or value."""
     _average("means", **arguments)
 
 
 @question
-@_averaging
-@click.option(
-    "--ratio", is_flag=True, help="Divide the means, where otherwise they are subtracted."
-)
-@click.option("--pairs", is_flag=True, help="Compare all pairs, and not only each with the first.")
+@_averaging("effects")
 def effects(**arguments: Any) -> None:
     """Compare the levels of COLUMN or, for a number, give its average slope."""
     _average("effects", **arguments)
@@ -116,8 +92,8 @@ def effects(**arguments: Any) -> None:
 @question
 @click.argument("weights", nargs=-1, required=True, metavar="TERM=WEIGHT...")
 @options.as_json
-@options.level
-def contrast(model_file: str, weights: Sequence[str], as_json: bool, level: float) -> None:
+@options.of("contrast")
+def contrast(model_file: str, weights: Sequence[str], as_json: bool, **rest: Any) -> None:
     """Estimate a weighted sum of coefficients, such as a=1 b=-1."""
     try:
         by_term = {
@@ -127,7 +103,7 @@ def contrast(model_file: str, weights: Sequence[str], as_json: bool, level: floa
         by_term = {}
     if len(by_term) < len(weights):
         raise InputError("contrast takes each term once, with its weight, as in a=1 b=-1.")
-    show_table(lb.load(model_file).contrast(by_term, level), as_json)
+    show_table(lb.load(model_file).contrast(by_term, **given(rest)), as_json)
 
 
 @question
@@ -146,39 +122,26 @@ def anova(model_file: str, as_json: bool) -> None:
 
 @question
 @click.argument("data")
-@options.by_row
-@options.reading
-def explain(
-    model_file: str, data: str, output: str | None, keep: Sequence[str], **rest: Any
-) -> None:
+@options.of("explain")
+def explain(model_file: str, data: str, **rest: Any) -> None:
     """Split each row's linear predictor into a baseline and a part for each term."""
-    from linbayes.model.fitted import state_of
-    from linbayes.model.predicting.request import Request
-    from linbayes.model.questions.explain import Explanation
-    from linbayes.sources.reading import Reading
-
-    output = None if output == "-" else output
-    protect(output, data, model_file)
-    state = state_of(lb.load(model_file))
-    write_rows(
-        Explanation(Request(state)), state.table(data, Reading.of(given(rest))), keep, output
-    )
+    write_rows(lb.load(model_file).explain, data, model_file, given(rest))
 
 
 @question
 @options.as_json
-@options.level
-def scales(model_file: str, as_json: bool, level: float) -> None:
+@options.of("scales")
+def scales(model_file: str, as_json: bool, **rest: Any) -> None:
     """List the sds and correlations of a model's groups and series."""
-    show_table(lb.load(model_file).scales(level), as_json)
+    show_table(lb.load(model_file).scales(**given(rest)), as_json)
 
 
 @question
 @options.as_json
-@options.level
-def groups(model_file: str, as_json: bool, level: float) -> None:
+@options.of("groups")
+def groups(model_file: str, as_json: bool, **rest: Any) -> None:
     """List the effects of each level of a model's groups."""
-    show_table(lb.load(model_file).groups(level), as_json)
+    show_table(lb.load(model_file).groups(**given(rest)), as_json)
 
 
 COMMANDS = (means, effects, contrast, covariance, anova, explain, scales, groups, boundary)

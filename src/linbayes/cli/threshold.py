@@ -20,11 +20,8 @@ def what_it_rests_on(cut: lb.Threshold) -> str:
 @click.command(cls=Command)
 @click.argument("model_file", metavar="MODEL")
 @click.argument("data", required=False)
-@options.target
-@click.option("--loss", metavar="FILE", help="In place of DATA: the costs that imply a threshold.")
-@options.class_priors
 @options.as_json
-@options.reading
+@options.of("threshold")
 @options.cluster
 def threshold(
     model_file: str,

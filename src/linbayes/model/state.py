@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk, Kind
+from linbayes.core.common.columns import Chunk, Kind, typed_labels
 from linbayes.core.common.labels import as_number
 from linbayes.core.common.notices import Notice
 from linbayes.core.common.row_design import RowDesign
@@ -51,6 +51,7 @@ class State:
     imputation: Imputation | None = None
     batches: Batches = field(default_factory=Batches)
     own_means: OwnMeans | None = None  # of the training rows, where means come from logs
+    fitted_on_pandas: bool = False  # a call without data then answers in pandas too
 
     def table(self, data: Any, reading: Reading | None = None) -> Table:
         """Open new data, read as the model's own was, with its groups' traits filled in."""
@@ -141,6 +142,14 @@ class State:
         """Class labels in the type that the response had."""
         by_label = dict(zip(self.design.classes, self.classes, strict=True))
         return [by_label[label] for label in labels]
+
+    def typed_levels(self, labels: Sequence[str]) -> list[Any]:
+        """Return the labels of the groupings' levels, in their columns' type if they share one."""
+        columns = [group.levels.node.columns() for group in self.design.groups if not group.is_path]
+        kinds = {self.design.kinds[names[0]] if len(names) == 1 else "text" for names in columns}
+        if kinds <= {"number", "code"}:
+            return typed_labels(labels, "number")
+        return typed_labels(labels, "boolean") if kinds == {"boolean"} else list(labels)
 
     @cached_property
     def classes(self) -> list[Any]:

@@ -8,10 +8,9 @@ from typing import Any, cast
 import polars as pl
 
 from linbayes.core.common.labels import label_of
-from linbayes.core.common.notices import Notice, announce
 from linbayes.engine.cluster import is_dask
 from linbayes.engine.forks import require_polars
-from linbayes.errors import listing
+from linbayes.errors import InputError, listing
 from linbayes.sources.files import find_files, is_path
 from linbayes.sources.frames import as_one_row, index_columns, is_pandas, to_polars
 from linbayes.sources.reading import Reading
@@ -47,7 +46,9 @@ def open_table(data: Any, reading: Reading) -> Table:
         if not applies and getattr(reading, name) is not None
     ]
     if idle and len(table.paths) < 2:
-        announce([Notice("data", f"For data of this kind, {listing(idle)} can have no effect.")])
+        raise InputError(
+            f"For data of this kind, {listing(idle)} can have no effect. Leave it out."
+        )
     return table
 
 

@@ -9,8 +9,9 @@ from numbers import Real
 from typing import Any
 
 from linbayes.core.common import checks
-from linbayes.core.methods.options import Option
-from linbayes.errors import InputError, quoted, suggestion
+from linbayes.core.common.flags import flags_of
+from linbayes.errors import InputError, quoted
+from linbayes.sources.reading_options import ReadingOptions
 
 
 @dataclass(frozen=True)
@@ -86,24 +87,5 @@ class Reading:
         others = {name: value for name, value in options.items() if name not in own}
         return Reading(**own), others
 
-    @staticmethod
-    def of(options: dict[str, Any]) -> Reading:
-        for name in options.keys() - set(READING_OPTIONS):
-            raise InputError(
-                f"There is no option {quoted(name)}. {suggestion(name, READING_OPTIONS)}"
-            )
-        return Reading(**options)
 
-
-READING = (
-    Option("sheet", None, "The sheet of a workbook, by name or by number from 1."),
-    Option("encoding", None, "The text encoding, such as cp1252 or gb18030."),
-    Option("separator", None, 'The field separator: one character, "tab" or "space".'),
-    Option("decimal", None, 'The decimal mark: "." or ",".'),
-    Option("date_format", None, "How dates are written, such as %d/%m/%Y."),
-    Option("skip_rows", None, "The number of lines above the header.", typed=int),
-    Option("missing", None, "A mark for a missing value, such as -999. Repeatable."),
-    Option("names", None, "The column names, with commas, for a file that has no header."),
-    Option("comment", None, 'What starts a line that is to be skipped, such as "#".'),
-)
-READING_OPTIONS = tuple(option.name for option in READING)
+READING_OPTIONS = tuple(flags_of(ReadingOptions))

@@ -10,6 +10,7 @@ from functools import partial
 import polars as pl
 
 from linbayes.core.common.columns import Chunk, Kind, resolve_name
+from linbayes.core.common.labels import separate_names
 from linbayes.core.common.notices import Notice, announce
 from linbayes.engine.parts import LocalParts, Parts
 from linbayes.errors import InputError
@@ -90,7 +91,8 @@ class Table(ABC):
                     f"The model needs both {taken[here]} and {name}, "
                     f"and the data{role} has only {here}."
                 )
-        kept = list(dict.fromkeys(resolve_name(name, schema.kinds, role) for name in keep))
+        to_keep = (name for text in keep for name in separate_names(text, schema.kinds))
+        kept = list(dict.fromkeys(resolve_name(name, schema.kinds, role) for name in to_keep))
         for name in (*taken, *kept):
             if conflict := self.schema.conflicts.get(name) or schema.conflicts.get(name):
                 raise InputError(conflict)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from numbers import Integral, Real
 
 import numpy as np
@@ -64,3 +65,10 @@ def find_label(value: object, labels: Sequence[str]) -> int | None:
         return labels.index(label)
     matches = [place for place, known in enumerate(labels) if _meaning(known) == _meaning(label)]
     return matches[0] if len(matches) == 1 else None
+
+
+def separate_names(text: str, known: Collection[str] = ()) -> list[str]:
+    """Split a text at its commas, unless it is a known name as it stands."""
+    if not isinstance(text, str) or text in known:
+        return [text]
+    return [name.strip() for name in re.split("[,，]", text)]

@@ -193,7 +193,9 @@ class Tally:
         if request.priors is not None:
             scores["priors"] = dict(zip(state.classes, request.priors.tolist(), strict=True))
         if request.threshold is not None:
-            scores["threshold"] = float(request.threshold)
+            # One that was found for a target is a float that says what it rests on.
+            is_float = isinstance(request.threshold, float)
+            scores["threshold"] = request.threshold if is_float else float(request.threshold)
         return scores
 
 

@@ -549,6 +549,7 @@ MODEL = record(
     own_means=Key("own_means", optional(_OWN_MEANS), False),
     batches=Key("batches", _BATCHES, False),
     reading=Key("habits", _HABITS, False),
+    fitted_on_pandas=Key("fitted_on_pandas", FLAG, False),
     imputation=Key("imputation", optional(_IMPUTATION), False),
     warnings=_NOTICES,
     check=optional(record("check", PosteriorCheck, **_FIGURES, reliable=FLAG)),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice
@@ -218,6 +219,20 @@ def suggest(choice: Choice, given: Any, n: int) -> pl.DataFrame:
     outside = _any(choice.outside(candidates.rows), len(candidates))
     study.announce([])
     return _beside(candidates, chosen, {"gain": gains, "outside": outside[chosen]})
+
+
+def require_no_results(state: State, output: str | os.PathLike[str]) -> None:
+    """Refuse to write over a sheet that is filled in, as a loop of experiments reuses one name."""
+    path = os.path.expanduser(output)
+    if not os.path.isfile(path) or not os.path.getsize(path):
+        return
+    schema = state.table(output).schema
+    for name in (name for node in state.design.formula.responses for name in node.columns()):
+        if set(match_name(name, schema.kinds)) - schema.empty:
+            raise InputError(
+                f'"{output}" has values of {name} filled in, which would be lost. Choose another '
+                "name."
+            )
 
 
 def as_sheet(state: State, suggested: pl.DataFrame) -> pl.DataFrame:

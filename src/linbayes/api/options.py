@@ -1,0 +1,291 @@
+"""Every option of every question, declared once.
+
+The command line's help loads this file, so it imports nothing that is slow.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, TypedDict
+
+from linbayes.core.common.flags import Flag
+from linbayes.sources.reading_options import ReadingOptions
+
+if TYPE_CHECKING:
+    from linbayes.core.decision.loss import ClassPriors
+    from linbayes.model.predicting.request import LossLike
+    from linbayes.sources.frames import Data
+
+Path = str | os.PathLike[str]
+Numbers = Sequence[float] | None
+
+
+class Level(TypedDict, total=False):
+    level: Annotated[float, Flag("The probability of each interval.", float, 0.95)]
+
+
+class Units(TypedDict, total=False):
+    units: Annotated[
+        str | None,
+        Flag('"original" answers a model of log(y) in the units of y.', metavar="original"),
+    ]
+
+
+class Horizon(TypedDict, total=False):
+    time: Annotated[float | None, Flag("For times: ask of the chance to outlast this one.", float)]
+    within: Annotated[
+        float | None, Flag("For times: ask of the mean time lived up to this one.", float)
+    ]
+
+
+class LossOption(TypedDict, total=False):
+    loss: Annotated[
+        "LossLike | None",
+        Flag(
+            "The costs of each action. A loss file has the true classes down its first column, and "
+            "the actions across its header.",
+            metavar="FILE",
+        ),
+    ]
+
+
+class Frequencies(TypedDict, total=False):
+    priors: Annotated[
+        "ClassPriors | None",
+        Flag("The class frequencies where the model is used.", metavar="A=P,B=P"),
+    ]
+
+
+class GivenThreshold(TypedDict, total=False):
+    threshold: Annotated[
+        float | None, Flag("Predict the event at this probability or more.", float)
+    ]
+
+
+class Target(TypedDict, total=False):
+    precision: Annotated[
+        float | None, Flag("Find the threshold that has this precision on new rows.", float)
+    ]
+    recall: Annotated[
+        float | None, Flag("Find the threshold that catches this share of new events.", float)
+    ]
+    confidence: Annotated[
+        float | None,
+        Flag("The chance with which that is to hold. By default it holds on average.", float),
+    ]
+
+
+class Times(TypedDict, total=False):
+    times: Annotated[
+        Numbers,
+        Flag("The times at which to give or score the chance of lasting.", float, many=True),
+    ]
+
+
+class Outcomes(Frequencies, Units, Times, total=False):
+    """The outcomes that a prediction or a score is of."""
+
+    cuts: Annotated[
+        Numbers,
+        Flag("Where to split a number into ranges. A cut is in the one below.", float, many=True),
+    ]
+    labels: Annotated[Sequence[Any] | None, Flag("A name for each of those ranges.", many=True)]
+
+
+class Output(TypedDict, total=False):
+    output: Annotated[
+        Path | None, Flag("Write the result to this CSV, Parquet or Excel file.", metavar="FILE")
+    ]
+
+
+class Batches(TypedDict, total=False):
+    batches: Annotated[
+        bool,
+        Flag("Yield the result in frames, as they are made.", bool, False, python_only=True),
+    ]
+
+
+class Explain(ReadingOptions, total=False):
+    keep: Annotated[
+        Sequence[str], Flag("Columns to copy to the result.", str, (), "COLUMNS", many=True)
+    ]
+
+
+class Predict(LossOption, Outcomes, GivenThreshold, Explain, total=False):
+    level: Annotated[
+        float | None,
+        Flag("The probability of each interval: 0.95 in regression, none for classes.", float),
+    ]
+    quantiles: Annotated[
+        Numbers, Flag("Quantiles of a new row, such as 0.1 and 0.9.", float, many=True)
+    ]
+    since: Annotated[
+        str | None,
+        Flag("The column of times that the rows have already lasted.", metavar="COLUMN"),
+    ]
+    worth: Annotated[
+        Sequence[str] | None,
+        Flag(
+            "With a loss, and a model that imputes: how far measuring each of these would lower "
+            "the row's risk.",
+            metavar="COLUMNS",
+            many=True,
+        ),
+    ]
+    total: Annotated[bool, Flag("One row, for the sum of the rows' responses.", bool, False)]
+    by: Annotated[
+        str | None, Flag("With total, one row for each value of this column.", metavar="COLUMN")
+    ]
+
+
+class Evaluate(Level, Outcomes, GivenThreshold, Target, ReadingOptions, total=False):
+    pass
+
+
+class Validate(Level, LossOption, Outcomes, GivenThreshold, ReadingOptions, total=False):
+    folds: Annotated[
+        int | str, Flag('A number of folds, or "loo" to leave out each row.', object, "loo", "K")
+    ]
+    by: Annotated[
+        str | None,
+        Flag(
+            'A column whose levels are never split. With "loo", one level is left out at a time.',
+            metavar="COLUMN",
+        ),
+    ]
+    after: Annotated[
+        str | None,
+        Flag(
+            "A column of times. The later half of the rows is scored, in five folds unless their "
+            "number is given, and each is predicted from earlier rows alone.",
+            metavar="COLUMN",
+        ),
+    ]
+    seed: Annotated[int | None, Flag("The seed of the split.", int, 0)]
+
+
+class Report(Level, LossOption, Outcomes, ReadingOptions, total=False):
+    title: Annotated[str | None, Flag("The page's heading.")]
+    by: Annotated[str | None, Flag("Also score for a new level of this column.", metavar="COLUMN")]
+    after: Annotated[str | None, Flag("Also score for later rows, by this time.", metavar="COLUMN")]
+
+
+class FindThreshold(LossOption, Target, Frequencies, ReadingOptions, total=False):
+    pass
+
+
+class Means(Level, Units, Horizon, ReadingOptions, total=False):
+    at: Annotated[
+        Any,
+        Flag(
+            "The levels or values to set. With several columns, give them by column.",
+            metavar="[COLUMN=]VALUES",
+        ),
+    ]
+    by: Annotated[str | None, Flag("Average within each value of this column.", metavar="COLUMN")]
+    given: Annotated[
+        Mapping[str, Any] | None,
+        Flag("Values at which to set other columns first.", metavar="COLUMN=VALUE"),
+    ]
+    groups: Annotated[
+        str,
+        Flag(
+            'Groups stand for their "population", or are "known" and keep their own effects.',
+            default="population",
+            metavar="known",
+        ),
+    ]
+    simultaneous: Annotated[
+        bool,
+        Flag(
+            "Intervals and tests that hold for the whole table: Tukey's for all pairs, and "
+            "otherwise Dunnett's.",
+            bool,
+            False,
+        ),
+    ]
+
+
+class Effects(Means, total=False):
+    ratio: Annotated[
+        bool, Flag("Divide the means, where otherwise they are subtracted.", bool, False)
+    ]
+    pairs: Annotated[
+        bool, Flag("Compare all pairs, with Holm's adjustment of the p-values.", bool, False)
+    ]
+
+
+class Aim(Horizon, ReadingOptions, total=False):
+    goal: Annotated[
+        str | float | None,
+        Flag(
+            '"max", "min" or a target, for the mean response in its own units or for the event\'s '
+            "probability.",
+            object,
+            metavar="max|min|TARGET",
+        ),
+    ]
+    cost: Annotated[
+        str | None,
+        Flag(
+            "A column of the options, or arithmetic of them, that counts against the goal.",
+            metavar="COLUMN",
+        ),
+    ]
+
+
+class Best(Level, Aim, total=False):
+    pass
+
+
+class Count(TypedDict, total=False):
+    n: Annotated[int, Flag("How many rows to suggest.", int, 1)]
+
+
+class Suggest(Aim, Output, total=False):
+    blanks: Annotated[
+        bool,
+        Flag(
+            "Add an empty column for all else that update will read. A file always has them.",
+            bool,
+            False,
+            python_only=True,
+        ),
+    ]
+
+
+class Plan(Aim, total=False):
+    term: Annotated[
+        str | None,
+        Flag("A coefficient, for its error afterwards and the chance that it will be clear of 0."),
+    ]
+    options: Annotated[
+        "Data", Flag("The options to choose among, for the gain.", metavar="FILE|COLUMN=VALUES")
+    ]
+
+
+QUESTIONS: dict[str, tuple[type, ...]] = {
+    "predict": (Output, Batches, Predict),
+    "explain": (Output, Batches, Explain),
+    "evaluate": (LossOption, Evaluate),
+    "validate": (Validate,),
+    "diagnose": (ReadingOptions,),
+    "report": (Report,),
+    "threshold": (FindThreshold,),
+    "update": (ReadingOptions,),
+    "summary": (Level,),
+    "scales": (Level,),
+    "groups": (Level,),
+    "contrast": (Level,),
+    "covariance": (),
+    "anova": (),
+    "means": (Means,),
+    "effects": (Effects,),
+    "best": (Best,),
+    "suggest": (Count, Suggest),
+    "plan": (Plan,),
+    "boundary": (LossOption,),
+    "check": (ReadingOptions,),
+    "sample": (ReadingOptions,),
+    "to_arviz": (ReadingOptions,),
+}
+"""The options of each method of `Model`. Its command, where it has one, takes the same."""
