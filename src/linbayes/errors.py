@@ -17,6 +17,10 @@ class ArgumentError(InputError, TypeError):
     """A call's arguments don't fit together. It is also what Python raises for that."""
 
 
+class UnknownColumnError(InputError):
+    """A name matches no column of the data."""
+
+
 class AbsentError(InputError, AttributeError):
     """The model lacks what a property would give. It is also what Python raises for that."""
 

@@ -25,7 +25,7 @@ def test_python_and_the_command_line_have_the_same_options(name):
     in_python = {p.name for p in parameters if p.default is not p.empty} - {"data", "a", "b"}
     flags = {p.name for p in commands.commands[name].params if p.param_type_name == "option"}
     flags -= OF_THE_TERMINAL | OF_ONE_COMMAND.get(name, set())
-    assert flags == in_python - {"batches", "blanks"}
+    assert flags == in_python - {"batches", "blanks", "flags"}
 
 
 def test_every_command_about_a_model_is_a_declared_question():

@@ -331,7 +331,7 @@ class Model(Questions):
         return validate(request, table, folds, by, seed, after=options["after"])
 
     @question
-    def diagnose(self, data: Data, **reading: Unpack[ReadingOptions]) -> Frame:
+    def diagnose(self, data: Data, **options: Unpack[declared.Diagnose]) -> Frame:
         """check, passed, finding, remedy, statistic, p_value: where the rows show a fault.
 
         Of more than 20,000 rows, it looks at a random sample of that many, and at samples of whole
@@ -339,7 +339,8 @@ class Model(Questions):
         """
         from linbayes.model.checking.diagnosis import diagnose
 
-        return self._table(diagnose(self._state, self._opened(data, reading)), data)
+        table = diagnose(self._state, self._opened(data, options), as_flags=options["flags"])
+        return self._table(table, data)
 
     @question
     def report(self, data: Data, path: Path, **options: Unpack[declared.Report]) -> None:
@@ -352,8 +353,17 @@ class Model(Questions):
 
         request, table = self._scored(data, options)
         self._protect(path, table, options["loss"])
-        level, title = checks.interval_level(options["level"]), options["title"]
-        write_report(self, request, table, path, level, title, options["by"], options["after"])
+        split = options["by"], options["after"]
+        write_report(
+            self,
+            request,
+            table,
+            path,
+            checks.interval_level(options["level"]),
+            options["title"],
+            *split,
+            as_flags=options["flags"],
+        )
 
     @question
     def threshold(self, data: Data = None, **options: Unpack[declared.FindThreshold]) -> float:

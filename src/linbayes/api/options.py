@@ -163,7 +163,14 @@ class Validate(Level, LossOption, Outcomes, GivenThreshold, ReadingOptions, tota
     seed: Annotated[int | None, Flag("The seed of the split.", int, 0)]
 
 
-class Report(Level, LossOption, Outcomes, ReadingOptions, total=False):
+class Diagnose(ReadingOptions, total=False):
+    flags: Annotated[
+        bool,
+        Flag("Write each remedy's options as the command line's.", bool, False, python_only=True),
+    ]
+
+
+class Report(Level, LossOption, Outcomes, Diagnose, total=False):
     title: Annotated[str | None, Flag("The page's heading.")]
     by: Annotated[str | None, Flag("Also score for a new level of this column.", metavar="COLUMN")]
     after: Annotated[str | None, Flag("Also score for later rows, by this time.", metavar="COLUMN")]
@@ -268,7 +275,7 @@ QUESTIONS: dict[str, tuple[type, ...]] = {
     "explain": (Output, Batches, Explain),
     "evaluate": (LossOption, Evaluate),
     "validate": (Validate,),
-    "diagnose": (ReadingOptions,),
+    "diagnose": (Diagnose,),
     "report": (Report,),
     "threshold": (FindThreshold,),
     "update": (ReadingOptions,),

@@ -191,19 +191,18 @@ def validate(
 def diagnose(model_file: str, data: str, as_json: bool, **rest: Any) -> None:
     """Say where DATA shows that a model is wrong, and what to change."""
     from linbayes.display.summary import Summary
-    from linbayes.display.text import with_flags
 
     with progress_bar():
         rows = (
             lb.load(model_file)
-            .diagnose(data, **given(rest))
+            .diagnose(data, flags=not as_json, **given(rest))
             .sort("passed", maintain_order=True)
             .to_dicts()
         )
     lines = [
         f"Passed: {row['finding']}"
         if row["passed"]
-        else f"Found: {row['finding']} Try: {with_flags(row['remedy'])}"
+        else f"Found: {row['finding']} Try: {row['remedy']}"
         for row in rows
     ]
     if as_json:
@@ -272,12 +271,10 @@ for question in (threshold, *questions.COMMANDS, *next_steps.COMMANDS):
 @options.of("report")
 def report(model_file: str, data: str, output: str, **rest: Any) -> None:
     """Write one self-contained page: effects, validation, diagnosis, the decision and plots."""
-    from linbayes.report.page import remedies_as_flags
-
     model = lb.load(model_file)
     protect(output, data, model_file, rest["loss"])
-    with progress_bar(), remedies_as_flags():
-        model.report(data, output, **given(rest))
+    with progress_bar():
+        model.report(data, output, flags=True, **given(rest))
     tell(f"Wrote the report to {output}")
 
 

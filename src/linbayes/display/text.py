@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
-import shlex
 from numbers import Integral, Real
 
 from linbayes.errors import visible
@@ -30,14 +28,3 @@ def show(value: object) -> str:
     if math.isnan(number):
         return "-"
     return f"{number:,.0f}" if 1e5 <= abs(number) < 1e9 else f"{number + 0.0:.5g}"
-
-
-def with_flags(remedy: str) -> str:
-    """A remedy's options as the command line takes them: --model negbin, for model="negbin"."""
-
-    def flag(found: re.Match[str]) -> str:
-        value = found[2] if re.fullmatch(r"[\w-]+", found[2]) else shlex.quote(found[2])
-        return f"--{found[1]} {value}"
-
-    text = re.sub(r'\b(model|noise|zeros|hurdle|errors)="(.*?)"(?=, with |$)', flag, remedy)
-    return text.replace(", with --", " --") if text.startswith("--") else text

@@ -49,6 +49,12 @@ class Varying:
     correlated: bool
     label: str = ""  # the option whose formula it is in, unless that is the mean's
 
+    @property
+    def text(self) -> str:
+        names = ["1" if self.intercept else "0", *(":".join(f.text for f in t) for t in self.terms)]
+        within = ":".join(column_node(name).text for name in self.grouping.columns())
+        return f"({' + '.join(names)} {'|' if self.correlated else '||'} {within})"
+
 
 @dataclass(frozen=True)
 class Formula:

@@ -11,6 +11,11 @@ from linbayes.formula.parser import parse
 from linbayes.formula.tokens import tokenise
 
 
+def left_side(formula: str) -> str:
+    tilde = next(token for token in tokenise(formula) if token.kind == "~")
+    return formula[: tilde.at].strip()
+
+
 def right_side(formula: str) -> str:
     tilde = next(token for token in tokenise(formula) if token.kind == "~")
     return formula[tilde.at + 1 :].strip()

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from linbayes.core.common.columns import Categories
+from linbayes.core.common.labels import sorted_labels
 from linbayes.core.linalg.arrays import Vector, or_one
 from linbayes.display.results import as_frame
 from linbayes.errors import InputError
@@ -38,6 +40,7 @@ _CLEAR = 0.05  # the p-value under which a smooth is said to have a shape
 _TURN_LEVEL = 0.995  # high, as the turns were picked from the same curve
 _LEAST_TURN = 0.1  # of the curve's range
 MOST_LEGS = 4
+_PLACE = " place"  # no column of a table can have this name
 
 
 @dataclass(frozen=True)
@@ -164,14 +167,12 @@ class _Asker:
         """Return the largest contrast with the first value, for the outcome that `like` is of."""
         question = self._question(lever, values)
         rows = _of_outcome(effects.effects(self.request.state, self.table, question), like)
-        defined = rows.drop_nans("estimate").drop_nulls("estimate")
+        # For each outcome in turn, the table has a row for each value after the first.
+        defined = rows.with_row_index(_PLACE).drop_nans("estimate").drop_nulls("estimate")
         if not len(defined):
             raise InputError(f"{lever.name} has no effect that the rows determine.")
         row = defined.sort(pl.col("estimate").abs()).row(-1, named=True)
-        if not lever.is_category:
-            return Contrast(values[0], values[1], row)
-        first = values[0] if values else row["contrast"].rpartition(" - ")[2]
-        return Contrast(first, row["contrast"].removesuffix(f" - {first}"), row)
+        return Contrast(values[0], values[1 + row.pop(_PLACE) % (len(values) - 1)], row)
 
     def again(self, lever: Lever, contrast: Contrast) -> Contrast:
         return self.contrast(lever, [contrast.start, contrast.end], contrast.row)
@@ -239,7 +240,10 @@ def _with_shape(asker: _Asker, effect: Effect, distribution: _Distribution) -> E
 
 def _effect_of(asker: _Asker, lever: Lever, all_rows: SampledTable) -> Effect:
     if lever.is_category:
-        contrast = asker.contrast(lever, list(lever.levels[:_MOST_LEVELS]) or None)
+        seen = Categories.of(all_rows.rows.columns[lever.name], boolean=lever.kind == "boolean")
+        contrast = asker.contrast(
+            lever, [*(lever.levels or sorted_labels(seen.present()))][:_MOST_LEVELS]
+        )
         return Effect(lever, contrast, abs(contrast.row["estimate"]))
     distribution = _Distribution.of(asker.request, all_rows, lever.name)
     contrast = asker.contrast(lever, _rounded(distribution.usual_pair()))

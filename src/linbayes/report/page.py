@@ -3,10 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import replace
 from importlib.resources import files
 from typing import Any
 
@@ -17,9 +13,9 @@ from linbayes.core.common.notices import kept_notices
 from linbayes.core.decision.loss import Loss
 from linbayes.display.evaluation import Scores, class_shares, describe_evaluation
 from linbayes.display.summary import Table
-from linbayes.display.text import with_flags
 from linbayes.errors import InputError, listing, visible
 from linbayes.model.checking.diagnosis import findings_of, sampled
+from linbayes.model.checking.findings import Finding
 from linbayes.model.fitted import Fitted
 from linbayes.model.predicting.request import Request
 from linbayes.model.sampling import SampledTable
@@ -62,17 +58,15 @@ _GLOSSARY = {
 }
 
 
-_for_the_shell = ContextVar("remedies_as_flags", default=False)
-
-
-@contextmanager
-def remedies_as_flags() -> Iterator[None]:
-    """For the command line, whose users would paste them there."""
-    token = _for_the_shell.set(True)
-    try:
-        yield
-    finally:
-        _for_the_shell.reset(token)
+def _fault(finding: Finding, formula: str, as_flags: bool) -> dict[str, str]:
+    """Return a fault's words, with the whole formula where its remedy changes that."""
+    assert finding.remedy is not None
+    changed = finding.remedy.applied_to(formula)
+    return {
+        "text": finding.text,
+        "remedy": finding.remedy.written(as_flags=as_flags),
+        "formula": "" if changed == formula else changed,
+    }
 
 
 def _sample_sentence(table: SampledTable) -> str:
@@ -107,6 +101,8 @@ def write_report(
     title: str | None,
     by: str | None,
     after: str | None,
+    *,
+    as_flags: bool,
 ) -> None:
     if title is not None and not (isinstance(title, str) and title.strip()):
         raise InputError("title must be some text.")
@@ -124,9 +120,7 @@ def write_report(
         usual = findings.how_well(request, scores, level, findings.baseline_errors(request, table))
     summary, evaluation = summary_of(state, level), describe_evaluation(scores)
     tables = [*evaluation.tables, *([_loss_table(request.loss)] if request.loss else [])]
-    faults = [finding for finding in checked if not finding.passed]
-    if _for_the_shell.get():
-        faults = [replace(fault, remedy=with_flags(fault.remedy or "")) for fault in faults]
+    faults = [_fault(f, state.design.text, as_flags) for f in checked if not f.passed]
     words = (
         f"{summary} {evaluation}".casefold()
         .replace("_", " ")

@@ -13,7 +13,7 @@ from linbayes.core.common.columns import Chunk, Kind, resolve_name
 from linbayes.core.common.labels import separate_names
 from linbayes.core.common.notices import Notice, announce
 from linbayes.engine.parts import LocalParts, Parts
-from linbayes.errors import InputError
+from linbayes.errors import InputError, UnknownColumnError
 from linbayes.sources.columnar import ColumnarFile
 from linbayes.sources.convert import Converter
 from linbayes.sources.dates import day_formats
@@ -55,12 +55,12 @@ class Table(ABC):
         """A column that isn't found may be under a title, in a file with no header, or garbled."""
         try:
             yield
-        except InputError as error:
+        except UnknownColumnError as error:
             hints = [
                 (schema or self.schema).hint,
                 *(n.text for n in self.notices if "--names" in n.text or "--encoding" in n.text),
             ]
-            if "has no column" not in str(error) or not any(hints):
+            if not any(hints):
                 raise
             raise InputError(" ".join([str(error), *filter(None, hints)])) from error
 

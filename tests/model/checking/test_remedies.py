@@ -1,7 +1,5 @@
 """Each remedy of `diagnose` names a model that fits, passes, and still finds the effect."""
 
-import re
-
 import numpy as np
 import polars as pl
 import pytest
@@ -9,6 +7,8 @@ from scipy.signal import lfilter
 from scipy.special import expit
 
 import linbayes as lb
+from linbayes.model.checking.diagnosis import findings_of
+from linbayes.model.fitted import state_of
 from tests.support import shared
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
@@ -22,15 +22,13 @@ BASE = pl.DataFrame({"arm": np.where(ARM, "b", "a"), "x": X})
 SITES = {"site": np.char.add("s", SITE.astype(str))}
 
 
-def applied(remedy, formula, options):
-    """Change a call as a reader would: options are set, a log replaces y, and terms are added."""
-    options = options | dict(re.findall(r'(\w+)="(.*?)"', remedy))
-    terms = re.sub(r'(, with )?\w+=".*?"', "", remedy)
-    if terms.startswith("log("):
-        return f"{terms} ~{formula.partition('~')[2]}", options
-    if "|" in terms:
-        formula = formula.replace(" + (1 | site)", "")
-    return f"{formula} {terms if terms[:1] in '+-' else '+ ' + terms}", options
+def remedies(model, data):
+    state = state_of(model)
+    return {f.check: f.remedy for f in findings_of(state, state.table(data)) if not f.passed}
+
+
+def refitted(remedy, formula, data, options):
+    return lb.fit(remedy.applied_to(formula), data, **options | dict(remedy.options))
 
 
 def case(check, y, effect, formula="y ~ arm + x", more=None, **options):
@@ -68,10 +66,9 @@ CASES = [
 
 @pytest.mark.parametrize("check, data, formula, options, effect", CASES)
 def test_a_remedy_mends_its_fault_and_keeps_the_effect(check, data, formula, options, effect):
-    finding = lb.fit(formula, data, **options).diagnose(data).filter(check=check)
-    assert finding["passed"].to_list() == [False]
-    formula, options = applied(finding["remedy"][0], formula, options)
-    mended = lb.fit(formula, data, **options)
+    mended = refitted(
+        remedies(lb.fit(formula, data, **options), data)[check], formula, data, options
+    )
     assert mended.diagnose(data).filter(~pl.col("passed"))["finding"].to_list() == []
     units = {"units": "original"} if check == "log" else {}
     (row,) = mended.effects("arm", data, level=0.995, **units).to_dicts()
@@ -81,9 +78,10 @@ def test_a_remedy_mends_its_fault_and_keeps_the_effect(check, data, formula, opt
 def test_strata_keep_the_effect_on_survival():
     rng, times = np.random.default_rng(0), np.arange(1, 3)
     data = BASE.with_columns(t=np.where(ARM, rng.weibull(2.5, N), rng.exponential(size=N)), e=1)
-    finding = lb.fit("Surv(t, e) ~ arm + x", data, "cox").diagnose(data).filter(~pl.col("passed"))
-    assert finding["remedy"].to_list() == ["strata(arm)"]
-    mended = lb.fit("Surv(t, e) ~ strata(arm) + x", data, "cox")
+    formula = "Surv(t, e) ~ arm + x"
+    (remedy,) = remedies(lb.fit(formula, data, "cox"), data).values()
+    mended = refitted(remedy, formula, data, {"model": "cox"})
+    assert (remedy.written(), mended.coefficients()["term"].to_list()) == ("strata(arm)", ["x"])
     assert mended.diagnose(data)["passed"].all()
     for time in times * 0.7:
         (row,) = mended.effects("arm", data, time=time, level=0.995).to_dicts()
@@ -93,11 +91,10 @@ def test_strata_keep_the_effect_on_survival():
 def test_every_remedy_for_a_training_trial_keeps_the_difference_in_mean_earnings():
     data = pl.read_csv(shared("designs/training.csv"))["arm", "earnings"]
     means = data.group_by("arm").mean().sort("arm")["earnings"]
-    remedies = lb.fit("earnings ~ arm", data).diagnose(data)["remedy"].drop_nulls()
-    assert len(remedies) >= 2
-    for remedy in set(remedies):
-        formula, options = applied(remedy, "earnings ~ arm", {})
-        effect = lb.fit(formula, data, **options).effects("arm", data)["estimate"][0]
+    advised = remedies(lb.fit("earnings ~ arm", data), data)
+    assert advised["zeros"].written(as_flags=True) == "--hurdle '~ arm' --model bayes-gamma"
+    for remedy in advised.values():
+        effect = refitted(remedy, "earnings ~ arm", data, {}).effects("arm", data)["estimate"][0]
         assert effect == pytest.approx(means[1] - means[0], rel=0.05)
 
 

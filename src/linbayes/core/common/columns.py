@@ -11,7 +11,7 @@ import numpy as np
 
 from linbayes.core.common.labels import as_number, label_of
 from linbayes.core.linalg.arrays import Indices, Mask, Vector
-from linbayes.errors import InputError, listing, quoted, suggestion
+from linbayes.errors import InputError, UnknownColumnError, listing, quoted, suggestion
 
 Kind = Literal["number", "boolean", "date", "text", "code", "lower_bound", "upper_bound"]
 """A "code" is a category that may be spelled as a number: 2 and 2.0 are then one level."""
@@ -123,7 +123,9 @@ def resolve_name(name: str, known: Collection[str], role: str = "") -> str:
             f"{quoted(name)} could be {listing(map(quoted, matches), last='or')}. Type one exactly."
         )
     if not matches:
-        raise InputError(f"The data has no column {quoted(name)}{role}. {suggestion(name, known)}")
+        raise UnknownColumnError(
+            f"The data has no column {quoted(name)}{role}. {suggestion(name, known)}"
+        )
     return matches[0]
 
 

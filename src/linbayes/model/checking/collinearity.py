@@ -9,6 +9,7 @@ from linbayes.core.linalg.arrays import Vector, column_norms, or_one
 from linbayes.formula.terms.interaction import name_of
 from linbayes.model.checking.examination import Examination
 from linbayes.model.checking.findings import Finding
+from linbayes.model.checking.remedies import Remedy
 
 _INFLATED = 10.0  # the usual bar for a variance inflation factor
 _TOLD_APART = 4.0  # standard errors in the slope that a column would have alone
@@ -75,4 +76,4 @@ def collinearity(one: Examination) -> Finding | None:
         f"apart. Predictions are not harmed. Without {dropped}, the others take up its effect. "
         f"{measure}"
     )
-    return Finding("collinearity", "fault", text, f"- {terms[dropped][0]}", largest)
+    return Finding("collinearity", "fault", text, Remedy(remove=(terms[dropped][0],)), largest)

@@ -292,9 +292,16 @@ def findings_of(state: State, table: Table) -> list[Finding]:
     return [max(same, key=lambda finding: finding.badness) for same in by_check.values()]
 
 
-def diagnose(state: State, table: Table) -> Columns:
+def diagnose(state: State, table: Table, *, as_flags: bool = False) -> Columns:
     rows = [
-        (f.check, f.passed, f.text, f.remedy, f.statistic, f.p_value)
+        (
+            f.check,
+            f.passed,
+            f.text,
+            f.remedy and f.remedy.written(as_flags=as_flags),
+            f.statistic,
+            f.p_value,
+        )
         for f in findings_of(state, table)
     ]
     schema = {"check": pl.String, "passed": pl.Boolean, "finding": pl.String, "remedy": pl.String}

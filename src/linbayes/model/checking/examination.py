@@ -18,6 +18,7 @@ from linbayes.formula.design import Design
 from linbayes.formula.expressions import column_node
 from linbayes.model.checking.findings import CHANCE, Evidence
 from linbayes.model.checking.outcomes import determines
+from linbayes.model.checking.remedies import Remedy
 from linbayes.model.state import State
 
 MOST_COLUMNS, _MOST_ADJUSTED, _MOST_NOISE_LEVELS = 50, 300, 30
@@ -186,13 +187,13 @@ class Examination:
         plain = next((node for node in nodes if node.op in ("C", "log", "sqrt", "scale")), None)
         return (plain or column_node(name)).text
 
-    def with_scales(self) -> str:
-        """Return what a remedy of a group, smooth or series must add, to name a model for it."""
+    def adding(self, *terms: str) -> Remedy:
+        """Return the remedy of some groups, smooths or series, with a model that takes them."""
         method = self.state.method
         if method.takes_scales():
-            return ""
+            return Remedy(terms)
         name = "bayes-logistic" if self.design.classes else method.with_scales[-1]
-        return f', with model="{name}"'
+        return Remedy(terms, options={"model": name})
 
     @cached_property
     def _labels(self) -> dict[str, Indices]:

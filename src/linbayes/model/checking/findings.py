@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from linbayes.core.inference.misfit import Test
+from linbayes.model.checking.remedies import Remedy
 
 CHANCE = 0.007  # of a false fault in each check, over all that it tries: about 5% in all the checks
 USUAL_CHANCE = 0.05
@@ -35,7 +36,7 @@ class Finding:
     check: str
     verdict: Literal["fault", "doubt", "clear", "note"]
     text: str
-    remedy: str | None = None
+    remedy: Remedy | None = None
     statistic: float | None = None
     p_value: float | None = None
 
@@ -56,7 +57,7 @@ def judged(
     chance: float,
     *,
     if_clear: str,
-    if_fault: Callable[[list[Evidence]], tuple[str, str]],
+    if_fault: Callable[[list[Evidence]], tuple[str, Remedy]],
 ) -> Finding | None:
     """Judge a check by Bonferroni's rule. The result is None if it could test nothing.
 
@@ -71,7 +72,7 @@ def judged(
         return each.test.p_value * (each.n_tried or len(evidence))
 
     def finding(
-        verdict: Literal["fault", "doubt", "clear"], text: str, of: Evidence, remedy: str | None
+        verdict: Literal["fault", "doubt", "clear"], text: str, of: Evidence, remedy: Remedy | None
     ) -> Finding:
         which = f", for {of.about}, of {len(evidence)} tried" if len(evidence) > 1 else ""
         text = f"{text} ({of.test.name}{which}: {p_value_phrase(of.test.p_value)}.)"

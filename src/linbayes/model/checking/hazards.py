@@ -20,6 +20,7 @@ from linbayes.formula.expressions import column_node
 from linbayes.formula.terms.interaction import name_of
 from linbayes.model.checking.examination import MOST_COLUMNS
 from linbayes.model.checking.findings import CHANCE, Evidence, Finding, judged
+from linbayes.model.checking.remedies import Remedy
 from linbayes.model.state import State
 
 _MATTERS = 0.1  # a drift in the log hazard, as its sd over the rows and the events
@@ -86,7 +87,7 @@ def drifts(state: State, block: Block, sums: RiskSums) -> list[Evidence]:
 
 
 def proportional_hazards(state: State, rows: Chunk, block: Block, sums: RiskSums) -> Finding | None:
-    def fault(faults: list[Evidence]) -> tuple[str, str]:
+    def fault(faults: list[Evidence]) -> tuple[str, Remedy]:
         names = [each.about for each in faults]
         text = (
             f"The hazard ratio of {listing(names, most=3)} changes over time, so one number is "
@@ -101,13 +102,14 @@ def proportional_hazards(state: State, rows: Chunk, block: Block, sums: RiskSums
     )
 
 
-def _remedy(state: State, rows: Chunk, term: str) -> str:
-    (factor, *_) = next(t for t in state.design.coding.terms if name_of(t) == term)
-    column = factor.node.columns()[0]
+def _remedy(state: State, rows: Chunk, name: str) -> Remedy:
+    """Return strata in place of a category, or beside a number that is cut at its median."""
+    term = next(term for term in state.design.coding.terms if name_of(term) == name)
+    column = term[0].node.columns()[0]
     written, values = column_node(column).text, rows.columns[column]
+    replaced: tuple[str, ...] = (term[0].node.text,) if len(term) == 1 else ()
     if isinstance(values, np.ndarray) and len(np.unique(values)) > 5:
-        written = f"{written} > {np.median(values):.6g}"
-    if state.method.has_baseline:
-        return f"strata({written})"
+        written, replaced = f"{written} > {np.median(values):.6g}", ()
     model = "bayes-hazard" if state.bayesian else "cox"
-    return f'strata({written}), with model="{model}"'
+    options = {} if state.method.has_baseline else {"model": model}
+    return Remedy((f"strata({written})",), replaced, options=options)

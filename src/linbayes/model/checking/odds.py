@@ -12,6 +12,7 @@ from linbayes.core.summaries.blocks import Block
 from linbayes.errors import listing
 from linbayes.model.checking.examination import MOST_COLUMNS
 from linbayes.model.checking.findings import CHANCE, Evidence, Finding, judged
+from linbayes.model.checking.remedies import Remedy
 from linbayes.model.state import State
 
 _MOST_DEGREE = 3  # of the polynomial in the cut point's rank that an effect may follow
@@ -77,6 +78,6 @@ def proportional_odds(state: State, rows: Block) -> Finding | None:
         if_fault=lambda faults: (
             f"The effect of {listing([each.about for each in faults], most=3)} differs between cut "
             "points, so one coefficient misstates the chances of some classes.",
-            'model="bayes-logistic"',
+            Remedy.setting(model="bayes-logistic"),
         ),
     )

@@ -13,6 +13,7 @@ from linbayes.formula.expressions import column_node
 from linbayes.formula.terms.group import GroupTerm
 from linbayes.model.checking.examination import SHARE, Examination
 from linbayes.model.checking.findings import Evidence, Finding, judged
+from linbayes.model.checking.remedies import Remedy
 
 _MOST_PAIRED, _MOST_LEVELS, _MOST_DEGREES = 12, 12, 40
 _FEWEST_LEVELS = 4  # of a grouping. With fewer, a category does as well.
@@ -32,11 +33,11 @@ def curve(one: Examination) -> Finding | None:
         for name in names
     ]
 
-    def fault(faults: list[Evidence]) -> tuple[str, str]:
+    def fault(faults: list[Evidence]) -> tuple[str, Remedy]:
         bent = [each.about for each in faults]
-        smooths = " + ".join(f"s({column_node(name).text})" for name in bent[:3])
+        smooths = [f"s({column_node(name).text})" for name in bent[:3]]
         text = f"{one.subject} bends with {listing(bent, most=3)} in a way that the model misses."
-        return text, smooths + one.with_scales()
+        return text, one.adding(*smooths)
 
     clear = f"No missed curve shows in {listing(names, most=4)}."
     return judged("curve", evidence, one.chance, if_clear=clear, if_fault=fault)
@@ -50,15 +51,15 @@ def groups(one: Examination) -> Finding | None:
             claim = f"rows with the same {name} are alike"
             evidence.append(Evidence(name, claim, test, share, share > least))
 
-    def fault(faults: list[Evidence]) -> tuple[str, str]:
+    def fault(faults: list[Evidence]) -> tuple[str, Remedy]:
         name, written = faults[0].about, column_node(faults[0].about).text
         text = (
             f"Rows with the same {name} are alike: it accounts for {faults[0].size:.0%} of what "
             "the model leaves, and leaving it out makes some intervals too narrow."
         )
         if len(Categories.of(one.rows.columns[name], boolean=False).labels) < _FEWEST_LEVELS:
-            return text, f"+ {written}"
-        return text, f"(1 | {written}){one.with_scales()}"
+            return text, Remedy((written,))
+        return text, one.adding(f"(1 | {written})")
 
     names = listing([each.about for each in evidence if each.test.name], most=4)
     clear = f"Rows are no more alike within {names} than across."
@@ -113,7 +114,7 @@ def interaction(one: Examination) -> Finding | None:
         if_clear="No missed interaction shows between two columns.",
         if_fault=lambda faults: (
             f"T{faults[0].claim[1:]}, and the model takes it to be the same throughout.",
-            faults[0].about,
+            Remedy((faults[0].about,)),
         ),
     )
 
@@ -125,6 +126,12 @@ def _varying(group: GroupTerm) -> dict[str, list[str]]:
         ":".join(f.node.text for f in term): [name for f in term for name in f.node.columns()]
         for term in terms
     }
+
+
+def _terms_of(one: Examination, group: GroupTerm) -> tuple[str, ...]:
+    """Return the terms of the mean's formula that vary by this grouping."""
+    varying = one.design.formula.varying
+    return tuple(v.text for v in varying if v.grouping == group.levels.node and not v.label)
 
 
 def slopes(one: Examination) -> Finding | None:
@@ -140,8 +147,8 @@ def slopes(one: Examination) -> Finding | None:
             claim = f"the effect of {name} differs between the levels of {group.name}"
             if test.name:
                 evidence.append(Evidence(term, claim, test, share, share > 2 * SHARE))
-                groupings[term] = group.name
-    names = listing(sorted(set(groupings.values())), most=4)
+                groupings[term] = group
+    names = listing(sorted({group.name for group in groupings.values()}), most=4)
     return judged(
         "slopes",
         evidence,
@@ -149,7 +156,7 @@ def slopes(one: Examination) -> Finding | None:
         if_clear=f"No slope is seen to differ between the levels of {names}.",
         if_fault=lambda faults: (
             f"T{faults[0].claim[1:]}, so its interval is too narrow. Change the term for "
-            f"{groupings[faults[0].about]}.",
-            faults[0].about,
+            f"{groupings[faults[0].about].name}.",
+            Remedy((faults[0].about,), _terms_of(one, groupings[faults[0].about])),
         ),
     )

@@ -19,6 +19,7 @@ from linbayes.formula.expressions import column_node
 from linbayes.model.checking import scoring
 from linbayes.model.checking.findings import CHANCE, Evidence, Finding, judged
 from linbayes.model.checking.held_out import HeldOut
+from linbayes.model.checking.remedies import Remedy
 from linbayes.model.predicting.request import Request
 from linbayes.model.rows import UsableRows
 from linbayes.model.state import State
@@ -49,7 +50,7 @@ def calibration(
         return None  # on their own rows, group effects make a model look more timid than it is
     tests = _tests(state, rankings or as_fitted)
 
-    def fault(faults: list[Evidence]) -> tuple[str, str]:
+    def fault(faults: list[Evidence]) -> tuple[str, Remedy]:
         worst = faults[0]
         text = (
             f"T{worst.claim[1:]}. So its risks are wrong, and decisions that rest on it cost more "
@@ -118,15 +119,17 @@ def _evidence(tests: dict[str, Miscalibration], dispersion: float) -> list[Evide
     return evidence
 
 
-def _remedy(state: State, *, own: bool, by_prior: bool) -> str:
+def _remedy(state: State, *, own: bool, by_prior: bool) -> Remedy:
     """A fault that the model's own rows hide, or timidity, comes from the size of its slopes."""
     if state.fit.densities and by_prior and state.fit.densities.tuning is None and own:
-        return 'model="gaussian"'
+        return Remedy.setting(model="gaussian")
     if not state.method.entry.logistic:
-        return 'model="bayes-logistic"'
+        return Remedy.setting(model="bayes-logistic")
     if not own:
-        return "Refit on rows like these."
+        return Remedy(advice="Refit on rows like these.")
     if by_prior and not state.method.learns_scales(state.fit, state.layout):
-        return 'prior="shrink"' + ("" if state.bayesian else ', with model="bayes-logistic"')
+        return Remedy.setting(
+            prior="shrink", **({} if state.bayesian else {"model": "bayes-logistic"})
+        )
     terms = " + ".join(column_node(name).text for name in sorted(state.design.moving))
-    return f"({terms})**2" if len(state.design.moving) > 1 else f"s({terms})"
+    return Remedy((f"({terms})**2" if len(state.design.moving) > 1 else f"s({terms})",))

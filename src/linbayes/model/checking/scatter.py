@@ -20,12 +20,14 @@ from linbayes.errors import listing
 from linbayes.formula.expressions import column_node
 from linbayes.model.checking.examination import SHARE, Examination
 from linbayes.model.checking.findings import CHANCE, USUAL_CHANCE, Evidence, Finding, judged
-from linbayes.model.checking.zeros import model_of_amounts
+from linbayes.model.checking.remedies import Remedy
+from linbayes.model.checking.zeros import model_of_amounts, remedy_for_amounts
 
 _LOG_GAIN, _LOG_GAIN_BY_ROW = 5.0, 0.02  # in the log likelihood
 _MOST_LOG_COLUMNS = 300
 _LOG_SD_PER_SCORE = 1.2  # how a log sd moves with the normal score of a residual's size
 _SKEWED = 0.15  # Hinkley's skewness, which is 0.56 for an exponential distribution
+_ROBUST, _STUDENT = Remedy.setting(errors="robust"), Remedy.setting(model="bayes-student")
 
 
 def needs_log(one: Examination) -> Finding | None:
@@ -54,6 +56,8 @@ def needs_log(one: Examination) -> Finding | None:
     # The best power gains at least as much as the log, so this bounds the p-value of that test.
     statistic = 2 * gain * dof
     test = Test(statistic, float(chdtrc(1, max(statistic, 0.0))), "Twice the log likelihood ratio")
+    responses = [node.text for node in design.formula.responses]
+    responses[one.which] = f"log({responses[one.which]})"
     is_large = gain >= _LOG_GAIN_BY_ROW
     text = (
         f"{one.subject} is fitted far better by its log: it changes by factors, and not by steps. "
@@ -66,7 +70,7 @@ def needs_log(one: Examination) -> Finding | None:
         [Evidence(one.subject, f"a log of {one.subject} would fit better", test, gain, is_large)],
         float(chdtrc(1, 2 * _LOG_GAIN)),
         if_clear=f"A log of {one.subject} would not clearly fit better.",
-        if_fault=lambda _: (text, f"log({design.formula.responses[one.which].text})"),
+        if_fault=lambda _: (text, Remedy(response=" + ".join(responses))),
     )
 
 
@@ -95,11 +99,11 @@ def _noise_term(one: Examination, name: str) -> str:
 
 
 def uneven_noise(one: Examination) -> Finding | None:
-    def fault(faults: list[Evidence]) -> tuple[str, str]:
+    def fault(faults: list[Evidence]) -> tuple[str, Remedy]:
         so_far = one.design.further.get("noise")
-        remedy = f'noise="{f"{so_far} +" if so_far else "~"} {_noise_term(one, faults[0].about)}"'
-        if not one.state.takes("noise"):
-            remedy += ', with model="bayes-linear"'
+        term = _noise_term(one, faults[0].about)
+        model = {} if one.state.takes("noise") else {"model": "bayes-linear"}
+        remedy = Remedy.setting(noise=f"{so_far} + {term}" if so_far else f"~ {term}", **model)
         claim = faults[0].claim
         return (
             f"{claim[0].upper()}{claim[1:]}, so intervals are too wide in some places and too "
@@ -123,12 +127,12 @@ def _is_skewed(one: Examination) -> bool:
     )
 
 
-def _remedy_for_skew(one: Examination) -> str:
+def _remedy_for_skew(one: Examination) -> Remedy:
     """Name a model that still estimates the mean."""
     y = one.block.y[:, one.which]
     if y.min() < 0 or one.design.logged or one.counts @ one.studentised**3 < 0:
-        return 'errors="robust"'
-    return model_of_amounts(one, as_remedy=True)
+        return _ROBUST
+    return remedy_for_amounts(one)
 
 
 def heavy_tails(one: Examination) -> Finding | None:
@@ -148,7 +152,7 @@ def heavy_tails(one: Examination) -> Finding | None:
             f"{opening}, and they pull the fit. They are about as common on either side, so "
             "Student noise, which follows the median, estimates the same effects more precisely."
         )
-        remedy = 'model="bayes-student"'
+        remedy = _STUDENT
     else:
         text = (
             f"{opening}, mostly on one side. So its mean differs from its median, and a model that "
@@ -162,7 +166,7 @@ def heavy_tails(one: Examination) -> Finding | None:
         if_clear="Large errors are no commoner than the model expects.",
         if_fault=lambda _: (text, remedy),
     )
-    if finding and finding.remedy == 'errors="robust"' and one.state.method.sandwiched:
+    if finding and finding.remedy == _ROBUST and one.state.method.sandwiched:
         text = (
             f"{opening}. The coefficients' errors allow for that, but a new row's interval doesn't."
         )
@@ -175,13 +179,13 @@ def overdispersion(one: Examination) -> Finding | None:
         return None
     state = one.state
     if not one.has_several_trials:
-        remedy = 'model="bayes-negbin"' if state.bayesian else 'model="negbin"'
+        remedy = Remedy.setting(model="bayes-negbin" if state.bayesian else "negbin")
     elif state.method.sandwiched:
         return None  # its errors already rest on the rows' own variance
     elif state.fit.classical and not state.layout.groups:
-        remedy = 'errors="robust"'
+        remedy = _ROBUST
     else:
-        remedy = "(1 | row), where row is a column that numbers the rows"
+        remedy = Remedy(advice="(1 | row), where row is a column that numbers the rows")
     return judged(
         "overdispersion",
         [evidence],
@@ -201,15 +205,15 @@ def studies(one: Examination) -> Finding | None:
     q, dof, p_value = heterogeneity(x, less_offset(block).y[:, one.which], block.weight)
     test = Test(q, p_value, f"Cochran's Q on {dof} degrees of freedom")
 
-    def fault(_: list[Evidence]) -> tuple[str, str]:
+    def fault(_: list[Evidence]) -> tuple[str, Remedy]:
         text = (
             f"The studies disagree by more than their errors allow (Q = {q:.3g}): "
             f"{1 - dof / q:.0%} of their variation is real, so the intervals are too narrow."
         )
         for name, codes in one.unused.items():
             if len(np.unique(codes)) == len(codes):
-                return text, f"(1 | {column_node(name).text})"
-        return text, "(1 | study), where study is a column that names each study"
+                return text, Remedy((f"(1 | {column_node(name).text})",))
+        return text, Remedy(advice="(1 | study), where study is a column that names each study")
 
     return judged(
         "heterogeneity",
@@ -240,8 +244,8 @@ def influence(one: Examination) -> Finding | None:
     text = (
         f"The fit turns on {rows}: without {it}, the coefficients move by more than their errors."
     )
-    remedy = f"Check {rows}."
+    remedy = Remedy(advice=f"Check {rows}.")
     if one.has_plain_noise and one.family.log_concave and not _is_skewed(one):
         text += " Student noise follows the median, and so sets such rows aside."
-        remedy = 'model="bayes-student"'
+        remedy = _STUDENT
     return Finding("influence", "fault", f"{text} {measure}", remedy, largest)

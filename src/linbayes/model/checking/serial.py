@@ -14,6 +14,7 @@ from linbayes.errors import listing
 from linbayes.formula.expressions import column_node
 from linbayes.model.checking.examination import MOST_COLUMNS, Examination
 from linbayes.model.checking.findings import Evidence, Finding, judged
+from linbayes.model.checking.remedies import Remedy
 from linbayes.model.checking.residuals import spans_of
 from linbayes.model.state import State
 from linbayes.sources.tables import Table
@@ -156,7 +157,7 @@ def serial(one: Examination, dates: set[str]) -> Finding | None:
                 evidence.append(tested)
                 names.append(name)
 
-    def fault(faults: list[Evidence]) -> tuple[str, str]:
+    def fault(faults: list[Evidence]) -> tuple[str, Remedy]:
         worst = faults[0]
         consequence = "So intervals are wider than they need be, and the next row is predictable."
         if worst.test.statistic > 0:
@@ -164,7 +165,7 @@ def serial(one: Examination, dates: set[str]) -> Finding | None:
                 "So intervals are too narrow, and later rows will be predicted worse than the "
                 "scores say."
             )
-        return f"R{worst.claim[1:]}. {consequence}", worst.about + one.with_scales()
+        return f"R{worst.claim[1:]}. {consequence}", one.adding(worst.about)
 
     clear = (
         f"No correlation shows between neighbours along {listing(dict.fromkeys(names), most=4)}."

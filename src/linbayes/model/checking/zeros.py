@@ -13,6 +13,7 @@ from linbayes.core.linalg.arrays import Vector
 from linbayes.errors import counted, listing
 from linbayes.model.checking.examination import MOST_COLUMNS, Examination
 from linbayes.model.checking.findings import USUAL_CHANCE, Evidence, Finding, judged
+from linbayes.model.checking.remedies import Remedy
 from linbayes.model.fitting.counts import looks_like_count
 
 _FEWEST_ZEROS, _MORE_ZEROS, _LEAST_SHARE = 5, 1.1, 0.02
@@ -27,18 +28,20 @@ def _predictors(one: Examination) -> str:
     return "~ " + (" + ".join(one.written(n) for n in design.predictors if n in names) or "1")
 
 
-def model_of_amounts(one: Examination, *, as_remedy: bool = False) -> str:
-    """Name the model for a response from zero up, which as a remedy has a part for any zeros."""
+def model_of_amounts(one: Examination) -> str:
+    """Name the model for the mean of a response from zero up."""
     y = one.block.y[:, one.which]
     is_count = not (y % 1).any() and looks_like_count(
         one.subject, y.min(), np.average(y, weights=one.counts), y.max()
     )
-    name = f"{'bayes-' if one.state.bayesian else ''}{'negbin' if is_count else 'gamma'}"
-    if not as_remedy:
-        return name
-    if y.min() > 0:
-        return f'model="{name}"'
-    return f'hurdle="{_predictors(one)}", with model="{name}"'
+    return f"{'bayes-' if one.state.bayesian else ''}{'negbin' if is_count else 'gamma'}"
+
+
+def remedy_for_amounts(one: Examination) -> Remedy:
+    """Return that model, with a part for any zeros."""
+    if one.block.y[:, one.which].min() > 0:
+        return Remedy.setting(model=model_of_amounts(one))
+    return Remedy.setting(hurdle=_predictors(one), model=model_of_amounts(one))
 
 
 def _chances_of_zero(one: Examination) -> Vector | None:
@@ -63,10 +66,10 @@ def _zero_part(one: Examination) -> str | None:
     return next((name for name in ("zeros", "hurdle") if name in one.design.further), None)
 
 
-def _new_zero_part(one: Examination) -> str:
+def _new_zero_part(one: Examination) -> Remedy:
     if one.family.response.whole:
-        return f'zeros="{_predictors(one)}"'
-    return model_of_amounts(one, as_remedy=True)
+        return Remedy.setting(zeros=_predictors(one))
+    return remedy_for_amounts(one)
 
 
 def _number_of_zeros(one: Examination, is_zero: Vector, chances: Vector) -> Finding | None:
@@ -86,7 +89,7 @@ def _number_of_zeros(one: Examination, is_zero: Vector, chances: Vector) -> Find
         if_clear="Zeros are no commoner than the model expects.",
         if_fault=lambda _: (
             text,
-            "Refit on rows like these." if _zero_part(one) else _new_zero_part(one),
+            Remedy(advice="Refit on rows like these.") if _zero_part(one) else _new_zero_part(one),
         ),
     )
 
@@ -111,7 +114,7 @@ def _zeros_by_predictor(one: Examination, is_zero: Vector, chances: Vector) -> F
     part = _zero_part(one)
     so_far = one.design.further[part] if part else ""
 
-    def fault(faults: list[Evidence]) -> tuple[str, str]:
+    def fault(faults: list[Evidence]) -> tuple[str, Remedy]:
         names = [each.about for each in faults]
         text = (
             f"The share of zeros changes with {listing(names, most=3)} in a way that the model "
@@ -120,7 +123,7 @@ def _zeros_by_predictor(one: Examination, is_zero: Vector, chances: Vector) -> F
         if part is None:
             return text, _new_zero_part(one)
         kept = [] if so_far.replace(" ", "") == "~1" else [so_far.removeprefix("~").strip()]
-        return text, f'{part}="~ {" + ".join([*kept, *map(one.written, names)])}"'
+        return text, Remedy(options={part: "~ " + " + ".join([*kept, *map(one.written, names)])})
 
     # A constant chance of a zero assumes away part of every effect, so less evidence will do.
     chance = USUAL_CHANCE if so_far.replace(" ", "") == "~1" else one.chance

@@ -1,0 +1,48 @@
+"""A change to a model that would mend a fault, as a value. Its words are written last."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from linbayes.formula.rewriting import left_side, right_side
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """Terms to add or remove, a new response, options to set, or else advice for a person."""
+
+    add: tuple[str, ...] = ()
+    remove: tuple[str, ...] = ()
+    response: str | None = None
+    options: Mapping[str, str] = field(default_factory=dict)
+    advice: str = ""
+
+    @staticmethod
+    def setting(**options: str) -> Remedy:
+        return Remedy(options=options)
+
+    def applied_to(self, formula: str) -> str:
+        """Return the formula with this change made."""
+        changes = [*(f"- {term}" for term in self.remove), *(f"+ {term}" for term in self.add)]
+        if not (changes or self.response):
+            return formula
+        return " ".join([self.response or left_side(formula), "~", right_side(formula), *changes])
+
+    def _change(self) -> str:
+        """Write what is new in the formula. A term that it replaces goes unsaid."""
+        if self.add:
+            terms = " + ".join(self.add)
+            is_bare_name = not any(sign in terms for sign in "(:")
+            return f"+ {terms}" if is_bare_name else terms
+        return self.response or " ".join(f"- {term}" for term in self.remove)
+
+    def written(self, *, as_flags: bool = False) -> str:
+        """Write it for Python or, with `as_flags`, for the command line."""
+        if as_flags:
+            flags = (f"--{name} {shlex.quote(value)}" for name, value in self.options.items())
+            options = [" ".join(flags)]
+        else:
+            options = [f'{name}="{value}"' for name, value in self.options.items()]
+        return ", with ".join(filter(None, [self.advice, self._change(), *options]))
