@@ -1,1 +1,1 @@
-"""How a response scatters about its linear predictor. One file a family."""
+"""Densities and links: how a response scatters about its linear predictor. One file a family."""

@@ -108,6 +108,7 @@ class LocationScale(Location):
         return Jet(self.log_saturated(y), {(LOG_DISPERSION,): -0.5}, order) - loss
 
     def log_band_jet(self, low: Vector | None, high: Vector | None, eta: Array, order: int) -> Jet:
+        """Differentiate the band's log probability by moving η at each end, as `_shift` does."""
         if low is None or high is None:
             end = high if low is None else low
             assert end is not None
@@ -181,6 +182,7 @@ class Censored(AroundBase, OnePredictor):
         return terms
 
     def log_density_jet(self, y: Bounds, eta: Array, order: int) -> Jet:
+        """Add the jets of each row's density or band, and subtract that of its late entry."""
         eta = np.broadcast_to(eta, np.broadcast_shapes(eta.shape, np.shape(self.dispersion)))
         value = np.zeros(eta.shape)
         derivatives = {key: np.zeros(eta.shape) for key in partials((LOG_DISPERSION, ETA), order)}
@@ -218,5 +220,5 @@ class Censored(AroundBase, OnePredictor):
     def _base_of(self, rows: Indices, n_rows: int) -> Location:
         """Return the base family with the dispersions of these rows."""
         if np.shape(self.dispersion)[-1:] == (n_rows,):
-            return self.base.at(self.dispersion.take(rows, axis=-1))
+            return self.base.at(np.take(self.dispersion, rows, axis=-1))
         return self.base.at(self.dispersion)

@@ -27,42 +27,6 @@ LOG_DISPERSION = -1
 """The index of the log dispersion among a jet's variables. The predictors count from 0."""
 
 
-class Law(Protocol):
-    """The predictive distribution of a new response at each of some rows. Undefined is NaN."""
-
-    @property
-    def mean(self) -> Vector: ...
-
-    def std(self) -> Vector: ...
-
-    def interval(self, level: float) -> tuple[Vector, Vector]: ...
-
-    def mean_interval(self, level: float) -> tuple[Vector, Vector]: ...
-
-    def log_density(self, y: Vector) -> Vector: ...
-
-    def quantile(self, probability: Values) -> Vector:
-        """Return the quantiles at one probability, or at one for each row."""
-
-    def cdf_and_sf(self, y: Vector) -> tuple[Vector, Vector]:
-        """Return P(Y ≤ y) and P(Y > y), each to its own relative accuracy."""
-
-    def partial_expectations(self, amount: Vector) -> tuple[Vector, Vector]:
-        """Return E max(amount - Y, 0) and E max(Y - amount, 0)."""
-
-
-class Lifetime(Law, Protocol):
-    """The predictive distribution of a time, for rows that have lasted until `since`, or 0."""
-
-    def survival_interval(self, time: float, since: Vector, level: float) -> tuple[Vector, Vector]:
-        """Return the interval for the probability of outlasting `time`."""
-
-    def typical(self, since: Vector) -> tuple[Vector, Vector]:
-        """Return what stands as the `mean` time, which may be a median, and the time's sd."""
-
-    def typical_interval(self, since: Vector, level: float) -> tuple[Vector, Vector]: ...
-
-
 @dataclass(frozen=True)
 class Parameter:
     """The form in which users know a family's dispersion, such as σ where that is σ²."""
@@ -71,11 +35,13 @@ class Parameter:
     power: float  # the parameter is the dispersion to this power
     orthogonal: bool = False  # to the mean, so that classical errors may hold it fixed, as R's do
 
-    def value(self, dispersion: Values) -> Any:
+    def value(self, dispersion: Values) -> Array:
+        """Return the parameter at this dispersion."""
         with np.errstate(divide="ignore"):
             return np.power(dispersion, self.power)
 
     def dispersion(self, value: float) -> float:
+        """Return the dispersion at this value of the parameter."""
         return float(value ** (1 / self.power))
 
 
@@ -155,7 +121,7 @@ class Family(ABC):
 
     @property
     def of_times(self) -> bool:
-        """Whether the predictive distributions are `Lifetime`s."""
+        """Whether the response is a time until an event, which has a survival curve."""
         return False
 
     @property
@@ -177,10 +143,10 @@ class Family(ABC):
         """Whether there are too many predictors for a row's Hessian in them to be cheap."""
         return False
 
-    def at(self, dispersion: Any, curvature: str = "observed") -> Self:
+    def at(self, dispersion: Values, curvature: str = "observed") -> Self:
         """Return the family with this dispersion, and this kind of curvature in its `terms`.
 
-        The dispersion is a number or an array. A family that has none ignores it, even if None.
+        The dispersion is a number or an array. A family that has none ignores it.
         """
         return self
 
@@ -201,7 +167,7 @@ class Family(ABC):
         return np.zeros(len(y))
 
     @abstractmethod
-    def link_variance(self, eta: Array) -> Any:
+    def link_variance(self, eta: Array) -> Values:
         """Return the variance of a row about the mean's η, on that scale, as a number or by row."""
 
     def log_saturated(self, y: Responses) -> Array:
@@ -283,18 +249,6 @@ class AroundBase(Family):
     @property
     def costly_density(self) -> bool:
         return self.base.costly_density
-
-
-class Regression(Family):
-    """A family whose response is a number."""
-
-    @abstractmethod
-    def law(self, eta: Vector, spread: Mixture, dispersion: Array, *, plug_in: bool) -> Law:
-        """Return the predictive distribution of rows whose η is `spread` about `eta`.
-
-        There is one dispersion for each component of the mixture. With `plug_in`, the predictive
-        mean is that at `eta`, as in any classical fit.
-        """
 
 
 class Skewed(Protocol):

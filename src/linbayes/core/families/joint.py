@@ -17,7 +17,7 @@ from linbayes.core.families.family import (
     RowTerms,
 )
 from linbayes.core.families.jet import Jet, Values
-from linbayes.core.families.scalar import OnePredictor
+from linbayes.core.families.scalar import OnePredictor, Scalar
 from linbayes.core.linalg.arrays import Array
 
 
@@ -71,6 +71,7 @@ class Joint(Family):
         return self.log_saturated(y) + self.log_density(y, eta, 0).value
 
     def terms(self, y: Responses, eta: Array, hessian: bool) -> RowTerms:
+        """Read each row's loss, gradient and packed Hessian from the jet of its log density."""
         jet = self.log_density(y, eta, 2)
         gradient = np.empty((len(eta), *jet.value.shape))
         for k in range(len(eta)):
@@ -125,8 +126,11 @@ class Compound(AroundBase, Joint):
     def base(self) -> OnePredictor: ...
 
     @abstractmethod
-    def scalar(self, eta: Array) -> Any:
-        """Return the base family with each row's own parameters. It is a `Scalar` if that is."""
+    def scalar(self, eta: Array) -> Scalar:
+        """Return the base family with each row's own parameters.
+
+        A base that is censored or has precisions is only a likelihood, and lacks `Scalar`'s methods.
+        """
 
     def with_precisions(self, precision: Values) -> Self:
         return self.at(self.base.with_precisions(precision).dispersion, self.curvature)
@@ -170,7 +174,7 @@ class Wrapper(Compound):
     def at(self, dispersion: Values, curvature: str = "observed") -> Self:
         return replace(self, inner=self.inner.at(dispersion), curvature=curvature)
 
-    def scalar(self, eta: Array) -> Any:
+    def scalar(self, eta: Array) -> Scalar:
         return self.inner.scalar(eta)
 
 

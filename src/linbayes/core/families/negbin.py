@@ -27,7 +27,7 @@ class NegativeBinomial(Poisson):
 
     spread = Parameter("theta", -1, orthogonal=True)
 
-    def at(self, dispersion: Values, curvature: str = "observed") -> Any:
+    def at(self, dispersion: Values, curvature: str = "observed") -> Poisson:  # type: ignore[override]
         """Return the family at this dispersion, which is `Poisson` at a dispersion of 0."""
         limit = np.ndim(dispersion) == 0 and dispersion == 0
         return Poisson().at(1.0, curvature) if limit else super().at(dispersion, curvature)

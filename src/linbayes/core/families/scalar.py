@@ -9,12 +9,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from linbayes.core.families.averaged import AveragedLaw
 from linbayes.core.families.family import (
     EvidenceDerivatives,
     Family,
-    Law,
-    Regression,
     Responses,
     RowTerms,
 )
@@ -38,7 +35,7 @@ class OnePredictor(Family):
     ("observed"), that of minus it ("negative"), the `information` ("expected"), or that of `irls`.
     """
 
-    dispersion: Any = 1.0  # a number or an array
+    dispersion: Values = 1.0
     curvature: str = "observed"
 
     @abstractmethod
@@ -99,6 +96,7 @@ class OnePredictor(Family):
         return np.log1p(1 / self.information(np.maximum(eta, -300.0)))
 
     def terms(self, y: Responses, eta: Matrix, hessian: bool) -> RowTerms:
+        """Return each row's loss, its gradient, and the kind of curvature named by `curvature`."""
         derivatives = self.irls if self.curvature == "irls" else self.derivatives
         first, second = derivatives(y, eta[0])
         if self.curvature == "expected":
@@ -156,7 +154,7 @@ class OnePredictor(Family):
 
 
 @dataclass(frozen=True)
-class Scalar(OnePredictor, Regression):
+class Scalar(OnePredictor):
     """A likelihood of one predictor that is also the distribution of a new response, given η."""
 
     @abstractmethod
@@ -195,9 +193,9 @@ class Scalar(OnePredictor, Regression):
         """Warn if the rows deny the dispersion, given the sums of `excess` and of the means."""
         return None
 
-    def law(self, eta: Vector, spread: Mixture, dispersion: Array, *, plug_in: bool) -> Law:
-        limit = None if dispersion.any() else self.limit()
-        return AveragedLaw(limit[0] if limit else self.at(dispersion), eta, spread, plug_in)
+    def _of_rows(self, rows: Indices) -> Self:
+        """Return the family with these rows' dispersions, if each row has its own."""
+        return self.at(np.take(self.dispersion, rows)) if np.ndim(self.dispersion) else self
 
     def rules(
         self, y: Vector, mean: Vector, variance: Vector, *, sharp: bool = False
@@ -217,7 +215,7 @@ class Scalar(OnePredictor, Regression):
                     yield rows, nodes[:, None] * sd[rows], np.log(weights[:, None])
                     continue
                 edge = np.maximum(y[rows], 0.0) + 0.5 if self.response.whole else y[rows]
-                family = self.at(self.dispersion[rows]) if np.ndim(self.dispersion) else self
+                family = self._of_rows(rows)
                 centre, width = family._tilted_mode(edge, mean[rows], variance[rows], 1.0)
                 offsets, logs = sinh_rule(n_nodes, sd[rows], centre, width)
                 yield rows, offsets, log_softmax(logs, axis=0)
@@ -226,6 +224,6 @@ class Scalar(OnePredictor, Regression):
         """Average the method named "cdf", "survival" or "shortfall" over Gaussian η."""
         averages = np.empty(len(y))
         for rows, offsets, logs in self.rules(y, mean, variance):
-            method = getattr(self.at(self.dispersion[rows]), function)
+            method = getattr(self._of_rows(rows), function)
             averages[rows] = (np.exp(logs) * method(y[rows], mean[rows] + offsets)).sum(axis=0)
         return averages

@@ -36,7 +36,7 @@ _REACH = 7.5  # sds of the number of amounts, beyond which terms are below round
 _STEPS_IN_SD = 1.25  # at which the trapezoid rule sums a bell-shaped series to 1e-13
 
 
-def power_of(eta: Any) -> Any:
+def power_of(eta: Array) -> Array:
     """Return the power p that a predictor stands for, which is a number or an array."""
     return 1 + _MARGIN + (1 - 2 * _MARGIN) * LOGIT.inverse(eta)
 
@@ -104,7 +104,7 @@ def _column(jet: Jet, rows: Indices) -> Jet:
 class Tweedie(Scalar):
     """The Tweedie family, for a power between 1 and 2."""
 
-    power: Any = 1.5  # a number or an array
+    power: Values = 1.5
     typical: float = 1.0
     link: Link = field(default=LOG, kw_only=True)
 

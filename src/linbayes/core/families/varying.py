@@ -12,7 +12,7 @@ from linbayes.core.families.jet import Jet, Values
 from linbayes.core.families.joint import Compound
 from linbayes.core.families.normal import Normal
 from linbayes.core.families.precise import WithPrecisions
-from linbayes.core.families.scalar import ETA, POWER, OnePredictor
+from linbayes.core.families.scalar import ETA, POWER, OnePredictor, Scalar
 from linbayes.core.linalg.arrays import Array
 
 # The variable of a family's jet that each predictor moves, and the rate at which it does.
@@ -49,11 +49,11 @@ class Varying(Compound):
     def for_responses(self, y: Responses) -> Family:
         return replace(self, family=cast(OnePredictor, self.family.for_responses(y)))
 
-    def scalar(self, eta: Array) -> Any:
+    def scalar(self, eta: Array) -> Scalar:
         family = self.family
         for name, predictor in zip(self.names, eta[1:], strict=False):
             family = family.moved(name, predictor)
-        return family
+        return cast(Scalar, family)
 
     def reach(self, eta: Array) -> Values:
         return np.sqrt(self.scalar(eta).dispersion) if self.spread is SIGMA else 1.0
@@ -67,6 +67,7 @@ class Varying(Compound):
     def log_density(
         self, y: Responses, eta: Array, order: int, *, in_dispersion: bool = False
     ) -> Jet:
+        """Restate the base family's jet in terms of the predictors, by the chain rule."""
         family: OnePredictor = self.scalar(eta)
         if not self.names and not in_dispersion:
             return -family.loss_jet(y, eta[0], order)

@@ -42,6 +42,8 @@ class ExtraZeros(Wrapper):
         return np.where(y > 0, self.inner.log_saturated(or_one(y)), 0.0)
 
     def log_density(self, y: Vector, eta: Array, order: int, *, in_dispersion: bool = False) -> Jet:
+        """Combine the inner family's jet with that of the log odds of an extra zero."""
+
         def of_inner(values: Vector) -> Jet:
             return self.inner.log_density(values, eta, order, in_dispersion=in_dispersion)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from linbayes.core.families.composed import composed
 from linbayes.core.families.family import Law
 from linbayes.core.families.gaussian import MOST_VARIANCE, TAILS, Gaussian, heteroscedastic_law
 from linbayes.core.families.joint import Compound
+from linbayes.core.families.scalar import Scalar
+from linbayes.core.families.tweedie import Tweedie
 from linbayes.core.families.joint_law import JointLaw
 from linbayes.core.families.normal import Normal
 from linbayes.core.families.tweedie import power_of
@@ -43,16 +45,19 @@ def tweedie_power(fit: RegressionFit) -> float | None:
 class Distributional(Numbers):
     """A new response follows the family, averaged over the joint posterior of its predictors."""
 
-    response_unit: float = 1.0  # where the dispersion is stated in terms of one
+    response_unit: float = 1.0  # the typical response, in whose units a Tweedie dispersion is held
 
     def whole_family(self, fit: RegressionFit) -> Compound:
-        """Return the family with any power at its estimate, as the mean doesn't depend on that."""
-        base: Any = Normal() if _is_gaussian(fit) else fit.family
+        """Return the family of all the predictors, at the posterior's geometric mean dispersion.
+
+        A Tweedie power is fixed at its estimate, as the mean doesn't depend on it.
+        """
+        base = Normal() if _is_gaussian(fit) else cast(Scalar, fit.family)
         dispersions = fit.posterior.dispersions
         if (power := tweedie_power(fit)) is not None:
-            base = replace(base, power=power, typical=self.response_unit)
-        if not dispersions.any():
-            base = base.limit()[0]
+            base = replace(cast(Tweedie, base), power=power, typical=self.response_unit)
+        if not dispersions.any() and (limit := base.limit()) is not None:
+            base = limit[0]
         typical = float(np.exp(fit.posterior.weights @ np.log(dispersions + 1e-300)))
         return composed(base.at(typical), [name for name in fit.stacking.names if name != "power"])
 
@@ -65,26 +70,16 @@ class Distributional(Numbers):
         return True
 
     def family_laws(self, fit: RegressionFit, rows: Block, pooled: bool) -> list[Law]:
+        """Return the one response's predictive distribution, averaged over all its predictors."""
         if _is_gaussian(fit):
-            eta, errors, dispersions, within = _gaussian_moments(fit, rows)
-            covariance, variance = within[:, 1].T
-            widened = np.exp(TAILS * np.minimum(variance, MOST_VARIANCE))
-            return [heteroscedastic_law(eta, errors, dispersions, variance, widened, covariance)]
-        whole, of_new_groups = fit.joint.of_rows(rows)
-        counts = _rule_sizes(fit)
-        if not fit.classical:
-            return [JointLaw(fit.whole_family, _with_dispersion(fit, rows, whole), counts)]
-        # As elsewhere, a new row allows for the error of η. The rest are at their estimates.
-        unseen = _with_dispersion(fit, rows, of_new_groups)
-        covariances = unseen.covariances.copy()
-        dof = fit.joint.error_dof(rows, np.eye(fit.n_predictors))
-        if not fit.of_times:
-            covariances[..., 0, 0] = whole.covariances[..., 0, 0] * widening(dof)
-        of_new_row = replace(unseen, covariances=covariances)
-        of_estimates = _with_dispersion(fit, rows, whole, fit.dispersion_root)
-        return [JointLaw(fit.whole_family, of_new_row, counts, unseen, of_estimates, dof)]
+            return [_gaussian_predictive(fit, rows)]
+        if fit.classical:
+            return [_classical_predictive(fit, rows)]
+        predictors = _with_dispersion(fit, rows, fit.joint.of_rows(rows)[0])
+        return [JointLaw(fit.whole_family, predictors, _rule_sizes(fit))]
 
     def row_terms(self, fit: RegressionFit, rows: Block, eta: Matrix) -> tuple[Matrix, Array]:
+        """Return each row's gradient and Hessian of the loss, in all predictors but a power."""
         rows = one_response(rows, 0)
         family = fit.whole_family.with_precisions(fit.row_precisions(rows))
         return joint_terms(family.for_responses(rows.y), rows.y, eta[: family.n_predictors])
@@ -95,6 +90,7 @@ class Distributional(Numbers):
         return _gaussian_moments(fit, rows)[:3]
 
     def n_held_fixed(self, fit: RegressionFit) -> float:
+        """Count a Gaussian's noise coefficients. In other families, leave-one-out needs refits."""
         return fit.stacking.widths[1] + 1 if _is_gaussian(fit) else math.inf
 
     def coefficient_errors(self, fit: RegressionFit, errors: Mixture) -> Mixture:
@@ -108,16 +104,17 @@ class Distributional(Numbers):
         return replace(errors, squares=squares, offsets=offsets)
 
     def parts(self, fit: RegressionFit, layout: Layout, level: float) -> dict[str, Columns]:
-        return {
-            name: predictor_table(
-                fit, layout, level, number, "" if name == "noise" else "odds_ratio"
-            )
-            for number, name in enumerate(layout.formulas, 1)
-        }
+        """Return each further formula's coefficients, with odds ratios except for the noise's."""
+        tables = {}
+        for number, name in enumerate(layout.formulas, 1):
+            ratio = "" if name == "noise" else "odds_ratio"
+            tables[name] = predictor_table(fit, layout, level, number, ratio)
+        return tables
 
     def statistics(
         self, fit: RegressionFit, layout: Layout, stats: dict[str, Any]
     ) -> dict[str, Any]:
+        """Add each further formula's estimates by term, under that formula's name."""
         raw = fit.responses[0].coefficients
         formulas = zip(layout.formulas.items(), fit.stacking.places[1:], strict=False)
         return stats | {
@@ -133,10 +130,14 @@ class Distributional(Numbers):
         dispersions: Vector,
         rng: np.random.Generator,
     ) -> Columns:
+        """Return draws of the dispersion, any power, and the further formulas' coefficients.
+
+        With a formula for the noise, its intercept stands for the dispersion.
+        """
         columns = {} if layout.noise else named_dispersions(fit, dispersions)
         if "power" in fit.stacking.names:
             columns["power"] = power = power_of(raw[:, -1])
-            if not layout.noise:
+            if not layout.noise:  # var(Y) = φ μᵖ, so φ has the unit of Y to the power 2 - p
                 columns["dispersion"] = columns["dispersion"] * self.response_unit ** (2 - power)
         formulas = zip(layout.formulas.items(), fit.stacking.places[1:], strict=False)
         for (name, formula), place in formulas:
@@ -151,7 +152,10 @@ def _is_gaussian(fit: RegressionFit) -> bool:
 
 
 def _gaussian_moments(fit: RegressionFit, rows: Block) -> tuple[Vector, Mixture, Matrix, Array]:
-    """Return each row's mean, its posterior, σ² by node, and the covariance of it and log σ."""
+    """Return each row's mean η, its posterior, σ² by row and node, and a covariance by row.
+
+    The last is that of η and log σ within a node, averaged over the nodes: (rows, 2, 2).
+    """
     predictors = fit.row_gaussians(rows)
     weights = predictors.weights
     means, log_sds = predictors.means.T
@@ -161,12 +165,43 @@ def _gaussian_moments(fit: RegressionFit, rows: Block) -> tuple[Vector, Mixture,
     return eta, errors, dispersions, np.tensordot(weights, predictors.covariances, 1)
 
 
+def _gaussian_predictive(fit: RegressionFit, rows: Block) -> Law:
+    """Return the predictive distribution of a Gaussian response with a formula for its noise."""
+    eta, errors, dispersions, covariances = _gaussian_moments(fit, rows)
+    covariance, log_sd_variance = covariances[:, 1].T
+    widened = np.exp(TAILS * np.minimum(log_sd_variance, MOST_VARIANCE))
+    return heteroscedastic_law(eta, errors, dispersions, log_sd_variance, widened, covariance)
+
+
+def _classical_predictive(fit: RegressionFit, rows: Block) -> JointLaw:
+    """Return a classical fit's predictive distribution.
+
+    A new response is averaged over the effects of new groups and, unless it is a time, over the
+    error of η. The further predictors' coefficients stay at their estimates.
+    """
+    with_errors, of_new_groups = fit.joint.of_rows(rows)
+    of_new_groups = _with_dispersion(fit, rows, of_new_groups)
+    dof = fit.joint.error_dof(rows, np.eye(fit.n_predictors))
+    covariances = of_new_groups.covariances.copy()
+    if not fit.of_times:
+        covariances[..., 0, 0] = with_errors.covariances[..., 0, 0] * widening(dof)
+    return JointLaw(
+        fit.whole_family,
+        predictors=replace(of_new_groups, covariances=covariances),
+        rule_sizes=_rule_sizes(fit),
+        of_new_groups=of_new_groups,
+        errors=_with_dispersion(fit, rows, with_errors, fit.dispersion_root),
+        dof=dof,
+    )
+
+
 def _with_dispersion(
     fit: RegressionFit, rows: Block, predictors: RowGaussians, dispersion_root: Vector | None = None
 ) -> RowGaussians:
     """Append the log dispersion to each row's predictors, and pool nodes that are alike.
 
-    Given its row of the covariance's root, the log dispersion has an error too.
+    The log dispersion is known at each node, unless `dispersion_root` gives its row of the root of
+    the estimates' covariance. Each row's dispersion is divided by its precision.
     """
     size = fit.whole_family.n_predictors
     means = np.pad(predictors.means[..., :size], ((0, 0), (0, 0), (0, 1)))

@@ -25,7 +25,11 @@ _STEP = 1e-3  # of central differences in a log hazard
 
 
 class Baseline(Outcome):
-    """A baseline hazard for each stratum. `coefficients` are the dense ones, a row for a draw."""
+    """A baseline hazard for each stratum, which a row's exp(η) multiplies.
+
+    In the methods that take draws, `coefficients` are the dense ones about the fit's centre, with
+    shape (draws, coefficients). `eta`, `hazards` and the results are (rows, draws).
+    """
 
     @property
     def baseline(self) -> Self:
@@ -56,9 +60,10 @@ class Baseline(Outcome):
     def times_at(
         self, fit: RegressionFit, strata: Indices, hazards: Matrix, coefficients: Matrix
     ) -> Matrix:
-        """Return, by row and draw, when the cumulative baseline reaches these. NaN is never."""
+        """Return the times at which the cumulative baseline reaches `hazards`, or NaN if never."""
 
     def predict(self, fit: RegressionFit, rows: Block) -> Matrix:
+        """Return η, the log of the factor on the baseline hazard."""
         return fit.eta(rows)
 
     def typical_values(
@@ -81,9 +86,9 @@ def piecewise_baseline(fit: RegressionFit) -> PiecewiseBaseline | None:
     return None if fit.outcome.baseline is None else fit.outcome.baseline.piecewise
 
 
-def _cumulative_hazards(baseline: StepBaseline, gap: Vector) -> Vector:
-    """Return a baseline's cumulative hazards, to first order in their logs, at other slopes."""
-    return baseline.hazards * np.exp(-(baseline.slopes @ gap) / or_one(baseline.hazards))
+def _cumulative_hazards(baseline: StepBaseline, change: Vector) -> Vector:
+    """Return a cumulative baseline after a change in the slopes, to first order in its log."""
+    return baseline.hazards * np.exp(-(baseline.slopes @ change) / or_one(baseline.hazards))
 
 
 @dataclass(frozen=True)
@@ -91,7 +96,8 @@ class CoxBaseline(Baseline):
     """The step function that goes with the slopes of Cox's partial likelihood."""
 
     baselines: tuple[StepBaseline, ...]  # by stratum
-    # What clustered errors need. It is not saved, as they are computed at once.
+    # The sums behind the score residuals, for a sandwich covariance. It is computed straight after
+    # the fit, so they are not saved.
     row_gradients: RowGradients | None = field(default=None, compare=False)
 
     @property
@@ -102,14 +108,17 @@ class CoxBaseline(Baseline):
     def last_times(self) -> Vector:
         return np.array([baseline.last for baseline in self.baselines])
 
-    def over_watched_time(self, rows: Block, gap: Vector) -> Vector:
-        """Return the cumulative baseline over each row's span, at slopes `gap` from the fit's."""
+    def over_watched_time(self, rows: Block, change: Vector) -> Vector:
+        """Return the cumulative baseline from each row's entry to its end.
+
+        It is evaluated at the fit's slopes plus `change`.
+        """
         assert rows.bounds is not None
         totals = np.zeros(len(rows))
         for stratum in np.unique(rows.stratum):
             baseline = self.baselines[stratum]
             members = rows.stratum == stratum
-            steps = np.append(0.0, _cumulative_hazards(baseline, gap))
+            steps = np.append(0.0, _cumulative_hazards(baseline, change))
             entry, end = (baseline.passed(rows.bounds[key][members]) for key in ("entry", "low"))
             totals[members] = np.maximum(steps[end] - steps[entry], 0.0)
         return totals
@@ -117,27 +126,29 @@ class CoxBaseline(Baseline):
     def log_likelihood(
         self, fit: RegressionFit, rows: Block, eta: Matrix, coefficients: Matrix
     ) -> Matrix:
-        """Return each row's log likelihood by draw, without the baseline at its event."""
+        """Return event × η - H₀ exp(η), which leaves out the log of the baseline's jump."""
         assert rows.bounds is not None
-        gaps = coefficients[:, 1:] - fit.responses[0].centred[1:]
-        baselines = np.column_stack([self.over_watched_time(rows, gap) for gap in gaps])
+        changes = coefficients[:, 1:] - fit.responses[0].centred[1:]
+        baselines = np.column_stack([self.over_watched_time(rows, change) for change in changes])
         return is_exact(rows.bounds)[:, None] * eta - baselines * capped_exp(eta)
 
     def times_at(
         self, fit: RegressionFit, strata: Indices, hazards: Matrix, coefficients: Matrix
     ) -> Matrix:
+        """Return the first event times at which each draw's baseline reaches `hazards`."""
         times = np.empty_like(hazards)
-        gaps = coefficients[:, 1:] - fit.responses[0].centred[1:]
+        changes = coefficients[:, 1:] - fit.responses[0].centred[1:]
         for stratum in np.unique(strata):
             baseline = self.baselines[stratum]
             members = strata == stratum
-            for draw, gap in enumerate(gaps):
-                steps = np.maximum.accumulate(_cumulative_hazards(baseline, gap))
+            for draw, change in enumerate(changes):
+                steps = np.maximum.accumulate(_cumulative_hazards(baseline, change))
                 places = np.searchsorted(steps, hazards[members, draw])
                 times[members, draw] = np.append(baseline.times, np.nan)[places]
         return times
 
     def laws(self, fit: RegressionFit, rows: Block, pooled: bool) -> list[Law]:
+        """Return the rows' distribution, which is NaN where the data leaves η undetermined."""
         posterior = fit.responses[0].posterior
         assert isinstance(posterior, SharedBasis)
         eta = fit.linear_predictor(rows, 0)
@@ -157,10 +168,11 @@ class CoxBaseline(Baseline):
 class PiecewiseBaseline(Baseline):
     """The log hazard in each piece of time is one of the fit's last dense coefficients."""
 
-    breaks: Vector
-    longest: Vector  # the time for which a row was watched, by stratum
+    breaks: Vector  # the times between the pieces
+    longest: Vector  # the longest time for which a row was watched, by stratum
     clock: Clock = field(default_factory=Clock)
-    # It says how fine the pieces must be. It is not saved, as they are settled at once.
+    # See `PieceTotals.risk_drift`. It decides straight after the fit whether the pieces must be
+    # finer, so it is not saved.
     risk_drift: float = field(default=0.0, compare=False)
 
     @property
@@ -187,8 +199,10 @@ class PiecewiseBaseline(Baseline):
     def log_likelihood(
         self, fit: RegressionFit, rows: Block, eta: Matrix, coefficients: Matrix
     ) -> Matrix:
+        """Return the log density of each row's event, if it has one, less its cumulative hazard."""
         assert rows.bounds is not None
-        pieces, strata, places = self.pieces, rows.stratum, self.places(fit)
+        pieces, strata = self.pieces, rows.stratum
+        places = self.places(fit)
         start, stop, lengths = survived(pieces, rows.bounds, strata)
         exposures = pieces.exposures(start, stop, strata)
         baselines = np.empty_like(eta)
@@ -200,6 +214,7 @@ class PiecewiseBaseline(Baseline):
         return is_exact(rows.bounds)[:, None] * at_event - baselines * capped_exp(eta)
 
     def row_terms(self, fit: RegressionFit, rows: Block, eta: Matrix) -> tuple[Matrix, Array]:
+        """Return two derivatives in η of minus each row's log likelihood, by central differences."""
         steps = eta.T + _STEP * np.array([-1.0, 0.0, 1.0])
         coefficients = np.tile(fit.responses[0].centred, (3, 1))
         below, middle, above = self.log_likelihood(fit, rows, steps, coefficients).T
@@ -208,30 +223,33 @@ class PiecewiseBaseline(Baseline):
         return gradients[:, None], curvatures[:, None, None]
 
     def laws(self, fit: RegressionFit, rows: Block, pooled: bool) -> list[Law]:
-        posterior, strata, places = fit.posterior, rows.stratum, self.places(fit)
+        """Return the rows' distribution, from the joint posterior of η and the log hazards."""
+        posterior, strata = fit.posterior, rows.stratum
+        places = self.places(fit)
         nodes = posterior.gaussians
+        # The log hazards and η are these two matrices times one standard normal vector.
         roots = nodes.plain_root(places)
         loadings = nodes.loadings(posterior.arranged(rows, fit.centre), slice(None))[0]
-        # This is the covariance of each row's η with the log hazards of its stratum.
         with_eta = np.empty((len(roots), len(rows), places.shape[1]))
         for stratum in np.unique(strata):
             members = strata == stratum
             with_eta[:, members] = loadings[:, members] @ roots[:, stratum].swapaxes(1, 2)
-        law = PiecewiseLaw(
-            fit.linear_predictor(rows, 0),
-            self.longest[strata],
-            posterior.of_rows(rows, fit.centre),
-            self.pieces,
-            strata,
-            nodes.mean.plain(places),
-            roots @ roots.swapaxes(2, 3),
-            with_eta,
+        predictive = PiecewiseLaw(
+            eta=fit.linear_predictor(rows, 0),
+            last=self.longest[strata],
+            eta_mixture=posterior.of_rows(rows, fit.centre),
+            pieces=self.pieces,
+            strata=strata,
+            piece_means=nodes.mean.plain(places),
+            piece_covariances=roots @ roots.swapaxes(2, 3),
+            cross_covariances=with_eta,
         )
-        return [law]
+        return [predictive]
 
     def times_at(
         self, fit: RegressionFit, strata: Indices, hazards: Matrix, coefficients: Matrix
     ) -> Matrix:
+        """Invert each draw's cumulative baseline, which is piecewise linear in the clock's reading."""
         readings = np.empty_like(hazards)
         for stratum in np.unique(strata):
             members = strata == stratum

@@ -1,4 +1,7 @@
-"""The baseline of `bayes-hazard`: its clock, and the random walk that is its prior."""
+"""The baseline of `bayes-hazard`: its clock, and the random walk that is its prior.
+
+The baseline's log hazard in each stratum and piece of time is a coefficient, called a constant.
+"""
 
 from __future__ import annotations
 
@@ -29,11 +32,13 @@ from linbayes.errors import InputError
 
 # The log likelihood by which two neighbours' rates must differ for a jump: p is about 0.002.
 _JUMP = 5.0
-_LEAST_JUMP_SD = 2.0
-_TREND_SD, _EARLY_TREND_SD = 3.0, 1.0  # the slope is a Weibull's shape less 1
+_LEAST_JUMP_SD = 2.0  # the least prior sd of a jump in the log hazard
+_TREND_SD = 3.0  # of the log hazard's slope in log time, which is a Weibull's shape less 1
+_EARLY_TREND_SD = 1.0  # of the change in that slope among the early events
 _EARLY_SHARE = 0.2001  # of the events. It is no round share, so that rounding moves no piece.
 _SHORT_GAP = 0.02  # of the time that was watched. The baseline runs on through a shorter one.
-_LONG_GAP, _MANY_EVENTS = 0.1, 20  # a gap this long, with so many on each side, parts two studies
+# A gap of this share of the time, with so many events on each side, parts two studies.
+_LONG_GAP, _MANY_EVENTS = 0.1, 20
 
 _Times = tuple[list[Matrix], Matrix]  # each stratum's tally of events, and the spans watched
 
@@ -41,23 +46,25 @@ _Times = tuple[list[Matrix], Matrix]  # each stratum's tally of events, and the 
 def baseline_clock(source: Source) -> Clock:
     """Return the clock that suits the rows' events, and that stops where nobody was watched."""
     tallies, spans = source.fold(partial(_times, len(source.layout.strata) or 1), _merged_times)
-    (times, counts), strata = pooled_and_apart(tallies)
-    clock, unwatched = clock_for(times, counts, spans[:, 2].max(), strata), []
+    (times, counts), by_stratum = pooled_and_apart(tallies)
+    clock = clock_for(times, counts, spans[:, 2].max(), by_stratum)
+    unwatched = []
     for stratum in np.unique(spans[:, 0]):
         starts, stops = spans[spans[:, 0] == stratum, 1:].T
-        if starts[0] > 0:
+        if starts[0] > 0:  # a start of -1 marks the span before the first entry
             unwatched.append([stratum, -1.0, starts[0]])
-        shares = (clock.read(starts[1:]) - clock.read(stops[:-1])) / or_one(
-            (clock.read(stops) - clock.read(starts)).sum()
-        )
-        for at in np.flatnonzero(shares > _SHORT_GAP):
-            unwatched.append([stratum, stops[at], starts[at + 1]])
+        gaps = clock.read(starts[1:]) - clock.read(stops[:-1])
+        watched = (clock.read(stops) - clock.read(starts)).sum()
+        for gap in np.flatnonzero(gaps / or_one(watched) > _SHORT_GAP):
+            unwatched.append([stratum, stops[gap], starts[gap + 1]])
     return replace(clock, unwatched=np.reshape(unwatched, (-1, 3)))
 
 
 def _times(n_strata: int, block: Block) -> _Times:
+    """Tally each stratum's events by time, and find the spans in which it has a row at risk."""
     assert block.bounds is not None
-    bounds, weight = block.bounds, block.weighted(np.ones(len(block)))
+    bounds = block.bounds
+    weight = block.weighted(np.ones(len(block)))
     spans = np.column_stack([block.stratum, bounds["entry"], bounds["low"]])
     events = (is_exact(bounds) & (block.stratum == stratum) for stratum in range(n_strata))
     return [tallied(bounds["low"][seen], weight[seen]) for seen in events], covered(spans)
@@ -69,25 +76,31 @@ def _merged_times(left: _Times, right: _Times) -> _Times:
 
 @dataclass(frozen=True)
 class PieceTotals:
-    """Sums over the rows at risk, by stratum and piece."""
+    """Weighted sums over the rows at risk, by stratum and piece.
+
+    Exposure is time at risk, by the baseline's clock. The first three arrays are (strata, pieces),
+    and the others are (strata × pieces, columns).
+    """
 
     events: Matrix
     exposure: Matrix  # with half of the step that an event came within
     survived: Matrix  # the exposure without that
-    columns: Matrix  # less a centre, times the exposure, with a row for each constant
-    squares: Matrix  # of the columns, likewise
+    columns: Matrix  # Σ exposure × (x - centre)
+    squares: Matrix  # Σ exposure × (x - centre)²
 
     @staticmethod
     def of(source: Source, pieces: Pieces, centre: Vector) -> PieceTotals:
+        """Make the sums in one pass over the rows."""
         n_strata = len(source.layout.strata) or 1
         family = PieceLikelihood(pieces=pieces, rates=np.ones(n_strata * len(pieces)))
-        *counts, columns, squares = source.total(partial(_piece_sums, family, centre))
-        events, exposure, survived = (each.reshape(n_strata, -1) for each in counts)
+        *flat, columns, squares = source.total(partial(_piece_sums, family, centre))
+        events, exposure, survived = (sums.reshape(n_strata, -1) for sums in flat)
         return PieceTotals(events, exposure, survived, columns, squares)
 
     def changes_of_columns(self) -> Mask:
-        """Return the steps at which a column starts or stops varying, as `x:late` does at a cut."""
-        exposure, shape = or_one(self.exposure.reshape(-1, 1)), (*self.events.shape, -1)
+        """Mark the breaks at which a column starts or stops varying, as `x:late` does at a cut."""
+        exposure = or_one(self.exposure.reshape(-1, 1))
+        shape = (*self.events.shape, -1)
         squares = (self.squares / exposure).reshape(shape)
         variances = squares - (self.columns / exposure).reshape(shape) ** 2
         varies = variances > 1e-10 * squares.max(axis=1, keepdims=True)
@@ -95,7 +108,7 @@ class PieceTotals:
         return np.asarray((varies[:, 1:] != varies[:, :-1]).any(axis=2) & supported)
 
     def with_one_average(self) -> PieceTotals:
-        """Return the totals with each piece's columns moved to one mean, and their spread kept."""
+        """Return the totals with each piece's columns moved to one mean, at the same variance."""
         return self.with_averages(np.average(self.averages, axis=0, weights=self.events.ravel()))
 
     @property
@@ -104,14 +117,18 @@ class PieceTotals:
         return self.columns / or_one(self.exposure.reshape(-1, 1))
 
     def with_averages(self, averages: Matrix) -> PieceTotals:
-        """Return the totals with each piece's columns moved to these means, at the same spread."""
+        """Return the totals with each piece's columns moved to these means, at the same variance."""
         exposure = self.exposure.reshape(-1, 1)
         squares = self.squares + exposure * (averages**2 - self.averages**2)
         return replace(self, columns=exposure * averages, squares=squares)
 
-    def risk_drift(self, constants: Matrix) -> float:
-        """Return how far the log of the mean risk of those at risk moves, as an sd over events."""
-        drifts = constants - np.log(or_one(self.events) / or_one(self.exposure))
+    def risk_drift(self, log_hazards: Matrix) -> float:
+        """Return how far the log of the mean exp(η) of the rows at risk moves over time.
+
+        A piece's crude rate, events / exposure, is about its fitted baseline hazard times that
+        mean. The result is the sd of their log ratio within strata, weighted by events.
+        """
+        drifts = log_hazards - np.log(or_one(self.events) / or_one(self.exposure))
         means = np.average(drifts, axis=1, weights=self.events, keepdims=True)
         return math.sqrt(np.average((drifts - means) ** 2, weights=self.events))
 
@@ -123,13 +140,17 @@ class PieceTotals:
 
 
 def _piece_sums(family: PieceLikelihood, centre: Vector, rows: Block) -> tuple[Array, ...]:
-    spans, weight = family.spans(family.prepared(rows)), rows.weighted(np.ones(len(rows)))
-    whole, half = (sparse.diags_array(each) for each in (weight, weight * spans.lengths / 2))
+    """Return one block's part of each field of `PieceTotals`, with a row for each constant."""
+    spans = family.spans(family.prepared(rows))
+    weight = rows.weighted(np.ones(len(rows)))
+    weights = sparse.diags_array(weight)
+    half_steps = sparse.diags_array(weight * spans.lengths / 2)
     survived = spans.summed(weight)
-    exposure = survived + spans.events.T @ half.diagonal()
+    exposure = survived + spans.events.T @ half_steps.diagonal()
 
     def summed(x: Rows) -> Matrix:
-        return dense(spans.pieces.T @ (spans.segments.T @ whole @ x) + spans.events.T @ half @ x)
+        while_surviving = spans.pieces.T @ (spans.segments.T @ weights @ x)
+        return dense(while_surviving + spans.events.T @ half_steps @ x)
 
     # Only the columns with a centre are filled in, so that sparse ones stay sparse.
     moved = np.flatnonzero(centre)
@@ -142,7 +163,8 @@ def _piece_sums(family: PieceLikelihood, centre: Vector, rows: Block) -> tuple[A
 def require_one_stretch(pieces: Pieces, totals: PieceTotals, last_times: Vector) -> None:
     """Refuse a long gap between two stretches of events, as no curve is known across it."""
     for stratum, start, stop in pieces.clock.unwatched:
-        events, piece = totals.events[int(stratum)], np.searchsorted(pieces.breaks, start)
+        events = totals.events[int(stratum)]
+        piece = np.searchsorted(pieces.breaks, start)
         watched = pieces.clock.read(last_times[[int(stratum)]], np.array([stratum]))[0]
         gap = np.diff(pieces.clock.read(np.array([start, stop])))[0]
         fewest = min(events[:piece].sum(), events[piece + 1 :].sum())
@@ -163,34 +185,45 @@ def with_random_walk(prior: PredictorPrior, pieces: Pieces, totals: PieceTotals)
     do. It is then a jump, with a wide prior that does not depend on τ. The walk is about a trend
     in log time, as a Weibull's hazard has, so that the tails are not pulled level.
     """
-    (n_strata, n_pieces), others = totals.events.shape, prior.dense
+    n_strata, n_pieces = totals.events.shape
+    others = prior.dense
     constants = slice(prior.layout.constants.start + 1, None)
+    # A constant is the average row's log hazard, less what that row's columns add to it.
     averages = totals.averages
     basis, mean = others.basis.copy(), others.mean.copy()
     basis[constants] -= averages @ others.basis[1:]
     mean[constants] -= averages @ others.mean[1:]
 
+    # Each matrix below has a row for each constant, and a column for each independent coordinate
+    # of the prior. Walks and trends have a mean of 0 over their stratum's events.
     sds, jumps = _step_sds(totals)
     steps = np.tri(n_pieces, n_pieces - 1, -1)
-    shares = totals.events / totals.events.sum(axis=1, keepdims=True)
+    event_shares = totals.events / totals.events.sum(axis=1, keepdims=True)
     walks = block_diag(
-        *((steps - share @ steps) * sd for share, sd in zip(shares, sds, strict=True))
+        *((steps - shares @ steps) * sd for shares, sd in zip(event_shares, sds, strict=True))
     )
-    trends = block_diag(*(_trends(pieces, at, share) for at, share in enumerate(shares)))
-    # The first stratum's level is the intercept.
+    trends = block_diag(
+        *(_trends(pieces, stratum, shares) for stratum, shares in enumerate(event_shares))
+    )
+    # The first stratum's level is the intercept. The others' levels have a flat prior.
     levels = np.kron(np.eye(n_strata), np.ones((n_pieces, 1)))[:, 1:]
-    before, free = ((constants.start, 0), (0, 0)), jumps.ravel()
+    padding = ((constants.start, 0), (0, 0))
+    is_jump = jumps.ravel()
     return (
         replace(others, basis=basis, mean=mean)
-        .after(np.pad(walks[:, ~free], before), 1.0, "baseline")
-        .after(np.pad(walks[:, free], before), 1.0)
-        .after(np.pad(trends, before), 1.0)
-        .after(np.pad(levels, before), 0.0)
+        .after(np.pad(walks[:, ~is_jump], padding), 1.0, "baseline")
+        .after(np.pad(walks[:, is_jump], padding), 1.0)
+        .after(np.pad(trends, padding), 1.0)
+        .after(np.pad(levels, padding), 0.0)
     )
 
 
 def _trends(pieces: Pieces, stratum: int, shares: Vector) -> Matrix:
-    """Return the prior root of a slope in log time, and of its change among the early events."""
+    """Return the prior root of a slope in log time, and of its change among the early events.
+
+    `shares` are the pieces' shares of the stratum's events. A piece is placed at its midpoint, and
+    the last is taken to be as long as the one before it.
+    """
     edges = pieces.edges(stratum)[:-1]
     if not edges.any():
         return np.zeros((len(edges), 0))
@@ -202,7 +235,10 @@ def _trends(pieces: Pieces, stratum: int, shares: Vector) -> Matrix:
 
 
 def _step_sds(totals: PieceTotals) -> tuple[Matrix, Mask]:
-    """Return each step's sd, which is at τ = 1 unless it is a jump, and which steps are jumps."""
+    """Return each step's sd, which is at τ = 1 unless it is a jump, and which steps are jumps.
+
+    A step leads from one piece to the next, so both arrays are (strata, pieces - 1).
+    """
     events, exposure = totals.events, totals.exposure
     jumps = split_gain(events[:, :-1], exposure[:, :-1], events[:, 1:], exposure[:, 1:]) > _JUMP
     jumps |= totals.changes_of_columns()

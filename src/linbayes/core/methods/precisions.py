@@ -1,7 +1,8 @@
 """Fitting any family with a dispersion to rows whose weights are precisions.
 
-Precisions have units of their own, which no prior or search may see. So the fit is made with each
-weight divided by their mean, and its dispersion is then restated for a row of weight 1.
+A row of precision w has the dispersion φ / w, and counts as one observation. Precisions have units
+of their own, on which no prior or search may depend. So the fit is made with each weight divided by
+their mean, and its dispersion is then restated for a row of weight 1.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ def weights_as_precisions(block: Block) -> Block:
     """Return the rows with their weights moved to `precision`, unless that is done already."""
     if block.precision is not None:
         return block
-    further = tuple(replace(own, weight=None) for own in block.further)
+    further = tuple(replace(rows, weight=None) for rows in block.further)
     return replace(block, weight=None, precision=block.weight, further=further)
 
 
@@ -33,9 +34,9 @@ def rows_and_weight(source: Source) -> tuple[int, float]:
 
 
 def _rows_and_weight(block: Block) -> tuple[int, float]:
-    return len(block), block.total_weight if block.precision is None else float(
-        block.precision.sum()
-    )
+    if block.precision is None:
+        return len(block), block.total_weight
+    return len(block), float(block.precision.sum())
 
 
 def as_precisions(source: Source) -> Source:
@@ -51,9 +52,10 @@ def _in_unit(unit: float, block: Block) -> Block:
 
 
 def pearson_factor(source: Source) -> float:
-    """Return the multiple of the dispersion at which equal rows give as noisy a Pearson estimate.
+    """Return c such that Pearson's estimate of φ is as noisy as from equal rows of dispersion c φ.
 
-    For gamma rows `as_precisions`, its relative variance is 2 + (6 mean(1 / w) - 4) × dispersion.
+    The rows must be `as_precisions`. For n gamma rows, the estimate's squared relative error is
+    (2 + (6 mean(1 / w) - 4) φ) / n, and so c = 3 mean(1 / w) - 2.
     """
     n_rows, total = source.total(_rows_and_inverses)
     return float(3 * total / n_rows - 2)
@@ -67,15 +69,19 @@ def _rows_and_inverses(block: Block) -> tuple[int, float]:
 def fit_with_precisions(fit_rows: Callable[[Source], F], source: Source) -> F:
     """Return the fit of `fit_rows`, which takes its rows `as_precisions`, in the weights' units."""
     source = source.kept()
-    (n_rows, weight), fit = rows_and_weight(source), fit_rows(source)
-    (response,), spread, unit = fit.responses, fit.family.spread, weight / n_rows
-    assert spread is not None
-    restated = {spread.name: response.stats[spread.name] * unit**spread.power}
+    n_rows, weight = rows_and_weight(source)
+    unit = weight / n_rows
+    fit = fit_rows(source)
+    (response,) = fit.responses
+    parameter = fit.family.spread
+    assert parameter is not None
+    restated = {parameter.name: response.stats[parameter.name] * unit**parameter.power}
     response = replace(response, stats=response.stats | restated)
     if "noise" in fit.stacking.names:
         # The dispersion is then the intercept of the noise, which can take the unit itself.
         centred, raw = response.centred.copy(), response.coefficients.copy()
         for coefficients in centred, raw:
             coefficients[fit.stacking.places[1].start] += math.log(unit) / 2
-        response, unit = replace(response, centred=centred, coefficients=raw), 1.0
+        response = replace(response, centred=centred, coefficients=raw)
+        unit = 1.0
     return replace(fit, responses=(response,), precisions=True, weight=weight, weight_unit=unit)

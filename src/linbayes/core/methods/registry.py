@@ -152,9 +152,9 @@ MODELS = {
         method=_JOINT,
     ),
     "tobit": _entry("Censored regression", _JOINT, o.NOISE, o.SUBJECT, family="normal.Normal"),
-    "cox": _entry("Cox regression", "hazards.Cox", o.SUBJECT),
+    "cox": _entry("Cox regression", "cox.Cox", o.SUBJECT),
     "bayes-hazard": _entry(
-        "Bayesian hazard regression", "hazards.BayesHazard", o.PRIOR, o.SUBJECT, bayesian=True
+        "Bayesian hazard regression", "bayes_hazard.BayesHazard", o.PRIOR, o.SUBJECT, bayesian=True
     ),
     "bayes-student": _bayesian("Student t", "student.StudentT", o.DF, o.NOISE, o.SUBJECT),
     "logistic": _entry(

@@ -1,4 +1,4 @@
-"""What a Gaussian response with `noise=` adds to the fit that every family shares."""
+"""Heteroscedastic Gaussian regression, in which the log of the noise sd has a formula, `noise=`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _MANY_ROWS = 200  # from which log σ is so nearly Gaussian that it needs no nod
 
 
 def require_rows(layout: Layout, n: float) -> None:
-    """Refuse rows that are too few for the mean and the noise."""
+    """Refuse several responses, or too few rows to estimate both the mean and the noise."""
     assert layout.noise is not None
     require_one_response(layout, "A model of the noise")
     require_replicates(layout, n)
@@ -33,7 +33,11 @@ def require_rows(layout: Layout, n: float) -> None:
 
 
 def fit_uneven(name: str, source: Source, stated: Prior | None, precisions: bool) -> RegressionFit:
-    """Return the posterior. Weights that are precisions divide the variance of `noise=`."""
+    """Return the joint posterior of the mean and the noise, by the route that all families share.
+
+    `name` is the model's, and `stated` is the user's prior. With `precisions`, each row's weight
+    divides its noise variance, and otherwise it counts the row so many times.
+    """
     n_rows, weight = rows_and_weight(source)
     n = n_rows if precisions else weight
     require_rows(source.layout, n)
@@ -42,6 +46,7 @@ def fit_uneven(name: str, source: Source, stated: Prior | None, precisions: bool
     def posterior(rows: Source) -> RegressionFit:
         rows = as_precisions(rows).kept() if precisions else rows
         model = CompoundModel(name, Normal(), Normal(), rows, free_level, precisions)
+        # The fit needs the derivatives of `Normal`. With `Gaussian`, it predicts in closed form.
         return replace(model.posterior(stated, "auto"), family=Gaussian())
 
     return fit_with_precisions(posterior, source) if precisions else posterior(source)

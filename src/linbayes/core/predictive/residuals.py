@@ -12,20 +12,21 @@ from linbayes.core.families.jet import Values
 from linbayes.core.linalg.arrays import Array, Vector, log_sum_exp
 from linbayes.core.linalg.stacks import by_level
 
-_BINS_IN_AN_SD, _FARTHEST = 32, 60.0
+_BINS_IN_AN_SD = 32
+_FARTHEST = 60.0  # sds, beyond which residuals share the outermost bins
 _N_BINS = int(2 * _FARTHEST * _BINS_IN_AN_SD) + 1
 _SDS = np.linspace(0.0, 4.0, 801) ** 2  # of the noise, at which its factor is tabulated
-# Scores that Gaussian residuals pass about one time in 300 each, from 50 rows up. The sample
-# kurtosis has a long upper tail.
-_CLEAR, _CLEARLY_PEAKED = 2.9, 5.0
+# Critical z scores, which Gaussian residuals pass about one time in 300 each, from 50 rows up.
+_CRITICAL = 2.9
+_CRITICAL_KURTOSIS = 5.0  # higher, since the sample kurtosis has a long upper tail
 
 
 @dataclass(frozen=True)
 class ResidualLaw:
-    """A histogram of residuals, with each bin's weight and the mean of the residuals in it."""
+    """A histogram of residuals, of which only the occupied bins are kept."""
 
-    values: Vector
-    weights: Vector
+    values: Vector  # the mean of the residuals in each bin
+    weights: Vector  # their total weight
 
     @staticmethod
     def of(residuals: Vector, weights: Vector) -> ResidualLaw:
@@ -36,18 +37,22 @@ class ResidualLaw:
         return ResidualLaw(sums[totals > 0] / totals[totals > 0], totals[totals > 0])
 
     def merge(self, other: ResidualLaw) -> ResidualLaw:
+        """Return the histogram of both sets of residuals."""
         return ResidualLaw.of(
             np.append(self.values, other.values), np.append(self.weights, other.weights)
         )
 
     @cached_property
     def shares(self) -> Vector:
+        """The probability of each bin."""
         return self.weights / self.weights.sum()
 
     def moment(self, power: int) -> float:
+        """Return the mean of this power of the residuals."""
         return float(self.shares @ self.values**power)
 
     def centred(self) -> ResidualLaw:
+        """Shift the residuals to a mean of 0."""
         return ResidualLaw(self.values - self.moment(1), self.weights)
 
     def scaled(self) -> ResidualLaw:
@@ -55,14 +60,19 @@ class ResidualLaw:
         return ResidualLaw(self.values / (math.sqrt(self.moment(2)) or 1.0), self.weights)
 
     def denies_gaussian(self, n: float) -> bool:
-        """Test the mean, the skewness and the kurtosis of this many independent residuals."""
+        """Say whether the mean, skewness or kurtosis of n independent residuals is not normal.
+
+        Each is divided by its large-sample standard error: √(1 / n), √(6 / n) and √(24 / n).
+        """
         shape = self.centred().scaled()
-        mean, skewness = self.scaled().moment(1) * math.sqrt(n), shape.moment(3) * math.sqrt(n / 6)
+        mean = self.scaled().moment(1) * math.sqrt(n)
+        skewness = shape.moment(3) * math.sqrt(n / 6)
         kurtosis = (shape.moment(4) - 3) * math.sqrt(n / 24)
-        return max(abs(mean), abs(skewness), -kurtosis) > _CLEAR or kurtosis > _CLEARLY_PEAKED
+        return max(abs(mean), abs(skewness), -kurtosis) > _CRITICAL or kurtosis > _CRITICAL_KURTOSIS
 
     @cached_property
     def _log_factors(self) -> Vector:
+        """The table that `log_factor` interpolates, with an entry for each of `_SDS`."""
         return log_sum_exp(np.outer(_SDS, self.values) + np.log(self.shares))
 
     def log_factor(self, sd: Values) -> Array:
@@ -75,4 +85,5 @@ class ResidualLaw:
         return np.expm1(np.clip(logs, 0.0, 300.0))
 
     def drawn(self, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+        """Draw residuals from the histogram."""
         return self.values[np.searchsorted(self.shares.cumsum()[:-1], rng.random(shape))]

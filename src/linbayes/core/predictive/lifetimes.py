@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import numpy as np
 
-from linbayes.core.families.family import Lifetime, Responses
+from linbayes.core.families.family import Responses
+from linbayes.core.predictive.protocol import Law, Lifetime
 from linbayes.core.families.jet import Values
 from linbayes.core.linalg.arrays import Vector
 from linbayes.core.summaries.bounds import are_bounds
@@ -18,65 +19,74 @@ _NARROW = 0.01  # the level of an interval whose two ends are as good as the med
 
 @dataclass(frozen=True)
 class _Forwarding:
-    """A distribution that passes every question on to another."""
+    """A distribution that passes every question on to an `inner` one."""
 
-    law: Any  # a `Lifetime`, or a drawn distribution of totals that has only some of its methods
+    inner: Law
+
+    @property
+    def _lifetime(self) -> Lifetime:
+        """The inner distribution. That of a total is no `Lifetime`, and is never asked to be."""
+        return cast(Lifetime, self.inner)
 
     @property
     def eta(self) -> Vector | None:
-        return getattr(self.law, "eta", None)
+        """The linear predictor, if the inner distribution has one. It ranks the rows by risk."""
+        return getattr(self.inner, "eta", None)
 
     @property
     def mean(self) -> Vector:
-        return self.law.mean
+        return self.inner.mean
 
     def std(self) -> Vector:
-        return self.law.std()
+        return self.inner.std()
 
     def interval(self, level: float) -> tuple[Vector, Vector]:
-        return self.law.interval(level)
+        return self.inner.interval(level)
 
     def mean_interval(self, level: float) -> tuple[Vector, Vector]:
-        return self.law.mean_interval(level)
+        return self.inner.mean_interval(level)
 
     def log_density(self, y: Responses) -> Vector:
-        return self.law.log_density(y)
+        return self.inner.log_density(y)
 
     def quantile(self, probability: Values) -> Vector:
-        return self.law.quantile(probability)
+        return self.inner.quantile(probability)
 
     def cdf_and_sf(self, y: Vector) -> tuple[Vector, Vector]:
-        return self.law.cdf_and_sf(y)
+        return self.inner.cdf_and_sf(y)
 
     def partial_expectations(self, amount: Vector) -> tuple[Vector, Vector]:
-        return self.law.partial_expectations(amount)
+        return self.inner.partial_expectations(amount)
 
     def survival_interval(self, time: float, since: Vector, level: float) -> tuple[Vector, Vector]:
-        return self.law.survival_interval(time, since, level)
+        return self._lifetime.survival_interval(time, since, level)
 
     def typical(self, since: Vector) -> tuple[Vector, Vector]:
-        return self.law.typical(since)
+        return self._lifetime.typical(since)
 
     def typical_interval(self, since: Vector, level: float) -> tuple[Vector, Vector]:
-        return self.law.typical_interval(since, level)
+        return self._lifetime.typical_interval(since, level)
 
 
 @dataclass(frozen=True)
 class InPeriods(_Forwarding):
-    """An event that was recorded by period has its probability over the period's length."""
+    """The distribution of a time that is recorded only by the period in which it falls.
+
+    An event's density is the probability of its period, divided by the period's length.
+    """
 
     clock: Clock
 
     def log_density(self, y: Responses) -> Vector:
         if not are_bounds(y):
-            return self.law.log_density(y)
+            return self.inner.log_density(y)
         spans, log_lengths = self.clock.within_periods(y)
-        return self.law.log_density(spans) - log_lengths
+        return self.inner.log_density(spans) - log_lengths
 
 
 @dataclass(frozen=True)
 class MedianOfMean(_Forwarding):
-    """The posterior median of the mean time stands for its posterior mean.
+    """A distribution whose point prediction is the posterior median of the mean time.
 
     With few events, σ and η have long tails, and the mean of exp(η) Γ(1 + σ) over them is infinite.
     So are a new time's sd and its expected excess over any amount, which are left undefined.
@@ -84,23 +94,23 @@ class MedianOfMean(_Forwarding):
 
     @property
     def mean(self) -> Vector:
-        return np.mean(self.law.mean_interval(_NARROW), axis=0)
+        return np.mean(self.inner.mean_interval(_NARROW), axis=0)
 
     def std(self) -> Vector:
-        return np.full(len(self.law.mean), np.nan)
+        return np.full(len(self.inner.mean), np.nan)
 
     def typical(self, since: Vector) -> tuple[Vector, Vector]:
-        return np.mean(self.law.typical_interval(since, _NARROW), axis=0), self.std()
+        return np.mean(self._lifetime.typical_interval(since, _NARROW), axis=0), self.std()
 
     def partial_expectations(self, amount: Vector) -> tuple[Vector, Vector]:
-        return self.law.partial_expectations(amount)[0], self.std()
+        return self.inner.partial_expectations(amount)[0], self.std()
 
 
 @dataclass(frozen=True)
 class MeanAtEstimates(_Forwarding):
-    """A classical prediction that is averaged over its sds, with the mean at their estimates."""
+    """A classical prediction that is averaged over the hyperparameters, except for its mean."""
 
-    estimated: Lifetime
+    estimated: Law  # the prediction with the hyperparameters at their estimates
 
     @property
     def eta(self) -> Vector | None:
@@ -111,4 +121,4 @@ class MeanAtEstimates(_Forwarding):
         return self.estimated.mean
 
     def typical(self, since: Vector) -> tuple[Vector, Vector]:
-        return self.estimated.typical(since)[0], self.law.typical(since)[1]
+        return cast(Lifetime, self.estimated).typical(since)[0], self._lifetime.typical(since)[1]

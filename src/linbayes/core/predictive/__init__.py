@@ -1,0 +1,1 @@
+"""Predictive distributions: a family's distribution of a new response, averaged over a fit."""

@@ -1,0 +1,221 @@
+"""The predictive distribution of a new row: its family's, averaged over η and the dispersion."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple, cast
+
+import numpy as np
+from scipy.special import ndtri
+
+from linbayes.core.families.jet import Values
+from linbayes.core.families.scalar import OnePredictor, Scalar
+from linbayes.core.integration.mixture import Mixture, Satterthwaite
+from linbayes.core.integration.row_rules import FEW_COMPONENTS, RowRule, row_rules
+from linbayes.core.integration.rules import chi_square
+from linbayes.core.integration.several import FAR
+from linbayes.core.integration.widening import widening
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector, log_sum_exp
+from linbayes.core.predictive.quantiles import continuous_quantiles, count_quantiles
+
+_NO_RULE = -1
+
+
+class _Components(NamedTuple):
+    """A mixture in which η is Gaussian and the dispersion known. Matrices are rows × components."""
+
+    weights: Vector
+    means: Matrix
+    variances: Matrix
+    dispersions: Matrix
+
+
+@dataclass(frozen=True)
+class AveragedLaw:
+    """The predictive distribution under a family of one predictor, by quadrature.
+
+    Each row's η is `eta` plus `eta_mixture`, whose components each have a dispersion. A mixture
+    with finite degrees of freedom is the error of a classical estimate. The dispersion is then an
+    estimate too, and is averaged over its scaled inverse chi-square distribution.
+    """
+
+    family: Scalar  # with the dispersion of each component
+    eta: Vector
+    eta_mixture: Mixture
+    plug_in: bool  # whether `mean` leaves out the error of `eta`
+    # The variance that the effects of new groups add to η. Even a plug-in mean is averaged over it.
+    new_group_variance: Values = field(default=0.0, kw_only=True)
+
+    @cached_property
+    def _moments(self) -> tuple[Matrix, Matrix]:
+        """E μ and E μ² for the mean response μ, each with shape (rows, components)."""
+        mixture, link = self.eta_mixture, self.family.link
+        variances = mixture.squares
+        if link.mean_can_diverge:  # a vast variance would dominate, however slight its weight
+            geometric_mean = np.exp(np.log(variances + 1e-300) @ mixture.weights)[:, None]
+            variances = np.minimum(variances, geometric_mean + FAR)
+        means = self.eta[:, None] + mixture.offsets + self.family.mean_shift()
+        return link.moments(means, variances)
+
+    @cached_property
+    def mean(self) -> Vector:
+        if self.plug_in or self.family.link.linear:
+            return self.family.link.mean(self.eta, self.new_group_variance)
+        return self._moments[0] @ self.eta_mixture.weights
+
+    def std(self) -> Vector:
+        """Return the sd by the law of total variance, var(Y) = var(μ) + E var(Y | μ)."""
+        mixture, weights = self.eta_mixture, self.eta_mixture.weights
+        if self.family.link.linear:  # the noise is then free of μ
+            zeros = np.zeros_like(mixture.squares)
+            return np.sqrt(mixture.std() ** 2 + self.family.variance(zeros, zeros) @ weights)
+        first, second = self._moments
+        mean_variance = np.maximum(second @ weights - (first @ weights) ** 2, 0.0)
+        return np.sqrt(mean_variance + self.family.variance(first, second) @ weights)
+
+    def mean_interval(self, level: float) -> tuple[Vector, Vector]:
+        lower, upper = self.eta_mixture.interval(level, self.eta)
+        return self.family.link.inverse(lower), self.family.link.inverse(upper)
+
+    @property
+    def _dispersion_dof(self) -> float:
+        """The degrees of freedom of the dispersion's estimate, or infinity to take it as known.
+
+        They are η's if all rows share those. Otherwise they are Satterthwaite's, 2 / var(log σ²).
+        """
+        mixture = self.eta_mixture
+        if not np.ndim(mixture.dof):
+            return float(mixture.dof)
+        if not isinstance(mixture, Satterthwaite) or self.family.of_times:
+            return math.inf
+        variance = float(mixture.noise_changes @ mixture.noise_changes)
+        return max(2 / variance, 1.0) if variance else math.inf
+
+    def _components(self, rows: Indices) -> _Components:
+        """Restate the mixture of these rows as a few Gaussian components.
+
+        Components of like width are pooled. A t is a Gaussian whose variance is divided by
+        χ² / dof, so it is split at a few values of that, which divide the dispersion too. Where
+        each row has degrees of freedom of its own, its variance is widened instead.
+        """
+        eta = self.eta[rows, None]
+        has_dof_by_row = bool(np.ndim(self.eta_mixture.dof))
+        dispersions = np.broadcast_to(self.family.dispersion, self.eta_mixture.squares.shape)[rows]
+        noise = self.family.at(dispersions).link_variance(eta)
+        mixture, dispersions = self.eta_mixture.take(rows).pooled(dispersions, noise)
+        if math.isfinite(dof := self._dispersion_dof):
+            divisors, weights = chi_square(dof)
+            mixture = mixture.repeated(weights)
+            dispersions = dispersions / divisors
+            if not has_dof_by_row:
+                mixture = replace(mixture, squares=mixture.squares / divisors)
+        variances = mixture.squares
+        if has_dof_by_row and not self.family.of_times:  # survival is given at the estimates
+            variances = variances * widening(mixture.dof)[:, None]
+        return _Components(mixture.weights, eta + mixture.offsets, variances, dispersions)
+
+    def log_density(self, y: Vector) -> Vector:
+        weights, means, variances, dispersions = self._components(np.arange(len(y)))
+        family = cast(OnePredictor, self.family.at(dispersions).for_responses(y))
+        log_mean_likelihoods = family.tilted(y[:, None], means, variances, 1.0)[0]
+        by_component = log_mean_likelihoods + family.log_saturated(y[:, None])
+        return log_sum_exp(by_component + np.log(weights))
+
+    @cached_property
+    def _rules(self) -> tuple[list[RowRule], Indices]:
+        """Quadrature rules that serve a row's whole mixture, and each row's place in its rule.
+
+        They cost less than a rule for each component. A row has none if the family's functions
+        change too sharply over the range of its η.
+        """
+        mixture, dispersions = self.eta_mixture, self.family.dispersion
+        places = np.zeros(len(self.eta), np.intp)
+        if not 1 < len(mixture.weights) <= FEW_COMPONENTS or np.ndim(dispersions) != 1:
+            return [], places
+        variance = mixture.std() ** 2
+        harmonic_mean = float(mixture.weights @ dispersions**-1) ** -1
+        family = self.family.at(harmonic_mean)
+        information = family.information(self.eta + 2 * np.sqrt(variance))
+        if not family.log_concave:  # such a density has a sharper peak than its information says
+            information = 2 * information
+        sharpness = variance * np.maximum(information, family.link.bending)
+        rules = row_rules(mixture, dispersions, sharpness)
+        for rule in rules:
+            places[rule.rows] = np.arange(len(rule.rows))
+        return rules, places
+
+    @cached_property
+    def _rule_numbers(self) -> Indices:
+        """The index of each row's rule among `_rules`, or `_NO_RULE`."""
+        numbers = np.full(len(self.eta), _NO_RULE)
+        for number, rule in enumerate(self._rules[0]):
+            numbers[rule.rows] = number
+        return numbers
+
+    def _averaged(self, method: str, y: Vector, rows: Indices) -> Vector:
+        """Average the family's method of this name, at y, over these rows' η and dispersion."""
+        rules, places = self._rules
+        numbers = self._rule_numbers[rows]
+        averages = np.empty(len(rows))
+        for number in np.unique(numbers):
+            chosen = np.flatnonzero(numbers == number)
+            if number == _NO_RULE:
+                averages[chosen] = self._averaged_by_component(method, y[chosen], rows[chosen])
+                continue
+            rule, in_rule = rules[number], places[rows[chosen]]
+            eta = self.eta[rows[chosen], None] + rule.offsets[in_rule]
+            function = getattr(self.family.at(rule.dispersions[:, None]), method)
+            values = function(y[chosen, None, None], eta[:, None])  # (rows, dispersions, nodes)
+            averages[chosen] = np.maximum((values * rule.weights[in_rule]).sum(axis=(1, 2)), 0.0)
+        return averages
+
+    def _averaged_by_component(self, method: str, y: Vector, rows: Indices) -> Vector:
+        """Return the same average, with a quadrature rule for each row and component."""
+        weights, means, variances, dispersions = self._components(rows)
+        averages = self.family.at(dispersions.ravel()).averaged(
+            method, np.repeat(y, len(weights)), means.ravel(), variances.ravel()
+        )
+        return averages.reshape(len(rows), len(weights)) @ weights
+
+    def cdf_and_sf(self, y: Vector) -> tuple[Vector, Vector]:
+        response, rows = self.family.response, np.arange(len(y))
+        if response.whole:
+            y = np.floor(y)
+        under = y < response.low if response.whole else y <= response.low
+        outside = under | (y >= response.high)
+        # The family is given a harmless value in place of one outside its range.
+        inside = np.where(outside, self.family.link.inverse(np.zeros(1)), y)
+        below = self._averaged("cdf", inside, rows)
+        above = self._averaged("survival", inside, rows)
+        return np.where(outside, ~under, below), np.where(outside, under, above)
+
+    def partial_expectations(self, amount: Vector) -> tuple[Vector, Vector]:
+        below = self._averaged("shortfall", amount, np.arange(len(amount)))
+        return below, np.maximum(below + replace(self, plug_in=False).mean - amount, 0.0)
+
+    def interval(self, level: float) -> tuple[Vector, Vector]:
+        return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
+
+    def quantile(self, probability: Values) -> Vector:
+        """Return the least value with at least this probability at or below it."""
+        mixture = self.eta_mixture
+        dispersions = np.broadcast_to(self.family.dispersion, mixture.squares.shape)
+        family = self.family.at(dispersions @ mixture.weights)
+        noise = family.dispersion if family.link.linear else family.link_variance(self.eta)
+        sd = np.sqrt((mixture.squares + mixture.offsets**2) @ mixture.weights + noise)
+        z = np.broadcast_to(ndtri(probability), len(self.eta))
+        rows = np.flatnonzero(np.isfinite(self.eta + sd + z))
+        centre = self.eta[rows]
+
+        def cdf(y: Vector, active: Indices) -> Vector:
+            return self._averaged("cdf", y, rows[active])
+
+        quantiles = np.full(len(self.eta), np.nan)
+        if family.response.whole:
+            least_sd = np.where(centre < 0, 0.1, 0.0)
+            quantiles[rows] = count_quantiles(cdf, centre, sd[rows], z[rows], least_sd)
+        else:
+            quantiles[rows] = continuous_quantiles(cdf, family.link, centre, sd[rows], z[rows])
+        return quantiles

@@ -1,0 +1,185 @@
+"""The predictive distribution of a Cox model, whose cumulative baseline is a step function."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from linbayes.core.families.jet import Values
+from linbayes.core.integration.mixture import t_quantile
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector, capped_exp, row_squares
+from linbayes.core.predictive.hazards import (
+    LOG_HAZARD_AT_MEDIAN,
+    LOWER,
+    PEAK_MARGIN,
+    UPPER,
+    HazardLaw,
+    Peaks,
+    RisingFunction,
+    by_stratum,
+)
+
+_MOST_PEAKS = 64  # in a stratum, since each costs an interval for every row
+_SHARP_CHANGE = 0.3  # in the log of the total risk, from one event time to the next
+
+
+def _thinned(places: Indices) -> Indices:
+    """Return at most `_MOST_PEAKS` places, preferring those early in a run of successive ones."""
+    starts_run = np.diff(places, prepend=-2) > 1
+    depths = np.arange(len(places)) - np.flatnonzero(starts_run)[starts_run.cumsum() - 1]
+    # This is the greatest power of 2 that divides a depth. Far into a run, every second place
+    # therefore comes first, or every fourth, and so on.
+    spacings = np.maximum(depths & -depths, 1)
+    return np.sort(places[np.argsort(depths / spacings, kind="stable")[:_MOST_PEAKS]])
+
+
+@dataclass(frozen=True)
+class StepBaseline:
+    """One stratum's cumulative baseline hazard H₀ in a Cox model, at each time of an event."""
+
+    times: Vector
+    hazards: Vector  # H₀, which is the cumulative hazard of a row at the fit's centre
+    variances: Vector  # of H₀, given the coefficients
+    slopes: Matrix  # (times, coefficients): minus the derivatives of H₀ in the coefficients
+    last: float  # the longest time that was watched
+    rounding: float = 0.0  # the share by which a time may fall short of an event, and be tied to it
+
+    def passed(self, times: Vector) -> Indices:
+        """Return how many times of events come at or before each of these."""
+        return np.searchsorted(self.times, times * (1 + self.rounding), side="right")
+
+    def at(self, times: Vector) -> tuple[Vector, Vector, Matrix]:
+        """Return the `hazards`, `variances` and `slopes` at any times."""
+        places = self.passed(times)
+        hazards, variances, slopes = self._from_zero
+        return hazards[places], variances[places], slopes[places]
+
+    def peaks(self, z: float, *, from_start: bool) -> Vector:
+        """Return the event times after which an end of log H ± z standard errors may fall.
+
+        For H from time 0, those are where the error changes by more than log H rises. For H from a
+        later time, they are wherever the total risk of the rows at risk changes sharply.
+        """
+        if from_start:
+            errors = np.sqrt(self.variances) / self.hazards
+            may_fall = PEAK_MARGIN * z * np.abs(np.diff(errors)) > np.diff(np.log(self.hazards))
+        else:
+            inverse_risks = np.diff(self.variances, prepend=0.0) / np.diff(self.hazards, prepend=0.0)
+            may_fall = np.abs(np.diff(np.log(inverse_risks))) > _SHARP_CHANGE
+        return self.times[_thinned(np.flatnonzero(may_fall))]
+
+    @cached_property
+    def _from_zero(self) -> tuple[Vector, Vector, Matrix]:
+        """The three arrays, each led by its zeros for the time before the first event."""
+        slopes = np.pad(self.slopes, ((1, 0), (0, 0)))
+        return np.append(0.0, self.hazards), np.append(0.0, self.variances), slopes
+
+
+@dataclass(frozen=True)
+class CoxLaw(HazardLaw):
+    """A Cox model's prediction: probabilities at the estimates, intervals by the delta method."""
+
+    eta: Vector
+    last: Vector
+    baselines: tuple[StepBaseline, ...]  # by stratum
+    strata: Indices  # by row
+    x: Matrix  # the rows' columns, less the fit's centre
+    root: Matrix  # root @ root.T is the covariance of the coefficients
+    dof: float
+
+    def _tails(self, time: Vector) -> tuple[Vector, Vector]:
+        hazard = capped_exp(self.eta)
+        for stratum, rows in by_stratum(self.strata):
+            hazard[rows] *= self.baselines[stratum].at(time[rows])[0]
+        return -np.expm1(-hazard), np.exp(-hazard)
+
+    def _peaks(self, since: Vector, level: float) -> Peaks:
+        """Return the times after which an end of a row's interval may fall, and the ends there."""
+        z = float(t_quantile((1 + level) / 2, self.dof))
+        peaks = []
+        for stratum, rows in by_stratum(self.strata):
+            baseline = self.baselines[stratum]
+            with np.errstate(divide="ignore", invalid="ignore"):
+                from_start = baseline.peaks(z, from_start=True)
+                from_later = baseline.peaks(z, from_start=False) if since.any() else from_start
+            for time in np.union1d(from_start, from_later):
+                affected = rows[(since[rows] < time) & ((since[rows] > 0) | (time in from_start))]
+                times = np.full(len(affected), time)
+                ends = self._pointwise_interval(since[affected], times, level, affected)
+                peaks.append(Peaks(affected, times, ends))
+        return Peaks.joined(peaks)
+
+    def _log_hazard_interval(self, since: Vector, time: Vector, level: float) -> Matrix:
+        rows = np.arange(len(since))
+        ends = self._pointwise_interval(since, time, level, rows)
+        return self._peaks(since, level).held(ends, time, rows)
+
+    def _pointwise_interval(
+        self, since: Vector, time: Vector, level: float, rows: Indices
+    ) -> Matrix:
+        """Return the Wald interval for η + log D, where D = H₀(time) - H₀(since), as (2, rows).
+
+        Its variance is gᵀ V g + var(D) / D², where V is the covariance of the coefficients β, and
+        g = x + (∂D/∂β) / D.
+        """
+        ends = np.empty((2, len(rows)))
+        z = t_quantile((1 + level) / 2, self.dof)
+        for stratum, chosen in by_stratum(self.strata[rows]):
+            baseline = self.baselines[stratum]
+            # A `since` of 0 sets no condition, so it comes before any event at time 0.
+            at_start = baseline.at(np.where(since[chosen] > 0, since[chosen], -1.0))
+            at_stop = baseline.at(time[chosen])
+            hazard, variance, slopes = (
+                stop - start for start, stop in zip(at_start, at_stop, strict=True)
+            )
+            has_events = hazard > 0
+            hazard = np.maximum(hazard, 1e-150)
+            gradients = (self.x[rows[chosen]] - slopes / hazard[:, None]) * has_events[:, None]
+            of_baseline = np.where(has_events, variance, 0.0) / hazard**2
+            sd = np.sqrt(row_squares(gradients @ self.root) + of_baseline)
+            ends[:, chosen] = self.eta[rows[chosen]] + np.log(hazard) + np.outer([-z, z], sd)
+        return ends
+
+    def typical_interval(self, since: Vector, level: float) -> tuple[Vector, Vector]:
+        """Return the median's interval. The upper end of the hazard's gives its lower end."""
+        peaks = self._peaks(since, level)
+
+        def median_at(end: int) -> Vector:
+            def miss(time: Vector, rows: Indices) -> Vector:
+                ends = self._pointwise_interval(since[rows], time, level, rows)
+                return peaks.held(ends, time, rows)[end] - LOG_HAZARD_AT_MEDIAN
+
+            return self._first_crossing(miss)
+
+        return median_at(UPPER), median_at(LOWER)
+
+    def _first_crossing(self, miss: RisingFunction) -> Vector:
+        """Return the first event time at which a function reaches 0, by bisection, or else NaN."""
+        crossings = np.full(len(self.eta), np.nan)
+        for stratum, rows in by_stratum(self.strata):
+            times = np.append(self.baselines[stratum].times, np.nan)
+            low, high = np.zeros(len(rows), np.intp), np.full(len(rows), len(times) - 1)
+            while len(active := np.flatnonzero(low < high)):
+                middle = (low[active] + high[active]) // 2
+                reached = miss(times[middle], rows[active]) >= 0
+                high[active[reached]] = middle[reached]
+                low[active[~reached]] = middle[~reached] + 1
+            crossings[rows] = times[low]
+        return crossings
+
+    def quantile(self, probability: Values) -> Vector:
+        with np.errstate(divide="ignore"):
+            # The baseline must reach this. A step that misses it only by rounding counts.
+            needed = -np.log1p(-probability) * capped_exp(-self.eta) * (1 - 1e-12)
+        quantiles = np.empty(len(needed))
+        for stratum, rows in by_stratum(self.strata):
+            baseline = self.baselines[stratum]
+            places = np.searchsorted(baseline.hazards, needed[rows])
+            quantiles[rows] = np.append(baseline.times, np.nan)[places]
+        return quantiles
+
+    def log_density(self, y: Vector) -> Vector:
+        """Return NaN, since a step function has no density."""
+        return np.full(len(y), np.nan)

@@ -1,0 +1,308 @@
+"""The predictive distribution of a new row under a family of several predictors.
+
+The further predictors and the dispersion are put on a small Gauss-Hermite grid. Given those, the
+mean's predictor η is Gaussian, and is integrated as in a family of one predictor.
+
+A row's variables are η, the further predictors and, last, the log dispersion.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import cast
+
+import numpy as np
+from scipy.special import ndtri
+
+from linbayes.core.common import checks
+from linbayes.core.families.accelerated import Accelerated
+from linbayes.core.families.family import Responses
+from linbayes.core.families.jet import Values
+from linbayes.core.families.joint import Compound
+from linbayes.core.families.links import LOG, Link
+from linbayes.core.integration.mixture import t_quantile
+from linbayes.core.integration.points import normal_points
+from linbayes.core.integration.rules import hermite
+from linbayes.core.integration.several import RowGaussians
+from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, log_sum_exp, runs
+from linbayes.core.predictive.conditional_survival import conditional_mean_and_sd
+from linbayes.core.predictive.quantiles import continuous_quantiles, count_quantiles
+from linbayes.core.summaries.bounds import are_bounds, midpoints
+
+_POINTS = 1024  # quasi-Monte Carlo points, for the quantiles of a function of the predictors
+_ROWS_AT_ONCE = 128  # which bounds the memory that those points take
+_STEP = 1e-5  # of the delta method's differences, as a share of a standard error
+
+Function = Callable[[Compound, Array, Indices], Array]
+"""A function of a family, its predictors, and the rows that their last axis stands for."""
+
+
+@dataclass(frozen=True)
+class JointLaw:
+    """A distributional family, averaged over the joint distribution of each row's variables.
+
+    For a family of times it is a `Lifetime`.
+    """
+
+    family: Compound
+    predictors: RowGaussians  # the variables that a new response is averaged over
+    rule_sizes: tuple[int, ...]  # the number of quadrature nodes for each variable after η
+    # A classical fit gives these three. Its mean is averaged only over the effects of new groups.
+    of_new_groups: RowGaussians | None = None
+    errors: RowGaussians | None = None  # the estimates, with their sampling covariance
+    dof: Values = math.inf  # of those errors, for all rows or by row
+
+    @property
+    def eta(self) -> Vector:
+        """The mean of each row's first predictor."""
+        return self.predictors.merged().means[0, :, 0]
+
+    def _family_at(self, variables: Array) -> Compound:
+        """Return the family at the log dispersion that is the last of these variables."""
+        return self.family.at(np.exp(np.clip(variables[-1], -600.0, 600.0)))
+
+    def _on_grid(self, predictors: RowGaussians) -> tuple[Vector, Array, Matrix]:
+        """Put all the variables but η on a Gauss-Hermite grid, whose points become components.
+
+        Return the components' weights; the variables, with η at its conditional mean, in the shape
+        (variables, components, rows); and η's conditional variance, as (components, rows).
+        """
+        n_variables = predictors.means.shape[2]
+        roots = predictors.roots(np.roll(np.arange(n_variables), -1))  # η comes last
+        nodes, node_weights = zip(*map(hermite, self.rule_sizes), strict=True)
+        points = np.array(list(product(*nodes)))
+        weights = np.prod(list(product(predictors.weights, *node_weights)), axis=1)
+        variables = predictors.means[..., None] + roots[..., :-1] @ points.T
+        variables = variables.transpose(2, 0, 3, 1).reshape(n_variables, len(weights), -1)
+        return weights, variables, np.repeat(roots[:, :, 0, -1] ** 2, len(points), axis=0)
+
+    @cached_property
+    def _components(self) -> tuple[Vector, Array, Matrix]:
+        return self._on_grid(self.predictors)
+
+    def _averaged(
+        self, function: Function, y: Responses, rows: Indices, *, logs: bool = False
+    ) -> Vector:
+        """Average a function over these rows' variables, or with `logs` return log E exp(function).
+
+        The nodes in η crowd where the base family makes y likeliest, since a function of y changes
+        fastest there. The function is given positions in `rows`, which are also those in y.
+        """
+        weights, variables, variances = self._components
+        # Each pair of a component and a row is integrated over η as a row of its own.
+        variables = variables[:, :, rows].reshape(len(variables), -1)
+        variances = variances[:, rows].ravel()
+        positions = np.tile(np.arange(len(rows)), len(weights))
+
+        response = self.family.response
+        focus = (midpoints(y) if are_bounds(y) else y)[positions]
+        if not response.whole:  # a y at an end of its range has no finite link
+            is_inside = (response.low < focus) & (focus < response.high)
+            at_centre = self.family.link.inverse(np.clip(variables[0], -30, 30))
+            focus = np.where(is_inside, focus, at_centre)
+
+        base = self._family_at(variables).scalar(variables)
+        averages = np.empty(len(variances))
+        for pairs, offsets, log_weights in base.rules(focus, variables[0], variances, sharp=logs):
+            at_nodes = np.repeat(variables[:, None, pairs], len(offsets), axis=1)
+            at_nodes[0] += offsets
+            values = function(self._family_at(variables[:, pairs]), at_nodes[:-1], positions[pairs])
+            if logs:
+                averages[pairs] = log_sum_exp((values + log_weights).T)
+            else:
+                averages[pairs] = (np.exp(log_weights) * values).sum(axis=0)
+        by_component = averages.reshape(len(weights), -1)
+        return log_sum_exp(by_component.T + np.log(weights)) if logs else weights @ by_component
+
+    def _averaged_method(self, name: str, y: Vector, rows: Indices | None = None) -> Vector:
+        """Average the family's method of this name, at y, for some rows or for all."""
+
+        def method(family: Compound, eta: Array, positions: Indices) -> Array:
+            return getattr(family, name)(y[positions], eta)
+
+        return self._averaged(method, y, np.arange(len(y)) if rows is None else rows)
+
+    def _moments(self, predictors: RowGaussians) -> tuple[Vector, Vector]:
+        """Return a new response's mean and sd. Sums are about the plug-in mean, to keep digits."""
+        if self.family.link.mean_can_diverge:
+            predictors = predictors.without_far_scales()
+        weights, variables, variances = self._on_grid(predictors)
+        centre = self._plug_in_mean(predictors)
+        first = second = 0.0
+        for node, weight in zip(*hermite(25), strict=True):
+            eta = variables[:-1].copy()
+            eta[0] += node * np.sqrt(variances)
+            mean, variance = self._family_at(variables).moments(eta)
+            first += weight * (weights @ (mean - centre))
+            second += weight * (weights @ ((mean - centre) ** 2 + variance))
+        return centre + first, np.sqrt(np.maximum(second - np.square(first), 0.0))
+
+    def _plug_in_mean(self, predictors: RowGaussians) -> Vector:
+        """Return the family's mean with each variable at its own mean."""
+        variables = predictors.merged().means[0].T
+        return self._family_at(variables).mean(variables[:-1])
+
+    @cached_property
+    def _mean_and_sd(self) -> tuple[Vector, Vector]:
+        return self._moments(self.predictors)
+
+    @cached_property
+    def mean(self) -> Vector:
+        if self.of_new_groups is None:
+            return self._mean_and_sd[0]
+        return self._moments(self.of_new_groups)[0]
+
+    def std(self) -> Vector:
+        return self._mean_and_sd[1]
+
+    def _interval(self, function: Function, scale: Link, level: float) -> tuple[Vector, Vector]:
+        """Return the credible or confidence interval for a function of the variables."""
+        tail = (1 - checks.interval_level(level)) / 2
+        n_rows = self.predictors.means.shape[1]
+        ends = np.empty((2, n_rows))
+        for rows in runs(np.arange(n_rows), _ROWS_AT_ONCE):
+            if self.errors is None:
+                ends[:, rows] = self._posterior_ends(function, tail, rows)
+            else:
+                ends[:, rows] = self._delta_method_ends(function, scale, tail, rows, self.errors)
+        return ends[0], ends[1]
+
+    def _posterior_ends(self, function: Function, tail: float, rows: Indices) -> Matrix:
+        """Return a function's two posterior quantiles, over fixed quasi-Monte Carlo points."""
+        points = normal_points(_POINTS, self.predictors.means.shape[2])
+        variables = self.predictors.at(points, rows)
+        values = function(self._family_at(variables), variables[:-1], rows)
+        return np.quantile(values, [tail, 1 - tail], axis=0, method="hazen")
+
+    def _delta_method_ends(
+        self, function: Function, scale: Link, tail: float, rows: Indices, errors: RowGaussians
+    ) -> Matrix:
+        """Return the ends of a Wald interval for scale(function), transformed back.
+
+        The gradient is by central differences, along each column of the covariance's root.
+        """
+        n_variables = errors.means.shape[2]
+        estimates = errors.means[0, rows].T[:, None]
+        axes = np.eye(n_variables)
+        moves = errors.at(np.vstack([axes, -axes]), rows) - estimates
+        # Where an estimate is unbounded, even a small share of its error is a long way.
+        step = _STEP / np.maximum(np.abs(moves).max(axis=0), 1.0)
+        if scale.linear:
+            step = np.ones_like(step)
+        variables = estimates + step * moves
+        up, down = np.split(scale(function(self._family_at(variables), variables[:-1], rows)), 2)
+        standard_error = np.linalg.norm((up - down) / (2 * step[:n_variables]), axis=0)
+        dof = np.asarray(self.dof)[rows] if np.ndim(self.dof) else self.dof
+        half_width = -t_quantile(tail, dof) * standard_error
+        return scale.inverse((up + down).mean(axis=0) / 2 + np.array([-half_width, half_width]))
+
+    def mean_interval(self, level: float) -> tuple[Vector, Vector]:
+        return self._interval(lambda family, eta, _: family.mean(eta), self.family.link, level)
+
+    def log_density(self, y: Responses) -> Vector:
+        def log_likelihood(family: Compound, eta: Array, rows: Indices) -> Array:
+            return family.for_responses(y).log_likelihood(y[rows], eta)
+
+        return self._averaged(log_likelihood, y, np.arange(len(y)), logs=True)
+
+    def cdf_and_sf(self, y: Vector) -> tuple[Vector, Vector]:
+        response = self.family.response
+        if response.whole:
+            y = np.floor(y)
+        under = (y < response.low) | np.isneginf(y)
+        over = y >= response.high
+        outside = under | over
+        # The family is given a harmless value in place of one outside its range.
+        inside = np.where(outside, self.family.link.inverse(np.zeros(1)), y)
+        below = self._averaged_method("cdf", inside)
+        above = self._averaged_method("survival", inside)
+        return np.where(outside, over, below), np.where(outside, under, above)
+
+    def partial_expectations(self, amount: Vector) -> tuple[Vector, Vector]:
+        below = np.maximum(self._averaged_method("shortfall", amount), 0.0)
+        return below, np.maximum(below + self._mean_and_sd[0] - amount, 0.0)
+
+    def interval(self, level: float) -> tuple[Vector, Vector]:
+        return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
+
+    def quantile(self, probability: Values) -> Vector:
+        """Return the least value with at least this probability at or below it."""
+        response, merged = self.family.response, self.predictors.merged()
+        variables = merged.means[0].T
+        centre = variables[0]
+        noise = self._family_at(variables).scalar(variables).link_variance(centre)
+        sd = np.sqrt(merged.covariances[0, :, 0, 0] + noise)
+        probability = np.broadcast_to(probability, len(centre))
+        z = ndtri(probability)
+        rows = np.flatnonzero(np.isfinite(centre + sd + z))
+        quantiles = np.full(len(centre), np.nan)
+
+        # A continuous response may have a point mass at either end of its range.
+        if not response.whole and math.isfinite(response.low):
+            mass = self._averaged_method("cdf", np.full(len(rows), response.low), rows)
+            is_at_end = mass >= probability[rows]
+            quantiles[rows[is_at_end]] = response.low
+            rows = rows[~is_at_end]
+        if not response.whole and math.isfinite(response.high):
+            mass = self._averaged_method("survival", np.full(len(rows), response.high), rows)
+            is_at_end = mass > 1 - probability[rows]
+            quantiles[rows[is_at_end]] = response.high
+            rows = rows[~is_at_end]
+
+        def cdf(y: Vector, active: Indices) -> Vector:
+            return self._averaged_method("cdf", y, rows[active])
+
+        if response.whole:
+            quantiles[rows] = count_quantiles(cdf, centre[rows], sd[rows], z[rows], least_sd=0.1)
+        else:
+            link = self.family.link
+            quantiles[rows] = continuous_quantiles(cdf, link, centre[rows], sd[rows], z[rows])
+        return quantiles
+
+    def survival_interval(self, time: float, since: Vector, level: float) -> tuple[Vector, Vector]:
+        """Return the interval for P(T > time | T > since), from that for -log P."""
+
+        def cumulative_hazard(family: Compound, eta: Array, rows: Indices) -> Array:
+            survival = family.survival(np.maximum(time, since[rows]), eta) + 1e-300
+            return np.maximum(-np.log(survival / _survival(family, eta, since[rows])), 1e-300)
+
+        upper, lower = np.exp(-np.array(self._interval(cumulative_hazard, LOG, level)))
+        return lower, upper
+
+    def typical(self, since: Vector) -> tuple[Vector, Vector]:
+        """Return the mean and sd of T, given that T > since."""
+
+        def moment(power: int) -> Vector:
+            def integrand(family: Compound, eta: Array, rows: Indices) -> Array:
+                return _moment_above(family, eta, since[rows], power)
+
+            return self._averaged(integrand, since, np.arange(len(since)))
+
+        mean, sd = conditional_mean_and_sd(moment(0), moment(1), moment(2))
+        return np.where(since > 0, mean, self.mean), np.where(since > 0, sd, self.std())
+
+    def typical_interval(self, since: Vector, level: float) -> tuple[Vector, Vector]:
+        """Return the interval for E[T | T > since]."""
+
+        def mean(family: Compound, eta: Array, rows: Indices) -> Array:
+            return _moment_above(family, eta, since[rows], 1) / _survival(family, eta, since[rows])
+
+        return self._interval(mean, LOG, level)
+
+
+def _survival(family: Compound, eta: Array, since: Vector) -> Array:
+    """Return P(T > since), kept above 0."""
+    return np.where(since > 0, family.survival(since, eta), 1.0) + 1e-300
+
+
+def _moment_above(family: Compound, eta: Array, since: Vector, power: int) -> Array:
+    """Return E[T ** power; T > since], for a power of 0, 1 or 2."""
+    if not power:
+        return family.survival(since, eta)
+    mean, variance = family.moments(eta)
+    share = cast(Accelerated, family.scalar(eta)).share_above(power, since, eta[0])
+    return np.asarray(share * (mean if power == 1 else variance + mean**2))
