@@ -87,6 +87,12 @@ def t_log_density(square: Array, dof: float, dimensions: int = 1) -> Array:
     return log_density
 
 
+def _t_log_densities(square: Array, dof: Array) -> Array:
+    """Return `t_log_density` in one dimension, where the degrees of freedom differ by row."""
+    dof = np.minimum(dof, 1e18)  # which is Gaussian to rounding
+    return -special.betaln(dof / 2, 0.5) - np.log(dof) / 2 - (dof + 1) / 2 * np.log1p(square / dof)
+
+
 @dataclass(frozen=True)
 class Mixture:
     """The distribution of some quantity about its mean, for each of several rows.
@@ -150,14 +156,23 @@ class Mixture:
     def std(self) -> Vector:
         """Return each row's standard deviation, or NaN where it has no finite one."""
         within = self.squares @ self.weights
-        within = np.where(within == 0, 0.0, within * t_variance(self.dof))
+        inflation: Numbers
+        if np.ndim(self.dof):
+            inflation = 1 / np.where(self.dof > 2, 1 - 2 / self.dof, np.nan)
+        else:
+            inflation = t_variance(self.dof)
+        within = np.where(within == 0, 0.0, within * inflation)
         return np.sqrt(within + self.offsets**2 @ self.weights)
 
     def log_density(self, offset: Vector) -> Vector:
         """Return each row's log density at its offset."""
         with np.errstate(divide="ignore", invalid="ignore"):
             z_squared = (offset[:, None] - self.offsets) ** 2 / self.squares
-            by_component = t_log_density(z_squared, self.dof) - 0.5 * np.log(self.squares)
+            if np.ndim(self.dof):
+                standard = _t_log_densities(z_squared, self.dof[:, None])
+            else:
+                standard = t_log_density(z_squared, self.dof)
+            by_component = standard - 0.5 * np.log(self.squares)
         return log_sum_exp(by_component + np.log(self.weights))
 
     def _standardised(self, offset: Vector) -> tuple[Matrix, Numbers]:
@@ -326,14 +341,6 @@ class Satterthwaite(Mixture):
         if held is None:  # any move may then be a smooth's, except the last
             held = np.eye(self.changes.shape[1])[:-1]
         return replace(self, changes=self.changes @ null_space(held)).joint_dof()
-
-    def std(self) -> Vector:
-        return np.sqrt(self.squares[:, 0] / np.where(self.dof > 2, 1 - 2 / self.dof, np.nan))
-
-    def log_density(self, offset: Vector) -> Vector:
-        scaled_dof = self.dof * self.squares[:, 0]
-        tail = (self.dof + 1) / 2 * np.log1p(offset**2 / scaled_dof)
-        return -special.betaln(self.dof / 2, 0.5) - np.log(scaled_dof) / 2 - tail
 
     def interval(self, level: float, mean: Vector) -> tuple[Vector, Vector]:
         half_width = special.stdtrit(self.dof, (1 + level) / 2) * np.sqrt(self.squares[:, 0])
