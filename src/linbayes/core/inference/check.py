@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 CHECK_DRAWS = 8000  # the default number of importance draws
-_MOST_PARETO_K = 0.7  # the usual limit in Pareto-smoothed importance sampling (Vehtari and others)
+MOST_PARETO_K = 0.7  # the usual limit in Pareto-smoothed importance sampling (Vehtari and others)
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,10 @@ class PosteriorCheck:
     reliable: bool
 
     def __str__(self) -> str:
-        if self.pareto_k > _MOST_PARETO_K:
+        if self.pareto_k > MOST_PARETO_K:
             return (
                 f"Don't trust the approximation: Pareto k is {self.pareto_k:.2f}, above "
-                f"{_MOST_PARETO_K}. The posterior is far from Gaussian. Use a tighter prior, "
+                f"{MOST_PARETO_K}. The posterior is far from Gaussian. Use a tighter prior, "
                 "fewer terms or MCMC."
             )
         verdict = (

@@ -1,4 +1,9 @@
-"""Pareto-smoothed importance sampling: how far the Gaussian is from the true posterior."""
+"""This module checks an approximate posterior by Pareto-smoothed importance sampling.
+
+Coefficients are drawn from a multivariate t about the approximation, and weighted by likelihood ×
+prior / proposal. The weighted means and sds are then compared with those that the fit claims. The
+method is that of Vehtari, Simpson, Gelman, Yao and Gabry.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +16,13 @@ from linbayes.core.common import checks
 from linbayes.core.families.family import Family
 from linbayes.core.fits.classes import gaussian_root
 from linbayes.core.fits.regression import RegressionFit
-from linbayes.core.inference.check import PosteriorCheck
+from linbayes.core.inference.check import MOST_PARETO_K, PosteriorCheck
 from linbayes.core.integration.lattice import Nodes
 from linbayes.core.integration.mixture import t_log_density
 from linbayes.core.latent.family_scales import FamilyScales
 from linbayes.core.linalg.arrays import (
     Array,
+    Mask,
     Matrix,
     Vector,
     affine,
@@ -27,69 +33,73 @@ from linbayes.core.linalg.arrays import (
     row_squares,
     runs,
 )
+from linbayes.core.priors.learned import PredictorPrior
 from linbayes.core.solvers.start import Tally
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.errors import InputError
 
 OTHER_ROWS = "The check needs the same rows and weights that the model was fitted on."
-_PROPOSAL_DOF = 7.0
-_MOST_SHIFT, _MOST_STRETCH = 0.2, 0.2
+_PROPOSAL_DOF = 7.0  # so that the proposal's tails are heavier than the posterior's
+_MOST_MEAN_SHIFT = 0.2  # in posterior sds, for a reliable approximation
+_MOST_SD_ERROR = 0.2  # relative, for the same
+_SAME_ROWS = 1e-7  # in sds: how far a column's mean may differ between two readings of the rows
+_LOST_IN_MEAN = 1e-13  # an sd, relative to its mean, that leaves a draw only three digits
+
+
+def _checked_count(draws: int) -> int:
+    return checks.whole_number("draws", draws, low=100, high=1e7)
+
+
+def _t_factors(dof: float, n: int, rng: np.random.Generator) -> Vector:
+    """Draw the factors √(dof / χ²) that turn standard normal vectors into multivariate t's."""
+    return np.sqrt(dof / rng.chisquare(dof, n))
 
 
 def check_posterior(
     fit: RegressionFit, source: Source, draws: int, seed: int | None
 ) -> PosteriorCheck:
-    """`source` must hold the rows that the model was fitted on."""
-    draws = checks.whole_number("draws", draws, low=100, high=1e7)
+    """Check a classifier that has no hyperparameters, and so one Gaussian, mean + root @ z.
+
+    `source` must hold the rows that the model was fitted on. The draws come in antithetic pairs.
+    """
+    n_pairs = _checked_count(draws) // 2
     assert fit.classes.prior is not None
-    root, prior = gaussian_root(fit), fit.classes.prior.whole()
+    prior = fit.classes.prior.whole()
+    root = gaussian_root(fit)
     (predictor,) = fit.predictors()
     source = source.kept()
     if not np.allclose(Tally.of(source).weights, fit.class_weights, rtol=1e-9, atol=0):
         raise InputError(OTHER_ROWS)
-    rng, size = np.random.default_rng(seed), root.shape[1]
-    z = rng.standard_normal((draws // 2, size))
-    z *= np.sqrt(_PROPOSAL_DOF / rng.chisquare(_PROPOSAL_DOF, (draws // 2, 1)))
+    rng = np.random.default_rng(seed)
+    size = root.shape[1]
+    z = rng.standard_normal((n_pairs, size))
+    z *= _t_factors(_PROPOSAL_DOF, n_pairs, rng)[:, None]
     z = np.vstack([z, -z])
     offsets = z @ root.T
-    # In the prior's own coordinates, where it is standard normal.
-    scale = or_one(column_norms(prior.root.T))[:, None]
-    moves = np.column_stack([predictor.mean - prior.mean, root]) / scale
-    whitened = np.linalg.lstsq(prior.root / scale, moves, rcond=None)[0]
-    unmoved = np.eye(size) - np.linalg.pinv(prior.root / scale) @ (prior.root / scale)
-    spread = whitened[:, 1:] + unmoved
-    log_prior = t_log_density(row_squares(whitened[:, 0] + z @ spread.T), math.inf, size)
-    log_proposal = t_log_density(row_squares(z), _PROPOSAL_DOF, size) - np.linalg.slogdet(spread)[1]
+
+    # Both densities are of the prior's own coordinates, in which it is standard normal. Any of
+    # those that move no coefficient are drawn as they are, so that the Jacobian is square.
+    prior_sds = or_one(column_norms(prior.root.T))[:, None]
+    prior_root = prior.root / prior_sds
+    moves = np.column_stack([predictor.mean - prior.mean, root]) / prior_sds
+    whitened = np.linalg.lstsq(prior_root, moves, rcond=None)[0]
+    jacobian = whitened[:, 1:] + (np.eye(size) - np.linalg.pinv(prior_root) @ prior_root)
+    log_prior = t_log_density(row_squares(whitened[:, 0] + z @ jacobian.T), math.inf, size)
+    log_proposal = t_log_density(row_squares(z), _PROPOSAL_DOF, size)
+    log_proposal -= np.linalg.slogdet(jacobian)[1]
+
     coefficients = (predictor.mean + offsets).reshape(len(z), *predictor.centred.shape)
-    log_likelihood = source.total(
+    (log_likelihood,) = source.total(
         partial(_log_likelihoods, predictor.family, predictor.centre, coefficients.T)
-    )[0]
-
-    return judged(log_likelihood + log_prior - log_proposal, offsets, column_norms(root.T))
-
-
-def judged(log_weights: Vector, offsets: Matrix, claimed: Vector) -> PosteriorCheck:
-    """From weighted draws about the claimed mean, and the claimed sds."""
-    log_weights, pareto_k = smooth_weights(log_weights)
-    weights = np.exp(log_softmax(log_weights))
-    shift = weights @ offsets
-    sd = np.sqrt(weights @ (offsets - shift) ** 2)
-    live = claimed > 0
-    mean_shift = float(np.abs(shift[live] / or_one(sd[live])).max())
-    sd_error = float(np.abs(claimed[live] / or_one(sd[live]) - 1).max())
-    return PosteriorCheck(
-        pareto_k,
-        float(1 / (weights @ weights)),
-        float(log_sum_exp(log_weights)) - math.log(len(offsets)),
-        mean_shift,
-        sd_error,
-        pareto_k <= 0.7 and mean_shift <= _MOST_SHIFT and sd_error <= _MOST_STRETCH,
     )
+    return _judged(log_likelihood + log_prior - log_proposal, offsets, column_norms(root.T))
 
 
 def _log_likelihoods(family: Family, centre: Vector, draws: Array, block: Block) -> tuple[Vector]:
+    """Return a block's log likelihood at each draw. `draws` is (1 + slopes, predictors, draws)."""
     size, n_predictors, n_draws = draws.shape
-    flat, total = draws.reshape(size, -1), np.zeros(n_draws)
+    flat = draws.reshape(size, -1)
+    total = np.zeros(n_draws)
     for rows in block.pieces(width=flat.shape[1]):
         eta = rows.plus_offset(affine(rows.x, centre, flat))
         eta = eta.reshape(-1, n_predictors, n_draws).transpose(1, 2, 0)
@@ -97,10 +107,88 @@ def _log_likelihoods(family: Family, centre: Vector, draws: Array, block: Block)
     return (total,)
 
 
-def smooth_weights(log_weights: Vector) -> tuple[Vector, float]:
-    """Replace the largest weights by quantiles of a generalised Pareto fit, and give its shape.
+def check_integrated(
+    problem: FamilyScales, nodes: Nodes, mean: Vector, sd: Vector, draws: int, seed: int | None
+) -> PosteriorCheck:
+    """Check a latent model's claimed mean and sd of the dense coefficients.
 
-    The fit is Zhang and Stephens's, with the weak prior on the shape that Vehtari et al. add.
+    The hyperparameters' nodes share the draws by their weights. Each node's proposal is a t about
+    its Gaussian, and its weights are divided by the evidence that the approximation gave it.
+    """
+    rng = np.random.default_rng(seed)
+    prior = problem.prior.predictors[0]
+    counts = rng.multinomial(_checked_count(draws), nodes.weights)
+    log_weights, offsets = [], []
+    for node, count in zip(nodes.points[:, None], counts, strict=True):
+        constant = problem.constant(node)
+        solution = problem.solve(node, constant)
+        factor = solution.factor
+        family = problem.family.at(problem.dispersions(node))
+        dimensions = solution.point.flat.size
+        dof = max(_PROPOSAL_DOF, 2.0 * dimensions)
+        # The flat coefficients' volume is in both the joint density and the evidence.
+        log_evidence = solution.log_mass + constant + dimensions * math.log(math.tau) / 2
+        for run in runs(range(count), 2**19 // dimensions):
+            steps = factor.random_steps(len(run), rng)
+            t_factors = _t_factors(dof, len(run), rng)
+            point = solution.point + steps.move.scaled(t_factors)
+            coefficients = factor.prior.coefficients(point)
+            log_joint = problem.rows.log_likelihoods(family, coefficients)
+            log_joint = log_joint - factor.prior.penalty(point)
+            log_proposal = t_log_density(steps.squared_length * t_factors**2, dof, dimensions)
+            log_proposal += factor.log_determinant / 2
+            log_weights.append(log_joint - log_proposal - log_evidence)
+            offsets.append(coefficients.plain(len(mean)) + prior.dense.mean - mean)
+    return _judged(
+        np.concatenate(log_weights) + nodes.log_integral,
+        np.concatenate(offsets),
+        np.where(_is_pinned(prior, mean, sd), 0.0, sd),
+    )
+
+
+def _is_pinned(prior: PredictorPrior, mean: Vector, sd: Vector) -> Mask:
+    """Mark the coefficients whose posterior sd is zero but for rounding, whatever their units.
+
+    Such an sd is lost in the coefficient's own mean. Or it moves η next to nothing beside those of
+    the other plain terms, like the intercept that cut points replace: that takes a trace of the
+    slopes' sds when the columns' means are summed in another order.
+    """
+    n_plain, moments = prior.layout.n_plain, prior.column_summary.moments
+    column_sizes = np.hypot(moments.sd[:n_plain], moments.mean[:n_plain] - prior.shift[:n_plain])
+    in_eta = sd[: n_plain + 1] * np.append(1.0, column_sizes)
+    is_pinned = sd <= _LOST_IN_MEAN * np.abs(mean)
+    is_pinned[: n_plain + 1] |= in_eta <= _SAME_ROWS * in_eta.sum()
+    return is_pinned
+
+
+def _judged(log_weights: Vector, offsets: Matrix, claimed_sds: Vector) -> PosteriorCheck:
+    """Compare weighted draws with a fit's claims. A coefficient with an sd of 0 is not judged.
+
+    `offsets` are the draws less the claimed mean, with shape (draws, coefficients).
+    """
+    log_weights, pareto_k = smooth_weights(log_weights)
+    weights = np.exp(log_softmax(log_weights))
+    is_free = claimed_sds > 0
+    shift = weights @ offsets
+    sds = or_one(np.sqrt(weights @ (offsets - shift) ** 2))
+    mean_shift = float(np.abs(shift / sds)[is_free].max(initial=0.0))
+    sd_error = float(np.abs(claimed_sds / sds - 1)[is_free].max(initial=0.0))
+    is_close = mean_shift <= _MOST_MEAN_SHIFT and sd_error <= _MOST_SD_ERROR
+    return PosteriorCheck(
+        pareto_k=pareto_k,
+        effective_draws=float(1 / (weights @ weights)),
+        log_evidence=float(log_sum_exp(log_weights)) - math.log(len(offsets)),
+        mean_shift=mean_shift,
+        sd_error=sd_error,
+        reliable=pareto_k <= MOST_PARETO_K and is_close,
+    )
+
+
+def smooth_weights(log_weights: Vector) -> tuple[Vector, float]:
+    """Replace the largest weights by quantiles of a generalised Pareto fit, and give its shape k.
+
+    The fit is Zhang and Stephens's: a posterior mean over a grid of the rate -k / scale, under the
+    profile likelihood. Vehtari and others then shrink k towards 0.5, as by ten more draws.
     """
     top, n = log_weights.max(), len(log_weights)
     n_tail = math.ceil(min(n / 5, 3 * math.sqrt(n)))
@@ -115,37 +203,10 @@ def smooth_weights(log_weights: Vector) -> tuple[Vector, float]:
     shapes = np.log1p(-rates[:, None] * excess).mean(axis=1)
     rate = float(np.exp(log_softmax(n_tail * (np.log(-rates / shapes) - shapes - 1))) @ rates)
     shape = float(np.log1p(-rate * excess).mean())
-    scale, shape = -shape / rate, (n_tail * shape + 5) / (n_tail + 10)
+    scale = -shape / rate
+    shape = (n_tail * shape + 5) / (n_tail + 10)
     survival = 1 - (np.arange(n_tail) + 0.5) / n_tail
     smoothed = log_weights.copy()
     tail = cutoff + scale * np.expm1(-shape * np.log(survival)) / shape
     smoothed[order[-n_tail:]] = np.log(np.minimum(tail, 1.0)) + top
     return smoothed, shape
-
-
-def check_integrated(
-    problem: FamilyScales, nodes: Nodes, mean: Vector, sd: Vector, draws: int, seed: int | None
-) -> PosteriorCheck:
-    """Sample each node's Gaussian, and judge this mean and sd of the dense coefficients."""
-    rng, first = np.random.default_rng(seed), problem.prior.predictors[0]
-    counts = rng.multinomial(checks.whole_number("draws", draws, low=100, high=1e7), nodes.weights)
-    logs, values = [], []
-    for at, count in zip(nodes.points[:, None], counts, strict=True):
-        constant = problem.constant(at)
-        found, dispersion = problem.solve(at, constant), problem.dispersions(at)
-        factor, centre = found.factor, found.point
-        dimensions = centre.flat.size
-        dof = max(_PROPOSAL_DOF, 2.0 * dimensions)
-        # The flat coefficients' volume is in both the joint density and the evidence.
-        claimed = found.log_mass + constant + dimensions * math.log(math.tau) / 2
-        for run in runs(range(count), 2**19 // dimensions):
-            z = factor.random_steps(len(run), rng)
-            stretch = np.sqrt(dof / rng.chisquare(dof, len(run)))
-            point = centre + z.move.scaled(stretch)
-            coefficients = factor.prior.coefficients(point)
-            likelihood = problem.rows.log_likelihoods(problem.family.at(dispersion), coefficients)
-            proposal = t_log_density(z.squared_length * stretch**2, dof, dimensions)
-            proposal += factor.log_determinant / 2
-            logs.append(likelihood - factor.prior.penalty(point) - proposal - claimed)
-            values.append(coefficients.plain(len(mean)) + first.dense.mean - mean)
-    return judged(np.concatenate(logs) + nodes.log_integral, np.concatenate(values), sd)
