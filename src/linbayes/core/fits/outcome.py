@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class Outcome(ABC):
-    """It turns a fit's linear predictors into predictions, and names their coefficients.
+    """The rule that turns a fit's predictors into predictions, and names their coefficients.
 
     An outcome holds only what the predictors don't, so its methods take the fit. The defaults here
     suit any family.
@@ -65,7 +65,7 @@ class Outcome(ABC):
         """Return about how many numbers a prediction works with, for each row."""
         if fit.n_predictors > 1:
             return len(fit.posterior.weights) * (len(fit.centre) + 8 * fit.n_predictors)
-        n_nodes = (len(each.posterior.dispersions) for each in fit.responses if each.posterior)
+        n_nodes = (len(r.posterior.dispersions) for r in fit.responses if r.posterior)
         return max(len(fit.levels.shift if fit.levels else fit.centre), 32, *n_nodes)
 
     def row_precisions(self, fit: RegressionFit, rows: Block) -> Precision:
@@ -93,10 +93,10 @@ class Outcome(ABC):
         self, fit: RegressionFit, predictor: Predictor, rows: Block
     ) -> tuple[Vector, Mixture, Matrix]:
         """Return, for a Gaussian response, each row's mean, its posterior and σ² by node."""
-        assert predictor.posterior is not None
-        errors = predictor.posterior.of_rows(rows, predictor.centre)
+        posterior = predictor.require_posterior()
+        errors = posterior.of_rows(rows, predictor.centre)
         precision = np.reshape(predictor.precision(rows), (-1, 1))
-        return predictor.eta(rows)[0], errors, predictor.posterior.dispersions / precision
+        return predictor.eta(rows)[0], errors, posterior.dispersions / precision
 
     def n_held_fixed(self, fit: RegressionFit) -> float:
         """Count the estimates that leave-one-out holds fixed, or infinity if it needs refits."""

@@ -1,1 +1,1 @@
-"""Questions to a fit that take more than its posterior."""
+"""This package answers the questions to a fit that take more than its posterior."""

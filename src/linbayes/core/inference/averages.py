@@ -1,7 +1,10 @@
-"""Averages of mean responses over rows, as functions of the coefficients.
+"""This module sums mean responses over rows, as functions of the coefficients.
 
-A classical fit takes the delta method. A Bayesian one under a curved link takes draws that all rows
-share, but only for rows whose predictor is loose: for the others, the expansion is as good.
+A classical fit takes the delta method. A Bayesian one under a nonlinear link takes posterior draws
+that all rows share. It evaluates them only in rows whose linear predictor η is loose, which means
+poorly known. In the others a second-order expansion in η is as good.
+
+A mean is conditional on a row's own groups, or marginal over a population of groups.
 """
 
 from __future__ import annotations
@@ -11,10 +14,11 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any, ClassVar
+from typing import ClassVar, TypeAlias
 
 import numpy as np
 
+from linbayes.core.families.joint import Compound
 from linbayes.core.families.links import Link, Log
 from linbayes.core.families.softmax import Softmax
 from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector, runs
@@ -22,9 +26,30 @@ from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import Block
 
-_LOOSE = 0.0025  # the variance of a row's linear predictor
-_MOST_DRAWN_CELLS = 2**24
-_DRAWS = ((100, 32_768), (2000, 8192), (50_000, 2048), (math.inf, 512))  # by the number of rows
+RowFunction: TypeAlias = Callable[[Compound, Array], Array]
+"""It takes a family and η, of shape (predictors, ...), to values of shape (means, ...)."""
+
+_LOOSE = 0.0025  # the variance of a row's η, an sd of 0.05, above which the row takes draws
+_MOST_DRAWN_CELLS = 2**24  # draws times coefficients: 128 MB
+_FEWEST_DRAWS = 128
+_DRAWS = ((100, 32_768), (2000, 8192), (50_000, 2048), (math.inf, 512))  # (most rows, draws)
+_CELLS_AT_ONCE = 2**17  # rows times draws, so that they stay in the cache
+
+
+def shared_draws(predictor: Predictor, wanted: float) -> tuple[Matrix, VarianceComponents]:
+    """Draw the offsets of the coefficients that all rows share, and their variance components.
+
+    There are `wanted` columns of them, or as many as memory allows. The seed is fixed, so that a
+    question always has the same answer.
+    """
+    count = max(min(int(wanted), _MOST_DRAWN_CELLS // len(predictor.mean)), _FEWEST_DRAWS)
+    return predictor.draws_in_batches(count, np.random.default_rng(0))
+
+
+def estimate_and_moves(predictor: Predictor) -> tuple[VarianceComponents, VarianceComponents]:
+    """Return a classical fit's variance components, and the same moved by each of their errors."""
+    components = predictor.require_posterior().estimated_components()
+    return components.take(slice(1)), components.take(slice(1, None))
 
 
 @dataclass(frozen=True)
@@ -47,46 +72,64 @@ class Part:
 
 @dataclass(frozen=True)
 class Totals:
-    """Some functions of the coefficients: at a draw, each is value + gradient @ draw + rest.
+    """Some functions of the coefficients, each split into a linear part and a remainder.
 
-    In a classical fit, `rest` is the change as each variance component moves by its error.
+    At a draw of the coefficients' offsets, a function is value + gradient @ draw + remainder. In a
+    classical fit, `remainder` is the change as each variance component moves by its error.
     """
 
-    value: Vector
-    gradient: Matrix
-    rest: Matrix  # (functions, draws or moves)
+    value: Vector  # at the posterior mean
+    gradient: Matrix  # (functions, coefficients)
+    remainder: Matrix  # (functions, draws or moves)
+
+    @staticmethod
+    def of_draws(value: Vector, gradient: Matrix, draws: Matrix, at_draws: Array) -> Totals:
+        """Return the functions that take the values `at_draws` at these draws of the offsets."""
+        return Totals(value, gradient, at_draws - value[:, None] - gradient @ draws)
 
     def __add__(self, other: Totals) -> Totals:
-        parts = self.value + other.value, self.gradient + other.gradient, self.rest + other.rest
-        return Totals(*parts)
+        return Totals(
+            self.value + other.value,
+            self.gradient + other.gradient,
+            self.remainder + other.remainder,
+        )
 
     def __mul__(self, factor: float) -> Totals:
-        return Totals(factor * self.value, factor * self.gradient, factor * self.rest)
+        return Totals(factor * self.value, factor * self.gradient, factor * self.remainder)
 
     def __sub__(self, other: Totals) -> Totals:
         return self + other * -1.0
 
     def added_from(self, first: int) -> Totals:
-        """One function: the sum of this one and those after it."""
-        parts = self.value, self.gradient, self.rest
-        return Totals(*(own[first:].sum(axis=0, keepdims=True) for own in parts))
+        """Return one function: the sum of the one with this index and all those after it."""
+        return Totals(
+            self.value[first:].sum(keepdims=True),
+            self.gradient[first:].sum(axis=0, keepdims=True),
+            self.remainder[first:].sum(axis=0, keepdims=True),
+        )
 
 
 @dataclass(frozen=True)
 class MeanResponse:
-    """A row's mean, over its population's groups and, for a logged response, over its noise."""
+    """A row's mean, over its population's groups and, for a logged response, over its noise.
+
+    It is E link⁻¹(η + e), for a Gaussian e whose variance those parts make up. A model of several
+    classes has a mean for each class.
+    """
 
     predictor: Predictor
     link: Link
     logged: bool
-    draws: Matrix | None = None  # of the coefficients, by column
-    typical: VarianceComponents | None = None  # None where the mean depends on none
-    others: VarianceComponents | None = None  # those of the draws, or the moves of an estimate
-    of_draw: Indices | None = None  # each draw's place among those
-    # With several predictors: the function of the family and of them that is averaged.
-    function: Callable[[Any, Array], Array] | None = None
+    draws: Matrix | None = None  # of the coefficients' offsets, by column
+    # The variance components' estimate or median. It is None where the mean depends on none.
+    typical: VarianceComponents | None = None
+    # Their values at the draws or, in a classical fit, after each of the estimate's errors.
+    varied: VarianceComponents | None = None
+    of_draw: Indices | None = None  # each draw's index in `varied`
+    function: RowFunction | None = None  # what is averaged, in a latent model of several predictors
 
-    aligned: ClassVar[bool] = True  # a classical `rest` has a column for each of those moves
+    # Whether a classical `Totals.remainder` has a column for each value in `varied`.
+    aligned: ClassVar[bool] = True
 
     @staticmethod
     def of(
@@ -97,7 +140,11 @@ class MeanResponse:
         population: bool = False,
         ratio: bool = False,
     ) -> MeanResponse:
-        """With `shift`, the predictor is of log(y + shift) and the mean is of y."""
+        """Return the mean response, with whatever draws or variance components it needs.
+
+        With `shift`, the predictor is of log(y + shift) and the mean is of y. `population` says
+        that means will be marginal over groups, and `ratio` that they will be divided.
+        """
         logged = shift is not None
         link = predictor.family.link if shift is None else Log(shift)
         needs_variances = (logged or population) and not link.linear
@@ -106,111 +153,18 @@ class MeanResponse:
         if predictor.classical:
             if not needs_variances:
                 return MeanResponse(predictor, link, logged)
-            found = predictor.posterior.estimated_components()
-            estimate, moves = found.take(slice(1)), found.take(slice(1, None))
-            return MeanResponse(predictor, link, logged, None, estimate, moves)
-        wanted = next(count for most, count in _DRAWS if n_rows() <= most)
-        count = max(min(wanted, _MOST_DRAWN_CELLS // len(predictor.mean)), 128)
-        draws, components = predictor.draws_in_batches(count, np.random.default_rng(0))
+            estimate, moves = estimate_and_moves(predictor)
+            return MeanResponse(predictor, link, logged, typical=estimate, varied=moves)
+        wanted = next(count for most_rows, count in _DRAWS if n_rows() <= most_rows)
+        draws, components = shared_draws(predictor, wanted)
         if not needs_variances:
             return MeanResponse(predictor, link, logged, draws)
-        return MeanResponse(
-            predictor, link, logged, draws, components.median(), *components.distinct()
-        )
-
-    def drawn(self, totals: Totals) -> Matrix | None:
-        if self.draws is None:
-            return None
-        return totals.value[:, None] + totals.gradient @ self.draws + totals.rest
-
-    def summed(self, parts: Sequence[Part]) -> Totals:
-        """Σ weight × mean, over versions of the same rows that each have their weights."""
-        width = self.predictor.centred.size * len(self.predictor.centred)
-        spans = parts[0].rows.spans(width=width)
-        tiles = ([part.piece(span) for part in parts] for span in spans)
-        return reduce(operator.add, map(self._of_tile, tiles))
-
-    def _variances(self, part: Part, components: VarianceComponents | None) -> Matrix | float:
-        """Of what is averaged out of each row's linear predictor, by row and value."""
-        if components is None:
-            return 0.0
-        found = np.zeros((len(part.rows), len(components)))
-        for z, covariance in zip(part.population, components.groups, strict=False):
-            products = (z[:, :, None] * z[:, None, :]).reshape(len(z), -1)
-            found += products @ covariance.reshape(len(covariance), z.shape[1] ** 2).T
-        if self.logged:
-            noise = self.predictor.family.at(components.dispersions).link_variance(found)
-            found += noise / np.reshape(self.predictor.precision(part.rows), (-1, 1))
-        return np.maximum(found, 0.0)
-
-    def _means(self, eta: Array, variance: Array | float) -> Array:
-        family = self.predictor.family
-        return family.means(eta) if isinstance(family, Softmax) else self.link.mean(eta, variance)
-
-    def _expansion(
-        self, eta: Matrix, variance: Vector | float, covariances: Array
-    ) -> tuple[Array, Matrix]:
-        """Of each mean: its slope in each predictor, and what a little spread in them adds."""
-        if isinstance(family := self.predictor.family, Softmax):
-            return family.mean_derivatives(eta, covariances)
-        first, second = self.link.derivatives(eta, variance)
-        return first[None], second * covariances[:, 0, 0] / 2
-
-    def _of_tile(self, parts: list[Part]) -> Totals:
-        n_rows, size = len(parts[0].rows), len(self.predictor.centred)
-        covariances = [np.zeros((n_rows, size, size))] * len(parts)
-        loose = np.zeros(n_rows, dtype=bool)
-        if self.draws is not None and not self.link.linear:
-            covariances = [self.predictor.covariances(part.rows) for part in parts]
-            for part, covariance in zip(parts, covariances, strict=True):
-                loose |= covariance.trace(axis1=1, axis2=2) > _LOOSE
-                for group in part.rows.groups:
-                    loose |= group.z.any(axis=1)
-        found = (self._of_part(*each, loose) for each in zip(parts, covariances, strict=True))
-        return reduce(operator.add, found)
-
-    def _of_part(self, part: Part, covariances: Array, loose: Mask) -> Totals:
-        predictor, rows, weight = self.predictor, part.rows, part.weight
-        eta, typical = predictor.eta(rows), self._variances(part, self.typical)
-        variance = typical if isinstance(typical, float) else typical[:, 0]
-        means = self._means(eta, variance)
-        slopes, rises = self._expansion(eta, variance, covariances)
-        if self.draws is not None:
-            rest = np.zeros((len(means), self.draws.shape[1]))
-            rest += (rises @ (weight * ~loose))[:, None]
-            if self.others is not None:
-                rest += self._by_components(part, eta, means, ~loose)[:, self.of_draw]
-            if loose.any():
-                rest += self._by_draws(part, eta, loose) - (means @ (weight * loose))[:, None]
-                rest -= predictor.gradient_of(rows, slopes * (weight * loose)) @ self.draws
-        elif self.others is not None:
-            moves = self._variances(part, self.others) - typical
-            rest = weight * self.link.derivatives(eta, variance)[1] / 2 @ moves
-        else:
-            rest = np.zeros((len(means), 0))
-        return Totals(means @ weight, predictor.gradient_of(rows, slopes * weight), rest)
-
-    def _by_components(self, part: Part, eta: Matrix, means: Matrix, tight: Mask) -> Matrix:
-        """What each value of the variance components adds, where η is as good as known."""
-        assert self.others is not None
-        found = np.zeros((len(means), len(self.others)))
-        for at in runs(np.flatnonzero(tight), 2**17 // found.size):
-            moved = self._means(eta[:, at, None], self._variances(part.take(at), self.others))
-            found += part.weight[at] @ (moved - means[:, at, None])
-        return found
-
-    def _by_draws(self, part: Part, eta: Matrix, loose: Mask) -> Matrix:
-        assert self.draws is not None
-        size = 2**17 // (len(eta) * self.draws.shape[1])
-        each = (
-            part.weight[at] @ self.of_rows(part.take(at), eta[:, at])
-            for at in runs(np.flatnonzero(loose), size)
-        )
-        return reduce(operator.add, each)
+        distinct, of_draw = components.distinct()
+        return MeanResponse(predictor, link, logged, draws, components.median(), distinct, of_draw)
 
     @property
     def n_further(self) -> int:
-        """The standard normals that its means rest on, beside the coefficients and the scales."""
+        """How many standard normals a mean rests on, beside coefficients and hyperparameters."""
         return 0
 
     @property
@@ -223,23 +177,130 @@ class MeanResponse:
         """About how many evaluations of a link one row's mean takes."""
         return 1 if self.follows_eta or self.link.mean_can_diverge else 8
 
-    def moved(self, part: Part, offsets: Matrix, components: VarianceComponents) -> Matrix:
-        """Each row's mean, at each column of offsets from the coefficients and further normals.
+    def drawn(self, totals: Totals) -> Matrix | None:
+        """Return the totals at each draw, (functions, draws), or None if there are no draws."""
+        if self.draws is None:
+            return None
+        return totals.value[:, None] + totals.gradient @ self.draws + totals.remainder
 
-        There is one value of the components, or one for each column.
+    def summed(self, parts: Sequence[Part]) -> Totals:
+        """Return Σ weight × mean over all the parts, which are versions of the same rows."""
+        width = self.predictor.centred.size * len(self.predictor.centred)
+        spans = parts[0].rows.spans(width=width)
+        tiles = ([part.piece(span) for part in parts] for span in spans)
+        return reduce(operator.add, map(self._sum_tile, tiles))
+
+    def moved(self, part: Part, offsets: Matrix, components: VarianceComponents) -> Matrix:
+        """Return each row's first mean at each column of offsets: shape (rows, columns).
+
+        A column holds the coefficients' offsets, and then `n_further` normals. There is one value
+        of the components, or one for each column.
         """
         variances = self._variances(part, None if self.follows_eta else components)
         return self._means(self.predictor.eta_at(part.rows, offsets), variances)[0]
 
-    def of_rows(self, part: Part, eta: Matrix) -> Array:
-        """Draws of each row's means, given its mean η: shape (means, rows, draws)."""
-        assert self.draws is not None
-        moves, variances = (
-            self.predictor.times(part.rows, self.draws),
-            self._variances(part, self.others),
+    def _variances(self, part: Part, components: VarianceComponents | None) -> Matrix | float:
+        """Return the variance of what is averaged out of η: (rows, values of the components).
+
+        It is Σ zᵀ G z over the groupings, with covariances G, plus the noise of a logged response.
+        """
+        if components is None:
+            return 0.0
+        variances = np.zeros((len(part.rows), len(components)))
+        for z, covariance in zip(part.population, components.groups, strict=False):
+            products = (z[:, :, None] * z[:, None, :]).reshape(len(z), -1)
+            variances += products @ covariance.reshape(len(covariance), z.shape[1] ** 2).T
+        if self.logged:
+            noise = self.predictor.family.at(components.dispersions).link_variance(variances)
+            variances += noise / np.reshape(self.predictor.precision(part.rows), (-1, 1))
+        return np.maximum(variances, 0.0)
+
+    def _means(self, eta: Array, variance: Array | float) -> Array:
+        """Return the means at η, with a Gaussian of this variance averaged out."""
+        family = self.predictor.family
+        return family.means(eta) if isinstance(family, Softmax) else self.link.mean(eta, variance)
+
+    def _expansion(
+        self, eta: Matrix, variance: Vector | float, covariances: Array
+    ) -> tuple[Array, Matrix]:
+        """Return each mean's gradient in η, and its second-order term, tr(Hessian covariance) / 2.
+
+        Their shapes are (means, predictors, rows) and (means, rows).
+        """
+        if isinstance(family := self.predictor.family, Softmax):
+            return family.mean_derivatives(eta, covariances)
+        first, second = self.link.derivatives(eta, variance)
+        return first[None], second * covariances[:, 0, 0] / 2
+
+    def _sum_tile(self, parts: list[Part]) -> Totals:
+        """Sum the versions of a few rows. A row that is loose in one version takes draws in all."""
+        n_rows, n_predictors = len(parts[0].rows), len(self.predictor.centred)
+        covariances = [np.zeros((n_rows, n_predictors, n_predictors))] * len(parts)
+        loose = np.zeros(n_rows, dtype=bool)
+        if self.draws is not None and not self.link.linear:
+            covariances = [self.predictor.covariances(part.rows) for part in parts]
+            for part, covariance in zip(parts, covariances, strict=True):
+                loose |= covariance.trace(axis1=1, axis2=2) > _LOOSE
+                for group in part.rows.groups:  # the covariances leave out the groups' effects
+                    loose |= group.z.any(axis=1)
+        by_part = (
+            self._sum_part(part, covariance, loose)
+            for part, covariance in zip(parts, covariances, strict=True)
         )
-        moves += eta[:, :, None]
+        return reduce(operator.add, by_part)
+
+    def _sum_part(self, part: Part, covariances: Array, loose: Mask) -> Totals:
+        """Sum one version of the rows, given the posterior covariance of each row's η."""
+        predictor, rows, weight = self.predictor, part.rows, part.weight
+        eta = predictor.eta(rows)
+        typical = self._variances(part, self.typical)
+        variance = typical if isinstance(typical, float) else typical[:, 0]
+        means = self._means(eta, variance)
+        gradients, second_order = self._expansion(eta, variance, covariances)
+        if self.draws is not None:
+            remainder = np.zeros((len(means), self.draws.shape[1]))
+            remainder += (second_order @ (weight * ~loose))[:, None]
+            if self.varied is not None:
+                remainder += self._changes_by_components(part, eta, means, ~loose)[:, self.of_draw]
+            if loose.any():
+                at_mean = means @ (weight * loose)
+                remainder += self._sum_at_draws(part, eta, loose) - at_mean[:, None]
+                remainder -= predictor.gradient_of(rows, gradients * (weight * loose)) @ self.draws
+        elif self.varied is not None:
+            # A Gaussian average's derivative in the variance is half its second in the mean.
+            changes = self._variances(part, self.varied) - typical
+            remainder = weight * self.link.derivatives(eta, variance)[1] / 2 @ changes
+        else:
+            remainder = np.zeros((len(means), 0))
+        return Totals(means @ weight, predictor.gradient_of(rows, gradients * weight), remainder)
+
+    def _changes_by_components(self, part: Part, eta: Matrix, means: Matrix, tight: Mask) -> Matrix:
+        """Return what each value in `varied` adds to the sum over rows whose η is well known."""
+        assert self.varied is not None
+        changes = np.zeros((len(means), len(self.varied)))
+        for run in runs(np.flatnonzero(tight), _CELLS_AT_ONCE // changes.size):
+            moved = self._means(eta[:, run, None], self._variances(part.take(run), self.varied))
+            changes += part.weight[run] @ (moved - means[:, run, None])
+        return changes
+
+    def _sum_at_draws(self, part: Part, eta: Matrix, loose: Mask) -> Matrix:
+        """Return the weighted sum of the loose rows' means at each draw: shape (means, draws)."""
+        assert self.draws is not None
+        run_length = _CELLS_AT_ONCE // (len(eta) * self.draws.shape[1])
+        by_run = (
+            part.weight[run] @ self._means_at_draws(part.take(run), eta[:, run])
+            for run in runs(np.flatnonzero(loose), run_length)
+        )
+        return reduce(operator.add, by_run)
+
+    def _means_at_draws(self, part: Part, eta: Matrix) -> Array:
+        """Return each row's means, given its posterior mean η: shape (means, rows, draws)."""
+        assert self.draws is not None
+        drawn_eta = self.predictor.times(part.rows, self.draws)
+        drawn_eta += eta[:, :, None]
+        variances = self._variances(part, self.varied)
         if isinstance(variances, float):
-            return self._means(moves, variances)
-        alike = (variances == variances[:1]).all()
-        return self._means(moves, variances[: 1 if alike else None, self.of_draw])
+            return self._means(drawn_eta, variances)
+        if (variances == variances[:1]).all():  # one row then serves for all, and is quicker
+            variances = variances[:1]
+        return self._means(drawn_eta, variances[:, self.of_draw])

@@ -1,4 +1,8 @@
-"""The surface on which two classes tie."""
+"""This module finds the decision boundary, the surface on which two classes tie.
+
+It is a hyperplane in a logistic model, and a quadric between Gaussian classes. The discriminant g
+of a class is the log of its density times its prior and the cost of missing it.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +10,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from linbayes.core.common import markup
 from linbayes.core.common.labels import find_label, label_of
@@ -23,41 +28,59 @@ from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.moments import check_square_fits
 from linbayes.errors import InputError, listing, quoted
 
-_NIL = 1e-10  # in whitened coordinates, so free of units
+Label: TypeAlias = Any
+"""A class as the user knows it, which may be a value of any type."""
+
+_NIL = 1e-10  # a coefficient that counts as 0. It is in whitened coordinates, so free of units.
 
 
 @dataclass(frozen=True)
 class Canonical:
-    """g_a - g_b = Σ squares z² + Σ linear z + constant, where z is standard normal in class a."""
+    """The difference of two discriminants, in coordinates that make both covariances diagonal.
+
+    g_a - g_b = Σ squares z² + Σ linear z + constant, where z is standard normal in class a.
+    """
 
     squares: Vector
     linear: Vector
     constant: float
     to_z: Matrix  # z = (x - mean of a) @ to_z
-    rounding: float
+    rounding: float  # the size below which a coefficient is only rounding
 
     def times(self, factor: float) -> Canonical:
-        terms = factor * self.squares, factor * self.linear, factor * self.constant
-        return Canonical(*terms, self.to_z, factor * self.rounding)
+        """Return this difference multiplied by a positive factor."""
+        return Canonical(
+            squares=factor * self.squares,
+            linear=factor * self.linear,
+            constant=factor * self.constant,
+            to_z=self.to_z,
+            rounding=factor * self.rounding,
+        )
 
-    def at(self, origin: Vector, x: Any) -> Vector:
+    def at(self, origin: Vector, x: ArrayLike) -> Vector:
         """Evaluate g_a - g_b at the rows of x, given the mean of class a."""
         z = (finite_array("x", x).reshape(-1, len(origin)) - origin) @ self.to_z
         return z**2 @ self.squares + z @ self.linear + self.constant
 
 
 def canonical(fit: GaussianFit, a: int, b: int, log_odds: float) -> Canonical:
+    """Return g_a - g_b for two Gaussian classes, whose priors and costs add `log_odds`.
+
+    One SVD diagonalises both. Its singular values s are class a's sds in the units of class b's,
+    and the coefficients of z² are (s² - 1) / 2.
+    """
     if fit.student is not None:
         raise InputError('Boundaries and Bayes errors are for Gaussians: use predictive="plugin".')
-    own, other = fit.factor(a), fit.factor(b)
-    gap = solve(other, fit.means[a] - fit.means[b], transposed=True)
-    left, values, right = singular_decomposition(solve(other, own.T, transposed=True))
-    squares, linear = (values**2 - 1) / 2, values * (gap @ left)
-    constant = (gap @ gap + log_determinant(other) - log_determinant(own)) / 2 + log_odds
-    rounding = _NIL + 100 * EPS * float((np.abs(fit.means[a]) / column_norms(own)).max())
+    factor_a, factor_b = fit.factor(a), fit.factor(b)
+    gap = solve(factor_b, fit.means[a] - fit.means[b], transposed=True)
+    left, values, right = singular_decomposition(solve(factor_b, factor_a.T, transposed=True))
+    squares = (values**2 - 1) / 2
+    linear = values * (gap @ left)
+    constant = (gap @ gap + log_determinant(factor_b) - log_determinant(factor_a)) / 2 + log_odds
+    rounding = _NIL + 100 * EPS * float((np.abs(fit.means[a]) / column_norms(factor_a)).max())
     squares[np.abs(squares) < rounding] = 0.0
     linear[np.abs(linear) < rounding * (1 + np.abs(linear).max())] = 0.0
-    return Canonical(squares, linear, float(constant), solve(own, right), rounding)
+    return Canonical(squares, linear, float(constant), solve(factor_a, right), rounding)
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +106,7 @@ class Boundary:
         In one dimension, the thresholds in rising order.
     """
 
-    classes: tuple[Any, Any]
+    classes: tuple[Label, Label]
     kind: str
     equation: str
     quadratic: Matrix | None
@@ -92,9 +115,9 @@ class Boundary:
     w: Vector | None
     x0: Vector | None
     roots: Vector | None
-    _left_side: Callable[[Any], Vector]
+    _left_side: Callable[[ArrayLike], Vector]
 
-    def __call__(self, x: Any) -> Vector:
+    def __call__(self, x: ArrayLike) -> Vector:
         return self._left_side(x)
 
     def __repr__(self) -> str:
@@ -110,7 +133,7 @@ class Boundary:
 
 
 def pair_and_stakes(
-    classes: Sequence[Any], pair: tuple[Any, Any], loss: Loss | None
+    classes: Sequence[Label], pair: tuple[Label, Label], loss: Loss | None
 ) -> tuple[int, int, Vector]:
     """Find the places of a pair of classes, and what it costs to miss each class.
 
@@ -128,8 +151,9 @@ def pair_and_stakes(
 
 
 def boundary_of(
-    fit: Fit, layout: Layout, classes: Sequence[Any], pair: tuple[Any, Any], loss: Loss | None
+    fit: Fit, layout: Layout, classes: Sequence[Label], pair: tuple[Label, Label], loss: Loss | None
 ) -> Boundary:
+    """Return the boundary on which a pair of classes have the same expected loss."""
     a, b, stakes = pair_and_stakes(classes, pair, loss)
     if fit.densities is not None:
         return _quadric(fit.densities, classes, layout.names, a, b, stakes)
@@ -139,8 +163,7 @@ def boundary_of(
     if stakes[a] != stakes[b] and linear(fit).classes.predictive != "plugin":
         text = (
             "This boundary is at the posterior mean. Decisions average over the posterior, so "
-            "their "
-            "own boundary bends away from it where the model is unsure."
+            "their own boundary bends away from it where the model is unsure."
         )
         announce([Notice("data", text)])
     coding = cast(Softmax, predictor.family).coding
@@ -150,31 +173,44 @@ def boundary_of(
 
 
 def _hyperplane(
-    pair: tuple[Any, Any], names: Sequence[str], w: Vector, constant: float
+    pair: tuple[Label, Label], names: Sequence[str], w: Vector, constant: float
 ) -> Boundary:
+    """Return the boundary w @ x + constant = 0."""
     check_square_fits(size := len(w), "A boundary")
     form = Canonical(np.zeros(size), w, constant, np.eye(size), _NIL)
-    flat, kind = np.zeros((size, size)), "point" if size == 1 and w.any() else _kind(form)
+    quadratic = np.zeros((size, size))
     x0 = -constant * w / (w @ w) if w.any() else None
-    roots = None if size != 1 else np.zeros(0) if x0 is None else x0
-    equation, normal = _equation(names, flat, w, constant), w if w.any() else None
-    left_side = partial(form.at, 0 * w)
-    return Boundary(pair, kind, equation, flat, w, constant, normal, x0, roots, left_side)
+    roots = None
+    if size == 1:
+        roots = np.zeros(0) if x0 is None else x0
+    return Boundary(
+        classes=pair,
+        kind="point" if size == 1 and w.any() else _kind(form),
+        equation=_equation(names, quadratic, w, constant),
+        quadratic=quadratic,
+        linear=w,
+        constant=constant,
+        w=w if w.any() else None,
+        x0=x0,
+        roots=roots,
+        _left_side=partial(form.at, 0 * w),
+    )
 
 
 def _quadric(
-    fit: GaussianFit, classes: Sequence[Any], names: Sequence[str], a: int, b: int, stakes: Vector
+    fit: GaussianFit, classes: Sequence[Label], names: Sequence[str], a: int, b: int, stakes: Vector
 ) -> Boundary:
+    """Return the boundary between the Gaussian classes a and b, in the user's columns."""
     stakes = fit.class_priors * stakes
     if not (stakes[a] and stakes[b]):
         raise InputError("A class with a prior of 0 never wins, so it has no boundary.")
     log_odds = math.log(stakes[a] / stakes[b]) + fit.offsets[a] - fit.offsets[b]
-    form, origin = canonical(fit, a, b, log_odds / fit.power).times(fit.power), fit.means[a]
+    form = canonical(fit, a, b, log_odds / fit.power).times(fit.power)
+    origin = fit.means[a]
     quadratic = (form.to_z * form.squares) @ form.to_z.T
     scale = column_norms(form.to_z.T)
-    quadratic[
-        np.abs(quadratic) < 10 * EPS * np.outer(scale, scale) * np.abs(form.squares).max()
-    ] = 0
+    rounding = 10 * EPS * np.outer(scale, scale) * np.abs(form.squares).max()
+    quadratic[np.abs(quadratic) < rounding] = 0
     slope = form.to_z @ form.linear
     linear = slope - 2 * quadratic @ origin
     linear[np.abs(linear) < 10 * EPS * (np.abs(slope) + scale * np.abs(form.linear).max())] = 0
@@ -186,16 +222,18 @@ def _quadric(
     if len(origin) == 1:
         z = quadratic_roots(form.squares[0], form.linear[0], form.constant)
         roots = np.unique(origin[0] + z / form.to_z[0, 0])
-    kind = (
-        _kind(form) if roots is None or not len(roots) else ("point", "two points")[len(roots) - 1]
-    )
+    if roots is None or not len(roots):
+        kind = _kind(form)
+    else:
+        kind = "point" if len(roots) == 1 else "two points"
     equation = _equation(names, quadratic, linear, constant)
-    pair, left_side = (classes[a], classes[b]), partial(form.at, origin)
+    pair = classes[a], classes[b]
+    left_side = partial(form.at, origin)
     return Boundary(pair, kind, equation, quadratic, linear, constant, w, x0, roots, left_side)
 
 
 def quadratic_roots(a: float, b: float, c: float) -> Vector:
-    """The real roots, in rising order and without cancellation."""
+    """Return the real roots of a x² + b x + c, in rising order and without cancellation."""
     if a == 0:
         return np.array([-c / b] if b else [])
     discriminant = b * b - 4 * a * c
@@ -206,32 +244,35 @@ def quadratic_roots(a: float, b: float, c: float) -> Vector:
 
 
 def _kind(form: Canonical) -> str:
-    curved, plane = form.squares != 0, len(form.squares) == 2
-    flat = "line" if plane else "hyperplane"
+    """Name the quadric on which a canonical form is 0, by the signs of its coefficients."""
+    curved = form.squares != 0
+    in_plane = len(form.squares) == 2
+    flat = "line" if in_plane else "hyperplane"
     if not curved.any():
-        nil = abs(form.constant) < form.rounding
-        return flat if form.linear.any() else "everywhere" if nil else "empty"
+        is_zero = abs(form.constant) < form.rounding
+        return flat if form.linear.any() else "everywhere" if is_zero else "empty"
     if form.linear[~curved].any():
-        return "parabola" if plane else "paraboloid"
+        return "parabola" if in_plane else "paraboloid"
     # Completing the squares leaves Σ squares z² = level.
-    parts = form.linear[curved] ** 2 / (4 * form.squares[curved])
-    level = parts.sum() - form.constant
-    nil = abs(level) < form.rounding * (1 + np.abs(parts).sum())
+    completions = form.linear[curved] ** 2 / (4 * form.squares[curved])
+    level = completions.sum() - form.constant
+    is_zero = abs(level) < form.rounding * (1 + np.abs(completions).sum())
     signs = np.sign(form.squares[curved])
     if signs.min() < signs.max():
-        if plane:
-            return "intersecting lines" if nil else "hyperbola"
-        return "cylinder" if not curved.all() else "cone" if nil else "hyperboloid"
-    if nil:
+        if in_plane:
+            return "intersecting lines" if is_zero else "hyperbola"
+        return "cylinder" if not curved.all() else "cone" if is_zero else "hyperboloid"
+    if is_zero:
         return "point" if curved.all() else flat if curved.sum() == 1 else "cylinder"
     if level * signs[0] < 0:
         return "empty"
     if curved.all():
-        return "ellipse" if plane else "ellipsoid"
+        return "ellipse" if in_plane else "ellipsoid"
     return f"parallel {flat}s" if curved.sum() == 1 else "cylinder"
 
 
 def _equation(names: Sequence[str], quadratic: Matrix, linear: Vector, constant: float) -> str:
+    """Write xᵀ quadratic x + linear @ x + constant = 0 in the columns' names, without zeros."""
     terms = [(quadratic[i, i], f"*{name}^2") for i, name in enumerate(names)]
     pairs = zip(*np.nonzero(np.triu(quadratic, 1)), strict=True)
     terms += [(2 * quadratic[i, j], f"*{names[i]}*{names[j]}") for i, j in pairs]
@@ -241,4 +282,5 @@ def _equation(names: Sequence[str], quadratic: Matrix, linear: Vector, constant:
         for value, name in [*terms, (constant, "")]
         if value
     )
-    return f"{'-' * text.startswith(' -')}{text[3:] or '0'} = 0"
+    sign = "-" if text.startswith(" -") else ""
+    return f"{sign}{text[3:] or '0'} = 0"

@@ -1,4 +1,7 @@
-"""The scores of Cox's partial likelihood, in which each row's depends on the other rows."""
+"""This module finds the rows' scores in Cox's model, for a sandwich covariance.
+
+Under the partial likelihood a row's score depends on the other rows, through the risk sets.
+"""
 
 from __future__ import annotations
 
@@ -16,19 +19,23 @@ from linbayes.core.linalg.arrays import Indices, Matrix, Vector, capped_exp, den
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import is_exact
 
-_SHARES = np.array(
-    [0.1, 0.3, 0.5, 0.7, 0.9, 1.0]
-)  # of the event times, at which a baseline is tried
-_MOST_APART = 20  # strata; further ones share their columns with earlier ones
+# The shares of the event times at which a baseline's variance is estimated.
+_SHARES = np.array([0.1, 0.3, 0.5, 0.7, 0.9, 1.0])
+_MOST_APART = 20  # strata with columns of their own; further ones share those of earlier ones
 
 
-def _tried(baseline: StepBaseline) -> Indices:
+def _checkpoints(baseline: StepBaseline) -> Indices:
+    """Return the indices of the event times at which a baseline's variance is estimated."""
     return np.ceil(_SHARES * len(baseline.times)).astype(np.intp) - 1
 
 
 @dataclass(frozen=True)
 class CoxScorer:
-    """Its scores are the slopes', the cumulative baseline's at a few times, and the martingale."""
+    """A function from units to the sums of their scores, as `Scorer` is for other models.
+
+    The columns are the slopes' score residuals, in whitened coordinates; then those of each
+    cumulative baseline at its checkpoints; and last the martingale residual.
+    """
 
     fit: RegressionFit
     cox: CoxBaseline
@@ -37,21 +44,25 @@ class CoxScorer:
 
     @cached_property
     def _n_apart(self) -> int:
+        """The number of strata whose baselines have columns of their own."""
         return min(len(self.cox.baselines), _MOST_APART)
 
     def __call__(self, units: Units) -> ScoreSums:
         fit, rows = self.fit, units.rows
         assert self.cox.row_gradients is not None and rows.bounds is not None
-        x, eta = dense(rows.x) - fit.centre, fit.linear_predictor(rows, 0)
-        expected = capped_exp(eta) * self.cox.over_watched_time(rows, np.zeros(len(fit.centre)))
+        x = dense(rows.x) - fit.centre
+        eta = fit.linear_predictor(rows, 0)
+        expected_events = capped_exp(eta) * self.cox.over_watched_time(
+            rows, np.zeros(len(fit.centre))
+        )
         of_slopes = self.cox.row_gradients.of(x, eta, rows.bounds, rows.stratum) @ self.root[1:]
-        of_baselines = self._of_baselines(rows, capped_exp(eta))
-        scores = np.column_stack([of_slopes, of_baselines, is_exact(rows.bounds) - expected])
-        pulls = np.column_stack([x @ self.root[1:], np.ones(len(x))]) * expected[:, None]
-        each = RowScores(scores * units.power[:, None], 0.0, pulls * units.power[:, None])
-        return summed(each, units.copies, units.clusters, units.strata, self.stratum_factors)
+        of_baselines = self._baseline_scores(rows, capped_exp(eta))
+        scores = np.column_stack([of_slopes, of_baselines, is_exact(rows.bounds) - expected_events])
+        with_last = np.column_stack([x @ self.root[1:], np.ones(len(x))]) * expected_events[:, None]
+        row_scores = RowScores(scores * units.power[:, None], 0.0, with_last * units.power[:, None])
+        return summed(row_scores, units.copies, units.clusters, units.strata, self.stratum_factors)
 
-    def _of_baselines(self, rows: Block, risks: Vector) -> Matrix:
+    def _baseline_scores(self, rows: Block, risks: Vector) -> Matrix:
         """Return each row's share of the error of Breslow's estimate, over the model's sd of it.
 
         Up to time t that is the integral of dM / S, for the row's martingale M and the risk set's
@@ -60,30 +71,38 @@ class CoxScorer:
         assert rows.bounds is not None
         shares = np.zeros((len(rows), self._n_apart, len(_SHARES)))
         for stratum in np.unique(rows.stratum):
-            baseline, at = self.cox.baselines[stratum], np.flatnonzero(rows.stratum == stratum)
+            baseline = self.cox.baselines[stratum]
             if not len(baseline.times):
                 continue
-            bounds, tried = rows.bounds[at], _tried(baseline) + 1
-            hazards, variances = (
-                np.append(0.0, own) for own in (baseline.hazards, baseline.variances)
-            )
+            members = np.flatnonzero(rows.stratum == stratum)
+            bounds = rows.bounds[members]
+            ends = _checkpoints(baseline) + 1
+            hazards = np.append(0.0, baseline.hazards)
+            variances = np.append(0.0, baseline.variances)
             first, last = (baseline.passed(bounds[key])[:, None] for key in ("entry", "low"))
             inverse_risks = np.append(0.0, np.diff(variances) / or_one(np.diff(hazards)))
-            seen = is_exact(bounds)[:, None] * (last <= tried) * inverse_risks[last]
-            exposed = variances[np.minimum(last, tried)] - variances[np.minimum(first, tried)]
-            errors = seen - risks[at, None] * exposed
-            shares[at, stratum % self._n_apart] = errors / np.sqrt(or_one(variances[tried]))
+            of_event = is_exact(bounds)[:, None] * (last <= ends) * inverse_risks[last]
+            exposed = variances[np.minimum(last, ends)] - variances[np.minimum(first, ends)]
+            errors = of_event - risks[members, None] * exposed
+            shares[members, stratum % self._n_apart] = errors / np.sqrt(or_one(variances[ends]))
         return shares.reshape(len(rows), -1)
 
     def baselines(self, variances: Vector) -> tuple[StepBaseline, ...]:
-        """Return the baselines with the design's variances, given those of their scores."""
+        """Return the baselines with the design's variances, given those of their scores.
+
+        Those are ratios to the model's own variance, and are interpolated between checkpoints.
+        """
         places = np.arange(len(self.cox.baselines)) % self._n_apart
-        sharing = np.bincount(places, [len(own.times) > 0 for own in self.cox.baselines])
-        ratios = variances.reshape(self._n_apart, -1) / np.maximum(sharing, 1)[:, None]
+        n_sharing = np.bincount(
+            places, [len(baseline.times) > 0 for baseline in self.cox.baselines]
+        )
+        ratios = variances.reshape(self._n_apart, -1) / np.maximum(n_sharing, 1)[:, None]
         widened = []
         for baseline, place in zip(self.cox.baselines, places, strict=True):
             if len(baseline.times):
-                factors = np.interp(np.arange(len(baseline.times)), _tried(baseline), ratios[place])
+                factors = np.interp(
+                    np.arange(len(baseline.times)), _checkpoints(baseline), ratios[place]
+                )
                 rising = np.maximum.accumulate(baseline.variances * factors)
                 baseline = replace(baseline, variances=rising)
             widened.append(baseline)

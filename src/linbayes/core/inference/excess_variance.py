@@ -1,4 +1,4 @@
-"""Whether the rows deny the variance that a family of counts or amounts gives them.
+"""This module tests whether rows vary more than their family of counts or amounts allows.
 
 Poisson, negative binomial, gamma and Tweedie rows are natural exponential families in their mean,
 with or without their zeros. For a residual r with central moments m₂, m₃ and m₄, the quantity
@@ -10,7 +10,7 @@ information matrix test (Econometrica, 1982), in the coefficients of the mean.
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from linbayes.core.families.family import Family
 from linbayes.core.families.gamma import Gamma
 from linbayes.core.families.joint import Compound
 from linbayes.core.families.poisson import Poisson
+from linbayes.core.families.scalar import Scalar
 from linbayes.core.families.tweedie import Tweedie
 from linbayes.core.families.zeros import ExtraZeros
 from linbayes.core.fits.fit import VarianceTest
@@ -28,27 +29,39 @@ from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import add_each
 from linbayes.engine.parts import Parts
 
-_STEP = 1e-2  # in the log of the mean, and of the dispersion
-_MOST_LEVERAGE = 0.95
+_STEP = 1e-2  # of finite differences, relative to the mean or to the dispersion
+_MOST_LEVERAGE = 0.95  # above which a row has no residual left, and is not counted
 _LEAST_LEFT = 0.25  # of the statistic's variance, once a fitted dispersion has taken its part
 
 
+class _Sums(NamedTuple):
+    """The test's terms, by row or summed. w is a row's weight in the test and h its leverage."""
+
+    excess: Vector  # w (q + h), as fitting takes about h from q
+    weight: Vector  # w (1 - h)
+    variance: Vector  # w² var(q)
+    in_dispersion: Vector  # w times the derivative of E q in the log of the true dispersion
+    squares: Vector  # r² / s, where s is mean², plus the mean for counts
+    shares: Vector  # mean² / s
+    dof: Vector  # 1 - h
+
+
 def has_variance_function(family: Family) -> bool:
+    """Say whether this is a natural exponential family that the test suits."""
     return isinstance(family, Poisson | Gamma | Tweedie)
 
 
-def _moments(family: Any, mean: Vector, *, above_zero: bool) -> Matrix:
-    """Return the mean and the next three central moments, by row.
+def _moments(family: Scalar, mean: Vector, *, above_zero: bool) -> Matrix:
+    """Return the mean and the next three central moments: shape (4, rows).
 
-    The cumulants are V, V V' and V (V'² + V V''), for the variance function V.
+    The cumulants are V, V V' and V (V'² + V V''), for the variance function V. With `above_zero`,
+    the moments of a count are conditional on its being positive.
     """
     down, variance, up = (
         family.variance(m, m**2) for m in np.outer([1 - _STEP, 1, 1 + _STEP], mean)
     )
-    slope, curvature = (
-        (up - down) / (2 * _STEP * mean),
-        (up - 2 * variance + down) / (_STEP * mean) ** 2,
-    )
+    slope = (up - down) / (2 * _STEP * mean)
+    curvature = (up - 2 * variance + down) / (_STEP * mean) ** 2
     fourth = variance * (slope**2 + variance * curvature) + 3 * variance**2
     about_mean = np.array([0 * mean, variance, variance * slope, fourth])
     if not (above_zero and family.response.whole):
@@ -66,44 +79,54 @@ def _moments(family: Any, mean: Vector, *, above_zero: bool) -> Matrix:
     )
 
 
-def _sums(predictor: Predictor, by_leverage: bool, units: Units) -> tuple[Any, ...]:
-    totals, family = np.zeros(7), predictor.family
+def _row_family(family: Family, dispersion: Vector | float, eta: Matrix) -> Scalar:
+    """Return the family of one predictor that these rows have, at this dispersion."""
+    family = family.at(dispersion)
+    return cast(Scalar, family.scalar(eta) if isinstance(family, Compound) else family)
+
+
+def _sums(predictor: Predictor, by_leverage: bool, units: Units) -> tuple[Vector]:
+    """Return the fields of `_Sums` over some units, or NaN where the test doesn't apply."""
+    family = predictor.family
+    totals = np.zeros(len(_Sums._fields))
     above_zero = isinstance(family, ExtraZeros)
     # Such rows are rates or shares of a row, whose variance is not that of one count.
     if (units.copies % 1).any() or (family.response.whole and (units.rows.y % 1).any()):
         return (totals * np.nan,)
     for span in units.rows.spans(width=64):
         rows = units.rows.piece(span)
-        y, eta = rows.y.reshape(len(rows)), predictor.eta(rows)
-        spread = predictor.first_variances(rows)
-        mean = np.maximum(
-            capped_exp(eta[0] + np.minimum(spread, 4.0) / 2), 1e-6 * above_zero + 1e-75
-        )
+        y = rows.y.reshape(len(rows))
+        eta = predictor.eta(rows)
+        eta_variance = predictor.first_variances(rows)
+        mean = capped_exp(eta[0] + np.minimum(eta_variance, 4.0) / 2)
+        mean = np.maximum(mean, 1e-6 if above_zero else 1e-75)
         dispersion = typical_dispersion(family) / predictor.precision(rows)
-        own, wider = (family.at(dispersion * factor) for factor in (1.0, 1 + _STEP))
-        if isinstance(own, Compound) and isinstance(wider, Compound):
-            own, wider = own.scalar(eta), wider.scalar(eta)
-        centre, second, third, fourth = _moments(own, mean, above_zero=above_zero)
-        moved = _moments(wider, mean, above_zero=above_zero)
-        residual, skew = y - centre, third / second
+        fitted = _row_family(family, dispersion, eta)
+        wider = _row_family(family, dispersion * (1 + _STEP), eta)
+        centre, second, third, fourth = _moments(fitted, mean, above_zero=above_zero)
+        wider_centre, wider_second, *_ = _moments(wider, mean, above_zero=above_zero)
+        residual = y - centre
+        skew = third / second
         excess = (residual**2 - skew * residual) / second - 1
-        by_dispersion = (moved[1] - second - skew * (moved[0] - centre)) / second / _STEP
-        information = second * (mean / own.variance(mean, mean**2)) ** 2  # type: ignore[attr-defined]
-        copies, power = units.copies[span] * (y > 0 if above_zero else 1), units.power[span]
-        leverage = spread * information * power
-        copies = copies * (leverage < _MOST_LEVERAGE)  # the others have no residual left
-        weights = power * information * (spread if by_leverage else 1.0)
-        variance = np.maximum((fourth - third * skew) / second**2 - 1, 0.0)
-        each = [
-            weights * (excess + leverage),
-            weights * (1 - leverage),
-            weights**2 * variance,
-            weights * by_dispersion,
-            power * (y - mean) ** 2 / (mean**2 + family.response.whole * mean),
-            power * mean**2 / (mean**2 + family.response.whole * mean),
-            power * (1 - leverage),
-        ]
-        totals += np.array(each) @ copies
+        in_dispersion = (wider_second - second - skew * (wider_centre - centre)) / second / _STEP
+        information = second * (mean / fitted.variance(mean, mean**2)) ** 2
+        power = units.power[span]
+        leverage = eta_variance * information * power
+        is_counted = leverage < _MOST_LEVERAGE
+        if above_zero:
+            is_counted &= y > 0
+        weights = power * information * (eta_variance if by_leverage else 1.0)
+        size = mean**2 + mean if family.response.whole else mean**2
+        by_row = _Sums(
+            excess=weights * (excess + leverage),
+            weight=weights * (1 - leverage),
+            variance=weights**2 * np.maximum((fourth - third * skew) / second**2 - 1, 0.0),
+            in_dispersion=weights * in_dispersion,
+            squares=power * (y - mean) ** 2 / size,
+            shares=power * mean**2 / size,
+            dof=power * (1 - leverage),
+        )
+        totals += np.array(by_row) @ (units.copies[span] * is_counted)
     return (totals,)
 
 
@@ -114,14 +137,14 @@ def variance_test(
 
     Rows count by their leverage or, where most of that is their own group's, by their information.
     """
-    assert predictor.posterior is not None
-    (sums,) = (
-        units.fold(partial(_sums, predictor.at_likeliest_scales(), by_leverage), add_each) or ()
-    )
-    excess, total, variance, by_dispersion, squares, shares, count = sums.tolist()
-    if not (total > 0 and np.isfinite(sums).all()):
+    of_units = partial(_sums, predictor.at_likeliest_scales(), by_leverage)
+    (sums,) = units.fold(of_units, add_each) or ()
+    excess, weight, variance, in_dispersion, squares, shares, dof = sums.tolist()
+    if not (weight > 0 and np.isfinite(sums).all()):
         return VarianceTest(), 1.0
-    weights, logs = predictor.posterior.weights, np.log(predictor.posterior.dispersions + 1e-300)
-    fitted = by_dispersion**2 * float(weights @ (logs - weights @ logs) ** 2)
-    variance = max(variance - fitted, _LEAST_LEFT * variance) / total**2
-    return VarianceTest(count, 1 + excess / total, variance), max(squares / shares, 1e-12)
+    # A fitted dispersion absorbs the part of the statistic that moves with it.
+    posterior = predictor.require_posterior()
+    logs = np.log(posterior.dispersions + 1e-300)
+    log_variance = float(posterior.weights @ (logs - posterior.weights @ logs) ** 2)
+    variance = max(variance - in_dispersion**2 * log_variance, _LEAST_LEFT * variance) / weight**2
+    return VarianceTest(dof, 1 + excess / weight, variance), max(squares / shares, 1e-12)

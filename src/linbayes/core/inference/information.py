@@ -1,108 +1,131 @@
-"""The information that a row not yet measured is expected to give about its predictors."""
+"""This module finds the Fisher information that a new row is expected to give about its predictors.
+
+Where no formula serves, the response's range is cut into many bins. Which bin it falls in tells
+nearly all that it does, censored or not, and needs only the family's distribution function.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias, cast
 
 import numpy as np
 
+from linbayes.core.families.family import Family
+from linbayes.core.families.joint import Compound
 from linbayes.core.families.scalar import OnePredictor
+from linbayes.core.inference.influence import typical_dispersion
 from linbayes.core.integration.rules import hermite
 from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import Block
 
-_RANGES, _DRAWS_IN_EACH = 48, 6
-_STEP = 1e-4
+_Chances: TypeAlias = Callable[[Matrix], Matrix]
+"""It takes parameters, (parameters, rows), to the outcomes' probabilities, (outcomes, rows)."""
+
+_N_BINS = 48  # about equally likely
+_DRAWS_IN_BIN = 6  # the simulated responses from which the bins' edges are taken
+_STEP = 1e-4  # of forward differences in a parameter
 _BEFORE_THE_END = np.linspace(0, 2.5, 26) ** 2  # in sds of a response on the scale of its link
 
 
 def information_roots(
     predictor: Predictor, rows: Block, variances: Vector, dispersion: float, watched: float | None
 ) -> Array:
-    """By row, a matrix R whose R'R is that information.
+    """Return for each row a matrix R whose RᵀR is its information: (rows, any, predictors).
 
-    `variances` are those of the first predictor. A time is censored at `watched`.
+    `variances` are the posterior's, of the first predictor. A time is censored at `watched`.
     """
-    family: Any = predictor.family.at(dispersion)
-    eta, precision = predictor.eta(rows), np.reshape(predictor.precision(rows), (-1, 1, 1))
-    stacked = predictor.n_predictors > 1
-    if not stacked and watched is None:
+    family = predictor.family.at(dispersion)
+    eta = predictor.eta(rows)
+    if predictor.n_predictors == 1 and watched is None:
         nodes, weights = hermite(9)
-        each = _of_one(family, eta[0] + nodes[:, None] * np.sqrt(variances))
-        return np.sqrt(precision * (weights @ each)[:, None, None])
-    family, steps = family.with_precisions(predictor.precision(rows)), np.full(eta.shape, _STEP)
-    if family.link.linear:
-        steps[0] *= family.reach(eta)
-    if hasattr(family, "cdf"):
-        chances = _of_ranges(family, eta, watched, lambda own: own if stacked else own[0])
-        return _from_chances(chances, eta, steps)
-    return _from_chances(lambda own: _of_classes(family.means(own)), eta, steps)
+        by_node = _expected_curvatures(family, eta[0] + nodes[:, None] * np.sqrt(variances))
+        precision = np.reshape(predictor.precision(rows), (-1, 1, 1))
+        return np.sqrt(precision * (weights @ by_node)[:, None, None])
+    # A family of one predictor has the same methods, but for that axis of η.
+    of_rows = cast(Compound, family.with_precisions(predictor.precision(rows)))
+    steps = _steps(of_rows, eta, len(eta))
+    if not hasattr(of_rows, "cdf"):
+        return _root_of_information(lambda moved: _of_classes(of_rows.means(moved)), eta, steps)
+    edges = _bin_edges(of_rows, eta, watched)
+    return _root_of_information(lambda moved: _of_bins(of_rows, edges, moved), eta, steps)
 
 
 def roots_with_scale(predictor: Predictor, rows: Block, dispersion: float, watched: float) -> Array:
-    """Return the same roots for the linear predictor and the log of the dispersion together."""
-    family: Any = predictor.family.at(dispersion).with_precisions(predictor.precision(rows))
+    """Return the same roots for a single predictor and the log of the dispersion together."""
+    family = predictor.family.at(dispersion).with_precisions(predictor.precision(rows))
+    of_rows = cast(Compound, family)
     eta = predictor.eta(rows)
-    cuts = _cuts(family, eta, watched, lambda each: each[0])
+    edges = _bin_edges(of_rows, eta, watched)
 
     def chances(moved: Matrix) -> Matrix:
-        moved_family = family.at(family.dispersion * np.exp(moved[1, 0]))
-        below = moved_family.cdf(cuts, np.repeat(moved[:1], len(cuts), axis=0))
-        return np.diff(below, axis=0, prepend=0.0, append=1.0)
+        moved_family = of_rows.at(typical_dispersion(family) * np.exp(moved[1, 0]))
+        return _of_bins(moved_family, edges, moved[:1])
 
-    steps = np.full((2, len(rows)), _STEP)
-    if family.link.linear:
-        steps[0] *= family.reach(eta)
-    return _from_chances(chances, np.vstack([eta, np.zeros(len(rows))]), steps)
+    parameters = np.vstack([eta, np.zeros(len(rows))])
+    return _root_of_information(chances, parameters, _steps(of_rows, eta, 2))
 
 
-def _of_one(family: Any, eta: Matrix) -> Matrix:
+def _expected_curvatures(family: Family, eta: Matrix) -> Matrix:
+    """Return the expectation of the loss's second derivative, at each value of a single η."""
     if isinstance(family, OnePredictor):
         return np.broadcast_to(family.information(eta), eta.shape)
     # Under a canonical link, the curvature is free of the response.
-    return family.terms(np.zeros(eta.size), eta.reshape(1, -1), True)[2].reshape(eta.shape)
+    curvatures = family.terms(np.zeros(eta.size), eta.reshape(1, -1), True)[2]
+    assert curvatures is not None
+    return curvatures.reshape(eta.shape)
+
+
+def _steps(family: Compound, eta: Matrix, n_parameters: int) -> Matrix:
+    """Return the steps of the differences. That of a mean in the response's units follows those."""
+    steps = np.full((n_parameters, eta.shape[1]), _STEP)
+    if family.link.linear:
+        steps[0] *= family.reach(eta)
+    return steps
+
+
+def _repeated(eta: Matrix, n: int) -> Array:
+    """Return n copies of the rows' η, without the predictors' axis if there is only one."""
+    repeated = np.repeat(eta[:, None], n, axis=1)
+    return repeated if len(eta) > 1 else repeated[0]
 
 
 def _of_classes(means: Matrix) -> Matrix:
+    """Return every class's probability, from a family that gives only the event's if it has two."""
     return np.vstack([1 - means, means]) if len(means) == 1 else means
 
 
-def _cuts(family: Any, eta: Matrix, watched: float | None, own: Callable[[Array], Array]) -> Matrix:
-    """Return, for each row, the cuts between many ranges of its response."""
-    repeated = np.repeat(eta[:, None], _RANGES * _DRAWS_IN_EACH, axis=1)
-    drawn = np.sort(family.simulated(own(repeated), np.random.default_rng(0)), axis=0)
-    cuts = drawn[np.r_[0, 2, _DRAWS_IN_EACH : len(drawn) - 3 : _DRAWS_IN_EACH, -3, -1]]
+def _of_bins(family: Compound, edges: Matrix, eta: Matrix) -> Matrix:
+    """Return each bin's probability, by row. The first and the last bin are unbounded."""
+    below = family.cdf(edges, _repeated(eta, len(edges)))
+    return np.diff(below, axis=0, prepend=0.0, append=1.0)
+
+
+def _bin_edges(family: Compound, eta: Matrix, watched: float | None) -> Matrix:
+    """Return edges, (edges, rows), that cut each row's response into bins, finer in the tails."""
+    drawn = family.simulated(_repeated(eta, _N_BINS * _DRAWS_IN_BIN), np.random.default_rng(0))
+    drawn = np.sort(drawn, axis=0)
+    edges = drawn[np.r_[0, 2, _DRAWS_IN_BIN : len(drawn) - 3 : _DRAWS_IN_BIN, -3, -1]]
     if family.response.high == 1:  # a share of exactly 1 is an outcome of its own
-        cuts = np.minimum(cuts, 1 - 1e-12)
+        edges = np.minimum(edges, 1 - 1e-12)
     if watched is not None:
         # Under heavy censoring few draws come so early, yet the events' times tell of the scale.
         low, high = family.link(drawn[[len(drawn) // 6, -len(drawn) // 6]])
-        last = family.link(np.full(cuts.shape[1], watched))
+        last = family.link(np.full(edges.shape[1], watched))
         early = family.link.inverse(last - _BEFORE_THE_END[:, None] * (high - low) / 2)
-        cuts = np.sort(np.minimum(np.vstack([cuts, early]), watched), axis=0)
-    return np.asarray(cuts)
+        edges = np.sort(np.minimum(np.vstack([edges, early]), watched), axis=0)
+    return np.asarray(edges)
 
 
-def _of_ranges(
-    family: Any, eta: Matrix, watched: float | None, own: Callable[[Array], Array]
-) -> Callable[[Matrix], Matrix]:
-    """A response tells almost all by which of many ranges it falls in, censored or not."""
-    cuts = _cuts(family, eta, watched, own)
+def _root_of_information(chances: _Chances, parameters: Matrix, steps: Matrix) -> Array:
+    """Return each row's triangular root of the information in a discrete outcome.
 
-    def chances(moved: Matrix) -> Matrix:
-        below = family.cdf(cuts, own(np.repeat(moved[:, None], len(cuts), axis=1)))
-        return np.diff(below, axis=0, prepend=0.0, append=1.0)
-
-    return chances
-
-
-def _from_chances(chances: Callable[[Matrix], Matrix], eta: Matrix, steps: Matrix) -> Array:
-    """The information is Σ ∇p ∇p' / p over the outcomes, which is 4 Σ ∇√p ∇√p'."""
-    now = np.sqrt(np.maximum(chances(eta), 0.0))
-    slopes = np.empty((eta.shape[1], len(now), len(eta)))
-    for at, axis in enumerate(np.eye(len(eta))[:, :, None]):
-        moved = np.sqrt(np.maximum(chances(eta + axis * steps), 0.0))
-        slopes[:, :, at] = np.where(now > 1e-6, 2 * (moved - now) / steps[at], 0.0).T
-    return np.asarray(np.linalg.qr(slopes, "r"))
+    The information is Σ ∇p ∇pᵀ / p over the outcomes, which is 4 Σ ∇√p ∇√pᵀ.
+    """
+    roots = np.sqrt(np.maximum(chances(parameters), 0.0))
+    gradients = np.empty((parameters.shape[1], len(roots), len(parameters)))
+    for number, axis in enumerate(np.eye(len(parameters))[:, :, None]):
+        moved = np.sqrt(np.maximum(chances(parameters + axis * steps), 0.0))
+        gradients[:, :, number] = np.where(roots > 1e-6, 2 * (moved - roots) / steps[number], 0.0).T
+    return np.asarray(np.linalg.qr(gradients, "r"))

@@ -1,7 +1,7 @@
-"""Averages over rows of a chance to last, of the time lived within a span, or of the mean time.
+"""This module sums, over rows, a survival probability, a restricted mean time or the mean time.
 
-Each is a weighted sum over some times of a function of η and of one more number at each time: the
-log of the baseline's cumulative hazard, or the log of σ².
+Each is Σ weight × f(η, v) over some times, where v is one more number at each time. It is the log
+of the baseline's cumulative hazard or, in an accelerated failure time model, log σ².
 """
 
 from __future__ import annotations
@@ -16,29 +16,50 @@ import numpy as np
 
 from linbayes.core.families.accelerated import Accelerated
 from linbayes.core.families.links import LOG, LOGIT, Link
-from linbayes.core.fits.hazards import CoxBaseline, cox_baseline, piecewise_baseline
+from linbayes.core.fits.hazards import (
+    CoxBaseline,
+    PiecewiseBaseline,
+    cox_baseline,
+    piecewise_baseline,
+)
 from linbayes.core.fits.regression import RegressionFit
-from linbayes.core.inference.averages import MeanResponse, Part, Totals
+from linbayes.core.inference.averages import (
+    MeanResponse,
+    Part,
+    Totals,
+    estimate_and_moves,
+    shared_draws,
+)
 from linbayes.core.integration.rules import hermite
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp, or_one, runs
+from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, capped_exp, or_one, runs
 from linbayes.core.linalg.stacks import by_level
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.bounds import ROUNDING
 from linbayes.errors import InputError
 
-_NODES, _MOST_STEPS = 32, 256  # of an integral over time, for a smooth curve and for one in steps
-_DRAWN_CELLS, _STEP = 3e7, 1e-5
+_NODES = 32  # of the integral over time of a smooth survival curve
+_MOST_STEPS = 256  # of the same for Cox's step function
+_WORK = 3e7  # the budget of rows × times × draws, which sets the number of draws
+_STEP = 1e-5  # of central differences
 
 
 @dataclass(frozen=True)
 class Horizon:
-    """One of the two, or neither for the mean time."""
+    """The function of a survival curve S that a question asks for.
+
+    With `time` it is S(time). With `within` it is the restricted mean, the integral of S up to
+    there. With neither it is the mean time.
+    """
 
     time: float | None = None
     within: float | None = None
 
     def rule(self) -> tuple[Vector, Vector]:
+        """Return times and weights such that the function is Σ weight × S(time).
+
+        The integral takes the Gauss-Legendre rule in √time. An infinite time stands for the mean.
+        """
         if self.within is None:
             return np.array([self.time or math.inf]), np.ones(1)
         nodes, weights = np.polynomial.legendre.leggauss(_NODES)
@@ -48,18 +69,21 @@ class Horizon:
 
 @dataclass(frozen=True)
 class Curves:
-    """Arrays are by stratum and time. The function takes η and that further number."""
+    """The terms of Σ weight × f(η, v). Arrays have the strata and the times as their first axes."""
 
-    function: Callable[[Array, Array], Array]
+    function: Callable[[Array, Array], Array]  # of η and v
     weights: Matrix
-    values: Matrix
+    values: Matrix  # v, at the estimates
     slopes: Array | None = None  # of the values, in the dense coefficients
-    errors: Array | None = None  # in a classical fit, their independent moves beside those
-    draws: Array | None = None  # in a Bayesian one, on a last axis
+    errors: Array | None = None  # in a classical fit, a root of their covariance given those
+    draws: Array | None = None  # in a Bayesian one, their draws, on a last axis
 
     @cached_property
     def main_errors(self) -> Matrix:
-        """The one move of those errors that changes a sum over the times most."""
+        """The move of the values, by stratum and time, that one standard normal stands for.
+
+        It is the combination of `errors` that changes a sum over the times most.
+        """
         assert self.errors is not None
         hazards = capped_exp(self.values)
         along = np.einsum("st,ste->se", self.weights * hazards / (1 + hazards), self.errors)
@@ -72,36 +96,91 @@ def _log(values: Array) -> Array:
 
 
 def _proportional(eta: Array, log_hazard: Array) -> Array:
+    """Return the survival probability exp(-H exp η), given the baseline's log H."""
     return np.exp(-capped_exp(eta + log_hazard))
 
 
 def _accelerated(family: Accelerated, times: Vector, eta: Array, log_dispersion: Array) -> Array:
+    """Return an accelerated model's survival at each time, or its mean if the time is infinite."""
     family = family.at(np.exp(log_dispersion))
     if math.isinf(times[0]):
         return capped_exp(eta + family.mean_shift())
     return family.survival(times[:, None], eta)
 
 
-def _of_cox(fit: RegressionFit, cox: CoxBaseline, horizon: Horizon) -> Curves:
-    """Where it has very many steps, neighbours are taken together."""
+def _cox_curves(fit: RegressionFit, cox: CoxBaseline, horizon: Horizon) -> Curves:
+    """Return the curves of Cox's baselines, whose integral is a sum over their steps.
+
+    Where there are very many steps, runs of neighbours are averaged, weighted by their lengths.
+    """
     size = 1 if horizon.within is None else _MOST_STEPS
     shape = len(cox.baselines), size
     weights, hazards, variances = np.zeros((3, *shape))
     slopes = np.zeros((*shape, len(fit.centre) + 1))
-    for at, own in enumerate(cox.baselines):
-        starts, lengths = np.array([horizon.time or 0.0]), np.ones(1)
-        if horizon.within is not None:
-            starts = np.append(0.0, own.times[(own.times > 0) & (own.times < horizon.within)])
+    for stratum, baseline in enumerate(cox.baselines):
+        if horizon.within is None:
+            starts, lengths = np.array([horizon.time or 0.0]), np.ones(1)
+        else:
+            times = baseline.times
+            starts = np.append(0.0, times[(times > 0) & (times < horizon.within)])
             lengths = np.diff(starts, append=horizon.within)
-        runs_of = np.arange(len(starts)) * min(size, len(starts)) // len(starts)
-        weights[at] = np.bincount(runs_of, lengths, size)
-        shares = lengths / weights[at, runs_of]
-        hazard, variance, own_slopes = own.at(starts)
-        sums = by_level(runs_of, size, np.vstack([hazard, variance, own_slopes.T]) * shares)
-        hazards[at], variances[at], slopes[at, :, 1:] = sums[0], sums[1], -sums[2:].T
-    steps = np.sqrt(np.maximum(np.diff(variances, axis=1, prepend=0.0), 0.0))
-    errors, scale = np.tri(size) * steps[:, None], or_one(hazards)[:, :, None]
-    return Curves(_proportional, weights, _log(hazards), slopes / scale, errors / scale)
+        run_of_step = np.arange(len(starts)) * min(size, len(starts)) // len(starts)
+        weights[stratum] = np.bincount(run_of_step, lengths, size)
+        shares = lengths / weights[stratum, run_of_step]
+        hazard, variance, step_slopes = baseline.at(starts)
+        means = by_level(run_of_step, size, np.vstack([hazard, variance, step_slopes.T]) * shares)
+        hazards[stratum], variances[stratum] = means[:2]
+        slopes[stratum, :, 1:] = -means[2:].T
+    # The cumulative hazard's errors have independent increments.
+    increment_sds = np.sqrt(np.maximum(np.diff(variances, axis=1, prepend=0.0), 0.0))
+    errors = np.tri(size) * increment_sds[:, None]
+    divisor = or_one(hazards)[:, :, None]  # which makes derivatives those of the log
+    return Curves(_proportional, weights, _log(hazards), slopes / divisor, errors / divisor)
+
+
+def _piecewise_curves(
+    baseline: PiecewiseBaseline,
+    places: Indices,
+    predictor: Predictor,
+    horizon: Horizon,
+    draws: Matrix,
+) -> Curves:
+    """Return the curves of a baseline whose log hazards are the coefficients at `places`."""
+    if horizon.within is None or baseline.clock.is_plain:
+        times, weights = horizon.rule()
+    else:
+        times, weights = baseline.clock.quadrature(horizon.within)
+    log_rates = predictor.mean[places]  # by stratum and piece
+    n_strata = len(log_rates)
+    strata = np.repeat(np.arange(n_strata), len(times))
+    readings = baseline.clock.read(np.tile(times, n_strata), strata)
+    exposures = baseline.pieces.exposures(0 * readings, readings, strata)
+    exposures = exposures.reshape(n_strata, len(times), -1)
+    drawn = _log(exposures @ capped_exp(log_rates[:, :, None] + draws[places]))
+    by_piece = np.exp(log_rates)[:, None] * exposures
+    hazards = by_piece.sum(axis=2)
+    slopes = (by_piece / or_one(hazards)[:, :, None]) @ np.eye(predictor.centred.size)[places]
+    return Curves(
+        _proportional, np.tile(weights, (n_strata, 1)), _log(hazards), slopes, draws=drawn
+    )
+
+
+def _accelerated_curves(
+    predictor: Predictor, horizon: Horizon, dispersions: Vector, dispersion_root: Vector | None
+) -> Curves:
+    """Return the curves of an accelerated model, given draws of σ² or the error of its log."""
+    assert isinstance(predictor.family, Accelerated)
+    times, weights = horizon.rule()
+    function = partial(_accelerated, predictor.family, times)
+    values = np.full((1, len(times)), math.log(predictor.family.dispersion))
+    if dispersion_root is None:
+        return Curves(function, weights[None], values, draws=np.log(dispersions)[None, None])
+    # The error of log σ² is its regression on the coefficients' errors, and an independent part.
+    root = predictor.root[:, : len(dispersion_root)]
+    slopes = np.linalg.lstsq(root.T, dispersion_root, rcond=None)[0]
+    residual_sd = np.linalg.norm(dispersion_root - slopes @ root)
+    ones = np.ones((1, len(times), 1))
+    return Curves(function, weights[None], values, ones * slopes, ones * residual_sd)
 
 
 def _curves(
@@ -111,48 +190,24 @@ def _curves(
     draws: Matrix | None,
     dispersions: Vector,
 ) -> Curves:
+    """Return a fit's curves, with a Bayesian one's at these draws and their dispersions."""
     if (cox := cox_baseline(fit)) is not None:
-        return _of_cox(fit, cox, horizon)
-    times, weights = horizon.rule()
+        return _cox_curves(fit, cox, horizon)
     if (baseline := piecewise_baseline(fit)) is not None:
-        places = baseline.places(fit)
         assert draws is not None
-        if horizon.within is not None and not baseline.clock.is_plain:
-            times, weights = baseline.clock.quadrature(horizon.within)
-        mean = predictor.mean[places]
-        strata = np.repeat(np.arange(len(mean)), len(times))
-        readings = baseline.clock.read(np.tile(times, len(mean)), strata)
-        shape = len(mean), len(times), -1
-        spent = baseline.pieces.exposures(0 * readings, readings, strata).reshape(shape)
-        drawn = _log(spent @ capped_exp(mean[:, :, None] + draws[places]))
-        parts = np.exp(mean)[:, None] * spent
-        totals = parts.sum(axis=2)
-        by_piece = (parts / or_one(totals)[:, :, None]) @ np.eye(predictor.centred.size)[places]
-        return Curves(
-            _proportional, np.tile(weights, (len(mean), 1)), _log(totals), by_piece, draws=drawn
-        )
-    assert isinstance(predictor.family, Accelerated)
-    function = partial(_accelerated, predictor.family, times)
-    values = np.full((1, len(times)), math.log(predictor.family.dispersion))
-    if fit.dispersion_root is None:
-        return Curves(function, weights[None], values, draws=np.log(dispersions)[None, None])
-    slopes = np.linalg.lstsq(
-        predictor.root.T[: len(fit.dispersion_root)], fit.dispersion_root, rcond=None
-    )[0]
-    rest = np.linalg.norm(
-        fit.dispersion_root - slopes @ predictor.root[:, : len(fit.dispersion_root)]
-    )
-    ones = np.ones((1, len(times), 1))
-    return Curves(function, weights[None], values, ones * slopes, ones * rest)
+        return _piecewise_curves(baseline, baseline.places(fit), predictor, horizon, draws)
+    return _accelerated_curves(predictor, horizon, dispersions, fit.dispersion_root)
 
 
 @dataclass(frozen=True, kw_only=True)
 class MeanLifetime(MeanResponse):
+    """The mean response of a time to an event, as a `Horizon` defines it."""
+
     curves: Curves
-    curves_at: Callable[[Matrix, Vector], Curves]  # other draws and their dispersions
+    curves_at: Callable[[Matrix, Vector], Curves]  # the same at other draws and their dispersions
     population: bool
     last_times: Vector | None  # by stratum, in a hazard model
-    reach: float
+    last_asked: float  # the latest time that the horizon needs, or 0 for the mean time
 
     aligned = False
 
@@ -160,53 +215,55 @@ class MeanLifetime(MeanResponse):
     def asked(
         fit: RegressionFit, predictor: Predictor, horizon: Horizon, n_rows: int, *, population: bool
     ) -> MeanLifetime:
-        assert predictor.posterior is not None
+        """Return the mean for a question about so many rows, marginal over groups or not."""
         link: Link = LOG if horizon.time is None else LOGIT
-        draws, components = None, predictor.posterior.estimated_components().take(slice(1))
-        if not predictor.classical:
+        if predictor.classical:
+            draws = None
+            components, _ = estimate_and_moves(predictor)
+        else:
             work = n_rows * len(horizon.rule()[0]) * (7 if population else 1)
-            count = int(np.clip(_DRAWN_CELLS / work, 512, 16_384))
-            count = max(min(count, 2**24 // len(predictor.mean)), 128)
-            draws, components = predictor.draws_in_batches(count, np.random.default_rng(0))
-        plain_mean = horizon == Horizon()
+            draws, components = shared_draws(predictor, np.clip(_WORK / work, 512, 16_384))
         return MeanLifetime(
             predictor,
             link,
-            False,
-            draws,
-            components.median() if plain_mean else None,  # a mean of its own may be infinite
-            components,
+            logged=False,
+            draws=draws,
+            # Only the mean time is marked as resting on them, as its posterior mean may diverge.
+            typical=components.median() if horizon == Horizon() else None,
+            varied=components,
             curves=_curves(fit, predictor, horizon, draws, components.dispersions),
             curves_at=partial(_curves, fit, predictor, horizon),
             population=population,
             last_times=fit.last_times,
-            reach=horizon.time or horizon.within or 0.0,
+            last_asked=horizon.time or horizon.within or 0.0,
         )
 
     def summed(self, parts: Sequence[Part]) -> Totals:
+        """Return Σ weight × mean over all the parts' rows."""
         width = self.curves.weights.shape[1] * (1 if self.draws is None else self.draws.shape[1])
-        each = []
+        by_run = []
         for part in parts:
             self._require_watched(part)
             for stratum in np.unique(part.rows.stratum):
                 rows = np.flatnonzero(part.rows.stratum == stratum)
-                each += [
-                    self._of_stratum(part.take(at), stratum) for at in runs(rows, 2**18 // width)
+                by_run += [
+                    self._sum_stratum(part.take(run), stratum) for run in runs(rows, 2**18 // width)
                 ]
-        return reduce(operator.add, each)
+        return reduce(operator.add, by_run)
 
     def _require_watched(self, part: Part) -> None:
+        """Refuse a time past the last one that a baseline hazard was estimated for."""
         if self.last_times is None:
             return
-        if (last := self.last_times[part.rows.stratum].min()) * (1 + ROUNDING) < self.reach:
+        if (last := self.last_times[part.rows.stratum].min()) * (1 + ROUNDING) < self.last_asked:
             raise InputError(
                 f"No row{' of some stratum' if len(self.last_times) > 1 else ''} was watched "
-                f"for longer than {max(last, 0):g}, so nothing is known at {self.reach:g}."
+                f"for longer than {max(last, 0):g}, so nothing is known at {self.last_asked:g}."
             )
 
     @property
     def n_further(self) -> int:
-        """In a classical fit, one for each stratum's curve."""
+        """The number of normals for the curves' errors: one for each stratum of a classical fit."""
         return 0 if self.curves.errors is None else len(self.curves.errors)
 
     @property
@@ -218,6 +275,10 @@ class MeanLifetime(MeanResponse):
         return 2 * self.curves.weights.shape[1] * (11 if self.population else 1)
 
     def moved(self, part: Part, offsets: Matrix, components: VarianceComponents) -> Matrix:
+        """Return each row's mean at each column of offsets: shape (rows, columns).
+
+        A column holds the coefficients' offsets, and then `n_further` normals.
+        """
         self._require_watched(part)
         predictor, curves = self.predictor, self.curves
         coefficients, further = np.split(offsets, [len(predictor.mean)])
@@ -227,60 +288,65 @@ class MeanLifetime(MeanResponse):
             values = curves.values[:, :, None] + curves.main_errors[:, :, None] * further[:, None]
             values += curves.slopes @ coefficients[: predictor.centred.size]
         assert values is not None
-        eta, variances = predictor.eta_at(part.rows, offsets)[0], self._variances(part, components)
-        found = np.empty_like(eta)
+        eta = predictor.eta_at(part.rows, offsets)[0]
+        variances = self._variances(part, components)
+        means = np.empty_like(eta)
         for stratum in np.unique(part.rows.stratum):
             rows = np.flatnonzero(part.rows.stratum == stratum)
-            for at in runs(rows, 2**18 // (eta.shape[1] * curves.weights.shape[1])):
-                own = np.asarray(variances)[at], self._of_each_row(values[stratum], part.take(at))
-                found[at] = curves.weights[stratum] @ self._averaged(eta[at], *own)
-        return found
+            for run in runs(rows, 2**18 // (eta.shape[1] * curves.weights.shape[1])):
+                row_values = self._values_by_row(values[stratum], part.take(run))
+                by_time = self._averaged(eta[run], np.asarray(variances)[run], row_values)
+                means[run] = curves.weights[stratum] @ by_time
+        return means
 
-    def _of_each_row(self, values: Matrix, part: Part) -> Array:
-        """Return the further numbers for these rows, whose precisions divide their σ²."""
+    def _values_by_row(self, values: Matrix, part: Part) -> Array:
+        """Return v for these rows, whose precisions divide their σ²."""
         precision = self.predictor.precision(part.rows)
-        return values - np.log(
-            np.reshape(precision, (-1, 1, 1)) if np.ndim(precision) else precision
-        )
+        if np.ndim(precision):
+            precision = np.reshape(precision, (-1, 1, 1))
+        return values - np.log(precision)
 
     def _averaged(self, eta: Matrix, variances: Matrix | float, values: Matrix) -> Array:
-        """Over the population's groups: shape (rows, times, draws)."""
+        """Return f(η, v), averaged over Gaussian group effects with these variances.
+
+        The shape is (rows, times, draws).
+        """
         nodes, weights = hermite(11 if np.any(variances) else 1)
-        if np.any(variances) and not self.reach:
+        if np.any(variances) and not self.last_asked:  # the mean time is proportional to exp(η)
             return self.curves.function((eta + variances / 2)[:, None], values)
         sd = np.sqrt(variances)
-        each = (
-            w * self.curves.function((eta + z * sd)[:, None], values)
-            for z, w in zip(nodes, weights, strict=True)
+        by_node = (
+            weight * self.curves.function((eta + z * sd)[:, None], values)
+            for z, weight in zip(nodes, weights, strict=True)
         )
-        return reduce(operator.add, each)
+        return reduce(operator.add, by_node)
 
-    def _of_stratum(self, part: Part, stratum: int) -> Totals:
-        assert self.others is not None
+    def _sum_stratum(self, part: Part, stratum: int) -> Totals:
+        """Sum the means of some rows of one stratum. The gradient is by central differences."""
         predictor, curves, weight = self.predictor, self.curves, part.weight
-        eta, values, weights = (
-            predictor.eta(part.rows).T,
-            self._of_each_row(curves.values[stratum][:, None], part),
-            curves.weights[stratum],
-        )
-        variances = self._variances(part, self.others)
+        eta = predictor.eta(part.rows).T
+        values = self._values_by_row(curves.values[stratum][:, None], part)
+        time_weights = curves.weights[stratum]
+        variances = self._variances(part, self.varied)
         typical = np.median(variances, axis=1, keepdims=True)
 
-        def at(move: float, other: float) -> Matrix:
-            return self._averaged(eta + move, typical, values + other)[:, :, 0] * weights
+        def terms(eta_step: float, value_step: float) -> Matrix:
+            averaged = self._averaged(eta + eta_step, typical, values + value_step)
+            return averaged[:, :, 0] * time_weights
 
-        value = weight @ at(0, 0).sum(axis=1)
-        slopes = (at(_STEP, 0) - at(-_STEP, 0)).sum(axis=1) / (2 * _STEP)
-        gradient = predictor.gradient_of(part.rows, (slopes * weight)[None, None])
-        by_time = weight @ (at(0, _STEP) - at(0, -_STEP)) / (2 * _STEP)
+        total = np.array([weight @ terms(0, 0).sum(axis=1)])
+        in_eta = (terms(_STEP, 0) - terms(-_STEP, 0)).sum(axis=1) / (2 * _STEP)
+        gradient = predictor.gradient_of(part.rows, (in_eta * weight)[None, None])
+        in_values = weight @ (terms(0, _STEP) - terms(0, -_STEP)) / (2 * _STEP)
         if curves.slopes is not None:
-            gradient += predictor.padded(by_time[None] @ curves.slopes[stratum])
+            gradient += predictor.padded(in_values[None] @ curves.slopes[stratum])
         if self.draws is not None and curves.draws is not None:
-            moved = eta + predictor.times(part.rows, self.draws)[0]
-            each = self._averaged(moved, variances, self._of_each_row(curves.draws[stratum], part))
-            drawn = weights @ np.tensordot(weight, each, 1)
-            return Totals(np.array([value]), gradient, drawn - value - gradient @ self.draws)
+            drawn_eta = eta + predictor.times(part.rows, self.draws)[0]
+            drawn_values = self._values_by_row(curves.draws[stratum], part)
+            by_row = self._averaged(drawn_eta, variances, drawn_values)
+            at_draws = time_weights @ np.tensordot(weight, by_row, 1)
+            return Totals.of_draws(total, gradient, self.draws, at_draws)
         assert curves.errors is not None
-        rest = np.zeros((len(curves.errors), curves.errors.shape[2]))
-        rest[stratum] = by_time @ curves.errors[stratum]
-        return Totals(np.array([value]), gradient, rest.reshape(1, -1))
+        changes = np.zeros((len(curves.errors), curves.errors.shape[2]))
+        changes[stratum] = in_values @ curves.errors[stratum]
+        return Totals(total, gradient, changes.reshape(1, -1))

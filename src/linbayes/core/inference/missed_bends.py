@@ -1,8 +1,8 @@
-"""A score test of whether residuals bend more finely than a spline basis can.
+"""This module holds a score test of whether residuals curve more finely than a spline basis can.
 
 The rows enter as sums over narrow cells along the curve, so the test takes one pass. Its variance
 comes from the squared scores, so that uneven noise, outliers and overdispersion don't pass for a
-bend, and its law is Satterthwaite's scaled chi-square.
+bend. Its null distribution is Satterthwaite's scaled chi-square.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _ROUNDING = 1e-12  # a sum of squares this small, against the predictor's, is no
 
 
 class RowScores(NamedTuple):
-    """For one count of each row, by predictor and row."""
+    """The gradient of one count of each row's loss, its curvature and η: (predictors, rows)."""
 
     score: Matrix
     information: Matrix
@@ -53,14 +53,14 @@ class Bends(NamedTuple):
 def row_scores(fit: RegressionFit, rows: Block, formulas: Sequence[str]) -> dict[str, RowScores]:
     """Return the scores of the first formula, under "", and those of each further formula."""
     eta = fit.predictors()[0].eta(rows)
-    slopes, hessians = fit.outcome.row_terms(fit, rows, eta)
-    score, information = slopes.T, np.einsum("rjj->jr", hessians)
+    gradients, hessians = fit.outcome.row_terms(fit, rows, eta)
+    score, information = gradients.T, np.einsum("rjj->jr", hessians)
     if fit.stacking.shared:
         # The baseline class is tested like the others, so that its choice doesn't matter.
         score = np.vstack([-score.sum(axis=0), score])
         information = np.vstack([hessians.sum(axis=(1, 2)), information])
         return {"": RowScores(score, information, np.zeros_like(score))}
-    scores = [RowScores(score[[at]], information[[at]], eta[[at]]) for at in range(len(score))]
+    scores = [RowScores(score[[k]], information[[k]], eta[[k]]) for k in range(len(score))]
     if fit.outcome.noise is not None:
         squares = score**2 / information
         scores.append(RowScores(1 - squares, np.full_like(squares, 2.0), np.zeros_like(squares)))
@@ -68,12 +68,16 @@ def row_scores(fit: RegressionFit, rows: Block, formulas: Sequence[str]) -> dict
 
 
 def summands(scores: RowScores, counts: Vector | None, typical_eta: float) -> Array:
-    """Return what `missed_bends` needs the sums of: shape (4, predictors, rows)."""
+    """Return what `missed_bends` needs the sums of: shape (4, predictors, rows).
+
+    They are the score, the information, the squared score, and the information times the square of
+    η less its typical value. The last tells how large a misfit rounding could make.
+    """
     squares = scores.score**2
     information = np.maximum(scores.information, squares / _LARGEST_SQUARE)
     signal = information * (scores.eta - typical_eta) ** 2
-    each = np.array([scores.score, information, squares, signal])
-    return each if counts is None else each * counts
+    terms = np.array([scores.score, information, squares, signal])
+    return terms if counts is None else terms * counts
 
 
 class NestedBases(NamedTuple):
@@ -88,35 +92,41 @@ class NestedBases(NamedTuple):
         size = len(self.coarser[0])
         pairs = (self.places[:, :, None] * size + self.places[:, None]).ravel()
         products = self.values[:, :, None] * self.values[:, None]
-        each = [np.bincount(pairs, (w[:, None, None] * products).ravel(), size**2) for w in weights]
-        return np.reshape(each, (-1, size, size))
+        by_curve = [
+            np.bincount(pairs, (w[:, None, None] * products).ravel(), size**2) for w in weights
+        ]
+        return np.reshape(by_curve, (-1, size, size))
 
 
 class _Projection(NamedTuple):
-    """What one basis can follow, by curve. P is the inverse information within it."""
+    """The score statistic of one basis, by curve. P is the inverse information within it."""
 
     statistic: Vector  # gᵀPg, for the gradient g
-    rank: Vector
+    rank: Vector  # the number of directions that the rows inform
     mean: Vector  # tr(PV), for the variance V of g
     square: Vector  # tr(PVPV)
-    basis: Matrix | None
-    inverse: Array
+    basis: Matrix | None  # in terms of the finest, or None for that one
+    inverse: Array  # P
 
     @staticmethod
     def onto(
         basis: Matrix | None, gram: Array, variance: Array, ridge: Vector, gradient: Matrix
     ) -> _Projection:
+        """Return the statistic of a coarser basis, or with None, of the finest.
+
+        `gram`, `variance` and `gradient` are the information, V and g, in the finest basis.
+        """
         if basis is not None:
             gram, variance = basis.T @ gram @ basis, basis.T @ variance @ basis
             gradient = gradient @ basis
         size = gram.shape[1]
         inverse = np.linalg.inv(gram + ridge[:, None, None] / size * np.eye(size))
-        spread = inverse @ variance
+        product = inverse @ variance
         return _Projection(
             ((inverse @ gradient[:, :, None])[:, :, 0] * gradient).sum(axis=1),
             np.einsum("cij,cij->c", inverse, gram),
-            np.einsum("cii->c", spread),
-            np.einsum("cij,cji->c", spread, spread),
+            np.einsum("cii->c", product),
+            np.einsum("cij,cji->c", product, product),
             basis,
             inverse,
         )
@@ -138,8 +148,8 @@ def _overdispersion(sums: Array, finest: _Projection) -> float:
     dof = np.count_nonzero(information) - finest.rank.sum()
     seen = (score**2 / or_one(information)).sum() - finest.statistic.sum()
     expected = (squares / or_one(information)).sum() - finest.mean.sum()
-    is_plain = dof >= _FEWEST_CELLS and expected > 0 and chdtrc(dof, dof * seen / expected) < 0.01
-    return float(seen / expected) if is_plain else 1.0
+    is_clear = dof >= _FEWEST_CELLS and expected > 0 and chdtrc(dof, dof * seen / expected) < 0.01
+    return float(seen / expected) if is_clear else 1.0
 
 
 def missed_bends(sums: Array, bases: NestedBases, inflation: float) -> Array:
@@ -151,7 +161,8 @@ def missed_bends(sums: Array, bases: NestedBases, inflation: float) -> Array:
     """
     score, information, squares, signal = sums
     gram, variance = bases.cross(information), bases.cross(squares)
-    places, size = bases.places.ravel(), gram.shape[1]
+    places = bases.places.ravel()
+    size = gram.shape[1]
     gradient: Matrix = np.array(
         [np.bincount(places, (s[:, None] * bases.values).ravel(), size) for s in score]
     )
@@ -162,7 +173,7 @@ def missed_bends(sums: Array, bases: NestedBases, inflation: float) -> Array:
     if finer:
         inflation *= _overdispersion(sums, finer[-1])
     moments = []
-    for fine, coarse in (present, constant), *((each, present) for each in finer):
+    for fine, coarse in (present, constant), *((basis, present) for basis in finer):
         statistic = fine.statistic - coarse.statistic
         square = fine.square - 2 * fine.overlap(coarse, variance) + coarse.square
         moments.append(
@@ -177,16 +188,19 @@ def missed_bends(sums: Array, bases: NestedBases, inflation: float) -> Array:
 
 
 def judged(moments: Array, cycle: Cycle) -> Bends:
-    """Return the strongest sign for each basis, allowing for the number of tests."""
+    """Return each basis's strongest result over the curves, from `missed_bends`'s moments.
+
+    The p-values have Bonferroni's correction for the number of curves, so they may exceed 1.
+    """
     statistic, mean, variance, rank = moments
     testable = (rank > 0.5) & (mean > 0) & (variance > 0)
     mean, variance = np.where(testable, mean, 1.0), np.where(testable, variance, 1.0)
-    statistic, scale = np.where(testable, statistic, 0.0), variance / (2 * mean)
+    statistic = np.where(testable, statistic, 0.0)
+    scale = variance / (2 * mean)  # of the chi-square with that mean and variance
     p_values = chdtrc(mean / scale, statistic / scale).min(axis=1) * moments.shape[2]
     strengths = ((statistic - mean) / np.sqrt(variance)).max(axis=1)
-    return Bends(
-        p_values, strengths, float(np.where(testable, statistic / mean, 1.0)[0].min()), cycle
-    )
+    slack = float(np.where(testable, statistic / mean, 1.0)[0].min())
+    return Bends(p_values, strengths, slack, cycle)
 
 
 def strongest_cycle(sums: Array, most: float, inflation: float) -> Cycle:

@@ -1,7 +1,8 @@
-"""Whether the training rows deny a mean that is worked out from the logs of a response.
+"""This module tests whether the training rows deny a mean that comes from a model of their logs.
 
-Such a mean rests on the noise of the logs having one shape in every row. So the rows' own total is
-compared with the model's: in all, in each level of a category and in each fifth of a number.
+Such a mean is exp(η) times a factor, the mean of exp(noise). It rests on the noise of the logs
+having one shape in every row. So the rows' own total is compared with the model's in some cells:
+all the rows together, each level of a category, and each fifth of a number.
 """
 
 from __future__ import annotations
@@ -20,10 +21,11 @@ from linbayes.core.families.residual_law import ResidualLaw
 from linbayes.core.linalg.arrays import Array, Mask, Matrix, Vector, capped_exp, or_one
 
 _FALSE_ALARMS = 0.01  # the chance that each of two tests is allowed, over all of a model's cells
-# The shares by which a mean may be off, however many rows show it: in all, as any simple formula
-# misses a little, and through the shape of the noise, which is the fault of taking logs.
-_TOLERANCE, _OF_SHAPE = 0.15, 0.06
-_OF_EFFECT, _LEAST_GAP = 0.25, 0.02  # the same of an effect, and of a mean where that is small
+# The shares by which an answer may be off, however many rows show it.
+_TOLERANCE = 0.15  # of a mean in all, as any simple formula misses a little
+_OF_SHAPE = 0.06  # of a mean through the shape of the noise, which is the fault of taking logs
+_OF_EFFECT = 0.25  # of an effect, through that shape
+_LEAST_GAP = 0.02  # of the mean, where the effect itself is small
 _NEGLIGIBLE = 0.1  # standard errors of the mean log, by which smearing must move a mean
 
 
@@ -35,9 +37,9 @@ class Sums(NamedTuple):
 
     weight: Array
     chance: Array
-    seen: Array
-    smeared: Array
-    gaussian: Array
+    seen: Array  # y + shift
+    smeared: Array  # its mean over the residuals' own distribution
+    gaussian: Array  # its mean over Gaussian noise of the same variance
     ratio: Array  # of what was seen to the smeared mean
     squared_gap: Array  # between what was seen and the smeared mean
     variance: Array  # of that gap, by all the rows' residuals
@@ -47,7 +49,7 @@ class Sums(NamedTuple):
     eta_by_residual: Array
     z: Array  # the residual, over the sd of the row's noise
     z_squared: Array
-    sd: Array
+    sd: Array  # of the noise
 
 
 @dataclass(frozen=True)
@@ -62,13 +64,15 @@ class Residuals:
     shares: Vector  # of those values
 
     def law(self) -> ResidualLaw:
+        """Return the empirical distribution of the standardised residuals."""
         return ResidualLaw.of(self.z.ravel(), np.outer(self.weight, self.shares).ravel())
 
     def summands(self, law: ResidualLaw) -> Matrix:
         """Return the terms of `Sums`, with the rows on the last axis."""
         eta, sd, weight, chance = self.eta, self.sd, self.weight, self.chance
         seen = capped_exp(eta[:, None] + sd[:, None] * self.z) @ self.shares
-        factor, z = law.log_factor(sd), self.z @ self.shares
+        factor = law.log_factor(sd)
+        z = self.z @ self.shares
         smeared = capped_exp(eta + factor)
         relative = chance * law.relative_variance(sd)
         terms = Sums(
@@ -103,14 +107,16 @@ class Cells:
         """Return whether each of a column's values lies in one of the chosen cells."""
         if not self.labels:
             return chosen[np.searchsorted(self.edges, np.asarray(values), side="right")]
-        own, labels = Categories.of(values, boolean=boolean), set(compress(self.labels, chosen))
-        return np.array([label in labels for label in own.labels], bool)[own.codes]
+        categories = Categories.of(values, boolean=boolean)
+        labels = set(compress(self.labels, chosen))
+        return np.array([label in labels for label in categories.labels], bool)[categories.codes]
 
     def merge(self, other: Cells) -> Cells:
+        """Return the sums of both sets of rows, with the labels of either."""
         if self.labels == other.labels:
             return replace(self, sums=self.sums + other.sums)
         labels = sorted({*self.labels, *other.labels})
-        places = {label: at for at, label in enumerate(labels)}
+        places = {label: place for place, label in enumerate(labels)}
         sums = np.zeros((len(self.sums), len(labels)))
         for cells in self, other:
             sums[:, [places[label] for label in cells.labels]] += cells.sums
@@ -123,8 +129,8 @@ class Denial:
 
     column: str
     cell: int
-    own: float
-    expected: float
+    own: float  # the mean of the cell's responses
+    expected: float  # the model's mean for those rows
 
 
 @dataclass(frozen=True)
@@ -142,27 +148,29 @@ class OwnMeans:
 
     @cached_property
     def _all(self) -> Sums:
+        """The sums over all the rows."""
         return Sums(*self.columns[""].sums[:, 0])
 
     @cached_property
     def _noise(self) -> ResidualLaw:
-        """The law of a new row's noise, over the sd that the model gives it."""
+        """The distribution of a new row's noise, over the sd that the model gives it."""
         law = self.residuals.centred() if self.centred else self.residuals
         return law.scaled() if self.gaussian_fit else law
 
     @cached_property
     def _is_gaussian(self) -> bool:
-        """Whether the Gaussian factor stands: the rows allow it, or it is as good as their own."""
+        """Whether the factor exp(σ² / 2) stands: the rows allow it, or their own is as good."""
         if not self.gaussian_fit:
             return False
-        every = self._all
-        n, sd = float(every.weight**2 / every.chance), float(every.sd / every.weight)
+        overall = self._all
+        n = float(overall.weight**2 / overall.chance)  # the effective number of rows
+        sd = float(overall.sd / overall.weight)
         change = abs(float(self._noise.log_factor(sd)) - sd**2 / 2)
         return change < _NEGLIGIBLE * sd / math.sqrt(n) or not self._noise.denies_gaussian(n)
 
     @property
     def smeared_noise(self) -> ResidualLaw | None:
-        """The law that means are to be averaged over, unless that is Gaussian."""
+        """The distribution that means are to be averaged over, or None if that is Gaussian."""
         return self._noise if self.can_smear and not self._is_gaussian else None
 
     @property
@@ -178,8 +186,11 @@ class OwnMeans:
     @cached_property
     def denied_share(self) -> float:
         """The share of the rows that are in denied cells, counted once for each column."""
-        each = (Sums(*own.sums).weight @ self.denied_cells(at) for at, own in self.columns.items())
-        return float(sum(each) / self._all.weight)
+        by_column = (
+            Sums(*cells.sums).weight @ self.denied_cells(name)
+            for name, cells in self.columns.items()
+        )
+        return float(sum(by_column) / self._all.weight)
 
     def denial(self, column: str, *, of_effect: bool = False) -> Denial | None:
         """Return the cell of a column that denies its mean most, if any does.
@@ -193,78 +204,86 @@ class OwnMeans:
             denied = comparison.is_clear
         if not denied.any():
             return None
-        at = int(np.argmax(np.where(denied, comparison.scores, -1.0)))
-        return Denial(column, at, float(comparison.own[at]), float(comparison.expected[at]))
+        cell = int(np.argmax(np.where(denied, comparison.scores, -1.0)))
+        return Denial(
+            column, cell, float(comparison.observed[cell]), float(comparison.expected[cell])
+        )
 
     def _judges_factor(self, column: str) -> bool:
-        """Say whether these are all the rows, of a model that keeps a factor which they deny."""
+        """Say whether this is the cell of all rows, in a model that keeps a factor they deny."""
         return not (column or self.can_smear or self._is_gaussian)
 
     @cached_property
     def _comparisons(self) -> dict[str, _Comparison]:
+        """Each column's comparison, with Bonferroni's correction over all the cells."""
         n_cells = sum(cells.sums.shape[1] for cells in self.columns.values())
-        clear = -float(ndtri(_FALSE_ALARMS / n_cells / 2))
-        return {name: self._compared(name, clear) for name in self.columns}
+        critical = -float(ndtri(_FALSE_ALARMS / n_cells / 2))
+        return {name: self._compared(name, critical) for name in self.columns}
 
-    def _compared(self, column: str, clear: float) -> _Comparison:
-        """Compare each cell's totals. A score past `clear` is beyond chance.
+    def _compared(self, column: str, critical: float) -> _Comparison:
+        """Compare each cell's totals. A score past `critical` is beyond chance.
 
         An amount's tail makes the gap a weak test, and the larger of two variances keeps it safe.
         The logs make a strong one, and where they show a fault a modest gap bears it out.
         """
-        sums, of_factor = Sums(*self.columns[column].sums), self._judges_factor(column)
-        weight, every = or_one(sums.weight), self._all
+        sums = Sums(*self.columns[column].sums)
+        of_factor = self._judges_factor(column)
+        weight = or_one(sums.weight)
+        overall = self._all
         # Shrinkage leaves a row's residual correlated with its fitted value.
-        centred = every.eta_by_residual - every.eta * every.residual / every.weight
+        cross_product = overall.eta_by_residual - overall.eta * overall.residual / overall.weight
         expected = sums.gaussian if of_factor else sums.smeared
-        expected = expected * capped_exp(centred / every.weight)
+        expected = expected * capped_exp(cross_product / overall.weight)
         gap = np.abs(sums.seen - expected)
         scores = gap / np.sqrt(or_one(np.maximum(sums.squared_gap, sums.variance)))
-        has_fault = of_factor | (self._log_scores(sums) > clear)
+        has_fault = of_factor | (self._log_scores(sums) > critical)
         is_borne_out = gap > 2 * np.sqrt(np.minimum(sums.squared_gap, sums.variance))
-        misfit = sums.residual / weight - every.residual / every.weight
-        shape = sums.ratio / weight * capped_exp(-misfit) / (every.ratio / every.weight)
+        misfit = sums.residual / weight - overall.residual / overall.weight
+        shape = sums.ratio / weight * capped_exp(-misfit) / (overall.ratio / overall.weight)
         return _Comparison(
-            own=sums.seen / weight - self.shift,
+            observed=sums.seen / weight - self.shift,
             expected=expected / weight - self.shift,
             of_shape=expected / weight * (shape - 1),
             scores=scores,
-            is_clear=(sums.weight > 0) & ((scores > clear) | (has_fault & is_borne_out)),
+            is_clear=(sums.weight > 0) & ((scores > critical) | (has_fault & is_borne_out)),
         )
 
     def _log_scores(self, sums: Sums) -> Vector:
-        """Return by cell the larger normal score: of its residuals' mean, or of their spread."""
-        every, weight = self._all, or_one(sums.weight)
+        """Return by cell the larger normal score: of its residuals' mean, or of their variance."""
+        overall = self._all
+        weight = or_one(sums.weight)
         n = np.maximum(weight**2 / or_one(sums.chance), 1.0)
-        square = every.z_squared / every.weight or 1.0
-        of_mean = (sums.z / weight - every.z / every.weight) * np.sqrt(n / square)
+        square = overall.z_squared / overall.weight or 1.0
+        of_mean = (sums.z / weight - overall.z / overall.weight) * np.sqrt(n / square)
         # A mean square is as a chi-square, whose cube root is Gaussian (Wilson and Hilferty, 1931).
         variance = max(self.residuals.scaled().moment(4) - 1, 0.5) / (9 * n)
-        of_spread = (np.cbrt(sums.z_squared / weight / square) - 1 + variance) / np.sqrt(variance)
-        return np.maximum(np.abs(of_mean), np.abs(of_spread))
+        of_variance = (np.cbrt(sums.z_squared / weight / square) - 1 + variance) / np.sqrt(variance)
+        return np.maximum(np.abs(of_mean), np.abs(of_variance))
 
 
 @dataclass(frozen=True)
 class _Comparison:
     """By cell, the rows' own mean of the response and the model's."""
 
-    own: Vector
+    observed: Vector
     expected: Vector
     of_shape: Vector  # the part of their gap that a well-fitted mean of the logs would leave
-    scores: Vector
+    scores: Vector  # their gap, over its standard error
     is_clear: Mask  # whether the gap is beyond chance
 
     @property
     def _size(self) -> Vector:
-        return np.minimum(np.abs(self.own), np.abs(self.expected))
+        """The smaller of the two means, which tolerances are shares of."""
+        return np.minimum(np.abs(self.observed), np.abs(self.expected))
 
     def is_far(self, tolerance: float) -> Mask:
-        gap = np.abs(self.own - self.expected)
+        """Mark the cells whose gap is beyond chance, and large in all or through the shape."""
+        gap = np.abs(self.observed - self.expected)
         for_shape = np.minimum(gap, np.abs(self.of_shape)) > _OF_SHAPE * self._size
         return self.is_clear & (for_shape | (gap > tolerance * self._size))
 
     def distorts_effect(self) -> bool:
         """Say whether the noise's shape moves the clear cells by much of the column's effect."""
         gaps = np.append(self.of_shape[self.is_clear], 0.0)
-        least = max(_OF_EFFECT * np.ptp(self.own), _LEAST_GAP * self._size.mean())
+        least = max(_OF_EFFECT * np.ptp(self.observed), _LEAST_GAP * self._size.mean())
         return bool(np.ptp(gaps) > least)

@@ -1,27 +1,28 @@
-"""One fit from those to several imputations, by Rubin's rules.
+"""This module makes one fit from the fits to several imputations, by Rubin's rules.
 
-It is the most typical of them, moved to their mean and widened to their whole covariance.
+With m imputations, the estimate is the mean of theirs and its covariance is W + (1 + 1 / m) B. W is
+the mean of their covariances, and B is the covariance of their estimates. One fit is kept: that
+with the most typical variances. It is moved to that mean, and widened to that covariance.
 """
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
-from linbayes.core.fits.fit import Fit
-from linbayes.core.fits.hazards import CoxBaseline, cox_baseline
+from linbayes.core.common.notices import Notice
+from linbayes.core.families.hazard_laws import StepBaseline
+from linbayes.core.fits.fit import Fit, linear
+from linbayes.core.fits.hazards import cox_baseline
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.fits.separate_noise import SeparateNoise
-from linbayes.core.integration.mixture import t_variance
 from linbayes.core.linalg.arrays import Matrix, Vector, or_one, row_squares
-from linbayes.core.posterior.imputations import Imputations
-from linbayes.core.posterior.levels import LevelSpread
+from linbayes.core.posterior.imputations import RubinsRules
 from linbayes.core.posterior.scales import Scales
-from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.summaries.layout import Layout, labelled
 
 NO_EVIDENCE = "Rows that were filled in have no likelihood or evidence. Compare models by validate."
@@ -42,14 +43,17 @@ _OF_LIKELIHOOD = {  # the statistics that rows which were filled in don't have
 
 
 def _by_coefficient(fits: Sequence[Fit], layout: Layout) -> tuple[list[str], Matrix, Vector]:
-    """Their names, their estimates by fit, and their shares of missing information."""
-    tables = [{"": fit.coefficients(layout, 0.5)} | fit.parts(layout, 0.5) for fit in fits]
+    """Return the coefficients' names, their estimates by fit, and their missing information.
+
+    That last is the share of the pooled variance that (1 + 1 / m) B makes up.
+    """
+    by_fit = [{"": fit.coefficients(layout, 0.5)} | fit.parts(layout, 0.5) for fit in fits]
     names: list[str] = []
-    for part, first in tables[0].items():
-        labels = first.get("class") or first.get("response") or [part] * len(first["term"])
-        names += map(labelled, labels, first["term"])
+    for part, table in by_fit[0].items():
+        labels = table.get("class") or table.get("response") or [part] * len(table["term"])
+        names += map(labelled, labels, table["term"])
     estimates, errors = (
-        np.array([np.concatenate([part[key] for part in each.values()]) for each in tables])
+        np.array([np.concatenate([table[key] for table in tables.values()]) for tables in by_fit])
         for key in ("estimate", "std_error")
     )
     between = estimates.var(axis=0, ddof=1) * (1 + 1 / len(fits))
@@ -57,198 +61,218 @@ def _by_coefficient(fits: Sequence[Fit], layout: Layout) -> tuple[list[str], Mat
 
 
 def missing_information(fits: Sequence[Fit], layout: Layout) -> dict[str, float]:
-    """By coefficient: the share of its variance that is due to what the rows lack."""
+    """Return, by coefficient, the share of its variance that is due to the missing values."""
     names, _, shares = _by_coefficient(fits, layout)
     return dict(zip(names, shares.tolist(), strict=True))
 
 
 def cost_of_memory(fits: Sequence[Fit], layout: Layout, spacing: int) -> float:
-    """For the fits of a chain, so many sweeps apart: what their likeness adds to the variance of
-    their mean, as a share of a coefficient's whole variance, times their number.
+    """Return what autocorrelation costs, where the fits are `spacing` sweeps apart in one chain.
+
+    It is γ × 2ρ / (1 - ρ), for the largest share γ of missing information and the correlation ρ of
+    successive estimates. Divided by the number of fits, that is what ρ adds to the variance of
+    their mean, as a share of a coefficient's pooled variance.
     """
     _, estimates, shares = _by_coefficient(fits, layout)
     if not (moving := shares > 1e-6).any():
         return 0.0
-    gaps, shares = estimates[:, moving] - estimates[:, moving].mean(axis=0), shares[moving]
+    shares = shares[moving]
+    gaps = estimates[:, moving] - estimates[:, moving].mean(axis=0)
     correlations = (gaps[1:] * gaps[:-1]).sum(axis=0) / (gaps**2).sum(axis=0)
     # Each is noisy, so they are averaged. A short run understates them, so theory sets a floor:
-    # a sweep remembers at least the share of the information that is missing.
-    memory = np.clip(np.average(correlations, weights=shares**2), shares.max() ** spacing, 0.99)
-    return float(shares.max() * 2 * memory / (1 - memory))
+    # the correlation over one sweep is at least the share of the information that is missing.
+    average = np.average(correlations, weights=shares**2)
+    correlation = np.clip(average, shares.max() ** spacing, 0.99)
+    return float(shares.max() * 2 * correlation / (1 - correlation))
 
 
-@dataclass(frozen=True)
-class _Rubin:
-    """Of one response's dense coefficients, about the centre of the fit that is kept."""
-
-    moves: Matrix  # of each fit's estimates, from that one's
-    further: Matrix  # columns for the root of its covariance
-    between: Matrix  # the root of what the fits' differences add to it
-    shares: Vector  # of missing information, by raw coefficient
-    shift: Vector  # from that fit's estimates to the pooled ones
-
-    def degrees(self, complete: Any) -> Vector:
-        """Barnard and Rubin's, from those that complete rows would have."""
-        observed = (1 + 2 / (complete + 1)) / (complete * (1 - np.minimum(self.shares, 0.999)))
-        return 1 / np.maximum(self.shares**2 / (len(self.moves) - 1) + observed, 1e-12)
-
-
-def _about(fit: Any, kept: Any, coefficients: Matrix) -> Matrix:
+def _recentred(fit: RegressionFit, other: RegressionFit, coefficients: Matrix) -> Matrix:
     """Return some columns of one fit's dense coefficients, about the centre of another."""
-    moved: Matrix = fit.outcome.recentred(fit, kept.centre - fit.centre, coefficients)
-    return moved
+    return fit.outcome.recentred(fit, other.centre - fit.centre, coefficients)
 
 
-def estimates_about(fit: Any, other: Any, estimates: Matrix | None = None) -> Matrix:
+def estimates_about(fit: Fit, other: Fit, estimates: Matrix | None = None) -> Matrix:
     """Move a fit's dense coefficients, or these in their place, to the centre of another fit.
 
     They have a column for each response.
     """
+    regression = linear(fit)
     if estimates is None:
-        estimates = np.column_stack([each.centred.ravel() for each in fit.predictors()])
-    return _about(fit, other, estimates)
+        estimates = np.column_stack([response.centred for response in regression.responses])
+    return _recentred(regression, linear(other), estimates)
 
 
-def _rubin(
-    fits: Sequence[Any], kept: Any, at: int, layout: Layout, estimates: Matrix | None
-) -> _Rubin:
-    predictors, own = [fit.predictors()[at] for fit in fits], kept.predictors()[at]
-    pairs = list(zip(fits, predictors, strict=True))
-    means = np.hstack([_about(fit, kept, each.centred.reshape(-1, 1)) for fit, each in pairs])
-    roots = (_about(fit, kept, each.root) for fit, each in pairs)
-    between = (means - means.mean(axis=1, keepdims=True)) * math.sqrt(
-        (1 + 1 / len(fits)) / (len(fits) - 1)
-    )
-    whole = sum(root @ root.T for root in roots) / len(fits) + between @ between.T
-    sds = or_one(np.sqrt(whole.diagonal()))
-    values, axes = np.linalg.eigh(whole / np.outer(sds, sds))
-    values, axes = values[seen := values > 1e-13], axes[:, seen]
-    whitened = (axes / np.sqrt(values)).T @ (own.root / sds[:, None])
-    lacking, turn = np.linalg.eigh(np.eye(len(values)) - whitened @ whitened.T)
-    whole_root = sds[:, None] * axes * np.sqrt(values)
-    further = whole_root @ turn[:, lacking > 0] * np.sqrt(lacking[lacking > 0])
-    raw = [layout.raw(root, kept.centre) for root in (between, whole_root)]
-    shares = row_squares(raw[0]) / or_one(row_squares(raw[1]))
-    moves = means.T - own.centred.ravel()
-    shift = moves.mean(axis=0)
-    if estimates is not None:
-        shift = _about(fits[-1], kept, estimates)[:, at] - own.centred.ravel()
-    return _Rubin(moves, np.ascontiguousarray(further), between, shares, shift)
-
-
-def _statistics(each: Sequence[dict[str, float]]) -> dict[str, float]:
-    found = dict(each[0])
-    for name, first in each[0].items():
-        if name in _OF_LIKELIHOOD:
-            found[name] = math.nan
-        elif any(own[name] != first for own in each):
-            found[name] = float(np.median([own[name] for own in each]))
-    return found
-
-
-def _most_typical(fits: Sequence[Any]) -> Any:
-    logs = np.log(
-        [np.concatenate([row_squares(p.root) for p in f.predictors()]) + 1e-300 for f in fits]
-    )
-    return fits[int(np.nanargmin(row_squares(np.nan_to_num(logs - logs.mean(axis=0)))))]
-
-
-def pooled(fits: Sequence[Any], layout: Layout, estimates: Matrix | None = None) -> Any:
+def pooled(fits: Sequence[Fit], layout: Layout, estimates: Matrix | None = None) -> RegressionFit:
     """Pool these fits of the formula whose `layout` this is.
 
     `estimates`, about the centre of the last fit, are a mean over more imputations than these.
     """
-    kept = _most_typical(fits)
-    common = (
-        n
-        for n in kept.notices
-        if 2 * sum(n.kind in {o.kind for o in f.notices} for f in fits) > len(fits)
-    )
-    found = replace(kept, notices=tuple(common), no_evidence=NO_EVIDENCE)
+    regressions = list(map(linear, fits))
+    kept = _most_typical(regressions)
     whole = kept.stacking.whole(layout)
-    rubins = [_rubin(fits, kept, at, whole, estimates) for at in range(len(kept.responses))]
-    responses = (_response(fits, kept, at, rubin, whole) for at, rubin in enumerate(rubins))
-    found = replace(found, responses=tuple(responses))
-    if (baseline := cox_baseline(kept)) is not None:
-        baselines = _baselines(fits, kept, baseline, rubins[0])
-        return replace(found, outcome=replace(baseline, baselines=baselines))
+    numbers = range(len(kept.responses))
+    rules = [_rubins_rules(regressions, kept, number, whole, estimates) for number in numbers]
+    responses = (_response(regressions, kept, number, rules[number], whole) for number in numbers)
+    result = replace(
+        kept,
+        responses=tuple(responses),
+        notices=_common_notices(regressions, kept),
+        no_evidence=NO_EVIDENCE,
+    )
+    if (cox := cox_baseline(kept)) is not None:
+        baselines = _baselines(regressions, kept, rules[0])
+        return replace(result, outcome=replace(cox, baselines=baselines))
     if kept.scales is None:
-        return found
-    if kept.dispersion_root is not None:
-        root = np.pad(kept.dispersion_root, (found.posterior.further.shape[1], 0))
-        found = replace(found, dispersion_root=root)
+        return result
+    if kept.dispersion_root is not None:  # the covariance's root has gained its first columns
+        assert result.posterior.further is not None
+        root = np.pad(kept.dispersion_root, (result.posterior.further.shape[1], 0))
+        result = replace(result, dispersion_root=root)
     if kept.outcome.noise and layout.noise:
-        log_sd = pooled([fit.outcome.noise for fit in fits], layout.noise)
-        found = replace(found, outcome=SeparateNoise(log_sd))
-    return replace(found, scales=_scales([fit.scales for fit in fits], kept.classical))
+        noise_fits = [fit.outcome.noise for fit in regressions if fit.outcome.noise]
+        result = replace(result, outcome=SeparateNoise(pooled(noise_fits, layout.noise)))
+    scales = [fit.scales for fit in regressions if fit.scales]
+    return replace(result, scales=_hyperparameters(scales, kept.classical))
+
+
+def _most_typical(fits: Sequence[RegressionFit]) -> RegressionFit:
+    """Return the fit whose coefficients' log variances are nearest to their means over the fits."""
+    variances = [np.concatenate([row_squares(p.root) for p in fit.predictors()]) for fit in fits]
+    logs = np.log(np.array(variances) + 1e-300)
+    return fits[int(np.nanargmin(row_squares(np.nan_to_num(logs - logs.mean(axis=0)))))]
+
+
+def _common_notices(fits: Sequence[Fit], kept: Fit) -> tuple[Notice, ...]:
+    """Return the kept fit's notices, of the kinds that over half of the fits have."""
+    counts = Counter(kind for fit in fits for kind in {notice.kind for notice in fit.notices})
+    return tuple(notice for notice in kept.notices if 2 * counts[notice.kind] > len(fits))
+
+
+def _rubins_rules(
+    fits: Sequence[RegressionFit],
+    kept: RegressionFit,
+    response: int,
+    layout: Layout,
+    estimates: Matrix | None,
+) -> RubinsRules:
+    """Apply Rubin's rules to one response's dense coefficients, about the kept fit's centre."""
+    count = len(fits)
+    predictor = kept.predictors()[response]
+    kept_mean = predictor.centred.ravel()
+    means = np.hstack(
+        [_recentred(fit, kept, fit.responses[response].centred[:, None]) for fit in fits]
+    )
+    roots = (_recentred(fit, kept, fit.predictors()[response].root) for fit in fits)
+    between = (means - means.mean(axis=1, keepdims=True)) * math.sqrt((1 + 1 / count) / (count - 1))
+    covariance = sum(root @ root.T for root in roots) / count + between @ between.T
+    pooled_root, further = _root_and_shortfall(covariance, predictor.root)
+    raw_between, raw_pooled = (layout.raw(root, kept.centre) for root in (between, pooled_root))
+    missing_shares = row_squares(raw_between) / or_one(row_squares(raw_pooled))
+    moves = means.T - kept_mean
+    if estimates is None:
+        shift = moves.mean(axis=0)
+    else:
+        shift = _recentred(fits[-1], kept, estimates)[:, response] - kept_mean
+    posteriors = [fit.require_posteriors()[response] for fit in (kept, *fits)]
+    of_kept, *by_fit = (float(p.weights @ p.dispersions) for p in posteriors)
+    return RubinsRules(
+        moves=moves,
+        shift=shift,
+        further=further,
+        between=between,
+        missing_shares=missing_shares[layout.reported],
+        dispersions=posteriors[0].dispersions * np.mean(by_fit) / (of_kept or 1.0),
+        classical=kept.classical,
+    )
+
+
+def _root_and_shortfall(covariance: Matrix, other_root: Matrix) -> tuple[Matrix, Matrix]:
+    """Return a root of a covariance, and a root of the positive part of its excess over another.
+
+    That part is taken where the first covariance is the identity, so that units don't matter.
+    """
+    sds = or_one(np.sqrt(covariance.diagonal()))
+    values, axes = np.linalg.eigh(covariance / np.outer(sds, sds))
+    values, axes = values[spanned := values > 1e-13], axes[:, spanned]
+    whitened = (axes / np.sqrt(values)).T @ (other_root / sds[:, None])
+    excess, rotation = np.linalg.eigh(np.eye(len(values)) - whitened @ whitened.T)
+    root = sds[:, None] * axes * np.sqrt(values)
+    return root, np.ascontiguousarray(root @ rotation[:, excess > 0] * np.sqrt(excess[excess > 0]))
 
 
 def _response(
-    fits: Sequence[RegressionFit], kept: RegressionFit, at: int, rubin: _Rubin, layout: Layout
+    fits: Sequence[RegressionFit],
+    kept: RegressionFit,
+    response: int,
+    rubin: RubinsRules,
+    layout: Layout,
 ) -> ResponseFit:
-    each: list[Any] = [fit.responses[at].posterior for fit in fits]
-    own: Any = kept.responses[at].posterior
-    sizes = [float(one.weights @ one.dispersions) for one in (own, *each)]
-    dispersions = own.dispersions * np.mean(sizes[1:]) / (sizes[0] or 1.0)
-    if isinstance(own, LevelSpread) and len(own.weights) == 1:
-        # The imputations correlate the levels, which then need one whole root.
-        own = SharedBasis.single(own.root(classical=True), 1.0, own.dof)
-    if isinstance(own, SharedBasis):
-        stretch = 1.0 if kept.classical else t_variance(own.dof)
-        posterior: Any = own.with_columns(rubin.further, 1 / stretch)
-        if kept.classical:
-            least = float(rubin.degrees(own.dof)[layout.reported].min())
-            imputations = Imputations(rubin.between, own.dof)
-            posterior = replace(posterior, dof=least, imputations=imputations)
-    else:
-        posterior = own.with_imputations(each, rubin.moves, rubin.shift, rubin.further)
-        if kept.classical:
-            posterior = replace(posterior, imputations=Imputations(rubin.between))
-    centred, stats = kept.responses[at].centred + rubin.shift, [f.responses[at].stats for f in fits]
-    posterior = replace(posterior, dispersions=dispersions)
-    return ResponseFit(centred, layout.raw(centred, kept.centre), _statistics(stats), posterior)
-
-
-def _scales(each: Sequence[Scales], classical: bool) -> Scales:
-    def mean(tables: list[dict[str, float]]) -> dict[str, float]:
-        return {name: float(np.mean([own[name] for own in tables])) for name in tables[0]}
-
-    values, weights = (
-        np.hstack([own.values for own in each]),
-        np.hstack([own.weights for own in each]),
+    """Return one response's pooled coefficients, statistics and posterior."""
+    posteriors = [fit.require_posteriors()[response] for fit in fits]
+    centred = kept.responses[response].centred + rubin.shift
+    return ResponseFit(
+        centred,
+        layout.raw(centred, kept.centre),
+        _statistics([fit.responses[response].stats for fit in fits]),
+        kept.require_posteriors()[response].with_imputations(posteriors, rubin),
+        prior=kept.responses[response].prior,
     )
-    found = Scales.of_sample(
-        values,
-        weights / len(each),
-        mean([own.edf for own in each]),
-        mean([own.shares for own in each]),
+
+
+def _statistics(by_fit: Sequence[dict[str, float]]) -> dict[str, float]:
+    """Return each statistic's median over the fits, or NaN for one that needs a likelihood."""
+    statistics = dict(by_fit[0])
+    for name, first in by_fit[0].items():
+        if name in _OF_LIKELIHOOD:
+            statistics[name] = math.nan
+        elif any(stats[name] != first for stats in by_fit):
+            statistics[name] = float(np.median([stats[name] for stats in by_fit]))
+    return statistics
+
+
+def _hyperparameters(by_fit: Sequence[Scales], classical: bool) -> Scales:
+    """Mix the fits' distributions of the hyperparameters. Classical estimates are averaged."""
+
+    def averaged(tables: list[dict[str, float]]) -> dict[str, float]:
+        return {name: float(np.mean([table[name] for table in tables])) for name in tables[0]}
+
+    mixed = Scales.of_sample(
+        np.hstack([scales.values for scales in by_fit]),
+        np.hstack([scales.weights for scales in by_fit]) / len(by_fit),
+        averaged([scales.edf for scales in by_fit]),
+        averaged([scales.shares for scales in by_fit]),
     )
     if classical:
-        found = replace(
-            found,
-            estimates=np.ma.masked_invalid([own.estimates for own in each])
-            .mean(axis=0)
-            .filled(np.nan),
-        )
-    return replace(found, test_ranks=mean([own.test_ranks for own in each]))
+        estimates = np.ma.masked_invalid([scales.estimates for scales in by_fit])
+        mixed = replace(mixed, estimates=estimates.mean(axis=0).filled(np.nan))
+    return replace(mixed, test_ranks=averaged([scales.test_ranks for scales in by_fit]))
+
+
+def _steps(fit: RegressionFit) -> tuple[StepBaseline, ...]:
+    cox = cox_baseline(fit)
+    assert cox is not None
+    return cox.baselines
 
 
 def _baselines(
-    fits: Sequence[Any], kept: RegressionFit, baseline: CoxBaseline, rubin: _Rubin
-) -> tuple[Any, ...]:
-    """Return the mean baselines, at the kept fit's centre and at the pooled slopes."""
-    found, gaps = [], rubin.shift[1:] - rubin.moves[:, 1:]
-    factors = [math.exp((kept.centre - f.centre) @ f.responses[0].centred[1:]) for f in fits]
-    for at, own in enumerate(baseline.baselines):
-        parts = zip(fits, factors, gaps, strict=True)
-        each = np.array(
+    fits: Sequence[RegressionFit], kept: RegressionFit, rubin: RubinsRules
+) -> tuple[StepBaseline, ...]:
+    """Return each stratum's mean Cox baseline, at the kept fit's centre and the pooled slopes.
+
+    Each fit's cumulative hazards are moved to those slopes to first order. Their variance between
+    the fits is added to the kept baseline's.
+    """
+    gaps = rubin.shift[1:] - rubin.moves[:, 1:]
+    factors = [math.exp((kept.centre - fit.centre) @ fit.responses[0].centred[1:]) for fit in fits]
+    baselines = []
+    for stratum, baseline in enumerate(_steps(kept)):
+        by_fit = np.array(
             [
-                f.outcome.baselines[at].hazards * factor - own.slopes @ gap
-                for f, factor, gap in parts
+                _steps(fit)[stratum].hazards * factor - baseline.slopes @ gap
+                for fit, factor, gap in zip(fits, factors, gaps, strict=True)
             ]
         )
-        variances = own.variances + each.var(axis=0, ddof=1)
-        found.append(
-            replace(own, hazards=np.maximum.accumulate(each.mean(axis=0)), variances=variances)
-        )
-    return tuple(found)
+        hazards = np.maximum.accumulate(by_fit.mean(axis=0))
+        variances = baseline.variances + by_fit.var(axis=0, ddof=1)
+        baselines.append(replace(baseline, hazards=hazards, variances=variances))
+    return tuple(baselines)

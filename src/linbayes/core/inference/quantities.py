@@ -1,4 +1,8 @@
-"""A mean, a difference or a ratio, with its uncertainty."""
+"""This module gives a mean, a difference or a ratio its standard error, interval and test.
+
+They come from the delta method, or from posterior draws where the quantity has those. A normal
+score is the standard normal quantile of a probability.
+"""
 
 from __future__ import annotations
 
@@ -14,26 +18,30 @@ from linbayes.core.fits.fit import Columns
 from linbayes.core.inference.averages import MeanResponse, Totals
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.linalg.arrays import Matrix, Vector, row_squares
-from linbayes.core.posterior.classical import Estimated, Maximised
+from linbayes.core.posterior.classical import is_maximum_likelihood, satterthwaite_of
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.posterior.scale_errors import for_sums
 from linbayes.errors import InputError
 
-_RANKS = np.linspace(-4, 4, 33)  # normal scores
+_SCORES = np.linspace(-4, 4, 33)  # the normal scores at which exact quantiles are found
 _Z = float(ndtri(0.975))
 
 
 @dataclass(frozen=True)
 class Drawn:
+    """Posterior draws of some quantities, with those of the coefficients that gave them."""
+
     coefficients: Matrix  # offsets from their mean, by column
-    values: Matrix
+    values: Matrix  # (quantities, draws)
     heavy_tailed: bool  # so that their mean and sd may be infinite
 
 
 @dataclass(frozen=True)
 class Quantity:
-    value: Vector
-    gradient: Matrix
+    """Some functions of the coefficients, linearised about their mean and perhaps drawn."""
+
+    value: Vector  # at the posterior mean
+    gradient: Matrix  # (quantities, coefficients)
     scale: Link = IDENTITY  # on which it has no bounds, and its interval is found
     drawn: Drawn | None = None
     changes: Matrix | None = None  # as each estimated variance moves by its standard error
@@ -41,59 +49,78 @@ class Quantity:
 
     @staticmethod
     def of(totals: Totals, mean: MeanResponse, scale: Link = IDENTITY) -> Quantity:
+        """Return the totals of a mean response as quantities, with intervals on this scale."""
         if (values := mean.drawn(totals)) is None:
-            return Quantity(totals.value, totals.gradient, scale, None, totals.rest, mean.aligned)
+            return Quantity(
+                totals.value, totals.gradient, scale, None, totals.remainder, mean.aligned
+            )
         return Quantity(totals.value, totals.gradient, scale, _drawn(mean, values))
 
     @staticmethod
     def ratio(top: Totals, bottom: Totals, mean: MeanResponse) -> Quantity:
-        above, below = mean.drawn(top), mean.drawn(bottom)
-        lowest = [np.quantile(each, 1e-3, axis=1) for each in (above, below) if each is not None]
+        """Return top / bottom, with intervals on the log scale. Both must be clearly positive."""
+        drawn_top, drawn_bottom = mean.drawn(top), mean.drawn(bottom)
+        lowest = [
+            np.quantile(draws, 1e-3, axis=1)
+            for draws in (drawn_top, drawn_bottom)
+            if draws is not None
+        ]
         if np.min([top.value, bottom.value, *lowest]) <= 0:
             raise InputError(
                 "A ratio needs means that are clearly above zero, and these are not. Ask for the "
                 "difference."
             )
-        value, divisor = top.value / bottom.value, bottom.value[:, None]
+        value = top.value / bottom.value
+        divisor = bottom.value[:, None]
         gradient = (top.gradient - value[:, None] * bottom.gradient) / divisor
-        if above is None or below is None:
-            changes = (top.rest - value[:, None] * bottom.rest) / divisor
+        if drawn_top is None or drawn_bottom is None:
+            changes = (top.remainder - value[:, None] * bottom.remainder) / divisor
             return Quantity(value, gradient, LOG, None, changes, mean.aligned)
-        return Quantity(value, gradient, LOG, _drawn(mean, above / below))
+        return Quantity(value, gradient, LOG, _drawn(mean, drawn_top / drawn_bottom))
 
     @property
     def _slope(self) -> Vector:
-        """Of the quantity, in its value on the unbounded scale."""
+        """The derivative of each quantity in its own value on the unbounded scale."""
         return np.maximum(self.scale.derivatives(self.scale(self.value))[0], 1e-300)
 
     def spread(self, predictor: Predictor) -> Mixture:
-        """Of its linear part, on the unbounded scale."""
+        """Return the distribution of each quantity's linear part, on the unbounded scale.
+
+        It includes the error that estimated variances add. Under maximum likelihood that error is
+        correlated with the coefficients', which adds twice their covariance.
+        """
         dense, *groups = predictor.split(self.gradient)
         predictor = replace(predictor, posterior=for_sums(predictor.posterior, dense, groups))
-        found = predictor.spread(self.gradient / self._slope[:, None])
+        errors = predictor.spread(self.gradient / self._slope[:, None])
         if self.changes is not None and self.changes.size:
-            found.squares[:] += row_squares(self.changes / self._slope[:, None])[:, None]
-            if self.aligned and isinstance(predictor.posterior, Maximised):
+            errors.squares[:] += row_squares(self.changes / self._slope[:, None])[:, None]
+            if self.aligned and is_maximum_likelihood(predictor.posterior):
                 moves = predictor.posterior.with_moves(dense)
-                found.squares[:, 0] += 2 * (moves * self.changes).sum(axis=1) / self._slope**2
-        return found
+                errors.squares[:, 0] += 2 * (moves * self.changes).sum(axis=1) / self._slope**2
+        return errors
 
     def table(self, predictor: Predictor, level: float) -> Columns:
-        """With a test against no effect, which is 0 on the unbounded scale."""
-        scale, level = self.scale, checks.interval_level(level)
-        centre, spread = scale(self.value), self.spread(predictor)
+        """Tabulate the estimates, with their standard errors and intervals.
+
+        No effect is 0 on the unbounded scale. A classical fit tests that, and a Bayesian one gives
+        the probability of exceeding it.
+        """
+        level = checks.interval_level(level)
+        scale = self.scale
+        centre = scale(self.value)
+        errors = self.spread(predictor)
         gradient = self.gradient / self._slope[:, None]
         if self.drawn is None:
-            is_t = predictor.classical and len(spread.weights) == 1
-            error = np.sqrt(spread.squares[:, 0]) if is_t else spread.std()
+            is_t = predictor.classical and len(errors.weights) == 1
+            error = np.sqrt(errors.squares[:, 0]) if is_t else errors.std()
             estimate, error = self.value, error * self._slope
-            lower, upper = spread.interval(level, centre)
-            below, above = spread.cdf_and_sf(-centre)
+            lower, upper = errors.interval(level, centre)
+            below, above = errors.cdf_and_sf(-centre)
         else:
             linear = gradient @ self.drawn.coefficients
-            values = np.sort(scale(self.drawn.values) + _evened(linear, spread))
-            lower, upper = _at_ranks(values, ndtri((1 + level) / 2) * np.array([-1, 1]))
-            below = above = ndtr(-np.array([_rank_of_zero(each) for each in values]))
+            values = np.sort(scale(self.drawn.values) + _to_exact_quantiles(linear, errors))
+            lower, upper = _quantiles(values, ndtri((1 + level) / 2) * np.array([-1, 1]))
+            below = above = ndtr(-np.array([_score_of_zero(draws) for draws in values]))
             estimate, error = self._centre_and_error(predictor, values, self.drawn.heavy_tailed)
         table = {
             "estimate": np.where(predictor.undetermined(gradient), np.nan, estimate),
@@ -104,18 +131,22 @@ class Quantity:
         if not predictor.classical:
             return table | {"p_positive": above}
         table["p_value"] = np.minimum(2 * np.minimum(below, above), 1.0)
-        if np.isfinite(spread.dof).any() or isinstance(predictor.posterior, Estimated):
-            table["df"] = np.where(np.isnan(error), np.nan, spread.dof)
+        if np.isfinite(errors.dof).any() or satterthwaite_of(predictor.posterior) is not None:
+            table["df"] = np.where(np.isnan(error), np.nan, errors.dof)
         return table
 
     def _centre_and_error(
         self, predictor: Predictor, values: Matrix, heavy_tailed: bool
     ) -> tuple[Vector, Vector]:
+        """Return the posterior mean and sd, from sorted draws on the unbounded scale.
+
+        Where those may be infinite, they are the median and the sd that the 95% interval implies.
+        """
         if heavy_tailed or (predictor.median_of_mean and predictor.family.link.mean_can_diverge):
-            lower, median, upper = self.scale.inverse(_at_ranks(values, np.array([-_Z, 0, _Z])))
+            lower, median, upper = self.scale.inverse(_quantiles(values, np.array([-_Z, 0, _Z])))
             return median, (upper - lower) / (2 * _Z)
         if predictor.family.link.mean_can_diverge:
-            # Far scales, which no row supports, would leave the sd to one draw.
+            # Far hyperparameters, which no row supports, would leave the sd to one draw.
             tail = 1e-3 if any(predictor.n_new) else 1e-4
             values = np.clip(values, *np.quantile(values, [tail, 1 - tail], 1, keepdims=True))
         values = self.scale.inverse(values)
@@ -123,37 +154,44 @@ class Quantity:
 
 
 def _drawn(mean: MeanResponse, values: Matrix) -> Drawn:
+    """Return these draws of quantities, with what their mean response knows of them."""
     assert mean.draws is not None
     return Drawn(mean.draws, values, mean.typical is not None and mean.link.mean_can_diverge)
 
 
-def _normal_ranks(n: int) -> Vector:
+def _normal_scores(n: int) -> Vector:
+    """Return the normal score of each of n sorted draws."""
     return ndtri((np.arange(n) + 0.5) / n)
 
 
-def _at_ranks(values: Matrix, wanted: Vector) -> Matrix:
-    """Quantiles of sorted draws, by normal score. Beyond the draws they go on in a line."""
-    ranks = _normal_ranks(values.shape[1])
+def _quantiles(values: Matrix, wanted: Vector) -> Matrix:
+    """Return quantiles of each row of sorted draws at normal scores: shape (scores, rows).
+
+    Beyond the draws they go on in a straight line, whose slope is the draws' sd.
+    """
+    ranks = _normal_scores(values.shape[1])
     beyond = wanted - np.clip(wanted, ranks[0], ranks[-1])
-    return np.array([np.interp(wanted, ranks, each) + beyond * each.std() for each in values]).T
+    return np.array([np.interp(wanted, ranks, draws) + beyond * draws.std() for draws in values]).T
 
 
-def _evened(linear: Matrix, spread: Mixture) -> Matrix:
-    """What moves draws of linear functions to the exact quantiles of their ranks.
+def _to_exact_quantiles(linear: Matrix, exact_errors: Mixture) -> Matrix:
+    """Return what moves each draw of some linear functions to the exact quantile of its rank.
 
-    That takes the sampling error out of all but the curved part of a quantity.
+    Added to a quantity's draws, it takes the sampling error out of all but their nonlinear part.
     """
     count, n = linear.shape
-    repeated = spread.take(np.repeat(np.arange(count), len(_RANKS)))
-    quantiles = repeated.quantile(np.tile(ndtr(_RANKS), count)).reshape(count, -1)
-    ranks = _normal_ranks(n)[linear.argsort().argsort()]
-    exact = [np.interp(own, _RANKS, known) for own, known in zip(ranks, quantiles, strict=True)]
+    repeated = exact_errors.take(np.repeat(np.arange(count), len(_SCORES)))
+    quantiles = repeated.quantile(np.tile(ndtr(_SCORES), count)).reshape(count, -1)
+    ranks = _normal_scores(n)[linear.argsort().argsort()]
+    exact = [
+        np.interp(scores, _SCORES, known) for scores, known in zip(ranks, quantiles, strict=True)
+    ]
     return np.array(exact) - linear
 
 
-def _rank_of_zero(values: Vector) -> float:
-    """As a normal score, which goes on in a straight line beyond the draws."""
+def _score_of_zero(values: Vector) -> float:
+    """Return the normal score of 0 among sorted draws. Beyond them it goes on in a line."""
     if values[0] == values[-1]:
         return math.nan if values[0] == 0 else -math.copysign(math.inf, values[0])
     beyond = min(values[-1], 0.0) + max(values[0], 0.0)
-    return float(np.interp(0.0, values, _normal_ranks(len(values))) - beyond / values.std())
+    return float(np.interp(0.0, values, _normal_scores(len(values))) - beyond / values.std())

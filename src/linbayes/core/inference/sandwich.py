@@ -1,4 +1,4 @@
-"""Errors that don't assume the model's own variance: HC3 for rows, and the design's for a survey.
+"""This module finds sandwich covariances: HC3 for rows, and the design's for clusters or a survey.
 
 All is done in coordinates where the model's own covariance is the identity. There the rows have an
 information H, whose scores have a variance J, and a prior or a penalty has the rest, P = I - H.
@@ -13,7 +13,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import add
-from typing import Any
 
 import numpy as np
 
@@ -21,21 +20,21 @@ from linbayes.core.common.row_design import APART
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.fits.fit import Fit, NewRows, linear
 from linbayes.core.fits.hazards import CoxBaseline, cox_baseline, piecewise_baseline
+from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.cox_scores import CoxScorer
 from linbayes.core.inference.influence import HazardInfluence, Influence
 from linbayes.core.inference.score_sums import Scorer, ScoreSums, Units
 from linbayes.core.integration.widening import widening
-from linbayes.core.linalg.arrays import Matrix, Vector
-from linbayes.core.posterior.classical import Maximised
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector
+from linbayes.core.posterior.classical import is_maximum_likelihood
 from linbayes.core.posterior.directions import Directions, dispersion_loadings, symmetric_root
 from linbayes.core.posterior.factored import Factored
-from linbayes.core.posterior.levels import LevelSpread
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import one_response
 from linbayes.core.summaries.layout import Layout
 from linbayes.engine.parts import Parts
 
-_MOST_CORRELATION = 0.95  # of two rows of one cluster
+_MOST_CORRELATION = 0.95  # the cap on that of two rows of one cluster
 
 
 @dataclass(frozen=True)
@@ -58,24 +57,31 @@ def at_least(covariance: Matrix, floor: float) -> Matrix:
 
 
 def at_own_scales(fit: Fit) -> Fit:
-    """Drop a classical fit's allowance for few groups, whose place the sandwich's own takes."""
-    regression = fit.regression
-    if regression is None or not isinstance(regression.posterior, Maximised):
+    """Drop a maximum likelihood fit's allowance for few groups, as the sandwich has its own."""
+    if (regression := fit.regression) is None:
         return fit
-    return regression.with_posterior(replace(regression.posterior, restricted=None))
+    posterior = regression.responses[0].posterior
+    if not is_maximum_likelihood(posterior):
+        return fit
+    return regression.with_posterior(replace(posterior, restricted=None))
 
 
 @dataclass(frozen=True)
 class Sandwich:
-    """The sandwich of one response's coefficients."""
+    """The sandwich covariance of one response's coefficients, in the coordinates `directions`."""
 
     fit: Fit
-    at: int
+    response: int
     sampling: Sampling
 
     @cached_property
     def predictor(self) -> Predictor:
-        return linear(self.fit).predictors()[self.at]
+        return linear(self.fit).predictors()[self.response]
+
+    @property
+    def _in_columns(self) -> bool:
+        """Whether scores are summed in the design's sparse columns, and whitened afterwards."""
+        return self.predictor.require_posterior().has_large_root
 
     @cached_property
     def _dispersion(self) -> Vector | None:
@@ -83,7 +89,7 @@ class Sandwich:
         family, predictor = self.predictor.family, self.predictor
         if family.spread is None or family.flat_spread or isinstance(family, Gaussian):
             return None
-        if predictor.level_means or isinstance(predictor.posterior, LevelSpread):
+        if predictor.level_means or self._in_columns:
             return None
         return dispersion_loadings(predictor, linear(self.fit).dispersion_root, predictor.root)
 
@@ -93,13 +99,15 @@ class Sandwich:
 
     @property
     def _is_textbook(self) -> bool:
-        """Whether its own covariance is the inverse of the rows' expected information."""
+        """Whether the fit's own covariance is the inverse of the rows' expected information."""
         joint = linear(self.fit).dispersion_root is not None
-        return self.fit.classical and not (joint or isinstance(self.predictor.posterior, Factored))
+        return self.fit.classical and not joint and self.predictor.factored is None
 
     @cached_property
     def _scorer(self) -> Callable[[Units], ScoreSums]:
-        sizes, directions = self.sampling.stratum_sizes, self.directions
+        """The function from units to the sums of their scores. Its last direction moves η alone."""
+        directions = self.directions
+        sizes = self.sampling.stratum_sizes
         factors = {label: size / (size - 1) for label, size in sizes.items()}
         fit = linear(self.fit)
         if (cox := cox_baseline(fit)) is not None:
@@ -109,39 +117,41 @@ class Sandwich:
             influence = HazardInfluence(
                 self.predictor, pieces=baseline.pieces, places=baseline.places(fit).ravel()
             )
-        if isinstance(self.predictor.posterior, LevelSpread):
+        if self._in_columns:
             return Scorer(influence, None, None, factors)
         whitening = directions.flat()
-        last = np.eye(len(whitening), 1)
+        of_level = np.eye(len(whitening), 1)
         if not (weights := self.sampling.level_weights):
-            return Scorer(influence, np.hstack([whitening, last]), None, factors)
+            return Scorer(influence, np.hstack([whitening, of_level]), None, factors)
         # A cluster's score is marginal over its own effects, whose prior takes their weight.
         groupings = range(len(self.predictor.level_means))
-        weighted = directions.flat([1 - weights.get(at, 0.0) for at in groupings])
-        unweighted = directions.flat([float(at not in weights) for at in groupings])
-        scored = np.hstack([weighted, unweighted, last])
-        return Scorer(influence, scored, np.hstack([whitening, last]), factors)
+        weighted = directions.flat([1 - weights.get(number, 0.0) for number in groupings])
+        unweighted = directions.flat([float(number not in weights) for number in groupings])
+        scored = np.hstack([weighted, unweighted, of_level])
+        return Scorer(influence, scored, np.hstack([whitening, of_level]), factors)
 
     @cached_property
     def sums(self) -> ScoreSums:
-        scorer, at, fit = self._scorer, self.at, self.fit
+        """The sums of all the units' scores, from one pass over the rows."""
+        # Workers get these three, and not the whole sandwich.
+        scorer, response, fit = self._scorer, self.response, self.fit
 
         def of_part(units: Units) -> ScoreSums:
-            return scorer(replace(units, rows=one_response(fit.as_fitted(units.rows), at)))
+            return scorer(replace(units, rows=one_response(fit.as_fitted(units.rows), response)))
 
         sums = self.sampling.units.fold(of_part, add)
         assert sums is not None
-        if isinstance(self.predictor.posterior, LevelSpread):
+        if self._in_columns:
             root = self.directions.root[:-1]
-            return sums.turned(np.hstack([root, np.eye(len(root), 1)]))
+            return sums.in_directions(np.hstack([root, np.eye(len(root), 1)]))
         return sums
 
     @property
     def n_clusters(self) -> int:
-        return len(self.sums.pulls.labels)
+        return len(self.sums.with_last.labels)
 
     @cached_property
-    def clusters_by_stratum(self) -> dict[str, Any]:
+    def clusters_by_stratum(self) -> dict[str, Indices]:
         """The places of each stratum's clusters among the sums."""
         strata = np.array(
             [label.rpartition(APART)[0] for label in self.sums.by_label.labels], object
@@ -155,7 +165,9 @@ class Sandwich:
         """The number of clusters in each stratum, with those that have no row to fit."""
         empty = self.sampling.outside.difference(self.sums.by_label.labels)
         counts = Counter(label.rpartition(APART)[0] for label in empty)
-        return {name: len(own) + counts[name] for name, own in self.clusters_by_stratum.items()}
+        return {
+            name: len(places) + counts[name] for name, places in self.clusters_by_stratum.items()
+        }
 
     @property
     def design_dof(self) -> float:
@@ -166,15 +178,18 @@ class Sandwich:
 
     @cached_property
     def _variance_of_scores(self) -> Matrix:
-        """In each stratum, n / (n - 1) times the scatter of its units' scores about their mean."""
+        """The variance of the total score, in every direction that was scored.
+
+        Each stratum adds n / (n - 1) times the scatter of its units' scores about their mean.
+        """
         sums = self.sums.by_label
         if self.n_clusters:
-            each = []
+            by_stratum = []
             for name, places in self.clusters_by_stratum.items():
                 count = self.n_sampled[name]
-                own = np.pad(sums.sums[places], ((0, count - len(places)), (0, 0)))
-                each.append((own - own.mean(axis=0)) * math.sqrt(count / (count - 1)))
-            gaps = np.vstack(each)
+                scores = np.pad(sums.sums[places], ((0, count - len(places)), (0, 0)))
+                by_stratum.append((scores - scores.mean(axis=0)) * math.sqrt(count / (count - 1)))
+            gaps = np.vstack(by_stratum)
             return np.asarray(gaps.T @ gaps)
         if not len(sums.labels):
             return np.asarray(self.sums.scatter)
@@ -183,20 +198,22 @@ class Sandwich:
 
     @property
     def meat(self) -> Matrix:
+        """J, the variance of the total score along `directions`."""
         size = self.directions.size
         return self._variance_of_scores[:size, :size]
 
     @cached_property
     def _information(self) -> tuple[Matrix, Matrix]:
-        """The slope of the estimating equations, H + P, and the prior's part of it."""
+        """The derivative of the estimating equations, H + P, and the prior's part of it, P."""
         size = self.directions.size
         if self._is_textbook:
             return np.eye(size), np.zeros((size, size))
-        information = self.sums.information[:-1, :size]
+        information = np.asarray(self.sums.information)[:-1, :size]
         prior = at_least(np.eye(size) - information[-size:], 0.0)
         return information[:size] + prior, prior
 
     def covariance(self, meat: Matrix) -> Matrix:
+        """Return (H + P)⁻¹ (J + P) (H + P)⁻¹, where J is `meat`."""
         slope, prior = self._information
         return np.asarray(np.linalg.solve(slope, np.linalg.solve(slope, meat + prior).T))
 
@@ -211,40 +228,58 @@ class Sandwich:
     def new_rows(self) -> NewRows:
         """Return what `plan` needs to count new rows as these were counted.
 
-        The rows of a cluster are taken to share an effect on the linear predictor, whose variance
-        is estimated from the products of their scores.
+        The rows of a cluster are taken to share an effect on the linear predictor, which is
+        integrated out of the information.
         """
-        size, sums = self.directions.size, self.sums
-        precision, variance, largest = at_least(self._information[0], 1e-6), 0.0, 0.0
+        size = self.directions.size
+        precision = at_least(self._information[0], 1e-6)
+        variance = largest = 0.0
         if self.n_clusters:
-            scores, pulls = sums.by_label.sums[:, -1], sums.pulls.sums
-            pairs, total = pulls[:, -1] @ pulls[:, -1] - sums.squares[1], pulls[:, -1].sum()
-            largest = float(sums.n_units * pulls[:, -1].max() / total) if total > 0 else 0.0
-            if pairs > 1e-9 * sums.squares[1] and sums.squares[0] > 0:
-                typical, scale = sums.squares[1] / total, sums.squares[0] / total
-                correlation = (scores @ scores - sums.squares[0]) / pairs * typical / scale
-                correlation = min(max(correlation, 0.0), _MOST_CORRELATION)
-                variance = correlation / (1 - correlation) / typical
-            shares = variance / (1 + variance * np.maximum(pulls[:, -1], 0.0))
-            precision = at_least(precision - (pulls[:, :size].T * shares) @ pulls[:, :size], 1e-6)
+            with_effect = self.sums.with_last.sums[:, :size]
+            of_effect = self.sums.with_last.sums[:, -1]
+            if (total := of_effect.sum()) > 0:
+                largest = float(self.sums.n_units * of_effect.max() / total)
+            variance = self._cluster_variance()
+            shares = variance / (1 + variance * np.maximum(of_effect, 0.0))
+            precision = at_least(precision - (with_effect.T * shares) @ with_effect, 1e-6)
         root = self.directions.root[:-1] @ np.linalg.inv(symmetric_root(precision))
         return NewRows(root, math.sqrt(variance), largest_cluster=largest)
 
-    def applied(self, fit: Any, covariance: Matrix, dof: float | None, layout: Layout) -> Any:
+    def _cluster_variance(self) -> float:
+        """Estimate the variance of a cluster's effect, from the products of its rows' scores.
+
+        Those give the correlation ρ of two rows. For rows of information w it is ρ / ((1 - ρ) w).
+        """
+        scores = self.sums.by_label.sums[:, -1]
+        information = self.sums.with_last.sums[:, -1]
+        squared_scores, squared_information = self.sums.squares
+        of_pairs = information @ information - squared_information
+        if not (of_pairs > 1e-9 * squared_information and squared_scores > 0):
+            return 0.0
+        typical_information = squared_information / information.sum()
+        dispersion = squared_scores / information.sum()
+        covariance = (scores @ scores - squared_scores) / of_pairs
+        correlation = min(max(covariance * typical_information / dispersion, 0), _MOST_CORRELATION)
+        return float(correlation / (1 - correlation) / typical_information)
+
+    def applied(
+        self, fit: Fit, covariance: Matrix, dof: float | None, layout: Layout
+    ) -> RegressionFit:
         """Give a fit this covariance, in the coordinates of `directions`, and t on `dof`.
 
         A posterior keeps its own shape, and is widened to the 95% interval of that t.
         """
-        posterior, directions = self.predictor.posterior, self.directions
+        fit = linear(fit)
+        posterior, directions = self.predictor.require_posterior(), self.directions
         if not fit.classical and dof is not None:
-            factor = widening(dof) / widening(getattr(posterior, "dof", math.inf))
+            factor = widening(dof) / widening(posterior.dof)
             covariance, dof = covariance * max(float(factor), 1.0), None
         change = directions.change_to(covariance)
         root = directions.root @ change
-        if isinstance(posterior, Factored):
-            fit = self._stretched(fit, posterior, change, dof or math.inf, layout)
+        if posterior.factored is not None:
+            fit = self._stretched(fit, posterior.factored, change, dof or math.inf, layout)
         else:
-            fit = fit.with_root(self.at, root[:-1], dof)
+            fit = fit.with_root(self.response, root[:-1], dof)
         if fit.classical and self._dispersion is not None:
             fit = replace(fit, dispersion_root=self._dispersion_root(fit, root))
         if isinstance(scorer := self._scorer, CoxScorer):
@@ -252,26 +287,26 @@ class Sandwich:
             fit = replace(fit, outcome=CoxBaseline(scorer.baselines(variances)))
         return fit
 
-    def _dispersion_root(self, fit: Any, root: Matrix) -> Vector:
+    def _dispersion_root(self, fit: RegressionFit, root: Matrix) -> Vector:
         """Return the log dispersion's row, for the columns of the root that the fit now has."""
-        if not isinstance(self.predictor.posterior, Factored):
+        if self.predictor.factored is None:
             return root[-1]
+        assert fit.dispersion_root is not None
         # A stretch leaves the columns as they were, so the whitened ones are turned back to those.
         whole = np.vstack([self.predictor.root, np.zeros(self.predictor.root.shape[1])])
         whole[-1, : len(fit.dispersion_root)] = fit.dispersion_root
         return np.asarray(root[-1] @ self.directions.coordinates(whole))
 
     def _stretched(
-        self, fit: Any, posterior: Factored, change: Matrix, dof: float, layout: Layout
-    ) -> Any:
-        (response,), stretched = fit.responses, self.directions.stretched(posterior, change, dof)
+        self, fit: RegressionFit, posterior: Factored, change: Matrix, dof: float, layout: Layout
+    ) -> RegressionFit:
+        """Give a latent model the covariance change @ change.T, and any `shift` of its mean."""
+        (response,) = fit.responses
+        stretched = self.directions.stretched(posterior, change, dof)
         if (shift := self.shift) is not None:
-            stretched, step = (
-                self.directions.moved(stretched, shift[None]),
-                self.directions.root[:-1] @ shift,
-            )
+            stretched = self.directions.moved(stretched, shift[None])
             whole = fit.stacking.whole(layout)
-            centred = response.centred + step
+            centred = response.centred + self.directions.root[:-1] @ shift
             response = replace(
                 response, centred=centred, coefficients=whole.raw(centred, fit.centre)
             )
@@ -289,7 +324,7 @@ class Sandwich:
 def unmeasured(meat: Matrix, *, classical: bool) -> Matrix:
     """Return the directions that no cluster's score has a part in, as orthonormal columns.
 
-    A prior's pull leaves the scores of a cluster's own coefficient a little way from zero.
+    A prior leaves the scores of a cluster's own coefficient a little way from zero.
     """
     values, vectors = np.linalg.eigh(meat)
     return vectors[:, values <= (1e-11 * max(values.max(), 1.0) if classical else 1e-2)]

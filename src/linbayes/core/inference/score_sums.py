@@ -1,24 +1,37 @@
-"""One pass's sums of the rows' scores, from which a sandwich is made."""
+"""This module sums the rows' scores in one pass, for a sandwich covariance.
+
+A score is the gradient of a row's log likelihood along some directions of the coefficients.
+"""
 
 from __future__ import annotations
 
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import add
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import sparse
 
 from linbayes.core.common.columns import Categories
 from linbayes.core.common.row_design import RowDesign
 from linbayes.core.inference.influence import Derivatives, Influence
-from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Rows, Vector, dense, shifted
+from linbayes.core.linalg.arrays import (
+    Array,
+    Indices,
+    Mask,
+    Matrix,
+    Numbers,
+    Rows,
+    Vector,
+    dense,
+    shifted,
+)
 from linbayes.core.summaries.blocks import TILE_CELLS, Block
 
-_FULL_LEVERAGE = 1 - 1e-8
+_FULL_LEVERAGE = 1 - 1e-8  # a leverage of 1, but for rounding
 
 
 @dataclass(frozen=True)
@@ -27,7 +40,7 @@ class Units:
 
     rows: Block
     copies: Vector  # the identical and independent rows that each stands for
-    power: Any  # on the likelihood of one copy: a sampling weight, or a count of trials
+    power: Vector  # on the likelihood of one copy: a sampling weight, or a count of trials
     starts: Indices | None = None  # of the runs of rows that are one row's trials
     clusters: Categories | None = None
     strata: Categories | None = None
@@ -42,11 +55,14 @@ class Units:
 
 @dataclass(frozen=True)
 class LabelledSums:
-    labels: Any = field(default_factory=lambda: np.zeros(0, object))
+    """A row of sums for each of some labels. They merge by `+`."""
+
+    labels: NDArray[np.object_] = field(default_factory=lambda: np.zeros(0, object))
     sums: Matrix = field(default_factory=lambda: np.zeros((0, 0)))
 
     @staticmethod
     def of(labels: Categories, values: Rows, weights: Vector) -> LabelledSums:
+        """Return the weighted sum of the rows of `values` that have each label."""
         used, codes = np.unique(labels.codes, return_inverse=True)
         members = sparse.csr_array((weights, (codes, np.arange(len(codes)))))
         return LabelledSums(np.array(labels.labels, dtype=object)[used], dense(members @ values))
@@ -69,48 +85,66 @@ class RowScores:
     """
 
     scores: Rows  # (units, directions)
-    information: Any  # between those directions and the whitening ones
-    pulls: Rows  # the information of each unit, between each direction and the last
-    alone: Any = 0.0  # the information of the units that alone fix a coefficient
+    information: Numbers  # between those directions and the whitening ones
+    with_last: Rows  # each unit's information between each direction and the last
+    alone: Numbers = 0.0  # the information of the units that alone fix a coefficient
     n_alone: int = 0
 
 
 @dataclass(frozen=True)
 class ScoreSums:
+    """The sums of some units' `RowScores`, which merge by `+`. A 0 stands for a matrix of zeros."""
+
     n_units: float
-    information: Any
+    information: Numbers
     total: Vector  # of the scores
-    scatter: Any = 0.0  # of the scores about zero, where each row is a unit
-    n_alone: int = 0
-    by_label: LabelledSums = field(default_factory=LabelledSums)  # by cluster, or else by stratum
-    pulls: LabelledSums = field(default_factory=LabelledSums)  # by cluster
-    squares: Any = 0.0  # of each unit's last score, and of its last pull
+    scatter: Numbers = 0.0  # of the scores about zero, where each row is a unit
+    n_alone: int = 0  # of the units that alone fix a coefficient
+    by_label: LabelledSums = field(default_factory=LabelledSums)  # scores, by cluster or stratum
+    with_last: LabelledSums = field(default_factory=LabelledSums)  # by cluster
+    # With clusters: the units' sums of squares of the last column of `scores` and of `with_last`.
+    squares: Vector = field(default_factory=lambda: np.zeros(2))
 
     def __add__(self, other: ScoreSums) -> ScoreSums:
-        return ScoreSums(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
-
-    def turned(self, turn: Matrix) -> ScoreSums:
-        """Take sums in the design's own columns to those in the directions that are `turn`'s."""
-
-        def both(square: Any) -> Any:
-            return turn.T @ square @ turn if np.ndim(square) else square
-
-        by_label, pulls = (
-            LabelledSums(own.labels, own.sums @ turn) if len(own.labels) else own
-            for own in (self.by_label, self.pulls)
+        return ScoreSums(
+            n_units=self.n_units + other.n_units,
+            information=self.information + other.information,
+            total=self.total + other.total,
+            scatter=self.scatter + other.scatter,
+            n_alone=self.n_alone + other.n_alone,
+            by_label=self.by_label + other.by_label,
+            with_last=self.with_last + other.with_last,
+            squares=self.squares + other.squares,
         )
-        parts = both(self.information), self.total @ turn, both(self.scatter), self.n_alone
-        return ScoreSums(self.n_units, *parts, by_label, pulls, self.squares)
+
+    def in_directions(self, directions: Matrix) -> ScoreSums:
+        """Take sums in the design's own columns to those along these directions, by column."""
+
+        def of_square(square: Numbers) -> Numbers:
+            return directions.T @ square @ directions if isinstance(square, np.ndarray) else square
+
+        def of_labelled(sums: LabelledSums) -> LabelledSums:
+            return LabelledSums(sums.labels, sums.sums @ directions) if len(sums.labels) else sums
+
+        return replace(
+            self,
+            information=of_square(self.information),
+            total=self.total @ directions,
+            scatter=of_square(self.scatter),
+            by_label=of_labelled(self.by_label),
+            with_last=of_labelled(self.with_last),
+        )
 
 
 def _scaled(rows: Rows, factors: Vector) -> Rows:
+    """Multiply each row of a dense or sparse matrix by its factor."""
     if sparse.issparse(rows):
         return sparse.csr_array(rows.multiply(factors[:, None]))
     return rows * factors[:, None]
 
 
-def _column(rows: Rows, at: int) -> Vector:
-    return dense(rows[:, [at]])[:, 0]
+def _column(rows: Rows, index: int) -> Vector:
+    return dense(rows[:, [index]])[:, 0]
 
 
 def summed(
@@ -121,26 +155,32 @@ def summed(
     stratum_factors: Mapping[str, float],
     last: int = -1,
 ) -> ScoreSums:
-    """Add up some units' scores. `last` is the column that moves the linear predictor alone."""
-    head = float(copies.sum()), scores.information, np.asarray(copies @ scores.scores)
+    """Add up some units' scores: by cluster if they have any, and otherwise into their scatter.
+
+    `stratum_factors` multiply each stratum's scatter. `last` is the column that moves the linear
+    predictor alone.
+    """
+    sums = ScoreSums(float(copies.sum()), scores.information, np.asarray(copies @ scores.scores))
     if clusters is not None:
-        squares = [copies @ _column(own, last) ** 2 for own in (scores.scores, scores.pulls)]
-        by_cluster = (
-            LabelledSums.of(clusters, own, copies) for own in (scores.scores, scores.pulls)
+        squares = [copies @ _column(rows, last) ** 2 for rows in (scores.scores, scores.with_last)]
+        return replace(
+            sums,
+            by_label=LabelledSums.of(clusters, scores.scores, copies),
+            with_last=LabelledSums.of(clusters, scores.with_last, copies),
+            squares=np.array(squares),
         )
-        return ScoreSums(*head, 0.0, 0, next(by_cluster), next(by_cluster), np.array(squares))
-    by_stratum, weights = LabelledSums(), copies
+    weights = copies
     if strata is not None:
-        by_stratum = LabelledSums.of(strata, scores.scores, copies)
+        sums = replace(sums, by_label=LabelledSums.of(strata, scores.scores, copies))
         factors = np.array([stratum_factors.get(label, 0.0) for label in strata.labels])
         weights = copies * factors[strata.codes]
     scatter = dense(_scaled(scores.scores, weights).T @ scores.scores) + scores.alone
-    return ScoreSums(*head, scatter, scores.n_alone, by_stratum)
+    return replace(sums, scatter=scatter, n_alone=scores.n_alone)
 
 
 @dataclass(frozen=True)
 class Scorer:
-    """Turns units into sums of scores. Without clusters or strata, they are HC3's."""
+    """A function from units to the sums of their scores: HC3's, without clusters or strata."""
 
     influence: Influence
     directions: Matrix | None  # None for the design's own columns, which may be sparse
@@ -151,73 +191,102 @@ class Scorer:
         return reduce(add, self._of_tiles(units))
 
     def _derivatives(self, rows: Block) -> Derivatives:
-        """With groups, a posterior's scores are averaged over η, which makes them marginal."""
+        """Return the derivatives of each row's loss.
+
+        In a Bayesian fit with groups they are averaged over η ± its sd, which makes them marginal.
+        """
         predictor = self.influence.predictor
         if predictor.classical or not rows.groups or predictor.family.link.linear:
             return self.influence.derivatives(rows)
         sds = np.sqrt(np.concatenate(list(map(predictor.first_variances, rows.pieces(width=512)))))
         down, up = (self.influence.derivatives(rows, side * sds) for side in (-1, 1))
-        return Derivatives((down.slopes + up.slopes) / 2, (down.curvatures + up.curvatures) / 2)
+        return Derivatives((down.gradients + up.gradients) / 2, (down.hessians + up.hessians) / 2)
 
     def _of_tiles(self, units: Units) -> Iterator[ScoreSums]:
-        rows, terms = units.rows, self._derivatives(units.rows)
-        slopes = terms.slopes * units.power[:, None]
-        curvatures = terms.curvatures * units.power[:, None, None]
-        kept: Any = slice(None)
-        if (starts := units.starts) is not None:
-            slopes, curvatures = (np.add.reduceat(own, starts) for own in (slopes, curvatures))
-            rows, kept = rows.take(starts), starts
-        width = 0 if self.directions is None else self.directions.shape[1] * slopes.shape[1]
-        corrected = units.clusters is None and units.strata is None
+        """Yield the sums of a few units at a time. The rows of one row's trials are one unit."""
+        rows = units.rows
+        derivatives = self._derivatives(rows)
+        gradients = derivatives.gradients * units.power[:, None]
+        hessians = derivatives.hessians * units.power[:, None, None]
+        firsts: Indices | slice = slice(None)
+        if units.starts is not None:
+            firsts = units.starts
+            gradients = np.add.reduceat(gradients, firsts)
+            hessians = np.add.reduceat(hessians, firsts)
+            rows = rows.take(firsts)
+        if self.directions is None:
+            score, width, last = self._in_columns, 0, 0
+        else:
+            score, last = self._in_directions, -1
+            width = self.directions.shape[1] * gradients.shape[1]
+        is_hc3 = units.clusters is None and units.strata is None
         for span in rows.spans(4 * TILE_CELLS, width=width):
-            copies = units.copies[kept][span]
-            score = self._in_columns if self.directions is None else self._in_directions
-            scores = score(rows.piece(span), slopes[span], curvatures[span], copies, corrected)
-            clusters, strata = (own and own[kept][span] for own in (units.clusters, units.strata))
-            last = 0 if self.directions is None else -1
+            copies = units.copies[firsts][span]
+            scores = score(rows.piece(span), gradients[span], hessians[span], copies, is_hc3)
+            clusters, strata = (
+                None if labels is None else labels[firsts][span]
+                for labels in (units.clusters, units.strata)
+            )
             yield summed(scores, copies, clusters, strata, self.stratum_factors, last)
 
     def _in_directions(
-        self, rows: Block, slopes: Matrix, curvatures: Array, copies: Vector, corrected: bool
+        self, rows: Block, gradients: Matrix, hessians: Array, copies: Vector, is_hc3: bool
     ) -> RowScores:
+        """Return the units' scores along `directions`, from their loss's derivatives.
+
+        HC3 multiplies a unit's gradient by (I - leverage)⁻¹. A unit of leverage 1 has no residual,
+        so its information stands in for the variance of its score.
+        """
         assert self.directions is not None
         whitening = self.directions if self.whitening is None else self.whitening
         left = self.influence.loadings(rows, self.directions)
         right = left if self.whitening is None else self.influence.loadings(rows, whitening)
-        bent = curvatures @ right if right.shape[1] > 1 else curvatures * right
+        weighted = hessians @ right if right.shape[1] > 1 else hessians * right
         flat = (left * copies[:, None, None]).reshape(-1, left.shape[2])
-        information = flat.T @ bent.reshape(len(flat), -1)
+        information = flat.T @ weighted.reshape(len(flat), -1)
         information += self.influence.information_within_rows(rows, self.directions, whitening)
-        of_alone: Any = 0.0
+        of_alone: Numbers = 0.0
         n_alone = 0
-        if corrected:
-            leverages = bent[:, :, :-1] @ left[:, :, :-1].swapaxes(1, 2)
+        if is_hc3:
+            leverages = weighted[:, :, :-1] @ left[:, :, :-1].swapaxes(1, 2)
             leverages *= np.minimum(copies, 1.0)[:, None, None]
             alone = _fixes_a_coefficient(leverages)
-            slack = np.eye(slopes.shape[1]) - leverages * ~alone[:, None, None]
-            if slopes.shape[1] > 1:
-                slopes = np.asarray(np.linalg.solve(slack, slopes[:, :, None])[:, :, 0], float)
+            slack = np.eye(gradients.shape[1]) - leverages * ~alone[:, None, None]
+            if gradients.shape[1] > 1:
+                gradients = np.asarray(
+                    np.linalg.solve(slack, gradients[:, :, None])[:, :, 0], float
+                )
             else:
-                slopes = slopes / slack[:, 0]
-            of_alone = np.tensordot(left[alone], bent[alone], ((0, 1), (0, 1)))
+                gradients = gradients / slack[:, 0]
+            of_alone = np.tensordot(left[alone], weighted[alone], ((0, 1), (0, 1)))
             n_alone = int(alone.sum())
-        scores, pulls = (np.einsum("rk,rkd->rd", own, left) for own in (-slopes, bent[:, :, -1]))
-        return RowScores(scores, information, pulls, of_alone, n_alone)
+        scores = np.einsum("rk,rkd->rd", -gradients, left)
+        with_last = np.einsum("rk,rkd->rd", weighted[:, :, -1], left)
+        return RowScores(scores, information, with_last, of_alone, n_alone)
 
     def _in_columns(
-        self, rows: Block, slopes: Matrix, curvatures: Array, copies: Vector, corrected: bool
+        self, rows: Block, gradients: Matrix, hessians: Array, copies: Vector, is_hc3: bool
     ) -> RowScores:
-        """A large category gives a row few entries in these columns, and many in any others."""
-        predictor, slope, curvature = self.influence.predictor, slopes[:, 0], curvatures[:, 0, 0]
+        """Return the same in the design's own columns, for a single predictor.
+
+        A large category gives a row few entries in these columns, and many in any others.
+        """
+        predictor = self.influence.predictor
+        gradient, curvature = gradients[:, 0], hessians[:, 0, 0]
         centred = sparse.csr_array(shifted(rows.x, predictor.centre))
         columns = sparse.csr_array(sparse.hstack([np.ones((len(rows), 1)), centred]))
-        pulls, alone = _scaled(columns, curvature), np.zeros(len(rows), bool)
-        if corrected:
+        with_last = _scaled(columns, curvature)
+        alone = np.zeros(len(rows), bool)
+        if is_hc3:
             leverages = curvature * predictor.covariances(rows)[:, 0, 0] * np.minimum(copies, 1.0)
             alone = leverages > _FULL_LEVERAGE
-            slope = slope / (1 - leverages * ~alone)
-        information, of_alone = (dense(_scaled(pulls, own).T @ columns) for own in (copies, alone))
-        return RowScores(_scaled(columns, -slope), information, pulls, of_alone, int(alone.sum()))
+            gradient = gradient / (1 - leverages * ~alone)
+        information, of_alone = (
+            dense(_scaled(with_last, weights).T @ columns) for weights in (copies, alone)
+        )
+        return RowScores(
+            _scaled(columns, -gradient), information, with_last, of_alone, int(alone.sum())
+        )
 
 
 def _fixes_a_coefficient(leverages: Array) -> Mask:
@@ -238,6 +307,7 @@ class ClusterRange:
 
     @staticmethod
     def of(columns: Rows, clusters: Categories) -> ClusterRange:
+        """Return the ranges of these rows' columns. Ranges merge by `+`."""
         # A number for each label, which is the same in every block.
         numbers = np.array(
             [zlib.crc32(label.encode(errors="replace")) for label in clusters.labels]
@@ -253,4 +323,5 @@ class ClusterRange:
 
     @property
     def confined(self) -> Mask:
+        """Which columns are nonzero in one cluster alone."""
         return self.low == self.high

@@ -1,17 +1,20 @@
-"""Rows' means and responses, simulated at draws of all that the rows share."""
+"""This module simulates rows' means and responses at posterior draws that all rows share."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import numpy as np
 
+from linbayes.core.families.family import Family
 from linbayes.core.families.gaussian import Gaussian
+from linbayes.core.families.joint import Compound
 from linbayes.core.families.links import Log
 from linbayes.core.families.ordinal import Ordinal
 from linbayes.core.families.response import CLASS
+from linbayes.core.families.softmax import Softmax
 from linbayes.core.fits.fit import Fit, linear
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp
 from linbayes.core.posterior.components import VarianceComponents
@@ -22,34 +25,43 @@ from linbayes.core.summaries.bounds import are_bounds
 
 @dataclass(frozen=True)
 class Simulation:
+    """Some posterior draws of the coefficients' offsets, each with its variance components."""
+
     predictor: Predictor
     offsets: Matrix  # of the coefficients, by column
     components: VarianceComponents
 
     @staticmethod
     def of(predictor: Predictor, n: int, rng: np.random.Generator) -> Simulation:
+        """Make n draws."""
         return Simulation(predictor, *predictor.draws(n, rng))
 
     def eta(self, rows: Block) -> Array:
-        """Of shape (predictors, rows, draws)."""
+        """Return the linear predictors: shape (predictors, rows, draws)."""
         return self.predictor.eta_at(rows, self.offsets)
 
-    def family(self, rows: Block) -> Any:
+    def family(self, rows: Block) -> Family:
+        """Return the family with its dispersion by row and draw."""
         precision = np.reshape(self.predictor.precision(rows), (-1, 1))
         return self.predictor.family.at(self.components.dispersions / precision)
 
     def numbers(
         self, rows: Block, rng: np.random.Generator, shift: float | None = None
     ) -> tuple[Matrix, Matrix]:
-        """By row and draw: the mean and a response. With `shift`, of y, given log(y + shift)."""
-        eta, family = self.eta(rows), self.family(rows)
+        """Return the mean and a simulated response, by row and draw.
+
+        With `shift`, the model is of log(y + shift) and both results are of y.
+        """
+        eta = self.eta(rows)
+        # A family of one predictor has `simulated` too, without that axis of η.
+        family = cast(Compound, self.family(rows))
+        variance: Array | float
         if self.predictor.n_predictors > 1:
-            (mean, variance), drawn = family.moments(eta), family.simulated(eta, rng)
+            mean, variance = family.moments(eta)
+            drawn = family.simulated(eta, rng)
         else:
-            mean, drawn = (
-                family.link.inverse(eta[0] + family.mean_shift()),
-                family.simulated(eta[0], rng),
-            )
+            mean = family.link.inverse(eta[0] + family.mean_shift())
+            drawn = family.simulated(eta[0], rng)
             variance = 0.0 if shift is None else family.link_variance(eta[0])
         if (effects := self.predictor.row_effects) is not None:
             precision = np.reshape(self.predictor.precision(rows), (-1, 1))
@@ -60,21 +72,21 @@ class Simulation:
 
     @property
     def coefficients(self) -> Matrix:
-        """The dense ones, by draw."""
+        """The dense coefficients, one draw to a row."""
         size = self.predictor.centred.size
         return self.predictor.mean[:size] + self.offsets[:size].T
 
     def chances(self, rows: Block) -> Array:
-        """By class, row and draw."""
-        family: Any = self.predictor.family
+        """Return the classes' probabilities: shape (classes, rows, draws)."""
+        family = cast("Ordinal | Softmax", self.predictor.family)
         eta = self.eta(rows)
-        found = family.link.inverse(eta) if len(eta) == 1 else family.means(eta)
-        return np.concatenate([1 - found, found]) if len(found) == 1 else found
+        means = family.link.inverse(eta) if len(eta) == 1 else family.means(eta)
+        return np.concatenate([1 - means, means]) if len(means) == 1 else means
 
     def responses(
         self, fit: Fit, rows: Block, rng: np.random.Generator, trials: Vector | None = None
     ) -> tuple[Matrix, Matrix]:
-        """By row and draw, in any family: a typical value and a response.
+        """Return a typical value and a simulated response, by row and draw, in any family.
 
         Those are the last class's chance and a class's number or a count of successes; a median
         and a time, NaN past the last one that was watched; or a mean and a number.
@@ -98,7 +110,7 @@ class Simulation:
         return chances[-1], passed.sum(axis=0, dtype=float)
 
     def log_likelihood(self, fit: Fit, rows: Block) -> Matrix:
-        """Of each row's response, by draw. Cox's lacks the baseline at an event."""
+        """Return each row's log likelihood by draw. Cox's lacks the baseline at an event."""
         eta, y = self.eta(rows), rows.y
         regression = linear(fit)
         if regression.periods is not None and are_bounds(y):
@@ -108,7 +120,7 @@ class Simulation:
         if isinstance(family := self.predictor.family, Ordinal):
             return np.log(np.maximum(self.chances(rows)[y, np.arange(len(y))], 1e-300))
         dispersions = self.components.dispersions[:, None] / self.predictor.precision(rows)
-        found = family.at(dispersions).for_responses(y).log_likelihood(y, eta.swapaxes(1, 2))
-        return (
-            found - np.log(math.tau * dispersions) / 2 if isinstance(family, Gaussian) else found
-        ).T
+        logs = family.at(dispersions).for_responses(y).log_likelihood(y, eta.swapaxes(1, 2))
+        if isinstance(family, Gaussian):  # whose loss leaves out the normalising constant
+            logs = logs - np.log(math.tau * dispersions) / 2
+        return logs.T

@@ -1,4 +1,4 @@
-"""Means of y from a model of log(y + shift), over the residuals' own distribution (Duan, 1983).
+"""This module gives means of y from a model of log(y + shift), by Duan's (1983) smearing.
 
 The log of such a mean is η + K(σ), where K is the log of the mean of exp(σ × residual). An error in
 the level of η moves the residuals the other way, so at the average row the whole has the error of a
@@ -11,13 +11,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any
+from typing import cast
 
 import numpy as np
 
+from linbayes.core.families.joint import Compound
 from linbayes.core.families.links import Log, log_mean_factor
 from linbayes.core.families.residual_law import ResidualLaw
 from linbayes.core.inference.averages import MeanResponse, Part, Totals
+from linbayes.core.inference.influence import typical_dispersion
 from linbayes.core.inference.own_means import OwnMeans
 from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.posterior.components import VarianceComponents
@@ -28,29 +30,33 @@ from linbayes.core.summaries.blocks import Block
 
 def noise_sds(predictor: Predictor, rows: Block, eta: Matrix) -> Vector:
     """Return the sd of each row's noise on the scale of the link, at the estimates."""
-    family: Any = predictor.family.with_precisions(predictor.precision(rows))
-    family = family.scalar(eta) if predictor.n_predictors > 1 else family
+    family = predictor.family.with_precisions(predictor.precision(rows))
+    if predictor.n_predictors > 1:
+        family = cast(Compound, family).scalar(eta)
     return np.sqrt(family.link_variance(eta[0])) * np.ones(len(rows))
 
 
 def at_average_row(predictor: Predictor, average: Average) -> Vector:
     """Return the weights on the flat coefficients that give the average row's first predictor."""
     weights = np.zeros((1, len(predictor.mean)))
-    (dense, *groups), size = predictor.split(weights), len(average.slopes)
+    dense, *groups = predictor.split(weights)
+    size = len(average.slopes)
     dense[0, : size + 1] = np.append(1.0, average.slopes - predictor.centre[:size])
-    for at, (own, shares) in enumerate(zip(groups, average.groups, strict=True)):
-        own[0, :, : shares.shape[1]] = shares
+    for grouping, (of_grouping, shares) in enumerate(zip(groups, average.groups, strict=True)):
+        of_grouping[0, :, : shares.shape[1]] = shares
         if predictor.n_predictors > 1:
-            own[0, predictor.stacking.of_terms[at] > 0] = 0.0
-    return np.hstack([dense[0], *(own.ravel() for own in groups)])
+            of_grouping[0, predictor.stacking.of_terms[grouping] > 0] = 0.0
+    return np.hstack([dense[0], *(of_grouping.ravel() for of_grouping in groups)])
 
 
 @dataclass(frozen=True)
 class Smearing:
-    noise: ResidualLaw
+    """The residuals that a mean is averaged over, and the stretch that gives it its error."""
+
+    noise: ResidualLaw  # the distribution of a standardised residual
     shift: float
     average: Average
-    stretch: float  # of the error of η at the average row
+    stretch: float  # the factor on the error of η at the average row
 
     @staticmethod
     def of(own_means: OwnMeans | None, average: Average | None) -> Smearing | None:
@@ -73,41 +79,48 @@ class Smearing:
     def numbers(
         self, predictor: Predictor, stretched: Matrix, rows: Block, rng: np.random.Generator
     ) -> tuple[Matrix, Matrix]:
-        """Return, by row and draw, the mean of y and a value of it."""
-        eta, link = predictor.eta_at(rows, stretched)[0], Log(self.shift)
+        """Return, by row and draw, the mean of y and a simulated value, at `stretched` offsets."""
+        link = Log(self.shift)
+        eta = predictor.eta_at(rows, stretched)[0]
         sd = noise_sds(predictor, rows, predictor.eta(rows))[:, None]
         drawn = eta + sd * self.noise.drawn(eta.shape, rng)
         return link.inverse(eta + self.noise.log_factor(sd)), link.inverse(drawn)
 
     def applied(self, gaussian: MeanResponse) -> SmearedMean:
         """Return a logged response's mean over the residuals, from that over Gaussian noise."""
-        predictor, inner = gaussian.predictor, gaussian
+        predictor = gaussian.predictor
         if predictor.n_predictors > 1:
             inner = replace(gaussian, function=partial(_smeared, self.noise, self.shift))
         else:
-            typical, others = (_at_estimate(predictor, c) for c in (inner.typical, inner.others))
-            inner = replace(gaussian, typical=typical, others=others)
+            typical, varied = (
+                None if components is None else _at_estimate(predictor, components)
+                for components in (gaussian.typical, gaussian.varied)
+            )
+            inner = replace(gaussian, typical=typical, varied=varied)
         if gaussian.draws is not None:
             inner = replace(inner, draws=self.stretched(predictor, gaussian.draws))
-        shared = {part.name: getattr(gaussian, part.name) for part in fields(MeanResponse)}
+        shared = {field.name: getattr(gaussian, field.name) for field in fields(MeanResponse)}
         return SmearedMean(**shared, inner=inner, smearing=self)
 
 
-def _smeared(noise: ResidualLaw, shift: float, family: Any, eta: Array) -> Array:
+def _smeared(noise: ResidualLaw, shift: float, family: Compound, eta: Array) -> Array:
+    """Return the smeared mean of y, where the family gives each row's log its own variance."""
     mean, variance = family.moments(eta)
     return Log(shift).inverse(mean + noise.log_factor(np.sqrt(variance)))[None]
 
 
-def _at_estimate(predictor: Predictor, components: Any) -> Any:
-    """Hold σ² at its estimate, as the residuals have their own spread whatever it is."""
-    if components is None or predictor.n_predictors > 1:
+def _at_estimate(predictor: Predictor, components: VarianceComponents) -> VarianceComponents:
+    """Hold σ² at its estimate, as the residuals have their own variance whatever it is."""
+    if predictor.n_predictors > 1:
         return components
-    family: Any = predictor.family
-    return replace(components, dispersions=np.full(len(components), family.dispersion))
+    dispersions = np.full(len(components), typical_dispersion(predictor.family))
+    return replace(components, dispersions=dispersions)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SmearedMean(MeanResponse):
+    """A logged response's mean over the residuals, which another `MeanResponse` works out."""
+
     inner: MeanResponse  # whose draws are stretched
     smearing: Smearing
 
@@ -120,6 +133,7 @@ class SmearedMean(MeanResponse):
         return replace(part, rows=replace(part.rows, offset=part.rows.plus_offset(change)))
 
     def summed(self, parts: Sequence[Part]) -> Totals:
+        """Return Σ weight × mean, with a gradient that includes the stretch of the level."""
         totals = self.inner.summed(list(map(self._with_factor, parts)))
         moves = totals.gradient[:, :1] * self.smearing.level_moves(self.predictor)
         return replace(totals, gradient=totals.gradient + moves)
@@ -133,6 +147,7 @@ class SmearedMean(MeanResponse):
         return self.inner.effort
 
     def moved(self, part: Part, offsets: Matrix, components: VarianceComponents) -> Matrix:
+        """Return each row's mean at each column of offsets, once those are stretched."""
         offsets = self.smearing.stretched(self.predictor, offsets)
         held = _at_estimate(self.predictor, components)
         return self.inner.moved(self._with_factor(part), offsets, held)

@@ -1,4 +1,7 @@
-"""Averages over rows of a function of several predictors: a mean, or each class's chance."""
+"""This module sums, over rows, a function of several predictors: a mean, or each class's chance.
+
+It also chooses the kind of `MeanResponse` that a fit needs.
+"""
 
 from __future__ import annotations
 
@@ -8,55 +11,83 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial, reduce
 from itertools import product
-from typing import Any
+from typing import cast
 
 import numpy as np
 
+from linbayes.core.families.joint import Compound
 from linbayes.core.families.links import LOG, LOGIT, Log, log_mean_factor
-from linbayes.core.inference.averages import MeanResponse, Part, Totals
+from linbayes.core.fits.fit import Fit, linear
+from linbayes.core.inference.averages import (
+    MeanResponse,
+    Part,
+    RowFunction,
+    Totals,
+    estimate_and_moves,
+    shared_draws,
+)
 from linbayes.core.inference.lifetimes import Horizon, MeanLifetime
 from linbayes.core.integration.points import normal_points
 from linbayes.core.integration.rules import hermite
 from linbayes.core.integration.several import lower_roots
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp, runs
+from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, capped_exp, runs
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.predictor import Predictor
 
-_DRAWN_CELLS, _STEP, _SMALL_MOVE = 6e6, 1e-5, 1e-3
+_WORK = 6e6  # the budget of rows × draws × effort, which sets the number of draws
+_STEP = 1e-5  # of central differences in a predictor
+_SMALL_MOVE = 1e-3  # of forward differences in the variance components, in standard errors
+_NODES_BY_DIMENSION = (1, 11, 7, 5)  # on each axis of a Gauss-Hermite product rule
 
 
-def _means(family: Any, eta: Array) -> Array:
+def _family_means(family: Compound, eta: Array) -> Array:
+    """Return the family's mean, or each class's probability."""
     return np.asarray(family.means(eta))
 
 
-def _unlogged(shift: float, family: Any, eta: Array) -> Array:
+def _unlogged_mean(shift: float, family: Compound, eta: Array) -> Array:
+    """Return the lognormal mean of y, where the family describes log(y + shift)."""
     mean, variance = family.moments(eta)
     return capped_exp(mean + log_mean_factor(variance))[None] - shift
 
 
-def _lasting(times: Vector, weights: Vector, family: Any, eta: Array) -> Array:
-    each = (own * family.survival(time, eta) for time, own in zip(times, weights, strict=True))
-    return np.asarray(reduce(operator.add, each))[None]
+def _summed_survival(times: Vector, weights: Vector, family: Compound, eta: Array) -> Array:
+    """Return Σ weight × P(T > time), over the times of a `Horizon`'s rule."""
+    pairs = zip(times, weights, strict=True)
+    terms = (weight * family.survival(time, eta) for time, weight in pairs)
+    return np.asarray(reduce(operator.add, terms))[None]
 
 
 @cache
-def _rule(size: int) -> tuple[Matrix, Vector]:
-    """For an average over this many standard normals."""
-    if size > 3:
+def _normal_rule(size: int) -> tuple[Matrix, Vector]:
+    """Return points, by row, and weights for an average over this many standard normals.
+
+    It is a Gauss-Hermite product rule in a few dimensions, and quasi-random points in more.
+    """
+    if size >= len(_NODES_BY_DIMENSION):
         points = normal_points(128, size)
         return points, np.full(len(points), 1 / len(points))
-    nodes, own = hermite((1, 11, 7, 5)[size])
+    nodes, axis_weights = hermite(_NODES_BY_DIMENSION[size])
     points = np.array(list(product(nodes, repeat=size))).reshape(len(nodes) ** size, size)
-    weights = np.array([math.prod(each) for each in product(own, repeat=size)], float)
-    kept = weights > (1e-4 if size > 1 else 0)  # the corners
-    return points[kept], weights[kept] / weights[kept].sum()
+    weights = np.array(list(map(math.prod, product(axis_weights, repeat=size))), float)
+    matters = weights > (1e-4 if size > 1 else 0)  # which drops the corners
+    return points[matters], weights[matters] / weights[matters].sum()
+
+
+def _with_groups(predictor: Predictor) -> Indices:
+    """Return the indices of the predictors that have group effects."""
+    return np.unique(np.concatenate([np.zeros(0, np.intp), *predictor.stacking.of_terms]))
 
 
 @dataclass(frozen=True, kw_only=True)
 class StackedMeans(MeanResponse):
-    """An average of a function of several predictors, by quadrature over their groups."""
+    """The mean of `function` in a latent model of several predictors.
 
-    estimate: VarianceComponents
+    A population's groups are averaged out by quadrature, and derivatives are finite differences.
+    A Bayesian fit evaluates every row at every draw.
+    """
+
+    estimate: VarianceComponents  # or their posterior median
     row_effort: int
 
     @staticmethod
@@ -68,69 +99,39 @@ class StackedMeans(MeanResponse):
         shift: float | None = None,
         population: bool = False,
     ) -> StackedMeans:
-        assert predictor.posterior is not None
-        function: Callable[[Any, Array], Array] = _means
-        link, work = predictor.family.link, len(predictor.stacking.widths)
-        work *= len(_rule(len(_varying(predictor)))[1]) if population else 1
+        """Return the mean for a question about so many rows. See `MeanResponse.of`."""
+        function: RowFunction = _family_means
+        link = predictor.family.link
+        effort = predictor.n_predictors
+        if population:
+            effort *= len(_normal_rule(len(_with_groups(predictor)))[1])
         if shift is not None:
-            function, link = partial(_unlogged, shift), Log(shift)
+            function, link = partial(_unlogged_mean, shift), Log(shift)
         elif horizon != Horizon():
-            function, link = partial(_lasting, *horizon.rule()), LOGIT if horizon.time else LOG
-            work *= len(horizon.rule()[0])
+            times, weights = horizon.rule()
+            function = partial(_summed_survival, times, weights)
+            link = LOGIT if horizon.time else LOG
+            effort *= len(times)
         if predictor.classical:
-            found = predictor.posterior.estimated_components()
-            draws, estimate, others = None, found.take(slice(1)), found.take(slice(1, None))
+            draws = None
+            estimate, varied = estimate_and_moves(predictor)
         else:
-            least = 256 if n_rows > 2000 else 1024
-            count = int(np.clip(_DRAWN_CELLS / (n_rows * work), least, 16_384))
-            count = max(min(count, 2**24 // len(predictor.mean)), 128)
-            draws, others = predictor.draws_in_batches(count, np.random.default_rng(0))
-            estimate = others.median()
-        heavy = estimate if (population or shift is not None) and horizon == Horizon() else None
+            fewest = 256 if n_rows > 2000 else 1024
+            wanted = np.clip(_WORK / (n_rows * effort), fewest, 16_384)
+            draws, varied = shared_draws(predictor, wanted)
+            estimate = varied.median()
+        rests_on_variances = (population or shift is not None) and horizon == Horizon()
         return StackedMeans(
             predictor,
             link,
-            shift is not None,
-            draws,
-            heavy,
-            others,
+            logged=shift is not None,
+            draws=draws,
+            typical=estimate if rests_on_variances else None,
+            varied=varied,
             function=function,
             estimate=estimate,
-            row_effort=work,
+            row_effort=effort,
         )
-
-    def summed(self, parts: Sequence[Part]) -> Totals:
-        assert self.others is not None
-        size = 2**17 // (len(self.predictor.stacking.widths) * max(len(self.others), 8))
-        each = (
-            self._of_rows(part.take(at))
-            for part in parts
-            for at in runs(np.arange(len(part.rows)), max(size, 1))
-        )
-        return reduce(operator.add, each)
-
-    def _averaged(self, part: Part, eta: Array, components: VarianceComponents) -> Array:
-        """Over the population's groups. η has shape (predictors, rows, components' values)."""
-        assert self.function is not None
-        precision = np.reshape(self.predictor.precision(part.rows), (-1, 1))
-        family = self.predictor.family.at(components.dispersions).with_precisions(precision)
-        stacking, varying = self.predictor.stacking, _varying(self.predictor)
-        if not part.population or self.link.linear:
-            return self.function(family, eta)
-        alike = all((z == z[:1]).all() for z in part.population)
-        covariances: Any = 0.0
-        for z, owners, own in zip(
-            part.population, stacking.of_terms, components.groups, strict=True
-        ):
-            masked = stacking.tiled(z[:1] if alike else z)[:, None] * (owners == varying[:, None])
-            products = masked[:, :, None, :, None] * masked[:, None, :, None, :]
-            covariances += np.moveaxis(np.tensordot(products, own, ([3, 4], [1, 2])), 3, 1)
-        roots, moved, found = np.moveaxis(lower_roots(covariances), 2, 0), eta.copy(), 0.0
-        for point, weight in zip(*_rule(len(varying)), strict=True):
-            for at, root in zip(varying, roots, strict=True):
-                np.add(eta[at], root @ point, out=moved[at])
-            found += weight * self.function(family, moved)
-        return np.asarray(found)
 
     @property
     def follows_eta(self) -> bool:
@@ -140,37 +141,88 @@ class StackedMeans(MeanResponse):
     def effort(self) -> int:
         return self.row_effort
 
+    def summed(self, parts: Sequence[Part]) -> Totals:
+        """Return Σ weight × mean over all the parts' rows."""
+        assert self.varied is not None
+        run_length = max(2**17 // (self.predictor.n_predictors * max(len(self.varied), 8)), 1)
+        by_run = (
+            self._sum_rows(part.take(run))
+            for part in parts
+            for run in runs(np.arange(len(part.rows)), run_length)
+        )
+        return reduce(operator.add, by_run)
+
     def moved(self, part: Part, offsets: Matrix, components: VarianceComponents) -> Matrix:
+        """Return each row's first mean at each column of offsets: shape (rows, columns)."""
         return self._averaged(part, self.predictor.eta_at(part.rows, offsets), components)[0]
 
-    def _of_rows(self, part: Part) -> Totals:
-        assert self.others is not None
+    def _averaged(self, part: Part, eta: Array, components: VarianceComponents) -> Array:
+        """Average `function` over the population's groups: shape (means, rows, columns).
+
+        η has shape (predictors, rows, columns). There is one value of the components, or one for
+        each column.
+        """
+        assert self.function is not None
+        precision = np.reshape(self.predictor.precision(part.rows), (-1, 1))
+        family = cast(Compound, self.predictor.family)
+        family = family.at(components.dispersions).with_precisions(precision)
+        if not part.population or self.link.linear:
+            return self.function(family, eta)
+        grouped = _with_groups(self.predictor)
+        roots = np.moveaxis(lower_roots(self._group_covariances(part, components)), 2, 0)
+        moved = eta.copy()
+        average: Array | float = 0.0
+        for point, weight in zip(*_normal_rule(len(grouped)), strict=True):
+            for number, root in zip(grouped, roots, strict=True):
+                np.add(eta[number], root @ point, out=moved[number])
+            average += weight * self.function(family, moved)
+        return np.asarray(average)
+
+    def _group_covariances(self, part: Part, components: VarianceComponents) -> Array:
+        """Return the covariance that a population's groups give the G predictors that have any.
+
+        The shape is (rows, values of the components, G, G), with one row if all rows are alike.
+        """
+        stacking, grouped = self.predictor.stacking, _with_groups(self.predictor)
+        alike = all((z == z[:1]).all() for z in part.population)
+        by_grouping = []
+        for z, owners, covariance in zip(
+            part.population, stacking.of_terms, components.groups, strict=True
+        ):
+            masked = stacking.tiled(z[:1] if alike else z)[:, None] * (owners == grouped[:, None])
+            products = masked[:, :, None, :, None] * masked[:, None, :, None, :]
+            by_grouping.append(np.tensordot(products, covariance, ([3, 4], [1, 2])))
+        return np.moveaxis(reduce(operator.add, by_grouping), 3, 1)
+
+    def _sum_rows(self, part: Part) -> Totals:
+        """Sum the means of few enough rows to take at once."""
+        assert self.varied is not None
         predictor, weight, estimate = self.predictor, part.weight, self.estimate
         eta = predictor.eta(part.rows)[:, :, None]
         means = self._averaged(part, eta, estimate)[:, :, 0]
-        value, slopes = means @ weight, np.zeros((len(means), *eta.shape[:2]))
-        for at, move in enumerate(_STEP * np.eye(len(eta))[:, :, None, None]):
-            up, down = (self._averaged(part, eta + own, estimate)[:, :, 0] for own in (move, -move))
-            slopes[:, at] = float(not at) if self.link.linear else (up - down) / (2 * _STEP)
-        gradient = predictor.gradient_of(part.rows, slopes * weight)
+        value = means @ weight
+        in_eta = np.zeros((len(means), *eta.shape[:2]))
+        if self.link.linear:  # the mean is then the first predictor
+            in_eta[:, 0] = 1.0
+        else:
+            for number, step in enumerate(_STEP * np.eye(len(eta))[:, :, None, None]):
+                up = self._averaged(part, eta + step, estimate)[:, :, 0]
+                down = self._averaged(part, eta - step, estimate)[:, :, 0]
+                in_eta[:, number] = (up - down) / (2 * _STEP)
+        gradient = predictor.gradient_of(part.rows, in_eta * weight)
         if self.draws is not None:
-            moved = eta + predictor.times(part.rows, self.draws)
-            drawn = weight @ self._averaged(part, moved, self.others)
-            return Totals(value, gradient, drawn - value[:, None] - gradient @ self.draws)
-        if not len(self.others):
+            drawn_eta = eta + predictor.times(part.rows, self.draws)
+            at_draws = weight @ self._averaged(part, drawn_eta, self.varied)
+            return Totals.of_draws(value, gradient, self.draws, at_draws)
+        if not len(self.varied):
             return Totals(value, gradient, np.zeros((len(value), 0)))
-        near = estimate.towards(self.others, _SMALL_MOVE)
+        near = estimate.towards(self.varied, _SMALL_MOVE)
         changes = self._averaged(part, np.repeat(eta, len(near), axis=2), near) - means[:, :, None]
         return Totals(value, gradient, weight @ changes / _SMALL_MOVE)
 
 
-def _varying(predictor: Predictor) -> Any:
-    """The predictors that have groups."""
-    return np.unique(np.concatenate([np.zeros(0, np.intp), *predictor.stacking.of_terms]))
-
-
 def mean_response(
-    fit: Any,
+    fit: Fit,
     predictor: Predictor,
     n_rows: Callable[[], int],
     horizon: Horizon | None = None,
@@ -179,10 +231,14 @@ def mean_response(
     population: bool = False,
     ratio: bool = False,
 ) -> MeanResponse:
-    """The kind of average that suits the fit."""
+    """Return the kind of mean response that suits the fit. See `MeanResponse.of`.
+
+    For a time to an event, `horizon` says which function of the survival curve is the mean.
+    """
+    regression = linear(fit)
     horizon = horizon or Horizon()
-    if predictor.n_predictors > 1 and fit.scales is not None:
+    if predictor.n_predictors > 1 and regression.scales is not None:
         return StackedMeans.asked(predictor, n_rows(), horizon, shift=shift, population=population)
     if predictor.family.of_times:
-        return MeanLifetime.asked(fit, predictor, horizon, n_rows(), population=population)
+        return MeanLifetime.asked(regression, predictor, horizon, n_rows(), population=population)
     return MeanResponse.of(predictor, n_rows, shift=shift, population=population, ratio=ratio)

@@ -1,4 +1,4 @@
-"""The degrees of freedom that groups leave for testing a curve that varies only between them."""
+"""This module finds the degrees of freedom for testing a curve that varies only between groups."""
 
 from __future__ import annotations
 
@@ -8,15 +8,14 @@ from collections.abc import Mapping
 import numpy as np
 
 from linbayes.core.linalg.arrays import or_one
-from linbayes.core.posterior.conditionals import Conditionals
-from linbayes.core.posterior.factored import Factored
+from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.summaries.layout import Layout
 
 _CONSTANT = 1e-8  # the share of a column's squares within levels, below which it is rounding
 
 
 def between_group_dofs(
-    posterior: object, layout: Layout, ranks: Mapping[str, float]
+    posterior: Posterior | None, layout: Layout, ranks: Mapping[str, float]
 ) -> dict[str, float]:
     """Return the error degrees of freedom of each smooth that is constant within some groups.
 
@@ -26,16 +25,19 @@ def between_group_dofs(
     bends, since the rows choose its smoothness too.
     """
     dofs: dict[str, float] = {}
-    if not (isinstance(posterior, Factored) and isinstance(posterior.nodes, Conditionals)):
+    factored = None if posterior is None else posterior.factored
+    if factored is None or factored.conditionals is None:
         return dofs
-    cross, size = posterior.nodes.information, layout.n_own + 1
-    if isinstance(cross, np.ndarray):
+    information = factored.conditionals.information
+    if isinstance(information, np.ndarray):  # the model then has no groups
         return dofs
-    for at, group in enumerate(layout.groups):
+    size = layout.n_own + 1
+    for grouping, group in enumerate(layout.groups):
         if group.timeline or not group.is_intercept(0) or any(group.labels[:1]):
             continue
-        totals = cross.level_totals(posterior.structure, at)[:size]
-        squares = cross.plain_diagonal(size)[0]
+        totals = information.level_totals(factored.structure, grouping)[:size]
+        squares = information.plain_diagonal(size)[0]
+        # A column is constant within the levels if their means explain all its sum of squares.
         is_between = totals**2 @ (1 / or_one(totals[0])) >= (1 - _CONSTANT) * squares
         smooths = [s for s in layout.smooths if s.columns and s.columns.stop < size]
         smooths = [s for s in smooths if is_between[1:][s.columns].all()]

@@ -1,4 +1,7 @@
-"""The law of the sum of some new rows' responses, allowing for all that they share."""
+"""This module finds the predictive distribution of the sum of some new rows' responses.
+
+The rows share the coefficients and their groups' effects, so they are not independent.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
@@ -15,34 +17,38 @@ from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.families.mixed import Shares
 from linbayes.core.inference.simulation import Simulation
 from linbayes.core.inference.smearing import Smearing
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector
+from linbayes.core.linalg.arrays import Indices, Matrix, Numbers, Vector
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.posterior.scale_errors import for_new_rows
 from linbayes.core.summaries.blocks import Block
 from linbayes.engine.threads import ordered_map, threaded_pass
 
-_WORK, _LEAST_DRAWS, _MOST_DRAWS = 6e7, 1000, 100_000  # the first is of rows times draws
-_CELLS = 2**22  # that are held at once
-_FAR_TAIL = 2e-4  # beyond which draws come from scales that no row supports
+_WORK = 6e7  # the budget of rows × draws, which sets the number of draws
+_LEAST_DRAWS = 1000
+_MOST_DRAWS = 100_000
+_CELLS = 2**22  # the numbers that are held at once: 32 MB
+_FAR_TAIL = 2e-4  # the share of the draws that come from hyperparameters which no row supports
 
 
 @dataclass(frozen=True)
 class DrawnLaw:
-    """Each row has sorted draws of a sum, and of its mean."""
+    """The empirical distributions of some simulated sums. It is a `Law` without a density."""
 
     mean: Vector
-    draws: Matrix
-    means: Matrix
+    draws: Matrix  # (sums, draws), sorted
+    means: Matrix  # the same of each sum's mean, given the coefficients
 
     @cached_property
-    def _tamed(self) -> Matrix:
+    def _winsorised(self) -> Matrix:
+        """The draws with their far tails clipped, so that no single one decides a moment."""
         far = int(_FAR_TAIL * self.draws.shape[1])
         return np.clip(self.draws, self.draws[:, [far]], self.draws[:, [-1 - far]])
 
     def std(self) -> Vector:
-        return self._tamed.std(axis=1)
+        return self._winsorised.std(axis=1)
 
-    def quantile(self, probability: Any) -> Vector:
+    def quantile(self, probability: Numbers) -> Vector:
+        """Return the quantiles at one probability, or at one for each sum. NaN gives NaN."""
         probability = np.broadcast_to(probability, len(self.draws))
         places = np.ceil(np.nan_to_num(probability) * self.draws.shape[1]).astype(np.intp) - 1
         return self.draws[np.arange(len(places)), np.maximum(places, 0)] + 0 * probability
@@ -58,7 +64,8 @@ class DrawnLaw:
         return below, 1 - below
 
     def partial_expectations(self, amount: Vector) -> tuple[Vector, Vector]:
-        gaps = amount[:, None] - self._tamed
+        """Return E max(amount - Y, 0) and E max(Y - amount, 0)."""
+        gaps = amount[:, None] - self._winsorised
         return np.maximum(gaps, 0.0).mean(axis=1), np.maximum(-gaps, 0.0).mean(axis=1)
 
 
@@ -71,28 +78,31 @@ def laws_of_sums(
     shares: Shares | None,
     smearing: Smearing | None,
 ) -> Sequence[Law | DrawnLaw]:
-    """Of the rows between each two edges, a run of sums at a time. `means` are those sums'.
+    """Return the distributions of the sums of the rows between each two edges, in runs of sums.
 
-    With `shares`, the rows are versions of fewer, and each draw takes one of each.
+    `means` are those sums' means. With `shift`, the model is of log(y + shift) and the sums are of
+    y. With `shares`, the rows are versions of fewer rows, and each draw takes one version of each.
     """
     predictor = replace(predictor, posterior=for_new_rows(predictor.posterior))
-    cells = [slice(*ends) for ends in pairwise(edges)]
+    spans = [slice(*ends) for ends in pairwise(edges)]
     if shift is not None or shares is not None or not isinstance(predictor.family, Gaussian):
         return [_simulated(predictor, rows, edges, means, shift, shares, smearing)]
     size = max(_CELLS // len(predictor.mean), 1)
     return [
         _exact(
-            predictor, [rows.piece(cell) for cell in cells[at : at + size]], means[at : at + size]
+            predictor,
+            [rows.piece(span) for span in spans[start : start + size]],
+            means[start : start + size],
         )
-        for at in range(0, len(cells), size)
+        for start in range(0, len(spans), size)
     ]
 
 
-def _exact(predictor: Predictor, cells: list[Block], means: Vector) -> Law:
-    assert predictor.posterior is not None
-    weights = [predictor.gradient_of(rows, np.ones((1, 1, len(rows)))) for rows in cells]
-    noises = [np.sum(np.ones(len(rows)) / predictor.precision(rows)) for rows in cells]
-    dispersions = np.outer(noises, predictor.posterior.dispersions)
+def _exact(predictor: Predictor, by_sum: list[Block], means: Vector) -> Law:
+    """Return the distribution of each block's sum of Gaussian responses, in closed form."""
+    weights = [predictor.gradient_of(rows, np.ones((1, 1, len(rows)))) for rows in by_sum]
+    noises = [np.sum(np.ones(len(rows)) / predictor.precision(rows)) for rows in by_sum]
+    dispersions = np.outer(noises, predictor.require_posterior().dispersions)
     return Gaussian().law(means, predictor.spread(np.vstack(weights)), dispersions, plug_in=False)
 
 
@@ -105,30 +115,31 @@ def _simulated(
     shares: Shares | None,
     smearing: Smearing | None,
 ) -> DrawnLaw:
+    """Simulate the sums. Each batch of draws has its own seed, so threads change nothing."""
     n = int(np.clip(_WORK / (len(rows) + len(predictor.mean)), _LEAST_DRAWS, _MOST_DRAWS))
-    batch = int(
-        np.clip(_CELLS // (len(predictor.mean) + (len(rows) if shares else 0)), 1, max(n // 8, 1))
-    )
-    cell_of = np.repeat(np.arange(len(means)), np.diff(edges))
+    cells_per_draw = len(predictor.mean) + (len(rows) if shares else 0)
+    batch = int(np.clip(_CELLS // cells_per_draw, 1, max(n // 8, 1)))
+    sum_of_row = np.repeat(np.arange(len(means)), np.diff(edges))
 
     def of_batch(seed: int) -> Matrix:
-        rng, sums = np.random.default_rng(seed), np.zeros((2, len(means), batch))
+        """Return one batch's sums of the means and of the responses: (2, sums, draws)."""
+        rng = np.random.default_rng(seed)
+        sums = np.zeros((2, len(means), batch))  # of the rows' means, and of their responses
         simulation = Simulation.of(predictor, batch, rng)
         numbers = partial(simulation.numbers, shift=shift)
         if smearing is not None:
             offsets = smearing.stretched(predictor, simulation.offsets)
             numbers = partial(smearing.numbers, predictor, offsets)
-        taken = np.full((len(rows), batch if shares else 1), shares is None)
+        is_included = np.full((len(rows), batch if shares else 1), shares is None)
         if shares is not None:
-            np.put_along_axis(taken, shares.drawn(rng, batch), True, axis=0)
+            np.put_along_axis(is_included, shares.drawn(rng, batch), True, axis=0)
         for span in rows.spans(2**18, width=batch):
-            own, starts = np.unique(cell_of[span], return_index=True)
-            each = np.where(taken[span], numbers(rows.piece(span), rng), 0.0)
-            sums[:, own] += np.add.reduceat(each, starts, axis=1)
+            numbers_of_sums, starts = np.unique(sum_of_row[span], return_index=True)
+            values = np.where(is_included[span], numbers(rows.piece(span), rng), 0.0)
+            sums[:, numbers_of_sums] += np.add.reduceat(values, starts, axis=1)
         return sums
 
     with threaded_pass():
-        of_means, draws = np.sort(
-            np.concatenate(list(ordered_map(of_batch, range(-(-n // batch)))), axis=2)
-        )
+        batches = list(ordered_map(of_batch, range(-(-n // batch))))
+    of_means, draws = np.sort(np.concatenate(batches, axis=2))
     return DrawnLaw(means, draws, of_means)

@@ -1,18 +1,21 @@
-"""All that some rows leave unknown, as a standard normal vector ξ, and how things load on it."""
+"""This module whitens the parameters that some rows depend on, to value new measurements.
+
+The parameters' offsets from their means are root @ ξ, for a standard normal vector ξ. A quantity's
+loadings are its derivatives in ξ, so the covariance of two quantities is the product of theirs.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from linbayes.core.decision.goals import Goal, Prospects
 from linbayes.core.families.ordinal import Ordinal
 from linbayes.core.fits.fit import Fit, NewRows, linear
-from linbayes.core.inference.averages import MeanResponse, Part
+from linbayes.core.inference.averages import MeanResponse, Part, estimate_and_moves
 from linbayes.core.inference.information import information_roots, roots_with_scale
 from linbayes.core.integration.mixture import t_variance
 from linbayes.core.integration.rules import hermite
@@ -33,28 +36,33 @@ from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
 
-MOST_CELLS = 5e7
+MOST_CELLS = 5e7  # in any one array of loadings: 400 MB
 _STEP = 1e-3  # of differences along ξ
 
 
 def typical_components(predictor: Predictor) -> VarianceComponents:
+    """Return the variance components' estimate, or their posterior median."""
     if predictor.classical:
-        assert predictor.posterior is not None
-        return predictor.posterior.estimated_components().take(slice(1))
+        return estimate_and_moves(predictor)[0]
     count = int(np.clip(2**21 // len(predictor.mean), 16, 2048))
     return predictor.draws(count, np.random.default_rng(0))[1].median()
 
 
 def touched(predictor: Predictor, rows: Block) -> Mask:
-    """The places in the flat vector that these rows' predictors depend on."""
+    """Mark the dense coefficients in the flat vector, and all effects of these rows' levels."""
     weights = np.random.default_rng(0).uniform(1, 2, (1, *predictor.eta(rows).shape))
+    # Random weights keep the rows' parts from cancelling.
     dense, *groups = predictor.split(predictor.gradient_of(rows, weights))
-    whole_levels = (np.broadcast_to(own[0].any(axis=0), own.shape[1:]).ravel() for own in groups)
+    whole_levels = (
+        np.broadcast_to(effects[0].any(axis=0), effects.shape[1:]).ravel() for effects in groups
+    )
     return np.concatenate([np.ones(dense.size, bool), *whole_levels])
 
 
 @dataclass(frozen=True)
 class Unknowns:
+    """The whitened parameters ξ of a mean response, with the loadings that a design needs."""
+
     mean: MeanResponse
     root: Matrix  # the offsets of the flat vector, and then of any further normals, are root @ ξ
     spans: tuple[slice, ...]  # of ξ, for each of some independent sets of places
@@ -64,13 +72,15 @@ class Unknowns:
     def of(
         mean: MeanResponse, sets: Sequence[Mask], n_rows: int, *, censored: Fit | None = None
     ) -> Unknowns:
-        """The first set has the dense coefficients, and any further normals join it.
+        """Whiten some sets of places in the flat vector, each as if independent of the others.
 
-        What censored rows tell of the coefficients is entangled with what they tell of the
-        dispersion, so that of a `censored` fit joins it too.
+        The first set has the dense coefficients, and any further normals join it. What censored
+        rows tell of the coefficients is entangled with what they tell of the dispersion, so that of
+        a `censored` fit joins it too.
         """
         predictor, extra = mean.predictor, mean.n_further
-        size, count = len(predictor.mean), int(sum(own.sum() for own in sets))
+        size = len(predictor.mean)
+        count = int(sum(places.sum() for places in sets))
         if count * max(size, n_rows, 8 * count) > MOST_CELLS:
             raise InputError(
                 f"These {n_rows:,} rows involve {count:,} of the model's {size:,} effects, which "
@@ -80,9 +90,9 @@ class Unknowns:
         for places in map(np.flatnonzero, sets):
             weights = np.zeros((len(places), size))
             weights[np.arange(len(places)), places] = 1.0
-            own = predictor.loadings(weights) if len(places) else np.zeros((0, 0))
-            blocks.append(np.zeros((size + extra, own.shape[1])))
-            blocks[-1][places] = own
+            loadings = predictor.loadings(weights) if len(places) else np.zeros((0, 0))
+            blocks.append(np.zeros((size + extra, loadings.shape[1])))
+            blocks[-1][places] = loadings
         blocks[0] = np.hstack([blocks[0], np.eye(size + extra, extra, -size)])
         if not np.isfinite(root := np.hstack(blocks)).all():
             raise InputError("The model has seen too few rows for its errors to have a variance.")
@@ -94,7 +104,7 @@ class Unknowns:
             blocks[0] = np.pad(blocks[0], ((0, 0), (0, 1)))
             root = np.hstack(blocks)
             scale = np.pad(scale, (0, root.shape[1] - len(scale)))
-        edges = np.cumsum([0, *(own.shape[1] for own in blocks)])
+        edges = np.cumsum([0, *(block.shape[1] for block in blocks)])
         return Unknowns(mean, root, tuple(map(slice, edges[:-1], edges[1:])), scale)
 
     @cached_property
@@ -103,61 +113,68 @@ class Unknowns:
 
     @property
     def dispersion(self) -> float:
-        """Its posterior mean, as in the covariance that new rows are to lower."""
+        """The dispersion's estimate or posterior mean, as in the covariance that rows lower."""
         predictor = self.mean.predictor
-        assert predictor.posterior is not None
         if predictor.classical:
             return float(getattr(predictor.family, "dispersion", self.components.dispersions[0]))
-        inflation = t_variance(getattr(predictor.posterior, "dof", np.inf))
-        return float(predictor.posterior.weights @ predictor.posterior.dispersions * inflation)
+        posterior = predictor.require_posterior()
+        return float(posterior.weights @ posterior.dispersions * t_variance(posterior.dof))
 
-    def _secants(self, mean: MeanResponse, part: Part, scale: Any) -> tuple[Vector, Matrix]:
-        """Of the rows' means on some scale: the centres, and their loadings."""
+    def _linearised(
+        self, mean: MeanResponse, part: Part, scale: Callable[[Matrix], Matrix]
+    ) -> tuple[Vector, Matrix]:
+        """Return the rows' means on some scale, and their loadings, by forward differences."""
         offsets = _STEP * np.hstack([0 * self.root[:, :1], self.root])
-        found = scale(mean.moved(part, offsets, self.components))
-        return found[:, 0], (found[:, 1:] - found[:, :1]) / _STEP
+        values = scale(mean.moved(part, offsets, self.components))
+        return values[:, 0], (values[:, 1:] - values[:, :1]) / _STEP
 
     def prospects(self, part: Part, goal: Goal, cost: Vector) -> Prospects:
+        """Return the options' means on the link's scale, as linear in the first set of ξ."""
         mean, link = self.mean, self.mean.link
         if mean.follows_eta:
-            centre, loadings = mean.predictor.eta(part.rows)[0], self._of_eta(part.rows)[0]
+            centre, loadings = mean.predictor.eta(part.rows)[0], self._eta_loadings(part.rows)[0]
         else:
-            centre, loadings = self._secants(mean, part, link)
+            centre, loadings = self._linearised(mean, part, link)
         shared = loadings[:, self.spans[0]]
         return Prospects(centre, shared, cost, goal, None if link.linear else link.inverse)
 
-    def _of_eta(self, rows: Block) -> Array:
+    def _eta_loadings(self, rows: Block) -> Array:
+        """Return the loadings of the linear predictors: shape (predictors, rows, ξ)."""
         return self.mean.predictor.times(rows, self.root[: len(self.mean.predictor.mean)])
 
-    def _of_hazard(self, lasting: MeanResponse, rows: Block) -> tuple[Vector, Matrix]:
-        """Of the log of the cumulative hazard."""
+    def _log_hazards(self, lasting: MeanResponse, rows: Block) -> tuple[Vector, Matrix]:
+        """Return the rows' log cumulative hazards and their loadings, from their survival."""
 
         def scale(chances: Matrix) -> Matrix:
             return np.log(-np.log(np.clip(chances, 1e-300, 1 - 1e-16)))
 
-        return self._secants(lasting, Part(rows, np.ones(len(rows))), scale)
+        return self._linearised(lasting, Part(rows, np.ones(len(rows))), scale)
 
     def of_scores(self, rows: Block, lasting: MeanResponse | None) -> Matrix:
-        """The loadings of η, with the baseline or the cut points that stand for its intercept."""
-        if lasting is not None:
-            return self._of_hazard(lasting, rows)[1][:, self.spans[0]]
-        found, predictor = self._of_eta(rows)[:, :, self.spans[0]], self.mean.predictor
-        return (
-            found[0] + found[1:].mean(axis=0) if isinstance(predictor.family, Ordinal) else found[0]
-        )
+        """Return the loadings of each row's η on the first set of ξ.
 
-    def measured(self, rows: Block, lasting: MeanResponse | None, watched: float | None) -> Array:
-        """What each row would measure with a noise of sd 1: shape (rows, quantities, ξ).
-
-        In a hazard model, `lasting` is the chance to outlast the time that a row is watched for.
+        They include the baseline hazard, or the mean cut point, where that stands for an intercept.
         """
         if lasting is not None:
-            centre, loadings = self._of_hazard(lasting, rows)
+            return self._log_hazards(lasting, rows)[1][:, self.spans[0]]
+        loadings = self._eta_loadings(rows)[:, :, self.spans[0]]
+        if isinstance(self.mean.predictor.family, Ordinal):
+            return loadings[0] + loadings[1:].mean(axis=0)
+        return loadings[0]
+
+    def measured(self, rows: Block, lasting: MeanResponse | None, watched: float | None) -> Array:
+        """Return the loadings A of what each row would measure with a noise of sd 1.
+
+        The shape is (rows, quantities, ξ), and AᵀA is the row's expected information about ξ. In a
+        hazard model, `lasting` is the chance to outlast the time that a row is watched for.
+        """
+        if lasting is not None:  # the information in a log hazard is the chance of an event
+            centre, loadings = self._log_hazards(lasting, rows)
             nodes, weights = hermite(9)
             logs = centre + nodes[:, None] * np.sqrt(row_squares(loadings))
             events = weights @ -np.expm1(-capped_exp(logs))
             return (np.sqrt(events)[:, None] * loadings)[:, None]
-        loadings = self._of_eta(rows).swapaxes(0, 1)
+        loadings = self._eta_loadings(rows).swapaxes(0, 1)
         predictor = self.mean.predictor
         if self.scale is not None and watched is not None:
             both = np.hstack([loadings, np.broadcast_to(self.scale, loadings.shape)])

@@ -1,4 +1,4 @@
-"""Tests of several coefficients at once."""
+"""This module holds Wald tests of several coefficients at once."""
 
 from __future__ import annotations
 
@@ -12,15 +12,16 @@ from scipy.special import betaincinv, chdtrc, fdtrc
 from linbayes.core.linalg.arrays import Matrix, dense, or_one, row_squares
 from linbayes.core.linalg.factor import solve, triangularise
 from linbayes.core.linalg.span import OUTSIDE
-from linbayes.core.posterior.classical import Estimated
-from linbayes.core.posterior.factored import Factored
+from linbayes.core.posterior.classical import satterthwaite_of
 from linbayes.core.posterior.predictor import Predictor
 
 
 class Test(NamedTuple):
+    """A Wald statistic with its degrees of freedom. The F statistic is chi_square / df."""
+
     df: float
     chi_square: float
-    denominator: float  # degrees of freedom
+    denominator: float  # the degrees of freedom of the error; if finite, the test is an F test
 
     @property
     def p_value(self) -> float:
@@ -30,7 +31,7 @@ class Test(NamedTuple):
 
 
 def _estimable(predictor: Predictor, slopes: Matrix) -> Matrix:
-    """The combinations of these rows that the data determines, as orthonormal columns."""
+    """Return the estimable combinations of these sums of slopes, as orthonormal columns."""
     if predictor.null_space is None or not len(slopes):
         return np.eye(len(slopes))
     whole, outside = predictor.null_space.outside(slopes)
@@ -39,44 +40,53 @@ def _estimable(predictor: Predictor, slopes: Matrix) -> Matrix:
     return qr(left[:, int((values > OUTSIDE**0.5).sum()) :] / sizes[:, None], mode="economic")[0]
 
 
-def _for_all_scores(predictor: Predictor, slopes: Matrix) -> Matrix:
+def _for_each_predictor(predictor: Predictor, slopes: Matrix) -> Matrix:
+    """Turn weights on the slopes into weights on the dense coefficients, once for each class."""
     after = predictor.centred.shape[1] - 1 - slopes.shape[1]
     return dense(np.kron(np.eye(len(predictor.centred)), np.pad(slopes, ((0, 0), (1, after)))))
 
 
 def wald(predictor: Predictor, tested: Matrix, absent: Matrix) -> Test:
-    """That the sums of slopes in `tested` are zero, in the model where those in `absent` are."""
-    given, both = _estimable(predictor, absent), np.vstack([absent, tested])
+    """Test that the sums of slopes in `tested` are zero, given that those in `absent` are.
+
+    Each row of the two holds the weights of one sum. For estimates b with covariance V, the
+    statistic is bᵀV⁻¹b of both sets, less that of `absent`.
+    """
     if predictor.null_space is not None:
+        # Only the estimable combinations count: those of both sets, beyond those of `absent`.
+        given = _estimable(predictor, absent)
+        both = np.vstack([absent, tested])
         every = _estimable(predictor, both)
         inner = np.pad(given, ((0, len(tested)), (0, 0))).T @ every
         tested = (every @ null_space(inner) if inner.size else every).T @ both
         absent = given.T @ absent
-    absent, tested = (_for_all_scores(predictor, rows) for rows in (absent, tested))
+    absent, tested = (_for_each_predictor(predictor, rows) for rows in (absent, tested))
     rows = np.vstack([absent, tested])
     loadings = rows @ predictor.root
-    factor, sizes = triangularise(loadings.T), np.sqrt(row_squares(loadings))
+    factor = triangularise(loadings.T)
+    sizes = np.sqrt(row_squares(loadings))
     # Few clusters leave a covariance of too low a rank for many coefficients at once.
     if not len(tested) or len(factor) < len(rows) or (factor.diagonal() <= 1e-11 * sizes).any():
         return Test(len(tested), math.nan, math.inf)
-    return _of_whitened(predictor, solve(factor, rows, transposed=True)[len(absent) :])
+    return _test_whitened(predictor, solve(factor, rows, transposed=True)[len(absent) :])
 
 
 def smooth_test(predictor: Predictor, curve: Matrix, rank: float, residual_dof: float) -> Test:
-    """That a curve is zero, in its least certain directions, which the penalty spares.
+    """Test that a curve is zero, in its least certain directions, which the penalty spares.
 
     This is Wood's test (Biometrika, 2013). A fractional rank blends its last two directions so
     that the statistic keeps the mean and variance of a chi-square. The blend has two signs, and
     the p-value is the mean of theirs. The rank already allows for the smoothness being estimated.
     """
-    rows = _for_all_scores(predictor, curve)
+    rows = _for_each_predictor(predictor, curve)
     left, values, _ = svd(rows @ predictor.root, full_matrices=False)
     rank = min(max(rank, 1.0), float((values > 1e-7 * values[0]).sum()))
     if not rank:
         return Test(0, math.nan, math.inf)
     count = math.ceil(rank)
     whitened = (left[:, :count] / values[:count]).T @ rows
-    z, fraction = whitened @ predictor.centred.ravel(), rank - (count - 1)
+    z = whitened @ predictor.centred.ravel()
+    fraction = rank - (count - 1)
     dof = min(predictor.spread(predictor.padded(whitened)).dof_given_smoothness(), residual_dof)
     plain = float(z[:-1] @ z[:-1] + fraction * z[-1] ** 2)
     blend = math.sqrt(2 * fraction * (1 - fraction)) * float(z[-2:].prod())
@@ -87,7 +97,8 @@ def smooth_test(predictor: Predictor, curve: Matrix, rank: float, residual_dof: 
     return Test(rank, dof * (1 - share) / share, dof)
 
 
-def _of_whitened(predictor: Predictor, rows: Matrix) -> Test:
+def _test_whitened(predictor: Predictor, rows: Matrix) -> Test:
+    """Test that some uncorrelated sums of unit variance, with these weights, are all zero."""
     z = rows @ predictor.centred.ravel()
     return Test(len(z), float(z @ z), _denominator(predictor, rows))
 
@@ -99,12 +110,12 @@ def _denominator(predictor: Predictor, rows: Matrix) -> float:
     its own Satterthwaite's degrees of freedom. lmerTest picks those t's by the coding of the term.
     Here they are the directions whose variance is best and worst known, which no coding changes.
     """
-    posterior = predictor.posterior
-    posterior = posterior.for_errors if isinstance(posterior, Factored) else posterior
-    if not (isinstance(posterior, Estimated) and posterior.tests_by_axis) or posterior.stretch:
+    posterior = None if predictor.factored is None else predictor.factored.for_errors
+    nodes = satterthwaite_of(posterior)
+    if posterior is None or nodes is None or not nodes.tests_by_axis or posterior.stretch:
         return predictor.spread(predictor.padded(rows)).joint_dof()
     loadings = rows @ posterior.gaussians.plain_root(rows.shape[1])
-    changes = posterior.changes(loadings @ loadings.swapaxes(1, 2))
+    changes = nodes.changes(loadings @ loadings.swapaxes(1, 2))
     directions = np.linalg.eigh((changes @ changes).sum(axis=0))[1].T
     dofs = np.atleast_1d(predictor.spread(predictor.padded(directions @ rows)).dof)
     if dofs.min() <= 2:  # a squared t then has no mean

@@ -19,6 +19,7 @@ class VarianceComponents:
 
     @staticmethod
     def joined(parts: Sequence[VarianceComponents]) -> VarianceComponents:
+        """Return the values of all these parts, in order."""
         groups = zip(*(part.groups for part in parts), strict=True)
         dispersions = np.concatenate([part.dispersions for part in parts])
         return VarianceComponents(dispersions, tuple(map(np.concatenate, groups)))
@@ -27,12 +28,15 @@ class VarianceComponents:
         return len(self.dispersions)
 
     def take(self, chosen: Indices | slice) -> VarianceComponents:
+        """Return the chosen values."""
         groups = tuple(covariance[chosen] for covariance in self.groups)
         return VarianceComponents(self.dispersions[chosen], groups)
 
     def distinct(self) -> tuple[VarianceComponents, Indices]:
-        """Return each value once, and where each of these stands among them."""
-        flat = np.column_stack([self.dispersions, *(g.reshape(len(g), -1) for g in self.groups)])
+        """Return the distinct values, and the index among those of each original value."""
+        flat = np.column_stack(
+            [self.dispersions, *(group.reshape(len(group), -1) for group in self.groups)]
+        )
         _, first, places = np.unique(flat, axis=0, return_index=True, return_inverse=True)
         return self.take(first), places.ravel()
 

@@ -1,4 +1,8 @@
-"""Directions of the coefficients that whiten a posterior, and its stretch along them."""
+"""This module finds coordinates that whiten a posterior, and changes its covariance in them.
+
+A sandwich covariance is worked out in these coordinates. A root R of a covariance gives the
+coefficients' offsets from their mean as R z, and "normals" are the standard normal z.
+"""
 
 from __future__ import annotations
 
@@ -13,22 +17,24 @@ from linbayes.core.linalg.arrays import Array, Matrix, Vector, or_one, row_squar
 from linbayes.core.posterior.factored import Factored, Stretch
 from linbayes.core.posterior.predictor import Predictor
 
-_NEGLIGIBLE = 1e-9  # a singular value of a root whose rows have length 1
+_NEGLIGIBLE = 1e-9  # a singular value that counts as 0, in a root whose rows have length 1
 
 
 def dispersion_loadings(
     predictor: Predictor, estimated: Vector | None, root: Matrix
 ) -> Vector | None:
-    """Return how the log dispersion loads on the normals of this root, and then on one more.
+    """Return the row that the log dispersion adds to this root of the coefficients' covariance.
 
+    It has one more entry than the root has columns, for the part that is independent of them.
     `estimated` is a classical fit's own such row. The result is None where no single dispersion
     is learned.
     """
-    posterior, size = predictor.posterior, predictor.centred.size
+    posterior = predictor.factored
+    size = predictor.centred.size
     if estimated is not None:
         covariance = predictor.root[:, : len(estimated)] @ estimated
         variance = estimated @ estimated
-    elif predictor.classical or not isinstance(posterior, Factored):
+    elif predictor.classical or posterior is None:
         return None
     else:
         logs = np.log(posterior.dispersions)
@@ -42,7 +48,7 @@ def dispersion_loadings(
 
 
 def normals_for(root: Matrix, offsets: Array) -> Array:
-    """Return the shortest normals that a root takes to these offsets, in any units."""
+    """Return the shortest z with root @ z = offsets, whatever the units of the root's rows."""
     sds = or_one(np.sqrt(row_squares(root)))
     normals = np.linalg.lstsq(root / sds[:, None], (offsets.T / sds).T, rcond=_NEGLIGIBLE)[0]
     return np.asarray(normals, np.float64)
@@ -81,28 +87,35 @@ class Directions:
         `dispersion` is from `dispersion_loadings`, where it is to be a coordinate too.
         """
         root = np.pad(predictor.root, ((0, 1), (0, 0 if dispersion is None else 1)))
-        if dispersion is None and not isinstance(predictor.posterior, Factored):
+        if dispersion is None and predictor.factored is None:
             return Directions(predictor, root, 0)
         root[-1] = 0.0 if dispersion is None else dispersion
-        sizes, last = np.sqrt(row_squares(root)), np.arange(len(root)) == len(root) - 1
-        first = ~last if predictor.classical or dispersion is None else last
-        leading = _row_space(root[first], sizes[first])
-        rest = root[~first] - root[~first] @ leading @ leading.T
-        axes = np.hstack([leading, _row_space(rest, sizes[~first])])
+        sizes = np.sqrt(row_squares(root))
+        is_dispersion = np.arange(len(root)) == len(root) - 1
+        leads = ~is_dispersion if predictor.classical or dispersion is None else is_dispersion
+        leading = _row_space(root[leads], sizes[leads])
+        remainder = root[~leads] - root[~leads] @ leading @ leading.T
+        axes = np.hstack([leading, _row_space(remainder, sizes[~leads])])
         return Directions(predictor, root @ axes, leading.shape[1])
 
     @property
     def size(self) -> int:
+        """The number of coordinates."""
         return self.root.shape[1]
 
     @cached_property
     def effects(self) -> Coefficients:
-        """The mean move of every coefficient, group effects included, along each direction."""
-        posterior, dense = self.predictor.posterior, self.root[:-1]
-        assert isinstance(posterior, Factored)
+        """The move of every coefficient along each direction.
+
+        Group effects move by their conditional mean, given the dense coefficients' move.
+        """
+        posterior = self.predictor.factored
+        assert posterior is not None
+        dense = self.root[:-1]
         if not posterior.structure.n_levels:
             return Coefficients.of_plain(dense.T)
-        nodes, by_node = posterior.gaussians, []
+        nodes = posterior.gaussians
+        by_node = []
         for node, weight in enumerate(posterior.weights):
             normals = normals_for(nodes.plain_root(len(dense))[node], dense)
             moves = nodes.along(node, normals, dense.T)
@@ -114,8 +127,8 @@ class Directions:
 
         `factors` multiply each grouping's effects, by level.
         """
-        posterior = self.predictor.posterior
-        if not isinstance(posterior, Factored) or not posterior.structure.n_levels:
+        posterior = self.predictor.factored
+        if posterior is None or not posterior.structure.n_levels:
             return self.root
         groups = posterior.by_grouping(self.effects)
         pairs = zip(groups, factors or [1.0] * len(groups), strict=True)
@@ -127,14 +140,17 @@ class Directions:
         return np.asarray(normals_for(self.root, offsets))
 
     def change_to(self, covariance: Matrix) -> Matrix:
-        """Return the root of a covariance that keeps the leading coordinates apart."""
+        """Return a root of a covariance in these coordinates, which is block lower triangular.
+
+        The blocks are the leading coordinates and the others, so the others never move the first.
+        """
         head, tail = slice(self.n_leading), slice(self.n_leading, None)
         change = np.zeros_like(covariance)
         if self.n_leading:
             change[head, head] = symmetric_root(covariance[head, head])
             change[tail, head] = covariance[tail, head] @ np.linalg.pinv(change[head, head])
-        rest = covariance[tail, tail] - change[tail, head] @ change[tail, head].T
-        change[tail, tail] = symmetric_root(rest)
+        conditional = covariance[tail, tail] - change[tail, head] @ change[tail, head].T
+        change[tail, tail] = symmetric_root(conditional)
         return change
 
     def moved(self, posterior: Factored, steps: Matrix) -> Factored:
@@ -144,7 +160,8 @@ class Directions:
 
     def stretched(self, posterior: Factored, change: Matrix, dof: float) -> Factored:
         """Return the posterior whose offsets are `change` times its own, in these coordinates."""
-        size, growth = len(self.root) - 1, change - np.eye(self.size)
+        size = len(self.root) - 1
+        growth = change - np.eye(self.size)
         steps = growth @ self.coordinates(np.eye(size + 1))
         columns = posterior.structure.root_columns(self.effects)
         if self.predictor.classical:  # the dense coefficients are whole without the last coordinate

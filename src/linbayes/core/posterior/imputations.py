@@ -1,21 +1,47 @@
-"""Barnard and Rubin's degrees of freedom, for any linear function of pooled coefficients."""
+"""This module holds what a posterior needs to be pooled over multiple imputations."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Concatenate, ParamSpec, Protocol, Self, TypeVar
 
 import numpy as np
 
 from linbayes.core.integration.mixture import Mixture, Satterthwaite
 from linbayes.core.linalg.arrays import Matrix, Vector, or_one
 
-Question = TypeVar("Question", bound=Callable[..., Mixture])
+_MOST_MISSING = 0.999  # the cap on the share of the information that is missing
+_MOST_DOF = 1e6  # the cap where nothing is missing, and complete rows would take z
 
-_MOST_MISSING = 0.999  # of the information
-_MOST_DOF = 1e6  # where nothing is missing, and complete rows would take z
+
+@dataclass(frozen=True)
+class RubinsRules:
+    """What Rubin's rules do to one imputation's posterior, to make it the pooled one.
+
+    With m imputations, the pooled covariance is W + (1 + 1 / m) B, where W is the mean of their
+    covariances and B is the covariance of their estimates. Arrays are over the dense coefficients,
+    about the centre of the imputation that is kept.
+    """
+
+    moves: Matrix  # (imputations, coefficients): each one's estimates, less the kept one's
+    shift: Vector  # the pooled estimates, less the kept one's
+    further: Matrix  # a root of what the kept one's covariance lacks
+    between: Matrix  # a root of (1 + 1 / m) B
+    missing_shares: Vector  # of the information, for each reported coefficient
+    dispersions: Vector  # of the kept one's components, scaled to the mean over the imputations
+    classical: bool
+
+    def least_dof(self, complete_dof: float) -> float:
+        """Return the least of the coefficients' degrees of freedom, by Barnard and Rubin's rule.
+
+        `Imputations.spread` has the equation.
+        """
+        shares = self.missing_shares
+        observed_shares = 1 - np.minimum(shares, _MOST_MISSING)
+        of_observed = (1 + 2 / (complete_dof + 1)) / (complete_dof * observed_shares)
+        return float(1 / max((shares**2 / (len(self.moves) - 1) + of_observed).max(), 1e-12))
 
 
 @dataclass(frozen=True)
@@ -34,22 +60,43 @@ class Imputations:
         squares = pooled.squares[:, 0]
         share = np.clip(between / or_one(squares), 0.0, _MOST_MISSING)
         if isinstance(pooled, Satterthwaite):
-            changes, noise_changes = pooled.changes / (1 - share[:, None]), pooled.noise_changes
+            changes = pooled.changes / (1 - share[:, None])
+            noise_changes, moves = pooled.noise_changes, pooled.smooth_moves
         else:
+            moves = None
             noise_changes = np.sqrt([2 / pooled.dof])
             changes = squares[:, None] * noise_changes
-        complete = Satterthwaite.of(squares, changes, noise_changes).dof
-        changes = changes * np.sqrt((complete + 3) / (complete + 1) / (1 - share))[:, None]
-        drawn = squares * share * np.sqrt(2 / (self.root.shape[1] - 1))
-        changes, noise_changes = np.column_stack([changes, drawn]), np.append(noise_changes, 0.0)
-        spread = Satterthwaite.of(squares, changes, noise_changes)
-        moves = getattr(pooled, "smooth_moves", None)
-        moves = np.zeros((0, changes.shape[1] - 1)) if moves is None else moves
-        dof = np.minimum(spread.dof, _MOST_DOF)
-        return replace(spread, dof=dof, smooth_moves=np.pad(moves, ((0, 0), (0, 1))))
+        complete_dof = Satterthwaite.of(squares, changes, noise_changes).dof
+        changes = changes * np.sqrt((complete_dof + 3) / (complete_dof + 1) / (1 - share))[:, None]
+        error_of_between = squares * share * np.sqrt(2 / (self.root.shape[1] - 1))
+        changes, noise_changes = (
+            np.column_stack([changes, error_of_between]),
+            np.append(noise_changes, 0.0),
+        )
+        errors = Satterthwaite.of(squares, changes, noise_changes)
+        if moves is None:
+            moves = np.zeros((0, changes.shape[1] - 1))
+        dof = np.minimum(errors.dof, _MOST_DOF)
+        return replace(errors, dof=dof, smooth_moves=np.pad(moves, ((0, 0), (0, 1))))
 
 
-def allowing_for_imputations(question: Question) -> Question:
+class _MayBeImputed(Protocol):
+    """A posterior that can tell the imputations' share of any variance."""
+
+    @property
+    def imputations(self) -> Imputations | None: ...
+
+    @property
+    def imputed_pair(self) -> tuple[Self, Self]: ...
+
+
+_Asked = TypeVar("_Asked", bound=_MayBeImputed)
+_Arguments = ParamSpec("_Arguments")
+
+
+def allowing_for_imputations(
+    question: Callable[Concatenate[_Asked, _Arguments], Mixture],
+) -> Callable[Concatenate[_Asked, _Arguments], Mixture]:
     """Make a posterior's method give each quantity its own degrees of freedom after imputation.
 
     The posterior's `imputed_pair` is itself without `imputations`, and the same with their
@@ -57,11 +104,13 @@ def allowing_for_imputations(question: Question) -> Question:
     """
 
     @wraps(question)
-    def answer(posterior: Any, *arguments: Any, **named: Any) -> Mixture:
+    def answer(
+        posterior: _Asked, /, *arguments: _Arguments.args, **named: _Arguments.kwargs
+    ) -> Mixture:
         if posterior.imputations is None:
             return question(posterior, *arguments, **named)
         pooled, wider = (question(member, *arguments, **named) for member in posterior.imputed_pair)
         between = wider.squares[:, 0] - pooled.squares[:, 0]
-        return cast(Mixture, posterior.imputations.spread(pooled, between))
+        return posterior.imputations.spread(pooled, between)
 
-    return cast(Question, answer)
+    return answer

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
@@ -14,11 +14,18 @@ from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout
 
+if TYPE_CHECKING:
+    from linbayes.core.posterior.factored import Factored
+    from linbayes.core.posterior.imputations import RubinsRules
+    from linbayes.core.posterior.shared_basis import NullSpace
+
 
 class Posterior(Protocol):
     """The distribution of [value at the centre, slopes] about its mean: a Gaussian or t mixture.
 
-    Its components are values of the hyperparameters. A classical fit is a mixture of one.
+    Its components stand for values of the hyperparameters. A classical fit is a mixture of one.
+    These coefficients are called dense, as against the effects of groups. The raw coefficients are
+    the same in the user's columns, with an intercept in place of the value at the centre.
     """
 
     @property
@@ -28,6 +35,22 @@ class Posterior(Protocol):
     @property
     def dispersions(self) -> Vector:
         """The family's dispersion in each component."""
+
+    @property
+    def dof(self) -> float:
+        """The degrees of freedom that all its components have. They are infinite for Gaussians."""
+
+    @property
+    def factored(self) -> Factored | None:
+        """This posterior as a latent model's, which alone can have groups, if it is one."""
+
+    @property
+    def null_space(self) -> NullSpace | None:
+        """The directions of the slopes that the rows don't reach, if it keeps those apart."""
+
+    @property
+    def has_large_root(self) -> bool:
+        """Whether `root` is far larger than what is stored, so that rows should ask `of_rows`."""
 
     @property
     def pooled(self) -> Posterior:
@@ -66,6 +89,9 @@ class Posterior(Protocol):
 
     def draw(self, n: int, rng: np.random.Generator) -> tuple[Matrix, Vector]:
         """Return offsets from the mean, by column, and the dispersion of each draw."""
+
+    def with_imputations(self, posteriors: Sequence[Posterior], rubin: RubinsRules) -> Posterior:
+        """Pool the posteriors of several imputations, which include this one, by Rubin's rules."""
 
 
 def estimate_table(

@@ -37,7 +37,6 @@ from linbayes.core.linalg.arrays import (
 from linbayes.core.linalg.span import OUTSIDE
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.factored import Factored
-from linbayes.core.posterior.levels import LevelSpread
 from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.posterior.scale_errors import for_new_rows
 from linbayes.core.posterior.several import eta_covariances
@@ -67,26 +66,37 @@ class Predictor:
     stacking: Stacking
     shift: Vector  # the centre of every column in the one design
     precision: Callable[[Block], Precision]
-    null_space: NullSpace | None = None
+    null_space: NullSpace | None = None  # the directions that neither rows nor a prior determine
     n_new: tuple[int, ...] = ()  # levels of each grouping, numbered on from the known ones
-    median_of_mean: bool = False  # as a mean has too long a tail
-    kept: KeptLevels | None = None  # if its vector lacks some levels
-    row_effects: RowEffects | None = None
+    median_of_mean: bool = False  # report a mean's posterior median, as its tail is too long
+    kept: KeptLevels | None = None  # the levels that the flat vector holds, if it lacks some
+    row_effects: RowEffects | None = None  # of new rows, where the rows denied the family
 
     @property
     def n_predictors(self) -> int:
         return len(self.stacking.widths)
 
+    @property
+    def factored(self) -> Factored | None:
+        """The posterior, if it is a latent model's."""
+        return None if self.posterior is None else self.posterior.factored
+
+    def require_posterior(self) -> Posterior:
+        """Return the posterior, where the caller has made sure that the fit has intervals."""
+        assert self.posterior is not None
+        return self.posterior
+
     @cached_property
     def level_means(self) -> list[Matrix]:
         """The mean effects of each grouping, by term and level, with zeros for new levels."""
-        if not isinstance(self.posterior, Factored):
+        if (posterior := self.factored) is None:
             return []
-        sizes = self.posterior.structure.n_levels
-        sizes = tuple(map(operator.add, sizes, self.n_new)) or sizes
+        sizes = posterior.structure.n_levels
+        if self.n_new:
+            sizes = tuple(map(operator.add, sizes, self.n_new))
         return [
             np.pad(means, ((0, 0), (0, size - means.shape[1])))
-            for means, size in zip(self.posterior.level_means, sizes, strict=True)
+            for means, size in zip(posterior.level_means, sizes, strict=True)
         ]
 
     def expecting(
@@ -99,18 +109,17 @@ class Predictor:
 
         Given the `levels` that it will be asked about, its vector may leave out the others.
         """
-        posterior, kept = self.posterior, None
-        if isinstance(posterior, Factored):
-            ahead = {
-                number: points for number, points in enumerate(new) if isinstance(points, NewPoints)
-            }
-            if levels is not None:
-                kept = KeptLevels.of(posterior.structure, levels, new, n_draws)
-            if kept is not None:
-                posterior = posterior.of_levels(kept)
-                ahead = {number: kept.points(number, points) for number, points in ahead.items()}
-            posterior = posterior.expecting(ahead)
-        return replace(self, posterior=posterior, n_new=tuple(map(len, new)), kept=kept)
+        n_new = tuple(map(len, new))
+        if (posterior := self.factored) is None:
+            return replace(self, n_new=n_new, kept=None)
+        ahead = {
+            number: points for number, points in enumerate(new) if isinstance(points, NewPoints)
+        }
+        kept = None if levels is None else KeptLevels.of(posterior.structure, levels, new, n_draws)
+        if kept is not None:
+            posterior = posterior.of_levels(kept)
+            ahead = {number: kept.points(number, points) for number, points in ahead.items()}
+        return replace(self, posterior=posterior.expecting(ahead), n_new=n_new, kept=kept)
 
     def for_rows(self, rows: Block) -> Self:
         """Return the predictor for questions about these rows alone."""
@@ -118,6 +127,7 @@ class Predictor:
 
     @cached_property
     def mean(self) -> Vector:
+        """The posterior mean of the flat vector."""
         return np.concatenate(
             [self.centred.ravel(), *(means.ravel() for means in self.level_means)]
         )
@@ -125,15 +135,20 @@ class Predictor:
     @cached_property
     def root(self) -> Matrix:
         """The root of the covariance of the coefficients that are not a group's."""
-        assert self.posterior is not None
-        return self.posterior.root(classical=self.classical)
+        return self.require_posterior().root(classical=self.classical)
 
     def split(self, flat: Matrix) -> list[Array]:
         """Split rows of flat vectors into the dense part and each grouping's, by term and level."""
         edges = np.cumsum([self.centred.size, *(means.size for means in self.level_means)])
         dense, *groups, _ = np.split(flat, edges, axis=1)
         shapes = (means.shape for means in self.level_means)
-        return [dense, *(g.reshape(len(flat), *s) for g, s in zip(groups, shapes, strict=True))]
+        return [
+            dense,
+            *(
+                effects.reshape(len(flat), *shape)
+                for effects, shape in zip(groups, shapes, strict=True)
+            ),
+        ]
 
     def _dense_columns(self, rows: Block) -> Iterator[tuple[Rows, Vector, slice]]:
         """Yield each predictor's columns, their centre, and their coefficients' place."""
@@ -212,43 +227,45 @@ class Predictor:
         return flat
 
     def covariances(self, rows: Block) -> Array:
-        """Return the covariance of each row's predictors, where there are no groups."""
-        if isinstance(self.posterior, LevelSpread):  # whose whole root would be large
-            spread = self.posterior.of_rows(rows, self.centre)
-            return (spread.squares if self.classical else spread.std() ** 2).reshape(-1, 1, 1)
-        return eta_covariances(rows.x, self.centre, self.root)
+        """Return the covariance of each row's predictors, without groups: shape (rows, K, K)."""
+        if not (posterior := self.require_posterior()).has_large_root:
+            return eta_covariances(rows.x, self.centre, self.root)
+        errors = posterior.of_rows(rows, self.centre)
+        return (errors.squares if self.classical else errors.std() ** 2).reshape(-1, 1, 1)
 
     def first_variances(self, rows: Block) -> Vector:
         """Return the posterior variance of each row's first predictor, with its groups' effects."""
-        posterior = self.posterior
-        assert posterior is not None
         if self.n_predictors == 1:
-            return posterior.of_rows(rows, self.centre).std() ** 2
-        assert isinstance(posterior, Factored)
+            return self.require_posterior().of_rows(rows, self.centre).std() ** 2
+        posterior = self.factored
+        assert posterior is not None
         owners = posterior.structure.owners(self.stacking)
         first = owners.rows_of(posterior.arranged(self.stacking.joined(rows), self.shift), 0)
-        shared, alone = posterior.gaussians.loadings(first, owners.columns[0])
+        shared, unshared = posterior.gaussians.loadings(first, owners.columns[0])
         offsets = posterior.offsets_of(first, owners.columns[0])
-        return posterior.weights @ (row_squares(shared) + alone + offsets**2)
+        return posterior.weights @ (row_squares(shared) + unshared + offsets**2)
 
     def at_likeliest_scales(self) -> Self:
-        """Return the same with a posterior that is cheaper to ask, and about as wide."""
-        if not isinstance(self.posterior, Factored):
+        """Return the predictor with the covariance of the likeliest hyperparameters, for speed."""
+        if self.factored is None:
             return self
-        return replace(self, posterior=self.posterior.likeliest)
+        return replace(self, posterior=self.factored.likeliest)
 
     def row_terms(self, rows: Block, curvature: str = "expected") -> tuple[Matrix, Array]:
-        """Return the gradient and Hessian of one count of each row's loss, in its predictors."""
+        """Return the gradient and Hessian of one count of each row's loss, in its predictors.
+
+        They are at the posterior mean, with shapes (rows, K) and (rows, K, K).
+        """
         family = self.family.at(getattr(self.family, "dispersion", None), curvature)
         if (censored := family.for_responses(rows.y)) is not family:
             family = censored.at(getattr(family, "dispersion", None))  # its expected one is unknown
         family = family.with_precisions(self.precision(rows))
-        _, slopes, curvatures = family.terms(rows.y, self.eta(rows), True)
+        _, gradients, curvatures = family.terms(rows.y, self.eta(rows), True)
         assert curvatures is not None
-        return slopes.T, family.row_hessians(curvatures)
+        return gradients.T, family.row_hessians(curvatures)
 
     def spread(self, weights: Matrix) -> Mixture:
-        """Return the posterior of weighted sums of the flat vector, NaN where undetermined."""
+        """Return the distribution of weighted sums about their means, NaN where undetermined."""
         if self.posterior is None:
             return Mixture.single(np.full(len(weights), np.nan))
         dense, *groups = self.split(weights)
@@ -262,15 +279,16 @@ class Predictor:
             return np.zeros(len(weights), dtype=bool)
         by_predictor = weights[:, : self.centred.size].reshape(-1, self.centred.shape[1])
         whole, outside = map(row_squares, self.null_space.outside(by_predictor[:, 1:]))
-        loose = outside > OUTSIDE * (whole + by_predictor[:, 0] ** 2)
-        return np.asarray(loose.reshape(len(weights), -1).any(axis=1))
+        is_outside = outside > OUTSIDE * (whole + by_predictor[:, 0] ** 2)
+        return np.asarray(is_outside.reshape(len(weights), -1).any(axis=1))
 
     def draws(self, n: int, rng: np.random.Generator) -> tuple[Matrix, VarianceComponents]:
         """Return flat offsets from the mean, by column, and the variance components of each."""
-        assert self.posterior is not None
         n_levels = [means.shape[1] for means in self.level_means]
-        parts, components = for_new_rows(self.posterior).draw_with_levels(n, rng, n_levels)
-        by_column = [part.reshape(n, -1).T for part in parts]
+        drawn, components = for_new_rows(self.require_posterior()).draw_with_levels(
+            n, rng, n_levels
+        )
+        by_column = [part.reshape(n, -1).T for part in drawn]
         flat = np.empty((sum(map(len, by_column)), n))
         return np.concatenate(by_column, out=flat), components
 
@@ -287,16 +305,16 @@ class Predictor:
         return offsets, VarianceComponents.joined(components)
 
     def loadings(self, weights: Matrix) -> Matrix:
-        """Return rows whose products are the covariances of these weighted sums."""
+        """Return a root L of the covariance L Lᵀ of some weighted sums of the flat vector."""
         dense, *groups = self.split(weights)
         if not any(of_group.any() for of_group in groups):
             return dense @ self.root
-        assert isinstance(self.posterior, Factored)
-        covariance = self.posterior.covariance_of_sums(dense, groups)
+        assert self.factored is not None
+        covariance = self.factored.covariance_of_sums(dense, groups)
         sds = or_one(np.sqrt(covariance.diagonal()))
         values, vectors = np.linalg.eigh(covariance / np.outer(sds, sds))
-        kept = values > 1e-14 * values[-1]
-        return sds[:, None] * vectors[:, kept] * np.sqrt(values[kept])
+        positive = values > 1e-14 * values[-1]
+        return sds[:, None] * vectors[:, positive] * np.sqrt(values[positive])
 
     def of_raw(self, layout: Layout, weights: Matrix) -> Matrix:
         """Turn weights on the raw coefficients into flat ones, for each reported predictor."""

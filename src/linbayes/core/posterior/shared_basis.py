@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,9 +14,14 @@ from linbayes.core.integration.mixture import Mixture, t_variance
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine, dense, row_squares
 from linbayes.core.linalg.span import OUTSIDE, Span
 from linbayes.core.posterior.components import VarianceComponents, of_estimated_noise
-from linbayes.core.posterior.imputations import Imputations, allowing_for_imputations
+from linbayes.core.posterior.imputations import Imputations, RubinsRules, allowing_for_imputations
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout
+
+if TYPE_CHECKING:
+    from linbayes.core.posterior.posterior import Posterior
+
+_MOST_POOLED = 1000  # coordinates, past which pooling's Cholesky factor costs more than it saves
 
 
 @dataclass(frozen=True)
@@ -23,7 +29,7 @@ class NullSpace:
     """The directions among the slopes that the data says nothing about."""
 
     scale: Vector  # slopes = scale * standardised slopes
-    seen: Matrix  # orthonormal, in standardised slopes
+    seen: Matrix  # orthonormal columns that span the other directions, in standardised slopes
     variances: Vector | None  # the prior's, in each component; None where there is no prior
 
     @staticmethod
@@ -41,10 +47,11 @@ class NullSpace:
 
 @dataclass(frozen=True)
 class SharedBasis:
-    """[value at the centre, slopes] = mean + basis @ z, where z is a mixture of Student t's.
+    """A `Posterior` with [value at the centre, slopes] = mean + basis @ z, for a t mixture z.
 
-    A component has independent coordinates, given the noise. Components are the nodes of the
-    one variance that is integrated numerically; least squares and conjugate models have one.
+    In each component the coordinates of z are independent, given the noise. Components are the
+    nodes of the one variance that is integrated numerically; least squares and conjugate models
+    have one. `offsets` and `variances` are the means and the squared scales of z.
     """
 
     basis: Matrix
@@ -55,6 +62,9 @@ class SharedBasis:
     dof: float
     null_space: NullSpace | None = None
     imputations: Imputations | None = None  # with them, `dof` is the least of any coefficient's
+
+    factored = None
+    has_large_root = False
 
     @staticmethod
     def single(
@@ -74,12 +84,12 @@ class SharedBasis:
 
     def with_columns(self, columns: Matrix, variance: float = 1.0) -> SharedBasis:
         """Return the same with more coordinates, which every component gives this variance."""
-        room = (0, 0), (0, columns.shape[1])
+        padding = (0, 0), (0, columns.shape[1])
         return replace(
             self,
             basis=np.hstack([self.basis, columns]),
-            offsets=np.pad(self.offsets, room),
-            variances=np.pad(self.variances, room, constant_values=variance),
+            offsets=np.pad(self.offsets, padding),
+            variances=np.pad(self.variances, padding, constant_values=variance),
         )
 
     @cached_property
@@ -89,14 +99,27 @@ class SharedBasis:
         pooled = replace(self, imputations=None, dof=self.imputations.complete_dof)
         return pooled, pooled.with_columns(self.imputations.root)
 
+    def with_imputations(self, posteriors: Sequence[Posterior], rubin: RubinsRules) -> SharedBasis:
+        """Widen this imputation's posterior to the covariance of Rubin's rules."""
+        if not rubin.classical:  # there the covariance is the t's, which exceeds its scale matrix
+            widened = self.with_columns(rubin.further, 1 / t_variance(self.dof))
+            return replace(widened, dispersions=rubin.dispersions)
+        return replace(
+            self.with_columns(rubin.further),
+            dispersions=rubin.dispersions,
+            dof=rubin.least_dof(self.dof),
+            imputations=Imputations(rubin.between, self.dof),
+        )
+
     @property
     def sigma(self) -> float:
+        """The root of the mean dispersion."""
         return math.sqrt(self.weights @ self.dispersions)
 
     @cached_property
     def pooled(self) -> SharedBasis:
         """A single component with the same covariance, which is all that an sd needs."""
-        if len(self.weights) == 1 or self.basis.shape[1] > 1000 or self.dof <= 2:
+        if len(self.weights) == 1 or self.basis.shape[1] > _MOST_POOLED or self.dof <= 2:
             return self
         between = (self.offsets.T * self.weights) @ self.offsets / t_variance(self.dof)
         root = np.linalg.cholesky(np.diag(self.weights @ self.variances) + between)
@@ -110,6 +133,7 @@ class SharedBasis:
         )
 
     def root(self, *, classical: bool) -> Matrix:
+        """Return a root of the mixture's covariance, or with `classical`, of a t's scale matrix."""
         inflation = 1.0 if classical else t_variance(self.dof)
         within = self.basis * np.sqrt(inflation * (self.weights @ self.variances))
         pieces = [within, self.basis @ (self.offsets.T * np.sqrt(self.weights))]
@@ -124,6 +148,7 @@ class SharedBasis:
 
     @allowing_for_imputations
     def of_rows(self, rows: Block, centre: Vector) -> Mixture:
+        """Return the distribution of each row's linear predictor about its mean."""
         if self.null_space is None:
             return self._mixture(affine(rows.x, centre, self.basis))
         return self._of_sums(np.ones(len(rows)), dense(rows.x) - centre)
@@ -134,15 +159,18 @@ class SharedBasis:
 
     @allowing_for_imputations
     def of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Mixture:
+        """Return the distribution of each weighted sum of the coefficients about its mean."""
         return self._of_sums(dense[:, 0], dense[:, 1:])
 
     def draw_with_levels(
         self, n: int, rng: np.random.Generator, n_levels: Sequence[int]
     ) -> tuple[list[Array], VarianceComponents]:
+        """Draw offsets from the mean, one draw to a row. There are no groups to draw."""
         offsets, dispersions = self.draw(n, rng)
         return [offsets.T], VarianceComponents(dispersions)
 
     def estimated_components(self) -> VarianceComponents:
+        """Return the estimate of the dispersion, and that plus its standard error."""
         return of_estimated_noise(self.dispersions[0], self.dof)
 
     def _of_sums(self, constant: Vector, centred: Matrix) -> Mixture:
@@ -157,6 +185,7 @@ class SharedBasis:
 
     @allowing_for_imputations
     def of_coefficients(self, layout: Layout, centre: Vector) -> Mixture:
+        """Return the distribution of each raw coefficient about its mean."""
         if self.null_space is None:
             mixture = self._mixture(self.basis)
         else:
@@ -173,7 +202,8 @@ class SharedBasis:
     ) -> Mixture:
         """Return the distribution of sums whose loadings on the coordinates are the rows of z.
 
-        `outside` and `whole` are each sum's squared length in the null space, and in all.
+        `outside` and `whole` are each sum's squared length in the null space, and in all. A sum
+        that reaches the null space takes the prior's variance there, or NaN if there is no prior.
         """
         if len(self.weights) == 1:
             squares = (np.square(z) @ self.variances[0])[:, None]
@@ -191,15 +221,16 @@ class SharedBasis:
         return Mixture(self.weights, offsets, squares, self.dof)
 
     def draw(self, n: int, rng: np.random.Generator) -> tuple[Array, Vector]:
+        """Draw offsets of the coefficients, one draw to a column, and their dispersions."""
         nodes = rng.choice(len(self.weights), size=n, p=self.weights)
-        stretch = np.ones(n)
+        t_factor = np.ones(n)
         if math.isfinite(self.dof):
-            stretch = np.sqrt(self.dof / rng.chisquare(self.dof, n))
+            t_factor = np.sqrt(self.dof / rng.chisquare(self.dof, n))
         z = rng.standard_normal((n, self.basis.shape[1])) * np.sqrt(self.variances[nodes])
-        draws = self.basis @ (self.offsets[nodes] + z * stretch[:, None]).T
+        draws = self.basis @ (self.offsets[nodes] + z * t_factor[:, None]).T
         if self.null_space is not None and self.null_space.variances is not None:
-            extra = rng.standard_normal((len(self.null_space.scale), n))
-            extra -= self.null_space.seen @ (self.null_space.seen.T @ extra)
-            sd = stretch * np.sqrt(self.null_space.variances[nodes])
-            draws[1:] += self.null_space.scale[:, None] * extra * sd
-        return draws, stretch**2 * self.dispersions[nodes]
+            in_null_space = rng.standard_normal((len(self.null_space.scale), n))
+            in_null_space -= self.null_space.seen @ (self.null_space.seen.T @ in_null_space)
+            sd = t_factor * np.sqrt(self.null_space.variances[nodes])
+            draws[1:] += self.null_space.scale[:, None] * in_null_space * sd
+        return draws, t_factor**2 * self.dispersions[nodes]

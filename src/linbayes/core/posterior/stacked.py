@@ -12,7 +12,7 @@ from linbayes.core.factors.owners import Owners
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.several import RowGaussians
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, row_squares
-from linbayes.core.posterior.classical import Estimated
+from linbayes.core.posterior.classical import satterthwaite_of
 from linbayes.core.posterior.factored import Factored
 from linbayes.core.posterior.imputations import allowing_for_imputations
 from linbayes.core.posterior.predictor import Predictor
@@ -36,6 +36,7 @@ class JointPosterior:
 
     @cached_property
     def owners(self) -> Owners:
+        """The predictor that each coefficient belongs to."""
         return self.posterior.structure.owners(self.stacking)
 
     def arranged(self, rows: Block) -> Block:
@@ -110,10 +111,10 @@ class JointPosterior:
         cuts = np.concatenate(self.owners.columns[1:])
         first_means = eta[0] + posterior.offsets_of(first_rows, first_columns)
         cut_means = eta[1:, :1].T + posterior.offsets.plain(cuts)
-        shared, alone = posterior.gaussians.loadings(first_rows, first_columns)
+        shared, unshared = posterior.gaussians.loadings(first_rows, first_columns)
         roots = posterior.gaussians.plain_root(cuts)
         of_new_groups = np.atleast_2d(posterior.for_errors.new_variances(rows))[: len(shared)]
-        of_first = (row_squares(shared) + alone + of_new_groups)[:, :, None]
+        of_first = (row_squares(shared) + unshared + of_new_groups)[:, :, None]
         with_cuts = shared @ roots.swapaxes(1, 2)
         between_cuts = (roots[:, 1:] * roots[:, :-1]).sum(axis=2)
         variances = np.maximum(of_first + 2 * with_cuts + row_squares(roots)[:, None], 0.0)
@@ -123,14 +124,17 @@ class JointPosterior:
     def error_dof(self, rows: Block, sums: Matrix) -> Vector | float:
         """Return each row's degrees of freedom: the least of these weighted sums of predictors."""
         errors = self.posterior.for_errors
-        if errors.imputations is None and not isinstance(errors, Estimated):
+        if errors.imputations is None and satterthwaite_of(errors) is None:
             return errors.design_dof
         dof = _errors_of_sums(errors, self, rows, sums).dof
         return np.broadcast_to(dof, len(rows) * len(sums)).reshape(len(rows), len(sums)).min(axis=1)
 
     @cached_property
     def pools(self) -> Indices:
-        """The pool of each node, by the total variance that it gives a new group."""
+        """The pool of each node, by the total variance that it gives a new group.
+
+        Nodes in one pool are merged into one Gaussian. Each pool has half the weight of the last.
+        """
         posterior = self.posterior
         if not posterior.group_roots:
             return np.zeros(len(posterior.weights), np.intp)
@@ -145,10 +149,11 @@ class JointPosterior:
 def _errors_of_sums(
     posterior: Factored, joint: JointPosterior, rows: Block, sums: Matrix
 ) -> Mixture:
-    """Return the errors of some sums of a classical fit's predictors, row by row."""
+    """Return the errors of weighted sums of a classical fit's predictors.
+
+    `sums` has shape (sums, K). The result has an entry for each sum in each row, row by row.
+    """
     covariances = posterior.gaussians.covariances(joint.arranged(rows), joint.owners)
     covariances += joint.new_covariances(rows, posterior)
     squares = np.einsum("sj,nrjk,sk->rsn", sums, covariances, sums).reshape(-1, len(covariances))
-    if isinstance(posterior, Estimated):
-        return posterior.of_variances(squares)
-    return Mixture.single(squares[:, 0], posterior.design_dof)
+    return posterior.of_variances(squares)

@@ -20,7 +20,6 @@ from linbayes.core.inference.score_sums import ClusterRange, Units
 from linbayes.core.inference.wald import wald
 from linbayes.core.linalg.arrays import Vector, or_one
 from linbayes.core.methods.method import Method
-from linbayes.core.posterior.factored import Factored
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import add_each
 from linbayes.core.summaries.moments import check_square_fits
@@ -122,8 +121,10 @@ def _outside(reader: _UnitReader, rows: UsableRows) -> Counter[str]:
         return Counter()
 
     def of_chunk(chunk: Chunk) -> Counter[str]:
-        own = row_design.clusters_of(chunk) if reader.name else row_design.strata_of(chunk)
-        return Counter(np.array(own.labels, object)[own.codes].tolist())
+        units = row_design.clusters_of(chunk) if reader.name else row_design.strata_of(chunk)
+        sizes = np.bincount(units.codes, minlength=len(units.labels))
+        # The plus drops the labels that no row of the chunk has.
+        return +Counter(dict(zip(units.labels, sizes.tolist(), strict=True)))
 
     return rows.outside().fold(of_chunk, add) or Counter()
 
@@ -139,8 +140,8 @@ def _sampling(
         return replace(sampling, stratum_sizes=sizes)
     if reader.grouping is None:
         return replace(sampling, outside=frozenset(outside))
-    assert isinstance(predictor.posterior, Factored)
-    held = predictor.posterior.structure.nested_with(reader.grouping)
+    assert predictor.factored is not None
+    held = predictor.factored.structure.nested_with(reader.grouping)
     sums = pieces.fold(partial(reader.weights_by_level, held), add_each) or ()
     means = {at: totals / or_one(counts) for at, (totals, counts) in zip(held, sums, strict=True)}
     return replace(sampling, level_weights=means)
