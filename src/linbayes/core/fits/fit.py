@@ -31,8 +31,14 @@ _FEWEST_TO_TEST = 5  # residual degrees of freedom
 
 def with_constant(stats: dict[str, float], constant: float) -> dict[str, float]:
     """Return the statistics once a constant is added to the log likelihood."""
-    times = {"log_likelihood": 1, "null_log_likelihood": 1, "log_evidence": 1, "aic": -2, "bic": -2}
-    return stats | {key: stats[key] + times[key] * constant for key in times if key in stats}
+    factors = {
+        "log_likelihood": 1,
+        "null_log_likelihood": 1,
+        "log_evidence": 1,
+        "aic": -2,
+        "bic": -2,
+    }
+    return stats | {key: stats[key] + factors[key] * constant for key in factors if key in stats}
 
 
 class ClassLabels(list[str]):
@@ -72,6 +78,7 @@ class VarianceTest:
         return bool(self.ratio > max(gammaincinv(half_dof, 0.99) / half_dof, _LEAST_RATIO))
 
     def merge(self, other: VarianceTest) -> VarianceTest:
+        """Return the test of both sets of rows, each weighted by its degrees of freedom."""
         share = other.weight / ((self.weight + other.weight) or 1.0)
         ratio = self.ratio + share * (other.ratio - self.ratio)
         variance = (1 - share) ** 2 * self.variance + share**2 * other.variance
@@ -85,15 +92,15 @@ class Fit(ABC):
     n_rows: int
     weight: float
     notices: tuple[Notice, ...] = ()
-    no_intervals: str | None = None  # why, where there are none
-    no_evidence: str | None = None
+    no_intervals: str | None = None  # the reason why it has no intervals, if it has none
+    no_evidence: str | None = None  # the same for its likelihood or evidence
     improper: str = ""  # the improper parts of the prior, which models must share to be compared
     classical: bool = False  # its intervals are confidence intervals, and it has no prior
     precisions: bool = False  # its weights are precisions, where by default they are counts
     known_errors: bool = False  # those are all its noise, so a row without one is a true value
     new_rows: NewRows | None = None
 
-    estimates: ClassVar[str] = "Coefficients"
+    estimates: ClassVar[str] = "Coefficients"  # the title of the table of `coefficients`
 
     @property
     def n(self) -> float:
@@ -156,6 +163,10 @@ class Fit(ABC):
     def coefficients(self, layout: Layout, level: float) -> Columns:
         """Return one row for each term, repeated for each response or class if there are more."""
 
+    def coefficient_priors(self, layout: Layout) -> Columns | None:
+        """Return the prior `mean` and `sd` for each row of `coefficients`, if they are known."""
+        return None
+
     @abstractmethod
     def sample(self, layout: Layout, n: int, rng: np.random.Generator) -> Columns:
         """Return a table of random draws."""
@@ -193,7 +204,10 @@ class Fit(ABC):
         return {}
 
     def with_trials(self, doubled: int, log_ways: float) -> Self:
-        """Allow for rows that were split by outcome, and the log count of their orderings."""
+        """Return the fit to rows of trials, from that to their successes and failures apart.
+
+        `doubled` rows were split in two. `log_ways` is the sum of the log binomial coefficients.
+        """
         return replace(self, n_rows=self.n_rows - doubled)
 
     def curves(self, rows: Block, response: int, n: int, rng: np.random.Generator) -> Matrix:
@@ -249,6 +263,7 @@ def grouped(fit: Fit, layout: Layout) -> RegressionFit:
 
 
 def _labelled(key: str, labels: Iterable[str]) -> Columns:
+    """Return the column that tells apart the classes or the responses."""
     return {key: ClassLabels(labels) if key == "class" else list(labels)}
 
 
@@ -266,7 +281,10 @@ def stacked(
 def drawn(
     terms: Sequence[str], draws: Array, key: str, labels: Sequence[str], **more: Any
 ) -> Columns:
-    """Tabulate draws of shape (n, labels, terms). A term keeps its name against another column."""
+    """Tabulate draws of shape (n, labels, terms), with `more` columns after them.
+
+    A further column whose name a term has gets a trailing underscore.
+    """
     columns = dict(zip(terms, draws.reshape(-1, len(terms)).T, strict=True))
     if len(labels) > 1:
         more |= _labelled(key, list(labels) * len(draws))

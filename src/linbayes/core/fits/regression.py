@@ -17,7 +17,7 @@ from linbayes.core.factors.kept_levels import KeptLevels
 from linbayes.core.families.family import Family, Law
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.families.row_effects import RowEffects
-from linbayes.core.fits import draws, tables
+from linbayes.core.fits import coefficient_priors, draws, tables
 from linbayes.core.fits.fit import NOT_CLASSES, Columns, Fit, VarianceTest, with_constant
 from linbayes.core.fits.numbers import Numbers
 from linbayes.core.fits.outcome import Outcome
@@ -30,6 +30,7 @@ from linbayes.core.posterior.predictor import Precision, Predictor
 from linbayes.core.posterior.scale_errors import AboutEstimate, for_new_rows
 from linbayes.core.posterior.shared_basis import NullSpace, SharedBasis
 from linbayes.core.posterior.stacked import JointPosterior
+from linbayes.core.priors.marginals import MarginalPriors
 from linbayes.core.priors.stated import NormalInverseGamma
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.clock import Clock
@@ -72,6 +73,7 @@ class ResponseFit:
     posterior: Posterior | None = None
     path: PenaltyPath | None = None
     conjugate: NormalInverseGamma | None = None
+    prior: MarginalPriors | None = None  # of the raw coefficients, unless the outcome holds it
 
 
 @dataclass(frozen=True)
@@ -169,12 +171,14 @@ class RegressionFit(Fit):
         return JointPosterior(self.posterior, self.predictors()[0])
 
     def require_posteriors(self) -> list[Posterior]:
+        """Return each response's posterior, and refuse a fit that has none."""
         posteriors = [response.posterior for response in self.responses if response.posterior]
         if len(posteriors) < len(self.responses):
             raise InputError(self.no_intervals or "This fit has no intervals.")
         return posteriors
 
     def require_moments(self, purpose: str) -> Moments:
+        """Return the rows' moments. `purpose` ends the error's sentence, if none were kept."""
         if self.levels is not None:
             return self.levels.expanded()
         if self.moments is None:
@@ -195,7 +199,10 @@ class RegressionFit(Fit):
         return list(map(self._predictor, self.responses))
 
     def _predictor(self, response: ResponseFit) -> Predictor:
-        null_space = self.null_space or getattr(response.posterior, "null_space", None)
+        """Return one response's linear predictors."""
+        null_space = self.null_space
+        if null_space is None and response.posterior is not None:
+            null_space = response.posterior.null_space
         if null_space is not None and null_space.variances is not None:
             null_space = None  # a prior determines those directions
         centred = response.centred.reshape(self.n_predictors if self.stacking.shared else 1, -1)
@@ -215,7 +222,10 @@ class RegressionFit(Fit):
         )
 
     def _typical_family(self, response: ResponseFit) -> Family:
-        """Return the family of all the predictors, at a typical dispersion."""
+        """Return the family of all the predictors, at a typical dispersion.
+
+        That is a classical estimate, or the geometric mean over the posterior.
+        """
         family: Family = self.whole_family
         posterior = response.posterior
         if self.n_predictors > 1:  # the outcome has set it
@@ -236,7 +246,7 @@ class RegressionFit(Fit):
         return np.inf if self.known_errors else 1 / self.weight_unit
 
     def row_precisions(self, rows: Block) -> Precision:
-        """Return the same, with any further factor that the outcome gives each row."""
+        """Return `weight_precisions`, times any further factor that the outcome gives each row."""
         return self.outcome.row_precisions(self, rows)
 
     def row_dispersions(self, dispersions: Vector, rows: Block) -> Array:
@@ -246,6 +256,7 @@ class RegressionFit(Fit):
 
     @cached_property
     def _centred(self) -> Matrix:
+        """The centred coefficients, with a column for each response."""
         return np.column_stack([response.centred for response in self.responses])
 
     def eta(self, rows: Block, centre: Vector | None = None) -> Matrix:
@@ -273,7 +284,10 @@ class RegressionFit(Fit):
 
     @cached_property
     def over_scales(self) -> Self | None:
-        """The model averaged over its hyperparameters, where a classical fit doubts those."""
+        """The fit averaged over its hyperparameters, or None if it keeps no such average.
+
+        A classical fit with a series or a surface keeps one, as its estimates are poorly known.
+        """
         response = self.responses[0]
         averaged = for_new_rows(response.posterior)
         if averaged is response.posterior:
@@ -315,11 +329,13 @@ class RegressionFit(Fit):
         return draws.coefficient_draws(self, self.stacking.whole(layout), n, rng)
 
     def laid_out(self, layout: Layout) -> Layout:
+        """Return the formula's layout, with the coefficients of any further predictors."""
         if self.stacking.shared:  # the classes' coefficients are reported under the same names
             return self.stacking.with_class_groups(layout) if layout.groups else layout
         return self.stacking.whole(layout)
 
     def statistics(self, layout: Layout) -> list[dict[str, Any]]:
+        """Return the statistics of each response, by name."""
         shared = tables.fit_statistics(self, layout)
         return [
             self.outcome.statistics(self, layout, response.stats | shared)
@@ -328,6 +344,15 @@ class RegressionFit(Fit):
 
     def coefficients(self, layout: Layout, level: float) -> Columns:
         return self.outcome.coefficients(self, layout, level)
+
+    def coefficient_priors(self, layout: Layout) -> Columns | None:
+        """Return the marginal prior `mean` and `sd` for each row of `coefficients`.
+
+        They are in the user's units, at the fitted hyperparameters and after any widening. A flat
+        prior has an infinite sd. Cut points have the prior from before they are put in order. The
+        result is None for a fit with no prior or no posterior, or from a file that lacks them.
+        """
+        return coefficient_priors.table(self, layout)
 
     def parts(self, layout: Layout, level: float) -> dict[str, Columns]:
         return self.outcome.parts(self, layout, level)
@@ -372,9 +397,9 @@ class RegressionFit(Fit):
         return replace(self, responses=(replace(response, posterior=posterior),))
 
     def with_root(self, response: int, root: Matrix, dof: float | None) -> Self:
-        """Give one response another covariance and, if given, other degrees of freedom."""
+        """Give one response the covariance root @ root.T and, if given, degrees of freedom."""
         responses = list(self.responses)
-        old = cast(SharedBasis, responses[response].posterior)
+        old = self.require_posteriors()[response]
         # A prior's variance in the directions that no row reaches is in the root already.
         unseen = old.null_space if old.null_space and old.null_space.variances is None else None
         new = SharedBasis.single(root, 1.0, dof or old.dof, unseen)
@@ -383,6 +408,7 @@ class RegressionFit(Fit):
         return replace(self, responses=tuple(responses))
 
     def with_statistics(self, added: Sequence[dict[str, float]]) -> Self:
+        """Return the fit with these statistics added or replaced, for each response."""
         responses = (
             replace(response, stats=response.stats | stats)
             for response, stats in zip(self.responses, added, strict=True)
@@ -398,11 +424,12 @@ class RegressionFit(Fit):
         return self.with_posterior(self.posterior.of_levels(kept))
 
     def before_widening(self) -> Self:
+        """Return the fit with its family's own variance, as far as that is kept."""
         if not self.is_widened:
             return self
         fit = replace(self, row_effects=None)
-        if isinstance(self.responses[0].posterior, Factored):
-            return fit.with_posterior(replace(self.posterior, stretch=None))
+        if (factored := self.require_posteriors()[0].factored) is not None:
+            return fit.with_posterior(replace(factored, stretch=None))
         return fit
 
     def counting_repeats_once(self, distinct: Fingerprints) -> Self:
