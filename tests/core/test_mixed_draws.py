@@ -5,12 +5,12 @@ import pytest
 from scipy import stats
 from scipy.special import expit
 
+from linbayes.core.methods.level_index import LevelIndex
 from linbayes.core.methods.mixed_draws import (
     ClassDraw,
     Covariates,
-    LevelIndex,
     MixedDraw,
-    _Collapsed,
+    _CollapsedTerm,
     _polya_gamma,
 )
 from tests.support import close
@@ -39,7 +39,7 @@ def test_the_collapsed_posterior_is_that_of_the_dense_gaussian():
     index = LevelIndex(np.resize(np.arange(7), 12), GAPS, True)
     x, y, precisions = rng.normal(size=(12, 2)), rng.normal(size=12), rng.uniform(1, 3, 12)
     given = Covariates(x, np.array([0.5, 2.0]), [index], np.ones(12))
-    collapsed, gaps = _Collapsed.of(index, given, y, precisions), []
+    collapsed, gaps = _CollapsedTerm.of(index, given, y, precisions), []
     for noise, step, rho in (0.3, 0.6, 0.8), (1.5, 0.1, -0.4), (0.05, 2.0, 0.99):
         z = np.eye(7)[index.codes]
         covariance = x / given.prior @ x.T + z @ path_covariance(step, rho) @ z.T
@@ -83,4 +83,4 @@ def test_a_class_follows_its_covariate_and_its_group():
     draw = ClassDraw.first(given, codes, 2)
     for _ in range(30):
         draw = draw.redrawn(given, codes, rng)
-    assert np.abs(np.exp(draw.log_chances([groups])[:, 1]) - chances).mean() < 0.06
+    assert np.abs(np.exp(draw.log_probabilities([groups])[:, 1]) - chances).mean() < 0.06

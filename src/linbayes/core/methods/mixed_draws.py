@@ -1,301 +1,342 @@
-"""Gibbs steps for a regression with random intercepts and autoregressive paths.
+"""Gibbs steps for a regression with random intercepts and AR(1) processes.
 
-An imputation needs one posterior draw of such a regression for every column at every sweep, and
-each is close to the last. So these steps carry on from the last draw, where a fit would start
-afresh. The response and the covariates should have sds of about 1.
+The model is y = X β + Σ Z b + ε, with a vector b of Gaussian effects for each term. An imputation
+needs one posterior draw of such a regression for every column at every sweep, and each draw is
+close to the last. So these steps carry on from the last draw, where a fit would start afresh.
+The priors suit a response and covariates whose sds are about 1.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.linalg import solve_triangular
 
-from linbayes.core.linalg.arrays import (
-    Indices,
-    Mask,
-    Matrix,
-    Vector,
-    log_softmax,
-    log_sum_exp,
-    or_one,
-)
-from linbayes.core.linalg.factor import damped_cholesky
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector, log_softmax, or_one, row_squares
+from linbayes.core.linalg.factor import damped_cholesky, solve
 from linbayes.core.linalg.tridiagonal import Tridiagonal
+from linbayes.core.methods.level_index import LevelIndex, log_half_cauchy
 
-_LOG_SDS = -9.0, 3.0  # the range of a log sd
-_MOST_FISHER_Z = 7.0  # atanh of a correlation, at which a path is all but a random walk
-_BRACKET = 3.0  # the width in which a slice sampler looks for a log sd or a Fisher z
-
-
-@dataclass(frozen=True)
-class LevelIndex:
-    """Each row's level of a grouping, or its point on a path."""
-
-    codes: Indices
-    gaps: Vector  # in steps back to the level before; infinite for a group or a series' start
-    whole_steps: bool = False  # so that the correlation may be negative
-
-    @staticmethod
-    def of_groups(codes: Indices, n_levels: int | None = None) -> LevelIndex:
-        return LevelIndex(codes, np.full(n_levels or codes.max() + 1, np.inf))
-
-    def __len__(self) -> int:
-        return len(self.gaps)
-
-    @cached_property
-    def linked(self) -> Mask:
-        """Which levels follow another on a path."""
-        return np.isfinite(self.gaps)
-
-    @cached_property
-    def is_path(self) -> bool:
-        return bool(self.linked.any())
-
-    @cached_property
-    def sizes(self) -> Indices:
-        return np.bincount(self.codes, minlength=len(self))
-
-    @cached_property
-    def _steps(self) -> Vector:
-        gaps = np.where(self.linked, self.gaps, 1.0)
-        return np.rint(gaps) if self.whole_steps else gaps
-
-    def take(self, rows: Indices) -> LevelIndex:
-        return replace(self, codes=self.codes[rows])
-
-    def sums(self, values: Vector | Mask) -> Vector:
-        return np.bincount(self.codes, values, len(self)).astype(float)
-
-    def means(self, columns: Matrix, weight: Vector | None = None) -> Matrix:
-        """Average each column within each level. A level with no weight gets 0."""
-        totals = or_one(self.sizes.astype(float) if weight is None else self.sums(weight))
-        means = np.empty((len(self), columns.shape[1]))
-        for at, column in enumerate(columns.T):
-            means[:, at] = self.sums(column if weight is None else column * weight) / totals
-        return means
-
-    def is_constant(self, values: Vector | Indices) -> bool:
-        """Whether the rows of each level all have the same value."""
-        last = np.empty(len(self), values.dtype)
-        last[self.codes] = values
-        return bool((last[self.codes] == values).all())
-
-    def precision(self, log_step: float, fisher_z: float = 0.0) -> Tridiagonal:
-        """Return the prior precision of effects whose correlation over a step is tanh(z).
-
-        `log_step` is the log sd of what one step adds, which for a group is its whole effect.
-        """
-        variance = (math.exp(log_step) * math.cosh(fisher_z)) ** 2
-        if not self.is_path:
-            return Tridiagonal(np.full(len(self), 1 / variance), np.zeros(len(self)))
-        kept = self.linked * math.tanh(fisher_z) ** self._steps
-        of_innovations = 1 / (variance * np.maximum(1 - kept**2, 1e-9))
-        diagonal = of_innovations.copy()
-        diagonal[:-1] += (kept**2 * of_innovations)[1:]
-        return Tridiagonal(diagonal, -kept * of_innovations)
-
-    def log_prior(self, log_step: float, fisher_z: float) -> float:
-        """An effect's sd is half-Cauchy, and the correlation has the arcsine law."""
-        lowest = -_MOST_FISHER_Z if self.whole_steps else 0.0
-        if not lowest <= fisher_z <= _MOST_FISHER_Z:
-            return -math.inf
-        log_cosh = math.log(math.cosh(fisher_z))
-        return _half_cauchy(log_step + log_cosh) - log_cosh
-
-    def precision_behind(self, effects: Vector, rng: np.random.Generator) -> Tridiagonal:
-        """Draw a path's scale and correlation given its values, and return their precision."""
-        grid = np.arange(-3.0 if self.whole_steps else 0.0, _MOST_FISHER_Z, 0.1)
-        squares, logs = np.empty((2, len(grid)))
-        for at, fisher_z in enumerate(grid):
-            unit = self.precision(0.0, fisher_z)
-            squares[at] = max(float(effects @ unit.times(effects)), 1e-200)
-            logs[at] = (unit.log_pivots.sum() - len(self) * math.log(squares[at])) / 2
-        at = int(np.argmax(logs - np.log(np.cosh(grid)) + rng.gumbel(size=len(grid))))
-        return self.precision(math.log(squares[at] / rng.chisquare(len(self))) / 2, grid[at])
-
-
-def _half_cauchy(log_sd: float) -> float:
-    """The log density of the log of an sd whose prior is half-Cauchy."""
-    if not _LOG_SDS[0] <= log_sd <= _LOG_SDS[1]:
-        return -math.inf
-    return log_sd - math.log1p(math.exp(2 * log_sd))
+# The width of a slice sampler's first bracket. It is several posterior sds of a log sd or of a
+# Fisher z, even where only a few levels inform it.
+_BRACKET = 3.0
 
 
 @dataclass(frozen=True)
 class Covariates:
-    """What a column is regressed on."""
+    """The right-hand side of a regression, with the prior of its coefficients."""
 
-    x: Matrix
-    prior: Vector  # the precision of each coefficient
+    x: Matrix  # (rows, coefficients)
+    prior_precisions: Vector  # of independent Gaussian priors with mean 0
     terms: Sequence[LevelIndex]
-    weight: Vector  # the power of each row's likelihood
+    weight: Vector  # the power to which each row's likelihood is raised
+
+    @cached_property
+    def ridge(self) -> Matrix:
+        """Return what the prior adds to the cross-products of [X, y].
+
+        The last entry keeps them positive definite where y is fitted exactly.
+        """
+        return np.diag(np.append(self.prior_precisions, 1e-12))
 
 
 @dataclass(frozen=True)
-class _Collapsed:
-    """One term's share of a regression, with its effects and the coefficients integrated out."""
+class CoefficientPosterior:
+    """The Gaussian posterior of β given the hyperparameters, with a term's effects integrated out.
+
+    `root` is the upper Cholesky factor of [X, y]ᵀ V⁻¹ [X, y] plus the prior's ridge, where V is the
+    covariance of y given β. Its leading block R has RᵀR as the precision of β, the column beside
+    that block is R E[β], and the square of its last entry is the penalised sum of squares.
+    """
+
+    root: Matrix
+
+    @property
+    def log_evidence(self) -> float:
+        """Return log p(y) with β integrated out, but for -log|V| / 2 and a constant."""
+        diagonal = self.root.diagonal()
+        return float(-np.log(diagonal[:-1]).sum() - diagonal[-1] ** 2 / 2)
+
+    @property
+    def mean(self) -> Vector:
+        return solve(self.root[:-1, :-1], self.root[:-1, -1])
+
+    @property
+    def variances(self) -> Vector:
+        return row_squares(solve(self.root[:-1, :-1], np.eye(len(self.root) - 1)))
+
+    def draw(self, rng: np.random.Generator) -> Vector:
+        normals = rng.standard_normal(len(self.root) - 1)
+        return solve(self.root[:-1, :-1], self.root[:-1, -1] + normals)
+
+
+@dataclass(frozen=True)
+class _CollapsedTerm:
+    """The sufficient statistics of a regression that has one term, whose effects integrate out.
+
+    Its hyperparameters are a vector of three: the log sd of the noise, the log sd of the term's
+    innovations, and the Fisher z of their autocorrelation.
+    """
 
     index: LevelIndex
-    prior: Vector
-    count: float
-    totals: Vector  # of each level's precisions, at a noise sd of 1
-    powers: Vector  # of each level's whole likelihood, which is its mean sampling weight
-    means: Matrix  # by level, of the covariates and then the response
-    scatter: Matrix  # within levels
+    ridge: Matrix
+    n_rows: float  # the sum of the weights
+    level_precisions: Vector  # the sum over each level's rows, at a noise sd of 1
+    level_powers: Vector  # of each level's whole likelihood, which is its mean sampling weight
+    level_means: Matrix  # of [X, y]: (levels, coefficients + 1)
+    within_scatter: Matrix  # of [X, y] about those means
 
     @staticmethod
-    def of(index: LevelIndex, given: Covariates, y: Vector, precision: Vector) -> _Collapsed:
-        columns, weight = np.column_stack([given.x, y]), given.weight * precision
-        means = index.means(columns, weight)
-        within = columns - means[index.codes]
-        powers = np.ones(len(index))
-        if not index.is_path:
-            powers = or_one(index.sums(given.weight) / or_one(index.sums(weight > 0)))
-        scatter = (within.T * weight) @ within
-        count = float(given.weight.sum())
-        return _Collapsed(index, given.prior, count, index.sums(weight), powers, means, scatter)
+    def of(
+        index: LevelIndex, covariates: Covariates, y: Vector, row_precisions: Vector
+    ) -> _CollapsedTerm:
+        columns = np.column_stack([covariates.x, y])
+        weight = covariates.weight * row_precisions
+        level_means = index.means(columns, weight)
+        deviations = columns - level_means[index.codes]
+        if index.is_series:
+            level_powers = np.ones(len(index))
+        else:
+            level_powers = or_one(index.sums(covariates.weight) / or_one(index.sums(weight > 0)))
+        return _CollapsedTerm(
+            index=index,
+            ridge=covariates.ridge,
+            n_rows=float(covariates.weight.sum()),
+            level_precisions=index.sums(weight),
+            level_powers=level_powers,
+            level_means=level_means,
+            within_scatter=(deviations.T * weight) @ deviations,
+        )
 
-    def _factors(self, scales: Vector) -> tuple[Tridiagonal, Tridiagonal, Matrix]:
-        """The effects' prior and posterior precisions, and the root of what they leave."""
-        log_noise, log_step, fisher_z = scales
+    def _factorised(
+        self, hyperparameters: Vector
+    ) -> tuple[Tridiagonal, float, CoefficientPosterior]:
+        """Return the effects' precision Q + D given β, log|Q + D| - log|Q|, and β's posterior.
+
+        Q is the effects' prior precision, and the diagonal D is the rows' information on them.
+        The levels' means then have the precision (Q⁻¹ + D⁻¹)⁻¹ = D (Q + D)⁻¹ Q. The second form
+        takes no differences, and so keeps its digits where either matrix is far the larger.
+        """
+        log_noise, log_innovation, fisher_z = hyperparameters.tolist()
         noise_precision = math.exp(-2 * log_noise)
-        information, prior = self.totals * noise_precision, self.index.precision(log_step, fisher_z)
-        prior = Tridiagonal(prior.diagonal * self.powers, prior.links)
-        posterior = Tridiagonal(prior.diagonal + information, prior.links)
-        # (Q⁻¹ + D⁻¹)⁻¹ = D (D + Q)⁻¹ Q, which takes no differences.
-        between = (self.means.T * information) @ posterior.solve(prior.times(self.means))
-        whole = self.scatter * noise_precision + between + np.diag(np.append(self.prior, 1e-12))
-        return prior, posterior, damped_cholesky(whole)
+        information = self.level_precisions * noise_precision
+        if self.index.is_series:
+            prior = self.index.precision(log_innovation, fisher_z)
+            posterior = Tridiagonal(prior.diagonal + information, prior.links)
+            shrunk_means = posterior.solve(prior.times(self.level_means))
+            log_ratio = (posterior.log_pivots - prior.log_pivots).sum()
+        else:
+            prior_diagonal = self.level_powers * math.exp(-2 * log_innovation)
+            posterior = Tridiagonal(prior_diagonal + information, np.zeros(len(information)))
+            shrinkage = prior_diagonal / posterior.diagonal
+            shrunk_means = self.level_means * shrinkage[:, None]
+            log_ratio = -self.level_powers @ np.log(shrinkage)
+        between = (self.level_means.T * information) @ shrunk_means
+        root = damped_cholesky(self.within_scatter * noise_precision + between + self.ridge)
+        return posterior, float(log_ratio), CoefficientPosterior(root)
 
-    def log_posterior(self, scales: Vector) -> float:
-        """Of the log noise sd, the log sd of a step and the Fisher z, but for a constant."""
-        log_prior = _half_cauchy(scales[0]) + self.index.log_prior(scales[1], scales[2])
+    def log_posterior(self, hyperparameters: Vector) -> float:
+        """Return the log marginal posterior density of the hyperparameters, but for a constant."""
+        log_noise, log_innovation, fisher_z = hyperparameters.tolist()
+        log_prior = log_half_cauchy(log_noise) + self.index.log_prior(log_innovation, fisher_z)
         if log_prior == -math.inf:
             return log_prior
-        prior, posterior, root = self._factors(scales)
-        volume = self.powers @ (posterior.log_pivots - prior.log_pivots) / 2
-        volume += np.log(root.diagonal()[:-1]).sum() + self.count * scales[0]
-        return float(log_prior - volume - root[-1, -1] ** 2 / 2)
+        _, log_ratio, coefficients = self._factorised(hyperparameters)
+        return log_prior - log_ratio / 2 - self.n_rows * log_noise + coefficients.log_evidence
 
-    def drawn(self, scales: Vector, rng: np.random.Generator) -> tuple[Vector, Vector]:
-        """Draw the coefficients, and then the effects."""
-        _, posterior, root = self._factors(scales)
-        slopes = root[:-1, -1] + rng.standard_normal(len(self.prior))
-        if len(slopes):
-            slopes = solve_triangular(root[:-1, :-1], slopes, check_finite=False)
-        pull = self.totals * math.exp(-2 * scales[0]) * (self.means @ np.append(-slopes, 1.0))
-        return slopes, posterior.solve(pull) + np.sqrt(self.powers) * posterior.noise(rng)
+    def draw(
+        self, hyperparameters: Vector, rng: np.random.Generator
+    ) -> tuple[CoefficientPosterior, Vector, Vector]:
+        """Return the coefficients' posterior, a draw of them, and the effects given that draw."""
+        precision, _, posterior = self._factorised(hyperparameters)
+        coefficients = posterior.draw(rng)
+        residuals = self.level_means[:, -1] - self.level_means[:, :-1] @ coefficients
+        information = self.level_precisions * math.exp(-2 * hyperparameters[0])
+        # A level's weight says how many levels it stands for, and must not narrow its own effect.
+        noise = np.sqrt(self.level_powers) * precision.noise(rng)
+        return posterior, coefficients, precision.solve(information * residuals) + noise
 
 
-def sliced(
+def slice_sample(
     log_density: Callable[[Vector], float],
     point: Vector,
     coordinates: Sequence[int],
     rng: np.random.Generator,
 ) -> Vector:
-    """Move each of these coordinates by slice sampling (Neal 2003), without stepping out."""
-    current = log_density(point) if coordinates else 0.0
-    for at in coordinates:
-        height, low = current - rng.exponential(), point[at] - _BRACKET * rng.random()
-        high, tried = low + _BRACKET, point.copy()
+    """Move each of these coordinates in turn by slice sampling (Neal 2003).
+
+    The bracket is placed at random about the point and then shrunk, with no stepping out.
+    """
+    if not coordinates:
+        return point
+    current = log_density(point)
+    for coordinate in coordinates:
+        height = current - rng.exponential()
+        low = point[coordinate] - _BRACKET * rng.random()
+        high = low + _BRACKET
+        trial = point.copy()
         while high - low > 1e-9:
-            tried[at] = rng.uniform(low, high)
-            if (value := log_density(tried)) > height:
-                point, current = tried, value
+            trial[coordinate] = low + (high - low) * rng.random()
+            if (value := log_density(trial)) > height:
+                point, current = trial, value
                 break
-            low, high = (tried[at], high) if tried[at] < point[at] else (low, tried[at])
+            if trial[coordinate] < point[coordinate]:
+                low = trial[coordinate]
+            else:
+                high = trial[coordinate]
     return point
 
 
 @dataclass(frozen=True)
 class MixedDraw:
-    """One draw of a regression: y = fixed part + an effect for each term + noise."""
+    """One posterior draw of a mixed regression."""
 
-    fixed: Vector  # by row
+    fixed: Vector  # X β, by row
     effects: tuple[Vector, ...]  # by term and level
-    scales: tuple[tuple[float, float], ...]  # by term: the log sd of a step, and the Fisher z
+    # By term: the log sd of its innovations, and the Fisher z of their autocorrelation.
+    hyperparameters: tuple[tuple[float, float], ...]
     log_noise: float = 0.0
+    coefficients: Vector | None = None  # β, which a starting value lacks
+    posterior: CoefficientPosterior | None = None  # from which β was drawn
 
     @staticmethod
-    def first(terms: Sequence[LevelIndex], n_rows: int, level: float = 0.0) -> MixedDraw:
-        scales = tuple((-1.0, 1.0 if term.is_path else 0.0) for term in terms)
-        return MixedDraw(np.full(n_rows, level), tuple(np.zeros(len(t)) for t in terms), scales)
+    def first(terms: Sequence[LevelIndex], n_rows: int, intercept: float = 0.0) -> MixedDraw:
+        """Return a starting value: no effects, sds of 1/e, and an autocorrelation of 0.76."""
+        return MixedDraw(
+            fixed=np.full(n_rows, intercept),
+            effects=tuple(np.zeros(len(term)) for term in terms),
+            hyperparameters=tuple((-1.0, 1.0 if term.is_series else 0.0) for term in terms),
+        )
 
     def mean(self, terms: Sequence[LevelIndex]) -> Vector:
+        """Return X β + Σ Z b, by row."""
         pairs = zip(self.effects, terms, strict=True)
         return sum((effects[term.codes] for effects, term in pairs), self.fixed)
 
     def redrawn(
         self,
-        given: Covariates,
+        covariates: Covariates,
         y: Vector,
         rng: np.random.Generator,
-        precision: Vector | None = None,
+        row_precisions: Vector | None = None,
         *,
         known_noise: bool = False,
     ) -> MixedDraw:
-        """Draw each term in turn, together with its scales, the coefficients and the noise."""
-        precision = np.ones(len(y)) if precision is None else precision
-        effects, scales, log_noise = list(self.effects), list(self.scales), self.log_noise
-        noise = [] if known_noise else [0]
-        if not given.terms:
-            # One level that holds every row, at the least sd there is, is no term at all.
-            alone = _Collapsed.of(LevelIndex.of_groups(np.zeros(len(y), int)), given, y, precision)
-            point = sliced(alone.log_posterior, np.array([log_noise, _LOG_SDS[0], 0]), noise, rng)
-            return MixedDraw(given.x @ alone.drawn(point, rng)[0], (), (), point[0])
-        left = y - self.mean(given.terms) + self.fixed
-        for at, term in enumerate(given.terms):
-            left = left + effects[at][term.codes]
-            collapsed = _Collapsed.of(term, given, left, precision)
-            free = [*noise, 1, 2] if term.is_path else [*noise, 1]
-            point = sliced(collapsed.log_posterior, np.array([log_noise, *scales[at]]), free, rng)
-            log_noise, scales[at] = point[0], (point[1], point[2])
-            slopes, effects[at] = collapsed.drawn(point, rng)
-            left = left - effects[at][term.codes]
-        return MixedDraw(given.x @ slopes, tuple(effects), tuple(scales), log_noise)
+        """Take one sweep of a blocked Gibbs sampler.
+
+        Given the other terms' effects, each term's hyperparameters and the noise move with β and
+        that term's effects integrated out, and those two are then drawn exactly. A row's noise has
+        the variance exp(2 log_noise) / its precision.
+        """
+        if row_precisions is None:
+            row_precisions = np.ones(len(y))
+        noise_coordinates = [] if known_noise else [0]
+        if not covariates.terms:
+            return self._without_terms(covariates, y, row_precisions, noise_coordinates, rng)
+        effects = list(self.effects)
+        hyperparameters = list(self.hyperparameters)
+        log_noise = self.log_noise
+        less_effects = y - self.mean(covariates.terms) + self.fixed
+        for number, term in enumerate(covariates.terms):
+            partial_residuals = less_effects + effects[number][term.codes]
+            collapsed = _CollapsedTerm.of(term, covariates, partial_residuals, row_precisions)
+            free = [*noise_coordinates, 1, 2] if term.is_series else [*noise_coordinates, 1]
+            start = np.array([log_noise, *hyperparameters[number]])
+            point = slice_sample(collapsed.log_posterior, start, free, rng)
+            log_noise = point[0]
+            hyperparameters[number] = (point[1], point[2])
+            posterior, coefficients, effects[number] = collapsed.draw(point, rng)
+            less_effects = partial_residuals - effects[number][term.codes]
+        fixed = covariates.x @ coefficients
+        return MixedDraw(
+            fixed, tuple(effects), tuple(hyperparameters), log_noise, coefficients, posterior
+        )
+
+    def _without_terms(
+        self,
+        covariates: Covariates,
+        y: Vector,
+        row_precisions: Vector,
+        noise_coordinates: Sequence[int],
+        rng: np.random.Generator,
+    ) -> MixedDraw:
+        """Draw the noise of a plain regression with β integrated out, and then β."""
+        columns = np.column_stack([covariates.x, y])
+        cross_products = (columns.T * (covariates.weight * row_precisions)) @ columns
+        n_rows = float(covariates.weight.sum())
+
+        def given_noise(log_noise: float) -> CoefficientPosterior:
+            precision = math.exp(-2 * log_noise)
+            return CoefficientPosterior(
+                damped_cholesky(cross_products * precision + covariates.ridge)
+            )
+
+        def log_posterior(point: Vector) -> float:
+            log_noise = float(point[0])
+            log_prior = log_half_cauchy(log_noise)
+            return log_prior - n_rows * log_noise + given_noise(log_noise).log_evidence
+
+        start = np.array([self.log_noise])
+        (log_noise,) = slice_sample(log_posterior, start, noise_coordinates, rng)
+        posterior = given_noise(log_noise)
+        coefficients = posterior.draw(rng)
+        return MixedDraw(covariates.x @ coefficients, (), (), log_noise, coefficients, posterior)
 
 
 @dataclass(frozen=True)
 class ClassDraw:
-    """One draw of a multinomial regression: a `MixedDraw` of log odds for each later class."""
+    """One posterior draw of a multinomial logistic regression with the same terms."""
 
-    log_odds: tuple[MixedDraw, ...]
+    log_odds: tuple[MixedDraw, ...]  # of each later class against the first
 
     @staticmethod
-    def first(given: Covariates, codes: Indices, n_classes: int) -> ClassDraw:
-        logs = np.log(np.bincount(codes, given.weight, n_classes) + 0.5)
+    def first(covariates: Covariates, codes: Indices, n_classes: int) -> ClassDraw:
+        """Return a starting value at which each class has its share of the rows."""
+        log_counts = np.log(np.bincount(codes, covariates.weight, n_classes) + 0.5)
+        intercepts = log_counts[1:] - log_counts[0]
         return ClassDraw(
-            tuple(MixedDraw.first(given.terms, len(codes), log - logs[0]) for log in logs[1:])
+            tuple(MixedDraw.first(covariates.terms, len(codes), value) for value in intercepts)
         )
 
     def _logits(self, terms: Sequence[LevelIndex]) -> Matrix:
-        return np.pad(np.column_stack([own.mean(terms) for own in self.log_odds]), ((0, 0), (1, 0)))
+        later = [draw.mean(terms) for draw in self.log_odds]
+        return np.column_stack([np.zeros(len(later[0])), *later])
 
-    def log_chances(self, terms: Sequence[LevelIndex]) -> Matrix:
+    def log_probabilities(self, terms: Sequence[LevelIndex]) -> Matrix:
+        """Return the log probability of each class: (rows, classes)."""
         return log_softmax(self._logits(terms))
 
-    def redrawn(self, given: Covariates, codes: Indices, rng: np.random.Generator) -> ClassDraw:
-        """Draw each class against the rest, as Polson, Scott and Windle (2013) do."""
-        logits, draws = self._logits(given.terms), []
+    def redrawn(
+        self, covariates: Covariates, codes: Indices, rng: np.random.Generator
+    ) -> ClassDraw:
+        """Draw each class against the rest, as Polson, Scott and Windle (2013) do.
+
+        Given ω ~ PG(1, ψ) for a row's log odds ψ, its likelihood is that of a Gaussian response
+        (y - 1/2) / ω with mean ψ and precision ω.
+        """
+        logits = self._logits(covariates.terms)
+        draws = []
         for label, draw in enumerate(self.log_odds, start=1):
-            rest = log_sum_exp(np.delete(logits, label, axis=1))
-            precision = _polya_gamma(logits[:, label] - rest, rng)
-            working = rest + ((codes == label) - 0.5) / precision
-            draws.append(draw.redrawn(given, working, rng, precision, known_noise=True))
-            logits[:, label] = draws[-1].mean(given.terms)
+            log_of_rest = np.logaddexp.reduce(np.delete(logits, label, axis=1), axis=1)
+            precisions = _polya_gamma(logits[:, label] - log_of_rest, rng)
+            working = log_of_rest + np.where(codes == label, 0.5, -0.5) / precisions
+            draws.append(draw.redrawn(covariates, working, rng, precisions, known_noise=True))
+            logits[:, label] = draws[-1].mean(covariates.terms)
         return ClassDraw(tuple(draws))
 
 
 def _polya_gamma(z: Vector, rng: np.random.Generator) -> Vector:
-    """Draw PG(1, z): the first term of its series, and a gamma with the moments of the rest."""
-    z = np.maximum(np.abs(z), 0.01)
+    """Draw approximately from the Pólya-gamma distribution PG(1, z).
+
+    It is a weighted sum of exponentials, whose first has the weight 2 / (π² + z²). That one is
+    drawn as it is, and the rest as one gamma that has their mean and variance.
+    """
+    z = np.maximum(np.abs(z), 0.01)  # nearer to 0, the variance loses its digits
     tanh = np.tanh(z / 2)
     first = 2 / (math.pi**2 + z**2)
     mean = tanh / (2 * z) - first
-    variance = (2 * tanh - z * (1 - tanh**2)) / (4 * z**3) - first**2
+    variance = (2 * tanh - z * (1 - tanh**2)) / (4 * z * z * z) - first**2
     return first * rng.exponential(size=len(z)) + rng.gamma(mean**2 / variance, variance / mean)

@@ -12,7 +12,7 @@ from scipy.special import betaln
 from linbayes.core.common.columns import Categories, Chunk, Column
 from linbayes.core.common.row_design import RowDesign
 from linbayes.core.linalg.arrays import Indices, Mask, Vector
-from linbayes.core.methods.mixed_draws import LevelIndex
+from linbayes.core.methods.level_index import LevelIndex
 from linbayes.core.summaries.timeline import Timeline, as_points, gaps_between
 from linbayes.formula import evaluate
 from linbayes.formula.design import Design
@@ -26,7 +26,8 @@ class Belonging:
     """The groupings and paths of a table's rows."""
 
     terms: tuple[LevelIndex, ...]  # those that a column may follow, the coarsest first
-    clusters: tuple[LevelIndex, ...]  # those among them that the model has no effects for
+    modelled: tuple[LevelIndex, ...]  # those among them that are the model's own terms
+    clusters: tuple[LevelIndex, ...]  # those that only `cluster` or `subject` names
     subjects: LevelIndex | None
     traits: dict[str, LevelIndex]  # by column: the coarsest levels within which it is constant
     times: tuple[LevelIndex, ...]  # those that several series share, which a trait may follow
@@ -35,7 +36,7 @@ class Belonging:
     @staticmethod
     def of(design: Design, row_design: RowDesign, rows: Chunk, names: Sequence[str]) -> Belonging:
         """Find them for rows that are in their own order. The design need have learned nothing."""
-        groupings, paths, times = [], [], []
+        groupings, paths, times, of_group_terms = [], [], [], []
         labels: dict[int, tuple[str, ...]] = {}  # by the identity of a grouping or path
         for node in design.factors:
             grouping = series_node(node) if node.op == "ar1" else node if node.op == "|" else None
@@ -44,6 +45,8 @@ class Belonging:
                 codes = numbered(evaluate.categories(grouping, rows, design.extents, design.kinds))
                 groupings.append(LevelIndex.of_groups(codes))
                 labels[id(groupings[-1])] = tuple(grouping.columns())
+            if node.op == "|" and any(node == term.grouping for term in design.formula.varying):
+                of_group_terms.append(codes)
             if node.op == "ar1":
                 time = evaluate.numbers(node.children[0], rows, design.extents)
                 paths += _path(codes, time)
@@ -61,8 +64,8 @@ class Belonging:
             elif option != "survey_strata":
                 labelled[option] = LevelIndex.of_groups(numbered(rows.columns[name]))
                 labels[id(labelled[option])] = (name,)
-        modelled = _distinct(groupings)
-        every = _distinct([*modelled, *labelled.values()])
+        in_formula = _distinct(groupings)
+        every = _distinct([*in_formula, *labelled.values()])
         terms = (*sorted(every, key=len), *paths)
         traits = {}
         for name in names:
@@ -70,9 +73,20 @@ class Belonging:
             holding = [each for each in (*terms, *times) if _is_trait(column, seen, each)]
             if holding:
                 traits[name] = min(holding, key=len)
-        clusters = tuple(every[len(modelled) :])
-        named = {name: labels[id(levels)] for name, levels in traits.items()}
-        return Belonging(terms, clusters, labelled.get("subject"), traits, tuple(times), named)
+        with_effects = [
+            grouping
+            for grouping in in_formula
+            if any(np.array_equal(grouping.codes, codes) for codes in of_group_terms)
+        ]
+        return Belonging(
+            terms=terms,
+            modelled=(*with_effects, *paths),
+            clusters=tuple(every[len(in_formula) :]),
+            subjects=labelled.get("subject"),
+            traits=traits,
+            times=tuple(times),
+            trait_labels={name: labels[id(levels)] for name, levels in traits.items()},
+        )
 
     def with_traits_shared(self, rows: Chunk) -> Chunk:
         """Fill each trait from any row of the same group that has it."""
@@ -89,7 +103,7 @@ class Belonging:
         return [
             term
             for term in (*self.terms, *(time for time in self.times if time is units))
-            if units.is_constant(term.codes) and (term.is_path or len(term) < len(units))
+            if units.is_constant(term.codes) and (term.is_series or len(term) < len(units))
         ]
 
 

@@ -130,20 +130,34 @@ def slice_angles(
 
     `log_likelihood` takes some of them and an angle for each. `sizes` counts the rows of each.
     """
+
+    def at_angles(ellipses: Indices, angles: Matrix) -> Matrix:
+        logs = log_likelihood(np.repeat(ellipses, angles.shape[1]), angles.ravel())
+        return logs.reshape(angles.shape)
+
     waiting, chosen = np.arange(count), np.zeros(count)
-    heights = log_likelihood(waiting, chosen) - rng.exponential(size=count)
+    drops = rng.exponential(size=count)
     angle = rng.uniform(0, math.tau, count)
     low, high = angle - math.tau, angle
+    heights: Vector | None = None
     for _ in range(_MOST_ROUNDS):
         # The angles that would follow refusals are known ahead, so few rows try several at once.
-        n_rows = len(waiting) if sizes is None else sizes[waiting].sum()
-        angles = np.empty((len(waiting), int(np.clip(_BATCH // n_rows, 1, most_tries))))
-        for column in angles.T:
+        n_rows = len(waiting) if sizes is None else int(sizes[waiting].sum())
+        n_tries = min(max(_BATCH // n_rows, 1), most_tries)
+        angles = np.empty((len(waiting), n_tries))
+        for column, uniforms in zip(angles.T, rng.random((n_tries, len(waiting))), strict=True):
             column[:] = angle
-            low, high = np.where(angle < 0, angle, low), np.where(angle < 0, high, angle)
-            angle = rng.uniform(low, high)
-        at = np.repeat(waiting, angles.shape[1])
-        accepted = (log_likelihood(at, angles.ravel()) > heights[at]).reshape(angles.shape)
+            is_below = angle < 0
+            low, high = np.where(is_below, angle, low), np.where(is_below, high, angle)
+            angle = low + (high - low) * uniforms
+        if heights is not None:
+            logs = at_angles(waiting, angles)
+        elif n_tries > 1:  # a call costs more than its rows do, so the starts share this one
+            logs = at_angles(waiting, np.column_stack([chosen, angles]))
+            heights, logs = logs[:, 0] - drops, logs[:, 1:]
+        else:
+            heights, logs = log_likelihood(waiting, chosen) - drops, at_angles(waiting, angles)
+        accepted = logs > heights[waiting, None]
         done, firsts = accepted.any(axis=1), accepted.argmax(axis=1)
         chosen[waiting[done]] = angles[done, firsts[done]]
         waiting, angle, low, high = waiting[~done], angle[~done], low[~done], high[~done]

@@ -18,14 +18,21 @@ from scipy.special import ndtri
 from linbayes.core.common.columns import Categories, Chunk
 from linbayes.core.families.predictors import MOST_LEVELS, dummies
 from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector, runs
-from linbayes.core.methods.mixed_draws import ClassDraw, Covariates, LevelIndex, MixedDraw
+from linbayes.core.methods.joint_effects import (
+    CovariateRegression,
+    ResponseRegression,
+    draw_with_effects,
+)
+from linbayes.core.methods.level_index import LevelIndex
+from linbayes.core.methods.mixed_draws import ClassDraw, Covariates, MixedDraw
 from linbayes.formula import evaluate
 from linbayes.formula.design import Design
 from linbayes.formula.fillable import Fillables
 from linbayes.model.fitting.belonging import Belonging, numbered
 from linbayes.model.fitting.chain import MOST_AT_ONCE, Filling, slice_angles, turned_by
+from linbayes.model.fitting.gaussian_response import GaussianLikelihood
 from linbayes.model.fitting.joint_moves import Move, Responses
-from linbayes.model.fitting.lent_effects import FamilyLender, GaussianLender, lender_for
+from linbayes.model.fitting.lent_effects import Effects, FamilyLender, GaussianLender, lender_for
 from linbayes.model.fitting.likelihood import Likelihood
 from linbayes.model.fitting.shape_draws import Shaping
 
@@ -92,12 +99,16 @@ class ColumnChain:
             column.begin(design, scores)
 
     def sweep(self, likelihood: Likelihood, rng: np.random.Generator) -> None:
-        """Draw every column's regression again, and then its holes."""
+        """Draw every column's regression again, and then its holes, given a draw from a fit."""
         if self.belonging.clusters and self._lender is None:
             self._lender = lender_for(likelihood, self.belonging.clusters, self.weight)
-        self.responses = Responses(likelihood, self.filled, self._lender, rng)
+        self.sweep_given(Responses.of_draw(likelihood, self.filled, self._lender, rng))
+
+    def sweep_given(self, responses: Responses) -> None:
+        """Do the same for any draw of the model of the response."""
+        self.responses = responses
         for column in self._columns:
-            column.sweep()
+            column.sweep(others_move=len(self._columns) > 1)
 
     def settle(self) -> None:
         """End the warm-up: the law that is kept takes the shapes that the chain has come to."""
@@ -118,6 +129,8 @@ class _Column:
         self.units = groups or LevelIndex.of_groups(np.arange(len(filling.rows)))
         firsts = np.unique(self.units.codes, return_index=True)[1]
         terms = belonging.terms_above(groups) if groups else belonging.terms
+        self.firsts = firsts  # the first row of each unit
+        self.row_terms = terms
         self.terms = [term.take(firsts) for term in terms]
         self.weight = self.units.sums(chain.weight) / self.units.sizes
         self.holes = ~filling.rows.complete([self.shape.name])[firsts]
@@ -131,6 +144,7 @@ class _Column:
             self.values = np.where(self._off_heap, self.shape.scaled(filled), 0.0)
         self.number_law = MixedDraw.first(self.terms, len(firsts))
         self.class_law: ClassDraw | None = None
+        self._x: Matrix | None = None
 
     @property
     def _off_heap(self) -> Mask:
@@ -158,7 +172,7 @@ class _Column:
         if len(self.units) < len(others):
             others = self.units.means(others)
         columns = [others]
-        for term in (term for term in self.terms if not term.is_path):
+        for term in (term for term in self.terms if not term.is_series):
             means = term.means(others)[term.codes]
             columns.append(means[:, np.abs(means - others).max(axis=0) > 1e-9])
         x = np.hstack(columns)
@@ -199,7 +213,7 @@ class _Column:
             self.class_law = self.class_law or ClassDraw.first(given, self.codes, n_levels)
             for _ in range(rounds * _CLASS_ROUNDS):
                 self.class_law = self.class_law.redrawn(given, self.codes, rng)
-            logs = self.class_law.log_chances(self.terms)[self.holes]
+            logs = self.class_law.log_probabilities(self.terms)[self.holes]
         return logs, fresh
 
     def _noise(self) -> Vector:
@@ -241,9 +255,11 @@ class _Column:
         self._write()
         self._learn(self._covariates(), np.ones(len(self.holes), bool), _FIRST_ROUNDS // 3)
 
-    def sweep(self) -> None:
-        """A skewed or heaped column goes round twice, since its tail is slow to settle."""
-        x = self._covariates()
+    def sweep(self, *, others_move: bool) -> None:
+        """Draw its regression and its holes: twice if it is skewed or heaped, as tails are slow."""
+        if others_move or self._x is None:
+            self._x = self._covariates()
+        x = self._x
         for _ in range(2 if self.shape.side or self.shape.heap is not None else 1):
             self._reshape()
             self._draw_holes(*self._learn(x, np.ones(len(self.holes), bool), 1))
@@ -256,12 +272,80 @@ class _Column:
             self._draw_codes(each_hole, logs)
         if not self.shape.is_number:
             return
+        drawn_exactly = self._exact_terms()
+        for effects in drawn_exactly:
+            self._draw_with_effects(effects)
+        if not drawn_exactly or len(drawn_exactly) < len(self.chain.responses.effects[0]):
+            self._turn_each_hole()
+        for at, term in enumerate(self.row_terms):
+            if not any(effects.index is term for effects in drawn_exactly):
+                for cut in _CUTS if term.is_series else _CUTS[:1]:
+                    self._move_unseen_levels(at, cut)
+
+    def _exact_terms(self) -> list[Effects]:
+        """Return the model's terms whose effects are jointly Gaussian with the holes.
+
+        The response must be Gaussian and linear in the column's standardised values, and each
+        unit must lie within one level.
+        """
+        responses, shape = self.chain.responses, self.shape
+        is_straight = not (shape.side or shape.width or shape.whole) and shape.heap is None
+        likelihood = responses.likelihood
+        if not (is_straight and isinstance(likelihood, GaussianLikelihood)):
+            return []
+        if not likelihood.is_linear_in(shape.name):
+            return []
+        return [term for term in responses.effects[0] if self.units.is_constant(term.index.codes)]
+
+    def _draw_with_effects(self, effects: Effects) -> None:
+        """Draw all the holes at once, with one term's effects on this column and the response."""
+        responses, filled, law = self.chain.responses, self.chain.filled, self.number_law
+        likelihood, term, name = responses.likelihood, effects.index, self.shape.name
+        assert isinstance(likelihood, GaussianLikelihood)
+        # Unlike the table's own values, these are not reflected at a bound.
+        straight = self.shape.unscaled(self.values)[self.units.codes]
+        here, raised = (
+            likelihood.encoded(replace(filled, columns={**filled.columns, name: values}))
+            for values in (straight, straight + self.shape.sd)
+        )
+        assert here.block is not None
+        other_effects = responses.shifts[0] - effects.values[term.codes]
+        response = ResponseRegression(
+            residuals=here.block.y[:, 0] - here.eta(0) - other_effects,
+            slopes=raised.eta(0) - here.eta(0),
+            precisions=likelihood.precisions(here.block),
+            effects_precision=effects.precision,
+        )
+        levels, mean, precision = term.take(self.firsts), law.mean(self.terms), None
+        place = next((at for at, other in enumerate(self.row_terms) if other is term), None)
+        if place is not None:
+            mean = mean - law.effects[place][levels.codes]
+            precision = term.precision(*law.hyperparameters[place])
+        column = CovariateRegression(
+            self.values - mean, self.holes, math.exp(law.log_noise), precision
+        )
+        draw = draw_with_effects(column, response, self.units, levels, self.rng)
+        self.values[self.holes] = (mean + draw.deviations)[self.holes]
+        self._write()
+        if place is not None:
+            self._set_effects(place, draw.predictor_effects)
+        effects.gradient = effects.precision.times(draw.response_effects)
+        responses.shifts[0] = other_effects + draw.response_effects[term.codes]
+
+    def _set_effects(self, term: int, values: Vector) -> None:
+        effects = list(self.number_law.effects)
+        effects[term] = values
+        self.number_law = replace(self.number_law, effects=tuple(effects))
+
+    def _turn_each_hole(self) -> None:
+        """Move each missing number on its own. Those at a heap have just been drawn afresh."""
+        moving = self.holes & self._off_heap
+        if not moving.any():
+            return
         noise = np.zeros(len(self.holes))
         noise[self.holes] = self._noise()
-        self._turn(each_hole, self.values - self.number_law.mean(self.terms), noise)
-        for at, term in enumerate(self.terms):
-            for cut in _CUTS if term.is_path else _CUTS[:1]:
-                self._move_unseen_levels(at, cut)
+        deviations = self.values - self.number_law.mean(self.terms)
+        self._turn(np.where(moving, moving.cumsum() - 1, -1), deviations, noise)
 
     def _move(self, block_of_unit: Indices) -> Move:
         chain = self.chain
@@ -323,11 +407,11 @@ class _Column:
             return
         starts = free & ~(term.linked & np.roll(free, 1))
         block = np.where(free, starts.cumsum() - 1, -1)
-        prior, effects = term.precision(*law.scales[at]), law.effects[at]
+        prior, effects = term.precision(*law.hyperparameters[at]), law.effects[at]
         given_rest = prior.among(free)
         centre = given_rest.solve(np.where(free, -prior.times(effects * ~free), effects))
         deviations, fresh = effects - centre, given_rest.noise(self.rng) * free
         block_of_unit = np.where(self.holes, block[term.codes], -1)
         angles = self._turn(block_of_unit, deviations[term.codes], fresh[term.codes])
         moved = turned_by(centre, deviations, fresh, np.arange(len(term)), angles[block])
-        self.number_law = replace(law, effects=(*law.effects[:at], moved, *law.effects[at + 1 :]))
+        self._set_effects(at, moved)

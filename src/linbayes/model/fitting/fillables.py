@@ -12,7 +12,7 @@ from linbayes.core.common.columns import Categories, Chunk
 from linbayes.core.common.labels import sorted_labels
 from linbayes.core.common.notices import Notice
 from linbayes.core.linalg.arrays import Indices, Vector
-from linbayes.core.methods.mixed_draws import LevelIndex
+from linbayes.core.methods.level_index import LevelIndex
 from linbayes.errors import InputError, counted
 from linbayes.formula import evaluate
 from linbayes.formula.design import Design

@@ -2,60 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import reduce
-from typing import Any, NamedTuple
+from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 
 from linbayes.core.common.columns import Chunk
 from linbayes.core.families.predictors import PredictorLaw
 from linbayes.core.fits.densities import densities
-from linbayes.core.fits.fit import Fit, linear
-from linbayes.core.inference.excess_variance import has_variance_function
+from linbayes.core.fits.fit import Fit
 from linbayes.core.inference.pooling import (
-    cost_of_memory,
-    estimates_about,
     missing_information,
     pooled,
 )
-from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.core.linalg.arrays import Vector
 from linbayes.core.methods.em import by_em
 from linbayes.core.methods.gaussian import GaussianClasses
 from linbayes.core.methods.method import Method
-from linbayes.core.methods.mixed_draws import LevelIndex
 from linbayes.core.summaries.average import Average
 from linbayes.engine.parts import LocalParts
-from linbayes.engine.progress import report_step
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
 from linbayes.model.fitting.belonging import Belonging
-from linbayes.model.fitting.chain import Filling, JointChain
-from linbayes.model.fitting.column_chain import ColumnChain, needs_columns
+from linbayes.model.fitting.chain import Filling
 from linbayes.model.fitting.fillables import fillables_of, first_filling
+from linbayes.model.fitting.gaussian_response import has_gibbs_steps
 from linbayes.model.fitting.kept_law import law_with_levels, merged_laws
-from linbayes.model.fitting.lent_effects import is_overdispersed
 from linbayes.model.fitting.likelihood import Likelihood
+from linbayes.model.fitting.runs import (
+    IMPUTATIONS,
+    WARM_UP,
+    Imputed,
+    Task,
+    by_gibbs_steps,
+    by_refitting,
+)
 from linbayes.model.holes import Imputation
 from linbayes.model.rows import UsableRows
 from linbayes.model.sampling import all_rows, in_own_order
 from linbayes.model.state import State
 
 MOST_ROWS, MOST_COLUMNS = 1_000_000, 500
-IMPUTATIONS, FOR_A_FOLD = 40, 6
-_WARM_UP = 12  # sweeps, or twice the imputations if that is less
-_OUTGROWN = 2  # imputations that join the warm-up when their spacing doubles
-_WIDEST_SPACING = 8  # sweeps between imputations
-_BEARABLE_MEMORY = 0.1  # with 40 imputations, a further error of 0.05 sds
+FOR_A_FOLD = 6  # imputations
 
 FitTo = Callable[[UsableRows], tuple[Fit, Average | None]]
-
-
-class Imputed(NamedTuple):
-    fit: Fit
-    imputation: Imputation
-    average: Average | None
 
 
 @dataclass(frozen=True)
@@ -119,7 +111,7 @@ class Imputer:
         fit_to: FitTo,
         count: int = IMPUTATIONS,
     ) -> Imputed:
-        """`fit_to` fits complete rows, and gives their average too."""
+        """Pool at most `count` imputations. `fit_to` fits complete rows, and averages them too."""
         if design.layout.n_slopes > MOST_COLUMNS:
             raise InputError(
                 f"impute takes at most {MOST_COLUMNS} columns, and this design has "
@@ -138,7 +130,7 @@ class Imputer:
         elif fit.no_intervals:
             raise InputError(f"impute is for a fit that has intervals. {fit.no_intervals}")
         elif not self.start.rows.complete(self.n_filled).all():
-            return self._by_chain(design, fit, fit_to, count)
+            return self._by_chain(design, method, fit, fit_to, count)
         else:  # any holes were traits that other rows of their groups had
             fit = self._of_given_rows(fit)
         law = merged_laws([self.kept_law(design, self.start)])
@@ -148,93 +140,34 @@ class Imputer:
         """Count the rows as they were before any were repeated."""
         return replace(fit, n_rows=fit.n_rows - len(self.start.rows) + self.n_rows)
 
-    def _by_chain(self, design: Design, fit: Fit, fit_to: FitTo, count: int) -> Imputed:
-        run, layout = _Run(self, design, fit, fit_to), fit.laid_out(design.layout)
-        run.warm_up(min(_WARM_UP, 2 * count))
-        kept, spacing = run.imputations(count, 1), 1
-        while (
-            count == IMPUTATIONS
-            and spacing < _WIDEST_SPACING
-            and cost_of_memory([each.fit for each in kept], layout, spacing) > _BEARABLE_MEMORY
-        ):
-            # Every other fit so far is already that far apart. A long memory needs a longer
-            # warm-up too, so the first of them go.
-            spacing, kept = 2 * spacing, kept[1::2][_OUTGROWN:]
-            kept += run.imputations(count - len(kept), spacing)
+    def _by_chain(
+        self, design: Design, method: Method[Any], first: Fit, fit_to: FitTo, count: int
+    ) -> Imputed:
+        task = Task(
+            design=design,
+            start=self.start,
+            belonging=self.belonging,
+            weight=self.weight,
+            weights=self.whole.weights,
+            fit_to=lambda filled: fit_to(self.completed_rows(filled)),
+            kept_law=partial(self.kept_law, design),
+        )
+        if has_gibbs_steps(design, method, self.whole.row_design, self.belonging, self.n_rows):
+            kept, estimates = by_gibbs_steps(task, count)
+        else:
+            kept, estimates = by_refitting(task, first, count)
         fits, laws, averages = zip(*kept, strict=True)
         imputation = replace(
             merged_laws(laws),
             n_filled=self.n_filled,
-            n_imputations=count,
-            missing_information=missing_information(fits, layout),
+            n_imputations=len(fits),
+            missing_information=missing_information(fits, first.laid_out(design.layout)),
         )
-        # The sweeps between imputations were fitted too. Groups' effects are averaged over the
-        # imputations alone, so there the coefficients that go with them must be.
-        estimates = None if design.groups else run.mean_of_last(count * spacing)
-        average = averages[0] and replace(
-            reduce(Average.merge, averages), weight=averages[0].weight
-        )
+        average = None
+        if averages[0] is not None:
+            average = replace(reduce(Average.merge, averages), weight=averages[0].weight)
         fit = pooled(fits, design.layout, estimates)
         return Imputed(self._of_given_rows(fit), imputation, average)
-
-
-class _Run:
-    """A chain that alternates between filling the holes and fitting the model."""
-
-    def __init__(self, imputer: Imputer, design: Design, fit: Fit, fit_to: FitTo) -> None:
-        self.imputer, self.design, self.fit_to = imputer, design, fit_to
-        self.first = self.fit = fit
-        self.rng, self.estimates = np.random.default_rng(1), list[Matrix]()
-        self.chain: JointChain | ColumnChain = JointChain(imputer.start, imputer.weight)
-        if needs_columns(imputer.start, imputer.belonging):
-            self._by_columns(imputer.belonging)
-
-    def _by_columns(self, belonging: Belonging) -> None:
-        start, weight = self.imputer.start, self.imputer.weight
-        self.chain = ColumnChain(self.design, start, belonging, weight, self.rng)
-        self._refit()
-
-    def _refit(self) -> None:
-        self.fit, self.average = self.fit_to(self.imputer.completed_rows(self.chain.filled))
-        self.estimates.append(estimates_about(self.fit, self.first))
-
-    def _likelihood(self) -> Likelihood:
-        return Likelihood.drawn(self.design, self.imputer.whole.weights, self.fit, self.rng)
-
-    def _sweeps(self, count: int) -> Iterator[int]:
-        for step in range(count):
-            report_step("Filling in the missing values", step / count)
-            self.chain.sweep(self._likelihood(), self.rng)
-            self._refit()
-            yield step + 1
-
-    def warm_up(self, count: int) -> None:
-        """Sweep, and start again with an effect lent to each row if the rows deny the variance."""
-        list(self._sweeps(count))
-        rows, belonging = self.imputer.start.rows, self.imputer.belonging
-        complete = self.chain.filled.filter(rows.complete(self.imputer.n_filled))
-        if has_variance_function(linear(self.fit).predictors()[0].family) and (
-            self.fit.is_widened or is_overdispersed(self._likelihood(), complete)
-        ):
-            each_row = LevelIndex.of_groups(np.arange(len(rows)))
-            self._by_columns(replace(belonging, clusters=(*belonging.clusters, each_row)))
-            list(self._sweeps(count))
-        if isinstance(self.chain, ColumnChain):
-            self.chain.settle()
-
-    def imputations(self, count: int, spacing: int) -> list[Imputed]:
-        """Give the fit to each of the next imputations, which are so many sweeps apart."""
-        kept, chain = [], self.chain
-        for step in self._sweeps(count * spacing):
-            if step % spacing == 0:
-                drawn = chain.law if isinstance(chain, JointChain) else None
-                law = self.imputer.kept_law(self.design, chain.filling, drawn)
-                kept.append(Imputed(self.fit, law, self.average))
-        return kept
-
-    def mean_of_last(self, count: int) -> Matrix:
-        """Average the estimates of so many sweeps, about the centre of the last."""
-        return estimates_about(self.first, self.fit, np.mean(self.estimates[-count:], axis=0))
 
 
 def completed(state: State, rows: Chunk, weights: str | None) -> Chunk:
@@ -248,6 +181,6 @@ def completed(state: State, rows: Chunk, weights: str | None) -> Chunk:
     rng = np.random.default_rng(0)
     design, new = state.design.foreseeing(state.design.new_levels(rows))
     likelihood = Likelihood.drawn(design, weights, state.fit, rng, new)
-    for _ in range(_WARM_UP):
+    for _ in range(WARM_UP):
         filling = filling.swept(state.imputation.law, likelihood, rng)
     return filling.filled.take(np.argsort(order))

@@ -16,26 +16,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from linbayes.core.common.columns import Chunk
-from linbayes.core.inference.simulation import Simulation
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, or_one
 from linbayes.core.linalg.tridiagonal import Tridiagonal
-from linbayes.core.methods.mixed_draws import LevelIndex
-from linbayes.formula.design import Design
+from linbayes.core.methods.level_index import LevelIndex
 from linbayes.model.fitting.lent_effects import Effects, FamilyLender, GaussianLender
-from linbayes.model.fitting.likelihood import Encoded, Likelihood
+from linbayes.model.fitting.likelihood import Encoded, Likelihood, RowLikelihood
 
 
 def _effects_in(
-    design: Design, draw: Simulation, rows: Chunk, rng: np.random.Generator
+    likelihood: Likelihood, response: int, rows: Chunk, rng: np.random.Generator
 ) -> Iterator[Effects]:
-    """Give the effects that are added to the first linear predictor and to nothing else."""
-    if not design.groups:
-        return
-    predictor = draw.predictor
-    _, *drawn = predictor.split((predictor.mean + draw.offsets[: len(predictor.mean), 0])[None])
-    for group, (values,), (covariance,) in zip(
-        design.groups, drawn, draw.components.groups, strict=True
-    ):
+    """Yield the effects that are added to the first linear predictor and to nothing else."""
+    for group, drawn in zip(likelihood.design.groups, likelihood.effects(response), strict=True):
+        values, covariance = drawn.values, drawn.covariance
         grouping, codes = group.grouping, group.levels.codes(rows)[0]
         plain = values.shape == (len(grouping.terms), grouping.n_levels) and not grouping.labels[0]
         if not (plain and grouping.is_intercept(0) and codes.max() < grouping.n_levels):
@@ -50,36 +43,41 @@ def _effects_in(
             yield Effects(index, precision, inverse @ values)
         elif len(values) == 1:
             index = LevelIndex(codes, timeline.gaps, timeline.has_whole_steps)
-            precision = index.precision_behind(values[0], rng)
+            precision = index.precision_given(values[0], rng)
             yield Effects.of(index, precision, values[0])
 
 
+@dataclass(frozen=True)
 class Responses:
-    """The model's view of all the rows during one sweep, in which its effects may move."""
+    """The model's view of all the rows during one sweep. Moves change its effects and shifts."""
 
-    def __init__(
-        self,
+    likelihood: RowLikelihood
+    effects: list[list[Effects]]  # by response: those that may give way
+    shifts: Matrix  # by response and row: what is added to the likelihood's own linear predictor
+    information: list[float]  # by response: that of a typical row about its linear predictor
+
+    @staticmethod
+    def of_draw(
         likelihood: Likelihood,
         rows: Chunk,
         lender: GaussianLender | FamilyLender | None,
         rng: np.random.Generator,
-    ) -> None:
-        self.likelihood, design = likelihood, likelihood.design
-        self.effects = [list(_effects_in(design, draw, rows, rng)) for draw in likelihood.draws]
-        self.shifts = np.zeros((len(self.effects), len(rows)))
-        self.information = [0.0] * len(self.effects)
-        if lender is None and not any(self.effects):
-            return
+    ) -> Responses:
+        """Return the view of one draw from a fit, with any effects that are lent to it."""
+        responses = range(len(likelihood.draws))
+        effects = [list(_effects_in(likelihood, response, rows, rng)) for response in responses]
+        shifts = np.zeros((len(responses), len(rows)))
+        if lender is None and not any(effects):
+            return Responses(likelihood, effects, shifts, [0.0] * len(responses))
         encoded = likelihood.encoded(rows)
         if lender is not None:
-            self.likelihood, self.shifts, lent = lender.lend(likelihood, encoded, rng)
-            if self.likelihood.stretch != 1:
+            likelihood, shifts, lent = lender.lend(likelihood, encoded, rng)
+            if likelihood.stretch != 1:
                 # The model's own effects are then stretched too, and so are left where they are.
-                self.effects, encoded = [[]], self.likelihood.encoded(rows)
-            self.effects = list(map(operator.add, self.effects, lent))
-        self.information = [
-            self.likelihood.information(encoded, self.shifts, at) for at in range(len(self.effects))
-        ]
+                effects, encoded = [[]], likelihood.encoded(rows)
+            effects = list(map(operator.add, effects, lent))
+        information = [likelihood.information(encoded, shifts, response) for response in responses]
+        return Responses(likelihood, effects, shifts, information)
 
 
 @dataclass(frozen=True)
@@ -115,7 +113,7 @@ class _Slack:
         owners, levels = np.divmod(cells, len(index))
         moves = -self.shares[levels] * np.bincount(places, changes) / index.sizes[levels]
         before = np.where(np.diff(cells, prepend=-2) == 1, np.roll(moves, 1), 0.0)
-        slopes = self.effects.pull[levels] + prior.diagonal[levels] * moves / 2
+        slopes = self.effects.gradient[levels] + prior.diagonal[levels] * moves / 2
         rises = np.bincount(owners, moves * (slopes + prior.links[levels] * before))
         return moves[places], -rises.astype(float)
 
@@ -180,5 +178,5 @@ class Move:
             effects, moves = slack.effects, np.zeros(len(slack.shares))
             moved = shifts[response] - self.responses.shifts[response, self.rows]
             moves[effects.index.codes[self.rows]] = moved
-            effects.pull = effects.pull + effects.precision.times(moves)
+            effects.gradient = effects.gradient + effects.precision.times(moves)
         self.responses.shifts[:, self.rows] = shifts

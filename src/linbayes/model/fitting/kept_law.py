@@ -10,7 +10,7 @@ import numpy as np
 from linbayes.core.families.predictor_levels import ROUNDING, GroupMeans, SeriesEnds, within_limits
 from linbayes.core.families.predictors import MOST_LEVELS, PredictorLaw, averaged, dummies
 from linbayes.core.linalg.arrays import Matrix, Vector, or_one
-from linbayes.core.methods.mixed_draws import LevelIndex
+from linbayes.core.methods.level_index import LevelIndex
 from linbayes.core.summaries.timeline import Points, gaps_between
 from linbayes.formula.design import Design
 from linbayes.model.fitting.chain import Filling

@@ -20,7 +20,8 @@ from linbayes.core.common.columns import Chunk
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.core.linalg.tridiagonal import Tridiagonal
-from linbayes.core.methods.mixed_draws import Covariates, LevelIndex, MixedDraw, sliced
+from linbayes.core.methods.level_index import LevelIndex
+from linbayes.core.methods.mixed_draws import Covariates, MixedDraw, slice_sample
 from linbayes.model.fitting.chain import slice_angles, turned_by
 from linbayes.model.fitting.likelihood import Encoded, Likelihood
 
@@ -37,11 +38,16 @@ class Effects:
 
     index: LevelIndex
     precision: Tridiagonal
-    pull: Vector  # the gradient of minus their log prior
+    gradient: Vector  # of minus their log prior
 
     @staticmethod
     def of(index: LevelIndex, precision: Tridiagonal, values: Vector) -> Effects:
         return Effects(index, precision, precision.times(values))
+
+    @property
+    def values(self) -> Vector:
+        """Return the effects, less their prior mean."""
+        return self.precision.solve(self.gradient)
 
 
 Loan = tuple[Likelihood, Matrix, list[list[Effects]]]
@@ -52,33 +58,32 @@ class GaussianLender:
     """Splits a Gaussian model's residuals into the clusters' effects and a smaller noise."""
 
     def __init__(self, clusters: Sequence[LevelIndex], weight: Vector) -> None:
-        self.given = Covariates(np.empty((len(weight), 0)), np.empty(0), clusters, weight)
+        self.covariates = Covariates(np.empty((len(weight), 0)), np.empty(0), clusters, weight)
         self._draws: dict[int, MixedDraw] = {}
 
     def lend(self, likelihood: Likelihood, rows: Encoded, rng: np.random.Generator) -> Loan:
         assert rows.block is not None
-        clusters, draws, shifts, effects = self.given.terms, [], [], []
-        for at, draw in enumerate(likelihood.draws):
+        clusters, dispersions, shifts, effects = self.covariates.terms, [], [], []
+        for at in range(len(likelihood.draws)):
             residuals = rows.block.y[:, at] - rows.eta(at)
             unit = float(residuals.std()) or 1.0
-            precision = draw.predictor.precision(rows.block) * np.ones(len(residuals))
+            precision = likelihood.precisions(rows.block, at)
             mixed = self._draws.get(at) or MixedDraw.first(clusters, len(residuals))
             for _ in range(1 if at in self._draws else _FIRST_ROUNDS):
                 mixed = mixed.redrawn(
-                    self.given, residuals / unit, rng, precision / precision.mean()
+                    self.covariates, residuals / unit, rng, precision / precision.mean()
                 )
             self._draws[at] = mixed
             shifts.append(unit * mixed.mean(clusters))
-            terms = zip(clusters, mixed.scales, mixed.effects, strict=True)
+            terms = zip(clusters, mixed.hyperparameters, mixed.effects, strict=True)
             effects.append(
                 [
                     Effects.of(index, index.precision(log_sd + math.log(unit)), unit * values)
                     for index, (log_sd, _), values in terms
                 ]
             )
-            dispersion = np.array([precision.mean() * (unit * math.exp(mixed.log_noise)) ** 2])
-            draws.append(replace(draw, components=replace(draw.components, dispersions=dispersion)))
-        return replace(likelihood, draws=draws), np.array(shifts), effects
+            dispersions.append(precision.mean() * (unit * math.exp(mixed.log_noise)) ** 2)
+        return likelihood.with_dispersions(dispersions), np.array(shifts), effects
 
 
 @dataclass(frozen=True)
@@ -117,7 +122,7 @@ class _SkewedNormal:
                 return -math.inf
             return float(powers @ _SkewedNormal(point[0]).log_density(values))
 
-        return _SkewedNormal(sliced(log_likelihood, np.array([self.share]), [0], rng)[0])
+        return _SkewedNormal(slice_sample(log_likelihood, np.array([self.share]), [0], rng)[0])
 
 
 class FamilyLender:
@@ -140,11 +145,11 @@ class FamilyLender:
         self._likelihood, self._rows, eta = likelihood, rows, rows.eta(0)
         self._eta = eta - eta.mean()
         self._information = likelihood.information(rows, np.zeros((1, len(eta))), 0)
-        if likelihood.draws[0].predictor.family.link.linear and self._information:
+        if likelihood.family.link.linear and self._information:
             self.unit = self._information**-0.5
         # Holes have moved the effects since the last loan.
         moved = zip(self.effects, self._centres, strict=False)
-        values = [centres + each.precision.solve(each.pull) for each, centres in moved]
+        values = [centres + effects.values for effects, centres in moved]
         self._values = values or [np.zeros(len(index)) for index in self.clusters]
         for _ in range(1 if values else _FIRST_ROUNDS):
             self.effects = []
@@ -221,7 +226,7 @@ class FamilyLender:
             return log_prior + float(powers @ (self._by_cluster(index, shifts) + of_effects))
 
         free = [0, 1, 2] if design.classes or design.relative else [0, 2]
-        point = sliced(log_posterior, start, free, rng)
+        point = slice_sample(log_posterior, start, free, rng)
         self._values[at] = moved(point)[0]
         self.level, self.log_stretch, self.log_sds[at] = self.unit * point[0], point[1], point[2]
         standardised = self._values[at] / self.unit / math.exp(point[2])
@@ -242,6 +247,6 @@ def is_overdispersed(likelihood: Likelihood, rows: Chunk) -> bool:
 def lender_for(
     likelihood: Likelihood, clusters: Sequence[LevelIndex], weight: Vector
 ) -> GaussianLender | FamilyLender:
-    gaussian = isinstance(likelihood.draws[0].predictor.family, Gaussian)
+    gaussian = isinstance(likelihood.family, Gaussian)
     kind = GaussianLender if gaussian and not likelihood.design.censored else FamilyLender
     return kind(clusters, weight)

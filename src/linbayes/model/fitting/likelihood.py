@@ -1,16 +1,23 @@
-"""The likelihood of rows' responses at one draw of a fit, for weighing what might fill a hole."""
+"""The likelihood of rows' responses at one draw of a fit, for weighing what might fill a hole.
+
+No other file of the chain reads a fit's posterior.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence, Sized
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 
 from linbayes.core.common.columns import Chunk
+from linbayes.core.families.family import Family
 from linbayes.core.fits.fit import Fit, linear
 from linbayes.core.inference.simulation import Simulation
 from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector
+from linbayes.core.posterior.factored import Factored
+from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import Block, one_response
 from linbayes.formula import evaluate
 from linbayes.formula.design import Design
@@ -45,9 +52,45 @@ class Encoded:
         return eta
 
 
+class RowLikelihood(Protocol):
+    """What a move of the holes asks of the model of the response."""
+
+    def encoded(self, rows: Chunk) -> Encoded: ...
+
+    def logs(self, rows: Encoded, shifts: Matrix) -> Vector:
+        """Return each row's log likelihood, with the shifts added to the first linear predictors.
+
+        The shifts are (responses, rows).
+        """
+
+
+@dataclass(frozen=True)
+class DrawnEffects:
+    """One draw of a grouping's effects, and of their covariance."""
+
+    values: Matrix  # (terms, levels)
+    covariance: Matrix
+
+
+def _over_hyperparameters(predictor: Predictor) -> Predictor:
+    """Return the posterior over the hyperparameters, where a classical fit has that at hand.
+
+    Such a fit's own draws are centred on its estimates and widened by their error. That suits an
+    interval, but a series drawn so doesn't leave the residuals that its drawn noise calls for.
+    """
+    posterior = predictor.posterior
+    if not isinstance(posterior, Factored) or (integrated := posterior.integrated) is None:
+        return predictor
+    if not posterior.dispersions.any():  # the family is at a limit, and stays there
+        integrated = replace(integrated, dispersions=np.zeros_like(integrated.dispersions))
+    gap = (integrated.mean - posterior.mean).border[0, : predictor.centred.size]
+    centred = predictor.centred + gap.reshape(predictor.centred.shape)
+    return replace(predictor, centred=centred, posterior=integrated)
+
+
 @dataclass(frozen=True)
 class Likelihood:
-    """Each row's own, counted once: its `weights` are precisions or numbers of trials."""
+    """Each row's likelihood, counted once. Its `weights` are precisions or numbers of trials."""
 
     design: Design
     weights: str | None
@@ -64,7 +107,7 @@ class Likelihood:
         new: Sequence[Sized] = (),
     ) -> Likelihood:
         draws = [
-            Simulation.of(predictor.expecting(new), 1, rng)
+            Simulation.of(_over_hyperparameters(predictor).expecting(new), 1, rng)
             for predictor in linear(fit).predictors()
         ]
         own_weights = weights if fit.precisions or design.proportion else None
@@ -74,14 +117,40 @@ class Likelihood:
         """Return each row's log likelihood: minus infinity where the formula is undefined."""
         return self.logs(self.encoded(rows))
 
+    @property
+    def family(self) -> Family:
+        return self.draws[0].predictor.family
+
+    def effects(self, response: int) -> list[DrawnEffects]:
+        """Return the draw of each of the design's groupings."""
+        if not self.design.groups:
+            return []
+        draw = self.draws[response]
+        mean = draw.predictor.mean
+        _, *groups = draw.predictor.split((mean + draw.offsets[: len(mean), 0])[None])
+        pairs = zip(groups, draw.components.groups, strict=True)
+        return [DrawnEffects(values[0], covariances[0]) for values, covariances in pairs]
+
+    def precisions(self, rows: Block, response: int) -> Vector:
+        """Return what divides the dispersion in each row."""
+        return self.draws[response].predictor.precision(rows) * np.ones(len(rows))
+
+    def with_dispersions(self, dispersions: Sequence[float]) -> Likelihood:
+        """Return the same draw with another dispersion for each response."""
+        draws = [
+            replace(draw, components=replace(draw.components, dispersions=np.array([dispersion])))
+            for draw, dispersion in zip(self.draws, dispersions, strict=True)
+        ]
+        return replace(self, draws=draws)
+
     def encoded(self, rows: Chunk) -> Encoded:
         design = self.design
         possible = evaluate.defined(design.partial_functions, rows, design.extents)
-        numbered = replace(
-            rows, columns={**rows.columns, _OWNER: np.arange(len(rows), dtype=float)}
-        )
-        split = design.by_outcome(numbered.filter(possible), self.weights)
-        owners = np.asarray(split.columns[_OWNER]).astype(np.intp)
+        split, owners = rows.filter(possible), np.flatnonzero(possible)
+        if design.has_trials:
+            numbered = replace(split, columns={**split.columns, _OWNER: owners.astype(float)})
+            split = design.by_outcome(numbered, self.weights)
+            owners = np.asarray(split.columns[_OWNER]).astype(np.intp)
         if not len(split):
             return Encoded(possible, owners, None, [])
         block = design.encode(split, self.weights, labelled=True)

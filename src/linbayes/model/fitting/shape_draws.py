@@ -15,7 +15,7 @@ import numpy as np
 from scipy.special import log_ndtr, ndtri_exp
 
 from linbayes.core.linalg.arrays import Vector
-from linbayes.core.methods.mixed_draws import sliced
+from linbayes.core.methods.mixed_draws import slice_sample
 from linbayes.formula.fillable import Fillable
 
 _PRESSED = 2.5  # sds from a column's mean to a bound that may bend it
@@ -101,7 +101,7 @@ class Shaping:
             return -float(weight @ (squares / 2 + logs + math.log(tried.sd)))
 
         if self.side:
-            point = sliced(log_likelihood, np.array([self._log_distance(shape)]), [0], rng)
+            point = slice_sample(log_likelihood, np.array([self._log_distance(shape)]), [0], rng)
             shape = self._at(point[0])
         if not self.is_rounded:
             return shape, shape.scaled(x)

@@ -1,0 +1,206 @@
+"""The chain that alternates between the holes and the model, and the imputations it keeps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from linbayes.core.common.columns import Chunk
+from linbayes.core.families.predictors import PredictorLaw
+from linbayes.core.fits.fit import Fit, linear
+from linbayes.core.inference.excess_variance import has_variance_function
+from linbayes.core.inference.pooling import cost_of_memory, estimates_about
+from linbayes.core.linalg.arrays import Matrix, Vector, or_one
+from linbayes.core.methods.level_index import LevelIndex
+from linbayes.core.summaries.average import Average
+from linbayes.engine.progress import report_step
+from linbayes.formula.design import Design
+from linbayes.model.fitting.belonging import Belonging
+from linbayes.model.fitting.chain import Filling, JointChain
+from linbayes.model.fitting.column_chain import ColumnChain, needs_columns
+from linbayes.model.fitting.gaussian_response import GaussianResponse
+from linbayes.model.fitting.lent_effects import is_overdispersed
+from linbayes.model.fitting.likelihood import Likelihood
+from linbayes.model.holes import Imputation
+
+IMPUTATIONS = 40
+WARM_UP = 12  # sweeps, or twice the imputations if that is less
+
+_FEWEST_IMPUTATIONS = 20
+# With a share γ of the information missing, the mean of m fits errs by √(γ / m) standard errors.
+_IMPUTATIONS_FOR_ALL_MISSING = 80  # so that this is 0.11
+_OUTGROWN = 2  # imputations that join the warm-up when their spacing doubles
+_WIDEST_SPACING = 8  # sweeps between imputations
+_BEARABLE_PENALTY = 0.1  # for autocorrelation: with 40 imputations, a further error of 0.05 sds
+_STEP = "Filling in the missing values"
+
+
+class Imputed(NamedTuple):
+    fit: Fit
+    imputation: Imputation
+    average: Average | None
+
+
+class Imputations(NamedTuple):
+    """The fits to pool, and a better mean of their coefficients if the chain gives one."""
+
+    kept: list[Imputed]
+    estimates: Matrix | None = None  # about the centre of the last fit
+
+
+@dataclass(frozen=True)
+class Task:
+    """A table with holes, and what is to be learned from each completed one."""
+
+    design: Design
+    start: Filling
+    belonging: Belonging
+    weight: Vector  # of each row in the covariate model
+    weights: str | None  # the column that the model is fitted with
+    fit_to: Callable[[Chunk], tuple[Fit, Average | None]]
+    kept_law: Callable[[Filling, PredictorLaw | None], Imputation]
+
+
+def by_gibbs_steps(task: Task, most: int) -> Imputations:
+    """Run a chain that fits only the imputations it keeps, for a model with steps of its own.
+
+    A pilot run says how many to keep and how far apart. It is then left out, so that the choice
+    doesn't depend on the imputations whose variance is reported.
+    """
+    rng = np.random.default_rng(1)
+    chain = ColumnChain(task.design, task.start, task.belonging, task.weight, rng)
+    response = GaussianResponse(task.design, task.weights, task.belonging.modelled, chain.filled)
+
+    def sweep() -> None:
+        chain.sweep_given(response.redrawn(chain.filled, rng))
+
+    report_step(_STEP, 0.0)
+    for _ in range(WARM_UP):
+        sweep()
+    means, variances = [], []
+    for _ in range(most):
+        sweep()
+        means.append(response.posterior.mean)
+        variances.append(response.posterior.variances)
+    chain.settle()
+    count, spacing = count_and_spacing(np.array(means), np.array(variances), most)
+    kept = []
+    for number in range(count):
+        report_step(_STEP, number / count)
+        for _ in range(spacing):
+            sweep()
+        fit, average = task.fit_to(chain.filled)
+        kept.append(Imputed(fit, task.kept_law(chain.filling, None), average))
+    return Imputations(kept)
+
+
+def count_and_spacing(means: Matrix, variances: Matrix, most: int) -> tuple[int, int]:
+    """Choose how many imputations to keep, and the number of sweeps between them.
+
+    The arrays hold the coefficients' complete-data moments in a run of sweeps: (sweeps,
+    coefficients). If a share γ of the information is missing and the imputations have the
+    autocorrelation r, then that adds 2 γ r / (1 - r) / m to the variance of the mean of m fits,
+    as a share of the coefficient's own.
+    """
+    deviations = means - means.mean(axis=0)
+    squares = (deviations**2).sum(axis=0)
+    between = squares / max(len(means) - 1, 1)
+    shares = between / or_one(between + variances.mean(axis=0))
+    share = float(shares.max(initial=0.0))
+    count = min(max(math.ceil(_IMPUTATIONS_FOR_ALL_MISSING * share), _FEWEST_IMPUTATIONS), most)
+    if share < 1e-6:
+        return count, 1
+    correlations = (deviations[1:] * deviations[:-1]).sum(axis=0) / or_one(squares)
+    # Each is noisy, so they are averaged. A short run understates them, so theory sets a floor:
+    # a sweep remembers at least the share of the information that is missing.
+    correlation = min(max(float(np.average(correlations, weights=shares**2)), share), 0.99)
+    for spacing in range(1, _WIDEST_SPACING):
+        remembered = correlation**spacing
+        if 2 * share * remembered / (1 - remembered) <= _BEARABLE_PENALTY:
+            return count, spacing
+    return count, _WIDEST_SPACING
+
+
+def by_refitting(task: Task, first: Fit, count: int) -> Imputations:
+    """Run a chain that fits the model at every sweep, and draws from that fit."""
+    run, layout = _RefittingRun(task, first), first.laid_out(task.design.layout)
+    run.warm_up(min(WARM_UP, 2 * count))
+    kept, spacing = run.imputations(count, 1), 1
+    while (
+        count == IMPUTATIONS
+        and spacing < _WIDEST_SPACING
+        and cost_of_memory([imputed.fit for imputed in kept], layout, spacing) > _BEARABLE_PENALTY
+    ):
+        # Every other fit so far is already that far apart. A long memory needs a longer
+        # warm-up too, so the first of them go.
+        spacing, kept = 2 * spacing, kept[1::2][_OUTGROWN:]
+        kept += run.imputations(count - len(kept), spacing)
+    # The sweeps between imputations were fitted too. Groups' effects are averaged over the
+    # imputations alone, so there the coefficients that go with them must be.
+    if task.design.groups:
+        return Imputations(kept)
+    return Imputations(kept, run.mean_of_last(count * spacing))
+
+
+class _RefittingRun:
+    """The state of that chain: the holes, the latest fit, and every fit's coefficients."""
+
+    def __init__(self, task: Task, first: Fit) -> None:
+        self.task = task
+        self.first = self.fit = first
+        self.average: Average | None = None
+        self.rng = np.random.default_rng(1)
+        self.estimates: list[Matrix] = []
+        self.chain: JointChain | ColumnChain = JointChain(task.start, task.weight)
+        if needs_columns(task.start, task.belonging):
+            self._start_by_columns(task.belonging)
+
+    def _start_by_columns(self, belonging: Belonging) -> None:
+        task = self.task
+        self.chain = ColumnChain(task.design, task.start, belonging, task.weight, self.rng)
+        self._refit()
+
+    def _refit(self) -> None:
+        self.fit, self.average = self.task.fit_to(self.chain.filled)
+        self.estimates.append(estimates_about(self.fit, self.first))
+
+    def _likelihood(self) -> Likelihood:
+        return Likelihood.drawn(self.task.design, self.task.weights, self.fit, self.rng)
+
+    def _sweep(self, count: int) -> None:
+        for _ in range(count):
+            self.chain.sweep(self._likelihood(), self.rng)
+            self._refit()
+
+    def warm_up(self, count: int) -> None:
+        """Sweep, and start again with an effect lent to each row if the rows deny the variance."""
+        report_step(_STEP, 0.0)
+        self._sweep(count)
+        start, belonging = self.task.start, self.task.belonging
+        complete = self.chain.filled.filter(start.rows.complete(start.fillables.names))
+        if has_variance_function(linear(self.fit).predictors()[0].family) and (
+            self.fit.is_widened or is_overdispersed(self._likelihood(), complete)
+        ):
+            each_row = LevelIndex.of_groups(np.arange(len(start.rows)))
+            self._start_by_columns(replace(belonging, clusters=(*belonging.clusters, each_row)))
+            self._sweep(count)
+        if isinstance(self.chain, ColumnChain):
+            self.chain.settle()
+
+    def imputations(self, count: int, spacing: int) -> list[Imputed]:
+        """Return the fit to each of the next imputations, which are so many sweeps apart."""
+        kept, chain = [], self.chain
+        for number in range(count):
+            report_step(_STEP, number / count)
+            self._sweep(spacing)
+            drawn = chain.law if isinstance(chain, JointChain) else None
+            kept.append(Imputed(self.fit, self.task.kept_law(chain.filling, drawn), self.average))
+        return kept
+
+    def mean_of_last(self, count: int) -> Matrix:
+        """Average the estimates of so many sweeps, about the centre of the last."""
+        return estimates_about(self.first, self.fit, np.mean(self.estimates[-count:], axis=0))
