@@ -41,12 +41,14 @@ _CUTS = 0.0, 0.4  # the shares of a gap's times that are held still, to cut it i
 _LOGIT_SD = 2.5  # of the prior on a standardised slope; that of a number is 1
 
 
-def shaping_of(filling: Filling, at: int, rows: Indices | slice = slice(None)) -> Shaping | None:
+def shaping_of(
+    filling: Filling, belonging: Belonging, at: int, rows: Indices | slice = slice(None)
+) -> Shaping | None:
     """Give what is unknown of a number's shape, judged from these rows."""
     if not (shape := filling.fillables.columns[at]).is_number:
         return None
     x = np.asarray(filling.rows.columns[shape.name])[rows]
-    return Shaping(shape, x[~np.isnan(shape.standardised(x))])
+    return Shaping(shape, x[~np.isnan(shape.standardised(x))], is_independent=not belonging.terms)
 
 
 def _with_holes(filling: Filling) -> list[int]:
@@ -56,7 +58,7 @@ def _with_holes(filling: Filling) -> list[int]:
 
 def needs_columns(filling: Filling, belonging: Belonging) -> bool:
     """Whether one Gaussian law of independent rows would misstate what they lack."""
-    shapings = (shaping_of(filling, at) for at in _with_holes(filling))
+    shapings = (shaping_of(filling, belonging, at) for at in _with_holes(filling))
     return bool(belonging.terms or filling.fillables.has_heaps) or any(
         shaping.matters for shaping in shapings if shaping
     )
@@ -136,7 +138,7 @@ class _Column:
         self.holes = ~filling.rows.complete([self.shape.name])[firsts]
         codes, values = self.place.parts(filling.codes, filling.values)
         self.codes, self.values = codes[firsts], values[firsts]
-        self.shaping = shaping_of(filling, at, firsts)
+        self.shaping = shaping_of(filling, belonging, at, firsts)
         if self.shaping is not None:
             self.shape = self.shaping.start
             self.seen = np.asarray(filling.rows.columns[self.shape.name])[firsts]
@@ -186,7 +188,7 @@ class _Column:
 
     def _reshape(self) -> None:
         """Draw how skewed the number is, and where its whole values lie on that scale."""
-        if (shaping := self.shaping) is None or not (shaping.side or shaping.is_rounded):
+        if (shaping := self.shaping) is None or not (shaping.is_curved or shaping.is_rounded):
             return
         shape, off_heap = self.shape, self._off_heap
         drawn = shape.numbers(self.values) if shaping.is_rounded else shape.unscaled(self.values)
@@ -260,7 +262,8 @@ class _Column:
         if others_move or self._x is None:
             self._x = self._covariates()
         x = self._x
-        for _ in range(2 if self.shape.side or self.shape.heap is not None else 1):
+        is_curved = self.shape.side or (self.shaping is not None and self.shaping.is_curved)
+        for _ in range(2 if is_curved or self.shape.heap is not None else 1):
             self._reshape()
             self._draw_holes(*self._learn(x, np.ones(len(self.holes), bool), 1))
 

@@ -1,7 +1,8 @@
 """Drawing how skewed a column is, and where its whole numbers lie on their Gaussian scale.
 
 Rows that lack a column are often those in its tail, so the values that are left understate its
-skew. The origin of its log scale is therefore one more unknown of the chain. A whole number is a
+skew. The origin of its log scale is therefore one more unknown of the chain. So are both ends of a
+flat column, which is Gaussian on the probit scale between them. A whole number is a
 rounded Gaussian one (Kowal and Canale 2020), and so stands for an interval on that scale.
 """
 
@@ -12,7 +13,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.special import log_ndtr, ndtri_exp
+from scipy.special import log_ndtr, ndtri, ndtri_exp
 
 from linbayes.core.linalg.arrays import Vector
 from linbayes.core.methods.mixed_draws import slice_sample
@@ -21,6 +22,9 @@ from linbayes.formula.fillable import Fillable
 _PRESSED = 2.5  # sds from a column's mean to a bound that may bend it
 _COARSE = 3.0  # an sd of whole numbers under which their rounding matters
 _WIDEST_ROUNDED = 1e6  # the range past which they are as good as continuous
+# A column is flat if its excess kurtosis is below a triangle's (a uniform has -1.2), and is so many
+# standard errors below a Gaussian's.
+_FLAT_KURTOSIS, _CLEARLY = -0.6, 2.5
 _STRAIGHT = 50.0  # sds from a column's end to an origin that makes its log all but a line
 
 
@@ -30,12 +34,23 @@ class Shaping:
 
     first: Fillable
     seen: Vector  # the values that it has, but for those at a heap
+    is_independent: bool  # so that its kurtosis can be judged by the number of its values
+
+    @cached_property
+    def is_flat(self) -> bool:
+        """Say whether it seems to lie between two ends that nothing has named."""
+        shape, x = self.first, self.seen
+        is_logged = bool(shape.side) and shape.origin == 0
+        if shape.width or shape.whole or is_logged or not self.is_independent:
+            return False
+        kurtosis = (((x - x.mean()) / x.std()) ** 4).mean() - 3
+        return bool(kurtosis < min(_FLAT_KURTOSIS, -_CLEARLY * math.sqrt(24 / len(x))))
 
     @cached_property
     def side(self) -> float:
         """That of its log scale, if the origin is to be drawn. The formula's own log stays."""
         shape, x = self.first, self.seen
-        if shape.width or (shape.side and shape.origin == 0):
+        if shape.width or self.is_flat or (shape.side and shape.origin == 0):
             return 0.0
         rooms = {1.0: x.mean() - shape.low, -1.0: shape.high - x.mean()}
         nearer = min(rooms, key=rooms.__getitem__)
@@ -46,9 +61,14 @@ class Shaping:
         return self.first.whole and bool(np.ptp(self.seen) < _WIDEST_ROUNDED)
 
     @property
+    def is_curved(self) -> bool:
+        """Say whether its scale is to be drawn."""
+        return bool(self.side) or self.is_flat
+
+    @property
     def matters(self) -> bool:
         """Whether a fixed scale would misstate the column."""
-        return bool(self.side) or (self.is_rounded and bool(self.seen.std() < _COARSE))
+        return self.is_curved or (self.is_rounded and bool(self.seen.std() < _COARSE))
 
     @cached_property
     def _end(self) -> float:
@@ -72,8 +92,45 @@ class Shaping:
         low, high = self._log_distances
         return min(max(math.log(distance), low), high)
 
+    def _between_ends(self, log_margins: Vector) -> Fillable:
+        """Return the probit scale whose ends lie so far below and above the values."""
+        below, above = np.exp(log_margins).tolist()
+        origin, width = float(self.seen.min()) - below, float(np.ptp(self.seen)) + below + above
+        probits = ndtri((self.seen - origin) / width)
+        mean, sd = float(probits.mean()), float(probits.std())
+        return replace(self.first, side=0.0, origin=origin, width=width, mean=mean, sd=sd)
+
+    def _with_ends_redrawn(
+        self,
+        shape: Fillable,
+        x: Vector,
+        law: tuple[Vector, float],
+        weight: Vector,
+        rng: np.random.Generator,
+    ) -> Fillable:
+        """Draw both ends of a flat column, under a prior that is flat in each margin's log."""
+        means, sd = law
+        least = math.log(0.1 * np.ptp(self.seen) / len(self.seen))
+        most = math.log(_STRAIGHT * self.seen.std())
+
+        def log_likelihood(log_margins: Vector) -> float:
+            if log_margins.min() < least or log_margins.max() > most:
+                return -math.inf
+            tried = self._between_ends(log_margins)
+            shares = (x - tried.origin) / tried.width
+            if shares.min() <= 0 or shares.max() >= 1:
+                return -math.inf
+            probits = ndtri(shares)
+            squares = (((probits - tried.mean) / tried.sd - means) / sd) ** 2
+            return float(weight @ ((probits**2 - squares) / 2 - math.log(tried.sd * tried.width)))
+
+        margins = self.seen.min() - shape.origin, shape.origin + shape.width - self.seen.max()
+        return self._between_ends(slice_sample(log_likelihood, np.log(margins), [0, 1], rng))
+
     @property
     def start(self) -> Fillable:
+        if self.is_flat:  # with room, since holes close in faster than they push an end out
+            return self._between_ends(np.full(2, math.log(self.seen.std())))
         return self._at(self._log_distance(self.first)) if self.side else self.first
 
     def redrawn(
@@ -100,7 +157,9 @@ class Shaping:
             squares = (((logs - tried.mean) / tried.sd - means) / sd) ** 2
             return -float(weight @ (squares / 2 + logs + math.log(tried.sd)))
 
-        if self.side:
+        if self.is_flat:
+            shape = self._with_ends_redrawn(shape, x, law, weight, rng)
+        elif self.side:
             point = slice_sample(log_likelihood, np.array([self._log_distance(shape)]), [0], rng)
             shape = self._at(point[0])
         if not self.is_rounded:
