@@ -13,7 +13,7 @@ import numpy as np
 
 from linbayes.core.common.columns import Chunk
 from linbayes.core.families.mixed import Shares
-from linbayes.core.families.predictor_levels import Clue, GroupMeans, SeriesEnds, narrowed
+from linbayes.core.families.predictor_levels import Conditioning, GroupMeans, SeriesEnds, narrowed
 from linbayes.core.families.predictors import PredictorLaw, normal_grid
 from linbayes.core.integration.points import normal_points
 from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector, log_softmax
@@ -63,30 +63,30 @@ class Imputation:
     def incomplete(self, rows: Chunk) -> Mask:
         return ~rows.complete(rows.columns.keys() & self.fillables.names)
 
-    def _clues(self, design: Design, rows: Chunk) -> tuple[list[Clue], Tilt]:
+    def _conditionings(self, design: Design, rows: Chunk) -> tuple[list[Conditioning], Tilt]:
         """Find what the rows' groups and series say of their numbers and of their categories."""
         groupings, paths = groupings_and_paths(design)
         known = [(own, groupings[text].labels_of(rows)[0]) for text, own in self.groups.items()]
-        clues = [means.clue(levels) for means, levels in known]
+        conditionings = [means.conditioning(levels) for means, levels in known]
         for text, ends in self.series.items():
             points, step = paths[text].points(rows)[0], paths[text].timeline.step
-            clues.append(ends.clue(points.real.astype(np.intp), points.imag, step))
+            conditionings.append(ends.conditioning(points.real.astype(np.intp), points.imag, step))
 
         def tilt(owners: Indices, codes: Indices) -> Vector:
             each = (means.tilt(levels[owners], codes) for means, levels in known)
             return sum(each, np.zeros(len(owners)))
 
-        return clues, tilt
+        return conditionings, tilt
 
     def fillings(
         self, design: Design, rows: Chunk, fineness: Fineness = FINE, only: str | None = None
     ) -> tuple[Chunk, Shares]:
         """Versions of each row that stand for the law of what it lacks, or `only` of one column."""
         seen_codes, seen_values = self.fillables.read(rows)
-        clues, tilt = self._clues(design, rows)
-        offsets = sum((clue.offsets for clue in clues), np.zeros_like(seen_values))
+        conditionings, tilt = self._conditionings(design, rows)
+        offsets = sum((term.offsets for term in conditionings), np.zeros_like(seen_values))
         centred, parts = seen_values - offsets, []
-        for alike, law in narrowed(self.law, clues, len(rows)):
+        for alike, law in narrowed(self.law, conditionings, len(rows)):
             owners, codes, weights = self._categories(
                 law, alike, seen_codes, centred, tilt, fineness.combinations
             )

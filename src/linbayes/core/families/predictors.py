@@ -1,12 +1,15 @@
-"""The joint law of some predictors: a chain of categories, and then Gaussian numbers given those.
+"""The covariate model: a joint distribution for the predictors that a row may lack.
 
-Rows come as category codes, -1 where missing, and standardised numbers, NaN where missing.
+Each category has a multinomial logistic regression on the categories before it. Given them all,
+the numbers are multivariate Gaussian, with means that are linear in the categories' dummies. This
+is a general location model. Rows come as a matrix of category codes, -1 where one is missing, and
+a matrix of standardised numbers, NaN where one is missing.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -23,47 +26,62 @@ from linbayes.core.linalg.arrays import (
 )
 
 MOST_LEVELS = 30
-"""Of a category that the others may follow, and that may follow them."""
+"""A category with more levels is taken as independent of the other predictors."""
+
+_DUMMY_PRECISION = 0.1  # of the prior on a dummy's slope, in rows, which serves a level with none
+_FARTHEST_NODE = 4.8  # sds, beyond which a Gaussian has under 2e-6 of its mass
 
 
 def dummies(codes: Indices, n_levels: tuple[int, ...]) -> Matrix:
-    """A constant, and a column for each later level of these categories."""
-    each = (codes[:, [at]] == np.arange(1, n) for at, n in enumerate(n_levels) if n <= MOST_LEVELS)
-    return np.hstack([np.ones((len(codes), 1)), *each])
+    """Return a constant column, and one for each level but the first of these categories."""
+    indicators = (
+        codes[:, [category]] == np.arange(1, count)
+        for category, count in enumerate(n_levels)
+        if count <= MOST_LEVELS
+    )
+    return np.hstack([np.ones((len(codes), 1)), *indicators])
 
 
 @dataclass(frozen=True)
 class Conditional:
-    """For some rows that lack equally many numbers: the Gaussian law of those."""
+    """The Gaussian distribution of the missing numbers, in some rows that each lack k of them."""
 
     rows: Indices
-    columns: Indices  # by row
-    mean: Matrix
-    root: Array
-    log_density: Vector  # of the numbers that they have, but for a constant
+    columns: Indices  # those that are missing: (rows, k)
+    mean: Matrix  # (rows, k)
+    root: Array  # the lower Cholesky factor of the covariance: (rows, k, k)
+    log_density: Vector  # of the numbers that each row has, but for a constant
 
     def marginals(self, wanted: Mask) -> Iterator[Conditional]:
-        """Keep the numbers that are wanted, which is said of all the rows and all the numbers."""
+        """Yield the marginals of the wanted numbers, for the rows that want equally many.
+
+        `wanted` has a row for every row of the table, and a column for every number.
+        """
         kept = wanted[self.rows[:, None], self.columns]
         if kept.all():
             yield self
             return
         counts = kept.sum(axis=1)
         for count in np.unique(counts):
-            at = np.flatnonzero(counts == count)
-            places = at[:, None], np.nonzero(kept[at])[1].reshape(len(at), count)
-            rows = self.root[places]
-            root = np.asarray(np.linalg.cholesky(rows @ rows.swapaxes(1, 2)), float)
+            alike = np.flatnonzero(counts == count)
+            places = alike[:, None], np.nonzero(kept[alike])[1].reshape(len(alike), count)
+            loadings = self.root[places]
             yield Conditional(
-                self.rows[at], self.columns[places], self.mean[places], root, self.log_density[at]
+                rows=self.rows[alike],
+                columns=self.columns[places],
+                mean=self.mean[places],
+                root=np.asarray(np.linalg.cholesky(loadings @ loadings.swapaxes(1, 2)), float),
+                log_density=self.log_density[alike],
             )
 
 
 @dataclass(frozen=True)
 class PredictorLaw:
-    logits: tuple[Matrix, ...]  # for each category: by level, on the dummies of those before it
-    slopes: Matrix  # of the numbers, on the dummies of all the categories
-    covariance: Matrix
+    """The parameters of the covariate model."""
+
+    logits: tuple[Matrix, ...]  # for each category: (its levels, dummies of those before it)
+    slopes: Matrix  # (dummies of all the categories, numbers)
+    covariance: Matrix  # of the numbers given the categories
 
     @cached_property
     def n_levels(self) -> tuple[int, ...]:
@@ -74,84 +92,103 @@ class PredictorLaw:
         return np.asarray(np.linalg.inv(self.covariance), float)
 
     def log_chances(self, codes: Indices) -> Vector:
-        """Of rows that have every category."""
-        columns, found = dummies(codes, self.n_levels), np.zeros(len(codes))
-        for own, logits in zip(codes.T, self.logits, strict=True):
+        """Return the log probability of each row's categories, none of which may be missing."""
+        columns = dummies(codes, self.n_levels)
+        total = np.zeros(len(codes))
+        for levels, logits in zip(codes.T, self.logits, strict=True):
             if logits.shape[1] == 1:
-                found += log_softmax(logits[:, 0])[own]
+                total += log_softmax(logits[:, 0])[levels]
             else:
-                each = log_softmax(columns[:, : logits.shape[1]] @ logits.T)
-                found += each[np.arange(len(codes)), own]
-        return found
+                by_level = log_softmax(columns[:, : logits.shape[1]] @ logits.T)
+                total += by_level[np.arange(len(codes)), levels]
+        return total
 
     def log_density(self, codes: Indices, values: Matrix) -> Vector:
-        """Of rows that have every category, over any numbers that they lack."""
-        found = self.log_chances(codes)
-        for each in self.conditionals(codes, values, np.isnan(values)):
-            found[each.rows] += each.log_density
-        return found
+        """Return each row's log density, with any missing numbers integrated out."""
+        total = self.log_chances(codes)
+        for conditional in self.conditionals(codes, values, np.isnan(values)):
+            total[conditional.rows] += conditional.log_density
+        return total
 
     def conditionals(self, codes: Indices, values: Matrix, missing: Mask) -> Iterator[Conditional]:
-        means, counts = dummies(codes, self.n_levels) @ self.slopes, missing.sum(axis=1)
-        gaps = np.where(missing, 0.0, values - means)
-        pulls = gaps @ self._precision
-        squares = (gaps * pulls).sum(axis=1)
+        """Yield the distribution of the missing numbers given the rest, by how many are missing.
+
+        Let P be the precision, m the missing numbers, and r a row's residuals with 0 at m. Their
+        covariance is C = P[m, m]⁻¹, and their mean moves by -C g, where g = (P r)[m]. The other
+        numbers have the log density (log|C| + gᵀ C g - rᵀ P r) / 2, but for a constant.
+        """
+        means = dummies(codes, self.n_levels) @ self.slopes
+        residuals = np.where(missing, 0.0, values - means)
+        gradients = residuals @ self._precision
+        squares = (residuals * gradients).sum(axis=1)
+        counts = missing.sum(axis=1)
         for count in np.unique(counts):
             rows = np.flatnonzero(counts == count)
             columns = np.nonzero(missing[rows])[1].reshape(len(rows), count)
             # Many rows share a pattern, and so a factor.
-            _, first, same = np.unique(_keys(missing[rows]), return_index=True, return_inverse=True)
-            own = columns[first]
-            roots = np.linalg.cholesky(
-                np.linalg.inv(self._precision[own[:, :, None], own[:, None]])
+            _, firsts, pattern_of_row = np.unique(
+                _pattern_keys(missing[rows]), return_index=True, return_inverse=True
             )
-            volumes = np.log(np.einsum("nii->ni", roots)).sum(axis=1)
-            z = np.einsum("nji,nj->ni", root := roots[same], pulls[rows[:, None], columns])
-            mean = means[rows[:, None], columns] - np.einsum("nij,nj->ni", root, z)
-            logs = volumes[same] + (row_squares(z) - squares[rows]) / 2
-            yield Conditional(rows, columns, mean, root, logs)
+            patterns = columns[firsts]
+            precisions = self._precision[patterns[:, :, None], patterns[:, None]]
+            pattern_roots = np.linalg.cholesky(np.linalg.inv(precisions))
+            log_volumes = np.log(np.einsum("nii->ni", pattern_roots)).sum(axis=1)
+            roots = pattern_roots[pattern_of_row]
+            whitened = np.einsum("nji,nj->ni", roots, gradients[rows[:, None], columns])
+            mean = means[rows[:, None], columns] - np.einsum("nij,nj->ni", roots, whitened)
+            log_density = log_volumes[pattern_of_row] + (row_squares(whitened) - squares[rows]) / 2
+            yield Conditional(rows, columns, mean, roots, log_density)
 
 
-def _keys(missing: Mask) -> Array:
-    packed = np.packbits(np.pad(missing, ((0, 0), (0, 1))), axis=1)
-    if packed.shape[1] <= 8:
-        return np.ascontiguousarray(np.pad(packed, ((0, 0), (0, 8 - packed.shape[1])))).view("u8")[
-            :, 0
-        ]
-    return np.ascontiguousarray(packed).view(f"V{packed.shape[1]}")[:, 0]
+def _pattern_keys(missing: Mask) -> Array:
+    """Pack each row's pattern of holes into one sortable value: an integer, where that fits."""
+    packed = np.packbits(np.pad(missing, ((0, 0), (0, 1))), axis=1)  # never of no bytes
+    n_bytes = packed.shape[1]
+    if n_bytes > 8:
+        return np.ascontiguousarray(packed).view(f"V{n_bytes}")[:, 0]
+    padded = np.pad(packed, ((0, 0), (0, 8 - n_bytes)))
+    return np.ascontiguousarray(padded).view("u8")[:, 0]
 
 
-def averaged(laws: list[PredictorLaw]) -> PredictorLaw:
-    logits = tuple(
-        np.mean(each, axis=0) for each in zip(*(law.logits for law in laws), strict=True)
+def averaged(models: Sequence[PredictorLaw]) -> PredictorLaw:
+    """Return the covariate model whose parameters are the means of these models' parameters."""
+    by_category = zip(*(model.logits for model in models), strict=True)
+    return PredictorLaw(
+        logits=tuple(np.mean(logits, axis=0) for logits in by_category),
+        slopes=np.mean([model.slopes for model in models], axis=0),
+        covariance=np.mean([model.covariance for model in models], axis=0),
     )
-    slopes = np.mean([law.slopes for law in laws], axis=0)
-    return PredictorLaw(logits, slopes, np.mean([law.covariance for law in laws], axis=0))
 
 
 def numbers_given(
     x: Matrix, values: Matrix, weight: Vector, rng: np.random.Generator | None
 ) -> tuple[Matrix, Matrix]:
-    """The slopes and covariance of a conjugate regression: a posterior draw, or else the mean."""
-    n, size, weighted = weight.sum(), values.shape[1], x.T * weight
-    spread = np.linalg.inv(weighted @ x + 0.1 * np.diag(np.arange(x.shape[1]) > 0))
-    slopes = spread @ weighted @ values
-    left = values - x @ slopes
+    """Regress several numbers on x, and return the slopes and the residual covariance.
+
+    They are a draw from the conjugate posterior or, without `rng`, its mean. The covariance is
+    inverse Wishart, drawn by Bartlett's decomposition, and the slopes are matrix normal given it.
+    """
+    n_rows, n_columns, n_numbers = weight.sum(), x.shape[1], values.shape[1]
+    weighted = x.T * weight
+    ridge = _DUMMY_PRECISION * np.diag(np.arange(n_columns) > 0)
+    unit_covariance = np.linalg.inv(weighted @ x + ridge)
+    slopes = unit_covariance @ weighted @ values
+    residuals = values - x @ slopes
     # The prior is all but flat, so that near copies can fill each other, unless rows are few.
-    worth = max(2 * (size + x.shape[1]) + 4 - n, 0.0)
-    scatter = (left.T * weight) @ left + (worth + 1e-6 * n) * np.eye(size)
-    dof = n + worth + size + 1 - x.shape[1]
-    if rng is None or not size:
-        return slopes, scatter / (dof - size - 1)
-    bartlett = np.tril(rng.standard_normal((size, size)), -1)
-    bartlett += np.diag(np.sqrt(rng.chisquare(dof - np.arange(size))))
+    prior_rows = max(2 * (n_numbers + n_columns) + 4 - n_rows, 0.0)
+    scatter = (residuals.T * weight) @ residuals + (prior_rows + 1e-6 * n_rows) * np.eye(n_numbers)
+    dof = n_rows + prior_rows + n_numbers + 1 - n_columns
+    if rng is None or not n_numbers:
+        return slopes, scatter / (dof - n_numbers - 1)
+    bartlett = np.tril(rng.standard_normal((n_numbers, n_numbers)), -1)
+    bartlett += np.diag(np.sqrt(rng.chisquare(dof - np.arange(n_numbers))))
     root = np.linalg.solve(bartlett, np.linalg.cholesky(scatter).T).T
-    moves = np.linalg.cholesky(spread) @ rng.standard_normal(slopes.shape) @ root.T
-    return slopes + moves, root @ root.T
+    errors = np.linalg.cholesky(unit_covariance) @ rng.standard_normal(slopes.shape) @ root.T
+    return slopes + errors, root @ root.T
 
 
 def normal_grid(size: int) -> tuple[Matrix, Vector]:
-    """Even points along one standard normal, with weights that give it its variance exactly."""
-    z = np.linspace(-1, 1, size) * min(math.sqrt(size - 1), 4.8)
+    """Return evenly spaced points (size, 1) and weights, with a mean of 0 and a variance of 1."""
+    z = np.linspace(-1, 1, size) * min(math.sqrt(size - 1), _FARTHEST_NODE)
     weights = np.exp(log_softmax(-(z**2) / 2))
     return z[:, None] / math.sqrt(weights @ z**2), weights

@@ -93,6 +93,7 @@ class _CollapsedTerm:
     def of(
         index: LevelIndex, covariates: Covariates, y: Vector, row_precisions: Vector
     ) -> _CollapsedTerm:
+        """Reduce the rows to their levels' weighted means, and the scatter about those."""
         columns = np.column_stack([covariates.x, y])
         weight = covariates.weight * row_precisions
         level_means = index.means(columns, weight)

@@ -1,4 +1,4 @@
-"""Learning the joint law of some predictors, from rows whose holes have been filled."""
+"""Learning the covariate model from rows whose holes have been filled."""
 
 from __future__ import annotations
 
@@ -12,8 +12,10 @@ from linbayes.core.methods.registry import make_method
 from linbayes.core.summaries.blocks import array_source
 from linbayes.core.summaries.layout import Layout
 
+_LEAST_EIGENVALUE = 0.01  # of a matrix of pairwise correlations, which need not be definite
 
-def learn_law(
+
+def learn_covariate_model(
     codes: Indices,
     n_levels: tuple[int, ...],
     values: Matrix,
@@ -21,42 +23,54 @@ def learn_law(
     rng: np.random.Generator | None = None,
     settled: tuple[Matrix, ...] = (),
 ) -> PredictorLaw:
-    """Draw the law from its posterior, or without `rng` estimate it.
+    """Draw the covariate model from its posterior or, without `rng`, estimate it.
 
-    A number is NaN where its row is at a heap. The first categories keep any `settled` logits.
+    A number is NaN where its row is at a heap, such as an amount's zero. The first categories
+    keep any `settled` logits.
     """
-    logits = tuple(
-        _logits(dummies(codes[:, :at], n_levels[:at]), codes[:, at], n_levels[at], weight, rng)
-        for at in range(len(settled), len(n_levels))
-    )
-    numbers = _numbers(dummies(codes, n_levels), values, weight, rng)
-    return PredictorLaw(settled + logits, *numbers)
+    logits = list(settled)
+    for category in range(len(settled), len(n_levels)):
+        earlier = dummies(codes[:, :category], n_levels[:category])
+        logits.append(_logits(earlier, codes[:, category], n_levels[category], weight, rng))
+    slopes, covariance = _numbers(dummies(codes, n_levels), values, weight, rng)
+    return PredictorLaw(tuple(logits), slopes, covariance)
 
 
 def _numbers(
     x: Matrix, values: Matrix, weight: Vector, rng: np.random.Generator | None
 ) -> tuple[Matrix, Matrix]:
-    """A number with a heap is regressed on those without one, in the rows where it is off it."""
-    seen = ~np.isnan(values)
-    if seen.all():
+    """Return the numbers' slopes on x, and their covariance.
+
+    A number with a heap is regressed on x and on the numbers without one, in the rows where it is
+    off its heap. The residuals of two such numbers are correlated over the rows that have both.
+    The loadings then take those regressions to one joint Gaussian.
+    """
+    off_heap = ~np.isnan(values)
+    if off_heap.all():
         return numbers_given(x, values, weight, rng)
-    plain, heaped = np.flatnonzero(seen.all(axis=0)), np.flatnonzero(~seen.all(axis=0))
-    slopes, covariance = np.zeros((x.shape[1], len(seen.T))), np.zeros((len(seen.T),) * 2)
+    n_numbers = values.shape[1]
+    plain = np.flatnonzero(off_heap.all(axis=0))
+    heaped = np.flatnonzero(~off_heap.all(axis=0))
+    slopes = np.zeros((x.shape[1], n_numbers))
+    covariance = np.zeros((n_numbers, n_numbers))
     slopes[:, plain], covariance[np.ix_(plain, plain)] = numbers_given(
         x, values[:, plain], weight, rng
     )
-    given, loadings = np.hstack([x, values[:, plain]]), np.eye(len(seen.T))
-    residuals, sds = np.zeros((len(x), len(heaped))), np.empty(len(heaped))
-    for at, column in enumerate(heaped):
-        rows = seen[:, column]
-        own, variance = numbers_given(given[rows], values[rows][:, [column]], weight[rows], rng)
-        slopes[:, column], loadings[plain, column] = np.split(own[:, 0], [x.shape[1]])
-        sds[at] = np.sqrt(variance[0, 0])
-        residuals[rows, at] = (values[rows, column] - given[rows] @ own[:, 0]) / sds[at]
-    shared = (seen[:, heaped].T * weight) @ seen[:, heaped]
-    correlations = (residuals.T * weight) @ residuals / (shared + 2)
+    regressors = np.hstack([x, values[:, plain]])
+    loadings = np.eye(n_numbers)
+    residuals = np.zeros((len(x), len(heaped)))
+    sds = np.empty(len(heaped))
+    for place, column in enumerate(heaped):
+        rows = off_heap[:, column]
+        response = values[rows][:, [column]]
+        coefficients, variance = numbers_given(regressors[rows], response, weight[rows], rng)
+        slopes[:, column], loadings[plain, column] = np.split(coefficients[:, 0], [x.shape[1]])
+        sds[place] = np.sqrt(variance[0, 0])
+        residuals[rows, place] = (response - regressors[rows] @ coefficients)[:, 0] / sds[place]
+    n_shared = (off_heap[:, heaped].T * weight) @ off_heap[:, heaped]
+    correlations = (residuals.T * weight) @ residuals / (n_shared + 2)  # shrunk, if rows are few
     np.fill_diagonal(correlations, 1.0)
-    correlations = within_limits(correlations, np.eye(len(heaped)), 0.01, np.inf)
+    correlations = within_limits(correlations, np.eye(len(heaped)), _LEAST_EIGENVALUE, np.inf)
     covariance[np.ix_(heaped, heaped)] = correlations * np.outer(sds, sds)
     return slopes @ loadings, loadings.T @ covariance @ loadings
 
@@ -64,22 +78,28 @@ def _numbers(
 def _logits(
     x: Matrix, codes: Indices, n_levels: int, weight: Vector, rng: np.random.Generator | None
 ) -> Matrix:
+    """Return one category's logits on x, whose first column is the constant: (levels, columns).
+
+    A category that follows nothing has only that column, and Jeffreys' Dirichlet prior.
+    """
     if x.shape[1] == 1 or not 1 < n_levels <= MOST_LEVELS:
         counts = np.bincount(codes, weight, n_levels) + 0.5
         return np.log(counts if rng is None else rng.gamma(counts))[:, None]
-    # Rows of one cell are one row.
-    cells, places = np.unique(np.column_stack([x[:, 1:], codes]), axis=0, return_inverse=True)
-    names, classes = (tuple(map(str, range(n))) for n in (x.shape[1] - 1, n_levels))
-    rows = (
+    # The rows of one cell of the contingency table are fitted as one weighted row.
+    cells, cell_of_row = np.unique(np.column_stack([x[:, 1:], codes]), axis=0, return_inverse=True)
+    names = tuple(map(str, range(x.shape[1] - 1)))
+    classes = tuple(map(str, range(n_levels)))
+    source = array_source(
         np.ascontiguousarray(cells[:, :-1]),
         cells[:, -1].astype(np.intp),
-        dense(np.bincount(places.ravel(), weight)),
+        dense(np.bincount(cell_of_row.ravel(), weight)),
+        Layout(names, True, classes),
     )
-    method = make_method("bayes-logistic", {"method": "laplace"})
-    (predictor,) = linear(
-        method.run(array_source(*rows, Layout(names, True, classes)))
-    ).predictors()
-    centred = predictor.mean if rng is None else predictor.mean + predictor.draws(1, rng)[0][:, 0]
-    found = predictor.contrasts @ centred.reshape(predictor.centred.shape)
-    found[:, 0] -= found[:, 1:] @ predictor.centre
-    return np.pad(found, ((1, 0), (0, 0)))
+    fit = make_method("bayes-logistic", {"method": "laplace"}).run(source)
+    (predictor,) = linear(fit).predictors()
+    centred = predictor.mean
+    if rng is not None:
+        centred = centred + predictor.draws(1, rng)[0][:, 0]
+    logits = predictor.contrasts @ centred.reshape(predictor.centred.shape)
+    logits[:, 0] -= logits[:, 1:] @ predictor.centre
+    return np.pad(logits, ((1, 0), (0, 0)))

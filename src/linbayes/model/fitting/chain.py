@@ -16,7 +16,7 @@ import numpy as np
 from linbayes.core.common.columns import Chunk
 from linbayes.core.families.predictors import PredictorLaw
 from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector, runs
-from linbayes.core.methods.predictor_law import learn_law
+from linbayes.core.methods.predictor_law import learn_covariate_model
 from linbayes.formula.fillable import Fillables
 from linbayes.model.fitting.likelihood import Likelihood
 
@@ -61,7 +61,9 @@ class Filling:
         n_settled = int(np.append(self.lacks_code.any(axis=0), True).argmax())
         settled = earlier.logits[:n_settled] if earlier else ()
         values = np.where(self.fillables.off_heap(self.codes), self.values, np.nan)
-        return learn_law(self.codes, self.fillables.n_levels, values, weight, rng, settled)
+        return learn_covariate_model(
+            self.codes, self.fillables.n_levels, values, weight, rng, settled
+        )
 
     def swept(self, law: PredictorLaw, likelihood: Likelihood, rng: np.random.Generator) -> Filling:
         """With every hole drawn again."""

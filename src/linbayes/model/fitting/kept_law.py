@@ -46,7 +46,7 @@ def law_with_levels(
             chances[at] = chances[at] * np.exp(tilts[at][index.codes])
             chances[at] /= chances[at].sum(axis=1, keepdims=True)
         groups[text] = _group_means(index, residuals, tuple(tilts))
-        residuals = residuals - groups[text].clue(index.codes).offsets
+        residuals = residuals - groups[text].conditioning(index.codes).offsets
     for text, path in paths.items():
         series[text] = _series_ends(path.points(rows)[0], path.timeline.step, residuals)
     return Imputation(fillables.columns, law, groups=groups, series=series)

@@ -1,0 +1,359 @@
+"""One column with holes: its regression on the other predictors, and the draws of its holes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from linbayes.core.common.columns import Chunk
+from linbayes.core.families.predictors import MOST_LEVELS, dummies
+from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector, runs
+from linbayes.core.methods.joint_effects import (
+    CovariateRegression,
+    ResponseRegression,
+    draw_with_effects,
+)
+from linbayes.core.methods.level_index import LevelIndex
+from linbayes.core.methods.mixed_draws import ClassDraw, Covariates, MixedDraw
+from linbayes.formula import evaluate
+from linbayes.formula.design import Design
+from linbayes.model.fitting.belonging import Belonging
+from linbayes.model.fitting.chain import MOST_AT_ONCE, Filling, slice_angles, turned_by
+from linbayes.model.fitting.gaussian_response import GaussianLikelihood
+from linbayes.model.fitting.joint_moves import Move, Responses
+from linbayes.model.fitting.lent_effects import Effects
+from linbayes.model.fitting.shape_draws import Shaping
+
+_FIRST_ROUNDS, _CLASS_ROUNDS = 15, 2  # of a regression's own chain: at the start, and in a sweep
+_CUTS = 0.0, 0.4  # the shares of a gap's times that are held still, to cut it into shorter ones
+_LOGIT_SD = 2.5  # of the prior on a standardised slope; that of a number is 1
+
+
+def shaping_of(
+    filling: Filling, belonging: Belonging, at: int, rows: Indices | slice = slice(None)
+) -> Shaping | None:
+    """Give what is unknown of a number's shape, judged from these rows."""
+    if not (shape := filling.fillables.columns[at]).is_number:
+        return None
+    x = np.asarray(filling.rows.columns[shape.name])[rows]
+    return Shaping(shape, x[~np.isnan(shape.standardised(x))], is_independent=not belonging.terms)
+
+
+def _in_sds(x: Array) -> Array:
+    return (x - x.mean(axis=0)) / x.std(axis=0)
+
+
+@dataclass
+class CompletedTable:
+    """What the columns of one chain share. Each of them writes its own holes here."""
+
+    filling: Filling
+    filled: Chunk
+    belonging: Belonging
+    weight: Vector
+    responses: Responses = field(init=False)  # the model's view of the rows in this sweep
+
+
+class ImputedVariable:
+    """One column with holes. Its units are the rows, or the groups that it is a trait of."""
+
+    def __init__(self, table: CompletedTable, at: int, rng: np.random.Generator) -> None:
+        filling, belonging = table.filling, table.belonging
+        self.table, self.rng = table, rng
+        self.at, self.place = at, filling.fillables.places[at]
+        self.shape = filling.fillables.columns[at]
+        groups = belonging.traits.get(self.shape.name)
+        self.units = groups or LevelIndex.of_groups(np.arange(len(filling.rows)))
+        firsts = np.unique(self.units.codes, return_index=True)[1]
+        terms = belonging.terms_above(groups) if groups else belonging.terms
+        self.firsts = firsts  # the first row of each unit
+        self.row_terms = terms
+        self.terms = [term.take(firsts) for term in terms]
+        self.weight = self.units.sums(table.weight) / self.units.sizes
+        self.holes = ~filling.rows.complete([self.shape.name])[firsts]
+        codes, values = self.place.parts(filling.codes, filling.values)
+        self.codes, self.values = codes[firsts], values[firsts]
+        self.shaping = shaping_of(filling, belonging, at, firsts)
+        if self.shaping is not None:
+            self.shape = self.shaping.start
+            self.seen = np.asarray(filling.rows.columns[self.shape.name])[firsts]
+            filled = np.asarray(table.filled.columns[self.shape.name])[firsts]
+            self.values = np.where(self._off_heap, self.shape.scaled(filled), 0.0)
+        self.number_law = MixedDraw.first(self.terms, len(firsts))
+        self.class_law: ClassDraw | None = None
+        self._x: Matrix | None = None
+
+    @property
+    def _off_heap(self) -> Mask:
+        return (self.codes != 0) | (self.shape.heap is None)
+
+    def _unscaled_others(self) -> list[Vector]:
+        """A number on its own scale may follow the others on theirs, as well as by their logs."""
+        if not self.shape.is_number or self.shape.side:
+            return []
+        shapes = self.table.filling.fillables.columns
+        curved = (own.name for own in shapes if own.side or own.width)
+        columns = self.table.filled.columns
+        return [_in_sds(np.asarray(columns[name])) for name in curved if name != self.shape.name]
+
+    def _covariates(self, *further: Matrix) -> Matrix:
+        """A constant and, standardised, the other predictors and their means in each grouping."""
+        filling = self.table.filling
+        fillables = filling.fillables
+        categories = [at for at in range(len(fillables.n_levels)) if at != self.place.code]
+        numbers = [at for at in range(filling.values.shape[1]) if at != self.place.value]
+        levels = tuple(fillables.n_levels[at] for at in categories)
+        amounts = (filling.values * fillables.off_heap(filling.codes))[:, numbers]
+        indicators = dummies(filling.codes[:, categories], levels)[:, 1:]
+        others = np.column_stack([indicators, amounts, *self._unscaled_others(), *further])
+        if len(self.units) < len(others):
+            others = self.units.means(others)
+        columns = [others]
+        for term in (term for term in self.terms if not term.is_series):
+            means = term.means(others)[term.codes]
+            columns.append(means[:, np.abs(means - others).max(axis=0) > 1e-9])
+        x = np.hstack(columns)
+        return np.column_stack([np.ones(len(x)), _in_sds(x[:, x.std(axis=0) > 1e-9])])
+
+    def _given(self, x: Matrix, counted: Mask, slope_sd: float) -> Covariates:
+        """Where the units are few for the covariates, the slopes' prior narrows."""
+        crowding = max(1.0, 5 * x.shape[1] / counted.sum())
+        prior = np.append(0.01, np.full(x.shape[1] - 1, crowding / slope_sd**2))
+        return Covariates(x, prior, self.terms, self.weight * counted)
+
+    def _reshape(self) -> None:
+        """Draw how skewed the number is, and where its whole values lie on that scale."""
+        if (shaping := self.shaping) is None or not (shaping.is_curved or shaping.is_rounded):
+            return
+        shape, off_heap = self.shape, self._off_heap
+        drawn = shape.numbers(self.values) if shaping.is_rounded else shape.unscaled(self.values)
+        x = np.where(self.holes, drawn, self.seen)[off_heap]
+        law = self.number_law.mean(self.terms)[off_heap], math.exp(self.number_law.log_noise)
+        self.shape, self.values[off_heap] = shaping.redrawn(
+            shape, x, law, self.weight[off_heap], self.rng
+        )
+
+    def _learn(self, x: Matrix, counted: Mask, rounds: int) -> tuple[Matrix, Vector]:
+        """Redraw the regressions. Give the holes' log chances, and a fresh number for each."""
+        rng, n_levels = self.rng, self.shape.n_levels
+        logs, fresh = np.zeros((self.holes.sum(), 1)), self.values[self.holes]
+        if self.shape.is_number:
+            given = self._given(x, counted & self._off_heap, 1.0)
+            for _ in range(rounds):
+                self.number_law = self.number_law.redrawn(given, self.values, rng)
+            fresh = self.number_law.mean(self.terms)[self.holes] + self._noise()
+        if n_levels > MOST_LEVELS:
+            counts = np.bincount(self.codes, self.weight * counted, n_levels)
+            logs = np.broadcast_to(np.log(rng.gamma(counts + 0.5)), (len(logs), n_levels))
+        elif n_levels > 1:
+            given = self._given(x, counted, _LOGIT_SD)
+            self.class_law = self.class_law or ClassDraw.first(given, self.codes, n_levels)
+            for _ in range(rounds * _CLASS_ROUNDS):
+                self.class_law = self.class_law.redrawn(given, self.codes, rng)
+            logs = self.class_law.log_probabilities(self.terms)[self.holes]
+        return logs, fresh
+
+    def _noise(self) -> Vector:
+        return math.exp(self.number_law.log_noise) * self.rng.standard_normal(self.holes.sum())
+
+    def _tried(self, rows: Indices, codes: Indices, values: Vector) -> Chunk:
+        """Give these rows of the table with other values in this column."""
+        name, taken = self.shape.name, self.table.filled.take(rows)
+        column = self.shape.filled(taken.columns[name], np.ones(len(rows), bool), codes, values)
+        return replace(taken, columns={**taken.columns, name: column})
+
+    def _write(self) -> None:
+        """Put its holes in the table, and in what the other columns are regressed on."""
+        table, name, units = self.table, self.shape.name, self.units.codes
+        codes, holes, filling = self.codes[units], self.holes[units], table.filling
+        column = self.shape.filled(table.filled.columns[name], holes, codes, self.values[units])
+        table.filled = replace(table.filled, columns={**table.filled.columns, name: column})
+        if self.place.code is not None:
+            filling.codes[:, self.place.code] = codes
+        if self.place.value is not None:
+            values = filling.fillables.columns[self.at].standardised(np.asarray(column)[holes])
+            filling.values[holes, self.place.value] = np.nan_to_num(values)
+
+    def begin(self, design: Design, response: Matrix) -> None:
+        """Start from a regression on the response too, in the units that have a value.
+
+        That is close to where the chain is bound. A unit stays as it was if the formula would be
+        undefined in it.
+        """
+        logs, fresh = self._learn(self._covariates(response), ~self.holes, _FIRST_ROUNDS)
+        codes, values, units = self.codes.copy(), self.values.copy(), self.units.codes
+        codes[self.holes] = (logs + self.rng.gumbel(size=logs.shape)).argmax(axis=1)
+        values[self.holes] = fresh
+        tried = self._tried(np.arange(len(units)), codes[units], values[units])
+        undefined = ~evaluate.defined(design.partial_functions, tried, design.extents)
+        allowed = self.units.sums(undefined) == 0
+        allowed &= self.holes
+        self.codes[allowed], self.values[allowed] = codes[allowed], values[allowed]
+        self._write()
+        self._learn(self._covariates(), np.ones(len(self.holes), bool), _FIRST_ROUNDS // 3)
+
+    def sweep(self, *, others_move: bool) -> None:
+        """Draw its regression and its holes: twice if it is skewed or heaped, as tails are slow."""
+        if others_move or self._x is None:
+            self._x = self._covariates()
+        x = self._x
+        is_curved = self.shape.side or (self.shaping is not None and self.shaping.is_curved)
+        for _ in range(2 if is_curved or self.shape.heap is not None else 1):
+            self._reshape()
+            self._draw_holes(*self._learn(x, np.ones(len(self.holes), bool), 1))
+
+    def _draw_holes(self, logs: Matrix, fresh: Vector) -> None:
+        # At the heap a number has no bearing on anything, so it is drawn from its law alone.
+        self.values[self.holes & ~self._off_heap] = fresh[~self._off_heap[self.holes]]
+        each_hole = np.where(self.holes, self.holes.cumsum() - 1, -1)
+        if self.shape.n_levels > 1:
+            self._draw_codes(each_hole, logs)
+        if not self.shape.is_number:
+            return
+        drawn_exactly = self._exact_terms()
+        for effects in drawn_exactly:
+            self._draw_with_effects(effects)
+        if not drawn_exactly or len(drawn_exactly) < len(self.table.responses.effects[0]):
+            self._turn_each_hole()
+        for at, term in enumerate(self.row_terms):
+            if not any(effects.index is term for effects in drawn_exactly):
+                for cut in _CUTS if term.is_series else _CUTS[:1]:
+                    self._move_unseen_levels(at, cut)
+
+    def _exact_terms(self) -> list[Effects]:
+        """Return the model's terms whose effects are jointly Gaussian with the holes.
+
+        The response must be Gaussian and linear in the column's standardised values, and each
+        unit must lie within one level.
+        """
+        responses, shape = self.table.responses, self.shape
+        is_straight = not (shape.side or shape.width or shape.whole) and shape.heap is None
+        likelihood = responses.likelihood
+        if not (is_straight and isinstance(likelihood, GaussianLikelihood)):
+            return []
+        if not likelihood.is_linear_in(shape.name):
+            return []
+        return [term for term in responses.effects[0] if self.units.is_constant(term.index.codes)]
+
+    def _draw_with_effects(self, effects: Effects) -> None:
+        """Draw all the holes at once, with one term's effects on this column and the response."""
+        responses, filled, law = self.table.responses, self.table.filled, self.number_law
+        likelihood, term, name = responses.likelihood, effects.index, self.shape.name
+        assert isinstance(likelihood, GaussianLikelihood)
+        # Unlike the table's own values, these are not reflected at a bound.
+        straight = self.shape.unscaled(self.values)[self.units.codes]
+        here, raised = (
+            likelihood.encoded(replace(filled, columns={**filled.columns, name: values}))
+            for values in (straight, straight + self.shape.sd)
+        )
+        assert here.block is not None
+        other_effects = responses.shifts[0] - effects.values[term.codes]
+        response = ResponseRegression(
+            residuals=here.block.y[:, 0] - here.eta(0) - other_effects,
+            slopes=raised.eta(0) - here.eta(0),
+            precisions=likelihood.precisions(here.block),
+            effects_precision=effects.precision,
+        )
+        levels, mean, precision = term.take(self.firsts), law.mean(self.terms), None
+        place = next((at for at, other in enumerate(self.row_terms) if other is term), None)
+        if place is not None:
+            mean = mean - law.effects[place][levels.codes]
+            precision = term.precision(*law.hyperparameters[place])
+        column = CovariateRegression(
+            self.values - mean, self.holes, math.exp(law.log_noise), precision
+        )
+        draw = draw_with_effects(column, response, self.units, levels, self.rng)
+        self.values[self.holes] = (mean + draw.deviations)[self.holes]
+        self._write()
+        if place is not None:
+            self._set_effects(place, draw.predictor_effects)
+        effects.gradient = effects.precision.times(draw.response_effects)
+        responses.shifts[0] = other_effects + draw.response_effects[term.codes]
+
+    def _set_effects(self, term: int, values: Vector) -> None:
+        effects = list(self.number_law.effects)
+        effects[term] = values
+        self.number_law = replace(self.number_law, effects=tuple(effects))
+
+    def _turn_each_hole(self) -> None:
+        """Move each missing number on its own. Those at a heap have just been drawn afresh."""
+        moving = self.holes & self._off_heap
+        if not moving.any():
+            return
+        noise = np.zeros(len(self.holes))
+        noise[self.holes] = self._noise()
+        deviations = self.values - self.number_law.mean(self.terms)
+        self._turn(np.where(moving, moving.cumsum() - 1, -1), deviations, noise)
+
+    def _move(self, block_of_unit: Indices) -> Move:
+        table = self.table
+        return Move(table.responses, table.filled, block_of_unit[self.units.codes], self.rng)
+
+    def _draw_codes(self, each_hole: Indices, log_chances: Matrix) -> None:
+        move, holes, count = self._move(each_hole), np.flatnonzero(self.holes), self.shape.n_levels
+        at_once = int(MOST_AT_ONCE / (count * move.sizes.mean())) + 1
+        for some in runs(np.arange(len(holes)), at_once):
+            blocks, codes = np.repeat(some, count), np.tile(np.arange(count), len(some))
+            trials, rows = move.rows_of(blocks)
+            tried = self._tried(rows, codes[trials], self.values[self.units.codes[rows]])
+            logs = move.log_likelihood(trials, rows, tried).reshape(-1, count)
+            logs += log_chances[some] + self.rng.gumbel(size=logs.shape)
+            self.codes[holes[some]] = logs.argmax(axis=1)
+        self._write()
+        move.accept(self.table.filled)
+
+    def _turn(self, block_of_unit: Indices, deviations: Vector, fresh: Vector) -> Vector:
+        """Turn each block's deviations towards fresh ones, by elliptical slice sampling.
+
+        Both are by unit, and have the same Gaussian law. Return each block's angle.
+        """
+        move = self._move(block_of_unit)
+        values_at = partial(turned_by, self.values - deviations, deviations, fresh)
+        angles = slice_angles(
+            partial(self._log_likelihood, move, values_at), len(move.sizes), self.rng, move.sizes
+        )
+        moved = np.flatnonzero(block_of_unit >= 0)
+        self.values[moved] = values_at(moved, angles[block_of_unit[moved]])
+        self._write()
+        move.accept(self.table.filled)
+        return angles
+
+    def _log_likelihood(
+        self,
+        move: Move,
+        values_at: Callable[[Indices, Vector], Vector],
+        blocks: Indices,
+        angles: Vector,
+    ) -> Vector:
+        trials, rows = move.rows_of(blocks)
+        units = self.units.codes[rows]
+        tried = self._tried(rows, self.codes[units], values_at(units, angles[trials]))
+        return move.log_likelihood(trials, rows, tried)
+
+    def _move_unseen_levels(self, at: int, cut: float) -> None:
+        """Move the effects of the levels in which no number was seen, and their holes with them.
+
+        Such an effect and its holes would otherwise hold each other in place. A gap in a series
+        moves as one block, between the times on either side of it.
+        """
+        term, law = self.terms[at], self.number_law
+        seen = term.sums(~self.holes & self._off_heap)
+        free = (seen == 0) & (term.sums(self.holes) > 0)
+        if cut and not (free & term.linked & np.roll(free, 1)).any():
+            return
+        if not (free := free & (self.rng.random(len(term)) >= cut)).any():
+            return
+        starts = free & ~(term.linked & np.roll(free, 1))
+        block = np.where(free, starts.cumsum() - 1, -1)
+        prior, effects = term.precision(*law.hyperparameters[at]), law.effects[at]
+        given_rest = prior.among(free)
+        centre = given_rest.solve(np.where(free, -prior.times(effects * ~free), effects))
+        deviations, fresh = effects - centre, given_rest.noise(self.rng) * free
+        block_of_unit = np.where(self.holes, block[term.codes], -1)
+        angles = self._turn(block_of_unit, deviations[term.codes], fresh[term.codes])
+        moved = turned_by(centre, deviations, fresh, np.arange(len(term)), angles[block])
+        self._set_effects(at, moved)
