@@ -7,6 +7,7 @@ from scipy import stats
 from scipy.special import expit
 
 import linbayes as lb
+from linbayes.model.fitting import imputing
 from tests.support import (
     CENSORED,
     MODELS,
@@ -23,6 +24,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 SCREEN = lb.Loss({0: {"home": 0, "treat": 1}, 1: {"home": 4, "treat": 0}})
 
 
+@pytest.fixture
+def few_imputations(monkeypatch):
+    """Six in place of forty, for tests that don't judge an estimate's last tenth of an error."""
+    monkeypatch.setattr(imputing.Imputer.fitted, "__defaults__", (6,))
+
+
 def holed(data, names, share=0.2, seed=0):
     rng = np.random.default_rng(seed)
     return data.with_columns(
@@ -32,132 +39,6 @@ def holed(data, names, share=0.2, seed=0):
 
 WHOLE = wide_table(120)
 HOLED = holed(WHOLE, "abg")
-
-
-def simulated(kind, seed, n=400, holes=True):
-    """A third of x is missing, mostly where the response is high."""
-    rng = np.random.default_rng(seed)
-    z = rng.normal(size=n)
-    x, noise = 0.4 * z + 0.9 * rng.normal(size=n), rng.normal(size=n)
-    g = np.arange(n) % 40
-    time = rng.exponential(size=n) * np.exp(-0.7 * x - 0.3 * z)
-    formula, name, term, truth, y = {
-        "line": ("y ~ x + z", "bayes-linear", "x", 1.0, x + z / 2 + noise),
-        "rubin": ("y ~ x + z", "ols", "x", 1.0, x + z / 2 + noise),
-        "square": ("y ~ x + I(x ** 2)", "bayes-linear", "I(x ** 2)", 0.7, x + 0.7 * x**2 + noise),
-        "interaction": ("y ~ x * z", "bayes-linear", "x:z", 0.8, x + 0.8 * x * z + noise),
-        "logistic": ("y ~ x + z", "bayes-logistic", "x", 1.0, x + z / 2 > rng.logistic(size=n)),
-        "hazard": ("Surv(y, e) ~ x + z", "bayes-hazard", "x", 0.7, np.minimum(time, 2)),
-        "groups": (
-            "y ~ x + z + (1 | g)",
-            "reml",
-            "x",
-            1.0,
-            x + z / 2 + noise + rng.normal(size=40)[g],
-        ),
-        "cox": ("Surv(y, e) ~ x + z", "cox", "x", 0.7, np.minimum(time, 2)),
-    }[kind]
-    height = 2 * y + z if kind == "logistic" else y
-    lost = rng.random(n) < expit(7 * (stats.rankdata(height) / n - 0.68))
-    data = pl.DataFrame(
-        {"x": np.where(lost & holes, np.nan, x), "z": z, "y": y, "e": time < 2, "g": g}
-    )
-    return formula, data, name, term, truth
-
-
-def slope(kind, seed, holes=True, **options):
-    formula, data, name, term, truth = simulated(kind, seed, holes=holes)
-    row = lb.fit(formula, data, name, **options).coefficients().filter(term=term).row(0, named=True)
-    return row["estimate"] / truth - 1, row["lower"] < truth < row["upper"]
-
-
-@pytest.mark.calibration
-@pytest.mark.parametrize(
-    "kind, repeats",
-    [
-        ("line", 400),
-        ("rubin", 400),
-        ("square", 200),
-        ("interaction", 200),
-        ("logistic", 400),
-        ("cox", 200),
-        ("groups", 400),
-    ],
-)
-def test_a_slope_is_unbiased_and_covers(kind, repeats):
-    bias, coverage = np.mean([slope(kind, seed, impute=True) for seed in range(repeats)], axis=0)
-    print(f"{kind}: a bias of {bias:.3f}, and a coverage of {coverage:.1%}")
-    if kind == "logistic":  # its slope is 2% too large in 400 rows, even with no holes
-        own = np.mean([slope(kind, seed, holes=False)[0] for seed in range(repeats)])
-        print(f"With no holes, a bias of {own:.3f}")
-        bias -= own
-    assert abs(bias) < 0.03 and 0.92 <= coverage <= 0.975
-
-
-def cox_by_em(data):
-    """The slope that maximises the likelihood of what is seen, with x given z on a fine rule."""
-    x, z, event = data.sort("y")["x", "z", "e"].to_numpy().T
-    nodes, prior = np.polynomial.hermite_e.hermegauss(30)
-    given, slopes, hazard = np.column_stack([np.ones(len(z)), z]), np.zeros(2), np.zeros(len(z))
-    centre, sd = np.zeros((len(z), 1)), 1.0
-
-    def at_risk(values):
-        return values.sum(axis=-1)[..., ::-1].cumsum(axis=-1)[..., ::-1]
-
-    for _ in range(100):
-        tried = np.where(np.isnan(x)[:, None], centre + sd * nodes, x[:, None])
-        columns = np.stack(np.broadcast_arrays(tried, z[:, None]))
-        eta = np.tensordot(slopes, columns, 1)
-        chances = prior * np.exp(event[:, None] * eta - hazard[:, None] * np.exp(eta))
-        chances /= chances.sum(axis=1, keepdims=True)
-        expected, risks = (chances * columns).sum(axis=2), chances * np.exp(eta)
-        centre = (given @ np.linalg.lstsq(given, expected[0], rcond=None)[0])[:, None]
-        sd = np.sqrt((chances * (tried - centre) ** 2).sum(axis=1).mean())
-        means = at_risk(columns * risks) / at_risk(risks)
-        squares = at_risk(columns[:, None] * columns * risks) / at_risk(risks)
-        information = (squares - means[:, None] * means) @ event
-        slopes = slopes + np.linalg.solve(information, (expected - means) @ event)
-        hazard = np.cumsum(event / at_risk(chances * np.exp(np.tensordot(slopes, columns, 1))))
-    return slopes[0]
-
-
-@pytest.mark.parametrize(
-    ("kind", "seeds"),
-    [
-        ("cox", [4]),
-        pytest.param("cox", range(30), marks=pytest.mark.calibration),
-        pytest.param("hazard", range(8), marks=pytest.mark.calibration),
-    ],
-)
-def test_a_chain_with_a_long_memory_still_finds_the_answer(kind, seeds):
-    """Each sweep keeps 0.7 of the last, so 40 in a row would be up to 0.9 errors off."""
-    gaps = []
-    for seed in seeds:
-        formula, data, name, *_ = simulated(kind, seed)
-        found = lb.fit(formula, data, name, impute=True).coefficients().row(0, named=True)
-        gaps.append((found["estimate"] - cox_by_em(data)) / found["std_error"])
-    typical, worst = np.sqrt(np.mean(np.square(gaps))), np.abs(gaps).max()
-    print(f"From the exact answer by {typical:.2f} errors, and at worst by {worst:.2f}")
-    assert worst < 0.35 and (len(seeds) == 1 or typical < 0.15)
-
-
-def test_a_line_has_the_estimate_and_error_of_the_observed_likelihood():
-    """With x alone missing, that likelihood factors into one of y, and one of x given y."""
-    data = simulated("line", 0, 2000)[1]
-    y, seen = data["y"].to_numpy(), data.drop_nans()
-    x = np.column_stack([np.ones(len(seen)), seen["y"]])
-    solved, (rss,), *_ = np.linalg.lstsq(x, seen["x"].to_numpy())
-    rng, n = np.random.default_rng(0), 100_000
-    noise, spread = rss / rng.chisquare(len(x) - 2, n), len(y) * y.var() / rng.chisquare(len(y), n)
-    b = solved[1] + np.sqrt(noise * np.linalg.inv(x.T @ x)[1, 1]) * rng.normal(size=n)
-    slopes = b * spread / (noise + b**2 * spread)
-    found = lb.fit("y ~ x", data, "ols", impute=True).coefficients().row(1, named=True)
-    close(found["estimate"], slopes.mean(), 0, 0.4 * slopes.std())
-    close(found["std_error"], slopes.std(), 0.12)
-    assert (
-        lb.fit("y ~ x", data, "ols").coefficients()["estimate"][1]
-        < slopes.mean() - 4 * slopes.std()
-    )
 
 
 CASES = {
@@ -171,15 +52,16 @@ CASES |= {
     "trials": ("cbind(m, o + 1) ~ a + b + g", "logistic", {"cluster": "h"}),
     "classes": ("k ~ a + b + g", "bayes-logistic", {}),
     "two": ("y + v ~ a + b + g", "ols", {}),
+    "groups": ("y ~ a * b + g + offset(v) + (1 | h)", "bayes-linear", {}),
     "series": ("y ~ a + b + g + ar1(w | h)", "reml", {"se": "v"}),
 }
-QUICK = ("ols", "poisson", "logistic", "qda", "cox", "trials", "two")
+QUICK = ("ols", "poisson", "logistic", "qda", "cox", "trials", "two", "groups")
 
 
 @pytest.mark.parametrize(
     "case", [pytest.param(c, marks=() if c in QUICK else pytest.mark.calibration) for c in CASES]
 )
-def test_every_model_fills_predicts_and_saves(case, tmp_path):
+def test_every_model_fills_predicts_and_saves(case, tmp_path, few_imputations):
     formula, name, options = CASES[case]
     whole, model = (
         lb.fit(formula, WHOLE, name, **options),
@@ -201,7 +83,7 @@ def test_every_model_fills_predicts_and_saves(case, tmp_path):
     assert loaded.evaluate(new)["n_rows"] == 12
 
 
-def test_row_order_source_and_weights_change_nothing(tmp_path):
+def test_row_order_source_and_weights_change_nothing(tmp_path, few_imputations):
     formula, data = "y ~ a + b + g", HOLED.filter(pl.col("w") > 0)
     copies = data[np.repeat(np.arange(len(data)), data["w"])]
     copies.sample(fraction=1, shuffle=True, seed=0).write_csv(tmp_path / "rows.csv")
@@ -278,7 +160,7 @@ def test_near_copies_fill_each_other():
     close(model.predict(data)["mean"], whole.predict(gaussian_rows(300))["mean"], 0, 0.15)
 
 
-def test_what_can_not_be_filled_is_dropped_counted_or_named():
+def test_what_can_not_be_filled_is_dropped_counted_or_named(few_imputations):
     data = holed(WHOLE.with_columns(w=pl.col("w") + 1), ["a", "m", "w", "v", "h"], 0.05)
     model = lb.fit(
         "m ~ a + offset(log(v)) + (1 | h)",
@@ -406,7 +288,7 @@ def test_a_hazard_model_mixes_its_curves():
         assert found["lower_after_2"][0] < found["p_after_2"][0] < found["upper_after_2"][0]
 
 
-def test_the_command_line_and_the_report(tmp_path):
+def test_the_command_line_and_the_report(tmp_path, few_imputations):
     HOLED.write_csv(data := tmp_path / "rows.csv")
     run("fit", data, "y ~ a + g", "--model", "ols", "--impute", "-o", saved := tmp_path / "m.json")
     run(

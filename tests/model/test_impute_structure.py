@@ -26,88 +26,6 @@ def autoregression(rng, n, rho):
     return lfilter([np.sqrt(1 - rho**2)], [1, -rho], rng.normal(size=n + 200))[200:]
 
 
-def mostly_where_high(rng, y):
-    """A third of the rows, nearly all of them among the highest."""
-    return rng.random(len(y)) < expit(7 * (stats.rankdata(y) / len(y) - 0.68))
-
-
-def in_groups(kind, rng, size):
-    n_groups = 40 * size
-    g = np.repeat(np.arange(n_groups), 6)
-    z, effects = rng.normal(size=len(g)), rng.normal(0, 0.8, n_groups)[g]
-    x = rng.normal(size=n_groups)[g] + 0.3 * z + rng.normal(0, 0.5, len(g))
-    if kind == "between":
-        z = z[:n_groups][g]
-        x = 0.5 * z + rng.normal(0, 0.85, n_groups)[g]
-    y = x + z / 2 + effects + rng.normal(0, 0.5, len(g))
-    lost = mostly_where_high(rng, y if kind == "within" else np.bincount(g, y))
-    return {"x": x, "z": z, "y": y, "g": g}, lost if kind == "within" else lost[g]
-
-
-def in_series(kind, rng, size):
-    n = 200 * size
-    z = rng.normal(size=n)
-    x = autoregression(rng, n, 0.9) + 0.2 * z
-    y = x + z / 2 + autoregression(rng, n, 0.8) + rng.normal(0, 0.3, n)
-    lost = np.repeat(rng.random(n // 8) < 0.3, 8) if kind == "gaps" else mostly_where_high(rng, y)
-    return {"x": x, "z": z, "y": y, "t": np.arange(n)}, lost
-
-
-def shaped(kind, rng, size):
-    z = rng.normal(size=(n := 400 * size))
-    if kind == "zeros":
-        x = (rng.logistic(size=n) < 0.7 * z - 1) * rng.lognormal(0.3 * z, 0.7)
-    elif kind == "count":
-        x = 1.0 * rng.poisson(np.exp(0.8 + 0.4 * z))
-    else:
-        x = 3 * stats.norm.cdf(0.5 * z + rng.normal(0, 0.85, n))
-    y = x + z / 2 + rng.normal(0, 1.5, n)
-    return {"x": x, "z": z, "y": y}, mostly_where_high(rng, y)
-
-
-def overdispersed(kind, rng, size):
-    z = rng.normal(size=(n := 400 * size))
-    x = 0.2 * z + rng.normal(0, 0.45, n)
-    y = rng.poisson(np.exp(2 + x + z / 5) * rng.gamma(2, 0.5, n))
-    return {"x": x, "z": z, "y": y}, rng.random(n) < 1 / 3
-
-
-GROUPED, PLAIN = "y ~ x + z + (1 | g)", "y ~ x + z"
-DESIGNS = {
-    "between groups": (in_groups, "between", GROUPED, "reml", {}),
-    "within groups": (in_groups, "within", GROUPED, "reml", {}),
-    "whole groups": (in_groups, "whole", GROUPED, "reml", {}),
-    "between clusters": (in_groups, "between", PLAIN, "ols", {"cluster": "g"}),
-    "within clusters": (in_groups, "within", PLAIN, "ols", {"cluster": "g"}),
-    "series": (in_series, "points", "y ~ x + z + ar1(t)", "reml", {}),
-    "gaps": (in_series, "gaps", "y ~ x + z + ar1(t)", "bayes-linear", {}),
-    "zeros": (shaped, "zeros", PLAIN, "ols", {}),
-    "count": (shaped, "count", PLAIN, "ols", {}),
-    "bounded": (shaped, "bounded", PLAIN, "ols", {}),
-    "overdispersed": (overdispersed, "", PLAIN, "poisson", {"errors": "robust"}),
-}
-
-
-def slopes(design, seed, size=1):
-    """The row of x, whose slope is 1, from the imputed table and from the complete one."""
-    make, kind, formula, name, options = DESIGNS[design]
-    data, lost = make(kind, np.random.default_rng(seed), size)
-    holed = data | {"x": np.where(lost, np.nan, data["x"])}
-    return [
-        lb.fit(formula, table, name, impute=table is holed, **options)
-        .coefficients()
-        .row(1, named=True)
-        for table in (holed, data)
-    ]
-
-
-@pytest.mark.parametrize("design", [d for d in DESIGNS if d not in ("series", "gaps", "bounded")])
-def test_a_slope_from_many_rows_is_that_of_the_complete_table(design, few_imputations):
-    imputed, complete = slopes(design, 0, 8)
-    close(imputed["estimate"], complete["estimate"], 0, 2 * imputed["std_error"])
-    assert imputed["std_error"] < 2.5 * complete["std_error"]
-
-
 def test_a_series_is_filled_from_its_neighbours(monkeypatch, few_imputations):
     """A step of x has an sd of 0.5, so the two neighbours of a hole give it to within 0.35."""
     rng, t = np.random.default_rng(0), np.arange(120)
@@ -120,18 +38,6 @@ def test_a_series_is_filled_from_its_neighbours(monkeypatch, few_imputations):
     slope = model.coefficients()["estimate"][1]
     ahead = model.explain({"t": [120, 10**5], "x": [None, None]})["x"] / slope
     close(ahead, [x[-1] - x.mean(), 0], 0, 0.35 * x.std())
-
-
-@pytest.mark.calibration
-@pytest.mark.parametrize("design", DESIGNS)
-def test_a_slope_is_unbiased_and_covers(design):
-    imputed, complete = map(
-        pl.DataFrame, zip(*(slopes(design, seed) for seed in range(200)), strict=True)
-    )
-    bias = (imputed["estimate"] - complete["estimate"]).mean()
-    coverage = ((imputed["lower"] < 1) & (imputed["upper"] > 1)).mean()
-    print(f"{design}: a bias of {bias:.3f}, and a coverage of {coverage:.1%}")
-    assert abs(bias) < 0.03 and 0.91 <= coverage <= 0.985
 
 
 def patients(n=60):

@@ -42,7 +42,7 @@ def test_the_collapsed_posterior_is_that_of_the_dense_gaussian():
     collapsed, gaps = _CollapsedTerm.of(index, given, y, precisions), []
     for noise, step, rho in (0.3, 0.6, 0.8), (1.5, 0.1, -0.4), (0.05, 2.0, 0.99):
         z = np.eye(7)[index.codes]
-        covariance = x / given.prior @ x.T + z @ path_covariance(step, rho) @ z.T
+        covariance = x / given.prior_precisions @ x.T + z @ path_covariance(step, rho) @ z.T
         exact = stats.multivariate_normal(cov=covariance + np.diag(noise**2 / precisions)).logpdf(y)
         for sd in noise, step / np.sqrt(1 - rho**2):
             exact += stats.halfcauchy.logpdf(sd) + np.log(sd)
@@ -62,7 +62,11 @@ def test_crossed_groupings_find_their_scales():
     y, draw = mean + rng.normal(0, 0.2, 3000), MixedDraw.first(terms, 3000)
     for _ in range(20):
         draw = draw.redrawn(Covariates(x, np.ones(2), terms, np.ones(3000)), y, rng)
-    close(np.exp([draw.log_noise, draw.scales[0][0], draw.scales[1][0]]), [0.2, 0.8, 0.3], 0.2)
+    close(
+        np.exp([draw.log_noise, draw.hyperparameters[0][0], draw.hyperparameters[1][0]]),
+        [0.2, 0.8, 0.3],
+        0.2,
+    )
     assert np.std(draw.mean(terms) - mean) < 0.1
 
 
