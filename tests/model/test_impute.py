@@ -7,7 +7,7 @@ from scipy import stats
 from scipy.special import expit
 
 import linbayes as lb
-from linbayes.model.fitting import imputing
+from linbayes.model.imputation import imputer
 from tests.support import (
     CENSORED,
     MODELS,
@@ -27,7 +27,7 @@ SCREEN = lb.Loss({0: {"home": 0, "treat": 1}, 1: {"home": 4, "treat": 0}})
 @pytest.fixture
 def few_imputations(monkeypatch):
     """Six in place of forty, for tests that don't judge an estimate's last tenth of an error."""
-    monkeypatch.setattr(imputing.Imputer.fitted, "__defaults__", (6,))
+    monkeypatch.setattr(imputer.Imputer.fitted, "__defaults__", (6,))
 
 
 def holed(data, names, share=0.2, seed=0):

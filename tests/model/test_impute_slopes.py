@@ -8,7 +8,7 @@ from scipy.signal import lfilter
 from scipy.special import expit
 
 import linbayes as lb
-from linbayes.model.fitting import imputing
+from linbayes.model.imputation import imputer
 from tests.rates import assert_covers, holds
 from tests.support import close
 
@@ -17,7 +17,7 @@ LEVELS = 0.5, 0.8, 0.95
 
 
 def impute_at_most(monkeypatch, count):
-    monkeypatch.setattr(imputing.Imputer.fitted, "__defaults__", (count,))
+    monkeypatch.setattr(imputer.Imputer.fitted, "__defaults__", (count,))
 
 
 def autoregression(rng, n, rho):

@@ -10,7 +10,7 @@ from scipy.signal import lfilter
 from scipy.special import expit
 
 import linbayes as lb
-from linbayes.model.fitting import imputing
+from linbayes.model.imputation import imputer
 from tests.support import close, same_tables, wide_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 @pytest.fixture
 def few_imputations(monkeypatch):
     """Ten in place of forty, for tests whose bounds allow for that."""
-    monkeypatch.setattr(imputing.Imputer.fitted, "__defaults__", (10,))
+    monkeypatch.setattr(imputer.Imputer.fitted, "__defaults__", (10,))
 
 
 def autoregression(rng, n, rho):
@@ -69,14 +69,14 @@ def test_a_trait_is_taken_from_its_groups_other_rows(formula, name, options):
 
 def imputed_tables(monkeypatch, *arguments, **options):
     """Every completed table that is fitted after the first filling, and the model."""
-    tables, completed_rows = [], imputing.Imputer.completed_rows
+    tables, completed_rows = [], imputer.Imputer.completed_rows
 
-    def noting(imputer, filled):
-        if filled.columns is not imputer.start.filled.columns:
+    def noting(self, filled):
+        if filled.columns is not self.start.filled.columns:
             tables.append(filled.columns)
-        return completed_rows(imputer, filled)
+        return completed_rows(self, filled)
 
-    monkeypatch.setattr(imputing.Imputer, "completed_rows", noting)
+    monkeypatch.setattr(imputer.Imputer, "completed_rows", noting)
     model = lb.fit(*arguments, impute=True, **options)
     return tables[-10:], model
 
@@ -206,7 +206,7 @@ IN_CLUSTERS = {
 
 @pytest.mark.parametrize("case", IN_CLUSTERS)
 def test_other_families_impute_in_clusters(case, monkeypatch):
-    monkeypatch.setattr(imputing.Imputer.fitted, "__defaults__", (3,))
+    monkeypatch.setattr(imputer.Imputer.fitted, "__defaults__", (3,))
     formula, name, options = IN_CLUSTERS[case]
     data = wide_table(120)
     holed = data.with_columns(pl.when(pl.int_range(120) % 7 > 0).then(pl.col("a", "g")))

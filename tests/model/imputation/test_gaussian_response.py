@@ -5,8 +5,8 @@ import polars as pl
 import pytest
 
 import linbayes as lb
-from linbayes.model.fitting import imputing
-from linbayes.model.fitting.runs import count_and_spacing
+from linbayes.model.imputation import imputer
+from linbayes.model.imputation.runs import count_and_spacing
 from tests.support import close
 
 
@@ -28,8 +28,8 @@ def visits(n_groups=150):
 @pytest.mark.parametrize("intercept", ["", " - 1"])
 def test_offsets_precisions_and_crossed_groups_are_followed(intercept, monkeypatch):
     """If the steps left out any of them, the holes would add its variance to the noise."""
-    monkeypatch.setattr(imputing.Imputer.fitted, "__defaults__", (8,))
-    monkeypatch.setattr(imputing, "by_refitting", None)
+    monkeypatch.setattr(imputer.Imputer.fitted, "__defaults__", (8,))
+    monkeypatch.setattr(imputer, "by_refitting", None)
     data, lost = visits()
     formula = f"y ~ x + x:z + offset(shift) + (1 | g) + (1 | h){intercept}"
     options = {"weights": "w", "weight_type": "precision"}

@@ -6,12 +6,12 @@ from dataclasses import replace
 from functools import partial
 
 from linbayes.formula.design import Design
-from linbayes.model.fitting.belonging import Belonging
-from linbayes.model.fitting.imputing import MOST_ROWS
+from linbayes.model.imputation.belonging import Belonging
+from linbayes.model.imputation.imputer import MOST_ROWS
+from linbayes.model.imputation.traits import TraitTable
 from linbayes.model.rows import UsableRows, usable
 from linbayes.model.sampling import all_rows
 from linbayes.model.subjects.spans import gathered
-from linbayes.model.traits import TraitTable
 
 
 def with_traits_shared(

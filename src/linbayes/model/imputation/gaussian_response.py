@@ -25,10 +25,10 @@ from linbayes.core.summaries.blocks import Block
 from linbayes.formula import evaluate
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import column_node
-from linbayes.model.fitting.belonging import Belonging
-from linbayes.model.fitting.joint_moves import Responses
-from linbayes.model.fitting.lent_effects import Effects
-from linbayes.model.fitting.likelihood import Encoded
+from linbayes.model.imputation.belonging import Belonging
+from linbayes.model.imputation.joint_moves import Responses
+from linbayes.model.imputation.lent_effects import Effects
+from linbayes.model.imputation.likelihood import Encoded
 
 _COEFFICIENT_SD = 25.0  # on standardised columns: ten times the default prior's, so all but flat
 _ROWS_FOR_A_COLUMN = 5  # with fewer, the model's own prior has a say

@@ -1,4 +1,4 @@
-"""The law that a model keeps for new rows with holes, learned from completed tables."""
+"""The covariate model that a fit keeps for new rows with holes, learned from completed tables."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from linbayes.core.linalg.arrays import Matrix, Vector, or_one
 from linbayes.core.methods.level_index import LevelIndex
 from linbayes.core.summaries.timeline import Points, gaps_between
 from linbayes.formula.design import Design
-from linbayes.model.fitting.chain import Filling
-from linbayes.model.holes import Imputation, groupings_and_paths
+from linbayes.model.imputation.joint_chain import Filling
+from linbayes.model.imputation.missing_values import Imputation, groupings_and_paths
 
 _LEAST_ROWS = 5  # of a level whose shares of a category are kept
 
 
-def law_with_levels(
+def model_with_levels(
     design: Design, filling: Filling, law: PredictorLaw, traits: Collection[str]
 ) -> Imputation:
     """Add what each group and series leaves of one completed table's residuals, coarsest first."""
@@ -84,7 +84,7 @@ def _series_ends(points: Points, step: float, residuals: Matrix) -> SeriesEnds:
     return SeriesEnds(means.T @ means / len(means), correlations, distinct.imag[last], means[last])
 
 
-def merged_laws(each: Sequence[Imputation]) -> Imputation:
+def merged_models(each: Sequence[Imputation]) -> Imputation:
     """Average the laws of several completed tables, and round what they say of each level."""
 
     def mean(parts: Sequence[object], name: str) -> Matrix:

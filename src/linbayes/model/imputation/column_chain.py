@@ -17,12 +17,12 @@ from linbayes.core.families.predictors import dummies
 from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.formula.design import Design
 from linbayes.formula.fillable import Fillables
-from linbayes.model.fitting.belonging import Belonging, numbered
-from linbayes.model.fitting.chain import Filling
-from linbayes.model.fitting.imputed_variable import CompletedTable, ImputedVariable, shaping_of
-from linbayes.model.fitting.joint_moves import Responses
-from linbayes.model.fitting.lent_effects import FamilyLender, GaussianLender, lender_for
-from linbayes.model.fitting.likelihood import Likelihood
+from linbayes.model.imputation.belonging import Belonging, numbered
+from linbayes.model.imputation.imputed_variable import CompletedTable, ImputedVariable, shaping_of
+from linbayes.model.imputation.joint_chain import Filling
+from linbayes.model.imputation.joint_moves import Responses
+from linbayes.model.imputation.lent_effects import FamilyLender, GaussianLender, lender_for
+from linbayes.model.imputation.likelihood import Likelihood
 
 
 def _with_holes(filling: Filling) -> list[int]:

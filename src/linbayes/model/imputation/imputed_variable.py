@@ -21,12 +21,12 @@ from linbayes.core.methods.level_index import LevelIndex
 from linbayes.core.methods.mixed_draws import ClassDraw, Covariates, MixedDraw
 from linbayes.formula import evaluate
 from linbayes.formula.design import Design
-from linbayes.model.fitting.belonging import Belonging
-from linbayes.model.fitting.chain import MOST_AT_ONCE, Filling, slice_angles, turned_by
-from linbayes.model.fitting.gaussian_response import GaussianLikelihood
-from linbayes.model.fitting.joint_moves import Move, Responses
-from linbayes.model.fitting.lent_effects import Effects
-from linbayes.model.fitting.shape_draws import Shaping
+from linbayes.model.imputation.belonging import Belonging
+from linbayes.model.imputation.gaussian_response import GaussianLikelihood
+from linbayes.model.imputation.joint_chain import MOST_AT_ONCE, Filling, slice_angles, turned_by
+from linbayes.model.imputation.joint_moves import Move, Responses
+from linbayes.model.imputation.lent_effects import Effects
+from linbayes.model.imputation.shape_draws import Shaping
 
 _FIRST_ROUNDS, _CLASS_ROUNDS = 15, 2  # of a regression's own chain: at the start, and in a sweep
 _CUTS = 0.0, 0.4  # the shares of a gap's times that are held still, to cut it into shorter ones

@@ -19,8 +19,8 @@ from linbayes.core.common.columns import Chunk
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, or_one
 from linbayes.core.linalg.tridiagonal import Tridiagonal
 from linbayes.core.methods.level_index import LevelIndex
-from linbayes.model.fitting.lent_effects import Effects, FamilyLender, GaussianLender
-from linbayes.model.fitting.likelihood import Encoded, Likelihood, RowLikelihood
+from linbayes.model.imputation.lent_effects import Effects, FamilyLender, GaussianLender
+from linbayes.model.imputation.likelihood import Encoded, Likelihood, RowLikelihood
 
 
 def _effects_in(

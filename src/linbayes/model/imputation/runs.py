@@ -19,13 +19,13 @@ from linbayes.core.methods.level_index import LevelIndex
 from linbayes.core.summaries.average import Average
 from linbayes.engine.progress import report_step
 from linbayes.formula.design import Design
-from linbayes.model.fitting.belonging import Belonging
-from linbayes.model.fitting.chain import Filling, JointChain
-from linbayes.model.fitting.column_chain import ColumnChain, needs_columns
-from linbayes.model.fitting.gaussian_response import GaussianResponse
-from linbayes.model.fitting.lent_effects import is_overdispersed
-from linbayes.model.fitting.likelihood import Likelihood
-from linbayes.model.holes import Imputation
+from linbayes.model.imputation.belonging import Belonging
+from linbayes.model.imputation.column_chain import ColumnChain, needs_columns
+from linbayes.model.imputation.gaussian_response import GaussianResponse
+from linbayes.model.imputation.joint_chain import Filling, JointChain
+from linbayes.model.imputation.lent_effects import is_overdispersed
+from linbayes.model.imputation.likelihood import Likelihood
+from linbayes.model.imputation.missing_values import Imputation
 
 IMPUTATIONS = 40
 WARM_UP = 12  # sweeps, or twice the imputations if that is less
@@ -62,7 +62,7 @@ class Task:
     weight: Vector  # of each row in the covariate model
     weights: str | None  # the column that the model is fitted with
     fit_to: Callable[[Chunk], tuple[Fit, Average | None]]
-    kept_law: Callable[[Filling, PredictorLaw | None], Imputation]
+    kept_model: Callable[[Filling, PredictorLaw | None], Imputation]
 
 
 def by_gibbs_steps(task: Task, most: int) -> Imputations:
@@ -94,7 +94,7 @@ def by_gibbs_steps(task: Task, most: int) -> Imputations:
         for _ in range(spacing):
             sweep()
         fit, average = task.fit_to(chain.filled)
-        kept.append(Imputed(fit, task.kept_law(chain.filling, None), average))
+        kept.append(Imputed(fit, task.kept_model(chain.filling, None), average))
     return Imputations(kept)
 
 
@@ -198,7 +198,7 @@ class _RefittingRun:
             report_step(_STEP, number / count)
             self._sweep(spacing)
             drawn = chain.law if isinstance(chain, JointChain) else None
-            kept.append(Imputed(self.fit, self.task.kept_law(chain.filling, drawn), self.average))
+            kept.append(Imputed(self.fit, self.task.kept_model(chain.filling, drawn), self.average))
         return kept
 
     def mean_of_last(self, count: int) -> Matrix:

@@ -25,24 +25,21 @@ from linbayes.core.summaries.average import Average
 from linbayes.engine.parts import LocalParts
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
-from linbayes.model.fitting.belonging import Belonging
-from linbayes.model.fitting.chain import Filling
-from linbayes.model.fitting.fillables import fillables_of, first_filling
-from linbayes.model.fitting.gaussian_response import has_gibbs_steps
-from linbayes.model.fitting.kept_law import law_with_levels, merged_laws
-from linbayes.model.fitting.likelihood import Likelihood
-from linbayes.model.fitting.runs import (
+from linbayes.model.imputation.belonging import Belonging
+from linbayes.model.imputation.covariate_model import merged_models, model_with_levels
+from linbayes.model.imputation.gaussian_response import has_gibbs_steps
+from linbayes.model.imputation.joint_chain import Filling
+from linbayes.model.imputation.missing_values import Imputation
+from linbayes.model.imputation.runs import (
     IMPUTATIONS,
-    WARM_UP,
     Imputed,
     Task,
     by_gibbs_steps,
     by_refitting,
 )
-from linbayes.model.holes import Imputation
+from linbayes.model.imputation.shapes import fillables_of, first_filling
 from linbayes.model.rows import UsableRows
 from linbayes.model.sampling import all_rows, in_own_order
-from linbayes.model.state import State
 
 MOST_ROWS, MOST_COLUMNS = 1_000_000, 500
 FOR_A_FOLD = 6  # imputations
@@ -95,14 +92,14 @@ class Imputer:
     def completed_rows(self, filled: Chunk) -> UsableRows:
         return self.whole.within(LocalParts.of([filled]))
 
-    def kept_law(
+    def kept_model(
         self, design: Design, filling: Filling, law: PredictorLaw | None = None
     ) -> Imputation:
         """Learn from one completed table what new rows need. A subject's spans count as one row."""
         weight, subjects = self.weight, self.belonging.subjects
         if subjects is not None:
             weight = weight / subjects.sizes[subjects.codes]
-        return law_with_levels(design, filling, law or filling.law(weight), self.belonging.traits)
+        return model_with_levels(design, filling, law or filling.law(weight), self.belonging.traits)
 
     def fitted(
         self,
@@ -133,7 +130,7 @@ class Imputer:
             return self._by_chain(design, method, fit, fit_to, count)
         else:  # any holes were traits that other rows of their groups had
             fit = self._of_given_rows(fit)
-        law = merged_laws([self.kept_law(design, self.start)])
+        law = merged_models([self.kept_model(design, self.start)])
         return Imputed(fit, replace(law, n_filled=self.n_filled), average)
 
     def _of_given_rows(self, fit: Any) -> Fit:
@@ -150,7 +147,7 @@ class Imputer:
             weight=self.weight,
             weights=self.whole.weights,
             fit_to=lambda filled: fit_to(self.completed_rows(filled)),
-            kept_law=partial(self.kept_law, design),
+            kept_model=partial(self.kept_model, design),
         )
         if has_gibbs_steps(design, method, self.whole.row_design, self.belonging, self.n_rows):
             kept, estimates = by_gibbs_steps(task, count)
@@ -158,7 +155,7 @@ class Imputer:
             kept, estimates = by_refitting(task, first, count)
         fits, laws, averages = zip(*kept, strict=True)
         imputation = replace(
-            merged_laws(laws),
+            merged_models(laws),
             n_filled=self.n_filled,
             n_imputations=len(fits),
             missing_information=missing_information(fits, first.laid_out(design.layout)),
@@ -168,19 +165,3 @@ class Imputer:
             average = replace(reduce(Average.merge, averages), weight=averages[0].weight)
         fit = pooled(fits, design.layout, estimates)
         return Imputed(self._of_given_rows(fit), imputation, average)
-
-
-def completed(state: State, rows: Chunk, weights: str | None) -> Chunk:
-    """One imputation under a fitted model, as the complete rows alone would mislead a check."""
-    if state.imputation is None or not state.imputation.incomplete(rows).any():
-        return rows
-    # In an order of their own, the same rows meet the same random numbers from any source.
-    modelled = {name: rows.columns[name] for name in state.design.kinds if name in rows.columns}
-    rows = rows.take(order := in_own_order(replace(rows, columns=modelled)))
-    filling = Filling.of(state.imputation.fillables, rows, state.standing_in(rows))
-    rng = np.random.default_rng(0)
-    design, new = state.design.foreseeing(state.design.new_levels(rows))
-    likelihood = Likelihood.drawn(design, weights, state.fit, rng, new)
-    for _ in range(WARM_UP):
-        filling = filling.swept(state.imputation.law, likelihood, rng)
-    return filling.filled.take(np.argsort(order))

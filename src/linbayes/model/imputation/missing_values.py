@@ -44,7 +44,7 @@ FINE, COARSE = Fineness(49, 128, 64), Fineness(7, 16, 16)
 
 @dataclass(frozen=True)
 class Imputation:
-    """What a model keeps of the rows' holes: the law of its predictors, and no rows."""
+    """What a model keeps of the rows' holes: its covariate model, and no rows."""
 
     columns: tuple[Fillable, ...]
     law: PredictorLaw

@@ -22,8 +22,8 @@ from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.core.linalg.tridiagonal import Tridiagonal
 from linbayes.core.methods.level_index import LevelIndex
 from linbayes.core.methods.mixed_draws import Covariates, MixedDraw, slice_sample
-from linbayes.model.fitting.chain import slice_angles, turned_by
-from linbayes.model.fitting.likelihood import Encoded, Likelihood
+from linbayes.model.imputation.joint_chain import slice_angles, turned_by
+from linbayes.model.imputation.likelihood import Encoded, Likelihood
 
 _FIRST_ROUNDS = 10  # of the effects' own chain
 _TURNS = 3  # of each effect in a round, as a new draw of the fit has displaced it

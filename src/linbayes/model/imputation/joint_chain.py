@@ -18,7 +18,7 @@ from linbayes.core.families.predictors import PredictorLaw
 from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector, runs
 from linbayes.core.methods.predictor_law import learn_covariate_model
 from linbayes.formula.fillable import Fillables
-from linbayes.model.fitting.likelihood import Likelihood
+from linbayes.model.imputation.likelihood import Likelihood
 
 MOST_AT_ONCE = 2**17
 """The most rows that are tried in one step."""
