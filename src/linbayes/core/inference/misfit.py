@@ -19,10 +19,33 @@ _SURPRISING = 4.0
 _ROBUST_VETO = 0.1  # a robust p-value from which a pattern is put down to uneven noise
 
 
+class Test(NamedTuple):
+    """A test statistic, with its p-value and its name. The name is empty if there was no test."""
+
+    statistic: float
+    p_value: float
+    name: str
+
+
+NO_TEST = Test(0.0, 1.0, "")
+
+
+def chi_square_test(statistic: float, dof: int, name: str = "Chi-square") -> Test:
+    if not dof:
+        return NO_TEST
+    freedom = f"{dof} degree{'' if dof == 1 else 's'} of freedom"
+    return Test(float(statistic), float(chdtrc(dof, statistic)), f"{name} on {freedom}")
+
+
+def _f_test(statistic: float, dof: int, error_dof: float) -> Test:
+    name = f"F on {dof} and {error_dof:.0f} degrees of freedom"
+    return Test(float(statistic), float(fdtrc(dof, error_dof, statistic)), name)
+
+
 class Pattern(NamedTuple):
     """The result of regressing the residuals on a basis."""
 
-    p_value: float
+    test: Test
     share: float  # of the residuals' variance that it explains, less what chance would give
     fitted: Vector  # (rows,): the part of each standardised residual that it explains
 
@@ -89,23 +112,22 @@ class Residuals:
         dof = self.counts.sum() - self.spent - given.shape[1] - rank
         total = residual @ residual
         if not rank or dof < 3 or not total > 0:
-            return Pattern(1.0, 0.0, np.zeros(len(residual)))
+            return Pattern(NO_TEST, 0.0, np.zeros(len(residual)))
         score = residual @ axes
         explained = score @ score
         total = max(total, self.least_variance * self.counts.sum())
         variance = max(total - explained, 1e-300) / dof
-        p_value = float(fdtrc(rank, dof, explained / rank / variance))
+        test = _f_test(explained / rank / variance, rank, dof)
         if self.clusters is not None:
             by_row = axes * residual[:, None]
             by_cluster = np.column_stack([np.bincount(self.clusters, axis) for axis in by_row.T])
-            p_value = max(p_value, _robust_p_value(score, dense(by_cluster)))
+            test = max(test, _robust_test(score, dense(by_cluster)), key=lambda test: test.p_value)
         elif robust:
-            robust_p = _robust_p_value(score, axes * (residual / root_counts)[:, None])
-            if self.least_variance:  # a few surprises would make the plain test far too sure
-                p_value = max(p_value, robust_p)
-            elif robust_p >= _ROBUST_VETO:
-                p_value = 1.0
-        return Pattern(p_value, (explained - rank * variance) / total, axes @ score / root_counts)
+            robust_test = _robust_test(score, axes * (residual / root_counts)[:, None])
+            # Among classes, a few surprises would make the plain test far too sure.
+            if self.least_variance or robust_test.p_value >= _ROBUST_VETO:
+                test = max(test, robust_test, key=lambda test: test.p_value)
+        return Pattern(test, (explained - rank * variance) / total, axes @ score / root_counts)
 
     def in_eta(self, share: float) -> float:
         """Return the root mean square, on the scale of η, of a pattern with this share."""
@@ -113,7 +135,7 @@ class Residuals:
             max(share, 0.0) * (self.counts @ self.z**2) / (self.counts @ self.sharpness**2)
         )
 
-    def slopes_within(self, codes: Indices, values: Vector) -> tuple[float, float]:
+    def slopes_within(self, codes: Indices, values: Vector) -> tuple[Test, float]:
         """Test whether the slope along some values differs by level, as a random slope would.
 
         The values and the residuals are centred in each level, and the results are as in `within`.
@@ -123,7 +145,7 @@ class Residuals:
         x = values - (np.bincount(codes, information * values) / level_information)[codes]
         x[np.abs(x) < 1e-9 * np.ptp(values)] = 0.0
         if not x.any():
-            return 1.0, 0.0
+            return NO_TEST, 0.0
         level_effects = (
             np.bincount(codes, self.counts * self.sharpness * self.z) / level_information
         )
@@ -131,10 +153,10 @@ class Residuals:
         spent = max(self.spent, len(np.unique(codes)))
         return replace(self, z=z, sharpness=self.sharpness * x, spent=spent).within(codes)
 
-    def within(self, codes: Indices) -> tuple[float, float]:
+    def within(self, codes: Indices) -> tuple[Test, float]:
         """Test whether rows of one level are alike, by a one-way analysis of variance.
 
-        The results are the p-value of F, and the intraclass correlation (F - 1) / (F - 1 + m), for
+        The results are the F test, and the intraclass correlation (F - 1) / (F - 1 + m), for
         m rows in the average level.
         """
         weight = self.counts * self.sharpness
@@ -147,13 +169,13 @@ class Residuals:
             variances = np.maximum(variances, squares / _SURPRISING)
         between = float((np.bincount(codes, weight * z) ** 2 / or_one(variances)).sum())
         if n_levels < 2 or n - n_levels < max(3, n / 10) or not between > 0:
-            return 1.0, 0.0
+            return NO_TEST, 0.0
         total = max(float(self.counts @ z**2), self.least_variance * n)
         f = between / (n_levels - 1) / (max(total - between, 1e-12 * between) / (n - n_levels))
-        return float(fdtrc(n_levels - 1, n - n_levels, f)), (f - 1) / (f - 1 + n / n_levels)
+        return _f_test(f, n_levels - 1, n - n_levels), (f - 1) / (f - 1 + n / n_levels)
 
-    def kurtosis(self) -> tuple[float, float]:
-        """Return the one-sided p-value of heavy tails, and the excess kurtosis.
+    def kurtosis(self) -> tuple[Test, float]:
+        """Return the one-sided test of heavy tails, and the excess kurtosis.
 
         This is Anscombe and Glynn's test (1983), which turns the sample kurtosis into a normal
         score by its first three moments under normality. It needs 20 rows.
@@ -161,26 +183,27 @@ class Residuals:
         n = float(self.counts.sum())
         gaps = self.z - self.counts @ self.z / n
         if n < 20 or not gaps.any():
-            return 1.0, 0.0
+            return NO_TEST, 0.0
         kurtosis = n * float(self.counts @ gaps**4) / float(self.counts @ gaps**2) ** 2
         mean = 3 * (n - 1) / (n + 1)
         variance = 24 * n * (n - 2) * (n - 3) / ((n + 1) ** 2 * (n + 3) * (n + 5))
         skew = 6 * (n * n - 5 * n + 2) / ((n + 7) * (n + 9))
         skew *= math.sqrt(6 * (n + 3) * (n + 5) / (n * (n - 2) * (n - 3)))
         a = 6 + 8 / skew * (2 / skew + math.sqrt(1 + 4 / skew**2))
-        x = max(kurtosis - mean, 0.0) / math.sqrt(variance)
-        root = np.cbrt((1 - 2 / a) / (1 + x * math.sqrt(2 / (a - 4))))
-        return float(ndtr((root - 1 + 2 / (9 * a)) / math.sqrt(2 / (9 * a)))), kurtosis - 3
+        x = (kurtosis - mean) / math.sqrt(variance)
+        root = np.cbrt((1 - 2 / a) / max(1 + x * math.sqrt(2 / (a - 4)), 1e-3))
+        score = (1 - 2 / (9 * a) - float(root)) / math.sqrt(2 / (9 * a))
+        return Test(score, float(ndtr(-score)), "Anscombe and Glynn's z"), kurtosis - 3
 
 
-def _robust_p_value(score: Vector, by_unit: Matrix) -> float:
-    """Return the p-value of a score test whose variance is estimated from independent units.
+def _robust_test(score: Vector, by_unit: Matrix) -> Test:
+    """Return a score test whose variance is estimated from independent units.
 
     For U = `by_unit`, which is (units, k), scoreᵀ (UᵀU)⁺ score is chi-squared on k degrees of
     freedom.
     """
     statistic = score @ np.linalg.lstsq(by_unit.T @ by_unit, score, rcond=None)[0]
-    return float(chdtrc(len(score), statistic))
+    return chi_square_test(float(statistic), len(score), "Robust chi-square")
 
 
 def serial_correlation(

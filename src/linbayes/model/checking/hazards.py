@@ -5,20 +5,22 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from scipy.special import chdtrc
 
 from linbayes.core.common.columns import Chunk
+from linbayes.core.decision.survival_scores import product_limit
 from linbayes.core.families.weibull import Weibull
 from linbayes.core.fits.fit import linear
-from linbayes.core.inference.misfit import Residuals, ranked, score_statistic
-from linbayes.core.linalg.arrays import dense, or_one
+from linbayes.core.inference.misfit import Residuals, chi_square_test, score_statistic
+from linbayes.core.linalg.arrays import Vector, dense, or_one
 from linbayes.core.summaries.blocks import Block
-from linbayes.core.summaries.bounds import is_exact
+from linbayes.core.summaries.bounds import is_exact, with_ties
 from linbayes.core.summaries.risk_sets import RiskSets, RiskSums
 from linbayes.errors import listing
 from linbayes.formula.expressions import column_node
 from linbayes.formula.terms.interaction import name_of
-from linbayes.model.checking.examination import CHANCE, MOST_COLUMNS, Finding
+from linbayes.model.checking.examination import MOST_COLUMNS
+from linbayes.model.checking.findings import CHANCE, Evidence, Finding, judged
+from linbayes.model.checking.remedies import Remedy
 from linbayes.model.state import State
 
 _MATTERS = 0.1  # a drift in the log hazard, as its sd over the rows and the events
@@ -49,44 +51,65 @@ def martingale_residuals(sums: RiskSums) -> Residuals:
     return Residuals((events - expected) / np.sqrt(expected), np.sqrt(expected), counts)
 
 
-def proportional_hazards(state: State, rows: Chunk, sums: RiskSums) -> Finding | None:
-    """Grambsch and Therneau's score test of each term, against the rank of the time."""
+def share_ended_before(block: Block, times: Vector) -> Vector:
+    """Return one less the Kaplan-Meier curve just before each time: R's scale for `cox.zph`."""
+    assert block.bounds is not None
+    steps, lasting = product_limit(with_ties(block.bounds), block.weighted(np.ones(len(block))))
+    return 1 - np.append(1.0, lasting)[np.searchsorted(steps, times * (1 - 1e-12))]
+
+
+def drifts(state: State, block: Block, sums: RiskSums) -> list[Evidence]:
+    """Return Grambsch and Therneau's score test of each term, on that scale of time."""
     size = len(sums.sets.columns) - 1
-    owners = [own for own in state.layout.owners if own.columns and own.columns.stop <= size]
+    owners = [term for term in state.layout.owners if term.columns and term.columns.stop <= size]
     if not owners:
-        return None
+        return []
     counts = sums.efron(0, 0)
-    drift = ranked(np.concatenate(sums.sets.times.times), counts) - 0.5
+    drift = share_ended_before(block, np.concatenate(sums.sets.times.times))
+    drift -= counts @ drift / counts.sum()
     mixed, inverse = (
         sums.information(drift),
         np.linalg.pinv(sums.information(), 1e-10, hermitian=True),
     )
     gradient = sums.gradient(drift) - mixed @ inverse @ sums.gradient()
     information = sums.information(drift**2) - mixed @ inverse @ mixed
-    statistics = {}
-    for own in owners:
-        at = np.array(own.columns)
-        statistic, df = score_statistic(gradient[at], information[np.ix_(at, at)], counts.sum())
-        unlikely = df and chdtrc(df, statistic) * len(owners) < CHANCE
-        if unlikely and (statistic - df) / counts.sum() > _MATTERS**2:
-            statistics[own.name] = statistic
-    if not statistics:
-        return "proportional hazards", True, "No hazard ratio drifts over time.", None
-    names = sorted(statistics, key=lambda name: -statistics[name])
-    text = (
-        f"The hazard ratio of {listing(names, most=3)} changes over time, so one number is only "
-        "its average, and the curves are wrong early or late."
+    evidence = []
+    for term in owners:
+        places = np.array(term.columns)
+        statistic, dof = score_statistic(
+            gradient[places], information[np.ix_(places, places)], counts.sum()
+        )
+        claim = f"the hazard ratio of {term.name} changes over time"
+        is_large = (statistic - dof) / counts.sum() > _MATTERS**2
+        test = chi_square_test(statistic, dof)
+        evidence.append(Evidence(term.name, claim, test, statistic, is_large))
+    return evidence
+
+
+def proportional_hazards(state: State, rows: Chunk, block: Block, sums: RiskSums) -> Finding | None:
+    def fault(faults: list[Evidence]) -> tuple[str, Remedy]:
+        names = [each.about for each in faults]
+        text = (
+            f"The hazard ratio of {listing(names, most=3)} changes over time, so one number is "
+            "only its average, and the curves are wrong early or late. With strata, ask effects "
+            "for its effect on survival at a time."
+        )
+        return text, _remedy(state, rows, names[0])
+
+    clear = "No hazard ratio is seen to drift over time."
+    return judged(
+        "proportional hazards", drifts(state, block, sums), CHANCE, if_clear=clear, if_fault=fault
     )
-    return "proportional hazards", False, text, _remedy(state, rows, names[0])
 
 
-def _remedy(state: State, rows: Chunk, term: str) -> str:
-    (factor, *_) = next(t for t in state.design.coding.terms if name_of(t) == term)
-    column = factor.node.columns()[0]
+def _remedy(state: State, rows: Chunk, name: str) -> Remedy:
+    """Return strata in place of a category, or beside a number that is cut at its median."""
+    term = next(term for term in state.design.coding.terms if name_of(term) == name)
+    column = term[0].node.columns()[0]
     written, values = column_node(column).text, rows.columns[column]
+    replaced: tuple[str, ...] = (term[0].node.text,) if len(term) == 1 else ()
     if isinstance(values, np.ndarray) and len(np.unique(values)) > 5:
-        written = f"{written} > {np.median(values):.6g}"
-    if state.method.has_baseline:
-        return f"strata({written})"
+        written, replaced = f"{written} > {np.median(values):.6g}", ()
     model = "bayes-hazard" if state.bayesian else "cox"
-    return f'strata({written}), with model="{model}"'
+    options = {} if state.method.has_baseline else {"model": model}
+    return Remedy((f"strata({written})",), replaced, options=options)
