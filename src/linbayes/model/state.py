@@ -28,9 +28,9 @@ from linbayes.core.summaries.scatter import Reach
 from linbayes.formula.design import Design
 from linbayes.formula.evaluate import is_boolean
 from linbayes.model.batches import Batches
-from linbayes.model.holes import COARSE, Imputation
+from linbayes.model.imputation.missing_values import COARSE, Imputation
+from linbayes.model.imputation.traits import TraitTable
 from linbayes.model.sampling import SampledTable
-from linbayes.model.traits import TraitTable
 from linbayes.sources.opening import open_table
 from linbayes.sources.reading import Habits, Reading
 from linbayes.sources.tables import Table

@@ -11,7 +11,7 @@ from linbayes.display.describe import describe
 from linbayes.display.results import plain, statistics
 from linbayes.display.summary import Summary, Table
 from linbayes.errors import counted, listing
-from linbayes.model.holes import fillable_names
+from linbayes.model.imputation.missing_values import fillable_names
 from linbayes.model.state import State
 
 

@@ -26,6 +26,7 @@ from linbayes.errors import InputError, counted, quoted
 from linbayes.formula import trials
 from linbayes.model.checking import omissions, scatter
 from linbayes.model.checking.collinearity import collinearity
+from linbayes.model.checking.completed_rows import completed
 from linbayes.model.checking.examination import MOST_COLUMNS, Examination, cluster_codes
 from linbayes.model.checking.findings import CHANCE, Finding
 from linbayes.model.checking.hazards import martingale_residuals, proportional_hazards, risk_sums
@@ -36,7 +37,6 @@ from linbayes.model.checking.scoring import cluster_kinds, labelled_rows
 from linbayes.model.checking.serial import serial, times_among, unused_orders
 from linbayes.model.checking.training_rows import from_training
 from linbayes.model.checking.zeros import zeros
-from linbayes.model.fitting.imputing import completed
 from linbayes.model.predicting.request import Request
 from linbayes.model.rows import UsableRows
 from linbayes.model.sampling import SampledTable

@@ -14,8 +14,8 @@ from linbayes.formula.design import Design
 from linbayes.formula.evaluate import is_boolean
 from linbayes.formula.survey import survey
 from linbayes.model.fitting.events import with_baseline, with_finer_baseline
-from linbayes.model.fitting.imputing import FOR_A_FOLD, Imputer
 from linbayes.model.fitting.series import with_timelines
+from linbayes.model.imputation.imputer import FOR_A_FOLD, Imputer
 from linbayes.model.rows import UsableRows
 from linbayes.model.state import State
 

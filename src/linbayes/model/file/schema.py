@@ -77,7 +77,7 @@ from linbayes.model.file.shapes import (
     viewed,
     word,
 )
-from linbayes.model.holes import Imputation
+from linbayes.model.imputation.missing_values import Imputation
 from linbayes.model.state import State
 from linbayes.sources.reading import Habits
 

@@ -28,7 +28,6 @@ from linbayes.model.batches import Batches
 from linbayes.model.fitting.aliasing import too_few_for_slopes
 from linbayes.model.fitting.counts import looks_like_count
 from linbayes.model.fitting.events import require_events, with_baseline, with_finer_baseline
-from linbayes.model.fitting.fillables import mostly_empty
 from linbayes.model.fitting.growth import can_grow, fit_growing
 from linbayes.model.fitting.levels import TooManyClasses
 from linbayes.model.fitting.noiseless_levels import require_scatter
@@ -40,7 +39,8 @@ from linbayes.model.fitting.small_weights import blaming_small_weights, with_sma
 from linbayes.model.fitting.statuses import learn_statuses
 from linbayes.model.fitting.survival_tables.lengths import require_events_after_zero
 from linbayes.model.fitting.survival_tables.refusal import require_sound_survival
-from linbayes.model.holes import fillable_names
+from linbayes.model.imputation.missing_values import fillable_names
+from linbayes.model.imputation.shapes import mostly_empty
 from linbayes.model.rows import Census, UsableRows, no_trials
 from linbayes.model.state import State
 from linbayes.model.subjects.spans import joined, with_subjects_counted
@@ -116,7 +116,7 @@ def fit_plan(
         rows.keep()
     imputer = None
     if impute:
-        from linbayes.model.fitting.imputing import MOST_COLUMNS, Imputer
+        from linbayes.model.imputation.imputer import MOST_COLUMNS, Imputer
 
         trials = registry.is_logistic(name) and plan.is_proportion(rows)
         imputer = Imputer.of(plan.blank(), rows, counts=row_design.copies and not trials)

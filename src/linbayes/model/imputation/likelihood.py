@@ -83,7 +83,7 @@ def _over_hyperparameters(predictor: Predictor) -> Predictor:
         return predictor
     if not posterior.dispersions.any():  # the family is at a limit, and stays there
         integrated = replace(integrated, dispersions=np.zeros_like(integrated.dispersions))
-    gap = (integrated.mean - posterior.mean).border[0, : predictor.centred.size]
+    gap = (integrated.mean - posterior.mean).plain(predictor.centred.size)[0]
     centred = predictor.centred + gap.reshape(predictor.centred.shape)
     return replace(predictor, centred=centred, posterior=integrated)
 

@@ -24,11 +24,11 @@ from linbayes.core.linalg.arrays import Array, Matrix, Vector, runs
 from linbayes.core.summaries.blocks import TILE_CELLS, Block, map_rows
 from linbayes.engine.parts import LocalParts
 from linbayes.errors import InputError
+from linbayes.model.imputation.traits import sharing_of
 from linbayes.model.predicting.costs import costed, unit_costs
 from linbayes.model.predicting.outside import Outside
 from linbayes.model.predicting.request import Request
 from linbayes.model.predicting.worth import with_empty_columns, worth_of
-from linbayes.model.traits import sharing_of
 from linbayes.sources.frames import to_pandas, to_polars
 from linbayes.sources.tables import Table
 

@@ -21,7 +21,7 @@ from linbayes.core.fits.fit import linear, of_numbers
 from linbayes.core.inference.sums import laws_of_sums
 from linbayes.core.linalg.arrays import Array, Indices
 from linbayes.errors import InputError, counted
-from linbayes.model.holes import COARSE
+from linbayes.model.imputation.missing_values import COARSE
 from linbayes.model.predicting.costs import cost_values, costed, unit_costs
 from linbayes.model.predicting.denied_means import FEW_ROWS
 from linbayes.model.predicting.outside import Outside

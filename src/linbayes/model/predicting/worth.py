@@ -16,7 +16,7 @@ from linbayes.core.fits.densities import GaussianFit
 from linbayes.core.integration.points import normal_points
 from linbayes.core.linalg.arrays import Matrix, Vector, dense, runs
 from linbayes.core.summaries.blocks import Block
-from linbayes.model.holes import Fineness
+from linbayes.model.imputation.missing_values import Fineness
 from linbayes.model.predicting.costs import costed, unit_costs
 from linbayes.model.predicting.request import Request
 
