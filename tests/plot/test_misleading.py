@@ -79,3 +79,14 @@ def test_schoenfeld_residuals_are_those_of_statsmodels_scaled():
     close(dots_of(ax)[1], scaled[died][np.argsort(times[died]), 0], atol=1e-5)
     with pytest.raises(lb.InputError, match="cox or bayes-hazard"):
         plot.schoenfeld(lb.fit("t ~ a", data), data)
+
+
+def test_a_posterior_is_drawn_in_the_sds_of_its_prior():
+    data = table()["y", "a", "b"]
+    model = lb.fit("y ~ a + b", data, prior=lb.Prior({"a": (1.0, 0.5), "b": (0.0, 4.0)}))
+    prior, posterior = (lines.get_segments() for lines in plot.prior(model).collections)
+    ends = model.coefficients()[1:]["lower", "upper"].to_numpy()
+    close(np.array(posterior)[:, :, 0], (ends - [[1.0], [0.0]]) / [[0.5], [4.0]])
+    close(np.array(prior)[:, :, 0], [stats.norm.interval(0.95)] * 2)
+    with pytest.raises(lb.InputError, match="Bayesian"):
+        plot.prior(lb.fit("y ~ a", data, "ols"))

@@ -9,6 +9,7 @@ from linbayes.plot.curves import curve, errors
 from linbayes.plot.estimates import coefficients, comparison, path
 from linbayes.plot.next_steps import best, plan
 from linbayes.plot.penalties import penalty
+from linbayes.plot.priors import prior
 from linbayes.plot.questions import effects, explanation
 from linbayes.plot.schoenfeld import schoenfeld
 from linbayes.plot.scores import calibration, net_benefit, residuals, roc, thresholds
@@ -33,6 +34,7 @@ __all__ = [
     "path",
     "penalty",
     "plan",
+    "prior",
     "quantile_residuals",
     "regions",
     "residuals",

@@ -103,8 +103,14 @@ def pictures(
         "Each mark is an estimate, and each line is its interval.",
         partial(plot.coefficients, model, few, level=level),
     )
-    n_terms = min(state.design.layout.n_plain, MOST_TERMS)
-    yield from _if_it_suits(estimates, max(_HEIGHT, 1.2 + 0.28 * n_terms))
+    priors = (
+        "Priors and posteriors",
+        "Where the blue line is far shorter than the grey one, the rows have decided.",
+        partial(plot.prior, model, level=level),
+    )
+    height = max(_HEIGHT, 1.2 + 0.28 * min(state.design.layout.n_plain, MOST_TERMS))
+    yield from _if_it_suits(priors, height)
+    yield from _if_it_suits(estimates, height)
 
 
 def _if_it_suits(drawing: Drawing, height: float) -> list[Picture]:

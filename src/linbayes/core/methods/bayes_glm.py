@@ -174,6 +174,7 @@ class BayesFamily(FamilyMethod):
         model = LatentModel.under(self.family, source, [prior], self.method)
         fit = self._with_warnings(model.fit(), source)
         (response,), earlier = fit.responses, previous.responses[0].stats["log_evidence"]
+        response = replace(response, prior=previous.responses[0].prior)
         return replace(
             fit,
             responses=(replace(response, stats=with_constant(response.stats, earlier)),),

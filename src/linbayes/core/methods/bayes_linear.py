@@ -20,6 +20,7 @@ from linbayes.core.methods.ols import fit_least_squares
 from linbayes.core.methods.outstanding import with_outstanding_apart
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.default import SLOPE_SD, as_matrix, unit_root, with_stated
+from linbayes.core.priors.marginals import MarginalPriors
 from linbayes.core.priors.stated import (
     NormalInverseGamma,
     Prior,
@@ -261,7 +262,9 @@ def _fit_absorbed(absorbed: Absorbed, response: int, sigma: float | None) -> Res
         "r_squared": absorbed.pooled.r_squared(response, absorbed.rss(response, centred)),
         "log_evidence": evidence,
     }
-    return absorbed.response(centred, stats, spread)
+    return replace(
+        absorbed.response(centred, stats, spread), prior=absorbed.weak_marginals(response)
+    )
 
 
 def _has_noise(problem: Problem, response: int, sigma: float | None) -> bool:
@@ -320,7 +323,10 @@ def _integrate_tau(
     slopes = spectrum.basis @ z
     evidence += constant + _constant(problem, True)
     stats = _statistics(problem, response, slopes, spread, evidence)
-    return problem.response(problem.centred(response, slopes), stats, posterior=spread)
+    unit = np.exp(weights @ np.log(ratios * noise) / 2)  # the geometric mean of τσ
+    root = spectrum.basis if spectrum.scale is None else spectrum.scale
+    prior = MarginalPriors.of_slopes(problem.layout, problem.centre, unit * root)
+    return problem.response(problem.centred(response, slopes), stats, posterior=spread, prior=prior)
 
 
 def _gaussian(misfit: float, variance: float, dimensions: float) -> float:
@@ -414,10 +420,13 @@ def _fit_fixed(
         # With no intercept the slopes must carry the response's level, so its size sets the scale.
         size = float(np.linalg.norm(target)) / math.sqrt(weight) or sigma or 0.0
         mean, root = np.zeros(layout.n_slopes), SLOPE_SD * size * unit
+        marginals = MarginalPriors.of_slopes(layout, problem.centre, root)
     else:
         size = problem.moments.sd[layout.n_slopes + response] or sigma or 0.0
         default = np.pad(SLOPE_SD * size * as_matrix(unit), ((1, 0), (0, 0)))
         mean, root, flat = with_stated(prior, layout, problem.centre, default)
+        level = np.eye(len(mean), 1) if flat and layout.intercept else None
+        marginals = MarginalPriors.of(layout, problem.centre, mean, root, level)
         if flat:
             mean, root = mean[1:], root[1:]
         else:  # the first coefficient is the value at the centre, less the mean response
@@ -449,7 +458,8 @@ def _fit_fixed(
     found = mean + spectrum.basis @ z
     slopes, extra = (found, 0.0) if flat else (found[1:], found[0])
     stats = _statistics(problem, response, slopes, spread, evidence + _constant(problem, flat))
-    return problem.response(problem.centred(response, slopes, extra), stats, posterior=spread)
+    centred = problem.centred(response, slopes, extra)
+    return problem.response(centred, stats, posterior=spread, prior=marginals)
 
 
 def _integrate_sigma(

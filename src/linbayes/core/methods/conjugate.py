@@ -20,6 +20,7 @@ from linbayes.core.linalg.arrays import Matrix, Vector, row_squares
 from linbayes.core.linalg.factor import invert, log_determinant, solve, triangularise
 from linbayes.core.linalg.span import find_span
 from linbayes.core.posterior.shared_basis import SharedBasis
+from linbayes.core.priors.marginals import MarginalPriors
 from linbayes.core.priors.stated import NormalInverseGamma, conjugate_from_root, conjugate_rows
 from linbayes.core.solvers.problem import Problem
 from linbayes.core.summaries.moments import check_square_fits
@@ -75,7 +76,12 @@ def fit_conjugate(
         }
         raw_mean = layout.raw(centred, problem.centre)[layout.reported]
         conjugate = conjugate_from_root(raw_mean, raw_factor, shape, scale)
-        responses.append(problem.response(centred, stats, posterior=posterior, conjugate=conjugate))
+        marginals = MarginalPriors.of_precision(layout, prior_mean, prior_rows, posterior.sigma)
+        responses.append(
+            problem.response(
+                centred, stats, posterior=posterior, conjugate=conjugate, prior=marginals
+            )
+        )
     why = "The prior is improper (a zero precision, shape or scale), so it has no evidence."
     return problem.result(responses, [], no_evidence=None if is_proper else why)
 

@@ -16,6 +16,7 @@ from linbayes.core.factors.structure import MOST_DENSE_COLUMNS, Structure
 from linbayes.core.families.family import Family, Tiltable
 from linbayes.core.families.joint import Joint
 from linbayes.core.families.softmax import Softmax
+from linbayes.core.fits.coefficient_priors import of_latent_model
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.inference.importance import OTHER_ROWS, check_integrated
@@ -451,9 +452,10 @@ def scaled_fit(problem: ScaleProblem, found: Integrated, **more: Any) -> Regress
     if SHARED_SCALE in first.dense.scale_names:
         log_sds = problem.theta(found.sample.points)[:, first.dense.scale_names.index(SHARED_SCALE)]
         stats["slope_sd"] = math.exp(found.sample.weights @ log_sds)
+    raw, prior = first.layout.raw(centred, first.shift), of_latent_model(first, found.posterior)
     return RegressionFit(
         first.shift,
-        (ResponseFit(centred, first.layout.raw(centred, first.shift), stats, found.posterior),),
+        (ResponseFit(centred, raw, stats, found.posterior, prior=prior),),
         moments,
         problem.family,
         scales=found.scales,
@@ -472,6 +474,10 @@ def with_level_columns(fit: RegressionFit, layout: Layout) -> RegressionFit:
     centred, spread = LevelSpread.of(columns.start, fit.posterior)
     centred[0] += response.centred[0] - fit.posterior.mean.plain(1)[0, 0]  # the prior's mean
     centre = np.insert(fit.centre, columns.start, np.zeros(len(columns)))
-    response = ResponseFit(centred, layout.raw(centred, centre), response.stats, spread)
+    assert response.prior is not None
+    prior = response.prior.with_levels(columns, fit.posterior.group_roots[0][0, 0, 0])
+    response = ResponseFit(
+        centred, layout.raw(centred, centre), response.stats, spread, prior=prior
+    )
     scales = Scales(fit.scales.estimates[-1:], fit.scales.values[-1:], fit.scales.weights, {}, {})
     return replace(fit, centre=centre, responses=(response,), scales=scales)

@@ -11,6 +11,7 @@ import numpy as np
 
 from linbayes.core.common.notices import Notice
 from linbayes.core.factors.level_sums import LevelSums, sum_levels
+from linbayes.core.fits.coefficient_priors import of_latent_model
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.fits.repeats import Repeats, recovered_repeats, track_repeats
 from linbayes.core.latent.criterion import Bayes
@@ -187,4 +188,5 @@ def fit_bases(
         "r_squared": design.r_squared(response, design.rss(response, centred[1:])),
         "log_evidence": found.log_evidence,
     }
-    return design.response(centred, stats, posterior=posterior), found.notices
+    marginals = of_latent_model(prior, posterior)
+    return design.response(centred, stats, posterior=posterior, prior=marginals), found.notices

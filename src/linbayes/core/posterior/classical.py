@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import cast
+from typing import TypeGuard, cast
 
 import numpy as np
 
@@ -181,3 +181,13 @@ class Maximised(Factored):
         """Return how weighted sums of the dense coefficients change in each move."""
         root = self.root(classical=True)
         return dense @ root[:, root.shape[1] + 1 - len(self.components) :]
+
+
+def satterthwaite_of(posterior: object) -> Estimated | None:
+    """Return what gives a posterior of any kind its t errors, if it has that."""
+    return posterior if isinstance(posterior, Estimated) else None
+
+
+def is_maximum_likelihood(posterior: object) -> TypeGuard[Maximised]:
+    """Say whether a posterior's root has columns for the error of its hyperparameters."""
+    return isinstance(posterior, Maximised)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -21,11 +21,14 @@ from linbayes.core.linalg.factor import triangularise
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.conditionals import Conditionals, NodeLaws
 from linbayes.core.posterior.forecast import Forecast
-from linbayes.core.posterior.imputations import Imputations, allowing_for_imputations
+from linbayes.core.posterior.imputations import Imputations, RubinsRules, allowing_for_imputations
 from linbayes.core.summaries.blocks import SERIAL_COLUMNS, Block, LevelRows
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.timeline import Neighbours, NewPoints
 from linbayes.engine.threads import serial_blas
+
+if TYPE_CHECKING:
+    from linbayes.core.posterior.posterior import Posterior
 
 
 @dataclass(frozen=True)
@@ -118,6 +121,26 @@ class Factored:
         """The degrees of freedom of a sandwich, if its errors are one."""
         return math.inf if self.stretch is None else self.stretch.dof
 
+    null_space = None
+    has_large_root = False
+
+    @property
+    def dof(self) -> float:
+        return self.design_dof
+
+    @property
+    def factored(self) -> Self:
+        return self
+
+    @property
+    def conditionals(self) -> Conditionals | None:
+        """The nodes, if they keep the rows' information and the prior, and not only Gaussians."""
+        return self.nodes if isinstance(self.nodes, Conditionals) else None
+
+    def of_variances(self, squares: Matrix) -> Mixture:
+        """Return the distributions of a classical fit's errors, from variances by row and node."""
+        return Mixture.single(squares[:, 0], self.design_dof)
+
     @property
     def likeliest(self) -> Factored:
         """A cheap stand-in, with the same mean and the covariance of the heaviest node."""
@@ -144,14 +167,10 @@ class Factored:
         """A root of the plain coefficients' covariance, by node."""
         return self.gaussians.plain_root(self.structure.n_columns)
 
-    def with_imputations(
-        self, others: Sequence[Factored], moves: Matrix, shift: Vector, further: Matrix
-    ) -> Self:
-        """Pool the posteriors of several imputations, which include this one, by Rubin's rules.
-
-        The caller pools the plain coefficients: `moves` go from this mean to each imputation's,
-        `shift` to the pooled mean, and `further` is a root of the covariance to add.
-        """
+    def with_imputations(self, posteriors: Sequence[Posterior], rubin: RubinsRules) -> Self:
+        """Pool the posteriors of several imputations, which include this one, by Rubin's rules."""
+        others = [other.factored for other in posteriors if other.factored is not None]
+        moves, shift, further = rubin.moves, rubin.shift, rubin.further
         structure, count = self.structure, len(others)
         size = structure.n_columns
         to_others = Coefficients.joined([other.mean - self.mean for other in others])
@@ -165,6 +184,8 @@ class Factored:
             nodes=self.nodes.with_mean(self.nodes.mean + to_average.with_plain(size, shift)),
             further=np.hstack([structure.plain_root_columns(further), columns]),
             level_factors=level_factors,
+            dispersions=rubin.dispersions,
+            imputations=Imputations(rubin.between) if rubin.classical else None,
         )
 
     @cached_property

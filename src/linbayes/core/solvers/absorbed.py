@@ -26,6 +26,7 @@ from linbayes.core.linalg.arrays import Matrix, Vector, log_softmax, log_sum_exp
 from linbayes.core.linalg.factor import invert, log_determinant, solve, triangularise
 from linbayes.core.posterior.levels import LevelSpread, against_baseline, contrast_root
 from linbayes.core.priors.default import LEVEL_SD, SLOPE_SD, as_matrix, unit_root
+from linbayes.core.priors.marginals import MarginalPriors
 from linbayes.core.solvers.problem import Problem
 from linbayes.core.summaries.layout import LargeCategory, Layout
 from linbayes.core.summaries.levels import LevelMoments
@@ -210,6 +211,14 @@ class Absorbed:
         mean = weights @ means
         posterior = LevelSpread(weights, variances, means - mean, roots, level_sds)
         return mean, posterior, float(log_sum_exp(log_masses))
+
+    def weak_marginals(self, response: int) -> MarginalPriors:
+        """Return each raw coefficient's prior in `weak`."""
+        moments, other_terms = self.pooled.moments, self.large.rest
+        response_sd = moments.sd[other_terms.n_slopes + response]
+        root = SLOPE_SD * response_sd * unit_root(moments, other_terms, self.pooled.n)
+        priors = MarginalPriors.of_slopes(other_terms, self.pooled.centre, root)
+        return priors.with_levels(self.large.columns, LEVEL_SD * response_sd)
 
     def rss(self, response: int, centred: Vector) -> float:
         """Return the residual sum of squares at these coefficients, within and between levels."""

@@ -41,6 +41,7 @@ from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.posterior.levels import LevelSpread
 from linbayes.core.posterior.scales import Scales
 from linbayes.core.posterior.shared_basis import NullSpace, SharedBasis
+from linbayes.core.priors.marginals import MarginalPriors
 from linbayes.core.priors.stated import NormalInverseGamma, Prior
 from linbayes.core.summaries.average import Average
 from linbayes.core.summaries.clock import Clock
@@ -216,6 +217,9 @@ _RESPONSE = record(
         record("path", PenaltyPath, alphas=ARRAY, slopes=optional(ARRAY), errors=optional(ARRAY))
     ),
     conjugate=optional(_CONJUGATE),
+    marginal_priors=Key(
+        "prior", optional(record("marginal_priors", MarginalPriors, mean=ARRAY, sd=ARRAY)), False
+    ),
 )
 
 _COLUMNS = record("column_summary", ColumnSummary, moments=_MOMENTS, totals=ARRAY)
