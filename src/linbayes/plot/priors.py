@@ -40,7 +40,7 @@ def prior(
     """
     state, level = state_of(model), checks.interval_level(level)
     regression = state.fit.regression
-    priors = regression and regression.coefficient_priors(state.layout)
+    priors = None if regression is None else regression.coefficient_priors(state.layout)
     if priors is None:
         raise InputError(
             "This plot needs a Bayesian model with its prior. Refit one from an old file."
