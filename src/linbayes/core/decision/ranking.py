@@ -13,6 +13,7 @@ from linbayes.core.linalg.arrays import Mask, Matrix, Vector
 _MOST_DISTINCT = 200_000  # in one ranking
 _MOST_IN_ALL = 2_000_000  # in the rankings of all the classes together
 _FEWEST_EACH = 10_000  # that one ranking may keep, however many classes there are
+_ROUNDING = 1e-14
 
 
 class Ranking:
@@ -24,7 +25,11 @@ class Ranking:
 
     def __init__(self, scores: Vector, weights: Matrix, most: int = _MOST_DISTINCT) -> None:
         self.most = most
-        self.scores, place = np.unique(scores, return_inverse=True)
+        distinct, place = np.unique(scores, return_inverse=True)
+        # Equal rows may be scored a few bits apart, by their place in a block. They still tie.
+        is_new = np.ones(len(distinct), dtype=bool)
+        is_new[1:] = ~np.isclose(distinct[1:], distinct[:-1], rtol=_ROUNDING, atol=0.0)
+        self.scores, place = distinct[is_new], (np.cumsum(is_new) - 1)[place]
         totals = [np.bincount(place, row, len(self.scores)) for row in weights]
         self.weights: Matrix = np.stack(totals)
         if len(self.scores) > most:
