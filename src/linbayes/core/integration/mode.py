@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -37,15 +37,63 @@ class Mode:
     converged: bool
 
 
+class Taylor(NamedTuple):
+    """A function's expansion at one point. The curvature is None where it was not computed."""
+
+    value: float
+    gradient: Vector
+    curvature: Matrix | None
+
+
 class Expansion(Protocol):
     """A way to get a function's Taylor expansion to second order, at any point."""
 
     @property
     def spacing(self) -> float:
-        """Return the shortest step whose effect on the value can be trusted."""
+        """The shortest step whose effect on the value can be trusted."""
 
-    def __call__(self, point: Vector, curvature: bool) -> tuple[float, Vector, Matrix | None]:
-        """Return the value, the gradient and the curvature, which may be None unless asked for."""
+    def expand(self, point: Vector, needs_curvature: bool) -> tuple[Taylor, Self]:
+        """Return the expansion, and what to ask at the next point if this one is accepted.
+
+        A function that runs an inner fit passes on its solution in that way, as a warm start.
+        """
+
+
+AnyExpansion = TypeVar("AnyExpansion", bound=Expansion)
+
+
+def value_stencil(size: int) -> Matrix:
+    """Return the d² + d + 1 moves that `from_values` needs, of which the first is none."""
+    units = np.eye(size)
+    first, second = np.triu_indices(size, 1)
+    moves = np.vstack([units, units[first] + units[second]])
+    return np.vstack([np.zeros(size), moves, -moves])
+
+
+def from_values(values: Vector, size: int, spacing: float) -> Taylor:
+    """Return the central differences of the values at `spacing` times the `value_stencil`."""
+    first, second = np.triu_indices(size, 1)
+    with np.errstate(invalid="ignore"):
+        forward, backward = (values[1:] - values[0]).reshape(2, -1)
+        gradient = (forward - backward)[:size] / (2 * spacing)
+        # The curvature C along the move eᵢ + eⱼ is Cᵢᵢ + 2 Cᵢⱼ + Cⱼⱼ.
+        along = -(forward + backward) / spacing**2
+        curvature = np.diag(along[:size])
+        mixed = (along[size:] - along[first] - along[second]) / 2
+        curvature[first, second] = curvature[second, first] = mixed
+    return Taylor(float(values[0]), gradient, curvature)
+
+
+def gradient_stencil(spacings: Vector) -> Matrix:
+    """Return the d + 1 moves that `from_gradients` needs: none, and one along each coordinate."""
+    return np.eye(len(spacings) + 1, len(spacings), -1) * spacings
+
+
+def from_gradients(values: Vector, gradients: Matrix, spacings: Vector) -> Taylor:
+    """Return the forward differences of the gradients at the `gradient_stencil`, made symmetric."""
+    with np.errstate(invalid="ignore"):
+        differences = (gradients[0] - gradients[1:]) / spacings[:, None]
+        return Taylor(float(values[0]), gradients[0], (differences + differences.T) / 2)
 
 
 @dataclass(frozen=True)
@@ -55,21 +103,9 @@ class FromValues:
     function: Batched
     spacing: float
 
-    def __call__(self, point: Vector, curvature: bool) -> tuple[float, Vector, Matrix]:
-        size = len(point)
-        units = np.eye(size)
-        first, second = np.triu_indices(size, 1)
-        moves = np.vstack([units, units[first] + units[second]])
-        values = self.function(point + self.spacing * np.vstack([np.zeros(size), moves, -moves]))
-        with np.errstate(invalid="ignore"):
-            forward, backward = (values[1:] - values[0]).reshape(2, -1)
-            gradient = (forward - backward)[:size] / (2 * self.spacing)
-            # The curvature C along the move eᵢ + eⱼ is Cᵢᵢ + 2 Cᵢⱼ + Cⱼⱼ.
-            along = -(forward + backward) / self.spacing**2
-            matrix = np.diag(along[:size])
-            mixed = (along[size:] - along[first] - along[second]) / 2
-            matrix[first, second] = matrix[second, first] = mixed
-        return float(values[0]), gradient, matrix
+    def expand(self, point: Vector, needs_curvature: bool) -> tuple[Taylor, Self]:
+        values = self.function(point + self.spacing * value_stencil(len(point)))
+        return from_values(values, len(point), self.spacing), self
 
 
 @dataclass(frozen=True)
@@ -80,14 +116,12 @@ class FromGradients:
     cheap: bool  # whether d + 1 points cost little more than one
     spacing: float = 1e-4
 
-    def __call__(self, point: Vector, curvature: bool) -> tuple[float, Vector, Matrix | None]:
-        if not (curvature or self.cheap):
+    def expand(self, point: Vector, needs_curvature: bool) -> tuple[Taylor, Self]:
+        if not (needs_curvature or self.cheap):
             values, gradients = self.function(point[None])
-            return float(values[0]), gradients[0], None
-        moves = self.spacing * np.eye(len(point) + 1, len(point), -1)  # the first move is none
-        values, gradients = self.function(point + moves)
-        differences = (gradients[0] - gradients[1:]) / self.spacing
-        return float(values[0]), gradients[0], (differences + differences.T) / 2
+            return Taylor(float(values[0]), gradients[0], None), self
+        spacings = np.full(len(point), self.spacing)
+        return from_gradients(*self.function(point + gradient_stencil(spacings)), spacings), self
 
 
 @dataclass(frozen=True)
@@ -97,8 +131,8 @@ class FromInformation:
     function: Callable[[Vector], tuple[float, Vector, Matrix]]
     spacing: float = 1e-4
 
-    def __call__(self, point: Vector, curvature: bool) -> tuple[float, Vector, Matrix]:
-        return self.function(point)
+    def expand(self, point: Vector, needs_curvature: bool) -> tuple[Taylor, Self]:
+        return Taylor(*self.function(point)), self
 
 
 def newton_step(gradient: Vector, curvature: Matrix) -> Vector:
@@ -112,7 +146,7 @@ def newton_step(gradient: Vector, curvature: Matrix) -> Vector:
     return axes @ (slopes / np.maximum(np.abs(eigenvalues), least_divisors))
 
 
-def _bfgs_update(curvature: Matrix, step: Vector, fall: Vector) -> Matrix:
+def bfgs_update(curvature: Matrix, step: Vector, fall: Vector) -> Matrix:
     """Update the curvature C by the BFGS formula, given that the gradient fell by y over a step s.
 
     C is first made positive definite. It then gains yyᵀ / sᵀy - CssᵀC / sᵀCs, unless sᵀy is so
@@ -148,7 +182,7 @@ class _Iterate:
             return _Iterate(self.point + step, value, gradient, curvature, 0)
         updated = self.curvature
         if step.any():
-            updated = _bfgs_update(self.curvature, step, self.gradient - gradient)
+            updated = bfgs_update(self.curvature, step, self.gradient - gradient)
         return _Iterate(self.point + step, value, gradient, updated, self.n_updates + 1)
 
     def newton_step(self) -> Vector:
@@ -162,7 +196,16 @@ class _Iterate:
 def maximise(
     expansion: Expansion, start: Vector, gain: float, length: float, steps: int | None = None
 ) -> Mode:
+    """Return the mode that `climb` reaches."""
+    return climb(expansion, start, gain, length, steps)[1]
+
+
+def climb(
+    expansion: AnyExpansion, start: Vector, gain: float, length: float, steps: int | None = None
+) -> tuple[AnyExpansion, Mode]:
     """Climb from `start` to a local maximum by Newton's method, with backtracking.
+
+    The first result is the expansion that the last accepted point passed on.
 
     The search ends when the next step promises a rise of less than `gain`, or moves no coordinate
     by as much as `length`. It also ends on a plateau, where the function is greatest in a limit,
@@ -171,13 +214,16 @@ def maximise(
     """
     size = len(start)
     if not size:
-        return Mode(start, np.zeros((0, 0)), True)
+        return expansion, Mode(start, np.zeros((0, 0)), True)
     here = _Iterate(start, -math.inf, np.zeros(size), np.eye(size), _MOST_UPDATES)
     step: Vector = np.zeros(size)
     n_level_steps = 0
     for _ in range(steps or MOST_STEPS):
         report_step("Searching for the scales")
-        value, gradient, curvature = expansion(here.point + step, here.n_updates >= _MOST_UPDATES)
+        needs_curvature = here.n_updates >= _MOST_UPDATES
+        (value, gradient, curvature), passed_on = expansion.expand(
+            here.point + step, needs_curvature
+        )
         step_length = np.abs(step).max()
         is_finite = np.isfinite(gradient if curvature is None else curvature).all()
         if step_length < expansion.spacing:  # too short for its value to judge it, or to shorten
@@ -190,14 +236,16 @@ def maximise(
         is_level = value - here.value < _LEVEL_RISE and step_length > 100 * length
         n_level_steps = n_level_steps + 1 if is_level else 0
         here = here.moved(step, value, gradient, curvature)
+        expansion = passed_on
         step = here.newton_step()
         is_last = here.promised_gain(step) < gain or np.abs(step).max() < length
         if is_last or n_level_steps >= _LEVEL_STEPS:
             if curvature is not None:
-                return Mode(here.point + step, curvature, True)
+                return expansion, Mode(here.point + step, curvature, True)
             # Callers use the curvature, so a search may end only on one that was computed.
             here = replace(here, n_updates=_MOST_UPDATES)
-    return Mode(here.point, here.curvature, steps is None and _has_nothing_to_gain(here))
+    converged = steps is None and _has_nothing_to_gain(here)
+    return expansion, Mode(here.point, here.curvature, converged)
 
 
 def _has_nothing_to_gain(here: _Iterate) -> bool:

@@ -1,15 +1,19 @@
-"""Newton's method for the coefficients, at many nodes of the hyperparameters at once."""
+"""Newton's method for the coefficients, at many nodes of the hyperparameters at once.
+
+There is one loop, `seek`. A `Target` says which point it seeks, and how it judges a step.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 
 from linbayes.core.factors.coefficients import Coefficients
-from linbayes.core.factors.protocol import Factor, Information, Step
+from linbayes.core.factors.protocol import Factor, Gaussians, Information, Step
 from linbayes.core.families.family import Family, RowTerms
 from linbayes.core.families.joint import has_noise
 from linbayes.core.fits.history import History
@@ -18,35 +22,123 @@ from linbayes.core.latent.leverage import restricted_expansion
 from linbayes.core.latent.pieces import PieceDesign
 from linbayes.core.latent.rows import LatentRows, Pass, summed_terms
 from linbayes.core.latent.sites import Sites, Solution
-from linbayes.core.linalg.arrays import Array, Vector
+from linbayes.core.linalg.arrays import Array, Mask, Vector
 from linbayes.core.priors.roots import Roots
 from linbayes.core.summaries.blocks import Block
 from linbayes.engine.progress import report_step
 
-_NEAR = 0.05  # the gain in log density below which the observed curvature is safe to step by
+NEAR = 0.05  # the gain in log density below which the observed curvature is safe to step by
 _MOST_PASSES = 200
 _SHORTER = 0.3  # the factor on a step that went too far
-_LAG = 0.1  # the loss that a step may add, where the leverages have changed since it was chosen
 
 Terms = Callable[[Designs, Block, Array], RowTerms]
 """A function that gives rows' loss and derivatives at their η, in place of the family's."""
 
 
 @dataclass(frozen=True)
-class _Expansion:
-    """The log posterior's quadratic expansion at a point u, and Newton's step from there."""
+class Trial:
+    """The sums from one pass over the rows, at a point u."""
 
-    start: Coefficients
+    point: Coefficients
     value: Vector  # minus the log posterior, but for a constant
-    gradient: Coefficients
+    gradient: Coefficients  # of the log likelihood, in β
     cross: Information
+    lag: Vector | float  # how far a term that the value leaves out has risen since the last step
+    is_observed: bool  # whether `cross` is the true Hessian, and not a positive stand-in
+
+
+@dataclass(frozen=True)
+class NewtonStep:
+    """An accepted trial, and the step that leads on from it."""
+
+    trial: Trial
     factor: Factor
     newton: Step
-    gain: Vector  # the rise in log density that it promises
+
+    @property
+    def gain(self) -> Vector:
+        """The rise in log density that the step promises."""
+        return self.newton.squared_length / 2
+
+    @property
+    def may_end(self) -> bool:
+        """Whether a small gain means that the target has been reached."""
+        return self.trial.is_observed
+
+    @property
+    def rise(self) -> Vector:
+        """What the step adds to the log evidence. Far from the mode it could promise any gain."""
+        return np.minimum(self.gain, 1.0)
 
     def end(self, lengths: Vector) -> Coefficients:
         """Return the point that each node reaches by this share of its step."""
-        return self.start + self.newton.move.scaled(lengths)
+        return self.trial.point + self.newton.move.scaled(lengths)
+
+
+class Target:
+    """The posterior mode of all the coefficients. Subclasses seek other points near it."""
+
+    slack: ClassVar[float] = 1e-3  # the loss that a step may add
+    close_enough: ClassVar[float] = 1e-2  # a gain that counts as converged when the passes run out
+
+    def row_pass(self, family: Family, coefficients: Coefficients, last: NewtonStep | None) -> Pass:
+        """Return the work that gives a trial's sums."""
+        return partial(expansion, family, None, coefficients)
+
+    def accepts(self, trial: Trial, last: NewtonStep) -> Mask:
+        """Say at which nodes the last step has helped."""
+        most = last.trial.value + self.slack + 1e-9 * np.abs(last.trial.value)
+        return np.asarray(trial.value + trial.lag <= most)
+
+    def step(
+        self, family: Family, trial: Trial, factor: Factor, last: NewtonStep | None
+    ) -> NewtonStep:
+        return NewtonStep(trial, factor, factor.solve(trial.gradient, trial.point))
+
+    def lengths(self, step: NewtonStep, last: NewtonStep | None, last_lengths: Vector) -> Vector:
+        """Return the share of its step that each node tries first."""
+        return np.ones(len(last_lengths))
+
+    def has_settled(self, step: NewtonStep, converged: Mask) -> bool:
+        """Say whether to stop, given which nodes have converged."""
+        return step.may_end and bool(converged.all())
+
+
+@dataclass(frozen=True)
+class _RootOfTerms(Target):
+    """The point at which the gradient of some other `Terms` offsets the prior's.
+
+    They give no loss, so a step must instead leave less to gain, by the same Hessian.
+    """
+
+    terms: Terms
+
+    def row_pass(self, family: Family, coefficients: Coefficients, last: NewtonStep | None) -> Pass:
+        return partial(expansion, family, self.terms, coefficients)
+
+    def accepts(self, trial: Trial, last: NewtonStep) -> Mask:
+        return last.factor.solve(trial.gradient, trial.point).squared_length < 2 * last.gain
+
+
+@dataclass(frozen=True)
+class _NoiseMode(Target):
+    """The mode of a formula for the dispersion, with the mean integrated out.
+
+    That integral enters through the rows' leverages, which are those of the step before.
+    """
+
+    first_gaussians: Gaussians | None
+    slack: ClassVar[float] = 0.1  # as the leverages have changed since the step was chosen
+
+    def row_pass(self, family: Family, coefficients: Coefficients, last: NewtonStep | None) -> Pass:
+        assert has_noise(family)
+        before = self.first_gaussians if last is None else last.factor.gaussians(last.trial.point)
+        return partial(restricted_expansion, family, before, coefficients)
+
+    def lengths(self, step: NewtonStep, last: NewtonStep | None, last_lengths: Vector) -> Vector:
+        """Damp the steps where the lag makes them swing."""
+        swings = step.gain > (np.inf if last is None else last.gain)
+        return np.clip(last_lengths * np.where(swings, 0.6, 1.5), 0.1, 1.0)
 
 
 def expansion(
@@ -71,82 +163,81 @@ def find_mode(
     decrement: float = 0.0,
     terms: Terms | None = None,
 ) -> Solution:
-    """Return the Laplace approximation, once a step gains under `tolerance` in log density.
-
-    It also stops at a Newton `decrement` relative to the objective. A node that overshoots shortens
-    its step, and the others wait. A family that isn't log-concave steps by a positive curvature
-    until it is near the mode.
-
-    `terms` give no loss, so with them a step must instead leave less to gain, by the same Hessian.
-    Where the dispersion has a formula, its mode is that with the mean integrated out, by the
-    leverages of the step before.
-    """
+    """Return the Laplace approximation at the mode, or at the root of some other `terms`."""
+    target = Target()
+    if has_noise(family):
+        target = _NoiseMode(start.gaussians if isinstance(start, Solution) else None)
+    elif terms is not None:
+        target = _RootOfTerms(terms)
     point = start.point if isinstance(start, Solution) else start
+    return seek(target, rows, family, dispersions, roots, point, tolerance, decrement)[0]
+
+
+def seek(
+    target: Target,
+    rows: LatentRows,
+    family: Family,
+    dispersions: Vector,
+    roots: Roots,
+    point: Coefficients,
+    tolerance: float,
+    decrement: float = 0.0,
+) -> tuple[Solution, NewtonStep]:
+    """Step from `point` towards a target, and return the Laplace approximation and the last step.
+
+    It stops once a step gains under `tolerance` in log density, or at a Newton `decrement` relative
+    to the objective. A node that overshoots shortens its step, and the others wait. A family that
+    isn't log-concave steps by a positive curvature until it is near.
+    """
     structure = rows.designs.structure
     prior = structure.prior(roots)
-    lengths, history = np.ones(len(roots)), History()
-    curvature = "observed" if family.log_concave else "irls"
+    lengths = np.ones(len(roots))
+    history = History()
+    is_observed = family.log_concave
     step = None
-    last_gaussians = start.gaussians if has_noise(family) and isinstance(start, Solution) else None
-    slack = _LAG if has_noise(family) else 1e-3
     for _ in range(_MOST_PASSES):
         report_step("Fitting the coefficients")
-        at_nodes = family.at(dispersions[:, None], curvature)
-        coefficients = prior.coefficients(point)
-        work: Pass
-        if has_noise(at_nodes):
-            work = partial(restricted_expansion, at_nodes, last_gaussians, coefficients)
-        else:
-            work = partial(expansion, at_nodes, terms, coefficients)
-        loss, gradient, cross, *change = rows.total(len(roots), work)
+        at_nodes = family.at(dispersions[:, None], "observed" if is_observed else "irls")
+        work = target.row_pass(at_nodes, prior.coefficients(point), step)
+        loss, gradient, cross, *lag = rows.total(len(roots), work)
         value = loss + prior.penalty(point)
-        if step is not None:
-            if terms is None:
-                better = value + sum(change) <= step.value + slack + 1e-9 * np.abs(step.value)
-            else:
-                better = step.factor.solve(gradient, point).squared_length < 2 * step.gain
-            if not better.all():
-                lengths = np.where(better, lengths, _SHORTER * lengths)
-                point = step.end(lengths)
-                continue
-        elif not (usable := value < 1e100).all():
+        trial = Trial(point, value, gradient, cross, sum(lag), is_observed)
+        if step is None and not (usable := value < 1e100).all():
             point = point.scaled(np.where(usable, 1.0, _SHORTER))
             continue
-        factor = cross.factor(structure, roots)
-        newton = factor.solve(gradient, point)
-        last_gain = np.inf if step is None else step.gain
-        step = _Expansion(point, value, gradient, cross, factor, newton, newton.squared_length / 2)
+        if step is not None and not (helped := target.accepts(trial, step)).all():
+            lengths = np.where(helped, lengths, _SHORTER * lengths)
+            point = step.end(lengths)
+            continue
+
+        last = step
+        step = target.step(at_nodes, trial, cross.factor(structure, roots), last)
         history.record(float(value[0]), 2 * float(step.gain[0]))
-        # Where rounding sets the floor, the gain stops falling.
-        stalled = (step.gain > 0.9 * last_gain) & (step.gain < 1e-14 * (1 + np.abs(value)))
-        converged = (step.gain <= tolerance + decrement**2 * value / 2) | stalled
-        if has_noise(family):  # the leverages lag a step behind, so steps that swing are damped
-            lengths = np.clip(lengths * np.where(step.gain > last_gain, 0.6, 1.5), 0.1, 1.0)
-            last_gaussians = factor.gaussians(point)
-        else:
-            lengths = np.ones(len(roots))
+        converged = step.gain <= tolerance + decrement**2 * value / 2
+        if last is not None:  # where rounding sets the floor, the gain stops falling
+            converged |= (step.gain > 0.9 * last.gain) & (step.gain < 1e-14 * (1 + np.abs(value)))
+        lengths = target.lengths(step, last, lengths)
+        del last  # its factor may be large
         point = step.end(lengths)
-        if curvature == "observed" and converged.all():
+        if target.has_settled(step, converged):
             break
-        if (step.gain < _NEAR).all():
-            curvature = "observed"
+        is_observed = is_observed or bool((step.gain < NEAR).all())
     if step is None:
         raise FloatingPointError("the likelihood is not finite")
-    # A node that is still far from its mode can promise any gain.
-    log_mass = np.minimum(step.gain, 1.0) - step.value - step.factor.log_determinant / 2
-    converged = converged | (step.gain < 1e-2)
-    return Solution(_sites(rows, step), step.factor, point, log_mass, converged, history)
+    log_mass = step.rise - step.trial.value - step.factor.log_determinant / 2
+    converged |= step.gain < target.close_enough
+    return Solution(_sites(rows, step), step.factor, point, log_mass, converged, history), step
 
 
-def _sites(rows: LatentRows, step: _Expansion) -> Sites:
+def _sites(rows: LatentRows, step: NewtonStep) -> Sites:
     """Return the log likelihood's quadratic expansion as Gaussian sites."""
-    prior = step.factor.prior
-    coefficients = prior.coefficients(step.start)
-    moved = step.cross.times(coefficients, rows.designs.structure)
+    prior, trial = step.factor.prior, step.trial
+    coefficients = prior.coefficients(trial.point)
+    moved = trial.cross.times(coefficients, rows.designs.structure)
     constant = (
-        prior.penalty(step.start)
-        - step.value
-        - coefficients.dot(step.gradient)
+        prior.penalty(trial.point)
+        - trial.value
+        - coefficients.dot(trial.gradient)
         - coefficients.dot(moved) / 2
     )
-    return Sites(step.cross, step.gradient + moved, constant)
+    return Sites(trial.cross, trial.gradient + moved, constant)

@@ -1,41 +1,92 @@
-"""The likelihood of the scales, with the plain coefficients at their best and the rest integrated.
+"""The likelihood of the hyperparameters, with the plain coefficients at their best.
 
-The integral is Laplace's, as in lme4. Its determinant depends on the plain coefficients too, so
-their best values lie a little off the joint mode.
+Group and smooth effects are integrated out by Laplace's approximation, as in lme4 and glmmTMB.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import cast
+from functools import cached_property, partial
+from typing import Self
 
 import numpy as np
 
-from linbayes.core.integration.mode import FromValues, Mode, maximise
+from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.latent import ep
-from linbayes.core.latent.correction import skew_gradient
-from linbayes.core.latent.criterion import MaximumLikelihood
+from linbayes.core.latent.criterion import Constraint, MaximumLikelihood
 from linbayes.core.latent.family_scales import FamilyScales
-from linbayes.core.latent.newton import expansion, find_mode
+from linbayes.core.latent.laplace_gradient import (
+    RowDerivatives,
+    dispersion_score,
+    evidence_gradient,
+)
+from linbayes.core.latent.newton import Target, seek
+from linbayes.core.latent.problem import average_information
+from linbayes.core.latent.profiled_mode import ProfiledMode, ProfiledStep
 from linbayes.core.latent.rough_modes import off_zero, rougher_by, scaled_by
 from linbayes.core.latent.sites import Solution
-from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector
 
-_GAIN, _MOST_STEPS = 1e-15, 60
-_OVERSHOOT = 100.0  # a step is shortened if it doubles the loss, and adds this much more
-SPACING = 4e-3  # of differences in the scales
+_GAIN = 1e-15  # at which the coefficients are right to 7 digits of their standard errors
+_TYPICAL_SD = 0.5  # of a term's effects on η, to start from
+_CHEAP_CELLS = 2**13  # rows x columns x points, up to which a pass's time is mostly Python's
+_SPACING = 1e-3  # of the difference that gives the dispersion's row of the information
+_TILT = 0.01  # in standard errors: how far the plain coefficients are moved for a difference
+_TILT_GAIN = 1e-12  # which finds such a move to 4 digits
+
+
+@dataclass(frozen=True)
+class ProfiledSolution(Solution):
+    """A solution whose plain coefficients allow for the determinant, with that one's gradient."""
+
+    of_determinant: Coefficients | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Profile(FamilyScales):
+    """The profile likelihood, which is a `maximum.Likelihood`."""
+
+    criterion: MaximumLikelihood
     gain: float = _GAIN  # in the log likelihood of 100 rows, at which the coefficients have settled
+    ample_gain: float = 0.0  # at which they have settled in any case, where only values are wanted
+    warm_gradient: Coefficients | None = None  # of the determinant, where `warm` was found
+    stops_early: bool = False
 
     @property
     def start(self) -> Vector:
-        typical = np.arcsinh(0.5 / self.prior.resolutions(self.n))
+        typical = np.arcsinh(_TYPICAL_SD / self.prior.resolutions(self.n))
         theta = np.where(self.prior.is_sd, typical, 0.0)
         return np.append(0.0, theta) if self.learns_dispersion else theta
+
+    @property
+    def is_signed_sd(self) -> Mask:
+        return np.append(np.zeros(int(self.learns_dispersion), dtype=bool), self.prior.is_sd)
+
+    @property
+    def cheap(self) -> bool:
+        cells = self.n * self.rows.designs.width * (len(self.is_sd) + 1)
+        return not len(self.prior.is_sd) or cells <= _CHEAP_CELLS
+
+    @property
+    def uses_gradient(self) -> bool:
+        """Whether the gradient holds, and saves work.
+
+        Under Cox and Reid's adjustment d + 1 gradients take 3 (d + 1) fits. For d up to 2, that is
+        more than the d² + d + 1 of differences of values.
+        """
+        is_wasteful = self.criterion.adjusted > 0 and self.cheap and len(self.is_sd) <= 2
+        return super().uses_gradient and not is_wasteful
+
+    def constrained(self, constraint: Constraint) -> Self:
+        return replace(self, criterion=replace(self.criterion, constraint=constraint))
+
+    @property
+    def _integrates(self) -> bool:
+        return len(self.prior.is_sd) > 0 or self.criterion.integrated > 0
+
+    @cached_property
+    def _profiled(self) -> Indices:
+        return self.criterion.profiled(self.prior)
 
     def solve(
         self,
@@ -44,68 +95,141 @@ class Profile(FamilyScales):
         tolerance: float = _GAIN,
         ep_tolerance: float = ep.TOLERANCE,
     ) -> Solution:
-        start, dispersions = self.first_guess(points), self.dispersions(points)
-        integrates = len(self.prior.is_sd) > 0
-        found = find_mode(
-            self.rows,
-            self.family,
-            dispersions,
-            start.factor.roots,
-            start,
-            1e-3 if integrates else _GAIN,
+        """Fit the coefficients at one batch of points, to the tolerance that the fields set."""
+        guess = self.first_guess(points)
+        roots, point, dispersions = guess.factor.roots, guess.point, self.dispersions(points)
+        if not self._integrates:
+            return seek(Target(), self.rows, self.family, dispersions, roots, point, _GAIN)[0]
+        nothing = np.zeros(len(points))
+        held = guess.factor.prior.coefficients(point).scaled(nothing)
+        if self.warm_gradient is not None:
+            no_gradient, held = held, held + self.warm_gradient
+            origin = point.scaled(nothing)
+            point += guess.factor.solve_profiled(no_gradient, origin, held, self._profiled).move
+        del guess  # its factor may be large
+        gain = max(self.gain * (1 + self.n / 100), self.ample_gain)
+        target = ProfiledMode(self.rows, self._profiled, held, log_prior=rest, tolerance=gain)
+        return self._sought(target, points, point, gain)
+
+    def log_density(self, points: Matrix) -> Vector:
+        """Return the log likelihood, with no fit at the points that the criterion rules out."""
+        values = np.full(len(points), -np.inf)
+        if (is_allowed := self.log_prior(points) > -np.inf).any():
+            values[is_allowed] = self.warmed(points[is_allowed])[0]
+        return values
+
+    def _sought(
+        self, target: ProfiledMode, points: Matrix, start: Coefficients, gain: float
+    ) -> ProfiledSolution:
+        """Run Newton's method, and keep the determinant's gradient with its solution."""
+        dispersions, roots = self.dispersions(points), self.roots(points)
+        solution, step = seek(target, self.rows, self.family, dispersions, roots, start, gain)
+        assert isinstance(step, ProfiledStep)
+        return ProfiledSolution(
+            solution.sites,
+            solution.factor,
+            solution.point,
+            solution.log_mass,
+            solution.converged,
+            of_determinant=step.of_determinant,
         )
-        return self._with_determinant(found, dispersions) if integrates else found
 
-    def _with_determinant(self, found: Solution, dispersions: Vector) -> Solution:
-        roots, point, family = found.factor.roots, found.point, self.family.at(dispersions[:, None])
-        lengths, before = np.ones(len(roots)), np.full(len(roots), np.inf)
-        profiled = cast(MaximumLikelihood, self.criterion).profiled(roots.columns.precision)
-        prior = found.factor.prior
-        last, ceiling = point, np.full(len(roots), np.inf)
-        for _ in range(_MOST_STEPS):
-            work = partial(expansion, family, None, prior.coefficients(point))
-            loss, gradient, cross = self.rows.total(len(roots), work)
-            if (overshot := np.isfinite(ceiling) & ~(loss < ceiling)).any():
-                point = last + (point - last).scaled(np.where(overshot, 0.1, 1.0))
-                continue
-            last, ceiling = point, loss + np.abs(loss) + _OVERSHOOT
-            factor = cross.factor(self.structure, roots)
-            given = factor.gaussians(point, profiled)
-            (rise,) = self.rows.total(len(roots), partial(skew_gradient, family, given, True))
-            step = factor.solve_profiled(gradient, point, rise, profiled)
-            gain = step.squared_length / 2
-            log_mass = -loss - prior.penalty(point) - factor.log_determinant / 2
-            if (gain < self.gain * (1 + self.n / 100)).all():
-                break
-            lengths, before = np.where(gain > before, 0.5 * lengths, lengths), gain
-            point = point + step.move.scaled(lengths)
-        parts = {"factor": factor, "point": point, "log_mass": log_mass, "information": cross}
-        return replace(found, **parts, converged=gain < 1e-6)
+    def starting_from(self, solution: Solution) -> Self:
+        warm = super().starting_from(solution)
+        if not isinstance(solution, ProfiledSolution) or solution.of_determinant is None:
+            return warm
+        return replace(warm, warm_gradient=solution.of_determinant.take(slice(1)))
 
-    def highest_maximum(self) -> tuple[Profile, Mode]:
-        """Return `maximum`, or the higher of two where a smooth has a rougher one."""
-        first = problem, mode = self.maximum()
+    def likelihood_gradient(self, points: Matrix, solution: Solution) -> Matrix:
+        """Return the gradient, which needs no term for the profiled coefficients at their best.
+
+        Cox and Reid's adjustment is not level in them, so it does.
+        """
+        if not self._integrates:
+            family = self.family.at(self.dispersions(points)[:, None])
+            coefficients = solution.factor.prior.coefficients(solution.point)
+            (score,) = self.rows.total(len(points), partial(dispersion_score, family, coefficients))
+            return 2 * score[:, None]  # the coordinate is half the log dispersion
+        outside = self.criterion.outside_determinant(self.prior)
+        if len(outside) == len(self._profiled):
+            return self._partial_gradient(points, solution, self._profiled)[0]
+        gradient, of_adjusted = self._partial_gradient(points, solution, outside)
+        assert isinstance(solution, ProfiledSolution)
+        return gradient + self._through_profiled(points, solution, of_adjusted)
+
+    def _partial_gradient(
+        self, points: Matrix, solution: Solution, outside: Indices
+    ) -> tuple[Matrix, Coefficients]:
+        """Return the gradient with the profiled coefficients held, and the determinant's in β."""
+        known = solution.of_determinant if isinstance(solution, ProfiledSolution) else None
+        if known is not None and not self.learns_dispersion and len(outside) == len(self._profiled):
+            derivatives = RowDerivatives(known)
+        else:
+            family = self.family.at(self.dispersions(points)[:, None])
+            given = solution.factor.gaussians(solution.point, outside)
+            derivatives = RowDerivatives.of(
+                self.rows, family, given, in_dispersion=self.learns_dispersion
+            )
+        gradient = evidence_gradient(
+            self,
+            points,
+            solution,
+            derivatives,
+            fixed=self._profiled,
+            outside_determinant=outside,
+        )
+        return gradient, derivatives.of_determinant
+
+    def _through_profiled(
+        self, points: Matrix, solution: ProfiledSolution, of_adjusted: Coefficients
+    ) -> Matrix:
+        """Return aᵀ db/dθ, for the adjustment's gradient a in the profiled coefficients b.
+
+        Those maximise the unadjusted likelihood V. The maximum of V + ε aᵀb has the derivative aᵀb
+        in ε. So the term is the derivative in ε of that maximum's gradient in θ, which takes one
+        central difference however many hyperparameters there are.
+        """
+        assert solution.of_determinant is not None
+        nothing = np.zeros(len(points))
+        a = of_adjusted - solution.of_determinant
+        origin = solution.point.scaled(nothing)
+        step = solution.factor.solve_profiled(a.scaled(nothing), origin, a, self._profiled)
+        epsilon = _TILT / np.sqrt(np.maximum(step.squared_length, _TILT**2))
+        twice = np.tile(np.arange(len(points)), 2)
+        signed = np.append(epsilon, -epsilon)
+        start = solution.point.take(twice) + step.move.take(twice).scaled(signed)
+        target = ProfiledMode(
+            self.rows,
+            self._profiled,
+            solution.of_determinant.take(twice),
+            added_gradient=a.take(twice).scaled(signed),
+        )
+        tilted = self._sought(target, points[twice], start, _TILT_GAIN)
+        up, down = np.split(self._partial_gradient(points[twice], tilted, self._profiled)[0], 2)
+        return (up - down) / (2 * epsilon[:, None])
+
+    def information(self, point: Vector) -> tuple[float, Vector, Matrix, Self]:
+        """Return the expansion with the average information of the working Gaussian model.
+
+        That model knows nothing of the dispersion, whose row is a difference of two gradients.
+        """
+        points = point[None]
+        ((values, solution),) = self.solved(points)
+        gradient = self.gradient_at(points, solution)[0]
+        information = average_information(self.roots, points, solution.factor, solution.point)[0]
+        warm = self.starting_from(solution)
+        if self.learns_dispersion:
+            moved = point + _SPACING * np.eye(len(point))[0]
+            row = (gradient - warm.gradients(moved[None])[1][0]) / _SPACING
+            information[0] = information[:, 0] = row
+        return float(values[0]), gradient, information, warm
+
+    def rough_start(self, point: Vector) -> Vector | None:
         if not self.layout.smooths:
-            return first
-        spread, theta = np.split(mode.point, [int(self.learns_dispersion)])
+            return None
+        dispersion, theta = np.split(point, [int(self.learns_dispersion)])
         theta = off_zero(self.prior, theta)
-        solution = problem.first_guess(np.append(spread, theta)[None])
+        guess = self.first_guess(np.append(dispersion, theta)[None])
         n = self.n if self.learns_dispersion else None
-        if not (moves := rougher_by(self.prior, solution.factor, solution.point.flat[0], n)).any():
-            return first
-        second = problem.maximum(np.append(spread, scaled_by(theta, moves)))
-        heights = [own.log_density(top.point[None])[0] for own, top in (first, second)]
-        return second if second[1].converged and heights[1] > heights[0] + 1e-6 else first
-
-    def maximum(self, start: Vector | None = None) -> tuple[Profile, Mode]:
-        """Also itself, with the sites there to start from."""
-        problem = self
-
-        def log_density(points: Matrix) -> Vector:
-            nonlocal problem
-            values, problem = problem.warmed(points)
-            return values
-
-        start = self.start if start is None else start
-        mode = maximise(FromValues(log_density, SPACING), start, 1e-11, 1e-4)
-        return problem, mode
+        moves = rougher_by(self.prior, guess.factor, guess.point.flat[0], n)
+        return np.append(dispersion, scaled_by(theta, moves)) if moves.any() else None
