@@ -40,6 +40,7 @@ class SeparateNoise(Numbers):
     def law(
         self, fit: RegressionFit, rows: Block, eta: Vector, errors: Mixture, dispersions: Array
     ) -> Law:
+        """Return the predictive distribution with each row's own σ, and the error of that σ."""
         if rows.noise is None:
             return super().law(fit, rows, eta, errors, dispersions)
         (posterior,) = self.log_sd.require_posteriors()

@@ -4,66 +4,90 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import cast
 
 import numpy as np
 from scipy.linalg import solve_triangular
 from scipy.special import ndtri, stdtrit
 
+from linbayes.core.integration.lattice import Nodes, weighted_quantiles
 from linbayes.core.latent.gaussian_scales import GaussianScales
-from linbayes.core.latent.variance_errors import widened, with_variance_errors
-from linbayes.core.linalg.arrays import Matrix, Vector
-from linbayes.core.posterior.classical import Estimated, KnappHartung
+from linbayes.core.latent.variance_errors import coordinates_of, widened, with_variance_errors
+from linbayes.core.linalg.arrays import Mask, Matrix, Vector
+from linbayes.core.posterior.classical import Estimated, KnappHartung, SatterthwaiteNodes
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.priors.roots import Roots
 
 _UPPER = 0.975  # the floors are on 95% intervals
 _Z = float(ndtri(_UPPER))
-_STEP = 1e-3
-_DOFS = np.geomspace(1.0, 1e9, 4001)
+_STEP = 1e-3  # of a difference, as a share of the plausible variance between studies
+_DOFS = np.geomspace(1.0, 1e9, 4001)  # a table for inverting t's quantile
 
 
 def of_studies(
-    problem: GaussianScales, theta: Vector, plausible: Vector, estimate: Conditionals
+    problem: GaussianScales, theta: Vector, sample: Nodes, estimate: Conditionals, unknown: Mask
 ) -> Estimated:
-    """Return the posterior at the estimate `theta`. `plausible` has the likelihood's median sds.
+    """Return the result at the estimate `theta`, given a sample from the likelihood of θ.
 
     With one row for each study it is Knapp and Hartung's: the covariance times q = RSS / (k - p),
-    with t on k - p. Nested studies have Satterthwaite's degrees of freedom.
+    with t on k - p. Nested studies have Satterthwaite's degrees of freedom. `unknown` marks the raw
+    coefficients that the rows leave undetermined.
 
     Either way, a study that is far more precise than the rest would pin the mean whenever the
-    spread is estimated as 0. So no interval is narrower than a plausible spread alone makes it.
+    heterogeneity is estimated as 0. So no interval is narrower than the likelihood's median
+    heterogeneity alone makes it.
     """
     layout, n_flat = problem.layout, problem.prior.n_flat
-    no_spread = problem.roots(np.where(problem.prior.of_groups, 0.0, theta)[None])
-    spreads = [group.values for group in problem.roots(plausible[None]).groups]
-    moved = widened(estimate.roots, spreads, np.array([[_STEP]]))
-    root, common, wider = (_flat_root(problem, each) for each in (estimate.roots, no_spread, moved))
-    # In these coordinates the covariance at the estimate is the identity.
-    common, wider = (solve_triangular(root, each) for each in (common, wider))
-    # The covariance's slope in the spread is what that spread adds under these same weights.
-    common, between = common @ common.T, (wider @ wider.T - np.eye(n_flat)) / _STEP
+    root = _flat_root(problem, estimate.roots)  # in whose coordinates the covariance is I
     first, *others = layout.groups
-    factor, dof = 1.0, max(min(group.n_levels for group in layout.plain_groups) - n_flat, 1.0)
+    factor = 1.0
+    dof = max(min(group.n_levels for group in layout.plain_groups) - n_flat, 1.0)
     if others or layout.smooths or len(first.terms) > 1 or first.n_levels != problem.n:
-        posterior = with_variance_errors(problem, theta, estimate)
+        result = with_variance_errors(problem, theta, estimate)
     else:
         new_study_dof = max(dof - 1, 1.0)
         q = float(problem.rows.solve(estimate.roots)[2][0]) / dof
+        homogeneous = problem.roots(np.where(problem.prior.of_groups, 0.0, theta)[None])
+        common = _covariance(problem, homogeneous, root)
         factor, dof = _no_narrower(q, dof, float(np.linalg.eigvalsh(common).max(initial=1e-300)))
-        parts = np.ones(1), np.ones(1), estimate, 1.0, np.zeros(0)
-        degrees, correction = (
-            np.full(problem.structure.n_columns, dof),
-            KnappHartung(factor, new_study_dof),
+        degrees = np.full(problem.structure.n_columns, dof)
+        result = Estimated(
+            structure=problem.structure,
+            weights=np.ones(1),
+            dispersions=np.ones(1),
+            nodes=estimate,
+            satterthwaite=SatterthwaiteNodes(1.0, np.zeros(0), degrees, tests_by_axis=False),
+            studies=KnappHartung(factor, new_study_dof),
         )
-        posterior = Estimated(problem.structure, *parts, degrees, studies=correction)
-    values, axes = np.linalg.eigh(between * (_Z / stdtrit(dof, _UPPER)) ** 2 / factor)
-    if not (short := values > 1).any():
-        return posterior
-    basis = problem.prior.predictors[0].dense.basis[:, :n_flat]
-    columns = basis @ root @ axes[:, short] * np.sqrt(values[short] - 1)
-    moves = problem.structure.plain_root_columns(columns)
-    return replace(posterior, nodes=replace(cast(Conditionals, posterior.nodes), moves=moves))
+    assert result.satterthwaite is not None and isinstance(result.nodes, Conditionals)
+    nodes = result.nodes
+    between = _between_studies(problem, sample, estimate.roots, root)
+    ratios, axes = np.linalg.eigh(between * (_Z / stdtrit(dof, _UPPER)) ** 2 / factor)
+    if (too_narrow := ratios > 1).any():
+        basis = problem.prior.predictors[0].dense.basis[:, :n_flat]
+        columns = basis @ root @ axes[:, too_narrow] * np.sqrt(ratios[too_narrow] - 1)
+        nodes = replace(nodes, moves=problem.structure.plain_root_columns(columns))
+    degrees = np.where(unknown, np.nan, result.satterthwaite.degrees)
+    return replace(
+        result, nodes=nodes, satterthwaite=replace(result.satterthwaite, degrees=degrees)
+    )
+
+
+def _between_studies(problem: GaussianScales, sample: Nodes, roots: Roots, root: Matrix) -> Matrix:
+    """Return the covariance that the median heterogeneity brings, under the estimate's weights.
+
+    That is the derivative of the coefficients' covariance, as more of that heterogeneity is added.
+    """
+    medians = [weighted_quantiles(values, sample.weights, 0.5) for values in sample.points.T]
+    uncorrelated = coordinates_of(problem.prior, lambda group: bool(group.is_sd.all()))
+    plausible = problem.roots(np.where(uncorrelated, medians, 0.0)[None])
+    moved = widened(roots, [group.values for group in plausible.groups], np.array([[_STEP]]))
+    return (_covariance(problem, moved, root) - np.eye(len(root))) / _STEP
+
+
+def _covariance(problem: GaussianScales, roots: Roots, root: Matrix) -> Matrix:
+    """Return the plain coefficients' covariance under a prior, in the coordinates of `root`."""
+    whitened = solve_triangular(root, _flat_root(problem, roots))
+    return np.asarray(whitened @ whitened.T)
 
 
 def _flat_root(problem: GaussianScales, roots: Roots) -> Matrix:

@@ -1,4 +1,4 @@
-"""The REML estimate of the scales, and how its error spreads to everything else."""
+"""How the error of the REML estimates spreads to everything else, by their observed information."""
 
 from __future__ import annotations
 
@@ -8,165 +8,130 @@ from functools import cached_property
 
 import numpy as np
 
-from linbayes.core.common.notices import Notice
-from linbayes.core.factors.coefficients import Coefficients
-from linbayes.core.factors.protocol import Factor, joined_information
-from linbayes.core.fits.regression import RegressionFit, ResponseFit
-from linbayes.core.integration.lattice import Nodes, Proposal, weighted_quantiles
+from linbayes.core.factors.protocol import joined_information
+from linbayes.core.integration.lattice import Proposal
 from linbayes.core.integration.mixture import Satterthwaite
 from linbayes.core.integration.mode import Mode
 from linbayes.core.latent.gaussian_scales import GaussianRows, GaussianScales
-from linbayes.core.latent.integral import by_smooth, reported_scales, scale_notices
-from linbayes.core.latent.meta_analysis import of_studies
-from linbayes.core.latent.restricted import Restricted
-from linbayes.core.latent.scale_intervals import confidence_scales, likelihood_sample
-from linbayes.core.latent.variance_errors import coordinates_of
+from linbayes.core.latent.maximum import ZERO, Maximum
+from linbayes.core.latent.restricted import Restricted, Solved
+from linbayes.core.latent.variance_errors import MANY_DEGREES
 from linbayes.core.linalg.arrays import Matrix, Vector, row_squares
-from linbayes.core.posterior.classical import Estimated
+from linbayes.core.posterior.classical import Estimated, SatterthwaiteNodes
 from linbayes.core.posterior.conditionals import Conditionals
-from linbayes.core.posterior.scales import Scales
-from linbayes.core.posterior.shared_basis import NullSpace, SharedBasis
-from linbayes.core.summaries.layout import Layout
 
-_ZERO = 2e-3  # of the least scale that the rows could show
-_STEP = 1e-5  # in standard errors of the scales, for the derivatives of a variance
+_STEP = 1e-5  # in standard errors of the hyperparameters, for the derivatives of a variance
 
 
 @dataclass(frozen=True)
-class RemlEstimate:
-    """Its nodes are the estimate, each independent move of it with σ following, and σ's own."""
+class Perturbations:
+    """Fits at the REML estimate and beside it, whose differences give Satterthwaite's derivatives.
 
-    likelihood: Restricted
-    mode: Mode
-    axes: Matrix  # those moves, each of one standard error
+    The first node is the estimate. Then comes a short step along each independent axis of its
+    error, with σ following. The last node is a step in σ alone.
+    """
+
+    maximum: Maximum[Restricted]
+    axes: Matrix  # as columns, each one standard error long
     points: Matrix
     sigmas: Vector
-    value: float
+    estimate: Solved
     rows: list[GaussianRows]  # at each node, or once for all
-    mean: Coefficients
-    factor: Factor  # at the estimate
-    variances: Matrix  # of the raw coefficients for a σ of 1, by node
+    variances: Matrix  # of the raw coefficients for a σ of 1: (coefficients, nodes)
 
     @staticmethod
-    def of(likelihood: Restricted) -> RemlEstimate:
-        mode, prior = likelihood.mode(), likelihood.problem.prior.predictors[0]
-        zero = (np.abs(mode.point) < _ZERO) & (np.arange(len(mode.point)) >= likelihood.n_noise)
-        point = np.where(zero, 0.0, mode.point)
-        axes = Proposal.around(mode, likelihood.is_sd).axes
-        points = point + _STEP * np.pad(axes.T, ((1, 1), (0, 0)))
-        first, each = likelihood.solve(points[:1]), []
-        for at in range(len(points) - 1):
-            own = likelihood.solve(points[at : at + 1]) if at else first
-            root = prior.dense.basis @ own.factor.basis_root()[0]
-            each.append((own.rows, own.sigma[0], row_squares(prior.layout.raw(root, prior.shift))))
-        rows, sigmas, variances = map(list, zip(*each, each[0], strict=True))
+    def around(maximum: Maximum[Restricted]) -> Perturbations:
+        """Fit at each node. An estimate that is all but 0 is taken as 0."""
+        likelihood, mode = maximum.likelihood, maximum.mode
+        prior = likelihood.problem.prior.predictors[0]
+        is_zero = (np.abs(mode.point) < ZERO) & (np.arange(len(mode.point)) >= likelihood.n_noise)
+        axes = Proposal.around(mode, likelihood.is_signed_sd).axes
+        points = np.where(is_zero, 0.0, mode.point) + _STEP * np.pad(axes.T, ((1, 1), (0, 0)))
+        estimate = likelihood.solve(points[:1])
+        rows, sigmas, variances = [], [], []
+        for node in range(len(points)):
+            is_moved = 0 < node < len(points) - 1
+            solved = likelihood.solve(points[node : node + 1]) if is_moved else estimate
+            root = prior.dense.basis @ solved.factor.basis_root()[0]
+            rows.append(solved.rows)
+            sigmas.append(solved.sigma[0])
+            variances.append(row_squares(prior.layout.raw(root, prior.shift)))
         if likelihood.problem.learns_dispersion:
             sigmas[-1] *= 1 + _STEP / math.sqrt(2 * likelihood.dof)
-        return RemlEstimate(
-            likelihood,
-            mode,
-            axes,
-            points,
-            np.array(sigmas),
-            float(first.value[0]),
-            rows if likelihood.noise else [likelihood.problem.rows],
-            likelihood.problem.structure.prior(likelihood.roots(points[:1])).coefficients(
-                first.point
-            ),
-            first.factor,
-            np.array(variances).T,
+        return Perturbations(
+            maximum=maximum,
+            axes=axes,
+            points=points,
+            sigmas=np.array(sigmas),
+            estimate=estimate,
+            rows=rows if likelihood.noise else [likelihood.problem.rows],
+            variances=np.array(variances).T,
         )
 
     @cached_property
     def noise_changes(self) -> Vector:
-        """In the log of σ², by move."""
+        """The change in log σ² over one standard error, along each axis."""
         return ((self.sigmas[1:] / self.sigmas[0]) ** 2 - 1) / _STEP
 
     def degrees_of_freedom(self) -> Vector:
+        """Return Satterthwaite's degrees of freedom of each raw coefficient."""
         squares = self.sigmas**2 * self.variances
         changes = (squares[:, 1:] - squares[:, :1]) / _STEP
         return np.asarray(Satterthwaite.of(squares[:, 0], changes, self.noise_changes).dof)
 
-    def posterior(self, degrees: Vector) -> Estimated:
-        likelihood, problem = self.likelihood, self.likelihood.problem
-        least = np.nanmin(degrees[problem.layout.reported], initial=np.inf)
-        # A fit too large to keep the moves has scales that are well known.
-        moves = problem.most_nodes > 2 * len(self.points) or least < 200
-        count = len(self.points) if moves else 1
+    def conditionals(self, count: int) -> Conditionals:
+        """Return the first `count` nodes, which all take the estimate's mean."""
+        likelihood = self.maximum.likelihood
         crosses = [rows.sites.cross for rows in self.rows[:count]]
-        nodes = Conditionals(
+        prior = likelihood.problem.structure.prior(likelihood.roots(self.points[:1]))
+        return Conditionals(
             joined_information(crosses) if len(crosses) > 1 else crosses[0],
             likelihood.roots(self.points[:count]),
             self.sigmas[:count],
-            self.mean,
+            prior.coefficients(self.estimate.point),
         )
-        smooths = self.axes[likelihood.n_noise :][~problem.prior.of_groups]
-        # With a formula for the noise, its own fit holds σ.
-        dispersions = np.ones(1) if likelihood.noise else self.sigmas[:1] ** 2
-        parts = _STEP, self.noise_changes, degrees, np.pad(smooths, ((0, 0), (0, 1)))
+
+    def posterior(self, degrees: Vector) -> Estimated:
+        """Return the result of the fit. `degrees` is NaN for a coefficient that is undetermined."""
+        likelihood = self.maximum.likelihood
+        problem = likelihood.problem
+        least = np.nanmin(degrees[problem.layout.reported], initial=np.inf)
+        # A fit that is too large to keep every node mostly has no need of them.
+        keeps_all = problem.most_nodes > 2 * len(self.points) or least < MANY_DEGREES
+        of_smooths = self.axes[likelihood.n_noise :][~problem.prior.of_groups]
         return Estimated(
-            problem.structure, np.ones(1), dispersions, nodes, *parts, tests_by_axis=True
+            structure=problem.structure,
+            weights=np.ones(1),
+            # With a formula for the noise, its own fit holds σ.
+            dispersions=np.ones(1) if likelihood.noise else self.sigmas[:1] ** 2,
+            nodes=self.conditionals(len(self.points) if keeps_all else 1),
+            satterthwaite=SatterthwaiteNodes(
+                step=_STEP,
+                noise_changes=self.noise_changes,
+                degrees=degrees,
+                smooth_moves=np.pad(of_smooths, ((0, 0), (0, 1))),
+            ),
         )
 
-    def posterior_of_studies(self, degrees: Vector) -> Estimated:
-        """Return the posterior of a meta-analysis. `degrees` is NaN for what is undetermined."""
-        problem, sample, theta = self.likelihood.problem, self._sample, self.points[0]
-        medians = [weighted_quantiles(each, sample.weights, 0.5) for each in sample.points.T]
-        uncorrelated = coordinates_of(problem.prior, lambda group: bool(group.is_sd.all()))
-        plausible = np.where(uncorrelated, medians, 0.0)
-        roots = self.likelihood.roots(theta[None])
-        estimate = Conditionals(self.rows[0].sites.cross, roots, np.ones(1), self.mean)
-        posterior = of_studies(problem, theta, plausible, estimate)
-        return replace(posterior, degrees=np.where(np.isnan(degrees), np.nan, posterior.degrees))
-
-    def noise_fit(self, layout: Layout, null_space: NullSpace | None) -> RegressionFit:
-        """Of log σ. The columns of its root are the same moves."""
-        noise, count = self.likelihood.noise, self.likelihood.n_noise
+    def noise_slopes(self) -> tuple[Vector, Matrix]:
+        """Return the centred coefficients of log σ, and their change along each axis."""
+        noise = self.maximum.likelihood.noise
         assert noise is not None
-        centred = np.append(math.log(self.sigmas[0]), noise.basis @ self.points[0, :count])
-        slopes = noise.basis @ np.pad(self.axes[:count], ((0, 0), (0, 1)))
-        root = np.vstack([self.noise_changes / 2, slopes])
-        spread = SharedBasis.single(root, 1.0, self.likelihood.dof, null_space)
-        moments = self.likelihood.problem.prior.predictors[0].column_summary.moments
-        return RegressionFit(
-            noise.centre,
-            (ResponseFit(centred, layout.raw(centred, noise.centre), {}, spread),),
-            None,
-            scales=Scales(np.ones(1), np.ones((1, 1)), np.ones(1), {}, {}),
-            n_rows=moments.n_rows,
-            weight=moments.weight,
-            classical=True,
-        )
+        basis, count = noise.columns.basis, noise.n_slopes
+        centred = np.append(math.log(self.sigmas[0]), basis @ self.points[0, :count])
+        of_slopes = basis @ np.pad(self.axes[:count], ((0, 0), (0, 1)))
+        return centred, np.vstack([self.noise_changes / 2, of_slopes])
 
     @cached_property
-    def _joint(self) -> tuple[GaussianScales, Mode]:
-        """In σ and θ, with the slopes of the noise at their estimates."""
-        problem, count = self.likelihood.problem, self.likelihood.n_noise
-        theta = self.points[0, count:]
-        point = np.append(math.log(self.sigmas[0] / problem.unit), theta)
-        moves = np.vstack([self.noise_changes / 2, np.pad(self.axes[count:], ((0, 0), (0, 1)))])
-        if not problem.learns_dispersion:
-            point, moves = point[1:], moves[1:]
-        problem = replace(problem, rows=self.rows[0])
-        return problem, Mode(
-            point, np.asarray(np.linalg.inv(moves @ moves.T), float), self.mode.converged
-        )
-
-    @cached_property
-    def _sample(self) -> Nodes:
-        return likelihood_sample(*self._joint)
-
-    def notices(self) -> list[Notice]:
-        problem, mode = self._joint
-        return problem.unresolved(mode) or scale_notices(problem, mode)
-
-    def scales(self) -> Scales:
-        problem, mode = self._joint
-        edf, ranks = {}, {}
-        if problem.layout.smooths:
-            edf = by_smooth(problem.layout, np.nan_to_num(self.factor.learned_shares()[0]))
-            ranks = by_smooth(problem.layout, self.factor.test_shares()[0])
-        nodes = Nodes(mode.point[None], np.ones(1), 0.0)
-        estimates, shares = reported_scales(problem, nodes)
-        scales = confidence_scales(problem, mode, self._sample)
-        return replace(scales, estimates=estimates[:, 0], edf=edf, shares=shares, test_ranks=ranks)
+    def with_sigma(self) -> tuple[GaussianScales, Mode]:
+        """The likelihood in log σ and θ, and its mode, with the noise's slopes held."""
+        likelihood = self.maximum.likelihood
+        problem, count = likelihood.problem, likelihood.n_noise
+        point = self.points[0, count:]
+        root = np.pad(self.axes[count:], ((0, 0), (0, 1)))
+        if problem.learns_dispersion:
+            point = np.append(math.log(self.sigmas[0] / problem.unit), point)
+            root = np.vstack([self.noise_changes / 2, root])
+        curvature = np.asarray(np.linalg.inv(root @ root.T), float)
+        mode = Mode(point, curvature, self.maximum.mode.converged)
+        return replace(problem, rows=self.rows[0]), mode

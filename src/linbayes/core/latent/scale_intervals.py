@@ -1,71 +1,49 @@
-"""Confidence intervals for the scales of a classical fit, from their restricted likelihood.
+"""The estimates and confidence intervals of a classical fit's sds and correlations.
 
-That likelihood times Jeffreys's prior is taken as a density, which alone would leave an sd of 0
-outside every interval. So an sd also has a lump at 0, whose size is the p-value of the test that it
-is 0. For one balanced grouping, the two together are close to the exact chi-square interval.
+The restricted likelihood times Jeffreys's prior is taken as a density, which alone would leave an
+sd of 0 outside every interval. So an sd also has a lump at 0, whose size is the p-value of the test
+that it is 0. For one balanced grouping, the two are close to the exact chi-square interval.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 from scipy.special import chdtrc
 
 from linbayes.core.factors.protocol import Factor
 from linbayes.core.integration.lattice import Nodes, Proposal
-from linbayes.core.integration.mode import FromValues, Mode, maximise
-from linbayes.core.latent.integral import reported_scales, sampled_scales
+from linbayes.core.integration.mode import Mode
+from linbayes.core.latent.criterion import Constraint, Reml
+from linbayes.core.latent.integral import by_smooth, reported_scales, sampled_scales
+from linbayes.core.latent.maximum import TEST_GAIN, ZERO, Likelihood, greatest_value
 from linbayes.core.latent.problem import ScaleProblem
 from linbayes.core.latent.variance_errors import coordinates_of
-from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.core.linalg.arrays import Vector
 from linbayes.core.posterior.scales import Scales, scale_names
-from linbayes.core.priors.learned import LearnedPrior
-from linbayes.core.priors.roots import Roots
+from linbayes.core.summaries.layout import Layout
 
 _CLEAR_OF_ZERO = 0.4  # an sd's lowest quantile over its median, past which 0 needs no test
-_SEARCH_STEPS, _SEARCH_GAIN, _SPACING = 12, 0.01, 0.02
-
-
-@dataclass(frozen=True)
-class _WithoutSpread:
-    """A criterion under which one raw term of one grouping doesn't vary."""
-
-    criterion: Any
-    group: int
-    projection: Matrix
-
-    def roots(self, prior: LearnedPrior, theta: Matrix, learned: float, fixed: Vector) -> Roots:
-        roots = self.criterion.roots(prior, theta, learned, fixed)
-        chosen = roots.groups[self.group]
-        return roots.with_values(
-            [self.projection @ b.values if b is chosen else b.values for b in roots.blocks]
-        )
-
-    def log_prior(self, prior: LearnedPrior, theta: Matrix, log_spread: Vector | None) -> Vector:
-        return np.zeros(len(theta))
-
-    def profiled(self, precision: Vector) -> Any:
-        return self.criterion.profiled(precision)
-
-    def flat_volume(self, prior: LearnedPrior, factor: Factor) -> Any:
-        return self.criterion.flat_volume(prior, factor)
+_AS_GOOD_AS_ZERO = 1e-4  # a factor on an sd; at 0 itself the gradient's formula would be 0 / 0
 
 
 def likelihood_sample(problem: ScaleProblem, mode: Mode, row_sd: float = 1.0) -> Nodes:
     """Return weighted points of θ, from the side of 0 on which the mode has each sd.
 
-    `row_sd` is the error with which one row measures η, in the unit of the scales.
+    `row_sd` is the error with which one row measures η, in the unit of the sds.
     """
-    proposal, nodes = Proposal.around(mode, problem.is_sd), Nodes(mode.point[None], np.ones(1), 0.0)
+    proposal = Proposal.around(mode, problem.is_sd)
     if not (proposal.n_free and problem.layout.groups):
-        return replace(proposal, n_free=0).filled_in(nodes)
-    signs = np.where(problem.prior.is_sd, np.copysign(1.0, problem.theta(nodes.points)[0]), 0.0)
-    criterion: Any = problem.criterion
-    one_sided = replace(problem, criterion=replace(criterion, orthant=signs))
+        return replace(proposal, n_free=0).filled_in(Nodes(mode.point[None], np.ones(1), 0.0))
+    signs = np.where(problem.prior.is_sd, np.copysign(1.0, problem.theta(mode.point[None])[0]), 0.0)
+    assert isinstance(problem.criterion, Reml)
+    one_sided = replace(problem, criterion=replace(problem.criterion, orthant=signs))
     sample = proposal.filled_in(sampled_scales(one_sided, proposal))
+    # A point on the other side may tie with its mirror image, and rounding would set their order.
+    is_kept = one_sided.log_prior(sample.points) > -np.inf
+    sample = replace(sample, points=sample.points[is_kept], weights=sample.weights[is_kept])
     uncorrelated = coordinates_of(problem.prior, lambda group: bool(group.is_sd.all()))
     theta = np.abs(problem.theta(sample.points))[:, uncorrelated]
     # An sd is sinh θ times half the error of a level's mean, s. The prior is flat in log(sd² + s²).
@@ -74,39 +52,56 @@ def likelihood_sample(problem: ScaleProblem, mode: Mode, row_sd: float = 1.0) ->
     return replace(sample, weights=weights / weights.sum())
 
 
-def confidence_scales(problem: ScaleProblem, mode: Mode, sample: Nodes) -> Scales:
-    """Return each scale's confidence distribution. The caller adds the estimates and the rest."""
+def confidence_scales(
+    problem: ScaleProblem, sample: Nodes, likelihood: Likelihood, greatest_at: Vector
+) -> Scales:
+    """Return each scale's confidence distribution, from a `likelihood_sample` of the problem.
+
+    The tests of 0 are by `likelihood`, which may have σ profiled out.
+    """
     layout = problem.layout
     drawn = reported_scales(problem, sample)[0]
     if layout.plain_groups:  # a correlation is undefined at the one point whose sd is 0
         drawn = np.nan_to_num(drawn)
     scales = Scales.of_sample(drawn, sample.weights, {}, {})
-    values, places = scales.values.copy(), np.cumsum(scales.weights) - scales.weights / 2
-    groups = {group.name: at for at, group in enumerate(layout.groups) if not group.timeline}
-    for at, (name, term, other) in enumerate(scale_names(layout)):
-        if name in groups and not other and values[at, 0] < _CLEAR_OF_ZERO * scales.estimates[at]:
-            lump = _p_value_of_zero(problem, mode, groups[name], term)
-            above = scales.quantiles(at, (places - lump) / (1 - lump))
-            values[at] = np.where(places > lump, above, 0.0)
+    values = scales.values.copy()
+    probabilities = np.cumsum(scales.weights) - scales.weights / 2
+    groupings = {group.name: k for k, group in enumerate(layout.groups) if not group.timeline}
+    for row, (name, term, other_term) in enumerate(scale_names(layout)):
+        is_group_sd = name in groupings and not other_term
+        if is_group_sd and values[row, 0] < _CLEAR_OF_ZERO * scales.estimates[row]:
+            lump = _p_value_of_zero(likelihood, greatest_at, layout, groupings[name], term)
+            above = scales.quantiles(row, (probabilities - lump) / (1 - lump))
+            values[row] = np.where(probabilities > lump, above, 0.0)
     return replace(scales, values=values)
 
 
-def _p_value_of_zero(problem: ScaleProblem, mode: Mode, at: int, term: str) -> float:
-    """Test one sd by the likelihood ratio, whose law is Stram and Lee's mixture of chi-squares."""
-    group = problem.layout.groups[at]
+def with_estimates(scales: Scales, problem: ScaleProblem, point: Vector, factor: Factor) -> Scales:
+    """Add the estimates at `point`, and the smooths' degrees of freedom by the factor there."""
+    is_zero = (np.abs(point) < ZERO) & (np.arange(len(point)) >= problem.learns_dispersion)
+    estimate = Nodes(np.where(is_zero, 0.0, point)[None], np.ones(1), 0.0)
+    estimates, shares = reported_scales(problem, estimate)
+    scales = replace(scales, estimates=estimates[:, 0], shares=shares)
+    if not problem.layout.smooths:
+        return scales
+    edf = by_smooth(problem.layout, np.nan_to_num(factor.learned_shares()[0]))
+    return replace(scales, edf=edf, test_ranks=by_smooth(problem.layout, factor.test_shares()[0]))
+
+
+def _p_value_of_zero(
+    likelihood: Likelihood, greatest_at: Vector, layout: Layout, grouping: int, term: str
+) -> float:
+    """Test one sd by the likelihood ratio, which follows Stram and Lee's mixture of chi-squares."""
+    group = layout.groups[grouping]
     place = group.terms.index(term)
-    kept = np.arange(len(group.terms)) != place
-    if group.mixing is not None:  # the classes share that sd
-        n_shared = len(group.terms) // len(group.mixing)
-        kept = np.arange(len(group.terms)) % n_shared != place % n_shared
-    projection = np.linalg.solve(group.to_raw, kept[:, None] * group.to_raw)
-    without = replace(problem, criterion=_WithoutSpread(problem.criterion, at, projection))
-    (greatest,) = problem.log_density(mode.point[None])
-    (value,) = without.log_density(mode.point[None])
-    if len(mode.point) > 1 and greatest - value > _SEARCH_GAIN:
-        search = FromValues(without.log_density, _SPACING)
-        best = maximise(search, mode.point, _SEARCH_GAIN, _SPACING, _SEARCH_STEPS).point
-        value = np.fmax(value, without.log_density(best[None])[0])
+    n_sds = len(group.terms) // (1 if group.mixing is None else len(group.mixing))
+    is_tested = np.arange(len(group.terms)) % n_sds == place % n_sds  # classes share their sds
+    factors = np.where(is_tested, _AS_GOOD_AS_ZERO, 1.0)
+    matrix = np.asarray(np.linalg.solve(group.to_raw, factors[:, None] * group.to_raw), float)
+    (greatest,), likelihood = likelihood.warmed(greatest_at[None])
+    (value,), null = likelihood.constrained(Constraint(grouping, matrix)).warmed(greatest_at[None])
+    if len(greatest_at) > 1 and greatest - value > TEST_GAIN:
+        value = np.fmax(value, greatest_value(null, greatest_at))
     ratio = 2 * float(greatest - value)
     if not ratio > 0:
         return 0.5 if math.isfinite(ratio) else 0.0

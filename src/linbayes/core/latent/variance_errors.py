@@ -15,26 +15,29 @@ import numpy as np
 
 from linbayes.core.latent.problem import ScaleProblem
 from linbayes.core.linalg.arrays import Array, Mask, Matrix, Vector
-from linbayes.core.posterior.classical import Estimated
+from linbayes.core.posterior.classical import Estimated, SatterthwaiteNodes
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.priors.groups import GroupPrior
 from linbayes.core.priors.learned import LearnedPrior
 from linbayes.core.priors.roots import LevelRoot, Roots
 
+MANY_DEGREES = 200  # of freedom, past which allowing for them widens an interval by under 1%
 _STEP = 0.01  # the share by which each change widens V, where it acts
-_FIRST, _SECOND = math.log1p(_STEP), -math.log1p(-((_STEP / (1 + _STEP)) ** 2))  # its differences
+# The first difference of log(1 + x) over that step, and minus its second.
+_FIRST, _SECOND = math.log1p(_STEP), -math.log1p(-((_STEP / (1 + _STEP)) ** 2))
 _LEAST_INFORMATION = 0.05  # a tenth of one degree of freedom's
 _NEGLIGIBLE = 1e-7  # a difference of log determinants that may be rounding
 _AS_GOOD_AS_Z = 1000.0  # degrees of freedom
+_MOST_RESIZINGS = 8
 
 
 def coordinates_of(prior: LearnedPrior, chosen: Callable[[GroupPrior], bool]) -> Mask:
     """Return which coordinates of θ belong to the chosen groupings."""
-    parts = []
+    by_term = []
     for predictor in prior.predictors:
-        parts.append(np.zeros(len(predictor.dense.is_sd), dtype=bool))
-        parts += [np.full(len(group.is_sd), chosen(group)) for group in predictor.groups]
-    return np.concatenate(parts)
+        by_term.append(np.zeros(len(predictor.dense.is_sd), dtype=bool))
+        by_term += [np.full(len(group.is_sd), chosen(group)) for group in predictor.groups]
+    return np.concatenate(by_term)
 
 
 def _directions(problem: ScaleProblem, theta: Vector) -> list[Array]:
@@ -68,48 +71,69 @@ def widened(roots: Roots, directions: list[Array], amounts: Matrix) -> Roots:
     return tiled.with_values(values)
 
 
-def with_variance_errors(problem: ScaleProblem, point: Vector, estimate: Conditionals) -> Estimated:
-    """Return the posterior of one node, at `point`, with Satterthwaite's degrees of freedom."""
-    directions = _directions(problem, problem.theta(point[None])[0])
-    count, dof = len(directions[0]), max(problem.n - problem.prior.n_flat, 1.0)
+def _differences(
+    problem: ScaleProblem, estimate: Conditionals, directions: list[Array]
+) -> tuple[Matrix, Vector, Matrix]:
+    """Return a step along each direction, and the log determinant's differences over those.
+
+    They are the first differences, and minus the second. Each step is resized until the two are in
+    the ratio that they would have if the step widened V by `_STEP` wherever it acts.
+    """
 
     def log_determinants(amounts: Matrix) -> Vector:
-        each = (
-            replace(estimate, roots=widened(estimate.roots, directions, batch))
-            .factor(problem.structure)
-            .log_determinant
-            for batch in problem.batches(amounts)
-        )
-        return np.concatenate(list(each))
+        by_batch = []
+        for batch in problem.batches(amounts):
+            nodes = replace(estimate, roots=widened(estimate.roots, directions, batch))
+            by_batch.append(nodes.factor(problem.structure).log_determinant)
+        return np.concatenate(by_batch)
 
-    steps, (base,) = np.full(count, _STEP), log_determinants(np.zeros((1, count)))
-    for attempts_left in reversed(range(8)):
-        amounts = np.diag(steps)
-        once, twice = np.split(log_determinants(np.vstack([amounts, 2 * amounts])) - base, 2)
-        bend = np.maximum(2 * once - twice, 1e-4 * _STEP * once) / np.maximum(once, _NEGLIGIBLE)
-        excess = np.where(once > _NEGLIGIBLE, bend * _FIRST / _SECOND, 1.0)
-        if not attempts_left or (np.abs(excess - 1) < 0.02).all():
+    count = len(directions[0])
+    (base,) = log_determinants(np.zeros((1, count)))
+    sizes = np.full(count, _STEP)
+    for _ in range(_MOST_RESIZINGS):
+        steps = np.diag(sizes)
+        once, twice = np.split(log_determinants(np.vstack([steps, 2 * steps])) - base, 2)
+        share = np.maximum(2 * once - twice, 1e-4 * _STEP * once) / np.maximum(once, _NEGLIGIBLE)
+        excess = np.where(once > _NEGLIGIBLE, share * _FIRST / _SECOND, 1.0)
+        if (np.abs(excess - 1) < 0.02).all():
             break
-        steps = steps / excess
+        sizes = sizes / excess
     second = np.diag(2 * once - twice)
     if count > 1:
         a, b = np.triu_indices(count, 1)
-        both = log_determinants(amounts[a] + amounts[b]) - base
+        both = log_determinants(steps[a] + steps[b]) - base
         second[a, b] = second[b, a] = once[a] + once[b] - both
-    information, units = second / (2 * _SECOND), np.ones(count + 1)
-    amounts = np.pad(amounts, ((1, 0), (0, 0)))
+    return steps, once, second
+
+
+def with_variance_errors(problem: ScaleProblem, point: Vector, estimate: Conditionals) -> Estimated:
+    """Return the result at one node, at `point`, with Satterthwaite's degrees of freedom."""
+    directions = _directions(problem, problem.theta(point[None])[0])
+    steps, first, second = _differences(problem, estimate, directions)
+    dof = max(problem.n - problem.prior.n_flat, 1.0)
+    information = second / (2 * _SECOND)
+    amounts = np.pad(steps, ((1, 0), (0, 0)))  # the first node is the estimate
+    units = np.ones(len(amounts))
     in_mean = (not group.labels or "" in group.labels for group in problem.layout.plain_groups)
     beside_noise = problem.learns_dispersion and any(in_mean)
     if beside_noise:  # one more node widens all of V
-        shared = once[:, None] / (2 * _FIRST)
+        shared = first[:, None] / (2 * _FIRST)
         information = np.block([[information, shared], [shared.T, np.array([[dof / 2]])]])
-        amounts, units = np.pad(amounts, ((0, 1), (0, 0))), np.append(units, math.sqrt(1 + _STEP))
-    values, axes = np.linalg.eigh(information)
-    axes = axes / np.sqrt(np.maximum(values, _LEAST_INFORMATION))
-    noise_changes = axes[-1] if beside_noise else np.zeros(count)
+        amounts = np.pad(amounts, ((0, 1), (0, 0)))
+        units = np.append(units, math.sqrt(1 + _STEP))
+    eigenvalues, axes = np.linalg.eigh(information)
+    axes = axes / np.sqrt(np.maximum(eigenvalues, _LEAST_INFORMATION))
     roots = widened(estimate.roots, directions, amounts)
-    nodes = replace(estimate, roots=roots, unit=units * estimate.unit)
-    most = np.full(problem.structure.n_columns, max(dof, _AS_GOOD_AS_Z))
-    parts = problem.dispersions(point[None]), nodes, _STEP, noise_changes, most
-    held = np.zeros((0, len(axes)))  # no move changes a smooth's scale
-    return Estimated(problem.structure, np.ones(1), *parts, held, axes=axes, tests_by_axis=True)
+    return Estimated(
+        structure=problem.structure,
+        weights=np.ones(1),
+        dispersions=problem.dispersions(point[None]),
+        nodes=replace(estimate, roots=roots, unit=units * estimate.unit),
+        satterthwaite=SatterthwaiteNodes(
+            step=_STEP,
+            noise_changes=axes[-1] if beside_noise else np.zeros(len(steps)),
+            degrees=np.full(problem.structure.n_columns, max(dof, _AS_GOOD_AS_Z)),
+            smooth_moves=np.zeros((0, len(axes))),  # no step changes a smooth's sd
+            axes=axes,
+        ),
+    )

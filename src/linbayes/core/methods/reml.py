@@ -9,30 +9,46 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.common.notices import dependent_columns
+from linbayes.core.common.notices import Notice, dependent_columns
+from linbayes.core.factors.level_sums import LevelSums
 from linbayes.core.fits.numbers import Numbers
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.fits.separate_noise import SeparateNoise
 from linbayes.core.latent.criterion import Reml
-from linbayes.core.latent.gaussian_scales import GaussianRows
-from linbayes.core.latent.reml_estimate import RemlEstimate
-from linbayes.core.latent.restricted import NoiseColumns, Restricted
+from linbayes.core.latent.gaussian_scales import GaussianRows, GaussianScales
+from linbayes.core.latent.integral import scale_notices
+from linbayes.core.latent.maximum import highest_maximum
+from linbayes.core.latent.meta_analysis import of_studies
+from linbayes.core.latent.reml_estimate import Perturbations
+from linbayes.core.latent.restricted import MANY_ROWS, Restricted
+from linbayes.core.latent.scale_intervals import (
+    confidence_scales,
+    likelihood_sample,
+    with_estimates,
+)
+from linbayes.core.latent.uneven_noise import NoiseColumns, UnevenNoise
+from linbayes.core.linalg.arrays import Matrix
 from linbayes.core.methods.latent import summarise_columns
 from linbayes.core.methods.method import LinearMethod, Method, refuse_update, scale_sentences
 from linbayes.core.methods.multilevel import GaussianModel, sums_for, with_repeats_said
 from linbayes.core.methods.scale_errors import with_reml_scale_errors
 from linbayes.core.methods.uneven import require_rows
+from linbayes.core.posterior.classical import Estimated
+from linbayes.core.posterior.scales import Scales
+from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.learned import DensePrior
 from linbayes.core.solvers.problem import Problem, undetermined
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError
 
-_FINEST = 0.01  # of the estimates' sd: the least unit in which a spread of studies is sought
+_FINEST = 0.01  # of the estimates' sd: the least unit in which the studies' heterogeneity is sought
 
 
 @dataclass(frozen=True)
 class RestrictedLikelihood(LinearMethod):
+    """The `reml` model: a Gaussian response, fitted exactly from its sums by level."""
+
     noise: str | None
 
     def __post_init__(self) -> None:
@@ -73,7 +89,53 @@ class RestrictedLikelihood(LinearMethod):
         source = source.kept() if layout.noise else source
         sums, repeats = sums_for(source, previous, self.precisions, self.known_sigma)
         design = Problem(sums.column_summary.moments, layout.plain, self.precisions)
-        basis = design.with_intercept(design.span.basis) * math.sqrt(design.moments.weight)
+        problem = self._problem(layout, sums, design)
+        noise_design = None if layout.noise is None else _noise_design(source, self.precisions)
+        nodes = _estimated(problem, source, noise_design)
+        joint, joint_mode = nodes.with_sigma
+        sample = likelihood_sample(joint, joint_mode)
+
+        degrees = nodes.degrees_of_freedom()
+        if design.span.directions is not None:
+            degrees[undetermined(design)] = np.nan
+        if self.se is not None and layout.plain_groups and self.errors != "classical":
+            theta, unknown = nodes.points[0], np.isnan(degrees)
+            posterior = of_studies(problem, theta, sample, nodes.conditionals(1), unknown)
+        else:
+            posterior = nodes.posterior(degrees)
+        posterior = with_reml_scale_errors(posterior, nodes)
+        theta = joint.theta(joint_mode.point[None])[0]
+        scales = confidence_scales(joint, sample, Restricted(joint), theta)
+        notices = _dependent(design) + (_dependent(noise_design) if noise_design else [])
+        notices += joint.unresolved(joint_mode) or scale_notices(joint, joint_mode)
+
+        prior = problem.prior.predictors[0]
+        centred = prior.dense.mean + posterior.mean.plain(len(prior.dense.mean))[0]
+        log_likelihood = float(nodes.estimate.value[0]) + _log_volume(layout, design)
+        stats = {"sigma": float(nodes.sigmas[0]), "reml_log_likelihood": log_likelihood}
+        fit = RegressionFit(
+            prior.shift,
+            (ResponseFit(centred, layout.raw(centred, prior.shift), stats, posterior),),
+            None,
+            method="restricted maximum likelihood",
+            scales=with_estimates(scales, joint, joint_mode.point, nodes.estimate.factor),
+            sums=None if noise_design else sums,
+            outcome=_separate_noise(nodes, noise_design, design) if noise_design else Numbers(),
+            null_space=design.null_space,
+            n_rows=design.moments.n_rows,
+            weight=design.moments.weight,
+            notices=tuple(notices),
+            no_evidence=(
+                "A restricted likelihood is no evidence. To compare models, use bayes-linear."
+            ),
+            classical=True,
+            precisions=self.precisions,
+        )
+        return with_repeats_said(fit, repeats)
+
+    def _problem(self, layout: Layout, sums: LevelSums, design: Problem) -> GaussianScales:
+        """Return the rows' sums under a flat prior on the plain coefficients that they span."""
+        basis = _flat_basis(design)
         rank = basis.shape[1]
         if design.n - rank < 1:
             raise InputError(design.too_few_rows(rank).text)
@@ -86,58 +148,62 @@ class RestrictedLikelihood(LinearMethod):
             prior, GaussianRows.of_sums(sums, mean), sums.typical_weight(layout)
         )
         weight = design.moments.weight
-        if self.se is not None:  # the most precise rows alone don't say what spread could show
+        if self.se is not None:  # the most precise rows alone don't say what variance could show
             weight = design.n * min(problem.typical_weight, (_FINEST * model.size) ** -2)
-        problem = replace(problem, criterion=Reml(weight))
-        noise = None if layout.noise is None else _noise_design(source, self.precisions)
-        found = RemlEstimate.of(
-            Restricted(problem, source, _noise_columns(noise) if noise else None)
-        )
+        return replace(problem, criterion=Reml(weight))
 
-        degrees, notices = found.degrees_of_freedom(), []
-        for each in filter(None, (design, noise)):
-            if each.span.directions is not None:
-                notices.append(dependent_columns(np.array(each.layout.names)[each.span.dependent]))
-        if design.span.directions is not None:
-            degrees[undetermined(design)] = np.nan
-        if self.se is not None and layout.plain_groups and self.errors != "classical":
-            posterior = found.posterior_of_studies(degrees)
-        else:
-            posterior = found.posterior(degrees)
-        posterior = with_reml_scale_errors(posterior, found)
-        centred = prior.dense.mean + posterior.mean.plain(len(mean))[0]
-        # The criterion is in the measure of the raw coefficients, as R has it.
-        raw = layout.plain.raw(basis, design.centre)[layout.reported]
-        volume = np.linalg.slogdet(raw)[1] if len(raw) == rank else math.nan
-        stats = {"sigma": float(found.sigmas[0]), "reml_log_likelihood": found.value + volume}
-        outcome = Numbers()
-        if noise is not None:
-            outcome = SeparateNoise(found.noise_fit(noise.layout, noise.null_space))
-        fit = RegressionFit(
-            prior.shift,
-            (ResponseFit(centred, layout.raw(centred, prior.shift), stats, posterior),),
-            None,
-            method="restricted maximum likelihood",
-            scales=found.scales(),
-            sums=None if noise else sums,
-            outcome=outcome,
-            null_space=design.null_space,
-            n_rows=design.moments.n_rows,
-            weight=design.moments.weight,
-            notices=(*notices, *found.notices()),
-            no_evidence=(
-                "A restricted likelihood is no evidence. To compare models, use bayes-linear."
-            ),
-            classical=True,
-            precisions=self.precisions,
-        )
-        return with_repeats_said(fit, repeats)
+
+def _estimated(
+    problem: GaussianScales, source: Source, noise_design: Problem | None
+) -> Perturbations:
+    """Maximise the restricted likelihood, and return the fits at its maximum and beside it."""
+    if noise_design is None:
+        likelihood = Restricted(problem, stops_early=problem.n >= MANY_ROWS)
+        return Perturbations.around(highest_maximum(likelihood))
+    basis = noise_design.span.basis * math.sqrt(noise_design.moments.weight)
+    noise = UnevenNoise(source, NoiseColumns(noise_design.centre, basis))
+    maximum = highest_maximum(Restricted(problem, noise))
+    noise.require_scatter(maximum.mode.point[: noise.n_slopes])
+    return Perturbations.around(maximum)
+
+
+def _flat_basis(design: Problem) -> Matrix:
+    return design.with_intercept(design.span.basis) * math.sqrt(design.moments.weight)
+
+
+def _log_volume(layout: Layout, design: Problem) -> float:
+    """Return what puts the restricted likelihood in the raw coefficients' measure, as R has it."""
+    raw = layout.plain.raw(_flat_basis(design), design.centre)[layout.reported]
+    return float(np.linalg.slogdet(raw)[1]) if len(raw) == raw.shape[1] else math.nan
+
+
+def _dependent(design: Problem) -> list[Notice]:
+    if design.span.directions is None:
+        return []
+    return [dependent_columns(np.array(design.layout.names)[design.span.dependent])]
 
 
 def _errors_sentence(fit: RegressionFit) -> str:
-    if getattr(fit.responses[0].posterior, "studies", None):
+    posterior = fit.responses[0].posterior
+    if isinstance(posterior, Estimated) and posterior.studies is not None:
         return "Tests and intervals are Knapp and Hartung's, and never below a common effect's."
     return "Tests and intervals take Satterthwaite's degrees of freedom."
+
+
+def _separate_noise(nodes: Perturbations, noise: Problem, design: Problem) -> SeparateNoise:
+    """Return the regression of log σ. The columns of its root are the mean's own axes of error."""
+    centred, root = nodes.noise_slopes()
+    posterior = SharedBasis.single(root, 1.0, nodes.maximum.likelihood.dof, noise.null_space)
+    log_sd = RegressionFit(
+        noise.centre,
+        (ResponseFit(centred, noise.layout.raw(centred, noise.centre), {}, posterior),),
+        None,
+        scales=Scales(np.ones(1), np.ones((1, 1)), np.ones(1), {}, {}),
+        n_rows=design.moments.n_rows,
+        weight=design.moments.weight,
+        classical=True,
+    )
+    return SeparateNoise(log_sd)
 
 
 def _noise_design(source: Source, precisions: bool) -> Problem:
@@ -152,7 +218,3 @@ def _noise_rows(precisions: bool, block: Block) -> Block:
     """Return the rows in the design of log σ, each with its count."""
     assert block.noise is not None
     return replace(block.noise, y=np.zeros(len(block)), weight=None if precisions else block.weight)
-
-
-def _noise_columns(design: Problem) -> NoiseColumns:
-    return NoiseColumns(design.centre, design.span.basis * math.sqrt(design.moments.weight))

@@ -1,4 +1,7 @@
-"""What a classical fit with a path or a surface needs, for predictions to allow for its scales."""
+"""The Bayesian twin of a classical fit with a series or a surface, which gives predictions' errors.
+
+`posterior.scale_errors` says why they need it.
+"""
 
 from __future__ import annotations
 
@@ -14,18 +17,19 @@ from linbayes.core.latent.criterion import Bayes
 from linbayes.core.latent.family_scales import FamilyScales
 from linbayes.core.latent.integral import integrate_scales
 from linbayes.core.latent.problem import ScaleProblem
-from linbayes.core.latent.reml_estimate import RemlEstimate
+from linbayes.core.latent.reml_estimate import Perturbations
 from linbayes.core.latent.walks import may_wander
 from linbayes.core.methods.latent import LatentModel
 from linbayes.core.posterior.factored import Factored
 
 F = TypeVar("F", bound=Factored)
 
-_WELL_KNOWN = 0.1  # a standard error of a log scale, below which derivatives allow for it well
+_WELL_KNOWN = 0.1  # a standard error of a log sd, below which derivatives allow for it well
 _FURTHER_SD = 3.0  # of the standardised coefficients of a second predictor, which are log odds
 
 
 def _needs_integral(problem: ScaleProblem, mode: Mode) -> bool:
+    """Say whether a series or a surface has hyperparameters that are in doubt."""
     has_surface = any(smooth.shares is not None for smooth in problem.layout.smooths)
     if not (problem.layout.paths or has_surface):
         return False
@@ -33,21 +37,21 @@ def _needs_integral(problem: ScaleProblem, mode: Mode) -> bool:
     return is_loose or may_wander(problem, mode.point)
 
 
-def with_reml_scale_errors(posterior: F, estimate: RemlEstimate) -> F:
-    """Attach the posterior of the same rows under the scales' priors, if those are in doubt."""
-    problem = estimate.likelihood.problem
-    if not _needs_integral(problem, estimate.mode):
+def with_reml_scale_errors(posterior: F, nodes: Perturbations) -> F:
+    """Attach the posterior of the same rows under the hyperparameters' priors, if it is needed."""
+    problem = nodes.maximum.likelihood.problem
+    if not _needs_integral(problem, nodes.maximum.mode):
         return posterior
-    problem = replace(problem, criterion=Bayes(), rows=estimate.rows[0])
+    problem = replace(problem, criterion=Bayes(), rows=nodes.rows[0])
     integrated = integrate_scales(problem, problem.mode()).posterior
     # Where the noise has a formula, that holds σ and a dispersion is a factor on it.
-    unit = posterior.dispersions[0] / estimate.sigmas[0] ** 2
+    unit = posterior.dispersions[0] / nodes.sigmas[0] ** 2
     integrated = replace(integrated, dispersions=unit * integrated.dispersions)
     return replace(posterior, integrated=integrated)
 
 
 def with_scale_errors(posterior: F, problem: FamilyScales, mode: Mode, n_first: int) -> F:
-    """Do the same for a maximum of Laplace's approximation.
+    """Attach that posterior to a fit by maximum likelihood, if it is needed.
 
     The first `n_first` flat coordinates are those of the first formula.
     """
@@ -55,7 +59,7 @@ def with_scale_errors(posterior: F, problem: FamilyScales, mode: Mode, n_first: 
         return posterior
     bayesian = problem.as_kind(FamilyScales, criterion=Bayes(), method="corrected")
     if isinstance(problem.family, Joint):
-        # At some scales a path explains the extra zeros, and a flat prior has no posterior.
+        # At some sds a series explains the extra zeros, and a flat prior has no posterior.
         (first,) = problem.prior.predictors
         precision = first.dense.precision.copy()
         precision[np.flatnonzero(precision == 0)[n_first:]] = _FURTHER_SD**-2
