@@ -109,7 +109,7 @@ def test_gradients_in_the_scales_are_exact(terms, response, module, monkeypatch)
 
 def test_the_average_information_is_near_the_curvature(monkeypatch):
     found, mode = searched(monkeypatch, multilevel, "y ~ x + (1 | c) + (1 | k)", nested(4000))
-    exact = found.by_gradients(found.slopes)(mode.point, True)[2]
+    exact = found.by_gradients(found.slopes).expand(mode.point, True)[0].curvature
     close(np.linalg.eigvals(np.linalg.solve(exact, found._expansion(mode.point)[2])).real, 1, 0.1)
 
 

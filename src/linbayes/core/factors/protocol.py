@@ -205,11 +205,12 @@ class Factor(Protocol):
     def test_shares(self) -> Matrix:
         """Return diag(2F - F²) for the plain coordinates, which gives a smooth's test its rank."""
 
-    def evidence_gradients(self, point: Coefficients) -> list[Array]:
+    def evidence_gradients(self, point: Coefficients, given: Indices | None = None) -> list[Array]:
         """Return the log evidence's gradient in the `parameters` of each term's root, with H held.
 
         `point` is the posterior mean of u. By Fisher's identity, the gradient is the posterior mean
-        of the log prior's, so it needs only a selected inverse of A.
+        of the log prior's, so it needs only a selected inverse of A. Flat plain coordinates that
+        are `given` are held at `point`, and are not integrated over.
         """
 
     def average_information(

@@ -13,7 +13,7 @@ from linbayes.core.families.jet import Jet, Values
 from linbayes.core.families.log_gamma import stirling_remainder
 from linbayes.core.families.poisson import Poisson, counts_at
 from linbayes.core.families.scalar import ETA, Scalar
-from linbayes.core.linalg.arrays import Array, capped_exp, or_one
+from linbayes.core.linalg.arrays import Array, Indices, capped_exp, or_one
 
 
 def _log_ratio(y: Array, mean: Array, theta: Array) -> Array:
@@ -37,12 +37,17 @@ class NegativeBinomial(Poisson):
         gap = np.minimum(eta, 300.0) - np.log(or_one(y))
         return (y + theta) * _log_ratio(y, mean, theta) - y * gap
 
-    def log_saturated(self, y: Array) -> Array:
+    def _table_for(self, y: Array) -> tuple[Array, Indices] | None:
+        """Return the counts from 0 up, and the rows' places there, if rows are many more."""
         most = y.max(initial=0.0)
         shared = y.ndim == 1 and np.shape(self.dispersion)[-1:] in ((), (1,))
-        # Many rows of small counts take their values from a table.
         if shared and 4 * (most + 1) < len(y) and (y == (counts := y.astype(np.intp))).all():
-            return self.log_saturated(np.arange(most + 1)).take(counts, axis=-1)
+            return np.arange(most + 1), counts
+        return None
+
+    def log_saturated(self, y: Array) -> Array:
+        if table := self._table_for(y):
+            return self.log_saturated(table[0]).take(table[1], axis=-1)
         theta, positive = 1 / self.dispersion, or_one(y)
         ways = -np.log(positive) - betaln(positive, theta)
         logs = ways - theta * np.log1p(positive / theta) - positive * np.log1p(theta / positive)
@@ -65,6 +70,9 @@ class NegativeBinomial(Poisson):
 
         That is `log_saturated`, up to a function of y.
         """
+        if table := self._table_for(y):
+            counts, places = table
+            return self._log_saturated_jet(counts, order).mapped(lambda v: np.take(v, places, -1))
         log_dispersion = Jet.variable(np.log(self.dispersion), LOG_DISPERSION, order)
         log_growth = (log_dispersion + np.log(or_one(y))).softplus().only(y > 0)
         jet = stirling_remainder(log_growth - log_dispersion) - stirling_remainder(-log_dispersion)

@@ -34,7 +34,7 @@ from linbayes.core.methods.latent import (
     summarise_columns,
 )
 from linbayes.core.methods.stacked import Part, StackedModel
-from linbayes.core.posterior.classical import Maximised
+from linbayes.core.posterior.classical import is_maximum_likelihood
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.posterior.factored import Factored
 from linbayes.core.priors.default import SLOPE_SD
@@ -281,8 +281,8 @@ def _with_noise_level(fit: RegressionFit, layout: Layout, factor: float) -> Regr
     """With the dispersion, times this factor, as the intercept of the noise."""
     (response,), at, root = fit.responses, fit.stacking.places[1].start, fit.dispersion_root
     posterior = _level_as_intercept(fit.posterior, at, factor)
-    if isinstance(posterior, Maximised) and isinstance(nodes := posterior.nodes, Conditionals):
-        assert nodes.moves is not None and root is not None
+    if is_maximum_likelihood(posterior) and isinstance(nodes := posterior.nodes, Conditionals):
+        assert nodes.moves is not None and root is not None and posterior.components is not None
         moves, components = nodes.moves.copy(), posterior.components
         moves[at] += root[-moves.shape[1] :] / 2
         components, root = replace(components, dispersions=np.ones(len(components))), 0 * root

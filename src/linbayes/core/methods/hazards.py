@@ -20,7 +20,7 @@ from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.latent.pieces import PieceDesign
 from linbayes.core.linalg.arrays import Matrix, Vector, dense
-from linbayes.core.linalg.factor import damped_cholesky, invert, solve_gram
+from linbayes.core.linalg.factor import invert
 from linbayes.core.methods.baseline import (
     PieceTotals,
     baseline_clock,
@@ -40,6 +40,8 @@ from linbayes.core.methods.method import Method, count_events, refuse_update, sc
 from linbayes.core.methods.wider_prior import WIDENING
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.stated import Prior, names_a_power
+from linbayes.core.solvers.newton import newton
+from linbayes.core.solvers.partial_likelihood import PartialLikelihood, RiskEvaluation
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.bounds import ROUNDING
 from linbayes.core.summaries.clock import Clock, Pieces
@@ -51,7 +53,7 @@ from linbayes.errors import InputError, listing, quoted
 
 MOST_CELLS = 50_000_000  # rows x (columns + 5), which cox holds in memory
 _STRONG_DRIFT = 1.5  # of the mean risk over time, past which the walk holds the slopes back
-_MOST_STEPS, _MOST_HALVINGS = 60, 40
+_MOST_STEPS, _DECREMENT = 60, 4e-10  # of Newton's method
 _OFF_CENTRE = 10.0  # a log hazard ratio between the average row and the median one
 _WIDEST = 400.0  # a log hazard ratio between two rows that have events
 _RATIOS = "Each hazard ratio is the factor on the rate of events for one unit, at any time."
@@ -127,17 +129,19 @@ class Cox(HazardMethod):
         assert rows.bounds is not None
         sets = RiskSets.of(x, rows.bounds, rows.stratum, len(layout.strata) or 1, weight)
         offset, history = rows.plus_offset(np.zeros(len(rows))), History()
-        point, sums, null, information, converged = _maximised(
-            sets, offset - (level := weight @ offset / weight.sum()), history
-        )
-        root = np.pad(basis @ invert(damped_cholesky(information)), ((1, 0), (0, 0)))
+        level = weight @ offset / weight.sum()
+        objective = PartialLikelihood(sets, offset - level, sets.at(offset - level))
+        optimum = newton(objective, np.zeros(basis.shape[1]), history, _DECREMENT, _MOST_STEPS)
+        assert isinstance(optimum.found, RiskEvaluation) and optimum.factor is not None
+        point, sums, converged = optimum.found.point, optimum.found.sums, optimum.converged
+        root = np.pad(basis @ invert(optimum.factor), ((1, 0), (0, 0)))
         centred, size = np.append(-level, basis @ point), len(point)
         if not converged and np.abs(sums.eta).max() > FARTHEST - 1:
             # Only the range of a float has stopped the column with the largest effect.
             root[1 + np.abs(centred[1:] * design.moments.sd[: layout.n_slopes]).argmax()] = np.inf
         design.require_finite(self.name, root, 1.0, converged=converged)
         stats = counts | likelihood_statistics(sums.log_likelihood, size, counts["n_events"])
-        statistic = max(2 * (sums.log_likelihood - null), 0.0)
+        statistic = max(2 * (sums.log_likelihood - objective.null.log_likelihood), 0.0)
         stats |= {
             "concordance": concordance(sums.eta, rows.bounds, rows.stratum, weight),
             "lr_statistic": statistic,
@@ -190,34 +194,6 @@ def _in_memory(source: Source) -> Block:
 
     parts = {name: joined(name) for name in ("y", "weight", "offset", "bounds", "strata")}
     return Block(np.concatenate([dense(block.read()) for block in blocks]), **parts)
-
-
-def _maximised(
-    sets: RiskSets, offset: Vector, history: History
-) -> tuple[Vector, RiskSums, float, Matrix, bool]:
-    """Return the maximum by Newton's method, and the sums there.
-
-    After them come the log likelihood with no slopes, the information, and whether it converged.
-    """
-    x, point, sums = sets.columns[1:], np.zeros(len(sets.columns) - 1), sets.at(offset)
-    null = value = sums.log_likelihood
-    # For a column that no risk set varies in.
-    ridge = 1e-13 * sets.counts.sum() * np.eye(len(point))
-    for _ in range(_MOST_STEPS):
-        gradient, information = sums.gradient(), sums.information() + ridge
-        step = solve_gram(damped_cholesky(information), gradient)
-        history.record(-value, gain := float(step @ gradient))
-        if gain < 1e-18 * sets.counts.sum():
-            return point, sums, null, information, True
-        least = value - 1e-11 * abs(value)
-        for _ in range(_MOST_HALVINGS):
-            if (trial := sets.at(offset + (point + step) @ x)).log_likelihood >= least:
-                break
-            step /= 2
-        else:
-            break
-        point, sums, value = point + step, trial, trial.log_likelihood
-    return point, sums, null, information, False
 
 
 def _baselines(sums: RiskSums, to_columns: Matrix, last_times: Vector) -> tuple[StepBaseline, ...]:

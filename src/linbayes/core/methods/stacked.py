@@ -17,7 +17,7 @@ from linbayes.core.latent.designs import Designs, OneDesign, OwnDesigns
 from linbayes.core.latent.shifted import ShiftedDesign
 from linbayes.core.linalg.arrays import Vector
 from linbayes.core.methods.finite import FlatDesign
-from linbayes.core.methods.laplace import Maximum
+from linbayes.core.methods.laplace import Maxima, likelihood_fit, maximise_likelihood
 from linbayes.core.methods.latent import LatentModel, summarise_columns
 from linbayes.core.priors.learned import DensePrior, PredictorPrior, relabelled
 from linbayes.core.summaries.blocks import Source
@@ -110,10 +110,10 @@ class StackedModel:
         n_copies = len(parts) if stacking.shared else 1
         return StackedModel(replace(model, n_copies=n_copies), stacking, parts)
 
-    def maximum(self, **changed: Any) -> Maximum:
-        return Maximum.of(self.model, **changed)
+    def maximum(self, **changed: Any) -> Maxima:
+        return maximise_likelihood(self.model, **changed)
 
-    def estimated(self, name: str, maximum: Maximum) -> RegressionFit:
+    def estimated(self, name: str, maximum: Maxima) -> RegressionFit:
         each = zip(self.stacking.places, ("", *self.stacking.names), self.parts, strict=True)
         designs = {place.start: (label, part.design) for place, label, part in each if part.design}
-        return maximum.fit(name, designs)
+        return likelihood_fit(maximum, name, designs)

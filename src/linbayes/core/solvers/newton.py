@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -28,6 +28,12 @@ _ARMIJO = 1e-4
 _CURVATURE = 0.9
 
 
+class Smooth(Protocol):
+    """A positive convex function with two derivatives, such as an `Objective`."""
+
+    def at(self, point: Vector, *, hessian: bool = False) -> Evaluation: ...
+
+
 @dataclass(frozen=True)
 class Optimum:
     """Where a minimisation ended."""
@@ -39,7 +45,7 @@ class Optimum:
 
 
 def newton(
-    objective: Objective, start: Vector, history: History, tol: float, max_steps: int
+    objective: Smooth, start: Vector, history: History, tol: float, max_steps: int
 ) -> Optimum:
     """Minimise by Newton's method with backtracking. With no steps, it only judges `start`."""
     here = objective.at(start, hessian=True)
@@ -60,7 +66,7 @@ def newton(
 
 
 def _line_search(
-    objective: Objective, here: Evaluation, step: Vector, *, hessian: bool = False
+    objective: Smooth, here: Evaluation, step: Vector, *, hessian: bool = False
 ) -> Evaluation | None:
     """Shorten a step until it meets Armijo's condition, and evaluate there. None means failure.
 

@@ -216,12 +216,26 @@ def _logistic_as_regression(old: Json, classes: list[str]) -> Json:
     }
 
 
+def _with_one_classical_result(response: Json) -> Json:
+    """Return a response whose result by ML or REML is of the kind that serves for both."""
+    old = response["posterior"]
+    if not old or old["kind"] not in ("maximised_scales", "estimated_scales"):
+        return response
+    new = old | {"kind": "estimated_scales"}
+    if old["kind"] == "estimated_scales":
+        moved = ("difference_step", "noise_changes", "degrees_of_freedom", "smooth_moves")
+        new["satterthwaite"] = {key: old[key] for key in moved if key in old}
+        new["satterthwaite"]["tests_by_axis"] = False  # an F test took its mean variance's degrees
+    return response | {"posterior": new}
+
+
 def _fit_of_format_3(old: Json, classes: list[str]) -> Json:
     """Return any fit that has linear predictors as a regression with an outcome."""
     if old["kind"] == "class_densities":
         return old
     if old["kind"] == "logistic":
         return _logistic_as_regression(old, classes)
+    old = old | {"responses": list(map(_with_one_classical_result, old["responses"]))}
     kind, *moved = _OUTCOMES[old["kind"]]
     outcome = {"kind": kind} | {key: old[key] for key in moved if key in old}
     if kind == "ordered_classes":

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from linbayes.core.linalg.arrays import Array
-from linbayes.core.posterior.classical import Estimated, KnappHartung, Maximised
+from linbayes.core.posterior.classical import Estimated, KnappHartung, SatterthwaiteNodes
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.conditionals import Conditionals, StoredFactors
 from linbayes.core.posterior.factored import Factored, Stretch
@@ -23,6 +23,7 @@ from linbayes.model.file.shapes import (
     FLAG,
     INDICES,
     NUMBER,
+    TEXT,
     Key,
     Shape,
     listed,
@@ -120,30 +121,28 @@ _CLASSICAL = _MIXTURE | {"integrated_scales": Key("integrated", optional(_INTEGR
 _STUDIES = record(
     "studies", KnappHartung, q=NUMBER, new_study_degrees_of_freedom=Key("new_study_dof", NUMBER)
 )
-_ESTIMATED = record(
-    "estimated_scales",
-    Estimated,
-    **_CLASSICAL,
-    difference_step=NUMBER,
+_SATTERTHWAITE = record(
+    "satterthwaite",
+    SatterthwaiteNodes,
+    difference_step=Key("step", NUMBER),
     noise_changes=ARRAY,
     degrees_of_freedom=Key("degrees", ARRAY),
     smooth_moves=Key("smooth_moves", optional(ARRAY), False),
     axes=Key("axes", optional(ARRAY), False),
-    studies=Key("studies", optional(_STUDIES), False),
-    tests_by_axis=Key("tests_by_axis", FLAG, False),
+    tests_by_axis=FLAG,
 )
+_WITH_T = _CLASSICAL | {"satterthwaite": Key("satterthwaite", optional(_SATTERTHWAITE), False)}
+_VARIANCES = record("variances", VarianceComponents, dispersions=ARRAY, groups=listed(ARRAY))
 MIXTURES: dict[type, Shape] = {
     Factored: _INTEGRATED,
-    Maximised: record(
-        "maximised_scales",
-        Maximised,
-        **_CLASSICAL,
-        variances=Key(
-            "components",
-            record("variances", VarianceComponents, dispersions=ARRAY, groups=listed(ARRAY)),
-        ),
-        undetermined=Key("unknown", INDICES),
-        restricted=Key("restricted", optional(_ESTIMATED), False),
+    Estimated: record(
+        "estimated_scales",
+        Estimated,
+        **_WITH_T,
+        studies=Key("studies", optional(_STUDIES), False),
+        variances=Key("components", optional(_VARIANCES), False),
+        undetermined=Key("unknown", INDICES, False),
+        restricted=Key("restricted", optional(record("restricted", Estimated, **_WITH_T)), False),
+        integral=Key("integral", TEXT, False),
     ),
-    Estimated: _ESTIMATED,
 }

@@ -97,6 +97,13 @@ class CholeskyFactor:
         """Return an orthonormal basis of the normals that some plain coordinates load on."""
         return np.asarray(np.linalg.qr(self._inverse[:, coordinates].swapaxes(1, 2))[0])
 
+    def _conditional(self, root: Array, given: Indices | None) -> Array:
+        """Remove from a root of a covariance the normals that `given` coordinates load on."""
+        if given is None or not len(given):
+            return root
+        span = self._span(given)
+        return np.asarray(root - root @ span @ span.swapaxes(1, 2))
+
     def solve_profiled(
         self, gradient: Coefficients, at: Coefficients, extra: Coefficients, profiled: Indices
     ) -> Step:
@@ -133,14 +140,16 @@ class CholeskyFactor:
         covariance = self.plain_root() @ self._inverse.swapaxes(-1, -2)
         return 1 - self.roots.columns.precision * (covariance**2 @ self.prior.dense_precision)
 
-    def evidence_gradients(self, point: Coefficients) -> list[Array]:
+    def evidence_gradients(self, point: Coefficients, given: Indices | None = None) -> list[Array]:
+        inverse = self._conditional(self._inverse, given)
         by_term = {
-            term: root.gradient(point.dense_block[:, coordinates], self._inverse[:, coordinates])
+            term: root.gradient(point.dense_block[:, coordinates], inverse[:, coordinates])
             for term, root, _, coordinates in self.prior.dense_roots
         }
         if point.level_blocks:
+            dense_root = self._conditional(self._dense_root, given)
             gradients = self.elimination.evidence_gradients(
-                self.prior.eliminated_roots, point.level_blocks, self._dense_root
+                self.prior.eliminated_roots, point.level_blocks, dense_root
             )
             for grouping, gradient in zip(self.prior.eliminated, gradients, strict=True):
                 by_term[1 + grouping] = gradient
@@ -166,10 +175,7 @@ class CholeskyFactor:
         return (whole @ whole.T - unlearned @ unlearned.T) / 2, whole @ point.flat[0]
 
     def gaussians(self, point: Coefficients, given: Indices | None = None) -> BlockGaussians:
-        root = self._dense_root
-        if given is not None:
-            span = self._span(given)
-            root = root - root @ span @ span.swapaxes(1, 2)
+        root = self._conditional(self._dense_root, given)
         return BlockGaussians(self.prior.coefficients(point), root, self.elimination.tree)
 
     def about(self, mean: Coefficients) -> Gaussians:
