@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
-from scipy.special import ndtri
 
 from linbayes.core.families.censored import LocationScale
 from linbayes.core.families.family import SIGMA
 from linbayes.core.families.jet import Values
 from linbayes.core.families.links import LOG_TIME, Link
 from linbayes.core.families.response import TIME
-from linbayes.core.integration.mixture import Mixture
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp
+from linbayes.core.linalg.arrays import Array, capped_exp
 
 
 @dataclass(frozen=True)

@@ -144,7 +144,7 @@ class Censored(AroundBase, OnePredictor):
         """Return the information of a row that is seen exactly, which no other row exceeds."""
         return self.base.information(eta)
 
-    def link_variance(self, eta: Array) -> Array:
+    def link_variance(self, eta: Array) -> Values:
         return self.base.link_variance(eta)
 
     def log_saturated(self, y: Bounds) -> Array:

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from linbayes.core.families.jet import Jet, Values
 from linbayes.core.families.links import Link
 from linbayes.core.families.response import Response
-from linbayes.core.integration.mixture import Mixture
 from linbayes.core.linalg.arrays import Array, Matrix, Rows, Vector, gram
 from linbayes.errors import InputError
 
@@ -143,10 +142,10 @@ class Family(ABC):
         """Whether there are too many predictors for a row's Hessian in them to be cheap."""
         return False
 
-    def at(self, dispersion: Values, curvature: str = "observed") -> Self:
+    def at(self, dispersion: Any, curvature: str = "observed") -> Self:
         """Return the family with this dispersion, and this kind of curvature in its `terms`.
 
-        The dispersion is a number or an array. A family that has none ignores it.
+        The dispersion is a number or an array. A family that has none ignores it, even if None.
         """
         return self
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -11,9 +11,7 @@ from linbayes.core.families.family import SIGMA, EvidenceDerivatives, Family, Ro
 from linbayes.core.families.jet import Values
 from linbayes.core.families.links import IDENTITY, Link
 from linbayes.core.families.response import NUMBER
-from linbayes.core.integration.mixture import Mixture
-from linbayes.core.integration.rules import hermite
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp, or_one
+from linbayes.core.linalg.arrays import Array, Matrix, Vector
 
 
 @dataclass(frozen=True)

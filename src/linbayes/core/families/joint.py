@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from dataclasses import dataclass, field, replace
 from itertools import combinations
-from typing import Any, Self, TypeGuard
+from typing import Self, TypeGuard
 
 import numpy as np
 
@@ -129,7 +129,7 @@ class Compound(AroundBase, Joint):
     def scalar(self, eta: Array) -> Scalar:
         """Return the base family with each row's own parameters.
 
-        A base that is censored or has precisions is only a likelihood, and lacks `Scalar`'s methods.
+        If it is censored or has precisions, it has only the methods of `OnePredictor`.
         """
 
     def with_precisions(self, precision: Values) -> Self:
@@ -157,7 +157,7 @@ class Compound(AroundBase, Joint):
     def means(self, eta: Array) -> Array:
         return self.mean(eta)[None]
 
-    def link_variance(self, eta: Array) -> Array:
+    def link_variance(self, eta: Array) -> Values:
         return self.base.link_variance(np.ravel(eta)[:1])
 
 

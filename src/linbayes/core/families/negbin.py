@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from scipy.special import betainc, betaln, expit
@@ -16,7 +15,7 @@ from linbayes.core.families.scalar import ETA, Scalar
 from linbayes.core.linalg.arrays import Array, Indices, capped_exp, or_one
 
 
-def _log_ratio(y: Array, mean: Array, theta: Array) -> Array:
+def _log_ratio(y: Array, mean: Array, theta: Values) -> Array:
     """Return log((μ + θ) / (y + θ)), from whichever side keeps its digits."""
     return np.copysign(np.log1p(np.abs(mean - y) / (np.minimum(mean, y) + theta)), mean - y)
 
@@ -46,6 +45,7 @@ class NegativeBinomial(Poisson):
         return None
 
     def log_saturated(self, y: Array) -> Array:
+        """Return the log probability of each count when it is its own mean."""
         if table := self._table_for(y):
             return self.log_saturated(table[0]).take(table[1], axis=-1)
         theta, positive = 1 / self.dispersion, or_one(y)

@@ -41,7 +41,7 @@ class WithPrecisions(AroundBase, OnePredictor):
     def information(self, eta: Array) -> Array:
         return self.base.information(eta)
 
-    def link_variance(self, eta: Array) -> Array:
+    def link_variance(self, eta: Array) -> Values:
         return self.base.link_variance(eta)
 
     def log_saturated(self, y: Responses) -> Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from linbayes.core.families.family import (
     RowTerms,
 )
 from linbayes.core.families.jet import Jet, Values
-from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.rules import hermite, moved_hermite, sinh_rule
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, log_softmax, runs
 
@@ -92,7 +91,7 @@ class OnePredictor(Family):
         """
         return self.at(self.dispersion * np.exp(2 * np.clip(eta, -100.0, 100.0)))
 
-    def link_variance(self, eta: Array) -> Array:
+    def link_variance(self, eta: Array) -> Values:
         return np.log1p(1 / self.information(np.maximum(eta, -300.0)))
 
     def terms(self, y: Responses, eta: Matrix, hessian: bool) -> RowTerms:

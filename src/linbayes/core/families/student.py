@@ -8,6 +8,7 @@ import numpy as np
 
 from linbayes.core.families.censored import LocationScale
 from linbayes.core.families.family import SIGMA
+from linbayes.core.families.jet import Values
 from linbayes.core.families.links import IDENTITY, Link
 from linbayes.core.families.response import NUMBER
 from linbayes.core.integration.mixture import t_cdf, t_log_density, t_shortfall, t_variance
@@ -53,7 +54,7 @@ class StudentT(LocationScale):
     def information(self, eta: Array) -> Array:
         return np.ones_like(eta) * (self.df + 1) / ((self.df + 3) * self.dispersion)
 
-    def link_variance(self, eta: Array) -> Array:
+    def link_variance(self, eta: Array) -> Values:
         return self.dispersion * (t_variance(self.df) if self.df > 2 else 1.0)
 
     def cdf(self, y: Array, eta: Array) -> Array:

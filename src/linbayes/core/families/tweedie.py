@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from scipy.special import gammainc, gammaincc, gammaln
@@ -124,7 +124,7 @@ class Tweedie(Scalar):
         return np.log((y + self.typical) / 2)
 
     @property
-    def _shape(self) -> Array:
+    def _shape(self) -> Values:
         """The shape of each gamma amount."""
         return (2 - self.power) / (self.power - 1)
 

@@ -6,12 +6,14 @@ The last predictor is the log odds of such a zero, whatever the link of the mean
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
 from linbayes.core.families.jet import Jet
 from linbayes.core.families.joint import Wrapper
 from linbayes.core.families.links import LOGIT
+from linbayes.core.families.poisson import Poisson
 from linbayes.core.linalg.arrays import Array, Vector, or_one
 
 
@@ -79,7 +81,7 @@ class ExtraZeros(Wrapper):
 
     def simulated(self, eta: Array, rng: np.random.Generator) -> Array:
         if self._is_truncated:
-            draws = self.scalar(eta).simulated_above_zero(eta[0], rng)
+            draws = cast(Poisson, self.scalar(eta)).simulated_above_zero(eta[0], rng)
         else:
             draws = self.inner.simulated(eta, rng)
         return np.where(rng.logistic(size=draws.shape) < eta[self.n_predictors - 1], 0.0, draws)

@@ -9,14 +9,11 @@ from typing import Any, cast
 import numpy as np
 
 from linbayes.core.families.composed import composed
-from linbayes.core.families.family import Law
-from linbayes.core.families.gaussian import MOST_VARIANCE, TAILS, Gaussian, heteroscedastic_law
+from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.families.joint import Compound
-from linbayes.core.families.scalar import Scalar
-from linbayes.core.families.tweedie import Tweedie
-from linbayes.core.families.joint_law import JointLaw
 from linbayes.core.families.normal import Normal
-from linbayes.core.families.tweedie import power_of
+from linbayes.core.families.scalar import Scalar
+from linbayes.core.families.tweedie import Tweedie, power_of
 from linbayes.core.fits.draws import named_dispersions
 from linbayes.core.fits.fit import Columns
 from linbayes.core.fits.numbers import Numbers
@@ -28,6 +25,9 @@ from linbayes.core.integration.several import RowGaussians
 from linbayes.core.integration.widening import widening
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp
 from linbayes.core.posterior.predictor import Predictor
+from linbayes.core.predictive.distributional import JointLaw
+from linbayes.core.predictive.gaussian import MOST_VARIANCE, TAILS, heteroscedastic_law
+from linbayes.core.predictive.protocol import Law
 from linbayes.core.summaries.blocks import Block, map_rows, one_response
 from linbayes.core.summaries.layout import Layout, labelled
 

@@ -9,13 +9,14 @@ from typing import Self
 
 import numpy as np
 
-from linbayes.core.families.family import Law
-from linbayes.core.families.hazard_laws import CoxLaw, PiecewiseLaw, StepBaseline
 from linbayes.core.families.piecewise import event_terms, survived
 from linbayes.core.fits.outcome import Outcome
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, capped_exp, dense, or_one
 from linbayes.core.posterior.shared_basis import SharedBasis
+from linbayes.core.predictive.cox import CoxLaw, StepBaseline
+from linbayes.core.predictive.piecewise import PiecewiseLaw
+from linbayes.core.predictive.protocol import Law
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import is_exact
 from linbayes.core.summaries.clock import Clock, Pieces
@@ -214,7 +215,7 @@ class PiecewiseBaseline(Baseline):
         return is_exact(rows.bounds)[:, None] * at_event - baselines * capped_exp(eta)
 
     def row_terms(self, fit: RegressionFit, rows: Block, eta: Matrix) -> tuple[Matrix, Array]:
-        """Return two derivatives in η of minus each row's log likelihood, by central differences."""
+        """Return each row's gradient and Hessian of the loss in η, by central differences."""
         steps = eta.T + _STEP * np.array([-1.0, 0.0, 1.0])
         coefficients = np.tile(fit.responses[0].centred, (3, 1))
         below, middle, above = self.log_likelihood(fit, rows, steps, coefficients).T
@@ -249,7 +250,7 @@ class PiecewiseBaseline(Baseline):
     def times_at(
         self, fit: RegressionFit, strata: Indices, hazards: Matrix, coefficients: Matrix
     ) -> Matrix:
-        """Invert each draw's cumulative baseline, which is piecewise linear in the clock's reading."""
+        """Invert each draw's cumulative baseline, which is piecewise linear in clock readings."""
         readings = np.empty_like(hazards)
         for stratum in np.unique(strata):
             members = strata == stratum

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from linbayes.core.families.averaged import AveragedLaw
-from linbayes.core.predictive.protocol import Law
-from linbayes.core.predictive.of_family import predictive_distribution
-from linbayes.core.predictive.accelerated import AcceleratedLaw
-from linbayes.core.families.lifetime_laws import InPeriods, MeanAtEstimates, MedianOfMean
 from linbayes.core.fits.outcome import Outcome
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine, is_sparse
 from linbayes.core.posterior.scale_errors import for_new_rows
+from linbayes.core.predictive.accelerated import AcceleratedLaw
+from linbayes.core.predictive.averaged import AveragedLaw
+from linbayes.core.predictive.lifetimes import InPeriods, MeanAtEstimates, MedianOfMean
+from linbayes.core.predictive.of_family import predictive_distribution
+from linbayes.core.predictive.protocol import Law
 from linbayes.core.summaries.blocks import Block, map_rows
 
 if TYPE_CHECKING:

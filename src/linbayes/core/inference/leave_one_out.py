@@ -14,9 +14,8 @@ from typing import Any, cast
 import numpy as np
 
 from linbayes.core.decision.loss import log_of
-from linbayes.core.families.family import Family, Law, Regression
+from linbayes.core.families.family import Family
 from linbayes.core.families.gaussian import Gaussian
-from linbayes.core.families.lifetime_laws import InPeriods
 from linbayes.core.families.precise import WithPrecisions
 from linbayes.core.families.scalar import OnePredictor
 from linbayes.core.fits.classes import link_of, nominal
@@ -28,6 +27,9 @@ from linbayes.core.latent.ep import cavity, opening_sites, refit_sites
 from linbayes.core.linalg.arrays import Mask, Matrix, Vector, log_softmax, log_sum_exp, row_squares
 from linbayes.core.posterior.classical import is_maximum_likelihood
 from linbayes.core.posterior.predictor import Predictor
+from linbayes.core.predictive.lifetimes import InPeriods
+from linbayes.core.predictive.of_family import predictive_distribution
+from linbayes.core.predictive.protocol import Law
 from linbayes.core.summaries.blocks import Block, Source, one_response, weighted_sum
 from linbayes.core.summaries.precisions import packed
 
@@ -125,7 +127,7 @@ def _predictive(
     noise = family.at(dispersions).link_variance(eta[:, None])
     about_eta = replace(errors, offsets=means - eta[:, None])
     merged, merged_dispersions = about_eta.pooled(dispersions, noise, weights)
-    return cast(Regression, family).law(eta, merged, merged_dispersions, plug_in=False)
+    return predictive_distribution(family, eta, merged, merged_dispersions, plug_in=False)
 
 
 def _exactly(
@@ -188,7 +190,7 @@ def _by_one_step(
     posterior = predictor.require_posterior()
     errors = Mixture.single(covariances[:, 0, 0], posterior.dof)
     dispersions = posterior.dispersions / np.reshape(predictor.precision(rows), (-1, 1))
-    predictive = cast(Regression, fit.family).law(eta[:, 0], errors, dispersions, plug_in=True)
+    predictive = predictive_distribution(fit.family, eta[:, 0], errors, dispersions, plug_in=True)
     return LeftOut(predictive, predictive.log_density(rows.y), unsafe, traces)
 
 

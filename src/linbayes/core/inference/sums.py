@@ -12,14 +12,15 @@ from itertools import pairwise
 
 import numpy as np
 
-from linbayes.core.families.family import Law
 from linbayes.core.families.gaussian import Gaussian
-from linbayes.core.families.mixed import Shares
 from linbayes.core.inference.simulation import Simulation
 from linbayes.core.inference.smearing import Smearing
 from linbayes.core.linalg.arrays import Indices, Matrix, Numbers, Vector
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.posterior.scale_errors import for_new_rows
+from linbayes.core.predictive.mixed import Shares
+from linbayes.core.predictive.of_family import predictive_distribution
+from linbayes.core.predictive.protocol import Law
 from linbayes.core.summaries.blocks import Block
 from linbayes.engine.threads import ordered_map, threaded_pass
 
@@ -103,7 +104,8 @@ def _exact(predictor: Predictor, by_sum: list[Block], means: Vector) -> Law:
     weights = [predictor.gradient_of(rows, np.ones((1, 1, len(rows)))) for rows in by_sum]
     noises = [np.sum(np.ones(len(rows)) / predictor.precision(rows)) for rows in by_sum]
     dispersions = np.outer(noises, predictor.require_posterior().dispersions)
-    return Gaussian().law(means, predictor.spread(np.vstack(weights)), dispersions, plug_in=False)
+    errors = predictor.spread(np.vstack(weights))
+    return predictive_distribution(Gaussian(), means, errors, dispersions, plug_in=False)
 
 
 def _simulated(

@@ -108,7 +108,7 @@ class PieceTotals:
         return np.asarray((varies[:, 1:] != varies[:, :-1]).any(axis=2) & supported)
 
     def with_one_average(self) -> PieceTotals:
-        """Return the totals with each piece's columns moved to one mean, at the same variance."""
+        """Return the totals with each piece's columns shifted to one common mean."""
         return self.with_averages(np.average(self.averages, axis=0, weights=self.events.ravel()))
 
     @property
@@ -117,7 +117,7 @@ class PieceTotals:
         return self.columns / or_one(self.exposure.reshape(-1, 1))
 
     def with_averages(self, averages: Matrix) -> PieceTotals:
-        """Return the totals with each piece's columns moved to these means, at the same variance."""
+        """Return the totals with each piece's columns shifted to these means."""
         exposure = self.exposure.reshape(-1, 1)
         squares = self.squares + exposure * (averages**2 - self.averages**2)
         return replace(self, columns=exposure * averages, squares=squares)

@@ -9,52 +9,36 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self, cast
+from typing import cast
 
 import numpy as np
-from scipy.special import chdtrc
 
-from linbayes.core.common.notices import dependent_columns
-from linbayes.core.families.family import Family
-from linbayes.core.families.hazard_laws import StepBaseline
 from linbayes.core.families.piecewise import Hazard
-from linbayes.core.fits.hazards import CoxBaseline, PiecewiseBaseline
-from linbayes.core.fits.history import History
-from linbayes.core.fits.regression import RegressionFit, ResponseFit
+from linbayes.core.fits.hazards import PiecewiseBaseline
+from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.latent.designs import Designs, OneDesign
 from linbayes.core.latent.pieces import PieceDesign
-from linbayes.core.linalg.arrays import Matrix, Vector, dense
-from linbayes.core.linalg.factor import damped_cholesky, invert, solve_gram
 from linbayes.core.methods.baseline import (
     PieceTotals,
     baseline_clock,
     require_one_stretch,
     with_random_walk,
 )
-from linbayes.core.methods.finite import FlatDesign
-from linbayes.core.methods.laplace import likelihood_statistics
+from linbayes.core.methods.hazards import HazardMethod, last_times
 from linbayes.core.methods.latent import (
     WAYS,
     LatentModel,
     prior_for_rows,
     prior_sentence,
-    summarise_columns,
 )
-from linbayes.core.methods.method import Method, count_events, refuse_update, scale_sentences
+from linbayes.core.methods.method import count_events, refuse_update, scale_sentences
 from linbayes.core.methods.wider_prior import WIDENING
-from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.stated import Prior, names_a_power
 from linbayes.core.summaries.blocks import Block, Source
-from linbayes.core.summaries.bounds import ROUNDING
 from linbayes.core.summaries.clock import Clock, Pieces
-from linbayes.core.summaries.concordance import concordance
 from linbayes.core.summaries.layout import Layout
-from linbayes.core.summaries.risk_sets import FARTHEST, RiskSets, RiskSums
-from linbayes.engine.parts import LocalParts
 from linbayes.errors import InputError, listing, quoted
-
-from linbayes.core.methods.hazards import HazardMethod, last_times
 
 _STRONG_DRIFT = 1.5  # of the mean risk over time, past which the walk holds the slopes back
 _WIDEST = 400.0  # the largest size of a log risk that serves as a weight, so that sums stay finite

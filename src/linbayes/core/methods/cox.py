@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -12,50 +11,34 @@ from numpy.typing import NDArray
 from scipy.special import chdtrc
 
 from linbayes.core.common.notices import dependent_columns
-from linbayes.core.families.family import Family
-from linbayes.core.families.hazard_laws import StepBaseline
 from linbayes.core.families.piecewise import Hazard
-from linbayes.core.fits.hazards import CoxBaseline, PiecewiseBaseline
+from linbayes.core.fits.hazards import CoxBaseline
 from linbayes.core.fits.history import History
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
-from linbayes.core.inference.check import PosteriorCheck
-from linbayes.core.latent.pieces import PieceDesign
 from linbayes.core.linalg.arrays import Matrix, Vector, dense
-from linbayes.core.linalg.factor import damped_cholesky, invert, solve_gram
-from linbayes.core.methods.baseline import (
-    PieceTotals,
-    baseline_clock,
-    require_one_stretch,
-    with_random_walk,
-)
+from linbayes.core.linalg.factor import invert
 from linbayes.core.methods.finite import FlatDesign
+from linbayes.core.methods.hazards import HazardMethod, last_times
 from linbayes.core.methods.laplace import likelihood_statistics
 from linbayes.core.methods.latent import (
-    WAYS,
-    LatentModel,
-    prior_for_rows,
-    prior_sentence,
     summarise_columns,
 )
-from linbayes.core.methods.method import Method, count_events, refuse_update, scale_sentences
-from linbayes.core.methods.wider_prior import WIDENING
+from linbayes.core.methods.method import count_events, refuse_update
 from linbayes.core.posterior.shared_basis import SharedBasis
-from linbayes.core.priors.stated import Prior, names_a_power
+from linbayes.core.predictive.cox import StepBaseline
+from linbayes.core.solvers.newton import newton
+from linbayes.core.solvers.partial_likelihood import PartialLikelihood, RiskEvaluation
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.bounds import ROUNDING
-from linbayes.core.summaries.clock import Clock, Pieces
 from linbayes.core.summaries.concordance import concordance
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.risk_sets import FARTHEST, RiskSets, RiskSums
 from linbayes.engine.parts import LocalParts
-from linbayes.errors import InputError, listing, quoted
-
-from linbayes.core.methods.hazards import HazardMethod, last_times
-from linbayes.core.linalg.arrays import Array
+from linbayes.errors import InputError
 
 MOST_CELLS = 50_000_000  # rows × (columns + 5), which the fit holds in memory
 _MOST_STEPS = 60  # of Newton's method
-_MOST_HALVINGS = 40  # of one step
+_DECREMENT = 4e-10  # the relative Newton decrement at which it stops
 _OFF_CENTRE = 10.0  # a log hazard ratio of the mean row to the median one, past which it is far
 
 _Entry = TypeVar("_Entry", bound=np.generic)
@@ -174,30 +157,13 @@ def _joined(arrays: list[NDArray[_Entry] | None]) -> NDArray[_Entry] | None:
 
 
 def _maximise(sets: RiskSets, offset: Vector, history: History) -> _Maximum:
-    """Maximise the partial likelihood from slopes of 0, by Newton's method with step halving."""
-    x = sets.columns[1:]
-    n_events = sets.counts.sum()
-    slopes = np.zeros(len(x))
-    sums = sets.at(offset)
-    null = value = sums.log_likelihood
-    ridge = 1e-13 * n_events * np.eye(len(slopes))  # for a column that varies in no risk set
-    for _ in range(_MOST_STEPS):
-        gradient = sums.gradient()
-        factor = damped_cholesky(sums.information() + ridge)
-        step = solve_gram(factor, gradient)
-        squared_decrement = float(step @ gradient)
-        history.record(-value, squared_decrement)
-        if squared_decrement < 1e-18 * n_events:
-            return _Maximum(slopes, sums, factor, null, converged=True)
-        least = value - 1e-11 * abs(value)  # a fall this small is rounding
-        for _ in range(_MOST_HALVINGS):
-            if (trial := sets.at(offset + (slopes + step) @ x)).log_likelihood >= least:
-                break
-            step /= 2
-        else:
-            break
-        slopes, sums, value = slopes + step, trial, trial.log_likelihood
-    return _Maximum(slopes, sums, factor, null, converged=False)
+    """Maximise the partial likelihood by Newton's method, from slopes of 0."""
+    objective = PartialLikelihood(sets, offset, sets.at(offset))
+    optimum = newton(objective, np.zeros(len(sets.columns) - 1), history, _DECREMENT, _MOST_STEPS)
+    last = optimum.found
+    assert isinstance(last, RiskEvaluation) and optimum.factor is not None
+    null = objective.null.log_likelihood
+    return _Maximum(last.point, last.sums, optimum.factor, null, optimum.converged)
 
 
 def _statistics(maximum: _Maximum, rows: Block, n_events: float) -> dict[str, float]:

@@ -12,10 +12,10 @@ from functools import partial
 
 import numpy as np
 
-from linbayes.core.families.lifetime_laws import MedianOfMean
 from linbayes.core.fits.fit import with_constant
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.linalg.arrays import Matrix
+from linbayes.core.predictive.lifetimes import MedianOfMean
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.bounds import is_exact
 from linbayes.core.summaries.clock import Clock

@@ -130,7 +130,7 @@ class AveragedLaw:
         They cost less than a rule for each component. A row has none if the family's functions
         change too sharply over the range of its η.
         """
-        mixture, dispersions = self.eta_mixture, self.family.dispersion
+        mixture, dispersions = self.eta_mixture, np.asarray(self.family.dispersion)
         places = np.zeros(len(self.eta), np.intp)
         if not 1 < len(mixture.weights) <= FEW_COMPONENTS or np.ndim(dispersions) != 1:
             return [], places

@@ -66,7 +66,9 @@ class StepBaseline:
             errors = np.sqrt(self.variances) / self.hazards
             may_fall = PEAK_MARGIN * z * np.abs(np.diff(errors)) > np.diff(np.log(self.hazards))
         else:
-            inverse_risks = np.diff(self.variances, prepend=0.0) / np.diff(self.hazards, prepend=0.0)
+            inverse_risks = np.diff(self.variances, prepend=0.0) / np.diff(
+                self.hazards, prepend=0.0
+            )
             may_fall = np.abs(np.diff(np.log(inverse_risks))) > _SHARP_CHANGE
         return self.times[_thinned(np.flatnonzero(may_fall))]
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from linbayes.core.families.family import Family
 from linbayes.core.families.gamma import Gamma
@@ -119,7 +120,7 @@ class Narrowing:
         """Return that multiple, for rows with these log means."""
         return np.exp(-self.power * np.clip(eta - self.log_start, 0.0, 30.0))
 
-    def moved(self, eta: Array, log_factors: Array) -> Array:
+    def moved(self, eta: Array, log_factors: NDArray[np.floating]) -> Array:
         """Return the log means after multiplying by the factors, which are first shrunk towards 1.
 
         A factor f becomes 1 + √share (f - 1), so their mean stays 1 and their variance falls.

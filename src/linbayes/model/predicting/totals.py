@@ -15,11 +15,11 @@ from linbayes.core.common.notices import Notice, announce
 from linbayes.core.common.row_design import RowDesign
 from linbayes.core.decision.loss import cost_columns
 from linbayes.core.factors.kept_levels import levels_in
-from linbayes.core.families.family import Law
-from linbayes.core.families.lifetime_laws import MedianOfMean
 from linbayes.core.fits.fit import linear, of_numbers
 from linbayes.core.inference.sums import laws_of_sums
 from linbayes.core.linalg.arrays import Array, Indices
+from linbayes.core.predictive.lifetimes import MedianOfMean
+from linbayes.core.predictive.protocol import Law
 from linbayes.errors import InputError, counted
 from linbayes.model.imputation.missing_values import COARSE
 from linbayes.model.predicting.costs import cost_values, costed, unit_costs
@@ -201,7 +201,9 @@ def _figures(answer: Prediction, rows: Chunk, firsts: Chunk, edges: Indices) -> 
         how = request.shift, shares, request.smearing
         for law in laws_of_sums(asked, block, edges, own, *how):
             span = slice(start, start + len(law.mean))
-            reported = cast(Law, MedianOfMean(law) if predictor.median_of_mean else law)
+            reported = cast(Law, law)
+            if predictor.median_of_mean:
+                reported = MedianOfMean(reported)
             parts.append(answer.figures(reported, None if costs is None else costs[:, span]))
             start = span.stop
         found.append(np.vstack(parts))
