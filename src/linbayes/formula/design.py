@@ -20,7 +20,7 @@ from linbayes.core.summaries.timeline import Timeline
 from linbayes.errors import InputError, quoted
 from linbayes.formula import censoring, evaluate, trials
 from linbayes.formula.evaluate import Extent
-from linbayes.formula.expressions import CENSORED, GROUPINGS, SMOOTHS, Node
+from linbayes.formula.expressions import CENSORED, GROUPINGS, SERIES, SMOOTHS, Node
 from linbayes.formula.functions import RESTRICTED
 from linbayes.formula.knots import Counts
 from linbayes.formula.logs import logged_response
@@ -33,7 +33,7 @@ from linbayes.formula.terms.group import GroupTerm, Levels, nesting
 from linbayes.formula.terms.interaction import name_of
 from linbayes.formula.terms.kinds import term_for
 from linbayes.formula.terms.origins import movable, with_origins
-from linbayes.formula.terms.series import Times
+from linbayes.formula.terms.series import SeriesTerm, Times
 from linbayes.formula.terms.smooth import Smooth
 from linbayes.formula.terms.surface import Smoothing
 from linbayes.formula.terms.symmetry import term_priors, with_own_priors
@@ -261,16 +261,18 @@ class Design:
     def groups(self) -> list[GroupTerm]:
         alike: dict[object, list[Varying]] = {}
         for each in self.formula.varying:
-            key = each if each.grouping.op == "ar1" else frozenset(each.grouping.children)
+            key = each if each.grouping.op == SERIES else frozenset(each.grouping.children)
             alike.setdefault(key, []).append(each)
-        return [
-            GroupTerm(
-                cast(Levels, self.factors[parts[0].grouping]),
-                tuple((self._coded(part.terms, part.intercept), part.correlated) for part in parts),
-                tuple(part.label for part in parts),
-            )
-            for parts in alike.values()
-        ]
+        return list(map(self._group_term, alike.values()))
+
+    def _group_term(self, parts: list[Varying]) -> GroupTerm:
+        node = parts[0].grouping
+        kind = SeriesTerm if node.op == SERIES else GroupTerm
+        return kind(
+            cast(Levels, self.factors[node]),
+            tuple((self._coded(part.terms, part.intercept), part.correlated) for part in parts),
+            tuple(part.label for part in parts),
+        )
 
     @cached_property
     def layout(self) -> Layout:

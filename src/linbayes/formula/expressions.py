@@ -10,7 +10,8 @@ COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 CENSORED = ("Surv", "between")
 LABELLERS = ("C", "strata")
 SMOOTHS = ("s", "s:", "te")
-GROUPINGS = ("|", "ar1")  # what effects vary by: levels, or times
+SERIES = "in time"  # the op of any term f(t | g) whose effects follow a process in time
+GROUPINGS = ("|", SERIES)  # what effects vary by: levels, or times
 STANDARDISERS = ("center", "scale")
 
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from linbayes.core.common.columns import match_name, resolve_name
+from linbayes.core.priors.registry import PROCESSES
 from linbayes.errors import InputError, quoted, suggestion
 from linbayes.formula.dates import as_days
 from linbayes.formula.expressions import (
@@ -117,42 +118,48 @@ class FactorParser:
         function = _SPELLINGS.get(token.value, token.value)
         if function in ("cbind", *CENSORED):
             self.fail(f"{function}() can only be the whole response.", token)
+        if function in PROCESSES:
+            self.fail(f"{function}() is a term of its own, on the right of the formula.", token)
         if function not in _CALLABLE:
-            self.fail(
-                f"there is no function {quoted(function)}. {suggestion(function, _CALLABLE)}",
-                token,
-            )
+            advice = suggestion(function, [*_CALLABLE, *PROCESSES])
+            self.fail(f"there is no function {quoted(function)}. {advice}", token)
         if function in FUNCTIONS:
             return self.row_function(function, token)
-        if function == "ar1":
-            self.fail("ar1() is a term of its own, on the right of the formula.", token)
         kind, inputs = TERMS.get(function, Term), [self.expression()]
         while len(inputs) < kind.n_inputs:
             self.expect(",", f"a comma and a second column, as in {function}(x, z)")
             inputs.append(self.expression())
         if len(set(inputs)) < len(inputs) or (inputs[1:] and not all(map(Node.columns, inputs))):
             self.fail(f"{function}() takes two different columns.", token)
-        texts, names = [each.text for each in inputs], kind.arguments
-        takes = ", ".join(["two columns" if inputs[1:] else "a column", *names])
+        first = "two columns" if inputs[1:] else "a column"
+        options, texts = self.arguments(function, kind.arguments, first)
+        self.expect(")", '")"')
+        by = [options["by"]] if "by" in options else []
+        with self.blaming(token):
+            options = kind.checked(options)
+        text = f"{function}({', '.join([*(each.text for each in inputs), *texts])})"
+        return self.join(text, function, *inputs, *by, **options)
+
+    def arguments(
+        self, function: str, names: Sequence[str], first: str
+    ) -> tuple[dict[str, Any], list[str]]:
+        """Read the arguments after a function's inputs, and return them by name and as text.
+
+        `first` describes those inputs, for a message.
+        """
         options: dict[str, Any] = {}
-        by: list[Node] = []
+        texts = []
         while self.take(","):
             start, label = self.next, ""
             name = names[len(options)] if len(options) < len(names) else None
             if start.kind == "name" and self.tokens[self.position + 1].kind == "=":
                 name, label = _SPELLINGS.get(start.value, start.value), f"{start.value}="
                 self.position += 2
-            if name not in names or name in options:
-                self.fail(f"{function}() takes {takes}.", start)
-            if name == "by":
-                quoted_name = self.take("text")
-                by = [self.column(quoted_name)]
-            options[name] = by[0] if name == "by" else self.literal()
-            texts.append(label + (by[0].text if name == "by" else repr(options[name])))
-        self.expect(")", '")"')
-        with self.blaming(token):
-            options = kind.checked(options)
-        return self.join(f"{function}({', '.join(texts)})", function, *inputs, *by, **options)
+            if name is None or name not in names or name in options:
+                self.fail(f"{function}() takes {', '.join([first, *names])}.", start)
+            options[name] = self.column(self.take("text")) if name == "by" else self.literal()
+            texts.append(label + (options[name].text if name == "by" else repr(options[name])))
+        return options, texts
 
     def row_function(self, name: str, token: Token) -> Node:
         function, inputs = FUNCTIONS[name], [self.expression()]

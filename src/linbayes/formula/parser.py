@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from itertools import islice
 
+from linbayes.core.priors.registry import PROCESSES
 from linbayes.errors import InputError
 from linbayes.formula.expressions import (
     CENSORED,
+    SERIES,
     SMOOTHS,
     STANDARDISERS,
     Node,
@@ -66,7 +68,7 @@ class Formula:
         products = [*self.terms, *(term for each in self.varying for term in each.terms)]
         found = (factor for term in products for factor in term)
         groupings = [each.grouping for each in self.varying]
-        groupings += filter(None, [series_node(node) for node in groupings if node.op == "ar1"])
+        groupings += filter(None, [series_node(node) for node in groupings if node.op == SERIES])
         return list(dict.fromkeys([*found, *self.offsets, *self.strata, *groupings]))
 
 
@@ -213,16 +215,22 @@ class _Parser(FactorParser):
         return found
 
     def series(self) -> Terms:
-        start, columns = self.next, list[Node]()
+        """Read f(t) or f(t | g), and any further arguments that the process f has."""
+        start, function = self.next, self.next.value
         self.position += 2
-        time = self.expression()
+        time, columns = self.expression(), list[Node]()
         while self.take(":" if columns else "|"):
             columns.append(self.column())
-        self.expect(")", '")", as in ar1(t) or ar1(t | g)')
+        options, texts = self.process_options(function)
+        self.expect(")", f'")", as in {function}(t) or {function}(t | g)')
         if not time.columns() or set(time.columns()) & {column.value for column in columns}:
-            self.fail("ar1() takes a column of times and, after a bar, another of series.", start)
+            problem = "takes a column of times and, after a bar, another of series"
+            self.fail(f"{function}() {problem}.", start)
+        with self.blaming(start):
+            PROCESSES[function](**options)  # which refuses bad values
         within = f" | {':'.join(column.text for column in columns)}" if columns else ""
-        times = self.join(f"ar1({time.text}{within})", "ar1", time, *columns)
+        text = f"{function}({', '.join([time.text + within, *texts])})"
+        times = replace(self.join(text, SERIES, time, *columns), value=function, options=options)
         node = Node(times.text, "group", value=Varying(times, (), True, True))
         return {frozenset([node]): (node,)}
 
@@ -239,6 +247,17 @@ class _Parser(FactorParser):
             )
         for key in unwanted:
             terms.pop(key, None)
+
+    def process_options(self, function: str) -> tuple[dict[str, float], list[str]]:
+        """Read the arguments that a process has as its fields, which are numbers."""
+        if not (declared := fields(PROCESSES[function])):
+            return {}, []
+        start, names = self.next, [field.name for field in declared]
+        options, texts = self.arguments(function, names, "a column of times")
+        for field in declared:
+            if not isinstance(options.get(field.name, field.default), int | float):
+                self.fail(f"{function}() needs a number as its {field.name}.", start)
+        return options, texts
 
     def sum(self) -> Terms:
         terms: Terms = {}
@@ -335,10 +354,8 @@ class _Parser(FactorParser):
             nodes = (column_node(name) for name in self.columns if name not in self.not_in_dot)
             self.dot = self.dot or {frozenset([node]): (node,) for node in nodes}
             return self.dot
-        if self.next.kind == "name" and (self.next.value, self.tokens[self.position + 1].kind) == (
-            "ar1",
-            "(",
-        ):
+        is_call = self.next.kind == "name" and self.tokens[self.position + 1].kind == "("
+        if is_call and self.next.value in PROCESSES:
             return self.series()
         factor = self.factor()
         if factor.op == "poly" and factor.options["degree"] == 0:

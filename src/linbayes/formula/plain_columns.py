@@ -13,5 +13,5 @@ def plain_columns(nodes: Sequence[Node]) -> Iterator[str]:
     for node in nodes:
         if node.op == "column":
             yield node.value
-        elif node.op in (*TERMS, *STANDARDISERS, "ar1", "s:") and node.op not in (*LABELLERS, "|"):
+        elif node.op in (*TERMS, *STANDARDISERS) and node.op not in (*LABELLERS, "|"):
             yield from plain_columns(node.children)

@@ -12,7 +12,7 @@ from linbayes.core.factors.kept_levels import KeptLevels, levels_in
 from linbayes.core.fits.fit import Columns, drawn
 from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, affine
 from linbayes.core.posterior.factored import Factored
-from linbayes.core.posterior.scales import scale_names, scale_values
+from linbayes.core.posterior.scales import reported_hyperparameters, scale_values
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.timeline import NewPoints
@@ -103,14 +103,15 @@ def sample(fit: RegressionFit, layout: Layout, n: int, rng: np.random.Generator)
     offsets = (effects.plain(layout.n_slopes + 1) - posterior.mean.plain(layout.n_slopes + 1)).T
     reported = fit.raw_offsets(layout, posterior, offsets).T + estimates[layout.reported]
     weights = posterior.weights
-    by_node = scale_values(layout, posterior.group_roots, posterior.nodes.dynamics)
+    by_node = scale_values(layout, posterior.group_roots, posterior.nodes.series)
     *hyperparameters, dispersions = (
         fit.scales.smoothed(number, values[: len(weights)], weights, nodes, rng.random(n))
         for number, values in enumerate([*by_node, posterior.dispersions])
     )
     every = layout.raw(offsets, fit.centre).T + estimates
     columns = fit.outcome.further_draws(fit, layout, every, dispersions, rng)
-    columns |= zip(_hyperparameter_titles(layout), hyperparameters, strict=True)
+    titles = (named.title for named in reported_hyperparameters(layout))
+    columns |= zip(titles, hyperparameters, strict=True)
     for group, by_term in zip(layout.groups, posterior.by_grouping(effects), strict=True):
         if group.timeline:
             continue
@@ -128,12 +129,3 @@ def _without_series(posterior: Factored, layout: Layout, n_draws: int) -> Factor
     levels = [np.arange(0 if group.timeline else group.n_levels) for group in layout.groups]
     kept = KeptLevels.of(posterior.structure, levels, [()] * len(levels), n_draws)
     return posterior.of_levels(kept) if kept else posterior
-
-
-def _hyperparameter_titles(layout: Layout) -> Iterator[str]:
-    series = {group.name for group in layout.paths}
-    for group, term, other in scale_names(layout):
-        if group in series:
-            yield f"{term}({group})"
-        else:
-            yield f"cor({term}, {other} | {group})" if other else f"sd({term} | {group})"

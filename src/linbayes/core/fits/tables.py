@@ -12,6 +12,7 @@ from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.fits.fit import Columns
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.posterior.posterior import estimate_table
+from linbayes.core.posterior.scales import reported_hyperparameters
 from linbayes.core.summaries.blocks import Block, LevelRows, blank_row
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError
@@ -81,7 +82,7 @@ def fit_statistics(fit: RegressionFit, layout: Layout) -> dict[str, Any]:
     if layout.plain_groups:
         stats["n_groups"] = {group.name: group.n_levels for group in layout.plain_groups}
     if layout.paths:
-        stats["time_step"] = {g.name: g.timeline.step for g in layout.groups if g.timeline}
+        stats["time_step"] = {series.name: series.times.step for series in layout.paths}
     if layout.groups:
         shares = fit.scales.shares.items()  # NaN for a grouping that the mean lacks
         stats["variance_share"] = {name: None if np.isnan(v) else v for name, v in shares}
@@ -123,16 +124,10 @@ def summary_tables(fit: RegressionFit, layout: Layout, level: float) -> dict[str
 
 
 def _labelled_scales(fit: RegressionFit, layout: Layout, level: float) -> Columns:
-    """Return the groups' sds and correlations, with terms such as sd(x) and cor(x, z)."""
+    """Return the groupings' hyperparameters, with terms such as sd(x) and cor(x, z)."""
     table = fit.group_scales(layout, level)
-    series = {path.name for path in layout.paths}
-    labels = []
-    for group, term, other in zip(table["group"], table["term"], table.pop("with"), strict=True):
-        if group in series:
-            labels.append(term)
-        else:
-            labels.append(f"cor({term}, {other})" if other else f"sd({term})")
-    return table | {"term": labels}
+    del table["with"]
+    return table | {"term": [named.label for named in reported_hyperparameters(layout)]}
 
 
 def group_effects(fit: RegressionFit, layout: Layout, level: float) -> Columns:
@@ -162,6 +157,7 @@ def group_effects(fit: RegressionFit, layout: Layout, level: float) -> Columns:
 
 
 def _effects(fit: RegressionFit, rows: Block, level: float) -> Columns:
+    """Tabulate what the groupings add to these rows, with its errors."""
     errors = fit.posterior.of_rows(rows, 0 * fit.centre, one=0.0)
     table = estimate_table(np.asarray(fit.posterior.group_eta(rows)), errors, level)
     if not fit.classical:

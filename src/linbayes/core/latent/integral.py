@@ -1,6 +1,7 @@
-"""The posterior integrated over the scales, and what is reported of those.
+"""The posterior integrated over the hyperparameters, and what is reported of those.
 
-Many nodes find the scales' posterior. A few of them, reweighted, are then kept to answer with.
+Adaptive importance sampling on a lattice finds their posterior with many nodes. A few of the nodes,
+reweighted, are then kept to answer with.
 """
 
 from __future__ import annotations
@@ -25,20 +26,31 @@ from linbayes.core.integration.mode import Mode
 from linbayes.core.integration.profiled import Profiled
 from linbayes.core.integration.row_rules import FEW_COMPONENTS
 from linbayes.core.integration.thinning import thinned
-from linbayes.core.latent.problem import CELLS, Evaluated, ScaleProblem
+from linbayes.core.latent.problem import CELLS, Evaluated, ScaleProblem, mimics_noise
 from linbayes.core.latent.sites import in_bases, without_bases
-from linbayes.core.latent.walks import modes_with_walks, with_path_sds
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector, log_softmax, log_sum_exp, runs
+from linbayes.core.latent.walks import other_modes
+from linbayes.core.linalg.arrays import (
+    Array,
+    Indices,
+    Matrix,
+    Vector,
+    log_softmax,
+    log_sum_exp,
+    runs,
+)
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.posterior.factored import Factored
 from linbayes.core.posterior.scales import Scales, scale_values
-from linbayes.core.priors.paths import Dynamics, dynamics_of
+from linbayes.core.priors.series import series_in
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import listing
 
-_SURVEY = 1021  # nodes, where they are cheap and the groups' scales want intervals of their own
-_ALONG_PATH = 251  # and where they are not, but a path has the only scales
-_MANY_SCALES, _FEW_EFFECTIVE = 5, 0.1
+# These two numbers of nodes are primes, as a lattice rule needs.
+_SURVEY = 1021  # where nodes are cheap and the groups' hyperparameters want intervals of their own
+_ALONG_SERIES = 251  # where they are not, but a series has the only two that are in doubt
+_MANY_HYPERPARAMETERS = 5  # from which the proposal follows each one's profile
+_FEW_EFFECTIVE = 0.1  # a share of the nodes, below which their effective number is too small
+_ALWAYS_FREE = 1e-5  # a standard error below which not even the dispersion gets nodes
 _LEAST_SHARE = 1e-3  # of the posterior, for a part of it to be kept
 _KEPT_CELLS = 2**24  # of all the kept nodes' factors
 _POOLED_CELLS = 8000  # and of the different informations that they may have
@@ -51,13 +63,15 @@ FITTED_EXACTLY = Notice(
 
 @dataclass(frozen=True)
 class Integrated:
+    """The result of integrating over the hyperparameters."""
+
     posterior: Factored
-    nodes: Nodes  # those that it has
+    nodes: Nodes  # those that the posterior keeps
     scales: Scales
     log_evidence: float
     notices: list[Notice]
     converged: bool  # whether the coefficients did
-    sample: Nodes  # many more of them
+    sample: Nodes  # many more nodes, for the hyperparameters' own distribution
 
 
 @dataclass(frozen=True)
@@ -81,53 +95,72 @@ class _Sample:
         n_free, nodes = self.proposal.n_free, self.nodes
         wanted = max(round(min(8 + 5 * n_free, FEW_COMPONENTS) * math.sqrt(share)), n_free + 4)
         most = min(wanted, max(_KEPT_CELLS // self.problem.cells, n_free + 2))
-        points = with_path_sds(self.problem, nodes.points)
-        kept, weights = thinned(points, nodes.weights, self.problem.is_sd, most)
+        coordinates = nodes.points.copy()
+        theta = self.problem.theta(coordinates)  # a view
+        theta[:] = self.problem.prior.for_thinning(theta)
+        kept, weights = thinned(coordinates, nodes.weights, self.problem.is_sd, most)
         few = Nodes(nodes.points[kept], weights, nodes.log_integral)
         return few, self.evaluated.conditionals(kept)
 
 
-def _adapted(problem: ScaleProblem, mode: Mode) -> tuple[Proposal, Nodes, Evaluated]:
-    """Adaptive importance sampling, on a lattice."""
-    # A scale that is known this well widens no interval by more than 0.4%.
+def _sampled(problem: ScaleProblem, mode: Mode, proposal: Proposal, size: int) -> _Sample:
+    """Place so many nodes by a proposal, and weigh them by the posterior's density."""
+    points, log_volumes = proposal.placed(size)
+    evaluated = problem.evaluate(points)
+    nodes = weighed(points, evaluated.log_density + log_volumes)
+    return _Sample(problem, mode, proposal, nodes, evaluated)
+
+
+def _first_proposal(problem: ScaleProblem, mode: Mode) -> Proposal:
+    """Return the proposal that the curvature at the mode suggests, or the profiles around it."""
+    # An sd that is known this well widens no interval by more than 0.4%.
     known = KNOWN if problem.most_nodes >= 3 else 2 * KNOWN
-    if problem.moves_coefficients:
-        known = 1e-5
-    elif problem.layout.noise and problem.learns_dispersion:
-        known = 1e-5  # it is the noise's intercept, which needs an interval of its own
+    # With a formula for the noise, σ is its intercept, which needs an interval of its own.
+    if problem.moves_coefficients or (problem.layout.noise and problem.learns_dispersion):
+        known = _ALWAYS_FREE
     proposal = Proposal.around(mode, problem.is_sd, known)
-    if proposal.n_free >= _MANY_SCALES:
-        proposal = Profiled.of(problem.log_density, mode, problem.is_sd)
-    size, rounds = proposal.size(problem.most_nodes), 3 if proposal.n_free else 0
+    if proposal.n_free >= _MANY_HYPERPARAMETERS:
+        return Profiled.of(problem.log_density, mode, problem.is_sd)
+    return proposal
+
+
+def _adapted(problem: ScaleProblem, mode: Mode) -> _Sample:
+    """Sample around a mode, refitting the proposal to the weighted nodes up to three times."""
+    proposal = _first_proposal(problem, mode)
+    size = proposal.size(problem.most_nodes)
+    rounds_left = 3 if proposal.n_free else 0
     while True:
-        points, log_volumes = proposal.placed(size)
-        found = problem.evaluate(points)
-        nodes = weighed(points, found.log_density + log_volumes)
-        if rounds and (better := proposal.adapted(nodes)):
-            proposal, rounds = better, rounds - 1
-        elif size < (last := _last_size(problem, proposal)):
-            size, rounds = last, 0
-            # Towards ρ = 1 a path's posterior has a long, bent tail, which sets the intercept's.
+        sample = _sampled(problem, mode, proposal, size)
+        if rounds_left and (better := proposal.adapted(sample.nodes)):
+            proposal = better
+            rounds_left -= 1
+        elif size < (last_size := _last_size(problem, proposal)):
+            size = last_size
+            rounds_left = 0
+            # Towards a long memory, a series' posterior has a long, curved tail, which sets the
+            # intercept's.
             if problem.layout.paths and proposal.n_free < 4:
                 proposal = _stretched(proposal, 1.5)
+        elif size == _SURVEY and mimics_noise(problem.layout):
+            return _widened(sample, size)
         else:
-            return _widened(problem, proposal, nodes, found, size)
+            return sample
 
 
-def _widened(
-    problem: ScaleProblem, proposal: Proposal, nodes: Nodes, found: Evaluated, size: int
-) -> tuple[Proposal, Nodes, Evaluated]:
-    """A path can pass for noise, which gives the posterior two arms. The mode may see one."""
-    for _ in range(3 if size == _SURVEY and problem.layout.paths else 0):
-        if nodes.effective > _FEW_EFFECTIVE * size:
+def _widened(sample: _Sample, size: int) -> _Sample:
+    """Try up to three wider proposals, while few nodes count and each does better than the last.
+
+    A term that can pass for noise gives the posterior two arms, of which the mode may see only one.
+    """
+    for _ in range(3):
+        if sample.nodes.effective > _FEW_EFFECTIVE * size:
             break
-        wider = _stretched(proposal.adapted(nodes) or proposal, 1.3)
-        points, log_volumes = wider.placed(size)
-        again = problem.evaluate(points)
-        if (tried := weighed(points, again.log_density + log_volumes)).effective <= nodes.effective:
+        proposal = _stretched(sample.proposal.adapted(sample.nodes) or sample.proposal, 1.3)
+        wider = _sampled(sample.problem, sample.mode, proposal, size)
+        if wider.nodes.effective <= sample.nodes.effective:
             break
-        proposal, nodes, found = wider, tried, again
-    return proposal, nodes, found
+        sample = wider
+    return sample
 
 
 def _stretched(proposal: Proposal, factor: float) -> Proposal:
@@ -139,34 +172,38 @@ def _last_size(problem: ScaleProblem, proposal: Proposal) -> int:
     """Return how many nodes to place once the proposal is adapted, if more are worth having."""
     if _surveys(problem, proposal):
         return _SURVEY
-    has_bent_tail = bool(problem.layout.paths) and proposal.n_free == 2
-    return _ALONG_PATH if has_bent_tail and problem.most_nodes >= _ALONG_PATH else 0
+    has_curved_tail = bool(problem.layout.paths) and proposal.n_free == 2
+    return _ALONG_SERIES if has_curved_tail and problem.most_nodes >= _ALONG_SERIES else 0
 
 
 def _surveys(problem: ScaleProblem, proposal: Proposal) -> bool:
+    """Say whether the groupings' hyperparameters need, and can afford, the largest lattice."""
     return problem.most_nodes > _SURVEY and proposal.n_free > 1 and bool(problem.layout.groups)
 
 
 def sampled_scales(problem: ScaleProblem, proposal: Proposal) -> Nodes:
+    """Return weighted nodes from one proposal, without adapting it."""
     size = _SURVEY if _surveys(problem, proposal) else proposal.size(problem.most_nodes)
     return weigh(problem.log_density, proposal, size)
 
 
 def integrate_scales(problem: ScaleProblem, mode: Mode) -> Integrated:
-    modes = [mode, *modes_with_walks(problem, mode)]
-    samples = [_Sample(problem, each, *_adapted(problem, each)) for each in modes]
+    """Integrate around this mode, and around any others that the terms' priors call for."""
+    samples = [_adapted(problem, peak) for peak in (mode, *other_modes(problem, mode))]
     masses = np.array([sample.nodes.log_integral for sample in samples])
     log_evidence = float(log_sum_exp(masses))
     samples = list(compress(samples, ~(masses < log_evidence + math.log(_LEAST_SHARE))))
     shares = np.exp(log_softmax(np.array([sample.nodes.log_integral for sample in samples])))
 
-    def mixed(each: Sequence[Nodes]) -> Nodes:
-        weights = [share * own.weights for share, own in zip(shares, each, strict=True)]
-        return Nodes(np.vstack([own.points for own in each]), np.hstack(weights), log_evidence)
+    def mixed(by_mode: Sequence[Nodes]) -> Nodes:
+        weights = [share * nodes.weights for share, nodes in zip(shares, by_mode, strict=True)]
+        points = np.vstack([nodes.points for nodes in by_mode])
+        return Nodes(points, np.hstack(weights), log_evidence)
 
-    kept, laws = zip(*map(_Sample.thinned, samples, shares), strict=True)
-    few, fine = mixed(kept), mixed([sample.proposal.filled_in(sample.nodes) for sample in samples])
-    conditionals = _joined(laws).pooled(few.weights, pools_of(problem, few.points))
+    kept, by_mode = zip(*map(_Sample.thinned, samples, shares), strict=True)
+    few = mixed(kept)
+    fine = mixed([sample.proposal.filled_in(sample.nodes) for sample in samples])
+    conditionals = _joined(by_mode).pooled(few.weights, pools_of(problem, few.points))
     dispersions = problem.dispersions(few.points)
     posterior = Factored(problem.structure, few.weights, dispersions, conditionals)
     values, of_variance = reported_scales(problem, fine)
@@ -179,6 +216,7 @@ def integrate_scales(problem: ScaleProblem, mode: Mode) -> Integrated:
 
 
 def _joined(parts: Sequence[Conditionals]) -> Conditionals:
+    """Join the modes' nodes, and keep their information once if they all share it."""
     first = parts[0]
     if len(parts) == 1:
         return first
@@ -188,7 +226,10 @@ def _joined(parts: Sequence[Conditionals]) -> Conditionals:
 
 
 def pools_of(problem: ScaleProblem, points: Matrix) -> Indices:
-    """The rows' sites change most with the spread of the groups, so like nodes are pooled by it."""
+    """Return the pool of each node, for nodes in one pool to share their information.
+
+    The rows' sites change most with the groupings' sds, so the nodes are sorted by those.
+    """
     prior = problem.prior
     counted = prior.is_sd & prior.of_groups if prior.of_groups.any() else prior.is_sd
     key = problem.theta(points)[:, counted].sum(axis=1) if counted.any() else points.sum(axis=1)
@@ -197,33 +238,44 @@ def pools_of(problem: ScaleProblem, points: Matrix) -> Indices:
 
 
 def reported_scales(problem: ScaleProblem, nodes: Nodes) -> tuple[Matrix, dict[str, float]]:
-    """The groups' scales and the dispersion at each node; each grouping's share of variance."""
+    """Return the reported hyperparameters, and each grouping's share of the variance.
+
+    The first has a row for each hyperparameter and then the dispersion, and a column for each node.
+    """
     first, dispersions = problem.prior.predictors[0], problem.dispersions(nodes.points)
     if not first.groups:
         return dispersions[None], {}
-    each = map(problem.group_roots, runs(nodes.points, CELLS // len(first.dense.precision)))
-    roots = list(map(np.concatenate, zip(*each, strict=True)))
-    between = [group.variance(root) for group, root in zip(first.groups, roots, strict=True)]
-    typical = problem.family.starting_eta(first.column_summary.moments.mean[-1:])
-    total = sum(between) + problem.family.at(dispersions / problem.typical_weight).link_variance(
-        typical
-    )
-    shares = {
-        group.name: float(weighted_quantiles(own / total, nodes.weights, 0.5))
-        if group.mixing is not None or not group.labels or "" in group.labels
-        else math.nan
-        for group, own in zip(first.layout.groups, between, strict=True)
-    }
-    batches = runs(nodes.points, CELLS // len(first.dense.precision)) if first.layout.paths else ()
-    parts = [dynamics_of(problem.roots(batch)) for batch in batches]
-    dynamics = {
-        at: Dynamics.joined([own[at] for own in parts]) for at in (parts[0] if parts else ())
-    }
-    return np.array([*scale_values(first.layout, roots, dynamics), dispersions]), shares
+    roots_by_batch, values = [], []
+    for batch in runs(nodes.points, CELLS // len(first.dense.precision)):
+        roots_by_batch.append(problem.group_roots(batch))
+        series = series_in(problem.roots(batch)) if first.layout.paths else {}
+        values.append(scale_values(first.layout, roots_by_batch[-1], series))
+    roots = list(map(np.concatenate, zip(*roots_by_batch, strict=True)))
+    return np.vstack([np.hstack(values), dispersions]), _variance_shares(problem, nodes, roots)
+
+
+def _variance_shares(problem: ScaleProblem, nodes: Nodes, roots: list[Array]) -> dict[str, float]:
+    """Return each grouping's median share of the variance that the groupings and the noise give η.
+
+    That is NaN for a grouping that only a further formula has.
+    """
+    first = problem.prior.predictors[0]
+    variances = [group.variance(root) for group, root in zip(first.groups, roots, strict=True)]
+    typical_eta = problem.family.starting_eta(first.column_summary.moments.mean[-1:])
+    family = problem.family.at(problem.dispersions(nodes.points) / problem.typical_weight)
+    total = sum(variances) + family.link_variance(typical_eta)
+    shares = {}
+    for group, variance in zip(first.layout.groups, variances, strict=True):
+        if group.mixing is not None or "" in group.term_labels:
+            shares[group.name] = float(weighted_quantiles(variance / total, nodes.weights, 0.5))
+        else:
+            shares[group.name] = math.nan
+    return shares
 
 
 def _edf(problem: ScaleProblem, nodes: Conditionals, weights: Vector) -> dict[str, float]:
-    if not any(each.layout.smooths for each in problem.prior.predictors):
+    """Return the posterior mean of each smooth's effective degrees of freedom."""
+    if not any(predictor.layout.smooths for predictor in problem.prior.predictors):
         return {}
     if not isinstance(nodes.information, np.ndarray):
         information = in_bases(nodes.information, problem.structure, nodes.roots)
@@ -237,25 +289,26 @@ def _edf(problem: ScaleProblem, nodes: Conditionals, weights: Vector) -> dict[st
         by_name = by_smooth(problem.layout, shares, weights[run].sum())
         return {name: float(value) for name, value in by_name.items()}
 
-    each = problem.in_threads(of_run, np.arange(len(weights)))
-    return {name: sum(own[name] for own in each) for name in each[0]}
+    by_run = problem.in_threads(of_run, np.arange(len(weights)))
+    return {name: sum(edf[name] for edf in by_run) for name in by_run[0]}
 
 
 def by_smooth(layout: Layout, shares: Vector, line: float = 1.0) -> dict[str, float]:
-    """The sum of each smooth's shares, and `line` for each term of its straight part."""
-    found: dict[str, float] = {}
+    """Sum each smooth's shares, and add `line` for each term of its straight part."""
+    totals: dict[str, float] = {}
     start = len(shares) - sum(smooth.root.shape[1] for smooth in layout.smooths)
     for smooth in layout.smooths:
         stop = start + smooth.root.shape[1]
-        own = float(shares[start:stop].sum()) + line * len(smooth.lines)
-        found[smooth.name] = found.get(smooth.name, 0.0) + own  # over the classes
+        total = float(shares[start:stop].sum()) + line * len(smooth.lines)
+        totals[smooth.name] = totals.get(smooth.name, 0.0) + total  # over the classes
         start = stop
-    return found
+    return totals
 
 
 def scale_notices(
     problem: ScaleProblem, mode: Mode, nodes: Nodes | None = None, converged: bool = True
 ) -> list[Notice]:
+    """Warn of an exact fit, or of a search or an integral that can't be trusted."""
     continuous = problem.learns_dispersion and not problem.family.response.whole
     if continuous and mode.point[0] < problem.exact:
         return [FITTED_EXACTLY]

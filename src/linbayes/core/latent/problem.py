@@ -1,4 +1,4 @@
-"""A model's posterior density in its scales, with the coefficients integrated out."""
+"""A model's posterior density in its hyperparameters, with the coefficients integrated out."""
 
 from __future__ import annotations
 
@@ -20,32 +20,38 @@ from linbayes.core.latent.criterion import Criterion
 from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector, runs
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.priors.learned import LearnedPrior
+from linbayes.core.priors.registry import kind_of
 from linbayes.core.priors.roots import Roots
 from linbayes.core.summaries.layout import Layout
 from linbayes.engine.progress import report_step
 from linbayes.engine.threads import ordered_map, threaded_pass
 
 T = TypeVar("T")
+Batch = TypeVar("Batch", Matrix, Indices)  # points, or the numbers of nodes
 P = TypeVar("P", bound="ScaleProblem")
 
 CELLS = 2**21  # of all the nodes that are worked on at once
 _CHEAP_CELLS = 2**16  # and of those that cost little more than one
-_DIFFERENCE = 1e-5
-EXACT = -17.0
+_DIFFERENCE = 1e-5  # the step of central differences, about the cube root of a double's precision
+EXACT = -17.0  # a log of σ over the response's size, at which σ² is near rounding error
 
 
 @dataclass(frozen=True)
 class Evaluated:
-    """The density at some points, and the way to the coefficients at any of them."""
+    """The log density at some points, and a function that gives the coefficients at any of them."""
 
     log_density: Vector
     conditionals: Callable[[Indices], Conditionals]
-    converged: Any = True  # by point
+    converged: Mask | bool = True  # by point
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScaleProblem(ABC):
-    """A point is the log of the dispersion's root over `unit`, if that is learned, and then θ."""
+    """The density of a model's hyperparameters, by some criterion, as a function of points.
+
+    A point is log(√dispersion / unit), if the dispersion is learned, and then the prior's θ.
+    Several points are the rows of a matrix.
+    """
 
     prior: LearnedPrior
     structure: Structure
@@ -72,6 +78,7 @@ class ScaleProblem(ABC):
         return self.criterion.roots(self.prior, self.theta(points), 1.0, np.ones(len(points)))
 
     def group_roots(self, points: Matrix) -> tuple[Array, ...]:
+        """Return a root of a typical level's covariance in the unit of η, by grouping."""
         return tuple(root.values for root in self.roots(points).groups)
 
     @property
@@ -97,28 +104,29 @@ class ScaleProblem(ABC):
         return self.criterion.log_prior(self.prior, self.log_scales(points), points[:, 0]) - wall
 
     def log_scales(self, points: Matrix) -> Matrix:
-        """θ as its prior takes it."""
+        """Return θ as its hyperprior takes it."""
         return self.theta(points)
 
     @cached_property
     def cells(self) -> int:
-        """About how many numbers one node's factor holds."""
+        """The rough count of the numbers that one node's factor holds."""
         return self.structure.cells
 
     @property
     def most_nodes(self) -> float:
-        """That it can afford to integrate over."""
+        """The number of nodes that it can afford to integrate over."""
         return CELLS / self.cells
 
     @property
     def moves_coefficients(self) -> bool:
-        """Whether the coefficients move with a scale by much of their sd, however well it is known.
+        """Whether the coefficients move with σ by much of their sd, however well it is known.
 
-        They do with σ under censoring.
+        They do under censoring.
         """
         return bool(self.layout.censored) and self.learns_dispersion
 
-    def batches(self, points: Matrix) -> Iterator[Matrix]:
+    def batches(self, points: Batch) -> Iterator[Batch]:
+        """Yield the points in runs whose factors fit in memory together, and report progress."""
         done = 0
         for batch in runs(points, CELLS // self.cells):
             if done:
@@ -126,15 +134,15 @@ class ScaleProblem(ABC):
             yield batch
             done += len(batch)
 
-    def in_threads(self, work: Callable[[Any], T], points: Any) -> list[T]:
-        """By batch. A factor too large to share the memory has BLAS's threads instead."""
+    def in_threads(self, work: Callable[[Batch], T], points: Batch) -> list[T]:
+        """Work on each batch. A factor too large to share the memory uses BLAS's threads."""
         if self.cells > CELLS:
             return list(map(work, self.batches(points)))
         with threaded_pass():
             return list(ordered_map(work, self.batches(points)))
 
     def by_gradients(self, slopes: Callable[[Matrix], tuple[Vector, Matrix]]) -> FromGradients:
-        """For a search, given the values and the gradients at one batch of points."""
+        """Return a search's objective, given the values and gradients at one batch of points."""
 
         def of_any(points: Matrix) -> tuple[Vector, Matrix]:
             values, gradients = zip(*map(slopes, self.batches(points)), strict=True)
@@ -148,18 +156,18 @@ class ScaleProblem(ABC):
         return self.cells * (len(self.is_sd) + 1) <= _CHEAP_CELLS
 
     def with_prior(
-        self, at: Matrix, log_prior: Batched, gradient: Vector, information: Matrix
+        self, point: Matrix, log_prior: Batched, gradient: Vector, information: Matrix
     ) -> tuple[Vector, Matrix]:
-        """From a likelihood's gradient and information at one point, the posterior's."""
+        """Add the hyperprior's part to a likelihood's gradient and information at one point."""
         # A small sd has no information, but the likelihood falls with its square.
         learned = np.append(np.zeros(int(self.learns_dispersion)), self.prior.is_sd)
         falling: Matrix = np.diag(learned * np.maximum(-2 * gradient, 0.0))
         slopes = partial(differenced, log_prior)
-        return gradient + slopes(at)[0], information + falling - differenced(slopes, at)[0]
+        return gradient + slopes(point)[0], information + falling - differenced(slopes, point)[0]
 
 
 def differenced(function: Callable[[Matrix], Array], points: Matrix) -> Array:
-    """Of a cheap function with a value for each point: shape (points, coordinates, ...)."""
+    """Return a cheap function's derivatives by central differences: (points, coordinates, ...)."""
     n_points, size = points.shape
     moves = _DIFFERENCE * np.array([np.eye(size), -np.eye(size)])
     values = function((points[:, None] + moves[:, None]).reshape(-1, size))
@@ -168,17 +176,16 @@ def differenced(function: Callable[[Matrix], Array], points: Matrix) -> Array:
 
 
 def chained(roots_at: Callable[[Matrix], Roots], points: Matrix, gradients: list[Array]) -> Matrix:
-    """From gradients in the values of the prior's roots, those in the coordinates of the points."""
-
-    jacobian = differenced(lambda at: _flat_values(roots_at(at)), points)
+    """Turn gradients in the roots' parameters into those in the points, by the chain rule."""
+    jacobian = differenced(lambda moved: _flat_values(roots_at(moved)), points)
     return (jacobian @ _flat(gradients)[:, :, None])[:, :, 0]
 
 
 def average_information(
-    roots_at: Callable[[Matrix], Roots], at: Matrix, factor: Factor, u: Coefficients
+    roots_at: Callable[[Matrix], Roots], point: Matrix, factor: Factor, u: Coefficients
 ) -> tuple[Matrix, Vector]:
-    """`Factor.average_information`, in the coordinates of one point."""
-    jacobian = differenced(lambda points: _flat_values(roots_at(points)), at)[0]
+    """Return `Factor.average_information` in the coordinates of one point."""
+    jacobian = differenced(lambda points: _flat_values(roots_at(points)), point)[0]
     shapes = [block.parameters.shape[1:] for block in factor.roots.blocks]
     parts = np.split(jacobian, np.cumsum(list(map(math.prod, shapes[:-1])), dtype=np.intp), axis=1)
     changes = [part.reshape(len(part), *shape) for part, shape in zip(parts, shapes, strict=True)]
@@ -193,10 +200,17 @@ def _flat_values(roots: Roots) -> Matrix:
     return _flat([block.parameters for block in roots.blocks])
 
 
+def mimics_noise(layout: Layout) -> bool:
+    """Say whether some term's effects can pass for noise."""
+    return any(kind_of(group).mimics_noise for group in layout.groups)
+
+
 def needs_proper_noise(layout: Layout, n: float) -> bool:
-    return bool(layout.paths) or can_interpolate(layout, n)
+    """Say whether the likelihood may stay high as σ falls to 0, so that σ needs a proper prior."""
+    return mimics_noise(layout) or can_interpolate(layout, n)
 
 
 def can_interpolate(layout: Layout, n: float) -> bool:
+    """Say whether there are as many coefficients as rows."""
     effects = sum(group.n_levels * len(group.terms) for group in layout.groups)
     return len(layout.terms) + effects + sum(s.root.shape[1] for s in layout.smooths) >= n

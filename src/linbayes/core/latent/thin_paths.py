@@ -1,7 +1,7 @@
-"""Refusing a path of several classes whose points have too few rows for Laplace's approximation.
+"""The refusal of a series in several classes, if its times have too few rows for Laplace's method.
 
 Quadrature needs independent levels, and expectation propagation one predictor, so neither can mend
-it. The next term of Laplace's expansion says how far the scales would move if one could.
+it. The next term of Laplace's expansion says how far the hyperparameters would move if one could.
 """
 
 from __future__ import annotations
@@ -24,19 +24,19 @@ from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
 
-_TOLERATED, _TOLERATED_SHARE = 0.75, 0.05  # a bias: in the scales' standard errors, and of an sd
-_LOOSE = 0.33  # a standard error of a log sd, past which the rows hardly show a path at all
+_TOLERATED, _TOLERATED_SHARE = 0.75, 0.05  # a bias: in standard errors, and as a share of an sd
+_LOOSE = 0.33  # a standard error of a log sd, past which the rows hardly show a series at all
 _STEP = 0.5  # of differences, in standard errors
-_POINTS = 32
+_POINTS = 32  # of the rule that averages a row's loss over its predictors
 
 
 def require_rows_along_paths(problem: FamilyScales, mode: Mode) -> None:
-    """Refuse a model of several classes if Laplace's approximation would shrink its path."""
+    """Refuse a model of several classes if Laplace's approximation would shrink its series."""
     family, layout = problem.family, problem.layout
     if not layout.paths or family.response is not CLASS or family.n_predictors == 1:
         return
     if _misleads(problem, mode):
-        names = " and ".join(group.name for group in layout.groups if group.timeline is not None)
+        names = " and ".join(series.name for series in layout.paths)
         raise InputError(
             f"The path {names} moves far between times that have few rows each. With ordered "
             "classes, or more than two, its sd and the slopes would come out too small. Merge the "
@@ -46,7 +46,7 @@ def require_rows_along_paths(problem: FamilyScales, mode: Mode) -> None:
 
 
 def _misleads(problem: FamilyScales, mode: Mode) -> bool:
-    """Say whether the scales' mode is far from the one that a closer integral would have."""
+    """Say whether the hyperparameters' mode is far from that of a more exact integral."""
     laplace = problem.as_kind(FamilyScales, method="laplace")
     axes = Proposal.around(mode, problem.is_sd).axes.T
     errors = np.linalg.norm(axes[:, problem.is_sd], axis=1)
@@ -63,21 +63,25 @@ def _misleads(problem: FamilyScales, mode: Mode) -> bool:
 def _next_term(problem: FamilyScales, points: Matrix) -> Vector:
     """Return what Laplace's log evidence lacks, from the loss's third and fourth derivatives."""
     solution = problem.solve(points, np.zeros(len(points)), 1e-4)
-    family, whole = problem.family.at(problem.dispersions(points)[:, None]), solution.gaussians
+    family = problem.family.at(problem.dispersions(points)[:, None])
     # The dense coefficients are held, as a Gaussian would let cut points cross.
-    spread = whole.given_plain(problem.structure.n_columns)
-    (skew,) = problem.rows.total(len(points), partial(skew_gradient, family, spread, True))
-    (excess,) = problem.rows.total(len(points), partial(_excess_loss, family, spread))
+    gaussians = solution.gaussians.given_plain(problem.structure.n_columns)
+    (skew,) = problem.rows.total(len(points), partial(skew_gradient, family, gaussians, True))
+    (excess,) = problem.rows.total(len(points), partial(_excess_loss, family, gaussians))
     return np.asarray(solution.factor.solve(skew).squared_length / 2 - excess)
 
 
-def _excess_loss(family: Family, spread: Gaussians, designs: Designs, rows: Block) -> tuple[Vector]:
+def _excess_loss(
+    family: Family, gaussians: Gaussians, designs: Designs, rows: Block
+) -> tuple[Vector]:
     """Sum the rows' mean loss under the Gaussian, less that of its quadratic expansion."""
-    eta, covariances = designs.eta(rows, spread.mean), designs.covariances(rows, spread)
+    eta = designs.eta(rows, gaussians.mean)
+    covariances = designs.covariances(rows, gaussians)
     loss, _, curvatures = family.terms(rows.y, eta, True)
     assert curvatures is not None
     for (j, k), entry in family.hessian_entries(curvatures).items():
         loss = loss + entry * covariances[..., j, k] * (0.5 if j == k else 1.0)
-    roots, points = np.moveaxis(lower_roots(covariances), 2, 0), normal_points(_POINTS, len(eta))
+    roots = np.moveaxis(lower_roots(covariances), 2, 0)
+    points = normal_points(_POINTS, len(eta))
     total = sum(family.terms(rows.y, eta + roots @ point, False)[0] for point in points)
     return (rows.weighted(total / len(points) - loss).sum(axis=-1),)

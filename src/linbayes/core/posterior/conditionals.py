@@ -17,8 +17,8 @@ from linbayes.core.factors.dense import factor_of_rows
 from linbayes.core.factors.protocol import Factor, Gaussians, Information, joined_information
 from linbayes.core.factors.structure import Structure
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
-from linbayes.core.priors.paths import Dynamics, dynamics_of
 from linbayes.core.priors.roots import Roots
+from linbayes.core.priors.series import SeriesRoot, series_in
 
 
 class NodeLaws(Protocol):
@@ -30,13 +30,11 @@ class NodeLaws(Protocol):
 
     @property
     def group_roots(self) -> tuple[Array, ...]:
-        """A root of each grouping's prior covariance, which a new level has: (nodes, terms,
-        terms).
-        """
+        """A root of a typical level's prior covariance, by grouping: (nodes, terms, terms)."""
 
     @property
-    def dynamics(self) -> dict[int, Dynamics]:
-        """How each series moves, by its number among the groupings."""
+    def series(self) -> dict[int, SeriesRoot]:
+        """The prior of each series, up to a factor, by its number among the groupings."""
 
     def gaussians(self, structure: Structure) -> Gaussians: ...
 
@@ -74,8 +72,8 @@ class Conditionals:
         return tuple(root.values * self.unit[:, None, None] for root in self.roots.groups)
 
     @property
-    def dynamics(self) -> dict[int, Dynamics]:
-        return dynamics_of(self.roots)
+    def series(self) -> dict[int, SeriesRoot]:
+        return series_in(self.roots)
 
     def factor(self, structure: Structure) -> Factor:
         if isinstance(self.information, np.ndarray):
@@ -136,7 +134,7 @@ class StoredFactors:
         return self.stored.mean
 
     @property
-    def dynamics(self) -> dict[int, Dynamics]:
+    def series(self) -> dict[int, SeriesRoot]:
         return {}
 
     def gaussians(self, structure: Structure) -> Gaussians:

@@ -45,8 +45,7 @@ class Stretch:
 
 @dataclass(frozen=True)
 class Factored:
-    """The mixture Σₖ weightₖ N(meanₖ, covarianceₖ) over all coefficients, with a dispersion at each
-    node.
+    """The mixture Σₖ weightₖ N(meanₖ, covarianceₖ) over all coefficients, with dispersions.
 
     Its answers are offsets from the mixture's own mean. A set of weighted sums is given as `dense`,
     of shape (sums, plain coefficients), and `groups`, with an array (sums, terms, levels) for each
@@ -186,13 +185,14 @@ class Factored:
         return expecting
 
     def forecast(self, grouping: int, new: NewPoints) -> Forecast:
-        return Forecast(new, self.nodes.dynamics[grouping])
+        root = self.nodes.series[grouping]
+        return Forecast(new, root.process, root.dynamics)
 
     def between(self, grouping: int, group: LevelRows) -> Neighbours:
         """Return the seen points, and their weights, that one series' rows at new times follow."""
         assert isinstance(group.new, NewPoints)
         places, z = self._new_rows(grouping, group)
-        weights = self.forecast(grouping, group.new).of_points(places)[0][:, :, None] * z.T
+        weights = self.forecast(grouping, group.new).row_weights(places, z)
         return self.structure.neighbours(grouping, group.new.neighbours[:, places], weights)
 
     def _between(self, rows: Block) -> tuple[Neighbours, ...]:
@@ -204,9 +204,7 @@ class Factored:
         )
 
     def _new_rows(self, grouping: int, group: LevelRows) -> tuple[Indices, Matrix]:
-        """Return each row's place among the new levels, and its columns, or zeros if it isn't
-        new.
-        """
+        """Return each row's place among the new levels, and its columns, or 0 if it is known."""
         places = group.codes - self.structure.n_levels[grouping]
         return np.maximum(places, 0), np.where(places[:, None] >= 0, group.z, 0.0)
 
@@ -215,9 +213,7 @@ class Factored:
         return replace(self.structure.arranged(rows, centre, one), between=self._between(rows))
 
     def forecasts(self, between: Sequence[Neighbours]) -> tuple[Vector | float, Matrix | float]:
-        """Return what the seen points add to rows at new times: its mean, and each node's
-        offset.
-        """
+        """Return what the seen points add to rows at new times: the mean, and nodes' offsets."""
         if not between:
             return 0.0, 0.0
         by_node = np.sum([self.nodes.mean.from_neighbours(near) for near in between], axis=0)
@@ -225,9 +221,7 @@ class Factored:
         return mean, by_node[: len(self.weights)] - mean
 
     def offsets_of(self, arranged: Block, columns: slice | Indices = slice(None)) -> Matrix:
-        """Return each node's mean η less the mixture's, for rows that have these arranged
-        columns.
-        """
+        """Return each node's mean η less the mixture's, for rows with these arranged columns."""
         return self.offsets.eta_of_part(arranged, columns) + self.forecasts(arranged.between)[1]
 
     def group_eta(self, rows: Block) -> Vector | float:
@@ -258,7 +252,7 @@ class Factored:
             if group.new:
                 places, z = self._new_rows(grouping, group)
                 if isinstance(group.new, NewPoints):
-                    z = z * self.forecast(grouping, group.new).of_points(places)[1][:, :, None]
+                    z = self.forecast(grouping, group.new).row_loadings(places, z)
                 yield grouping, z, root
 
     def new_variances(self, rows: Block) -> Matrix | float:
@@ -267,12 +261,8 @@ class Factored:
 
     def _means_ahead(self, grouping: int, new: NewPoints) -> Array:
         """Return a series' mean effects at new points, in the shape (nodes, terms, points)."""
-        first = np.arange(len(self.weights))
-        return (
-            self.forecast(grouping, new)
-            .take(first)
-            .means(self.by_grouping(self.nodes.mean)[grouping])
-        )
+        forecast = self.forecast(grouping, new).take(np.arange(len(self.weights)))
+        return forecast.means(self.by_grouping(self.nodes.mean)[grouping])
 
     def mean_at(self, grouping: int, new: NewPoints) -> Matrix:
         """Return the posterior mean of a series' effects at new points, by term."""
@@ -311,7 +301,7 @@ class Factored:
                 seen[grouping] = known[grouping] + forecast.onto_known(
                     new[grouping], sizes[grouping]
                 )
-                rest[grouping] = forecast.transposed_rests(new[grouping])
+                rest[grouping] = forecast.transposed_deviations(new[grouping])
             whole = self.structure.coefficients(dense, seen) if self.ahead else weights
             loadings = self.gaussians.sum_loadings(node, whole)
             pairs = zip(self.group_roots, rest, strict=True)
@@ -327,9 +317,7 @@ class Factored:
         return self._mixture(self._offsets_of_sums(dense, groups), np.array(squares).T)
 
     def covariance_of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Matrix:
-        """Return the sums' covariance: that between the nodes, plus the mean of that within
-        them.
-        """
+        """Return the sums' covariance: that between the nodes, plus the mean of that within."""
         between = self._offsets_of_sums(dense, groups)[:, : len(self.weights)]
         covariance = (between * self.weights) @ between.T
         for weight, loadings in zip(
@@ -347,15 +335,11 @@ class Factored:
         nodes: Indices,
         rng: np.random.Generator,
     ) -> Array:
-        """Draw a series' offsets from its mean at new points, given these draws at the seen
-        ones.
-        """
-        forecast, known = (
-            self.forecast(grouping, new).take(nodes),
-            self.by_grouping(effects)[grouping],
-        )
+        """Draw a series' offsets from its mean at new points, given draws at the seen ones."""
+        forecast = self.forecast(grouping, new).take(nodes)
+        known = self.by_grouping(effects)[grouping]
         z = self.group_roots[grouping][nodes] @ rng.standard_normal((*known.shape[:2], len(new)))
-        return forecast.means(known) + forecast.rests(z) - self.mean_at(grouping, new)
+        return forecast.means(known) + forecast.deviations(z) - self.mean_at(grouping, new)
 
     def draw_with_levels(
         self, n: int, rng: np.random.Generator, n_levels: Sequence[int]

@@ -1,109 +1,106 @@
-"""An AR(1) process at times that were not seen, given its values at those that were.
+"""A series at times that were not seen, given its effects at those that were.
 
-The process is Markov, so a new point's mean comes from the two seen points around it. A process of
-negative correlation is cos(πt) a(t) + sin(πt) b(t), where t is in steps, and a and b are
-independent processes of positive correlation. At whole steps only a is seen, with alternating
-signs.
+Its process is Markov, so a new point's mean comes from the two seen points around it. The process
+gives the matrices, and this module applies them to every class's copy of its states.
 
-Arrays have the nodes first and the new points last.
+Arrays have the nodes, or draws, first and the points last.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
-from linbayes.core.linalg.chains import backwards, forwards
+from linbayes.core.linalg.arrays import Array, Indices, Matrix
+from linbayes.core.linalg.chains import backwards, forwards, product, transposed
 from linbayes.core.linalg.stacks import by_level
-from linbayes.core.priors.paths import Dynamics, alternation, kept_and_fresh
+from linbayes.core.priors.groups import Parameters
+from linbayes.core.priors.series import Bridges, Chain, Process
 from linbayes.core.summaries.timeline import NewPoints
-
-
-def bridge(rates: Vector, since: Vector, until: Vector) -> tuple[Array, Matrix]:
-    """Return the weights of the values before and after a time, and the share of the sd left.
-
-    This is the Ornstein-Uhlenbeck bridge. With correlations a and b to those two values, the
-    weights are a(1 - b²) and b(1 - a²), and the variance left is (1 - a²)(1 - b²), all over 1 -
-    a²b².
-    """
-    (before, early), (after, late) = kept_and_fresh(rates, since), kept_and_fresh(rates, until)
-    whole = kept_and_fresh(rates, since + until)[1]
-    return np.array([before * late**2, after * early**2]) / whole**2, early * late / whole
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """The distribution of one series at some new points, given its effects at the seen ones."""
+    """The distribution of one series term at some new points, given its effects at the seen ones.
+
+    Deviations from the mean are in units of the term's typical sd, so the caller multiplies them by
+    the grouping's root.
+    """
 
     new: NewPoints
-    dynamics: Dynamics
+    process: Process
+    parameters: Parameters
+    nodes: Indices | None = None  # the node of each answer, unless there is one for each
 
     def take(self, nodes: Indices) -> Forecast:
-        return Forecast(self.new, self.dynamics.take(nodes))
+        """Return the forecast at these nodes, which may repeat."""
+        distinct, places = np.unique(nodes, return_inverse=True)
+        parameters = tuple(by_node[distinct] for by_node in self.parameters)
+        return replace(self, parameters=parameters, nodes=places)
 
-    def _bridge(self, since: Vector, chosen: Indices | slice) -> tuple[Array, Matrix]:
-        """Bridge to these points as if ρ were positive. A lone point has the sd of its age."""
-        until, dynamics = self.new.until[chosen], self.dynamics
-        weights, left = bridge(dynamics.rates, since, until)
-        left *= dynamics.limiting_sds[:, None]
-        alone = np.isinf(since) & np.isinf(until)
-        left[:, alone] = dynamics.sds_at(self.new.ages[chosen][alone])
-        return weights, left
+    def _at_nodes(self, by_node: Array, axis: int = 0) -> Array:
+        return by_node if self.nodes is None else by_node.take(self.nodes, axis)
 
-    def of_points(self, chosen: Indices | slice) -> tuple[Array, Matrix]:
-        """Return the weights of the seen points around these, and the share of the sd left."""
-        since, rates = self.new.since[chosen], self.dynamics.rates
-        weights, left = self._bridge(since, chosen)
-        if (negative := rates < 0).any():
-            wave = np.cos(np.pi * self.new.phases[chosen])
-            weights[:, negative] *= wave
-            weights[1] *= alternation(rates, since + self.new.until[chosen])
-            left[negative] = np.sqrt(1 - wave**2 + (wave * left[negative]) ** 2)
-        return weights, left
+    def _bridges(self, chosen: Indices | slice) -> Bridges:
+        weights, roots = self.process.bridges(self.parameters, self.new, chosen)
+        return Bridges(self._at_nodes(weights, axis=1), self._at_nodes(roots))
+
+    @cached_property
+    def _chain(self) -> Chain:
+        steps, roots, order = self.process.chain(self.parameters, self.new)
+        return Chain(self._at_nodes(steps), self._at_nodes(roots), order)
+
+    def _by_state(self, effects: Array) -> Array:
+        """Reshape (any, terms, points) to (any, states, classes, points)."""
+        count, n_terms, n_points = effects.shape
+        n_states = len(self.process.states)
+        return effects.reshape(count, n_terms // n_states, n_states, n_points).swapaxes(1, 2)
+
+    def row_weights(self, places: Indices, z: Matrix) -> Array:
+        """Return how rows load on the seen points before and after them: (2, nodes, terms, rows).
+
+        The rows are at these new points, and have the columns z, of shape (rows, terms).
+        """
+        columns = self._by_state(z.T[None])
+        weights = self._bridges(places).weights
+        return np.array([_by_term(product(transposed(side), columns)) for side in weights])
+
+    def row_loadings(self, places: Indices, z: Matrix) -> Array:
+        """Return how such rows load on what the seen points leave open: (nodes, rows, terms)."""
+        loadings = product(transposed(self._bridges(places).roots), self._by_state(z.T[None]))
+        return _by_term(loadings).swapaxes(1, 2)
 
     def means(self, known: Array) -> Array:
         """Return the new points' means, given seen effects of shape (nodes, terms, levels)."""
-        weights = self.of_points(slice(None))[0]
-        return np.einsum("snp,ntsp->ntp", weights, known[:, :, self.new.neighbours])
+        sides = zip(self._bridges(slice(None)).weights, self.new.neighbours, strict=True)
+        before, after = (product(w, self._by_state(known[:, :, levels])) for w, levels in sides)
+        return _by_term(before + after)
 
     def onto_known(self, weights: Array, n_levels: int) -> Array:
         """Apply the transpose of `means` at one node, to weights of shape (sums, terms, points)."""
-        pairs = zip(self.new.neighbours, self.of_points(slice(None))[0], strict=True)
-        before, after = (by_level(levels, n_levels, weights * share) for levels, share in pairs)
+        sides = zip(self._bridges(slice(None)).weights, self.new.neighbours, strict=True)
+        before, after = (
+            by_level(levels, n_levels, _by_term(product(transposed(w), self._by_state(weights))))
+            for w, levels in sides
+        )
         return before + after
 
-    @cached_property
-    def _chain(self) -> tuple[Array, Array]:
-        """The autocorrelation and innovation sd that link new points between the same two seen
-        ones.
-        """
-        new = self.new
-        (correlations, _), innovation_sds = self._bridge(
-            np.minimum(new.since, new.gaps), slice(None)
-        )
-        return np.where(np.isfinite(new.gaps), correlations, 0.0)[:, None, None], innovation_sds[
-            :, None, None
-        ]
-
-    @cached_property
-    def _factors(self) -> Array:
-        """The factors on that chain, which differ from 1 where the correlation is negative.
-
-        Between whole steps, a point has its own variance and the sign of the nearest step.
-        """
-        new = self.new
-        widening = self.of_points(slice(None))[1] / self._bridge(new.since, slice(None))[1]
-        return (alternation(self.dynamics.rates, new.phases) * widening)[:, None]
-
-    def rests(self, z: Array) -> Array:
+    def deviations(self, z: Array) -> Array:
         """Return the new points' deviations from their `means`, given independent innovations z."""
-        correlations, innovation_sds = self._chain
-        return self._factors * forwards(correlations, innovation_sds * z[:, None])[:, 0]
+        steps, roots, order = self._chain
+        in_order = forwards(steps, product(roots, self._by_state(z)))
+        return _by_term(in_order)[..., np.argsort(order)]
 
-    def transposed_rests(self, weights: Array) -> Array:
-        """Apply the transpose of `rests`."""
-        correlations, innovation_sds = self._chain
-        return (innovation_sds * backwards(correlations, (self._factors * weights)[:, None]))[:, 0]
+    def transposed_deviations(self, weights: Array) -> Array:
+        """Apply the transpose of `deviations`."""
+        steps, roots, order = self._chain
+        gathered = backwards(steps, self._by_state(weights[..., order]))
+        return _by_term(product(transposed(roots), gathered))
+
+
+def _by_term(states: Array) -> Array:
+    """Reshape (any, states, classes, points) to (any, terms, points)."""
+    count, n_states, n_classes, n_points = states.shape
+    return states.swapaxes(1, 2).reshape(count, n_classes * n_states, n_points)

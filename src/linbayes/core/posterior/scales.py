@@ -1,54 +1,41 @@
-"""What is reported of the hyperparameters: groups' sds and correlations, and smooths' edf."""
+"""What is reported of the hyperparameters: those that each grouping names, and smooths' edf."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import combinations
-from typing import Any
 
 import numpy as np
 from scipy.special import ndtr
 
 from linbayes.core.common import checks
 from linbayes.core.integration.lattice import weighted_quantiles
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, row_squares
-from linbayes.core.priors.paths import Dynamics
-from linbayes.core.summaries.layout import Grouping, Layout
+from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
+from linbayes.core.priors.groups import Reported
+from linbayes.core.priors.registry import kind_of
+from linbayes.core.priors.series import SeriesRoot
+from linbayes.core.summaries.layout import Layout
 
 _EDGES = np.linspace(-3.6, 3.6, 120)  # normal scores, between which each kept quantile stands
 
 
+def reported_hyperparameters(layout: Layout) -> list[Reported]:
+    return [named for group in layout.groups for named in kind_of(group).reported(group)]
+
+
 def scale_names(layout: Layout) -> list[tuple[str, str, str | None]]:
     """Name each hyperparameter by its group, its term, and for a correlation the other term."""
-    names: list[tuple[str, str, str | None]] = []
-    for group in layout.groups:
-        if group.timeline:
-            names += [(group.name, "sd", None), (group.name, "correlation", None)]
-            continue
-        names += [(group.name, term, None) for term in group.terms]
-        names += [(group.name, group.terms[a], group.terms[b]) for a, b in _pairs(group)]
-    return names
-
-
-def _pairs(group: Grouping) -> list[tuple[int, int]]:
-    return [pair for places in group.sets for pair in combinations(places, 2)]
+    return [(named.group, named.term, named.other) for named in reported_hyperparameters(layout)]
 
 
 def scale_values(
-    layout: Layout, roots: Sequence[Array], dynamics: Mapping[int, Dynamics]
+    layout: Layout, roots: Sequence[Array], series: Mapping[int, SeriesRoot]
 ) -> list[Vector]:
-    """Return each named hyperparameter's value at each node, for the raw columns."""
+    """Return each named hyperparameter's value at each node, from each grouping's root."""
     values = []
     for number, (group, root) in enumerate(zip(layout.groups, roots, strict=True)):
-        raw = group.to_raw @ root
-        sds = np.sqrt(row_squares(raw))
-        if group.timeline:
-            values += [sds[:, 0], np.where(sds[:, 0] > 0, dynamics[number].correlations, np.nan)]
-            continue
-        unit = raw / np.where(sds > 0, sds, np.nan)[:, :, None]
-        values += list(sds.T)
-        values += [np.clip((unit[:, a] * unit[:, b]).sum(axis=1), -1, 1) for a, b in _pairs(group)]
+        dynamics = series[number].dynamics if number in series else ()
+        values += kind_of(group).reported_values(group, root, dynamics)
     return values
 
 
@@ -76,10 +63,11 @@ class Scales:
         quantiles = np.array([weighted_quantiles(sample, weights, places) for sample in values])
         return Scales(quantiles[:, len(kept) // 2], quantiles, kept, edf, shares)
 
-    def quantiles(self, number: int, probabilities: Any) -> Vector:
+    def quantiles(self, number: int, probabilities: Vector | Sequence[float] | float) -> Vector:
         return weighted_quantiles(self.values[number], self.weights, probabilities)
 
-    def table(self, layout: Layout, level: float) -> dict[str, Any]:
+    def table(self, layout: Layout, level: float) -> dict[str, Sequence[str | None] | Vector]:
+        """Tabulate each named hyperparameter's estimate and interval."""
         tail, names = (1 - checks.interval_level(level)) / 2, scale_names(layout)
         ends = np.array([self.quantiles(number, [tail, 1 - tail]) for number in range(len(names))])
         columns = {
@@ -90,7 +78,7 @@ class Scales:
         estimate = self.estimates[: len(names)]
         # An estimate at its boundary lies beyond any quantile.
         lower, upper = np.fmin(lower, estimate), np.fmax(upper, estimate)
-        return columns | {"estimate": estimate, "lower": lower, "upper": upper}
+        return {**columns, "estimate": estimate, "lower": lower, "upper": upper}
 
     def smoothed(
         self, number: int, values: Vector, weights: Vector, nodes: Indices, u: Vector

@@ -216,6 +216,10 @@ class StateSpaceRoot(LevelRoot, ABC):
     def _states(self, u: Array) -> Array:
         return forwards(self.transition_matrices, product(self.innovation_roots, u))
 
+    def _transposed_states(self, weights: Array) -> Array:
+        gathered = backwards(self.transition_matrices, weights)
+        return product(transposed(self.innovation_roots), gathered)
+
     def effects(self, u: Array) -> Array:
         return self._states(u[:, :, None])[:, :, 0]
 
@@ -223,8 +227,7 @@ class StateSpaceRoot(LevelRoot, ABC):
         return self._by_effect(self._states(self._by_state(matrix)))
 
     def transposed_times(self, matrix: Array) -> Array:
-        gathered = backwards(self.transition_matrices, self._by_state(matrix))
-        return self._by_effect(product(transposed(self.innovation_roots), gathered))
+        return self._by_effect(self._transposed_states(self._by_state(matrix)))
 
     @property
     def diagonal(self) -> Matrix:

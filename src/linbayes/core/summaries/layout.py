@@ -1,4 +1,4 @@
-"""What the columns of a design mean: their names, their terms, and how they were recoded."""
+"""This module says what a design's columns mean: their names, terms and priors."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class NumericFactor:
 
 @dataclass(frozen=True)
 class TermPrior:
-    """A term whose default prior is more than one sd for each of its columns."""
+    """What the default prior must know of a term that needs more than an sd for each column."""
 
     term: str
     factors: tuple[NumericFactor, ...]
@@ -65,7 +65,7 @@ class TermPrior:
 
 @dataclass(frozen=True)
 class SmoothColumns:
-    """The part of a smooth that bends: its slopes are τ root @ z, with z standard normal.
+    """The prior of a smooth's nonlinear part: its slopes are τ root @ z, with z standard normal.
 
     A surface has a τ for each direction, and z then has the precision Σ share / τ².
     """
@@ -80,30 +80,48 @@ class SmoothColumns:
 
 @dataclass(frozen=True)
 class Grouping:
-    """Effects that vary by the levels of one column, or of several combined."""
+    """A term whose effects vary by level: by the labels of some columns, or by time."""
 
     name: str
-    levels: tuple[str, ...]
-    terms: tuple[str, ...]
+    levels: tuple[str, ...]  # of a series term, the labels of its series
+    terms: tuple[str, ...]  # the effects that each level has
     sets: tuple[range, ...]  # of the terms that are correlated; an intercept comes first in its set
     shift: Vector  # taken from each column before fitting
     known_sd: float = 0.0  # of an intercept that is in no set, in the unit of η
     labels: tuple[str, ...] = ()  # of each term's predictor, as in "zeros". The mean's is "".
     # Among classes, each predictor has the same terms, and this mixes independent effects for them.
     mixing: Matrix | None = None
-    # A path has an effect at each point of this, and `levels` then names its series.
+    # A series term has a level at each point of its timeline. Its prior is the process of this name
+    # in `priors.registry`, made with these options. Other groupings' levels are exchangeable.
     timeline: Timeline | None = None
+    process: str = ""
+    options: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def n_levels(self) -> int:
         return len(self.timeline or self.levels)
 
-    def is_intercept(self, at: int) -> bool:
-        return self.terms[at] == labelled(self.labels[at] if self.labels else "", INTERCEPT)
+    @property
+    def times(self) -> Timeline:
+        """The timeline of a grouping that is known to have one."""
+        assert self.timeline is not None
+        return self.timeline
+
+    @property
+    def term_labels(self) -> tuple[str, ...]:
+        return self.labels or ("",) * len(self.terms)
+
+    @property
+    def n_distinct_terms(self) -> int:
+        """The number of its terms, counting once those that classes each have a copy of."""
+        return len(self.terms) if self.mixing is None else len(self.terms) // len(self.mixing)
+
+    def is_intercept(self, term: int) -> bool:
+        return self.terms[term] == labelled(self.term_labels[term], INTERCEPT)
 
     @property
     def to_raw(self) -> Matrix:
-        """From effects on the shifted columns to those on the raw ones."""
+        """The matrix that takes effects on the shifted columns to those on the raw ones."""
         matrix = np.eye(len(self.terms))
         for places in self.sets:  # only those beside an intercept are shifted
             matrix[places[0], places] -= self.shift[places]
@@ -124,7 +142,10 @@ class LargeCategory:
 
 @dataclass(frozen=True)
 class Recoding:
-    """From coefficients on centred powers to those on raw powers: raw = (high + low) @ fitted."""
+    """The map from coefficients on centred powers to those on raw powers.
+
+    It is raw = (high + low) @ fitted, where `low` holds what rounding took from `high`.
+    """
 
     positions: Indices  # in the coefficient vector, intercept first
     high: Matrix
@@ -136,6 +157,7 @@ class Recoding:
         return raw
 
     def apply_doubled(self, high: Vector, low: Vector) -> Vector:
+        """Apply it in doubled precision, to the coefficients high + low."""
         part, part_low = high[self.positions], low[self.positions]
         total, error = doubled.dot(self.high.T, part)
         raw = high + low
@@ -145,7 +167,10 @@ class Recoding:
 
 @dataclass(frozen=True)
 class Layout:
-    """Coefficient vectors always have a first place for the intercept; it is 0 if there's none."""
+    """The names, terms and priors of a design's columns.
+
+    A vector of coefficients is [intercept, slopes]. The first is 0 if there is no intercept.
+    """
 
     names: tuple[str, ...]
     intercept: bool = True
@@ -180,62 +205,78 @@ class Layout:
 
     @property
     def n_own(self) -> int:
+        """The number of slopes that are the formula's, and come before the `constants`."""
         return len(self.names) - len(self.constants)
 
     @property
     def n_plain(self) -> int:
+        """The number of those that come before the smooths' columns."""
         return min(self.smooths[0].columns.start, self.n_own) if self.smooths else self.n_own
 
     @property
     def plain(self) -> Layout:
-        """Without its smooths, its groups and its further columns."""
-        nothing: dict[str, Any] = {"constants": range(0), "further": (), "cuts": range(0)}
-        return replace(self, names=self.names[: self.n_plain], smooths=(), groups=(), **nothing)
+        """The same layout without its smooths, its groupings and its further columns."""
+        return replace(
+            self,
+            names=self.names[: self.n_plain],
+            smooths=(),
+            groups=(),
+            constants=range(0),
+            further=(),
+            cuts=range(0),
+        )
 
     @property
     def lines(self) -> set[str]:
         """The columns that are only the straight part of a smooth, and mean nothing alone."""
         names = {line for smooth in self.smooths if smooth.columns for line in smooth.lines}
         owners = (owner for owner in self.owners if names & set(owner.name.split(":")))
-        return {self.names[at] for owner in owners for at in owner.columns}
+        return {self.names[column] for owner in owners for column in owner.columns}
 
     @property
     def paths(self) -> tuple[Grouping, ...]:
+        """The groupings whose levels are times."""
         return tuple(group for group in self.groups if group.timeline)
 
     @property
     def plain_groups(self) -> tuple[Grouping, ...]:
+        """The groupings whose levels are exchangeable."""
         return tuple(group for group in self.groups if not group.timeline)
 
     @property
     def has_scales(self) -> bool:
+        """Whether some term has hyperparameters to learn."""
         return bool(self.smooths or self.groups)
 
     @property
     def terms(self) -> tuple[str, ...]:
+        """The names of the coefficients that are reported."""
         first = [INTERCEPT] if self.intercept and not self.relative else []
-        return (*(self.names[at - 1] for at in self.cuts), *first, *self.names[: self.n_plain])
+        return (*(self.names[cut - 1] for cut in self.cuts), *first, *self.names[: self.n_plain])
 
     @property
     def reported(self) -> Any:
         """The places in a coefficient vector that `terms` names: a slice, unless it has cuts."""
-        own = slice(0 if self.intercept and not self.relative else 1, self.n_plain + 1)
-        return np.r_[self.cuts, own] if self.cuts else own
+        plain = slice(0 if self.intercept and not self.relative else 1, self.n_plain + 1)
+        return np.r_[self.cuts, plain] if self.cuts else plain
 
     def raw(self, centred: Array, centre: Vector) -> Array:
-        """Coefficients (on the first axis) as users read them, from those about `centre`."""
-        coefficients, own = centred.copy(), self.n_own if self.further else None
-        coefficients[0] -= centred[1:][:own].T.dot(centre[:own]).T
+        """Return coefficients, on the first axis, as users read them, from those about `centre`."""
+        coefficients = centred.copy()
+        of_first = slice(self.n_own if self.further else None)
+        coefficients[0] -= centred[1:][of_first].T.dot(centre[of_first]).T
         if self.recoding is not None:
             coefficients = self.recoding.apply(coefficients)
         for layout, place in self.further:
             coefficients[place] = layout.raw(centred[place], centre[place.start : place.stop - 1])
         if self.cuts:
-            coefficients[self.cuts] = -coefficients[self.cuts] - self.relative * coefficients[0]
+            coefficients[self.cuts] = -coefficients[self.cuts]
+            if self.relative:
+                coefficients[self.cuts] -= coefficients[0]
         return coefficients
 
     def mixed_rows(self, centre: Vector) -> tuple[Indices, Matrix]:
-        """The raw coefficients that mix several centred ones: their places, and the mixtures."""
+        """Return the places and the weights of raw coefficients that mix several centred ones."""
         if self.further:
             return np.arange(len(centre) + 1), self.raw(np.eye(len(centre) + 1), centre)
         positions = np.zeros(1, np.intp) if self.recoding is None else self.recoding.positions

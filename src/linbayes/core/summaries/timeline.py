@@ -1,10 +1,9 @@
-"""The times at which some series were seen, and where other times stand among those."""
+"""This module holds the times at which some series were seen, and places other times among them."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +22,7 @@ def as_points(series: Indices, times: Vector) -> Points:
 
 
 def gaps_between(points: Points) -> Vector:
-    """From each sorted point back to the one before it. Infinite where a series starts."""
+    """Return the time from each sorted point back to the last, or inf where a series starts."""
     changes = np.diff(points, prepend=-1)
     return np.where(changes.real == 0, changes.imag, np.inf)
 
@@ -46,15 +45,15 @@ class NewPoints:
 
 @dataclass(frozen=True)
 class Timeline:
-    """Its points are a path's levels, in the order of their series and then of their times."""
+    """The points that are a series term's levels, in the order of their series and their times."""
 
     series: Indices
     times: Vector
-    step: float  # the distance in time over which the stated correlation holds
+    step: float  # the unit of time in which a process's gaps and hyperparameters are stated
 
     @staticmethod
     def of(points: Points, step: float | None = None) -> Timeline:
-        """From sorted, distinct points. By default, the step is their median gap."""
+        """Make it from sorted, distinct points. By default, the step is their median gap."""
         return Timeline(points.real.astype(np.intp), points.imag.copy(), step or _step(points))
 
     def __len__(self) -> int:
@@ -66,11 +65,12 @@ class Timeline:
 
     @cached_property
     def gaps(self) -> Vector:
+        """The steps from each point back to the last, which are infinite where a series starts."""
         return gaps_between(self._evened(self.points)) / self.step
 
     @cached_property
     def has_whole_steps(self) -> bool:
-        """Whether every gap is a whole number of steps, so that a correlation can be negative."""
+        """Whether every gap is a whole number of steps."""
         gaps = self.gaps[np.isfinite(self.gaps)]
         return bool((np.abs(gaps - np.maximum(np.rint(gaps), 1)) < _NEARLY_WHOLE).all())
 
@@ -78,9 +78,8 @@ class Timeline:
     def _dates(self) -> MonthlyDates | None:
         """Its calendar, if its step is in months. A median of those may end in a half."""
         halves = 2 * self.step / MEAN_MONTH
-        return (
-            MonthlyDates.of(self.times) if abs(halves / max(round(halves), 1) - 1) < 1e-12 else None
-        )
+        is_in_months = abs(halves / max(round(halves), 1) - 1) < 1e-12
+        return MonthlyDates.of(self.times) if is_in_months else None
 
     def _evened(self, points: Points) -> Points:
         """Move the points to a clock on which its steps are equally long."""
@@ -88,7 +87,7 @@ class Timeline:
 
     @cached_property
     def span(self) -> float:
-        """Of its longest series, in steps."""
+        """The length of its longest series, in steps."""
         return float(np.bincount(self.series, np.nan_to_num(self.gaps, posinf=0.0)).max())
 
     @cached_property
@@ -101,24 +100,24 @@ class Timeline:
         return float(self._ends[0] + self.span * self.step / 2)
 
     def find(self, points: Points) -> tuple[Indices, Mask]:
-        """The place of each, and whether it was seen at all."""
+        """Return the place of each point among its own, and whether it is there at all."""
         order = np.argsort(points, kind="stable")  # a search in order stays in the cache
         places = np.empty(len(points), np.intp)
         places[order] = np.minimum(np.searchsorted(self.points, points[order]), len(self) - 1)
         return places, self.points[places] == points
 
     def beside(self, points: Points) -> NewPoints:
-        """Of sorted, distinct points that were not seen."""
+        """Place sorted, distinct points that were not seen among its own."""
         after = np.searchsorted(self.points, points)
         neighbours = np.clip([after - 1, after], 0, len(self) - 1)
         evened = self._evened(points)
         away = (evened - self._evened(self.points[neighbours])) * [[1], [-1]]
-        found = (away.real == 0) & (away.imag > 0)
-        since, until = np.where(found, away.imag / self.step, np.inf)
+        has_neighbour = (away.real == 0) & (away.imag > 0)
+        since, until = np.where(has_neighbour, away.imag / self.step, np.inf)
         gaps = np.where(np.diff(after, prepend=-1) == 0, gaps_between(evened) / self.step, np.inf)
         starts = evened.imag[np.searchsorted(points.real, points.real)]
-        phases = np.select(list(found), [since, -until], (evened.imag - starts) / self.step)
-        neighbours = np.where(found, neighbours, neighbours[::-1])
+        phases = np.select(list(has_neighbour), [since, -until], (evened.imag - starts) / self.step)
+        neighbours = np.where(has_neighbour, neighbours, neighbours[::-1])
         first, last = self._evened(as_points(np.zeros(2, np.intp), self._ends)).imag / self.step
         steps = evened.imag / self.step
         # Where the series began at different times, none is older than the longest.
@@ -141,13 +140,13 @@ def _step(points: Points) -> float:
 
 @dataclass(frozen=True)
 class Neighbours:
-    """For arranged rows at new times of one path: the seen points that they follow from."""
+    """The seen points that arranged rows at new times of one series term follow from."""
 
     levels: Indices  # (2, rows)
     weights: Array  # (2, nodes, terms, rows), and 0 for the other rows
     starts: Indices | None  # of each term's columns in the arranged rows, if the series has any
 
-    def __getitem__(self, rows: Any) -> Neighbours:
+    def __getitem__(self, rows: slice | Indices | Mask) -> Neighbours:
         return Neighbours(self.levels[:, rows], self.weights[..., rows], self.starts)
 
     def of_terms(self, kept: Mask) -> Neighbours:

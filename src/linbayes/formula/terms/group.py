@@ -109,12 +109,12 @@ class GroupTerm:
 
     @property
     def is_path(self) -> bool:
-        return self.levels.node.op == "ar1"
+        """Whether its levels are times."""
+        return False
 
     @property
     def name(self) -> str:
-        """Each formula has a path of its own, where they share a grouping."""
-        return labelled(self.labels[0] if self.is_path else "", self.levels.node.name)
+        return self.levels.node.name
 
     @property
     def written(self) -> str:
@@ -153,13 +153,12 @@ class GroupTerm:
             )
         sets = [places for places in sets if places]
         return Grouping(
-            self.name,
+            name,
             self.levels.levels,
             tuple(terms),
             tuple(sets),
             np.array(shift),
             labels=tuple(labels),
-            timeline=self.levels.timeline,
         )
 
     def rows(self, chunk: Chunk, found: Mapping[Term, Entries]) -> LevelRows:
@@ -178,7 +177,7 @@ def nesting(groupings: Sequence[Levels]) -> dict[tuple[int, int], Indices]:
     """Where one grouping has all of another's columns and more: its levels' outer levels."""
     found = {}
     for at, inner in enumerate(groupings):
-        # A path's levels lie within whatever its series do.
+        # The points of a series lie within whatever the series does.
         timeline = inner.timeline
         columns = inner.node.children[1:] if timeline else inner.node.children
         for other, outer in enumerate(groupings):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from linbayes.formula import evaluate
-from linbayes.formula.expressions import Node
+from linbayes.formula.expressions import SERIES, Node
 from linbayes.formula.terms.basis import Bumps, Polynomial
 from linbayes.formula.terms.category import Category, Strata
 from linbayes.formula.terms.group import Levels
@@ -21,7 +21,7 @@ TERMS: dict[str, type[Term]] = {
     "s": Smooth,
     "s:": VaryingSlope,  # which the parser makes of s(x):z
     "te": Surface,
-    "ar1": Times,
+    SERIES: Times,  # which the parser makes of any function in `core.priors.registry`
     "offset": Offset,
 }
 

@@ -1,18 +1,25 @@
-"""`ar1(t | g)`: a path in time for each series. Its levels are the points that the rows are at."""
+"""`f(t | g)`: a process in time for each series. Its levels are the points that the rows are at.
+
+The function f is any that `core.priors.registry` lists. Its node holds that name as its value.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 import numpy as np
 
 from linbayes.core.common.columns import Chunk
 from linbayes.core.linalg.arrays import Indices, Mask
+from linbayes.core.priors.registry import PROCESSES
+from linbayes.core.summaries.blocks import LevelRows
+from linbayes.core.summaries.layout import Grouping, labelled
 from linbayes.core.summaries.timeline import NewPoints, Points, Timeline, as_points
 from linbayes.formula import evaluate
 from linbayes.formula.expressions import Node, grouping_node
-from linbayes.formula.terms.group import ABSENT, Levels
+from linbayes.formula.terms.group import ABSENT, GroupTerm, Levels
+from linbayes.formula.terms.term import Entries, Term
 
 Point = tuple[str, float]
 """The label of a series, and a time."""
@@ -55,9 +62,9 @@ class Times(Levels):
         labels = np.array([*self.levels, *new], object)[points.real.astype(np.intp)]
         return list(zip(labels.tolist(), points.imag.tolist(), strict=True))
 
-    def numbered(self, labelled: Iterable[Point]) -> tuple[Points, dict[str, int]]:
+    def numbered(self, points: Iterable[Point]) -> tuple[Points, dict[str, int]]:
         """In order, with the numbers of their series. New series go by their labels."""
-        labels, times = zip(*labelled, strict=True)
+        labels, times = zip(*points, strict=True)
         every = (*self.levels, *sorted(set(labels) - set(self.levels)))
         numbers = {label: at for at, label in enumerate(every)}
         return np.sort(
@@ -77,9 +84,9 @@ class Times(Levels):
     @cached_property
     def expected(self) -> tuple[NewPoints, dict[str, int]] | None:
         """Where all blocks must number the new points alike: those, and their series' numbers."""
-        if not (labelled := self.learned.ahead.get(self.node.text)):
+        if not (expected := self.learned.ahead.get(self.node.text)):
             return None
-        points, numbers = self.numbered(labelled)
+        points, numbers = self.numbered(expected)
         return self.timeline.beside(points), numbers
 
     def codes(self, chunk: Chunk) -> tuple[Indices, NewPoints | tuple[str, ...]]:
@@ -99,3 +106,42 @@ class Times(Levels):
             np.searchsorted(new.points, points), len(new) - 1
         )
         return codes, new
+
+
+class SeriesTerm(GroupTerm):
+    """A series in one formula. A level's effects are the states of its process."""
+
+    @property
+    def is_path(self) -> bool:
+        return True
+
+    @property
+    def name(self) -> str:
+        """Formulas share a grouping, but each has a series of its own."""
+        return labelled(self.labels[0], self.levels.node.name)
+
+    @cached_property
+    def _states(self) -> Mapping[str, float]:
+        node = self.levels.node
+        return PROCESSES[node.value](**node.options).states
+
+    @cached_property
+    def grouping(self) -> Grouping:
+        label, n_states = self.labels[0], len(self._states)
+        return Grouping(
+            self.name,
+            self.levels.levels,
+            terms=tuple(labelled(label, state) for state in self._states),
+            sets=tuple(range(state, state + 1) for state in range(n_states)),
+            shift=np.zeros(n_states),
+            labels=(label,) * n_states,
+            timeline=self.levels.timeline,
+            process=self.levels.node.value,
+            options=self.levels.node.options,
+        )
+
+    def rows(self, chunk: Chunk, found: Mapping[Term, Entries]) -> LevelRows:
+        z = np.empty((len(chunk), len(self._states)), order="F")
+        z[:] = list(self._states.values())
+        codes, new = self.levels.codes(chunk)
+        return LevelRows(codes, z, new)

@@ -35,7 +35,7 @@ from linbayes.model.fitting.noiseless_levels import require_scatter
 from linbayes.model.fitting.origins import with_near_origins
 from linbayes.model.fitting.own_means import with_own_means
 from linbayes.model.fitting.planning import Plan
-from linbayes.model.fitting.series import random_walks
+from linbayes.model.fitting.series import series_notices
 from linbayes.model.fitting.small_weights import blaming_small_weights, with_small_weights_said
 from linbayes.model.fitting.statuses import learn_statuses
 from linbayes.model.fitting.survival_tables.lengths import require_events_after_zero
@@ -213,7 +213,7 @@ def fit_plan(
             *_idle_options(options, plan.weights),
             *no_trials(empty),
             *too_coarse,
-            *random_walks(design, found),
+            *series_notices(design, found),
             *_unreplicated_slopes(design, method, found),
             *_counts_below_zero(design, method, found, seen),
         ),

@@ -19,7 +19,7 @@ from linbayes.errors import InputError, counted, listing
 from linbayes.formula import censoring, evaluate, trials
 from linbayes.formula.dates import as_days, check_dates
 from linbayes.formula.design import Design
-from linbayes.formula.expressions import CENSORED, LABELLERS, Node
+from linbayes.formula.expressions import CENSORED, LABELLERS, SERIES, Node
 from linbayes.formula.knots import Counts
 from linbayes.formula.nulls import require_no_text
 from linbayes.formula.parser import Formula, parse
@@ -284,14 +284,14 @@ def trial_classes(response: Node, event: Any, has_baseline: bool) -> tuple[str, 
 def _require_numbers(nodes: list[Node], schema: Schema) -> None:
     """Where a term's own remedy says more than the message of any text that is no number."""
     require_no_text(nodes, schema.kinds, schema.digits_as_text)
-    for node in (node for node in nodes if node.op in ("ar1", "te", "s:")):
+    for node in (node for node in nodes if node.op in (SERIES, "te", "s:")):
         first, *others = node.children
-        for each in {"ar1": [first], "te": node.children, "s:": others}[node.op]:
+        for each in {SERIES: [first], "te": node.children, "s:": others}[node.op]:
             if each.name in schema.digits_as_text or not evaluate.is_categorical(
                 each.bare, schema.kinds
             ):
                 continue
-            if node.op == "ar1":
+            if node.op == SERIES:
                 raise InputError(
                     f"{node.text} needs numbers or dates as its times, and {each.name} holds "
                     "labels. If those are dates, give date_format (--date-format)."
@@ -341,7 +341,7 @@ def column_kinds(nodes: list[Node], found: Mapping[str, Kind]) -> dict[str, Kind
         elif node.op in (*LABELLERS, "|"):
             for child in node.children:
                 visit(child.bare, "category")
-        elif node.op == "ar1":
+        elif node.op == SERIES:
             visit(node.children[0], "number")
         else:
             for child in node.children:

@@ -11,13 +11,13 @@ import numpy as np
 from linbayes.core.common.columns import Chunk
 from linbayes.core.common.notices import Notice
 from linbayes.core.fits.fit import Fit, grouped
+from linbayes.core.priors.registry import process_of
+from linbayes.core.priors.series import Estimate
 from linbayes.core.summaries.timeline import Points, Timeline, gaps_between
 from linbayes.errors import InputError, counted, listing, quoted
 from linbayes.formula.design import Design
 from linbayes.formula.terms.series import Times
 from linbayes.model.rows import UsableRows
-
-_NEAR_ONE, _OVER_SPAN = 0.99, 0.7  # a correlation over one step, and over a whole series
 
 
 def _terms(design: Design) -> list[Times]:
@@ -70,20 +70,17 @@ def lone_times(design: Design) -> Iterator[Notice]:
             yield Notice("data", text)
 
 
-def random_walks(design: Design, fit: Fit) -> Iterator[Notice]:
-    """Where a correlation can't be told from 1."""
+def series_notices(design: Design, fit: Fit) -> Iterator[Notice]:
+    """Yield what each series' process has to say of its estimated hyperparameters."""
     if not design.layout.paths:
         return
-    scales = grouped(fit, design.layout).group_scales(fit.laid_out(design.layout), 0.95)
-    places = {key: at for at, key in enumerate(zip(scales["group"], scales["term"], strict=True))}
-    for path in design.layout.paths:
-        assert path.timeline is not None
-        at = places[path.name, "correlation"]
-        estimate, upper = scales["estimate"][at], scales["upper"][at]
-        if estimate > 0.9 and upper > max(_NEAR_ONE, _OVER_SPAN ** (1 / path.timeline.span)):
-            text = (
-                f"The correlation of {path.name} reaches 1, or can't be told from it: the series "
-                "may wander like a random walk, with no level to return to. Forecasts allow for "
-                "that. If it has a trend or a season instead, put that in the formula."
+    table = grouped(fit, design.layout).group_scales(fit.laid_out(design.layout), 0.95)
+    for series in design.layout.paths:
+        estimates = {
+            table["term"][row]: Estimate(
+                table["estimate"][row], table["lower"][row], table["upper"][row]
             )
-            yield Notice("data", text)
+            for row, group in enumerate(table["group"])
+            if group == series.name
+        }
+        yield from process_of(series).notices(series, estimates)

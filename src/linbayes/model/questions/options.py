@@ -18,6 +18,7 @@ from linbayes.core.common.notices import Notice, announce
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.engine.forks import require_polars
 from linbayes.errors import InputError, counted, listing, quoted, suggestion
+from linbayes.formula.expressions import SERIES
 from linbayes.formula.nulls import Nullable
 from linbayes.model.predicting import costs
 from linbayes.model.predicting.request import Request
@@ -121,7 +122,7 @@ class Range:
     @staticmethod
     def of(request: Request, name: str, ends: Sequence[Any]) -> Range:
         lever, design = Lever.of(request.state, name), request.state.design
-        if lever.name in design.dispensable or any(node.op == "ar1" for node in lever.nodes):
+        if lever.name in design.dispensable or any(node.op == SERIES for node in lever.nodes):
             raise InputError(f"{name} is the time of a series. Give it a list, and not a range.")
         low, high = (lever.number(lever.label(end, "Its range")) for end in ends)
         if low is None or high is None or not (low < high and math.isfinite(high - low)):

@@ -15,7 +15,7 @@ from linbayes.errors import InputError, listing, quoted, suggestion
 from linbayes.formula import evaluate
 from linbayes.formula.dates import as_typed_days
 from linbayes.formula.design import Design
-from linbayes.formula.expressions import COMPARISONS, LABELLERS, Node
+from linbayes.formula.expressions import COMPARISONS, LABELLERS, SERIES, Node
 from linbayes.model.state import State
 
 MOST_SETTINGS = 200
@@ -87,7 +87,7 @@ class Lever:
 
     def jumps(self) -> list[Notice]:
         """A slope can't see a comparison or a path. If that is all, it is an error."""
-        abrupt = (*COMPARISONS, "ar1")
+        abrupt = (*COMPARISONS, SERIES)
         if not (found := list(dict.fromkeys(self._within(abrupt)))):
             return []
         names = listing(node.text for node in found)
@@ -97,7 +97,7 @@ class Lever:
                 f"{self.name} enters only through {names}, so it has no slope. "
                 "Give two values in at."
             )
-        what = "the path of" if found[0].op == "ar1" else "the jump at"
+        what = "the path of" if found[0].op == SERIES else "the jump at"
         text = f"The slope leaves out {what} {names}. For the whole, give two values in at."
         return [Notice("data", text)]
 
