@@ -10,9 +10,10 @@ from functools import partial
 import polars as pl
 
 from linbayes.core.common.columns import Chunk, Kind, resolve_name
+from linbayes.core.common.labels import separate_names
 from linbayes.core.common.notices import Notice, announce
 from linbayes.engine.parts import LocalParts, Parts
-from linbayes.errors import InputError
+from linbayes.errors import InputError, UnknownColumnError
 from linbayes.sources.columnar import ColumnarFile
 from linbayes.sources.convert import Converter
 from linbayes.sources.dates import day_formats
@@ -54,12 +55,12 @@ class Table(ABC):
         """A column that isn't found may be under a title, in a file with no header, or garbled."""
         try:
             yield
-        except InputError as error:
+        except UnknownColumnError as error:
             hints = [
                 (schema or self.schema).hint,
                 *(n.text for n in self.notices if "--names" in n.text or "--encoding" in n.text),
             ]
-            if "has no column" not in str(error) or not any(hints):
+            if not any(hints):
                 raise
             raise InputError(" ".join([str(error), *filter(None, hints)])) from error
 
@@ -90,7 +91,8 @@ class Table(ABC):
                     f"The model needs both {taken[here]} and {name}, "
                     f"and the data{role} has only {here}."
                 )
-        kept = list(dict.fromkeys(resolve_name(name, schema.kinds, role) for name in keep))
+        to_keep = (name for text in keep for name in separate_names(text, schema.kinds))
+        kept = list(dict.fromkeys(resolve_name(name, schema.kinds, role) for name in to_keep))
         for name in (*taken, *kept):
             if conflict := self.schema.conflicts.get(name) or schema.conflicts.get(name):
                 raise InputError(conflict)
