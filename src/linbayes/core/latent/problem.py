@@ -27,7 +27,6 @@ from linbayes.engine.progress import report_step
 from linbayes.engine.threads import ordered_map, threaded_pass
 
 T = TypeVar("T")
-Batch = TypeVar("Batch", Matrix, Indices)  # points, or the numbers of nodes
 P = TypeVar("P", bound="ScaleProblem")
 
 CELLS = 2**21  # of all the nodes that are worked on at once
@@ -125,7 +124,7 @@ class ScaleProblem(ABC):
         """
         return bool(self.layout.censored) and self.learns_dispersion
 
-    def batches(self, points: Batch) -> Iterator[Batch]:
+    def batches(self, points: Matrix) -> Iterator[Matrix]:
         """Yield the points in runs whose factors fit in memory together, and report progress."""
         done = 0
         for batch in runs(points, CELLS // self.cells):
@@ -134,8 +133,11 @@ class ScaleProblem(ABC):
             yield batch
             done += len(batch)
 
-    def in_threads(self, work: Callable[[Batch], T], points: Batch) -> list[T]:
-        """Work on each batch. A factor too large to share the memory uses BLAS's threads."""
+    def in_threads(self, work: Callable[[Any], T], points: Any) -> list[T]:
+        """Work on each batch. A factor too large to share the memory uses BLAS's threads.
+
+        `points` is a matrix of points, or a vector of the numbers of nodes.
+        """
         if self.cells > CELLS:
             return list(map(work, self.batches(points)))
         with threaded_pass():
