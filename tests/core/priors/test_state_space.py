@@ -321,12 +321,13 @@ def test_it_is_summarised_drawn_from_and_saved(tmp_path):
     same_tables(lb.load(tmp_path / "model.json").predict(new), table)
 
 
-def test_counts_follow_a_wave_into_the_future(tmp_path):
+@pytest.mark.parametrize("name", ["bayes-poisson", "poisson"])
+def test_counts_follow_a_wave_into_the_future(name, tmp_path):
     times = np.arange(70.0)
     sine, cosine = np.sin(2 * np.pi * times / 7), np.cos(2 * np.pi * times / 7)
     counts = np.random.default_rng(0).poisson(np.exp(3 + sine))
     rows = pl.DataFrame({"t": times, "y": counts, "sine": sine, "cosine": cosine})
-    lb.fit("y ~ wave(t, 7)", rows[:56], "bayes-poisson").save(tmp_path / "model.json")
+    lb.fit("y ~ wave(t, 7)", rows[:56], name).save(tmp_path / "model.json")
     # This wave doesn't change, so the forecasts are near those of a regression on it.
     fixed = lb.fit("y ~ sine + cosine", rows[:56], "poisson").predict(rows[56:])
     close(lb.load(tmp_path / "model.json").predict(rows[56:])["mean"], fixed["mean"], 0.1)
