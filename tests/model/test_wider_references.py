@@ -75,9 +75,9 @@ def use_the_sampled_path_prior(monkeypatch):
         rho = expit(theta[:, 1])
         return log_half_t(theta[:, 0] - np.log1p(-(rho**2)) / 2) + np.log(rho * (1 - rho))
 
-    monkeypatch.setattr("linbayes.core.priors.groups.PathPrior.log_density", log_density)
+    monkeypatch.setattr("linbayes.core.priors.ar1.AutoregressionPrior.log_density", log_density)
     monkeypatch.setattr("linbayes.core.summaries.timeline.Timeline.has_whole_steps", False)
-    monkeypatch.setattr("linbayes.core.latent.integral.modes_with_walks", lambda *_: ())
+    monkeypatch.setattr("linbayes.core.latent.integral.other_modes", lambda *_: ())
 
 
 def under_todays_priors(each):

@@ -69,7 +69,7 @@ def curve(
     `Model.means`, except that "known" draws an average group. A model with no predictors, such as
     ``y ~ 1``, is drawn along any numeric column, or the row number.
 
-    Along the time of an ``ar1`` term, it draws the longest series, or several with `by`, and a
+    Along the time of a series term, it draws the longest series, or several with `by`, and a
     forecast for `ahead` units of time: by default a fifth of the time seen.
 
     Examples
@@ -87,7 +87,7 @@ def curve(
         request.require_mean([])
         return _along_series(request, sample, time, by, ahead, (level, draws, response), axes(ax))
     if ahead is not None:
-        raise InputError("ahead is for a plot along the time of an ar1 term.")
+        raise InputError("ahead is for a plot along the time of a series term.")
     ax = axes(ax)
     axis = Axis.laid(state, sample, x, ax)
     name, grid, at, seen, discrete = axis.name, axis.grid, axis.at, axis.seen, axis.discrete

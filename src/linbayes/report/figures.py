@@ -16,6 +16,7 @@ from linbayes.core.decision.loss import Loss, cost_columns
 from linbayes.core.fits.fit import of_classes, of_numbers
 from linbayes.core.linalg.arrays import Vector
 from linbayes.errors import InputError
+from linbayes.formula.expressions import SERIES
 from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.predicting.request import Request
 from linbayes.plot import rows
@@ -125,7 +126,7 @@ def _for_series_and_surfaces(
     model: Fitted, request: Request, few: rows.Thinned, level: float
 ) -> list[Drawing]:
     factors, found = request.state.design.factors, list[Drawing]()
-    for time in dict.fromkeys(node.children[0].name for node in factors if node.op == "ar1"):
+    for time in dict.fromkeys(node.children[0].name for node in factors if node.op == SERIES):
         draw = partial(plot.curve, model, few, time, units=request.units, level=level)
         caption = "Past the dotted line is the forecast, whose bands widen with the distance."
         found.append((f"The series along {time}", caption, draw))

@@ -14,7 +14,7 @@ from linbayes.core.factors import kept_levels
 from linbayes.core.factors.protocol import ConstantProducts, joined_information
 from linbayes.core.factors.registry import KINDS, kind_of, structure_for
 from linbayes.core.linalg.chains import transposed
-from linbayes.core.priors.paths import Dynamics, PathRoot
+from linbayes.core.priors import ar1
 from linbayes.core.priors.roots import ColumnRoot, LevelRoot, Roots, StateSpaceRoot
 from linbayes.core.summaries.blocks import Block, LevelRows
 from linbayes.core.summaries.layout import Grouping, Layout
@@ -58,7 +58,7 @@ class Autoregression(Independent):
         rates = np.copysign(np.log(np.abs(correlations)), correlations)
         gaps = np.tile(np.diff(TIMES, prepend=-np.inf), self.n_levels // len(TIMES))
         values = super().root(parameters[:, :-1]).values
-        return PathRoot(values, self.n_levels, Dynamics.stationary(rates), gaps)
+        return ar1.Autoregression().root(values, ar1.Dynamics.stationary(rates), gaps)
 
     def dense_root(self, parameters):
         rho, lags = np.tanh(parameters[-1]), np.abs(TIMES[:, None] - TIMES).astype(int)

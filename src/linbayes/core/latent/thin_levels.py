@@ -122,7 +122,8 @@ class InnermostLevels:
         n_predictors = max(len(set(group.grouping.labels)), 1)
         shares = np.maximum(prior[:, None] - variances, 0.0) / or_one(prior[:, None])
         return InnermostLevels(
-            (group.mean**2 + group.sd**2) @ variances / n_predictors, shares.sum(axis=0)
+            (group.columns.mean**2 + group.columns.sd**2) @ variances / n_predictors,
+            shares.sum(axis=0),
         )
 
     @property

@@ -20,6 +20,7 @@ from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.linalg.arrays import Vector
 from linbayes.core.methods import registry
 from linbayes.core.methods.aliased import aliased_in_fit
+from linbayes.core.priors.registry import process_of
 from linbayes.core.solvers.absorbed import Absorbed
 from linbayes.core.solvers.problem import Problem
 from linbayes.core.solvers.start import Tally
@@ -98,8 +99,8 @@ class Method(ABC, Generic[F]):
             )
         if layout.paths and self.sandwiched:
             raise InputError(
-                "A series has no robust, clustered or survey errors. For many series, drop ar1() "
-                "and give their column as cluster."
+                "A series has no robust, clustered or survey errors. For many series, drop "
+                f"{layout.paths[0].process}() and give their column as cluster."
             )
         if layout.groups and (rows.cluster or (self.asks_for_sandwich and not rows.sampled)):
             raise InputError(
@@ -396,8 +397,8 @@ def scale_sentences(
     terms = {"groups": layout.plain_groups, "series": layout.paths, "smooths": layout.smooths}
     kinds = [kind for kind, present in terms.items() if present]
     sentences = [f"The scales of the {listing(kinds)} {how}."] if kinds else []
-    if layout.paths:
-        sentences.append("A series' correlation is that of two times one step apart.")
+    of_series = (sentence for series in layout.paths for sentence in process_of(series).sentences)
+    sentences += dict.fromkeys(of_series)
     if layout.lines:
         sentences.append(
             "A smooth's own column is only its straight part. Plot it to see the whole."

@@ -118,6 +118,6 @@ def for_sums(posterior: P, dense: Matrix, groups: Sequence[Array]) -> P:
     columns = nodes.roots.columns
     assert columns.basis is not None
     in_smooths = dense[:, 1:] @ columns.basis[1:, columns.precision > 0]
-    if in_smooths.any() or any(groups[at].any() for at in nodes.dynamics):
+    if in_smooths.any() or any(groups[at].any() for at in nodes.series):
         return cast(P, for_new_rows(posterior))
     return cast(P, posterior)

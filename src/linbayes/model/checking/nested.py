@@ -14,7 +14,7 @@ from linbayes.core.common.columns import Chunk
 from linbayes.core.linalg.arrays import Matrix, Vector, dense, or_one
 from linbayes.core.linalg.factor import triangularise
 from linbayes.core.methods import registry
-from linbayes.core.posterior.scales import scale_names
+from linbayes.core.posterior.scales import reported_hyperparameters, scale_names
 from linbayes.formula.design import Design
 from linbayes.model.rows import UsableRows
 from linbayes.model.state import State
@@ -98,11 +98,8 @@ def _holds(wide: State, narrow: State, rows: UsableRows) -> bool:
 def _variances(state: State) -> set[object]:
     """Name the parameters that can't be negative: variances, and a rate of extra zeros."""
     layout = state.fit.laid_out(state.layout)
-    names: set[object] = {
-        (group, term)
-        for group, term, other in scale_names(layout)
-        if other is None and term != "correlation"
-    }
+    sds = (named for named in reported_hyperparameters(layout) if named.is_sd)
+    names: set[object] = {(named.group, named.term) for named in sds}
     names |= {scale for smooth in layout.smooths for scale in smooth.scales}
     if state.method.entry.dispersion_can_vanish:
         names.add("dispersion")

@@ -249,6 +249,19 @@ def _fit_of_format_3(old: Json, classes: list[str]) -> Json:
     return old | {"kind": "regression", "outcome": outcome}
 
 
+def _with_series_priors(old: Any) -> Any:
+    """Name the process in every prior of a series, at any depth. Format 3 had only the AR(1)."""
+    if isinstance(old, list):
+        return list(map(_with_series_priors, old))
+    if not isinstance(old, dict) or "shape" in old:  # an array holds no prior
+        return old
+    if old.get("kind") != "path_prior":
+        return {key: _with_series_priors(value) for key, value in old.items()}
+    ones = ARRAY.write(np.ones(len(ARRAY.read(old["rates"]))))
+    parameters = [old["rates"], old.get("first_sds", ones), old.get("limiting_sds", ones)]
+    return old | {"kind": "series_prior", "process": "ar1", "options": {}, "parameters": parameters}
+
+
 def _from_format_3(old: Json) -> Json:
     options = dict(old["options"])
     if options.get("covariance") == "auto":  # it then stood for the named kind of lowest BIC
@@ -261,7 +274,7 @@ def _from_format_3(old: Json) -> Json:
         options["errors"] = "auto"  # a cluster then overruled this option
     elif old["name"] in ("bayes-poisson", "bayes-negbin", "bayes-gamma", "bayes-tweedie"):
         options["errors"] = "classical"  # none was then widened
-    fit = _fit_of_format_3(old["fit"], old["design"]["classes"])
+    fit = _fit_of_format_3(_with_series_priors(old["fit"]), old["design"]["classes"])
     return old | {"options": options, "fit": fit}
 
 

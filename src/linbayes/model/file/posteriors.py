@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import asdict
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,8 +14,10 @@ from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.conditionals import Conditionals, StoredFactors
 from linbayes.core.posterior.factored import Factored, Stretch
 from linbayes.core.posterior.imputations import Imputations
-from linbayes.core.priors.paths import Dynamics, PathRoot
-from linbayes.core.priors.roots import ColumnRoot, LevelRoot, Roots
+from linbayes.core.priors.groups import Parameters
+from linbayes.core.priors.registry import PROCESSES
+from linbayes.core.priors.roots import ColumnRoot, LevelRoot, Root, Roots
+from linbayes.core.priors.series import SeriesRoot
 from linbayes.model.file.factors import COEFFICIENTS, CROSS_PRODUCTS, STORED_FACTORS, STRUCTURE
 from linbayes.model.file.shapes import (
     ARRAY,
@@ -26,6 +28,7 @@ from linbayes.model.file.shapes import (
     TEXT,
     Key,
     Shape,
+    by_name,
     listed,
     one_of,
     optional,
@@ -34,30 +37,43 @@ from linbayes.model.file.shapes import (
 )
 
 
-def _path_root(values: Array, n_levels: int, gaps: Array, rates: Array, **sds: Array) -> PathRoot:
-    return PathRoot(values, n_levels, replace(Dynamics.stationary(rates), **sds), gaps)
+class _SavedSeries(NamedTuple):
+    """The root of any process in time, as a file holds it."""
+
+    process: str
+    options: dict[str, float]
+    roots: Array
+    parameters: Parameters
+    gaps: Array
 
 
-def _of_path_root(root: PathRoot) -> SimpleNamespace:
-    return SimpleNamespace(**vars(root), **vars(root.dynamics))
+def _series_root(
+    process: str, options: dict[str, float], roots: Array, parameters: Parameters, gaps: Array
+) -> SeriesRoot:
+    return PROCESSES[process](**options).root(roots, parameters, gaps)
 
 
-_PATH_PRIOR = record(
-    "path_prior",
-    _path_root,
-    roots=Key("values", ARRAY),
-    n_levels=COUNT,
-    rates=ARRAY,
-    gaps=ARRAY,
-    first_sds=Key("first_sds", ARRAY, False),
-    limiting_sds=Key("limiting_sds", ARRAY, False),
-)
+def _as_saved(root: Root) -> Root | _SavedSeries:
+    if not isinstance(root, SeriesRoot):
+        return root
+    process = root.process
+    return _SavedSeries(process.name, asdict(process), root.values, root.dynamics, root.gaps)
+
+
 _PRIOR_ROOTS = {
     ColumnRoot: record(
         "column_prior", ColumnRoot, basis=ARRAY, scales=Key("values", ARRAY), precision=ARRAY
     ),
     LevelRoot: record("group_prior", LevelRoot, roots=Key("values", ARRAY), n_levels=COUNT),
-    PathRoot: viewed(_PATH_PRIOR, _of_path_root),
+    _SavedSeries: record(
+        "series_prior",
+        _series_root,
+        process=TEXT,
+        options=by_name(NUMBER),
+        roots=ARRAY,
+        parameters=listed(ARRAY),
+        gaps=ARRAY,
+    ),
 }
 
 
@@ -84,7 +100,7 @@ _FROM_INFORMATION = record(
     information=Key("cross", optional(CROSS_PRODUCTS)),
     information_factor=Key("rows", optional(ARRAY)),
     information_of=Key("shared", optional(INDICES)),
-    priors=listed(one_of(_PRIOR_ROOTS)),
+    priors=listed(viewed(one_of(_PRIOR_ROOTS), _as_saved)),
     units=Key("unit", ARRAY),
     moves=Key("moves", optional(ARRAY), False),
     means=Key("mean", COEFFICIENTS),

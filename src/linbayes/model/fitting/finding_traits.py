@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from linbayes.formula.design import Design
+from linbayes.formula.expressions import GROUPINGS
 from linbayes.model.imputation.belonging import Belonging
 from linbayes.model.imputation.imputer import MOST_ROWS
 from linbayes.model.imputation.traits import TraitTable
@@ -21,7 +22,7 @@ def with_traits_shared(
 
     A row that lacks its response may still be the one that has its group's traits.
     """
-    grouped = any(node.op in ("|", "ar1") for node in design.factors)
+    grouped = any(node.op in GROUPINGS for node in design.factors)
     if not (rows.optional and (grouped or rows.row_design.unit)):
         return rows, {}, {}
     rows.keep()

@@ -16,6 +16,7 @@ from linbayes.core.methods.level_index import LevelIndex
 from linbayes.core.summaries.timeline import Timeline, as_points, gaps_between
 from linbayes.formula import evaluate
 from linbayes.formula.design import Design
+from linbayes.formula.expressions import SERIES
 from linbayes.formula.terms.series import series_node
 
 _COINCIDENCE = 1e-3  # the greatest chance that a column which is no trait looks like one
@@ -39,7 +40,7 @@ class Belonging:
         groupings, paths, times, of_group_terms = [], [], [], []
         labels: dict[int, tuple[str, ...]] = {}  # by the identity of a grouping or path
         for node in design.factors:
-            grouping = series_node(node) if node.op == "ar1" else node if node.op == "|" else None
+            grouping = series_node(node) if node.op == SERIES else node if node.op == "|" else None
             codes = np.zeros(len(rows), np.intp)
             if grouping is not None:
                 codes = numbered(evaluate.categories(grouping, rows, design.extents, design.kinds))
@@ -47,7 +48,7 @@ class Belonging:
                 labels[id(groupings[-1])] = tuple(grouping.columns())
             if node.op == "|" and any(node == term.grouping for term in design.formula.varying):
                 of_group_terms.append(codes)
-            if node.op == "ar1":
+            if node.op == SERIES:
                 time = evaluate.numbers(node.children[0], rows, design.extents)
                 paths += _path(codes, time)
                 times += _path(np.zeros_like(codes), time) if codes.any() else []
