@@ -62,6 +62,7 @@ class BayesHazard(HazardMethod):
         return self.prior is None or not names_a_power(self.prior, layout)
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
+        """Return the summary's sentences on the baseline, the priors and the approximation."""
         n_pieces = len(layout.breaks or ()) + 1
         return [
             *super().describe(fit, layout),

@@ -180,6 +180,7 @@ class AveragedLaw:
         return averages.reshape(len(rows), len(weights)) @ weights
 
     def cdf_and_sf(self, y: Vector) -> tuple[Vector, Vector]:
+        """Return P(Y ≤ y) and P(Y > y), which are exactly 0 or 1 outside the response's range."""
         response, rows = self.family.response, np.arange(len(y))
         if response.whole:
             y = np.floor(y)

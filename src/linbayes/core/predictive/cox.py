@@ -172,6 +172,7 @@ class CoxLaw(HazardLaw):
         return crossings
 
     def quantile(self, probability: Values) -> Vector:
+        """Return the first event time at which H reaches -log(1 - probability), or else NaN."""
         with np.errstate(divide="ignore"):
             # The baseline must reach this. A step that misses it only by rounding counts.
             needed = -np.log1p(-probability) * capped_exp(-self.eta) * (1 - 1e-12)

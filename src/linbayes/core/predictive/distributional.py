@@ -210,6 +210,7 @@ class JointLaw:
         return self._averaged(log_likelihood, y, np.arange(len(y)), logs=True)
 
     def cdf_and_sf(self, y: Vector) -> tuple[Vector, Vector]:
+        """Return P(Y ≤ y) and P(Y > y), which are exactly 0 or 1 outside the response's range."""
         response = self.family.response
         if response.whole:
             y = np.floor(y)
