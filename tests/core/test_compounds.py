@@ -9,12 +9,12 @@ from scipy.special import expit
 from linbayes.core.families.beta import Beta
 from linbayes.core.families.composed import composed
 from linbayes.core.families.gamma import Gamma
-from linbayes.core.families.joint_law import JointLaw
 from linbayes.core.families.negbin import NegativeBinomial
 from linbayes.core.families.ordinal import LOWER_CUT, UPPER_CUT
 from linbayes.core.families.student import StudentT
 from linbayes.core.families.tweedie import Tweedie
 from linbayes.core.integration.several import RowGaussians
+from linbayes.core.predictive.distributional import JointLaw
 from tests.support import close
 
 D = 0.4

@@ -7,6 +7,7 @@ from scipy.special import expit
 
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.methods import registry
+from linbayes.core.predictive.of_family import predictive_distribution
 from linbayes.core.summaries.bounds import bounds_of
 from tests.support import close
 
@@ -86,8 +87,8 @@ def test_tilted_moments(name, y, variance):
 def test_a_new_rows_law_is_the_average_over_its_score(name, variance):
     scores = 2 + variance**0.5 * stats.norm.ppf((np.arange(20_000) + 0.5) / 20_000)
     true, family = LAWS[name](scores), family_of(name)
-    law = family.law(
-        np.array([2.0]), Mixture.single(np.array([variance])), np.array([D]), plug_in=False
+    law = predictive_distribution(
+        family, np.array([2.0]), Mixture.single(np.array([variance])), np.array([D]), plug_in=False
     )
     close(law.mean, [true.mean().mean()], 1e-3)
     close(law.std(), [np.sqrt(true.var().mean() + true.mean().var())], 3e-3)
@@ -114,7 +115,7 @@ def test_quantiles_of_counts_from_tiny_means_to_huge_ones(name):
     rng = np.random.default_rng(0)
     score, probability = rng.uniform(-12, 16, 2000), stats.norm.cdf(rng.uniform(-5, 5, 2000))
     certain = Mixture.single(np.zeros(len(score)))
-    law = family_of(name).law(score, certain, np.array([D]), plug_in=True)
+    law = predictive_distribution(family_of(name), score, certain, np.array([D]), plug_in=True)
     # By the definition: among millions, SciPy's own quantiles disagree with its probabilities.
     found, true, rounding = law.quantile(probability), LAWS[name](score), 1e-10
     assert (true.cdf(found - 1) < probability + rounding).all()

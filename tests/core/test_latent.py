@@ -17,6 +17,7 @@ from linbayes.core.integration.mode import FromValues, maximise
 from linbayes.core.integration.profiled import Profiled
 from linbayes.core.latent import integral, problem, thin_levels
 from linbayes.core.methods import latent, multilevel, registry
+from linbayes.core.predictive.of_family import predictive_distribution
 from tests.support import close, quick_and_long, same_models, same_tables, table
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
@@ -159,14 +160,16 @@ def test_one_rule_for_a_row_equals_the_sum_over_its_components(name, variance):
     squares = variance * dispersions / 0.4 * np.exp(rng.normal(0, 0.1, (30, 9)))
     spread = Mixture(weights, offsets - (offsets @ weights)[:, None], squares, np.inf)
     family = registry.make_method(f"bayes-{name}", {}).response_family
-    law = family.law(np.linspace(-1, 1.5, 30), spread, dispersions, plug_in=False)
+    law = predictive_distribution(
+        family, np.linspace(-1, 1.5, 30), spread, dispersions, plug_in=False
+    )
     assert sum(len(rule.rows) for rule in law._rules[0]) > 15
     z = stats.norm.ppf((np.arange(20_000) + 0.5) / 20_000)[:, None, None]
     eta = law.eta[:, None] + spread.offsets + np.sqrt(squares) * z
     for y in law.interval(0.95):
         expected = family.at(dispersions).cdf(y[:, None], eta).mean(axis=0) @ weights
         close(law.cdf_and_sf(y)[0], expected, 0, 1e-4)
-    close(replace(law, eta=law.eta[:1], spread=spread.take([0])).interval(0.95)[1], y[:1])
+    close(replace(law, eta=law.eta[:1], eta_mixture=spread.take([0])).interval(0.95)[1], y[:1])
 
 
 def sampled_ends(x, y, model):

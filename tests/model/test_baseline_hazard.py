@@ -9,7 +9,7 @@ import statsmodels.api as sm
 from scipy import stats
 
 import linbayes as lb
-from linbayes.core.methods import hazards
+from linbayes.core.methods import bayes_hazard
 from linbayes.core.summaries.clock import Clock
 from linbayes.model.fitting import events
 from tests.rates import assert_covers
@@ -286,8 +286,8 @@ def even_walk(prior, pieces, totals):
 )
 def test_the_posterior_agrees_with_nuts_under_the_prior_that_it_sampled(case, monkeypatch):
     monkeypatch.setattr(events, "_breaks", even_quantiles)
-    monkeypatch.setattr(hazards, "with_random_walk", even_walk)
-    monkeypatch.setattr(hazards, "baseline_clock", lambda source: Clock())
+    monkeypatch.setattr(bayes_hazard, "with_random_walk", even_walk)
+    monkeypatch.setattr(bayes_hazard, "baseline_clock", lambda source: Clock())
     limits = {"mean": 0.1, "ends": 0.08, "scale": 0.08, "p_below": 0.015}
     errors = wider_errors(case, *wider_fit(case))
     assert all(errors[kind] < limits[kind] for kind in errors), errors

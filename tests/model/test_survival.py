@@ -7,7 +7,7 @@ import pytest
 from scipy import integrate, stats
 
 import linbayes as lb
-from linbayes.core.methods import hazards
+from linbayes.core.methods import cox
 from tests.rates import assert_covers
 from tests.support import (
     HAZARDS,
@@ -247,7 +247,7 @@ def test_bad_input_is_named(formula, changes, model, message):
 
 
 def test_cox_refuses_more_rows_than_it_may_hold(monkeypatch):
-    monkeypatch.setattr(hazards, "MOST_CELLS", 900)
+    monkeypatch.setattr(cox, "MOST_CELLS", 900)
     with pytest.raises(lb.InputError, match="the limit is 100 rows"):
         lb.fit(FORMULA, DATA, "cox")
 

@@ -11,12 +11,12 @@ from matplotlib.axes import Axes
 
 from linbayes.core.common import checks
 from linbayes.core.common.columns import Chunk
-from linbayes.core.families.exponential import ExponentialLaw
 from linbayes.core.fits.fit import Columns, linear, of_classes, of_numbers, with_proba_intervals
 from linbayes.core.inference.averages import Part
 from linbayes.core.inference.quantities import Quantity
 from linbayes.core.inference.stacked_means import mean_response
 from linbayes.core.linalg.arrays import Matrix, Vector, or_one
+from linbayes.core.predictive.exponential import ExponentialLaw
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
 from linbayes.formula.terms.series import Times

@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from linbayes.core.families.family import Law
 from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.core.predictive.protocol import Law
 from linbayes.core.summaries.blocks import weighted_sum
 
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from linbayes.core.common import checks
 from linbayes.core.decision.loss import prior_shifts, reweight
-from linbayes.core.families.family import Law
 from linbayes.core.families.probability_link import ProbabilityLink
 from linbayes.core.fits.fit import NOT_NUMBERS, Columns, drawn
 from linbayes.core.fits.history import History
@@ -21,6 +20,7 @@ from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
 from linbayes.core.posterior.levels import LevelSpread, whole_root
+from linbayes.core.predictive.protocol import Law
 from linbayes.core.summaries.blocks import Block, map_rows
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError

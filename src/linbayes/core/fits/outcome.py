@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from linbayes.core.families.family import Family, Law
+from linbayes.core.families.family import Family
 from linbayes.core.fits import draws, tables
 from linbayes.core.fits.fit import Columns, stacked
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.posterior.predictor import Precision, Predictor
+from linbayes.core.predictive.protocol import Law
 from linbayes.core.summaries.blocks import Block, one_response
 from linbayes.core.summaries.layout import Layout
 

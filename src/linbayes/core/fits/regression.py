@@ -14,9 +14,8 @@ from typing import TYPE_CHECKING, Any, Self, cast
 import numpy as np
 
 from linbayes.core.factors.kept_levels import KeptLevels
-from linbayes.core.families.family import Family, Law
+from linbayes.core.families.family import Family
 from linbayes.core.families.gaussian import Gaussian
-from linbayes.core.families.row_effects import RowEffects
 from linbayes.core.fits import coefficient_priors, draws, tables
 from linbayes.core.fits.fit import NOT_CLASSES, Columns, Fit, VarianceTest, with_constant
 from linbayes.core.fits.numbers import Numbers
@@ -30,6 +29,8 @@ from linbayes.core.posterior.predictor import Precision, Predictor
 from linbayes.core.posterior.scale_errors import AboutEstimate, for_new_rows
 from linbayes.core.posterior.shared_basis import NullSpace, SharedBasis
 from linbayes.core.posterior.stacked import JointPosterior
+from linbayes.core.predictive.protocol import Law
+from linbayes.core.predictive.row_effects import RowEffects
 from linbayes.core.priors.marginals import MarginalPriors
 from linbayes.core.priors.stated import NormalInverseGamma
 from linbayes.core.summaries.blocks import Block

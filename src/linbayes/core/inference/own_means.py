@@ -17,8 +17,8 @@ import numpy as np
 from scipy.special import ndtri
 
 from linbayes.core.common.columns import Categories, Column
-from linbayes.core.families.residual_law import ResidualLaw
 from linbayes.core.linalg.arrays import Array, Mask, Matrix, Vector, capped_exp, or_one
+from linbayes.core.predictive.residuals import ResidualLaw
 
 _FALSE_ALARMS = 0.01  # the chance that each of two tests is allowed, over all of a model's cells
 # The shares by which an answer may be off, however many rows show it.

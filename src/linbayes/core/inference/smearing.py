@@ -17,13 +17,13 @@ import numpy as np
 
 from linbayes.core.families.joint import Compound
 from linbayes.core.families.links import Log, log_mean_factor
-from linbayes.core.families.residual_law import ResidualLaw
 from linbayes.core.inference.averages import MeanResponse, Part, Totals
 from linbayes.core.inference.influence import typical_dispersion
 from linbayes.core.inference.own_means import OwnMeans
 from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.predictor import Predictor
+from linbayes.core.predictive.residuals import ResidualLaw
 from linbayes.core.summaries.average import Average
 from linbayes.core.summaries.blocks import Block
 

@@ -18,7 +18,6 @@ from scipy.special import expit, logit
 from linbayes.core.factors.kept_levels import MOST_DRAWN_CELLS, USUAL_DRAWS, KeptLevels, levels_in
 from linbayes.core.factors.structure import indicator
 from linbayes.core.families.family import Family
-from linbayes.core.families.row_effects import RowEffects
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.linalg.arrays import (
     Array,
@@ -41,6 +40,7 @@ from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.posterior.scale_errors import for_new_rows
 from linbayes.core.posterior.several import eta_covariances
 from linbayes.core.posterior.shared_basis import NullSpace
+from linbayes.core.predictive.row_effects import RowEffects
 from linbayes.core.summaries.blocks import Block, LevelRows
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.stacking import Stacking

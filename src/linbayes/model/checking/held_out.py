@@ -15,7 +15,6 @@ from linbayes.core.common.columns import Chunk
 from linbayes.core.common.notices import Notice
 from linbayes.core.decision.loss import log_of
 from linbayes.core.decision.survival_scores import concordance_within
-from linbayes.core.families.family import Law
 from linbayes.core.fits.fit import of_numbers
 from linbayes.core.inference.calibration import ranking_figures
 from linbayes.core.inference.leave_one_out import (
@@ -26,6 +25,7 @@ from linbayes.core.inference.leave_one_out import (
     removed_weight,
 )
 from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector, log_softmax
+from linbayes.core.predictive.protocol import Law
 from linbayes.core.summaries.blocks import Block, Source, weighted_block
 from linbayes.display.results import plain
 from linbayes.engine.parts import LocalParts, Parts, merge_all

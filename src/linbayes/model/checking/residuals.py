@@ -13,11 +13,11 @@ import numpy as np
 from scipy.special import bdtr, ndtri
 
 from linbayes.core.common.columns import Chunk
-from linbayes.core.families.family import Law
 from linbayes.core.families.response import Response
 from linbayes.core.fits.fit import of_classes
 from linbayes.core.inference.leave_one_out import fixed_parameters, left_out
 from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.core.predictive.protocol import Law
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import is_exact
 from linbayes.errors import InputError

@@ -13,11 +13,8 @@ from linbayes.core.common.columns import Kind
 from linbayes.core.common.notices import CATEGORIES, Notice
 from linbayes.core.common.row_design import RowDesign
 from linbayes.core.factors.level_sums import LevelSums
-from linbayes.core.families.hazard_laws import StepBaseline
 from linbayes.core.families.predictor_levels import GroupMeans, SeriesEnds
 from linbayes.core.families.predictors import PredictorLaw
-from linbayes.core.families.residual_law import ResidualLaw
-from linbayes.core.families.row_effects import Narrowing, RowEffects
 from linbayes.core.fits.classes import Normal, TwoClasses
 from linbayes.core.fits.densities import STRUCTURES, FourthMoments, GaussianFit, Student
 from linbayes.core.fits.distributional import Distributional
@@ -41,6 +38,9 @@ from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.posterior.levels import LevelSpread
 from linbayes.core.posterior.scales import Scales
 from linbayes.core.posterior.shared_basis import NullSpace, SharedBasis
+from linbayes.core.predictive.cox import StepBaseline
+from linbayes.core.predictive.residuals import ResidualLaw
+from linbayes.core.predictive.row_effects import Narrowing, RowEffects
 from linbayes.core.priors.marginals import MarginalPriors
 from linbayes.core.priors.stated import NormalInverseGamma, Prior
 from linbayes.core.summaries.average import Average

@@ -14,7 +14,6 @@ from linbayes.core.common.columns import Categories, Chunk, Kind
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.families.lognormal import LogNormal
 from linbayes.core.families.normal import Normal
-from linbayes.core.families.residual_law import ResidualLaw
 from linbayes.core.fits.fit import linear
 from linbayes.core.inference.own_means import Cells, OwnMeans, Residuals
 from linbayes.core.inference.smearing import at_average_row, noise_sds
@@ -22,6 +21,7 @@ from linbayes.core.integration.rules import hermite
 from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.linalg.stacks import by_level
 from linbayes.core.posterior.predictor import Predictor
+from linbayes.core.predictive.residuals import ResidualLaw
 from linbayes.core.summaries.bounds import Bounds, is_exact
 from linbayes.core.summaries.quantiles import Bins
 from linbayes.model.rows import UsableRows

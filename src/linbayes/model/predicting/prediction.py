@@ -16,11 +16,11 @@ from linbayes.core.common.notices import announce
 from linbayes.core.decision import loss as losses
 from linbayes.core.decision.amounts import best_amount
 from linbayes.core.decision.loss import Loss
-from linbayes.core.families.family import Law, Lifetime
-from linbayes.core.families.lasted import Lasted
-from linbayes.core.families.mixed import MixedLaw
 from linbayes.core.fits.fit import Columns
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, runs
+from linbayes.core.predictive.conditional_survival import Lasted
+from linbayes.core.predictive.mixed import MixedLaw
+from linbayes.core.predictive.protocol import Law, Lifetime
 from linbayes.core.summaries.blocks import TILE_CELLS, Block, map_rows
 from linbayes.engine.parts import LocalParts
 from linbayes.errors import InputError

@@ -18,14 +18,14 @@ from linbayes.core.common.notices import Notice, announce
 from linbayes.core.decision import loss as losses
 from linbayes.core.decision.amounts import Ranges, UnitLoss, number_list
 from linbayes.core.decision.loss import ClassPriors, Loss, reweight
-from linbayes.core.families.exponential import ExponentialLaw, SmearedLaw
-from linbayes.core.families.family import Law
 from linbayes.core.families.links import Log
-from linbayes.core.families.mixed import MixedLaw, Shares
 from linbayes.core.fits.fit import of_classes, of_numbers, with_proba_intervals
 from linbayes.core.inference.averages import MeanResponse
 from linbayes.core.inference.smearing import Smearing
 from linbayes.core.linalg.arrays import Array, Mask, Matrix, Vector, dense
+from linbayes.core.predictive.exponential import ExponentialLaw, SmearedLaw
+from linbayes.core.predictive.mixed import MixedLaw, Shares
+from linbayes.core.predictive.protocol import Law
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError, listing
 from linbayes.model.predicting import costs

@@ -10,11 +10,11 @@ import numpy as np
 from linbayes.core.common.columns import Categories, Chunk
 from linbayes.core.decision import loss as losses
 from linbayes.core.decision.amounts import best_amount
-from linbayes.core.families.mixed import Shares
 from linbayes.core.families.predictors import PredictorLaw, normal_grid
 from linbayes.core.fits.densities import GaussianFit
 from linbayes.core.integration.points import normal_points
 from linbayes.core.linalg.arrays import Matrix, Vector, dense, runs
+from linbayes.core.predictive.mixed import Shares
 from linbayes.core.summaries.blocks import Block
 from linbayes.model.imputation.missing_values import Fineness
 from linbayes.model.predicting.costs import costed, unit_costs

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from linbayes.core.families.lasted import Lasted
 from linbayes.core.linalg.arrays import Array, Indices, Vector, or_one
+from linbayes.core.predictive.conditional_survival import Lasted
 
 _TOLERANCE = 1e-7  # of a quantile: as a share of its first bracket, or in normal scores
 _MOST_STEPS = 80  # of which 20 are bisections, and so alone narrow a bracket a millionfold
