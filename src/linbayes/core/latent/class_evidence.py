@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from linbayes.core.fits.strategy import Strategy
 import math
 from functools import partial, reduce
 
@@ -18,16 +19,15 @@ from linbayes.core.latent.sites import Solution
 from linbayes.core.linalg.arrays import Array, log_sum_exp, row_squares
 from linbayes.core.summaries.blocks import Block, add_each
 
-_MOST_SERIES_WORK = 1e10  # rows x classes x coefficients³, which is about half a second
-_MOST_SAMPLED_WORK = 9e4  # rows x classes x coefficients
+_LARGE_TERM = 0.3  # of the series, past which it overshoots
 _PROPOSAL_DOF = 7.0  # of the t that importance sampling draws from
 _POINTS = 8192
 
 
 def closer_evidence(
-    rows: LatentRows, family: Softmax, n: float, mode: Solution, posterior: Solution
+    rows: LatentRows, family: Softmax, mode: Solution, posterior: Solution, strategy: Strategy
 ) -> float:
-    """Return a log evidence that is closer than Laplace's, where that is affordable.
+    """Return a log evidence that is closer than Laplace's, where the strategy affords one.
 
     With T and Q for the loss's third and fourth derivatives in standard coordinates, the next term
     of Laplace's series is (|Σⱼ Tᵢⱼⱼ|² - Σ Qᵢᵢⱼⱼ) / 8 + Σ Tᵢⱼₖ² / 12. Where that is large, or the
@@ -35,18 +35,16 @@ def closer_evidence(
     """
     mean = posterior.point
     laplace = float(mode.log_mass[0])
-    cells, size = n * len(family.coding), mean.flat.size
-    if posterior.variational:
-        if cells * size > _MOST_SAMPLED_WORK:
-            return max(laplace, float(posterior.log_mass[0]))
+    if posterior.variational and strategy.samples_variational:
         return _sampled(rows, family, posterior, mean)
-    if cells * size**3 > _MOST_SERIES_WORK:
+    if posterior.variational:
+        return max(laplace, float(posterior.log_mass[0]))
+    if not strategy.evidence_series:
         return laplace
     third, fourth = rows.total(1, partial(_cumulants, family, mode.gaussians))
     skew = np.einsum("ijj->i", third)
     term = float((skew @ skew - fourth) / 8 + np.sum(third**2) / 12)
-    # A large term overshoots. Sampling does better there, but only in few dimensions.
-    if abs(term) > 0.3 and size <= 30 and cells <= 3000:
+    if abs(term) > _LARGE_TERM and strategy.samples_large_series:
         return _sampled(rows, family, mode, mean)
     return laplace + term
 
@@ -60,7 +58,7 @@ def _cumulants(
     )
 
     def of_piece(piece: Block) -> tuple[Array | float, ...]:
-        loadings = np.stack([piece.x @ part for part in by_predictor], axis=1)
+        loadings = np.stack([piece.x @ root for root in by_predictor], axis=1)
         eta = designs.eta(piece, mode.mean)[:, 0]
         return family.cumulants(eta, loadings, piece.weighted(np.ones(len(piece))))
 
@@ -75,7 +73,8 @@ def _sampled(rows: LatentRows, family: Softmax, mode: Solution, mean: Coefficien
     """
     (centre,) = mean.flat
     axes, sds, _ = np.linalg.svd(mode.factor.plain_root()[0])
-    root, size = (axes * sds * np.copysign(1.0, centre @ axes))[:, ::-1], len(centre)
+    root = (axes * sds * np.copysign(1.0, centre @ axes))[:, ::-1]
+    size = len(centre)
     z = normal_points(_POINTS, size)
     shares = np.random.default_rng(0).chisquare(_PROPOSAL_DOF, len(z) // 2) / _PROPOSAL_DOF
     z = z / np.sqrt(np.tile(shares, 2))[:, None]

@@ -9,6 +9,7 @@ where S is held fixed in the gradient. That is one Newton step on the loss avera
 
 from __future__ import annotations
 
+from linbayes.core.fits.strategy import Strategy
 from dataclasses import replace
 from functools import partial
 from typing import cast
@@ -24,7 +25,7 @@ from linbayes.core.latent.designs import Designs
 from linbayes.core.latent.leverage import information_at_mean, towards_mean
 from linbayes.core.latent.newton import find_mode
 from linbayes.core.latent.rows import LatentRows
-from linbayes.core.latent.sites import Solution
+from linbayes.core.latent.sites import Sites, Solution
 from linbayes.core.latent.variational import closest_gaussian
 from linbayes.core.linalg.arrays import Array, Vector, or_one
 from linbayes.core.summaries.blocks import Block
@@ -32,22 +33,21 @@ from linbayes.core.summaries.blocks import Block
 _NEAR = 5e-7  # a gain in log density, which is 0.001 sd; the last step leaves about its square
 
 
-def corrected(rows: LatentRows, family: Family, dispersions: Vector, mode: Solution) -> Solution:
+def corrected(
+    rows: LatentRows, family: Family, dispersions: Vector, mode: Solution, strategy: Strategy
+) -> Solution:
     """Return the mode plus the first-order effect of the likelihood's skew.
 
-    That overshoots where rows' predictors are loose. If it moves by over one sd and there are no
-    hyperparameters, a model of several classes takes the closest Gaussian, and one whose family can
-    be averaged takes the least expected loss under N(mean, S). In any other model, rows are
-    `damped_where_loose`.
+    That overshoots where rows' predictors are loose. If the strategy mends that, a model of several
+    classes then takes the closest Gaussian, and any other the least expected loss under N(mean, S).
+    If it doesn't, rows are `damped_where_loose`.
     """
-    factor, at_nodes = mode.factor, family.at(dispersions[:, None])
-    plain = not rows.source.layout.has_scales
-    averages = plain and isinstance(family, Averageable | Softmax)
-    (gradient,) = rows.total(
-        len(dispersions), partial(skew_gradient, at_nodes, mode.gaussians, averages)
-    )
+    factor = mode.factor
+    at_nodes = family.at(dispersions[:, None])
+    work = partial(skew_gradient, at_nodes, mode.gaussians, strategy.mends_overshoot)
+    (gradient,) = rows.total(len(dispersions), work)
     step = factor.solve(gradient)
-    overshoots = averages and step.squared_length[0] > 1
+    overshoots = strategy.mends_overshoot and step.squared_length[0] > strategy.longest_correction
     if overshoots and isinstance(family, Softmax):
         return closest_gaussian(rows, family, mode, _growth(mode, step))
     point = mode.point + step.move
@@ -56,13 +56,12 @@ def corrected(rows: LatentRows, family: Family, dispersions: Vector, mode: Solut
         point = find_mode(rows, family, dispersions, factor.roots, point, _NEAR, terms=terms).point
     # These sites have that mean, and the evidence that the mode's had.
     moved = gradient.dot(mode.gaussians.mean) + step.squared_length / 2
-    natural, constant = mode.sites.natural + gradient, mode.sites.constant - moved
-    sites = replace(mode.sites, natural=natural, constant=constant)
+    sites = Sites(mode.sites.cross, mode.sites.natural + gradient, mode.sites.constant - moved)
     information = None
     if has_noise(at_nodes):
         shift = factor.prior.coefficients(step.move)
-        work = partial(information_at_mean, at_nodes, mode.gaussians, shift)
-        (information,) = rows.total(len(dispersions), work)
+        at_mean = partial(information_at_mean, at_nodes, mode.gaussians, shift)
+        (information,) = rows.total(len(dispersions), at_mean)
     return replace(mode, sites=sites, point=point, information=information)
 
 
@@ -72,11 +71,11 @@ def _growth(mode: Solution, step: Step) -> float:
     return 1 + float(np.clip(along[0], 0.0, 1.0))
 
 
-def closest_if_separated(rows: LatentRows, family: Softmax, mode: Solution) -> Solution | None:
+def closest_if_separated(rows: LatentRows, family: Softmax, mode: Solution, strategy: Strategy) -> Solution | None:
     """Return the closest Gaussian at one node, if the columns nearly separate the classes."""
     (gradient,) = rows.total(1, partial(skew_gradient, family, mode.gaussians, True))
     step = mode.factor.solve(gradient)
-    if mode.factor.marginal_distance(step.move)[0] <= 1:
+    if mode.factor.marginal_distance(step.move)[0] <= strategy.longest_correction:
         return None
     return closest_gaussian(rows, family, mode, _growth(mode, step))
 
@@ -84,7 +83,10 @@ def closest_if_separated(rows: LatentRows, family: Softmax, mode: Solution) -> S
 def skew_gradient(
     family: Family, gaussians: Gaussians, whole: bool, designs: Designs, rows: Block
 ) -> tuple[Coefficients]:
-    """Return minus half the gradient of trace(Hessian @ S), with the covariance S held fixed."""
+    """Return minus half the gradient of trace(Hessian @ S), with the covariance S held fixed.
+
+    Unless it is to be `whole`, a row whose predictor is loose counts for less.
+    """
     if has_noise(family):
         return (towards_mean(family, gaussians, designs, rows),)
     return (designs.skew_gradient(rows, family, gaussians, whole),)

@@ -1,4 +1,8 @@
-"""The exact marginal likelihood of a Gaussian response, from cross-products alone."""
+"""The exact marginal likelihood of a Gaussian response, from cross-products alone.
+
+With the prior's root taken over σ, let A be the posterior precision of u and R the least penalised
+sum of squares. Then -2 log p(y | θ, σ) = n log 2πσ² + R / σ² + log |A|.
+"""
 
 from __future__ import annotations
 
@@ -37,6 +41,7 @@ from linbayes.core.summaries.moments import Moments
 from linbayes.errors import InputError, counted
 
 _RESOLVED = 1e-12  # the least share of the squares that cross-products can tell from zero
+_SEARCH_GAIN = 0.02  # in log density, which is 0.2 posterior sds; the mode only centres the nodes
 
 
 @dataclass(frozen=True)
@@ -49,14 +54,14 @@ class GaussianRows:
 
     @staticmethod
     def of_sums(sums: LevelSums, mean: Vector) -> GaussianRows:
-        """`mean` is the prior's, for the response less its shift."""
+        """Return the rows from their sums. `mean` is the prior's, less the response's shift."""
         natural, squares = sums.with_residual(mean)
         sites = Sites(sums.without_response(), natural, np.array([squares / -2]))
         return GaussianRows(replace(sums.structure, n_columns=len(mean)), sites)
 
     @staticmethod
     def of_moments(moments: Moments, layout: Layout, response: int, mean: Vector) -> GaussianRows:
-        """Where there are no groups or smooths. With an intercept, the shift is the rows' mean."""
+        """Return the rows of a model without groups or smooths, which an intercept centres."""
         root = np.pad(moments.factor, ((1, 0), (1, 0)))
         centre = moments.mean_low if layout.intercept else moments.mean
         root[0] = math.sqrt(moments.weight) * np.append(1.0, centre)
@@ -69,6 +74,7 @@ class GaussianRows:
 
     @property
     def squares(self) -> float:
+        """The response's weighted sum of squares about the prior's mean."""
         return -2 * float(self.sites.constant[0])
 
     @property
@@ -76,16 +82,17 @@ class GaussianRows:
         return self.sites.cross if self.root is None else self.root
 
     def in_bases(self, roots: Roots) -> GaussianRows:
-        """The same for `reduced(roots)`."""
+        """Return the rows in the coordinates that go with `reduced(roots)`."""
         if self.root is not None:
             return self
         return replace(self, sites=self.sites.in_bases(self.structure, roots))
 
     def reduced(self, roots: Roots) -> Roots:
+        """Return the roots without any basis that `in_bases` has multiplied in."""
         return without_bases(self.structure, roots) if self.root is None else roots
 
     def solve(self, roots: Roots) -> tuple[Factor, Step, Vector]:
-        """For roots over σ: the factor, the step to the mean and the penalised sum of squares."""
+        """Return the factor, the step to the mean and R, for roots that are over σ."""
         if self.root is not None:
             return factor_of_rows(roots, self.root)
         factor = self.sites.cross.factor(self.structure, roots)
@@ -94,15 +101,16 @@ class GaussianRows:
         return factor, step, np.maximum(misfit, 1e-15 * self.squares)
 
     def resolves(self, misfit: float) -> bool:
+        """Say whether a sum of squared residuals is more than rounding."""
         return self.root is not None or misfit >= _RESOLVED * self.squares
 
 
 @dataclass(frozen=True, kw_only=True)
 class GaussianScales(ScaleProblem):
-    """Here θ is relative to σ."""
+    """The hyperparameters' density under Gaussian noise. The log sds in θ are relative to σ."""
 
     rows: GaussianRows
-    log_jacobian: float
+    log_jacobian: float  # half the sum of the log weights, where those are precisions
     family: Family = field(default_factory=Gaussian)
 
     def roots(self, points: Matrix) -> Roots:
@@ -119,20 +127,22 @@ class GaussianScales(ScaleProblem):
 
     @cached_property
     def search_rows(self) -> GaussianRows:
+        """The rows in the form that is quickest to factor at many points."""
         return self.rows.in_bases(self.roots(np.zeros((1, len(self.is_sd)))))
 
     def _solve(self, points: Matrix) -> tuple[Vector, Factor, Step, Vector]:
-        """The log density, the factor, the step to the mean and the squares over σ²."""
+        """Return the log density, the factor, the step to the mean and R / σ²."""
         factor, step, misfit = self.search_rows.solve(self.rows.reduced(self.roots(points)))
         variance = self.dispersions(points)
-        fit = self.n * np.log(math.tau * variance) + misfit / variance + factor.log_determinant
-        value = self.log_jacobian + self.log_prior(points) - fit / 2
+        deviance = self.n * np.log(math.tau * variance) + misfit / variance + factor.log_determinant
+        value = self.log_jacobian + self.log_prior(points) - deviance / 2
         value += self.criterion.flat_volume(self.prior, factor)
         return value, factor, step, misfit / variance
 
     def _likelihood_slopes(
         self, points: Matrix
     ) -> tuple[Vector, Matrix, Factor, Coefficients, Vector]:
+        """Return the log density, the likelihood's gradient, the factor, u's mean and R / σ²."""
         value, factor, step, squares = self._solve(points)
         u = step.move.scaled(self.dispersions(points) ** -0.5)
         gradient = chained(self.roots, points, factor.evidence_gradients(u))
@@ -141,10 +151,12 @@ class GaussianScales(ScaleProblem):
         return value, gradient, factor, u, squares
 
     def slopes(self, points: Matrix) -> tuple[Vector, Matrix]:
+        """Return the log density and its exact gradient."""
         value, gradient, *_ = self._likelihood_slopes(points)
         return value, gradient + differenced(self.log_prior, points)
 
     def _expansion(self, point: Vector) -> tuple[float, Vector, Matrix]:
+        """Return the same at one point, and the average information in place of the Hessian."""
         value, gradient, factor, u, squares = self._likelihood_slopes(point[None])
         information, on_squares = average_information(self.roots, point[None], factor, u)
         if self.learns_dispersion:
@@ -163,16 +175,18 @@ class GaussianScales(ScaleProblem):
         def of_batch(batch: Matrix) -> Coefficients:
             return self._solve(batch)[2].move
 
-        roots, means = self.roots(points), self.in_threads(of_batch, points)
+        roots = self.roots(points)
+        means = self.in_threads(of_batch, points)
         mean = self.structure.prior(roots).coefficients(Coefficients.joined(means))
         return Conditionals(self.rows.information, roots, np.sqrt(self.dispersions(points)), mean)
 
     def mode(self) -> Mode:
+        """Find the mode, or the higher of two where a smooth has a rougher one."""
         mode = self._climbed(np.where(self.is_sd, math.log(0.6), 0.0))
         if not self.layout.smooths:
             return mode
-        (height,), factor, step, _ = self._solve(at := mode.point[None])
-        u = step.move.flat[0] / math.sqrt(self.dispersions(at)[0])
+        (height,), factor, step, _ = self._solve(mode.point[None])
+        u = step.move.flat[0] / math.sqrt(self.dispersions(mode.point[None])[0])
         moves = rougher_by(self.prior, factor, u, self.n if self.learns_dispersion else None)
         if not moves.any():
             return mode
@@ -180,20 +194,22 @@ class GaussianScales(ScaleProblem):
         return rough if rough.converged and self._solve(rough.point[None])[0][0] > height else mode
 
     def _climbed(self, start: Vector) -> Mode:
+        """Climb from a point, with σ first moved to the root mean square of the residuals."""
         if self.learns_dispersion:
-            start[0] = 0.0
-            start[0] = max(math.log(self._solve(start[None])[3][0] / self.n + 1e-300) / 2, -10.0)
-        length = min(max(0.5 / math.sqrt(self.n), 0.01), 0.1)
-        search = self.by_gradients(self.slopes) if self.cheap else FromInformation(self._expansion)
-        return maximise(search, start, 0.02, length)
+            squares = self._solve(np.append(0.0, start[1:])[None])[3][0]
+            start = np.append(max(math.log(squares / self.n + 1e-300) / 2, -10.0), start[1:])
+        length = min(max(0.5 / math.sqrt(self.n), 0.01), 0.1)  # under the least posterior sd
+        if not self.strategy.cheap_factors:
+            return maximise(FromInformation(self._expansion), start, _SEARCH_GAIN, length)
+        return maximise(self.by_gradients(self.slopes), start, _SEARCH_GAIN, length)
 
     def unresolved(self, mode: Mode) -> list[Notice]:
         """Refuse a noise below what cross-products can tell from zero, unless the fit is exact."""
         misfit = self.n * self.dispersions(mode.point[None])[0]
         if not self.learns_dispersion or self.rows.resolves(misfit):
             return []
-        spreads = [np.abs(root).max() for root in self.group_roots(mode.point[None])]
-        if max(spreads, default=0.0) < 1e-3 * self.unit:
+        group_sds = [np.abs(root).max() for root in self.group_roots(mode.point[None])]
+        if max(group_sds, default=0.0) < 1e-3 * self.unit:
             return [FITTED_EXACTLY]
         text = (
             "The groups differ by about a million times the noise or more, which leaves too few "
@@ -206,7 +222,10 @@ class GaussianScales(ScaleProblem):
 
 
 def require_replicates(layout: Layout, n: float, *, repeats_left_out: bool = False) -> None:
-    rows = counted(n, "row") + (", not counting exact repeats" if repeats_left_out else "")
+    """Refuse a grouping that has a level for every row."""
+    rows = counted(n, "row")
+    if repeats_left_out:
+        rows += ", not counting exact repeats"
     for group in layout.plain_groups:
         if n <= group.n_levels:
             raise InputError(

@@ -36,9 +36,7 @@ class LatentRows:
         return replace(self, source=source, arranged=True)
 
     def total(self, n_nodes: int, work: Pass) -> tuple[Any, ...]:
-        """Run `work` on every tile, and add up each of its results. `n_nodes` sets the tiles'
-        size.
-        """
+        """Add up each result of `work` over all the tiles, whose size `n_nodes` sets."""
         return self.source.total(partial(_by_tiles, self.designs, self.arranged, n_nodes, work))
 
     def first_sites(self, family: Family) -> Sites:
@@ -75,8 +73,8 @@ def summed_terms(
     """Sum the rows' terms into the loss, and the log likelihood's gradient and information."""
     loss, gradient, curvatures = terms
     assert curvatures is not None
-    uphill = designs.summed(rows, rows.weighted(-gradient))
-    return rows.weighted(loss).sum(axis=-1), uphill, designs.cross(rows, family, curvatures)
+    score = designs.summed(rows, rows.weighted(-gradient))
+    return rows.weighted(loss).sum(axis=-1), score, designs.cross(rows, family, curvatures)
 
 
 def sites_of(

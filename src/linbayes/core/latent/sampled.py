@@ -6,6 +6,7 @@ are fitted to them. The other nodes take the same ones, in their own standard co
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -34,7 +35,6 @@ from linbayes.core.linalg.arrays import (
 from linbayes.core.posterior.factored import Factored
 from linbayes.core.summaries.blocks import Block
 
-MOST_COEFFICIENTS, MOST_WEIGHT = 20, 2000
 _ROUNDS = (512, 2048)  # points in each round; the first adapts the proposal
 _DOF = 6  # of the t proposal, on each axis
 _ENOUGH = 40  # effective points, below which the weights are not trusted
@@ -42,71 +42,88 @@ _EM_STEPS = 12
 _ENOUGH_FOR_TAILS = 120  # effective points, to improve on a mean widened for its dispersion's error
 _LOOSE = 0.16  # the variance of a log noise sd, which it has on three degrees of freedom
 _FOR_LOOSE_COUNTS = 16384  # points of a further round
-_PLENTY = 40  # rows for each coefficient, from which Gaussian noise leaves nothing to mend
 
 
-def resampled(problem: FamilyScales, integrated: Integrated) -> Factored:
-    """Return a mixture fitted by adaptive importance sampling, or the posterior as it was.
+def resampled(problem: FamilyScales, integrated: Integrated) -> Factored | None:
+    """Return a mixture fitted by adaptive importance sampling, or None if too few points count.
 
-    It stays as it was where there is nothing to mend, or too few points count. The model has no
-    groups. z are the standard coordinates of the heaviest node's Gaussian.
+    The model has no groups. z are the standard coordinates of the heaviest node's Gaussian.
     """
-    posterior, heaviest = integrated.posterior, int(integrated.posterior.weights.argmax())
-    gaussian = isinstance(problem.family, Varying) and problem.family.is_gaussian
-    if gaussian and problem.n > _PLENTY * problem.rows.designs.width:
-        return posterior
-    prior = problem.roots(integrated.nodes.points[[heaviest]]).columns
-    # A category's prior has more coordinates than coefficients, which would waste the points.
-    # Last coefficient first: a shift adds later terms to earlier ones, and so moves no point.
-    covariances = posterior.plain_roots @ posterior.plain_roots.swapaxes(1, 2)
-    square = lower_roots(covariances[:, ::-1, ::-1])[:, ::-1]
-    node_means, node_roots = (
-        posterior.gaussians.mean.flat,
-        square[:, :, square[heaviest].any(axis=0)],
-    )
-    sds, size = or_one(np.sqrt(row_squares(node_roots[heaviest]))), node_roots.shape[2]
-    basis = prior.times(np.eye(len(prior.precision))[None])[0] / sds[:, None]
-    if np.linalg.matrix_rank(basis) != size:
-        return posterior
-    to_prior = np.linalg.pinv(basis, 1e-14) / sds
-    family = problem.family.at(posterior.dispersions[heaviest])
-
-    def log_density(z: Matrix) -> Vector:
-        values = node_means[heaviest] + z @ node_roots[heaviest].T
-        by_run = [
-            problem.rows.log_likelihoods(family, Coefficients.of_plain(run))
-            for run in runs(values, 128)
-        ]
-        penalty = (values @ to_prior.T) ** 2 @ prior.precision / 2
-        return np.nan_to_num(np.concatenate(by_run) - penalty, nan=-np.inf)
+    posterior = integrated.posterior
+    heaviest = int(posterior.weights.argmax())
+    node_roots = _square_roots(posterior, heaviest)
+    size = node_roots.shape[2]
+    log_density = _log_posterior(problem, integrated, heaviest, node_roots[heaviest])
+    if log_density is None:
+        return None
+    is_loose = False
+    if has_noise(problem.family):
+        nodes = plain_gaussians(posterior.gaussians.mean.flat, node_roots)
+        is_loose = problem.rows.total(len(node_roots), partial(_n_loose, nodes))[0][heaviest] > 0
+    rounds = list(_ROUNDS)
+    if is_loose and problem.family.response.whole:
+        # Counts near the Poisson limit hide the mean's tails from the node's Gaussian.
+        rounds.append(_FOR_LOOSE_COUNTS)
 
     # Each axis points to its heavier tail, so that the sign of a column plays no part.
     up, down = np.split(log_density(2 * np.vstack([np.eye(size), -np.eye(size)])), 2)
     signs = np.where(up >= down, 1.0, -1.0)
     mean, root = np.zeros(size), np.eye(size)
-    is_loose = False
-    if has_noise(problem.family):
-        nodes = plain_gaussians(node_means, node_roots)
-        is_loose = problem.rows.total(len(node_roots), partial(_n_loose, nodes))[0][heaviest] > 0
-    # Counts near the Poisson limit hide the mean's tails from the node's Gaussian.
-    last = [_FOR_LOOSE_COUNTS] if is_loose and problem.family.response.whole else []
-    for count in (*_ROUNDS, *last):
-        points = stdtrit(_DOF, ndtr(normal_points(count, size)))
+    for n_points in rounds:
+        points = stdtrit(_DOF, ndtr(normal_points(n_points, size)))
         z = mean + points @ root.T
         logs = log_density(z * signs) + (_DOF + 1) / 2 * np.log1p(points**2 / _DOF).sum(axis=1)
         weights = np.exp(log_softmax(logs))
-        if not 1 / (weights @ weights) > max(_ENOUGH, 3 * size):
-            return posterior
+        n_effective = 1 / (weights @ weights)
+        if not n_effective > max(_ENOUGH, 3 * size):
+            return None
         mean = weights @ z
         root = np.linalg.cholesky((z - mean).T * weights @ (z - mean))
-    measured = has_noise(problem.family) and not problem.family.response.whole
-    if measured and 1 / (weights @ weights) < _ENOUGH_FOR_TAILS:
-        return posterior
+    is_measured = has_noise(problem.family) and not problem.family.response.whole
+    if is_measured and n_effective < _ENOUGH_FOR_TAILS:
+        return None
+
     shares, steps, roots = _mixture(np.linalg.solve(root, (z - mean).T).T, weights)
     mean, root = signs * mean, signs[:, None] * root
     if is_loose:
         root = _no_narrower(root, node_roots[heaviest, : problem.layout.further[0][1].start])
     return split(posterior, node_roots, shares, mean + steps @ root.T, root @ roots)
+
+
+def _square_roots(posterior: Factored, heaviest: int) -> Array:
+    """Return a root of each node's covariance with no spare columns: (nodes, coefficients, z).
+
+    A category's prior has more coordinates than coefficients, which would waste the points. The
+    last coefficient comes first: a shift adds later terms to earlier ones, and so moves no point.
+    """
+    covariances = posterior.plain_roots @ posterior.plain_roots.swapaxes(1, 2)
+    roots = lower_roots(covariances[:, ::-1, ::-1])[:, ::-1]
+    return roots[:, :, roots[heaviest].any(axis=0)]
+
+
+def _log_posterior(
+    problem: FamilyScales, integrated: Integrated, node: int, root: Matrix
+) -> Callable[[Matrix], Vector] | None:
+    """Return the log posterior of z at one node, or None if the root doesn't span the prior."""
+    prior = problem.roots(integrated.nodes.points[[node]]).columns
+    sds = or_one(np.sqrt(row_squares(root)))
+    basis = prior.times(np.eye(len(prior.precision))[None])[0] / sds[:, None]
+    if np.linalg.matrix_rank(basis) != root.shape[1]:
+        return None
+    to_prior = np.linalg.pinv(basis, 1e-14) / sds
+    mean = integrated.posterior.gaussians.mean.flat[node]
+    family = problem.family.at(integrated.posterior.dispersions[node])
+
+    def log_density(z: Matrix) -> Vector:
+        coefficients = mean + z @ root.T
+        by_run = [
+            problem.rows.log_likelihoods(family, Coefficients.of_plain(run))
+            for run in runs(coefficients, 128)
+        ]
+        penalty = (coefficients @ to_prior.T) ** 2 @ prior.precision / 2
+        return np.nan_to_num(np.concatenate(by_run) - penalty, nan=-np.inf)
+
+    return log_density
 
 
 def _n_loose(nodes: Gaussians, designs: Designs, rows: Block) -> tuple[Vector]:

@@ -115,18 +115,17 @@ class ShiftedDesign(ConstantsDesign, SkewByRow):
         places = self.family.constants_of(rows.y)
         if places.shape == (len(self._constants), 1):
             return values.swapaxes(0, 1)
-        sums, every = np.zeros((len(self._constants), *values.shape[1:])), np.arange(len(rows))
+        sums = np.zeros((len(self._constants), *values.shape[1:]))
+        every_row = np.arange(len(rows))
         for constants, value in zip(places, values, strict=True):
-            sums[constants, :, every] += value.T
+            sums[constants, :, every_row] += value.T
         return sums.swapaxes(0, 1)
 
     def summed(self, rows: Block, values: Array) -> Coefficients:
         return self._gradient(rows, values.sum(axis=0), self._by_constant(rows, values).sum(axis=2))
 
     def cross(self, rows: Block, family: Family, curvatures: Array) -> Information:
-        """Return the information. Each entry of a row's Hessian counts for η and for its
-        constants.
-        """
+        """Return the information. A row's Hessian counts for η and for its constants."""
         n_constants, n_nodes = len(self.columns), curvatures.shape[1]
         among = np.zeros((n_nodes, n_constants, n_constants))
         totals = np.zeros((self.family.n_predictors, *curvatures.shape[1:]))
@@ -146,10 +145,8 @@ class ShiftedDesign(ConstantsDesign, SkewByRow):
     def covariances(self, rows: Block, gaussians: Gaussians) -> Array:
         """Return var η + cov(η, γⱼ) + cov(η, γₖ) + cov(γⱼ, γₖ) for each row's constants γ."""
         shared, alone = gaussians.loadings(rows, self._others)
-        constants, places = (
-            gaussians.plain_root(self._constants),
-            self.family.constants_of(rows.y).T,
-        )
+        constants = gaussians.plain_root(self._constants)
+        places = self.family.constants_of(rows.y).T
         mixed = np.take_along_axis(shared @ constants.swapaxes(1, 2), places[None], axis=2)
         variances = (row_squares(shared) + alone)[:, :, None]
         among = constants @ constants.swapaxes(1, 2)

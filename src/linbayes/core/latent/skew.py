@@ -24,28 +24,29 @@ from linbayes.core.posterior.conditionals import StoredFactors
 from linbayes.core.posterior.factored import Factored
 from linbayes.core.summaries.blocks import Block
 
-MOST_COEFFICIENTS = 12  # the cumulants cost their cube for each row
 SLIGHT = 0.12  # a skewness, which moves the ends of an interval by 1.5% of its width
 _BETWEEN = 0.3  # b: the share of an axis's variance that lies between the components
 _MOST_AXES = 4  # each adds two components
 
 
-def with_skew(rows: LatentRows, family: Family, posterior: Factored) -> Factored:
-    """Split each node along its most skewed axes, unless the skew is slight.
+def with_skew(rows: LatentRows, family: Family, posterior: Factored) -> Factored | None:
+    """Split each node along its most skewed axes, or return None if the skew is slight.
 
     The model has one predictor, and no groups or smooths.
     """
     nodes, weights = posterior.gaussians, posterior.weights
-    at_nodes, size = family.at(posterior.dispersions[:, None]), posterior.plain_roots.shape[2]
+    at_nodes = family.at(posterior.dispersions[:, None])
+    size = posterior.plain_roots.shape[2]
     (cumulants,) = rows.total(nodes.n_nodes * size, partial(_cumulants, at_nodes, nodes))
     flat = cumulants.reshape(len(weights), size, -1)
     squares, axes = np.linalg.eigh(flat @ flat.swapaxes(1, 2))
     if weights @ np.sqrt(np.abs(squares[:, -1])) < SLIGHT:
-        return posterior
+        return None
     axes = axes[:, :, -_MOST_AXES:].swapaxes(1, 2)
     steps = np.concatenate([axes, -axes], axis=1) * math.sqrt(_BETWEEN * axes.shape[1])
     within = np.eye(size) - _BETWEEN * axes.swapaxes(1, 2) @ axes
     changes, turns = np.linalg.eigh((steps @ flat).reshape(*steps.shape, size) / (3 * _BETWEEN))
+    # This keeps each component's covariance positive definite.
     changes = np.clip(changes, -0.8 * (1 - _BETWEEN), 0.8 * (1 - _BETWEEN))
     covariances = within[:, None] + (turns * changes[:, :, None]) @ turns.swapaxes(2, 3)
     shares = np.full(steps.shape[1], 1 / steps.shape[1])
@@ -75,8 +76,10 @@ def _cumulants(family: Family, nodes: Gaussians, designs: Designs, rows: Block) 
     By Stein's lemma, the mean third derivative of a row's loss is E[(Z² - 1) slope(η + sZ)] / s²,
     so only the slope is needed.
     """
-    eta, loadings = designs.eta(rows, nodes.mean), rows.x @ nodes.plain_root(designs.width)
-    variances, (points, weights) = row_squares(loadings), hermite(9)
+    eta = designs.eta(rows, nodes.mean)
+    loadings = rows.x @ nodes.plain_root(designs.width)
+    variances = row_squares(loadings)
+    points, weights = hermite(9)
     moved = eta[:, None] + points[:, None, None] * np.sqrt(variances)
     slopes = family.terms(rows.y, moved, False)[1][0]
     third = np.tensordot(weights * (points**2 - 1), slopes, 1) / or_one(variances)

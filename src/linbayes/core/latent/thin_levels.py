@@ -6,6 +6,8 @@ the slopes with it. Where that would show, the fit is made again by quadrature o
 
 from __future__ import annotations
 
+from linbayes.core.fits.strategy import Approximation
+from linbayes.core.latent.strategy import with_quadrature
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -29,16 +31,12 @@ from linbayes.core.posterior.scales import Scales
 from linbayes.core.summaries.layout import Grouping
 from linbayes.errors import InputError
 
-QUADRATURE = "quadrature"
-_TOLERATED = 0.15  # a bias in the grouping's sd, in its posterior sds, for each effect of a level
 _MISLEADING, _MISLEADING_SHARE = 1.0, 0.03  # a bias that is refused: in those sds, and of the sd
 _FEWEST_MISLEADING, _MOST_MISLEADING_ROWS = 100, 50  # levels, and rows in each, for such a bias
 _MODE_SHARE = 0.05  # of another grouping's sd: the bias at which its mode no longer serves
 _MOST_EFFECTS = 8  # of a level, which a few hundred points can still integrate over
 _SPACING = 0.04  # of differences in the log scales
-_MOST_EVALUATIONS = 2**23  # rows x points x nodes
-_FEW_NODES = 61
-_FEW_OTHERS = 0.06  # coefficients over the root of the rows, below which their mode is their mean
+_FEW_NODES = 61  # up to which they have too few in the tails to read an interval from
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,14 +53,7 @@ class ByQuadrature(FamilyScales):
 
 @dataclass(frozen=True, kw_only=True)
 class ThinScales(ByQuadrature):
-    """The density of the scales, with the innermost levels integrated by quadrature at each node.
-
-    Sites can't be held here: they would hide how the slopes grow with the grouping's sd.
-    """
-
-    @property
-    def most_nodes(self) -> float:
-        return min(super().most_nodes, max(_MOST_EVALUATIONS / self.n / len(self.rule.weights), 3))
+    """The hyperparameters' density, with the innermost levels integrated by quadrature."""
 
     @property
     def moves_coefficients(self) -> bool:
@@ -75,15 +66,15 @@ class ThinScales(ByQuadrature):
         tolerance: float = 0.0,
         ep_tolerance: float = ep.TOLERANCE,
     ) -> Solution:
-        n_others = self.structure.n_beside_innermost
-        averages = n_others > _FEW_OTHERS * math.sqrt(self.n)
-        family, start = self.family.at(self.dispersions(points)[:, None]), self.first_guess(points)
+        family = self.family.at(self.dispersions(points)[:, None])
+        start = self.first_guess(points)
+        averages = self.strategy.averages_others
         return integrate_levels(self.rows, family, self.rule, start, rest, averages=averages)
 
     def _slopes(self, points: Matrix) -> tuple[Vector, Matrix, Solution]:
         """Return the log density, its gradient, and the solution at the first batch of points."""
         values, solutions = zip(*self.solved(points), strict=True)
-        in_roots = (each.factor.evidence_gradients(each.point) for each in solutions)
+        in_roots = (solution.factor.evidence_gradients(solution.point) for solution in solutions)
         by_batch = map(partial(chained, self.roots), self.batches(points), in_roots)
         gradient = np.vstack(list(by_batch)) + differenced(self.log_prior, points)
         if self.learns_dispersion:
@@ -115,10 +106,11 @@ class InnermostLevels:
 
     @staticmethod
     def of(
-        problem: FamilyScales, node: Conditionals, at: int, variances: Matrix
+        problem: FamilyScales, node: Conditionals, grouping: int, variances: Matrix
     ) -> InnermostLevels:
         """Summarise the posterior variances of a grouping's effects, by term and level."""
-        group, prior = problem.prior.predictors[0].groups[at], row_squares(node.group_roots[at][0])
+        group = problem.prior.predictors[0].groups[grouping]
+        prior = row_squares(node.group_roots[grouping][0])
         n_predictors = max(len(set(group.grouping.labels)), 1)
         shares = np.maximum(prior[:, None] - variances, 0.0) / or_one(prior[:, None])
         return InnermostLevels(
@@ -130,17 +122,20 @@ class InnermostLevels:
         """About one over the posterior sd of the log of the grouping's sd."""
         return math.sqrt(2 * self.shares @ self.shares + 1)
 
-    def bias(self, method: str) -> float:
+    def bias(self, approximation: Approximation) -> float:
         """Estimate an approximation's bias in the grouping's sd, in its posterior sds.
 
         The factors were measured against quadrature for binary, ordinal and count rows, with 2 to
         50 to a level. They are mostly right within a factor of two.
         """
-        factors = 0.09 * np.minimum(3 * self.variances, 1.0) if method == "corrected" else 0.025
+        factors = np.full(len(self.variances), 0.025)
+        if approximation is Approximation.CORRECTED:
+            factors = 0.09 * np.minimum(3 * self.variances, 1.0)
         return float((factors * self.variances) @ self.shares / self.precision)
 
-    def misleads(self, method: str) -> bool:
-        return self.bias(method) > max(_MISLEADING, _MISLEADING_SHARE * self.precision)
+    def misleads(self, approximation: Approximation) -> bool:
+        """Say whether that bias is too large to leave, even where nothing can mend it."""
+        return self.bias(approximation) > max(_MISLEADING, _MISLEADING_SHARE * self.precision)
 
 
 def innermost_variances(node: Conditionals, grouping: int) -> Matrix:
@@ -162,33 +157,34 @@ def other_thin_levels(problem: FamilyScales, node: Conditionals) -> dict[str, In
     """Summarise, by name, each grouping but the innermost that has many levels of few rows."""
     structure, groups = problem.structure, problem.layout.groups
     suspects = [
-        at
-        for at, group in enumerate(groups)
-        if at != structure.innermost
+        grouping
+        for grouping, group in enumerate(groups)
+        if grouping != structure.innermost
         and _learns_levels(group)
         and group.n_levels >= _FEWEST_MISLEADING
         and problem.n < _MOST_MISLEADING_ROWS * group.n_levels
     ]
     if not suspects:
         return {}
-    gaussians, by_name = node.gaussians(structure), {}
-    for at in suspects:
-        by_term = gaussians.rough_variances(structure, at)
-        by_name[groups[at].name] = InnermostLevels.of(problem, node, at, by_term)
+    gaussians = node.gaussians(structure)
+    by_name = {}
+    for grouping in suspects:
+        by_term = gaussians.rough_variances(structure, grouping)
+        by_name[groups[grouping].name] = InnermostLevels.of(problem, node, grouping, by_term)
     return by_name
 
 
 def needs_averaging(problem: FamilyScales, node: Conditionals) -> bool:
     """Say whether another grouping's levels are too thin to be taken at their mode."""
     others = other_thin_levels(problem, node).values()
-    return any(each.bias("corrected") > _MODE_SHARE * each.precision for each in others)
+    return any(levels.bias(Approximation.CORRECTED) > _MODE_SHARE * levels.precision for levels in others)
 
 
 def refuse_other_thin_groupings(problem: FamilyScales, node: Conditionals) -> None:
     """Refuse what averaging leaves biased. Only the innermost levels can have quadrature."""
     inner = problem.layout.groups[innermost_of(problem)].name
     for name, levels in other_thin_levels(problem, node).items():
-        if levels.misleads(problem.method):
+        if levels.misleads(problem.strategy.approximation):
             raise InputError(
                 f"The levels of {name} differ widely and have too few rows each. Beside {inner}, "
                 f"their sd and the slopes would come out too small. Drop {name} or {inner} from "
@@ -200,7 +196,7 @@ def _learns_levels(grouping: Grouping) -> bool:
     return grouping.timeline is None and bool(grouping.sets)
 
 
-def refined(
+def integrated_closely(
     problem: FamilyScales, searched: ScaleProblem, mode: Mode
 ) -> tuple[FamilyScales, Integrated]:
     """Return a problem and its posterior: by quadrature, unless the approximation will do.
@@ -210,11 +206,12 @@ def refined(
     if (
         problem.structure.innermost is None
         or not problem.family.response.whole
-        or problem.method == "laplace"
+        or problem.strategy.approximation is Approximation.LAPLACE
     ):
         return problem, integrate_scales(searched, mode)
     require_rows_along_paths(problem, mode)
-    rule, start = None, mode.point
+    rule = None
+    start = mode.point
     if isinstance(searched, FamilyScales):  # refitting every node would be wasted on thin levels
         rule = _rule_for(problem, conditionals_of(searched.first_guess(start[None])))
     if rule is None:
@@ -222,8 +219,9 @@ def refined(
         rule = _rule_for(problem, _likeliest(integrated))
         start = integrated.nodes.weights @ integrated.nodes.points
     if rule is not None:
-        warm = replace(problem, method="laplace").solve(start[None], np.zeros(1), 0.05).sites
-        thin = problem.as_kind(ThinScales, method=QUADRATURE, warm=warm, rule=rule)
+        warm = problem.using(Approximation.LAPLACE).solve(start[None], np.zeros(1), 0.05).sites
+        strategy = with_quadrature(problem.strategy, problem.n, len(rule.weights))
+        thin = problem.as_kind(ThinScales, strategy=strategy, warm=warm, rule=rule)
         problem, mode = thin.climbed(start)
         integrated = _with_smooth_scales(problem, integrate_scales(problem, mode))
     refuse_other_thin_groupings(problem, _likeliest(integrated))
@@ -237,7 +235,7 @@ def _likeliest(integrated: Integrated) -> Conditionals:
 
 
 def _with_smooth_scales(problem: ThinScales, integrated: Integrated) -> Integrated:
-    """Read the scales' intervals from a kernel estimate, where the nodes are too few for tails.
+    """Read the hyperparameters' intervals from a kernel estimate, where the nodes are few.
 
     Each node is drawn towards the mean and given a Gaussian kernel, so the covariance is kept.
     """
@@ -247,9 +245,9 @@ def _with_smooth_scales(problem: ThinScales, integrated: Integrated) -> Integrat
     mean = weights @ points
     variances, axes = np.linalg.eigh(((points - mean).T * weights) @ (points - mean))
     kernel = normal_points(64, len(mean)) @ (axes * np.sqrt(np.maximum(variances, 0.0)) @ axes.T)
-    spread = mean + ((points - mean)[:, None] + kernel) / math.sqrt(2)
+    scattered = mean + ((points - mean)[:, None] + kernel) / math.sqrt(2)
     repeated = np.repeat(weights, len(kernel)) / len(kernel)
-    sample = Nodes(spread.reshape(-1, len(mean)), repeated, integrated.log_evidence)
+    sample = Nodes(scattered.reshape(-1, len(mean)), repeated, integrated.log_evidence)
     values, shares = reported_scales(problem, sample)
     scales = Scales.of_sample(values, sample.weights, integrated.scales.edf, shares)
     return replace(integrated, scales=scales, sample=sample)
@@ -257,21 +255,23 @@ def _with_smooth_scales(problem: ThinScales, integrated: Integrated) -> Integrat
 
 def _rule_for(problem: FamilyScales, node: Conditionals) -> Rule | None:
     """Return a rule for the innermost grouping, if it needs one."""
-    at, method = innermost_of(problem), problem.method
-    if not _learns_levels(grouping := problem.layout.groups[at]):
+    innermost = innermost_of(problem)
+    approximation = problem.strategy.approximation
+    if not _learns_levels(grouping := problem.layout.groups[innermost]):
         return None
-    levels = InnermostLevels.of(problem, node, at, innermost_variances(node, at))
+    levels = InnermostLevels.of(problem, node, innermost, innermost_variances(node, innermost))
     n_effects = len(grouping.terms)
-    if n_effects > _MOST_EFFECTS and levels.misleads(method):
+    if n_effects > _MOST_EFFECTS and levels.misleads(approximation):
         raise InputError(
             f"Each level of {grouping.name} has {n_effects} effects and too few rows for them, so "
             f"their sds and the slopes would come out too small. Such levels can have at most "
             f"{_MOST_EFFECTS} effects. Use fewer varying slopes, or merge classes."
         )
-    biased = levels.bias(method) > _TOLERATED * n_effects
-    if n_effects > _MOST_EFFECTS or not (
-        biased or (method == "corrected" and needs_averaging(problem, node))
-    ):
+    if n_effects > _MOST_EFFECTS:
+        return None
+    is_biased = levels.bias(approximation) > problem.strategy.tolerated_bias * n_effects
+    is_corrected = approximation is Approximation.CORRECTED
+    if not (is_biased or (is_corrected and needs_averaging(problem, node))):
         return None
     # The approximation makes the levels seem narrower than they are.
     return Rule.of(n_effects, 1.6 * math.sqrt(np.quantile(levels.variances, 0.9)))

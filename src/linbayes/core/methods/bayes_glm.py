@@ -17,14 +17,13 @@ from linbayes.core.inference.excess_variance import has_variance_function
 from linbayes.core.latent.gaussian_scales import require_replicates
 from linbayes.core.linalg.span import varies
 from linbayes.core.methods.family_method import FamilyMethod
-from linbayes.core.methods.latent import (
-    WAYS,
-    LatentModel,
-    has_shrunk,
-    prior_sentence,
-    summarise_columns,
-    with_level_columns,
-)
+from linbayes.core.fits.strategy import Approximation, Reason
+from linbayes.core.methods.default_rules import n_basis_columns
+from linbayes.core.methods.latent import LatentModel
+from linbayes.core.methods.latent_fit import with_level_columns
+from linbayes.core.methods.latent_prior import summarise_columns
+from linbayes.core.methods.prior_sentences import basis_sentence, has_shrunk, prior_sentence
+from linbayes.core.methods.strategy_sentences import strategy_sentences
 from linbayes.core.methods.lifetimes import (
     has_long_tail,
     lifetime_sentences,
@@ -50,6 +49,8 @@ _LOOSE = 6.0  # the variance of a training row's log mean, past which a Gaussian
 
 @dataclass(frozen=True)
 class BayesFamily(FamilyMethod):
+    """The Bayesian method of any family of numbers or times."""
+
     prior: Prior | None
     method: str
 
@@ -57,59 +58,73 @@ class BayesFamily(FamilyMethod):
         return layout.has_scales or self._learns_bases(layout) or has_shrunk(fit)
 
     def _learns_bases(self, layout: Layout) -> bool:
-        return self.prior is None and any(owner.basis for owner in layout.owners)
+        return self.prior is None and n_basis_columns(layout) > 0
 
     def centres_powers(self, layout: Layout) -> bool:
         return self.prior is None or not names_a_power(self.prior, layout)
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
+        prior = prior_sentence(self.prior, fit, " and response" if self.family.link.linear else "")
+        # A posterior of one component has a fixed prior.
+        if self._learns_bases(layout) and len(fit.require_posteriors()[0].weights) > 1:
+            prior += basis_sentence(layout, learned=True)
         return [
             *super().describe(fit, layout),
-            prior_sentence(self.prior, " and response" if self.family.link.linear else "", fit),
+            prior,
             *widening_sentences(fit, self),
             *lifetime_sentences(fit),
             *scale_sentences(layout),
-            f"The posterior is given by {WAYS[fit.method]}.",
+            *strategy_sentences(fit.strategy),
         ]
 
     def largest_array(self, layout: Layout, n_rows: int | None) -> int:
         return 0 if layout.large and self.prior is None else layout.n_slopes**2
 
     def _tests_variance(self, layout: Layout) -> bool:
+        """Say whether the fit is widened where the rows vary more than the family allows."""
         plain = has_variance_function(self.family) and not layout.censored
         return plain and self.errors != "classical"
 
-    def run(self, source: Source, previous: Any = None, *, loo: bool = False, **how: Any) -> Any:
+    def run(
+        self, source: Source, previous: RegressionFit | None = None, *, loo: bool = False, **how: Any
+    ) -> RegressionFit:
         if not self._tests_variance(source.layout):
             return super().run(source, previous, loo=loo, **how)
         if previous is not None and previous.is_widened and previous.levels is not None:
             raise refuse_update(self.name, "the rows' own variance is")
         source = source.kept()
-        fit = super().run(source, previous and previous.before_widening(), loo=loo, **how)
-        # EP would take a discounted count of 2 otherwise than the same row twice.
-        again = replace(self, method="corrected") if fit.method == "ep" else self
+        unwidened = None if previous is None else previous.before_widening()
+        fit = super().run(source, unwidened, loo=loo, **how)
         with source.blas_threads():
-            return widened_if_denied(fit, self, source, previous, again.fit)
+            return widened_if_denied(fit, self, source, previous, partial(self._discounted, fit))
+
+    def _discounted(self, first: RegressionFit, source: Source) -> RegressionFit:
+        """Fit the rows of a first fit again, now that their weights are discounted."""
+        if first.strategy is None or first.strategy.approximation is not Approximation.EP:
+            return self.fit(source)
+        # EP would take a discounted count of 2 otherwise than the same row twice.
+        fit = replace(self, method=Approximation.CORRECTED).fit(source)
+        if fit.strategy is None or fit.strategy.reason is not Reason.ASKED:
+            return fit
+        return replace(fit, strategy=replace(fit.strategy, reason=Reason.DISCOUNTED_ROWS))
 
     def check(
         self, fit: RegressionFit, source: Source, draws: int, seed: int | None
     ) -> PosteriorCheck:
         if fit.is_widened:  # it is the approximation that is tested, and not the family
-            own: Any = self.fit(source)
-            fit = replace(own, moments=fit.moments, levels=fit.levels)
-        source = source.map(fit.as_fitted) if fit.periods else source
-        if fit.levels is not None:
-            family = self.likelihood_family(source.layout)
-            model = LatentModel.by_level(family, self.rows(source), fit.method)
-            return model.check(
-                replace(model.fit(widen=True), moments=fit.levels.pooled()), draws, seed
-            )
+            fit = replace(self.fit(source), moments=fit.moments, levels=fit.levels)
+        rows = self.rows(source.map(fit.as_fitted) if fit.periods else source)
+        method = self.method
+        if fit.strategy is not None and fit.strategy.approximation is not Approximation.QUADRATURE:
+            method = fit.strategy.approximation  # quadrature is never asked for, but found again
         if fit.n_predictors > 1:
-            model = self.compound(self.rows(source)).model(self.prior, fit.method).model
-            return model.check(fit, draws, seed)
+            return self.compound(rows).model(self.prior, method).model.check(fit, draws, seed)
         family = self.likelihood_family(source.layout)
-        model = LatentModel.of(family, self.rows(source), self.prior, fit.method)
-        return model.check(fit, draws, seed)
+        if fit.levels is None:
+            return LatentModel.of(family, rows, self.prior, method).check(fit, draws, seed)
+        model = LatentModel.by_level(family, rows, method)
+        grouped = replace(model.fit(widen=True), moments=fit.levels.pooled())
+        return model.check(grouped, draws, seed)
 
     def fit_family(self, source: Source, previous: RegressionFit | None) -> RegressionFit:
         layout = source.layout
@@ -138,7 +153,7 @@ class BayesFamily(FamilyMethod):
     def _first_fit(self, source: Source, weight: float) -> RegressionFit:
         layout = source.layout
         if (compound := self.compound(source)).stacking.names:
-            if self.method == "ep":
+            if self.method == Approximation.EP:
                 raise InputError('method="ep" is for a model of one linear predictor.')
             if self.family.link.linear:
                 require_replicates(layout, weight)
@@ -156,13 +171,13 @@ class BayesFamily(FamilyMethod):
         return self._with_warnings(replace(fit, family=self.family), source)
 
     def _updated(self, source: Source, previous: RegressionFit) -> RegressionFit:
-        """The posterior so far is the prior."""
-        layout, column_summary = source.layout, summarise_columns(source)
+        """Fit more rows, with the posterior so far as their prior."""
+        layout = source.layout
+        column_summary = summarise_columns(source)
         root = previous.require_posteriors()[0].root(classical=False)
         moments = previous.require_moments("can't be updated").merge(column_summary.moments)
-        woken = (
-            ~root[1:].any(axis=1) & varies(moments.factor, moments.mean * moments.weight**0.5)[:-1]
-        )
+        is_varying = varies(moments.factor, moments.mean * moments.weight**0.5)[:-1]
+        woken = is_varying & ~root[1:].any(axis=1)
         if woken.any():
             raise InputError(
                 f"{listing(np.array(layout.names)[woken])} didn't vary in the earlier rows, and so "
@@ -173,7 +188,8 @@ class BayesFamily(FamilyMethod):
         prior = PredictorPrior(dense, layout, column_summary, previous.centre)
         model = LatentModel.under(self.family, source, [prior], self.method)
         fit = self._with_warnings(model.fit(), source)
-        (response,), earlier = fit.responses, previous.responses[0].stats["log_evidence"]
+        (response,) = fit.responses
+        earlier = previous.responses[0].stats["log_evidence"]
         return replace(
             fit,
             responses=(replace(response, stats=with_constant(response.stats, earlier)),),
@@ -184,12 +200,13 @@ class BayesFamily(FamilyMethod):
         )
 
     def _with_warnings(self, fit: RegressionFit, source: Source) -> RegressionFit:
+        """Warn of counts whose dispersion doesn't suit the family, or that are left loose."""
         if not self.family.response.whole:
             return fit
         *sums, loose = source.total(partial(_warning_sums, self.family, fit))
-        texts = (
-            [] if self._tests_variance(source.layout) else [self.family.dispersion_warning(*sums)]
-        )
+        texts = []
+        if not self._tests_variance(source.layout):
+            texts.append(self.family.dispersion_warning(*sums))
         limit = self.family.limit()
         if limit and sums[0] <= 0 and not source.layout.groups:
             texts.append("The counts show no overdispersion, so this is close to the Poisson fit.")
@@ -199,16 +216,17 @@ class BayesFamily(FamilyMethod):
                 "Prior leaves their posterior far from Gaussian, so their means and upper ends are "
                 "too high. State a tighter one for those terms, or take the default."
             )
-        return replace(fit, notices=(*fit.notices, *(Notice("data", t) for t in texts if t)))
+        return replace(fit, notices=(*fit.notices, *(Notice("data", text) for text in texts if text)))
 
 
 def _warning_sums(family: Scalar, fit: RegressionFit, block: Block) -> tuple[float, ...]:
+    """Sum the family's two measures of excess variance and the means, and count the loose zeros."""
     totals = np.zeros(4)
     for rows in with_flat_response(block).pieces(width=fit.width):
         mean = family.link.inverse(fit.linear_predictor(rows, 0))
         terms = np.column_stack([*family.excess(rows.y, mean), mean])
         totals[:3] += weighted_sum(terms, rows.weight)
         if not rows.groups and len(suspects := np.flatnonzero((rows.y == 0) & (mean < 0.05))):
-            spread = fit.posterior.of_rows(rows.take(suspects), fit.centre)
-            totals[3] += (spread.std() ** 2 > _LOOSE).sum()
+            errors = fit.posterior.of_rows(rows.take(suspects), fit.centre)
+            totals[3] += (errors.std() ** 2 > _LOOSE).sum()
     return tuple(totals.tolist())

@@ -1,19 +1,21 @@
-"""Bayesian logistic regression: a Gaussian posterior, found from the mode."""
+"""Bayesian logistic regression, for two classes or more.
+
+A model with hyperparameters to integrate over is a latent model like any other. The rest have one
+Gaussian for a posterior, which an update takes as the next prior.
+"""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, cast
+from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
 from linbayes.core.common.notices import Notice
 from linbayes.core.families.binomial import Binomial
-from linbayes.core.families.links import LOGIT
-from linbayes.core.families.softmax import class_family
-from linbayes.core.fits.classes import Normal, TwoClasses, gaussian_root
+from linbayes.core.families.softmax import Softmax, class_family
+from linbayes.core.fits.classes import Normal, TwoClasses
 from linbayes.core.fits.history import History
 from linbayes.core.fits.logistic import (
     gaussian_posterior,
@@ -22,27 +24,22 @@ from linbayes.core.fits.logistic import (
     unordered_classes,
 )
 from linbayes.core.fits.regression import RegressionFit
+from linbayes.core.fits.strategy import Approximation, Strategy
 from linbayes.core.inference.check import PosteriorCheck
-from linbayes.core.inference.importance import check_posterior
-from linbayes.core.linalg.arrays import Vector, column_norms, or_one
+from linbayes.core.inference.importance import OTHER_ROWS, check_posterior
+from linbayes.core.latent.strategy import WIDEST_POSTERIOR, Sizes, choose_strategy
 from linbayes.core.methods.aliased import aliased_columns, aliased_with_levels
 from linbayes.core.methods.class_prior import (
+    INTERCEPT_SD,
     ClassPrior,
-    class_prior_sentence,
-    compact,
-    outside_commonest,
+    first_posterior,
     shrinks,
-    under_default_prior,
-    under_default_scale,
-    with_learned_sd,
-    with_sd_learned_again,
+    updated_posterior,
 )
 from linbayes.core.methods.classes import class_summary, classes_fit, classes_model, needs_stacking
-from linbayes.core.methods.latent import (
-    WAYS,
-    LatentModel,
-    with_level_columns,
-)
+from linbayes.core.methods.latent import LatentModel
+from linbayes.core.methods.latent_fit import with_level_columns
+from linbayes.core.methods.default_rules import WIDEST_WITH_BASES, n_basis_columns
 from linbayes.core.methods.logistic import odds_sentence
 from linbayes.core.methods.method import (
     ClassMethod,
@@ -50,36 +47,30 @@ from linbayes.core.methods.method import (
     require_two_classes,
     scale_sentences,
 )
-from linbayes.core.methods.no_scales import plain_posterior
-from linbayes.core.methods.wider_prior import WIDENING
-from linbayes.core.posterior.levels import LevelSpread, contrast_root
-from linbayes.core.posterior.several import for_each_predictor
-from linbayes.core.priors.default import (
-    LEVEL_SD,
-    SLOPE_SD,
-    as_matrix,
-    owned_root,
-    require_digits,
-    with_stated,
-)
+from linbayes.core.methods.no_scales import PlainModel
+from linbayes.core.methods.prior_sentences import basis_sentence, class_prior_sentence, has_shrunk
+from linbayes.core.methods.strategy_sentences import strategy_sentences
+from linbayes.core.posterior.levels import contrast_root
+from linbayes.core.priors.default import LEVEL_SD, SLOPE_SD
 from linbayes.core.priors.stated import Prior, names_a_power
 from linbayes.core.solvers.likelihood import Likelihood, needed_shift
 from linbayes.core.solvers.newton import scaled_descent
 from linbayes.core.solvers.objective import Objective
 from linbayes.core.solvers.start import Tally
 from linbayes.core.summaries.blocks import Source
-from linbayes.core.summaries.layout import LargeCategory, Layout
+from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.levels import summarise_levels
-from linbayes.core.summaries.moments import Moments, column_moments, summarise, without_response
+from linbayes.core.summaries.moments import column_moments, summarise, without_response
 from linbayes.errors import InputError, counted
 
-INTERCEPT_SD = LOGIT.intercept_sd
-_WIDEST_POSTERIOR = 6000
-_TOLERANCE = 1e-9
+_TOLERANCE = 1e-9  # of the search for the mode alone
+_MOST_STEPS = 10_000
 
 
 @dataclass(frozen=True)
 class BayesLogistic(ClassMethod[RegressionFit]):
+    """The method of `bayes-logistic`."""
+
     prior: ClassPrior
     method: str
     predictive: str
@@ -88,14 +79,19 @@ class BayesLogistic(ClassMethod[RegressionFit]):
     def _stated(self) -> Prior | None:
         return self.prior if isinstance(self.prior, Prior) else None
 
+    @property
+    def _is_weak(self) -> bool:
+        return self.prior in (None, "weak")
+
     def centres_powers(self, layout: Layout) -> bool:
         return self._stated is None or not names_a_power(self._stated, layout)
 
     def learns_scales(self, fit: RegressionFit, layout: Layout) -> bool:
-        return layout.has_scales or self._has_shrunk(fit, layout)
+        return layout.has_scales or has_shrunk(fit) or self._has_learned_bases(fit, layout)
 
-    def _has_shrunk(self, fit: RegressionFit, layout: Layout) -> bool:
-        return "slope_sd" in fit.statistics(layout)[0]
+    def _has_learned_bases(self, fit: RegressionFit, layout: Layout) -> bool:
+        is_gaussian = fit.classes.prior is not None or fit.no_intervals is not None
+        return self._stated is None and n_basis_columns(layout) > 0 and not is_gaussian
 
     def n_predictors(self, layout: Layout) -> int:
         return len(layout.outcomes) - 1
@@ -104,148 +100,37 @@ class BayesLogistic(ClassMethod[RegressionFit]):
         return True
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
+        prior = class_prior_sentence(self.prior, fit.responses[0].stats)
+        if self._stated is None and not has_shrunk(fit):
+            prior += basis_sentence(layout, learned=self._has_learned_bases(fit, layout))
         return [
             odds_sentence(layout),
-            class_prior_sentence(self.prior, fit.statistics(layout)[0]),
+            prior,
             *scale_sentences(layout),
-            f"The posterior is given by {WAYS[fit.method]}.",
+            *strategy_sentences(fit.strategy),
         ]
 
     def largest_array(self, layout: Layout, n_rows: int | None) -> int:
-        n_predictors = len(layout.outcomes) - 1
-        if self.prior in (None, "weak") and (
-            (layout.large and n_predictors == 1) or not (layout.priors or layout.has_scales)
-        ):
+        has_diagonal_prior = self._is_weak and not (layout.priors or layout.has_scales)
+        if has_diagonal_prior or self._is_by_level(layout):
             return 0
-        return (n_predictors * layout.n_slopes) ** 2
+        return (self.n_predictors(layout) * layout.n_slopes) ** 2
 
-    def check(self, fit: Any, source: Source, draws: int, seed: int | None) -> PosteriorCheck:
-        if needs_stacking(source.layout):
-            stacked = classes_model(source.kept(), self.prior, self.method)
-            return stacked.model.check(fit, draws, seed)
-        return check_posterior(fit, source, draws, seed)
+    def _is_by_level(self, layout: Layout) -> bool:
+        """Say whether a large category is fitted as a grouping, whose sd is known."""
+        return self._is_weak and layout.large is not None and self.n_predictors(layout) == 1
 
-    def fit(self, source: Source, previous: Any = None, *, partial: bool = False) -> Any:
-        """With `partial`, more rows will follow, so these needn't hold every class."""
-        if not needs_stacking(source.layout):
-            return self._fit_plain(source, previous, partial)
-        if previous is not None:
-            raise refuse_update(self.name, "each scale is" if source.layout.has_scales else "it is")
-        tally = Tally.of(source := source.kept())
-        require_two_classes(source, tally)
-        self.check_classes(len(source.layout.outcomes))
-        stacked = classes_model(source, self.prior, self.method)
-        fit = stacked.model.fit(widen=self.prior is None)
-        return classes_fit(fit, stacked.stacking, tally.weights, self.predictive)
-
-    def _fit_plain(
-        self, source: Source, previous: RegressionFit | None, more_follow: bool
-    ) -> RegressionFit:
-        layout, source = source.layout, source.kept()
-        n_predictors, tally = len(layout.outcomes) - 1, Tally.of(source)
-        if previous is None and not (more_follow and n_predictors):
-            require_two_classes(source, tally)
-        self.check_classes(n_predictors + 1)
-        by_level = layout.large and n_predictors == 1 and self.prior in (None, "weak")
-        if previous is None and layout.large and by_level:
-            return self._fit_by_level(source, layout.large, tally)
-        if previous is None and n_predictors * (layout.n_slopes + 1) > _WIDEST_POSTERIOR:
-            return self._mode_only(source, tally)
-        moments = summarise(source.map(without_response))
-        family = class_family(n_predictors + 1)
-        solve = partial(plain_posterior, family, source, moments, tally, method=self.method)
-        seen = tally.weights + (0.0 if previous is None else previous.class_weights)
-        learns, sd = shrinks(self.prior, layout, seen), None
-        widening: dict[str, float] = {}
-        if previous is None:
-            centre = moments.mean if layout.intercept else np.zeros(layout.n_slopes)
-            rarer = outside_commonest(seen) / n_predictors
-            first = self._first_prior(moments, layout, centre, rarer)
-            if learns and self.prior is None:
-                (found, first, sd), widening = under_default_scale(
-                    partial(solve, centre), first, source, centre, rarer
-                )
-            elif learns:
-                found, first, sd = with_learned_sd(partial(solve, centre), compact(first))
-            elif self.prior is None:
-                (found, first), widening = under_default_prior(
-                    partial(solve, centre), first, source, centre, rarer
-                )
-            else:
-                found = solve(centre, first := compact(first))
-            first = Normal(first.mean, for_each_predictor(first.root, n_predictors))
-        else:
-            centre = previous.predictors()[0].centre
-            earlier_stats = previous.responses[0].stats
-            first, prior = _carry_forward(previous, moments, layout)
-            found = solve(centre, prior)
-            if WIDENING in earlier_stats:
-                widening = {WIDENING: earlier_stats[WIDENING]}
-            if "slope_sd" in earlier_stats:
-                found, first, sd = with_sd_learned_again(found, first, previous, learns=learns)
-        weights, n_rows, evidence = tally.weights, int(tally.rows.sum()), found.log_evidence
-        notices = list(found.notices)
-        if previous is None and not more_follow:
-            notices += aliased_columns(moments, layout)
-        if previous is not None:
-            weights, n_rows = weights + previous.class_weights, n_rows + previous.n_rows
-            evidence += previous.responses[0].stats["log_evidence"]
-        if weights.sum() < min(n_rows, 3):
-            text = (
-                f"Weights are counts, and these total {counted(weights.sum(), 'row')}, so the "
-                "posterior is little more than the prior."
-            )
-            notices.append(Notice("data", text))
-        outcome = unordered_classes(
-            family.coding,
-            class_weights=weights,
-            predictive=self.predictive,
-            prior=first,
-            history=found.history,
-            converged=found.converged,
-        )
-        stats = {"log_evidence": evidence, "n_iter": found.history.n_iter}
-        if sd is not None:
-            stats["slope_sd"] = sd
-        return logistic_fit(
-            layout,
-            outcome,
-            centre,
-            found.mean.reshape(n_predictors, -1),
-            gaussian_posterior(found.root),
-            stats | widening,
-            method=found.method,
-            n_rows=n_rows,
-            notices=tuple(notices),
-        )
-
-    def _fit_by_level(self, source: Source, large: LargeCategory, tally: Tally) -> RegressionFit:
-        model = LatentModel.by_level(Binomial(), source, self.method, class_summary(tally.weights))
-        model, grouped = model.fit_or_widen() if self.prior is None else (model, model.fit())
-        fit = with_level_columns(grouped, source.layout)
-        first = model.problem.prior.predictors[0].dense.basis
-        (response,), spread = fit.responses, cast(LevelSpread, fit.posterior)
-        by_level = summarise_levels(source.map(without_response), large)
-        levels = np.zeros((large.n_levels, first.shape[1])), np.full(large.n_levels, LEVEL_SD)
-        outcome = TwoClasses(
-            class_weights=tally.weights,
-            predictive=self.predictive,
-            prior=Normal(0 * response.centred, *contrast_root(large.columns.start, first, *levels)),
-            converged=all(notice.kind != "convergence" for notice in fit.notices),
-        )
-        return logistic_fit(
-            source.layout,
-            outcome,
-            fit.centre,
-            response.centred[None],
-            LevelSpread.single(spread.roots[0], spread.own[0]),
-            response.stats | {"n_iter": math.nan},
-            method=fit.method,
-            n_rows=fit.n_rows,
-            notices=(*fit.notices, *aliased_with_levels(by_level, source.layout)),
-        )
+    def _learns_bases(self, layout: Layout, tally: Tally) -> bool:
+        """Say whether each basis term has a scale to learn, and not one that all slopes share."""
+        if not self._is_weak or shrinks(self.prior, layout, tally.weights):
+            return False
+        if layout.large is not None or layout.n_slopes > WIDEST_WITH_BASES:
+            return False
+        fits_a_factor = self.n_predictors(layout) * (layout.n_slopes + 1) <= WIDEST_POSTERIOR
+        return fits_a_factor and n_basis_columns(layout) > 0
 
     def check_classes(self, n_classes: int) -> None:
+        """Refuse the options that are for two classes, if there are more."""
         if n_classes == 2:
             return
         for name, value in (("method", "ep"), ("predictive", "probit")):
@@ -257,42 +142,169 @@ class BayesLogistic(ClassMethod[RegressionFit]):
                 "them, so its mean must be 0."
             )
 
-    def _first_prior(
-        self, moments: Moments, layout: Layout, centre: Vector, rarer: float
-    ) -> Normal:
-        """Return the prior, with the root of just one predictor."""
-        unit, terms = owned_root(moments, layout, rarer)
-        if self._stated is None:
-            require_digits(unit, terms, moments, layout)
-        slopes, n_intercepts = SLOPE_SD * as_matrix(unit), int(layout.intercept)
-        root = np.zeros((len(slopes) + 1, slopes.shape[1] + n_intercepts))
-        root[0, :n_intercepts], root[1:, n_intercepts:] = INTERCEPT_SD, slopes
-        mean = np.zeros(len(root))
-        if self._stated is not None:
-            mean, root, _ = with_stated(self._stated, layout, centre, root)
-        return Normal(np.tile(mean, len(layout.outcomes) - 1), root)
+    def check(
+        self, fit: RegressionFit, source: Source, draws: int, seed: int | None
+    ) -> PosteriorCheck:
+        layout, source = source.layout, source.kept()
+        if needs_stacking(layout):
+            return classes_model(source, self.prior, self.method).model.check(fit, draws, seed)
+        if not self._has_learned_bases(fit, layout):
+            return check_posterior(fit, source, draws, seed)
+        tally = Tally.of(source)
+        if not np.allclose(tally.weights, fit.class_weights, rtol=1e-9, atol=0):
+            raise InputError(OTHER_ROWS)
+        if self._is_by_level(layout):
+            model = self._model_by_level(source, tally)
+            return model.check(model.fit(widen=self.prior is None), draws, seed)
+        model = classes_model(source, self.prior, self.method).model
+        moments = fit.moments or model.problem.prior.predictors[0].column_summary.moments
+        return model.check(replace(fit, moments=moments), draws, seed)
 
-    def _mode_only(self, source: Source, tally: Tally) -> RegressionFit:
-        layout, n_predictors = source.layout, len(tally.rows) - 1
-        why = too_wide(n_predictors * (layout.n_slopes + 1))
-        if self.prior not in (None, "weak") or layout.priors is not None:
+    def fit(
+        self, source: Source, previous: RegressionFit | None = None, *, partial: bool = False
+    ) -> RegressionFit:
+        """Fit the rows. With `partial`, more will follow, so these needn't hold every class."""
+        layout = source.layout
+        if previous is not None and needs_stacking(layout):
+            raise refuse_update(self.name, "each scale is" if layout.has_scales else "it is")
+        source = source.kept()
+        tally = Tally.of(source)
+        if previous is None and not (partial and self.n_predictors(layout)):
+            require_two_classes(source, tally)
+        self.check_classes(len(layout.outcomes))
+        if previous is not None:
+            return self._fit_gaussian(source, tally, previous, names_aliases=False)
+        if needs_stacking(layout) or self._learns_bases(layout, tally):
+            stacked = classes_model(source, self.prior, self.method)
+            fit = stacked.model.fit(widen=self.prior is None)
+            return classes_fit(fit, stacked.stacking, tally.weights, self.predictive)
+        if self._is_by_level(layout):
+            return self._fit_by_level(source, tally)
+        return self._fit_gaussian(source, tally, None, names_aliases=not partial)
+
+    def _fit_gaussian(
+        self, source: Source, tally: Tally, previous: RegressionFit | None, *, names_aliases: bool
+    ) -> RegressionFit:
+        """Fit a model that has no hyperparameters to integrate over, or update any earlier fit."""
+        layout = source.layout
+        family = class_family(len(layout.outcomes))
+        if previous is not None:  # it may code the classes in another way
+            family = cast(Binomial | Softmax, previous.whole_family)
+        weights, n_rows = tally.weights, int(tally.rows.sum())
+        sizes = Sizes(
+            weight=float(weights.sum()),
+            n_rows=n_rows,
+            n_coefficients=family.n_predictors * (layout.n_slopes + 1),
+            has_posterior_already=previous is not None,
+        )
+        strategy = choose_strategy(family, sizes, self.method)
+        if strategy.approximation is Approximation.MODE:
+            return self._fit_mode(source, tally, strategy)
+
+        moments = summarise(source.map(without_response))
+        if previous is None:
+            centre = moments.mean if layout.intercept else np.zeros(layout.n_slopes)
+            model = PlainModel(family, source, moments, tally, centre, strategy)
+            result = first_posterior(model, self.prior)
+        else:
+            centre = previous.predictors()[0].centre
+            model = PlainModel(family, source, moments, tally, centre, strategy)
+            result = updated_posterior(model, self.prior, previous)
+            weights = weights + previous.class_weights
+            n_rows += previous.n_rows
+        posterior = result.posterior
+        notices = posterior.notices
+        if names_aliases:
+            notices += aliased_columns(moments, layout)
+        if weights.sum() < min(n_rows, 3):
+            text = (
+                f"Weights are counts, and these total {counted(weights.sum(), 'row')}, so the "
+                "posterior is little more than the prior."
+            )
+            notices.append(Notice("data", text))
+        outcome = unordered_classes(
+            family.coding,
+            class_weights=weights,
+            predictive=self.predictive,
+            prior=result.prior,
+            history=posterior.history,
+            converged=posterior.converged,
+        )
+        stats = {"log_evidence": posterior.log_evidence, "n_iter": posterior.history.n_iter}
+        return logistic_fit(
+            layout,
+            outcome,
+            centre,
+            posterior.mean.reshape(family.n_predictors, -1),
+            gaussian_posterior(posterior.root),
+            stats | result.stats,
+            method=posterior.strategy.approximation.value,
+            strategy=posterior.strategy,
+            n_rows=n_rows,
+            notices=tuple(notices),
+        )
+
+    def _model_by_level(self, source: Source, tally: Tally) -> LatentModel:
+        return LatentModel.by_level(Binomial(), source, self.method, class_summary(tally.weights))
+
+    def _fit_by_level(self, source: Source, tally: Tally) -> RegressionFit:
+        layout, large = source.layout, source.layout.large
+        assert large is not None
+        model = self._model_by_level(source, tally)
+        model, grouped = model.fit_or_widen() if self.prior is None else (model, model.fit())
+        fit = with_level_columns(grouped, layout)
+        (response,) = fit.responses
+        prior = None
+        if not n_basis_columns(layout):
+            plain_root = model.problem.prior.predictors[0].dense.basis
+            no_loadings = np.zeros((large.n_levels, plain_root.shape[1]))
+            level_sds = np.full(large.n_levels, LEVEL_SD)
+            root, sds = contrast_root(large.columns.start, plain_root, no_loadings, level_sds)
+            prior = Normal(np.zeros(len(response.centred)), root, sds)
+        outcome = TwoClasses(
+            class_weights=tally.weights,
+            predictive=self.predictive,
+            prior=prior,
+            converged=all(notice.kind != "convergence" for notice in fit.notices),
+        )
+        by_level = summarise_levels(source.map(without_response), large)
+        return logistic_fit(
+            layout,
+            outcome,
+            fit.centre,
+            response.centred[None],
+            response.posterior,
+            response.stats | {"n_iter": math.nan},
+            method=fit.method,
+            strategy=fit.strategy,
+            n_rows=fit.n_rows,
+            notices=(*fit.notices, *aliased_with_levels(by_level, layout)),
+        )
+
+    def _fit_mode(self, source: Source, tally: Tally, strategy: Strategy) -> RegressionFit:
+        """Find the mode under the weak prior by limited-memory BFGS, which needs no Hessian."""
+        layout = source.layout
+        if not self._is_weak or layout.priors is not None:
             raise InputError(
                 'With a Prior, "shrink", categories, interactions or powers, this model takes at '
-                f"most {_WIDEST_POSTERIOR:,} coefficients. Use penalised logistic regression."
+                f"most {WIDEST_POSTERIOR:,} coefficients. Use penalised logistic regression."
             )
+        family = class_family(len(layout.outcomes))
         mean, sd = column_moments(source)
         centre = mean if layout.intercept else np.zeros(len(mean))
         shift = needed_shift(centre, sd, everything=not source.sparse)
-        family = class_family(n_predictors + 1)
         likelihood = Likelihood(family, layout.names, centre, shift)
-        precision = np.append(INTERCEPT_SD**-2 if layout.intercept else 0.0, (sd / SLOPE_SD) ** 2)
-        free = np.flatnonzero(np.tile(precision, n_predictors))
-        objective = Objective(source, likelihood, free, np.tile(precision, n_predictors)[free])
-        squares = np.tile(np.append(1.0, sd**2), n_predictors)[free] * tally.weights.sum()
-        history, start = History(), np.zeros(len(free))
+        of_one = np.append(INTERCEPT_SD**-2 if layout.intercept else 0.0, (sd / SLOPE_SD) ** 2)
+        precision = np.tile(of_one, family.n_predictors)
+        free = np.flatnonzero(precision)
+        objective = Objective(source, likelihood, free, precision[free])
+        squares = np.tile(np.append(1.0, sd**2), family.n_predictors)[free] * tally.weights.sum()
+        history = History()
+        start = np.zeros(len(free))
         mode = scaled_descent(
-            objective, start, history, _TOLERANCE, 10_000, squares=squares, memory=15
+            objective, start, history, _TOLERANCE, _MOST_STEPS, squares=squares, memory=15
         )
+        why = too_wide(len(precision))
         notice = Notice("data", why + " Probabilities are those at the posterior mode.")
         outcome = unordered_classes(
             family.coding,
@@ -308,30 +320,9 @@ class BayesLogistic(ClassMethod[RegressionFit]):
             objective.coefficients(mode.point),
             None,
             {"log_evidence": math.nan, "n_iter": history.n_iter},
-            method="mode",
+            method=strategy.approximation.value,
+            strategy=strategy,
             n_rows=int(tally.rows.sum()),
             notices=(notice, *history.notices(mode.converged)),
             no_intervals=why,
         )
-
-
-def _carry_forward(
-    previous: RegressionFit, moments: Moments, layout: Layout
-) -> tuple[Normal, Normal]:
-    """Return the first prior, and the posterior as the next one.
-
-    A column that was constant until now has had no prior, so it gets its default here.
-    """
-    assert previous.classes.prior is not None
-    root, first = gaussian_root(previous), previous.classes.prior.whole()
-    (response,), centre = previous.responses, previous.predictors()[0].centre
-    spread = np.hypot(moments.sd, moments.mean - centre)
-    asleep = column_norms(root[1 : layout.n_slopes + 1].T) == 0
-    woken = asleep & (spread > 1e-14 * np.abs(centre))
-    waking = np.append(0.0, np.where(woken, 1 / or_one(spread), 0.0))
-    sd = response.stats.get("slope_sd", SLOPE_SD)
-    added = for_each_predictor(sd * as_matrix(waking), previous.n_predictors)
-    return (
-        Normal(first.mean, np.hstack([first.root, added])),
-        Normal(response.centred, np.hstack([root, added])),
-    )

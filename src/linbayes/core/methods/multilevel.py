@@ -18,7 +18,9 @@ from linbayes.core.latent.gaussian_scales import GaussianRows, GaussianScales, r
 from linbayes.core.latent.integral import Integrated, integrate_scales
 from linbayes.core.latent.problem import needs_proper_noise
 from linbayes.core.linalg.arrays import Vector
-from linbayes.core.methods.latent import constant_response, scaled_fit
+from linbayes.core.latent.strategy import Sizes, choose_strategy
+from linbayes.core.methods.latent_fit import latent_fit
+from linbayes.core.methods.latent_prior import constant_response
 from linbayes.core.methods.method import require_one_response
 from linbayes.core.methods.response_summary import response_size
 from linbayes.core.priors.learned import DensePrior, LearnedPrior, PredictorPrior, weak_prior
@@ -30,14 +32,15 @@ from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.level_sums import ColumnSummary
 from linbayes.core.summaries.moments import Moments
 
-# Known errors, as shares of the median one. Scales need more digits, for their derivatives.
+# The least known errors, as shares of the median one. Hyperparameters need more digits, for their
+# derivatives.
 _LEAST_ERROR, _LEAST_ERROR_WITHOUT_SCALES = 1e-4, 1e-6
 _OCTAVES = 2200  # enough for every float
 
 
 @dataclass(frozen=True)
 class GaussianModel:
-    """What is settled before any scale is: the rows' outline, and the user's options."""
+    """A model of a Gaussian response, as far as the columns' moments and the options settle it."""
 
     layout: Layout
     column_summary: ColumnSummary
@@ -49,10 +52,12 @@ class GaussianModel:
 
     @property
     def n(self) -> float:
+        """The number of observations."""
         return Problem(self.column_summary.moments, self.layout.plain, self.precisions).n
 
     @cached_property
     def size(self) -> float:
+        """The response's sd, which is the unit of the default prior."""
         columns = replace(
             self.column_summary, moments=self.unweighted or self.column_summary.moments
         )
@@ -62,13 +67,21 @@ class GaussianModel:
         return size
 
     def weak(self) -> DensePrior:
-        moments, plain, learn = self.column_summary.moments, self.layout.plain, self.stated is None
+        """Return the prior of the plain terms: the weak one, with any stated terms in place."""
         return weak_prior(
-            moments, plain, self.stated, size=self.size, learn_bases=learn, n_informative=self.n
+            self.column_summary.moments,
+            self.layout.plain,
+            self.stated,
+            size=self.size,
+            learn_bases=self.stated is None,
+            n_informative=self.n,
         )
 
     def prior(self, plain: DensePrior, shift: Vector) -> tuple[PredictorPrior, Vector]:
-        """About `shift`, whose last entry is the response's. Also its mean, less that entry."""
+        """Return the whole prior about a shift, and its mean less the response's own shift.
+
+        That is the last entry of `shift`.
+        """
         layout, columns = self.layout, self.column_summary
         gap = shift[:-1] - columns.means(layout) if layout.intercept else shift[:-1]
         dense = plain.completed(layout, gap)
@@ -80,9 +93,21 @@ class GaussianModel:
     def problem(
         self, prior: PredictorPrior, rows: GaussianRows, typical_weight: float = 1.0
     ) -> GaussianScales:
+        """Return the density of the hyperparameters, with the coefficients integrated out."""
         moments = self.column_summary.moments
+        learned = LearnedPrior((prior,))
+        sizes = Sizes(
+            weight=self.n,
+            n_rows=moments.n_rows,
+            n_coefficients=rows.structure.width,
+            structure=rows.structure,
+            n_prior_hyperparameters=len(learned.is_sd),
+            learns_dispersion=self.sigma is None,
+            has_scales=self.layout.has_scales,
+        )
         return GaussianScales(
-            prior=LearnedPrior((prior,)),
+            prior=learned,
+            strategy=choose_strategy(None, sizes),
             structure=rows.structure,
             criterion=Bayes(needs_proper_noise(self.layout, self.n)),
             rows=rows,
@@ -97,11 +122,12 @@ class GaussianModel:
 
 def _integrated(problem: GaussianScales) -> Integrated:
     mode = problem.mode()
-    found = integrate_scales(problem, mode)
-    return replace(found, notices=problem.unresolved(mode) or found.notices)
+    integrated = integrate_scales(problem, mode)
+    return replace(integrated, notices=problem.unresolved(mode) or integrated.notices)
 
 
 def _count_by_octave(block: Block) -> tuple[Vector]:
+    """Count the rows whose weights lie between each two powers of 2."""
     weight = np.ones(len(block)) if block.weight is None else block.weight
     return (np.bincount(np.frexp(weight)[1] + _OCTAVES // 2, minlength=_OCTAVES).astype(float),)
 
@@ -121,22 +147,26 @@ def _with_precisions_capped(source: Source, earlier: LevelSums | None) -> Source
 
 
 def sums_for(
-    source: Source, previous: Any, precisions: bool, sigma: float | None
+    source: Source, previous: RegressionFit | None, precisions: bool, sigma: float | None
 ) -> tuple[LevelSums, Repeats | None]:
     """Sum the rows to fit. Repeats count once where they would show that there is no noise."""
     layout = source.layout
     require_one_response(layout, "A model with groups or smooths")
-    earlier: Repeats | None = previous and previous.repeats
-    earlier_sums: Any = (earlier and earlier.all_rows) or (previous and previous.sums)
+    earlier = None if previous is None else previous.repeats
+    earlier_sums = None if previous is None else previous.sums
+    if earlier is not None and isinstance(earlier.all_rows, LevelSums):
+        earlier_sums = earlier.all_rows
     if sigma is not None:
         source = _with_precisions_capped(source.kept(), earlier_sums) if precisions else source
         return sum_levels(source, earlier_sums, known=precisions), None
-    if earlier_sums and not earlier:
-        earlier = recovered_repeats(source := source.kept(), earlier_sums)
+    if earlier_sums is not None and earlier is None:
+        source = source.kept()
+        earlier = recovered_repeats(source, earlier_sums)
     all_rows, distinct = with_fingerprints(source, lambda rows: sum_levels(rows, earlier_sums))
+    has_lost_track = previous is not None and earlier is None
     repeats = track_repeats(
         source,
-        None if previous and not earlier else distinct,
+        None if has_lost_track else distinct,
         sum_levels,
         precisions=precisions,
         all_rows=lambda: all_rows,
@@ -159,32 +189,35 @@ def with_repeats_said(fit: RegressionFit, repeats: Repeats | None) -> Regression
 
 
 def fit_multilevel(model: GaussianModel, sums: LevelSums) -> RegressionFit:
+    """Fit a model with groups, series or smooths. It keeps the sums, for an update."""
     model = replace(model, unweighted=next(iter(sums.reweighted), None))
     prior, mean = model.prior(model.weak(), sums.shift)
     problem = model.problem(
         prior, GaussianRows.of_sums(sums, mean), sums.typical_weight(model.layout)
     )
-    fit = scaled_fit(problem, _integrated(problem), sums=sums)
-    return replace(fit, moments=None, precisions=model.precisions, method="exact given the scales")
+    fit = latent_fit(problem, _integrated(problem))
+    return replace(
+        fit, moments=None, sums=sums, precisions=model.precisions, method="exact given the scales"
+    )
 
 
 def fit_bases(
     design: Problem, response: int, sigma: float | None
 ) -> tuple[ResponseFit, list[Notice]]:
-    """Each `poly`, `gauss` or `sigmoid` term has its own scale, and there are no others."""
+    """Fit one response of a model whose only learned scales are those of its basis terms."""
     moments, layout = design.moments, design.layout
     column_summary = ColumnSummary(moments, np.zeros(0))
     model = GaussianModel(layout, column_summary, design.precisions, None, sigma, response)
     shift = np.append(moments.mean[: layout.n_slopes], moments.mean[layout.n_slopes + response])
     prior, mean = model.prior(model.weak(), shift if layout.intercept else 0 * shift)
-    found = _integrated(
+    integrated = _integrated(
         model.problem(prior, GaussianRows.of_moments(moments, layout, response, mean))
     )
-    posterior = found.posterior
+    posterior = integrated.posterior
     centred = prior.dense.mean + posterior.mean.flat[0]
     stats = {
         "sigma": math.sqrt(posterior.weights @ posterior.dispersions),
         "r_squared": design.r_squared(response, design.rss(response, centred[1:])),
-        "log_evidence": found.log_evidence,
+        "log_evidence": integrated.log_evidence,
     }
-    return design.response(centred, stats, posterior=posterior), found.notices
+    return design.response(centred, stats, posterior=posterior), integrated.notices

@@ -14,9 +14,10 @@ from linbayes.core.priors.default import SLOPE_SD
 from linbayes.core.solvers.problem import Problem
 from linbayes.core.solvers.spectrum import Spectrum, diagonalise
 
-_LOG_TAUS = np.arange(-7.0, 5.0, 0.2)
+_LOG_TAUS = np.arange(-7.0, 5.0, 0.2)  # a coarse grid for the shared scale, enough to compare by
 _LOG_ODDS = 1.0  # against there being one more slope that stands out
-_MOST_APART = 10
+_MOST_APART = 10  # each costs a decomposition
+_ROWS_FOR_EACH = 5  # that is set apart
 
 
 def with_outstanding_apart(
@@ -24,7 +25,7 @@ def with_outstanding_apart(
 ) -> Spectrum:
     """Return the spectrum of the prior `root`, widened where a slope stands out, one at a time."""
     widths = np.ones(root.shape[-1])
-    for _ in range(min(_MOST_APART, int(problem.dimensions / 5))):
+    for _ in range(min(_MOST_APART, int(problem.dimensions / _ROWS_FOR_EACH))):
         if (best := _most_outstanding(problem, spectrum, response, sigma)) is None:
             break
         coordinate, width = best
@@ -42,7 +43,9 @@ def _most_outstanding(
     and takes vs² / (1 + vq) from the misfit, where s = d'K⁻¹y and q = d'K⁻¹d (Tipping and Faul).
     Arrays are (values of τ, coordinates).
     """
-    ratios, dof, values = np.exp(2 * _LOG_TAUS), problem.dimensions, spectrum.values
+    ratios = np.exp(2 * _LOG_TAUS)
+    dof = problem.dimensions
+    values = spectrum.values
     total = problem.total_squares(response)
     if not total or not values.any():
         return None

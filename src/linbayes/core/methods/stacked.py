@@ -1,8 +1,8 @@
-"""From a prior for each of several predictors, one latent model."""
+"""Joining the priors of several predictors into one latent model."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
@@ -15,10 +15,11 @@ from linbayes.core.families.ordinal import Ordinal
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.latent.designs import Designs, OneDesign, OwnDesigns
 from linbayes.core.latent.shifted import ShiftedDesign
-from linbayes.core.linalg.arrays import Vector
+from linbayes.core.linalg.arrays import Mask, Vector
 from linbayes.core.methods.finite import FlatDesign
 from linbayes.core.methods.laplace import Maximum
-from linbayes.core.methods.latent import LatentModel, summarise_columns
+from linbayes.core.methods.latent import LatentModel
+from linbayes.core.methods.latent_prior import summarise_columns
 from linbayes.core.priors.learned import DensePrior, PredictorPrior, relabelled
 from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.level_sums import ColumnSummary
@@ -27,7 +28,7 @@ from linbayes.core.summaries.stacking import Stacking, class_mixing
 
 @dataclass(frozen=True)
 class Part:
-    """One predictor's dense coefficients, the smooths' last."""
+    """The prior of one predictor's plain coefficients, in which the smooths come last."""
 
     dense: DensePrior
     shift: Vector
@@ -37,47 +38,57 @@ class Part:
 
     @staticmethod
     def of(prior: PredictorPrior, design: FlatDesign | None = None, *, level: bool = True) -> Part:
+        """Return a formula's part. Without `level`, another parameter serves as its intercept."""
         dense = prior.dense if level else prior.dense.without_level()
-        return Part(
-            dense,
-            prior.shift,
-            sum(own.root.shape[1] for own in prior.layout.smooths),
-            design,
-            prior.column_summary,
-        )
+        n_smooth = sum(smooth.root.shape[1] for smooth in prior.layout.smooths)
+        return Part(dense, prior.shift, n_smooth, design, prior.column_summary)
 
     @staticmethod
     def constant(sd: float, *, flat: bool) -> Part:
-        dense = DensePrior(
-            np.zeros(1), np.full((1, 1), 1.0 if flat else sd), np.full(1, 1.0 - flat), (None,)
-        )
-        return Part(dense, np.zeros(0))
+        """Return the part of a predictor that is the same in every row, such as a cut point."""
+        basis = np.full((1, 1), 1.0 if flat else sd)
+        precision = np.zeros(1) if flat else np.ones(1)
+        return Part(DensePrior(np.zeros(1), basis, precision, (None,)), np.zeros(0))
+
+    @property
+    def is_smooth(self) -> Mask:
+        """Mark the prior's coordinates that belong to smooths."""
+        n_coordinates = len(self.dense.owners)
+        return np.arange(n_coordinates) >= n_coordinates - self.n_smooth
 
 
 def _joined(stacking: Stacking, parts: Sequence[Part]) -> DensePrior:
-    """With all the smooths' coordinates last. Classes share their scales."""
-    each, labels = [part.dense for part in parts], ("", *stacking.names)
-    basis = block_diag(*(own.basis for own in each))
+    """Return one prior, with all the smooths' coordinates last. Classes share their scales."""
     if stacking.shared:
-        basis, labels = np.kron(class_mixing(len(each)), each[0].basis), ("",) * len(each)
-    pairs = zip(labels, each, strict=True)
-    owners = [relabelled(label, name) for label, own in pairs for name in own.owners]
-    smooth = [np.arange(len(p.dense.owners))[::-1] < p.n_smooth for p in parts]
-    order = np.argsort(np.concatenate(smooth), kind="stable")
-    mean, precision = (
-        np.concatenate([getattr(own, name) for own in each]) for name in ("mean", "precision")
+        basis = np.kron(class_mixing(len(parts)), parts[0].dense.basis)
+        labels = ("",) * len(parts)
+    else:
+        basis = block_diag(*(part.dense.basis for part in parts))
+        labels = ("", *stacking.names)
+    owners = [
+        relabelled(label, owner)
+        for label, part in zip(labels, parts, strict=True)
+        for owner in part.dense.owners
+    ]
+    order = np.argsort(np.concatenate([part.is_smooth for part in parts]), kind="stable")
+    with_slopes = (part for part in parts if len(part.shift))
+    return DensePrior(
+        np.concatenate([part.dense.mean for part in parts]),
+        basis[:, order],
+        np.concatenate([part.dense.precision for part in parts])[order],
+        tuple(owners[coordinate] for coordinate in order),
+        min((part.dense.n_informative for part in with_slopes), default=0.0),
     )
-    fewest = min((part.dense.n_informative for part in parts if len(part.shift)), default=0.0)
-    ordered = tuple(owners[at] for at in order)
-    return DensePrior(mean, basis[:, order], precision[order], ordered, fewest)
 
 
-def _own(stacking: Stacking, plain: OneDesign) -> Designs:
+def _design_for_each(stacking: Stacking, plain: OneDesign) -> Designs:
     return OwnDesigns(plain, plain.structure.owners(stacking), stacking.shared)
 
 
 @dataclass(frozen=True)
 class StackedModel:
+    """A latent model whose predictors' columns stand side by side in one design."""
+
     model: LatentModel
     stacking: Stacking
     parts: Sequence[Part]
@@ -90,30 +101,34 @@ class StackedModel:
         parts: Sequence[Part],
         method: str,
         unit: float = 1.0,
+        *,
+        free_noise_level: bool = False,
     ) -> StackedModel:
+        """Return the model that has one part for each predictor. `unit` is that of the first."""
         layout = stacking.whole(source.layout)
         rows = replace(source.map(stacking.joined), layout=layout) if stacking.names else source
         columns = summarise_columns(rows) if stacking.names else parts[0].columns
         assert columns is not None
         shift = np.concatenate([np.append(0.0, part.shift) for part in parts])[1:]
         prior = PredictorPrior(_joined(stacking, parts), layout, columns, shift, unit)
-        designs: Any = partial(_own, stacking)
-        if not stacking.names:
-            designs = None
-        elif layout.relative:  # a row of ordered classes reads only the two cut points around it
-            designs = partial(
-                ShiftedDesign,
-                family=cast(Ordinal, family),
-                columns=layout.constants,
-            )
-        model = LatentModel.under(family, rows, [prior], method, designs)
+        to_designs: Callable[[OneDesign], Designs] | None = None
+        if stacking.names and layout.relative:  # ordered classes read only two cut points a row
+            ordinal = cast(Ordinal, family)
+            to_designs = partial(ShiftedDesign, family=ordinal, columns=layout.constants)
+        elif stacking.names:
+            to_designs = partial(_design_for_each, stacking)
+        model = LatentModel.under(
+            family, rows, [prior], method, to_designs, free_noise_level=free_noise_level
+        )
         n_copies = len(parts) if stacking.shared else 1
         return StackedModel(replace(model, n_copies=n_copies), stacking, parts)
 
     def maximum(self, **changed: Any) -> Maximum:
+        """Return the maximum of the likelihood. The arguments are those of `Maximum.of`."""
         return Maximum.of(self.model, **changed)
 
     def estimated(self, name: str, maximum: Maximum) -> RegressionFit:
-        each = zip(self.stacking.places, ("", *self.stacking.names), self.parts, strict=True)
-        designs = {place.start: (label, part.design) for place, label, part in each if part.design}
+        """Return the classical fit at that maximum."""
+        predictors = zip(self.stacking.places, ("", *self.stacking.names), self.parts, strict=True)
+        designs = {place.start: (label, part.design) for place, label, part in predictors if part.design}
         return maximum.fit(name, designs)

@@ -24,7 +24,7 @@ from linbayes.core.summaries.blocks import Block, Source
 
 def widened_if_denied(
     fit: RegressionFit,
-    method: Method[Any],
+    method: Method[RegressionFit],
     source: Source,
     previous: RegressionFit | None,
     refit: Callable[[Source], RegressionFit],
@@ -34,7 +34,8 @@ def widened_if_denied(
     The mean can be right where the variance is wrong, so it stays. The coefficients take the
     sandwich, and a new row the residuals' own distribution.
     """
-    (predictor,), units = fit.predictors(), source.parts.map(partial(Units.of, method.row_design))
+    (predictor,) = fit.predictors()
+    units = source.parts.map(partial(Units.of, method.row_design))
     by_level = bool(source.layout.groups) or fit.levels is not None
     test, relative_variance = variance_test(predictor, units, by_leverage=not by_level)
     if previous is not None:
@@ -56,23 +57,23 @@ def widened_if_denied(
     return replace(fit, variance_test=test, row_effects=effects)
 
 
-def _sandwiched(sandwich: Sandwich, source: Source) -> Any:
+def _sandwiched(sandwich: Sandwich, source: Source) -> RegressionFit:
     """Give its fit the sandwich, in each direction where that is wider than its own errors."""
     covariance = at_least(sandwich.covariance(sandwich.meat), 1.0)
-    return sandwich.applied(sandwich.fit, covariance, max(sandwich.design_dof, 1.0), source.layout)
+    dof = max(sandwich.design_dof, 1.0)
+    fit: RegressionFit = sandwich.applied(sandwich.fit, covariance, dof, source.layout)
+    return fit
 
 
 def _with_less_power(share: float, units: Units) -> Units:
     return replace(units, power=share * units.power)
 
 
-def _scaled(fit: Any, ratio: float) -> Any:
+def _scaled(fit: RegressionFit, ratio: float) -> RegressionFit:
     """Multiply the covariance by the ratio, since the earlier rows' scores are gone."""
-    response = fit.responses[0]
-    matrix = (math.sqrt(ratio) - 1) * np.eye(len(response.centred))
-    posterior = replace(response.posterior, stretch=Stretch(matrix, math.inf))
-    responses = (replace(response, posterior=posterior),)
-    return replace(fit, responses=responses, new_rows=NewRows(share=1 / ratio))
+    matrix = (math.sqrt(ratio) - 1) * np.eye(len(fit.responses[0].centred))
+    posterior = replace(fit.posterior, stretch=Stretch(matrix, math.inf))
+    return replace(fit.with_posterior(posterior), new_rows=NewRows(share=1 / ratio))
 
 
 def _tempered(
@@ -81,16 +82,15 @@ def _tempered(
     """Fit again with the likelihood to the power 1 / ratio, as quasi-likelihood does."""
     source = source.map(weights_as_precisions) if fit.precisions else source
     tempered = refit(source.map(partial(_discounted, 1 / ratio)))
-    evidence = {"log_evidence": fit.responses[0].stats["log_evidence"]}
-    counts = {name: v for name, v in fit.responses[0].stats.items() if name.startswith("n_")}
+    stats = fit.responses[0].stats
+    untempered = {name: stats[name] for name in stats if name == "log_evidence" or name[:2] == "n_"}
+    further = (notice for notice in tempered.notices if notice.kind != "data")
     return replace(
-        tempered.with_statistics([evidence | counts]),
+        tempered.with_statistics([untempered]),
         weight=fit.weight,
         moments=fit.moments,
         levels=fit.levels,
-        notices=tuple(
-            dict.fromkeys([*fit.notices, *(n for n in tempered.notices if n.kind != "data")])
-        ),
+        notices=tuple(dict.fromkeys([*fit.notices, *further])),
         new_rows=NewRows(share=1 / ratio),
     )
 
@@ -99,7 +99,8 @@ def _discounted(share: float, block: Block) -> Block:
     return replace(block, weight=share * block.weighted(np.ones(len(block))))
 
 
-def widening_sentences(fit: RegressionFit, method: Method[Any]) -> list[str]:
+def widening_sentences(fit: RegressionFit, method: Method[RegressionFit]) -> list[str]:
+    """Return what a summary says of a fit that was widened, or nothing."""
     if fit.variance_test is None or not fit.is_widened:
         return []
     errors = "" if method.sandwiched else "the errors are widened to match (the sandwich), and "

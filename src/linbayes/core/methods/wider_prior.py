@@ -7,6 +7,7 @@ understates what steeper slopes would gain.
 
 from __future__ import annotations
 
+from linbayes.core.methods.default_rules import WIDENING
 import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -32,8 +33,6 @@ from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError
 
 T = TypeVar("T")
-
-WIDENING = "prior_widening"  # the statistic that holds the largest factor on a slope's prior sd
 
 _FELT = 0.1  # posterior sds by which the prior moves a coordinate, below which the rows decide
 _MATERIAL = 0.3  # posterior sds by which the prior may move what plenty of rows determine
@@ -76,6 +75,7 @@ class WeakPrior:
 
     @property
     def size(self) -> int:
+        """The number of coordinates in one copy."""
         return self.basis.shape[1] // self.n_copies
 
     @property
@@ -90,9 +90,10 @@ class WeakPrior:
 
     @cached_property
     def is_slope(self) -> Mask:
+        """Mark the coordinates of one copy that move some slope."""
         return np.any(self.basis[~self._is_intercept, : self.size], axis=0)
 
-    def strain(self, trial: Trial[Any], widths: Vector) -> tuple[Vector, Vector]:
+    def strain(self, trial: Trial[T], widths: Vector) -> tuple[Vector, Vector]:
         """Return the size of each coordinate's posterior mean and its sd, in widened prior sds."""
         basis = self.basis * np.tile(widths, self.n_copies)
         units = or_one(column_norms(basis.T))[:, None]
@@ -107,7 +108,7 @@ class WeakPrior:
         )
         return np.sqrt(means), np.sqrt(variances)
 
-    def overrules(self, weak: Trial[Any], wider: Trial[Any], widths: Vector) -> bool:
+    def overrules(self, weak: Trial[T], wider: Trial[T], widths: Vector) -> bool:
         """Say whether the weak prior moves an estimate that plenty of rows determine without it.
 
         The evidence can't tell this, as it charges for every coordinate that is widened alike.
@@ -124,7 +125,8 @@ class WeakPrior:
 
     def skews(self, chosen: Mask) -> Vector:
         """Return the widths that standardise the chosen coordinates by the bulk of the rows."""
-        ratios, places = np.ones(self.size), np.flatnonzero(chosen)
+        ratios = np.ones(self.size)
+        places = np.flatnonzero(chosen)
         slopes = self.basis[1 : len(self.centre) + 1, places]
         ratios[places] = spread_over_bulk(self.source, self.centre, slopes)
         return _greatest_by(self._owners[1], np.where(ratios > SKEWED, ratios, 1.0))
@@ -132,7 +134,8 @@ class WeakPrior:
     @cached_property
     def _owners(self) -> tuple[Indices, Indices]:
         """Number each coordinate's formula, and its set of terms that interact."""
-        formulas, sets = np.zeros(len(self.basis), np.intp), np.arange(len(self.basis))
+        formulas = np.zeros(len(self.basis), np.intp)
+        sets = np.arange(len(self.basis))
         whole = self.layout, slice(0, self.layout.n_own + 1)
         for number, (layout, place) in enumerate([whole, *self.layout.further]):
             formulas[place] = 0 if place.start in self.layout.cuts else number
@@ -171,9 +174,10 @@ class WeakPrior:
         A skewed column's sd is no better a unit than any other, so it is widened at even odds.
         What wider intercepts then cost is given back, as they stand in for moving the centre.
         """
-        is_plain = (widths[self.is_slope & ~is_skewed] > 1).any()
-        intercepts = self.n_copies * float(np.log(widths[~self.is_slope]).sum())
-        return DECISIVE * is_plain - intercepts * is_skewed.any()
+        handicap = DECISIVE if (widths[self.is_slope & ~is_skewed] > 1).any() else 0.0
+        if is_skewed.any():
+            handicap -= self.n_copies * float(np.log(widths[~self.is_slope]).sum())
+        return handicap
 
 
 def _interacting(layout: Layout) -> Indices:
@@ -189,6 +193,7 @@ def _interacting(layout: Layout) -> Indices:
 
 
 def _greatest_by(labels: Indices, widths: Vector) -> Vector:
+    """Replace each width by the greatest of those that have its label."""
     greatest = np.ones(labels.max() + 1)
     np.maximum.at(greatest, labels, widths)
     return greatest[labels]
@@ -221,14 +226,18 @@ def fit_or_widen(
     """
     if not prior.is_slope.any():
         return weak.result, {}
-    widths, trial, is_better = np.ones(prior.size), weak, False
+    widths = np.ones(prior.size)
     sizes, sds = prior.strain(weak, widths)
     if not (is_felt := prior.is_slope & (sds * np.maximum(sizes, 1.0) > _FELT)).any():
         return weak.result, {}
-    skews, far = prior.skews(is_felt), np.full(prior.size, 1 + 1 / math.sqrt(prior.n_copies))
+    skews = prior.skews(is_felt)
+    # A coordinate that lies this many prior sds from 0 is tried wider.
+    far = np.full(prior.size, 1 + 1 / math.sqrt(prior.n_copies))
     if prior.has_plenty_of_rows:
         is_held = prior.is_slope & (sizes * sds > _MATERIAL) & (sds < _MOSTLY_ROWS)
         far = np.where(is_held, 0.0, far)
+    trial = weak
+    is_better = False
     for _ in range(_MOST_FITS):
         strained = (sizes > np.where(widths > 1, _STILL_STRAINED, far)) & (sizes * sds > _FELT)
         wider = prior.completed(np.maximum(skews, widths * np.where(strained, 2.5 * sizes, 1.0)))
@@ -246,13 +255,3 @@ def fit_or_widen(
     if (is_held_back := (skews > _WIDEST) & (sizes > _STILL_STRAINED)).any():
         raise prior.too_skewed(int(is_held_back.argmax()))
     return trial.result, {WIDENING: float(widths[prior.is_slope].max())}
-
-
-def wider_prior_sentence(stats: Mapping[str, Any]) -> str:
-    """Return what a summary adds about a prior that was widened, or nothing."""
-    if WIDENING not in stats:
-        return ""
-    return (
-        f" The rows show steeper slopes than that allows, so for those it is up to "
-        f"{stats[WIDENING]:,.0f} times as wide."
-    )

@@ -1,0 +1,103 @@
+"""The posterior of a latent Gaussian model of any family, found as its strategy says.
+
+The steps are: search for the hyperparameters' mode, integrate over them, and refine the result.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from linbayes.core.families.softmax import Softmax
+from linbayes.core.fits.strategy import Approximation, Reason, Refinement
+from linbayes.core.integration.mode import Mode
+from linbayes.core.latent.correction import closest_if_separated
+from linbayes.core.latent.family_scales import FamilyScales, conditionals_of
+from linbayes.core.latent.held_sites import HeldSites, searched_by_holding
+from linbayes.core.latent.integral import Integrated, pools_of
+from linbayes.core.latent.rough_modes import rougher_by
+from linbayes.core.latent.sampled import resampled
+from linbayes.core.latent.skew import with_skew
+from linbayes.core.latent.strategy import EP_FAILED, after_failed_ep
+from linbayes.core.latent.thin_levels import integrated_closely
+from linbayes.core.latent.variational import closest_gaussian
+from linbayes.core.linalg.arrays import Vector
+from linbayes.core.posterior.conditionals import Conditionals
+
+
+def approximated(problem: FamilyScales) -> tuple[FamilyScales, Integrated]:
+    """Return the problem with the strategy that was followed in the end, and its posterior."""
+    problem, integrated = integrated_closely(problem, *highest_mode(problem))
+    strategy = problem.strategy
+    if strategy.approximation is Approximation.EP and not integrated.converged:
+        problem, integrated = approximated(replace(problem, strategy=after_failed_ep(strategy)))
+        return problem, replace(integrated, notices=[*integrated.notices, EP_FAILED])
+    if strategy.refinement is not Refinement.NONE:
+        return _refined(problem, integrated)
+    if (closest := _if_separated(problem, integrated)) is not None:
+        strategy = strategy.using(Approximation.VARIATIONAL, Reason.SEPARATED_CLASSES)
+        return replace(problem, strategy=strategy), closest
+    return problem, integrated
+
+
+def highest_mode(problem: FamilyScales) -> tuple[FamilyScales | HeldSites, Mode]:
+    """Find the hyperparameters' mode, or the higher of two where a smooth has a rougher one.
+
+    The first result is the density to integrate, which has the sites from near that mode.
+    """
+    density, mode = _climbed(problem, problem.start)
+    if not problem.layout.smooths:
+        return density, mode
+    solution = density.first_guess(mode.point[None])
+    n_for_dispersion = problem.n if problem.learns_dispersion else None
+    moves = rougher_by(problem.prior, solution.factor, solution.point.flat[0], n_for_dispersion)
+    if not moves.any():
+        return density, mode
+    rough_start = mode.point + np.pad(moves, (int(problem.learns_dispersion), 0))
+    rough_density, rough_mode = _climbed(problem, rough_start)
+    height = density.log_density(mode.point[None])[0]
+    if rough_mode.converged and rough_density.log_density(rough_mode.point[None])[0] > height:
+        return rough_density, rough_mode
+    return density, mode
+
+
+def _climbed(problem: FamilyScales, start: Vector) -> tuple[FamilyScales | HeldSites, Mode]:
+    if not len(start):
+        return problem, Mode(np.zeros(0), np.zeros((0, 0)), True)
+    if problem.strategy.holds_sites:
+        return searched_by_holding(problem, start)
+    return problem.searched(start)
+
+
+def _refined(problem: FamilyScales, integrated: Integrated) -> tuple[FamilyScales, Integrated]:
+    """Take the strategy's refinement, and strike it out if it finds nothing to mend."""
+    if problem.strategy.refinement is Refinement.SKEW:
+        mixture = with_skew(problem.rows, problem.family, integrated.posterior)
+    else:
+        mixture = resampled(problem, integrated)
+    if mixture is None:
+        strategy = replace(problem.strategy, refinement=Refinement.NONE)
+        return replace(problem, strategy=strategy), integrated
+    return problem, replace(integrated, posterior=mixture)
+
+
+def _if_separated(problem: FamilyScales, integrated: Integrated) -> Integrated | None:
+    """Give each node its closest Gaussian, if several classes are nearly separated."""
+    family, strategy = problem.family, problem.strategy
+    if not isinstance(family, Softmax) or problem.layout.paths:
+        return None
+    if strategy.approximation is not Approximation.CORRECTED:
+        return None
+    points, weights = integrated.nodes.points, integrated.nodes.weights
+    mode = problem.using(Approximation.LAPLACE).solve(points[[weights.argmax()]], np.zeros(1))
+    likeliest = closest_if_separated(problem.rows, family, mode, strategy)
+    if likeliest is None:
+        return None
+    nodes = []
+    for point in points:
+        # It starts from the Gaussian that the likeliest node's averaged rows give it.
+        start = likeliest.sites.solved(problem.structure, problem.roots(point[None]))
+        nodes.append(conditionals_of(closest_gaussian(problem.rows, family, start)))
+    pooled = Conditionals.joined(nodes).pooled(weights, pools_of(problem, points))
+    return replace(integrated, posterior=replace(integrated.posterior, nodes=pooled))

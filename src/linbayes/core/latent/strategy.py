@@ -1,0 +1,249 @@
+"""Choosing how to approximate a latent Gaussian model, from its sizes and its family's traits.
+
+Each threshold is here, beside the reason for it. Sizes are total weights and counts of
+coefficients, so the source of the rows and their order never change the choice. A step that is
+taken because of what the fit finds gives a changed `Strategy`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from linbayes.core.common.notices import Notice
+from linbayes.core.factors.registry import structure_for
+from linbayes.core.factors.structure import Structure
+from linbayes.core.families.family import Averageable, Family, Tiltable
+from linbayes.core.families.joint import Joint
+from linbayes.core.families.softmax import Softmax
+from linbayes.core.families.varying import Varying
+from linbayes.core.fits.strategy import Approximation, Reason, Refinement, Strategy
+from linbayes.core.summaries.layout import Layout
+
+# Expectation propagation takes several times the passes of the corrected Laplace approximation.
+# Past this weight the two agree, and past these coefficients each pass is costly.
+_MOST_EP_WEIGHT = 10_000
+_MOST_EP_COEFFICIENTS = 500
+# Laplace's approximation shrinks the sd of groups that have few whole-numbered rows for each
+# effect, however many groups there are. Those keep EP for as long as its sites fit in memory.
+_ROWS_IN_SMALL_GROUPS = 30
+_MOST_WEIGHT_IN_SMALL_GROUPS = 500_000
+# A covariance of this many coefficients takes 288 MB a copy.
+WIDEST_POSTERIOR = 6000
+
+# The mean's correction is a first-order term, which overshoots once it passes one posterior sd.
+_LONGEST_CORRECTION = 1.0
+# A bias in a grouping's sd, in its posterior sds and for each effect of a level, that may stay.
+# Quadrature costs a pass over the rows for each of its points.
+_TOLERATED_BIAS = 0.15
+# With fewer other coefficients than this share of √weight, their mode is as good as their mean.
+_FEW_OTHERS = 0.06
+# The third cumulants cost the cube of the coefficients for each row.
+_MOST_SKEWED_COEFFICIENTS = 12
+# In more dimensions a few thousand importance points have too few that count, and with more rows
+# the posterior is nearly Gaussian. Under Gaussian noise it is so from 40 rows a coefficient.
+_MOST_SAMPLED_COEFFICIENTS = 20
+_MOST_SAMPLED_WEIGHT = 2000
+_PLENTY_FOR_EACH = 40
+
+# From this many rows, log σ is so nearly Gaussian that it needs no nodes of its own.
+_ROWS_FOR_FREE_NOISE_LEVEL = 200
+# Fitting the rows again at each node costs about weight x ((coefficients + 30)(d + 1))² for d
+# hyperparameters. Past this cost the rows are so many that their sites hardly change with those.
+_MOST_REFITTING = 2e7
+_COST_OF_A_ROW = 30  # of evaluating its likelihood, in columns
+# Budgets, in the numbers that factors hold.
+_CHEAP_CELLS = 2**16  # a batch of factors this small costs little more than one
+_NODE_CELLS = 2**21  # of all the nodes in the integral
+_KEPT_CELLS = 2**24  # of the nodes that a fit keeps: 128 MB
+_POOLED_CELLS = 8000  # of their different informations, which a model file must hold
+# Budgets for fitting the rows again at each node.
+_REFITTED_ROWS = 2**19  # rows x nodes
+_QUADRATURE_ROWS = 2**23  # rows x nodes x points of the rule
+_FEWEST_REFITS, _MOST_REFITS = 3, 251
+# In this many dimensions, a t proposal about the mode misses the sds' long tails towards zero.
+_COPULA_FROM = 5
+# With this many rows the average information is as good as the observed one.
+_ROWS_TO_STOP_EARLY = 20_000
+
+# The error of Laplace's evidence falls as 1 / weight, and is negligible past this.
+_MOST_WEIGHT_FOR_CLOSER_EVIDENCE = 10_000
+_MOST_SERIES_WORK = 1e10  # rows x classes x coefficients³, which is about half a second
+# Importance sampling is better than a large term of the series only in few dimensions.
+_MOST_COEFFICIENTS_FOR_LARGE_SERIES = 30
+_MOST_CELLS_FOR_LARGE_SERIES = 3000  # rows x classes, each of which is evaluated at 8,192 points
+_MOST_WORK_FOR_VARIATIONAL = 9e4  # rows x classes x coefficients
+
+EP_FAILED = Notice(
+    "convergence", 'Expectation propagation did not settle, so method="corrected" was used.'
+)
+
+_forced_fields: list[dict[str, Any]] = [{}]
+
+
+@contextmanager
+def forced(**fields: Any) -> Iterator[None]:
+    """Give these fields to every strategy that is chosen meanwhile, in any thread. It is for tests.
+
+    An `approximation` is taken as if the user had asked for it. To force quadrature or the closest
+    Gaussian, or to forbid them, set `tolerated_bias` or `longest_correction`.
+    """
+    _forced_fields.append(_forced_fields[-1] | fields)
+    try:
+        yield
+    finally:
+        _forced_fields.pop()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sizes:
+    """What the choice of a strategy knows of a model, besides its family."""
+
+    weight: float  # the number of observations
+    n_rows: int
+    n_coefficients: int  # of all the predictors, without the effects that the factor eliminates
+    structure: Structure | None = None  # None for a classifier whose posterior is one Gaussian
+    n_prior_hyperparameters: int = 0
+    learns_dispersion: bool = False
+    has_scales: bool = False  # whether it has groups, series or smooths
+    free_noise_level: bool = False
+    has_posterior_already: bool = False  # as in an update, which the mode alone can't continue
+
+    @property
+    def n_hyperparameters(self) -> int:
+        return self.n_prior_hyperparameters + int(self.learns_dispersion)
+
+
+def chosen_structure(layout: Layout, sparse: bool) -> Structure:
+    """Return the arrangement of the coefficients, which must be known before a model has sizes."""
+    return structure_for(layout, sparse, kind=_forced_fields[-1].get("factor"))
+
+
+def frees_noise_level(n_observations: float) -> bool:
+    """Say whether log σ may be a coefficient, which must be known before a model has a prior."""
+    by_size = n_observations >= _ROWS_FOR_FREE_NOISE_LEVEL
+    return bool(_forced_fields[-1].get("free_noise_level", by_size))
+
+
+def choose_strategy(family: Family | None, sizes: Sizes, asked: str = "auto") -> Strategy:
+    """Return the strategy for a model. `asked` is "auto", or the approximation that it must have.
+
+    The family is None for a Gaussian response whose rows are summed, and so need no approximation.
+    """
+    forced_fields = dict(_forced_fields[-1])
+    asked = forced_fields.pop("approximation", asked)
+    approximation, reason = _approximation(family, sizes)
+    has_choice = approximation not in (Approximation.EXACT, Approximation.MODE)
+    if has_choice and asked not in ("auto", approximation):
+        approximation, reason = Approximation(asked), Reason.ASKED
+
+    structure = sizes.structure
+    cells = sizes.n_coefficients**2 if structure is None else structure.cells
+    n_others = sizes.n_coefficients if structure is None else structure.n_beside_innermost
+    n_points = sizes.n_hyperparameters + 1
+    refitting = sizes.weight * ((sizes.n_coefficients + _COST_OF_A_ROW) * n_points) ** 2
+    refits = family is not None and sizes.n_hyperparameters > 0
+    strategy = Strategy(
+        approximation=approximation,
+        reason=reason,
+        starts_on_sample=structure is None and approximation is not Approximation.MODE,
+        mends_overshoot=_can_mend_overshoot(family, sizes),
+        longest_correction=_LONGEST_CORRECTION,
+        tolerated_bias=_TOLERATED_BIAS,
+        averages_others=n_others > _FEW_OTHERS * math.sqrt(sizes.weight),
+        refinement=_refinement(family, sizes, approximation),
+        holds_sites=refits and refitting > _MOST_REFITTING,
+        cheap_factors=cells * n_points <= _CHEAP_CELLS,
+        stops_early=sizes.weight >= _ROWS_TO_STOP_EARLY,
+        most_nodes=_NODE_CELLS / cells,
+        most_refits=min(max(_REFITTED_ROWS / sizes.weight, _FEWEST_REFITS), _MOST_REFITS),
+        most_kept_nodes=_KEPT_CELLS // cells,
+        most_informations=max(_POOLED_CELLS // cells, 1),
+        copula_from=_COPULA_FROM,
+    )
+    if isinstance(family, Softmax) and structure is None:
+        strategy = _with_closer_evidence(strategy, len(family.coding), sizes)
+    # These two were settled, and forced, as the model was built.
+    forced_fields["factor"] = "dense" if structure is None else structure.kind
+    forced_fields["free_noise_level"] = sizes.free_noise_level
+    return replace(strategy, **forced_fields)
+
+
+def _approximation(family: Family | None, sizes: Sizes) -> tuple[Approximation, Reason]:
+    if family is None:
+        return Approximation.EXACT, Reason.GAUSSIAN_RESPONSE
+    can_take_mode = sizes.structure is None and not sizes.has_posterior_already
+    if can_take_mode and sizes.n_coefficients > WIDEST_POSTERIOR:
+        return Approximation.MODE, Reason.TOO_WIDE
+    if not isinstance(family, Tiltable):
+        return Approximation.CORRECTED, Reason.NO_EP
+    if sizes.weight <= _MOST_EP_WEIGHT and sizes.n_coefficients <= _MOST_EP_COEFFICIENTS:
+        return Approximation.EP, Reason.SMALL_MODEL
+    if sizes.structure is not None and family.response.whole:
+        in_small_groups = _ROWS_IN_SMALL_GROUPS * sizes.structure.n_innermost_effects
+        if sizes.weight < min(in_small_groups, _MOST_WEIGHT_IN_SMALL_GROUPS):
+            return Approximation.EP, Reason.SMALL_GROUPS
+    if sizes.weight > _MOST_EP_WEIGHT:
+        return Approximation.CORRECTED, Reason.MANY_ROWS
+    return Approximation.CORRECTED, Reason.MANY_COEFFICIENTS
+
+
+def _can_mend_overshoot(family: Family | None, sizes: Sizes) -> bool:
+    """Say whether the loss can be averaged over a Gaussian. For classes that takes one node."""
+    if isinstance(family, Softmax):
+        return not sizes.has_scales and not sizes.n_hyperparameters
+    return not sizes.has_scales and isinstance(family, Averageable)
+
+
+def _refinement(family: Family | None, sizes: Sizes, approximation: Approximation) -> Refinement:
+    """Choose the step that gives a small posterior, under a fixed prior, more than two moments."""
+    if family is None or sizes.structure is None or sizes.n_prior_hyperparameters:
+        return Refinement.NONE
+    if approximation is Approximation.EP and not family.log_concave:
+        is_small = sizes.n_coefficients <= _MOST_SKEWED_COEFFICIENTS
+        return Refinement.SKEW if is_small else Refinement.NONE
+    if approximation is not Approximation.CORRECTED or not isinstance(family, Joint):
+        return Refinement.NONE
+    most_weight = _MOST_SAMPLED_WEIGHT
+    if isinstance(family, Varying) and family.is_gaussian:
+        most_weight = min(most_weight, _PLENTY_FOR_EACH * sizes.n_coefficients)
+    is_small = sizes.n_coefficients <= _MOST_SAMPLED_COEFFICIENTS and sizes.weight <= most_weight
+    return Refinement.IMPORTANCE if is_small and not family.costly_density else Refinement.NONE
+
+
+def _with_closer_evidence(strategy: Strategy, n_classes: int, sizes: Sizes) -> Strategy:
+    """Allow those improvements on Laplace's evidence that a model of classes can afford."""
+    if strategy.approximation is not Approximation.CORRECTED:
+        return strategy
+    if sizes.weight > _MOST_WEIGHT_FOR_CLOSER_EVIDENCE:
+        return strategy
+    cells = max(sizes.weight, sizes.n_rows) * n_classes
+    is_narrow = sizes.n_coefficients <= _MOST_COEFFICIENTS_FOR_LARGE_SERIES
+    return replace(
+        strategy,
+        evidence_series=cells * sizes.n_coefficients**3 <= _MOST_SERIES_WORK,
+        samples_large_series=is_narrow and cells <= _MOST_CELLS_FOR_LARGE_SERIES,
+        samples_variational=cells * sizes.n_coefficients <= _MOST_WORK_FOR_VARIATIONAL,
+    )
+
+
+def after_failed_ep(strategy: Strategy) -> Strategy:
+    """Return the strategy to fall back on where expectation propagation did not settle."""
+    corrected = strategy.using(Approximation.CORRECTED, Reason.EP_FAILED)
+    return replace(corrected, refinement=Refinement.NONE)
+
+
+def with_quadrature(strategy: Strategy, weight: float, n_points: int) -> Strategy:
+    """Return the strategy for thin levels, each of which takes a rule of so many points.
+
+    Sites can't be held here: they would hide how the slopes grow with the grouping's sd.
+    """
+    affordable = max(_QUADRATURE_ROWS / weight / n_points, _FEWEST_REFITS)
+    return replace(
+        strategy.using(Approximation.QUADRATURE, Reason.THIN_LEVELS),
+        holds_sites=False,
+        most_refits=min(strategy.most_refits, affordable),
+    )
