@@ -9,6 +9,8 @@ import math
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
+_NO_LIMIT = 2**31
+
 
 class Approximation(StrEnum):
     """A way to find the coefficients' posterior, given the hyperparameters."""
@@ -30,6 +32,7 @@ class Reason(StrEnum):
     GAUSSIAN_RESPONSE = "gaussian_response"
     SMALL_MODEL = "small_model"
     SMALL_GROUPS = "small_groups"
+    FEW_ROWS_FOR_EACH = "few_rows_for_each"
     MANY_ROWS = "many_rows"
     MANY_COEFFICIENTS = "many_coefficients"
     NO_EP = "no_ep"
@@ -70,6 +73,7 @@ class Strategy:
     tolerated_bias: float = math.inf  # in a grouping's sd, before quadrature takes over
     averages_others: bool = False  # whether quadrature averages over the other coefficients
     refinement: Refinement = Refinement.NONE
+    importance_points: int = 0  # that it takes, if it is by importance sampling
 
     # The search for the hyperparameters, and the integral over them.
     free_noise_level: bool = False  # whether log σ is a coefficient, and so has no nodes
@@ -78,9 +82,9 @@ class Strategy:
     stops_early: bool = False  # whether REML may stop on the average information
     most_nodes: float = math.inf  # that can be afforded where only the factor is made again
     most_refits: float = math.inf  # and where the rows are fitted again at each
-    most_kept_nodes: float = math.inf  # that the fit keeps, to answer with
-    most_informations: float = math.inf  # that those nodes have between them
-    copula_from: float = math.inf  # the number of uncertain hyperparameters that get that proposal
+    most_kept_nodes: int = _NO_LIMIT  # that the fit keeps, to answer with
+    most_informations: int = _NO_LIMIT  # that those nodes have between them
+    copula_from: int = _NO_LIMIT  # the number of uncertain hyperparameters that get that proposal
 
     # The evidence of more than two classes, which is otherwise Laplace's.
     evidence_series: bool = False  # whether it takes the next term of Laplace's series

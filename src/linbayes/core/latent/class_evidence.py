@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from linbayes.core.fits.strategy import Strategy
 import math
 from functools import partial, reduce
 
@@ -11,6 +10,7 @@ import numpy as np
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.protocol import Gaussians
 from linbayes.core.families.softmax import Softmax
+from linbayes.core.fits.strategy import Strategy
 from linbayes.core.integration.mixture import t_log_density
 from linbayes.core.integration.points import normal_points
 from linbayes.core.latent.designs import Designs

@@ -9,7 +9,6 @@ where S is held fixed in the gradient. That is one Newton step on the loss avera
 
 from __future__ import annotations
 
-from linbayes.core.fits.strategy import Strategy
 from dataclasses import replace
 from functools import partial
 from typing import cast
@@ -21,6 +20,7 @@ from linbayes.core.factors.protocol import Gaussians, Step
 from linbayes.core.families.family import Averageable, Family, RowTerms
 from linbayes.core.families.joint import has_noise
 from linbayes.core.families.softmax import Softmax
+from linbayes.core.fits.strategy import Strategy
 from linbayes.core.latent.designs import Designs
 from linbayes.core.latent.leverage import information_at_mean, towards_mean
 from linbayes.core.latent.newton import find_mode
@@ -71,7 +71,9 @@ def _growth(mode: Solution, step: Step) -> float:
     return 1 + float(np.clip(along[0], 0.0, 1.0))
 
 
-def closest_if_separated(rows: LatentRows, family: Softmax, mode: Solution, strategy: Strategy) -> Solution | None:
+def closest_if_separated(
+    rows: LatentRows, family: Softmax, mode: Solution, strategy: Strategy
+) -> Solution | None:
     """Return the closest Gaussian at one node, if the columns nearly separate the classes."""
     (gradient,) = rows.total(1, partial(skew_gradient, family, mode.gaussians, True))
     step = mode.factor.solve(gradient)

@@ -16,7 +16,6 @@ from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.dense import plain_gaussians
 from linbayes.core.factors.protocol import Gaussians
 from linbayes.core.families.joint import has_noise
-from linbayes.core.families.varying import Varying
 from linbayes.core.integration.points import normal_points
 from linbayes.core.integration.several import lower_roots
 from linbayes.core.latent.designs import Designs
@@ -35,7 +34,7 @@ from linbayes.core.linalg.arrays import (
 from linbayes.core.posterior.factored import Factored
 from linbayes.core.summaries.blocks import Block
 
-_ROUNDS = (512, 2048)  # points in each round; the first adapts the proposal
+_ADAPTING_POINTS = 512  # of a first round, which only adapts the proposal
 _DOF = 6  # of the t proposal, on each axis
 _ENOUGH = 40  # effective points, below which the weights are not trusted
 _EM_STEPS = 12
@@ -60,7 +59,7 @@ def resampled(problem: FamilyScales, integrated: Integrated) -> Factored | None:
     if has_noise(problem.family):
         nodes = plain_gaussians(posterior.gaussians.mean.flat, node_roots)
         is_loose = problem.rows.total(len(node_roots), partial(_n_loose, nodes))[0][heaviest] > 0
-    rounds = list(_ROUNDS)
+    rounds = [_ADAPTING_POINTS, problem.strategy.importance_points]
     if is_loose and problem.family.response.whole:
         # Counts near the Poisson limit hide the mean's tails from the node's Gaussian.
         rounds.append(_FOR_LOOSE_COUNTS)

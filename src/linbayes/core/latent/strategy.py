@@ -27,10 +27,12 @@ from linbayes.core.summaries.layout import Layout
 # Past this weight the two agree, and past these coefficients each pass is costly.
 _MOST_EP_WEIGHT = 10_000
 _MOST_EP_COEFFICIENTS = 500
-# Laplace's approximation shrinks the sd of groups that have few whole-numbered rows for each
-# effect, however many groups there are. Those keep EP for as long as its sites fit in memory.
-_ROWS_IN_SMALL_GROUPS = 30
-_MOST_WEIGHT_IN_SMALL_GROUPS = 500_000
+# Classes and counts keep EP wherever they have few rows for each unknown. Laplace's approximation
+# shrinks the sd of such groups, however many they are. In a logistic model of 500 columns, the two
+# differ by 0.2 posterior sds at 6 rows a column, and by up to 0.09 at 20.
+_ROWS_FOR_EACH_EFFECT = 30
+_ROWS_FOR_EACH_COLUMN = 40
+_MOST_WEIGHT_WITH_FEW_FOR_EACH = 500_000  # EP keeps four numbers for each row and node
 # A covariance of this many coefficients takes 288 MB a copy.
 WIDEST_POSTERIOR = 6000
 
@@ -43,11 +45,14 @@ _TOLERATED_BIAS = 0.15
 _FEW_OTHERS = 0.06
 # The third cumulants cost the cube of the coefficients for each row.
 _MOST_SKEWED_COEFFICIENTS = 12
-# In more dimensions a few thousand importance points have too few that count, and with more rows
-# the posterior is nearly Gaussian. Under Gaussian noise it is so from 40 rows a coefficient.
-_MOST_SAMPLED_COEFFICIENTS = 20
-_MOST_SAMPLED_WEIGHT = 2000
+# Importance sampling has a budget of rows x points, beyond which the posterior is nearly Gaussian.
+# Under Gaussian noise it is so from 40 rows a coefficient. Past 12 coefficients, 2,048 points leave
+# an error of 5% in some sd, so there are more. Past 20, too few of those would count.
+_SAMPLED_ROWS = 2000 * 2048
 _PLENTY_FOR_EACH = 40
+_FEW_POINTS, _MANY_POINTS = 2048, 8192
+_MOST_COEFFICIENTS_FOR_FEW_POINTS = 12
+_MOST_SAMPLED_COEFFICIENTS = 20
 
 # From this many rows, log σ is so nearly Gaussian that it needs no nodes of its own.
 _ROWS_FOR_FREE_NOISE_LEVEL = 200
@@ -155,6 +160,7 @@ def choose_strategy(family: Family | None, sizes: Sizes, asked: str = "auto") ->
         tolerated_bias=_TOLERATED_BIAS,
         averages_others=n_others > _FEW_OTHERS * math.sqrt(sizes.weight),
         refinement=_refinement(family, sizes, approximation),
+        importance_points=_importance_points(sizes),
         holds_sites=refits and refitting > _MOST_REFITTING,
         cheap_factors=cells * n_points <= _CHEAP_CELLS,
         stops_early=sizes.weight >= _ROWS_TO_STOP_EARLY,
@@ -182,10 +188,13 @@ def _approximation(family: Family | None, sizes: Sizes) -> tuple[Approximation, 
         return Approximation.CORRECTED, Reason.NO_EP
     if sizes.weight <= _MOST_EP_WEIGHT and sizes.n_coefficients <= _MOST_EP_COEFFICIENTS:
         return Approximation.EP, Reason.SMALL_MODEL
-    if sizes.structure is not None and family.response.whole:
-        in_small_groups = _ROWS_IN_SMALL_GROUPS * sizes.structure.n_innermost_effects
-        if sizes.weight < min(in_small_groups, _MOST_WEIGHT_IN_SMALL_GROUPS):
+    if family.response.whole and sizes.weight < _MOST_WEIGHT_WITH_FEW_FOR_EACH:
+        structure = sizes.structure
+        if structure and sizes.weight < _ROWS_FOR_EACH_EFFECT * structure.n_innermost_effects:
             return Approximation.EP, Reason.SMALL_GROUPS
+        n_columns = sizes.n_coefficients if structure is None else structure.n_columns
+        if sizes.weight < _ROWS_FOR_EACH_COLUMN * n_columns:
+            return Approximation.EP, Reason.FEW_ROWS_FOR_EACH
     if sizes.weight > _MOST_EP_WEIGHT:
         return Approximation.CORRECTED, Reason.MANY_ROWS
     return Approximation.CORRECTED, Reason.MANY_COEFFICIENTS
@@ -207,11 +216,16 @@ def _refinement(family: Family | None, sizes: Sizes, approximation: Approximatio
         return Refinement.SKEW if is_small else Refinement.NONE
     if approximation is not Approximation.CORRECTED or not isinstance(family, Joint):
         return Refinement.NONE
-    most_weight = _MOST_SAMPLED_WEIGHT
+    most_weight = _SAMPLED_ROWS / _importance_points(sizes)
     if isinstance(family, Varying) and family.is_gaussian:
         most_weight = min(most_weight, _PLENTY_FOR_EACH * sizes.n_coefficients)
     is_small = sizes.n_coefficients <= _MOST_SAMPLED_COEFFICIENTS and sizes.weight <= most_weight
     return Refinement.IMPORTANCE if is_small and not family.costly_density else Refinement.NONE
+
+
+def _importance_points(sizes: Sizes) -> int:
+    is_narrow = sizes.n_coefficients <= _MOST_COEFFICIENTS_FOR_FEW_POINTS
+    return _FEW_POINTS if is_narrow else _MANY_POINTS
 
 
 def _with_closer_evidence(strategy: Strategy, n_classes: int, sizes: Sizes) -> Strategy:

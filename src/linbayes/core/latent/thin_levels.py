@@ -6,8 +6,6 @@ the slopes with it. Where that would show, the fit is made again by quadrature o
 
 from __future__ import annotations
 
-from linbayes.core.fits.strategy import Approximation
-from linbayes.core.latent.strategy import with_quadrature
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,6 +13,7 @@ from functools import partial
 
 import numpy as np
 
+from linbayes.core.fits.strategy import Approximation
 from linbayes.core.integration.lattice import Nodes
 from linbayes.core.integration.mode import FromGradients, Mode, maximise
 from linbayes.core.integration.points import normal_points
@@ -24,6 +23,7 @@ from linbayes.core.latent.integral import Integrated, integrate_scales, reported
 from linbayes.core.latent.level_quadrature import Rule, integrate_levels
 from linbayes.core.latent.problem import CELLS, ScaleProblem, chained, differenced
 from linbayes.core.latent.sites import Solution
+from linbayes.core.latent.strategy import with_quadrature
 from linbayes.core.latent.thin_paths import require_rows_along_paths
 from linbayes.core.linalg.arrays import Matrix, Vector, or_one, row_squares, runs
 from linbayes.core.posterior.conditionals import Conditionals
@@ -177,7 +177,9 @@ def other_thin_levels(problem: FamilyScales, node: Conditionals) -> dict[str, In
 def needs_averaging(problem: FamilyScales, node: Conditionals) -> bool:
     """Say whether another grouping's levels are too thin to be taken at their mode."""
     others = other_thin_levels(problem, node).values()
-    return any(levels.bias(Approximation.CORRECTED) > _MODE_SHARE * levels.precision for levels in others)
+    return any(
+        levels.bias(Approximation.CORRECTED) > _MODE_SHARE * levels.precision for levels in others
+    )
 
 
 def refuse_other_thin_groupings(problem: FamilyScales, node: Conditionals) -> None:

@@ -12,18 +12,16 @@ from linbayes.core.common.notices import Notice
 from linbayes.core.families.scalar import Scalar
 from linbayes.core.fits.fit import with_constant
 from linbayes.core.fits.regression import RegressionFit, in_periods
+from linbayes.core.fits.strategy import Approximation, Reason
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.inference.excess_variance import has_variance_function
 from linbayes.core.latent.gaussian_scales import require_replicates
 from linbayes.core.linalg.span import varies
-from linbayes.core.methods.family_method import FamilyMethod
-from linbayes.core.fits.strategy import Approximation, Reason
 from linbayes.core.methods.default_rules import n_basis_columns
+from linbayes.core.methods.family_method import FamilyMethod
 from linbayes.core.methods.latent import LatentModel
 from linbayes.core.methods.latent_fit import with_level_columns
 from linbayes.core.methods.latent_prior import summarise_columns
-from linbayes.core.methods.prior_sentences import basis_sentence, has_shrunk, prior_sentence
-from linbayes.core.methods.strategy_sentences import strategy_sentences
 from linbayes.core.methods.lifetimes import (
     has_long_tail,
     lifetime_sentences,
@@ -31,6 +29,13 @@ from linbayes.core.methods.lifetimes import (
     with_periods,
 )
 from linbayes.core.methods.method import count_events, refuse_update, scale_sentences
+from linbayes.core.methods.prior_sentences import (
+    basis_sentence,
+    has_shrunk,
+    noise_sentence,
+    prior_sentence,
+)
+from linbayes.core.methods.strategy_sentences import strategy_sentences
 from linbayes.core.methods.widened import widened_if_denied, widening_sentences
 from linbayes.core.priors.learned import DensePrior, PredictorPrior
 from linbayes.core.priors.stated import Prior, names_a_power, prior_positions
@@ -64,18 +69,27 @@ class BayesFamily(FamilyMethod):
         return self.prior is None or not names_a_power(self.prior, layout)
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
-        prior = prior_sentence(self.prior, fit, " and response" if self.family.link.linear else "")
-        # A posterior of one component has a fixed prior.
-        if self._learns_bases(layout) and len(fit.require_posteriors()[0].weights) > 1:
-            prior += basis_sentence(layout, learned=True)
         return [
             *super().describe(fit, layout),
-            prior,
+            self._prior_sentence(fit, layout),
             *widening_sentences(fit, self),
             *lifetime_sentences(fit),
             *scale_sentences(layout),
             *strategy_sentences(fit.strategy),
         ]
+
+    def _prior_sentence(self, fit: RegressionFit, layout: Layout) -> str:
+        is_linear = self.family.link.linear
+        text = prior_sentence(self.prior, fit, " and response" if is_linear else "")
+        # A posterior of one component has a fixed prior.
+        if self._learns_bases(layout) and len(fit.require_posteriors()[0].weights) > 1:
+            text += basis_sentence(layout, learned=True)
+        if is_linear:
+            text += noise_sentence(fit, layout)
+        # Among times, the default's one improper part is its flat intercept.
+        if self.family.of_times and self.prior is None and layout.intercept and not fit.improper:
+            text += " The events are few, so the intercept has sd 10 about the mean log time."
+        return text
 
     def largest_array(self, layout: Layout, n_rows: int | None) -> int:
         return 0 if layout.large and self.prior is None else layout.n_slopes**2
@@ -86,7 +100,12 @@ class BayesFamily(FamilyMethod):
         return plain and self.errors != "classical"
 
     def run(
-        self, source: Source, previous: RegressionFit | None = None, *, loo: bool = False, **how: Any
+        self,
+        source: Source,
+        previous: RegressionFit | None = None,
+        *,
+        loo: bool = False,
+        **how: Any,
     ) -> RegressionFit:
         if not self._tests_variance(source.layout):
             return super().run(source, previous, loo=loo, **how)
@@ -216,7 +235,9 @@ class BayesFamily(FamilyMethod):
                 "Prior leaves their posterior far from Gaussian, so their means and upper ends are "
                 "too high. State a tighter one for those terms, or take the default."
             )
-        return replace(fit, notices=(*fit.notices, *(Notice("data", text) for text in texts if text)))
+        return replace(
+            fit, notices=(*fit.notices, *(Notice("data", text) for text in texts if text))
+        )
 
 
 def _warning_sums(family: Scalar, fit: RegressionFit, block: Block) -> tuple[float, ...]:

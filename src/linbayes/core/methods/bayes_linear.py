@@ -2,28 +2,21 @@
 
 from __future__ import annotations
 
-from linbayes.core.methods.default_rules import WIDEST_WITH_BASES, n_basis_columns
-from linbayes.core.methods.linear_posterior import fit_fixed, fit_shrinking
-from linbayes.core.methods.prior_sentences import SHRINK, basis_sentence
-from linbayes.core.methods.strategy_sentences import strategy_sentences
 import math
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-from scipy.special import gammaln
-
 from linbayes.core.common.notices import Notice
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
-from linbayes.core.integration.grid import integrate
-from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.methods.conjugate import fit_conjugate
+from linbayes.core.methods.default_rules import FLAT_NOISE, WIDEST_WITH_BASES, n_basis_columns
+from linbayes.core.methods.linear_posterior import fit_fixed, fit_shrinking
 from linbayes.core.methods.method import LinearMethod, Method, refuse_update, scale_sentences
 from linbayes.core.methods.ols import fit_least_squares
-from linbayes.core.methods.outstanding import with_outstanding_apart
-from linbayes.core.posterior.shared_basis import SharedBasis
-from linbayes.core.priors.default import SLOPE_SD, as_matrix, unit_root, with_stated
+from linbayes.core.methods.prior_sentences import SHRINK, basis_sentence, noise_sentence
+from linbayes.core.methods.strategy_sentences import strategy_sentences
+from linbayes.core.priors.default import unit_root
 from linbayes.core.priors.stated import (
     NormalInverseGamma,
     Prior,
@@ -33,12 +26,10 @@ from linbayes.core.priors.stated import (
 )
 from linbayes.core.solvers.absorbed import Absorbed
 from linbayes.core.solvers.problem import Problem
-from linbayes.core.solvers.spectrum import Spectrum, diagonalise
 from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.fingerprints import with_fingerprints
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError, listing
-
 
 
 @dataclass(frozen=True)
@@ -119,7 +110,10 @@ class BayesLinear(LinearMethod):
         return isinstance(self.prior, str)
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
-        sentences = [self._prior_sentence(fit, layout), *scale_sentences(layout)]
+        prior = self._prior_sentence(fit, layout)
+        if self.uses_cross_products(layout) and self.known_sigma is None:
+            prior += noise_sentence(fit, layout)
+        sentences = [prior, *scale_sentences(layout)]
         if self.sigma:
             sentences.append("The noise is taken as known.")
         if self.noise:
@@ -243,10 +237,12 @@ class BayesLinear(LinearMethod):
     def _improper_parts(self, layout: Layout) -> str:
         """Name the prior's improper parts, which two models must share to compare evidence."""
         names = []
-        if layout.intercept and (not self._stated or 0 not in prior_positions(self._stated, layout)):
+        if layout.intercept and (
+            not self._stated or 0 not in prior_positions(self._stated, layout)
+        ):
             names.append("a flat intercept")
         if self.known_sigma is None:
-            names.append("a 1/σ² prior on the noise")
+            names.append(FLAT_NOISE)
         return " and ".join(names)
 
 

@@ -37,9 +37,9 @@ from linbayes.core.methods.class_prior import (
     updated_posterior,
 )
 from linbayes.core.methods.classes import class_summary, classes_fit, classes_model, needs_stacking
+from linbayes.core.methods.default_rules import WIDEST_WITH_BASES, n_basis_columns
 from linbayes.core.methods.latent import LatentModel
 from linbayes.core.methods.latent_fit import with_level_columns
-from linbayes.core.methods.default_rules import WIDEST_WITH_BASES, n_basis_columns
 from linbayes.core.methods.logistic import odds_sentence
 from linbayes.core.methods.method import (
     ClassMethod,

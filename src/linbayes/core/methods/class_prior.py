@@ -18,8 +18,8 @@ from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.latent.slope_scale import SlopeScale
 from linbayes.core.linalg.arrays import Mask, Matrix, Vector, column_norms, or_one
 from linbayes.core.linalg.factor import singular_decomposition, triangularise
-from linbayes.core.methods.no_scales import PlainModel, PlainPosterior
 from linbayes.core.methods.default_rules import WIDENING
+from linbayes.core.methods.no_scales import PlainModel, PlainPosterior
 from linbayes.core.methods.wider_prior import Trial, WeakPrior, fit_or_widen, kept_apart
 from linbayes.core.posterior.several import for_each_predictor
 from linbayes.core.priors.default import (
@@ -76,7 +76,9 @@ def first_posterior(model: PlainModel, asked: ClassPrior) -> PriorAndPosterior:
         return _with_learned_sd(model, _compact(weak))
     if asked is not None:
         return _under(model, weak)
-    return _widened(model, weak.root, n_informative, lambda root: _under(model, replace(weak, root=root)))
+    return _widened(
+        model, weak.root, n_informative, lambda root: _under(model, replace(weak, root=root))
+    )
 
 
 def _weak_prior(model: PlainModel, stated: Prior | None, n_informative: float) -> Normal:
@@ -120,7 +122,7 @@ def _widened(
     n_informative: float,
     fit_under: Callable[[Matrix], PriorAndPosterior],
 ) -> PriorAndPosterior:
-    """Fit under one predictor's weak root, or under a wider one where it would overrule the rows."""
+    """Fit under one predictor's weak root, or a wider one where it would overrule the rows."""
 
     def trial(widths: Vector | float) -> Trial[PriorAndPosterior]:
         result = fit_under(root * widths)
@@ -219,7 +221,7 @@ def updated_posterior(
 
 
 def _woken_root(model: PlainModel, root: Matrix, sd: float) -> Matrix:
-    """Return the default prior of the columns that were constant until now, and so have had none."""
+    """Return the default prior of the columns that have had none, being constant until now."""
     sizes = model.column_sizes
     has_no_prior = column_norms(root[1 : len(sizes) + 1].T) == 0
     is_woken = has_no_prior & (sizes > 1e-14 * np.abs(model.centre))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from linbayes.core.summaries.layout import Layout
 
 WIDENING = "prior_widening"  # the statistic that holds the largest factor on a slope's prior sd
+FLAT_NOISE = "a 1/σ² prior on the noise"  # among the improper parts of a prior
 
 # A linear or logistic model that has no other hyperparameters learns its basis terms' scales in up
 # to this many columns. Each node has a factor of its own, which costs the cube of the columns.

@@ -1,4 +1,4 @@
-"""A latent Gaussian model of any family: building it from rows and a prior, fitting and checking."""
+"""A latent Gaussian model of any family: how it is built, fitted and checked."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ from linbayes.core.latent.rows import LatentRows
 from linbayes.core.latent.strategy import EP_FAILED, Sizes, choose_strategy, chosen_structure
 from linbayes.core.latent.thin_levels import integrated_closely
 from linbayes.core.linalg.arrays import Mask, Matrix, Vector, column_norms
+from linbayes.core.methods.default_rules import WIDENING
 from linbayes.core.methods.latent_fit import latent_fit
 from linbayes.core.methods.latent_prior import prior_for_rows
 from linbayes.core.methods.response_summary import ResponseSummary
-from linbayes.core.methods.default_rules import WIDENING
 from linbayes.core.methods.wider_prior import Trial, WeakPrior, fit_or_widen
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.posterior.factored import Factored

@@ -11,6 +11,7 @@ from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.latent.criterion import Bayes
 from linbayes.core.latent.integral import Integrated
 from linbayes.core.latent.problem import ScaleProblem
+from linbayes.core.methods.default_rules import FLAT_NOISE
 from linbayes.core.posterior.levels import LevelSpread
 from linbayes.core.posterior.scales import Scales
 from linbayes.core.priors.learned import SHARED_SCALE
@@ -53,7 +54,7 @@ def _improper_parts(problem: ScaleProblem) -> str:
         scale = problem.family.link.scale
         names.append(f"a flat intercept on the {scale} scale" if scale else "a flat intercept")
     if problem.learns_dispersion and problem.criterion == Bayes(proper_spread=False):
-        names.append("a 1/σ² prior on the noise")
+        names.append(FLAT_NOISE)
     return " and ".join(names)
 
 

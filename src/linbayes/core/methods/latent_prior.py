@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from linbayes.core.methods.default_rules import n_basis_columns
 from dataclasses import replace
 from functools import partial
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from linbayes.core.factors.structure import MOST_DENSE_COLUMNS
 from linbayes.core.families.family import Family
+from linbayes.core.methods.default_rules import n_basis_columns
 from linbayes.core.methods.response_summary import ResponseSummary, summarise_response
 from linbayes.core.methods.wider_prior import kept_apart
 from linbayes.core.priors.default import SLOPE_SD
@@ -102,7 +102,7 @@ def _plain_prior(
     names_intercept = stated is not None and 0 in prior_positions(stated, layout.plain)
     if family.link.linear and not prior.precision.all():
         level = columns.moments.mean[-1]  # the intercept is flat, so its mean may save digits
-    elif names_intercept or not layout.intercept:
+    elif names_intercept or not level or not layout.intercept:
         return prior
     return replace(prior, mean=np.append(level, prior.mean[1:]))
 

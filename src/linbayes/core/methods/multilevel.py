@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 
@@ -17,8 +16,8 @@ from linbayes.core.latent.criterion import Bayes
 from linbayes.core.latent.gaussian_scales import GaussianRows, GaussianScales, require_replicates
 from linbayes.core.latent.integral import Integrated, integrate_scales
 from linbayes.core.latent.problem import needs_proper_noise
-from linbayes.core.linalg.arrays import Vector
 from linbayes.core.latent.strategy import Sizes, choose_strategy
+from linbayes.core.linalg.arrays import Vector
 from linbayes.core.methods.latent_fit import latent_fit
 from linbayes.core.methods.latent_prior import constant_response
 from linbayes.core.methods.method import require_one_response

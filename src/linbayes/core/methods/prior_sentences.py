@@ -5,7 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from linbayes.core.fits.regression import RegressionFit
-from linbayes.core.methods.default_rules import WIDENING, WIDEST_WITH_BASES, n_basis_columns
+from linbayes.core.methods.default_rules import (
+    FLAT_NOISE,
+    WIDENING,
+    WIDEST_WITH_BASES,
+    n_basis_columns,
+)
 from linbayes.core.priors.stated import Prior, stated_sentence
 from linbayes.core.summaries.layout import Layout
 
@@ -45,6 +50,13 @@ def basis_sentence(layout: Layout, *, learned: bool) -> str:
     if layout.n_slopes > WIDEST_WITH_BASES:
         return f" With over {WIDEST_WITH_BASES} columns, basis terms have that prior too."
     return ""
+
+
+def noise_sentence(fit: RegressionFit, layout: Layout) -> str:
+    """Return what follows a prior's sentence, if few rows have made a learned σ's prior proper."""
+    if FLAT_NOISE in fit.improper or layout.paths or layout.censored or not fit.n_rows:
+        return ""
+    return " The rows are few for so many terms, so the noise sd has a half-t prior."
 
 
 def _weak_or_stated(prior: Prior | None, of: str = "") -> str:

@@ -74,7 +74,7 @@ def _joined(stacking: Stacking, parts: Sequence[Part]) -> DensePrior:
     with_slopes = (part for part in parts if len(part.shift))
     return DensePrior(
         np.concatenate([part.dense.mean for part in parts]),
-        basis[:, order],
+        np.asarray(basis[:, order], np.float64),
         np.concatenate([part.dense.precision for part in parts])[order],
         tuple(owners[coordinate] for coordinate in order),
         min((part.dense.n_informative for part in with_slopes), default=0.0),
@@ -130,5 +130,7 @@ class StackedModel:
     def estimated(self, name: str, maximum: Maximum) -> RegressionFit:
         """Return the classical fit at that maximum."""
         predictors = zip(self.stacking.places, ("", *self.stacking.names), self.parts, strict=True)
-        designs = {place.start: (label, part.design) for place, label, part in predictors if part.design}
+        designs = {
+            place.start: (label, part.design) for place, label, part in predictors if part.design
+        }
         return maximum.fit(name, designs)

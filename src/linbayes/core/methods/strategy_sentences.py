@@ -18,6 +18,7 @@ _REASONS = {
     Reason.GAUSSIAN_RESPONSE: ", since the noise is Gaussian",
     Reason.SMALL_MODEL: ", since the model is small enough to afford it",
     Reason.SMALL_GROUPS: ", since the groups have few rows each",
+    Reason.FEW_ROWS_FOR_EACH: ", since the rows are few for so many coefficients",
     Reason.MANY_ROWS: ", since the rows are many",
     Reason.MANY_COEFFICIENTS: ", since the coefficients are many",
     Reason.NO_EP: ", since expectation propagation doesn't apply to this model",

@@ -7,13 +7,12 @@ understates what steeper slopes would gain.
 
 from __future__ import annotations
 
-from linbayes.core.methods.default_rules import WIDENING
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -26,6 +25,7 @@ from linbayes.core.linalg.arrays import (
     or_one,
     row_squares,
 )
+from linbayes.core.methods.default_rules import WIDENING
 from linbayes.core.priors.default import DECISIVE
 from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.bulk import SKEWED, most_skewed, spread_over_bulk
