@@ -207,7 +207,7 @@ class BayesFamily(FamilyMethod):
         prior = PredictorPrior(dense, layout, column_summary, previous.centre)
         model = LatentModel.under(self.family, source, [prior], self.method)
         fit = self._with_warnings(model.fit(), source)
-        (response,) = fit.responses
+        response = replace(fit.responses[0], prior=previous.responses[0].prior)
         earlier = previous.responses[0].stats["log_evidence"]
         return replace(
             fit,

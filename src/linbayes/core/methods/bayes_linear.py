@@ -271,7 +271,8 @@ def _fit_absorbed(absorbed: Absorbed, response: int, sigma: float | None) -> Res
         "r_squared": absorbed.pooled.r_squared(response, absorbed.rss(response, centred)),
         "log_evidence": evidence,
     }
-    return absorbed.response(centred, stats, posterior)
+    fit = absorbed.response(centred, stats, posterior)
+    return replace(fit, prior=absorbed.weak_marginals(response))
 
 
 def _has_noise(problem: Problem, response: int) -> bool:

@@ -231,7 +231,7 @@ class BayesLogistic(ClassMethod[RegressionFit]):
             converged=posterior.converged,
         )
         stats = {"log_evidence": posterior.log_evidence, "n_iter": posterior.history.n_iter}
-        return logistic_fit(
+        fit = logistic_fit(
             layout,
             outcome,
             centre,
@@ -243,6 +243,7 @@ class BayesLogistic(ClassMethod[RegressionFit]):
             n_rows=n_rows,
             notices=tuple(notices),
         )
+        return fit if previous is None else _with_marginal_priors(fit, previous)
 
     def _model_by_level(self, source: Source, tally: Tally) -> LatentModel:
         return LatentModel.by_level(Binomial(), source, self.method, class_summary(tally.weights))
@@ -268,7 +269,7 @@ class BayesLogistic(ClassMethod[RegressionFit]):
             converged=all(notice.kind != "convergence" for notice in fit.notices),
         )
         by_level = summarise_levels(source.map(without_response), large)
-        return logistic_fit(
+        classifier = logistic_fit(
             layout,
             outcome,
             fit.centre,
@@ -280,6 +281,7 @@ class BayesLogistic(ClassMethod[RegressionFit]):
             n_rows=fit.n_rows,
             notices=(*fit.notices, *aliased_with_levels(by_level, layout)),
         )
+        return _with_marginal_priors(classifier, fit)
 
     def _fit_mode(self, source: Source, tally: Tally, strategy: Strategy) -> RegressionFit:
         """Find the mode under the weak prior by limited-memory BFGS, which needs no Hessian."""
@@ -326,3 +328,10 @@ class BayesLogistic(ClassMethod[RegressionFit]):
             notices=(notice, *history.notices(mode.converged)),
             no_intervals=why,
         )
+
+
+def _with_marginal_priors(fit: RegressionFit, other: RegressionFit) -> RegressionFit:
+    """Give a fit the other's record of each coefficient's prior, unless it has the whole prior."""
+    if fit.classes.prior is not None:
+        return fit
+    return replace(fit, responses=(replace(fit.responses[0], prior=other.responses[0].prior),))

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from linbayes.core.fits.coefficient_priors import of_latent_model
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.latent.criterion import Bayes
 from linbayes.core.latent.integral import Integrated
@@ -32,9 +33,10 @@ def latent_fit(problem: ScaleProblem, integrated: Integrated) -> RegressionFit:
         log_sds = problem.theta(sample.points)[:, prior.dense.scale_names.index(SHARED_SCALE)]
         stats["slope_sd"] = math.exp(sample.weights @ log_sds)
     raw = prior.layout.raw(centred, prior.shift)
+    marginals = of_latent_model(prior, integrated.posterior)
     return RegressionFit(
         prior.shift,
-        (ResponseFit(centred, raw, stats, integrated.posterior),),
+        (ResponseFit(centred, raw, stats, integrated.posterior, prior=marginals),),
         moments,
         problem.family,
         scales=integrated.scales,
@@ -66,6 +68,9 @@ def with_level_columns(fit: RegressionFit, layout: Layout) -> RegressionFit:
     centred, posterior = LevelSpread.of(columns.start, fit.posterior)
     centred[0] += response.centred[0] - fit.posterior.mean.plain(1)[0, 0]  # the prior's mean
     centre = np.insert(fit.centre, columns.start, np.zeros(len(columns)))
-    response = ResponseFit(centred, layout.raw(centred, centre), response.stats, posterior)
+    assert response.prior is not None
+    prior = response.prior.with_levels(columns, fit.posterior.group_roots[0][0, 0, 0])
+    raw = layout.raw(centred, centre)
+    response = ResponseFit(centred, raw, response.stats, posterior, prior=prior)
     scales = Scales(fit.scales.estimates[-1:], fit.scales.values[-1:], fit.scales.weights, {}, {})
     return replace(fit, centre=centre, responses=(response,), scales=scales)

@@ -7,7 +7,7 @@ diagonalises the prior and the rows together, so each value of it costs only a s
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import gammaln
@@ -19,12 +19,27 @@ from linbayes.core.methods.ols import fit_least_squares
 from linbayes.core.methods.outstanding import with_outstanding_apart
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.default import SLOPE_SD, as_matrix, with_stated
+from linbayes.core.priors.marginals import MarginalPriors
 from linbayes.core.priors.stated import Prior
 from linbayes.core.solvers.problem import Problem
 from linbayes.core.solvers.spectrum import Spectrum, diagonalise
 from linbayes.errors import InputError
 
 _LOG_TAUS = -60.0, 80.0  # the range that is searched, which rounding and an exact fit can reach
+
+
+@dataclass(frozen=True)
+class _FixedPrior:
+    """The prior in which the coefficients are mean + root @ z, for a standard normal z.
+
+    A flat intercept is left out. Any other comes first, as the value at the centre less the mean
+    response.
+    """
+
+    mean: Vector
+    root: Matrix
+    flat_intercept: bool
+    marginals: MarginalPriors  # of the raw coefficients
 
 
 def fit_shrinking(
@@ -80,19 +95,24 @@ def _integrate_tau(
     slopes = spectrum.basis @ z
     evidence += constant + _evidence_constant(problem, flat_intercept=True)
     stats = _statistics(problem, response, slopes, posterior, evidence)
-    return problem.response(problem.centred(response, slopes), stats, posterior=posterior)
+    unit = np.exp(weights @ np.log(ratios * noise) / 2)  # the geometric mean of τσ
+    root = spectrum.basis if spectrum.scale is None else spectrum.scale
+    prior = MarginalPriors.of_slopes(problem.layout, problem.centre, unit * root)
+    centred = problem.centred(response, slopes)
+    return problem.response(centred, stats, posterior=posterior, prior=prior)
 
 
 def fit_fixed(
     problem: Problem, response: int, stated: Prior | None, unit_root: Array, sigma: float | None
 ) -> ResponseFit:
     """Fit under the weak prior or a stated one. Neither scales with σ, so σ is integrated."""
-    mean, root, flat_intercept = _fixed_prior(problem, response, stated, unit_root, sigma)
+    prior = _fixed_prior(problem, response, stated, unit_root, sigma)
+    flat_intercept = prior.flat_intercept
     design, target = problem.root, problem.targets[:, response]
     if not flat_intercept:  # it is then one more column, and the rows' mean is one more row
         design, target = np.pad(design, ((1, 0), (1, 0))), np.append(0.0, target)
         design[0, 0] = math.sqrt(problem.moments.weight)
-    spectrum = diagonalise(design, (target - design @ mean)[:, None], root)
+    spectrum = diagonalise(design, (target - design @ prior.mean)[:, None], prior.root)
     dimensions = problem.dimensions if flat_intercept else problem.n
     if sigma is not None:
         _, _, excess, log_determinant = spectrum.shrink(0, np.array([sigma**-2]))
@@ -104,33 +124,35 @@ def fit_fixed(
     else:
         return _least_squares_limit(problem, response)
     z, posterior = mixture_spread(problem, spectrum, 0, 1 / noise, weights, noise, math.inf)
-    coefficients = mean + spectrum.basis @ z
+    coefficients = prior.mean + spectrum.basis @ z
     slopes = coefficients if flat_intercept else coefficients[1:]
     level = 0.0 if flat_intercept else coefficients[0]
     evidence += _evidence_constant(problem, flat_intercept=flat_intercept)
     stats = _statistics(problem, response, slopes, posterior, evidence)
-    return problem.response(problem.centred(response, slopes, level), stats, posterior=posterior)
+    centred = problem.centred(response, slopes, level)
+    return problem.response(centred, stats, posterior=posterior, prior=prior.marginals)
 
 
 def _fixed_prior(
     problem: Problem, response: int, stated: Prior | None, unit_root: Array, sigma: float | None
-) -> tuple[Vector, Matrix, bool]:
-    """Return the prior's mean and root, and whether the intercept is flat and so left out of them.
-
-    Otherwise the first coefficient is the value at the centre, less the mean response.
-    """
+) -> _FixedPrior:
     layout = problem.layout
     if stated is None:
         # With no intercept the slopes must carry the response's level, so its size sets the scale.
         norm = float(np.linalg.norm(problem.targets[:, response]))
         size = norm / math.sqrt(problem.moments.weight) or sigma or 0.0
-        return np.zeros(layout.n_slopes), SLOPE_SD * size * unit_root, True
+        root = SLOPE_SD * size * unit_root
+        marginals = MarginalPriors.of_slopes(layout, problem.centre, root)
+        return _FixedPrior(np.zeros(layout.n_slopes), root, True, marginals)
     size = problem.moments.sd[layout.n_slopes + response] or sigma or 0.0
     default = np.pad(SLOPE_SD * size * as_matrix(unit_root), ((1, 0), (0, 0)))
     mean, root, flat_intercept = with_stated(stated, layout, problem.centre, default)
+    flat = np.eye(len(mean), 1) if flat_intercept and layout.intercept else None
+    marginals = MarginalPriors.of(layout, problem.centre, mean, root, flat)
     if flat_intercept:
-        return mean[1:], root[1:], True
-    return np.append(mean[0] - problem.response_mean(response), mean[1:]), root, False
+        return _FixedPrior(mean[1:], root[1:], True, marginals)
+    level = mean[0] - problem.response_mean(response)
+    return _FixedPrior(np.append(level, mean[1:]), root, False, marginals)
 
 
 def _least_rss(problem: Problem, response: int, stated: Prior | None, spectrum: Spectrum) -> float:

@@ -1,136 +1,91 @@
-"""Imputation one column at a time, for rows in groups or series and columns far from Gaussian.
-
-Each column with holes has its own regression on the other predictors and on their group means,
-with an effect for every grouping and a path for every series. A trait has one value for each of
-its groups. A hole is drawn from that regression times the model's likelihood.
-"""
+"""One column with holes: its regression on the other predictors, and the draws of its holes."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
-from scipy.special import ndtri
 
-from linbayes.core.common.columns import Categories, Chunk
+from linbayes.core.common.columns import Chunk
 from linbayes.core.families.predictors import MOST_LEVELS, dummies
 from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector, runs
-from linbayes.core.methods.mixed_draws import ClassDraw, Covariates, LevelIndex, MixedDraw
+from linbayes.core.methods.joint_effects import (
+    CovariateRegression,
+    ResponseRegression,
+    draw_with_effects,
+)
+from linbayes.core.methods.level_index import LevelIndex
+from linbayes.core.methods.mixed_draws import ClassDraw, Covariates, MixedDraw
 from linbayes.formula import evaluate
 from linbayes.formula.design import Design
-from linbayes.formula.fillable import Fillables
-from linbayes.model.fitting.belonging import Belonging, numbered
-from linbayes.model.fitting.chain import MOST_AT_ONCE, Filling, slice_angles, turned_by
-from linbayes.model.fitting.joint_moves import Move, Responses
-from linbayes.model.fitting.lent_effects import FamilyLender, GaussianLender, lender_for
-from linbayes.model.fitting.likelihood import Likelihood
-from linbayes.model.fitting.shape_draws import Shaping
+from linbayes.model.imputation.belonging import Belonging
+from linbayes.model.imputation.gaussian_response import GaussianLikelihood
+from linbayes.model.imputation.joint_chain import MOST_AT_ONCE, Filling, slice_angles, turned_by
+from linbayes.model.imputation.joint_moves import Move, Responses
+from linbayes.model.imputation.lent_effects import Effects
+from linbayes.model.imputation.shape_draws import Shaping
 
 _FIRST_ROUNDS, _CLASS_ROUNDS = 15, 2  # of a regression's own chain: at the start, and in a sweep
 _CUTS = 0.0, 0.4  # the shares of a gap's times that are held still, to cut it into shorter ones
 _LOGIT_SD = 2.5  # of the prior on a standardised slope; that of a number is 1
 
 
-def shaping_of(filling: Filling, at: int, rows: Indices | slice = slice(None)) -> Shaping | None:
+def shaping_of(
+    filling: Filling, belonging: Belonging, at: int, rows: Indices | slice = slice(None)
+) -> Shaping | None:
     """Give what is unknown of a number's shape, judged from these rows."""
     if not (shape := filling.fillables.columns[at]).is_number:
         return None
     x = np.asarray(filling.rows.columns[shape.name])[rows]
-    return Shaping(shape, x[~np.isnan(shape.standardised(x))])
-
-
-def _with_holes(filling: Filling) -> list[int]:
-    names = filling.fillables.names
-    return [at for at, name in enumerate(names) if not filling.rows.complete([name]).all()]
-
-
-def needs_columns(filling: Filling, belonging: Belonging) -> bool:
-    """Whether one Gaussian law of independent rows would misstate what they lack."""
-    shapings = (shaping_of(filling, at) for at in _with_holes(filling))
-    return bool(belonging.terms or filling.fillables.has_heaps) or any(
-        shaping.matters for shaping in shapings if shaping
-    )
-
-
-def _response_scores(design: Design, rows: Chunk) -> Matrix:
-    """Give the response's columns as covariates: dummies, or the normal scores of numbers."""
-    scores = []
-    for name in dict.fromkeys(c for node in design.formula.responses for c in node.columns()):
-        if isinstance(column := rows.columns[name], Categories):
-            codes = numbered(column)
-            scores.append(dummies(codes[:, None], (int(codes.max()) + 1,))[:, 1:])
-            continue
-        _, places, counts = np.unique(column, return_inverse=True, return_counts=True)
-        scores.append(ndtri((counts.cumsum() - counts / 2) / len(rows))[places, None])
-    return np.hstack(scores)
+    return Shaping(shape, x[~np.isnan(shape.standardised(x))], is_independent=not belonging.terms)
 
 
 def _in_sds(x: Array) -> Array:
     return (x - x.mean(axis=0)) / x.std(axis=0)
 
 
-class ColumnChain:
-    """The state of the chain: what stands in the holes, and a draw of each column's regression."""
+@dataclass
+class CompletedTable:
+    """What the columns of one chain share. Each of them writes its own holes here."""
 
-    def __init__(
-        self,
-        design: Design,
-        start: Filling,
-        belonging: Belonging,
-        weight: Vector,
-        rng: np.random.Generator,
-    ) -> None:
-        self.filling = replace(start, codes=start.codes.copy(), values=start.values.copy())
-        self.belonging, self.weight, self.filled = belonging, weight, start.filled
-        self._lender: GaussianLender | FamilyLender | None = None
-        self._columns = [_Column(self, at, rng) for at in _with_holes(start)]
-        scores = _response_scores(design, start.rows)
-        for column in self._columns:
-            column.begin(design, scores)
-
-    def sweep(self, likelihood: Likelihood, rng: np.random.Generator) -> None:
-        """Draw every column's regression again, and then its holes."""
-        if self.belonging.clusters and self._lender is None:
-            self._lender = lender_for(likelihood, self.belonging.clusters, self.weight)
-        self.responses = Responses(likelihood, self.filled, self._lender, rng)
-        for column in self._columns:
-            column.sweep()
-
-    def settle(self) -> None:
-        """End the warm-up: the law that is kept takes the shapes that the chain has come to."""
-        shapes = {column.shape.name: column.shape for column in self._columns}
-        columns = tuple(shapes.get(own.name, own) for own in self.filling.fillables.columns)
-        self.filling = Filling.of(Fillables(columns), self.filling.rows, self.filled)
+    filling: Filling
+    filled: Chunk
+    belonging: Belonging
+    weight: Vector
+    responses: Responses = field(init=False)  # the model's view of the rows in this sweep
 
 
-class _Column:
+class ImputedVariable:
     """One column with holes. Its units are the rows, or the groups that it is a trait of."""
 
-    def __init__(self, chain: ColumnChain, at: int, rng: np.random.Generator) -> None:
-        filling, belonging = chain.filling, chain.belonging
-        self.chain, self.rng = chain, rng
+    def __init__(self, table: CompletedTable, at: int, rng: np.random.Generator) -> None:
+        filling, belonging = table.filling, table.belonging
+        self.table, self.rng = table, rng
         self.at, self.place = at, filling.fillables.places[at]
         self.shape = filling.fillables.columns[at]
         groups = belonging.traits.get(self.shape.name)
         self.units = groups or LevelIndex.of_groups(np.arange(len(filling.rows)))
         firsts = np.unique(self.units.codes, return_index=True)[1]
         terms = belonging.terms_above(groups) if groups else belonging.terms
+        self.firsts = firsts  # the first row of each unit
+        self.row_terms = terms
         self.terms = [term.take(firsts) for term in terms]
-        self.weight = self.units.sums(chain.weight) / self.units.sizes
+        self.weight = self.units.sums(table.weight) / self.units.sizes
         self.holes = ~filling.rows.complete([self.shape.name])[firsts]
         codes, values = self.place.parts(filling.codes, filling.values)
         self.codes, self.values = codes[firsts], values[firsts]
-        self.shaping = shaping_of(filling, at, firsts)
+        self.shaping = shaping_of(filling, belonging, at, firsts)
         if self.shaping is not None:
             self.shape = self.shaping.start
             self.seen = np.asarray(filling.rows.columns[self.shape.name])[firsts]
-            filled = np.asarray(chain.filled.columns[self.shape.name])[firsts]
+            filled = np.asarray(table.filled.columns[self.shape.name])[firsts]
             self.values = np.where(self._off_heap, self.shape.scaled(filled), 0.0)
         self.number_law = MixedDraw.first(self.terms, len(firsts))
         self.class_law: ClassDraw | None = None
+        self._x: Matrix | None = None
 
     @property
     def _off_heap(self) -> Mask:
@@ -140,14 +95,14 @@ class _Column:
         """A number on its own scale may follow the others on theirs, as well as by their logs."""
         if not self.shape.is_number or self.shape.side:
             return []
-        shapes = self.chain.filling.fillables.columns
+        shapes = self.table.filling.fillables.columns
         curved = (own.name for own in shapes if own.side or own.width)
-        columns = self.chain.filled.columns
+        columns = self.table.filled.columns
         return [_in_sds(np.asarray(columns[name])) for name in curved if name != self.shape.name]
 
     def _covariates(self, *further: Matrix) -> Matrix:
         """A constant and, standardised, the other predictors and their means in each grouping."""
-        filling = self.chain.filling
+        filling = self.table.filling
         fillables = filling.fillables
         categories = [at for at in range(len(fillables.n_levels)) if at != self.place.code]
         numbers = [at for at in range(filling.values.shape[1]) if at != self.place.value]
@@ -158,7 +113,7 @@ class _Column:
         if len(self.units) < len(others):
             others = self.units.means(others)
         columns = [others]
-        for term in (term for term in self.terms if not term.is_path):
+        for term in (term for term in self.terms if not term.is_series):
             means = term.means(others)[term.codes]
             columns.append(means[:, np.abs(means - others).max(axis=0) > 1e-9])
         x = np.hstack(columns)
@@ -172,7 +127,7 @@ class _Column:
 
     def _reshape(self) -> None:
         """Draw how skewed the number is, and where its whole values lie on that scale."""
-        if (shaping := self.shaping) is None or not (shaping.side or shaping.is_rounded):
+        if (shaping := self.shaping) is None or not (shaping.is_curved or shaping.is_rounded):
             return
         shape, off_heap = self.shape, self._off_heap
         drawn = shape.numbers(self.values) if shaping.is_rounded else shape.unscaled(self.values)
@@ -199,7 +154,7 @@ class _Column:
             self.class_law = self.class_law or ClassDraw.first(given, self.codes, n_levels)
             for _ in range(rounds * _CLASS_ROUNDS):
                 self.class_law = self.class_law.redrawn(given, self.codes, rng)
-            logs = self.class_law.log_chances(self.terms)[self.holes]
+            logs = self.class_law.log_probabilities(self.terms)[self.holes]
         return logs, fresh
 
     def _noise(self) -> Vector:
@@ -207,16 +162,16 @@ class _Column:
 
     def _tried(self, rows: Indices, codes: Indices, values: Vector) -> Chunk:
         """Give these rows of the table with other values in this column."""
-        name, table = self.shape.name, self.chain.filled.take(rows)
-        column = self.shape.filled(table.columns[name], np.ones(len(rows), bool), codes, values)
-        return replace(table, columns={**table.columns, name: column})
+        name, taken = self.shape.name, self.table.filled.take(rows)
+        column = self.shape.filled(taken.columns[name], np.ones(len(rows), bool), codes, values)
+        return replace(taken, columns={**taken.columns, name: column})
 
     def _write(self) -> None:
         """Put its holes in the table, and in what the other columns are regressed on."""
-        chain, name, units = self.chain, self.shape.name, self.units.codes
-        codes, holes, filling = self.codes[units], self.holes[units], chain.filling
-        column = self.shape.filled(chain.filled.columns[name], holes, codes, self.values[units])
-        chain.filled = replace(chain.filled, columns={**chain.filled.columns, name: column})
+        table, name, units = self.table, self.shape.name, self.units.codes
+        codes, holes, filling = self.codes[units], self.holes[units], table.filling
+        column = self.shape.filled(table.filled.columns[name], holes, codes, self.values[units])
+        table.filled = replace(table.filled, columns={**table.filled.columns, name: column})
         if self.place.code is not None:
             filling.codes[:, self.place.code] = codes
         if self.place.value is not None:
@@ -241,10 +196,13 @@ class _Column:
         self._write()
         self._learn(self._covariates(), np.ones(len(self.holes), bool), _FIRST_ROUNDS // 3)
 
-    def sweep(self) -> None:
-        """A skewed or heaped column goes round twice, since its tail is slow to settle."""
-        x = self._covariates()
-        for _ in range(2 if self.shape.side or self.shape.heap is not None else 1):
+    def sweep(self, *, others_move: bool) -> None:
+        """Draw its regression and its holes: twice if it is skewed or heaped, as tails are slow."""
+        if others_move or self._x is None:
+            self._x = self._covariates()
+        x = self._x
+        is_curved = self.shape.side or (self.shaping is not None and self.shaping.is_curved)
+        for _ in range(2 if is_curved or self.shape.heap is not None else 1):
             self._reshape()
             self._draw_holes(*self._learn(x, np.ones(len(self.holes), bool), 1))
 
@@ -256,16 +214,84 @@ class _Column:
             self._draw_codes(each_hole, logs)
         if not self.shape.is_number:
             return
+        drawn_exactly = self._exact_terms()
+        for effects in drawn_exactly:
+            self._draw_with_effects(effects)
+        if not drawn_exactly or len(drawn_exactly) < len(self.table.responses.effects[0]):
+            self._turn_each_hole()
+        for at, term in enumerate(self.row_terms):
+            if not any(effects.index is term for effects in drawn_exactly):
+                for cut in _CUTS if term.is_series else _CUTS[:1]:
+                    self._move_unseen_levels(at, cut)
+
+    def _exact_terms(self) -> list[Effects]:
+        """Return the model's terms whose effects are jointly Gaussian with the holes.
+
+        The response must be Gaussian and linear in the column's standardised values, and each
+        unit must lie within one level.
+        """
+        responses, shape = self.table.responses, self.shape
+        is_straight = not (shape.side or shape.width or shape.whole) and shape.heap is None
+        likelihood = responses.likelihood
+        if not (is_straight and isinstance(likelihood, GaussianLikelihood)):
+            return []
+        if not likelihood.is_linear_in(shape.name):
+            return []
+        return [term for term in responses.effects[0] if self.units.is_constant(term.index.codes)]
+
+    def _draw_with_effects(self, effects: Effects) -> None:
+        """Draw all the holes at once, with one term's effects on this column and the response."""
+        responses, filled, law = self.table.responses, self.table.filled, self.number_law
+        likelihood, term, name = responses.likelihood, effects.index, self.shape.name
+        assert isinstance(likelihood, GaussianLikelihood)
+        # Unlike the table's own values, these are not reflected at a bound.
+        straight = self.shape.unscaled(self.values)[self.units.codes]
+        here, raised = (
+            likelihood.encoded(replace(filled, columns={**filled.columns, name: values}))
+            for values in (straight, straight + self.shape.sd)
+        )
+        assert here.block is not None
+        other_effects = responses.shifts[0] - effects.values[term.codes]
+        response = ResponseRegression(
+            residuals=here.block.y[:, 0] - here.eta(0) - other_effects,
+            slopes=raised.eta(0) - here.eta(0),
+            precisions=likelihood.precisions(here.block),
+            effects_precision=effects.precision,
+        )
+        levels, mean, precision = term.take(self.firsts), law.mean(self.terms), None
+        place = next((at for at, other in enumerate(self.row_terms) if other is term), None)
+        if place is not None:
+            mean = mean - law.effects[place][levels.codes]
+            precision = term.precision(*law.hyperparameters[place])
+        column = CovariateRegression(
+            self.values - mean, self.holes, math.exp(law.log_noise), precision
+        )
+        draw = draw_with_effects(column, response, self.units, levels, self.rng)
+        self.values[self.holes] = (mean + draw.deviations)[self.holes]
+        self._write()
+        if place is not None:
+            self._set_effects(place, draw.predictor_effects)
+        effects.gradient = effects.precision.times(draw.response_effects)
+        responses.shifts[0] = other_effects + draw.response_effects[term.codes]
+
+    def _set_effects(self, term: int, values: Vector) -> None:
+        effects = list(self.number_law.effects)
+        effects[term] = values
+        self.number_law = replace(self.number_law, effects=tuple(effects))
+
+    def _turn_each_hole(self) -> None:
+        """Move each missing number on its own. Those at a heap have just been drawn afresh."""
+        moving = self.holes & self._off_heap
+        if not moving.any():
+            return
         noise = np.zeros(len(self.holes))
         noise[self.holes] = self._noise()
-        self._turn(each_hole, self.values - self.number_law.mean(self.terms), noise)
-        for at, term in enumerate(self.terms):
-            for cut in _CUTS if term.is_path else _CUTS[:1]:
-                self._move_unseen_levels(at, cut)
+        deviations = self.values - self.number_law.mean(self.terms)
+        self._turn(np.where(moving, moving.cumsum() - 1, -1), deviations, noise)
 
     def _move(self, block_of_unit: Indices) -> Move:
-        chain = self.chain
-        return Move(chain.responses, chain.filled, block_of_unit[self.units.codes], self.rng)
+        table = self.table
+        return Move(table.responses, table.filled, block_of_unit[self.units.codes], self.rng)
 
     def _draw_codes(self, each_hole: Indices, log_chances: Matrix) -> None:
         move, holes, count = self._move(each_hole), np.flatnonzero(self.holes), self.shape.n_levels
@@ -278,7 +304,7 @@ class _Column:
             logs += log_chances[some] + self.rng.gumbel(size=logs.shape)
             self.codes[holes[some]] = logs.argmax(axis=1)
         self._write()
-        move.accept(self.chain.filled)
+        move.accept(self.table.filled)
 
     def _turn(self, block_of_unit: Indices, deviations: Vector, fresh: Vector) -> Vector:
         """Turn each block's deviations towards fresh ones, by elliptical slice sampling.
@@ -293,7 +319,7 @@ class _Column:
         moved = np.flatnonzero(block_of_unit >= 0)
         self.values[moved] = values_at(moved, angles[block_of_unit[moved]])
         self._write()
-        move.accept(self.chain.filled)
+        move.accept(self.table.filled)
         return angles
 
     def _log_likelihood(
@@ -323,11 +349,11 @@ class _Column:
             return
         starts = free & ~(term.linked & np.roll(free, 1))
         block = np.where(free, starts.cumsum() - 1, -1)
-        prior, effects = term.precision(*law.scales[at]), law.effects[at]
+        prior, effects = term.precision(*law.hyperparameters[at]), law.effects[at]
         given_rest = prior.among(free)
         centre = given_rest.solve(np.where(free, -prior.times(effects * ~free), effects))
         deviations, fresh = effects - centre, given_rest.noise(self.rng) * free
         block_of_unit = np.where(self.holes, block[term.codes], -1)
         angles = self._turn(block_of_unit, deviations[term.codes], fresh[term.codes])
         moved = turned_by(centre, deviations, fresh, np.arange(len(term)), angles[block])
-        self.number_law = replace(law, effects=(*law.effects[:at], moved, *law.effects[at + 1 :]))
+        self._set_effects(at, moved)
