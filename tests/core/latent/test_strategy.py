@@ -306,10 +306,25 @@ def test_the_summary_says_it_and_the_file_keeps_it(formula, name, n, options, wo
     assert words in " ".join(str(loaded.summary()).split())
 
 
+@pytest.mark.parametrize(
+    ("formula", "name", "n", "words"),
+    [
+        ("y ~ x0 + x1 + (1 + x0 | g)", "bayes-linear", 20, "the noise sd has a half-t prior"),
+        ("heavy ~ x0 + x1 + (1 | g)", "bayes-student", 20, "the noise sd has a half-t prior"),
+        ("Surv(exp(y), event) ~ x0", "bayes-weibull", 20, "The events are few"),
+        ("y ~ x0 + x1 + x0:x1 + I(x0**2)", "bayes-linear", 7, "columns outnumber half the rows"),
+    ],
+)
+def test_the_summary_says_where_few_rows_change_the_prior(formula, name, n, words):
+    for n_rows, is_said in (n, True), (200, False):
+        summary = lb.fit(formula, rows(n_rows, 2, n_levels=10)[0], name).summary()
+        assert (words in " ".join(str(summary).split())) is is_said
+
+
 def test_released_files_get_a_strategy_from_their_method():
     seen = set()
     for path in (Path(__file__).parents[2] / "model" / "golden").glob("*/bayes-logistic*.json"):
         model = lb.load(path)
         assert strategy_of(model).approximation == model.stats["method"]
         seen.add(strategy_of(model).reason)
-    assert seen == {Reason.UNRECORDED}
+    assert seen == {Reason.SMALL_MODEL}

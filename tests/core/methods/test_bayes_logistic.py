@@ -74,6 +74,6 @@ def test_a_large_category_is_fitted_as_its_columns_would_be(monkeypatch):
     assert (by_level["std_error"] / by_column["std_error"] - 1).abs().max() < 0.05
 
 
-def test_a_stated_prior_leaves_the_basis_fixed():
-    model = lb.fit("event ~ poly(x, 2)", curved(120), prior=lb.Prior({"Intercept": (0, 10)}))
-    assert "learns" not in words(model)
+@pytest.mark.parametrize("prior", ["weak", lb.Prior({"Intercept": (0, 10)})])
+def test_a_named_or_stated_prior_leaves_the_basis_fixed(prior):
+    assert "learns" not in words(lb.fit("event ~ poly(x, 2)", curved(120), prior=prior))

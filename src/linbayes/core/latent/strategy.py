@@ -179,6 +179,7 @@ def choose_strategy(family: Family | None, sizes: Sizes, asked: str = "auto") ->
 
 
 def _approximation(family: Family | None, sizes: Sizes) -> tuple[Approximation, Reason]:
+    """Return the approximation that "auto" stands for, and why."""
     if family is None:
         return Approximation.EXACT, Reason.GAUSSIAN_RESPONSE
     can_take_mode = sizes.structure is None and not sizes.has_posterior_already

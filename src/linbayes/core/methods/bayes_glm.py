@@ -170,6 +170,7 @@ class BayesFamily(FamilyMethod):
         return replace(fit.with_statistics([counts]), median_of_mean=has_long_tail(fit, source))
 
     def _first_fit(self, source: Source, weight: float) -> RegressionFit:
+        """Fit rows of this total weight: with further formulas, a large category, or neither."""
         layout = source.layout
         if (compound := self.compound(source)).stacking.names:
             if self.method == Approximation.EP:

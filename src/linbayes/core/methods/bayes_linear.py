@@ -265,6 +265,7 @@ def _require_known_repeats(previous: RegressionFit, fit: RegressionFit, layout: 
 
 
 def _fit_absorbed(absorbed: Absorbed, response: int, sigma: float | None) -> ResponseFit:
+    """Fit one response under the weak prior, with a large category's levels eliminated."""
     centred, posterior, evidence = absorbed.weak(response, sigma)
     stats = {
         "sigma": math.sqrt(posterior.weights @ posterior.dispersions),

@@ -90,8 +90,9 @@ class BayesLogistic(ClassMethod[RegressionFit]):
         return layout.has_scales or has_shrunk(fit) or self._has_learned_bases(fit, layout)
 
     def _has_learned_bases(self, fit: RegressionFit, layout: Layout) -> bool:
-        is_gaussian = fit.classes.prior is not None or fit.no_intervals is not None
-        return self._stated is None and n_basis_columns(layout) > 0 and not is_gaussian
+        """Say whether they did in this fit, which then has no Gaussian prior to keep."""
+        is_fixed = fit.classes.prior is not None or fit.no_intervals is not None
+        return self._stated is None and n_basis_columns(layout) > 0 and not is_fixed
 
     def n_predictors(self, layout: Layout) -> int:
         return len(layout.outcomes) - 1
@@ -101,8 +102,9 @@ class BayesLogistic(ClassMethod[RegressionFit]):
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
         prior = class_prior_sentence(self.prior, fit.responses[0].stats)
-        if self._stated is None and not has_shrunk(fit):
-            prior += basis_sentence(layout, learned=self._has_learned_bases(fit, layout))
+        has_learned = self._has_learned_bases(fit, layout)
+        if (has_learned or self.prior is None) and not has_shrunk(fit):
+            prior += basis_sentence(layout, learned=has_learned)
         return [
             odds_sentence(layout),
             prior,
@@ -121,8 +123,8 @@ class BayesLogistic(ClassMethod[RegressionFit]):
         return self._is_weak and layout.large is not None and self.n_predictors(layout) == 1
 
     def _learns_bases(self, layout: Layout, tally: Tally) -> bool:
-        """Say whether each basis term has a scale to learn, and not one that all slopes share."""
-        if not self._is_weak or shrinks(self.prior, layout, tally.weights):
+        """Say whether the default gives each basis term a scale, and not one to all the slopes."""
+        if self.prior is not None or shrinks(None, layout, tally.weights):
             return False
         if layout.large is not None or layout.n_slopes > WIDEST_WITH_BASES:
             return False
@@ -177,6 +179,8 @@ class BayesLogistic(ClassMethod[RegressionFit]):
         if needs_stacking(layout) or self._learns_bases(layout, tally):
             stacked = classes_model(source, self.prior, self.method)
             fit = stacked.model.fit(widen=self.prior is None)
+            if not needs_stacking(layout):  # the statistics are those of its updates
+                fit = fit.with_statistics([{"n_iter": math.nan}])
             return classes_fit(fit, stacked.stacking, tally.weights, self.predictive)
         if self._is_by_level(layout):
             return self._fit_by_level(source, tally)
@@ -249,6 +253,7 @@ class BayesLogistic(ClassMethod[RegressionFit]):
         return LatentModel.by_level(Binomial(), source, self.method, class_summary(tally.weights))
 
     def _fit_by_level(self, source: Source, tally: Tally) -> RegressionFit:
+        """Fit a large category as a grouping, and report it as the design's own columns."""
         layout, large = source.layout, source.layout.large
         assert large is not None
         model = self._model_by_level(source, tally)

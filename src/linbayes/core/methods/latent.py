@@ -178,6 +178,7 @@ class LatentModel:
         return replace(self, problem=replace(self.problem, prior=prior))
 
     def _trial(self) -> Trial[tuple[LatentModel, RegressionFit]]:
+        """Fit the model, and return what `fit_or_widen` judges its prior by."""
         fit = self.fit()
         (response,) = fit.responses
         prior_mean = self._prior.dense.mean

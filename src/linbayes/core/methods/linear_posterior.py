@@ -136,6 +136,7 @@ def fit_fixed(
 def _fixed_prior(
     problem: Problem, response: int, stated: Prior | None, unit_root: Array, sigma: float | None
 ) -> _FixedPrior:
+    """Return the weak prior of one response, with any stated terms in their places."""
     layout = problem.layout
     if stated is None:
         # With no intercept the slopes must carry the response's level, so its size sets the scale.

@@ -73,7 +73,7 @@ class PlainModel:
 
     @property
     def column_sizes(self) -> Vector:
-        """Each column's root mean square about the centre."""
+        """The root mean square of each column about the centre."""
         return np.hypot(self.moments.sd, self.moments.mean - self.centre)
 
     def posterior(self, prior: Normal) -> PlainPosterior:

@@ -124,7 +124,7 @@ class StackedModel:
         return StackedModel(replace(model, n_copies=n_copies), stacking, parts)
 
     def maximum(self, **changed: Any) -> Maxima:
-        """Return the maximum of the likelihood. The arguments are those of `maximise_likelihood`."""
+        """Return the likelihood's maximum. The arguments are those of `maximise_likelihood`."""
         return maximise_likelihood(self.model, **changed)
 
     def estimated(self, name: str, maximum: Maxima) -> RegressionFit:
