@@ -48,12 +48,9 @@ from linbayes.errors import listing
 # These two numbers of nodes are primes, as a lattice rule needs.
 _SURVEY = 1021  # where nodes are cheap and the groups' hyperparameters want intervals of their own
 _ALONG_SERIES = 251  # where they are not, but a series has the only two that are in doubt
-_MANY_HYPERPARAMETERS = 5  # from which the proposal follows each one's profile
 _FEW_EFFECTIVE = 0.1  # a share of the nodes, below which their effective number is too small
 _ALWAYS_FREE = 1e-5  # a standard error below which not even the dispersion gets nodes
 _LEAST_SHARE = 1e-3  # of the posterior, for a part of it to be kept
-_KEPT_CELLS = 2**24  # of all the kept nodes' factors
-_POOLED_CELLS = 8000  # and of the different informations that they may have
 
 FITTED_EXACTLY = Notice(
     "data",
@@ -94,7 +91,7 @@ class _Sample:
         """Keep a few nodes, and fewer where the part has a small share of the posterior."""
         n_free, nodes = self.proposal.n_free, self.nodes
         wanted = max(round(min(8 + 5 * n_free, FEW_COMPONENTS) * math.sqrt(share)), n_free + 4)
-        most = min(wanted, max(_KEPT_CELLS // self.problem.cells, n_free + 2))
+        most = min(wanted, max(self.problem.strategy.most_kept_nodes, n_free + 2))
         coordinates = nodes.points.copy()
         theta = self.problem.theta(coordinates)  # a view
         theta[:] = self.problem.prior.for_thinning(theta)
@@ -119,7 +116,7 @@ def _first_proposal(problem: ScaleProblem, mode: Mode) -> Proposal:
     if problem.moves_coefficients or (problem.layout.noise and problem.learns_dispersion):
         known = _ALWAYS_FREE
     proposal = Proposal.around(mode, problem.is_sd, known)
-    if proposal.n_free >= _MANY_HYPERPARAMETERS:
+    if proposal.n_free >= problem.strategy.copula_from:
         return Profiled.of(problem.log_density, mode, problem.is_sd)
     return proposal
 
@@ -233,7 +230,7 @@ def pools_of(problem: ScaleProblem, points: Matrix) -> Indices:
     prior = problem.prior
     counted = prior.is_sd & prior.of_groups if prior.of_groups.any() else prior.is_sd
     key = problem.theta(points)[:, counted].sum(axis=1) if counted.any() else points.sum(axis=1)
-    count = min(max(_POOLED_CELLS // problem.cells, 1), len(points))
+    count = min(problem.strategy.most_informations, len(points))
     return np.argsort(np.argsort(key)) * count // len(points)
 
 

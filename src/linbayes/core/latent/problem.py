@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.protocol import Factor
 from linbayes.core.factors.structure import Structure
 from linbayes.core.families.family import Family
+from linbayes.core.fits.strategy import Approximation, Strategy
 from linbayes.core.integration.mode import Batched, FromGradients
 from linbayes.core.latent.criterion import Criterion
 from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector, runs
@@ -30,7 +31,6 @@ T = TypeVar("T")
 P = TypeVar("P", bound="ScaleProblem")
 
 CELLS = 2**21  # of all the nodes that are worked on at once
-_CHEAP_CELLS = 2**16  # and of those that cost little more than one
 _DIFFERENCE = 1e-5  # the step of central differences, about the cube root of a double's precision
 EXACT = -17.0  # a log of σ over the response's size, at which σ² is near rounding error
 
@@ -56,6 +56,7 @@ class ScaleProblem(ABC):
     structure: Structure
     family: Family
     criterion: Criterion
+    strategy: Strategy
     n: float
     unit: float = 1.0
     learns_dispersion: bool = True
@@ -69,6 +70,10 @@ class ScaleProblem(ABC):
         """Return a problem of another class, with the fields that it shares with this one."""
         shared = {part.name for part in fields(self)} & {part.name for part in fields(kind)}
         return kind(**{name: getattr(self, name) for name in shared} | changed)
+
+    def using(self, approximation: Approximation) -> Self:
+        """Return the problem under another approximation, for one step of its strategy."""
+        return replace(self, strategy=self.strategy.using(approximation))
 
     def log_density(self, points: Matrix) -> Vector:
         return self.evaluate(points).log_density
@@ -114,7 +119,7 @@ class ScaleProblem(ABC):
     @property
     def most_nodes(self) -> float:
         """The number of nodes that it can afford to integrate over."""
-        return CELLS / self.cells
+        return self.strategy.most_nodes
 
     @property
     def moves_coefficients(self) -> bool:
@@ -155,7 +160,7 @@ class ScaleProblem(ABC):
     @property
     def cheap(self) -> bool:
         """Whether a point for each coordinate costs little more than one point."""
-        return self.cells * (len(self.is_sd) + 1) <= _CHEAP_CELLS
+        return self.strategy.cheap_factors
 
     def with_prior(
         self, point: Matrix, log_prior: Batched, gradient: Vector, information: Matrix

@@ -13,6 +13,7 @@ import numpy as np
 from linbayes.core.factors.protocol import Gaussians
 from linbayes.core.families.family import Family
 from linbayes.core.families.response import CLASS
+from linbayes.core.fits.strategy import Approximation
 from linbayes.core.integration.lattice import Proposal
 from linbayes.core.integration.mode import Mode
 from linbayes.core.integration.points import normal_points
@@ -47,7 +48,7 @@ def require_rows_along_paths(problem: FamilyScales, mode: Mode) -> None:
 
 def _misleads(problem: FamilyScales, mode: Mode) -> bool:
     """Say whether the hyperparameters' mode is far from that of a more exact integral."""
-    laplace = problem.as_kind(FamilyScales, method="laplace")
+    laplace = problem.as_kind(FamilyScales).using(Approximation.LAPLACE)
     axes = Proposal.around(mode, problem.is_sd).axes.T
     errors = np.linalg.norm(axes[:, problem.is_sd], axis=1)
     if not (known := errors < _LOOSE).any():
