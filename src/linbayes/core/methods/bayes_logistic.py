@@ -1,7 +1,7 @@
 """Bayesian logistic regression, for two classes or more.
 
-A model with hyperparameters to integrate over is a latent model like any other. The rest have one
-Gaussian for a posterior, which an update takes as the next prior.
+A model with groups or smooths is a latent model like any other. The rest have one Gaussian for a
+posterior, which an update takes as the next prior.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import numpy as np
 from linbayes.core.common.notices import Notice
 from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.softmax import Softmax, class_family
-from linbayes.core.fits.classes import Normal, TwoClasses
+from linbayes.core.fits.classes import NominalClasses, Normal, TwoClasses
 from linbayes.core.fits.history import History
 from linbayes.core.fits.logistic import (
     gaussian_posterior,
@@ -159,7 +159,7 @@ class BayesLogistic(ClassMethod[RegressionFit]):
             model = self._model_by_level(source, tally)
             return model.check(model.fit(widen=self.prior is None), draws, seed)
         model = classes_model(source, self.prior, self.method).model
-        moments = fit.moments or model.problem.prior.predictors[0].column_summary.moments
+        moments = model.problem.prior.predictors[0].column_summary.moments
         return model.check(replace(fit, moments=moments), draws, seed)
 
     def fit(
@@ -176,15 +176,18 @@ class BayesLogistic(ClassMethod[RegressionFit]):
         self.check_classes(len(layout.outcomes))
         if previous is not None:
             return self._fit_gaussian(source, tally, previous, names_aliases=False)
-        if needs_stacking(layout) or self._learns_bases(layout, tally):
-            stacked = classes_model(source, self.prior, self.method)
-            fit = stacked.model.fit(widen=self.prior is None)
-            if not needs_stacking(layout):  # the statistics are those of its updates
-                fit = fit.with_statistics([{"n_iter": math.nan}])
-            return classes_fit(fit, stacked.stacking, tally.weights, self.predictive)
+        if needs_stacking(layout):
+            return self._fit_latent(source, tally)
+        if self._learns_bases(layout, tally):
+            return _as_one_gaussian(self._fit_latent(source, tally), layout)
         if self._is_by_level(layout):
             return self._fit_by_level(source, tally)
         return self._fit_gaussian(source, tally, None, names_aliases=not partial)
+
+    def _fit_latent(self, source: Source, tally: Tally) -> RegressionFit:
+        stacked = classes_model(source, self.prior, self.method)
+        fit = stacked.model.fit(widen=self.prior is None)
+        return classes_fit(fit, stacked.stacking, tally.weights, self.predictive)
 
     def _fit_gaussian(
         self, source: Source, tally: Tally, previous: RegressionFit | None, *, names_aliases: bool
@@ -333,6 +336,26 @@ class BayesLogistic(ClassMethod[RegressionFit]):
             notices=(notice, *history.notices(mode.converged)),
             no_intervals=why,
         )
+
+
+def _as_one_gaussian(latent: RegressionFit, layout: Layout) -> RegressionFit:
+    """Return a latent classifier without groups as the Gaussian of its mean and covariance."""
+    (response,) = latent.responses
+    (predictor,) = latent.predictors()
+    converged = all(notice.kind != "convergence" for notice in latent.notices)
+    fit = logistic_fit(
+        layout,
+        replace(cast(NominalClasses, latent.classes), converged=converged),
+        predictor.centre,
+        predictor.centred,
+        gaussian_posterior(latent.posterior.root(classical=False)),
+        response.stats | {"n_iter": math.nan},
+        method=latent.method,
+        strategy=latent.strategy,
+        n_rows=latent.n_rows,
+        notices=latent.notices,
+    )
+    return _with_marginal_priors(fit, latent)
 
 
 def _with_marginal_priors(fit: RegressionFit, other: RegressionFit) -> RegressionFit:
