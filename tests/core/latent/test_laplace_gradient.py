@@ -7,6 +7,7 @@ import polars as pl
 import pytest
 
 import linbayes as lb
+from linbayes.core.fits.strategy import Approximation
 from linbayes.core.latent.family_scales import FamilyScales
 from linbayes.core.latent.profile import Profile
 from linbayes.core.methods import laplace
@@ -47,7 +48,11 @@ def problem_of(monkeypatch, formula, model, options):
     with pytest.raises(Caught) as caught:
         lb.fit(formula, ROWS, model, **options)
     (problem,) = caught.value.args
-    return problem if isinstance(problem, Profile) else problem.as_kind(Settled, method="laplace")
+    return (
+        problem
+        if isinstance(problem, Profile)
+        else problem.as_kind(Settled).using(Approximation.LAPLACE)
+    )
 
 
 def assert_exact(problem, tolerance=1e-5):

@@ -21,6 +21,7 @@ from linbayes.core.fits.fit import NOT_CLASSES, Columns, Fit, VarianceTest, with
 from linbayes.core.fits.numbers import Numbers
 from linbayes.core.fits.outcome import Outcome
 from linbayes.core.fits.repeats import Repeats, repeats_notice
+from linbayes.core.fits.strategy import Strategy
 from linbayes.core.integration.several import RowGaussians
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine
 from linbayes.core.posterior.factored import Factored
@@ -94,7 +95,8 @@ class RegressionFit(Fit):
     scales: Scales | None = None  # the hyperparameters of a latent model
     null_space: NullSpace | None = None  # where the posterior itself doesn't hold it
     spans_constant: bool = False  # with no intercept: whether R² is centred all the same
-    method: str = ""  # of an iterative fit
+    method: str = ""  # of an iterative fit, in the words of its statistics
+    strategy: Strategy | None = None  # of a latent model
     levels: LevelMoments | None = None  # in place of `moments`, where a category is large
     sums: LevelSums | None = None  # in place of `moments`, for a Gaussian response with groups
     # Where the dispersion was estimated with the rest: its log's row of their covariance's root.

@@ -14,6 +14,7 @@ from typing import Self
 import numpy as np
 
 from linbayes.core.families.joint import has_noise
+from linbayes.core.fits.strategy import Approximation
 from linbayes.core.integration.lattice import Proposal
 from linbayes.core.integration.mode import Mode, climb
 from linbayes.core.latent import ep
@@ -37,13 +38,12 @@ class FamilyScales(ScaleProblem):
     """A problem that fits the rows again at every node."""
 
     rows: LatentRows
-    method: str  # "laplace", "corrected" or "ep"
     warm: Sites | None = None  # of a fit nearby, to start from
     warm_rows: Mapping[int, Array] = field(default_factory=dict)  # and EP's own, for as many nodes
 
     @property
     def most_nodes(self) -> float:
-        return min(super().most_nodes, max(2**19 / self.n, 3), 251)
+        return min(super().most_nodes, self.strategy.most_refits)
 
     @property
     def start(self) -> Vector:
@@ -76,18 +76,19 @@ class FamilyScales(ScaleProblem):
         `rest` is the remainder of the log density there, which tells the points that matter.
         """
         solution, dispersions = self.first_guess(points), self.dispersions(points)
-        if self.method == "ep" and self.warm_rows:
+        propagates = self.strategy.approximation is Approximation.EP
+        if propagates and self.warm_rows:
             solution = replace(solution, row_sites=self.warm_rows)
         else:
-            tolerance = _BEFORE_EP if self.method == "ep" else tolerance
+            tolerance = _BEFORE_EP if propagates else tolerance
             solution = find_mode(
                 self.rows, self.family, dispersions, solution.factor.roots, solution, tolerance
             )
-        if self.method == "ep":
+        if propagates:
             at_nodes = self.family.at(dispersions[:, None])
             return ep.propagate(self.rows, at_nodes, solution, rest, ep_tolerance)
-        if self.method == "corrected":
-            return corrected(self.rows, self.family, dispersions, solution)
+        if self.strategy.approximation is Approximation.CORRECTED:
+            return corrected(self.rows, self.family, dispersions, solution, self.strategy)
         return solution
 
     def solved(self, points: Matrix) -> Iterator[tuple[Vector, Solution]]:
@@ -129,7 +130,7 @@ class FamilyScales(ScaleProblem):
 
         A posterior's formula for the noise is expanded about another point, with another Hessian.
         """
-        return self.method == "laplace" and not has_noise(self.family)
+        return self.strategy.approximation is Approximation.LAPLACE and not has_noise(self.family)
 
     def gradients(self, points: Matrix) -> tuple[Vector, Matrix, Self]:
         """Return the log density, its exact gradient, and a copy that starts from the first fit."""
@@ -158,15 +159,16 @@ class FamilyScales(ScaleProblem):
     def searched(self, start: Vector) -> tuple[FamilyScales, Mode]:
         """Return a copy that starts from near the posterior mode, and that mode."""
         spacing = min(max(1 / math.sqrt(self.n), 0.02), 0.2)  # about the least posterior sd
-        laplace = replace(self, method="laplace")
+        laplace = self.using(Approximation.LAPLACE)
         search: ByGradients[FamilyScales] | ByValues[FamilyScales] = ByValues(laplace, spacing)
         if laplace.uses_gradient:
             # Where rows can curve the wrong way the gradient has jumps, which wide steps average.
             search = ByGradients(laplace, _FINE_SPACING if self.family.log_concave else spacing / 2)
         search, mode = climb(search, start, _SEARCH_GAIN, spacing / 2)
-        problem = replace(search.problem, method=self.method)
+        problem = replace(search.problem, strategy=self.strategy)
         # Along the axes that get nodes, these follow any shift from Laplace's mode by themselves.
-        if self.method == "ep" and Proposal.around(mode, self.is_sd).n_free < len(mode.point):
+        propagates = self.strategy.approximation is Approximation.EP
+        if propagates and Proposal.around(mode, self.is_sd).n_free < len(mode.point):
             by_ep, mode = climb(ByValues(problem, spacing), mode.point, _SEARCH_GAIN, spacing / 2)
             problem = by_ep.problem
         return problem, rounded(mode)

@@ -23,7 +23,6 @@ from linbayes.core.latent.uneven_noise import UnevenNoise
 from linbayes.core.linalg.arrays import Mask, Matrix, Vector
 from linbayes.core.priors.roots import Roots
 
-MANY_ROWS = 20_000  # from which the search may stop early
 _TYPICAL_SD = 0.6  # of a term's effects, over the response's own, to start from
 
 

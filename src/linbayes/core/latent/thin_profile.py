@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from linbayes.core.families.family import Tiltable
+from linbayes.core.fits.strategy import Approximation, Reason
 from linbayes.core.integration.lattice import Proposal
 from linbayes.core.integration.mode import Mode
 from linbayes.core.latent import ep
@@ -21,7 +22,6 @@ from linbayes.core.latent.maximum import Maximum, find_maximum
 from linbayes.core.latent.profile import Profile
 from linbayes.core.latent.sites import Solution
 from linbayes.core.latent.thin_levels import (
-    QUADRATURE,
     ByQuadrature,
     InnermostLevels,
     innermost_of,
@@ -121,7 +121,8 @@ def _by_propagation(problem: Profile, is_forced: bool) -> Profile | None:
     is_short = problem.structure.n_innermost_levels < _FEWEST_POINTS
     if not isinstance(problem.family, Tiltable) or (is_short and not is_forced):
         return None
-    return problem.as_kind(PathProfile, method="ep")
+    strategy = problem.strategy.using(Approximation.EP, Reason.THIN_LEVELS)
+    return problem.as_kind(PathProfile, strategy=strategy)
 
 
 def _by_quadrature(problem: Profile, mode: Mode, is_forced: bool) -> Profile | None:
@@ -130,7 +131,7 @@ def _by_quadrature(problem: Profile, mode: Mode, is_forced: bool) -> Profile | N
     grouping = problem.layout.groups[innermost]
     node = conditionals_of(problem.solve(mode.point[None], np.zeros(1)))
     levels = InnermostLevels.of(problem, node, innermost, innermost_variances(node, innermost))
-    if len(grouping.terms) > _MOST_EFFECTS and levels.misleads("corrected"):
+    if len(grouping.terms) > _MOST_EFFECTS and levels.misleads(Approximation.CORRECTED):
         raise InputError(
             f"Each level of {grouping.name} has {len(grouping.terms)} effects and too few rows "
             "for them, so Laplace's approximation would make their sds and the slopes too small. "
@@ -138,9 +139,10 @@ def _by_quadrature(problem: Profile, mode: Mode, is_forced: bool) -> Profile | N
             "approximation all the same."
         )
     averages = needs_averaging(problem, node)
-    is_wanted = is_forced or averages or levels.bias("corrected") > _SUSPECT
+    is_wanted = is_forced or averages or levels.bias(Approximation.CORRECTED) > _SUSPECT
     if len(grouping.terms) > _MOST_EFFECTS or not is_wanted:
         return None
     # Laplace's approximation makes the levels seem narrower than they are.
     rule = Rule.of(len(grouping.terms), 1.3 * math.sqrt(np.quantile(levels.variances, 0.9)))
-    return problem.as_kind(ThinProfile, method=QUADRATURE, rule=rule, averages=averages)
+    strategy = problem.strategy.using(Approximation.QUADRATURE, Reason.THIN_LEVELS)
+    return problem.as_kind(ThinProfile, strategy=strategy, rule=rule, averages=averages)

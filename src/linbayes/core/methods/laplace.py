@@ -14,6 +14,7 @@ import numpy as np
 from linbayes.core.common.notices import Notice, dependent_columns
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
+from linbayes.core.fits.strategy import Approximation
 from linbayes.core.integration.lattice import Proposal
 from linbayes.core.integration.mode import Mode
 from linbayes.core.latent.criterion import MaximumLikelihood
@@ -27,12 +28,12 @@ from linbayes.core.latent.scale_intervals import (
     with_estimates,
 )
 from linbayes.core.latent.sites import Solution
-from linbayes.core.latent.thin_levels import QUADRATURE
 from linbayes.core.latent.thin_profile import closer_maximum
 from linbayes.core.latent.variance_errors import MANY_DEGREES, with_variance_errors
 from linbayes.core.linalg.arrays import Indices, Matrix, row_squares
 from linbayes.core.methods.finite import UNBOUNDED, FlatDesign
-from linbayes.core.methods.latent import LatentModel, constant_response, placed, summarise_columns
+from linbayes.core.methods.latent import LatentModel
+from linbayes.core.methods.latent_prior import constant_response, placed, summarise_columns
 from linbayes.core.methods.method import BY_LAPLACE, scale_sentences
 from linbayes.core.methods.response_summary import response_size
 from linbayes.core.methods.scale_errors import with_scale_errors
@@ -51,7 +52,10 @@ _ROUGH_GAIN, _SAMPLE_GAIN = 1e-8, 5e-3
 _OFF_ZERO = 0.3  # the least θ to start from, since an sd of 0 is always a stationary point
 _MOVE, _TINY_MOVE = 4e-3, 1e-6  # of differences of fits and of formulas, in standard errors
 
-_CLOSER = {QUADRATURE: "adaptive quadrature", "ep": "expectation propagation"}
+_CLOSER: dict[str, str] = {
+    Approximation.QUADRATURE: "adaptive quadrature",
+    Approximation.EP: "expectation propagation",
+}
 
 Formulas = Mapping[int, tuple[str, FlatDesign]]
 """Each formula's label and plain columns, by the place of its intercept. The mean's is at 0."""
@@ -157,6 +161,7 @@ def likelihood_fit(maxima: Maxima, name: str, formulas: Formulas) -> RegressionF
         None,
         problem.family,
         method=f"maximum likelihood by {closer}" if closer else "maximum likelihood",
+        strategy=problem.strategy,
         dispersion_root=np.pad(2 * axes[0], (root.shape[1] - len(axes), 0)) if spread else None,
         scales=with_estimates(_intervals(for_errors), problem, mode.point, solution.factor),
         null_space=design.null_space,
@@ -180,7 +185,7 @@ def _at_maximum(
         nodes=replace(conditionals_of(solution), moves=_moves(maximum, axes)),
         components=_components(maximum, axes),
         unknown=np.concatenate(unknown),
-        integral=problem.method,
+        integral=problem.strategy.approximation.value,
     )
 
 

@@ -20,7 +20,7 @@ from linbayes.core.latent.integral import scale_notices
 from linbayes.core.latent.maximum import highest_maximum
 from linbayes.core.latent.meta_analysis import of_studies
 from linbayes.core.latent.reml_estimate import Perturbations
-from linbayes.core.latent.restricted import MANY_ROWS, Restricted
+from linbayes.core.latent.restricted import Restricted
 from linbayes.core.latent.scale_intervals import (
     confidence_scales,
     likelihood_sample,
@@ -28,7 +28,7 @@ from linbayes.core.latent.scale_intervals import (
 )
 from linbayes.core.latent.uneven_noise import NoiseColumns, UnevenNoise
 from linbayes.core.linalg.arrays import Matrix
-from linbayes.core.methods.latent import summarise_columns
+from linbayes.core.methods.latent_prior import summarise_columns
 from linbayes.core.methods.method import LinearMethod, Method, refuse_update, scale_sentences
 from linbayes.core.methods.multilevel import GaussianModel, sums_for, with_repeats_said
 from linbayes.core.methods.scale_errors import with_reml_scale_errors
@@ -118,6 +118,7 @@ class RestrictedLikelihood(LinearMethod):
             (ResponseFit(centred, layout.raw(centred, prior.shift), stats, posterior),),
             None,
             method="restricted maximum likelihood",
+            strategy=problem.strategy,
             scales=with_estimates(scales, joint, joint_mode.point, nodes.estimate.factor),
             sums=None if noise_design else sums,
             outcome=_separate_noise(nodes, noise_design, design) if noise_design else Numbers(),
@@ -158,7 +159,7 @@ def _estimated(
 ) -> Perturbations:
     """Maximise the restricted likelihood, and return the fits at its maximum and beside it."""
     if noise_design is None:
-        likelihood = Restricted(problem, stops_early=problem.n >= MANY_ROWS)
+        likelihood = Restricted(problem, stops_early=problem.strategy.stops_early)
         return Perturbations.around(highest_maximum(likelihood))
     basis = noise_design.span.basis * math.sqrt(noise_design.moments.weight)
     noise = UnevenNoise(source, NoiseColumns(noise_design.centre, basis))

@@ -15,7 +15,7 @@ import numpy as np
 from linbayes.core.fits.regression import PenaltyPath, RegressionFit, ResponseFit
 from linbayes.core.linalg.arrays import Vector, row_squares
 from linbayes.core.linalg.factor import invert, solve, triangularise
-from linbayes.core.methods.bayes_linear import mixture_spread
+from linbayes.core.methods.linear_posterior import mixture_spread
 from linbayes.core.methods.ols import LeastSquares
 from linbayes.core.methods.penalty import (
     PenalisedRegression,

@@ -11,6 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from linbayes.core.families.joint import Compound, Joint
+from linbayes.core.fits.strategy import Approximation
 from linbayes.core.integration.lattice import Proposal
 from linbayes.core.integration.mode import Mode
 from linbayes.core.latent.criterion import Bayes
@@ -57,7 +58,7 @@ def with_scale_errors(posterior: F, problem: FamilyScales, mode: Mode, n_first: 
     """
     if not _needs_integral(problem, mode):
         return posterior
-    bayesian = problem.as_kind(FamilyScales, criterion=Bayes(), method="corrected")
+    bayesian = problem.as_kind(FamilyScales, criterion=Bayes()).using(Approximation.CORRECTED)
     if isinstance(problem.family, Joint):
         # At some sds a series explains the extra zeros, and a flat prior has no posterior.
         (first,) = problem.prior.predictors
