@@ -10,7 +10,7 @@ import numpy as np
 
 import linbayes as lb
 from benchmarks.harness import header, optional, row, seconds
-from linbayes.core.methods.latent import summarise_columns
+from linbayes.core.methods.latent_prior import summarise_columns
 from linbayes.core.methods.response_summary import response_size
 from linbayes.core.priors.learned import PredictorPrior, weak_prior
 from linbayes.model.rows import UsableRows

@@ -15,8 +15,8 @@ from linbayes.core.integration.lattice import weigh
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.mode import FromValues, maximise
 from linbayes.core.integration.profiled import Profiled
-from linbayes.core.latent import integral, problem, thin_levels
-from linbayes.core.methods import latent, multilevel, registry
+from linbayes.core.latent import integral, problem, strategy, thin_levels
+from linbayes.core.methods import multilevel, registry
 from linbayes.core.predictive.of_family import predictive_distribution
 from tests.support import close, quick_and_long, same_models, same_tables, table
 
@@ -71,7 +71,7 @@ def test_a_tree_of_groupings_fits_as_dense_blocks_do(monkeypatch):
 )
 def test_a_tree_factors_as_dense_blocks_do(formula, model, module, monkeypatch):
     """At the same scales both are exact, so the density and its gradient must agree."""
-    monkeypatch.setattr(latent, "_MOST_REFITTING", 0)
+    monkeypatch.setattr(strategy, "_MOST_REFITTING", 0)
     tree, mode = searched(monkeypatch, module, formula, nested(), model)
     flatten_trees(monkeypatch)
     flat, _ = searched(monkeypatch, module, formula, nested(), model)
@@ -101,7 +101,7 @@ def test_reml_likelihood_of_a_tree_against_the_whole_covariance():
 @pytest.mark.parametrize("terms", ["s(x) + (1 + x | b)", "(1 | a/b/c) + (1 + x || k)"])
 @pytest.mark.parametrize(("response", "module"), [("y", multilevel), ("m", thin_levels)])
 def test_gradients_in_the_scales_are_exact(terms, response, module, monkeypatch):
-    monkeypatch.setattr(latent, "_MOST_REFITTING", 0)
+    monkeypatch.setattr(strategy, "_MOST_REFITTING", 0)
     model = "bayes-linear" if response == "y" else "bayes-negbin"
     found, mode = searched(monkeypatch, module, f"{response} ~ x + {terms}", nested(), model)
     points = mode.point + np.random.default_rng(0).normal(0, 0.05, (2, len(mode.point)))
@@ -118,7 +118,7 @@ def test_the_average_information_is_near_the_curvature(monkeypatch):
 def test_holding_the_sites_is_as_good_as_fitting_each_node(model, monkeypatch):
     fits, data = [], nested(1500)
     for most in (0, np.inf):
-        monkeypatch.setattr(latent, "_MOST_REFITTING", most)
+        monkeypatch.setattr(strategy, "_MOST_REFITTING", most)
         fits.append(lb.fit("m ~ x + (1 | c)", data, model))
     held, exact = (fit.coefficients() for fit in fits)
     gaps = (held["estimate", "lower", "upper"] - exact["estimate", "lower", "upper"]).to_numpy()

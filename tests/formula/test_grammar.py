@@ -5,7 +5,7 @@ import formulaic
 import numpy as np
 import polars as pl
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import linbayes as lb
@@ -51,7 +51,11 @@ def design(formula, data=DATA):
 def test_designs_match_formulaic(terms, template):
     formula = "y ~ " + template.format(f"b + {terms}")
     theirs = formulaic.model_matrix(formula, DATA.to_pandas()).rhs
-    ours = design(formula)
+    try:
+        ours = design(formula)
+    except lb.InputError as error:  # formulaic lets a term be removed that isn't there
+        assume("is not among those before it" not in str(error))
+        raise
     x, rank = np.column_stack(list(ours.values())), np.linalg.matrix_rank
     assert x.shape == theirs.shape
     assert rank(x) == rank(theirs) == rank(np.hstack([x, theirs]))

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 import linbayes as lb
-from linbayes.core.methods import latent
+from linbayes.core.methods import latent_prior
 from tests.rates import assert_covers
 from tests.support import (
     CENSORED,
@@ -45,13 +45,17 @@ def test_a_slope_is_covered_when_most_rows_are_below_a_limit(repeats):
 
 
 def test_the_size_of_a_censored_response_is_that_of_the_uncensored_one(monkeypatch):
-    y, sizes, summarise = np.random.default_rng(0).normal(7, 3, 1000), [], latent.summarise_response
+    y, sizes, summarise = (
+        np.random.default_rng(0).normal(7, 3, 1000),
+        [],
+        latent_prior.summarise_response,
+    )
 
     def watched(*arguments):
         sizes.append((summary := summarise(*arguments)).size)
         return summary
 
-    monkeypatch.setattr(latent, "summarise_response", watched)
+    monkeypatch.setattr(latent_prior, "summarise_response", watched)
     lb.fit("between(lo, hi) ~ 1", below_a_limit(y, 11))
     rows = stats.CensoredData.left_censored(np.maximum(y, 11), y < 11)
     close(sizes, [stats.norm.fit(rows)[1]], 0.01)

@@ -157,6 +157,7 @@ def test_a_migrated_file_is_whole_and_updates_as_a_fresh_fit_does(name, tmp_path
     if name == "multinomial":  # that release's prior was on the raw product of a and g
         monkeypatch.setattr("linbayes.core.priors.centring.centre_of", lambda *_: np.zeros(1))
     then = {"bayes-linear": {"prior": "shrink"}, "gaussian": {"covariance": "full"}}
+    then["bayes-logistic"] = {"prior": "weak"}
     old, fresh = (
         lb.load(GOLDEN / "1" / f"{name}.json"),
         lb.fit(formula, DATA, model, **options | then.get(name, {})),

@@ -10,7 +10,7 @@ from scipy.optimize import minimize
 from scipy.special import expit, log_expit, logsumexp
 
 import linbayes as lb
-from linbayes.core.latent import thin_levels
+from linbayes.core.latent import strategy, thin_levels
 from tests.references import posterior_errors, reference_rows
 from tests.support import close, shared
 
@@ -134,7 +134,7 @@ def test_the_sd_of_three_classes_is_unbiased():
 
 def test_quadrature_agrees_with_nuts(monkeypatch):
     """These levels are not quite thin enough to need it."""
-    monkeypatch.setattr(thin_levels, "_TOLERATED", 0.0)
+    monkeypatch.setattr(strategy, "_TOLERATED_BIAS", 0.0)
     every = json.loads(shared("structured/posterior.json").read_text())
     case = next(case for case in every if case["file"] == "bacteria.csv")
     model = lb.fit(case["formula"], data := reference_rows(case), case["model"])

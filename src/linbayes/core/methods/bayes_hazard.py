@@ -25,15 +25,13 @@ from linbayes.core.methods.baseline import (
     require_one_stretch,
     with_random_walk,
 )
+from linbayes.core.methods.default_rules import WIDENING
 from linbayes.core.methods.hazards import HazardMethod, last_times
-from linbayes.core.methods.latent import (
-    WAYS,
-    LatentModel,
-    prior_for_rows,
-    prior_sentence,
-)
+from linbayes.core.methods.latent import LatentModel
+from linbayes.core.methods.latent_prior import prior_for_rows
 from linbayes.core.methods.method import count_events, refuse_update, scale_sentences
-from linbayes.core.methods.wider_prior import WIDENING
+from linbayes.core.methods.prior_sentences import prior_sentence
+from linbayes.core.methods.strategy_sentences import strategy_sentences
 from linbayes.core.priors.stated import Prior, names_a_power
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.clock import Clock, Pieces
@@ -70,7 +68,7 @@ class BayesHazard(HazardMethod):
             *_clock_sentences(cast(PiecewiseBaseline, fit.outcome).clock, layout),
             prior_sentence(self.prior, fit=fit),
             *scale_sentences(layout),
-            f"The posterior is given by {WAYS[fit.method]}.",
+            *strategy_sentences(fit.strategy),
         ]
 
     def _model(

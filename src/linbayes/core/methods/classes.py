@@ -19,25 +19,21 @@ from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.linalg.arrays import Vector
 from linbayes.core.methods.class_prior import (
     ClassPrior,
-    class_prior_sentence,
     outside_commonest,
     shrinks,
 )
 from linbayes.core.methods.laplace import estimated_scale_sentences, flat_prior, with_errors
-from linbayes.core.methods.latent import (
-    WAYS,
-    has_shrunk,
-    prior_for_rows,
-    with_skewed_apart,
-)
+from linbayes.core.methods.latent_prior import prior_for_rows, with_skewed_apart
 from linbayes.core.methods.method import (
     ClassMethod,
     refuse_update,
     require_two_classes,
     scale_sentences,
 )
+from linbayes.core.methods.prior_sentences import class_prior_sentence, has_shrunk
 from linbayes.core.methods.response_summary import ResponseSummary
 from linbayes.core.methods.stacked import Part, StackedModel
+from linbayes.core.methods.strategy_sentences import strategy_sentences
 from linbayes.core.priors.learned import with_one_scale
 from linbayes.core.priors.stated import Prior, names_a_power
 from linbayes.core.solvers.start import Tally
@@ -166,7 +162,7 @@ class BayesOrdinal(OrdinalLikelihood):
             *super().describe(fit, layout),
             class_prior_sentence(self.prior, fit.responses[0].stats),
             *scale_sentences(layout),
-            f"The posterior is given by {WAYS[fit.method]}.",
+            *strategy_sentences(fit.strategy),
         ]
 
     def _fitted(self, source: Source) -> tuple[RegressionFit, StackedModel]:

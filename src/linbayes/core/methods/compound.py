@@ -28,7 +28,7 @@ from linbayes.core.methods.laplace import (
     likelihood_statistics,
     without_scales,
 )
-from linbayes.core.methods.latent import (
+from linbayes.core.methods.latent_prior import (
     placed,
     prior_for_rows,
     summarise_columns,
@@ -130,11 +130,15 @@ class CompoundModel:
         )
         if "noise" in self.stacking.names and not flat:
             family = replace(cast(Compound, family), noise_unit=mean.unit)
-        stacked = StackedModel.of(family, source, self.stacking, parts, method, mean.unit)
-        if not self.free_level:
-            return stacked
-        problem = replace(stacked.model.problem, learns_dispersion=False)
-        return replace(stacked, model=replace(stacked.model, problem=problem))
+        return StackedModel.of(
+            family,
+            source,
+            self.stacking,
+            parts,
+            method,
+            mean.unit,
+            free_noise_level=self.free_level,
+        )
 
     def _part(self, at: int, name: str, layout: Layout, flat: bool, unit: float) -> Part:
         """The level of the noise is the family's own dispersion, which has its own prior."""

@@ -20,9 +20,7 @@ from linbayes.core.linalg.factor import invert
 from linbayes.core.methods.finite import FlatDesign
 from linbayes.core.methods.hazards import HazardMethod, last_times
 from linbayes.core.methods.laplace import likelihood_statistics
-from linbayes.core.methods.latent import (
-    summarise_columns,
-)
+from linbayes.core.methods.latent_prior import summarise_columns
 from linbayes.core.methods.method import count_events, refuse_update
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.predictive.cox import StepBaseline

@@ -9,6 +9,7 @@ from linbayes.core.families.normal import Normal
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.latent.gaussian_scales import require_replicates
 from linbayes.core.latent.problem import needs_proper_noise
+from linbayes.core.latent.strategy import frees_noise_level
 from linbayes.core.methods.compound import CompoundModel
 from linbayes.core.methods.method import require_one_response
 from linbayes.core.methods.precisions import as_precisions, fit_with_precisions, rows_and_weight
@@ -16,8 +17,6 @@ from linbayes.core.priors.stated import Prior
 from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError, counted
-
-_MANY_ROWS = 200  # from which log σ is so nearly Gaussian that it needs no nodes of its own
 
 
 def require_rows(layout: Layout, n: float) -> None:
@@ -41,7 +40,7 @@ def fit_uneven(name: str, source: Source, stated: Prior | None, precisions: bool
     n_rows, weight = rows_and_weight(source)
     n = n_rows if precisions else weight
     require_rows(source.layout, n)
-    free_level = n >= _MANY_ROWS and not needs_proper_noise(source.layout, n / 2)
+    free_level = frees_noise_level(n) and not needs_proper_noise(source.layout, n / 2)
 
     def posterior(rows: Source) -> RegressionFit:
         rows = as_precisions(rows).kept() if precisions else rows

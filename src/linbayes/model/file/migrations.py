@@ -262,6 +262,29 @@ def _with_series_priors(old: Any) -> Any:
     return old | {"kind": "series_prior", "process": "ar1", "options": {}, "parameters": parameters}
 
 
+def _strategy_of_format_3(fit: Json, asked: str | None) -> Json | None:
+    """Return the strategy that a fit's `method` implies, or None if it is no latent model."""
+    method = fit.get("method")
+    if method in ("exact given the scales", "restricted maximum likelihood"):
+        return {"approximation": "exact", "reason": "gaussian_response"}
+    if method == "maximum likelihood" and fit.get("scales"):
+        return {"approximation": "laplace", "reason": "asked"}
+    if method not in ("ep", "corrected", "laplace", "mode"):
+        return None
+    reason = "unrecorded"
+    if method == asked:
+        reason = "asked"
+    elif method == "mode":
+        reason = "too_wide"
+    elif method == "corrected" and fit["kind"] in ("scaled_classes", "ordinal", "piecewise_hazard"):
+        reason = "no_ep"
+    elif method == "corrected" and len(fit.get("coding", {}).get("values", ())) > 2:
+        reason = "no_ep"  # as there are more than two classes
+    elif method == "ep" and fit["total_weight"] <= 10_000 and not fit.get("scales"):
+        reason = "small_model"
+    return {"approximation": method, "reason": reason}
+
+
 def _from_format_3(old: Json) -> Json:
     options = dict(old["options"])
     if options.get("covariance") == "auto":  # it then stood for the named kind of lowest BIC
@@ -275,6 +298,8 @@ def _from_format_3(old: Json) -> Json:
     elif old["name"] in ("bayes-poisson", "bayes-negbin", "bayes-gamma", "bayes-tweedie"):
         options["errors"] = "classical"  # none was then widened
     fit = _fit_of_format_3(_with_series_priors(old["fit"]), old["design"]["classes"])
+    if strategy := _strategy_of_format_3(old["fit"], options.get("method")):
+        fit["strategy"] = strategy
     return old | {"options": options, "fit": fit}
 
 

@@ -78,6 +78,7 @@ from linbayes.model.file.shapes import (
     viewed,
     word,
 )
+from linbayes.model.file.strategy import STRATEGY
 from linbayes.model.imputation.missing_values import Imputation
 from linbayes.model.state import State
 from linbayes.sources.reading import Habits
@@ -291,6 +292,7 @@ _ANY_REGRESSION: dict[str, Shape | Key] = {
     "known_errors": Key("known_errors", FLAG, False),
     "spans_constant": Key("spans_constant", FLAG, False),
     "method": Key("method", TEXT, False),
+    "strategy": Key("strategy", optional(STRATEGY), False),
     "level_moments": Key("levels", optional(_LEVELS), False),
     "dispersion_root": Key("dispersion_root", optional(ARRAY), False),
     "repeats": Key("repeats", optional(_REPEATS), False),
