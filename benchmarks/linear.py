@@ -19,7 +19,7 @@ def run() -> None:
     y = response(z)
     del z
     header()
-    bayes, peer = lb.BayesianLinearRegression(), sk.BayesianRidge()
+    bayes, peer = lb.BayesianLinearRegression(prior="shrink"), sk.BayesianRidge()
     for order in "FC":
         x = np.asarray(x, order=order)
         ours, work = seconds(partial(bayes.fit, x, y)), f"Bayesian fit, {order} order"

@@ -53,7 +53,7 @@ def run() -> None:
             y,
             {"Lasso": partial(sk.Lasso, alpha, max_iter=10**5)},
         )
-    ours = seconds(lambda: lb.BayesianLinearRegression().fit(x, y))
+    ours = seconds(lambda: lb.BayesianLinearRegression(prior="shrink").fit(x, y))
     row(
         "Wide Bayesian regression",
         ours,
