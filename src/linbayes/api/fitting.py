@@ -44,7 +44,8 @@ def fit(
         "sampling". A proportion's trials need no kind.
     **options
         The matching estimator's options (but `C` is infinite by default); ``baseline={column:
-        level}``; ``event=label``; ``order=[lowest, ...]``; ``noise="~ x"`` for noise that varies;
+        level}``; ``event=label``; ``order=[lowest, ...]``; ``link="probit"`` for two classes,
+        ordered ones or shares; ``noise="~ x"`` for noise that varies;
         ``zeros="~ x"`` or ``hurdle="~ x"`` for extra zeros; ``errors="robust"`` or
         ``"classical"``; ``cluster=column`` and ``survey_strata=column``; ``se=column`` for known
         errors; ``subject=column`` for spans of ``Surv``, and ``censored=[value, ...]`` for its

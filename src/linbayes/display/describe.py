@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from linbayes.core.fits.fit import Fit
-from linbayes.core.methods import registry
 from linbayes.core.methods.method import Method
 from linbayes.core.summaries.layout import Layout
 from linbayes.display.results import statistics
@@ -99,7 +98,7 @@ def describe(
         _coefficients(fit, layout, level),
         fact_table("Fit", stats, layout.outcomes, labels),
     ]
-    title = registry.MODELS[method.name].title + (f": {formula}" if formula else "")
+    title = method.title + (f": {formula}" if formula else "")
     shown = [table for table in tables if any(map(len, table.columns.values()))]
     return Summary(title, sentences, shown, warned)
 

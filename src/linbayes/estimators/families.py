@@ -258,11 +258,13 @@ class BayesianStudentRegression(BayesianFamilyRegressor):
 
 
 class BetaRegression(FamilyRegressor):
-    """Shares from 0 to 1 under the logit link, by maximum likelihood. Both ends may occur.
+    """Shares from 0 to 1, by maximum likelihood. Both ends may occur.
 
     Parameters
     ----------
     fit_intercept : bool
+    link : {"logit", "probit"}
+        The link of the mean.
 
     Examples
     --------
@@ -273,18 +275,24 @@ class BetaRegression(FamilyRegressor):
 
     _model = "beta"
 
+    def __init__(self, *, fit_intercept: bool = True, link: str = "logit") -> None:
+        super().__init__(fit_intercept=fit_intercept)
+        self.link = link
+
     @property
     def precision_(self) -> float:
         return float(self._statistic("precision"))
 
 
 class BayesianBetaRegression(BayesianFamilyRegressor):
-    """Shares from 0 to 1 under the logit link, with the precision integrated out.
+    """Shares from 0 to 1, with the precision integrated out.
 
     Parameters
     ----------
     prior, method, fit_intercept
         As in `BayesianPoissonRegression`.
+    link : {"logit", "probit"}
+        The link of the mean.
 
     Examples
     --------
@@ -294,6 +302,17 @@ class BayesianBetaRegression(BayesianFamilyRegressor):
     """
 
     _model = "bayes-beta"
+
+    def __init__(
+        self,
+        *,
+        prior: Prior | None = None,
+        method: str = "auto",
+        fit_intercept: bool = True,
+        link: str = "logit",
+    ) -> None:
+        super().__init__(prior=prior, method=method, fit_intercept=fit_intercept)
+        self.link = link
 
     @property
     def precision_(self) -> float:

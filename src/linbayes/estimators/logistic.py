@@ -22,9 +22,12 @@ from linbayes.estimators.inputs import Input
 
 
 class LogisticClassifier(Classifier):
+    link: str
+
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
+        tags.classifier_tags.multi_class = self.link == "logit"
         return tags
 
     def _raw(self) -> Matrix:
@@ -98,6 +101,8 @@ class LogisticRegression(LogisticClassifier):
     cv : int or splitter
         For ``C="cv"``: the number of folds, to which each class is dealt in turn; or a splitter
         such as `StratifiedKFold`.
+    link : {"logit", "probit"}
+        The link of the event's probability. More than two classes need the logit.
 
     Examples
     --------
@@ -118,6 +123,7 @@ class LogisticRegression(LogisticClassifier):
         max_iter: int | None = None,
         fit_intercept: bool = True,
         cv: Any = 5,
+        link: str = "logit",
     ) -> None:
         self.C = C
         self.l1_ratio = l1_ratio
@@ -126,6 +132,7 @@ class LogisticRegression(LogisticClassifier):
         self.max_iter = max_iter
         self.fit_intercept = fit_intercept
         self.cv = cv
+        self.link = link
 
     def _method(self, **changed: Any) -> Method[Any]:
         deals_folds = self.C == "cv" and not routing.has_splits(self.cv)
@@ -159,6 +166,8 @@ class BayesianLogisticRegression(LogisticClassifier):
     predictive : {"quadrature", "probit", "plugin"}
         How probabilities are averaged over the posterior.
     fit_intercept : bool
+    link : {"logit", "probit"}
+        As in `LogisticRegression`. The default prior's sds are converted to the link's units.
 
     Examples
     --------
@@ -176,11 +185,13 @@ class BayesianLogisticRegression(LogisticClassifier):
         method: str = "auto",
         predictive: str = "quadrature",
         fit_intercept: bool = True,
+        link: str = "logit",
     ) -> None:
         self.prior = prior
         self.method = method
         self.predictive = predictive
         self.fit_intercept = fit_intercept
+        self.link = link
 
     @property
     def log_evidence_(self) -> float | None:

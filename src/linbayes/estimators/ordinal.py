@@ -49,12 +49,12 @@ class OrdinalClassifier(Classifier):
 
     @property
     def coef_(self) -> Vector:
-        """The log of the factor on the odds of a higher class, for one unit of each column."""
+        """For one unit of each column, the change in the link of the chance of a higher class."""
         return self._estimates[1 : self._layout.n_slopes + 1]
 
     @property
     def cut_points_(self) -> Vector:
-        """The log odds of at most each class are its cut point less ``X @ coef_``."""
+        """The link of the chance of a higher class is ``X @ coef_`` less each cut point."""
         return self._estimates[self._layout.n_slopes + 1 :]
 
     @property
@@ -70,12 +70,14 @@ class OrdinalClassifier(Classifier):
 
 
 class OrdinalRegression(OrdinalClassifier):
-    """Ordered classes under proportional odds, by maximum likelihood.
+    """Ordered classes under a cumulative link, by maximum likelihood.
 
     Parameters
     ----------
     order : sequence or None
         The classes, from the lowest up. By default, that of an ordered category, or sorted.
+    link : {"logit", "probit"}
+        The logit gives proportional odds.
 
     Examples
     --------
@@ -86,12 +88,13 @@ class OrdinalRegression(OrdinalClassifier):
 
     _model = "ordinal"
 
-    def __init__(self, *, order: Sequence[Any] | None = None) -> None:
+    def __init__(self, *, order: Sequence[Any] | None = None, link: str = "logit") -> None:
         self.order = order
+        self.link = link
 
 
 class BayesianOrdinalRegression(OrdinalClassifier):
-    """Ordered classes under proportional odds, with a posterior.
+    """Ordered classes under a cumulative link, with a posterior.
 
     Parameters
     ----------
@@ -99,6 +102,8 @@ class BayesianOrdinalRegression(OrdinalClassifier):
         As in `OrdinalRegression`.
     prior : Prior or None
         By default, sd 2.5 on the slopes of standardised columns.
+    link : {"logit", "probit"}
+        As in `OrdinalRegression`. The default prior's sds are converted to the link's units.
 
     Examples
     --------
@@ -109,9 +114,12 @@ class BayesianOrdinalRegression(OrdinalClassifier):
 
     _model = "bayes-ordinal"
 
-    def __init__(self, *, order: Sequence[Any] | None = None, prior: Prior | None = None) -> None:
+    def __init__(
+        self, *, order: Sequence[Any] | None = None, prior: Prior | None = None, link: str = "logit"
+    ) -> None:
         self.order = order
         self.prior = prior
+        self.link = link
 
     @property
     def log_evidence_(self) -> float:

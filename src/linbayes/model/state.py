@@ -122,6 +122,16 @@ class State:
     def options(self) -> dict[str, Any]:
         return registry.options_of(self.method)
 
+    @property
+    def family(self) -> dict[str, str]:
+        """The names of the family and its link, for those who read a model file."""
+        entry = self.method.entry
+        if not entry.likelihood:
+            return {}
+        is_multinomial = entry.logistic and len(self.design.classes) > 2
+        name = "multinomial" if is_multinomial else entry.likelihood
+        return {"name": name, "link": self.method.response_family.link.name}
+
     def takes(self, option: str) -> bool:
         return self.name in registry.owners(option)
 

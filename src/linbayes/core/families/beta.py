@@ -10,10 +10,11 @@ from scipy.special import betainc, betaln, digamma, zeta
 
 from linbayes.core.families.family import LOG_DISPERSION, Parameter
 from linbayes.core.families.jet import Jet
-from linbayes.core.families.links import LOGIT, PROBABILITY_LINKS
+from linbayes.core.families.links import LOGIT
 from linbayes.core.families.log_gamma import polygammas, stirling_remainder
 from linbayes.core.families.ordinal import LOWER_CUT, UPPER_CUT
 from linbayes.core.families.probability_link import ProbabilityLink
+from linbayes.core.families.registry import probability_links
 from linbayes.core.families.response import Response
 from linbayes.core.families.scalar import ETA, Scalar
 from linbayes.core.linalg.arrays import Array
@@ -27,7 +28,6 @@ class Beta(Scalar):
 
     link: ProbabilityLink = field(default=LOGIT, kw_only=True)
 
-    links = PROBABILITY_LINKS
     response = Response(
         "share",
         low=0.0,
@@ -37,6 +37,10 @@ class Beta(Scalar):
     )
     spread = Parameter("precision", -1)
     log_concave = False
+
+    @property
+    def links(self) -> tuple[ProbabilityLink, ...]:
+        return probability_links()
 
     def constants(self, has_low: bool, has_high: bool) -> tuple[str, ...]:
         return tuple(cut for cut, has in ((LOWER_CUT, has_low), (UPPER_CUT, has_high)) if has)

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 
 from linbayes.core.families.family import EvidenceDerivatives, Family, RowTerms
 from linbayes.core.families.jet import Jet
-from linbayes.core.families.links import LOGIT, PROBABILITY_LINKS
+from linbayes.core.families.links import LOGIT
 from linbayes.core.families.probability_link import ProbabilityLink
+from linbayes.core.families.registry import probability_links
 from linbayes.core.families.response import CLASS
 from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
 
@@ -23,9 +25,17 @@ class Binomial(Family):
     """
 
     link: ProbabilityLink = field(default=LOGIT, kw_only=True)
+    expected: bool = field(default=False, kw_only=True)  # which information `terms` gives
 
-    links = PROBABILITY_LINKS
     response = CLASS
+
+    @property
+    def links(self) -> tuple[ProbabilityLink, ...]:
+        return probability_links()
+
+    def at(self, dispersion: object, curvature: str = "observed") -> Self:
+        expected = curvature == "expected" and not self.link.canonical
+        return self if expected == self.expected else replace(self, expected=expected)
 
     def link_variance(self, eta: Array) -> float:
         return self.link.latent_variance
@@ -49,7 +59,10 @@ class Binomial(Family):
     def terms(self, y: Indices, eta: Matrix, hessian: bool) -> RowTerms:
         sign = 2.0 * y - 1.0
         terms = self._signed_terms(y, sign * eta[0], 2 if hessian else 1)
-        return -terms[0], (-sign * terms[1])[None], -terms[2][None] if hessian else None
+        curvatures = None
+        if hessian:
+            curvatures = self.information(eta[:1]) if self.expected else -terms[2][None]
+        return -terms[0], (-sign * terms[1])[None], curvatures
 
     def information(self, eta: Array) -> Array:
         """Return the expected information F'² / (F (1 - F)), as a product of two hazards."""

@@ -11,7 +11,6 @@ from scipy.special import expit, log_expit, logit
 
 from linbayes.core.families.jet import Jet, Values
 from linbayes.core.families.probability_link import ProbabilityLink
-from linbayes.core.families.probit import PROBIT
 from linbayes.core.integration.sigmoid import (
     log_mean_power,
     log_mean_sigmoid,
@@ -163,6 +162,7 @@ class Logit(ProbabilityLink):
     multiplies = "odds of the mean"
     unit = 1.0
     latent_variance = math.pi**2 / 3
+    canonical = True
 
     @property
     def mirrored(self) -> ProbabilityLink:
@@ -179,6 +179,9 @@ class Logit(ProbabilityLink):
 
     def log_odds(self, eta: Array) -> Array:
         return eta
+
+    def from_log_odds(self, log_odds: float) -> float:
+        return log_odds
 
     def log_odds_jet(self, eta: Jet) -> Jet:
         return eta
@@ -233,6 +236,3 @@ class Logit(ProbabilityLink):
 IDENTITY, LOG, LOGIT = Identity(), Log(), Logit()
 LOG_TIME = Log(0.0, "log time", "time_ratio", "time")
 LOG_HAZARD = Log(0.0, "log hazard", "hazard_ratio", "hazard")
-
-PROBABILITY_LINKS: tuple[ProbabilityLink, ...] = (LOGIT, PROBIT)
-"""The links that the binomial, ordinal and beta families accept."""

@@ -14,14 +14,14 @@ import numpy as np
 from linbayes.core.families.family import Responses
 from linbayes.core.families.jet import Jet
 from linbayes.core.families.joint import Joint, Wrapper
-from linbayes.core.families.links import LOGIT, PROBABILITY_LINKS
-from linbayes.core.families.probability_link import LOGIT_INTERCEPT_SD, ProbabilityLink
+from linbayes.core.families.links import LOGIT
+from linbayes.core.families.probability_link import ProbabilityLink
+from linbayes.core.families.registry import probability_links
 from linbayes.core.families.response import CLASS
 from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector
 from linbayes.core.summaries.blocks import Block
 
 LOWER_CUT, UPPER_CUT = "0|between", "between|1"
-CUT_SD = LOGIT_INTERCEPT_SD  # of the default prior, which `link.unit` takes from logits to a link
 _UNSEEN = 0.1  # rows that a declared class counts for, where it has none
 _LEAST_GAP = 1e-9  # between two cut points in log odds, below which a search is led back
 
@@ -43,9 +43,12 @@ class Ordinal(Joint):
     class_weights: Vector
     link: ProbabilityLink = field(default=LOGIT, kw_only=True)
 
-    links = PROBABILITY_LINKS
     response = CLASS
     log_concave = True
+
+    @property
+    def links(self) -> tuple[ProbabilityLink, ...]:
+        return probability_links()
 
     @property
     def n_predictors(self) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 
 import numpy as np
+from scipy.special import expit
 
 from linbayes.core.families.jet import Jet, Values
 from linbayes.core.integration.rules import sinh_rule
@@ -26,6 +27,7 @@ class ProbabilityLink(ABC):
     ratio = multiplies = ""
     unit: float  # the change in η that does about as much as one logit
     latent_variance: float  # of the distribution F
+    canonical = False  # whether a binomial row's observed information is its expected one
 
     linear = mean_can_diverge = False
 
@@ -89,6 +91,11 @@ class ProbabilityLink(ABC):
     def log_odds(self, eta: Array) -> Array:
         """Return log(F / (1 - F)), through which a formula for logits serves any link."""
         return self.log_inverse(eta) - self.log_complement(eta)
+
+    def from_log_odds(self, log_odds: float) -> float:
+        """Return the η at which F has these log odds, by way of the tail that keeps the digits."""
+        lesser_chance = np.array(expit(-abs(log_odds)))
+        return float(self(lesser_chance) if log_odds <= 0 else -self.mirrored(lesser_chance))
 
     def log_odds_jet(self, eta: Jet) -> Jet:
         """Return `log_odds` with its derivatives."""

@@ -14,6 +14,7 @@ from scipy.linalg import helmert
 from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.family import EvidenceDerivatives, Family, Responses, RowTerms
 from linbayes.core.families.links import LOGIT, Link
+from linbayes.core.families.probability_link import ProbabilityLink
 from linbayes.core.families.response import CLASS
 from linbayes.core.integration.points import normal_points
 from linbayes.core.linalg.arrays import (
@@ -275,9 +276,11 @@ def _by_class_and_column(x: Rows, values: Matrix, weight: Vector | None) -> tupl
     return columns, (np.ascontiguousarray(values)[:, None, :] * columns).reshape(-1, x.shape[0])
 
 
-def class_family(n_classes: int) -> Binomial | Softmax:
-    """Return the logistic family of this many classes, in Helmert's coding if over two."""
-    return Binomial() if n_classes == 2 else Softmax(-helmert(n_classes).T / math.sqrt(2))
+def class_family(n_classes: int, link: ProbabilityLink = LOGIT) -> Binomial | Softmax:
+    """Return the family of this many classes, in Helmert's coding if over two."""
+    if n_classes == 2:
+        return Binomial(link=link)
+    return Softmax(-helmert(n_classes).T / math.sqrt(2), link=link)
 
 
 def eta_draws(

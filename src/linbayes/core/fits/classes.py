@@ -22,21 +22,23 @@ from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
 from linbayes.core.posterior.levels import LevelSpread, whole_root
 from linbayes.core.predictive.protocol import Law
 from linbayes.core.summaries.blocks import Block, map_rows
-from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.layout import Layout, labelled
 from linbayes.errors import InputError
 
 LATENT_POINTS = 2048  # for each Gaussian that a latent model's probabilities are averaged over
+_WORKING_NUMBERS = 32  # about as many as a row's probabilities take, besides its columns
 
 
 @dataclass(frozen=True)
 class Normal:
-    """Flattened coefficients = mean + root @ z + own * ζ, with z and ζ standard normal."""
+    """A Gaussian over flattened coefficients: mean + root @ z + own * ζ, for standard z and ζ."""
 
     mean: Vector
     root: Matrix
     own: Vector | None = None  # sds apart from the root, which a large category's levels have
 
     def whole(self) -> Normal:
+        """Return the same Gaussian with all of its covariance in the root."""
         return Normal(self.mean, whole_root(self.root, self.own))
 
 
@@ -85,15 +87,15 @@ class Classes(Outcome):
         raise InputError(NOT_NUMBERS)
 
     def width(self, fit: RegressionFit) -> int:
-        return 32 if fit.scales is None else super().width(fit)
+        return _WORKING_NUMBERS if fit.scales is None else super().width(fit)
 
     def averaging_width(self, fit: RegressionFit) -> int:
         """Return about how many numbers a row takes when it is averaged over the posterior."""
         if fit.scales is not None:
             return fit.width
         if isinstance(posterior := fit.responses[0].posterior, LevelSpread):
-            return int(posterior.roots.shape[2]) + 32
-        return fit.n_predictors * len(fit.centre) + 32
+            return int(posterior.roots.shape[2]) + _WORKING_NUMBERS
+        return fit.n_predictors * len(fit.centre) + _WORKING_NUMBERS
 
     def interval_width(self, fit: RegressionFit) -> int:
         """Return about how many numbers a row's intervals take."""
@@ -140,6 +142,8 @@ class Classes(Outcome):
     ) -> dict[str, Any]:
         converged = {} if self.converged is None else {"converged": self.converged}
         event = {"event": layout.outcomes[1]} if len(layout.outcomes) == 2 else {}
+        if "slope_sd" in stats:  # priors are learned in logits, and reported in the link's units
+            stats = stats | {"slope_sd": stats["slope_sd"] * link_of(fit).unit}
         return stats | converged | event
 
 
@@ -165,7 +169,7 @@ class NominalClasses(Classes):
         return layout.raw(reported.T, predictor.centre).T
 
     def raw_root(self, fit: RegressionFit, layout: Layout, *, baseline: bool) -> Array:
-        """Return the root of their covariance: shape (reported predictors, coefficients, z)."""
+        """Return the root of the covariance of `raw`: (reported predictors, coefficients, z)."""
         (predictor,) = fit.predictors()
         root = gaussian_root(fit)
         by_predictor = root.reshape(*predictor.centred.shape, root.shape[1])
@@ -183,7 +187,7 @@ class NominalClasses(Classes):
         *,
         baseline: bool,
     ) -> Array:
-        """Return Gaussian draws of them: shape (n, reported predictors, terms)."""
+        """Return Gaussian draws of the raw coefficients: shape (n, reported predictors, terms)."""
         root = self.raw_root(fit, layout, baseline=baseline)
         offsets = np.tensordot(rng.standard_normal((n, root.shape[2])), root, axes=(1, 2))
         return (self.raw(fit, layout, baseline=baseline) + offsets)[:, :, layout.reported]
@@ -191,10 +195,21 @@ class NominalClasses(Classes):
     def sample(
         self, fit: RegressionFit, layout: Layout, n: int, rng: np.random.Generator
     ) -> Columns:
-        if fit.scales is not None:
-            return super().sample(fit, layout, n, rng)
-        draws = self.draws(fit, layout, n, rng, baseline=True)
-        return drawn(layout.terms, draws, "class", layout.outcomes[1:])
+        """Return a table of draws, each of which has a row for every class after the first."""
+        labels = layout.outcomes[1:]
+        if fit.scales is None:
+            return drawn(
+                layout.terms, self.draws(fit, layout, n, rng, baseline=True), "class", labels
+            )
+        # The coefficients are drawn jointly with the hyperparameters and the groups' effects.
+        table = super().sample(fit, layout, n, rng)
+        by_class = [
+            [table.pop(labelled(name, term)) for term in layout.terms]
+            for name in ("", *fit.stacking.names)
+        ]
+        draws = np.reshape(by_class, (len(labels), len(layout.terms), n)).transpose(2, 0, 1)
+        others = {name: np.repeat(values, len(labels)) for name, values in table.items()}
+        return drawn(layout.terms, draws, "class", labels, **others)
 
 
 def nominal(fit: RegressionFit) -> NominalClasses:
@@ -235,8 +250,7 @@ class TwoClasses(NominalClasses):
         return np.stack([proba[:, ::-1, 0], proba[:, :, 1]], axis=1)
 
     def coefficient_errors(self, fit: RegressionFit, errors: Mixture) -> Mixture:
-        if fit.scales is not None:
-            return errors
-        squares = np.where(errors.squares == 0, np.nan, errors.squares)
+        is_fixed = np.asarray(~(errors.squares.any(axis=1) | errors.offsets.any(axis=1)))
+        squares = np.where(is_fixed[:, None], np.nan, errors.squares)
         squares[self.undetermined] = np.nan
         return replace(errors, squares=squares)

@@ -1,4 +1,4 @@
-"""Gaussian classes: each a mean and a triangular factor of its covariance."""
+"""The fit of a Gaussian classifier, in which each class has a mean and a factored covariance."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.moments import Moments, check_square_fits
 from linbayes.errors import InputError
 
-_PANEL = 16
+_PANEL = 16  # whitened coordinates of every class that are computed in one product
 STRUCTURES = {
     "full": "Each class has its own covariance (QDA).",
     "shared": "The classes share one covariance (LDA).",
@@ -59,7 +59,7 @@ class Student:
 
 @dataclass(frozen=True)
 class FourthMoments:
-    """What Ledoit-Wolf needs: the moments of [d, d²], with d = x - origin."""
+    """The moments of [d, d²], with d = x - origin, which Ledoit-Wolf shrinkage needs."""
 
     origin: Vector
     moments: Moments
@@ -74,7 +74,7 @@ class GaussianFit(Fit):
     factors: Array  # R with R.T @ R the covariance: one for each class, or one for all
     class_priors: Vector
     student: Student | None = None
-    groups: tuple[Moments | None, ...] = ()
+    groups: tuple[Moments | None, ...] = ()  # of each class's rows, if it was fitted to any
     tails: tuple[FourthMoments | None, ...] = ()
     stats: dict[str, float] = field(default_factory=dict)
     own: Matrix | None = None  # with few rows the factors are short, and these sds add a diagonal
@@ -112,14 +112,19 @@ class GaussianFit(Fit):
         return np.zeros(len(self.means)) if self.tuning is None else self.tuning.offsets
 
     def coefficients(self, layout: Layout, level: float) -> Columns:
+        """Tabulate each class's means, with their t intervals and the columns' sds."""
         tables = []
-        for at, (mean, sd) in enumerate(zip(self.means, self.sds(), strict=True)):
-            spread = Mixture.single(np.full(len(mean), np.nan))
-            if self.groups and (group := self.groups[at]) is not None and group.weight > 1:
-                seen = group.weight if self.observed is None else np.maximum(self.observed[at], 1.5)
-                spread = Mixture.single(group.sd**2 / (seen - 1), float(np.min(seen)) - 1)
-            table = estimate_table(mean, spread, level)
-            tables.append(table | {"std_error": np.sqrt(spread.squares[:, 0]), "sd": sd})
+        for number, (mean, sd) in enumerate(zip(self.means, self.sds(), strict=True)):
+            errors = Mixture.single(np.full(len(mean), np.nan))
+            if self.groups and (group := self.groups[number]) is not None and group.weight > 1:
+                seen = (
+                    group.weight
+                    if self.observed is None
+                    else np.maximum(self.observed[number], 1.5)
+                )
+                errors = Mixture.single(group.sd**2 / (seen - 1), float(np.min(seen)) - 1)
+            table = estimate_table(mean, errors, level)
+            tables.append(table | {"std_error": np.sqrt(errors.squares[:, 0]), "sd": sd})
         return stacked(layout.names, tables, "class", layout.outcomes)
 
     def tables(self, layout: Layout, level: float) -> dict[str, Columns]:
@@ -153,14 +158,18 @@ class GaussianFit(Fit):
 
     @property
     def shared(self) -> bool:
+        """Whether the classes have one covariance."""
         return len(self.factors) == 1
 
-    def factor(self, at: int) -> Matrix:
-        factor: Matrix = self.factors[at := 0 if self.shared else at]
+    def factor(self, number: int) -> Matrix:
+        """Return the triangular R of a class, whose covariance is RᵀR."""
+        if self.shared:
+            number = 0
+        factor: Matrix = self.factors[number]
         if self.own is None:
             return factor
         check_square_fits(factor.shape[1], "A covariance matrix")
-        return triangularise(factor, np.diag(self.own[at]))
+        return triangularise(factor, np.diag(self.own[number]))
 
     @cached_property
     def _thin(self) -> list[Thin]:
@@ -174,24 +183,30 @@ class GaussianFit(Fit):
 
     @cached_property
     def _log_volumes(self) -> Vector:
+        """Half the log determinant of each class's covariance."""
         if self._thin:
             return np.array([thin.log_determinant / 2 for thin in self._thin])
-        return np.array([log_determinant(self.factor(at)) / 2 for at in range(len(self.means))])
+        return np.array(
+            [log_determinant(self.factor(number)) / 2 for number in range(len(self.means))]
+        )
 
-    def _whitened(self, x: Matrix, at: int) -> Matrix:
+    def _whitened(self, x: Matrix, number: int) -> Matrix:
+        """Return the rows in coordinates in which this class is standard normal."""
         if self._thin:
-            return self._thin[at].whitened(x - self.means[at])
-        inverse = self.inverses[0 if self.shared else at]
+            return self._thin[number].whitened(x - self.means[number])
+        inverse = self.inverses[0 if self.shared else number]
         if self.covariance in ("diagonal", "spherical"):
-            return (x - self.means[at]) * inverse.diagonal()
-        whitened: Matrix = (x - self.means[at]) @ inverse
+            return (x - self.means[number]) * inverse.diagonal()
+        whitened: Matrix = (x - self.means[number]) @ inverse
         return whitened
 
     def _distances(self, tile: Rows) -> Matrix:
-        x, n_columns = dense(tile), self.means.shape[1]
+        """Return the squared Mahalanobis distances from the classes: (rows, classes)."""
+        x = dense(tile)
+        n_columns = self.means.shape[1]
         classes = range(len(self.means))
         if self.covariance != "full" or n_columns < 2 * _PANEL or not len(x) or self._thin:
-            return np.column_stack([row_squares(self._whitened(x, at)) for at in classes])
+            return np.column_stack([row_squares(self._whitened(x, number)) for number in classes])
         centred = np.ones((len(x), n_columns + 1))
         np.subtract(x, self.means[0], out=centred[:, 1:])
         distances = np.zeros((len(self.means), len(x)))
@@ -222,16 +237,18 @@ class GaussianFit(Fit):
         return (dense(tile) - centre) @ slopes + levels
 
     def class_log_densities(self, tile: Rows) -> Matrix:
+        """Return each row's Gaussian or Student log density in each class."""
         n_columns = self.means.shape[1]
         if self.student is None:
             return (
                 -(self._distances(tile) + n_columns * math.log(2 * math.pi)) / 2 - self._log_volumes
             )
-        x, columns = dense(tile), []
-        for at, (dof, stretch) in enumerate(
+        x = dense(tile)
+        columns = []
+        for number, (dof, stretch) in enumerate(
             zip(self.student.dof, self.student.stretch, strict=True)
         ):
-            squares = self._whitened(x, at) ** 2 / stretch
+            squares = self._whitened(x, number) ** 2 / stretch
             if self.covariance == "diagonal":
                 columns.append(t_log_density(squares, dof).sum(axis=1))
             else:
@@ -242,7 +259,10 @@ class GaussianFit(Fit):
 
     @cached_property
     def linear_scores(self) -> tuple[Vector, Matrix, Vector]:
-        """With one covariance, log densities are (x - centre) @ slopes + levels."""
+        """The centre, slopes and levels of (x - centre) @ slopes + levels.
+
+        With one covariance, those are the log densities up to a term that all classes share.
+        """
         centre = self.class_priors @ self.means
         whiten, slopes = self._whitening(np.ones(1))
         whitened = whiten(self.means - centre)
@@ -292,27 +312,29 @@ class GaussianFit(Fit):
         Offsets fade with the share of coordinates, so that a row with none gets the priors.
         """
         factors = np.stack(
-            [triangularise(self.factor(at)[:, kept]) for at in range(len(self.factors))]
+            [triangularise(self.factor(number)[:, kept]) for number in range(len(self.factors))]
         )
         offsets = self.offsets * len(kept) / self.means.shape[1]
-        tuning = self.tuning and replace(self.tuning, offsets=offsets)
+        tuning = None if self.tuning is None else replace(self.tuning, offsets=offsets)
         return replace(self, means=self.means[:, kept], factors=factors, own=None, tuning=tuning)
 
     def log_proba_without(self, x: Matrix, lacking: Mask, priors: Vector | None) -> Matrix:
         """Return the log probabilities of rows that each lack some coordinates."""
         logs = np.tile(log_of(self.class_priors if priors is None else priors), (len(x), 1))
         patterns, which = np.unique(lacking, axis=0, return_inverse=True)
-        for at, pattern in enumerate(patterns):
+        for number, pattern in enumerate(patterns):
             if len(kept := np.flatnonzero(~pattern)):
-                rows = which.ravel() == at
+                rows = which.ravel() == number
                 logs[rows] = self.of_columns(kept).log_proba(Block.of(x[rows][:, kept]), priors)
         return logs
 
     def sds(self) -> Matrix:
+        """Return the sd of each column in each class."""
         sds = np.hypot(np.linalg.norm(self.factors, axis=1), 0.0 if self.own is None else self.own)
         return np.array(np.broadcast_to(sds, self.means.shape))
 
     def draws(self, n: int, rng: np.random.Generator) -> tuple[Matrix, Indices]:
+        """Draw new rows and their classes' numbers."""
         labels = rng.choice(len(self.means), size=n, p=self.class_priors)
         width = self.means.shape[1]
         x = rng.standard_normal((n, width + (self.factors.shape[1] if self._thin else 0)))
@@ -320,16 +342,19 @@ class GaussianFit(Fit):
             dof = self.student.dof[labels, None]
             shape = x.shape if self.covariance == "diagonal" else (n, 1)
             x *= np.sqrt(self.student.stretch[labels, None] * dof / rng.chisquare(dof, shape))
-        for at, mean in enumerate(self.means):
-            z, thin = x[labels == at], self._thin[at] if self._thin else None
-            moves = (
-                z[:, :width] * thin.own + z[:, width:] @ thin.root if thin else z @ self.factor(at)
-            )
-            x[labels == at, :width] = mean + moves
+        for number, mean in enumerate(self.means):
+            z = x[labels == number]
+            if self._thin:
+                thin = self._thin[number]
+                moves = z[:, :width] * thin.own + z[:, width:] @ thin.root
+            else:
+                moves = z @ self.factor(number)
+            x[labels == number, :width] = mean + moves
         return x[:, :width], labels
 
 
 def densities(fit: Fit) -> GaussianFit:
+    """Return a fit as a Gaussian classifier, and refuse any other."""
     if fit.densities is None:
         raise InputError("This needs a Gaussian classifier: gaussian, lda or qda.")
     return fit.densities

@@ -76,7 +76,7 @@ class Distributional(Numbers):
         if fit.classical:
             return [_classical_predictive(fit, rows)]
         predictors = _with_dispersion(fit, rows, fit.joint.of_rows(rows)[0])
-        return [JointLaw(fit.whole_family, predictors, _rule_sizes(fit))]
+        return [JointLaw(cast(Compound, fit.whole_family), predictors, _rule_sizes(fit))]
 
     def row_terms(self, fit: RegressionFit, rows: Block, eta: Matrix) -> tuple[Matrix, Array]:
         """Return each row's gradient and Hessian of the loss, in all predictors but a power."""
@@ -186,7 +186,7 @@ def _classical_predictive(fit: RegressionFit, rows: Block) -> JointLaw:
     if not fit.of_times:
         covariances[..., 0, 0] = with_errors.covariances[..., 0, 0] * widening(dof)
     return JointLaw(
-        fit.whole_family,
+        cast(Compound, fit.whole_family),
         predictors=replace(of_new_groups, covariances=covariances),
         rule_sizes=_rule_sizes(fit),
         of_new_groups=of_new_groups,

@@ -1,4 +1,4 @@
-"""How a solver got to its answer."""
+"""The record of how a solver got to its answer."""
 
 from __future__ import annotations
 
@@ -8,9 +8,12 @@ from dataclasses import dataclass, field
 from linbayes.core.common.notices import Notice
 
 
-@dataclass(frozen=True)
+@dataclass
 class History:
-    """The objective at each iteration, and the relative decrement sqrt(g·H⁻¹g / objective)."""
+    """A log to which a solver adds each iteration's objective and relative Newton decrement.
+
+    The latter is √(gᵀH⁻¹g / objective), for the gradient g and the Hessian H.
+    """
 
     objective: list[float] = field(default_factory=list)
     decrement: list[float] = field(default_factory=list)
@@ -29,6 +32,7 @@ class History:
     def notices(
         self, converged: bool, remedy: str = 'Raise max_iter, or use solver="auto".'
     ) -> list[Notice]:
+        """Return the warning for a solver that stopped short, or none."""
         text = (
             f"The solver did not converge in {self.n_iter} iterations (its relative decrement is "
             f"{self.decrement[-1]:.1e}), so these are not the best coefficients. {remedy}"

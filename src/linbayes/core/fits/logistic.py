@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from linbayes.core.families.binomial import Binomial
+from linbayes.core.families.links import Link
+from linbayes.core.families.probability_link import ProbabilityLink
 from linbayes.core.fits.classes import NominalClasses, TwoClasses
-from linbayes.core.fits.many_classes import ManyClasses
+from linbayes.core.fits.many_classes import PLAIN_POINTS, ManyClasses
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.posterior.posterior import Posterior
@@ -18,9 +20,16 @@ from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.stacking import Stacking
 
 
-def unordered_classes(coding: Matrix, **fields: Any) -> NominalClasses:
-    """Return the outcome of the classes whose scores are coding @ the predictors."""
-    return TwoClasses(**fields) if len(coding) == 2 else ManyClasses(coding=coding, **fields)
+def unordered_classes(
+    coding: Matrix, n_points: int = PLAIN_POINTS, **fields: Any
+) -> NominalClasses:
+    """Return the outcome of the classes whose scores are coding @ the predictors.
+
+    Two classes need no points to average over. `fields` are those of `Classes`.
+    """
+    if len(coding) == 2:
+        return TwoClasses(**fields)
+    return ManyClasses(coding=coding, n_points=n_points, **fields)
 
 
 def gaussian_posterior(root: Matrix | None) -> Posterior | None:
@@ -41,19 +50,26 @@ def logistic_fit(
     centred: Matrix,
     posterior: Posterior | None,
     stats: dict[str, float],
+    *,
+    link: Link,
     **fields: Any,
 ) -> RegressionFit:
-    """Return the fit whose free predictors each have a row of `centred`, about one centre."""
-    count = len(centred)
+    """Return the fit whose free predictors each have a row of `centred`, about one centre.
+
+    `fields` are any others of `RegressionFit`.
+    """
+    n_predictors = len(centred)
     several = None
-    if count > 1:
-        several = Stacking(layout.outcomes[1 - count :], (len(centre),) * count, (), shared=True)
+    if n_predictors > 1:
+        several = Stacking(
+            layout.outcomes[1 - n_predictors :], (len(centre),) * n_predictors, (), shared=True
+        )
     flat = centred.ravel()
     return RegressionFit(
-        np.tile(np.append(0.0, centre), count)[1:],
+        np.tile(np.append(0.0, centre), n_predictors)[1:],
         (ResponseFit(flat, raw_coefficients(layout, centre, flat), stats, posterior),),
         None,
-        Binomial(),
+        Binomial(link=cast(ProbabilityLink, link)),
         outcome,
         several,
         weight=float(outcome.class_weights.sum()),
@@ -62,6 +78,7 @@ def logistic_fit(
 
 
 def too_wide(n_coefficients: int) -> str:
+    """Say why a fit of so many coefficients has no intervals."""
     return (
         f"With {n_coefficients:,} coefficients the fit was found without a covariance matrix, "
         "which would be too large. It has point estimates, but no intervals."

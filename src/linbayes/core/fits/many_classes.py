@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal, cast
 
 import numpy as np
 
+from linbayes.core.families.links import LOGIT
 from linbayes.core.families.softmax import FEW_POINTS_BELOW, Softmax, eta_draws, log_mean_softmax
-from linbayes.core.fits.classes import LATENT_POINTS, NominalClasses, gaussian_root
-from linbayes.core.fits.fit import ClassLabels, Columns, stacked
+from linbayes.core.fits.classes import NominalClasses, gaussian_root
+from linbayes.core.fits.fit import Columns, stacked
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.fits.tables import predictor_table
 from linbayes.core.integration.mixture import Mixture
+from linbayes.core.integration.several import RowGaussians
 from linbayes.core.integration.widening import widening
 from linbayes.core.linalg.arrays import (
     Array,
@@ -24,10 +27,11 @@ from linbayes.core.linalg.arrays import (
 )
 from linbayes.core.posterior.posterior import estimate_table
 from linbayes.core.posterior.several import eta_covariances
+from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.summaries.blocks import Block, map_rows
 from linbayes.core.summaries.layout import Layout, labelled
 
-_SINGLE_GAUSSIAN_POINTS = 4096
+PLAIN_POINTS = 4096  # where the posterior is a single Gaussian, and so can afford more
 
 
 def against_first(n_classes: int) -> Softmax:
@@ -40,6 +44,9 @@ class ManyClasses(NominalClasses):
     """The probabilities are softmax(coding @ η), averaged over η at fixed quasi-random points."""
 
     coding: Matrix  # shape (classes, free predictors)
+    n_points: int = PLAIN_POINTS  # for each Gaussian
+    # Hazen's rule puts the i-th of n points at (i - 1/2) / n, which is where quasi-random ones lie.
+    quantile_rule: Literal["hazen", "linear"] = "hazen"
     full_rule_variance: float = FEW_POINTS_BELOW  # of η, above which a row takes every point
 
     def whole_family(self, fit: RegressionFit) -> Softmax:
@@ -52,32 +59,32 @@ class ManyClasses(NominalClasses):
         return self.coding
 
     def predict(self, fit: RegressionFit, rows: Block) -> Matrix:
-        if fit.scales is None and self.predictive == "plugin":
-            eta = map_rows(lambda piece: _dense_eta(fit, piece), rows)
+        if fit.scales is None and self.predictive == "plugin":  # nothing is left to average over
+            eta = map_rows(lambda piece: _plain_eta(fit, piece), rows)
             return log_softmax(eta @ self.coding.T)
         return super().predict(fit, rows)
 
     def log_proba_of_piece(self, fit: RegressionFit, rows: Block) -> Matrix:
-        if fit.scales is None:
-            return self._averaged(fit, *_dense_moments(fit, rows))
-        whole, of_new_groups = fit.joint.of_rows(rows)
         plugs_in = fit.classical or self.predictive == "plugin"
-        mixture = (of_new_groups if plugs_in else whole).merged(fit.joint.pools)
+        mixture = _predictors_to_average(fit, rows, plugs_in=plugs_in)
         by_component = [
-            self._averaged(fit, means, covariances)
+            self._averaged(means, covariances)
             for means, covariances in zip(mixture.means, mixture.covariances, strict=True)
         ]
+        if len(by_component) == 1:
+            return by_component[0]
         return log_sum_exp(np.stack(by_component, axis=2) + np.log(mixture.weights))
 
     def log_proba_of_moments(self, fit: RegressionFit, means: Matrix, covariances: Array) -> Matrix:
         if self.predictive == "plugin":
             return log_softmax(means @ self.coding.T)
-        return self._averaged(fit, means, covariances)
+        return self._averaged(means, covariances)
 
-    def _averaged(self, fit: RegressionFit, means: Matrix, covariances: Array) -> Matrix:
+    def _averaged(self, means: Matrix, covariances: Array) -> Matrix:
+        """Return the log of each class's mean probability, over each row's Gaussian predictors."""
         logs = np.empty((len(means), len(self.coding)))
         for run, draws in eta_draws(
-            means, covariances, self.coding, _n_points(fit), few_below=self.full_rule_variance
+            means, covariances, self.coding, self.n_points, few_below=self.full_rule_variance
         ):
             logs[run] = log_mean_softmax(draws)
         return logs
@@ -85,57 +92,45 @@ class ManyClasses(NominalClasses):
     def interval_of_piece(
         self, fit: RegressionFit, rows: Block, level: float, shifts: Vector
     ) -> Array:
-        if fit.scales is None:
-            means, covariances = _dense_moments(fit, rows)
-            dof: Vector | float = _dense_dof(fit)
-        else:
-            merged = fit.row_gaussians(rows).merged()
-            means, covariances = merged.means[0], merged.covariances[0]
-            dof = fit.joint.error_dof(rows, np.eye(fit.n_predictors))
+        """Take quantiles over the points of one Gaussian, which is widened to stand for a t."""
+        means, covariances, dof = _moments_and_dof(fit, rows)
         covariances = covariances * np.reshape(widening(dof, level), (-1, 1, 1))
         tails = [(1 - level) / 2, (1 + level) / 2]
         ends = np.empty((len(rows), len(self.coding), 2))
-        for run, draws in eta_draws(
-            means, covariances, self.coding, _n_points(fit), few_below=-1.0
-        ):
+        for run, draws in eta_draws(means, covariances, self.coding, self.n_points, few_below=-1.0):
             logs = log_softmax(draws + shifts[:, None], axis=1)
-            if fit.scales is None:
-                with np.errstate(invalid="ignore"):  # between two logs of 0
-                    quantiles = np.exp(np.nan_to_num(np.quantile(logs, tails, axis=2), nan=-np.inf))
-            else:
-                quantiles = np.quantile(np.exp(logs), tails, axis=2, method="hazen")
-            ends[run] = np.moveaxis(quantiles, 0, 2)
+            with np.errstate(invalid="ignore"):  # between two logs of 0
+                quantiles = np.quantile(logs, tails, axis=2, method=self.quantile_rule)
+            ends[run] = np.moveaxis(np.exp(np.nan_to_num(quantiles, nan=-np.inf)), 0, 2)
         return ends
 
     def coefficients(self, fit: RegressionFit, layout: Layout, level: float) -> Columns:
-        if fit.scales is None:
+        if np.array_equal(self.contrasts(), np.eye(fit.n_predictors)):
+            tables = [
+                predictor_table(fit, layout, level, number, LOGIT.ratio)
+                for number in range(fit.n_predictors)
+            ]
+            terms, *_ = [table.pop("term") for table in tables]
+        else:
             tables = self._contrast_tables(fit, layout, level)
-            return stacked(layout.terms, tables, "class", layout.outcomes[-len(tables) :])
-        tables = [
-            predictor_table(fit, layout, level, number, "odds_ratio")
-            for number in range(fit.n_predictors)
-        ]
-        terms, *_ = [table.pop("term") for table in tables]
-        return stacked(terms, tables, "class", layout.outcomes[1:])
+            terms = layout.terms
+        return stacked(terms, tables, "class", layout.outcomes[-len(tables) :])
 
     def _contrast_tables(self, fit: RegressionFit, layout: Layout, level: float) -> list[Columns]:
         """Tabulate each reported predictor, where the free ones are in another coding."""
         estimates = self.raw(fit, layout, baseline=True)[:, layout.reported]
         variances = np.full_like(estimates, np.nan)
-        dofs: Array = np.full(len(estimates), _dense_dof(fit))
+        dofs: Array = np.full(len(estimates), np.inf)
+        if fit.responses[0].posterior is not None:
+            variances = row_squares(self.raw_root(fit, layout, baseline=True))[:, layout.reported]
+            variances[variances == 0] = np.nan
+            dofs = _contrast_dofs(fit, layout)
         test = ""
         if self.has_tests(fit):
             test = "z" if np.isinf(dofs).all() else "t"
-        if (posterior := fit.responses[0].posterior) is not None:
-            variances = row_squares(self.raw_root(fit, layout, baseline=True))[:, layout.reported]
-            variances[variances == 0] = np.nan
-        if getattr(posterior, "imputations", None) is not None:
-            (predictor,) = fit.predictors()
-            weights = predictor.of_raw(layout, np.eye(layout.n_slopes + 1)[layout.reported])
-            dofs = np.reshape(predictor.spread(weights).dof, estimates.shape)
         return [
             estimate_table(
-                estimate, Mixture.single(variance, dof), level, test=test, ratio="odds_ratio"
+                estimate, Mixture.single(variance, dof), level, test=test, ratio=LOGIT.ratio
             )
             for estimate, variance, dof in zip(estimates, variances, dofs, strict=True)
         ]
@@ -148,6 +143,7 @@ class ManyClasses(NominalClasses):
         dispersions: Vector,
         rng: np.random.Generator,
     ) -> Columns:
+        """Return the draws of each further class's coefficients, under labelled names."""
         return {
             labelled(name, term): values
             for name, (formula, place) in zip(fit.stacking.names, layout.further, strict=True)
@@ -156,38 +152,45 @@ class ManyClasses(NominalClasses):
             )
         }
 
-    def sample(
-        self, fit: RegressionFit, layout: Layout, n: int, rng: np.random.Generator
-    ) -> Columns:
-        """Return a table of draws, each of which has a row for every class after the first."""
-        table = super().sample(fit, layout, n, rng)
-        if fit.scales is None:
-            return table
-        labels = layout.outcomes[1:]
-        long: Columns = {}
-        for term in layout.terms:
-            by_class = [table.pop(labelled(label, term)) for label in ("", *labels[1:])]
-            long[term] = np.column_stack(by_class).ravel()
-        long |= {name: np.repeat(values, len(labels)) for name, values in table.items()}
-        return long | {"class_" if "class" in long else "class": ClassLabels(labels * n)}
 
-
-def _n_points(fit: RegressionFit) -> int:
-    return _SINGLE_GAUSSIAN_POINTS if fit.scales is None else LATENT_POINTS
-
-
-def _dense_eta(fit: RegressionFit, rows: Block) -> Matrix:
-    """Return the means of the free predictors, by row, where there are no groups."""
+def _plain_eta(fit: RegressionFit, rows: Block) -> Matrix:
+    """Return the means of the free predictors, by row, in a fit with no hyperparameters."""
     centred = fit.responses[0].centred.reshape(fit.n_predictors, -1)
     return rows.plus_offset(affine(rows.x, fit.centre[: centred.shape[1] - 1], centred.T))
 
 
-def _dense_moments(fit: RegressionFit, rows: Block) -> tuple[Matrix, Array]:
-    """Return those means and their covariances, under a posterior of a single component."""
+def _plain_predictors(fit: RegressionFit, rows: Block) -> RowGaussians:
+    """Return the posterior of each row's free predictors in such a fit."""
     centre = fit.centre[: fit.stacking.widths[0]]
-    return _dense_eta(fit, rows), eta_covariances(rows.x, centre, gaussian_root(fit))
+    covariances = eta_covariances(rows.x, centre, gaussian_root(fit))
+    return RowGaussians(np.ones(1), _plain_eta(fit, rows)[None], covariances[None])
 
 
-def _dense_dof(fit: RegressionFit) -> float:
-    """Return the degrees of freedom of such a posterior, which clusters or imputation limit."""
-    return float(getattr(fit.responses[0].posterior, "dof", np.inf))
+def _predictors_to_average(fit: RegressionFit, rows: Block, *, plugs_in: bool) -> RowGaussians:
+    """Return a few Gaussians for each row. With estimates plugged in, new groups still vary."""
+    if fit.scales is None:
+        return _plain_predictors(fit, rows)
+    whole, of_new_groups = fit.joint.of_rows(rows)
+    return (of_new_groups if plugs_in else whole).merged(fit.joint.pools)
+
+
+def _moments_and_dof(fit: RegressionFit, rows: Block) -> tuple[Matrix, Array, Vector | float]:
+    """Return the means and covariances of each row's predictors, and their degrees of freedom."""
+    dof: Vector | float
+    if fit.scales is None:
+        single = _plain_predictors(fit, rows)
+        dof = fit.require_posteriors()[0].dof
+    else:
+        single = fit.row_gaussians(rows).merged()
+        dof = fit.joint.error_dof(rows, np.eye(fit.n_predictors))
+    return single.means[0], single.covariances[0], dof
+
+
+def _contrast_dofs(fit: RegressionFit, layout: Layout) -> Array:
+    """Return the degrees of freedom by reported predictor and, after imputation, by term too."""
+    posterior = cast(SharedBasis, fit.require_posteriors()[0])
+    if posterior.imputations is None:
+        return np.full(fit.n_predictors, posterior.dof)
+    (predictor,) = fit.predictors()
+    weights = predictor.of_raw(layout, np.eye(layout.n_slopes + 1)[layout.reported])
+    return np.reshape(predictor.spread(weights).dof, (fit.n_predictors, -1))

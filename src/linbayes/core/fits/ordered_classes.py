@@ -27,6 +27,7 @@ class OrderedClasses(Classes):
         return Ordinal(self.class_weights, link=link_of(fit))
 
     def log_proba_of_piece(self, fit: RegressionFit, rows: Block) -> Matrix:
+        """Average the chance of passing each cut point, and take differences of those."""
         means, variances, _ = fit.joint.of_cut_points(rows)
         if fit.classical:  # at the estimates, but a new group's effect is unknown
             variances = 0 * variances + np.reshape(fit.posterior.new_variances(rows), (1, -1, 1))
@@ -44,7 +45,7 @@ class OrderedClasses(Classes):
         outer = np.where(is_low, below[:, 1:], above[:, :-1])
         gaps = np.minimum(np.where(is_low, below[:, :-1], above[:, 1:]) - outer, -1e-9)
         logs = np.column_stack([below[:, 0], outer + np.log(-np.expm1(gaps)), above[:, -1]])
-        family = fit.whole_family
+        family = self.whole_family(fit)
         if family.present.all():
             return log_softmax(logs)
         of_every_class = np.log(family.with_unseen(np.ones(logs.T.shape))).T
@@ -85,13 +86,13 @@ class OrderedClasses(Classes):
                 by_class.append(link.inverse(past_lower))
             else:
                 by_class.append(link.between(past_lower, past_upper))
-        proba = fit.whole_family.with_unseen(np.array(by_class)).transpose(2, 0, 1)
+        proba = self.whole_family(fit).with_unseen(np.array(by_class)).transpose(2, 0, 1)
         tails = [(1 - level) / 2, (1 + level) / 2]
         return np.moveaxis(np.quantile(proba, tails, axis=2, method="hazen"), 0, 2)
 
     def row_terms(self, fit: RegressionFit, rows: Block, eta: Matrix) -> tuple[Matrix, Array]:
         """Return the terms in η alone, which moves both of the cut points around a row."""
-        family = fit.whole_family
+        family = self.whole_family(fit)
         y = family.prepared(rows)
         passing = eta[0] + np.take_along_axis(eta[1:], family.constants_of(y), axis=0)
         gradients, hessians = joint_terms(family, y, passing)

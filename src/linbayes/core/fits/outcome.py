@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from linbayes.core.families.family import Family
+from linbayes.core.families.family import Family, Responses
 from linbayes.core.fits import draws, tables
 from linbayes.core.fits.fit import Columns, stacked
 from linbayes.core.integration.mixture import Mixture
@@ -19,6 +19,9 @@ from linbayes.core.summaries.blocks import Block, one_response
 from linbayes.core.summaries.layout import Layout
 
 if TYPE_CHECKING:
+    from linbayes.core.families.joint import Compound
+    from linbayes.core.families.ordinal import Ordinal
+    from linbayes.core.families.softmax import Softmax
     from linbayes.core.fits.classes import Classes
     from linbayes.core.fits.hazards import Baseline
     from linbayes.core.fits.regression import RegressionFit
@@ -83,7 +86,7 @@ class Outcome(ABC):
         family = fit.whole_family.at(fit.row_dispersions(dispersions, rows))
         if fit.n_predictors == 1:
             return np.asarray(family.link.inverse(eta[0] + family.mean_shift()))
-        means = family.means(eta)
+        means = cast("Compound | Ordinal | Softmax", family).means(eta)
         return np.asarray(means[0]) if len(means) == 1 else np.zeros((len(rows), 0))
 
     def row_terms(self, fit: RegressionFit, rows: Block, eta: Matrix) -> tuple[Matrix, Array]:
@@ -160,7 +163,7 @@ class Outcome(ABC):
         return draws.named_dispersions(fit, dispersions)
 
 
-def joint_terms(family: Family, y: Array, eta: Matrix) -> tuple[Matrix, Array]:
+def joint_terms(family: Family, y: Responses, eta: Matrix) -> tuple[Matrix, Array]:
     """Return the gradient and the Hessian of each row's loss, with the rows on the first axis."""
     _, gradients, curvatures = family.terms(y, eta, True)
     assert curvatures is not None

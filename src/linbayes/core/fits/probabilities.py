@@ -45,7 +45,7 @@ def averaged_log_proba(
 def mixed_log_proba(
     link: ProbabilityLink, means: Matrix, variances: Matrix, weights: Vector, predictive: str
 ) -> Matrix:
-    """Return the same over a mixture of Gaussians, whose components are on the last axis."""
+    """Return `averaged_log_proba` over a mixture, whose components are on the last axis."""
     logs = averaged_log_proba(link, means.ravel(), variances.ravel(), predictive)
     if len(weights) == 1:
         return logs

@@ -159,8 +159,8 @@ class RegressionFit(Fit):
         return Stacking((), (len(self.centre),), owners)
 
     @cached_property
-    def whole_family(self) -> Any:
-        """The family that takes all the predictors, whose methods depend on the outcome."""
+    def whole_family(self) -> Family:
+        """The family that takes all the predictors."""
         return self.outcome.whole_family(self)
 
     @property

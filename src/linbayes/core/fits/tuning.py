@@ -55,6 +55,7 @@ class Scorecard:
 
 
 def _ratio(above: Vector, below: Vector) -> Vector:
+    """Divide, with 0 wherever the divisor is 0."""
     return np.divide(above, below, out=np.zeros(len(below)), where=below > 0)
 
 

@@ -20,6 +20,7 @@ from linbayes.core.common.labels import find_label, label_of
 from linbayes.core.common.notices import Notice, announce
 from linbayes.core.decision.loss import Loss, as_loss, switching_costs
 from linbayes.core.families.softmax import Softmax
+from linbayes.core.fits.classes import link_of
 from linbayes.core.fits.densities import GaussianFit
 from linbayes.core.fits.fit import Fit, linear
 from linbayes.core.linalg.arrays import EPS, Matrix, Vector, column_norms, finite_array
@@ -160,7 +161,9 @@ def boundary_of(
     if layout.offset or layout.has_scales:
         raise InputError("With an offset, groups or smooths, a boundary has no equation. Plot it.")
     (predictor,) = linear(fit).predictors()
-    if stakes[a] != stakes[b] and linear(fit).classes.predictive != "plugin":
+    link = link_of(linear(fit))
+    is_symmetric = stakes[a] == stakes[b] and link.mirrored is link
+    if not is_symmetric and linear(fit).classes.predictive != "plugin":
         text = (
             "This boundary is at the posterior mean. Decisions average over the posterior, so "
             "their own boundary bends away from it where the model is unsure."
@@ -168,7 +171,8 @@ def boundary_of(
         announce([Notice("data", text)])
     coding = cast(Softmax, predictor.family).coding
     raw = layout.raw((coding[a] - coding[b]) @ predictor.centred, predictor.centre)
-    raw[0] += math.log(stakes[a] / stakes[b])
+    sign = 1 if a > b else -1  # the link is of the later class's probability
+    raw[0] -= sign * link.from_log_odds(sign * math.log(stakes[b] / stakes[a]))
     return _hyperplane((classes[a], classes[b]), layout.names, raw[1:], float(raw[0]))
 
 

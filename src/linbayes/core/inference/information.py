@@ -11,6 +11,7 @@ from typing import TypeAlias, cast
 
 import numpy as np
 
+from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.family import Family
 from linbayes.core.families.joint import Compound
 from linbayes.core.families.scalar import OnePredictor
@@ -69,7 +70,7 @@ def roots_with_scale(predictor: Predictor, rows: Block, dispersion: float, watch
 
 def _expected_curvatures(family: Family, eta: Matrix) -> Matrix:
     """Return the expectation of the loss's second derivative, at each value of a single η."""
-    if isinstance(family, OnePredictor):
+    if isinstance(family, OnePredictor | Binomial):
         return np.broadcast_to(family.information(eta), eta.shape)
     # Under a canonical link, the curvature is free of the response.
     curvatures = family.terms(np.zeros(eta.size), eta.reshape(1, -1), True)[2]

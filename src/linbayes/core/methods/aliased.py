@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 
 from linbayes.core.common.notices import Notice, dependent_columns
-from linbayes.core.fits.fit import Fit
+from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.solvers.absorbed import Absorbed
 from linbayes.core.solvers.problem import Problem
 from linbayes.core.summaries.blocks import Block, Source
@@ -39,18 +39,19 @@ def aliased_with_levels(levels: LevelMoments, layout: Layout) -> list[Notice]:
     return _notices(within, "") if layout.large.rest.n_slopes else []
 
 
-def aliased_in_fit(fit: Fit, source: Source) -> Iterator[Notice]:
+def aliased_in_fit(fit: RegressionFit, source: Source) -> Iterator[Notice]:
     """Name the aliased columns of a regression's main formula, and of each further formula.
 
     The main formula is judged from whichever summary the fit keeps. One that keeps none is judged
     by a new pass over the rows, but only if further formulas need such passes anyway.
     """
     layout = source.layout
-    levels, sums = getattr(fit, "levels", None), getattr(fit, "sums", None)
-    if levels is not None:
-        yield from aliased_with_levels(levels, layout)
-    elif moments := sums.column_summary.moments if sums else getattr(fit, "moments", None):
-        yield from aliased_columns(moments, layout)
+    if fit.levels is not None:
+        yield from aliased_with_levels(fit.levels, layout)
+    elif fit.sums is not None:
+        yield from aliased_columns(fit.sums.column_summary.moments, layout)
+    elif fit.moments is not None:
+        yield from aliased_columns(fit.moments, layout)
     elif layout.formulas:
         yield from aliased_columns(_moments(source, layout), layout)
     for number, (label, further_layout) in enumerate(layout.formulas.items()):

@@ -18,6 +18,7 @@ from linbayes.core.inference.excess_variance import has_variance_function
 from linbayes.core.latent.gaussian_scales import require_replicates
 from linbayes.core.linalg.span import varies
 from linbayes.core.methods.default_rules import n_basis_columns
+from linbayes.core.methods.event_counts import count_events
 from linbayes.core.methods.family_method import FamilyMethod
 from linbayes.core.methods.latent import LatentModel
 from linbayes.core.methods.latent_fit import with_level_columns
@@ -28,7 +29,7 @@ from linbayes.core.methods.lifetimes import (
     whole_periods,
     with_periods,
 )
-from linbayes.core.methods.method import count_events, refuse_update, scale_sentences
+from linbayes.core.methods.method import refuse_update, scale_sentences
 from linbayes.core.methods.prior_sentences import (
     basis_sentence,
     has_shrunk,

@@ -26,10 +26,11 @@ from linbayes.core.methods.baseline import (
     with_random_walk,
 )
 from linbayes.core.methods.default_rules import WIDENING
+from linbayes.core.methods.event_counts import count_events
 from linbayes.core.methods.hazards import HazardMethod, last_times
 from linbayes.core.methods.latent import LatentModel
 from linbayes.core.methods.latent_prior import prior_for_rows
-from linbayes.core.methods.method import count_events, refuse_update, scale_sentences
+from linbayes.core.methods.method import refuse_update, scale_sentences
 from linbayes.core.methods.prior_sentences import prior_sentence
 from linbayes.core.methods.strategy_sentences import strategy_sentences
 from linbayes.core.priors.stated import Prior, names_a_power

@@ -11,8 +11,9 @@ from linbayes.core.common.notices import Notice
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.methods.conjugate import fit_conjugate
 from linbayes.core.methods.default_rules import FLAT_NOISE, WIDEST_WITH_BASES, n_basis_columns
+from linbayes.core.methods.linear_method import LinearMethod
 from linbayes.core.methods.linear_posterior import fit_fixed, fit_shrinking
-from linbayes.core.methods.method import LinearMethod, Method, refuse_update, scale_sentences
+from linbayes.core.methods.method import Method, refuse_update, scale_sentences
 from linbayes.core.methods.ols import fit_least_squares
 from linbayes.core.methods.prior_sentences import SHRINK, basis_sentence, noise_sentence
 from linbayes.core.methods.strategy_sentences import strategy_sentences

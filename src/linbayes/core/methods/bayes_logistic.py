@@ -14,8 +14,9 @@ import numpy as np
 
 from linbayes.core.common.notices import Notice
 from linbayes.core.families.binomial import Binomial
-from linbayes.core.families.softmax import Softmax, class_family
-from linbayes.core.fits.classes import NominalClasses, Normal, TwoClasses
+from linbayes.core.families.links import LOGIT
+from linbayes.core.families.softmax import Softmax
+from linbayes.core.fits.classes import Normal, TwoClasses
 from linbayes.core.fits.history import History
 from linbayes.core.fits.logistic import (
     gaussian_posterior,
@@ -29,8 +30,8 @@ from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.inference.importance import OTHER_ROWS, check_posterior
 from linbayes.core.latent.strategy import WIDEST_POSTERIOR, Sizes, choose_strategy
 from linbayes.core.methods.aliased import aliased_columns, aliased_with_levels
+from linbayes.core.methods.class_method import NominalRegression, require_two_classes
 from linbayes.core.methods.class_prior import (
-    INTERCEPT_SD,
     ClassPrior,
     first_posterior,
     shrinks,
@@ -40,13 +41,7 @@ from linbayes.core.methods.classes import class_summary, classes_fit, classes_mo
 from linbayes.core.methods.default_rules import WIDEST_WITH_BASES, n_basis_columns
 from linbayes.core.methods.latent import LatentModel
 from linbayes.core.methods.latent_fit import with_level_columns
-from linbayes.core.methods.logistic import odds_sentence
-from linbayes.core.methods.method import (
-    ClassMethod,
-    refuse_update,
-    require_two_classes,
-    scale_sentences,
-)
+from linbayes.core.methods.method import refuse_update, scale_sentences
 from linbayes.core.methods.no_scales import PlainModel
 from linbayes.core.methods.prior_sentences import basis_sentence, class_prior_sentence, has_shrunk
 from linbayes.core.methods.strategy_sentences import strategy_sentences
@@ -68,12 +63,19 @@ _MOST_STEPS = 10_000
 
 
 @dataclass(frozen=True)
-class BayesLogistic(ClassMethod[RegressionFit]):
+class BayesLogistic(NominalRegression):
     """The method of `bayes-logistic`."""
 
     prior: ClassPrior
     method: str
     predictive: str
+
+    def __post_init__(self) -> None:
+        if self.predictive == "probit" and self.link is not LOGIT:
+            raise InputError(
+                'predictive="probit" is a shortcut for averaging the logit link, so it can\'t go '
+                f'with link="{self.link.name}". Drop predictive.'
+            )
 
     @property
     def _stated(self) -> Prior | None:
@@ -101,12 +103,12 @@ class BayesLogistic(ClassMethod[RegressionFit]):
         return True
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
-        prior = class_prior_sentence(self.prior, fit.responses[0].stats)
+        prior = class_prior_sentence(self.prior, fit)
         has_learned = self._has_learned_bases(fit, layout)
         if (has_learned or self.prior is None) and not has_shrunk(fit):
             prior += basis_sentence(layout, learned=has_learned)
         return [
-            odds_sentence(layout),
+            self.scale_sentence(layout),
             prior,
             *scale_sentences(layout),
             *strategy_sentences(fit.strategy),
@@ -149,7 +151,9 @@ class BayesLogistic(ClassMethod[RegressionFit]):
     ) -> PosteriorCheck:
         layout, source = source.layout, source.kept()
         if needs_stacking(layout):
-            return classes_model(source, self.prior, self.method).model.check(fit, draws, seed)
+            return classes_model(self.link, source, self.prior, self.method).model.check(
+                fit, draws, seed
+            )
         if not self._has_learned_bases(fit, layout):
             return check_posterior(fit, source, draws, seed)
         tally = Tally.of(source)
@@ -158,7 +162,7 @@ class BayesLogistic(ClassMethod[RegressionFit]):
         if self._is_by_level(layout):
             model = self._model_by_level(source, tally)
             return model.check(model.fit(widen=self.prior is None), draws, seed)
-        model = classes_model(source, self.prior, self.method).model
+        model = classes_model(self.link, source, self.prior, self.method).model
         moments = model.problem.prior.predictors[0].column_summary.moments
         return model.check(replace(fit, moments=moments), draws, seed)
 
@@ -185,7 +189,7 @@ class BayesLogistic(ClassMethod[RegressionFit]):
         return self._fit_gaussian(source, tally, None, names_aliases=not partial)
 
     def _fit_latent(self, source: Source, tally: Tally) -> RegressionFit:
-        stacked = classes_model(source, self.prior, self.method)
+        stacked = classes_model(self.link, source, self.prior, self.method)
         fit = stacked.model.fit(widen=self.prior is None)
         return classes_fit(fit, stacked.stacking, tally.weights, self.predictive)
 
@@ -194,7 +198,7 @@ class BayesLogistic(ClassMethod[RegressionFit]):
     ) -> RegressionFit:
         """Fit a model that has no hyperparameters to integrate over, or update any earlier fit."""
         layout = source.layout
-        family = class_family(len(layout.outcomes))
+        family = self.family_for(layout)
         if previous is not None:  # it may code the classes in another way
             family = cast(Binomial | Softmax, previous.whole_family)
         weights, n_rows = tally.weights, int(tally.rows.sum())
@@ -245,6 +249,7 @@ class BayesLogistic(ClassMethod[RegressionFit]):
             posterior.mean.reshape(family.n_predictors, -1),
             gaussian_posterior(posterior.root),
             stats | result.stats,
+            link=self.link,
             method=posterior.strategy.approximation.value,
             strategy=posterior.strategy,
             n_rows=n_rows,
@@ -253,7 +258,10 @@ class BayesLogistic(ClassMethod[RegressionFit]):
         return fit if previous is None else _with_marginal_priors(fit, previous)
 
     def _model_by_level(self, source: Source, tally: Tally) -> LatentModel:
-        return LatentModel.by_level(Binomial(), source, self.method, class_summary(tally.weights))
+        family = self.family_for(source.layout)
+        return LatentModel.by_level(
+            family, source, self.method, class_summary(family, tally.weights)
+        )
 
     def _fit_by_level(self, source: Source, tally: Tally) -> RegressionFit:
         """Fit a large category as a grouping, and report it as the design's own columns."""
@@ -267,7 +275,7 @@ class BayesLogistic(ClassMethod[RegressionFit]):
         if not n_basis_columns(layout):
             plain_root = model.problem.prior.predictors[0].dense.basis
             no_loadings = np.zeros((large.n_levels, plain_root.shape[1]))
-            level_sds = np.full(large.n_levels, LEVEL_SD)
+            level_sds = np.full(large.n_levels, LEVEL_SD * self.link.unit)
             root, sds = contrast_root(large.columns.start, plain_root, no_loadings, level_sds)
             prior = Normal(np.zeros(len(response.centred)), root, sds)
         outcome = TwoClasses(
@@ -284,6 +292,7 @@ class BayesLogistic(ClassMethod[RegressionFit]):
             response.centred[None],
             response.posterior,
             response.stats | {"n_iter": math.nan},
+            link=self.link,
             method=fit.method,
             strategy=fit.strategy,
             n_rows=fit.n_rows,
@@ -299,12 +308,13 @@ class BayesLogistic(ClassMethod[RegressionFit]):
                 'With a Prior, "shrink", categories, interactions or powers, this model takes at '
                 f"most {WIDEST_POSTERIOR:,} coefficients. Use penalised logistic regression."
             )
-        family = class_family(len(layout.outcomes))
+        family = self.family_for(layout)
         mean, sd = column_moments(source)
         centre = mean if layout.intercept else np.zeros(len(mean))
         shift = needed_shift(centre, sd, everything=not source.sparse)
         likelihood = Likelihood(family, layout.names, centre, shift)
-        of_one = np.append(INTERCEPT_SD**-2 if layout.intercept else 0.0, (sd / SLOPE_SD) ** 2)
+        of_intercept = self.link.intercept_sd**-2 if layout.intercept else 0.0
+        of_one = np.append(of_intercept, (sd / (SLOPE_SD * self.link.unit)) ** 2)
         precision = np.tile(of_one, family.n_predictors)
         free = np.flatnonzero(precision)
         objective = Objective(source, likelihood, free, precision[free])
@@ -330,6 +340,7 @@ class BayesLogistic(ClassMethod[RegressionFit]):
             objective.coefficients(mode.point),
             None,
             {"log_evidence": math.nan, "n_iter": history.n_iter},
+            link=self.link,
             method=strategy.approximation.value,
             strategy=strategy,
             n_rows=int(tally.rows.sum()),
@@ -343,13 +354,20 @@ def _as_one_gaussian(latent: RegressionFit, layout: Layout) -> RegressionFit:
     (response,) = latent.responses
     (predictor,) = latent.predictors()
     converged = all(notice.kind != "convergence" for notice in latent.notices)
+    outcome = unordered_classes(
+        cast(Binomial | Softmax, latent.whole_family).coding,
+        class_weights=latent.class_weights,
+        predictive=latent.classes.predictive,
+        converged=converged,
+    )
     fit = logistic_fit(
         layout,
-        replace(cast(NominalClasses, latent.classes), converged=converged),
+        outcome,
         predictor.centre,
         predictor.centred,
         gaussian_posterior(latent.posterior.root(classical=False)),
         response.stats | {"n_iter": math.nan},
+        link=latent.family.link,
         method=latent.method,
         strategy=latent.strategy,
         n_rows=latent.n_rows,

@@ -1,6 +1,7 @@
 """A classifier's prior on its slopes: weak, stated, or with one scale that the rows decide.
 
-Priors and posteriors here are Gaussians over each predictor's [value at the centre, slopes].
+Priors and posteriors here are Gaussians over each predictor's [value at the centre, slopes]. The
+slopes' sd is in logits, and the link's unit converts it.
 """
 
 from __future__ import annotations
@@ -12,7 +13,6 @@ from typing import TypeAlias
 
 import numpy as np
 
-from linbayes.core.families.links import LOGIT
 from linbayes.core.fits.classes import Normal, gaussian_root
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.latent.slope_scale import SlopeScale
@@ -34,7 +34,6 @@ from linbayes.core.summaries.layout import Layout
 
 ClassPrior: TypeAlias = Prior | str | None
 
-INTERCEPT_SD = LOGIT.intercept_sd
 _FEWEST_COLUMNS = 10  # from which the default may learn a scale
 _SETTLED = 0.05  # a change in the log of that scale, at which the refits stop
 _MOST_FITS = 20
@@ -87,10 +86,10 @@ def _weak_prior(model: PlainModel, stated: Prior | None, n_informative: float) -
     unit, terms = owned_root(model.moments, layout, n_informative)
     if stated is None:
         require_digits(unit, terms, model.moments, layout)
-    slopes = SLOPE_SD * as_matrix(unit)
+    slopes = SLOPE_SD * model.family.link.unit * as_matrix(unit)
     n_intercepts = int(layout.intercept)
     root = np.zeros((len(slopes) + 1, slopes.shape[1] + n_intercepts))
-    root[0, :n_intercepts] = INTERCEPT_SD
+    root[0, :n_intercepts] = model.family.link.intercept_sd
     root[1:, n_intercepts:] = slopes
     mean = np.zeros(len(root))
     if stated is not None:
@@ -203,7 +202,8 @@ def updated_posterior(
     """
     (earlier,) = previous.responses
     root = gaussian_root(previous)
-    woken = _woken_root(model, root, earlier.stats.get("slope_sd", SLOPE_SD))
+    slope_sd = earlier.stats.get("slope_sd", SLOPE_SD)
+    woken = _woken_root(model, root, slope_sd * model.family.link.unit)
     prior = Normal(earlier.centred, np.hstack([root, woken]))
     first = previous.classes.prior
     if first is None:  # the earlier posterior may be a mixture, whose root has many columns

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress, pairwise
-from typing import Any, Self, cast
+from typing import Self, cast
 
 from linbayes.core.common.notices import Notice
 from linbayes.core.families.binomial import Binomial
-from linbayes.core.families.ordinal import CUT_SD, Ordinal
+from linbayes.core.families.family import Family
+from linbayes.core.families.ordinal import Ordinal
+from linbayes.core.families.probability_link import ProbabilityLink
+from linbayes.core.fits.classes import LATENT_POINTS, link_of
 from linbayes.core.fits.logistic import unordered_classes
 from linbayes.core.fits.many_classes import against_first
 from linbayes.core.fits.ordered_classes import OrderedClasses
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.linalg.arrays import Vector
+from linbayes.core.methods.class_method import ClassRegression, require_two_classes
 from linbayes.core.methods.class_prior import (
     ClassPrior,
     outside_commonest,
@@ -25,16 +29,14 @@ from linbayes.core.methods.class_prior import (
 from linbayes.core.methods.laplace import estimated_scale_sentences, flat_prior, with_errors
 from linbayes.core.methods.latent_prior import prior_for_rows, with_skewed_apart
 from linbayes.core.methods.method import (
-    ClassMethod,
     refuse_update,
-    require_two_classes,
     scale_sentences,
 )
 from linbayes.core.methods.prior_sentences import class_prior_sentence, has_shrunk
 from linbayes.core.methods.response_summary import ResponseSummary
 from linbayes.core.methods.stacked import Part, StackedModel
 from linbayes.core.methods.strategy_sentences import strategy_sentences
-from linbayes.core.priors.learned import with_one_scale
+from linbayes.core.priors.learned import SHARED_SCALE, with_one_scale
 from linbayes.core.priors.stated import Prior, names_a_power
 from linbayes.core.solvers.start import Tally
 from linbayes.core.summaries.blocks import Source
@@ -43,52 +45,65 @@ from linbayes.core.summaries.stacking import Stacking
 from linbayes.errors import InputError, listing, quoted
 
 
-def class_summary(class_weights: Vector, n_predictors: int = 1) -> ResponseSummary:
-    """Count the rows outside the commonest class that there are for each set of slopes."""
-    return ResponseSummary(outside_commonest(class_weights) / n_predictors)
+def class_summary(family: Family, class_weights: Vector) -> ResponseSummary:
+    """Return the link's unit, and the rows outside the commonest class for each set of slopes."""
+    n_predictors = 1 if isinstance(family, Ordinal) else family.n_predictors
+    return ResponseSummary(outside_commonest(class_weights) / n_predictors, family.link.unit)
 
 
-def _first_part(family: Any, source: Source, asked: ClassPrior, *, flat: bool, level: bool) -> Part:
+def _first_part(
+    family: Family, source: Source, asked: ClassPrior, *, flat: bool, level: bool
+) -> Part:
+    """Return the prior of the formula's coefficients. Without `level` they have no intercept."""
     if flat:
         return Part.of(*flat_prior(source), level=level)
     stated = asked if isinstance(asked, Prior) else None
     weights = Tally.of(source).weights
-    n_predictors = 1 if isinstance(family, Ordinal) else len(weights) - 1
-    summary = class_summary(weights, n_predictors)
+    summary = class_summary(family, weights)
     prior = prior_for_rows(family, source, stated, summary)
     if shrinks(asked, source.layout, weights):
         prior = replace(prior, dense=with_one_scale(prior.dense, level=source.layout.intercept))
         if asked is None:
             prior = with_skewed_apart(prior, source, summary.n_informative)
+        # A learned sd is multiplied by the unit, which the weak prior's columns hold already.
+        units = [prior.unit if owner == SHARED_SCALE else 1.0 for owner in prior.dense.owners]
+        prior = replace(prior, dense=replace(prior.dense, basis=prior.dense.basis / units))
     return Part.of(prior, level=level)
 
 
 def needs_stacking(layout: Layout) -> bool:
+    """Say whether unordered classes need a latent model, with a design for each predictor."""
     return layout.has_scales or (layout.offset and len(layout.outcomes) > 2)
 
 
 def classes_model(
-    source: Source, asked: ClassPrior, method: str, *, flat: bool = False
+    link: ProbabilityLink, source: Source, asked: ClassPrior, method: str, *, flat: bool = False
 ) -> StackedModel:
-    size = len(source.layout.outcomes)
-    family = Binomial() if size == 2 else against_first(size)
-    parts = [_first_part(family, source, asked, flat=flat, level=True)] * (size - 1)
-    return StackedModel.of(family, source, Stacking.of_classes(source.layout), parts, method)
+    """Return the latent model of unordered classes. With `flat` priors, it is for a maximum."""
+    n_classes = len(source.layout.outcomes)
+    family = Binomial(link=link) if n_classes == 2 else against_first(n_classes)
+    parts = [_first_part(family, source, asked, flat=flat, level=True)] * (n_classes - 1)
+    stacking = Stacking.of_classes(source.layout)
+    return StackedModel.of(family, source, stacking, parts, method, 1.0 if flat else link.unit)
 
 
 def classes_fit(
     fit: RegressionFit, stacking: Stacking, weights: Vector, predictive: str
 ) -> RegressionFit:
-    """Make a latent fit a classifier, whose predictors are log odds against the first class."""
+    """Make a latent fit a classifier, whose predictors set each class against the first."""
     coding = against_first(len(weights)).coding
-    outcome = unordered_classes(coding, class_weights=weights, predictive=predictive)
+    outcome = unordered_classes(
+        coding, n_points=LATENT_POINTS, class_weights=weights, predictive=predictive
+    )
     several = stacking if stacking.names else None
-    return replace(fit, family=Binomial(), outcome=outcome, several=several)
+    return replace(fit, family=Binomial(link=link_of(fit)), outcome=outcome, several=several)
 
 
 @dataclass(frozen=True)
-class OrdinalLikelihood(ClassMethod[RegressionFit]):
-    order: Any
+class OrdinalLikelihood(ClassRegression):
+    """The method of `ordinal`, which fits the cumulative link model by maximum likelihood."""
+
+    order: Collection[object] | None  # the labels from the lowest up, until the design has them
 
     is_ordinal = True
 
@@ -107,26 +122,33 @@ class OrdinalLikelihood(ClassMethod[RegressionFit]):
             raise InputError(f"The {self.name} model has cut points, and no intercept to remove.")
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
+        if self.link.ratio:
+            meaning = "Each odds ratio is the factor on the odds of a higher class for one unit"
+        else:
+            scale = self.link.scale
+            meaning = f"Coefficients are on the {scale} scale of the chance of a higher class"
         return [
             f"The order is {' < '.join(map(quoted, layout.outcomes))}.",
-            "Each odds ratio is the factor on the odds of a higher class for one unit, at any cut "
-            "point.",
+            f"{meaning}, at any cut point.",
             *(estimated_scale_sentences(fit, layout) if fit.classical else ()),
         ]
 
     def _model(self, source: Source, asked: ClassPrior, method: str, *, flat: bool) -> StackedModel:
-        require_two_classes(source, tally := Tally.of(source))
-        family = Ordinal(tally.weights)
+        """Return the latent model, whose predictors are η and a constant for each cut point."""
+        tally = Tally.of(source)
+        require_two_classes(source, tally)
+        family = Ordinal(tally.weights, link=self.link)
         cuts = [
             "|".join(pair) for pair in pairwise(compress(source.layout.outcomes, family.present))
         ]
         parts = [_first_part(family, source, asked, flat=flat, level=False)]
-        parts += [Part.constant(CUT_SD, flat=flat)] * len(cuts)
-        return StackedModel.of(
-            family, source, Stacking.of(source.layout, cuts, len(cuts)), parts, method
-        )
+        parts += [Part.constant(self.link.intercept_sd, flat=flat)] * len(cuts)
+        stacking = Stacking.of(source.layout, cuts, len(cuts))
+        unit = 1.0 if flat else self.link.unit
+        return StackedModel.of(family, source, stacking, parts, method, unit)
 
     def _fitted(self, source: Source) -> tuple[RegressionFit, StackedModel]:
+        """Return the latent fit, which has no outcome yet, and its model."""
         model = self._model(source, None, "laplace", flat=True)
         fit = model.estimated(self.name, model.maximum(errors=self.errors))
         return with_errors(fit, self.errors), model
@@ -135,7 +157,8 @@ class OrdinalLikelihood(ClassMethod[RegressionFit]):
         if previous is not None:
             raise refuse_update(self.name, "each cut point is")
         fit, model = self._fitted(source.kept())
-        family, notices = cast(Ordinal, fit.family), fit.notices
+        family = cast(Ordinal, fit.family)
+        notices = fit.notices
         if absent := [quoted(label) for label in compress(source.layout.outcomes, ~family.present)]:
             text = (
                 f"No row has the class {listing(absent)}, so its probability is taken as nearly 0."
@@ -143,12 +166,18 @@ class OrdinalLikelihood(ClassMethod[RegressionFit]):
             notices += (Notice("data", text),)
         outcome = OrderedClasses(class_weights=family.class_weights)
         return replace(
-            fit, family=Binomial(), outcome=outcome, several=model.stacking, notices=notices
+            fit,
+            family=self.response_family,
+            outcome=outcome,
+            several=model.stacking,
+            notices=notices,
         )
 
 
 @dataclass(frozen=True)
 class BayesOrdinal(OrdinalLikelihood):
+    """The method of `bayes-ordinal`."""
+
     prior: ClassPrior
 
     def centres_powers(self, layout: Layout) -> bool:
@@ -160,7 +189,7 @@ class BayesOrdinal(OrdinalLikelihood):
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
         return [
             *super().describe(fit, layout),
-            class_prior_sentence(self.prior, fit.responses[0].stats),
+            class_prior_sentence(self.prior, fit),
             *scale_sentences(layout),
             *strategy_sentences(fit.strategy),
         ]
@@ -175,9 +204,9 @@ class BayesOrdinal(OrdinalLikelihood):
     def check(
         self, fit: RegressionFit, source: Source, draws: int, seed: int | None
     ) -> PosteriorCheck:
-        found = self._model(source.kept(), self.prior, "corrected", flat=False).model.check(
+        check = self._model(source.kept(), self.prior, "corrected", flat=False).model.check(
             fit, draws, seed
         )
         return replace(
-            found, log_evidence=found.log_evidence + math.lgamma(fit.stacking.n_cuts + 1)
+            check, log_evidence=check.log_evidence + math.lgamma(fit.stacking.n_cuts + 1)
         )

@@ -6,14 +6,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from linbayes.core.common.notices import Notice
 from linbayes.core.families.composed import composed
 from linbayes.core.families.joint import Compound
-from linbayes.core.families.ordinal import CUT_SD, LOWER_CUT, UPPER_CUT
+from linbayes.core.families.ordinal import LOWER_CUT, UPPER_CUT
 from linbayes.core.families.precise import WithPrecisions
 from linbayes.core.families.response import Response
 from linbayes.core.families.scalar import OnePredictor, Scalar
@@ -51,43 +51,61 @@ _POWER_SD = 1.7  # which makes the power nearly uniform
 _NO_DISPERSION = 1e-5  # the share that it adds to a typical count's variance
 
 
-def _ends(response: Response, block: Block) -> tuple[float, ...]:
+class _Sums(NamedTuple):
+    """The weight of all rows and of those at each end of the response's range, and its total."""
+
+    weight: float
+    at_low: float
+    at_high: float
+    total: float
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.weight
+
+
+def _block_sums(response: Response, block: Block) -> tuple[float, ...]:
     y = block.y.reshape(len(block))
-    each = np.array([np.ones(len(y)), y == response.low, y == response.high, y])
-    return tuple(block.weighted(each).sum(axis=1).tolist())
+    terms = np.array([np.ones(len(y)), y == response.low, y == response.high, y])
+    return tuple(block.weighted(terms).sum(axis=1).tolist())
 
 
 @dataclass(frozen=True)
 class CompoundModel:
+    """A family's rows, with a predictor for the mean and for each further formula or constant."""
+
     name: str
     family: Scalar
-    likelihood: OnePredictor  # the same, or censored
+    likelihood: OnePredictor  # that family, or its censored form
     source: Source
     # Whether the level of the noise is a coefficient with a flat prior, in place of a scale.
     free_level: bool = False
     precisions: bool = False  # whether the rows have them
 
     @cached_property
-    def _sums(self) -> tuple[float, ...]:
-        """The rows' weight, that at each end of the response's range, and the response's total."""
-        return self.source.total(partial(_ends, self.family.response))
+    def _sums(self) -> _Sums:
+        return _Sums(*self.source.total(partial(_block_sums, self.family.response)))
 
     @cached_property
     def stacking(self) -> Stacking:
-        has_ends = (
-            (bool(n) for n in self._sums[1:3]) if self.family.response.closed else (False, False)
+        """The predictors. An end of the response's range has a cut point only if it has rows."""
+        closed = self.family.response.closed
+        constants = self.family.constants(
+            closed and self._sums.at_low > 0, closed and self._sums.at_high > 0
         )
-        constants = self.family.constants(*has_ends)
         return Stacking.of(
             self.source.layout, constants, len({LOWER_CUT, UPPER_CUT} & set(constants))
         )
 
     @property
     def _typical(self) -> float:
-        return self._sums[3] / self._sums[0] if isinstance(self.family, Tweedie) else 1.0
+        """The response about which a Tweedie dispersion is held while its power moves, or 1."""
+        return self._sums.mean if isinstance(self.family, Tweedie) else 1.0
 
     def _require_rows(self) -> None:
-        (weight, low, high, _), layout = self._sums, self.source.layout
+        """Refuse rows that leave some predictor nothing to be fitted to."""
+        weight, low, high, _ = self._sums
+        layout = self.source.layout
         for option in {"zeros", "hurdle"} & layout.formulas.keys():
             if not low:
                 raise InputError(
@@ -107,19 +125,23 @@ class CompoundModel:
             )
 
     def model(self, stated: Prior | None, method: str, *, flat: bool = False) -> StackedModel:
+        """Return the latent model, with `flat` priors if it is to be maximised."""
         self._require_rows()
-        source, base, design = self.source, self.likelihood, None
+        source = self.source
+        base = self.likelihood
+        design = None
         if flat:
             mean, design = flat_prior(source, in_units=base.link.linear)
         else:
             mean = prior_for_rows(base, source, stated)
         parts = [Part.of(mean, design)]
         parts += (
-            self._part(at, *own, flat, mean.unit)
-            for at, own in enumerate(source.layout.formulas.items())
+            self._part(number, name, formula, flat, mean.unit)
+            for number, (name, formula) in enumerate(source.layout.formulas.items())
         )
         for name in self.stacking.names[len(parts) - 1 :]:
-            parts.append(Part.constant(_POWER_SD if name == "power" else CUT_SD, flat=flat))
+            sd = _POWER_SD if name == "power" else base.link.intercept_sd  # else it is a cut point
+            parts.append(Part.constant(sd, flat=flat))
         if isinstance(base, Tweedie):
             base = replace(base, typical=self._typical)
         if self.precisions:
@@ -129,7 +151,8 @@ class CompoundModel:
             composed(base, self.stacking.names) if len(parts) > 1 or not base.log_concave else base
         )
         if "noise" in self.stacking.names and not flat:
-            family = replace(cast(Compound, family), noise_unit=mean.unit)
+            noise_unit = mean.unit if base.link.linear else 1.0
+            family = replace(cast(Compound, family), noise_unit=noise_unit)
         return StackedModel.of(
             family,
             source,
@@ -140,20 +163,25 @@ class CompoundModel:
             free_noise_level=self.free_level,
         )
 
-    def _part(self, at: int, name: str, layout: Layout, flat: bool, unit: float) -> Part:
-        """The level of the noise is the family's own dispersion, which has its own prior."""
-        rows, design = replace(self.source.map(partial(further_rows, at)), layout=layout), None
+    def _part(self, number: int, name: str, layout: Layout, flat: bool, unit: float) -> Part:
+        """Return the prior of a further formula, given the `unit` of the mean's predictor.
+
+        The intercept of the noise is the family's own dispersion, which has its own prior.
+        """
+        rows = replace(self.source.map(partial(further_rows, number)), layout=layout)
+        design = None
         if flat:
             prior, design = flat_prior(rows)
         else:
-            columns, (slope, intercept) = summarise_columns(rows), _SDS[name]
-            weight, zeros = self._sums[:2]
+            columns = summarise_columns(rows)
+            slope_sd, intercept_sd = _SDS[name]
+            weight, zeros = self._sums.weight, self._sums.at_low
             dense = weak_prior(
                 columns.moments,
                 layout.plain,
                 None,
-                size=slope / SLOPE_SD,
-                intercept_sd=intercept,
+                size=slope_sd / SLOPE_SD,
+                intercept_sd=intercept_sd,
                 n_informative=weight if name == "noise" else min(zeros, weight - zeros),
             )
             prior = placed(dense, layout, columns, rows.sparse)
@@ -169,17 +197,18 @@ class CompoundModel:
         return self._finished(_as_if_a_scale(fit, stacked) if self.free_level else fit)
 
     def estimate(self, *, restricted: bool = False, errors: str = "") -> RegressionFit:
-        stacked, limit = self.model(None, "laplace", flat=True), self.family.limit()
+        """Return the fit by maximum likelihood or, if `restricted`, by REML."""
+        stacked = self.model(None, "laplace", flat=True)
+        limit = self.family.limit()
         if limit is None:
-            found = stacked.maximum(
-                integrated=restricted * int((stacked.parts[0].dense.precision == 0).sum()),
-                errors=errors,
-            )
+            n_flat = int((stacked.parts[0].dense.precision == 0).sum())
+            maximum = stacked.maximum(integrated=n_flat if restricted else 0, errors=errors)
         else:
-            least = math.log(_NO_DISPERSION / (1 + self._sums[3] / self._sums[0])) / 2
-            if (found := stacked.maximum(exact=least, errors=errors)).mode.point[0] < least + 1:
+            least = math.log(_NO_DISPERSION / (1 + self._sums.mean)) / 2
+            maximum = stacked.maximum(exact=least, errors=errors)
+            if maximum.mode.point[0] < least + 1:
                 return self._at_limit(*limit, errors)
-        fit = replace(stacked.estimated(self.name, found), family=self.family)
+        fit = replace(stacked.estimated(self.name, maximum), family=self.family)
         if restricted:  # its likelihood is then in units of its own, and compares with no other
             sigma = {"sigma": fit.responses[0].stats["sigma"]}
             fit = replace(fit, responses=(replace(fit.responses[0], stats=sigma),))
@@ -189,10 +218,12 @@ class CompoundModel:
         return fit if self.source.layout.has_scales else without_scales(fit)
 
     def _at_limit(self, family: Scalar, text: str, errors: str) -> RegressionFit:
+        """Fit the family that this one becomes with no dispersion, and warn with `text`."""
         if "noise" in self.stacking.names:
             raise InputError("The counts show no overdispersion, so noise= has nothing to model.")
-        fit: Any = replace(self, family=family, likelihood=family).estimate(errors=errors)
-        (response,), posterior = fit.responses, replace(fit.posterior, dispersions=np.zeros(1))
+        fit = replace(self, family=family, likelihood=family).estimate(errors=errors)
+        (response,) = fit.responses
+        posterior = replace(fit.posterior, dispersions=np.zeros(1))
         assert self.family.spread is not None
         stats = response.stats | {self.family.spread.name: math.inf}
         stats |= likelihood_statistics(
@@ -207,6 +238,7 @@ class CompoundModel:
         )
 
     def _boundaries(self, fit: RegressionFit, stacked: StackedModel) -> Iterator[Notice]:
+        """Warn of a power or a rate of extra zeros whose estimate is at an end of its range."""
         root = fit.posterior.root(classical=True)
         for name, place, part in zip(
             self.stacking.names, self.stacking.places[1:], stacked.parts[1:], strict=True
@@ -230,29 +262,33 @@ class CompoundModel:
                     )
 
     def _finished(self, fit: RegressionFit) -> RegressionFit:
-        names, typical = self.stacking.names, self._typical
+        """Give a latent fit its outcome and statistics, with the dispersion in the user's units."""
+        names = self.stacking.names
+        typical = self._typical
         outcome = Distributional(1.0 if "noise" in names else typical)
-        found = replace(fit, family=self.family, several=self.stacking, outcome=outcome)
-        stats, factor = {}, 1.0
-        if (power := tweedie_power(found)) is not None:
+        fit = replace(fit, family=self.family, several=self.stacking, outcome=outcome)
+        stats = {}
+        factor = 1.0
+        if (power := tweedie_power(fit)) is not None:
             factor = typical ** (2 - power)
             stats = {
                 "dispersion": factor * fit.responses[0].stats["dispersion"],
                 "power": power,
             }
-        if names != ("noise",) and (count := self._sums[1] + self._sums[2]):
-            stats["n_at_ends" if self._sums[2] else "n_zeros"] = (
+        if names != ("noise",) and (count := self._sums.at_low + self._sums.at_high):
+            stats["n_at_ends" if self._sums.at_high else "n_zeros"] = (
                 int(count) if count.is_integer() else count
             )
-        found = found.with_statistics([stats])
+        fit = fit.with_statistics([stats])
         if "noise" not in names:
-            return found
-        return _with_noise_level(found, self.stacking.whole(self.source.layout), factor)
+            return fit
+        return _with_noise_level(fit, self.stacking.whole(self.source.layout), factor)
 
 
 def _as_if_a_scale(fit: RegressionFit, stacked: StackedModel) -> RegressionFit:
     """Give a fit with a free level the statistics that it would have with σ as a scale."""
-    (response,), noise = fit.responses, stacked.parts[1]
+    (response,) = fit.responses
+    noise = stacked.parts[1]
     layout = stacked.model.problem.layout.further[0][0]
     assert noise.columns is not None and fit.scales is not None
     level, *slopes = response.centred[stacked.stacking.places[1]]
@@ -269,30 +305,37 @@ def _as_if_a_scale(fit: RegressionFit, stacked: StackedModel) -> RegressionFit:
     return fit.with_statistics([stats])
 
 
-def _level_as_intercept(posterior: Factored, at: int, factor: float) -> Factored:
-    """Move each node's dispersion, times this factor, into the coefficient at this place."""
-    mean, place = posterior.nodes.mean, slice(at, at + 1)
+def _level_as_intercept(posterior: Factored, intercept: int, factor: float) -> Factored:
+    """Move each node's dispersion, times this factor, into the coefficient at `intercept`."""
+    mean = posterior.nodes.mean
+    place = slice(intercept, intercept + 1)
     moved = mean.plain(place) + np.log(factor * posterior.dispersions)[:, None] / 2
+    integrated = posterior.integrated
+    if integrated is not None:
+        integrated = _level_as_intercept(integrated, intercept, factor)
     return replace(
         posterior,
         nodes=posterior.nodes.with_mean(mean.with_plain(place, moved)),
         dispersions=np.ones(len(posterior.dispersions)),
-        integrated=posterior.integrated and _level_as_intercept(posterior.integrated, at, factor),
+        integrated=integrated,
     )
 
 
 def _with_noise_level(fit: RegressionFit, layout: Layout, factor: float) -> RegressionFit:
-    """With the dispersion, times this factor, as the intercept of the noise."""
-    (response,), at, root = fit.responses, fit.stacking.places[1].start, fit.dispersion_root
-    posterior = _level_as_intercept(fit.posterior, at, factor)
+    """Return the fit with its dispersion, times this factor, as the intercept of the noise."""
+    (response,) = fit.responses
+    intercept = fit.stacking.places[1].start
+    root = fit.dispersion_root
+    posterior = _level_as_intercept(fit.posterior, intercept, factor)
     if is_maximum_likelihood(posterior) and isinstance(nodes := posterior.nodes, Conditionals):
         assert nodes.moves is not None and root is not None and posterior.components is not None
-        moves, components = nodes.moves.copy(), posterior.components
-        moves[at] += root[-moves.shape[1] :] / 2
-        components, root = replace(components, dispersions=np.ones(len(components))), 0 * root
+        moves = nodes.moves.copy()
+        moves[intercept] += root[-moves.shape[1] :] / 2
+        root = np.zeros_like(root)
+        components = replace(posterior.components, dispersions=np.ones(len(posterior.components)))
         posterior = replace(posterior, nodes=replace(nodes, moves=moves), components=components)
     centred = response.centred.copy()
-    centred[at] += posterior.weights @ np.log(factor * fit.posterior.dispersions) / 2
+    centred[intercept] += posterior.weights @ np.log(factor * fit.posterior.dispersions) / 2
     response = replace(
         response, centred=centred, coefficients=layout.raw(centred, fit.centre), posterior=posterior
     )

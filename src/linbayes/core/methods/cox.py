@@ -17,11 +17,12 @@ from linbayes.core.fits.history import History
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.linalg.arrays import Matrix, Vector, dense
 from linbayes.core.linalg.factor import invert
+from linbayes.core.methods.event_counts import count_events
 from linbayes.core.methods.finite import FlatDesign
 from linbayes.core.methods.hazards import HazardMethod, last_times
 from linbayes.core.methods.laplace import likelihood_statistics
 from linbayes.core.methods.latent_prior import summarise_columns
-from linbayes.core.methods.method import count_events, refuse_update
+from linbayes.core.methods.method import refuse_update
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.predictive.cox import StepBaseline
 from linbayes.core.solvers.newton import newton

@@ -38,6 +38,8 @@ _FOLLOWS = {
 
 @dataclass(frozen=True)
 class FamilyMethod(Method[RegressionFit]):
+    """A method for a family of numbers, with any formulas for its noise or its zeros."""
+
     family: Scalar
     noise: str | None = field(default=None, kw_only=True)
     zeros: str | None = field(default=None, kw_only=True)
@@ -83,13 +85,19 @@ class FamilyMethod(Method[RegressionFit]):
 
     @property
     def censors(self) -> bool:
+        """Whether it can fit a censored response."""
         return isinstance(self.family, Location)
 
     def compound(self, source: Source) -> CompoundModel:
+        """Return the model of these rows with all of its predictors."""
         likelihood = self._censored_family(source.layout)
         return CompoundModel(self.name, self.family, likelihood, source, precisions=self.precisions)
 
     def rows(self, source: Source) -> Source:
+        """Return the rows as the family reads them, kept for many passes.
+
+        An offset in the response's own units is subtracted, and precisions go with the response.
+        """
         in_units = source.layout.offset and self.family.link.linear
         source = source.map(less_offset) if in_units else source
         return (as_precisions(source) if self.precisions else source).kept()
@@ -113,22 +121,32 @@ class FamilyMethod(Method[RegressionFit]):
         return self.family
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
-        link, found = self.family.link, []
-        if not link.linear:
-            found.append(
+        link = self.family.link
+        sentences = []
+        if link.ratio:
+            sentences.append(
                 f"Coefficients are on the {link.scale} scale: each {link.ratio.replace('_', ' ')} "
                 f"is the factor on the {link.multiplies} for one unit."
             )
-        if fit.precisions and (spread := self.family.spread):
-            found.append(f"Weights are precisions, so {spread.name} is that of a row of weight 1.")
+        elif not link.linear:
+            sentences.append(f"Coefficients are on the {link.scale} scale of the mean.")
+        if fit.precisions and (parameter := self.family.spread):
+            sentences.append(
+                f"Weights are precisions, so {parameter.name} is that of a row of weight 1."
+            )
         if self.zeros or self.hurdle or layout.cuts:
-            found.append(
+            sentences.append(
                 "They are of one part of the response. means and effects are of the whole."
             )
-        return found + [f"The {_FOLLOWS[name]} {getattr(self, name)}." for name in layout.formulas]
+        formulas = {"noise": self.noise, "zeros": self.zeros, "hurdle": self.hurdle}
+        return sentences + [f"The {_FOLLOWS[name]} {formulas[name]}." for name in layout.formulas]
 
     def checked_sums(self, source: Source, *, zeros: bool = False) -> tuple[int, float, float]:
-        """The rows, their weight, and the η of the mean response for an offset of 0."""
+        """Check the responses, and return the rows, their weight and a start for the intercept.
+
+        That is the link of the mean response, less the mean offset. With `zeros`, counts may all
+        be 0.
+        """
         n_rows, weight, total, offsets = source.total(
             partial(_checked_sums, self.family, source.layout)
         )
@@ -142,12 +160,13 @@ class FamilyMethod(Method[RegressionFit]):
 
 
 def _checked_sums(family: Scalar, layout: Layout, block: Block) -> tuple[int, float, float, float]:
+    """Check a block's responses, and sum its rows, weights, responses and offsets."""
     y = block.y.reshape(len(block))
     if not np.isfinite(y).all():
         block.reject_non_finite(layout.names)
     places = (block.origin or 0) + (np.arange(len(y)) if block.rows is None else block.rows)
     if block.bounds is None:
         response = family.response.under(layout.formulas)
-        response.require_valid(y, layout.outcomes[0], lambda at: f"row index {places[at]}")
-    sums = (weighted_sum(each, block.weight) for each in (y, block.plus_offset(0 * y)))
-    return len(block), block.total_weight, next(sums), next(sums)
+        response.require_valid(y, layout.outcomes[0], lambda row: f"row index {places[row]}")
+    offsets = weighted_sum(block.plus_offset(np.zeros(len(y))), block.weight)
+    return len(block), block.total_weight, weighted_sum(y, block.weight), offsets

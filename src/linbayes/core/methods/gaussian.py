@@ -28,7 +28,7 @@ from linbayes.core.methods.class_covariances import (
     posterior_predictive,
     shrunk_scatters,
 )
-from linbayes.core.methods.method import ClassMethod
+from linbayes.core.methods.class_method import ClassMethod
 from linbayes.core.methods.singular_classes import near_singularity, singularity
 from linbayes.core.methods.tuned_classes import Tuner
 from linbayes.core.priors.stated import covariance_factor

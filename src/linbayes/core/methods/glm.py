@@ -8,9 +8,9 @@ from typing import ClassVar, cast
 from linbayes.core.families.scalar import Scalar
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.latent.gaussian_scales import require_replicates
+from linbayes.core.methods.event_counts import count_events
 from linbayes.core.methods.family_method import FamilyMethod
 from linbayes.core.methods.laplace import estimated_scale_sentences, with_errors
-from linbayes.core.methods.method import count_events
 from linbayes.core.methods.plain_glm import PlainGlm
 from linbayes.core.methods.precisions import pearson_factor
 from linbayes.core.summaries.blocks import Source

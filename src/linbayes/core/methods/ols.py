@@ -10,7 +10,7 @@ from scipy.special import fdtrc
 
 from linbayes.core.common.notices import dependent_columns
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
-from linbayes.core.methods.method import LinearMethod
+from linbayes.core.methods.linear_method import LinearMethod
 from linbayes.core.posterior.levels import LevelSpread
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.solvers.absorbed import Absorbed

@@ -1,4 +1,4 @@
-"""Every option of a model, once: its default, its check and its help.
+"""Every option of a model is declared here once, with its default, its check and its help.
 
 The command line builds its help from this, so nothing numerical is imported until it is used.
 """
@@ -7,16 +7,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from linbayes.core.common.checks import choice, number, whole_number
+from linbayes.core.families.registry import PROBABILITY_LINKS
 from linbayes.errors import InputError
 
 
 @dataclass(frozen=True)
 class Option:
+    """One option of a model. `check` takes its name and a value, and raises if that is bad."""
+
     name: str
     default: Any
     help: str
@@ -25,11 +28,13 @@ class Option:
 
 
 def _choice(name: str, default: str, *others: str, help: str) -> Option:
+    """Return an option that takes one of a few words."""
     words = f"{help}: {default} (the default), {', '.join(others)}."
     return Option(name, default, words, partial(choice, choices=(default, *others)))
 
 
 def _number_or(*words: str | None, high: float = math.inf) -> Callable[[str, Any], object]:
+    """Return a check that passes these words, and numbers from 0 to `high`."""
     unless = " or ".join(f'"{word}"' for word in words if word)
     return lambda name, value: (
         value in words or number(f"{name} (unless {unless})", value, high=high)
@@ -170,6 +175,15 @@ SUBJECT = Option(
     _column_or_false,
 )
 METHOD = _choice("method", "auto", "laplace", "corrected", "ep", help="the approximation")
+
+
+def _registered_link(name: str, value: object) -> None:
+    choice(name, value, tuple(PROBABILITY_LINKS))
+
+
+LINK = replace(
+    _choice("link", *PROBABILITY_LINKS, help="the link of a probability"), check=_registered_link
+)
 AVERAGING = _choice("predictive", "quadrature", "probit", "plugin", help="the averaging")
 
 _SHRINKAGE = _number_or("if-singular", "auto", None, high=1.0)
@@ -185,6 +199,8 @@ DENSITIES = (
 
 
 def fixed_covariance(form: str) -> Option:
+    """Return the `covariance` option of a model whose name says which form it has."""
+
     def refuse(name: str, value: object) -> None:
         if value != form:
             raise InputError(f'This model has a {form} covariance. For another, use "gaussian".')

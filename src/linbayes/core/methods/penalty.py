@@ -10,7 +10,7 @@ import numpy as np
 
 from linbayes.core.fits.regression import PenaltyPath
 from linbayes.core.linalg.arrays import EPS, Vector, or_one
-from linbayes.core.methods.method import LinearMethod
+from linbayes.core.methods.linear_method import LinearMethod
 from linbayes.core.solvers.limits import AT_LIMIT, INFINITE_PENALTY, INTERIOR, NO_PENALTY
 from linbayes.core.summaries.fingerprints import Fingerprints, n_coefficients
 from linbayes.core.summaries.layout import Layout
@@ -36,14 +36,6 @@ class ChosenAlpha(NamedTuple):
     limit: int  # one of the codes in `solvers.limits`
 
 
-def is_standardized(standardize: bool | None, penalty: float | str) -> bool:
-    """Say whether a penalty applies to standardised columns.
-
-    Unless `standardize` says otherwise, one that is chosen does, and a given number does not.
-    """
-    return isinstance(penalty, str) if standardize is None else bool(standardize)
-
-
 def column_scales(mean: Vector, sd: Vector) -> Vector:
     """Return what standardising divides each column by: its sd or, if it is constant, its size."""
     return or_one(np.where(sd > 4 * EPS * np.abs(mean), sd, np.abs(mean)))
@@ -54,6 +46,24 @@ def penalty_name(option: str, standardized: bool) -> str:
     return f"standardized_{option}" if standardized else option
 
 
+class Penalty(NamedTuple):
+    """A penalty as the options give it."""
+
+    option: str  # "alpha" or "C"
+    value: float | str  # a number, or the name of a way to choose one
+    standardize: bool | None
+
+    @property
+    def standardized(self) -> bool:
+        """Whether it applies to standardised columns, as by default only a chosen one does."""
+        return isinstance(self.value, str) if self.standardize is None else bool(self.standardize)
+
+    @property
+    def statistic(self) -> str:
+        """The name of the statistic that reports it."""
+        return penalty_name(self.option, self.standardized)
+
+
 @dataclass(frozen=True)
 class PenalisedRegression(LinearMethod):
     """A regression whose penalty `alpha` is a number, or the name of a way to choose one."""
@@ -62,13 +72,16 @@ class PenalisedRegression(LinearMethod):
     standardize: bool | None
 
     @property
+    def penalty(self) -> Penalty:
+        return Penalty("alpha", self.alpha, self.standardize)
+
+    @property
     def standardized(self) -> bool:
-        return is_standardized(self.standardize, self.alpha)
+        return self.penalty.standardized
 
     @property
     def alpha_name(self) -> str:
-        """Name the statistic that reports alpha."""
-        return penalty_name("alpha", self.standardized)
+        return self.penalty.statistic
 
 
 def repeats_in_wide_table(

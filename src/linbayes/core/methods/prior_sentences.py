@@ -11,6 +11,7 @@ from linbayes.core.methods.default_rules import (
     WIDEST_WITH_BASES,
     n_basis_columns,
 )
+from linbayes.core.priors.default import SLOPE_SD
 from linbayes.core.priors.stated import Prior, stated_sentence
 from linbayes.core.summaries.layout import Layout
 
@@ -28,13 +29,14 @@ def prior_sentence(prior: Prior | None, fit: RegressionFit, of: str = "") -> str
     if has_shrunk(fit):
         why = "The default does so where the rows say little for so many columns."
         return f"{SHRINK} {why}{_widening(stats)}"
-    return _weak_or_stated(prior, of) + _widening(stats)
+    return _weak_or_stated(prior, fit, of) + _widening(stats)
 
 
-def class_prior_sentence(prior: Prior | str | None, stats: Mapping[str, float]) -> str:
-    """Describe the prior of a classifier that has these statistics."""
+def class_prior_sentence(prior: Prior | str | None, fit: RegressionFit) -> str:
+    """Describe the prior of a classifier."""
+    stats = fit.responses[0].stats
     if "slope_sd" not in stats:
-        return _weak_or_stated(prior if isinstance(prior, Prior) else None) + _widening(stats)
+        return _weak_or_stated(prior if isinstance(prior, Prior) else None, fit) + _widening(stats)
     if prior is not None:
         return SHRINK
     why = "the columns outnumber half the rows outside the commonest class"
@@ -59,10 +61,11 @@ def noise_sentence(fit: RegressionFit, layout: Layout) -> str:
     return " The rows are few for so many terms, so the noise sd has a half-t prior."
 
 
-def _weak_or_stated(prior: Prior | None, of: str = "") -> str:
+def _weak_or_stated(prior: Prior | None, fit: RegressionFit, of: str = "") -> str:
     if prior is not None:
         return stated_sentence(prior)
-    return f"Prior: the default, sd 2.5 on the slopes of standardised columns{of}."
+    sd = SLOPE_SD * fit.family.link.unit
+    return f"Prior: the default, sd {sd:.3g} on the slopes of standardised columns{of}."
 
 
 def _widening(stats: Mapping[str, float]) -> str:

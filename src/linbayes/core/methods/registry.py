@@ -8,6 +8,7 @@ from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from linbayes.core.families.registry import probability_link
 from linbayes.core.methods import options as o
 from linbayes.errors import InputError, listing, quoted, suggestion
 
@@ -18,19 +19,23 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Entry:
+    """A model: the method that fits it, its options, and what other code may ask about it."""
+
     title: str
     method: str  # "module.Class" in this package, which is imported on first use
     options: tuple[o.Option, ...]
     classifies: bool = False
     family: str = ""  # "module.Class" among the families, where the method serves any
+    likelihood: str = ""  # the name of that family in a model file
     bayesian: bool = False
-    logistic: bool = False  # it classifies by the log odds of unordered classes
+    logistic: bool = False  # it is a regression of unordered classes, under any link
     ordinal: bool = False
     restricted: bool = False  # its likelihood is REML's, which changes with the plain terms
     special_case_of: tuple[str, ...] = ()  # other models, given the same terms
     dispersion_can_vanish: bool = False  # and that limit is another model
 
     def takes(self, name: str, value: object) -> bool:
+        """Say whether the model has an option of this name, and accepts this value for it."""
         try:
             {option.name: option for option in self.options}[name].check(name, value)
         except (KeyError, InputError):
@@ -60,13 +65,21 @@ def _entry(
 
 
 def _linear(title: str, method: str, *options: o.Option, **traits: Any) -> Entry:
-    return _entry(title, method, *options, precisions=True, **traits)
+    return _entry(title, method, *options, precisions=True, likelihood="gaussian", **traits)
 
 
-def _bayesian(title: str, family: str, *options: o.Option) -> Entry:
-    every = (o.PRIOR, o.METHOD, *options)
-    heading = f"Bayesian {title} regression"
-    return _entry(heading, "bayes_glm.BayesFamily", *every, family=family, bayesian=True)
+def _bayesian(name: str, title: str, family: str, *options: o.Option) -> Entry:
+    """Return the Bayesian model of the family that is called `name`."""
+    return _entry(
+        f"Bayesian {title} regression",
+        "bayes_glm.BayesFamily",
+        o.PRIOR,
+        o.METHOD,
+        *options,
+        family=family,
+        likelihood=name,
+        bayesian=True,
+    )
 
 
 def _both(
@@ -80,8 +93,8 @@ def _both(
     """Return a family's two models: by maximum likelihood, and with a prior."""
     heading = f"{title[0].upper()}{title[1:]} regression"
     return {
-        name: _entry(heading, method, *options, family=family, **traits),
-        f"bayes-{name}": _bayesian(title, family, *options),
+        name: _entry(heading, method, *options, family=family, likelihood=name, **traits),
+        f"bayes-{name}": _bayesian(name, title, family, *options),
     }
 
 
@@ -139,7 +152,7 @@ MODELS = {
         dispersion_can_vanish=True,
     ),
     **_both("gamma", "gamma", "gamma.Gamma", o.NOISE, o.HURDLE),
-    **_both("beta", "beta", "beta.Beta", o.NOISE),
+    **_both("beta", "beta", "beta.Beta", o.NOISE, o.LINK),
     **_both("tweedie", "Tweedie", "tweedie.Tweedie", o.NOISE, method=_JOINT),
     **_both("weibull", "Weibull", "weibull.Weibull", o.NOISE, o.SUBJECT, method=_JOINT),
     **_both(
@@ -151,14 +164,34 @@ MODELS = {
         o.SUBJECT,
         method=_JOINT,
     ),
-    "tobit": _entry("Censored regression", _JOINT, o.NOISE, o.SUBJECT, family="normal.Normal"),
-    "cox": _entry("Cox regression", "cox.Cox", o.SUBJECT),
-    "bayes-hazard": _entry(
-        "Bayesian hazard regression", "bayes_hazard.BayesHazard", o.PRIOR, o.SUBJECT, bayesian=True
+    "tobit": _entry(
+        "Censored regression",
+        _JOINT,
+        o.NOISE,
+        o.SUBJECT,
+        family="normal.Normal",
+        likelihood="gaussian",
     ),
-    "bayes-student": _bayesian("Student t", "student.StudentT", o.DF, o.NOISE, o.SUBJECT),
+    "cox": _entry("Cox regression", "cox.Cox", o.SUBJECT, likelihood="hazard"),
+    "bayes-hazard": _entry(
+        "Bayesian hazard regression",
+        "bayes_hazard.BayesHazard",
+        o.PRIOR,
+        o.SUBJECT,
+        likelihood="hazard",
+        bayesian=True,
+    ),
+    "bayes-student": _bayesian(
+        "student", "Student t", "student.StudentT", o.DF, o.NOISE, o.SUBJECT
+    ),
     "logistic": _entry(
-        "Logistic regression", "logistic.Logistic", *o.LOGISTIC, classifies=True, logistic=True
+        "Logistic regression",
+        "logistic.Logistic",
+        *o.LOGISTIC,
+        o.LINK,
+        likelihood="binomial",
+        classifies=True,
+        logistic=True,
     ),
     "bayes-logistic": _entry(
         "Bayesian logistic regression",
@@ -166,18 +199,28 @@ MODELS = {
         o.CLASS_PRIOR,
         o.METHOD,
         o.AVERAGING,
+        o.LINK,
+        likelihood="binomial",
         bayesian=True,
         logistic=True,
         classifies=True,
     ),
     "ordinal": _entry(
-        "Ordinal regression", "classes.OrdinalLikelihood", o.ORDER, classifies=True, ordinal=True
+        "Ordinal regression",
+        "classes.OrdinalLikelihood",
+        o.ORDER,
+        o.LINK,
+        likelihood="ordinal",
+        classifies=True,
+        ordinal=True,
     ),
     "bayes-ordinal": _entry(
         "Bayesian ordinal regression",
         "classes.BayesOrdinal",
         o.CLASS_PRIOR,
         o.ORDER,
+        o.LINK,
+        likelihood="ordinal",
         bayesian=True,
         ordinal=True,
         classifies=True,
@@ -191,6 +234,7 @@ AUTO = {False: "bayes-linear", True: "bayes-logistic"}
 
 
 def automatic(*, classes: bool, censored: str) -> str:
+    """Return the model that "auto" stands for, given the kind of response."""
     return "bayes-hazard" if censored == "Surv" else AUTO[classes]
 
 
@@ -201,11 +245,12 @@ def check_name(name: object) -> None:
 
 
 def is_logistic(name: str) -> bool:
-    """Say whether a model classifies by the log odds of unordered classes. "auto" may not."""
+    """Say whether a model is a regression of unordered classes. "auto" may not be."""
     return name in MODELS and MODELS[name].logistic
 
 
 def owners(option: str) -> list[str]:
+    """Name the models that have an option."""
     return [name for name, entry in MODELS.items() if any(x.name == option for x in entry.options)]
 
 
@@ -231,17 +276,22 @@ def make_method(
         if value is not values[key] and not (key == "prior" and value is None):
             options[key].check(key, value)
             values[key] = value
+    if o.LINK.name in values:
+        values[o.LINK.name] = probability_link(values[o.LINK.name])
     if MODELS[name].family:
         family = _imported(f"families.{MODELS[name].family}")
-        own = {part.name: values.pop(part.name) for part in fields(family) if part.name in values}
-        values["family"] = family(**own)
+        of_family = {field.name for field in fields(family)} & values.keys()
+        values["family"] = family(**{key: values.pop(key) for key in of_family})
     row_design = row_design or RowDesign.of(None, values)
     values = {key: value for key, value in values.items() if key not in ROW_OPTIONS}
     return _imported(f"methods.{MODELS[name].method}")(name, row_design=row_design, **values)
 
 
 def options_of(method: Method[Any]) -> dict[str, Any]:
-    values = vars(method.response_family) | vars(method) | method.row_design.options
+    """Return the options from which `make_method` would build this method again."""
+    family = method.response_family
+    values = vars(family) | vars(method) | method.row_design.options
+    values[o.LINK.name] = family.link.name
     return {
         option.name: values.get(option.name, option.default)
         for option in MODELS[method.name].options
@@ -249,7 +299,10 @@ def options_of(method: Method[Any]) -> dict[str, Any]:
 
 
 def classifies(name: str, given: Mapping[str, Any]) -> bool | None:
-    """For "auto", an option that only one of its two models takes settles it. Else None."""
+    """Say whether a model's response is a class, or return None if only the rows can tell.
+
+    For "auto", an option that only one of its two models takes settles it.
+    """
     if name != "auto":
         return MODELS[name].classifies
     if given.get("event") is not None or given.get("check") or given.get("loo"):

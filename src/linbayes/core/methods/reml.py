@@ -29,7 +29,8 @@ from linbayes.core.latent.scale_intervals import (
 from linbayes.core.latent.uneven_noise import NoiseColumns, UnevenNoise
 from linbayes.core.linalg.arrays import Matrix
 from linbayes.core.methods.latent_prior import summarise_columns
-from linbayes.core.methods.method import LinearMethod, Method, refuse_update, scale_sentences
+from linbayes.core.methods.linear_method import LinearMethod
+from linbayes.core.methods.method import Method, refuse_update, scale_sentences
 from linbayes.core.methods.multilevel import GaussianModel, sums_for, with_repeats_said
 from linbayes.core.methods.scale_errors import with_reml_scale_errors
 from linbayes.core.methods.uneven import require_rows

@@ -20,14 +20,16 @@ from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.level_sums import ColumnSummary
 
 _FEW_EVENTS = 20  # from this many on, the rows bound the intercept on both sides by themselves
-_LEVEL_SD = 10.0
+_LEVEL_SD = 10.0  # of a centred intercept in logs, where a flat prior would be improper
 _STEADYING = 0.1  # the weight of one imagined exact row, which gives the censored fit a maximum
 
 
 @dataclass(frozen=True)
 class ResponseSummary:
+    """The facts about a response from which a default prior is built."""
+
     n_informative: float  # the rows, the events, the counts above zero or the rarer class
-    size: float = 1.0  # S, the unit of η
+    size: float = 1.0  # the unit of η, which multiplies the default prior's sds
     # Where the likelihood may have no maximum: the mean and the sd of the centred intercept.
     level: tuple[float, float] | None = None
     # Under a log link, where some rows bound η on one side only: it marks the others.
@@ -36,21 +38,23 @@ class ResponseSummary:
 
 def response_size(column_summary: ColumnSummary, layout: Layout, response: int = 0) -> float:
     """Return the response's sd. With no intercept the terms carry its level, so that counts too."""
-    moments, at = column_summary.moments, layout.n_plain + response
-    if not varies(moments.factor[:, at : at + 1], moments.mean[at : at + 1] * moments.weight**0.5):
+    moments = column_summary.moments
+    column = layout.n_plain + response
+    if not varies(moments.factor[:, [column]], moments.mean[[column]] * moments.weight**0.5):
         return 0.0
-    return math.hypot(moments.sd[at], 0.0 if layout.intercept else moments.mean[at])
+    return math.hypot(moments.sd[column], 0.0 if layout.intercept else moments.mean[column])
 
 
 def summarise_response(family: Family, source: Source, columns: ColumnSummary) -> ResponseSummary:
     """Summarise a response of numbers, which may be censored."""
-    layout, weight = source.layout, columns.moments.weight
-    size = response_size(columns, layout) if family.link.linear else 1.0
+    layout = source.layout
+    weight = columns.moments.weight
+    size = response_size(columns, layout) if family.link.linear else family.link.unit
     if layout.censored:
         above, below, log_times = source.total(_censored_sums)
         events = min(above, below)
         if family.link.linear:
-            return ResponseSummary(events, size and _uncensored_size(source, columns))
+            return ResponseSummary(events, _uncensored_size(source, columns) if size else 0.0)
         loose = events < _FEW_EVENTS and family.spread is not None
         level = (log_times / weight, _LEVEL_SD) if loose else None
         return ResponseSummary(events, 1.0, level, _is_closed_above if above < weight else None)
@@ -78,12 +82,12 @@ def _censored_sums(block: Block) -> tuple[float, ...]:
     """Sum the rows that are closed above, those closed below, and log times less offsets."""
     assert block.bounds is not None
     log_times = np.log(np.maximum(block.y.reshape(len(block)), 1e-300))
-    each = [
+    terms = [
         np.isfinite(block.bounds["high"]),
         np.isfinite(block.bounds["low"]),
         log_times - block.plus_offset(np.zeros(len(block))),
     ]
-    return tuple(block.weighted(np.array(each, float)).sum(axis=1).tolist())
+    return tuple(block.weighted(np.array(terms, float)).sum(axis=1).tolist())
 
 
 def _positive_sums(block: Block) -> tuple[float, ...]:
@@ -114,10 +118,12 @@ def _uncensored_size(source: Source, columns: ColumnSummary) -> float:
 
 
 def _log_likelihoods(means: Vector, sds: Vector, block: Block) -> tuple[Vector]:
-    family, total = Normal().censored().at(sds[:, None] ** 2), np.zeros(len(means))
+    """Return a block's censored Gaussian log likelihood at each pair of a mean and an sd."""
+    family = Normal().censored().at(sds[:, None] ** 2)
+    total = np.zeros(len(means))
     for rows in block.pieces(width=len(means)):
         assert rows.bounds is not None
         eta = np.broadcast_to(means[:, None], (len(means), len(rows)))
-        each = family.log_saturated(rows.bounds) - family.loss(rows.bounds, eta)
-        total += rows.weighted(each).sum(axis=1)
+        by_row = family.log_saturated(rows.bounds) - family.loss(rows.bounds, eta)
+        total += rows.weighted(by_row).sum(axis=1)
     return (total,)

@@ -107,8 +107,8 @@ class LogisticPath:
         """Find a strength that leaves no slopes, and one that lets the smallest column count."""
         squares = self.squares[self._is_slope]
         squares = squares[squares > _ROUNDING * squares.max()]
-        # The Hessian's eigenvalues are at most its trace, Σ squares / 4. This is 1,000 times that.
-        strongest = 250 * squares.sum()
+        # This is 1,000 times the Hessian's trace, which under the logit is at most Σ squares / 4.
+        strongest = 250 * self.objective.likelihood.family.link.bending * squares.sum()
         all_columns_count = squares.min() / 10
         if self.l1_ratio:
             steepest = np.abs(self.objective.at(start).gradient[self._is_slope]).max()

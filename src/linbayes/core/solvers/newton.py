@@ -168,9 +168,10 @@ def scaled_descent(
     """Run `descend` with a diagonal preconditioner, so that no matrix is needed.
 
     `squares` is the weighted sum of squares of the column behind each coordinate. A logistic row's
-    curvature p (1 - p) is at most 1/4, so squares / 4 bounds the loss's part of the diagonal.
+    curvature p (1 - p) is at most 1/4, and under another link it is about `bending` times that.
     """
-    diagonal = np.maximum(squares / 4 + objective.precision, np.finfo(float).tiny)
+    curvature = objective.likelihood.family.link.bending / 4
+    diagonal = np.maximum(curvature * squares + objective.precision, np.finfo(float).tiny)
     # Idle BLAS threads spin, and would take a core from the sparse products.
     with serial_blas() if objective.source.sparse else nullcontext():
         return descend(

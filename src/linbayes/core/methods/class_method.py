@@ -1,0 +1,92 @@
+"""What the methods for a response of classes share, and the link of those that have one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from linbayes.core.families.binomial import Binomial
+from linbayes.core.families.family import Family
+from linbayes.core.families.links import LOGIT
+from linbayes.core.families.probability_link import ProbabilityLink
+from linbayes.core.families.softmax import Softmax, class_family
+from linbayes.core.fits.regression import RegressionFit
+from linbayes.core.methods.method import F, Method
+from linbayes.core.solvers.start import Tally
+from linbayes.core.summaries.blocks import Source
+from linbayes.core.summaries.layout import Layout
+from linbayes.errors import InputError, quoted
+
+
+@dataclass(frozen=True)
+class ClassMethod(Method[F]):
+    """A method whose response is a class."""
+
+    @property
+    def response_family(self) -> Family:
+        return Binomial()  # more classes have the same link and the same kind of response
+
+
+@dataclass(frozen=True)
+class ClassRegression(ClassMethod[RegressionFit]):
+    """A method that gives the classes' probabilities by a link from linear predictors."""
+
+    link: ProbabilityLink = field(kw_only=True)
+
+    @property
+    def response_family(self) -> Family:
+        return Binomial(link=self.link)
+
+
+@dataclass(frozen=True)
+class NominalRegression(ClassRegression):
+    """A regression of classes that have no order. Beyond two, only the logit link is defined."""
+
+    @property
+    def title(self) -> str:
+        if self.link is LOGIT:
+            return super().title
+        name = self.link.name
+        return super().title.replace("logistic", name).replace("Logistic", name.capitalize())
+
+    def require_terms(self, layout: Layout) -> None:
+        self._require_link(layout)
+        super().require_terms(layout)
+
+    def _require_link(self, layout: Layout) -> None:
+        if len(layout.outcomes) > 2 and self.link is not LOGIT:
+            ordinal = "bayes-ordinal" if self.bayesian else "ordinal"
+            raise InputError(  # scikit-learn looks for the second sentence
+                f'link="{self.link.name}" is for two classes, and there are '
+                f"{len(layout.outcomes)}. Only binary classification is supported. Drop link or, "
+                f"if the classes have an order, use {ordinal}."
+            )
+
+    def family_for(self, layout: Layout) -> Binomial | Softmax:
+        """Return the family of a layout's classes, under the method's link."""
+        self._require_link(layout)
+        return class_family(len(layout.outcomes), self.link)
+
+    def scale_sentence(self, layout: Layout, *, class_scores: bool = False) -> str:
+        """Say what the coefficients are. With `class_scores`, no class is the baseline."""
+        first, second, *others = map(quoted, layout.outcomes)
+        if self.link is not LOGIT:
+            scale = self.link.scale
+            return f"The event is {second}: coefficients are on the {scale} scale of its chance."
+        if not others:
+            return f"The event is {second}: coefficients are log odds of {second} against {first}."
+        if class_scores:
+            return "Coefficients are each class's own score."
+        offset = " The offset is added to each." if layout.offset else ""
+        return f"Coefficients are log odds of each class against {first}.{offset}"
+
+
+def require_two_classes(source: Source, tally: Tally) -> None:
+    """Refuse rows that are all of one class."""
+    present = np.flatnonzero(tally.weights)
+    if len(present) < 2:
+        raise InputError(
+            f"The response has only one class, {quoted(source.layout.outcomes[present[0]])}, "
+            "among the rows used. A classifier needs at least two."
+        )
