@@ -161,6 +161,10 @@ SEVERAL = {
     "ends": ("se", "", "beta", {}),
     "spread": ("y", "", "bayes-student", {"noise": "~ b"}),
     "kinds": ("k", " + (1 | h)", "bayes-logistic", {}),
+    "probit": ("c", "", "logistic", {"link": "probit"}),
+    "probit-groups": ("c", " + (1 | h)", "bayes-logistic", {"link": "probit"}),
+    "probit-ratings": ("r", "", "bayes-ordinal", {"link": "probit"}),
+    "probit-ends": ("se", "", "beta", {"link": "probit"}),
     "laplace": ("m", " + (1 | h)", "poisson", {}),
 }
 

@@ -94,6 +94,8 @@ def test_coefficients_and_means_cover(kind, model, groups, repeats, level):
 def test_every_question_agrees_with_the_predictions(name):
     model, rows = fitted(name), DATA.head(20)
     wanted = pl.col("^p_.*$") if model.classes else pl.col("mean")
+    if model.classes and len(model.classes) == 2:  # the questions are then about the event
+        wanted = pl.col("p_yes")
 
     def average(data):
         return model.predict(data).select(wanted).mean().row(0)

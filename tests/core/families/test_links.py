@@ -10,9 +10,10 @@ from scipy import integrate, stats
 from linbayes.core.families.beta import Beta
 from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.composed import composed
-from linbayes.core.families.links import LOG, LOGIT, PROBABILITY_LINKS
+from linbayes.core.families.links import LOG, LOGIT
 from linbayes.core.families.ordinal import LOWER_CUT, UPPER_CUT, Ordinal
 from linbayes.core.families.poisson import Poisson
+from linbayes.core.families.registry import probability_links
 from linbayes.errors import InputError
 from tests.support import close
 
@@ -21,7 +22,7 @@ EXACT = {
     "logit": (lambda x: 1 / (1 + mp.exp(-x)), stats.logistic),
     "probit": (mp.ncdf, stats.norm),
 }
-every_link = pytest.mark.parametrize("link", PROBABILITY_LINKS, ids=lambda link: link.name)
+every_link = pytest.mark.parametrize("link", probability_links(), ids=lambda link: link.name)
 
 
 @every_link

@@ -9,7 +9,7 @@ from scipy import sparse
 from sklearn import linear_model
 
 import linbayes as lb
-from linbayes.core.methods import logistic
+from linbayes.core.methods import logistic_problem
 from tests.support import classification, close, quick_and_long, r_cases, shared
 
 
@@ -123,7 +123,7 @@ def test_well_predicted_classes_are_not_called_separated(overlap):
 
 
 def test_ordinary_data_never_runs_the_linear_programme(monkeypatch):
-    monkeypatch.setattr(logistic, "reject_separation", None)
+    monkeypatch.setattr(logistic_problem, "reject_separation", None)
     for n, classes in [(100, 2), (500, 4), (60_000, 2)]:
         x, y = classification(n, 5, classes)
         assert unpenalised().fit(x, y).converged_

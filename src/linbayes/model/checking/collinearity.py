@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numpy as np
-from scipy.special import logit
 
 from linbayes.core.linalg.arrays import Vector, column_norms, or_one
 from linbayes.formula.terms.interaction import name_of
@@ -33,7 +32,11 @@ def _main_effects(one: Examination) -> dict[str, tuple[str, range]]:
 
 
 def _linear_predictor(one: Examination) -> Vector:
-    return logit(one.fitted) if one.design.classes and not one.state.has_ratings else one.fitted
+    return (
+        one.family.link(one.fitted)
+        if one.design.classes and not one.state.has_ratings
+        else one.fitted
+    )
 
 
 def collinearity(one: Examination) -> Finding | None:

@@ -14,6 +14,8 @@ import polars as pl
 
 from linbayes.core.common.columns import Chunk, Kind, match_name
 from linbayes.core.common.notices import Notice, announce, kept_notices
+from linbayes.core.families.joint import Compound
+from linbayes.core.families.scalar import OnePredictor
 from linbayes.core.fits.fit import Columns, Fit, linear, of_classes
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.misfit import Residuals, bends
@@ -150,11 +152,12 @@ def _of_ordered(
 def _of_compound(fit: RegressionFit, rows: Block, counts: Vector) -> tuple[Residuals, Vector]:
     """Pearson's or, where the noise alone has a formula, those of each row's own family."""
     (predictor,) = fit.predictors()
-    eta, family = predictor.eta(rows), fit.whole_family.with_precisions(predictor.precision(rows))
+    eta = predictor.eta(rows)
+    family = cast(Compound, fit.whole_family).with_precisions(predictor.precision(rows))
     if fit.stacking.names == ("noise",):
         own = family.scalar(eta)
         slope, sharpness = (
-            own.for_responses(rows.y).derivatives(rows.y, eta[0])[0],
+            cast(OnePredictor, own.for_responses(rows.y)).derivatives(rows.y, eta[0])[0],
             np.sqrt(own.information(eta[0])),
         )
         return Residuals(-slope / sharpness, sharpness, counts), eta[0]

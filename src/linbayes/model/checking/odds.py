@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 import numpy as np
 
-from linbayes.core.families.links import Link
+from linbayes.core.families.links import LOGIT, Link
+from linbayes.core.families.ordinal import Ordinal
 from linbayes.core.fits.fit import linear
 from linbayes.core.inference.misfit import chi_square_test, score_statistic
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, dense, or_one
@@ -45,7 +48,7 @@ def _score(
 
 def proportional_odds(state: State, rows: Block) -> Finding | None:
     fit, layout = linear(state.fit), state.design.layout
-    family, width = fit.whole_family, min(layout.n_plain, MOST_COLUMNS)
+    family, width = cast(Ordinal, fit.whole_family), min(layout.n_plain, MOST_COLUMNS)
     owners = [own for own in layout.owners if own.columns and own.columns.stop <= width]
     if family.n_cuts < 2 or not owners:
         return None
@@ -71,13 +74,20 @@ def proportional_odds(state: State, rows: Block) -> Finding | None:
         test = chi_square_test(statistic, dof)
         evidence.append(Evidence(term.name, claim, test, statistic, is_large))
     return judged(
-        "proportional odds",
+        "proportional odds" if family.link is LOGIT else "parallel slopes",
         evidence,
         CHANCE,
         if_clear="No term is seen to act differently between cut points.",
         if_fault=lambda faults: (
             f"The effect of {listing([each.about for each in faults], most=3)} differs between cut "
             "points, so one coefficient misstates the chances of some classes.",
-            Remedy.setting(model="bayes-logistic"),
+            unordered_classes_remedy(state),
         ),
     )
+
+
+def unordered_classes_remedy(state: State) -> Remedy:
+    """Advise `bayes-logistic`, which for over two classes has only the logit link."""
+    if state.method.response_family.link is LOGIT:
+        return Remedy.setting(model="bayes-logistic")
+    return Remedy.setting(model="bayes-logistic", link="logit")

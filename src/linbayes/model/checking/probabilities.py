@@ -19,6 +19,7 @@ from linbayes.formula.expressions import column_node
 from linbayes.model.checking import scoring
 from linbayes.model.checking.findings import CHANCE, Evidence, Finding, judged
 from linbayes.model.checking.held_out import HeldOut
+from linbayes.model.checking.odds import unordered_classes_remedy
 from linbayes.model.checking.remedies import Remedy
 from linbayes.model.predicting.request import Request
 from linbayes.model.rows import UsableRows
@@ -124,7 +125,7 @@ def _remedy(state: State, *, own: bool, by_prior: bool) -> Remedy:
     if state.fit.densities and by_prior and state.fit.densities.tuning is None and own:
         return Remedy.setting(model="gaussian")
     if not state.method.entry.logistic:
-        return Remedy.setting(model="bayes-logistic")
+        return unordered_classes_remedy(state)
     if not own:
         return Remedy(advice="Refit on rows like these.")
     if by_prior and not state.method.learns_scales(state.fit, state.layout):

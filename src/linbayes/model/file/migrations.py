@@ -188,6 +188,7 @@ def _logistic_as_regression(old: Json, classes: list[str]) -> Json:
     predictors = None
     if count > 1:
         outcome |= {"kind": "many_classes", "coding": old["coding"]}
+        outcome |= {"n_points": 4096, "quantile_rule": "linear"}
         if "few_points_below" in old:
             outcome["full_rule_variance"] = old["few_points_below"]
         predictors = {
@@ -242,6 +243,7 @@ def _fit_of_format_3(old: Json, classes: list[str]) -> Json:
         outcome["predictive"] = "quadrature"
     elif kind == "many_classes":
         outcome["coding"] = ARRAY.write(np.eye(len(classes))[:, 1:])
+        outcome |= {"n_points": 2048, "quantile_rule": "hazen"}
     elif old.get("noise"):
         # The nodes of format 2 hold a factor of the noise that all rows share.
         in_nodes = old["responses"][0]["posterior"]["components"]["kind"] == "stored_factors"

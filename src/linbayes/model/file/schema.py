@@ -369,6 +369,8 @@ _OUTCOMES: dict[type, Shape] = {
         ManyClasses,
         **_UNORDERED,
         coding=ARRAY,
+        n_points=COUNT,
+        quantile_rule=word("hazen", "linear"),
         full_rule_variance=Key("full_rule_variance", NUMBER, False),
     ),
     OrderedClasses: record("ordered_classes", OrderedClasses, **_ANY_CLASSES),
@@ -527,7 +529,9 @@ def _with_raw_coefficients(fit: Any, design: Design) -> Any:
     return replace(fit, responses=(replace(response, coefficients=raw),))
 
 
-def _state(name: str, options: dict[str, Any], estimates: object = (), **parts: Any) -> State:
+def _state(
+    name: str, options: dict[str, Any], family: object = (), estimates: object = (), **parts: Any
+) -> State:
     whole = [option.name for option in registry.MODELS[name].options if option.typed is int]
     options |= {key: COUNT.read(options[key]) for key in whole if options.get(key) is not None}
     method = registry.make_method(name, options, RowDesign.of(parts.pop("weights"), options))
@@ -545,6 +549,7 @@ MODEL = record(
     _state,
     name=TEXT,
     options=by_name(_OPTION),
+    family=Key("family", by_name(TEXT), False),
     estimates=Key("estimates", listed(by_name(_CELL)), False),
     design=_DESIGN,
     weights=optional(TEXT),
