@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import polars as pl
 
@@ -51,7 +52,13 @@ def unnamed(values: pl.Series) -> pl.Series:
 
 
 def is_missing(text: pl.Series) -> pl.Series:
-    return text.str.strip_chars().str.to_lowercase().is_in(MISSING_WORDS).fill_null(True)
+    return text.to_frame("cell").select(_missing_cells()).to_series().alias(text.name)
+
+
+@cache
+def _missing_cells() -> pl.Expr:
+    """Return the test as one expression, since on a short column each step costs a whole query."""
+    return pl.col("cell").str.strip_chars().str.to_lowercase().is_in(MISSING_WORDS).fill_null(True)
 
 
 def without_marks(values: pl.Series, marks: Sequence[str]) -> pl.Series:

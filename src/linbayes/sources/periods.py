@@ -105,12 +105,19 @@ def _run_by_month(text: pl.Series) -> bool:
 
 def could_be_dates(values: pl.Series) -> bool:
     """Say whether every value looks like 202312, 20231201 or Jan-19. Then so does any subset."""
-    values = values.drop_nans() if values.dtype.is_float() else values
-    values = values.drop_nulls() if values.null_count() else values
+    if values.is_empty():
+        return False
+    # The first value settles most columns, so the gaps go only if it is one of them.
+    if (first := values[0]) is None or first != first:
+        values = _without_gaps(values)
     pattern = rf"{_MONTH_DIGITS}(0[1-9]|[12]\d|3[01])?(\.0*)?$|^{_NAME_AND_TWO_DIGITS}$"
     if values.is_empty() or not re.match(pattern, str(values[0])):
         return False
-    return values.unique().cast(pl.String).str.contains(pattern).all()
+    return _without_gaps(values).unique().cast(pl.String).str.contains(pattern).all()
+
+
+def _without_gaps(values: pl.Series) -> pl.Series:
+    return (values.drop_nans() if values.dtype.is_float() else values).drop_nulls()
 
 
 def overlooked_format(cells: pl.Series) -> str | None:
