@@ -1,5 +1,5 @@
+import gc
 import os
-import re
 
 import pytest
 from hypothesis import settings
@@ -17,14 +17,7 @@ def pytest_runtest_makereport(item, call):
     return report
 
 
-# In the files that take every model through every route, these repeat another model's.
-TWINS = re.compile(r"[\[-](bayes-beta|bayes-gamma|bayes-weibull|(?<!bayes-)lognormal)\b")
-EVERY_ROUTE = ("answers", "any_size", "groups", "page", "rules", "validation")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """They wait for `make calibrate`."""
-    for item in items:
-        if item.path.stem.removeprefix("test_") in EVERY_ROUTE and TWINS.search(item.name):
-            item.add_marker(pytest.mark.calibration)
+def pytest_collection_finish():
+    """Spare the garbage collector from walking every module and test, again and again."""
+    gc.collect()
+    gc.freeze()

@@ -161,10 +161,10 @@ def test_one_rule_for_a_row_equals_the_sum_over_its_components(name, variance):
     family = registry.make_method(f"bayes-{name}", {}).response_family
     law = family.law(np.linspace(-1, 1.5, 30), spread, dispersions, plug_in=False)
     assert sum(len(rule.rows) for rule in law._rules[0]) > 15
-    z = stats.norm.ppf((np.arange(20_000) + 0.5) / 20_000)[:, None, None]
-    eta = law.eta[:, None] + spread.offsets + np.sqrt(squares) * z
+    z, masses = np.polynomial.hermite_e.hermegauss(150)
+    eta = law.eta[:, None] + spread.offsets + np.sqrt(squares) * z[:, None, None]
     for y in law.interval(0.95):
-        expected = family.at(dispersions).cdf(y[:, None], eta).mean(axis=0) @ weights
+        expected = np.average(family.at(dispersions).cdf(y[:, None], eta), 0, masses) @ weights
         close(law.cdf_and_sf(y)[0], expected, 0, 1e-4)
     close(replace(law, eta=law.eta[:1], spread=spread.take([0])).interval(0.95)[1], y[:1])
 

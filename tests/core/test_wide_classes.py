@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 import linbayes as lb
-from tests.support import close, quick_and_long, same_tables
+from tests.support import close, same_tables
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.errors.RankWarning")
 
@@ -38,9 +38,10 @@ def test_short_roots_give_the_answer_of_square_ones(covariance, options, monkeyp
         close(np.mean(found.mahalanobis(drawn)[np.arange(6000), labels] ** 2), 510, 0.005)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["gaussian", "lda", "qda"])
-@quick_and_long("width", (1600,), (3000,))
-def test_no_square_of_the_columns_is_made_or_saved(model, width, tmp_path):
+def test_no_square_of_the_columns_is_made_or_saved(model, tmp_path):
+    width = 1600
     x, y = rows(width)
     data = pl.DataFrame(x).with_columns(y=pl.Series(y).cast(pl.String))
     tracemalloc.start()

@@ -18,7 +18,6 @@ PREDICTORS = [
     lb.Ridge(alpha="loo"),
     lb.Lasso(),
     lb.Lasso(alpha="cv", cv=2),
-    pytest.param(lb.Lasso(alpha="cv"), marks=pytest.mark.calibration),
     lb.BayesianLinearRegression(),
     lb.BayesianStudentRegression(),
     lb.PoissonRegression(),
@@ -56,7 +55,7 @@ def test_pipelines_searches_and_pickles(estimator):
     assert (pickle.loads(pickle.dumps(best)).predict(x) == best.predict(x)).all()
 
 
-@pytest.mark.calibration
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_an_unpenalised_ordinal_fit_fails_only_the_checks_whose_classes_are_separated():
     results = check_estimator(lb.OrdinalRegression(), on_fail=None)

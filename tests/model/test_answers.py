@@ -21,6 +21,7 @@ from tests.support import (
     formula_for,
     no_warnings,
     quick_and_long,
+    response_for,
     run,
     same_models,
     same_tables,
@@ -175,12 +176,12 @@ def test_means_in_the_original_units_are_those_of_predict(response, model, terms
     close(found.effects("a", DATA, **asked)["estimate"], [slope], 1e-5)
 
 
+@pytest.mark.calibration
 @pytest.mark.parametrize("model", ["ols", "bayes-linear", "reml"])
-@quick_and_long("repeats", (120,), (1000,))
-def test_a_mean_in_the_original_units_is_covered(model, repeats):
+def test_a_mean_in_the_original_units_is_covered(model):
     rng, covered, group = np.random.default_rng(0), [], np.arange(120) // 4
     sd, terms = (0.7, " + (1 | h)") if model == "reml" else (0.0, "")
-    for _ in range(repeats):
+    for _ in range(300):
         x = rng.normal(size=120)
         logs = 0.5 * x + sd * rng.normal(size=30)[group] + rng.normal(size=120)
         rows = {"x": x, "h": group, "y": np.exp(logs)}
@@ -277,11 +278,11 @@ SKEWED = {
 }
 
 
+@pytest.mark.calibration
 @pytest.mark.parametrize("name", SKEWED)
-@quick_and_long("repeats", (30,), (200,))
-def test_bands_cover_on_skewed_columns(name, repeats):
+def test_bands_cover_on_skewed_columns(name):
     rng, (column, curve), found = np.random.default_rng(0), SKEWED[name], []
-    for _ in range(repeats):
+    for _ in range(80):
         truth = curve(x := column(rng))
         rows = pl.DataFrame({"x": x, "truth": truth, "y": truth + rng.normal(0, 0.3, 300)})
         found.append(held_by_band("bayes-linear", rows))
@@ -316,11 +317,13 @@ def test_the_test_of_a_straight_smooth():
     close(found["p_value"], stats.f.sf(found["statistic"], found["df"], found["df_error"]))
 
 
+@pytest.mark.calibration
 @pytest.mark.parametrize("grouped", [False, True])
-@quick_and_long("repeats, low, high", (150, 0.013, 0.1), (2000, 0.035, 0.07))
-def test_the_test_of_a_smooth_keeps_its_size(grouped, repeats, low, high):
+def test_the_test_of_a_smooth_keeps_its_size(grouped):
+    repeats = 600
+    low, high = np.array(stats.binom.interval(0.99, repeats, 0.05)) / repeats
     if grouped:
-        high = max(high, 0.087)  # mgcv's size on the same 2,000 tables
+        high = max(high, 0.087)  # mgcv's size on 2,000 such tables
     rng, group, found = np.random.default_rng(0), np.arange(120) // 4, []
     for _ in range(repeats):
         rows = {"x": rng.random(120), "y": rng.normal(size=120), "h": group}
@@ -395,7 +398,7 @@ def test_dummies_nested_in_the_clusters(model):
         lb.fit("y ~ x + t", rows.with_columns(t=firm % 2), model, cluster="firm")
 
 
-@quick_and_long("repeats", (60,), (600,))
+@quick_and_long("repeats", (60,), (200,))
 def test_gamma_says_when_the_noise_is_not_gamma(repeats):
     rng, warned = np.random.default_rng(0), []
     for _ in range(repeats):
@@ -536,15 +539,15 @@ def varying_slopes(rng):
     return "y ~ x + (1 + x | g)", {"g": g, "x": x, "y": y}
 
 
+@pytest.mark.calibration
 @pytest.mark.parametrize("model", ["reml", "bayes-linear"])
 @pytest.mark.parametrize("study", [split_plot, varying_slopes])
-@quick_and_long("repeats, level", (60, 0.8), (1000, 0.95))
-def test_effects_cover_in_grouped_designs(model, study, repeats, level):
+def test_effects_cover_in_grouped_designs(model, study):
     rng, covered = np.random.default_rng(0), []
-    for _ in range(repeats):
+    for _ in range(250):
         formula, rows = study(rng)
-        covered.append(holds(lb.fit(formula, rows, model).effects("x", rows, level=level), 0))
-    assert_covers(covered, level)
+        covered.append(holds(lb.fit(formula, rows, model).effects("x", rows), 0))
+    assert_covers(covered)
 
 
 @pytest.mark.parametrize(
@@ -553,10 +556,14 @@ def test_effects_cover_in_grouped_designs(model, study, repeats, level):
 )
 def test_one_question_has_one_answer(model, terms, tmp_path):
     """Rule 10, for the effect of a two-level category."""
-    rows = table(400).with_columns(
-        t=pl.when(pl.col("g") == "north").then(pl.lit("b")).otherwise(pl.lit("a"))
+    rows = table(400).select(
+        "h",
+        response_for(model),
+        t=pl.when(pl.col("g") == "north").then(pl.lit("b")).otherwise(pl.lit("a")),
     )
     found = lb.fit(formula_for(model, f"t{terms}"), rows, model)
+    if terms:  # a report of its own rows would refit the model twenty times
+        rows = rows[1:]
     coefficient, means = found.coefficients().row(1, named=True), found.means("t", rows)
     effect = found.effects("t", rows).row(0, named=True)
     error, slack = coefficient["std_error"], 0.03 if "p_positive" in effect else 1e-4

@@ -14,7 +14,7 @@ from linbayes.core.summaries.clock import Clock
 from linbayes.model.fitting import events
 from tests.rates import assert_covers
 from tests.references import wider_errors, wider_fit
-from tests.support import HAZARDS, cases, close, quick_and_long, same_tables
+from tests.support import HAZARDS, cases, close, same_tables
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 
@@ -68,14 +68,14 @@ def test_the_curve_and_its_area_are_kaplan_meiers(shape):
     close(area, [data.filter(x=0)["t"].clip(0, times[-1]).mean()], 0.025)
 
 
+@pytest.mark.calibration
 @pytest.mark.parametrize("shape", ["periods", "weeks", "visits", "heap", "wear", "plateau"])
-@quick_and_long("n, repeats", (500, 50), (150, 400))
-def test_intervals_cover_the_curve_and_the_ratio(shape, n, repeats):
+def test_intervals_cover_the_curve_and_the_ratio(shape):
     time_at, _, times = SHAPES[shape]
     hazards_ = np.linspace(0, 12, 1_200_001)[1:]
     truth, covered = np.exp(-hazards_[np.searchsorted(time_at(hazards_), times, "right")]), []
-    for seed in range(repeats):
-        model = lb.fit("Surv(t, e) ~ x", lives(shape, n, seed))
+    for seed in range(80):
+        model = lb.fit("Surv(t, e) ~ x", lives(shape, 150, seed))
         _, lower, upper = curve(model, {"x": [0]}, times)
         ends = model.coefficients()["lower", "upper"].row(0)
         inside = ((lower < truth) & (truth < upper))[~np.isnan(lower)]
@@ -347,9 +347,9 @@ def test_a_strong_ratio_of_a_clumped_column_is_near_coxs(terms):
     assert apart(*(lb.fit(f"Surv(t, e) ~ {terms}", data, name) for name in HAZARDS[::-1])) < 0.3
 
 
-@quick_and_long("repeats", (60,), (300,))
-def test_intervals_cover_a_very_strong_ratio(repeats):
-    models = (lb.fit("Surv(t, e) ~ x", strong(300, seed)) for seed in range(repeats))
+@pytest.mark.calibration
+def test_intervals_cover_a_very_strong_ratio():
+    models = (lb.fit("Surv(t, e) ~ x", strong(300, seed)) for seed in range(60))
     tables = (model.coefficients(level=0.8) for model in models)
     assert_covers([[table["lower"][0] < 7 < table["upper"][0]] for table in tables], 0.8)
 

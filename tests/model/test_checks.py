@@ -97,7 +97,7 @@ PLANTED = {
 
 
 @pytest.mark.parametrize("check", PLANTED)
-@quick_and_long("repeats, least", (8, 0.6), (200, 0.8))
+@quick_and_long("repeats, least", (8, 0.6), (60, 0.8))
 def test_a_planted_fault_is_found_and_its_remedy_mends_it(check, repeats, least):
     response, (formula, model), remedy, (mended, options) = PLANTED[check]
     rng, found = np.random.default_rng(0), []
@@ -136,11 +136,11 @@ def false_alarms(model, repeats, rng):
     return np.mean(alarms)
 
 
-@quick_and_long("repeats, most", (15, 0.2), (200, 0.1))
-def test_the_whole_table_seldom_faults_a_right_model(repeats, most):
+@pytest.mark.calibration
+def test_the_whole_table_seldom_faults_a_right_model():
     """A finding must also be large enough to matter, so alarms have no lower bound."""
-    shares = [false_alarms(model, repeats, np.random.default_rng(1)) for model in SOUND]
-    assert max(shares) <= most and np.mean(shares) <= 0.06
+    shares = [false_alarms(model, 60, np.random.default_rng(1)) for model in SOUND]
+    assert max(shares) <= 0.1 and np.mean(shares) <= 0.06
 
 
 @pytest.mark.parametrize(

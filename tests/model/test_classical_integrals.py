@@ -153,6 +153,7 @@ def test_a_forecast_with_a_formula_for_the_noise_allows_for_the_scales(tmp_path)
     close(saved, ours, 1e-9)
 
 
+@pytest.mark.calibration
 def test_a_test_of_no_spread_between_groups_has_its_size():
     rng, g, p_values = np.random.default_rng(0), np.repeat(np.arange(60), 4), []
     for _ in range(150):
@@ -176,6 +177,7 @@ def test_a_variance_takes_half_the_tail_and_a_slope_all_of_it():
         close(table["p_value"][1], share * chi2.sf(statistic, 1), 1e-6)
 
 
+@pytest.mark.calibration
 def test_few_extra_zeros_beside_groups_are_covered():
     rng, g, held = np.random.default_rng(0), np.repeat(np.arange(20), 10), []
     for _ in range(100):

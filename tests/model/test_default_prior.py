@@ -9,23 +9,23 @@ from scipy.special import logsumexp, softmax
 import linbayes as lb
 from tests.rates import assert_covers
 from tests.references import as_table, default_coverage, treatment_coverage
-from tests.support import ROOT, close, quick_and_long, regression, same_models, table
+from tests.support import ROOT, close, regression, same_models, table
 
 DATA = table()
 
 
+@pytest.mark.calibration
 @pytest.mark.parametrize("n_unrelated", [0, 5, 15])
-@quick_and_long("repeats, bias", (120, 0.06), (800, 0.025))
-def test_a_real_effect_is_not_pulled_towards_the_null_ones(n_unrelated, repeats, bias):
-    estimates, held = treatment_coverage(n_unrelated, repeats, np.random.default_rng(n_unrelated))
-    assert abs(estimates.mean() - 0.6) < bias
+def test_a_real_effect_is_not_pulled_towards_the_null_ones(n_unrelated):
+    estimates, held = treatment_coverage(n_unrelated, 800, np.random.default_rng(n_unrelated))
+    assert abs(estimates.mean() - 0.6) < 0.025
     assert_covers(held)
 
 
+@pytest.mark.calibration
 @pytest.mark.parametrize(("n", "p", "repeats"), [(6, 2, 600), (30, 5, 200), (30, 60, 200)])
-@quick_and_long("share", (0.2,), (1,))
-def test_prediction_intervals_cover(n, p, repeats, share):
-    assert_covers(default_coverage(n, p, round(share * repeats), np.random.default_rng(n + p)))
+def test_prediction_intervals_cover(n, p, repeats):
+    assert_covers(default_coverage(n, p, repeats, np.random.default_rng(n + p)))
 
 
 def test_the_weak_posterior_against_dense_algebra():

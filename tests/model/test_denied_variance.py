@@ -1,5 +1,7 @@
 """Bayesian counts and amounts whose rows vary more than the family allows."""
 
+from functools import cache
+
 import dask.dataframe as dd
 import numpy as np
 import polars as pl
@@ -9,14 +11,19 @@ from scipy import stats
 
 import linbayes as lb
 from tests.rates import assert_covers, holds
-from tests.support import close, quick_and_long, same_models, same_tables, shared
+from tests.support import close, same_models, same_tables, shared
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 ARMS = {"arm": ["a", "b"]}
 
 
+@cache
+def all_spending():
+    return pl.read_csv(shared("designs/spending.csv"))["dollars"].to_numpy()
+
+
 def spending(rng, n):
-    return rng.choice(pl.read_csv(shared("designs/spending.csv"))["dollars"].to_numpy(), n)
+    return rng.choice(all_spending(), n)
 
 
 def paid(rng, n):
@@ -37,27 +44,28 @@ HEAVY = {
     "count-hurdle": (visits, "bayes-negbin", {"hurdle": "~ arm"}),
     "tweedie": (spending, "bayes-tweedie", {}),
 }
-SLOW = [pytest.param(name, marks=pytest.mark.calibration) for name in list(HEAVY)[4:]]
 
 
 def split(y):
     return pl.DataFrame({"y": y, "arm": np.resize(["a", "b"], len(y))})
 
 
-@quick_and_long("repeats", (110,), (600,))
-@pytest.mark.parametrize("name", [*list(HEAVY)[:4], *SLOW])
-def test_random_splits_seldom_find_a_winner(name, repeats):
+@pytest.mark.calibration
+@pytest.mark.parametrize("name", HEAVY)
+def test_random_splits_seldom_find_a_winner(name):
     (draw, model, options), rng, held = HEAVY[name], np.random.default_rng(0), []
-    for _ in range(repeats // (4 if name == "tweedie" and repeats > 110 else 1)):
-        fit = lb.fit("y ~ arm", split(draw(rng, 1000)), model, **options)
-        held.append(holds(fit.effects("arm", ARMS), 0.0))
-    assert_covers(held)
-
-
-@quick_and_long("repeats", (40,), (600,))
-def test_a_real_effect_is_found_about_as_often_as_by_welchs_test(repeats):
-    rng, ours, welch = np.random.default_rng(1), [], []
+    # A Tweedie fit is costly, and few fits can tell 80% from 100% where they can't tell 95%.
+    repeats, level = (40, 0.8) if name == "tweedie" else (110 if options else 200, 0.95)
     for _ in range(repeats):
+        fit = lb.fit("y ~ arm", split(draw(rng, 1000)), model, **options)
+        held.append(holds(fit.effects("arm", ARMS, level=level), 0.0))
+    assert_covers(held, level)
+
+
+@pytest.mark.calibration
+def test_a_real_effect_is_found_about_as_often_as_by_welchs_test():
+    rng, ours, welch = np.random.default_rng(1), [], []
+    for _ in range(100):
         y = spending(rng, 8000) * np.resize([1.0, 1.2], 8000)
         fit = lb.fit("y ~ arm", split(y), "bayes-gamma", hurdle="~ arm")
         ours.append(fit.effects("arm", ARMS)["lower"][0] > 0)
@@ -105,10 +113,10 @@ def test_the_coefficients_take_the_sandwich_and_classical_errors_do_not():
     close(planned, fit.coefficients()["std_error"][1] / np.sqrt(2), 0.02)
 
 
-@quick_and_long("repeats", (50,), (1000,))
-def test_a_true_model_is_seldom_widened(repeats):
+@pytest.mark.calibration
+def test_a_true_model_is_seldom_widened():
     rng, widened = np.random.default_rng(4), []
-    for _ in range(repeats):
+    for _ in range(150):
         x = rng.normal(size=300)
         mean = np.exp(1 + x / 2)
         for model, y in [
@@ -128,10 +136,10 @@ def test_rates_weighted_by_their_exposure_are_not_taken_for_overdispersed():
     close(*(each.fit(x, rates, exposure).predict(x, return_std=True)[1] for each in fits))
 
 
-@quick_and_long("repeats", (40,), (500,))
-def test_with_groups_the_likelihood_is_discounted(repeats):
+@pytest.mark.calibration
+def test_with_groups_the_likelihood_is_discounted():
     rng, group, held = np.random.default_rng(6), np.arange(600) % 30, []
-    for _ in range(repeats):
+    for _ in range(100):
         x, effects = rng.normal(size=(600, 3)), rng.normal(0, 0.4, 30)
         mean = np.exp(1.5 + x @ [0.2, 0.0, -0.1] + effects[group])
         data = {"g": group, "y": rng.negative_binomial(mean / 3, 1 / 4)} | dict(

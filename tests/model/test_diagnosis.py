@@ -13,7 +13,6 @@ from tests.support import (
     MODELS,
     close,
     formula_for,
-    quick_and_long,
     shared,
     table,
     with_bounds,
@@ -62,13 +61,13 @@ def test_planted_faults():
     assert found.filter(~pl.col("passed"))["check"].to_list() == ["calibration"]
 
 
+@pytest.mark.calibration
 @pytest.mark.parametrize(
     "model",
     ["bayes-linear", "ols", "bayes-logistic", "poisson", "bayes-negbin", "gamma", "bayes-student"],
 )
-@quick_and_long("repeats, most", (30, 0.17), (150, 0.1))
-def test_a_sound_model_is_seldom_faulted(model, repeats, most):
-    assert false_alarms(model, 80, repeats, np.random.default_rng(0)) < most
+def test_a_sound_model_is_seldom_faulted(model):
+    assert false_alarms(model, 80, 100, np.random.default_rng(0)) < 0.1
 
 
 def test_a_misfit_too_small_to_matter_is_no_finding():

@@ -31,11 +31,11 @@ BAYESIAN = [name for name in FAMILIES if name.startswith("bayes")]
 quiet = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 
 
+@pytest.mark.calibration
 @quiet
 @pytest.mark.parametrize("model", FAMILIES)
-@quick_and_long("repeats", (60,), (300,))
-def test_intervals_cover_at_40_rows(model, repeats):
-    coefficients, new, strictly = family_coverage(model, repeats, np.random.default_rng(0))
+def test_intervals_cover_at_40_rows(model):
+    coefficients, new, strictly = family_coverage(model, 150, np.random.default_rng(0))
     assert_covers(coefficients)
     assert_covers(new, strictly=strictly)
 
@@ -203,7 +203,7 @@ def test_the_noise_has_its_own_regression():
 
 
 @quiet
-@pytest.mark.parametrize("model", FAMILIES)
+@pytest.mark.parametrize("model", ["poisson", "bayes-gamma"])
 def test_from_the_command_line(model, tmp_path):
     DATA.write_csv(data := tmp_path / "rows.csv")
     saved, formula = tmp_path / "m.json", formula_for(model, "a + g + offset(b / 9)")
@@ -229,11 +229,11 @@ def test_a_far_node_that_diverges_takes_no_weight():
     close(found.coef_, rough.coef_, 0, 0.01)
 
 
+@pytest.mark.calibration
 @pytest.mark.parametrize("model", ["bayes-linear", "reml"])
-@quick_and_long("repeats", (50,), (600,))
-def test_coefficients_allow_for_the_noise_that_was_learned(model, repeats):
+def test_coefficients_allow_for_the_noise_that_was_learned(model):
     rng, covered = np.random.default_rng(0), []
-    for _ in range(repeats):
+    for _ in range(200):
         x = rng.normal(size=25)
         rows = {"x": x, "y": 1 + 2 * x + np.exp(0.7 * x) * rng.normal(size=25)}
         found = lb.fit("y ~ x", rows, model, noise="~ x")

@@ -17,7 +17,6 @@ from tests.support import (
     close,
     formula_for,
     no_warnings,
-    quick_and_long,
     run,
     same_models,
     same_tables,
@@ -91,10 +90,10 @@ def test_reml_is_generalised_least_squares_at_its_scales(levels):
     close(model.groups().filter(group="q")["estimate"], effects, 1e-6, 1e-8)
 
 
+@pytest.mark.calibration
 @gaussian
-@quick_and_long("repeats", (120,), (400,))
-def test_intervals_cover_with_six_groups(model, repeats):
-    effect, new_rows = group_coverage(model, repeats, np.random.default_rng(1))
+def test_intervals_cover_with_six_groups(model):
+    effect, new_rows = group_coverage(model, 300, np.random.default_rng(1))
     assert_covers(effect)
     assert_covers(new_rows)
 

@@ -50,6 +50,7 @@ def responses(frequency, n=900):
     )
 
 
+@pytest.mark.calibration
 @pytest.mark.parametrize("model", ["bayes-linear", "reml"])
 @pytest.mark.parametrize(
     ("formula", "frequency"),
@@ -97,6 +98,7 @@ def test_a_surface_grows_only_in_the_direction_that_needs_it():
     assert list(sizes(lb.fit("y ~ te(x, z)", crossed))) == ["te(x, z) along x"]
 
 
+@pytest.mark.calibration
 @pytest.mark.parametrize("few_values", [False, True])
 def test_far_values_do_not_hide_the_curve_of_the_rest(few_values):
     def covered(seed):
@@ -134,6 +136,7 @@ def test_a_fast_or_noisy_cycle_is_followed(n, count, sd, model):
     assert (fitted.predict(data)["mean"] - data["truth"]).std() < 0.3  # the cycle's is 0.71
 
 
+@pytest.mark.calibration
 def test_the_band_of_a_noisy_cycle_covers():
     tables = [cycles(250, 12 + seed / 4, 1.0, seed) for seed in range(30)]
     assert 0.9 < np.mean([coverage(lb.fit("y ~ s(x)", d, "reml"), d) for d in tables]) < 0.99
@@ -175,6 +178,7 @@ def test_a_fast_wave_is_not_taken_for_a_line_where_the_given_k_can_follow_it():
     assert np.corrcoef(model.predict(data)["mean"], data["truth"])[0, 1] > 0.9
 
 
+@pytest.mark.calibration
 @pytest.mark.parametrize("noise", ["even", "uneven", "heavy"])
 def test_noise_seldom_makes_a_basis_grow(noise):
     def grows(seed):

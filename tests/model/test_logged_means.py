@@ -8,7 +8,7 @@ import pytest
 
 import linbayes as lb
 from tests.rates import assert_covers, holds
-from tests.support import close, no_warnings, numbers, quick_and_long, same_tables, shared
+from tests.support import close, no_warnings, numbers, same_tables, shared
 
 ORIGINAL = {"units": "original"}
 NEW = pl.DataFrame({"x": [0.5], "arm": ["a"]})
@@ -70,10 +70,10 @@ def test_the_mean_is_duans_and_its_error_is_that_of_the_delta_method():
         assert "smearing" in str(fit.summary())
 
 
-@quick_and_long("repeats", [120], [1000])
-def test_the_intervals_of_a_smeared_mean_and_effect_cover(repeats):
+@pytest.mark.calibration
+def test_the_intervals_of_a_smeared_mean_and_effect_cover():
     of_rows, of_effects = [], []
-    for seed in range(repeats):
+    for seed in range(400):
         fit = lb.fit("log(y) ~ x + arm", amounts(400, seed), "ols")
         of_rows.append(holds(fit.predict(NEW, level=0.8, **ORIGINAL), TRUTH, "mean_"))
         of_effects.append(holds(fit.effects("arm", NEW, level=0.8, **ORIGINAL), TRUTH / 2))
@@ -81,9 +81,10 @@ def test_the_intervals_of_a_smeared_mean_and_effect_cover(repeats):
     assert_covers(of_effects, 0.8)
 
 
-@quick_and_long("repeats", [40], [1000])
+@pytest.mark.calibration
 @pytest.mark.parametrize(("n", "sd"), [(40, 0.5), (500, 2.0)])
-def test_a_true_lognormal_model_keeps_its_textbook_mean(n, sd, repeats):
+def test_a_true_lognormal_model_keeps_its_textbook_mean(n, sd):
+    repeats = 300
     changed = 0
     for seed in range(repeats):
         fit = lb.fit("log(y) ~ x + arm", amounts(n, seed, lognormal(sd)), "ols")

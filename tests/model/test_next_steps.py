@@ -10,7 +10,7 @@ from scipy import integrate, stats
 from scipy.special import expit
 
 import linbayes as lb
-from tests.support import SEVERAL, close, no_warnings, quick_and_long, run, same_tables, wide_table
+from tests.support import SEVERAL, close, no_warnings, run, same_tables, wide_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 
@@ -143,15 +143,15 @@ def refitted(kind, repeats):
     )
 
 
+@pytest.mark.calibration
 @pytest.mark.parametrize("kind", ["logistic", "poisson", "cluster"])
-@quick_and_long("repeats, tolerance", (60, 0.3), (1500, 0.1))
-def test_a_plan_against_collecting_the_rows(kind, repeats, tolerance):
-    planned, gain, errors = refitted(kind, repeats)
+def test_a_plan_against_collecting_the_rows(kind):
+    planned, gain, errors = refitted(kind, 500)
     print(
         f"{kind}: {planned}; by refitting, an error of {np.mean(errors):.3g}, a gain of {gain:.3g}"
     )
     close(planned["std_error"], np.mean(errors), rtol=0.1)
-    close(planned["gain"], gain, rtol=tolerance)
+    close(planned["gain"], gain, rtol=0.17)  # the noise of 500 refits
 
 
 @pytest.mark.calibration

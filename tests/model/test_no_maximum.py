@@ -17,7 +17,6 @@ from tests.support import (
     SEVERAL,
     close,
     formula_for,
-    quick_and_long,
     same_tables,
     wide_table,
 )
@@ -34,10 +33,10 @@ def below_a_limit(y, limit):
     return {"lo": np.where(y < limit, -np.inf, y), "hi": np.maximum(y, limit)}
 
 
-@quick_and_long("repeats", (120,), (500,))
-def test_a_slope_is_covered_when_most_rows_are_below_a_limit(repeats):
+@pytest.mark.calibration
+def test_a_slope_is_covered_when_most_rows_are_below_a_limit():
     rng, held = np.random.default_rng(0), []
-    for _ in range(repeats):
+    for _ in range(250):
         x = rng.normal(size=120)
         data = below_a_limit(50 + 6 * x + rng.normal(0, 4, 120), 58) | {"x": x}
         held.append(holds(lb.fit("between(lo, hi) ~ x", data), "x", 6))

@@ -9,7 +9,8 @@ from scipy.stats import nbinom
 import linbayes as lb
 from linbayes.core.families.normal import Normal
 from linbayes.core.families.varying import Varying
-from tests.support import close, quick_and_long
+from tests.rates import assert_covers
+from tests.support import close
 
 
 def drawn(rng, family, eta, log_spread):
@@ -28,7 +29,6 @@ def drawn(rng, family, eta, log_spread):
 
 
 LEVELS = {"linear": 0.0, "student": 0.0, "gamma": -0.8, "negbin": -0.8, "beta": -1.7}
-SLOW = [pytest.param(family, marks=pytest.mark.calibration) for family in ("negbin", "beta")]
 
 
 def fanning(seed, n):
@@ -74,13 +74,13 @@ def test_equal_bounds_give_the_plain_response_s_interval():
         close(plain, bounded, 0, 0.02 * np.ptp(bounded))
 
 
+@pytest.mark.calibration
 @pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
-@pytest.mark.parametrize("family", ["linear", "gamma", "student", *SLOW])
-@quick_and_long("repeats, low, high", (30, 0.89, 0.995), (300, 0.92, 0.975))
-def test_levels_of_three_rows_are_covered(family, repeats, low, high):
+@pytest.mark.parametrize("family", LEVELS)
+def test_levels_of_three_rows_are_covered(family):
     rng, of_means, of_rows = np.random.default_rng(0), [], []
     level = np.repeat(list("abcdef"), [40, 40, 3, 3, 3, 3])
-    for _ in range(repeats):
+    for _ in range(60):
         y, means = drawn(rng, family, *np.zeros((2, len(level))))
         model = lb.fit("y ~ level", {"level": level, "y": y}, f"bayes-{family}", noise="~ level")
         ends = model.predict({"level": list("cdef")})
@@ -88,8 +88,8 @@ def test_levels_of_three_rows_are_covered(family, repeats, low, high):
         truth = float(means[0])
         of_means.append((ends["mean_lower"] < truth) & (ends["mean_upper"] > truth))
         of_rows.append((ends["lower"].to_numpy() <= new) & (new <= ends["upper"].to_numpy()))
-    assert low <= np.mean(of_means) <= high
-    assert low <= np.mean(of_rows) <= high
+    assert_covers(of_means)
+    assert_covers(of_rows)
 
 
 def width_for_counts(counts):

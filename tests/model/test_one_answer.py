@@ -1,13 +1,15 @@
 """Neither the source of the rows, their order nor the size of their blocks changes any answer.
 
-Every kind of model is asked every question, from each source in two orders. The quick form takes
-a share of those, in which the sources take turns along each question and each kind of model.
+Any kind of model may be asked any question, from each source in two orders. That makes thousands of
+combinations. In those that are always tried, the sources take turns along each question and each
+kind of model. A fuzzing run draws from the rest.
 """
 
+import random
 import re
 from dataclasses import dataclass
 from functools import cache
-from itertools import pairwise, product
+from itertools import cycle, islice, pairwise, product
 from pathlib import Path
 
 import dask
@@ -190,7 +192,7 @@ QUESTIONS = {
     "report": reported,
 }
 LATER = wide_table(N, seed=1).with_columns(t=DATA["t"] + N, holed="b", w=DATA["w"])
-# The quick form asks a question of every other kind above, unless it is slow or few answer it.
+# A question is asked of every other kind above, unless it is slow or few answer it.
 CHOSEN = {
     "fit": [kind for kind in QUICK_KINDS if kind != "imputed"],
     "threshold": ["logistic", "trials"],
@@ -275,16 +277,22 @@ def answer(tmp_path_factory):
 
 
 def combinations():
-    for kind, (shift, question) in product(KINDS, enumerate(QUESTIONS)):
-        kinds = quick_kinds(question)
-        turn = 2 * kinds.index(kind) + shift if kind in kinds else None
-        for at, variant in enumerate(VARIANTS):
-            quick = turn is not None and at == turn % len(VARIANTS)
-            marks = () if quick else pytest.mark.calibration
-            yield pytest.param(kind, question, *variant, marks=marks)
+    for shift, question in enumerate(QUESTIONS):
+        for place, kind in enumerate(quick_kinds(question)):
+            yield kind, question, *VARIANTS[(2 * place + shift) % len(VARIANTS)]
 
 
-@pytest.mark.parametrize(("kind", "question", "source", "order"), list(combinations()))
+def random_combinations(count):
+    """Draw questions and sources at random, for each kind of model in turn."""
+    rng = random.Random(0)
+    for kind in islice(cycle(KINDS), count):
+        drawn = kind, rng.choice(list(QUESTIONS)), *rng.choice(VARIANTS)
+        yield pytest.param(*drawn, marks=pytest.mark.calibration)
+
+
+@pytest.mark.parametrize(
+    ("kind", "question", "source", "order"), [*combinations(), *random_combinations(5 * len(KINDS))]
+)
 def test_one_answer(kind, question, source, order, answer, monkeypatch):
     # Holes are filled anew in k folds, which the manual says are dealt in the order of the rows.
     in_folds = kind == "imputed" and question in ("validate", "report")

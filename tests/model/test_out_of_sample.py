@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 import linbayes as lb
 from linbayes.formula import design
 from tests.rates import assert_covers
-from tests.support import CLASSIFIERS, close, quick_and_long, table, wide_table
+from tests.support import CLASSIFIERS, close, table, wide_table
 
 DATA = table(120)
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
@@ -61,23 +61,23 @@ def test_nor_does_it_for_the_concordance(model):
     close(lb.compare(["Surv(t, e) ~ x"], data, model)["loo_concordance"], [expected], 0, 0.02)
 
 
-@quick_and_long("repeats, level", (40, 0.8), (600, 0.95))
+@pytest.mark.calibration
 @pytest.mark.parametrize(("width", "slope"), [(1, 0.0), (25, 0.0), (3, 1.0)])
-def test_the_auc_is_that_of_new_rows_and_its_interval_covers(width, slope, repeats, level):
+def test_the_auc_is_that_of_new_rows_and_its_interval_covers(width, slope):
     def rows(n, rng):
         x = rng.normal(size=(n, width))
         return pl.DataFrame(x).with_columns(y=rng.logistic(size=n) < slope * x[:, 0])
 
     new, gaps, covered = rows(4000, np.random.default_rng(10**6)), [], []
-    for seed in range(repeats):
+    for seed in range(200):
         model = lb.fit("y ~ .", data := rows(100, np.random.default_rng(seed)), "lda")
-        found = model.validate(data, folds=5, level=level)
+        found = model.validate(data, folds=5)
         truth = model.evaluate(new)["auc"] if slope else 0.5
         gaps.append(found["auc"] - truth)
         covered.append(found["auc_lower"] <= truth <= found["auc_upper"])
     assert abs(np.mean(gaps)) < 0.01 + 3 * stats.sem(gaps)
     if slope:
-        assert_covers(covered, level)
+        assert_covers(covered)
 
 
 def test_the_dealt_folds_follow_neither_order_nor_source_nor_counts(monkeypatch):

@@ -10,7 +10,7 @@ from scipy.special import expit, logsumexp
 
 import linbayes as lb
 from tests.rates import assert_covers, holds
-from tests.support import close, numbers, quick_and_long, run, same_tables
+from tests.support import close, numbers, run, same_tables
 
 PRECISION = {"weights": "w", "weight_type": "precision"}
 
@@ -191,14 +191,14 @@ def test_the_intercept_of_the_noise_and_draws_are_for_a_row_of_weight_one():
     close(draws["shape"].mean(), 1, 0.1)
 
 
-@quick_and_long("repeats", [100], [600])
+@pytest.mark.calibration
 @pytest.mark.parametrize(
     ("response", "model"),
     [("severity", "gamma"), ("severity", "bayes-gamma"), ("wild", "bayes-student")],
 )
-def test_intervals_cover_for_slopes_and_for_light_and_heavy_rows(response, model, repeats):
+def test_intervals_cover_for_slopes_and_for_light_and_heavy_rows(response, model):
     slopes, light, heavy = [], [], []
-    for seed in range(repeats):
+    for seed in range(150):
         fit = lb.fit(f"{response} ~ x", cells(60, seed), model, **PRECISION)
         slopes.append(holds(fit.coefficients(0.8), [0, 0.3]))
         new = cells(30, 10_000 + seed)

@@ -10,7 +10,7 @@ from scipy.signal import lfilter
 import linbayes as lb
 from linbayes.core.posterior import predictor
 from linbayes.model.questions import averaging
-from tests.support import close, quick_and_long
+from tests.support import close
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.errors.DataWarning")
 
@@ -31,8 +31,8 @@ def long_table(n):
 
 
 @pytest.mark.parametrize("term", ["ar1(t)", "(1 | g)"])
-@quick_and_long("n", (20_000,), (1_000_000,))
-def test_questions_about_a_few_rows(term, n):
+def test_questions_about_a_few_rows(term):
+    n = 20_000
     data = long_table(n)
     model, of_fit = peak_of(lambda: lb.fit(f"y ~ x + {term}", data))
     few = pl.concat([data[:: n // 6], data.tail(6).with_columns(pl.col("t", "g") + 6)])
@@ -48,9 +48,9 @@ def test_questions_about_a_few_rows(term, n):
     assert max(peaks.values()) < max(of_fit, 50e6), peaks
 
 
-@pytest.mark.calibration
+@pytest.mark.slow
 def test_the_report_of_a_long_series(tmp_path):
-    data = long_table(1_000_000)
+    data = long_table(500_000)
     model, of_fit = peak_of(lambda: lb.fit("y ~ x + ar1(t)", data))
     assert peak_of(lambda: model.report(data, tmp_path / "page.html"))[1] < of_fit
 

@@ -3,7 +3,7 @@
 import io
 import json
 from datetime import date
-from functools import partial
+from functools import cache, partial
 
 import dask.dataframe as dd
 import numpy as np
@@ -22,7 +22,6 @@ from tests.support import (
     WITH_SCALES,
     close,
     formula_for,
-    quick_and_long,
     response_for,
     run,
     same_tables,
@@ -42,6 +41,11 @@ def fit(model, classes="c", terms="a + b * g", data=DATA, **options):
     return lb.fit(formula_for(model, terms, classes), data, model, **options)
 
 
+@cache
+def fitted(model, classes, terms):
+    return fit(model, classes, terms)
+
+
 def mean_prediction(model, data):
     found = model.predict(data).select(pl.selectors.matches("^(mean|p_.*)$")).mean().to_numpy()[0]
     return found[-1:] if len(found) == 2 else found
@@ -49,7 +53,7 @@ def mean_prediction(model, data):
 
 @every_case
 def test_means_and_slopes_are_those_of_the_predictions(model, classes, terms, tmp_path):
-    fit(model, classes, terms).save(tmp_path / "m.json")
+    fitted(model, classes, terms).save(tmp_path / "m.json")
     found = lb.load(tmp_path / "m.json")
     levels = ["east", "north", "south"]
     expected = np.array([mean_prediction(found, DATA.with_columns(g=pl.lit(g))) for g in levels]).T
@@ -104,17 +108,17 @@ def test_the_expansion_for_tight_rows_is_as_good_as_draws(model, classes, monkey
         assert 0 < np.abs(gaps.to_numpy()).max() < 0.04
 
 
+@pytest.mark.calibration
 @pytest.mark.parametrize("model", ["logistic", "bayes-logistic"])
-@quick_and_long("repeats, level", (120, 0.8), (1000, 0.95))
-def test_a_risk_difference_is_covered(model, repeats, level):
+def test_a_risk_difference_is_covered(model):
     rng, covered = np.random.default_rng(0), []
-    for _ in range(repeats):
+    for _ in range(400):
         x, t = rng.normal(size=200), rng.random(200) < 0.5
         data = {"x": x, "t": t, "y": rng.random(200) < expit(x + 0.8 * t - 1)}
-        effect = lb.fit("y ~ x + t", data, model).effects("t", data, level=level)
+        effect = lb.fit("y ~ x + t", data, model).effects("t", data)
         lower, upper = effect["lower", "upper"].row(0)
         covered.append(lower < np.mean(expit(x - 0.2) - expit(x - 1)) < upper)
-    assert_covers(covered, level)
+    assert_covers(covered)
 
 
 @every_case
@@ -180,7 +184,7 @@ def test_what_dependent_columns_leave_undetermined_is_null(model):
 
 @every_case
 def test_a_contrast_of_one_term_is_its_coefficient(model, classes, terms):
-    found = fit(model, classes, terms)
+    found = fitted(model, classes, terms)
     columns, coefficients = ["estimate", "std_error", "lower", "upper"], found.coefficients()
     for term in coefficients["term"][:3]:
         expected = coefficients.filter(term=term)[columns]
@@ -247,7 +251,7 @@ def test_reml_tests_a_split_plot_and_a_smooth():
 
 @every_case
 def test_an_explanation_adds_up_and_starts_from_the_average_row(model, classes, terms):
-    found = fit(model, classes, terms)
+    found = fitted(model, classes, terms)
     parts = found.explain(DATA).select(pl.selectors.float())
     predicted = found.predict(DATA, level=1e-6)
     if classes == "k" and model == "logistic":

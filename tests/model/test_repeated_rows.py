@@ -163,6 +163,7 @@ def test_copies_are_held_out_together_by_a_classifier():
     close(twice.stats["cv_log_loss"], once.stats["cv_log_loss"], 1e-3)
 
 
+@pytest.mark.calibration
 @pytest.mark.parametrize("copies", [1, 60])
 @pytest.mark.parametrize("model", [lb.BayesianLinearRegression(), lb.Ridge(alpha="loo")])
 def test_intervals_cover_new_rows_of_a_wide_table(model, copies):

@@ -13,7 +13,6 @@ from tests.rates import assert_covers
 from tests.support import (
     close,
     formula_for,
-    quick_and_long,
     response_for,
     same_models,
     same_tables,
@@ -128,10 +127,10 @@ def test_a_row_of_trials_is_one_unit():
     same_tables(shares.covariance(), found.covariance())
 
 
-@quick_and_long("repeats", (150,), (1000,))
-def test_a_clustered_slope_is_covered(repeats):
+@pytest.mark.calibration
+def test_a_clustered_slope_is_covered():
     rng, g, covered = np.random.default_rng(0), np.repeat(np.arange(50), 8), []
-    for _ in range(repeats):
+    for _ in range(1000):
         x, noise = rng.normal(size=(2, 50))[:, g] + rng.normal(size=(2, 400))
         lower, upper = (
             lb.fit("y ~ .", {"y": x + noise, "x": x, "g": g}, "ols", cluster="g")

@@ -57,11 +57,13 @@ SLOW_TWINS = [
     Twins("visits", "bayes-poisson", "poisson", {"zeros": "~ 1"}),
     Twins("yes", "bayes-logistic", "logistic", more=" + (1 | site)"),
 ]
-every_pair = pytest.mark.parametrize(
-    "twins",
-    [*TWINS, *(pytest.param(each, marks=pytest.mark.calibration) for each in SLOW_TWINS)],
-    ids=str,
-)
+every_pair = pytest.mark.parametrize("twins", [*TWINS, *SLOW_TWINS], ids=str)
+
+
+def share_of(formulas, twins, step):
+    """Return every `step`th formula, or half as many for a slow pair. The pairs take turns."""
+    step *= 2 if twins in SLOW_TWINS else 1
+    return list(formulas)[[*TWINS, *SLOW_TWINS].index(twins) % step :: step]
 
 
 def everyday_columns(n, rng):
@@ -142,12 +144,11 @@ def tables_of(model, twins):
 
 
 @every_pair
-@quick_and_long("step, seed", (3, 0), (1, 1))
+@quick_and_long("step, seed", (3, 0), (2, 1))
 def test_with_plenty_of_rows_the_default_agrees_with_its_classical_twin(twins, step, seed):
-    """The quick form gives each model a third of the formulas."""
     rng, gaps = np.random.default_rng(seed), {}
-    columns, first = everyday_columns(2000, rng), [*TWINS, *SLOW_TWINS].index(twins) % step
-    for terms in list(SIGNALS)[first::step]:
+    columns = everyday_columns(2000, rng)
+    for terms in share_of(SIGNALS, twins, step):
         data = with_responses(columns, SIGNALS[terms], rng)
         default = twins.fit(twins.default, terms, data)
         ours, theirs = (
@@ -218,11 +219,9 @@ def applies(twins, terms):
 
 
 @every_pair
-@quick_and_long("step", (5,), (1,))
-def test_a_shift_by_2000_changes_no_prediction(twins, step):
-    """The quick form gives each model a fifth of the formulas."""
-    first, gaps = [*TWINS, *SLOW_TWINS].index(twins) % step, {}
-    for terms in (own for own in list(SHIFTED)[first::step] if applies(twins, own)):
+def test_a_shift_by_2000_changes_no_prediction(twins):
+    gaps = {}
+    for terms in (own for own in share_of(SHIFTED, twins, 5) if applies(twins, own)):
         before, after = (np.nan_to_num(numbers(own)) for own in shifted_predictions(twins, terms))
         gaps[terms] = np.abs((after - before) / (np.abs(before).max(axis=0) + 1e-300)).max()
     assert max(gaps.values()) < 1e-4, gaps

@@ -8,8 +8,6 @@ from functools import cache
 import numpy as np
 import polars as pl
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from threadpoolctl import threadpool_limits
 
 import linbayes as lb
@@ -123,19 +121,7 @@ def parameters(cases):
     return pytest.mark.parametrize("case", cases, ids=str)
 
 
-# Each example is a fit, so the costlier cases wait for `make calibrate`.
-some_cases = parameters(
-    PLAIN
-    + BOUNDED
-    + STRUCTURED
-    + [
-        pytest.param(c, marks=() if c.name in ("judges", "inflated") else pytest.mark.calibration)
-        for c in STACKED
-    ]
-)
 every_case = parameters(PLAIN + BOUNDED + STRUCTURED + STACKED)
-few = settings(max_examples=6)
-units = st.tuples(st.integers(-12, 12), st.sampled_from([1, -1.7]), st.sampled_from([0, 1e3, -1e6]))
 
 
 @cache
@@ -153,18 +139,25 @@ def _columns_named(warning):
     return frozenset(re.findall(r"\b[abz]\b", str(warning).split(":")[1].split(".")[0]))
 
 
+# For a, b and y: the power of ten in its unit, a further factor, and its offset.
+UNITS = {
+    "tiny a": ((-12, -1.7, -1e6), (12, 1, 1e3), (11, 1.7, -1e6)),
+    "huge a": ((12, 1, 1e3), (-11, -1.7, -1e6), (-12, 1, 1e3)),
+}
+
+
 def rescaled(name, change):
     unit = 10.0 ** change[0] * change[1]
     return (pl.col(name) + change[2]) * unit, unit
 
 
-@some_cases
-@few
-@given(units, units, units)
-def test_units_and_offsets_do_not_matter(case, for_a, for_b, for_y):
+@every_case
+@pytest.mark.parametrize("units", UNITS)
+def test_units_and_offsets_do_not_matter(case, units):
+    for_a, for_b, for_y = UNITS[units]
     if case.model in ("ridge", "lasso"):  # a penalty has units, but no origin
         for_a, for_b, for_y = ((0, 1, change[2]) for change in (for_a, for_b, for_y))
-    new_y, unit = rescaled("y", (for_y[0], abs(for_y[1]), for_y[2]))
+    new_y, unit = rescaled("y", for_y)
     changed = DATA.with_columns(
         rescaled("a", for_a)[0],
         rescaled("b", for_b)[0],
@@ -344,15 +337,20 @@ def test_tails_are_computed_in_log_space(model, classes):
     assert 800 < 9 * far[0] < far[1] < np.inf
 
 
-@some_cases
-@few
-@given(st.integers(0, 2**31), st.integers(8, 60), st.integers(1, 4))
-def test_any_split_order_or_thread_count_gives_the_whole(case, seed, rows, threads):
+@pytest.mark.parametrize(
+    ("case", "order", "rows", "threads"),
+    [
+        # Sorted by class, the first block lacks a class. Sorted by g, it lacks a level.
+        *((case, case.classes, 37, 3) for case in PLAIN + BOUNDED + STRUCTURED + STACKED),
+        # Blocks with fewer rows than columns take long where a fit makes hundreds of passes.
+        *((case, "g", 5, 1) for case in PLAIN if case.model in [*LINEAR, *CLASSIFIERS, "poisson"]),
+    ],
+    ids=str,
+)
+def test_any_split_order_or_thread_count_gives_the_whole(case, order, rows, threads):
     terms = "poly(a, 2) + scale(b) + g"
     expected = fitted(case, terms, weights="w", weight_type="count")
-    shuffled = DATA.sample(fraction=1, shuffle=True, seed=seed).sort(
-        case.classes if seed % 2 else "g"
-    )
+    shuffled = DATA.sample(fraction=1, shuffle=True, seed=0).sort(order)
     with pytest.MonkeyPatch.context() as patch, threadpool_limits(threads):
         patch.setattr(design.Design, "block_rows", rows)
         same_models(
@@ -424,17 +422,18 @@ def test_cv_folds_go_by_row_number_not_by_block(monkeypatch):
 
 
 @parameters([*PLAIN, *BOUNDED, *STRUCTURED, *(c for c in STACKED if not SEVERAL[c.name][3])])
-@pytest.mark.parametrize("names", [("polyps", "intercept", "gauss"), ("z", "sd", "C")])
-def test_a_columns_name_changes_nothing(case, names):
+def test_a_columns_name_changes_nothing(case):
     data = DATA.with_columns(pl.col("a") * 8 + 2000)
-    renamed = data.rename(dict(zip(("b", "a", "g"), names, strict=True)))
 
     def predicted(rows, b, a, g):
         options = {"prior": lb.Prior({b: (0, 1)})} if case.model.startswith("bayes") else {}
         degree = 4 if case.model.startswith("bayes") or case.model in UNPENALISED else 1
         return case.fit(rows, f"poly({a}, {degree}) + {b} + {g}", **options).predict(rows)
 
-    same_tables(predicted(renamed, *names), predicted(data, "b", "a", "g"), case.tolerance())
+    expected = predicted(data, "b", "a", "g")
+    for names in ("polyps", "intercept", "gauss"), ("z", "sd", "C"):
+        renamed = data.rename(dict(zip(("b", "a", "g"), names, strict=True)))
+        same_tables(predicted(renamed, *names), expected, case.tolerance())
 
 
 def has_groups(case):
@@ -484,10 +483,10 @@ def estimates_and_truth(model, n_rows, seed):
     return found.coefficients(), CLASS_MEANS.ravel()
 
 
+@pytest.mark.calibration
 @with_intervals
-@quick_and_long("repeats", (50,), (200,))
-def test_intervals_for_coefficients_cover(model, repeats):
-    assert_covers([holds(*estimates_and_truth(model, 300, seed)) for seed in range(1, repeats + 1)])
+def test_intervals_for_coefficients_cover(model):
+    assert_covers([holds(*estimates_and_truth(model, 300, seed)) for seed in range(1, 101)])
 
 
 @with_intervals

@@ -8,7 +8,6 @@ import linbayes as lb
 from tests.model.test_series_prior import series
 from tests.model.test_surfaces import field, scattered
 from tests.rates import assert_covers, holds
-from tests.support import quick_and_long
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 
@@ -41,23 +40,28 @@ def series_trial(name, correlation, n_series, length, seed):
 
 
 @pytest.mark.calibration
-@pytest.mark.parametrize("name", ["bayes-linear", "reml", "bayes-poisson", "poisson"])
 @pytest.mark.parametrize(
-    "correlation, n_series, length", [(0.8, 1, 300), (1, 1, 60), (-0.8, 1, 60), (1, 6, 60)]
+    ("name", "correlation", "n_series", "length"),
+    [
+        ("bayes-linear", 0.8, 1, 300),
+        ("reml", 1, 6, 60),
+        ("bayes-poisson", 1, 1, 60),
+        ("poisson", -0.8, 1, 60),
+    ],
 )
 def test_slopes_forecasts_and_totals_cover(name, correlation, n_series, length):
     """The stationary series is long enough to rule out a walk, for which intervals are wider."""
     trials = [series_trial(name, correlation, n_series, length, seed) for seed in range(150)]
     for question in trials[0]:
         print(question)
-        # Among 96 such checks, one would often fail by chance at the usual confidence.
+        # Among 24 such checks, one would often fail by chance at the usual confidence.
         assert_covers([trial[question] for trial in trials], confidence=0.999)
 
 
-@quick_and_long("repeats", (30,), (150,))
-def test_reml_covers_new_rows_at_seen_times_where_it_finds_no_noise(repeats):
+@pytest.mark.calibration
+def test_reml_covers_new_rows_at_seen_times_where_it_finds_no_noise():
     shares, sigmas, t = [], [], np.arange(LENGTH)
-    for rng in map(np.random.default_rng, range(repeats)):
+    for rng in map(np.random.default_rng, range(60)):
         y, again = rng.normal(series(rng, LENGTH, 0.5), 0.7, (2, LENGTH))
         model = lb.fit("y ~ ar1(t)", {"t": t, "y": y}, "reml")
         shares.append(holds(model.predict({"t": t}), again).mean())
@@ -66,11 +70,11 @@ def test_reml_covers_new_rows_at_seen_times_where_it_finds_no_noise(repeats):
     assert_covers(shares)
 
 
-@quick_and_long("repeats", (25,), (150,))
+@pytest.mark.calibration
 @pytest.mark.parametrize("name", ["bayes-linear", "reml"])
-def test_a_surface_covers(name, repeats):
+def test_a_surface_covers(name):
     shares = []
-    for data in map(scattered, range(repeats)):
+    for data in map(scattered, range(50)):
         truth = field(data["x"].to_numpy(), data["z"].to_numpy())
         table = lb.fit("y ~ te(x, z)", data, name).predict(data)
         shares.append(holds(table, truth, "mean_").mean())

@@ -1,6 +1,7 @@
 """Paths that wander or alternate, against the dense Gaussian process on a grid of its scales."""
 
 from datetime import date, timedelta
+from functools import cache
 from itertools import product
 
 import numpy as np
@@ -88,13 +89,17 @@ def new_rows(n_series, length):
     return pl.DataFrame(rows, {"g": pl.Int64, "t": pl.Float64}, orient="row")
 
 
+@cache
+def exact_rows_and_total(correlation, n_series, length):
+    data, new = with_gaps(correlation, n_series, length), new_rows(n_series, length)
+    return exact_laws(data, new, np.vstack([np.eye(len(new)), np.ones(len(new))]))
+
+
 @pytest.mark.parametrize("correlation, n_series, length", SHAPES)
 def test_forecasts_and_totals_are_the_exact_ones(correlation, n_series, length):
     data, new = with_gaps(correlation, n_series, length), new_rows(n_series, length)
     model = lb.fit("y ~ ar1(t | g)" if n_series > 1 else "y ~ ar1(t)", data)
-    weights, means, variances = exact_laws(
-        data, new, np.vstack([np.eye(len(new)), np.ones(len(new))])
-    )
+    weights, means, variances = exact_rows_and_total(correlation, n_series, length)
     table = pl.concat([model.predict(new), model.predict(new, total=True)])
     for row, mean, variance in zip(table.rows(named=True), means, variances, strict=True):
         ends = interval(weights, mean, variance)
@@ -106,9 +111,7 @@ def test_forecasts_and_totals_are_the_exact_ones(correlation, n_series, length):
 def test_reml_errs_by_its_exact_distance_from_new_rows(correlation, n_series, length):
     data, new = with_gaps(correlation, n_series, length), new_rows(n_series, length)
     model = lb.fit("y ~ ar1(t | g)" if n_series > 1 else "y ~ ar1(t)", data, "reml")
-    weights, means, variances = exact_laws(
-        data, new, np.vstack([np.eye(len(new)), np.ones(len(new))])
-    )
+    weights, means, variances = exact_rows_and_total(correlation, n_series, length)
     table = pl.concat([model.predict(new), model.predict(new, total=True)])
     for row, mean, variance in zip(table.rows(named=True), means, variances, strict=True):
         gap = weights @ mean - row["mean"]

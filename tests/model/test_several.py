@@ -11,7 +11,7 @@ from sklearn.base import clone
 
 import linbayes as lb
 from tests.rates import assert_covers, holds
-from tests.support import SEVERAL, close, numbers, quick_and_long, run, same_tables, wide_table
+from tests.support import SEVERAL, close, numbers, run, same_tables, wide_table
 
 DATA = wide_table()
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
@@ -45,30 +45,29 @@ def simulate(kind, rng, x, z, effect=0.0):
     return rng.poisson(mean)
 
 
-long = pytest.mark.calibration
-
-
+@pytest.mark.calibration
 @pytest.mark.parametrize(
-    ("kind", "model", "groups"),
+    ("kind", "model", "groups", "repeats"),
     [
-        ("ordinal", "ordinal", False),
-        ("ordinal", "bayes-ordinal", True),
-        ("zeros", "poisson", False),
-        ("zeros", "bayes-poisson", False),
-        ("hurdle", "poisson", False),
-        ("ends", "beta", False),
-        ("noise", "gamma", False),
-        ("counts", "poisson", True),
-        pytest.param("tweedie", "tweedie", False, marks=long),
-        pytest.param("tweedie", "bayes-tweedie", False, marks=long),
-        pytest.param("ends", "bayes-beta", False, marks=long),
-        pytest.param("hurdle", "bayes-poisson", True, marks=long),
-        pytest.param("noise", "bayes-gamma", True, marks=long),
-        pytest.param("classes", "bayes-logistic", False, marks=long),
+        ("ordinal", "ordinal", False, 80),
+        ("ordinal", "bayes-ordinal", True, 80),
+        ("zeros", "poisson", False, 80),
+        ("zeros", "bayes-poisson", False, 80),
+        ("hurdle", "poisson", False, 80),
+        ("ends", "beta", False, 80),
+        ("noise", "gamma", False, 80),
+        ("counts", "poisson", True, 80),
+        ("tweedie", "tweedie", False, 25),
+        ("tweedie", "bayes-tweedie", False, 25),
+        ("ends", "bayes-beta", False, 25),
+        ("hurdle", "bayes-poisson", True, 25),
+        ("noise", "bayes-gamma", True, 25),
+        ("classes", "bayes-logistic", False, 25),
     ],
 )
-@quick_and_long("repeats, level", (25, 0.8), (160, 0.95))
-def test_coefficients_and_means_cover(kind, model, groups, repeats, level):
+def test_coefficients_and_means_cover(kind, model, groups, repeats):
+    """Few fits can tell 80% from 100%, and the standardised errors say more than coverage does."""
+    level = 0.8
     options = {kind: "~ z"} if kind in ("zeros", "hurdle", "noise") else {}
     rng, many, covered, sizes = np.random.default_rng(0), np.ones(400_000), [], []
     far = simulate(kind, rng, many, many, groups * rng.normal(0, 0.5, len(many)))
@@ -200,17 +199,23 @@ def test_ratings_are_scored_and_decided_as_classes():
     assert 10 < far["log_loss"] < np.inf
 
 
-@quick_and_long("repeats, most", (30, 0.1), (300, 0.03))
-def test_the_check_of_proportional_odds_has_power_and_few_alarms(repeats, most):
-    def passes(seed, growth):
-        rng = np.random.default_rng(seed)
-        x = rng.integers(2, size=500)
-        data = {"y": np.digitize(x + rng.logistic(size=500) * growth**x, [-1, 0.5, 2]), "x": x}
-        found = lb.fit("y ~ x", data, "ordinal").diagnose(data)
-        return found.filter(check="proportional odds")["passed"].item()
+def passes_proportional_odds(seed, growth):
+    """Check a fit to ratings whose noise is `growth` times as large in one arm."""
+    rng = np.random.default_rng(seed)
+    x = rng.integers(2, size=500)
+    data = {"y": np.digitize(x + rng.logistic(size=500) * growth**x, [-1, 0.5, 2]), "x": x}
+    found = lb.fit("y ~ x", data, "ordinal").diagnose(data)
+    return found.filter(check="proportional odds")["passed"].item()
 
-    assert 1 - np.mean([passes(seed, 1.0) for seed in range(repeats)]) <= most
-    assert not any(passes(seed, 2.0) for seed in range(5))
+
+def test_the_check_of_proportional_odds_has_power():
+    assert passes_proportional_odds(0, 1.0)
+    assert not any(passes_proportional_odds(seed, 2.0) for seed in range(5))
+
+
+@pytest.mark.calibration
+def test_the_check_of_proportional_odds_raises_few_alarms():
+    assert sum(not passes_proportional_odds(seed, 1.0) for seed in range(100)) <= 3
 
 
 @pytest.mark.parametrize("model", ["bayes-logistic", "logistic"])

@@ -1,6 +1,7 @@
 """Simulated responses, quantile residuals and the export to ArviZ, in every family."""
 
 import warnings
+from functools import cache
 
 import numpy as np
 import polars as pl
@@ -34,6 +35,7 @@ CASES = {
 } | {name: SEVERAL[name] for name in ("bayes-ordinal", "inflated", "tweedie", "ends", "spread")}
 
 
+@cache
 def fitted(case):
     response, more, model, options = CASES[case]
     return lb.fit(f"{response} ~ a + b + g{more}", DATA, model, **options)
@@ -96,7 +98,8 @@ def arviz():
 
 @pytest.mark.parametrize("case", ["linear", "logistic", "trials", "hazard", "weibull", "inflated"])
 def test_arviz_agrees_on_the_summary_and_leave_one_out(case, arviz, monkeypatch):
-    monkeypatch.setattr("linbayes.model.checking.held_out._BATCHES", 200)  # a refit for each row
+    if case not in ("hazard", "inflated"):  # whose fits are costly
+        monkeypatch.setattr("linbayes.model.checking.held_out._BATCHES", 200)  # a refit a row
     model = fitted(case)
     found, ours = model.to_arviz(DATA), model.coefficients()
     summary = arviz.summary(found, round_to="none").loc[ours["term"].to_list()]

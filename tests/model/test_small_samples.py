@@ -8,7 +8,7 @@ from scipy.special import expit
 
 import linbayes as lb
 from tests.rates import assert_covers
-from tests.support import close, quick_and_long, same_tables
+from tests.support import close, same_tables
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 
@@ -104,12 +104,17 @@ def test_two_ordered_classes_have_a_new_groups_logistic_interval(name):
     assert ends[lower][0] < 0.8 * narrow[lower][0]
 
 
-@quick_and_long("names, repeats", (["poisson"], 120), (sorted(RESPONSES), 500))
-def test_eight_groups_cover(names, repeats):
-    for name in names:
-        models = [lb.fit(GROUPED, clusters(name, seed), name) for seed in range(repeats)]
-        assert_covers([covers(row(model.coefficients()), 0) for model in models])
-        assert_covers([covers(row(model.scales(), "Intercept"), 0.8) for model in models])
+# One for each route: REML, and Laplace's method with no dispersion, with one, and with cuts. That
+# the other families get the same degrees of freedom and errors is tested above.
+@pytest.mark.calibration
+@pytest.mark.parametrize(
+    ("name", "repeats"),
+    [("reml", 400), ("poisson", 120), ("logistic", 120), ("gamma", 120), ("ordinal", 120)],
+)
+def test_eight_groups_cover(name, repeats):
+    models = [lb.fit(GROUPED, clusters(name, seed), name) for seed in range(repeats)]
+    assert_covers([covers(row(model.coefficients()), 0) for model in models])
+    assert_covers([covers(row(model.scales(), "Intercept"), 0.8) for model in models])
 
 
 @pytest.mark.parametrize("spread", [0.0, 0.3, 1.0, 3.0])
@@ -127,6 +132,7 @@ def test_the_interval_of_an_sd_is_that_of_the_analysis_of_variance(spread):
         assert upper > 0.85 and (upper < 1.15 or not estimate)
 
 
+@pytest.mark.calibration
 @pytest.mark.parametrize("name, repeats", [("reml", 150), ("poisson", 40)])
 def test_an_sd_of_zero_is_covered(name, repeats):
     each = (clusters(name, seed, 0.0, n_groups=12, size=5) for seed in range(repeats))
@@ -182,10 +188,10 @@ def test_a_meta_analysis_is_knapp_and_hartungs_or_the_common_effects(seed):
     close(new["upper"] - new["mean"], [reach], 1e-4)
 
 
-@quick_and_long("repeats", (150,), (1500,))
+@pytest.mark.calibration
 @pytest.mark.parametrize("first", [0.2, 1e-9])
-def test_a_meta_analysis_covers_even_where_one_study_is_all_but_exact(first, repeats):
-    each = (studies([first] + [0.2] * 7, 0.15, seed) for seed in range(repeats))
+def test_a_meta_analysis_covers_even_where_one_study_is_all_but_exact(first):
+    each = (studies([first] + [0.2] * 7, 0.15, seed) for seed in range(500))
     tables = (lb.fit("y ~ (1 | study)", data, "reml", se="s").coefficients() for data in each)
     assert_covers([covers(row(table, "Intercept"), 0) for table in tables])
 

@@ -5,7 +5,6 @@ import pytest
 
 import linbayes as lb
 from tests.rates import assert_covers
-from tests.support import quick_and_long
 
 
 def grouped_rows(n_groups, seed, bend=0.0):
@@ -24,7 +23,7 @@ def test_only_a_curve_between_groups_is_held_to_their_number(response, model):
     assert within["df_error"] > 16
 
 
-@quick_and_long("repeats", (150,), (2000,))
-def test_it_keeps_its_size_with_eight_groups(repeats):
-    fits = (lb.fit("y ~ s(x) + (1 | g)", grouped_rows(8, seed), "reml") for seed in range(repeats))
+@pytest.mark.calibration
+def test_it_keeps_its_size_with_eight_groups():
+    fits = (lb.fit("y ~ s(x) + (1 | g)", grouped_rows(8, seed), "reml") for seed in range(500))
     assert_covers([fit.anova()["p_value"].item() >= 0.05 for fit in fits])

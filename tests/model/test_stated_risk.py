@@ -70,6 +70,7 @@ def test_a_stated_risk_is_the_real_cost(model, count):
     close(stated, real, 0.04)
 
 
+@pytest.mark.calibration
 @pytest.mark.parametrize("model", ["bayes-logistic", "bayes-ordinal", "gaussian"])
 def test_the_defaults_are_not_too_sure_of_a_wide_table(model):
     gaps = []
@@ -100,9 +101,15 @@ def test_on_spam_the_chosen_gaussians_hold_and_the_textbooks_are_caught():
     assert "calibration" in failed(lb.fit("y ~ .", train, "qda"), train)
 
 
-@pytest.mark.parametrize("model", ["lda", "qda", "bayes-logistic"])
-@pytest.mark.parametrize("count", [2, 3])
-@quick_and_long("repeats", (8,), (150,))
+@pytest.mark.calibration
+@pytest.mark.parametrize(
+    ("model", "count", "repeats"),
+    [
+        *((model, count, 20) for model in ("lda", "qda") for count in (2, 3)),
+        ("bayes-logistic", 2, 8),
+        ("bayes-logistic", 3, 3),  # whose check takes ten refits
+    ],
+)
 def test_true_models_pass_at_any_separation(model, count, repeats):
     alarms = []
     for gap in (0.5, 2, 4, 6, 10):
@@ -113,7 +120,7 @@ def test_true_models_pass_at_any_separation(model, count, repeats):
 
 
 @pytest.mark.parametrize("slope", [0.5, 2.5])
-@quick_and_long("repeats", (20,), (300,))
+@quick_and_long("repeats", (20,), (100,))
 def test_doubled_log_odds_are_found(slope, repeats):
     too_sure = lb.fit("y ~ .", logistic(20_000, 10**6, 2 * slope), "logistic")
     found = [
@@ -140,8 +147,8 @@ def test_stated_class_priors_are_no_fault():
     assert not failed(lb.fit("y ~ . - site", rows, "lda", priors=[0.97, 0.03]), rows)
 
 
-@pytest.mark.parametrize("model", ["lda", "gaussian"])
-@quick_and_long("repeats", (3,), (25,))
+@pytest.mark.calibration
+@pytest.mark.parametrize(("model", "repeats"), [("lda", 13), ("gaussian", 3)])
 def test_a_true_model_of_thirty_classes_passes(model, repeats):
     alarms = []
     for seed in range(repeats):

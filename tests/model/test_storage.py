@@ -6,6 +6,7 @@ import random
 import re
 import warnings
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import jsonschema
@@ -96,6 +97,7 @@ SAVED = (
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 
 
+@cache
 def fitted(name):
     formula, model, options = SAVED[name]
     holes = DATA.with_columns(pl.when(pl.col("w") != 3).then(pl.col("a", "g")))
@@ -214,24 +216,36 @@ def test_the_schema_is_the_one_that_is_written_down():
             assert documented[name] | shared == set(shape["properties"]), name
 
 
-# The validator takes seconds for a file of many small arrays, so the rest wait.
-SMALL = (*FORMAT_1, "cox", "ordinal", "hurdle", "laplace", "slopes", "noise")
+def outline(node):
+    """Return a document's keys, types and short texts, which are all that the schema speaks of."""
+    if isinstance(node, dict):
+        return tuple((key, outline(value)) for key, value in node.items())
+    if isinstance(node, list):
+        return frozenset(map(outline, node))
+    return node if isinstance(node, str) and len(node) < 30 else type(node)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=() if n in SMALL else pytest.mark.calibration) for n in SAVED]
-)
+def without_repeats(node):
+    """Keep one entry of each outline in every list, since the validator is slow on long ones."""
+    if isinstance(node, dict):
+        return {key: without_repeats(value) for key, value in node.items()}
+    if isinstance(node, list):
+        return [without_repeats(entry) for entry in {outline(one): one for one in node}.values()]
+    return node
+
+
+@pytest.mark.parametrize("name", SAVED)
 def test_a_file_follows_the_schema_and_reads_without_our_code(name, tmp_path):
     model = fitted(name)
     model.save(tmp_path / "m.json")
     document = json.loads((tmp_path / "m.json").read_text())
-    VALIDATOR.validate(document)
+    VALIDATOR.validate(without_repeats(document))
     assert document["written_by"] == f"linbayes {lb.__version__}"
     assert document["model"]["design"]["formula"] == model.formula
     found = [(row["term"], row["estimate"]) for row in document["model"]["estimates"]]
     assert found == model.coefficients()["term", "estimate"].rows()
     del document["model"]["fit"]["n_rows"]
-    assert not VALIDATOR.is_valid(document)
+    assert not VALIDATOR.is_valid(without_repeats(document))
 
 
 @pytest.mark.parametrize(("n_rows", "width"), [(20, 600), (200, 120)])
@@ -341,7 +355,7 @@ def test_a_respelled_file_of_an_earlier_format_opens_with_a_warning(how, tmp_pat
 
 
 @pytest.mark.parametrize("version", [1, 2, 3])
-@quick_and_long("repeats", (150,), (1200,))
+@quick_and_long("repeats", (60,), (1200,))
 def test_fuzzed_files_load_or_raise_input_error(version, repeats, tmp_path):
     rng, refused = random.Random(0), 0
     junk = [

@@ -17,7 +17,6 @@ from tests.support import (
     cases,
     close,
     formula_for,
-    quick_and_long,
     run,
     same_models,
     same_tables,
@@ -183,19 +182,16 @@ INFORMATIVE = {
     "cox": ("Surv(time, died)", "cox", lambda eta: np.exp(-np.exp(eta))),
     "bayes-hazard": ("Surv(time, died)", "bayes-hazard", lambda eta: np.exp(-np.exp(eta))),
 }
-SLOW = [
-    pytest.param(n, marks=pytest.mark.calibration) for n in ("ols", "bayes-gamma", "bayes-hazard")
-]
 
 
-@quick_and_long("repeats", (100,), (800,))
-@pytest.mark.parametrize("name", ["bayes-linear", "bayes-logistic", "cox", *SLOW])
-def test_coefficients_means_and_effects_cover_under_informative_sampling(name, repeats):
+@pytest.mark.calibration
+@pytest.mark.parametrize("name", INFORMATIVE)
+def test_coefficients_means_and_effects_cover_under_informative_sampling(name):
     (response, model, mean_of), rng = INFORMATIVE[name], np.random.default_rng(1)
     asked, held = {"time": 1} if "Surv" in response else {}, []
     new = {"x": np.array([-1.0, 0.0, 1.0])}
     truth = np.array([mean_of(0.5 * new["x"] + 0.4 * arm).mean() for arm in (0, 1)])
-    for _ in range(repeats):
+    for _ in range(250 if name in ("ols", "bayes-linear", "cox") else 100):
         fit = lb.fit(f"{response} ~ x + arm", informative_sample(rng), model, **DESIGN)
         means, effect = (ask("arm", new, at=[0, 1], **asked) for ask in (fit.means, fit.effects))
         slopes = holds(fit.coefficients()[-2:], [0.5, 0.4])
@@ -204,11 +200,11 @@ def test_coefficients_means_and_effects_cover_under_informative_sampling(name, r
         assert_covers(question)
 
 
-@quick_and_long("repeats", (100,), (800,))
+@pytest.mark.calibration
 @pytest.mark.parametrize("model", ["reml", "bayes-linear"])
-def test_groups_that_were_sampled_by_their_effects_are_weighted_back(model, repeats):
+def test_groups_that_were_sampled_by_their_effects_are_weighted_back(model):
     rng, held, unweighted = np.random.default_rng(2), [], []
-    for _ in range(repeats):
+    for _ in range(250):
         data = informative_sample(rng)
         fit = lb.fit("y ~ x + arm + (1 | psu)", data, model, survey_strata="area", **SAMPLED)
         held.append(holds(fit.coefficients(), [0.0, 0.5, 0.4]))

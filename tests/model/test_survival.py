@@ -38,18 +38,18 @@ def cohort(seed, n=300, *, late=False, groups=False):
     return pl.DataFrame(rows | {"g": g.astype(str)}).filter(time > start)
 
 
+@pytest.mark.calibration
 @pytest.mark.parametrize(
-    ("model", "groups"),
+    ("model", "groups", "repeats", "level"),
     [
-        ("cox", False),
-        ("bayes-hazard", False),
-        ("bayes-hazard", True),
-        ("weibull", False),
-        pytest.param("weibull", True, marks=pytest.mark.calibration),
-        pytest.param("bayes-weibull", True, marks=pytest.mark.calibration),
+        ("cox", False, 400, 0.95),
+        ("bayes-hazard", False, 200, 0.95),
+        ("bayes-hazard", True, 50, 0.8),
+        ("weibull", False, 400, 0.95),
+        ("weibull", True, 50, 0.8),
+        ("bayes-weibull", True, 50, 0.8),
     ],
 )
-@quick_and_long("repeats, level", (50, 0.8), (400, 0.95))
 def test_intervals_cover_with_late_entry_and_groups(model, groups, repeats, level):
     ratio = np.exp(LOG_RATIO if model in HAZARDS else -LOG_RATIO / SHAPE)
     name = "hazard_ratio" if model in HAZARDS else "time_ratio"

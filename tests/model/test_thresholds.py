@@ -16,7 +16,7 @@ import linbayes as lb
 from linbayes.core.decision.proportions import precision_and_recall
 from linbayes.core.decision.ranking import Ranking
 from linbayes.core.decision.thresholds import threshold_for
-from tests.support import CLASSIFIERS, close, quick_and_long, run, table
+from tests.support import CLASSIFIERS, close, run, table
 
 DATA, RARE = table(400), {"no": 0.9, "yes": 0.1}
 LOSS = {"no": {"wait": 0, "act": 1}, "yes": {"wait": 6, "act": 0}}
@@ -33,8 +33,10 @@ def attained(model, new, cut):
     return {"recall": flagged[y].mean(), "precision": y[flagged].mean()}
 
 
-@pytest.mark.parametrize(("model", "width"), [("auto", 4), ("auto", 50), ("logistic", 30)])
-@quick_and_long("repeats", (25,), (400,))
+@pytest.mark.calibration
+@pytest.mark.parametrize(
+    ("model", "width", "repeats"), [("auto", 4, 200), ("auto", 50, 60), ("logistic", 30, 25)]
+)
 def test_targets_hold_on_new_rows_from_the_training_rows(model, width, repeats):
     new, found = population(4000, width, 10**6), []
     for seed in range(repeats):

@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import polars as pl
 import pytest
 
@@ -9,7 +10,8 @@ import linbayes as lb
 from linbayes.core.methods.registry import MODELS
 from tests.support import ROOT, response_for, wide_table
 
-DATA = wide_table(80)
+RNG = np.random.default_rng(0)
+DATA = wide_table(80).with_columns(paid=RNG.gamma(RNG.poisson(1.0, 80)))
 LINES = (
     (ROOT / "docs/choosing.md").read_text("utf-8").split("## What works with what")[1].splitlines()
 )
@@ -33,7 +35,7 @@ REFUSALS = {
 
 def works(model, column):
     family = model.removeprefix("bayes-")
-    response = {"ordinal": "r", "tweedie": "vz"}.get(family, response_for(model))
+    response = {"ordinal": "r", "tweedie": "paid"}.get(family, response_for(model))
     asked = {"time": 3} if "Surv" in response else {}
 
     def fit(more="", data=DATA, y=response, **options):
@@ -74,10 +76,7 @@ def test_every_model_is_in_the_table():
 @pytest.mark.filterwarnings(
     "ignore::linbayes.DataWarning", "ignore::linbayes.errors.ConvergenceWarning"
 )
-@pytest.mark.parametrize(
-    "model",
-    [pytest.param(m, marks=[pytest.mark.calibration] if "tweedie" in m else []) for m in MODELS],
-)
+@pytest.mark.parametrize("model", MODELS)
 def test_each_cell(model):
     for column, cell in zip(HEADER[1:], CELLS[model], strict=True):
         assert works(model, column) == {cell}, column

@@ -8,6 +8,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import linbayes as lb
+from linbayes.model.checking import held_out
 from tests.support import (
     CLASSIFIERS,
     GAUSSIAN_CLASSIFIERS,
@@ -81,7 +82,9 @@ PAGES = [
 @pytest.mark.parametrize(
     ("model", "formula", "titles"), PAGES, ids=[f"{m}: {f}" for m, f, _ in PAGES]
 )
-def test_every_model_gets_the_plots_that_suit_it(model, formula, titles, tmp_path):
+def test_every_model_gets_the_plots_that_suit_it(model, formula, titles, tmp_path, monkeypatch):
+    monkeypatch.setattr(held_out, "_MOST_REFITS", 3)  # the scores play no part here
+    monkeypatch.setattr(held_out, "_BATCHES", 3)
     day = pl.date(2026, 1, 1) + pl.duration(days=pl.int_range(150))
     data = wide_table().with_columns(day=day)
     page = report(tmp_path, data, formula, model=model).read_text(encoding="utf-8")

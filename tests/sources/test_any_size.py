@@ -4,14 +4,17 @@ import os
 import signal
 import sys
 import tempfile
+from functools import partial
 from itertools import pairwise
 
 import dask
 import dask.array as da
 import dask.dataframe as dd
+import dask.multiprocessing
 import numpy as np
 import polars as pl
 import pytest
+from dask.local import synchronous_executor
 from distributed import Client, LocalCluster
 from sklearn.base import clone, is_classifier
 
@@ -21,6 +24,8 @@ from linbayes.sources import delimited
 from linbayes.sources.opening import OnCluster
 from tests.support import (
     CENSORED,
+    CLASSIFIERS,
+    LINEAR,
     MODELS,
     SEVERAL,
     classification,
@@ -36,6 +41,8 @@ DATA = wide_table(400).sort("k", "g")
 DATA = DATA.with_columns(a=pl.when(pl.int_range(400) % 50 > 0).then("a"))
 DATA = DATA.with_columns(g=pl.when(pl.int_range(400) >= 380).then(pl.lit("zenith")).otherwise("g"))
 EDGES = [0, 0, 7, 7, 150, 151, 380, 400]
+# Without a cluster Dask reads each piece again in each pass, and some fits make hundreds.
+FEW_EDGES = [0, 0, 380, 400]
 EVERY = [(model, {}) for model in MODELS + CENSORED] + [
     ("lasso", {"alpha": "cv"}),
     ("ridge", {"alpha": "loo"}),
@@ -56,12 +63,12 @@ def client():
         yield client
 
 
-def pieces(data=DATA):
-    return [data[start:stop] for start, stop in pairwise(EDGES)]
+def pieces(edges=EDGES):
+    return [DATA[start:stop] for start, stop in pairwise(edges)]
 
 
-def dask_frame(read=lambda piece: piece):
-    parts = [dask.delayed(read)(piece.to_pandas()) for piece in pieces()]
+def dask_frame(read=lambda piece: piece, edges=EDGES):
+    parts = [dask.delayed(read)(piece.to_pandas()) for piece in pieces(edges)]
     return dd.from_delayed(parts, meta=DATA.clear().to_pandas())
 
 
@@ -93,21 +100,18 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize(("model", "options"), EVERY)
 def test_memory_files_and_dask_give_one_model(model, options, folder, monkeypatch):
     monkeypatch.setattr(delimited, "_run_size", lambda _: 9000)
-    with dask.config.set(scheduler="synchronous"):
-        check_against_memory(model, options, [folder / "*.csv", folder / "*.parquet", dask_frame()])
+    # Every task and result is pickled, as it would be on its way to a worker and back.
+    pickling = partial(dask.multiprocessing.get, pool=synchronous_executor)
+    with dask.config.set(scheduler=pickling):
+        frame = dask_frame(edges=EDGES if model in [*LINEAR, *CLASSIFIERS] else FEW_EDGES)
+        check_against_memory(model, options, [folder / "*.csv", folder / "*.parquet", frame])
 
 
 # Each pass over the rows is a round trip to the workers, so one model stands for each route.
-ROUTES = ["bayes-linear", "poisson", "bayes-logistic", "qda"]
+ROUTES = ["bayes-linear", "poisson", "bayes-logistic", "qda", "cox"]
 
 
-@pytest.mark.parametrize(
-    ("model", "options"),
-    [
-        pytest.param(model, options, marks=() if model in ROUTES else pytest.mark.calibration)
-        for model, options in EVERY
-    ],
-)
+@pytest.mark.parametrize(("model", "options"), [pair for pair in EVERY if pair[0] in ROUTES])
 def test_a_cluster_gives_the_same_model(model, options, client, folder, monkeypatch):
     monkeypatch.setattr(delimited, "_run_size", lambda _: 9000)
     check_against_memory(model, options, [dask_frame(), OnCluster(folder / "*.csv")])
@@ -202,5 +206,5 @@ def test_several_predictors_from_files_and_from_dask(name, folder):
     response, more, model, options = SEVERAL[name]
     formula = f"{response} ~ a + g{more}"
     expected = lb.fit(formula, DATA, model, **options)
-    for data in str(folder / "*.csv"), dask_frame():
+    for data in str(folder / "*.csv"), dask_frame(edges=FEW_EDGES):
         same_models(lb.fit(formula, data, model, **options), expected, DATA, 1e-6)

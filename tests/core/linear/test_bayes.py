@@ -7,13 +7,13 @@ from scipy.special import gammaln, logsumexp
 import linbayes as lb
 from tests.rates import assert_covers
 from tests.references import simulated_coverage
-from tests.support import close, quick_and_long, regression
+from tests.support import close, regression
 
 
+@pytest.mark.calibration
 @pytest.mark.parametrize(("n", "p"), [(6, 2), (10, 2), (30, 5), (30, 60)])
-@quick_and_long("repeats", (100,), (700,))
-def test_default_intervals_cover(n, p, repeats):
-    assert_covers(simulated_coverage(n, p, repeats, np.random.default_rng(n + p)))
+def test_default_intervals_cover(n, p):
+    assert_covers(simulated_coverage(n, p, 400, np.random.default_rng(n + p)))
 
 
 def by_brute_force(x, y, new, scale=None):

@@ -10,7 +10,7 @@ from sklearn import linear_model
 
 import linbayes as lb
 from linbayes.core.methods import logistic
-from tests.support import classification, close, quick_and_long, r_cases, shared
+from tests.support import classification, close, r_cases, shared
 
 
 def unpenalised(**options):
@@ -188,9 +188,9 @@ def test_the_rough_start_for_many_classes_ends_where_newton_does(sharpness):
     close(found.covariance_, expected.covariance_, 1e-6, 1e-8)
 
 
-@quick_and_long("n_rows", (500,), (1500,))
-def test_separation_is_found_among_many_classes(n_rows):
-    x, y = classification(n_rows, 2, 24)
+@pytest.mark.slow
+def test_separation_is_found_among_many_classes():
+    x, y = classification(500, 2, 24)
     with pytest.raises(lb.InputError, match="separat"):
         lb.LogisticRegression(C=np.inf).fit(np.column_stack([x, y == 3]), y)
 
