@@ -9,7 +9,8 @@ import numpy as np
 
 from linbayes.core.common import checks
 from linbayes.core.families.family import Family
-from linbayes.core.fits.logistic import LogisticFit
+from linbayes.core.fits.classes import gaussian_root
+from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.integration.lattice import Nodes
 from linbayes.core.integration.mixture import t_log_density
@@ -28,7 +29,6 @@ from linbayes.core.linalg.arrays import (
 )
 from linbayes.core.solvers.start import Tally
 from linbayes.core.summaries.blocks import Block, Source
-from linbayes.core.summaries.cross import Coefficients
 from linbayes.errors import InputError
 
 OTHER_ROWS = "The check needs the same rows and weights that the model was fitted on."
@@ -37,12 +37,13 @@ _MOST_SHIFT, _MOST_STRETCH = 0.2, 0.2
 
 
 def check_posterior(
-    family: Family, fit: LogisticFit, source: Source, draws: int, seed: int | None
+    fit: RegressionFit, source: Source, draws: int, seed: int | None
 ) -> PosteriorCheck:
     """`source` must hold the rows that the model was fitted on."""
     draws = checks.whole_number("draws", draws, low=100, high=1e7)
-    assert fit.prior is not None
-    root, prior = fit.require_root(), fit.prior.whole()
+    assert fit.classes.prior is not None
+    root, prior = gaussian_root(fit), fit.classes.prior.whole()
+    (predictor,) = fit.predictors()
     source = source.kept()
     if not np.allclose(Tally.of(source).weights, fit.class_weights, rtol=1e-9, atol=0):
         raise InputError(OTHER_ROWS)
@@ -53,14 +54,16 @@ def check_posterior(
     offsets = z @ root.T
     # In the prior's own coordinates, where it is standard normal.
     scale = or_one(column_norms(prior.root.T))[:, None]
-    moves = np.column_stack([fit.centred.ravel() - prior.mean, root]) / scale
+    moves = np.column_stack([predictor.mean - prior.mean, root]) / scale
     whitened = np.linalg.lstsq(prior.root / scale, moves, rcond=None)[0]
     unmoved = np.eye(size) - np.linalg.pinv(prior.root / scale) @ (prior.root / scale)
     spread = whitened[:, 1:] + unmoved
     log_prior = t_log_density(row_squares(whitened[:, 0] + z @ spread.T), math.inf, size)
     log_proposal = t_log_density(row_squares(z), _PROPOSAL_DOF, size) - np.linalg.slogdet(spread)[1]
-    coefficients = (fit.centred.ravel() + offsets).reshape(len(z), *fit.centred.shape)
-    log_likelihood = source.total(partial(_log_likelihoods, family, fit.centre, coefficients.T))[0]
+    coefficients = (predictor.mean + offsets).reshape(len(z), *predictor.centred.shape)
+    log_likelihood = source.total(
+        partial(_log_likelihoods, predictor.family, predictor.centre, coefficients.T)
+    )[0]
 
     return judged(log_likelihood + log_prior - log_proposal, offsets, column_norms(root.T))
 
@@ -131,22 +134,18 @@ def check_integrated(
         constant = problem.constant(at)
         found, dispersion = problem.solve(at, constant), problem.dispersions(at)
         factor, centre = found.factor, found.point
-        dimensions = centre.border.size + sum(each.size for each in centre.levels)
+        dimensions = centre.flat.size
         dof = max(_PROPOSAL_DOF, 2.0 * dimensions)
         # The flat coefficients' volume is in both the joint density and the evidence.
         claimed = found.log_mass + constant + dimensions * math.log(math.tau) / 2
         for run in runs(range(count), 2**19 // dimensions):
-            border, *levels = (
-                rng.standard_normal((len(run), *each.shape[1:]))
-                for each in (centre.border, *centre.levels)
-            )
-            z = Coefficients(border, tuple(levels)).scaled(
-                np.sqrt(dof / rng.chisquare(dof, len(run)))
-            )
-            point = centre + factor.step(z)
-            coefficients = factor.roots.coefficients(point)
+            z = factor.random_steps(len(run), rng)
+            stretch = np.sqrt(dof / rng.chisquare(dof, len(run)))
+            point = centre + z.move.scaled(stretch)
+            coefficients = factor.prior.coefficients(point)
             likelihood = problem.rows.log_likelihoods(problem.family.at(dispersion), coefficients)
-            proposal = t_log_density(z.squared_length, dof, dimensions) + factor.log_determinant / 2
-            logs.append(likelihood - factor.roots.penalty(point) - proposal - claimed)
-            values.append(coefficients.border[:, : len(mean)] + first.dense.mean - mean)
+            proposal = t_log_density(z.squared_length * stretch**2, dof, dimensions)
+            proposal += factor.log_determinant / 2
+            logs.append(likelihood - factor.prior.penalty(point) - proposal - claimed)
+            values.append(coefficients.plain(len(mean)) + first.dense.mean - mean)
     return judged(np.concatenate(logs) + nodes.log_integral, np.concatenate(values), sd)

@@ -10,10 +10,8 @@ import numpy as np
 
 from linbayes.core.common.notices import Notice
 from linbayes.core.families.scalar import Scalar
-from linbayes.core.fits.compound import CompoundFit
 from linbayes.core.fits.fit import with_constant
 from linbayes.core.fits.regression import RegressionFit, in_periods
-from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.inference.excess_variance import has_variance_function
 from linbayes.core.latent.gaussian_scales import require_replicates
@@ -56,12 +54,10 @@ class BayesFamily(FamilyMethod):
     method: str
 
     def learns_scales(self, fit: RegressionFit, layout: Layout) -> bool:
-        bases = (
-            self.family.learns_bases
-            and self.prior is None
-            and any(own.basis for own in layout.owners)
-        )
-        return layout.has_scales or bases or has_shrunk(fit)
+        return layout.has_scales or self._learns_bases(layout) or has_shrunk(fit)
+
+    def _learns_bases(self, layout: Layout) -> bool:
+        return self.prior is None and any(owner.basis for owner in layout.owners)
 
     def centres_powers(self, layout: Layout) -> bool:
         return self.prior is None or not names_a_power(self.prior, layout)
@@ -108,7 +104,7 @@ class BayesFamily(FamilyMethod):
             return model.check(
                 replace(model.fit(widen=True), moments=fit.levels.pooled()), draws, seed
             )
-        if isinstance(fit, CompoundFit):
+        if fit.n_predictors > 1:
             model = self.compound(self.rows(source)).model(self.prior, fit.method).model
             return model.check(fit, draws, seed)
         family = self.likelihood_family(source.layout)
@@ -120,6 +116,10 @@ class BayesFamily(FamilyMethod):
         if previous is not None and (layout.has_scales or layout.formulas or self.family.spread):
             learned = self.family.spread.name if self.family.spread else "each part"
             raise refuse_update(self.name, f"{learned} is")
+        # A posterior of one component has a fixed prior, which an update can carry forward.
+        is_mixture = previous is not None and len(previous.require_posteriors()[0].weights) > 1
+        if is_mixture and self._learns_bases(layout):
+            raise refuse_update(self.name, "each basis term's scale is")
         source = self.rows(source)
         names_intercept = self.prior is not None and 0 in prior_positions(self.prior, layout)
         weight = self.checked_sums(source, zeros=previous is not None or names_intercept)[1]
@@ -183,7 +183,7 @@ class BayesFamily(FamilyMethod):
             improper=previous.improper,
         )
 
-    def _with_warnings(self, fit: ScaledFit, source: Source) -> ScaledFit:
+    def _with_warnings(self, fit: RegressionFit, source: Source) -> RegressionFit:
         if not self.family.response.whole:
             return fit
         *sums, loose = source.total(partial(_warning_sums, self.family, fit))
@@ -202,7 +202,7 @@ class BayesFamily(FamilyMethod):
         return replace(fit, notices=(*fit.notices, *(Notice("data", t) for t in texts if t)))
 
 
-def _warning_sums(family: Scalar, fit: ScaledFit, block: Block) -> tuple[float, ...]:
+def _warning_sums(family: Scalar, fit: RegressionFit, block: Block) -> tuple[float, ...]:
     totals = np.zeros(4)
     for rows in with_flat_response(block).pieces(width=fit.width):
         mean = family.link.inverse(fit.linear_predictor(rows, 0))

@@ -7,15 +7,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
-from typing import Any, TypeVar, cast
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import numpy as np
 
 from linbayes.core.common.notices import Notice, dependent_columns
-from linbayes.core.families.family import Regression
+from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
-from linbayes.core.fits.scaled import ScaledFit
 from linbayes.core.integration.lattice import Nodes, Proposal
 from linbayes.core.integration.mode import Mode
 from linbayes.core.latent.criterion import MaximumLikelihood
@@ -29,17 +28,12 @@ from linbayes.core.latent.thin_profile import closer_maximum
 from linbayes.core.latent.variance_errors import with_variance_errors
 from linbayes.core.linalg.arrays import Indices, Matrix, row_squares
 from linbayes.core.methods.finite import UNBOUNDED, FlatDesign
-from linbayes.core.methods.latent import (
-    LatentModel,
-    constant_response,
-    placed,
-    response_size,
-    summarise_columns,
-)
+from linbayes.core.methods.latent import LatentModel, constant_response, placed, summarise_columns
 from linbayes.core.methods.method import BY_LAPLACE, scale_sentences
+from linbayes.core.methods.response_summary import response_size
 from linbayes.core.methods.scale_errors import with_scale_errors
+from linbayes.core.posterior.classical import Estimated, Maximised
 from linbayes.core.posterior.components import VarianceComponents
-from linbayes.core.posterior.factored import Estimated, Maximised
 from linbayes.core.posterior.scales import Scales
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.learned import DensePrior, PredictorPrior
@@ -54,9 +48,7 @@ _ROUGH_GAIN = 1e-8  # which is enough for the quantiles of the scales
 _OFF_ZERO = 0.3  # the least θ to start from, since an sd of 0 is always a stationary point
 
 _CLOSER = {QUADRATURE: "adaptive quadrature", "ep": "expectation propagation"}
-_BY = "maximum likelihood by "
-
-F = TypeVar("F")
+_CLOSER_BY_METHOD = {f"maximum likelihood by {way}": way for way in _CLOSER.values()}
 
 
 def flat_prior(source: Source, *, in_units: bool = False) -> tuple[PredictorPrior, FlatDesign]:
@@ -118,7 +110,7 @@ class Maximum:
         problem, mode = closer_maximum(laplace.problem, laplace.mode)
         return laplace if problem is laplace.problem else Maximum(problem, mode, laplace)
 
-    def fit(self, name: str, designs: Mapping[int, tuple[str, FlatDesign]]) -> ScaledFit:
+    def fit(self, name: str, designs: Mapping[int, tuple[str, FlatDesign]]) -> RegressionFit:
         """`designs` has each formula's label and plain columns, by the place of its intercept."""
         problem, mode = self.problem, self.mode
         first, spread, at = problem.prior.predictors[0], problem.family.spread, mode.point[None]
@@ -145,14 +137,17 @@ class Maximum:
         value = self._log_likelihood(found)
         stats = {spread.name: float(spread.value(posterior.dispersions[0]))} if spread else {}
         stats |= likelihood_statistics(value, problem.prior.n_flat + len(mode.point), problem.n)
-        centred = first.dense.mean + posterior.mean.border[0, : len(first.dense.mean)]
+        centred = first.dense.mean + posterior.mean.plain(len(first.dense.mean))[0]
         moments = first.column_summary.moments
-        return ScaledFit(
+        method = "maximum likelihood"
+        if self.laplace:
+            method += f" by {_CLOSER[problem.method]}"
+        return RegressionFit(
             first.shift,
             (ResponseFit(centred, first.layout.raw(centred, first.shift), stats, posterior),),
             None,
-            cast(Regression, problem.family),
-            method=_BY + _CLOSER[problem.method] if self.laplace else "maximum likelihood",
+            problem.family,
+            method=method,
             dispersion_root=np.pad(2 * axes[0], (root.shape[1] - len(axes), 0)) if spread else None,
             scales=self._scales(found, for_errors),
             null_space=designs[0][1].null_space,
@@ -200,13 +195,13 @@ class Maximum:
         return with_variance_errors(self.problem, self.mode.point, estimate)
 
     def _moves(self, axes: Matrix) -> Matrix | None:
-        """How the border's estimates move, as the scales do by one standard error on each axis."""
+        """How the estimates move, as the scales do by one standard error on each axis."""
         if not len(axes):
             return None
         points = self.mode.point + SPACING * np.vstack([axes.T, -axes.T])
-        each = [found.gaussians.mean.border for _, found in self.problem.solved(points)]
-        up, down = np.split(np.vstack(each), 2)
-        return np.ascontiguousarray((up - down).T / (2 * SPACING))
+        each = [found.gaussians.mean for _, found in self.problem.solved(points)]
+        up, down = np.hsplit(self.problem.structure.root_columns(Coefficients.joined(each)), 2)
+        return np.ascontiguousarray((up - down) / (2 * SPACING))
 
     def _components(self, axes: Matrix) -> VarianceComponents:
         """The estimate, and then each move as a straight line from it."""
@@ -217,9 +212,9 @@ class Maximum:
 
     def _scales(self, found: Solution, for_errors: Maximum) -> Scales:
         problem, point = self.problem, self.mode.point.copy()
-        layout, factor, dense = problem.layout, found.factor, found.factor.roots.border[0][2]
-        edf = by_smooth(layout, np.nan_to_num(factor.learned_shares(dense)[0]))
-        ranks = by_smooth(layout, factor.test_shares(dense)[0]) if layout.smooths else {}
+        layout, factor = problem.layout, found.factor
+        edf = by_smooth(layout, np.nan_to_num(factor.learned_shares()[0]))
+        ranks = by_smooth(layout, factor.test_shares()[0]) if layout.smooths else {}
         theta = problem.theta(point[None])
         theta[np.abs(theta) < _ZERO] = 0.0
         nodes = Nodes(point[None], np.ones(1), 0.0)
@@ -230,22 +225,21 @@ class Maximum:
         return replace(scales, estimates=estimates[:, 0], edf=edf, shares=shares, test_ranks=ranks)
 
 
-def with_errors(fit: F, errors: str) -> F:
+def with_errors(fit: RegressionFit, errors: str) -> RegressionFit:
     """Return the fit itself or, for "classical" errors, with those of its own scales and z."""
-    if errors != "classical" or not isinstance(fit, ScaledFit):
+    if errors != "classical" or not isinstance(fit.posterior, Maximised):
         return fit
-    if not isinstance(fit.posterior, Maximised):
-        return fit
-    response = replace(fit.responses[0], posterior=replace(fit.posterior, restricted=None))
-    return replace(fit, responses=(response,))
+    return fit.with_posterior(replace(fit.posterior, restricted=None))
 
 
-def estimated_scale_sentences(fit: Any, layout: Layout, how: str = BY_LAPLACE) -> list[str]:
+def estimated_scale_sentences(
+    fit: RegressionFit, layout: Layout, how: str = BY_LAPLACE
+) -> list[str]:
     """Return what a summary says of how the scales were estimated, and of the errors."""
-    if (method := getattr(fit, "method", "")).startswith(_BY):
-        how = f"maximise the likelihood, by {method.removeprefix(_BY)}, as their rows say little"
+    if way := _CLOSER_BY_METHOD.get(fit.method):
+        how = f"maximise the likelihood, by {way}, as their rows say little"
     sentences = scale_sentences(layout, how)
-    if isinstance(fit, ScaledFit) and getattr(fit.posterior, "restricted", None):
+    if getattr(fit.posterior, "restricted", None):
         sentences.append(
             "Errors are at the scales' restricted estimates, and tests take Satterthwaite's t."
         )
@@ -270,12 +264,9 @@ def _dependent(label: str, design: Problem) -> list[Notice]:
     return [dependent_columns(np.array([labelled(label, name) for name in names]))]
 
 
-def without_scales(fit: ScaledFit) -> RegressionFit:
-    """The same fit of one predictor, where it has no groups or smooths."""
+def without_scales(fit: RegressionFit) -> RegressionFit:
+    """Return a fit of one predictor with a single Gaussian, as it has no groups or smooths."""
     posterior = fit.posterior
     plain = SharedBasis.single(posterior.root(classical=True), 1.0, math.inf, fit.null_space)
-    response = replace(
-        fit.responses[0], posterior=replace(plain, dispersions=posterior.dispersions)
-    )
-    parts = {part.name: getattr(fit, part.name) for part in fields(RegressionFit)}
-    return replace(RegressionFit(**parts), responses=(response,))
+    fit = fit.with_posterior(replace(plain, dispersions=posterior.dispersions))
+    return replace(fit, scales=None, null_space=None)

@@ -10,24 +10,25 @@ from typing import Any
 import numpy as np
 
 from linbayes.core.common.notices import Notice
-from linbayes.core.fits.regression import ResponseFit
-from linbayes.core.fits.scaled import ScaledFit
+from linbayes.core.factors.level_sums import LevelSums, sum_levels
+from linbayes.core.fits.regression import RegressionFit, ResponseFit
+from linbayes.core.fits.repeats import Repeats, recovered_repeats, track_repeats
 from linbayes.core.latent.criterion import Bayes
 from linbayes.core.latent.gaussian_scales import GaussianRows, GaussianScales, require_replicates
 from linbayes.core.latent.integral import Integrated, integrate_scales
 from linbayes.core.latent.problem import needs_proper_noise
 from linbayes.core.linalg.arrays import Vector
-from linbayes.core.methods.latent import constant_response, response_size, scaled_fit
+from linbayes.core.methods.latent import constant_response, scaled_fit
 from linbayes.core.methods.method import require_one_response
+from linbayes.core.methods.response_summary import response_size
 from linbayes.core.priors.learned import DensePrior, LearnedPrior, PredictorPrior, weak_prior
 from linbayes.core.priors.stated import Prior
 from linbayes.core.solvers.problem import Problem
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.fingerprints import with_fingerprints
 from linbayes.core.summaries.layout import Layout
-from linbayes.core.summaries.level_sums import ColumnSummary, LevelSums, sum_levels
+from linbayes.core.summaries.level_sums import ColumnSummary
 from linbayes.core.summaries.moments import Moments
-from linbayes.core.summaries.repeats import Repeats, recovered_repeats, track_repeats
 
 # Known errors, as shares of the median one. Scales need more digits, for their derivatives.
 _LEAST_ERROR, _LEAST_ERROR_WITHOUT_SCALES = 1e-4, 1e-6
@@ -81,7 +82,7 @@ class GaussianModel:
     ) -> GaussianScales:
         moments = self.column_summary.moments
         return GaussianScales(
-            prior=LearnedPrior((prior,), rows.structure.nest),
+            prior=LearnedPrior((prior,)),
             structure=rows.structure,
             criterion=Bayes(needs_proper_noise(self.layout, self.n)),
             rows=rows,
@@ -149,7 +150,7 @@ def sums_for(
     return sums, repeats
 
 
-def with_repeats_said(fit: ScaledFit, repeats: Repeats | None) -> ScaledFit:
+def with_repeats_said(fit: RegressionFit, repeats: Repeats | None) -> RegressionFit:
     """Finish a fit to the sums that `sums_for` gave."""
     fit = replace(fit, repeats=repeats)
     if repeats is None or repeats.distinct_rows is None:
@@ -157,7 +158,7 @@ def with_repeats_said(fit: ScaledFit, repeats: Repeats | None) -> ScaledFit:
     return fit.counting_repeats_once(repeats.fingerprints)
 
 
-def fit_multilevel(model: GaussianModel, sums: LevelSums) -> ScaledFit:
+def fit_multilevel(model: GaussianModel, sums: LevelSums) -> RegressionFit:
     model = replace(model, unweighted=next(iter(sums.reweighted), None))
     prior, mean = model.prior(model.weak(), sums.shift)
     problem = model.problem(
@@ -180,7 +181,7 @@ def fit_bases(
         model.problem(prior, GaussianRows.of_moments(moments, layout, response, mean))
     )
     posterior = found.posterior
-    centred = prior.dense.mean + posterior.mean.border[0]
+    centred = prior.dense.mean + posterior.mean.flat[0]
     stats = {
         "sigma": math.sqrt(posterior.weights @ posterior.dispersions),
         "r_squared": design.r_squared(response, design.rss(response, centred[1:])),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from importlib import import_module
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from scipy.special import betaln, xlogy
@@ -11,8 +11,7 @@ from scipy.special import betaln, xlogy
 from linbayes.core.common import checks
 from linbayes.core.common.columns import Chunk
 from linbayes.core.common.notices import Notice, announce
-from linbayes.core.fits.fit import ClassLabels
-from linbayes.core.fits.scaled import ScaledFit
+from linbayes.core.fits.fit import ClassLabels, linear
 from linbayes.core.inference.simulation import Simulation
 from linbayes.core.linalg.arrays import Array, Matrix
 from linbayes.core.summaries.blocks import one_response
@@ -42,7 +41,7 @@ def _posterior(state: State, simulation: Simulation, n: int, entropy: int) -> di
     # From the same seed, the scales are those of the same draws.
     fit = state.fit
     if predictor.kept is not None:
-        fit = cast(ScaledFit, fit).of_levels(predictor.kept)
+        fit = linear(fit).of_levels(predictor.kept)
     for name, own in fit.sample(layout, n, np.random.default_rng(entropy)).items():
         if name not in found and not isinstance(own, ClassLabels):
             found[name] = own[:: len(own) // n]
@@ -66,6 +65,13 @@ def _log_likelihood(
     if weights is None or state.precisions or design.proportion:
         return found
     return found * np.asarray(rows.columns[weights])[:, None]
+
+
+def _variable_name(name: str) -> str:
+    """Avoid the names of ArviZ's axes, and the "/" by which xarray tells paths apart."""
+    if name in ("chain", "draw", "row", "class"):
+        return f"{name}_"
+    return name.replace("/", "∕")  # the division slash, which looks the same
 
 
 def to_arviz(state: State, table: Table, draws: int, seed: int | None) -> Any:
@@ -98,14 +104,8 @@ def to_arviz(state: State, table: Table, draws: int, seed: int | None) -> Any:
         "posterior_predictive": {name: simulated(state, design, simulation, rows, rng)[1].T},
         "log_likelihood": {name: logs.T},
     }
-    # ArviZ keeps these names for its axes.
     groups = {
-        group: {
-            f"{k}_" if k in ("chain", "draw", "row", "class") else k: v.reshape(
-                _CHAINS, -1, *v.shape[1:]
-            )
-            for k, v in own.items()
-        }
+        group: {_variable_name(k): v.reshape(_CHAINS, -1, *v.shape[1:]) for k, v in own.items()}
         for group, own in by_draw.items()
     }
     (name,) = groups["log_likelihood"]

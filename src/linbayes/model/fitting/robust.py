@@ -140,8 +140,7 @@ def _sampling(
     if reader.grouping is None:
         return replace(sampling, outside=frozenset(outside))
     assert isinstance(predictor.posterior, Factored)
-    nest = predictor.posterior.structure.nest
-    held = list(nest) if reader.grouping in nest else [reader.grouping]
+    held = predictor.posterior.structure.nested_with(reader.grouping)
     sums = pieces.fold(partial(reader.weights_by_level, held), add_each) or ()
     means = {at: totals / or_one(counts) for at, (totals, counts) in zip(held, sums, strict=True)}
     return replace(sampling, level_weights=means)
@@ -232,17 +231,13 @@ def _require_subjects(design: Design, rows: UsableRows) -> None:
         )
 
 
-def _without_likelihood(fit: Any, design: Design) -> Fit:
+def _without_likelihood(fit: Fit, design: Design) -> Fit:
     """Under sampling weights, what was maximised is no likelihood, and no test can rest on it."""
     each = [
         {name: math.nan for name in _OF_LIKELIHOOD if name in stats}
         for stats in fit.statistics(design.layout)
     ]
-    if hasattr(fit, "with_statistics"):
-        fit = fit.with_statistics(each)
-    else:
-        fit = replace(fit, stats=fit.stats | each[0])
-    return replace(fit, no_evidence=NO_LIKELIHOOD)
+    return replace(fit.with_statistics(each), no_evidence=NO_LIKELIHOOD)
 
 
 def _meats(

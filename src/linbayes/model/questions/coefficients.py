@@ -11,8 +11,7 @@ import polars as pl
 
 from linbayes.core.common import checks
 from linbayes.core.families.gaussian import Gaussian
-from linbayes.core.fits.fit import ClassLabels, Columns, df_last, linear
-from linbayes.core.fits.stacked import StackedFit
+from linbayes.core.fits.fit import ClassLabels, Columns, linear
 from linbayes.core.inference.quantities import Quantity
 from linbayes.core.inference.strata import between_group_dofs
 from linbayes.core.inference.wald import Test, smooth_test, wald
@@ -58,7 +57,7 @@ def contrast(state: State, weights: Mapping[str, float], level: float) -> Column
     table = joined(tables)
     count = len(table["estimate"])
     labels = outcomes(state, layout.outcomes[-count:], 1)
-    return df_last({"contrast": [name] * count, **table, **labels})
+    return {"contrast": [name] * count, **table, **labels}
 
 
 def covariance(state: State) -> Columns:
@@ -116,6 +115,29 @@ def _tests(state: State, predictor: Predictor) -> Iterator[tuple[str, Test]]:
     plain = [t for t in design.coding.terms if t[0] not in smooths and name_of(t) not in within]
     for term, hypothesis in zip(plain, type_two(design.coding, plain), strict=True):
         yield name_of(term), wald(predictor, *hypothesis)
+    yield from _smooth_tests(state, predictor)
+
+
+def p_value_of_smooths(state: State, column: str) -> float | None:
+    """Test whether a column's smooths are all flat. The result is None if it is in none.
+
+    A Bayesian fit takes the same Wald test, on its posterior covariance (Wood, 2013).
+    """
+    if state.fit.no_intervals or not any(
+        column in term.node.columns() for term in state.design.smooths
+    ):
+        return None
+    (predictor,) = linear(state.fit).predictors()
+    p_values = [test.p_value for _, test in _smooth_tests(state, predictor, column)]
+    return min(min(p_values) * len(p_values), 1.0) if np.isfinite(p_values).all() else None
+
+
+def _smooth_tests(
+    state: State, predictor: Predictor, column: str | None = None
+) -> Iterator[tuple[str, Test]]:
+    """Test each smooth, or each of those that hold a column."""
+    design = state.design
+    smooths = [term for term in design.smooths if column in (None, *term.node.columns())]
     edf, ranks = state.fit.statistics(state.layout)[0].get("edf", {}), state.fit.test_ranks()
     lines = sum(len(smooth.lines) for smooth in state.layout.smooths)
     residual_dof = max(state.fit.n - len(state.layout.terms) - sum(edf.values()) + lines, 1.0)
@@ -140,7 +162,11 @@ def as_prior(state: State) -> Prior:
             "This model learned some of its prior from the rows (groups, smooths, bases or "
             "shrink), so its posterior is no Prior. Use update, or refit."
         )
-    if isinstance(fit, StackedFit) and not isinstance(fit.family, Gaussian):
+    if (
+        linear(fit).n_predictors > 1
+        and linear(fit).scales
+        and not isinstance(linear(fit).family, Gaussian)
+    ):
         raise AbsentError("This model has several linear predictors, and a Prior is of one.")
     most_outcomes = 2 if state.design.classes else 1
     if len(layout.outcomes) > most_outcomes:
