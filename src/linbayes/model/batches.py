@@ -71,7 +71,7 @@ class Trace:
 
 def _made_up(first: Trace) -> Indices:
     """Return a sketch of random rows, whose seed only the true rows can give."""
-    seed = np.random.SeedSequence(np.abs(first.sketch).tolist())
+    seed = np.random.SeedSequence(np.abs(first.sketch).astype(np.uint32))
     return sketch_of(seed.generate_state(N_MADE_UP).astype(np.uint64))
 
 
