@@ -19,7 +19,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import linbayes as lb
-from tests.support import classification, close
+from tests.support import classification, close, table
 
 COSTS = np.array([[0, 1, 4], [6, 1, 0]])
 SCREEN = lb.Loss(COSTS, classes=[0, 1], actions=["pass", "refer", "stop"])
@@ -240,3 +240,13 @@ def test_a_search_over_degrees_can_start_from_the_mean():
     pipeline = make_pipeline(lb.PolynomialBasis(0), lb.Ridge()).set_output(transform="pandas")
     close(pipeline.fit(x, y).predict(x), y.mean())
     assert pipeline[-1].feature_names_in_.tolist() == ["1"]
+
+
+def test_estimators_read_the_names_of_a_dask_frame():
+    import dask.dataframe as dd
+
+    frame = dd.from_pandas(table()["a", "b", "y"].to_pandas(), 3)
+    model = lb.LinearRegression().fit(frame[["a", "b"]], frame["y"].to_dask_array(lengths=True))
+    assert list(model.feature_names_in_) == ["a", "b"]
+    with pytest.raises(lb.InputError, match="same order"):
+        model.predict(frame[["b", "a"]])

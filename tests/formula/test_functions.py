@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 import linbayes as lb
 from linbayes.formula.functions import FUNCTIONS
-from tests.support import close, same_tables, table
+from tests.support import close, same_tables, shared, table
 
 
 @pytest.mark.parametrize("name", [name for name, each in FUNCTIONS.items() if each.derivative])
@@ -123,3 +123,18 @@ def test_an_open_bound_stays_open():
 def test_bad_calls_are_refused(data, term, message):
     with pytest.raises(lb.InputError, match=message):
         lb.fit(f"y ~ {term}", data)
+
+
+def test_the_square_of_an_integer_does_not_overflow():
+    data = pl.read_csv(shared("faults/integer_squares.csv"), schema_overrides={"x": pl.Int32})
+    close(
+        lb.fit("y ~ x + I(x**2)", data, "ols").coefficients()["estimate"].to_numpy(),
+        [1.011648, 1.998241e-4, -2.998859e-9],
+        1e-6,
+    )
+
+
+def test_a_hole_in_a_centred_column_drops_only_its_row():
+    model = lb.fit("y ~ center(x)", shared("faults/missing_in_transform.csv"), "ols")
+    assert (model.stats["n_rows"], model.stats["n_dropped"]) == (19, 1)
+    close(model.coefficients()["estimate"].to_numpy(), [1.057682, 2.011203], 1e-6)

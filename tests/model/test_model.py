@@ -7,7 +7,15 @@ import pytest
 from scipy import stats
 
 import linbayes as lb
-from tests.support import close, formula_for, same_models, same_tables, table
+from tests.support import (
+    close,
+    formula_for,
+    run,
+    same_models,
+    same_tables,
+    shared,
+    table,
+)
 
 DATA = table()
 
@@ -152,3 +160,59 @@ def test_many_levels_build_no_dense_table():
 def test_bad_options_get_a_message(options, message):
     with pytest.raises(lb.InputError, match=message):
         lb.fit("y ~ b + g", DATA, **options)
+
+
+@pytest.mark.parametrize(
+    ("values", "options", "kind"),
+    [
+        ((1.2, 3.4), {}, "bayes-linear"),
+        ((1, 2.5), {}, "bayes-linear"),
+        ((1.0, 3.0), {}, "bayes-logistic"),
+        ((0, 1), {"sigma": 1}, "bayes-linear"),
+        ((0, 1), {"prior": "shrink"}, "bayes-logistic"),
+        ((0, 1), {"prior": lb.Prior({"a": (0, 1)})}, "bayes-logistic"),
+        ((1.2, 3.4), {"event": 1.2}, "bayes-logistic"),
+        ((1.2, 3.4), {"method": "ep"}, "bayes-logistic"),
+    ],
+)
+def test_auto_with_two_values(values, options, kind):
+    data = DATA.with_columns(z=np.where(DATA["y"] > 0, *values))
+    assert lb.fit("z ~ a", data, **options).kind == kind
+
+
+def test_an_argument_given_twice(tmp_path):
+    model = lb.fit("y ~ a", DATA)
+    model.save(tmp_path / "m.json")
+    assert (
+        "--level was given twice"
+        in run("summary", tmp_path / "m.json", "--level", 0.5, "--level", 0.9).stderr
+    )
+
+
+@pytest.mark.parametrize("first", [np.int64(1), np.uint8(1), np.float32(1), np.True_, 1])
+@pytest.mark.parametrize("form", [list, tuple, lambda cells: np.array(cells, dtype=object)])
+def test_mixed_number_types_in_a_column(first, form):
+    x, y = [first, 2.5, np.int8(4), np.float64(5.1)], [3, 6, 9, 11.2]
+    for data in ({"x": form(x), "y": y}, [{"x": a, "y": b} for a, b in zip(x, y, strict=True)]):
+        close(lb.fit("y ~ x", data, "ols").coefficients()["estimate"], [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("options", "idle"),
+    [({"cv": 3}, "cv"), ({"weight_type": "precision"}, "weight_type"), ({"sheet": 2}, "sheet")],
+)
+def test_an_option_with_no_effect_is_named(options, idle):
+    with pytest.warns(lb.DataWarning, match=f"{idle} .*no effect"):
+        lb.fit("y ~ a", DATA, "lasso", **options)
+
+
+def test_an_unseen_level_is_named_with_its_row():
+    with pytest.raises(
+        lb.InputError, match=r'g has a level "west" \(row 2\).*east, north and south'
+    ):
+        lb.fit("y ~ g", shared("faults/unseen_level.csv"), "ols").predict({"g": ["east", "west"]})
+
+
+def test_new_columns_are_matched_by_name():
+    model = lb.fit("y ~ rooms + area", shared("faults/column_order.csv"), "ols")
+    close(model.predict({"area": [50], "rooms": [5]})["mean"], 100.006, 1e-5)

@@ -10,7 +10,7 @@ from scipy.special import expit, logsumexp
 
 import linbayes as lb
 from tests.rates import assert_covers, holds
-from tests.support import close, numbers, run, same_tables
+from tests.support import close, no_warnings, numbers, run, same_tables, shared
 
 PRECISION = {"weights": "w", "weight_type": "precision"}
 
@@ -315,3 +315,19 @@ def test_what_has_no_meaning_is_refused_with_remedies_that_work():
         lb.fit("ends ~ x", data.with_columns(ends=pl.col("share").round(1)), "beta", **PRECISION)
     with pytest.raises(lb.InputError, match="no dispersion"):
         lb.fit("total ~ x", data, "poisson", **PRECISION)
+
+
+def test_prediction_uses_the_rows_precisions():
+    cars = pl.read_csv(shared("real/mtcars.csv")).with_columns(w=1 / pl.col("wt") ** 2)
+    model = lb.fit("mpg ~ wt", cars, "ols", weights="w", weight_type="precision")
+    with no_warnings():
+        found = model.predict({"wt": [4, 4, 4], "w": [1 / 16, None, 0]})
+    close(found["lower", "upper"].row(0), [5.9518, 23.8613], 1e-5)
+    assert found["lower"].null_count() == 2 and found["mean_lower"].null_count() == 0
+    for method in (model.predict, model.evaluate):
+        with pytest.warns(lb.DataWarning, match="no column w.*weight 1"):
+            method(cars.drop("w"))
+    inside = model.predict(cars, level=0.5).select(
+        (pl.col("lower") < cars["mpg"]) & (cars["mpg"] < pl.col("upper"))
+    )
+    close(inside.mean().item(), model.evaluate(cars, level=0.5)["coverage"])

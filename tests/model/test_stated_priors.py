@@ -7,7 +7,14 @@ from scipy import stats
 from scipy.special import expit, logit
 
 import linbayes as lb
-from tests.support import WITH_SCALES, close, formula_for, same_models, same_tables, table
+from tests.support import (
+    WITH_SCALES,
+    close,
+    formula_for,
+    same_models,
+    same_tables,
+    table,
+)
 
 DATA = table()
 BAYESIAN = [name for name in WITH_SCALES if name != "reml"]
@@ -126,3 +133,14 @@ def test_other_class_priors_move_an_interval(terms):
     three = lb.fit("k ~ a", DATA)
     shares = [(DATA["k"] == name).mean() for name in "pqr"]
     same_tables(three.predict(DATA, level=0.9, priors=shares), three.predict(DATA, level=0.9))
+
+
+@pytest.mark.parametrize("named", ["polyps", "Intercept"])
+@pytest.mark.parametrize("response", ["y", "c"])
+def test_a_prior_leaves_powers_centred(named, response):
+    data = DATA.with_columns(year=2000 + 8 * pl.col("a"), polyps="b")
+    # A raw intercept, at the year 0, is pinned only by a prior that is as vague as this.
+    prior = lb.Prior({named: (0, 1e22 if named == "Intercept" else 1e3)})
+    found = lb.fit(f"{response} ~ poly(year, 6) + polyps", data, prior=prior).predict(data)
+    expected = lb.fit(f"{response} ~ poly(a, 6) + b", data, prior=lb.Prior({"b": (0, 1e3)}))
+    same_tables(found, expected.predict(data), 1e-8 if named == "polyps" else 0.01)

@@ -8,7 +8,15 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.naive_bayes import GaussianNB
 
 import linbayes as lb
-from tests.support import classification, close, no_warnings, r_cases, shared
+from tests.support import (
+    classification,
+    close,
+    no_warnings,
+    r_cases,
+    same_tables,
+    shared,
+    table,
+)
 
 
 @pytest.mark.parametrize("case", r_cases("lda", "qda"))
@@ -143,3 +151,27 @@ def test_batches_sorted_by_class_equal_one_fit():
 def test_bad_parameters_are_refused(covariance, priors, message):
     with pytest.raises(lb.InputError, match=message):
         lb.GaussianClassifier.from_params([[0, 0], [1, 1]], covariance, priors)
+
+
+@pytest.mark.parametrize("model", ["lda", "qda", "gaussian"])
+@pytest.mark.parametrize("tiny", [1e-200, 1e-160, 5e-324])
+def test_a_column_that_is_constant_but_for_a_speck(model, tiny):
+    data = table().with_columns(z=pl.when(pl.int_range(150) == 3).then(tiny).otherwise(0.0))
+    with pytest.warns(lb.RankWarning, match="no use to the classifier: z"):
+        found = lb.fit(
+            "c ~ a + z", data, model, **({"covariance": "diagonal"} if model == "gaussian" else {})
+        )
+    expected = lb.fit("c ~ a", data, "qda" if model == "gaussian" else model).predict(data)
+    same_tables(found.predict(data), expected)
+
+
+def test_a_small_spread_is_not_taken_for_none():
+    with no_warnings():
+        model = lb.fit("y ~ x1 + x2", shared("faults/small_spread.csv"), "qda")
+    close(model.evaluate(shared("faults/small_spread.csv"))["accuracy"], 0.94)
+
+
+def test_a_column_that_is_the_label_is_named():
+    with pytest.warns(lb.RankWarning, match="flag is constant"):
+        model = lb.fit("y ~ x1 + x2 + flag", shared("faults/label_as_column.csv"), "lda")
+    assert model.evaluate(shared("faults/label_as_column.csv"))["accuracy"] == 1

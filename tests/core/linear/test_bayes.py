@@ -1,5 +1,6 @@
 import mpmath as mp
 import numpy as np
+import polars as pl
 import pytest
 from scipy import stats
 from scipy.special import gammaln, logsumexp
@@ -7,7 +8,7 @@ from scipy.special import gammaln, logsumexp
 import linbayes as lb
 from tests.rates import assert_covers
 from tests.references import simulated_coverage
-from tests.support import close, regression
+from tests.support import close, numbers, regression, shared
 
 
 @pytest.mark.calibration
@@ -218,3 +219,10 @@ def test_bad_priors_are_refused():
         )
     with pytest.raises(lb.InputError, match="positive sd"):
         lb.Prior({"speed": (0, -1)})
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1e6])
+def test_the_unit_of_the_response_scales_the_coefficients(unit):
+    data = pl.read_csv(shared("faults/response_units.csv"))
+    scaled = lb.fit("y ~ .", data.with_columns(pl.col("y") * unit))
+    close(numbers(scaled.coefficients()), unit * numbers(lb.fit("y ~ .", data).coefficients()))

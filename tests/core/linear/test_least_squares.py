@@ -5,7 +5,15 @@ import statsmodels.api as sm
 
 import linbayes as lb
 from tests.references import digits, nist_formula
-from tests.support import BAMBOO, cases, close, r_cases, regression, shared
+from tests.support import (
+    BAMBOO,
+    cases,
+    close,
+    r_cases,
+    regression,
+    shared,
+    table,
+)
 
 
 @pytest.mark.parametrize("case", cases("nist/certified.json", lambda sets: list(sets.values())))
@@ -146,3 +154,95 @@ def test_several_responses_equal_separate_fits(make):
         close(joint.predict(x)[:, at], alone.predict(x))
         if hasattr(alone, "predict_interval"):
             close(joint.predict_interval(x)[:, at], alone.predict_interval(x), 1e-8)
+
+
+@pytest.mark.parametrize("model", ["ols", "ridge", "lasso", "bayes-linear"])
+def test_r_squared_is_centred_where_the_terms_span_a_constant(model):
+    data = table().with_columns(pl.col("y") + 50)
+    for terms, centred in (("0 + g + a", True), ("0 + a", False)):
+        found = lb.fit(f"y ~ {terms}", data, model)
+        misses = (found.predict(data)["mean"] - data["y"]) ** 2
+        total = ((data["y"] - centred * data["y"].mean()) ** 2).sum()
+        close(found.stats["r_squared"], 1 - misses.sum() / total)
+        assert ("uncentred" not in found.summary()) == found.stats["r_squared_centred"] == centred
+
+
+@pytest.mark.parametrize(
+    ("formula", "model", "names"),
+    [
+        ("y ~ g + a", "ols", ["adj_r_squared", "f_statistic", "f_p_value"]),
+        ("c ~ g + a", "logistic", ["pseudo_r_squared", "lr_df", "lr_p_value"]),
+    ],
+)
+def test_tests_against_a_constant_do_not_depend_on_how_it_is_coded(formula, model, names):
+    found, expected = (lb.fit(f, table(), model).stats for f in (f"{formula} - 1", formula))
+    close([found[name] for name in names], [expected[name] for name in names], 1e-7)
+
+
+def test_columns_in_very_different_units():
+    close(
+        lb.fit("y ~ x1 + x2", shared("faults/column_units.csv"), "ols")
+        .coefficients()["estimate"]
+        .to_numpy()[1:],
+        [1.002598e-5, 200.1272],
+        1e-6,
+    )
+
+
+def test_a_column_of_timestamps():
+    close(
+        lb.fit("y ~ x1", shared("faults/timestamps.csv"), "ols")
+        .coefficients()["estimate"]
+        .to_numpy()[1],
+        8.335497e-4,
+        1e-6,
+    )
+
+
+def test_a_row_of_weight_zero_gives_no_degree_of_freedom():
+    model = lb.fit(
+        "y ~ x1", shared("faults/zero_weights.csv"), "ols", weights="w", weight_type="count"
+    )
+    close(model.coefficients()["std_error"][1], 0.278135, 1e-5)
+    assert model.stats["df_residual"] == 18
+
+
+@pytest.mark.parametrize("model", ["ols", "bayes-linear"])
+def test_weights_that_total_one_are_too_few_counts_and_good_precisions(model):
+    with pytest.warns(lb.DataWarning, match="total 1 row"):
+        counted = lb.fit(
+            "y ~ x1 + x2",
+            shared("faults/unit_total_weights.csv"),
+            model,
+            weights="w",
+            weight_type="count",
+        )
+    assert counted.coefficients()["std_error"].is_null().all()
+    precise = lb.fit(
+        "y ~ x1 + x2",
+        shared("faults/unit_total_weights.csv"),
+        model,
+        weights="w",
+        weight_type="precision",
+    )
+    close(
+        precise.coefficients()["estimate"].to_numpy()[1:],
+        [0.9588, -1.0622],
+        1e-4 if model == "ols" else 0.02,
+    )
+
+
+def test_a_dummy_for_every_level_is_named():
+    with pytest.warns(lb.RankWarning, match="x1, x2 and x3"):
+        model = lb.fit("y ~ x1 + x2 + x3", shared("faults/all_dummies.csv"), "ols")
+    assert model.coefficients()["p_value"].is_null().all()
+
+
+@pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
+@pytest.mark.parametrize("name", ["ols", "bayes-linear"])
+def test_a_constant_response_is_fitted_exactly(name):
+    model = lb.fit("y ~ x1 + x2", shared("faults/constant_response.csv"), name)
+    assert model.coefficients()["estimate"].to_numpy().tolist() == [0.1, 0, 0]
+    assert (model.predict(shared("faults/constant_response.csv"))["mean"] == 0.1).all()
+    assert model.stats["r_squared"] is None
+    assert name != "ols" or model.coefficients()["p_value"].is_null().all()

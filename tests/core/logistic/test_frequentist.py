@@ -10,7 +10,13 @@ from sklearn import linear_model
 
 import linbayes as lb
 from linbayes.core.methods import logistic
-from tests.support import classification, close, r_cases, shared
+from tests.support import (
+    classification,
+    close,
+    r_cases,
+    shared,
+    table,
+)
 
 
 def unpenalised(**options):
@@ -204,3 +210,55 @@ def test_two_hundred_classes_take_little_memory():
     assert peak < 1e8
     theirs = linear_model.LogisticRegression(solver="newton-cg", tol=1e-10).fit(x, y)
     close(found.predict_proba(x), theirs.predict_proba(x), 0, 1e-6)
+
+
+@pytest.mark.parametrize("wild", [1e12, -1e12, 1e8, -1e14])
+@pytest.mark.parametrize("options", [{}, {"C": 1e6}, {"C": 1e6, "l1_ratio": 1.0}])
+def test_one_wild_value_is_no_separation(wild, options):
+    x, y = table()["a", "b"].to_numpy().copy(), (table()["c"] == "yes").to_numpy()
+    x[0, 0] = wild
+    # On its class's side the row says nothing. On the other, it holds the slope at nil.
+    agrees = (wild > 0) == y[0]
+    peer = sm.Logit(y[1:], sm.add_constant(x[1:, 1 - agrees :])).fit(disp=0)
+    found = lb.fit("y ~ a + b", {"a": x[:, 0], "b": x[:, 1], "y": y}, "logistic", **options)
+    close(
+        found.coefficients()["estimate"],
+        peer.params if agrees else np.insert(peer.params, 1, 0),
+        0,
+        1e-5,
+    )
+
+
+def test_separation_is_still_found_beside_a_wild_value():
+    data = table().with_columns(a=pl.when(pl.int_range(150) == 0).then(1e12).otherwise("a"))
+    with pytest.raises(lb.SeparationError, match="by a,"):
+        lb.fit("I(a > 0) ~ a + b", data, "logistic")
+
+
+def test_quasi_separation_is_named_and_a_prior_mends_it():
+    with pytest.raises(lb.SeparationError, match="by flag,"):
+        lb.fit("y ~ z + flag", shared("faults/quasi_separation.csv"), "logistic")
+    assert (
+        1
+        < lb.fit("y ~ z + flag", shared("faults/quasi_separation.csv"))
+        .coefficients()["estimate"]
+        .to_numpy()[2]
+        < 15
+    )
+
+
+def test_the_event_of_a_boolean_response_is_true():
+    model = lb.fit("y ~ x", shared("faults/boolean_response.csv"), "logistic")
+    close(model.coefficients()["estimate"].to_numpy()[1], 2.257144, 1e-6)
+    assert model.stats["event"] is True
+
+
+@pytest.mark.parametrize(
+    "model", [lb.LogisticRegression(C=np.inf), lb.GaussianClassifier(covariance="shared")]
+)
+def test_a_far_log_probability_keeps_its_digits(model):
+    data = pl.read_csv(shared("faults/tails.csv"))
+    model.fit(data[["x1"]].to_numpy(), data["y"])
+    at_zero, at_one = model.decision_function([[0], [1]])
+    close(model.predict_log_proba([[30]])[0, 0], -(at_zero + 30 * (at_one - at_zero)))
+    assert -80 < model.predict_log_proba([[30]])[0, 0] < -40
