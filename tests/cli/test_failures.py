@@ -57,6 +57,7 @@ def test_standard_input_is_not_replaced(tmp_path):
     assert b"also an input" in done.stderr and (tmp_path / "data.csv").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_hang_up_leaves_no_temporary_file(tmp_path):
     table(300_000).write_parquet("many.parquet")
     run("fit", "data.csv", "o ~ a", "--model", "bayes-negbin", "-o", "m.json")

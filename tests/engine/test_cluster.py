@@ -48,6 +48,7 @@ def test_a_partition_is_never_encoded_whole():
     assert peak < 0.6 * (n * 100 * 8)
 
 
+@pytest.mark.slow
 def test_holes_are_filled_in_means_and_effects():
     rng = np.random.default_rng(0)
     x, dose = rng.normal(size=(2, 300))

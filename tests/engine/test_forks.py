@@ -42,6 +42,7 @@ in_children("used")
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "use",
     [

@@ -56,6 +56,7 @@ def test_thread_count_and_row_order_never_change_a_classifier(make):
         close(make().fit(x[order], y[order]).predict_proba(x[:50]), expected, 1e-8)
 
 
+@pytest.mark.slow
 def test_no_thread_keeps_blas_or_its_ownership():
     """With no limit of the test's own, which would make every other thread's setting idle."""
     code = """
@@ -99,6 +100,7 @@ def test_a_limit_that_belongs_to_each_thread_is_put_back_in_each(monkeypatch):
     assert {library.num_threads, *(each.result() for each in after)} == {4}
 
 
+@pytest.mark.slow
 def test_a_fork_works_or_says_to_use_spawn():
     code = """
 import os, signal, numpy as np, linbayes as lb

@@ -46,6 +46,7 @@ def design(formula, data=DATA):
     return dict(zip(found.layout.terms, x.T, strict=True))
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(TERMS, st.sampled_from(["{}", "{} - 1", "0 + {}"]))
 def test_designs_match_formulaic(terms, template):

@@ -441,6 +441,7 @@ def test_given_and_several_columns():
             model.means("g", DATA, **options)
 
 
+@pytest.mark.slow
 def test_simultaneous_answers_are_tukeys_and_dunnetts():
     model = lb.fit("y ~ h", rows := DATA[:90], "ols")
     samples = [part["y"].to_numpy() for part in rows.sort("h").partition_by("h")]

@@ -101,6 +101,7 @@ def test_on_whole_periods_it_is_the_complementary_log_log_model(shape):
     close(ours["std_error"], glm.bse[:1], 0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["periods", "visits", "heap"])
 def test_every_answer_has_the_same_steps(shape, tmp_path):
     data, times = lives(shape, 2000), SHAPES[shape][2]
@@ -128,6 +129,7 @@ def test_an_event_in_a_period_is_scored_by_that_periods_chance():
     assert seen["log_score"] - 0.02 < held["log_score"] < seen["log_score"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["periods", "heap", "plateau"])
 def test_weights_sources_and_units_change_nothing(shape):
     rng, times = np.random.default_rng(1), SHAPES[shape][2][:2]
@@ -302,6 +304,7 @@ def assert_curves_are_kaplan_meiers(data, times_of):
         assert (np.abs(curve(model, rows, times)[0] - expected) < 2 * errors + 0.002).all()
 
 
+@pytest.mark.slow
 def test_each_stratum_drops_at_its_own_heaps():
     rng, strata = np.random.default_rng(0), []
     heaps = {"a": np.linspace(0.1, 2, 12), "b": np.array([0.35, 0.9])}
@@ -312,6 +315,7 @@ def test_each_stratum_drops_at_its_own_heaps():
     assert_curves_are_kaplan_meiers(pl.concat(strata), lambda s: [*heaps[s] - 1e-6, *heaps[s]])
 
 
+@pytest.mark.slow
 def test_strata_that_end_at_different_ones_of_many_tied_times():
     rng = np.random.default_rng(0)
     times = dict(zip("abc", rng.permutation(np.arange(10, 610, 5.0)).reshape(3, -1), strict=True))

@@ -32,6 +32,7 @@ def test_with_no_extra_zeros_a_total_is_the_plain_models(name, seed):
     close(inflated, plain, 0, 0.06 * np.ptp(plain))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rates", [(0.0, 0.3), (0.3, 0.0), (0.3, 0.3)])
 def test_a_total_has_the_spread_of_two_samples(rates):
     """The fitted total is near the rows' own, so a new one differs from it as two samples do."""

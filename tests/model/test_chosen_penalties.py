@@ -177,6 +177,7 @@ def test_counts_blocks_and_storage_do_not_change_the_chosen_c(monkeypatch):
     close(in_blocks.stats["C"], expected, 1e-6)
 
 
+@pytest.mark.slow
 def test_dask_chooses_the_same_c():
     frames = pytest.importorskip("dask.dataframe")
     data = table(*arrays(2, n=30))
@@ -220,6 +221,7 @@ def test_the_command_line_chooses_and_repeats(tmp_path):
     close(estimates(again), estimates(chosen))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_a_chosen_c_passes_scikit_learns_checks():
     check_estimator(lb.LogisticRegression(C="cv", cv=2))

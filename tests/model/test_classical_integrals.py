@@ -59,6 +59,7 @@ def test_many_effects_in_thin_levels_are_refused():
         lb.fit("y ~ x + (1 + x + z || g)", rows, "logistic")
 
 
+@pytest.mark.slow
 def test_a_binary_path_is_not_shrunk():
     rng = np.random.default_rng(0)
     t, x = np.arange(1500), rng.normal(size=1500)
@@ -82,6 +83,7 @@ def test_a_path_of_three_classes_that_would_be_shrunk_is_refused(model):
         lb.fit("y ~ x + ar1(t)", ratings(600, 2.5, 0.7), model)
 
 
+@pytest.mark.slow
 def test_a_path_of_three_classes_is_fitted_where_it_is_slow_or_has_rows_enough():
     slow = lb.fit("y ~ x + ar1(t)", ratings(400, 1.0, 0.97), "bayes-ordinal").scales()
     assert slow["lower"][0] < 1 < slow["upper"][0]
@@ -89,6 +91,7 @@ def test_a_path_of_three_classes_is_fitted_where_it_is_slow_or_has_rows_enough()
     assert len(lb.fit("y ~ x + ar1(t)", rows | {"t": rows["t"] // 10}, "bayes-ordinal").scales())
 
 
+@pytest.mark.slow
 def test_a_second_thin_grouping_does_not_shrink_the_slope():
     """The Bayesian fit of such rows agrees with a Gibbs sampler's."""
     rng, row = np.random.default_rng(0), np.arange(450)
@@ -114,6 +117,7 @@ def series(model, seed):
     return {"y": responses[model], "t": t}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "options"),
     [("logistic", {}), ("ordinal", {}), ("weibull", {}), ("gamma", {"hurdle": "~ 1"})],
@@ -136,6 +140,7 @@ def test_a_forecast_allows_for_the_scales_as_a_bayesian_one_does(model, options,
     close(ends(lb.load(tmp_path / "model.json")), ends(classical), 1e-9)
 
 
+@pytest.mark.slow
 def test_a_forecast_with_a_formula_for_the_noise_allows_for_the_scales(tmp_path):
     rng, t, side = np.random.default_rng(0), np.repeat(np.arange(15), 4), np.resize([0, 1], 60)
     y = 50 + 10 * (path(rng, 15, 0.9)[t] + rng.normal(size=60) * (0.5 + side / 2))
@@ -163,6 +168,7 @@ def test_a_test_of_no_spread_between_groups_has_its_size():
     assert 0.22 < np.mean(np.array(p_values) < 0.3) < 0.38
 
 
+@pytest.mark.slow
 def test_a_variance_takes_half_the_tail_and_a_slope_all_of_it():
     rng = np.random.default_rng(0)
     rows = {"y": rng.poisson(3 * rng.gamma(8, 1 / 8, 200)), "x": rng.normal(size=200)}

@@ -207,6 +207,7 @@ def test_with_groups_an_arm_that_varies_more_has_errors_to_match():
     close(fit.coefficients()["std_error"][1], welch, 0.1)
 
 
+@pytest.mark.slow
 def test_the_evidence_of_a_denied_family_chooses_no_terms():
     rng = np.random.default_rng(0)
     data = {"y": 20 * visits(rng, 500), "noise": rng.normal(size=500)}

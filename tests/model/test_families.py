@@ -177,6 +177,7 @@ def test_an_outlier_barely_moves_a_student_fit():
     close(found.coefficients()["estimate"], clean.coefficients()["estimate"], 0, 0.06)
 
 
+@pytest.mark.slow
 @quiet
 def test_compare_chooses_between_poisson_and_negative_binomial():
     names = ["bayes-poisson", "bayes-negbin"]
@@ -202,6 +203,7 @@ def test_the_noise_has_its_own_regression():
         found.predict(data.drop("b"))
 
 
+@pytest.mark.slow
 @quiet
 @pytest.mark.parametrize("model", ["poisson", "bayes-gamma"])
 def test_from_the_command_line(model, tmp_path):

@@ -191,6 +191,7 @@ def test_noise_seldom_makes_a_basis_grow(noise):
     assert sum(map(grows, range(30))) <= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("correlation", [0.8, -0.7])
 def test_a_basis_leaves_serial_correlation_to_the_path(correlation):
     for seed in range(3):
@@ -235,6 +236,7 @@ def test_frames_files_dask_and_counted_rows_grow_alike(tmp_path):
         same_tables(model.predict(data), expected.predict(data), 1e-5)
 
 
+@pytest.mark.slow
 def test_folds_and_imputations_have_the_grown_basis():
     data = wave(70)
     assert lb.fit("y ~ s(x)", data, "reml").validate(data, folds=3)["rmse"] < 0.35

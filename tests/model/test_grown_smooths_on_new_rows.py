@@ -56,6 +56,7 @@ def test_a_season_that_swells_stays_in_the_forecast_beside_a_periodic_term():
     assert grown < fixed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("formula", ["y ~ te(x, z)", "y ~ te(z, x)"])
 def test_a_grown_surface_does_not_follow_its_last_wiggle(formula):
     rng = np.random.default_rng(0)

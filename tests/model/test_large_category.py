@@ -92,6 +92,7 @@ def test_dependent_columns_exact_fits_and_no_other_term(formula, both):
     assert_same(*both(formula, data, "ols"), data, 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "response"),
     [("logistic", "event"), ("poisson", "count"), ("gamma", "cost"), ("student", "y")],

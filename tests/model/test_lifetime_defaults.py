@@ -29,6 +29,7 @@ def few_events(count):
     return {"hours": np.minimum(life, end), "failed": life < end, "x": x}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"noise": "~ x"}])
 @pytest.mark.parametrize("model", MODELS)
 def test_whole_months_give_the_true_ratio_and_spread(model, options):

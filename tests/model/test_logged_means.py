@@ -195,6 +195,7 @@ def test_a_rare_level_that_denies_its_mean_leaves_the_other_rows_theirs():
         fit.predict(rare, total=True, **ORIGINAL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [None, lognormal(1.0)])
 def test_logged_bounds_give_a_right_mean_or_none(noise):
     data = amounts(noise=noise).with_columns(lo=2 ** pl.col("y").log(2).floor())
@@ -269,6 +270,7 @@ def test_the_report_says_why_it_has_no_effect(tmp_path):
     assert "rather than" not in page
 
 
+@pytest.mark.slow
 def test_real_amounts_with_zeros():
     training = pl.read_csv(shared("designs/training.csv"))
     with pytest.raises(lb.InputError, match="bayes-tweedie") as error:

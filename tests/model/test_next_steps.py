@@ -274,6 +274,7 @@ def test_ranges_find_the_top_of_a_tilted_ridge(size):
     close(found[names].row(0), 1000 + 50 * top, rtol=0, atol=1.0)
 
 
+@pytest.mark.slow
 def test_edges_and_options_outside_the_rows_are_marked():
     data = {"x": [1, 2, 3, 4, 5, 6], "y": [1.2, 1.9, 3.3, 3.8, 5.1, 6.2]}
     model = lb.fit("y ~ x", data)
@@ -321,6 +322,7 @@ def test_bad_questions(formula, call, message):
         call(lb.fit(formula, wide_table()))
 
 
+@pytest.mark.slow
 def test_a_loop_of_experiments_on_the_command_line(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     wide_table(60).write_csv("runs.csv")

@@ -99,6 +99,7 @@ def width_for_counts(counts):
     return np.ptp(np.interp([0.025, 0.975], weights.cumsum() / weights.sum(), eta[:, 0]))
 
 
+@pytest.mark.slow
 def test_a_level_of_three_counts_is_as_wide_as_its_exact_posterior():
     rng, level, ratios = np.random.default_rng(0), np.repeat(list("abcdef"), [40, 40, *[3] * 4]), []
     for _ in range(8):
@@ -110,6 +111,7 @@ def test_a_level_of_three_counts_is_as_wide_as_its_exact_posterior():
     assert abs(np.median(ratios) - 1) < 0.07
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", LEVELS)
 def test_groups_of_three_rows_do_not_bias_the_noise(family):
     rng, group = np.random.default_rng(1), np.arange(6000) // 3

@@ -307,6 +307,7 @@ def test_each_question_gets_more_than_refusals(question, answer):
     assert not all(isinstance(given, str) and given.startswith("Refused") for given in each)
 
 
+@pytest.mark.slow
 def test_one_answer_on_a_cluster(answer, tmp_path, monkeypatch):
     questions = ["effects", "drawn responses", "diagnose"]
     expected = [answer("imputed", question, "frame", "given") for question in questions]

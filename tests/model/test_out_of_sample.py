@@ -38,6 +38,7 @@ def test_rows_that_shape_a_basis_are_refitted(terms, model):
     close(lb.fit(formula, data, model, loo=True).stats["loo_rmse"], expected, 0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [*CLASSIFIERS, "bayes-ordinal"])
 def test_leaving_rows_out_breaks_no_tie(model):
     rng = np.random.default_rng(0)
@@ -50,6 +51,7 @@ def test_leaving_rows_out_breaks_no_tie(model):
         assert 0.7 < found["calibration_slope"] < 1.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["cox", "weibull"])
 def test_nor_does_it_for_the_concordance(model):
     rng = np.random.default_rng(0)
@@ -80,6 +82,7 @@ def test_the_auc_is_that_of_new_rows_and_its_interval_covers(width, slope):
         assert_covers(covered)
 
 
+@pytest.mark.slow
 def test_the_dealt_folds_follow_neither_order_nor_source_nor_counts(monkeypatch):
     repeated = DATA[np.repeat(np.arange(120), DATA["w"])]
     expected = lb.fit("k ~ a + b", repeated, "lda").validate(repeated)
@@ -130,6 +133,7 @@ def test_a_class_of_one_row_is_counted(model):
     assert found["n_unpredicted"] == 1 and found["log_loss"] < 1
 
 
+@pytest.mark.slow
 def test_compare_shows_no_criterion_that_cannot_be_compared():
     differing = lb.compare(["c ~ a", "c ~ a + b"], DATA, "lda")
     assert differing["bic"].null_count() == 2 and "of the columns" in differing["note"][0]

@@ -30,6 +30,7 @@ def long_table(n):
     return pl.DataFrame({"x": x, "t": np.arange(n), "g": np.arange(n) // 2, "y": y})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("term", ["ar1(t)", "(1 | g)"])
 def test_questions_about_a_few_rows(term):
     n = 20_000

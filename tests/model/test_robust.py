@@ -70,6 +70,7 @@ def test_hc3_holds_the_dispersion_fixed(model):
     close(found.covariance()[:, 1:], moves.T @ moves, 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "classes"), [*CLASSICAL[:2], *CLASSICAL[4:]])
 def test_hc3_is_close_to_the_jackknife(model, classes):
     formula = formula_for(model, "a + b", classes)

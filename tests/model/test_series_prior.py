@@ -148,6 +148,7 @@ def test_draws_means_saving_and_updates_agree_with_predictions(name, correlation
     same_tables(updated.predict(new), each, 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["poisson", "bayes-poisson", "bayes-gamma", "negbin"])
 def test_other_families_learn_a_negative_correlation(name):
     rng = np.random.default_rng(1)
@@ -197,6 +198,7 @@ def test_two_paths_keep_their_answers_when_their_terms_change_places():
     close(one["lower", "upper"].to_numpy(), other["lower", "upper"].to_numpy(), 0, 0.1)
 
 
+@pytest.mark.slow
 def test_counts_have_the_posterior_that_sampling_each_node_gives():
     data = pl.read_csv(shared("wider/discoveries.csv"))
     y, times = data["count"].to_numpy(), np.arange(100.0)

@@ -208,6 +208,7 @@ def test_a_tiny_error_acts_as_a_small_one(name, formula):
         close(table["lower", "upper"], tables[0]["lower", "upper"], 0, 2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ols", "reml", "logistic", "poisson", "gamma", "ordinal"])
 def test_each_imputed_coefficient_has_barnard_and_rubins_df(name, tmp_path):
     rng, n = np.random.default_rng(0), 150

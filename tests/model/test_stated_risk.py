@@ -81,6 +81,7 @@ def test_the_defaults_are_not_too_sure_of_a_wide_table(model):
     assert abs(np.mean(gaps)) < 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "most", "mean"), [("gaussian", 1.05, 0.7), ("auto", 1.15, 1.04)])
 def test_the_defaults_on_real_tables(model, most, mean):
     ratios = []

@@ -108,6 +108,7 @@ def test_further_splitting_changes_nothing_where_columns_change(name):
     same_answers(model, rows, other, finer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["cox", "bayes-weibull"])
 def test_leaving_one_out_and_comparing_count_subjects(name):
     whole = patients(40)
@@ -120,6 +121,7 @@ def test_leaving_one_out_and_comparing_count_subjects(name):
         same_tables(found.drop("formula"), expected.drop("formula"), 1e-6)
 
 
+@pytest.mark.slow
 def test_a_subject_is_left_out_whole():
     rows = treated_later(25)
     fit = lambda data: lb.fit(SPANS + "z + on", data, "weibull", subject="id")  # noqa: E731
@@ -176,6 +178,7 @@ def test_weights_are_of_subjects(kind):
     same_answers(model, spans, lb.fit(WHOLE + "z", whole, "weibull", **options), whole)
 
 
+@pytest.mark.slow
 def test_a_hole_is_filled_once_for_each_subject():
     whole = patients(60).with_columns(z=pl.when(pl.int_range(60) % 6 > 0).then("z"))
     model = lb.fit(SPANS + "z + arm", split(whole), "cox", subject="id", impute=True)
@@ -183,6 +186,7 @@ def test_a_hole_is_filled_once_for_each_subject():
     same_tables(model.coefficients(), plain.coefficients(), 1e-6)
 
 
+@pytest.mark.slow
 def test_a_sample_holds_whole_subjects(monkeypatch, tmp_path):
     monkeypatch.setattr(diagnosis, "MOST_ROWS", 70)
     spans, pages = split(patients()), []

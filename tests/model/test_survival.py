@@ -264,6 +264,7 @@ def test_the_plot_draws_kaplan_meier_and_the_numbers_at_risk(model):
     assert len(steps) == 3 and ax.texts[0].get_text() == str(len(east))
 
 
+@pytest.mark.slow
 def test_from_a_file_to_a_decision_on_the_command_line(tmp_path):
     DATA.with_columns(run=1.0).write_csv(rows := tmp_path / "rows.csv")
     saved = tmp_path / "m.json"

@@ -129,6 +129,7 @@ def test_a_fault_that_no_formula_mends():
         lb.fit("Surv(days, cause) ~ x", data, censored=["lost"])
 
 
+@pytest.mark.slow
 def test_a_file_with_an_empty_date_of_death_answers_every_question(tmp_path):
     data, file, saved = clinic(), tmp_path / "clinic.csv", tmp_path / "model.json"
     data.select("enrolled", "died", "seen", "dead", "x").write_csv(file)

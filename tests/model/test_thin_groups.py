@@ -107,12 +107,14 @@ def test_the_posterior_agrees_with_the_exact_likelihood(model, n_levels, size, s
     assert_agree(estimates(fitted), exact(model, data, size, start))
 
 
+@pytest.mark.slow
 def test_varying_slopes_agree_with_the_exact_likelihood():
     data = grouped("bayes-logistic", 400, 5, 2.5, slope_sd=1.5)
     fitted = lb.fit("y ~ x + w + (1 + x || g)", data, "bayes-logistic")
     assert_agree(estimates(fitted), exact("bayes-logistic", data, 5, [1, 0.5, 0.9, 0.4, 0], 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("beside", ["s(t)", "(1 | crossed)", "(1 | outer)"])
 def test_a_term_that_explains_nothing_leaves_the_answer(beside):
     data, rng = grouped("bayes-logistic", 800, 3, 3.0), np.random.default_rng(1)
@@ -124,6 +126,7 @@ def test_a_term_that_explains_nothing_leaves_the_answer(beside):
     assert_agree((values[kept], sds[kept]), exact("bayes-logistic", data, 3, [1, 0.5, 1.1, 0]))
 
 
+@pytest.mark.slow
 def test_the_sd_of_three_classes_is_unbiased():
     rng, g = np.random.default_rng(0), np.arange(6000) // 3
     utilities = rng.gumbel(size=(6000, 3)) + rng.normal(0, 3 / np.sqrt(2), (2000, 3))[g]

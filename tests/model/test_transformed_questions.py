@@ -40,6 +40,7 @@ def assays(n, limit):
     return pl.DataFrame({"g": g, "lo": np.where(y < limit, np.nan, y), "hi": np.maximum(y, limit)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", [("tobit", "lognormal"), ("bayes-linear", "bayes-lognormal")])
 def test_logged_bounds_answer_as_the_lognormal_model_does(names):
     data = assays(600, 6)

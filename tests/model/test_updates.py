@@ -156,6 +156,7 @@ def test_what_a_gaussian_cannot_carry_is_refused(name):
         streamed(formula, data, first, size, model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("formula", "model"), [("c ~ x + z", "auto"), ("k ~ x", "auto"), ("m ~ x + g", "bayes-poisson")]
 )

@@ -73,6 +73,7 @@ def test_every_model_is_in_the_table():
     assert sorted(CELLS) == sorted(MODELS)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings(
     "ignore::linbayes.DataWarning", "ignore::linbayes.errors.ConvergenceWarning"
 )

@@ -109,6 +109,7 @@ def test_a_censored_posterior_agrees_with_nuts_under_the_prior_it_was_sampled_wi
     assert all(errors[kind] < NUTS_LIMITS[kind] for kind in errors), errors
 
 
+@pytest.mark.slow
 def test_the_tail_that_nuts_missed_is_there(monkeypatch):
     """A level is ever less known as the correlation nears 1. This samples each node exactly."""
     data = pl.read_csv(shared("wider/discoveries.csv"))

@@ -33,6 +33,7 @@ def words(tmp_path, monkeypatch):
     return of
 
 
+@pytest.mark.slow
 def test_the_cost_for_later_rows_and_a_new_group_is_that_of_validate(words):
     rng, loss = np.random.default_rng(0), lb.UnitLoss(under=4, over=1)
     week, shop = np.tile(np.arange(40), 5), np.repeat(np.arange(5), 40)
@@ -62,6 +63,7 @@ def test_a_probable_effect_is_called_probable(words):
         assert phrase in words(lb.fit("y ~ x", data), data)
 
 
+@pytest.mark.slow
 def test_ratings_are_told_by_their_upper_classes(words):
     data = wide_table().with_columns(high=pl.col("a") > 0)
     model = lb.fit("r ~ high", data, "bayes-ordinal")
@@ -106,6 +108,7 @@ def test_ticks_do_not_collide(column):
     assert len(boxes) >= 3 and all(left.x1 + 4 < right.x0 for left, right in pairwise(boxes))
 
 
+@pytest.mark.slow
 def test_reports_in_threads_leave_the_process_alone(tmp_path):
     data, seen = table(60), []
     model = lb.fit("y ~ a", data, "ols")

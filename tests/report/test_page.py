@@ -113,6 +113,7 @@ def test_notebooks_get_escaped_html():
     assert "<table>" in shown and "z&lt;i&gt;" in shown and "<i>" not in shown
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 def test_the_report_in_a_browser(tmp_path):
     if (chromium := shutil.which("chromium") or shutil.which("google-chrome")) is None:

@@ -97,6 +97,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "options"), EVERY)
 def test_memory_files_and_dask_give_one_model(model, options, folder, monkeypatch):
     monkeypatch.setattr(delimited, "_run_size", lambda _: 9000)
@@ -111,6 +112,7 @@ def test_memory_files_and_dask_give_one_model(model, options, folder, monkeypatc
 ROUTES = ["bayes-linear", "poisson", "bayes-logistic", "qda", "cox"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "options"), [pair for pair in EVERY if pair[0] in ROUTES])
 def test_a_cluster_gives_the_same_model(model, options, client, folder, monkeypatch):
     monkeypatch.setattr(delimited, "_run_size", lambda _: 9000)
@@ -155,6 +157,7 @@ def test_separation_is_found_on_a_cluster(client):
         lb.fit("k ~ a + g", dask_frame(), "logistic")
 
 
+@pytest.mark.slow
 def test_the_command_line_joins_a_cluster_or_starts_one(client, tmp_path):
     DATA.write_parquet(tmp_path / "a.parquet")
     command = ["fit", tmp_path / "a.parquet", "c ~ a + g"]
@@ -163,6 +166,7 @@ def test_the_command_line_joins_a_cluster_or_starts_one(client, tmp_path):
     assert run(*command, "--workers", 2).stdout == expected
 
 
+@pytest.mark.slow
 def test_a_worker_killed_in_mid_fit(client, tmp_path):
     marker = tmp_path / "killed"
 

@@ -167,6 +167,7 @@ def test_a_title_as_wide_as_the_table_and_quotes_that_join_rows(tmp_path):
     assert "3 fields" in refusal(saved(tmp_path, "x,y\n1,2,5\n2,3,5\n3,7,5\n"))
 
 
+@pytest.mark.slow
 def test_valid_utf8_is_read_as_utf8(tmp_path):
     rng = random.Random(0)
     for _ in range(150):

@@ -152,6 +152,7 @@ def test_bad_files_name_the_cause(content, message, tmp_path):
         lb.fit("y ~ x", write(tmp_path / "a.csv", content))
 
 
+@pytest.mark.slow
 def test_a_decimal_or_a_word_a_million_rows_down(tmp_path):
     for separator, late in ((",", "0.5"), (";", "0,5")):
         start = f"y{separator}x\n" + f"1{separator}0\n2{separator}1\n3{separator}2\n" * 350_000

@@ -113,6 +113,7 @@ def test_thread_limits_hold_where_blas_cannot_be_asked(name, monkeypatch):
     assert threads.thread_count() == 3
 
 
+@pytest.mark.slow
 def test_importing_changes_no_global_setting():
     code = """
 import gc, os, warnings, numpy, polars, matplotlib.figure, scipy.stats, sklearn.linear_model

@@ -136,6 +136,7 @@ def test_coef_of_a_shared_covariance_gives_the_scores(classes):
     assert not hasattr(lb.GaussianClassifier(covariance="full").fit(x, y), "coef_")
 
 
+@pytest.mark.slow
 def test_many_small_batches_end_near_one_fit(tmp_path):
     (x, y), new, ratios = skewed(1500), skewed(5000, seed=1), []
     whole = log_loss(lb.GaussianClassifier().fit(x, y), *new)

@@ -185,6 +185,7 @@ def test_leave_one_out_against_refitting(options):
     close(found["loo_log_score"], np.average(scores, weights=data["w"]), 1e-7)
 
 
+@pytest.mark.slow
 def test_default_leave_one_out_against_refitting_at_the_same_scaling():
     x, y = regression(10, 2)
     errors = []

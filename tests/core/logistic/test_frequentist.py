@@ -43,6 +43,7 @@ def test_r_glm_and_multinom(case, solver):
         close(model.coefficients()["std_error"], list(expected["stderr"].values()), 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("solver", ["auto", "gd"])
 @pytest.mark.parametrize("case", r_cases("glm", "multinom", status="separated"))
 def test_separated_reference_cases(case, solver):

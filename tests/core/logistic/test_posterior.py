@@ -102,6 +102,7 @@ def test_the_predictive_rules():
         )
 
 
+@pytest.mark.slow
 def test_multinomial_against_importance_sampling():
     x, y = classification(300, 3, 3)
     model = lb.BayesianLogisticRegression().fit(x, y)
@@ -122,6 +123,7 @@ def test_multinomial_predictions_match_draws_and_ignore_labels_and_other_rows():
     close(relabelled.predict_proba(new)[:, [2, 0, 3, 1]], model.predict_proba(new), 1e-7)
 
 
+@pytest.mark.slow
 def test_a_rare_flag_of_one_class_does_not_overshoot():
     rng, n = np.random.default_rng(0), 100_000
     flag, y = np.arange(n) < 5, rng.random(n) < 0.3

@@ -47,6 +47,7 @@ def by_metropolis(x, y, new):
     return total
 
 
+@pytest.mark.slow
 def test_the_closest_gaussian_predicts_as_mcmc_does():
     (x, y), (new, _) = blobs(40, width=3), blobs(200, seed=1, width=3)
     expected, model = (
@@ -94,6 +95,7 @@ def test_an_idle_group_or_smooth_costs_them_little(terms):
     close(found, plain, 0.1)
 
 
+@pytest.mark.slow
 def test_one_scale_against_importance_sampling_over_it():
     x, y = classification(120, 5, 2, seed=3)
     model, z = lb.BayesianLogisticRegression(prior="shrink").fit(x, y), (x - x.mean(0)) / x.std(0)
@@ -165,6 +167,7 @@ def test_an_update_learns_the_scale_again(prior):
     close(model.log_evidence_, whole.log_evidence_, 0, 3.0)
 
 
+@pytest.mark.slow
 def test_the_default_prior_widens_for_classes_that_lie_far_apart():
     rng = np.random.default_rng(0)
 
