@@ -181,12 +181,21 @@ def test_means_in_the_original_units_are_those_of_predict(response, model, terms
 def test_a_mean_in_the_original_units_is_covered(model):
     rng, covered, group = np.random.default_rng(0), [], np.arange(120) // 4
     sd, terms = (0.7, " + (1 | h)") if model == "reml" else (0.0, "")
+    n_refused = 0
     for _ in range(300):
         x = rng.normal(size=120)
         logs = 0.5 * x + sd * rng.normal(size=30)[group] + rng.normal(size=120)
         rows = {"x": x, "h": group, "y": np.exp(logs)}
-        found = lb.fit(f"log(y) ~ x{terms}", rows, model).means("x", rows, at=[1], units="original")
-        covered.append(found["lower"][0] < np.exp(0.5 + (1 + sd**2) / 2) < found["upper"][0])
+        fit = lb.fit(f"log(y) ~ x{terms}", rows, model)
+        try:
+            mean = fit.means("x", rows, at=[1], units="original")
+        except lb.InputError as error:  # a false alarm, which counts as a miss too
+            assert "The rows deny this model's mean" in str(error)
+            n_refused += 1
+            covered.append(False)
+        else:
+            covered.append(mean["lower"][0] < np.exp(0.5 + (1 + sd**2) / 2) < mean["upper"][0])
+    assert n_refused <= 3
     assert_covers(covered)
 
 

@@ -7,7 +7,7 @@ from scipy.special import expit, logsumexp, ndtr
 from scipy.stats import nbinom
 
 import linbayes as lb
-from tests.rates import assert_covers
+from tests.rates import assert_covers, holds
 from tests.support import close
 
 
@@ -76,18 +76,18 @@ def test_equal_bounds_give_the_plain_response_s_interval():
 @pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 @pytest.mark.parametrize("family", LEVELS)
 def test_levels_of_three_rows_are_covered(family):
-    rng, of_means, of_rows = np.random.default_rng(0), [], []
+    rng, of_means, of_rows, strictly = np.random.default_rng(0), [], [], []
     level = np.repeat(list("abcdef"), [40, 40, 3, 3, 3, 3])
     for _ in range(60):
         y, means = drawn(rng, family, *np.zeros((2, len(level))))
         model = lb.fit("y ~ level", {"level": level, "y": y}, f"bayes-{family}", noise="~ level")
         ends = model.predict({"level": list("cdef")})
         new = drawn(rng, family, *np.zeros((2, 400)))[0].reshape(-1, 4)
-        truth = float(means[0])
-        of_means.append((ends["mean_lower"] < truth) & (ends["mean_upper"] > truth))
-        of_rows.append((ends["lower"].to_numpy() <= new) & (new <= ends["upper"].to_numpy()))
+        of_means.append(holds(ends, means[0], "mean_"))
+        of_rows.append(holds(ends, new))
+        strictly.append(holds(ends, new, closed=False))
     assert_covers(of_means)
-    assert_covers(of_rows)
+    assert_covers(of_rows, strictly=strictly)
 
 
 def width_for_counts(counts):

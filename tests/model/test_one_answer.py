@@ -136,7 +136,9 @@ def without_row_numbers(text):
 
 
 def diagnosed(model, rows):
-    return without_row_numbers(str(model.diagnose(rows.all).rows()))
+    table = model.diagnose(rows.all)
+    words = table.drop(pl.selectors.float()).rows()
+    return without_row_numbers(str(words)), table.select(pl.selectors.float())
 
 
 def reported(model, rows):
@@ -294,9 +296,10 @@ def random_combinations(count):
     ("kind", "question", "source", "order"), [*combinations(), *random_combinations(5 * len(KINDS))]
 )
 def test_one_answer(kind, question, source, order, answer, monkeypatch):
-    # Holes are filled anew in k folds, which the manual says are dealt in the order of the rows.
-    in_folds = kind == "imputed" and question in ("validate", "report")
-    expected = answer(kind, question, "frame", order if in_folds else "given")
+    expected = answer(kind, question, "frame", "given")
+    # The manual says that k folds are dealt in the order of the rows.
+    if (kind, question) == ("imputed", "validate") or "other nine tenths" in str(expected):
+        expected = answer(kind, question, "frame", order)
     small_blocks(monkeypatch)
     assert_same(answer(kind, question, source, order), expected)
 
