@@ -11,12 +11,12 @@ from matplotlib.axes import Axes
 
 from linbayes.core.common import checks
 from linbayes.core.common.columns import Chunk
-from linbayes.core.families.exponential import ExponentialLaw
 from linbayes.core.fits.fit import Columns, linear, of_classes, of_numbers, with_proba_intervals
 from linbayes.core.inference.averages import Part
 from linbayes.core.inference.quantities import Quantity
 from linbayes.core.inference.stacked_means import mean_response
 from linbayes.core.linalg.arrays import Matrix, Vector, or_one
+from linbayes.core.predictive.exponential import ExponentialLaw
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
 from linbayes.formula.terms.series import Times
@@ -69,7 +69,7 @@ def curve(
     `Model.means`, except that "known" draws an average group. A model with no predictors, such as
     ``y ~ 1``, is drawn along any numeric column, or the row number.
 
-    Along the time of an ``ar1`` term, it draws the longest series, or several with `by`, and a
+    Along the time of a series term, it draws the longest series, or several with `by`, and a
     forecast for `ahead` units of time: by default a fifth of the time seen.
 
     Examples
@@ -87,7 +87,7 @@ def curve(
         request.require_mean([])
         return _along_series(request, sample, time, by, ahead, (level, draws, response), axes(ax))
     if ahead is not None:
-        raise InputError("ahead is for a plot along the time of an ar1 term.")
+        raise InputError("ahead is for a plot along the time of a series term.")
     ax = axes(ax)
     axis = Axis.laid(state, sample, x, ax)
     name, grid, at, seen, discrete = axis.name, axis.grid, axis.at, axis.seen, axis.discrete

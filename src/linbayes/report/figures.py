@@ -16,6 +16,7 @@ from linbayes.core.decision.loss import Loss, cost_columns
 from linbayes.core.fits.fit import of_classes, of_numbers
 from linbayes.core.linalg.arrays import Vector
 from linbayes.errors import InputError
+from linbayes.formula.expressions import SERIES
 from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.predicting.request import Request
 from linbayes.plot import rows
@@ -103,8 +104,14 @@ def pictures(
         "Each mark is an estimate, and each line is its interval.",
         partial(plot.coefficients, model, few, level=level),
     )
-    n_terms = min(state.design.layout.n_plain, MOST_TERMS)
-    yield from _if_it_suits(estimates, max(_HEIGHT, 1.2 + 0.28 * n_terms))
+    priors = (
+        "Priors and posteriors",
+        "Where the blue line is far shorter than the grey one, the rows have decided.",
+        partial(plot.prior, model, level=level),
+    )
+    height = max(_HEIGHT, 1.2 + 0.28 * min(state.design.layout.n_plain, MOST_TERMS))
+    yield from _if_it_suits(priors, height)
+    yield from _if_it_suits(estimates, height)
 
 
 def _if_it_suits(drawing: Drawing, height: float) -> list[Picture]:
@@ -119,7 +126,7 @@ def _for_series_and_surfaces(
     model: Fitted, request: Request, few: rows.Thinned, level: float
 ) -> list[Drawing]:
     factors, found = request.state.design.factors, list[Drawing]()
-    for time in dict.fromkeys(node.children[0].name for node in factors if node.op == "ar1"):
+    for time in dict.fromkeys(node.children[0].name for node in factors if node.op == SERIES):
         draw = partial(plot.curve, model, few, time, units=request.units, level=level)
         caption = "Past the dotted line is the forecast, whose bands widen with the distance."
         found.append((f"The series along {time}", caption, draw))

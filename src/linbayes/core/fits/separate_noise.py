@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.families.family import Law
-from linbayes.core.families.gaussian import MOST_VARIANCE, heteroscedastic_law
 from linbayes.core.fits.fit import Columns
 from linbayes.core.fits.numbers import Numbers
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.integration.mixture import Mixture, Satterthwaite
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine, capped_exp
 from linbayes.core.posterior.predictor import Precision
+from linbayes.core.predictive.gaussian import MOST_VARIANCE, heteroscedastic_law
+from linbayes.core.predictive.protocol import Law
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout
 
@@ -40,6 +40,7 @@ class SeparateNoise(Numbers):
     def law(
         self, fit: RegressionFit, rows: Block, eta: Vector, errors: Mixture, dispersions: Array
     ) -> Law:
+        """Return the predictive distribution with each row's own σ, and the error of that σ."""
         if rows.noise is None:
             return super().law(fit, rows, eta, errors, dispersions)
         (posterior,) = self.log_sd.require_posteriors()

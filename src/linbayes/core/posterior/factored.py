@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -21,11 +21,14 @@ from linbayes.core.linalg.factor import triangularise
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.conditionals import Conditionals, NodeLaws
 from linbayes.core.posterior.forecast import Forecast
-from linbayes.core.posterior.imputations import Imputations, allowing_for_imputations
+from linbayes.core.posterior.imputations import Imputations, RubinsRules, allowing_for_imputations
 from linbayes.core.summaries.blocks import SERIAL_COLUMNS, Block, LevelRows
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.timeline import Neighbours, NewPoints
 from linbayes.engine.threads import serial_blas
+
+if TYPE_CHECKING:
+    from linbayes.core.posterior.posterior import Posterior
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,7 @@ class Stretch:
 
 @dataclass(frozen=True)
 class Factored:
-    """The mixture Σₖ weightₖ N(meanₖ, covarianceₖ) over all coefficients, with a dispersion at each
-    node.
+    """The mixture Σₖ weightₖ N(meanₖ, covarianceₖ) over all coefficients, with dispersions.
 
     Its answers are offsets from the mixture's own mean. A set of weighted sums is given as `dense`,
     of shape (sums, plain coefficients), and `groups`, with an array (sums, terms, levels) for each
@@ -118,6 +120,26 @@ class Factored:
         """The degrees of freedom of a sandwich, if its errors are one."""
         return math.inf if self.stretch is None else self.stretch.dof
 
+    null_space = None
+    has_large_root = False
+
+    @property
+    def dof(self) -> float:
+        return self.design_dof
+
+    @property
+    def factored(self) -> Self:
+        return self
+
+    @property
+    def conditionals(self) -> Conditionals | None:
+        """The nodes, if they keep the rows' information and the prior, and not only Gaussians."""
+        return self.nodes if isinstance(self.nodes, Conditionals) else None
+
+    def of_variances(self, squares: Matrix) -> Mixture:
+        """Return the distributions of a classical fit's errors, from variances by row and node."""
+        return Mixture.single(squares[:, 0], self.design_dof)
+
     @property
     def likeliest(self) -> Factored:
         """A cheap stand-in, with the same mean and the covariance of the heaviest node."""
@@ -144,14 +166,10 @@ class Factored:
         """A root of the plain coefficients' covariance, by node."""
         return self.gaussians.plain_root(self.structure.n_columns)
 
-    def with_imputations(
-        self, others: Sequence[Factored], moves: Matrix, shift: Vector, further: Matrix
-    ) -> Self:
-        """Pool the posteriors of several imputations, which include this one, by Rubin's rules.
-
-        The caller pools the plain coefficients: `moves` go from this mean to each imputation's,
-        `shift` to the pooled mean, and `further` is a root of the covariance to add.
-        """
+    def with_imputations(self, posteriors: Sequence[Posterior], rubin: RubinsRules) -> Self:
+        """Pool the posteriors of several imputations, which include this one, by Rubin's rules."""
+        others = [other.factored for other in posteriors if other.factored is not None]
+        moves, shift, further = rubin.moves, rubin.shift, rubin.further
         structure, count = self.structure, len(others)
         size = structure.n_columns
         to_others = Coefficients.joined([other.mean - self.mean for other in others])
@@ -165,6 +183,8 @@ class Factored:
             nodes=self.nodes.with_mean(self.nodes.mean + to_average.with_plain(size, shift)),
             further=np.hstack([structure.plain_root_columns(further), columns]),
             level_factors=level_factors,
+            dispersions=rubin.dispersions,
+            imputations=Imputations(rubin.between) if rubin.classical else None,
         )
 
     @cached_property
@@ -186,13 +206,14 @@ class Factored:
         return expecting
 
     def forecast(self, grouping: int, new: NewPoints) -> Forecast:
-        return Forecast(new, self.nodes.dynamics[grouping])
+        root = self.nodes.series[grouping]
+        return Forecast(new, root.process, root.dynamics)
 
     def between(self, grouping: int, group: LevelRows) -> Neighbours:
         """Return the seen points, and their weights, that one series' rows at new times follow."""
         assert isinstance(group.new, NewPoints)
         places, z = self._new_rows(grouping, group)
-        weights = self.forecast(grouping, group.new).of_points(places)[0][:, :, None] * z.T
+        weights = self.forecast(grouping, group.new).row_weights(places, z)
         return self.structure.neighbours(grouping, group.new.neighbours[:, places], weights)
 
     def _between(self, rows: Block) -> tuple[Neighbours, ...]:
@@ -204,9 +225,7 @@ class Factored:
         )
 
     def _new_rows(self, grouping: int, group: LevelRows) -> tuple[Indices, Matrix]:
-        """Return each row's place among the new levels, and its columns, or zeros if it isn't
-        new.
-        """
+        """Return each row's place among the new levels, and its columns, or 0 if it is known."""
         places = group.codes - self.structure.n_levels[grouping]
         return np.maximum(places, 0), np.where(places[:, None] >= 0, group.z, 0.0)
 
@@ -215,9 +234,7 @@ class Factored:
         return replace(self.structure.arranged(rows, centre, one), between=self._between(rows))
 
     def forecasts(self, between: Sequence[Neighbours]) -> tuple[Vector | float, Matrix | float]:
-        """Return what the seen points add to rows at new times: its mean, and each node's
-        offset.
-        """
+        """Return what the seen points add to rows at new times: the mean, and nodes' offsets."""
         if not between:
             return 0.0, 0.0
         by_node = np.sum([self.nodes.mean.from_neighbours(near) for near in between], axis=0)
@@ -225,9 +242,7 @@ class Factored:
         return mean, by_node[: len(self.weights)] - mean
 
     def offsets_of(self, arranged: Block, columns: slice | Indices = slice(None)) -> Matrix:
-        """Return each node's mean η less the mixture's, for rows that have these arranged
-        columns.
-        """
+        """Return each node's mean η less the mixture's, for rows with these arranged columns."""
         return self.offsets.eta_of_part(arranged, columns) + self.forecasts(arranged.between)[1]
 
     def group_eta(self, rows: Block) -> Vector | float:
@@ -258,7 +273,7 @@ class Factored:
             if group.new:
                 places, z = self._new_rows(grouping, group)
                 if isinstance(group.new, NewPoints):
-                    z = z * self.forecast(grouping, group.new).of_points(places)[1][:, :, None]
+                    z = self.forecast(grouping, group.new).row_loadings(places, z)
                 yield grouping, z, root
 
     def new_variances(self, rows: Block) -> Matrix | float:
@@ -267,12 +282,8 @@ class Factored:
 
     def _means_ahead(self, grouping: int, new: NewPoints) -> Array:
         """Return a series' mean effects at new points, in the shape (nodes, terms, points)."""
-        first = np.arange(len(self.weights))
-        return (
-            self.forecast(grouping, new)
-            .take(first)
-            .means(self.by_grouping(self.nodes.mean)[grouping])
-        )
+        forecast = self.forecast(grouping, new).take(np.arange(len(self.weights)))
+        return forecast.means(self.by_grouping(self.nodes.mean)[grouping])
 
     def mean_at(self, grouping: int, new: NewPoints) -> Matrix:
         """Return the posterior mean of a series' effects at new points, by term."""
@@ -311,7 +322,7 @@ class Factored:
                 seen[grouping] = known[grouping] + forecast.onto_known(
                     new[grouping], sizes[grouping]
                 )
-                rest[grouping] = forecast.transposed_rests(new[grouping])
+                rest[grouping] = forecast.transposed_deviations(new[grouping])
             whole = self.structure.coefficients(dense, seen) if self.ahead else weights
             loadings = self.gaussians.sum_loadings(node, whole)
             pairs = zip(self.group_roots, rest, strict=True)
@@ -327,9 +338,7 @@ class Factored:
         return self._mixture(self._offsets_of_sums(dense, groups), np.array(squares).T)
 
     def covariance_of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Matrix:
-        """Return the sums' covariance: that between the nodes, plus the mean of that within
-        them.
-        """
+        """Return the sums' covariance: that between the nodes, plus the mean of that within."""
         between = self._offsets_of_sums(dense, groups)[:, : len(self.weights)]
         covariance = (between * self.weights) @ between.T
         for weight, loadings in zip(
@@ -347,15 +356,11 @@ class Factored:
         nodes: Indices,
         rng: np.random.Generator,
     ) -> Array:
-        """Draw a series' offsets from its mean at new points, given these draws at the seen
-        ones.
-        """
-        forecast, known = (
-            self.forecast(grouping, new).take(nodes),
-            self.by_grouping(effects)[grouping],
-        )
+        """Draw a series' offsets from its mean at new points, given draws at the seen ones."""
+        forecast = self.forecast(grouping, new).take(nodes)
+        known = self.by_grouping(effects)[grouping]
         z = self.group_roots[grouping][nodes] @ rng.standard_normal((*known.shape[:2], len(new)))
-        return forecast.means(known) + forecast.rests(z) - self.mean_at(grouping, new)
+        return forecast.means(known) + forecast.deviations(z) - self.mean_at(grouping, new)
 
     def draw_with_levels(
         self, n: int, rng: np.random.Generator, n_levels: Sequence[int]

@@ -26,6 +26,7 @@ from linbayes.errors import InputError, counted, quoted
 from linbayes.formula import trials
 from linbayes.model.checking import omissions, scatter
 from linbayes.model.checking.collinearity import collinearity
+from linbayes.model.checking.completed_rows import completed
 from linbayes.model.checking.examination import MOST_COLUMNS, Examination, cluster_codes
 from linbayes.model.checking.findings import CHANCE, Finding
 from linbayes.model.checking.hazards import martingale_residuals, proportional_hazards, risk_sums
@@ -36,7 +37,6 @@ from linbayes.model.checking.scoring import cluster_kinds, labelled_rows
 from linbayes.model.checking.serial import serial, times_among, unused_orders
 from linbayes.model.checking.training_rows import from_training
 from linbayes.model.checking.zeros import zeros
-from linbayes.model.fitting.imputing import completed
 from linbayes.model.predicting.request import Request
 from linbayes.model.rows import UsableRows
 from linbayes.model.sampling import SampledTable
@@ -292,9 +292,16 @@ def findings_of(state: State, table: Table) -> list[Finding]:
     return [max(same, key=lambda finding: finding.badness) for same in by_check.values()]
 
 
-def diagnose(state: State, table: Table) -> Columns:
+def diagnose(state: State, table: Table, *, as_flags: bool = False) -> Columns:
     rows = [
-        (f.check, f.passed, f.text, f.remedy, f.statistic, f.p_value)
+        (
+            f.check,
+            f.passed,
+            f.text,
+            f.remedy and f.remedy.written(as_flags=as_flags),
+            f.statistic,
+            f.p_value,
+        )
         for f in findings_of(state, table)
     ]
     schema = {"check": pl.String, "passed": pl.Boolean, "finding": pl.String, "remedy": pl.String}

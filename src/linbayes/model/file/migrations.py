@@ -216,12 +216,26 @@ def _logistic_as_regression(old: Json, classes: list[str]) -> Json:
     }
 
 
+def _with_one_classical_result(response: Json) -> Json:
+    """Return a response whose result by ML or REML is of the kind that serves for both."""
+    old = response["posterior"]
+    if not old or old["kind"] not in ("maximised_scales", "estimated_scales"):
+        return response
+    new = old | {"kind": "estimated_scales"}
+    if old["kind"] == "estimated_scales":
+        moved = ("difference_step", "noise_changes", "degrees_of_freedom", "smooth_moves")
+        new["satterthwaite"] = {key: old[key] for key in moved if key in old}
+        new["satterthwaite"]["tests_by_axis"] = False  # an F test took its mean variance's degrees
+    return response | {"posterior": new}
+
+
 def _fit_of_format_3(old: Json, classes: list[str]) -> Json:
     """Return any fit that has linear predictors as a regression with an outcome."""
     if old["kind"] == "class_densities":
         return old
     if old["kind"] == "logistic":
         return _logistic_as_regression(old, classes)
+    old = old | {"responses": list(map(_with_one_classical_result, old["responses"]))}
     kind, *moved = _OUTCOMES[old["kind"]]
     outcome = {"kind": kind} | {key: old[key] for key in moved if key in old}
     if kind == "ordered_classes":
@@ -233,6 +247,19 @@ def _fit_of_format_3(old: Json, classes: list[str]) -> Json:
         in_nodes = old["responses"][0]["posterior"]["components"]["kind"] == "stored_factors"
         outcome = {"kind": "separate_noise", "log_sd": old["noise"], "in_nodes": in_nodes}
     return old | {"kind": "regression", "outcome": outcome}
+
+
+def _with_series_priors(old: Any) -> Any:
+    """Name the process in every prior of a series, at any depth. Format 3 had only the AR(1)."""
+    if isinstance(old, list):
+        return list(map(_with_series_priors, old))
+    if not isinstance(old, dict) or "shape" in old:  # an array holds no prior
+        return old
+    if old.get("kind") != "path_prior":
+        return {key: _with_series_priors(value) for key, value in old.items()}
+    ones = ARRAY.write(np.ones(len(ARRAY.read(old["rates"]))))
+    parameters = [old["rates"], old.get("first_sds", ones), old.get("limiting_sds", ones)]
+    return old | {"kind": "series_prior", "process": "ar1", "options": {}, "parameters": parameters}
 
 
 def _from_format_3(old: Json) -> Json:
@@ -247,7 +274,7 @@ def _from_format_3(old: Json) -> Json:
         options["errors"] = "auto"  # a cluster then overruled this option
     elif old["name"] in ("bayes-poisson", "bayes-negbin", "bayes-gamma", "bayes-tweedie"):
         options["errors"] = "classical"  # none was then widened
-    fit = _fit_of_format_3(old["fit"], old["design"]["classes"])
+    fit = _fit_of_format_3(_with_series_priors(old["fit"]), old["design"]["classes"])
     return old | {"options": options, "fit": fit}
 
 

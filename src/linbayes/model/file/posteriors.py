@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import asdict
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from linbayes.core.linalg.arrays import Array
-from linbayes.core.posterior.classical import Estimated, KnappHartung, Maximised
+from linbayes.core.posterior.classical import Estimated, KnappHartung, SatterthwaiteNodes
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.conditionals import Conditionals, StoredFactors
 from linbayes.core.posterior.factored import Factored, Stretch
 from linbayes.core.posterior.imputations import Imputations
-from linbayes.core.priors.paths import Dynamics, PathRoot
-from linbayes.core.priors.roots import ColumnRoot, LevelRoot, Roots
+from linbayes.core.priors.groups import Parameters
+from linbayes.core.priors.registry import PROCESSES
+from linbayes.core.priors.roots import ColumnRoot, LevelRoot, Root, Roots
+from linbayes.core.priors.series import SeriesRoot
 from linbayes.model.file.factors import COEFFICIENTS, CROSS_PRODUCTS, STORED_FACTORS, STRUCTURE
 from linbayes.model.file.shapes import (
     ARRAY,
@@ -23,8 +25,10 @@ from linbayes.model.file.shapes import (
     FLAG,
     INDICES,
     NUMBER,
+    TEXT,
     Key,
     Shape,
+    by_name,
     listed,
     one_of,
     optional,
@@ -33,30 +37,43 @@ from linbayes.model.file.shapes import (
 )
 
 
-def _path_root(values: Array, n_levels: int, gaps: Array, rates: Array, **sds: Array) -> PathRoot:
-    return PathRoot(values, n_levels, replace(Dynamics.stationary(rates), **sds), gaps)
+class _SavedSeries(NamedTuple):
+    """The root of any process in time, as a file holds it."""
+
+    process: str
+    options: dict[str, float]
+    roots: Array
+    parameters: Parameters
+    gaps: Array
 
 
-def _of_path_root(root: PathRoot) -> SimpleNamespace:
-    return SimpleNamespace(**vars(root), **vars(root.dynamics))
+def _series_root(
+    process: str, options: dict[str, float], roots: Array, parameters: Parameters, gaps: Array
+) -> SeriesRoot:
+    return PROCESSES[process](**options).root(roots, parameters, gaps)
 
 
-_PATH_PRIOR = record(
-    "path_prior",
-    _path_root,
-    roots=Key("values", ARRAY),
-    n_levels=COUNT,
-    rates=ARRAY,
-    gaps=ARRAY,
-    first_sds=Key("first_sds", ARRAY, False),
-    limiting_sds=Key("limiting_sds", ARRAY, False),
-)
+def _as_saved(root: Root) -> Root | _SavedSeries:
+    if not isinstance(root, SeriesRoot):
+        return root
+    process = root.process
+    return _SavedSeries(process.name, asdict(process), root.values, root.dynamics, root.gaps)
+
+
 _PRIOR_ROOTS = {
     ColumnRoot: record(
         "column_prior", ColumnRoot, basis=ARRAY, scales=Key("values", ARRAY), precision=ARRAY
     ),
     LevelRoot: record("group_prior", LevelRoot, roots=Key("values", ARRAY), n_levels=COUNT),
-    PathRoot: viewed(_PATH_PRIOR, _of_path_root),
+    _SavedSeries: record(
+        "series_prior",
+        _series_root,
+        process=TEXT,
+        options=by_name(NUMBER),
+        roots=ARRAY,
+        parameters=listed(ARRAY),
+        gaps=ARRAY,
+    ),
 }
 
 
@@ -83,7 +100,7 @@ _FROM_INFORMATION = record(
     information=Key("cross", optional(CROSS_PRODUCTS)),
     information_factor=Key("rows", optional(ARRAY)),
     information_of=Key("shared", optional(INDICES)),
-    priors=listed(one_of(_PRIOR_ROOTS)),
+    priors=listed(viewed(one_of(_PRIOR_ROOTS), _as_saved)),
     units=Key("unit", ARRAY),
     moves=Key("moves", optional(ARRAY), False),
     means=Key("mean", COEFFICIENTS),
@@ -120,30 +137,28 @@ _CLASSICAL = _MIXTURE | {"integrated_scales": Key("integrated", optional(_INTEGR
 _STUDIES = record(
     "studies", KnappHartung, q=NUMBER, new_study_degrees_of_freedom=Key("new_study_dof", NUMBER)
 )
-_ESTIMATED = record(
-    "estimated_scales",
-    Estimated,
-    **_CLASSICAL,
-    difference_step=NUMBER,
+_SATTERTHWAITE = record(
+    "satterthwaite",
+    SatterthwaiteNodes,
+    difference_step=Key("step", NUMBER),
     noise_changes=ARRAY,
     degrees_of_freedom=Key("degrees", ARRAY),
     smooth_moves=Key("smooth_moves", optional(ARRAY), False),
     axes=Key("axes", optional(ARRAY), False),
-    studies=Key("studies", optional(_STUDIES), False),
-    tests_by_axis=Key("tests_by_axis", FLAG, False),
+    tests_by_axis=FLAG,
 )
+_WITH_T = _CLASSICAL | {"satterthwaite": Key("satterthwaite", optional(_SATTERTHWAITE), False)}
+_VARIANCES = record("variances", VarianceComponents, dispersions=ARRAY, groups=listed(ARRAY))
 MIXTURES: dict[type, Shape] = {
     Factored: _INTEGRATED,
-    Maximised: record(
-        "maximised_scales",
-        Maximised,
-        **_CLASSICAL,
-        variances=Key(
-            "components",
-            record("variances", VarianceComponents, dispersions=ARRAY, groups=listed(ARRAY)),
-        ),
-        undetermined=Key("unknown", INDICES),
-        restricted=Key("restricted", optional(_ESTIMATED), False),
+    Estimated: record(
+        "estimated_scales",
+        Estimated,
+        **_WITH_T,
+        studies=Key("studies", optional(_STUDIES), False),
+        variances=Key("components", optional(_VARIANCES), False),
+        undetermined=Key("unknown", INDICES, False),
+        restricted=Key("restricted", optional(record("restricted", Estimated, **_WITH_T)), False),
+        integral=Key("integral", TEXT, False),
     ),
-    Estimated: _ESTIMATED,
 }

@@ -13,11 +13,8 @@ from linbayes.core.common.columns import Kind
 from linbayes.core.common.notices import CATEGORIES, Notice
 from linbayes.core.common.row_design import RowDesign
 from linbayes.core.factors.level_sums import LevelSums
-from linbayes.core.families.hazard_laws import StepBaseline
 from linbayes.core.families.predictor_levels import GroupMeans, SeriesEnds
 from linbayes.core.families.predictors import PredictorLaw
-from linbayes.core.families.residual_law import ResidualLaw
-from linbayes.core.families.row_effects import Narrowing, RowEffects
 from linbayes.core.fits.classes import Normal, TwoClasses
 from linbayes.core.fits.densities import STRUCTURES, FourthMoments, GaussianFit, Student
 from linbayes.core.fits.distributional import Distributional
@@ -41,6 +38,10 @@ from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.posterior.levels import LevelSpread
 from linbayes.core.posterior.scales import Scales
 from linbayes.core.posterior.shared_basis import NullSpace, SharedBasis
+from linbayes.core.predictive.cox import StepBaseline
+from linbayes.core.predictive.residuals import ResidualLaw
+from linbayes.core.predictive.row_effects import Narrowing, RowEffects
+from linbayes.core.priors.marginals import MarginalPriors
 from linbayes.core.priors.stated import NormalInverseGamma, Prior
 from linbayes.core.summaries.average import Average
 from linbayes.core.summaries.clock import Clock
@@ -77,7 +78,7 @@ from linbayes.model.file.shapes import (
     viewed,
     word,
 )
-from linbayes.model.holes import Imputation
+from linbayes.model.imputation.missing_values import Imputation
 from linbayes.model.state import State
 from linbayes.sources.reading import Habits
 
@@ -216,6 +217,9 @@ _RESPONSE = record(
         record("path", PenaltyPath, alphas=ARRAY, slopes=optional(ARRAY), errors=optional(ARRAY))
     ),
     conjugate=optional(_CONJUGATE),
+    marginal_priors=Key(
+        "prior", optional(record("marginal_priors", MarginalPriors, mean=ARRAY, sd=ARRAY)), False
+    ),
 )
 
 _COLUMNS = record("column_summary", ColumnSummary, moments=_MOMENTS, totals=ARRAY)
@@ -549,6 +553,7 @@ MODEL = record(
     own_means=Key("own_means", optional(_OWN_MEANS), False),
     batches=Key("batches", _BATCHES, False),
     reading=Key("habits", _HABITS, False),
+    fitted_on_pandas=Key("fitted_on_pandas", FLAG, False),
     imputation=Key("imputation", optional(_IMPUTATION), False),
     warnings=_NOTICES,
     check=optional(record("check", PosteriorCheck, **_FIGURES, reliable=FLAG)),

@@ -16,19 +16,19 @@ from linbayes.core.common.notices import announce
 from linbayes.core.decision import loss as losses
 from linbayes.core.decision.amounts import best_amount
 from linbayes.core.decision.loss import Loss
-from linbayes.core.families.family import Law, Lifetime
-from linbayes.core.families.lasted import Lasted
-from linbayes.core.families.mixed import MixedLaw
 from linbayes.core.fits.fit import Columns
 from linbayes.core.linalg.arrays import Array, Matrix, Vector, runs
+from linbayes.core.predictive.conditional_survival import Lasted
+from linbayes.core.predictive.mixed import MixedLaw
+from linbayes.core.predictive.protocol import Law, Lifetime
 from linbayes.core.summaries.blocks import TILE_CELLS, Block, map_rows
 from linbayes.engine.parts import LocalParts
 from linbayes.errors import InputError
+from linbayes.model.imputation.traits import sharing_of
 from linbayes.model.predicting.costs import costed, unit_costs
 from linbayes.model.predicting.outside import Outside
 from linbayes.model.predicting.request import Request
 from linbayes.model.predicting.worth import with_empty_columns, worth_of
-from linbayes.model.traits import sharing_of
 from linbayes.sources.frames import to_pandas, to_polars
 from linbayes.sources.tables import Table
 

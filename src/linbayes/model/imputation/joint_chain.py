@@ -1,0 +1,168 @@
+"""Imputations that respect the response: each hole is drawn from its law times the likelihood.
+
+This is the chain of Bartlett, Seaman, White and Carpenter (2015). A category is drawn exactly. A
+row's numbers move together by elliptical slice sampling, which needs no tuning.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from linbayes.core.common.columns import Chunk
+from linbayes.core.families.predictors import PredictorLaw
+from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector, runs
+from linbayes.core.methods.predictor_law import learn_covariate_model
+from linbayes.formula.fillable import Fillables
+from linbayes.model.imputation.likelihood import Likelihood
+
+MOST_AT_ONCE = 2**17
+"""The most rows that are tried in one step."""
+
+_BATCH, _MOST_ROUNDS = 4000, 30  # the first is the rows that a step may as well try
+
+
+@dataclass(frozen=True)
+class Filling:
+    """Some rows with their holes, and what now stands in those."""
+
+    fillables: Fillables
+    rows: Chunk
+    codes: Indices
+    values: Matrix
+    lacks_code: Mask
+    lacks_value: Mask
+
+    @staticmethod
+    def of(fillables: Fillables, rows: Chunk, filled: Chunk) -> Filling:
+        codes, values = fillables.read(rows)
+        filled_codes, filled_values = fillables.read(filled)
+        filled_values[~fillables.off_heap(filled_codes)] = 0.0
+        return Filling(fillables, rows, filled_codes, filled_values, codes < 0, np.isnan(values))
+
+    @property
+    def filled(self) -> Chunk:
+        return self.fillables.written(self.rows, self.codes, self.values)
+
+    def law(
+        self,
+        weight: Vector,
+        rng: np.random.Generator | None = None,
+        earlier: PredictorLaw | None = None,
+    ) -> PredictorLaw:
+        """Learn the predictors' joint law: a draw of it, or without `rng` an estimate.
+
+        The categories before the first with a hole keep the logits of an `earlier` law.
+        """
+        n_settled = int(np.append(self.lacks_code.any(axis=0), True).argmax())
+        settled = earlier.logits[:n_settled] if earlier else ()
+        values = np.where(self.fillables.off_heap(self.codes), self.values, np.nan)
+        return learn_covariate_model(
+            self.codes, self.fillables.n_levels, values, weight, rng, settled
+        )
+
+    def swept(self, law: PredictorLaw, likelihood: Likelihood, rng: np.random.Generator) -> Filling:
+        """With every hole drawn again."""
+        codes, values = self.codes.copy(), self.values.copy()
+
+        def of_rows(at: Indices, codes: Indices, values: Matrix) -> Vector:
+            return likelihood(self.fillables.written(self.rows.take(at), codes, values))
+
+        for column, count in enumerate(law.n_levels):
+            for rows in runs(np.flatnonzero(self.lacks_code[:, column]), MOST_AT_ONCE // count + 1):
+                tried = codes[at := np.repeat(rows, count)]
+                tried[:, column] = np.tile(np.arange(count), len(rows))
+                logs = law.log_density(tried, values[at]) + of_rows(at, tried, values[at])
+                codes[rows, column] = (
+                    (logs + rng.gumbel(size=len(at))).reshape(-1, count).argmax(axis=1)
+                )
+        for rows in runs(np.flatnonzero(self.lacks_value.any(axis=1)), MOST_AT_ONCE):
+            centre, fresh = values[rows], np.zeros((len(rows), values.shape[1]))
+            for each in law.conditionals(codes[rows], values[rows], self.lacks_value[rows]):
+                places = each.rows[:, None], each.columns
+                centre[places] = each.mean
+                fresh[places] = np.einsum(
+                    "nij,nj->ni", each.root, rng.standard_normal(each.mean.shape)
+                )
+            turned = partial(turned_by, centre, values[rows] - centre, fresh)
+
+            def at_angles(
+                at: Indices, angles: Vector, rows: Indices = rows, turned: Turned = turned
+            ) -> Vector:
+                return of_rows(rows[at], codes[rows[at]], turned(at, angles))
+
+            values[rows] = turned(np.arange(len(rows)), slice_angles(at_angles, len(rows), rng))
+        return replace(self, codes=codes, values=values)
+
+
+class JointChain:
+    """The state of the chain for independent rows, whose predictors have one joint law."""
+
+    def __init__(self, start: Filling, weight: Vector) -> None:
+        self.filling, self.weight, self.filled = start, weight, start.filled
+        self.law: PredictorLaw | None = None
+
+    def sweep(self, likelihood: Likelihood, rng: np.random.Generator) -> None:
+        """Draw the law again, and then every hole."""
+        self.law = self.filling.law(self.weight, rng, self.law)
+        self.filling = self.filling.swept(self.law, likelihood, rng)
+        self.filled = self.filling.filled
+
+
+Turned = Callable[[Indices, Vector], Matrix]
+
+
+def turned_by(centre: Array, deviations: Array, fresh: Array, at: Indices, angles: Vector) -> Array:
+    """Give the points at these angles on some ellipses, which are along the first axis."""
+    return centre[at] + (deviations[at].T * np.cos(angles) + fresh[at].T * np.sin(angles)).T
+
+
+def slice_angles(
+    log_likelihood: Callable[[Indices, Vector], Vector],
+    count: int,
+    rng: np.random.Generator,
+    sizes: Indices | None = None,
+    most_tries: int = 10,
+) -> Vector:
+    """Take a step of elliptical slice sampling on each of `count` ellipses, from an angle of 0.
+
+    `log_likelihood` takes some of them and an angle for each. `sizes` counts the rows of each.
+    """
+
+    def at_angles(ellipses: Indices, angles: Matrix) -> Matrix:
+        logs = log_likelihood(np.repeat(ellipses, angles.shape[1]), angles.ravel())
+        return logs.reshape(angles.shape)
+
+    waiting, chosen = np.arange(count), np.zeros(count)
+    drops = rng.exponential(size=count)
+    angle = rng.uniform(0, math.tau, count)
+    low, high = angle - math.tau, angle
+    heights: Vector | None = None
+    for _ in range(_MOST_ROUNDS):
+        # The angles that would follow refusals are known ahead, so few rows try several at once.
+        n_rows = len(waiting) if sizes is None else int(sizes[waiting].sum())
+        n_tries = min(max(_BATCH // n_rows, 1), most_tries)
+        angles = np.empty((len(waiting), n_tries))
+        for column, uniforms in zip(angles.T, rng.random((n_tries, len(waiting))), strict=True):
+            column[:] = angle
+            is_below = angle < 0
+            low, high = np.where(is_below, angle, low), np.where(is_below, high, angle)
+            angle = low + (high - low) * uniforms
+        if heights is not None:
+            logs = at_angles(waiting, angles)
+        elif n_tries > 1:  # a call costs more than its rows do, so the starts share this one
+            logs = at_angles(waiting, np.column_stack([chosen, angles]))
+            heights, logs = logs[:, 0] - drops, logs[:, 1:]
+        else:
+            heights, logs = log_likelihood(waiting, chosen) - drops, at_angles(waiting, angles)
+        accepted = logs > heights[waiting, None]
+        done, firsts = accepted.any(axis=1), accepted.argmax(axis=1)
+        chosen[waiting[done]] = angles[done, firsts[done]]
+        waiting, angle, low, high = waiting[~done], angle[~done], low[~done], high[~done]
+        if not len(waiting):
+            break
+    return chosen

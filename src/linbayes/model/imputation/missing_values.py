@@ -1,0 +1,219 @@
+"""The predictors that a model can fill in, and the values that could fill a row's holes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import compress
+from typing import NamedTuple
+
+import numpy as np
+
+from linbayes.core.common.columns import Chunk
+from linbayes.core.families.predictor_levels import Conditioning, GroupMeans, SeriesEnds, narrowed
+from linbayes.core.families.predictors import PredictorLaw, normal_grid
+from linbayes.core.integration.points import normal_points
+from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector, log_softmax
+from linbayes.core.predictive.mixed import Shares
+from linbayes.errors import InputError, listing
+from linbayes.formula import evaluate
+from linbayes.formula.design import Design
+from linbayes.formula.expressions import GROUPINGS
+from linbayes.formula.fillable import Fillable, Fillables
+from linbayes.formula.terms.group import Levels
+from linbayes.formula.terms.series import Times
+
+_MOST_TRIED = 20_000  # combinations of the categories that one row lacks
+_FEW_VERSIONS = 4  # combinations of them, each of which can afford a fine rule for the numbers
+
+Tilt = Callable[[Indices, Indices], Vector]
+"""From some rows and codes for them, to what their groups add to the log chance of those."""
+
+
+class Fineness(NamedTuple):
+    """How many values stand for one missing number, for several, and for the categories."""
+
+    one: int
+    several: int
+    combinations: int
+
+
+FINE, COARSE = Fineness(49, 128, 64), Fineness(7, 16, 16)
+
+
+@dataclass(frozen=True)
+class Imputation:
+    """What a model keeps of the rows' holes: its covariate model, and no rows."""
+
+    columns: tuple[Fillable, ...]
+    law: PredictorLaw
+    n_filled: dict[str, int] = field(default_factory=dict)  # in training, by column
+    n_imputations: int = 0
+    missing_information: dict[str, float] = field(default_factory=dict)  # by coefficient
+    groups: dict[str, GroupMeans] = field(default_factory=dict)  # by the grouping's text
+    series: dict[str, SeriesEnds] = field(default_factory=dict)
+    traits: dict[str, tuple[str, ...]] = field(default_factory=dict)  # their groups' columns
+    n_shared: dict[str, int] = field(default_factory=dict)  # holes that the group's rows filled
+
+    @cached_property
+    def fillables(self) -> Fillables:
+        return Fillables(self.columns)
+
+    def incomplete(self, rows: Chunk) -> Mask:
+        return ~rows.complete(rows.columns.keys() & self.fillables.names)
+
+    def _conditionings(self, design: Design, rows: Chunk) -> tuple[list[Conditioning], Tilt]:
+        """Find what the rows' groups and series say of their numbers and of their categories."""
+        groupings, paths = groupings_and_paths(design)
+        known = [(own, groupings[text].labels_of(rows)[0]) for text, own in self.groups.items()]
+        conditionings = [means.conditioning(levels) for means, levels in known]
+        for text, ends in self.series.items():
+            points, step = paths[text].points(rows)[0], paths[text].timeline.step
+            conditionings.append(ends.conditioning(points.real.astype(np.intp), points.imag, step))
+
+        def tilt(owners: Indices, codes: Indices) -> Vector:
+            each = (means.tilt(levels[owners], codes) for means, levels in known)
+            return sum(each, np.zeros(len(owners)))
+
+        return conditionings, tilt
+
+    def fillings(
+        self, design: Design, rows: Chunk, fineness: Fineness = FINE, only: str | None = None
+    ) -> tuple[Chunk, Shares]:
+        """Versions of each row that stand for the law of what it lacks, or `only` of one column."""
+        seen_codes, seen_values = self.fillables.read(rows)
+        conditionings, tilt = self._conditionings(design, rows)
+        offsets = sum((term.offsets for term in conditionings), np.zeros_like(seen_values))
+        centred, parts = seen_values - offsets, []
+        for alike, law in narrowed(self.law, conditionings, len(rows)):
+            owners, codes, weights = self._categories(
+                law, alike, seen_codes, centred, tilt, fineness.combinations
+            )
+            wanted = self.fillables.off_heap(codes)
+            if only is not None:
+                numbers = [own.name for own in self.columns if own.is_number]
+                wanted &= np.array([name == only for name in numbers], dtype=bool)
+            crowded = np.bincount(owners)[owners] > _FEW_VERSIONS
+            versions = _numbers(law, codes, centred[owners], wanted, crowded, fineness)
+            places, values, on_rule = map(np.concatenate, zip(*versions, strict=True))
+            order = np.argsort(places, kind="stable")
+            places = places[order]
+            parts.append(
+                (owners[places], codes[places], values[order], weights[places] * on_rule[order])
+            )
+        owners, codes, values, weights = map(np.concatenate, zip(*parts, strict=True))
+        order = np.argsort(owners, kind="stable")
+        owners = owners[order]
+        filled = self.fillables.written(
+            rows.take(owners), codes[order], values[order] + offsets[owners], only
+        )
+        nodes = [
+            n
+            for n in design.partial_functions
+            if filled.columns.keys() >= set(n.columns()) and only in (None, *n.columns())
+        ]
+        kept = evaluate.defined(nodes, filled, design.extents) | ~filled.complete(
+            {c for n in nodes for c in n.columns()}
+        )
+        kept |= np.bincount(owners, kept)[owners] == 0  # the fault is then named as in any row
+        shares = Shares(owners[kept], weights[order][kept])
+        return filled.filter(kept), shares.times(np.ones(int(kept.sum())))
+
+    def _categories(
+        self,
+        law: PredictorLaw,
+        chosen_rows: Indices,
+        codes: Indices,
+        values: Matrix,
+        tilt: Tilt,
+        most: int,
+    ) -> tuple[Indices, Indices, Vector]:
+        """Give these rows with every combination of the categories that they lack, by chance."""
+        patterns, which = np.unique(codes[chosen_rows] < 0, axis=0, return_inverse=True)
+        found = []
+        for at, pattern in enumerate(patterns):
+            rows, counts = (
+                chosen_rows[which.ravel() == at],
+                np.array(self.fillables.n_levels, int)[pattern],
+            )
+            if (size := math.prod(counts.tolist())) > _MOST_TRIED:
+                categories = (own.name for own in self.columns if own.n_levels)
+                names = listing(compress(categories, pattern))
+                raise InputError(
+                    f"A row lacks {names}, whose combinations are too many to average over."
+                )
+            every = np.repeat(codes[rows], size, axis=0)
+            every[:, pattern] = np.tile(
+                np.indices(counts).reshape(len(counts), size).T, (len(rows), 1)
+            )
+            logs = law.log_density(every, np.repeat(values[rows], size, axis=0))
+            logs += tilt(np.repeat(rows, size), every)
+            weights, chosen = np.exp(log_softmax(logs.reshape(len(rows), size))), np.arange(size)
+            if size > most:  # evenly spaced along their running total
+                running = weights.cumsum(axis=1) + np.arange(len(rows))[:, None]
+                marks = np.arange(len(rows))[:, None] + (np.arange(most) + 0.5) / most
+                chosen, weights = (
+                    np.searchsorted(running.ravel(), marks) % size,
+                    np.full(marks.shape, 1 / most),
+                )
+            places = (size * np.arange(len(rows))[:, None] + chosen).ravel()
+            found.append(
+                (
+                    np.repeat(rows, weights.shape[1]),
+                    every[places],
+                    np.maximum(weights.ravel(), 1e-300),
+                )
+            )
+        owners, codes, weights = map(np.concatenate, zip(*found, strict=True))
+        order = np.argsort(owners, kind="stable")
+        return owners[order], codes[order], weights[order]
+
+
+def _numbers(
+    law: PredictorLaw,
+    codes: Indices,
+    values: Matrix,
+    wanted: Mask,
+    crowded: Mask,
+    fineness: Fineness,
+) -> Iterator[tuple[Indices, Matrix, Vector]]:
+    """Spread the `wanted` numbers that rows lack over a rule, a coarser one for `crowded` rows."""
+    for joint in law.conditionals(codes, values, np.isnan(values)):
+        for given in joint.marginals(wanted):
+            for divisor, at in ((1, ~crowded[given.rows]), (4, crowded[given.rows])):
+                z, shares = _rule(given.columns.shape[1], fineness, divisor)
+                moved = given.mean[at, None] + np.einsum("nij,qj->nqi", given.root[at], z)
+                rows = np.repeat(given.rows[at], len(shares))
+                columns = np.repeat(given.columns[at], len(shares), axis=0)
+                versions = values[rows]
+                np.put_along_axis(versions, columns, moved.reshape(columns.shape), axis=1)
+                yield rows, versions, np.tile(shares, at.sum())
+
+
+def _rule(size: int, fineness: Fineness, divisor: int) -> tuple[Matrix, Vector]:
+    if size < 2:
+        return (
+            normal_grid(max(fineness.one // divisor, 5) | 1)
+            if size
+            else (np.zeros((1, 0)), np.ones(1))
+        )
+    points = normal_points(fineness.several // divisor, size)
+    return points, np.full(len(points), 1 / len(points))
+
+
+def groupings_and_paths(design: Design) -> tuple[dict[str, Levels], dict[str, Times]]:
+    """Give a design's groupings and its paths by their text. Series are a grouping too."""
+    every = [group.levels for group in design.groups]
+    paths = {term.node.text: term for term in every if isinstance(term, Times)}
+    plain = (term.series if isinstance(term, Times) else term for term in every)
+    return {term.node.text: term for term in plain if term is not None}, paths
+
+
+def fillable_names(design: Design, others: Sequence[str | None] = ()) -> list[str]:
+    """The predictors that a row may lack. Not labels of groups, offsets or times of series."""
+    fixed = [n for n in design.factors if n.op in (*GROUPINGS, "offset", "strata")]
+    needed = {name for node in (*fixed, *design.formula.responses) for name in node.columns()}
+    needed |= design.nullable.columns
+    return [name for name in design.predictors if name not in needed and name not in others]
