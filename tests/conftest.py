@@ -4,8 +4,16 @@ import os
 import pytest
 from hypothesis import settings
 
+from linbayes.model.imputation import imputer
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def few_imputations(monkeypatch):
+    """Six in place of forty, for tests that don't judge an estimate's last tenth of an error."""
+    monkeypatch.setattr(imputer.Imputer.fitted, "__defaults__", (6,))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -7,7 +7,6 @@ from scipy import stats
 from scipy.special import expit
 
 import linbayes as lb
-from linbayes.model.imputation import imputer
 from tests.support import (
     CENSORED,
     MODELS,
@@ -22,12 +21,6 @@ from tests.support import (
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 SCREEN = lb.Loss({0: {"home": 0, "treat": 1}, 1: {"home": 4, "treat": 0}})
-
-
-@pytest.fixture
-def few_imputations(monkeypatch):
-    """Six in place of forty, for tests that don't judge an estimate's last tenth of an error."""
-    monkeypatch.setattr(imputer.Imputer.fitted, "__defaults__", (6,))
 
 
 def holed(data, names, share=0.2, seed=0):
@@ -59,7 +52,7 @@ QUICK = ("ols", "poisson", "logistic", "qda", "cox", "trials", "two", "groups")
 
 
 @pytest.mark.parametrize(
-    "case", [pytest.param(c, marks=() if c in QUICK else pytest.mark.calibration) for c in CASES]
+    "case", [pytest.param(c, marks=() if c in QUICK else pytest.mark.slow) for c in CASES]
 )
 def test_every_model_fills_predicts_and_saves(case, tmp_path, few_imputations):
     formula, name, options = CASES[case]

@@ -78,6 +78,6 @@ def test_every_model_is_in_the_table():
     "ignore::linbayes.DataWarning", "ignore::linbayes.errors.ConvergenceWarning"
 )
 @pytest.mark.parametrize("model", MODELS)
-def test_each_cell(model):
+def test_each_cell(model, few_imputations):
     for column, cell in zip(HEADER[1:], CELLS[model], strict=True):
         assert works(model, column) == {cell}, column
