@@ -90,6 +90,8 @@ def _sums(predictor: Predictor, by_leverage: bool, units: Units) -> tuple[Vector
     family = predictor.family
     totals = np.zeros(len(_Sums._fields))
     above_zero = isinstance(family, ExtraZeros)
+    # The moments of counts above zero cancel at tiny means. An amount has units, so no such floor.
+    least_mean = 1e-6 if above_zero and family.response.whole else 1e-75
     # Such rows are rates or shares of a row, whose variance is not that of one count.
     if (units.copies % 1).any() or (family.response.whole and (units.rows.y % 1).any()):
         return (totals * np.nan,)
@@ -99,7 +101,7 @@ def _sums(predictor: Predictor, by_leverage: bool, units: Units) -> tuple[Vector
         eta = predictor.eta(rows)
         eta_variance = predictor.first_variances(rows)
         mean = capped_exp(eta[0] + np.minimum(eta_variance, 4.0) / 2)
-        mean = np.maximum(mean, 1e-6 if above_zero else 1e-75)
+        mean = np.maximum(mean, least_mean)
         dispersion = typical_dispersion(family) / predictor.precision(rows)
         fitted = _row_family(family, dispersion, eta)
         wider = _row_family(family, dispersion * (1 + _STEP), eta)
