@@ -29,6 +29,8 @@ from linbayes.engine.progress import report_step
 
 NEAR = 0.05  # the gain in log density below which the observed curvature is safe to step by
 _MOST_PASSES = 200
+# A start of vast loss retreats towards the prior's mean. If it stays vast, its node has no weight.
+_MOST_RETREATS = 30
 _SHORTER = 0.3  # the factor on a step that went too far
 
 Terms = Callable[[Designs, Block, Array], RowTerms]
@@ -195,14 +197,15 @@ def seek(
     history = History()
     is_observed = family.log_concave
     step = None
-    for _ in range(_MOST_PASSES):
+    for n_passes in range(_MOST_PASSES):
         report_step("Fitting the coefficients")
         at_nodes = family.at(dispersions[:, None], "observed" if is_observed else "irls")
         work = target.row_pass(at_nodes, prior.coefficients(point), step)
         loss, gradient, cross, *lag = rows.total(len(roots), work)
         value = loss + prior.penalty(point)
         trial = Trial(point, value, gradient, cross, sum(lag), is_observed)
-        if step is None and not (usable := value < 1e100).all():
+        most_loss = 1e100 if n_passes < _MOST_RETREATS else np.inf
+        if step is None and not (usable := value < most_loss).all():
             point = point.scaled(np.where(usable, 1.0, _SHORTER))
             continue
         if step is not None and not (helped := target.accepts(trial, step)).all():
