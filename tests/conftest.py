@@ -1,11 +1,19 @@
+import gc
 import os
-import re
 
 import pytest
 from hypothesis import settings
 
+from linbayes.model.imputation import imputer
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def few_imputations(monkeypatch):
+    """Six in place of forty, for tests that don't judge an estimate's last tenth of an error."""
+    monkeypatch.setattr(imputer.Imputer.fitted, "__defaults__", (6,))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -17,14 +25,7 @@ def pytest_runtest_makereport(item, call):
     return report
 
 
-# In the files that take every model through every route, these repeat another model's.
-TWINS = re.compile(r"[\[-](bayes-beta|bayes-gamma|bayes-weibull|(?<!bayes-)lognormal)\b")
-EVERY_ROUTE = ("answers", "any_size", "groups", "page", "rules", "validation")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """They wait for `make calibrate`."""
-    for item in items:
-        if item.path.stem.removeprefix("test_") in EVERY_ROUTE and TWINS.search(item.name):
-            item.add_marker(pytest.mark.calibration)
+def pytest_collection_finish():
+    """Spare the garbage collector from walking every module and test, again and again."""
+    gc.collect()
+    gc.freeze()

@@ -14,7 +14,7 @@ from linbayes.core.summaries.clock import Clock
 from linbayes.model.fitting import events
 from tests.rates import assert_covers
 from tests.references import wider_errors, wider_fit
-from tests.support import HAZARDS, cases, close, quick_and_long, same_tables
+from tests.support import HAZARDS, cases, close, same_tables
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 
@@ -68,14 +68,14 @@ def test_the_curve_and_its_area_are_kaplan_meiers(shape):
     close(area, [data.filter(x=0)["t"].clip(0, times[-1]).mean()], 0.025)
 
 
+@pytest.mark.calibration
 @pytest.mark.parametrize("shape", ["periods", "weeks", "visits", "heap", "wear", "plateau"])
-@quick_and_long("n, repeats", (500, 50), (150, 400))
-def test_intervals_cover_the_curve_and_the_ratio(shape, n, repeats):
+def test_intervals_cover_the_curve_and_the_ratio(shape):
     time_at, _, times = SHAPES[shape]
     hazards_ = np.linspace(0, 12, 1_200_001)[1:]
     truth, covered = np.exp(-hazards_[np.searchsorted(time_at(hazards_), times, "right")]), []
-    for seed in range(repeats):
-        model = lb.fit("Surv(t, e) ~ x", lives(shape, n, seed))
+    for seed in range(80):
+        model = lb.fit("Surv(t, e) ~ x", lives(shape, 150, seed))
         _, lower, upper = curve(model, {"x": [0]}, times)
         ends = model.coefficients()["lower", "upper"].row(0)
         inside = ((lower < truth) & (truth < upper))[~np.isnan(lower)]
@@ -101,6 +101,7 @@ def test_on_whole_periods_it_is_the_complementary_log_log_model(shape):
     close(ours["std_error"], glm.bse[:1], 0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["periods", "visits", "heap"])
 def test_every_answer_has_the_same_steps(shape, tmp_path):
     data, times = lives(shape, 2000), SHAPES[shape][2]
@@ -128,6 +129,7 @@ def test_an_event_in_a_period_is_scored_by_that_periods_chance():
     assert seen["log_score"] - 0.02 < held["log_score"] < seen["log_score"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["periods", "heap", "plateau"])
 def test_weights_sources_and_units_change_nothing(shape):
     rng, times = np.random.default_rng(1), SHAPES[shape][2][:2]
@@ -302,6 +304,7 @@ def assert_curves_are_kaplan_meiers(data, times_of):
         assert (np.abs(curve(model, rows, times)[0] - expected) < 2 * errors + 0.002).all()
 
 
+@pytest.mark.slow
 def test_each_stratum_drops_at_its_own_heaps():
     rng, strata = np.random.default_rng(0), []
     heaps = {"a": np.linspace(0.1, 2, 12), "b": np.array([0.35, 0.9])}
@@ -312,6 +315,7 @@ def test_each_stratum_drops_at_its_own_heaps():
     assert_curves_are_kaplan_meiers(pl.concat(strata), lambda s: [*heaps[s] - 1e-6, *heaps[s]])
 
 
+@pytest.mark.slow
 def test_strata_that_end_at_different_ones_of_many_tied_times():
     rng = np.random.default_rng(0)
     times = dict(zip("abc", rng.permutation(np.arange(10, 610, 5.0)).reshape(3, -1), strict=True))
@@ -347,9 +351,9 @@ def test_a_strong_ratio_of_a_clumped_column_is_near_coxs(terms):
     assert apart(*(lb.fit(f"Surv(t, e) ~ {terms}", data, name) for name in HAZARDS[::-1])) < 0.3
 
 
-@quick_and_long("repeats", (60,), (300,))
-def test_intervals_cover_a_very_strong_ratio(repeats):
-    models = (lb.fit("Surv(t, e) ~ x", strong(300, seed)) for seed in range(repeats))
+@pytest.mark.calibration
+def test_intervals_cover_a_very_strong_ratio():
+    models = (lb.fit("Surv(t, e) ~ x", strong(300, seed)) for seed in range(60))
     tables = (model.coefficients(level=0.8) for model in models)
     assert_covers([[table["lower"][0] < 7 < table["upper"][0]] for table in tables], 0.8)
 

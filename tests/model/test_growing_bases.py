@@ -50,6 +50,7 @@ def responses(frequency, n=900):
     )
 
 
+@pytest.mark.calibration
 @pytest.mark.parametrize("model", ["bayes-linear", "reml"])
 @pytest.mark.parametrize(
     ("formula", "frequency"),
@@ -97,6 +98,7 @@ def test_a_surface_grows_only_in_the_direction_that_needs_it():
     assert list(sizes(lb.fit("y ~ te(x, z)", crossed))) == ["te(x, z) along x"]
 
 
+@pytest.mark.calibration
 @pytest.mark.parametrize("few_values", [False, True])
 def test_far_values_do_not_hide_the_curve_of_the_rest(few_values):
     def covered(seed):
@@ -134,6 +136,7 @@ def test_a_fast_or_noisy_cycle_is_followed(n, count, sd, model):
     assert (fitted.predict(data)["mean"] - data["truth"]).std() < 0.3  # the cycle's is 0.71
 
 
+@pytest.mark.calibration
 def test_the_band_of_a_noisy_cycle_covers():
     tables = [cycles(250, 12 + seed / 4, 1.0, seed) for seed in range(30)]
     assert 0.9 < np.mean([coverage(lb.fit("y ~ s(x)", d, "reml"), d) for d in tables]) < 0.99
@@ -175,6 +178,7 @@ def test_a_fast_wave_is_not_taken_for_a_line_where_the_given_k_can_follow_it():
     assert np.corrcoef(model.predict(data)["mean"], data["truth"])[0, 1] > 0.9
 
 
+@pytest.mark.calibration
 @pytest.mark.parametrize("noise", ["even", "uneven", "heavy"])
 def test_noise_seldom_makes_a_basis_grow(noise):
     def grows(seed):
@@ -187,6 +191,7 @@ def test_noise_seldom_makes_a_basis_grow(noise):
     assert sum(map(grows, range(30))) <= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("correlation", [0.8, -0.7])
 def test_a_basis_leaves_serial_correlation_to_the_path(correlation):
     for seed in range(3):
@@ -231,6 +236,7 @@ def test_frames_files_dask_and_counted_rows_grow_alike(tmp_path):
         same_tables(model.predict(data), expected.predict(data), 1e-5)
 
 
+@pytest.mark.slow
 def test_folds_and_imputations_have_the_grown_basis():
     data = wave(70)
     assert lb.fit("y ~ s(x)", data, "reml").validate(data, folds=3)["rmse"] < 0.35

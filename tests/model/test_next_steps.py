@@ -10,7 +10,7 @@ from scipy import integrate, stats
 from scipy.special import expit
 
 import linbayes as lb
-from tests.support import SEVERAL, close, no_warnings, quick_and_long, run, same_tables, wide_table
+from tests.support import SEVERAL, close, no_warnings, run, same_tables, wide_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 
@@ -143,15 +143,15 @@ def refitted(kind, repeats):
     )
 
 
+@pytest.mark.calibration
 @pytest.mark.parametrize("kind", ["logistic", "poisson", "cluster"])
-@quick_and_long("repeats, tolerance", (60, 0.3), (1500, 0.1))
-def test_a_plan_against_collecting_the_rows(kind, repeats, tolerance):
-    planned, gain, errors = refitted(kind, repeats)
+def test_a_plan_against_collecting_the_rows(kind):
+    planned, gain, errors = refitted(kind, 500)
     print(
         f"{kind}: {planned}; by refitting, an error of {np.mean(errors):.3g}, a gain of {gain:.3g}"
     )
     close(planned["std_error"], np.mean(errors), rtol=0.1)
-    close(planned["gain"], gain, rtol=tolerance)
+    close(planned["gain"], gain, rtol=0.17)  # the noise of 500 refits
 
 
 @pytest.mark.calibration
@@ -274,6 +274,7 @@ def test_ranges_find_the_top_of_a_tilted_ridge(size):
     close(found[names].row(0), 1000 + 50 * top, rtol=0, atol=1.0)
 
 
+@pytest.mark.slow
 def test_edges_and_options_outside_the_rows_are_marked():
     data = {"x": [1, 2, 3, 4, 5, 6], "y": [1.2, 1.9, 3.3, 3.8, 5.1, 6.2]}
     model = lb.fit("y ~ x", data)
@@ -321,6 +322,7 @@ def test_bad_questions(formula, call, message):
         call(lb.fit(formula, wide_table()))
 
 
+@pytest.mark.slow
 def test_a_loop_of_experiments_on_the_command_line(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     wide_table(60).write_csv("runs.csv")

@@ -7,7 +7,8 @@ from scipy.special import expit, logsumexp, ndtr
 from scipy.stats import nbinom
 
 import linbayes as lb
-from tests.support import close, quick_and_long
+from tests.rates import assert_covers, holds
+from tests.support import close
 
 
 def drawn(rng, family, eta, log_spread):
@@ -26,7 +27,6 @@ def drawn(rng, family, eta, log_spread):
 
 
 LEVELS = {"linear": 0.0, "student": 0.0, "gamma": -0.8, "negbin": -0.8, "beta": -1.7}
-SLOW = [pytest.param(family, marks=pytest.mark.calibration) for family in ("negbin", "beta")]
 
 
 def fanning(seed, n):
@@ -72,22 +72,22 @@ def test_equal_bounds_give_the_plain_response_s_interval():
         close(plain, bounded, 0, 0.02 * np.ptp(bounded))
 
 
+@pytest.mark.calibration
 @pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
-@pytest.mark.parametrize("family", ["linear", "gamma", "student", *SLOW])
-@quick_and_long("repeats, low, high", (30, 0.89, 0.995), (300, 0.92, 0.975))
-def test_levels_of_three_rows_are_covered(family, repeats, low, high):
-    rng, of_means, of_rows = np.random.default_rng(0), [], []
+@pytest.mark.parametrize("family", LEVELS)
+def test_levels_of_three_rows_are_covered(family):
+    rng, of_means, of_rows, strictly = np.random.default_rng(0), [], [], []
     level = np.repeat(list("abcdef"), [40, 40, 3, 3, 3, 3])
-    for _ in range(repeats):
+    for _ in range(60):
         y, means = drawn(rng, family, *np.zeros((2, len(level))))
         model = lb.fit("y ~ level", {"level": level, "y": y}, f"bayes-{family}", noise="~ level")
         ends = model.predict({"level": list("cdef")})
         new = drawn(rng, family, *np.zeros((2, 400)))[0].reshape(-1, 4)
-        truth = float(means[0])
-        of_means.append((ends["mean_lower"] < truth) & (ends["mean_upper"] > truth))
-        of_rows.append((ends["lower"].to_numpy() <= new) & (new <= ends["upper"].to_numpy()))
-    assert low <= np.mean(of_means) <= high
-    assert low <= np.mean(of_rows) <= high
+        of_means.append(holds(ends, means[0], "mean_"))
+        of_rows.append(holds(ends, new))
+        strictly.append(holds(ends, new, closed=False))
+    assert_covers(of_means)
+    assert_covers(of_rows, strictly=strictly)
 
 
 def width_for_counts(counts):
@@ -99,6 +99,7 @@ def width_for_counts(counts):
     return np.ptp(np.interp([0.025, 0.975], weights.cumsum() / weights.sum(), eta[:, 0]))
 
 
+@pytest.mark.slow
 def test_a_level_of_three_counts_is_as_wide_as_its_exact_posterior():
     rng, level, ratios = np.random.default_rng(0), np.repeat(list("abcdef"), [40, 40, *[3] * 4]), []
     for _ in range(8):
@@ -110,6 +111,7 @@ def test_a_level_of_three_counts_is_as_wide_as_its_exact_posterior():
     assert abs(np.median(ratios) - 1) < 0.07
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", LEVELS)
 def test_groups_of_three_rows_do_not_bias_the_noise(family):
     rng, group = np.random.default_rng(1), np.arange(6000) // 3

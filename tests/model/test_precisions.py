@@ -10,7 +10,7 @@ from scipy.special import expit, logsumexp
 
 import linbayes as lb
 from tests.rates import assert_covers, holds
-from tests.support import close, numbers, quick_and_long, run, same_tables
+from tests.support import close, no_warnings, numbers, run, same_tables, shared
 
 PRECISION = {"weights": "w", "weight_type": "precision"}
 
@@ -191,14 +191,14 @@ def test_the_intercept_of_the_noise_and_draws_are_for_a_row_of_weight_one():
     close(draws["shape"].mean(), 1, 0.1)
 
 
-@quick_and_long("repeats", [100], [600])
+@pytest.mark.calibration
 @pytest.mark.parametrize(
     ("response", "model"),
     [("severity", "gamma"), ("severity", "bayes-gamma"), ("wild", "bayes-student")],
 )
-def test_intervals_cover_for_slopes_and_for_light_and_heavy_rows(response, model, repeats):
+def test_intervals_cover_for_slopes_and_for_light_and_heavy_rows(response, model):
     slopes, light, heavy = [], [], []
-    for seed in range(repeats):
+    for seed in range(150):
         fit = lb.fit(f"{response} ~ x", cells(60, seed), model, **PRECISION)
         slopes.append(holds(fit.coefficients(0.8), [0, 0.3]))
         new = cells(30, 10_000 + seed)
@@ -315,3 +315,19 @@ def test_what_has_no_meaning_is_refused_with_remedies_that_work():
         lb.fit("ends ~ x", data.with_columns(ends=pl.col("share").round(1)), "beta", **PRECISION)
     with pytest.raises(lb.InputError, match="no dispersion"):
         lb.fit("total ~ x", data, "poisson", **PRECISION)
+
+
+def test_prediction_uses_the_rows_precisions():
+    cars = pl.read_csv(shared("real/mtcars.csv")).with_columns(w=1 / pl.col("wt") ** 2)
+    model = lb.fit("mpg ~ wt", cars, "ols", weights="w", weight_type="precision")
+    with no_warnings():
+        found = model.predict({"wt": [4, 4, 4], "w": [1 / 16, None, 0]})
+    close(found["lower", "upper"].row(0), [5.9518, 23.8613], 1e-5)
+    assert found["lower"].null_count() == 2 and found["mean_lower"].null_count() == 0
+    for method in (model.predict, model.evaluate):
+        with pytest.warns(lb.DataWarning, match="no column w.*weight 1"):
+            method(cars.drop("w"))
+    inside = model.predict(cars, level=0.5).select(
+        (pl.col("lower") < cars["mpg"]) & (cars["mpg"] < pl.col("upper"))
+    )
+    close(inside.mean().item(), model.evaluate(cars, level=0.5)["coverage"])

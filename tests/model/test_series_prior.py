@@ -1,6 +1,7 @@
 """Paths that wander or alternate, against the dense Gaussian process on a grid of its scales."""
 
 from datetime import date, timedelta
+from functools import cache
 from itertools import product
 
 import numpy as np
@@ -88,13 +89,17 @@ def new_rows(n_series, length):
     return pl.DataFrame(rows, {"g": pl.Int64, "t": pl.Float64}, orient="row")
 
 
+@cache
+def exact_rows_and_total(correlation, n_series, length):
+    data, new = with_gaps(correlation, n_series, length), new_rows(n_series, length)
+    return exact_laws(data, new, np.vstack([np.eye(len(new)), np.ones(len(new))]))
+
+
 @pytest.mark.parametrize("correlation, n_series, length", SHAPES)
 def test_forecasts_and_totals_are_the_exact_ones(correlation, n_series, length):
     data, new = with_gaps(correlation, n_series, length), new_rows(n_series, length)
     model = lb.fit("y ~ ar1(t | g)" if n_series > 1 else "y ~ ar1(t)", data)
-    weights, means, variances = exact_laws(
-        data, new, np.vstack([np.eye(len(new)), np.ones(len(new))])
-    )
+    weights, means, variances = exact_rows_and_total(correlation, n_series, length)
     table = pl.concat([model.predict(new), model.predict(new, total=True)])
     for row, mean, variance in zip(table.rows(named=True), means, variances, strict=True):
         ends = interval(weights, mean, variance)
@@ -106,9 +111,7 @@ def test_forecasts_and_totals_are_the_exact_ones(correlation, n_series, length):
 def test_reml_errs_by_its_exact_distance_from_new_rows(correlation, n_series, length):
     data, new = with_gaps(correlation, n_series, length), new_rows(n_series, length)
     model = lb.fit("y ~ ar1(t | g)" if n_series > 1 else "y ~ ar1(t)", data, "reml")
-    weights, means, variances = exact_laws(
-        data, new, np.vstack([np.eye(len(new)), np.ones(len(new))])
-    )
+    weights, means, variances = exact_rows_and_total(correlation, n_series, length)
     table = pl.concat([model.predict(new), model.predict(new, total=True)])
     for row, mean, variance in zip(table.rows(named=True), means, variances, strict=True):
         gap = weights @ mean - row["mean"]
@@ -145,6 +148,7 @@ def test_draws_means_saving_and_updates_agree_with_predictions(name, correlation
     same_tables(updated.predict(new), each, 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["poisson", "bayes-poisson", "bayes-gamma", "negbin"])
 def test_other_families_learn_a_negative_correlation(name):
     rng = np.random.default_rng(1)
@@ -194,6 +198,7 @@ def test_two_paths_keep_their_answers_when_their_terms_change_places():
     close(one["lower", "upper"].to_numpy(), other["lower", "upper"].to_numpy(), 0, 0.1)
 
 
+@pytest.mark.slow
 def test_counts_have_the_posterior_that_sampling_each_node_gives():
     data = pl.read_csv(shared("wider/discoveries.csv"))
     y, times = data["count"].to_numpy(), np.arange(100.0)

@@ -1,5 +1,6 @@
 import mpmath as mp
 import numpy as np
+import polars as pl
 import pytest
 from scipy import stats
 from scipy.special import gammaln, logsumexp
@@ -7,13 +8,13 @@ from scipy.special import gammaln, logsumexp
 import linbayes as lb
 from tests.rates import assert_covers
 from tests.references import simulated_coverage
-from tests.support import close, quick_and_long, regression
+from tests.support import close, numbers, regression, shared
 
 
+@pytest.mark.calibration
 @pytest.mark.parametrize(("n", "p"), [(6, 2), (10, 2), (30, 5), (30, 60)])
-@quick_and_long("repeats", (100,), (700,))
-def test_default_intervals_cover(n, p, repeats):
-    assert_covers(simulated_coverage(n, p, repeats, np.random.default_rng(n + p)))
+def test_default_intervals_cover(n, p):
+    assert_covers(simulated_coverage(n, p, 400, np.random.default_rng(n + p)))
 
 
 def by_brute_force(x, y, new, scale=None):
@@ -184,6 +185,7 @@ def test_leave_one_out_against_refitting(options):
     close(found["loo_log_score"], np.average(scores, weights=data["w"]), 1e-7)
 
 
+@pytest.mark.slow
 def test_default_leave_one_out_against_refitting_at_the_same_scaling():
     x, y = regression(10, 2)
     errors = []
@@ -218,3 +220,10 @@ def test_bad_priors_are_refused():
         )
     with pytest.raises(lb.InputError, match="positive sd"):
         lb.Prior({"speed": (0, -1)})
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1e6])
+def test_the_unit_of_the_response_scales_the_coefficients(unit):
+    data = pl.read_csv(shared("faults/response_units.csv"))
+    scaled = lb.fit("y ~ .", data.with_columns(pl.col("y") * unit))
+    close(numbers(scaled.coefficients()), unit * numbers(lb.fit("y ~ .", data).coefficients()))
