@@ -30,8 +30,8 @@ from linbayes.model import sampling
 from linbayes.model.checking import diagnosis, held_out
 from linbayes.model.predicting import draws
 from linbayes.model.questions import averaging
-from linbayes.plot import rows as plotted_rows
-from linbayes.plot import simulated
+from linbayes.model.views import sample as plotted_rows
+from linbayes.model.views import simulated
 from linbayes.report import effects
 from linbayes.sources import delimited
 from tests.support import CENSORED, MODELS, SEVERAL, formula_for, wide_table

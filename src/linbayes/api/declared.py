@@ -9,8 +9,8 @@ from functools import wraps
 from typing import Any, TypeVar, cast
 
 from linbayes.api.options import QUESTIONS
+from linbayes.core.common import checks
 from linbayes.core.common.flags import Flag, flags_of
-from linbayes.errors import InputError, quoted, suggestion
 from linbayes.sources.reading import READING_OPTIONS
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -40,10 +40,7 @@ def question(method: Method) -> Method:
 
     @wraps(method)
     def asked(self: object, *arguments: Any, **options: Any) -> Any:
-        for name in options:
-            if name not in known:
-                hint = suggestion(name, known) if known else "It takes none."
-                raise InputError(f"{method.__name__} has no option {quoted(name)}. {hint}")
+        checks.known_options(method.__name__, options, known)
         return method(self, *arguments, **defaults | options)
 
     keywords = [

@@ -106,10 +106,10 @@ class Model(Questions):
     @property
     def columns(self) -> dict[str, Column]:
         """The columns that the model reads, each with its ``kind, levels, is_predictor``."""
-        from linbayes.model.questions.settings import Lever
+        from linbayes.model.questions.settings import FocalVariable
 
         design = self._state.design
-        levels = {name: Lever.of(self._state, name).levels for name in design.predictors}
+        levels = {name: FocalVariable.of(self._state, name).levels for name in design.predictors}
         return {
             name: Column(kind, levels.get(name, ()), name in levels)
             for name, kind in design.kinds.items()

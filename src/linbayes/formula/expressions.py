@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from linbayes.formula.functions import BENDING
+
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 CENSORED = ("Surv", "between")
 LABELLERS = ("C", "strata")
@@ -17,7 +19,10 @@ STANDARDISERS = ("center", "scale")
 
 @dataclass(frozen=True)
 class Node:
-    """Two nodes are the same if they read the same."""
+    """One expression in a formula's syntax tree. Two nodes are the same if they read the same.
+
+    Only the package `formula` reads `op`. Other code asks the properties below.
+    """
 
     text: str
     op: str = field(compare=False)  # "column", "number", "text", "()", an operator or a function
@@ -28,21 +33,101 @@ class Node:
 
     @property
     def name(self) -> str:
-        """As a term is called: a bare column needs no backticks."""
+        """The name of its term, in which a bare column needs no backticks."""
         return str(self.value) if self.op in ("column", "|") else self.text
 
     @property
     def bare(self) -> Node:
-        """Without the wrappers that change nothing."""
+        """The expression without the brackets and the I() around it, which change nothing."""
         return self.children[0].bare if self.op in ("I", "()") else self
 
+    @property
+    def is_column(self) -> bool:
+        return self.op == "column"
+
+    @property
+    def is_number(self) -> bool:
+        """Whether it is a number that is written out in the formula."""
+        return self.op == "number"
+
+    @property
+    def is_text(self) -> bool:
+        """Whether it is a quoted string."""
+        return self.op == "text"
+
+    @property
+    def is_comparison(self) -> bool:
+        return self.op in COMPARISONS
+
+    @property
+    def is_log(self) -> bool:
+        return self.op == "log"
+
+    @property
+    def changes_scale(self) -> bool:
+        """Whether it stretches its argument unevenly, as a log or a root does.
+
+        A positive whole power doesn't count, as it is a term of a polynomial.
+        """
+        if self.op == "**" and (power := self.children[1].bare).is_number:
+            return bool(power.value % 1 or power.value < 0)
+        return self.op in BENDING
+
+    @property
+    def makes_category(self) -> bool:
+        """Whether it reads its argument as labels, as C() and strata() do."""
+        return self.op in LABELLERS
+
+    @property
+    def is_strata(self) -> bool:
+        return self.op == "strata"
+
+    @property
+    def is_offset(self) -> bool:
+        return self.op == "offset"
+
+    @property
+    def is_grouping(self) -> bool:
+        """Whether it is the g of a group term (... | g)."""
+        return self.op == "|"
+
+    @property
+    def is_series(self) -> bool:
+        """Whether it is a process in time, such as ar1(t | g). Its first child is the time."""
+        return self.op in GROUPINGS and not self.is_grouping
+
+    @property
+    def is_smooth(self) -> bool:
+        """Whether it is a smooth of any kind: s(x), the varying slope s(x):z, or te(x, z)."""
+        return self.op in SMOOTHS
+
+    @property
+    def is_varying_slope(self) -> bool:
+        return self.op == "s:"
+
+    @property
+    def is_surface(self) -> bool:
+        return self.op == "te"
+
+    @property
+    def is_trials(self) -> bool:
+        """Whether it is the response cbind(successes, failures)."""
+        return self.op == "cbind"
+
+    @property
+    def is_survival(self) -> bool:
+        """Whether it is the response Surv(time, event) or Surv(start, stop, event)."""
+        return self.op == "Surv"
+
     def walk(self) -> Iterator[Node]:
+        """Yield this node and then every node under it."""
         yield self
         for child in self.children:
             yield from child.walk()
 
     def columns(self) -> list[str]:
-        return [node.value for node in self.walk() if node.op == "column"]
+        """Return the name of each column that it reads, once for each use."""
+        return [node.value for node in self.walk() if node.is_column]
 
 
 def column_node(name: str) -> Node:
@@ -55,7 +140,10 @@ def branch(text: str, op: str, *children: Node, **options: Any) -> Node:
 
 
 def grouping_node(columns: tuple[Node, ...]) -> Node:
-    """Its text sets it apart from a category of the same column, whose levels are frozen."""
+    """Return the node of a grouping by these columns.
+
+    Its text sets it apart from a category of the same column, whose levels are frozen.
+    """
     text, name = (
         ":".join(parts) for parts in zip(*((c.text, c.name) for c in columns), strict=True)
     )

@@ -1,7 +1,8 @@
 """Plots in matplotlib's manner: each takes an optional `ax`, and returns the axes it drew on.
 
-A `model` is one from `linbayes.fit`, and `data` is anything that `fit` reads. Where it says so,
-a fitted estimator serves too, with ``(X, y)`` as its data. Large data is thinned.
+A `model` is one from `linbayes.fit`, and `data` is anything that `fit` reads, with the same
+options for reading it. Where it says so, a fitted estimator serves too, with ``(X, y)`` as its
+data. Large data is thinned.
 """
 
 from linbayes.plot.classes import densities, regions

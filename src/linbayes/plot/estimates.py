@@ -2,41 +2,41 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from linbayes.core.fits.fit import Fit
-from linbayes.core.linalg.arrays import dense
-from linbayes.core.methods.method import Method, penalised
-from linbayes.core.summaries.layout import INTERCEPT, Layout
+from linbayes.display.figure_text import label, percent
 from linbayes.errors import InputError
-from linbayes.formula.expressions import SMOOTHS
-from linbayes.formula.terms.interaction import name_of
-from linbayes.model.fitted import Fitted, state_of
-from linbayes.plot import rows
-from linbayes.plot.style import BLUE, GREY, ORANGE, axes, colour, finish, label, line_style, marker
+from linbayes.model.views.coefficients import Slopes, clearest_slopes
+from linbayes.model.views.penalties import regularisation_path
+from linbayes.plot.inputs import opened, takes_reading_options
+from linbayes.plot.style import (
+    BLUE,
+    GREY,
+    ORANGE,
+    axes,
+    colour,
+    finish,
+    line_style,
+    marker,
+)
 from linbayes.sources.frames import Data, to_polars
+from linbayes.sources.reading_options import ReadingOptions
 
-MOST_TERMS = 25
 _MOST_NAMED_PATHS = 8
 
 
-def parts_of(model: Any) -> tuple[Method[Any], Fit, Layout]:
-    """The method, fit and layout of a model or of one of our estimators."""
-    if isinstance(model, Fitted):
-        state = state_of(model)
-        return state.method, state.fit, state.layout
-    if not hasattr(model, "_fit"):
-        raise InputError("This plot needs a fitted linbayes model or estimator.")
-    return model._fitted_by, model._fit, model._layout
-
-
+@takes_reading_options
 def coefficients(
-    model: Any, data: Data = None, *, level: float = 0.95, ax: Axes | None = None
+    model: Any,
+    data: Data = None,
+    *,
+    level: float = 0.95,
+    ax: Axes | None = None,
+    **reading: Unpack[ReadingOptions],
 ) -> Axes:
     """Each slope with its interval, for a model or an estimator. Of many, the 25 clearest.
 
@@ -50,81 +50,41 @@ def coefficients(
     >>> [text.get_text() for text in coefficients(model).get_yticklabels()]
     ['x']
     """
-    _, fit, layout = parts_of(model)
-    table = fit.coefficients(layout, level)
-    terms = list(dict.fromkeys(table["term"]))
-    groups = list(dict.fromkeys(table.get("class") or table.get("response") or [None]))
-    estimate, lower, upper, error = (
-        table[name].reshape(len(groups), -1) for name in ("estimate", "lower", "upper", "std_error")
-    )
-    known, means = np.isfinite(lower).any(), "sd" in table
-    sds = None if data is None or means else _column_sds(model, data)
-    if sds is not None:
-        estimate, lower, upper, error = (values * sds for values in (estimate, lower, upper, error))
-    with np.errstate(divide="ignore", invalid="ignore"):
-        clarity = np.nan_to_num(np.abs(estimate / error if known else estimate)).max(axis=0)
-    slopes = [
-        at
-        for at, term in enumerate(terms)
-        if term not in (INTERCEPT, *layout.lines, *layout.terms[: len(layout.cuts)])
-    ] or [0]
-    shown = sorted(sorted(slopes, key=lambda at: -clarity[at])[:MOST_TERMS])
-    ax, places = axes(ax, max(2.6, 1.4 + 0.3 * len(shown))), np.arange(len(shown))
-    for at, group in enumerate(groups):
-        height = places + 0.7 * ((at + 0.5) / len(groups) - 0.5)
-        ax.hlines(height, lower[at, shown], upper[at, shown], color=colour(at), linewidth=2)
+    view = clearest_slopes(model, opened(model, data, reading), level)
+    n_terms = len(view.terms)
+    ax = axes(ax, max(2.6, 1.4 + 0.3 * n_terms))
+    for index, outcome in enumerate(view.outcomes):
+        heights = np.arange(n_terms) + 0.7 * ((index + 0.5) / len(view.outcomes) - 0.5)
+        ax.hlines(heights, view.lower[index], view.upper[index], color=colour(index), linewidth=2)
         ax.plot(
-            estimate[at, shown],
-            height,
-            marker(at),
-            color=colour(at),
+            view.estimate[index],
+            heights,
+            marker(index),
+            color=colour(index),
             markersize=5,
-            label=None if group is None else label(group, 24),
+            label=None if outcome is None else label(outcome, 24),
         )
-    if not means:
+    if not view.are_class_means:
         ax.axvline(0, color=GREY, linewidth=0.8, zorder=0)
-    ax.set_yticks(places, [label(terms[at], 26) for at in shown])
-    ax.set_ylim(len(shown) - 0.5, -0.5)
+    ax.set_yticks(range(n_terms), [label(term, 26) for term in view.terms])
+    ax.set_ylim(n_terms - 0.5, -0.5)
     ax.xaxis.set_major_locator(MaxNLocator(5))
-    title = f"{len(shown)} of {len(slopes):,} terms" if len(shown) < len(slopes) else ""
-    if means:
+    notes = []
+    if n_terms < view.n_slopes:
+        notes.append(f"{n_terms} of {view.n_slopes:,} terms")
+    if view.share_columns:
+        notes.append(
+            "These are terms, not the effects of columns: some columns enter more than once"
+        )
+    return finish(ax, _measure(view, level), "", ". ".join(notes))
+
+
+def _measure(view: Slopes, level: float) -> str:
+    if view.are_class_means:
         measure = "Class mean"
-    elif sds is None:
-        measure = "Estimate"
     else:
-        measure = "Effect of one sd"
-    if not means and _entangled(model):
-        note = "These are terms, not the effects of columns: some columns enter more than once"
-        title = f"{title}. {note}" if title else note
-    if known:
-        measure += f", {100 * level:g}% interval"
-    return finish(ax, measure, "", title)
-
-
-def _entangled(model: Any) -> bool:
-    """Whether some coefficients can't be read alone, as in an interaction or a polynomial."""
-    if not isinstance(model, Fitted):
-        return False
-    terms = state_of(model).design.coding.terms
-    uses = Counter(n for term in terms for n in {n for own in term for n in own.node.columns()})
-    plain = [term for term in terms if term[0].node.op not in SMOOTHS]
-    within = state_of(model).design.within_smooths
-    return any(
-        len(term) > 1 or term[0].basis or max(uses[n] for n in term[0].node.columns()) > 1
-        for term in plain
-        if name_of(term) not in within
-    )
-
-
-def _column_sds(model: Fitted, data: Data) -> Any:
-    """None where the coefficients mean nothing one at a time."""
-    state = state_of(model)
-    if not (layout := state.design.layout).n_slopes or _entangled(model):
-        return None
-    x = state.design.encode(rows.as_chunk(rows.thinned(state, data))).x[:, : layout.n_plain]
-    return np.r_[
-        np.ones(len(state.layout.cuts)), np.append(1.0, dense(x).std(axis=0))[layout.reported]
-    ]
+        measure = "Effect of one sd" if view.per_sd else "Estimate"
+    return f"{measure}, {percent(level)} interval" if view.has_intervals else measure
 
 
 def path(model: Any, *, ax: Axes | None = None) -> Axes:
@@ -136,25 +96,16 @@ def path(model: Any, *, ax: Axes | None = None) -> Axes:
     >>> path(lb.Lasso(alpha=0.1).fit([[0, 1], [1, 0], [2, 0], [3, 1]], [1, 3, 5, 8])).get_xscale()
     'log'
     """
-    method, fit, layout = parts_of(model)
-    found, sds = penalised(method).path(fit, layout)
-    slopes, ax = np.asarray(found.slopes) * sds, axes(ax)
-    order = np.argsort(-np.abs(slopes).max(axis=0))
-    for rank, at in enumerate(order[:_MOST_NAMED_PATHS]):
-        ax.plot(found.alphas, slopes[:, at], label=label(layout.names[at], 20), **line_style(rank))
-    ax.plot(
-        found.alphas,
-        slopes[:, order[_MOST_NAMED_PATHS:200]],
-        color="#bbbbbb",
-        linewidth=0.6,
-        zorder=0,
-    )
-    stats = fit.statistics(layout)[0]
-    name = penalised(method).alpha_name
-    if alpha := stats[name]:
-        ax.axvline(alpha, color=GREY, linestyle=":", label="This fit")
+    view = regularisation_path(model)
+    ax = axes(ax)
+    for rank, name in enumerate(view.names[:_MOST_NAMED_PATHS]):
+        ax.plot(view.penalties, view.slopes[:, rank], label=label(name, 20), **line_style(rank))
+    unnamed = view.slopes[:, _MOST_NAMED_PATHS:]
+    ax.plot(view.penalties, unnamed, color="#bbbbbb", linewidth=0.6, zorder=0)
+    if view.fitted_penalty:
+        ax.axvline(view.fitted_penalty, color=GREY, linestyle=":", label="This fit")
     ax.set_xscale("log")
-    return finish(ax, f"Penalty ({name})", "Slope × the column's sd")
+    return finish(ax, f"Penalty ({view.penalty_name})", "Slope × the column's sd")
 
 
 def comparison(table: Any, *, ax: Axes | None = None) -> Axes:
@@ -184,17 +135,19 @@ def comparison(table: Any, *, ax: Axes | None = None) -> Axes:
     ]
     if not known:
         raise InputError("These models have no evidence, leave-one-out error or AIC to compare.")
-    ax, places, handles = axes(ax, max(3.2, 2 + 0.3 * frame.height)), np.arange(frame.height), []
+    ax = axes(ax, max(3.2, 2 + 0.3 * frame.height))
+    heights = np.arange(frame.height)
+    handles = []
     shift = 0.1 if len(known) > 1 else 0.0
-    for at, (values, key, name) in enumerate(known[:2]):
-        target, shade = (ax.twiny(), ORANGE) if at else (ax, BLUE)
+    for index, (values, key, name) in enumerate(known[:2]):
+        target, shade = (ax.twiny(), ORANGE) if index else (ax, BLUE)
         handles += target.plot(
-            values, places + 0.2 * at - shift, marker(at), color=shade, label=name
+            values, heights + 0.2 * index - shift, marker(index), color=shade, label=name
         )
         target.xaxis.set_major_locator(MaxNLocator(5))
         if key != "log_evidence":
             target.invert_xaxis()
-        if at:
+        if index:
             target.set_xlabel(name)
             target.spines["right"].set_visible(False)
     names = [label(formula) for formula in frame["formula"]]
@@ -202,7 +155,7 @@ def comparison(table: Any, *, ax: Axes | None = None) -> Axes:
         names = [
             f"{label(model)}\n{name}" for model, name in zip(frame["model"], names, strict=True)
         ]
-    ax.set_yticks(places, names)
+    ax.set_yticks(heights, names)
     ax.set_ylim(frame.height - 0.5, -0.5)
     ax.grid(axis="y", color="#e5e5e5")
     return finish(ax, f"{known[0][2]} (right is better)", "", legend=handles)

@@ -2,27 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
-import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
 from linbayes.core.common import checks
-from linbayes.errors import InputError, listing
-from linbayes.plot.style import BLUE, GREY, ORANGE, axes, finish, label
-from linbayes.sources.frames import Frame, to_polars
+from linbayes.display.figure_text import label
+from linbayes.errors import InputError
+from linbayes.plot.inputs import answer_of
+from linbayes.plot.style import BLUE, GREY, ORANGE, axes, finish
+from linbayes.sources.frames import Frame
 
 
-def answer_of(table: Frame, call: str, *needed: str) -> pl.DataFrame:
-    frame = to_polars(table)
-    if frame.is_empty() or not set(needed) <= set(frame.columns):
-        raise InputError(f"This plot takes the table that {call} gives, with {listing(needed)}.")
-    return frame
-
-
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
@@ -40,22 +32,23 @@ def best(table: Frame, *, most: int = 15, ax: Axes | None = None) -> Axes:
     frame = whole.head(checks.whole_number("most", most, high=100))
     names = whole.columns[: whole.columns.index("estimate")]
     names = [name for name in names if whole[name].n_unique() > 1][:6] or names[:1]
-    ax, places = axes(ax, max(3.0, 1.6 + 0.28 * len(frame))), -np.arange(len(frame))
+    ax = axes(ax, max(3.0, 1.6 + 0.28 * len(frame)))
+    heights = -np.arange(len(frame))
     marked = np.zeros(len(frame), bool)
     for name in {"outside", "on_edge"} & set(frame.columns[len(names) :]):
         marked |= frame[name].to_numpy().astype(bool)
-    ax.hlines(places, frame["lower"], frame["upper"], color=BLUE, linewidth=2)
+    ax.hlines(heights, frame["lower"], frame["upper"], color=BLUE, linewidth=2)
     estimates = frame["estimate"].to_numpy()
-    ax.plot(estimates[~marked], places[~marked], "o", color=BLUE)
+    ax.plot(estimates[~marked], heights[~marked], "o", color=BLUE)
     if marked.any():
         note = "On the edge of a range, or outside the training rows"
-        ax.plot(estimates[marked], places[marked], "o", color=BLUE, mfc="white", label=note)
-    ax.set_yticks(places, [label(", ".join(map(_cell, r)), 40) for r in frame[names].iter_rows()])
+        ax.plot(estimates[marked], heights[marked], "o", color=BLUE, mfc="white", label=note)
+    ax.set_yticks(heights, [label(", ".join(map(_cell, r)), 40) for r in frame[names].iter_rows()])
     side = ax.secondary_yaxis("right")
     chances = [
         "over 99%" if p > 0.99 else "under 1%" if p < 0.01 else f"{p:.0%}" for p in frame["p_best"]
     ]
-    side.set_yticks(places, chances)
+    side.set_yticks(heights, chances)
     side.tick_params(length=0, colors=GREY)
     side.spines["right"].set_visible(False)
     side.set_ylabel("Chance of being the best", color=GREY)
@@ -86,7 +79,8 @@ def plan(table: Frame, column: str | None = None, *, ax: Axes | None = None) -> 
     frame = answer_of(table, "plan", "copies").sort("copies")
     if not (present := [name for name in _MEASURES if name in frame.columns]):
         raise InputError("This plot takes the table that plan gives, with p_clear or gain.")
-    column, ax = checks.choice("column", column or present[0], present), axes(ax)
+    column = checks.choice("column", column or present[0], present)
+    ax = axes(ax)
     copies = frame["copies"].to_numpy()
     ax.plot(copies, frame[column], "o-", color=ORANGE if column == "gain" else BLUE, clip_on=False)
     if copies[0] > 0 and copies[-1] > 50 * copies[0]:

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
-from scipy.special import ndtri
 
-from linbayes.core.common import checks
-from linbayes.core.common.columns import resolve_name
-from linbayes.core.summaries.layout import INTERCEPT
-from linbayes.errors import InputError
+from linbayes.display.figure_text import label, percent
 from linbayes.model.fitted import Fitted, state_of
-from linbayes.plot.estimates import MOST_TERMS
-from linbayes.plot.style import BLUE, GREY, axes, finish, label
+from linbayes.model.views.coefficients import posteriors_in_prior_units
+from linbayes.plot.style import (
+    BLUE,
+    GREY,
+    axes,
+    finish,
+)
 
 
 def prior(
@@ -38,40 +39,17 @@ def prior(
     >>> [text.get_text() for text in prior(model).get_yticklabels()]
     ['x']
     """
-    state, level = state_of(model), checks.interval_level(level)
-    regression = state.fit.regression
-    priors = None if regression is None else regression.coefficient_priors(state.layout)
-    if priors is None:
-        raise InputError(
-            "This plot needs a Bayesian model with its prior. Refit one from an old file."
-        )
-    posterior = state.fit.coefficients(state.layout, level)
-    means, sds = np.asarray(priors["mean"]), np.asarray(priors["sd"])
-    names, outcomes = list(priors["term"]), priors.get("class") or priors.get("response")
-    if terms is None:
-        wanted = set(names) - {INTERCEPT, *state.layout.lines}
-    else:
-        known = dict.fromkeys(names)
-        listed = [terms] if isinstance(terms, str) else terms
-        wanted = {resolve_name(term, known, " among the coefficients") for term in listed}
-    places = np.flatnonzero(np.isin(names, list(wanted)) & np.isfinite(sds) & (sds > 0))
-    if not len(places):
-        raise InputError("None of these coefficients has a proper prior to draw.")
-    least_learned = np.argsort(-posterior["std_error"][places] / sds[places], kind="stable")
-    places = np.sort(places[least_learned[:MOST_TERMS]])
-    estimate, lower, upper = (
-        (posterior[key][places] - means[places]) / sds[places]
-        for key in ("estimate", "lower", "upper")
-    )
-    ax, heights = axes(ax, max(2.6, 1.4 + 0.3 * len(places))), np.arange(len(places))
-    half_width = ndtri((1 + level) / 2)
+    view = posteriors_in_prior_units(state_of(model), terms, level)
+    n_terms = len(view.names)
+    ax = axes(ax, max(2.6, 1.4 + 0.3 * n_terms))
+    heights = np.arange(n_terms)
+    half_width = view.prior_half_width
     ax.hlines(heights, -half_width, half_width, color=GREY, alpha=0.35, linewidth=9, label="Prior")
-    ax.hlines(heights, lower, upper, color=BLUE, linewidth=2.5, label="Posterior")
-    ax.plot(estimate, heights, "o", color=BLUE, markersize=4)
-    for height, end, place in zip(heights, upper, places, strict=True):
-        text = f"{posterior['estimate'][place]:.3g}"
+    ax.hlines(heights, view.lower, view.upper, color=BLUE, linewidth=2.5, label="Posterior")
+    ax.plot(view.estimate, heights, "o", color=BLUE, markersize=4)
+    for height, end, estimate in zip(heights, view.upper, view.unscaled_estimate, strict=True):
+        text = f"{estimate:.3g}"
         ax.annotate(text, (end, height), (4, 0), textcoords="offset points", va="center", size=8)
-    ticks = [f"{outcomes[p]}: {names[p]}" if outcomes else names[p] for p in places]
-    ax.set_yticks(heights, [label(tick, 26) for tick in ticks])
-    ax.set_ylim(len(places) - 0.5, -0.5)
-    return finish(ax, f"Prior sds from the prior's mean, {100 * level:g}% intervals", "")
+    ax.set_yticks(heights, [label(name, 26) for name in view.names])
+    ax.set_ylim(n_terms - 0.5, -0.5)
+    return finish(ax, f"Prior sds from the prior's mean, {percent(level)} intervals", "")

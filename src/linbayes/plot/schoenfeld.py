@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
-import numpy as np
+from typing import Unpack
+
 from matplotlib.axes import Axes
 
-from linbayes.core.common import checks
-from linbayes.model.checking.schoenfeld import schoenfeld_residuals
+from linbayes.display.figure_text import label, percent
 from linbayes.model.fitted import Fitted, state_of
-from linbayes.plot.rows import MOST_POINTS
-from linbayes.plot.style import BLUE, GREY, axes, dots, finish, label
+from linbayes.model.views.schoenfeld import ratio_over_time
+from linbayes.plot.inputs import opened, takes_reading_options
+from linbayes.plot.style import (
+    BLUE,
+    GREY,
+    axes,
+    dots,
+    finish,
+)
 from linbayes.sources.frames import Data
+from linbayes.sources.reading_options import ReadingOptions
 
 
+@takes_reading_options
 def schoenfeld(
     model: Fitted,
     data: Data,
@@ -20,6 +29,7 @@ def schoenfeld(
     *,
     level: float = 0.95,
     ax: Axes | None = None,
+    **reading: Unpack[ReadingOptions],
 ) -> Axes:
     """A coefficient's log hazard ratio over time, from its scaled Schoenfeld residuals.
 
@@ -34,17 +44,14 @@ def schoenfeld(
     >>> schoenfeld(lb.fit("Surv(days, died) ~ dose", data, "cox"), data).get_ylabel()
     'Log hazard ratio of dose'
     """
-    state, level = state_of(model), checks.interval_level(level)
-    residuals, ax = schoenfeld_residuals(state, state.table(data), term), axes(ax)
-    shown = np.unique(np.linspace(0, len(residuals.ranks) - 1, MOST_POINTS).astype(np.intp))
-    dots(ax, residuals.ranks[shown], residuals.values[shown], "Events")
-    grid = np.linspace(residuals.ranks[0], residuals.ranks[-1], 100)
-    curve, lower, upper = residuals.curve(grid, level)
-    ax.plot(grid, curve, color=BLUE, linewidth=2, label="Over time")
-    text = f"{100 * level:g}% interval"
-    ax.fill_between(grid, lower, upper, color=BLUE, alpha=0.2, linewidth=0, label=text)
-    ax.axhline(residuals.coefficient, color=GREY, linestyle="--", label="The model's")
-    ticks = np.unique(np.linspace(0, len(residuals.ranks) - 1, 6).astype(np.intp))
-    ax.set_xticks(residuals.ranks[ticks], [f"{time:.4g}" for time in residuals.times[ticks]])
-    time = state.design.formula.responses[0].children[-2].name
-    return finish(ax, label(time, 50), f"Log hazard ratio of {label(residuals.name, 22)}")
+    view = ratio_over_time(state_of(model), opened(model, data, reading), term, level)
+    ax = axes(ax)
+    dots(ax, view.event_positions, view.residuals, "Events")
+    ax.plot(view.grid, view.trend, color=BLUE, linewidth=2, label="Over time")
+    text = f"{percent(level)} interval"
+    ax.fill_between(
+        view.grid, view.lower, view.upper, color=BLUE, alpha=0.2, linewidth=0, label=text
+    )
+    ax.axhline(view.coefficient, color=GREY, linestyle="--", label="The model's")
+    ax.set_xticks(view.tick_positions, [f"{time:.4g}" for time in view.tick_times])
+    return finish(ax, label(view.time_name, 50), f"Log hazard ratio of {label(view.term, 22)}")

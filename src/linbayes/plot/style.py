@@ -1,4 +1,4 @@
-"""Colours, fonts and labels that all plots share."""
+"""The colours, fonts and finishing touches that all plots share."""
 
 from __future__ import annotations
 
@@ -10,12 +10,15 @@ from typing import Any
 
 import numpy as np
 from matplotlib import font_manager, rcParams
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.ticker import MaxNLocator
 
+from linbayes.core.linalg.arrays import Matrix
 from linbayes.display.text import width
-from linbayes.errors import visible
+from linbayes.model.views.axis import Axis
+from linbayes.model.views.sample import Values
 
 # Okabe and Ito's palette, which stays distinct under the common colour blindnesses.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#F0E442")
@@ -38,26 +41,16 @@ _CHINESE_FONTS = (
 )
 
 
-def colour(at: int) -> str:
-    return COLOURS[at % len(COLOURS)]
+def colour(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]
 
 
-def marker(at: int) -> str:
-    return _MARKERS[at % len(_MARKERS)]
+def marker(index: int) -> str:
+    return _MARKERS[index % len(_MARKERS)]
 
 
-def line_style(at: int) -> dict[str, Any]:
-    return {"color": colour(at), "linestyle": _DASHES[at // len(COLOURS) % len(_DASHES)]}
-
-
-def label(text: object, most: int = 36) -> str:
-    """A user's text, shortened, and kept from being read as mathematics or hidden from a legend."""
-    shown = visible(str(text))
-    if len(shown) > most:
-        shown = f"{shown[: most // 2]}…{shown[1 - most // 2 :]}"
-    if shown.startswith("_"):
-        shown = f" {shown}"
-    return shown.replace("$", r"\$")
+def line_style(index: int) -> dict[str, Any]:
+    return {"color": colour(index), "linestyle": _DASHES[index // len(COLOURS) % len(_DASHES)]}
 
 
 @cache
@@ -71,6 +64,7 @@ def font_family() -> list[str]:
 
 
 def axes(ax: Axes | None, height: float = 4.2) -> Axes:
+    """Return the axes that were given, or those of a new figure of this height in inches."""
     if ax is not None:
         return ax
     from matplotlib import pyplot
@@ -78,8 +72,10 @@ def axes(ax: Axes | None, height: float = 4.2) -> Axes:
     return pyplot.figure(figsize=(6.4, height), layout="constrained").add_subplot()
 
 
-def finish(ax: Axes, x: str, y: str, title: str = "", legend: Sequence[Any] | None = None) -> Axes:
-    """The legend goes under the axes, where it can't hide any data."""
+def finish(
+    ax: Axes, x: str, y: str, title: str = "", legend: Sequence[Artist] | None = None
+) -> Axes:
+    """Add the labels, the title and a legend, which goes under the axes so as to hide no data."""
     family = font_family()
     ax.set_xlabel(x, family=family)
     ax.set_ylabel(y, family=family)
@@ -110,35 +106,42 @@ def date_axis(ax: Axes) -> None:
     ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
 
 
-def dots(ax: Axes, x: Any, y: Any, name: str | None = None, color: str = "#222222") -> None:
+def dots(ax: Axes, x: Values, y: Values, name: str | None = None, color: str = "#222222") -> None:
     size, alpha = (8, 0.35) if len(x) > 500 else (14, 0.7)
     ax.scatter(x, y, s=size, color=color, alpha=alpha, linewidths=0, label=name, zorder=3)
 
 
-def local_average(ax: Axes, x: Any, y: Any) -> None:
-    if len(x) >= 30 and np.ptp(x) > 0:
-        groups = np.array_split(np.argsort(x), min(len(x) // 10, 12))
-        means = np.array([[x[group].mean(), y[group].mean()] for group in groups])
-        ax.plot(*means.T, color=ORANGE, linewidth=2, label="Local average", zorder=4)
+def local_average(ax: Axes, means: Matrix | None) -> None:
+    if means is not None:
+        ax.plot(*means, color=ORANGE, linewidth=2, label="Local average", zorder=4)
+
+
+def mark_axis(ax: Axes, axis: Axis) -> None:
+    """Give the horizontal axis the ticks of a category or of dates, if it is either."""
+    if axis.levels:
+        named_ticks(ax, axis.levels)
+        ax.set_xlim(-0.5, len(axis.levels) - 0.5)
+    elif axis.is_date:
+        date_axis(ax)
 
 
 def _room(ax: Axes) -> float:
-    """About how many characters fit along the axes."""
+    """Return about how many characters fit along the axes."""
     return 9.5 * ax.get_position().width / 0.775 * ax.figure.bbox.width / ax.figure.dpi
 
 
 def named_ticks(ax: Axes, names: Sequence[str], *, every: bool = True) -> None:
-    """At 0, 1 and so on. Where they would collide, they are turned, or else some are left out."""
+    """Put names at 0, 1 and so on. If they would collide, turn them, or else leave some out."""
     step = math.ceil(len(names) * (max(map(width, names)) + 2) / _room(ax))
     if every:
         ax.set_xticks(range(len(names)), names, rotation=90 if step > 1 else 0)
         return
     shown = [*range(0, len(names) - step, step), len(names) - 1]
-    ax.set_xticks(shown, [names[at] for at in shown])
+    ax.set_xticks(shown, [names[index] for index in shown])
 
 
 def _space_out(ax: Axes) -> None:
-    """Matplotlib allows about three characters for a number, and prices need more."""
+    """Use fewer ticks for long numbers, such as prices: matplotlib allows for three digits."""
     if isinstance(locator := ax.xaxis.get_major_locator(), MaxNLocator):
         longest = max(
             map(len, ax.xaxis.get_major_formatter().format_ticks(list(locator()))), default=0

@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
-import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
-from scipy.spatial import KDTree
 
-from linbayes.core.common.columns import match_name
-from linbayes.core.fits.fit import Columns, of_classes, of_numbers
-from linbayes.core.linalg.arrays import Vector
-from linbayes.errors import InputError
+from linbayes.display.figure_text import label
 from linbayes.model.fitted import Fitted, state_of
-from linbayes.model.predicting.request import Request
-from linbayes.model.sampling import all_rows
-from linbayes.model.state import State
-from linbayes.plot import rows
-from linbayes.plot.next_steps import answer_of
-from linbayes.plot.style import ORANGE, axes, date_axis, finish, font_family, label
+from linbayes.model.views.sample import Values
+from linbayes.model.views.surfaces import mean_surface
+from linbayes.plot.inputs import answer_of, opened, takes_reading_options
+from linbayes.plot.style import (
+    ORANGE,
+    axes,
+    finish,
+    font_family,
+    mark_axis,
+)
 from linbayes.sources.frames import Data, Frame
+from linbayes.sources.reading_options import ReadingOptions
 
-_STEPS = 70
-_NEAR = 0.1  # of the plot's side: the least distance from every row at which it fades
+_MARK_STYLE: dict[str, Any] = {"edgecolors": "black", "linewidths": 0.8, "clip_on": False}
 
 
+@takes_reading_options
 def surface(
     model: Fitted,
     data: Data,
@@ -38,6 +38,7 @@ def surface(
     best: Frame | None = None,
     suggested: Frame | None = None,
     ax: Axes | None = None,
+    **reading: Unpack[ReadingOptions],
 ) -> Axes:
     """The mean over two numeric columns, with the rows marked and the regions far from them faded.
 
@@ -54,92 +55,48 @@ def surface(
     >>> surface(lb.fit("y ~ x * z", data), data, "x", "z").get_ylabel()
     'z'
     """
-    state = state_of(model)
-    request, design, sample = (
-        Request.checked(state, units=units),
-        state.design,
-        rows.thinned(state, data),
+    view = mean_surface(
+        state_of(model),
+        opened(model, data, reading),
+        [x, z],
+        response=response,
+        units=units,
+        best=None if best is None else answer_of(best, "best", "regret").head(1),
+        suggested=None if suggested is None else answer_of(suggested, "suggest"),
     )
-    names, ax = rows.choose_axes(state, sample, [x, z]), axes(ax)
-    if names[0] == names[1]:
-        raise InputError("This plot needs two different columns.")
-    request.require_mean(names)
-    top = {} if best is None else _columns(state, answer_of(best, "best", "regret").head(1), names)
-    runs = {} if suggested is None else _columns(state, answer_of(suggested, "suggest"), names)
-    spans = (np.concatenate([own[name] for own in (sample, top, runs) if own]) for name in names)
-    sides = [np.linspace(span.min(), span.max(), _STEPS) for span in spans]
-    grid = dict(zip(names, (side.ravel() for side in np.meshgrid(*sides)), strict=True))
-    held = {name: values.repeat(_STEPS**2) for name, values in top.items() if name not in names}
-    heights, title = _heights(request, sample, grid | held, response)
-    at = [rows.on_axis(design, name, side) for name, side in zip(names, sides, strict=True)]
-    shown = np.ma.masked_invalid(heights.reshape(_STEPS, _STEPS))
-    far = _distances(sample, grid).reshape(_STEPS, _STEPS)
+    ax = axes(ax)
+    heights = np.ma.masked_invalid(view.heights)
     # The colours are spent where there are rows.
-    near = shown[far <= 1].compressed()
+    near = heights[view.remoteness <= 1].compressed()
     levels = MaxNLocator(12).tick_values(*((near.min(), near.max()) if len(near) else (0, 1)))
-    filled = ax.contourf(*at, shown, levels=levels, cmap="viridis", extend="both")
-    if far.max() > 1:
-        ax.contourf(*at, far, levels=[1, far.max() + 1], colors="white", alpha=0.7)
-    across, up = (rows.on_axis(design, name, sample[name]) for name in names)
+    filled = ax.contourf(*view.sides, heights, levels=levels, cmap="viridis", extend="both")
+    notes = [view.note] if view.note else []
+    if (farthest := view.remoteness.max()) > 1:
+        ax.contourf(
+            *view.sides, view.remoteness, levels=[1, farthest + 1], colors="white", alpha=0.7
+        )
+        notes.append("Faded where far from the rows")
+    across, up = view.rows
     ax.scatter(
         across, up, 12, "white", edgecolors="#222222", linewidths=0.6, label="Rows", clip_on=False
     )
-    _mark(ax, *([rows.on_axis(design, n, own[n]) for n in names if own] for own in (top, runs)))
-    ax.figure.colorbar(filled, ax=ax).set_label(title, family=font_family())
-    if design.kinds[names[0]] == "date":
-        date_axis(ax)
-    notes = [
-        rows.held_note(design, sample, names, held),
-        "Faded where far from the rows" if far.max() > 1 else "",
-    ]
-    return finish(ax, label(names[0], 50), label(names[1], 50), "\n".join(filter(None, notes)))
+    if view.suggested:
+        _number_runs(ax, *view.suggested)
+    if view.best:
+        across, up = view.best
+        ax.scatter(across, up, 220, "#D55E00", marker="*", label="Best", zorder=5, **_MARK_STYLE)
+    ax.figure.colorbar(filled, ax=ax).set_label(view.height_name, family=font_family())
+    mark_axis(ax, view.across)
+    return finish(ax, label(view.across.name, 50), label(view.up.name, 50), "\n".join(notes))
 
 
-def _columns(state: State, frame: pl.DataFrame, names: list[str]) -> Columns:
-    """Its predictors, which must include these."""
-    table = state.table(frame)
-    wanted = [n for n in state.design.predictors if n in names or match_name(n, table.schema.kinds)]
-    chunks = table.chunks({name: state.design.kinds[name] for name in wanted})
-    return rows.as_columns(all_rows(chunks, 1000, "A plot of suggested runs"))
-
-
-def _mark(ax: Axes, top: list[Vector], runs: list[Vector]) -> None:
-    style: dict[str, Any] = {"edgecolors": "black", "linewidths": 0.8, "clip_on": False}
-    if runs:
-        ax.scatter(runs[0], runs[1], 45, ORANGE, marker="D", label="Suggested", zorder=4, **style)
-        numbers: dict[tuple[Any, ...], list[str]] = {}
-        for number, point in enumerate(zip(*runs, strict=True), 1):
-            numbers.setdefault(point, []).append(str(number))
-        box = {"boxstyle": "round,pad=0.15", "facecolor": "white", "edgecolor": "none"}
-        for point, own in numbers.items():
-            text = label(",".join(own), 12)
-            ax.annotate(text, point, (6, 6), textcoords="offset points", size="x-small", bbox=box)
-    if top:
-        ax.scatter(top[0], top[1], 220, "#D55E00", marker="*", label="Best", zorder=5, **style)
-
-
-def _heights(
-    request: Request, sample: Columns, grid: Columns, response: str | None
-) -> tuple[Vector, str]:
-    state = request.state
-    block, classes = rows.design_at(state.design, sample, grid), state.design.classes
-    which = rows.response_place(state, None if response is None else str(response))
-    if classes:
-        which = len(classes) - 1 if response is None else which
-        proba = np.exp(of_classes(state.fit).log_proba(block)[:, which])
-        return proba, f"Probability of {label(classes[which], 20)}"
-    laws = (
-        request.in_units(of_numbers(state.fit).laws(p)) for p in block.pieces(width=state.fit.width)
-    )
-    return np.concatenate([each[which].mean for each in laws]), rows.response_label(request, which)
-
-
-def _distances(sample: Columns, grid: Columns) -> Vector:
-    """To the nearest row, against what is far: a design of few points may well have gaps."""
-    seen, wanted = (
-        np.column_stack([(each[name] - sample[name].min()) / np.ptp(sample[name]) for name in grid])
-        for each in (sample, grid)
-    )
-    tree = KDTree(distinct := np.unique(seen, axis=0))
-    spacing = np.median(tree.query(distinct, 2)[0][:, 1])
-    return np.asarray(tree.query(wanted)[0] / np.clip(0.75 * spacing, _NEAR, 0.4))
+def _number_runs(ax: Axes, across: Values, up: Values) -> None:
+    """Mark the suggested runs. Those at one point share a list of their numbers."""
+    ax.scatter(across, up, 45, ORANGE, marker="D", label="Suggested", zorder=4, **_MARK_STYLE)
+    numbers_at: dict[tuple[float, float], list[str]] = {}
+    for number, point in enumerate(zip(across, up, strict=True), 1):
+        numbers_at.setdefault(point, []).append(str(number))
+    box = {"boxstyle": "round,pad=0.15", "facecolor": "white", "edgecolor": "none"}
+    for point, numbers in numbers_at.items():
+        text = label(",".join(numbers), 12)
+        ax.annotate(text, point, (6, 6), textcoords="offset points", size="x-small", bbox=box)

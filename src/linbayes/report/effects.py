@@ -25,7 +25,7 @@ from linbayes.model.questions.coefficients import p_value_of_smooths
 from linbayes.model.questions.effects import Question
 from linbayes.model.questions.explain import Explanation
 from linbayes.model.questions.hazard_ratios import hazard_ratio
-from linbayes.model.questions.settings import Lever
+from linbayes.model.questions.settings import FocalVariable
 from linbayes.model.sampling import SampledTable
 from linbayes.model.subjects.asking import first_spans_of
 from linbayes.report.wording import has_interval
@@ -74,7 +74,7 @@ class Shape:
 class Effect:
     """What the report says of one column."""
 
-    lever: Lever
+    lever: FocalVariable
     contrast: Contrast  # between usual values
     size: float  # by which it is ranked
     shape: Shape | None = None
@@ -153,9 +153,9 @@ class _Asker:
     table: SampledTable
     level: float
 
-    def _question(self, lever: Lever, values: Any) -> Question:
+    def _question(self, variable: FocalVariable, values: Any) -> Question:
         return Question(
-            lever.name,
+            variable.name,
             values,
             level=self.level,
             units=self.request.units,
@@ -163,22 +163,22 @@ class _Asker:
             at_least=self.request.middle_rating,
         )
 
-    def contrast(self, lever: Lever, values: Any, like: Row | None = None) -> Contrast:
+    def contrast(self, variable: FocalVariable, values: Any, like: Row | None = None) -> Contrast:
         """Return the largest contrast with the first value, for the outcome that `like` is of."""
-        question = self._question(lever, values)
+        question = self._question(variable, values)
         rows = _of_outcome(effects.effects(self.request.state, self.table, question), like)
         # For each outcome in turn, the table has a row for each value after the first.
         defined = rows.with_row_index(_PLACE).drop_nans("estimate").drop_nulls("estimate")
         if not len(defined):
-            raise InputError(f"{lever.name} has no effect that the rows determine.")
+            raise InputError(f"{variable.name} has no effect that the rows determine.")
         row = defined.sort(pl.col("estimate").abs()).row(-1, named=True)
         return Contrast(values[0], values[1 + row.pop(_PLACE) % (len(values) - 1)], row)
 
-    def again(self, lever: Lever, contrast: Contrast) -> Contrast:
-        return self.contrast(lever, [contrast.start, contrast.end], contrast.row)
+    def again(self, variable: FocalVariable, contrast: Contrast) -> Contrast:
+        return self.contrast(variable, [contrast.start, contrast.end], contrast.row)
 
-    def means(self, lever: Lever, values: Vector, like: Row) -> Vector:
-        table = effects.means(self.request.state, self.table, self._question(lever, values))
+    def means(self, variable: FocalVariable, values: Vector, like: Row) -> Vector:
+        table = effects.means(self.request.state, self.table, self._question(variable, values))
         return _of_outcome(table, like)["estimate"].to_numpy()
 
 
@@ -192,7 +192,7 @@ def _of_outcome(table: dict[str, Any], like: Row | None) -> pl.DataFrame:
 
 
 def _supported_turns(
-    asker: _Asker, lever: Lever, grid: Vector, means: Vector, like: Row
+    asker: _Asker, variable: FocalVariable, grid: Vector, means: Vector, like: Row
 ) -> list[int]:
     """Return the places of the ends, and of the turns whose rise and fall are large and clear."""
     strict = replace(asker, level=_TURN_LEVEL)
@@ -202,7 +202,7 @@ def _supported_turns(
         if np.ptp(leg) < _LEAST_TURN * np.ptp(means):
             return False
         extremes = start + np.sort([leg.argmin(), leg.argmax()])
-        row = strict.contrast(lever, grid[extremes], like).row
+        row = strict.contrast(variable, grid[extremes], like).row
         return not has_interval(row) or row["lower"] * row["upper"] > 0
 
     is_rising = np.diff(means) > 0
@@ -218,18 +218,18 @@ def _supported_turns(
 
 def _with_shape(asker: _Asker, effect: Effect, distribution: _Distribution) -> Effect:
     """Add the shape of a smooth, or of any other term that turns within the column's range."""
-    lever, like = effect.lever, effect.contrast.row
+    variable, like = effect.lever, effect.contrast.row
     grid = _rounded(distribution.quantiles(_CURVE_SHARES))
-    if len(grid) < 3 or not np.isfinite(means := asker.means(lever, grid, like)).all():
+    if len(grid) < 3 or not np.isfinite(means := asker.means(variable, grid, like)).all():
         return effect
-    turns = _supported_turns(asker, lever, grid, means, like)
-    p_value = p_value_of_smooths(asker.request.state, lever.name)
+    turns = _supported_turns(asker, variable, grid, means, like)
+    p_value = p_value_of_smooths(asker.request.state, variable.name)
     if p_value is None and len(turns) == 2:
         return effect
     told = (
         turns if len(turns) <= MOST_LEGS + 1 else sorted([int(means.argmin()), int(means.argmax())])
     )
-    legs = [asker.contrast(lever, grid[list(leg)], like) for leg in pairwise(told)]
+    legs = [asker.contrast(variable, grid[list(leg)], like) for leg in pairwise(told)]
     halfway = grid[np.abs(means - (means[0] + means[-1]) / 2).argmin()]
     shape = Shape(grid[turns], legs, float(halfway), p_value)
     usual = means[(grid >= effect.contrast.start) & (grid <= effect.contrast.end)]
@@ -238,28 +238,31 @@ def _with_shape(asker: _Asker, effect: Effect, distribution: _Distribution) -> E
     return replace(effect, shape=shape)
 
 
-def _effect_of(asker: _Asker, lever: Lever, all_rows: SampledTable) -> Effect:
-    if lever.is_category:
-        seen = Categories.of(all_rows.rows.columns[lever.name], boolean=lever.kind == "boolean")
-        contrast = asker.contrast(
-            lever, [*(lever.levels or sorted_labels(seen.present()))][:_MOST_LEVELS]
+def _effect_of(asker: _Asker, variable: FocalVariable, all_rows: SampledTable) -> Effect:
+    """Return a column's contrast between usual values, and its shape if it may be curved."""
+    if variable.is_category:
+        seen = Categories.of(
+            all_rows.rows.columns[variable.name], boolean=variable.kind == "boolean"
         )
-        return Effect(lever, contrast, abs(contrast.row["estimate"]))
-    distribution = _Distribution.of(asker.request, all_rows, lever.name)
-    contrast = asker.contrast(lever, _rounded(distribution.usual_pair()))
-    effect = Effect(lever, contrast, abs(contrast.row["estimate"]))
-    if all(node.op == "column" for node in lever.nodes):
+        contrast = asker.contrast(
+            variable, [*(variable.levels or sorted_labels(seen.present()))][:_MOST_LEVELS]
+        )
+        return Effect(variable, contrast, abs(contrast.row["estimate"]))
+    distribution = _Distribution.of(asker.request, all_rows, variable.name)
+    contrast = asker.contrast(variable, _rounded(distribution.usual_pair()))
+    effect = Effect(variable, contrast, abs(contrast.row["estimate"]))
+    if all(node.is_column for node in variable.nodes):
         return effect
     return _with_shape(asker, effect, distribution)
 
 
 def _over_all_rows(asker: _Asker, effect: Effect) -> Effect:
-    lever, shape = effect.lever, effect.shape
-    contrast = asker.again(lever, effect.contrast)
+    variable, shape = effect.lever, effect.shape
+    contrast = asker.again(variable, effect.contrast)
     if shape is not None:
-        shape = replace(shape, legs=[asker.again(lever, leg) for leg in shape.legs])
+        shape = replace(shape, legs=[asker.again(variable, leg) for leg in shape.legs])
     size = effect.size if shape and shape.has_turns else abs(contrast.row["estimate"])
-    return Effect(lever, contrast, size, shape)
+    return Effect(variable, contrast, size, shape)
 
 
 def _strongest_columns(request: Request, few: SampledTable) -> list[str]:
@@ -289,7 +292,9 @@ def largest_effects(request: Request, table: SampledTable, level: float) -> list
     candidates = []
     for name in _strongest_columns(request, few):
         with suppress(InputError):
-            candidates.append(_effect_of(_Asker(request, few, level), Lever.of(state, name), table))
+            candidates.append(
+                _effect_of(_Asker(request, few, level), FocalVariable.of(state, name), table)
+            )
     chosen = []
     for effect in sorted(candidates, key=lambda effect: -effect.size)[:_MOST_SHOWN]:
         if len(few.rows) < len(table.rows):

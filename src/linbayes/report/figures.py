@@ -6,31 +6,32 @@ import base64
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
-import numpy as np
 from matplotlib.axes import Axes
 
 from linbayes import plot
 from linbayes.core.decision.loss import Loss, cost_columns
-from linbayes.core.fits.fit import of_classes, of_numbers
 from linbayes.core.linalg.arrays import Vector
 from linbayes.errors import InputError
-from linbayes.formula.expressions import SERIES
-from linbayes.model.fitted import Fitted, state_of
+from linbayes.model.fitted import Fitted
 from linbayes.model.predicting.request import Request
-from linbayes.plot import rows
-from linbayes.plot.estimates import MOST_TERMS
-from linbayes.plot.style import BLUE, GREY, colour, finish, label
+from linbayes.model.views.axis import continuous_columns
+from linbayes.model.views.coefficients import MOST_TERMS
+from linbayes.model.views.sample import Thinned, thinned
+from linbayes.plot.scores import observed_against_fitted, stated_probabilities
 from linbayes.report.svg import as_svg
 from linbayes.sources.tables import Table
 
 Drawing = tuple[str, str, Callable[..., Axes]]
+"""A title, a caption, and what draws on the axes that it is given as `ax`."""
+
 _WIDTH, _HEIGHT = 4.7, 3.8  # inches
 
 
 @dataclass(frozen=True)
 class Picture:
+    """A plot of the report. Its `source` is a data URL of the SVG."""
+
     title: str
     caption: str
     source: str
@@ -39,10 +40,11 @@ class Picture:
 def pictures(
     model: Fitted, request: Request, table: Table, level: float, columns: list[str]
 ) -> Iterator[Picture]:
+    """Draw each plot that suits the model. `columns` are those with the largest effects."""
     state, units = request.state, request.units
-    sample = rows.thinned(state, table)
-    few = rows.Thinned(sample)
-    axes = dict.fromkeys([*columns, *rows.continuous_columns(state, sample)])
+    sample = thinned(state, table)
+    few = Thinned(sample)
+    axes = dict.fromkeys([*columns, *continuous_columns(state, sample)])
     drawings: list[Drawing] = [
         *_for_times(model, request, table, level, columns),
         *_for_series_and_surfaces(model, request, few, level),
@@ -62,7 +64,7 @@ def pictures(
                 "The band is what the model is unsure of.",
                 partial(plot.smooth, model, node.name, level=level),
             )
-            for node in [term.node for term in state.design.smooths if term.node.op != "te"][:6]
+            for node in [term.node for term in state.design.smooths if not term.node.is_surface][:6]
         ),
         *(
             (
@@ -81,8 +83,8 @@ def pictures(
             else _for_regression(model, request, few)
         ),
     ]
-    drawings += (
-        (
+    if len(state.design.classes) != 2 or state.design.has_trials:
+        drawings += [
             (
                 "The data against the model's simulations",
                 "If the model is right, nearly every bar ends within its line.",
@@ -93,10 +95,7 @@ def pictures(
                 "If the model is right, the dots keep near the line.",
                 partial(plot.quantile_residuals, model, table),
             ),
-        )
-        if len(state.design.classes) != 2 or state.design.has_trials
-        else ()
-    )
+        ]
     for drawing in drawings:
         yield from _if_it_suits(drawing, _HEIGHT)
     estimates = (
@@ -123,25 +122,28 @@ def _if_it_suits(drawing: Drawing, height: float) -> list[Picture]:
 
 
 def _for_series_and_surfaces(
-    model: Fitted, request: Request, few: rows.Thinned, level: float
+    model: Fitted, request: Request, few: Thinned, level: float
 ) -> list[Drawing]:
-    factors, found = request.state.design.factors, list[Drawing]()
-    for time in dict.fromkeys(node.children[0].name for node in factors if node.op == SERIES):
+    """Return a forecast along each time of a series, and each surface of a te() term."""
+    factors = request.state.design.factors
+    drawings: list[Drawing] = []
+    for time in dict.fromkeys(node.children[0].name for node in factors if node.is_series):
         draw = partial(plot.curve, model, few, time, units=request.units, level=level)
         caption = "Past the dotted line is the forecast, whose bands widen with the distance."
-        found.append((f"The series along {time}", caption, draw))
-    for node in (node for node in factors if node.op == "te"):
-        x, z = (each.columns()[0] for each in node.children)
+        drawings.append((f"The series along {time}", caption, draw))
+    for node in (node for node in factors if node.is_surface):
+        x, z = (margin.columns()[0] for margin in node.children)
         draw = partial(plot.surface, model, few, x, z, units=request.units)
-        found.append(
+        drawings.append(
             (f"The surface over {x} and {z}", "Colour is the mean, and dots are rows.", draw)
         )
-    return found
+    return drawings
 
 
 def _for_times(
     model: Fitted, request: Request, table: Table, level: float, columns: list[str]
 ) -> list[Drawing]:
+    """Return the survival curves and the check of proportional hazards, for a model of times."""
     if not request.state.method.response_family.of_times:
         return []
     caption = "Thick lines and bands are the model's, and thin steps are what the rows alone show."
@@ -158,14 +160,15 @@ def _for_times(
     return [*drawings, drift]
 
 
-def _for_regression(model: Fitted, request: Request, few: rows.Thinned) -> list[Drawing]:
+def _for_regression(model: Fitted, request: Request, few: Thinned) -> list[Drawing]:
+    """Return the plots of a numeric response that is not censored."""
     if request.state.design.censored:
         return []
     return [
         (
             "Observed against fitted",
             "A perfect fit would lie on the dashed line.",
-            partial(_observed, request, few),
+            partial(observed_against_fitted, model, few, request.units),
         ),
         (
             "Residuals",
@@ -180,7 +183,8 @@ def _for_regression(model: Fitted, request: Request, few: rows.Thinned) -> list[
     ]
 
 
-def _for_classes(model: Fitted, request: Request, table: Table, few: rows.Thinned) -> list[Drawing]:
+def _for_classes(model: Fitted, request: Request, table: Table, few: Thinned) -> list[Drawing]:
+    """Return the plots of a classifier."""
     loss, priors = request.loss, request.priors
     fixed = None if loss is None or cost_columns(loss) else loss
     if priors is not None:  # those two plots would show the choices under other frequencies
@@ -200,7 +204,7 @@ def _for_classes(model: Fitted, request: Request, table: Table, few: rows.Thinne
         (
             "Probabilities by true class",
             "The less the classes overlap, the better they can be told apart.",
-            partial(_probabilities, model, few),
+            partial(stated_probabilities, model, few),
         ),
     ]
 
@@ -208,6 +212,7 @@ def _for_classes(model: Fitted, request: Request, table: Table, few: rows.Thinne
 def _for_scores(
     model: Fitted, table: Table, loss: Loss | None, priors: Vector | None
 ) -> list[Drawing]:
+    """Return the plots that score a classifier's probabilities on all the rows."""
     return [
         (
             "Calibration",
@@ -232,37 +237,6 @@ def _for_scores(
     ]
 
 
-def _observed(request: Request, few: rows.Thinned, ax: Axes) -> Axes:
-    design, chunk = request.state.design, rows.as_chunk(few.columns)
-    fitted = request.in_units(of_numbers(request.state.fit).laws(design.encode(chunk)))[0].mean
-    seen, name = request.as_response(design.response(chunk)[:, 0]), rows.response_label(request)
-    ax.scatter(fitted, seen, s=12, color=BLUE, alpha=0.6, linewidths=0)
-    ax.axline((fitted[0], fitted[0]), slope=1, color=GREY, linestyle="--", linewidth=1)
-    return finish(ax, f"Fitted {name}", f"Observed {name}")
-
-
-def _probabilities(model: Fitted, few: rows.Thinned, ax: Axes) -> Axes:
-    design, fit, chunk = state_of(model).design, state_of(model).fit, rows.as_chunk(few.columns)
-    proba, truth = np.exp(of_classes(fit).log_proba(design.encode(chunk))), design.response(chunk)
-    binary, counts = len(design.classes) == 2, design.encode(chunk).weight
-    for at, name in enumerate(design.classes[:8]):
-        values = proba[truth == at, 1 if binary else at]
-        ax.hist(
-            values,
-            np.linspace(0, 1, 21).tolist(),
-            weights=None if counts is None else counts[truth == at],
-            histtype="step",
-            linewidth=2,
-            color=colour(at),
-            label=label(name, 22),
-        )
-    return finish(
-        ax,
-        f"Stated probability of {label(design.classes[1], 16) if binary else 'the true class'}",
-        "Rows",
-    )
-
-
-def _render(draw: Callable[..., Any], height: float) -> str:
+def _render(draw: Callable[..., Axes], height: float) -> str:
     image = as_svg(draw, _WIDTH, height).encode()
     return "data:image/svg+xml;base64," + base64.b64encode(image).decode()

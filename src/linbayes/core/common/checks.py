@@ -7,10 +7,10 @@ The command line's help loads this module, so it does not import NumPy.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 
-from linbayes.errors import InputError, listing, quoted
+from linbayes.errors import InputError, listing, quoted, suggestion
 
 
 def number(
@@ -61,3 +61,11 @@ def choice(name: str, value: object, choices: Collection[str]) -> str:
 def interval_level(level: object) -> float:
     """Return the probability that an interval is to hold, if it is strictly between 0 and 1."""
     return number("level", level, high=1.0, strict=True)
+
+
+def known_options(call: str, given: Iterable[str], known: Collection[str]) -> None:
+    """Refuse any option that a call doesn't have, and offer the nearest one that it has."""
+    for name in given:
+        if name not in known:
+            hint = suggestion(name, known) if known else "It takes none."
+            raise InputError(f"{call} has no option {quoted(name)}. {hint}")

@@ -16,7 +16,6 @@ from linbayes.core.methods.level_index import LevelIndex
 from linbayes.core.summaries.timeline import Timeline, as_points, gaps_between
 from linbayes.formula import evaluate
 from linbayes.formula.design import Design
-from linbayes.formula.expressions import SERIES
 from linbayes.formula.terms.series import series_node
 
 _COINCIDENCE = 1e-3  # the greatest chance that a column which is no trait looks like one
@@ -40,15 +39,17 @@ class Belonging:
         groupings, paths, times, of_group_terms = [], [], [], []
         labels: dict[int, tuple[str, ...]] = {}  # by the identity of a grouping or path
         for node in design.factors:
-            grouping = series_node(node) if node.op == SERIES else node if node.op == "|" else None
+            grouping = node if node.is_grouping else None
+            if node.is_series:
+                grouping = series_node(node)
             codes = np.zeros(len(rows), np.intp)
             if grouping is not None:
                 codes = numbered(evaluate.categories(grouping, rows, design.extents, design.kinds))
                 groupings.append(LevelIndex.of_groups(codes))
                 labels[id(groupings[-1])] = tuple(grouping.columns())
-            if node.op == "|" and any(node == term.grouping for term in design.formula.varying):
+            if node.is_grouping and any(node == term.grouping for term in design.formula.varying):
                 of_group_terms.append(codes)
-            if node.op == SERIES:
+            if node.is_series:
                 time = evaluate.numbers(node.children[0], rows, design.extents)
                 paths += _path(codes, time)
                 times += _path(np.zeros_like(codes), time) if codes.any() else []

@@ -20,7 +20,6 @@ from linbayes.core.predictive.mixed import Shares
 from linbayes.errors import InputError, listing
 from linbayes.formula import evaluate
 from linbayes.formula.design import Design
-from linbayes.formula.expressions import GROUPINGS
 from linbayes.formula.fillable import Fillable, Fillables
 from linbayes.formula.terms.group import Levels
 from linbayes.formula.terms.series import Times
@@ -213,7 +212,11 @@ def groupings_and_paths(design: Design) -> tuple[dict[str, Levels], dict[str, Ti
 
 def fillable_names(design: Design, others: Sequence[str | None] = ()) -> list[str]:
     """The predictors that a row may lack. Not labels of groups, offsets or times of series."""
-    fixed = [n for n in design.factors if n.op in (*GROUPINGS, "offset", "strata")]
+    fixed = [
+        node
+        for node in design.factors
+        if node.is_grouping or node.is_series or node.is_offset or node.is_strata
+    ]
     needed = {name for node in (*fixed, *design.formula.responses) for name in node.columns()}
     needed |= design.nullable.columns
     return [name for name in design.predictors if name not in needed and name not in others]

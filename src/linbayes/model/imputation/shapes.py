@@ -16,7 +16,7 @@ from linbayes.core.methods.level_index import LevelIndex
 from linbayes.errors import InputError, counted
 from linbayes.formula import evaluate
 from linbayes.formula.design import Design
-from linbayes.formula.expressions import LABELLERS, column_node
+from linbayes.formula.expressions import column_node
 from linbayes.formula.fillable import Fillable, Fillables
 from linbayes.formula.terms.term import standardised
 
@@ -55,9 +55,10 @@ def _fillable(design: Design, seen: Chunk, name: str, only_informs: bool) -> Fil
         return Fillable(name, labels=tuple(sorted_labels(column.present())))
     evaluate.require_finite(column_node(name), column, seen)
     parts = (part for node in design.factors for part in node.walk() if len(part.children) == 1)
-    uses = {part.op for part in parts if part.children[0].bare == column_node(name)}
+    uses = [part for part in parts if part.children[0].bare == column_node(name)]
+    as_category = any(use.makes_category for use in uses)
     distinct, counts = np.unique(column, return_counts=True)
-    if len(distinct) <= min(_FEW_VALUES, max(len(seen) / 4, 2)) or uses & set(LABELLERS):
+    if len(distinct) <= min(_FEW_VALUES, max(len(seen) / 4, 2)) or as_category:
         return Fillable(name, values=tuple(distinct.tolist()))
     whole = not (distinct % 1).any()
     if (heap := _heap(distinct, counts, whole)) is not None:
@@ -65,7 +66,7 @@ def _fillable(design: Design, seen: Chunk, name: str, only_informs: bool) -> Fil
         column, distinct, counts = column[column != heap], distinct[off_heap], counts[off_heap]
     low, high = _bounds(distinct, counts, whole)
     shape = Fillable(name, low=low, high=high, whole=whole, heap=heap)
-    if "log" in uses and distinct[0] > 0:
+    if any(use.is_log for use in uses) and distinct[0] > 0:
         shape = replace(shape, side=1.0)
     else:
         # Whole numbers are spread over what rounds to them, or ties would pass for density.

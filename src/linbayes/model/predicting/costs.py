@@ -23,7 +23,7 @@ from linbayes.sources.tables import Table
 
 
 @lru_cache(256)
-def _parsed(text: str, columns: tuple[str, ...]) -> Node:
+def _parsed(text: str, columns: tuple[str, ...], owner: str = "The loss") -> Node:
     found = match_name(text, dict.fromkeys(columns))
     if len(found) == 1:
         return column_node(found[0])
@@ -33,7 +33,7 @@ def _parsed(text: str, columns: tuple[str, ...]) -> Node:
         parser.expect("end", 'an operator such as "+"')
     except InputError as error:
         raise InputError(
-            f"The loss has the cost {quoted(text)}, which is neither a number nor a column of the "
+            f"{owner} has the cost {quoted(text)}, which is neither a number nor a column of the "
             f"data, nor arithmetic of them. {error}"
         ) from error
     if node.op == "text" or any(part.op in (*STANDARDISERS, *TERMS) for part in node.walk()):
@@ -41,18 +41,20 @@ def _parsed(text: str, columns: tuple[str, ...]) -> Node:
     return node
 
 
-def cost_kinds(texts: Sequence[str], design: Design, table: Table) -> dict[str, Kind]:
+def cost_kinds(
+    texts: Sequence[str], design: Design, table: Table, owner: str = "The loss"
+) -> dict[str, Kind]:
     """A column that the model uses goes by the model's name for it."""
     kinds = {
         next(iter(match_name(name, design.kinds)), name): kind
         for name, kind in table.schema.kinds.items()
     }
-    nodes = [branch(text, "I", _parsed(text, tuple(kinds))) for text in texts]
+    nodes = [branch(text, "I", _parsed(text, tuple(kinds), owner)) for text in texts]
     found = column_kinds(nodes, kinds)
     for name, kind in found.items():
         if design.kinds.get(name) in ("text", "code") and kind not in ("text", "code"):
             raise InputError(
-                f"The loss takes a cost from {name}, which the model uses as a category."
+                f"{owner} takes a cost from {name}, which the model uses as a category."
             )
     return found
 

@@ -39,6 +39,9 @@ MOST_CELLS = 2000
 _MOST_GRADIENTS = 2**23  # numbers, of all the averages of one pass
 _SHARE = " share"
 
+_Sums = tuple[dict[str, tuple[Any, ...]], Outside, int]
+"""What `_Pass.sums` returns."""
+
 
 @dataclass(frozen=True)
 class Cell:
@@ -55,11 +58,14 @@ def _labels(name: str, kind: Kind, chunk: Chunk) -> Categories:
 
 
 def counting(request: Request, table: Table) -> tuple[Counts, dict[str, Kind]]:
-    """How often each row counts: by its weight and its trials, where the table has them."""
+    """Return what says how often each row counts, and the columns that it reads.
+
+    A row counts by its weight and its trials, where the table has them.
+    """
     state, schema = request.state, table.schema
     weights = None if state.precisions else request.weights_in(table)
     response, names = state.design.formula.responses[0], [weights] if weights else []
-    count: Node | None = trials.number_of(response) if response.op == "cbind" else None
+    count: Node | None = trials.number_of(response) if response.is_trials else None
     filled = {name: kind for name, kind in schema.kinds.items() if name not in schema.empty}
     if count is not None and all(match_name(name, filled) for name in count.columns()):
         names += count.columns()
@@ -70,7 +76,7 @@ def counting(request: Request, table: Table) -> tuple[Counts, dict[str, Kind]]:
 
 
 def _filled(state: State, chunk: Chunk) -> Iterator[Chunk]:
-    """A row with holes becomes several, which share its weight."""
+    """Replace each row that has missing values by several filled ones, which share its weight."""
     assert state.imputation is not None
     holes = state.imputation.incomplete(chunk)
     if not holes.all():
@@ -81,13 +87,18 @@ def _filled(state: State, chunk: Chunk) -> Iterator[Chunk]:
 
 
 def _with_shares(counts: Counts, chunk: Chunk) -> Vector | None:
-    own = counts(chunk)
+    row_counts = counts(chunk)
     if _SHARE not in chunk.columns:
-        return own
-    return np.asarray(chunk.columns[_SHARE]) * (1.0 if own is None else own)
+        return row_counts
+    return np.asarray(chunk.columns[_SHARE]) * (1.0 if row_counts is None else row_counts)
 
 
 class Averaging:
+    """The rows of a table, ready to have their mean response averaged under some settings.
+
+    This is standardisation, also called g-computation or marginal means.
+    """
+
     def __init__(
         self,
         request: Request,
@@ -120,7 +131,7 @@ class Averaging:
             self.rows.keep()
 
     def present(self, name: str, most: int, too_many: str) -> list[str]:
-        """A column's values in these rows."""
+        """Return a column's values in these rows, in order. Past `most`, raise `too_many`."""
 
         def merge(left: set[str], right: set[str]) -> set[str]:
             both = left | right
@@ -131,15 +142,15 @@ class Averaging:
         if name in self.absent:
             raise InputError(too_many)
         kind = self.kinds[name]
-        found = self.rows.parts.fold(
+        labels = self.rows.parts.fold(
             lambda chunk: merge(_labels(name, kind, chunk).present(), set()), merge
         )
-        if found is None:
+        if labels is None:
             raise self.rows.none_left()
         orders = self.table.schema.orders
         declared = self.request.state.design.levels.get(name, orders.get(name, ()))
-        in_order = dict.fromkeys([*map(label_of, declared), *sorted_labels(found)])
-        return [label for label in in_order if label in found]
+        in_order = dict.fromkeys([*map(label_of, declared), *sorted_labels(labels)])
+        return [label for label in in_order if label in labels]
 
     def cells(
         self,
@@ -149,6 +160,10 @@ class Averaging:
         slope_of: str | None = None,
         ratio: bool = False,
     ) -> Iterator[Cell]:
+        """Yield the averages under every setting, for each value of `by` and each response.
+
+        With `slope_of`, they are of the derivative in that column.
+        """
         state, by = self.request.state, self.by
         most = MOST_CELLS // len(settings)
         names = self.present(by, most, f"by takes at most {most:,} values here.") if by else [""]
@@ -163,20 +178,24 @@ class Averaging:
         values = dict(zip(names, typed_labels(names, self.kinds[by]) if by else names, strict=True))
         outside, n_empty, any_sums = Outside(), 0, False
         for batch in runs(names, per_pass):
-            if (found := pieces.fold(partial(work.sums, frozenset(batch)), _merge)) is None:
+            if (folded := pieces.fold(partial(work.sums, frozenset(batch)), _merge)) is None:
                 raise self.rows.none_left()
-            sums, more, n_empty = found
-            outside, any_sums = outside.merge(more), any_sums or bool(sums)
-            for at, mean in enumerate(work.means):
+            sums, more_outside, n_empty = folded
+            outside, any_sums = outside.merge(more_outside), any_sums or bool(sums)
+            for response, mean in enumerate(work.means):
                 for name in filter(sums.__contains__, batch):
                     weight, predicted, *totals = sums[name]
                     labels: Columns = {by: values[name]} if by else {}
                     if len(work.means) > 1:
-                        labels["response"] = state.layout.outcomes[at]
+                        labels["response"] = state.layout.outcomes[response]
                     if state.design.groups:
                         labels["groups"] = str(seen)
-                    each = [own * (1 / weight) for own in totals[at :: len(work.means)]]
-                    yield Cell(mean, each, predicted / weight if work.predicts else None, labels)
+                    averages = [
+                        total * (1 / weight) for total in totals[response :: len(work.means)]
+                    ]
+                    yield Cell(
+                        mean, averages, predicted / weight if work.predicts else None, labels
+                    )
         if not any_sums:
             raise InputError("No rows are left: none has any trials.")
         if dropped := self.rows.census().n_dropped:
@@ -190,6 +209,7 @@ class Averaging:
         )
 
     def _work(self, rule: GroupRule, seen: GroupsSeen, slope_of: str | None, ratio: bool) -> _Pass:
+        """Return what a pass over the rows needs, with room for the new groups that were seen."""
         request, design = self.request, self.request.state.design
         design, new = design.foreseeing(seen.new)
         n_rows = cache(lambda: self.rows.parts.fold(len, operator.add) or 0)
@@ -218,7 +238,7 @@ class Averaging:
 
 @dataclass(frozen=True)
 class _Pass:
-    """It holds no rows, so that it alone travels to them."""
+    """One pass over the rows. It holds none of them, so that it alone travels to workers."""
 
     request: Request
     design: Design  # which numbers the new levels
@@ -229,10 +249,11 @@ class _Pass:
     slope: Slope | None
     predicts: bool
 
-    def sums(
-        self, wanted: frozenset[str], chunk: Chunk
-    ) -> tuple[dict[str, tuple[Any, ...]], Outside, int]:
-        """By value of `by`. Also what lies outside the training rows, and the rows of no trials."""
+    def sums(self, wanted: frozenset[str], chunk: Chunk) -> _Sums:
+        """Return the sums for each wanted value of `by`.
+
+        Also return what lies outside the training rows, and the number of rows with no trials.
+        """
         counts = self.counts(chunk)
         rows = chunk if counts is None else chunk.filter(counts > 0)
         cells, sums, outside = {"": rows} if len(rows) else {}, {}, Outside()
@@ -240,18 +261,19 @@ class _Pass:
             labels = _labels(*self.by, rows)
             codes = [code for code in np.unique(labels.codes) if labels.labels[code] in wanted]
             cells = {labels.labels[code]: rows.filter(labels.codes == code) for code in codes}
-        for name, own in cells.items():
-            sums[name] = self._of_cell(own)
+        for name, cell in cells.items():
+            sums[name] = self._of_cell(cell)
             # Some of the values that stand for a hole are far out by design.
-            for setting in () if _SHARE in own.columns else self.rule.settings:
-                outside = outside.merge(Outside.far(self.request.state, setting.applied(own)))
+            for setting in () if _SHARE in cell.columns else self.rule.settings:
+                outside = outside.merge(Outside.far(self.request.state, setting.applied(cell)))
         return sums, outside, len(chunk) - len(rows)
 
     def _of_cell(self, chunk: Chunk) -> tuple[Any, ...]:
+        """Return the rows' weight, their summed predictions, and totals by setting and response."""
         counts, averaged = self.counts(chunk), self.rule.averaged(chunk)
         weight = np.ones(len(chunk)) if counts is None else counts
         totals, predicted = [], np.zeros(len(self.rule.settings))
-        for at, setting in enumerate(self.rule.settings):
+        for index, setting in enumerate(self.rule.settings):
             parts = []
             for rows, block, factor in self._versions(setting, chunk):
                 parts.append(
@@ -260,11 +282,14 @@ class _Pass:
                     )
                 )
                 if self.predicts:
-                    predicted[at] += parts[-1].weight @ self._predicted(rows)
+                    predicted[index] += parts[-1].weight @ self._predicted(rows)
             totals += [mean.summed(parts) for mean in self.means]
         return float(weight.sum()), predicted, *totals
 
-    def _versions(self, setting: Setting, chunk: Chunk) -> list[tuple[Chunk, Block, Any]]:
+    def _versions(
+        self, setting: Setting, chunk: Chunk
+    ) -> Sequence[tuple[Chunk, Block, Vector | float]]:
+        """Return the rows under a setting, encoded, with a multiplier. A slope has two versions."""
         rows = setting.applied(chunk)
         setting.require_defined(self.design, rows)
         if self.slope is None:
@@ -280,6 +305,7 @@ class _Pass:
         )
 
 
-def _merge(left: Any, right: Any) -> Any:
-    both = {cell: add_each(left[0][cell], right[0][cell]) for cell in left[0].keys() & right[0]}
+def _merge(left: _Sums, right: _Sums) -> _Sums:
+    shared = left[0].keys() & right[0].keys()
+    both = {cell: add_each(left[0][cell], right[0][cell]) for cell in shared}
     return left[0] | right[0] | both, left[1].merge(right[1]), left[2] + right[2]

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 from numbers import Real
-from typing import Any
 
 import numpy as np
 
@@ -33,6 +32,7 @@ from linbayes.model.questions.options import Listed, Space, listed, space_of
 from linbayes.model.questions.population import GroupRule, as_part
 from linbayes.model.rows import merge_levels
 from linbayes.model.state import State
+from linbayes.sources.frames import Data
 from linbayes.sources.reading import Reading
 
 
@@ -47,7 +47,15 @@ class Choice:
     horizon: Horizon
 
     @staticmethod
-    def of(state: State, reading: Reading, goal: Any, cost: Any, time: Any, within: Any) -> Choice:
+    def of(
+        state: State,
+        reading: Reading,
+        goal: object,
+        cost: str | None,
+        time: float | None,
+        within: float | None,
+    ) -> Choice:
+        """Check that the model can answer for this goal, cost and horizon."""
         predictor, *others = linear(state.fit).predictors()
         if state.fit.no_intervals:
             raise InputError(
@@ -81,15 +89,15 @@ class Choice:
     def state(self) -> State:
         return self.request.state
 
-    def listed(self, data: Any) -> Listed:
+    def listed(self, data: Data) -> Listed:
         return listed(self.request, data, self.reading, self.cost)
 
     def at(self, space: Space, points: search.Points) -> Listed:
-        """Each point once."""
+        """Return some points of a search as options, each point once."""
         return self.listed(space.frame(points.chosen, points.shares).unique(maintain_order=True))
 
-    def options(self, given: Any) -> tuple[Listed, Space | None]:
-        """With the ranges that they were taken from, if any."""
+    def options(self, given: Data) -> tuple[Listed, Space | None]:
+        """Return the options, and the ranges that were searched for them, if any."""
         space = space_of(self.request, given, self.cost)
         if space is None or not space.ranges:
             return self.listed(given if space is None else space.combinations), None
@@ -98,30 +106,37 @@ class Choice:
         space.require_defined(self.request, middles.rows)
         if self.goal is None:
             return self.at(space, search.evenly(1024, *sizes)), space
-        scene = Scene.of(self, middles.rows)
-        fine = int(np.clip(4096 // scene.mean.effort, 64, 2**22 // len(scene.mean.predictor.mean)))
-        rough, exact = (self._values(scene, space, max(n, 16)) for n in (min(fine // 2, 256), fine))
+        grid = ReferenceGrid.of(self, middles.rows)
+        fine = int(np.clip(4096 // grid.mean.effort, 64, 2**22 // len(grid.mean.predictor.mean)))
+        rough, exact = (self._values(grid, space, max(n, 16)) for n in (min(fine // 2, 256), fine))
         return self.at(space, search.searched(rough, exact, *sizes)), space
 
-    def _values(self, scene: Scene, space: Space, n_draws: int) -> search.Values:
-        mean, goal = scene.mean, self.goal or Goal()
+    def _values(self, grid: ReferenceGrid, space: Space, n_draws: int) -> search.Values:
+        """Return what gives points' values under the goal, less their costs, at fixed draws."""
+        mean, goal = grid.mean, self.goal or Goal()
         half = offset_draws(mean, n_draws // 2, np.random.default_rng(0))[0]
         offsets, components = np.hstack([half, -half]), typical_components(mean.predictor)
 
         def values(points: search.Points) -> Matrix:
-            own = self.listed(space.frame(points.chosen, points.shares, rounded=False))
-            means = mean.moved(scene.part(own.rows), offsets, components)
-            return goal.value(tamed(mean, means)) - own.cost[:, None]
+            options = self.listed(space.frame(points.chosen, points.shares, rounded=False))
+            means = mean.moved(grid.part(options.rows), offsets, components)
+            return goal.value(tamed(mean, means)) - options.cost[:, None]
 
         return values
 
     def outside(self, rows: Chunk) -> dict[str, Mask]:
-        """By column, the rows beyond its training range."""
-        each = ((name, np.asarray(rows.columns[name]), r) for name, r in self.state.reach.items())
-        return {name: (values < r.low) | (values > r.high) for name, values, r in each}
+        """Say, by column, which rows lie beyond its training range."""
+        columns = (
+            (name, np.asarray(rows.columns[name]), reach)
+            for name, reach in self.state.reach.items()
+        )
+        return {
+            name: (values < reach.low) | (values > reach.high) for name, values, reach in columns
+        }
 
 
-def _goal(request: Request, horizon: Horizon, goal: Any) -> Goal | None:
+def _goal(request: Request, horizon: Horizon, goal: object) -> Goal | None:
+    """Return "max", "min" or a target as a goal. A target must be a possible mean."""
     if goal is None:
         return None
     if isinstance(goal, bool) or not isinstance(goal, Real):
@@ -140,15 +155,16 @@ def _goal(request: Request, horizon: Horizon, goal: Any) -> Goal | None:
 
 
 @dataclass(frozen=True)
-class Scene:
-    """A design and a predictor with room for the new groups of some rows."""
+class ReferenceGrid:
+    """The model as it is evaluated at options or planned rows, with room for their new groups."""
 
     choice: Choice
     design: Design
     mean: MeanResponse
 
     @staticmethod
-    def of(choice: Choice, valued: Chunk | None, *others: Chunk) -> Scene:
+    def of(choice: Choice, valued: Chunk | None, *others: Chunk) -> ReferenceGrid:
+        """Make room for the groups of the options that are `valued`, and of any other rows."""
         state = choice.state
         every = [rows for rows in (valued, *others) if rows is not None]
         new = reduce(merge_levels, map(state.design.new_levels, every))
@@ -162,34 +178,36 @@ class Scene:
             shift=choice.request.shift,
             population=valued is not None and not all(named_groups(design, valued)),
         )
-        return Scene(choice, design, choice.request.smeared(mean))
+        return ReferenceGrid(choice, design, choice.request.smeared(mean))
 
     def block(self, rows: Chunk) -> Block:
         return self.choice.state.with_precisions(self.design.encode(rows), rows)
 
     def part(self, rows: Chunk) -> Part:
-        """The groups that the rows don't name stand for their population."""
-        averaged = [np.full(len(rows), not own) for own in named_groups(self.design, rows)]
+        """Encode the rows. The groups that they don't name stand for their population."""
+        averaged = [np.full(len(rows), not named) for named in named_groups(self.design, rows)]
         return as_part(self.block(rows), np.ones(len(rows)), averaged)
 
     def require_determined(self, rows: Chunk) -> None:
+        """Refuse rows whose mean is not estimable."""
         predictor = self.mean.predictor
         if predictor.null_space is None:
             return
         spreads = eta_spreads(predictor, self.part(rows).rows)
-        if (loose := np.concatenate([np.isnan(own.squares[:, 0]) for own in spreads])).any():
+        if (loose := np.concatenate([np.isnan(piece.squares[:, 0]) for piece in spreads])).any():
             raise InputError(
                 f"The fit leaves the mean undetermined in {rows.row(loose.argmax())}, as no "
                 "training rows were like it. Leave that row out, or use a Bayesian model."
             )
 
     def announce(self, valued: Chunk | None, more: Sequence[Notice] = ()) -> None:
+        """Give notice of new groups among the options, of a classical fit, and of `more`."""
         state, notices = self.choice.state, list(more)
         if valued is not None:
             pairs = zip(self.design.groups, named_groups(self.design, valued), strict=True)
-            named = {group.name for group, own in pairs if own}
+            named = {group.name for group, is_named in pairs if is_named}
             new = state.design.new_groups(state.design.new_levels(valued))
-            notices += new_groups({name: own for name, own in new.items() if name in named})
+            notices += new_groups({name: levels for name, levels in new.items() if name in named})
         if state.fit.classical:
             text = (
                 f"{state.name} is a classical fit, so the sampling law of its estimates stands in "
@@ -200,4 +218,5 @@ class Scene:
 
 
 def named_groups(design: Design, rows: Chunk) -> tuple[bool, ...]:
+    """Say for each grouping whether the rows have its columns."""
     return GroupRule.of(design, (), rows.columns.keys(), population=True).held

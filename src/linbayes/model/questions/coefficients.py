@@ -25,19 +25,21 @@ from linbayes.formula.terms.interaction import name_of
 from linbayes.model.state import State
 
 
-def outcomes(state: State, names: Sequence[str], each: int) -> Columns:
-    """The column that tells classes or responses apart, where there are several."""
-    labels = [name for name in names for _ in range(each)]
+def outcomes(state: State, names: Sequence[str], n_rows_each: int) -> Columns:
+    """Return the column that tells classes or responses apart, where there are several."""
+    labels = [name for name in names for _ in range(n_rows_each)]
     if len(names) < 2:
         return {}
     return {"class": ClassLabels(labels)} if state.design.classes else {"response": labels}
 
 
 def joined(tables: Sequence[Columns]) -> Columns:
+    """Return the rows of several tables with the same columns, as one table."""
     return {key: [value for table in tables for value in table[key]] for key in tables[0]}
 
 
 def contrast(state: State, weights: Mapping[str, float], level: float) -> Columns:
+    """Return a weighted sum of coefficients with its interval, for each class or response."""
     if not isinstance(weights, Mapping) or not weights:
         raise InputError('contrast takes a weight by term: contrast({"a": 1, "b": -1}).')
     layout, name = state.layout, ""
@@ -61,6 +63,7 @@ def contrast(state: State, weights: Mapping[str, float], level: float) -> Column
 
 
 def covariance(state: State) -> Columns:
+    """Return the coefficients' covariance matrix, as a table with a row for each term."""
     layout, predictors, blocks = state.layout, linear(state.fit).predictors(), []
     if state.fit.no_intervals:
         raise InputError(f"This fit has no covariance. {state.fit.no_intervals}")
@@ -81,6 +84,7 @@ def covariance(state: State) -> Columns:
 
 
 def anova(state: State) -> Columns:
+    """Return a Wald test of each term of a classical fit: F if Gaussian, or else chi-square."""
     fit, predictors = state.fit, linear(state.fit).predictors()
     if fit.no_intervals:
         raise InputError(f"This fit has no tests. {fit.no_intervals}")
@@ -89,27 +93,28 @@ def anova(state: State) -> Columns:
             f"anova is for classical fits with no penalty, and this is {state.name}. To ask "
             "whether a term is needed, use compare, with and without it."
         )
-    found = [pair for predictor in predictors for pair in _tests(state, predictor)]
-    tests = [test for _, test in found]
+    named_tests = [pair for predictor in predictors for pair in _tests(state, predictor)]
+    tests = [test for _, test in named_tests]
     df = np.array([test.df for test in tests], float if state.layout.smooths else int)
     statistic = np.array([test.chi_square for test in tests], float)
     if isinstance(predictors[0].family, Gaussian):
         statistic /= np.maximum(df, 1)
     table: Columns = {
-        "term": pl.Series([name for name, _ in found], dtype=pl.String),
+        "term": pl.Series([name for name, _ in named_tests], dtype=pl.String),
         "df": df,
         "statistic": statistic,
         "p_value": np.array([test.p_value for test in tests], float),
     }
     if not state.design.classes:
-        table |= outcomes(state, state.layout.outcomes, len(found) // len(predictors))
-    errors = np.array([test.denominator for test in tests], float)
-    if np.isfinite(errors).any():
-        table["df_error"] = np.where(np.isfinite(errors), errors, np.nan)
+        table |= outcomes(state, state.layout.outcomes, len(named_tests) // len(predictors))
+    error_dofs = np.array([test.denominator for test in tests], float)
+    if np.isfinite(error_dofs).any():
+        table["df_error"] = np.where(np.isfinite(error_dofs), error_dofs, np.nan)
     return table
 
 
 def _tests(state: State, predictor: Predictor) -> Iterator[tuple[str, Test]]:
+    """Test each plain term after those that do not contain it (type II), and then each smooth."""
     design, within = state.design, state.design.within_smooths
     smooths = design.smooths
     plain = [t for t in design.coding.terms if t[0] not in smooths and name_of(t) not in within]
@@ -146,14 +151,14 @@ def _smooth_tests(
         grid = smooth.grid(100)
         for level, part in enumerate(smooth.smooths(0)):
             curve = design.smooth_columns(smooth, grid, level)
-            if smooth.node.op != "s:":  # a varying slope is tested against no slope at all
+            if not smooth.node.is_varying_slope:  # which is tested against no slope at all
                 curve -= curve.mean(axis=0)
             most_dof = min(residual_dof, between.get(part.name, math.inf))
             yield part.name, smooth_test(predictor, curve, ranks[part.name], most_dof)
 
 
 def as_prior(state: State) -> Prior:
-    """The posterior's mean and covariance."""
+    """Return the posterior's mean and covariance, as a prior for another fit."""
     fit, layout = state.fit, state.layout
     if not state.bayesian or fit.no_intervals:
         raise AbsentError(f"posterior needs a Bayesian model, and this {state.name} fit has none.")
@@ -174,8 +179,8 @@ def as_prior(state: State) -> Prior:
     (predictor,) = linear(fit).predictors()
     width = layout.n_slopes + 1  # those of the noise come after the mean's
     root, mean = (
-        layout.raw(each[:width], predictor.centre[: width - 1])[layout.reported]
-        for each in (predictor.root, predictor.centred[0])
+        layout.raw(centred[:width], predictor.centre[: width - 1])[layout.reported]
+        for centred in (predictor.root, predictor.centred[0])
     )
     learned = row_squares(root) > 0  # a constant column has had no prior
     try:

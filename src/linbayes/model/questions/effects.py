@@ -24,7 +24,7 @@ from linbayes.errors import InputError, listing
 from linbayes.model.predicting.request import Request, require_times
 from linbayes.model.questions.averaging import MOST_CELLS, Averaging, Cell
 from linbayes.model.questions.coefficients import joined, outcomes
-from linbayes.model.questions.settings import MOST_SETTINGS, Lever, Setting
+from linbayes.model.questions.settings import MOST_SETTINGS, FocalVariable, Setting
 from linbayes.model.state import State
 from linbayes.sources.tables import Table
 
@@ -67,14 +67,14 @@ class _Asked:
         names: Any = (
             question.column if isinstance(question.column, list | tuple) else [question.column]
         )
-        self.levers = [Lever.of(state, name) for name in names]
+        self.variables = [FocalVariable.of(state, name) for name in names]
         given = {} if question.given is None else question.given
         if not isinstance(given, Mapping):
             raise InputError('given takes a value by column, as in given={"week": 19}.')
-        fixed = [Lever.of(state, name) for name in given]
+        fixed = [FocalVariable.of(state, name) for name in given]
         pairs = zip(fixed, given.values(), strict=True)
-        self.given = tuple((lever, lever.label(value, "given")) for lever, value in pairs)
-        every = [lever.name for lever in (*self.levers, *fixed)]
+        self.given = tuple((variable, variable.label(value, "given")) for variable, value in pairs)
+        every = [variable.name for variable in (*self.variables, *fixed)]
         if not names or len(set(every)) < len(every):
             raise InputError("Name at least one column to set, and each of them only once.")
         self.averaging = Averaging(
@@ -89,71 +89,79 @@ class _Asked:
 
     def require_mean(self, *, of_effects: bool) -> None:
         """Refuse means that the training rows deny, along any column that the question names."""
-        names, averaging = [lever.name for lever in self.levers], self.averaging
+        names, averaging = [variable.name for variable in self.variables], self.averaging
         if averaging.horizon == Horizon():
             columns = [*names, *sorted(averaging.asked.difference(names))]
             averaging.request.require_mean(columns, effects_of=names if of_effects else ())
 
     def combinations(self) -> list[tuple[str, ...]]:
-        """Of the columns' values, the first column's changing fastest."""
+        """Return every combination of the focal variables' values, the first changing fastest."""
         at = self.question.at
         if not isinstance(at, Mapping):
-            if at is not None and len(self.levers) > 1:
+            if at is not None and len(self.variables) > 1:
                 raise InputError(
                     'With several columns, at is by column, as in at={"age": [30, 60]}.'
                 )
-            at = {self.levers[0].name: at}
-        chosen = {Lever.of(self.state, name).name: values for name, values in at.items()}
-        if others := chosen.keys() - {lever.name for lever in self.levers}:
+            at = {self.variables[0].name: at}
+        chosen = {FocalVariable.of(self.state, name).name: values for name, values in at.items()}
+        if others := chosen.keys() - {variable.name for variable in self.variables}:
             raise InputError(f"at names {listing(sorted(others))}. To set that too, use given.")
-        each = [self._values(lever, chosen.get(lever.name)) for lever in self.levers]
-        if math.prod(map(len, each)) > MOST_CELLS:
+        by_variable = [
+            self._values(variable, chosen.get(variable.name)) for variable in self.variables
+        ]
+        if math.prod(map(len, by_variable)) > MOST_CELLS:
             raise InputError(f"That is over {MOST_CELLS:,} combinations. Choose fewer with at.")
-        return [values[::-1] for values in product(*each[::-1])]
+        return [values[::-1] for values in product(*by_variable[::-1])]
 
-    def _values(self, lever: Lever, at: Any) -> list[str]:
+    def _values(self, variable: FocalVariable, at: Any) -> list[str]:
+        """Return the values in `at`, or by default all of a variable's levels or few values."""
         if at is not None:
-            return lever.checked(at)
-        most = MOST_SETTINGS if lever.is_category else _FEW_VALUES
-        example = "[1, 2]" if len(self.levers) == 1 else f'{{"{lever.name}": [1, 2]}}'
+            return variable.checked(at)
+        most = MOST_SETTINGS if variable.is_category else _FEW_VALUES
+        example = "[1, 2]" if len(self.variables) == 1 else f'{{"{variable.name}": [1, 2]}}'
         text = (
-            f"{lever.name} has too many values to try each. "
+            f"{variable.name} has too many values to try each. "
             f"Choose some with at, as in at={example}."
         )
-        if len(lever.levels) > most or lever.kind == "date":
+        if len(variable.levels) > most or variable.kind == "date":
             raise InputError(text)
-        return list(lever.levels) or self.averaging.present(lever.name, most, text)
+        return list(variable.levels) or self.averaging.present(variable.name, most, text)
 
     def cells(self, values: Sequence[tuple[str, ...]], **how: Any) -> Iterator[Cell]:
+        """Return the averages at each combination of values, with the given columns set too."""
         settings = [
-            Setting((*self.given, *zip(self.levers, each, strict=False))) for each in values
+            Setting((*self.given, *zip(self.variables, labels, strict=False))) for labels in values
         ]
         population = self.question.groups == "population"
         cells = self.averaging.cells(settings, population=population, **how)
         if (first := self.question.at_least) is None:
             return cells
         return (
-            replace(cell, totals=[own.added_from(first) for own in cell.totals]) for cell in cells
+            replace(cell, totals=[totals.added_from(first) for totals in cell.totals])
+            for cell in cells
         )
 
     def table(self, keys: Columns, answers: Iterable[_Answer], n_paired: int = 0) -> Columns:
-        """`n_paired` counts the means, where the rows are all pairs of them."""
+        """Return the answers as a table, with intervals and p-values adjusted for multiplicity.
+
+        `n_paired` counts the means, where the rows are all pairs of them.
+        """
         level, largest = self.question.level, None
         if self.question.simultaneous:
             largest = _largest(answers := list(answers), n_paired)
         level_for = cache(partial(multiplicity.level_for_each, largest, level)) if largest else None
         tables = []
         for answer in answers:
-            predictor, found = answer.cell.mean.predictor, []
+            predictor, rows = answer.cell.mean.predictor, []
             for quantity in answer.quantities:
-                own = level if level_for is None else level_for(_dof(quantity, answer.cell))
-                found.append(quantity.table(predictor, own))
+                row_level = level if level_for is None else level_for(_dof(quantity, answer.cell))
+                rows.append(quantity.table(predictor, row_level))
             if answer.estimates is not None:
-                for row, estimate in zip(found, answer.estimates, strict=True):
+                for row, estimate in zip(rows, answer.estimates, strict=True):
                     row["estimate"] = np.where(np.isnan(row["estimate"]), np.nan, estimate)
-            tables.append(_rows(self.state, keys, found, answer.cell.labels))
+            tables.append(_rows(self.state, keys, rows, answer.cell.labels))
             if n_paired and largest is None and "p_value" in tables[-1]:
-                by_class = tables[-1]["p_value"].reshape(-1, len(found))
+                by_class = tables[-1]["p_value"].reshape(-1, len(rows))
                 tables[-1]["p_value"] = np.concatenate(list(map(multiplicity.holm, by_class)))
         table = joined(tables)
         if largest is not None and "p_value" in table:
@@ -166,6 +174,7 @@ class _Asked:
 
 
 def horizon_of(state: State, time: float | None, within: float | None) -> Horizon:
+    """Return the time at which, or within which, a model of times is asked about."""
     given = {name: v for name, v in (("time", time), ("within", within)) if v is not None}
     for name in given:
         require_times(state, name)
@@ -182,7 +191,7 @@ def horizon_of(state: State, time: float | None, within: float | None) -> Horizo
 
 
 def request_of(state: State, units: str | None, ratio: bool) -> Request:
-    """A ratio of a logged response is always of the response itself."""
+    """Return the request for these units. A ratio of a logged response is in its own units."""
     logged = state.design.logged
     if ratio and logged and not logged[1] and units is None and state.fit.no_intervals:
         request = Request(state, shift=0.0)  # the noise, which it lacks, would cancel
@@ -199,12 +208,16 @@ def request_of(state: State, units: str | None, ratio: bool) -> Request:
 
 
 def _dof(quantity: Quantity, cell: Cell) -> float:
-    """Least over the classes, to six figures so that rows which are alike share the work."""
+    """Return the least degrees of freedom over the classes.
+
+    They are rounded to six figures, so that rows which are alike share the work.
+    """
     dof = np.min(quantity.spread(cell.mean.predictor).dof)
     return float(f"{dof:.6g}")
 
 
 def _largest(answers: list[_Answer], n_paired: int) -> multiplicity.Largest:
+    """Return the distribution of the largest |t| among the rows, for simultaneous intervals."""
     if n_paired and len(answers) == 1 and len(answers[0].quantities[0].value) == 1:
         return multiplicity.AllPairs(n_paired)
     by_response: dict[int, list[_Answer]] = {}
@@ -213,9 +226,9 @@ def _largest(answers: list[_Answer], n_paired: int) -> multiplicity.Largest:
     if sum(len(q.value) for answer in answers for q in answer.quantities) > MOST_CELLS:
         raise InputError(f"simultaneous takes at most {MOST_CELLS:,} rows. Choose fewer with at.")
     blocks = []
-    for own in by_response.values():
-        predictor = own[0].cell.mean.predictor
-        gradients = np.vstack([q.gradient for answer in own for q in answer.quantities])
+    for of_response in by_response.values():
+        predictor = of_response[0].cell.mean.predictor
+        gradients = np.vstack([q.gradient for answer in of_response for q in answer.quantities])
         if predictor.posterior is None:
             raise InputError("simultaneous needs intervals, and this fit has none.")
         blocks.append(predictor.loadings(gradients[~predictor.undetermined(gradients)]))
@@ -223,7 +236,7 @@ def _largest(answers: list[_Answer], n_paired: int) -> multiplicity.Largest:
 
 
 def _rows(state: State, keys: Columns, tables: list[Columns], more: Columns) -> Columns:
-    """One for each of the tables, and each class where there are more than two."""
+    """Return a row for each of the tables, and for each class where there are more than two."""
     table = {name: np.stack([t[name] for t in tables], axis=1).ravel() for name in tables[0]}
     n_classes = len(tables[0]["estimate"])
     labels = outcomes(state, state.design.classes[:n_classes], len(tables))
@@ -236,56 +249,59 @@ def _rows(state: State, keys: Columns, tables: list[Columns], more: Columns) -> 
 
 
 def means(state: State, table: Table, question: Question) -> Columns:
+    """Return the mean response over the rows, at each value of the focal variables."""
     asked = _Asked(state, table, question)
     asked.require_mean(of_effects=False)
     values = asked.combinations()
     answers = (
         _Answer(
             cell,
-            [Quantity.of(each, cell.mean, cell.mean.link) for each in cell.totals],
+            [Quantity.of(totals, cell.mean, cell.mean.link) for totals in cell.totals],
             cell.predicted,
         )
         for cell in asked.cells(values)
     )
     keys = {
-        lever.name: typed_labels(labels, lever.kind)
-        for lever, labels in zip(asked.levers, zip(*values, strict=True), strict=True)
+        variable.name: typed_labels(labels, variable.kind)
+        for variable, labels in zip(asked.variables, zip(*values, strict=True), strict=True)
     }
-    found = asked.table(keys, answers)
+    answer = asked.table(keys, answers)
     tests = {"p_value", "p_positive"} - keys.keys()
-    return {name: column for name, column in found.items() if name not in tests}
+    return {name: column for name, column in answer.items() if name not in tests}
 
 
 def effects(
     state: State, table: Table, question: Question, *, ratio: bool = False, pairs: bool = False
 ) -> Columns:
+    """Return the differences or ratios between those means, or the average slope of a number."""
     asked = _Asked(state, table, question, ratio)
     asked.require_mean(of_effects=True)
-    lever, *others = asked.levers
-    if question.at is None and not (lever.is_category or others):
+    variable, *others = asked.variables
+    if question.at is None and not (variable.is_category or others):
         if ratio or pairs:
-            raise InputError(f"{lever.name} is a number, so ratio and pairs need values in at.")
-        resolve_name(lever.name, table.schema.kinds)
-        announce(lever.jumps())
+            raise InputError(f"{variable.name} is a number, so ratio and pairs need values in at.")
+        resolve_name(variable.name, table.schema.kinds)
+        announce(variable.jumps())
         slopes = (
             _Answer(cell, [Quantity.of(cell.totals[0], cell.mean)], cell.predicted)
-            for cell in asked.cells([()], slope_of=lever.name)
+            for cell in asked.cells([()], slope_of=variable.name)
         )
         return asked.table({"contrast": ["slope"]}, slopes)
     values = asked.combinations()
     if len(set(values)) < max(len(values), 2):
-        names = listing(lever.name for lever in asked.levers)
+        names = listing(variable.name for variable in asked.variables)
         raise InputError(f"An effect needs two or more values of {names}, all different.")
     compared = [(a, b) for a, b in combinations(range(len(values)), 2) if pairs or not a]
     if len(compared) > MOST_CELLS:
         raise InputError(f"That is more than {MOST_CELLS:,} pairs. Choose some levels with at.")
     answers = (_compared(cell, compared, ratio) for cell in asked.cells(values, ratio=ratio))
-    labels, sign = [", ".join(each) for each in values], "/" if ratio else "-"
+    labels, sign = [", ".join(combination) for combination in values], "/" if ratio else "-"
     keys = {"contrast": [f"{labels[b]} {sign} {labels[a]}" for a, b in compared]}
     return asked.table(keys, answers, len(values) if pairs else 0)
 
 
 def _compared(cell: Cell, pairs: list[tuple[int, int]], ratio: bool) -> _Answer:
+    """Return the second mean of each pair against the first."""
     totals, mean, predicted = cell.totals, cell.mean, cell.predicted
     if ratio:
         return _Answer(cell, [Quantity.ratio(totals[b], totals[a], mean) for a, b in pairs], None)

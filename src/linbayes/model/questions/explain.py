@@ -29,63 +29,73 @@ def _average(state: State, predictor: Predictor) -> Average:
 
 
 def contributions(state: State, predictor: Predictor, rows: Block) -> dict[str, Matrix]:
-    """By term, with shape (rows, reported predictors). The baseline comes first."""
+    """Return each term's part of the linear predictor, less its part in the average row.
+
+    Each has the shape (rows, reported predictors). The baseline comes first.
+    """
     design, average = state.design, _average(state, predictor)
     size = design.layout.n_slopes
-    found: dict[str, Matrix] = {}
+    by_term: dict[str, Matrix] = {}
     reported = (predictor.contrasts @ predictor.centred).T[: size + 1]
     baseline = affine(average.slopes[None], predictor.centre[:size], reported)
     if state.ordinal:  # the cut points are beside the raw columns
         baseline -= design.layout.raw(reported, predictor.centre[:size])[0]
     for owner in state.layout.owners:
-        own = slice(owner.columns.start, owner.columns.stop)
+        columns = slice(owner.columns.start, owner.columns.stop)
         part = affine(
-            rows.x[:, own], average.slopes[own], np.pad(reported[1:][own], ((1, 0), (0, 0)))
+            rows.x[:, columns],
+            average.slopes[columns],
+            np.pad(reported[1:][columns], ((1, 0), (0, 0))),
         )
         name = design.within_smooths.get(owner.name, owner.name)
-        found[name] = found.get(name, 0.0) + part
+        by_term[name] = by_term.get(name, 0.0) + part
     predictor = predictor.expecting([group.new for group in rows.groups])
     parts = zip(
         design.layout.groups, rows.groups, predictor.level_means, average.groups, strict=True
     )
-    for group, own_rows, effects, typical in parts:
+    for group, level_rows, effects, typical in parts:
         if not (kept := np.array(group.labels) == "").any():
             continue
         # By class, if it has several.
         effects = effects.reshape(-1, len(typical), effects.shape[1]) * kept[:, None]
-        part = (effects[:, :, own_rows.codes] * own_rows.z.T).sum(axis=1).T
+        part = (effects[:, :, level_rows.codes] * level_rows.z.T).sum(axis=1).T
         mean = np.tensordot(effects[:, :, : typical.shape[1]], typical)
         terms = " + ".join(
             "1" if term == INTERCEPT else term for term in compress(group.terms, kept)
         )
         name = group.name if group.timeline else f"({terms} | {group.name})"
-        found[name], baseline = part - mean, baseline + mean
+        by_term[name], baseline = part - mean, baseline + mean
     if rows.offset is not None:
         name = " + ".join(node.name for node in design.formula.offsets)
-        found[name], baseline = (
+        by_term[name], baseline = (
             rows.offset[:, None] - average.offset + 0 * baseline,
             baseline + average.offset,
         )
     taken = ("baseline", "class", "response")
-    found = {f"{name}_" if name in taken else name: part for name, part in found.items()}
-    return {"baseline": np.repeat(baseline, len(rows), axis=0), **found}
+    by_term = {f"{name}_" if name in taken else name: part for name, part in by_term.items()}
+    return {"baseline": np.repeat(baseline, len(rows), axis=0), **by_term}
 
 
 @dataclass(frozen=True)
 class Explanation(Prediction):
+    """A prediction whose columns are the terms' contributions."""
+
     def kinds(self, table: Table) -> dict[str, Kind]:
         return self.request.present(self.request.state.design.predictors, table)
 
     def columns(self, rows: Chunk) -> tuple[Columns, int]:
+        """Return the contributions, and how many lines of them each row has."""
         state = self.request.state
         shares = None
         if state.imputation and state.imputation.incomplete(rows).any():
             rows, shares = state.imputation.fillings(state.design, rows)
         block = state.design.encode(rows)
-        each = [
+        by_predictor = [
             contributions(state, predictor, block) for predictor in linear(state.fit).predictors()
         ]
-        parts = {name: np.hstack([own[name] for own in each]) for name in each[0]}
+        parts = {
+            name: np.hstack([by_term[name] for by_term in by_predictor]) for name in by_predictor[0]
+        }
         if shares is not None:
             parts = {name: shares.mean(part) for name, part in parts.items()}
         return {name: part.ravel() for name, part in parts.items()}, parts["baseline"].shape[1]

@@ -6,12 +6,12 @@ import numpy as np
 
 from linbayes.core.common.columns import Chunk
 from linbayes.core.fits.fit import linear
-from linbayes.model.questions.settings import Lever
+from linbayes.model.questions.settings import FocalVariable
 from linbayes.model.state import State
 
 
 def hazard_ratio(
-    state: State, rows: Chunk, lever: Lever, values: tuple[object, object], level: float
+    state: State, rows: Chunk, variable: FocalVariable, values: tuple[object, object], level: float
 ) -> dict[str, float] | None:
     """Return the ratio at the second value against the first, with its interval.
 
@@ -20,14 +20,14 @@ def hazard_ratio(
     """
     design = state.design
     apart = [*design.formula.strata, *(group.levels.node for group in design.groups)]
-    if any(lever.name in node.columns() for node in apart):
+    if any(variable.name in node.columns() for node in apart):
         return None
     needed = [name for name in design.predictors if name in rows.columns]
     rows = rows.filter(design.nullable.complete(rows, needed))
     if not len(rows):
         return None
     first, second = (
-        design.encode(lever.set_to(lever.label(value, "at"), rows)) for value in values
+        design.encode(variable.set_to(variable.label(value, "at"), rows)) for value in values
     )
     (predictor,) = linear(state.fit).predictors()
     predictor = predictor.for_rows(first)

@@ -28,11 +28,11 @@ from linbayes.core.priors.stated import term_place
 from linbayes.display.results import as_frame
 from linbayes.errors import InputError, listing
 from linbayes.model.questions import search
-from linbayes.model.questions.choices import Choice, Scene, named_groups
+from linbayes.model.questions.choices import Choice, ReferenceGrid, named_groups
 from linbayes.model.questions.options import Listed, listed
 from linbayes.model.sampling import in_own_order
 from linbayes.model.state import State
-from linbayes.sources.frames import as_one_row
+from linbayes.sources.frames import Data, as_one_row
 
 _MOST_SUGGESTED, _MOST_SIZES = 500, 200
 _ANSWERS = ("estimate", "lower", "upper", "p_best", "regret", "gain", "outside", "on_edge")
@@ -43,9 +43,16 @@ def _any(marks: Mapping[str, Mask], n: int) -> Mask:
 
 
 def _beside(options: Listed, order: Indices, answers: Columns) -> pl.DataFrame:
-    """An earlier answer's columns make way. The model's own keep their names."""
+    """Return the options in this order, beside their answers.
+
+    An earlier answer's columns make way, and the model's own columns keep their names.
+    """
     used = options.rows.columns
-    kept = [own for own in options.frame if own.name not in _ANSWERS or match_name(own.name, used)]
+    kept = [
+        column
+        for column in options.frame
+        if column.name not in _ANSWERS or match_name(column.name, used)
+    ]
     frame = pl.DataFrame(kept)[order]
     return frame.hstack(
         as_frame({f"{name}_" if name in frame.columns else name: v for name, v in answers.items()})
@@ -53,7 +60,8 @@ def _beside(options: Listed, order: Indices, answers: Columns) -> pl.DataFrame:
 
 
 def _far(marks: Mapping[str, Mask], rows: Indices, subject: str) -> list[Notice]:
-    if not (names := [name for name, own in marks.items() if own[rows].any()]):
+    """Give notice of the columns in which any of these rows lie outside the training rows."""
+    if not (names := [name for name, is_outside in marks.items() if is_outside[rows].any()]):
         return []
     text = (
         f"{subject} outside the training rows in {listing(names)}, where the answer rests on the "
@@ -62,30 +70,29 @@ def _far(marks: Mapping[str, Mask], rows: Indices, subject: str) -> list[Notice]
     return [Notice("data", text)]
 
 
-def best(choice: Choice, given: Any, level: float) -> pl.DataFrame:
+def best(choice: Choice, given: Data, level: float) -> pl.DataFrame:
+    """Rank the options by expected regret, each with its interval and its chance of being best."""
     level = checks.interval_level(level)
     if choice.goal is None:
         raise InputError('best needs a goal: "max", "min" or a number to aim for.')
     options, space = choice.options(given)
-    rows, scene = options.rows, Scene.of(choice, options.rows)
-    scene.require_determined(rows)
-    found = contest(scene.mean, scene.part(rows), choice.goal, options.cost, level)
-    order, outside = np.argsort(found["regret"], kind="stable"), choice.outside(rows)
-    found["outside"], notices = (
-        _any(outside, len(rows)),
-        _far(outside, order[:1], "The best option lies"),
-    )
+    rows, grid = options.rows, ReferenceGrid.of(choice, options.rows)
+    grid.require_determined(rows)
+    answers = contest(grid.mean, grid.part(rows), choice.goal, options.cost, level)
+    order, outside = np.argsort(answers["regret"], kind="stable"), choice.outside(rows)
+    answers["outside"] = _any(outside, len(rows))
+    notices = _far(outside, order[:1], "The best option lies")
     if space is not None:
         edges = space.edges(rows)
-        found["on_edge"] = _any(edges, len(rows))
-        if names := [name for name, own in edges.items() if own[order[0]]]:
+        answers["on_edge"] = _any(edges, len(rows))
+        if names := [name for name, column in edges.items() if column[order[0]]]:
             text = (
                 f"The best point is on the edge of the range of {listing(names)}, so a better one "
                 "may lie beyond it."
             )
             notices.append(Notice("data", text))
-    scene.announce(rows, notices)
-    return _beside(options, order, {name: own[order] for name, own in found.items()})
+    grid.announce(rows, notices)
+    return _beside(options, order, {name: column[order] for name, column in answers.items()})
 
 
 @dataclass(frozen=True)
@@ -96,80 +103,86 @@ class _Study:
     copy of the rows, and those of groups that are new with each row.
     """
 
-    scene: Scene
+    grid: ReferenceGrid
     unknowns: Unknowns
     rows: Listed
     options: Listed | None
 
     @staticmethod
     def of(choice: Choice, rows: Listed, options: Listed | None) -> _Study:
+        """Sort the unknowns that these rows and options depend on into the three sets."""
         valued = None if options is None else options.rows
-        scene = Scene.of(choice, valued, rows.rows)
-        predictor, state = scene.mean.predictor, choice.state
+        grid = ReferenceGrid.of(choice, valued, rows.rows)
+        predictor, state = grid.mean.predictor, choice.state
         if state.fit.known_errors and state.weights not in rows.rows.columns:
             raise InputError(
                 f"What a new row tells depends on its standard error. Give it as {state.weights}."
             )
-        used = touched(predictor, scene.block(rows.rows))
-        unseen, unnamed = _new_places(scene, rows.rows)
+        used = touched(predictor, grid.block(rows.rows))
+        unseen, unnamed = _new_places(grid, rows.rows)
         shared = used & ~unseen
         if valued is not None:
-            scene.require_determined(valued)
-            shared |= touched(predictor, scene.part(valued).rows)
-        scene.require_determined(rows.rows)
+            grid.require_determined(valued)
+            shared |= touched(predictor, grid.part(valued).rows)
+        grid.require_determined(rows.rows)
         sets = shared, used & ~shared & ~unnamed, used & ~shared & unnamed
         n_rows = max(len(rows), len(options or ()))
         censored = state.fit if state.design.censored and not state.method.has_baseline else None
-        unknowns = Unknowns.of(scene.mean, sets, n_rows, censored=censored)
-        return _Study(scene, unknowns, rows, options)
+        unknowns = Unknowns.of(grid.mean, sets, n_rows, censored=censored)
+        return _Study(grid, unknowns, rows, options)
 
     @property
     def _watched(self) -> float | None:
-        return self.scene.choice.horizon.time or self.scene.choice.horizon.within
+        return self.grid.choice.horizon.time or self.grid.choice.horizon.within
 
     @property
     def _lasting(self) -> MeanResponse | None:
-        state, predictor = self.scene.choice.state, self.scene.mean.predictor
+        state, predictor = self.grid.choice.state, self.grid.mean.predictor
         if not state.method.has_baseline:
             return None
         return mean_response(state.fit, predictor, lambda: 10**9, Horizon(self._watched))
 
     def measured(self) -> tuple[Array, Array]:
-        """What each row would measure: of the shared unknowns, and of its copy's."""
+        """Return what each row would measure: of the shared unknowns, and of its copy's."""
         shared, of_copy, of_row = self.unknowns.spans
-        watched = self._watched if self.scene.design.censored else None
-        unknowns, new_rows = self.unknowns, self.scene.choice.state.fit.new_rows
+        watched = self._watched if self.grid.design.censored else None
+        unknowns, new_rows = self.unknowns, self.grid.choice.state.fit.new_rows
         if new_rows is not None:
             unknowns = unknowns.with_cluster_effect(new_rows.cluster_sd)
         order = in_own_order(self.rows.rows)  # as some families' information is simulated
-        rows = self.scene.block(self.rows.rows.take(order))
-        found = unknowns.measured(rows, self._lasting, watched)[np.argsort(order)]
+        rows = self.grid.block(self.rows.rows.take(order))
+        loadings = unknowns.measured(rows, self._lasting, watched)[np.argsort(order)]
         # Trials share their row's group, where a weight stands for as many rows.
         counts = np.sqrt(self.rows.counts)[:, None, None]
-        together = self.scene.design.has_trials or self.rows.clusters is not None
-        found = found * counts if together else found
+        together = self.grid.design.has_trials or self.rows.clusters is not None
+        loadings = loadings * counts if together else loadings
         if new_rows is not None:
-            clusters = np.arange(len(found)) if self.rows.clusters is None else self.rows.clusters
-            found = self.unknowns.as_counted(
-                found, clusters, self.rows.counts if together else np.ones(len(found)), new_rows
+            clusters = (
+                np.arange(len(loadings)) if self.rows.clusters is None else self.rows.clusters
             )
-        found = learning.without_own(found[:, :, : of_row.start], found[:, :, of_row])
-        found = found if together else found * counts
-        return found[:, :, shared], found[:, :, of_copy]
+            loadings = self.unknowns.as_counted(
+                loadings,
+                clusters,
+                self.rows.counts if together else np.ones(len(loadings)),
+                new_rows,
+            )
+        loadings = learning.without_own(loadings[:, :, : of_row.start], loadings[:, :, of_row])
+        loadings = loadings if together else loadings * counts
+        return loadings[:, :, shared], loadings[:, :, of_copy]
 
     def prospects(self) -> Prospects:
-        options, goal = self.options, self.scene.choice.goal
+        options, goal = self.options, self.grid.choice.goal
         assert options is not None and goal is not None
-        return self.unknowns.prospects(self.scene.part(options.rows), goal, options.cost)
+        return self.unknowns.prospects(self.grid.part(options.rows), goal, options.cost)
 
     def scores(self) -> Matrix:
-        """Loadings whose squares add up to the options' mean variance of η."""
+        """Return loadings whose squares add up to the options' mean variance of η."""
         assert self.options is not None
-        rows = self.scene.part(self.options.rows).rows
+        rows = self.grid.part(self.options.rows).rows
         return self.unknowns.of_scores(rows, self._lasting) / np.sqrt(len(rows))
 
     def announce(self, more: list[Notice]) -> None:
-        design, request = self.scene.design, self.scene.choice.request
+        design, request = self.grid.design, self.grid.choice.request
         pairs = zip(design.groups, named_groups(design, self.rows.rows), strict=True)
         names = [group.name for group, named in pairs if not named]
         if (cluster := request.state.row_design.cluster) and self.rows.clusters is None:
@@ -182,27 +195,26 @@ class _Study:
             more = [*more, Notice("data", text)]
         if request.state.weights not in self.rows.rows.columns:
             more = [*more, *request.assumed_weight()]
-        self.scene.announce(self.options.rows if self.options else None, more)
+        self.grid.announce(self.options.rows if self.options else None, more)
 
 
-def _new_places(scene: Scene, rows: Chunk) -> tuple[Mask, Mask]:
-    """In the flat vector: the groups and series never seen, and the groupings left unnamed."""
-    predictor, before = scene.mean.predictor, scene.choice.state.layout.groups
-    unseen, unnamed = (
-        [np.zeros(predictor.centred.size, bool)],
-        [np.zeros(predictor.centred.size, bool)],
-    )
-    each = zip(before, predictor.level_means, named_groups(scene.design, rows), strict=True)
-    for at, (group, means, named) in enumerate(each):
-        new = np.arange(means.shape[1]) >= means.shape[1] - predictor.n_new[at]
+def _new_places(grid: ReferenceGrid, rows: Chunk) -> tuple[Mask, Mask]:
+    """Mark, among all coefficients, the groups and series never seen, and the groupings unnamed."""
+    predictor, before = grid.mean.predictor, grid.choice.state.layout.groups
+    unseen = [np.zeros(predictor.centred.size, bool)]
+    unnamed = [np.zeros(predictor.centred.size, bool)]
+    groupings = zip(before, predictor.level_means, named_groups(grid.design, rows), strict=True)
+    for index, (group, means, named) in enumerate(groupings):
+        new = np.arange(means.shape[1]) >= means.shape[1] - predictor.n_new[index]
         if group.timeline is not None and new.any():
-            new[new] = predictor.posterior.ahead[at].points.real >= len(group.levels)  # type: ignore[union-attr]
+            new[new] = predictor.posterior.ahead[index].points.real >= len(group.levels)  # type: ignore[union-attr]
         unseen.append(np.tile(new, len(means)))
         unnamed.append(np.full(means.size, not named))
     return np.concatenate(unseen), np.concatenate(unnamed)
 
 
-def suggest(choice: Choice, given: Any, n: int) -> pl.DataFrame:
+def suggest(choice: Choice, given: Data, n: int) -> pl.DataFrame:
+    """Choose `n` runs: those most useful for the goal or, without one, the most informative."""
     n = checks.whole_number("n", n, high=_MOST_SUGGESTED)
     options, space = choice.options(given)
     candidates = options
@@ -236,22 +248,23 @@ def require_no_results(state: State, output: str | os.PathLike[str]) -> None:
 
 
 def as_sheet(state: State, suggested: pl.DataFrame) -> pl.DataFrame:
-    """With an empty column for all else that `update` will read."""
+    """Return the suggested runs, with an empty column for all else that `update` will read."""
     responses = [name for node in state.design.formula.responses for name in node.columns()]
     others = [name for name in state.labelled_kinds(state.weights) if name not in responses]
-    kept = [own for own in suggested if not match_name(own.name, dict.fromkeys(responses))]
-    present = dict.fromkeys(own.name for own in kept)
+    kept = [column for column in suggested if not match_name(column.name, dict.fromkeys(responses))]
+    present = dict.fromkeys(column.name for column in kept)
     blank = [name for name in dict.fromkeys([*others, *responses]) if not match_name(name, present)]
     return pl.DataFrame(
         [*kept, *(pl.Series(name, [None] * len(suggested), pl.Float64) for name in blank)]
     )
 
 
-def plan(choice: Choice, rows: Any, copies: Any, term: str | None, given: Any) -> Columns:
+def plan(choice: Choice, rows: Data, copies: Any, term: str | None, given: Data) -> Columns:
+    """Return what each number of copies of the rows would tell, of a term or about options."""
     state = choice.state
     asked: Any = [copies] if isinstance(copies, str) or not np.iterable(copies) else copies
     some = islice(asked, _MOST_SIZES + 1)
-    sizes = [checks.whole_number("copies", own, low=0, high=1e12) for own in some]
+    sizes = [checks.whole_number("copies", size, low=0, high=1e12) for size in some]
     if not 0 < len(sizes) <= _MOST_SIZES:
         raise InputError(f"copies takes from 1 to {_MOST_SIZES} numbers, as in [1, 2, 5, 10].")
     if given is None and (term is None or choice.goal is not None):
@@ -262,8 +275,10 @@ def plan(choice: Choice, rows: Any, copies: Any, term: str | None, given: Any) -
     planned = listed(choice.request, as_one_row(rows), choice.reading, shown=False)
     options = None if given is None else choice.options(given)[0]
     study = _Study.of(choice, planned, options)
-    shared, own = (each.reshape(each.shape[0] * each.shape[1], -1) for each in study.measured())
-    replicate, table = learning.Replicate.of(shared, own), {"copies": sizes}
+    shared, of_copy = (
+        loadings.reshape(loadings.shape[0] * loadings.shape[1], -1) for loadings in study.measured()
+    )
+    replicate, table = learning.Replicate.of(shared, of_copy), {"copies": sizes}
     if place is not None:
         table |= _of_term(study, replicate, place, sizes)
     if options is not None:
@@ -273,7 +288,8 @@ def plan(choice: Choice, rows: Any, copies: Any, term: str | None, given: Any) -
 
 
 def _of_term(study: _Study, replicate: learning.Replicate, place: int, sizes: list[int]) -> Columns:
-    layout, predictor = study.scene.choice.state.layout, study.scene.mean.predictor
+    """Return a term's standard error afterwards, and the chance that its interval excludes 0."""
+    layout, predictor = study.grid.choice.state.layout, study.grid.mean.predictor
     weights = predictor.of_raw(layout, np.eye(1, layout.n_slopes + 1, place))
     if predictor.undetermined(weights).any():
         raise InputError("The fit leaves that term undetermined. Use a Bayesian model.")
@@ -283,9 +299,10 @@ def _of_term(study: _Study, replicate: learning.Replicate, place: int, sizes: li
     return {"std_error": errors, "p_clear": chances}
 
 
-def _gains(study: _Study, each: list[Matrix]) -> Any:
-    if study.scene.choice.goal is None:
-        return learning.variance_falls(study.scores(), np.array(each))
+def _gains(study: _Study, by_size: list[Matrix]) -> Any:
+    """Return the expected gain at each size or, without a goal, the fall in variance."""
+    if study.grid.choice.goal is None:
+        return learning.variance_falls(study.scores(), np.array(by_size))
     prospects = study.prospects()
     prospects = prospects.take(learning.contenders(prospects))
-    return [learning.gain(prospects, own, own[:0], 2**20) for own in each]
+    return [learning.gain(prospects, directions, directions[:0], 2**20) for directions in by_size]

@@ -22,6 +22,8 @@ _WAYS = ("population", "known", "new")
 
 @dataclass(frozen=True)
 class GroupsSeen:
+    """The ways in which some rows treat their groups, and the levels that they bring."""
+
     ways: frozenset[str] = frozenset()
     new: dict[str, frozenset[str]] = field(default_factory=dict)  # levels, by grouping
     held: dict[str, Indices] = field(default_factory=dict)  # the levels that keep their effects
@@ -45,6 +47,8 @@ class GroupsSeen:
 
 @dataclass(frozen=True)
 class GroupRule:
+    """Which groupings a question holds at their own effects."""
+
     design: Design
     settings: Sequence[Setting]
     held: tuple[bool, ...]  # by grouping
@@ -53,53 +57,54 @@ class GroupRule:
     def of(
         design: Design, settings: Sequence[Setting], asked: Collection[str], population: bool
     ) -> GroupRule:
-        """A grouping is held if all its columns are asked about, and a path if its time is."""
+        """Hold a grouping if all its columns are asked about, and a series if its time is."""
         nodes = (g.levels.node.children[0] if g.is_path else g.levels.node for g in design.groups)
         columns = (set(node.columns()) for node in nodes)
-        held = tuple(not population or own <= set(asked) for own in columns)
+        held = tuple(not population or needed <= set(asked) for needed in columns)
         return GroupRule(design, settings, held)
 
     def _versions(self, group: GroupTerm, chunk: Chunk) -> list[Chunk]:
-        """The rows under each setting, or once if no setting touches this grouping."""
+        """Return the rows under each setting, or once if no setting touches this grouping."""
         columns = group.levels.node.columns()
-        if any(lever.name in columns for lever, _ in self.settings[0].values):
+        if any(variable.name in columns for variable, _ in self.settings[0].values):
             return [setting.applied(chunk) for setting in self.settings]
         return [chunk]
 
     def averaged(self, chunk: Chunk) -> list[Mask]:
-        """For each grouping, the rows that stand for its population.
+        """Say, for each grouping, which rows stand for its population.
 
         A plot that had one treatment is still a known plot when the other is set.
         """
-        found = []
+        masks = []
         for group, held in zip(self.design.groups, self.held, strict=True):
             known = np.zeros(len(chunk), dtype=bool)
             for rows in [] if held else [chunk, *self._versions(group, chunk)]:
                 known |= group.levels.is_known(rows)
-            found.append(known)
-        return found
+            masks.append(known)
+        return masks
 
     def seen(self, chunk: Chunk) -> GroupsSeen:
-        found = GroupsSeen()
+        """Return which known and new levels these rows have, under the settings."""
+        so_far = GroupsSeen()
         for group, averaged in zip(self.design.groups, self.averaged(chunk), strict=True):
             ways = {"population"} if averaged.any() else set()
             new: set[Any] = set()
             for rows in [] if averaged.all() else self._versions(group, chunk.filter(~averaged)):
                 new.update(group.levels.unseen(rows))
                 codes = np.unique(group.levels.codes(rows)[0])
-                found = found.merge(GroupsSeen(held={group.grouping.name: codes}))
+                so_far = so_far.merge(GroupsSeen(held={group.grouping.name: codes}))
                 if codes[0] < group.grouping.n_levels:
                     ways.add("known")
             if new:
-                found = found.merge(
+                so_far = so_far.merge(
                     GroupsSeen(frozenset(["new"]), {group.grouping.name: frozenset(new)})
                 )
-            found = found.merge(GroupsSeen(frozenset(ways)))
-        return found
+            so_far = so_far.merge(GroupsSeen(frozenset(ways)))
+        return so_far
 
 
 def as_part(rows: Block, weight: Vector, averaged: Sequence[Mask]) -> Part:
-    """With the effects of the averaged groups taken out of the rows."""
+    """Return the rows as part of an average, with the effects of averaged groups taken out."""
     if not any(mask.any() for mask in averaged):
         return Part(rows, weight)
     pairs = list(zip(rows.groups, averaged, strict=True))

@@ -19,6 +19,8 @@ _STEP = 1e-4
 
 @dataclass(frozen=True)
 class Points:
+    """Some points in the space of options."""
+
     chosen: Indices  # each one's combination of the lists
     shares: Matrix  # of the way along each range
 
@@ -28,8 +30,8 @@ class Points:
     def __add__(self, other: Points) -> Points:
         return Points(np.append(self.chosen, other.chosen), np.vstack([self.shares, other.shares]))
 
-    def __getitem__(self, at: Indices | list[int] | slice) -> Points:
-        return Points(self.chosen[at], self.shares[at])
+    def __getitem__(self, index: Indices | list[int] | slice) -> Points:
+        return Points(self.chosen[index], self.shares[index])
 
 
 Values = Callable[[Points], Matrix]
@@ -37,7 +39,7 @@ Values = Callable[[Points], Matrix]
 
 
 def evenly(n: int, n_combinations: int, n_ranges: int) -> Points:
-    """About so many. Every combination has the same ones."""
+    """Return about `n` evenly spread points. Every combination has the same ones."""
     shares = halton(max(n // n_combinations, 1), n_ranges)
     if n_ranges == 1:
         shares = (np.arange(len(shares))[:, None] + 0.5) / len(shares)
@@ -50,42 +52,49 @@ def _in_each(shares: Matrix, n_combinations: int) -> Points:
 
 
 def lattice(n_combinations: int, n_ranges: int) -> Points:
-    """The corners and the middles, where designed experiments put their runs."""
+    """Return the corners and the middles, where designed experiments put their runs."""
     values = (0.0, 0.5, 1.0) if n_combinations * 3**n_ranges <= _EXPLORED else (0.0, 1.0)
-    found = _in_each(np.array(list(product(values, repeat=n_ranges))), n_combinations)
-    if len(found) <= _EXPLORED:
-        return found
-    return found[np.random.default_rng(0).permutation(len(found))[:_EXPLORED]]
+    points = _in_each(np.array(list(product(values, repeat=n_ranges))), n_combinations)
+    if len(points) <= _EXPLORED:
+        return points
+    return points[np.random.default_rng(0).permutation(len(points))[:_EXPLORED]]
 
 
 def _climbed(values: Values, start: Points, unit: float) -> tuple[Points, float]:
+    """Return the local maximum of the mean value near `start`, and its height in this `unit`.
+
+    The method is L-BFGS-B, on central differences.
+    """
     moves = _STEP * np.eye(start.shares.shape[1])
 
     def downhill(shares: Vector) -> tuple[float, Vector]:
         up, down = np.minimum(shares + moves, 1.0), np.maximum(shares - moves, 0.0)
         near = np.vstack([shares, up, down])
-        found = -values(Points(start.chosen.repeat(len(near)), near)).mean(axis=1) / unit
-        above, below = np.split(found[1:], 2)
-        return found[0], (above - below) / (up - down).diagonal()
+        losses = -values(Points(start.chosen.repeat(len(near)), near)).mean(axis=1) / unit
+        above, below = np.split(losses[1:], 2)
+        return losses[0], (above - below) / (up - down).diagonal()
 
     limits = {"maxfun": 60, "ftol": 1e-11, "gtol": 1e-6}
     bounds = [(0, 1)] * len(moves)
-    found = minimize(downhill, start.shares[0], jac=True, bounds=bounds, options=limits)
-    return Points(start.chosen, found.x[None]), -found.fun
+    optimum = minimize(downhill, start.shares[0], jac=True, bounds=bounds, options=limits)
+    return Points(start.chosen, optimum.x[None]), -optimum.fun
 
 
 def _starts(points: Points, heights: Vector) -> list[Points]:
-    """The highest, and then the highest that lie far from those before."""
-    found, left = list[Points](), np.argsort(-heights, kind="stable")
-    while len(left) and len(found) < _STARTS:
-        found.append(top := points[left[:1]])
+    """Return the highest point, and then the highest that lie far from those before."""
+    starts, left = list[Points](), np.argsort(-heights, kind="stable")
+    while len(left) and len(starts) < _STARTS:
+        starts.append(top := points[left[:1]])
         apart = np.abs(points.shares[left] - top.shares).max(axis=1) > 0.25
         left = left[apart | (points.chosen[left] != top.chosen)]
-    return found
+    return starts
 
 
 def searched(rough: Values, fine: Values, n_combinations: int, n_ranges: int) -> Points:
-    """The best comes first. `fine` has more draws than `rough`."""
+    """Return the best point, then its rivals, then an even spread.
+
+    `fine` has more draws than `rough`.
+    """
     even = evenly(max(_EXPLORED, 8 * n_combinations), n_combinations, n_ranges)
     pool = even + lattice(n_combinations, n_ranges)
     values = rough(pool)

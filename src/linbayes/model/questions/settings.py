@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,15 +14,15 @@ from linbayes.errors import InputError, listing, quoted, suggestion
 from linbayes.formula import evaluate
 from linbayes.formula.dates import as_typed_days
 from linbayes.formula.design import Design
-from linbayes.formula.expressions import COMPARISONS, LABELLERS, SERIES, Node
+from linbayes.formula.expressions import Node
 from linbayes.model.state import State
 
 MOST_SETTINGS = 200
 
 
 @dataclass(frozen=True)
-class Lever:
-    """A predictor that a question moves."""
+class FocalVariable:
+    """A predictor that a question sets or moves. Its values are held as text, called labels."""
 
     name: str
     kind: Kind
@@ -31,7 +30,8 @@ class Lever:
     nodes: tuple[Node, ...]  # the factors that hold it
 
     @staticmethod
-    def of(state: State, column: str) -> Lever:
+    def of(state: State, column: str) -> FocalVariable:
+        """Return the predictor that `column` names, or refuse with the nearest name."""
         design = state.design
         if not isinstance(column, str) or len(match_name(column, design.predictors)) != 1:
             hint = suggestion(str(column), design.predictors) if design.predictors else ""
@@ -40,29 +40,30 @@ class Lever:
         nodes = tuple(node for node in design.factors if name in node.columns())
         levels: tuple[str, ...] = ("False", "True") if design.kinds[name] == "boolean" else ()
         for node in nodes[::-1]:
-            inner = node.children if node.op in (*LABELLERS, "|") else (node,)
-            if [part.bare.op for part in inner] == ["column"]:
+            inner = node.children if node.makes_category or node.is_grouping else (node,)
+            if len(inner) == 1 and inner[0].bare.is_column:
                 levels = design.levels.get(node.text, levels)
-        return Lever(name, design.kinds[name], levels, nodes)
+        return FocalVariable(name, design.kinds[name], levels, nodes)
 
     @property
     def is_category(self) -> bool:
         return bool(self.levels) or self.kind in ("text", "code")
 
     def checked(self, at: Any) -> list[str]:
-        """The values that were asked for, as labels."""
+        """Return the value or values of the option `at`, as labels."""
         values = [at] if isinstance(at, str) or not np.iterable(at) else list(at)
         if not 0 < len(values) <= MOST_SETTINGS:
             raise InputError(f"at takes from 1 to {MOST_SETTINGS} values.")
         return [self.label(value, "at") for value in values]
 
     def label(self, value: Any, option: str) -> str:
+        """Return a value as a label. An error names the `option` that gave it."""
         if self.levels:
-            if (place := find_label(value, self.levels)) is None:
+            if (index := find_label(value, self.levels)) is None:
                 raise InputError(
                     f"{self.name} has no level {quoted(value)}. It knows {listing(self.levels)}."
                 )
-            return self.levels[place]
+            return self.levels[index]
         label = label_of(value)
         if not self.is_category and self.number(label) is None:
             what = 'a date, such as "2024-03-01"' if self.kind == "date" else "a number"
@@ -70,58 +71,64 @@ class Lever:
         return label
 
     def number(self, label: str) -> float | None:
+        """Return the number that a label stands for, with dates in days, or None if it has none."""
         if self.kind == "boolean":
             return 1.0 if label == "True" else 0.0
         days = as_typed_days(label) if self.kind == "date" else None
         return as_number(label) if days is None else days
 
     def set_to(self, label: str, chunk: Chunk) -> Chunk:
+        """Return the rows with this value in every one."""
         values: Column = Categories(np.zeros(len(chunk), np.intp), (label,))
         if self.kind not in ("text", "code"):
             values = np.full(len(chunk), self.number(label))
         return replace(chunk, columns={**chunk.columns, self.name: values})
 
-    def _within(self, ops: Sequence[str]) -> list[Node]:
-        parts = (part for node in self.nodes for part in node.walk())
-        return [part for part in parts if part.op in ops and self.name in part.columns()]
-
     def jumps(self) -> list[Notice]:
-        """A slope can't see a comparison or a path. If that is all, it is an error."""
-        abrupt = (*COMPARISONS, SERIES)
-        if not (found := list(dict.fromkeys(self._within(abrupt)))):
+        """Warn that a slope can't see a comparison or a series. If that is all, it is an error."""
+        abrupt = [
+            part
+            for node in self.nodes
+            for part in node.walk()
+            if (part.is_comparison or part.is_series) and self.name in part.columns()
+        ]
+        if not abrupt:
             return []
-        names = listing(node.text for node in found)
-        uses = sum(node.columns().count(self.name) for node in self._within(abrupt))
-        if uses >= sum(node.columns().count(self.name) for node in self.nodes):
+        names = listing(node.text for node in dict.fromkeys(abrupt))
+        n_abrupt_uses = sum(node.columns().count(self.name) for node in abrupt)
+        if n_abrupt_uses >= sum(node.columns().count(self.name) for node in self.nodes):
             raise InputError(
                 f"{self.name} enters only through {names}, so it has no slope. "
                 "Give two values in at."
             )
-        what = "the path of" if found[0].op == SERIES else "the jump at"
+        what = "the path of" if abrupt[0].is_series else "the jump at"
         text = f"The slope leaves out {what} {names}. For the whole, give two values in at."
         return [Notice("data", text)]
 
 
 @dataclass(frozen=True)
 class Setting:
-    """Some columns, each with the label of its value."""
+    """A value for each of some focal variables."""
 
-    values: tuple[tuple[Lever, str], ...] = ()
+    values: tuple[tuple[FocalVariable, str], ...] = ()
 
     def applied(self, chunk: Chunk) -> Chunk:
-        for lever, label in self.values:
-            chunk = lever.set_to(label, chunk)
+        for variable, label in self.values:
+            chunk = variable.set_to(label, chunk)
         return chunk
 
     def require_defined(self, design: Design, chunk: Chunk) -> None:
-        """Of rows that have been set. The fault is then in the question, and not in any row."""
-        for lever, label in self.values:
-            parts = (part for node in lever.nodes for part in design.factors[node].parts())
+        """Refuse values at which a term is undefined, given rows that have been set to them.
+
+        The fault is then in the question, and not in any row.
+        """
+        for variable, label in self.values:
+            parts = (part for node in variable.nodes for part in design.factors[node].parts())
             for node in filter(None, (part.argument() for part in parts)):
                 try:
                     evaluate.numbers(node, chunk, design.extents)
                 except InputError as error:
                     raise InputError(
-                        f"{node.name} is infinite or undefined once {lever.name} is set to "
+                        f"{node.name} is infinite or undefined once {variable.name} is set to "
                         f"{label}. Choose another value."
                     ) from error

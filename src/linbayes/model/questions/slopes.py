@@ -28,13 +28,15 @@ _MOST_MOVE = 1e-3  # in the linear predictor, under a curved link
 
 @dataclass(frozen=True)
 class Slope:
+    """The derivative of each row's mean in one column, as a central difference."""
+
     design: Design
     column: str
     coefficients: Matrix | None  # of the design's columns, by predictor, if the link is curved
     average: Average | None  # of the training rows
 
     def versions(self, chunk: Chunk) -> list[tuple[Chunk, Block, Vector]]:
-        """A central difference: each side, its design rows and what multiplies its means."""
+        """Return the rows on each side, their design rows, and what multiplies their means."""
         tangents, pace = {}, np.zeros(len(chunk))
         for term in (part for whole in self.design.factors.values() for part in whole.parts()):
             node = term.argument()
@@ -42,14 +44,14 @@ class Slope:
                 values, slopes = tangents[node] = self._tangent(node, chunk)
                 pace = np.maximum(pace, self._pace(term, values) * np.abs(slopes))
         step = np.where(pace > 0, _STEP / or_one(pace), _ANY_STEP)
-        found = self._sides(chunk, tangents, step)
+        sides = self._sides(chunk, tangents, step)
         if self.coefficients is None:
-            return found
-        (_, up, _), (_, down, _) = found
+            return sides
+        (_, up, _), (_, down, _) = sides
         moved = dense(up.x[:, self._places] - down.x[:, self._places])
         sizes = (np.abs(moved) @ np.abs(self.coefficients[:, self._places]).T).max(axis=1)
         if sizes.max() <= _MOST_MOVE:
-            return found
+            return sides
         return self._sides(chunk, tangents, step / np.maximum(sizes / _MOST_MOVE, 1.0))
 
     def _pace(self, term: Term, values: Vector) -> Vector | float:
@@ -69,6 +71,7 @@ class Slope:
         return np.flatnonzero(held)
 
     def _tangent(self, node: Node, chunk: Chunk) -> tuple[Vector, Vector]:
+        """Return an expression's values, and its derivatives in the column."""
         values = evaluate.numbers(node, chunk, self.design.extents)
         slopes = slope(node, self.column, chunk, self.design.extents, jump=0.0)
         if not (finite := np.isfinite(slopes)).all():
@@ -82,14 +85,15 @@ class Slope:
     def _sides(
         self, chunk: Chunk, tangents: dict[Node, tuple[Vector, Vector]], step: Vector
     ) -> list[tuple[Chunk, Block, Vector]]:
+        """Return the rows a step up and a step down, with each expression on its tangent."""
         x = np.nan_to_num(np.asarray(chunk.columns[self.column]))  # an empty cell has no slope
         step = (x + np.maximum(step, 4 * np.spacing(np.abs(x)))) - x  # one that x can take exactly
-        found = []
+        sides = []
         for signed in (step, -step):
             shifted = {
                 evaluate.shifted_name(node): values + signed * slopes
                 for node, (values, slopes) in tangents.items()
             }
             side = replace(chunk, columns={**chunk.columns, **shifted})
-            found.append((side, self.design.encode(side), 0.5 / signed))
-        return found
+            sides.append((side, self.design.encode(side), 0.5 / signed))
+        return sides

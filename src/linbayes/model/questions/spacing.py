@@ -13,24 +13,25 @@ from linbayes.errors import InputError
 from linbayes.formula import evaluate
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import Node
-from linbayes.formula.functions import BENDING
 from linbayes.formula.terms.smooth import Smooth
-from linbayes.model.questions.settings import Lever
+from linbayes.model.questions.settings import FocalVariable
 
 _GRID = 1024
 _ROUNDING = 1e-9
 
 
-def spacing(design: Design, lever: Lever, low: float, high: float) -> PchipInterpolator | None:
+def spacing(
+    design: Design, variable: FocalVariable, low: float, high: float
+) -> PchipInterpolator | None:
     """Return the value at each share of the way along a range, or None for even steps.
 
     The share is the mean of the monotone transforms through which the column enters the formula,
     each scaled to run from 0 to 1.
     """
     values = _grid(low, high)
-    chunk = Chunk({lever.name: values}, np.arange(len(values)))
+    chunk = Chunk({variable.name: values}, np.arange(len(values)))
     curves: list[Vector] = []
-    for curve in _curves(design, lever, chunk):
+    for curve in _curves(design, variable, chunk):
         if not any(np.allclose(curve, other, atol=_ROUNDING) for other in curves):
             curves.append(curve)
     even = (values - low) / (high - low)
@@ -49,29 +50,27 @@ def _grid(low: float, high: float) -> Vector:
     return np.unique(np.concatenate([np.linspace(low, high, _GRID), low + steps, high - steps]))
 
 
-def _curves(design: Design, lever: Lever, chunk: Chunk) -> Iterator[Vector]:
-    for node in lever.nodes:
+def _curves(design: Design, variable: FocalVariable, chunk: Chunk) -> Iterator[Vector]:
+    """Yield each monotone transform through which the column enters, scaled from 0 to 1."""
+    for node in variable.nodes:
         for part in design.factors[node].parts():
             if (argument := part.argument()) is None:
                 continue
             yield from _transforms(design, argument, chunk)
-            if isinstance(part, Smooth) and part.rank and set(argument.columns()) == {lever.name}:
+            if (
+                isinstance(part, Smooth)
+                and part.rank
+                and set(argument.columns()) == {variable.name}
+            ):
                 yield from _if_monotone(part.rank(_evaluated(design, argument, chunk)))
 
 
 def _transforms(design: Design, node: Node, chunk: Chunk) -> list[Vector]:
     """Return the outermost monotone transforms of the column in an expression, or the column."""
-    is_scale = set(node.columns()) == set(chunk.columns) and (node.op == "column" or _bends(node))
+    is_scale = set(node.columns()) == set(chunk.columns) and (node.is_column or node.changes_scale)
     if is_scale and (curves := _if_monotone(_evaluated(design, node, chunk))):
         return curves
     return [curve for child in node.children for curve in _transforms(design, child, chunk)]
-
-
-def _bends(node: Node) -> bool:
-    """Whether it changes a scale. A whole power doesn't: it is a term of a polynomial."""
-    if node.op == "**" and (power := node.children[1].bare).op == "number":
-        return bool(power.value % 1 or power.value < 0)
-    return node.op in BENDING
 
 
 def _evaluated(design: Design, node: Node, chunk: Chunk) -> Vector:
@@ -82,6 +81,7 @@ def _evaluated(design: Design, node: Node, chunk: Chunk) -> Vector:
 
 
 def _if_monotone(curve: Vector) -> list[Vector]:
+    """Return a list of the curve scaled from 0 to 1, or an empty one if it is not monotone."""
     if not np.isfinite(curve).all() or curve[0] == curve[-1]:
         return []
     scaled = (curve - curve[0]) / (curve[-1] - curve[0])

@@ -34,8 +34,9 @@ def _has(table: Table, names: Iterable[str]) -> bool:
 
 
 def _start(design: Design) -> Node | None:
+    """Return the start of Surv(start, stop, event), or None for any other response."""
     response = design.formula.responses[0]
-    return response.children[0] if response.op == "Surv" and len(response.children) == 3 else None
+    return response.children[0] if response.is_survival and len(response.children) == 3 else None
 
 
 def label_of_subjects(state: State, table: Table) -> dict[str, Kind]:
@@ -105,6 +106,7 @@ def one_row_for_each_subject(
 
 
 def _starts(design: Design, subject: str, chunk: Chunk) -> Chunk:
+    """Return each row's subject, its entry time, and a hash of its predictors."""
     start, entry = _start(design), np.zeros(len(chunk))
     if start is not None and chunk.columns.keys() >= set(start.columns()):
         entry = evaluate.numbers(start, chunk, {})
@@ -114,6 +116,7 @@ def _starts(design: Design, subject: str, chunk: Chunk) -> Chunk:
 
 
 def _earliest(design: Design, starts: Chunk, subject: str) -> Mask:
+    """Say which rows are their subject's first. Rows that tie for that must be alike."""
     labels = cast(Categories, starts.columns[subject])
     order = np.lexsort((np.asarray(starts.columns[ENTRY]), labels.codes))
     entry, marks = (np.asarray(starts.columns[name])[order] for name in (ENTRY, _MARK))

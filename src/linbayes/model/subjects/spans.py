@@ -73,6 +73,7 @@ def joined(design: Design, rows: UsableRows) -> UsableRows:
 
 
 def _span_table(design: Design, subject: str, alike: list[str], chunk: Chunk) -> Chunk:
+    """Return each span's subject, times and event, and a hash of the columns in `alike`."""
     bounds = design.bounds(chunk)
     assert bounds is not None
     columns = {

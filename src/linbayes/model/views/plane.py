@@ -1,4 +1,7 @@
-"""Which part of a plane to show, and in what proportions."""
+"""Which part of a plane to show, and in what proportions.
+
+Limits are a matrix of two rows: the lower left corner, and the upper right one.
+"""
 
 from __future__ import annotations
 
@@ -10,17 +13,19 @@ from scipy import ndimage
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.errors import InputError
 
-_SAME_UNITS = 3.0  # the greatest ratio of two spreads that are taken to be in one unit
+_SAME_UNITS = 3.0  # the greatest ratio of two sds that are taken to be in one unit
 _FLATTEST = 0.6  # the least ratio of the sides of a view in equal units
 _STEPS = 120
 
 
-def share_units(spreads: Vector) -> bool:
-    return bool(spreads.max() <= _SAME_UNITS * (1 + 1e-9) * spreads.min())
+def share_units(sds: Vector) -> bool:
+    """Say whether columns with these sds seem to be measured in one unit."""
+    return bool(sds.max() <= _SAME_UNITS * (1 + 1e-9) * sds.min())
 
 
-def nearly_square(low: Vector, high: Vector) -> Matrix:
+def nearly_square(limits: Matrix) -> Matrix:
     """Widen the shorter side, so that equal units don't leave a sliver."""
+    low, high = limits
     margin = np.maximum(_FLATTEST * (high - low).max() - (high - low), 0) / 2
     return np.array([low - margin, high + margin])
 
@@ -34,7 +39,8 @@ def around_closed_regions(
     also take in such regions that lie wholly outside them.
     """
     low, high = limits
-    widened, searched = limits.copy(), np.array([high, low])
+    widened = limits.copy()
+    searched = np.array([high, low])  # which holds nothing
     for reach in (1.0, farthest):
         window = np.array([low - reach * (high - low), high + reach * (high - low)])
         ticks = np.linspace(window[0], window[1], _STEPS)
@@ -55,7 +61,8 @@ def around_closed_regions(
 
 def _closed_boxes(actions: Indices, ticks: Matrix) -> list[Matrix]:
     """Give the corners around each patch of one action that doesn't reach the grid's edge."""
-    boxes, step = [], ticks[1] - ticks[0]
+    step = ticks[1] - ticks[0]
+    boxes = []
     for action in np.unique(actions):
         patches, _ = ndimage.label(actions == action, np.ones((3, 3)))
         for number, spans in enumerate(ndimage.find_objects(patches), 1):

@@ -1,0 +1,91 @@
+"""A sample of the data that is small enough to draw, as a plain array for each column."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from linbayes.core.common.columns import Categories, Chunk, Column, Kind
+from linbayes.formula import evaluate
+from linbayes.formula.design import Design
+from linbayes.model.checking.scoring import labelled_rows
+from linbayes.model.predicting.request import Request
+from linbayes.model.sampling import sample_rows
+from linbayes.model.state import State
+from linbayes.model.subjects.spans import as_subjects
+from linbayes.sources.frames import Data
+from linbayes.sources.tables import Table
+
+MOST_POINTS = 2000
+MOST_CURVES = 8  # as many as there are colours that stay distinct
+
+Values: TypeAlias = NDArray[Any]
+"""One column: numbers, dates, or labels as objects, among which "" is an empty cell."""
+
+Sample: TypeAlias = dict[str, Values]
+
+
+@dataclass(frozen=True)
+class Thinned:
+    """Rows that are already thinned, so that several plots can share one pass over the data."""
+
+    columns: Sample
+
+
+def thinned(state: State, data: Data) -> Sample:
+    """Return the model's columns in at most `MOST_POINTS` rows of the data."""
+    if isinstance(data, Thinned):
+        return data.columns
+    return as_sample(thinned_chunk(state, state.table(data)))
+
+
+def thinned_chunk(state: State, table: Table, also: Mapping[str, Kind] | None = None) -> Chunk:
+    """Sample the rows to draw, with the model's columns and those in `also`."""
+    rows = as_subjects(labelled_rows(Request(state), table, also))
+    pieces = rows.pieces(state.design, state.method.response_family)
+    sampled = sample_rows(pieces if state.design.has_trials else rows.parts, MOST_POINTS)
+    if sampled is None:
+        raise rows.none_left()
+    return _with_fallbacks(state.design, sampled[0])
+
+
+def _with_fallbacks(design: Design, rows: Chunk) -> Chunk:
+    """Give x the value of coalesce(x, ...), where that is its only use, so that it can be drawn."""
+    nullable = design.nullable
+    columns = dict(rows.columns)
+    n_uses = Counter(name for call in nullable.calls for name in call.columns())
+    for call in nullable.calls:
+        first = call.children[0].bare
+        if first.is_column and first.name in nullable.columns and n_uses[first.name] == 1:
+            columns[first.name] = evaluate.numbers(call, rows, design.extents)
+    return replace(rows, columns=columns)
+
+
+def as_sample(chunk: Chunk) -> Sample:
+    """Return the chunk's columns, with each category's codes replaced by its labels."""
+
+    def as_values(column: Column) -> Values:
+        if isinstance(column, Categories):
+            return np.array([*column.labels, ""], dtype=object)[column.codes]
+        return column
+
+    return {name: as_values(column) for name, column in chunk.columns.items()}
+
+
+def as_chunk(sample: Sample) -> Chunk:
+    """Return the columns in the form that a design encodes. This undoes `as_sample`."""
+
+    def as_column(values: Values) -> Column:
+        if values.dtype != object:
+            return values
+        labels, codes = np.unique(values, return_inverse=True)
+        return Categories(np.where(values == "", -1, codes), tuple(labels))
+
+    n_rows = len(next(iter(sample.values())))
+    columns = {name: as_column(values) for name, values in sample.items()}
+    return Chunk(columns, np.arange(1, n_rows + 1))

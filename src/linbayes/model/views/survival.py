@@ -1,0 +1,166 @@
+"""The share of the rows that lasts, by the model and by the rows themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from linbayes.core.common import checks
+from linbayes.core.common.columns import Categories, Chunk
+from linbayes.core.common.labels import sorted_labels
+from linbayes.core.decision.survival_scores import product_limit
+from linbayes.core.fits.fit import linear
+from linbayes.core.inference.averages import Part
+from linbayes.core.inference.lifetimes import Horizon
+from linbayes.core.inference.quantities import Quantity
+from linbayes.core.inference.stacked_means import mean_response
+from linbayes.core.linalg.arrays import Indices, Matrix, Vector
+from linbayes.core.summaries.bounds import Bounds, bounds_of, is_exact, with_ties
+from linbayes.display.figure_text import label
+from linbayes.errors import InputError
+from linbayes.model.checking.scoring import labelled_rows
+from linbayes.model.predicting.request import Request, require_times
+from linbayes.model.rows import label_kind
+from linbayes.model.sampling import sample_rows
+from linbayes.model.state import State
+from linbayes.model.subjects.spans import as_subjects
+from linbayes.model.views.sample import MOST_CURVES
+from linbayes.sources.frames import Data
+
+_MOST_ROWS = 200_000
+_AVERAGED_ROWS = 400
+_STEPS = 40
+
+
+@dataclass(frozen=True)
+class Observed:
+    """What some rows show of their own survival."""
+
+    kaplan_meier: Matrix  # the times, over the share that lasts beyond each
+    at_risk: Vector  # at each tick, scaled from the sample to the whole table
+
+
+@dataclass(frozen=True)
+class SurvivalCurve:
+    """The model's mean chance of lasting over some rows, with its band."""
+
+    name: str
+    times: Vector
+    mean: Vector
+    lower: Vector
+    upper: Vector
+    observed: Observed | None  # None if any time is known only to lie within an interval
+
+
+@dataclass(frozen=True)
+class SurvivalCurves:
+    """A curve for each value of `by`, from time 0 to the last that was seen."""
+
+    time_name: str
+    last_time: float
+    ticks: Vector
+    curves: list[SurvivalCurve]
+
+
+def time_name(state: State) -> str:
+    """Return the name of the time at which a row ends."""
+    response = state.design.formula.responses[0]
+    return response.children[-2].name if response.is_survival else response.name
+
+
+def survival_curves(
+    state: State, data: Data, by: str | None, level: float, ticks_up_to: Callable[[float], Vector]
+) -> SurvivalCurves:
+    """Return the curves. `ticks_up_to` chooses the times at which rows at risk are counted."""
+    level = checks.interval_level(level)
+    require_times(state, "plot.survival")
+    table = state.table(data)
+    also = {}
+    if by is not None:
+        by, kind = label_kind(table, by, state.design.kinds, "by")
+        also[by] = kind
+    usable = as_subjects(labelled_rows(Request(state), table, also))
+    sample = sample_rows(usable.pieces(state.design, state.method.response_family), _MOST_ROWS)
+    if sample is None:
+        raise usable.none_left()
+    chunk, n_read = sample
+    rows_by_curve = _rows_by_curve(state, chunk, by)
+    bounds = _bounds(state, chunk)
+    counts = None if state.precisions else usable.weights
+    weight = np.asarray(chunk.columns[counts]) if counts else np.ones(len(chunk))
+    last_time = float(np.max(np.where(np.isinf(bounds["high"]), bounds["low"], bounds["high"])))
+    ticks = ticks_up_to(last_time)
+    # Such rows have no steps, and no one knows which of them are at risk.
+    interval_censored = (~is_exact(bounds) & np.isfinite(bounds["high"])).any()
+
+    def observed_in(rows: Indices) -> Observed:
+        steps = np.hstack([[[0.0], [1.0]], product_limit(bounds[rows], weight[rows])])
+        entries, exits = bounds["entry"][rows], bounds["low"][rows]
+        at_risk = np.array([weight[rows] @ ((entries <= t) & (t <= exits)) for t in ticks])
+        return Observed(steps, at_risk * n_read / len(chunk))
+
+    curves = []
+    for name, rows in rows_by_curve.items():
+        times, (mean, lower, upper) = _mean_survival(
+            state, chunk.take(rows), weight[rows], last_time, level
+        )
+        observed = None if interval_censored else observed_in(rows)
+        curves.append(SurvivalCurve(name, times, mean, lower, upper, observed))
+    return SurvivalCurves(time_name(state), last_time, ticks, curves)
+
+
+def _bounds(state: State, chunk: Chunk) -> Bounds:
+    if (bounds := state.design.bounds(chunk)) is not None:
+        return with_ties(bounds)
+    times = state.design.response(chunk)[:, 0]
+    return bounds_of(times, times)
+
+
+def _rows_by_curve(state: State, chunk: Chunk, by: str | None) -> dict[str, Indices]:
+    """Return the rows at each level of `by`, or in each third of a number, by their legend."""
+    if by is None:
+        return {"The model": np.arange(len(chunk))}
+    values = chunk.columns[by]
+    name = label(by, 14)
+    categories = Categories.of(values, boolean=state.design.kinds.get(by) == "boolean")
+    if len(present := categories.present()) <= MOST_CURVES:
+        in_order = dict.fromkeys([*state.design.levels.get(by, ()), *sorted_labels(present)])
+        codes = {text: categories.labels.index(text) for text in in_order if text in present}
+        return {
+            f"{name} = {label(text, 16)}": np.flatnonzero(categories.codes == code)
+            for text, code in codes.items()
+        }
+    if isinstance(values, Categories):
+        raise InputError(
+            f"by takes at most {MOST_CURVES} levels here, and {by} has {len(present):,}."
+        )
+    third_of_row = np.searchsorted(np.quantile(values, [1 / 3, 2 / 3]), values)
+    thirds = (np.flatnonzero(third_of_row == third) for third in np.unique(third_of_row))
+    return {f"{name} {values[rows].min():.4g} to {values[rows].max():.4g}": rows for rows in thirds}
+
+
+def _mean_survival(
+    state: State, chunk: Chunk, weight: Vector, last_time: float, level: float
+) -> tuple[Vector, Matrix]:
+    """Average the chance of lasting over these rows, each in its own groups.
+
+    Return the times, and a matrix whose rows are the estimate and its interval's two ends.
+    """
+    fit = linear(state.fit)
+    chosen = np.unique(np.linspace(0, len(chunk) - 1, _AVERAGED_ROWS).round().astype(np.intp))
+    sample = chunk.take(chosen)
+    rows = state.with_precisions(state.design.encode(sample), sample)
+    (predictor,) = fit.predictors()
+    predictor = predictor.for_rows(rows)
+    if fit.last_times is not None:
+        last_time = min(last_time, float(fit.last_times[rows.stratum].min()))
+    times = last_time * np.linspace(0, 1, _STEPS + 1) ** 1.5  # closer early, where curves are steep
+    part = Part(rows, weight[chosen] / weight[chosen].sum())
+    by_time = [np.ones(3)]
+    for time in times[1:]:
+        mean = mean_response(fit, predictor, lambda: 10**6, Horizon(time))
+        table = Quantity.of(mean.summed([part]), mean, mean.link).table(predictor, level)
+        by_time.append(np.concatenate([table[key] for key in ("estimate", "lower", "upper")]))
+    return times, np.transpose(by_time)

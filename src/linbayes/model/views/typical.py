@@ -1,0 +1,101 @@
+"""Made-up rows in which some predictors vary, and the others are held at typical values."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from linbayes.core.common.columns import Chunk, Kind
+from linbayes.core.inference.averages import Part
+from linbayes.core.summaries.blocks import Block
+from linbayes.display.figure_text import label
+from linbayes.formula import trials
+from linbayes.formula.design import Design
+from linbayes.model.questions.population import as_part
+from linbayes.model.views.sample import Sample, Values, as_chunk
+
+_MOST_NAMED = 6  # held predictors, in the note above a plot
+
+
+@dataclass(frozen=True)
+class TypicalRows:
+    """The rows on which a picture evaluates a model. The sample says what is typical.
+
+    Each method takes `varied`, the columns that are not held.
+    """
+
+    design: Design
+    sample: Sample
+
+    def typical_value(self, name: str) -> Values:
+        """Return a number's median or a category's commonest level, as an array of one."""
+        distinct, codes = np.unique(self.sample[name], return_inverse=True)
+        is_category = distinct.dtype == object
+        weights = np.bincount(codes, self.sample.get(trials.COUNT))
+        if len(distinct) > 1:
+            is_present = distinct != "" if is_category else ~np.isnan(distinct)
+            weights = np.where(is_present, weights, 0)
+        if is_category:
+            return distinct[[weights.argmax()]]
+        return distinct[[np.searchsorted(weights.cumsum(), weights.sum() / 2, side="right")]]
+
+    def chunk(self, varied: Sample) -> Chunk:
+        """Return the varied columns, with every other predictor at its typical value."""
+        n_rows = len(next(iter(varied.values())))
+        others = self.design.predictors.keys() & self.sample.keys() - varied.keys()
+        held = {name: np.repeat(self.typical_value(name), n_rows) for name in others}
+        return as_chunk({**held, **varied})
+
+    def in_typical_group(self, varied: Sample) -> Block:
+        """Encode those rows, with the effects of the groups that they name."""
+        return self.design.encode(self.chunk(varied))
+
+    def in_population(self, varied: Sample) -> Part:
+        """Encode those rows to stand for all groups, unless the group is what varies."""
+        rows = self.in_typical_group(varied)
+        averaged = [np.full(len(rows), flag) for flag in self.averaged_groupings(varied)]
+        return as_part(rows, np.ones(len(rows)), averaged)
+
+    def in_average_group(self, varied: Sample) -> Block:
+        """Encode those rows with no group effects, unless the group is what varies."""
+        return self.in_population(varied).rows
+
+    def averaged_groupings(self, varied: Collection[str]) -> list[bool]:
+        """Say for each grouping whether these columns leave its level open."""
+        return [not set(group.levels.node.columns()) <= set(varied) for group in self.design.groups]
+
+    def held_values(self, varied: Collection[str], fixed: Sample | None = None) -> str:
+        """List the other predictors, as in "age = 54, sex = f". They are typical unless `fixed`."""
+        fixed = fixed or {}
+        skipped = self.design.dispensable - fixed.keys() | set(varied)
+        names = [name for name in self.design.predictors if name not in skipped]
+        texts = []
+        for name in names[:_MOST_NAMED]:
+            values = fixed[name] if name in fixed else self.typical_value(name)
+            value = _as_text(values[0], self.design.kinds[name])
+            texts.append(f"{label(name, 14)}\xa0=\xa0{label(value, 14)}")
+        if len(names) > _MOST_NAMED:
+            texts.append(f"and {len(names) - _MOST_NAMED} more at their median or commonest")
+        return ", ".join(texts)
+
+    def note(
+        self, varied: Collection[str], fixed: Sample | None = None, *, population: bool = False
+    ) -> str:
+        """Return the line above a plot that says what is held. It is empty if nothing is."""
+        values = self.held_values(varied, fixed)
+        if any(self.averaged_groupings({*varied, *(fixed or ())})):
+            groups = "All groups" if population else "An average group"
+            return f"{groups}, at {values}" if values else groups
+        return f"At {values}" if values else ""
+
+
+def _as_text(value: str | float, kind: Kind) -> str:
+    if isinstance(value, str):
+        return value
+    if kind == "date":
+        return str(np.datetime64(round(value), "D"))
+    if kind == "boolean":
+        return str(bool(value))
+    return f"{value:.0f}" if 1000 <= abs(value) < 1e9 else f"{value + 0.0:.3g}"
